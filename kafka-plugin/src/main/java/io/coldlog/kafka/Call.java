@@ -1,0 +1,145 @@
+package io.coldlog.kafka;
+
+import io.grpc.ClientCall;
+import io.grpc.Metadata;
+import io.grpc.Status;
+import io.grpc.StatusException;
+import java.io.Closeable;
+import java.util.ArrayDeque;
+import java.util.Queue;
+import org.apache.kafka.common.utils.Utils;
+
+/**
+ * A gRPC call for one blocking thread, with flow control both ways. The call's deadline bounds every wait.
+ *
+ * <p>Unlike gRPC's blocking stubs, it closes the replies that nobody took, so a reply may own network buffers.
+ */
+final class Call<Q, R> implements AutoCloseable {
+    private static final int REPLIES_AHEAD = 4;
+
+    private final ClientCall<Q, R> call;
+    private final Queue<R> replies = new ArrayDeque<>();
+    private Status status;
+    private Metadata trailers;
+    private boolean closed;
+
+    Call(ClientCall<Q, R> call) {
+        this.call = call;
+        call.start(new Listener(), new Metadata());
+        call.request(REPLIES_AHEAD);
+    }
+
+    /** Sets the thread's flag again, since Kafka's tasks stop by it. */
+    static StatusException interrupted(InterruptedException cause) {
+        Thread.currentThread().interrupt();
+        return Status.CANCELLED.withDescription("interrupted").withCause(cause).asException();
+    }
+
+    /** Sends the call's only request. */
+    void sendOnly(Q request) {
+        call.sendMessage(request);
+        call.halfClose();
+    }
+
+    /** Sends once the sidecar has room. Returns false if the call has ended, and {@link #receive} then says how. */
+    boolean send(Q request) throws StatusException {
+        synchronized (this) {
+            while (status == null && !call.isReady()) {
+                awaitEvent();
+            }
+            if (status != null) {
+                return false;
+            }
+        }
+        call.sendMessage(request);
+        return true;
+    }
+
+    void finishSending() {
+        call.halfClose();
+    }
+
+    /** Returns the next reply, or null once the call has ended well. */
+    R receive() throws StatusException {
+        R reply;
+        synchronized (this) {
+            while (status == null && replies.isEmpty()) {
+                awaitEvent();
+            }
+            reply = replies.poll();
+            if (reply == null && !status.isOk()) {
+                throw status.asException(trailers);
+            }
+        }
+        if (reply != null) {
+            call.request(1);
+        }
+        return reply;
+    }
+
+    /** Waits for the end of a call whose one reply says nothing. */
+    void awaitSuccess() throws StatusException {
+        if (receive() == null || receive() != null) {
+            throw Status.INTERNAL.withDescription("expected exactly one reply").asException();
+        }
+    }
+
+    /** Cancels the call unless it has ended. */
+    @Override
+    public void close() {
+        boolean running;
+        synchronized (this) {
+            running = status == null;
+            closed = true;
+            replies.forEach(Call::discard);
+            replies.clear();
+        }
+        if (running) {
+            call.cancel("closed by the broker", null);
+        }
+    }
+
+    private void awaitEvent() throws StatusException {
+        try {
+            wait();
+        } catch (InterruptedException e) {
+            throw interrupted(e);
+        }
+    }
+
+    private static void discard(Object reply) {
+        if (reply instanceof Closeable buffers) {
+            Utils.closeQuietly(buffers, "an unread reply");
+        }
+    }
+
+    private final class Listener extends ClientCall.Listener<R> {
+        @Override
+        public void onMessage(R reply) {
+            synchronized (Call.this) {
+                if (closed) {
+                    discard(reply);
+                } else {
+                    replies.add(reply);
+                    Call.this.notifyAll();
+                }
+            }
+        }
+
+        @Override
+        public void onReady() {
+            synchronized (Call.this) {
+                Call.this.notifyAll();
+            }
+        }
+
+        @Override
+        public void onClose(Status endStatus, Metadata endTrailers) {
+            synchronized (Call.this) {
+                status = endStatus;
+                trailers = endTrailers;
+                Call.this.notifyAll();
+            }
+        }
+    }
+}

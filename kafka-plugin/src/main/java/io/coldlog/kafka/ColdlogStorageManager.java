@@ -1,0 +1,96 @@
+package io.coldlog.kafka;
+
+import io.coldlog.internal.v1.DeleteRequest;
+import io.coldlog.internal.v1.SegmentsGrpc;
+import io.grpc.StatusException;
+import java.io.InputStream;
+import java.util.Map;
+import java.util.Optional;
+import org.apache.kafka.server.log.remote.storage.LogSegmentData;
+import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentMetadata;
+import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentMetadata.CustomMetadata;
+import org.apache.kafka.server.log.remote.storage.RemoteStorageException;
+import org.apache.kafka.server.log.remote.storage.RemoteStorageManager;
+import org.slf4j.Logger;
+import org.slf4j.LoggerFactory;
+
+/**
+ * Kafka's tiered storage, forwarded to a coldlog sidecar.
+ *
+ * <p>The one setting is {@code rsm.config.address}: {@code HOST:PORT} or {@code unix:PATH}. The sidecar need not be
+ * up yet. Every call has a deadline, and an interrupt cancels it and leaves the thread's flag set.
+ */
+public final class ColdlogStorageManager implements RemoteStorageManager {
+    private static final Logger LOG = LoggerFactory.getLogger(ColdlogStorageManager.class);
+
+    private final Timeouts timeouts;
+    private volatile Connection connection;
+    private volatile Copier copier;
+
+    /** Called by the broker, which then calls {@link #configure}. */
+    public ColdlogStorageManager() {
+        this(Timeouts.DEFAULT);
+    }
+
+    ColdlogStorageManager(Timeouts timeouts) {
+        this.timeouts = timeouts;
+    }
+
+    @Override
+    public void configure(Map<String, ?> configs) {
+        Address address = Address.parse(configs.get("address"));
+        Transport transport = Transport.best();
+        connection = new Connection(address, transport, timeouts);
+        copier = new Copier(connection, timeouts.copy());
+        LOG.info("Tiering through the coldlog sidecar at {} ({})", address, transport);
+    }
+
+    @Override
+    public Optional<CustomMetadata> copyLogSegmentData(RemoteLogSegmentMetadata segment, LogSegmentData data)
+            throws RemoteStorageException {
+        copier.copy(segment, data);
+        // Kafka deletes a copy whose custom metadata is over its limit, even one that another broker relies on.
+        return Optional.empty();
+    }
+
+    @Override
+    public InputStream fetchLogSegment(RemoteLogSegmentMetadata segment, int startPosition)
+            throws RemoteStorageException {
+        return fetchLogSegment(segment, startPosition, Integer.MAX_VALUE);
+    }
+
+    @Override
+    public InputStream fetchLogSegment(RemoteLogSegmentMetadata segment, int startPosition, int endPosition)
+            throws RemoteStorageException {
+        int size = segment.segmentSizeInBytes();
+        if (startPosition < 0 || startPosition > size || endPosition < startPosition) {
+            throw new RemoteStorageException("cannot read positions %d to %d of %s, which has %d bytes"
+                    .formatted(startPosition, endPosition, Segments.describe(segment), size));
+        }
+        long end = Math.min(endPosition + 1L, size);
+        return new SegmentStream(connection, timeouts.request(), segment, startPosition, end);
+    }
+
+    @Override
+    public InputStream fetchIndex(RemoteLogSegmentMetadata segment, IndexType type) throws RemoteStorageException {
+        return Indexes.fetch(connection, timeouts.request(), segment, type);
+    }
+
+    @Override
+    public void deleteLogSegmentData(RemoteLogSegmentMetadata segment) throws RemoteStorageException {
+        var request =
+                DeleteRequest.newBuilder().setSegment(Segments.toProto(segment)).build();
+        try (var call = connection.ask(SegmentsGrpc.getDeleteMethod(), timeouts.request(), request)) {
+            call.awaitSuccess();
+        } catch (StatusException e) {
+            throw new RemoteStorageException(Segments.failure("delete", segment, e), e);
+        }
+    }
+
+    @Override
+    public void close() {
+        if (connection != null) {
+            connection.close();
+        }
+    }
+}

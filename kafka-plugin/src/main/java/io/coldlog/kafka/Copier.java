@@ -1,0 +1,121 @@
+package io.coldlog.kafka;
+
+import com.google.protobuf.ByteString;
+import io.coldlog.internal.v1.CopyHeader;
+import io.coldlog.internal.v1.CopyRequest;
+import io.coldlog.internal.v1.CopyResponse;
+import io.coldlog.internal.v1.LogSource;
+import io.coldlog.internal.v1.SegmentsGrpc;
+import io.grpc.Metadata;
+import io.grpc.Status;
+import io.grpc.StatusException;
+import java.io.IOException;
+import java.time.Duration;
+import java.util.concurrent.atomic.AtomicBoolean;
+import org.apache.kafka.server.log.remote.storage.LogSegmentData;
+import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentMetadata;
+import org.apache.kafka.server.log.remote.storage.RemoteStorageException;
+import org.slf4j.Logger;
+import org.slf4j.LoggerFactory;
+
+/**
+ * Hands segments to the sidecar: by path, or as a stream if the sidecar cannot open the path.
+ *
+ * <p>Kafka answers a plain {@link RemoteStorageException} by deleting the segment. If only the reply was lost, a new
+ * leader may already rely on that segment. So it is thrown only when the segment is certainly not in the index, and
+ * every other failure goes through {@link UnconfirmedCopy}.
+ */
+final class Copier {
+    private static final Logger LOG = LoggerFactory.getLogger(Copier.class);
+    private static final Metadata.Key<String> INDEXED =
+            Metadata.Key.of("coldlog-indexed", Metadata.ASCII_STRING_MARSHALLER);
+
+    private final Connection connection;
+    private final Duration timeout;
+    private final AtomicBoolean fallbackLogged = new AtomicBoolean();
+
+    Copier(Connection connection, Duration timeout) {
+        this.connection = connection;
+        this.timeout = timeout;
+    }
+
+    void copy(RemoteLogSegmentMetadata segment, LogSegmentData data) throws RemoteStorageException {
+        Copy copy = new Copy();
+        try (SourceLog log = new SourceLog(data.logSegment(), segment.segmentSizeInBytes())) {
+            copy.run(
+                    CopyHeader.newBuilder()
+                            .setSegment(Segments.toProto(segment))
+                            .setIndexes(Indexes.load(data))
+                            .setMaxTimestampMs(segment.maxTimestampMs())
+                            .setBrokerId(segment.brokerId()),
+                    log);
+        } catch (IOException | StatusException e) {
+            String message = Segments.failure("copy", segment, e);
+            if (copy.callsInDoubt == 0) {
+                throw new RemoteStorageException(message, e);
+            }
+            // Kafka logs a retriable failure without its cause.
+            LOG.warn("{}. It may have been stored, so Kafka is asked to keep it and to try again.", message);
+            throw UnconfirmedCopy.checkedOrThrow(message, e);
+        }
+    }
+
+    private static boolean isPathRefused(StatusException e) {
+        Status.Code code = e.getStatus().getCode();
+        return code == Status.Code.PERMISSION_DENIED || code == Status.Code.NOT_FOUND;
+    }
+
+    /** The one or two calls for a segment. */
+    private final class Copy {
+        /** Calls that were started, and of which the sidecar has not said that they indexed nothing. */
+        int callsInDoubt;
+
+        void run(CopyHeader.Builder header, SourceLog log) throws IOException, StatusException {
+            try {
+                call(header, log.byPath(), log);
+            } catch (StatusException e) {
+                if (!isPathRefused(e)) {
+                    throw e;
+                }
+                if (!fallbackLogged.getAndSet(true)) {
+                    LOG.warn(
+                            "Streaming segments that the sidecar cannot open ({}). That costs the broker more;"
+                                    + " to avoid it, give `coldlog serve` each log dir with --log-dir.",
+                            e.getMessage());
+                }
+                call(header, log.streamed(), log);
+            }
+        }
+
+        private void call(CopyHeader.Builder header, LogSource source, SourceLog log)
+                throws IOException, StatusException {
+            try (var call = connection.start(SegmentsGrpc.getCopyMethod(), timeout)) {
+                callsInDoubt++;
+                call.send(CopyRequest.newBuilder()
+                        .setHeader(header.setLog(source))
+                        .build());
+                if (source.hasStreamed()) {
+                    sendChunks(call, log);
+                }
+                call.finishSending();
+                call.awaitSuccess();
+            } catch (StatusException e) {
+                if (e.getTrailers() != null && "no".equals(e.getTrailers().get(INDEXED))) {
+                    callsInDoubt--;
+                }
+                throw e;
+            }
+        }
+
+        private void sendChunks(Call<CopyRequest, CopyResponse> call, SourceLog log)
+                throws IOException, StatusException {
+            for (long position = 0; position < log.size(); ) {
+                ByteString chunk = log.chunkAt(position);
+                if (!call.send(CopyRequest.newBuilder().setChunk(chunk).build())) {
+                    return;
+                }
+                position += chunk.size();
+            }
+        }
+    }
+}

@@ -1,0 +1,105 @@
+package io.coldlog.kafka;
+
+import com.google.protobuf.ByteString;
+import com.google.protobuf.UnsafeByteOperations;
+import io.coldlog.internal.v1.IndexFiles;
+import io.coldlog.internal.v1.IndexKind;
+import io.coldlog.internal.v1.ReadIndexRequest;
+import io.coldlog.internal.v1.ReadIndexResponse;
+import io.coldlog.internal.v1.SegmentsGrpc;
+import io.grpc.Status;
+import io.grpc.StatusException;
+import java.io.IOException;
+import java.io.InputStream;
+import java.nio.file.Files;
+import java.nio.file.Path;
+import java.time.Duration;
+import java.util.Optional;
+import org.apache.kafka.server.log.remote.storage.LogSegmentData;
+import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentMetadata;
+import org.apache.kafka.server.log.remote.storage.RemoteResourceNotFoundException;
+import org.apache.kafka.server.log.remote.storage.RemoteStorageException;
+import org.apache.kafka.server.log.remote.storage.RemoteStorageManager.IndexType;
+
+/** A segment's index files, which travel whole or not at all. */
+final class Indexes {
+    /** The sidecar's limit on a request, and so on any index that it holds. */
+    private static final long MAX_BYTES = 128 << 20;
+
+    private Indexes() {}
+
+    /** A file that Kafka named and that has since vanished is an error: it must not be stored as absent. */
+    static IndexFiles load(LogSegmentData data) throws IOException {
+        IndexFiles.Builder files = IndexFiles.newBuilder()
+                .setOffset(load(data.offsetIndex()))
+                .setTime(load(data.timeIndex()))
+                .setProducerSnapshot(load(data.producerSnapshotIndex()))
+                .setLeaderEpochs(ByteString.copyFrom(data.leaderEpochIndex().duplicate()));
+        if (data.transactionIndex().isPresent()) {
+            files.setTransaction(load(data.transactionIndex().get()));
+        }
+        return files.build();
+    }
+
+    private static ByteString load(Path file) throws IOException {
+        if (Files.size(file) > MAX_BYTES) {
+            throw new IOException(file + " is over the limit of " + MAX_BYTES + " bytes");
+        }
+        return UnsafeByteOperations.unsafeWrap(Files.readAllBytes(file));
+    }
+
+    static InputStream fetch(Connection connection, Duration timeout, RemoteLogSegmentMetadata segment, IndexType type)
+            throws RemoteStorageException {
+        var request = ReadIndexRequest.newBuilder()
+                .setSegment(Segments.toProto(segment))
+                .setKind(kind(type))
+                .build();
+        try (var call = connection.ask(SegmentsGrpc.getReadIndexMethod(), timeout, request)) {
+            return receive(call)
+                    .orElseThrow(() -> new RemoteResourceNotFoundException(
+                            Segments.describe(segment) + " has no " + type + " index"))
+                    .newInput();
+        } catch (StatusException e) {
+            String message = Segments.failure("read the " + type + " index of", segment, e);
+            // Kafka caches "no transaction index" as "no aborts", which a missing segment is no proof of.
+            if (e.getStatus().getCode() == Status.Code.NOT_FOUND && type != IndexType.TRANSACTION) {
+                throw new RemoteResourceNotFoundException(message, e);
+            }
+            throw new RemoteStorageException(message, e);
+        }
+    }
+
+    /** Empty if the sidecar says that the segment has no such file, and then ends the call well. */
+    private static Optional<ByteString> receive(Call<?, ReadIndexResponse> call) throws StatusException {
+        ReadIndexResponse first = call.receive();
+        if (first == null) {
+            throw broken("the sidecar sent no reply");
+        }
+        long size = first.getSize();
+        if (size < 0 || size > MAX_BYTES) {
+            throw broken("its size is given as " + size + " bytes");
+        }
+        ByteString index = first.getData();
+        for (ReadIndexResponse next; index.size() <= size && (next = call.receive()) != null; ) {
+            index = index.concat(next.getData());
+        }
+        if (index.size() != size) {
+            throw broken("got " + index.size() + " bytes of " + size);
+        }
+        return first.hasSize() ? Optional.of(index) : Optional.empty();
+    }
+
+    private static StatusException broken(String why) {
+        return Status.INTERNAL.withDescription(why).asException();
+    }
+
+    private static IndexKind kind(IndexType type) {
+        return switch (type) {
+            case OFFSET -> IndexKind.INDEX_KIND_OFFSET;
+            case TIMESTAMP -> IndexKind.INDEX_KIND_TIME;
+            case TRANSACTION -> IndexKind.INDEX_KIND_TRANSACTION;
+            case PRODUCER_SNAPSHOT -> IndexKind.INDEX_KIND_PRODUCER_SNAPSHOT;
+            case LEADER_EPOCH -> IndexKind.INDEX_KIND_LEADER_EPOCHS;
+        };
+    }
+}

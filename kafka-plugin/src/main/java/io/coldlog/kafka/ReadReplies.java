@@ -1,0 +1,56 @@
+package io.coldlog.kafka;
+
+import com.google.protobuf.CodedInputStream;
+import com.google.protobuf.WireFormat;
+import io.coldlog.internal.v1.ReadRequest;
+import io.coldlog.internal.v1.ReadResponse;
+import io.coldlog.internal.v1.SegmentsGrpc;
+import io.grpc.Detachable;
+import io.grpc.KnownLength;
+import io.grpc.MethodDescriptor;
+import io.grpc.Status;
+import java.io.IOException;
+import java.io.InputStream;
+
+/**
+ * Gives each reply to {@code Read} as a stream of its data, which still lies in the network buffers. The bytes are
+ * then copied once, into the broker's array, where the generated parser would copy them three times.
+ *
+ * <p>{@code available()} on such a stream is exact. It has to be closed.
+ */
+final class ReadReplies implements MethodDescriptor.Marshaller<InputStream> {
+    static final MethodDescriptor<ReadRequest, InputStream> METHOD = SegmentsGrpc.getReadMethod().toBuilder(
+                    SegmentsGrpc.getReadMethod().getRequestMarshaller(), new ReadReplies())
+            .build();
+
+    private static final int DATA_TAG = ReadResponse.DATA_FIELD_NUMBER << 3 | WireFormat.WIRETYPE_LENGTH_DELIMITED;
+    private static final int MAX_PREFIX_BYTES = 11;
+
+    private ReadReplies() {}
+
+    @Override
+    public InputStream parse(InputStream message) {
+        try {
+            if (message instanceof Detachable buffers && message instanceof KnownLength && message.markSupported()) {
+                message.mark(MAX_PREFIX_BYTES);
+                if (message.read() == DATA_TAG
+                        && CodedInputStream.readRawVarint32(message.read(), message) == message.available()) {
+                    return buffers.detach();
+                }
+                // There is more than the data, as from a newer sidecar.
+                message.reset();
+            }
+            return ReadResponse.parseFrom(message).getData().newInput();
+        } catch (IOException e) {
+            throw Status.INTERNAL
+                    .withDescription("malformed reply")
+                    .withCause(e)
+                    .asRuntimeException();
+        }
+    }
+
+    @Override
+    public InputStream stream(InputStream reply) {
+        throw new UnsupportedOperationException("a client sends no replies");
+    }
+}

@@ -1,0 +1,78 @@
+package io.coldlog.kafka;
+
+import com.google.protobuf.ByteString;
+import com.google.protobuf.UnsafeByteOperations;
+import io.coldlog.internal.v1.LocalFile;
+import io.coldlog.internal.v1.LogSource;
+import io.coldlog.internal.v1.Streamed;
+import java.io.Closeable;
+import java.io.EOFException;
+import java.io.IOException;
+import java.nio.ByteBuffer;
+import java.nio.channels.FileChannel;
+import java.nio.file.Files;
+import java.nio.file.Path;
+import java.util.zip.CRC32C;
+import org.apache.kafka.common.utils.Utils;
+
+/** The {@code .log} of a segment being copied. It is held open from the start, as the broker may rename it. */
+final class SourceLog implements Closeable {
+    /** Under half of G1's smallest region, so that no chunk is a humongous object in the broker's heap. */
+    private static final int CHUNK_BYTES = 500 << 10;
+
+    private final LocalFile file;
+    private final long size;
+    private final FileChannel channel;
+
+    SourceLog(Path path, long size) throws IOException {
+        LocalFile.Builder local =
+                LocalFile.newBuilder().setPath(path.toAbsolutePath().toString());
+        if (path.getFileSystem().supportedFileAttributeViews().contains("unix")) {
+            local.setInode((Long) Files.getAttribute(path, "unix:ino"));
+        }
+        file = local.build();
+        this.size = size;
+        channel = FileChannel.open(path);
+    }
+
+    long size() {
+        return size;
+    }
+
+    LogSource byPath() {
+        return LogSource.newBuilder().setSize(size).setFile(file).build();
+    }
+
+    /** Reads the whole file, since the checksum goes ahead of the bytes. */
+    LogSource streamed() throws IOException {
+        CRC32C crc = new CRC32C();
+        ByteBuffer buffer = ByteBuffer.allocate(CHUNK_BYTES);
+        for (long position = 0; position < size; position += buffer.limit()) {
+            crc.update(fill(buffer, position));
+        }
+        return LogSource.newBuilder()
+                .setSize(size)
+                .setStreamed(Streamed.newBuilder().setCrc32C((int) crc.getValue()))
+                .build();
+    }
+
+    ByteString chunkAt(long position) throws IOException {
+        return UnsafeByteOperations.unsafeWrap(fill(ByteBuffer.allocate(CHUNK_BYTES), position));
+    }
+
+    private ByteBuffer fill(ByteBuffer buffer, long position) throws IOException {
+        buffer.clear().limit((int) Math.min(buffer.capacity(), size - position));
+        while (buffer.hasRemaining()) {
+            if (channel.read(buffer, position + buffer.position()) < 0) {
+                throw new EOFException("%s has %d bytes, not %d".formatted(file.getPath(), channel.size(), size));
+            }
+        }
+        return buffer.flip();
+    }
+
+    /** Cannot fail, so that it never turns a finished copy into a failed one. */
+    @Override
+    public void close() {
+        Utils.closeQuietly(channel, file.getPath());
+    }
+}

@@ -1,0 +1,53 @@
+package io.coldlog.kafka;
+
+import io.grpc.netty.shaded.io.grpc.netty.NettyChannelBuilder;
+import io.grpc.netty.shaded.io.netty.channel.ChannelOption;
+import io.grpc.netty.shaded.io.netty.channel.EventLoopGroup;
+import io.grpc.netty.shaded.io.netty.channel.MultiThreadIoEventLoopGroup;
+import io.grpc.netty.shaded.io.netty.channel.epoll.Epoll;
+import io.grpc.netty.shaded.io.netty.channel.epoll.EpollDomainSocketChannel;
+import io.grpc.netty.shaded.io.netty.channel.epoll.EpollIoHandler;
+import io.grpc.netty.shaded.io.netty.channel.epoll.EpollSocketChannel;
+import io.grpc.netty.shaded.io.netty.channel.nio.NioIoHandler;
+import io.grpc.netty.shaded.io.netty.channel.socket.nio.NioDomainSocketChannel;
+import io.grpc.netty.shaded.io.netty.channel.socket.nio.NioSocketChannel;
+import io.grpc.netty.shaded.io.netty.channel.unix.DomainSocketAddress;
+import io.grpc.netty.shaded.io.netty.util.concurrent.DefaultThreadFactory;
+import java.net.UnixDomainSocketAddress;
+
+/** The kind of socket under gRPC. NIO is for hosts that cannot load the native library. */
+enum Transport {
+    EPOLL,
+    NIO;
+
+    static Transport best() {
+        return Epoll.isAvailable() ? EPOLL : NIO;
+    }
+
+    /** One thread, as there is one connection. */
+    EventLoopGroup newEventLoop() {
+        return new MultiThreadIoEventLoopGroup(
+                1,
+                new DefaultThreadFactory("coldlog-plugin", true),
+                this == EPOLL ? EpollIoHandler.newFactory() : NioIoHandler.newFactory());
+    }
+
+    NettyChannelBuilder channelTo(Address address) {
+        if (address instanceof Address.Tcp tcp) {
+            return NettyChannelBuilder.forAddress(tcp.host(), tcp.port())
+                    .channelType(this == EPOLL ? EpollSocketChannel.class : NioSocketChannel.class)
+                    // A proxy set for the broker's JVM is not meant for the process next door.
+                    .proxyDetector(target -> null);
+        }
+        String path = ((Address.Unix) address).path();
+        NettyChannelBuilder builder = this == EPOLL
+                ? NettyChannelBuilder.forAddress(new DomainSocketAddress(path))
+                        .channelType(EpollDomainSocketChannel.class, DomainSocketAddress.class)
+                : NettyChannelBuilder.forAddress(UnixDomainSocketAddress.of(path))
+                        .channelType(NioDomainSocketChannel.class, UnixDomainSocketAddress.class);
+        // gRPC sets this TCP option on every socket, and Netty would warn of it at each connect.
+        builder.withOption(ChannelOption.SO_KEEPALIVE, null);
+        // The default authority is the socket's path, which the sidecar's HTTP/2 server rejects as malformed.
+        return builder.overrideAuthority("localhost");
+    }
+}

@@ -1,0 +1,103 @@
+package io.coldlog.kafka;
+
+import static org.junit.jupiter.api.Assertions.assertEquals;
+
+import io.coldlog.internal.v1.DeleteRequest;
+import io.coldlog.internal.v1.DeleteResponse;
+import io.coldlog.internal.v1.SegmentsGrpc;
+import io.grpc.Status;
+import java.net.InetSocketAddress;
+import java.time.Duration;
+import java.util.EnumSet;
+import org.apache.kafka.server.log.remote.storage.RemoteStorageException;
+import org.junit.jupiter.api.Test;
+
+/** What every call has in common, shown on the simplest one. */
+class ConnectionTest extends PluginFixture {
+    @Test
+    void eachTransportReachesBothKindsOfAddress() throws Exception {
+        try (var tcp = new ScriptedSidecar(new InetSocketAddress("127.0.0.1", 0))) {
+            for (Transport transport : EnumSet.of(Transport.best(), Transport.NIO)) {
+                assertEquals("localhost", authorityOfACall(transport, "unix:" + socket(), sidecar));
+                String address = "127.0.0.1:" + tcp.port();
+                assertEquals(address, authorityOfACall(transport, address, tcp));
+            }
+        }
+    }
+
+    private static String authorityOfACall(Transport transport, String address, ScriptedSidecar server)
+            throws Exception {
+        var method = SegmentsGrpc.getDeleteMethod();
+        try (var connection = new Connection(Address.parse(address), transport, Timeouts.DEFAULT);
+                var call = connection.ask(method, LONG, DeleteRequest.getDefaultInstance())) {
+            var exchange = server.accept(method);
+            exchange.reply(DeleteResponse.getDefaultInstance()).end(Status.OK);
+            call.awaitSuccess();
+            return exchange.authority();
+        }
+    }
+
+    @Test
+    void aCallWaitsForASidecarThatIsStarting() throws Exception {
+        sidecar.close();
+        var delete = delete();
+        startSidecar();
+        assertDeleteWorks(delete);
+    }
+
+    @Test
+    void anAbsentSidecarFailsCallsOnlyUntilItIsBack() throws Exception {
+        sidecar.close();
+        usePlugin(new Timeouts(Duration.ofSeconds(2), LONG, LONG, LONG));
+        delete().assertFails(RemoteStorageException.class, "no connection to the coldlog sidecar at unix:" + socket());
+        startSidecar();
+        assertDeleteWorks(delete());
+    }
+
+    @Test
+    void aRestartFailsTheOpenCallAndNotTheNext() throws Exception {
+        var delete = delete();
+        sidecar.accept(SegmentsGrpc.getDeleteMethod());
+        sidecar.close();
+        delete.assertFails(RemoteStorageException.class, "cannot delete segment");
+        startSidecar();
+        assertDeleteWorks(delete());
+    }
+
+    @Test
+    void theSidecarsErrorReachesTheBroker() throws Exception {
+        var delete = delete();
+        sidecar.accept(SegmentsGrpc.getDeleteMethod()).end(Status.UNAVAILABLE.withDescription("the store is down"));
+        delete.assertFails(RemoteStorageException.class, "orders-3 (offsets 100 to 199): UNAVAILABLE: the store is");
+    }
+
+    @Test
+    void anUnansweredCallEndsAtItsDeadline() {
+        usePlugin(new Timeouts(LONG, BRIEF, LONG, LONG));
+        delete().assertFails(RemoteStorageException.class, "DEADLINE_EXCEEDED");
+    }
+
+    @Test
+    void keepaliveNoticesAFrozenSidecar() throws Exception {
+        usePlugin(new Timeouts(LONG, LONG, LONG, BRIEF));
+        var delete = delete();
+        sidecar.accept(SegmentsGrpc.getDeleteMethod());
+        sidecar.freeze();
+        delete.assertFails(RemoteStorageException.class, "Keepalive failed");
+    }
+
+    @Test
+    void anInterruptEndsTheWaitForAConnection() {
+        sidecar.close();
+        delete().assertInterruptFailsWith(RemoteStorageException.class);
+    }
+
+    @Test
+    void closingThePluginEndsOpenAndLaterCalls() throws Exception {
+        var delete = delete();
+        sidecar.accept(SegmentsGrpc.getDeleteMethod());
+        plugin.close();
+        delete.assertFails(RemoteStorageException.class, "UNAVAILABLE");
+        delete().assertFails(RemoteStorageException.class, "the plugin is closed");
+    }
+}

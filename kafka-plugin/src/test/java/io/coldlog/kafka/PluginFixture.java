@@ -1,0 +1,93 @@
+package io.coldlog.kafka;
+
+import io.coldlog.internal.v1.DeleteResponse;
+import io.coldlog.internal.v1.SegmentsGrpc;
+import io.grpc.Status;
+import java.io.IOException;
+import java.net.UnixDomainSocketAddress;
+import java.nio.file.Files;
+import java.nio.file.Path;
+import java.time.Duration;
+import java.util.Map;
+import java.util.Random;
+import org.apache.kafka.common.TopicIdPartition;
+import org.apache.kafka.common.Uuid;
+import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentId;
+import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentMetadata;
+import org.junit.jupiter.api.AfterEach;
+import org.junit.jupiter.api.BeforeEach;
+import org.junit.jupiter.api.io.TempDir;
+
+/** A plugin, a scripted sidecar on a Unix socket, and one segment for them to talk about. */
+abstract class PluginFixture {
+    static final int MIB = 1 << 20;
+    static final Duration BRIEF = Duration.ofMillis(500);
+    /** Longer than any test waits, so that it cannot be what ends a call. */
+    static final Duration LONG = Duration.ofMinutes(10);
+
+    static final byte[] LOG = randomBytes(8 * MIB + 123);
+    static final RemoteLogSegmentMetadata SEGMENT = new RemoteLogSegmentMetadata(
+            new RemoteLogSegmentId(new TopicIdPartition(new Uuid(1, 2), 3, "orders"), new Uuid(4, 5)),
+            100,
+            199,
+            1234,
+            7,
+            0,
+            LOG.length,
+            Map.of(2, 100L, 5, 150L));
+
+    @TempDir
+    Path dir;
+
+    ScriptedSidecar sidecar;
+    ColdlogStorageManager plugin;
+
+    @BeforeEach
+    void start() throws IOException {
+        startSidecar();
+        usePlugin(new Timeouts(LONG, LONG, LONG, LONG));
+    }
+
+    @AfterEach
+    void stop() {
+        plugin.close();
+        sidecar.close();
+    }
+
+    Path socket() {
+        return dir.resolve("s");
+    }
+
+    void startSidecar() throws IOException {
+        Files.deleteIfExists(socket());
+        sidecar = new ScriptedSidecar(UnixDomainSocketAddress.of(socket()));
+    }
+
+    void usePlugin(Timeouts timeouts) {
+        if (plugin != null) {
+            plugin.close();
+        }
+        plugin = new ColdlogStorageManager(timeouts);
+        plugin.configure(Map.of("address", "unix:" + socket(), "broker.id", 7));
+    }
+
+    BrokerThread<Void> delete() {
+        return new BrokerThread<>(() -> {
+            plugin.deleteLogSegmentData(SEGMENT);
+            return null;
+        });
+    }
+
+    void assertDeleteWorks(BrokerThread<Void> delete) throws Exception {
+        sidecar.accept(SegmentsGrpc.getDeleteMethod())
+                .reply(DeleteResponse.getDefaultInstance())
+                .end(Status.OK);
+        delete.result();
+    }
+
+    static byte[] randomBytes(int count) {
+        byte[] bytes = new byte[count];
+        new Random(count).nextBytes(bytes);
+        return bytes;
+    }
+}
