@@ -1,0 +1,79 @@
+package io.coldlog.harness;
+
+import static java.nio.charset.StandardCharsets.UTF_8;
+import static java.util.concurrent.TimeUnit.SECONDS;
+
+import java.io.IOException;
+import java.lang.ProcessBuilder.Redirect;
+import java.nio.file.Files;
+import java.nio.file.Path;
+import java.util.List;
+import java.util.Set;
+import java.util.concurrent.Callable;
+import java.util.concurrent.ConcurrentHashMap;
+
+/** A process that logs to a file and does not outlive this JVM. */
+final class Child {
+    private static final int TAIL_LINES = 20;
+    private static final Set<Process> RUNNING = ConcurrentHashMap.newKeySet();
+
+    static {
+        Runtime.getRuntime().addShutdownHook(new Thread(() -> RUNNING.forEach(Process::destroyForcibly)));
+    }
+
+    private final String name;
+    private final Path log;
+    private final Process process;
+
+    /** Standard error is appended to {@code log}, and so is standard output unless the builder redirects it. */
+    Child(String name, ProcessBuilder builder, Path log) throws IOException {
+        this.name = name;
+        this.log = log;
+        Files.createDirectories(log.getParent());
+        Redirect toLog = Redirect.appendTo(log.toFile());
+        if (builder.redirectOutput() == Redirect.PIPE) {
+            builder.redirectOutput(toLog);
+        }
+        process = builder.redirectError(toLog).start();
+        RUNNING.add(process);
+        process.onExit().thenAccept(RUNNING::remove);
+    }
+
+    String log() throws IOException {
+        return new String(Files.readAllBytes(log), UTF_8);
+    }
+
+    /** Gives up at once if the process dies. */
+    void await(String what, Callable<Boolean> condition) throws Exception {
+        Await.until(what + "; see " + log, () -> {
+            if (!process.isAlive()) {
+                throw failure("exited with " + process.exitValue());
+            }
+            return condition.call();
+        });
+    }
+
+    void awaitSuccess() throws IOException, InterruptedException {
+        if (!process.waitFor(Await.PATIENCE.toSeconds(), SECONDS)) {
+            kill();
+            throw failure("did not finish");
+        }
+        if (process.exitValue() != 0) {
+            throw failure("exited with " + process.exitValue());
+        }
+    }
+
+    /** SIGKILL. */
+    void kill() {
+        process.destroyForcibly()
+                .onExit()
+                .orTimeout(Await.PATIENCE.toSeconds(), SECONDS)
+                .join();
+    }
+
+    private AssertionError failure(String what) throws IOException {
+        List<String> lines = log().lines().toList();
+        List<String> tail = lines.subList(Math.max(0, lines.size() - TAIL_LINES), lines.size());
+        return new AssertionError(name + " " + what + ". " + log + " ends:\n" + String.join("\n", tail));
+    }
+}

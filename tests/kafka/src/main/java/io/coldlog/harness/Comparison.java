@@ -1,0 +1,33 @@
+package io.coldlog.harness;
+
+import java.util.Iterator;
+import java.util.List;
+
+/** Checks records as they arrive, and reports the first difference rather than two huge lists. */
+final class Comparison {
+    private final String reader;
+    private final Iterator<Entry> expected;
+
+    Comparison(String reader, List<Entry> expected) {
+        if (expected.isEmpty()) {
+            throw new IllegalArgumentException("no records to compare");
+        }
+        this.reader = reader;
+        this.expected = expected.iterator();
+    }
+
+    void next(Entry actual) {
+        Entry wanted = expected.hasNext() ? expected.next() : null;
+        if (!actual.equals(wanted)) {
+            throw new AssertionError("%s gave%n  %.500s%ninstead of%n  %.500s"
+                    .formatted(reader, actual, wanted == null ? "the end" : wanted));
+        }
+    }
+
+    void end() {
+        if (expected.hasNext()) {
+            throw new AssertionError(
+                    reader + " ended before offset " + expected.next().offset());
+        }
+    }
+}

@@ -1,0 +1,105 @@
+package io.coldlog.harness;
+
+import java.io.IOException;
+import java.io.UncheckedIOException;
+import java.util.List;
+import java.util.Map;
+
+/** What scripts/demo runs: a real broker tiers a topic, and a consumer gets it back. */
+public final class Demo {
+    private static final String TOPIC = "events";
+    private static final int RECORDS = 200_000;
+    private static final int SEGMENT_BYTES = 16 << 20;
+    private static final int BAR_WIDTH = 20;
+    private static final double MIB = 1 << 20;
+
+    private final Stack stack;
+    private String lastRow = "";
+
+    private Demo(Stack stack) {
+        this.stack = stack;
+    }
+
+    public static void main(String[] args) throws Exception {
+        try (Stack stack = new Stack("demo")) {
+            // Ctrl-C removes the temporary directory too.
+            Runtime.getRuntime().addShutdownHook(new Thread(() -> close(stack)));
+            new Demo(stack).run();
+        }
+        System.out.println("\nStopped Kafka and the sidecar, and removed their data.");
+    }
+
+    private void run() throws Exception {
+        step("Starting Kafka %s and the coldlog sidecar, on a directory store", Project.kafkaVersion());
+        stack.start(Project.kafkaVersion(), "directory");
+        note("broker   %s", stack.broker().bootstrap());
+        note("sidecar  unix:%s", stack.socket());
+        note("logs     %s", stack.logs());
+
+        step("Producing %,d records of 1 KiB to '%s', with tiering off", RECORDS, TOPIC);
+        Topic topic = Topic.create(
+                stack.broker(),
+                TOPIC,
+                Map.of("remote.storage.enable", "false", "segment.bytes", String.valueOf(SEGMENT_BYTES)));
+        List<Entry> records = Workload.produce(topic, RECORDS);
+        long total = topic.localBytes();
+        note("%.0f MiB on the broker's disk", total / MIB);
+
+        step("Turning tiering on: the broker hands over each segment, then deletes its own copy");
+        showSizes(topic, total);
+        topic.set("remote.storage.enable", "true");
+        topic.startOffload();
+        Await.until("the topic to leave the broker's disk", () -> {
+            boolean done = topic.isOffloaded();
+            showSizes(topic, total);
+            return done;
+        });
+
+        step("Replaying from offset 0 with a stock consumer");
+        long start = System.nanoTime();
+        Replay.assertWhole(topic, records);
+        note(
+                "all %,d records came back from the archive as they were written, in %.1f s",
+                records.size(), (System.nanoTime() - start) / 1e9);
+
+        step("The archive needs no broker: coldlog ls %s", TOPIC);
+        stack.archive().text("ls", TOPIC).lines().forEach(line -> note("%s", line));
+    }
+
+    /** Prints a row whenever either size has changed. */
+    private void showSizes(Topic topic, long total) throws Exception {
+        long local = topic.localBytes();
+        Archive archive = stack.archive();
+        long archived = archive.topics().contains(TOPIC)
+                ? archive.segments(TOPIC).stream()
+                        .mapToLong(Archive.Segment::size)
+                        .sum()
+                : 0;
+        String row = "broker " + bar(local, total) + "    archive " + bar(archived, total);
+        if (!row.equals(lastRow)) {
+            note("%s", row);
+            lastRow = row;
+        }
+    }
+
+    private static String bar(long bytes, long total) {
+        int filled = (int) Math.min(BAR_WIDTH, Math.round((double) BAR_WIDTH * bytes / total));
+        return "[%s%s] %3.0f MiB".formatted("#".repeat(filled), ".".repeat(BAR_WIDTH - filled), bytes / MIB);
+    }
+
+    private static void step(String format, Object... args) {
+        System.out.println("\n==> " + format.formatted(args));
+    }
+
+    private static void note(String format, Object... args) {
+        System.out.println("    " + format.formatted(args));
+    }
+
+    private static void close(Stack stack) {
+        try {
+            stack.close();
+        } catch (IOException e) {
+            throw new UncheckedIOException(e);
+        }
+    }
+}

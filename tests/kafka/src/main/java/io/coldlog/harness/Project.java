@@ -1,0 +1,45 @@
+package io.coldlog.harness;
+
+import java.io.IOException;
+import java.nio.file.Files;
+import java.nio.file.Path;
+
+/** What the build made. Maven and scripts/demo set the properties read here. */
+public final class Project {
+    private static final Path ROOT =
+            Path.of(System.getProperty("coldlog.root", ".")).toAbsolutePath().normalize();
+    private static final Path TARGET = ROOT.resolve("tests/kafka/target");
+
+    private Project() {}
+
+    public static String kafkaVersion() {
+        return System.getProperty("kafka.version");
+    }
+
+    /** {@code COLDLOG_BIN}, which may be relative to the repository's root. */
+    public static Path binary() {
+        Path binary = ROOT.resolve(System.getenv().getOrDefault("COLDLOG_BIN", "target/debug/coldlog"));
+        return built(binary, "cargo build");
+    }
+
+    public static Path pluginJar() {
+        return built(ROOT.resolve("kafka-plugin/target/coldlog-kafka-plugin.jar"), "mvn verify");
+    }
+
+    static String brokerClassPath(String version) throws IOException {
+        Path list = TARGET.resolve("broker/" + version + ".classpath");
+        return Files.readString(built(list, "mvn verify -Dkafka.version=" + version));
+    }
+
+    /** Where the servers of one run log. It outlives the run, until the next one of that name. */
+    public static Path logs(String run) {
+        return TARGET.resolve("logs").resolve(run);
+    }
+
+    private static Path built(Path file, String command) {
+        if (!Files.exists(file)) {
+            throw new IllegalStateException(file + " is missing: run `" + command + "` in " + ROOT);
+        }
+        return file;
+    }
+}

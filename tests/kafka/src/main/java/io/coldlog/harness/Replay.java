@@ -1,0 +1,46 @@
+package io.coldlog.harness;
+
+import java.time.Duration;
+import java.util.HashMap;
+import java.util.List;
+import java.util.Map;
+import org.apache.kafka.clients.consumer.KafkaConsumer;
+import org.apache.kafka.common.TopicPartition;
+import org.apache.kafka.common.serialization.ByteArrayDeserializer;
+
+/** A stock consumer that checks what it reads. */
+public final class Replay {
+    private Replay() {}
+
+    /** Checks that the topic holds these records and no others. */
+    public static void assertWhole(Topic topic, List<Entry> expected) {
+        assertFrom(topic, 0, expected, Map.of());
+    }
+
+    /** Checks that these records, and no others, lie between an offset and the end of the topic. */
+    public static void assertFrom(Topic topic, long offset, List<Entry> expected, Map<String, String> settings) {
+        Map<String, Object> configs = new HashMap<>(settings);
+        configs.put("bootstrap.servers", topic.broker().bootstrap());
+        // An offset that the broker has lost must fail the check, not move the consumer.
+        configs.put("auto.offset.reset", "none");
+        Comparison comparison = new Comparison("the consumer of " + topic.name(), expected);
+        TopicPartition partition = topic.partition();
+        try (var consumer = new KafkaConsumer<>(configs, new ByteArrayDeserializer(), new ByteArrayDeserializer())) {
+            consumer.assign(List.of(partition));
+            consumer.seek(partition, offset);
+            long end = consumer.endOffsets(List.of(partition)).get(partition);
+            long position = offset;
+            long movedAt = System.nanoTime();
+            while (position < end) {
+                consumer.poll(Duration.ofMillis(100)).forEach(record -> comparison.next(Entry.of(record)));
+                if (consumer.position(partition) > position) {
+                    position = consumer.position(partition);
+                    movedAt = System.nanoTime();
+                } else if (System.nanoTime() - movedAt > Await.PATIENCE.toNanos()) {
+                    throw new AssertionError("the consumer of " + topic.name() + " is stuck at offset " + position);
+                }
+            }
+        }
+        comparison.end();
+    }
+}

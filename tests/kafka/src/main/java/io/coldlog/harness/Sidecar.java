@@ -1,0 +1,51 @@
+package io.coldlog.harness;
+
+import com.google.gson.JsonParser;
+import java.io.IOException;
+import java.nio.file.Files;
+import java.nio.file.Path;
+import java.util.ArrayList;
+import java.util.List;
+
+/** {@code coldlog serve} as its own process, which may be killed and started again. */
+public final class Sidecar implements AutoCloseable {
+    private final Archive archive;
+    private final Path dir;
+    private final Path log;
+    private Child process;
+
+    public Sidecar(Archive archive, Path dir, Path log) throws IOException {
+        this.archive = archive;
+        this.dir = Files.createDirectories(dir);
+        this.log = log;
+    }
+
+    /** Kills the sidecar if it is running, starts it, and returns the address that it bound. */
+    public String start(String listen, List<Path> logDirs) throws Exception {
+        kill();
+        List<String> args = new ArrayList<>(List.of("--json", "serve", "--listen", listen));
+        logDirs.forEach(logDir -> args.addAll(List.of("--log-dir", logDir.toString())));
+        Path out = dir.resolve("serve.out");
+        process = new Child("coldlog serve", archive.command(dataDir(), args).redirectOutput(out.toFile()), log);
+        process.await("the sidecar to listen", () -> Files.readString(out).endsWith("\n"));
+        return JsonParser.parseString(Files.readString(out))
+                .getAsJsonObject()
+                .get("listen")
+                .getAsString();
+    }
+
+    public Path dataDir() {
+        return dir.resolve("data");
+    }
+
+    public void kill() {
+        if (process != null) {
+            process.kill();
+        }
+    }
+
+    @Override
+    public void close() {
+        kill();
+    }
+}

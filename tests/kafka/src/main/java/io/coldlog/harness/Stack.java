@@ -1,0 +1,71 @@
+package io.coldlog.harness;
+
+import java.io.IOException;
+import java.nio.file.Files;
+import java.nio.file.Path;
+import java.util.List;
+
+/** One broker, its sidecar on a Unix socket, and their archive, in a temporary directory. */
+public final class Stack implements AutoCloseable {
+    private final Path dir;
+    private final Path logs;
+    private Archive archive;
+    private Broker broker;
+    private Sidecar sidecar;
+
+    /** Starts nothing yet. {@code run} names the directory of the servers' logs. */
+    public Stack(String run) throws IOException {
+        logs = Project.logs(run);
+        Dirs.delete(logs);
+        dir = Files.createTempDirectory("coldlog").toRealPath();
+    }
+
+    /** The broker goes first, so every run shows that it starts without a sidecar. */
+    public void start(String kafkaVersion, String storeKind) throws Exception {
+        archive = new Archive(Store.of(storeKind, dir), dir);
+        sidecar = new Sidecar(archive, dir.resolve("sidecar"), logs.resolve("sidecar.log"));
+        broker = new Broker(
+                kafkaVersion,
+                dir.resolve("broker"),
+                logs.resolve("broker.log"),
+                Broker.coldlogSettings("unix:" + socket()));
+        broker.start();
+        startSidecar();
+    }
+
+    /** Starts or restarts the sidecar where the broker looks for it, with the broker's files in reach. */
+    public void startSidecar() throws Exception {
+        sidecar.start("unix:" + socket(), List.of(broker.logDir()));
+    }
+
+    public Path socket() {
+        return dir.resolve("coldlog.sock");
+    }
+
+    public Path logs() {
+        return logs;
+    }
+
+    public Archive archive() {
+        return archive;
+    }
+
+    public Broker broker() {
+        return broker;
+    }
+
+    public Sidecar sidecar() {
+        return sidecar;
+    }
+
+    @Override
+    public synchronized void close() throws IOException {
+        if (broker != null) {
+            broker.close();
+        }
+        if (sidecar != null) {
+            sidecar.close();
+        }
+        Dirs.delete(dir);
+    }
+}

@@ -1,0 +1,22 @@
+package io.coldlog.harness;
+
+import java.nio.file.Path;
+import java.util.List;
+
+/** A place for one new archive. */
+public interface Store {
+    /** The body of the store's table in coldlog's configuration. */
+    String config();
+
+    /** The keys under a prefix that ends in a slash, asked of the store itself and not of coldlog. */
+    List<String> keys(String prefix) throws Exception;
+
+    /** {@code kind} is "directory", which goes under {@code dir}, or "s3". */
+    static Store of(String kind, Path dir) {
+        return switch (kind) {
+            case "directory" -> new DirectoryStore(dir.resolve("store"));
+            case "s3" -> new S3Store();
+            default -> throw new IllegalArgumentException("no such kind of store: " + kind);
+        };
+    }
+}

@@ -1,0 +1,38 @@
+package io.coldlog.e2e;
+
+import io.coldlog.harness.Project;
+import io.coldlog.harness.Stack;
+import org.junit.jupiter.api.extension.ExtensionContext;
+import org.junit.jupiter.api.extension.ExtensionContext.Namespace;
+import org.junit.jupiter.api.extension.ParameterContext;
+import org.junit.jupiter.api.extension.ParameterResolver;
+
+/** Gives every test that asks for a {@link Stack} the same one, which JUnit closes after the last test. */
+final class SharedStack implements ParameterResolver {
+    static final String STORE_KIND = System.getProperty("coldlog.store");
+
+    @Override
+    public boolean supportsParameter(ParameterContext parameter, ExtensionContext context) {
+        return parameter.getParameter().getType() == Stack.class;
+    }
+
+    @Override
+    public Stack resolveParameter(ParameterContext parameter, ExtensionContext context) {
+        return context.getRoot().getStore(Namespace.GLOBAL).computeIfAbsent(Stack.class, key -> start(), Stack.class);
+    }
+
+    private static Stack start() {
+        try {
+            Stack stack = new Stack(Project.kafkaVersion() + "-" + STORE_KIND);
+            try {
+                stack.start(Project.kafkaVersion(), STORE_KIND);
+                return stack;
+            } catch (Exception | AssertionError e) {
+                stack.close();
+                throw e;
+            }
+        } catch (Exception e) {
+            throw new IllegalStateException("cannot start Kafka and the sidecar: " + e.getMessage(), e);
+        }
+    }
+}

@@ -1,0 +1,124 @@
+package io.coldlog.e2e;
+
+import static java.nio.charset.StandardCharsets.ISO_8859_1;
+import static org.junit.jupiter.api.Assertions.assertEquals;
+import static org.junit.jupiter.api.Assertions.assertFalse;
+import static org.junit.jupiter.api.Assertions.assertTrue;
+
+import io.coldlog.harness.Dirs;
+import io.coldlog.harness.Entry;
+import io.coldlog.harness.Project;
+import io.coldlog.harness.Replay;
+import io.coldlog.harness.Topic;
+import io.coldlog.harness.Workload;
+import java.nio.file.Files;
+import java.nio.file.Path;
+import java.util.List;
+import java.util.concurrent.CompletableFuture;
+import java.util.function.Predicate;
+import org.junit.jupiter.api.AfterEach;
+import org.junit.jupiter.api.Test;
+
+/** The broker stays up while its sidecar is absent, blind to its files, or cut off in mid-call. */
+class SidecarFaultsTest extends BrokerTest {
+    private static final String NO_CONNECTION = "no connection to the coldlog sidecar";
+    private static final String STREAMING = "Streaming segments that the sidecar cannot open";
+
+    @AfterEach
+    void restoreTheSidecar() throws Exception {
+        stack.startSidecar();
+    }
+
+    @Test
+    void segmentsWaitOnTheBrokerForALateSidecar() throws Exception {
+        stack.sidecar().kill();
+        int mark = broker.logMark();
+        Topic topic = topic("late-sidecar");
+        List<Entry> records = Workload.produce(topic, RECORDS);
+        topic.startOffload();
+        broker.awaitLog(mark, NO_CONNECTION);
+        Replay.assertWhole(topic, records);
+
+        stack.startSidecar();
+        topic.offload();
+        Replay.assertWhole(topic, records);
+    }
+
+    @Test
+    void aConsumerOutlastsARestartWithAnEmptyDataDir() throws Exception {
+        Topic topic = topic("empty-data-dir");
+        List<Entry> records = Workload.produce(topic, RECORDS);
+        topic.offload();
+
+        stack.sidecar().kill();
+        Dirs.delete(stack.sidecar().dataDir());
+        int mark = broker.logMark();
+        var replay = CompletableFuture.runAsync(() -> Replay.assertWhole(topic, records));
+        broker.awaitLog(mark, NO_CONNECTION);
+        stack.startSidecar();
+        replay.get();
+    }
+
+    @Test
+    void segmentsAreStreamedToASidecarThatCannotOpenThem() throws Exception {
+        assertFalse(broker.logSince(0).contains(STREAMING), "a sidecar with --log-dir was not sent paths");
+        stack.sidecar().start("unix:" + stack.socket(), List.of());
+        Topic topic = topic("streamed");
+        List<Entry> records = Workload.produce(topic, RECORDS);
+        topic.offload();
+
+        Replay.assertWhole(topic, records);
+        assertEquals(
+                1,
+                broker.logSince(0)
+                        .lines()
+                        .filter(line -> line.contains(STREAMING))
+                        .count());
+    }
+
+    /** Another broker may already rely on a copy whose reply was lost, so this one must not delete it. */
+    @Test
+    void aCopyWhoseReplyIsLostIsNotCleanedUp() throws Exception {
+        int mark = broker.logMark();
+        try (Relay relay = relay(anyReply -> true)) {
+            Topic topic = topic("lost-reply");
+            List<Entry> records = Workload.produce(topic, 100);
+            topic.offload();
+            assertTrue(relay.hasCut());
+
+            assertEquals(2, archive.objects(topic.name(), ".live").size(), "the unconfirmed copy and its repeat");
+            assertEquals(List.of(), archive.objects(topic.name(), ".gone"));
+            boolean beforeRetriable = Project.kafkaVersion().matches("4\\.[01]\\..*");
+            broker.awaitLog(mark, beforeRetriable ? "UnconfirmedCopy" : "Copy failed with retriable error");
+            Replay.assertWhole(topic, records);
+            archive.assertCat(records, topic.name());
+        }
+    }
+
+    /** Had the broker cached the failure as "no aborts", it would show aborted records from then on. */
+    @Test
+    void abortedRecordsStayHiddenAfterABrokenFetchOfTheirIndex() throws Exception {
+        Topic topic = topic("broken-index-fetch");
+        Transactions written = Transactions.write(topic);
+        Path firstIndex = Dirs.files(topic.dir()).stream()
+                .filter(file ->
+                        file.toString().endsWith(".txnindex") && file.toFile().length() > 0)
+                .findFirst()
+                .orElseThrow();
+        String aborts = Files.readString(firstIndex, ISO_8859_1);
+        topic.offload();
+
+        int mark = broker.logMark();
+        try (Relay relay = relay(reply -> new String(reply, ISO_8859_1).contains(aborts))) {
+            Replay.assertFrom(topic, 0, written.committed(), TransactionsTest.READ_COMMITTED);
+            assertTrue(relay.hasCut());
+            broker.awaitLog(mark, "cannot read the TRANSACTION index");
+        }
+    }
+
+    private Relay relay(Predicate<byte[]> victim) throws Exception {
+        Path behind = stack.socket().resolveSibling("behind.sock");
+        stack.sidecar().start("unix:" + behind, List.of(broker.logDir()));
+        return new Relay(stack.socket(), behind, victim);
+    }
+}

@@ -1,0 +1,77 @@
+package io.coldlog.e2e;
+
+import io.coldlog.harness.Await;
+import io.coldlog.harness.Entry;
+import io.coldlog.harness.Topic;
+import io.coldlog.harness.Workload;
+import java.util.ArrayList;
+import java.util.Comparator;
+import java.util.List;
+import java.util.Map;
+import org.apache.kafka.clients.admin.OffsetSpec;
+
+/**
+ * Two producers' interleaved transactions, some aborted.
+ *
+ * @param committed what {@code read_committed} shows
+ * @param all what {@code read_uncommitted} shows
+ * @param longAbort an aborted transaction, begun in an earlier segment than the one that holds its marker
+ * @param longCommit a committed one that spans segments too
+ */
+record Transactions(List<Entry> committed, List<Entry> all, List<Entry> longAbort, List<Entry> longCommit) {
+    /** More records than a segment holds. */
+    private static final int LONG = 1_500;
+
+    /** One for each transaction below. */
+    private static final int MARKERS = 8;
+
+    static Transactions write(Topic topic) throws Exception {
+        var written = new Transactions(new ArrayList<>(), new ArrayList<>(), new ArrayList<>(), new ArrayList<>());
+        try (Workload slow = transactional(topic, "slow");
+                Workload quick = transactional(topic, "quick")) {
+            // The first segment has no abort marker, and so no transaction index, yet it holds aborted records.
+            slow.producer().beginTransaction();
+            written.longAbort.addAll(slow.send(100));
+            written.whole(quick, 200, true);
+            written.longAbort.addAll(slow.send(LONG));
+            written.whole(quick, 50, false);
+            written.longAbort.addAll(slow.send(LONG));
+            written.end(slow, written.longAbort, false);
+
+            slow.producer().beginTransaction();
+            written.longCommit.addAll(slow.send(LONG));
+            for (int i = 0; i < 4; i++) {
+                written.whole(quick, 30, i % 2 == 1);
+            }
+            written.longCommit.addAll(slow.send(100));
+            written.end(slow, written.longCommit, true);
+        }
+        written.committed.sort(Comparator.comparingLong(Entry::offset));
+        written.all.sort(Comparator.comparingLong(Entry::offset));
+        // A transaction's marker is written after its producer is answered.
+        Await.until("every marker", () -> topic.offset(OffsetSpec.latest()) == written.all.size() + MARKERS);
+        return written;
+    }
+
+    private static Workload transactional(Topic topic, String name) {
+        var workload = new Workload(
+                topic, Map.of("transactional.id", topic.name() + "-" + name, "transaction.timeout.ms", "600000"));
+        workload.producer().initTransactions();
+        return workload;
+    }
+
+    private void whole(Workload workload, int count, boolean commit) throws Exception {
+        workload.producer().beginTransaction();
+        end(workload, workload.send(count), commit);
+    }
+
+    private void end(Workload workload, List<Entry> records, boolean commit) {
+        all.addAll(records);
+        if (commit) {
+            workload.producer().commitTransaction();
+            committed.addAll(records);
+        } else {
+            workload.producer().abortTransaction();
+        }
+    }
+}
