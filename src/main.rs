@@ -1,1 +1,22 @@
-fn main(){}
+//! coldlog: tiered storage for Kafka-compatible brokers. docs/architecture.md is the map.
+
+mod ambient;
+mod cache;
+mod cli;
+mod config;
+mod error;
+mod grpc;
+mod http;
+mod index;
+mod kafka;
+mod metrics;
+mod node;
+mod read;
+mod segment;
+mod store;
+mod upkeep;
+mod upload;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}

@@ -1,0 +1,32 @@
+//! The wall clock, randomness and threads, in one place so that a test can take them over.
+
+use std::{
+    future::Future,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use crate::error::{Kind, Result};
+
+pub fn now_ms() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
+}
+
+pub fn random() -> u64 {
+    rand::random()
+}
+
+/// Runs file I/O or heavy computation off the async runtime.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| Kind::Unavailable.because(error))?
+}
+
+/// Runs work that goes on when its caller goes away.
+pub async fn detached<T: Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
+    tokio::spawn(work).await.map_err(|error| Kind::Unavailable.because(error))?
+}
+
+pub async fn within<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::time::timeout(limit, work)
+        .await
+        .unwrap_or_else(|_| Err(Kind::TimedOut.because(format!("timed out after {limit:?}"))))
+}

@@ -1,0 +1,173 @@
+//! Fills claims from the disk tier or the store. Each block is handed over as soon as it has arrived and passed.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use bytes::{Bytes, BytesMut};
+use futures::TryStreamExt;
+use tokio::sync::SemaphorePermit;
+
+use super::{
+    Cache, Segment,
+    memory::{Claim, Value},
+};
+use crate::{
+    error::{About, Kind, Result, bail},
+    kafka::PartitionId,
+    segment::{Entry, Meta, layout},
+    store::{Chunks, Store},
+};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Urgency {
+    Wanted,
+    ReadAhead,
+}
+
+/// Consecutive blocks.
+type Run = VecDeque<(u32, Claim)>;
+
+impl Cache {
+    pub(super) async fn load_segment(&self, partition: &PartitionId, entry: Entry, claim: Claim) {
+        let key = claim.key;
+        let decode = move |bytes: Bytes| match Meta::decode(&bytes)? {
+            meta if meta.entry == entry => Ok((meta, bytes)),
+            _ => bail!(DataLoss, "it describes another segment"),
+        };
+        let load = async {
+            let store = self.archive.store(entry.store).await?;
+            let on_disk = match &self.disk {
+                Some(disk) => disk.read(key, decode).await,
+                None => None,
+            };
+            let (meta, bytes) = match on_disk {
+                Some(found) => found,
+                None => {
+                    let _slot = self.wanted_slot(&*store).await?;
+                    let name = layout::meta(partition, &entry);
+                    let bytes = store.read(&name).await?;
+                    self.metrics.downloaded_bytes.inc_by(bytes.len() as u64);
+                    decode(bytes).about(format_args!("{store}/{name}"))?
+                }
+            };
+            let log_key = layout::log(partition, &entry.key, entry.attempt);
+            let weight = (bytes.len() + meta.table_bytes() + log_key.len()) as u64;
+            Ok((Segment { meta, transactions_before: Default::default(), store, log_key, bytes: weight }, bytes))
+        };
+        match load.await {
+            Ok((segment, bytes)) => {
+                claim.settle(Ok(Value::Segment(Arc::new(segment))));
+                if let Some(disk) = &self.disk {
+                    disk.write(key, bytes).await;
+                }
+            }
+            Err(error) => claim.settle(Err(error)),
+        }
+    }
+
+    /// `claims` ascend.
+    pub(super) async fn load_blocks(
+        self: Arc<Self>,
+        segment: Arc<Segment>,
+        claims: Vec<(u32, Claim)>,
+        urgency: Urgency,
+    ) {
+        let mut run = Run::new();
+        for (block, claim) in claims {
+            let disk = self.disk.as_ref().filter(|disk| disk.holds(&claim.key));
+            if disk.is_some() || run.back().is_some_and(|(last, _)| last + 1 != block) {
+                self.download(&segment, &mut run, urgency).await;
+            }
+            let checker = segment.clone();
+            let on_disk = match disk {
+                Some(disk) => disk.read(claim.key, move |stored| checker.meta.open_block(block, stored)).await,
+                None => None,
+            };
+            match on_disk {
+                Some(bytes) => claim.settle(Ok(Value::Block(bytes))),
+                None => run.push_back((block, claim)),
+            }
+        }
+        self.download(&segment, &mut run, urgency).await;
+    }
+
+    /// Settles every claim of the run, resuming where a broken try left off.
+    async fn download(&self, segment: &Arc<Segment>, run: &mut Run, urgency: Urgency) {
+        if run.is_empty() {
+            return;
+        }
+        let resume = async {
+            let _slot = match urgency {
+                Urgency::Wanted => Some(self.wanted_slot(&*segment.store).await?),
+                Urgency::ReadAhead => None,
+            };
+            let mut pauses = segment.store.patience().pauses();
+            loop {
+                let Err(error) = self.download_once(segment, run).await else { return Ok(()) };
+                match pauses.next() {
+                    Some(pause) if error.is_transient() => tokio::time::sleep(pause).await,
+                    _ => return Err(error),
+                }
+            }
+        };
+        if let Err(error) = resume.await {
+            run.drain(..).for_each(|(_, claim)| claim.settle(Err(error.clone())));
+        }
+    }
+
+    async fn download_once(&self, segment: &Arc<Segment>, run: &mut Run) -> Result<()> {
+        let (Some(&(first, _)), Some(&(last, _))) = (run.front(), run.back()) else { return Ok(()) };
+        let Segment { meta, store, log_key, .. } = &**segment;
+        let (patience, url) = (store.patience(), format!("{store}/{log_key}"));
+        let download = patience.once(store.get(log_key, Some(meta.stored_range(first..last + 1)))).await;
+        let download =
+            download.map_err(|error| if error.kind == Kind::TimedOut { error.about(&url) } else { error })?;
+        let mut body = Body { chunks: download.body, spare: Bytes::new() };
+        for block in first..=last {
+            if meta.stored_range(block..block + 1).end > download.object_size {
+                let (actual, expected) = (download.object_size, meta.entry.stored_size);
+                bail!(DataLoss, "{url} is cut short: it has {actual} bytes, and should have {expected}");
+            }
+            let stored = patience.once(body.take(meta.stored_length(block))).await.about(&url)?;
+            self.metrics.downloaded_bytes.inc_by(stored.len() as u64);
+            let opened = meta.open_block(block, stored.clone()).about(&url);
+            let (Some((_, claim)), is_sound) = (run.pop_front(), opened.is_ok()) else { break };
+            let key = claim.key;
+            claim.settle(opened.map(Value::Block));
+            if let (Some(disk), true) = (&self.disk, is_sound) {
+                disk.write(key, stored).await;
+            }
+        }
+        // Only a body that is read to its end gives its connection back.
+        let _end = patience.once(body.chunks.try_next()).await;
+        Ok(())
+    }
+
+    async fn wanted_slot(&self, store: &dyn Store) -> Result<SemaphorePermit<'_>> {
+        let wait = async { self.wanted_slots.acquire().await.map_err(|error| Kind::Unavailable.because(error)) };
+        store.patience().once(wait).await.map_err(|error| error.recast(Kind::Busy).about("waiting to download"))
+    }
+}
+
+struct Body {
+    chunks: Chunks<'static>,
+    spare: Bytes,
+}
+
+impl Body {
+    /// In a buffer of its own, so that a cached block never pins a connection's larger one.
+    async fn take(&mut self, length: usize) -> Result<Bytes> {
+        let mut block = BytesMut::new();
+        while block.len() < length {
+            if self.spare.is_empty() {
+                let Some(chunk) = self.chunks.try_next().await? else { bail!(Unavailable, "the download ended early") };
+                if block.is_empty() && chunk.len() == length && chunk.is_unique() {
+                    return Ok(chunk);
+                }
+                self.spare = chunk;
+            }
+            block.reserve(length - block.len());
+            block.extend_from_slice(&self.spare.split_to(self.spare.len().min(length - block.len())));
+        }
+        Ok(block.freeze())
+    }
+}

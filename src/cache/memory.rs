@@ -1,0 +1,125 @@
+//! The memory tier, and the loads under way, under one lock: a piece is held, on its way, or for the asker to load.
+
+use std::{collections::HashMap, sync::Arc};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use super::{
+    Segment,
+    key::Key,
+    lru::{SegmentedLru, Standing},
+};
+use crate::error::{Kind, Result};
+
+const BOOKKEEPING_BYTES: u64 = 256;
+
+#[derive(Clone)]
+pub enum Value {
+    Segment(Arc<Segment>),
+    Block(Bytes),
+}
+
+pub struct Memory {
+    pub limit: u64,
+    state: Mutex<State>,
+}
+
+struct State {
+    held: SegmentedLru<Key, Value>,
+    loading: HashMap<Key, Pending>,
+}
+
+pub enum Lookup {
+    Held(Value),
+    Loading(Pending),
+    Missing(Claim),
+}
+
+#[derive(Clone)]
+pub struct Pending(watch::Receiver<Option<Result<Value>>>);
+
+/// The duty to load a piece. Dropping it fails those who wait, and lets the next asker try.
+pub struct Claim {
+    pub key: Key,
+    memory: Arc<Memory>,
+    outcome: watch::Sender<Option<Result<Value>>>,
+}
+
+impl Memory {
+    pub fn new(limit: u64) -> Self {
+        Self { limit, state: Mutex::new(State { held: SegmentedLru::new(limit / 4), loading: HashMap::new() }) }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.state.lock().held.bytes()
+    }
+
+    pub fn lookup(self: &Arc<Self>, key: Key) -> Lookup {
+        let mut state = self.state.lock();
+        if let Some(value) = state.held.get(&key) {
+            return Lookup::Held(value.clone());
+        }
+        match state.loading.get(&key) {
+            Some(pending) => Lookup::Loading(pending.clone()),
+            None => Lookup::Missing(self.new_claim(&mut state, key)),
+        }
+    }
+
+    pub fn held(&self, key: Key) -> Option<Value> {
+        self.state.lock().held.get(&key).cloned()
+    }
+
+    /// Unlike a lookup, it does not count as a use.
+    pub fn claim_if_missing(self: &Arc<Self>, key: Key) -> Option<Claim> {
+        let mut state = self.state.lock();
+        (!state.held.contains(&key) && !state.loading.contains_key(&key)).then(|| self.new_claim(&mut state, key))
+    }
+
+    fn new_claim(self: &Arc<Self>, state: &mut State, key: Key) -> Claim {
+        let (outcome, pending) = watch::channel(None);
+        state.loading.insert(key, Pending(pending));
+        Claim { key, memory: self.clone(), outcome }
+    }
+}
+
+impl Pending {
+    pub async fn wait(mut self) -> Result<Value> {
+        let outcome = self.0.wait_for(Option::is_some).await.ok().and_then(|outcome| outcome.clone());
+        outcome.unwrap_or_else(|| Err(Kind::Unavailable.because("the download was abandoned")))
+    }
+}
+
+impl Claim {
+    pub fn pending(&self) -> Pending {
+        Pending(self.outcome.subscribe())
+    }
+
+    pub fn settle(self, outcome: Result<Value>) {
+        let mut evicted = Vec::new();
+        {
+            let mut state = self.memory.state.lock();
+            state.loading.remove(&self.key);
+            let (bytes, standing) = match &outcome {
+                Ok(Value::Segment(segment)) => (segment.bytes, Standing::Protected),
+                Ok(Value::Block(block)) => (block.len() as u64 + BOOKKEEPING_BYTES, Standing::Unused),
+                Err(_) => (u64::MAX, Standing::Unused),
+            };
+            if let (Ok(value), true) = (&outcome, bytes <= self.memory.limit) {
+                // Freed once the lock is released.
+                evicted.extend(std::iter::from_fn(|| state.held.evict_above(self.memory.limit - bytes)));
+                state.held.insert(self.key, value.clone(), bytes, standing);
+            }
+        }
+        self.outcome.send_replace(Some(outcome));
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if self.outcome.borrow().is_none() {
+            self.memory.state.lock().loading.remove(&self.key);
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! What is near: checked blocks and `.meta`s in memory and on disk, loaded from the store on a miss.
+//!
+//! A load belongs to the cache. It goes on when its caller leaves, and everyone who wants a piece shares one load.
+//! A missing object is `NotFound` here; only the index can say whether that is a deletion or a loss.
+
+mod disk;
+mod key;
+mod load;
+mod lru;
+mod memory;
+
+use std::{ops::Range, path::PathBuf, sync::Arc};
+
+use bytes::Bytes;
+use tokio::sync::{Mutex, Semaphore};
+
+use self::{
+    disk::Disk,
+    key::Key,
+    load::Urgency,
+    memory::{Claim, Lookup, Memory, Value},
+};
+use crate::{
+    error::{Result, bail},
+    index::Archive,
+    kafka::PartitionId,
+    metrics::Metrics,
+    segment::{Entry, Meta, Transactions},
+    store::Store,
+};
+
+/// Downloads that readers wait for. Read-ahead has its own slots, so it never stands in their way.
+const WANTED_DOWNLOADS: usize = 128;
+const READ_AHEAD_LOADS: usize = 32;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct CacheSettings {
+    pub memory: u64,
+    pub disk: u64,
+}
+
+/// One copy of a segment, ready to read.
+pub struct Segment {
+    pub meta: Meta,
+    /// The transactions before some offset, for a reader whose lineage leaves the segment there.
+    pub transactions_before: Mutex<Option<(i64, Arc<Transactions>)>>,
+    store: Arc<dyn Store>,
+    log_key: String,
+    bytes: u64,
+}
+
+pub struct Cache {
+    archive: Arc<Archive>,
+    memory: Arc<Memory>,
+    disk: Option<Disk>,
+    wanted_slots: Semaphore,
+    read_ahead_slots: Arc<Semaphore>,
+    metrics: Arc<Metrics>,
+}
+
+impl Cache {
+    /// With no folder, or one that cannot be used, there is no disk tier.
+    pub async fn open(
+        archive: Arc<Archive>,
+        settings: &CacheSettings,
+        folder: Option<PathBuf>,
+        metrics: Arc<Metrics>,
+    ) -> Arc<Self> {
+        let mut disk = None;
+        if let Some(folder) = folder {
+            match Disk::open(&folder, settings.disk).await {
+                Ok(opened) => disk = (settings.disk > 0).then_some(opened),
+                Err(error) => tracing::warn!(folder = %folder.display(), %error, "going on with no disk cache"),
+            }
+        }
+        Arc::new(Self {
+            archive,
+            memory: Arc::new(Memory::new(settings.memory)),
+            disk,
+            wanted_slots: Semaphore::new(WANTED_DOWNLOADS),
+            read_ahead_slots: Arc::new(Semaphore::new(READ_AHEAD_LOADS)),
+            metrics,
+        })
+    }
+
+    pub fn memory_limit(&self) -> u64 {
+        self.memory.limit
+    }
+
+    /// In memory and on disk.
+    pub fn bytes(&self) -> (u64, u64) {
+        (self.memory.bytes(), self.disk.as_ref().map_or(0, Disk::bytes))
+    }
+
+    pub async fn segment(self: &Arc<Self>, partition: &PartitionId, entry: &Entry) -> Result<Arc<Segment>> {
+        let load = |claim: Claim| {
+            let (cache, partition, entry) = (self.clone(), partition.clone(), *entry);
+            tokio::spawn(async move { cache.load_segment(&partition, entry, claim).await });
+        };
+        match self.get(Key::meta(entry), load).await? {
+            Value::Segment(segment) => Ok(segment),
+            Value::Block(_) => bail!(Unavailable, "the cache holds a block under the key of a .meta"),
+        }
+    }
+
+    /// The first of `blocks`. On a miss, the rest come in the same request.
+    pub async fn block(self: &Arc<Self>, segment: &Arc<Segment>, blocks: Range<u32>) -> Result<Bytes> {
+        let load = |claim| {
+            let mut claims = vec![(blocks.start, claim)];
+            claims.extend(self.claim_missing(segment, blocks.start + 1..blocks.end));
+            tokio::spawn(self.clone().load_blocks(segment.clone(), claims, Urgency::Wanted));
+        };
+        match self.get(Key::block(&segment.meta.entry, blocks.start), load).await? {
+            Value::Block(block) => Ok(block),
+            Value::Segment(_) => bail!(Unavailable, "the cache holds a .meta under the key of a block"),
+        }
+    }
+
+    /// Starts to load blocks that nobody waits for yet. False if too many such loads are running.
+    pub fn read_ahead(self: &Arc<Self>, partition: &PartitionId, entry: Entry, blocks: Range<u32>) -> bool {
+        let Ok(slot) = self.read_ahead_slots.clone().try_acquire_owned() else { return false };
+        // Where it can, it claims at once, before a reader takes the blocks one request at a time.
+        let open = self.memory.held(Key::meta(&entry)).and_then(|value| match value {
+            Value::Segment(segment) => Some((self.claim_missing(&segment, blocks.clone()), segment)),
+            Value::Block(_) => None,
+        });
+        let (cache, partition) = (self.clone(), partition.clone());
+        tokio::spawn(async move {
+            let (claims, segment) = match open {
+                Some(open) => open,
+                None => {
+                    // The reader that gets there will meet the error itself.
+                    let Ok(segment) = cache.segment(&partition, &entry).await else { return };
+                    (cache.claim_missing(&segment, blocks), segment)
+                }
+            };
+            cache.load_blocks(segment, claims, Urgency::ReadAhead).await;
+            drop(slot);
+        });
+        true
+    }
+
+    async fn get(&self, key: Key, load: impl FnOnce(Claim)) -> Result<Value> {
+        let pending = match self.memory.lookup(key) {
+            Lookup::Held(value) => return Ok(value),
+            Lookup::Loading(pending) => pending,
+            Lookup::Missing(claim) => {
+                let pending = claim.pending();
+                load(claim);
+                pending
+            }
+        };
+        pending.wait().await
+    }
+
+    fn claim_missing(&self, segment: &Segment, blocks: Range<u32>) -> Vec<(u32, Claim)> {
+        let claim = |block| Some((block, self.memory.claim_if_missing(Key::block(&segment.meta.entry, block))?));
+        blocks.filter_map(claim).collect()
+    }
+}

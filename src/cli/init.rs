@@ -1,0 +1,30 @@
+//! `coldlog init`.
+
+use serde_json::json;
+
+use super::{Common, Verdict, as_misconfiguration, data_dir::default_socket, output};
+use crate::{config::Config, error::Result, grpc::Address, node::Node};
+
+pub async fn run(common: &Common, config: &Config) -> Result<Verdict> {
+    let archive = Node::open(config, None, None).await?.archive;
+    let created = archive.create().await.map_err(as_misconfiguration)?;
+    let (id, store) = (archive.check().await?.hex(), archive.default_store());
+    let address = Address::Unix(default_socket(&common.data_dir)?).to_string();
+    let properties = [
+        ("remote.log.storage.system.enable", "true"),
+        ("remote.log.storage.manager.class.name", "io.coldlog.kafka.ColdlogStorageManager"),
+        ("remote.log.storage.manager.class.path", "/usr/share/coldlog/coldlog-kafka-plugin.jar"),
+        ("remote.log.metadata.manager.listener.name", "PLAINTEXT"),
+        ("rsm.config.address", &address),
+    ];
+    if common.json {
+        let properties: serde_json::Map<_, _> =
+            properties.iter().map(|(key, value)| (key.to_string(), json!(value))).collect();
+        output::print(json!({ "archive": id, "created": created, "broker_properties": properties }))?;
+    } else {
+        output::note(format_args!("{} archive {id} in {store}", if created { "Made" } else { "Found" }));
+        output::print("# For server.properties. Give your own path of the jar, listener name and sidecar address.")?;
+        properties.iter().try_for_each(|(key, value)| output::print(format_args!("{key}={value}")))?;
+    }
+    Ok(Verdict::Clean)
+}

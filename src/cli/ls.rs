@@ -1,0 +1,139 @@
+//! `coldlog ls`.
+
+use bytesize::ByteSize;
+use clap::Args;
+use futures::{StreamExt, stream};
+use serde_json::{Value, json};
+
+use super::{Common, Verdict, open_existing, output, topic};
+use crate::{
+    config::Config,
+    error::Result,
+    index::{ArchivedTopic, Lineage, View},
+    kafka::{Topic, Uuid, epochs::Epochs},
+    node::Node,
+    segment::Entry,
+};
+
+const PARALLEL_TOPICS: usize = 8;
+
+#[derive(Args)]
+pub struct Ls {
+    #[arg(value_parser = Topic::new)]
+    topic: Option<Topic>,
+    /// An earlier topic of that name [default: the newest]
+    #[arg(long, value_name = "ID", value_parser = Uuid::parse, requires = "topic", allow_hyphen_values = true)]
+    topic_id: Option<Uuid>,
+}
+
+impl Ls {
+    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+        let node = open_existing(config).await?;
+        match &self.topic {
+            Some(name) => segments(&node, &topic::find(&node.index, name, self.topic_id).await?, common.json).await,
+            None => topics(&node, common.json).await,
+        }
+    }
+}
+
+async fn topics(node: &Node, json: bool) -> Result<Verdict> {
+    let names = node.index.topic_names().await?;
+    let mut loads = stream::iter(&names).map(|name| node.index.topics_named(name)).buffered(PARALLEL_TOPICS);
+    let (mut topics, mut verdict) = (Vec::new(), Verdict::Clean);
+    while let Some(loaded) = loads.next().await {
+        match loaded {
+            Ok(loaded) => topics.extend(loaded.into_iter().filter(|topic| !topic.is_empty())),
+            Err(error) => {
+                output::complain(&error);
+                verdict = Verdict::Findings;
+            }
+        }
+    }
+    let bytes = |topic: &ArchivedTopic| topic.segments().map(|entry| entry.size).sum::<u64>();
+    if json {
+        let describe = |topic: &ArchivedTopic| {
+            json!({
+                "topic": topic.name.as_str(),
+                "topic_id": topic.id.to_string(),
+                "partitions": topic.partitions.len(),
+                "segments": topic.segments().count(),
+                "bytes": bytes(topic),
+            })
+        };
+        output::print(topics.iter().map(describe).collect::<Value>())?;
+    } else {
+        let row = |topic: &ArchivedTopic| {
+            [
+                topic.name.to_string(),
+                topic.id.to_string(),
+                topic.partitions.len().to_string(),
+                topic.segments().count().to_string(),
+                ByteSize(bytes(topic)).to_string(),
+                output::time(topic.segments().map(|entry| entry.max_timestamp).max().unwrap_or(-1)),
+            ]
+        };
+        let columns = ["TOPIC", "ID", ">PARTITIONS", ">SEGMENTS", ">SIZE", "NEWEST RECORD"];
+        output::print(output::table(columns, topics.iter().map(row)))?;
+    }
+    Ok(verdict)
+}
+
+async fn segments(node: &Node, topic: &ArchivedTopic, json: bool) -> Result<Verdict> {
+    let (mut described, mut rows) = (Vec::new(), Vec::new());
+    for (partition, view) in &topic.partitions {
+        let lineage = node.reader.lineage(partition, view.clone(), &Epochs::default()).await?;
+        if json {
+            described.push(describe_partition(partition.id.number, view, &lineage));
+        } else {
+            rows.extend(partition_rows(partition.id.number, view, &lineage));
+        }
+    }
+    if json {
+        output::print(
+            json!({ "topic": topic.name.as_str(), "topic_id": topic.id.to_string(), "partitions": described }),
+        )?;
+    } else {
+        let columns = [">PARTITION", ">FIRST", ">LAST", ">SIZE", "NEWEST RECORD", "EPOCH", "ORIGIN"];
+        output::print(output::table(columns, rows))?;
+    }
+    Ok(Verdict::Clean)
+}
+
+fn describe_partition(number: i32, view: &View, lineage: &Lineage) -> Value {
+    let describe = |entry: &Entry| {
+        json!({
+            "id": entry.key.id.to_string(),
+            "start_offset": entry.key.start,
+            "end_offset": entry.key.end,
+            "size": entry.size,
+            "max_timestamp": entry.max_timestamp,
+            "origin": entry.origin.name(),
+            "first_epoch": entry.first_epoch,
+            "last_epoch": entry.key.last_epoch,
+        })
+    };
+    json!({
+        "partition": number,
+        "start_offset": lineage.offsets().map(|offsets| offsets.start),
+        "end_offset": lineage.offsets().map(|offsets| offsets.end),
+        "gaps": lineage.gaps().map(|gap| json!({ "start": gap.start, "end": gap.end })).collect::<Value>(),
+        "segments": view.live().map(describe).collect::<Value>(),
+    })
+}
+
+fn partition_rows(number: i32, view: &View, lineage: &Lineage) -> Vec<[String; 7]> {
+    let segments = view.live().map(|entry| {
+        let (first, last) = (entry.first_epoch, entry.key.last_epoch);
+        let epochs = if first == last { first.to_string() } else { format!("{first}-{last}") };
+        let (size, newest) = (ByteSize(entry.size).to_string(), output::time(entry.max_timestamp));
+        (entry.key.offsets(), [size, newest, epochs, entry.origin.name().into()])
+    });
+    let gaps = lineage.gaps().map(|gap| (gap, ["", "GAP: not archived", "", ""].map(String::from)));
+    let mut rows: Vec<_> = segments.chain(gaps).collect();
+    rows.sort_by_key(|(offsets, _)| offsets.start);
+    rows.into_iter()
+        .map(|(offsets, [size, newest, epochs, origin])| {
+            [number.to_string(), offsets.start.to_string(), (offsets.end - 1).to_string(), size, newest, epochs, origin]
+        })
+        .collect()
+}

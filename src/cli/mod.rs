@@ -1,0 +1,160 @@
+//! The command line. Results go to standard output; progress and errors go to standard error.
+
+mod cat;
+mod data_dir;
+mod init;
+mod ls;
+mod output;
+mod print_records;
+mod serve;
+mod tier;
+mod topic;
+
+use std::{io::IsTerminal, path::PathBuf, process::ExitCode, time::Duration};
+
+use clap::{Args, Parser, Subcommand, parser::ValueSource};
+use tracing_subscriber::EnvFilter;
+
+use crate::{
+    config::Config,
+    error::{Kind, Result, bail},
+    node::Node,
+    store::{Location, StoreSettings},
+};
+
+const DEFAULT_DATA_DIR: &str = "coldlog-data";
+
+/// Tiered storage for Kafka-compatible brokers.
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "Exit status: 0 for success, 1 for a failure or a finding, 2 for bad usage or configuration."
+)]
+struct Cli {
+    #[command(flatten)]
+    common: Common,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Options of every command")]
+struct Common {
+    /// The configuration file
+    #[arg(long, global = true, env = "COLDLOG_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The store, with default settings: a path or s3://BUCKET/PREFIX
+    #[arg(long, global = true, env = "COLDLOG_STORE", value_name = "URL", hide_env_values = true)]
+    store: Option<String>,
+    /// Local state, all of which may be deleted
+    #[arg(long, global = true, value_name = "DIR", default_value = DEFAULT_DATA_DIR)]
+    data_dir: PathBuf,
+    /// Print results as JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Make the archive, and print the broker's properties
+    #[command(after_help = "Example:\n  coldlog init --store s3://logs/prod")]
+    Init,
+    /// Run the sidecar
+    #[command(after_help = "Example:\n  coldlog serve --store s3://logs/prod --log-dir /var/lib/kafka")]
+    Serve(serve::Serve),
+    /// Archive the closed segments of log dirs or partition directories, once
+    #[command(after_help = "Example:\n  coldlog tier /var/lib/kafka --store s3://logs/prod")]
+    Tier(tier::Tier),
+    /// List topics, or one topic's segments
+    #[command(after_help = "Example:\n  coldlog ls orders")]
+    Ls(ls::Ls),
+    /// Print a topic's records
+    #[command(after_help = "Example:\n  coldlog cat orders --partition 0 --from 2026-01-01T00:00:00Z --format value")]
+    Cat(cat::Cat),
+}
+
+/// How a command that ran to its end went. It has already said why.
+#[derive(Clone, Copy, PartialEq)]
+enum Verdict {
+    Clean,
+    Findings,
+}
+
+pub fn main() -> ExitCode {
+    let matches = <Cli as clap::CommandFactory>::command().get_matches();
+    let mut cli = <Cli as clap::FromArgMatches>::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    // A flag beats the other's environment variable.
+    match ["config", "store"].map(|name| matches.value_source(name) == Some(ValueSource::CommandLine)) {
+        [true, false] => cli.common.store = None,
+        [false, true] => cli.common.config = None,
+        _ => {}
+    }
+    let default_level =
+        if matches!(cli.command, Command::Serve(_)) { "warn,coldlog=info" } else { "error,coldlog=warn" };
+    tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::try_from_default_env().unwrap_or_else(|_| default_level.into()))
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal())
+        .with_target(false)
+        .init();
+    match run(cli) {
+        Ok(Verdict::Clean) => ExitCode::SUCCESS,
+        Ok(Verdict::Findings) => ExitCode::FAILURE,
+        Err(error) => {
+            output::complain(&error);
+            ExitCode::from(if error.kind == Kind::Config { 2 } else { 1 })
+        }
+    }
+}
+
+fn run(Cli { common, command }: Cli) -> Result<Verdict> {
+    let config = common.config()?;
+    let runtime = tokio::runtime::Runtime::new()?;
+    // Commands run on this thread, which is not one of the runtime's, so they may block on their own output.
+    let verdict = runtime.block_on(async {
+        match command {
+            Command::Init => init::run(&common, &config).await,
+            Command::Serve(serve) => serve.run(&common, &config).await,
+            Command::Tier(tier) => tier.run(&common, &config).await,
+            Command::Ls(ls) => ls.run(&common, &config).await,
+            Command::Cat(cat) => cat.run(&config).await,
+        }
+    });
+    runtime.shutdown_timeout(Duration::from_secs(1));
+    verdict
+}
+
+impl Common {
+    fn is_trial(&self) -> bool {
+        self.config.is_none() && self.store.is_none()
+    }
+
+    fn config(&self) -> Result<Config> {
+        let location = match (&self.config, &self.store) {
+            (Some(_), Some(_)) => bail!(Config, "give --config or --store, not both"),
+            (Some(path), None) => return Config::load(path),
+            (None, Some(url)) => Location::parse(url)?,
+            (None, None) => {
+                let path = self.data_dir.join("store");
+                output::note(format_args!(
+                    "warning: with no --config or --store, the archive is {}; this is for trying things out",
+                    path.display()
+                ));
+                Location::Directory(path)
+            }
+        };
+        Ok(Config::with_store(StoreSettings::at(location)))
+    }
+}
+
+/// For a command that keeps no local state.
+async fn open_existing(config: &Config) -> Result<Node> {
+    let node = Node::open(config, None, None).await?;
+    node.archive.check().await.map_err(as_misconfiguration)?;
+    Ok(node)
+}
+
+/// At start-up, a store that refuses us was named or set up wrongly.
+fn as_misconfiguration(error: crate::error::Error) -> crate::error::Error {
+    if error.is_transient() { error } else { error.recast(Kind::Config) }
+}

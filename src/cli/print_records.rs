@@ -1,0 +1,124 @@
+//! The formats of `coldlog cat`.
+
+use std::{
+    fs::File,
+    io::{self, BufWriter, Write},
+    ops::Range,
+    os::fd::AsFd,
+};
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use bytes::Bytes;
+use clap::ValueEnum;
+use serde::Serialize;
+
+use super::output::written;
+use crate::{
+    error::{About, Result},
+    kafka::{
+        PartitionId,
+        records::{self, Record},
+    },
+    read::Batch,
+};
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Format {
+    /// One object a line
+    Json,
+    /// Each value and a newline
+    Value,
+    /// The stored batches unchanged, with markers and aborted batches
+    Raw,
+}
+
+pub struct Printer {
+    format: Format,
+    show_aborted: bool,
+    out: BufWriter<File>,
+    /// False once the reader has gone away.
+    pub is_open: bool,
+}
+
+#[derive(Serialize)]
+struct Line<'a> {
+    topic: &'a str,
+    partition: i32,
+    offset: i64,
+    timestamp: i64,
+    key: Option<Text<'a>>,
+    value: Option<Text<'a>>,
+    headers: Vec<Header<'a>>,
+}
+
+#[derive(Serialize)]
+struct Header<'a> {
+    key: Text<'a>,
+    value: Option<Text<'a>>,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Text<'a> {
+    Utf8(&'a str),
+    Binary { base64: String },
+}
+
+fn text(bytes: &Bytes) -> Text<'_> {
+    std::str::from_utf8(bytes).map_or_else(|_| Text::Binary { base64: STANDARD.encode(bytes) }, Text::Utf8)
+}
+
+impl Printer {
+    pub fn new(format: Format, show_aborted: bool) -> Result<Self> {
+        // `Stdout` would search every write for a newline.
+        let out = File::from(io::stdout().as_fd().try_clone_to_owned().about("standard output")?);
+        Ok(Self { format, show_aborted, out: BufWriter::with_capacity(256 << 10, out), is_open: true })
+    }
+
+    pub fn print(&mut self, partition: &PartitionId, batch: &Batch, aborted: bool, wanted: &Range<i64>) -> Result<()> {
+        if self.format == Format::Raw {
+            return self.write(|out| out.write_all(&batch.bytes));
+        }
+        if batch.header.is_control() || aborted && !self.show_aborted {
+            return Ok(());
+        }
+        let format = self.format;
+        records::for_each(&batch.header, &batch.bytes, |record| {
+            if wanted.contains(&record.offset) {
+                self.write(|out| write_record(out, format, partition, &record))
+            } else {
+                Ok(())
+            }
+        })
+        .about(format_args!("{partition} at offset {}", batch.header.base_offset))
+    }
+
+    pub fn flush(&mut self) -> Result<()> {
+        self.write(Write::flush)
+    }
+
+    fn write(&mut self, write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>) -> Result<()> {
+        self.is_open = self.is_open && written(write(&mut self.out))?;
+        Ok(())
+    }
+}
+
+fn write_record(out: &mut impl Write, format: Format, partition: &PartitionId, record: &Record) -> io::Result<()> {
+    if format == Format::Value {
+        out.write_all(record.value.as_deref().unwrap_or_default())?;
+    } else {
+        let headers =
+            record.headers.iter().map(|(key, value)| Header { key: text(key), value: value.as_ref().map(text) });
+        let line = Line {
+            topic: partition.topic.as_str(),
+            partition: partition.number,
+            offset: record.offset,
+            timestamp: record.timestamp,
+            key: record.key.as_ref().map(text),
+            value: record.value.as_ref().map(text),
+            headers: headers.collect(),
+        };
+        serde_json::to_writer(&mut *out, &line)?;
+    }
+    out.write_all(b"\n")
+}

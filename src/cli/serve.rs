@@ -1,0 +1,123 @@
+//! `coldlog serve`.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use clap::Args;
+use serde_json::json;
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Common, Verdict, as_misconfiguration,
+    data_dir::{DataDir, default_socket},
+    output,
+};
+use crate::{
+    ambient::within,
+    config::Config,
+    error::{About, Kind, Result},
+    grpc::{self, Address},
+    http,
+    node::Node,
+    upload::LogDirs,
+};
+
+const WAIT_FOR_STORE: Duration = Duration::from_secs(5);
+const DRAIN_FOR: Duration = Duration::from_secs(20);
+
+#[derive(Args)]
+pub struct Serve {
+    /// HOST:PORT or unix:PATH [default: unix:DATA_DIR/coldlog.sock]
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<Address>,
+    /// Serve /metrics here
+    #[arg(long, value_name = "HOST:PORT")]
+    http: Option<String>,
+    /// A broker's log dir, where callers may name files; with none, they send the bytes
+    #[arg(long, value_name = "DIR")]
+    log_dir: Vec<PathBuf>,
+    /// Make the archive if the store has none
+    #[arg(long)]
+    create: bool,
+}
+
+impl Serve {
+    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let data_dir = DataDir::lock(&common.data_dir)?;
+        let node = Arc::new(Node::open(config, data_dir.archive_id(), Some(data_dir.cache())).await?);
+        let find_archive = || find_archive(&node, &data_dir, self.create || common.is_trial());
+        // The broker's hot data does not depend on the store, so neither does starting up.
+        let mut found = match within(WAIT_FOR_STORE, find_archive()).await {
+            Err(error) if error.is_transient() => Err(error),
+            found => Ok(found.map_err(as_misconfiguration)?),
+        };
+
+        let address = self.listen.map_or_else(|| default_socket(&common.data_dir).map(Address::Unix), Ok)?;
+        let (listener, address) = address.bind().await?;
+        let http = match &self.http {
+            Some(address) => Some(serve_http(address, node.clone()).await?),
+            None => None,
+        };
+        if common.json {
+            output::print(json!({ "listen": address.to_string(), "http": http }))?;
+        } else {
+            let metrics = http.map(|http| format!(", with metrics at http://{http}/metrics")).unwrap_or_default();
+            output::print(format_args!("Serving {} on {address}{metrics}", node.archive.default_store()))?;
+        }
+
+        let stop = CancellationToken::new();
+        let server = grpc::serve(node.clone(), LogDirs::new(&self.log_dir)?, listener, stop.clone().cancelled_owned());
+        let mut server = tokio::spawn(server);
+        let keep_looking = async {
+            while let Err(error) = found {
+                tracing::warn!(%error, "cannot reach the archive; calls fail until it answers");
+                tokio::time::sleep(WAIT_FOR_STORE).await;
+                found = find_archive().await;
+            }
+            std::future::pending::<()>().await
+        };
+        tokio::select! {
+            ended = &mut server => return ended.map_err(|error| Kind::Unavailable.because(error))?.map(|()| Verdict::Clean),
+            () = keep_looking => {}
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        tracing::info!("stopping");
+        stop.cancel();
+        tokio::select! {
+            _ = tokio::time::timeout(DRAIN_FOR, server) => {}
+            _ = interrupt.recv() => {}
+        }
+        Ok(Verdict::Clean)
+    }
+}
+
+async fn find_archive(node: &Node, data_dir: &DataDir, create: bool) -> Result<()> {
+    let find = async {
+        if create {
+            node.archive.create().await?;
+        }
+        node.archive.check().await
+    };
+    match find.await {
+        Ok(id) => data_dir.remember_archive(id),
+        Err(error) if error.kind == Kind::Refused && data_dir.archive_id().is_some() => {
+            let file = data_dir.archive_id_file();
+            return Err(Kind::Refused.because(format!("{error} (to serve another archive, delete {})", file.display())));
+        }
+        Err(error) => return Err(error),
+    }
+    Ok(())
+}
+
+async fn serve_http(address: &str, node: Arc<Node>) -> Result<String> {
+    let listener = TcpListener::bind(address).await.about(format_args!("cannot listen on {address}"));
+    let listener = listener.map_err(|error| error.recast(Kind::Config))?;
+    let bound = listener.local_addr()?.to_string();
+    tokio::spawn(axum::serve(listener, http::routes(node)).into_future());
+    Ok(bound)
+}

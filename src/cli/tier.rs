@@ -1,0 +1,90 @@
+//! `coldlog tier`.
+
+use std::{path::PathBuf, pin::pin, sync::Arc};
+
+use bytesize::ByteSize;
+use clap::Args;
+use futures::StreamExt;
+use serde::Serialize;
+
+use super::{Common, Verdict, as_misconfiguration, output};
+use crate::{
+    config::Config,
+    error::Result,
+    node::Node,
+    upload::tier::{self, Tiered},
+};
+
+#[derive(Args)]
+pub struct Tier {
+    /// Log dirs or partition directories
+    #[arg(required = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
+    /// Take each partition's newest segment too, up to the high watermark
+    #[arg(long)]
+    include_active: bool,
+}
+
+#[derive(Default, Serialize)]
+struct Summary {
+    uploaded: u64,
+    uploaded_bytes: u64,
+    skipped: u64,
+    above_high_watermark: u64,
+    failed: u64,
+}
+
+impl Tier {
+    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+        let node = Node::open(config, None, None).await?;
+        let bar = output::bytes_bar(0);
+        let progress = bar.clone();
+        let tier = tier::Tier {
+            index: &node.index,
+            reader: &node.reader,
+            uploader: &node.uploader,
+            include_active: self.include_active,
+            progress: Arc::new(move |bytes| progress.inc(bytes)),
+        };
+        let plan = tier.plan(self.paths).await?;
+        plan.errors.iter().for_each(output::complain);
+        let mut summary = Summary { failed: plan.errors.len() as u64, ..Summary::default() };
+        // A run with nothing but mistyped paths makes no archive.
+        if plan.errors.is_empty() || !plan.is_empty() {
+            node.archive.create().await.map_err(as_misconfiguration)?;
+        }
+        let hint = plan.is_empty() && !self.include_active && plan.errors.is_empty();
+        bar.set_length(plan.bytes());
+        let mut results = pin!(tier.run(plan));
+        while let Some(result) = results.next().await {
+            match result {
+                Ok(Tiered::Uploaded { bytes }) => {
+                    summary.uploaded += 1;
+                    summary.uploaded_bytes += bytes;
+                }
+                Ok(Tiered::AlreadyThere) => summary.skipped += 1,
+                Ok(Tiered::AboveHighWatermark) => summary.above_high_watermark += 1,
+                Ok(Tiered::Empty) => {}
+                Err(error) => {
+                    summary.failed += 1;
+                    bar.suspend(|| output::complain(&error));
+                }
+            }
+        }
+        bar.finish_and_clear();
+        if hint {
+            output::note("No segment is closed yet; --include-active takes the newest one too.");
+        }
+        if common.json {
+            output::print(serde_json::json!(summary))?;
+        } else {
+            let Summary { uploaded, uploaded_bytes, skipped, above_high_watermark, failed } = summary;
+            output::print(format_args!(
+                "Segments: {uploaded} uploaded ({}), {skipped} already archived or trimmed, \
+                 {above_high_watermark} above the high watermark, {failed} failed",
+                ByteSize(uploaded_bytes)
+            ))?;
+        }
+        Ok(if summary.failed == 0 { Verdict::Clean } else { Verdict::Findings })
+    }
+}

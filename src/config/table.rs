@@ -1,0 +1,124 @@
+//! Reads TOML tables key by key, so that each complaint has the file, the line and the key.
+
+use std::{fmt::Display, ops::Range, path::Path};
+
+use toml::{
+    Spanned,
+    de::{DeTable, DeValue},
+};
+
+use crate::error::{Error, Kind, Result};
+
+pub struct Document<'a> {
+    pub path: &'a Path,
+    pub text: &'a str,
+}
+
+pub struct Table<'a> {
+    document: &'a Document<'a>,
+    /// Empty at the top, and otherwise with a trailing dot.
+    prefix: String,
+    span: Range<usize>,
+    entries: DeTable<'a>,
+    known: Vec<&'static str>,
+}
+
+impl<'a> Document<'a> {
+    pub fn root(&'a self) -> Result<Table<'a>> {
+        let root = DeTable::parse(self.text).map_err(|error| {
+            let span = error.span().unwrap_or(0..0);
+            let line = self.text.lines().nth(self.line_of(&span) - 1).unwrap_or_default();
+            let key = line.split_once('=').map(|(key, _)| format!("{}: ", key.trim())).unwrap_or_default();
+            self.error(&span, format_args!("{key}{}", error.message().trim().replace('\n', "; ")))
+        })?;
+        Ok(Table { document: self, prefix: String::new(), span: 0..0, entries: root.into_inner(), known: Vec::new() })
+    }
+
+    fn line_of(&self, span: &Range<usize>) -> usize {
+        self.text.bytes().take(span.start).filter(|byte| *byte == b'\n').count() + 1
+    }
+
+    fn error(&self, span: &Range<usize>, message: impl Display) -> Error {
+        Kind::Config.because(format!("{}, line {}: {message}", self.path.display(), self.line_of(span)))
+    }
+}
+
+impl<'a> Table<'a> {
+    /// A string, number or boolean, given to `parse` as text: people quote what needs no quotes.
+    pub fn value<T>(&mut self, key: &'static str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
+        let Some(value) = self.take(key) else { return Ok(None) };
+        let text = match value.get_ref() {
+            DeValue::String(text) => text.trim().to_owned(),
+            DeValue::Integer(number) => number.to_string(),
+            DeValue::Float(number) => number.to_string(),
+            DeValue::Boolean(truth) => truth.to_string(),
+            other => {
+                return Err(self.wrong(
+                    key,
+                    &value.span(),
+                    format_args!("should be one value, not a {}", other.type_str()),
+                ));
+            }
+        };
+        parse(&text).map(Some).map_err(|error| self.wrong(key, &value.span(), error))
+    }
+
+    pub fn text(&mut self, key: &'static str) -> Result<Option<String>> {
+        self.value(key, |text| Ok(text.to_owned()))
+    }
+
+    /// An absent table is an empty one.
+    pub fn table(&mut self, key: &'static str) -> Result<Self> {
+        let value = self.take(key).unwrap_or_else(|| Spanned::new(self.span.clone(), DeValue::Table(DeTable::new())));
+        self.child(key, value)
+    }
+
+    /// The tables inside one whose keys are the operator's own names.
+    pub fn named_tables(mut self) -> Result<Vec<(String, Self)>> {
+        let entries = std::mem::take(&mut self.entries);
+        entries
+            .into_iter()
+            .map(|(name, value)| Ok((name.get_ref().to_string(), self.child(name.get_ref(), value)?)))
+            .collect()
+    }
+
+    /// Refuses any key that was not asked for.
+    pub fn finish(&self) -> Result<()> {
+        let Some(key) = self.entries.keys().min_by_key(|key| key.span().start) else { return Ok(()) };
+        let advice = advice(key.get_ref(), self.known.iter().copied());
+        Err(self.wrong(key.get_ref(), &key.span(), format_args!("unknown key; {advice}")))
+    }
+
+    /// A complaint about the table as a whole.
+    pub fn error(&self, message: impl Display) -> Error {
+        self.document.error(&self.span, format_args!("{}: {message}", self.prefix.trim_end_matches('.')))
+    }
+
+    fn take(&mut self, key: &'static str) -> Option<Spanned<DeValue<'a>>> {
+        self.known.push(key);
+        self.entries.remove(key)
+    }
+
+    fn child(&self, key: &str, value: Spanned<DeValue<'a>>) -> Result<Self> {
+        let (span, prefix) = (value.span(), format!("{}{key}.", self.prefix));
+        match value.into_inner() {
+            DeValue::Table(entries) => Ok(Self { document: self.document, prefix, span, entries, known: Vec::new() }),
+            _ => Err(self.wrong(key, &span, format_args!("should be a table, begun by [{}{key}]", self.prefix))),
+        }
+    }
+
+    fn wrong(&self, key: &str, span: &Range<usize>, message: impl Display) -> Error {
+        self.document.error(span, format_args!("{}{key}: {message}", self.prefix))
+    }
+}
+
+/// Names the choice nearest to a wrong word, or else all of them.
+pub fn advice<'c>(wrong: &str, choices: impl IntoIterator<Item = &'c str>) -> String {
+    let choices: Vec<&str> = choices.into_iter().collect();
+    let likeness = |choice: &str| strsim::jaro_winkler(&wrong.to_lowercase(), &choice.to_lowercase());
+    match choices.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
+        Some(nearest) if likeness(nearest) > 0.75 => format!("did you mean `{nearest}`?"),
+        Some(_) => format!("the choices are `{}`", choices.join("`, `")),
+        None => "there are none to choose from".into(),
+    }
+}

@@ -1,0 +1,85 @@
+//! Sizes, times and counts as people write them.
+
+use std::time::Duration;
+
+use crate::error::{Kind, Result, bail};
+
+/// `KB`, `MB` and so on are powers of 1000; `KiB` and a bare `K` are powers of 1024.
+pub fn size(text: &str) -> Result<u64> {
+    let wrong = || Kind::Config.because(format!("{text:?} is not a size; write one like \"512MiB\" or \"10 GB\""));
+    let (number, unit) = split(text).ok_or_else(wrong)?;
+    let (letter, rest) = unit.split_at_checked(1).unwrap_or_default();
+    let power = "kmgtp".find(letter).map(|at| at as i32 + 1);
+    let scale = match (unit.as_str(), power, rest) {
+        ("" | "b" | "byte" | "bytes", ..) => 1.0,
+        (_, Some(power), "b") => 1000f64.powi(power),
+        (_, Some(power), "" | "i" | "ib") => 1024f64.powi(power),
+        _ => return Err(wrong()),
+    };
+    Some(number * scale).filter(|bytes| *bytes < i64::MAX as f64).map(|bytes| bytes as u64).ok_or_else(wrong)
+}
+
+/// A year is 366 days, so that nothing kept "for 7 years" goes early.
+pub fn duration(text: &str) -> Result<Duration> {
+    const DAY: f64 = 86_400.0;
+    let wrong =
+        || Kind::Config.because(format!("{text:?} is not a time; write one like \"30s\", \"12h\" or \"7 days\""));
+    let (number, unit) = split(text).ok_or_else(wrong)?;
+    let seconds = match unit.as_str() {
+        "" if number == 0.0 => 0.0,
+        "m" if text.ends_with('M') => bail!(Config, "{text:?} could be minutes or months; write \"min\", or days"),
+        "ms" | "millisecond" | "milliseconds" => 0.001,
+        "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
+        "m" | "min" | "mins" | "minute" | "minutes" => 60.0,
+        "h" | "hr" | "hrs" | "hour" | "hours" => 3600.0,
+        "d" | "day" | "days" => DAY,
+        "w" | "week" | "weeks" => 7.0 * DAY,
+        "y" | "yr" | "yrs" | "year" | "years" => 366.0 * DAY,
+        _ => return Err(wrong()),
+    };
+    Some(number * seconds)
+        .filter(|total| *total < 10_000.0 * 366.0 * DAY)
+        .map(Duration::from_secs_f64)
+        .ok_or_else(wrong)
+}
+
+pub fn timeout(text: &str) -> Result<Duration> {
+    match duration(text)? {
+        time if time.is_zero() || time > Duration::from_secs(6 * 3600) => {
+            bail!(Config, "{text:?} should be between 1ms and 6h")
+        }
+        time => Ok(time),
+    }
+}
+
+pub fn count(text: &str, most: usize) -> Result<usize> {
+    let count = text.parse().ok().filter(|count| (1..=most).contains(count));
+    count.ok_or_else(|| Kind::Config.because(format!("{text:?} should be a whole number from 1 to {most}")))
+}
+
+fn split(text: &str) -> Option<(f64, String)> {
+    let (number, unit) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit() && !"._".contains(c)).unwrap_or(text.len()));
+    Some((number.replace('_', "").parse().ok()?, unit.trim().to_lowercase()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_parse_as_people_write_them() {
+        let good = [("0", 0), ("10GB", 10_000_000_000), ("10 GiB", 10 << 30), ("1.5g", 3 << 29), ("256Mi", 256 << 20)];
+        good.iter().for_each(|(text, bytes)| assert_eq!(size(text).unwrap(), *bytes, "{text}"));
+        ["", "GB", "-1", "1,5GB", "10 gigs", "99999999PB", "1é"]
+            .iter()
+            .for_each(|text| assert!(size(text).is_err(), "{text}"));
+    }
+
+    #[test]
+    fn times_parse_as_people_write_them() {
+        let good = [("0", 0), ("500ms", 500), ("15m", 900_000), ("7d", 604_800_000), ("7 Days", 604_800_000)];
+        good.iter().for_each(|(text, ms)| assert_eq!(duration(text).unwrap().as_millis(), *ms, "{text}"));
+        ["30", "6M", "1 month", "-1d", "1e99y"].iter().for_each(|text| assert!(duration(text).is_err(), "{text}"));
+    }
+}

@@ -1,0 +1,103 @@
+//! The gRPC services. They translate and call down.
+
+mod admin;
+mod listen;
+mod segments;
+mod tiering;
+mod translate;
+
+use std::{future::Future, sync::Arc, time::Duration};
+
+use tonic::{Code, Status, transport::Server};
+
+pub use listen::{Address, Listener};
+
+use self::generated::{admin_server::AdminServer, segments_server::SegmentsServer, tiering_server::TieringServer};
+use crate::{
+    error::{Error, Kind, Result, with_causes},
+    node::Node,
+    upload::LogDirs,
+};
+
+mod generated {
+    include!(concat!(env!("OUT_DIR"), "/servers/coldlog.v1.rs"));
+}
+
+const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/api.descriptors"));
+const MAX_REQUEST_BYTES: usize = 128 << 20;
+const MAX_CALLS_PER_CONNECTION: u32 = 512;
+/// What a streamed upload can have in memory while it waits for its turn.
+const STREAM_WINDOW: u32 = 2 << 20;
+const PING_EVERY: Duration = Duration::from_secs(60);
+
+type Reply<T> = Result<tonic::Response<T>, Status>;
+
+#[derive(Clone)]
+struct Api {
+    node: Arc<Node>,
+    log_dirs: LogDirs,
+}
+
+/// Returns once `stop` has come and the calls under way have ended.
+pub async fn serve(
+    node: Arc<Node>,
+    log_dirs: LogDirs,
+    listener: Listener,
+    stop: impl Future<Output = ()>,
+) -> Result<()> {
+    let failed = |error: &dyn std::error::Error| Kind::Unavailable.because(with_causes(error));
+    let api = Api { node, log_dirs };
+    let (reporter, health) = tonic_health::server::health_reporter();
+    reporter.set_serving::<TieringServer<Api>>().await;
+    reporter.set_serving::<SegmentsServer<Api>>().await;
+    reporter.set_serving::<AdminServer<Api>>().await;
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let router = Server::builder()
+        .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
+        .initial_stream_window_size(STREAM_WINDOW)
+        // Room for every stream's window, or uploads that wait would starve those that run.
+        .initial_connection_window_size(STREAM_WINDOW * MAX_CALLS_PER_CONNECTION)
+        .max_frame_size(1 << 20)
+        .http2_keepalive_interval(Some(PING_EVERY))
+        .http2_keepalive_timeout(Some(PING_EVERY))
+        .add_service(health)
+        .add_service(reflection().build_v1().map_err(|error| failed(&error))?)
+        .add_service(reflection().build_v1alpha().map_err(|error| failed(&error))?)
+        .add_service(TieringServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
+        .add_service(SegmentsServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
+        .add_service(AdminServer::new(api));
+    match listener {
+        Listener::Tcp(incoming) => router.serve_with_incoming_shutdown(incoming, stop).await,
+        Listener::Unix(incoming, _socket) => router.serve_with_incoming_shutdown(incoming, stop).await,
+    }
+    .map_err(|error| failed(&error))
+}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        let code = match error.kind {
+            Kind::Invalid => Code::InvalidArgument,
+            Kind::Config | Kind::Refused => Code::FailedPrecondition,
+            Kind::Denied => Code::PermissionDenied,
+            Kind::NotFound => Code::NotFound,
+            Kind::OutOfRange => Code::OutOfRange,
+            Kind::Conflict => Code::AlreadyExists,
+            Kind::DataLoss => Code::DataLoss,
+            Kind::Unavailable => Code::Unavailable,
+            Kind::TimedOut => Code::DeadlineExceeded,
+            Kind::Busy => Code::ResourceExhausted,
+        };
+        match code {
+            Code::DataLoss => tracing::error!(%error, "a call failed"),
+            Code::NotFound | Code::OutOfRange | Code::PermissionDenied => tracing::debug!(%error, "a call failed"),
+            _ => tracing::warn!(%error, "a call failed"),
+        }
+        // Clients drop a reply whose headers pass a few KiB, and the code with it.
+        let message = error.to_string();
+        Status::new(code, &message[..message.floor_char_boundary(2000)])
+    }
+}

@@ -1,0 +1,115 @@
+//! `Segments`, for the Kafka plugin.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use coldlog::v1::{self, IndexKind, copy_request::Part};
+use futures::{StreamExt, TryStreamExt, stream, stream::BoxStream};
+use tonic::{Request, Response, Status, Streaming, metadata::MetadataValue};
+
+use super::{
+    Api, Reply,
+    generated::segments_server::Segments,
+    translate::{self, UploadMessage, not_negative, required},
+};
+use crate::{
+    error::{About, Kind, Result, bail},
+    index::Partition,
+    kafka::{Uuid, batch::NO_TIMESTAMP, checkpoint, epochs::Epochs},
+    segment::{BLOCK_BYTES, Description, Origin, SegmentKey},
+    upkeep,
+    upload::Upload,
+};
+
+impl UploadMessage for v1::CopyRequest {
+    type Header = v1::CopyHeader;
+
+    fn into_part(self) -> Option<Result<Self::Header, Bytes>> {
+        self.part.map(|part| match part {
+            Part::Header(header) => Ok(header),
+            Part::Chunk(chunk) => Err(chunk),
+        })
+    }
+}
+
+impl Api {
+    fn segment(&self, segment: Option<v1::Segment>) -> Result<(Arc<Partition>, SegmentKey, Epochs)> {
+        let segment = required("segment", segment)?;
+        let start = not_negative("segment.start_offset", segment.start_offset)?;
+        let Some(end) = segment.end_offset.checked_add(1).filter(|end| *end > start) else {
+            bail!(Invalid, "segment.end_offset is {}, which cannot follow offset {start}", segment.end_offset);
+        };
+        let epochs = translate::epochs(&segment.epochs)?.within(start..end);
+        let last_epoch = required("segment.epochs, with an epoch inside the segment,", epochs.last())?.epoch;
+        let key = SegmentKey { start, end, last_epoch, id: Uuid::from_bytes(&segment.id).about("segment.id")? };
+        Ok((self.partition(segment.partition)?, key, epochs))
+    }
+}
+
+#[tonic::async_trait]
+impl Segments for Api {
+    type ReadStream = BoxStream<'static, Result<v1::ReadResponse, Status>>;
+    type ReadIndexStream = BoxStream<'static, Result<v1::ReadIndexResponse, Status>>;
+
+    async fn copy(&self, request: Request<Streaming<v1::CopyRequest>>) -> Reply<v1::CopyResponse> {
+        let mut messages = request.into_inner();
+        let header = translate::header(&mut messages).await?;
+        let (partition, key, epochs) = self.segment(header.segment)?;
+        let indexes = translate::indexes(header.indexes);
+        // The file is kept as it came, so one that does not parse only leaves the history short.
+        let history = indexes.leader_epochs.as_ref().and_then(|file| checkpoint::leader_epochs(file).ok());
+        let history = history.unwrap_or_default().before(key.end);
+        let upload = Upload {
+            partition,
+            key,
+            origin: Origin::Plugin,
+            description: Description { epochs, history, broker_id: header.broker_id, indexes },
+            max_timestamp: header.max_timestamp_ms.max(NO_TIMESTAMP),
+            leader_epoch: None,
+        };
+        let source = self.source(header.log, messages).await;
+        self.node.uploader.copy(&upload, source).await.map_err(|failure| {
+            let mut status = Status::from(failure.error);
+            if failure.certainly_not_indexed {
+                status.metadata_mut().insert("coldlog-indexed", MetadataValue::from_static("no"));
+            }
+            status
+        })?;
+        Ok(Response::new(v1::CopyResponse {}))
+    }
+
+    async fn read(&self, request: Request<v1::ReadRequest>) -> Reply<Self::ReadStream> {
+        let v1::ReadRequest { segment, position, length } = request.into_inner();
+        let (partition, key, _) = self.segment(segment)?;
+        let end = position.saturating_add(length.unwrap_or(u64::MAX));
+        let pieces = self.node.reader.open(&partition, &key).await?.stream(position..end)?;
+        Ok(Response::new(pieces.map_ok(|data| v1::ReadResponse { data }).err_into().boxed()))
+    }
+
+    async fn read_index(&self, request: Request<v1::ReadIndexRequest>) -> Reply<Self::ReadIndexStream> {
+        let request = request.into_inner();
+        let kind = request.kind();
+        let (partition, key, _) = self.segment(request.segment)?;
+        let log = self.node.reader.open(&partition, &key).await?;
+        let files = &log.meta().description.indexes;
+        let file = match kind {
+            IndexKind::Offset => &files.offset,
+            IndexKind::Time => &files.time,
+            IndexKind::Transaction => &files.transaction,
+            IndexKind::ProducerSnapshot => &files.producer_snapshot,
+            IndexKind::LeaderEpochs => &files.leader_epochs,
+            IndexKind::Unspecified => return Err(Kind::Invalid.because("kind is missing or unknown").into()),
+        };
+        let (size, file) = (file.as_ref().map(|file| file.len() as u64), file.clone().unwrap_or_default());
+        let messages = (0..file.len().max(1)).step_by(BLOCK_BYTES as usize).map(move |at| {
+            Ok(v1::ReadIndexResponse { size, data: file.slice(at..file.len().min(at + BLOCK_BYTES as usize)) })
+        });
+        Ok(Response::new(stream::iter(messages).boxed()))
+    }
+
+    async fn delete(&self, request: Request<v1::DeleteRequest>) -> Reply<v1::DeleteResponse> {
+        let (partition, key, _) = self.segment(request.into_inner().segment)?;
+        upkeep::delete_segment(&self.node.archive, &partition, &key).await?;
+        Ok(Response::new(v1::DeleteResponse {}))
+    }
+}

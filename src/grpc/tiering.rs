@@ -1,0 +1,139 @@
+//! `Tiering`, for any broker.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use coldlog::v1::{self, roll_request::Part};
+use tonic::{Request, Response, Streaming};
+
+use super::{
+    Api, Reply,
+    generated::tiering_server::Tiering,
+    translate::{self, UploadMessage, not_negative, offset_range, required},
+};
+use crate::{
+    error::{Kind, Result, bail},
+    kafka::{batch::NO_TIMESTAMP, epochs::Epochs},
+    read::FetchQuery,
+    segment::{Description, IndexName, Origin},
+    upkeep,
+    upload::{Copied, Upload, derived_key},
+};
+
+const DEFAULT_FETCH_BYTES: u32 = 1 << 20;
+const MAX_FETCH_BYTES: u32 = 64 << 20;
+
+impl UploadMessage for v1::RollRequest {
+    type Header = v1::RollHeader;
+
+    fn into_part(self) -> Option<Result<Self::Header, Bytes>> {
+        self.part.map(|part| match part {
+            Part::Header(header) => Ok(header),
+            Part::Chunk(chunk) => Err(chunk),
+        })
+    }
+}
+
+impl Api {
+    fn rolled(&self, header: v1::RollHeader) -> Result<Upload> {
+        let partition = self.partition(header.partition)?;
+        let v1::OffsetRange { start, end } = required("offsets", header.offsets)?;
+        if not_negative("offsets.start", start)? >= end {
+            bail!(Invalid, "offsets.end is {end}, and must be above offsets.start, {start}");
+        }
+        let history = translate::epochs(&header.epochs)?.before(end);
+        let epochs = if header.epochs.is_empty() { Epochs::single(0, start) } else { history.within(start..end) };
+        let last_epoch = required("epochs, with an epoch that begins before offsets.end,", epochs.last())?.epoch;
+        let leader_epoch = not_negative("leader_epoch", header.leader_epoch)?;
+        Ok(Upload {
+            key: derived_key(&partition.id, start..end, last_epoch),
+            partition,
+            origin: Origin::Api,
+            description: Description { epochs, history, broker_id: -1, indexes: translate::indexes(header.indexes) },
+            max_timestamp: NO_TIMESTAMP,
+            leader_epoch: Some(leader_epoch),
+        })
+    }
+}
+
+#[tonic::async_trait]
+impl Tiering for Api {
+    async fn roll(&self, request: Request<Streaming<v1::RollRequest>>) -> Reply<v1::RollResponse> {
+        let mut messages = request.into_inner();
+        let mut header = translate::header(&mut messages).await?;
+        let log = header.log.take();
+        let upload = self.rolled(header)?;
+        let source = self.source(log, messages).await;
+        let copied = self.node.uploader.copy(&upload, source).await.map_err(|failure| failure.error)?;
+        Ok(Response::new(v1::RollResponse { stored: copied == Copied::Stored }))
+    }
+
+    async fn get_progress(&self, request: Request<v1::GetProgressRequest>) -> Reply<v1::GetProgressResponse> {
+        let request = request.into_inner();
+        let (partition, history) = (self.partition(request.partition)?, translate::epochs(&request.epochs)?);
+        let local_start = not_negative("local_start_offset", request.local_start_offset)?;
+        if let Some(leader_epoch) = request.leader_epoch {
+            let leader_epoch = not_negative("leader_epoch", leader_epoch)?;
+            partition.fence(partition.view_within(Duration::ZERO).await?, leader_epoch).await?;
+        }
+        let lineage = self.node.reader.current_lineage(&partition, &history).await?;
+        let tiered_until = lineage.complete_until(local_start);
+        Ok(Response::new(v1::GetProgressResponse {
+            archived: lineage.offsets().map(offset_range),
+            gaps: lineage.gaps().map(offset_range).collect(),
+            tiered_until,
+            deletable_until: tiered_until,
+        }))
+    }
+
+    async fn fetch(&self, request: Request<v1::FetchRequest>) -> Reply<v1::FetchResponse> {
+        let request = request.into_inner();
+        let max_bytes =
+            if request.max_bytes == 0 { DEFAULT_FETCH_BYTES } else { request.max_bytes.min(MAX_FETCH_BYTES) };
+        let query = FetchQuery {
+            offset: request.offset,
+            max_bytes: max_bytes as usize,
+            committed: request.isolation() == v1::Isolation::ReadCommitted,
+            history: &translate::epochs(&request.epochs)?,
+        };
+        let fetched = self.node.reader.fetch(&self.partition(request.partition)?, &query).await?;
+        let aborted = |&(producer_id, first_offset)| v1::AbortedTransaction { producer_id, first_offset };
+        Ok(Response::new(v1::FetchResponse {
+            batches: fetched.batches.iter().map(|(batch, _)| &batch.bytes[..]).collect::<Vec<_>>().concat().into(),
+            next_offset: fetched.next_offset,
+            aborted: fetched.aborted.iter().map(aborted).collect(),
+            undecided: fetched.undecided,
+            archived: Some(offset_range(fetched.archived)),
+        }))
+    }
+
+    async fn offset_for_time(&self, request: Request<v1::OffsetForTimeRequest>) -> Reply<v1::OffsetForTimeResponse> {
+        let request = request.into_inner();
+        let (partition, history) = (self.partition(request.partition)?, translate::epochs(&request.epochs)?);
+        let timestamp = not_negative("timestamp_ms", request.timestamp_ms)?;
+        let found = self.node.reader.offset_for_time(&partition, &history, timestamp).await?;
+        let found = found.map(|found| v1::TimedOffset { offset: found.offset, timestamp_ms: found.timestamp });
+        Ok(Response::new(v1::OffsetForTimeResponse { found }))
+    }
+
+    async fn trim(&self, request: Request<v1::TrimRequest>) -> Reply<v1::TrimResponse> {
+        let request = request.into_inner();
+        let log_start = not_negative("log_start_offset", request.log_start_offset)?;
+        if log_start == IndexName::DELETED {
+            return Err(Kind::Invalid.because("log_start_offset is beyond every offset; use DeletePartition").into());
+        }
+        let leader_epoch = not_negative("leader_epoch", request.leader_epoch)?;
+        upkeep::trim(&self.node.archive, &self.partition(request.partition)?, leader_epoch, log_start).await?;
+        Ok(Response::new(v1::TrimResponse {}))
+    }
+
+    async fn delete_partition(
+        &self,
+        request: Request<v1::DeletePartitionRequest>,
+    ) -> Reply<v1::DeletePartitionResponse> {
+        let request = request.into_inner();
+        let leader_epoch = not_negative("leader_epoch", request.leader_epoch)?;
+        upkeep::trim(&self.node.archive, &self.partition(request.partition)?, leader_epoch, IndexName::DELETED).await?;
+        Ok(Response::new(v1::DeletePartitionResponse {}))
+    }
+}

@@ -1,0 +1,99 @@
+//! Between messages and checked types. Each complaint names its field.
+
+use std::{ops::Range, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use coldlog::v1;
+use futures::{StreamExt, TryStreamExt};
+use tonic::{Code, Status, Streaming};
+
+use super::Api;
+use crate::{
+    ambient::within,
+    error::{About, Error, Kind, Result, bail},
+    index::Partition,
+    kafka::{
+        PartitionId, Topic, Uuid,
+        epochs::{EpochStart, Epochs},
+    },
+    segment::IndexFiles,
+    upload::Source,
+};
+
+const WAIT_FOR_HEADER: Duration = Duration::from_secs(60);
+
+/// A message of an upload: a header, or else a chunk.
+pub trait UploadMessage: Send + 'static {
+    type Header;
+
+    fn into_part(self) -> Option<Result<Self::Header, Bytes>>;
+}
+
+pub fn required<T>(field: &str, value: Option<T>) -> Result<T> {
+    value.ok_or_else(|| Kind::Invalid.because(format!("{field} is missing")))
+}
+
+pub fn not_negative<T: Default + PartialOrd + std::fmt::Display>(field: &str, value: T) -> Result<T> {
+    if value < T::default() {
+        bail!(Invalid, "{field} is {value}, and must not be negative");
+    }
+    Ok(value)
+}
+
+pub fn epochs(entries: &[v1::EpochStart]) -> Result<Epochs> {
+    Epochs::new(entries.iter().map(|entry| EpochStart { epoch: entry.epoch, start: entry.start_offset }))
+        .about("epochs")
+}
+
+pub fn indexes(files: Option<v1::IndexFiles>) -> IndexFiles {
+    let v1::IndexFiles { offset, time, transaction, producer_snapshot, leader_epochs } = files.unwrap_or_default();
+    IndexFiles { offset, time, transaction, producer_snapshot, leader_epochs }
+}
+
+pub fn offset_range(offsets: Range<i64>) -> v1::OffsetRange {
+    v1::OffsetRange { start: offsets.start, end: offsets.end }
+}
+
+pub fn partition_message(id: &PartitionId) -> v1::Partition {
+    v1::Partition { topic: id.topic.to_string(), topic_id: id.topic_id.0.to_vec().into(), partition: id.number }
+}
+
+pub async fn header<M: UploadMessage>(messages: &mut Streaming<M>) -> Result<M::Header> {
+    let first = within(WAIT_FOR_HEADER, async { messages.message().await.map_err(broken_request) }).await?;
+    required("the header, which must be the first message,", first.and_then(M::into_part).and_then(Result::ok))
+}
+
+fn broken_request(status: Status) -> Error {
+    let is_too_large = matches!(status.code(), Code::OutOfRange | Code::ResourceExhausted);
+    let kind = if is_too_large { Kind::Invalid } else { Kind::Unavailable };
+    kind.because(format!("the request broke off: {}", status.message()))
+}
+
+impl Api {
+    pub(super) fn partition(&self, partition: Option<v1::Partition>) -> Result<Arc<Partition>> {
+        let partition = required("partition", partition)?;
+        Ok(self.node.index.partition(&PartitionId {
+            topic: Topic::new(&partition.topic).about("partition.topic")?,
+            topic_id: Uuid::from_bytes(&partition.topic_id).about("partition.topic_id")?,
+            number: not_negative("partition.partition", partition.partition)?,
+        }))
+    }
+
+    pub(super) async fn source<M: UploadMessage>(
+        &self,
+        log: Option<v1::LogSource>,
+        rest: Streaming<M>,
+    ) -> Result<Source> {
+        let log = required("log", log)?;
+        match required("log.file or log.streamed", log.from)? {
+            v1::log_source::From::File(file) => self.log_dirs.open(file.path.into(), log.size, file.inode).await,
+            v1::log_source::From::Streamed(streamed) => {
+                let chunk = |message: Result<M>| match message?.into_part() {
+                    Some(Err(chunk)) => Ok(chunk),
+                    _ => bail!(Invalid, "only chunks may follow the header"),
+                };
+                Source::stream(rest.map_err(broken_request).map(chunk).boxed(), log.size, streamed.crc32c)
+            }
+        }
+    }
+}

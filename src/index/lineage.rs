@@ -1,0 +1,239 @@
+//! One segment for each offset, out of segments that overlap and diverge.
+//!
+//! Replicas roll at different offsets, and an unclean election writes other records under old offsets. Two logs that
+//! have one epoch at one offset agree on everything before it, so a segment counts up to its last offset whose epoch
+//! the history shares.
+
+use std::{cmp::Reverse, future::Future, ops::Range, sync::Arc};
+
+use parking_lot::Mutex;
+
+use super::View;
+use crate::{error::Result, kafka::epochs::Epochs, segment::Entry};
+
+/// The offsets that one segment supplies.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Span {
+    pub offsets: Range<i64>,
+    pub entry: Entry,
+}
+
+impl Span {
+    /// Whether an election replaced the rest of the segment.
+    pub fn is_cut_short(&self) -> bool {
+        self.offsets.end < self.entry.key.end
+    }
+}
+
+#[derive(Debug)]
+pub struct Lineage {
+    /// Ascending and disjoint.
+    pub spans: Vec<Span>,
+    log_start: Option<i64>,
+}
+
+/// The last few that were worked out for a view. A copy of the view is about to change, so it starts with none.
+#[derive(Debug, Default)]
+pub(super) struct Lineages(Mutex<Vec<(Epochs, Arc<Lineage>)>>);
+
+impl Clone for Lineages {
+    fn clone(&self) -> Self {
+        Self::default()
+    }
+}
+
+impl View {
+    /// Follows `history` as far back as it goes, and before that the segment with the highest epoch.
+    /// `epochs_of` gives a segment's own epochs and its broker's history; it is asked only where epochs change.
+    pub async fn lineage<F>(&self, history: &Epochs, epochs_of: impl Fn(Entry) -> F) -> Result<Arc<Lineage>>
+    where
+        F: Future<Output = Result<(Epochs, Epochs)>>,
+    {
+        if let Some((_, known)) = self.lineages.0.lock().iter().find(|(known, _)| known == history) {
+            return Ok(known.clone());
+        }
+        let lineage = Arc::new(Lineage::resolve(self, history, epochs_of).await?);
+        let mut known = self.lineages.0.lock();
+        known.truncate(1);
+        known.insert(0, (history.clone(), lineage.clone()));
+        Ok(lineage)
+    }
+}
+
+impl Lineage {
+    async fn resolve<F>(view: &View, history: &Epochs, epochs_of: impl Fn(Entry) -> F) -> Result<Self>
+    where
+        F: Future<Output = Result<(Epochs, Epochs)>>,
+    {
+        let log_start = view.log_start();
+        let entries: Vec<Entry> = view.live().filter(|entry| Some(entry.key.end) > log_start).copied().collect();
+        let history = reach_back(history.clone(), &entries, &epochs_of).await?;
+        let mut candidates = Vec::with_capacity(entries.len());
+        for entry in entries {
+            let mut end = shared_until(&history, entry.key.last_epoch, entry.key.offsets());
+            if end.is_none() && entry.first_epoch != entry.key.last_epoch {
+                let (own, _) = epochs_of(entry).await?;
+                end = own.entries().iter().rev().find_map(|epoch| {
+                    let range = own.range_of(epoch.epoch)?;
+                    shared_until(&history, epoch.epoch, range.start..range.end.min(entry.key.end))
+                });
+            }
+            candidates.extend(end.map(|end| Span { offsets: entry.key.start..end, entry }));
+        }
+        Ok(Self { spans: cover(&candidates, log_start.unwrap_or(0)), log_start })
+    }
+
+    /// From the log start to the end of the last segment.
+    pub fn offsets(&self) -> Option<Range<i64>> {
+        let start = self.log_start.or(self.spans.first().map(|span| span.offsets.start))?;
+        Some(start..self.spans.last().map_or(start, |span| span.offsets.end))
+    }
+
+    pub fn gaps(&self) -> impl Iterator<Item = Range<i64>> {
+        let ends =
+            self.offsets().map(|all| all.start).into_iter().chain(self.spans.iter().map(|span| span.offsets.end));
+        ends.zip(&self.spans).map(|(end, next)| end..next.offsets.start).filter(|gap| !gap.is_empty())
+    }
+
+    /// The spans from the one that holds `offset` up to the next gap.
+    pub fn run_from(&self, offset: i64) -> impl Iterator<Item = &Span> {
+        let mut next = offset;
+        self.spans[self.spans.partition_point(|span| span.offsets.end <= offset)..].iter().take_while(move |span| {
+            let joins = span.offsets.start <= next;
+            next = span.offsets.end;
+            joins
+        })
+    }
+
+    /// The first offset at or after this one that is neither archived nor trimmed.
+    pub fn complete_until(&self, offset: i64) -> i64 {
+        let offset = offset.max(self.log_start.unwrap_or(0));
+        self.run_from(offset).last().map_or(offset, |span| span.offsets.end)
+    }
+}
+
+/// Where the history stops agreeing with offsets that a segment holds under `epoch`, if it agrees on any.
+fn shared_until(history: &Epochs, epoch: i32, offsets: Range<i64>) -> Option<i64> {
+    let range = history.range_of(epoch)?;
+    let end = range.end.min(offsets.end);
+    (end > range.start.max(offsets.start)).then_some(end)
+}
+
+async fn reach_back<F>(mut history: Epochs, entries: &[Entry], epochs_of: impl Fn(Entry) -> F) -> Result<Epochs>
+where
+    F: Future<Output = Result<(Epochs, Epochs)>>,
+{
+    let Some(oldest_epoch) = entries.iter().map(|entry| entry.first_epoch).min() else { return Ok(history) };
+    let mut newest_first: Vec<&Entry> = entries.iter().collect();
+    newest_first.sort_by_key(|entry| Reverse((entry.key.last_epoch, entry.key.end)));
+    for entry in newest_first {
+        let known = history.first();
+        if known.is_some_and(|known| entry.key.start >= known.start || entry.first_epoch > known.epoch) {
+            continue;
+        }
+        let epoch = entry.key.last_epoch;
+        let continues = epoch == oldest_epoch || known.is_some_and(|known| known.epoch == epoch);
+        if entry.first_epoch == epoch && continues {
+            history.extend_back(&Epochs::single(epoch, entry.key.start));
+        } else {
+            let (mut own, older) = epochs_of(*entry).await?;
+            own.extend_back(&older);
+            history.extend_back(&own);
+        }
+    }
+    Ok(history)
+}
+
+/// At each offset takes the candidate that reaches furthest. Candidates ascend by their start.
+fn cover(candidates: &[Span], from: i64) -> Vec<Span> {
+    let (mut spans, mut next, mut rest) = (Vec::new(), from, candidates);
+    while let Some(first) = rest.first() {
+        next = next.max(first.offsets.start);
+        let (begun, later) = rest.split_at(rest.partition_point(|span| span.offsets.start <= next));
+        rest = later;
+        let best = begun.iter().max_by_key(|span| (span.offsets.end, !span.is_cut_short()));
+        if let Some(best) = best.filter(|best| best.offsets.end > next) {
+            spans.push(Span { offsets: next..best.offsets.end, entry: best.entry });
+            next = best.offsets.end;
+        }
+    }
+    spans
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+    use crate::{kafka::fixtures::epochs, segment::IndexName};
+
+    type History = &'static [(i32, i64)];
+
+    /// Segments are given by their offsets and their broker's history. Gives the lineage and the number of `.meta` reads.
+    async fn resolve(segments: &[(Range<i64>, History)], caller: History, start: Option<i64>) -> (Lineage, usize) {
+        let entry_of = |(offsets, history): &(Range<i64>, History)| {
+            let own = epochs(history).within(offsets.clone());
+            Entry::example(offsets.clone(), own.first().unwrap().epoch, own.last().unwrap().epoch)
+        };
+        let mut view = View::default();
+        view.add(segments.iter().map(entry_of).map(IndexName::Live).chain(start.map(IndexName::Start)));
+        let reads = Cell::new(0);
+        let epochs_of = |entry: Entry| {
+            reads.set(reads.get() + 1);
+            let history = epochs(segments.iter().find(|segment| entry_of(segment) == entry).unwrap().1);
+            async move { Ok((history.within(entry.key.offsets()), history.before(entry.key.end))) }
+        };
+        (Lineage::resolve(&view, &epochs(caller), epochs_of).await.unwrap(), reads.get())
+    }
+
+    /// Each span, and the start of its segment.
+    fn spans(lineage: &Lineage) -> Vec<(Range<i64>, i64)> {
+        lineage.spans.iter().map(|span| (span.offsets.clone(), span.entry.key.start)).collect()
+    }
+
+    const ONE: History = &[(0, 0)];
+
+    #[tokio::test]
+    async fn overlaps_give_each_offset_once_and_gaps_show() {
+        let (lineage, reads) =
+            resolve(&[(0..100, ONE), (50..200, ONE), (60..90, ONE), (300..400, ONE)], &[], None).await;
+        assert_eq!(spans(&lineage), [(0..100, 0), (100..200, 50), (300..400, 300)]);
+        assert_eq!(lineage.gaps().map(|gap| (gap.start, gap.end)).collect::<Vec<_>>(), [(200, 300)]);
+        assert_eq!([0, 199, 250, 300].map(|offset| lineage.complete_until(offset)), [200, 200, 250, 400]);
+        assert_eq!(reads, 0);
+    }
+
+    #[tokio::test]
+    async fn an_overlap_does_not_bring_trimmed_offsets_back() {
+        let (lineage, _) = resolve(&[(0..100, ONE), (50..200, ONE)], &[], Some(100)).await;
+        assert_eq!((spans(&lineage), lineage.offsets()), (vec![(100..200, 50)], Some(100..200)));
+    }
+
+    #[tokio::test]
+    async fn replaced_records_are_cut_even_across_a_gap() {
+        let (lineage, reads) = resolve(&[(0..200, ONE), (250..300, &[(0, 0), (1, 150)])], &[], None).await;
+        assert_eq!((spans(&lineage), reads), (vec![(0..150, 0), (250..300, 250)], 1));
+    }
+
+    #[tokio::test]
+    async fn a_dead_epoch_loses_to_an_older_one_that_went_on() {
+        let (dead, alive): (History, History) = (&[(0, 0), (1, 100)], &[(0, 0), (2, 300)]);
+        let (lineage, _) =
+            resolve(&[(0..150, dead), (150..900, dead), (100..300, alive), (300..400, alive)], &[], None).await;
+        assert_eq!(spans(&lineage), [(0..100, 0), (100..300, 100), (300..400, 300)]);
+    }
+
+    #[tokio::test]
+    async fn a_new_leader_is_not_told_that_its_own_records_are_archived() {
+        let (lineage, _) = resolve(&[(0..200, ONE)], &[(0, 0), (1, 150)], None).await;
+        assert_eq!(lineage.complete_until(0), 150);
+    }
+
+    #[tokio::test]
+    async fn short_histories_join_up() {
+        let segments: [(_, History); 4] =
+            [(0..10, &[(0, 0)]), (10..20, &[(1, 10)]), (20..30, &[(1, 20)]), (30..40, &[(1, 30), (2, 35)])];
+        let (lineage, reads) = resolve(&segments, &[(2, 38)], None).await;
+        assert_eq!((lineage.complete_until(0), reads), (40, 1));
+    }
+}

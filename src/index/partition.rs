@@ -1,0 +1,279 @@
+//! One partition's index: when it is listed, and what is written to it.
+//!
+//! Listings run one at a time, and each serves every caller that arrived before it began. A caller that goes away
+//! does not cancel one. What this process writes shows in the view at once, and survives a listing that missed it.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::{Archive, View};
+use crate::{
+    ambient,
+    error::{Error, Result, bail},
+    kafka::PartitionId,
+    segment::{Entry, IndexName, SegmentKey, layout::Tree},
+    store::Filter,
+};
+
+/// Up to about one page, listing everything costs no more than listing the tail.
+const ONE_PAGE: usize = 900;
+const FULL_LISTING_EVERY: Duration = Duration::from_secs(24 * 3600);
+/// Callers that keep asking for what is not there cannot list faster than this.
+const CONFIRM_AT_MOST_EVERY: Duration = Duration::from_millis(100);
+
+pub struct Partition {
+    pub id: PartitionId,
+    archive: Arc<Archive>,
+    state: Mutex<State>,
+    listing: Arc<tokio::sync::Mutex<()>>,
+}
+
+#[derive(Default)]
+struct State {
+    view: Arc<View>,
+    /// When the last good listing of each kind began. A full one counts as a tail too.
+    full: Option<Instant>,
+    tail: Option<Instant>,
+    /// The greatest segment name listed so far.
+    listed_through: String,
+    /// When the last listing failed, and why.
+    failure: Option<(Instant, Error)>,
+    /// While a listing runs: what was learnt in other ways.
+    meanwhile: Option<Vec<IndexName>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Extent {
+    /// New segments, trims and leaders; but not deletions, nor a late segment that fills a gap.
+    Tail,
+    Full,
+}
+
+impl State {
+    fn listed_since(&self, extent: Extent, moment: Option<Instant>) -> Option<Arc<View>> {
+        let listed = if extent == Extent::Full { self.full } else { self.tail };
+        // Two things can happen at one reading of the clock, and then the listing may be the earlier.
+        (listed.is_some() && listed > moment).then(|| self.view.clone())
+    }
+
+    fn learn(&mut self, mut names: Vec<IndexName>) {
+        if let Some(meanwhile) = &mut self.meanwhile {
+            meanwhile.extend(&names);
+        }
+        names.retain(|name| !self.view.knows(name));
+        if !names.is_empty() {
+            Arc::make_mut(&mut self.view).add(names);
+        }
+    }
+}
+
+impl Partition {
+    pub(super) fn new(id: PartitionId, archive: Arc<Archive>) -> Self {
+        Self { id, archive, state: Mutex::default(), listing: Arc::default() }
+    }
+
+    /// What is in memory, which may be nothing yet.
+    pub fn known(&self) -> Arc<View> {
+        self.state.lock().view.clone()
+    }
+
+    /// Listed at least once.
+    pub async fn view(self: &Arc<Self>) -> Result<Arc<View>> {
+        self.listed(Extent::Tail, None).await
+    }
+
+    /// With every new segment, trim and leader from before `age` ago.
+    pub async fn view_within(self: &Arc<Self>, age: Duration) -> Result<Arc<View>> {
+        self.listed(Extent::Tail, Instant::now().checked_sub(age)).await
+    }
+
+    /// With everything from before this call: the only ground for saying "not found".
+    pub async fn confirmed_view(self: &Arc<Self>) -> Result<Arc<View>> {
+        let (asked, last) = (Instant::now(), self.state.lock().full);
+        if let Some(last) = last {
+            tokio::time::sleep_until(last + CONFIRM_AT_MOST_EVERY).await;
+        }
+        self.listed(Extent::Full, Some(asked)).await
+    }
+
+    /// With everything about one segment from before this call, at the cost of one short listing.
+    pub async fn view_of_segment(self: &Arc<Self>, key: &SegmentKey) -> Result<Arc<View>> {
+        self.view().await?;
+        let names = self.list(Filter::StartingWith(&key.prefix())).await?;
+        self.state.lock().learn(names);
+        Ok(self.known())
+    }
+
+    /// What a writer of `key` must know: the newest trims and leaders, and every copy and tombstone of that segment.
+    pub async fn view_for_writing(self: &Arc<Self>, key: &SegmentKey) -> Result<Arc<View>> {
+        let (asked, listed_through) = (Instant::now(), self.state.lock().listed_through.clone());
+        let view = self.listed(Extent::Tail, Some(asked)).await?;
+        if key.prefix() > listed_through || self.state.lock().full > Some(asked) {
+            return Ok(view);
+        }
+        self.view_of_segment(key).await
+    }
+
+    /// Refuses a deposed leader, and otherwise makes this one known to every sidecar. `view` must be fresh.
+    pub async fn fence(self: &Arc<Self>, mut view: Arc<View>, leader_epoch: i32) -> Result<Arc<View>> {
+        if view.leader_epoch() < Some(leader_epoch) {
+            self.record(IndexName::Leader(leader_epoch)).await?;
+            view = self.confirmed_view().await?;
+        }
+        match view.leader_epoch() {
+            Some(newest) if newest > leader_epoch => {
+                bail!(Refused, "leader_epoch {leader_epoch} of {} is fenced: epoch {newest} has taken over", self.id)
+            }
+            _ => Ok(view),
+        }
+    }
+
+    pub fn check_not_deleted(&self, view: &View) -> Result<()> {
+        if view.is_deleted() {
+            bail!(Refused, "{} with topic id {} was deleted", self.id, self.id.topic_id);
+        }
+        Ok(())
+    }
+
+    /// Writes the partition's marker, which must come before anything else of it.
+    pub async fn begin(self: &Arc<Self>) -> Result<()> {
+        if self.view().await?.since_ms().is_none() {
+            // An earlier "empty" may be old, and a marker would now vouch for whatever was lost since.
+            if self.view_within(Duration::from_secs(1)).await?.since_ms().is_none() {
+                self.write(IndexName::Since(ambient::now_ms())).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn record(self: &Arc<Self>, name: IndexName) -> Result<()> {
+        self.begin().await?;
+        self.write(name).await
+    }
+
+    /// Removes the `.live` name of a copy that is tombstoned or superseded.
+    pub async fn erase(&self, copy: &Entry) -> Result<()> {
+        self.archive.default_store().delete(&Tree::Index.name(&self.id, &IndexName::Live(*copy))).await?;
+        Arc::make_mut(&mut self.state.lock().view).forget(copy);
+        Ok(())
+    }
+
+    async fn write(&self, name: IndexName) -> Result<()> {
+        self.archive.default_store().put(&Tree::Index.name(&self.id, &name), Bytes::new()).await?;
+        self.state.lock().learn(vec![name]);
+        Ok(())
+    }
+
+    async fn listed(self: &Arc<Self>, extent: Extent, since: Option<Instant>) -> Result<Arc<View>> {
+        if let Some(view) = self.state.lock().listed_since(extent, since) {
+            return Ok(view);
+        }
+        let asked = Instant::now();
+        let turn = self.listing.clone().lock_owned().await;
+        {
+            let state = self.state.lock();
+            if let Some(view) = state.listed_since(extent, since) {
+                return Ok(view);
+            }
+            // Otherwise each caller in the queue would wait out the same failure in turn.
+            if let Some((_, error)) = state.failure.as_ref().filter(|(failed, _)| *failed > asked) {
+                return Err(error.clone());
+            }
+        }
+        let partition = self.clone();
+        ambient::detached(async move {
+            let listed = partition.refresh(extent).await;
+            let mut state = partition.state.lock();
+            (state.meanwhile, state.failure) = (None, listed.clone().err().map(|error| (Instant::now(), error)));
+            drop(turn);
+            listed.map(|()| state.view.clone())
+        })
+        .await
+    }
+
+    async fn refresh(&self, extent: Extent) -> Result<()> {
+        let began = Instant::now();
+        let tail_after = {
+            let mut state = self.state.lock();
+            state.meanwhile = Some(Vec::new());
+            let recent = state.full.is_some_and(|full| began - full < FULL_LISTING_EVERY);
+            (extent == Extent::Tail && recent && state.view.names() > ONE_PAGE).then(|| state.listed_through.clone())
+        };
+        let mut names = match &tail_after {
+            Some(last) => self.list(Filter::After(last)).await?,
+            None => Vec::new(),
+        };
+        // A tail holds the partition's marker too, unless something is amiss.
+        let is_tail = has_marker(&names);
+        if !is_tail {
+            names = self.list_in_full().await?;
+        }
+        let newest = names.iter().filter_map(segment_of).max_by_key(|key| (key.last_epoch, key.end, key.start, key.id));
+        let mut state = self.state.lock();
+        let meanwhile = state.meanwhile.take().unwrap_or_default();
+        if is_tail {
+            state.learn(names);
+        } else {
+            let mut view = View::default();
+            view.add(names.into_iter().chain(meanwhile));
+            if !view.same_names(&state.view) {
+                state.view = Arc::new(view);
+            }
+            state.full = Some(began);
+        }
+        state.tail = Some(began);
+        if let Some(newest) = newest {
+            state.listed_through = newest.prefix();
+        }
+        Ok(())
+    }
+
+    async fn list_in_full(&self) -> Result<Vec<IndexName>> {
+        let names = self.list(Filter::All).await?;
+        if has_marker(&names) {
+            return Ok(names);
+        }
+        let folder = Tree::Data.partition(&self.id);
+        let (_, data) = tokio::try_join!(self.archive.check(), self.archive.list(&folder, Filter::All))?;
+        if names.is_empty() && data.is_empty() {
+            return Ok(names);
+        }
+        // Another process may have begun the partition between the listings.
+        let names = self.list(Filter::All).await?;
+        if !has_marker(&names) {
+            bail!(Refused, "{} is not ready: it has data, but its index is lost, in whole or in part", self.id);
+        }
+        Ok(names)
+    }
+
+    async fn list(&self, filter: Filter<'_>) -> Result<Vec<IndexName>> {
+        let folder = Tree::Index.partition(&self.id);
+        let mut names = Vec::new();
+        for name in self.archive.list(&folder, filter).await? {
+            match IndexName::parse(&name) {
+                Some(name) => names.push(name),
+                // Passing over it could hide a segment, or revive one.
+                None if name.ends_with(".live") || name.ends_with(".gone") => {
+                    bail!(Refused, "{folder}{name} is an index entry that this release cannot read")
+                }
+                None => tracing::debug!(folder, name, "ignoring a stray object"),
+            }
+        }
+        Ok(names)
+    }
+}
+
+fn has_marker(names: &[IndexName]) -> bool {
+    names.iter().any(|name| matches!(name, IndexName::Since(_)))
+}
+
+fn segment_of(name: &IndexName) -> Option<SegmentKey> {
+    match name {
+        IndexName::Live(entry) => Some(entry.key),
+        IndexName::Gone(key) => Some(*key),
+        _ => None,
+    }
+}

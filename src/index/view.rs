@@ -1,0 +1,137 @@
+//! A partition's index at one moment.
+
+use super::lineage::Lineages;
+use crate::segment::{Entry, IndexName, SegmentKey};
+
+/// Names only ever add to a view, in any order, with the same result.
+#[derive(Clone, Debug, Default)]
+pub struct View {
+    /// Sorted. Superseded and tombstoned copies are here too.
+    copies: Vec<Entry>,
+    /// Sorted.
+    tombstones: Vec<SegmentKey>,
+    since_ms: Option<i64>,
+    log_start: Option<i64>,
+    leader_epoch: Option<i32>,
+    pub(super) lineages: Lineages,
+}
+
+impl View {
+    pub(super) fn add(&mut self, names: impl IntoIterator<Item = IndexName>) {
+        for name in names {
+            match name {
+                IndexName::Live(entry) => self.copies.push(entry),
+                IndexName::Gone(key) => self.tombstones.push(key),
+                IndexName::Since(time) => self.since_ms = Some(self.since_ms.map_or(time, |known| known.min(time))),
+                IndexName::Start(offset) => self.log_start = self.log_start.max(Some(offset)),
+                IndexName::Leader(epoch) => self.leader_epoch = self.leader_epoch.max(Some(epoch)),
+            }
+        }
+        self.copies.sort();
+        self.copies.dedup();
+        self.tombstones.sort();
+        self.tombstones.dedup();
+        self.lineages = Lineages::default();
+    }
+
+    /// Whether adding the name would change nothing.
+    pub(super) fn knows(&self, name: &IndexName) -> bool {
+        match *name {
+            IndexName::Live(entry) => self.copies.binary_search(&entry).is_ok(),
+            IndexName::Gone(key) => self.is_gone(&key),
+            IndexName::Since(time) => self.since_ms.is_some_and(|known| known <= time),
+            IndexName::Start(offset) => self.log_start >= Some(offset),
+            IndexName::Leader(epoch) => self.leader_epoch >= Some(epoch),
+        }
+    }
+
+    pub(super) fn forget(&mut self, copy: &Entry) {
+        self.copies.retain(|known| known != copy);
+        self.lineages = Lineages::default();
+    }
+
+    pub(super) fn same_names(&self, other: &Self) -> bool {
+        let markers = |view: &Self| (view.since_ms, view.log_start, view.leader_epoch);
+        self.copies == other.copies && self.tombstones == other.tombstones && markers(self) == markers(other)
+    }
+
+    pub(super) fn names(&self) -> usize {
+        self.copies.len() + self.tombstones.len()
+    }
+
+    /// The copy in use of each segment that is not deleted, by start offset.
+    pub fn live(&self) -> impl DoubleEndedIterator<Item = &Entry> {
+        self.live_among(&self.copies)
+    }
+
+    fn live_among<'a>(&'a self, copies: &'a [Entry]) -> impl DoubleEndedIterator<Item = &'a Entry> {
+        copies.chunk_by(|a, b| a.key == b.key).filter_map(<[Entry]>::last).filter(|entry| !self.is_gone(&entry.key))
+    }
+
+    pub fn get(&self, key: &SegmentKey) -> Option<&Entry> {
+        self.live_among(self.copies_of(key)).next()
+    }
+
+    /// Every copy that has a `.live` name, deleted or not.
+    pub fn copies(&self) -> &[Entry] {
+        &self.copies
+    }
+
+    pub fn copies_of(&self, key: &SegmentKey) -> &[Entry] {
+        let from = self.copies.partition_point(|entry| entry.key < *key);
+        &self.copies[from..self.copies.partition_point(|entry| entry.key <= *key)]
+    }
+
+    pub fn is_gone(&self, key: &SegmentKey) -> bool {
+        self.tombstones.binary_search(key).is_ok()
+    }
+
+    /// A guess at the segment that a reader of this one goes on to.
+    pub fn successor(&self, key: &SegmentKey) -> Option<&Entry> {
+        const OVERLAPS_CONSIDERED: usize = 8;
+        let candidates = &self.copies[..self.copies.partition_point(|entry| entry.key.start <= key.end)];
+        let nearest = self.live_among(candidates).rev().take(OVERLAPS_CONSIDERED);
+        nearest.filter(|entry| entry.key.end > key.end).max_by_key(|entry| (entry.key.last_epoch, entry.key.start))
+    }
+
+    pub fn since_ms(&self) -> Option<i64> {
+        self.since_ms
+    }
+
+    /// Where a trim left it.
+    pub fn log_start(&self) -> Option<i64> {
+        self.log_start
+    }
+
+    pub fn is_deleted(&self) -> bool {
+        self.log_start == Some(IndexName::DELETED)
+    }
+
+    pub fn leader_epoch(&self) -> Option<i32> {
+        self.leader_epoch
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_highest_generation_wins_and_a_tombstone_beats_them_all() {
+        let first = Entry::example(0..10, 0, 0);
+        let moved = Entry { generation: 2, attempt: 1, ..first };
+        let mut view = View::default();
+        view.add([IndexName::Live(moved), IndexName::Live(first)]);
+        assert_eq!(view.live().collect::<Vec<_>>(), [&moved]);
+
+        view.add([IndexName::Gone(first.key), IndexName::Live(Entry { generation: 3, ..first })]);
+        assert_eq!((view.get(&first.key), view.copies_of(&first.key).len()), (None, 3));
+    }
+
+    #[test]
+    fn progress_never_goes_back() {
+        let mut view = View::default();
+        view.add([IndexName::Start(9), IndexName::Leader(4), IndexName::Start(3), IndexName::Leader(2)]);
+        assert_eq!((view.log_start(), view.leader_epoch()), (Some(9), Some(4)));
+    }
+}

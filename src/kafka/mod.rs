@@ -1,0 +1,13 @@
+//! Kafka's names and file formats, free of I/O.
+
+pub mod batch;
+pub mod checkpoint;
+mod codec;
+pub mod epochs;
+#[cfg(test)]
+pub mod fixtures;
+pub mod indexes;
+mod names;
+pub mod records;
+
+pub use names::{PartitionId, Topic, Uuid};

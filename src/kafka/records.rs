@@ -1,0 +1,135 @@
+//! The records inside a batch, of any magic.
+
+use bytes::{Buf, Bytes};
+
+use super::{
+    batch::{HEADER_BYTES, Header, NO_TIMESTAMP, field},
+    codec::decompress,
+};
+use crate::error::{Error, Kind, Result, bail};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Record {
+    pub offset: i64,
+    pub timestamp: i64,
+    pub key: Option<Bytes>,
+    pub value: Option<Bytes>,
+    pub headers: Vec<(Bytes, Option<Bytes>)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Marker {
+    Abort,
+    Commit,
+}
+
+/// Calls `visit` with each record in order. Records come one at a time because a batch can hold millions.
+pub fn for_each(header: &Header, batch: &Bytes, mut visit: impl FnMut(Record) -> Result<()>) -> Result<()> {
+    if header.magic < 2 {
+        return for_each_message(header, batch, visit);
+    }
+    let base_timestamp = i64::from_be_bytes(field(batch, 27)?);
+    let count = i32::from_be_bytes(field(batch, 57)?);
+    let mut records = decompress(header.codec(), header.magic, batch.slice(HEADER_BYTES..))?;
+    for _ in 0..count {
+        let mut record = varint_bytes(&mut records)?.ok_or_else(malformed)?;
+        let _attributes = record.try_get_u8().map_err(|_| malformed())?;
+        let created = base_timestamp.wrapping_add(varint(&mut record)?);
+        let offset = header.base_offset.wrapping_add(varint(&mut record)?);
+        let (key, value) = (varint_bytes(&mut record)?, varint_bytes(&mut record)?);
+        let mut headers = Vec::new();
+        for _ in 0..varint(&mut record)? {
+            headers.push((varint_bytes(&mut record)?.ok_or_else(malformed)?, varint_bytes(&mut record)?));
+        }
+        let timestamp = if header.has_log_append_time() { header.max_timestamp } else { created };
+        visit(Record { offset, timestamp, key, value, headers })?;
+    }
+    if count < 0 || !records.is_empty() {
+        bail!(Invalid, "corrupt batch: it holds more than the {count} records that it declares");
+    }
+    Ok(())
+}
+
+/// What a control batch decides. KRaft's control records, and markers that compaction emptied, decide nothing.
+pub fn marker(header: &Header, batch: &Bytes) -> Result<Option<Marker>> {
+    let mut marker = None;
+    for_each(header, batch, |record| {
+        marker = match record.key.as_deref() {
+            Some([_, _, 0, 0, ..]) => Some(Marker::Abort),
+            Some([_, _, 0, 1, ..]) => Some(Marker::Commit),
+            Some([_, _, _, _, ..]) => None,
+            _ => bail!(Invalid, "corrupt batch: a control record has no type"),
+        };
+        Ok(())
+    })?;
+    Ok(marker)
+}
+
+fn for_each_message(outer: &Header, batch: &Bytes, mut visit: impl FnMut(Record) -> Result<()>) -> Result<()> {
+    let wrapper = message(outer, batch)?;
+    if outer.codec() == 0 {
+        return visit(wrapper);
+    }
+    let inner = decompress(outer.codec(), outer.magic, wrapper.value.ok_or_else(malformed)?)?;
+    // From magic 1, inner offsets are relative, and the wrapper has the last one's true offset.
+    let mut last_inner = 0;
+    for_each_inner(inner.clone(), |record| {
+        last_inner = record.offset;
+        Ok(())
+    })?;
+    let shift = if outer.magic == 0 { 0 } else { outer.last_offset - last_inner };
+    for_each_inner(inner, |record| {
+        let timestamp = match outer.magic {
+            0 => NO_TIMESTAMP,
+            _ if outer.has_log_append_time() => outer.max_timestamp,
+            _ => record.timestamp,
+        };
+        visit(Record { offset: record.offset.wrapping_add(shift), timestamp, ..record })
+    })
+}
+
+fn for_each_inner(mut messages: Bytes, mut visit: impl FnMut(Record) -> Result<()>) -> Result<()> {
+    while !messages.is_empty() {
+        let header = Header::parse(&messages)?;
+        if header.magic == 2 || header.codec() != 0 {
+            bail!(Invalid, "corrupt batch: a compressed message holds something other than plain messages");
+        }
+        let bytes = sized(&mut messages, header.size as i64)?.ok_or_else(malformed)?;
+        visit(message(&header, &bytes)?)?;
+    }
+    Ok(())
+}
+
+fn message(header: &Header, bytes: &Bytes) -> Result<Record> {
+    let mut body = bytes.clone();
+    sized(&mut body, Header::length(bytes)? as i64)?;
+    let mut next = || {
+        let length = body.try_get_i32().map_err(|_| malformed())?;
+        sized(&mut body, length.into())
+    };
+    let (key, value) = (next()?, next()?);
+    Ok(Record { offset: header.last_offset, timestamp: header.max_timestamp, key, value, headers: Vec::new() })
+}
+
+fn varint(bytes: &mut Bytes) -> Result<i64> {
+    let zigzag = prost::encoding::decode_varint(bytes).map_err(|_| malformed())?;
+    Ok((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
+}
+
+fn varint_bytes(bytes: &mut Bytes) -> Result<Option<Bytes>> {
+    let length = varint(bytes)?;
+    sized(bytes, length)
+}
+
+/// A negative length is null.
+fn sized(bytes: &mut Bytes, length: i64) -> Result<Option<Bytes>> {
+    match usize::try_from(length) {
+        Err(_) => Ok(None),
+        Ok(length) if length <= bytes.len() => Ok(Some(bytes.split_to(length))),
+        Ok(_) => Err(malformed()),
+    }
+}
+
+fn malformed() -> Error {
+    Kind::Invalid.because("corrupt batch: a record is cut short or malformed")
+}

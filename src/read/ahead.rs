@@ -1,0 +1,205 @@
+//! Read-ahead. Kafka opens a new stream for each fetch, so a reader is known only by the blocks that it touches.
+//!
+//! A trail follows consecutive blocks, from one segment into the next. The longer it gets, the further ahead it loads
+//! and the larger its requests are. A lone seek loads nothing ahead.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::{
+    cache::Cache,
+    index::Partition,
+    kafka::PartitionId,
+    segment::{BLOCK_BYTES, Entry, SegmentKey},
+};
+
+/// All in blocks. One fetch can touch two or three without being part of a scan.
+const LONE_SEEK: u32 = 2;
+const MAX_WINDOW: u32 = 128;
+const MAX_REQUEST: u32 = 16;
+/// A fetch starts a little before the last one ended, and readers that travel together share a trail.
+const SLACK_BEHIND: u32 = 16;
+const SLACK_AHEAD: u32 = 2;
+
+const MAX_TRAILS: usize = 1024;
+/// A trail that is still for this long no longer counts when the memory is shared out.
+const IDLE_AFTER: Duration = Duration::from_secs(2);
+/// By then, what it loaded may be evicted.
+const FORGET_AFTER: Duration = Duration::from_secs(60);
+
+pub struct ReadAhead {
+    cache: Arc<Cache>,
+    trails: Mutex<Vec<Trail>>,
+}
+
+struct Trail {
+    partition: PartitionId,
+    /// The furthest block read.
+    at: Place,
+    length: u32,
+    /// The first block not yet asked for, which may be just past its segment's end.
+    frontier: Place,
+    /// How many blocks lie between `at` and `frontier`.
+    lead: u32,
+    moved: Instant,
+}
+
+#[derive(Clone, Copy)]
+struct Place {
+    entry: Entry,
+    block: u32,
+}
+
+impl ReadAhead {
+    pub fn new(cache: Arc<Cache>) -> Self {
+        Self { cache, trails: Mutex::default() }
+    }
+
+    pub fn follow(&self, partition: &Partition, entry: Entry, block: u32) {
+        let (now, place) = (Instant::now(), Place { entry, block });
+        let mut trails = self.trails.lock();
+        let steps_to_here = |trail: &Trail| (trail.partition == partition.id).then(|| trail.steps_to(place))?;
+        let longest =
+            trails.iter().enumerate().filter_map(|(at, trail)| Some((trail.length, at, steps_to_here(trail)?))).max();
+        let Some((_, at, steps)) = longest else {
+            trails.retain(|trail| now - trail.moved < FORGET_AFTER);
+            if trails.len() >= MAX_TRAILS
+                && let Some(shortest) = (0..trails.len()).min_by_key(|at| (trails[*at].length, trails[*at].moved))
+            {
+                trails.swap_remove(shortest);
+            }
+            let partition = partition.id.clone();
+            return trails.push(Trail { partition, at: place, length: 1, frontier: place.next(), lead: 0, moved: now });
+        };
+        if steps == 0 {
+            return;
+        }
+        trails[at].advance(place, steps, now);
+        let scans = trails.iter().filter(|trail| trail.length > LONE_SEEK && now - trail.moved < IDLE_AFTER).count();
+        let share = self.cache.memory_limit() / 2 / BLOCK_BYTES / scans.max(1) as u64;
+        let view = partition.known();
+        trails[at].load_ahead(
+            share.min(MAX_WINDOW.into()) as u32,
+            |key| view.successor(key).copied(),
+            |entry, blocks| self.cache.read_ahead(&partition.id, entry, blocks),
+        );
+    }
+}
+
+impl Place {
+    fn next(self) -> Self {
+        Self { block: self.block + 1, ..self }
+    }
+
+    /// About where a reader comes in from the segment before, which may overlap this one.
+    fn entering(entry: Entry, from: &SegmentKey) -> Self {
+        let skipped = i128::from((from.end - entry.key.start).max(0)) * i128::from(entry.blocks());
+        Self { entry, block: (skipped / i128::from(entry.key.end - entry.key.start)) as u32 }
+    }
+}
+
+impl Trail {
+    /// How far forward a read of `place` takes this trail, if it belongs to it.
+    fn steps_to(&self, place: Place) -> Option<u32> {
+        let (at, from, to) = (self.at.block, self.at.entry.key, place.entry.key);
+        if from == to {
+            return (at.saturating_sub(SLACK_BEHIND)..=at + SLACK_AHEAD)
+                .contains(&place.block)
+                .then(|| place.block.saturating_sub(at));
+        }
+        let left = self.at.entry.blocks().saturating_sub(at);
+        let crosses = left <= SLACK_AHEAD && to.start <= from.end && to.end > from.end;
+        (crosses && (to.start < from.end || place.block < SLACK_AHEAD)).then_some(left.max(1))
+    }
+
+    fn advance(&mut self, place: Place, steps: u32, now: Instant) {
+        (self.at, self.length, self.moved) = (place, self.length.saturating_add(steps), now);
+        self.lead = self.lead.saturating_sub(steps);
+        if self.frontier.entry.key == place.entry.key && self.frontier.block > place.block {
+            self.lead = self.frontier.block - place.block - 1;
+        } else if self.frontier.entry.key.end <= place.entry.key.end {
+            (self.frontier, self.lead) = (place.next(), 0);
+        }
+    }
+
+    fn load_ahead(
+        &mut self,
+        most: u32,
+        successor: impl Fn(&SegmentKey) -> Option<Entry>,
+        mut load: impl FnMut(Entry, std::ops::Range<u32>) -> bool,
+    ) {
+        let grown = self.length.saturating_sub(LONE_SEEK);
+        let window = grown.saturating_mul(grown).min(most);
+        // At least two requests fit, so that one runs while the other is read.
+        let request = (grown.min(window / 2)).clamp(1, MAX_REQUEST);
+        while self.lead + request <= window {
+            let Place { entry, block } = self.frontier;
+            if block >= entry.blocks() {
+                let Some(next) = successor(&entry.key) else { return };
+                self.frontier = Place::entering(next, &entry.key);
+                continue;
+            }
+            // A short remainder joins the request before it.
+            let end = if entry.blocks() - block <= request + request / 4 { entry.blocks() } else { block + request };
+            if !load(entry, block..end) {
+                return;
+            }
+            self.frontier.block = end;
+            self.lead += end - block;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+    use crate::kafka::{Topic, Uuid};
+
+    fn segment(number: i64, blocks: u64) -> Entry {
+        Entry { size: blocks * BLOCK_BYTES, ..Entry::example(number * 1000..(number + 1) * 1000, 0, 0) }
+    }
+
+    /// Reads the first `read` blocks of eight segments. Gives the requests, and the blocks that were not loaded ahead.
+    fn scan(blocks: u64, read: usize) -> (Vec<u32>, usize) {
+        let mut places =
+            (0..8).flat_map(|at| (0..blocks as u32).map(move |block| Place { entry: segment(at, blocks), block }));
+        let (start, now) = (places.next().unwrap(), Instant::now());
+        let partition = PartitionId { topic: Topic::new("t").unwrap(), topic_id: Uuid::ZERO, number: 0 };
+        let mut trail = Trail { partition, at: start, length: 1, frontier: start.next(), lead: 0, moved: now };
+        let (mut loaded, mut requests, mut missed) = (HashSet::new(), Vec::new(), 1);
+        for place in places.take(read - 1) {
+            missed += usize::from(!loaded.contains(&(place.entry.key, place.block)));
+            trail.advance(place, trail.steps_to(place).unwrap(), now);
+            let successor = |key: &SegmentKey| (key.end < 8000).then(|| segment(key.end / 1000, blocks));
+            trail.load_ahead(MAX_WINDOW, successor, |entry, range| {
+                requests.push(range.len() as u32);
+                assert!(range.into_iter().all(|block| loaded.insert((entry.key, block))), "loaded twice");
+                true
+            });
+            assert!(trail.lead <= MAX_WINDOW + MAX_REQUEST / 4);
+        }
+        (requests, missed)
+    }
+
+    #[test]
+    fn a_lone_seek_loads_nothing_ahead() {
+        assert_eq!(scan(128, 2), (vec![], 2));
+        assert_eq!(scan(128, 3), (vec![1], 3));
+    }
+
+    #[test]
+    fn a_scan_never_misses_again_and_takes_few_requests() {
+        let (requests, missed) = scan(128, 1024);
+        assert_eq!((requests.iter().sum::<u32>(), missed), (1021, 3));
+        assert!(requests.len() <= 80, "{requests:?}");
+    }
+
+    #[test]
+    fn a_scan_runs_ahead_across_small_segments() {
+        assert_eq!(scan(1, 8), (vec![1; 5], 3));
+    }
+}

@@ -1,0 +1,111 @@
+//! One segment's bytes, wherever its copy is now.
+
+use std::{ops::Range, sync::Arc};
+
+use bytes::Bytes;
+use futures::{Stream, stream};
+
+use super::{RESTARTS, Reader, kept_changing};
+use crate::{
+    cache::Segment,
+    error::{Error, Kind, Result, bail},
+    index::Partition,
+    segment::{BLOCK_BYTES, Entry, Meta, SegmentKey},
+};
+
+/// A range up to this long is fetched in one request. A longer one may never be read, and is left to read-ahead.
+const EAGER_BYTES: u64 = 4 << 20;
+
+#[derive(Clone)]
+pub struct Log {
+    reader: Arc<Reader>,
+    partition: Arc<Partition>,
+    pub(super) segment: Arc<Segment>,
+}
+
+impl Reader {
+    /// `NotFound` only if a listing made after the call lacks the segment.
+    pub async fn open(self: &Arc<Self>, partition: &Arc<Partition>, key: &SegmentKey) -> Result<Log> {
+        let mut entry = match partition.view().await?.get(key) {
+            Some(entry) => *entry,
+            None => confirmed_entry(partition, key).await?,
+        };
+        for _ in 0..RESTARTS {
+            match self.cache.segment(&partition.id, &entry).await {
+                Ok(segment) => return Ok(Log { reader: self.clone(), partition: partition.clone(), segment }),
+                Err(error) => entry = relocate(partition, &entry, error).await?,
+            }
+        }
+        Err(kept_changing(partition))
+    }
+}
+
+async fn confirmed_entry(partition: &Arc<Partition>, key: &SegmentKey) -> Result<Entry> {
+    match partition.confirmed_view().await?.get(key) {
+        Some(entry) => Ok(*entry),
+        None => {
+            bail!(NotFound, "segment {} of {}, from offset {}, is not in the archive", key.id, partition.id, key.start)
+        }
+    }
+}
+
+/// An object that is missing was deleted, moved or lost, and the index says which.
+async fn relocate(partition: &Arc<Partition>, entry: &Entry, error: Error) -> Result<Entry> {
+    if error.kind != Kind::NotFound {
+        return Err(error);
+    }
+    match confirmed_entry(partition, &entry.key).await? {
+        current if current == *entry => Err(error.recast(Kind::DataLoss).about("an indexed object is missing")),
+        current => Ok(current),
+    }
+}
+
+impl Log {
+    pub fn meta(&self) -> &Meta {
+        &self.segment.meta
+    }
+
+    pub fn size(&self) -> u64 {
+        self.meta().entry.size
+    }
+
+    /// From the start of `wanted`, which must be inside the log, to the end of its block.
+    pub(super) async fn block_from(&mut self, wanted: Range<u64>) -> Result<Bytes> {
+        let first = (wanted.start / BLOCK_BYTES) as u32;
+        let end = wanted.end.min(self.size());
+        let end = if end.saturating_sub(wanted.start) <= EAGER_BYTES { end.div_ceil(BLOCK_BYTES) as u32 } else { 0 };
+        for _ in 0..RESTARTS {
+            let entry = self.meta().entry;
+            // The wanted block's request leaves before any read-ahead.
+            let wanted_block = self.reader.cache.block(&self.segment, first..end.max(first + 1));
+            let (block, ()) = tokio::join!(biased; wanted_block, async {
+                self.reader.ahead.follow(&self.partition, entry, first);
+            });
+            match block {
+                Ok(block) => return Ok(block.slice((wanted.start % BLOCK_BYTES) as usize..)),
+                Err(error) => {
+                    let moved = relocate(&self.partition, &entry, error).await?;
+                    *self = self.reader.open(&self.partition, &moved.key).await?;
+                }
+            }
+        }
+        Err(kept_changing(&self.partition))
+    }
+
+    /// Reads nothing until it is polled. `range` is cut short at the end of the log.
+    pub fn stream(self, range: Range<u64>) -> Result<impl Stream<Item = Result<Bytes>> + Send + 'static> {
+        if range.start > self.size() {
+            bail!(OutOfRange, "position {} is past the end of a log of {} bytes", range.start, self.size());
+        }
+        let end = range.end.min(self.size());
+        Ok(stream::try_unfold((self, range.start), move |(mut log, position)| async move {
+            if position >= end {
+                return Ok(None);
+            }
+            let mut piece = log.block_from(position..range.end).await?;
+            piece.truncate((end - position) as usize);
+            let next = position + piece.len() as u64;
+            Ok(Some((piece, (log, next))))
+        }))
+    }
+}

@@ -1,0 +1,75 @@
+//! Reads by byte position, by offset and by time. A read gives the right bytes or an error.
+
+mod ahead;
+mod batches;
+mod fetch;
+mod log;
+mod outcomes;
+mod time;
+
+use std::{sync::Arc, time::Duration};
+
+pub use batches::Batch;
+pub use fetch::FetchQuery;
+pub use log::Log;
+
+use self::ahead::ReadAhead;
+use crate::{
+    cache::Cache,
+    error::{Kind, Result},
+    index::{Lineage, Partition, View},
+    kafka::epochs::Epochs,
+    segment::Entry,
+};
+
+/// How often a read starts again because a segment was deleted or moved under it.
+const RESTARTS: usize = 3;
+
+pub struct Reader {
+    cache: Arc<Cache>,
+    ahead: ReadAhead,
+}
+
+impl Reader {
+    pub fn new(cache: Arc<Cache>) -> Arc<Self> {
+        Arc::new(Self { ahead: ReadAhead::new(cache.clone()), cache })
+    }
+
+    /// The lineage now, for a caller with this epoch history, which may be empty.
+    pub async fn current_lineage(
+        self: &Arc<Self>,
+        partition: &Arc<Partition>,
+        history: &Epochs,
+    ) -> Result<Arc<Lineage>> {
+        let lineage = self.lineage(partition, partition.view_within(Duration::ZERO).await?, history).await?;
+        if lineage.gaps().next().is_none() {
+            return Ok(lineage);
+        }
+        self.lineage(partition, partition.confirmed_view().await?, history).await
+    }
+
+    pub async fn lineage(
+        self: &Arc<Self>,
+        partition: &Arc<Partition>,
+        mut view: Arc<View>,
+        history: &Epochs,
+    ) -> Result<Arc<Lineage>> {
+        let epochs_of = |entry: Entry| async move {
+            let log = self.open(partition, &entry.key).await?;
+            let description = &log.meta().description;
+            Ok((description.epochs.clone(), description.history.clone()))
+        };
+        for _ in 0..RESTARTS {
+            partition.check_not_deleted(&view)?;
+            match view.lineage(history, epochs_of).await {
+                Err(error) if error.kind == Kind::NotFound => view = partition.known(),
+                lineage => return lineage,
+            }
+        }
+        Err(kept_changing(partition))
+    }
+}
+
+fn kept_changing(partition: &Partition) -> crate::error::Error {
+    Kind::Unavailable.because(format!("segments of {} kept being deleted or moved during the read", partition.id))
+}

@@ -1,0 +1,20 @@
+//! The stored form, as docs/format.md describes it. Free of I/O.
+
+mod entry;
+pub mod layout;
+pub mod marker;
+mod meta;
+mod scan;
+mod transactions;
+
+pub use entry::{Entry, IndexName, Origin, SegmentKey, StoreId};
+pub use meta::{Description, IndexFiles, Meta};
+pub use scan::{Scan, Scanner};
+pub use transactions::{Outcome, Transactions};
+
+pub const BLOCK_BYTES: u64 = 1 << 20;
+pub const MAX_SEGMENT_BYTES: u64 = 64 << 30;
+
+mod stored {
+    tonic::include_proto!("coldlog.archive.v1");
+}

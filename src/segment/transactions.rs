@@ -1,0 +1,83 @@
+//! How a segment's transactions ended, taken from its own markers and never from the broker's index.
+
+use std::collections::BTreeMap;
+
+use super::stored;
+use crate::kafka::records::Marker;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Committed,
+    Aborted,
+}
+
+/// Commits are not listed, as a segment can hold millions: a marker that is no abort is one.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Transactions(pub(super) stored::Transactions);
+
+impl Transactions {
+    pub fn has_aborts(&self) -> bool {
+        !self.0.aborts.is_empty()
+    }
+
+    /// What the producer's first marker at or after `offset` says, if this segment holds one.
+    pub fn outcome(&self, producer_id: i64, offset: i64) -> Option<Outcome> {
+        let last = self.0.last_markers.binary_search_by_key(&producer_id, |marker| marker.producer_id).ok()?;
+        if self.0.last_markers[last].offset < offset {
+            return None;
+        }
+        let next =
+            self.0.aborts.partition_point(|abort| (abort.producer_id, abort.marker_offset) < (producer_id, offset));
+        Some(match self.0.aborts.get(next) {
+            Some(abort) if abort.producer_id == producer_id && abort.previous_marker_offset < offset => {
+                Outcome::Aborted
+            }
+            _ => Outcome::Committed,
+        })
+    }
+}
+
+#[derive(Default)]
+pub(super) struct TransactionsBuilder {
+    last_markers: BTreeMap<i64, i64>,
+    aborts: Vec<stored::Abort>,
+}
+
+impl TransactionsBuilder {
+    pub fn add(&mut self, producer_id: i64, marker_offset: i64, marker: Marker) {
+        let previous_marker_offset = self.last_markers.insert(producer_id, marker_offset).unwrap_or(-1);
+        if marker == Marker::Abort {
+            self.aborts.push(stored::Abort { producer_id, previous_marker_offset, marker_offset });
+        }
+    }
+
+    pub fn finish(mut self) -> Transactions {
+        self.aborts.sort_by_key(|abort| (abort.producer_id, abort.marker_offset));
+        let last_markers = self.last_markers.into_iter();
+        let last_markers = last_markers.map(|(producer_id, offset)| stored::LastMarker { producer_id, offset });
+        Transactions(stored::Transactions { last_markers: last_markers.collect(), aborts: self.aborts })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_outcome_is_that_of_the_next_marker() {
+        use Marker::{Abort, Commit};
+        let markers =
+            [(7, 10, Abort), (8, 12, Commit), (7, 20, Commit), (7, 30, Abort), (9, 33, Abort), (7, 40, Commit)];
+        let mut builder = TransactionsBuilder::default();
+        markers.iter().for_each(|&(producer, offset, marker)| builder.add(producer, offset, marker));
+        let transactions = builder.finish();
+        for (producer, offset) in (6..=10).flat_map(|producer| (0..45).map(move |offset| (producer, offset))) {
+            let next = markers.iter().find(|marker| marker.0 == producer && marker.1 >= offset);
+            let expected = next.map(|&(.., marker)| match marker {
+                Abort => Outcome::Aborted,
+                Commit => Outcome::Committed,
+            });
+            assert_eq!(transactions.outcome(producer, offset), expected, "producer {producer} at {offset}");
+        }
+    }
+}

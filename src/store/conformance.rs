@@ -1,0 +1,140 @@
+//! What every back end must do.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
+
+use super::{Filter, Location, PART_BYTES, Store, StoreSettings, open};
+use crate::{ambient, error::Kind};
+
+#[tokio::test]
+async fn a_directory_conforms() {
+    let root = tempfile::tempdir().unwrap();
+    conforms(StoreSettings::at(Location::Directory(root.path().join("a store")))).await;
+}
+
+#[tokio::test]
+async fn a_directory_that_is_gone_is_neither_empty_nor_made_again() {
+    let root = tempfile::tempdir().unwrap().path().to_owned();
+    let store = open(&StoreSettings::at(Location::Directory(root.clone()))).await.unwrap();
+    assert_eq!(store.list("index/", Filter::All).await.unwrap_err().kind, Kind::Refused);
+    assert_eq!(store.put("a/b", Bytes::new()).await.unwrap_err().kind, Kind::Refused);
+    assert_eq!(store.delete("a/b").await.unwrap_err().kind, Kind::Refused);
+    assert!(!root.exists());
+}
+
+#[tokio::test]
+#[ignore = "needs MinIO: run make test"]
+async fn s3_conforms() {
+    let url = format!("s3://{}/{}", from_env("COLDLOG_TEST_S3_BUCKET"), fresh_prefix());
+    let endpoint = Some(from_env("COLDLOG_TEST_S3_ENDPOINT"));
+    conforms(StoreSettings { endpoint, ..StoreSettings::at(Location::parse(&url).unwrap()) }).await;
+}
+
+fn from_env(name: &str) -> String {
+    std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set: run this under scripts/with-servers"))
+}
+
+fn fresh_prefix() -> String {
+    format!("conformance/{:x}", ambient::random())
+}
+
+async fn conforms(settings: StoreSettings) {
+    let store: Arc<dyn Store> = open(&settings).await.unwrap();
+    store.create_root().await.unwrap();
+    objects_round_trip(&*store).await;
+    ranges_are_cut_at_the_end(&*store).await;
+    parts_join_in_order(&*store).await;
+    a_failed_stream_leaves_no_object(&*store).await;
+    racing_writes_of_one_content_all_succeed(&*store).await;
+    listings_are_one_level_deep(&*store).await;
+    a_listing_spans_pages(&*store).await;
+}
+
+fn pattern(length: usize, seed: usize) -> Bytes {
+    let period: Vec<u8> = (0..251).map(|at| (at + seed) as u8).collect();
+    Bytes::from(period.repeat(length / period.len() + 1)).slice(..length)
+}
+
+async fn sorted(store: &dyn Store, folder: &str, filter: Filter<'_>) -> Vec<String> {
+    let mut names = store.list(folder, filter).await.unwrap();
+    names.sort();
+    names
+}
+
+async fn objects_round_trip(store: &dyn Store) {
+    let longest = format!("round/_{}_/{}", ".".repeat(249), "n".repeat(230));
+    for (key, body) in
+        [("round/empty", Bytes::new()), ("round/_.snapshot_/a", pattern(9, 0)), (&longest, pattern(5, 1))]
+    {
+        assert_eq!(store.read(key).await.unwrap_err().kind, Kind::NotFound);
+        store.put(key, body.clone()).await.unwrap();
+        assert_eq!(store.read(key).await.unwrap(), body);
+        store.delete(key).await.unwrap();
+        store.delete(key).await.unwrap();
+        assert_eq!(store.read(key).await.unwrap_err().kind, Kind::NotFound);
+    }
+    store.put_new("round/new", "first".into()).await.unwrap();
+    store.put_new("round/new", "second".into()).await.unwrap();
+    assert_eq!(store.read("round/new").await.unwrap(), "first");
+    store.put("round/new", "third".into()).await.unwrap();
+    assert_eq!(store.read("round/new").await.unwrap(), "third");
+}
+
+async fn ranges_are_cut_at_the_end(store: &dyn Store) {
+    let body = pattern(1000, 2);
+    store.put("range/a", body.clone()).await.unwrap();
+    for (asked, given) in
+        [(0..1, 0..1), (10..500, 10..500), (990..2000, 990..1000), (1000..1001, 0..0), (5000..6000, 0..0)]
+    {
+        let download = store.get("range/a", Some(asked)).await.unwrap();
+        assert_eq!(download.object_size, 1000);
+        assert_eq!(download.body.try_collect::<Vec<_>>().await.unwrap().concat(), body[given]);
+    }
+    assert_eq!(store.get("range/b", Some(0..1)).await.err().unwrap().kind, Kind::NotFound);
+}
+
+fn parts() -> Vec<Bytes> {
+    vec![pattern(PART_BYTES, 3), pattern(PART_BYTES, 4), pattern(7, 5)]
+}
+
+async fn parts_join_in_order(store: &dyn Store) {
+    for (key, parts) in [("parts/three", parts()), ("parts/one", vec![pattern(100, 6)])] {
+        store.put_parts(key, stream::iter(parts.clone()).map(Ok).boxed()).await.unwrap();
+        assert!(store.read(key).await.unwrap() == parts.concat());
+    }
+}
+
+async fn a_failed_stream_leaves_no_object(store: &dyn Store) {
+    let parts = stream::iter([Ok(pattern(PART_BYTES, 7)), Err(Kind::Invalid.because("torn"))]);
+    let error = store.put_parts("failed/a", parts.boxed()).await.unwrap_err();
+    assert_eq!((error.kind, error.to_string().as_str()), (Kind::Invalid, "torn"));
+    assert_eq!(store.read("failed/a").await.unwrap_err().kind, Kind::NotFound);
+    assert_eq!(sorted(store, "failed/", Filter::All).await, [""; 0]);
+}
+
+async fn racing_writes_of_one_content_all_succeed(store: &dyn Store) {
+    try_join_all((0..8).map(|_| store.put("race/small", pattern(100, 8)))).await.unwrap();
+    assert_eq!(store.read("race/small").await.unwrap(), pattern(100, 8));
+    try_join_all((0..2).map(|_| store.put_parts("race/large", stream::iter(parts()).map(Ok).boxed()))).await.unwrap();
+    assert!(store.read("race/large").await.unwrap() == parts().concat());
+}
+
+async fn listings_are_one_level_deep(store: &dyn Store) {
+    for key in ["list/a1", "list/a2", "list/b1", "list/c/d", "listless/e"] {
+        store.put(key, Bytes::new()).await.unwrap();
+    }
+    assert_eq!(sorted(store, "list/", Filter::All).await, ["a1", "a2", "b1", "c/"]);
+    assert_eq!(sorted(store, "list/", Filter::StartingWith("a")).await, ["a1", "a2"]);
+    assert_eq!(sorted(store, "list/", Filter::After("a2")).await, ["b1", "c/"]);
+    assert_eq!(sorted(store, "never/written/", Filter::All).await, [""; 0]);
+}
+
+async fn a_listing_spans_pages(store: &dyn Store) {
+    let names: Vec<String> = (0..1010).map(|at| format!("{at:04}")).collect();
+    let put = |name| async move { store.put(&format!("pages/{name}"), Bytes::new()).await };
+    stream::iter(&names).map(put).buffer_unordered(16).try_collect::<()>().await.unwrap();
+    assert_eq!(sorted(store, "pages/", Filter::All).await, names);
+    assert_eq!(sorted(store, "pages/", Filter::After("0004")).await, names[5..]);
+}

@@ -1,0 +1,106 @@
+//! One trait over the back ends. `conformance` holds each of them to it.
+//!
+//! Keys are `/`-separated ASCII. No key is written with two contents, so no back end needs conditional writes.
+//! Every request has a deadline and a bounded number of tries.
+
+#[cfg(test)]
+mod conformance;
+mod directory;
+mod location;
+mod patience;
+mod s3;
+
+use std::{fmt, ops::Range, sync::Arc};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::{TryStreamExt, stream::BoxStream};
+
+pub use location::{Location, StoreSettings};
+pub use patience::Patience;
+
+use crate::error::{Result, bail};
+
+/// Every part of an object but its last has this size.
+pub const PART_BYTES: usize = 8 << 20;
+
+pub type Chunks<'a> = BoxStream<'a, Result<Bytes>>;
+
+/// Displays as its URL.
+#[async_trait]
+pub trait Store: fmt::Display + Send + Sync {
+    /// Makes the root, where a back end has such a thing. Nothing else does, so a lost mount is an error.
+    async fn create_root(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// On success the object is durable. Others see all of it or none.
+    async fn put(&self, key: &str, body: Bytes) -> Result<()>;
+
+    /// Like `put`, but keeps an object that is already there, as far as the back end can tell.
+    async fn put_new(&self, key: &str, body: Bytes) -> Result<()>;
+
+    /// Like `put`, for at least one part. It takes parts as fast as it can send them, so the stream sets the memory
+    /// in use. An error from the stream leaves no object. `NotFound` means that the store lost the unfinished upload.
+    async fn put_parts(&self, key: &str, parts: Chunks<'_>) -> Result<()>;
+
+    /// One try, with no deadline: callers resume a broken download themselves, under `patience`.
+    /// A range is cut short at the object's end.
+    async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Download>;
+
+    /// The names directly inside a folder, in no order; a subfolder's name ends in `/`.
+    /// It is complete or an error. A folder that was never written to is empty.
+    async fn list(&self, folder: &str, filter: Filter<'_>) -> Result<Vec<String>>;
+
+    /// A missing object is success.
+    async fn delete(&self, key: &str) -> Result<()>;
+
+    fn patience(&self) -> Patience;
+
+    async fn read(&self, key: &str) -> Result<Bytes> {
+        self.patience().retry(|| async { self.get(key, None).await?.collect().await }).await
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Filter<'a> {
+    All,
+    StartingWith(&'a str),
+    After(&'a str),
+}
+
+impl Filter<'_> {
+    fn admits(self, name: &str) -> bool {
+        match self {
+            Self::All => true,
+            Self::StartingWith(prefix) => name.starts_with(prefix),
+            Self::After(last) => name > last,
+        }
+    }
+}
+
+pub struct Download {
+    /// Of the whole object.
+    pub object_size: u64,
+    pub body: Chunks<'static>,
+}
+
+impl Download {
+    async fn collect(self) -> Result<Bytes> {
+        let mut chunks: Vec<Bytes> = self.body.try_collect().await?;
+        let whole = if chunks.len() == 1 { chunks.remove(0) } else { chunks.concat().into() };
+        if whole.len() as u64 != self.object_size {
+            bail!(Unavailable, "the download ended after {} of {} bytes", whole.len(), self.object_size);
+        }
+        Ok(whole)
+    }
+}
+
+/// Sends no request, so it succeeds with the store down.
+pub async fn open(settings: &StoreSettings) -> Result<Arc<dyn Store>> {
+    let patience = Patience::new(settings.request_timeout);
+    Ok(match &settings.location {
+        Location::Directory(root) => Arc::new(directory::Directory::new(root, patience)),
+        Location::S3 { bucket, prefix } => Arc::new(s3::S3::new(bucket, prefix, settings, patience).await),
+    })
+}

@@ -1,0 +1,189 @@
+//! S3 and its clones. The store checks each body by CRC-32C, which costs far less than signing it with SHA-256.
+
+mod failure;
+mod multipart;
+
+use std::{fmt, ops::Range, sync::Arc};
+
+use async_trait::async_trait;
+use aws_config::{BehaviorVersion, Region, meta::region::ProvideRegion};
+use aws_sdk_s3::{
+    Client,
+    config::{
+        RequestChecksumCalculation, ResponseChecksumValidation, StalledStreamProtectionConfig, retry::RetryConfig,
+        timeout::TimeoutConfig,
+    },
+    error::ProvideErrorMetadata,
+};
+use base64::{Engine, engine::general_purpose::STANDARD};
+use bytes::Bytes;
+use futures::{StreamExt, stream};
+
+use self::failure::{failure, status_of};
+use super::{Chunks, Download, Filter, Patience, Store, StoreSettings};
+use crate::{
+    error::{About, Kind, Result, bail, with_causes},
+    kafka::batch::crc32c,
+};
+
+#[derive(Clone)]
+pub struct S3 {
+    client: Client,
+    bucket: Arc<str>,
+    prefix: Arc<str>,
+    patience: Patience,
+}
+
+impl S3 {
+    pub async fn new(bucket: &str, prefix: &str, settings: &StoreSettings, patience: Patience) -> Self {
+        let mut loader = aws_config::defaults(BehaviorVersion::latest());
+        let custom_endpoint = settings.endpoint.is_some()
+            || ["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"].iter().any(|name| std::env::var_os(name).is_some());
+        if let Some(region) = &settings.region {
+            loader = loader.region(Region::new(region.clone()));
+        } else if custom_endpoint {
+            // A clone has no use for the instance's region, and asking for it stalls start-up away from AWS.
+            let named = aws_config::environment::EnvironmentVariableRegionProvider::new().region().await;
+            let profile = aws_config::profile::ProfileFileRegionProvider::new();
+            loader = loader.region(named.or(profile.region().await).unwrap_or(DEFAULT_REGION));
+        }
+        let shared = loader.load().await;
+        let mut config = aws_sdk_s3::config::Builder::from(&shared)
+            .region(shared.region().cloned().unwrap_or(DEFAULT_REGION))
+            .force_path_style(custom_endpoint || shared.endpoint_url().is_some())
+            .retry_config(RetryConfig::disabled())
+            .timeout_config(TimeoutConfig::disabled())
+            .stalled_stream_protection(StalledStreamProtectionConfig::disabled())
+            .request_checksum_calculation(RequestChecksumCalculation::WhenRequired)
+            .response_checksum_validation(ResponseChecksumValidation::WhenRequired);
+        if let Some(endpoint) = &settings.endpoint {
+            config = config.endpoint_url(endpoint);
+        }
+        Self { client: Client::from_conf(config.build()), bucket: bucket.into(), prefix: prefix.into(), patience }
+    }
+
+    fn full(&self, key: &str) -> String {
+        format!("{}{key}", self.prefix)
+    }
+
+    fn url(&self, key: &str) -> String {
+        format!("s3://{}/{}{key}", self.bucket, self.prefix)
+    }
+
+    async fn put_object(&self, key: &str, body: &Bytes, only_if_new: bool) -> Result<()> {
+        let request = self.client.put_object().bucket(&*self.bucket).key(self.full(key));
+        let request = request.checksum_crc32_c(checksum(body)).set_if_none_match(only_if_new.then(|| "*".into()));
+        match request.body(body.clone().into()).customize().disable_payload_signing().send().await {
+            Ok(_) => Ok(()),
+            Err(error) if only_if_new && status_of(&error) == Some(412) => Ok(()),
+            Err(error) if only_if_new && status_of(&error) == Some(501) => {
+                Box::pin(self.put_object(key, body, false)).await
+            }
+            Err(error) => Err(failure(&error)),
+        }
+    }
+
+    async fn size_of(&self, key: &str) -> Result<u64> {
+        let head = self.client.head_object().bucket(&*self.bucket).key(self.full(key)).send().await;
+        match head {
+            Ok(head) => Ok(head.content_length.unwrap_or_default() as u64),
+            Err(error) if status_of(&error) == Some(404) => bail!(NotFound, "no such object"),
+            Err(error) => Err(failure(&error)),
+        }
+    }
+
+    async fn get_object(&self, key: &str, range: Option<Range<u64>>) -> Result<Download> {
+        let header = range.as_ref().map(|range| format!("bytes={}-{}", range.start, range.end.saturating_sub(1)));
+        let request = self.client.get_object().bucket(&*self.bucket).key(self.full(key)).set_range(header);
+        let object = match request.send().await {
+            Err(error) if error.code() == Some("InvalidRange") => {
+                return Ok(Download { object_size: self.size_of(key).await?, body: stream::empty().boxed() });
+            }
+            object => object.map_err(|error| failure(&error))?,
+        };
+        let object_size = match (&object.content_range, range) {
+            (Some(content_range), _) => content_range.rsplit('/').next().and_then(|size| size.parse().ok()),
+            (None, Some(range)) if range.start > 0 => None,
+            (None, _) => object.content_length.map(|length| length as u64),
+        };
+        let Some(object_size) = object_size else {
+            bail!(Unavailable, "the reply gives no size, or ignores the range")
+        };
+        let body = stream::try_unfold(object.body, |mut body| async move {
+            let chunk = body.try_next().await.map_err(|error| Kind::Unavailable.because(with_causes(&error)))?;
+            Ok(chunk.map(|chunk| (chunk, body)))
+        });
+        Ok(Download { object_size, body: body.boxed() })
+    }
+}
+
+const DEFAULT_REGION: Region = Region::from_static("us-east-1");
+
+fn checksum(body: &[u8]) -> String {
+    STANDARD.encode(crc32c(body).to_be_bytes())
+}
+
+#[async_trait]
+impl Store for S3 {
+    async fn put(&self, key: &str, body: Bytes) -> Result<()> {
+        self.patience.retry(|| self.put_object(key, &body, false)).await.about(self.url(key))
+    }
+
+    async fn put_new(&self, key: &str, body: Bytes) -> Result<()> {
+        self.patience.retry(|| self.put_object(key, &body, true)).await.about(self.url(key))
+    }
+
+    async fn put_parts(&self, key: &str, parts: Chunks<'_>) -> Result<()> {
+        multipart::put(self, key, parts).await
+    }
+
+    async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Download> {
+        self.get_object(key, range).await.about(self.url(key))
+    }
+
+    async fn list(&self, folder: &str, filter: Filter<'_>) -> Result<Vec<String>> {
+        let full = self.full(folder);
+        let request = self.client.list_objects_v2().bucket(&*self.bucket).delimiter("/");
+        let mut request = match filter {
+            Filter::All => request.prefix(&full),
+            Filter::StartingWith(prefix) => request.prefix(format!("{full}{prefix}")),
+            Filter::After(last) => request.prefix(&full).start_after(format!("{full}{last}")),
+        };
+        let mut names = Vec::new();
+        loop {
+            let send = || async { request.clone().send().await.map_err(|error| failure(&error)) };
+            let page = self.patience.retry(send).await.about(self.url(folder))?;
+            let keys = page.contents().iter().filter_map(|object| object.key());
+            let folders = page.common_prefixes().iter().filter_map(|folder| folder.prefix());
+            let inside = keys.chain(folders).filter_map(|key| key.strip_prefix(&full));
+            names.extend(inside.filter(|name| !name.is_empty() && filter.admits(name)).map(String::from));
+            match (page.is_truncated, page.next_continuation_token) {
+                (Some(false), _) => return Ok(names),
+                (_, Some(token)) if request.get_continuation_token().as_ref() != Some(&token) => {
+                    request = request.continuation_token(token);
+                }
+                _ => bail!(Unavailable, "{}: the listing does not say that it is complete", self.url(folder)),
+            }
+        }
+    }
+
+    async fn delete(&self, key: &str) -> Result<()> {
+        let send = || async {
+            match self.client.delete_object().bucket(&*self.bucket).key(self.full(key)).send().await {
+                Err(error) if error.code() != Some("NoSuchKey") => Err(failure(&error)),
+                _ => Ok(()),
+            }
+        };
+        self.patience.retry(send).await.about(self.url(key))
+    }
+
+    fn patience(&self) -> Patience {
+        self.patience
+    }
+}
+
+impl fmt::Display for S3 {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.url("").trim_end_matches('/'))
+    }
+}

@@ -1,0 +1,86 @@
+//! One try at writing a segment's `.log` and `.meta`, under names that no other try shares.
+
+use std::sync::Arc;
+
+use super::{Source, Upload, buffers::Share, parts::Parts};
+use crate::{
+    ambient,
+    error::Result,
+    segment::{Entry, Meta, StoreId, layout},
+    store::{PART_BYTES, Store},
+};
+
+/// Removes its objects when dropped, unless they are kept.
+pub struct Attempt<'a> {
+    store: Arc<dyn Store>,
+    upload: &'a Upload,
+    /// With the fields that come from the log still to fill.
+    entry: Entry,
+    kept: bool,
+}
+
+impl<'a> Attempt<'a> {
+    pub fn new(store: Arc<dyn Store>, upload: &'a Upload, generation: u32) -> Self {
+        let entry = Entry {
+            key: upload.key,
+            generation,
+            attempt: ambient::random(),
+            store: StoreId::DEFAULT,
+            first_epoch: upload.description.epochs.first().map_or(upload.key.last_epoch, |first| first.epoch),
+            size: 0,
+            crc32c: 0,
+            stored_size: 0,
+            max_timestamp: upload.max_timestamp,
+            stored_at_ms: ambient::now_ms(),
+            origin: upload.origin,
+            has_aborts: false,
+        };
+        Self { store, upload, entry, kept: false }
+    }
+
+    pub async fn write(&self, source: &mut Source, buffers: &Share) -> Result<Entry> {
+        let (log_key, meta_key) = self.keys();
+        let size = source.size();
+        let mut parts = Parts::new(source, &self.upload.key, buffers);
+        if size <= PART_BYTES as u64 {
+            self.store.put(&log_key, parts.next().await?.unwrap_or_default()).await?;
+        } else {
+            self.store.put_parts(&log_key, parts.stream()).await?;
+        }
+        let (scan, blocks) = parts.finish()?;
+        let entry = Entry {
+            size,
+            crc32c: scan.crc32c,
+            stored_size: blocks.iter().map(|(length, _)| u64::from(*length)).sum(),
+            max_timestamp: scan.max_timestamp.max(self.entry.max_timestamp),
+            has_aborts: scan.transactions.has_aborts(),
+            ..self.entry
+        };
+        let description = self.upload.description.clone();
+        let meta = ambient::blocking(move || Ok(Meta::new(entry, description, scan, &blocks).encode())).await?;
+        self.store.put(&meta_key, meta).await?;
+        Ok(entry)
+    }
+
+    pub fn keep(mut self) {
+        self.kept = true;
+    }
+
+    fn keys(&self) -> (String, String) {
+        let partition = &self.upload.partition.id;
+        (layout::log(partition, &self.entry.key, self.entry.attempt), layout::meta(partition, &self.entry))
+    }
+}
+
+impl Drop for Attempt<'_> {
+    fn drop(&mut self) {
+        if let (false, Ok(runtime)) = (self.kept, tokio::runtime::Handle::try_current()) {
+            let (store, (log_key, meta_key)) = (self.store.clone(), self.keys());
+            runtime.spawn(async move {
+                if let Err(error) = async { store.delete(&meta_key).await.and(store.delete(&log_key).await) }.await {
+                    tracing::debug!(%error, "cannot remove what a failed copy may have written");
+                }
+            });
+        }
+    }
+}

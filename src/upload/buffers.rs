@@ -1,0 +1,98 @@
+//! The memory that parts live in until the store has them.
+//!
+//! Each upload has one buffer of its own, so a stalled one cannot stop the others, and borrows more from a common
+//! pool. Buffers are reused while any upload runs, because faulting in fresh pages costs more than reading the file.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::{
+    error::{Kind, Result},
+    store::PART_BYTES,
+};
+
+const COMMON_BUFFERS: usize = 8;
+
+pub struct Buffers {
+    common: Arc<Semaphore>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    spare: Vec<Vec<u8>>,
+    shares: usize,
+}
+
+/// One upload's claim on the buffers.
+pub struct Share {
+    buffers: Arc<Buffers>,
+    own: Arc<Semaphore>,
+}
+
+pub struct Buffer {
+    bytes: Vec<u8>,
+    length: usize,
+    buffers: Arc<Buffers>,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl Default for Buffers {
+    fn default() -> Self {
+        Self { common: Arc::new(Semaphore::new(COMMON_BUFFERS)), state: Mutex::default() }
+    }
+}
+
+impl Buffers {
+    pub fn share(self: &Arc<Self>) -> Share {
+        self.state.lock().shares += 1;
+        Share { buffers: self.clone(), own: Arc::new(Semaphore::new(1)) }
+    }
+}
+
+impl Share {
+    /// `length` is at most a part's. The contents are arbitrary.
+    pub async fn take(&self, length: usize) -> Result<Buffer> {
+        let permit = tokio::select! {
+            biased;
+            permit = self.own.clone().acquire_owned() => permit,
+            permit = self.buffers.common.clone().acquire_owned() => permit,
+        };
+        let _permit = permit.map_err(|error| Kind::Unavailable.because(error))?;
+        let spare = self.buffers.state.lock().spare.pop();
+        Ok(Buffer { bytes: spare.unwrap_or_else(|| vec![0; length]), length, buffers: self.buffers.clone(), _permit })
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        let mut state = self.buffers.state.lock();
+        state.shares -= 1;
+        if state.shares == 0 {
+            state.spare.clear();
+        }
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes[..self.length]
+    }
+}
+
+impl AsMut<[u8]> for Buffer {
+    fn as_mut(&mut self) -> &mut [u8] {
+        &mut self.bytes[..self.length]
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        let mut state = self.buffers.state.lock();
+        if state.shares > 0 && self.bytes.len() == PART_BYTES {
+            state.spare.push(std::mem::take(&mut self.bytes));
+        }
+    }
+}
