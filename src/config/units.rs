@@ -8,9 +8,9 @@ use crate::error::{Kind, Result, bail};
 pub fn size(text: &str) -> Result<u64> {
     let wrong = || Kind::Config.because(format!("{text:?} is not a size; write one like \"512MiB\" or \"10 GB\""));
     let (number, unit) = split(text).ok_or_else(wrong)?;
-    let (letter, rest) = unit.split_at_checked(1).unwrap_or_default();
-    let power = "kmgtp".find(letter).map(|at| at as i32 + 1);
-    let scale = match (unit.as_str(), power, rest) {
+    let mut letters = unit.chars();
+    let power = letters.next().and_then(|letter| "kmgtp".find(letter)).map(|at| at as i32 + 1);
+    let scale = match (unit.as_str(), power, letters.as_str()) {
         ("" | "b" | "byte" | "bytes", ..) => 1.0,
         (_, Some(power), "b") => 1000f64.powi(power),
         (_, Some(power), "" | "i" | "ib") => 1024f64.powi(power),
