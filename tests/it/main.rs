@@ -1,0 +1,32 @@
+//! Tests of the real binary, through its command line and gRPC.
+//!
+//! Those that need MinIO are ignored by default. To run them all:
+//!
+//! ```sh
+//! scripts/with-servers cargo test --test it -- --include-ignored
+//! ```
+
+mod archive_marker;
+mod bad_input;
+mod cache;
+mod cli_cat;
+mod cli_ls;
+mod cli_tier;
+mod cold_reads;
+mod crashes;
+mod damaged_objects;
+mod example_broker;
+mod failover;
+mod fetch;
+mod limits;
+#[cfg(target_os = "linux")]
+mod open_files;
+mod real_segments;
+mod segments;
+mod serve;
+mod source_paths;
+mod support;
+mod transactions;
+mod trim;
+mod upload_faults;
+mod upload_stalls;

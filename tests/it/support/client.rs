@@ -1,0 +1,246 @@
+//! The gRPC calls, each as one bounded step.
+
+use std::{iter, ops::Range};
+
+use bytes::Bytes;
+use coldlog::v1::{
+    CopyHeader, CopyRequest, DeletePartitionRequest, DeleteRequest, FetchRequest, FetchResponse, GetProgressRequest,
+    GetProgressResponse, GetStatusRequest, GetStatusResponse, IndexKind, Isolation, LogSource, OffsetForTimeRequest,
+    ReadIndexRequest, ReadRequest, ReadResponse, RollHeader, RollRequest, TimedOffset, TrimRequest,
+    admin_client::AdminClient, copy_request, roll_request, segments_client::SegmentsClient,
+    tiering_client::TieringClient,
+};
+use futures::stream;
+use tonic::{
+    Response, Status, Streaming,
+    transport::{Channel, Endpoint},
+};
+use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
+
+use super::{
+    MIB,
+    expect::assert_same_bytes,
+    kafka::{log::Log, segment::Segment},
+    wait::bounded,
+};
+
+type Result<T> = std::result::Result<T, Status>;
+
+#[derive(Clone)]
+pub struct Client {
+    pub channel: Channel,
+}
+
+impl Client {
+    pub async fn connect(address: String) -> Self {
+        // The default frames of 16 KiB would make this client, not the sidecar, the slow side.
+        let endpoint = Endpoint::from_shared(address).unwrap().max_frame_size(MIB as u32);
+        Self { channel: bounded("a connection", endpoint.connect()).await.unwrap() }
+    }
+
+    pub async fn status(&self) -> GetStatusResponse {
+        reply(AdminClient::new(self.channel.clone()).get_status(GetStatusRequest {})).await.unwrap()
+    }
+
+    pub async fn assert_healthy(&self) {
+        let health = reply(HealthClient::new(self.channel.clone()).check(HealthCheckRequest::default())).await;
+        assert_eq!(health.unwrap().status(), ServingStatus::Serving);
+    }
+}
+
+/// The `Segments` service.
+impl Client {
+    pub fn segments(&self) -> SegmentsClient<Channel> {
+        SegmentsClient::new(self.channel.clone())
+    }
+
+    pub async fn copy(&self, segment: &Segment) -> Result<()> {
+        self.send_copy(segment.copy_header(segment.streamed()), segment.bytes.clone()).await
+    }
+
+    pub async fn copy_file(&self, segment: &Segment, file: LogSource) -> Result<()> {
+        self.send_copy(segment.copy_header(file), Bytes::new()).await
+    }
+
+    pub async fn send_copy(&self, header: CopyHeader, log: Bytes) -> Result<()> {
+        let parts = iter::once(copy_request::Part::Header(header)).chain(chunks(log).map(copy_request::Part::Chunk));
+        let requests: Vec<_> = parts.map(|part| CopyRequest { part: Some(part) }).collect();
+        reply(self.segments().copy(stream::iter(requests))).await.map(drop)
+    }
+
+    pub async fn open(&self, segment: &Segment, position: usize, length: Option<usize>) -> Result<Reader> {
+        let length = length.map(|length| length as u64);
+        let request = ReadRequest { segment: Some(segment.name()), position: position as u64, length };
+        reply(self.segments().read(request)).await.map(Reader)
+    }
+
+    pub async fn read(&self, segment: &Segment, position: usize, length: usize) -> Result<Vec<u8>> {
+        self.open(segment, position, Some(length)).await?.rest().await
+    }
+
+    pub async fn read_all(&self, segment: &Segment) -> Result<Vec<u8>> {
+        self.open(segment, 0, None).await?.rest().await
+    }
+
+    pub async fn assert_reads(&self, segment: &Segment) {
+        assert_same_bytes(&self.read_all(segment).await.unwrap(), &segment.bytes);
+    }
+
+    /// Reads a range, which may reach past the end, and checks it.
+    pub async fn assert_reads_range(&self, segment: &Segment, range: Range<usize>) {
+        let read = self.read(segment, range.start, range.len()).await.unwrap();
+        assert_same_bytes(&read, &segment.bytes[range.start..range.end.min(segment.bytes.len())]);
+    }
+
+    /// Reads a segment through as Kafka does, with a new call for each step.
+    pub async fn assert_reads_in_steps(&self, segment: &Segment, step: usize) {
+        for position in (0..segment.bytes.len()).step_by(step) {
+            self.assert_reads_range(segment, position..position + step).await;
+        }
+    }
+
+    /// `None` if the segment has no such file.
+    pub async fn read_index(&self, segment: &Segment, kind: IndexKind) -> Result<Option<Bytes>> {
+        let request = ReadIndexRequest { segment: Some(segment.name()), kind: kind.into() };
+        let mut stream = reply(self.segments().read_index(request)).await?;
+        let first = bounded("an index", stream.message()).await?.expect("at least one message");
+        let mut file = first.data.to_vec();
+        while let Some(message) = bounded("an index", stream.message()).await? {
+            assert_eq!(message.size, first.size);
+            file.extend_from_slice(&message.data);
+        }
+        assert_eq!(file.len() as u64, first.size.unwrap_or(0), "the index ended early without an error");
+        Ok(first.size.map(|_| file.into()))
+    }
+
+    pub async fn delete(&self, segment: &Segment) -> Result<()> {
+        reply(self.segments().delete(DeleteRequest { segment: Some(segment.name()) })).await.map(drop)
+    }
+}
+
+pub struct Reader(Streaming<ReadResponse>);
+
+impl Reader {
+    pub async fn next(&mut self) -> Result<Option<Bytes>> {
+        let data = bounded("a read", self.0.message()).await?.map(|message| message.data);
+        Ok(data.inspect(|data| assert!((1..=MIB).contains(&data.len()), "a message of {} bytes", data.len())))
+    }
+
+    pub async fn rest(mut self) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        while let Some(data) = self.next().await? {
+            bytes.extend_from_slice(&data);
+        }
+        Ok(bytes)
+    }
+}
+
+/// The `Tiering` service, as called by the replica that holds `log`: with its epoch and its history.
+impl Client {
+    pub fn tiering(&self) -> TieringClient<Channel> {
+        TieringClient::new(self.channel.clone()).max_decoding_message_size(128 * MIB)
+    }
+
+    /// Returns whether anything was stored.
+    pub async fn roll(&self, log: &Log, offsets: Range<i64>) -> Result<bool> {
+        let segment = log.segment(offsets);
+        let header = RollHeader { epochs: log.epochs.clone(), ..segment.roll_header(log.epoch(), segment.streamed()) };
+        self.send_roll(header, segment.bytes).await
+    }
+
+    /// Rolls a new segment between each two neighbouring offsets.
+    pub async fn roll_at(&self, log: &Log, boundaries: &[i64]) {
+        for pair in boundaries.windows(2) {
+            assert!(self.roll(log, pair[0]..pair[1]).await.unwrap(), "{pair:?} was not stored");
+        }
+    }
+
+    pub async fn send_roll(&self, header: RollHeader, log: Bytes) -> Result<bool> {
+        let parts = iter::once(roll_request::Part::Header(header)).chain(chunks(log).map(roll_request::Part::Chunk));
+        let requests: Vec<_> = parts.map(|part| RollRequest { part: Some(part) }).collect();
+        Ok(reply(self.tiering().roll(stream::iter(requests))).await?.stored)
+    }
+
+    /// Asks as a follower does.
+    pub async fn progress(&self, log: &Log, local_start_offset: i64) -> Result<GetProgressResponse> {
+        self.send_progress(progress_request(log, local_start_offset)).await
+    }
+
+    /// Asks as the leader does, which fences older ones.
+    pub async fn lead(&self, log: &Log, local_start_offset: i64) -> Result<GetProgressResponse> {
+        let leader_epoch = Some(log.epoch());
+        self.send_progress(GetProgressRequest { leader_epoch, ..progress_request(log, local_start_offset) }).await
+    }
+
+    pub async fn send_progress(&self, request: GetProgressRequest) -> Result<GetProgressResponse> {
+        reply(self.tiering().get_progress(request)).await
+    }
+
+    pub async fn fetch(&self, request: FetchRequest) -> Result<FetchResponse> {
+        reply(self.tiering().fetch(request)).await
+    }
+
+    /// Fetches until no more comes, and returns the answers joined into one.
+    pub async fn fetch_all(&self, mut request: FetchRequest) -> Result<FetchResponse> {
+        let (mut batches, mut aborted) = (Vec::new(), Vec::new());
+        bounded("the last fetch", async {
+            loop {
+                let response = self.fetch(request.clone()).await?;
+                if response.next_offset == request.offset {
+                    assert!(response.batches.is_empty());
+                    return Ok(FetchResponse { batches: batches.into(), aborted, ..response });
+                }
+                assert!(response.next_offset > request.offset, "the fetch went backwards");
+                batches.extend_from_slice(&response.batches);
+                aborted.extend(response.aborted);
+                request.offset = response.next_offset;
+            }
+        })
+        .await
+    }
+
+    /// Asserts that a consumer starting at `offsets` gets those batches of `log`, each once, and no more.
+    pub async fn assert_fetches(&self, log: &Log, offsets: Range<i64>) {
+        let fetched = self.fetch_all(committed(log, offsets.start)).await.unwrap();
+        assert_eq!(fetched.next_offset, offsets.end);
+        assert_same_bytes(&fetched.batches, &log.bytes(offsets));
+    }
+
+    pub async fn offset_for_time(&self, log: &Log, timestamp_ms: i64) -> Result<Option<TimedOffset>> {
+        let partition = Some(log.partition.clone());
+        let request = OffsetForTimeRequest { partition, timestamp_ms, epochs: log.epochs.clone() };
+        Ok(reply(self.tiering().offset_for_time(request)).await?.found)
+    }
+
+    pub async fn trim(&self, log: &Log, log_start_offset: i64) -> Result<()> {
+        let request =
+            TrimRequest { partition: Some(log.partition.clone()), leader_epoch: log.epoch(), log_start_offset };
+        reply(self.tiering().trim(request)).await.map(drop)
+    }
+
+    pub async fn delete_partition(&self, log: &Log) -> Result<()> {
+        let request = DeletePartitionRequest { partition: Some(log.partition.clone()), leader_epoch: log.epoch() };
+        reply(self.tiering().delete_partition(request)).await.map(drop)
+    }
+}
+
+pub fn progress_request(log: &Log, local_start_offset: i64) -> GetProgressRequest {
+    let partition = Some(log.partition.clone());
+    GetProgressRequest { partition, leader_epoch: None, local_start_offset, epochs: log.epochs.clone() }
+}
+
+pub fn committed(log: &Log, offset: i64) -> FetchRequest {
+    FetchRequest { partition: Some(log.partition.clone()), offset, epochs: log.epochs.clone(), ..Default::default() }
+}
+
+pub fn uncommitted(log: &Log, offset: i64) -> FetchRequest {
+    FetchRequest { isolation: Isolation::ReadUncommitted.into(), ..committed(log, offset) }
+}
+
+pub async fn reply<T>(call: impl Future<Output = Result<Response<T>>>) -> Result<T> {
+    bounded("the sidecar's reply", call).await.map(Response::into_inner)
+}
+
+fn chunks(bytes: Bytes) -> impl Iterator<Item = Bytes> {
+    (0..bytes.len()).step_by(MIB).map(move |start| bytes.slice(start..bytes.len().min(start + MIB)))
+}

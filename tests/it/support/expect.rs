@@ -1,0 +1,32 @@
+//! Assertions whose failures stay readable when megabytes are involved.
+
+use tonic::{Code, Status};
+
+/// Asserts that a call failed with `code`, and that its message has each of `words`, in any case.
+#[track_caller]
+pub fn assert_fails<T>(result: Result<T, Status>, code: Code, words: &[&str]) -> Status {
+    let Err(status) = result else { panic!("expected {code:?} naming {words:?}, but the call succeeded") };
+    assert_eq!(status.code(), code, "{}", status.message());
+    assert_mentions(status.message(), words);
+    status
+}
+
+#[track_caller]
+pub fn assert_mentions(text: &str, words: &[&str]) {
+    for word in words {
+        assert!(text.to_lowercase().contains(&word.to_lowercase()), "{word:?} is not in: {text}");
+    }
+}
+
+#[track_caller]
+pub fn assert_same_bytes(actual: &[u8], expected: &[u8]) {
+    if actual != expected {
+        let agreed = actual.iter().zip(expected).take_while(|(a, b)| a == b).count();
+        panic!("got {} bytes and expected {}; they differ from byte {agreed}", actual.len(), expected.len());
+    }
+}
+
+/// Whether a failed copy promised that the segment is not in the index, which lets the broker delete the attempt.
+pub fn says_not_indexed(status: &Status) -> bool {
+    status.metadata().get("coldlog-indexed").is_some_and(|value| value == "no")
+}

@@ -1,0 +1,170 @@
+//! One replica's log of a partition. Segments are cut from it afterwards, so replicas can roll at different offsets.
+
+use std::{ops::Range, sync::LazyLock};
+
+use bytes::Bytes;
+use coldlog::v1::{EpochStart, Partition};
+use rand::{Rng, SeedableRng, rngs::StdRng};
+
+use super::{
+    batch::{CONTROL, Format, Record, TRANSACTIONAL, max_timestamp},
+    segment::Segment,
+};
+use crate::support::KIB;
+
+/// Records are a second apart, from 2023-11-14T22:13:20Z.
+pub fn time_of(offset: i64) -> i64 {
+    1_700_000_000_000 + offset * 1000
+}
+
+#[derive(Clone)]
+pub struct Batch {
+    pub offsets: Range<i64>,
+    pub max_timestamp: i64,
+    pub bytes: Bytes,
+    /// Set on an abort marker: its entry in the `.txnindex`.
+    pub abort: Option<[i64; 4]>,
+}
+
+#[derive(Clone)]
+pub struct Log {
+    pub partition: Partition,
+    pub epochs: Vec<EpochStart>,
+    pub end: i64,
+    batches: Vec<Batch>,
+    /// The producer id and first offset of each open transaction, oldest first.
+    open: Vec<(i64, i64)>,
+}
+
+impl Log {
+    /// Partition 0 of a topic with a new id, under leader epoch 0.
+    pub fn new(topic: &str) -> Self {
+        let partition = Partition { topic: topic.into(), topic_id: random_id(), partition: 0 };
+        Self::of(partition)
+    }
+
+    pub fn of(partition: Partition) -> Self {
+        Self { partition, epochs: vec![EpochStart::default()], end: 0, batches: Vec::new(), open: Vec::new() }
+    }
+
+    /// A log of `count` records in batches of ten.
+    pub fn with_records(topic: &str, count: i64) -> Self {
+        let mut log = Self::new(topic);
+        log.append(count);
+        log
+    }
+
+    pub fn epoch(&self) -> i32 {
+        self.epochs[self.epochs.len() - 1].epoch
+    }
+
+    /// Starts the next leader epoch.
+    pub fn elect(&mut self) -> &mut Self {
+        self.epochs.push(EpochStart { epoch: self.epoch() + 1, start_offset: self.end });
+        self
+    }
+
+    /// The next `count` records. A value names its epoch and offset, so diverged replicas differ.
+    pub fn next_records(&self, count: i64) -> Vec<Record> {
+        let record = |offset| Record {
+            offset,
+            timestamp: time_of(offset),
+            key: Some(format!("key {offset}").into()),
+            value: Some(format!("record {offset} of epoch {}", self.epoch()).into()),
+            headers: Vec::new(),
+        };
+        (self.end..self.end + count).map(record).collect()
+    }
+
+    /// Appends plain records in batches of ten.
+    pub fn append(&mut self, count: i64) -> &mut Self {
+        let end = self.end + count;
+        while self.end < end {
+            self.push(Format::PLAIN, &self.next_records((end - self.end).min(10)));
+        }
+        self
+    }
+
+    /// Appends `size` bytes or a little less, which do not compress, in one-record batches that straddle blocks.
+    pub fn fill(&mut self, size: usize) -> &mut Self {
+        const VALUE: usize = 50 * KIB;
+        const OVERHEAD: usize = 100;
+        static NOISE: LazyLock<Bytes> = LazyLock::new(|| {
+            let mut noise = vec![0; 2 * VALUE];
+            StdRng::seed_from_u64(1).fill_bytes(&mut noise);
+            noise.into()
+        });
+        let mut left = size;
+        while left > OVERHEAD {
+            let from = self.end as usize * 7919 % VALUE;
+            let mut records = self.next_records(1);
+            records[0].value = Some(NOISE.slice(from..from + VALUE.min(left - OVERHEAD)));
+            self.push(Format::PLAIN, &records);
+            left -= self.batches[self.batches.len() - 1].bytes.len();
+        }
+        self
+    }
+
+    pub fn push(&mut self, format: Format, records: &[Record]) -> &mut Self {
+        let end = records[records.len() - 1].offset + 1;
+        self.batches.push(Batch {
+            offsets: records[0].offset..end,
+            max_timestamp: if format.magic == 0 { -1 } else { max_timestamp(records) },
+            bytes: format.encode(self.epoch(), records).into(),
+            abort: None,
+        });
+        self.end = end;
+        self
+    }
+
+    /// Appends one batch to the producer's transaction, which it opens if need be.
+    pub fn transact(&mut self, producer_id: i64, count: i64) -> &mut Self {
+        if !self.open.iter().any(|&(open, _)| open == producer_id) {
+            self.open.push((producer_id, self.end));
+        }
+        self.push(Format { flags: TRANSACTIONAL, producer_id, ..Format::PLAIN }, &self.next_records(count))
+    }
+
+    pub fn commit(&mut self, producer_id: i64) -> &mut Self {
+        self.end_transaction(producer_id, 1);
+        self
+    }
+
+    pub fn abort(&mut self, producer_id: i64) -> &mut Self {
+        let first_offset = self.end_transaction(producer_id, 0);
+        let last_stable_offset = self.open.first().map_or(self.end, |&(_, offset)| offset);
+        self.batches.last_mut().unwrap().abort = Some([producer_id, first_offset, self.end - 1, last_stable_offset]);
+        self
+    }
+
+    /// Writes the marker and returns the transaction's first offset.
+    fn end_transaction(&mut self, producer_id: i64, marker_type: u8) -> i64 {
+        let mut marker = self.next_records(1);
+        marker[0].key = Some(vec![0, 0, 0, marker_type].into());
+        marker[0].value = Some(vec![0; 6].into());
+        self.push(Format { flags: TRANSACTIONAL | CONTROL, producer_id, ..Format::PLAIN }, &marker);
+        let position = self.open.iter().position(|&(open, _)| open == producer_id).expect("an open transaction");
+        self.open.remove(position).1
+    }
+
+    /// The batches that begin within `offsets`, as a segment with a new id.
+    pub fn segment(&self, offsets: Range<i64>) -> Segment {
+        let batches: Vec<_> = self.batches.iter().filter(|batch| offsets.contains(&batch.offsets.start)).collect();
+        Segment::of_batches(self.partition.clone(), offsets, &self.epochs, &batches)
+    }
+
+    pub fn bytes(&self, offsets: Range<i64>) -> Bytes {
+        self.segment(offsets).bytes
+    }
+
+    /// Takes everything since the last roll out of the log.
+    pub fn roll(&mut self) -> Segment {
+        let segment = self.segment(self.batches[0].offsets.start..self.end);
+        self.batches.clear();
+        segment
+    }
+}
+
+pub fn random_id() -> Bytes {
+    rand::random::<[u8; 16]>().to_vec().into()
+}

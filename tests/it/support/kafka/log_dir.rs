@@ -1,0 +1,64 @@
+//! Writes segments into a broker's log dir.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+use coldlog::v1::Partition;
+
+use super::{
+    log::Log,
+    segment::{Segment, epoch_checkpoint},
+};
+
+pub fn topic_id_text(partition: &Partition) -> String {
+    BASE64_URL_SAFE_NO_PAD.encode(&partition.topic_id)
+}
+
+fn partition_dir(log_dir: &Path, partition: &Partition) -> PathBuf {
+    let dir = log_dir.join(format!("{}-{}", partition.topic, partition.partition));
+    fs::create_dir_all(&dir).unwrap();
+    dir
+}
+
+pub fn segment_file(dir: &Path, base_offset: i64, extension: &str) -> PathBuf {
+    dir.join(format!("{base_offset:020}.{extension}"))
+}
+
+/// Writes a segment's files and returns the path of its `.log`.
+pub fn write_segment(log_dir: &Path, segment: &Segment) -> PathBuf {
+    let dir = partition_dir(log_dir, &segment.partition);
+    let (start, end, indexes) = (segment.offsets.start, segment.offsets.end, &segment.indexes);
+    for (offset, extension, bytes) in [
+        (start, "log", Some(&segment.bytes)),
+        (start, "index", indexes.offset.as_ref()),
+        (start, "timeindex", indexes.time.as_ref()),
+        (start, "txnindex", indexes.transaction.as_ref()),
+        (end, "snapshot", indexes.producer_snapshot.as_ref()),
+    ] {
+        if let Some(bytes) = bytes {
+            fs::write(segment_file(&dir, offset, extension), bytes).unwrap();
+        }
+    }
+    segment_file(&dir, start, "log")
+}
+
+/// Writes a whole partition directory with a segment at each base offset. The last is the active one.
+pub fn write_partition(log_dir: &Path, log: &Log, base_offsets: &[i64]) -> PathBuf {
+    let ends = base_offsets[1..].iter().chain([&log.end]);
+    for (&start, &end) in base_offsets.iter().zip(ends) {
+        write_segment(log_dir, &log.segment(start..end));
+    }
+    let dir = partition_dir(log_dir, &log.partition);
+    let metadata = format!("version: 0\ntopic_id: {}", topic_id_text(&log.partition));
+    fs::write(dir.join("partition.metadata"), metadata).unwrap();
+    fs::write(dir.join("leader-epoch-checkpoint"), epoch_checkpoint(&log.epochs)).unwrap();
+    dir
+}
+
+pub fn write_high_watermark(log_dir: &Path, partition: &Partition, offset: i64) {
+    let checkpoint = format!("0\n1\n{} {} {offset}\n", partition.topic, partition.partition);
+    fs::write(log_dir.join("replication-offset-checkpoint"), checkpoint).unwrap();
+}

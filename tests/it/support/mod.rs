@@ -1,0 +1,13 @@
+//! What the tests and the benchmark share. None of it uses the sidecar's code, so a mistake there cannot hide here.
+
+pub mod archive;
+pub mod client;
+pub mod expect;
+pub mod kafka;
+pub mod node;
+pub mod proxy;
+pub mod sidecar;
+pub mod wait;
+
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;

@@ -1,0 +1,136 @@
+//! One machine's configuration, data dir and log dir, and the `coldlog` commands run on it.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Stdio,
+};
+
+use serde_json::Value;
+use tempfile::TempDir;
+use tokio::process::Command;
+
+use super::{expect::assert_mentions, sidecar::Sidecar, wait::bounded};
+
+pub struct Node {
+    root: TempDir,
+    config: toml::Table,
+}
+
+impl Node {
+    pub fn new() -> Self {
+        let node = Self { root: TempDir::new().unwrap(), config: toml::Table::new() };
+        fs::create_dir(node.log_dir()).unwrap();
+        node
+    }
+
+    /// Sets a key of the configuration file. `table` may be dotted.
+    pub fn set(mut self, table: &str, key: &str, value: impl Into<toml::Value>) -> Self {
+        let table = table.split('.').fold(&mut self.config, |parent, name| {
+            parent.entry(name).or_insert(toml::Table::new().into()).as_table_mut().unwrap()
+        });
+        table.insert(key.into(), value.into());
+        self
+    }
+
+    pub fn request_timeout(self, timeout: &str) -> Self {
+        self.set("stores.default", "request_timeout", timeout)
+    }
+
+    pub fn cache(self, memory: &str, disk: &str) -> Self {
+        self.set("cache", "memory", memory).set("cache", "disk", disk)
+    }
+
+    pub fn root(&self) -> &Path {
+        self.root.path()
+    }
+
+    pub fn log_dir(&self) -> PathBuf {
+        self.root().join("logs")
+    }
+
+    pub fn data_dir(&self) -> PathBuf {
+        self.root().join("state")
+    }
+
+    /// `coldlog` in this node's directory. A node with no settings passes neither `--config` nor `--data-dir`.
+    pub fn command(&self, args: &[&str]) -> Command {
+        const INHERITED: [&str; 5] =
+            ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "RUST_LOG", "RUST_BACKTRACE", "LLVM_PROFILE_FILE"];
+        let mut command = Command::new(env!("CARGO_BIN_EXE_coldlog"));
+        command.args(args).current_dir(self.root()).stdin(Stdio::null()).kill_on_drop(true);
+        // The developer's own settings must not lead a test to a real store.
+        command.env_clear().env("HOME", self.root()).env("AWS_EC2_METADATA_DISABLED", "true");
+        command.envs(env::vars_os().filter(|(name, _)| INHERITED.iter().any(|inherited| name == inherited)));
+        if !self.config.is_empty() {
+            let config = self.root().join("coldlog.toml");
+            fs::write(&config, self.config.to_string()).unwrap();
+            command.arg("--config").arg(config).arg("--data-dir").arg(self.data_dir());
+        }
+        command
+    }
+
+    pub async fn run(&self, args: &[&str]) -> Outcome {
+        Outcome::of(self.command(args)).await
+    }
+
+    /// Runs `tier` on the log dir.
+    pub async fn tier(&self, flags: &[&str]) -> Outcome {
+        self.run(&[&["tier", self.log_dir().to_str().unwrap(), "--json"], flags].concat()).await
+    }
+
+    /// What `ls` says of a topic's first partition.
+    pub async fn ls(&self, topic: &str) -> Value {
+        self.run(&["ls", topic, "--json"]).await.succeeded().json()["partitions"][0].take()
+    }
+
+    /// Serves on loopback TCP, with access to the log dir.
+    pub async fn serve(self) -> Sidecar {
+        let log_dir = self.log_dir();
+        let flags = ["--listen", "127.0.0.1:0", "--http", "127.0.0.1:0", "--log-dir", log_dir.to_str().unwrap()];
+        Sidecar::start(self, &flags).await
+    }
+}
+
+pub struct Outcome {
+    pub code: Option<i32>,
+    pub stdout: Vec<u8>,
+    pub stderr: String,
+}
+
+impl Outcome {
+    pub async fn of(mut command: Command) -> Self {
+        let output = bounded("coldlog to exit", command.output()).await.unwrap();
+        Self { code: output.status.code(), stdout: output.stdout, stderr: String::from_utf8(output.stderr).unwrap() }
+    }
+
+    #[track_caller]
+    pub fn succeeded(self) -> Self {
+        self.exited(0, &[])
+    }
+
+    /// Asserts the exit code, and that standard error has each of `words`.
+    #[track_caller]
+    pub fn exited(self, code: i32, words: &[&str]) -> Self {
+        assert_eq!(self.code, Some(code), "{}", self.stderr);
+        assert_mentions(&self.stderr, words);
+        self
+    }
+
+    pub fn text(&self) -> &str {
+        str::from_utf8(&self.stdout).unwrap()
+    }
+
+    pub fn json(&self) -> Value {
+        serde_json::from_str(self.text()).unwrap()
+    }
+
+    pub fn json_lines(&self) -> Vec<Value> {
+        self.text().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    /// The offsets of the records that `cat` printed.
+    pub fn offsets(&self) -> Vec<i64> {
+        self.json_lines().iter().map(|record| record["offset"].as_i64().unwrap()).collect()
+    }
+}

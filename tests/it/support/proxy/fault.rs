@@ -1,0 +1,102 @@
+//! What can go wrong with a request, and the rules that say when it does.
+
+use std::{
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::request::{Matcher, Request};
+use crate::support::wait::{abandon, until};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Fault {
+    Delay(Duration),
+    /// The request waits until the rule is lifted. It then reaches the store even if its sender has gone.
+    Hold,
+    /// The request is taken whole and never answered. The store does not see it.
+    Hang,
+    /// The proxy stops reading the request in mid-body.
+    HangInRequest,
+    /// The proxy answers with this status and body. The store does not see the request.
+    Reply(u16, &'static str),
+    /// The store acts, and the connection closes with no reply.
+    DropReply,
+    /// Half of the reply's body comes, then nothing.
+    HangInReply,
+    /// Half of the reply's body comes, then the connection closes.
+    CutReply,
+}
+
+pub const ERROR_DOCUMENT: &str = "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n\
+    <Error><Code>InternalError</Code><Message>the proxy made this fail</Message></Error>";
+
+impl Fault {
+    pub const ERROR: Self = Self::Reply(500, ERROR_DOCUMENT);
+}
+
+pub(super) struct Rule {
+    matcher: Box<dyn Matcher>,
+    fault: Fault,
+    most_hits: usize,
+    hits: Arc<AtomicUsize>,
+    lifted: CancellationToken,
+}
+
+impl Rule {
+    pub fn new(matcher: impl Matcher, fault: Fault, most_hits: usize) -> (Self, Injection) {
+        let (hits, lifted) = (Arc::<AtomicUsize>::default(), CancellationToken::new());
+        let injection = Injection { fault, hits: hits.clone(), _lift: lifted.clone().drop_guard() };
+        (Self { matcher: Box::new(matcher), fault, most_hits, hits, lifted }, injection)
+    }
+
+    /// The fault to apply to this request, if any, with the signal that the rule is lifted.
+    pub fn hit(&mut self, request: &Request) -> Option<(Fault, CancellationToken)> {
+        let applies = !self.lifted.is_cancelled() && self.hits.load(SeqCst) < self.most_hits && (self.matcher)(request);
+        applies.then(|| {
+            self.hits.fetch_add(1, SeqCst);
+            (self.fault, self.lifted.clone())
+        })
+    }
+}
+
+/// A rule in force. Dropping it lifts the rule.
+#[must_use]
+pub struct Injection {
+    fault: Fault,
+    hits: Arc<AtomicUsize>,
+    _lift: DropGuard,
+}
+
+impl Injection {
+    pub fn hits(&self) -> usize {
+        self.hits.load(SeqCst)
+    }
+
+    pub async fn await_hits(&self, count: usize) {
+        until(&format!("{count} requests to meet {:?}", self.fault), async || self.hits() >= count).await
+    }
+
+    /// Runs `call` into the fault, does `meanwhile`, lifts the fault and lets the call finish.
+    pub async fn interpose<T>(self, call: impl Future<Output = T>, meanwhile: impl Future<Output = ()>) -> T {
+        let mut call = pin!(call);
+        abandon(&mut call, async {
+            self.await_hits(1).await;
+            meanwhile.await
+        })
+        .await;
+        self.lift();
+        call.await
+    }
+
+    /// Ends the fault and releases what it holds. A fault that nothing met has tested nothing, so that fails.
+    #[track_caller]
+    pub fn lift(self) {
+        assert!(self.hits() > 0, "no request met {:?}", self.fault);
+    }
+}

@@ -1,0 +1,64 @@
+//! Tells S3 requests apart.
+
+use std::collections::HashMap;
+
+use hyper::{Method, Uri};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Op {
+    Get,
+    Head,
+    List,
+    Put,
+    Delete,
+    CreateUpload,
+    UploadPart,
+    CompleteUpload,
+    AbortUpload,
+}
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub op: Op,
+    /// The object's key with the archive's prefix, or the prefix that is listed.
+    pub key: String,
+    pub query: HashMap<String, String>,
+}
+
+impl Request {
+    pub fn parse(method: &Method, uri: &Uri) -> Self {
+        let query = uri.query().unwrap_or_default().as_bytes();
+        let query: HashMap<_, _> = url::form_urlencoded::parse(query).into_owned().collect();
+        let op = match (method.as_str(), query.contains_key("uploadId")) {
+            ("GET", _) if query.contains_key("list-type") => Op::List,
+            ("GET", _) => Op::Get,
+            ("HEAD", _) => Op::Head,
+            ("PUT", false) => Op::Put,
+            ("PUT", true) => Op::UploadPart,
+            ("POST", false) if query.contains_key("uploads") => Op::CreateUpload,
+            ("POST", true) => Op::CompleteUpload,
+            ("DELETE", true) => Op::AbortUpload,
+            // DELETE, or the POST that deletes many.
+            _ => Op::Delete,
+        };
+        let after_bucket = uri.path().splitn(3, '/').nth(2).unwrap_or_default();
+        let key = query.get("prefix").map_or(after_bucket, String::as_str).into();
+        Self { op, key, query }
+    }
+}
+
+pub trait Matcher: Fn(&Request) -> bool + Send + 'static {}
+
+impl<F: Fn(&Request) -> bool + Send + 'static> Matcher for F {}
+
+/// Matches one kind of request for keys that contain `part`.
+pub fn on(op: Op, part: &str) -> impl Matcher + use<> {
+    let part = part.to_owned();
+    move |request: &Request| request.op == op && request.key.contains(&part)
+}
+
+/// Matches every kind of request for keys that contain `part`.
+pub fn any(part: &str) -> impl Matcher + use<> {
+    let part = part.to_owned();
+    move |request: &Request| request.key.contains(&part)
+}

@@ -1,0 +1,180 @@
+//! A copy is acknowledged only when it is whole and indexed, whatever the store answers.
+
+use tonic::Code;
+
+use crate::support::{
+    KIB, MIB,
+    archive::Archive,
+    expect::{assert_fails, says_not_indexed},
+    kafka::{log::Log, segment::Segment},
+    proxy::{ERROR_DOCUMENT, Fault, Op, Proxy, Request, any, on},
+};
+
+#[tokio::test]
+#[ignore = "needs MinIO: run make test"]
+async fn a_completion_answered_with_200_but_not_done_is_no_success() {
+    let (archive, proxy) = Archive::behind_proxy().await;
+    let sidecar = archive.sidecar().await;
+    let success = "<CompleteMultipartUploadResult><ETag>\"0-2\"</ETag></CompleteMultipartUploadResult>";
+    let cases = [("error-document", ERROR_DOCUMENT), ("empty-body", ""), ("false-success", success)];
+    futures::future::join_all(cases.map(async |(topic, body)| {
+        let segment = Segment::of_size(topic, 9 * MIB);
+        let lie = proxy.always(on(Op::CompleteUpload, topic), Fault::Reply(200, body));
+        assert_fails(sidecar.copy(&segment).await, Code::Unavailable, &[]);
+        lie.lift();
+        assert_fails(sidecar.read_all(&segment).await, Code::NotFound, &[]);
+
+        let lie = proxy.once(on(Op::CompleteUpload, topic), Fault::Reply(200, body));
+        sidecar.copy(&segment).await.unwrap();
+        lie.lift();
+        archive.sidecar().await.assert_reads(&segment).await;
+    }))
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "needs MinIO: run make test"]
+async fn a_completion_whose_reply_is_lost_still_succeeds() {
+    let (archive, proxy) = Archive::behind_proxy().await;
+    let segment = Segment::of_size("orders", 9 * MIB);
+    let loss = proxy.once(on(Op::CompleteUpload, ""), Fault::DropReply);
+    archive.seed([&segment]).await;
+    loss.lift();
+    archive.sidecar().await.assert_reads(&segment).await;
+}
+
+/// Aborts the multipart upload in the store while the call's second part is on its way.
+async fn lose_upload<T>(archive: &Archive, proxy: &Proxy, call: impl Future<Output = T>) -> T {
+    let is_second_part = |request: &Request| request.query.get("partNumber").is_some_and(|number| number == "2");
+    let abort = async {
+        let (traffic, bucket) = (proxy.traffic(), archive.bucket());
+        let part = &traffic.matching(is_second_part).last().unwrap().request;
+        let abort = bucket.client.abort_multipart_upload().bucket(&bucket.name).key(&part.key);
+        abort.upload_id(&part.query["uploadId"]).send().await.unwrap();
+    };
+    proxy.once(is_second_part, Fault::Hold).interpose(call, abort).await
+}
+
+#[tokio::test]
+#[ignore = "needs MinIO: run make test"]
+async fn an_upload_that_the_store_drops_starts_again_from_its_file() {
+    let (archive, proxy) = Archive::behind_proxy().await;
+    let (sidecar, segment) = (archive.sidecar().await, Segment::of_size("orders", 9 * MIB));
+
+    lose_upload(&archive, &proxy, sidecar.copy_file(&segment, sidecar.on_disk(&segment))).await.unwrap();
+    assert_eq!(proxy.traffic().count(on(Op::CreateUpload, "")), 2);
+    archive.sidecar().await.assert_reads(&segment).await;
+}
+
+#[tokio::test]
+#[ignore = "needs MinIO: run make test"]
+async fn a_streamed_upload_that_the_store_drops_can_be_repeated() {
+    let (archive, proxy) = Archive::behind_proxy().await;
+    let (sidecar, segment) = (archive.sidecar().await, Segment::of_size("orders", 9 * MIB));
+
+    assert_fails(lose_upload(&archive, &proxy, sidecar.copy(&segment)).await, Code::Unavailable, &[]);
+    sidecar.copy(&segment).await.unwrap();
+    archive.sidecar().await.assert_reads(&segment).await;
+}
+
+#[tokio::test]
+#[ignore = "needs MinIO: run make test"]
+async fn parts_go_in_parallel_and_each_byte_goes_once() {
+    let (archive, proxy) = Archive::behind_proxy().await;
+    let (sidecar, segment) = (archive.sidecar().await, Segment::of_size("orders", 20 * MIB));
+
+    let hold = proxy.always(on(Op::UploadPart, ""), Fault::Hold);
+    let (result, ()) = tokio::join!(sidecar.copy_file(&segment, sidecar.on_disk(&segment)), async {
+        hold.await_hits(3).await;
+        hold.lift();
+    });
+    result.unwrap();
+    assert_eq!(proxy.traffic().uploaded(on(Op::UploadPart, "")), segment.bytes.len());
+}
+
+#[tokio::test]
+#[ignore = "needs MinIO: run make test"]
+async fn a_copy_whose_index_write_fails_is_an_error_and_stays_absent() {
+    let (archive, proxy) = Archive::behind_proxy().await;
+    let log = Log::with_records("orders", 100);
+    let (sidecar, segment) = (archive.sidecar().await, log.segment(0..100));
+
+    let outage = proxy.always(on(Op::Put, ".live"), Fault::ERROR);
+    assert_fails(sidecar.copy(&segment).await, Code::Unavailable, &[]);
+    outage.lift();
+
+    assert_fails(sidecar.read_all(&segment).await, Code::NotFound, &[]);
+    let sidecar = sidecar.stop().await.serve().await;
+    assert_fails(sidecar.read_all(&segment).await, Code::NotFound, &[]);
+    assert_eq!(sidecar.progress(&log, 0).await.unwrap().deletable_until, 0);
+}
+
+#[tokio::test]
+#[ignore = "needs MinIO: run make test"]
+async fn a_copy_that_fails_before_the_index_says_that_it_may_be_cleaned_up() {
+    let (archive, proxy) = Archive::behind_proxy().await;
+    let (sidecar, segment) = (archive.sidecar().await, Segment::of_size("orders", KIB));
+
+    let outage = proxy.always(on(Op::Put, ".meta"), Fault::ERROR);
+    assert!(says_not_indexed(&assert_fails(sidecar.copy(&segment).await, Code::Unavailable, &[])));
+    outage.lift();
+    archive.assert_no(".live").await;
+}
+
+#[tokio::test]
+#[ignore = "needs MinIO: run make test"]
+async fn a_copy_that_may_be_live_never_says_that_it_may_be_cleaned_up() {
+    let (archive, proxy) = Archive::behind_proxy().await;
+    let (sidecar, segment) = (archive.sidecar().await, Segment::of_size("orders", KIB));
+
+    let loss = proxy.always(on(Op::Put, ".live"), Fault::DropReply);
+    assert!(!says_not_indexed(&assert_fails(sidecar.copy(&segment).await, Code::Unavailable, &[])));
+    loss.lift();
+
+    // The repeat fails too, before it has written anything, but the first attempt is live.
+    let outage = proxy.always(any(""), Fault::ERROR);
+    assert!(!says_not_indexed(&assert_fails(sidecar.copy(&segment).await, Code::Unavailable, &[])));
+    outage.lift();
+    archive.sidecar().await.assert_reads(&segment).await;
+}
+
+#[tokio::test]
+#[ignore = "needs MinIO: run make test"]
+async fn an_index_write_that_lands_late_never_moves_progress_back() {
+    let (archive, proxy) = Archive::behind_proxy().await;
+    let log = Log::with_records("orders", 200);
+    let (slow, quick) = (archive.sidecar().await, archive.sidecar().await);
+
+    let overtake = async {
+        quick.roll_at(&log, &[100, 200]).await;
+        assert_eq!(quick.progress(&log, 0).await.unwrap().tiered_until, 0);
+        assert_eq!(quick.progress(&log, 100).await.unwrap().tiered_until, 200);
+    };
+    proxy.once(on(Op::Put, ".live"), Fault::Hold).interpose(slow.roll_at(&log, &[0, 100]), overtake).await;
+
+    for sidecar in [slow, quick, archive.sidecar().await] {
+        assert_eq!(sidecar.progress(&log, 0).await.unwrap().tiered_until, 200);
+        sidecar.assert_fetches(&log, 0..200).await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs MinIO: run make test"]
+async fn two_attempts_at_one_id_never_share_an_object() {
+    let (archive, proxy) = Archive::behind_proxy().await;
+    let segment = Segment::of_size("orders", 100 * KIB);
+    let (slow, quick) = (archive.sidecar().await, archive.sidecar().await);
+
+    let overtake = async { quick.copy(&segment).await.unwrap() };
+    proxy.once(on(Op::Put, ".meta"), Fault::Hold).interpose(slow.copy(&segment), overtake).await.unwrap();
+
+    let traffic = proxy.traffic();
+    for kind in [".log", ".meta"] {
+        let keys: Vec<_> = traffic.matching(on(Op::Put, kind)).map(|put| &put.request.key).collect();
+        assert!(matches!(keys[..], [first, second] if first != second), "{keys:?}");
+    }
+    let reader = archive.sidecar().await;
+    reader.assert_reads(&segment).await;
+    quick.delete(&segment).await.unwrap();
+    assert!(archive.key(&segment.hex_id()).await.ends_with(".gone"));
+}
