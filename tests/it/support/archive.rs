@@ -168,7 +168,7 @@ pub fn s3_client(endpoint: &str) -> aws_sdk_s3::Client {
     aws_sdk_s3::Client::from_conf(config.build())
 }
 
-fn minio_endpoint() -> String {
+pub fn minio_endpoint() -> String {
     required("COLDLOG_TEST_S3_ENDPOINT")
 }
 

@@ -3,6 +3,7 @@
 pub mod archive;
 pub mod client;
 pub mod expect;
+pub mod http;
 pub mod kafka;
 pub mod node;
 pub mod proxy;

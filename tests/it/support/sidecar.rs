@@ -6,14 +6,14 @@ use coldlog::v1::LogSource;
 use rustix::process::{Pid, Signal, kill_process};
 use serde::Deserialize;
 use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
-    net::TcpStream,
+    io::{AsyncBufReadExt, BufReader},
     process::Child,
 };
 use tonic::Status;
 
 use super::{
     client::Client,
+    http,
     kafka::{
         log_dir::write_segment,
         segment::{Segment, file_source},
@@ -105,10 +105,7 @@ impl Sidecar {
 
     /// The value of one series of `/metrics`, named with its labels.
     pub async fn metric(&self, series: &str) -> f64 {
-        let mut page = String::new();
-        let mut connection = TcpStream::connect(self.addresses.http.as_ref().unwrap()).await.unwrap();
-        connection.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await.unwrap();
-        bounded("the metrics", connection.read_to_string(&mut page)).await.unwrap();
+        let page = http::get(self.addresses.http.as_ref().unwrap(), "/metrics").await;
         let value = page.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
         value.unwrap_or_else(|| panic!("{series} is not in: {page}")).parse().unwrap()
     }
