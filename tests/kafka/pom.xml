@@ -57,9 +57,9 @@
         <artifactId>maven-surefire-plugin</artifactId>
         <configuration>
           <systemPropertyVariables>
-            <coldlog.root>${project.basedir}/../..</coldlog.root>
-            <coldlog.store>${coldlog.store}</coldlog.store>
-            <kafka.version>${kafka.version}</kafka.version>
+            <harness.root>${project.basedir}/../..</harness.root>
+            <harness.store>${coldlog.store}</harness.store>
+            <harness.kafka>${kafka.version}</harness.kafka>
           </systemPropertyVariables>
         </configuration>
       </plugin>

@@ -22,7 +22,9 @@ public final class Archive {
 
     private record Partition(List<Segment> segments) {}
 
-    private record Listing(String topic, List<Partition> partitions) {}
+    private record Listing(List<Partition> partitions) {}
+
+    private record Summary(String topic) {}
 
     private final Store store;
     private final Path dir;
@@ -45,8 +47,8 @@ public final class Archive {
     }
 
     public List<String> topics() throws Exception {
-        return Arrays.stream(JSON.fromJson(text("ls", "--json"), Listing[].class))
-                .map(Listing::topic)
+        return Arrays.stream(JSON.fromJson(text("ls", "--json"), Summary[].class))
+                .map(Summary::topic)
                 .toList();
     }
 

@@ -7,13 +7,13 @@ import java.nio.file.Path;
 /** What the build made. Maven and scripts/demo set the properties read here. */
 public final class Project {
     private static final Path ROOT =
-            Path.of(System.getProperty("coldlog.root", ".")).toAbsolutePath().normalize();
+            Path.of(System.getProperty("harness.root", ".")).toAbsolutePath().normalize();
     private static final Path TARGET = ROOT.resolve("tests/kafka/target");
 
     private Project() {}
 
     public static String kafkaVersion() {
-        return System.getProperty("kafka.version");
+        return System.getProperty("harness.kafka");
     }
 
     /** {@code COLDLOG_BIN}, which may be relative to the repository's root. */

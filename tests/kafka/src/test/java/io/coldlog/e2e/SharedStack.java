@@ -9,7 +9,7 @@ import org.junit.jupiter.api.extension.ParameterResolver;
 
 /** Gives every test that asks for a {@link Stack} the same one, which JUnit closes after the last test. */
 final class SharedStack implements ParameterResolver {
-    static final String STORE_KIND = System.getProperty("coldlog.store");
+    static final String STORE_KIND = System.getProperty("harness.store");
 
     @Override
     public boolean supportsParameter(ParameterContext parameter, ExtensionContext context) {

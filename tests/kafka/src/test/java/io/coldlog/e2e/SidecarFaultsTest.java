@@ -24,6 +24,11 @@ class SidecarFaultsTest extends BrokerTest {
     private static final String NO_CONNECTION = "no connection to the coldlog sidecar";
     private static final String STREAMING = "Streaming segments that the sidecar cannot open";
 
+    @Override
+    boolean causesFailures() {
+        return true;
+    }
+
     @AfterEach
     void restoreTheSidecar() throws Exception {
         stack.startSidecar();
@@ -32,7 +37,6 @@ class SidecarFaultsTest extends BrokerTest {
     @Test
     void segmentsWaitOnTheBrokerForALateSidecar() throws Exception {
         stack.sidecar().kill();
-        int mark = broker.logMark();
         Topic topic = topic("late-sidecar");
         List<Entry> records = Workload.produce(topic, RECORDS);
         topic.startOffload();
@@ -52,7 +56,6 @@ class SidecarFaultsTest extends BrokerTest {
 
         stack.sidecar().kill();
         Dirs.delete(stack.sidecar().dataDir());
-        int mark = broker.logMark();
         var replay = CompletableFuture.runAsync(() -> Replay.assertWhole(topic, records));
         broker.awaitLog(mark, NO_CONNECTION);
         stack.startSidecar();
@@ -79,7 +82,6 @@ class SidecarFaultsTest extends BrokerTest {
     /** Another broker may already rely on a copy whose reply was lost, so this one must not delete it. */
     @Test
     void aCopyWhoseReplyIsLostIsNotCleanedUp() throws Exception {
-        int mark = broker.logMark();
         try (Relay relay = relay(anyReply -> true)) {
             Topic topic = topic("lost-reply");
             List<Entry> records = Workload.produce(topic, 100);
@@ -108,7 +110,6 @@ class SidecarFaultsTest extends BrokerTest {
         String aborts = Files.readString(firstIndex, ISO_8859_1);
         topic.offload();
 
-        int mark = broker.logMark();
         try (Relay relay = relay(reply -> new String(reply, ISO_8859_1).contains(aborts))) {
             Replay.assertFrom(topic, 0, written.committed(), TransactionsTest.READ_COMMITTED);
             assertTrue(relay.hasCut());
