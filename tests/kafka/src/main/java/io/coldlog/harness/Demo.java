@@ -1,7 +1,5 @@
 package io.coldlog.harness;
 
-import java.io.IOException;
-import java.io.UncheckedIOException;
 import java.util.List;
 import java.util.Map;
 
@@ -11,6 +9,7 @@ public final class Demo {
     private static final int RECORDS = 200_000;
     private static final int SEGMENT_BYTES = 16 << 20;
     private static final int BAR_WIDTH = 20;
+    private static final long UNWIND_MS = 10_000;
     private static final double MIB = 1 << 20;
 
     private final Stack stack;
@@ -21,9 +20,9 @@ public final class Demo {
     }
 
     public static void main(String[] args) throws Exception {
+        Thread main = Thread.currentThread();
+        Runtime.getRuntime().addShutdownHook(new Thread(() -> unwind(main)));
         try (Stack stack = new Stack("demo")) {
-            // Ctrl-C removes the temporary directory too.
-            Runtime.getRuntime().addShutdownHook(new Thread(() -> close(stack)));
             new Demo(stack).run();
         }
         System.out.println("\nStopped Kafka and the sidecar, and removed their data.");
@@ -95,11 +94,14 @@ public final class Demo {
         System.out.println("    " + format.formatted(args));
     }
 
-    private static void close(Stack stack) {
+    /** On Ctrl-C, lets the main thread stop quietly and remove its temporary directory. */
+    private static void unwind(Thread main) {
+        main.setUncaughtExceptionHandler((thread, interruption) -> {});
+        main.interrupt();
         try {
-            stack.close();
-        } catch (IOException e) {
-            throw new UncheckedIOException(e);
+            main.join(UNWIND_MS);
+        } catch (InterruptedException e) {
+            Thread.currentThread().interrupt();
         }
     }
 }

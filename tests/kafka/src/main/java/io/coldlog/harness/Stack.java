@@ -59,7 +59,7 @@ public final class Stack implements AutoCloseable {
     }
 
     @Override
-    public synchronized void close() throws IOException {
+    public void close() throws IOException {
         if (broker != null) {
             broker.close();
         }
