@@ -116,8 +116,9 @@ impl Files {
             let Ok(status) = file.metadata() else { continue };
             match file.file_name().to_str().and_then(Key::from_file_name) {
                 Some((key, length)) if status.len() == length => found.push((status.modified().ok(), key, length)),
-                _ if status.is_file() => fs::remove_file(file.path())?,
-                _ => {}
+                Some(_) => fs::remove_file(file.path())?,
+                // The data dir may be a folder that was in use already.
+                None => {}
             }
         }
         found.sort_by_key(|(written, ..)| *written);

@@ -11,13 +11,13 @@ pub struct Key {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Piece {
-    Meta { generation: u32 },
+    Meta { revision: u32 },
     Block(u32),
 }
 
 impl Key {
     pub fn meta(entry: &Entry) -> Self {
-        Self { segment: entry.key.id, attempt: entry.attempt, piece: Piece::Meta { generation: entry.generation } }
+        Self { segment: entry.key.id, attempt: entry.attempt, piece: Piece::Meta { revision: entry.revision } }
     }
 
     pub fn block(entry: &Entry, block: u32) -> Self {
@@ -27,7 +27,7 @@ impl Key {
     /// With the length in the name, a file that a crash cut short shows without being read.
     pub fn file_name(&self, length: u64) -> String {
         let (kind, number) = match self.piece {
-            Piece::Meta { generation } => ("meta", generation),
+            Piece::Meta { revision } => ("meta", revision),
             Piece::Block(block) => ("block", block),
         };
         format!("{}-{:016x}-{number}-{length}.{kind}", self.segment.hex(), self.attempt)
@@ -37,7 +37,7 @@ impl Key {
         let (stem, kind) = name.split_once('.')?;
         let [segment, attempt, number, length] = stem.split('-').collect::<Vec<_>>().try_into().ok()?;
         let piece = match kind {
-            "meta" => Piece::Meta { generation: number.parse().ok()? },
+            "meta" => Piece::Meta { revision: number.parse().ok()? },
             "block" => Piece::Block(number.parse().ok()?),
             _ => return None,
         };

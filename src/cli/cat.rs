@@ -58,13 +58,14 @@ impl Bound {
         }
     }
 
-    async fn offset(self, reader: &Arc<Reader>, partition: &Arc<Partition>) -> Result<i64> {
+    /// Where a time may lie in a gap, the range is that gap, so that it can be reported.
+    async fn offsets(self, reader: &Arc<Reader>, partition: &Arc<Partition>) -> Result<Range<i64>> {
         Ok(match self {
-            Self::Offset(offset) => offset,
-            Self::TimeMs(time) => reader
-                .offset_for_time(partition, &Epochs::default(), time)
-                .await?
-                .map_or(i64::MAX, |found| found.offset),
+            Self::Offset(offset) => offset..offset,
+            Self::TimeMs(time) => match reader.offset_for_time(partition, &Epochs::default(), time).await? {
+                Some(found) => found.after_gap.unwrap_or(found.offset..found.offset),
+                None => i64::MAX..i64::MAX,
+            },
         })
     }
 }
@@ -125,14 +126,14 @@ impl Cat {
             let lineage = node.reader.lineage(&partition, view, &Epochs::default()).await?;
             let Some(mut offsets) = lineage.offsets() else { continue };
             if let Some(from) = self.from {
-                let from = from.offset(&node.reader, &partition).await?;
+                let from = from.offsets(&node.reader, &partition).await?.start;
                 if from < offsets.start {
                     output::note(format_args!("{} starts at offset {}", partition.id, offsets.start));
                 }
                 offsets.start = offsets.start.max(from);
             }
             if let Some(to) = self.to {
-                offsets.end = offsets.end.min(to.offset(&node.reader, &partition).await?);
+                offsets.end = offsets.end.min(to.offsets(&node.reader, &partition).await?.end);
             }
             selections.extend((!offsets.is_empty()).then_some(Selection { partition, lineage, offsets }));
         }

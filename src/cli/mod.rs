@@ -46,7 +46,7 @@ struct Common {
     /// The store, with default settings: a path or s3://BUCKET/PREFIX
     #[arg(long, global = true, env = "COLDLOG_STORE", value_name = "URL", hide_env_values = true)]
     store: Option<String>,
-    /// Local state, all of which may be deleted
+    /// Local state, which may be deleted, unless there is no --config or --store and it holds the archive
     #[arg(long, global = true, value_name = "DIR", default_value = DEFAULT_DATA_DIR)]
     data_dir: PathBuf,
     /// Print results as JSON

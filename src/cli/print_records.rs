@@ -10,14 +10,14 @@ use std::{
 use base64::{Engine, engine::general_purpose::STANDARD};
 use bytes::Bytes;
 use clap::ValueEnum;
-use serde::Serialize;
+use serde::{Serialize, Serializer, ser::SerializeSeq};
 
 use super::output::written;
 use crate::{
     error::{About, Result},
     kafka::{
         PartitionId,
-        records::{self, Record},
+        records::{self, Headers, Record},
     },
     read::Batch,
 };
@@ -48,13 +48,22 @@ struct Line<'a> {
     timestamp: i64,
     key: Option<Text<'a>>,
     value: Option<Text<'a>>,
-    headers: Vec<Header<'a>>,
+    #[serde(serialize_with = "header_list")]
+    headers: &'a Headers,
 }
 
 #[derive(Serialize)]
 struct Header<'a> {
     key: Text<'a>,
     value: Option<Text<'a>>,
+}
+
+fn header_list<S: Serializer>(headers: &Headers, serializer: S) -> Result<S::Ok, S::Error> {
+    let mut list = serializer.serialize_seq(None)?;
+    for (key, value) in headers.clone() {
+        list.serialize_element(&Header { key: text(&key), value: value.as_ref().map(text) })?;
+    }
+    list.end()
 }
 
 #[derive(Serialize)]
@@ -107,8 +116,6 @@ fn write_record(out: &mut impl Write, format: Format, partition: &PartitionId, r
     if format == Format::Value {
         out.write_all(record.value.as_deref().unwrap_or_default())?;
     } else {
-        let headers =
-            record.headers.iter().map(|(key, value)| Header { key: text(key), value: value.as_ref().map(text) });
         let line = Line {
             topic: partition.topic.as_str(),
             partition: partition.number,
@@ -116,7 +123,7 @@ fn write_record(out: &mut impl Write, format: Format, partition: &PartitionId, r
             timestamp: record.timestamp,
             key: record.key.as_ref().map(text),
             value: record.value.as_ref().map(text),
-            headers: headers.collect(),
+            headers: &record.headers,
         };
         serde_json::to_writer(&mut *out, &line)?;
     }

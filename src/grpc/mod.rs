@@ -8,6 +8,7 @@ mod translate;
 
 use std::{future::Future, sync::Arc, time::Duration};
 
+use tokio::sync::Semaphore;
 use tonic::{Code, Status, transport::Server};
 
 pub use listen::{Address, Listener};
@@ -36,6 +37,7 @@ type Reply<T> = Result<tonic::Response<T>, Status>;
 struct Api {
     node: Arc<Node>,
     log_dirs: LogDirs,
+    fetch_memory: Arc<Semaphore>,
 }
 
 /// Returns once `stop` has come and the calls under way have ended.
@@ -46,7 +48,7 @@ pub async fn serve(
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
     let failed = |error: &dyn std::error::Error| Kind::Unavailable.because(with_causes(error));
-    let api = Api { node, log_dirs };
+    let api = Api { node, log_dirs, fetch_memory: Arc::new(Semaphore::new(tiering::FETCH_MEMORY)) };
     let (reporter, health) = tonic_health::server::health_reporter();
     reporter.set_serving::<TieringServer<Api>>().await;
     reporter.set_serving::<SegmentsServer<Api>>().await;

@@ -16,7 +16,7 @@ use crate::{
     error::{About, Kind, Result, bail},
     index::Partition,
     kafka::{Uuid, batch::NO_TIMESTAMP, checkpoint, epochs::Epochs},
-    segment::{BLOCK_BYTES, Description, Origin, SegmentKey},
+    segment::{BLOCK_BYTES, Description, Origin, Reason, SegmentKey},
     upkeep,
     upload::Upload,
 };
@@ -66,6 +66,8 @@ impl Segments for Api {
             description: Description { epochs, history, broker_id: header.broker_id, indexes },
             max_timestamp: header.max_timestamp_ms.max(NO_TIMESTAMP),
             leader_epoch: None,
+            // Kafka does not say whether a topic was compacted once.
+            compacted: true,
         };
         let source = self.source(header.log, messages).await;
         self.node.uploader.copy(&upload, source).await.map_err(|failure| {
@@ -109,7 +111,7 @@ impl Segments for Api {
 
     async fn delete(&self, request: Request<v1::DeleteRequest>) -> Reply<v1::DeleteResponse> {
         let (partition, key, _) = self.segment(request.into_inner().segment)?;
-        upkeep::delete_segment(&self.node.archive, &partition, &key).await?;
+        upkeep::delete_segment(&self.node.archive, &partition, &key, Reason::Kafka).await?;
         Ok(Response::new(v1::DeleteResponse {}))
     }
 }

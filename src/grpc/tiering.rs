@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use coldlog::v1::{self, roll_request::Part};
+use tokio::sync::SemaphorePermit;
 use tonic::{Request, Response, Streaming};
 
 use super::{
@@ -12,6 +13,7 @@ use super::{
     translate::{self, UploadMessage, not_negative, offset_range, required},
 };
 use crate::{
+    ambient::within,
     error::{Kind, Result, bail},
     kafka::{batch::NO_TIMESTAMP, epochs::Epochs},
     read::FetchQuery,
@@ -22,6 +24,9 @@ use crate::{
 
 const DEFAULT_FETCH_BYTES: u32 = 1 << 20;
 const MAX_FETCH_BYTES: u32 = 64 << 20;
+/// For all the fetches that are being put together.
+pub const FETCH_MEMORY: usize = 256 << 20;
+const WAIT_FOR_MEMORY: Duration = Duration::from_secs(30);
 
 impl UploadMessage for v1::RollRequest {
     type Header = v1::RollHeader;
@@ -35,6 +40,13 @@ impl UploadMessage for v1::RollRequest {
 }
 
 impl Api {
+    async fn reserve_for_fetch(&self, bytes: u32) -> Result<SemaphorePermit<'_>> {
+        let reserve = async { self.fetch_memory.acquire_many(bytes).await.map_err(|error| Kind::Busy.because(error)) };
+        within(WAIT_FOR_MEMORY, reserve)
+            .await
+            .map_err(|error| error.recast(Kind::Busy).about("waiting for other fetches"))
+    }
+
     fn rolled(&self, header: v1::RollHeader) -> Result<Upload> {
         let partition = self.partition(header.partition)?;
         let v1::OffsetRange { start, end } = required("offsets", header.offsets)?;
@@ -52,6 +64,7 @@ impl Api {
             description: Description { epochs, history, broker_id: -1, indexes: translate::indexes(header.indexes) },
             max_timestamp: NO_TIMESTAMP,
             leader_epoch: Some(leader_epoch),
+            compacted: header.compacted,
         })
     }
 }
@@ -76,8 +89,10 @@ impl Tiering for Api {
             let leader_epoch = not_negative("leader_epoch", leader_epoch)?;
             partition.fence(partition.view_within(Duration::ZERO).await?, leader_epoch).await?;
         }
-        let lineage = self.node.reader.current_lineage(&partition, &history).await?;
-        let tiered_until = lineage.complete_until(local_start);
+        let reader = &self.node.reader;
+        let lineage = reader.current_lineage(&partition, &history, local_start).await?;
+        let tiered_until =
+            reader.lineage(&partition, partition.known().lasting(), &history).await?.complete_until(local_start);
         Ok(Response::new(v1::GetProgressResponse {
             archived: lineage.offsets().map(offset_range),
             gaps: lineage.gaps().map(offset_range).collect(),
@@ -96,6 +111,7 @@ impl Tiering for Api {
             committed: request.isolation() == v1::Isolation::ReadCommitted,
             history: &translate::epochs(&request.epochs)?,
         };
+        let _memory = self.reserve_for_fetch(max_bytes).await?;
         let fetched = self.node.reader.fetch(&self.partition(request.partition)?, &query).await?;
         let aborted = |&(producer_id, first_offset)| v1::AbortedTransaction { producer_id, first_offset };
         Ok(Response::new(v1::FetchResponse {
@@ -112,8 +128,9 @@ impl Tiering for Api {
         let (partition, history) = (self.partition(request.partition)?, translate::epochs(&request.epochs)?);
         let timestamp = not_negative("timestamp_ms", request.timestamp_ms)?;
         let found = self.node.reader.offset_for_time(&partition, &history, timestamp).await?;
+        let after_gap = found.as_ref().and_then(|found| found.after_gap.clone()).map(offset_range);
         let found = found.map(|found| v1::TimedOffset { offset: found.offset, timestamp_ms: found.timestamp });
-        Ok(Response::new(v1::OffsetForTimeResponse { found }))
+        Ok(Response::new(v1::OffsetForTimeResponse { found, after_gap }))
     }
 
     async fn trim(&self, request: Request<v1::TrimRequest>) -> Reply<v1::TrimResponse> {

@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use coldlog::v1;
-use futures::{StreamExt, TryStreamExt};
+use futures::{StreamExt, stream};
 use tonic::{Code, Status, Streaming};
 
 use super::Api;
@@ -20,7 +20,8 @@ use crate::{
     upload::Source,
 };
 
-const WAIT_FOR_HEADER: Duration = Duration::from_secs(60);
+/// A caller that stalls would otherwise hold an upload slot until the whole copy times out.
+const WAIT_FOR_MESSAGE: Duration = Duration::from_secs(60);
 
 /// A message of an upload: a header, or else a chunk.
 pub trait UploadMessage: Send + 'static {
@@ -59,8 +60,12 @@ pub fn partition_message(id: &PartitionId) -> v1::Partition {
 }
 
 pub async fn header<M: UploadMessage>(messages: &mut Streaming<M>) -> Result<M::Header> {
-    let first = within(WAIT_FOR_HEADER, async { messages.message().await.map_err(broken_request) }).await?;
+    let first = next_message(messages).await?;
     required("the header, which must be the first message,", first.and_then(M::into_part).and_then(Result::ok))
+}
+
+async fn next_message<M>(messages: &mut Streaming<M>) -> Result<Option<M>> {
+    within(WAIT_FOR_MESSAGE, async { messages.message().await.map_err(broken_request) }).await
 }
 
 fn broken_request(status: Status) -> Error {
@@ -88,11 +93,14 @@ impl Api {
         match required("log.file or log.streamed", log.from)? {
             v1::log_source::From::File(file) => self.log_dirs.open(file.path.into(), log.size, file.inode).await,
             v1::log_source::From::Streamed(streamed) => {
-                let chunk = |message: Result<M>| match message?.into_part() {
-                    Some(Err(chunk)) => Ok(chunk),
-                    _ => bail!(Invalid, "only chunks may follow the header"),
-                };
-                Source::stream(rest.map_err(broken_request).map(chunk).boxed(), log.size, streamed.crc32c)
+                let chunks = stream::try_unfold(rest, |mut rest| async move {
+                    match next_message(&mut rest).await?.map(M::into_part) {
+                        None => Ok(None),
+                        Some(Some(Err(chunk))) => Ok(Some((chunk, rest))),
+                        Some(_) => bail!(Invalid, "only chunks may follow the header"),
+                    }
+                });
+                Source::stream(chunks.boxed(), log.size, streamed.crc32c)
             }
         }
     }

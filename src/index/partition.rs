@@ -37,7 +37,7 @@ struct State {
     /// When the last good listing of each kind began. A full one counts as a tail too.
     full: Option<Instant>,
     tail: Option<Instant>,
-    /// The greatest segment name listed so far.
+    /// Where the next tail begins: before every name that ends where the newest listed segment does.
     listed_through: String,
     /// When the last listing failed, and why.
     failure: Option<(Instant, Error)>,
@@ -92,8 +92,13 @@ impl Partition {
 
     /// With everything from before this call: the only ground for saying "not found".
     pub async fn confirmed_view(self: &Arc<Self>) -> Result<Arc<View>> {
-        let (asked, last) = (Instant::now(), self.state.lock().full);
-        if let Some(last) = last {
+        self.confirmed_since(Instant::now()).await
+    }
+
+    /// With everything from before `asked`.
+    pub async fn confirmed_since(self: &Arc<Self>, asked: Instant) -> Result<Arc<View>> {
+        let last = self.state.lock().full;
+        if let Some(last) = last.filter(|last| *last <= asked) {
             tokio::time::sleep_until(last + CONFIRM_AT_MOST_EVERY).await;
         }
         self.listed(Extent::Full, Some(asked)).await
@@ -211,7 +216,7 @@ impl Partition {
         if !is_tail {
             names = self.list_in_full().await?;
         }
-        let newest = names.iter().filter_map(segment_of).max_by_key(|key| (key.last_epoch, key.end, key.start, key.id));
+        let newest = names.iter().filter_map(tail_position).max();
         let mut state = self.state.lock();
         let meanwhile = state.meanwhile.take().unwrap_or_default();
         if is_tail {
@@ -225,8 +230,8 @@ impl Partition {
             state.full = Some(began);
         }
         state.tail = Some(began);
-        if let Some(newest) = newest {
-            state.listed_through = newest.prefix();
+        if let Some((last_epoch, end)) = newest {
+            state.listed_through = SegmentKey::prefix_for_end(last_epoch, end);
         }
         Ok(())
     }
@@ -270,10 +275,9 @@ fn has_marker(names: &[IndexName]) -> bool {
     names.iter().any(|name| matches!(name, IndexName::Since(_)))
 }
 
-fn segment_of(name: &IndexName) -> Option<SegmentKey> {
+fn tail_position(name: &IndexName) -> Option<(i32, i64)> {
     match name {
-        IndexName::Live(entry) => Some(entry.key),
-        IndexName::Gone(key) => Some(*key),
+        IndexName::Live(entry) => Some((entry.key.last_epoch, entry.key.end)),
         _ => None,
     }
 }

@@ -1,7 +1,9 @@
 //! A partition's index at one moment.
 
+use std::sync::Arc;
+
 use super::lineage::Lineages;
-use crate::segment::{Entry, IndexName, SegmentKey};
+use crate::segment::{Entry, IndexName, Origin, SegmentKey, Tombstone};
 
 /// Names only ever add to a view, in any order, with the same result.
 #[derive(Clone, Debug, Default)]
@@ -9,7 +11,7 @@ pub struct View {
     /// Sorted. Superseded and tombstoned copies are here too.
     copies: Vec<Entry>,
     /// Sorted.
-    tombstones: Vec<SegmentKey>,
+    tombstones: Vec<Tombstone>,
     since_ms: Option<i64>,
     log_start: Option<i64>,
     leader_epoch: Option<i32>,
@@ -21,7 +23,7 @@ impl View {
         for name in names {
             match name {
                 IndexName::Live(entry) => self.copies.push(entry),
-                IndexName::Gone(key) => self.tombstones.push(key),
+                IndexName::Gone(tombstone) => self.tombstones.push(tombstone),
                 IndexName::Since(time) => self.since_ms = Some(self.since_ms.map_or(time, |known| known.min(time))),
                 IndexName::Start(offset) => self.log_start = self.log_start.max(Some(offset)),
                 IndexName::Leader(epoch) => self.leader_epoch = self.leader_epoch.max(Some(epoch)),
@@ -38,7 +40,7 @@ impl View {
     pub(super) fn knows(&self, name: &IndexName) -> bool {
         match *name {
             IndexName::Live(entry) => self.copies.binary_search(&entry).is_ok(),
-            IndexName::Gone(key) => self.is_gone(&key),
+            IndexName::Gone(tombstone) => self.tombstones.binary_search(&tombstone).is_ok(),
             IndexName::Since(time) => self.since_ms.is_some_and(|known| known <= time),
             IndexName::Start(offset) => self.log_start >= Some(offset),
             IndexName::Leader(epoch) => self.leader_epoch >= Some(epoch),
@@ -83,7 +85,18 @@ impl View {
     }
 
     pub fn is_gone(&self, key: &SegmentKey) -> bool {
-        self.tombstones.binary_search(key).is_ok()
+        self.tombstones.binary_search_by_key(key, |tombstone| tombstone.key).is_ok()
+    }
+
+    /// Without the segments that Kafka may delete at any time, which nobody else can count on.
+    pub fn lasting(self: Arc<Self>) -> Arc<Self> {
+        if self.copies.iter().all(|copy| copy.origin != Origin::Plugin) {
+            return self;
+        }
+        let mut lasting = Arc::unwrap_or_clone(self);
+        lasting.copies.retain(|copy| copy.origin != Origin::Plugin);
+        lasting.lineages = Lineages::default();
+        Arc::new(lasting)
     }
 
     /// A guess at the segment that a reader of this one goes on to.
@@ -124,7 +137,8 @@ mod tests {
         view.add([IndexName::Live(moved), IndexName::Live(first)]);
         assert_eq!(view.live().collect::<Vec<_>>(), [&moved]);
 
-        view.add([IndexName::Gone(first.key), IndexName::Live(Entry { generation: 3, ..first })]);
+        let gone = Tombstone { key: first.key, at_ms: 0, reason: crate::segment::Reason::Kafka };
+        view.add([IndexName::Gone(gone), IndexName::Live(Entry { generation: 3, ..first })]);
         assert_eq!((view.get(&first.key), view.copies_of(&first.key).len()), (None, 3));
     }
 

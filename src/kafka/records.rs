@@ -14,7 +14,37 @@ pub struct Record {
     pub timestamp: i64,
     pub key: Option<Bytes>,
     pub value: Option<Bytes>,
-    pub headers: Vec<(Bytes, Option<Bytes>)>,
+    pub headers: Headers,
+}
+
+/// Keys and values, left encoded: as a list they could take thirty times the batch's size.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Headers {
+    count: i64,
+    bytes: Bytes,
+}
+
+impl Iterator for Headers {
+    type Item = (Bytes, Option<Bytes>);
+
+    fn next(&mut self) -> Option<Self::Item> {
+        if self.count <= 0 {
+            return None;
+        }
+        let header = (varint_bytes(&mut self.bytes).ok()??, varint_bytes(&mut self.bytes).ok()?);
+        self.count -= 1;
+        Some(header)
+    }
+}
+
+impl Headers {
+    fn parse(mut bytes: Bytes) -> Result<Self> {
+        let headers = Self { count: varint(&mut bytes)?, bytes };
+        if headers.clone().count() as i64 != headers.count {
+            return Err(malformed());
+        }
+        Ok(headers)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,10 +67,7 @@ pub fn for_each(header: &Header, batch: &Bytes, mut visit: impl FnMut(Record) ->
         let created = base_timestamp.wrapping_add(varint(&mut record)?);
         let offset = header.base_offset.wrapping_add(varint(&mut record)?);
         let (key, value) = (varint_bytes(&mut record)?, varint_bytes(&mut record)?);
-        let mut headers = Vec::new();
-        for _ in 0..varint(&mut record)? {
-            headers.push((varint_bytes(&mut record)?.ok_or_else(malformed)?, varint_bytes(&mut record)?));
-        }
+        let headers = Headers::parse(record)?;
         let timestamp = if header.has_log_append_time() { header.max_timestamp } else { created };
         visit(Record { offset, timestamp, key, value, headers })?;
     }
@@ -108,7 +135,7 @@ fn message(header: &Header, bytes: &Bytes) -> Result<Record> {
         sized(&mut body, length.into())
     };
     let (key, value) = (next()?, next()?);
-    Ok(Record { offset: header.last_offset, timestamp: header.max_timestamp, key, value, headers: Vec::new() })
+    Ok(Record { offset: header.last_offset, timestamp: header.max_timestamp, key, value, headers: Headers::default() })
 }
 
 fn varint(bytes: &mut Bytes) -> Result<i64> {

@@ -48,7 +48,11 @@ impl Reader {
                 Err(error) if error.kind == Kind::NotFound && in_a_segment => partition.known(),
                 _ if confirmed => return fetched,
                 Err(error) if matches!(error.kind, Kind::NotFound | Kind::OutOfRange) => {
-                    partition.confirmed_view().await?
+                    partition.confirmed_since(asked).await?
+                }
+                // The outcome may lie in a gap that has been filled since.
+                Ok(fetched) if fetched.undecided && lineage.complete_until(query.offset) < fetched.archived.end => {
+                    partition.confirmed_since(asked).await?
                 }
                 Ok(fetched) if fetched.next_offset == query.offset => partition.view_within(asked.elapsed()).await?,
                 _ => return fetched,

@@ -9,6 +9,8 @@ mod time;
 
 use std::{sync::Arc, time::Duration};
 
+use tokio::time::Instant;
+
 pub use batches::Batch;
 pub use fetch::FetchQuery;
 pub use log::Log;
@@ -35,17 +37,20 @@ impl Reader {
         Arc::new(Self { ahead: ReadAhead::new(cache.clone()), cache })
     }
 
-    /// The lineage now, for a caller with this epoch history, which may be empty.
+    /// The lineage now, for a caller with this epoch history, which may be empty. Anything that it lacks from offset
+    /// `from` on, short of its end, is confirmed by a full listing.
     pub async fn current_lineage(
         self: &Arc<Self>,
         partition: &Arc<Partition>,
         history: &Epochs,
+        from: i64,
     ) -> Result<Arc<Lineage>> {
+        let asked = Instant::now();
         let lineage = self.lineage(partition, partition.view_within(Duration::ZERO).await?, history).await?;
-        if lineage.gaps().next().is_none() {
+        if lineage.offsets().is_none_or(|all| lineage.complete_until(from) >= all.end) {
             return Ok(lineage);
         }
-        self.lineage(partition, partition.confirmed_view().await?, history).await
+        self.lineage(partition, partition.confirmed_since(asked).await?, history).await
     }
 
     pub async fn lineage(

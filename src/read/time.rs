@@ -1,6 +1,6 @@
 //! The first readable record at or after a time.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use super::{Batch, RESTARTS, Reader, batches::Batches, kept_changing};
 use crate::{
@@ -13,6 +13,8 @@ use crate::{
 pub struct TimedOffset {
     pub offset: i64,
     pub timestamp: i64,
+    /// A gap just before the record, where an earlier one may have been the answer.
+    pub after_gap: Option<Range<i64>>,
 }
 
 impl Reader {
@@ -23,7 +25,8 @@ impl Reader {
         timestamp: i64,
     ) -> Result<Option<TimedOffset>> {
         for _ in 0..RESTARTS {
-            let lineage = self.current_lineage(partition, history).await?;
+            let from = partition.view().await?.live().next().map_or(0, |first| first.key.start);
+            let lineage = self.current_lineage(partition, history, from).await?;
             match self.search(partition, &lineage, timestamp).await {
                 Err(error) if error.kind == Kind::NotFound => {}
                 found => return found,
@@ -52,7 +55,7 @@ impl Reader {
                     let mut first = None;
                     records::for_each(&header, &bytes, |record| {
                         if record.timestamp >= timestamp && offsets.contains(&record.offset) {
-                            first.get_or_insert(TimedOffset { offset: record.offset, timestamp: record.timestamp });
+                            first.get_or_insert((record.offset, record.timestamp));
                         }
                         Ok(())
                     })?;
@@ -61,7 +64,10 @@ impl Reader {
                 match first.await? {
                     None if header.last_offset >= span.offsets.end => break,
                     None => {}
-                    found => return Ok(found),
+                    Some((offset, timestamp)) => {
+                        let after_gap = lineage.gaps().find(|gap| gap.end == offset);
+                        return Ok(Some(TimedOffset { offset, timestamp, after_gap }));
+                    }
                 }
             }
         }

@@ -1,6 +1,11 @@
 //! The names in a partition's index folder. The objects are empty: a name says everything.
 
-use std::{fmt, ops::Range, str::FromStr};
+use std::{
+    cmp::{Ordering, Reverse},
+    fmt,
+    ops::Range,
+    str::FromStr,
+};
 
 use super::BLOCK_BYTES;
 use crate::kafka::Uuid;
@@ -55,22 +60,28 @@ impl SegmentKey {
 
     /// How all of the segment's index names begin. Newer segments sort later, so a listing can start after the known.
     pub fn prefix(&self) -> String {
-        format!("{:010}-{:020}-{:020}-{}", self.last_epoch, self.end - 1, self.start, self.id.hex())
+        format!("{}-{:020}-{}", Self::prefix_for_end(self.last_epoch, self.end), self.start, self.id.hex())
+    }
+
+    pub fn prefix_for_end(last_epoch: i32, end: i64) -> String {
+        format!("{last_epoch:010}-{:020}", end - 1)
     }
 }
 
 /// One stored copy of a segment. Of the copies of one key, the greatest is the one in use.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Entry {
     pub key: SegmentKey,
+    /// Rises when the `.log` is written again.
     pub generation: u32,
-    /// Random, and part of the data's names, so that two tries never share an object.
+    /// Part of the data's names, so that two tries never share an object.
     pub attempt: u64,
+    /// Rises when only the `.meta` is written again.
+    pub revision: u32,
     pub store: StoreId,
     pub first_epoch: i32,
     /// Of the broker's file.
     pub size: u64,
-    pub crc32c: u32,
     /// Of the `.log` object.
     pub stored_size: u64,
     /// -1 if no record has one.
@@ -78,6 +89,48 @@ pub struct Entry {
     pub stored_at_ms: i64,
     pub origin: Origin,
     pub has_aborts: bool,
+}
+
+impl Ord for Entry {
+    /// Of two tries, the earlier wins: it may be acknowledged already. A revision never lifts its `.log` above another.
+    fn cmp(&self, other: &Self) -> Ordering {
+        let rank = |e: &Self| (e.key, e.generation, Reverse(e.stored_at_ms), e.attempt, e.revision);
+        let rest = |e: &Self| (e.store, e.first_epoch, e.size, e.stored_size, e.max_timestamp, e.origin, e.has_aborts);
+        rank(self).cmp(&rank(other)).then_with(|| rest(self).cmp(&rest(other)))
+    }
+}
+
+impl PartialOrd for Entry {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+/// Beats every copy of the segment, even one that lands later.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Tombstone {
+    pub key: SegmentKey,
+    pub at_ms: i64,
+    pub reason: Reason,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reason {
+    /// Kafka asked, and never says why.
+    Kafka,
+    /// It fell below the log start.
+    Trimmed,
+    PartitionDeleted,
+}
+
+impl Reason {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Kafka => "kafka",
+            Self::Trimmed => "trimmed",
+            Self::PartitionDeleted => "deleted",
+        }
+    }
 }
 
 impl Entry {
@@ -89,8 +142,7 @@ impl Entry {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum IndexName {
     Live(Entry),
-    /// Beats every copy of the segment, even one that lands later.
-    Gone(SegmentKey),
+    Gone(Tombstone),
     /// Written before the partition's first data, with the time. Data without it means that the index was lost.
     Since(i64),
     /// The highest is the log start.
@@ -124,16 +176,20 @@ impl IndexName {
             return None;
         }
         if suffix == "gone" {
-            return Some(Self::Gone(key));
+            let (at_ms, reason) = (number(next()?)?, next()?);
+            let reasons = [Reason::Kafka, Reason::Trimmed, Reason::PartitionDeleted];
+            let reason = reasons.into_iter().find(|known| known.name() == reason)?;
+            return Some(Self::Gone(Tombstone { key, at_ms, reason }));
         }
         Some(Self::Live(Entry {
             key,
             generation: number(next()?)?,
             attempt: u64::from_str_radix(next()?, 16).ok()?,
+            revision: number(next()?)?,
             store: StoreId(u32::from_str_radix(next()?, 16).ok()?),
             first_epoch: number(next()?)?,
             size: number(next()?).filter(|size| *size <= super::MAX_SEGMENT_BYTES)?,
-            crc32c: u32::from_str_radix(next()?, 16).ok()?,
+
             stored_size: number(next()?)?,
             max_timestamp: i64::try_from(number::<i128>(next()?)? - 1).ok()?,
             stored_at_ms: number(next()?)?,
@@ -154,21 +210,23 @@ impl fmt::Display for IndexName {
         match self {
             Self::Live(entry) => write!(
                 f,
-                "{}-{:06}-{:016x}-{}-{:010}-{:012}-{:08x}-{:012}-{:020}-{:013}-{}-{}.live",
+                "{}-{:06}-{:016x}-{:06}-{}-{:010}-{:012}-{:012}-{:020}-{:013}-{}-{}.live",
                 entry.key.prefix(),
                 entry.generation,
                 entry.attempt,
+                entry.revision,
                 entry.store,
                 entry.first_epoch,
                 entry.size,
-                entry.crc32c,
                 entry.stored_size,
                 i128::from(entry.max_timestamp) + 1,
                 entry.stored_at_ms,
                 &entry.origin.name()[..1],
                 u8::from(entry.has_aborts),
             ),
-            Self::Gone(key) => write!(f, "{}.gone", key.prefix()),
+            Self::Gone(Tombstone { key, at_ms, reason }) => {
+                write!(f, "{}-{at_ms:013}-{}.gone", key.prefix(), reason.name())
+            }
             Self::Since(time) => write!(f, "since-{time:013}"),
             Self::Start(offset) => write!(f, "start-{offset:020}"),
             Self::Leader(epoch) => write!(f, "leader-{epoch:010}"),
@@ -186,7 +244,7 @@ impl Entry {
             store: StoreId::DEFAULT,
             first_epoch,
             size: 1000,
-            crc32c: 0xef,
+            revision: 1,
             stored_size: 900,
             max_timestamp: -1,
             stored_at_ms: 1_700_000_000_000,
@@ -201,7 +259,7 @@ mod tests {
     use super::*;
 
     const LIVE: &str = "0000000003-00000000000000000199-00000000000000000100-abababababababababababababababab-000001-\
-        00000000000000cd-00000000-0000000002-000000001000-000000ef-000000000900-00000000000000000000-1700000000000-\
+        00000000000000cd-000001-00000000-0000000002-000000001000-000000000900-00000000000000000000-1700000000000-\
         a-1.live";
 
     #[test]
@@ -214,7 +272,8 @@ mod tests {
     #[test]
     fn the_largest_values_round_trip_within_a_file_name() {
         let entry = Entry { max_timestamp: i64::MAX, ..Entry::example(0..i64::MAX, i32::MAX, i32::MAX) };
-        let names = [IndexName::Live(entry), IndexName::Gone(entry.key), IndexName::Start(IndexName::DELETED)];
+        let gone = Tombstone { key: entry.key, at_ms: 7, reason: Reason::Trimmed };
+        let names = [IndexName::Live(entry), IndexName::Gone(gone), IndexName::Start(IndexName::DELETED)];
         for name in names.into_iter().chain([IndexName::Since(5), IndexName::Leader(i32::MAX)]) {
             assert!(name.to_string().len() <= LIVE.len() && LIVE.len() <= 255);
             assert_eq!(IndexName::parse(&name.to_string()), Some(name));

@@ -54,7 +54,7 @@ pub fn log(partition: &PartitionId, key: &SegmentKey, attempt: u64) -> String {
 }
 
 pub fn meta(partition: &PartitionId, entry: &Entry) -> String {
-    format!("{}-{:06}.meta", data_stem(partition, &entry.key, entry.attempt), entry.generation)
+    format!("{}-{:06}.meta", data_stem(partition, &entry.key, entry.attempt), entry.revision)
 }
 
 fn data_stem(partition: &PartitionId, key: &SegmentKey, attempt: u64) -> String {

@@ -42,6 +42,8 @@ pub struct Meta {
     pub entry: Entry,
     pub description: Description,
     pub transactions: Transactions,
+    /// Of the broker's file.
+    pub crc32c: u32,
     /// Where each block ends in the `.log` object.
     block_ends: Vec<u64>,
     block_checksums: Vec<u32>,
@@ -57,6 +59,7 @@ impl Meta {
             entry,
             description,
             transactions: scan.transactions,
+            crc32c: scan.crc32c,
             block_ends: running_totals(blocks.iter().map(|block| block.0)),
             block_checksums: blocks.iter().map(|block| block.1).collect(),
             seek_points: scan.seek_points,
@@ -73,6 +76,7 @@ impl Meta {
             leader_epochs: indexes.leader_epochs,
             seek_points: self.seek_points.clone(),
             transactions: Some(self.transactions.0.clone()),
+            crc32c: self.crc32c,
         };
         let body = stored::Meta {
             entry: IndexName::Live(self.entry).to_string(),
@@ -127,6 +131,7 @@ impl Meta {
             entry,
             description: Description { epochs, history, broker_id: body.broker_id, indexes },
             transactions: Transactions(contents.transactions.unwrap_or_default()),
+            crc32c: contents.crc32c,
             block_ends,
             block_checksums: body.block_checksums,
             seek_points: contents.seek_points,

@@ -7,7 +7,7 @@ mod meta;
 mod scan;
 mod transactions;
 
-pub use entry::{Entry, IndexName, Origin, SegmentKey, StoreId};
+pub use entry::{Entry, IndexName, Origin, Reason, SegmentKey, StoreId, Tombstone};
 pub use meta::{Description, IndexFiles, Meta};
 pub use scan::{Scan, Scanner};
 pub use transactions::{Outcome, Transactions};

@@ -20,6 +20,8 @@ const MAX_MARKER_BYTES: usize = 4096;
 
 pub struct Scan {
     pub crc32c: u32,
+    /// The offset after the last batch.
+    pub end_offset: i64,
     pub max_timestamp: i64,
     pub transactions: Transactions,
     pub(super) seek_points: Vec<SeekPoint>,
@@ -81,6 +83,7 @@ impl Scanner {
         let (offset_index, time_index) = self.indexes.finish();
         Ok(Scan {
             crc32c: self.whole.finalize() as u32,
+            end_offset: self.allowed.start,
             max_timestamp: self.max_timestamp,
             transactions: self.transactions.finish(),
             seek_points: self.seek_points,

@@ -7,10 +7,11 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::{
+    ambient,
     error::Result,
     index::{Archive, Partition},
     segment::{
-        Entry, IndexName, Origin, SegmentKey,
+        Entry, IndexName, Origin, Reason, SegmentKey, Tombstone,
         layout::{self, Tree},
     },
 };
@@ -18,11 +19,20 @@ use crate::{
 const PARALLEL_DELETES: usize = 16;
 
 /// The tombstone comes first, and is written for an unknown segment too: a copy of it may still be on its way.
-pub async fn delete_segment(archive: &Archive, partition: &Arc<Partition>, key: &SegmentKey) -> Result<()> {
-    partition.record(IndexName::Gone(*key)).await?;
-    for copy in partition.view_of_segment(key).await?.copies_of(key) {
+pub async fn delete_segment(
+    archive: &Archive,
+    partition: &Arc<Partition>,
+    key: &SegmentKey,
+    reason: Reason,
+) -> Result<()> {
+    if !partition.view().await?.is_gone(key) {
+        partition.record(IndexName::Gone(Tombstone { key: *key, at_ms: ambient::now_ms(), reason })).await?;
+    }
+    let (view, _) = tokio::try_join!(partition.view_of_segment(key), archive.check())?;
+    for copy in view.copies_of(key) {
         remove_copy(archive, partition, copy).await?;
     }
+    tracing::info!(partition = %partition.id, offsets = ?key.offsets(), reason = reason.name(), "deleted a segment");
     Ok(())
 }
 
@@ -51,7 +61,8 @@ pub async fn trim(archive: &Archive, partition: &Arc<Partition>, leader_epoch: i
     let expired = |copy: &&Entry| Some(copy.key.end) <= view.log_start() && copy.origin != Origin::Plugin;
     let mut keys: Vec<SegmentKey> = view.copies().iter().filter(expired).map(|copy| copy.key).collect();
     keys.dedup();
+    let reason = if view.is_deleted() { Reason::PartitionDeleted } else { Reason::Trimmed };
     drop(view);
-    let delete = |key| async move { delete_segment(archive, partition, &key).await };
+    let delete = |key| async move { delete_segment(archive, partition, &key, reason).await };
     stream::iter(keys).map(delete).buffer_unordered(PARALLEL_DELETES).try_collect().await
 }

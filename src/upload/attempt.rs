@@ -28,20 +28,21 @@ impl<'a> Attempt<'a> {
             store: StoreId::DEFAULT,
             first_epoch: upload.description.epochs.first().map_or(upload.key.last_epoch, |first| first.epoch),
             size: 0,
-            crc32c: 0,
+            revision: 1,
             stored_size: 0,
             max_timestamp: upload.max_timestamp,
-            stored_at_ms: ambient::now_ms(),
+            stored_at_ms: 0,
             origin: upload.origin,
             has_aborts: false,
         };
         Self { store, upload, entry, kept: false }
     }
 
-    pub async fn write(&self, source: &mut Source, buffers: &Share) -> Result<Entry> {
+    /// Gives the entry to index, and the log's checksum.
+    pub async fn write(&self, source: &mut Source, buffers: &Share) -> Result<(Entry, u32)> {
         let (log_key, meta_key) = self.keys();
         let size = source.size();
-        let mut parts = Parts::new(source, &self.upload.key, buffers);
+        let mut parts = Parts::new(source, self.upload, buffers);
         if size <= PART_BYTES as u64 {
             self.store.put(&log_key, parts.next().await?.unwrap_or_default()).await?;
         } else {
@@ -50,16 +51,16 @@ impl<'a> Attempt<'a> {
         let (scan, blocks) = parts.finish()?;
         let entry = Entry {
             size,
-            crc32c: scan.crc32c,
+            stored_at_ms: ambient::now_ms(),
             stored_size: blocks.iter().map(|(length, _)| u64::from(*length)).sum(),
             max_timestamp: scan.max_timestamp.max(self.entry.max_timestamp),
             has_aborts: scan.transactions.has_aborts(),
             ..self.entry
         };
-        let description = self.upload.description.clone();
+        let (description, crc32c) = (self.upload.description.clone(), scan.crc32c);
         let meta = ambient::blocking(move || Ok(Meta::new(entry, description, scan, &blocks).encode())).await?;
         self.store.put(&meta_key, meta).await?;
-        Ok(entry)
+        Ok((entry, crc32c))
     }
 
     pub fn keep(mut self) {

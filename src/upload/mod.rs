@@ -34,7 +34,7 @@ use crate::{
     index::{Archive, Partition, View},
     kafka::{PartitionId, Uuid},
     metrics::Metrics,
-    segment::{Description, Entry, IndexName, Origin, SegmentKey, layout},
+    segment::{Description, Entry, IndexName, Meta, Origin, SegmentKey, layout},
     upkeep,
 };
 
@@ -56,6 +56,8 @@ pub struct Upload {
     pub max_timestamp: i64,
     /// To fence older leaders with.
     pub leader_epoch: Option<i32>,
+    /// Whether the log may stop short of the key's end.
+    pub compacted: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -118,6 +120,10 @@ impl Uploader {
         let existing = view.live().find(|entry| entry.key.id == key.id).copied();
         let expired = *origin != Origin::Plugin && Some(key.end) <= view.log_start();
         let deleted = view.is_gone(key);
+        // Stored as epoch 0, it would pass for a record that an election replaced.
+        let lacks_epochs = upload.leader_epoch.is_some()
+            && upload.description.history.first().is_none()
+            && view.live().any(|entry| entry.key.last_epoch > 0);
         drop(view);
         not_indexed.store(existing.is_none(), Ordering::Relaxed);
         let mut source = source?;
@@ -128,24 +134,32 @@ impl Uploader {
             bail!(Refused, "segment {} was deleted, and its id cannot be used again", key.id);
         }
 
+        if lacks_epochs {
+            bail!(Invalid, "epochs is empty, but the partition was archived with leader epochs");
+        }
+
         let _slot = self.slots.acquire().await.map_err(|error| Kind::Unavailable.because(error))?;
         let buffers = self.buffers.share();
+        let mut known_checksum = None;
         if let Some(existing) = &existing {
             if (existing.key, existing.size) != (*key, source.size()) {
                 return Err(other_bytes(&source, existing));
             }
-            if self.is_intact(partition, existing).await? {
-                let is_same = parts::checksum(&mut source, key, &buffers).await? == existing.crc32c;
+            let meta = self.stored_meta(partition, existing).await?;
+            known_checksum = meta.map(|meta| meta.crc32c);
+            if known_checksum.is_some() && self.has_log(partition, existing).await? {
+                let is_same = Some(parts::checksum(&mut source, upload, &buffers).await?) == known_checksum;
                 return if is_same { Ok(Copied::Unneeded) } else { Err(other_bytes(&source, existing)) };
             }
+            tracing::warn!(partition = %partition.id, offsets = ?key.offsets(), "replacing a damaged copy");
         }
         partition.begin().await?;
         let generation = existing.map_or(1, |existing| existing.generation + 1);
         let mut attempts = 1..ATTEMPTS;
-        let (attempt, entry) = loop {
+        let (attempt, (entry, crc32c)) = loop {
             let attempt = Attempt::new(self.archive.default_store().clone(), upload, generation);
             match attempt.write(&mut source, &buffers).await {
-                Ok(entry) => break (attempt, entry),
+                Ok(written) => break (attempt, written),
                 Err(error) if error.kind != Kind::NotFound => return Err(error),
                 Err(error) if attempts.next().is_none() || !source.rewind() => {
                     return Err(error.recast(Kind::Unavailable));
@@ -153,14 +167,14 @@ impl Uploader {
                 Err(error) => tracing::warn!(%error, "the store lost an upload; starting it again"),
             }
         };
-        if let Some(existing) = existing.filter(|existing| existing.crc32c != entry.crc32c) {
+        if let Some(existing) = existing.filter(|_| known_checksum.is_some_and(|known| known != crc32c)) {
             return Err(other_bytes(&source, &existing));
         }
 
         not_indexed.store(false, Ordering::Relaxed);
         attempt.keep();
         partition.record(IndexName::Live(entry)).await?;
-        self.confirm(upload, &entry, &source).await?;
+        self.confirm(upload, &entry, crc32c, &source).await?;
         self.metrics.uploaded_bytes.inc_by(entry.size);
         tracing::debug!(partition = %partition.id, offsets = ?key.offsets(), bytes = entry.size, "archived");
         Ok(Copied::Stored)
@@ -182,24 +196,45 @@ impl Uploader {
 
     /// A repeated call is acknowledged on the same terms as the first, so the objects have to be there.
     async fn is_intact(&self, partition: &Partition, entry: &Entry) -> Result<bool> {
-        let store = self.archive.store(entry.store).await?;
-        let size = async |key: String| match store.patience().retry(|| store.get(&key, Some(0..1))).await {
-            Err(error) if error.kind == Kind::NotFound => Ok(None),
-            download => download.map(|download| Some(download.object_size)),
-        };
-        let log = size(layout::log(&partition.id, &entry.key, entry.attempt));
-        let (log, meta) = tokio::try_join!(log, size(layout::meta(&partition.id, entry)))?;
-        Ok(log == Some(entry.stored_size) && meta.is_some())
+        let (meta, has_log) = tokio::try_join!(self.stored_meta(partition, entry), self.has_log(partition, entry))?;
+        Ok(meta.is_some() && has_log)
+    }
+
+    /// From the store, not the cache. None if it is missing or damaged.
+    async fn stored_meta(&self, partition: &Partition, entry: &Entry) -> Result<Option<Meta>> {
+        let bytes = self.archive.store(entry.store).await?.read(&layout::meta(&partition.id, entry)).await;
+        match bytes.and_then(|bytes| Meta::decode(&bytes)) {
+            Err(error) if matches!(error.kind, Kind::NotFound | Kind::DataLoss) => Ok(None),
+            meta => Ok(Some(meta?).filter(|meta| meta.entry == *entry)),
+        }
+    }
+
+    async fn has_log(&self, partition: &Partition, entry: &Entry) -> Result<bool> {
+        let (store, key) =
+            (self.archive.store(entry.store).await?, layout::log(&partition.id, &entry.key, entry.attempt));
+        match store.patience().retry(|| store.get(&key, Some(0..1))).await {
+            Err(error) if error.kind == Kind::NotFound => Ok(false),
+            download => Ok(download?.object_size == entry.stored_size),
+        }
     }
 
     /// The store may have been swapped, or the id deleted or taken, while the copy ran.
-    async fn confirm(&self, upload: &Upload, entry: &Entry, source: &Source) -> Result<()> {
+    async fn confirm(&self, upload: &Upload, entry: &Entry, crc32c: u32, source: &Source) -> Result<()> {
         let (partition, key) = (&upload.partition, &upload.key);
         let listing = async {
             if upload.origin == Origin::Tier { Ok(partition.known()) } else { partition.view_of_segment(key).await }
         };
         let (_, view) = tokio::try_join!(self.archive.check(), listing)?;
-        let rival = view.copies_of(key).iter().find(|copy| (copy.size, copy.crc32c) != (entry.size, entry.crc32c));
+        let mut rival = None;
+        for copy in view.copies_of(key).iter().filter(|copy| *copy != entry) {
+            if self
+                .stored_meta(partition, copy)
+                .await?
+                .is_some_and(|meta| (copy.size, meta.crc32c) != (entry.size, crc32c))
+            {
+                rival = Some(copy);
+            }
+        }
         let error = match rival {
             _ if view.is_gone(key) => Kind::Refused.because(format!("segment {} was deleted during its copy", key.id)),
             Some(rival) => other_bytes(source, rival),

@@ -4,17 +4,18 @@
 use bytes::Bytes;
 use futures::{StreamExt, stream};
 
-use super::{Source, buffers::Share};
+use super::{Source, Upload, buffers::Share};
 use crate::{
     ambient::blocking,
     error::{About, Result, bail},
     kafka::batch::crc32c,
-    segment::{BLOCK_BYTES, Scan, Scanner, SegmentKey},
+    segment::{BLOCK_BYTES, Scan, Scanner},
     store::{Chunks, PART_BYTES},
 };
 
 pub struct Parts<'a> {
     source: &'a mut Source,
+    upload: &'a Upload,
     buffers: &'a Share,
     /// Absent once the source is used up, or has failed.
     scanner: Option<Box<Scanner>>,
@@ -24,8 +25,9 @@ pub struct Parts<'a> {
 }
 
 impl<'a> Parts<'a> {
-    pub fn new(source: &'a mut Source, key: &SegmentKey, buffers: &'a Share) -> Self {
-        Self { source, buffers, scanner: Some(Box::new(Scanner::new(key.offsets()))), scan: None, blocks: Vec::new() }
+    pub fn new(source: &'a mut Source, upload: &'a Upload, buffers: &'a Share) -> Self {
+        let scanner = Some(Box::new(Scanner::new(upload.key.offsets())));
+        Self { source, upload, buffers, scanner, scan: None, blocks: Vec::new() }
     }
 
     pub async fn next(&mut self) -> Result<Option<Bytes>> {
@@ -48,6 +50,13 @@ impl<'a> Parts<'a> {
         } else {
             let scan = scanner.finish()?;
             self.source.check_end(scan.crc32c).await?;
+            let (actual, declared) = (scan.end_offset, self.upload.key.end);
+            if actual < declared && !self.upload.compacted {
+                bail!(
+                    Invalid,
+                    "it stops before offset {actual}, but offsets.end is {declared} and it is not compacted"
+                );
+            }
             self.scan = Some(scan);
         }
         Ok(part)
@@ -66,8 +75,8 @@ impl<'a> Parts<'a> {
 }
 
 /// Checks a source as an upload would, and gives its CRC-32C.
-pub async fn checksum(source: &mut Source, key: &SegmentKey, buffers: &Share) -> Result<u32> {
-    let mut parts = Parts::new(source, key, buffers);
+pub async fn checksum(source: &mut Source, upload: &Upload, buffers: &Share) -> Result<u32> {
+    let mut parts = Parts::new(source, upload, buffers);
     while parts.next().await?.is_some() {}
     Ok(parts.finish()?.0.crc32c)
 }

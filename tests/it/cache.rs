@@ -21,6 +21,11 @@ fn cache_files(node: &Node) -> Vec<PathBuf> {
     files_under(&cache_dir(node))
 }
 
+/// Where the cache would keep a block of some other segment.
+fn block_file(node: &Node, block: usize, length: usize) -> PathBuf {
+    cache_dir(node).join(format!("{:032x}-{:016x}-{block}-{length}.block", 1, 1))
+}
+
 /// The names are listed before any size is taken, so a file and the one that replaces it are not both counted.
 fn disk_use(node: &Node) -> usize {
     cache_files(node).iter().filter_map(|file| file.metadata().ok()).map(|metadata| metadata.len() as usize).sum()
@@ -95,7 +100,7 @@ async fn disk_use_stays_within_the_limit_and_leftovers_go_at_start() {
     let node = sidecar.kill().await;
     assert!(disk_use(&node) <= LIMIT);
     // The kill may have missed every write, so this stands for one that it cut short.
-    let leftover = cache_files(&node)[0].with_extension("tmp");
+    let leftover = block_file(&node, 0, 2 * LIMIT);
     fs::write(&leftover, vec![0; LIMIT]).unwrap();
 
     let sidecar = node.serve().await;
@@ -127,6 +132,21 @@ async fn a_cache_full_of_small_entries_evicts_a_few_at_a_time() {
         let used = disk_use(&sidecar.node);
         assert!(used <= LIMIT && (read < 120 || used > LIMIT / 2), "{used} bytes after {read} reads");
     }
+}
+
+#[tokio::test]
+async fn a_cache_of_fifty_thousand_files_gives_up_only_the_room_that_is_needed() {
+    const FILES: usize = 50_000;
+    let (archive, segment) = (Archive::directory().await, Segment::of_size("orders", 2 * MIB));
+    archive.seed([&segment]).await;
+    let node = archive.node().cache("4MiB", &(FILES * 4 * KIB).to_string());
+    fs::create_dir_all(cache_dir(&node)).unwrap();
+    (0..FILES).for_each(|block| fs::write(block_file(&node, block, 0), "").unwrap());
+
+    let sidecar = node.serve().await;
+    sidecar.assert_reads(&segment).await;
+    until("the segment to be cached", async || disk_use(&sidecar.node) > segment.bytes.len()).await;
+    assert!((FILES - 520..FILES - 500).contains(&cache_files(&sidecar.node).len()));
 }
 
 #[tokio::test]

@@ -75,7 +75,11 @@ async fn offsets_that_compaction_removed_are_no_gap() {
         log.append(10);
     }
     let sidecar = archive.sidecar().await;
-    sidecar.roll_at(&log, &[0, 100, 120, 150]).await;
+    for offsets in [0..100, 100..120, 120..150] {
+        let segment = log.segment(offsets);
+        let header = coldlog::v1::RollHeader { compacted: true, ..segment.roll_header(0, segment.streamed()) };
+        assert!(sidecar.send_roll(header, segment.bytes).await.unwrap());
+    }
 
     assert_eq!(sidecar.progress(&log, 0).await.unwrap().tiered_until, 150);
     for start in [0, 30, 70, 110, 140] {

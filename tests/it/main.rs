@@ -17,8 +17,10 @@ mod crashes;
 mod damaged_objects;
 mod example_broker;
 mod failover;
+mod false_assurance;
 mod fetch;
 mod limits;
+mod long_partitions;
 #[cfg(target_os = "linux")]
 mod open_files;
 mod real_segments;

@@ -1,5 +1,6 @@
 //! Archives the segments in a broker's directories, once, without the broker's help.
 
+mod compare;
 mod discover;
 mod survey;
 
@@ -13,15 +14,15 @@ use std::{
 
 use futures::{Stream, StreamExt, stream};
 
-use self::{discover::PartitionDir, survey::Survey};
+use self::{compare::Before, discover::PartitionDir, survey::Survey};
 use super::{Copied, Source, Upload, Uploader, derived_key};
 use crate::{
     ambient::blocking,
-    error::{About, Error, Result, bail},
-    index::{Index, Lineage, Partition, View},
-    kafka::{Uuid, batch::NO_TIMESTAMP},
-    read::{FetchQuery, Reader},
-    segment::{Origin, SegmentKey},
+    error::{About, Error, Result},
+    index::Index,
+    kafka::batch::NO_TIMESTAMP,
+    read::Reader,
+    segment::Origin,
 };
 
 pub struct Plan {
@@ -40,7 +41,7 @@ struct Job {
 struct Dir {
     found: PartitionDir,
     /// The archive before this run.
-    before: tokio::sync::OnceCell<Result<(Arc<View>, Arc<Lineage>)>>,
+    before: tokio::sync::OnceCell<Result<Arc<Before>>>,
 }
 
 pub enum Tiered {
@@ -114,50 +115,19 @@ impl Tier<'_> {
         let (dir, Survey { file, size, epochs, .. }) = (job.dir.clone(), survey);
         let description = blocking(move || survey::describe(&dir.found, base_offset, key.end, epochs)).await?;
         let (origin, max_timestamp) = (Origin::Tier, NO_TIMESTAMP);
-        let upload = Upload { partition, key, origin, description, max_timestamp, leader_epoch: None };
+        let upload = Upload {
+            partition,
+            key,
+            origin,
+            description,
+            max_timestamp,
+            leader_epoch: None,
+            compacted: found.compacted,
+        };
         let source = Source::file(file, &path, size).map(|source| source.reporting_to(report));
         match self.uploader.copy(&upload, source).await.map_err(|failure| failure.error)? {
             Copied::Stored => Ok(Tiered::Uploaded { bytes: size }),
             Copied::Unneeded => Ok(Tiered::AlreadyThere),
         }
-    }
-
-    /// True only where that is sure without reading the whole file. Otherwise the upload compares it.
-    async fn is_there(&self, dir: &Dir, partition: &Arc<Partition>, key: &SegmentKey, survey: &Survey) -> Result<bool> {
-        let found = &dir.found;
-        let load = || async {
-            let view = partition.view().await?;
-            Ok((view.clone(), self.reader.lineage(partition, view, &found.history).await?))
-        };
-        let (view, lineage) = dir.before.get_or_init(load).await.clone()?;
-        // With both, Kafka itself guarantees that an offset holds the same record on every replica.
-        let is_identified = found.id.topic_id != Uuid::ZERO && found.history.first().is_some();
-        if let Some(stored) = view.get(key) {
-            let is_unchanged = stored.size == survey.size && survey.changed_ms < stored.stored_at_ms;
-            return Ok(is_identified && is_unchanged || found.compacted && survey.size < stored.size);
-        }
-        if !is_identified && !found.compacted && survey.size > 0 && lineage.run_from(key.start).next().is_some() {
-            self.check_first_batch(found, partition, key, survey).await?;
-        }
-        Ok(view.is_gone(key) || lineage.complete_until(key.start) >= key.end)
-    }
-
-    /// Catches a topic that was deleted and made again, where no id tells the two apart.
-    async fn check_first_batch(
-        &self,
-        found: &PartitionDir,
-        partition: &Arc<Partition>,
-        key: &SegmentKey,
-        survey: &Survey,
-    ) -> Result<()> {
-        let query = FetchQuery { offset: key.start, max_bytes: 1, committed: false, history: &found.history };
-        let Some((archived, _)) = self.reader.fetch(partition, &query).await?.batches.pop() else { return Ok(()) };
-        let (file, mut local) = (survey.file.try_clone()?, vec![0; archived.bytes.len().min(survey.size as usize)]);
-        let local =
-            blocking(move || Ok(std::os::unix::fs::FileExt::read_exact_at(&file, &mut local, 0).map(|()| local)?));
-        if local.await? != archived.bytes {
-            bail!(Conflict, "offset {} of {} is already stored with other bytes", key.start, found.id);
-        }
-        Ok(())
     }
 }

@@ -43,6 +43,9 @@ pub fn survey(dir: &PartitionDir, base_offset: i64, next_base_offset: Option<i64
         walk(&file, position, base_offset, limit).ok().filter(|walk| walk.size > position && walk.end_offset > offset)
     });
     let mut walk = from_hint.map_or_else(|| walk(&file, 0, base_offset, limit), Ok).about(path.display())?;
+    if walk.size == 0 && !walk.held_back && next_base_offset.is_some() && file.metadata()?.len() > 0 {
+        bail!(Invalid, "{}: the segment is closed, but holds nothing but zeros", path.display());
+    }
     if let Some(next) = next_base_offset.filter(|_| dir.compacted && !walk.held_back) {
         walk.end_offset = walk.end_offset.max(next.min(limit));
     }
@@ -51,6 +54,11 @@ pub fn survey(dir: &PartitionDir, base_offset: i64, next_base_offset: Option<i64
     let status = file.metadata().about(path.display())?;
     let changed_ms = status.ctime() * 1000 + status.ctime_nsec() / 1_000_000;
     Ok(Survey { file, changed_ms, size: walk.size, end_offset: walk.end_offset, held_back: walk.held_back, epochs })
+}
+
+/// Of the batch that holds `offset`, or else the next one.
+pub fn position_of(file: &File, base_offset: i64, offset: i64) -> Result<u64> {
+    Ok(walk(file, 0, base_offset, offset)?.size)
 }
 
 pub fn describe(dir: &PartitionDir, base_offset: i64, end_offset: i64, epochs: Epochs) -> Result<Description> {

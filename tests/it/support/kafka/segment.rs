@@ -103,6 +103,7 @@ impl Segment {
             epochs: self.history.clone(),
             log: Some(log),
             indexes: Some(self.indexes.clone()),
+            compacted: false,
         }
     }
 }

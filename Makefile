@@ -1,0 +1,40 @@
+MVN := mvn --batch-mode --no-transfer-progress
+WITH_SERVERS := scripts/with-servers
+KAFKA_OLDEST := $(shell sed -n 's:.*<kafka.oldest>\(.*\)</kafka.oldest>.*:\1:p' pom.xml)
+
+.PHONY: build demo lint test test-full bench clean
+.NOTPARALLEL:
+
+# target/release/coldlog and kafka-plugin/target/coldlog-kafka-plugin.jar
+build:
+	cargo build --locked --release
+	$(MVN) --quiet --projects kafka-plugin package -Dmaven.test.skip=true
+
+# The debug build is ready minutes sooner, and is fast enough for this.
+demo:
+	cargo build --locked
+	scripts/demo
+
+# Java's lint and format check are part of `mvn verify`.
+lint:
+	cargo fmt --check
+	cargo clippy --locked --all-targets -- -D warnings
+	scripts/lint-shell
+
+test: lint
+	$(WITH_SERVERS) cargo test --locked -- --include-ignored
+	$(WITH_SERVERS) $(MVN) verify
+
+# The other pairs of broker and store.
+test-full: test
+	$(WITH_SERVERS) $(MVN) verify -Dcoldlog.store=directory
+	$(WITH_SERVERS) $(MVN) verify -Dkafka.version=$(KAFKA_OLDEST)
+	$(WITH_SERVERS) $(MVN) verify -Dkafka.version=$(KAFKA_OLDEST) -Dcoldlog.store=directory
+
+bench:
+	cargo bench --locked --bench throughput --no-run
+	$(WITH_SERVERS) cargo bench --locked --bench throughput
+
+clean:
+	cargo clean
+	$(MVN) --quiet clean
