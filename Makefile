@@ -1,5 +1,6 @@
 MVN := mvn --batch-mode --no-transfer-progress
 WITH_SERVERS := scripts/with-servers
+END_TO_END := $(WITH_SERVERS) $(MVN) verify --projects tests/kafka/broker,tests/kafka
 KAFKA_OLDEST := $(shell sed -n 's:.*<kafka.oldest>\(.*\)</kafka.oldest>.*:\1:p' pom.xml)
 
 .PHONY: build demo lint test test-full bench clean
@@ -27,9 +28,9 @@ test: lint
 
 # The other pairs of broker and store.
 test-full: test
-	$(WITH_SERVERS) $(MVN) verify -Dcoldlog.store=directory
-	$(WITH_SERVERS) $(MVN) verify -Dkafka.version=$(KAFKA_OLDEST)
-	$(WITH_SERVERS) $(MVN) verify -Dkafka.version=$(KAFKA_OLDEST) -Dcoldlog.store=directory
+	$(END_TO_END) -Dcoldlog.store=directory
+	$(END_TO_END) -Dkafka.version=$(KAFKA_OLDEST)
+	$(END_TO_END) -Dkafka.version=$(KAFKA_OLDEST) -Dcoldlog.store=directory
 
 bench:
 	cargo bench --locked --bench throughput --no-run
