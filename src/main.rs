@@ -11,6 +11,7 @@ mod index;
 mod kafka;
 mod metrics;
 mod node;
+mod policy;
 mod read;
 mod segment;
 mod store;

@@ -1,16 +1,20 @@
-//! The parts of a running coldlog, put together.
+//! The parts of a running coldlog, put together, and changed by a reload.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{collections::BTreeSet, path::PathBuf, sync::Arc};
+
+use parking_lot::Mutex;
 
 use crate::{
     cache::Cache,
     config::Config,
-    error::Result,
-    index::{Archive, Index},
+    error::{About, Error, Result, bail},
+    index::{Archive, Index, Setup, Site},
     kafka::Uuid,
     metrics::Metrics,
+    policy::DEFAULT_STORE,
     read::Reader,
-    store,
+    segment::StoreId,
+    store::{self, StoreSettings},
     upload::Uploader,
 };
 
@@ -21,21 +25,88 @@ pub struct Node {
     pub reader: Arc<Reader>,
     pub uploader: Uploader,
     pub metrics: Arc<Metrics>,
+    /// Why the configuration file is not in force.
+    pub config_error: Mutex<Option<Error>>,
+    config: Mutex<Arc<Config>>,
 }
 
 impl Node {
     /// Asks no store anything.
     pub async fn open(config: &Config, expected_archive: Option<Uuid>, cache_folder: Option<PathBuf>) -> Result<Self> {
         let metrics = Arc::new(Metrics::default());
-        let archive = Arc::new(Archive::new(store::open(&config.store).await?, expected_archive));
+        let archive = Arc::new(Archive::new(setup(config, |_, _| None).await?, expected_archive));
         let cache = Cache::open(archive.clone(), &config.cache, cache_folder, metrics.clone()).await;
         Ok(Self {
             index: Index::new(archive.clone()),
-            reader: Reader::new(cache.clone()),
+            reader: Reader::new(archive.clone(), cache.clone()),
             uploader: Uploader::new(archive.clone(), config.upload.clone(), metrics.clone()),
             archive,
             cache,
             metrics,
+            config_error: Mutex::default(),
+            config: Mutex::new(Arc::new(config.clone())),
         })
+    }
+
+    /// The one in force.
+    pub fn config(&self) -> Arc<Config> {
+        self.config.lock().clone()
+    }
+
+    /// Checks that a store is part of the archive, or with `create` makes it so.
+    pub async fn admit(&self, site: &Site, create: bool) -> Result<()> {
+        if create && site.name != DEFAULT_STORE {
+            return self.archive.create_site(site).await.map(drop);
+        }
+        self.archive.check_site(site).await.map(drop).about(format_args!("store `{}`", site.name))
+    }
+
+    /// All of it or none. A store whose settings changed has to answer first.
+    pub async fn reconfigure(&self, config: Config, create: bool) -> Result<()> {
+        let (old_config, old) = (self.config(), self.archive.setup());
+        let unchanged = |name: &str, settings: &StoreSettings| {
+            old.site(name).ok().filter(|_| old_config.store(name) == Some(settings)).cloned()
+        };
+        let new = setup(&config, unchanged).await?;
+        for site in new.sites().filter(|site| !old.sites().any(|old| Arc::ptr_eq(old, site))) {
+            self.admit(site, create).await?;
+        }
+        let kept: BTreeSet<StoreId> = new.sites().filter_map(|site| site.known_id()).collect();
+        for site in old.sites() {
+            if let Some(id) = site.known_id().filter(|id| !kept.contains(id)) {
+                self.check_unused(id).await.about(format_args!("store `{}` cannot be removed", site.name))?;
+            }
+        }
+        self.archive.replace_setup(new);
+        *self.config.lock() = Arc::new(config);
+        Ok(())
+    }
+
+    /// Among the partitions that this process has served. `doctor` looks at them all.
+    async fn check_unused(&self, store: StoreId) -> Result<()> {
+        for partition in self.index.known_partitions() {
+            if partition.known().live().any(|entry| entry.store == store)
+                && partition.confirmed_view().await?.live().any(|entry| entry.store == store)
+            {
+                bail!(Config, "it holds segments of {}; run `coldlog move {}` first", partition.id, partition.id.topic);
+            }
+        }
+        Ok(())
+    }
+}
+
+async fn setup(config: &Config, reuse: impl Fn(&str, &StoreSettings) -> Option<Arc<Site>>) -> Result<Setup> {
+    let default = site(DEFAULT_STORE, &config.default_store, reuse(DEFAULT_STORE, &config.default_store)).await?;
+    let mut others = Vec::new();
+    for (name, settings) in &config.other_stores {
+        others.push(site(name, settings, reuse(name, settings)).await?);
+    }
+    Ok(Setup { default, others, keys: config.keys.clone(), policies: config.policies.clone() })
+}
+
+async fn site(name: &str, settings: &StoreSettings, open: Option<Arc<Site>>) -> Result<Arc<Site>> {
+    match open {
+        Some(site) => Ok(site),
+        None => Ok(Arc::new(Site::new(name, store::open(settings).await.about(format_args!("store `{name}`"))?))),
     }
 }

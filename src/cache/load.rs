@@ -11,9 +11,10 @@ use super::{
     memory::{Claim, Value},
 };
 use crate::{
+    ambient::blocking,
     error::{About, Kind, Result, bail},
     kafka::PartitionId,
-    segment::{Entry, Meta, layout},
+    segment::{Entry, Envelope, layout},
     store::{Chunks, Store},
 };
 
@@ -29,34 +30,31 @@ type Run = VecDeque<(u32, Claim)>;
 impl Cache {
     pub(super) async fn load_segment(&self, partition: &PartitionId, entry: Entry, claim: Claim) {
         let key = claim.key;
-        let decode = move |bytes: Bytes| match Meta::decode(&bytes)? {
-            meta if meta.entry == entry => Ok((meta, bytes)),
-            _ => bail!(DataLoss, "it describes another segment"),
-        };
         let load = async {
-            let store = self.archive.store(entry.store).await?;
             let on_disk = match &self.disk {
-                Some(disk) => disk.read(key, decode).await,
+                Some(disk) => disk.read(key, move |bytes| Envelope::decode_for(&entry, &bytes)).await,
                 None => None,
             };
-            let (meta, bytes) = match on_disk {
-                Some(found) => found,
+            let name = layout::meta(partition, &entry);
+            let (envelope, downloaded) = match on_disk {
+                Some(envelope) => (envelope, None),
                 None => {
+                    let store = self.archive.store(entry.store).await?;
                     let _slot = self.wanted_slot(&*store).await?;
-                    let name = layout::meta(partition, &entry);
                     let bytes = store.read(&name).await?;
                     self.metrics.downloaded_bytes.inc_by(bytes.len() as u64);
-                    decode(bytes).about(format_args!("{store}/{name}"))?
+                    (Envelope::decode_for(&entry, &bytes).about(format_args!("{store}/{name}"))?, Some(bytes))
                 }
             };
+            let meta = envelope.open(partition, &self.archive.setup().keys);
+            let meta = meta.about(format_args!("{partition} from offset {}", entry.key.start))?;
             let log_key = layout::log(partition, &entry.key, entry.attempt);
-            let weight = (bytes.len() + meta.table_bytes() + log_key.len()) as u64;
-            Ok((Segment { meta, transactions_before: Default::default(), store, log_key, bytes: weight }, bytes))
+            Ok((Segment { meta, transactions_before: Default::default(), log_key }, downloaded))
         };
         match load.await {
-            Ok((segment, bytes)) => {
+            Ok((segment, downloaded)) => {
                 claim.settle(Ok(Value::Segment(Arc::new(segment))));
-                if let Some(disk) = &self.disk {
+                if let (Some(disk), Some(bytes)) = (&self.disk, downloaded) {
                     disk.write(key, bytes).await;
                 }
             }
@@ -96,13 +94,14 @@ impl Cache {
             return;
         }
         let resume = async {
+            let store = self.archive.store(segment.meta.entry.store).await?;
             let _slot = match urgency {
-                Urgency::Wanted => Some(self.wanted_slot(&*segment.store).await?),
+                Urgency::Wanted => Some(self.wanted_slot(&*store).await?),
                 Urgency::ReadAhead => None,
             };
-            let mut pauses = segment.store.patience().pauses();
+            let mut pauses = store.patience().pauses();
             loop {
-                let Err(error) = self.download_once(segment, run).await else { return Ok(()) };
+                let Err(error) = self.download_once(&*store, segment, run).await else { return Ok(()) };
                 match pauses.next() {
                     Some(pause) if error.is_transient() => tokio::time::sleep(pause).await,
                     _ => return Err(error),
@@ -114,9 +113,9 @@ impl Cache {
         }
     }
 
-    async fn download_once(&self, segment: &Arc<Segment>, run: &mut Run) -> Result<()> {
+    async fn download_once(&self, store: &dyn Store, segment: &Arc<Segment>, run: &mut Run) -> Result<()> {
         let (Some(&(first, _)), Some(&(last, _))) = (run.front(), run.back()) else { return Ok(()) };
-        let Segment { meta, store, log_key, .. } = &**segment;
+        let Segment { meta, log_key, .. } = &**segment;
         let (patience, url) = (store.patience(), format!("{store}/{log_key}"));
         let download = patience.once(store.get(log_key, Some(meta.stored_range(first..last + 1)))).await;
         let download =
@@ -129,7 +128,9 @@ impl Cache {
             }
             let stored = patience.once(body.take(meta.stored_length(block))).await.about(&url)?;
             self.metrics.downloaded_bytes.inc_by(stored.len() as u64);
-            let opened = meta.open_block(block, stored.clone()).about(&url);
+            let (opener, sealed) = (segment.clone(), stored.clone());
+            let open = move || opener.meta.open_block(block, sealed);
+            let opened = if meta.is_plain() { open() } else { blocking(open).await }.about(&url);
             let (Some((_, claim)), is_sound) = (run.pop_front(), opened.is_ok()) else { break };
             let key = claim.key;
             claim.settle(opened.map(Value::Block));

@@ -102,7 +102,7 @@ impl Claim {
             let mut state = self.memory.state.lock();
             state.loading.remove(&self.key);
             let (bytes, standing) = match &outcome {
-                Ok(Value::Segment(segment)) => (segment.bytes, Standing::Protected),
+                Ok(Value::Segment(segment)) => (segment.meta.bytes as u64, Standing::Protected),
                 Ok(Value::Block(block)) => (block.len() as u64 + BOOKKEEPING_BYTES, Standing::Unused),
                 Err(_) => (u64::MAX, Standing::Unused),
             };

@@ -26,7 +26,6 @@ use crate::{
     kafka::PartitionId,
     metrics::Metrics,
     segment::{Entry, Meta, Transactions},
-    store::Store,
 };
 
 /// Downloads that readers wait for. Read-ahead has its own slots, so it never stands in their way.
@@ -44,9 +43,7 @@ pub struct Segment {
     pub meta: Meta,
     /// The transactions before some offset, for a reader whose lineage leaves the segment there.
     pub transactions_before: Mutex<Option<(i64, Arc<Transactions>)>>,
-    store: Arc<dyn Store>,
     log_key: String,
-    bytes: u64,
 }
 
 pub struct Cache {

@@ -8,6 +8,11 @@ use crate::{config::Config, error::Result, grpc::Address, node::Node};
 pub async fn run(common: &Common, config: &Config) -> Result<Verdict> {
     let archive = Node::open(config, None, None).await?.archive;
     let created = archive.create().await.map_err(as_misconfiguration)?;
+    for site in &archive.setup().others {
+        if archive.create_site(site).await.map_err(as_misconfiguration)? {
+            output::note(format_args!("Added store `{}`, {}, to the archive", site.name, site.store));
+        }
+    }
     let (id, store) = (archive.check().await?.hex(), archive.default_store());
     let address = Address::Unix(default_socket(&common.data_dir)?).to_string();
     let properties = [

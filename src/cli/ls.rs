@@ -1,5 +1,7 @@
 //! `coldlog ls`.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use bytesize::ByteSize;
 use clap::Args;
 use futures::{StreamExt, stream};
@@ -9,10 +11,10 @@ use super::{Common, Verdict, open_existing, output, topic};
 use crate::{
     config::Config,
     error::Result,
-    index::{ArchivedTopic, Lineage, View},
+    index::{Archive, ArchivedTopic, Lineage, View},
     kafka::{Topic, Uuid, epochs::Epochs},
     node::Node,
-    segment::Entry,
+    segment::{Entry, StoreId},
 };
 
 const PARALLEL_TOPICS: usize = 8;
@@ -79,13 +81,14 @@ async fn topics(node: &Node, json: bool) -> Result<Verdict> {
 }
 
 async fn segments(node: &Node, topic: &ArchivedTopic, json: bool) -> Result<Verdict> {
+    let stores = store_names(&node.archive, topic).await;
     let (mut described, mut rows) = (Vec::new(), Vec::new());
     for (partition, view) in &topic.partitions {
         let lineage = node.reader.lineage(partition, view.clone(), &Epochs::default()).await?;
         if json {
-            described.push(describe_partition(partition.id.number, view, &lineage));
+            described.push(describe_partition(partition.id.number, view, &lineage, &stores));
         } else {
-            rows.extend(partition_rows(partition.id.number, view, &lineage));
+            rows.extend(partition_rows(partition.id.number, view, &lineage, &stores));
         }
     }
     if json {
@@ -93,19 +96,36 @@ async fn segments(node: &Node, topic: &ArchivedTopic, json: bool) -> Result<Verd
             json!({ "topic": topic.name.as_str(), "topic_id": topic.id.to_string(), "partitions": described }),
         )?;
     } else {
-        let columns = [">PARTITION", ">FIRST", ">LAST", ">SIZE", "NEWEST RECORD", "EPOCH", "ORIGIN"];
+        let columns =
+            [">PARTITION", ">FIRST", ">LAST", ">SIZE", "NEWEST RECORD", "EPOCH", "ORIGIN", "STORE", ">STORED"];
         output::print(output::table(columns, rows))?;
     }
     Ok(Verdict::Clean)
 }
 
-fn describe_partition(number: i32, view: &View, lineage: &Lineage) -> Value {
+type StoreNames = BTreeMap<StoreId, String>;
+
+/// Without those that are not configured, or do not answer.
+async fn store_names(archive: &Archive, topic: &ArchivedTopic) -> StoreNames {
+    let mut names = StoreNames::new();
+    for id in topic.segments().map(|entry| entry.store).collect::<BTreeSet<_>>() {
+        match archive.site_of(id).await {
+            Ok(site) => drop(names.insert(id, site.name.clone())),
+            Err(error) => output::note(format_args!("warning: {error}")),
+        }
+    }
+    names
+}
+
+fn describe_partition(number: i32, view: &View, lineage: &Lineage, stores: &StoreNames) -> Value {
     let describe = |entry: &Entry| {
         json!({
             "id": entry.key.id.to_string(),
             "start_offset": entry.key.start,
             "end_offset": entry.key.end,
             "size": entry.size,
+            "stored_size": entry.stored_size,
+            "store": stores.get(&entry.store),
             "max_timestamp": entry.max_timestamp,
             "origin": entry.origin.name(),
             "first_epoch": entry.first_epoch,
@@ -121,19 +141,33 @@ fn describe_partition(number: i32, view: &View, lineage: &Lineage) -> Value {
     })
 }
 
-fn partition_rows(number: i32, view: &View, lineage: &Lineage) -> Vec<[String; 7]> {
+fn partition_rows(number: i32, view: &View, lineage: &Lineage, stores: &StoreNames) -> Vec<[String; 9]> {
     let segments = view.live().map(|entry| {
         let (first, last) = (entry.first_epoch, entry.key.last_epoch);
         let epochs = if first == last { first.to_string() } else { format!("{first}-{last}") };
         let (size, newest) = (ByteSize(entry.size).to_string(), output::time(entry.max_timestamp));
-        (entry.key.offsets(), [size, newest, epochs, entry.origin.name().into()])
+        let store = stores.get(&entry.store).cloned().unwrap_or_else(|| format!("unknown ({})", entry.store));
+        (
+            entry.key.offsets(),
+            [size, newest, epochs, entry.origin.name().into(), store, ByteSize(entry.stored_size).to_string()],
+        )
     });
-    let gaps = lineage.gaps().map(|gap| (gap, ["", "GAP: not archived", "", ""].map(String::from)));
+    let gaps = lineage.gaps().map(|gap| (gap, ["", "GAP: not archived", "", "", "", ""].map(String::from)));
     let mut rows: Vec<_> = segments.chain(gaps).collect();
     rows.sort_by_key(|(offsets, _)| offsets.start);
     rows.into_iter()
-        .map(|(offsets, [size, newest, epochs, origin])| {
-            [number.to_string(), offsets.start.to_string(), (offsets.end - 1).to_string(), size, newest, epochs, origin]
+        .map(|(offsets, [size, newest, epochs, origin, store, stored])| {
+            [
+                number.to_string(),
+                offsets.start.to_string(),
+                (offsets.end - 1).to_string(),
+                size,
+                newest,
+                epochs,
+                origin,
+                store,
+                stored,
+            ]
         })
         .collect()
 }

@@ -2,10 +2,14 @@
 
 mod cat;
 mod data_dir;
+mod doctor;
 mod init;
 mod ls;
 mod output;
+mod policy;
 mod print_records;
+mod reload;
+mod rewrite;
 mod serve;
 mod tier;
 mod topic;
@@ -71,6 +75,18 @@ enum Command {
     /// Print a topic's records
     #[command(after_help = "Example:\n  coldlog cat orders --partition 0 --from 2026-01-01T00:00:00Z --format value")]
     Cat(cat::Cat),
+    /// Show which rule each topic gets, and why
+    #[command(after_help = "Example:\n  coldlog policy payments.eu --config coldlog.toml")]
+    Policy(policy::Policy),
+    /// Carry a topic's archive to another store, while it is being read
+    #[command(after_help = "Example:\n  coldlog move orders --to vault --config coldlog.toml")]
+    Move(rewrite::Move),
+    /// Put a topic's archive under another key, without rewriting its records
+    #[command(after_help = "Example:\n  coldlog rekey orders --to next --config coldlog.toml")]
+    Rekey(rewrite::Rekey),
+    /// Try each store, key and directory, and say how to mend what fails
+    #[command(after_help = "Example:\n  coldlog doctor --config coldlog.toml --log-dir /var/lib/kafka")]
+    Doctor(doctor::Doctor),
 }
 
 /// How a command that ran to its end went. It has already said why.
@@ -118,6 +134,10 @@ fn run(Cli { common, command }: Cli) -> Result<Verdict> {
             Command::Tier(tier) => tier.run(&common, &config).await,
             Command::Ls(ls) => ls.run(&common, &config).await,
             Command::Cat(cat) => cat.run(&config).await,
+            Command::Policy(policy) => policy.run(&common, &config).await,
+            Command::Move(moving) => moving.run(&common, &config).await,
+            Command::Rekey(rekey) => rekey.run(&common, &config).await,
+            Command::Doctor(doctor) => doctor.run(&common, &config).await,
         }
     });
     runtime.shutdown_timeout(Duration::from_secs(1));

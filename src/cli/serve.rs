@@ -3,6 +3,7 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use clap::Args;
+use futures::future::try_join_all;
 use serde_json::json;
 use tokio::{
     net::TcpListener,
@@ -13,15 +14,16 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Common, Verdict, as_misconfiguration,
     data_dir::{DataDir, default_socket},
-    output,
+    output, reload,
 };
 use crate::{
-    ambient::within,
+    ambient::{self, within},
     config::Config,
     error::{About, Kind, Result},
     grpc::{self, Address},
     http,
     node::Node,
+    upkeep,
     upload::LogDirs,
 };
 
@@ -47,6 +49,7 @@ pub struct Serve {
 impl Serve {
     pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let hangup = signal(SignalKind::hangup())?;
         let data_dir = DataDir::lock(&common.data_dir)?;
         let node = Arc::new(Node::open(config, data_dir.archive_id(), Some(data_dir.cache())).await?);
         let find_archive = || find_archive(&node, &data_dir, self.create || common.is_trial());
@@ -69,12 +72,17 @@ impl Serve {
             output::print(format_args!("Serving {} on {address}{metrics}", node.archive.default_store()))?;
         }
 
+        config.policies.warnings().values().for_each(|warning| tracing::warn!("{warning}"));
+        if let Some(path) = &common.config {
+            tokio::spawn(reload::follow(node.clone(), path.clone(), self.create, hangup));
+        }
+        tokio::spawn(keep_up(node.clone()));
         let stop = CancellationToken::new();
         let server = grpc::serve(node.clone(), LogDirs::new(&self.log_dir)?, listener, stop.clone().cancelled_owned());
         let mut server = tokio::spawn(server);
         let keep_looking = async {
             while let Err(error) = found {
-                tracing::warn!(%error, "cannot reach the archive; calls fail until it answers");
+                tracing::warn!(%error, "cannot reach a store; calls that need it fail until it answers");
                 tokio::time::sleep(WAIT_FOR_STORE).await;
                 found = find_archive().await;
             }
@@ -111,7 +119,18 @@ async fn find_archive(node: &Node, data_dir: &DataDir, create: bool) -> Result<(
         }
         Err(error) => return Err(error),
     }
-    Ok(())
+    try_join_all(node.archive.setup().others.iter().map(|site| node.admit(site, create))).await.map(drop)
+}
+
+async fn keep_up(node: Arc<Node>) {
+    loop {
+        // Sidecars that start together then spread out.
+        let share = 0.5 + (ambient::random() % 1000) as f64 / 2000.0;
+        tokio::time::sleep(node.config().upkeep_interval.mul_f64(share)).await;
+        for error in upkeep::retention::enforce(&node.index, &node.reader).await {
+            tracing::warn!(%error, "cannot apply retention");
+        }
+    }
 }
 
 async fn serve_http(address: &str, node: Arc<Node>) -> Result<String> {

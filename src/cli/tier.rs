@@ -1,6 +1,6 @@
 //! `coldlog tier`.
 
-use std::{path::PathBuf, pin::pin, sync::Arc};
+use std::{collections::BTreeSet, path::PathBuf, pin::pin, sync::Arc};
 
 use bytesize::ByteSize;
 use clap::Args;
@@ -12,6 +12,7 @@ use crate::{
     config::Config,
     error::Result,
     node::Node,
+    policy::DEFAULT_STORE,
     upload::tier::{self, Tiered},
 };
 
@@ -53,7 +54,23 @@ impl Tier {
         if plan.errors.is_empty() || !plan.is_empty() {
             node.archive.create().await.map_err(as_misconfiguration)?;
         }
-        let hint = plan.is_empty() && !self.include_active && plan.errors.is_empty();
+        let setup = node.archive.setup();
+        for name in plan
+            .topics()
+            .into_iter()
+            .map(|topic| setup.policies.of(topic).store)
+            .filter(|name| name != DEFAULT_STORE)
+            .collect::<BTreeSet<_>>()
+        {
+            // Its topics fail one by one, and the others go on.
+            if let Err(error) = node.archive.create_site(setup.site(&name)?).await {
+                output::complain(&error);
+            }
+        }
+        for topic in &plan.disabled {
+            output::note(format_args!("{topic} is left out: its policy says enabled = false"));
+        }
+        let hint = plan.is_empty() && plan.disabled.is_empty() && !self.include_active && plan.errors.is_empty();
         bar.set_length(plan.bytes());
         let mut results = pin!(tier.run(plan));
         while let Some(result) = results.next().await {

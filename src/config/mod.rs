@@ -1,70 +1,93 @@
 //! The configuration file. docs/configuration.md is its reference.
 
+mod stores;
 mod table;
+mod topics;
 mod units;
 
-use std::{path::Path, time::Duration};
+use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use self::table::{Document, Table};
 use crate::{
     cache::CacheSettings,
     error::{About, Kind, Result, bail},
-    store::{Location, StoreSettings},
+    policy::{DEFAULT_STORE, Policies},
+    segment::{Keyring, SecretKey},
+    store::StoreSettings,
     upload::UploadSettings,
 };
 
+/// With the contents of the files that it names, so that two loads differ whenever a reload is due.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
-    pub store: StoreSettings,
+    pub default_store: StoreSettings,
+    pub other_stores: BTreeMap<String, StoreSettings>,
+    pub keys: Keyring,
+    pub policies: Policies,
     pub cache: CacheSettings,
     pub upload: UploadSettings,
+    pub upkeep_interval: Duration,
 }
 
 impl Config {
-    pub fn with_store(store: StoreSettings) -> Self {
+    pub fn with_store(default_store: StoreSettings) -> Self {
         Self {
-            store,
+            default_store,
+            other_stores: BTreeMap::new(),
+            keys: Keyring::default(),
+            policies: Policies::default(),
             cache: CacheSettings { memory: 256 << 20, disk: 10 << 30 },
             upload: UploadSettings { slots: 10, timeout: Duration::from_secs(15 * 60) },
+            upkeep_interval: Duration::from_secs(10 * 60),
         }
+    }
+
+    pub fn store(&self, name: &str) -> Option<&StoreSettings> {
+        if name == DEFAULT_STORE { Some(&self.default_store) } else { self.other_stores.get(name) }
     }
 
     /// Blocks.
     pub fn load(path: &Path) -> Result<Self> {
-        let bytes = std::fs::read(path).about(path.display()).map_err(|error| error.recast(Kind::Config))?;
-        let Ok(text) = std::str::from_utf8(&bytes) else { bail!(Config, "{}: save it as UTF-8", path.display()) };
-        Self::parse(&Document { path, text: text.trim_start_matches('\u{feff}') })
+        let text = table::read_text(path).about(path.display()).map_err(|error| error.recast(Kind::Config))?;
+        Self::parse(&Document { path, text: &text })
     }
 
     fn parse(document: &Document) -> Result<Self> {
         let mut root = document.root()?;
-        let (stores, mut cache, mut upload) = (root.table("stores")?, root.table("cache")?, root.table("upload")?);
+        let (stores, keys, rules) = (root.table("stores")?, root.table("keys")?, root.tables("topics")?);
+        let (mut cache, mut upload, mut upkeep) = (root.table("cache")?, root.table("upload")?, root.table("upkeep")?);
         root.finish()?;
 
         let no_default = stores.error("add a [stores.default] table with a url");
-        let mut default = None;
-        for (name, table) in stores.named_tables()? {
-            if name != "default" {
-                return Err(table.error("the store must be named `default`"));
-            }
-            default = Some(store(table, document.path.parent().unwrap_or(Path::new("")))?);
-        }
-        let mut config = Self::with_store(default.ok_or(no_default)?);
+        let mut other_stores = by_name(stores, stores::store)?;
+        let default_store = other_stores.remove(DEFAULT_STORE).ok_or(no_default)?;
+        let mut config = Self { other_stores, keys: Keyring(by_name(keys, key)?), ..Self::with_store(default_store) };
+        config.policies.rules = rules.into_iter().map(|rule| topics::rule(rule, &config)).collect::<Result<_>>()?;
 
         set(&mut config.cache.memory, cache.value("memory", memory)?);
         set(&mut config.cache.disk, cache.value("disk", units::size)?);
-        cache.finish()?;
         set(&mut config.upload.slots, upload.value("slots", |text| units::count(text, 256))?);
         set(&mut config.upload.timeout, upload.value("timeout", units::timeout)?);
-        upload.finish()?;
+        set(&mut config.upkeep_interval, upkeep.value("interval", units::timeout)?);
+        [cache, upload, upkeep].iter().try_for_each(Table::finish)?;
         Ok(config)
     }
+}
+
+fn by_name<T>(parent: Table, parse: fn(Table) -> Result<T>) -> Result<BTreeMap<String, T>> {
+    parent.named_tables()?.into_iter().map(|(name, table)| Ok((name, parse(table)?))).collect()
 }
 
 fn set<T>(setting: &mut T, value: Option<T>) {
     if let Some(value) = value {
         *setting = value;
     }
+}
+
+fn key(mut table: Table) -> Result<SecretKey> {
+    let key = table.file("file", SecretKey::from_base64)?;
+    table.finish()?;
+    key.ok_or_else(|| table.error("it needs a file"))
 }
 
 fn memory(text: &str) -> Result<u64> {
@@ -74,31 +97,10 @@ fn memory(text: &str) -> Result<u64> {
     }
 }
 
-/// A relative path is taken from the file's own folder.
-fn store(mut table: Table, folder: &Path) -> Result<StoreSettings> {
-    let location = table.value("url", Location::parse)?;
-    let (endpoint, region) = (table.value("endpoint", endpoint)?, table.text("region")?);
-    let request_timeout = table.value("request_timeout", units::timeout)?;
-    table.finish()?;
-    let location = match location.ok_or_else(|| table.error("it needs a url"))? {
-        Location::Directory(path) => Location::Directory(folder.join(path)),
-        location => location,
-    };
-    let mut settings = StoreSettings { endpoint, region, ..StoreSettings::at(location) };
-    set(&mut settings.request_timeout, request_timeout);
-    Ok(settings)
-}
-
-fn endpoint(text: &str) -> Result<String> {
-    match url::Url::parse(text) {
-        Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(text.trim_end_matches('/').into()),
-        _ => bail!(Config, "it should begin with http:// or https://"),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::store::Location;
 
     fn parse(text: &str) -> Result<Config> {
         Config::parse(&Document { path: Path::new("/etc/c.toml"), text })
@@ -108,10 +110,10 @@ mod tests {
     fn settings_replace_the_defaults() {
         let config =
             parse("[stores.default]\r\nurl = 'S3A://b/p/'\r\n[cache]\r\ndisk = 0\r\n[upload]\r\nslots = '2'").unwrap();
-        assert_eq!(config.store.location, Location::S3 { bucket: "b".into(), prefix: "p/".into() });
+        assert_eq!(config.default_store.location, Location::S3 { bucket: "b".into(), prefix: "p/".into() });
         assert_eq!((config.cache, config.upload.slots), (CacheSettings { memory: 256 << 20, disk: 0 }, 2));
         let relative = parse("stores.default.url = '보관 함'").unwrap();
-        assert_eq!(relative.store.location, Location::Directory("/etc/보관 함".into()));
+        assert_eq!(relative.default_store.location, Location::Directory("/etc/보관 함".into()));
     }
 
     #[test]
@@ -119,6 +121,16 @@ mod tests {
         for (rest, expected) in [
             ("[cache]\nmemroy = 1", "line 4: cache.memroy: unknown key; did you mean `memory`?"),
             ("[cache]\ndisk = 'big'", "line 4: cache.disk: \"big\" is not a size; write one like"),
+            ("[topics]\nmatch = 'a'", "line 3: topics: each should begin with [[topics]]"),
+            ("[[topics]]\nstore = 'default'", "line 3: topics: it needs a match"),
+            (
+                "[[topics]]\nmatch = 'a'\nstore = 'defualt'",
+                "line 5: topics.store: no store is named \"defualt\"; did you mean `default`?",
+            ),
+            ("[[topics]]\nmatch = 'a'\nencryption_key = 'k'", "line 5: topics.encryption_key: no key is named \"k\""),
+            ("[[topics]]\nmatch = 'a'\ncompression = 'gzip'", "line 5: topics.compression: \"gzip\" should be"),
+            ("[[topics]]\nmatch = 'a'\nretention = 0", "line 5: topics.retention: \"0\" would delete"),
+            ("[keys.k]\nfile = '/no/such.key'", "line 4: keys.k.file: /no/such.key: No such file"),
             ("[cahce]", "line 3: cahce: unknown key; did you mean `cache`?"),
             ("[cache]\ndisk = 10GB", "line 4: disk: "),
             ("[upload]\nslots = 0", "line 4: upload.slots: \"0\" should be a whole number from 1 to 256"),

@@ -1,13 +1,18 @@
 //! Reads TOML tables key by key, so that each complaint has the file, the line and the key.
 
-use std::{fmt::Display, ops::Range, path::Path};
+use std::{
+    fmt::Display,
+    io::Read,
+    ops::Range,
+    path::{Path, PathBuf},
+};
 
 use toml::{
     Spanned,
-    de::{DeTable, DeValue},
+    de::{DeString, DeTable, DeValue},
 };
 
-use crate::error::{Error, Kind, Result};
+use crate::error::{About, Error, Kind, Result, bail};
 
 pub struct Document<'a> {
     pub path: &'a Path,
@@ -67,6 +72,35 @@ impl<'a> Table<'a> {
         self.value(key, |text| Ok(text.to_owned()))
     }
 
+    /// A path, which if relative is taken from the file's own folder.
+    pub fn path(&self, text: &str) -> PathBuf {
+        self.document.path.parent().unwrap_or(Path::new("")).join(text)
+    }
+
+    /// The text of the file that the value names, without a byte order mark or blank ends. It may be a secret, so
+    /// `parse` must not quote it. The whole configuration is read again and again, so a changed file takes effect.
+    pub fn file<T>(&mut self, key: &'static str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
+        let folder = self.path("");
+        self.value(key, |name| {
+            let path = folder.join(name);
+            read_text(&path).and_then(|text| parse(text.trim())).about(path.display())
+        })
+    }
+
+    /// `[[key]]` tables, in order.
+    pub fn tables(&mut self, key: &'static str) -> Result<Vec<Self>> {
+        let Some(value) = self.take(key) else { return Ok(Vec::new()) };
+        let span = value.span();
+        match value.into_inner() {
+            DeValue::Array(items) => items.into_iter().map(|item| self.child(key, item)).collect(),
+            _ => Err(self.wrong(key, &span, format_args!("each should begin with [[{key}]], in double brackets"))),
+        }
+    }
+
+    pub fn line(&self) -> usize {
+        self.document.line_of(&self.span)
+    }
+
     /// An absent table is an empty one.
     pub fn table(&mut self, key: &'static str) -> Result<Self> {
         let value = self.take(key).unwrap_or_else(|| Spanned::new(self.span.clone(), DeValue::Table(DeTable::new())));
@@ -76,10 +110,15 @@ impl<'a> Table<'a> {
     /// The tables inside one whose keys are the operator's own names.
     pub fn named_tables(mut self) -> Result<Vec<(String, Self)>> {
         let entries = std::mem::take(&mut self.entries);
-        entries
-            .into_iter()
-            .map(|(name, value)| Ok((name.get_ref().to_string(), self.child(name.get_ref(), value)?)))
-            .collect()
+        let named = |(name, value): (Spanned<DeString>, _)| {
+            let (span, name) = (name.span(), name.get_ref());
+            if !(1..=64).contains(&name.len()) || !name.bytes().all(|c| c.is_ascii_alphanumeric() || b"_-".contains(&c))
+            {
+                return Err(self.wrong(name, &span, "a name has 1 to 64 of `a-z A-Z 0-9 _ -`"));
+            }
+            Ok((name.to_string(), self.child(name, value)?))
+        };
+        entries.into_iter().map(named).collect()
     }
 
     /// Refuses any key that was not asked for.
@@ -110,6 +149,24 @@ impl<'a> Table<'a> {
     fn wrong(&self, key: &str, span: &Range<usize>, message: impl Display) -> Error {
         self.document.error(span, format_args!("{}{key}: {message}", self.prefix))
     }
+}
+
+/// As editors save it: UTF-8, or UTF-16 with a byte order mark, and with any kind of line end.
+pub fn read_text(path: &Path) -> Result<String> {
+    const MAX_BYTES: u64 = 16 << 20;
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&rest.as_chunks().0.iter().map(|pair| unit(*pair)).collect::<Vec<_>>()).ok()
+    };
+    let text = match &bytes[..] {
+        _ if bytes.len() as u64 > MAX_BYTES => bail!(Config, "it is over {} MiB", MAX_BYTES >> 20),
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        _ => String::from_utf8(bytes).ok(),
+    };
+    let Some(text) = text else { bail!(Config, "it is not UTF-8 text; save it as that") };
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// Names the choice nearest to a wrong word, or else all of them.

@@ -57,6 +57,14 @@ pub fn count(text: &str, most: usize) -> Result<usize> {
     count.ok_or_else(|| Kind::Config.because(format!("{text:?} should be a whole number from 1 to {most}")))
 }
 
+pub fn boolean(text: &str) -> Result<bool> {
+    match text.to_lowercase().as_str() {
+        "true" | "yes" | "on" => Ok(true),
+        "false" | "no" | "off" => Ok(false),
+        _ => bail!(Config, "{text:?} should be true or false"),
+    }
+}
+
 fn split(text: &str) -> Option<(f64, String)> {
     let (number, unit) =
         text.split_at(text.find(|c: char| !c.is_ascii_digit() && !"._".contains(c)).unwrap_or(text.len()));

@@ -20,6 +20,11 @@ impl Admin for Api {
             since_ms: failing.since_ms,
         });
         let version = env!("CARGO_PKG_VERSION").into();
-        Ok(Response::new(v1::GetStatusResponse { version, uploads: uploads.collect(), failing: failing.collect() }))
+        Ok(Response::new(v1::GetStatusResponse {
+            version,
+            uploads: uploads.collect(),
+            failing: failing.collect(),
+            config_error: self.node.config_error.lock().as_ref().map(ToString::to_string),
+        }))
     }
 }

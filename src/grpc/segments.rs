@@ -93,7 +93,7 @@ impl Segments for Api {
         let kind = request.kind();
         let (partition, key, _) = self.segment(request.segment)?;
         let log = self.node.reader.open(&partition, &key).await?;
-        let files = &log.meta().description.indexes;
+        let files = &log.meta().indexes;
         let file = match kind {
             IndexKind::Offset => &files.offset,
             IndexKind::Time => &files.time,

@@ -91,13 +91,14 @@ impl Tiering for Api {
         }
         let reader = &self.node.reader;
         let lineage = reader.current_lineage(&partition, &history, local_start).await?;
-        let tiered_until =
-            reader.lineage(&partition, partition.known().lasting(), &history).await?.complete_until(local_start);
+        let lasting = reader.lineage(&partition, partition.known().lasting(), &history).await?;
+        let (tiered_until, keep) =
+            (lasting.complete_until(local_start), self.node.archive.policy(&partition.id.topic).keep_local);
         Ok(Response::new(v1::GetProgressResponse {
             archived: lineage.offsets().map(offset_range),
             gaps: lineage.gaps().map(offset_range).collect(),
             tiered_until,
-            deletable_until: tiered_until,
+            deletable_until: upkeep::retention::first_kept_locally(&lasting, local_start, tiered_until, keep),
         }))
     }
 

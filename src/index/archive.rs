@@ -5,78 +5,181 @@
 
 use std::sync::{Arc, OnceLock};
 
+use bytes::Bytes;
+use futures::{StreamExt, stream::FuturesUnordered};
+use parking_lot::Mutex;
+
+use super::{Setup, Site};
 use crate::{
     ambient,
-    error::{About, Kind, Result, bail},
-    kafka::Uuid,
+    error::{About, Result, bail},
+    kafka::{Topic, Uuid},
+    policy::Policy,
     segment::{StoreId, layout, marker::Marker},
     store::{Filter, Store},
 };
 
 pub struct Archive {
-    default: Arc<dyn Store>,
+    setup: Mutex<Arc<Setup>>,
     id: OnceLock<Uuid>,
 }
 
 impl Archive {
     /// `expected` is the archive that this process served before, if it knows.
-    pub fn new(default: Arc<dyn Store>, expected: Option<Uuid>) -> Self {
-        Self { default, id: expected.map(OnceLock::from).unwrap_or_default() }
+    pub fn new(setup: Setup, expected: Option<Uuid>) -> Self {
+        Self { setup: Mutex::new(Arc::new(setup)), id: expected.map(OnceLock::from).unwrap_or_default() }
+    }
+
+    pub fn setup(&self) -> Arc<Setup> {
+        self.setup.lock().clone()
+    }
+
+    pub fn replace_setup(&self, setup: Setup) {
+        *self.setup.lock() = Arc::new(setup);
+    }
+
+    pub fn policy(&self, topic: &Topic) -> Policy {
+        self.setup().policies.of(topic)
     }
 
     /// The store that holds the index.
-    pub fn default_store(&self) -> &Arc<dyn Store> {
-        &self.default
+    pub fn default_store(&self) -> Arc<dyn Store> {
+        self.setup().default.store.clone()
     }
 
     pub async fn store(&self, id: StoreId) -> Result<Arc<dyn Store>> {
-        if id != StoreId::DEFAULT {
-            bail!(Refused, "the data is in store {id}, which is not configured");
-        }
-        Ok(self.default.clone())
+        Ok(self.site_of(id).await?.store.clone())
     }
 
-    /// Makes the archive unless it is there. True if this call made it.
-    pub async fn create(&self) -> Result<bool> {
-        if self.read_marker().await?.is_some() || self.id.get().is_some() {
-            return self.check().await.map(|_| false);
-        }
-        self.default.create_root().await?;
-        let random = u128::from(ambient::random()) << 64 | u128::from(ambient::random());
-        let marker = Marker { archive: Uuid(random.to_be_bytes()), store: StoreId::DEFAULT };
-        self.default.put_new(layout::MARKER, marker.encode()).await?;
-        Ok(self.check().await? == marker.archive)
+    /// For a write or a delete, which a lost mount would take as readily.
+    pub async fn checked_store(&self, id: StoreId) -> Result<Arc<dyn Store>> {
+        let site = self.site_of(id).await?;
+        self.check_site(&site).await?;
+        Ok(site.store.clone())
     }
 
-    /// Reads the marker, and gives the archive's id.
-    pub async fn check(&self) -> Result<Uuid> {
-        let store = &self.default;
-        let Some(marker) = self.read_marker().await? else {
-            bail!(
-                Refused,
-                "{store} has no archive marker; check the URL and the mount, or run `coldlog init` if it is new"
-            );
+    /// A store that is down holds this up only if none of the others is the one.
+    pub async fn site_of(&self, id: StoreId) -> Result<Arc<Site>> {
+        let setup = self.setup();
+        if let Some(site) = setup.sites().find(|site| site.known_id() == Some(id)) {
+            return Ok(site.clone());
+        }
+        let identify = |site: &Arc<Site>| {
+            let site = site.clone();
+            async move { self.identify(&site).await.map(|id| (id, site)) }
         };
-        if marker.store != StoreId::DEFAULT {
-            bail!(Refused, "the marker of {store} says that it holds data only, so it cannot be the default store");
+        let mut markers: FuturesUnordered<_> = setup.sites().map(identify).collect();
+        let mut failure = None;
+        while let Some(identified) = markers.next().await {
+            match identified {
+                Ok((found, site)) if found == id => return Ok(site),
+                Ok(_) => {}
+                Err(error) => failure = Some(error),
+            }
+        }
+        let registered = self.registered_stores().await?;
+        let name = registered.into_iter().find(|(known, _)| *known == id).map_or(id.to_string(), |(_, name)| name);
+        match failure {
+            Some(error) => Err(error.about(format_args!("looking for the store that was made as `{name}`"))),
+            None => bail!(
+                Refused,
+                "the data is in the store that was made as `{name}`, which is not configured; add it again"
+            ),
+        }
+    }
+
+    /// Reads the default store's marker, and gives the archive's id.
+    pub async fn check(&self) -> Result<Uuid> {
+        let default = self.setup().default.clone();
+        let marker = default.marker().await?;
+        self.accept(&default, marker)?;
+        Ok(marker.archive)
+    }
+
+    /// Reads a store's marker.
+    pub async fn check_site(&self, site: &Site) -> Result<StoreId> {
+        if self.id.get().is_none() && site.known_id() != Some(StoreId::DEFAULT) {
+            self.check().await?;
+        }
+        self.accept(site, site.marker().await?)
+    }
+
+    /// Reads the marker only if it has not been read.
+    pub async fn identify(&self, site: &Site) -> Result<StoreId> {
+        match site.known_id() {
+            Some(id) => Ok(id),
+            None => self.check_site(site).await,
+        }
+    }
+
+    fn accept(&self, site: &Site, marker: Marker) -> Result<StoreId> {
+        let store = &site.store;
+        match site.known_id() {
+            Some(StoreId::DEFAULT) if marker.store != StoreId::DEFAULT => {
+                bail!(Refused, "the marker of {store} says that it holds data only, so it cannot be the default store")
+            }
+            Some(known) if known != marker.store => bail!(Refused, "the marker of {store} is now another store's"),
+            _ => {}
         }
         let (found, expected) = (marker.archive, *self.id.get_or_init(|| marker.archive));
         if found != expected {
             bail!(Refused, "the marker of {store} names another archive, {}, not {}", found.hex(), expected.hex());
         }
-        Ok(found)
+        Ok(*site.id.get_or_init(|| marker.store))
     }
 
-    /// Lists a folder of the index.
-    pub(super) async fn list(&self, folder: &str, filter: Filter<'_>) -> Result<Vec<String>> {
-        self.default.list(folder, filter).await
-    }
-
-    async fn read_marker(&self) -> Result<Option<Marker>> {
-        match self.default.read(layout::MARKER).await {
-            Ok(bytes) => Marker::decode(&bytes).map(Some).about(&self.default),
-            Err(error) if error.kind == Kind::NotFound => Ok(None),
-            Err(error) => Err(error),
+    /// Makes the archive in the default store unless it is there. True if this call made it.
+    pub async fn create(&self) -> Result<bool> {
+        let default = self.setup().default.clone();
+        if self.id.get().is_some() || default.marker_if_any().await?.is_some() {
+            return self.check().await.map(|_| false);
         }
+        let random = u128::from(ambient::random()) << 64 | u128::from(ambient::random());
+        let marker = Marker { archive: Uuid(random.to_be_bytes()), store: StoreId::DEFAULT };
+        write_marker(&default, marker).await?;
+        Ok(self.check().await? == marker.archive)
     }
+
+    /// Joins a further store to the archive, unless it is part of it. True if this call did.
+    pub async fn create_site(&self, site: &Site) -> Result<bool> {
+        let create = async {
+            let (archive, registered) = (self.check().await?, self.registered_stores().await?);
+            let is_new = site.marker_if_any().await?.is_none();
+            if is_new && registered.iter().any(|(_, name)| *name == site.name) {
+                let remedy = "check the URL and the mount, or give a new store a new name";
+                bail!(
+                    Refused,
+                    "{} has no archive marker, but a store of this name was made before; {remedy}",
+                    site.store
+                );
+            }
+            if is_new {
+                write_marker(site, Marker { archive, store: StoreId((ambient::random() as u32).max(1)) }).await?;
+            }
+            let id = self.check_site(site).await?;
+            if id != StoreId::DEFAULT && !registered.contains(&(id, site.name.clone())) {
+                self.default_store().put(&format!("{}{id}-{}", layout::STORES, site.name), Bytes::new()).await?;
+            }
+            Ok(is_new)
+        };
+        create.await.about(format_args!("store `{}`", site.name))
+    }
+
+    async fn registered_stores(&self) -> Result<Vec<(StoreId, String)>> {
+        let parse = |name: &String| {
+            let (id, name) = name.split_once('-')?;
+            Some((StoreId(u32::from_str_radix(id, 16).ok()?), name.into()))
+        };
+        Ok(self.list(layout::STORES, Filter::All).await?.iter().filter_map(parse).collect())
+    }
+
+    /// Lists a folder of the default store.
+    pub(super) async fn list(&self, folder: &str, filter: Filter<'_>) -> Result<Vec<String>> {
+        self.default_store().list(folder, filter).await
+    }
+}
+
+async fn write_marker(site: &Site, marker: Marker) -> Result<()> {
+    site.store.create_root().await?;
+    site.store.put_new(layout::MARKER, marker.encode()).await
 }

@@ -41,21 +41,29 @@ impl Index {
         self.folders(Tree::Index.root(), layout::topic_of).await
     }
 
+    /// Under every id that the name has had, in order, and not yet listed.
+    pub async fn partitions_named(&self, name: &Topic) -> Result<Vec<Arc<Partition>>> {
+        let mut partitions = Vec::new();
+        for topic_id in self.folders(&Tree::Index.topic(name), layout::topic_id_of).await? {
+            for number in self.folders(&Tree::Index.topic_id(name, topic_id), layout::partition_of).await? {
+                partitions.push(self.partition(&PartitionId { topic: name.clone(), topic_id, number }));
+            }
+        }
+        Ok(partitions)
+    }
+
     /// Every topic that has had this name, oldest first.
     pub async fn topics_named(&self, name: &Topic) -> Result<Vec<ArchivedTopic>> {
-        let mut topics = Vec::new();
-        for id in self.folders(&Tree::Index.topic(name), layout::topic_id_of).await? {
-            let numbers = self.folders(&Tree::Index.topic_id(name, id), layout::partition_of).await?;
-            let load = |number| async move {
-                let partition = self.partition(&PartitionId { topic: name.clone(), topic_id: id, number });
-                partition.view().await.map(|view| (partition, view))
-            };
-            let mut partitions: Vec<(_, Arc<View>)> =
-                stream::iter(numbers).map(load).buffered(PARALLEL_LISTINGS).try_collect().await?;
-            let since_ms = partitions.iter().filter_map(|(_, view)| view.since_ms()).min();
-            partitions.retain(|(_, view)| !view.is_deleted());
-            topics.push(ArchivedTopic { name: name.clone(), id, since_ms, partitions });
-        }
+        let load = |partition: Arc<Partition>| async move { partition.view().await.map(|view| (partition, view)) };
+        let loads = stream::iter(self.partitions_named(name).await?).map(load).buffered(PARALLEL_LISTINGS);
+        let all: Vec<(Arc<Partition>, Arc<View>)> = loads.try_collect().await?;
+        let topic = |partitions: &[(Arc<Partition>, Arc<View>)]| ArchivedTopic {
+            name: name.clone(),
+            id: partitions[0].0.id.topic_id,
+            since_ms: partitions.iter().filter_map(|(_, view)| view.since_ms()).min(),
+            partitions: partitions.iter().filter(|(_, view)| !view.is_deleted()).cloned().collect(),
+        };
+        let mut topics: Vec<_> = all.chunk_by(|(a, _), (b, _)| a.id.topic_id == b.id.topic_id).map(topic).collect();
         topics.sort_by_key(|topic| topic.since_ms);
         Ok(topics)
     }

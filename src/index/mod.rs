@@ -3,7 +3,9 @@
 mod archive;
 mod catalog;
 mod lineage;
+mod objects;
 mod partition;
+mod setup;
 mod view;
 
 use std::{collections::HashMap, sync::Arc};
@@ -14,6 +16,7 @@ pub use archive::Archive;
 pub use catalog::ArchivedTopic;
 pub use lineage::{Lineage, Span};
 pub use partition::Partition;
+pub use setup::{Setup, Site};
 pub use view::View;
 
 use crate::kafka::PartitionId;
@@ -29,6 +32,11 @@ pub struct Index {
 impl Index {
     pub fn new(archive: Arc<Archive>) -> Self {
         Self { archive, partitions: Mutex::default() }
+    }
+
+    /// Those that have been asked for.
+    pub fn known_partitions(&self) -> Vec<Arc<Partition>> {
+        self.partitions.lock().values().cloned().collect()
     }
 
     /// Sends no request.

@@ -241,9 +241,8 @@ impl Partition {
         if has_marker(&names) {
             return Ok(names);
         }
-        let folder = Tree::Data.partition(&self.id);
-        let (_, data) = tokio::try_join!(self.archive.check(), self.archive.list(&folder, Filter::All))?;
-        if names.is_empty() && data.is_empty() {
+        let (_, has_data) = tokio::try_join!(self.archive.check(), self.archive.has_data(&self.id))?;
+        if names.is_empty() && !has_data {
             return Ok(names);
         }
         // Another process may have begun the partition between the listings.

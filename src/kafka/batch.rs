@@ -72,7 +72,8 @@ impl Header {
         Ok(Self { size, magic, base_offset, last_offset, max_timestamp, leader_epoch, producer_id, crc, attributes })
     }
 
-    pub(super) fn codec(&self) -> u8 {
+    /// 0 for none.
+    pub fn codec(&self) -> u8 {
         self.attributes & 0x07
     }
 

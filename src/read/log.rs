@@ -10,7 +10,7 @@ use crate::{
     cache::Segment,
     error::{Error, Kind, Result, bail},
     index::Partition,
-    segment::{BLOCK_BYTES, Entry, Meta, SegmentKey},
+    segment::{BLOCK_BYTES, Entry, Meta, SegmentKey, StoreId},
 };
 
 /// A range up to this long is fetched in one request. A longer one may never be read, and is left to read-ahead.
@@ -49,14 +49,17 @@ async fn confirmed_entry(partition: &Arc<Partition>, key: &SegmentKey) -> Result
     }
 }
 
-/// An object that is missing was deleted, moved or lost, and the index says which.
+/// An object that cannot be read may have been deleted, moved or rekeyed, and the index says which.
 async fn relocate(partition: &Arc<Partition>, entry: &Entry, error: Error) -> Result<Entry> {
-    if error.kind != Kind::NotFound {
+    // The index is in the store that just failed.
+    if error.is_transient() && entry.store == StoreId::DEFAULT {
         return Err(error);
     }
-    match confirmed_entry(partition, &entry.key).await? {
-        current if current == *entry => Err(error.recast(Kind::DataLoss).about("an indexed object is missing")),
-        current => Ok(current),
+    match confirmed_entry(partition, &entry.key).await {
+        Ok(current) if current != *entry => Ok(current),
+        Err(deleted) if deleted.kind == Kind::NotFound => Err(deleted),
+        _ if error.kind != Kind::NotFound => Err(error),
+        unchanged => unchanged.and(Err(error.recast(Kind::DataLoss).about("an indexed object is missing"))),
     }
 }
 

@@ -19,22 +19,23 @@ use self::ahead::ReadAhead;
 use crate::{
     cache::Cache,
     error::{Kind, Result},
-    index::{Lineage, Partition, View},
+    index::{Archive, Lineage, Partition, View},
     kafka::epochs::Epochs,
-    segment::Entry,
+    segment::{Entry, Envelope},
 };
 
 /// How often a read starts again because a segment was deleted or moved under it.
 const RESTARTS: usize = 3;
 
 pub struct Reader {
+    archive: Arc<Archive>,
     cache: Arc<Cache>,
     ahead: ReadAhead,
 }
 
 impl Reader {
-    pub fn new(cache: Arc<Cache>) -> Arc<Self> {
-        Arc::new(Self { ahead: ReadAhead::new(cache.clone()), cache })
+    pub fn new(archive: Arc<Archive>, cache: Arc<Cache>) -> Arc<Self> {
+        Arc::new(Self { archive, ahead: ReadAhead::new(cache.clone()), cache })
     }
 
     /// The lineage now, for a caller with this epoch history, which may be empty. Anything that it lacks from offset
@@ -60,9 +61,14 @@ impl Reader {
         history: &Epochs,
     ) -> Result<Arc<Lineage>> {
         let epochs_of = |entry: Entry| async move {
-            let log = self.open(partition, &entry.key).await?;
-            let description = &log.meta().description;
-            Ok((description.epochs.clone(), description.history.clone()))
+            let epochs = |envelope: &Envelope| (envelope.epochs.clone(), envelope.history.clone());
+            match self.open(partition, &entry.key).await {
+                // Which offsets there are is no secret, so it needs no key.
+                Err(error) if error.kind == Kind::Refused => {
+                    Ok(epochs(&self.archive.envelope(&partition.id, &entry).await?))
+                }
+                log => Ok(epochs(log?.meta())),
+            }
         };
         for _ in 0..RESTARTS {
             partition.check_not_deleted(&view)?;

@@ -4,6 +4,9 @@ use super::{Entry, IndexName, SegmentKey};
 use crate::kafka::{PartitionId, Topic, Uuid};
 
 pub const MARKER: &str = "archive";
+/// An empty `<id>-<name>` for each further store, so that a missing one can be named.
+pub const STORES: &str = "control/stores/";
+pub const DOCTOR: &str = "control/doctor/";
 
 #[derive(Clone, Copy, Debug)]
 pub enum Tree {

@@ -1,21 +1,18 @@
-//! The `.meta` object: all that is known of a segment but its records.
+//! A `.meta` object, opened: all that is known of a segment but its records.
 
-use std::ops::Range;
+use std::ops::Deref;
 
 use bytes::Bytes;
 use prost::Message;
 
-use super::{BLOCK_BYTES, Entry, IndexName, Scan, Transactions, stored};
-use crate::{
-    error::{Kind, Result, bail},
-    kafka::{
-        batch::crc32c,
-        epochs::{EpochStart, Epochs},
-    },
+use super::{
+    BLOCK_BYTES, Blocks, Entry, Envelope, Keyring, Scan, Sealer, Transactions, stored,
+    transform::{self, Cipher, Piece},
 };
-
-const MAGIC: &[u8; 7] = b"coldlog";
-const VERSION: u8 = 1;
+use crate::{
+    error::{About, Kind, Result, bail},
+    kafka::{PartitionId, epochs::Epochs},
+};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct IndexFiles {
@@ -37,125 +34,92 @@ pub struct Description {
     pub indexes: IndexFiles,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 pub struct Meta {
-    pub entry: Entry,
-    pub description: Description,
+    envelope: Envelope,
+    pub indexes: IndexFiles,
     pub transactions: Transactions,
     /// Of the broker's file.
     pub crc32c: u32,
-    /// Where each block ends in the `.log` object.
-    block_ends: Vec<u64>,
-    block_checksums: Vec<u32>,
+    /// The memory that it takes.
+    pub bytes: usize,
     seek_points: Vec<stored::SeekPoint>,
+    cipher: Option<Cipher>,
 }
 
-impl Meta {
-    /// `blocks` has the stored length and checksum of each.
-    pub fn new(entry: Entry, mut description: Description, scan: Scan, blocks: &[(u32, u32)]) -> Self {
-        description.indexes.offset.get_or_insert(scan.offset_index.into());
-        description.indexes.time.get_or_insert(scan.time_index.into());
-        Self {
-            entry,
-            description,
-            transactions: scan.transactions,
-            crc32c: scan.crc32c,
-            block_ends: running_totals(blocks.iter().map(|block| block.0)),
-            block_checksums: blocks.iter().map(|block| block.1).collect(),
-            seek_points: scan.seek_points,
-        }
-    }
+impl Deref for Meta {
+    type Target = Envelope;
 
-    pub fn encode(&self) -> Bytes {
-        let Description { epochs, history, broker_id, indexes } = self.description.clone();
+    fn deref(&self) -> &Envelope {
+        &self.envelope
+    }
+}
+
+impl Envelope {
+    pub fn seal(entry: Entry, description: Description, scan: Scan, blocks: Blocks, sealer: Sealer) -> Result<Self> {
+        let Description { epochs, history, broker_id, indexes } = description;
         let contents = stored::Contents {
-            offset_index: indexes.offset,
-            time_index: indexes.time,
+            offset_index: Some(indexes.offset.unwrap_or(scan.offset_index.into())),
+            time_index: Some(indexes.time.unwrap_or(scan.time_index.into())),
             transaction_index: indexes.transaction,
             producer_snapshot: indexes.producer_snapshot,
             leader_epochs: indexes.leader_epochs,
-            seek_points: self.seek_points.clone(),
-            transactions: Some(self.transactions.0.clone()),
-            crc32c: self.crc32c,
+            seek_points: scan.seek_points,
+            transactions: Some(scan.transactions.0),
+            crc32c: scan.crc32c,
         };
-        let body = stored::Meta {
-            entry: IndexName::Live(self.entry).to_string(),
-            epochs: stored_epochs(&epochs),
-            history: stored_epochs(&history),
-            broker_id,
-            block_lengths: (0..self.entry.blocks()).map(|block| self.stored_length(block) as u32).collect(),
-            block_checksums: self.block_checksums.clone(),
-            contents: contents.encode_to_vec().into(),
-        };
-        let mut bytes = [&MAGIC[..], &[VERSION], &body.encode_to_vec()].concat();
-        bytes.extend(crc32c(&bytes).to_be_bytes());
-        bytes.into()
+        let (contents, wrapped_key) = sealer.seal_contents(contents.encode_to_vec())?;
+        Ok(Self { entry, epochs, history, broker_id, blocks, wrapped_key, contents: contents.into() })
     }
 
-    /// The index files share `bytes`.
-    pub fn decode(bytes: &Bytes) -> Result<Self> {
-        let Some((covered, declared)) = bytes.split_last_chunk() else { bail!(DataLoss, "corrupt: it is cut short") };
-        if crc32c(covered) != u32::from_be_bytes(*declared) {
-            bail!(DataLoss, "corrupt or cut short: its {} bytes fail their checksum", bytes.len());
+    pub fn open(mut self, partition: &PartitionId, keys: &Keyring) -> Result<Meta> {
+        let (Entry { key, size, .. }, mut contents) = (self.entry, std::mem::take(&mut self.contents));
+        let mut cipher = None;
+        if let Some(wrapped) = &self.wrapped_key {
+            contents = cipher
+                .insert(Cipher::new(&keys.unwrap(wrapped)?, partition, &key, size)?)
+                .open(Piece::Contents, &contents)?;
         }
-        let body = match covered.strip_prefix(MAGIC) {
-            Some([VERSION, body @ ..]) => bytes.slice_ref(body),
-            Some([version, ..]) => bail!(Refused, "it has format {version}, which needs a later release of coldlog"),
-            _ => bail!(DataLoss, "it is not a .meta object"),
-        };
-        Self::from_body(body).map_err(|error| error.recast(Kind::DataLoss).about("corrupt"))
-    }
-
-    fn from_body(body: Bytes) -> Result<Self> {
-        let body = stored::Meta::decode(body).map_err(|error| Kind::DataLoss.because(error))?;
-        let contents = stored::Contents::decode(body.contents).map_err(|error| Kind::DataLoss.because(error))?;
-        let Some(IndexName::Live(entry)) = IndexName::parse(&body.entry) else { bail!(DataLoss, "it names no entry") };
-        let block_ends = running_totals(body.block_lengths.iter().copied());
-        let blocks = entry.blocks() as usize;
-        if (block_ends.len(), body.block_checksums.len()) != (blocks, blocks)
-            || block_ends.last().copied().unwrap_or(0) != entry.stored_size
-            || body.block_lengths.iter().any(|length| !(1..=2 * BLOCK_BYTES).contains(&u64::from(*length)))
-            || contents.seek_points.iter().any(|point| point.position >= entry.size)
-        {
-            bail!(DataLoss, "its tables do not fit a log of {} bytes", entry.size);
+        let encoded_bytes = contents.len();
+        let contents = stored::Contents::decode(contents).map_err(|error| Kind::DataLoss.because(error))?;
+        if contents.seek_points.iter().any(|point| point.position >= size) {
+            bail!(DataLoss, "corrupt: its seek points do not fit a log of {size} bytes");
         }
-        let indexes = IndexFiles {
-            offset: contents.offset_index,
-            time: contents.time_index,
-            transaction: contents.transaction_index,
-            producer_snapshot: contents.producer_snapshot,
-            leader_epochs: contents.leader_epochs,
-        };
-        let (epochs, history) = (parsed_epochs(&body.epochs)?, parsed_epochs(&body.history)?);
-        Ok(Self {
-            entry,
-            description: Description { epochs, history, broker_id: body.broker_id, indexes },
-            transactions: Transactions(contents.transactions.unwrap_or_default()),
+        let transactions = contents.transactions.unwrap_or_default();
+        let tables = [
+            size_of_val(&contents.seek_points[..]),
+            size_of_val(&transactions.aborts[..]),
+            size_of_val(&transactions.last_markers[..]),
+        ];
+        Ok(Meta {
+            bytes: 1024 + encoded_bytes + self.entry.blocks() as usize * 20 + tables.iter().sum::<usize>(),
+            envelope: self,
+            indexes: IndexFiles {
+                offset: contents.offset_index,
+                time: contents.time_index,
+                transaction: contents.transaction_index,
+                producer_snapshot: contents.producer_snapshot,
+                leader_epochs: contents.leader_epochs,
+            },
+            transactions: Transactions(transactions),
             crc32c: contents.crc32c,
-            block_ends,
-            block_checksums: body.block_checksums,
             seek_points: contents.seek_points,
+            cipher,
         })
     }
+}
 
-    /// Where some of the segment's blocks lie in the `.log` object.
-    pub fn stored_range(&self, blocks: Range<u32>) -> Range<u64> {
-        let boundary = |block: u32| block.checked_sub(1).map_or(0, |before| self.block_ends[before as usize]);
-        boundary(blocks.start)..boundary(blocks.end)
-    }
-
-    pub fn stored_length(&self, block: u32) -> usize {
-        let range = self.stored_range(block..block + 1);
-        (range.end - range.start) as usize
+impl Meta {
+    /// Whether opening a block takes no more than its checksum.
+    pub fn is_plain(&self) -> bool {
+        self.cipher.is_none() && self.entry.stored_size == self.entry.size
     }
 
     /// Checks a stored block, and gives the broker's bytes.
     pub fn open_block(&self, block: u32, stored: Bytes) -> Result<Bytes> {
-        let size = (self.entry.size - u64::from(block) * BLOCK_BYTES).min(BLOCK_BYTES);
-        if crc32c(&stored) != self.block_checksums[block as usize] || stored.len() as u64 != size {
-            bail!(DataLoss, "corrupt: block {block} fails its checksum");
-        }
-        Ok(stored)
+        self.check_block(block, &stored)?;
+        let size = (self.entry.size - u64::from(block) * BLOCK_BYTES).min(BLOCK_BYTES) as usize;
+        transform::open_block(self.cipher.as_ref(), block, stored, size).about(format_args!("block {block}"))
     }
 
     /// A batch boundary with no record at or after `offset` before it.
@@ -171,77 +135,100 @@ impl Meta {
     fn last_position_where(&self, holds: impl Fn(&stored::SeekPoint) -> bool) -> u64 {
         self.seek_points[..self.seek_points.partition_point(holds)].last().map_or(0, |point| point.position)
     }
-
-    /// The memory that the tables take, beside the bytes that they were decoded from.
-    pub fn table_bytes(&self) -> usize {
-        size_of::<Self>()
-            + size_of_val(&self.block_ends[..]) * 2
-            + size_of_val(&self.seek_points[..])
-            + size_of_val(&self.transactions.0.aborts[..])
-            + size_of_val(&self.transactions.0.last_markers[..])
-    }
-}
-
-fn running_totals(lengths: impl Iterator<Item = u32>) -> Vec<u64> {
-    let mut total = 0;
-    lengths
-        .map(|length| {
-            total += u64::from(length);
-            total
-        })
-        .collect()
-}
-
-fn stored_epochs(epochs: &Epochs) -> Vec<stored::Epoch> {
-    epochs.entries().iter().map(|entry| stored::Epoch { epoch: entry.epoch, start_offset: entry.start }).collect()
-}
-
-fn parsed_epochs(epochs: &[stored::Epoch]) -> Result<Epochs> {
-    Epochs::new(epochs.iter().map(|entry| EpochStart { epoch: entry.epoch, start: entry.start_offset }))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{kafka::fixtures, segment::Scanner};
+    use crate::{
+        kafka::{Topic, Uuid, fixtures},
+        segment::Scanner,
+    };
 
-    fn meta() -> (Meta, Bytes) {
+    const SNAPSHOT: &[u8] = b"a producer snapshot";
+
+    struct Stored {
+        log: Vec<u8>,
+        blocks: Vec<Bytes>,
+        envelope: Envelope,
+    }
+
+    fn partition(number: i32) -> PartitionId {
+        PartitionId { topic: Topic::new("t").unwrap(), topic_id: Uuid::ZERO, number }
+    }
+
+    fn keys() -> Keyring {
+        Keyring::example(&[("main", 1)])
+    }
+
+    fn store(zstd: bool, encrypt: bool) -> Stored {
         let log: Vec<u8> = (0..30).flat_map(|offset| fixtures::plain(offset, &[7; 100_000])).collect();
-        let mut scanner = Scanner::new(0..30);
+        let entry = Entry { size: log.len() as u64, ..Entry::example(0..30, 0, 0) };
+        let (mut scanner, mut sealer, mut table) = (Scanner::new(0..30), Sealer::new(zstd).unwrap(), Blocks::default());
+        if encrypt {
+            sealer = sealer.encrypting(&keys(), "main", &partition(0), &entry.key, entry.size).unwrap();
+        }
         scanner.feed(&log).unwrap();
-        let blocks: Vec<_> =
-            log.chunks(BLOCK_BYTES as usize).map(|block| (block.len() as u32, crc32c(block))).collect();
-        let entry = Entry { size: log.len() as u64, stored_size: log.len() as u64, ..Entry::example(0..30, 0, 0) };
-        let indexes = IndexFiles { transaction: Some(Bytes::new()), ..IndexFiles::default() };
+        let seal = |block: &[u8]| Bytes::from(sealer.seal_block(block.to_vec(), 0).unwrap());
+        let blocks: Vec<Bytes> = log.chunks(BLOCK_BYTES as usize).map(seal).collect();
+        blocks.iter().for_each(|block| table.push(block));
+        let indexes = IndexFiles {
+            transaction: Some(Bytes::new()),
+            producer_snapshot: Some(SNAPSHOT.into()),
+            ..IndexFiles::default()
+        };
         let epochs = fixtures::epochs(&[(0, 0)]);
         let description = Description { history: epochs.clone(), epochs, broker_id: -1, indexes };
-        (Meta::new(entry, description, scanner.finish().unwrap(), &blocks), log.into())
+        let entry = Entry { stored_size: table.bytes(), ..entry };
+        Stored {
+            log,
+            blocks,
+            envelope: Envelope::seal(entry, description, scanner.finish().unwrap(), table, sealer).unwrap(),
+        }
+    }
+
+    fn contains(bytes: &[u8], part: &[u8]) -> bool {
+        bytes.windows(part.len()).any(|window| window == part)
     }
 
     #[test]
-    fn absent_and_empty_files_stay_distinct() {
-        let (meta, _) = meta();
-        let decoded = Meta::decode(&meta.encode()).unwrap();
-        assert_eq!(decoded, meta);
-        let IndexFiles { offset, transaction, producer_snapshot, .. } = decoded.description.indexes;
-        assert_eq!((offset.unwrap().len(), transaction, producer_snapshot), (29 * 8, Some(Bytes::new()), None));
+    fn every_transform_round_trips_and_keeps_absent_and_empty_distinct() {
+        for (zstd, encrypt) in [(false, false), (true, false), (false, true), (true, true)] {
+            let Stored { log, blocks, envelope } = store(zstd, encrypt);
+            assert_eq!(contains(&envelope.encode(), SNAPSHOT), !encrypt);
+            assert_eq!(contains(&blocks[1], &[7; 64]), !encrypt && !zstd);
+            assert_eq!(envelope.entry.stored_size < 10_000, zstd);
+
+            let meta = Envelope::decode(&envelope.encode()).unwrap().open(&partition(0), &keys()).unwrap();
+            let opened = blocks.into_iter().zip(0..).map(|(stored, block)| meta.open_block(block, stored).unwrap());
+            assert!(opened.collect::<Vec<_>>().concat() == log);
+            let IndexFiles { offset, transaction, leader_epochs, .. } = meta.indexes;
+            assert_eq!((offset.unwrap().len(), transaction, leader_epochs), (29 * 8, Some(Bytes::new()), None));
+        }
+    }
+
+    #[test]
+    fn what_a_producer_compressed_or_zstd_cannot_shrink_is_left_alone() {
+        let mut sealer = Sealer::new(true).unwrap();
+        assert_eq!(sealer.seal_block(vec![7; 1000], 900).unwrap(), [7; 1000]);
+        assert_eq!(sealer.seal_block(vec![1, 2, 3], 0).unwrap(), [1, 2, 3]);
     }
 
     #[test]
     fn any_damage_or_cut_is_data_loss() {
-        let bytes = meta().0.encode();
+        let bytes = store(false, false).envelope.encode();
         for at in 0..bytes.len() {
             let mut damaged = bytes.to_vec();
             damaged[at] ^= 1;
-            assert_eq!(Meta::decode(&damaged.into()).unwrap_err().kind, Kind::DataLoss);
-            assert_eq!(Meta::decode(&bytes.slice(..at)).unwrap_err().kind, Kind::DataLoss);
+            assert_eq!(Envelope::decode(&damaged.into()).unwrap_err().kind, Kind::DataLoss);
+            assert_eq!(Envelope::decode(&bytes.slice(..at)).unwrap_err().kind, Kind::DataLoss);
         }
     }
 
     #[test]
     fn seeks_land_shortly_before_the_record() {
-        let (meta, log) = meta();
-        let batch_bytes = log.len() as u64 / 30;
+        let Stored { log, envelope, .. } = store(false, false);
+        let (meta, batch_bytes) = (envelope.open(&partition(0), &keys()).unwrap(), log.len() as u64 / 30);
         for offset in 0..30 {
             let expected = offset as u64 / 3 * 3 * batch_bytes;
             assert_eq!((meta.position_of_offset(offset), meta.position_of_time(offset * 10)), (expected, expected));
@@ -249,10 +236,36 @@ mod tests {
     }
 
     #[test]
-    fn a_block_opens_only_at_its_own_place() {
-        let (meta, log) = meta();
-        let block = log.slice(..BLOCK_BYTES as usize);
-        assert_eq!(meta.open_block(0, block.clone()).unwrap(), block);
-        assert_eq!(meta.open_block(1, block).unwrap_err().kind, Kind::DataLoss);
+    fn encryption_binds_a_block_to_its_segment_and_position_even_with_the_checksums_mended() {
+        let Stored { mut blocks, mut envelope, .. } = store(false, true);
+        assert_eq!(envelope.clone().open(&partition(1), &keys()).unwrap_err().kind, Kind::DataLoss);
+        let mut elsewhere = envelope.clone();
+        elsewhere.entry.key.id = Uuid::ZERO;
+        assert_eq!(elsewhere.open(&partition(0), &keys()).unwrap_err().kind, Kind::DataLoss);
+
+        blocks.swap(0, 1);
+        envelope.blocks = Blocks::default();
+        blocks.iter().for_each(|block| envelope.blocks.push(block));
+        let error = envelope.open(&partition(0), &keys()).unwrap().open_block(0, blocks.remove(0)).unwrap_err();
+        assert!(error.to_string().contains("does not decrypt"), "{error}");
+    }
+
+    #[test]
+    fn a_missing_or_wrong_key_is_named_and_a_renamed_one_works() {
+        let open = |keys: &[(&str, u8)]| store(false, true).envelope.open(&partition(0), &Keyring::example(keys));
+        assert!(open(&[]).unwrap_err().to_string().contains("key `main`, which is not configured"));
+        assert!(open(&[("main", 2)]).unwrap_err().to_string().contains("key `main` is wrong"));
+        assert!(open(&[("main", 2), ("old", 1)]).is_ok());
+    }
+
+    #[test]
+    fn rekeying_leaves_the_blocks_readable_under_the_new_key_alone() {
+        let (Stored { blocks, envelope, .. }, both) =
+            (store(true, true), Keyring::example(&[("main", 1), ("next", 2)]));
+        let rekeyed = envelope.rekeyed(&both, "next").unwrap().unwrap();
+        assert_eq!((rekeyed.entry.revision, rekeyed.rekeyed(&both, "next").unwrap()), (2, None));
+        assert!(rekeyed.clone().open(&partition(0), &keys()).is_err());
+        let meta = rekeyed.open(&partition(0), &Keyring::example(&[("next", 2)])).unwrap();
+        assert!(meta.open_block(2, blocks[2].clone()).is_ok());
     }
 }

@@ -1,16 +1,22 @@
 //! The stored form, as docs/format.md describes it. Free of I/O.
 
 mod entry;
+mod envelope;
+mod keys;
 pub mod layout;
 pub mod marker;
 mod meta;
 mod scan;
 mod transactions;
+mod transform;
 
 pub use entry::{Entry, IndexName, Origin, Reason, SegmentKey, StoreId, Tombstone};
+pub use envelope::{Blocks, Envelope};
+pub use keys::{Keyring, SecretKey};
 pub use meta::{Description, IndexFiles, Meta};
 pub use scan::{Scan, Scanner};
 pub use transactions::{Outcome, Transactions};
+pub use transform::Sealer;
 
 pub const BLOCK_BYTES: u64 = 1 << 20;
 pub const MAX_SEGMENT_BYTES: u64 = 64 << 30;

@@ -36,6 +36,8 @@ pub struct Scanner {
     /// The part of a header that the last piece ended in, or the marker being read.
     held: Vec<u8>,
     inside: Option<Inside>,
+    /// Of the current piece.
+    precompressed: usize,
     whole: Digest,
     max_timestamp: i64,
     seek_points: Vec<SeekPoint>,
@@ -57,6 +59,7 @@ impl Scanner {
             batch_position: 0,
             held: Vec::new(),
             inside: None,
+            precompressed: 0,
             whole: Digest::new(CrcAlgorithm::Crc32Iscsi),
             max_timestamp: NO_TIMESTAMP,
             seek_points: Vec::new(),
@@ -64,12 +67,13 @@ impl Scanner {
         }
     }
 
-    pub fn feed(&mut self, mut bytes: &[u8]) -> Result<()> {
+    /// Gives the number of these bytes that lie in compressed batches.
+    pub fn feed(&mut self, mut bytes: &[u8]) -> Result<usize> {
         self.whole.update(bytes);
         while !bytes.is_empty() {
             self.step(&mut bytes).map_err(|error| error.about(format_args!("at byte {}", self.batch_position)))?;
         }
-        Ok(())
+        Ok(std::mem::take(&mut self.precompressed))
     }
 
     pub fn finish(self) -> Result<Scan> {
@@ -98,6 +102,7 @@ impl Scanner {
             if header.size <= bytes.len() {
                 let batch = take(bytes, header.size);
                 header.check(batch)?;
+                self.precompressed += if header.codec() == 0 { 0 } else { batch.len() };
                 return self.accept(&header, batch);
             }
         }
@@ -106,6 +111,7 @@ impl Scanner {
                 let piece = take(bytes, inside.remaining);
                 inside.check.update(piece);
                 inside.remaining -= piece.len();
+                self.precompressed += if inside.header.codec() == 0 { 0 } else { piece.len() };
                 if is_marker(&inside.header) && inside.header.size <= MAX_MARKER_BYTES {
                     self.held.extend(piece);
                 }
@@ -188,7 +194,7 @@ mod tests {
 
     fn scan(log: &[u8], piece: usize) -> Result<Scan> {
         let mut scanner = Scanner::new(5..9);
-        log.chunks(piece).try_for_each(|piece| scanner.feed(piece))?;
+        log.chunks(piece).try_for_each(|piece| scanner.feed(piece).map(drop))?;
         scanner.finish()
     }
 

@@ -3,10 +3,12 @@
 //! Keys are `/`-separated ASCII. No key is written with two contents, so no back end needs conditional writes.
 //! Every request has a deadline and a bounded number of tries.
 
+mod buffers;
 #[cfg(test)]
 mod conformance;
 mod directory;
 mod location;
+mod parts;
 mod patience;
 mod s3;
 
@@ -16,7 +18,9 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures::{TryStreamExt, stream::BoxStream};
 
+pub use buffers::{Buffers, Share};
 pub use location::{Location, StoreSettings};
+pub use parts::{cut_into_parts, put_all};
 pub use patience::Patience;
 
 use crate::error::{Result, bail};
@@ -58,7 +62,12 @@ pub trait Store: fmt::Display + Send + Sync {
     fn patience(&self) -> Patience;
 
     async fn read(&self, key: &str) -> Result<Bytes> {
-        self.patience().retry(|| async { self.get(key, None).await?.collect().await }).await
+        self.patience().retry(|| async { self.get(key, None).await?.collect(0..u64::MAX).await }).await
+    }
+
+    /// Cut short at the object's end.
+    async fn read_range(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
+        self.patience().retry(|| async { self.get(key, Some(range.clone())).await?.collect(range.clone()).await }).await
     }
 }
 
@@ -86,11 +95,12 @@ pub struct Download {
 }
 
 impl Download {
-    async fn collect(self) -> Result<Bytes> {
+    async fn collect(self, range: Range<u64>) -> Result<Bytes> {
+        let expected = range.end.min(self.object_size).saturating_sub(range.start);
         let mut chunks: Vec<Bytes> = self.body.try_collect().await?;
         let whole = if chunks.len() == 1 { chunks.remove(0) } else { chunks.concat().into() };
-        if whole.len() as u64 != self.object_size {
-            bail!(Unavailable, "the download ended after {} of {} bytes", whole.len(), self.object_size);
+        if whole.len() as u64 != expected {
+            bail!(Unavailable, "the download ended after {} of {expected} bytes", whole.len());
         }
         Ok(whole)
     }

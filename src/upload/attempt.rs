@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{Source, Upload, buffers::Share, parts::Parts};
+use super::{Source, Upload, parts::Parts};
 use crate::{
     ambient,
     error::Result,
-    segment::{Entry, Meta, StoreId, layout},
-    store::{PART_BYTES, Store},
+    segment::{Entry, Envelope, Sealer, StoreId, layout},
+    store::{Share, Store, put_all},
 };
 
 /// Removes its objects when dropped, unless they are kept.
@@ -20,12 +20,12 @@ pub struct Attempt<'a> {
 }
 
 impl<'a> Attempt<'a> {
-    pub fn new(store: Arc<dyn Store>, upload: &'a Upload, generation: u32) -> Self {
+    pub fn new(store: Arc<dyn Store>, store_id: StoreId, upload: &'a Upload, generation: u32) -> Self {
         let entry = Entry {
             key: upload.key,
             generation,
             attempt: ambient::random(),
-            store: StoreId::DEFAULT,
+            store: store_id,
             first_epoch: upload.description.epochs.first().map_or(upload.key.last_epoch, |first| first.epoch),
             size: 0,
             revision: 1,
@@ -39,26 +39,24 @@ impl<'a> Attempt<'a> {
     }
 
     /// Gives the entry to index, and the log's checksum.
-    pub async fn write(&self, source: &mut Source, buffers: &Share) -> Result<(Entry, u32)> {
+    pub async fn write(&self, source: &mut Source, sealer: Sealer, buffers: &Share) -> Result<(Entry, u32)> {
         let (log_key, meta_key) = self.keys();
         let size = source.size();
-        let mut parts = Parts::new(source, self.upload, buffers);
-        if size <= PART_BYTES as u64 {
-            self.store.put(&log_key, parts.next().await?.unwrap_or_default()).await?;
-        } else {
-            self.store.put_parts(&log_key, parts.stream()).await?;
-        }
-        let (scan, blocks) = parts.finish()?;
+        let mut parts = Parts::new(source, self.upload, sealer, buffers);
+        let (stream, most) = parts.stream();
+        put_all(&*self.store, &log_key, stream, most).await?;
+        let (scan, blocks, sealer) = parts.finish()?;
         let entry = Entry {
             size,
             stored_at_ms: ambient::now_ms(),
-            stored_size: blocks.iter().map(|(length, _)| u64::from(*length)).sum(),
+            stored_size: blocks.bytes(),
             max_timestamp: scan.max_timestamp.max(self.entry.max_timestamp),
             has_aborts: scan.transactions.has_aborts(),
             ..self.entry
         };
         let (description, crc32c) = (self.upload.description.clone(), scan.crc32c);
-        let meta = ambient::blocking(move || Ok(Meta::new(entry, description, scan, &blocks).encode())).await?;
+        let meta =
+            ambient::blocking(move || Ok(Envelope::seal(entry, description, scan, blocks, sealer)?.encode())).await?;
         self.store.put(&meta_key, meta).await?;
         Ok((entry, crc32c))
     }

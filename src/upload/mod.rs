@@ -5,7 +5,7 @@
 
 mod activity;
 mod attempt;
-mod buffers;
+
 mod log_dirs;
 mod parts;
 mod source;
@@ -27,14 +27,15 @@ pub use activity::Activity;
 pub use log_dirs::LogDirs;
 pub use source::Source;
 
-use self::{attempt::Attempt, buffers::Buffers};
+use self::attempt::Attempt;
 use crate::{
     ambient::within,
     error::{Error, Kind, Result, bail},
     index::{Archive, Partition, View},
     kafka::{PartitionId, Uuid},
     metrics::Metrics,
-    segment::{Description, Entry, IndexName, Meta, Origin, SegmentKey, layout},
+    segment::{Description, Entry, IndexName, Origin, Sealer, SegmentKey, StoreId},
+    store::{Buffers, Share},
     upkeep,
 };
 
@@ -115,28 +116,19 @@ impl Uploader {
         source: Result<Source>,
         not_indexed: &AtomicBool,
     ) -> Result<Copied> {
-        let Upload { partition, key, origin, .. } = upload;
+        let Upload { partition, key, .. } = upload;
         let view = self.view_for(upload).await?;
         let existing = view.live().find(|entry| entry.key.id == key.id).copied();
-        let expired = *origin != Origin::Plugin && Some(key.end) <= view.log_start();
-        let deleted = view.is_gone(key);
-        // Stored as epoch 0, it would pass for a record that an election replaced.
-        let lacks_epochs = upload.leader_epoch.is_some()
-            && upload.description.history.first().is_none()
-            && view.live().any(|entry| entry.key.last_epoch > 0);
-        drop(view);
         not_indexed.store(existing.is_none(), Ordering::Relaxed);
+        if existing.is_none() && !self.archive.policy(&partition.id.topic).enabled {
+            bail!(Refused, "the policy of topic {} says enabled = false", partition.id.topic);
+        }
         let mut source = source?;
-        if expired {
+        if upload.origin != Origin::Plugin && Some(key.end) <= view.log_start() {
             return Ok(Copied::Unneeded);
         }
-        if deleted {
-            bail!(Refused, "segment {} was deleted, and its id cannot be used again", key.id);
-        }
-
-        if lacks_epochs {
-            bail!(Invalid, "epochs is empty, but the partition was archived with leader epochs");
-        }
+        check_against(&view, upload)?;
+        drop(view);
 
         let _slot = self.slots.acquire().await.map_err(|error| Kind::Unavailable.because(error))?;
         let buffers = self.buffers.share();
@@ -145,28 +137,16 @@ impl Uploader {
             if (existing.key, existing.size) != (*key, source.size()) {
                 return Err(other_bytes(&source, existing));
             }
-            let meta = self.stored_meta(partition, existing).await?;
-            known_checksum = meta.map(|meta| meta.crc32c);
-            if known_checksum.is_some() && self.has_log(partition, existing).await? {
+            // A repeated call is acknowledged on the same terms as the first, so the objects have to be there.
+            known_checksum = self.stored_checksum(partition, existing).await?;
+            if known_checksum.is_some() && self.archive.has_log(&partition.id, existing).await? {
                 let is_same = Some(parts::checksum(&mut source, upload, &buffers).await?) == known_checksum;
                 return if is_same { Ok(Copied::Unneeded) } else { Err(other_bytes(&source, existing)) };
             }
             tracing::warn!(partition = %partition.id, offsets = ?key.offsets(), "replacing a damaged copy");
         }
-        partition.begin().await?;
         let generation = existing.map_or(1, |existing| existing.generation + 1);
-        let mut attempts = 1..ATTEMPTS;
-        let (attempt, (entry, crc32c)) = loop {
-            let attempt = Attempt::new(self.archive.default_store().clone(), upload, generation);
-            match attempt.write(&mut source, &buffers).await {
-                Ok(written) => break (attempt, written),
-                Err(error) if error.kind != Kind::NotFound => return Err(error),
-                Err(error) if attempts.next().is_none() || !source.rewind() => {
-                    return Err(error.recast(Kind::Unavailable));
-                }
-                Err(error) => tracing::warn!(%error, "the store lost an upload; starting it again"),
-            }
-        };
+        let (attempt, (entry, crc32c)) = self.write_data(upload, generation, &mut source, &buffers).await?;
         if let Some(existing) = existing.filter(|_| known_checksum.is_some_and(|known| known != crc32c)) {
             return Err(other_bytes(&source, &existing));
         }
@@ -178,6 +158,43 @@ impl Uploader {
         self.metrics.uploaded_bytes.inc_by(entry.size);
         tracing::debug!(partition = %partition.id, offsets = ?key.offsets(), bytes = entry.size, "archived");
         Ok(Copied::Stored)
+    }
+
+    /// Where and how the topic's policy says, as it stands now. Gives the entry to index, and the log's checksum.
+    async fn write_data<'a>(
+        &self,
+        upload: &'a Upload,
+        generation: u32,
+        source: &mut Source,
+        buffers: &Share,
+    ) -> Result<(Attempt<'a>, (Entry, u32))> {
+        let (setup, id) = (self.archive.setup(), &upload.partition.id);
+        let policy = setup.policies.of(&id.topic);
+        let site = setup.site(&policy.store)?;
+        let identify = async {
+            match site.known_id() {
+                Some(StoreId::DEFAULT) => Ok(StoreId::DEFAULT),
+                // Nothing else looks at a further store before it is in the index.
+                _ => self.archive.check_site(site).await,
+            }
+        };
+        let (store_id, ()) = tokio::try_join!(identify, upload.partition.begin())?;
+        let mut attempts = 1..ATTEMPTS;
+        loop {
+            let mut sealer = Sealer::new(policy.zstd)?;
+            if let Some(name) = &policy.encryption_key {
+                sealer = sealer.encrypting(&setup.keys, name, id, &upload.key, source.size())?;
+            }
+            let attempt = Attempt::new(site.store.clone(), store_id, upload, generation);
+            match attempt.write(source, sealer, buffers).await {
+                Ok(written) => return Ok((attempt, written)),
+                Err(error) if error.kind != Kind::NotFound => return Err(error),
+                Err(error) if attempts.next().is_none() || !source.rewind() => {
+                    return Err(error.recast(Kind::Unavailable));
+                }
+                Err(error) => tracing::warn!(%error, "the store lost an upload; starting it again"),
+            }
+        }
     }
 
     async fn view_for(&self, upload: &Upload) -> Result<Arc<View>> {
@@ -194,28 +211,10 @@ impl Uploader {
         Ok(view)
     }
 
-    /// A repeated call is acknowledged on the same terms as the first, so the objects have to be there.
-    async fn is_intact(&self, partition: &Partition, entry: &Entry) -> Result<bool> {
-        let (meta, has_log) = tokio::try_join!(self.stored_meta(partition, entry), self.has_log(partition, entry))?;
-        Ok(meta.is_some() && has_log)
-    }
-
-    /// From the store, not the cache. None if it is missing or damaged.
-    async fn stored_meta(&self, partition: &Partition, entry: &Entry) -> Result<Option<Meta>> {
-        let bytes = self.archive.store(entry.store).await?.read(&layout::meta(&partition.id, entry)).await;
-        match bytes.and_then(|bytes| Meta::decode(&bytes)) {
-            Err(error) if matches!(error.kind, Kind::NotFound | Kind::DataLoss) => Ok(None),
-            meta => Ok(Some(meta?).filter(|meta| meta.entry == *entry)),
-        }
-    }
-
-    async fn has_log(&self, partition: &Partition, entry: &Entry) -> Result<bool> {
-        let (store, key) =
-            (self.archive.store(entry.store).await?, layout::log(&partition.id, &entry.key, entry.attempt));
-        match store.patience().retry(|| store.get(&key, Some(0..1))).await {
-            Err(error) if error.kind == Kind::NotFound => Ok(false),
-            download => Ok(download?.object_size == entry.stored_size),
-        }
+    /// None if the `.meta` is missing or damaged.
+    async fn stored_checksum(&self, partition: &Partition, entry: &Entry) -> Result<Option<u32>> {
+        let Some(envelope) = self.archive.sound_envelope(&partition.id, entry).await? else { return Ok(None) };
+        Ok(Some(envelope.open(&partition.id, &self.archive.setup().keys)?.crc32c))
     }
 
     /// The store may have been swapped, or the id deleted or taken, while the copy ran.
@@ -224,13 +223,20 @@ impl Uploader {
         let listing = async {
             if upload.origin == Origin::Tier { Ok(partition.known()) } else { partition.view_of_segment(key).await }
         };
-        let (_, view) = tokio::try_join!(self.archive.check(), listing)?;
+        let data_store = async {
+            if entry.store == StoreId::DEFAULT {
+                Ok(())
+            } else {
+                self.archive.checked_store(entry.store).await.map(drop)
+            }
+        };
+        let (_, (), view) = tokio::try_join!(self.archive.check(), data_store, listing)?;
         let mut rival = None;
         for copy in view.copies_of(key).iter().filter(|copy| *copy != entry) {
             if self
-                .stored_meta(partition, copy)
+                .stored_checksum(partition, copy)
                 .await?
-                .is_some_and(|meta| (copy.size, meta.crc32c) != (entry.size, crc32c))
+                .is_some_and(|other| (copy.size, other) != (entry.size, crc32c))
             {
                 rival = Some(copy);
             }
@@ -243,6 +249,18 @@ impl Uploader {
         upkeep::remove_copy(&self.archive, partition, entry).await?;
         Err(error)
     }
+}
+
+fn check_against(view: &View, upload: &Upload) -> Result<()> {
+    if view.is_gone(&upload.key) {
+        bail!(Refused, "segment {} was deleted, and its id cannot be used again", upload.key.id);
+    }
+    // Stored as epoch 0, it would pass for records that an election replaced.
+    let lacks_epochs = upload.origin == Origin::Api && upload.description.history.first().is_none();
+    if lacks_epochs && view.live().any(|entry| entry.key.last_epoch > 0) {
+        bail!(Invalid, "epochs is empty, but the partition was archived with leader epochs");
+    }
+    Ok(())
 }
 
 fn other_bytes(source: &Source, stored: &Entry) -> Error {

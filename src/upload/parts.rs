@@ -1,16 +1,15 @@
-//! Cuts a source into parts, checking it on the way. The last part is given out only once the whole log has passed,
-//! so a bad log never becomes an object.
+//! Turns a source into the parts of its `.log` object, checking it on the way. The last bytes are given out only once
+//! the whole log has passed, so a bad log never becomes an object.
 
 use bytes::Bytes;
-use futures::{StreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{Source, Upload, buffers::Share};
+use super::{Source, Upload};
 use crate::{
     ambient::blocking,
     error::{About, Result, bail},
-    kafka::batch::crc32c,
-    segment::{BLOCK_BYTES, Scan, Scanner},
-    store::{Chunks, PART_BYTES},
+    segment::{BLOCK_BYTES, Blocks, Scan, Scanner, Sealer},
+    store::{Chunks, PART_BYTES, Share, cut_into_parts},
 };
 
 pub struct Parts<'a> {
@@ -18,57 +17,85 @@ pub struct Parts<'a> {
     upload: &'a Upload,
     buffers: &'a Share,
     /// Absent once the source is used up, or has failed.
-    scanner: Option<Box<Scanner>>,
-    scan: Option<Scan>,
-    /// The length and checksum of each.
-    blocks: Vec<(u32, u32)>,
+    work: Option<Box<Work>>,
+    done: Option<(Scan, Blocks, Sealer)>,
 }
 
-impl<'a> Parts<'a> {
-    pub fn new(source: &'a mut Source, upload: &'a Upload, buffers: &'a Share) -> Self {
-        let scanner = Some(Box::new(Scanner::new(upload.key.offsets())));
-        Self { source, upload, buffers, scanner, scan: None, blocks: Vec::new() }
-    }
+struct Work {
+    scanner: Scanner,
+    sealer: Sealer,
+    blocks: Blocks,
+}
 
-    pub async fn next(&mut self) -> Result<Option<Bytes>> {
-        let Some(scanner) = self.scanner.take() else { return Ok(None) };
-        self.next_with(scanner).await.about(&self.source).map(Some)
-    }
-
-    async fn next_with(&mut self, mut scanner: Box<Scanner>) -> Result<Bytes> {
-        let buffer = self.buffers.take(self.source.remaining().min(PART_BYTES as u64) as usize).await?;
-        let part = Bytes::from_owner(self.source.fill(buffer).await?);
-        let (scanner, part, blocks) = blocking(move || {
-            let check = |block: &[u8]| scanner.feed(block).map(|()| (block.len() as u32, crc32c(block)));
-            let blocks = part.chunks(BLOCK_BYTES as usize).map(check).collect::<Result<Vec<_>>>()?;
-            Ok((scanner, part, blocks))
-        })
-        .await?;
-        self.blocks.extend(blocks);
-        if self.source.remaining() > 0 {
-            self.scanner = Some(scanner);
-        } else {
-            let scan = scanner.finish()?;
-            self.source.check_end(scan.crc32c).await?;
-            let (actual, declared) = (scan.end_offset, self.upload.key.end);
-            if actual < declared && !self.upload.compacted {
-                bail!(
-                    Invalid,
-                    "it stops before offset {actual}, but offsets.end is {declared} and it is not compacted"
-                );
-            }
-            self.scan = Some(scan);
+impl Work {
+    fn pass(&mut self, part: Bytes) -> Result<Bytes> {
+        for block in part.chunks(BLOCK_BYTES as usize) {
+            self.scanner.feed(block)?;
+            self.blocks.push(block);
         }
         Ok(part)
     }
 
-    pub fn stream(&mut self) -> Chunks<'_> {
-        stream::try_unfold(self, |parts| async move { Ok(parts.next().await?.map(|part| (part, parts))) }).boxed()
+    fn seal(&mut self, block: Vec<u8>) -> Result<Bytes> {
+        let precompressed = self.scanner.feed(&block)?;
+        let stored = self.sealer.seal_block(block, precompressed)?;
+        self.blocks.push(&stored);
+        Ok(stored.into())
+    }
+}
+
+impl<'a> Parts<'a> {
+    pub fn new(source: &'a mut Source, upload: &'a Upload, sealer: Sealer, buffers: &'a Share) -> Self {
+        let work = Work { scanner: Scanner::new(upload.key.offsets()), sealer, blocks: Blocks::default() };
+        Self { source, upload, buffers, work: Some(Box::new(work)), done: None }
     }
 
-    pub fn finish(self) -> Result<(Scan, Vec<(u32, u32)>)> {
-        match self.scan {
-            Some(scan) => Ok((scan, self.blocks)),
+    /// With a size that the object will not pass.
+    pub fn stream(&mut self) -> (Chunks<'_>, u64) {
+        let (size, buffers) = (self.source.size(), self.buffers);
+        let transformed = self.work.as_ref().filter(|work| !work.sealer.is_plain());
+        let most = transformed.map(|work| work.sealer.most_stored_bytes(size));
+        let chunks = stream::try_unfold(self, |parts| async move {
+            let Some(work) = parts.work.take() else { return Ok(None) };
+            let chunk = parts.next(work).await.about(&parts.source)?;
+            Ok(Some((chunk, parts)))
+        });
+        match most {
+            Some(most) => (cut_into_parts(chunks.boxed(), most, buffers), most),
+            None => (chunks.boxed(), size),
+        }
+    }
+
+    /// A plain log is read straight into a part; any other, a block at a time.
+    async fn next(&mut self, mut work: Box<Work>) -> Result<Bytes> {
+        let remaining = self.source.remaining();
+        let (chunk, work) = if work.sealer.is_plain() {
+            let buffer = self.buffers.take(remaining.min(PART_BYTES as u64) as usize).await?;
+            let part = Bytes::from_owner(self.source.fill(buffer).await?);
+            blocking(move || Ok((work.pass(part)?, work))).await?
+        } else if remaining > 0 {
+            let block = self.source.fill(vec![0; remaining.min(BLOCK_BYTES) as usize]).await?;
+            blocking(move || Ok((work.seal(block)?, work))).await?
+        } else {
+            (Bytes::new(), work)
+        };
+        if self.source.remaining() > 0 {
+            self.work = Some(work);
+            return Ok(chunk);
+        }
+        let scan = work.scanner.finish()?;
+        self.source.check_end(scan.crc32c).await?;
+        let (actual, declared) = (scan.end_offset, self.upload.key.end);
+        if actual < declared && !self.upload.compacted {
+            bail!(Invalid, "it stops before offset {actual}, but offsets.end is {declared} and it is not compacted");
+        }
+        self.done = Some((scan, work.blocks, work.sealer));
+        Ok(chunk)
+    }
+
+    pub fn finish(self) -> Result<(Scan, Blocks, Sealer)> {
+        match self.done {
+            Some(done) => Ok(done),
             None => bail!(Unavailable, "the store stopped reading before the end of {}", self.source),
         }
     }
@@ -76,7 +103,7 @@ impl<'a> Parts<'a> {
 
 /// Checks a source as an upload would, and gives its CRC-32C.
 pub async fn checksum(source: &mut Source, upload: &Upload, buffers: &Share) -> Result<u32> {
-    let mut parts = Parts::new(source, upload, buffers);
-    while parts.next().await?.is_some() {}
+    let mut parts = Parts::new(source, upload, Sealer::new(false)?, buffers);
+    parts.stream().0.try_for_each(async |_| Ok(())).await?;
     Ok(parts.finish()?.0.crc32c)
 }

@@ -12,7 +12,6 @@ use std::{
 use bytes::Bytes;
 use futures::TryStreamExt;
 
-use super::buffers::Buffer;
 use crate::{
     ambient::blocking,
     error::{Result, bail},
@@ -70,7 +69,7 @@ impl Source {
         matches!(self.feed, Feed::File { .. })
     }
 
-    pub(super) async fn fill(&mut self, mut buffer: Buffer) -> Result<Buffer> {
+    pub(super) async fn fill<B: AsMut<[u8]> + Send + 'static>(&mut self, mut buffer: B) -> Result<B> {
         let (position, size) = (self.position, self.size);
         match &mut self.feed {
             Feed::File { file, .. } => {
@@ -103,7 +102,7 @@ impl Source {
                 }
             }
         }
-        self.position += buffer.as_ref().len() as u64;
+        self.position += buffer.as_mut().len() as u64;
         if let Some(progress) = &self.progress {
             progress(self.position);
         }

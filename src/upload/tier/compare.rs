@@ -44,7 +44,7 @@ impl Tier<'_> {
         if let Some(stored) = view.get(key) {
             let is_unchanged = is_identified && stored.size == survey.size && survey.changed_ms < stored.stored_at_ms;
             let was_cleaned = found.compacted && survey.size < stored.size;
-            return Ok((is_unchanged || was_cleaned) && self.uploader.is_intact(partition, stored).await?);
+            return Ok((is_unchanged || was_cleaned) && self.index.archive.is_intact(&partition.id, stored).await?);
         }
         if view.is_gone(key) || Some(key.end) <= view.log_start() {
             return Ok(true);

@@ -5,6 +5,7 @@ mod discover;
 mod survey;
 
 use std::{
+    collections::BTreeSet,
     path::PathBuf,
     sync::{
         Arc,
@@ -20,7 +21,7 @@ use crate::{
     ambient::blocking,
     error::{About, Error, Result},
     index::Index,
-    kafka::batch::NO_TIMESTAMP,
+    kafka::{Topic, batch::NO_TIMESTAMP},
     read::Reader,
     segment::Origin,
 };
@@ -29,6 +30,8 @@ pub struct Plan {
     jobs: Vec<Job>,
     /// Directories that could not be read.
     pub errors: Vec<Error>,
+    /// Topics that their policy leaves out.
+    pub disabled: BTreeSet<Topic>,
 }
 
 struct Job {
@@ -65,6 +68,10 @@ impl Plan {
         self.jobs.is_empty()
     }
 
+    pub fn topics(&self) -> BTreeSet<&Topic> {
+        self.jobs.iter().map(|job| &job.dir.found.id.topic).collect()
+    }
+
     pub fn bytes(&self) -> u64 {
         self.jobs.iter().map(|job| job.size).sum()
     }
@@ -73,8 +80,12 @@ impl Plan {
 impl Tier<'_> {
     pub async fn plan(&self, paths: Vec<PathBuf>) -> Result<Plan> {
         let (dirs, errors) = blocking(move || Ok(discover::discover(&paths))).await?;
-        let mut jobs = Vec::new();
+        let (mut jobs, mut disabled) = (Vec::new(), BTreeSet::new());
         for found in dirs {
+            if !self.index.archive.policy(&found.id.topic).enabled {
+                disabled.insert(found.id.topic);
+                continue;
+            }
             let dir = Arc::new(Dir { found, before: Default::default() });
             for (at, &(base_offset, size)) in dir.found.segments.iter().enumerate() {
                 let next_base_offset = dir.found.segments.get(at + 1).map(|next| next.0);
@@ -83,7 +94,7 @@ impl Tier<'_> {
                 }
             }
         }
-        Ok(Plan { jobs, errors })
+        Ok(Plan { jobs, errors, disabled })
     }
 
     /// One result for each segment. A failure is that segment's alone.

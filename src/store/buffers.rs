@@ -8,10 +8,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::{
-    error::{Kind, Result},
-    store::PART_BYTES,
-};
+use super::PART_BYTES;
+use crate::error::{Kind, Result};
 
 const COMMON_BUFFERS: usize = 8;
 

@@ -1,0 +1,52 @@
+//! Keeps the sidecar in step with its configuration file, and with the files that it names.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use tokio::signal::unix::Signal;
+
+use crate::{
+    ambient::blocking,
+    config::Config,
+    error::{About, Result},
+    node::Node,
+};
+
+/// Reading the file works where file events do not: through the links of a Kubernetes volume, and over NFS.
+const READ_EVERY: Duration = Duration::from_secs(1);
+
+pub async fn follow(node: Arc<Node>, path: PathBuf, create: bool, mut hangup: Signal) {
+    let mut previous: Option<Result<Config, String>> = None;
+    loop {
+        let is_asked = tokio::time::timeout(READ_EVERY, hangup.recv()).await.is_ok();
+        let file = path.clone();
+        let loaded = blocking(move || Config::load(&file)).await;
+        // A file that is half written can be valid, and lack the rule that encrypts a topic.
+        let seen = Some(loaded.clone().map_err(|error| error.to_string()));
+        if std::mem::replace(&mut previous, seen) != previous && !is_asked {
+            continue;
+        }
+        let error = match loaded {
+            Ok(config) if config == *node.config() && !is_asked => None,
+            Ok(config) => apply(&node, config, create).await.about(path.display()).err(),
+            Err(error) => Some(error),
+        };
+        let before = std::mem::replace(&mut *node.config_error.lock(), error.clone());
+        let before = before.map(|error| error.to_string());
+        if let Some(error) = error.filter(|error| is_asked || before != Some(error.to_string())) {
+            tracing::error!(%error, "the configuration is refused, and the old one stays in force");
+        }
+    }
+}
+
+async fn apply(node: &Node, config: Config, create: bool) -> Result<()> {
+    let old = node.config();
+    let needs_restart = (&old.cache, &old.upload) != (&config.cache, &config.upload);
+    let warnings = config.policies.warnings();
+    node.reconfigure(config, create).await?;
+    tracing::info!("reloaded the configuration");
+    warnings.values().for_each(|warning| tracing::warn!("{warning}"));
+    if needs_restart {
+        tracing::warn!("changes to [cache] and [upload] have no effect until a restart");
+    }
+    Ok(())
+}

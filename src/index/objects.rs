@@ -1,0 +1,65 @@
+//! What the stores really hold, asked of them and never of the cache.
+
+use std::time::Duration;
+
+use futures::future::try_join_all;
+
+use super::{Archive, Site};
+use crate::{
+    ambient::within,
+    error::{About, Kind, Result},
+    kafka::PartitionId,
+    segment::{
+        Entry, Envelope,
+        layout::{self, Tree},
+    },
+    store::Filter,
+};
+
+/// A store that the topic does not use must not stop it.
+const WAIT_FOR_OTHER_STORES: Duration = Duration::from_secs(2);
+
+impl Archive {
+    pub async fn envelope(&self, partition: &PartitionId, entry: &Entry) -> Result<Envelope> {
+        let (store, key) = (self.store(entry.store).await?, layout::meta(partition, entry));
+        Envelope::decode_for(entry, &store.read(&key).await?).about(format_args!("{store}/{key}"))
+    }
+
+    /// None if it is missing or damaged.
+    pub async fn sound_envelope(&self, partition: &PartitionId, entry: &Entry) -> Result<Option<Envelope>> {
+        match self.envelope(partition, entry).await {
+            Err(error) if matches!(error.kind, Kind::NotFound | Kind::DataLoss) => Ok(None),
+            envelope => envelope.map(Some),
+        }
+    }
+
+    /// Whether the `.log` is there, at its size.
+    pub async fn has_log(&self, partition: &PartitionId, entry: &Entry) -> Result<bool> {
+        let (store, key) = (self.store(entry.store).await?, layout::log(partition, &entry.key, entry.attempt));
+        match store.patience().retry(|| store.get(&key, Some(0..1))).await {
+            Err(error) if error.kind == Kind::NotFound => Ok(false),
+            download => Ok(download?.object_size == entry.stored_size),
+        }
+    }
+
+    pub async fn is_intact(&self, partition: &PartitionId, entry: &Entry) -> Result<bool> {
+        let (envelope, has_log) =
+            tokio::try_join!(self.sound_envelope(partition, entry), self.has_log(partition, entry))?;
+        Ok(envelope.is_some() && has_log)
+    }
+
+    /// Whether any store has anything of a partition.
+    pub(super) async fn has_data(&self, partition: &PartitionId) -> Result<bool> {
+        let (setup, folder) = (self.setup(), &Tree::Data.partition(partition));
+        let in_use = [&setup.default.name, &setup.policies.of(&partition.topic).store];
+        let has_data = |site: &Site| {
+            let (store, is_in_use) = (site.store.clone(), in_use.contains(&&site.name));
+            async move {
+                let list = async { store.list(folder, Filter::All).await.map(|names| !names.is_empty()) };
+                if is_in_use { list.await } else { Ok(within(WAIT_FOR_OTHER_STORES, list).await.unwrap_or(false)) }
+            }
+        };
+        let listings: Vec<_> = setup.sites().map(|site| has_data(site)).collect();
+        Ok(try_join_all(listings).await?.contains(&true))
+    }
+}

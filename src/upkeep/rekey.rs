@@ -1,0 +1,32 @@
+//! Wraps a segment's data key with another named key. Only the `.meta` is written again.
+
+use std::sync::Arc;
+
+use super::{Rewritten, delete::remove_unused_copies, relocate::switch_to};
+use crate::{
+    error::Result,
+    index::{Archive, Partition},
+    segment::SegmentKey,
+};
+
+pub async fn rekey_segment(
+    archive: &Archive,
+    partition: &Arc<Partition>,
+    key: &SegmentKey,
+    name: &str,
+) -> Result<Rewritten> {
+    let view = partition.known();
+    let (entry, copies) = (view.get(key).copied(), view.copies_of(key).len());
+    drop(view);
+    let Some(entry) = entry else { return Ok(Rewritten::Already) };
+    let (envelope, setup) = (archive.envelope(&partition.id, &entry).await?, archive.setup());
+    if let Some(rekeyed) = envelope.rekeyed(&setup.keys, name)? {
+        // The old `.meta` is about to go, so the new one has to be seen to open.
+        rekeyed.clone().open(&partition.id, &setup.keys)?;
+        return switch_to(archive, partition, &*archive.store(entry.store).await?, &rekeyed).await;
+    }
+    if copies > 1 {
+        remove_unused_copies(archive, partition, key).await?;
+    }
+    Ok(if envelope.is_encrypted() { Rewritten::Already } else { Rewritten::NotEncrypted })
+}

@@ -1,0 +1,95 @@
+//! Carries a segment to another store: copy, verify, switch, then delete.
+//!
+//! The stored bytes go as they are, so no key is needed. The new names follow from the old ones, so a move that was
+//! killed, or runs twice at once, writes the same objects again and leaves no orphan. A move back gets new names still,
+//! which a late delete cannot hit.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use twox_hash::XxHash3_128;
+
+use super::{Rewritten, delete::remove_unused_copies};
+use crate::{
+    error::{About, Result, bail},
+    index::{Archive, Partition, Site},
+    segment::{
+        Entry, Envelope, IndexName, SegmentKey,
+        layout::{self, Tree},
+    },
+    store::{Chunks, Share, Store, cut_into_parts, put_all},
+};
+
+const BLOCKS_A_REQUEST: u32 = 8;
+const PARALLEL_REQUESTS: usize = 3;
+
+/// `progress` is told of each stretch of stored bytes that is copied.
+pub async fn move_segment(
+    archive: &Archive,
+    partition: &Arc<Partition>,
+    key: &SegmentKey,
+    target: &Site,
+    buffers: &Share,
+    progress: &(dyn Fn(u64) + Sync),
+) -> Result<Rewritten> {
+    let (id, target_id, view) = (&partition.id, archive.identify(target).await?, partition.known());
+    let (old, copies, log_start) = (view.get(key).copied(), view.copies_of(key).len(), view.log_start());
+    drop(view);
+    let Some(old) = old.filter(|old| old.store != target_id) else {
+        if copies > 1 {
+            remove_unused_copies(archive, partition, key).await?;
+        }
+        return Ok(Rewritten::Already);
+    };
+    let attempt = XxHash3_128::oneshot(format!("{}>{target_id}", IndexName::Live(old)).as_bytes()) as u64;
+    let new = Entry { generation: old.generation + 1, attempt, revision: 1, store: target_id, ..old };
+    let (source, mut envelope) = (archive.store(old.store).await?, archive.envelope(id, &old).await?);
+    envelope.entry = new;
+    let (old_log, new_log) = (layout::log(id, key, old.attempt), layout::log(id, key, new.attempt));
+
+    let chunks = checked_chunks(&*source, &old_log, &envelope).inspect_ok(|chunk| progress(chunk.len() as u64));
+    put_all(&*target.store, &new_log, cut_into_parts(chunks.boxed(), new.stored_size, buffers), new.stored_size)
+        .await?;
+    checked_chunks(&*target.store, &new_log, &envelope).try_for_each(async |_| Ok(())).await?;
+    if let Some(start) = log_start {
+        target.store.put(&Tree::Data.name(id, &IndexName::Start(start)), Bytes::new()).await?;
+    }
+    switch_to(archive, partition, &*target.store, &envelope).await
+}
+
+/// Stores a `.meta` whose `.log` is in place, makes it the copy in use, and removes the one that it replaces.
+pub(super) async fn switch_to(
+    archive: &Archive,
+    partition: &Arc<Partition>,
+    store: &dyn Store,
+    envelope: &Envelope,
+) -> Result<Rewritten> {
+    let (entry, key) = (envelope.entry, layout::meta(&partition.id, &envelope.entry));
+    store.put(&key, envelope.encode()).await?;
+    if archive.envelope(&partition.id, &entry).await? != *envelope {
+        bail!(Unavailable, "{store}/{key} does not read back as it was written");
+    }
+    archive.checked_store(entry.store).await?;
+    partition.record(IndexName::Live(entry)).await?;
+    archive.check().await?;
+    remove_unused_copies(archive, partition, &entry.key).await?;
+    Ok(Rewritten::As(entry))
+}
+
+/// All of a `.log` object, each block checked against the envelope.
+fn checked_chunks<'a>(store: &'a dyn Store, key: &'a str, envelope: &'a Envelope) -> Chunks<'a> {
+    let count = envelope.entry.blocks();
+    let read = move |first: u32| async move {
+        let blocks = first..count.min(first + BLOCKS_A_REQUEST);
+        let bytes = store.read_range(key, envelope.stored_range(blocks.clone())).await?;
+        let mut rest = &bytes[..];
+        for block in blocks {
+            let (stored, after) = rest.split_at(rest.len().min(envelope.stored_length(block)));
+            envelope.check_block(block, stored).about(format_args!("{store}/{key}"))?;
+            rest = after;
+        }
+        Ok(bytes)
+    };
+    stream::iter((0..count).step_by(BLOCKS_A_REQUEST as usize)).map(read).buffered(PARALLEL_REQUESTS).boxed()
+}

@@ -1,0 +1,107 @@
+//! How much of a partition a policy keeps, in the archive and on the broker.
+
+use std::sync::Arc;
+
+use super::delete::expire;
+use crate::{
+    ambient,
+    error::{About, Error, Result},
+    index::{Index, Lineage, Partition, Span},
+    kafka::{Topic, epochs::Epochs},
+    policy::Keep,
+    read::Reader,
+    segment::Origin,
+};
+
+/// Applies each topic's retention once. Any number of sidecars may do so at the same time.
+pub async fn enforce(index: &Index, reader: &Arc<Reader>) -> Vec<Error> {
+    if !index.archive.setup().policies.rules.iter().any(|rule| rule.policy.retention.is_set()) {
+        return Vec::new();
+    }
+    let mut errors = Vec::new();
+    for name in index.topic_names().await.map_err(|error| errors.push(error)).unwrap_or_default() {
+        for partition in
+            partitions_with_retention(index, &name).await.map_err(|error| errors.push(error)).unwrap_or_default()
+        {
+            errors.extend(enforce_on(index, reader, &partition).await.about(&partition.id).err());
+        }
+    }
+    errors
+}
+
+async fn partitions_with_retention(index: &Index, name: &Topic) -> Result<Vec<Arc<Partition>>> {
+    if !index.archive.policy(name).retention.is_set() {
+        return Ok(Vec::new());
+    }
+    index.partitions_named(name).await
+}
+
+async fn enforce_on(index: &Index, reader: &Arc<Reader>, partition: &Arc<Partition>) -> Result<()> {
+    let view = partition.confirmed_view().await?;
+    if view.is_deleted() {
+        return Ok(());
+    }
+    // The log start holds for every reader, so it stays below all that is Kafka's to keep.
+    let kafkas = view.live().find(|entry| entry.origin == Origin::Plugin).map_or(i64::MAX, |entry| entry.key.start);
+    let lineage = reader.lineage(partition, view, &Epochs::default()).await?;
+    let retention = index.archive.policy(&partition.id.topic).retention;
+    let log_start = first_kept(&lineage.spans, retention, ambient::now_ms()).min(kafkas);
+    expire(&index.archive, partition, log_start).await
+}
+
+/// Of the archived offsets from `local_start` to `tiered_until`, the first that a broker should keep.
+pub fn first_kept_locally(lineage: &Lineage, local_start: i64, tiered_until: i64, keep: Keep) -> i64 {
+    if !keep.is_set() {
+        return tiered_until;
+    }
+    let unneeded = lineage.offsets().map_or(0, |all| all.start).max(local_start);
+    let local = &lineage.spans[lineage.spans.partition_point(|span| span.offsets.end <= local_start)..];
+    first_kept(local, keep, ambient::now_ms()).max(unneeded).min(tiered_until)
+}
+
+/// As in Kafka, whole segments go from the oldest on, and one goes for size only if the rest still reach the limit.
+fn first_kept(spans: &[Span], keep: Keep, now_ms: i64) -> i64 {
+    let mut remaining: u64 = spans.iter().map(|span| span.entry.size).sum();
+    let goes = |Span { entry, .. }: &&Span| {
+        let newest = if entry.max_timestamp < 0 { entry.stored_at_ms } else { entry.max_timestamp };
+        remaining -= entry.size;
+        keep.age.is_some_and(|age| now_ms.saturating_sub(newest) > age.as_millis() as i64)
+            || keep.bytes.is_some_and(|bytes| remaining >= bytes)
+    };
+    spans.iter().take_while(goes).last().map_or(0, |span| span.offsets.end)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::segment::Entry;
+
+    /// Segments of 100 offsets and 1000 bytes, at the time 100.
+    fn kept(timestamps: &[i64], age_ms: Option<u64>, bytes: Option<u64>) -> i64 {
+        let span = |(at, &max_timestamp): (i64, &i64)| {
+            let offsets = at * 100..at * 100 + 100;
+            Span { entry: Entry { max_timestamp, stored_at_ms: 90, ..Entry::example(offsets.clone(), 0, 0) }, offsets }
+        };
+        let spans: Vec<Span> = (0..).zip(timestamps).map(span).collect();
+        first_kept(&spans, Keep { age: age_ms.map(Duration::from_millis), bytes }, 100)
+    }
+
+    #[test]
+    fn age_stops_at_the_first_segment_that_is_young() {
+        assert_eq!(kept(&[10, 49, 50, 10], Some(50), None), 200);
+        assert_eq!(kept(&[10, 20], Some(50), None), 200);
+        assert_eq!(kept(&[10, 20], None, None), 0);
+    }
+
+    #[test]
+    fn records_with_no_timestamp_are_as_old_as_their_upload() {
+        assert_eq!((kept(&[-1], Some(50), None), kept(&[-1], Some(5), None)), (0, 100));
+    }
+
+    #[test]
+    fn size_never_leaves_less_than_the_limit() {
+        assert_eq!([1, 1000, 1001, 9000].map(|bytes| kept(&[99; 3], None, Some(bytes))), [200, 200, 100, 0]);
+    }
+}
