@@ -74,8 +74,7 @@ impl Policy {
         let explain = async |topic| {
             explain(&config.policies, topic, origins(&node, topic).await.map_err(cannot_read).unwrap_or_default())
         };
-        let explained: Vec<Explanation> =
-            stream::iter(&topics).map(|topic| explain(topic)).buffered(PARALLEL_TOPICS).collect().await;
+        let explained: Vec<Explanation> = stream::iter(&topics).map(explain).buffered(PARALLEL_TOPICS).collect().await;
         let warnings: Vec<String> = config.policies.warnings().into_values().collect();
         if common.json {
             output::print(serde_json::json!({ "topics": explained, "warnings": warnings }))?;

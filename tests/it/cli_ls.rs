@@ -30,7 +30,7 @@ async fn it_shows_each_segment_with_its_origin_and_each_gap() {
     let segments =
         [(0, "plugin", 0, 0), (100, "api", 0, 1), (300, "tier", 1, 1)].map(|(start, origin, first, last)| {
             json!({
-                "start_offset": start, "end_offset": start + 100, "size": log.bytes(start..start + 100).len(),
+                "start_offset": start, "end_offset": start + 100, "size": log.bytes(start..start + 100).len(), "stored_size": log.bytes(start..start + 100).len(), "store": "default",
                 "max_timestamp": time_of(start + 99), "origin": origin, "first_epoch": first, "last_epoch": last,
             })
         });

@@ -50,7 +50,7 @@ pub async fn check(archive: &Archive, site: &Site) -> Vec<Finding> {
     let (parts, bytes) = (stream::repeat(Ok(part.clone())).take(LARGE_PARTS), (LARGE_PARTS * PART_BYTES) as u64);
     if probe.time("upload", bytes, store.put_parts(&large_key, parts.boxed())).await {
         let read = async |start| same(&store.read_range(&large_key, start..start + PART_BYTES as u64).await?, &part);
-        let reads = stream::iter((0..bytes).step_by(PART_BYTES)).map(|start| read(start));
+        let reads = stream::iter((0..bytes).step_by(PART_BYTES)).map(read);
         probe.time("download", bytes, reads.buffer_unordered(LARGE_PARTS).try_collect()).await;
     }
     let delete = async {
