@@ -58,12 +58,18 @@ impl Archive {
 
     /// A machine with an empty data dir and an empty log dir.
     pub fn node(&self) -> Node {
+        self.add_to(Node::new(), "default")
+    }
+
+    /// Gives a node this store under a name.
+    pub fn add_to(&self, node: Node, name: &str) -> Node {
+        let table = &format!("stores.{name}");
         match self {
-            Self::Directory(root) => Node::new().set("stores.default", "url", root.path().to_str().unwrap()),
-            Self::S3(bucket) => Node::new()
-                .set("stores.default", "url", format!("s3://{}/{}", bucket.name, bucket.prefix.trim_end_matches('/')))
-                .set("stores.default", "endpoint", bucket.endpoint.as_str())
-                .set("stores.default", "region", required("AWS_REGION")),
+            Self::Directory(root) => node.set(table, "url", root.path().to_str().unwrap()),
+            Self::S3(bucket) => node
+                .set(table, "url", format!("s3://{}/{}", bucket.name, bucket.prefix.trim_end_matches('/')))
+                .set(table, "endpoint", bucket.endpoint.as_str())
+                .set(table, "region", required("AWS_REGION")),
         }
     }
 

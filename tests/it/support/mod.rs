@@ -8,6 +8,7 @@ pub mod kafka;
 pub mod node;
 pub mod proxy;
 pub mod sidecar;
+pub mod stores;
 pub mod wait;
 
 pub const KIB: usize = 1 << 10;

@@ -33,6 +33,26 @@ impl Node {
         self
     }
 
+    /// Adds top-level tables, given as TOML.
+    pub fn with(mut self, tables: &str) -> Self {
+        self.config.extend(tables.parse::<toml::Table>().unwrap());
+        self
+    }
+
+    /// Takes out a table, or one inside another.
+    pub fn without(mut self, table: &str) -> Self {
+        let removed = match table.split_once('.') {
+            Some((parent, name)) => self.config[parent].as_table_mut().unwrap().remove(name),
+            None => self.config.remove(table),
+        };
+        assert!(removed.is_some(), "there is no table {table}");
+        self
+    }
+
+    pub fn config_text(&self) -> String {
+        self.config.to_string()
+    }
+
     pub fn request_timeout(self, timeout: &str) -> Self {
         self.set("stores.default", "request_timeout", timeout)
     }
@@ -64,7 +84,7 @@ impl Node {
         command.envs(env::vars_os().filter(|(name, _)| INHERITED.iter().any(|inherited| name == inherited)));
         if !self.config.is_empty() {
             let config = self.root().join("coldlog.toml");
-            fs::write(&config, self.config.to_string()).unwrap();
+            fs::write(&config, self.config_text()).unwrap();
             command.arg("--config").arg(config).arg("--data-dir").arg(self.data_dir());
         }
         command

@@ -1,0 +1,60 @@
+//! `coldlog doctor`.
+
+use serde_json::Value;
+
+use crate::support::{
+    archive::Archive,
+    expect::assert_mentions,
+    kafka::{log::Log, log_dir::write_partition},
+    proxy::{Fault, Op, on},
+    stores::{SEALED, Stores},
+};
+
+/// Each failed check, with its detail and its remedy.
+fn failures(report: &Value) -> Vec<String> {
+    let failed = report["checks"].as_array().unwrap().iter().filter(|check| check["status"] == "failed");
+    failed.map(|check| format!("{}: {} / {}", check["check"], check["detail"], check["remedy"])).collect()
+}
+
+#[tokio::test]
+async fn a_healthy_set_up_gets_figures_and_is_left_as_it_was() {
+    let (stores, log) = (Stores::directories().await, Log::with_records("payments.eu", 110));
+    let node = stores.node(SEALED);
+    write_partition(&node.log_dir(), &log, &[0, 100]);
+    node.tier(&[]).await.succeeded();
+    let report = node.run(&["doctor", "--json", "--log-dir", "logs"]).await.succeeded().json();
+    let checks = report["checks"].as_array().unwrap();
+    for (name, figure) in [("write", "latency_ms"), ("read by range", "latency_ms"), ("download", "bytes_per_second")] {
+        assert_eq!(
+            checks.iter().filter(|check| check["check"] == name && check[figure].is_number()).count(),
+            2,
+            "{name}"
+        );
+    }
+    stores.default.assert_no("doctor").await;
+    stores.vault.assert_no("doctor").await;
+    assert!(!node.data_dir().exists());
+}
+
+#[tokio::test]
+async fn each_fault_has_its_remedy_and_hides_no_other() {
+    let (stores, unmade) = (Stores::directories().await, Archive::absent());
+    stores.node(SEALED).serve().await.roll_at(&Log::with_records("payments.eu", 10), &[0, 10]).await;
+    let node = unmade.add_to(stores.node("").without("keys.main"), "new");
+    let failures = failures(&node.run(&["doctor", "--json", "--log-dir", "nowhere"]).await.exited(1, &[]).json());
+    let expected = [["marker", "coldlog init"], ["payments.eu", "key `main`"], ["nowhere", "mount it"]];
+    assert_eq!(failures.len(), expected.len(), "{failures:?}");
+    failures.iter().zip(expected).for_each(|(failure, words)| assert_mentions(failure, &words));
+    unmade.assert_no("").await;
+}
+
+#[tokio::test]
+#[ignore = "needs MinIO: run make test"]
+async fn a_permission_that_is_missing_is_found() {
+    let (archive, proxy) = Archive::behind_proxy().await;
+    let denied = "<Error><Code>AccessDenied</Code><Message>No deleting here</Message></Error>";
+    let _denied = proxy.always(on(Op::Delete, ""), Fault::Reply(403, denied));
+    let failures = failures(&archive.node().run(&["doctor", "--json"]).await.exited(1, &[]).json());
+    assert_mentions(&failures.concat(), &["\"delete\"", "No deleting here", "grant the permissions"]);
+    assert_eq!(failures.len(), 1);
+}
