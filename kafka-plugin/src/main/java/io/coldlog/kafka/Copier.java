@@ -6,6 +6,7 @@ import io.coldlog.internal.v1.CopyRequest;
 import io.coldlog.internal.v1.CopyResponse;
 import io.coldlog.internal.v1.LogSource;
 import io.coldlog.internal.v1.SegmentsGrpc;
+import io.coldlog.kafka.Owners.Owner;
 import io.grpc.Metadata;
 import io.grpc.Status;
 import io.grpc.StatusException;
@@ -32,14 +33,18 @@ final class Copier {
 
     private final Connection connection;
     private final Duration timeout;
+    private final Owners owners;
     private final AtomicBoolean fallbackLogged = new AtomicBoolean();
 
-    Copier(Connection connection, Duration timeout) {
+    Copier(Connection connection, Duration timeout, Owners owners) {
         this.connection = connection;
         this.timeout = timeout;
+        this.owners = owners;
     }
 
     void copy(RemoteLogSegmentMetadata segment, LogSegmentData data) throws RemoteStorageException {
+        boolean isRepeat = owners.of(segment) == Owner.COLDLOG;
+        owners.remember(segment, Owner.COLDLOG);
         Copy copy = new Copy();
         try (SourceLog log = new SourceLog(data.logSegment(), segment.segmentSizeInBytes())) {
             copy.run(
@@ -52,6 +57,9 @@ final class Copier {
         } catch (IOException | StatusException e) {
             String message = Segments.failure("copy", segment, e);
             if (copy.callsInDoubt == 0) {
+                if (!isRepeat) {
+                    owners.remember(segment, Owner.NOBODY);
+                }
                 throw new RemoteStorageException(message, e);
             }
             // Kafka logs a retriable failure without its cause.

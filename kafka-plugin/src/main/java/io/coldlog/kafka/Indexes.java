@@ -50,12 +50,8 @@ final class Indexes {
 
     static InputStream fetch(Connection connection, Duration timeout, RemoteLogSegmentMetadata segment, IndexType type)
             throws RemoteStorageException {
-        var request = ReadIndexRequest.newBuilder()
-                .setSegment(Segments.toProto(segment))
-                .setKind(kind(type))
-                .build();
-        try (var call = connection.ask(SegmentsGrpc.getReadIndexMethod(), timeout, request)) {
-            return receive(call)
+        try {
+            return read(connection, timeout, segment, type)
                     .orElseThrow(() -> new RemoteResourceNotFoundException(
                             Segments.describe(segment) + " has no " + type + " index"))
                     .newInput();
@@ -66,6 +62,32 @@ final class Indexes {
                 throw new RemoteResourceNotFoundException(message, e);
             }
             throw new RemoteStorageException(message, e);
+        }
+    }
+
+    /** Asks for the smallest index. That loads the segment's metadata, which the read that follows needs anyway. */
+    static boolean isArchived(Connection connection, Duration timeout, RemoteLogSegmentMetadata segment)
+            throws StatusException {
+        try {
+            read(connection, timeout, segment, IndexType.LEADER_EPOCH);
+            return true;
+        } catch (StatusException e) {
+            if (e.getStatus().getCode() == Status.Code.NOT_FOUND) {
+                return false;
+            }
+            throw e;
+        }
+    }
+
+    private static Optional<ByteString> read(
+            Connection connection, Duration timeout, RemoteLogSegmentMetadata segment, IndexType type)
+            throws StatusException {
+        var request = ReadIndexRequest.newBuilder()
+                .setSegment(Segments.toProto(segment))
+                .setKind(kind(type))
+                .build();
+        try (var call = connection.ask(SegmentsGrpc.getReadIndexMethod(), timeout, request)) {
+            return receive(call);
         }
     }
 

@@ -163,6 +163,29 @@ class CopyTest extends PluginFixture {
     }
 
     @Test
+    void cleaningUpARefusedCopyTakesNoCall() throws Exception {
+        refusedCopy();
+        delete().result();
+        assertFalse(sidecar.hasCall(SegmentsGrpc.getDeleteMethod()));
+    }
+
+    @Test
+    void anIdThatMayBeIndexedIsDeletedWhateverItsOtherCopiesMet() throws Exception {
+        refusedCopy();
+        var copy = copy();
+        accept().end(Status.UNAVAILABLE);
+        copy.assertFails(UnconfirmedCopy.class, "UNAVAILABLE");
+        refusedCopy();
+        assertDeleteWorks(delete());
+    }
+
+    private void refusedCopy() throws InterruptedException {
+        var copy = copy();
+        accept().refuse(Status.FAILED_PRECONDITION.withDescription("enabled = false"));
+        copy.assertFails(RemoteStorageException.class, "enabled = false");
+    }
+
+    @Test
     void anErrorWithoutTheTrailerIsUnconfirmed() throws Exception {
         var copy = copy();
         accept().end(Status.UNAVAILABLE);

@@ -72,8 +72,12 @@ abstract class PluginFixture {
     }
 
     BrokerThread<Void> delete() {
+        return delete(SEGMENT);
+    }
+
+    BrokerThread<Void> delete(RemoteLogSegmentMetadata segment) {
         return new BrokerThread<>(() -> {
-            plugin.deleteLogSegmentData(SEGMENT);
+            plugin.deleteLogSegmentData(segment);
             return null;
         });
     }
