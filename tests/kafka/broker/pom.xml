@@ -56,6 +56,33 @@
               <outputFile>${project.build.directory}/${kafka.version}.classpath</outputFile>
             </configuration>
           </execution>
+          <!-- LocalTieredStorage, the plugin that a test switches from. It changed jars in 4.4. -->
+          <execution>
+            <id>previous-plugin</id>
+            <phase>generate-resources</phase>
+            <goals>
+              <goal>copy</goal>
+            </goals>
+            <configuration>
+              <outputDirectory>${project.build.directory}</outputDirectory>
+              <stripVersion>true</stripVersion>
+              <overWriteReleases>true</overWriteReleases>
+              <artifactItems>
+                <artifactItem>
+                  <groupId>org.apache.kafka</groupId>
+                  <artifactId>kafka-storage</artifactId>
+                  <version>${kafka.oldest}</version>
+                  <classifier>test</classifier>
+                </artifactItem>
+                <artifactItem>
+                  <groupId>org.apache.kafka</groupId>
+                  <artifactId>kafka-storage</artifactId>
+                  <version>${kafka.newest}</version>
+                  <classifier>test-fixtures</classifier>
+                </artifactItem>
+              </artifactItems>
+            </configuration>
+          </execution>
         </executions>
       </plugin>
     </plugins>

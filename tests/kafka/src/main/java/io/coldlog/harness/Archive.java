@@ -7,8 +7,10 @@ import java.io.IOException;
 import java.nio.charset.StandardCharsets;
 import java.nio.file.Files;
 import java.nio.file.Path;
+import java.nio.file.StandardCopyOption;
 import java.util.Arrays;
 import java.util.List;
+import java.util.concurrent.Callable;
 import java.util.stream.Stream;
 
 /** An archive, seen through the {@code coldlog} command. */
@@ -18,7 +20,10 @@ public final class Archive {
             .create();
 
     /** A line of {@code coldlog ls TOPIC}. The end is exclusive. */
-    public record Segment(long startOffset, long endOffset, long size, String origin) {}
+    public record Segment(long startOffset, long endOffset, long size, String origin, String store, long storedSize) {}
+
+    /** What {@code coldlog move} and {@code coldlog rekey} print. */
+    public record Rewritten(int changed, int skipped, int failed) {}
 
     private record Partition(List<Segment> segments) {}
 
@@ -34,8 +39,26 @@ public final class Archive {
     public Archive(Store store, Path dir) throws Exception {
         this.store = store;
         this.dir = Files.createDirectories(dir);
-        config = Files.writeString(dir.resolve("coldlog.toml"), "[stores.default]\n" + store.config() + "\n");
+        config = dir.resolve("coldlog.toml");
+        init("");
+    }
+
+    /** Replaces all of the configuration but its default store. */
+    public void configure(String tables) throws IOException {
+        Path draft =
+                Files.writeString(dir.resolve("draft.toml"), "[stores.default]\n" + store.config() + "\n" + tables);
+        Files.move(draft, config, StandardCopyOption.ATOMIC_MOVE);
+    }
+
+    /** The same, and adds the configured stores to the archive. */
+    public void init(String tables) throws Exception {
+        configure(tables);
         run("init");
+    }
+
+    /** The same archive as another machine sees it, with a configuration of its own. */
+    public Archive elsewhere(Path otherDir) throws Exception {
+        return new Archive(store, otherDir);
     }
 
     /** The keys of a topic's objects that end in a suffix, in the data and in the index. */
@@ -68,14 +91,40 @@ public final class Archive {
         comparison.end();
     }
 
+    /** {@code command} is "move" or "rekey". */
+    public Rewritten rewrite(String command, String topic, String to) throws Exception {
+        return JSON.fromJson(text(command, topic, "--to", to, "--json"), Rewritten.class);
+    }
+
     /** Runs a command that has to succeed, and returns its standard output. */
     public byte[] run(String... args) throws IOException, InterruptedException {
+        start(args).awaitSuccess();
+        return Files.readAllBytes(dir.resolve("command.out"));
+    }
+
+    /** Runs a command that has to fail, and returns its standard error. */
+    public String failure(String... args) throws IOException, InterruptedException {
+        Child child = start(args);
+        child.awaitExit(1);
+        return child.log();
+    }
+
+    /** Kills a command that has to be still running when a condition comes true. */
+    public void killWhen(Callable<Boolean> condition, String... args) throws Exception {
+        Child child = start(args);
+        try {
+            child.await("the moment to kill " + List.of(args), condition);
+        } finally {
+            child.kill();
+        }
+    }
+
+    private Child start(String... args) throws IOException {
         Path out = dir.resolve("command.out");
         Path errors = dir.resolve("command.err");
         Files.deleteIfExists(errors);
         ProcessBuilder builder = command(dir.resolve("command-data"), List.of(args));
-        new Child("coldlog " + String.join(" ", args), builder.redirectOutput(out.toFile()), errors).awaitSuccess();
-        return Files.readAllBytes(out);
+        return new Child("coldlog " + String.join(" ", args), builder.redirectOutput(out.toFile()), errors);
     }
 
     public String text(String... args) throws IOException, InterruptedException {

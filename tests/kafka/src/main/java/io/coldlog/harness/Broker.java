@@ -18,6 +18,7 @@ public final class Broker implements AutoCloseable {
     private final Path dir;
     private final Path log;
     private final Path config;
+    private final Properties properties = new Properties();
     private final String bootstrap;
     private Child process;
     private Admin admin;
@@ -29,7 +30,6 @@ public final class Broker implements AutoCloseable {
         this.log = log;
         config = dir.resolve("server.properties");
 
-        Properties properties = new Properties();
         try (var defaults = Broker.class.getResourceAsStream("broker.properties")) {
             properties.load(defaults);
         }
@@ -42,12 +42,18 @@ public final class Broker implements AutoCloseable {
             properties.put("controller.quorum.voters", "1@" + controller);
         }
         properties.put("log.dirs", logDir().toString());
-        properties.putAll(settings);
-        try (var out = Files.newOutputStream(config)) {
-            properties.store(out, null);
-        }
+        configure(settings);
         java("kafka.tools.StorageTool", "format", "--cluster-id=" + Uuid.randomUuid(), "--config", config.toString())
                 .awaitSuccess();
+    }
+
+    private void configure(Map<String, String> settings) throws IOException {
+        Properties all = new Properties();
+        all.putAll(properties);
+        all.putAll(settings);
+        try (var out = Files.newOutputStream(config)) {
+            all.store(out, null);
+        }
     }
 
     /** The settings that load the packaged plugin and point it at a sidecar. */
@@ -66,6 +72,14 @@ public final class Broker implements AutoCloseable {
         process = java("kafka.Kafka", config.toString());
         awaitLog(from, "Kafka Server started");
         admin = Admin.create(Map.of("bootstrap.servers", bootstrap));
+    }
+
+    /** Stops the broker in good order, and starts it with these settings in place of those that it was given. */
+    public void restart(Map<String, String> settings) throws Exception {
+        admin.close(Duration.ZERO);
+        process.stopJvm();
+        configure(settings);
+        start();
     }
 
     public String bootstrap() {

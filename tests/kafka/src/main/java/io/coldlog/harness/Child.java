@@ -54,11 +54,21 @@ final class Child {
     }
 
     void awaitSuccess() throws IOException, InterruptedException {
+        awaitExit(0);
+    }
+
+    /** SIGTERM, which a JVM repeats in its exit code. */
+    void stopJvm() throws IOException, InterruptedException {
+        process.destroy();
+        awaitExit(128 + 15);
+    }
+
+    void awaitExit(int code) throws IOException, InterruptedException {
         if (!process.waitFor(Await.PATIENCE.toSeconds(), SECONDS)) {
             kill();
             throw failure("did not finish");
         }
-        if (process.exitValue() != 0) {
+        if (process.exitValue() != code) {
             throw failure("exited with " + process.exitValue());
         }
     }

@@ -26,6 +26,22 @@ public final class Project {
         return built(ROOT.resolve("kafka-plugin/target/coldlog-kafka-plugin.jar"), "mvn verify");
     }
 
+    /** The jar with Kafka's {@code LocalTieredStorage}, of which the broker's version decides the build. */
+    public static Path localTieredStorageJar() {
+        String name = kafkaVersion().matches("4\\.[0-3]\\..*") ? "test.jar" : "test-fixtures.jar";
+        return built(TARGET.resolve("broker/kafka-storage-" + name), "mvn verify");
+    }
+
+    /** A variable that scripts/with-servers exports. */
+    public static String server(String variable) {
+        String value = System.getenv(variable);
+        if (value == null) {
+            throw new IllegalStateException(
+                    variable + " is not set: run under scripts/with-servers, or with -Dcoldlog.store=directory");
+        }
+        return value;
+    }
+
     static String brokerClassPath(String version) throws IOException {
         Path list = TARGET.resolve("broker/" + version + ".classpath");
         return Files.readString(built(list, "mvn verify -Dkafka.version=" + version));

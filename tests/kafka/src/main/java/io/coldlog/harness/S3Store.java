@@ -25,11 +25,11 @@ final class S3Store implements Store {
     private static final Pattern KEY = Pattern.compile("<Key>([^<]*)</Key>");
     private static final String SIGNED_HEADERS = "host;x-amz-date";
 
-    private final URI endpoint = URI.create(env("COLDLOG_TEST_S3_ENDPOINT"));
-    private final String bucket = env("COLDLOG_TEST_S3_BUCKET");
-    private final String region = env("AWS_REGION");
-    private final String accessKey = env("AWS_ACCESS_KEY_ID");
-    private final String secretKey = env("AWS_SECRET_ACCESS_KEY");
+    private final URI endpoint = URI.create(Project.server("COLDLOG_TEST_S3_ENDPOINT"));
+    private final String bucket = Project.server("COLDLOG_TEST_S3_BUCKET");
+    private final String region = Project.server("AWS_REGION");
+    private final String accessKey = Project.server("AWS_ACCESS_KEY_ID");
+    private final String secretKey = Project.server("AWS_SECRET_ACCESS_KEY");
     private final String root = "kafka-" + UUID.randomUUID();
     private final HttpClient http = HttpClient.newBuilder()
             .version(HttpClient.Version.HTTP_1_1)
@@ -87,14 +87,5 @@ final class S3Store implements Store {
         Mac mac = Mac.getInstance("HmacSHA256");
         mac.init(new SecretKeySpec(key, "HmacSHA256"));
         return mac.doFinal(text.getBytes(UTF_8));
-    }
-
-    private static String env(String name) {
-        String value = System.getenv(name);
-        if (value == null) {
-            throw new IllegalStateException(
-                    name + " is not set: run under scripts/with-servers, or with -Dcoldlog.store=directory");
-        }
-        return value;
     }
 }

@@ -34,6 +34,13 @@ public final class Sidecar implements AutoCloseable {
                 .getAsString();
     }
 
+    /** Changes the configuration under the running sidecar, and waits until that is in force. */
+    public void reconfigure(String tables) throws Exception {
+        int mark = process.log().length();
+        archive.configure(tables);
+        process.await("the sidecar to reload", () -> process.log().indexOf("reloaded the configuration", mark) >= 0);
+    }
+
     public Path dataDir() {
         return dir.resolve("data");
     }

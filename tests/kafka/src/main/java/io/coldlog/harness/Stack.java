@@ -4,6 +4,7 @@ import java.io.IOException;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.List;
+import java.util.Map;
 
 /** One broker, its sidecar on a Unix socket, and their archive, in a temporary directory. */
 public final class Stack implements AutoCloseable {
@@ -22,13 +23,14 @@ public final class Stack implements AutoCloseable {
 
     /** The broker goes first, so every run shows that it starts without a sidecar. */
     public void start(String kafkaVersion, String storeKind) throws Exception {
+        start(kafkaVersion, storeKind, Broker.coldlogSettings("unix:" + socket()));
+    }
+
+    /** With the settings of whichever storage plugin the broker is to have. */
+    public void start(String kafkaVersion, String storeKind, Map<String, String> plugin) throws Exception {
         archive = new Archive(Store.of(storeKind, dir), dir);
         sidecar = new Sidecar(archive, dir.resolve("sidecar"), logs.resolve("sidecar.log"));
-        broker = new Broker(
-                kafkaVersion,
-                dir.resolve("broker"),
-                logs.resolve("broker.log"),
-                Broker.coldlogSettings("unix:" + socket()));
+        broker = new Broker(kafkaVersion, dir.resolve("broker"), logs.resolve("broker.log"), plugin);
         broker.start();
         startSidecar();
     }

@@ -36,11 +36,15 @@ abstract class BrokerTest {
     /** The broker and the consumer both retry, which would hide a call that fails now and then. */
     @AfterEach
     void noCallFailed() throws IOException {
-        List<String> failures = broker.logSince(mark)
+        List<String> failures = failedCalls(broker, mark);
+        assertTrue(failures.isEmpty() || causesFailures(), failures::toString);
+    }
+
+    static List<String> failedCalls(Broker broker, int mark) throws IOException {
+        return broker.logSince(mark)
                 .lines()
                 .filter(line -> line.matches(".*cannot (copy|read|delete) .*segment.*"))
                 .toList();
-        assertTrue(failures.isEmpty() || causesFailures(), failures::toString);
     }
 
     boolean causesFailures() {

@@ -26,6 +26,7 @@ record Transactions(List<Entry> committed, List<Entry> all, List<Entry> longAbor
     private static final int MARKERS = 8;
 
     static Transactions write(Topic topic) throws Exception {
+        long start = topic.offset(OffsetSpec.latest());
         var written = new Transactions(new ArrayList<>(), new ArrayList<>(), new ArrayList<>(), new ArrayList<>());
         try (Workload slow = transactional(topic, "slow");
                 Workload quick = transactional(topic, "quick")) {
@@ -49,7 +50,7 @@ record Transactions(List<Entry> committed, List<Entry> all, List<Entry> longAbor
         written.committed.sort(Comparator.comparingLong(Entry::offset));
         written.all.sort(Comparator.comparingLong(Entry::offset));
         // A transaction's marker is written after its producer is answered.
-        Await.until("every marker", () -> topic.offset(OffsetSpec.latest()) == written.all.size() + MARKERS);
+        Await.until("every marker", () -> topic.offset(OffsetSpec.latest()) == start + written.all.size() + MARKERS);
         return written;
     }
 
