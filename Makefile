@@ -21,13 +21,15 @@ lint:
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
 	scripts/lint-shell
+	$(MVN) --quiet --file tests/hdfs/pom.xml spotless:check
 
 test: lint
-	$(WITH_SERVERS) cargo test --locked -- --include-ignored
+	$(WITH_SERVERS) cargo test --locked -- --include-ignored --skip ::slow_
 	$(WITH_SERVERS) $(MVN) verify
 
-# The other pairs of broker and store.
+# The slow Rust tests, and the other pairs of broker and store.
 test-full: test
+	$(WITH_SERVERS) cargo test --locked -- --include-ignored ::slow_
 	$(END_TO_END) -Dcoldlog.store=directory
 	$(END_TO_END) -Dkafka.version=$(KAFKA_OLDEST)
 	$(END_TO_END) -Dkafka.version=$(KAFKA_OLDEST) -Dcoldlog.store=directory
@@ -39,3 +41,4 @@ bench:
 clean:
 	cargo clean
 	$(MVN) --quiet clean
+	$(MVN) --quiet --file tests/hdfs/pom.xml clean

@@ -1,5 +1,6 @@
 //! The configuration file. docs/configuration.md is its reference.
 
+mod hdfs;
 mod stores;
 mod table;
 mod topics;

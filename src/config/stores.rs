@@ -7,7 +7,10 @@ use crate::{
 };
 
 pub fn store(mut table: Table) -> Result<StoreSettings> {
-    let location = table.value("url", Location::parse)?;
+    let mut location = table.value("url", Location::parse)?;
+    if let Some(Location::Hdfs(settings)) = &mut location {
+        super::hdfs::read(&mut table, settings)?;
+    }
     let (endpoint, region) = (table.value("endpoint", endpoint)?, table.text("region")?);
     let request_timeout = table.value("request_timeout", units::timeout)?;
     table.finish()?;

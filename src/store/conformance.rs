@@ -32,7 +32,7 @@ async fn s3_conforms() {
     conforms(StoreSettings { endpoint, ..StoreSettings::at(Location::parse(&url).unwrap()) }).await;
 }
 
-fn from_env(name: &str) -> String {
+pub fn from_env(name: &str) -> String {
     std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set: run this under scripts/with-servers"))
 }
 
@@ -40,7 +40,7 @@ fn fresh_prefix() -> String {
     format!("conformance/{:x}", ambient::random())
 }
 
-async fn conforms(settings: StoreSettings) {
+pub async fn conforms(settings: StoreSettings) {
     let store: Arc<dyn Store> = open(&settings).await.unwrap();
     store.create_root().await.unwrap();
     objects_round_trip(&*store).await;
@@ -52,7 +52,7 @@ async fn conforms(settings: StoreSettings) {
     a_listing_spans_pages(&*store).await;
 }
 
-fn pattern(length: usize, seed: usize) -> Bytes {
+pub fn pattern(length: usize, seed: usize) -> Bytes {
     let period: Vec<u8> = (0..251).map(|at| (at + seed) as u8).collect();
     Bytes::from(period.repeat(length / period.len() + 1)).slice(..length)
 }

@@ -19,7 +19,7 @@ use crate::{
     error::{About, Error, Kind, Result},
 };
 
-const TEMPORARY_PREFIX: &str = ".tmp-";
+pub const TEMPORARY_PREFIX: &str = ".tmp-";
 const READ_BYTES: u64 = 1 << 20;
 
 pub struct Directory {

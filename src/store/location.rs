@@ -4,6 +4,7 @@ use std::{path::PathBuf, time::Duration};
 
 use url::Url;
 
+use super::HdfsSettings;
 use crate::error::{Kind, Result, bail};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -23,6 +24,7 @@ impl StoreSettings {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Location {
     Directory(PathBuf),
+    Hdfs(HdfsSettings),
     /// The prefix is empty or ends in `/`.
     S3 {
         bucket: String,
@@ -40,8 +42,9 @@ impl Location {
             return Ok(Self::Directory(url.into()));
         };
         let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
-        let prefix = path.split('/').filter(|part| !part.is_empty()).map(|part| format!("{part}/")).collect();
+        let prefix: String = path.split('/').filter(|part| !part.is_empty()).map(|part| format!("{part}/")).collect();
         match scheme.to_ascii_lowercase().as_str() {
+            "hdfs" => HdfsSettings::at(authority, &prefix).map(Self::Hdfs),
             "file" => Url::parse(url)
                 .ok()
                 .and_then(|url| url.to_file_path().ok())
@@ -49,7 +52,7 @@ impl Location {
                 .ok_or_else(|| Kind::Config.because(format!("{url:?} should be file:///ABSOLUTE/PATH"))),
             "s3" | "s3a" if authority.is_empty() => bail!(Config, "{url:?} has no bucket; write s3://BUCKET/PREFIX"),
             "s3" | "s3a" => Ok(Self::S3 { bucket: authority.into(), prefix }),
-            _ => bail!(Config, "{scheme}:// is not a kind of store; use a path, file:// or s3://"),
+            _ => bail!(Config, "{scheme}:// is not a kind of store; use a path, file://, s3:// or hdfs://"),
         }
     }
 }

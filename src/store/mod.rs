@@ -7,6 +7,7 @@ mod buffers;
 #[cfg(test)]
 mod conformance;
 mod directory;
+mod hdfs;
 mod location;
 mod parts;
 mod patience;
@@ -19,6 +20,7 @@ use bytes::Bytes;
 use futures::{TryStreamExt, stream::BoxStream};
 
 pub use buffers::{Buffers, Share};
+pub use hdfs::HdfsSettings;
 pub use location::{Location, StoreSettings};
 pub use parts::{cut_into_parts, put_all};
 pub use patience::Patience;
@@ -111,6 +113,7 @@ pub async fn open(settings: &StoreSettings) -> Result<Arc<dyn Store>> {
     let patience = Patience::new(settings.request_timeout);
     Ok(match &settings.location {
         Location::Directory(root) => Arc::new(directory::Directory::new(root, patience)),
+        Location::Hdfs(at) => Arc::new(hdfs::Hdfs::new(at, settings.request_timeout).await?),
         Location::S3 { bucket, prefix } => Arc::new(s3::S3::new(bucket, prefix, settings, patience).await),
     })
 }

@@ -1,0 +1,192 @@
+package io.coldlog.hdfs;
+
+import java.io.BufferedReader;
+import java.io.InputStreamReader;
+import java.io.OutputStream;
+import java.nio.charset.StandardCharsets;
+import java.nio.file.Files;
+import java.nio.file.Path;
+import org.apache.hadoop.conf.Configuration;
+import org.apache.hadoop.crypto.key.kms.server.MiniKMS;
+import org.apache.hadoop.fs.permission.FsPermission;
+import org.apache.hadoop.hdfs.DFSTestUtil;
+import org.apache.hadoop.hdfs.DistributedFileSystem;
+import org.apache.hadoop.hdfs.HdfsConfiguration;
+import org.apache.hadoop.hdfs.MiniDFSCluster;
+import org.apache.hadoop.hdfs.MiniDFSNNTopology;
+import org.apache.hadoop.hdfs.server.datanode.DataNode;
+
+/**
+ * {@code Cluster KIND FOLDER} runs HDFS on loopback, writes its clients' settings to {@code FOLDER/hdfs-site.xml} and
+ * prints {@code ready URL}. All kinds but {@code plain} then take commands, one a line, answer each with {@code done},
+ * and end with their input.
+ */
+public final class Cluster {
+    private static final String CODING = "RS-3-2-1024k";
+
+    private final Path folder;
+    private final Configuration server = new HdfsConfiguration();
+    private final Configuration client = new Configuration(false);
+    private MiniDFSCluster cluster;
+
+    private Cluster(Path folder) {
+        this.folder = folder;
+        server.set("hadoop.tmp.dir", folder.resolve("tmp").toString());
+        server.set("dfs.datanode.hostname", "127.0.0.1");
+        server.set("dfs.heartbeat.interval", "1");
+        server.set("dfs.namenode.redundancy.interval.seconds", "1");
+        // With so few DataNodes, a busy one is still the right one.
+        server.set("dfs.namenode.redundancy.considerLoad", "false");
+    }
+
+    public static void main(String[] arguments) {
+        try {
+            new Cluster(Files.createDirectories(Path.of(arguments[1]))).run(arguments[0]);
+            Runtime.getRuntime().halt(0);
+        } catch (Throwable error) {
+            error.printStackTrace();
+            Runtime.getRuntime().halt(1);
+        }
+    }
+
+    private void run(String kind) throws Exception {
+        if (!kind.equals("plain")) {
+            // Small objects then span blocks.
+            server.set("dfs.blocksize", "4m");
+        }
+        String url = switch (kind) {
+            case "plain" -> start(1);
+            case "ha" -> startPair();
+            case "datanode" -> joinPair();
+            case "kerberos" -> startSecure();
+            case "coded" -> startCoded();
+            case "zone" -> startZone();
+            default -> throw new IllegalArgumentException(kind);
+        };
+        if (!kind.equals("datanode")) {
+            write(client, folder.resolve("hdfs-site.xml"));
+        }
+        System.out.println("ready " + url);
+        if (kind.equals("plain")) {
+            Thread.currentThread().join();
+        }
+        BufferedReader commands = new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));
+        for (String command; (command = commands.readLine()) != null; ) {
+            obey(command);
+            System.out.println("done");
+        }
+    }
+
+    private void obey(String command) throws Exception {
+        switch (command) {
+            case "fail over" -> {
+                cluster.transitionToStandby(0);
+                cluster.transitionToActive(1);
+            }
+            case "stop the active" -> {
+                cluster.shutdownNameNode(1);
+                cluster.transitionToActive(0);
+            }
+            case "restart" -> cluster.restartNameNode(true);
+            case "stop a datanode" -> cluster.stopDataNode(0);
+            default -> throw new IllegalArgumentException(command);
+        }
+    }
+
+    private MiniDFSCluster.Builder builder() {
+        return new MiniDFSCluster.Builder(server, folder.resolve("data").toFile());
+    }
+
+    private String start(int dataNodes) throws Exception {
+        cluster = builder().numDataNodes(dataNodes).build();
+        cluster.waitActive();
+        openToAll("/");
+        return "hdfs://127.0.0.1:" + cluster.getNameNodePort();
+    }
+
+    /** Two NameNodes. Their DataNode is a process of its own, so that a test can suspend it. */
+    private String startPair() throws Exception {
+        cluster = builder()
+                .nnTopology(MiniDFSNNTopology.simpleHATopology())
+                .numDataNodes(0)
+                .build();
+        for (int node = 0; node < 2; node++) {
+            // The builder caps this at the number of its own DataNodes.
+            cluster.getConfiguration(node).set("dfs.replication", "1");
+            cluster.restartNameNode(node, false);
+        }
+        cluster.transitionToActive(0);
+        openToAll("/");
+        client.set("dfs.nameservices", "pair");
+        client.set("dfs.ha.namenodes.pair", "0,1");
+        for (int node = 0; node < 2; node++) {
+            client.set("dfs.namenode.rpc-address.pair." + node, "127.0.0.1:" + cluster.getNameNodePort(node));
+        }
+        return "hdfs://pair";
+    }
+
+    private String joinPair() throws Exception {
+        server.addResource(folder.resolve("hdfs-site.xml").toUri().toURL());
+        server.set("dfs.datanode.data.dir", folder.resolve("blocks").toUri().toString());
+        for (String address : new String[] {"address", "http.address", "ipc.address"}) {
+            server.set("dfs.datanode." + address, "127.0.0.1:0");
+        }
+        DataNode node = DataNode.createDataNode(new String[0], server);
+        while (!node.isDatanodeFullyStarted(true)) {
+            Thread.sleep(50);
+        }
+        return "hdfs://pair";
+    }
+
+    private String startSecure() throws Exception {
+        Realm.start(folder, server);
+        for (Configuration side : new Configuration[] {server, client}) {
+            side.set("hadoop.security.authentication", "kerberos");
+            side.set("hadoop.rpc.protection", "privacy");
+            side.set("dfs.data.transfer.protection", "privacy");
+            side.set("dfs.encrypt.data.transfer.cipher.suites", "AES/CTR/NoPadding");
+        }
+        server.set("dfs.block.access.token.enable", "true");
+        // Spares the web pages, which nothing here uses, a certificate.
+        server.set("ignore.secure.ports.for.testing", "true");
+        return start(1);
+    }
+
+    private String startCoded() throws Exception {
+        String url = start(5);
+        files().enableErasureCodingPolicy(CODING);
+        files().setErasureCodingPolicy(openToAll("/coded"), CODING);
+        return url;
+    }
+
+    private String startZone() throws Exception {
+        MiniKMS kms = new MiniKMS.Builder()
+                .setKmsConfDir(Files.createDirectories(folder.resolve("kms")).toFile())
+                .build();
+        kms.start();
+        String provider = "kms://" + kms.getKMSUrl().toExternalForm().replace("://", "@");
+        server.set("hadoop.security.key.provider.path", provider);
+        client.set("hadoop.security.key.provider.path", provider);
+        String url = start(1);
+        DFSTestUtil.createKey("zone", cluster, server);
+        files().createEncryptionZone(openToAll("/zone"), "zone");
+        return url;
+    }
+
+    private DistributedFileSystem files() throws Exception {
+        return cluster.getFileSystem(0);
+    }
+
+    private org.apache.hadoop.fs.Path openToAll(String name) throws Exception {
+        var path = new org.apache.hadoop.fs.Path(name);
+        files().mkdirs(path);
+        files().setPermission(path, new FsPermission("777"));
+        return path;
+    }
+
+    private static void write(Configuration settings, Path file) throws Exception {
+        try (OutputStream out = Files.newOutputStream(file)) {
+            settings.writeXml(out);
+        }
+    }
+}
