@@ -17,13 +17,13 @@ mod topic;
 use std::{io::IsTerminal, path::PathBuf, process::ExitCode, time::Duration};
 
 use clap::{Args, Parser, Subcommand, parser::ValueSource};
-use tracing_subscriber::EnvFilter;
+use tracing_subscriber::{EnvFilter, filter::filter_fn, layer::SubscriberExt, util::SubscriberInitExt};
 
 use crate::{
     config::Config,
     error::{Kind, Result, bail},
     node::Node,
-    store::{Location, StoreSettings},
+    store::{Location, StoreSettings, is_safe_to_log},
 };
 
 const DEFAULT_DATA_DIR: &str = "coldlog-data";
@@ -112,6 +112,8 @@ pub fn main() -> ExitCode {
         .with_writer(std::io::stderr)
         .with_ansi(std::io::stderr().is_terminal())
         .with_target(false)
+        .finish()
+        .with(filter_fn(is_safe_to_log))
         .init();
     match run(cli) {
         Ok(Verdict::Clean) => ExitCode::SUCCESS,

@@ -3,29 +3,70 @@
 use super::{set, table::Table, units};
 use crate::{
     error::{Result, bail},
-    store::{Location, StoreSettings},
+    store::{Credentials, Location, S3Settings, StoreSettings, parse_ca, parse_endpoint},
 };
 
+const CLOUD_KEYS: [&str; 3] = ["endpoint", "credentials_file", "ca_file"];
+const S3_KEYS: [&str; 6] =
+    ["region", "path_style", "checksums", "storage_class", "server_side_encryption", "kms_key_id"];
+
 pub fn store(mut table: Table) -> Result<StoreSettings> {
-    let mut location = table.value("url", Location::parse)?;
-    if let Some(Location::Hdfs(settings)) = &mut location {
-        super::hdfs::read(&mut table, settings)?;
-    }
-    let (endpoint, region) = (table.value("endpoint", endpoint)?, table.text("region")?);
-    let request_timeout = table.value("request_timeout", units::timeout)?;
-    table.finish()?;
-    let location = match location.ok_or_else(|| table.error("it needs a url"))? {
+    let Some(location) = table.value("url", Location::parse)? else {
+        // A misspelt key is the likelier mistake.
+        for key in CLOUD_KEYS.into_iter().chain(S3_KEYS).chain(["request_timeout"]) {
+            table.text(key)?;
+        }
+        table.finish()?;
+        return Err(table.error("it needs a url"));
+    };
+    let mut settings = StoreSettings::at(match location {
         Location::Directory(path) => Location::Directory(table.path("").join(path)),
         location => location,
-    };
-    let mut settings = StoreSettings { endpoint, region, ..StoreSettings::at(location) };
-    set(&mut settings.request_timeout, request_timeout);
+    });
+    set(&mut settings.request_timeout, table.value("request_timeout", units::timeout)?);
+    match settings.location {
+        Location::S3 { .. } | Location::Azure(_) | Location::Gcs { .. } => cloud(&mut table, &mut settings)?,
+        _ => refuse(&mut table, &CLOUD_KEYS, "an S3, Azure or GCS store")?,
+    }
+    match settings.location {
+        Location::S3 { .. } => (settings.region, settings.s3) = (table.text("region")?, s3(&mut table)?),
+        _ => refuse(&mut table, &S3_KEYS, "an S3 store")?,
+    }
+    if let Location::Hdfs(hdfs) = &mut settings.location {
+        super::hdfs::read(&mut table, hdfs)?;
+    }
+    table.finish()?;
     Ok(settings)
 }
 
-fn endpoint(text: &str) -> Result<String> {
-    match url::Url::parse(text) {
-        Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(text.trim_end_matches('/').into()),
-        _ => bail!(Config, "it should begin with http:// or https://"),
-    }
+fn refuse(table: &mut Table, keys: &[&'static str], owner: &str) -> Result<()> {
+    let wrong = |_: &str| -> Result<()> { bail!(Config, "only {owner} has this setting; remove it") };
+    keys.iter().try_for_each(|key| table.value(key, wrong).map(drop))
+}
+
+fn cloud(table: &mut Table, settings: &mut StoreSettings) -> Result<()> {
+    let endpoint = table.value("endpoint", parse_endpoint)?;
+    settings.endpoint = endpoint.as_ref().map(|url| url.as_str().trim_end_matches('/').into());
+    settings.credentials = table.file("credentials_file", |text| Credentials::parse(&settings.location, text))?;
+    settings.ca = table.file("ca_file", |pem| match &endpoint {
+        Some(url) if url.scheme() == "http" => bail!(Config, "it has no effect unless endpoint begins with https://"),
+        _ => parse_ca(pem),
+    })?;
+    Ok(())
+}
+
+fn s3(table: &mut Table) -> Result<S3Settings> {
+    let mut settings = S3Settings {
+        path_style: table.value("path_style", units::boolean)?,
+        storage_class: table.value("storage_class", S3Settings::parse_storage_class)?,
+        encryption: table.value("server_side_encryption", S3Settings::parse_encryption)?,
+        ..S3Settings::default()
+    };
+    set(&mut settings.checksums, table.value("checksums", units::boolean)?);
+    settings.kms_key_id = table.value("kms_key_id", |id| match id {
+        _ if !settings.uses_kms() => bail!(Config, "it needs server_side_encryption = \"sse-kms\""),
+        "" => bail!(Config, "it is empty; leave it out for the store's default key"),
+        id => Ok(id.into()),
+    })?;
+    Ok(settings)
 }

@@ -83,7 +83,11 @@ impl<'a> Table<'a> {
         let folder = self.path("");
         self.value(key, |name| {
             let path = folder.join(name);
-            read_text(&path).and_then(|text| parse(text.trim())).about(path.display())
+            match read_text(&path) {
+                // Naming the file would show a secret that was pasted in place of its name.
+                Err(_) if name.contains(['=', '{', '\n']) => bail!(Config, "it should name a file that can be read"),
+                text => text.and_then(|text| parse(text.trim())).about(path.display()),
+            }
         })
     }
 

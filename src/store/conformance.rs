@@ -32,6 +32,45 @@ async fn s3_conforms() {
     conforms(StoreSettings { endpoint, ..StoreSettings::at(Location::parse(&url).unwrap()) }).await;
 }
 
+#[tokio::test]
+#[ignore = "needs Azurite: run make test"]
+async fn azure_conforms() {
+    from_env("AZURE_STORAGE_CONNECTION_STRING");
+    let at = |container: &str| Location::parse(&format!("az://{container}/{}/a b+보관", fresh_prefix())).unwrap();
+    a_missing_bucket_is_refused(StoreSettings::at(at("never-made"))).await;
+    conforms(StoreSettings::at(at(&from_env("COLDLOG_TEST_AZURE_CONTAINER")))).await;
+}
+
+#[tokio::test]
+#[ignore = "needs fake-gcs-server: run make test"]
+async fn gcs_conforms() {
+    from_env("STORAGE_EMULATOR_HOST");
+    let at = |bucket: &str| Location::parse(&format!("gs://{bucket}/{}/a b+보관", fresh_prefix())).unwrap();
+    a_missing_bucket_is_refused(StoreSettings::at(at("never-made"))).await;
+    let fresh = || StoreSettings::at(at(&from_env("COLDLOG_TEST_GCS_BUCKET")));
+    conforms(fresh()).await;
+
+    // More parts than one request can join. GCS lets them be small.
+    let (store, parts) = (open(&fresh()).await.unwrap(), (0..70).map(|seed| pattern(300, seed)).collect::<Vec<_>>());
+    store.put_parts("many", stream::iter(parts.clone()).map(Ok).boxed()).await.unwrap();
+    assert!(store.read("many").await.unwrap() == parts.concat());
+    assert_eq!(sorted(&*store, "uploads/", Filter::All).await, [""; 0]);
+}
+
+async fn a_missing_bucket_is_refused(settings: StoreSettings) {
+    let store = open(&settings).await.unwrap();
+    for result in [
+        store.list("index/", Filter::All).await.map(drop),
+        store.read("a").await.map(drop),
+        store.put("a", Bytes::new()).await,
+        store.put_parts("a", stream::iter([Ok(pattern(9, 0))]).boxed()).await,
+        store.delete("a").await,
+    ] {
+        let error = result.unwrap_err();
+        assert_eq!(error.kind, Kind::Refused, "{error}");
+    }
+}
+
 pub fn from_env(name: &str) -> String {
     std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set: run this under scripts/with-servers"))
 }

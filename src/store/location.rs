@@ -2,9 +2,13 @@
 
 use std::{path::PathBuf, time::Duration};
 
+use tokio_rustls::rustls::{
+    RootCertStore,
+    pki_types::{CertificateDer, pem::PemObject},
+};
 use url::Url;
 
-use super::HdfsSettings;
+use super::{Credentials, HdfsSettings, S3Settings, azure};
 use crate::error::{Kind, Result, bail};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -13,11 +17,24 @@ pub struct StoreSettings {
     pub endpoint: Option<String>,
     pub region: Option<String>,
     pub request_timeout: Duration,
+    /// With none, they come from the cloud's usual places.
+    pub credentials: Option<Credentials>,
+    /// Certificates in PEM, trusted in place of the system's.
+    pub ca: Option<String>,
+    pub s3: S3Settings,
 }
 
 impl StoreSettings {
     pub fn at(location: Location) -> Self {
-        Self { location, endpoint: None, region: None, request_timeout: Duration::from_secs(30) }
+        Self {
+            location,
+            endpoint: None,
+            region: None,
+            request_timeout: Duration::from_secs(30),
+            credentials: None,
+            ca: None,
+            s3: S3Settings::default(),
+        }
     }
 }
 
@@ -27,6 +44,12 @@ pub enum Location {
     Hdfs(HdfsSettings),
     /// The prefix is empty or ends in `/`.
     S3 {
+        bucket: String,
+        prefix: String,
+    },
+    Azure(azure::Address),
+    /// The prefix is empty or ends in `/`.
+    Gcs {
         bucket: String,
         prefix: String,
     },
@@ -50,9 +73,43 @@ impl Location {
                 .and_then(|url| url.to_file_path().ok())
                 .map(Self::Directory)
                 .ok_or_else(|| Kind::Config.because(format!("{url:?} should be file:///ABSOLUTE/PATH"))),
-            "s3" | "s3a" if authority.is_empty() => bail!(Config, "{url:?} has no bucket; write s3://BUCKET/PREFIX"),
+            // Before any error that quotes the URL.
+            "s3" | "s3a" | "gs" | "az" | "abfs" | "abfss" if rest.contains('?') || authority.contains(':') => {
+                bail!(Config, "a store's URL has no port, query or credentials; set endpoint or credentials_file")
+            }
+            "s3" | "s3a" | "gs" if authority.is_empty() => {
+                bail!(Config, "{url:?} has no bucket; write {scheme}://BUCKET/PREFIX")
+            }
+            "gs" | "az" | "abfs" | "abfss" if path.split('/').any(|part| part.ends_with('.')) => {
+                bail!(Config, "no part of the prefix {path:?} may end in a dot")
+            }
+            "az" | "abfs" | "abfss" => azure::Address::parse(authority, prefix).map(Self::Azure),
+            "gs" => Ok(Self::Gcs { bucket: authority.into(), prefix }),
             "s3" | "s3a" => Ok(Self::S3 { bucket: authority.into(), prefix }),
-            _ => bail!(Config, "{scheme}:// is not a kind of store; use a path, file://, s3:// or hdfs://"),
+            _ => bail!(
+                Config,
+                "{scheme}:// is not a kind of store; use a path, file://, s3://, az://, abfss://, gs:// or hdfs://"
+            ),
         }
     }
+}
+
+/// No error quotes it, since people paste signed URLs.
+pub fn parse_endpoint(text: &str) -> Result<Url> {
+    match Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https")) {
+        Some(url) if url.query().is_none() && url.username().is_empty() && url.password().is_none() => Ok(url),
+        Some(_) => bail!(Config, "it should have no query or credentials; set credentials_file"),
+        None => bail!(Config, "it should begin with http:// or https://"),
+    }
+}
+
+/// The S3 SDK panics on a certificate that does not pass this.
+pub fn parse_ca(pem: &str) -> Result<String> {
+    let mut roots = RootCertStore::empty();
+    let mut certificates = CertificateDer::pem_slice_iter(pem.as_bytes());
+    let are_sound = certificates.all(|certificate| certificate.is_ok_and(|certificate| roots.add(certificate).is_ok()));
+    if !are_sound || roots.is_empty() || pem.contains("PRIVATE KEY") {
+        bail!(Config, "it should hold only certificates, each from -----BEGIN CERTIFICATE----- to its end");
+    }
+    Ok(pem.into())
 }

@@ -3,14 +3,18 @@
 //! Keys are `/`-separated ASCII. No key is written with two contents, so no back end needs conditional writes.
 //! Every request has a deadline and a bounded number of tries.
 
+mod azure;
 mod buffers;
 #[cfg(test)]
 mod conformance;
+mod credentials;
 mod directory;
+mod gcs;
 mod hdfs;
 mod location;
 mod parts;
 mod patience;
+mod rest;
 mod s3;
 
 use std::{fmt, ops::Range, sync::Arc};
@@ -20,12 +24,14 @@ use bytes::Bytes;
 use futures::{TryStreamExt, stream::BoxStream};
 
 pub use buffers::{Buffers, Share};
+pub use credentials::{Credentials, is_safe_to_log};
 pub use hdfs::HdfsSettings;
-pub use location::{Location, StoreSettings};
+pub use location::{Location, StoreSettings, parse_ca, parse_endpoint};
 pub use parts::{cut_into_parts, put_all};
 pub use patience::Patience;
+pub use s3::S3Settings;
 
-use crate::error::{Result, bail};
+use crate::error::{Kind, Result, bail};
 
 /// Every part of an object but its last has this size.
 pub const PART_BYTES: usize = 8 << 20;
@@ -97,6 +103,16 @@ pub struct Download {
 }
 
 impl Download {
+    /// The whole object's, from the `Content-Range` and `Content-Length` of the reply to a GET.
+    fn size_in_reply(content_range: Option<&str>, length: Option<u64>, asked: Option<&Range<u64>>) -> Result<u64> {
+        let size = match (content_range, asked) {
+            (Some(content_range), _) => content_range.rsplit('/').next().and_then(|size| size.parse().ok()),
+            (None, Some(range)) if range.start > 0 => None,
+            (None, _) => length,
+        };
+        size.ok_or_else(|| Kind::Unavailable.because("the reply gives no size, or ignores the range"))
+    }
+
     async fn collect(self, range: Range<u64>) -> Result<Bytes> {
         let expected = range.end.min(self.object_size).saturating_sub(range.start);
         let mut chunks: Vec<Bytes> = self.body.try_collect().await?;
@@ -114,6 +130,8 @@ pub async fn open(settings: &StoreSettings) -> Result<Arc<dyn Store>> {
     Ok(match &settings.location {
         Location::Directory(root) => Arc::new(directory::Directory::new(root, patience)),
         Location::Hdfs(at) => Arc::new(hdfs::Hdfs::new(at, settings.request_timeout).await?),
-        Location::S3 { bucket, prefix } => Arc::new(s3::S3::new(bucket, prefix, settings, patience).await),
+        Location::S3 { bucket, prefix } => Arc::new(s3::S3::new(bucket, prefix, settings, patience).await?),
+        Location::Azure(address) => Arc::new(azure::Azure::new(address, settings, patience).await?),
+        Location::Gcs { bucket, prefix } => Arc::new(gcs::Gcs::new(bucket, prefix, settings, patience).await?),
     })
 }

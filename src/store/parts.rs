@@ -15,6 +15,22 @@ pub async fn put_all(store: &dyn Store, key: &str, parts: Chunks<'_>, most: u64)
     store.put(key, if parts.len() == 1 { parts.remove(0) } else { parts.concat().into() }).await
 }
 
+/// Sends each part, with its place, as soon as it comes. The results are in the parts' order.
+pub(super) async fn send_in_parallel<T, F: Future<Output = Result<T>>>(
+    parts: Chunks<'_>,
+    send: impl Fn(usize, Bytes) -> F,
+) -> Result<Vec<T>> {
+    // A backstop: the memory that the caller gives its parts is the real limit.
+    const MAX_PARALLEL_PARTS: usize = 64;
+    let sending = parts.enumerate().map(|(at, part)| {
+        let sent = part.map(|part| send(at, part));
+        async move { Result::<_>::Ok((at, sent?.await?)) }
+    });
+    let mut sent: Vec<(usize, T)> = sending.buffer_unordered(MAX_PARALLEL_PARTS).try_collect().await?;
+    sent.sort_by_key(|(at, _)| *at);
+    Ok(sent.into_iter().map(|(_, result)| result).collect())
+}
+
 /// Joins chunks of any size, `most` bytes in all, into parts.
 pub fn cut_into_parts<'a>(chunks: Chunks<'a>, most: u64, buffers: &'a Share) -> Chunks<'a> {
     let part_bytes = most.clamp(1, PART_BYTES as u64) as usize;

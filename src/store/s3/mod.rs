@@ -1,25 +1,21 @@
 //! S3 and its clones. The store checks each body by CRC-32C, which costs far less than signing it with SHA-256.
+//! With `checksums` off, the signature covers the body instead.
 
+mod client;
 mod failure;
 mod multipart;
+mod settings;
 
 use std::{fmt, ops::Range, sync::Arc};
 
 use async_trait::async_trait;
-use aws_config::{BehaviorVersion, Region, meta::region::ProvideRegion};
-use aws_sdk_s3::{
-    Client,
-    config::{
-        RequestChecksumCalculation, ResponseChecksumValidation, StalledStreamProtectionConfig, retry::RetryConfig,
-        timeout::TimeoutConfig,
-    },
-    error::ProvideErrorMetadata,
-};
+use aws_sdk_s3::{Client, error::ProvideErrorMetadata};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use bytes::Bytes;
 use futures::{StreamExt, stream};
 
 use self::failure::{failure, status_of};
+pub use self::{client::keys_in, settings::S3Settings};
 use super::{Chunks, Download, Filter, Patience, Store, StoreSettings};
 use crate::{
     error::{About, Kind, Result, bail, with_causes},
@@ -31,35 +27,18 @@ pub struct S3 {
     client: Client,
     bucket: Arc<str>,
     prefix: Arc<str>,
+    settings: Arc<S3Settings>,
     patience: Patience,
 }
 
 impl S3 {
-    pub async fn new(bucket: &str, prefix: &str, settings: &StoreSettings, patience: Patience) -> Self {
-        let mut loader = aws_config::defaults(BehaviorVersion::latest());
-        let custom_endpoint = settings.endpoint.is_some()
-            || ["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"].iter().any(|name| std::env::var_os(name).is_some());
-        if let Some(region) = &settings.region {
-            loader = loader.region(Region::new(region.clone()));
-        } else if custom_endpoint {
-            // A clone has no use for the instance's region, and asking for it stalls start-up away from AWS.
-            let named = aws_config::environment::EnvironmentVariableRegionProvider::new().region().await;
-            let profile = aws_config::profile::ProfileFileRegionProvider::new();
-            loader = loader.region(named.or(profile.region().await).unwrap_or(DEFAULT_REGION));
-        }
-        let shared = loader.load().await;
-        let mut config = aws_sdk_s3::config::Builder::from(&shared)
-            .region(shared.region().cloned().unwrap_or(DEFAULT_REGION))
-            .force_path_style(custom_endpoint || shared.endpoint_url().is_some())
-            .retry_config(RetryConfig::disabled())
-            .timeout_config(TimeoutConfig::disabled())
-            .stalled_stream_protection(StalledStreamProtectionConfig::disabled())
-            .request_checksum_calculation(RequestChecksumCalculation::WhenRequired)
-            .response_checksum_validation(ResponseChecksumValidation::WhenRequired);
-        if let Some(endpoint) = &settings.endpoint {
-            config = config.endpoint_url(endpoint);
-        }
-        Self { client: Client::from_conf(config.build()), bucket: bucket.into(), prefix: prefix.into(), patience }
+    pub async fn new(bucket: &str, prefix: &str, settings: &StoreSettings, patience: Patience) -> Result<Self> {
+        let (client, settings) = (client::new(settings).await?, Arc::new(settings.s3.clone()));
+        Ok(Self { client, bucket: bucket.into(), prefix: prefix.into(), settings, patience })
+    }
+
+    fn checksum(&self, body: &[u8]) -> Option<String> {
+        self.settings.checksums.then(|| STANDARD.encode(crc32c(body).to_be_bytes()))
     }
 
     fn full(&self, key: &str) -> String {
@@ -72,8 +51,16 @@ impl S3 {
 
     async fn put_object(&self, key: &str, body: &Bytes, only_if_new: bool) -> Result<()> {
         let request = self.client.put_object().bucket(&*self.bucket).key(self.full(key));
-        let request = request.checksum_crc32_c(checksum(body)).set_if_none_match(only_if_new.then(|| "*".into()));
-        match request.body(body.clone().into()).customize().disable_payload_signing().send().await {
+        let request = request
+            .set_checksum_crc32_c(self.checksum(body))
+            .set_if_none_match(only_if_new.then(|| "*".into()))
+            .set_storage_class(self.settings.class_for(body.len()))
+            .set_server_side_encryption(self.settings.encryption.clone())
+            .set_ssekms_key_id(self.settings.kms_key_id.clone())
+            .body(body.clone().into())
+            .customize();
+        let request = if self.settings.checksums { request.disable_payload_signing() } else { request };
+        match request.send().await {
             Ok(_) => Ok(()),
             Err(error) if only_if_new && status_of(&error) == Some(412) => Ok(()),
             Err(error) if only_if_new && status_of(&error) == Some(501) => {
@@ -101,26 +88,14 @@ impl S3 {
             }
             object => object.map_err(|error| failure(&error))?,
         };
-        let object_size = match (&object.content_range, range) {
-            (Some(content_range), _) => content_range.rsplit('/').next().and_then(|size| size.parse().ok()),
-            (None, Some(range)) if range.start > 0 => None,
-            (None, _) => object.content_length.map(|length| length as u64),
-        };
-        let Some(object_size) = object_size else {
-            bail!(Unavailable, "the reply gives no size, or ignores the range")
-        };
+        let length = object.content_length.map(|length| length as u64);
+        let object_size = Download::size_in_reply(object.content_range(), length, range.as_ref())?;
         let body = stream::try_unfold(object.body, |mut body| async move {
             let chunk = body.try_next().await.map_err(|error| Kind::Unavailable.because(with_causes(&error)))?;
             Ok(chunk.map(|chunk| (chunk, body)))
         });
         Ok(Download { object_size, body: body.boxed() })
     }
-}
-
-const DEFAULT_REGION: Region = Region::from_static("us-east-1");
-
-fn checksum(body: &[u8]) -> String {
-    STANDARD.encode(crc32c(body).to_be_bytes())
 }
 
 #[async_trait]

@@ -2,28 +2,19 @@
 
 use aws_sdk_s3::types::{ChecksumAlgorithm, CompletedMultipartUpload, CompletedPart};
 use bytes::Bytes;
-use futures::{StreamExt, TryStreamExt};
 
-use super::{S3, checksum, failure::failure};
+use super::{S3, failure::failure};
 use crate::{
     error::{About, Kind, Result, bail},
-    store::Chunks,
+    store::{Chunks, parts::send_in_parallel},
 };
-
-/// A backstop: the memory that the caller gives its parts is the real limit.
-const MAX_PARALLEL_PARTS: usize = 64;
 
 pub async fn put(s3: &S3, key: &str, parts: Chunks<'_>) -> Result<()> {
     let url = &s3.url(key);
     let mut upload = Upload::begin(s3, key).await.about(url)?;
     let sender = &upload;
-    let mut sent: Vec<(CompletedPart, u64)> = parts
-        .enumerate()
-        .map(|(at, part)| async move { sender.send(at as i32 + 1, part?).await.about(url) })
-        .buffer_unordered(MAX_PARALLEL_PARTS)
-        .try_collect()
-        .await?;
-    sent.sort_by_key(|(part, _)| part.part_number);
+    let send = |at: usize, part| async move { sender.send(at as i32 + 1, part).await.about(url) };
+    let sent = send_in_parallel(parts, send).await?;
     let size = sent.iter().map(|(_, size)| size).sum();
     upload.complete(sent.into_iter().map(|(part, _)| part).collect(), size).await.about(url)?;
     upload.completed = true;
@@ -41,7 +32,11 @@ struct Upload {
 impl Upload {
     async fn begin(s3: &S3, key: &str) -> Result<Self> {
         let request = s3.client.create_multipart_upload().bucket(&*s3.bucket).key(s3.full(key));
-        let request = request.checksum_algorithm(ChecksumAlgorithm::Crc32C);
+        let request = request
+            .set_checksum_algorithm(s3.settings.checksums.then_some(ChecksumAlgorithm::Crc32C))
+            .set_storage_class(s3.settings.storage_class.clone())
+            .set_server_side_encryption(s3.settings.encryption.clone())
+            .set_ssekms_key_id(s3.settings.kms_key_id.clone());
         let send = || async {
             let created = request.clone().send().await.map_err(|error| failure(&error))?;
             created.upload_id.ok_or_else(|| Kind::Unavailable.because("the reply has no upload id"))
@@ -50,14 +45,16 @@ impl Upload {
     }
 
     async fn send(&self, number: i32, body: Bytes) -> Result<(CompletedPart, u64)> {
-        let (s3, checksum) = (&self.s3, checksum(&body));
+        let (s3, checksum) = (&self.s3, self.s3.checksum(&body));
         let send = || async {
             let request = s3.client.upload_part().bucket(&*s3.bucket).key(s3.full(&self.key)).upload_id(&self.id);
-            let request = request.part_number(number).checksum_crc32_c(&checksum).body(body.clone().into());
-            request.customize().disable_payload_signing().send().await.map_err(|error| failure(&error))
+            let request = request.part_number(number).set_checksum_crc32_c(checksum.clone());
+            let request = request.body(body.clone().into()).customize();
+            let request = if s3.settings.checksums { request.disable_payload_signing() } else { request };
+            request.send().await.map_err(|error| failure(&error))
         };
         let e_tag = s3.patience.retry(send).await.about(format!("part {number}"))?.e_tag;
-        let part = CompletedPart::builder().part_number(number).set_e_tag(e_tag).checksum_crc32_c(checksum);
+        let part = CompletedPart::builder().part_number(number).set_e_tag(e_tag).set_checksum_crc32_c(checksum);
         Ok((part.build(), body.len() as u64))
     }
 
