@@ -1,5 +1,6 @@
 //! coldlog: tiered storage for Kafka-compatible brokers. docs/architecture.md is the map.
 
+mod access;
 mod ambient;
 mod cache;
 mod cli;

@@ -14,7 +14,7 @@ use crate::{
 /// Reading the file works where file events do not: through the links of a Kubernetes volume, and over NFS.
 const READ_EVERY: Duration = Duration::from_secs(1);
 
-pub async fn follow(node: Arc<Node>, path: PathBuf, create: bool, mut hangup: Signal) {
+pub async fn follow(node: Arc<Node>, path: PathBuf, create: bool, on_tcp: bool, mut hangup: Signal) {
     let mut previous: Option<Result<Config, String>> = None;
     loop {
         let is_asked = tokio::time::timeout(READ_EVERY, hangup.recv()).await.is_ok();
@@ -27,7 +27,7 @@ pub async fn follow(node: Arc<Node>, path: PathBuf, create: bool, mut hangup: Si
         }
         let error = match loaded {
             Ok(config) if config == *node.config() && !is_asked => None,
-            Ok(config) => apply(&node, config, create).await.about(path.display()).err(),
+            Ok(config) => apply(&node, config, create, on_tcp).await.about(path.display()).err(),
             Err(error) => Some(error),
         };
         let before = std::mem::replace(&mut *node.config_error.lock(), error.clone());
@@ -38,8 +38,11 @@ pub async fn follow(node: Arc<Node>, path: PathBuf, create: bool, mut hangup: Si
     }
 }
 
-async fn apply(node: &Node, config: Config, create: bool) -> Result<()> {
+async fn apply(node: &Node, config: Config, create: bool, on_tcp: bool) -> Result<()> {
     let old = node.config();
+    if on_tcp {
+        old.access.check_replacement(&config.access)?;
+    }
     let needs_restart = (&old.cache, &old.upload) != (&config.cache, &config.upload);
     let warnings = config.policies.warnings();
     node.reconfigure(config, create).await?;

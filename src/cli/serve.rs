@@ -35,6 +35,9 @@ pub struct Serve {
     /// HOST:PORT or unix:PATH [default: unix:DATA_DIR/coldlog.sock]
     #[arg(long, value_name = "ADDR")]
     listen: Option<Address>,
+    /// Listen beyond loopback although the configuration lacks [tls] or [clients]
+    #[arg(long)]
+    insecure: bool,
     /// Serve /metrics here
     #[arg(long, value_name = "HOST:PORT")]
     http: Option<String>,
@@ -60,7 +63,7 @@ impl Serve {
         };
 
         let address = self.listen.map_or_else(|| default_socket(&common.data_dir).map(Address::Unix), Ok)?;
-        let (listener, address) = address.bind().await?;
+        let (listener, address) = address.bind(&config.access, self.insecure).await?;
         let http = match &self.http {
             Some(address) => Some(serve_http(address, node.clone()).await?),
             None => None,
@@ -74,7 +77,8 @@ impl Serve {
 
         config.policies.warnings().values().for_each(|warning| tracing::warn!("{warning}"));
         if let Some(path) = &common.config {
-            tokio::spawn(reload::follow(node.clone(), path.clone(), self.create, hangup));
+            let on_tcp = matches!(address, Address::Tcp(_));
+            tokio::spawn(reload::follow(node.clone(), path.clone(), self.create, on_tcp, hangup));
         }
         tokio::spawn(keep_up(node.clone()));
         let stop = CancellationToken::new();

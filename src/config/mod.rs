@@ -1,5 +1,6 @@
 //! The configuration file. docs/configuration.md is its reference.
 
+mod access;
 mod hdfs;
 mod stores;
 mod table;
@@ -10,6 +11,7 @@ use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use self::table::{Document, Table};
 use crate::{
+    access::Access,
     cache::CacheSettings,
     error::{About, Kind, Result, bail},
     policy::{DEFAULT_STORE, Policies},
@@ -25,6 +27,7 @@ pub struct Config {
     pub other_stores: BTreeMap<String, StoreSettings>,
     pub keys: Keyring,
     pub policies: Policies,
+    pub access: Access,
     pub cache: CacheSettings,
     pub upload: UploadSettings,
     pub upkeep_interval: Duration,
@@ -37,6 +40,7 @@ impl Config {
             other_stores: BTreeMap::new(),
             keys: Keyring::default(),
             policies: Policies::default(),
+            access: Access::default(),
             cache: CacheSettings { memory: 256 << 20, disk: 10 << 30 },
             upload: UploadSettings { slots: 10, timeout: Duration::from_secs(15 * 60) },
             upkeep_interval: Duration::from_secs(10 * 60),
@@ -57,6 +61,7 @@ impl Config {
         let mut root = document.root()?;
         let (stores, keys, rules) = (root.table("stores")?, root.table("keys")?, root.tables("topics")?);
         let (mut cache, mut upload, mut upkeep) = (root.table("cache")?, root.table("upload")?, root.table("upkeep")?);
+        let (tls, clients) = (root.table("tls")?, root.table("clients")?);
         root.finish()?;
 
         let no_default = stores.error("add a [stores.default] table with a url");
@@ -64,6 +69,7 @@ impl Config {
         let default_store = other_stores.remove(DEFAULT_STORE).ok_or(no_default)?;
         let mut config = Self { other_stores, keys: Keyring(by_name(keys, key)?), ..Self::with_store(default_store) };
         config.policies.rules = rules.into_iter().map(|rule| topics::rule(rule, &config)).collect::<Result<_>>()?;
+        config.access = access::access(tls, clients)?;
 
         set(&mut config.cache.memory, cache.value("memory", memory)?);
         set(&mut config.cache.disk, cache.value("disk", units::size)?);

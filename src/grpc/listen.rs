@@ -2,17 +2,23 @@
 
 use std::{
     fmt, fs,
-    io::ErrorKind,
+    io::{self, ErrorKind},
+    net::SocketAddr,
     os::unix::fs::{FileTypeExt, PermissionsExt},
     path::PathBuf,
     str::FromStr,
 };
 
-use tokio::net::{TcpListener, UnixListener, UnixStream};
-use tokio_stream::wrappers::UnixListenerStream;
-use tonic::transport::server::TcpIncoming;
+use rustix::fs::Mode;
+use tokio::net::{TcpListener, TcpStream, UnixListener, UnixSocket, UnixStream};
 
-use crate::error::{About, Error, Kind, Result, bail};
+use crate::{
+    access::Access,
+    error::{About, Error, Kind, Result, bail},
+};
+
+const OWNER_AND_GROUP: u32 = 0o660;
+const BACKLOG: u32 = 1024;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Address {
@@ -44,8 +50,29 @@ impl fmt::Display for Address {
 }
 
 pub enum Listener {
-    Tcp(TcpIncoming),
-    Unix(UnixListenerStream, SocketFile),
+    Tcp(TcpListener),
+    Unix(UnixListener, SocketFile),
+}
+
+pub enum Socket {
+    Tcp(TcpStream),
+    Unix(UnixStream),
+}
+
+impl Listener {
+    /// With the caller's address, for the log.
+    pub async fn accept(&self) -> io::Result<(Socket, String)> {
+        match self {
+            Self::Tcp(listener) => {
+                let (stream, address) = listener.accept().await?;
+                stream.set_nodelay(true)?;
+                Ok((Socket::Tcp(stream), address.to_string()))
+            }
+            Self::Unix(listener, SocketFile(path)) => {
+                Ok((Socket::Unix(listener.accept().await?.0), format!("a caller on {}", path.display())))
+            }
+        }
+    }
 }
 
 /// Removed when dropped.
@@ -59,19 +86,22 @@ impl Drop for SocketFile {
 
 impl Address {
     /// Gives the address that was bound too, since the port may have been 0.
-    pub async fn bind(&self) -> Result<(Listener, Self)> {
+    pub async fn bind(&self, access: &Access, insecure: bool) -> Result<(Listener, Self)> {
         let bound = match self {
-            Self::Tcp(address) => bind_tcp(address).await,
+            Self::Tcp(address) => bind_tcp(address, access, insecure).await,
             Self::Unix(path) => bind_unix(path.clone()).await.map(|listener| (listener, self.clone())),
         };
         bound.about(format_args!("cannot listen on {self}")).map_err(|error| error.recast(Kind::Config))
     }
 }
 
-async fn bind_tcp(address: &str) -> Result<(Listener, Address)> {
-    let listener = TcpListener::bind(address).await?;
+async fn bind_tcp(address: &str, access: &Access, insecure: bool) -> Result<(Listener, Address)> {
+    // Resolved once, so that what is checked is what is bound.
+    let addresses: Vec<SocketAddr> = tokio::net::lookup_host(address).await?.collect();
+    access.check_exposure(&addresses, insecure)?;
+    let listener = TcpListener::bind(&addresses[..]).await?;
     let bound = Address::Tcp(listener.local_addr()?.to_string());
-    Ok((Listener::Tcp(TcpIncoming::from(listener).with_nodelay(Some(true))), bound))
+    Ok((Listener::Tcp(listener), bound))
 }
 
 async fn bind_unix(path: PathBuf) -> Result<Listener> {
@@ -81,7 +111,11 @@ async fn bind_unix(path: PathBuf) -> Result<Listener> {
     {
         tokio::fs::remove_file(&path).await?;
     }
-    let listener = UnixListener::bind(&path)?;
-    tokio::fs::set_permissions(&path, fs::Permissions::from_mode(0o660)).await?;
-    Ok(Listener::Unix(UnixListenerStream::new(listener), SocketFile(path)))
+    let socket = UnixSocket::new_stream()?;
+    // Linux makes the file with this mode less the umask. Elsewhere too, nobody can connect before `listen`.
+    let _linux_only = rustix::fs::fchmod(&socket, Mode::from_raw_mode(OWNER_AND_GROUP as _));
+    socket.bind(&path)?;
+    let file = SocketFile(path);
+    tokio::fs::set_permissions(&file.0, fs::Permissions::from_mode(OWNER_AND_GROUP)).await?;
+    Ok(Listener::Unix(socket.listen(BACKLOG)?, file))
 }

@@ -1,6 +1,8 @@
 //! The gRPC services. They translate and call down.
 
+mod accept;
 mod admin;
+mod guard;
 mod listen;
 mod segments;
 mod tiering;
@@ -9,7 +11,7 @@ mod translate;
 use std::{future::Future, sync::Arc, time::Duration};
 
 use tokio::sync::Semaphore;
-use tonic::{Code, Status, transport::Server};
+use tonic::{Code, Status, service::Routes, transport::Server};
 
 pub use listen::{Address, Listener};
 
@@ -26,6 +28,8 @@ mod generated {
 
 const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/api.descriptors"));
 const MAX_REQUEST_BYTES: usize = 128 << 20;
+/// Anyone may send these.
+const MAX_HEALTH_REQUEST_BYTES: usize = 1 << 10;
 const MAX_CALLS_PER_CONNECTION: u32 = 512;
 /// What a streamed upload can have in memory while it waits for its turn.
 const STREAM_WINDOW: u32 = 2 << 20;
@@ -48,7 +52,7 @@ pub async fn serve(
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
     let failed = |error: &dyn std::error::Error| Kind::Unavailable.because(with_causes(error));
-    let api = Api { node, log_dirs, fetch_memory: Arc::new(Semaphore::new(tiering::FETCH_MEMORY)) };
+    let api = Api { node: node.clone(), log_dirs, fetch_memory: Arc::new(Semaphore::new(tiering::FETCH_MEMORY)) };
     let (reporter, health) = tonic_health::server::health_reporter();
     reporter.set_serving::<TieringServer<Api>>().await;
     reporter.set_serving::<SegmentsServer<Api>>().await;
@@ -58,7 +62,15 @@ pub async fn serve(
             .register_encoded_file_descriptor_set(DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let router = Server::builder()
+    let routes = Routes::new(health.max_decoding_message_size(MAX_HEALTH_REQUEST_BYTES))
+        .add_service(reflection().build_v1().map_err(|error| failed(&error))?)
+        .add_service(reflection().build_v1alpha().map_err(|error| failed(&error))?)
+        .add_service(TieringServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
+        .add_service(SegmentsServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
+        .add_service(AdminServer::new(api))
+        .into_axum_router()
+        .layer(axum::middleware::from_fn_with_state(node.clone(), guard::guard));
+    Server::builder()
         .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
         .initial_stream_window_size(STREAM_WINDOW)
         // Room for every stream's window, or uploads that wait would starve those that run.
@@ -66,17 +78,10 @@ pub async fn serve(
         .max_frame_size(1 << 20)
         .http2_keepalive_interval(Some(PING_EVERY))
         .http2_keepalive_timeout(Some(PING_EVERY))
-        .add_service(health)
-        .add_service(reflection().build_v1().map_err(|error| failed(&error))?)
-        .add_service(reflection().build_v1alpha().map_err(|error| failed(&error))?)
-        .add_service(TieringServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
-        .add_service(SegmentsServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
-        .add_service(AdminServer::new(api));
-    match listener {
-        Listener::Tcp(incoming) => router.serve_with_incoming_shutdown(incoming, stop).await,
-        Listener::Unix(incoming, _socket) => router.serve_with_incoming_shutdown(incoming, stop).await,
-    }
-    .map_err(|error| failed(&error))
+        .add_routes(routes.into())
+        .serve_with_incoming_shutdown(accept::connections(listener, node), stop)
+        .await
+        .map_err(|error| failed(&error))
 }
 
 impl From<Error> for Status {

@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use coldlog::v1::{self, IndexKind, copy_request::Part};
-use futures::{StreamExt, TryStreamExt, stream, stream::BoxStream};
+use futures::{StreamExt, stream, stream::BoxStream};
 use tonic::{Request, Response, Status, Streaming, metadata::MetadataValue};
 
 use super::{
     Api, Reply,
     generated::segments_server::Segments,
+    guard::Caller,
     translate::{self, UploadMessage, not_negative, required},
 };
 use crate::{
@@ -81,11 +82,14 @@ impl Segments for Api {
     }
 
     async fn read(&self, request: Request<v1::ReadRequest>) -> Reply<Self::ReadStream> {
+        let caller = Caller::of(&request)?;
         let v1::ReadRequest { segment, position, length } = request.into_inner();
         let (partition, key, _) = self.segment(segment)?;
         let end = position.saturating_add(length.unwrap_or(u64::MAX));
         let pieces = self.node.reader.open(&partition, &key).await?.stream(position..end)?;
-        Ok(Response::new(pieces.map_ok(|data| v1::ReadResponse { data }).err_into().boxed()))
+        // A reader can keep a stream open for as long as it likes, and may be removed meanwhile.
+        let message = move |piece: Result<Bytes>| caller.check().and(Ok(v1::ReadResponse { data: piece? }));
+        Ok(Response::new(pieces.map(message).boxed()))
     }
 
     async fn read_index(&self, request: Request<v1::ReadIndexRequest>) -> Reply<Self::ReadIndexStream> {

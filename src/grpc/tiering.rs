@@ -10,6 +10,7 @@ use tonic::{Request, Response, Streaming};
 use super::{
     Api, Reply,
     generated::tiering_server::Tiering,
+    guard::{Caller, FENCING},
     translate::{self, UploadMessage, not_negative, offset_range, required},
 };
 use crate::{
@@ -82,6 +83,9 @@ impl Tiering for Api {
     }
 
     async fn get_progress(&self, request: Request<v1::GetProgressRequest>) -> Reply<v1::GetProgressResponse> {
+        if request.get_ref().leader_epoch.is_some() {
+            Caller::of(&request)?.check_for(FENCING)?;
+        }
         let request = request.into_inner();
         let (partition, history) = (self.partition(request.partition)?, translate::epochs(&request.epochs)?);
         let local_start = not_negative("local_start_offset", request.local_start_offset)?;

@@ -6,6 +6,7 @@
 //! scripts/with-servers cargo test --test it -- --include-ignored
 //! ```
 
+mod access;
 mod archive_marker;
 mod bad_input;
 mod cache;

@@ -1,6 +1,7 @@
 //! What the tests and the benchmark share. None of it uses the sidecar's code, so a mistake there cannot hide here.
 
 pub mod archive;
+pub mod certificates;
 pub mod client;
 pub mod expect;
 pub mod http;

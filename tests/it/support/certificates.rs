@@ -1,0 +1,39 @@
+//! A certificate authority of the test's own.
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, SanType};
+
+pub struct Authority(CertifiedIssuer<'static, KeyPair>);
+
+/// In PEM.
+pub struct Issued {
+    pub certificate: String,
+    pub key: String,
+}
+
+impl Authority {
+    pub fn new(name: &str) -> Self {
+        let mut params = CertificateParams::default();
+        params.distinguished_name.push(DnType::CommonName, name);
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
+    }
+
+    pub fn pem(&self) -> String {
+        self.0.pem()
+    }
+
+    /// For a DNS name, an IP address or a URI.
+    pub fn issue(&self, name: &str) -> Issued {
+        self.issue_until(name, 4000)
+    }
+
+    pub fn issue_until(&self, name: &str, year: i32) -> Issued {
+        let mut params = CertificateParams::new([name.to_owned()]).unwrap();
+        if name.contains("://") {
+            params.subject_alt_names = vec![SanType::URI(name.try_into().unwrap())];
+        }
+        params.not_after = rcgen::date_time_ymd(year, 1, 1);
+        let key = KeyPair::generate().unwrap();
+        Issued { certificate: params.signed_by(&key, &self.0).unwrap().pem(), key: key.serialize_pem() }
+    }
+}
