@@ -23,9 +23,9 @@ final class Call<Q, R> implements AutoCloseable {
     private Metadata trailers;
     private boolean closed;
 
-    Call(ClientCall<Q, R> call) {
+    Call(ClientCall<Q, R> call, Metadata headers) {
         this.call = call;
-        call.start(new Listener(), new Metadata());
+        call.start(new Listener(), headers);
         call.request(REPLIES_AHEAD);
     }
 

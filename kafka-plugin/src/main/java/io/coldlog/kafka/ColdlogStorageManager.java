@@ -45,7 +45,7 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
     public void configure(Map<String, ?> configs) {
         Address address = Address.parse(configs.get("address"));
         Transport transport = Transport.best();
-        connection = new Connection(address, transport, timeouts);
+        connection = new Connection(address, new Credentials(configs, address), transport, timeouts);
         copier = new Copier(connection, timeouts.copy(), owners);
         LOG.info("Tiering through the coldlog sidecar at {} ({})", address, transport);
         PreviousPlugin.load(configs).ifPresent(previous -> {

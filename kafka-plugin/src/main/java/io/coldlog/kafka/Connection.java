@@ -34,19 +34,20 @@ final class Connection implements AutoCloseable {
             .build();
 
     private final Address address;
+    private final Credentials credentials;
     private final Duration patience;
     private final EventLoopGroup eventLoop;
     private final ManagedChannel channel;
 
-    Connection(Address address, Transport transport, Timeouts timeouts) {
+    Connection(Address address, Credentials credentials, Transport transport, Timeouts timeouts) {
         this.address = address;
+        this.credentials = credentials;
         patience = timeouts.connect();
         eventLoop = transport.newEventLoop();
-        channel = transport
-                .channelTo(address)
+        channel = credentials
+                .secure(transport.channelTo(address))
                 .eventLoopGroup(eventLoop)
                 .withOption(ChannelOption.CONNECT_TIMEOUT_MILLIS, (int) patience.toMillis())
-                .usePlaintext()
                 .directExecutor() // Call's listener never blocks.
                 .disableRetry()
                 .disableServiceConfigLookUp()
@@ -74,12 +75,16 @@ final class Connection implements AutoCloseable {
     }
 
     private <Q, R> Call<Q, R> newCall(MethodDescriptor<Q, R> method, Duration timeout) {
-        return new Call<>(channel.newCall(method, CallOptions.DEFAULT.withDeadlineAfter(timeout)));
+        return new Call<>(
+                channel.newCall(method, CallOptions.DEFAULT.withDeadlineAfter(timeout)), credentials.headers());
     }
 
     private void awaitReady() throws InterruptedException, StatusException {
         if (Thread.interrupted()) {
             throw new InterruptedException();
+        }
+        if (credentials.refresh()) {
+            channel.enterIdle(); // Open calls finish on the old connection.
         }
         Deadline deadline = Deadline.after(patience.toMillis(), MILLISECONDS);
         for (ConnectivityState state; (state = channel.getState(true)) != ConnectivityState.READY; ) {

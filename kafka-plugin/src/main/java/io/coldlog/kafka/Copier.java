@@ -30,6 +30,8 @@ final class Copier {
     private static final Logger LOG = LoggerFactory.getLogger(Copier.class);
     private static final Metadata.Key<String> INDEXED =
             Metadata.Key.of("coldlog-indexed", Metadata.ASCII_STRING_MARSHALLER);
+    private static final Metadata.Key<String> REFUSED =
+            Metadata.Key.of("coldlog-refused", Metadata.ASCII_STRING_MARSHALLER);
 
     private final Connection connection;
     private final Duration timeout;
@@ -70,7 +72,16 @@ final class Copier {
 
     private static boolean isPathRefused(StatusException e) {
         Status.Code code = e.getStatus().getCode();
-        return code == Status.Code.PERMISSION_DENIED || code == Status.Code.NOT_FOUND;
+        return (code == Status.Code.PERMISSION_DENIED || code == Status.Code.NOT_FOUND) && !isCallerRefused(e);
+    }
+
+    /** For its credential or its role, before the sidecar looked at the segment. */
+    private static boolean isCallerRefused(StatusException e) {
+        return hasTrailer(e, REFUSED, "caller");
+    }
+
+    private static boolean hasTrailer(StatusException e, Metadata.Key<String> key, String value) {
+        return e.getTrailers() != null && value.equals(e.getTrailers().get(key));
     }
 
     /** The one or two calls for a segment. */
@@ -108,7 +119,7 @@ final class Copier {
                 call.finishSending();
                 call.awaitSuccess();
             } catch (StatusException e) {
-                if (e.getTrailers() != null && "no".equals(e.getTrailers().get(INDEXED))) {
+                if (hasTrailer(e, INDEXED, "no") || isCallerRefused(e)) {
                     callsInDoubt--;
                 }
                 throw e;

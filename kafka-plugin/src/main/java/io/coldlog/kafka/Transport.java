@@ -20,6 +20,10 @@ enum Transport {
     EPOLL,
     NIO;
 
+    static {
+        NettyLogs.hideFrames();
+    }
+
     static Transport best() {
         return Epoll.isAvailable() ? EPOLL : NIO;
     }

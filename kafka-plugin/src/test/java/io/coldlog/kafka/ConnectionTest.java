@@ -9,6 +9,7 @@ import io.grpc.Status;
 import java.net.InetSocketAddress;
 import java.time.Duration;
 import java.util.EnumSet;
+import java.util.Map;
 import org.apache.kafka.server.log.remote.storage.RemoteStorageException;
 import org.junit.jupiter.api.Test;
 
@@ -28,7 +29,8 @@ class ConnectionTest extends PluginFixture {
     private static String authorityOfACall(Transport transport, String address, ScriptedSidecar server)
             throws Exception {
         var method = SegmentsGrpc.getDeleteMethod();
-        try (var connection = new Connection(Address.parse(address), transport, Timeouts.DEFAULT);
+        Address parsed = Address.parse(address);
+        try (var connection = new Connection(parsed, new Credentials(Map.of(), parsed), transport, Timeouts.DEFAULT);
                 var call = connection.ask(method, LONG, DeleteRequest.getDefaultInstance())) {
             var exchange = server.accept(method);
             exchange.reply(DeleteResponse.getDefaultInstance()).end(Status.OK);
