@@ -1,6 +1,5 @@
 package io.coldlog.e2e;
 
-import static java.nio.file.StandardOpenOption.APPEND;
 import static org.junit.jupiter.api.Assertions.assertArrayEquals;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertFalse;
@@ -9,7 +8,12 @@ import static org.junit.jupiter.api.Assertions.assertThrowsExactly;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import io.coldlog.harness.Await;
-import java.io.ByteArrayOutputStream;
+import io.coldlog.harness.Broker;
+import io.coldlog.harness.Entry;
+import io.coldlog.harness.Project;
+import io.coldlog.harness.Replay;
+import io.coldlog.harness.Topic;
+import io.coldlog.harness.Workload;
 import java.io.IOException;
 import java.io.InputStream;
 import java.nio.file.Files;
@@ -17,11 +21,10 @@ import java.nio.file.Path;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
-import java.util.logging.Level;
-import java.util.logging.Logger;
-import java.util.logging.SimpleFormatter;
-import java.util.logging.StreamHandler;
+import org.apache.kafka.clients.admin.AlterConfigOp;
+import org.apache.kafka.clients.admin.ConfigEntry;
 import org.apache.kafka.common.config.ConfigException;
+import org.apache.kafka.common.config.ConfigResource;
 import org.apache.kafka.server.log.remote.storage.RemoteStorageException;
 import org.junit.jupiter.api.BeforeAll;
 import org.junit.jupiter.api.BeforeEach;
@@ -67,33 +70,35 @@ class PluginAccessTest extends PackagedPluginTest {
         write("server", server);
         write("clients.pem", broker.certificate() + reader.certificate());
         write("broker.token", TOKEN);
-        Files.writeString(dir.resolve("coldlog.toml"), ACCESS, APPEND);
+        archive.configure(ACCESS);
         write("ca.pem", server.certificate());
         write("my.token", "\uFEFF" + TOKEN + "\r\n");
         address = sidecar.start("127.0.0.1:0", List.of());
     }
 
     @Test
-    void aTokenWorksAndIsInNoLog() throws Exception {
-        // gRPC logs here, and so does Netty left to itself, as these tests have no SLF4J binding.
-        Logger logger = Logger.getLogger("io.coldlog");
-        var log = new ByteArrayOutputStream();
-        var handler = new StreamHandler(log, new SimpleFormatter());
-        handler.setLevel(Level.ALL);
-        logger.setLevel(Level.ALL);
-        logger.addHandler(handler);
-        try {
-            configureWithToken();
-            copy(LOG);
-            assertArrayEquals(LOG, bytes(plugin.fetchLogSegment(segment, 0)));
-            plugin.deleteLogSegmentData(segment);
-        } finally {
-            logger.removeHandler(handler);
-            logger.setLevel(null);
-            handler.close();
+    void aRealBrokerTiersOverTlsAndKeepsItsTokenOutOfItsDebugLog() throws Exception {
+        Map<String, String> settings = new HashMap<>(Broker.coldlogSettings(address));
+        settings.put("rsm.config.tls.ca.file", dir.resolve("ca.pem").toString());
+        settings.put("rsm.config.token.file", dir.resolve("my.token").toString());
+        try (var kafka =
+                new Broker(Project.kafkaVersion(), dir.resolve("broker"), dir.resolve("broker.log"), settings)) {
+            kafka.start();
+            var node = new ConfigResource(ConfigResource.Type.BROKER_LOGGER, "1");
+            var debug = new AlterConfigOp(new ConfigEntry("root", "DEBUG"), AlterConfigOp.OpType.SET);
+            kafka.admin()
+                    .incrementalAlterConfigs(Map.of(node, List.of(debug)))
+                    .all()
+                    .get();
+            Topic topic = Topic.create(kafka, "secured", Map.of());
+            List<Entry> sent = Workload.produce(topic, 2_000);
+            topic.offload();
+            Replay.assertWhole(topic, sent);
+
+            String log = kafka.logSince(0);
+            assertTrue(log.lines().anyMatch(line -> line.contains(" DEBUG ") && line.contains("io.coldlog.internal")));
+            assertFalse(log.contains(TOKEN));
         }
-        assertTrue(log.toString().contains("READY"));
-        assertFalse(log.toString().contains(TOKEN));
     }
 
     @Test
