@@ -1,6 +1,6 @@
 // Makes a container in Azurite, which has no flag for that.
 //
-//   node make-azure-container.mjs ACCOUNT KEY CONTAINER_URL
+//   node make-container.mjs ACCOUNT KEY CONTAINER_URL
 import { createHmac } from "node:crypto";
 
 const [account, key, container] = process.argv.slice(2);
