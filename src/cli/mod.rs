@@ -47,7 +47,7 @@ struct Common {
     /// The configuration file
     #[arg(long, global = true, env = "COLDLOG_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
-    /// The store, with default settings: a path or s3://BUCKET/PREFIX
+    /// The store, with default settings: a path, or an s3://, az://, abfss://, gs:// or hdfs:// URL
     #[arg(long, global = true, env = "COLDLOG_STORE", value_name = "URL", hide_env_values = true)]
     store: Option<String>,
     /// Local state, which may be deleted, unless there is no --config or --store and it holds the archive

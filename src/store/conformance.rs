@@ -42,6 +42,35 @@ async fn azure_conforms() {
 }
 
 #[tokio::test]
+#[ignore = "needs Azurite: run make test"]
+async fn on_azure_an_overtaken_upload_succeeds_with_the_same_bytes_and_never_mixes_others() {
+    /// Its sender goes when the store is done with the part.
+    struct Watched(Bytes, #[expect(dead_code)] tokio::sync::mpsc::Sender<()>);
+    impl AsRef<[u8]> for Watched {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+    from_env("AZURE_STORAGE_CONNECTION_STRING");
+    let url = format!("az://{}/{}", from_env("COLDLOG_TEST_AZURE_CONTAINER"), fresh_prefix());
+    let store = open(&StoreSettings::at(Location::parse(&url).unwrap())).await.unwrap();
+    let first = [pattern(1000, 0), pattern(1000, 1), pattern(10, 2)];
+    for (key, seed, expected) in [("same", 0, Ok(())), ("other", 9, Err(Kind::NotFound))] {
+        let second = [pattern(1000, seed), first[1].clone(), first[2].clone()];
+        let (sender, mut sent) = tokio::sync::mpsc::channel(1);
+        let early = [Bytes::from_owner(Watched(first[0].clone(), sender)), first[1].clone()];
+        let late = async {
+            sent.recv().await;
+            store.put_parts(key, stream::iter(second.clone()).map(Ok).boxed()).await.unwrap();
+            first[2].clone()
+        };
+        let result = store.put_parts(key, stream::iter(early).chain(stream::once(late)).map(Ok).boxed()).await;
+        assert_eq!(result.map_err(|error| error.kind), expected);
+        assert!(store.read(key).await.unwrap() == second.concat());
+    }
+}
+
+#[tokio::test]
 #[ignore = "needs fake-gcs-server: run make test"]
 async fn gcs_conforms() {
     from_env("STORAGE_EMULATOR_HOST");

@@ -10,7 +10,7 @@ const REMEDIES: &[(&[&str], &str)] = &[
         "point the url at this archive's own store",
     ),
     (&["upgrade coldlog"], "install the release that the other sidecars run"),
-    (&["nosuchbucket", "containernotfound"], "make the bucket or container, or correct the url"),
+    (&["nosuchbucket", "containernotfound", "no such bucket"], "make the bucket or container, or correct the url"),
     (&["certificate"], "set ca_file to the store's certificate authority, and use the host name in its certificate"),
     (&["kerberos", "gssapi", "sasl"], "check principal and keytab, krb5.conf, and that libgssapi_krb5 is installed"),
     (&["skewed"], "set this machine's clock"),
@@ -31,7 +31,7 @@ const REMEDIES: &[(&[&str], &str)] = &[
     ),
     (
         &["denied", "authorization", "forbidden", "http 403"],
-        "grant the permissions that docs/security.md lists for this role",
+        "grant the permissions that docs/stores.md lists for this role",
     ),
     (&["no space", "storagefull", "quota", "read-only"], "free some space there, or mount it writable"),
     (&["in the listing"], "use a store whose listings show writes and deletes at once; coldlog's index depends on it"),

@@ -93,7 +93,28 @@ pub fn keys_in(text: &str) -> Result<Credentials> {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
+    use aws_sdk_s3::presigning::PresigningConfig;
+
     use super::*;
+    use crate::store::{self, Location};
+
+    #[tokio::test]
+    async fn path_style_decides_where_the_bucket_goes() {
+        let mut settings = StoreSettings::at(Location::parse("s3://logs").unwrap());
+        let keys = store::Credentials::parse(&settings.location, "aws_access_key_id=a\naws_secret_access_key=b");
+        (settings.endpoint, settings.credentials) = (Some("http://s3.example".into()), Some(keys.unwrap()));
+        for (path_style, expected) in [(None, "http://s3.example/logs/k?"), (Some(false), "http://logs.s3.example/k?")]
+        {
+            settings.s3.path_style = path_style;
+            // Presigning sends nothing.
+            let request = new(&settings).await.unwrap().get_object().bucket("logs").key("k");
+            let signed =
+                request.presigned(PresigningConfig::expires_in(Duration::from_secs(1)).unwrap()).await.unwrap();
+            assert!(signed.uri().starts_with(expected), "{}", signed.uri());
+        }
+    }
 
     #[test]
     fn keys_come_from_the_default_or_only_profile() {

@@ -178,6 +178,6 @@ pub fn minio_endpoint() -> String {
     required("COLDLOG_TEST_S3_ENDPOINT")
 }
 
-fn required(variable: &str) -> String {
+pub fn required(variable: &str) -> String {
     env::var(variable).unwrap_or_else(|_| panic!("{variable} is not set: run this under scripts/with-servers"))
 }

@@ -3,6 +3,7 @@
 pub mod archive;
 pub mod certificates;
 pub mod client;
+pub mod clouds;
 pub mod expect;
 pub mod http;
 pub mod kafka;

@@ -15,11 +15,12 @@ use super::{expect::assert_mentions, sidecar::Sidecar, wait::bounded};
 pub struct Node {
     root: TempDir,
     config: toml::Table,
+    variables: Vec<(String, String)>,
 }
 
 impl Node {
     pub fn new() -> Self {
-        let node = Self { root: TempDir::new().unwrap(), config: toml::Table::new() };
+        let node = Self { root: TempDir::new().unwrap(), config: toml::Table::new(), variables: Vec::new() };
         fs::create_dir(node.log_dir()).unwrap();
         node
     }
@@ -53,6 +54,12 @@ impl Node {
         self.config.to_string()
     }
 
+    /// Sets an environment variable for its commands.
+    pub fn env(mut self, name: &str, value: &str) -> Self {
+        self.variables.push((name.into(), value.into()));
+        self
+    }
+
     pub fn request_timeout(self, timeout: &str) -> Self {
         self.set("stores.default", "request_timeout", timeout)
     }
@@ -82,6 +89,7 @@ impl Node {
         // The developer's own settings must not lead a test to a real store.
         command.env_clear().env("HOME", self.root()).env("AWS_EC2_METADATA_DISABLED", "true");
         command.envs(env::vars_os().filter(|(name, _)| INHERITED.iter().any(|inherited| name == inherited)));
+        command.envs(self.variables.iter().cloned());
         if !self.config.is_empty() {
             let config = self.root().join("coldlog.toml");
             fs::write(&config, self.config_text()).unwrap();

@@ -29,7 +29,7 @@ impl Connection {
 
     /// An error closes the client's connection.
     async fn answer(self: Arc<Self>, request: hyper::Request<Incoming>) -> Result<Response<Body>, Error> {
-        let parsed = Request::parse(request.method(), request.uri());
+        let parsed = Request::parse(request.method(), request.uri(), request.headers());
         let hit = self.shared.rules.lock().iter_mut().find_map(|rule| rule.hit(&parsed));
         let entry = Arc::new(Entry::begin(self.shared.traffic.lock().clone(), parsed));
         let Some((fault, lifted)) = hit else { return self.forward(self.metered(request, &entry), entry).await };

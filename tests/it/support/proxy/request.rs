@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use hyper::{Method, Uri};
+use hyper::{HeaderMap, Method, Uri};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Op {
@@ -23,10 +23,11 @@ pub struct Request {
     /// The object's key with the archive's prefix, or the prefix that is listed.
     pub key: String,
     pub query: HashMap<String, String>,
+    pub headers: HeaderMap,
 }
 
 impl Request {
-    pub fn parse(method: &Method, uri: &Uri) -> Self {
+    pub fn parse(method: &Method, uri: &Uri, headers: &HeaderMap) -> Self {
         let query = uri.query().unwrap_or_default().as_bytes();
         let query: HashMap<_, _> = url::form_urlencoded::parse(query).into_owned().collect();
         let op = match (method.as_str(), query.contains_key("uploadId")) {
@@ -43,7 +44,7 @@ impl Request {
         };
         let after_bucket = uri.path().splitn(3, '/').nth(2).unwrap_or_default();
         let key = query.get("prefix").map_or(after_bucket, String::as_str).into();
-        Self { op, key, query }
+        Self { op, key, query, headers: headers.clone() }
     }
 }
 
