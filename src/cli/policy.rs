@@ -191,7 +191,7 @@ fn in_full(topic: &Explanation) -> String {
 
 fn limit(keep: Keep, unset: &str) -> String {
     let age = keep.age.map(|age| {
-        let units = [("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1000)];
+        let units = [("y", 366 * 86_400_000), ("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1000)];
         let (unit, ms) = units.into_iter().find(|(_, ms)| age.as_millis() % ms == 0).unwrap_or(("ms", 1));
         format!("{}{unit}", age.as_millis() / ms)
     });

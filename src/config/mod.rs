@@ -124,6 +124,13 @@ mod tests {
     }
 
     #[test]
+    fn a_character_that_only_looks_right_is_named() {
+        for (line, code) in [("url =\u{a0}'/a'", "U+00A0"), ("url = “/a”", "U+201C")] {
+            assert!(parse(&format!("[stores.default]\n{line}")).unwrap_err().to_string().contains(code));
+        }
+    }
+
+    #[test]
     fn a_mistake_is_named_with_its_line_and_remedy() {
         for (rest, expected) in [
             ("[cache]\nmemroy = 1", "line 4: cache.memroy: unknown key; did you mean `memory`?"),

@@ -34,7 +34,14 @@ impl<'a> Document<'a> {
             let span = error.span().unwrap_or(0..0);
             let line = self.text.lines().nth(self.line_of(&span) - 1).unwrap_or_default();
             let key = line.split_once('=').map(|(key, _)| format!("{}: ", key.trim())).unwrap_or_default();
-            self.error(&span, format_args!("{key}{}", error.message().trim().replace('\n', "; ")))
+            // What a word processor or a web page puts in looks right, and is not.
+            let lookalike = line.chars().find(|c| !c.is_ascii() && (c.is_whitespace() || "“”‘’＝".contains(*c)));
+            let hint = lookalike
+                .map(|c| format!("; the line has U+{:04X}, so type its spaces and quotes again", u32::from(c)));
+            self.error(
+                &span,
+                format_args!("{key}{}{}", error.message().trim().replace('\n', "; "), hint.unwrap_or_default()),
+            )
         })?;
         Ok(Table { document: self, prefix: String::new(), span: 0..0, entries: root.into_inner(), known: Vec::new() })
     }
