@@ -82,11 +82,11 @@ final class Relay implements AutoCloseable {
         }
     }
 
-    private interface Pump {
+    interface Pump {
         void run() throws IOException;
     }
 
-    private static void spawn(Pump pump) {
+    static void spawn(Pump pump) {
         Thread thread = new Thread(() -> {
             try {
                 pump.run();

@@ -1,0 +1,52 @@
+package io.coldlog.e2e;
+
+import java.io.IOException;
+import java.net.InetAddress;
+import java.net.ServerSocket;
+import java.net.Socket;
+import java.net.URI;
+import java.util.concurrent.atomic.AtomicLong;
+
+/** Stands before a store, and swallows all that is sent to it after so many bytes. That holds a command in mid-job. */
+final class Choke implements AutoCloseable {
+    private final ServerSocket listener = new ServerSocket(0, 50, InetAddress.getByName("127.0.0.1"));
+    private final AtomicLong allowance;
+
+    Choke(URI store, long bytes) throws IOException {
+        allowance = new AtomicLong(bytes);
+        Relay.spawn(() -> {
+            while (!listener.isClosed()) {
+                Socket client = listener.accept();
+                Socket server = new Socket(store.getHost(), store.getPort());
+                Relay.spawn(() -> forward(client, server, allowance));
+                Relay.spawn(() -> forward(server, client, new AtomicLong(Long.MAX_VALUE)));
+            }
+        });
+    }
+
+    String endpoint() {
+        return "http://127.0.0.1:" + listener.getLocalPort();
+    }
+
+    boolean isShut() {
+        return allowance.get() < 0;
+    }
+
+    private static void forward(Socket from, Socket to, AtomicLong allowance) throws IOException {
+        try (from;
+                to) {
+            byte[] buffer = new byte[64 << 10];
+            for (int count; (count = from.getInputStream().read(buffer)) >= 0; ) {
+                if (allowance.addAndGet(-count) >= 0) {
+                    to.getOutputStream().write(buffer, 0, count);
+                }
+            }
+        }
+    }
+
+    /** Open connections end when the command does. */
+    @Override
+    public void close() throws IOException {
+        listener.close();
+    }
+}
