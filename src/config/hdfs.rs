@@ -48,3 +48,45 @@ fn keytab(path: PathBuf) -> Result<PathBuf> {
     }
     Ok(path)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, path::Path};
+
+    use crate::{
+        config::{stores::store, table::Document},
+        error::Result,
+        store::Location,
+    };
+
+    fn parse(folder: &Path, keys: &str) -> Result<Location> {
+        let (path, text) = (folder.join("c.toml"), format!("[s]\nurl = 'hdfs://prod/kafka'\n{keys}"));
+        let document = Document { path: &path, text: &text };
+        Ok(store(document.root()?.table("s")?)?.location)
+    }
+
+    #[test]
+    fn files_are_found_beside_the_configuration_and_mistakes_are_named() {
+        let folder = tempfile::tempdir().unwrap();
+        let folder = folder.path();
+        fs::write(folder.join("hdfs-site.xml"), "<configuration/>").unwrap();
+        fs::write(folder.join("열쇠.keytab"), [5, 2]).unwrap();
+        let keys = "hadoop_conf_dir = '.'\nkerberos_principal = 'me@A'\nkerberos_keytab = '열쇠.keytab'";
+        let Ok(Location::Hdfs(settings)) = parse(folder, keys) else { panic!("refused") };
+        assert_eq!(settings.conf_dir.as_deref(), Some(folder));
+        assert_eq!((settings.principal, settings.keytab), (Some("me@A".into()), Some(folder.join("열쇠.keytab"))));
+
+        for (keys, words) in [
+            ("hadoop_conf_dir = 'hdfs-site.xml'", ["line 3: s.hadoop_conf_dir", "should be a folder"]),
+            ("user = ''", ["line 3: s.user", "empty"]),
+            ("user = 'a'\nkerberos_principal = 'b'", ["line 4: s.kerberos_principal", "remove `user`"]),
+            ("kerberos_keytab = 'nowhere'", ["line 3: s.kerberos_keytab", "No such file"]),
+            ("kerberos_keytab = 'hdfs-site.xml'", ["line 3: s.kerberos_keytab", "not a keytab"]),
+            ("kerberos_keytab = '열쇠.keytab'", ["line 1", "needs a `kerberos_principal`"]),
+            ("kerberos_keytab = '열쇠.keytab'\nkerberos_principle = 'a'", ["line 4", "mean `kerberos_principal`"]),
+        ] {
+            let error = parse(folder, keys).unwrap_err().to_string();
+            assert!(words.iter().all(|word| error.contains(word)), "{error}");
+        }
+    }
+}

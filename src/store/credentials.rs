@@ -37,6 +37,6 @@ impl fmt::Debug for Credentials {
 
 /// Below warnings, the stores' libraries log whole requests and replies, tokens and all. `RUST_LOG` cannot allow that.
 pub fn is_safe_to_log(event: &Metadata) -> bool {
-    const LIBRARIES: [&str; 4] = ["aws_", "object_store", "reqwest", "hyper"];
+    const LIBRARIES: [&str; 5] = ["aws_", "hdfs_native", "object_store", "reqwest", "hyper"];
     *event.level() <= Level::WARN || !LIBRARIES.iter().any(|library| event.target().starts_with(library))
 }

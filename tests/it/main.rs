@@ -21,6 +21,7 @@ mod example_broker;
 mod failover;
 mod false_assurance;
 mod fetch;
+mod hdfs;
 mod limits;
 mod long_partitions;
 mod move_and_rekey;

@@ -1,6 +1,10 @@
 //! Tests that each start a cluster of their own.
 
-use std::{fs, time::Duration};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures::{StreamExt, stream};
@@ -105,6 +109,7 @@ async fn a_keytab_logs_in_again_after_its_ticket_with_wire_privacy_on() {
     }
     let (store, body) = (created(&login("coldlog"), USUAL).await, pattern(5 << 20, 5));
     round_trips(&store, &body).await;
+    a_zone_holds_only_ciphertext(HdfsSettings { root: "/zone/kafka/".into(), ..login("coldlog") }, &folder).await;
 
     // With no keytab there is no new ticket. An open connection needs none; a new one shows that the old has run out.
     fs::rename(&keytab, &aside).unwrap();
@@ -117,6 +122,28 @@ async fn a_keytab_logs_in_again_after_its_ticket_with_wire_privacy_on() {
     fs::rename(&aside, &keytab).unwrap();
     until("the DataNode to be back", async || store.read("a/small").await.is_ok()).await;
     round_trips(&store, &body).await;
+}
+
+/// Part of the Kerberos test, because a process has one `krb5.conf`.
+async fn a_zone_holds_only_ciphertext(settings: HdfsSettings, folder: &Path) {
+    let (store, body) = (created(&settings, USUAL).await, pattern((5 << 20) + 1, 5));
+    let before = blocks_holding(folder, &body[..1000]);
+    round_trips(&store, &body).await;
+    assert!(before > 0, "the same pattern, written outside the zone, should be found");
+    assert_eq!(blocks_holding(folder, &body[..1000]), before);
+
+    let no_kms = Hdfs::new(&HdfsSettings { conf_dir: None, ..settings }, USUAL).await.unwrap();
+    let error = no_kms.read("a/large").await.unwrap_err();
+    assert!(error.to_string().contains("hadoop.security.key.provider.path"), "{error}");
+}
+
+/// Counts the DataNode's files of a megabyte or more that have `bytes` near their start.
+fn blocks_holding(folder: &Path, bytes: &[u8]) -> usize {
+    let count = |path: PathBuf| match fs::read(&path) {
+        Ok(file) => usize::from(file.len() >= 1 << 20 && file[..4096].windows(bytes.len()).any(|some| some == bytes)),
+        Err(_) => blocks_holding(&path, bytes),
+    };
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| count(entry.path())).sum()
 }
 
 #[tokio::test]
@@ -135,20 +162,4 @@ async fn slow_erasure_coded_files_are_read_with_two_of_five_datanodes_gone() {
     }
     cluster.tell("stop a datanode").await;
     assert!(store.read("a/large").await.unwrap_err().is_transient());
-}
-
-#[tokio::test]
-#[ignore = "needs HDFS: run make test-full"]
-async fn slow_an_encryption_zone_holds_only_ciphertext() {
-    let cluster = Cluster::start("zone").await;
-    let (settings, body) = (cluster.settings("zone/kafka"), pattern(5 << 20, 6));
-    let store = created(&settings, USUAL).await;
-    round_trips(&store, &body).await;
-    let raw = direct(&settings).read(&format!("/.reserved/raw{}", store.path("a/large"))).await.unwrap();
-    assert_eq!(raw.file_length(), body.len());
-    assert!(raw.read_range(0, 64).await.unwrap() != body[..64]);
-
-    let no_kms = Hdfs::new(&HdfsSettings { conf_dir: None, ..settings }, USUAL).await.unwrap();
-    let error = no_kms.read("a/large").await.unwrap_err();
-    assert!(error.to_string().contains("hadoop.security.key.provider.path"), "{error}");
 }

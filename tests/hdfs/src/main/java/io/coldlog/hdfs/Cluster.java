@@ -60,7 +60,6 @@ public final class Cluster {
             case "datanode" -> joinPair();
             case "kerberos" -> startSecure();
             case "coded" -> startCoded();
-            case "zone" -> startZone();
             default -> throw new IllegalArgumentException(kind);
         };
         if (!kind.equals("datanode")) {
@@ -138,6 +137,7 @@ public final class Cluster {
         return "hdfs://pair";
     }
 
+    /** Kerberos, wire privacy, and an encryption zone at /zone. */
     private String startSecure() throws Exception {
         Realm.start(folder, server);
         for (Configuration side : new Configuration[] {server, client}) {
@@ -149,7 +149,11 @@ public final class Cluster {
         server.set("dfs.block.access.token.enable", "true");
         // Spares the web pages, which nothing here uses, a certificate.
         server.set("ignore.secure.ports.for.testing", "true");
-        return start(1);
+        startKms();
+        String url = start(1);
+        DFSTestUtil.createKey("zone", cluster, server);
+        files().createEncryptionZone(openToAll("/zone"), "zone");
+        return url;
     }
 
     private String startCoded() throws Exception {
@@ -159,18 +163,25 @@ public final class Cluster {
         return url;
     }
 
-    private String startZone() throws Exception {
-        MiniKMS kms = new MiniKMS.Builder()
-                .setKmsConfDir(Files.createDirectories(folder.resolve("kms")).toFile())
-                .build();
+    private void startKms() throws Exception {
+        Path home = Files.createDirectories(folder.resolve("kms"));
+        Configuration settings = new Configuration(false);
+        settings.set("hadoop.kms.key.provider.uri", "jceks://file@" + home.resolve("keys"));
+        settings.set("hadoop.kms.authentication.type", "kerberos");
+        settings.set("hadoop.kms.authentication.kerberos.name.rules", "DEFAULT");
+        for (String part : new String[] {"principal", "keytab"}) {
+            settings.set(
+                    "hadoop.kms.authentication.kerberos." + part,
+                    server.get("dfs.web.authentication.kerberos." + part));
+        }
+        write(settings, home.resolve("kms-site.xml"));
+        // The KMS sets up this process's login from its own copy of these.
+        write(client, home.resolve("core-site.xml"));
+        MiniKMS kms = new MiniKMS.Builder().setKmsConfDir(home.toFile()).build();
         kms.start();
         String provider = "kms://" + kms.getKMSUrl().toExternalForm().replace("://", "@");
         server.set("hadoop.security.key.provider.path", provider);
         client.set("hadoop.security.key.provider.path", provider);
-        String url = start(1);
-        DFSTestUtil.createKey("zone", cluster, server);
-        files().createEncryptionZone(openToAll("/zone"), "zone");
-        return url;
     }
 
     private DistributedFileSystem files() throws Exception {
