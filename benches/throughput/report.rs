@@ -1,38 +1,16 @@
-//! The measurements, as a Markdown table.
+//! Results, as Markdown.
 
-use std::time::Duration;
+/// Whether it holds, and what it is.
+pub type Target = (bool, String);
 
-use crate::{requests::Requests, support::MIB, usage::Usage};
-
-pub struct Row {
-    pub network: &'static str,
-    pub job: String,
-    pub bytes: usize,
-    pub elapsed: Duration,
-    pub usage: Option<Usage>,
-    pub requests: Requests,
+/// The first `texts` columns are set to the left, and the rest to the right.
+pub fn print_table<const N: usize>(headings: [&str; N], texts: usize, rows: impl IntoIterator<Item = [String; N]>) {
+    println!("| {} |", headings.join(" | "));
+    println!("|{}{}", "---|".repeat(texts), "--:|".repeat(N - texts));
+    rows.into_iter().for_each(|row| println!("| {} |", row.join(" | ")));
+    println!();
 }
 
-impl Row {
-    /// In MiB a second.
-    pub fn rate(&self) -> f64 {
-        self.bytes as f64 / MIB as f64 / self.elapsed.as_secs_f64()
-    }
-
-    pub fn peak_memory(&self) -> usize {
-        self.usage.as_ref().expect("a row that a sidecar ran").peak_memory
-    }
-}
-
-pub fn print_table<'a>(rows: impl Iterator<Item = &'a Row>) {
-    println!("| MinIO | Work | MiB/s | Peak memory, MiB | CPU, s a GiB | GET | PUT | Other requests |");
-    println!("|---|---|--:|--:|--:|--:|--:|--:|");
-    for row in rows {
-        let gibibytes = row.bytes as f64 / (1024 * MIB) as f64;
-        let usage = row.usage.as_ref().map_or("– | –".into(), |usage| {
-            format!("{} | {:.2}", usage.peak_memory / MIB, usage.cpu.as_secs_f64() / gibibytes)
-        });
-        let Requests { gets, puts, others } = row.requests;
-        println!("| {} | {} | {:.0} | {usage} | {gets} | {puts} | {others} |", row.network, row.job, row.rate());
-    }
+pub fn figure(value: Option<f64>, decimals: usize) -> String {
+    value.map_or("–".into(), |value| format!("{value:.decimals$}"))
 }

@@ -21,8 +21,12 @@ use crate::support::{
     sidecar::Sidecar,
 };
 
+pub const SEGMENT_BYTES: usize = 128 * MIB;
 /// A little under a block, since a fetch ends at a batch boundary and so is never aligned with one.
 const FETCH_BYTES: usize = MIB - 4096;
+
+/// Appends about so many bytes.
+type Fill = fn(&mut Log, usize) -> &mut Log;
 
 pub struct Workload {
     log_dir: TempDir,
@@ -38,10 +42,10 @@ struct SegmentFile {
 }
 
 impl Workload {
-    pub fn write(bytes: usize, segment_bytes: usize) -> Self {
+    pub fn write(bytes: usize, segment_bytes: usize, fill: Fill) -> Self {
         let (log_dir, mut log) = (TempDir::new().unwrap(), Log::new("bench"));
         let sizes = pieces(bytes, segment_bytes);
-        let segments = sizes.map(|size| SegmentFile::write(log_dir.path(), &mut log, size)).collect();
+        let segments = sizes.map(|size| SegmentFile::write(log_dir.path(), &mut log, size, fill)).collect();
         Self { log_dir, segments }
     }
 
@@ -90,12 +94,12 @@ impl fmt::Display for Workload {
 
 impl SegmentFile {
     /// Writes a piece at a time, so that a large segment is never in memory.
-    fn write(dir: &Path, log: &mut Log, size: usize) -> Self {
+    fn write(dir: &Path, log: &mut Log, size: usize, fill: Fill) -> Self {
         let (start, mut digest) = (log.end, Digest::new(Crc32Iscsi));
         let path = segment_file(dir, start, "log");
         let mut file = File::create(&path).unwrap();
         for piece in pieces(size, 16 * MIB) {
-            let bytes = log.fill(piece).roll().bytes;
+            let bytes = fill(log, piece).roll().bytes;
             digest.update(&bytes);
             file.write_all(&bytes).unwrap();
         }

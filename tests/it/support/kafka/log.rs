@@ -12,6 +12,8 @@ use super::{
 };
 use crate::support::KIB;
 
+const VALUE: usize = 50 * KIB;
+
 /// Records are a second apart, from 2023-11-14T22:13:20Z.
 pub fn time_of(offset: i64) -> i64 {
     1_700_000_000_000 + offset * 1000
@@ -85,20 +87,26 @@ impl Log {
         self
     }
 
-    /// Appends `size` bytes or a little less, which do not compress, in one-record batches that straddle blocks.
+    /// Appends `size` bytes or a little less, in batches that do not compress.
     pub fn fill(&mut self, size: usize) -> &mut Self {
-        const VALUE: usize = 50 * KIB;
-        const OVERHEAD: usize = 100;
         static NOISE: LazyLock<Bytes> = LazyLock::new(|| {
             let mut noise = vec![0; 2 * VALUE];
             StdRng::seed_from_u64(1).fill_bytes(&mut noise);
             noise.into()
         });
+        self.fill_with(size, |offset, length| {
+            let from = offset as usize * 7919 % VALUE;
+            NOISE.slice(from..from + length)
+        })
+    }
+
+    /// In one-record batches that straddle blocks. `value` is given an offset and a length.
+    pub fn fill_with(&mut self, size: usize, value: impl Fn(i64, usize) -> Bytes) -> &mut Self {
+        const OVERHEAD: usize = 100;
         let mut left = size;
         while left > OVERHEAD {
-            let from = self.end as usize * 7919 % VALUE;
             let mut records = self.next_records(1);
-            records[0].value = Some(NOISE.slice(from..from + VALUE.min(left - OVERHEAD)));
+            records[0].value = Some(value(self.end, VALUE.min(left - OVERHEAD)));
             self.push(Format::PLAIN, &records);
             left -= self.batches[self.batches.len() - 1].bytes.len();
         }

@@ -1,0 +1,101 @@
+//! Uploads and cold reads on MinIO, directly and through a slow network.
+
+use std::time::Duration;
+
+use crate::{
+    measure::Measured,
+    report::{Target, figure, print_table},
+    support::{
+        MIB,
+        archive::{Archive, s3_client},
+        kafka::log::Log,
+        proxy::{Fault, any},
+        wait::bounded,
+    },
+    workload::{SEGMENT_BYTES, Workload},
+};
+
+pub const LATENCY: Duration = Duration::from_millis(30);
+pub const CONNECTION_BYTES_PER_SECOND: f64 = 90e6;
+
+const LEAST_SPEED_UP: f64 = 3.0;
+const MOST_UPLOAD_MIB: usize = 256;
+
+struct Results {
+    upload: Measured,
+    large_upload: Measured,
+    cold_read: Measured,
+    one_connection: Measured,
+}
+
+pub async fn run(bytes: usize) -> Vec<Target> {
+    let (many, one) = (Workload::write(bytes, SEGMENT_BYTES, Log::fill), Workload::write(bytes, bytes, Log::fill));
+    let near = measure(Archive::minio().await, &many, &one).await;
+    let (archive, proxy) = Archive::behind_proxy().await;
+    proxy.cap_bandwidth(CONNECTION_BYTES_PER_SECOND);
+    let _latency = proxy.always(any(""), Fault::Delay(LATENCY));
+    let far = measure(archive, &many, &one).await;
+
+    let rows = [("direct", &near), ("proxy", &far)].into_iter().flat_map(|(network, results)| {
+        [
+            row(network, format!("upload, {many}"), &results.upload),
+            row(network, format!("upload, {one}"), &results.large_upload),
+            row(network, format!("cold read, {many}"), &results.cold_read),
+            row(network, "one connection, no sidecar".into(), &results.one_connection),
+        ]
+    });
+    let headings = ["MinIO", "Work", "MiB/s", "Peak memory, MiB", "CPU, s a GiB", "GET", "PUT", "Other requests"];
+    print_table(headings, 2, rows);
+
+    let speed_up = far.cold_read.rate() / far.one_connection.rate();
+    let memory = near.large_upload.peak_memory().max(far.large_upload.peak_memory()).unwrap() / MIB;
+    vec![
+        (
+            speed_up >= LEAST_SPEED_UP,
+            format!("Behind the proxy a reader gets {speed_up:.2} times one connection; at least {LEAST_SPEED_UP}"),
+        ),
+        (memory < MOST_UPLOAD_MIB, format!("{one} uploads in {memory} MiB of memory; under {MOST_UPLOAD_MIB}")),
+    ]
+}
+
+async fn measure(archive: Archive, many: &Workload, one: &Workload) -> Results {
+    let upload = Measured::on(archive.node(), many, Workload::upload).await;
+    let cold_read = Measured::on(archive.node(), many, Workload::read).await;
+    let one_connection = one_connection(&archive).await;
+    archive.remove(".log").await;
+    let large_upload = Measured::on(archive.node(), one, Workload::upload).await;
+    archive.remove(".log").await;
+    Results { upload, large_upload, cold_read, one_connection }
+}
+
+/// The best that one connection gives: whole segments, each in one GET, with no sidecar in the way.
+async fn one_connection(archive: &Archive) -> Measured {
+    let bucket = archive.bucket();
+    let (client, keys) = (s3_client(&bucket.endpoint), archive.keys(".log").await);
+    Measured::of(async {
+        let mut bytes = 0;
+        for key in keys.iter().take(4) {
+            let request = client.get_object().bucket(&bucket.name).key(format!("{}{key}", bucket.prefix));
+            let mut body = bounded(key, request.send()).await.unwrap().body;
+            while let Some(piece) = bounded(key, body.try_next()).await.unwrap() {
+                bytes += piece.len();
+            }
+        }
+        bytes
+    })
+    .await
+}
+
+fn row(network: &str, work: String, measured: &Measured) -> [String; 8] {
+    let requests = &measured.requests;
+    [
+        network.into(),
+        work,
+        format!("{:.0}", measured.rate()),
+        figure(measured.peak_memory().map(|bytes| (bytes / MIB) as f64), 0),
+        figure(measured.cpu(), 2),
+        requests.gets.to_string(),
+        requests.puts.to_string(),
+        requests.others.to_string(),
+    ]
+}

@@ -1,0 +1,129 @@
+//! Each back end, and each transform on MinIO, with records that compress as JSON does.
+
+use std::sync::LazyLock;
+
+use bytes::Bytes;
+use rand::{RngExt, SeedableRng, rngs::StdRng};
+use tempfile::TempDir;
+
+use crate::{
+    measure::Measured,
+    report::{Target, figure, print_table},
+    support::{
+        MIB,
+        archive::{minio_endpoint, required},
+        kafka::log::Log,
+        node::Node,
+    },
+    workload::{SEGMENT_BYTES, Workload},
+};
+
+const READS: usize = 3;
+const LEAST_ENCRYPTED_SHARE: f64 = 0.7;
+
+struct Case {
+    store: &'static str,
+    transform: &'static str,
+    url: String,
+    upload: Option<Measured>,
+    reads: Vec<Measured>,
+}
+
+pub async fn run(bytes: usize) -> Vec<Target> {
+    let (workload, directory) = (Workload::write(bytes, SEGMENT_BYTES, fill_with_json), TempDir::new().unwrap());
+    let minio = format!("s3://{}", required("COLDLOG_TEST_S3_BUCKET"));
+    let mut cases = [
+        ("MinIO", "none", minio.clone()),
+        ("MinIO", "AES-256-GCM", minio.clone()),
+        ("MinIO", "zstd", minio.clone()),
+        ("MinIO", "zstd, AES-256-GCM", minio),
+        ("A directory", "none", directory.path().display().to_string()),
+        ("HDFS", "none", required("COLDLOG_TEST_HDFS_URL")),
+        ("Azurite", "none", format!("az://{}", required("COLDLOG_TEST_AZURE_CONTAINER"))),
+        ("fake-gcs-server", "none", format!("gs://{}", required("COLDLOG_TEST_GCS_BUCKET"))),
+    ]
+    .map(|(store, transform, root)| {
+        let url = format!("{root}/{:016x}", rand::random::<u64>());
+        Case { store, transform, url, upload: None, reads: Vec::new() }
+    });
+    for case in &mut cases {
+        case.node().run(&["init"]).await.succeeded();
+        case.upload = Some(Measured::on(case.node(), &workload, Workload::upload).await);
+    }
+    // In turns, so that a slow minute of the machine falls on all alike.
+    for _ in 0..READS {
+        for case in &mut cases {
+            case.reads.push(Measured::on(case.node(), &workload, Workload::read).await);
+            case.reads.sort_by_key(|read| std::cmp::Reverse(read.elapsed));
+        }
+    }
+
+    let mut rows = Vec::new();
+    for case in &cases {
+        rows.push(case.row(workload.bytes()).await);
+    }
+    let headings =
+        ["Store", "Transform", "Stored", "Upload, MiB/s", "CPU, s a GiB", "Cold read, MiB/s", "CPU, s a GiB"];
+    print_table(headings, 2, rows);
+    let share = cases[1].median_read().rate() / cases[0].median_read().rate();
+    let target = format!("Encryption keeps {share:.2} of the plain read rate; at least {LEAST_ENCRYPTED_SHARE}");
+    vec![(share >= LEAST_ENCRYPTED_SHARE, target)]
+}
+
+impl Case {
+    fn node(&self) -> Node {
+        let mut rule = "[[topics]]\nmatch = '*'\n".to_owned();
+        if self.transform.contains("zstd") {
+            rule += "compression = 'zstd'\n";
+        }
+        if self.transform.contains("AES") {
+            rule += "encryption_key = 'main'\n";
+        }
+        let node = Node::new().key("main", 1).with(&rule).set("stores.default", "url", self.url.as_str());
+        let servers = ["AZURE_STORAGE_CONNECTION_STRING", "STORAGE_EMULATOR_HOST", "AWS_REGION"];
+        let node = servers.into_iter().fold(node, |node, name| node.env(name, &required(name)));
+        node.env("AWS_ENDPOINT_URL", &minio_endpoint())
+    }
+
+    fn median_read(&self) -> &Measured {
+        &self.reads[READS / 2]
+    }
+
+    async fn row(&self, bytes: usize) -> [String; 7] {
+        let listing = self.node().ls("bench").await;
+        let sizes = listing["segments"].as_array().unwrap().iter().map(|segment| segment["stored_size"].as_f64());
+        let (upload, read) = (self.upload.as_ref().unwrap(), self.median_read());
+        [
+            self.store.into(),
+            self.transform.into(),
+            format!("{:.0}%", 100.0 * sizes.sum::<Option<f64>>().unwrap() / bytes as f64),
+            format!("{:.0}", upload.rate()),
+            figure(upload.cpu(), 2),
+            format!("{:.0} ({:.0}–{:.0})", read.rate(), self.reads[0].rate(), self.reads[READS - 1].rate()),
+            figure(read.cpu(), 2),
+        ]
+    }
+}
+
+fn fill_with_json(log: &mut Log, size: usize) -> &mut Log {
+    /// Far longer than a block, so that no block holds anything twice.
+    static EVENTS: LazyLock<Bytes> = LazyLock::new(|| {
+        let (mut random, mut text) = (StdRng::seed_from_u64(1), String::new());
+        while text.len() < 16 * MIB {
+            let event = serde_json::json!({
+                "id": format!("{:032x}", random.random::<u128>()),
+                "time": 1_700_000_000_000 + text.len(),
+                "customer": random.random_range(0..1_000_000),
+                "action": (["viewed", "added", "bought", "returned"][random.random_range(0..4)]),
+                "page": format!("https://shop.example/products/{}", random.random_range(0..50_000)),
+                "amount_cents": random.random_range(0..100_000),
+            });
+            text += &event.to_string();
+        }
+        text.into()
+    });
+    log.fill_with(size, |offset, length| {
+        let from = offset as usize * length % (EVENTS.len() - length);
+        EVENTS.slice(from..from + length)
+    })
+}
