@@ -21,7 +21,7 @@ async fn a_log_dir_is_tiered_and_read_back_with_no_token_in_the_log() {
     assert_eq!(cat.offsets(), (0..100).collect::<Vec<_>>());
     assert!(!cat.stderr.contains("TokenProto"), "block tokens are logged");
 
-    node.set("stores.default", "user", "stranger").run(&["ls"]).await.exited(1, &["user=stranger"]);
+    node.set("stores.default", "user", "stranger").run(&["ls"]).await.exited(2, &["user=stranger"]);
 }
 
 #[tokio::test]

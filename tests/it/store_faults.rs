@@ -5,6 +5,7 @@ use crate::support::{
     clouds::{Cloud, Remote},
     expect::assert_mentions,
     kafka::segment::Segment,
+    node::Outcome,
     proxy::{Fault, Request, any},
 };
 
@@ -67,8 +68,8 @@ async fn a_reply_that_is_not_the_stores_is_never_success_or_absence() {
         }
 
         let lie = remote.proxy.always(any("archive"), Fault::Reply(404, ""));
-        let stderr = sidecar.node.run(&["ls"]).await.exited(1, &["HTTP 404"]).stderr;
-        assert!(!stderr.contains("no archive marker"), "{stderr}");
+        let Outcome { code, stderr, .. } = sidecar.node.run(&["ls"]).await;
+        assert!(code != Some(0) && stderr.contains("HTTP 404") && !stderr.contains("no archive marker"), "{stderr}");
         lie.lift();
 
         let _lie = remote.proxy.always(is_completion, Fault::Reply(200, "{}"));

@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use aws_config::{BehaviorVersion, Region, SdkConfig, sts::AssumeRoleProvider};
+use aws_config::{BehaviorVersion, Region, SdkConfig};
 use aws_lc_rs::hmac;
-use aws_sdk_s3::config::{Credentials, ProvideCredentials};
+use aws_sdk_s3::config::Credentials;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 
@@ -101,11 +101,10 @@ pub async fn minio_session(policy: Option<Value>) -> Credentials {
         .endpoint_url(minio_endpoint())
         .load()
         .await;
-    let mut role = AssumeRoleProvider::builder("arn:minio:iam:::role/coldlog").configure(&config);
-    if let Some(policy) = policy {
-        role = role.policy(policy.to_string());
-    }
-    role.build().await.provide_credentials().await.unwrap()
+    let request = aws_sdk_sts::Client::new(&config).assume_role().role_arn("arn:minio:iam:::role/coldlog");
+    let request = request.role_session_name("test").set_policy(policy.map(|policy| policy.to_string()));
+    let keys = request.send().await.unwrap().credentials.unwrap();
+    Credentials::new(keys.access_key_id, keys.secret_access_key, Some(keys.session_token), None, "sts")
 }
 
 pub fn s3_login(keys: &Credentials) -> Login {
