@@ -114,6 +114,8 @@ pub async fn conforms(settings: StoreSettings) {
     objects_round_trip(&*store).await;
     ranges_are_cut_at_the_end(&*store).await;
     parts_join_in_order(&*store).await;
+    objects_are_dated(&*store).await;
+    an_abandoned_write_can_be_discarded(&*store).await;
     a_failed_stream_leaves_no_object(&*store).await;
     racing_writes_of_one_content_all_succeed(&*store).await;
     listings_are_one_level_deep(&*store).await;
@@ -161,6 +163,41 @@ async fn ranges_are_cut_at_the_end(store: &dyn Store) {
         assert_eq!(download.body.try_collect::<Vec<_>>().await.unwrap().concat(), body[given]);
     }
     assert_eq!(store.get("range/b", Some(0..1)).await.err().unwrap().kind, Kind::NotFound);
+}
+
+async fn objects_are_dated(store: &dyn Store) {
+    for (key, size) in [("dated/empty", 0), ("dated/full", 100)] {
+        assert_eq!(store.status(key).await.err().unwrap().kind, Kind::NotFound);
+        store.put(key, pattern(size, 0)).await.unwrap();
+        let status = store.status(key).await.unwrap();
+        assert_eq!(status.size, size as u64);
+        assert!(status.modified_ms.unwrap().abs_diff(ambient::now_ms()) < 3_600_000);
+    }
+}
+
+async fn an_abandoned_write_can_be_discarded(store: &dyn Store) {
+    // Azure drops blocks that were never committed by itself, and has no way to list them.
+    if store.to_string().starts_with("az") {
+        return;
+    }
+    let stalled = stream::iter(parts()).take(1).map(Ok).chain(stream::pending());
+    let mut write = store.put_parts("data/_a_/abandoned.log", stalled.boxed());
+    let appears = async {
+        loop {
+            match store.unfinished().await.unwrap() {
+                found if found.is_empty() => tokio::time::sleep(std::time::Duration::from_millis(20)).await,
+                found => return Ok(found),
+            }
+        }
+    };
+    let found = tokio::select! {
+        _ = &mut write => panic!("the write ended"),
+        found = ambient::within(std::time::Duration::from_secs(60), appears) => found.unwrap(),
+    };
+    // As in a crash, it does not clean up.
+    std::mem::forget(write);
+    try_join_all(found.iter().map(|write| store.discard(write))).await.unwrap();
+    assert_eq!(store.unfinished().await.unwrap().len(), 0);
 }
 
 fn parts() -> Vec<Bytes> {

@@ -5,6 +5,7 @@ use std::{
     fs::{self, File},
     io::{self, ErrorKind, Read, Seek, SeekFrom, Write},
     ops::Range,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -13,7 +14,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{Chunks, Download, Filter, Patience, Store};
+use super::{Chunks, Download, Filter, Patience, Store, Unfinished, leftovers};
 use crate::{
     ambient::{self, blocking},
     error::{About, Error, Kind, Result},
@@ -41,6 +42,25 @@ impl Directory {
         let (root, path) = (self.root.clone(), self.root.join(key));
         let outcome = self.patience.once(blocking(move || Ok(work(&root, &path)?))).await;
         outcome.about(self.root.join(key).display())
+    }
+
+    /// With those of temporary files.
+    async fn names(&self, folder: &str) -> Result<Vec<String>> {
+        let list = |root: &Path, folder: &Path| {
+            let entries = match fs::read_dir(folder) {
+                Err(error) if error.kind() == ErrorKind::NotFound && root.is_dir() => return Ok(Vec::new()),
+                entries => entries?,
+            };
+            entries
+                .map(|entry| {
+                    let entry = entry?;
+                    let kind = entry.file_type()?;
+                    let is_folder = kind.is_dir() || kind.is_symlink() && entry.path().is_dir();
+                    Ok(entry.file_name().to_string_lossy().into_owned() + if is_folder { "/" } else { "" })
+                })
+                .collect()
+        };
+        self.at(folder, list).await.map_err(root_is_gone)
     }
 
     async fn write(&self, key: &str, mut parts: Chunks<'_>, replace: bool) -> Result<()> {
@@ -139,10 +159,15 @@ impl Store for Directory {
         let open = move |_: &Path, path: &Path| {
             let mut file = File::open(path)?;
             file.seek(SeekFrom::Start(range.start))?;
-            let size = file.metadata()?.len();
-            Ok((file.take(range.end.min(size).saturating_sub(range.start)), size))
+            let status = file.metadata()?;
+            let size = status.len();
+            Ok((
+                file.take(range.end.min(size).saturating_sub(range.start)),
+                size,
+                status.mtime() * 1000 + status.mtime_nsec() / 1_000_000,
+            ))
         };
-        let (file, object_size) = self.at(key, open).await?;
+        let (file, object_size, modified_ms) = self.at(key, open).await?;
         let body = stream::try_unfold(file, |mut file| async move {
             if file.limit() == 0 {
                 return Ok(None);
@@ -154,25 +179,11 @@ impl Store for Directory {
             })
             .await
         });
-        Ok(Download { object_size, body: body.boxed() })
+        Ok(Download { object_size, modified_ms: Some(modified_ms), body: body.boxed() })
     }
 
     async fn list(&self, folder: &str, filter: Filter<'_>) -> Result<Vec<String>> {
-        let list = |root: &Path, folder: &Path| {
-            let entries = match fs::read_dir(folder) {
-                Err(error) if error.kind() == ErrorKind::NotFound && root.is_dir() => return Ok(Vec::new()),
-                entries => entries?,
-            };
-            entries
-                .map(|entry| {
-                    let entry = entry?;
-                    let kind = entry.file_type()?;
-                    let is_folder = kind.is_dir() || kind.is_symlink() && entry.path().is_dir();
-                    Ok(entry.file_name().to_string_lossy().into_owned() + if is_folder { "/" } else { "" })
-                })
-                .collect()
-        };
-        let mut names: Vec<String> = self.at(folder, list).await.map_err(root_is_gone)?;
+        let mut names = self.names(folder).await?;
         names.retain(|name| !name.starts_with(TEMPORARY_PREFIX) && filter.admits(name));
         Ok(names)
     }
@@ -185,6 +196,10 @@ impl Store for Directory {
         })
         .await
         .map_err(root_is_gone)
+    }
+
+    async fn unfinished(&self) -> Result<Vec<Unfinished>> {
+        leftovers::temporary_files(self, TEMPORARY_PREFIX, |folder| async move { self.names(&folder).await }).await
     }
 
     fn patience(&self) -> Patience {

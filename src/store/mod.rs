@@ -11,6 +11,7 @@ mod credentials;
 mod directory;
 mod gcs;
 mod hdfs;
+mod leftovers;
 mod location;
 mod parts;
 mod patience;
@@ -69,6 +70,23 @@ pub trait Store: fmt::Display + Send + Sync {
 
     fn patience(&self) -> Patience;
 
+    /// The writes that were begun anywhere in the store and have not ended. None where the store drops them itself.
+    async fn unfinished(&self) -> Result<Vec<Unfinished>> {
+        Ok(Vec::new())
+    }
+
+    async fn discard(&self, write: &Unfinished) -> Result<()> {
+        self.delete(&write.key).await
+    }
+
+    async fn status(&self, key: &str) -> Result<Status> {
+        let download = self.patience().retry(|| self.get(key, Some(0..1))).await?;
+        let status = Status { size: download.object_size, modified_ms: download.modified_ms };
+        // Only a body that is read to its end gives its connection back.
+        let _byte = self.patience().once(download.collect(0..1)).await;
+        Ok(status)
+    }
+
     async fn read(&self, key: &str) -> Result<Bytes> {
         self.patience().retry(|| async { self.get(key, None).await?.collect(0..u64::MAX).await }).await
     }
@@ -87,7 +105,7 @@ pub enum Filter<'a> {
 }
 
 impl Filter<'_> {
-    fn admits(self, name: &str) -> bool {
+    pub fn admits(self, name: &str) -> bool {
         match self {
             Self::All => true,
             Self::StartingWith(prefix) => name.starts_with(prefix),
@@ -96,7 +114,21 @@ impl Filter<'_> {
     }
 }
 
+pub struct Status {
+    pub size: u64,
+    pub modified_ms: Option<i64>,
+}
+
+#[derive(Debug)]
+pub struct Unfinished {
+    /// Of the temporary file, or of the object that a multipart upload was for.
+    pub key: String,
+    pub upload_id: Option<String>,
+    pub since_ms: i64,
+}
+
 pub struct Download {
+    pub modified_ms: Option<i64>,
     /// Of the whole object.
     pub object_size: u64,
     pub body: Chunks<'static>,

@@ -87,7 +87,13 @@ pub fn header<'a>(reply: &'a HttpResponse, name: &str) -> Option<&'a str> {
 pub fn download(reply: HttpResponse, range: Option<&Range<u64>>) -> Result<Download> {
     let length = header(&reply, "content-length").and_then(|length| length.parse().ok());
     let object_size = Download::size_in_reply(header(&reply, "content-range"), length, range)?;
-    Ok(Download { object_size, body: reply.into_body().bytes_stream().map_err(broken).boxed() })
+    let modified = header(&reply, "last-modified")
+        .and_then(|time| jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(time).ok());
+    Ok(Download {
+        object_size,
+        modified_ms: modified.map(|time| time.as_millisecond()),
+        body: reply.into_body().bytes_stream().map_err(broken).boxed(),
+    })
 }
 
 pub async fn document(reply: HttpResponse) -> Result<Bytes> {

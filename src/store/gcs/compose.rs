@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// Apart from the archive's own trees, so that a lifecycle rule can remove what a crash leaves.
-const FOLDER: &str = "uploads/";
+pub const FOLDER: &str = "uploads/";
 /// The most that one request joins.
 const MAX_SOURCES: usize = 32;
 const PARALLEL_DELETES: usize = 16;

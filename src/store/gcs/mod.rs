@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 use url::Url;
 
 pub use self::login::check_service_account;
-use super::{Chunks, Download, Filter, Patience, Store, StoreSettings, rest};
+use super::{Chunks, Download, Filter, Patience, Status, Store, StoreSettings, Unfinished, leftovers, rest};
 use crate::{
     ambient::{self, blocking},
     error::{About, Error, Kind, Result, bail},
@@ -166,7 +166,7 @@ impl Gcs {
             200 | 206 => rest::download(reply, range),
             404 => self.confirm_absent(key).await.and(Err(Kind::NotFound.because("no such object"))),
             416 => match size_of(&parse(self.ask(Method::GET, &self.object(key, &[])).await?).await?) {
-                Some(object_size) => Ok(Download { object_size, body: stream::empty().boxed() }),
+                Some(object_size) => Ok(Download { object_size, modified_ms: None, body: stream::empty().boxed() }),
                 None => bail!(Unavailable, "the reply gives no size"),
             },
             _ => Err(failure(reply).await),
@@ -263,6 +263,25 @@ impl Store for Gcs {
             }
         };
         self.patience.retry(send).await.about(self.name(key))
+    }
+
+    async fn status(&self, key: &str) -> Result<Status> {
+        let ask = || async {
+            let reply = self.ask(Method::GET, &self.object(key, &[])).await?;
+            if reply.status() == 404 {
+                return self.confirm_absent(key).await.and(Err(Kind::NotFound.because("no such object")));
+            }
+            let object: Value = parse(reply).await?;
+            let modified = object["updated"].as_str().and_then(|time| time.parse::<jiff::Timestamp>().ok());
+            let size = size_of(&object).ok_or_else(|| Kind::Unavailable.because("the reply gives no size"))?;
+            Ok(Status { size, modified_ms: modified.map(|time| time.as_millisecond()) })
+        };
+        self.patience.retry(ask).await.about(self.name(key))
+    }
+
+    async fn unfinished(&self) -> Result<Vec<Unfinished>> {
+        let names = self.list(compose::FOLDER, Filter::All).await?;
+        leftovers::dated(self, names.iter().map(|name| format!("{}{name}", compose::FOLDER)).collect()).await
     }
 
     fn patience(&self) -> Patience {

@@ -21,7 +21,7 @@ use self::{
     draft::{Closed, Draft},
     session::{Session, Sessions},
 };
-use super::{Chunks, Download, Filter, Patience, Store, directory::TEMPORARY_PREFIX};
+use super::{Chunks, Download, Filter, Patience, Status, Store, Unfinished, directory::TEMPORARY_PREFIX, leftovers};
 use crate::error::{About, Error, Kind, Result, bail};
 
 const ROOT_MODE: u32 = 0o750;
@@ -174,7 +174,7 @@ impl Store for Hdfs {
         let range = range.start..range.end.min(object_size);
         let body =
             if range.is_empty() { stream::empty().boxed() } else { download(session, &reader, range, self.url(key)) };
-        Ok(Download { object_size, body })
+        Ok(Download { object_size, modified_ms: None, body })
     }
 
     async fn list(&self, folder: &str, filter: Filter<'_>) -> Result<Vec<String>> {
@@ -191,6 +191,19 @@ impl Store for Hdfs {
             Ok(())
         })
         .await
+    }
+
+    async fn status(&self, key: &str) -> Result<Status> {
+        self.at(key, |client, _, path| async move {
+            let Some(found) = status(&client, &path).await? else { bail!(NotFound, "no such file") };
+            Ok(Status { size: found.length as u64, modified_ms: Some(found.modification_time as i64) })
+        })
+        .await
+    }
+
+    async fn unfinished(&self) -> Result<Vec<Unfinished>> {
+        leftovers::temporary_files(self, TEMPORARY_PREFIX, |folder| async move { self.at(&folder, names_in).await })
+            .await
     }
 
     fn patience(&self) -> Patience {

@@ -16,7 +16,7 @@ use futures::{StreamExt, stream};
 
 use self::failure::{failure, status_of};
 pub use self::{client::keys_in, settings::S3Settings};
-use super::{Chunks, Download, Filter, Patience, Store, StoreSettings};
+use super::{Chunks, Download, Filter, Patience, Status, Store, StoreSettings, Unfinished};
 use crate::{
     error::{About, Kind, Result, bail, with_causes},
     kafka::batch::crc32c,
@@ -70,10 +70,13 @@ impl S3 {
         }
     }
 
-    async fn size_of(&self, key: &str) -> Result<u64> {
+    async fn head(&self, key: &str) -> Result<Status> {
         let head = self.client.head_object().bucket(&*self.bucket).key(self.full(key)).send().await;
         match head {
-            Ok(head) => Ok(head.content_length.unwrap_or_default() as u64),
+            Ok(head) => Ok(Status {
+                size: head.content_length.unwrap_or_default() as u64,
+                modified_ms: millis(head.last_modified),
+            }),
             Err(error) if status_of(&error) == Some(404) => bail!(NotFound, "no such object"),
             Err(error) => Err(failure(&error)),
         }
@@ -84,7 +87,8 @@ impl S3 {
         let request = self.client.get_object().bucket(&*self.bucket).key(self.full(key)).set_range(header);
         let object = match request.send().await {
             Err(error) if error.code() == Some("InvalidRange") => {
-                return Ok(Download { object_size: self.size_of(key).await?, body: stream::empty().boxed() });
+                let Status { size, modified_ms } = self.head(key).await?;
+                return Ok(Download { object_size: size, modified_ms, body: stream::empty().boxed() });
             }
             object => object.map_err(|error| failure(&error))?,
         };
@@ -94,8 +98,12 @@ impl S3 {
             let chunk = body.try_next().await.map_err(|error| Kind::Unavailable.because(with_causes(&error)))?;
             Ok(chunk.map(|chunk| (chunk, body)))
         });
-        Ok(Download { object_size, body: body.boxed() })
+        Ok(Download { object_size, modified_ms: millis(object.last_modified), body: body.boxed() })
     }
+}
+
+fn millis(time: Option<aws_sdk_s3::primitives::DateTime>) -> Option<i64> {
+    time?.to_millis().ok()
 }
 
 #[async_trait]
@@ -150,6 +158,14 @@ impl Store for S3 {
             }
         };
         self.patience.retry(send).await.about(self.url(key))
+    }
+
+    async fn unfinished(&self) -> Result<Vec<Unfinished>> {
+        multipart::list(self).await.about(self)
+    }
+
+    async fn discard(&self, write: &Unfinished) -> Result<()> {
+        multipart::abort(self, &write.key, write.upload_id.as_deref().unwrap_or_default()).await
     }
 
     fn patience(&self) -> Patience {

@@ -3,7 +3,7 @@
 use aws_sdk_s3::types::{ChecksumAlgorithm, CompletedMultipartUpload, CompletedPart};
 use bytes::Bytes;
 
-use super::{S3, failure::failure};
+use super::{S3, Unfinished, failure::failure, millis};
 use crate::{
     error::{About, Kind, Result, bail},
     store::{Chunks, parts::send_in_parallel},
@@ -67,7 +67,7 @@ impl Upload {
         let request = request.upload_id(&self.id).multipart_upload(parts);
         let send = || async {
             let reply = request.clone().send().await.map_err(|error| failure(&error));
-            match (s3.size_of(&self.key).await, reply) {
+            match (s3.head(&self.key).await.map(|status| status.size), reply) {
                 (Ok(stored), _) if stored == size => Ok(()),
                 (Ok(stored), _) => bail!(Unavailable, "the object has {stored} bytes, not the {size} that were sent"),
                 (Err(error), _) if error.kind != Kind::NotFound => Err(error),
@@ -82,16 +82,52 @@ impl Upload {
 impl Drop for Upload {
     fn drop(&mut self) {
         if let (false, Ok(runtime)) = (self.completed, tokio::runtime::Handle::try_current()) {
-            let (s3, url) = (&self.s3, self.s3.url(&self.key));
-            let request = s3.client.abort_multipart_upload().bucket(&*s3.bucket).key(s3.full(&self.key));
-            let (request, patience) = (request.upload_id(&self.id), s3.patience);
+            let (s3, key, id) = (self.s3.clone(), self.key.clone(), self.id.clone());
             runtime.spawn(async move {
-                let send = || async { request.clone().send().await.map_err(|error| failure(&error)) };
-                match patience.retry(send).await {
-                    Err(error) if error.kind != Kind::NotFound => tracing::warn!(url, %error, "cannot abort an upload"),
-                    _ => {}
-                }
+                abort(&s3, &key, &id).await.unwrap_or_else(|error| tracing::warn!(%error, "cannot abort an upload"));
             });
         }
+    }
+}
+
+pub async fn abort(s3: &S3, key: &str, id: &str) -> Result<()> {
+    let request = s3.client.abort_multipart_upload().bucket(&*s3.bucket).key(s3.full(key)).upload_id(id);
+    match s3.patience.retry(|| async { request.clone().send().await.map_err(|error| failure(&error)) }).await {
+        Err(error) if error.kind != Kind::NotFound => Err(error.about(s3.url(key))),
+        _ => Ok(()),
+    }
+}
+
+/// The archive's own. MinIO takes a prefix for a whole key, so the bucket's are listed too.
+pub async fn list(s3: &S3) -> Result<Vec<Unfinished>> {
+    let under_prefix = list_under(s3, &s3.prefix).await?;
+    if !under_prefix.is_empty() || s3.prefix.is_empty() {
+        return Ok(under_prefix);
+    }
+    // Credentials for one prefix may not list more.
+    list_under(s3, "").await.or_else(|error| if error.kind == Kind::Refused { Ok(Vec::new()) } else { Err(error) })
+}
+
+async fn list_under(s3: &S3, prefix: &str) -> Result<Vec<Unfinished>> {
+    let (mut request, mut found) = (s3.client.list_multipart_uploads().bucket(&*s3.bucket).prefix(prefix), Vec::new());
+    loop {
+        let page =
+            s3.patience.retry(|| async { request.clone().send().await.map_err(|error| failure(&error)) }).await?;
+        found.extend(page.uploads().iter().filter_map(|upload| {
+            let key = upload
+                .key()?
+                .strip_prefix(&*s3.prefix)
+                .filter(|key| key.starts_with("data/_") || key.starts_with("control/"))?;
+            Some(Unfinished {
+                key: key.into(),
+                upload_id: upload.upload_id.clone(),
+                since_ms: millis(upload.initiated)?,
+            })
+        }));
+        let next = (&page.next_key_marker, &page.next_upload_id_marker);
+        if page.is_truncated != Some(true) || next == (request.get_key_marker(), request.get_upload_id_marker()) {
+            return Ok(found);
+        }
+        request = request.set_key_marker(page.next_key_marker).set_upload_id_marker(page.next_upload_id_marker);
     }
 }

@@ -1,0 +1,34 @@
+//! Finds the temporary objects that crashed writes leave, in the stores that use them.
+
+use super::{Store, Unfinished};
+use crate::error::{Kind, Result};
+
+/// `names` lists a folder with its temporary names, which the store's own listing hides.
+pub async fn temporary_files<F>(store: &dyn Store, prefix: &str, names: impl Fn(String) -> F) -> Result<Vec<Unfinished>>
+where
+    F: Future<Output = Result<Vec<String>>>,
+{
+    let (mut folders, mut keys) = (["data/", "index/", "control/"].map(String::from).to_vec(), Vec::new());
+    while let Some(folder) = folders.pop() {
+        for name in names(folder.clone()).await? {
+            if name.ends_with('/') {
+                folders.push(format!("{folder}{name}"));
+            } else if name.starts_with(prefix) {
+                keys.push(format!("{folder}{name}"));
+            }
+        }
+    }
+    dated(store, keys).await
+}
+
+/// Without those that are gone by now.
+pub async fn dated(store: &dyn Store, keys: Vec<String>) -> Result<Vec<Unfinished>> {
+    let mut found = Vec::new();
+    for key in keys {
+        match store.status(&key).await {
+            Err(error) if error.kind == Kind::NotFound => {}
+            status => found.extend(status?.modified_ms.map(|since_ms| Unfinished { key, upload_id: None, since_ms })),
+        }
+    }
+    Ok(found)
+}
