@@ -8,15 +8,27 @@ use std::{
 use crate::error::{Kind, Result};
 
 pub fn now_ms() -> i64 {
+    #[cfg(test)]
+    if let Some(now) = crate::simulation::chance::now_ms() {
+        return now;
+    }
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
 }
 
 pub fn random() -> u64 {
+    #[cfg(test)]
+    if let Some(random) = crate::simulation::chance::random() {
+        return random;
+    }
     rand::random()
 }
 
 /// Runs file I/O or heavy computation off the async runtime.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    #[cfg(test)]
+    if crate::simulation::chance::is_simulated() {
+        return work();
+    }
     tokio::task::spawn_blocking(work).await.map_err(|error| Kind::Unavailable.because(error))?
 }
 

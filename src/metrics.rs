@@ -12,6 +12,9 @@ pub struct Metrics {
     pub uploaded_bytes: Counter,
     pub downloaded_bytes: Counter,
     pub oldest_upload_age_seconds: Gauge<f64, AtomicU64>,
+    pub scrub_problems: Gauge,
+    pub lookups: Counter,
+    pub lookup_seconds: Counter<f64, AtomicU64>,
     pub cache_bytes: Family<[(&'static str, &'static str); 1], Gauge>,
 }
 
@@ -25,6 +28,9 @@ impl Metrics {
             "Age of the oldest waiting or running upload, or 0 if there is none",
             self.oldest_upload_age_seconds.clone(),
         );
+        registry.register("lookups", "Segments that Kafka's metadata manager looked up", self.lookups.clone());
+        registry.register("lookup_seconds", "Time that those lookups took", self.lookup_seconds.clone());
+        registry.register("scrub_problems", "Problems that the latest scrub found", self.scrub_problems.clone());
         registry.register("cache_bytes", "Bytes in each tier of the cache", self.cache_bytes.clone());
         registry
     }

@@ -8,7 +8,7 @@ use crate::{
     cache::Cache,
     config::Config,
     error::{About, Error, Result, bail},
-    index::{Archive, Index, Setup, Site},
+    index::{Archive, Hints, Index, Setup, Site},
     kafka::Uuid,
     metrics::Metrics,
     policy::DEFAULT_STORE,
@@ -21,6 +21,7 @@ use crate::{
 pub struct Node {
     pub archive: Arc<Archive>,
     pub index: Index,
+    pub hints: Arc<Hints>,
     pub cache: Arc<Cache>,
     pub reader: Arc<Reader>,
     pub uploader: Uploader,
@@ -33,19 +34,24 @@ pub struct Node {
 impl Node {
     /// Asks no store anything.
     pub async fn open(config: &Config, expected_archive: Option<Uuid>, cache_folder: Option<PathBuf>) -> Result<Self> {
-        let metrics = Arc::new(Metrics::default());
-        let archive = Arc::new(Archive::new(setup(config, |_, _| None).await?, expected_archive));
+        Ok(Self::around(Archive::new(setup(config, |_, _| None).await?, expected_archive), config, cache_folder).await)
+    }
+
+    pub async fn around(archive: Archive, config: &Config, cache_folder: Option<PathBuf>) -> Self {
+        let (archive, metrics) = (Arc::new(archive), Arc::new(Metrics::default()));
+        let hints = Hints::new(archive.clone());
         let cache = Cache::open(archive.clone(), &config.cache, cache_folder, metrics.clone()).await;
-        Ok(Self {
+        Self {
             index: Index::new(archive.clone()),
             reader: Reader::new(archive.clone(), cache.clone()),
-            uploader: Uploader::new(archive.clone(), config.upload.clone(), metrics.clone()),
+            uploader: Uploader::new(archive.clone(), hints.clone(), config.upload.clone(), metrics.clone()),
             archive,
+            hints,
             cache,
             metrics,
             config_error: Mutex::default(),
             config: Mutex::new(Arc::new(config.clone())),
-        })
+        }
     }
 
     /// The one in force.

@@ -3,8 +3,9 @@
 use std::{collections::HashMap, sync::Arc};
 
 use bytes::Bytes;
+use futures::{FutureExt, future::Shared};
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::oneshot;
 
 use super::{
     Segment,
@@ -38,13 +39,15 @@ pub enum Lookup {
 }
 
 #[derive(Clone)]
-pub struct Pending(watch::Receiver<Option<Result<Value>>>);
+pub struct Pending(Shared<oneshot::Receiver<Result<Value>>>);
 
 /// The duty to load a piece. Dropping it fails those who wait, and lets the next asker try.
 pub struct Claim {
     pub key: Key,
     memory: Arc<Memory>,
-    outcome: watch::Sender<Option<Result<Value>>>,
+    pending: Pending,
+    /// Absent once it is settled.
+    outcome: Option<oneshot::Sender<Result<Value>>>,
 }
 
 impl Memory {
@@ -78,25 +81,25 @@ impl Memory {
     }
 
     fn new_claim(self: &Arc<Self>, state: &mut State, key: Key) -> Claim {
-        let (outcome, pending) = watch::channel(None);
-        state.loading.insert(key, Pending(pending));
-        Claim { key, memory: self.clone(), outcome }
+        let (outcome, receiver) = oneshot::channel();
+        let pending = Pending(receiver.shared());
+        state.loading.insert(key, pending.clone());
+        Claim { key, memory: self.clone(), pending, outcome: Some(outcome) }
     }
 }
 
 impl Pending {
-    pub async fn wait(mut self) -> Result<Value> {
-        let outcome = self.0.wait_for(Option::is_some).await.ok().and_then(|outcome| outcome.clone());
-        outcome.unwrap_or_else(|| Err(Kind::Unavailable.because("the download was abandoned")))
+    pub async fn wait(self) -> Result<Value> {
+        self.0.await.unwrap_or_else(|_| Err(Kind::Unavailable.because("the download was abandoned")))
     }
 }
 
 impl Claim {
     pub fn pending(&self) -> Pending {
-        Pending(self.outcome.subscribe())
+        self.pending.clone()
     }
 
-    pub fn settle(self, outcome: Result<Value>) {
+    pub fn settle(mut self, outcome: Result<Value>) {
         let mut evicted = Vec::new();
         {
             let mut state = self.memory.state.lock();
@@ -112,13 +115,13 @@ impl Claim {
                 state.held.insert(self.key, value.clone(), bytes, standing);
             }
         }
-        self.outcome.send_replace(Some(outcome));
+        let _nobody_waits = self.outcome.take().map(|waiters| waiters.send(outcome));
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        if self.outcome.borrow().is_none() {
+        if self.outcome.is_some() {
             self.memory.state.lock().loading.remove(&self.key);
         }
     }

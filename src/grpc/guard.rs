@@ -24,6 +24,10 @@ const HEALTH: &str = "/grpc.health.v1.Health/";
 const LEAST_ROLES: &[(&str, Role)] = &[
     ("/coldlog.v1.Segments/Read", Role::Read),
     ("/coldlog.v1.Segments/ReadIndex", Role::Read),
+    ("/coldlog.v1.Segments/Load", Role::Read),
+    ("/coldlog.v1.Segments/FindSegment", Role::Read),
+    ("/coldlog.v1.Segments/GetHighestOffset", Role::Read),
+    ("/coldlog.v1.Segments/ListSegments", Role::Read),
     ("/coldlog.v1.Segments/Copy", Role::Broker),
     ("/coldlog.v1.Segments/Delete", Role::Broker),
     ("/coldlog.v1.Tiering/Fetch", Role::Read),

@@ -4,6 +4,7 @@ mod accept;
 mod admin;
 mod guard;
 mod listen;
+mod lookups;
 mod segments;
 mod tiering;
 mod translate;

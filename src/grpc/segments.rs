@@ -51,6 +51,7 @@ impl Api {
 impl Segments for Api {
     type ReadStream = BoxStream<'static, Result<v1::ReadResponse, Status>>;
     type ReadIndexStream = BoxStream<'static, Result<v1::ReadIndexResponse, Status>>;
+    type ListSegmentsStream = BoxStream<'static, Result<v1::ListSegmentsResponse, Status>>;
 
     async fn copy(&self, request: Request<Streaming<v1::CopyRequest>>) -> Reply<v1::CopyResponse> {
         let mut messages = request.into_inner();
@@ -117,5 +118,25 @@ impl Segments for Api {
         let (partition, key, _) = self.segment(request.into_inner().segment)?;
         upkeep::delete_segment(&self.node.archive, &partition, &key, Reason::Kafka).await?;
         Ok(Response::new(v1::DeleteResponse {}))
+    }
+
+    async fn load(&self, request: Request<v1::LoadRequest>) -> Reply<v1::LoadResponse> {
+        self.load_replicas(request.into_inner().replicas).await?;
+        Ok(Response::new(v1::LoadResponse {}))
+    }
+
+    async fn find_segment(&self, request: Request<v1::FindSegmentRequest>) -> Reply<v1::FindSegmentResponse> {
+        Ok(Response::new(v1::FindSegmentResponse { found: self.find(request.into_inner()).await? }))
+    }
+
+    async fn get_highest_offset(
+        &self,
+        request: Request<v1::GetHighestOffsetRequest>,
+    ) -> Reply<v1::GetHighestOffsetResponse> {
+        Ok(Response::new(v1::GetHighestOffsetResponse { offset: self.highest_offset(request.into_inner()).await? }))
+    }
+
+    async fn list_segments(&self, request: Request<v1::ListSegmentsRequest>) -> Reply<Self::ListSegmentsStream> {
+        Ok(Response::new(self.list(request.into_inner()).await?.map(Ok).boxed()))
     }
 }

@@ -89,20 +89,14 @@ impl Tiering for Api {
         let request = request.into_inner();
         let (partition, history) = (self.partition(request.partition)?, translate::epochs(&request.epochs)?);
         let local_start = not_negative("local_start_offset", request.local_start_offset)?;
-        if let Some(leader_epoch) = request.leader_epoch {
-            let leader_epoch = not_negative("leader_epoch", leader_epoch)?;
-            partition.fence(partition.view_within(Duration::ZERO).await?, leader_epoch).await?;
-        }
-        let reader = &self.node.reader;
-        let lineage = reader.current_lineage(&partition, &history, local_start).await?;
-        let lasting = reader.lineage(&partition, partition.known().lasting(), &history).await?;
-        let (tiered_until, keep) =
-            (lasting.complete_until(local_start), self.node.archive.policy(&partition.id.topic).keep_local);
+        let leader_epoch = request.leader_epoch.map(|epoch| not_negative("leader_epoch", epoch)).transpose()?;
+        let replica = upkeep::Replica { history: &history, local_start, leader_epoch };
+        let progress = upkeep::progress(&self.node.archive, &self.node.reader, &partition, replica).await?;
         Ok(Response::new(v1::GetProgressResponse {
-            archived: lineage.offsets().map(offset_range),
-            gaps: lineage.gaps().map(offset_range).collect(),
-            tiered_until,
-            deletable_until: upkeep::retention::first_kept_locally(&lasting, local_start, tiered_until, keep),
+            archived: progress.archived.offsets().map(offset_range),
+            gaps: progress.archived.gaps().map(offset_range).collect(),
+            tiered_until: progress.tiered_until,
+            deletable_until: progress.deletable_until,
         }))
     }
 

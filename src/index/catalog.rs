@@ -12,7 +12,6 @@ use crate::{
         Entry,
         layout::{self, Tree},
     },
-    store::Filter,
 };
 
 const PARALLEL_LISTINGS: usize = 32;
@@ -69,12 +68,10 @@ impl Index {
     }
 
     async fn folders<T: Ord>(&self, parent: &str, parse: fn(&str) -> Option<T>) -> Result<Vec<T>> {
-        let mut found: Vec<T> =
-            self.archive.list(parent, Filter::All).await?.iter().filter_map(|name| parse(name)).collect();
+        let found = super::inventory::folders(&*self.archive.default_store(), parent, parse).await?;
         if found.is_empty() {
             self.archive.check().await?;
         }
-        found.sort();
         Ok(found)
     }
 }

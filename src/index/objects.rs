@@ -36,9 +36,9 @@ impl Archive {
     /// Whether the `.log` is there, at its size.
     pub async fn has_log(&self, partition: &PartitionId, entry: &Entry) -> Result<bool> {
         let (store, key) = (self.store(entry.store).await?, layout::log(partition, &entry.key, entry.attempt));
-        match store.patience().retry(|| store.get(&key, Some(0..1))).await {
+        match store.status(&key).await {
             Err(error) if error.kind == Kind::NotFound => Ok(false),
-            download => Ok(download?.object_size == entry.stored_size),
+            status => Ok(status?.size == entry.stored_size),
         }
     }
 

@@ -9,11 +9,11 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Archive, View};
+use super::{Archive, View, replica::LastBuilt};
 use crate::{
     ambient,
     error::{Error, Result, bail},
-    kafka::PartitionId,
+    kafka::{PartitionId, epochs::Epochs},
     segment::{Entry, IndexName, SegmentKey, layout::Tree},
     store::Filter,
 };
@@ -24,11 +24,15 @@ const FULL_LISTING_EVERY: Duration = Duration::from_secs(24 * 3600);
 /// Callers that keep asking for what is not there cannot list faster than this.
 const CONFIRM_AT_MOST_EVERY: Duration = Duration::from_millis(100);
 
+const MOVES_FOLLOWED: usize = 3;
+
 pub struct Partition {
     pub id: PartitionId,
     archive: Arc<Archive>,
+    shows_deleted: bool,
     state: Mutex<State>,
     listing: Arc<tokio::sync::Mutex<()>>,
+    pub(super) by_epoch: LastBuilt,
 }
 
 #[derive(Default)]
@@ -71,8 +75,15 @@ impl State {
 }
 
 impl Partition {
-    pub(super) fn new(id: PartitionId, archive: Arc<Archive>) -> Self {
-        Self { id, archive, state: Mutex::default(), listing: Arc::default() }
+    pub(super) fn new(id: PartitionId, archive: Arc<Archive>, shows_deleted: bool) -> Self {
+        Self {
+            id,
+            archive,
+            shows_deleted,
+            state: Mutex::default(),
+            listing: Arc::default(),
+            by_epoch: LastBuilt::default(),
+        }
     }
 
     /// What is in memory, which may be nothing yet.
@@ -87,7 +98,30 @@ impl Partition {
 
     /// With every new segment, trim and leader from before `age` ago.
     pub async fn view_within(self: &Arc<Self>, age: Duration) -> Result<Arc<View>> {
-        self.listed(Extent::Tail, Instant::now().checked_sub(age)).await
+        self.view_since(Instant::now().checked_sub(age)).await
+    }
+
+    pub(super) async fn view_since(self: &Arc<Self>, moment: Option<Instant>) -> Result<Arc<View>> {
+        self.listed(Extent::Tail, moment).await
+    }
+
+    /// With everything from before `moment`, and from before a day ago.
+    pub(super) async fn complete_since(self: &Arc<Self>, moment: Option<Instant>) -> Result<Arc<View>> {
+        self.listed(Extent::Full, moment.max(Instant::now().checked_sub(FULL_LISTING_EVERY))).await
+    }
+
+    /// None if the segment's `.meta` is lost, or it has been deleted.
+    pub(super) async fn stored_epochs(self: &Arc<Self>, mut entry: Entry) -> Result<Option<Epochs>> {
+        for _ in 0..MOVES_FOLLOWED {
+            if let Some(envelope) = self.archive.sound_envelope(&self.id, &entry).await? {
+                return Ok(Some(envelope.epochs));
+            }
+            match self.view_of_segment(&entry.key).await?.get(&entry.key) {
+                Some(moved) if *moved != entry => entry = *moved,
+                _ => return Ok(None),
+            }
+        }
+        bail!(Unavailable, "segment {} of {} keeps being moved", entry.key.id, self.id)
     }
 
     /// With everything from before this call: the only ground for saying "not found".
@@ -211,8 +245,12 @@ impl Partition {
             Some(last) => self.list(Filter::After(last)).await?,
             None => Vec::new(),
         };
+        // After an unclean election, a new leader's first segments can sort before the tail.
+        let has_new_epoch = |last: &String| {
+            names.iter().filter_map(tail_position).any(|(epoch, _)| SegmentKey::prefix_for_epoch(epoch) > *last)
+        };
         // A tail holds the partition's marker too, unless something is amiss.
-        let is_tail = has_marker(&names);
+        let is_tail = has_marker(&names) && !tail_after.as_ref().is_some_and(has_new_epoch);
         if !is_tail {
             names = self.list_in_full().await?;
         }
@@ -222,8 +260,7 @@ impl Partition {
         if is_tail {
             state.learn(names);
         } else {
-            let mut view = View::default();
-            view.add(names.into_iter().chain(meanwhile));
+            let view = View::of(names.into_iter().chain(meanwhile));
             if !view.same_names(&state.view) {
                 state.view = Arc::new(view);
             }
@@ -255,19 +292,27 @@ impl Partition {
 
     async fn list(&self, filter: Filter<'_>) -> Result<Vec<IndexName>> {
         let folder = Tree::Index.partition(&self.id);
-        let mut names = Vec::new();
-        for name in self.archive.list(&folder, filter).await? {
-            match IndexName::parse(&name) {
-                Some(name) => names.push(name),
-                // Passing over it could hide a segment, or revive one.
-                None if name.ends_with(".live") || name.ends_with(".gone") => {
-                    bail!(Refused, "{folder}{name} is an index entry that this release cannot read")
-                }
-                None => tracing::debug!(folder, name, "ignoring a stray object"),
-            }
+        let mut names = parse_names(&folder, self.archive.list(&folder, filter).await?)?;
+        if self.shows_deleted {
+            names.retain(|name| !matches!(name, IndexName::Gone(_) | IndexName::Start(_)));
         }
         Ok(names)
     }
+}
+
+pub(super) fn parse_names(folder: &str, listing: Vec<String>) -> Result<Vec<IndexName>> {
+    let mut names = Vec::with_capacity(listing.len());
+    for name in listing {
+        match IndexName::parse(&name) {
+            Some(name) => names.push(name),
+            // Passing over it could hide a segment, or revive one.
+            None if name.ends_with(".live") || name.ends_with(".gone") => {
+                bail!(Refused, "{folder}{name} is an index entry that this release cannot read")
+            }
+            None => tracing::debug!(folder, name, "ignoring a stray object"),
+        }
+    }
+    Ok(names)
 }
 
 fn has_marker(names: &[IndexName]) -> bool {

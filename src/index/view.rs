@@ -19,6 +19,13 @@ pub struct View {
 }
 
 impl View {
+    pub fn of(names: impl IntoIterator<Item = IndexName>) -> Self {
+        let mut view = Self::default();
+        view.add(names);
+        view.copies.shrink_to_fit();
+        view
+    }
+
     pub(super) fn add(&mut self, names: impl IntoIterator<Item = IndexName>) {
         for name in names {
             match name {
@@ -37,7 +44,7 @@ impl View {
     }
 
     /// Whether adding the name would change nothing.
-    pub(super) fn knows(&self, name: &IndexName) -> bool {
+    pub fn knows(&self, name: &IndexName) -> bool {
         match *name {
             IndexName::Live(entry) => self.copies.binary_search(&entry).is_ok(),
             IndexName::Gone(tombstone) => self.tombstones.binary_search(&tombstone).is_ok(),
@@ -85,7 +92,30 @@ impl View {
     }
 
     pub fn is_gone(&self, key: &SegmentKey) -> bool {
-        self.tombstones.binary_search_by_key(key, |tombstone| tombstone.key).is_ok()
+        self.tombstone(key).is_some()
+    }
+
+    /// The earliest, if there are several.
+    pub fn tombstone(&self, key: &SegmentKey) -> Option<&Tombstone> {
+        self.tombstones
+            .get(self.tombstones.partition_point(|tombstone| tombstone.key < *key))
+            .filter(|found| found.key == *key)
+    }
+
+    /// Those of the segments that begin at `start`.
+    pub fn tombstones_from(&self, start: i64) -> &[Tombstone] {
+        let from = self.tombstones.partition_point(|tombstone| tombstone.key.start < start);
+        &self.tombstones[from..self.tombstones.partition_point(|tombstone| tombstone.key.start <= start)]
+    }
+
+    /// The segments that begin at `start`.
+    pub fn live_from(&self, start: i64) -> impl Iterator<Item = &Entry> {
+        let from = self.copies.partition_point(|entry| entry.key.start < start);
+        self.live_among(&self.copies[from..self.copies.partition_point(|entry| entry.key.start <= start)])
+    }
+
+    pub fn has_deleted_data(&self) -> bool {
+        self.tombstones.iter().any(|tombstone| !self.copies_of(&tombstone.key).is_empty())
     }
 
     /// Without the segments that Kafka may delete at any time, which nobody else can count on.

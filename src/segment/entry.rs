@@ -64,7 +64,11 @@ impl SegmentKey {
     }
 
     pub fn prefix_for_end(last_epoch: i32, end: i64) -> String {
-        format!("{last_epoch:010}-{:020}", end - 1)
+        format!("{}{:020}", Self::prefix_for_epoch(last_epoch), end - 1)
+    }
+
+    pub fn prefix_for_epoch(last_epoch: i32) -> String {
+        format!("{last_epoch:010}-")
     }
 }
 
@@ -134,6 +138,12 @@ impl Reason {
 }
 
 impl Entry {
+    /// The copy that a move makes. It follows from this one, so a move that is run again writes the same names.
+    pub fn moved_to(&self, store: StoreId) -> Self {
+        let attempt = twox_hash::XxHash3_128::oneshot(format!("{}>{store}", IndexName::Live(*self)).as_bytes()) as u64;
+        Self { generation: self.generation + 1, attempt, revision: 1, store, ..*self }
+    }
+
     pub fn blocks(&self) -> u32 {
         self.size.div_ceil(BLOCK_BYTES) as u32
     }

@@ -124,6 +124,10 @@ impl Envelope {
         Ok(())
     }
 
+    pub fn contents_bytes(&self) -> u64 {
+        self.contents.len() as u64
+    }
+
     pub fn is_encrypted(&self) -> bool {
         self.wrapped_key.is_some()
     }

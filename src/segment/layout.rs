@@ -1,11 +1,14 @@
 //! Which key holds what.
 
+use std::fmt;
+
 use super::{Entry, IndexName, SegmentKey};
 use crate::kafka::{PartitionId, Topic, Uuid};
 
 pub const MARKER: &str = "archive";
 /// An empty `<id>-<name>` for each further store, so that a missing one can be named.
 pub const STORES: &str = "control/stores/";
+pub const HINTS: &str = "control/hints/";
 pub const DOCTOR: &str = "control/doctor/";
 
 #[derive(Clone, Copy, Debug)]
@@ -53,13 +56,58 @@ pub fn partition_of(folder: &str) -> Option<i32> {
 }
 
 pub fn log(partition: &PartitionId, key: &SegmentKey, attempt: u64) -> String {
-    format!("{}.log", data_stem(partition, key, attempt))
+    DataName { start: key.start, id: key.id, attempt, revision: None }.key(partition)
 }
 
 pub fn meta(partition: &PartitionId, entry: &Entry) -> String {
-    format!("{}-{:06}.meta", data_stem(partition, &entry.key, entry.attempt), entry.revision)
+    DataName::of(entry)[1].key(partition)
 }
 
-fn data_stem(partition: &PartitionId, key: &SegmentKey, attempt: u64) -> String {
-    format!("{}{:020}-{}-{attempt:016x}", Tree::Data.partition(partition), key.start, key.id.hex())
+/// The name of a `.log` or a `.meta`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct DataName {
+    pub start: i64,
+    pub id: Uuid,
+    pub attempt: u64,
+    /// None for the `.log`.
+    pub revision: Option<u32>,
+}
+
+impl DataName {
+    /// The `.log` and the `.meta`.
+    pub fn of(entry: &Entry) -> [Self; 2] {
+        [None, Some(entry.revision)].map(|revision| Self {
+            start: entry.key.start,
+            id: entry.key.id,
+            attempt: entry.attempt,
+            revision,
+        })
+    }
+
+    pub fn is_of(&self, entry: &Entry) -> bool {
+        Self::of(entry).contains(self)
+    }
+
+    /// Only the exact spelling that `Display` gives.
+    pub fn parse(name: &str) -> Option<Self> {
+        let mut fields = name.split_once('.')?.0.split('-');
+        let (start, id) = (fields.next()?.parse().ok()?, Uuid::from_hex(fields.next()?)?);
+        let attempt = u64::from_str_radix(fields.next()?, 16).ok()?;
+        let parsed = Self { start, id, attempt, revision: fields.next().and_then(|revision| revision.parse().ok()) };
+        (parsed.to_string() == name).then_some(parsed)
+    }
+
+    pub fn key(&self, partition: &PartitionId) -> String {
+        format!("{}{self}", Tree::Data.partition(partition))
+    }
+}
+
+impl fmt::Display for DataName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:020}-{}-{:016x}", self.start, self.id.hex(), self.attempt)?;
+        match self.revision {
+            Some(revision) => write!(f, "-{revision:06}.meta"),
+            None => f.write_str(".log"),
+        }
+    }
 }

@@ -22,5 +22,5 @@ pub const BLOCK_BYTES: u64 = 1 << 20;
 pub const MAX_SEGMENT_BYTES: u64 = 64 << 30;
 
 mod stored {
-    tonic::include_proto!("coldlog.archive.v1");
+    include!(concat!(env!("OUT_DIR"), "/coldlog.archive.v1.rs"));
 }

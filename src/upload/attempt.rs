@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Source, Upload, parts::Parts};
+use super::{Source, Upload, other_bytes, parts::Parts};
 use crate::{
     ambient,
     error::Result,
@@ -10,7 +10,7 @@ use crate::{
     store::{Share, Store, put_all},
 };
 
-/// Removes its objects when dropped, unless they are kept.
+/// Removes its `.log` when dropped, unless the `.meta` may exist: from then on a repair may have indexed the copy.
 pub struct Attempt<'a> {
     store: Arc<dyn Store>,
     upload: &'a Upload,
@@ -39,13 +39,22 @@ impl<'a> Attempt<'a> {
     }
 
     /// Gives the entry to index, and the log's checksum.
-    pub async fn write(&self, source: &mut Source, sealer: Sealer, buffers: &Share) -> Result<(Entry, u32)> {
+    pub async fn write(
+        mut self,
+        source: &mut Source,
+        sealer: Sealer,
+        replaces: Option<&(Entry, u32)>,
+        buffers: &Share,
+    ) -> Result<(Entry, u32)> {
         let (log_key, meta_key) = self.keys();
         let size = source.size();
         let mut parts = Parts::new(source, self.upload, sealer, buffers);
         let (stream, most) = parts.stream();
         put_all(&*self.store, &log_key, stream, most).await?;
         let (scan, blocks, sealer) = parts.finish()?;
+        if let Some((damaged, _)) = replaces.filter(|(_, crc32c)| *crc32c != scan.crc32c) {
+            return Err(other_bytes(source, damaged));
+        }
         let entry = Entry {
             size,
             stored_at_ms: ambient::now_ms(),
@@ -57,12 +66,9 @@ impl<'a> Attempt<'a> {
         let (description, crc32c) = (self.upload.description.clone(), scan.crc32c);
         let meta =
             ambient::blocking(move || Ok(Envelope::seal(entry, description, scan, blocks, sealer)?.encode())).await?;
+        self.kept = true;
         self.store.put(&meta_key, meta).await?;
         Ok((entry, crc32c))
-    }
-
-    pub fn keep(mut self) {
-        self.kept = true;
     }
 
     fn keys(&self) -> (String, String) {
@@ -74,9 +80,9 @@ impl<'a> Attempt<'a> {
 impl Drop for Attempt<'_> {
     fn drop(&mut self) {
         if let (false, Ok(runtime)) = (self.kept, tokio::runtime::Handle::try_current()) {
-            let (store, (log_key, meta_key)) = (self.store.clone(), self.keys());
+            let (store, (log_key, _)) = (self.store.clone(), self.keys());
             runtime.spawn(async move {
-                if let Err(error) = async { store.delete(&meta_key).await.and(store.delete(&log_key).await) }.await {
+                if let Err(error) = store.delete(&log_key).await {
                     tracing::debug!(%error, "cannot remove what a failed copy may have written");
                 }
             });

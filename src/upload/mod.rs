@@ -1,11 +1,10 @@
 //! Copies a segment into the archive.
 //!
 //! The order is `.log`, `.meta`, `.live`, a last look at the store, and only then the acknowledgement. The log is read
-//! once. A copy that fails or is cancelled before `.live` removes what it wrote; a crash leaves that for `gc`.
+//! once. A copy that fails or is cancelled before `.meta` removes its `.log`; anything else is left for `gc`.
 
 mod activity;
 mod attempt;
-
 mod log_dirs;
 mod parts;
 mod source;
@@ -31,7 +30,7 @@ use self::attempt::Attempt;
 use crate::{
     ambient::within,
     error::{Error, Kind, Result, bail},
-    index::{Archive, Partition, View},
+    index::{Archive, Hints, Partition, View},
     kafka::{PartitionId, Uuid},
     metrics::Metrics,
     segment::{Description, Entry, IndexName, Origin, Sealer, SegmentKey, StoreId},
@@ -78,6 +77,7 @@ pub struct Failure {
 pub struct Uploader {
     pub activity: Activity,
     archive: Arc<Archive>,
+    hints: Arc<Hints>,
     settings: UploadSettings,
     slots: Semaphore,
     buffers: Arc<Buffers>,
@@ -92,9 +92,9 @@ pub fn derived_key(partition: &PartitionId, offsets: Range<i64>, last_epoch: i32
 }
 
 impl Uploader {
-    pub fn new(archive: Arc<Archive>, settings: UploadSettings, metrics: Arc<Metrics>) -> Self {
+    pub fn new(archive: Arc<Archive>, hints: Arc<Hints>, settings: UploadSettings, metrics: Arc<Metrics>) -> Self {
         let slots = Semaphore::new(settings.slots);
-        Self { activity: Activity::default(), archive, settings, slots, buffers: Arc::default(), metrics }
+        Self { activity: Activity::default(), archive, hints, settings, slots, buffers: Arc::default(), metrics }
     }
 
     /// A source that could not be opened is passed in too, so that it fails and is reported like any other.
@@ -146,28 +146,32 @@ impl Uploader {
             tracing::warn!(partition = %partition.id, offsets = ?key.offsets(), "replacing a damaged copy");
         }
         let generation = existing.map_or(1, |existing| existing.generation + 1);
-        let (attempt, (entry, crc32c)) = self.write_data(upload, generation, &mut source, &buffers).await?;
-        if let Some(existing) = existing.filter(|_| known_checksum.is_some_and(|known| known != crc32c)) {
-            return Err(other_bytes(&source, &existing));
-        }
+        let replaces = existing.zip(known_checksum);
+        let (entry, crc32c) = self.write_data(upload, generation, replaces.as_ref(), &mut source, &buffers).await?;
 
         not_indexed.store(false, Ordering::Relaxed);
-        attempt.keep();
+
         partition.record(IndexName::Live(entry)).await?;
-        self.confirm(upload, &entry, crc32c, &source).await?;
+        let hint = async {
+            if upload.origin == Origin::Plugin {
+                self.hints.tell(&partition.id).await;
+            }
+        };
+        tokio::join!(self.confirm(upload, &entry, crc32c, &source), hint).0?;
         self.metrics.uploaded_bytes.inc_by(entry.size);
         tracing::debug!(partition = %partition.id, offsets = ?key.offsets(), bytes = entry.size, "archived");
         Ok(Copied::Stored)
     }
 
     /// Where and how the topic's policy says, as it stands now. Gives the entry to index, and the log's checksum.
-    async fn write_data<'a>(
+    async fn write_data(
         &self,
-        upload: &'a Upload,
+        upload: &Upload,
         generation: u32,
+        replaces: Option<&(Entry, u32)>,
         source: &mut Source,
         buffers: &Share,
-    ) -> Result<(Attempt<'a>, (Entry, u32))> {
+    ) -> Result<(Entry, u32)> {
         let (setup, id) = (self.archive.setup(), &upload.partition.id);
         let policy = setup.policies.of(&id.topic);
         let site = setup.site(&policy.store)?;
@@ -186,8 +190,8 @@ impl Uploader {
                 sealer = sealer.encrypting(&setup.keys, name, id, &upload.key, source.size())?;
             }
             let attempt = Attempt::new(site.store.clone(), store_id, upload, generation);
-            match attempt.write(source, sealer, buffers).await {
-                Ok(written) => return Ok((attempt, written)),
+            match attempt.write(source, sealer, replaces, buffers).await {
+                Ok(written) => return Ok(written),
                 Err(error) if error.kind != Kind::NotFound => return Err(error),
                 Err(error) if attempts.next().is_none() || !source.rewind() => {
                     return Err(error.recast(Kind::Unavailable));

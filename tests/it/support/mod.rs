@@ -7,6 +7,7 @@ pub mod clouds;
 pub mod expect;
 pub mod http;
 pub mod kafka;
+pub mod lookups;
 pub mod node;
 pub mod proxy;
 pub mod sidecar;

@@ -1,0 +1,94 @@
+//! The calls of `Segments` that Kafka's metadata manager makes.
+
+use std::{sync::Arc, time::Duration};
+
+use coldlog::v1;
+use futures::{Stream, StreamExt, future::ready, stream};
+use tokio::time::Instant;
+
+use super::{
+    Api,
+    translate::{partition_message, required},
+};
+use crate::{
+    error::{About, Result},
+    index::{ByEpoch, Found, Replica},
+};
+
+const PARALLEL_LOADS: usize = 64;
+const SEGMENTS_A_MESSAGE: usize = 1000;
+
+impl Api {
+    fn replica(&self, replica: Option<v1::Replica>) -> Result<Replica> {
+        let v1::Replica { partition, max_age_ms } = required("replica", replica)?;
+        let since = Instant::now().checked_sub(Duration::from_millis(max_age_ms));
+        Ok(Replica { partition: self.partition(partition)?, since })
+    }
+
+    pub(super) async fn load_replicas(&self, replicas: Vec<v1::Replica>) -> Result<()> {
+        let replicas: Vec<Replica> = replicas.into_iter().map(|one| self.replica(Some(one))).collect::<Result<_>>()?;
+        // The first poll of the hints makes every listing before it stale.
+        if let Some(first) = replicas.first() {
+            self.node.hints.last_heard(&first.partition.id).await;
+        }
+        let load = |replica: Replica| async move { replica.current(&self.node.hints).await.map(drop) };
+        stream::iter(replicas)
+            .map(load)
+            .buffer_unordered(PARALLEL_LOADS)
+            .fold(Ok(()), |all, one| ready(all.and(one)))
+            .await
+    }
+
+    pub(super) async fn find(&self, request: v1::FindSegmentRequest) -> Result<Option<v1::StoredSegment>> {
+        let v1::FindSegmentRequest { replica, epoch, offset, with_aborts } = request;
+        let (asked, replica) = (Instant::now(), self.replica(replica)?);
+        let find = |table: Arc<ByEpoch>| {
+            let found = if with_aborts { table.find_with_aborts(epoch, offset) } else { table.find(epoch, offset) };
+            Ok(found.about(&replica.partition.id)?.map(|found| describe(&replica, &table, found)))
+        };
+        let mut found = find(replica.known().await?);
+        // Most committed reads have no abort ahead, so that answer has to be cheap.
+        if found.as_ref().map_or(true, |found| found.is_none() && !with_aborts) {
+            found = find(replica.confirmed_since(asked).await?);
+        }
+        self.node.metrics.lookups.inc();
+        self.node.metrics.lookup_seconds.inc_by(asked.elapsed().as_secs_f64());
+        found
+    }
+
+    pub(super) async fn highest_offset(&self, request: v1::GetHighestOffsetRequest) -> Result<Option<i64>> {
+        Ok(self.replica(request.replica)?.current(&self.node.hints).await?.highest(request.epoch))
+    }
+
+    pub(super) async fn list(
+        &self,
+        request: v1::ListSegmentsRequest,
+    ) -> Result<impl Stream<Item = v1::ListSegmentsResponse> + use<>> {
+        let replica = self.replica(request.replica)?;
+        let table = replica.current(&self.node.hints).await?;
+        let messages = (0..table.len()).step_by(SEGMENTS_A_MESSAGE).map(move |first| {
+            let found = table.list(first..first + SEGMENTS_A_MESSAGE, request.epoch);
+            v1::ListSegmentsResponse { segments: found.map(|found| describe(&replica, &table, found)).collect() }
+        });
+        Ok(stream::iter(messages.filter(|message| !message.segments.is_empty())))
+    }
+}
+
+fn describe(replica: &Replica, table: &ByEpoch, Found { entry, is_duplicate }: Found) -> v1::StoredSegment {
+    let epochs = table.epochs_of(entry);
+    let epochs = epochs.entries().iter().map(|own| v1::EpochStart { epoch: own.epoch, start_offset: own.start });
+    v1::StoredSegment {
+        segment: Some(v1::Segment {
+            partition: Some(partition_message(&replica.partition.id)),
+            id: entry.key.id.0.to_vec().into(),
+            start_offset: entry.key.start,
+            end_offset: entry.key.end - 1,
+            epochs: epochs.collect(),
+        }),
+        size: entry.size,
+        max_timestamp_ms: entry.max_timestamp,
+        stored_at_ms: entry.stored_at_ms,
+        has_aborts: entry.has_aborts,
+        is_duplicate,
+    }
+}

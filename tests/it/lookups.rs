@@ -1,0 +1,106 @@
+//! What Kafka's metadata manager is told. The plugin's own tests compare that with Kafka's manager.
+
+use coldlog::v1::Partition;
+use tonic::Code;
+
+use crate::support::{
+    archive::Archive,
+    expect::assert_fails,
+    kafka::{log::Log, log_dir::write_partition},
+    lookups::Replica,
+    proxy::{Fault, any},
+    wait::until,
+};
+
+#[tokio::test]
+async fn kafka_is_not_told_of_segments_that_it_did_not_copy() {
+    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 210));
+    let node = archive.node();
+    write_partition(&node.log_dir(), &log, &[100, 200]);
+    node.tier(&[]).await.succeeded();
+    let sidecar = node.serve().await;
+    sidecar.roll_at(&log, &[50, 100]).await;
+
+    let replica = sidecar.replica(&log.partition);
+    assert_eq!((replica.highest(0).await.unwrap(), replica.list(None).await.unwrap()), (None, vec![]));
+    assert_eq!(replica.find(0, 150).await.unwrap(), None);
+}
+
+#[tokio::test]
+async fn a_new_leader_and_a_reader_see_at_once_what_a_follower_learns_soon() {
+    let (archive, mut log) = (Archive::directory().await, Log::new("orders"));
+    let (leader, other) = (archive.sidecar().await, archive.sidecar().await);
+    let follower = other.replica(&log.partition);
+    assert_eq!(follower.highest(0).await.unwrap(), None);
+
+    let read = log.append(10).elect().append(10).roll();
+    leader.copy(&read).await.unwrap();
+    assert_eq!(follower.find(0, 9).await.unwrap(), Some(read.name()));
+
+    leader.copy(&log.append(10).roll()).await.unwrap();
+    assert_eq!(other.replica(&log.partition).highest(1).await.unwrap(), Some(29));
+
+    // A restarted sidecar's hints count too.
+    let leader = leader.kill().await.serve().await;
+    leader.copy(&log.append(10).roll()).await.unwrap();
+    until("the follower to hear", async || follower.highest(1).await.unwrap() == Some(39)).await;
+}
+
+#[tokio::test]
+async fn a_lost_index_or_entry_is_an_error_and_never_an_empty_answer() {
+    let (archive, mut log) = (Archive::directory().await, Log::new("orders"));
+    let segments = [(); 3].map(|()| log.append(10).roll());
+    archive.seed(&segments).await;
+    archive.remove(&format!("{}-000001-", segments[1].hex_id())).await;
+    let sidecar = archive.sidecar().await;
+
+    let replica = sidecar.replica(&log.partition);
+    assert_fails(replica.find(0, 15).await, Code::DataLoss, &["orders-0", "10 to 19"]);
+    assert_fails(replica.search(0, 5, true).await, Code::DataLoss, &["10 to 19"]);
+    assert_eq!(replica.find(0, 25).await.unwrap(), Some(segments[2].name()));
+
+    archive.remove("index/").await;
+    let replica = sidecar.replica(&log.partition);
+    assert_fails(replica.list(None).await, Code::FailedPrecondition, &["not ready"]);
+    assert_fails(replica.highest(0).await, Code::FailedPrecondition, &["not ready"]);
+    archive.node().run(&["verify", "--repair"]).await.succeeded();
+    assert_eq!(replica.find(0, 15).await.unwrap(), Some(segments[1].name()));
+}
+
+#[tokio::test]
+async fn a_deleted_segment_that_is_being_kept_is_not_listed() {
+    let (archive, mut log) = (Archive::directory().await, Log::new("orders"));
+    let sidecar = archive.node().with("[[topics]]\nmatch = '*'\nkeep_deleted = '1d'").serve().await;
+    let segments = [(); 2].map(|()| log.append(10).roll());
+    for segment in &segments {
+        sidecar.copy(segment).await.unwrap();
+    }
+    sidecar.delete(&segments[0]).await.unwrap();
+
+    let listed = sidecar.replica(&log.partition).list(None).await.unwrap();
+    assert_eq!(listed.into_iter().map(|stored| stored.segment).collect::<Vec<_>>(), [Some(segments[1].name())]);
+}
+
+#[tokio::test]
+#[ignore = "needs MinIO: run make test"]
+async fn loaded_partitions_cost_no_request_and_outlast_the_store() {
+    let (archive, proxy) = Archive::behind_proxy().await;
+    let mut log = Log::new("orders");
+    let segment = log.append(10).roll();
+    archive.seed([&segment]).await;
+    let sidecar = archive.sidecar().await;
+    let partitions = (0..20).map(|partition| Partition { partition, ..log.partition.clone() });
+    let mut replicas: Vec<_> = partitions.map(|partition| sidecar.replica(&partition)).collect();
+    sidecar.load(&replicas).await.unwrap();
+    replicas.iter_mut().for_each(Replica::grow_old);
+
+    proxy.forget();
+    let _outage = proxy.always(any(""), Fault::Reply(403, ""));
+    for replica in &replicas[1..] {
+        assert_eq!(replica.highest(0).await.unwrap(), None);
+    }
+    assert_eq!(replicas[0].find(0, 5).await.unwrap(), Some(segment.name()));
+    assert_eq!(replicas[0].search(0, 5, true).await.unwrap(), None);
+    assert_eq!(proxy.traffic().count(any("index")), 0);
+    assert!(replicas[0].find(0, 10).await.is_err(), "it said that there is none, with no listing");
+}

@@ -1,0 +1,66 @@
+//! The calls that Kafka's metadata manager makes.
+
+use std::time::{Duration, Instant};
+
+use coldlog::v1::{self, Partition, StoredSegment};
+use tonic::Status;
+
+use super::{
+    client::{Client, reply},
+    wait::bounded,
+};
+
+/// A partition as a broker has it since its last change of leader.
+pub struct Replica {
+    client: Client,
+    partition: Partition,
+    since: Instant,
+}
+
+impl Client {
+    pub fn replica(&self, partition: &Partition) -> Replica {
+        Replica { client: self.clone(), partition: partition.clone(), since: Instant::now() }
+    }
+
+    pub async fn load(&self, replicas: &[Replica]) -> Result<(), Status> {
+        let replicas = replicas.iter().filter_map(Replica::name).collect();
+        reply(self.segments().load(v1::LoadRequest { replicas })).await.map(drop)
+    }
+}
+
+impl Replica {
+    /// So that a call which is slow on its way cannot seem to ask for a newer listing.
+    pub fn grow_old(&mut self) {
+        self.since -= Duration::from_secs(60);
+    }
+
+    fn name(&self) -> Option<v1::Replica> {
+        Some(v1::Replica {
+            partition: Some(self.partition.clone()),
+            max_age_ms: self.since.elapsed().as_millis() as u64,
+        })
+    }
+
+    pub async fn find(&self, epoch: i32, offset: i64) -> Result<Option<v1::Segment>, Status> {
+        self.search(epoch, offset, false).await
+    }
+
+    pub async fn search(&self, epoch: i32, offset: i64, with_aborts: bool) -> Result<Option<v1::Segment>, Status> {
+        let request = v1::FindSegmentRequest { replica: self.name(), epoch, offset, with_aborts };
+        Ok(reply(self.client.segments().find_segment(request)).await?.found.and_then(|found| found.segment))
+    }
+
+    pub async fn highest(&self, epoch: i32) -> Result<Option<i64>, Status> {
+        let request = v1::GetHighestOffsetRequest { replica: self.name(), epoch };
+        Ok(reply(self.client.segments().get_highest_offset(request)).await?.offset)
+    }
+
+    pub async fn list(&self, epoch: Option<i32>) -> Result<Vec<StoredSegment>, Status> {
+        let request = v1::ListSegmentsRequest { replica: self.name(), epoch };
+        let (mut stream, mut segments) = (reply(self.client.segments().list_segments(request)).await?, Vec::new());
+        while let Some(message) = bounded("a listing", stream.message()).await? {
+            segments.extend(message.segments);
+        }
+        Ok(segments)
+    }
+}
