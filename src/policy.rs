@@ -21,6 +21,8 @@ pub struct Policy {
     pub retention: Keep,
     /// On the broker, of what is archived.
     pub keep_local: Keep,
+    /// How long the data of a deleted segment stays.
+    pub keep_deleted: Duration,
 }
 
 /// What passes either limit goes.
@@ -38,8 +40,16 @@ impl Keep {
 
 impl Default for Policy {
     fn default() -> Self {
-        let (retention, keep_local) = Default::default();
-        Self { enabled: true, store: DEFAULT_STORE.into(), zstd: false, encryption_key: None, retention, keep_local }
+        let (retention, keep_local, keep_deleted) = Default::default();
+        Self {
+            enabled: true,
+            store: DEFAULT_STORE.into(),
+            zstd: false,
+            encryption_key: None,
+            retention,
+            keep_local,
+            keep_deleted,
+        }
     }
 }
 

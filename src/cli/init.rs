@@ -5,6 +5,8 @@ use serde_json::json;
 use super::{Common, Verdict, as_misconfiguration, data_dir::default_socket, output};
 use crate::{config::Config, error::Result, grpc::Address, node::Node};
 
+const JAR: &str = "/usr/share/coldlog/coldlog-kafka-plugin.jar";
+
 pub async fn run(common: &Common, config: &Config) -> Result<Verdict> {
     let archive = Node::open(config, None, None).await?.archive;
     let created = archive.create().await.map_err(as_misconfiguration)?;
@@ -18,9 +20,11 @@ pub async fn run(common: &Common, config: &Config) -> Result<Verdict> {
     let properties = [
         ("remote.log.storage.system.enable", "true"),
         ("remote.log.storage.manager.class.name", "io.coldlog.kafka.ColdlogStorageManager"),
-        ("remote.log.storage.manager.class.path", "/usr/share/coldlog/coldlog-kafka-plugin.jar"),
-        ("remote.log.metadata.manager.listener.name", "PLAINTEXT"),
+        ("remote.log.storage.manager.class.path", JAR),
         ("rsm.config.address", &address),
+        ("remote.log.metadata.manager.class.name", "io.coldlog.kafka.ColdlogMetadataManager"),
+        ("remote.log.metadata.manager.class.path", JAR),
+        ("rlmm.config.address", &address),
     ];
     if common.json {
         let properties: serde_json::Map<_, _> =
@@ -28,7 +32,7 @@ pub async fn run(common: &Common, config: &Config) -> Result<Verdict> {
         output::print(json!({ "archive": id, "created": created, "broker_properties": properties }))?;
     } else {
         output::note(format_args!("{} archive {id} in {store}", if created { "Made" } else { "Found" }));
-        output::print("# For server.properties. Give your own path of the jar, listener name and sidecar address.")?;
+        output::print("# For server.properties. Give your own path of the jar and address of the sidecar.")?;
         properties.iter().try_for_each(|(key, value)| output::print(format_args!("{key}={value}")))?;
     }
     Ok(Verdict::Clean)

@@ -3,16 +3,20 @@
 mod cat;
 mod data_dir;
 mod doctor;
+mod gc;
 mod init;
 mod ls;
 mod output;
 mod policy;
 mod print_records;
 mod reload;
+mod restore;
 mod rewrite;
+mod select;
 mod serve;
 mod tier;
 mod topic;
+mod verify;
 
 use std::{io::IsTerminal, path::PathBuf, process::ExitCode, time::Duration};
 
@@ -87,6 +91,17 @@ enum Command {
     /// Try each store, key and directory, and say how to mend what fails
     #[command(after_help = "Example:\n  coldlog doctor --config coldlog.toml --log-dir /var/lib/kafka")]
     Doctor(doctor::Doctor),
+    /// Check the index against the objects, and name what is missing, short or corrupt
+    #[command(after_help = "Example:\n  coldlog verify orders --deep")]
+    Verify(verify::Verify),
+    /// List what crashes and failed deletes left behind, and delete it with --apply
+    #[command(after_help = "Example:\n  coldlog gc --grace 48h --apply")]
+    Gc(gc::Gc),
+    /// Write a topic as partition directories that a broker can start on
+    #[command(
+        after_help = "Example:\n  coldlog restore orders --into /var/lib/kafka --new-topic-id 3Xo0Ab9_RkSKvPZ1lEXAMQ"
+    )]
+    Restore(restore::Restore),
 }
 
 /// How a command that ran to its end went. It has already said why.
@@ -139,6 +154,9 @@ fn run(Cli { common, command }: Cli) -> Result<Verdict> {
             Command::Policy(policy) => policy.run(&common, &config).await,
             Command::Move(moving) => moving.run(&common, &config).await,
             Command::Rekey(rekey) => rekey.run(&common, &config).await,
+            Command::Verify(verify) => verify.run(&common, &config).await,
+            Command::Gc(gc) => gc.run(&common, &config).await,
+            Command::Restore(restore) => restore.run(&common, &config).await,
             Command::Doctor(doctor) => doctor.run(&common, &config).await,
         }
     });

@@ -41,6 +41,7 @@ struct Explanation {
     retention_bytes: Option<u64>,
     keep_local_ms: Option<u64>,
     keep_local_bytes: Option<u64>,
+    keep_deleted_ms: u64,
     /// None until something is archived, or if the archive cannot be read.
     retention_owner: Option<Owner>,
     warnings: Vec<String>,
@@ -137,6 +138,7 @@ fn explain(policies: &Policies, topic: &Topic, origins: BTreeSet<Origin>) -> Exp
         retention_bytes: policy.retention.bytes,
         keep_local_ms: policy.keep_local.age.map(ms),
         keep_local_bytes: policy.keep_local.bytes,
+        keep_deleted_ms: ms(policy.keep_deleted),
         retention_owner: owner,
         warnings,
         limits: (policy.retention, policy.keep_local),
@@ -185,6 +187,16 @@ fn in_full(topic: &Explanation) -> String {
         ("retention", retention),
         ("retained by", owner.into()),
         ("keep local", limit(topic.limits.1, "nothing that is archived")),
+        (
+            "keep deleted",
+            limit(
+                Keep {
+                    age: Some(Duration::from_millis(topic.keep_deleted_ms)).filter(|age| !age.is_zero()),
+                    bytes: None,
+                },
+                "no",
+            ),
+        ),
     ];
     output::table(["topic", &name], rows.map(|(label, value)| [label.into(), value]))
 }

@@ -81,6 +81,7 @@ impl Serve {
             tokio::spawn(reload::follow(node.clone(), path.clone(), self.create, on_tcp, hangup));
         }
         tokio::spawn(keep_up(node.clone()));
+        tokio::spawn(scrub(node.clone()));
         let stop = CancellationToken::new();
         let server = grpc::serve(node.clone(), LogDirs::new(&self.log_dir)?, listener, stop.clone().cancelled_owned());
         let mut server = tokio::spawn(server);
@@ -131,9 +132,29 @@ async fn keep_up(node: Arc<Node>) {
         // Sidecars that start together then spread out.
         let share = 0.5 + (ambient::random() % 1000) as f64 / 2000.0;
         tokio::time::sleep(node.config().upkeep_interval.mul_f64(share)).await;
-        for error in upkeep::retention::enforce(&node.index, &node.reader).await {
-            tracing::warn!(%error, "cannot apply retention");
+        for error in upkeep::rounds::round(&node.index, &node.reader).await {
+            tracing::warn!(%error, "cannot apply retention, or finish a delete");
         }
+    }
+}
+
+async fn scrub(node: Arc<Node>) {
+    loop {
+        let config = node.config();
+        if config.scrub_rate > 0 {
+            let is_changed = async {
+                while node.config().scrub_rate == config.scrub_rate {
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                }
+            };
+            tokio::select! {
+                pass = upkeep::rounds::scrub(&node.index, &node.reader, config.scrub_rate, &node.metrics) => {
+                    pass.unwrap_or_else(|error| tracing::warn!(%error, "cannot scrub"));
+                }
+                () = is_changed => {}
+            }
+        }
+        tokio::time::sleep(config.upkeep_interval).await;
     }
 }
 

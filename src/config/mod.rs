@@ -5,7 +5,7 @@ mod hdfs;
 mod stores;
 mod table;
 mod topics;
-mod units;
+pub mod units;
 
 use std::{collections::BTreeMap, path::Path, time::Duration};
 
@@ -31,6 +31,8 @@ pub struct Config {
     pub cache: CacheSettings,
     pub upload: UploadSettings,
     pub upkeep_interval: Duration,
+    /// In bytes a second; 0 is off.
+    pub scrub_rate: u64,
 }
 
 impl Config {
@@ -44,6 +46,7 @@ impl Config {
             cache: CacheSettings { memory: 256 << 20, disk: 10 << 30 },
             upload: UploadSettings { slots: 10, timeout: Duration::from_secs(15 * 60) },
             upkeep_interval: Duration::from_secs(10 * 60),
+            scrub_rate: 0,
         }
     }
 
@@ -76,6 +79,7 @@ impl Config {
         set(&mut config.upload.slots, upload.value("slots", |text| units::count(text, 256))?);
         set(&mut config.upload.timeout, upload.value("timeout", units::timeout)?);
         set(&mut config.upkeep_interval, upkeep.value("interval", units::timeout)?);
+        set(&mut config.scrub_rate, upkeep.value("scrub_rate", units::rate)?);
         [cache, upload, upkeep].iter().try_for_each(Table::finish)?;
         Ok(config)
     }

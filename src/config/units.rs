@@ -19,6 +19,11 @@ pub fn size(text: &str) -> Result<u64> {
     Some(number * scale).filter(|bytes| *bytes < i64::MAX as f64).map(|bytes| bytes as u64).ok_or_else(wrong)
 }
 
+/// In bytes a second.
+pub fn rate(text: &str) -> Result<u64> {
+    size(text.strip_suffix("/s").unwrap_or(text).trim_end())
+}
+
 /// A year is 366 days, so that nothing kept "for 7 years" goes early.
 pub fn duration(text: &str) -> Result<Duration> {
     const DAY: f64 = 86_400.0;

@@ -13,7 +13,7 @@ pub const NO_TIMESTAMP: i64 = -1;
 
 const SIZE_FIELD_END: usize = 12;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Header {
     /// Of the whole batch.
     pub size: usize,
@@ -25,6 +25,7 @@ pub struct Header {
     /// Negative where none is recorded.
     pub leader_epoch: i32,
     pub producer_id: i64,
+    pub producer_epoch: i16,
     crc: u32,
     attributes: u8,
 }
@@ -68,8 +69,19 @@ impl Header {
             1 => (int(12)?, field(bytes, 17)?, long(18)?, -1, -1),
             _ => (int(12)?, field(bytes, 17)?, NO_TIMESTAMP, -1, -1),
         };
-        let crc = crc as u32;
-        Ok(Self { size, magic, base_offset, last_offset, max_timestamp, leader_epoch, producer_id, crc, attributes })
+        let (crc, producer_epoch) = (crc as u32, if magic == 2 { i16::from_be_bytes(field(bytes, 51)?) } else { -1 });
+        Ok(Self {
+            size,
+            magic,
+            base_offset,
+            last_offset,
+            max_timestamp,
+            leader_epoch,
+            producer_id,
+            producer_epoch,
+            crc,
+            attributes,
+        })
     }
 
     /// 0 for none.

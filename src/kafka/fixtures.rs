@@ -1,9 +1,10 @@
 //! Batches and histories for unit tests.
 
 use super::{
-    batch::crc32c,
+    batch::Header,
     epochs::{EpochStart, Epochs},
     records::Marker,
+    rewrite::one_record,
 };
 
 pub fn epochs(entries: &[(i32, i64)]) -> Epochs {
@@ -24,25 +25,7 @@ pub fn marker(offset: i64, producer_id: i64, marker: Marker) -> Vec<u8> {
 }
 
 fn batch(offset: i64, attributes: i16, producer_id: i64, key: &[u8], value: &[u8]) -> Vec<u8> {
-    let sized = |bytes: &[u8]| {
-        let mut out = Vec::new();
-        prost::encoding::encode_varint(bytes.len() as u64 * 2, &mut out);
-        [&out, bytes].concat()
-    };
-    let timestamp = (offset * 10).to_be_bytes();
-    let record = sized(&[&[0, 0, 0][..], &sized(key), &sized(value), &[0]].concat());
-    let covered = [
-        &attributes.to_be_bytes()[..],
-        &[0; 4],
-        &timestamp,
-        &timestamp,
-        &producer_id.to_be_bytes(),
-        &[0; 6],
-        &1i32.to_be_bytes(),
-        &record,
-    ]
-    .concat();
-    let length = covered.len() as i32 + 9;
-    [&offset.to_be_bytes()[..], &length.to_be_bytes(), &[0; 4], &[2], &crc32c(&covered).to_be_bytes(), &covered]
-        .concat()
+    let mut like = Header::default();
+    (like.base_offset, like.max_timestamp, like.producer_id) = (offset, offset * 10, producer_id);
+    one_record(&like, attributes, 0, key, value)
 }

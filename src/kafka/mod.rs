@@ -9,5 +9,6 @@ pub mod fixtures;
 pub mod indexes;
 mod names;
 pub mod records;
+pub mod rewrite;
 
 pub use names::{PartitionId, Topic, Uuid};

@@ -77,6 +77,18 @@ pub fn for_each(header: &Header, batch: &Bytes, mut visit: impl FnMut(Record) ->
     Ok(())
 }
 
+/// A compressed message of magic 0 or 1 shows only its last offset in its header.
+pub fn first_offset(header: &Header, batch: &Bytes) -> Result<i64> {
+    let mut first = header.base_offset;
+    if header.magic < 2 {
+        for_each(header, batch, |record| {
+            first = first.min(record.offset.max(0));
+            Ok(())
+        })?;
+    }
+    Ok(first)
+}
+
 /// What a control batch decides. KRaft's control records, and markers that compaction emptied, decide nothing.
 pub fn marker(header: &Header, batch: &Bytes) -> Result<Option<Marker>> {
     let mut marker = None;

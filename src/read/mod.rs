@@ -6,6 +6,7 @@ mod fetch;
 mod log;
 mod outcomes;
 mod time;
+mod walk;
 
 use std::{sync::Arc, time::Duration};
 
@@ -14,6 +15,7 @@ use tokio::time::Instant;
 pub use batches::Batch;
 pub use fetch::FetchQuery;
 pub use log::Log;
+pub use walk::{Selection, Walk};
 
 use self::ahead::ReadAhead;
 use crate::{

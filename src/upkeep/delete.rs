@@ -10,7 +10,7 @@ use crate::{
     error::{Result, bail},
     index::{Archive, Partition},
     segment::{
-        Entry, IndexName, Origin, Reason, SegmentKey, Tombstone,
+        Entry, IndexName, Origin, Reason, SegmentKey, StoreId, Tombstone,
         layout::{self, Tree},
     },
 };
@@ -32,33 +32,61 @@ pub async fn delete_segment(
     Ok(())
 }
 
-/// Every copy of a deleted segment, or else those that the copy in use has replaced.
+/// Every copy of a deleted segment that is not being kept, or else those that the copy in use has replaced.
 pub(super) async fn remove_unused_copies(
     archive: &Archive,
     partition: &Arc<Partition>,
     key: &SegmentKey,
 ) -> Result<()> {
-    let view = partition.view_of_segment(key).await?;
-    let (in_use, copies) = (view.get(key).copied(), view.copies_of(key).to_vec());
+    let (id, view) = (&partition.id, partition.view_of_segment(key).await?);
+    let (in_use, tombstone, copies) =
+        (view.get(key).copied(), view.tombstone(key).copied(), view.copies_of(key).to_vec());
     drop(view);
-    // Of two first uploads, the one in use may yet withdraw.
-    let is_unused = |copy: &Entry| {
-        in_use.is_none_or(|in_use| *copy != in_use && (in_use.generation > 1 || copy.attempt == in_use.attempt))
-    };
-    if let Some(in_use) = in_use.filter(|_| copies.iter().any(is_unused))
-        && !archive.is_intact(&partition.id, &in_use).await?
-    {
-        bail!(Unavailable, "the newest copy of segment {} is missing or damaged, so the older one stays", key.id);
-    }
-    for copy in copies.iter().filter(|copy| is_unused(copy)) {
-        if in_use.is_some_and(|in_use| in_use.attempt == copy.attempt) {
-            archive.checked_store(copy.store).await?.delete(&layout::meta(&partition.id, copy)).await?;
-            partition.erase(copy).await?;
-        } else {
-            remove_copy(archive, partition, copy).await?;
+    let kept = tombstone.filter(|tombstone| is_kept(tombstone, archive.policy(&id.topic).keep_deleted));
+    for copy in &copies {
+        match (in_use, kept) {
+            // Or an index that is rebuilt from the data would revive it.
+            (_, Some(tombstone)) => {
+                let name = Tree::Data.name(id, &IndexName::Gone(tombstone));
+                archive.checked_store(copy.store).await?.put(&name, Bytes::new()).await?;
+            }
+            (None, _) => remove_copy(archive, partition, copy).await?,
+            // Of two first uploads, the one in use may yet withdraw.
+            (Some(in_use), _) if *copy != in_use && (in_use.generation > 1 || copy.attempt == in_use.attempt) => {
+                remove_replaced(archive, partition, copy, &in_use).await?;
+            }
+            _ => {}
         }
     }
     Ok(())
+}
+
+pub(super) fn is_kept(tombstone: &Tombstone, keep_deleted: Duration) -> bool {
+    !keep_deleted.is_zero() && ambient::now_ms().saturating_sub(tombstone.at_ms) < keep_deleted.as_millis() as i64
+}
+
+/// Of the deleted segments in the view, removes the data that is due.
+pub(super) async fn finish_deletes(archive: &Archive, partition: &Arc<Partition>) -> Result<()> {
+    let (view, keep_deleted) = (partition.known(), archive.policy(&partition.id.topic).keep_deleted);
+    for copy in view.copies() {
+        if let Some(tombstone) = view.tombstone(&copy.key).filter(|tombstone| !is_kept(tombstone, keep_deleted)) {
+            remove_copy(archive, partition, copy).await?;
+            let reason = tombstone.reason.name();
+            tracing::info!(partition = %partition.id, offsets = ?copy.key.offsets(), reason, "removed a deleted segment");
+        }
+    }
+    Ok(())
+}
+
+pub(super) async fn remove_replaced(archive: &Archive, partition: &Partition, copy: &Entry, by: &Entry) -> Result<()> {
+    if !archive.is_intact(&partition.id, by).await? {
+        bail!(Unavailable, "the newest copy of segment {} is missing or damaged, so the older one stays", by.key.id);
+    }
+    if by.attempt != copy.attempt {
+        return remove_copy(archive, partition, copy).await;
+    }
+    archive.checked_store(copy.store).await?.delete(&layout::meta(&partition.id, copy)).await?;
+    partition.erase(copy).await
 }
 
 /// The `.live` name goes last, since it is how the next try finds the rest.
@@ -67,6 +95,13 @@ pub async fn remove_copy(archive: &Archive, partition: &Partition, copy: &Entry)
     store.delete(&layout::meta(&partition.id, copy)).await?;
     store.delete(&layout::log(&partition.id, &copy.key, copy.attempt)).await?;
     partition.erase(copy).await
+}
+
+/// Deletes a whole partition on the operator's word, what is Kafka's too.
+pub async fn purge(archive: &Archive, partition: &Arc<Partition>) -> Result<()> {
+    expire(archive, partition, IndexName::DELETED).await?;
+    let keys = partition.known().live().map(|entry| entry.key).collect();
+    delete_all(archive, partition, keys, Reason::PartitionDeleted).await
 }
 
 /// `expire`, for a leader.
@@ -85,7 +120,8 @@ pub(super) async fn expire(archive: &Archive, partition: &Arc<Partition>, log_st
     if log_start > view.log_start().unwrap_or(0) {
         let start = IndexName::Start(log_start);
         // Beside the data too, so that an index rebuilt from the data honours it.
-        for store in view.copies().iter().map(|copy| copy.store).collect::<BTreeSet<_>>() {
+        partition.begin().await?;
+        for store in view.copies().iter().map(|copy| copy.store).chain([StoreId::DEFAULT]).collect::<BTreeSet<_>>() {
             archive.checked_store(store).await?.put(&Tree::Data.name(&partition.id, &start), Bytes::new()).await?;
         }
         partition.record(start).await?;
@@ -94,9 +130,22 @@ pub(super) async fn expire(archive: &Archive, partition: &Arc<Partition>, log_st
     drop(view);
     let view = if log_start == IndexName::DELETED { partition.confirmed_view().await? } else { partition.known() };
     let expired = |copy: &&Entry| Some(copy.key.end) <= view.log_start() && copy.origin != Origin::Plugin;
-    let keys: BTreeSet<SegmentKey> = view.copies().iter().filter(expired).map(|copy| copy.key).collect();
+    // One that is being kept has nothing more to be done for it.
+    let keep_deleted = archive.policy(&partition.id.topic).keep_deleted;
+    let is_open = |copy: &&Entry| view.tombstone(&copy.key).is_none_or(|tombstone| !is_kept(tombstone, keep_deleted));
+    let keys: BTreeSet<SegmentKey> =
+        view.copies().iter().filter(expired).filter(is_open).map(|copy| copy.key).collect();
     let reason = if view.is_deleted() { Reason::PartitionDeleted } else { Reason::Trimmed };
     drop(view);
+    delete_all(archive, partition, keys, reason).await
+}
+
+async fn delete_all(
+    archive: &Archive,
+    partition: &Arc<Partition>,
+    keys: BTreeSet<SegmentKey>,
+    reason: Reason,
+) -> Result<()> {
     let delete = |key| async move { delete_segment(archive, partition, &key, reason).await };
     stream::iter(keys).map(delete).buffer_unordered(PARALLEL_DELETES).try_collect().await
 }

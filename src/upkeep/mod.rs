@@ -2,13 +2,21 @@
 //! loses a segment or brings one back.
 
 mod delete;
+pub mod gc;
+mod progress;
 mod rekey;
 mod relocate;
-pub mod retention;
+mod repair;
+pub mod restore;
+mod retention;
+pub mod rounds;
+pub mod verify;
 
-pub use delete::{delete_segment, remove_copy, trim};
+pub use delete::{delete_segment, purge, remove_copy, trim};
+pub use progress::{Replica, progress};
 pub use rekey::rekey_segment;
-pub use relocate::move_segment;
+pub use relocate::{LONGEST_MOVE, move_segment};
+pub use repair::repair;
 
 /// What `move` or `rekey` did with a segment.
 #[derive(Clone, Copy, Debug, PartialEq)]

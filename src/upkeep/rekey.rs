@@ -2,7 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{Rewritten, delete::remove_unused_copies, relocate::switch_to};
+use super::{
+    Rewritten,
+    delete::remove_unused_copies,
+    relocate::{STALE_AFTER, switch_to},
+};
 use crate::{
     error::Result,
     index::{Archive, Partition},
@@ -15,7 +19,7 @@ pub async fn rekey_segment(
     key: &SegmentKey,
     name: &str,
 ) -> Result<Rewritten> {
-    let view = partition.known();
+    let view = partition.view_within(STALE_AFTER).await?;
     let (entry, copies) = (view.get(key).copied(), view.copies_of(key).len());
     drop(view);
     let Some(entry) = entry else { return Ok(Rewritten::Already) };

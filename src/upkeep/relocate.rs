@@ -4,25 +4,29 @@
 //! killed, or runs twice at once, writes the same objects again and leaves no orphan. A move back gets new names still,
 //! which a late delete cannot hit.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
-use twox_hash::XxHash3_128;
 
 use super::{Rewritten, delete::remove_unused_copies};
 use crate::{
+    ambient::within,
     error::{About, Result, bail},
     index::{Archive, Partition, Site},
     segment::{
-        Entry, Envelope, IndexName, SegmentKey,
+        Envelope, IndexName, SegmentKey,
         layout::{self, Tree},
     },
     store::{Chunks, Share, Store, cut_into_parts, put_all},
 };
 
+pub(super) const STALE_AFTER: Duration = Duration::from_secs(60);
 const BLOCKS_A_REQUEST: u32 = 8;
 const PARALLEL_REQUESTS: usize = 3;
+
+/// Far below the grace period of `gc`, which takes older work for abandoned.
+pub const LONGEST_MOVE: Duration = Duration::from_secs(3 * 3600);
 
 /// `progress` is told of each stretch of stored bytes that is copied.
 pub async fn move_segment(
@@ -33,7 +37,19 @@ pub async fn move_segment(
     buffers: &Share,
     progress: &(dyn Fn(u64) + Sync),
 ) -> Result<Rewritten> {
-    let (id, target_id, view) = (&partition.id, archive.identify(target).await?, partition.known());
+    within(LONGEST_MOVE, carry(archive, partition, key, target, buffers, progress)).await
+}
+
+async fn carry(
+    archive: &Archive,
+    partition: &Arc<Partition>,
+    key: &SegmentKey,
+    target: &Site,
+    buffers: &Share,
+    progress: &(dyn Fn(u64) + Sync),
+) -> Result<Rewritten> {
+    let (id, target_id, view) =
+        (&partition.id, archive.identify(target).await?, partition.view_within(STALE_AFTER).await?);
     let (old, copies, log_start) = (view.get(key).copied(), view.copies_of(key).len(), view.log_start());
     drop(view);
     let Some(old) = old.filter(|old| old.store != target_id) else {
@@ -42,8 +58,7 @@ pub async fn move_segment(
         }
         return Ok(Rewritten::Already);
     };
-    let attempt = XxHash3_128::oneshot(format!("{}>{target_id}", IndexName::Live(old)).as_bytes()) as u64;
-    let new = Entry { generation: old.generation + 1, attempt, revision: 1, store: target_id, ..old };
+    let new = old.moved_to(target_id);
     let (source, mut envelope) = (archive.store(old.store).await?, archive.envelope(id, &old).await?);
     envelope.entry = new;
     let (old_log, new_log) = (layout::log(id, key, old.attempt), layout::log(id, key, new.attempt));
@@ -78,7 +93,7 @@ pub(super) async fn switch_to(
 }
 
 /// All of a `.log` object, each block checked against the envelope.
-fn checked_chunks<'a>(store: &'a dyn Store, key: &'a str, envelope: &'a Envelope) -> Chunks<'a> {
+pub(super) fn checked_chunks<'a>(store: &'a dyn Store, key: &'a str, envelope: &'a Envelope) -> Chunks<'a> {
     let count = envelope.entry.blocks();
     let read = move |first: u32| async move {
         let blocks = first..count.min(first + BLOCKS_A_REQUEST);

@@ -5,62 +5,32 @@ use std::sync::Arc;
 use super::delete::expire;
 use crate::{
     ambient,
-    error::{About, Error, Result},
-    index::{Index, Lineage, Partition, Span},
-    kafka::{Topic, epochs::Epochs},
+    error::Result,
+    index::{Archive, Partition, Span, View},
+    kafka::epochs::Epochs,
     policy::Keep,
     read::Reader,
     segment::Origin,
 };
 
-/// Applies each topic's retention once. Any number of sidecars may do so at the same time.
-pub async fn enforce(index: &Index, reader: &Arc<Reader>) -> Vec<Error> {
-    if !index.archive.setup().policies.rules.iter().any(|rule| rule.policy.retention.is_set()) {
-        return Vec::new();
-    }
-    let mut errors = Vec::new();
-    for name in index.topic_names().await.map_err(|error| errors.push(error)).unwrap_or_default() {
-        for partition in
-            partitions_with_retention(index, &name).await.map_err(|error| errors.push(error)).unwrap_or_default()
-        {
-            errors.extend(enforce_on(index, reader, &partition).await.about(&partition.id).err());
-        }
-    }
-    errors
-}
-
-async fn partitions_with_retention(index: &Index, name: &Topic) -> Result<Vec<Arc<Partition>>> {
-    if !index.archive.policy(name).retention.is_set() {
-        return Ok(Vec::new());
-    }
-    index.partitions_named(name).await
-}
-
-async fn enforce_on(index: &Index, reader: &Arc<Reader>, partition: &Arc<Partition>) -> Result<()> {
-    let view = partition.confirmed_view().await?;
-    if view.is_deleted() {
+pub(super) async fn enforce(
+    archive: &Archive,
+    reader: &Arc<Reader>,
+    partition: &Arc<Partition>,
+    view: Arc<View>,
+) -> Result<()> {
+    let retention = archive.policy(&partition.id.topic).retention;
+    if view.is_deleted() || !retention.is_set() {
         return Ok(());
     }
     // The log start holds for every reader, so it stays below all that is Kafka's to keep.
     let kafkas = view.live().find(|entry| entry.origin == Origin::Plugin).map_or(i64::MAX, |entry| entry.key.start);
     let lineage = reader.lineage(partition, view, &Epochs::default()).await?;
-    let retention = index.archive.policy(&partition.id.topic).retention;
-    let log_start = first_kept(&lineage.spans, retention, ambient::now_ms()).min(kafkas);
-    expire(&index.archive, partition, log_start).await
-}
-
-/// Of the archived offsets from `local_start` to `tiered_until`, the first that a broker should keep.
-pub fn first_kept_locally(lineage: &Lineage, local_start: i64, tiered_until: i64, keep: Keep) -> i64 {
-    if !keep.is_set() {
-        return tiered_until;
-    }
-    let unneeded = lineage.offsets().map_or(0, |all| all.start).max(local_start);
-    let local = &lineage.spans[lineage.spans.partition_point(|span| span.offsets.end <= local_start)..];
-    first_kept(local, keep, ambient::now_ms()).max(unneeded).min(tiered_until)
+    expire(archive, partition, first_kept(&lineage.spans, retention, ambient::now_ms()).min(kafkas)).await
 }
 
 /// As in Kafka, whole segments go from the oldest on, and one goes for size only if the rest still reach the limit.
-fn first_kept(spans: &[Span], keep: Keep, now_ms: i64) -> i64 {
+pub(super) fn first_kept(spans: &[Span], keep: Keep, now_ms: i64) -> i64 {
     let mut remaining: u64 = spans.iter().map(|span| span.entry.size).sum();
     let goes = |Span { entry, .. }: &&Span| {
         let newest = if entry.max_timestamp < 0 { entry.stored_at_ms } else { entry.max_timestamp };

@@ -36,8 +36,7 @@ async fn archive_some(archive: &Archive) -> Log {
 #[tokio::test]
 async fn init_makes_the_archive_once_and_prints_the_brokers_properties() {
     let archive = Archive::absent();
-    let properties =
-        ["remote.log.storage.system.enable=true", "io.coldlog.kafka.ColdlogStorageManager", "rsm.config.address="];
+    let properties = ["ColdlogStorageManager", "rsm.config.address=", "ColdlogMetadataManager", "rlmm.config.address="];
     assert_mentions(archive.node().run(&["init"]).await.succeeded().text(), &properties);
     let marker = archive.get("archive").await;
 

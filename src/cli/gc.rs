@@ -1,0 +1,196 @@
+//! `coldlog gc`.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use clap::Args;
+use futures::future::join_all;
+use indicatif::ProgressBar;
+use serde::Serialize;
+
+use super::{Common, Verdict, open_existing, output};
+use crate::{
+    config::{Config, units},
+    error::{About, Error, Result, bail},
+    kafka::{PartitionId, Uuid},
+    node::Node,
+    segment::StoreId,
+    upkeep::{
+        self,
+        gc::{self, Garbage},
+    },
+};
+
+const PARALLEL_PARTITIONS: usize = 8;
+
+#[derive(Args)]
+pub struct Gc {
+    /// Spare anything younger than this
+    #[arg(long, value_name = "TIME", default_value = "24h", value_parser = units::duration)]
+    grace: Duration,
+    /// Delete what is found
+    #[arg(long)]
+    apply: bool,
+    /// Delete all of the topic with this id instead, whatever its age
+    #[arg(long, value_name = "ID", value_parser = Uuid::parse, allow_hyphen_values = true)]
+    topic_id: Option<Uuid>,
+}
+
+#[derive(Default, Serialize)]
+struct Report {
+    applied: bool,
+    garbage: Vec<Item>,
+    unindexed: Vec<Item>,
+    suspects: Vec<Suspect>,
+    failed: u64,
+}
+
+#[derive(Serialize)]
+struct Item {
+    store: String,
+    key: String,
+    reason: &'static str,
+}
+
+#[derive(Serialize)]
+struct Suspect {
+    topic: String,
+    topic_id: String,
+    segments: usize,
+}
+
+struct Run<'a> {
+    node: &'a Node,
+    gc: gc::Gc<'a>,
+    json: bool,
+    bar: ProgressBar,
+    report: Report,
+}
+
+impl Gc {
+    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+        let node = &open_existing(config).await?;
+        if self.apply && self.grace < upkeep::LONGEST_MOVE.max(config.upload.timeout) * 2 {
+            output::note("warning: a grace period this short is safe only while nothing writes to the archive");
+        }
+        let partitions = node.archive.all_partitions(None).await?;
+        let bar = output::progress_bar(partitions.len() as u64, "{wide_bar} {pos}/{len} partitions");
+        let (gc, report) =
+            (gc::Gc { index: &node.index, grace: self.grace }, Report { applied: self.apply, ..Report::default() });
+        let mut run = Run { node, gc, json: common.json, bar, report };
+        match self.topic_id {
+            Some(topic_id) => {
+                run.purge(partitions.iter().filter(|partition| partition.topic_id == topic_id).collect()).await?
+            }
+            None => run.collect(&partitions).await?,
+        }
+        run.bar.finish_and_clear();
+        let Report { garbage, unindexed, failed, .. } = &run.report;
+        if common.json {
+            output::print(serde_json::json!(run.report))?;
+        } else if self.apply {
+            output::print(format_args!("Deleted: {}, failed: {failed}", garbage.len()))?;
+        } else {
+            output::print(format_args!("To delete: {}. Nothing was changed; --apply deletes.", garbage.len()))?;
+        }
+        Ok(if *failed == 0 && unindexed.is_empty() { Verdict::Clean } else { Verdict::Findings })
+    }
+}
+
+impl Run<'_> {
+    async fn collect(&mut self, partitions: &BTreeSet<PartitionId>) -> Result<()> {
+        let gc = gc::Gc { ..self.gc };
+        let survey = async |partition: &PartitionId| gc.survey(partition).await.about(partition);
+        for group in partitions.iter().collect::<Vec<_>>().chunks(PARALLEL_PARTITIONS) {
+            for survey in join_all(group.iter().map(|partition| survey(partition))).await {
+                self.bar.inc(1);
+                let Ok(survey) = survey.map_err(|error| self.fail(&error)) else { continue };
+                self.remove(survey.garbage).await?;
+                for (store, key) in survey.unindexed {
+                    let item = self.item(
+                        store,
+                        key,
+                        "not in the index, and perhaps the only copy; run `coldlog verify --repair`",
+                    );
+                    self.say(format_args!("kept {}:{}: {}", item.store, item.key, item.reason))?;
+                    self.report.unindexed.push(item);
+                }
+            }
+        }
+        let leftovers = gc.leftovers().await.map_err(|error| self.fail(&error));
+        self.remove(leftovers.unwrap_or_default()).await?;
+        self.suspects(partitions).await
+    }
+
+    async fn remove(&mut self, all: Vec<Garbage>) -> Result<()> {
+        for garbage in all {
+            match if self.report.applied { self.gc.remove(&garbage).await } else { Ok(()) } {
+                Ok(()) => self.found(garbage.store, garbage.key, garbage.reason)?,
+                Err(error) => self.fail(&error),
+            }
+        }
+        Ok(())
+    }
+
+    /// A topic whose name has been used again was probably deleted, but it may be a lost cluster's only copy.
+    async fn suspects(&mut self, partitions: &BTreeSet<PartitionId>) -> Result<()> {
+        let ids: BTreeSet<_> = partitions.iter().map(|partition| (&partition.topic, partition.topic_id)).collect();
+        let ids: Vec<_> = ids.into_iter().collect();
+        for same_name in ids.chunk_by(|a, b| a.0 == b.0).filter(|same_name| same_name.len() > 1) {
+            let Ok(topics) = self.node.index.topics_named(same_name[0].0).await else { continue };
+            for topic in topics.iter().rev().skip(1).filter(|topic| !topic.is_empty()) {
+                let (name, id, segments) = (&topic.name, topic.id, topic.segments().count());
+                self.say(format_args!(
+                    "kept {name}: a newer topic has its name; `gc --topic-id {id}` lists its {segments} segments"
+                ))?;
+                self.report.suspects.push(Suspect { topic: name.to_string(), topic_id: id.to_string(), segments });
+            }
+        }
+        Ok(())
+    }
+
+    async fn purge(&mut self, partitions: Vec<&PartitionId>) -> Result<()> {
+        if partitions.first().is_some_and(|partition| partition.topic_id == Uuid::ZERO) {
+            bail!(Config, "the zero id is that of every topic that has none, so it cannot be purged");
+        }
+        if partitions.is_empty() {
+            bail!(NotFound, "no topic in the archive has that id");
+        }
+        for id in partitions {
+            let partition = self.node.index.partition(id);
+            let view = partition.confirmed_view().await?;
+            if self.report.applied
+                && let Err(error) = upkeep::purge(&self.node.archive, &partition).await.about(id)
+            {
+                self.fail(&error);
+                continue;
+            }
+            for entry in view.live() {
+                self.found(entry.store, crate::segment::layout::log(id, &entry.key, entry.attempt), "topic purged")?;
+            }
+        }
+        Ok(())
+    }
+
+    fn item(&self, store: StoreId, key: String, reason: &'static str) -> Item {
+        let setup = self.node.archive.setup();
+        let name = setup.sites().find(|site| site.known_id() == Some(store)).map(|site| site.name.clone());
+        Item { store: name.unwrap_or_else(|| store.to_string()), key, reason }
+    }
+
+    fn found(&mut self, store: StoreId, key: String, reason: &'static str) -> Result<()> {
+        let (item, verb) =
+            (self.item(store, key, reason), if self.report.applied { "deleted" } else { "would delete" });
+        self.say(format_args!("{verb} {}:{}: {reason}", item.store, item.key))?;
+        self.report.garbage.push(item);
+        Ok(())
+    }
+
+    fn say(&self, line: std::fmt::Arguments) -> Result<()> {
+        if self.json { Ok(()) } else { self.bar.suspend(|| output::print(line)) }
+    }
+
+    fn fail(&mut self, error: &Error) {
+        self.report.failed += 1;
+        self.bar.suspend(|| output::complain(error));
+    }
+}

@@ -1,0 +1,110 @@
+//! `coldlog verify`.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use clap::Args;
+use futures::{StreamExt, stream};
+use serde_json::{Value, json};
+
+use super::{Common, Verdict, open_existing, output};
+use crate::{
+    config::Config,
+    error::{About, Result, bail},
+    kafka::{PartitionId, Topic, Uuid},
+    upkeep::{
+        repair,
+        verify::{self, Problem},
+    },
+};
+
+#[derive(Args)]
+pub struct Verify {
+    /// [default: every topic]
+    #[arg(value_parser = Topic::new)]
+    topic: Option<Topic>,
+    /// Only this topic of that name [default: all that have had it]
+    #[arg(long, value_name = "ID", value_parser = Uuid::parse, requires = "topic", allow_hyphen_values = true)]
+    topic_id: Option<Uuid>,
+    /// Read every byte, and check every batch
+    #[arg(long)]
+    deep: bool,
+    /// First add the index entries that are lost, from the data
+    #[arg(long)]
+    repair: bool,
+}
+
+impl Verify {
+    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+        let node = open_existing(config).await?;
+        let mut partitions = node.archive.all_partitions(self.topic.as_ref()).await?;
+        partitions.retain(|partition| self.topic_id.is_none_or(|id| id == partition.topic_id));
+        if let Some(topic) = self.topic.as_ref().filter(|_| partitions.is_empty()) {
+            bail!(NotFound, "the archive has no such topic as {topic}; `coldlog ls` lists those that it has");
+        }
+        let bar = output::progress_bar(partitions.len() as u64, "{wide_bar} {pos}/{len} partitions  {msg}");
+        let read = std::sync::atomic::AtomicU64::new(0);
+        let pace = |bytes| {
+            bar.set_message(format!("{} read", ByteSize(read.fetch_add(bytes, std::sync::atomic::Ordering::Relaxed))));
+            Duration::ZERO
+        };
+        // A deep check holds 24 MiB for each segment.
+        let (parallel_partitions, parallel_segments) = if self.deep { (2, 3) } else { (4, 8) };
+        let verify = verify::Verify {
+            index: &node.index,
+            reader: &node.reader,
+            deep: self.deep,
+            parallel_segments,
+            pace: &pace,
+        };
+        let check = async |partition: &PartitionId| {
+            let repaired =
+                if self.repair { repair(&node.archive, partition).await.about(partition) } else { Ok(Vec::new()) };
+            (repaired, verify.partition(partition).await)
+        };
+        let (mut segments, mut repaired, mut problems, mut failed) = (0, 0, Vec::new(), false);
+        let mut checks = stream::iter(&partitions).map(check).buffered(parallel_partitions);
+        while let Some((added, verified)) = checks.next().await {
+            bar.inc(1);
+            match added {
+                Ok(added) => repaired += added.len(),
+                Err(error) => {
+                    failed = true;
+                    bar.suspend(|| output::complain(&error.about("cannot repair")));
+                }
+            }
+            segments += verified.segments;
+            if !common.json {
+                bar.suspend(|| verified.problems.iter().try_for_each(output::print))?;
+            }
+            problems.extend(verified.problems);
+        }
+        bar.finish_and_clear();
+        if common.json {
+            let problems: Value = problems.iter().map(describe).collect();
+            output::print(
+                json!({ "partitions": partitions.len(), "segments": segments, "repaired": repaired, "problems": problems }),
+            )?;
+        } else {
+            let repaired = if self.repair { format!(", entries repaired: {repaired}") } else { String::new() };
+            output::print(format_args!(
+                "Partitions: {}, segments: {segments}{repaired}, problems: {}",
+                partitions.len(),
+                problems.len()
+            ))?;
+        }
+        Ok(if problems.is_empty() && !failed { Verdict::Clean } else { Verdict::Findings })
+    }
+}
+
+fn describe(problem: &Problem) -> Value {
+    json!({
+        "kind": problem.kind.name(),
+        "topic": problem.partition.topic.as_str(),
+        "topic_id": problem.partition.topic_id.to_string(),
+        "partition": problem.partition.number,
+        "start_offset": problem.offsets.as_ref().map(|offsets| offsets.start),
+        "end_offset": problem.offsets.as_ref().map(|offsets| offsets.end),
+        "detail": problem.detail,
+    })
+}

@@ -1,0 +1,47 @@
+//! What a broker may delete.
+
+use std::{sync::Arc, time::Duration};
+
+use super::retention::first_kept;
+use crate::{
+    ambient,
+    error::Result,
+    index::{Archive, Lineage, Partition},
+    kafka::epochs::Epochs,
+    read::Reader,
+};
+
+pub struct Replica<'a> {
+    pub history: &'a Epochs,
+    pub local_start: i64,
+    /// If it leads, which fences older leaders.
+    pub leader_epoch: Option<i32>,
+}
+
+pub struct Progress {
+    pub archived: Arc<Lineage>,
+    pub tiered_until: i64,
+    pub deletable_until: i64,
+}
+
+pub async fn progress(
+    archive: &Archive,
+    reader: &Arc<Reader>,
+    partition: &Arc<Partition>,
+    replica: Replica<'_>,
+) -> Result<Progress> {
+    let Replica { history, local_start, leader_epoch } = replica;
+    if let Some(leader_epoch) = leader_epoch {
+        partition.fence(partition.view_within(Duration::ZERO).await?, leader_epoch).await?;
+    }
+    let archived = reader.current_lineage(partition, history, local_start).await?;
+    let lasting = reader.lineage(partition, partition.known().lasting(), history).await?;
+    let (tiered_until, keep) = (lasting.complete_until(local_start), archive.policy(&partition.id.topic).keep_local);
+    let mut deletable_until = tiered_until;
+    if keep.is_set() {
+        let unneeded = partition.known().log_start().unwrap_or(0).max(local_start);
+        let local = &lasting.spans[lasting.spans.partition_point(|span| span.offsets.end <= local_start)..];
+        deletable_until = first_kept(local, keep, ambient::now_ms()).max(unneeded).min(tiered_until);
+    }
+    Ok(Progress { archived, tiered_until, deletable_until })
+}

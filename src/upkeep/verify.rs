@@ -1,0 +1,182 @@
+//! Checks a partition's index against its objects. It changes nothing.
+
+use std::{fmt, ops::Range, sync::Arc, time::Duration};
+
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::{relocate::checked_chunks, repair};
+use crate::{
+    ambient::blocking,
+    error::{About, Error, Kind, Result, bail},
+    index::{Index, Partition},
+    kafka::{PartitionId, epochs::Epochs},
+    read::Reader,
+    segment::{Entry, Envelope, Scanner, layout},
+};
+
+#[derive(Debug)]
+pub struct Problem {
+    pub partition: PartitionId,
+    pub kind: ProblemKind,
+    pub offsets: Option<Range<i64>>,
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ProblemKind {
+    Missing,
+    Short,
+    Corrupt,
+    Gap,
+    /// Data that `repair` would put in the index.
+    Unindexed,
+    IndexLost,
+    /// A store or a key is not to be had, so nothing is known.
+    Unchecked,
+}
+
+impl ProblemKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Missing => "missing",
+            Self::Short => "short",
+            Self::Corrupt => "corrupt",
+            Self::Gap => "gap",
+            Self::Unindexed => "unindexed",
+            Self::IndexLost => "index_lost",
+            Self::Unchecked => "unchecked",
+        }
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.kind.name().replace('_', " "), self.partition)?;
+        if let Some(offsets) = &self.offsets {
+            write!(f, ", offsets {} to {}", offsets.start, offsets.end - 1)?;
+        }
+        write!(f, ": {}", self.detail)
+    }
+}
+
+pub struct Verify<'a> {
+    pub index: &'a Index,
+    pub reader: &'a Arc<Reader>,
+    /// Whether to read, decrypt and scan every byte.
+    pub deep: bool,
+    pub parallel_segments: usize,
+    /// Told of each stretch of bytes read, and answers how long to rest.
+    pub pace: &'a (dyn Fn(u64) -> Duration + Sync),
+}
+
+#[derive(Default)]
+pub struct Verified {
+    pub segments: usize,
+    pub problems: Vec<Problem>,
+}
+
+type Fault = (ProblemKind, Error);
+
+impl Verify<'_> {
+    pub async fn partition(&self, id: &PartitionId) -> Verified {
+        let mut verified = Verified::default();
+        if let Err(error) = self.check_partition(id, &mut verified).await {
+            verified.problems.push(problem(id, ProblemKind::Unchecked, None, error));
+        }
+        verified
+    }
+
+    async fn check_partition(&self, id: &PartitionId, verified: &mut Verified) -> Result<()> {
+        let (archive, partition) = (&self.index.archive, self.index.partition(id));
+        let inventory = archive.inventory(id).await?;
+        if inventory.is_index_lost() {
+            verified.problems.push(problem(id, ProblemKind::IndexLost, None, "`verify --repair` rebuilds it"));
+            return Ok(());
+        }
+        let unindexed = repair::candidates(archive, &inventory).await?;
+        drop(inventory);
+        let view = partition.confirmed_view().await?;
+        // Those that have been indexed since were uploads under way.
+        for entry in
+            unindexed.iter().filter(|entry| !view.copies_of(&entry.key).contains(entry) && !view.is_gone(&entry.key))
+        {
+            let detail =
+                format!("{} is whole but not in the index; `verify --repair` adds it", layout::meta(id, entry));
+            verified.problems.push(problem(id, ProblemKind::Unindexed, Some(entry.key.offsets()), detail));
+        }
+        let entries: Vec<Entry> = view.live().copied().collect();
+        verified.segments = entries.len();
+        let partition = &partition;
+        let checks = stream::iter(entries).map(|entry| async move { self.segment(partition, entry).await });
+        verified
+            .problems
+            .extend(checks.buffered(self.parallel_segments).collect::<Vec<_>>().await.into_iter().flatten());
+        if !view.is_deleted() {
+            let lineage = self.reader.lineage(partition, view, &Epochs::default()).await?;
+            verified
+                .problems
+                .extend(lineage.gaps().map(|gap| problem(id, ProblemKind::Gap, Some(gap), "no segment has them")));
+        }
+        Ok(())
+    }
+
+    async fn segment(&self, partition: &Arc<Partition>, entry: Entry) -> Option<Problem> {
+        let (kind, error) = self.check_copy(&partition.id, &entry).await.err()?;
+        // It may have been deleted, moved or rekeyed since the listing.
+        if partition.confirmed_view().await.is_ok_and(|view| view.get(&entry.key) != Some(&entry)) {
+            return None;
+        }
+        Some(problem(&partition.id, kind, Some(entry.key.offsets()), error))
+    }
+
+    async fn check_copy(&self, id: &PartitionId, entry: &Entry) -> Result<(), Fault> {
+        let archive = &self.index.archive;
+        let (store, key) =
+            (archive.store(entry.store).await.map_err(sort)?, layout::log(id, &entry.key, entry.attempt));
+        let (actual, expected) = (store.status(&key).await.map_err(sort)?.size, entry.stored_size);
+        if actual != expected {
+            let error = Kind::DataLoss.because(format!("{store}/{key} has {actual} bytes, and should have {expected}"));
+            return Err((if actual < expected { ProblemKind::Short } else { ProblemKind::Corrupt }, error));
+        }
+        let envelope = archive.envelope(id, entry).await.map_err(sort)?;
+        tokio::time::sleep((self.pace)(envelope.contents_bytes())).await;
+        if self.deep { self.read_through(id, &envelope).await.map_err(sort) } else { Ok(()) }
+    }
+
+    async fn read_through(&self, id: &PartitionId, envelope: &Envelope) -> Result<()> {
+        let (archive, entry) = (&self.index.archive, envelope.entry);
+        let (store, key) = (archive.store(entry.store).await?, layout::log(id, &entry.key, entry.attempt));
+        let (meta, url) = (Arc::new(envelope.clone().open(id, &archive.setup().keys)?), format!("{store}/{key}"));
+        let (mut scanner, mut block) = (Box::new(Scanner::new(entry.key.offsets())), 0);
+        let mut chunks = checked_chunks(&*store, &key, envelope);
+        while let Some(mut chunk) = chunks.try_next().await? {
+            tokio::time::sleep((self.pace)(chunk.len() as u64)).await;
+            let meta = meta.clone();
+            let scan = blocking(move || {
+                while !chunk.is_empty() {
+                    scanner.feed(&meta.open_block(block, chunk.split_to(meta.stored_length(block)))?)?;
+                    block += 1;
+                }
+                Ok((scanner, block))
+            });
+            (scanner, block) = scan.await.about(&url)?;
+        }
+        if scanner.finish().about(&url)?.crc32c != meta.crc32c {
+            bail!(DataLoss, "{url} does not have the checksum of the broker's file");
+        }
+        Ok(())
+    }
+}
+
+fn sort(error: Error) -> Fault {
+    let kind = match error.kind {
+        Kind::NotFound => ProblemKind::Missing,
+        Kind::DataLoss | Kind::Invalid => ProblemKind::Corrupt,
+        _ => ProblemKind::Unchecked,
+    };
+    (kind, error)
+}
+
+fn problem(partition: &PartitionId, kind: ProblemKind, offsets: Option<Range<i64>>, detail: impl ToString) -> Problem {
+    Problem { partition: partition.clone(), kind, offsets, detail: detail.to_string() }
+}

@@ -1,0 +1,149 @@
+//! `coldlog gc`, and `keep_deleted`.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+
+use crate::support::{
+    MIB,
+    archive::Archive,
+    expect::assert_mentions,
+    kafka::{log::Log, log_dir::topic_id_text, segment::Segment},
+    node::Node,
+    proxy::{Fault, Op, on},
+    wait::until,
+};
+
+const NO_GRACE: [&str; 4] = ["gc", "--json", "--grace", "0s"];
+
+fn reasons(report: &Value) -> BTreeSet<&str> {
+    report["garbage"].as_array().unwrap().iter().map(|item| item["reason"].as_str().unwrap()).collect()
+}
+
+async fn collect(node: &Node) -> Value {
+    node.run(&[&NO_GRACE[..], &["--apply"]].concat()).await.succeeded().json()
+}
+
+/// Row 16 of the field reports.
+#[tokio::test]
+#[ignore = "needs MinIO: run make test"]
+async fn leftovers_are_listed_first_and_a_live_upload_is_spared() {
+    let (archive, proxy) = Archive::behind_proxy().await;
+    let (mut log, deleted) = (Log::new("orders"), Log::with_records("scratch", 20));
+    let mut sidecar = archive.sidecar().await;
+    sidecar.roll_at(&deleted, &[0, 10, 20]).await;
+    sidecar.delete_partition(&deleted).await.unwrap();
+    let segment = log.fill(10 * MIB).roll();
+    for hang in [on(Op::CompleteUpload, ".log"), on(Op::Put, ".meta"), on(Op::Put, ".live")] {
+        let hang = proxy.always(hang, Fault::Hang);
+        sidecar = sidecar.kill_at(hang, async |client| client.copy(&segment).await).await.serve().await;
+    }
+    let (node, before) = (archive.node(), archive.keys("").await);
+
+    let meanwhile = async {
+        let report = node.run(&["gc", "--apply", "--json"]).await.succeeded().json();
+        assert_eq!(reasons(&report), BTreeSet::new());
+        assert_eq!(archive.keys("").await, before);
+    };
+    proxy.once(on(Op::CompleteUpload, ".log"), Fault::Hold).interpose(sidecar.copy(&segment), meanwhile).await.unwrap();
+
+    let before = archive.keys("").await;
+    let listed = node.run(&NO_GRACE).await.succeeded().json();
+    assert_eq!(reasons(&listed), ["abandoned upload", "old tombstone", "replaced", "unfinished upload"].into());
+    assert_eq!(archive.keys("").await, before);
+    assert_eq!(collect(&node).await["garbage"], listed["garbage"]);
+    assert_eq!(reasons(&collect(&node).await), BTreeSet::new());
+
+    assert_eq!(archive.keys(&segment.hex_id()).await.len(), 3);
+    // Only the empty names that keep it deleted.
+    let left = archive.keys("_scratch_").await;
+    assert!(
+        left.iter().all(|key| ["/since-", "/start-", "/leader-"].iter().any(|name| key.contains(name))),
+        "{left:?}"
+    );
+    archive.sidecar().await.assert_reads(&segment).await;
+}
+
+#[tokio::test]
+async fn data_whose_entry_is_lost_is_never_taken_for_an_orphan() {
+    let (archive, segment) = (Archive::directory().await, Log::with_records("orders", 10).roll());
+    archive.seed([&segment]).await;
+    let (node, data) = (archive.node(), archive.keys("data/").await);
+    for lost in [".live", "index/"] {
+        archive.remove(lost).await;
+        let gc = node.run(&["gc", "--grace", "0s", "--apply"]).await.exited(1, &[]);
+        assert_mentions(&format!("{}{}", gc.text(), gc.stderr), &["verify --repair"]);
+        assert_eq!(archive.keys("data/").await, data);
+    }
+    node.run(&["verify", "--repair"]).await.succeeded();
+    archive.sidecar().await.assert_reads(&segment).await;
+}
+
+#[tokio::test]
+async fn a_topic_that_looks_deleted_goes_only_by_its_id() {
+    let (archive, [old, new]) = (Archive::directory().await, [(); 2].map(|()| Log::with_records("orders", 10).roll()));
+    archive.seed([&old]).await;
+    archive.seed([&new]).await;
+    let (node, id) = (archive.node(), topic_id_text(&old.partition));
+
+    assert_eq!(collect(&node).await["suspects"][0]["topic_id"], id);
+    assert_mentions(node.run(&["gc", "--topic-id", &id]).await.succeeded().text(), &["would delete", &old.hex_id()]);
+    assert_eq!(archive.keys(".log").await.len(), 2);
+    node.run(&["gc", "--topic-id", &id, "--apply"]).await.succeeded();
+    assert!(archive.key(".log").await.contains(&new.hex_id()));
+}
+
+#[tokio::test]
+#[ignore = "needs MinIO: run make test"]
+async fn a_tombstone_outlasts_the_data_of_an_unfinished_delete() {
+    let (archive, proxy) = Archive::behind_proxy().await;
+    let segment = Segment::of_size("orders", 1000);
+    archive.seed([&segment]).await;
+    let hang = proxy.always(on(Op::Delete, ".meta"), Fault::Hang);
+    let node = archive.sidecar().await.kill_at(hang, async |client| client.delete(&segment).await).await;
+
+    let refusal = proxy.always(on(Op::Delete, ".log"), Fault::Reply(403, ""));
+    node.run(&["gc", "--grace", "0s", "--apply"]).await.exited(1, &[".log"]);
+    refusal.lift();
+    assert_eq!(reasons(&collect(&node).await), ["unfinished delete"].into());
+    assert!(archive.key(&segment.hex_id()).await.ends_with(".gone"));
+    assert_eq!(reasons(&collect(&node).await), ["old tombstone"].into());
+    archive.assert_no(&segment.hex_id()).await;
+}
+
+#[tokio::test]
+#[ignore = "needs MinIO: run make test"]
+async fn the_sidecar_retries_a_delete_that_failed_and_logs_why() {
+    let (archive, proxy) = Archive::behind_proxy().await;
+    let (sidecar, segment) =
+        (archive.node().set("upkeep", "interval", "100ms").serve().await, Segment::of_size("orders", 1000));
+    sidecar.copy(&segment).await.unwrap();
+    let refusal = proxy.always(on(Op::Delete, ".log"), Fault::Reply(403, ""));
+    sidecar.delete(&segment).await.unwrap_err();
+    refusal.lift();
+
+    until("the retry", async || sidecar.stderr.text().contains("removed a deleted segment")).await;
+    assert_mentions(&sidecar.stderr.text(), &["reason=\"kafka\""]);
+    archive.assert_no(".log").await;
+}
+
+#[tokio::test]
+async fn deleted_data_is_kept_for_as_long_as_the_policy_says() {
+    let (archive, segment) = (Archive::directory().await, Log::with_records("orders", 10).roll());
+    let keeping = |time: &str| {
+        archive.node().with(&format!("[upkeep]\ninterval = '100ms'\n[[topics]]\nmatch = '*'\nkeep_deleted = '{time}'"))
+    };
+    let sidecar = keeping("3d").serve().await;
+    sidecar.copy(&segment).await.unwrap();
+    sidecar.delete(&segment).await.unwrap();
+    let node = sidecar.stop().await;
+
+    assert_eq!(reasons(&collect(&node).await), BTreeSet::new());
+    node.run(&["cat", "orders"]).await.exited(1, &["no segments"]);
+    assert_eq!(node.run(&["cat", "orders", "--include-deleted"]).await.offsets(), (0..10).collect::<Vec<_>>());
+    node.run(&["restore", "orders", "--include-deleted", "--into", "out"]).await.succeeded();
+    assert_eq!(std::fs::read(node.root().join("out/orders-0/00000000000000000000.log")).unwrap(), segment.bytes);
+
+    let _sidecar = keeping("1ms").serve().await;
+    until("the data to go", async || archive.keys(".log").await.is_empty()).await;
+}
