@@ -12,7 +12,7 @@
   </parent>
 
   <artifactId>coldlog-kafka-plugin</artifactId>
-  <description>A Kafka RemoteStorageManager that forwards to the coldlog sidecar.</description>
+  <description>Kafka's storage and metadata managers, which forward to the coldlog sidecar.</description>
 
   <properties>
     <grpc.version>1.85.1</grpc.version>

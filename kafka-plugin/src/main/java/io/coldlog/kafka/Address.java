@@ -24,12 +24,13 @@ sealed interface Address {
         }
     }
 
-    static Address parse(Object setting) {
+    /** {@code prefix} is that of the settings, for errors. */
+    static Address parse(String prefix, Object setting) {
         String text = setting == null ? "" : setting.toString().strip();
         if (text.startsWith("unix:")) {
             String path = text.replaceFirst("^unix:(//(?=/))?", "");
             if (path.isEmpty() || path.getBytes(StandardCharsets.UTF_8).length > MAX_SOCKET_PATH) {
-                throw invalid(setting, "a socket's path has 1 to " + MAX_SOCKET_PATH + " bytes");
+                throw invalid(prefix, setting, "a socket's path has 1 to " + MAX_SOCKET_PATH + " bytes");
             }
             return new Unix(path);
         }
@@ -38,15 +39,15 @@ sealed interface Address {
             URI uri = new URI("//" + text);
             Tcp tcp = new Tcp(uri.getHost(), uri.getPort());
             if (tcp.port() < 1 || tcp.port() > 65535 || !tcp.toString().equals(text)) {
-                throw invalid(setting, expected);
+                throw invalid(prefix, setting, expected);
             }
             return tcp;
         } catch (URISyntaxException e) {
-            throw invalid(setting, expected);
+            throw invalid(prefix, setting, expected);
         }
     }
 
-    private static ConfigException invalid(Object setting, String why) {
-        return new ConfigException("rsm.config.address", setting, why);
+    private static ConfigException invalid(String prefix, Object setting, String why) {
+        return new ConfigException(prefix + "address", setting, why);
     }
 }

@@ -77,11 +77,13 @@ final class Call<Q, R> implements AutoCloseable {
         return reply;
     }
 
-    /** Waits for the end of a call whose one reply says nothing. */
-    void awaitSuccess() throws StatusException {
-        if (receive() == null || receive() != null) {
+    /** Waits for the end of a call that has one reply. */
+    R awaitSuccess() throws StatusException {
+        R reply = receive();
+        if (reply == null || receive() != null) {
             throw Status.INTERNAL.withDescription("expected exactly one reply").asException();
         }
+        return reply;
     }
 
     /** Cancels the call unless it has ended. */

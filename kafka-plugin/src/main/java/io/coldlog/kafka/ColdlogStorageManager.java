@@ -43,13 +43,12 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
 
     @Override
     public void configure(Map<String, ?> configs) {
-        Address address = Address.parse(configs.get("address"));
-        Transport transport = Transport.best();
-        connection = new Connection(address, new Credentials(configs, address), transport, timeouts);
+        connection = Connection.configured("rsm.config.", configs, timeouts);
         copier = new Copier(connection, timeouts.copy(), owners);
-        LOG.info("Tiering through the coldlog sidecar at {} ({})", address, transport);
+        LOG.info("Tiering through {}", connection);
         PreviousPlugin.load(configs).ifPresent(previous -> {
             handover = new Handover(previous, connection, timeouts.request(), owners);
+            System.setProperty(Handover.IN_USE, "true");
             LOG.info("Segments that are not in coldlog's archive are read and deleted by {}", previous);
         });
     }
@@ -125,7 +124,10 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
 
     @Override
     public void close() {
-        Utils.closeQuietly(handover, "the previous plugin");
+        if (handover != null) {
+            System.clearProperty(Handover.IN_USE);
+            Utils.closeQuietly(handover, "the previous plugin");
+        }
         if (connection != null) {
             connection.close();
         }

@@ -15,6 +15,7 @@ import io.grpc.netty.shaded.io.netty.channel.ChannelOption;
 import io.grpc.netty.shaded.io.netty.channel.EventLoopGroup;
 import io.grpc.protobuf.ProtoUtils;
 import java.time.Duration;
+import java.util.Map;
 
 /** The one connection to the sidecar, made on demand and made again when it breaks. */
 final class Connection implements AutoCloseable {
@@ -34,6 +35,7 @@ final class Connection implements AutoCloseable {
             .build();
 
     private final Address address;
+    private final Transport transport;
     private final Credentials credentials;
     private final Duration patience;
     private final EventLoopGroup eventLoop;
@@ -41,6 +43,7 @@ final class Connection implements AutoCloseable {
 
     Connection(Address address, Credentials credentials, Transport transport, Timeouts timeouts) {
         this.address = address;
+        this.transport = transport;
         this.credentials = credentials;
         patience = timeouts.connect();
         eventLoop = transport.newEventLoop();
@@ -55,6 +58,12 @@ final class Connection implements AutoCloseable {
                 .keepAliveTime(PING_INTERVAL_S, SECONDS)
                 .keepAliveTimeout(timeouts.ping().toMillis(), MILLISECONDS)
                 .build();
+    }
+
+    /** {@code prefix} is the one that the broker has taken off the settings. */
+    static Connection configured(String prefix, Map<String, ?> configs, Timeouts timeouts) {
+        Address address = Address.parse(prefix, configs.get("address"));
+        return new Connection(address, new Credentials(prefix, configs, address), Transport.best(), timeouts);
     }
 
     /** Starts a call once there is a connection. If this throws, the sidecar has heard nothing of the call. */
@@ -113,6 +122,11 @@ final class Connection implements AutoCloseable {
             }
         }
         return "no answer in " + patience.toMillis() + " ms";
+    }
+
+    @Override
+    public String toString() {
+        return "the coldlog sidecar at %s (%s)".formatted(address, transport);
     }
 
     @Override

@@ -29,6 +29,7 @@ final class Credentials {
     private static final Metadata.Key<String> AUTHORIZATION =
             Metadata.Key.of("authorization", Metadata.ASCII_STRING_MARSHALLER);
 
+    private final String prefix;
     private final Map<String, String> paths = new HashMap<>();
     private final RenewableTls tls = new RenewableTls();
     private volatile String token;
@@ -36,7 +37,8 @@ final class Credentials {
     private long readAt = System.nanoTime();
     private String complaint;
 
-    Credentials(Map<String, ?> configs, Address address) {
+    Credentials(String prefix, Map<String, ?> configs, Address address) {
+        this.prefix = prefix;
         configs.forEach((name, value) -> {
             String path = value == null ? "" : value.toString().strip();
             if (SETTINGS.contains(name) && !path.isEmpty()) {
@@ -54,7 +56,7 @@ final class Credentials {
         requireWith(CERTIFICATE, CA);
         load();
         if (token != null && !paths.containsKey(CA)) {
-            LOG.warn("With no rsm.config.{}, the token travels to {} unencrypted", CA, address);
+            LOG.warn("With no {}, the token travels to {} unencrypted", prefix + CA, address);
         }
     }
 
@@ -134,11 +136,11 @@ final class Credentials {
 
     private void requireWith(String setting, String needed) {
         if (paths.containsKey(setting) && !paths.containsKey(needed)) {
-            throw wrong(setting, "it needs rsm.config." + needed + " too");
+            throw wrong(setting, "it needs " + prefix + needed + " too");
         }
     }
 
-    private static ConfigException wrong(String setting, String why) {
-        return new ConfigException("rsm.config." + setting + ": " + why);
+    private ConfigException wrong(String setting, String why) {
+        return new ConfigException(prefix + setting + ": " + why);
     }
 }

@@ -20,6 +20,9 @@ import org.apache.kafka.server.log.remote.storage.RemoteStorageManager.IndexType
  * it is not in the archive. A failure proves nothing.
  */
 final class Handover implements Closeable {
+    /** A system property, since the metadata manager has its own class loader and sees none of these settings. */
+    static final String IN_USE = "io.coldlog.kafka.hasPreviousPlugin";
+
     interface Deletion {
         void run() throws RemoteStorageException;
     }

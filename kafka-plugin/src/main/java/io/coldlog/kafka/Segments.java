@@ -1,26 +1,31 @@
 package io.coldlog.kafka;
 
+import static java.util.stream.Collectors.toMap;
+import static org.apache.kafka.server.log.remote.storage.RemoteLogSegmentState.COPY_SEGMENT_FINISHED;
+import static org.apache.kafka.server.log.remote.storage.RemoteLogSegmentState.COPY_SEGMENT_STARTED;
+
 import com.google.protobuf.ByteString;
 import io.coldlog.internal.v1.EpochStart;
 import io.coldlog.internal.v1.Partition;
 import io.coldlog.internal.v1.Segment;
+import io.coldlog.internal.v1.StoredSegment;
 import io.grpc.StatusException;
 import java.nio.ByteBuffer;
+import java.util.Optional;
 import org.apache.kafka.common.TopicIdPartition;
 import org.apache.kafka.common.Uuid;
+import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentId;
 import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentMetadata;
 
 /** Names one of Kafka's segments, to the sidecar and to people. */
 final class Segments {
+    private static final int UNKNOWN_BROKER = -1;
+
     private Segments() {}
 
     static Segment toProto(RemoteLogSegmentMetadata segment) {
-        TopicIdPartition partition = segment.topicIdPartition();
         Segment.Builder proto = Segment.newBuilder()
-                .setPartition(Partition.newBuilder()
-                        .setTopic(partition.topic())
-                        .setTopicId(bytes(partition.topicId()))
-                        .setPartition(partition.partition()))
+                .setPartition(toProto(segment.topicIdPartition()))
                 .setId(bytes(segment.remoteLogSegmentId().id()))
                 .setStartOffset(segment.startOffset())
                 .setEndOffset(segment.endOffset());
@@ -28,6 +33,32 @@ final class Segments {
                 .forEach((epoch, start) ->
                         proto.addEpochs(EpochStart.newBuilder().setEpoch(epoch).setStartOffset(start)));
         return proto.build();
+    }
+
+    static Partition toProto(TopicIdPartition partition) {
+        return Partition.newBuilder()
+                .setTopic(partition.topic())
+                .setTopicId(bytes(partition.topicId()))
+                .setPartition(partition.partition())
+                .build();
+    }
+
+    /** A duplicate is shown as an unfinished copy, which Kafka deletes in its turn but leaves out of the size. */
+    static RemoteLogSegmentMetadata fromProto(TopicIdPartition partition, StoredSegment stored) {
+        Segment segment = stored.getSegment();
+        ByteBuffer id = segment.getId().asReadOnlyByteBuffer();
+        return new RemoteLogSegmentMetadata(
+                new RemoteLogSegmentId(partition, new Uuid(id.getLong(), id.getLong())),
+                segment.getStartOffset(),
+                segment.getEndOffset(),
+                stored.getMaxTimestampMs(),
+                UNKNOWN_BROKER,
+                stored.getStoredAtMs(),
+                Math.toIntExact(stored.getSize()),
+                Optional.empty(),
+                stored.getIsDuplicate() ? COPY_SEGMENT_STARTED : COPY_SEGMENT_FINISHED,
+                segment.getEpochsList().stream().collect(toMap(EpochStart::getEpoch, EpochStart::getStartOffset)),
+                !stored.getHasAborts());
     }
 
     static String describe(RemoteLogSegmentMetadata segment) {

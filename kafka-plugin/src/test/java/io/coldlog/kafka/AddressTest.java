@@ -13,11 +13,11 @@ import org.junit.jupiter.params.provider.ValueSource;
 class AddressTest {
     @Test
     void readsBothForms() {
-        assertEquals(new Address.Unix("/run/cold log.sock"), Address.parse("unix:/run/cold log.sock "));
-        assertEquals(new Address.Unix("/run/s"), Address.parse("unix:///run/s"));
-        assertEquals(new Address.Unix("data/s"), Address.parse("unix:data/s"));
-        assertEquals(new Address.Tcp("localhost", 7070), Address.parse("localhost:7070"));
-        assertEquals(new Address.Tcp("[::1]", 7070), Address.parse("[::1]:7070"));
+        assertEquals(new Address.Unix("/run/cold log.sock"), Address.parse("rsm.config.", "unix:/run/cold log.sock "));
+        assertEquals(new Address.Unix("/run/s"), Address.parse("rsm.config.", "unix:///run/s"));
+        assertEquals(new Address.Unix("data/s"), Address.parse("rsm.config.", "unix:data/s"));
+        assertEquals(new Address.Tcp("localhost", 7070), Address.parse("rsm.config.", "localhost:7070"));
+        assertEquals(new Address.Tcp("[::1]", 7070), Address.parse("rsm.config.", "[::1]:7070"));
     }
 
     @ParameterizedTest
@@ -25,13 +25,13 @@ class AddressTest {
     @ValueSource(
             strings = {"localhost", ":1", "localhost:0", "localhost:65536", "http://localhost:1", "/run/s", "unix:"})
     void namesTheSettingWhenItIsWrong(String setting) {
-        String message = assertThrows(ConfigException.class, () -> Address.parse(setting))
+        String message = assertThrows(ConfigException.class, () -> Address.parse("rsm.config.", setting))
                 .getMessage();
         assertTrue(message.contains("rsm.config.address"), message);
     }
 
     @Test
     void refusesAPathThatNoSocketCanHave() {
-        assertThrows(ConfigException.class, () -> Address.parse("unix:/" + "a".repeat(107)));
+        assertThrows(ConfigException.class, () -> Address.parse("rsm.config.", "unix:/" + "a".repeat(107)));
     }
 }

@@ -29,8 +29,9 @@ class ConnectionTest extends PluginFixture {
     private static String authorityOfACall(Transport transport, String address, ScriptedSidecar server)
             throws Exception {
         var method = SegmentsGrpc.getDeleteMethod();
-        Address parsed = Address.parse(address);
-        try (var connection = new Connection(parsed, new Credentials(Map.of(), parsed), transport, Timeouts.DEFAULT);
+        Address parsed = Address.parse("rsm.config.", address);
+        try (var connection = new Connection(
+                        parsed, new Credentials("rsm.config.", Map.of(), parsed), transport, Timeouts.DEFAULT);
                 var call = connection.ask(method, LONG, DeleteRequest.getDefaultInstance())) {
             var exchange = server.accept(method);
             exchange.reply(DeleteResponse.getDefaultInstance()).end(Status.OK);

@@ -1,0 +1,210 @@
+package io.coldlog.kafka;
+
+import static java.util.concurrent.CompletableFuture.completedFuture;
+import static java.util.concurrent.TimeUnit.SECONDS;
+import static org.apache.kafka.server.log.remote.storage.RemoteLogSegmentState.COPY_SEGMENT_STARTED;
+
+import java.util.Iterator;
+import java.util.List;
+import java.util.Map;
+import java.util.Optional;
+import java.util.OptionalInt;
+import java.util.Set;
+import java.util.concurrent.ArrayBlockingQueue;
+import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.ConcurrentHashMap;
+import java.util.concurrent.ExecutorService;
+import java.util.concurrent.ThreadPoolExecutor;
+import java.util.stream.Stream;
+import org.apache.kafka.common.TopicIdPartition;
+import org.apache.kafka.common.config.ConfigException;
+import org.apache.kafka.common.errors.ReplicaNotAvailableException;
+import org.apache.kafka.server.log.remote.storage.RemoteLogMetadataManager;
+import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentId;
+import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentMetadata;
+import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentMetadataUpdate;
+import org.apache.kafka.server.log.remote.storage.RemotePartitionDeleteMetadata;
+import org.apache.kafka.server.log.remote.storage.RemoteResourceNotFoundException;
+import org.apache.kafka.server.log.remote.storage.RemoteStorageException;
+import org.slf4j.Logger;
+import org.slf4j.LoggerFactory;
+
+/**
+ * Kafka's record of its tiered segments, read from coldlog's index, so that a cluster needs no metadata topic.
+ *
+ * <p>It needs {@link ColdlogStorageManager}, whose copies and deletes are what write the index. The one required
+ * setting is {@code rlmm.config.address}.
+ */
+public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
+    private static final Logger LOG = LoggerFactory.getLogger(ColdlogMetadataManager.class);
+
+    private final Map<TopicIdPartition, Assignment> assignments = new ConcurrentHashMap<>();
+    /** Each run loads all that is waiting, so one more in the queue is enough. */
+    private final ExecutorService loader = new ThreadPoolExecutor(
+            0, 1, 10, SECONDS, new ArrayBlockingQueue<>(1), this::newThread, new ThreadPoolExecutor.DiscardPolicy());
+
+    private volatile Connection connection;
+    private volatile Lookups lookups;
+
+    /** Called by the broker, which then calls {@link #configure}. */
+    public ColdlogMetadataManager() {}
+
+    @Override
+    public void configure(Map<String, ?> configs) {
+        if (Boolean.getBoolean(Handover.IN_USE)) {
+            throw new ConfigException("coldlog's metadata manager knows nothing of a previous plugin's segments. Keep"
+                    + " Kafka's until they have expired and the rsm.config.previous. settings are removed.");
+        }
+        connection = Connection.configured("rlmm.config.", configs, Timeouts.DEFAULT);
+        lookups = new Lookups(connection, Timeouts.DEFAULT.request());
+        LOG.info("Looking up tiered segments through {}", connection);
+    }
+
+    @Override
+    public void onPartitionLeadershipChanges(Set<TopicIdPartition> leaders, Set<TopicIdPartition> followers) {
+        Stream.concat(leaders.stream(), followers.stream())
+                .forEach(partition -> assignments.compute(
+                        partition, (id, old) -> new Assignment(id, old == null ? new Underway() : old.underway)));
+        loader.execute(() -> load(
+                assignments.values().stream().filter(each -> !each.isLoaded).toList()));
+    }
+
+    @Override
+    public void onStopPartitions(Set<TopicIdPartition> partitions) {
+        partitions.forEach(assignments::remove);
+    }
+
+    /** It never throws, since that would end the partition's tasks for good. */
+    @Override
+    public boolean isReady(TopicIdPartition partition) {
+        Assignment assignment = assignments.get(partition);
+        // Kafka would not ask again for 30 seconds, so this waits.
+        return assignment != null && (assignment.isLoaded || load(List.of(assignment)));
+    }
+
+    private boolean load(List<Assignment> partitions) {
+        try {
+            lookups.load(partitions);
+        } catch (RemoteStorageException | RuntimeException e) {
+            LOG.debug("Not ready", e);
+            return false;
+        }
+        partitions.forEach(partition -> partition.isLoaded = true);
+        return true;
+    }
+
+    @Override
+    public CompletableFuture<Void> addRemoteLogSegmentMetadata(RemoteLogSegmentMetadata segment) {
+        if (segment.state() != COPY_SEGMENT_STARTED) {
+            throw new IllegalArgumentException("a segment is added as COPY_SEGMENT_STARTED, not " + segment.state());
+        }
+        assigned(segment.topicIdPartition()).underway.beginCopy(segment);
+        return completedFuture(null);
+    }
+
+    @Override
+    public CompletableFuture<Void> updateRemoteLogSegmentMetadata(RemoteLogSegmentMetadataUpdate update)
+            throws RemoteStorageException {
+        Assignment partition = assigned(update.topicIdPartition());
+        switch (update.state()) {
+            case COPY_SEGMENT_FINISHED -> finishCopy(partition, update.remoteLogSegmentId());
+            case DELETE_SEGMENT_STARTED -> partition.underway.beginDelete(update.remoteLogSegmentId());
+            case DELETE_SEGMENT_FINISHED -> partition.underway.end(update.remoteLogSegmentId());
+            default -> throw new IllegalArgumentException("a segment cannot be updated to " + update.state());
+        }
+        return completedFuture(null);
+    }
+
+    /** The broker deletes its own copy on this word, so another storage plugin's success must not pass. */
+    private void finishCopy(Assignment partition, RemoteLogSegmentId id) throws RemoteStorageException {
+        Optional<RemoteLogSegmentMetadata> begun = partition.underway.copy(id);
+        boolean isIndexed = begun.isPresent()
+                ? lookups.find(
+                                partition,
+                                begun.get().segmentLeaderEpochs().lastKey(),
+                                begun.get().endOffset(),
+                                false)
+                        .isPresent()
+                : lookups.list(partition, OptionalInt.empty()).stream()
+                        .anyMatch(segment -> segment.remoteLogSegmentId().equals(id));
+        if (!isIndexed) {
+            throw new RemoteResourceNotFoundException(
+                    "segment %s of %s is not in coldlog's index. Is the storage plugin %s, on the same archive?"
+                            .formatted(id.id(), partition, ColdlogStorageManager.class.getName()));
+        }
+        partition.underway.endCopy(id);
+    }
+
+    @Override
+    public Optional<RemoteLogSegmentMetadata> remoteLogSegmentMetadata(
+            TopicIdPartition partition, int epoch, long offset) throws RemoteStorageException {
+        return lookups.find(assigned(partition), epoch, offset, false);
+    }
+
+    @Override
+    public Optional<RemoteLogSegmentMetadata> nextSegmentWithTxnIndex(
+            TopicIdPartition partition, int epoch, long offset) throws RemoteStorageException {
+        return lookups.find(assigned(partition), epoch, offset, true);
+    }
+
+    @Override
+    public Optional<Long> highestOffsetForEpoch(TopicIdPartition partition, int epoch) throws RemoteStorageException {
+        return lookups.highestOffset(assigned(partition), epoch);
+    }
+
+    @Override
+    public Iterator<RemoteLogSegmentMetadata> listRemoteLogSegments(TopicIdPartition partition)
+            throws RemoteStorageException {
+        return list(assigned(partition), OptionalInt.empty()).iterator();
+    }
+
+    @Override
+    public Iterator<RemoteLogSegmentMetadata> listRemoteLogSegments(TopicIdPartition partition, int epoch)
+            throws RemoteStorageException {
+        return list(assigned(partition), OptionalInt.of(epoch)).iterator();
+    }
+
+    @Override
+    public long remoteLogSize(TopicIdPartition partition, int epoch) throws RemoteStorageException {
+        return list(assigned(partition), OptionalInt.of(epoch)).stream()
+                .mapToLong(RemoteLogSegmentMetadata::segmentSizeInBytes)
+                .sum();
+    }
+
+    private List<RemoteLogSegmentMetadata> list(Assignment partition, OptionalInt epoch) throws RemoteStorageException {
+        // Taken first, so that a copy that finishes meanwhile is in one or the other.
+        List<RemoteLogSegmentMetadata> begun = partition.underway.copies().stream()
+                .filter(segment ->
+                        epoch.isEmpty() || segment.segmentLeaderEpochs().containsKey(epoch.getAsInt()))
+                .toList();
+        return partition.underway.merge(begun, lookups.list(partition, epoch));
+    }
+
+    /** No broker calls this. Kafka deletes a partition segment by segment. */
+    @Override
+    public CompletableFuture<Void> putRemotePartitionDeleteMetadata(RemotePartitionDeleteMetadata state) {
+        return completedFuture(null);
+    }
+
+    private Assignment assigned(TopicIdPartition partition) {
+        Assignment assignment = assignments.get(partition);
+        if (assignment == null) {
+            throw new ReplicaNotAvailableException("this broker does not hold " + partition);
+        }
+        return assignment;
+    }
+
+    private Thread newThread(Runnable work) {
+        Thread thread = new Thread(work, "coldlog-index-loader");
+        thread.setDaemon(true);
+        return thread;
+    }
+
+    @Override
+    public void close() {
+        loader.shutdownNow();
+        if (connection != null) {
+            connection.close();
+        }
+    }
+}
