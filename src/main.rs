@@ -13,8 +13,12 @@ mod kafka;
 mod metrics;
 mod node;
 mod policy;
+#[cfg(test)]
+mod properties;
 mod read;
 mod segment;
+#[cfg(test)]
+mod simulation;
 mod store;
 mod upkeep;
 mod upload;
