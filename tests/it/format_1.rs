@@ -1,0 +1,68 @@
+//! The committed archive of format 1 reads as it did when it was written.
+
+use std::path::Path;
+
+use coldlog::v1::{IndexKind, Partition};
+
+use crate::support::{
+    MIB,
+    expect::assert_same_bytes,
+    kafka::{batch::Format, log::Log, segment::Segment},
+    node::Node,
+};
+
+const ABORTED: std::ops::Range<i64> = 160..169;
+const MARKERS: [i64; 2] = [169, 179];
+
+fn node() -> Node {
+    let store = |name| Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format-1").join(name).display().to_string();
+    let node = Node::new().set("stores.default", "url", store("archive")).set("stores.vault", "url", store("vault"));
+    node.key("main", 1).key("next", 2)
+}
+
+/// What was archived, but for the compressed batches, whose bytes are up to each library's release.
+fn log(topic: &str) -> Log {
+    let mut log = Log::of(Partition { topic: topic.into(), topic_id: vec![7; 16].into(), partition: 0 });
+    for format in Format::all() {
+        log.push(format, &log.next_records(10));
+    }
+    log.elect().transact(1, 9).abort(1).transact(2, 9).commit(2).append(20);
+    log.fill_with(MIB + 1000, |offset, length| vec![b'a' + offset as u8 % 26; length].into());
+    log
+}
+
+#[tokio::test]
+async fn every_transform_verifies_and_gives_its_records() {
+    let node = node();
+    assert_eq!(node.run(&["verify", "--deep", "--json"]).await.succeeded().json()["segments"], 11);
+    for topic in ["plain", "zstd", "sealed", "both"] {
+        let records = node.run(&["cat", topic, "--to", "200"]).await.succeeded().json_lines();
+        let values: Vec<_> = records.iter().map(|record| record["value"].as_str().unwrap()).collect();
+        let offsets = (0..200).filter(|offset| !ABORTED.contains(offset) && !MARKERS.contains(offset));
+        let expected: Vec<_> = offsets.map(|offset| format!("record {offset} of epoch {}", offset / 160)).collect();
+        assert_eq!(values, expected, "{topic}");
+    }
+    for (topic, log) in ["zstd", "both"].map(|topic| (topic, log(topic))) {
+        let raw = node.run(&["cat", topic, "--from", "160", "--format", "raw"]).await.succeeded();
+        assert_same_bytes(&raw.stdout, &log.bytes(160..log.end));
+    }
+    assert_eq!(node.run(&["cat", "trimmed"]).await.offsets(), (20..40).collect::<Vec<_>>());
+    assert_eq!(node.run(&["cat", "trimmed", "--include-deleted"]).await.offsets(), (0..40).collect::<Vec<_>>());
+}
+
+#[tokio::test]
+async fn kafka_gets_its_metadata_and_its_index_files_back() {
+    let sidecar = node().serve().await;
+    for log in ["plain", "both"].map(log) {
+        let segment = Segment { id: vec![2; 16].into(), ..log.segment(150..200) };
+        assert_eq!(sidecar.replica(&log.partition).search(1, 160, true).await.unwrap(), Some(segment.name()));
+        for (kind, file) in [
+            (IndexKind::Time, &segment.indexes.time),
+            (IndexKind::Transaction, &segment.indexes.transaction),
+            (IndexKind::ProducerSnapshot, &segment.indexes.producer_snapshot),
+            (IndexKind::LeaderEpochs, &segment.indexes.leader_epochs),
+        ] {
+            assert_eq!(sidecar.read_index(&segment, kind).await.unwrap(), *file);
+        }
+    }
+}
