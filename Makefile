@@ -3,7 +3,7 @@ WITH_SERVERS := scripts/with-servers
 END_TO_END := $(WITH_SERVERS) $(MVN) verify --projects tests/kafka/broker,tests/kafka
 KAFKA_OLDEST := $(shell sed -n 's:.*<kafka.oldest>\(.*\)</kafka.oldest>.*:\1:p' pom.xml)
 
-.PHONY: build demo lint test test-full bench clean
+.PHONY: build demo lint test test-full soak chaos fuzz bench clean
 .NOTPARALLEL:
 
 # target/release/coldlog and kafka-plugin/target/coldlog-kafka-plugin.jar
@@ -18,8 +18,8 @@ demo:
 
 # Java's lint and format check are part of `mvn verify`.
 lint:
-	cargo fmt --check
-	cargo clippy --locked --all-targets -- -D warnings
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
 	scripts/lint-shell
 	$(MVN) --quiet --file tests/hdfs/pom.xml spotless:check
 
@@ -33,6 +33,16 @@ test-full: test
 	$(END_TO_END) -Dcoldlog.store=directory
 	$(END_TO_END) -Dkafka.version=$(KAFKA_OLDEST)
 	$(END_TO_END) -Dkafka.version=$(KAFKA_OLDEST) -Dcoldlog.store=directory
+
+soak:
+	COLDLOG_SEEDS=0..100000 cargo test --locked --release --bin coldlog simulation::seeds
+
+chaos:
+	cargo build --locked
+	COLDLOG_TEST_SERVERS=minio $(WITH_SERVERS) $(MVN) verify -Dtest=Chaos -Dsurefire.failIfNoSpecifiedTests=false -DfailIfNoTests=false
+
+fuzz:
+	scripts/fuzz
 
 bench:
 	cargo bench --locked --bench throughput --no-run

@@ -26,6 +26,7 @@
     <project.build.sourceEncoding>UTF-8</project.build.sourceEncoding>
     <project.build.outputTimestamp>2026-01-01T00:00:00Z</project.build.outputTimestamp>
     <maven.compiler.release>17</maven.compiler.release>
+    <failIfNoTests>true</failIfNoTests>
     <kafka.oldest>4.0.2</kafka.oldest>
     <kafka.newest>4.4.0</kafka.newest>
     <!-- The broker that the end-to-end tests and the demo start. -->
@@ -57,7 +58,7 @@
           <version>3.6.1</version>
           <configuration>
             <argLine>-Xmx512m -XX:+UseSerialGC -XX:TieredStopAtLevel=1</argLine>
-            <failIfNoTests>true</failIfNoTests>
+            <failIfNoTests>${failIfNoTests}</failIfNoTests>
             <systemPropertyVariables>
               <junit.jupiter.execution.timeout.default>5m</junit.jupiter.execution.timeout.default>
             </systemPropertyVariables>

@@ -1,18 +1,18 @@
 package io.coldlog.harness;
 
 import java.io.IOException;
-import java.net.InetAddress;
-import java.net.ServerSocket;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.time.Duration;
+import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Properties;
+import java.util.stream.Stream;
 import org.apache.kafka.clients.admin.Admin;
 import org.apache.kafka.common.Uuid;
 
-/** An unmodified Kafka broker as its own process, and its own KRaft controller, on loopback. */
+/** An unmodified Kafka node as its own process, on loopback. */
 public final class Broker implements AutoCloseable {
     private final String version;
     private final Path dir;
@@ -21,33 +21,41 @@ public final class Broker implements AutoCloseable {
     private final Properties properties = new Properties();
     private final String bootstrap;
     private Child process;
+    private int launchedAt;
     private Admin admin;
 
-    /** Writes the configuration and formats the log dir. {@code settings} win over the defaults. */
+    /** A cluster of one, which is its own KRaft controller. {@code settings} win over the defaults. */
     public Broker(String version, Path dir, Path log, Map<String, String> settings) throws Exception {
+        this(version, dir, log, Uuid.randomUuid(), alone(), settings);
+    }
+
+    /** Writes the configuration and formats the log dirs. {@code role} has the settings that outlast a restart. */
+    Broker(String version, Path dir, Path log, Uuid cluster, Map<String, String> role, Map<String, String> settings)
+            throws Exception {
         this.version = version;
         this.dir = Files.createDirectories(dir);
         this.log = log;
         config = dir.resolve("server.properties");
-
         try (var defaults = Broker.class.getResourceAsStream("broker.properties")) {
             properties.load(defaults);
         }
-        InetAddress loopback = InetAddress.getByName("127.0.0.1");
-        try (var forClients = new ServerSocket(0, 1, loopback);
-                var forController = new ServerSocket(0, 1, loopback)) {
-            bootstrap = "127.0.0.1:" + forClients.getLocalPort();
-            String controller = "127.0.0.1:" + forController.getLocalPort();
-            properties.put("listeners", "PLAINTEXT://" + bootstrap + ",CONTROLLER://" + controller);
-            properties.put("controller.quorum.voters", "1@" + controller);
-        }
         properties.put("log.dirs", logDir().toString());
+        properties.putAll(role);
+        bootstrap = properties.getProperty("listeners").replaceAll("^\\w+://|,.*", "");
         configure(settings);
-        java("kafka.tools.StorageTool", "format", "--cluster-id=" + Uuid.randomUuid(), "--config", config.toString())
+        java("kafka.tools.StorageTool", "format", "--cluster-id=" + cluster, "--config", config.toString())
                 .awaitSuccess();
     }
 
-    private void configure(Map<String, String> settings) throws IOException {
+    private static Map<String, String> alone() throws IOException {
+        String controller = Ports.reserve();
+        return Map.of(
+                "listeners", "PLAINTEXT://" + Ports.reserve() + ",CONTROLLER://" + controller,
+                "controller.quorum.voters", "1@" + controller);
+    }
+
+    /** From its next start, in place of the settings that it was given. */
+    public void configure(Map<String, String> settings) throws IOException {
         Properties all = new Properties();
         all.putAll(properties);
         all.putAll(settings);
@@ -67,27 +75,73 @@ public final class Broker implements AutoCloseable {
                 address);
     }
 
+    /** The same for coldlog's metadata manager too. */
+    public static Map<String, String> settingsWithMetadataManager(String address) {
+        Map<String, String> settings = new HashMap<>(coldlogSettings(address));
+        settings.put("remote.log.metadata.manager.class.name", "io.coldlog.kafka.ColdlogMetadataManager");
+        settings.put(
+                "remote.log.metadata.manager.class.path", Project.pluginJar().toString());
+        settings.put("rlmm.config.address", address);
+        return settings;
+    }
+
     public void start() throws Exception {
-        int from = logMark();
+        launch();
+        awaitStarted();
+    }
+
+    void launch() throws IOException {
+        launchedAt = logMark();
         process = java("kafka.Kafka", config.toString());
-        awaitLog(from, "Kafka Server started");
-        admin = Admin.create(Map.of("bootstrap.servers", bootstrap));
+    }
+
+    void awaitStarted() throws Exception {
+        awaitLog(launchedAt, "Kafka Server started");
+    }
+
+    /** In good order. */
+    public void stop() throws Exception {
+        closeAdmin();
+        process.stopJvm();
     }
 
     /** Stops the broker in good order, and starts it with these settings in place of those that it was given. */
     public void restart(Map<String, String> settings) throws Exception {
-        admin.close(Duration.ZERO);
-        process.stopJvm();
+        stop();
         configure(settings);
         start();
+    }
+
+    public int id() {
+        return Integer.parseInt(properties.getProperty("node.id"));
+    }
+
+    public boolean isRunning() {
+        return process != null && process.isAlive();
     }
 
     public String bootstrap() {
         return bootstrap;
     }
 
-    public Admin admin() {
+    public synchronized Admin admin() {
+        if (admin == null) {
+            admin = Admin.create(Map.of("bootstrap.servers", bootstrap, "metadata.max.age.ms", "1000"));
+        }
         return admin;
+    }
+
+    private synchronized void closeAdmin() {
+        if (admin != null) {
+            admin.close(Duration.ZERO);
+        }
+        admin = null;
+    }
+
+    public List<Path> logDirs() {
+        return Stream.of(properties.getProperty("log.dirs").split(","))
+                .map(Path::of)
+                .toList();
     }
 
     public Path logDir() {
@@ -127,11 +181,10 @@ public final class Broker implements AutoCloseable {
         return new Child(mainClass, builder, log);
     }
 
+    /** SIGKILL. It may be started again. */
     @Override
     public void close() {
-        if (admin != null) {
-            admin.close(Duration.ZERO);
-        }
+        closeAdmin();
         if (process != null) {
             process.kill();
         }

@@ -39,6 +39,10 @@ final class Child {
         process.onExit().thenAccept(RUNNING::remove);
     }
 
+    boolean isAlive() {
+        return process.isAlive();
+    }
+
     String log() throws IOException {
         return new String(Files.readAllBytes(log), UTF_8);
     }

@@ -18,7 +18,7 @@ public record Entry(long offset, long timestamp, Bytes key, Bytes value, List<He
         return new Entry(offset, timestamp, wrap(key), wrap(value), headers);
     }
 
-    static Entry of(ConsumerRecord<byte[], byte[]> record) {
+    public static Entry of(ConsumerRecord<byte[], byte[]> record) {
         return of(
                 record.offset(),
                 record.timestamp(),

@@ -11,6 +11,22 @@ public interface Store {
     /** The keys under a prefix that ends in a slash, asked of the store itself and not of coldlog. */
     List<String> keys(String prefix) throws Exception;
 
+    /** The same store, by another way. */
+    default Store via(String endpoint) {
+        Store direct = this;
+        return new Store() {
+            @Override
+            public String config() {
+                return direct.config().replaceFirst("endpoint = '.*'", "endpoint = '" + endpoint + "'");
+            }
+
+            @Override
+            public List<String> keys(String prefix) throws Exception {
+                return direct.keys(prefix);
+            }
+        };
+    }
+
     /** {@code kind} is "directory", which goes under {@code dir}, or "s3". */
     static Store of(String kind, Path dir) {
         return switch (kind) {

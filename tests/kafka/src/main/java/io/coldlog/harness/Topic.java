@@ -1,42 +1,125 @@
 package io.coldlog.harness;
 
+import static java.util.stream.Collectors.toSet;
+
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
+import java.util.Optional;
+import java.util.Set;
 import java.util.concurrent.ExecutionException;
+import java.util.stream.Stream;
 import org.apache.kafka.clients.admin.AlterConfigOp;
 import org.apache.kafka.clients.admin.ConfigEntry;
+import org.apache.kafka.clients.admin.NewPartitionReassignment;
+import org.apache.kafka.clients.admin.NewPartitions;
 import org.apache.kafka.clients.admin.NewTopic;
 import org.apache.kafka.clients.admin.OffsetSpec;
+import org.apache.kafka.clients.admin.RecordsToDelete;
+import org.apache.kafka.clients.admin.TopicDescription;
+import org.apache.kafka.common.ElectionType;
+import org.apache.kafka.common.Node;
 import org.apache.kafka.common.TopicPartition;
 import org.apache.kafka.common.config.ConfigResource;
 
-/** A tiered topic of one partition. Every call is bounded by the admin client's own timeout. */
-public record Topic(Broker broker, String name) {
+/** A partition of a tiered topic, seen from one broker. Every call is bounded by the admin client's own timeout. */
+public record Topic(Broker broker, String name, int number) {
     /** Segments are as small as Kafka allows, and stay on the broker too until {@link #offload}. */
     private static final Map<String, String> DEFAULTS =
             Map.of("remote.storage.enable", "true", "segment.bytes", "1048576", "retention.ms", "-1");
 
-    public static Topic create(Broker broker, String name, Map<String, String> settings) throws Exception {
+    /** With one partition, on this broker and then on its followers. */
+    public static Topic create(Broker broker, String name, Map<String, String> settings, Integer... followers)
+            throws Exception {
         Map<String, String> configs = new HashMap<>(DEFAULTS);
         configs.putAll(settings);
+        List<Integer> replicas =
+                Stream.concat(Stream.of(broker.id()), Stream.of(followers)).toList();
         broker.admin()
-                .createTopics(List.of(new NewTopic(name, 1, (short) 1).configs(configs)))
+                .createTopics(List.of(new NewTopic(name, Map.of(0, replicas)).configs(configs)))
                 .all()
                 .get();
-        Topic topic = new Topic(broker, name);
-        Await.until("the broker to open " + name, () -> Files.exists(topic.dir()));
-        return topic;
+        return new Topic(broker, name, 0).opened();
+    }
+
+    /** Adds the next partition. */
+    public Topic expand(Broker leader, Integer... followers) throws Exception {
+        List<Integer> replicas =
+                Stream.concat(Stream.of(leader.id()), Stream.of(followers)).toList();
+        broker.admin()
+                .createPartitions(Map.of(name, NewPartitions.increaseTo(number + 2, List.of(replicas))))
+                .all()
+                .get();
+        return new Topic(leader, name, number + 1).opened();
+    }
+
+    private Topic opened() throws Exception {
+        Await.until("the broker to open " + partition(), () -> Files.exists(dir()));
+        return this;
+    }
+
+    public Topic on(Broker other) {
+        return new Topic(other, name, number);
     }
 
     public TopicPartition partition() {
-        return new TopicPartition(name, 0);
+        return new TopicPartition(name, number);
     }
 
     public Path dir() {
-        return broker.logDir().resolve(partition().toString());
+        Stream<Path> places = broker.logDirs().stream()
+                .map(logDir -> logDir.resolve(partition().toString()));
+        return places.filter(Files::exists)
+                .findFirst()
+                .orElse(broker.logDir().resolve(partition().toString()));
+    }
+
+    public TopicDescription describe() throws ExecutionException, InterruptedException {
+        return broker.admin()
+                .describeTopics(List.of(name))
+                .allTopicNames()
+                .get()
+                .get(name);
+    }
+
+    /** 0 if there is none. */
+    public int leader() throws ExecutionException, InterruptedException {
+        Node leader = describe().partitions().get(number).leader();
+        return leader == null ? 0 : Math.max(leader.id(), 0);
+    }
+
+    public void awaitInSync(Integer... replicas) throws Exception {
+        Await.until(partition() + " to be in sync on " + List.of(replicas), () -> {
+            List<Node> inSync = describe().partitions().get(number).isr();
+            return inSync.stream().map(Node::id).collect(toSet()).equals(Set.of(replicas));
+        });
+    }
+
+    /** Waits until these are the replicas, all in sync, and the first leads. */
+    public void reassign(Integer... replicas) throws Exception {
+        var assignment = Optional.of(new NewPartitionReassignment(List.of(replicas)));
+        broker.admin()
+                .alterPartitionReassignments(Map.of(partition(), assignment))
+                .all()
+                .get();
+        awaitInSync(replicas);
+        elect(ElectionType.PREFERRED, replicas[0]);
+    }
+
+    public void elect(ElectionType type, int winner) throws Exception {
+        Await.until(winner + " to lead " + partition(), () -> {
+            broker.admin().electLeaders(type, Set.of(partition())).partitions().get();
+            return leader() == winner;
+        });
+    }
+
+    public void deleteRecordsBefore(long offset) throws ExecutionException, InterruptedException {
+        broker.admin()
+                .deleteRecords(Map.of(partition(), RecordsToDelete.beforeOffset(offset)))
+                .all()
+                .get();
     }
 
     public long offset(OffsetSpec spec) throws ExecutionException, InterruptedException {
@@ -48,9 +131,16 @@ public record Topic(Broker broker, String name) {
     }
 
     public void set(String key, String value) throws ExecutionException, InterruptedException {
-        var change = new AlterConfigOp(new ConfigEntry(key, value), AlterConfigOp.OpType.SET);
+        set(Map.of(key, value));
+    }
+
+    public void set(Map<String, String> settings) throws ExecutionException, InterruptedException {
+        List<AlterConfigOp> changes = settings.entrySet().stream()
+                .map(setting -> new AlterConfigOp(
+                        new ConfigEntry(setting.getKey(), setting.getValue()), AlterConfigOp.OpType.SET))
+                .toList();
         broker.admin()
-                .incrementalAlterConfigs(Map.of(new ConfigResource(ConfigResource.Type.TOPIC, name), List.of(change)))
+                .incrementalAlterConfigs(Map.of(new ConfigResource(ConfigResource.Type.TOPIC, name), changes))
                 .all()
                 .get();
     }

@@ -7,6 +7,7 @@ import java.util.List;
 import java.util.Map;
 import java.util.concurrent.ExecutionException;
 import java.util.concurrent.Future;
+import java.util.concurrent.atomic.AtomicInteger;
 import org.apache.kafka.clients.producer.KafkaProducer;
 import org.apache.kafka.clients.producer.Producer;
 import org.apache.kafka.clients.producer.ProducerRecord;
@@ -16,6 +17,8 @@ import org.apache.kafka.common.serialization.ByteArraySerializer;
 /** A stock producer of sample records, which knows what the broker acknowledged. */
 public final class Workload implements AutoCloseable {
     private static final int VALUE_BYTES = 1024;
+    /** No two write the same records, so one's cannot pass for another's. */
+    private static final AtomicInteger MADE = new AtomicInteger();
 
     private final Topic topic;
     private final Samples samples;
@@ -23,14 +26,14 @@ public final class Workload implements AutoCloseable {
     private long sent;
 
     public Workload(Topic topic, Map<String, String> settings) {
-        this(topic, new Samples(topic.name() + settings, VALUE_BYTES), settings);
+        this(topic, new Samples(topic.partition() + "/" + MADE.incrementAndGet(), VALUE_BYTES), settings);
     }
 
     public Workload(Topic topic, Samples samples, Map<String, String> settings) {
         this.topic = topic;
         this.samples = samples;
         Map<String, Object> configs = new HashMap<>(settings);
-        configs.put("bootstrap.servers", topic.broker().bootstrap());
+        configs.putIfAbsent("bootstrap.servers", topic.broker().bootstrap());
         configs.putIfAbsent("batch.size", 64 << 10);
         // With more, a batch that reaches a topic before its leader does can be overtaken by the next.
         configs.putIfAbsent("max.in.flight.requests.per.connection", 1);
@@ -56,7 +59,12 @@ public final class Workload implements AutoCloseable {
         for (int i = 0; i < count; i++) {
             Entry entry = samples.get(sent++, -1);
             acks.add(producer.send(new ProducerRecord<>(
-                    topic.name(), 0, entry.timestamp(), entry.keyBytes(), entry.valueBytes(), entry.headers())));
+                    topic.name(),
+                    topic.number(),
+                    entry.timestamp(),
+                    entry.keyBytes(),
+                    entry.valueBytes(),
+                    entry.headers())));
         }
         long[] offsets = new long[count];
         for (int i = 0; i < count; i++) {

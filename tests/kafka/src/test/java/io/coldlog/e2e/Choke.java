@@ -7,10 +7,15 @@ import java.net.Socket;
 import java.net.URI;
 import java.util.concurrent.atomic.AtomicLong;
 
-/** Stands before a store, and swallows all that is sent to it after so many bytes. That holds a command in mid-job. */
+/**
+ * Stands before a store, and swallows all that is sent to it after so many bytes, which holds a command in mid-job. It
+ * can also cut the store off.
+ */
 final class Choke implements AutoCloseable {
     private final ServerSocket listener = new ServerSocket(0, 50, InetAddress.getByName("127.0.0.1"));
     private final AtomicLong allowance;
+    private final AtomicLong replies = new AtomicLong(Long.MAX_VALUE);
+    private volatile boolean isCut;
 
     Choke(URI store, long bytes) throws IOException {
         allowance = new AtomicLong(bytes);
@@ -19,7 +24,7 @@ final class Choke implements AutoCloseable {
                 Socket client = listener.accept();
                 Socket server = new Socket(store.getHost(), store.getPort());
                 Relay.spawn(() -> forward(client, server, allowance));
-                Relay.spawn(() -> forward(server, client, new AtomicLong(Long.MAX_VALUE)));
+                Relay.spawn(() -> forward(server, client, replies));
             }
         });
     }
@@ -32,11 +37,20 @@ final class Choke implements AutoCloseable {
         return allowance.get() < 0;
     }
 
-    private static void forward(Socket from, Socket to, AtomicLong allowance) throws IOException {
+    long bytesFromStore() {
+        return Long.MAX_VALUE - replies.get();
+    }
+
+    /** While it is cut, each connection closes as soon as it is used. */
+    void setCut(boolean cut) {
+        isCut = cut;
+    }
+
+    private void forward(Socket from, Socket to, AtomicLong allowance) throws IOException {
         try (from;
                 to) {
             byte[] buffer = new byte[64 << 10];
-            for (int count; (count = from.getInputStream().read(buffer)) >= 0; ) {
+            for (int count; (count = from.getInputStream().read(buffer)) >= 0 && !isCut; ) {
                 if (allowance.addAndGet(-count) >= 0) {
                     to.getOutputStream().write(buffer, 0, count);
                 }

@@ -31,7 +31,7 @@ abstract class PackagedPluginTest {
     private static final int RECORDS = 3_000;
     static final byte[] LOG = new Batches(2, "none", TimestampType.CREATE_TIME).write(0, RECORDS);
     static final byte[] EPOCHS = "0\n1\n0 0\n".getBytes(UTF_8);
-    private static final ClassLoader JAR = loadJar();
+    static final ClassLoader JAR = loadJar();
 
     final RemoteLogSegmentMetadata segment = new RemoteLogSegmentMetadata(
             RemoteLogSegmentId.generateNew(new TopicIdPartition(Uuid.randomUuid(), 0, "direct")),

@@ -1,0 +1,201 @@
+package io.coldlog.e2e;
+
+import static io.coldlog.e2e.TransactionsTest.READ_COMMITTED;
+import static org.junit.jupiter.api.Assertions.assertEquals;
+import static org.junit.jupiter.api.Assertions.assertFalse;
+
+import io.coldlog.harness.Broker;
+import io.coldlog.harness.Cluster;
+import io.coldlog.harness.Cluster.Manager;
+import io.coldlog.harness.Dirs;
+import io.coldlog.harness.Entry;
+import io.coldlog.harness.Project;
+import io.coldlog.harness.Replay;
+import io.coldlog.harness.Store;
+import io.coldlog.harness.Topic;
+import io.coldlog.harness.Workload;
+import java.io.IOException;
+import java.util.ArrayList;
+import java.util.List;
+import java.util.Map;
+import org.apache.kafka.clients.admin.ListTopicsOptions;
+import org.apache.kafka.clients.admin.OffsetSpec;
+import org.junit.jupiter.api.AfterAll;
+import org.junit.jupiter.api.AfterEach;
+import org.junit.jupiter.api.BeforeAll;
+import org.junit.jupiter.api.ClassOrderer;
+import org.junit.jupiter.api.Nested;
+import org.junit.jupiter.api.Order;
+import org.junit.jupiter.api.Test;
+import org.junit.jupiter.api.TestClassOrder;
+import org.junit.jupiter.api.condition.EnabledIfSystemProperty;
+
+/** One cluster's life, in order: under Kafka's metadata manager, the switch, under coldlog's, and its loss. */
+@EnabledIfSystemProperty(named = "harness.store", matches = "s3", disabledReason = "once for each Kafka is enough")
+@TestClassOrder(ClassOrderer.OrderAnnotation.class)
+class ClusterTest {
+    private static final String METADATA_TOPIC = "__remote_log_metadata";
+
+    private static Store store;
+    private static Cluster cluster;
+
+    @BeforeAll
+    static void start() throws Exception {
+        store = Store.of("s3", null);
+        cluster = new Cluster(Project.kafkaVersion() + "-cluster", store, 3);
+        for (int i = 0; i < 3; i++) {
+            cluster.add(Manager.KAFKAS, store);
+        }
+        cluster.start();
+    }
+
+    @AfterAll
+    static void stop() throws IOException {
+        if (cluster != null) {
+            cluster.close();
+        }
+    }
+
+    @Nested
+    @Order(1)
+    class Kafkas extends Scenarios {
+        Kafkas() {
+            super(cluster);
+        }
+    }
+
+    @Nested
+    @Order(2)
+    class Switch {
+        @Test
+        void aRollingRestartSwitchesManagersUnderLoad() throws Exception {
+            cluster.start();
+            Topic topic = Topic.create(
+                    cluster.broker(1),
+                    "switched",
+                    Map.of("min.insync.replicas", "2", "local.retention.bytes", "1"),
+                    2,
+                    3);
+            Map<String, String> anyBroker = Map.of("bootstrap.servers", cluster.bootstrap());
+            try (Load load = new Load(topic, anyBroker)) {
+                load.awaitTiering(topic);
+                for (Broker broker : cluster.brokers()) {
+                    broker.restart(cluster.settings(broker.id(), Manager.COLDLOGS));
+                    topic.awaitInSync(1, 2, 3);
+                    // Each manager leads after the other, since a roll hands leadership both ways.
+                    topic.reassign(broker.id(), broker.id() % 3 + 1, (broker.id() + 1) % 3 + 1);
+                    load.awaitTiering(topic);
+                    topic.reassign(3, 1, 2);
+                    load.awaitTiering(topic);
+                }
+                topic.broker()
+                        .admin()
+                        .deleteTopics(List.of(METADATA_TOPIC))
+                        .all()
+                        .get();
+                load.awaitTiering(topic);
+
+                List<Entry> records = load.finish();
+                topic.on(cluster.broker(3)).offload();
+                Replay.assertWhole(topic, records);
+                cluster.archive().assertCat(records, topic.name());
+            }
+        }
+    }
+
+    @Nested
+    @Order(3)
+    class Coldlogs extends Scenarios {
+        Coldlogs() {
+            super(cluster);
+        }
+
+        @AfterEach
+        void thereIsNoMetadataTopic() throws Exception {
+            var everything = new ListTopicsOptions().listInternal(true);
+            assertFalse(cluster.broker(3)
+                    .admin()
+                    .listTopics(everything)
+                    .names()
+                    .get()
+                    .contains(METADATA_TOPIC));
+        }
+    }
+
+    @Nested
+    @Order(4)
+    class Loss {
+        /** Follows docs/recovery.md. */
+        @Test
+        void aNewClusterServesWhatTheLostOneTiered() throws Exception {
+            cluster.start();
+            Topic lost = Topic.create(cluster.broker(1), "orders", Map.of(), 2);
+            Topic lostToo = lost.expand(cluster.broker(2));
+            List<Entry> plain = Workload.produce(lostToo, 2_500);
+            List<Entry> committed = new ArrayList<>(Workload.produce(lost, 100));
+            lost.reassign(2, 1);
+            committed.addAll(Transactions.write(lost).committed());
+            Topic lostThird = lostToo.expand(cluster.broker(3));
+            Transactions cut = Transactions.write(lostThird);
+            long cutAt = cut.longCommit().get(cut.longCommit().size() - 100).offset();
+            lostThird.offload();
+            lost.on(cluster.broker(2)).offload();
+            lostToo.offload();
+            cluster.archive().run("verify", "orders", "--deep");
+            String oldId = lost.describe().topicId().toString();
+            cluster.close();
+
+            cluster = new Cluster(Project.kafkaVersion() + "-rebuilt", store, 1);
+            Broker first = cluster.add(Manager.COLDLOGS, store);
+            cluster.start();
+            Topic topic = Topic.create(first, "orders", Map.of("remote.storage.enable", "false"));
+            Topic second = topic.expand(first);
+            Topic third = second.expand(first);
+            String newId = topic.describe().topicId().toString();
+            first.stop();
+            // Each goes back to the log dir that the controller has on record for it.
+            for (Topic partition : List.of(topic, second, third)) {
+                String logDir = partition.dir().getParent().toString();
+                Dirs.delete(partition.dir());
+                cluster.archive()
+                        .run(
+                                "restore",
+                                "orders",
+                                "--topic-id",
+                                oldId,
+                                "--partition",
+                                String.valueOf(partition.number()),
+                                "--to",
+                                String.valueOf(partition == third ? cutAt : Long.MAX_VALUE),
+                                "--into",
+                                logDir,
+                                "--new-topic-id",
+                                newId);
+            }
+            Broker added = cluster.add(Manager.COLDLOGS, store);
+            cluster.start();
+
+            Replay.assertFrom(topic, 0, committed, READ_COMMITTED);
+            Replay.assertWhole(second, plain);
+            // It was cut inside a transaction, which must not hold committed readers back.
+            Replay.assertFrom(
+                    third,
+                    0,
+                    cut.committed().stream()
+                            .filter(entry -> entry.offset() < cutAt)
+                            .toList(),
+                    READ_COMMITTED);
+            Entry sought = plain.get(1_234);
+            assertEquals(sought.offset(), second.offset(OffsetSpec.forTimestamp(sought.timestamp())));
+
+            committed.addAll(Transactions.write(topic).committed());
+            topic.reassign(added.id(), first.id());
+            committed.addAll(Workload.produce(topic, 100));
+            Replay.assertFrom(topic, 0, committed, READ_COMMITTED);
+
+            topic.set("remote.storage.enable", "true");
+            topic.on(added).offload();
+            Replay.assertFrom(topic, 0, committed, READ_COMMITTED);
+        }
+    }
+}
