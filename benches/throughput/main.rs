@@ -4,9 +4,10 @@
 //! scripts/with-servers cargo bench --bench throughput -- [PART...]
 //! ```
 //!
-//! The parts are `networks` and `stores`, and the default is all. `COLDLOG_BENCH_MIB` sets the size of the work, 2048 by
+//! The parts are `networks`, `stores` and `index`, and the default is all. `COLDLOG_BENCH_MIB` sets the size of the work, 2048 by
 //! default. It needs Linux, for `/proc`, and free disk of about ten times that size. It exits 1 if a target is missed.
 
+mod index;
 mod measure;
 mod networks;
 mod report;
@@ -39,6 +40,9 @@ async fn main() -> ExitCode {
     }
     if is_wanted("stores") {
         targets.extend(stores::run(bytes / 2).await);
+    }
+    if is_wanted("index") {
+        targets.extend(index::run().await);
     }
     assert!(!targets.is_empty(), "no part is named any of {parts:?}");
     for (holds, target) in &targets {

@@ -1,0 +1,123 @@
+//! The index at scale, behind the slow proxy: one long partition, and many short ones.
+//!
+//! The entries are written straight to the store, with no data behind them, since a partition loads by listing alone.
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use coldlog::v1::Partition;
+use futures::{StreamExt, stream};
+
+use crate::{
+    networks::LATENCY,
+    report::{Target, print_table},
+    support::{
+        archive::Archive,
+        lookups::Replica,
+        proxy::{Fault, Op, Proxy, any, on},
+        sidecar::Sidecar,
+    },
+    usage::Usage,
+};
+
+const SEGMENTS: i64 = 100_000;
+const OFFSETS_A_SEGMENT: i64 = 1000;
+const SEGMENTS_AN_EPOCH: i64 = 1000;
+const LOOKUPS: i64 = 20_000;
+const PARTITIONS: i32 = 4000;
+const FEW_PARTITIONS: usize = 40;
+const IDLE: Duration = Duration::from_secs(30);
+
+pub async fn run() -> Vec<Target> {
+    let (archive, proxy) = Archive::behind_proxy().await;
+    let many: Vec<Partition> = (0..PARTITIONS).map(|number| partition("many", number)).collect();
+    let keys = entries(&partition("long", 0), SEGMENTS).chain(many.iter().flat_map(|partition| entries(partition, 5)));
+    stream::iter(keys).for_each_concurrent(16, async |key| archive.put(&key, Bytes::new()).await).await;
+    let _latency = proxy.always(any(""), Fault::Delay(LATENCY));
+
+    let sidecar = archive.sidecar().await;
+    // So that the first connection and the first call do not count as the partition's memory.
+    sidecar.load(&[sidecar.replica(&many[0])]).await.unwrap();
+    let (before, long) = (Usage::of(sidecar.pid()).memory, [sidecar.replica(&partition("long", 0))]);
+    proxy.forget();
+    let load_time = timed(sidecar.load(&long)).await;
+    let (gets, lists) = (proxy.traffic().count(on(Op::Get, "")), proxy.traffic().count(on(Op::List, "")));
+    let memory = Usage::of(sidecar.pid()).memory.saturating_sub(before) / SEGMENTS as usize;
+    let (lookup_us, call_us) = lookups(&sidecar, &long[0]).await;
+
+    let (_, few_idle) = start_with(&archive, &proxy, &many[..FEW_PARTITIONS]).await;
+    let (ready, many_idle) = start_with(&archive, &proxy, &many).await;
+    let rows = [
+        (format!("Loading a partition of {SEGMENTS} segments"), format!("{load_time:.1} s, {lists} LIST, {gets} GET")),
+        ("Its memory, a segment".into(), format!("{memory} bytes")),
+        ("A warm lookup, inside the sidecar".into(), format!("{lookup_us:.1} µs")),
+        ("The same, with the gRPC call".into(), format!("{call_us:.0} µs")),
+        (format!("From start to ready, {PARTITIONS} partitions"), format!("{ready:.1} s")),
+        (
+            format!("Requests in {IDLE:?} idle, {FEW_PARTITIONS} and {PARTITIONS} partitions"),
+            format!("{few_idle}, {many_idle}"),
+        ),
+    ];
+    print_table(["Index", "Result"], 1, rows.map(Into::into));
+    vec![
+        (gets == 0, format!("A long partition loads with {gets} GETs; none")),
+        (memory < 300, format!("It takes {memory} bytes a segment; under 300")),
+        (lookup_us < 10.0, format!("A warm lookup takes {lookup_us:.1} µs; under 10")),
+        (ready < 15.0, format!("{PARTITIONS} partitions are ready in {ready:.1} s; under 15")),
+        // A poll may fall on either side of the window's edge.
+        (
+            many_idle <= few_idle + 1,
+            format!("Idle requests go from {few_idle} to {many_idle} with 100 times the partitions; no growth"),
+        ),
+    ]
+}
+
+fn partition(topic: &str, partition: i32) -> Partition {
+    Partition { topic: topic.into(), topic_id: vec![0x11; 16].into(), partition }
+}
+
+fn entries(partition: &Partition, count: i64) -> impl Iterator<Item = String> + use<> {
+    let folder = format!("index/_{}_/{}/{:010}", partition.topic, "11".repeat(16), partition.partition);
+    let live = |number: i64| {
+        let (start, epoch, time) = (number * OFFSETS_A_SEGMENT, number / SEGMENTS_AN_EPOCH, 1_700_000_000_000 + number);
+        let (last, id, size) = (start + OFFSETS_A_SEGMENT - 1, rand::random::<u128>(), 1 << 30);
+        let copy = format!("000001-{number:016x}-000001-00000000-{epoch:010}-{size:012}-{size:012}");
+        format!("{epoch:010}-{last:020}-{start:020}-{id:032x}-{copy}-{time:020}-{time:013}-p-0.live")
+    };
+    (0..count).map(live).chain(["since-1700000000000".into()]).map(move |name| format!("{folder}/{name}"))
+}
+
+async fn timed<E: std::fmt::Debug>(work: impl Future<Output = Result<(), E>>) -> f64 {
+    let start = Instant::now();
+    work.await.unwrap();
+    start.elapsed().as_secs_f64()
+}
+
+/// The mean microseconds at random offsets: by the sidecar's own metric, and as its caller sees them.
+async fn lookups(sidecar: &Sidecar, replica: &Replica) -> (f64, f64) {
+    let seconds = timed(async {
+        for _ in 0..LOOKUPS {
+            let offset = rand::random_range(0..SEGMENTS * OFFSETS_A_SEGMENT);
+            let found = replica.find((offset / OFFSETS_A_SEGMENT / SEGMENTS_AN_EPOCH) as i32, offset).await?.unwrap();
+            assert!((found.start_offset..=found.end_offset).contains(&offset));
+        }
+        Ok::<_, tonic::Status>(())
+    });
+    let (seconds, inside) = (seconds.await, sidecar.metric("coldlog_lookup_seconds_total").await);
+    (1e6 * inside / sidecar.metric("coldlog_lookups_total").await, 1e6 * seconds / LOOKUPS as f64)
+}
+
+/// The seconds until a new sidecar has loaded them, and its requests while a broker then keeps asking about each.
+async fn start_with(archive: &Archive, proxy: &Proxy, partitions: &[Partition]) -> (f64, usize) {
+    let start = Instant::now();
+    let sidecar = archive.sidecar().await;
+    let replicas: Vec<Replica> = partitions.iter().map(|partition| sidecar.replica(partition)).collect();
+    sidecar.load(&replicas).await.unwrap();
+    let (ready, idle) = (start.elapsed().as_secs_f64(), Instant::now());
+    proxy.forget();
+    for replica in replicas.iter().cycle().take_while(|_| idle.elapsed() < IDLE) {
+        assert_eq!(replica.highest(0).await.unwrap(), Some(5 * OFFSETS_A_SEGMENT - 1));
+        assert_eq!(replica.list(None).await.unwrap().len(), 5);
+    }
+    (ready, proxy.traffic().count(any("")))
+}
