@@ -12,7 +12,7 @@ pub struct Metrics {
     pub uploaded_bytes: Counter,
     pub downloaded_bytes: Counter,
     pub oldest_upload_age_seconds: Gauge<f64, AtomicU64>,
-    pub scrub_problems: Gauge,
+    pub scrub_problems: Family<[(&'static str, &'static str); 1], Gauge>,
     pub lookups: Counter,
     pub lookup_seconds: Counter<f64, AtomicU64>,
     pub cache_bytes: Family<[(&'static str, &'static str); 1], Gauge>,
@@ -30,7 +30,7 @@ impl Metrics {
         );
         registry.register("lookups", "Segments that Kafka's metadata manager looked up", self.lookups.clone());
         registry.register("lookup_seconds", "Time that those lookups took", self.lookup_seconds.clone());
-        registry.register("scrub_problems", "Problems that the latest scrub found", self.scrub_problems.clone());
+        registry.register("scrub_problems", "What the latest scrub found, by kind", self.scrub_problems.clone());
         registry.register("cache_bytes", "Bytes in each tier of the cache", self.cache_bytes.clone());
         registry
     }

@@ -21,8 +21,8 @@ pub struct Policy {
     pub retention: Keep,
     /// On the broker, of what is archived.
     pub keep_local: Keep,
-    /// How long the data of a deleted segment stays.
-    pub keep_deleted: Duration,
+    /// How long the data of a deleted segment stays. If unset, as long as was set when it was deleted.
+    pub keep_deleted: Option<Duration>,
 }
 
 /// What passes either limit goes.

@@ -30,7 +30,7 @@ pub struct Gc {
     /// Delete what is found
     #[arg(long)]
     apply: bool,
-    /// Delete all of the topic with this id instead, whatever its age
+    /// Delete all of the topic with this id instead
     #[arg(long, value_name = "ID", value_parser = Uuid::parse, allow_hyphen_values = true)]
     topic_id: Option<Uuid>,
 }
@@ -155,9 +155,21 @@ impl Run<'_> {
         if partitions.is_empty() {
             bail!(NotFound, "no topic in the archive has that id");
         }
+        let mut views = Vec::new();
         for id in partitions {
             let partition = self.node.index.partition(id);
             let view = partition.confirmed_view().await?;
+            // A purged topic can never be tiered again.
+            if view.live().any(|entry| !self.gc.is_old(entry.stored_at_ms)) {
+                let remedy = "if the id is right and no broker has the topic, give a shorter --grace";
+                bail!(Refused, "{id} was added to within the grace period, so it may be in use; {remedy}");
+            }
+            views.push((id, partition, view));
+        }
+        for (id, partition, view) in views {
+            let is_kept = self.node.archive.policy(&id.topic).keep_deleted.is_some_and(|time| !time.is_zero());
+            let reason =
+                if is_kept { "topic purged; its data stays until keep_deleted is over" } else { "topic purged" };
             if self.report.applied
                 && let Err(error) = upkeep::purge(&self.node.archive, &partition).await.about(id)
             {
@@ -165,7 +177,7 @@ impl Run<'_> {
                 continue;
             }
             for entry in view.live() {
-                self.found(entry.store, crate::segment::layout::log(id, &entry.key, entry.attempt), "topic purged")?;
+                self.found(entry.store, crate::segment::layout::log(id, &entry.key, entry.attempt), reason)?;
             }
         }
         Ok(())

@@ -11,7 +11,7 @@ use super::{Common, Verdict, open_existing, output, topic};
 use crate::{
     config::Config,
     error::Result,
-    index::{Archive, ArchivedTopic, Lineage, View},
+    index::{Archive, ArchivedTopic, Index, Lineage, View},
     kafka::{Topic, Uuid, epochs::Epochs},
     node::Node,
     segment::{Entry, StoreId},
@@ -26,11 +26,17 @@ pub struct Ls {
     /// An earlier topic of that name [default: the newest]
     #[arg(long, value_name = "ID", value_parser = Uuid::parse, requires = "topic", allow_hyphen_values = true)]
     topic_id: Option<Uuid>,
+    /// Show deleted segments too, for as long as keep_deleted holds them
+    #[arg(long)]
+    include_deleted: bool,
 }
 
 impl Ls {
     pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
-        let node = open_existing(config).await?;
+        let mut node = open_existing(config).await?;
+        if self.include_deleted {
+            node.index = Index::showing_deleted(node.archive.clone());
+        }
         match &self.topic {
             Some(name) => segments(&node, &topic::find(&node.index, name, self.topic_id).await?, common.json).await,
             None => topics(&node, common.json).await,

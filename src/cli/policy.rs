@@ -138,7 +138,7 @@ fn explain(policies: &Policies, topic: &Topic, origins: BTreeSet<Origin>) -> Exp
         retention_bytes: policy.retention.bytes,
         keep_local_ms: policy.keep_local.age.map(ms),
         keep_local_bytes: policy.keep_local.bytes,
-        keep_deleted_ms: ms(policy.keep_deleted),
+        keep_deleted_ms: policy.keep_deleted.map_or(0, ms),
         retention_owner: owner,
         warnings,
         limits: (policy.retention, policy.keep_local),

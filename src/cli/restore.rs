@@ -36,19 +36,22 @@ pub struct Restore {
 impl Restore {
     pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
         let (reader, selections) = self.select.open(config).await?;
-        if selections.is_empty() {
+        if selections.iter().all(|selection| selection.offsets.is_empty()) {
             bail!(NotFound, "the archive has nothing of the topic in that range");
         }
         for selection in &selections {
             self.check(selection)?;
         }
-        let (verdict, bar) = (select::report_gaps(&selections), select::progress_bar(&selections));
+        let (mut verdict, bar) = (select::report_gaps(&selections), select::progress_bar(&selections));
         let mut described = Vec::new();
         for selection in &selections {
             let (id, target) = (&selection.partition.id, self.target(selection));
             let restored = restore(&reader, selection, &self.into, &target, &|offsets| bar.inc(offsets)).await;
             let restored = restored.about(id).inspect_err(|_| bar.finish_and_clear())?;
             bar.suspend(|| self.tell(common, selection, &restored))?;
+            if restored.is_cut_short {
+                verdict = Verdict::Findings;
+            }
             described.push(self.describe(&target, &restored));
         }
         bar.finish_and_clear();
@@ -91,7 +94,7 @@ impl Restore {
         let (id, Restored { offsets, bytes, .. }) = (&selection.partition.id, restored);
         if restored.is_cut_short {
             let why = "a transaction from there on does not end in the archive, or in the range";
-            output::note(format_args!("{id} stops at offset {}: {why}; `cat` reads the rest", offsets.end));
+            output::note(format_args!("{id} stops at offset {}: {why}; `cat --uncommitted` reads on", offsets.end));
         }
         if common.json {
             return Ok(());

@@ -63,7 +63,7 @@ impl Bound {
 }
 
 impl Select {
-    /// Leaves out the partitions that have nothing in the range.
+    /// A partition that has nothing in the range gets an empty one, at its start or its end.
     pub async fn open(&self, config: &Config) -> Result<(Arc<Reader>, Vec<Selection>)> {
         let node = open_existing(config).await?;
         let index = if self.include_deleted { Index::showing_deleted(node.archive) } else { node.index };
@@ -78,18 +78,22 @@ impl Select {
         let mut selections = Vec::new();
         for (partition, view) in partitions {
             let lineage = node.reader.lineage(&partition, view, &Epochs::default()).await?;
-            let Some(mut offsets) = lineage.offsets() else { continue };
+            let Some(all) = lineage.offsets() else {
+                output::note(format_args!("{} has no segments in the archive", partition.id));
+                continue;
+            };
+            let mut offsets = all.clone();
             if let Some(from) = self.from {
                 let from = from.offsets(&node.reader, &partition).await?.start;
                 if from < offsets.start {
                     output::note(format_args!("{} starts at offset {}", partition.id, offsets.start));
                 }
-                offsets.start = offsets.start.max(from);
+                offsets.start = from.max(all.start).min(all.end);
             }
             if let Some(to) = self.to {
-                offsets.end = offsets.end.min(to.offsets(&node.reader, &partition).await?.end);
+                offsets.end = all.end.min(to.offsets(&node.reader, &partition).await?.end).max(offsets.start);
             }
-            selections.extend((!offsets.is_empty()).then_some(Selection { partition, lineage, offsets }));
+            selections.push(Selection { partition, lineage, offsets });
         }
         Ok((node.reader, selections))
     }

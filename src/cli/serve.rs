@@ -8,6 +8,7 @@ use serde_json::json;
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
+    time::Instant,
 };
 use tokio_util::sync::CancellationToken;
 
@@ -28,6 +29,7 @@ use crate::{
 };
 
 const WAIT_FOR_STORE: Duration = Duration::from_secs(5);
+const SWEEP_EVERY: Duration = Duration::from_secs(24 * 3600);
 const DRAIN_FOR: Duration = Duration::from_secs(20);
 
 #[derive(Args)]
@@ -128,11 +130,16 @@ async fn find_archive(node: &Node, data_dir: &DataDir, create: bool) -> Result<(
 }
 
 async fn keep_up(node: Arc<Node>) {
+    let mut next_sweep = Instant::now();
     loop {
         // Sidecars that start together then spread out.
         let share = 0.5 + (ambient::random() % 1000) as f64 / 2000.0;
         tokio::time::sleep(node.config().upkeep_interval.mul_f64(share)).await;
-        for error in upkeep::rounds::round(&node.index, &node.reader).await {
+        let sweep = Instant::now() >= next_sweep;
+        if sweep {
+            next_sweep += SWEEP_EVERY;
+        }
+        for error in upkeep::rounds::round(&node.index, &node.reader, sweep).await {
             tracing::warn!(%error, "cannot apply retention, or finish a delete");
         }
     }

@@ -12,7 +12,11 @@ pub async fn find(index: &Index, name: &Topic, id: Option<Uuid>) -> Result<Archi
     match (topics.into_iter().rfind(|topic| id.is_none_or(|id| id == topic.id)), id) {
         (Some(topic), _) if !topic.is_empty() => Ok(topic),
         (Some(topic), _) if ids.len() == 1 => {
-            bail!(NotFound, "topic {name} ({}) has no segments in the archive", topic.id)
+            bail!(
+                NotFound,
+                "topic {name} ({}) has no segments in the archive; --include-deleted shows any that are kept",
+                topic.id
+            )
         }
         (Some(topic), _) => {
             bail!(NotFound, "topic {name} ({}) has no segments; --topic-id takes one of {}", topic.id, ids.join(", "))

@@ -40,7 +40,8 @@ impl Verify {
         let mut partitions = node.archive.all_partitions(self.topic.as_ref()).await?;
         partitions.retain(|partition| self.topic_id.is_none_or(|id| id == partition.topic_id));
         if let Some(topic) = self.topic.as_ref().filter(|_| partitions.is_empty()) {
-            bail!(NotFound, "the archive has no such topic as {topic}; `coldlog ls` lists those that it has");
+            let id = self.topic_id.map(|id| format!(" with the id {id}")).unwrap_or_default();
+            bail!(NotFound, "the archive has no topic {topic}{id}; `coldlog ls` lists those that it has");
         }
         let bar = output::progress_bar(partitions.len() as u64, "{wide_bar} {pos}/{len} partitions  {msg}");
         let read = std::sync::atomic::AtomicU64::new(0);
@@ -59,15 +60,18 @@ impl Verify {
         };
         let check = async |partition: &PartitionId| {
             let repaired =
-                if self.repair { repair(&node.archive, partition).await.about(partition) } else { Ok(Vec::new()) };
-            (repaired, verify.partition(partition).await)
+                if self.repair { Some(repair(&node.archive, partition).await.about(partition)) } else { None };
+            let mut verified = verify.partition(partition).await;
+            let halves = repaired.iter().flatten().flat_map(|repaired| &repaired.halves);
+            verified.problems.extend(halves.map(|half| Problem::of_half(partition, half)));
+            (repaired.map_or(Ok(0), |outcome| outcome.map(|repaired| repaired.added)), verified)
         };
         let (mut segments, mut repaired, mut problems, mut failed) = (0, 0, Vec::new(), false);
         let mut checks = stream::iter(&partitions).map(check).buffered(parallel_partitions);
         while let Some((added, verified)) = checks.next().await {
             bar.inc(1);
             match added {
-                Ok(added) => repaired += added.len(),
+                Ok(added) => repaired += added,
                 Err(error) => {
                     failed = true;
                     bar.suspend(|| output::complain(&error.about("cannot repair")));

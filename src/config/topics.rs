@@ -24,7 +24,7 @@ pub fn rule(mut table: Table, config: &Config) -> Result<Rule> {
     };
     policy.keep_local =
         Keep { age: table.value("keep_local", units::duration)?, bytes: table.value("keep_local_size", units::size)? };
-    set(&mut policy.keep_deleted, table.value("keep_deleted", units::duration)?);
+    policy.keep_deleted = table.value("keep_deleted", units::duration)?;
     table.finish()?;
     let pattern = pattern.ok_or_else(|| table.error("it needs a match, such as \"*\" for every topic"))?;
     Ok(Rule { pattern, line: table.line(), policy })

@@ -165,6 +165,17 @@ impl Archive {
         create.await.about(format_args!("store `{}`", site.name))
     }
 
+    pub async fn check_has_every_store(&self) -> Result<()> {
+        let configured = self.checked_sites().await?;
+        for (id, name) in self.registered_stores().await? {
+            if configured.iter().all(|(known, _)| *known != id) {
+                let key = format!("{}/{}{id}-{name}", self.default_store(), layout::STORES);
+                bail!(Refused, "store `{name}` is not configured; add it, or if it is retired and empty, delete {key}");
+            }
+        }
+        Ok(())
+    }
+
     async fn registered_stores(&self) -> Result<Vec<(StoreId, String)>> {
         let parse = |name: &String| {
             let (id, name) = name.split_once('-')?;

@@ -1,11 +1,12 @@
 //! Which topics and partitions the archive has.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 
-use super::{Index, Partition, View};
+use super::{Index, Partition, View, inventory::folders, objects::WAIT_FOR_OTHER_STORES};
 use crate::{
+    ambient::within,
     error::Result,
     kafka::{PartitionId, Topic, Uuid},
     segment::{
@@ -37,14 +38,14 @@ impl ArchivedTopic {
 
 impl Index {
     pub async fn topic_names(&self) -> Result<Vec<Topic>> {
-        self.folders(Tree::Index.root(), layout::topic_of).await
+        self.folders(|tree| tree.root().into(), layout::topic_of).await
     }
 
     /// Under every id that the name has had, in order, and not yet listed.
     pub async fn partitions_named(&self, name: &Topic) -> Result<Vec<Arc<Partition>>> {
         let mut partitions = Vec::new();
-        for topic_id in self.folders(&Tree::Index.topic(name), layout::topic_id_of).await? {
-            for number in self.folders(&Tree::Index.topic_id(name, topic_id), layout::partition_of).await? {
+        for topic_id in self.folders(|tree| tree.topic(name), layout::topic_id_of).await? {
+            for number in self.folders(|tree| tree.topic_id(name, topic_id), layout::partition_of).await? {
                 partitions.push(self.partition(&PartitionId { topic: name.clone(), topic_id, number }));
             }
         }
@@ -67,11 +68,16 @@ impl Index {
         Ok(topics)
     }
 
-    async fn folders<T: Ord>(&self, parent: &str, parse: fn(&str) -> Option<T>) -> Result<Vec<T>> {
-        let found = super::inventory::folders(&*self.archive.default_store(), parent, parse).await?;
+    /// In the index or in the data, so that a partition whose index is lost is "not ready", and not passed over.
+    async fn folders<T: Ord>(&self, parent: impl Fn(Tree) -> String, parse: fn(&str) -> Option<T>) -> Result<Vec<T>> {
+        let (setup, index, data) = (self.archive.setup(), parent(Tree::Index), parent(Tree::Data));
+        let in_data: Vec<_> =
+            setup.sites().map(|site| within(WAIT_FOR_OTHER_STORES, folders(&*site.store, &data, parse))).collect();
+        let (found, in_data) = tokio::join!(folders(&*setup.default.store, &index, parse), join_all(in_data));
+        let found: BTreeSet<T> = found?.into_iter().chain(in_data.into_iter().flatten().flatten()).collect();
         if found.is_empty() {
             self.archive.check().await?;
         }
-        Ok(found)
+        Ok(found.into_iter().collect())
     }
 }

@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// A store that the topic does not use must not stop it.
-const WAIT_FOR_OTHER_STORES: Duration = Duration::from_secs(2);
+pub(super) const WAIT_FOR_OTHER_STORES: Duration = Duration::from_secs(2);
 
 impl Archive {
     pub async fn envelope(&self, partition: &PartitionId, entry: &Entry) -> Result<Envelope> {

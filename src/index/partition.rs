@@ -285,7 +285,11 @@ impl Partition {
         // Another process may have begun the partition between the listings.
         let names = self.list(Filter::All).await?;
         if !has_marker(&names) {
-            bail!(Refused, "{} is not ready: it has data, but its index is lost, in whole or in part", self.id);
+            bail!(
+                Refused,
+                "{} is not ready: it has data, but its index is lost; run `coldlog verify --repair`",
+                self.id
+            );
         }
         Ok(names)
     }

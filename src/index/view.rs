@@ -114,8 +114,8 @@ impl View {
         self.live_among(&self.copies[from..self.copies.partition_point(|entry| entry.key.start <= start)])
     }
 
-    pub fn has_deleted_data(&self) -> bool {
-        self.tombstones.iter().any(|tombstone| !self.copies_of(&tombstone.key).is_empty())
+    pub fn tombstones_with_data(&self) -> impl Iterator<Item = &Tombstone> {
+        self.copies.iter().filter_map(|copy| self.tombstone(&copy.key))
     }
 
     /// Without the segments that Kafka may delete at any time, which nobody else can count on.
@@ -167,7 +167,7 @@ mod tests {
         view.add([IndexName::Live(moved), IndexName::Live(first)]);
         assert_eq!(view.live().collect::<Vec<_>>(), [&moved]);
 
-        let gone = Tombstone { key: first.key, at_ms: 0, reason: crate::segment::Reason::Kafka };
+        let gone = Tombstone { key: first.key, at_ms: 0, reason: crate::segment::Reason::Kafka, keep_ms: 0 };
         view.add([IndexName::Gone(gone), IndexName::Live(Entry { generation: 3, ..first })]);
         assert_eq!((view.get(&first.key), view.copies_of(&first.key).len()), (None, 3));
     }

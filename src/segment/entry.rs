@@ -116,6 +116,8 @@ pub struct Tombstone {
     pub key: SegmentKey,
     pub at_ms: i64,
     pub reason: Reason,
+    /// The deleter's `keep_deleted`, so that a process with no policy honours it too.
+    pub keep_ms: i64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -189,7 +191,8 @@ impl IndexName {
             let (at_ms, reason) = (number(next()?)?, next()?);
             let reasons = [Reason::Kafka, Reason::Trimmed, Reason::PartitionDeleted];
             let reason = reasons.into_iter().find(|known| known.name() == reason)?;
-            return Some(Self::Gone(Tombstone { key, at_ms, reason }));
+            let keep_ms = next().map_or(Some(0), number)?;
+            return Some(Self::Gone(Tombstone { key, at_ms, reason, keep_ms }));
         }
         Some(Self::Live(Entry {
             key,
@@ -234,8 +237,9 @@ impl fmt::Display for IndexName {
                 &entry.origin.name()[..1],
                 u8::from(entry.has_aborts),
             ),
-            Self::Gone(Tombstone { key, at_ms, reason }) => {
-                write!(f, "{}-{at_ms:013}-{}.gone", key.prefix(), reason.name())
+            Self::Gone(Tombstone { key, at_ms, reason, keep_ms }) => {
+                let kept = if *keep_ms > 0 { format!("-{keep_ms}") } else { String::new() };
+                write!(f, "{}-{at_ms:013}-{}{kept}.gone", key.prefix(), reason.name())
             }
             Self::Since(time) => write!(f, "since-{time:013}"),
             Self::Start(offset) => write!(f, "start-{offset:020}"),
@@ -282,7 +286,7 @@ mod tests {
     #[test]
     fn the_largest_values_round_trip_within_a_file_name() {
         let entry = Entry { max_timestamp: i64::MAX, ..Entry::example(0..i64::MAX, i32::MAX, i32::MAX) };
-        let gone = Tombstone { key: entry.key, at_ms: 7, reason: Reason::Trimmed };
+        let gone = Tombstone { key: entry.key, at_ms: 7, reason: Reason::Trimmed, keep_ms: i64::MAX };
         let names = [IndexName::Live(entry), IndexName::Gone(gone), IndexName::Start(IndexName::DELETED)];
         for name in names.into_iter().chain([IndexName::Since(5), IndexName::Leader(i32::MAX)]) {
             assert!(name.to_string().len() <= LIVE.len() && LIVE.len() <= 255);

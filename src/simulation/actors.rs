@@ -215,7 +215,7 @@ impl<'a> Actors<'a> {
             0 | 1 => move_all(node, id, one_of(&STORES)).await,
             2 => rekey_all(node, id).await,
             3 => upkeep::repair(&node.archive, id).await.map(drop),
-            4 => upkeep::rounds::round(&node.index, &node.reader).await.pop().map_or(Ok(()), Err),
+            4 => upkeep::rounds::round(&node.index, &node.reader, one_in(2)).await.pop().map_or(Ok(()), Err),
             _ => {
                 let is_hasty = self.cluster.world.bug == Some(Bug::GcWithNoGrace);
                 collect(node, id, if is_hasty { Duration::ZERO } else { GRACE }).await.map(drop)

@@ -47,13 +47,16 @@ pub struct Process {
     life: CancellationToken,
 }
 
+pub fn partition_of(topic: &str) -> PartitionId {
+    PartitionId { topic: Topic::new(topic).unwrap(), topic_id: Uuid([1; 16]), number: 0 }
+}
+
 impl Cluster {
     pub async fn start(bug: Option<Bug>) -> Self {
-        let id = |topic| PartitionId { topic: Topic::new(topic).unwrap(), topic_id: Uuid([1; 16]), number: 0 };
         let cluster = Self {
             world: Arc::new(World { bug, state: Mutex::default() }),
-            api: id("api"),
-            kafka: id("kafka"),
+            api: partition_of("api"),
+            kafka: partition_of("kafka"),
             has_retention: one_in(3),
             keep_deleted: one_of(&[0, 0, 20, 100_000].map(Duration::from_secs)),
             processes: Mutex::default(),
@@ -76,7 +79,7 @@ impl Cluster {
         let mut policy = Policy {
             store: one_of(&STORES).into(),
             zstd: one_in(4),
-            keep_deleted: self.keep_deleted,
+            keep_deleted: (!one_in(4)).then_some(self.keep_deleted),
             ..Policy::default()
         };
         policy.encryption_key = one_in(2).then(|| "old".into());

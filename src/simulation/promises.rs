@@ -8,7 +8,7 @@ use std::{
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::Bug;
+use super::{Bug, cluster::partition_of};
 use crate::{
     ambient,
     index::View,
@@ -85,9 +85,8 @@ impl State {
         } else {
             self.stores[store].remove(key);
         }
-        let (topic, name) =
-            (key.split('/').nth(1).unwrap_or_default().trim_matches('_'), key.rsplit('/').next().unwrap());
-        let Some(partition) = self.told.keys().find(|id| id.topic.as_str() == topic).cloned() else { return };
+        let ["index" | "data", topic, .., name] = key.split('/').collect::<Vec<_>>()[..] else { return };
+        let partition = partition_of(topic.trim_matches('_'));
         if let Some(parsed) = IndexName::parse(name) {
             let objects = match &parsed {
                 IndexName::Live(entry) => DataName::of(entry).map(|name| name.key(&partition)),
@@ -96,7 +95,7 @@ impl State {
             self.parsed.insert(name.into(), (parsed, objects));
         }
         // More data breaks no promise.
-        if !(key.starts_with("data/") && self.stores[store].contains_key(key)) {
+        if self.told.contains_key(&partition) && !(key.starts_with("data/") && self.stores[store].contains_key(key)) {
             self.check(&partition);
         }
     }

@@ -25,7 +25,8 @@ pub async fn delete_segment(
     reason: Reason,
 ) -> Result<()> {
     if !partition.view().await?.is_gone(key) {
-        partition.record(IndexName::Gone(Tombstone { key: *key, at_ms: ambient::now_ms(), reason })).await?;
+        let keep_ms = archive.policy(&partition.id.topic).keep_deleted.map_or(0, millis);
+        partition.record(IndexName::Gone(Tombstone { key: *key, at_ms: ambient::now_ms(), reason, keep_ms })).await?;
     }
     tokio::try_join!(remove_unused_copies(archive, partition, key), archive.check())?;
     tracing::info!(partition = %partition.id, offsets = ?key.offsets(), reason = reason.name(), "deleted a segment");
@@ -61,8 +62,13 @@ pub(super) async fn remove_unused_copies(
     Ok(())
 }
 
-pub(super) fn is_kept(tombstone: &Tombstone, keep_deleted: Duration) -> bool {
-    !keep_deleted.is_zero() && ambient::now_ms().saturating_sub(tombstone.at_ms) < keep_deleted.as_millis() as i64
+pub(super) fn is_kept(tombstone: &Tombstone, keep_deleted: Option<Duration>) -> bool {
+    let keep_ms = keep_deleted.map_or(tombstone.keep_ms, millis);
+    keep_ms > 0 && ambient::now_ms().saturating_sub(tombstone.at_ms) < keep_ms
+}
+
+fn millis(time: Duration) -> i64 {
+    time.as_millis().try_into().unwrap_or(i64::MAX)
 }
 
 /// Of the deleted segments in the view, removes the data that is due.

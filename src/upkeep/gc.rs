@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use super::{
     delete::{delete_segment, is_kept, remove_copy, remove_replaced},
-    repair::{entry_of, is_deleted},
+    repair::{entry_of, is_deleted, was_retried},
 };
 use crate::{
     ambient,
@@ -168,6 +168,7 @@ impl Gc<'_> {
             (Some(entry), _) if is_deleted(view, &entry) => Verdict::Remove("below the log start"),
             (Some(_), Some(in_use)) if self.has_stood(id, in_use).await? => Verdict::Remove("replaced"),
             (Some(_), Some(_)) => Verdict::Leave,
+            (Some(entry), None) if was_retried(archive, id, view, &entry).await? => Verdict::Remove("replaced"),
             _ => Verdict::Repair,
         })
     }
@@ -214,7 +215,7 @@ impl Gc<'_> {
             && self.index.archive.is_intact(id, entry).await?)
     }
 
-    fn is_old(&self, time_ms: i64) -> bool {
+    pub fn is_old(&self, time_ms: i64) -> bool {
         ambient::now_ms().saturating_sub(time_ms) >= self.grace.as_millis() as i64
     }
 

@@ -17,9 +17,18 @@ use crate::{
 
 const PARALLEL_REQUESTS: usize = 32;
 
-/// Gives the entries that it added.
-pub async fn repair(archive: &Archive, partition: &PartitionId) -> Result<Vec<Entry>> {
+pub struct Repaired {
+    pub added: usize,
+    /// Of a lost index: each `.log` or `.meta` that lacks the other, and whose offsets no segment has.
+    pub halves: Vec<DataObject>,
+}
+
+pub async fn repair(archive: &Archive, partition: &PartitionId) -> Result<Repaired> {
     let (inventory, store) = (archive.inventory(partition).await?, archive.default_store());
+    if inventory.is_index_lost() {
+        // Or a part of the index would pass for the whole.
+        archive.check_has_every_store().await?;
+    }
     let key = |name: &IndexName| Tree::Index.name(partition, name);
     for (_, note) in inventory.notes.iter().filter(|(_, note)| !inventory.view.knows(note)) {
         store.put(&key(note), Bytes::new()).await?;
@@ -38,11 +47,26 @@ pub async fn repair(archive: &Archive, partition: &PartitionId) -> Result<Vec<En
     for entry in being_kept(archive, &inventory).await? {
         store.put(&key(&IndexName::Live(entry)), Bytes::new()).await?;
     }
+    let mut halves = Vec::new();
     if inventory.is_index_lost() {
+        halves = halves_of(&inventory, &added);
         let first = added.iter().chain(inventory.view.copies()).map(|entry| entry.stored_at_ms).min();
         store.put(&key(&IndexName::Since(first.unwrap_or_else(ambient::now_ms))), Bytes::new()).await?;
     }
-    Ok(added)
+    Ok(Repaired { added: added.len(), halves })
+}
+
+/// With a sound index these are what a crashed upload left. With none, they may be all that is left of a segment.
+fn halves_of(inventory: &Inventory, added: &[Entry]) -> Vec<DataObject> {
+    let view = inventory.view_with_notes();
+    let is_lost = |object: &DataObject| {
+        let start = object.name.start;
+        inventory.of_attempt(object).len() == 1
+            && view.log_start() <= Some(start)
+            && view.tombstones_from(start).is_empty()
+            && !added.iter().chain(view.live()).any(|entry| entry.key.offsets().contains(&start))
+    };
+    inventory.unindexed().into_iter().filter(is_lost).collect()
 }
 
 /// The whole copies that the index lacks, of segments that it has no sound copy of and that were not deleted.
@@ -55,7 +79,7 @@ pub(super) async fn candidates(archive: &Archive, inventory: &Inventory) -> Resu
         };
         let is_needed = match view.get(&entry.key) {
             Some(in_use) => entry > *in_use && !archive.is_intact(id, in_use).await?,
-            None => true,
+            None => !was_retried(archive, id, view, &entry).await?,
         };
         Result::<_>::Ok((is_needed && archive.has_log(id, &entry).await?).then_some(entry))
     };
@@ -81,7 +105,19 @@ async fn being_kept(archive: &Archive, inventory: &Inventory) -> Result<Vec<Entr
 }
 
 pub(super) fn is_deleted(view: &View, entry: &Entry) -> bool {
-    view.is_gone(&entry.key) || entry.origin != Origin::Plugin && Some(entry.key.end) <= view.log_start()
+    view.is_gone(&entry.key)
+        || view.is_deleted()
+        || entry.origin != Origin::Plugin && Some(entry.key.end) <= view.log_start()
+}
+
+/// Whether Kafka has since copied the very same offsets. It takes a new id for each try, and reads the last.
+pub(super) async fn was_retried(archive: &Archive, id: &PartitionId, view: &View, entry: &Entry) -> Result<bool> {
+    let stretch = |entry: &Entry| (entry.origin, entry.key.end, entry.key.last_epoch);
+    let is_retry = |other: &&Entry| stretch(other) == stretch(entry) && other.stored_at_ms > entry.stored_at_ms;
+    match view.live_from(entry.key.start).filter(is_retry).last() {
+        Some(retry) if entry.origin == Origin::Plugin => archive.is_intact(id, retry).await,
+        _ => Ok(false),
+    }
 }
 
 /// The entry that a sound `.meta` names, if that is its own.

@@ -3,24 +3,28 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::{
-    delete::finish_deletes,
+    delete::{finish_deletes, is_kept},
     retention,
     verify::{ProblemKind, Verify},
 };
 use crate::{
     error::{About, Error},
-    index::Index,
+    index::{Index, Partition},
     metrics::Metrics,
     policy::Policy,
     read::Reader,
 };
 
 /// Applies retention, and removes deleted data that is due: whose delete failed, or whose `keep_deleted` is over.
-pub async fn round(index: &Index, reader: &Arc<Reader>) -> Vec<Error> {
+/// `sweep` also looks for what other processes have kept, at the cost of listing every partition that may have some.
+pub async fn round(index: &Index, reader: &Arc<Reader>, sweep: bool) -> Vec<Error> {
     let (setup, mut errors) = (index.archive.setup(), Vec::new());
-    let has_work = |policy: &Policy| policy.retention.is_set() || !policy.keep_deleted.is_zero();
-    // Other partitions cost no request unless this process saw a delete left undone.
-    let undone = index.known_partitions().into_iter().filter(|partition| partition.known().has_deleted_data());
+    let has_work = |policy: &Policy| policy.retention.is_set() || sweep && policy.keep_deleted.is_some();
+    let has_data_due = |partition: &Arc<Partition>| {
+        let keep_deleted = setup.policies.of(&partition.id.topic).keep_deleted;
+        partition.known().tombstones_with_data().any(|tombstone| !is_kept(tombstone, keep_deleted))
+    };
+    let undone = index.known_partitions().into_iter().filter(has_data_due);
     let mut partitions: BTreeMap<_, _> = undone.map(|partition| (partition.id.clone(), partition)).collect();
     if setup.policies.rules.iter().any(|rule| has_work(&rule.policy)) {
         let names = index.topic_names().await.map_err(|error| errors.push(error)).unwrap_or_default();
@@ -45,15 +49,19 @@ pub async fn scrub(index: &Index, reader: &Arc<Reader>, bytes_per_second: u64, m
     const REQUEST_COSTS_BYTES: u64 = 256 << 10;
     let pace = |bytes: u64| Duration::from_secs_f64(bytes.max(REQUEST_COSTS_BYTES) as f64 / bytes_per_second as f64);
     let verify = Verify { index, reader, deep: true, parallel_segments: 1, pace: &pace };
-    let mut found = 0;
+    let mut found = BTreeMap::<&str, i64>::new();
+    let gauge = |kind| metrics.scrub_problems.get_or_create_owned(&[("kind", kind)]);
     for partition in index.archive.all_partitions(None).await? {
         for problem in verify.partition(&partition).await.problems {
             tracing::error!("the scrub found a problem: {problem}");
-            found += i64::from(problem.kind != ProblemKind::Unchecked);
-            metrics.scrub_problems.set(metrics.scrub_problems.get().max(found));
+            let (count, gauge) = (found.entry(problem.kind.name()).or_default(), gauge(problem.kind.name()));
+            *count += 1;
+            gauge.set(gauge.get().max(*count));
         }
         tokio::time::sleep(pace(0)).await;
     }
-    metrics.scrub_problems.set(found);
+    for kind in ProblemKind::ALL.map(ProblemKind::name) {
+        gauge(kind).set(found.get(kind).copied().unwrap_or(0));
+    }
     Ok(())
 }

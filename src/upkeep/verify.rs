@@ -8,10 +8,11 @@ use super::{relocate::checked_chunks, repair};
 use crate::{
     ambient::blocking,
     error::{About, Error, Kind, Result, bail},
-    index::{Index, Partition},
+    index::{DataObject, Index, Inventory, Partition},
     kafka::{PartitionId, epochs::Epochs},
     read::Reader,
     segment::{Entry, Envelope, Scanner, layout},
+    store::Store,
 };
 
 #[derive(Debug)]
@@ -36,6 +37,8 @@ pub enum ProblemKind {
 }
 
 impl ProblemKind {
+    pub const ALL: [Self; 7] =
+        [Self::Missing, Self::Short, Self::Corrupt, Self::Gap, Self::Unindexed, Self::IndexLost, Self::Unchecked];
     pub fn name(self) -> &'static str {
         match self {
             Self::Missing => "missing",
@@ -46,6 +49,14 @@ impl ProblemKind {
             Self::IndexLost => "index_lost",
             Self::Unchecked => "unchecked",
         }
+    }
+}
+
+impl Problem {
+    pub fn of_half(id: &PartitionId, half: &DataObject) -> Self {
+        let other = if half.name.revision.is_some() { ".log" } else { ".meta" };
+        let detail = format!("{} has no {other}; copy it elsewhere before `gc` removes it", half.name.key(id));
+        problem(id, ProblemKind::Missing, None, detail)
     }
 }
 
@@ -94,6 +105,7 @@ impl Verify<'_> {
             return Ok(());
         }
         let unindexed = repair::candidates(archive, &inventory).await?;
+        verified.problems.extend(self.damaged_strays(&inventory).await?);
         drop(inventory);
         let view = partition.confirmed_view().await?;
         // Those that have been indexed since were uploads under way.
@@ -120,6 +132,31 @@ impl Verify<'_> {
         Ok(())
     }
 
+    /// Data that the index lacks and a repair cannot add. No crash leaves a `.meta` or a `.log` in part.
+    async fn damaged_strays(&self, inventory: &Inventory) -> Result<Vec<Problem>> {
+        let (id, view, mut problems) = (&inventory.partition, inventory.view_with_notes(), Vec::new());
+        for DataObject { store, name } in inventory.unindexed() {
+            let deleted = view.tombstones_from(name.start).iter().map(|tombstone| tombstone.key);
+            let mut known = deleted.chain(view.live_from(name.start).map(|entry| entry.key));
+            if name.revision.is_none() || view.is_deleted() || known.any(|key| key.id == name.id) {
+                continue;
+            }
+            let (store, key) = (self.index.archive.store(store).await?, name.key(id));
+            let check = async {
+                let envelope = store.read(&key).await.and_then(|bytes| Envelope::decode(&bytes));
+                let entry = envelope.about(format_args!("{store}/{key}")).map_err(sort)?.entry;
+                if repair::is_deleted(&view, &entry) { Ok(()) } else { check_size(&*store, id, &entry).await }
+            };
+            match check.await {
+                Ok(()) | Err((ProblemKind::Missing, _)) => {}
+                Err((kind, error)) => {
+                    problems.push(problem(id, kind, None, format!("{error}; it is not in the index")))
+                }
+            }
+        }
+        Ok(problems)
+    }
+
     async fn segment(&self, partition: &Arc<Partition>, entry: Entry) -> Option<Problem> {
         let (kind, error) = self.check_copy(&partition.id, &entry).await.err()?;
         // It may have been deleted, moved or rekeyed since the listing.
@@ -131,13 +168,7 @@ impl Verify<'_> {
 
     async fn check_copy(&self, id: &PartitionId, entry: &Entry) -> Result<(), Fault> {
         let archive = &self.index.archive;
-        let (store, key) =
-            (archive.store(entry.store).await.map_err(sort)?, layout::log(id, &entry.key, entry.attempt));
-        let (actual, expected) = (store.status(&key).await.map_err(sort)?.size, entry.stored_size);
-        if actual != expected {
-            let error = Kind::DataLoss.because(format!("{store}/{key} has {actual} bytes, and should have {expected}"));
-            return Err((if actual < expected { ProblemKind::Short } else { ProblemKind::Corrupt }, error));
-        }
+        check_size(&*archive.store(entry.store).await.map_err(sort)?, id, entry).await?;
         let envelope = archive.envelope(id, entry).await.map_err(sort)?;
         tokio::time::sleep((self.pace)(envelope.contents_bytes())).await;
         if self.deep { self.read_through(id, &envelope).await.map_err(sort) } else { Ok(()) }
@@ -166,6 +197,16 @@ impl Verify<'_> {
         }
         Ok(())
     }
+}
+
+async fn check_size(store: &dyn Store, id: &PartitionId, entry: &Entry) -> Result<(), Fault> {
+    let key = layout::log(id, &entry.key, entry.attempt);
+    let (actual, expected) = (store.status(&key).await.map_err(sort)?.size, entry.stored_size);
+    if actual != expected {
+        let error = Kind::DataLoss.because(format!("{store}/{key} has {actual} bytes, and should have {expected}"));
+        return Err((if actual < expected { ProblemKind::Short } else { ProblemKind::Corrupt }, error));
+    }
+    Ok(())
 }
 
 fn sort(error: Error) -> Fault {

@@ -8,7 +8,11 @@ use crate::support::{
     MIB,
     archive::Archive,
     expect::assert_mentions,
-    kafka::{log::Log, log_dir::topic_id_text, segment::Segment},
+    kafka::{
+        log::{Log, random_id},
+        log_dir::topic_id_text,
+        segment::Segment,
+    },
     node::Node,
     proxy::{Fault, Op, on},
     wait::until,
@@ -33,12 +37,13 @@ async fn leftovers_are_listed_first_and_a_live_upload_is_spared() {
     let mut sidecar = archive.sidecar().await;
     sidecar.roll_at(&deleted, &[0, 10, 20]).await;
     sidecar.delete_partition(&deleted).await.unwrap();
-    let segment = log.fill(10 * MIB).roll();
+    let first_try = log.fill(10 * MIB).roll();
+    let next_try = || Segment { id: random_id(), ..first_try.clone() };
     for hang in [on(Op::CompleteUpload, ".log"), on(Op::Put, ".meta"), on(Op::Put, ".live")] {
         let hang = proxy.always(hang, Fault::Hang);
-        sidecar = sidecar.kill_at(hang, async |client| client.copy(&segment).await).await.serve().await;
+        sidecar = sidecar.kill_at(hang, async |client| client.copy(&next_try()).await).await.serve().await;
     }
-    let (node, before) = (archive.node(), archive.keys("").await);
+    let (node, before, segment) = (archive.node(), archive.keys("").await, next_try());
 
     let meanwhile = async {
         let report = node.run(&["gc", "--apply", "--json"]).await.succeeded().json();
@@ -47,6 +52,7 @@ async fn leftovers_are_listed_first_and_a_live_upload_is_spared() {
     };
     proxy.once(on(Op::CompleteUpload, ".log"), Fault::Hold).interpose(sidecar.copy(&segment), meanwhile).await.unwrap();
 
+    node.run(&["verify"]).await.succeeded();
     let before = archive.keys("").await;
     let listed = node.run(&NO_GRACE).await.succeeded().json();
     assert_eq!(reasons(&listed), ["abandoned upload", "old tombstone", "replaced", "unfinished upload"].into());
@@ -54,7 +60,7 @@ async fn leftovers_are_listed_first_and_a_live_upload_is_spared() {
     assert_eq!(collect(&node).await["garbage"], listed["garbage"]);
     assert_eq!(reasons(&collect(&node).await), BTreeSet::new());
 
-    assert_eq!(archive.keys(&segment.hex_id()).await.len(), 3);
+    assert_eq!((archive.keys(&segment.hex_id()).await.len(), archive.keys("data/_orders_").await.len()), (3, 2));
     // Only the empty names that keep it deleted.
     let left = archive.keys("_scratch_").await;
     assert!(
@@ -87,10 +93,26 @@ async fn a_topic_that_looks_deleted_goes_only_by_its_id() {
     let (node, id) = (archive.node(), topic_id_text(&old.partition));
 
     assert_eq!(collect(&node).await["suspects"][0]["topic_id"], id);
-    assert_mentions(node.run(&["gc", "--topic-id", &id]).await.succeeded().text(), &["would delete", &old.hex_id()]);
+    node.run(&["gc", "--topic-id", &id, "--apply"]).await.exited(1, &["may be in use", "--grace"]);
+    let purge = ["gc", "--topic-id", &id, "--grace", "0s", "--apply"];
+    assert_mentions(node.run(&purge[..5]).await.succeeded().text(), &["would delete", &old.hex_id()]);
     assert_eq!(archive.keys(".log").await.len(), 2);
-    node.run(&["gc", "--topic-id", &id, "--apply"]).await.succeeded();
+    node.run(&purge).await.succeeded();
     assert!(archive.key(".log").await.contains(&new.hex_id()));
+}
+
+#[tokio::test]
+async fn what_a_purged_topic_never_had_in_its_index_is_collected_and_not_revived() {
+    let (archive, mut log) = (Archive::directory().await, Log::new("orders"));
+    let segments = [(); 2].map(|()| log.append(10).roll());
+    archive.seed(&segments).await;
+    archive.remove(&format!("{}-000001-", segments[0].hex_id())).await;
+    let node = archive.node();
+    node.run(&["gc", "--topic-id", &topic_id_text(&log.partition), "--grace", "0s", "--apply"]).await.succeeded();
+
+    assert_eq!(node.run(&["verify", "--repair", "--json"]).await.succeeded().json()["repaired"], 0);
+    collect(&node).await;
+    archive.assert_no(".log").await;
 }
 
 #[tokio::test]
@@ -138,12 +160,15 @@ async fn deleted_data_is_kept_for_as_long_as_the_policy_says() {
     sidecar.delete(&segment).await.unwrap();
     let node = sidecar.stop().await;
 
-    assert_eq!(reasons(&collect(&node).await), BTreeSet::new());
-    node.run(&["cat", "orders"]).await.exited(1, &["no segments"]);
+    for with_or_without_the_policy in [&node, &archive.node()] {
+        assert_eq!(reasons(&collect(with_or_without_the_policy).await), BTreeSet::new());
+    }
+    node.run(&["cat", "orders"]).await.exited(1, &["no segments", "--include-deleted"]);
+    assert_eq!(node.run(&["ls", "--include-deleted", "--json"]).await.json()[0]["segments"], 1);
     assert_eq!(node.run(&["cat", "orders", "--include-deleted"]).await.offsets(), (0..10).collect::<Vec<_>>());
     node.run(&["restore", "orders", "--include-deleted", "--into", "out"]).await.succeeded();
     assert_eq!(std::fs::read(node.root().join("out/orders-0/00000000000000000000.log")).unwrap(), segment.bytes);
 
-    let _sidecar = keeping("1ms").serve().await;
+    let _sidecar = keeping("0s").serve().await;
     until("the data to go", async || archive.keys(".log").await.is_empty()).await;
 }

@@ -2,6 +2,7 @@
 
 use std::{fs, path::Path};
 
+use coldlog::v1::Partition;
 use serde_json::Value;
 
 use crate::support::{
@@ -67,12 +68,12 @@ async fn under_the_old_id_it_is_the_broker_s_log_byte_for_byte() {
 async fn under_the_old_id_it_ends_before_any_open_transaction() {
     let log = overlapping_transactions();
     let (_archive, node) = archived(&log, &[&[0, 41, log.end]]).await;
-    node.run(&["restore", "orders", "--into", "out"]).await.exited(0, &["stops at offset 10"]);
+    node.run(&["restore", "orders", "--into", "out"]).await.exited(1, &["stops at offset 10"]);
 
     let dir = node.root().join("out/orders-0");
     assert_eq!(segments(&dir), (vec![0], log.bytes(0..10).to_vec()));
     assert_eq!(fs::read_to_string(dir.join("leader-epoch-checkpoint")).unwrap(), "0\n1\n0 0\n");
-    node.run(&["restore", "orders", "--into", "none", "--from", "10"]).await.exited(0, &["stops at offset 10"]);
+    node.run(&["restore", "orders", "--into", "none", "--from", "10"]).await.exited(1, &["stops at offset 10"]);
     assert_eq!(segments(&node.root().join("none/orders-0")), (vec![10], vec![]));
 }
 
@@ -80,8 +81,9 @@ async fn under_the_old_id_it_ends_before_any_open_transaction() {
 async fn under_a_new_id_it_has_every_record_whose_outcome_is_known() {
     let log = overlapping_transactions();
     let (_archive, node) = archived(&log, &[&[0, 41, log.end]]).await;
-    for (into, range) in [("all", &[][..]), ("part", &["--from", "20", "--to", "41"])] {
-        node.run(&[&["restore", "orders", "--into", into, "--new-topic-id", NEW_ID], range].concat()).await.succeeded();
+    for (into, range, status) in [("all", &[][..], 1), ("part", &["--from", "20", "--to", "41"], 0)] {
+        let restore = [&["restore", "orders", "--into", into, "--new-topic-id", NEW_ID], range].concat();
+        node.run(&restore).await.exited(status, &[]);
         let dir = node.root().join(into).join("orders-0");
         let expected = node.run(&[&["cat", "orders"], range].concat()).await.json_lines();
         assert_eq!(records(&dir, "orders").await, expected);
@@ -105,6 +107,19 @@ async fn a_range_takes_whole_batches_of_any_format() {
     assert_eq!(segments(&dir).0, [10, 50]);
     let offsets: Vec<_> = records(&dir, "copy").await.iter().map(|record| record["offset"].as_i64().unwrap()).collect();
     assert_eq!(offsets, (10..100).collect::<Vec<_>>());
+}
+
+#[tokio::test]
+async fn a_partition_with_nothing_in_the_range_keeps_its_offset() {
+    let (long, mut short) = (Log::with_records("orders", 30), Log::with_records("orders", 10));
+    short.partition = Partition { partition: 1, ..long.partition.clone() };
+    let (_archive, node) = archived(&long, &[&[0, 30]]).await;
+    let sidecar = node.serve().await;
+    sidecar.roll_at(&short, &[0, 10]).await;
+    let node = sidecar.stop().await;
+
+    node.run(&["restore", "orders", "--into", "out", "--from", "20"]).await.succeeded();
+    assert_eq!(segments(&node.root().join("out/orders-1")), (vec![10], vec![]));
 }
 
 #[tokio::test]

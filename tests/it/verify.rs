@@ -105,6 +105,35 @@ async fn repair_rebuilds_a_lost_index_and_revives_nothing() {
 }
 
 #[tokio::test]
+async fn a_lost_index_is_named_by_every_reader_and_not_rebuilt_without_every_store() {
+    let stores = Stores::directories().await;
+    stores.node(SEALED).serve().await.copy(&Segment::of_size("payments.eu", 1000)).await.unwrap();
+    stores.node("").serve().await.copy(&Segment::of_size("orders", 1000)).await.unwrap();
+    stores.default.remove("index/").await;
+
+    for command in [&["ls"][..], &["cat", "payments.eu"], &["restore", "orders", "--into", "out"]] {
+        stores.node("").run(command).await.exited(1, &["not ready", "verify --repair"]);
+    }
+    stores.default.node().run(&["verify", "--repair"]).await.exited(1, &["`vault` is not configured"]);
+    stores.default.assert_no("index/").await;
+}
+
+#[tokio::test]
+async fn a_repair_names_what_it_could_not_put_back() {
+    let (archive, mut log) = (Archive::directory().await, Log::new("orders"));
+    let segments = [(); 4].map(|()| log.append(10).roll());
+    archive.seed(&segments).await;
+    archive.remove("index/").await;
+    archive.remove(&object(&archive, &segments[0], ".meta").await).await;
+    flip_a_byte(&archive, &object(&archive, &segments[1], ".meta").await).await;
+    archive.put(&object(&archive, &segments[3], ".log").await, segments[3].bytes.slice(1..)).await;
+
+    let report = archive.node().run(&["verify", "--repair", "--json"]).await.exited(1, &[]).json();
+    assert_eq!(problems(&report), json!([["corrupt", null], ["short", null], ["missing", null]]));
+    assert_mentions(&report.to_string(), &[&segments[0].hex_id(), &segments[1].hex_id(), &segments[3].hex_id()]);
+}
+
+#[tokio::test]
 async fn the_scrub_finds_rot_and_notices_when_it_is_mended() {
     let (archive, segment) = (Archive::directory().await, Log::with_records("orders", 10).roll());
     archive.seed([&segment]).await;
@@ -112,8 +141,10 @@ async fn the_scrub_finds_rot_and_notices_when_it_is_mended() {
     flip_a_byte(&archive, &key).await;
     let sidecar = archive.node().with("[upkeep]\ninterval = '100ms'\nscrub_rate = '100MiB/s'").serve().await;
 
-    until("the scrub to find it", async || sidecar.metric("coldlog_scrub_problems").await == 1.0).await;
+    until("the scrub to find it", async || sidecar.stderr.text().contains("the scrub found")).await;
+    let corrupt = async || sidecar.metric("coldlog_scrub_problems{kind=\"corrupt\"}").await;
+    until("the scrub to count it", async || corrupt().await == 1.0).await;
     assert_mentions(&sidecar.stderr.text(), &["corrupt", &key]);
     flip_a_byte(&archive, &key).await;
-    until("a clean scrub", async || sidecar.metric("coldlog_scrub_problems").await == 0.0).await;
+    until("a clean scrub", async || corrupt().await == 0.0).await;
 }

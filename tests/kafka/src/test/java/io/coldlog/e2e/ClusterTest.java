@@ -130,12 +130,12 @@ class ClusterTest {
         void aNewClusterServesWhatTheLostOneTiered() throws Exception {
             cluster.start();
             Topic lost = Topic.create(cluster.broker(1), "orders", Map.of(), 2);
-            Topic lostToo = lost.expand(cluster.broker(2));
+            Topic lostToo = lost.expand(cluster.broker(2), 3);
             List<Entry> plain = Workload.produce(lostToo, 2_500);
             List<Entry> committed = new ArrayList<>(Workload.produce(lost, 100));
             lost.reassign(2, 1);
             committed.addAll(Transactions.write(lost).committed());
-            Topic lostThird = lostToo.expand(cluster.broker(3));
+            Topic lostThird = lostToo.expand(cluster.broker(3), 1);
             Transactions cut = Transactions.write(lostThird);
             long cutAt = cut.longCommit().get(cut.longCommit().size() - 100).offset();
             lostThird.offload();
