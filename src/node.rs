@@ -8,7 +8,7 @@ use crate::{
     cache::Cache,
     config::Config,
     error::{About, Error, Result, bail},
-    index::{Archive, Hints, Index, Setup, Site},
+    index::{Archive, Hints, Index, Setup, Site, View},
     kafka::Uuid,
     metrics::Metrics,
     policy::DEFAULT_STORE,
@@ -77,6 +77,12 @@ impl Node {
         for site in new.sites().filter(|site| !old.sites().any(|old| Arc::ptr_eq(old, site))) {
             self.admit(site, create).await?;
         }
+        self.archive.check_distinct(&new).await?;
+        let is_lost = |key| new.keys.0.values().all(|kept| kept != key);
+        if let Some((name, _)) = old.keys.0.iter().find(|(name, key)| new.keys.0.contains_key(*name) && is_lost(*key)) {
+            let remedy = "put the old bytes back, and give a new key a new name; or restart, if the old were wrong";
+            bail!(Config, "key `{name}` has changed, which would strand what it has encrypted; {remedy}");
+        }
         let kept: BTreeSet<StoreId> = new.sites().filter_map(|site| site.known_id()).collect();
         for site in old.sites() {
             if let Some(id) = site.known_id().filter(|id| !kept.contains(id)) {
@@ -91,9 +97,8 @@ impl Node {
     /// Among the partitions that this process has served. `doctor` looks at them all.
     async fn check_unused(&self, store: StoreId) -> Result<()> {
         for partition in self.index.known_partitions() {
-            if partition.known().live().any(|entry| entry.store == store)
-                && partition.confirmed_view().await?.live().any(|entry| entry.store == store)
-            {
+            let uses_it = |view: Arc<View>| view.copies().iter().any(|copy| copy.store == store);
+            if uses_it(partition.known()) && uses_it(partition.confirmed_view().await?) {
                 bail!(Config, "it holds segments of {}; run `coldlog move {}` first", partition.id, partition.id.topic);
             }
         }

@@ -65,6 +65,9 @@ impl Pattern {
                 "{text:?} can match no topic; write a glob, such as \"payments.*\" or \"{{orders,refunds}}\""
             );
         }
+        if text.starts_with(".*") {
+            bail!(Config, "{text:?} looks like a regular expression; write a glob, such as {:?}", &text[1..]);
+        }
         Ok(Self(Glob::new(text).map_err(|error| Kind::Config.because(error))?.compile_matcher()))
     }
 
@@ -109,6 +112,15 @@ impl Policies {
 
     pub fn of(&self, topic: &Topic) -> Policy {
         self.matching(topic).next().map(|rule| rule.policy.clone()).unwrap_or_default()
+    }
+
+    /// A warning for each rule that none of the topics gets, which may be mistyped.
+    pub fn unmatched(&self, topics: &[Topic]) -> impl Iterator<Item = String> {
+        let is_idle = |rule: &&Rule| !topics.iter().any(|topic| rule.pattern.0.is_match(topic.as_str()));
+        self.rules.iter().filter(|rule| rule.policy.enabled && !topics.is_empty()).filter(is_idle).map(|rule| {
+            let (pattern, line) = (rule.pattern.as_str(), rule.line);
+            format!("the rule for {pattern:?} on line {line} matches no archived topic; in a glob, a dot is a dot")
+        })
     }
 
     /// Settings that can have no effect on any topic, by the line of their rule.

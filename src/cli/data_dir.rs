@@ -2,6 +2,7 @@
 
 use std::{
     fs::{self, File, TryLockError},
+    os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
 };
 
@@ -22,7 +23,8 @@ pub fn default_socket(data_dir: &Path) -> Result<PathBuf> {
 impl DataDir {
     pub fn lock(path: &Path) -> Result<Self> {
         let lock = || {
-            fs::create_dir_all(path)?;
+            // The cache holds records.
+            fs::DirBuilder::new().recursive(true).mode(0o750).create(path)?;
             let file = File::create(path.join("lock"))?;
             match file.try_lock() {
                 Err(TryLockError::WouldBlock) => bail!(Config, "another coldlog is using it; give each its own"),

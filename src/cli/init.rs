@@ -10,6 +10,7 @@ const JAR: &str = "/usr/share/coldlog/coldlog-kafka-plugin.jar";
 pub async fn run(common: &Common, config: &Config) -> Result<Verdict> {
     let archive = Node::open(config, None, None).await?.archive;
     let created = archive.create().await.map_err(as_misconfiguration)?;
+    archive.check_distinct(&archive.setup()).await?;
     for site in &archive.setup().others {
         if archive.create_site(site).await.map_err(as_misconfiguration)? {
             output::note(format_args!("Added store `{}`, {}, to the archive", site.name, site.store));

@@ -76,7 +76,8 @@ impl Policy {
             explain(&config.policies, topic, origins(&node, topic).await.map_err(cannot_read).unwrap_or_default())
         };
         let explained: Vec<Explanation> = stream::iter(&topics).map(explain).buffered(PARALLEL_TOPICS).collect().await;
-        let warnings: Vec<String> = config.policies.warnings().into_values().collect();
+        let mut warnings: Vec<String> = config.policies.warnings().into_values().collect();
+        warnings.extend(config.policies.unmatched(&topics).filter(|_| self.topic.is_none()));
         if common.json {
             output::print(serde_json::json!({ "topics": explained, "warnings": warnings }))?;
             return Ok(Verdict::Clean);

@@ -12,7 +12,7 @@ use crate::{
     config::Config,
     error::{About, Kind, Result, bail},
     index::Partition,
-    kafka::{Topic, Uuid},
+    kafka::{PartitionId, Topic, Uuid},
     node::Node,
     segment::{Entry, SegmentKey},
     store::Buffers,
@@ -58,6 +58,9 @@ struct Summary {
     failed: u64,
     #[serde(skip_serializing_if = "is_zero")]
     not_encrypted: u64,
+    /// Deleted, but held by `keep_deleted` in the old store or under the old key.
+    #[serde(skip_serializing_if = "is_zero")]
+    kept: u64,
 }
 
 fn is_zero(count: &u64) -> bool {
@@ -69,13 +72,15 @@ impl Move {
         let node = open_existing(config).await?;
         let target = node.archive.setup().site(&self.to)?.clone();
         let target_id = node.archive.check_site(&target).await.map_err(as_misconfiguration)?;
+        node.archive.check_distinct(&node.archive.setup()).await?;
         let (bar, buffers) = (output::bytes_bar(0), Arc::new(Buffers::default()));
         let weigh = |entry: &Entry| if entry.store == target_id { 0 } else { entry.stored_size };
         let carry = async |partition: &Arc<Partition>, key: &SegmentKey| {
             upkeep::move_segment(&node.archive, partition, key, &target, &buffers.share(), &|bytes| bar.inc(bytes))
                 .await
         };
-        let summary = self.subject.rewrite(&node, &bar, PARALLEL_MOVES, weigh, carry).await?;
+        let mut summary = self.subject.rewrite(&node, &bar, PARALLEL_MOVES, weigh, carry).await?;
+        summary.kept = self.subject.count_kept(&node, async |_, copy| Ok(copy.store != target_id)).await?;
         let store = node.archive.policy(&self.subject.topic).store;
         if store != self.to {
             output::note(format_args!(
@@ -96,7 +101,12 @@ impl Rekey {
         let rekey = async |partition: &Arc<Partition>, key: &SegmentKey| {
             upkeep::rekey_segment(&node.archive, partition, key, &self.to).await.inspect(|_| bar.inc(1))
         };
-        let summary = self.subject.rewrite(&node, &bar, PARALLEL_REKEYS, |_| 1, rekey).await?;
+        let mut summary = self.subject.rewrite(&node, &bar, PARALLEL_REKEYS, |_| 1, rekey).await?;
+        let has_other_key = async |id: &PartitionId, copy: &Entry| {
+            let envelope = node.archive.sound_envelope(id, copy).await?;
+            Ok(envelope.is_some_and(|envelope| !matches!(envelope.rekeyed(&config.keys, &self.to), Ok(None))))
+        };
+        summary.kept = self.subject.count_kept(&node, has_other_key).await?;
         if summary.not_encrypted > 0 {
             let count = summary.not_encrypted;
             output::note(format_args!(
@@ -167,27 +177,46 @@ impl Subject {
     }
 
     async fn segments(&self, node: &Node) -> Result<Vec<(Arc<Partition>, Entry)>> {
+        let mut segments = Vec::new();
+        for partition in self.partitions(node).await? {
+            segments.extend(partition.confirmed_view().await?.live().map(|entry| (partition.clone(), *entry)));
+        }
+        Ok(segments)
+    }
+
+    async fn count_kept(&self, node: &Node, counts: impl AsyncFn(&PartitionId, &Entry) -> Result<bool>) -> Result<u64> {
+        let mut count = 0;
+        for partition in self.partitions(node).await? {
+            let view = partition.view().await?;
+            for copy in view.copies().iter().filter(|copy| view.is_gone(&copy.key)) {
+                count += u64::from(counts(&partition.id, copy).await?);
+            }
+        }
+        Ok(count)
+    }
+
+    async fn partitions(&self, node: &Node) -> Result<Vec<Arc<Partition>>> {
         let mut partitions = node.index.partitions_named(&self.topic).await?;
         partitions.retain(|partition| self.topic_id.is_none_or(|id| id == partition.id.topic_id));
         if partitions.is_empty() {
             bail!(NotFound, "the archive has no such topic as {}; `coldlog ls` lists those that it has", self.topic);
         }
-        let mut segments = Vec::new();
-        for partition in partitions {
-            segments.extend(partition.confirmed_view().await?.live().map(|entry| (partition.clone(), *entry)));
-        }
-        Ok(segments)
+        Ok(partitions)
     }
 }
 
 impl Summary {
     fn report(&self, common: &Common, done: &str) -> Result<Verdict> {
-        let Self { changed, skipped, failed, not_encrypted } = *self;
+        let Self { changed, skipped, failed, not_encrypted, kept } = *self;
+        if kept > 0 {
+            let until = "they need their old store and key until keep_deleted is over and they are removed";
+            output::note(format_args!("error: {kept} deleted segments are still kept, and were not {done}; {until}"));
+        }
         if common.json {
             output::print(serde_json::json!(self))?;
         } else {
             output::print(format_args!("Segments: {changed} {done}, {skipped} already so, {failed} failed"))?;
         }
-        Ok(if failed + not_encrypted == 0 { Verdict::Clean } else { Verdict::Findings })
+        Ok(if failed + not_encrypted + kept == 0 { Verdict::Clean } else { Verdict::Findings })
     }
 }

@@ -23,7 +23,9 @@ use crate::{
     error::{About, Kind, Result},
     grpc::{self, Address},
     http,
+    index::Site,
     node::Node,
+    segment::layout,
     upkeep,
     upload::LogDirs,
 };
@@ -126,7 +128,16 @@ async fn find_archive(node: &Node, data_dir: &DataDir, create: bool) -> Result<(
         }
         Err(error) => return Err(error),
     }
-    try_join_all(node.archive.setup().others.iter().map(|site| node.admit(site, create))).await.map(drop)
+    let admit = async |site: &Site| match site.store.read(layout::MARKER).await {
+        // A credential that has expired must not stop the topics of the other stores.
+        Err(error) if error.kind != Kind::NotFound => {
+            Err(error.recast(Kind::Unavailable).about(format_args!("store `{}`", site.name)))
+        }
+        _ => node.admit(site, create).await,
+    };
+    let setup = node.archive.setup();
+    tokio::try_join!(try_join_all(setup.others.iter().map(|site| admit(site))), node.archive.check_distinct(&setup))
+        .map(drop)
 }
 
 async fn keep_up(node: Arc<Node>) {

@@ -55,6 +55,7 @@ impl Tier {
             node.archive.create().await.map_err(as_misconfiguration)?;
         }
         let setup = node.archive.setup();
+        node.archive.check_distinct(&setup).await?;
         for name in plan
             .topics()
             .into_iter()

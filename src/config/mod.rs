@@ -135,6 +135,18 @@ mod tests {
     }
 
     #[test]
+    fn a_secret_in_the_wrong_place_is_not_shown() {
+        for rest in [
+            "hush7BwcH/wcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwc=",
+            "[clients.a]\nrole = 'read'\ntoken_file = 'hush0123456789abcdef0123456789abcdef'",
+            "[stores.b]\nurl = 'AccountName=a;AccountKey=hush;BlobEndpoint=http://a.example'",
+        ] {
+            let error = parse(&format!("[stores.default]\nurl = '/a'\n{rest}")).unwrap_err().to_string();
+            assert!(error.contains(", line ") && !error.contains("hush"), "{error}");
+        }
+    }
+
+    #[test]
     fn a_mistake_is_named_with_its_line_and_remedy() {
         for (rest, expected) in [
             ("[cache]\nmemroy = 1", "line 4: cache.memroy: unknown key; did you mean `memory`?"),
@@ -148,6 +160,18 @@ mod tests {
             ("[[topics]]\nmatch = 'a'\nencryption_key = 'k'", "line 5: topics.encryption_key: no key is named \"k\""),
             ("[[topics]]\nmatch = 'a'\ncompression = 'gzip'", "line 5: topics.compression: \"gzip\" should be"),
             ("[[topics]]\nmatch = 'a'\nretention = 0", "line 5: topics.retention: \"0\" would delete"),
+            (
+                "[[topics]]\nmatch = 'a'\nretention = '6m'",
+                "line 5: topics.retention: \"6m\" could be minutes or months",
+            ),
+            ("[[topics]]\nmatch = '.*'", "line 4: topics.match: \".*\" looks like a regular expression"),
+            (
+                "[[topics]]\nretention_bytes = 1",
+                "line 4: topics.retention_bytes: unknown key; did you mean `retention_size`?",
+            ),
+            ("colour = 1", "line 3: stores.default.colour: unknown key; the choices are `url`, `request_timeout`"),
+            ("[stores.b]\nurl = 's3:/logs'", "line 4: stores.b.url: a store's URL needs two slashes"),
+            ("[stores.b]\nurl = '~/logs'", "line 4: stores.b.url: \"~/logs\" is not expanded"),
             ("[keys.k]\nfile = '/no/such.key'", "line 4: keys.k.file: /no/such.key: No such file"),
             ("[cahce]", "line 3: cahce: unknown key; did you mean `cache`?"),
             ("[cache]\ndisk = 10GB", "line 4: disk: "),

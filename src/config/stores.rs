@@ -26,22 +26,17 @@ pub fn store(mut table: Table) -> Result<StoreSettings> {
     set(&mut settings.request_timeout, table.value("request_timeout", units::timeout)?);
     match settings.location {
         Location::S3 { .. } | Location::Azure(_) | Location::Gcs { .. } => cloud(&mut table, &mut settings)?,
-        _ => refuse(&mut table, &CLOUD_KEYS, "an S3, Azure or GCS store")?,
+        _ => table.refuse(&CLOUD_KEYS, "only an S3, Azure or GCS store has this setting; remove it")?,
     }
     match settings.location {
         Location::S3 { .. } => (settings.region, settings.s3) = (table.text("region")?, s3(&mut table)?),
-        _ => refuse(&mut table, &S3_KEYS, "an S3 store")?,
+        _ => table.refuse(&S3_KEYS, "only an S3 store has this setting; remove it")?,
     }
     if let Location::Hdfs(hdfs) = &mut settings.location {
         super::hdfs::read(&mut table, hdfs)?;
     }
     table.finish()?;
     Ok(settings)
-}
-
-fn refuse(table: &mut Table, keys: &[&'static str], owner: &str) -> Result<()> {
-    let wrong = |_: &str| -> Result<()> { bail!(Config, "only {owner} has this setting; remove it") };
-    keys.iter().try_for_each(|key| table.value(key, wrong).map(drop))
 }
 
 fn cloud(table: &mut Table, settings: &mut StoreSettings) -> Result<()> {

@@ -33,7 +33,8 @@ impl<'a> Document<'a> {
         let root = DeTable::parse(self.text).map_err(|error| {
             let span = error.span().unwrap_or(0..0);
             let line = self.text.lines().nth(self.line_of(&span) - 1).unwrap_or_default();
-            let key = line.split_once('=').map(|(key, _)| format!("{}: ", key.trim())).unwrap_or_default();
+            let key = line.split_once('=').map(|(key, _)| key.trim()).filter(|key| !may_be_secret(key));
+            let key = key.map(|key| format!("{key}: ")).unwrap_or_default();
             // What a word processor or a web page puts in looks right, and is not.
             let lookalike = line.chars().find(|c| !c.is_ascii() && (c.is_whitespace() || "“”‘’＝".contains(*c)));
             let hint = lookalike
@@ -92,7 +93,7 @@ impl<'a> Table<'a> {
             let path = folder.join(name);
             match read_text(&path) {
                 // Naming the file would show a secret that was pasted in place of its name.
-                Err(_) if name.contains(['=', '{', '\n']) => bail!(Config, "it should name a file that can be read"),
+                Err(_) if may_be_secret(name) => bail!(Config, "it should name a file that can be read"),
                 text => text.and_then(|text| parse(text.trim())).about(path.display()),
             }
         })
@@ -132,10 +133,18 @@ impl<'a> Table<'a> {
         entries.into_iter().map(named).collect()
     }
 
+    /// Refuses keys that belong to another kind of table, and never suggests them.
+    pub fn refuse(&self, keys: &[&str], why: impl Display) -> Result<()> {
+        match self.entries.iter().find(|(key, _)| keys.contains(&&**key.get_ref())) {
+            Some((key, value)) => Err(self.wrong(key.get_ref(), &value.span(), why)),
+            None => Ok(()),
+        }
+    }
+
     /// Refuses any key that was not asked for.
     pub fn finish(&self) -> Result<()> {
         let Some(key) = self.entries.keys().min_by_key(|key| key.span().start) else { return Ok(()) };
-        let advice = advice(key.get_ref(), self.known.iter().copied());
+        let advice = advice(&key.get_ref().replace("bytes", "size"), self.known.iter().copied());
         Err(self.wrong(key.get_ref(), &key.span(), format_args!("unknown key; {advice}")))
     }
 
@@ -160,6 +169,12 @@ impl<'a> Table<'a> {
     fn wrong(&self, key: &str, span: &Range<usize>, message: impl Display) -> Error {
         self.document.error(span, format_args!("{}{key}: {message}", self.prefix))
     }
+}
+
+/// Keys and tokens are long runs of letters and digits, which paths and settings seldom have.
+fn may_be_secret(text: &str) -> bool {
+    let is_random = |run: &str| run.len() >= 16 && run.contains(|c: char| c.is_ascii_digit() || c.is_ascii_uppercase());
+    text.contains(['=', '{', '\n']) || !text.contains('.') && text.split([' ', '_', '-']).any(is_random)
 }
 
 /// As editors save it: UTF-8, or UTF-16 with a byte order mark, and with any kind of line end.

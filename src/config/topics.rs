@@ -1,5 +1,7 @@
 //! A `[[topics]]` table.
 
+use std::time::Duration;
+
 use super::{
     Config, set,
     table::{Table, advice},
@@ -19,12 +21,12 @@ pub fn rule(mut table: Table, config: &Config) -> Result<Rule> {
     set(&mut policy.zstd, table.value("compression", compression)?);
     policy.encryption_key = table.value("encryption_key", |name| one_of("key", name, &keys))?;
     policy.retention = Keep {
-        age: table.value("retention", |text| retention(text, units::duration))?.flatten(),
+        age: table.value("retention", |text| retention(text, plain_duration))?.flatten(),
         bytes: table.value("retention_size", |text| retention(text, size_with_unit))?.flatten(),
     };
     policy.keep_local =
         Keep { age: table.value("keep_local", units::duration)?, bytes: table.value("keep_local_size", units::size)? };
-    policy.keep_deleted = table.value("keep_deleted", units::duration)?;
+    policy.keep_deleted = table.value("keep_deleted", plain_duration)?;
     table.finish()?;
     let pattern = pattern.ok_or_else(|| table.error("it needs a match, such as \"*\" for every topic"))?;
     Ok(Rule { pattern, line: table.line(), policy })
@@ -56,6 +58,11 @@ fn retention<T: Default + PartialEq>(text: &str, parse: fn(&str) -> Result<T>) -
         }
         limit => Ok(Some(limit)),
     }
+}
+
+/// Someone who means six months and writes 6m would lose the topic.
+fn plain_duration(text: &str) -> Result<Duration> {
+    if text.ends_with('m') { Err(units::minutes_or_months(text)) } else { units::duration(text) }
 }
 
 /// Someone who means 500 GB and writes 500 would lose the topic.

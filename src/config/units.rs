@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::error::{Kind, Result, bail};
+use crate::error::{Error, Kind, Result, bail};
 
 /// `KB`, `MB` and so on are powers of 1000; `KiB` and a bare `K` are powers of 1024.
 pub fn size(text: &str) -> Result<u64> {
@@ -32,7 +32,7 @@ pub fn duration(text: &str) -> Result<Duration> {
     let (number, unit) = split(text).ok_or_else(wrong)?;
     let seconds = match unit.as_str() {
         "" if number == 0.0 => 0.0,
-        "m" if text.ends_with('M') => bail!(Config, "{text:?} could be minutes or months; write \"min\", or days"),
+        "m" if text.ends_with('M') => return Err(minutes_or_months(text)),
         "ms" | "millisecond" | "milliseconds" => 0.001,
         "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
         "m" | "min" | "mins" | "minute" | "minutes" => 60.0,
@@ -46,6 +46,10 @@ pub fn duration(text: &str) -> Result<Duration> {
         .filter(|total| *total < 10_000.0 * 366.0 * DAY)
         .map(Duration::from_secs_f64)
         .ok_or_else(wrong)
+}
+
+pub fn minutes_or_months(text: &str) -> Error {
+    Kind::Config.because(format!("{text:?} could be minutes or months; write \"min\", or days"))
 }
 
 pub fn timeout(text: &str) -> Result<Duration> {

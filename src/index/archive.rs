@@ -3,15 +3,18 @@
 //! A mistyped prefix or a lost mount lists as empty, and a broker that believes it discards its history. So an empty
 //! listing counts, and a write is acknowledged, only once the marker has been seen again.
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, OnceLock},
+};
 
 use bytes::Bytes;
-use futures::{StreamExt, stream::FuturesUnordered};
+use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
 use parking_lot::Mutex;
 
-use super::{Setup, Site};
+use super::{Setup, Site, objects::WAIT_FOR_OTHER_STORES};
 use crate::{
-    ambient,
+    ambient::{self, within},
     error::{About, Result, bail},
     kafka::{Topic, Uuid},
     policy::Policy,
@@ -163,6 +166,21 @@ impl Archive {
             Ok(is_new)
         };
         create.await.about(format_args!("store `{}`", site.name))
+    }
+
+    /// Entries name a store by the id in its marker, so a copy of a store cannot serve beside it.
+    pub async fn check_distinct(&self, setup: &Setup) -> Result<()> {
+        let markers: Vec<_> =
+            setup.others.iter().map(|site| within(WAIT_FOR_OTHER_STORES, self.identify(site))).collect();
+        let _a_store_that_is_down_is_not_in_use = join_all(markers).await;
+        let mut names = BTreeMap::new();
+        for site in setup.sites() {
+            if let Some(other) = site.known_id().and_then(|id| names.insert(id, &site.name)) {
+                let remedy = "keep one of them, or give a new store an empty place of its own";
+                bail!(Config, "stores `{other}` and `{}` have the same marker; {remedy}", site.name);
+            }
+        }
+        Ok(())
     }
 
     pub async fn check_has_every_store(&self) -> Result<()> {

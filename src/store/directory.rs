@@ -5,7 +5,7 @@ use std::{
     fs::{self, File},
     io::{self, ErrorKind, Read, Seek, SeekFrom, Write},
     ops::Range,
-    os::unix::fs::MetadataExt,
+    os::unix::fs::{DirBuilderExt, MetadataExt},
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -136,7 +136,7 @@ fn sync_folder(folder: &Path) -> io::Result<()> {
 impl Store for Directory {
     async fn create_root(&self) -> Result<()> {
         self.at("", |root, _| {
-            fs::create_dir_all(root)?;
+            fs::DirBuilder::new().recursive(true).mode(0o750).create(root)?;
             fs::canonicalize(root)?.parent().map_or(Ok(()), sync_folder)
         })
         .await

@@ -58,9 +58,19 @@ pub enum Location {
 impl Location {
     pub fn parse(url: &str) -> Result<Self> {
         let url = url.trim();
+        if ["accountkey=", "sharedaccesssignature="].iter().any(|secret| url.to_ascii_lowercase().contains(secret)) {
+            bail!(Config, "a connection string goes in credentials_file; the URL is az://CONTAINER/PREFIX");
+        }
         let Some((scheme, rest)) = url.split_once("://") else {
             if url.is_empty() {
                 bail!(Config, "a store's URL is empty; give a path or s3://BUCKET/PREFIX");
+            }
+            // Either would make a folder of that name, on a disk that nobody meant to hold the only copy.
+            if url.starts_with(['~', '$']) {
+                bail!(Config, "{url:?} is not expanded; write the whole path");
+            }
+            if url.split('/').next().is_some_and(|first| first.contains(':')) {
+                bail!(Config, "a store's URL needs two slashes, as in s3://BUCKET/PREFIX; for a folder, begin with ./");
             }
             return Ok(Self::Directory(url.into()));
         };

@@ -15,7 +15,7 @@ use crate::{
     error::{About, Result, bail},
     index::{Archive, Partition, Site},
     segment::{
-        Envelope, IndexName, SegmentKey,
+        Entry, Envelope, IndexName, SegmentKey,
         layout::{self, Tree},
     },
     store::{Chunks, Share, Store, cut_into_parts, put_all},
@@ -69,6 +69,11 @@ async fn carry(
     checked_chunks(&*target.store, &new_log, &envelope).try_for_each(async |_| Ok(())).await?;
     if let Some(start) = log_start {
         target.store.put(&Tree::Data.name(id, &IndexName::Start(start)), Bytes::new()).await?;
+    }
+    // The new generation would win, and bring the retired key back.
+    let is_rekeyed = |now: &Entry| now.attempt == old.attempt && now.revision != old.revision;
+    if partition.view_of_segment(key).await?.get(key).is_some_and(is_rekeyed) {
+        bail!(NotFound, "it was rekeyed during its move");
     }
     switch_to(archive, partition, &*target.store, &envelope).await
 }

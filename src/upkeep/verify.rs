@@ -11,7 +11,7 @@ use crate::{
     index::{DataObject, Index, Inventory, Partition},
     kafka::{PartitionId, epochs::Epochs},
     read::Reader,
-    segment::{Entry, Envelope, Scanner, layout},
+    segment::{Entry, Envelope, Meta, Scanner, layout},
     store::Store,
 };
 
@@ -171,13 +171,15 @@ impl Verify<'_> {
         check_size(&*archive.store(entry.store).await.map_err(sort)?, id, entry).await?;
         let envelope = archive.envelope(id, entry).await.map_err(sort)?;
         tokio::time::sleep((self.pace)(envelope.contents_bytes())).await;
-        if self.deep { self.read_through(id, &envelope).await.map_err(sort) } else { Ok(()) }
+        let (sealed, partition, setup) = (envelope.clone(), id.clone(), archive.setup());
+        let meta = blocking(move || sealed.open(&partition, &setup.keys)).await.map_err(sort)?;
+        if self.deep { self.read_through(id, &envelope, Arc::new(meta)).await.map_err(sort) } else { Ok(()) }
     }
 
-    async fn read_through(&self, id: &PartitionId, envelope: &Envelope) -> Result<()> {
+    async fn read_through(&self, id: &PartitionId, envelope: &Envelope, meta: Arc<Meta>) -> Result<()> {
         let (archive, entry) = (&self.index.archive, envelope.entry);
         let (store, key) = (archive.store(entry.store).await?, layout::log(id, &entry.key, entry.attempt));
-        let (meta, url) = (Arc::new(envelope.clone().open(id, &archive.setup().keys)?), format!("{store}/{key}"));
+        let url = format!("{store}/{key}");
         let (mut scanner, mut block) = (Box::new(Scanner::new(entry.key.offsets())), 0);
         let mut chunks = checked_chunks(&*store, &key, envelope);
         while let Some(mut chunk) = chunks.try_next().await? {

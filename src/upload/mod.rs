@@ -128,6 +128,7 @@ impl Uploader {
             return Ok(Copied::Unneeded);
         }
         check_against(&view, upload)?;
+        self.check_has_policy(&partition.id, &view).await?;
         drop(view);
 
         let _slot = self.slots.acquire().await.map_err(|error| Kind::Unavailable.because(error))?;
@@ -161,6 +162,18 @@ impl Uploader {
         self.metrics.uploaded_bytes.inc_by(entry.size);
         tracing::debug!(partition = %partition.id, offsets = ?key.offsets(), bytes = entry.size, "archived");
         Ok(Copied::Stored)
+    }
+
+    /// `--store` in place of `--config` would store in the clear what a policy encrypts, and nothing can undo that.
+    async fn check_has_policy(&self, id: &PartitionId, view: &View) -> Result<()> {
+        let setup = self.archive.setup();
+        let is_bare = setup.keys.0.is_empty() && setup.policies.rules.is_empty();
+        if let Some(newest) = view.live().next_back().filter(|newest| is_bare && newest.stored_size != newest.size)
+            && self.archive.sound_envelope(id, newest).await?.is_some_and(|envelope| envelope.is_encrypted())
+        {
+            bail!(Refused, "its last segment is encrypted, and there is no policy; give --config the archive's file");
+        }
+        Ok(())
     }
 
     /// Where and how the topic's policy says, as it stands now. Gives the entry to index, and the log's checksum.

@@ -117,6 +117,30 @@ async fn a_rekey_that_lands_after_a_move_loses_nothing_and_still_retires_the_key
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
+async fn a_move_under_way_does_not_undo_a_rekey() {
+    let (default, proxy) = Archive::behind_proxy().await;
+    let stores = Stores::around(default).await;
+    let (segments, node) = (seed(&stores, SEALED, &[5000]).await, stores.node(""));
+    let rekeying = async { drop(stores.node("").run(&["rekey", TOPIC, "--to", "next"]).await.succeeded()) };
+    let moving = node.run(&["move", TOPIC, "--to", "default"]);
+    proxy.once(on(Op::Put, ".log"), Fault::Hold).interpose(moving, rekeying).await.succeeded();
+    stores.vault.assert_no("data/").await;
+    stores.node("").without("keys.main").serve().await.assert_reads(&segments[0]).await;
+}
+
+#[tokio::test]
+async fn deleted_segments_that_are_kept_still_need_their_store_and_key() {
+    let stores = Stores::directories().await;
+    let segments = seed(&stores, SEALED, &[5000, 5000]).await;
+    stores.node(&format!("{SEALED}\nkeep_deleted = '1d'")).serve().await.delete(&segments[0]).await.unwrap();
+    for [command, to] in [["rekey", "next"], ["move", "default"]] {
+        let report = stores.node("").run(&[command, TOPIC, "--to", to, "--json"]).await.exited(1, &["keep_deleted"]);
+        assert_eq!(report.json(), json!({ "changed": 1, "skipped": 0, "failed": 0, "kept": 1 }));
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs MinIO: run make test"]
 async fn a_segment_deleted_during_its_move_does_not_come_back() {
     let (default, proxy) = Archive::behind_proxy().await;
     let stores = Stores::around(default).await;

@@ -1,6 +1,6 @@
 //! Each topic goes where and how its policy says, and a change of policy strands nothing.
 
-use std::fs;
+use std::{fs, os::unix::fs::PermissionsExt};
 
 use coldlog::v1::IndexKind;
 use serde_json::json;
@@ -8,7 +8,7 @@ use tonic::Code;
 
 use crate::support::{
     MIB,
-    archive::files_under,
+    archive::{Archive, files_under},
     client::committed,
     expect::{assert_fails, assert_mentions, assert_same_bytes, says_not_indexed},
     kafka::{
@@ -17,6 +17,9 @@ use crate::support::{
         log_dir::write_partition,
         segment::Segment,
     },
+    node::Node,
+    proxy::{Fault, any},
+    sidecar::Sidecar,
     stores::{SEALED, Stores, contains},
     wait::until,
 };
@@ -130,6 +133,52 @@ async fn a_further_store_that_lost_its_marker_takes_no_copy_and_is_not_made_agai
 async fn a_further_store_cannot_pass_for_the_one_with_the_index() {
     let stores = Stores::directories().await;
     stores.vault.add_to(stores.node(""), "default").run(&["ls"]).await.exited(2, &["holds data only"]);
+}
+
+#[tokio::test]
+async fn a_copy_of_a_store_cannot_serve_beside_it() {
+    let (stores, copy) = (Stores::directories().await, Archive::directory().await);
+    copy.put("archive", stores.vault.get("archive").await).await;
+    let node = copy.add_to(stores.node(""), "west");
+    write_partition(&node.log_dir(), &Log::with_records("orders", 20), &[0, 10]);
+    for command in [&["init"][..], &["serve"], &["tier", "logs"], &["move", "orders", "--to", "west"]] {
+        node.run(command).await.exited(2, &["`vault` and `west`"]);
+    }
+}
+
+#[tokio::test]
+async fn an_encrypted_topic_is_not_continued_in_the_clear_for_want_of_the_file() {
+    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 20));
+    let sealing = archive.node().key("main", 1).with("[[topics]]\nmatch = '*'\nencryption_key = 'main'");
+    sealing.serve().await.roll_at(&log, &[0, 10]).await;
+    assert_fails(archive.sidecar().await.copy(&log.segment(10..20)).await, Code::FailedPrecondition, &["--config"]);
+}
+
+#[tokio::test]
+async fn policy_warns_of_a_rule_that_matches_nothing() {
+    let stores = Stores::directories().await;
+    stores.node("").serve().await.copy(&Segment::of_size("payments_eu", 1000)).await.unwrap();
+    stores.node(SEALED).run(&["policy"]).await.exited(0, &["\"payments.*\"", "matches no archived topic"]);
+}
+
+#[tokio::test]
+async fn what_coldlog_makes_on_disk_is_not_for_every_user() {
+    let node = Node::new();
+    let sidecar = Sidecar::start(node.set("stores.default", "url", "store"), &["--create"]).await;
+    for folder in [sidecar.node.data_dir(), sidecar.node.root().join("store")] {
+        assert_eq!(fs::metadata(folder).unwrap().permissions().mode() & 0o007, 0);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs MinIO: run make test"]
+async fn a_further_store_that_refuses_us_stops_only_its_own_topics() {
+    let (archive, (vault, proxy)) = (Archive::directory().await, Archive::behind_proxy().await);
+    vault.remove("archive").await;
+    let node = vault.add_to(archive.node(), "vault");
+    node.run(&["init"]).await.succeeded();
+    let _expired = proxy.always(any(""), Fault::Reply(403, ""));
+    node.serve().await.copy(&Segment::of_size("orders", 1000)).await.unwrap();
 }
 
 #[tokio::test]

@@ -40,12 +40,15 @@ async fn a_change_takes_effect_and_a_bad_one_leaves_the_old_in_force() {
     sidecar.roll_at(&log, &[100, 200]).await;
     assert_eq!(stores.vault.keys(".log").await.len(), 1);
 
+    fs::write(sidecar.node.root().join("other.key"), "BwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwc=").unwrap();
     let (unmade, foreign) = (Archive::absent(), Archive::directory().await);
     for (bad, words) in [
         (stores.node("[[topics]]\nmatch = '*'\nstor = 'vault'"), ["topics.stor", "did you mean `store`"]),
         (unmade.add_to(stores.node(""), "new"), ["`new`", "coldlog init"]),
         (foreign.add_to(stores.node(""), "default"), ["another archive", "`default`"]),
         (stores.node("").without("stores.vault"), ["cannot be removed", "coldlog move payments.eu"]),
+        (stores.vault.add_to(stores.node(""), "twin"), ["same marker", "`twin`"]),
+        (stores.node("").set("keys.main", "file", "other.key"), ["key `main` has changed", "new name"]),
     ] {
         rewrite(&sidecar, &bad.config_text());
         await_refusal(&sidecar, &words).await;

@@ -65,15 +65,14 @@ async fn each_fault_is_named_in_minio() {
 }
 
 #[tokio::test]
-async fn a_deep_check_opens_every_transform_and_says_when_it_lacks_the_key() {
+async fn a_deep_check_opens_every_transform_and_any_check_names_a_missing_key() {
     let stores = Stores::directories().await;
     stores.node(SEALED).serve().await.copy(&Segment::of_size("payments.eu", 3 * MIB)).await.unwrap();
     stores.node("").run(&["verify", "--deep"]).await.succeeded();
 
-    let keyless = stores.node("").without("keys");
-    keyless.run(&["verify"]).await.succeeded();
-    let report = keyless.run(&["verify", "--deep", "--json"]).await.exited(1, &[]).json();
+    let report = stores.node("").without("keys.main").run(&["verify", "--json"]).await.exited(1, &[]).json();
     assert_eq!(problems(&report), json!([["unchecked", 0]]));
+    assert_mentions(&report.to_string(), &["key `main`"]);
 }
 
 #[tokio::test]
@@ -91,7 +90,7 @@ async fn repair_rebuilds_a_lost_index_and_revives_nothing() {
     }
     sidecar.delete(&deleted).await.unwrap();
     let node = sidecar.stop().await;
-    node.run(&["rekey", "payments.b", "--to", "next"]).await.succeeded();
+    node.run(&["rekey", "payments.b", "--to", "next"]).await.exited(1, &["1 deleted segments"]);
     let offsets = async |node: &Node, topic| node.run(&["cat", topic]).await.succeeded().offsets();
 
     stores.default.remove("index/").await;

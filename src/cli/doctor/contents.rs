@@ -35,6 +35,9 @@ pub fn keys_and_rules(config: &Config) -> Vec<Finding> {
 
 pub async fn check(node: &Node) -> Vec<Finding> {
     const SUBJECT: &str = "archive";
+    if let Err(error) = node.archive.check_distinct(&node.archive.setup()).await {
+        return vec![Finding::failed(SUBJECT, "stores", &error, "see docs/stores.md, on moving a whole store")];
+    }
     let topics = match node.index.topic_names().await {
         Ok(topics) => topics,
         Err(error) => return vec![Finding::failed(SUBJECT, "index", &error, super::remedy::for_store("list", &error))],

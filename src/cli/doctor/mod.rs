@@ -87,7 +87,7 @@ impl Doctor {
         };
         let mut has_index = true;
         for site in node.archive.setup().sites() {
-            let findings = stores::check(&node.archive, site).await;
+            let findings = if has_index { stores::check(&node.archive, site).await } else { stores::not_checked(site) };
             has_index &= site.name != crate::policy::DEFAULT_STORE || findings[0].status == Status::Ok;
             report(findings)?;
         }

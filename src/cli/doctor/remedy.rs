@@ -24,6 +24,7 @@ const REMEDIES: &[(&[&str], &str)] = &[
             "signaturedoesnotmatch",
             "credential",
             "authenticationfailed",
+            "failed to authenticate",
             "expiredtoken",
             "http 401",
         ],

@@ -21,7 +21,7 @@ const LARGE_PARTS: usize = 4;
 /// The first finding is that of the marker.
 pub async fn check(archive: &Archive, site: &Site) -> Vec<Finding> {
     let store = &*site.store;
-    let mut probe = Probe { subject: format!("store `{}`, {store}", site.name), findings: Vec::new() };
+    let mut probe = Probe { subject: subject(site), findings: Vec::new() };
     // Writing to a place that is not the archive's would litter it.
     if !probe.time("marker", 0, async { archive.check_site(site).await.map(drop) }).await {
         return probe.findings;
@@ -62,6 +62,15 @@ pub async fn check(archive: &Archive, site: &Site) -> Vec<Finding> {
     };
     probe.time("delete", 0, delete).await;
     probe.findings
+}
+
+pub fn not_checked(site: &Site) -> Vec<Finding> {
+    let detail = "not checked, since only the default store says which archive this is";
+    vec![Finding::warning(&subject(site), "marker", detail.to_owned(), "mend the default store first")]
+}
+
+fn subject(site: &Site) -> String {
+    format!("store `{}`, {}", site.name, site.store)
 }
 
 fn same(read: &[u8], written: &[u8]) -> Result<()> {

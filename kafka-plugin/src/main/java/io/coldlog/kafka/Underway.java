@@ -60,6 +60,8 @@ final class Underway {
             List<RemoteLogSegmentMetadata> begun, List<RemoteLogSegmentMetadata> indexed) {
         Map<RemoteLogSegmentId, RemoteLogSegmentMetadata> all = new LinkedHashMap<>();
         indexed.forEach(segment -> all.put(segment.remoteLogSegmentId(), segment));
+        // From here on the index speaks for them, also once another broker has deleted them.
+        copies.keySet().removeIf(all::containsKey);
         begun.forEach(segment -> all.putIfAbsent(segment.remoteLogSegmentId(), segment));
         for (RemoteLogSegmentId id : deletes) {
             all.computeIfPresent(
