@@ -20,9 +20,9 @@ const SEGMENTS_A_MESSAGE: usize = 1000;
 
 impl Api {
     fn replica(&self, replica: Option<v1::Replica>) -> Result<Replica> {
-        let v1::Replica { partition, max_age_ms } = required("replica", replica)?;
+        let v1::Replica { partition, max_age_ms, assignment_id } = required("replica", replica)?;
         let since = Instant::now().checked_sub(Duration::from_millis(max_age_ms));
-        Ok(Replica { partition: self.partition(partition)?, since })
+        Ok(Replica::new(self.partition(partition)?, since, assignment_id))
     }
 
     pub(super) async fn load_replicas(&self, replicas: Vec<v1::Replica>) -> Result<()> {

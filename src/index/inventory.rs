@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use futures::future::try_join_all;
 
-use super::{Archive, Site, View, partition::parse_names};
+use super::{Archive, Site, View};
 use crate::{
     error::{About, Result},
     kafka::{PartitionId, Topic},
@@ -87,8 +87,7 @@ impl Archive {
             notes.extend(listing.iter().filter_map(|name| IndexName::parse(name)).map(|name| (store, name)));
         }
         data.sort();
-        let folder = Tree::Index.partition(partition);
-        let names = parse_names(&folder, self.list(&folder, Filter::All).await?)?;
+        let names = self.index_names(partition, Filter::All).await?;
         Ok(Inventory { partition: partition.clone(), view: View::of(names.iter().copied()), names, data, notes })
     }
 }

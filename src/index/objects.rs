@@ -7,10 +7,10 @@ use futures::future::try_join_all;
 use super::{Archive, Site};
 use crate::{
     ambient::within,
-    error::{About, Kind, Result},
+    error::{About, Kind, Result, bail},
     kafka::PartitionId,
     segment::{
-        Entry, Envelope,
+        Entry, Envelope, IndexName,
         layout::{self, Tree},
     },
     store::Filter,
@@ -46,6 +46,21 @@ impl Archive {
         let (envelope, has_log) =
             tokio::try_join!(self.sound_envelope(partition, entry), self.has_log(partition, entry))?;
         Ok(envelope.is_some() && has_log)
+    }
+
+    pub(super) async fn index_names(&self, partition: &PartitionId, filter: Filter<'_>) -> Result<Vec<IndexName>> {
+        let (folder, mut names, mut unreadable) = (Tree::Index.partition(partition), Vec::new(), None);
+        let take = &mut |name: &str| match IndexName::parse(name) {
+            Some(name) => names.push(name),
+            // Passing over it could hide a segment, or revive one.
+            None if name.ends_with(".live") || name.ends_with(".gone") => unreadable = Some(name.to_owned()),
+            None => tracing::debug!(folder, name, "ignoring a stray object"),
+        };
+        self.default_store().list_each(&folder, filter, take).await?;
+        match unreadable {
+            Some(name) => bail!(Refused, "{folder}{name} is an index entry that this release cannot read"),
+            None => Ok(names),
+        }
     }
 
     /// Whether any store has anything of a partition.

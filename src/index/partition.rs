@@ -9,7 +9,10 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Archive, View, replica::LastBuilt};
+use super::{
+    Archive, View,
+    replica::{LastAssigned, LastBuilt},
+};
 use crate::{
     ambient,
     error::{Error, Result, bail},
@@ -33,6 +36,7 @@ pub struct Partition {
     state: Mutex<State>,
     listing: Arc<tokio::sync::Mutex<()>>,
     pub(super) by_epoch: LastBuilt,
+    pub(super) assigned: LastAssigned,
 }
 
 #[derive(Default)]
@@ -83,6 +87,7 @@ impl Partition {
             state: Mutex::default(),
             listing: Arc::default(),
             by_epoch: LastBuilt::default(),
+            assigned: LastAssigned::default(),
         }
     }
 
@@ -295,28 +300,12 @@ impl Partition {
     }
 
     async fn list(&self, filter: Filter<'_>) -> Result<Vec<IndexName>> {
-        let folder = Tree::Index.partition(&self.id);
-        let mut names = parse_names(&folder, self.archive.list(&folder, filter).await?)?;
+        let mut names = self.archive.index_names(&self.id, filter).await?;
         if self.shows_deleted {
             names.retain(|name| !matches!(name, IndexName::Gone(_) | IndexName::Start(_)));
         }
         Ok(names)
     }
-}
-
-pub(super) fn parse_names(folder: &str, listing: Vec<String>) -> Result<Vec<IndexName>> {
-    let mut names = Vec::with_capacity(listing.len());
-    for name in listing {
-        match IndexName::parse(&name) {
-            Some(name) => names.push(name),
-            // Passing over it could hide a segment, or revive one.
-            None if name.ends_with(".live") || name.ends_with(".gone") => {
-                bail!(Refused, "{folder}{name} is an index entry that this release cannot read")
-            }
-            None => tracing::debug!(folder, name, "ignoring a stray object"),
-        }
-    }
-    Ok(names)
 }
 
 fn has_marker(names: &[IndexName]) -> bool {

@@ -17,13 +17,25 @@ const PARALLEL_READS: usize = 32;
 pub struct Replica {
     pub partition: Arc<Partition>,
     /// When its broker last heard of a change of leader. None if that is longer ago than this clock reaches.
-    pub since: Option<Instant>,
+    since: Option<Instant>,
 }
 
 /// Held while the next is built.
 pub(super) type LastBuilt = tokio::sync::Mutex<Option<Arc<ByEpoch>>>;
 
+/// The id of the last assignment that asked, and when it began.
+pub(super) type LastAssigned = parking_lot::Mutex<(u64, Option<Instant>)>;
+
 impl Replica {
+    /// `since` is late by the call's time on its way, so the first that is heard for an assignment stands. 0 is no id.
+    pub fn new(partition: Arc<Partition>, since: Option<Instant>, assignment_id: u64) -> Self {
+        let mut last = partition.assigned.lock();
+        if assignment_id == 0 || assignment_id != last.0 {
+            *last = (assignment_id, since);
+        }
+        Self { since: last.1, partition: partition.clone() }
+    }
+
     /// Enough for a read: the broker gives up a local segment only once it has seen it here.
     pub async fn known(&self) -> Result<Arc<ByEpoch>> {
         self.by_epoch(self.partition.complete_since(self.since).await?).await

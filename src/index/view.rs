@@ -20,7 +20,8 @@ pub struct View {
 
 impl View {
     pub fn of(names: impl IntoIterator<Item = IndexName>) -> Self {
-        let mut view = Self::default();
+        let names = names.into_iter();
+        let mut view = Self { copies: Vec::with_capacity(names.size_hint().0), ..Self::default() };
         view.add(names);
         view.copies.shrink_to_fit();
         view
@@ -36,7 +37,7 @@ impl View {
                 IndexName::Leader(epoch) => self.leader_epoch = self.leader_epoch.max(Some(epoch)),
             }
         }
-        self.copies.sort();
+        self.copies.sort_unstable();
         self.copies.dedup();
         self.tombstones.sort();
         self.tombstones.dedup();

@@ -151,7 +151,7 @@ impl<'a> Actors<'a> {
     async fn take_over(&self, node: &Node, stored: Vec<SegmentKey>) -> Result<()> {
         let (id, world) = (&self.cluster.kafka, &self.cluster.world);
         let deleted = world.state.lock().told[id].deleted.clone();
-        let replica = index::Replica { partition: node.index.partition(id), since: Some(Instant::now()) };
+        let replica = index::Replica::new(node.index.partition(id), Some(Instant::now()), ambient::random());
         let table = replica.current(&node.hints).await?;
         let listed: Vec<SegmentKey> = table.list(0..table.len(), Some(0)).map(|found| found.entry.key).collect();
         let is_found =

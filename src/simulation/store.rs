@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     error::{Kind, Result, bail},
-    store::{Chunks, Download, Filter, Patience, Store},
+    store::{Chunks, Download, Filter, Patience, Store, Take},
 };
 
 const NAMES_A_PAGE: usize = 12;
@@ -133,12 +133,13 @@ impl Store for SimulatedStore {
         })
     }
 
-    async fn list(&self, folder: &str, filter: Filter<'_>) -> Result<Vec<String>> {
+    async fn list_each(&self, folder: &str, filter: Filter<'_>, take: Take<'_>) -> Result<()> {
         let has_faults = self.world.state.lock().fault_odds > 0;
         if self.world.bug == Some(Bug::FailedListingIsEmpty) && has_faults && one_in(2) {
-            return Ok(Vec::new());
+            return Ok(());
         }
-        Ok(self.list_in_pages(folder).await?.into_iter().filter(|name| filter.admits(name)).collect())
+        self.list_in_pages(folder).await?.iter().filter(|name| filter.admits(name)).for_each(|name| take(name));
+        Ok(())
     }
 
     async fn delete(&self, key: &str) -> Result<()> {

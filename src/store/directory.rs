@@ -14,7 +14,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{Chunks, Download, Filter, Patience, Store, Unfinished, leftovers};
+use super::{Chunks, Download, Filter, Patience, Store, Take, Unfinished, leftovers};
 use crate::{
     ambient::{self, blocking},
     error::{About, Error, Kind, Result},
@@ -182,10 +182,10 @@ impl Store for Directory {
         Ok(Download { object_size, modified_ms: Some(modified_ms), body: body.boxed() })
     }
 
-    async fn list(&self, folder: &str, filter: Filter<'_>) -> Result<Vec<String>> {
-        let mut names = self.names(folder).await?;
-        names.retain(|name| !name.starts_with(TEMPORARY_PREFIX) && filter.admits(name));
-        Ok(names)
+    async fn list_each(&self, folder: &str, filter: Filter<'_>, take: Take<'_>) -> Result<()> {
+        let names = self.names(folder).await?;
+        names.iter().filter(|name| !name.starts_with(TEMPORARY_PREFIX)).for_each(|name| filter.offer(name, take));
+        Ok(())
     }
 
     async fn delete(&self, key: &str) -> Result<()> {

@@ -18,7 +18,7 @@ mod patience;
 mod rest;
 mod s3;
 
-use std::{fmt, ops::Range, sync::Arc};
+use std::{collections::BTreeSet, fmt, ops::Range, sync::Arc};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -61,9 +61,15 @@ pub trait Store: fmt::Display + Send + Sync {
     /// A range is cut short at the object's end.
     async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Download>;
 
-    /// The names directly inside a folder, in no order; a subfolder's name ends in `/`.
+    /// The names directly inside a folder, in no order, and perhaps some twice; a subfolder's name ends in `/`.
     /// It is complete or an error. A folder that was never written to is empty.
-    async fn list(&self, folder: &str, filter: Filter<'_>) -> Result<Vec<String>>;
+    async fn list_each(&self, folder: &str, filter: Filter<'_>, take: Take<'_>) -> Result<()>;
+
+    async fn list(&self, folder: &str, filter: Filter<'_>) -> Result<Vec<String>> {
+        let mut names = BTreeSet::new();
+        self.list_each(folder, filter, &mut |name| names.extend([name.to_owned()])).await?;
+        Ok(names.into_iter().collect())
+    }
 
     /// A missing object is success.
     async fn delete(&self, key: &str) -> Result<()>;
@@ -104,7 +110,16 @@ pub enum Filter<'a> {
     After(&'a str),
 }
 
+/// Names are handed over a page at a time, since a long folder's would take more memory than its index.
+pub type Take<'a> = &'a mut (dyn FnMut(&str) + Send);
+
 impl Filter<'_> {
+    fn offer(self, name: &str, take: Take<'_>) {
+        if !name.is_empty() && self.admits(name) {
+            take(name);
+        }
+    }
+
     pub fn admits(self, name: &str) -> bool {
         match self {
             Self::All => true,

@@ -92,7 +92,7 @@ async fn loaded_partitions_cost_no_request_and_outlast_the_store() {
     let partitions = (0..20).map(|partition| Partition { partition, ..log.partition.clone() });
     let mut replicas: Vec<_> = partitions.map(|partition| sidecar.replica(&partition)).collect();
     sidecar.load(&replicas).await.unwrap();
-    replicas.iter_mut().for_each(Replica::grow_old);
+    replicas.iter_mut().for_each(Replica::delay_calls);
 
     proxy.forget();
     let _outage = proxy.always(any(""), Fault::Reply(403, ""));

@@ -4,7 +4,7 @@ mod address;
 mod login;
 mod replies;
 
-use std::{collections::BTreeSet, fmt, ops::Range};
+use std::{fmt, ops::Range};
 
 use async_trait::async_trait;
 use base64::{Engine, engine::general_purpose::STANDARD};
@@ -23,7 +23,7 @@ use self::{
     login::Access,
     replies::{Failure, Page},
 };
-use super::{Chunks, Download, Filter, Patience, Store, StoreSettings, parts::send_in_parallel, rest};
+use super::{Chunks, Download, Filter, Patience, Store, StoreSettings, Take, parts::send_in_parallel, rest};
 use crate::{
     ambient::blocking,
     error::{About, Kind, Result, bail},
@@ -124,18 +124,18 @@ impl Azure {
     }
 
     /// A hierarchical account has an order of its own, so `Filter::After` cannot skip anything.
-    async fn list_folder(&self, folder: &str, filter: Filter<'_>) -> Result<Vec<String>> {
+    async fn list_folder(&self, folder: &str, filter: Filter<'_>, take: Take<'_>) -> Result<()> {
         let full = format!("{}{folder}", self.address.prefix);
         let prefix = if let Filter::StartingWith(start) = filter { format!("{full}{start}") } else { full.clone() };
-        let (mut names, mut marker) = (BTreeSet::new(), String::new());
+        let mut marker = String::new();
         loop {
             let page = self.patience.retry(|| self.list_page(&prefix, &marker)).await?;
             let previous = std::mem::replace(&mut marker, page.next_marker.clone());
             for key in page.keys() {
-                names.insert(rest::inside(&full, &key)?.to_owned());
+                filter.offer(rest::inside(&full, &key)?, take);
             }
             if marker.is_empty() {
-                return Ok(names.into_iter().filter(|name| !name.is_empty() && filter.admits(name)).collect());
+                return Ok(());
             } else if marker == previous {
                 bail!(Unavailable, "the listing does not advance");
             }
@@ -178,8 +178,8 @@ impl Store for Azure {
         self.get_blob(key, range.as_ref()).await.about(self.name(key))
     }
 
-    async fn list(&self, folder: &str, filter: Filter<'_>) -> Result<Vec<String>> {
-        self.list_folder(folder, filter).await.about(self.name(folder))
+    async fn list_each(&self, folder: &str, filter: Filter<'_>, take: Take<'_>) -> Result<()> {
+        self.list_folder(folder, filter, take).await.about(self.name(folder))
     }
 
     async fn delete(&self, key: &str) -> Result<()> {

@@ -3,7 +3,7 @@
 mod compose;
 mod login;
 
-use std::{collections::BTreeSet, fmt, ops::Range, sync::Arc};
+use std::{fmt, ops::Range, sync::Arc};
 
 use async_trait::async_trait;
 use base64::{Engine, engine::general_purpose::STANDARD};
@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 use url::Url;
 
 pub use self::login::check_service_account;
-use super::{Chunks, Download, Filter, Patience, Status, Store, StoreSettings, Unfinished, leftovers, rest};
+use super::{Chunks, Download, Filter, Patience, Status, Store, StoreSettings, Take, Unfinished, leftovers, rest};
 use crate::{
     ambient::{self, blocking},
     error::{About, Error, Kind, Result, bail},
@@ -182,7 +182,7 @@ impl Gcs {
         }
     }
 
-    async fn list_folder(&self, folder: &str, filter: Filter<'_>) -> Result<Vec<String>> {
+    async fn list_folder(&self, folder: &str, filter: Filter<'_>, take: Take<'_>) -> Result<()> {
         let full = self.full(folder);
         let (prefix, start) = match filter {
             Filter::All => (full.clone(), String::new()),
@@ -190,12 +190,12 @@ impl Gcs {
             Filter::After(last) => (full.clone(), format!("{full}{last}")),
         };
         let query = [("delimiter", "/"), ("maxResults", "1000"), ("prefix", &prefix), ("startOffset", &start)];
-        let (mut names, mut token) = (BTreeSet::new(), String::new());
+        let mut token = String::new();
         loop {
             let query = [&query[..], &[("pageToken", &token)]].concat();
             let page = self.patience.retry(|| self.list_page(&query)).await?;
             for key in page.items.iter().map(|item| &item.name).chain(&page.prefixes) {
-                names.insert(rest::inside(&full, key)?.to_owned());
+                filter.offer(rest::inside(&full, key)?, take);
             }
             match page.next_page_token {
                 next if next.is_empty() => break,
@@ -203,7 +203,7 @@ impl Gcs {
                 next => token = next,
             }
         }
-        Ok(names.into_iter().filter(|name| !name.is_empty() && filter.admits(name)).collect())
+        Ok(())
     }
 }
 
@@ -249,8 +249,8 @@ impl Store for Gcs {
         self.get_object(key, range.as_ref()).await.about(self.name(key))
     }
 
-    async fn list(&self, folder: &str, filter: Filter<'_>) -> Result<Vec<String>> {
-        self.list_folder(folder, filter).await.about(self.name(folder))
+    async fn list_each(&self, folder: &str, filter: Filter<'_>, take: Take<'_>) -> Result<()> {
+        self.list_folder(folder, filter, take).await.about(self.name(folder))
     }
 
     async fn delete(&self, key: &str) -> Result<()> {

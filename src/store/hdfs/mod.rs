@@ -21,7 +21,9 @@ use self::{
     draft::{Closed, Draft},
     session::{Session, Sessions},
 };
-use super::{Chunks, Download, Filter, Patience, Status, Store, Unfinished, directory::TEMPORARY_PREFIX, leftovers};
+use super::{
+    Chunks, Download, Filter, Patience, Status, Store, Take, Unfinished, directory::TEMPORARY_PREFIX, leftovers,
+};
 use crate::error::{About, Error, Kind, Result, bail};
 
 const ROOT_MODE: u32 = 0o750;
@@ -177,10 +179,10 @@ impl Store for Hdfs {
         Ok(Download { object_size, modified_ms: None, body })
     }
 
-    async fn list(&self, folder: &str, filter: Filter<'_>) -> Result<Vec<String>> {
-        let mut names = self.at(folder, names_in).await?;
-        names.retain(|name| !name.starts_with(TEMPORARY_PREFIX) && filter.admits(name));
-        Ok(names)
+    async fn list_each(&self, folder: &str, filter: Filter<'_>, take: Take<'_>) -> Result<()> {
+        let names = self.at(folder, names_in).await?;
+        names.iter().filter(|name| !name.starts_with(TEMPORARY_PREFIX)).for_each(|name| filter.offer(name, take));
+        Ok(())
     }
 
     async fn delete(&self, key: &str) -> Result<()> {

@@ -16,7 +16,7 @@ use futures::{StreamExt, stream};
 
 use self::failure::{failure, status_of};
 pub use self::{client::keys_in, settings::S3Settings};
-use super::{Chunks, Download, Filter, Patience, Status, Store, StoreSettings, Unfinished};
+use super::{Chunks, Download, Filter, Patience, Status, Store, StoreSettings, Take, Unfinished};
 use crate::{
     error::{About, Kind, Result, bail, with_causes},
     kafka::batch::crc32c,
@@ -124,7 +124,7 @@ impl Store for S3 {
         self.get_object(key, range).await.about(self.url(key))
     }
 
-    async fn list(&self, folder: &str, filter: Filter<'_>) -> Result<Vec<String>> {
+    async fn list_each(&self, folder: &str, filter: Filter<'_>, take: Take<'_>) -> Result<()> {
         let full = self.full(folder);
         let request = self.client.list_objects_v2().bucket(&*self.bucket).delimiter("/");
         let mut request = match filter {
@@ -132,16 +132,15 @@ impl Store for S3 {
             Filter::StartingWith(prefix) => request.prefix(format!("{full}{prefix}")),
             Filter::After(last) => request.prefix(&full).start_after(format!("{full}{last}")),
         };
-        let mut names = Vec::new();
         loop {
             let send = || async { request.clone().send().await.map_err(|error| failure(&error)) };
             let page = self.patience.retry(send).await.about(self.url(folder))?;
             let keys = page.contents().iter().filter_map(|object| object.key());
             let folders = page.common_prefixes().iter().filter_map(|folder| folder.prefix());
             let inside = keys.chain(folders).filter_map(|key| key.strip_prefix(&full));
-            names.extend(inside.filter(|name| !name.is_empty() && filter.admits(name)).map(String::from));
+            inside.for_each(|name| filter.offer(name, take));
             match (page.is_truncated, page.next_continuation_token) {
-                (Some(false), _) => return Ok(names),
+                (Some(false), _) => return Ok(()),
                 (_, Some(token)) if request.get_continuation_token().as_ref() != Some(&token) => {
                     request = request.continuation_token(token);
                 }

@@ -1,6 +1,6 @@
 //! The calls that Kafka's metadata manager makes.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use coldlog::v1::{self, Partition, StoredSegment};
 use tonic::Status;
@@ -15,11 +15,12 @@ pub struct Replica {
     client: Client,
     partition: Partition,
     since: Instant,
+    id: u64,
 }
 
 impl Client {
     pub fn replica(&self, partition: &Partition) -> Replica {
-        Replica { client: self.clone(), partition: partition.clone(), since: Instant::now() }
+        Replica { client: self.clone(), partition: partition.clone(), since: Instant::now(), id: rand::random() }
     }
 
     pub async fn load(&self, replicas: &[Replica]) -> Result<(), Status> {
@@ -29,15 +30,16 @@ impl Client {
 }
 
 impl Replica {
-    /// So that a call which is slow on its way cannot seem to ask for a newer listing.
-    pub fn grow_old(&mut self) {
-        self.since -= Duration::from_secs(60);
+    /// Makes the next calls seem to have been on their way since it began.
+    pub fn delay_calls(&mut self) {
+        self.since = Instant::now();
     }
 
     fn name(&self) -> Option<v1::Replica> {
         Some(v1::Replica {
             partition: Some(self.partition.clone()),
             max_age_ms: self.since.elapsed().as_millis() as u64,
+            assignment_id: self.id,
         })
     }
 

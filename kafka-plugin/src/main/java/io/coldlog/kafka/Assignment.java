@@ -3,6 +3,7 @@ package io.coldlog.kafka;
 import static java.util.concurrent.TimeUnit.NANOSECONDS;
 
 import io.coldlog.internal.v1.Replica;
+import java.util.concurrent.ThreadLocalRandom;
 import org.apache.kafka.common.TopicIdPartition;
 
 /** A partition that this broker holds, from one change of leader to the next. */
@@ -13,6 +14,7 @@ final class Assignment {
     volatile boolean isLoaded;
 
     private final long beganNs = System.nanoTime();
+    private final long assignmentId = ThreadLocalRandom.current().nextLong();
 
     Assignment(TopicIdPartition id, Underway underway) {
         this.id = id;
@@ -24,6 +26,7 @@ final class Assignment {
         return Replica.newBuilder()
                 .setPartition(Segments.toProto(id))
                 .setMaxAgeMs(NANOSECONDS.toMillis(System.nanoTime() - beganNs))
+                .setAssignmentId(assignmentId)
                 .build();
     }
 
