@@ -131,15 +131,11 @@ class MetadataManagerTest {
                     "address",
                     plugins.address,
                     "previous.class.name",
-                    "org.apache.kafka.server.log.remote.storage.LocalTieredStorage",
+                    "io.coldlog.kafka.ColdlogStorageManager",
                     "previous.class.path",
-                    Project.localTieredStorageJar().toString(),
-                    "previous.dir",
-                    dir.toString(),
-                    "broker.id",
-                    1,
-                    "node.id",
-                    1));
+                    Project.pluginJar().toString(),
+                    "previous.address",
+                    plugins.address));
             message = assertThrows(ConfigException.class, () -> second.configure(Map.of("address", plugins.address)))
                     .getMessage();
             assertTrue(message.contains("previous"), message);
