@@ -36,10 +36,7 @@ impl Archive {
     /// Whether the `.log` is there, at its size.
     pub async fn has_log(&self, partition: &PartitionId, entry: &Entry) -> Result<bool> {
         let (store, key) = (self.store(entry.store).await?, layout::log(partition, &entry.key, entry.attempt));
-        match store.status(&key).await {
-            Err(error) if error.kind == Kind::NotFound => Ok(false),
-            status => Ok(status?.size == entry.stored_size),
-        }
+        Ok(store.status_if_any(&key).await?.is_some_and(|status| status.size == entry.stored_size))
     }
 
     pub async fn is_intact(&self, partition: &PartitionId, entry: &Entry) -> Result<bool> {

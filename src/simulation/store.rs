@@ -138,7 +138,7 @@ impl Store for SimulatedStore {
         if self.world.bug == Some(Bug::FailedListingIsEmpty) && has_faults && one_in(2) {
             return Ok(());
         }
-        self.list_in_pages(folder).await?.iter().filter(|name| filter.admits(name)).for_each(|name| take(name));
+        self.list_in_pages(folder).await?.iter().for_each(|name| filter.offer(name, take));
         Ok(())
     }
 

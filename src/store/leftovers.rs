@@ -1,7 +1,7 @@
 //! Finds the temporary objects that crashed writes leave, in the stores that use them.
 
 use super::{Store, Unfinished};
-use crate::error::{Kind, Result};
+use crate::error::Result;
 
 /// `names` lists a folder with its temporary names, which the store's own listing hides.
 pub async fn temporary_files<F>(store: &dyn Store, prefix: &str, names: impl Fn(String) -> F) -> Result<Vec<Unfinished>>
@@ -25,10 +25,8 @@ where
 pub async fn dated(store: &dyn Store, keys: Vec<String>) -> Result<Vec<Unfinished>> {
     let mut found = Vec::new();
     for key in keys {
-        match store.status(&key).await {
-            Err(error) if error.kind == Kind::NotFound => {}
-            status => found.extend(status?.modified_ms.map(|since_ms| Unfinished { key, upload_id: None, since_ms })),
-        }
+        let modified_ms = store.status_if_any(&key).await?.and_then(|status| status.modified_ms);
+        found.extend(modified_ms.map(|since_ms| Unfinished { key, upload_id: None, since_ms }));
     }
     Ok(found)
 }

@@ -93,6 +93,13 @@ pub trait Store: fmt::Display + Send + Sync {
         Ok(status)
     }
 
+    async fn status_if_any(&self, key: &str) -> Result<Option<Status>> {
+        match self.status(key).await {
+            Err(error) if error.kind == Kind::NotFound => Ok(None),
+            status => status.map(Some),
+        }
+    }
+
     async fn read(&self, key: &str) -> Result<Bytes> {
         self.patience().retry(|| async { self.get(key, None).await?.collect(0..u64::MAX).await }).await
     }
@@ -114,13 +121,13 @@ pub enum Filter<'a> {
 pub type Take<'a> = &'a mut (dyn FnMut(&str) + Send);
 
 impl Filter<'_> {
-    fn offer(self, name: &str, take: Take<'_>) {
+    pub fn offer(self, name: &str, take: Take<'_>) {
         if !name.is_empty() && self.admits(name) {
             take(name);
         }
     }
 
-    pub fn admits(self, name: &str) -> bool {
+    fn admits(self, name: &str) -> bool {
         match self {
             Self::All => true,
             Self::StartingWith(prefix) => name.starts_with(prefix),

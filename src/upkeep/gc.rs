@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     ambient,
-    error::{Kind, Result, bail},
+    error::{Result, bail},
     index::{DataObject, Index, Inventory},
     kafka::PartitionId,
     segment::{
@@ -221,17 +221,12 @@ impl Gc<'_> {
 
     /// False if it is not there, or the store does not say.
     async fn is_old_object(&self, store: StoreId, key: &str) -> Result<bool> {
-        match self.index.archive.store(store).await?.status(key).await {
-            Err(error) if error.kind == Kind::NotFound => Ok(false),
-            status => Ok(status?.modified_ms.is_some_and(|modified| self.is_old(modified))),
-        }
+        let status = self.index.archive.store(store).await?.status_if_any(key).await?;
+        Ok(status.and_then(|status| status.modified_ms).is_some_and(|modified| self.is_old(modified)))
     }
 
     async fn exists(&self, store: StoreId, key: &str) -> Result<bool> {
-        match self.index.archive.store(store).await?.status(key).await {
-            Err(error) if error.kind == Kind::NotFound => Ok(false),
-            status => status.map(|_| true),
-        }
+        Ok(self.index.archive.store(store).await?.status_if_any(key).await?.is_some())
     }
 }
 
