@@ -9,12 +9,11 @@ use coldlog::v1::Partition;
 use futures::{StreamExt, stream};
 
 use crate::{
-    networks::LATENCY,
     report::{Target, print_table},
     support::{
         archive::Archive,
         lookups::Replica,
-        proxy::{Fault, Op, Proxy, any, on},
+        proxy::{Op, Proxy, on},
         sidecar::Sidecar,
     },
     usage::Usage,
@@ -33,7 +32,7 @@ pub async fn run() -> Vec<Target> {
     let many: Vec<Partition> = (0..PARTITIONS).map(|number| partition("many", number)).collect();
     let keys = entries(&partition("long", 0), SEGMENTS).chain(many.iter().flat_map(|partition| entries(partition, 5)));
     stream::iter(keys).for_each_concurrent(16, async |key| archive.put(&key, Bytes::new()).await).await;
-    let _latency = proxy.always(any(""), Fault::Delay(LATENCY));
+    let _far = proxy.make_far();
 
     let sidecar = archive.sidecar().await;
     // So that the first connection and the first call do not count as the partition's memory.

@@ -1,7 +1,5 @@
 //! Uploads and cold reads on MinIO, directly and through a slow network.
 
-use std::time::Duration;
-
 use crate::{
     measure::Measured,
     report::{Target, figure, print_table},
@@ -9,14 +7,10 @@ use crate::{
         MIB,
         archive::{Archive, s3_client},
         kafka::log::Log,
-        proxy::{Fault, any},
         wait::bounded,
     },
     workload::{SEGMENT_BYTES, Workload},
 };
-
-pub const LATENCY: Duration = Duration::from_millis(30);
-pub const CONNECTION_BYTES_PER_SECOND: f64 = 90e6;
 
 const LEAST_SPEED_UP: f64 = 3.0;
 const MOST_UPLOAD_MIB: usize = 256;
@@ -32,8 +26,7 @@ pub async fn run(bytes: usize) -> Vec<Target> {
     let (many, one) = (Workload::write(bytes, SEGMENT_BYTES, Log::fill), Workload::write(bytes, bytes, Log::fill));
     let near = measure(Archive::minio().await, &many, &one).await;
     let (archive, proxy) = Archive::behind_proxy().await;
-    proxy.cap_bandwidth(CONNECTION_BYTES_PER_SECOND);
-    let _latency = proxy.always(any(""), Fault::Delay(LATENCY));
+    let _far = proxy.make_far();
     let far = measure(archive, &many, &one).await;
 
     let rows = [("direct", &near), ("proxy", &far)].into_iter().flat_map(|(network, results)| {

@@ -74,6 +74,12 @@ impl Proxy {
         *self.shared.bytes_per_second.lock() = Some(bytes_per_second);
     }
 
+    /// Like a cloud's store seen from one of its machines, for as long as the result is kept.
+    pub fn make_far(&self) -> Injection {
+        self.cap_bandwidth(90e6);
+        self.always(any(""), Fault::Delay(Duration::from_millis(30)))
+    }
+
     /// The requests that began since the last `forget`.
     pub fn traffic(&self) -> Traffic {
         self.shared.traffic.lock().lock().clone()

@@ -131,7 +131,7 @@ public final class Archive {
         return new String(run(args), StandardCharsets.UTF_8);
     }
 
-    ProcessBuilder command(Path dataDir, List<String> args) {
+    public ProcessBuilder command(Path dataDir, List<String> args) {
         ProcessBuilder builder = new ProcessBuilder(
                 Project.binary().toString(), "--config", config.toString(), "--data-dir", dataDir.toString());
         builder.command().addAll(args);

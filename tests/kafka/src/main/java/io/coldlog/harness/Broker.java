@@ -20,6 +20,9 @@ public final class Broker implements AutoCloseable {
     private final Path config;
     private final Properties properties = new Properties();
     private final String bootstrap;
+    /** These start sooner than Kafka's own, and leave the cores to the sidecar. */
+    private List<String> jvmFlags = List.of("-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1");
+
     private Child process;
     private int launchedAt;
     private Admin admin;
@@ -62,6 +65,11 @@ public final class Broker implements AutoCloseable {
         try (var out = Files.newOutputStream(config)) {
             all.store(out, null);
         }
+    }
+
+    /** From its next start. */
+    public void useJvmFlags(List<String> flags) {
+        jvmFlags = flags;
     }
 
     /** The settings that load the packaged plugin and point it at a sidecar. */
@@ -116,6 +124,10 @@ public final class Broker implements AutoCloseable {
         return Integer.parseInt(properties.getProperty("node.id"));
     }
 
+    public ProcessHandle process() {
+        return process.handle();
+    }
+
     public boolean isRunning() {
         return process != null && process.isAlive();
     }
@@ -168,15 +180,10 @@ public final class Broker implements AutoCloseable {
         }
         ProcessBuilder builder = new ProcessBuilder(
                 Path.of(System.getProperty("java.home"), "bin", "java").toString(),
-                "-Xmx512m",
-                // These start sooner, and leave the cores to the sidecar.
-                "-XX:+UseSerialGC",
-                "-XX:TieredStopAtLevel=1",
                 "-Dlog4j2.configurationFile=" + logging.toUri(),
-                "-Djava.io.tmpdir=" + dir,
-                "-cp",
-                Project.brokerClassPath(version),
-                mainClass);
+                "-Djava.io.tmpdir=" + dir);
+        builder.command().addAll(jvmFlags);
+        builder.command().addAll(List.of("-cp", Project.brokerClassPath(version), mainClass));
         builder.command().addAll(List.of(args));
         return new Child(mainClass, builder, log);
     }

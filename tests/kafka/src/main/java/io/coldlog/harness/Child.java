@@ -13,7 +13,7 @@ import java.util.concurrent.Callable;
 import java.util.concurrent.ConcurrentHashMap;
 
 /** A process that logs to a file and does not outlive this JVM. */
-final class Child {
+public final class Child {
     private static final int TAIL_LINES = 20;
     private static final Set<Process> RUNNING = ConcurrentHashMap.newKeySet();
 
@@ -26,7 +26,7 @@ final class Child {
     private final Process process;
 
     /** Standard error is appended to {@code log}, and so is standard output unless the builder redirects it. */
-    Child(String name, ProcessBuilder builder, Path log) throws IOException {
+    public Child(String name, ProcessBuilder builder, Path log) throws IOException {
         this.name = name;
         this.log = log;
         Files.createDirectories(log.getParent());
@@ -37,6 +37,10 @@ final class Child {
         process = builder.redirectError(toLog).start();
         RUNNING.add(process);
         process.onExit().thenAccept(RUNNING::remove);
+    }
+
+    ProcessHandle handle() {
+        return process.toHandle();
     }
 
     boolean isAlive() {
@@ -57,7 +61,7 @@ final class Child {
         });
     }
 
-    void awaitSuccess() throws IOException, InterruptedException {
+    public void awaitSuccess() throws IOException, InterruptedException {
         awaitExit(0);
     }
 

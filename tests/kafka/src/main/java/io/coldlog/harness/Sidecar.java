@@ -41,6 +41,10 @@ public final class Sidecar implements AutoCloseable {
         process.await("the sidecar to reload", () -> process.log().indexOf("reloaded the configuration", mark) >= 0);
     }
 
+    public ProcessHandle process() {
+        return process.handle();
+    }
+
     public Path dataDir() {
         return dir.resolve("data");
     }

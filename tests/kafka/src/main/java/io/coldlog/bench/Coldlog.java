@@ -1,0 +1,60 @@
+package io.coldlog.bench;
+
+import io.coldlog.harness.Archive;
+import io.coldlog.harness.Broker;
+import io.coldlog.harness.Dirs;
+import io.coldlog.harness.Sidecar;
+import io.coldlog.harness.Store;
+import java.io.IOException;
+import java.nio.file.Path;
+import java.util.List;
+import java.util.Map;
+import java.util.Optional;
+
+/** coldlog as {@code coldlog init} sets it up: both plugins, a Unix socket, and every default. */
+final class Coldlog implements Contestant {
+    static final String NAME = "coldlog";
+
+    private final Stage stage;
+    private final Path dir;
+    private final String tables;
+    private Store store;
+    private Sidecar sidecar;
+
+    /** {@code tables} are added to the configuration. */
+    Coldlog(Stage stage, String tables) {
+        this.stage = stage;
+        this.tables = tables;
+        dir = stage.dir.resolve("coldlog");
+    }
+
+    @Override
+    public String name() {
+        return NAME;
+    }
+
+    @Override
+    public void reset() {
+        store = Store.of("s3", dir);
+    }
+
+    @Override
+    public Map<String, String> start(String endpoint) throws Exception {
+        Archive archive = new Archive(store.via(endpoint), dir);
+        archive.configure(tables);
+        sidecar = new Sidecar(archive, dir, stage.logs.resolve("sidecar.log"));
+        String address = sidecar.start("unix:" + dir.resolve("coldlog.sock"), List.of(stage.broker.logDir()));
+        return Broker.settingsWithMetadataManager(address);
+    }
+
+    @Override
+    public Optional<ProcessHandle> sidecar() {
+        return Optional.of(sidecar.process());
+    }
+
+    @Override
+    public void stop() throws IOException {
+        sidecar.kill();
+        Dirs.delete(dir);
+    }
+}

@@ -1,0 +1,72 @@
+package io.coldlog.bench;
+
+import io.coldlog.harness.Broker;
+import java.util.Arrays;
+import java.util.List;
+import java.util.concurrent.atomic.AtomicLongArray;
+import java.util.concurrent.locks.LockSupport;
+import java.util.stream.IntStream;
+import org.apache.kafka.clients.admin.NewTopic;
+import org.apache.kafka.clients.producer.ProducerRecord;
+
+/** A producer at a fixed rate, with no tiering and while a backlog uploads at a limit. */
+record ProducerPart(Stage stage, Results results) {
+    static final String P99 = "Producer's p99 during an upload, ms";
+
+    private static final int RECORDS_A_SECOND = 5000;
+    private static final int SECONDS = 15;
+    private static final String TOPIC = "live";
+
+    void run(Backlog backlog) throws Exception {
+        stage.reset();
+        Turn untiered = new Turn(stage, new LocalDisk(), Minio.NEAR);
+        warmUp(untiered.broker);
+        results.add(P99, Results.LOCAL, p99(untiered.broker, RECORDS_A_SECOND, SECONDS));
+        untiered.end();
+
+        // Enough for the backlog to outlast the producer.
+        long rate = Math.min(50 * Backlog.MIB, backlog.bytes() / SECONDS / 2);
+        Coldlog limited = new Coldlog(stage, "[upload]\nrate = '" + rate + "B/s'");
+        Turn tiered = Turn.first(stage, limited, Minio.NEAR, List.of(backlog));
+        warmUp(tiered.broker);
+        tiered.beginUpload(backlog);
+        results.add(P99, Coldlog.NAME, p99(tiered.broker, RECORDS_A_SECOND, SECONDS));
+        if (tiered.isUploaded(backlog)) {
+            throw new AssertionError("the upload ended before the producer did");
+        }
+        tiered.end();
+    }
+
+    private static void warmUp(Broker broker) throws Exception {
+        broker.admin()
+                .createTopics(List.of(new NewTopic(TOPIC, 1, (short) 1)))
+                .all()
+                .get();
+        p99(broker, 10 * RECORDS_A_SECOND, 10);
+        Timing.sync();
+    }
+
+    /** In ms, from when each record was due, so that a stall counts against all that it holds up. */
+    private static double p99(Broker broker, int rate, int seconds) {
+        var latencies = new AtomicLongArray(rate * seconds);
+        try (var producer = Backlog.producer(broker)) {
+            producer.partitionsFor(TOPIC);
+            long start = System.nanoTime();
+            for (int number = 0; number < latencies.length(); number++) {
+                int at = number;
+                long due = start + number * 1_000_000_000L / rate;
+                LockSupport.parkNanos(due - System.nanoTime());
+                producer.send(
+                        new ProducerRecord<>(TOPIC, Backlog.valueArray(0, number)),
+                        (sent, error) -> latencies.set(at, error == null ? System.nanoTime() - due : Long.MAX_VALUE));
+            }
+        }
+        long[] sorted =
+                IntStream.range(0, latencies.length()).mapToLong(latencies::get).toArray();
+        Arrays.sort(sorted);
+        if (sorted[sorted.length - 1] == Long.MAX_VALUE) {
+            throw new AssertionError("the broker refused a record");
+        }
+        return sorted[sorted.length * 99 / 100] / 1e6;
+    }
+}

@@ -1,0 +1,81 @@
+package io.coldlog.bench;
+
+import io.coldlog.harness.Await;
+import io.coldlog.harness.Broker;
+import java.nio.ByteBuffer;
+import java.time.Duration;
+import java.util.HashMap;
+import java.util.List;
+import java.util.Map;
+import org.apache.kafka.clients.consumer.KafkaConsumer;
+import org.apache.kafka.common.TopicPartition;
+import org.apache.kafka.common.serialization.ByteBufferDeserializer;
+
+/** A stock consumer that checks the offset and the bytes of every record. */
+final class Reads implements AutoCloseable {
+    private final KafkaConsumer<ByteBuffer, ByteBuffer> consumer;
+    private final Backlog backlog;
+    private final long[] next;
+
+    Reads(Broker broker, Backlog backlog, Map<String, String> settings) {
+        Map<String, Object> configs = new HashMap<>(settings);
+        configs.put("bootstrap.servers", broker.bootstrap());
+        configs.put("auto.offset.reset", "none");
+        configs.put("receive.buffer.bytes", "-1");
+        consumer = new KafkaConsumer<>(configs, new ByteBufferDeserializer(), new ByteBufferDeserializer());
+        this.backlog = backlog;
+        next = new long[backlog.partitions()];
+        // Connects, without a read of the topic.
+        consumer.endOffsets(backlog.topicPartitions());
+    }
+
+    void replay() {
+        consumer.assign(backlog.topicPartitions());
+        backlog.topicPartitions().forEach(partition -> seek(partition, 0));
+        for (long left = backlog.records() * backlog.partitions(); left > 0; ) {
+            left -= poll();
+        }
+    }
+
+    /** Gives the number of records in the first poll that has any. */
+    int readAt(int partition, long offset) {
+        TopicPartition only = backlog.topicPartitions().get(partition);
+        consumer.assign(List.of(only));
+        seek(only, offset);
+        return poll();
+    }
+
+    private void seek(TopicPartition partition, long offset) {
+        consumer.seek(partition, offset);
+        next[partition.partition()] = offset;
+    }
+
+    private int poll() {
+        long deadline = System.nanoTime() + Await.PATIENCE.toNanos();
+        int count = 0;
+        while (count == 0) {
+            if (System.nanoTime() - deadline > 0) {
+                throw new AssertionError("the consumer of " + backlog.name() + " is stuck");
+            }
+            for (var record : consumer.poll(Duration.ofSeconds(1))) {
+                long offset = next[record.partition()]++;
+                if (record.offset() != offset || !record.value().equals(Backlog.value(record.partition(), offset))) {
+                    throw new AssertionError("offset " + offset + " is wrong: " + record);
+                }
+                if (offset < backlog.records()) {
+                    count++;
+                }
+                // A fetch with a partition that has no more to give can wait for it.
+                if (offset == backlog.records() - 1) {
+                    consumer.pause(List.of(new TopicPartition(record.topic(), record.partition())));
+                }
+            }
+        }
+        return count;
+    }
+
+    @Override
+    public void close() {
+        consumer.close();
+    }
+}
