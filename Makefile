@@ -3,7 +3,7 @@ WITH_SERVERS := scripts/with-servers
 END_TO_END := $(WITH_SERVERS) $(MVN) verify --projects tests/kafka/broker,tests/kafka
 KAFKA_OLDEST := $(shell sed -n 's:.*<kafka.oldest>\(.*\)</kafka.oldest>.*:\1:p' pom.xml)
 
-.PHONY: build demo lint test test-full soak chaos fuzz bench clean
+.PHONY: build demo lint test test-full soak chaos fuzz bench bench-sidecar clean
 .NOTPARALLEL:
 
 # target/release/coldlog and kafka-plugin/target/coldlog-kafka-plugin.jar
@@ -44,7 +44,11 @@ chaos:
 fuzz:
 	scripts/fuzz
 
+# BENCH holds arguments for scripts/bench.
 bench:
+	scripts/bench $(BENCH)
+
+bench-sidecar:
 	cargo bench --locked --bench throughput --no-run
 	$(WITH_SERVERS) cargo bench --locked --bench throughput
 

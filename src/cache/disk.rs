@@ -4,15 +4,19 @@
 //! before each file, so the limit holds at every moment. Whatever goes wrong costs a download, never a read.
 
 use std::{
-    fs, io,
+    fs::{self, File},
+    io::{self, Read},
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
 use super::{
     key::Key,
@@ -21,11 +25,13 @@ use super::{
 use crate::{
     ambient::{blocking, within},
     error::Result,
+    segment::BlockBuffer,
 };
 
 const QUEUED_WRITES: usize = 16;
 /// A slow disk holds a download back for this long, and then misses the block.
 const WAIT_TO_WRITE: Duration = Duration::from_millis(100);
+const WAIT_TO_HAVE_WRITTEN: Duration = Duration::from_millis(250);
 const WAIT_TO_READ: Duration = Duration::from_secs(5);
 const ALLOCATION_UNIT: u64 = 4096;
 /// The broker may share the disk, so the cache shrinks rather than take the last of it.
@@ -33,7 +39,14 @@ const LEAVE_FREE: u64 = 1 << 30;
 
 pub struct Disk {
     files: Arc<Files>,
-    writes: mpsc::Sender<(Key, Bytes)>,
+    writes: mpsc::Sender<Write>,
+}
+
+struct Write {
+    key: Key,
+    bytes: Bytes,
+    /// Told once the file is there.
+    waiter: Option<oneshot::Sender<()>>,
 }
 
 struct Files {
@@ -41,24 +54,30 @@ struct Files {
     limit: u64,
     /// Each file's length.
     held: Mutex<SegmentedLru<Key, u64>>,
+    keeps_up: AtomicBool,
 }
 
 impl Disk {
     pub async fn open(folder: &Path, limit: u64) -> Result<Self> {
         let held = Mutex::new(SegmentedLru::new(limit / 4 * 3));
-        let files = Arc::new(Files { folder: folder.into(), limit, held });
-        let (writes, mut queue) = mpsc::channel::<(Key, Bytes)>(QUEUED_WRITES);
+        let files = Arc::new(Files { folder: std::path::absolute(folder)?, limit, held, keeps_up: true.into() });
+        let (writes, mut queue) = mpsc::channel(QUEUED_WRITES);
         let writer = files.clone();
         blocking(move || {
             writer.load()?;
             std::thread::Builder::new().name("cache-writer".into()).spawn(move || {
                 let mut failing = false;
-                while let Some((key, bytes)) = queue.blocking_recv() {
-                    let written = writer.write(key, &bytes);
+                while let Some(Write { key, bytes, waiter }) = queue.blocking_recv() {
+                    let written =
+                        writer.write(key, &bytes, if waiter.is_some() { Standing::Unused } else { Standing::Used });
                     if let (Err(error), false) = (&written, failing) {
                         tracing::warn!(%error, "cannot write to the disk cache; reads go on from the store");
                     }
                     failing = written.is_err();
+                    if failing || queue.is_empty() {
+                        writer.keeps_up.store(!failing, Relaxed);
+                    }
+                    let _may_have_left = waiter.filter(|_| !failing).map(|waiter| waiter.send(()));
                 }
             })?;
             Ok(())
@@ -75,6 +94,31 @@ impl Disk {
         self.files.held.lock().contains(key)
     }
 
+    /// How much may be read ahead into it: nothing while it fails or is slow.
+    pub fn room_ahead(&self) -> u64 {
+        if self.files.keeps_up.load(Relaxed) { self.files.limit / 4 } else { 0 }
+    }
+
+    /// For another process to read, which counts as a use.
+    pub fn lend(&self, key: &Key) -> Option<String> {
+        let length = *self.files.held.lock().get(key)?;
+        self.files.path(key, length).into_os_string().into_string().ok()
+    }
+
+    /// Has the kernel bring files into its page cache.
+    pub async fn prefetch(&self, keys: Vec<(Key, u64)>) {
+        let files = self.files.clone();
+        let advise = move || {
+            for (key, length) in keys {
+                let file = File::open(files.path(&key, length))?;
+                #[cfg(target_os = "linux")]
+                rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::WillNeed).map_err(io::Error::from)?;
+            }
+            Ok(())
+        };
+        let _the_reader_will_find_out = within(WAIT_TO_READ, blocking(advise)).await;
+    }
+
     /// A file that `check` refuses is dropped.
     pub async fn read<T: Send + 'static>(
         &self,
@@ -85,7 +129,9 @@ impl Disk {
         let files = self.files.clone();
         let read = blocking(move || {
             let path = files.path(&key, length);
-            let checked = fs::read(&path).map_err(Into::into).and_then(|bytes| check(bytes.into()));
+            let mut bytes = BlockBuffer::new(length as usize);
+            let read = File::open(&path).and_then(|mut file| file.read_exact(bytes.as_mut()));
+            let checked = read.map_err(Into::into).and_then(|()| check(bytes.freeze()));
             if let Err(error) = &checked
                 && files.held.lock().contains(&key)
             {
@@ -99,7 +145,17 @@ impl Disk {
     }
 
     pub async fn write(&self, key: Key, bytes: Bytes) {
-        let _missed = self.writes.send_timeout((key, bytes), WAIT_TO_WRITE).await;
+        let _missed = self.writes.send_timeout(Write { key, bytes, waiter: None }, WAIT_TO_WRITE).await;
+    }
+
+    /// For a block that nobody has read yet. Gives whether its file is there by now.
+    pub async fn write_ahead(&self, key: Key, bytes: Bytes) -> bool {
+        let (waiter, written) = oneshot::channel();
+        let write =
+            async { self.writes.send(Write { key, bytes, waiter: Some(waiter) }).await.ok().and(written.await.ok()) };
+        let is_written = tokio::time::timeout(WAIT_TO_HAVE_WRITTEN, write).await.is_ok_and(|written| written.is_some());
+        self.files.keeps_up.fetch_and(is_written, Relaxed);
+        is_written
     }
 }
 
@@ -129,7 +185,7 @@ impl Files {
         Ok(())
     }
 
-    fn write(&self, key: Key, bytes: &[u8]) -> io::Result<()> {
+    fn write(&self, key: Key, bytes: &[u8], standing: Standing) -> io::Result<()> {
         let (length, needed) = (bytes.len() as u64, allocated(bytes.len() as u64));
         if needed > self.limit || self.held.lock().contains(&key) {
             return Ok(());
@@ -143,7 +199,7 @@ impl Files {
         }
         self.shrink_to(self.limit - needed);
         fs::write(self.path(&key, length), bytes).inspect_err(|_| self.unlink(&key, length))?;
-        self.held.lock().insert(key, length, needed, Standing::Used);
+        self.held.lock().insert(key, length, needed, standing);
         Ok(())
     }
 

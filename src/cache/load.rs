@@ -2,26 +2,26 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use futures::TryStreamExt;
 use tokio::sync::SemaphorePermit;
 
 use super::{
-    Cache, Segment,
+    Cache, Delivery, Segment,
     memory::{Claim, Value},
 };
 use crate::{
     ambient::blocking,
     error::{About, Kind, Result, bail},
     kafka::PartitionId,
-    segment::{Entry, Envelope, layout},
+    segment::{BlockBuffer, Entry, Envelope, layout},
     store::{Chunks, Store},
 };
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Urgency {
     Wanted,
-    ReadAhead,
+    ReadAhead(Delivery),
 }
 
 /// Consecutive blocks.
@@ -41,7 +41,7 @@ impl Cache {
                 None => {
                     let store = self.archive.store(entry.store).await?;
                     let _slot = self.wanted_slot(&*store).await?;
-                    let bytes = store.read(&name).await?;
+                    let bytes = self.hedge.ask(|| store.read(&name)).await?;
                     self.metrics.downloaded_bytes.inc_by(bytes.len() as u64);
                     (Envelope::decode_for(&entry, &bytes).about(format_args!("{store}/{name}"))?, Some(bytes))
                 }
@@ -97,11 +97,11 @@ impl Cache {
             let store = self.archive.store(segment.meta.entry.store).await?;
             let _slot = match urgency {
                 Urgency::Wanted => Some(self.wanted_slot(&*store).await?),
-                Urgency::ReadAhead => None,
+                Urgency::ReadAhead(_) => None,
             };
             let mut pauses = store.patience().pauses();
             loop {
-                let Err(error) = self.download_once(&*store, segment, run).await else { return Ok(()) };
+                let Err(error) = self.download_once(&*store, segment, run, urgency).await else { return Ok(()) };
                 match pauses.next() {
                     Some(pause) if error.is_transient() => tokio::time::sleep(pause).await,
                     _ => return Err(error),
@@ -113,11 +113,18 @@ impl Cache {
         }
     }
 
-    async fn download_once(&self, store: &dyn Store, segment: &Arc<Segment>, run: &mut Run) -> Result<()> {
+    async fn download_once(
+        &self,
+        store: &dyn Store,
+        segment: &Arc<Segment>,
+        run: &mut Run,
+        urgency: Urgency,
+    ) -> Result<()> {
         let (Some(&(first, _)), Some(&(last, _))) = (run.front(), run.back()) else { return Ok(()) };
         let Segment { meta, log_key, .. } = &**segment;
         let (patience, url) = (store.patience(), format!("{store}/{log_key}"));
-        let download = patience.once(store.get(log_key, Some(meta.stored_range(first..last + 1)))).await;
+        let download =
+            patience.once(self.hedge.ask(|| store.get(log_key, Some(meta.stored_range(first..last + 1))))).await;
         let download =
             download.map_err(|error| if error.kind == Kind::TimedOut { error.about(&url) } else { error })?;
         let mut body = Body { chunks: download.body, spare: Bytes::new() };
@@ -131,16 +138,33 @@ impl Cache {
             let (opener, sealed) = (segment.clone(), stored.clone());
             let open = move || opener.meta.open_block(block, sealed);
             let opened = if meta.is_plain() { open() } else { blocking(open).await }.about(&url);
-            let (Some((_, claim)), is_sound) = (run.pop_front(), opened.is_ok()) else { break };
-            let key = claim.key;
-            claim.settle(opened.map(Value::Block));
-            if let (Some(disk), true) = (&self.disk, is_sound) {
-                disk.write(key, stored).await;
+            let Some((_, claim)) = run.pop_front() else { break };
+            match opened {
+                Ok(opened) => self.keep(claim, opened, stored, urgency).await,
+                Err(error) => claim.settle(Err(error)),
             }
         }
         // Only a body that is read to its end gives its connection back.
         let _end = patience.once(body.chunks.try_next()).await;
         Ok(())
+    }
+
+    async fn keep(&self, claim: Claim, opened: Bytes, stored: Bytes, urgency: Urgency) {
+        let key = claim.key;
+        match &self.disk {
+            Some(disk) if urgency == Urgency::ReadAhead(Delivery::Files) && disk.room_ahead() > 0 => {
+                if disk.write_ahead(key, stored).await {
+                    claim.settle_unheld(opened);
+                } else {
+                    claim.settle(Ok(Value::Block(opened)));
+                }
+            }
+            Some(disk) => {
+                claim.settle(Ok(Value::Block(opened)));
+                disk.write(key, stored).await;
+            }
+            None => claim.settle(Ok(Value::Block(opened))),
+        }
     }
 
     async fn wanted_slot(&self, store: &dyn Store) -> Result<SemaphorePermit<'_>> {
@@ -157,17 +181,17 @@ struct Body {
 impl Body {
     /// In a buffer of its own, so that a cached block never pins a connection's larger one.
     async fn take(&mut self, length: usize) -> Result<Bytes> {
-        let mut block = BytesMut::new();
-        while block.len() < length {
+        let mut block = BlockBuffer::new(length);
+        let mut room = block.as_mut();
+        while !room.is_empty() {
             if self.spare.is_empty() {
                 let Some(chunk) = self.chunks.try_next().await? else { bail!(Unavailable, "the download ended early") };
-                if block.is_empty() && chunk.len() == length && chunk.is_unique() {
-                    return Ok(chunk);
-                }
                 self.spare = chunk;
             }
-            block.reserve(length - block.len());
-            block.extend_from_slice(&self.spare.split_to(self.spare.len().min(length - block.len())));
+            let piece = self.spare.split_to(self.spare.len().min(room.len()));
+            let (filled, rest) = room.split_at_mut(piece.len());
+            filled.copy_from_slice(&piece);
+            room = rest;
         }
         Ok(block.freeze())
     }

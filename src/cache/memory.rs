@@ -51,7 +51,9 @@ pub struct Claim {
 }
 
 impl Memory {
-    pub fn new(limit: u64) -> Self {
+    /// An eighth of `budget` is left for the blocks that are on their way in or out.
+    pub fn new(budget: u64) -> Self {
+        let limit = budget - budget / 8;
         Self { limit, state: Mutex::new(State { held: SegmentedLru::new(limit / 4), loading: HashMap::new() }) }
     }
 
@@ -97,6 +99,12 @@ impl Pending {
 impl Claim {
     pub fn pending(&self) -> Pending {
         self.pending.clone()
+    }
+
+    /// For a block that its reader will take from the disk.
+    pub fn settle_unheld(mut self, block: Bytes) {
+        self.memory.state.lock().loading.remove(&self.key);
+        let _nobody_waits = self.outcome.take().map(|waiters| waiters.send(Ok(Value::Block(block))));
     }
 
     pub fn settle(mut self, outcome: Result<Value>) {

@@ -4,6 +4,7 @@
 //! A missing object is `NotFound` here; only the index can say whether that is a deletion or a loss.
 
 mod disk;
+mod hedge;
 mod key;
 mod load;
 mod lru;
@@ -16,6 +17,7 @@ use tokio::sync::{Mutex, Semaphore};
 
 use self::{
     disk::Disk,
+    hedge::Hedge,
     key::Key,
     load::Urgency,
     memory::{Claim, Lookup, Memory, Value},
@@ -31,11 +33,29 @@ use crate::{
 /// Downloads that readers wait for. Read-ahead has its own slots, so it never stands in their way.
 const WANTED_DOWNLOADS: usize = 128;
 const READ_AHEAD_LOADS: usize = 32;
+/// Those loads can keep no more than this moving, and it should still be in the page cache when it is read.
+const MOST_AHEAD_ON_DISK: u64 = 1 << 30;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct CacheSettings {
     pub memory: u64,
     pub disk: u64,
+}
+
+/// How a reader takes its blocks.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Delivery {
+    Bytes,
+    /// From the disk tier by itself, so what is read ahead for it need not be in memory.
+    Files,
+}
+
+/// A file of the disk tier with the broker's own bytes. Whoever reads it has to check it.
+pub struct BlockFile {
+    pub block: u32,
+    pub length: usize,
+    pub crc32c: u32,
+    pub path: String,
 }
 
 /// One copy of a segment, ready to read.
@@ -46,12 +66,22 @@ pub struct Segment {
     log_key: String,
 }
 
+/// One load of read-ahead.
+struct Plan {
+    segment: Arc<Segment>,
+    delivery: Delivery,
+    claims: Vec<(u32, Claim)>,
+    /// With their lengths.
+    on_disk: Vec<(Key, u64)>,
+}
+
 pub struct Cache {
     archive: Arc<Archive>,
     memory: Arc<Memory>,
     disk: Option<Disk>,
     wanted_slots: Semaphore,
     read_ahead_slots: Arc<Semaphore>,
+    hedge: Hedge,
     metrics: Arc<Metrics>,
 }
 
@@ -76,12 +106,26 @@ impl Cache {
             disk,
             wanted_slots: Semaphore::new(WANTED_DOWNLOADS),
             read_ahead_slots: Arc::new(Semaphore::new(READ_AHEAD_LOADS)),
+            hedge: Hedge::default(),
             metrics,
         })
     }
 
-    pub fn memory_limit(&self) -> u64 {
-        self.memory.limit
+    /// How much all readers together may have read ahead, and still find it.
+    pub fn room_ahead(&self, delivery: Delivery) -> u64 {
+        let disk = self.disk.as_ref().filter(|_| delivery == Delivery::Files);
+        disk.map_or(0, Disk::room_ahead).min(MOST_AHEAD_ON_DISK).max(self.memory.limit / 7 * 4)
+    }
+
+    /// `Files` only where files can serve.
+    pub fn delivery(&self, segment: &Segment, asked: Delivery) -> Delivery {
+        if self.disk.is_some() && segment.meta.is_plain() { asked } else { Delivery::Bytes }
+    }
+
+    /// None unless the block is on disk, as the broker wrote it.
+    pub fn file(&self, Segment { meta, .. }: &Segment, block: u32) -> Option<BlockFile> {
+        let path = self.disk.as_ref().filter(|_| meta.is_plain())?.lend(&Key::block(&meta.entry, block))?;
+        Some(BlockFile { block, length: meta.stored_length(block), crc32c: meta.stored_checksum(block), path })
     }
 
     /// In memory and on disk.
@@ -114,27 +158,46 @@ impl Cache {
     }
 
     /// Starts to load blocks that nobody waits for yet. False if too many such loads are running.
-    pub fn read_ahead(self: &Arc<Self>, partition: &PartitionId, entry: Entry, blocks: Range<u32>) -> bool {
+    pub fn read_ahead(
+        self: &Arc<Self>,
+        partition: &PartitionId,
+        entry: Entry,
+        blocks: Range<u32>,
+        delivery: Delivery,
+    ) -> bool {
         let Ok(slot) = self.read_ahead_slots.clone().try_acquire_owned() else { return false };
         // Where it can, it claims at once, before a reader takes the blocks one request at a time.
-        let open = self.memory.held(Key::meta(&entry)).and_then(|value| match value {
-            Value::Segment(segment) => Some((self.claim_missing(&segment, blocks.clone()), segment)),
+        let planned = self.memory.held(Key::meta(&entry)).and_then(|value| match value {
+            Value::Segment(segment) => Some(self.plan(segment, blocks.clone(), delivery)),
             Value::Block(_) => None,
         });
         let (cache, partition) = (self.clone(), partition.clone());
         tokio::spawn(async move {
-            let (claims, segment) = match open {
-                Some(open) => open,
+            let Plan { segment, delivery, claims, on_disk } = match planned {
+                Some(plan) => plan,
                 None => {
                     // The reader that gets there will meet the error itself.
                     let Ok(segment) = cache.segment(&partition, &entry).await else { return };
-                    (cache.claim_missing(&segment, blocks), segment)
+                    cache.plan(segment, blocks, delivery)
                 }
             };
-            cache.load_blocks(segment, claims, Urgency::ReadAhead).await;
+            cache.clone().load_blocks(segment, claims, Urgency::ReadAhead(delivery)).await;
+            if let (Some(disk), false) = (&cache.disk, on_disk.is_empty()) {
+                disk.prefetch(on_disk).await;
+            }
             drop(slot);
         });
         true
+    }
+
+    fn plan(&self, segment: Arc<Segment>, blocks: Range<u32>, asked: Delivery) -> Plan {
+        let (delivery, meta) = (self.delivery(&segment, asked), &segment.meta);
+        let key = |block| Key::block(&meta.entry, block);
+        let disk = self.disk.as_ref().filter(|_| delivery == Delivery::Files);
+        let (on_disk, others): (Vec<u32>, _) =
+            blocks.partition(|block| disk.is_some_and(|disk| disk.holds(&key(*block))));
+        let on_disk = on_disk.into_iter().map(|block| (key(block), meta.stored_length(block) as u64)).collect();
+        Plan { claims: self.claim_missing(&segment, others), on_disk, delivery, segment }
     }
 
     async fn get(&self, key: Key, load: impl FnOnce(Claim)) -> Result<Value> {
@@ -150,8 +213,8 @@ impl Cache {
         pending.wait().await
     }
 
-    fn claim_missing(&self, segment: &Segment, blocks: Range<u32>) -> Vec<(u32, Claim)> {
+    fn claim_missing(&self, segment: &Segment, blocks: impl IntoIterator<Item = u32>) -> Vec<(u32, Claim)> {
         let claim = |block| Some((block, self.memory.claim_if_missing(Key::block(&segment.meta.entry, block))?));
-        blocks.filter_map(claim).collect()
+        blocks.into_iter().filter_map(claim).collect()
     }
 }

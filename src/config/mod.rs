@@ -44,7 +44,7 @@ impl Config {
             policies: Policies::default(),
             access: Access::default(),
             cache: CacheSettings { memory: 256 << 20, disk: 10 << 30 },
-            upload: UploadSettings { slots: 10, timeout: Duration::from_secs(15 * 60) },
+            upload: UploadSettings { slots: 10, timeout: Duration::from_secs(15 * 60), rate: 0 },
             upkeep_interval: Duration::from_secs(10 * 60),
             scrub_rate: 0,
         }
@@ -78,6 +78,7 @@ impl Config {
         set(&mut config.cache.disk, cache.value("disk", units::size)?);
         set(&mut config.upload.slots, upload.value("slots", |text| units::count(text, 256))?);
         set(&mut config.upload.timeout, upload.value("timeout", units::timeout)?);
+        set(&mut config.upload.rate, upload.value("rate", upload_rate)?);
         set(&mut config.upkeep_interval, upkeep.value("interval", units::timeout)?);
         set(&mut config.scrub_rate, upkeep.value("scrub_rate", units::rate)?);
         [cache, upload, upkeep].iter().try_for_each(Table::finish)?;
@@ -104,6 +105,15 @@ fn key(mut table: Table) -> Result<SecretKey> {
 fn memory(text: &str) -> Result<u64> {
     match units::size(text)? {
         bytes if bytes < 4 << 20 => bail!(Config, "{text:?} is {bytes} bytes, and the least is \"4MiB\""),
+        bytes => Ok(bytes),
+    }
+}
+
+fn upload_rate(text: &str) -> Result<u64> {
+    match units::rate(text)? {
+        bytes @ 1..1_000_000 => {
+            bail!(Config, "{text:?} is {bytes} bytes a second, and the least is \"1MB/s\"; 0 is no limit")
+        }
         bytes => Ok(bytes),
     }
 }
@@ -175,6 +185,7 @@ mod tests {
             ("[keys.k]\nfile = '/no/such.key'", "line 4: keys.k.file: /no/such.key: No such file"),
             ("[cahce]", "line 3: cahce: unknown key; did you mean `cache`?"),
             ("[cache]\ndisk = 10GB", "line 4: disk: "),
+            ("[upload]\nrate = 50", "line 4: upload.rate: \"50\" is 50 bytes a second, and the least is"),
             ("[upload]\nslots = 0", "line 4: upload.slots: \"0\" should be a whole number from 1 to 256"),
         ] {
             let error = parse(&format!("[stores.default]\nurl = '/a'\n{rest}")).unwrap_err();

@@ -86,6 +86,10 @@ impl Caller {
         request.extensions().get().cloned().ok_or_else(|| Status::internal("the call did not pass the guard"))
     }
 
+    pub fn is_on_socket(&self) -> bool {
+        matches!(self.peer.link, Link::Unix)
+    }
+
     /// Whether it may still make the call that it is making.
     pub fn check(&self) -> Result<(), Status> {
         self.check_for(&self.method)

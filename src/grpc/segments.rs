@@ -14,9 +14,11 @@ use super::{
     translate::{self, UploadMessage, not_negative, required},
 };
 use crate::{
+    cache::{BlockFile, Delivery},
     error::{About, Kind, Result, bail},
     index::Partition,
     kafka::{Uuid, batch::NO_TIMESTAMP, checkpoint, epochs::Epochs},
+    read::Piece,
     segment::{BLOCK_BYTES, Description, Origin, Reason, SegmentKey},
     upkeep,
     upload::Upload,
@@ -44,6 +46,21 @@ impl Api {
         let last_epoch = required("segment.epochs, with an epoch inside the segment,", epochs.last())?.epoch;
         let key = SegmentKey { start, end, last_epoch, id: Uuid::from_bytes(&segment.id).about("segment.id")? };
         Ok((self.partition(segment.partition)?, key, epochs))
+    }
+}
+
+fn read_response(piece: Piece) -> v1::ReadResponse {
+    let describe = |BlockFile { block, length, crc32c, path }| v1::BlockFile {
+        position: u64::from(block) * BLOCK_BYTES,
+        length: length as u32,
+        crc32c,
+        path,
+    };
+    match piece {
+        Piece::Bytes(data) => v1::ReadResponse { data, files: Vec::new() },
+        Piece::Files(files) => {
+            v1::ReadResponse { data: Bytes::new(), files: files.into_iter().map(describe).collect() }
+        }
     }
 }
 
@@ -84,12 +101,13 @@ impl Segments for Api {
 
     async fn read(&self, request: Request<v1::ReadRequest>) -> Reply<Self::ReadStream> {
         let caller = Caller::of(&request)?;
-        let v1::ReadRequest { segment, position, length } = request.into_inner();
+        let v1::ReadRequest { segment, position, length, accepts_files } = request.into_inner();
         let (partition, key, _) = self.segment(segment)?;
         let end = position.saturating_add(length.unwrap_or(u64::MAX));
-        let pieces = self.node.reader.open(&partition, &key).await?.stream(position..end)?;
+        let delivery = if accepts_files && caller.is_on_socket() { Delivery::Files } else { Delivery::Bytes };
+        let pieces = self.node.reader.open(&partition, &key).await?.stream(position..end, delivery)?;
         // A reader can keep a stream open for as long as it likes, and may be removed meanwhile.
-        let message = move |piece: Result<Bytes>| caller.check().and(Ok(v1::ReadResponse { data: piece? }));
+        let message = move |piece: Result<Piece>| caller.check().and(Ok(read_response(piece?)));
         Ok(Response::new(pieces.map(message).boxed()))
     }
 

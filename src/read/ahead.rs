@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{
-    cache::Cache,
+    cache::{Cache, Delivery},
     index::Partition,
     kafka::PartitionId,
     segment::{BLOCK_BYTES, Entry, SegmentKey},
@@ -17,14 +17,16 @@ use crate::{
 
 /// All in blocks. One fetch can touch two or three without being part of a scan.
 const LONE_SEEK: u32 = 2;
-const MAX_WINDOW: u32 = 128;
-const MAX_REQUEST: u32 = 16;
+const MAX_WINDOW: u32 = 256;
+/// Stores charge by the request, so a request grows to this before more than two run side by side.
+const THRIFTY_REQUEST: u32 = 16;
+const MAX_REQUEST: u32 = 32;
 /// A fetch starts a little before the last one ended, and readers that travel together share a trail.
 const SLACK_BEHIND: u32 = 16;
 const SLACK_AHEAD: u32 = 2;
 
 const MAX_TRAILS: usize = 1024;
-/// A trail that is still for this long no longer counts when the memory is shared out.
+/// A trail that is still for this long no longer counts when the room is shared out.
 const IDLE_AFTER: Duration = Duration::from_secs(2);
 /// By then, what it loaded may be evicted.
 const FORGET_AFTER: Duration = Duration::from_secs(60);
@@ -57,7 +59,8 @@ impl ReadAhead {
         Self { cache, trails: Mutex::default() }
     }
 
-    pub fn follow(&self, partition: &Partition, entry: Entry, block: u32) {
+    /// Gives for how many blocks the reader has been scanning, or 0 if it is no further than its trail was.
+    pub fn follow(&self, partition: &Partition, entry: Entry, block: u32, delivery: Delivery) -> u32 {
         let (now, place) = (Instant::now(), Place { entry, block });
         let mut trails = self.trails.lock();
         let steps_to_here = |trail: &Trail| (trail.partition == partition.id).then(|| trail.steps_to(place))?;
@@ -71,20 +74,22 @@ impl ReadAhead {
                 trails.swap_remove(shortest);
             }
             let partition = partition.id.clone();
-            return trails.push(Trail { partition, at: place, length: 1, frontier: place.next(), lead: 0, moved: now });
+            trails.push(Trail { partition, at: place, length: 1, frontier: place.next(), lead: 0, moved: now });
+            return 0;
         };
         if steps == 0 {
-            return;
+            return 0;
         }
         trails[at].advance(place, steps, now);
         let scans = trails.iter().filter(|trail| trail.length > LONE_SEEK && now - trail.moved < IDLE_AFTER).count();
-        let share = self.cache.memory_limit() / 2 / BLOCK_BYTES / scans.max(1) as u64;
+        let share = self.cache.room_ahead(delivery) / BLOCK_BYTES / scans.max(1) as u64;
         let view = partition.known();
         trails[at].load_ahead(
             share.min(MAX_WINDOW.into()) as u32,
             |key| view.successor(key).copied(),
-            |entry, blocks| self.cache.read_ahead(&partition.id, entry, blocks),
+            |entry, blocks| self.cache.read_ahead(&partition.id, entry, blocks, delivery),
         );
+        trails[at].grown()
     }
 }
 
@@ -114,6 +119,10 @@ impl Trail {
         (crosses && (to.start < from.end || place.block < SLACK_AHEAD)).then_some(left.max(1))
     }
 
+    fn grown(&self) -> u32 {
+        self.length.saturating_sub(LONE_SEEK)
+    }
+
     fn advance(&mut self, place: Place, steps: u32, now: Instant) {
         (self.at, self.length, self.moved) = (place, self.length.saturating_add(steps), now);
         self.lead = self.lead.saturating_sub(steps);
@@ -130,10 +139,9 @@ impl Trail {
         successor: impl Fn(&SegmentKey) -> Option<Entry>,
         mut load: impl FnMut(Entry, std::ops::Range<u32>) -> bool,
     ) {
-        let grown = self.length.saturating_sub(LONE_SEEK);
-        let window = grown.saturating_mul(grown).min(most);
+        let window = self.grown().saturating_pow(2).min(most);
         // At least two requests fit, so that one runs while the other is read.
-        let request = (grown.min(window / 2)).clamp(1, MAX_REQUEST);
+        let request = (window / 4).clamp(THRIFTY_REQUEST, MAX_REQUEST).min(window / 2).max(1);
         while self.lead + request <= window {
             let Place { entry, block } = self.frontier;
             if block >= entry.blocks() {
@@ -195,7 +203,7 @@ mod tests {
     fn a_scan_never_misses_again_and_takes_few_requests() {
         let (requests, missed) = scan(128, 1024);
         assert_eq!((requests.iter().sum::<u32>(), missed), (1021, 3));
-        assert!(requests.len() <= 80, "{requests:?}");
+        assert!(requests.len() <= 48, "{requests:?}");
     }
 
     #[test]

@@ -4,6 +4,7 @@ use bytes::{Bytes, BytesMut};
 
 use super::Log;
 use crate::{
+    cache::Delivery,
     error::{Kind, Result, bail},
     kafka::batch::{HEADER_BYTES, Header, PREFIX_BYTES},
 };
@@ -66,7 +67,7 @@ impl Batches {
             bail!(DataLoss, "the log ends inside a batch");
         }
         let end = self.expected_end.max(self.position + needed as u64);
-        self.buffered = self.log.block_from(self.position..end).await?;
+        self.buffered = self.log.block_from(self.position..end, Delivery::Bytes).await?;
         self.position += self.buffered.len() as u64;
         Ok(())
     }

@@ -7,7 +7,7 @@ use futures::{Stream, stream};
 
 use super::{RESTARTS, Reader, kept_changing};
 use crate::{
-    cache::Segment,
+    cache::{BlockFile, Delivery, Segment},
     error::{Error, Kind, Result, bail},
     index::Partition,
     segment::{BLOCK_BYTES, Entry, Meta, SegmentKey, StoreId},
@@ -15,6 +15,14 @@ use crate::{
 
 /// A range up to this long is fetched in one request. A longer one may never be read, and is left to read-ahead.
 const EAGER_BYTES: u64 = 4 << 20;
+/// A scan is told of up to this many files at once, so that most of its fetches need no call.
+const MAX_FILES: u32 = 12;
+
+pub enum Piece {
+    Bytes(Bytes),
+    /// Consecutive, from the block that holds the next byte.
+    Files(Vec<BlockFile>),
+}
 
 #[derive(Clone)]
 pub struct Log {
@@ -73,7 +81,7 @@ impl Log {
     }
 
     /// From the start of `wanted`, which must be inside the log, to the end of its block.
-    pub(super) async fn block_from(&mut self, wanted: Range<u64>) -> Result<Bytes> {
+    pub(super) async fn block_from(&mut self, wanted: Range<u64>, delivery: Delivery) -> Result<Bytes> {
         let first = (wanted.start / BLOCK_BYTES) as u32;
         let end = wanted.end.min(self.size());
         let end = if end.saturating_sub(wanted.start) <= EAGER_BYTES { end.div_ceil(BLOCK_BYTES) as u32 } else { 0 };
@@ -82,7 +90,7 @@ impl Log {
             // The wanted block's request leaves before any read-ahead.
             let wanted_block = self.reader.cache.block(&self.segment, first..end.max(first + 1));
             let (block, ()) = tokio::join!(biased; wanted_block, async {
-                self.reader.ahead.follow(&self.partition, entry, first);
+                self.reader.ahead.follow(&self.partition, entry, first, delivery);
             });
             match block {
                 Ok(block) => return Ok(block.slice((wanted.start % BLOCK_BYTES) as usize..)),
@@ -95,8 +103,40 @@ impl Log {
         Err(kept_changing(&self.partition))
     }
 
-    /// Reads nothing until it is polled. `range` is cut short at the end of the log.
-    pub fn stream(self, range: Range<u64>) -> Result<impl Stream<Item = Result<Bytes>> + Send + 'static> {
+    /// As many blocks as are on disk: those of `wanted`, and for a scan the next few.
+    fn files_from(&self, wanted: Range<u64>) -> Option<Vec<BlockFile>> {
+        let (Reader { cache, ahead, .. }, entry) = (&*self.reader, self.meta().entry);
+        let follow = |block| ahead.follow(&self.partition, entry, block, Delivery::Files);
+        let first = (wanted.start / BLOCK_BYTES) as u32;
+        let mut files = vec![cache.file(&self.segment, first)?];
+        let end = (wanted.end.div_ceil(BLOCK_BYTES) as u32).max(first + follow(first) / 2);
+        let rest = first + 1..end.min(first + MAX_FILES).min(entry.blocks());
+        for file in rest.map_while(|block| cache.file(&self.segment, block)) {
+            follow(file.block);
+            files.push(file);
+        }
+        Some(files)
+    }
+
+    async fn piece_from(&mut self, wanted: Range<u64>, asked: Delivery) -> Result<Piece> {
+        let (delivery, size) = (self.reader.cache.delivery(&self.segment, asked), self.size());
+        let inside = wanted.start..wanted.end.min(size);
+        let files = |log: &Self| (delivery == Delivery::Files).then(|| log.files_from(inside.clone()))?;
+        if let Some(files) = files(self) {
+            return Ok(Piece::Files(files));
+        }
+        let mut bytes = self.block_from(wanted, delivery).await?;
+        bytes.truncate((inside.end - inside.start) as usize);
+        // A block that was being read ahead is on disk by now.
+        Ok(files(self).map_or(Piece::Bytes(bytes), Piece::Files))
+    }
+
+    /// Reads nothing until it is polled. `range` is cut short at the end of the log, and files end the stream.
+    pub fn stream(
+        self,
+        range: Range<u64>,
+        delivery: Delivery,
+    ) -> Result<impl Stream<Item = Result<Piece>> + Send + 'static> {
         if range.start > self.size() {
             bail!(OutOfRange, "position {} is past the end of a log of {} bytes", range.start, self.size());
         }
@@ -105,9 +145,11 @@ impl Log {
             if position >= end {
                 return Ok(None);
             }
-            let mut piece = log.block_from(position..range.end).await?;
-            piece.truncate((end - position) as usize);
-            let next = position + piece.len() as u64;
+            let piece = log.piece_from(position..range.end, delivery).await?;
+            let next = match &piece {
+                Piece::Bytes(bytes) => position + bytes.len() as u64,
+                Piece::Files(_) => end,
+            };
             Ok(Some((piece, (log, next))))
         }))
     }

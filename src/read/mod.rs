@@ -14,7 +14,7 @@ use tokio::time::Instant;
 
 pub use batches::Batch;
 pub use fetch::FetchQuery;
-pub use log::Log;
+pub use log::{Log, Piece};
 pub use walk::{Selection, Walk};
 
 use self::ahead::ReadAhead;

@@ -117,8 +117,12 @@ impl Envelope {
         (range.end - range.start) as usize
     }
 
+    pub fn stored_checksum(&self, block: u32) -> u32 {
+        self.blocks.checksums[block as usize]
+    }
+
     pub fn check_block(&self, block: u32, stored: &[u8]) -> Result<()> {
-        if stored.len() != self.stored_length(block) || crc32c(stored) != self.blocks.checksums[block as usize] {
+        if stored.len() != self.stored_length(block) || crc32c(stored) != self.stored_checksum(block) {
             bail!(DataLoss, "corrupt: block {block} fails its checksum");
         }
         Ok(())

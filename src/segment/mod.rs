@@ -1,5 +1,6 @@
 //! The stored form, as docs/format.md describes it. Free of I/O.
 
+mod buffer;
 mod entry;
 mod envelope;
 mod keys;
@@ -10,6 +11,7 @@ mod scan;
 mod transactions;
 mod transform;
 
+pub use buffer::BlockBuffer;
 pub use entry::{Entry, IndexName, Origin, Reason, SegmentKey, StoreId, Tombstone};
 pub use envelope::{Blocks, Envelope};
 pub use keys::{Keyring, SecretKey};

@@ -4,7 +4,7 @@ use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use bytes::Bytes;
 
 use super::{
-    BLOCK_BYTES, SegmentKey,
+    BLOCK_BYTES, BlockBuffer, SegmentKey,
     keys::{Keyring, SecretKey, library_failed},
     stored::WrappedKey,
 };
@@ -61,10 +61,10 @@ impl Cipher {
     pub fn open(&self, piece: Piece, sealed: &[u8]) -> Result<Bytes> {
         let forged = || Kind::DataLoss.because("it does not decrypt: it was altered, or belongs elsewhere");
         let (encrypted, tag) = sealed.split_last_chunk::<TAG_BYTES>().ok_or_else(forged)?;
-        let mut plain = vec![0; encrypted.len()];
+        let mut plain = BlockBuffer::new(encrypted.len());
         let opened =
-            self.key.open_separate_gather(Self::nonce(piece), Aad::from(&self.segment), encrypted, tag, &mut plain);
-        opened.map(|()| plain.into()).map_err(|_| forged())
+            self.key.open_separate_gather(Self::nonce(piece), Aad::from(&self.segment), encrypted, tag, plain.as_mut());
+        opened.map(|()| plain.freeze()).map_err(|_| forged())
     }
 }
 
@@ -136,7 +136,9 @@ pub(super) fn open_block(cipher: Option<&Cipher>, block: u32, mut stored: Bytes,
         stored = cipher.open(Piece::Block(block), &stored)?;
     }
     if stored.len() < size {
-        stored = zstd::bulk::decompress(&stored, size).map_err(|error| Kind::DataLoss.because(error))?.into();
+        let mut plain = BlockBuffer::new(size);
+        let length = zstd::bulk::decompress_to_buffer(&stored, plain.as_mut());
+        stored = plain.freeze().slice(..length.map_err(|error| Kind::DataLoss.because(error))?);
     }
     if stored.len() != size {
         bail!(DataLoss, "it has {} bytes, and should have {size}", stored.len());

@@ -17,11 +17,12 @@ use super::{
 };
 use crate::{
     ambient,
+    cache::Delivery,
     error::{Kind, Result},
     index,
     kafka::{PartitionId, Uuid, epochs::Epochs},
     node::Node,
-    read::FetchQuery,
+    read::{FetchQuery, Piece},
     segment::{Origin, Reason, SegmentKey},
     store::Buffers,
     upkeep::{self, Replica, gc::Gc},
@@ -165,7 +166,11 @@ impl<'a> Actors<'a> {
     pub async fn read_for_kafka(&self, node: &Node, key: &SegmentKey) -> Result<()> {
         let read = async {
             let log = node.reader.open(&node.index.partition(&self.cluster.kafka), key).await?;
-            log.stream(0..u64::MAX)?.try_collect::<Vec<_>>().await
+            let bytes = |piece| match piece {
+                Piece::Bytes(bytes) => bytes,
+                Piece::Files(_) => unreachable!(),
+            };
+            log.stream(0..u64::MAX, Delivery::Bytes)?.map_ok(bytes).try_collect::<Vec<_>>().await
         };
         let (read, world) = (read.await, &self.cluster.world);
         let is_denied = read.as_ref().is_err_and(|error| error.kind == Kind::NotFound);

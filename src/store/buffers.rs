@@ -1,9 +1,10 @@
 //! The memory that parts live in until the store has them.
 //!
 //! Each upload has one buffer of its own, so a stalled one cannot stop the others, and borrows more from a common
-//! pool. Buffers are reused while any upload runs, because faulting in fresh pages costs more than reading the file.
+//! pool. Buffers are reused while uploads follow one another, because faulting in fresh pages costs more than reading
+//! the file.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -12,6 +13,8 @@ use super::PART_BYTES;
 use crate::error::{Kind, Result};
 
 const COMMON_BUFFERS: usize = 8;
+/// Kafka starts a partition's next copy only when the last has ended.
+const KEEP_SPARE_FOR: Duration = Duration::from_secs(1);
 
 pub struct Buffers {
     common: Arc<Semaphore>,
@@ -22,6 +25,8 @@ pub struct Buffers {
 struct State {
     spare: Vec<Vec<u8>>,
     shares: usize,
+    /// How many shares there have been.
+    begun: u64,
 }
 
 /// One upload's claim on the buffers.
@@ -45,7 +50,8 @@ impl Default for Buffers {
 
 impl Buffers {
     pub fn share(self: &Arc<Self>) -> Share {
-        self.state.lock().shares += 1;
+        let mut state = self.state.lock();
+        (state.shares, state.begun) = (state.shares + 1, state.begun + 1);
         Share { buffers: self.clone(), own: Arc::new(Semaphore::new(1)) }
     }
 }
@@ -68,8 +74,15 @@ impl Drop for Share {
     fn drop(&mut self) {
         let mut state = self.buffers.state.lock();
         state.shares -= 1;
-        if state.shares == 0 {
-            state.spare.clear();
+        if let (0, false, Ok(runtime)) = (state.shares, state.spare.is_empty(), tokio::runtime::Handle::try_current()) {
+            let (buffers, begun) = (self.buffers.clone(), state.begun);
+            runtime.spawn(async move {
+                tokio::time::sleep(KEEP_SPARE_FOR).await;
+                let mut state = buffers.state.lock();
+                if state.begun == begun {
+                    state.spare.clear();
+                }
+            });
         }
     }
 }
@@ -91,6 +104,22 @@ impl Drop for Buffer {
         let mut state = self.buffers.state.lock();
         if state.shares > 0 && self.bytes.len() == PART_BYTES {
             state.spare.push(std::mem::take(&mut self.bytes));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn buffers_serve_the_next_upload_and_are_freed_if_none_comes() {
+        let buffers = Arc::new(Buffers::default());
+        for (pause, expected) in [(KEEP_SPARE_FOR / 2, 1), (KEEP_SPARE_FOR * 3 / 4, 1), (KEEP_SPARE_FOR * 2, 0)] {
+            let share = buffers.share();
+            drop((share.take(PART_BYTES).await.unwrap(), share));
+            tokio::time::sleep(pause).await;
+            assert_eq!(buffers.state.lock().spare.len(), expected);
         }
     }
 }

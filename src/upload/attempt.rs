@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Source, Upload, other_bytes, parts::Parts};
+use futures::{StreamExt, TryStreamExt};
+
+use super::{Source, Upload, other_bytes, pace::Pace, parts::Parts};
 use crate::{
     ambient,
     error::Result,
@@ -45,12 +47,17 @@ impl<'a> Attempt<'a> {
         sealer: Sealer,
         replaces: Option<&(Entry, u32)>,
         buffers: &Share,
+        pace: &Pace,
     ) -> Result<(Entry, u32)> {
         let (log_key, meta_key) = self.keys();
         let size = source.size();
         let mut parts = Parts::new(source, self.upload, sealer, buffers);
         let (stream, most) = parts.stream();
-        put_all(&*self.store, &log_key, stream, most).await?;
+        let paced = stream.and_then(|part| async move {
+            pace.admit(part.len()).await;
+            Ok(part)
+        });
+        put_all(&*self.store, &log_key, paced.boxed(), most).await?;
         let (scan, blocks, sealer) = parts.finish()?;
         if let Some((damaged, _)) = replaces.filter(|(_, crc32c)| *crc32c != scan.crc32c) {
             return Err(other_bytes(source, damaged));

@@ -6,6 +6,7 @@
 mod activity;
 mod attempt;
 mod log_dirs;
+mod pace;
 mod parts;
 mod source;
 pub mod tier;
@@ -26,7 +27,7 @@ pub use activity::Activity;
 pub use log_dirs::LogDirs;
 pub use source::Source;
 
-use self::attempt::Attempt;
+use self::{attempt::Attempt, pace::Pace};
 use crate::{
     ambient::within,
     error::{Error, Kind, Result, bail},
@@ -45,6 +46,8 @@ const ATTEMPTS: usize = 3;
 pub struct UploadSettings {
     pub slots: usize,
     pub timeout: Duration,
+    /// In stored bytes a second; 0 is no limit.
+    pub rate: u64,
 }
 
 pub struct Upload {
@@ -80,6 +83,7 @@ pub struct Uploader {
     hints: Arc<Hints>,
     settings: UploadSettings,
     slots: Semaphore,
+    pace: Pace,
     buffers: Arc<Buffers>,
     metrics: Arc<Metrics>,
 }
@@ -93,8 +97,8 @@ pub fn derived_key(partition: &PartitionId, offsets: Range<i64>, last_epoch: i32
 
 impl Uploader {
     pub fn new(archive: Arc<Archive>, hints: Arc<Hints>, settings: UploadSettings, metrics: Arc<Metrics>) -> Self {
-        let slots = Semaphore::new(settings.slots);
-        Self { activity: Activity::default(), archive, hints, settings, slots, buffers: Arc::default(), metrics }
+        let (slots, pace) = (Semaphore::new(settings.slots), Pace::new(settings.rate));
+        Self { activity: Activity::default(), archive, hints, settings, slots, pace, buffers: Arc::default(), metrics }
     }
 
     /// A source that could not be opened is passed in too, so that it fails and is reported like any other.
@@ -203,7 +207,7 @@ impl Uploader {
                 sealer = sealer.encrypting(&setup.keys, name, id, &upload.key, source.size())?;
             }
             let attempt = Attempt::new(site.store.clone(), store_id, upload, generation);
-            match attempt.write(source, sealer, replaces, buffers).await {
+            match attempt.write(source, sealer, replaces, buffers, &self.pace).await {
                 Ok(written) => return Ok(written),
                 Err(error) if error.kind != Kind::NotFound => return Err(error),
                 Err(error) if attempts.next().is_none() || !source.rewind() => {

@@ -173,3 +173,17 @@ async fn a_download_that_breaks_or_hangs_is_tried_again() {
         fault.lift();
     }
 }
+
+#[tokio::test]
+#[ignore = "needs MinIO: run make test"]
+async fn a_request_that_hangs_is_overtaken_by_a_second() {
+    let (archive, proxy, segment) = cold_segment(24 * MIB).await;
+    let sidecar = archive.node().request_timeout("1h").cache("4MiB", "0").serve().await;
+    // Second tries are earned by first ones. Backwards, each block takes a request.
+    for block in (1..24).rev() {
+        sidecar.assert_reads_range(&segment, block * MIB..block * MIB + 1).await;
+    }
+    let hung = proxy.once(log_reads(), Fault::Hang);
+    sidecar.assert_reads_range(&segment, 0..1).await;
+    assert_eq!(hung.hits(), 1);
+}

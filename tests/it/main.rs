@@ -9,6 +9,7 @@
 mod access;
 mod archive_marker;
 mod bad_input;
+mod block_files;
 mod cache;
 mod cli_cat;
 mod cli_ls;

@@ -70,7 +70,8 @@ impl Client {
 
     pub async fn open(&self, segment: &Segment, position: usize, length: Option<usize>) -> Result<Reader> {
         let length = length.map(|length| length as u64);
-        let request = ReadRequest { segment: Some(segment.name()), position: position as u64, length };
+        let request =
+            ReadRequest { segment: Some(segment.name()), position: position as u64, length, accepts_files: false };
         reply(self.segments().read(request)).await.map(Reader)
     }
 

@@ -12,6 +12,8 @@ final class Assignment {
     final Underway underway;
     /** Whether the sidecar has listed the partition since this began. */
     volatile boolean isLoaded;
+    /** Null after this broker has changed the partition's segments. */
+    volatile LastFound lastFound;
 
     private final long beganNs = System.nanoTime();
     private final long assignmentId = ThreadLocalRandom.current().nextLong();

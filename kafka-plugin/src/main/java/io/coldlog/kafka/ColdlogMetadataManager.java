@@ -106,6 +106,7 @@ public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
     public CompletableFuture<Void> updateRemoteLogSegmentMetadata(RemoteLogSegmentMetadataUpdate update)
             throws RemoteStorageException {
         Assignment partition = assigned(update.topicIdPartition());
+        partition.lastFound = null;
         switch (update.state()) {
             case COPY_SEGMENT_FINISHED -> finishCopy(partition, update.remoteLogSegmentId());
             case DELETE_SEGMENT_STARTED -> partition.underway.beginDelete(update.remoteLogSegmentId());
@@ -138,7 +139,15 @@ public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
     @Override
     public Optional<RemoteLogSegmentMetadata> remoteLogSegmentMetadata(
             TopicIdPartition partition, int epoch, long offset) throws RemoteStorageException {
-        return lookups.find(assigned(partition), epoch, offset, false);
+        Assignment assignment = assigned(partition);
+        LastFound last = assignment.lastFound;
+        long now = System.nanoTime();
+        if (last != null && last.answers(epoch, offset, now)) {
+            return Optional.of(last.segment());
+        }
+        Optional<RemoteLogSegmentMetadata> found = lookups.find(assignment, epoch, offset, false);
+        assignment.lastFound = found.map(segment -> new LastFound(segment, now)).orElse(null);
+        return found;
     }
 
     @Override

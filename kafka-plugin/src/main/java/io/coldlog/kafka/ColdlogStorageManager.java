@@ -7,6 +7,7 @@ import io.grpc.StatusException;
 import java.io.InputStream;
 import java.util.Map;
 import java.util.Optional;
+import java.util.function.LongSupplier;
 import org.apache.kafka.common.utils.Utils;
 import org.apache.kafka.server.log.remote.storage.LogSegmentData;
 import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentMetadata;
@@ -27,6 +28,7 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
 
     private final Timeouts timeouts;
     private final Owners owners = new Owners();
+    private final BlockFiles files;
     private volatile Connection connection;
     private volatile Copier copier;
     /** Null unless the broker had another plugin before. */
@@ -34,11 +36,12 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
 
     /** Called by the broker, which then calls {@link #configure}. */
     public ColdlogStorageManager() {
-        this(Timeouts.DEFAULT);
+        this(Timeouts.DEFAULT, System::nanoTime);
     }
 
-    ColdlogStorageManager(Timeouts timeouts) {
+    ColdlogStorageManager(Timeouts timeouts, LongSupplier clockNs) {
         this.timeouts = timeouts;
+        files = new BlockFiles(clockNs);
     }
 
     @Override
@@ -89,7 +92,7 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
                     .formatted(startPosition, endPosition, Segments.describe(segment), size));
         }
         long end = Math.min(endPosition + 1L, size);
-        return new SegmentStream(connection, timeouts.request(), segment, startPosition, end);
+        return new SegmentStream(connection, files, timeouts.request(), segment, startPosition, end);
     }
 
     @Override

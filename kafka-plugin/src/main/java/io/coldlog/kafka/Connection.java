@@ -66,6 +66,11 @@ final class Connection implements AutoCloseable {
         return new Connection(address, new Credentials(prefix, configs, address), Transport.best(), timeouts);
     }
 
+    /** Whether the sidecar is certainly on this machine. */
+    boolean isLocal() {
+        return address instanceof Address.Unix;
+    }
+
     /** Starts a call once there is a connection. If this throws, the sidecar has heard nothing of the call. */
     <Q, R> Call<Q, R> start(MethodDescriptor<Q, R> method, Duration timeout) throws StatusException {
         try {

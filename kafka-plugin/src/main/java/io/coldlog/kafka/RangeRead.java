@@ -1,19 +1,22 @@
 package io.coldlog.kafka;
 
+import io.coldlog.internal.v1.BlockFile;
 import io.coldlog.internal.v1.ReadRequest;
+import io.coldlog.kafka.ReadReplies.Reply;
 import io.grpc.StatusException;
 import java.io.EOFException;
 import java.io.IOException;
 import java.io.InputStream;
+import java.util.List;
 import org.apache.kafka.common.utils.Utils;
 
 /** The bytes of one {@code Read} call, checked against the number asked for. */
 final class RangeRead implements AutoCloseable {
-    private final Call<ReadRequest, InputStream> call;
+    private final Call<ReadRequest, Reply> call;
     private long remaining;
-    private InputStream reply = InputStream.nullInputStream();
+    private Reply reply = new Reply(InputStream.nullInputStream(), List.of());
 
-    RangeRead(Call<ReadRequest, InputStream> call, long length) {
+    RangeRead(Call<ReadRequest, Reply> call, long length) {
         this.call = call;
         remaining = length;
     }
@@ -22,22 +25,30 @@ final class RangeRead implements AutoCloseable {
         return remaining > 0;
     }
 
-    /** Reads at least one byte. */
+    /** Reads at least one byte, unless the sidecar has ended the call with {@link #files}. */
     int read(byte[] into, int offset, int length) throws IOException, StatusException {
-        while (reply.available() == 0) {
+        while (reply.data().available() == 0) {
             reply.close();
-            InputStream next = call.receive();
+            Reply next = call.receive();
             if (next == null) {
                 throw new EOFException("the sidecar's stream ended " + remaining + " bytes early");
             }
             reply = next;
-            if (reply.available() > remaining) {
+            if (!files().isEmpty()) {
+                remaining = 0;
+                return 0;
+            }
+            if (reply.data().available() > remaining) {
                 throw new IOException("the sidecar sent more bytes than were asked for");
             }
         }
-        int count = reply.read(into, offset, length);
+        int count = reply.data().read(into, offset, length);
         remaining -= count;
         return count;
+    }
+
+    List<BlockFile> files() {
+        return reply.files();
     }
 
     @Override

@@ -2,6 +2,7 @@ package io.coldlog.kafka;
 
 import com.google.protobuf.CodedInputStream;
 import com.google.protobuf.WireFormat;
+import io.coldlog.internal.v1.BlockFile;
 import io.coldlog.internal.v1.ReadRequest;
 import io.coldlog.internal.v1.ReadResponse;
 import io.coldlog.internal.v1.SegmentsGrpc;
@@ -9,17 +10,25 @@ import io.grpc.Detachable;
 import io.grpc.KnownLength;
 import io.grpc.MethodDescriptor;
 import io.grpc.Status;
+import java.io.Closeable;
 import java.io.IOException;
 import java.io.InputStream;
+import java.util.List;
 
 /**
- * Gives each reply to {@code Read} as a stream of its data, which still lies in the network buffers. The bytes are
- * then copied once, into the broker's array, where the generated parser would copy them three times.
- *
- * <p>{@code available()} on such a stream is exact. It has to be closed.
+ * Gives the data of each reply to {@code Read} as a stream that still lies in the network buffers. The bytes are then
+ * copied once, into the broker's array, where the generated parser would copy them three times.
  */
-final class ReadReplies implements MethodDescriptor.Marshaller<InputStream> {
-    static final MethodDescriptor<ReadRequest, InputStream> METHOD = SegmentsGrpc.getReadMethod().toBuilder(
+final class ReadReplies implements MethodDescriptor.Marshaller<ReadReplies.Reply> {
+    /** {@code data.available()} is exact. */
+    record Reply(InputStream data, List<BlockFile> files) implements Closeable {
+        @Override
+        public void close() throws IOException {
+            data.close();
+        }
+    }
+
+    static final MethodDescriptor<ReadRequest, Reply> METHOD = SegmentsGrpc.getReadMethod().toBuilder(
                     SegmentsGrpc.getReadMethod().getRequestMarshaller(), new ReadReplies())
             .build();
 
@@ -29,18 +38,19 @@ final class ReadReplies implements MethodDescriptor.Marshaller<InputStream> {
     private ReadReplies() {}
 
     @Override
-    public InputStream parse(InputStream message) {
+    public Reply parse(InputStream message) {
         try {
             if (message instanceof Detachable buffers && message instanceof KnownLength && message.markSupported()) {
                 message.mark(MAX_PREFIX_BYTES);
                 if (message.read() == DATA_TAG
                         && CodedInputStream.readRawVarint32(message.read(), message) == message.available()) {
-                    return buffers.detach();
+                    return new Reply(buffers.detach(), List.of());
                 }
                 // There is more than the data, as from a newer sidecar.
                 message.reset();
             }
-            return ReadResponse.parseFrom(message).getData().newInput();
+            ReadResponse reply = ReadResponse.parseFrom(message);
+            return new Reply(reply.getData().newInput(), reply.getFilesList());
         } catch (IOException e) {
             throw Status.INTERNAL
                     .withDescription("malformed reply")
@@ -50,7 +60,7 @@ final class ReadReplies implements MethodDescriptor.Marshaller<InputStream> {
     }
 
     @Override
-    public InputStream stream(InputStream reply) {
+    public InputStream stream(Reply reply) {
         throw new UnsupportedOperationException("a client sends no replies");
     }
 }

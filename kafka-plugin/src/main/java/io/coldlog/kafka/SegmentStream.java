@@ -30,21 +30,34 @@ final class SegmentStream extends InputStream {
     private static final Cleaner CLEANER = Cleaner.create();
 
     private final Connection connection;
+    private final BlockFiles files;
     private final Duration timeout;
     private final RemoteLogSegmentMetadata segment;
+    private final long start;
     private final long end;
     private long position;
-    private long floor = FIRST_CALL_BYTES;
+    private long floor = MIN_FLOOR_BYTES;
+    private boolean acceptsFiles;
+    private BlockFiles.Block block;
     private RangeRead range;
     private Cleaner.Cleanable rangeCloser;
     private boolean closed;
 
     /** {@code end} is exclusive. */
-    SegmentStream(Connection connection, Duration timeout, RemoteLogSegmentMetadata segment, long start, long end) {
+    SegmentStream(
+            Connection connection,
+            BlockFiles files,
+            Duration timeout,
+            RemoteLogSegmentMetadata segment,
+            long start,
+            long end) {
         this.connection = connection;
         this.timeout = timeout;
         this.segment = segment;
+        this.files = files;
+        this.start = start;
         this.end = end;
+        acceptsFiles = connection.isLocal() && files.areUsable();
         position = start;
     }
 
@@ -67,10 +80,7 @@ final class SegmentStream extends InputStream {
             return -1;
         }
         try {
-            if (range == null || !range.hasRemaining()) {
-                startCall(length);
-            }
-            int count = range.read(into, offset, length);
+            int count = readSome(into, offset, (int) Math.min(length, end - position));
             position += count;
             return count;
         } catch (IOException | StatusException e) {
@@ -82,14 +92,59 @@ final class SegmentStream extends InputStream {
         }
     }
 
+    private int readSome(byte[] into, int offset, int length) throws IOException, StatusException {
+        int count = 0;
+        if (range == null || !range.hasRemaining()) {
+            count = readFile(into, offset, length);
+            if (count == 0) {
+                startCall(length);
+            }
+        }
+        if (count == 0) {
+            count = range.read(into, offset, length);
+        }
+        if (count == 0) {
+            files.borrow(segment.remoteLogSegmentId().id(), range.files());
+            count = readFile(into, offset, length);
+        }
+        if (count == 0) {
+            acceptsFiles = false;
+            startCall(length);
+            count = range.read(into, offset, length);
+        }
+        if (count == 0) {
+            throw new IOException("the sidecar sent files that were not asked for");
+        }
+        return count;
+    }
+
+    /** Reads nothing if no sound file on loan has the next byte. */
+    private int readFile(byte[] into, int offset, int length) {
+        int count = block == null ? 0 : block.copy(position, into, offset, length);
+        if (count > 0 || !acceptsFiles) {
+            return count;
+        }
+        BlockFiles.Block used = block;
+        block = null;
+        try {
+            block = files.open(segment.remoteLogSegmentId().id(), position, used);
+        } catch (IOException e) {
+            // The sidecar reads the file itself then, and replaces it if it is damaged.
+            acceptsFiles = false;
+        }
+        return block == null ? 0 : block.copy(position, into, offset, length);
+    }
+
     private void startCall(int wanted) throws StatusException {
-        long length = Math.min(end - position, Math.min(Math.max(wanted, floor), MAX_CALL_BYTES));
-        floor = range == null ? MIN_FLOOR_BYTES : Math.min(2 * floor, MAX_FLOOR_BYTES);
+        long least = position == start ? FIRST_CALL_BYTES : floor;
+        long length = Math.min(end - position, Math.min(Math.max(wanted, least), MAX_CALL_BYTES));
+        floor = position == start ? floor : Math.min(2 * floor, MAX_FLOOR_BYTES);
         endCall();
         var request = ReadRequest.newBuilder()
                 .setSegment(Segments.toProto(segment))
                 .setPosition(position)
                 .setLength(length)
+                .setAcceptsFiles(acceptsFiles)
                 .build();
         range = new RangeRead(connection.ask(ReadReplies.METHOD, timeout, request), length);
         rangeCloser = CLEANER.register(this, range::close);
@@ -104,6 +159,8 @@ final class SegmentStream extends InputStream {
     @Override
     public void close() {
         closed = true;
+        files.release(block);
+        block = null;
         endCall();
     }
 }

@@ -41,6 +41,7 @@ abstract class PluginFixture {
 
     ScriptedSidecar sidecar;
     ColdlogStorageManager plugin;
+    volatile long nowNs;
 
     @BeforeEach
     void start() throws IOException {
@@ -67,7 +68,7 @@ abstract class PluginFixture {
         if (plugin != null) {
             plugin.close();
         }
-        plugin = new ColdlogStorageManager(timeouts);
+        plugin = new ColdlogStorageManager(timeouts, () -> nowNs);
         plugin.configure(Map.of("address", "unix:" + socket(), "broker.id", 7));
     }
 

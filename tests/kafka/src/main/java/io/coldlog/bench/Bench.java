@@ -66,7 +66,7 @@ public final class Bench {
         }
         Backlog one = new Backlog("one", 1, bytes);
         Backlog eight = new Backlog("eight", 8, bytes);
-        Backlog shared = new Backlog("shared", 1, bytes / 8);
+        Backlog shared = new Backlog("shared", 1, 128 * Backlog.MIB);
         try (Stage stage = new Stage()) {
             List<Contestant> contestants = new ArrayList<>(List.of(new Coldlog(stage, "")));
             for (List<Path> files : peerFiles) {

@@ -16,6 +16,8 @@ record SeeksPart(Stage stage, Results results) {
     static final String FAN_OUT = "Downloaded for each byte stored: 32 consumers";
     static final String SLOW_TAIL = "Replay, cold, far, MiB/s with a slow tail";
 
+    static final String SLOWEST_SEEK = "Slowest random seek with a slow tail, ms";
+
     private static final int SEEKS = 64;
     private static final int CONSUMERS = 32;
     /** Just under what one fetch brings, since a consumer that has used up a fetch sends the next. */
@@ -26,14 +28,14 @@ record SeeksPart(Stage stage, Results results) {
         Turn turn = new Turn(stage, contestant, Minio.FAR);
         turn.archive(shared);
         turn.warmUp();
-        seek(turn, contestant.name(), sought);
         results.add(FAN_OUT, contestant.name(), fanOut(turn, shared));
-        Files.createFile(Minio.SLOW_TAIL);
+        seek(turn, contestant.name(), sought);
         results.add(SLOW_TAIL, contestant.name(), turn.replay(scanned).rate());
         Files.delete(Minio.SLOW_TAIL);
         turn.end();
     }
 
+    /** Leaves the slow tail on. */
     private void seek(Turn turn, String name, Backlog backlog) throws Exception {
         Random random = new Random(0);
         try (var reads = new Reads(turn.broker, backlog, Map.of("max.poll.records", RECORDS_A_SEEK))) {
@@ -53,11 +55,16 @@ record SeeksPart(Stage stage, Results results) {
             results.add(FIRST_RECORD, name, millis.median());
 
             Minio.Traffic before = Minio.traffic();
+            Files.createFile(Minio.SLOW_TAIL);
+            Samples slowed = new Samples();
             long records = 0;
             for (int seek = 0; seek < SEEKS; seek++) {
+                long start = System.nanoTime();
                 records +=
                         reads.readAt(random.nextInt(backlog.partitions()), random.nextLong(backlog.records() - 2000));
+                slowed.add((System.nanoTime() - start) / 1e6);
             }
+            results.add(SLOWEST_SEEK, name, slowed.max());
             results.add(RANDOM, name, Minio.traffic().since(before).sentBytes() / records / Backlog.VALUE_BYTES);
         }
     }

@@ -19,7 +19,7 @@ import org.apache.kafka.clients.admin.OffsetSpec;
 /** One life of the broker under one contestant. No cache holds anything of a backlog until this turn reads it. */
 final class Turn {
     private static final Duration LONGEST_UPLOAD = Duration.ofMinutes(30);
-    private static final long POLL_MS = 50;
+    private static final long POLL_MS = 100;
 
     final Broker broker;
     private final Stage stage;
@@ -57,7 +57,7 @@ final class Turn {
 
     /** Small fetches first, since it takes thousands before the JVM compiles their path. */
     Turn warmUp() {
-        for (String fetchBytes : List.of("24000", "1048576", "1048576", "1048576")) {
+        for (String fetchBytes : List.of("50000", "1048576", "1048576")) {
             try (var reads = new Reads(broker, stage.warmUp, Map.of("max.partition.fetch.bytes", fetchBytes))) {
                 reads.replay();
             }

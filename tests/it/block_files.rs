@@ -1,0 +1,111 @@
+//! A reader on the Unix socket is lent the files of the disk cache, in place of their bytes.
+
+use std::fs;
+
+use coldlog::v1::{BlockFile, ReadRequest};
+
+use crate::support::{
+    MIB,
+    archive::{Archive, files_under},
+    expect::assert_same_bytes,
+    kafka::segment::Segment,
+    node::Node,
+    proxy::{Op, on},
+    sidecar::Sidecar,
+    wait::{bounded, until},
+};
+
+async fn on_socket(node: Node) -> Sidecar {
+    Sidecar::start(node, &["--listen", "unix:s", "--http", "127.0.0.1:0"]).await
+}
+
+/// One call for a MiB, with all that it gives checked. Gives the position after that, and the files.
+async fn read(sidecar: &Sidecar, segment: &Segment, mut position: usize) -> (usize, Vec<BlockFile>) {
+    let (name, length) = (Some(segment.name()), Some(MIB as u64));
+    let request = ReadRequest { segment: name, position: position as u64, length, accepts_files: true };
+    let mut replies = bounded("a read", sidecar.segments().read(request)).await.unwrap().into_inner();
+    let mut files = Vec::new();
+    while let Some(reply) = bounded("a reply", replies.message()).await.unwrap() {
+        assert!(files.is_empty() && reply.data.is_empty() != reply.files.is_empty());
+        assert_same_bytes(&reply.data, &segment.bytes[position..][..reply.data.len()]);
+        position += reply.data.len();
+        for file in &reply.files {
+            let (bytes, start) = (fs::read(&file.path).unwrap(), position / MIB * MIB);
+            assert_same_bytes(&bytes, &segment.bytes[start..segment.bytes.len().min(start + MIB)]);
+            let expected = (start as u64, bytes.len() as u32, crc_fast::crc32_iscsi(&bytes));
+            assert_eq!((file.position, file.length, file.crc32c), expected);
+            position = start + bytes.len();
+        }
+        files = reply.files;
+    }
+    (position, files)
+}
+
+/// Gives the number of calls, and of files.
+async fn scan(sidecar: &Sidecar, segment: &Segment) -> (usize, usize) {
+    let (mut position, mut calls, mut files) = (0, 0, 0);
+    while position < segment.bytes.len() {
+        let (next, lent) = read(sidecar, segment, position).await;
+        (position, calls, files) = (next, calls + 1, files + lent.len());
+    }
+    (calls, files)
+}
+
+async fn fill_disk(sidecar: &Sidecar, segment: &Segment) {
+    sidecar.assert_reads(segment).await;
+    until("the disk cache to fill", async || cached(sidecar, "disk").await >= segment.bytes.len()).await;
+}
+
+async fn cached(sidecar: &Sidecar, tier: &str) -> usize {
+    sidecar.metric(&format!("coldlog_cache_bytes{{tier=\"{tier}\"}}")).await as usize
+}
+
+#[tokio::test]
+async fn a_scan_is_lent_more_and_more_files_and_a_seek_only_its_own() {
+    let (archive, segment) = (Archive::directory().await, Segment::of_size("orders", 64 * MIB + 1000));
+    archive.seed([&segment]).await;
+    let sidecar = on_socket(archive.node()).await;
+    fill_disk(&sidecar, &segment).await;
+
+    let sidecar = on_socket(sidecar.stop().await).await;
+    assert_eq!(read(&sidecar, &segment, 40 * MIB + 7).await.1.len(), 2);
+    let (calls, files) = scan(&sidecar, &segment).await;
+    assert!(files >= 64 && calls <= 20, "{files} files in {calls} calls");
+    assert!(cached(&sidecar, "memory").await < 4 * MIB);
+}
+
+#[tokio::test]
+async fn nothing_is_lent_over_tcp_or_unless_it_is_stored_as_the_broker_wrote_it() {
+    let segment = Segment::of_size("orders", 3 * MIB);
+    for is_encrypted in [false, true] {
+        let archive = Archive::directory().await;
+        let rule = if is_encrypted { "[[topics]]\nmatch = '*'\nencryption_key = 'main'" } else { "" };
+        let configured = archive.node().key("main", 1).with(rule);
+        let sidecar = if is_encrypted { on_socket(configured).await } else { configured.serve().await };
+        sidecar.copy(&segment).await.unwrap();
+        fill_disk(&sidecar, &segment).await;
+        assert_eq!(scan(&sidecar, &segment).await.1, 0);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs MinIO: run make test"]
+async fn read_ahead_onto_the_disk_is_not_held_to_the_size_of_the_memory() {
+    let ((archive, proxy), segment) = (Archive::behind_proxy().await, Segment::of_size("orders", 96 * MIB));
+    archive.seed([&segment]).await;
+    let sidecar = on_socket(archive.node().cache("8MiB", "1GiB")).await;
+    scan(&sidecar, &segment).await;
+    let traffic = proxy.settled_traffic().await;
+    assert!(traffic.matching(on(Op::Get, ".log")).any(|download| download.reply_bytes > 8 * MIB));
+}
+
+#[tokio::test]
+async fn a_scan_goes_on_in_bytes_when_the_disk_cache_breaks() {
+    let (archive, segment) = (Archive::directory().await, Segment::of_size("orders", 32 * MIB));
+    archive.seed([&segment]).await;
+    let sidecar = on_socket(archive.node()).await;
+    let cache = sidecar.node.data_dir().join("cache");
+    assert!(files_under(&cache).is_empty());
+    fs::remove_dir(&cache).unwrap();
+    assert_eq!(scan(&sidecar, &segment).await.1, 0);
+}
