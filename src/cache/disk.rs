@@ -31,7 +31,7 @@ use crate::{
 const QUEUED_WRITES: usize = 16;
 /// A slow disk holds a download back for this long, and then misses the block.
 const WAIT_TO_WRITE: Duration = Duration::from_millis(100);
-const WAIT_TO_HAVE_WRITTEN: Duration = Duration::from_millis(250);
+const WAIT_TO_HAVE_WRITTEN: Duration = Duration::from_millis(500);
 const WAIT_TO_READ: Duration = Duration::from_secs(5);
 const ALLOCATION_UNIT: u64 = 4096;
 /// The broker may share the disk, so the cache shrinks rather than take the last of it.

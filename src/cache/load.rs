@@ -152,7 +152,7 @@ impl Cache {
     async fn keep(&self, claim: Claim, opened: Bytes, stored: Bytes, urgency: Urgency) {
         let key = claim.key;
         match &self.disk {
-            Some(disk) if urgency == Urgency::ReadAhead(Delivery::Files) && disk.room_ahead() > 0 => {
+            Some(disk) if matches!(urgency, Urgency::ReadAhead(delivery) if self.bypasses_memory(delivery)) => {
                 if disk.write_ahead(key, stored).await {
                     claim.settle_unheld(opened);
                 } else {

@@ -113,8 +113,14 @@ impl Cache {
 
     /// How much all readers together may have read ahead, and still find it.
     pub fn room_ahead(&self, delivery: Delivery) -> u64 {
+        let in_memory = self.memory.limit / 7 * 4;
         let disk = self.disk.as_ref().filter(|_| delivery == Delivery::Files);
-        disk.map_or(0, Disk::room_ahead).min(MOST_AHEAD_ON_DISK).max(self.memory.limit / 7 * 4)
+        disk.map_or(0, Disk::room_ahead).min(MOST_AHEAD_ON_DISK).max(in_memory)
+    }
+
+    /// Only where the disk has more room for it, or blocks would evict each other there before they are read.
+    fn bypasses_memory(&self, delivery: Delivery) -> bool {
+        self.room_ahead(delivery) > self.room_ahead(Delivery::Bytes)
     }
 
     /// `Files` only where files can serve.

@@ -39,16 +39,19 @@ impl Api {
             .await
     }
 
-    pub(super) async fn find(&self, request: v1::FindSegmentRequest) -> Result<Option<v1::StoredSegment>> {
+    pub(super) async fn find(&self, request: v1::FindSegmentRequest) -> Result<v1::FindSegmentResponse> {
         let v1::FindSegmentRequest { replica, epoch, offset, with_aborts } = request;
         let (asked, replica) = (Instant::now(), self.replica(replica)?);
         let find = |table: Arc<ByEpoch>| {
             let found = if with_aborts { table.find_with_aborts(epoch, offset) } else { table.find(epoch, offset) };
-            Ok(found.about(&replica.partition.id)?.map(|found| describe(&replica, &table, found)))
+            Ok(v1::FindSegmentResponse {
+                found: found.about(&replica.partition.id)?.map(|found| describe(&replica, &table, found)),
+                same_until: if with_aborts { offset } else { table.same_until(epoch, offset) },
+            })
         };
         let mut found = find(replica.known().await?);
         // Most committed reads have no abort ahead, so that answer has to be cheap.
-        if found.as_ref().map_or(true, |found| found.is_none() && !with_aborts) {
+        if found.as_ref().map_or(true, |reply| reply.found.is_none() && !with_aborts) {
             found = find(replica.confirmed_since(asked).await?);
         }
         self.node.metrics.lookups.inc();

@@ -144,7 +144,7 @@ impl Segments for Api {
     }
 
     async fn find_segment(&self, request: Request<v1::FindSegmentRequest>) -> Reply<v1::FindSegmentResponse> {
-        Ok(Response::new(v1::FindSegmentResponse { found: self.find(request.into_inner()).await? }))
+        Ok(Response::new(self.find(request.into_inner()).await?))
     }
 
     async fn get_highest_offset(

@@ -126,6 +126,12 @@ impl ByEpoch {
         }
     }
 
+    /// Where `find` stops giving the answer that it has for `offset`. That can be before the segment ends.
+    pub fn same_until(&self, epoch: i32, offset: i64) -> i64 {
+        let run = self.epochs.get(&epoch).and_then(|epoch| first_after(&epoch.runs, offset));
+        run.filter(|run| run.start <= offset).map_or(offset, |run| run.end)
+    }
+
     /// Aborts inside a gap would go unseen, so one on the way is an error.
     pub fn find_with_aborts(&self, epoch: i32, offset: i64) -> Result<Option<Found<'_>>> {
         let next = self.epochs.get(&epoch).and_then(|epoch| first_after(&epoch.with_aborts, offset));
@@ -225,6 +231,8 @@ mod tests {
         let found = [(0, 49), (0, 50), (0, 120), (0, 150), (1, 149), (1, 150), (1, 250)];
         let expected = [Some(0), Some(2), Some(2), Some(1), None, Some(2), None];
         assert_eq!(found.map(|(epoch, offset)| number(table.find(epoch, offset))), expected.map(Ok));
+        let asked = [(0, 0), (0, 100), (0, 150), (1, 149), (1, 150)];
+        assert_eq!(asked.map(|(epoch, offset)| table.same_until(epoch, offset)), [50, 150, 200, 149, 250]);
         assert_eq!([0, 1, 2].map(|epoch| table.highest(epoch)), [Some(199), Some(249), None]);
     }
 

@@ -25,6 +25,9 @@ const MAX_REQUEST: u32 = 32;
 const SLACK_BEHIND: u32 = 16;
 const SLACK_AHEAD: u32 = 2;
 
+/// A reader that pauses for this long lets the files that it was lent expire.
+const PAUSE: Duration = Duration::from_secs(1);
+
 const MAX_TRAILS: usize = 1024;
 /// A trail that is still for this long no longer counts when the room is shared out.
 const IDLE_AFTER: Duration = Duration::from_secs(2);
@@ -41,6 +44,8 @@ struct Trail {
     /// The furthest block read.
     at: Place,
     length: u32,
+    /// What `length` was at the last pause.
+    paused_at: u32,
     /// The first block not yet asked for, which may be just past its segment's end.
     frontier: Place,
     /// How many blocks lie between `at` and `frontier`.
@@ -59,7 +64,7 @@ impl ReadAhead {
         Self { cache, trails: Mutex::default() }
     }
 
-    /// Gives for how many blocks the reader has been scanning, or 0 if it is no further than its trail was.
+    /// Gives for how many blocks the reader has scanned without a pause, or 0 if it is no further than its trail was.
     pub fn follow(&self, partition: &Partition, entry: Entry, block: u32, delivery: Delivery) -> u32 {
         let (now, place) = (Instant::now(), Place { entry, block });
         let mut trails = self.trails.lock();
@@ -73,8 +78,7 @@ impl ReadAhead {
             {
                 trails.swap_remove(shortest);
             }
-            let partition = partition.id.clone();
-            trails.push(Trail { partition, at: place, length: 1, frontier: place.next(), lead: 0, moved: now });
+            trails.push(Trail::new(partition.id.clone(), place, now));
             return 0;
         };
         if steps == 0 {
@@ -89,7 +93,7 @@ impl ReadAhead {
             |key| view.successor(key).copied(),
             |entry, blocks| self.cache.read_ahead(&partition.id, entry, blocks, delivery),
         );
-        trails[at].grown()
+        trails[at].unpaused()
     }
 }
 
@@ -106,6 +110,10 @@ impl Place {
 }
 
 impl Trail {
+    fn new(partition: PartitionId, at: Place, now: Instant) -> Self {
+        Self { partition, at, length: 1, paused_at: LONE_SEEK, frontier: at.next(), lead: 0, moved: now }
+    }
+
     /// How far forward a read of `place` takes this trail, if it belongs to it.
     fn steps_to(&self, place: Place) -> Option<u32> {
         let (at, from, to) = (self.at.block, self.at.entry.key, place.entry.key);
@@ -123,7 +131,14 @@ impl Trail {
         self.length.saturating_sub(LONE_SEEK)
     }
 
+    fn unpaused(&self) -> u32 {
+        self.length.saturating_sub(self.paused_at)
+    }
+
     fn advance(&mut self, place: Place, steps: u32, now: Instant) {
+        if now - self.moved >= PAUSE {
+            self.paused_at = self.length;
+        }
         (self.at, self.length, self.moved) = (place, self.length.saturating_add(steps), now);
         self.lead = self.lead.saturating_sub(steps);
         if self.frontier.entry.key == place.entry.key && self.frontier.block > place.block {
@@ -171,13 +186,16 @@ mod tests {
         Entry { size: blocks * BLOCK_BYTES, ..Entry::example(number * 1000..(number + 1) * 1000, 0, 0) }
     }
 
+    fn trail_from(start: Place, now: Instant) -> Trail {
+        Trail::new(PartitionId { topic: Topic::new("t").unwrap(), topic_id: Uuid::ZERO, number: 0 }, start, now)
+    }
+
     /// Reads the first `read` blocks of eight segments. Gives the requests, and the blocks that were not loaded ahead.
     fn scan(blocks: u64, read: usize) -> (Vec<u32>, usize) {
         let mut places =
             (0..8).flat_map(|at| (0..blocks as u32).map(move |block| Place { entry: segment(at, blocks), block }));
         let (start, now) = (places.next().unwrap(), Instant::now());
-        let partition = PartitionId { topic: Topic::new("t").unwrap(), topic_id: Uuid::ZERO, number: 0 };
-        let mut trail = Trail { partition, at: start, length: 1, frontier: start.next(), lead: 0, moved: now };
+        let mut trail = trail_from(start, now);
         let (mut loaded, mut requests, mut missed) = (HashSet::new(), Vec::new(), 1);
         for place in places.take(read - 1) {
             missed += usize::from(!loaded.contains(&(place.entry.key, place.block)));
@@ -204,6 +222,16 @@ mod tests {
         let (requests, missed) = scan(128, 1024);
         assert_eq!((requests.iter().sum::<u32>(), missed), (1021, 3));
         assert!(requests.len() <= 48, "{requests:?}");
+    }
+
+    #[test]
+    fn a_pause_ends_the_lending_ahead_but_not_the_reading_ahead() {
+        let (place, now) = (|block| Place { entry: segment(0, 128), block }, Instant::now());
+        let mut trail = trail_from(place(0), now);
+        trail.advance(place(20), 20, now + PAUSE / 2);
+        assert_eq!((trail.unpaused(), trail.grown()), (19, 19));
+        trail.advance(place(21), 1, now + 2 * PAUSE);
+        assert_eq!((trail.unpaused(), trail.grown()), (1, 20));
     }
 
     #[test]

@@ -2,10 +2,11 @@
 //!
 //! Each upload has one buffer of its own, so a stalled one cannot stop the others, and borrows more from a common
 //! pool. Buffers are reused while uploads follow one another, because faulting in fresh pages costs more than reading
-//! the file.
+//! the file. They are mapped, since the allocator would keep them when the uploads have ended.
 
 use std::{sync::Arc, time::Duration};
 
+use memmap2::MmapMut;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -23,7 +24,7 @@ pub struct Buffers {
 
 #[derive(Default)]
 struct State {
-    spare: Vec<Vec<u8>>,
+    spare: Vec<MmapMut>,
     shares: usize,
     /// How many shares there have been.
     begun: u64,
@@ -36,7 +37,8 @@ pub struct Share {
 }
 
 pub struct Buffer {
-    bytes: Vec<u8>,
+    /// Absent only once it is dropped.
+    bytes: Option<MmapMut>,
     length: usize,
     buffers: Arc<Buffers>,
     _permit: OwnedSemaphorePermit,
@@ -66,7 +68,8 @@ impl Share {
         };
         let _permit = permit.map_err(|error| Kind::Unavailable.because(error))?;
         let spare = self.buffers.state.lock().spare.pop();
-        Ok(Buffer { bytes: spare.unwrap_or_else(|| vec![0; length]), length, buffers: self.buffers.clone(), _permit })
+        let bytes = Some(spare.map_or_else(|| MmapMut::map_anon(PART_BYTES), Ok)?);
+        Ok(Buffer { bytes, length, buffers: self.buffers.clone(), _permit })
     }
 }
 
@@ -89,21 +92,21 @@ impl Drop for Share {
 
 impl AsRef<[u8]> for Buffer {
     fn as_ref(&self) -> &[u8] {
-        &self.bytes[..self.length]
+        self.bytes.as_ref().map_or(&[], |bytes| &bytes[..self.length])
     }
 }
 
 impl AsMut<[u8]> for Buffer {
     fn as_mut(&mut self) -> &mut [u8] {
-        &mut self.bytes[..self.length]
+        self.bytes.as_mut().map_or(&mut [], |bytes| &mut bytes[..self.length])
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
         let mut state = self.buffers.state.lock();
-        if state.shares > 0 && self.bytes.len() == PART_BYTES {
-            state.spare.push(std::mem::take(&mut self.bytes));
+        if state.shares > 0 {
+            state.spare.extend(self.bytes.take());
         }
     }
 }

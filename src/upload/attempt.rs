@@ -53,8 +53,9 @@ impl<'a> Attempt<'a> {
         let size = source.size();
         let mut parts = Parts::new(source, self.upload, sealer, buffers);
         let (stream, most) = parts.stream();
+        let ticket = &pace.ticket();
         let paced = stream.and_then(|part| async move {
-            pace.admit(part.len()).await;
+            ticket.admit(part.len()).await;
             Ok(part)
         });
         put_all(&*self.store, &log_key, paced.boxed(), most).await?;

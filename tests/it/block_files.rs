@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use coldlog::v1::{BlockFile, ReadRequest};
+use coldlog::v1::{BlockFile, ReadRequest, ReadResponse};
+use tonic::Streaming;
 
 use crate::support::{
     MIB,
@@ -19,11 +20,15 @@ async fn on_socket(node: Node) -> Sidecar {
     Sidecar::start(node, &["--listen", "unix:s", "--http", "127.0.0.1:0"]).await
 }
 
-/// One call for a MiB, with all that it gives checked. Gives the position after that, and the files.
-async fn read(sidecar: &Sidecar, segment: &Segment, mut position: usize) -> (usize, Vec<BlockFile>) {
+async fn call(sidecar: &Sidecar, segment: &Segment, position: usize) -> Streaming<ReadResponse> {
     let (name, length) = (Some(segment.name()), Some(MIB as u64));
     let request = ReadRequest { segment: name, position: position as u64, length, accepts_files: true };
-    let mut replies = bounded("a read", sidecar.segments().read(request)).await.unwrap().into_inner();
+    bounded("a read", sidecar.segments().read(request)).await.unwrap().into_inner()
+}
+
+/// One call for a MiB, with all that it gives checked. Gives the position after that, and the files.
+async fn read(sidecar: &Sidecar, segment: &Segment, mut position: usize) -> (usize, Vec<BlockFile>) {
+    let mut replies = call(sidecar, segment, position).await;
     let mut files = Vec::new();
     while let Some(reply) = bounded("a reply", replies.message()).await.unwrap() {
         assert!(files.is_empty() && reply.data.is_empty() != reply.files.is_empty());
@@ -97,6 +102,21 @@ async fn read_ahead_onto_the_disk_is_not_held_to_the_size_of_the_memory() {
     scan(&sidecar, &segment).await;
     let traffic = proxy.settled_traffic().await;
     assert!(traffic.matching(on(Op::Get, ".log")).any(|download| download.reply_bytes > 8 * MIB));
+}
+
+#[tokio::test]
+async fn a_disk_cache_smaller_than_the_memory_costs_no_second_download() {
+    let (archive, segment) = (Archive::directory().await, Segment::of_size("orders", 96 * MIB));
+    archive.seed([&segment]).await;
+    for disk in ["512KiB", "8MiB"] {
+        let sidecar = on_socket(archive.node().cache("256MiB", disk)).await;
+        // With no file opened, since so small a cache may have evicted it.
+        for position in (0..segment.bytes.len()).step_by(MIB) {
+            bounded("a reply", call(&sidecar, &segment, position).await.message()).await.unwrap();
+        }
+        let downloaded = sidecar.metric("coldlog_downloaded_bytes_total").await as usize;
+        assert!(downloaded < 97 * MIB, "{downloaded} bytes with {disk}");
+    }
 }
 
 #[tokio::test]

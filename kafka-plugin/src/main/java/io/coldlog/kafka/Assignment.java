@@ -12,8 +12,8 @@ final class Assignment {
     final Underway underway;
     /** Whether the sidecar has listed the partition since this began. */
     volatile boolean isLoaded;
-    /** Null after this broker has changed the partition's segments. */
-    volatile LastFound lastFound;
+    /** Null if there is none. */
+    volatile Found lastFound;
 
     private final long beganNs = System.nanoTime();
     private final long assignmentId = ThreadLocalRandom.current().nextLong();

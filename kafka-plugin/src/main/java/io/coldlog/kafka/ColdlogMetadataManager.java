@@ -140,20 +140,18 @@ public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
     public Optional<RemoteLogSegmentMetadata> remoteLogSegmentMetadata(
             TopicIdPartition partition, int epoch, long offset) throws RemoteStorageException {
         Assignment assignment = assigned(partition);
-        LastFound last = assignment.lastFound;
-        long now = System.nanoTime();
-        if (last != null && last.answers(epoch, offset, now)) {
-            return Optional.of(last.segment());
+        Found found = assignment.lastFound;
+        if (found == null || !found.answers(epoch, offset, System.nanoTime())) {
+            found = lookups.find(assignment, epoch, offset, false).orElse(null);
+            assignment.lastFound = found;
         }
-        Optional<RemoteLogSegmentMetadata> found = lookups.find(assignment, epoch, offset, false);
-        assignment.lastFound = found.map(segment -> new LastFound(segment, now)).orElse(null);
-        return found;
+        return Optional.ofNullable(found).map(Found::segment);
     }
 
     @Override
     public Optional<RemoteLogSegmentMetadata> nextSegmentWithTxnIndex(
             TopicIdPartition partition, int epoch, long offset) throws RemoteStorageException {
-        return lookups.find(assigned(partition), epoch, offset, true);
+        return lookups.find(assigned(partition), epoch, offset, true).map(Found::segment);
     }
 
     @Override

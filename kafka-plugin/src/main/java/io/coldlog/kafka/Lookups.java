@@ -45,15 +45,20 @@ final class Lookups {
         ask(SegmentsGrpc.getLoadMethod(), request.build(), partitions.size() == 1 ? partitions.get(0) : "partitions");
     }
 
-    Optional<RemoteLogSegmentMetadata> find(Assignment partition, int epoch, long offset, boolean withAborts)
+    Optional<Found> find(Assignment partition, int epoch, long offset, boolean withAborts)
             throws RemoteStorageException {
+        long askedNs = System.nanoTime();
         var request = FindSegmentRequest.newBuilder()
                 .setReplica(partition.toProto())
                 .setEpoch(epoch)
                 .setOffset(offset)
                 .setWithAborts(withAborts);
         FindSegmentResponse reply = ask(SegmentsGrpc.getFindSegmentMethod(), request.build(), partition);
-        return reply.hasFound() ? Optional.of(Segments.fromProto(partition.id, reply.getFound())) : Optional.empty();
+        if (!reply.hasFound()) {
+            return Optional.empty();
+        }
+        RemoteLogSegmentMetadata segment = Segments.fromProto(partition.id, reply.getFound());
+        return Optional.of(new Found(segment, epoch, offset, reply.getSameUntil(), askedNs));
     }
 
     Optional<Long> highestOffset(Assignment partition, int epoch) throws RemoteStorageException {

@@ -56,10 +56,16 @@ record Backlog(String name, int partitions, long bytes) {
         return value;
     }
 
-    void produce(Broker broker) throws Exception {
+    /** Waits for the leaders: a producer whose first batch is refused can get its later ones in before it. */
+    void create(Broker broker) throws Exception {
         var settings = Map.of("segment.bytes", String.valueOf(128 * MIB), "retention.ms", "-1");
         var topic = new NewTopic(name, partitions, (short) 1).configs(settings);
         broker.admin().createTopics(List.of(topic)).all().get();
+        new Reads(broker, this, Map.of()).close();
+    }
+
+    void produce(Broker broker) throws Exception {
+        create(broker);
         // Older than segment.ms, so that one record of today closes the last segment.
         long past = System.currentTimeMillis() - DAYS.toMillis(8);
         try (var producer = producer(broker)) {

@@ -12,7 +12,6 @@ import java.util.stream.Stream;
 /** The benchmark that scripts/bench runs. It exits 1 if a target is missed. */
 public final class Bench {
     private static final List<String> PARTS = List.of("replay", "seeks", "commands", "producer", "scale");
-    private static final int SCALE = 10;
     private static final Path OUT = Path.of("target/bench");
 
     private final List<String> parts = new ArrayList<>();
@@ -66,7 +65,8 @@ public final class Bench {
         }
         Backlog one = new Backlog("one", 1, bytes);
         Backlog eight = new Backlog("eight", 8, bytes);
-        Backlog shared = new Backlog("shared", 1, 128 * Backlog.MIB);
+        // More than the memory cache holds.
+        Backlog shared = new Backlog("shared", 1, 320 * Backlog.MIB);
         try (Stage stage = new Stage()) {
             List<Contestant> contestants = new ArrayList<>(List.of(new Coldlog(stage, "")));
             for (List<Path> files : peerFiles) {
@@ -92,7 +92,7 @@ public final class Bench {
                     replay.local(List.of(one, eight));
                 }
                 if (wants("commands")) {
-                    new CommandsPart(stage, results).run(one);
+                    new CommandsPart(stage, results).run(one, run);
                 }
                 if (wants("producer")) {
                     new ProducerPart(stage, results).run(one);
@@ -105,10 +105,10 @@ public final class Bench {
     private void scale() throws Exception {
         if (wants("scale")) {
             try (Stage stage = new Stage()) {
-                List<Backlog> large = List.of(new Backlog("large", 1, SCALE * bytes));
+                List<Backlog> large = List.of(new Backlog("large", 1, ReplayPart.SCALE * bytes));
                 Minio.empty();
                 stage.produce(large);
-                new ReplayPart(stage, results).far(new Coldlog(stage, ""), large, ", " + SCALE + "× the size");
+                new ReplayPart(stage, results).far(new Coldlog(stage, ""), large, ReplayPart.SCALED);
             }
         }
     }
@@ -116,13 +116,16 @@ public final class Bench {
     /** Whether no target is missed. */
     private boolean report() throws Exception {
         Targets targets = new Targets(results, names.subList(1, names.size()));
-        String report = results.table(names) + "\n" + targets;
+        String report = results.table(names) + "\n" + targets
+                + (peerFiles.isEmpty()
+                        ? "\nNo --peer was given, so the targets relative to one are not judged.\n"
+                        : "");
         System.out.writeBytes(report.getBytes(StandardCharsets.UTF_8));
         System.out.flush();
         Files.writeString(Files.createDirectories(OUT).resolve("results.md"), report);
         List<String> charted = Stream.of(ReplayPart.COLD_FAR, ReplayPart.COLD_NEAR, ReplayPart.WARM, ReplayPart.UPLOAD)
                 .flatMap(prefix -> results.measures(prefix).stream())
-                .filter(measure -> !measure.endsWith("the size"))
+                .filter(measure -> !measure.endsWith(ReplayPart.SCALED))
                 .toList();
         Files.writeString(OUT.resolve("chart.svg"), Chart.of(results, charted, names));
         return !targets.isAnyMissed();

@@ -18,40 +18,35 @@ record CommandsPart(Stage stage, Results results) {
     static final String TIER = "`tier`, near, MiB/s";
     static final String CAT = "`cat --format raw`, cold, near, MiB/s";
 
-    /** The fastest of those tried. It neither hashes nor checks what it moves. */
-    private static final String UP = "copy --include=*.log --transfers=4 --s3-upload-cutoff=1G --s3-disable-checksum"
-            + " --s3-use-unsigned-payload=true --ignore-checksum --no-check-dest --s3-no-head --s3-no-check-bucket";
+    /** The fastest of those tried. It checks nothing that it moves. */
+    private static final String UP = "copy --include=*.log --transfers=4 --buffer-size=0 --s3-upload-cutoff=1G"
+            + " --s3-disable-checksum --s3-use-unsigned-payload=true --ignore-checksum --no-check-dest --s3-no-head"
+            + " --s3-no-check-bucket";
+    /** Faster than its {@code cat}, which takes one object at a time. */
+    private static final String DOWN = "hashsum crc32 --download --checkers=4";
 
-    private static final String DOWN = "cat --discard";
-
-    void run(Backlog backlog) throws Exception {
+    /** The number of the {@code run} decides who goes first. */
+    void run(Backlog backlog, int run) throws Exception {
         Path source = stage.snapshot.resolve(backlog.topicPartitions().get(0).toString());
         Path dir = stage.dir.resolve("commands");
         Minio.empty();
         Archive archive = new Archive(Store.of("s3", dir), dir);
-        time(TIER, Coldlog.NAME, backlog, () -> archive.run("tier", source.toString()));
-        time(TIER, Results.RCLONE, backlog, () -> rclone(UP + " " + source + " " + Minio.REMOTE + "/rclone"));
+        String copy = Minio.REMOTE + "/rclone";
+        race(TIER, backlog, run, () -> archive.run("tier", source.toString()), UP + " " + source + " " + copy);
 
-        ProcessBuilder cat = archive.command(dir, List.of("cat", backlog.name(), "--format", "raw"));
-        time(
-                CAT,
-                Coldlog.NAME,
-                backlog,
-                () -> new Child("coldlog cat", cat.redirectOutput(Redirect.DISCARD), stage.logs.resolve("cat.log"))
-                        .awaitSuccess());
-        time(CAT, Results.RCLONE, backlog, () -> rclone(DOWN + " " + Minio.REMOTE + "/rclone"));
+        ProcessBuilder cat = archive.command(dir, List.of("cat", backlog.name(), "--format", "raw"))
+                .redirectOutput(Redirect.DISCARD);
+        Path log = stage.logs.resolve("cat.log");
+        race(CAT, backlog, run, () -> new Child("coldlog cat", cat, log).awaitSuccess(), DOWN + " " + copy);
         check(cat, backlog);
     }
 
-    private static void rclone(String line) throws IOException, InterruptedException {
-        Minio.rclone(List.of(line.split(" ")));
-    }
-
-    private void time(String measure, String name, Backlog backlog, Timing.Work work) throws Exception {
-        results.add(
-                measure,
-                name,
-                Timing.of(backlog.logBytes(stage.snapshot), List.of(), work).rate());
+    private void race(String measure, Backlog backlog, int run, Timing.Work coldlog, String rclone) throws Exception {
+        for (boolean isRclone : List.of(run % 2 == 0, run % 2 != 0)) {
+            Timing.Work work = isRclone ? () -> Minio.rclone(List.of(rclone.split(" "))) : coldlog;
+            Timing timing = Timing.of(backlog.logBytes(stage.snapshot), List.of(), work);
+            results.add(measure, isRclone ? Results.RCLONE : Coldlog.NAME, timing.rate());
+        }
     }
 
     /** Apart from the timing, since rclone's output is discarded too. */

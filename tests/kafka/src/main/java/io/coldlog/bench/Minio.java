@@ -45,13 +45,24 @@ final class Minio {
         return last[0];
     }
 
+    static double receivedBytes() throws IOException, InterruptedException {
+        return sum(metrics(), "minio_api_requests_traffic_received_bytes{");
+    }
+
     private static Traffic trafficNow() throws IOException, InterruptedException {
-        var request = HttpRequest.newBuilder(URI.create(NEAR + "/minio/metrics/v3/api/requests"));
-        String page = HTTP.send(request.timeout(Await.PATIENCE).build(), BodyHandlers.ofString())
-                .body();
+        String page = metrics();
         return new Traffic(
                 sum(page, "minio_api_requests_total{name=\"GetObject\""),
                 sum(page, "minio_api_requests_traffic_sent_bytes{"));
+    }
+
+    private static String metrics() throws IOException, InterruptedException {
+        var request = HttpRequest.newBuilder(URI.create(NEAR + "/minio/metrics/v3/api/requests"));
+        var reply = HTTP.send(request.timeout(Await.PATIENCE).build(), BodyHandlers.ofString());
+        if (reply.statusCode() != 200) {
+            throw new IOException("MinIO's metrics gave status " + reply.statusCode());
+        }
+        return reply.body();
     }
 
     private static double sum(String page, String series) {
@@ -71,7 +82,16 @@ final class Minio {
         builder.environment().keySet().removeIf(name -> name.startsWith("RCLONE_"));
         builder.environment()
                 .putAll(Map.of(
-                        "RCLONE_S3_PROVIDER", "Minio", "RCLONE_S3_ENV_AUTH", "true", "RCLONE_S3_ENDPOINT", NEAR));
+                        "RCLONE_S3_PROVIDER",
+                        "Minio",
+                        "RCLONE_S3_ENDPOINT",
+                        NEAR,
+                        "RCLONE_S3_ACCESS_KEY_ID",
+                        Project.server("AWS_ACCESS_KEY_ID"),
+                        "RCLONE_S3_SECRET_ACCESS_KEY",
+                        Project.server("AWS_SECRET_ACCESS_KEY"),
+                        "AWS_EC2_METADATA_DISABLED",
+                        "true"));
         new Child("rclone", builder, Project.logs("bench").resolve("rclone.log")).awaitSuccess();
     }
 }

@@ -1,12 +1,12 @@
 package io.coldlog.bench;
 
+import io.coldlog.harness.Await;
 import io.coldlog.harness.Broker;
 import java.util.Arrays;
 import java.util.List;
 import java.util.concurrent.atomic.AtomicLongArray;
 import java.util.concurrent.locks.LockSupport;
 import java.util.stream.IntStream;
-import org.apache.kafka.clients.admin.NewTopic;
 import org.apache.kafka.clients.producer.ProducerRecord;
 
 /** A producer at a fixed rate, with no tiering and while a backlog uploads at a limit. */
@@ -29,19 +29,20 @@ record ProducerPart(Stage stage, Results results) {
         Coldlog limited = new Coldlog(stage, "[upload]\nrate = '" + rate + "B/s'");
         Turn tiered = Turn.first(stage, limited, Minio.NEAR, List.of(backlog));
         warmUp(tiered.broker);
+        double idle = Minio.receivedBytes();
         tiered.beginUpload(backlog);
+        Await.until("the upload to begin", () -> Minio.receivedBytes() > idle + Backlog.MIB);
+        double before = Minio.receivedBytes();
         results.add(P99, Coldlog.NAME, p99(tiered.broker, RECORDS_A_SECOND, SECONDS));
-        if (tiered.isUploaded(backlog)) {
-            throw new AssertionError("the upload ended before the producer did");
+        double uploaded = Minio.receivedBytes() - before;
+        if (uploaded < 0.8 * rate * SECONDS || tiered.isUploaded(backlog)) {
+            throw new AssertionError("the upload did not keep to its rate: it sent " + uploaded + " bytes");
         }
         tiered.end();
     }
 
     private static void warmUp(Broker broker) throws Exception {
-        broker.admin()
-                .createTopics(List.of(new NewTopic(TOPIC, 1, (short) 1)))
-                .all()
-                .get();
+        new Backlog(TOPIC, 1, 0).create(broker);
         p99(broker, 10 * RECORDS_A_SECOND, 10);
         Timing.sync();
     }

@@ -11,12 +11,13 @@ record ReplayPart(Stage stage, Results results) {
     static final String CPU = "CPU, s a GiB: ";
     static final String GETS = "GETs a GiB of replay: ";
     static final String MEMORY = "Sidecar's memory, MiB: ";
+    static final int SCALE = 10;
+    static final String SCALED = ", " + SCALE + "× the size";
 
     /** Leaves the backlogs archived, and gone from the broker. {@code label} follows each measure's name. */
     void far(Contestant contestant, List<Backlog> backlogs, String label) throws Exception {
         Turn turn = Turn.first(stage, contestant, Minio.FAR, backlogs);
         String name = contestant.name();
-        memory(turn, contestant, "idle" + label, "VmRSS");
         for (Backlog backlog : backlogs) {
             Timing upload = turn.upload(backlog);
             results.add(UPLOAD + backlog + label, name, upload.rate());
@@ -24,15 +25,22 @@ record ReplayPart(Stage stage, Results results) {
             turn.dropLocal(backlog);
         }
         memory(turn, contestant, "uploading" + label, "VmHWM");
+        // Longer than the sidecar keeps its buffers.
+        Thread.sleep(2000);
+        memory(turn, contestant, "idle after the uploads" + label, "VmRSS");
         turn.warmUp();
         for (Backlog backlog : backlogs) {
-            Timing cold = turn.replay(backlog);
+            Timing cold = turn.replayCold(backlog);
             results.add(COLD_FAR + backlog + label, name, cold.rate());
             results.add(CPU + "cold replay, " + backlog + label, name, cold.perGib(cold.cpuSeconds()));
             results.add(GETS + backlog + label, name, cold.perGib(cold.traffic().gets()));
             // A scaled backlog is larger than the cache.
             if (label.isEmpty()) {
-                results.add(WARM + backlog, name, turn.replay(backlog).rate());
+                Timing warm = turn.replay(backlog);
+                if (warm.traffic().sentBytes() > warm.bytes() / 10) {
+                    throw new AssertionError("the cache of " + name + " does not hold " + backlog.name());
+                }
+                results.add(WARM + backlog, name, warm.rate());
             }
         }
         memory(turn, contestant, "replaying" + label, "VmHWM");
@@ -44,7 +52,9 @@ record ReplayPart(Stage stage, Results results) {
         Turn turn = new Turn(stage, contestant, Minio.NEAR).warmUp();
         for (Backlog backlog : backlogs) {
             results.add(
-                    COLD_NEAR + backlog, contestant.name(), turn.replay(backlog).rate());
+                    COLD_NEAR + backlog,
+                    contestant.name(),
+                    turn.replayCold(backlog).rate());
         }
         turn.end();
     }
@@ -60,7 +70,7 @@ record ReplayPart(Stage stage, Results results) {
         turn.end();
     }
 
-    private void memory(Turn turn, Contestant contestant, String when, String field) throws Exception {
+    void memory(Turn turn, Contestant contestant, String when, String field) throws Exception {
         if (contestant.sidecar().isPresent()) {
             results.add(MEMORY + when, contestant.name(), turn.sidecarMemory(field));
         }

@@ -30,7 +30,8 @@ record SeeksPart(Stage stage, Results results) {
         turn.warmUp();
         results.add(FAN_OUT, contestant.name(), fanOut(turn, shared));
         seek(turn, contestant.name(), sought);
-        results.add(SLOW_TAIL, contestant.name(), turn.replay(scanned).rate());
+        results.add(SLOW_TAIL, contestant.name(), turn.replayCold(scanned).rate());
+        new ReplayPart(stage, results).memory(turn, contestant, "replaying to 32 consumers, and seeking", "VmHWM");
         Files.delete(Minio.SLOW_TAIL);
         turn.end();
     }
@@ -83,7 +84,7 @@ record SeeksPart(Stage stage, Results results) {
                     consumer.get();
                 }
             });
-            return all.traffic().sentBytes() / all.bytes();
+            return all.downloaded().traffic().sentBytes() / all.bytes();
         } finally {
             threads.shutdownNow();
         }

@@ -69,9 +69,10 @@ final class Stage implements AutoCloseable {
         Dirs.delete(broker.logDir().resolve("remote-log-index-cache"));
         // The default of 100 KiB would have the broker copy each response ten times, and hide the plugins' part.
         Map<String, String> settings = new HashMap<>(Map.of("socket.send.buffer.bytes", "-1"));
-        // The tests' 300 ms would put idle work into everyone's CPU.
+        // The tests' shorter times would put idle work into everyone's CPU.
         settings.put("remote.log.manager.task.interval.ms", "1500");
         settings.put("log.retention.check.interval.ms", "1500");
+        settings.put("log.segment.delete.delay.ms", "500");
         settings.putAll(plugin);
         broker.configure(settings);
         broker.start();

@@ -4,7 +4,10 @@ import java.util.ArrayList;
 import java.util.List;
 import java.util.function.DoublePredicate;
 
-/** Holds coldlog to its targets. One holds if it does for every pair of runs, and is missed if it does for none. */
+/**
+ * Holds coldlog to its targets. A ratio holds if it does for every pair of runs, and is missed if it does for none. A
+ * limit has to hold in every run.
+ */
 final class Targets {
     /** In MiB: the memory cache, the buffers of ten uploads, and what is allowed beyond those. */
     private static final double CACHE = 256;
@@ -32,6 +35,9 @@ final class Targets {
         against(CommandsPart.TIER, Results.RCLONE, atLeast(1.5));
         against(CommandsPart.CAT, Results.RCLONE, atLeast(0.8));
         against(ProducerPart.P99, Results.LOCAL, atMost(1.2));
+        // Time grows in proportion, give or take the noise of one run.
+        scaled(ReplayPart.UPLOAD, atLeast(0.8));
+        scaled(ReplayPart.COLD_FAR, atLeast(0.8));
         alone(ReplayPart.GETS, atMost(100));
         // The indexes and listings come on top of the log.
         alone(SeeksPart.FAN_OUT, atMost(1.01));
@@ -55,6 +61,16 @@ final class Targets {
         }
     }
 
+    private void scaled(String measures, Goal goal) {
+        for (String measure : results.measures(measures)) {
+            if (measure.endsWith(ReplayPart.SCALED)) {
+                Samples usual =
+                        results.row(measure.replace(ReplayPart.SCALED, "")).get(Coldlog.NAME);
+                judge(measure, "the usual size", usual, goal);
+            }
+        }
+    }
+
     private void alone(String measures, Goal goal) {
         results.measures(measures).forEach(measure -> judge(measure, "", new Samples().add(1), goal));
     }
@@ -66,8 +82,9 @@ final class Targets {
         }
         boolean low = goal.test.test(ours.min() / theirs.max());
         boolean high = goal.test.test(ours.max() / theirs.min());
-        isAnyMissed |= !low && !high;
-        String verdict = low && high ? "holds" : low || high ? "inconclusive" : "missed";
+        boolean isMissed = rival.isEmpty() ? !low || !high : !low && !high;
+        isAnyMissed |= isMissed;
+        String verdict = isMissed ? "missed" : low && high ? "holds" : "inconclusive";
         String figure = Samples.format(ours.median() / theirs.median());
         lines.add("| %s | %s | %s | %s | %s |\n".formatted(measure, rival, figure, goal.text, verdict));
     }

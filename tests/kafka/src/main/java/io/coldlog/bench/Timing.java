@@ -34,6 +34,14 @@ record Timing(long bytes, double seconds, double cpuSeconds, Minio.Traffic traff
                 .sum();
     }
 
+    /** Fails if a cache was not cold, or the store does not count. */
+    Timing downloaded() {
+        if (traffic.sentBytes() < bytes || traffic.gets() == 0) {
+            throw new AssertionError("a cold read of " + bytes + " bytes had only " + traffic);
+        }
+        return this;
+    }
+
     /** In MiB a second. */
     double rate() {
         return bytes / seconds / Backlog.MIB;

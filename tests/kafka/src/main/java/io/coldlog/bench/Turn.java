@@ -57,7 +57,7 @@ final class Turn {
 
     /** Small fetches first, since it takes thousands before the JVM compiles their path. */
     Turn warmUp() {
-        for (String fetchBytes : List.of("50000", "1048576", "1048576")) {
+        for (String fetchBytes : List.of("20000", "20000", "20000", "1048576", "1048576")) {
             try (var reads = new Reads(broker, stage.warmUp, Map.of("max.partition.fetch.bytes", fetchBytes))) {
                 reads.replay();
             }
@@ -101,6 +101,10 @@ final class Turn {
         try (var reads = new Reads(broker, backlog, Map.of())) {
             return time(backlog, reads::replay);
         }
+    }
+
+    Timing replayCold(Backlog backlog) throws Exception {
+        return replay(backlog).downloaded();
     }
 
     private Timing time(Backlog backlog, Timing.Work work) throws Exception {
