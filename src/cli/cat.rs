@@ -53,11 +53,7 @@ impl Cat {
         while printer.is_open
             && let Some(stretch) = walk.next().await?
         {
-            let mut next = stretch.offsets.start;
-            for (batch, aborted) in &stretch.batches {
-                printer.print(id, batch, *aborted, &(next..selection.offsets.end))?;
-                next = batch.header.last_offset + 1;
-            }
+            printer.print(id, &stretch, selection.offsets.end)?;
             bar.inc(stretch.offsets.end.abs_diff(stretch.offsets.start));
         }
         if let Some(at) = walk.undecided_at {

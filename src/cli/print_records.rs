@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io::{self, BufWriter, Write},
+    io::{self, BufWriter, IoSlice, Write},
     ops::Range,
     os::fd::AsFd,
 };
@@ -19,7 +19,7 @@ use crate::{
         PartitionId,
         records::{self, Headers, Record},
     },
-    read::Batch,
+    read::{Batch, Stretch},
 };
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -84,10 +84,20 @@ impl Printer {
         Ok(Self { format, show_aborted, out: BufWriter::with_capacity(256 << 10, out), is_open: true })
     }
 
-    pub fn print(&mut self, partition: &PartitionId, batch: &Batch, aborted: bool, wanted: &Range<i64>) -> Result<()> {
+    /// Records from offset `end` on are left out.
+    pub fn print(&mut self, partition: &PartitionId, stretch: &Stretch, end: i64) -> Result<()> {
         if self.format == Format::Raw {
-            return self.write(|out| out.write_all(&batch.bytes));
+            return self.write(|out| write_batches(out, stretch));
         }
+        let mut next = stretch.offsets.start;
+        for (batch, aborted) in &stretch.batches {
+            self.print_batch(partition, batch, *aborted, next..end)?;
+            next = batch.header.last_offset + 1;
+        }
+        Ok(())
+    }
+
+    fn print_batch(&mut self, partition: &PartitionId, batch: &Batch, aborted: bool, wanted: Range<i64>) -> Result<()> {
         if batch.header.is_control() || aborted && !self.show_aborted {
             return Ok(());
         }
@@ -110,6 +120,21 @@ impl Printer {
         self.is_open = self.is_open && written(write(&mut self.out))?;
         Ok(())
     }
+}
+
+/// Many at once, so that they pass the buffer by.
+fn write_batches(out: &mut impl Write, stretch: &Stretch) -> io::Result<()> {
+    let mut slices: Vec<IoSlice> = stretch.batches.iter().map(|(batch, _)| IoSlice::new(&batch.bytes)).collect();
+    let mut rest = &mut slices[..];
+    while !rest.is_empty() {
+        match out.write_vectored(rest) {
+            Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
+            Ok(count) => IoSlice::advance_slices(&mut rest, count),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
 }
 
 fn write_record(out: &mut impl Write, format: Format, partition: &PartitionId, record: &Record) -> io::Result<()> {

@@ -15,7 +15,7 @@ use tokio::time::Instant;
 pub use batches::Batch;
 pub use fetch::FetchQuery;
 pub use log::{Log, Piece};
-pub use walk::{Selection, Walk};
+pub use walk::{Selection, Stretch, Walk};
 
 use self::ahead::ReadAhead;
 use crate::{

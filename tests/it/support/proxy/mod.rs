@@ -75,6 +75,7 @@ impl Proxy {
     }
 
     /// Like a cloud's store seen from one of its machines, for as long as the result is kept.
+    #[allow(dead_code, reason = "the benchmarks use it")]
     pub fn make_far(&self) -> Injection {
         self.cap_bandwidth(90e6);
         self.always(any(""), Fault::Delay(Duration::from_millis(30)))

@@ -18,7 +18,7 @@ record CommandsPart(Stage stage, Results results) {
     static final String TIER = "`tier`, near, MiB/s";
     static final String CAT = "`cat --format raw`, cold, near, MiB/s";
 
-    /** The fastest of those tried. It checks nothing that it moves. */
+    /** The fastest of those tried. It still computes each file's MD5, which no flag stops. */
     private static final String UP = "copy --include=*.log --transfers=4 --buffer-size=0 --s3-upload-cutoff=1G"
             + " --s3-disable-checksum --s3-use-unsigned-payload=true --ignore-checksum --no-check-dest --s3-no-head"
             + " --s3-no-check-bucket";

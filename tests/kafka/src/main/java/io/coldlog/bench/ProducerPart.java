@@ -11,7 +11,7 @@ import org.apache.kafka.clients.producer.ProducerRecord;
 
 /** A producer at a fixed rate, with no tiering and while a backlog uploads at a limit. */
 record ProducerPart(Stage stage, Results results) {
-    static final String P99 = "Producer's p99 during an upload, ms";
+    static final String P99 = "Producer's p99 during an upload, far, ms";
 
     private static final int RECORDS_A_SECOND = 5000;
     private static final int SECONDS = 15;
@@ -27,7 +27,7 @@ record ProducerPart(Stage stage, Results results) {
         // Enough for the backlog to outlast the producer.
         long rate = Math.min(50 * Backlog.MIB, backlog.bytes() / SECONDS / 2);
         Coldlog limited = new Coldlog(stage, "[upload]\nrate = '" + rate + "B/s'");
-        Turn tiered = Turn.first(stage, limited, Minio.NEAR, List.of(backlog));
+        Turn tiered = Turn.first(stage, limited, Minio.FAR, List.of(backlog));
         warmUp(tiered.broker);
         double idle = Minio.receivedBytes();
         tiered.beginUpload(backlog);

@@ -55,9 +55,9 @@ final class Turn {
         dropLocal(backlog);
     }
 
-    /** Small fetches first, since it takes thousands before the JVM compiles their path. */
+    /** Small fetches too, since it takes thousands before the JVM compiles their path. */
     Turn warmUp() {
-        for (String fetchBytes : List.of("20000", "20000", "20000", "1048576", "1048576")) {
+        for (String fetchBytes : List.of("1048576", "20000", "20000", "1048576", "1048576")) {
             try (var reads = new Reads(broker, stage.warmUp, Map.of("max.partition.fetch.bytes", fetchBytes))) {
                 reads.replay();
             }
