@@ -50,9 +50,15 @@ public final class Bench {
             System.exit(2);
             return;
         }
-        bench.alternate();
-        bench.scale();
-        System.exit(bench.report() ? 0 : 1);
+        boolean holds;
+        try {
+            bench.alternate();
+            bench.scale();
+        } finally {
+            // A late failure does not cost the hour before it.
+            holds = bench.report();
+        }
+        System.exit(holds ? 0 : 1);
     }
 
     private boolean wants(String part) {
