@@ -13,7 +13,7 @@ use crate::{
     support::{
         archive::Archive,
         lookups::Replica,
-        proxy::{Op, Proxy, on},
+        proxy::{Op, Proxy, any, on},
         sidecar::Sidecar,
     },
     usage::Usage,
