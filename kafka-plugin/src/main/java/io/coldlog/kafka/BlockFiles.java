@@ -26,7 +26,7 @@ import org.slf4j.LoggerFactory;
  */
 final class BlockFiles {
     static final int BLOCK_BYTES = 1 << 20;
-    /** How long a segment that is deleted meanwhile can still be read. */
+    /** How long a segment that another broker deletes can still be read. */
     static final long LOAN_NS = SECONDS.toNanos(1);
 
     static final int FAILURES_IN_A_ROW = 8;
@@ -82,6 +82,10 @@ final class BlockFiles {
                 loans.remove(loans.keySet().iterator().next());
             }
         }
+    }
+
+    synchronized void giveBack(Uuid segment) {
+        loans.keySet().removeIf(place -> place.segment.equals(segment));
     }
 
     /**

@@ -122,6 +122,8 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
             call.awaitSuccess();
         } catch (StatusException e) {
             throw new RemoteStorageException(Segments.failure("delete", segment, e), e);
+        } finally {
+            files.giveBack(segment.remoteLogSegmentId().id());
         }
     }
 
