@@ -27,6 +27,59 @@ conda_program() {
     echo "$prefix/bin/$program"
 }
 
+# debian_program PACKAGE PROGRAM...: prints the path of the first of them. Only root gets Debian's package installed.
+debian_program() {
+    local package=$1 program
+    shift
+    for program; do
+        command -v "$program" && return
+    done
+    if ((EUID != 0)) || ! command -v apt-get >/dev/null; then
+        fail "$1 is missing: install the package $package"
+    fi
+    echo "${0##*/}: installing Debian's $package" >&2
+    { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$package"; } \
+        >/dev/null || fail "cannot install Debian's $package"
+    command -v "$1"
+}
+
+# python_program PACKAGE: prints the path of the program of that name, from PyPI.
+python_program() {
+    local prefix=$cache/$1
+    if [[ ! -x $prefix/bin/$1 ]]; then
+        echo "${0##*/}: installing $1 into $prefix" >&2
+        { python3 -m venv "$prefix" && "$prefix/bin/pip" install --quiet --disable-pip-version-check "$1"; } >&2 ||
+            fail "cannot install $1 with pip"
+    fi
+    echo "$prefix/bin/$1"
+}
+
+# npm_program PACKAGE@VERSION PROGRAM NODE: prints the path of the program's script.
+npm_program() {
+    local prefix=$cache/${1/@/-}
+    local script=$prefix/node_modules/.bin/$2
+    if [[ ! -e $script ]]; then
+        echo "${0##*/}: installing $1 into $prefix" >&2
+        PATH=${3%/*}:$PATH npm install --prefix "$prefix" --ignore-scripts --no-audit --no-fund --no-update-notifier \
+            --loglevel error "$1" >&2 || fail "cannot install $1 with npm"
+    fi
+    echo "$script"
+}
+
+# Debian's package is only unpacked, since installing it would start a server. conda-forge's has no promtool.
+find_promtool() {
+    local prefix=$cache/promtool
+    command -v promtool && return
+    if [[ ! -x $prefix/usr/bin/promtool ]]; then
+        echo "${0##*/}: unpacking Debian's promtool into $prefix" >&2
+        mkdir -p "$prefix"
+        ((EUID != 0)) || apt-get update -qq
+        (cd "$prefix" && { apt-get download -qq promtool || apt-get download -qq prometheus; } 2>/dev/null &&
+            dpkg-deb --extract ./*.deb .) >&2 || fail "promtool is missing: put it on the PATH"
+    fi
+    echo "$prefix/usr/bin/promtool"
+}
+
 # Azurite needs Node 22 or later.
 find_node() {
     if [[ $(node --version 2>/dev/null) =~ ^v([0-9]+) ]] && ((BASH_REMATCH[1] >= 22)); then
@@ -34,19 +87,6 @@ find_node() {
     else
         conda_program node nodejs=22
     fi
-}
-
-# find_azurite NODE: prints the path of the blob server's script.
-find_azurite() {
-    local version=3.37.0
-    local prefix=$cache/azurite-$version
-    local script=$prefix/node_modules/.bin/azurite-blob
-    if [[ ! -e $script ]]; then
-        echo "${0##*/}: installing Azurite into $prefix" >&2
-        PATH=${1%/*}:$PATH npm install --prefix "$prefix" --ignore-scripts --no-audit --no-fund --no-update-notifier \
-            --loglevel error "azurite@$version" >&2 || fail "cannot install Azurite with npm"
-    fi
-    echo "$script"
 }
 
 find_fake_gcs_server() {

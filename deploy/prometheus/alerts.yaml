@@ -1,0 +1,65 @@
+# docs/operations.md has each alert's remedy.
+groups:
+  - name: coldlog
+    rules:
+      - alert: ColdlogUploadStalled
+        expr: coldlog_oldest_upload_age_seconds > 300
+        labels: { severity: warning }
+        annotations:
+          summary: An upload on {{ $labels.instance }} has run for over 5 minutes, and no limit is holding it back.
+
+      # A level would not do: a follower that rolled at other offsets than its leader is always a segment behind.
+      - alert: ColdlogLagGrowing
+        expr: min_over_time(coldlog_lag_bytes[30m]) > max_over_time(coldlog_lag_bytes[30m] offset 35m)
+          and coldlog_lag_seconds > 1800
+          and delta(coldlog_lag_bytes[30m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: The unarchived segments of {{ $labels.topic }} on {{ $labels.instance }} keep growing.
+
+      - alert: ColdlogStoreDown
+        expr: coldlog_store_up == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} cannot use store {{ $labels.store }}."
+
+      - alert: ColdlogErrors
+        expr: increase(coldlog_errors_total[5m]) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} keeps failing in stage {{ $labels.stage }}."
+
+      - alert: ColdlogQuotaExceeded
+        expr: max by (job, topic) (coldlog_quota_used_bytes / coldlog_quota_bytes) > 1
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.topic }} is over its quota."
+
+      - alert: ColdlogDiskFilling
+        expr: coldlog_disk_full_in_seconds < 4 * 3600
+        for: 20m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.log_dir }} on {{ $labels.instance }} will be full within 4 hours."
+
+      - alert: ColdlogConfigRefused
+        expr: coldlog_config_refused == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} refuses its configuration file, and would not start on it."
+
+      - alert: ColdlogArchiveDamaged
+        expr: coldlog_scrub_problems{kind!="unchecked"} > 0
+        labels: { severity: critical }
+        annotations:
+          summary: The scrub on {{ $labels.instance }} has found problems of the kind {{ $labels.kind }}.
+
+      - alert: ColdlogSidecarDown
+        expr: up == 0 and on (job, instance) last_over_time(coldlog_build_info[1d])
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} does not answer."

@@ -1,0 +1,98 @@
+# For `promtool test rules`. Each alert has series that should fire it, and series that should not.
+rule_files: [../../deploy/prometheus/alerts.yaml]
+tests:
+  - interval: 1m
+    input_series:
+      - { series: 'coldlog_oldest_upload_age_seconds{instance="a"}', values: '0+60x10' }
+      - { series: 'coldlog_oldest_upload_age_seconds{instance="b"}', values: '20x10' }
+    alert_rule_test:
+      - alertname: ColdlogUploadStalled
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations: { summary: "An upload on a has run for over 5 minutes, and no limit is holding it back." }
+  - interval: 1m
+    input_series:
+      - { series: 'coldlog_lag_bytes{instance="a",topic="t"}', values: '0+1000x70' }
+      - { series: 'coldlog_lag_seconds{instance="a",topic="t"}', values: '0+60x70' }
+      - { series: 'coldlog_lag_bytes{instance="follower",topic="t"}', values: '0x39 1000x30' }
+      - { series: 'coldlog_lag_seconds{instance="follower",topic="t"}', values: '9000+60x70' }
+    alert_rule_test:
+      - alertname: ColdlogLagGrowing
+        eval_time: 70m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, topic: t }
+            exp_annotations: { summary: "The unarchived segments of t on a keep growing." }
+  - interval: 1m
+    input_series:
+      - { series: 'coldlog_store_up{instance="a",store="s"}', values: '1 0 0 0' }
+      - { series: 'coldlog_store_up{instance="b",store="s"}', values: '1 1 1 0' }
+    alert_rule_test:
+      - alertname: ColdlogStoreDown
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a, store: s }
+            exp_annotations: { summary: "a cannot use store s." }
+  - interval: 1m
+    input_series:
+      - { series: 'coldlog_errors_total{instance="a",stage="read"}', values: '0+1x15' }
+      - { series: 'coldlog_errors_total{instance="b",stage="read"}', values: '0 1x14' }
+    alert_rule_test:
+      - alertname: ColdlogErrors
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, stage: read }
+            exp_annotations: { summary: "a keeps failing in stage read." }
+  - interval: 1m
+    input_series:
+      - { series: 'coldlog_quota_used_bytes{topic="t"}', values: '11' }
+      - { series: 'coldlog_quota_bytes{topic="t"}', values: '10' }
+      - { series: 'coldlog_quota_used_bytes{topic="u"}', values: '10' }
+      - { series: 'coldlog_quota_bytes{topic="u"}', values: '10' }
+    alert_rule_test:
+      - alertname: ColdlogQuotaExceeded
+        eval_time: 0m
+        exp_alerts:
+          - exp_labels: { severity: warning, topic: t }
+            exp_annotations: { summary: "t is over its quota." }
+  - interval: 1m
+    input_series:
+      - { series: 'coldlog_disk_full_in_seconds{instance="a",log_dir="/k"}', values: '9000x20' }
+      - { series: 'coldlog_disk_full_in_seconds{instance="b",log_dir="/k"}', values: '90000x20' }
+    alert_rule_test:
+      - alertname: ColdlogDiskFilling
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a, log_dir: /k }
+            exp_annotations: { summary: "/k on a will be full within 4 hours." }
+  - interval: 1m
+    input_series:
+      - { series: 'coldlog_config_refused{instance="a"}', values: '1x5' }
+      - { series: 'coldlog_config_refused{instance="b"}', values: '0x5' }
+    alert_rule_test:
+      - alertname: ColdlogConfigRefused
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations: { summary: "a refuses its configuration file, and would not start on it." }
+  - interval: 1m
+    input_series:
+      - { series: 'coldlog_scrub_problems{instance="a",kind="short"}', values: '1' }
+      - { series: 'coldlog_scrub_problems{instance="a",kind="unchecked"}', values: '1' }
+    alert_rule_test:
+      - alertname: ColdlogArchiveDamaged
+        eval_time: 0m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a, kind: short }
+            exp_annotations: { summary: "The scrub on a has found problems of the kind short." }
+  - interval: 1m
+    input_series:
+      - { series: 'up{instance="a"}', values: '1 0x9' }
+      - { series: 'coldlog_build_info{instance="a"}', values: '1 stale' }
+      - { series: 'up{instance="not-a-sidecar"}', values: '1 0x9' }
+    alert_rule_test:
+      - alertname: ColdlogSidecarDown
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a }
+            exp_annotations: { summary: "a does not answer." }
