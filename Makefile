@@ -3,13 +3,17 @@ WITH_SERVERS := scripts/with-servers
 END_TO_END := $(WITH_SERVERS) $(MVN) verify --projects tests/kafka/broker,tests/kafka
 KAFKA_OLDEST := $(shell sed -n 's:.*<kafka.oldest>\(.*\)</kafka.oldest>.*:\1:p' pom.xml)
 
-.PHONY: build demo lint test test-full soak chaos fuzz bench bench-sidecar clean
+.PHONY: build dist demo lint test test-full soak chaos fuzz bench bench-sidecar clean
 .NOTPARALLEL:
 
 # target/release/coldlog and kafka-plugin/target/coldlog-kafka-plugin.jar
 build:
 	cargo build --locked --release
 	$(MVN) --quiet --projects kafka-plugin package -Dmaven.test.skip=true
+
+# A tarball and a .deb, in target/dist.
+dist: build
+	scripts/dist
 
 # The debug build is ready minutes sooner, and is fast enough for this.
 demo:
@@ -21,6 +25,7 @@ lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	scripts/lint-shell
+	scripts/check-deploy
 	$(MVN) --quiet --file tests/hdfs/pom.xml spotless:check
 
 test: lint

@@ -24,6 +24,8 @@ pub enum Kind {
     Unavailable,
     TimedOut,
     Busy,
+    /// A pause, a quota or a limit puts an upload off. Nothing is amiss, and it may be tried again later.
+    Deferred,
 }
 
 /// Cloneable, since one failed download or listing answers every caller that waited for it.

@@ -5,11 +5,13 @@ mod ambient;
 mod cache;
 mod cli;
 mod config;
+mod control;
 mod error;
 mod grpc;
 mod http;
 mod index;
 mod kafka;
+mod log_dir;
 mod metrics;
 mod node;
 mod policy;
@@ -20,8 +22,10 @@ mod segment;
 #[cfg(test)]
 mod simulation;
 mod store;
+mod units;
 mod upkeep;
 mod upload;
+mod watch;
 
 fn main() -> std::process::ExitCode {
     cli::main()

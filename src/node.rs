@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use crate::{
     cache::Cache,
     config::Config,
+    control::Control,
     error::{About, Error, Result, bail},
     index::{Archive, Hints, Index, Setup, Site, View},
     kafka::Uuid,
@@ -14,7 +15,7 @@ use crate::{
     policy::DEFAULT_STORE,
     read::Reader,
     segment::StoreId,
-    store::{self, StoreSettings},
+    store::{self, Counted, Requests, StoreSettings},
     upload::Uploader,
 };
 
@@ -22,6 +23,7 @@ pub struct Node {
     pub archive: Arc<Archive>,
     pub index: Index,
     pub hints: Arc<Hints>,
+    pub control: Arc<Control>,
     pub cache: Arc<Cache>,
     pub reader: Arc<Reader>,
     pub uploader: Uploader,
@@ -31,20 +33,39 @@ pub struct Node {
     config: Mutex<Arc<Config>>,
 }
 
+/// What a sidecar has, and a command has not.
+pub struct Home {
+    pub name: String,
+    pub cache_folder: PathBuf,
+    /// The one that it served before.
+    pub archive: Option<Uuid>,
+}
+
 impl Node {
     /// Asks no store anything.
-    pub async fn open(config: &Config, expected_archive: Option<Uuid>, cache_folder: Option<PathBuf>) -> Result<Self> {
-        Ok(Self::around(Archive::new(setup(config, |_, _| None).await?, expected_archive), config, cache_folder).await)
+    pub async fn open(config: &Config, home: Option<Home>) -> Result<Self> {
+        let metrics = Metrics::default();
+        let setup = setup(config, &metrics.requests, |_, _| None).await?;
+        let archive = Archive::new(setup, home.as_ref().and_then(|home| home.archive));
+        Ok(Self::around(archive, config, metrics, home).await)
     }
 
-    pub async fn around(archive: Archive, config: &Config, cache_folder: Option<PathBuf>) -> Self {
-        let (archive, metrics) = (Arc::new(archive), Arc::new(Metrics::default()));
-        let hints = Hints::new(archive.clone());
-        let cache = Cache::open(archive.clone(), &config.cache, cache_folder, metrics.clone()).await;
+    pub async fn around(archive: Archive, config: &Config, metrics: Metrics, home: Option<Home>) -> Self {
+        let (archive, metrics) = (Arc::new(archive), Arc::new(metrics));
+        let (name, cache_folder) = home.map(|home| (home.name, home.cache_folder)).unzip();
+        let (hints, control) = (Hints::new(archive.clone()), Control::new(archive.clone(), config.control, name));
+        let cache = Cache::open(archive.clone(), &config.cache, cache_folder, control.clone(), metrics.clone()).await;
         Self {
             index: Index::new(archive.clone()),
             reader: Reader::new(archive.clone(), cache.clone()),
-            uploader: Uploader::new(archive.clone(), hints.clone(), config.upload.clone(), metrics.clone()),
+            uploader: Uploader::new(
+                archive.clone(),
+                hints.clone(),
+                control.clone(),
+                config.upload.clone(),
+                metrics.clone(),
+            ),
+            control,
             archive,
             hints,
             cache,
@@ -73,7 +94,7 @@ impl Node {
         let unchanged = |name: &str, settings: &StoreSettings| {
             old.site(name).ok().filter(|_| old_config.store(name) == Some(settings)).cloned()
         };
-        let new = setup(&config, unchanged).await?;
+        let new = setup(&config, &self.metrics.requests, unchanged).await?;
         for site in new.sites().filter(|site| !old.sites().any(|old| Arc::ptr_eq(old, site))) {
             self.admit(site, create).await?;
         }
@@ -83,6 +104,16 @@ impl Node {
             let remedy = "put the old bytes back, and give a new key a new name; or restart, if the old were wrong";
             bail!(Config, "key `{name}` has changed, which would strand what it has encrypted; {remedy}");
         }
+        for set in self.archive.overrides().iter() {
+            let has_it = |setup: &Setup| {
+                set.store().is_none_or(|name| setup.site(name).is_ok())
+                    && set.key_name().is_none_or(|name| setup.keys.0.contains_key(name))
+            };
+            if has_it(&old) && !has_it(&new) {
+                let remedy = format!("run `coldlog policy unset '{}' {}` first", set.pattern.as_str(), set.key);
+                bail!(Config, "`{}` cannot be removed, since an override names it; {remedy}", set.value);
+            }
+        }
         let kept: BTreeSet<StoreId> = new.sites().filter_map(|site| site.known_id()).collect();
         for site in old.sites() {
             if let Some(id) = site.known_id().filter(|id| !kept.contains(id)) {
@@ -90,6 +121,7 @@ impl Node {
             }
         }
         self.archive.replace_setup(new);
+        self.control.replace_settings(config.control);
         *self.config.lock() = Arc::new(config);
         Ok(())
     }
@@ -106,18 +138,24 @@ impl Node {
     }
 }
 
-async fn setup(config: &Config, reuse: impl Fn(&str, &StoreSettings) -> Option<Arc<Site>>) -> Result<Setup> {
-    let default = site(DEFAULT_STORE, &config.default_store, reuse(DEFAULT_STORE, &config.default_store)).await?;
+async fn setup(
+    config: &Config,
+    requests: &Requests,
+    reuse: impl Fn(&str, &StoreSettings) -> Option<Arc<Site>>,
+) -> Result<Setup> {
+    let default =
+        site(DEFAULT_STORE, &config.default_store, requests, reuse(DEFAULT_STORE, &config.default_store)).await?;
     let mut others = Vec::new();
     for (name, settings) in &config.other_stores {
-        others.push(site(name, settings, reuse(name, settings)).await?);
+        others.push(site(name, settings, requests, reuse(name, settings)).await?);
     }
     Ok(Setup { default, others, keys: config.keys.clone(), policies: config.policies.clone() })
 }
 
-async fn site(name: &str, settings: &StoreSettings, open: Option<Arc<Site>>) -> Result<Arc<Site>> {
-    match open {
-        Some(site) => Ok(site),
-        None => Ok(Arc::new(Site::new(name, store::open(settings).await.about(format_args!("store `{name}`"))?))),
+async fn site(name: &str, settings: &StoreSettings, requests: &Requests, open: Option<Arc<Site>>) -> Result<Arc<Site>> {
+    if let Some(site) = open {
+        return Ok(site);
     }
+    let store = store::open(settings).await.about(format_args!("store `{name}`"))?;
+    Ok(Arc::new(Site::new(name, Arc::new(Counted(store, requests.clone())))))
 }

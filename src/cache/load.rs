@@ -24,8 +24,8 @@ pub enum Urgency {
     ReadAhead(Delivery),
 }
 
-/// Consecutive blocks.
-type Run = VecDeque<(u32, Claim)>;
+/// Ascending blocks.
+pub(super) type Run = VecDeque<(u32, Claim)>;
 
 impl Cache {
     pub(super) async fn load_segment(&self, partition: &PartitionId, entry: Entry, claim: Claim) {
@@ -43,13 +43,21 @@ impl Cache {
                     let _slot = self.wanted_slot(&*store).await?;
                     let bytes = self.hedge.ask(|| store.read(&name)).await?;
                     self.metrics.downloaded_bytes.inc_by(bytes.len() as u64);
+                    self.control.downloads.charge(
+                        partition,
+                        self.control.download_limits(&partition.topic),
+                        bytes.len() as u64,
+                    );
                     (Envelope::decode_for(&entry, &bytes).about(format_args!("{store}/{name}"))?, Some(bytes))
                 }
             };
             let meta = envelope.open(partition, &self.archive.setup().keys);
             let meta = meta.about(format_args!("{partition} from offset {}", entry.key.start))?;
             let log_key = layout::log(partition, &entry.key, entry.attempt);
-            Ok((Segment { meta, transactions_before: Default::default(), log_key }, downloaded))
+            Ok((
+                Segment { meta, transactions_before: Default::default(), partition: partition.clone(), log_key },
+                downloaded,
+            ))
         };
         match load.await {
             Ok((segment, downloaded)) => {
@@ -72,7 +80,7 @@ impl Cache {
         let mut run = Run::new();
         for (block, claim) in claims {
             let disk = self.disk.as_ref().filter(|disk| disk.holds(&claim.key));
-            if disk.is_some() || run.back().is_some_and(|(last, _)| last + 1 != block) {
+            if disk.is_some() {
                 self.download(&segment, &mut run, urgency).await;
             }
             let checker = segment.clone();
@@ -88,28 +96,31 @@ impl Cache {
         self.download(&segment, &mut run, urgency).await;
     }
 
-    /// Settles every claim of the run, resuming where a broken try left off.
+    /// Settles every claim of the run.
     async fn download(&self, segment: &Arc<Segment>, run: &mut Run, urgency: Urgency) {
-        if run.is_empty() {
-            return;
-        }
-        let resume = async {
-            let store = self.archive.store(segment.meta.entry.store).await?;
-            let _slot = match urgency {
-                Urgency::Wanted => Some(self.wanted_slot(&*store).await?),
-                Urgency::ReadAhead(_) => None,
-            };
-            let mut pauses = store.patience().pauses();
-            loop {
-                let Err(error) = self.download_once(&*store, segment, run, urgency).await else { return Ok(()) };
-                match pauses.next() {
-                    Some(pause) if error.is_transient() => tokio::time::sleep(pause).await,
-                    _ => return Err(error),
-                }
+        let ticket = self.control.downloads.ticket();
+        while !run.is_empty() {
+            let mut request = self.next_request(segment, run, ticket).await;
+            if let Err(error) = self.download_consecutive(segment, &mut request, urgency).await {
+                request.into_iter().chain(run.drain(..)).for_each(|(_, claim)| claim.settle(Err(error.clone())));
             }
+        }
+    }
+
+    /// Resumes where a broken try left off.
+    async fn download_consecutive(&self, segment: &Arc<Segment>, run: &mut Run, urgency: Urgency) -> Result<()> {
+        let store = self.archive.store(segment.meta.entry.store).await?;
+        let _slot = match urgency {
+            Urgency::Wanted => Some(self.wanted_slot(&*store).await?),
+            Urgency::ReadAhead(_) => None,
         };
-        if let Err(error) = resume.await {
-            run.drain(..).for_each(|(_, claim)| claim.settle(Err(error.clone())));
+        let mut pauses = store.patience().pauses();
+        loop {
+            let Err(error) = self.download_once(&*store, segment, run, urgency).await else { return Ok(()) };
+            match pauses.next() {
+                Some(pause) if error.is_transient() => tokio::time::sleep(pause).await,
+                _ => return Err(error),
+            }
         }
     }
 

@@ -1,6 +1,12 @@
 //! The memory tier, and the loads under way, under one lock: a piece is held, on its way, or for the asker to load.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
 
 use bytes::Bytes;
 use futures::{FutureExt, future::Shared};
@@ -39,7 +45,11 @@ pub enum Lookup {
 }
 
 #[derive(Clone)]
-pub struct Pending(Shared<oneshot::Receiver<Result<Value>>>);
+pub struct Pending {
+    outcome: Shared<oneshot::Receiver<Result<Value>>>,
+    /// It stays set when a reader gives up, since Kafka's comes back.
+    is_awaited: Arc<AtomicBool>,
+}
 
 /// The duty to load a piece. Dropping it fails those who wait, and lets the next asker try.
 pub struct Claim {
@@ -76,6 +86,10 @@ impl Memory {
         self.state.lock().held.get(&key).cloned()
     }
 
+    pub fn holds(&self, key: &Key) -> bool {
+        self.state.lock().held.contains(key)
+    }
+
     /// Unlike a lookup, it does not count as a use.
     pub fn claim_if_missing(self: &Arc<Self>, key: Key) -> Option<Claim> {
         let mut state = self.state.lock();
@@ -84,7 +98,7 @@ impl Memory {
 
     fn new_claim(self: &Arc<Self>, state: &mut State, key: Key) -> Claim {
         let (outcome, receiver) = oneshot::channel();
-        let pending = Pending(receiver.shared());
+        let pending = Pending { outcome: receiver.shared(), is_awaited: Arc::default() };
         state.loading.insert(key, pending.clone());
         Claim { key, memory: self.clone(), pending, outcome: Some(outcome) }
     }
@@ -92,13 +106,18 @@ impl Memory {
 
 impl Pending {
     pub async fn wait(self) -> Result<Value> {
-        self.0.await.unwrap_or_else(|_| Err(Kind::Unavailable.because("the download was abandoned")))
+        self.is_awaited.store(true, Ordering::Relaxed);
+        self.outcome.await.unwrap_or_else(|_| Err(Kind::Unavailable.because("the download was abandoned")))
     }
 }
 
 impl Claim {
     pub fn pending(&self) -> Pending {
         self.pending.clone()
+    }
+
+    pub fn is_awaited(&self) -> bool {
+        self.pending.is_awaited.load(Ordering::Relaxed)
     }
 
     /// For a block that its reader will take from the disk.

@@ -9,6 +9,7 @@ mod key;
 mod load;
 mod lru;
 mod memory;
+mod throttle;
 
 use std::{ops::Range, path::PathBuf, sync::Arc};
 
@@ -23,6 +24,7 @@ use self::{
     memory::{Claim, Lookup, Memory, Value},
 };
 use crate::{
+    control::{Control, Limits},
     error::{Result, bail},
     index::Archive,
     kafka::PartitionId,
@@ -33,6 +35,8 @@ use crate::{
 /// Downloads that readers wait for. Read-ahead has its own slots, so it never stands in their way.
 const WANTED_DOWNLOADS: usize = 128;
 const READ_AHEAD_LOADS: usize = 32;
+/// For topics with a limit of their own, whose slow loads would otherwise take all the others.
+const LIMITED_READ_AHEAD_LOADS: usize = 16;
 /// Those loads can keep no more than this moving, and it should still be in the page cache when it is read.
 const MOST_AHEAD_ON_DISK: u64 = 1 << 30;
 
@@ -63,6 +67,7 @@ pub struct Segment {
     pub meta: Meta,
     /// The transactions before some offset, for a reader whose lineage leaves the segment there.
     pub transactions_before: Mutex<Option<(i64, Arc<Transactions>)>>,
+    partition: PartitionId,
     log_key: String,
 }
 
@@ -81,8 +86,10 @@ pub struct Cache {
     disk: Option<Disk>,
     wanted_slots: Semaphore,
     read_ahead_slots: Arc<Semaphore>,
+    limited_read_ahead_slots: Arc<Semaphore>,
     hedge: Hedge,
-    metrics: Arc<Metrics>,
+    control: Arc<Control>,
+    pub metrics: Arc<Metrics>,
 }
 
 impl Cache {
@@ -91,6 +98,7 @@ impl Cache {
         archive: Arc<Archive>,
         settings: &CacheSettings,
         folder: Option<PathBuf>,
+        control: Arc<Control>,
         metrics: Arc<Metrics>,
     ) -> Arc<Self> {
         let mut disk = None;
@@ -106,7 +114,9 @@ impl Cache {
             disk,
             wanted_slots: Semaphore::new(WANTED_DOWNLOADS),
             read_ahead_slots: Arc::new(Semaphore::new(READ_AHEAD_LOADS)),
+            limited_read_ahead_slots: Arc::new(Semaphore::new(LIMITED_READ_AHEAD_LOADS)),
             hedge: Hedge::default(),
+            control,
             metrics,
         })
     }
@@ -157,7 +167,10 @@ impl Cache {
             claims.extend(self.claim_missing(segment, blocks.start + 1..blocks.end));
             tokio::spawn(self.clone().load_blocks(segment.clone(), claims, Urgency::Wanted));
         };
-        match self.get(Key::block(&segment.meta.entry, blocks.start), load).await? {
+        let key = Key::block(&segment.meta.entry, blocks.start);
+        let is_near = self.memory.holds(&key) || self.disk.as_ref().is_some_and(|disk| disk.holds(&key));
+        self.metrics.note_blocks(&segment.partition.topic, is_near.into(), (!is_near).into());
+        match self.get(key, load).await? {
             Value::Block(block) => Ok(block),
             Value::Segment(_) => bail!(Unavailable, "the cache holds a .meta under the key of a block"),
         }
@@ -171,7 +184,9 @@ impl Cache {
         blocks: Range<u32>,
         delivery: Delivery,
     ) -> bool {
-        let Ok(slot) = self.read_ahead_slots.clone().try_acquire_owned() else { return false };
+        let has_own_limit = Limits { sidecar: 0, ..self.control.download_limits(&partition.topic) } != Limits::NONE;
+        let slots = if has_own_limit { &self.limited_read_ahead_slots } else { &self.read_ahead_slots };
+        let Ok(slot) = slots.clone().try_acquire_owned() else { return false };
         // Where it can, it claims at once, before a reader takes the blocks one request at a time.
         let planned = self.memory.held(Key::meta(&entry)).and_then(|value| match value {
             Value::Segment(segment) => Some(self.plan(segment, blocks.clone(), delivery)),

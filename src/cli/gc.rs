@@ -7,13 +7,14 @@ use futures::future::join_all;
 use indicatif::ProgressBar;
 use serde::Serialize;
 
-use super::{Common, Verdict, open_existing, output};
+use super::{Common, Verdict, open_with_overrides, output};
 use crate::{
-    config::{Config, units},
+    config::Config,
     error::{About, Error, Result, bail},
     kafka::{PartitionId, Uuid},
     node::Node,
     segment::StoreId,
+    units,
     upkeep::{
         self,
         gc::{self, Garbage},
@@ -68,7 +69,7 @@ struct Run<'a> {
 
 impl Gc {
     pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
-        let node = &open_existing(config).await?;
+        let node = &open_with_overrides(config).await?;
         if self.apply && self.grace < upkeep::LONGEST_MOVE.max(config.upload.timeout) * 2 {
             output::note("warning: a grace period this short is safe only while nothing writes to the archive");
         }

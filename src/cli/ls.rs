@@ -15,6 +15,7 @@ use crate::{
     kafka::{Topic, Uuid, epochs::Epochs},
     node::Node,
     segment::{Entry, StoreId},
+    watch::words,
 };
 
 const PARALLEL_TOPICS: usize = 8;
@@ -77,7 +78,7 @@ async fn topics(node: &Node, json: bool) -> Result<Verdict> {
                 topic.partitions.len().to_string(),
                 topic.segments().count().to_string(),
                 ByteSize(bytes(topic)).to_string(),
-                output::time(topic.segments().map(|entry| entry.max_timestamp).max().unwrap_or(-1)),
+                words::time(topic.segments().map(|entry| entry.max_timestamp).max().unwrap_or(-1)),
             ]
         };
         let columns = ["TOPIC", "ID", ">PARTITIONS", ">SEGMENTS", ">SIZE", "NEWEST RECORD"];
@@ -151,7 +152,7 @@ fn partition_rows(number: i32, view: &View, lineage: &Lineage, stores: &StoreNam
     let segments = view.live().map(|entry| {
         let (first, last) = (entry.first_epoch, entry.key.last_epoch);
         let epochs = if first == last { first.to_string() } else { format!("{first}-{last}") };
-        let (size, newest) = (ByteSize(entry.size).to_string(), output::time(entry.max_timestamp));
+        let (size, newest) = (ByteSize(entry.size).to_string(), words::time(entry.max_timestamp));
         let store = stores.get(&entry.store).cloned().unwrap_or_else(|| format!("unknown ({})", entry.store));
         (
             entry.key.offsets(),

@@ -3,10 +3,15 @@
 mod cat;
 mod data_dir;
 mod doctor;
+mod flush;
 mod gc;
+mod generate;
 mod init;
+mod logs;
 mod ls;
+mod operator;
 mod output;
+mod pause;
 mod policy;
 mod print_records;
 mod reload;
@@ -14,20 +19,21 @@ mod restore;
 mod rewrite;
 mod select;
 mod serve;
+mod status;
 mod tier;
 mod topic;
 mod verify;
 
-use std::{io::IsTerminal, path::PathBuf, process::ExitCode, time::Duration};
+use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use clap::{Args, Parser, Subcommand, parser::ValueSource};
-use tracing_subscriber::{EnvFilter, filter::filter_fn, layer::SubscriberExt, util::SubscriberInitExt};
 
+use self::logs::LogFormat;
 use crate::{
     config::Config,
     error::{Kind, Result, bail},
     node::Node,
-    store::{Location, StoreSettings, is_safe_to_log},
+    store::{Location, StoreSettings},
 };
 
 const DEFAULT_DATA_DIR: &str = "coldlog-data";
@@ -60,6 +66,9 @@ struct Common {
     /// Print results as JSON
     #[arg(long, global = true)]
     json: bool,
+    /// Of all that goes to standard error
+    #[arg(long, global = true, env = "COLDLOG_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
+    log_format: LogFormat,
 }
 
 #[derive(Subcommand)]
@@ -79,7 +88,25 @@ enum Command {
     /// Print a topic's records
     #[command(after_help = "Example:\n  coldlog cat orders --partition 0 --from 2026-01-01T00:00:00Z --format value")]
     Cat(cat::Cat),
-    /// Show which rule each topic gets, and why
+    /// Show each sidecar, store and topic, with its lag, and what needs an operator
+    #[command(after_help = "Example:\n  coldlog status orders")]
+    Status(status::Status),
+    /// Stop the uploads of a topic, or of all, on every sidecar; reads go on
+    #[command(after_help = "Example:\n  coldlog pause orders --for 2h --comment 'the bucket is being moved'")]
+    Pause(pause::Pause),
+    /// End a pause
+    #[command(after_help = "Example:\n  coldlog resume orders")]
+    Resume(pause::Resume),
+    /// Lift the limits from the segments that are closed now, and print a job's id
+    #[command(after_help = "Example:\n  coldlog flush --wait")]
+    Flush(flush::Flush),
+    /// Show what is left of a flush; the exit status is 0 once it is done
+    #[command(after_help = "Example:\n  coldlog job 0000000012-9f3a01bc --wait")]
+    Job(flush::Job),
+    /// Take a retired sidecar out of `status`, and of later flushes
+    #[command(after_help = "Example:\n  coldlog forget kafka-3")]
+    Forget(status::Forget),
+    /// Show which rule each topic gets and why, or override it
     #[command(after_help = "Example:\n  coldlog policy payments.eu --config coldlog.toml")]
     Policy(policy::Policy),
     /// Carry a topic's archive to another store, while it is being read
@@ -102,6 +129,8 @@ enum Command {
         after_help = "Example:\n  coldlog restore orders --into /var/lib/kafka --new-topic-id 3Xo0Ab9_RkSKvPZ1lEXAMQ"
     )]
     Restore(restore::Restore),
+    #[command(hide = true)]
+    Generate(generate::Generate),
 }
 
 /// How a command that ran to its end went. It has already said why.
@@ -122,14 +151,7 @@ pub fn main() -> ExitCode {
     }
     let default_level =
         if matches!(cli.command, Command::Serve(_)) { "warn,coldlog=info" } else { "error,coldlog=warn" };
-    tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::try_from_default_env().unwrap_or_else(|_| default_level.into()))
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_target(false)
-        .finish()
-        .with(filter_fn(is_safe_to_log))
-        .init();
+    logs::start(cli.common.log_format, default_level);
     match run(cli) {
         Ok(Verdict::Clean) => ExitCode::SUCCESS,
         Ok(Verdict::Findings) => ExitCode::FAILURE,
@@ -141,6 +163,9 @@ pub fn main() -> ExitCode {
 }
 
 fn run(Cli { common, command }: Cli) -> Result<Verdict> {
+    if let Command::Generate(generate) = &command {
+        return generate.run().map(|()| Verdict::Clean);
+    }
     let config = common.config()?;
     let runtime = tokio::runtime::Runtime::new()?;
     // Commands run on this thread, which is not one of the runtime's, so they may block on their own output.
@@ -152,6 +177,13 @@ fn run(Cli { common, command }: Cli) -> Result<Verdict> {
             Command::Ls(ls) => ls.run(&common, &config).await,
             Command::Cat(cat) => cat.run(&config).await,
             Command::Policy(policy) => policy.run(&common, &config).await,
+            Command::Status(status) => status.run(&common, &config).await,
+            Command::Pause(pause) => pause.run(&common, &config).await,
+            Command::Resume(resume) => resume.run(&common, &config).await,
+            Command::Flush(flush) => flush.run(&common, &config).await,
+            Command::Job(job) => job.run(&common, &config).await,
+            Command::Forget(forget) => forget.run(&common, &config).await,
+            Command::Generate(_) => Ok(Verdict::Clean),
             Command::Move(moving) => moving.run(&common, &config).await,
             Command::Rekey(rekey) => rekey.run(&common, &config).await,
             Command::Verify(verify) => verify.run(&common, &config).await,
@@ -189,12 +221,43 @@ impl Common {
 
 /// For a command that keeps no local state.
 async fn open_existing(config: &Config) -> Result<Node> {
-    let node = Node::open(config, None, None).await?;
+    let node = Node::open(config, None).await?;
     node.archive.check().await.map_err(as_misconfiguration)?;
+    Ok(node)
+}
+
+/// For a command that goes by the policies.
+async fn open_with_overrides(config: &Config) -> Result<Node> {
+    let node = open_existing(config).await?;
+    node.control.refresh().await?;
     Ok(node)
 }
 
 /// At start-up, a store that refuses us was named or set up wrongly.
 fn as_misconfiguration(error: crate::error::Error) -> crate::error::Error {
     if error.is_transient() { error } else { error.recast(Kind::Config) }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn each_command_has_an_example_that_parses() {
+        let cli = Cli::command();
+        let commands = cli.get_subcommands().flat_map(|command| [command].into_iter().chain(command.get_subcommands()));
+        for command in commands.filter(|command| !command.is_hide_set()) {
+            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            let examples: Vec<&str> = help.lines().filter(|line| line.starts_with("  coldlog ")).collect();
+            assert!(!examples.is_empty(), "{command} has no example");
+            for example in examples {
+                let parts = example.split('\'').enumerate();
+                let words = parts
+                    .flat_map(|(at, part)| if at % 2 == 1 { vec![part] } else { part.split_whitespace().collect() });
+                assert!(example.contains(command.get_name()) && Cli::try_parse_from(words).is_ok(), "{example}");
+            }
+        }
+    }
 }

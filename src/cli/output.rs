@@ -3,11 +3,15 @@
 use std::{
     fmt::Display,
     io::{self, ErrorKind, Write},
+    sync::atomic::{AtomicBool, Ordering},
 };
 
 use indicatif::{ProgressBar, ProgressStyle};
+use serde::Serialize;
 
 use crate::error::{About, Error, Result};
+
+static NOTES_ARE_LOGGED: AtomicBool = AtomicBool::new(false);
 
 /// A reader that has had enough, such as `head`, is no failure.
 pub fn written(outcome: io::Result<()>) -> Result<bool> {
@@ -21,11 +25,27 @@ pub fn print(text: impl Display) -> Result<()> {
     written(writeln!(io::stdout(), "{text}")).map(drop)
 }
 
+/// As JSON, or in words.
+pub fn show<T: Serialize>(json: bool, result: &T, describe: impl FnOnce(&T) -> String) -> Result<()> {
+    if json { print(serde_json::json!(result)) } else { print(describe(result)) }
+}
+
+/// From now on, so that standard error has one format.
+pub fn log_notes() {
+    NOTES_ARE_LOGGED.store(true, Ordering::Relaxed);
+}
+
 pub fn note(text: impl Display) {
+    if NOTES_ARE_LOGGED.load(Ordering::Relaxed) {
+        return tracing::warn!("{text}");
+    }
     let _nowhere_to_say_so = writeln!(io::stderr(), "{text}");
 }
 
 pub fn complain(error: &Error) {
+    if NOTES_ARE_LOGGED.load(Ordering::Relaxed) {
+        return tracing::error!("{error}");
+    }
     note(format_args!("error: {error}"));
 }
 
@@ -42,10 +62,6 @@ pub fn table<const N: usize>(columns: [&str; N], rows: impl IntoIterator<Item = 
         cells.collect::<Vec<_>>().join("  ").trim_end().to_owned()
     };
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
-}
-
-pub fn time(ms: i64) -> String {
-    jiff::Timestamp::from_millisecond(ms).ok().filter(|_| ms >= 0).map_or("-".into(), |time| format!("{time:.0}"))
 }
 
 /// Drawn only on a terminal.

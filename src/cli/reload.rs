@@ -49,7 +49,7 @@ async fn apply(node: &Node, config: Config, create: bool, on_tcp: bool) -> Resul
     tracing::info!("reloaded the configuration");
     warnings.values().for_each(|warning| tracing::warn!("{warning}"));
     if needs_restart {
-        tracing::warn!("changes to [cache] and [upload] have no effect until a restart");
+        tracing::warn!("changes to [cache], upload.slots and upload.timeout have no effect until a restart");
     }
     Ok(())
 }

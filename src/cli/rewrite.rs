@@ -7,7 +7,7 @@ use futures::{StreamExt, stream};
 use indicatif::ProgressBar;
 use serde::Serialize;
 
-use super::{Common, Verdict, as_misconfiguration, open_existing, output};
+use super::{Common, Verdict, as_misconfiguration, open_with_overrides, output};
 use crate::{
     config::Config,
     error::{About, Kind, Result, bail},
@@ -69,7 +69,7 @@ fn is_zero(count: &u64) -> bool {
 
 impl Move {
     pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
-        let node = open_existing(config).await?;
+        let node = open_with_overrides(config).await?;
         let target = node.archive.setup().site(&self.to)?.clone();
         let target_id = node.archive.check_site(&target).await.map_err(as_misconfiguration)?;
         node.archive.check_distinct(&node.archive.setup()).await?;
@@ -97,7 +97,8 @@ impl Rekey {
         if !config.keys.0.contains_key(&self.to) {
             bail!(Config, "no key is named `{0}`; add it as [keys.{0}], on every sidecar", self.to);
         }
-        let (node, bar) = (open_existing(config).await?, output::progress_bar(0, "{wide_bar} {pos}/{len} segments"));
+        let (node, bar) =
+            (open_with_overrides(config).await?, output::progress_bar(0, "{wide_bar} {pos}/{len} segments"));
         let rekey = async |partition: &Arc<Partition>, key: &SegmentKey| {
             upkeep::rekey_segment(&node.archive, partition, key, &self.to).await.inspect(|_| bar.inc(1))
         };

@@ -1,6 +1,10 @@
 //! `coldlog serve`.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use clap::Args;
 use futures::future::try_join_all;
@@ -15,6 +19,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Common, Verdict, as_misconfiguration,
     data_dir::{DataDir, default_socket},
+    operator::host_name,
     output, reload,
 };
 use crate::{
@@ -24,15 +29,17 @@ use crate::{
     grpc::{self, Address},
     http,
     index::Site,
-    node::Node,
+    metrics::Stage,
+    node::{Home, Node},
     segment::layout,
-    upkeep,
+    units, upkeep,
     upload::LogDirs,
+    watch::{Watch, heartbeat::sidecar_name},
 };
 
 const WAIT_FOR_STORE: Duration = Duration::from_secs(5);
 const SWEEP_EVERY: Duration = Duration::from_secs(24 * 3600);
-const DRAIN_FOR: Duration = Duration::from_secs(20);
+const WAIT_TO_SIGN_OFF: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
 pub struct Serve {
@@ -42,15 +49,21 @@ pub struct Serve {
     /// Listen beyond loopback although the configuration lacks [tls] or [clients]
     #[arg(long)]
     insecure: bool,
-    /// Serve /metrics here
+    /// Serve the status page, /metrics, /healthz and /readyz here, with no TLS or credentials
     #[arg(long, value_name = "HOST:PORT")]
     http: Option<String>,
-    /// A broker's log dir, where callers may name files; with none, they send the bytes
+    /// A broker's log dir, where lag is measured and callers may name files; with none, they send the bytes
     #[arg(long, value_name = "DIR")]
     log_dir: Vec<PathBuf>,
     /// Make the archive if the store has none
     #[arg(long)]
     create: bool,
+    /// Its name in `status`, which no other sidecar may have [default: the host's, and a digest of the data dir's path]
+    #[arg(long, env = "COLDLOG_NAME", value_parser = sidecar_name)]
+    name: Option<String>,
+    /// How long running calls get after SIGTERM
+    #[arg(long, value_name = "TIME", default_value = "20s", value_parser = units::duration)]
+    drain: Duration,
 }
 
 impl Serve {
@@ -58,7 +71,10 @@ impl Serve {
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let hangup = signal(SignalKind::hangup())?;
         let data_dir = DataDir::lock(&common.data_dir)?;
-        let node = Arc::new(Node::open(config, data_dir.archive_id(), Some(data_dir.cache())).await?);
+        let name = self.name.map_or_else(|| default_name(&common.data_dir), Ok)?;
+        let home = Home { name, cache_folder: data_dir.cache(), archive: data_dir.archive_id() };
+        let (node, log_dirs) = (Arc::new(Node::open(config, Some(home)).await?), LogDirs::new(&self.log_dir)?);
+        let (watch, stop) = (Watch::new(node.clone(), log_dirs.paths().into()), CancellationToken::new());
         let find_archive = || find_archive(&node, &data_dir, self.create || common.is_trial());
         // The broker's hot data does not depend on the store, so neither does starting up.
         let mut found = match within(WAIT_FOR_STORE, find_archive()).await {
@@ -69,14 +85,19 @@ impl Serve {
         let address = self.listen.map_or_else(|| default_socket(&common.data_dir).map(Address::Unix), Ok)?;
         let (listener, address) = address.bind(&config.access, self.insecure).await?;
         let http = match &self.http {
-            Some(address) => Some(serve_http(address, node.clone()).await?),
+            Some(address) => Some(serve_http(address, http::routes(watch.clone(), stop.clone())).await?),
             None => None,
         };
+        if found.is_ok()
+            && let Err(error) = within(WAIT_FOR_STORE, watch.announce()).await
+        {
+            tracing::warn!(%error, "cannot read the run-time changes, or write a heartbeat; trying again");
+        }
         if common.json {
-            output::print(json!({ "listen": address.to_string(), "http": http }))?;
+            output::print(json!({ "listen": address.to_string(), "http": http, "name": watch.name() }))?;
         } else {
-            let metrics = http.map(|http| format!(", with metrics at http://{http}/metrics")).unwrap_or_default();
-            output::print(format_args!("Serving {} on {address}{metrics}", node.archive.default_store()))?;
+            let page = http.map(|http| format!(", with its status at http://{http}/")).unwrap_or_default();
+            output::print(format_args!("Serving {} on {address}{page}", node.archive.default_store()))?;
         }
 
         config.policies.warnings().values().for_each(|warning| tracing::warn!("{warning}"));
@@ -86,8 +107,9 @@ impl Serve {
         }
         tokio::spawn(keep_up(node.clone()));
         tokio::spawn(scrub(node.clone()));
-        let stop = CancellationToken::new();
-        let server = grpc::serve(node.clone(), LogDirs::new(&self.log_dir)?, listener, stop.clone().cancelled_owned());
+        tokio::spawn(watch.clone().follow_changes());
+        tokio::spawn(watch.clone().beat());
+        let server = grpc::serve(watch.clone(), log_dirs, listener, stop.clone().cancelled_owned());
         let mut server = tokio::spawn(server);
         let keep_looking = async {
             while let Err(error) = found {
@@ -106,11 +128,24 @@ impl Serve {
         tracing::info!("stopping");
         stop.cancel();
         tokio::select! {
-            _ = tokio::time::timeout(DRAIN_FOR, server) => {}
+            drained = tokio::time::timeout(self.drain, server) => {
+                if drained.is_err() {
+                    tracing::warn!("cutting off the calls that are still running; their callers will try again");
+                }
+            }
             _ = interrupt.recv() => {}
+        }
+        if let Err(error) = within(WAIT_TO_SIGN_OFF, watch.sign_off()).await {
+            tracing::warn!(%error, "cannot say that it has stopped, so it will show as silent");
         }
         Ok(Verdict::Clean)
     }
+}
+
+/// The same after a restart, and not the same as another's on the machine.
+fn default_name(data_dir: &Path) -> Result<String> {
+    let digest = crc32fast::hash(std::path::absolute(data_dir)?.as_os_str().as_encoded_bytes());
+    Ok(format!("{}-{:06x}", host_name(), digest >> 8))
 }
 
 async fn find_archive(node: &Node, data_dir: &DataDir, create: bool) -> Result<()> {
@@ -147,10 +182,16 @@ async fn keep_up(node: Arc<Node>) {
         let share = 0.5 + (ambient::random() % 1000) as f64 / 2000.0;
         tokio::time::sleep(node.config().upkeep_interval.mul_f64(share)).await;
         let sweep = Instant::now() >= next_sweep;
-        if sweep {
-            next_sweep += SWEEP_EVERY;
-        }
-        for error in upkeep::rounds::round(&node.index, &node.reader, sweep).await {
+        // An override may be all that keeps a topic's data.
+        let errors = match node.control.refresh().await {
+            Ok(_) => {
+                next_sweep += if sweep { SWEEP_EVERY } else { Duration::ZERO };
+                upkeep::rounds::round(&node.index, &node.reader, sweep).await
+            }
+            Err(error) => vec![error],
+        };
+        for error in errors {
+            node.metrics.note_error(Stage::Upkeep, None, &error);
             tracing::warn!(%error, "cannot apply retention, or finish a delete");
         }
     }
@@ -176,10 +217,10 @@ async fn scrub(node: Arc<Node>) {
     }
 }
 
-async fn serve_http(address: &str, node: Arc<Node>) -> Result<String> {
+async fn serve_http(address: &str, routes: axum::Router) -> Result<String> {
     let listener = TcpListener::bind(address).await.about(format_args!("cannot listen on {address}"));
     let listener = listener.map_err(|error| error.recast(Kind::Config))?;
     let bound = listener.local_addr()?.to_string();
-    tokio::spawn(axum::serve(listener, http::routes(node)).into_future());
+    tokio::spawn(axum::serve(listener, routes).into_future());
     Ok(bound)
 }

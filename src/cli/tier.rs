@@ -37,7 +37,7 @@ struct Summary {
 
 impl Tier {
     pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
-        let node = Node::open(config, None, None).await?;
+        let node = Node::open(config, None).await?;
         let bar = output::bytes_bar(0);
         let progress = bar.clone();
         let tier = tier::Tier {
@@ -47,19 +47,21 @@ impl Tier {
             include_active: self.include_active,
             progress: Arc::new(move |bytes| progress.inc(bytes)),
         };
-        let plan = tier.plan(self.paths).await?;
+        let mut plan = tier.plan(self.paths).await?;
         plan.errors.iter().for_each(output::complain);
         let mut summary = Summary { failed: plan.errors.len() as u64, ..Summary::default() };
         // A run with nothing but mistyped paths makes no archive.
         if plan.errors.is_empty() || !plan.is_empty() {
             node.archive.create().await.map_err(as_misconfiguration)?;
+            node.control.refresh().await?;
         }
+        let disabled = plan.leave_out_disabled(&node.archive);
         let setup = node.archive.setup();
         node.archive.check_distinct(&setup).await?;
         for name in plan
             .topics()
             .into_iter()
-            .map(|topic| setup.policies.of(topic).store)
+            .map(|topic| node.archive.policy(topic).store)
             .filter(|name| name != DEFAULT_STORE)
             .collect::<BTreeSet<_>>()
         {
@@ -68,10 +70,10 @@ impl Tier {
                 output::complain(&error);
             }
         }
-        for topic in &plan.disabled {
+        for topic in &disabled {
             output::note(format_args!("{topic} is left out: its policy says enabled = false"));
         }
-        let hint = plan.is_empty() && plan.disabled.is_empty() && !self.include_active && plan.errors.is_empty();
+        let hint = plan.is_empty() && disabled.is_empty() && !self.include_active && plan.errors.is_empty();
         bar.set_length(plan.bytes());
         let mut results = pin!(tier.run(plan));
         while let Some(result) = results.next().await {

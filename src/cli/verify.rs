@@ -37,6 +37,9 @@ pub struct Verify {
 impl Verify {
     pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
         let node = open_existing(config).await?;
+        if self.repair {
+            node.control.refresh().await?;
+        }
         let mut partitions = node.archive.all_partitions(self.topic.as_ref()).await?;
         partitions.retain(|partition| self.topic_id.is_none_or(|id| id == partition.topic_id));
         if let Some(topic) = self.topic.as_ref().filter(|_| partitions.is_empty()) {

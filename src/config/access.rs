@@ -1,9 +1,10 @@
 //! The `[tls]` and `[clients.NAME]` tables.
 
-use super::table::{Table, advice};
+use super::table::Table;
 use crate::{
     access::{Access, Client, Credential, Role, Tls, Token},
     error::{Result, bail},
+    units::advice,
 };
 
 pub fn access(mut tls_table: Table, clients: Table) -> Result<Access> {

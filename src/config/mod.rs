@@ -5,7 +5,6 @@ mod hdfs;
 mod stores;
 mod table;
 mod topics;
-pub mod units;
 
 use std::{collections::BTreeMap, path::Path, time::Duration};
 
@@ -13,10 +12,12 @@ use self::table::{Document, Table};
 use crate::{
     access::Access,
     cache::CacheSettings,
+    control::ControlSettings,
     error::{About, Kind, Result, bail},
-    policy::{DEFAULT_STORE, Policies},
+    policy::{DEFAULT_STORE, Policies, Rates},
     segment::{Keyring, SecretKey},
     store::StoreSettings,
+    units,
     upload::UploadSettings,
 };
 
@@ -30,9 +31,18 @@ pub struct Config {
     pub access: Access,
     pub cache: CacheSettings,
     pub upload: UploadSettings,
+    pub control: ControlSettings,
+    pub prices: Prices,
     pub upkeep_interval: Duration,
     /// In bytes a second; 0 is off.
     pub scrub_rate: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Prices {
+    pub gib_month: f64,
+    pub thousand_writes: f64,
+    pub thousand_reads: f64,
 }
 
 impl Config {
@@ -44,7 +54,9 @@ impl Config {
             policies: Policies::default(),
             access: Access::default(),
             cache: CacheSettings { memory: 256 << 20, disk: 10 << 30 },
-            upload: UploadSettings { slots: 10, timeout: Duration::from_secs(15 * 60), rate: 0 },
+            upload: UploadSettings { slots: 10, timeout: Duration::from_secs(15 * 60) },
+            control: ControlSettings { interval: Duration::from_secs(5), disk_floor: 10.0, rates: Rates::default() },
+            prices: Prices { gib_month: 0.023, thousand_writes: 0.005, thousand_reads: 0.0004 },
             upkeep_interval: Duration::from_secs(10 * 60),
             scrub_rate: 0,
         }
@@ -64,6 +76,8 @@ impl Config {
         let mut root = document.root()?;
         let (stores, keys, rules) = (root.table("stores")?, root.table("keys")?, root.tables("topics")?);
         let (mut cache, mut upload, mut upkeep) = (root.table("cache")?, root.table("upload")?, root.table("upkeep")?);
+        let (mut download, mut control) = (root.table("download")?, root.table("control")?);
+        let mut prices = root.table("prices")?;
         let (tls, clients) = (root.table("tls")?, root.table("clients")?);
         root.finish()?;
 
@@ -78,10 +92,16 @@ impl Config {
         set(&mut config.cache.disk, cache.value("disk", units::size)?);
         set(&mut config.upload.slots, upload.value("slots", |text| units::count(text, 256))?);
         set(&mut config.upload.timeout, upload.value("timeout", units::timeout)?);
-        set(&mut config.upload.rate, upload.value("rate", upload_rate)?);
+        set(&mut config.control.rates.upload, upload.value("rate", units::limit)?);
+        set(&mut config.control.rates.download, download.value("rate", units::limit)?);
+        set(&mut config.control.interval, control.value("interval", interval)?);
+        set(&mut config.control.disk_floor, control.value("disk_floor", units::percentage)?);
+        set(&mut config.prices.gib_month, prices.value("gib_month", units::price)?);
+        set(&mut config.prices.thousand_writes, prices.value("thousand_writes", units::price)?);
+        set(&mut config.prices.thousand_reads, prices.value("thousand_reads", units::price)?);
         set(&mut config.upkeep_interval, upkeep.value("interval", units::timeout)?);
         set(&mut config.scrub_rate, upkeep.value("scrub_rate", units::rate)?);
-        [cache, upload, upkeep].iter().try_for_each(Table::finish)?;
+        [cache, upload, download, control, prices, upkeep].iter().try_for_each(Table::finish)?;
         Ok(config)
     }
 }
@@ -109,12 +129,10 @@ fn memory(text: &str) -> Result<u64> {
     }
 }
 
-fn upload_rate(text: &str) -> Result<u64> {
-    match units::rate(text)? {
-        bytes @ 1..1_000_000 => {
-            bail!(Config, "{text:?} is {bytes} bytes a second, and the least is \"1MB/s\"; 0 is no limit")
-        }
-        bytes => Ok(bytes),
+fn interval(text: &str) -> Result<Duration> {
+    match units::timeout(text)? {
+        time if time < Duration::from_millis(100) => bail!(Config, "{text:?} is too short; the least is \"100ms\""),
+        time => Ok(time),
     }
 }
 
@@ -186,6 +204,9 @@ mod tests {
             ("[cahce]", "line 3: cahce: unknown key; did you mean `cache`?"),
             ("[cache]\ndisk = 10GB", "line 4: disk: "),
             ("[upload]\nrate = 50", "line 4: upload.rate: \"50\" is 50 bytes a second, and the least is"),
+            ("[control]\ndisk_floor = 0.1", "line 4: control.disk_floor: \"0.1\" should be from \"0%\""),
+            ("[prices]\ngib_month = 'nan'", "line 4: prices.gib_month: \"nan\" should be a plain number"),
+            ("[[topics]]\nmatch = 'a'\nquota = 0", "line 5: topics.quota: \"0\" would allow nothing"),
             ("[upload]\nslots = 0", "line 4: upload.slots: \"0\" should be a whole number from 1 to 256"),
         ] {
             let error = parse(&format!("[stores.default]\nurl = '/a'\n{rest}")).unwrap_err();

@@ -1,9 +1,10 @@
 //! A `[stores.NAME]` table.
 
-use super::{set, table::Table, units};
+use super::{set, table::Table};
 use crate::{
     error::{Result, bail},
     store::{Credentials, Location, S3Settings, StoreSettings, parse_ca, parse_endpoint},
+    units,
 };
 
 const CLOUD_KEYS: [&str; 3] = ["endpoint", "credentials_file", "ca_file"];

@@ -12,7 +12,10 @@ use toml::{
     de::{DeString, DeTable, DeValue},
 };
 
-use crate::error::{About, Error, Kind, Result, bail};
+use crate::{
+    error::{About, Error, Kind, Result, bail},
+    units::advice,
+};
 
 pub struct Document<'a> {
     pub path: &'a Path,
@@ -193,15 +196,4 @@ pub fn read_text(path: &Path) -> Result<String> {
     };
     let Some(text) = text else { bail!(Config, "it is not UTF-8 text; save it as that") };
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
-}
-
-/// Names the choice nearest to a wrong word, or else all of them.
-pub fn advice<'c>(wrong: &str, choices: impl IntoIterator<Item = &'c str>) -> String {
-    let choices: Vec<&str> = choices.into_iter().collect();
-    let likeness = |choice: &str| strsim::jaro_winkler(&wrong.to_lowercase(), &choice.to_lowercase());
-    match choices.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
-        Some(nearest) if likeness(nearest) > 0.75 => format!("did you mean `{nearest}`?"),
-        Some(_) => format!("the choices are `{}`", choices.join("`, `")),
-        None => "there are none to choose from".into(),
-    }
 }

@@ -1,12 +1,40 @@
 //! `Admin`, for operators.
 
-use coldlog::v1;
-use tonic::{Request, Response};
+use std::time::Duration;
 
-use super::{Api, Reply, generated::admin_server::Admin, translate::partition_message};
+use coldlog::v1;
+use futures::{StreamExt, stream, stream::BoxStream};
+use tonic::{Request, Response, Status};
+
+use super::{Api, Reply, generated::admin_server::Admin, guard::Caller, translate::partition_message};
+use crate::{
+    control::Target,
+    error::{About, Error, Kind, Result},
+    kafka::Topic,
+    watch::{flush, operate::Operator, status},
+};
+
+impl Api {
+    fn operator<T>(&self, request: &Request<T>, comment: &str) -> Result<Operator<'_>, Status> {
+        let name = format!("{} through {}", Caller::of(request)?.name(), self.watch.name());
+        Ok(Operator { node: &self.node, name, comment: comment.into() })
+    }
+}
+
+fn topic(name: Option<String>) -> Result<Option<Topic>> {
+    name.as_deref().map(Topic::new).transpose().about("topic")
+}
+
+/// What is a wrong flag on the command line is a wrong field here.
+fn changed(change: Result<v1::Change>) -> Reply<v1::Change> {
+    let as_invalid = |error: Error| if error.kind == Kind::Config { error.recast(Kind::Invalid) } else { error };
+    Ok(Response::new(change.map_err(as_invalid)?))
+}
 
 #[tonic::async_trait]
 impl Admin for Api {
+    type GetHistoryStream = BoxStream<'static, Result<v1::Change, Status>>;
+
     async fn get_status(&self, _: Request<v1::GetStatusRequest>) -> Reply<v1::GetStatusResponse> {
         let activity = &self.node.uploader.activity;
         let uploads = activity.running().into_iter().map(|upload| v1::RunningUpload {
@@ -26,5 +54,48 @@ impl Admin for Api {
             failing: failing.collect(),
             config_error: self.node.config_error.lock().as_ref().map(ToString::to_string),
         }))
+    }
+
+    async fn get_cluster(&self, _: Request<v1::GetClusterRequest>) -> Reply<v1::Cluster> {
+        Ok(Response::new(status::cluster(&self.node, Some(self.watch.heartbeat())).await))
+    }
+
+    async fn set_policy(&self, request: Request<v1::SetPolicyRequest>) -> Reply<v1::Change> {
+        let (operator, request) = (self.operator(&request, &request.get_ref().comment)?, request.into_inner());
+        changed(operator.set(Target::of(request.sidecars), &request.r#match, request.settings, request.confirmed).await)
+    }
+
+    async fn unset_policy(&self, request: Request<v1::UnsetPolicyRequest>) -> Reply<v1::Change> {
+        let (operator, request) = (self.operator(&request, &request.get_ref().comment)?, request.into_inner());
+        changed(operator.unset(Target::of(request.sidecars), &request.r#match, request.keys, request.confirmed).await)
+    }
+
+    async fn get_history(&self, _: Request<v1::GetHistoryRequest>) -> Reply<Self::GetHistoryStream> {
+        let state = self.node.control.refresh().await?;
+        let changes: Vec<_> = state.records.iter().map(|(id, record)| Ok(record.message(id))).collect();
+        Ok(Response::new(stream::iter(changes).boxed()))
+    }
+
+    async fn pause(&self, request: Request<v1::PauseRequest>) -> Reply<v1::Change> {
+        let (operator, request) = (self.operator(&request, &request.get_ref().comment)?, request.into_inner());
+        changed(
+            operator
+                .pause(topic(request.topic)?, &request.reason, request.duration_ms.map(Duration::from_millis))
+                .await,
+        )
+    }
+
+    async fn resume(&self, request: Request<v1::ResumeRequest>) -> Reply<v1::Change> {
+        let (operator, request) = (self.operator(&request, &request.get_ref().comment)?, request.into_inner());
+        changed(operator.resume(topic(request.topic)?).await)
+    }
+
+    async fn flush(&self, request: Request<v1::FlushRequest>) -> Reply<v1::Change> {
+        let (operator, request) = (self.operator(&request, &request.get_ref().comment)?, request.into_inner());
+        changed(operator.flush(topic(request.topic)?).await)
+    }
+
+    async fn get_job(&self, request: Request<v1::GetJobRequest>) -> Reply<v1::Job> {
+        Ok(Response::new(flush::job(&self.node, &request.into_inner().id).await?))
     }
 }

@@ -38,6 +38,14 @@ const LEAST_ROLES: &[(&str, Role)] = &[
     ("/coldlog.v1.Tiering/Trim", Role::Broker),
     ("/coldlog.v1.Tiering/DeletePartition", Role::Broker),
     ("/coldlog.v1.Admin/GetStatus", Role::Admin),
+    ("/coldlog.v1.Admin/GetCluster", Role::Admin),
+    ("/coldlog.v1.Admin/SetPolicy", Role::Admin),
+    ("/coldlog.v1.Admin/UnsetPolicy", Role::Admin),
+    ("/coldlog.v1.Admin/GetHistory", Role::Admin),
+    ("/coldlog.v1.Admin/Pause", Role::Admin),
+    ("/coldlog.v1.Admin/Resume", Role::Admin),
+    ("/coldlog.v1.Admin/Flush", Role::Admin),
+    ("/coldlog.v1.Admin/GetJob", Role::Admin),
     ("/grpc.reflection.v1.ServerReflection/ServerReflectionInfo", Role::Read),
     ("/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", Role::Read),
 ];
@@ -88,6 +96,15 @@ impl Caller {
 
     pub fn is_on_socket(&self) -> bool {
         matches!(self.peer.link, Link::Unix)
+    }
+
+    /// The client that its credential shows, or else where it called from.
+    pub fn name(&self) -> String {
+        let certificate = if let Link::Tls(certificate) = &self.peer.link { certificate.as_ref() } else { None };
+        match self.node.config().access.identify(self.token.as_ref(), certificate) {
+            Ok((name, _)) if !self.is_on_socket() => format!("client {name}"),
+            _ => self.peer.address.clone(),
+        }
     }
 
     /// Whether it may still make the call that it is making.

@@ -19,8 +19,11 @@ pub use listen::{Address, Listener};
 use self::generated::{admin_server::AdminServer, segments_server::SegmentsServer, tiering_server::TieringServer};
 use crate::{
     error::{Error, Kind, Result, with_causes},
+    kafka::Topic,
+    metrics::Stage,
     node::Node,
     upload::LogDirs,
+    watch::Watch,
 };
 
 mod generated {
@@ -41,19 +44,22 @@ type Reply<T> = Result<tonic::Response<T>, Status>;
 #[derive(Clone)]
 struct Api {
     node: Arc<Node>,
+    watch: Arc<Watch>,
     log_dirs: LogDirs,
     fetch_memory: Arc<Semaphore>,
 }
 
 /// Returns once `stop` has come and the calls under way have ended.
 pub async fn serve(
-    node: Arc<Node>,
+    watch: Arc<Watch>,
     log_dirs: LogDirs,
     listener: Listener,
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
     let failed = |error: &dyn std::error::Error| Kind::Unavailable.because(with_causes(error));
-    let api = Api { node: node.clone(), log_dirs, fetch_memory: Arc::new(Semaphore::new(tiering::FETCH_MEMORY)) };
+    let node = watch.node.clone();
+    let api =
+        Api { node: node.clone(), watch, log_dirs, fetch_memory: Arc::new(Semaphore::new(tiering::FETCH_MEMORY)) };
     let (reporter, health) = tonic_health::server::health_reporter();
     reporter.set_serving::<TieringServer<Api>>().await;
     reporter.set_serving::<SegmentsServer<Api>>().await;
@@ -85,6 +91,18 @@ pub async fn serve(
         .map_err(|error| failed(&error))
 }
 
+impl Api {
+    /// By a policy that is up to date, since it says how long deleted data stays.
+    async fn deleting(&self, topic: &Topic, delete: impl Future<Output = Result<()>>) -> Result<()> {
+        let deleted = async { self.node.control.current().await.and(Ok(delete))?.await }.await;
+        deleted.inspect_err(|error| self.node.metrics.note_error(Stage::Delete, Some(topic), error))
+    }
+
+    fn looked_up<T>(&self, outcome: Result<T>) -> Result<T> {
+        outcome.inspect_err(|error| self.node.metrics.note_error(Stage::Lookup, None, error))
+    }
+}
+
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
         let code = match error.kind {
@@ -95,11 +113,12 @@ impl From<Error> for Status {
             Kind::OutOfRange => Code::OutOfRange,
             Kind::Conflict => Code::AlreadyExists,
             Kind::DataLoss => Code::DataLoss,
-            Kind::Unavailable => Code::Unavailable,
+            Kind::Unavailable | Kind::Deferred => Code::Unavailable,
             Kind::TimedOut => Code::DeadlineExceeded,
             Kind::Busy => Code::ResourceExhausted,
         };
         match code {
+            _ if error.kind == Kind::Deferred => tracing::debug!(%error, "an upload was put off"),
             Code::DataLoss => tracing::error!(%error, "a call failed"),
             Code::NotFound | Code::OutOfRange | Code::PermissionDenied => tracing::debug!(%error, "a call failed"),
             _ => tracing::warn!(%error, "a call failed"),

@@ -88,7 +88,7 @@ impl Segments for Api {
             // Kafka does not say whether a topic was compacted once.
             compacted: true,
         };
-        let source = self.source(header.log, messages).await;
+        let source = self.admitted_source(&upload, header.log, messages).await;
         self.node.uploader.copy(&upload, source).await.map_err(|failure| {
             let mut status = Status::from(failure.error);
             if failure.certainly_not_indexed {
@@ -134,27 +134,30 @@ impl Segments for Api {
 
     async fn delete(&self, request: Request<v1::DeleteRequest>) -> Reply<v1::DeleteResponse> {
         let (partition, key, _) = self.segment(request.into_inner().segment)?;
-        upkeep::delete_segment(&self.node.archive, &partition, &key, Reason::Kafka).await?;
+        self.deleting(&partition.id.topic, upkeep::delete_segment(&self.node.archive, &partition, &key, Reason::Kafka))
+            .await?;
         Ok(Response::new(v1::DeleteResponse {}))
     }
 
     async fn load(&self, request: Request<v1::LoadRequest>) -> Reply<v1::LoadResponse> {
-        self.load_replicas(request.into_inner().replicas).await?;
+        self.looked_up(self.load_replicas(request.into_inner().replicas).await)?;
         Ok(Response::new(v1::LoadResponse {}))
     }
 
     async fn find_segment(&self, request: Request<v1::FindSegmentRequest>) -> Reply<v1::FindSegmentResponse> {
-        Ok(Response::new(self.find(request.into_inner()).await?))
+        Ok(Response::new(self.looked_up(self.find(request.into_inner()).await)?))
     }
 
     async fn get_highest_offset(
         &self,
         request: Request<v1::GetHighestOffsetRequest>,
     ) -> Reply<v1::GetHighestOffsetResponse> {
-        Ok(Response::new(v1::GetHighestOffsetResponse { offset: self.highest_offset(request.into_inner()).await? }))
+        Ok(Response::new(v1::GetHighestOffsetResponse {
+            offset: self.looked_up(self.highest_offset(request.into_inner()).await)?,
+        }))
     }
 
     async fn list_segments(&self, request: Request<v1::ListSegmentsRequest>) -> Reply<Self::ListSegmentsStream> {
-        Ok(Response::new(self.list(request.into_inner()).await?.map(Ok).boxed()))
+        Ok(Response::new(self.looked_up(self.list(request.into_inner()).await)?.map(Ok).boxed()))
     }
 }

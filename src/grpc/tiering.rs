@@ -77,7 +77,7 @@ impl Tiering for Api {
         let mut header = translate::header(&mut messages).await?;
         let log = header.log.take();
         let upload = self.rolled(header)?;
-        let source = self.source(log, messages).await;
+        let source = self.admitted_source(&upload, log, messages).await;
         let copied = self.node.uploader.copy(&upload, source).await.map_err(|failure| failure.error)?;
         Ok(Response::new(v1::RollResponse { stored: copied == Copied::Stored }))
     }
@@ -91,7 +91,9 @@ impl Tiering for Api {
         let local_start = not_negative("local_start_offset", request.local_start_offset)?;
         let leader_epoch = request.leader_epoch.map(|epoch| not_negative("leader_epoch", epoch)).transpose()?;
         let replica = upkeep::Replica { history: &history, local_start, leader_epoch };
-        let progress = upkeep::progress(&self.node.archive, &self.node.reader, &partition, replica).await?;
+        self.looked_up(self.node.control.current().await)?;
+        let progress =
+            self.looked_up(upkeep::progress(&self.node.archive, &self.node.reader, &partition, replica).await)?;
         Ok(Response::new(v1::GetProgressResponse {
             archived: progress.archived.offsets().map(offset_range),
             gaps: progress.archived.gaps().map(offset_range).collect(),
@@ -139,7 +141,9 @@ impl Tiering for Api {
             return Err(Kind::Invalid.because("log_start_offset is beyond every offset; use DeletePartition").into());
         }
         let leader_epoch = not_negative("leader_epoch", request.leader_epoch)?;
-        upkeep::trim(&self.node.archive, &self.partition(request.partition)?, leader_epoch, log_start).await?;
+        let partition = self.partition(request.partition)?;
+        self.deleting(&partition.id.topic, upkeep::trim(&self.node.archive, &partition, leader_epoch, log_start))
+            .await?;
         Ok(Response::new(v1::TrimResponse {}))
     }
 
@@ -149,7 +153,12 @@ impl Tiering for Api {
     ) -> Reply<v1::DeletePartitionResponse> {
         let request = request.into_inner();
         let leader_epoch = not_negative("leader_epoch", request.leader_epoch)?;
-        upkeep::trim(&self.node.archive, &self.partition(request.partition)?, leader_epoch, IndexName::DELETED).await?;
+        let partition = self.partition(request.partition)?;
+        self.deleting(
+            &partition.id.topic,
+            upkeep::trim(&self.node.archive, &partition, leader_epoch, IndexName::DELETED),
+        )
+        .await?;
         Ok(Response::new(v1::DeletePartitionResponse {}))
     }
 }

@@ -17,7 +17,7 @@ use crate::{
         epochs::{EpochStart, Epochs},
     },
     segment::IndexFiles,
-    upload::Source,
+    upload::{Source, Upload},
 };
 
 /// A caller that stalls would otherwise hold an upload slot until the whole copy times out.
@@ -84,11 +84,18 @@ impl Api {
         }))
     }
 
-    pub(super) async fn source<M: UploadMessage>(
+    /// The file is opened first, since the broker may rename it. A pause comes before any fault of the file.
+    pub(super) async fn admitted_source<M: UploadMessage>(
         &self,
+        upload: &Upload,
         log: Option<v1::LogSource>,
         rest: Streaming<M>,
     ) -> Result<Source> {
+        let source = self.source(log, rest).await;
+        self.watch.admit_upload(&upload.partition.id.topic).await.and(source)
+    }
+
+    async fn source<M: UploadMessage>(&self, log: Option<v1::LogSource>, rest: Streaming<M>) -> Result<Source> {
         let log = required("log", log)?;
         match required("log.file or log.streamed", log.from)? {
             v1::log_source::From::File(file) => self.log_dirs.open(file.path.into(), log.size, file.inode).await,

@@ -17,20 +17,25 @@ use crate::{
     ambient::{self, within},
     error::{About, Result, bail},
     kafka::{Topic, Uuid},
-    policy::Policy,
+    policy::{Overrides, Policy},
     segment::{StoreId, layout, marker::Marker},
     store::{Filter, Store},
 };
 
 pub struct Archive {
     setup: Mutex<Arc<Setup>>,
+    overrides: Mutex<Arc<Overrides>>,
     id: OnceLock<Uuid>,
 }
 
 impl Archive {
     /// `expected` is the archive that this process served before, if it knows.
     pub fn new(setup: Setup, expected: Option<Uuid>) -> Self {
-        Self { setup: Mutex::new(Arc::new(setup)), id: expected.map(OnceLock::from).unwrap_or_default() }
+        Self {
+            setup: Mutex::new(Arc::new(setup)),
+            overrides: Mutex::default(),
+            id: expected.map(OnceLock::from).unwrap_or_default(),
+        }
     }
 
     pub fn setup(&self) -> Arc<Setup> {
@@ -41,8 +46,16 @@ impl Archive {
         *self.setup.lock() = Arc::new(setup);
     }
 
+    pub fn overrides(&self) -> Arc<Overrides> {
+        self.overrides.lock().clone()
+    }
+
+    pub fn replace_overrides(&self, overrides: Overrides) {
+        *self.overrides.lock() = Arc::new(overrides);
+    }
+
     pub fn policy(&self, topic: &Topic) -> Policy {
-        self.setup().policies.of(topic)
+        self.overrides().apply(topic.as_str(), self.setup().policies.of(topic))
     }
 
     /// The store that holds the index.

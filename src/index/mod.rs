@@ -27,7 +27,7 @@ pub use replica::Replica;
 pub use setup::{Setup, Site};
 pub use view::View;
 
-use crate::kafka::PartitionId;
+use crate::kafka::{PartitionId, Topic, Uuid};
 
 /// At this many, the idle ones are forgotten, and listed again when next asked for.
 const MAX_PARTITIONS: usize = 100_000;
@@ -51,6 +51,12 @@ impl Index {
     /// Those that have been asked for.
     pub fn known_partitions(&self) -> Vec<Arc<Partition>> {
         self.partitions.lock().values().cloned().collect()
+    }
+
+    pub fn known_partitions_of(&self, topic: &Topic) -> Vec<Arc<Partition>> {
+        let (first, partitions) =
+            (PartitionId { topic: topic.clone(), topic_id: Uuid::ZERO, number: 0 }, self.partitions.lock());
+        partitions.range(first..).take_while(|(id, _)| id.topic == *topic).map(|(_, known)| known.clone()).collect()
     }
 
     /// Sends no request.

@@ -63,7 +63,7 @@ impl Archive {
     /// Whether any store has anything of a partition.
     pub(super) async fn has_data(&self, partition: &PartitionId) -> Result<bool> {
         let (setup, folder) = (self.setup(), &Tree::Data.partition(partition));
-        let in_use = [&setup.default.name, &setup.policies.of(&partition.topic).store];
+        let in_use = [&setup.default.name, &self.policy(&partition.topic).store];
         let has_data = |site: &Site| {
             let (store, is_in_use) = (site.store.clone(), in_use.contains(&&site.name));
             async move {

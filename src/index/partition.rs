@@ -96,6 +96,15 @@ impl Partition {
         self.state.lock().view.clone()
     }
 
+    /// When the last good listing began.
+    pub fn last_listed(&self) -> Option<Instant> {
+        self.state.lock().tail
+    }
+
+    pub fn is_complete_since(&self, moment: Instant) -> bool {
+        self.state.lock().full > Some(moment)
+    }
+
     /// Listed at least once.
     pub async fn view(self: &Arc<Self>) -> Result<Arc<View>> {
         self.listed(Extent::Tail, None).await
@@ -106,12 +115,12 @@ impl Partition {
         self.view_since(Instant::now().checked_sub(age)).await
     }
 
-    pub(super) async fn view_since(self: &Arc<Self>, moment: Option<Instant>) -> Result<Arc<View>> {
+    pub async fn view_since(self: &Arc<Self>, moment: Option<Instant>) -> Result<Arc<View>> {
         self.listed(Extent::Tail, moment).await
     }
 
     /// With everything from before `moment`, and from before a day ago.
-    pub(super) async fn complete_since(self: &Arc<Self>, moment: Option<Instant>) -> Result<Arc<View>> {
+    pub async fn complete_since(self: &Arc<Self>, moment: Option<Instant>) -> Result<Arc<View>> {
         self.listed(Extent::Full, moment.max(Instant::now().checked_sub(FULL_LISTING_EVERY))).await
     }
 

@@ -10,6 +10,7 @@ use crate::{
     cache::{BlockFile, Delivery, Segment},
     error::{Error, Kind, Result, bail},
     index::Partition,
+    metrics::Stage,
     segment::{BLOCK_BYTES, Entry, Meta, SegmentKey, StoreId},
 };
 
@@ -34,6 +35,14 @@ pub struct Log {
 impl Reader {
     /// `NotFound` only if a listing made after the call lacks the segment.
     pub async fn open(self: &Arc<Self>, partition: &Arc<Partition>, key: &SegmentKey) -> Result<Log> {
+        self.find(partition, key).await.inspect_err(|error| self.note_error(partition, error))
+    }
+
+    fn note_error(&self, partition: &Partition, error: &Error) {
+        self.cache.metrics.note_error(Stage::Read, Some(&partition.id.topic), error);
+    }
+
+    async fn find(self: &Arc<Self>, partition: &Arc<Partition>, key: &SegmentKey) -> Result<Log> {
         let mut entry = match partition.view().await?.get(key) {
             Some(entry) => *entry,
             None => confirmed_entry(partition, key).await?,
@@ -95,7 +104,8 @@ impl Log {
             match block {
                 Ok(block) => return Ok(block.slice((wanted.start % BLOCK_BYTES) as usize..)),
                 Err(error) => {
-                    let moved = relocate(&self.partition, &entry, error).await?;
+                    let moved = relocate(&self.partition, &entry, error).await;
+                    let moved = moved.inspect_err(|error| self.reader.note_error(&self.partition, error))?;
                     *self = self.reader.open(&self.partition, &moved.key).await?;
                 }
             }
@@ -123,6 +133,7 @@ impl Log {
         let inside = wanted.start..wanted.end.min(size);
         let files = |log: &Self| (delivery == Delivery::Files).then(|| log.files_from(inside.clone()))?;
         if let Some(files) = files(self) {
+            self.reader.cache.metrics.note_blocks(&self.partition.id.topic, files.len() as u64, 0);
             return Ok(Piece::Files(files));
         }
         let mut bytes = self.block_from(wanted, delivery).await?;

@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use aws_lc_rs::key_wrap::{AES_256, AesKek, KeyWrap};
+use aws_lc_rs::{
+    hmac,
+    key_wrap::{AES_256, AesKek, KeyWrap},
+};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use zeroize::Zeroizing;
 
@@ -28,6 +31,12 @@ impl SecretKey {
             Ok(key) => Ok(Self(Zeroizing::new(key))),
             Err(_) => bail!(Config, "it should hold 32 random bytes in base64, as `openssl rand -base64 32` prints"),
         }
+    }
+
+    /// Tells keys apart, and gives nothing of them away.
+    pub fn fingerprint(&self) -> String {
+        let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &self.0[..]), b"coldlog key fingerprint");
+        tag.as_ref().iter().take(8).map(|byte| format!("{byte:02x}")).collect()
     }
 
     pub(super) fn random() -> Result<Self> {

@@ -9,6 +9,8 @@ pub const MARKER: &str = "archive";
 /// An empty `<id>-<name>` for each further store, so that a missing one can be named.
 pub const STORES: &str = "control/stores/";
 pub const HINTS: &str = "control/hints/";
+pub const RECORDS: &str = "control/changes/";
+pub const HEARTBEATS: &str = "control/sidecars/";
 pub const DOCTOR: &str = "control/doctor/";
 
 #[derive(Clone, Copy, Debug)]

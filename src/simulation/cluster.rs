@@ -94,7 +94,7 @@ impl Cluster {
         let mut config = Config::with_store(StoreSettings::at(Location::Directory("unused".into())));
         config.cache.memory = one_of(&[1, 4000, 64 << 20]);
         config.upload.timeout = one_of(&[20, 900].map(Duration::from_secs));
-        Process { node: Node::around(Archive::new(setup, None), &config, None).await, life }
+        Process { node: Node::around(Archive::new(setup, None), &config, Default::default(), None).await, life }
     }
 
     /// Runs a call on any process. None if that crashes meanwhile.

@@ -112,6 +112,7 @@ pub async fn conforms(settings: StoreSettings) {
     let store: Arc<dyn Store> = open(&settings).await.unwrap();
     store.create_root().await.unwrap();
     objects_round_trip(&*store).await;
+    a_heartbeat_is_replaced(&*store).await;
     ranges_are_cut_at_the_end(&*store).await;
     parts_join_in_order(&*store).await;
     objects_are_dated(&*store).await;
@@ -150,6 +151,14 @@ async fn objects_round_trip(store: &dyn Store) {
     assert_eq!(store.read("round/new").await.unwrap(), "first");
     store.put("round/new", "third".into()).await.unwrap();
     assert_eq!(store.read("round/new").await.unwrap(), "third");
+}
+
+async fn a_heartbeat_is_replaced(store: &dyn Store) {
+    for body in ["first", "later", "the last"] {
+        store.put("beats/a", body.into()).await.unwrap();
+        assert_eq!(store.read("beats/a").await.unwrap(), body);
+    }
+    store.delete("beats/a").await.unwrap();
 }
 
 async fn ranges_are_cut_at_the_end(store: &dyn Store) {

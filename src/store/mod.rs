@@ -1,12 +1,14 @@
 //! One trait over the back ends. `conformance` holds each of them to it.
 //!
-//! Keys are `/`-separated ASCII. No key is written with two contents, so no back end needs conditional writes.
+//! Keys are `/`-separated ASCII. No key but a heartbeat's is written with two contents, so
+//! no back end needs conditional writes.
 //! Every request has a deadline and a bounded number of tries.
 
 mod azure;
 mod buffers;
 #[cfg(test)]
 mod conformance;
+mod counted;
 mod credentials;
 mod directory;
 mod gcs;
@@ -25,6 +27,7 @@ use bytes::Bytes;
 use futures::{TryStreamExt, stream::BoxStream};
 
 pub use buffers::{Buffers, Share};
+pub use counted::{Counted, Requests};
 pub use credentials::{Credentials, is_safe_to_log};
 pub use hdfs::HdfsSettings;
 pub use location::{Location, StoreSettings, parse_ca, parse_endpoint};

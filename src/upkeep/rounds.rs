@@ -11,7 +11,7 @@ use crate::{
     error::{About, Error},
     index::{Index, Partition},
     metrics::Metrics,
-    policy::Policy,
+    policy::{Policy, Settings},
     read::Reader,
 };
 
@@ -21,14 +21,18 @@ pub async fn round(index: &Index, reader: &Arc<Reader>, sweep: bool) -> Vec<Erro
     let (setup, mut errors) = (index.archive.setup(), Vec::new());
     let has_work = |policy: &Policy| policy.retention.is_set() || sweep && policy.keep_deleted.is_some();
     let has_data_due = |partition: &Arc<Partition>| {
-        let keep_deleted = setup.policies.of(&partition.id.topic).keep_deleted;
+        let keep_deleted = index.archive.policy(&partition.id.topic).keep_deleted;
         partition.known().tombstones_with_data().any(|tombstone| !is_kept(tombstone, keep_deleted))
     };
     let undone = index.known_partitions().into_iter().filter(has_data_due);
     let mut partitions: BTreeMap<_, _> = undone.map(|partition| (partition.id.clone(), partition)).collect();
-    if setup.policies.rules.iter().any(|rule| has_work(&rule.policy)) {
+    let is_overridden = index.archive.overrides().iter().any(|set| {
+        let mut policy = Policy::default();
+        policy.set(&set.key, &set.value).is_ok() && has_work(&policy)
+    });
+    if is_overridden || setup.policies.rules.iter().any(|rule| has_work(&rule.policy)) {
         let names = index.topic_names().await.map_err(|error| errors.push(error)).unwrap_or_default();
-        for name in names.iter().filter(|name| has_work(&setup.policies.of(name))) {
+        for name in names.iter().filter(|name| has_work(&index.archive.policy(name))) {
             let named = index.partitions_named(name).await.map_err(|error| errors.push(error)).unwrap_or_default();
             partitions.extend(named.into_iter().map(|partition| (partition.id.clone(), partition)));
         }

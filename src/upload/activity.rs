@@ -2,12 +2,13 @@
 
 use std::{
     collections::{BTreeMap, btree_map},
+    sync::Arc,
     time::Duration,
 };
 
 use parking_lot::Mutex;
-use tokio::time::Instant;
 
+use super::clock::Clock;
 use crate::{
     ambient,
     error::{Error, Result, bail},
@@ -23,7 +24,7 @@ pub struct Activity(Mutex<State>);
 #[derive(Default)]
 struct State {
     next_number: u64,
-    running: BTreeMap<u64, (PartitionId, i64, Instant)>,
+    running: BTreeMap<u64, (PartitionId, i64, Arc<Clock>)>,
     failing: BTreeMap<PartitionId, Failing>,
 }
 
@@ -37,6 +38,7 @@ pub struct Running {
 pub struct Failing {
     pub last_error: Error,
     pub since_ms: i64,
+    pub last_ms: i64,
 }
 
 pub struct Ticket<'a> {
@@ -45,25 +47,28 @@ pub struct Ticket<'a> {
 }
 
 impl Activity {
-    pub(super) fn begin(&self, partition: &PartitionId, start_offset: i64) -> Result<Ticket<'_>> {
+    pub(super) fn begin(&self, partition: &PartitionId, start_offset: i64, clock: Arc<Clock>) -> Result<Ticket<'_>> {
         let mut state = self.0.lock();
         if state.running.len() >= MAX_UPLOADS {
             bail!(Busy, "{MAX_UPLOADS} uploads are already waiting or running");
         }
         state.next_number += 1;
         let number = state.next_number;
-        state.running.insert(number, (partition.clone(), start_offset, Instant::now()));
+        state.running.insert(number, (partition.clone(), start_offset, clock));
         Ok(Ticket { activity: self, number })
     }
 
     pub(super) fn note(&self, partition: &PartitionId, error: Option<&Error>) {
         let mut state = self.0.lock();
+        let now_ms = ambient::now_ms();
         let has_room = state.failing.len() < MAX_FAILING;
         match (state.failing.entry(partition.clone()), error.cloned()) {
             (btree_map::Entry::Occupied(failing), None) => drop(failing.remove()),
-            (btree_map::Entry::Occupied(mut failing), Some(error)) => failing.get_mut().last_error = error,
+            (btree_map::Entry::Occupied(mut failing), Some(last_error)) => {
+                *failing.get_mut() = Failing { last_error, last_ms: now_ms, since_ms: failing.get().since_ms };
+            }
             (btree_map::Entry::Vacant(place), Some(last_error)) if has_room => {
-                place.insert(Failing { last_error, since_ms: ambient::now_ms() });
+                place.insert(Failing { last_error, since_ms: now_ms, last_ms: now_ms });
             }
             _ => {}
         }
@@ -71,12 +76,14 @@ impl Activity {
 
     /// Oldest first.
     pub fn running(&self) -> Vec<Running> {
-        let describe = |(partition, start_offset, began): &(PartitionId, i64, Instant)| Running {
+        let describe = |(partition, start_offset, clock): &(PartitionId, i64, Arc<Clock>)| Running {
             partition: partition.clone(),
             start_offset: *start_offset,
-            age: began.elapsed(),
+            age: clock.age(),
         };
-        self.0.lock().running.values().map(describe).collect()
+        let mut running: Vec<Running> = self.0.lock().running.values().map(describe).collect();
+        running.sort_by_key(|upload| std::cmp::Reverse(upload.age));
+        running
     }
 
     pub fn failing(&self) -> BTreeMap<PartitionId, Failing> {

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt};
 
-use super::{Source, Upload, other_bytes, pace::Pace, parts::Parts};
+use super::{Source, Upload, clock::Clock, other_bytes, parts::Parts};
 use crate::{
     ambient,
+    control::{Control, Demand},
     error::Result,
     segment::{Entry, Envelope, Sealer, StoreId, layout},
     store::{Share, Store, put_all},
@@ -19,6 +20,12 @@ pub struct Attempt<'a> {
     /// With the fields that come from the log still to fill.
     entry: Entry,
     kept: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Pace<'a> {
+    pub control: &'a Control,
+    pub clock: &'a Clock,
 }
 
 impl<'a> Attempt<'a> {
@@ -47,15 +54,17 @@ impl<'a> Attempt<'a> {
         sealer: Sealer,
         replaces: Option<&(Entry, u32)>,
         buffers: &Share,
-        pace: &Pace,
+        Pace { control, clock }: Pace<'_>,
     ) -> Result<(Entry, u32)> {
         let (log_key, meta_key) = self.keys();
         let size = source.size();
         let mut parts = Parts::new(source, self.upload, sealer, buffers);
         let (stream, most) = parts.stream();
-        let ticket = &pace.ticket();
+        let (ticket, id, start) = (control.uploads.ticket(), &self.upload.partition.id, self.upload.key.start);
         let paced = stream.and_then(|part| async move {
-            ticket.admit(part.len()).await;
+            let bytes = part.len() as u64;
+            let demand = || Demand { limits: control.upload_limits(id, start), bytes, is_urgent: false };
+            clock.stopped_for(control.uploads.admit(id, ticket, demand)).await;
             Ok(part)
         });
         put_all(&*self.store, &log_key, paced.boxed(), most).await?;

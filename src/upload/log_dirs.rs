@@ -26,6 +26,10 @@ impl LogDirs {
         ))
     }
 
+    pub fn paths(&self) -> &[PathBuf] {
+        &self.0
+    }
+
     pub async fn open(&self, path: PathBuf, size: u64, inode: Option<u64>) -> Result<Source> {
         let log_dirs = self.clone();
         blocking(move || {

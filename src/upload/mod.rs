@@ -5,9 +5,10 @@
 
 mod activity;
 mod attempt;
+mod clock;
 mod log_dirs;
-mod pace;
 mod parts;
+mod seats;
 mod source;
 pub mod tier;
 
@@ -27,13 +28,17 @@ pub use activity::Activity;
 pub use log_dirs::LogDirs;
 pub use source::Source;
 
-use self::{attempt::Attempt, pace::Pace};
+use self::{
+    attempt::{Attempt, Pace},
+    clock::Clock,
+    seats::Seats,
+};
 use crate::{
-    ambient::within,
+    control::{Control, Limits},
     error::{Error, Kind, Result, bail},
     index::{Archive, Hints, Partition, View},
     kafka::{PartitionId, Uuid},
-    metrics::Metrics,
+    metrics::{Metrics, Stage},
     segment::{Description, Entry, IndexName, Origin, Sealer, SegmentKey, StoreId},
     store::{Buffers, Share},
     upkeep,
@@ -46,8 +51,6 @@ const ATTEMPTS: usize = 3;
 pub struct UploadSettings {
     pub slots: usize,
     pub timeout: Duration,
-    /// In stored bytes a second; 0 is no limit.
-    pub rate: u64,
 }
 
 pub struct Upload {
@@ -83,7 +86,8 @@ pub struct Uploader {
     hints: Arc<Hints>,
     settings: UploadSettings,
     slots: Semaphore,
-    pace: Pace,
+    seats: Seats,
+    control: Arc<Control>,
     buffers: Arc<Buffers>,
     metrics: Arc<Metrics>,
 }
@@ -96,21 +100,33 @@ pub fn derived_key(partition: &PartitionId, offsets: Range<i64>, last_epoch: i32
 }
 
 impl Uploader {
-    pub fn new(archive: Arc<Archive>, hints: Arc<Hints>, settings: UploadSettings, metrics: Arc<Metrics>) -> Self {
-        let (slots, pace) = (Semaphore::new(settings.slots), Pace::new(settings.rate));
-        Self { activity: Activity::default(), archive, hints, settings, slots, pace, buffers: Arc::default(), metrics }
+    pub fn new(
+        archive: Arc<Archive>,
+        hints: Arc<Hints>,
+        control: Arc<Control>,
+        settings: UploadSettings,
+        metrics: Arc<Metrics>,
+    ) -> Self {
+        let (slots, seats, (activity, buffers)) =
+            (Semaphore::new(settings.slots), Seats::new(settings.slots), Default::default());
+        Self { activity, archive, hints, settings, slots, seats, control, buffers, metrics }
     }
 
     /// A source that could not be opened is passed in too, so that it fails and is reported like any other.
     pub async fn copy(&self, upload: &Upload, source: Result<Source>) -> Result<Copied, Failure> {
         let (partition, not_indexed) = (&upload.partition.id, AtomicBool::new(false));
         let copy = async {
-            let _running = self.activity.begin(partition, upload.key.start)?;
-            within(self.settings.timeout, self.copy_unless_there(upload, source, &not_indexed)).await
+            let clock = Arc::new(Clock::start());
+            let _running = self.activity.begin(partition, upload.key.start, clock.clone())?;
+            clock.within(self.settings.timeout, self.copy_unless_there(upload, source, &clock, &not_indexed)).await
         };
         let copied =
             copy.await.map_err(|error| error.about(format_args!("{partition} from offset {}", upload.key.start)));
-        self.activity.note(partition, copied.as_ref().err());
+        let error = copied.as_ref().err();
+        error.inspect(|error| self.metrics.note_error(Stage::Upload, Some(&partition.topic), error));
+        if error.is_none_or(|error| error.kind != Kind::Deferred) {
+            self.activity.note(partition, error);
+        }
         copied.map_err(|error| Failure { error, certainly_not_indexed: not_indexed.into_inner() })
     }
 
@@ -118,6 +134,7 @@ impl Uploader {
         &self,
         upload: &Upload,
         source: Result<Source>,
+        clock: &Clock,
         not_indexed: &AtomicBool,
     ) -> Result<Copied> {
         let Upload { partition, key, .. } = upload;
@@ -127,6 +144,9 @@ impl Uploader {
         if existing.is_none() && !self.archive.policy(&partition.id.topic).enabled {
             bail!(Refused, "the policy of topic {} says enabled = false", partition.id.topic);
         }
+        let is_limited = self.control.upload_limits(&partition.id, key.start) != Limits::NONE;
+        let _seat =
+            (is_limited && upload.origin != Origin::Tier).then(|| self.seats.take(&partition.id)).transpose()?;
         let mut source = source?;
         if upload.origin != Origin::Plugin && Some(key.end) <= view.log_start() {
             return Ok(Copied::Unneeded);
@@ -136,6 +156,7 @@ impl Uploader {
         drop(view);
 
         let _slot = self.slots.acquire().await.map_err(|error| Kind::Unavailable.because(error))?;
+        self.control.check_not_paused(&partition.id.topic)?;
         let buffers = self.buffers.share();
         let mut known_checksum = None;
         if let Some(existing) = &existing {
@@ -152,7 +173,8 @@ impl Uploader {
         }
         let generation = existing.map_or(1, |existing| existing.generation + 1);
         let replaces = existing.zip(known_checksum);
-        let (entry, crc32c) = self.write_data(upload, generation, replaces.as_ref(), &mut source, &buffers).await?;
+        let (entry, crc32c) =
+            self.write_data(upload, generation, replaces.as_ref(), &mut source, &buffers, clock).await?;
 
         not_indexed.store(false, Ordering::Relaxed);
 
@@ -163,7 +185,7 @@ impl Uploader {
             }
         };
         tokio::join!(self.confirm(upload, &entry, crc32c, &source), hint).0?;
-        self.metrics.uploaded_bytes.inc_by(entry.size);
+        self.metrics.note_upload(&partition.id.topic, entry.size);
         tracing::debug!(partition = %partition.id, offsets = ?key.offsets(), bytes = entry.size, "archived");
         Ok(Copied::Stored)
     }
@@ -188,9 +210,10 @@ impl Uploader {
         replaces: Option<&(Entry, u32)>,
         source: &mut Source,
         buffers: &Share,
+        clock: &Clock,
     ) -> Result<(Entry, u32)> {
         let (setup, id) = (self.archive.setup(), &upload.partition.id);
-        let policy = setup.policies.of(&id.topic);
+        let policy = self.archive.policy(&id.topic);
         let site = setup.site(&policy.store)?;
         let identify = async {
             match site.known_id() {
@@ -207,7 +230,7 @@ impl Uploader {
                 sealer = sealer.encrypting(&setup.keys, name, id, &upload.key, source.size())?;
             }
             let attempt = Attempt::new(site.store.clone(), store_id, upload, generation);
-            match attempt.write(source, sealer, replaces, buffers, &self.pace).await {
+            match attempt.write(source, sealer, replaces, buffers, Pace { control: &self.control, clock }).await {
                 Ok(written) => return Ok(written),
                 Err(error) if error.kind != Kind::NotFound => return Err(error),
                 Err(error) if attempts.next().is_none() || !source.rewind() => {

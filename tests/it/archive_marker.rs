@@ -53,7 +53,7 @@ async fn a_store_with_no_archive_is_refused_unless_one_is_asked_for() {
     archive.assert_no("").await;
 
     Sidecar::start(archive.node(), &["--listen", "127.0.0.1:0", "--create"]).await.assert_healthy().await;
-    assert_eq!(archive.keys("").await, ["archive"]);
+    assert_eq!(archive.contents().await, ["archive"]);
 }
 
 #[tokio::test]
@@ -76,7 +76,7 @@ async fn a_store_that_empties_or_changes_under_a_sidecar_is_an_error() {
     archive.put("archive", other.get("archive").await).await;
     assert_all_lookups_fail(&sidecar, &log, Code::FailedPrecondition).await;
     assert_fails(sidecar.roll(&log, 100..200).await, Code::FailedPrecondition, &["archive"]);
-    assert_eq!(archive.keys("").await, ["archive"]);
+    assert_eq!(archive.contents().await, ["archive"]);
 }
 
 #[tokio::test]

@@ -128,7 +128,7 @@ async fn a_topic_name_that_kafka_would_refuse_is_refused() {
             assert_fails(result, Code::InvalidArgument, &["topic"]);
         }
     }
-    assert_eq!(archive.keys("").await, ["archive"]);
+    assert_eq!(archive.contents().await, ["archive"]);
     assert_unharmed(&archive, &sidecar).await;
 }
 

@@ -1,11 +1,12 @@
 //! The committed archive of format 1 reads as it did when it was written.
 
-use std::path::Path;
+use std::{fs, path::Path};
 
 use coldlog::v1::{IndexKind, Partition};
 
 use crate::support::{
     MIB,
+    archive::files_under,
     expect::assert_same_bytes,
     kafka::{batch::Format, log::Log, segment::Segment},
     node::Node,
@@ -14,10 +15,15 @@ use crate::support::{
 const ABORTED: std::ops::Range<i64> = 160..169;
 const MARKERS: [i64; 2] = [169, 179];
 
+/// On a copy, since a sidecar writes its heartbeat.
 fn node() -> Node {
-    let store = |name| Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format-1").join(name).display().to_string();
-    let node = Node::new().set("stores.default", "url", store("archive")).set("stores.vault", "url", store("vault"));
-    node.key("main", 1).key("next", 2)
+    let (node, committed) = (Node::new(), Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format-1"));
+    for file in files_under(&committed) {
+        let copy = node.root().join(file.strip_prefix(&committed).unwrap());
+        fs::create_dir_all(copy.parent().unwrap()).unwrap();
+        fs::copy(file, copy).unwrap();
+    }
+    node.set("stores.default", "url", "archive").set("stores.vault", "url", "vault").key("main", 1).key("next", 2)
 }
 
 /// What was archived, but for the compressed batches, whose bytes are up to each library's release.

@@ -141,11 +141,11 @@ async fn a_repeated_copy_stores_nothing_more() {
     let segment = Segment::of_size("orders", 100 * KIB);
     let sidecar = archive.sidecar().await;
     sidecar.copy(&segment).await.unwrap();
-    let stored = archive.keys("").await;
+    let stored = archive.contents().await;
 
     sidecar.copy_file(&segment, sidecar.on_disk(&segment)).await.unwrap();
     archive.sidecar().await.copy(&segment).await.unwrap();
-    assert_eq!(archive.keys("").await, stored);
+    assert_eq!(archive.contents().await, stored);
 }
 
 #[tokio::test]

@@ -70,7 +70,7 @@ impl Finding {
 
 impl Doctor {
     pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
-        let node = Node::open(config, None, None).await?;
+        let node = Node::open(config, None).await?;
         let mut all: Vec<Finding> = Vec::new();
         // Printed as they come, since a store that is down takes a while to say so.
         let mut report = |findings: Vec<Finding>| {

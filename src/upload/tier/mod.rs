@@ -1,7 +1,6 @@
 //! Archives the segments in a broker's directories, once, without the broker's help.
 
 mod compare;
-mod discover;
 mod survey;
 
 use std::{
@@ -15,13 +14,14 @@ use std::{
 
 use futures::{Stream, StreamExt, stream};
 
-use self::{compare::Before, discover::PartitionDir, survey::Survey};
+use self::{compare::Before, survey::Survey};
 use super::{Copied, Source, Upload, Uploader, derived_key};
 use crate::{
     ambient::blocking,
     error::{About, Error, Result},
-    index::Index,
+    index::{Archive, Index},
     kafka::{Topic, batch::NO_TIMESTAMP},
+    log_dir::{self, PartitionDir, SegmentFile},
     read::Reader,
     segment::Origin,
 };
@@ -30,8 +30,6 @@ pub struct Plan {
     jobs: Vec<Job>,
     /// Directories that could not be read.
     pub errors: Vec<Error>,
-    /// Topics that their policy leaves out.
-    pub disabled: BTreeSet<Topic>,
 }
 
 struct Job {
@@ -68,6 +66,14 @@ impl Plan {
         self.jobs.is_empty()
     }
 
+    /// Gives the topics whose policy says so.
+    pub fn leave_out_disabled(&mut self, archive: &Archive) -> BTreeSet<Topic> {
+        let disabled: BTreeSet<Topic> =
+            self.topics().into_iter().filter(|topic| !archive.policy(topic).enabled).cloned().collect();
+        self.jobs.retain(|job| !disabled.contains(&job.dir.found.id.topic));
+        disabled
+    }
+
     pub fn topics(&self) -> BTreeSet<&Topic> {
         self.jobs.iter().map(|job| &job.dir.found.id.topic).collect()
     }
@@ -79,22 +85,18 @@ impl Plan {
 
 impl Tier<'_> {
     pub async fn plan(&self, paths: Vec<PathBuf>) -> Result<Plan> {
-        let (dirs, errors) = blocking(move || Ok(discover::discover(&paths))).await?;
-        let (mut jobs, mut disabled) = (Vec::new(), BTreeSet::new());
+        let (dirs, errors) = blocking(move || Ok(log_dir::discover(&paths))).await?;
+        let mut jobs = Vec::new();
         for found in dirs {
-            if !self.index.archive.policy(&found.id.topic).enabled {
-                disabled.insert(found.id.topic);
-                continue;
-            }
             let dir = Arc::new(Dir { found, before: Default::default() });
-            for (at, &(base_offset, size)) in dir.found.segments.iter().enumerate() {
-                let next_base_offset = dir.found.segments.get(at + 1).map(|next| next.0);
+            for (at, &SegmentFile { base_offset, size, .. }) in dir.found.segments.iter().enumerate() {
+                let next_base_offset = dir.found.segments.get(at + 1).map(|next| next.base_offset);
                 if next_base_offset.is_some() || self.include_active {
                     jobs.push(Job { dir: dir.clone(), base_offset, next_base_offset, size });
                 }
             }
         }
-        Ok(Plan { jobs, errors, disabled })
+        Ok(Plan { jobs, errors })
     }
 
     /// One result for each segment. A failure is that segment's alone.
@@ -110,6 +112,8 @@ impl Tier<'_> {
     }
 
     async fn tier(&self, job: &Job, report: impl Fn(u64) + Send + Sync + 'static) -> Result<Tiered> {
+        // A long run has to see a pause, or a new key, as a sidecar would.
+        self.uploader.control.current().await?;
         let (dir, base_offset, next_base_offset) = (job.dir.clone(), job.base_offset, job.next_base_offset);
         let survey = blocking(move || survey::survey(&dir.found, base_offset, next_base_offset)).await?;
         if survey.held_back && (!self.include_active || survey.size == 0) {

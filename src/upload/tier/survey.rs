@@ -8,7 +8,6 @@ use std::{
 
 use bytes::Bytes;
 
-use super::discover::{PartitionDir, read_if_present};
 use crate::{
     error::{About, Result, bail},
     kafka::{
@@ -17,6 +16,7 @@ use crate::{
         epochs::{EpochStart, Epochs},
         indexes::{IndexLayout, last_offset_entry},
     },
+    log_dir::{PartitionDir, read_if_present},
     segment::{Description, IndexFiles},
 };
 

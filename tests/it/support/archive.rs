@@ -56,9 +56,9 @@ impl Archive {
         self
     }
 
-    /// A machine with an empty data dir and an empty log dir.
+    /// A machine with an empty data dir and an empty log dir. Its sidecar sends only the requests that a test causes.
     pub fn node(&self) -> Node {
-        self.add_to(Node::new(), "default")
+        self.add_to(Node::new(), "default").set("control", "interval", "1h")
     }
 
     /// Gives a node this store under a name.
@@ -108,6 +108,11 @@ impl Archive {
         keys.retain(|key| key.contains(part));
         keys.sort();
         keys
+    }
+
+    /// Every key but the heartbeats.
+    pub async fn contents(&self) -> Vec<String> {
+        self.keys("").await.into_iter().filter(|key| !key.starts_with("control/sidecars/")).collect()
     }
 
     /// The one key that contains `part`.

@@ -38,8 +38,12 @@ impl Client {
         Self { channel: bounded("a connection", endpoint.connect()).await.unwrap() }
     }
 
+    pub fn admin(&self) -> AdminClient<Channel> {
+        AdminClient::new(self.channel.clone())
+    }
+
     pub async fn status(&self) -> GetStatusResponse {
-        reply(AdminClient::new(self.channel.clone()).get_status(GetStatusRequest {})).await.unwrap()
+        reply(self.admin().get_status(GetStatusRequest {})).await.unwrap()
     }
 
     pub async fn assert_healthy(&self) {

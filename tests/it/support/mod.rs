@@ -9,6 +9,7 @@ pub mod http;
 pub mod kafka;
 pub mod lookups;
 pub mod node;
+pub mod pair;
 pub mod proxy;
 pub mod sidecar;
 pub mod stores;

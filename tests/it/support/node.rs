@@ -6,6 +6,7 @@ use std::{
     process::Stdio,
 };
 
+use coldlog::v1::{Cluster, SidecarStatus};
 use serde_json::Value;
 use tempfile::TempDir;
 use tokio::process::Command;
@@ -64,6 +65,11 @@ impl Node {
         self.set("stores.default", "request_timeout", timeout)
     }
 
+    /// Its sidecar takes up changes, and writes heartbeats, several times a second.
+    pub fn lively(self, name: &str) -> Self {
+        self.set("control", "interval", "100ms").env("COLDLOG_NAME", name)
+    }
+
     pub fn cache(self, memory: &str, disk: &str) -> Self {
         self.set("cache", "memory", memory).set("cache", "disk", disk)
     }
@@ -110,6 +116,26 @@ impl Node {
     /// What `ls` says of a topic's first partition.
     pub async fn ls(&self, topic: &str) -> Value {
         self.run(&["ls", topic, "--json"]).await.succeeded().json()["partitions"][0].take()
+    }
+
+    /// Waits until `status` satisfies a condition, whatever its exit code.
+    pub async fn status_when(&self, what: &str, condition: impl Fn(&Cluster) -> bool) -> Cluster {
+        bounded(what, async {
+            loop {
+                let cluster = serde_json::from_value(self.run(&["status", "--json"]).await.json()).unwrap();
+                if condition(&cluster) {
+                    return cluster;
+                }
+            }
+        })
+        .await
+    }
+
+    /// Runs a command that changes something, and waits until the live sidecars have taken that up.
+    pub async fn change(&self, args: &[&str]) -> Cluster {
+        self.run(args).await.succeeded();
+        let is_ready = |sidecar: &SidecarStatus| sidecar.up_to_date || sidecar.state != "live";
+        self.status_when("the change to be taken up", |cluster| cluster.sidecars.iter().all(is_ready)).await
     }
 
     /// Serves on loopback TCP, with access to the log dir.

@@ -20,7 +20,7 @@ use super::{
     },
     node::Node,
     proxy::Injection,
-    wait::bounded,
+    wait::{bounded, until},
 };
 
 pub struct Sidecar {
@@ -75,9 +75,13 @@ impl Sidecar {
         self.process.id().unwrap()
     }
 
+    pub fn terminate(&self) {
+        kill_process(Pid::from_raw(self.pid() as i32).unwrap(), Signal::TERM).unwrap();
+    }
+
     /// Stops it with SIGTERM, and asserts that it exits cleanly.
     pub async fn stop(mut self) -> Node {
-        kill_process(Pid::from_raw(self.pid() as i32).unwrap(), Signal::TERM).unwrap();
+        self.terminate();
         let status = bounded("the sidecar to stop", self.process.wait()).await.unwrap();
         assert!(status.success(), "{status}");
         self.node
@@ -103,11 +107,22 @@ impl Sidecar {
         file_source(&write_segment(&self.node.log_dir(), segment))
     }
 
+    pub async fn page(&self, path: &str) -> String {
+        http::get(self.addresses.http.as_ref().unwrap(), path).await
+    }
+
     /// The value of one series of `/metrics`, named with its labels.
     pub async fn metric(&self, series: &str) -> f64 {
-        let page = http::get(self.addresses.http.as_ref().unwrap(), "/metrics").await;
-        let value = page.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
-        value.unwrap_or_else(|| panic!("{series} is not in: {page}")).parse().unwrap()
+        self.metric_if_any(series).await.unwrap_or_else(|| panic!("{series} is not in /metrics"))
+    }
+
+    pub async fn metric_if_any(&self, series: &str) -> Option<f64> {
+        let page = self.page("/metrics").await;
+        page.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')).map(|value| value.parse().unwrap())
+    }
+
+    pub async fn await_metric(&self, series: &str, value: f64) {
+        until(&format!("{series} to be {value}"), async || self.metric_if_any(series).await == Some(value)).await;
     }
 }
 

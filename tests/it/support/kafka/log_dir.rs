@@ -47,13 +47,14 @@ pub fn write_segment(log_dir: &Path, segment: &Segment) -> PathBuf {
 
 /// Writes a whole partition directory with a segment at each base offset. The last is the active one.
 pub fn write_partition(log_dir: &Path, log: &Log, base_offsets: &[i64]) -> PathBuf {
+    let dir = partition_dir(log_dir, &log.partition);
+    // First and at one stroke, as a sidecar may be watching.
+    fs::write(dir.join("draft"), format!("version: 0\ntopic_id: {}", topic_id_text(&log.partition))).unwrap();
+    fs::rename(dir.join("draft"), dir.join("partition.metadata")).unwrap();
     let ends = base_offsets[1..].iter().chain([&log.end]);
     for (&start, &end) in base_offsets.iter().zip(ends) {
         write_segment(log_dir, &log.segment(start..end));
     }
-    let dir = partition_dir(log_dir, &log.partition);
-    let metadata = format!("version: 0\ntopic_id: {}", topic_id_text(&log.partition));
-    fs::write(dir.join("partition.metadata"), metadata).unwrap();
     fs::write(dir.join("leader-epoch-checkpoint"), epoch_checkpoint(&log.epochs)).unwrap();
     dir
 }

@@ -3,6 +3,7 @@ package io.coldlog.harness;
 import com.google.gson.FieldNamingPolicy;
 import com.google.gson.Gson;
 import com.google.gson.GsonBuilder;
+import com.google.gson.JsonObject;
 import java.io.IOException;
 import java.nio.charset.StandardCharsets;
 import java.nio.file.Files;
@@ -87,13 +88,23 @@ public final class Archive {
         Comparison comparison = new Comparison("coldlog cat " + topic, expected);
         String[] args =
                 Stream.concat(Stream.of("cat", topic), Stream.of(options)).toArray(String[]::new);
-        text(args).lines().map(Entry::fromJson).forEach(comparison::next);
+        start(args).awaitSuccess();
+        // Line by line, since a load that ran for long leaves more than the heap holds.
+        try (Stream<String> lines = Files.lines(dir.resolve("command.out"))) {
+            lines.map(Entry::fromJson).forEach(comparison::next);
+        }
         comparison.end();
     }
 
     /** {@code command} is "move" or "rekey". */
     public Rewritten rewrite(String command, String topic, String to) throws Exception {
         return JSON.fromJson(text(command, topic, "--to", to, "--json"), Rewritten.class);
+    }
+
+    /** With or without problems. */
+    public JsonObject status() throws IOException, InterruptedException {
+        start("status", "--json").awaitExit();
+        return JSON.fromJson(Files.readString(dir.resolve("command.out")), JsonObject.class);
     }
 
     /** Runs a command that has to succeed, and returns its standard output. */

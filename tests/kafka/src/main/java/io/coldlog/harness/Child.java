@@ -72,17 +72,21 @@ public final class Child {
     }
 
     void awaitExit(int code) throws IOException, InterruptedException {
-        if (!process.waitFor(Await.PATIENCE.toSeconds(), SECONDS)) {
-            kill();
-            throw failure("did not finish");
-        }
-        if (process.exitValue() != code) {
+        if (awaitExit() != code) {
             throw failure("exited with " + process.exitValue());
         }
     }
 
+    int awaitExit() throws IOException, InterruptedException {
+        if (!process.waitFor(Await.PATIENCE.toSeconds(), SECONDS)) {
+            kill();
+            throw failure("did not finish");
+        }
+        return process.exitValue();
+    }
+
     /** SIGKILL. */
-    void kill() {
+    public void kill() {
         process.destroyForcibly()
                 .onExit()
                 .orTimeout(Await.PATIENCE.toSeconds(), SECONDS)

@@ -22,6 +22,10 @@ public final class Project {
         return built(binary, "cargo build");
     }
 
+    public static Path script(String name) {
+        return ROOT.resolve("scripts").resolve(name);
+    }
+
     public static Path pluginJar() {
         return built(ROOT.resolve("kafka-plugin/target/coldlog-kafka-plugin.jar"), "mvn verify");
     }

@@ -1,8 +1,14 @@
 //! What is done with each topic. A policy applies to what is written from now on; what is stored describes itself.
 
+mod overrides;
+mod settings;
+
 use std::{collections::BTreeMap, time::Duration};
 
 use globset::{Glob, GlobMatcher};
+
+pub use overrides::Overrides;
+pub use settings::{Rates, Settings};
 
 use crate::{
     error::{Kind, Result, bail},
@@ -10,6 +16,8 @@ use crate::{
 };
 
 pub const DEFAULT_STORE: &str = "default";
+/// As an override's `encryption_key`.
+pub const NO_KEY: &str = "none";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Policy {
@@ -23,6 +31,12 @@ pub struct Policy {
     pub keep_local: Keep,
     /// How long the data of a deleted segment stays. If unset, as long as was set when it was deleted.
     pub keep_deleted: Option<Duration>,
+    /// On each sidecar.
+    pub rates: Rates,
+    pub partition_rates: Rates,
+    /// In stored bytes, over all of the topic's partitions.
+    pub quota: Option<u64>,
+    pub pauses_over_quota: bool,
 }
 
 /// What passes either limit goes.
@@ -40,7 +54,7 @@ impl Keep {
 
 impl Default for Policy {
     fn default() -> Self {
-        let (retention, keep_local, keep_deleted) = Default::default();
+        let (retention, keep_local, keep_deleted, rates, partition_rates) = Default::default();
         Self {
             enabled: true,
             store: DEFAULT_STORE.into(),
@@ -49,6 +63,10 @@ impl Default for Policy {
             retention,
             keep_local,
             keep_deleted,
+            rates,
+            partition_rates,
+            quota: None,
+            pauses_over_quota: false,
         }
     }
 }
@@ -73,6 +91,10 @@ impl Pattern {
 
     pub fn as_str(&self) -> &str {
         self.0.glob().glob()
+    }
+
+    pub fn matches(&self, name: &str) -> bool {
+        self.0.is_match(name)
     }
 
     /// True only where that is plain to see.

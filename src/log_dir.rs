@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
     io::ErrorKind,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
@@ -13,6 +14,7 @@ use crate::{
 };
 
 const EPOCHS_FILE: &str = "leader-epoch-checkpoint";
+const HIGH_WATERMARKS_FILE: &str = "replication-offset-checkpoint";
 const TOPIC_ID_FILE: &str = "partition.metadata";
 /// Awaiting deletion, being moved between log dirs, or disowned by the cluster.
 const SET_ASIDE: [&str; 3] = ["-delete", "-future", "-stray"];
@@ -22,10 +24,21 @@ pub struct PartitionDir {
     pub id: PartitionId,
     pub history: Epochs,
     pub high_watermark: Option<i64>,
+    /// No later than when the broker wrote it.
+    pub high_watermark_ms: i64,
     /// The cleaner has worked on it, so offsets missing between segments are no gap.
     pub compacted: bool,
-    /// Base offset and size, ascending. The last is the active one.
-    pub segments: Vec<(i64, u64)>,
+    /// Where the broker has noted one.
+    pub log_start: Option<i64>,
+    /// Ascending. The last is the active one.
+    pub segments: Vec<SegmentFile>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SegmentFile {
+    pub base_offset: i64,
+    pub size: u64,
+    pub modified_ms: i64,
 }
 
 impl PartitionDir {
@@ -56,16 +69,21 @@ pub fn discover(paths: &[PathBuf]) -> (Vec<PartitionDir>, Vec<Error>) {
 }
 
 struct LogDir {
+    high_watermarks_ms: i64,
     high_watermarks: BTreeMap<String, i64>,
     cleaned: BTreeMap<String, i64>,
+    log_starts: BTreeMap<String, i64>,
 }
 
 impl LogDir {
     fn read(path: &Path) -> Result<Self> {
         let offsets = |name| parsed(path, name, checkpoint::offsets).map(Option::unwrap_or_default);
         Ok(Self {
-            high_watermarks: offsets("replication-offset-checkpoint")?,
+            high_watermarks_ms: fs::metadata(path.join(HIGH_WATERMARKS_FILE)).map_or(0, |status| modified_ms(&status)),
+            high_watermarks: offsets(HIGH_WATERMARKS_FILE)?,
             cleaned: offsets("cleaner-offset-checkpoint")?,
+            // Nothing is lost for want of it.
+            log_starts: offsets("log-start-offset-checkpoint").unwrap_or_default(),
         })
     }
 }
@@ -118,12 +136,14 @@ fn read_partition(path: &Path, log_dir: &LogDir) -> Result<PartitionDir> {
         id: PartitionId { topic: Topic::new(topic)?, topic_id: topic_id.flatten().unwrap_or_default(), number },
         history: parsed(path, EPOCHS_FILE, checkpoint::leader_epochs)?.unwrap_or_default(),
         high_watermark: log_dir.high_watermarks.get(&*name).copied(),
+        high_watermark_ms: log_dir.high_watermarks_ms,
         compacted: log_dir.cleaned.contains_key(&*name),
+        log_start: log_dir.log_starts.get(&*name).copied(),
         segments: segments(path)?,
     })
 }
 
-fn segments(path: &Path) -> Result<Vec<(i64, u64)>> {
+fn segments(path: &Path) -> Result<Vec<SegmentFile>> {
     let mut segments = Vec::new();
     for entry in fs::read_dir(path)? {
         let entry = entry?;
@@ -131,11 +151,17 @@ fn segments(path: &Path) -> Result<Vec<(i64, u64)>> {
         let digits = name.to_str().and_then(|name| name.strip_suffix(".log")).filter(|digits| digits.len() == 20);
         if let Some(base_offset) = digits.and_then(|digits| digits.parse().ok()).filter(|offset| *offset >= 0) {
             // One that vanishes now fails, by name, when its turn comes.
-            segments.push((base_offset, fs::metadata(entry.path()).map_or(0, |status| status.len())));
+            let status = fs::metadata(entry.path()).map(|status| (status.len(), modified_ms(&status)));
+            let (size, modified_ms) = status.unwrap_or_default();
+            segments.push(SegmentFile { base_offset, size, modified_ms });
         }
     }
     segments.sort();
     Ok(segments)
+}
+
+fn modified_ms(status: &fs::Metadata) -> i64 {
+    status.mtime().saturating_mul(1000)
 }
 
 fn parsed<T>(folder: &Path, name: &str, parse: impl Fn(&[u8]) -> Result<T>) -> Result<Option<T>> {

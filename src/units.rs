@@ -1,8 +1,10 @@
-//! Sizes, times and counts as people write them.
+//! Sizes, times, counts and names as people write them.
 
 use std::time::Duration;
 
 use crate::error::{Error, Kind, Result, bail};
+
+pub const LONGEST_TIMEOUT: Duration = Duration::from_secs(6 * 3600);
 
 /// `KB`, `MB` and so on are powers of 1000; `KiB` and a bare `K` are powers of 1024.
 pub fn size(text: &str) -> Result<u64> {
@@ -22,6 +24,31 @@ pub fn size(text: &str) -> Result<u64> {
 /// In bytes a second.
 pub fn rate(text: &str) -> Result<u64> {
     size(text.strip_suffix("/s").unwrap_or(text).trim_end())
+}
+
+/// A rate that a segment can pass at, or 0 for no limit.
+pub fn limit(text: &str) -> Result<u64> {
+    if ["none", "unlimited"].contains(&text.to_lowercase().as_str()) {
+        return Ok(0);
+    }
+    match rate(text)? {
+        bytes @ 1..100_000 => {
+            bail!(Config, "{text:?} is {bytes} bytes a second, and the least is \"100KB/s\"; 0 is no limit")
+        }
+        bytes => Ok(bytes),
+    }
+}
+
+pub fn percentage(text: &str) -> Result<f64> {
+    let number = split(text).filter(|(number, unit)| *number <= 100.0 && (unit == "%" || text == "0"));
+    number
+        .map(|(number, _)| number)
+        .ok_or_else(|| Kind::Config.because(format!("{text:?} should be from \"0%\" to \"100%\"")))
+}
+
+pub fn price(text: &str) -> Result<f64> {
+    let price = text.parse().ok().filter(|price| (0.0..1e9).contains(price));
+    price.ok_or_else(|| Kind::Config.because(format!("{text:?} should be a plain number, such as 0.023")))
 }
 
 /// A year is 366 days, so that nothing kept "for 7 years" goes early.
@@ -54,7 +81,7 @@ pub fn minutes_or_months(text: &str) -> Error {
 
 pub fn timeout(text: &str) -> Result<Duration> {
     match duration(text)? {
-        time if time.is_zero() || time > Duration::from_secs(6 * 3600) => {
+        time if time.is_zero() || time > LONGEST_TIMEOUT => {
             bail!(Config, "{text:?} should be between 1ms and 6h")
         }
         time => Ok(time),
@@ -71,6 +98,17 @@ pub fn boolean(text: &str) -> Result<bool> {
         "true" | "yes" | "on" => Ok(true),
         "false" | "no" | "off" => Ok(false),
         _ => bail!(Config, "{text:?} should be true or false"),
+    }
+}
+
+/// Names the choice nearest to a wrong word, or else all of them.
+pub fn advice<'c>(wrong: &str, choices: impl IntoIterator<Item = &'c str>) -> String {
+    let choices: Vec<&str> = choices.into_iter().collect();
+    let likeness = |choice: &str| strsim::jaro_winkler(&wrong.to_lowercase(), &choice.to_lowercase());
+    match choices.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
+        Some(nearest) if likeness(nearest) > 0.75 => format!("did you mean `{nearest}`?"),
+        Some(_) => format!("the choices are `{}`", choices.join("`, `")),
+        None => "there are none to choose from".into(),
     }
 }
 

@@ -1,30 +1,28 @@
-//! `coldlog policy`.
+//! `coldlog policy [TOPIC]`.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use bytesize::ByteSize;
-use clap::Args;
 use futures::{StreamExt, stream};
 use serde::Serialize;
 
-use super::{Common, Verdict, output};
 use crate::{
+    cli::{Common, Verdict, output},
     config::Config,
+    control::Target,
     error::Result,
+    index::Archive,
     kafka::Topic,
     node::Node,
-    policy::{Keep, Policies, Rule},
+    policy::{Keep, Rule},
     segment::Origin,
+    watch::words,
 };
 
 const PARALLEL_TOPICS: usize = 8;
-
-#[derive(Args)]
-pub struct Policy {
-    /// It need not exist yet [default: every topic in the archive]
-    #[arg(value_parser = Topic::new)]
-    topic: Option<Topic>,
-}
 
 #[derive(Serialize)]
 struct Explanation {
@@ -42,11 +40,27 @@ struct Explanation {
     keep_local_ms: Option<u64>,
     keep_local_bytes: Option<u64>,
     keep_deleted_ms: u64,
+    upload_rate: u64,
+    download_rate: u64,
+    partition_upload_rate: u64,
+    partition_download_rate: u64,
+    quota_bytes: Option<u64>,
+    over_quota: &'static str,
+    /// The keys that `policy set` has overridden, each with the match that it was given.
+    overridden: BTreeMap<String, String>,
     /// None until something is archived, or if the archive cannot be read.
     retention_owner: Option<Owner>,
     warnings: Vec<String>,
     #[serde(skip)]
     limits: (Keep, Keep),
+}
+
+#[derive(Serialize)]
+struct Override<'a> {
+    target: Target,
+    r#match: &'a str,
+    key: &'a str,
+    value: &'a str,
 }
 
 #[derive(Serialize)]
@@ -63,36 +77,54 @@ enum Owner {
     Both,
 }
 
-impl Policy {
-    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
-        let node = Node::open(config, None, None).await?;
-        // The rules can be explained with no archive, as before `init`.
-        let cannot_read = |error| output::note(format_args!("warning: cannot read the archive: {error}"));
-        let topics = match &self.topic {
-            Some(topic) => vec![topic.clone()],
-            None => node.index.topic_names().await.map_err(cannot_read).unwrap_or_default(),
-        };
-        let explain = async |topic| {
-            explain(&config.policies, topic, origins(&node, topic).await.map_err(cannot_read).unwrap_or_default())
-        };
-        let explained: Vec<Explanation> = stream::iter(&topics).map(explain).buffered(PARALLEL_TOPICS).collect().await;
-        let mut warnings: Vec<String> = config.policies.warnings().into_values().collect();
-        warnings.extend(config.policies.unmatched(&topics).filter(|_| self.topic.is_none()));
-        if common.json {
-            output::print(serde_json::json!({ "topics": explained, "warnings": warnings }))?;
-            return Ok(Verdict::Clean);
-        }
-        if self.topic.is_some() {
-            explained.iter().try_for_each(|topic| output::print(in_full(topic)))?;
-        } else {
-            let columns = ["TOPIC", "RULE", "ENABLED", "STORE", "COMPRESSION", "KEY", "RETENTION", "RETAINED BY"];
-            output::print(output::table(columns, explained.iter().map(in_brief)))?;
-        }
-        for warning in warnings.iter().chain(explained.iter().flat_map(|topic| &topic.warnings)) {
-            output::note(format_args!("warning: {warning}"));
-        }
-        Ok(Verdict::Clean)
+pub async fn run(topic: Option<Topic>, common: &Common, config: &Config) -> Result<Verdict> {
+    let node = Node::open(config, None).await?;
+    // The rules can be explained with no archive, as before `init`.
+    let cannot_read = |error| output::note(format_args!("warning: cannot read the archive: {error}"));
+    let changes = node.control.refresh().await.map_err(cannot_read).unwrap_or_default();
+    let overrides = [Target::Topics, Target::Sidecars].into_iter().flat_map(|target| {
+        changes.overrides(target).iter().map(move |set| Override {
+            target,
+            r#match: set.pattern.as_str(),
+            key: &set.key,
+            value: &set.value,
+        })
+    });
+    let overrides: Vec<Override> = overrides.collect();
+    let topics = match &topic {
+        Some(topic) => vec![topic.clone()],
+        None => node.index.topic_names().await.map_err(cannot_read).unwrap_or_default(),
+    };
+    let explain = async |topic| {
+        explain(&node.archive, topic, origins(&node, topic).await.map_err(cannot_read).unwrap_or_default())
+    };
+    let explained: Vec<Explanation> = stream::iter(&topics).map(explain).buffered(PARALLEL_TOPICS).collect().await;
+    let mut warnings: Vec<String> = config.policies.warnings().into_values().collect();
+    warnings.extend(config.policies.unmatched(&topics).filter(|_| topic.is_none()));
+    if common.json {
+        output::print(serde_json::json!({ "topics": explained, "overrides": overrides, "warnings": warnings }))?;
+        return Ok(Verdict::Clean);
     }
+    if topic.is_some() {
+        explained.iter().try_for_each(|topic| output::print(in_full(topic)))?;
+    } else {
+        let columns = ["TOPIC", "RULE", "ENABLED", "STORE", "COMPRESSION", "KEY", "RETENTION", "RETAINED BY"];
+        output::print(output::table(columns, explained.iter().map(in_brief)))?;
+        if !overrides.is_empty() {
+            let row = |set: &Override| {
+                let target = if set.target == Target::Topics { "topics" } else { "sidecars" };
+                [target, set.r#match, set.key, set.value].map(String::from)
+            };
+            output::print(format_args!(
+                "\n{}",
+                output::table(["OVERRIDE OF", "MATCH", "KEY", "VALUE"], overrides.iter().map(row))
+            ))?;
+        }
+    }
+    for warning in warnings.iter().chain(explained.iter().flat_map(|topic| &topic.warnings)) {
+        output::note(format_args!("warning: {warning}"));
+    }
+    Ok(Verdict::Clean)
 }
 
 async fn origins(node: &Node, topic: &Topic) -> Result<BTreeSet<Origin>> {
@@ -106,9 +138,10 @@ async fn origins(node: &Node, topic: &Topic) -> Result<BTreeSet<Origin>> {
         .collect())
 }
 
-fn explain(policies: &Policies, topic: &Topic, origins: BTreeSet<Origin>) -> Explanation {
+fn explain(archive: &Archive, topic: &Topic, origins: BTreeSet<Origin>) -> Explanation {
     let name = |rule: &Rule| RuleName { r#match: rule.pattern.as_str().into(), line: rule.line };
-    let (mut matches, policy) = (policies.matching(topic).map(name), policies.of(topic));
+    let (setup, overrides) = (archive.setup(), archive.overrides());
+    let (mut matches, policy) = (setup.policies.matching(topic).map(name), archive.policy(topic));
     let owner = match (origins.contains(&Origin::Plugin), origins.len()) {
         (_, 0) => None,
         (true, 1) => Some(Owner::Kafka),
@@ -140,6 +173,17 @@ fn explain(policies: &Policies, topic: &Topic, origins: BTreeSet<Origin>) -> Exp
         keep_local_ms: policy.keep_local.age.map(ms),
         keep_local_bytes: policy.keep_local.bytes,
         keep_deleted_ms: policy.keep_deleted.map_or(0, ms),
+        upload_rate: policy.rates.upload,
+        download_rate: policy.rates.download,
+        partition_upload_rate: policy.partition_rates.upload,
+        partition_download_rate: policy.partition_rates.download,
+        quota_bytes: policy.quota,
+        over_quota: if policy.pauses_over_quota { "pause" } else { "alert" },
+        overridden: overrides
+            .of(topic.as_str())
+            .into_iter()
+            .map(|(key, set)| (key.into(), set.pattern.as_str().into()))
+            .collect(),
         retention_owner: owner,
         warnings,
         limits: (policy.retention, policy.keep_local),
@@ -179,8 +223,12 @@ fn in_full(topic: &Explanation) -> String {
         Some(Owner::Both) => "Kafka for its own segments, and coldlog for those before them",
         None => "Kafka if its plugin tiers the topic, and otherwise coldlog",
     };
+    let overridden: Vec<String> =
+        topic.overridden.iter().map(|(key, pattern)| format!("{key}, for {pattern:?}")).collect();
+    let rates = |all, each| format!("{}; a partition, {}", words::limit(all), words::limit(each));
     let rows = [
         ("rule", format!("{rule}, {why}")),
+        ("overridden", if overridden.is_empty() { "nothing".into() } else { overridden.join("; ") }),
         ("enabled", enabled),
         ("store", store),
         ("compression", compression),
@@ -197,6 +245,12 @@ fn in_full(topic: &Explanation) -> String {
                 },
                 "no",
             ),
+        ),
+        ("upload limit", rates(topic.upload_rate, topic.partition_upload_rate)),
+        ("download limit", rates(topic.download_rate, topic.partition_download_rate)),
+        (
+            "quota",
+            topic.quota_bytes.map_or("none".into(), |quota| format!("{}, then {}", ByteSize(quota), topic.over_quota)),
         ),
     ];
     output::table(["topic", &name], rows.map(|(label, value)| [label.into(), value]))

@@ -1,0 +1,277 @@
+//! A flush: each sidecar notes the closed segments on its disk when it hears of one, and reports until they are archived.
+//!
+//! The broker still does the copying. Whatever is not known counts as not done.
+
+use std::collections::BTreeMap;
+
+use coldlog::v1;
+use tokio::time::{Instant, timeout_at};
+
+use super::{
+    PATIENCE,
+    heartbeat::{Heartbeat, Heartbeats, Left, PartitionReport, Progress},
+    survey::{Replica, Survey, known_lineage},
+};
+use crate::{
+    ambient,
+    control::{Action, Record, State},
+    error::{Result, bail},
+    kafka::epochs::Epochs,
+    node::Node,
+};
+
+const LASTS_MS: i64 = 24 * 3600 * 1000;
+/// A checkpoint that is written this long after a call covers what was committed at it.
+const CHECKPOINT_TAKES_MS: i64 = 1000;
+
+/// By id, with the topic of each.
+type Open = BTreeMap<String, Option<String>>;
+
+pub(super) fn open_jobs(state: &State) -> Open {
+    let now_ms = ambient::now_ms();
+    let open = |(id, record): (&String, &Record)| match &record.action {
+        Action::Flush { topic, .. } if !has_expired(record, now_ms) => Some((id.clone(), topic.clone())),
+        _ => None,
+    };
+    state.records.iter().filter_map(open).collect()
+}
+
+fn has_expired(record: &Record, now_ms: i64) -> bool {
+    now_ms.saturating_sub(record.at_ms) > LASTS_MS
+}
+
+/// `before` is what was on the disk when it was last looked at.
+pub(super) async fn advance(
+    node: &Node,
+    jobs: &mut BTreeMap<String, Progress>,
+    open: &Open,
+    before: &[PartitionReport],
+    survey: &Survey,
+) {
+    let (now_ms, deadline, known) = (ambient::now_ms(), Instant::now() + PATIENCE, node.control.known());
+    jobs.retain(|id, _| open.contains_key(id) || !known.records.contains_key(id));
+    for (id, topic) in open.iter().filter(|_| survey.errors.is_empty()) {
+        let left = || {
+            closed(before, survey.partitions.values())
+                .filter(|left| topic.as_ref().is_none_or(|topic| *topic == left.name.topic))
+                .collect()
+        };
+        jobs.entry(id.clone()).or_insert_with(|| Progress { since_ms: now_ms, left: left() });
+    }
+    let mut flushing = BTreeMap::new();
+    for job in jobs.values_mut() {
+        for left in &mut job.left {
+            let Some(id) = left.name.id() else { continue };
+            if !node.archive.policy(&id.topic).enabled {
+                left.until = left.from;
+            } else if let Some(replica) = survey.partitions.get(&id) {
+                follow(left, replica, job.since_ms);
+            } else if Instant::now() < deadline {
+                // It has been moved away, and its next leader may yet archive it.
+                let partition = node.index.partition(&id);
+                if let Ok(Ok(_)) = timeout_at(deadline, partition.confirmed_view()).await
+                    && let Some(archived) = known_lineage(node, &partition, &Epochs::default(), deadline).await
+                {
+                    left.from = archived.complete_until(left.from);
+                }
+            }
+            if left.from < left.until {
+                flushing.entry(id).and_modify(|until: &mut i64| *until = left.until.max(*until)).or_insert(left.until);
+            }
+        }
+        job.left.retain(|left| left.from < left.until);
+    }
+    node.control.replace_flushing(flushing);
+}
+
+/// With what was unarchived at the last look, since it may have left the disk between the call and now.
+fn closed<'a>(before: &[PartitionReport], replicas: impl Iterator<Item = &'a Replica>) -> impl Iterator<Item = Left> {
+    let then = before.iter().map(|found| (found.name.clone(), found.unarchived_from, found.closed_until));
+    let now = replicas.map(Replica::report).map(|found| (found.name, found.start, found.closed_until));
+    let mut closed = BTreeMap::new();
+    for (name, from, until) in then.chain(now).filter(|(_, from, until)| from < until) {
+        let left = closed.entry(name.clone()).or_insert(Left { name, from, until, ..Left::default() });
+        (left.from, left.until) = (left.from.min(from), left.until.max(until));
+    }
+    closed.into_values()
+}
+
+/// Offsets are let off only by a log start that the broker or the archive has recorded, never by their absence.
+fn follow(left: &mut Left, replica: &Replica, since_ms: i64) {
+    if !left.is_settled && replica.dir.high_watermark_ms >= since_ms + CHECKPOINT_TAKES_MS {
+        left.is_settled = true;
+        if !replica.is_committed(left.until) {
+            let boundaries = replica.dir.segments.iter().map(|segment| segment.base_offset);
+            left.until =
+                boundaries.filter(|end| replica.is_committed(*end)).max().unwrap_or(replica.start()).min(left.until);
+        }
+    }
+    if let Some(archived) = replica.archived.as_ref().filter(|_| replica.is_confirmed) {
+        left.from = archived.complete_until(left.from.max(replica.dir.log_start.unwrap_or(0)));
+    }
+    let pending = replica.pending().into_iter().filter(|segment| segment.offsets.start < left.until);
+    left.bytes = pending.map(|segment| segment.bytes).sum();
+}
+
+pub async fn job(node: &Node, id: &str) -> Result<v1::Job> {
+    let (state, now_ms) = (node.control.refresh().await?, ambient::now_ms());
+    let Some(record @ Record { action: Action::Flush { topic, sidecars }, .. }) = state.records.get(id) else {
+        bail!(NotFound, "there is no job {id:?}; `coldlog policy history` has the id of each flush");
+    };
+    let mut job = v1::Job { id: id.into(), state: "expired".into(), ..Default::default() };
+    if has_expired(record, now_ms) {
+        return Ok(job);
+    }
+    let (beats, mut blind) = (Heartbeat::read_all(&node.archive).await?, 0);
+    for name in sidecars {
+        let why = match beats.get(name) {
+            None => {
+                blind += 1;
+                "it has been forgotten, and its report with it".into()
+            }
+            Some(Ok(beat)) if beat.has_namesake => "two sidecars have this name; give each its own --name".into(),
+            Some(Err(error)) => error.to_string(),
+            Some(Ok(beat)) => match (beat.jobs.get(id), &beat.log_dir_error) {
+                (Some(progress), _) => {
+                    let note = |left: &Left| obstacle(&state, &beats, beat, left, now_ms).unwrap_or_default();
+                    job.left.extend(progress.left.iter().map(|left| unarchived(beat, left, note(left))));
+                    job.tail.extend(tail(beat, progress, topic.as_deref()));
+                    continue;
+                }
+                _ if !beat.has_log_dirs => {
+                    blind += 1;
+                    "it has no --log-dir, so it cannot tell what its broker holds".into()
+                }
+                _ if !beat.is_live(now_ms) => format!("it is {}", beat.state(now_ms)),
+                (_, Some(error)) => error.clone(),
+                _ => "it has yet to look at its disk".into(),
+            },
+        };
+        job.unreported.insert(name.clone(), why);
+    }
+    job.state = match job.unreported.len() {
+        unreported if unreported > blind || !job.left.is_empty() => "running",
+        0 => "done",
+        _ => "blind",
+    }
+    .into();
+    Ok(job)
+}
+
+fn unarchived(beat: &Heartbeat, Left { name, from, until, bytes, .. }: &Left, note: String) -> v1::Unarchived {
+    let (sidecar, topic, partition) = (beat.name.clone(), name.topic.clone(), name.number);
+    v1::Unarchived { sidecar, topic, partition, start_offset: *from, end_offset: Some(*until), bytes: *bytes, note }
+}
+
+fn tail(beat: &Heartbeat, progress: &Progress, topic: Option<&str>) -> Vec<v1::Unarchived> {
+    let left: BTreeMap<_, _> = progress.left.iter().map(|left| (&left.name, left)).collect();
+    let tail = |found: &PartitionReport| {
+        let (from, awaited) = left.get(&found.name).map_or((found.unarchived_from, 0), |left| (left.until, left.bytes));
+        let bytes = found.unarchived_bytes.checked_sub(awaited).filter(|bytes| *bytes > 0)?;
+        let is_off = beat.topics.get(&found.name.topic).is_some_and(|topic| !topic.is_enabled);
+        let note = if is_off { "its policy says enabled = false" } else { "" }.into();
+        let end_offset = found.high_watermark.filter(|end| *end > from);
+        Some(v1::Unarchived {
+            end_offset,
+            ..unarchived(beat, &Left { name: found.name.clone(), from, bytes, ..Left::default() }, note)
+        })
+    };
+    beat.partitions
+        .iter()
+        .flatten()
+        .filter(|found| topic.is_none_or(|topic| topic == found.name.topic))
+        .filter_map(tail)
+        .collect()
+}
+
+fn obstacle(state: &State, beats: &Heartbeats, own: &Heartbeat, left: &Left, now_ms: i64) -> Option<String> {
+    let (topic, live) = (&left.name.topic, || beats.values().flatten().filter(|beat| beat.is_live(now_ms)));
+    let replica = |beat: &Heartbeat| {
+        let partitions = beat.partitions.as_ref()?;
+        partitions.iter().find(|found| found.name == left.name).map(|found| (found.start, found.closed_until))
+    };
+    if !own.is_live(now_ms) {
+        return Some(format!("its sidecar is {}", own.state(now_ms)));
+    }
+    if state.pause_of(topic, now_ms).is_some()
+        || live().filter_map(|beat| beat.topics.get(topic)).any(|topic| topic.paused_by_quota_since_ms.is_some())
+    {
+        return Some("the topic is paused".into());
+    }
+    if let Some((_, why)) = live().flat_map(|beat| &beat.failing).find(|(name, _)| *name == left.name) {
+        return Some(why.clone());
+    }
+    if own.partitions.is_some() && replica(own).is_none_or(|(start, _)| start > left.from) {
+        return Some("it has left this disk, and is not archived".into());
+    }
+    let unrolled = live().find(|beat| replica(beat).is_some_and(|(_, closed_until)| closed_until <= left.from))?;
+    Some(format!("it is still in the active segment on {}, which may be the leader", unrolled.name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        index::View,
+        kafka::{PartitionId, Topic, Uuid},
+        log_dir::{PartitionDir, SegmentFile},
+        segment::{Entry, IndexName},
+    };
+
+    /// With segments of 10 bytes at these offsets, and these archived.
+    async fn replica(bases: &[i64], high_watermark: i64, archived: &[(i64, i64)]) -> Replica {
+        let view = View::of(archived.iter().map(|&(start, end)| IndexName::Live(Entry::example(start..end, 0, 0))));
+        let archived = view.lineage(&Epochs::default(), |_| async { unreachable!() }).await.unwrap();
+        let dir = PartitionDir {
+            path: "t-0".into(),
+            id: PartitionId { topic: Topic::new("t").unwrap(), topic_id: Uuid::ZERO, number: 0 },
+            history: Epochs::default(),
+            high_watermark: Some(high_watermark),
+            high_watermark_ms: 5000,
+            compacted: false,
+            log_start: None,
+            segments: bases.iter().map(|&base_offset| SegmentFile { base_offset, size: 10, modified_ms: 0 }).collect(),
+        };
+        Replica { dir, is_enabled: true, archived: Some(archived), is_confirmed: true }
+    }
+
+    /// What is left of offsets 0 to 200, of which the checkpoint had only 150 at the call.
+    async fn left(later: Replica, settles: bool) -> (i64, i64, u64) {
+        let mut left = closed(&[], [replica(&[0, 100, 200], 150, &[]).await].iter()).next().unwrap();
+        follow(&mut left, &later, if settles { 0 } else { 5000 });
+        (left.from, left.until, left.bytes)
+    }
+
+    #[tokio::test]
+    async fn a_segment_is_let_off_only_by_a_checkpoint_from_after_the_call() {
+        assert_eq!(left(replica(&[0, 100, 200], 150, &[(0, 100)]).await, false).await, (100, 200, 10));
+        assert_eq!(left(replica(&[0, 100, 200], 150, &[(0, 100)]).await, true).await, (100, 100, 0));
+        assert_eq!(left(replica(&[0, 100, 200, 300], 300, &[(0, 100)]).await, true).await, (100, 200, 10));
+    }
+
+    #[tokio::test]
+    async fn a_segment_that_leaves_the_disk_unarchived_is_not_done() {
+        assert_eq!(left(replica(&[200], 200, &[]).await, true).await, (0, 200, 0));
+        assert_eq!(left(replica(&[200], 200, &[(0, 50), (100, 200)]).await, true).await, (50, 200, 0));
+        assert_eq!(left(replica(&[0, 100, 200], 200, &[(100, 200)]).await, true).await, (0, 200, 10));
+        let mut trimmed = replica(&[100, 200], 200, &[(100, 200)]).await;
+        trimmed.dir.log_start = Some(100);
+        assert_eq!(left(trimmed, true).await, (200, 200, 0));
+        assert_eq!(left(replica(&[100, 200], 200, &[(100, 200)]).await, true).await, (0, 200, 0));
+    }
+
+    #[tokio::test]
+    async fn a_partition_that_has_just_left_counts_and_an_old_listing_does_not() {
+        let before = [replica(&[0, 100, 200], 200, &[(0, 100)]).await.report()];
+        assert_eq!(closed(&before, [].iter()).map(|left| (left.from, left.until)).collect::<Vec<_>>(), [(100, 200)]);
+        let stale = Replica { is_confirmed: false, ..replica(&[0, 100, 200], 200, &[(0, 200)]).await };
+        assert_eq!(left(stale, true).await, (0, 200, 0));
+    }
+
+    #[tokio::test]
+    async fn lag_is_what_is_closed_committed_and_in_no_segment_of_any_replica() {
+        let report = replica(&[0, 100, 200, 300, 400], 399, &[(0, 150), (200, 300)]).await.report();
+        let lag = report.lag.unwrap();
+        assert_eq!((lag.offsets, lag.bytes, report.unarchived_from, report.unarchived_bytes), (50, 10, 150, 30));
+    }
+}

@@ -1,0 +1,85 @@
+//! The whole cluster at one moment: the heartbeats, held against a fresh listing of the index.
+
+mod archived;
+pub mod figures;
+mod sidecars;
+mod topics;
+mod traffic;
+
+use std::collections::BTreeMap;
+
+use coldlog::v1;
+
+use self::archived::Archived;
+use super::{PATIENCE, heartbeat::Heartbeat};
+use crate::{
+    ambient::{self, within},
+    control::State,
+    error::Result,
+    node::Node,
+};
+
+const GIB: f64 = (1u64 << 30) as f64;
+
+struct Gathered<'a> {
+    node: &'a Node,
+    now_ms: i64,
+    beats: Vec<Heartbeat>,
+    /// Whether some sidecar may be missing from them.
+    lacks_beats: bool,
+    changes: Option<std::sync::Arc<State>>,
+    archived: Archived,
+}
+
+/// What cannot be read is unknown, and a problem. A sidecar gives its own heartbeat, which needs no store.
+pub async fn cluster(node: &Node, own: Option<Heartbeat>) -> v1::Cluster {
+    let mut problems = Vec::new();
+    let mut or_problem = |what: &str, error: crate::error::Error| problems.push(format!("{what}: {error}"));
+    // In this order, a sidecar can have taken up no change that is not seen here.
+    let read = within(PATIENCE, Heartbeat::read_all(&node.archive)).await;
+    let (mut beats, mut lacks_beats, answers) = (BTreeMap::new(), read.is_err(), read.is_ok());
+    for (name, beat) in read.map_err(|error| or_problem("cannot read the heartbeats", error)).unwrap_or_default() {
+        match beat {
+            Ok(beat) => drop(beats.insert(name, beat)),
+            Err(error) => {
+                lacks_beats = true;
+                or_problem(&format!("sidecar {name}"), error);
+            }
+        }
+    }
+    beats.extend(own.map(|own| (own.name.clone(), own)));
+    let (mut changes, mut archived) = (None, Archived::default());
+    if answers {
+        let refreshed: Result<_> = within(PATIENCE * 3, node.control.refresh()).await;
+        changes = refreshed.map_err(|error| or_problem("cannot read the run-time changes", error)).ok();
+        archived = Archived::list(node, &mut problems).await;
+    }
+    let beats = beats.into_values().collect();
+    Gathered { node, now_ms: ambient::now_ms(), beats, lacks_beats, changes, archived }.describe(problems)
+}
+
+impl Gathered<'_> {
+    fn live(&self) -> impl Iterator<Item = &Heartbeat> + Clone {
+        self.beats.iter().filter(|beat| beat.is_live(self.now_ms))
+    }
+
+    fn describe(&self, mut problems: Vec<String>) -> v1::Cluster {
+        let (sidecars, pauses) = (self.sidecars(&mut problems), self.pauses());
+        let topics = self.topics(&pauses, &mut problems);
+        let (prices, live) = (self.node.config().prices, self.live().collect::<Vec<_>>());
+        v1::Cluster {
+            at_ms: self.now_ms,
+            stores: self.stores(&topics, &mut problems),
+            throughput: traffic::throughput(&live),
+            monthly_storage_cost: self
+                .archived
+                .total(|_| true)
+                .map(|total| total.bytes as f64 / GIB * prices.gib_month),
+            monthly_request_cost: traffic::monthly_cost(&live, prices).filter(|_| !self.lacks_beats),
+            sidecars,
+            topics,
+            pauses,
+            problems,
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! The shipped files agree with the product. scripts/check-deploy checks each with its own tool.
+
+use std::{collections::BTreeSet, fs, path::Path};
+
+use crate::support::{
+    archive::{Archive, files_under},
+    kafka::{log::Log, log_dir::write_partition},
+    node::Node,
+    wait::until,
+};
+
+fn text(path: impl AsRef<Path>) -> String {
+    fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(path)).unwrap()
+}
+
+fn words_beginning(prefix: &str, text: &str) -> BTreeSet<String> {
+    let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+    words.filter(|word| word.starts_with(prefix)).map(Into::into).collect()
+}
+
+#[tokio::test]
+async fn every_metric_that_is_named_exists_and_every_metric_and_alert_is_documented() {
+    let archive = Archive::directory().await;
+    let node = archive.node().with("[[topics]]\nmatch = '*'\nquota = '1GB'\nupload_rate = '1GB/s'").lively("a");
+    let sidecar = node.set("upkeep", "scrub_rate", "1GB/s").serve().await;
+    archive.node().run(&["pause"]).await.succeeded();
+    let (documented, mut log) =
+        (words_beginning("coldlog_", &text("docs/operations.md")), Log::with_records("orders", 20));
+    let mut served = BTreeSet::new();
+    until("each documented metric", async || {
+        write_partition(&sidecar.node.log_dir(), log.append(10), &[0, 10]);
+        let page = sidecar.page("/metrics").await;
+        served.extend(
+            page.lines().filter(|line| !line.starts_with('#')).flat_map(|line| words_beginning("coldlog_", line)),
+        );
+        served.is_superset(&documented)
+    })
+    .await;
+    assert_eq!(served, documented);
+
+    for file in files_under(&Path::new(env!("CARGO_MANIFEST_DIR")).join("deploy")) {
+        assert_eq!(&words_beginning("coldlog_", &text(&file)) - &served, [].into(), "{file:?}");
+    }
+    let alerts = ["deploy/prometheus/alerts.yaml", "docs/operations.md", "tests/deploy/alerts.yaml"];
+    let [shipped, remedied, tested] = alerts.map(|file| words_beginning("Coldlog", &text(file)));
+    assert!(shipped.len() > 4 && shipped == remedied && shipped == tested);
+}
+
+#[tokio::test]
+async fn the_starter_configuration_asks_for_a_store_and_each_of_its_settings_is_real() {
+    let (node, starter) = (Node::new().key("main.key", 1).without("keys"), text("deploy/coldlog.toml"));
+    let config = node.root().join("starter.toml");
+    fs::write(&config, &starter).unwrap();
+    node.run(&["init", "--config", "starter.toml"]).await.exited(2, &["it needs a url"]);
+
+    let settings = starter.lines().filter(|line| !line.starts_with("# ")).map(|line| line.trim_start_matches('#'));
+    let settings =
+        settings.map(|line| if line.starts_with("endpoint") { "endpoint = 'http://127.0.0.1:1'" } else { line });
+    fs::write(&config, settings.collect::<Vec<_>>().join("\n")).unwrap();
+    let node = node.env("AWS_ACCESS_KEY_ID", "none").env("AWS_SECRET_ACCESS_KEY", "none");
+    let explained = node.run(&["policy", "payments.eu", "--json", "--config", "starter.toml"]).await.succeeded().json();
+    assert_eq!(explained["topics"][0]["quota_bytes"], 10u64 << 40);
+}

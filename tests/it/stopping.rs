@@ -1,0 +1,62 @@
+//! SIGTERM, and the log that tells of it.
+
+use serde_json::Value;
+
+use crate::support::{
+    KIB,
+    archive::Archive,
+    client::Client,
+    http,
+    kafka::segment::Segment,
+    node::Node,
+    proxy::{Fault, Op, on},
+    sidecar::Sidecar,
+    wait::until,
+};
+
+#[tokio::test]
+#[ignore = "needs MinIO: run make test"]
+async fn a_running_upload_is_finished_while_the_sidecar_says_that_it_is_not_ready() {
+    let (archive, proxy) = Archive::behind_proxy().await;
+    let flags = ["--listen", "127.0.0.1:0", "--http", "127.0.0.1:0", "--drain", "1h"];
+    let (sidecar, segment) = (Sidecar::start(archive.node(), &flags).await, Segment::of_size("orders", KIB));
+    let stop = async {
+        sidecar.terminate();
+        let address = sidecar.addresses.http.as_ref().unwrap();
+        until("it to be unready", async || http::ask(address, "/readyz").await.0 == 503).await;
+        sidecar.page("/healthz").await;
+    };
+    proxy.always(on(Op::Put, ".log"), Fault::Hold).interpose(sidecar.copy(&segment), stop).await.unwrap();
+    sidecar.stop().await;
+    archive.sidecar().await.assert_reads(&segment).await;
+}
+
+#[tokio::test]
+#[ignore = "needs MinIO: run make test"]
+async fn an_upload_that_hangs_is_cut_off_at_the_deadline() {
+    let (archive, proxy) = Archive::behind_proxy().await;
+    let sidecar = Sidecar::start(archive.node().request_timeout("1h"), &["--drain", "200ms"]).await;
+    let (client, segment) = (Client::clone(&sidecar), Segment::of_size("orders", KIB));
+    let hang = proxy.always(on(Op::Put, ".log"), Fault::Hang);
+    let (copied, _) = tokio::join!(client.copy(&segment), async {
+        hang.await_hits(1).await;
+        sidecar.stop().await
+    });
+    copied.unwrap_err();
+    archive.assert_no(".live").await;
+}
+
+#[tokio::test]
+async fn a_log_in_json_has_nothing_else() {
+    let lines = |log: &str| log.lines().map(|line| serde_json::from_str(line).unwrap()).collect::<Vec<Value>>();
+    let node = Sidecar::start(Node::new(), &["--log-format", "json"]).await.stop().await;
+    let log = lines(&std::fs::read_to_string(node.root().join("sidecar.stderr")).unwrap());
+    assert!(log[0]["message"].as_str().unwrap().contains("trying things out"));
+    assert!(
+        log.iter()
+            .any(|line| line["message"] == "stopping" && line["level"] == "INFO" && line["timestamp"].is_string())
+    );
+
+    let failed = node.env("COLDLOG_LOG_FORMAT", "json").run(&["serve", "--store", "gopher://a"]).await.exited(2, &[]);
+    assert_eq!(lines(&failed.stderr)[0]["level"], "ERROR");
+}
