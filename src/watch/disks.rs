@@ -11,6 +11,8 @@ use std::{
 use coldlog::v1;
 use tokio::time::Instant;
 
+use crate::ambient::blocking;
+
 const GROWTH_OVER: Duration = Duration::from_secs(600);
 
 /// One file system.
@@ -30,8 +32,13 @@ impl Space {
     }
 }
 
-/// Blocks. It leaves out what it cannot look at.
-pub fn spaces(log_dirs: &[PathBuf]) -> Vec<Space> {
+/// It leaves out what it cannot look at.
+pub async fn spaces(log_dirs: &[PathBuf]) -> Vec<Space> {
+    let log_dirs = log_dirs.to_vec();
+    blocking(move || Ok(look_at(&log_dirs))).await.unwrap_or_default()
+}
+
+fn look_at(log_dirs: &[PathBuf]) -> Vec<Space> {
     let mut by_device = BTreeMap::new();
     for log_dir in log_dirs {
         let (Ok(status), Ok(system)) = (fs::metadata(log_dir), rustix::fs::statvfs(log_dir)) else { continue };

@@ -32,7 +32,7 @@ use self::{
     survey::Survey,
 };
 use crate::{
-    ambient::{self, blocking, within},
+    ambient::{self, within},
     error::{Error, Result},
     kafka::Topic,
     metrics::Stage,
@@ -162,8 +162,7 @@ impl Watch {
                 };
                 flush::advance(&self.node, jobs, &open, &before, &survey).await;
             }
-            let (log_dirs, bytes) = (self.log_dirs.clone(), survey.bytes_by_log_dir());
-            let spaces = blocking(move || Ok(disks::spaces(&log_dirs))).await.unwrap_or_default();
+            let (spaces, bytes) = (disks::spaces(&self.log_dirs).await, survey.bytes_by_log_dir());
             let reports = survey.reports();
             let mut seen = self.seen.lock();
             seen.disks = disks.measure(spaces, &bytes);
@@ -219,10 +218,10 @@ impl Watch {
 
     async fn publish(&self, is_last: bool) -> Result<()> {
         let mut has_stopped = self.has_stopped.lock().await;
-        if std::mem::replace(&mut *has_stopped, is_last) {
-            *has_stopped = true;
+        if *has_stopped {
             return Ok(());
         }
+        *has_stopped = is_last;
         self.read_own_heartbeat().await?;
         Heartbeat { has_stopped: is_last, ..self.heartbeat() }.write(&self.node.archive).await
     }

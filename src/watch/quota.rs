@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use super::disks;
 use crate::{
-    ambient::{self, blocking},
+    ambient,
     control::{Action, QUOTA_EXCEEDED, Record},
     error::{Result, bail},
     index::Partition,
@@ -122,7 +122,5 @@ async fn list(node: &Node, topic: &Topic, since: Option<Instant>) -> Result<()> 
 }
 
 async fn is_at_floor(log_dirs: &[PathBuf], floor: f64) -> bool {
-    let log_dirs = log_dirs.to_vec();
-    let spaces = blocking(move || Ok(disks::spaces(&log_dirs))).await.unwrap_or_default();
-    spaces.iter().any(|space| space.free_percent() < floor)
+    disks::spaces(log_dirs).await.iter().any(|space| space.free_percent() < floor)
 }
