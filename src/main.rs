@@ -18,6 +18,7 @@ mod policy;
 #[cfg(test)]
 mod properties;
 mod read;
+mod replay;
 mod segment;
 #[cfg(test)]
 mod simulation;

@@ -56,11 +56,20 @@ pub enum Stage {
     Upkeep,
     Control,
     LogDirs,
+    Groups,
 }
 
 impl Stage {
-    const ALL: [Self; 7] =
-        [Self::Upload, Self::Read, Self::Lookup, Self::Delete, Self::Upkeep, Self::Control, Self::LogDirs];
+    const ALL: [Self; 8] = [
+        Self::Upload,
+        Self::Read,
+        Self::Lookup,
+        Self::Delete,
+        Self::Upkeep,
+        Self::Control,
+        Self::LogDirs,
+        Self::Groups,
+    ];
 
     fn name(self) -> &'static str {
         match self {
@@ -71,6 +80,7 @@ impl Stage {
             Self::Upkeep => "upkeep",
             Self::Control => "control",
             Self::LogDirs => "log_dirs",
+            Self::Groups => "groups",
         }
     }
 

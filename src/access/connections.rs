@@ -1,19 +1,37 @@
 //! The limit on connections. At the limit a newcomer takes the seat of the oldest stranger, which is a connection
 //! that has made no permitted call, so connections that stall or idle cannot keep a client out.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    fmt::Display,
+    sync::{
+        Arc,
+        atomic::{AtomicI64, Ordering},
+    },
+};
 
 use parking_lot::Mutex;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
-/// Leaves most of the usual 1024 file descriptors to stores and segments.
-const MAX_CONNECTIONS: usize = 256;
+use crate::ambient;
 
-#[derive(Clone, Default)]
+/// Warns at most once a second, since strangers can cause it.
+pub fn complain(message: impl Display) {
+    static LAST_SECOND: AtomicI64 = AtomicI64::new(0);
+    let second = ambient::now_ms() / 1000;
+    if LAST_SECOND.swap(second, Ordering::Relaxed) == second {
+        tracing::debug!("{message}");
+    } else {
+        tracing::warn!("{message}");
+    }
+}
+
+#[derive(Clone)]
 pub struct Connections(Arc<Mutex<Seats>>);
 
 #[derive(Default)]
 struct Seats {
+    most: usize,
     issued: u64,
     strangers: BTreeMap<u64, CancellationToken>,
     kept: usize,
@@ -27,10 +45,19 @@ pub struct Seat {
 }
 
 impl Connections {
+    pub fn new(most: usize) -> Self {
+        Self(Arc::new(Mutex::new(Seats { most, ..Seats::default() })))
+    }
+
+    pub fn count(&self) -> usize {
+        let seats = self.0.lock();
+        seats.strangers.len() + seats.kept
+    }
+
     /// `None` if every seat is kept.
     pub fn admit(&self) -> Option<Seat> {
         let mut seats = self.0.lock();
-        if seats.strangers.len() + seats.kept >= MAX_CONNECTIONS {
+        if seats.strangers.len() + seats.kept >= seats.most {
             seats.strangers.pop_first()?.1.cancel();
         }
         seats.issued += 1;
@@ -70,8 +97,8 @@ mod tests {
 
     #[test]
     fn only_strangers_make_room_and_the_oldest_first() {
-        let connections = Connections::default();
-        let mut seats: Vec<_> = (0..MAX_CONNECTIONS).map(|_| connections.admit().unwrap()).collect();
+        let connections = Connections::new(4);
+        let mut seats: Vec<_> = (0..4).map(|_| connections.admit().unwrap()).collect();
         seats[0].keep();
         seats.push(connections.admit().unwrap());
         let lost: Vec<_> = (0..seats.len()).filter(|at| seats[*at].lost.is_cancelled()).collect();

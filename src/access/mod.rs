@@ -1,30 +1,38 @@
 //! Who may call over TCP, whatever the protocol. docs/security.md is its reference.
 
 mod connections;
+pub mod scram;
 mod tls;
 
 use std::{collections::BTreeMap, fmt, net::SocketAddr};
 
 use aws_lc_rs::{constant_time::verify_slices_are_equal, digest};
+use tokio::net::TcpListener;
+use zeroize::Zeroizing;
 
-pub use connections::{Connections, Seat};
+pub use connections::{Connections, Seat, complain};
 pub use tls::{PeerCertificate, Tls};
 
-use crate::error::{Result, bail};
+use crate::{
+    error::{Result, bail},
+    policy::Pattern,
+};
 
 /// Each may do all that those before it may.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
+    Replay,
     Read,
     Broker,
     Admin,
 }
 
 impl Role {
-    pub const ALL: [Self; 3] = [Self::Read, Self::Broker, Self::Admin];
+    pub const ALL: [Self; 4] = [Self::Replay, Self::Read, Self::Broker, Self::Admin];
 
     pub fn name(self) -> &'static str {
         match self {
+            Self::Replay => "replay",
             Self::Read => "read",
             Self::Broker => "broker",
             Self::Admin => "admin",
@@ -32,19 +40,23 @@ impl Role {
     }
 }
 
-/// Only a digest is kept, so the time that a comparison takes does not tell a token's length either.
 #[derive(Clone)]
-pub struct Token(digest::Digest);
+pub struct Token {
+    /// What is compared, so that the time taken does not tell a token's length either.
+    digest: digest::Digest,
+    /// For SCRAM.
+    secret: Zeroizing<Vec<u8>>,
+}
 
 impl Token {
     pub fn new(secret: &[u8]) -> Self {
-        Self(digest::digest(&digest::SHA256, secret))
+        Self { digest: digest::digest(&digest::SHA256, secret), secret: Zeroizing::new(secret.to_vec()) }
     }
 }
 
 impl PartialEq for Token {
     fn eq(&self, other: &Self) -> bool {
-        verify_slices_are_equal(self.0.as_ref(), other.0.as_ref()).is_ok()
+        verify_slices_are_equal(self.digest.as_ref(), other.digest.as_ref()).is_ok()
     }
 }
 
@@ -65,6 +77,18 @@ pub enum Credential {
 pub struct Client {
     pub role: Role,
     pub credential: Credential,
+    pub topics: Allowed,
+    pub groups: Allowed,
+}
+
+/// With no list, all names.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Allowed(pub Option<Vec<Pattern>>);
+
+impl Allowed {
+    pub fn includes(&self, name: &str) -> bool {
+        self.0.as_ref().is_none_or(|patterns| patterns.iter().any(|pattern| pattern.matches(name)))
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -100,14 +124,14 @@ impl Access {
     }
 
     /// Refuses to listen beyond this machine without both TLS and clients, unless the operator insists.
-    pub fn check_exposure(&self, addresses: &[SocketAddr], insecure: bool) -> Result<()> {
+    fn check_exposure(&self, addresses: &[SocketAddr], insecure: bool) -> Result<()> {
         let Some(address) = addresses.iter().find(|address| !address.ip().to_canonical().is_loopback()) else {
             return Ok(());
         };
         let (missing, danger) = match (&self.tls, self.clients.is_empty()) {
             (Some(_), false) => return Ok(()),
-            (Some(_), true) => ("[clients.NAME]", "read and delete the archive"),
-            (None, true) => ("[tls] and [clients.NAME]", "read and delete the archive"),
+            (Some(_), true) => ("[clients.NAME]", "use the archive as they please"),
+            (None, true) => ("[tls] and [clients.NAME]", "use the archive as they please"),
             (None, false) => ("[tls]", "see records and tokens in transit"),
         };
         let risk = format!("{} is not loopback, so others on the network could {danger}", address.ip());
@@ -116,6 +140,14 @@ impl Access {
         }
         tracing::warn!("{risk}");
         Ok(())
+    }
+
+    /// Gives a TCP listener, if `check_exposure` allows one there.
+    pub async fn bind(&self, address: &str, insecure: bool) -> Result<TcpListener> {
+        // Resolved once, so that what is checked is what is bound.
+        let addresses: Vec<SocketAddr> = tokio::net::lookup_host(address).await?.collect();
+        self.check_exposure(&addresses, insecure)?;
+        Ok(TcpListener::bind(&addresses[..]).await?)
     }
 
     /// A reload never opens a TCP listener up. That holds on loopback too, where removing the last client would
@@ -136,7 +168,8 @@ mod tests {
     use super::*;
 
     fn access(tls: bool, clients: bool) -> Access {
-        let client = Client { role: Role::Read, credential: Credential::Token(Token::new(b"secret")) };
+        let (credential, all) = (Credential::Token(Token::new(b"secret")), Allowed::default());
+        let client = Client { role: Role::Read, credential, topics: all.clone(), groups: all };
         Access { tls: tls.then(Tls::example), clients: clients.then(|| ("a".into(), client)).into_iter().collect() }
     }
 

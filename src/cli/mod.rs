@@ -15,6 +15,7 @@ mod pause;
 mod policy;
 mod print_records;
 mod reload;
+mod replay;
 mod restore;
 mod rewrite;
 mod select;
@@ -79,6 +80,9 @@ enum Command {
     /// Run the sidecar
     #[command(after_help = "Example:\n  coldlog serve --store s3://logs/prod --log-dir /var/lib/kafka")]
     Serve(serve::Serve),
+    /// Serve the archive to any Kafka client, read-only, with no broker
+    #[command(after_help = "Example:\n  coldlog replay --store s3://logs/prod --listen 127.0.0.1:9192")]
+    Replay(replay::Replay),
     /// Archive the closed segments of log dirs or partition directories, once
     #[command(after_help = "Example:\n  coldlog tier /var/lib/kafka --store s3://logs/prod")]
     Tier(tier::Tier),
@@ -149,8 +153,11 @@ pub fn main() -> ExitCode {
         [false, true] => cli.common.config = None,
         _ => {}
     }
-    let default_level =
-        if matches!(cli.command, Command::Serve(_)) { "warn,coldlog=info" } else { "error,coldlog=warn" };
+    let default_level = if matches!(cli.command, Command::Serve(_) | Command::Replay(_)) {
+        "warn,coldlog=info"
+    } else {
+        "error,coldlog=warn"
+    };
     logs::start(cli.common.log_format, default_level);
     match run(cli) {
         Ok(Verdict::Clean) => ExitCode::SUCCESS,
@@ -173,6 +180,7 @@ fn run(Cli { common, command }: Cli) -> Result<Verdict> {
         match command {
             Command::Init => init::run(&common, &config).await,
             Command::Serve(serve) => serve.run(&common, &config).await,
+            Command::Replay(replay) => replay.run(&common, &config).await,
             Command::Tier(tier) => tier.run(&common, &config).await,
             Command::Ls(ls) => ls.run(&common, &config).await,
             Command::Cat(cat) => cat.run(&config).await,

@@ -1,4 +1,4 @@
-//! Keeps the sidecar in step with its configuration file, and with the files that it names.
+//! Keeps a server in step with its configuration file, and with the files that it names.
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 

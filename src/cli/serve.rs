@@ -10,7 +10,6 @@ use clap::Args;
 use futures::future::try_join_all;
 use serde_json::json;
 use tokio::{
-    net::TcpListener,
     signal::unix::{SignalKind, signal},
     time::Instant,
 };
@@ -25,7 +24,7 @@ use super::{
 use crate::{
     ambient::{self, within},
     config::Config,
-    error::{About, Kind, Result},
+    error::{Kind, Result},
     grpc::{self, Address},
     http,
     index::Site,
@@ -85,7 +84,7 @@ impl Serve {
         let address = self.listen.map_or_else(|| default_socket(&common.data_dir).map(Address::Unix), Ok)?;
         let (listener, address) = address.bind(&config.access, self.insecure).await?;
         let http = match &self.http {
-            Some(address) => Some(serve_http(address, http::routes(watch.clone(), stop.clone())).await?),
+            Some(address) => Some(http::serve(address, http::routes(watch.clone(), stop.clone())).await?),
             None => None,
         };
         if found.is_ok()
@@ -215,12 +214,4 @@ async fn scrub(node: Arc<Node>) {
         }
         tokio::time::sleep(config.upkeep_interval).await;
     }
-}
-
-async fn serve_http(address: &str, routes: axum::Router) -> Result<String> {
-    let listener = TcpListener::bind(address).await.about(format_args!("cannot listen on {address}"));
-    let listener = listener.map_err(|error| error.recast(Kind::Config))?;
-    let bound = listener.local_addr()?.to_string();
-    tokio::spawn(axum::serve(listener, routes).into_future());
-    Ok(bound)
 }

@@ -2,8 +2,9 @@
 
 use super::table::Table;
 use crate::{
-    access::{Access, Client, Credential, Role, Tls, Token},
+    access::{Access, Allowed, Client, Credential, Role, Tls, Token},
     error::{Result, bail},
+    policy::Pattern,
     units::advice,
 };
 
@@ -43,10 +44,14 @@ fn tls(table: &mut Table) -> Result<Option<Tls>> {
 fn client(table: &mut Table) -> Result<Client> {
     let role = table.value("role", role)?;
     let (token, name) = (table.file("token_file", token)?, table.value("certificate_name", certificate_name)?);
+    if role.is_some_and(|role| role != Role::Replay) {
+        table.refuse(&["topics", "groups"], "a sidecar does not enforce it, so it needs role = \"replay\"")?;
+    }
+    let (topics, groups) = (Allowed(table.list("topics", Pattern::new)?), Allowed(table.list("groups", Pattern::new)?));
     table.finish()?;
-    let role = role.ok_or_else(|| table.error("it needs a role: \"read\", \"broker\" or \"admin\""))?;
+    let role = role.ok_or_else(|| table.error("it needs a role: \"replay\", \"read\", \"broker\" or \"admin\""))?;
     match (token, name) {
-        (Some(credential), None) | (None, Some(credential)) => Ok(Client { role, credential }),
+        (Some(credential), None) | (None, Some(credential)) => Ok(Client { role, credential, topics, groups }),
         _ => Err(table.error("it needs a token_file or a certificate_name, and not both")),
     }
 }

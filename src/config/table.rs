@@ -62,7 +62,20 @@ impl<'a> Document<'a> {
 impl<'a> Table<'a> {
     /// A string, number or boolean, given to `parse` as text: people quote what needs no quotes.
     pub fn value<T>(&mut self, key: &'static str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
+        self.take(key).map(|value| self.parse(key, &value, parse)).transpose()
+    }
+
+    /// An array of such values, or one alone.
+    pub fn list<T>(&mut self, key: &'static str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<Vec<T>>> {
         let Some(value) = self.take(key) else { return Ok(None) };
+        let items = match value.get_ref() {
+            DeValue::Array(items) => &items[..],
+            _ => std::slice::from_ref(&value),
+        };
+        items.iter().map(|item| self.parse(key, item, &parse)).collect::<Result<_>>().map(Some)
+    }
+
+    fn parse<T>(&self, key: &str, value: &Spanned<DeValue>, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
         let text = match value.get_ref() {
             DeValue::String(text) => text.trim().to_owned(),
             DeValue::Integer(number) => number.to_string(),
@@ -76,7 +89,7 @@ impl<'a> Table<'a> {
                 ));
             }
         };
-        parse(&text).map(Some).map_err(|error| self.wrong(key, &value.span(), error))
+        parse(&text).map_err(|error| self.wrong(key, &value.span(), error))
     }
 
     pub fn text(&mut self, key: &'static str) -> Result<Option<String>> {

@@ -1,13 +1,9 @@
 //! Turns sockets into connections that are ready for HTTP/2. Each handshake has its own task and a deadline.
 
 use std::{
-    fmt::Display,
     io::{self, ErrorKind, IoSlice},
     pin::Pin,
-    sync::{
-        Arc,
-        atomic::{AtomicI64, Ordering},
-    },
+    sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
@@ -22,11 +18,12 @@ use tonic::transport::server::Connected;
 
 use super::listen::{Listener, Socket};
 use crate::{
-    access::{Connections, PeerCertificate, Seat},
-    ambient,
+    access::{Connections, PeerCertificate, Seat, complain},
     node::Node,
 };
 
+/// Leaves most of the usual 1024 file descriptors to stores and segments.
+const MAX_CONNECTIONS: usize = 256;
 const HANDSHAKE_WITHIN: Duration = Duration::from_secs(10);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 /// A client's first bytes. The HTTP/2 server would wait for them for ever, and pings only afterwards.
@@ -56,19 +53,9 @@ pub struct Connection {
     peer: Arc<Peer>,
 }
 
-/// Warns at most once a second, since strangers can cause it.
-pub fn complain(message: impl Display) {
-    static LAST_SECOND: AtomicI64 = AtomicI64::new(0);
-    let second = ambient::now_ms() / 1000;
-    if LAST_SECOND.swap(second, Ordering::Relaxed) == second {
-        tracing::debug!("{message}");
-    } else {
-        tracing::warn!("{message}");
-    }
-}
-
 pub fn connections(listener: Listener, node: Arc<Node>) -> impl Stream<Item = io::Result<Connection>> {
-    let acceptor = Acceptor { listener, node, connections: Connections::default(), handshakes: JoinSet::new() };
+    let acceptor =
+        Acceptor { listener, node, connections: Connections::new(MAX_CONNECTIONS), handshakes: JoinSet::new() };
     stream::unfold(acceptor, |mut acceptor| async move { Some((Ok(acceptor.next().await), acceptor)) })
 }
 

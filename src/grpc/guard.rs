@@ -11,9 +11,9 @@ use axum::{
 };
 use tonic::{Status, metadata::MetadataValue};
 
-use super::accept::{Link, Peer, complain};
+use super::accept::{Link, Peer};
 use crate::{
-    access::{Role, Token},
+    access::{Role, Token, complain},
     node::Node,
 };
 

@@ -3,7 +3,6 @@
 use std::{
     fmt, fs,
     io::{self, ErrorKind},
-    net::SocketAddr,
     os::unix::fs::{FileTypeExt, PermissionsExt},
     path::PathBuf,
     str::FromStr,
@@ -96,10 +95,7 @@ impl Address {
 }
 
 async fn bind_tcp(address: &str, access: &Access, insecure: bool) -> Result<(Listener, Address)> {
-    // Resolved once, so that what is checked is what is bound.
-    let addresses: Vec<SocketAddr> = tokio::net::lookup_host(address).await?.collect();
-    access.check_exposure(&addresses, insecure)?;
-    let listener = TcpListener::bind(&addresses[..]).await?;
+    let listener = access.bind(address, insecure).await?;
     let bound = Address::Tcp(listener.local_addr()?.to_string());
     Ok((Listener::Tcp(listener), bound))
 }

@@ -1,12 +1,8 @@
-//! The gauges of `/metrics`, worked out for each scrape. A value that is not known has no series.
+//! A sidecar's gauges. A value that is not known has no series.
 
-use std::{collections::BTreeMap, sync::atomic::AtomicU64};
+use std::collections::BTreeMap;
 
-use prometheus_client::{
-    metrics::{family::Family, gauge::Gauge},
-    registry::Registry,
-};
-
+use super::{Gauges, labels};
 use crate::{
     ambient,
     control::{QUOTA_EXCEEDED, Scope},
@@ -18,25 +14,14 @@ use crate::{
 /// A gauge keeps its highest series.
 const MAX_SERIES: usize = 200;
 
-type Labels = Vec<(&'static str, String)>;
-
-struct Gauges(Registry);
-
-pub fn text(watch: &Watch) -> String {
-    let (beat, mut gauges) = (watch.heartbeat(), Gauges(watch.node.metrics.registry()));
+pub fn gauges(watch: &Watch) -> Gauges {
+    let beat = watch.heartbeat();
+    let mut gauges = Gauges::of_node(&watch.node, &beat.name);
     gauges.of_process(watch, &beat);
     gauges.of_lag(&beat);
     gauges.of_pauses(watch, &beat);
     gauges.of_limits(watch, &beat);
-    let mut text = String::new();
-    let _cannot_fail = prometheus_client::encoding::text::encode(&mut text, &gauges.0);
-    text
-}
-
-/// The encoder writes values as they are.
-fn labels<const N: usize>(pairs: [(&'static str, &str); N]) -> Labels {
-    let escape = |value: &str| value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
-    pairs.into_iter().map(|(name, value)| (name, escape(value))).collect()
+    gauges
 }
 
 fn highest<T>(series: impl IntoIterator<Item = T>, value: impl Fn(&T) -> f64) -> (Vec<T>, Vec<T>) {
@@ -47,33 +32,13 @@ fn highest<T>(series: impl IntoIterator<Item = T>, value: impl Fn(&T) -> f64) ->
 }
 
 impl Gauges {
-    fn add(&mut self, name: &str, help: &str, series: impl IntoIterator<Item = (Labels, f64)>) {
-        let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
-        for (labels, value) in series {
-            family.get_or_create(&labels).set(value);
-        }
-        self.0.register(name, help, family);
-    }
-
-    fn add_one(&mut self, name: &str, help: &str, value: f64) {
-        let gauge = Gauge::<f64, AtomicU64>::default();
-        gauge.set(value);
-        self.0.register(name, help, gauge);
-    }
-
     fn of_process(&mut self, watch: &Watch, beat: &Heartbeat) {
-        let about = labels([("version", env!("CARGO_PKG_VERSION")), ("name", &beat.name)]);
-        self.add("build_info", "1, with the sidecar's version and name", [(about, 1.0)]);
         let oldest = watch.node.uploader.activity.running().first().map_or(0.0, |upload| upload.age.as_secs_f64());
         self.add_one(
             "oldest_upload_age_seconds",
             "Of the oldest upload, less its time under a limit; 0 if none",
             oldest,
         );
-        self.add_one("config_refused", "1 while the file is not in force", beat.config_error.iter().len() as f64);
-        let (memory, disk) = watch.node.cache.bytes();
-        let tiers = [("memory", memory), ("disk", disk)].map(|(tier, bytes)| (labels([("tier", tier)]), bytes as f64));
-        self.add("cache_bytes", "Bytes in each tier of the cache", tiers);
         let stores = beat
             .stores
             .iter()
@@ -167,9 +132,9 @@ mod tests {
             lag: (bytes > 0).then_some(v1::Lag { bytes, ..Default::default() }),
             ..PartitionReport::default()
         };
-        let (mut gauges, mut text) = (Gauges(Registry::default()), String::new());
+        let mut gauges = Gauges::default();
         gauges.of_lag(&Heartbeat { partitions: Some((0..=1000).map(report).collect()), ..Heartbeat::default() });
-        prometheus_client::encoding::text::encode(&mut text, &gauges.0).unwrap();
+        let text = gauges.text();
         let series = text.lines().filter(|line| line.starts_with("lag_bytes{"));
         let values: Vec<f64> = series.map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).collect();
         assert_eq!((values.len(), values.iter().sum()), (MAX_SERIES + 1, 500_500.0));

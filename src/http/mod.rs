@@ -1,6 +1,7 @@
 //! The HTTP routes. Only the page asks a store anything, and it answers with every store down.
 
 mod charts;
+mod gauges;
 mod metrics;
 mod page;
 
@@ -17,48 +18,59 @@ use axum::{
     routing::get,
 };
 use bytes::Bytes;
-use tokio::{sync::Mutex, time::Instant};
+use tokio::{net::TcpListener, sync::Mutex, time::Instant};
 use tokio_util::sync::CancellationToken;
+
+pub use gauges::{Gauges, labels};
 
 use crate::{
     ambient::{blocking, detached},
-    error::Result,
+    error::{About, Kind, Result},
     watch::{Watch, status},
 };
 
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 /// However many look at the page, the index is listed no more often than this.
 const PAGE_LASTS_INTERVALS: u32 = 6;
 
 #[derive(Clone)]
 struct Site {
     watch: Arc<Watch>,
-    stopping: CancellationToken,
     page: Arc<Mutex<Option<(Instant, Bytes)>>>,
 }
 
+/// A sidecar's.
 pub fn routes(watch: Arc<Watch>, stopping: CancellationToken) -> Router {
+    let site = Site { watch: watch.clone(), page: Arc::default() };
+    probes(move || metrics::gauges(&watch), stopping).route("/", get(show_page).with_state(site))
+}
+
+/// Those that every role has.
+pub fn probes(gauges: impl Fn() -> Gauges + Clone + Send + Sync + 'static, stopping: CancellationToken) -> Router {
+    let show_metrics = async move || {
+        let text = blocking(move || Ok(gauges().text())).await;
+        or_failure(text.map(|text| ([(CONTENT_TYPE, OPEN_METRICS)], text)))
+    };
+    let show_readiness = async move || match stopping.is_cancelled() {
+        true => (StatusCode::SERVICE_UNAVAILABLE, "stopping\n"),
+        false => (StatusCode::OK, "ready\n"),
+    };
     Router::new()
-        .route("/", get(show_page))
         .route("/metrics", get(show_metrics))
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(show_readiness))
-        .with_state(Site { watch, stopping, page: Arc::default() })
 }
 
-async fn show_readiness(State(site): State<Site>) -> impl IntoResponse {
-    if site.stopping.is_cancelled() {
-        (StatusCode::SERVICE_UNAVAILABLE, "stopping\n")
-    } else {
-        (StatusCode::OK, "ready\n")
-    }
+/// Gives the address that was bound.
+pub async fn serve(address: &str, routes: Router) -> Result<String> {
+    let listener = TcpListener::bind(address).await.about(format_args!("cannot listen on {address}"));
+    let listener = listener.map_err(|error| error.recast(Kind::Config))?;
+    let bound = listener.local_addr()?.to_string();
+    tokio::spawn(axum::serve(listener, routes).into_future());
+    Ok(bound)
 }
 
-async fn show_metrics(State(site): State<Site>) -> impl IntoResponse {
-    let text = blocking(move || Ok(metrics::text(&site.watch))).await;
-    or_failure(text.map(|text| ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)))
-}
-
-async fn show_page(State(Site { watch, page, .. }): State<Site>) -> impl IntoResponse {
+async fn show_page(State(Site { watch, page }): State<Site>) -> impl IntoResponse {
     let mut last = page.lock_owned().await;
     // A visitor who leaves does not waste the listing.
     let html = detached(async move {

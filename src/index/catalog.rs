@@ -52,6 +52,16 @@ impl Index {
         Ok(partitions)
     }
 
+    /// Those of the newest topic of this name. It lists them only where the name has had several ids.
+    pub async fn partitions_of_newest(&self, name: &Topic) -> Result<Vec<Arc<Partition>>> {
+        let mut partitions = self.partitions_named(name).await?;
+        if partitions.windows(2).any(|pair| pair[0].id.topic_id != pair[1].id.topic_id) {
+            let newest = self.topics_named(name).await?.pop().map(|topic| topic.id);
+            partitions.retain(|partition| Some(partition.id.topic_id) == newest);
+        }
+        Ok(partitions)
+    }
+
     /// Every topic that has had this name, oldest first.
     pub async fn topics_named(&self, name: &Topic) -> Result<Vec<ArchivedTopic>> {
         let load = |partition: Arc<Partition>| async move { partition.view().await.map(|view| (partition, view)) };

@@ -115,6 +115,10 @@ impl View {
         self.live_among(&self.copies[from..self.copies.partition_point(|entry| entry.key.start <= start)])
     }
 
+    pub fn tombstones(&self) -> &[Tombstone] {
+        &self.tombstones
+    }
+
     pub fn tombstones_with_data(&self) -> impl Iterator<Item = &Tombstone> {
         self.copies.iter().filter_map(|copy| self.tombstone(&copy.key))
     }

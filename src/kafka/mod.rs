@@ -10,5 +10,6 @@ pub mod indexes;
 mod names;
 pub mod records;
 pub mod rewrite;
+pub mod snapshot;
 
 pub use names::{PartitionId, Topic, Uuid};

@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// How long a trim or an election through another process can go unseen.
-const VIEW_AGE: Duration = Duration::from_secs(5);
+pub const VIEW_AGE: Duration = Duration::from_secs(5);
 
 pub struct FetchQuery<'a> {
     pub offset: i64,

@@ -5,6 +5,7 @@ mod batches;
 mod fetch;
 mod log;
 mod outcomes;
+mod stable;
 mod time;
 mod walk;
 
@@ -13,7 +14,7 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 pub use batches::Batch;
-pub use fetch::FetchQuery;
+pub use fetch::{FetchQuery, Fetched, VIEW_AGE};
 pub use log::{Log, Piece};
 pub use walk::{Selection, Stretch, Walk};
 

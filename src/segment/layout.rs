@@ -12,6 +12,7 @@ pub const HINTS: &str = "control/hints/";
 pub const RECORDS: &str = "control/changes/";
 pub const HEARTBEATS: &str = "control/sidecars/";
 pub const DOCTOR: &str = "control/doctor/";
+pub const GROUPS: &str = "groups/";
 
 #[derive(Clone, Copy, Debug)]
 pub enum Tree {

@@ -90,6 +90,7 @@ impl Envelope {
             size_of_val(&contents.seek_points[..]),
             size_of_val(&transactions.aborts[..]),
             size_of_val(&transactions.last_markers[..]),
+            size_of_val(&transactions.unfinished[..]),
         ];
         Ok(Meta {
             bytes: 1024 + encoded_bytes + self.entry.blocks() as usize * 20 + tables.iter().sum::<usize>(),

@@ -156,6 +156,8 @@ impl Scanner {
             if let Some(marker) = records::marker(header, &batch.to_vec().into())? {
                 self.transactions.add(header.producer_id, header.last_offset, marker);
             }
+        } else if header.is_transactional() {
+            self.transactions.add_records(header.producer_id, header.base_offset);
         }
         let position = self.batch_position;
         if self.seek_points.last().is_none_or(|last| position - last.position >= SEEK_INTERVAL_BYTES) {

@@ -20,6 +20,11 @@ impl Transactions {
         !self.0.aborts.is_empty()
     }
 
+    /// The producer id and first offset here of each transaction that the segment leaves open.
+    pub fn unfinished(&self) -> impl Iterator<Item = (i64, i64)> {
+        self.0.unfinished.iter().map(|open| (open.producer_id, open.first_offset))
+    }
+
     /// What the producer's first marker at or after `offset` says, if this segment holds one.
     pub fn outcome(&self, producer_id: i64, offset: i64) -> Option<Outcome> {
         let last = self.0.last_markers.binary_search_by_key(&producer_id, |marker| marker.producer_id).ok()?;
@@ -41,10 +46,16 @@ impl Transactions {
 pub(super) struct TransactionsBuilder {
     last_markers: BTreeMap<i64, i64>,
     aborts: Vec<stored::Abort>,
+    unfinished: BTreeMap<i64, i64>,
 }
 
 impl TransactionsBuilder {
+    pub fn add_records(&mut self, producer_id: i64, first_offset: i64) {
+        self.unfinished.entry(producer_id).or_insert(first_offset);
+    }
+
     pub fn add(&mut self, producer_id: i64, marker_offset: i64, marker: Marker) {
+        self.unfinished.remove(&producer_id);
         let previous_marker_offset = self.last_markers.insert(producer_id, marker_offset).unwrap_or(-1);
         if marker == Marker::Abort {
             self.aborts.push(stored::Abort { producer_id, previous_marker_offset, marker_offset });
@@ -55,7 +66,13 @@ impl TransactionsBuilder {
         self.aborts.sort_by_key(|abort| (abort.producer_id, abort.marker_offset));
         let last_markers = self.last_markers.into_iter();
         let last_markers = last_markers.map(|(producer_id, offset)| stored::LastMarker { producer_id, offset });
-        Transactions(stored::Transactions { last_markers: last_markers.collect(), aborts: self.aborts })
+        let unfinished = self.unfinished.into_iter();
+        let unfinished = unfinished.map(|(producer_id, first_offset)| stored::Unfinished { producer_id, first_offset });
+        Transactions(stored::Transactions {
+            last_markers: last_markers.collect(),
+            aborts: self.aborts,
+            unfinished: unfinished.collect(),
+        })
     }
 }
 

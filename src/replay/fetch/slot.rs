@@ -1,0 +1,215 @@
+//! One partition's part in a fetch.
+
+use std::{collections::HashMap, ops::Range, sync::Arc};
+
+use bytes::Bytes;
+use kafka_protocol::{
+    ResponseError,
+    messages::{
+        TopicName,
+        fetch_request::FetchPartition,
+        fetch_response::{AbortedTransaction, PartitionData},
+    },
+};
+use tokio::time::Instant;
+
+use crate::{
+    error::{Kind, Result},
+    index::{Lineage, Partition},
+    kafka::{PartitionId, Topic, epochs::Epochs, rewrite::empty_batch},
+    read::{FetchQuery, Fetched, VIEW_AGE},
+    replay::{Answer, Endpoint, code_of, login::Permit, wire::Reply},
+};
+
+pub struct Slot {
+    pub topic: TopicName,
+    pub max_bytes: usize,
+    number: i32,
+    offset: i64,
+    committed: bool,
+    partition: Option<Arc<Partition>>,
+    /// Set if there is something to read.
+    lineage: Option<Arc<Lineage>>,
+    dead_end: Option<DeadEnd>,
+    is_prodding: bool,
+    answer: Answer<Records>,
+}
+
+#[derive(Clone, Default)]
+struct Records {
+    /// None while it is not known.
+    archived: Option<Range<i64>>,
+    /// Where a transaction with no archived outcome stops the consumer.
+    undecided_at: Option<i64>,
+    batches: Vec<Bytes>,
+    bytes: usize,
+    aborted: Vec<(i64, i64)>,
+    /// Whether waiting could not make the reply larger.
+    is_cut_off: bool,
+}
+
+/// A read that gave no batches. Each such read lists the index, so its answer stands for a while.
+#[derive(Clone)]
+pub struct DeadEnd {
+    offset: i64,
+    committed: bool,
+    lineage: Arc<Lineage>,
+    since: Instant,
+    answer: Answer<Records>,
+}
+
+impl Slot {
+    pub fn new(topic: &TopicName, asked: &FetchPartition, committed: bool) -> Self {
+        Self {
+            topic: topic.clone(),
+            max_bytes: asked.partition_max_bytes.max(0) as usize,
+            number: asked.partition,
+            offset: asked.fetch_offset,
+            committed,
+            partition: None,
+            lineage: None,
+            dead_end: None,
+            is_prodding: false,
+            answer: Ok(Records::default()),
+        }
+    }
+
+    pub async fn look(&mut self, endpoint: &Endpoint, permit: &Permit, dead_ends: &HashMap<PartitionId, DeadEnd>) {
+        let found = async {
+            let partition = endpoint.partition(permit, &self.topic, self.number).await?;
+            let lineage =
+                endpoint.lineage(&partition, VIEW_AGE).await.map_err(|error| endpoint.read_failure(&error))?;
+            Ok((partition, lineage))
+        };
+        let (partition, lineage) = match found.await {
+            Ok(found) => found,
+            Err(error) => return self.answer = Err(error),
+        };
+        let archived = lineage.as_ref().and_then(|lineage| lineage.offsets());
+        // Where Kafka's retention has taken every segment, a consumer that had read them all keeps its place.
+        let was_at_end = || partition.known().tombstones().iter().any(|gone| gone.key.end == self.offset);
+        let archived = archived.unwrap_or_else(|| if was_at_end() { self.offset..self.offset } else { 0..0 });
+        self.answer = match lineage {
+            _ if self.offset == archived.end => Ok(Records { archived: Some(archived), ..Records::default() }),
+            None => Err(ResponseError::OffsetOutOfRange),
+            Some(lineage) => match dead_ends.get(&partition.id).filter(|known| known.stands(self, &lineage)) {
+                Some(known) => self.dead_end.insert(known.clone()).answer.clone(),
+                None => {
+                    self.lineage = Some(lineage);
+                    let is_inside = archived.contains(&self.offset);
+                    Ok(Records { archived: is_inside.then_some(archived), is_cut_off: true, ..Records::default() })
+                }
+            },
+        };
+        self.partition = Some(partition);
+    }
+
+    pub fn is_readable(&self) -> bool {
+        self.lineage.is_some()
+    }
+
+    /// Gives whether there are batches. As on a broker, only the first partition may send one that is over the limit.
+    pub async fn read(&mut self, endpoint: &Endpoint, max_bytes: usize, is_first: bool) -> bool {
+        let (Some(partition), Some(lineage)) = (&self.partition, self.lineage.clone()) else { return false };
+        let (committed, history) = (self.committed, &Epochs::default());
+        let read = async |offset| {
+            endpoint.node.reader.fetch(partition, &FetchQuery { offset, max_bytes, committed, history }).await
+        };
+        let mut fetched = read(self.offset).await;
+        if endpoint.settings.skip_gaps
+            && fetched.as_ref().is_err_and(|error| error.kind == Kind::NotFound)
+            && let Some(gap) = lineage.gaps().find(|gap| gap.contains(&self.offset))
+        {
+            tracing::warn!(
+                "passing over offsets {} to {} of {}, which are not archived",
+                gap.start,
+                gap.end - 1,
+                partition.id
+            );
+            fetched = read(gap.end).await;
+        }
+        let is_transient = fetched.as_ref().is_err_and(|error| error.is_transient());
+        let answer = fetched.map(|fetched| self.records(fetched)).map_err(|error| endpoint.read_failure(&error));
+        let bytes = answer.as_ref().map_or(0, |records| records.bytes);
+        if bytes == 0 && !is_transient {
+            let (offset, since) = (self.offset, Instant::now());
+            self.dead_end = Some(DeadEnd { offset, committed, lineage, since, answer: answer.clone() });
+        }
+        if is_first || bytes <= max_bytes {
+            self.answer = answer;
+        }
+        self.bytes() > 0
+    }
+
+    fn records(&self, Fetched { batches, next_offset, aborted, undecided, archived }: Fetched) -> Records {
+        let mut batches: Vec<Bytes> = batches.into_iter().map(|(batch, _)| batch.bytes).collect();
+        // Only a batch moves a consumer on, and it would never reach an end that has no records before it.
+        if batches.is_empty() && next_offset > self.offset {
+            batches.push(empty_batch(self.offset..next_offset).into());
+        }
+        Records {
+            is_cut_off: !undecided && next_offset < archived.end,
+            archived: Some(archived),
+            undecided_at: undecided.then_some(next_offset),
+            bytes: batches.iter().map(Bytes::len).sum(),
+            batches,
+            aborted,
+        }
+    }
+
+    pub fn dead_end(&self) -> Option<(PartitionId, DeadEnd)> {
+        Some((self.partition.as_ref()?.id.clone(), self.dead_end.clone()?))
+    }
+
+    pub fn known_topic(&self) -> Option<&Topic> {
+        self.partition.as_ref().map(|partition| &partition.id.topic)
+    }
+
+    pub fn prod(&mut self) {
+        (self.answer, self.is_prodding) = (Err(ResponseError::NotLeaderOrFollower), true);
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.answer.as_ref().map_or(0, |records| records.bytes)
+    }
+
+    /// Other errors wait out the poll, since clients ask again at once.
+    pub fn is_urgent(&self) -> bool {
+        use ResponseError::{
+            InvalidTopicException, OffsetOutOfRange, TopicAuthorizationFailed, UnknownTopicOrPartition,
+        };
+        match &self.answer {
+            Ok(records) => records.is_cut_off,
+            Err(OffsetOutOfRange | UnknownTopicOrPartition | TopicAuthorizationFailed | InvalidTopicException) => true,
+            Err(_) => self.is_prodding,
+        }
+    }
+
+    pub fn encode(self, reply: Reply) -> Result<Reply> {
+        let error_code = code_of(&self.answer);
+        let Records { archived, undecided_at, batches, bytes, aborted, .. } = self.answer.unwrap_or_default();
+        let Range { start, end } = archived.unwrap_or(-1..-1);
+        let aborted = aborted.into_iter().map(|(producer_id, first_offset)| {
+            AbortedTransaction::default().with_producer_id(producer_id.into()).with_first_offset(first_offset)
+        });
+        let partition = PartitionData::default()
+            .with_partition_index(self.number)
+            .with_error_code(error_code)
+            .with_log_start_offset(start)
+            .with_high_watermark(end)
+            .with_last_stable_offset(undecided_at.unwrap_or(end))
+            .with_aborted_transactions(self.committed.then(|| aborted.collect()))
+            .with_records(Some(Bytes::new()));
+        let mut reply = reply.begin(&partition, bytes)?;
+        reply.append(batches);
+        Ok(reply)
+    }
+}
+
+impl DeadEnd {
+    fn stands(&self, slot: &Slot, lineage: &Arc<Lineage>) -> bool {
+        (self.offset, self.committed) == (slot.offset, slot.committed)
+            && Arc::ptr_eq(&self.lineage, lineage)
+            && self.since.elapsed() < VIEW_AGE
+    }
+}
