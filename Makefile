@@ -1,9 +1,11 @@
 MVN := mvn --batch-mode --no-transfer-progress
 WITH_SERVERS := scripts/with-servers
 END_TO_END := $(WITH_SERVERS) $(MVN) verify --projects tests/kafka/broker,tests/kafka
+# Followed by -Dtest= and classes that `make test` leaves out.
+ON_REQUEST := COLDLOG_TEST_SERVERS=minio $(WITH_SERVERS) $(MVN) verify -Dsurefire.failIfNoSpecifiedTests=false -DfailIfNoTests=false
 KAFKA_OLDEST := $(shell sed -n 's:.*<kafka.oldest>\(.*\)</kafka.oldest>.*:\1:p' pom.xml)
 
-.PHONY: build dist demo lint test test-full soak chaos fuzz bench bench-sidecar clean
+.PHONY: build dist demo lint test test-full test-spark soak chaos fuzz bench bench-sidecar clean
 .NOTPARALLEL:
 
 # target/release/coldlog and kafka-plugin/target/coldlog-kafka-plugin.jar
@@ -25,8 +27,10 @@ lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	scripts/lint-shell
+	scripts/lint-python
 	scripts/check-deploy
 	$(MVN) --quiet --file tests/hdfs/pom.xml spotless:check
+	$(MVN) --quiet --file tests/spark/pom.xml spotless:check
 
 test: lint
 	$(WITH_SERVERS) cargo test --locked -- --include-ignored --skip ::slow_
@@ -39,12 +43,18 @@ test-full: test
 	$(END_TO_END) -Dkafka.version=$(KAFKA_OLDEST)
 	$(END_TO_END) -Dkafka.version=$(KAFKA_OLDEST) -Dcoldlog.store=directory
 
+# Fetches Spark, which is too large for CI.
+test-spark:
+	cargo build --locked
+	tests/spark/query
+	$(ON_REQUEST) -Dtest='*InSpark'
+
 soak:
 	COLDLOG_SEEDS=0..100000 cargo test --locked --release --bin coldlog simulation::seeds
 
 chaos:
 	cargo build --locked
-	COLDLOG_TEST_SERVERS=minio $(WITH_SERVERS) $(MVN) verify -Dtest=Chaos -Dsurefire.failIfNoSpecifiedTests=false -DfailIfNoTests=false
+	$(ON_REQUEST) -Dtest=Chaos
 
 fuzz:
 	scripts/fuzz
@@ -61,3 +71,4 @@ clean:
 	cargo clean
 	$(MVN) --quiet clean
 	$(MVN) --quiet --file tests/hdfs/pom.xml clean
+	$(MVN) --quiet --file tests/spark/pom.xml clean

@@ -3,7 +3,7 @@
 #   docker compose --file deploy/compose.yaml up --build
 #   docker compose --file deploy/compose.yaml exec coldlog coldlog status
 #
-# Kafka is then on localhost:9092, and the status page on http://localhost:7071.
+# Kafka is then on localhost:9092, its archive on localhost:9192, and the status page on http://localhost:7071.
 name: coldlog
 
 x-coldlog: &coldlog
@@ -55,6 +55,14 @@ services:
     read_only: true
     restart: unless-stopped
     stop_grace_period: 30s
+
+  replay:
+    <<: *coldlog
+    command: [replay, --insecure, --data-dir=/tmp/replay, --listen=0.0.0.0:9192, --advertise=localhost:9192]
+    ports:
+      - 127.0.0.1:9192:9192
+    restart: unless-stopped
+    volumes: []
 
   # It waits for neither coldlog nor the store.
   kafka:

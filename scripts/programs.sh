@@ -46,12 +46,25 @@ debian_program() {
 # python_program PACKAGE: prints the path of the program of that name, from PyPI.
 python_program() {
     local prefix=$cache/$1
-    if [[ ! -x $prefix/bin/$1 ]]; then
-        echo "${0##*/}: installing $1 into $prefix" >&2
-        { python3 -m venv "$prefix" && "$prefix/bin/pip" install --quiet --disable-pip-version-check "$1"; } >&2 ||
-            fail "cannot install $1 with pip"
-    fi
+    [[ -x $prefix/bin/$1 ]] || pip_install "$prefix" "$1"
     echo "$prefix/bin/$1"
+}
+
+# python_with PACKAGE==VERSION: prints the path of a Python that can import that package, from PyPI.
+python_with() {
+    local prefix=$cache/${1/==/-}
+    if [[ ! -e $prefix/installed ]]; then
+        pip_install "$prefix" "$1"
+        touch "$prefix/installed"
+    fi
+    echo "$prefix/bin/python"
+}
+
+# pip_install PREFIX PACKAGE
+pip_install() {
+    echo "${0##*/}: installing $2 into $1" >&2
+    { python3 -m venv "$1" && "$1/bin/pip" install --quiet --disable-pip-version-check "$2"; } >&2 ||
+        fail "cannot install $2 with pip"
 }
 
 # npm_program PACKAGE@VERSION PROGRAM NODE: prints the path of the program's script.

@@ -20,4 +20,5 @@ jobs:
       - run: rustup toolchain install 1.95 --profile minimal --component clippy,rustfmt && rustup default 1.95
       # The runner's AppArmor rules keep Chromium's sandbox from starting.
       - run: sudo sysctl --write kernel.apparmor_restrict_unprivileged_userns=0
+      - run: sudo apt-get update && sudo apt-get install --yes --no-install-recommends kcat
       - run: make test

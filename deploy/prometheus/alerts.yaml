@@ -63,3 +63,10 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.instance }} does not answer."
+
+      - alert: ColdlogReplayRefusing
+        expr: increase(coldlog_replay_refusals_total{cause=~"limit|gap"}[5m]) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} keeps turning consumers away, for the cause {{ $labels.cause }}."

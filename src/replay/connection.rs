@@ -35,6 +35,7 @@ pub struct Session {
     pub login: Login,
     pub fetcher: Fetcher,
     pub seat: Seat,
+    pub opened: Instant,
 }
 
 pub async fn serve(endpoint: Arc<Endpoint>, stream: TcpStream, peer: SocketAddr, seat: Seat) {
@@ -56,7 +57,7 @@ pub async fn serve(endpoint: Arc<Endpoint>, stream: TcpStream, peer: SocketAddr,
 async fn greet(endpoint: Arc<Endpoint>, stream: TcpStream, peer: SocketAddr, seat: Seat) -> Result<()> {
     stream.set_nodelay(true)?;
     let config = endpoint.node.config();
-    let session = |login| Session { endpoint, peer, login, fetcher: Fetcher::new(), seat };
+    let session = |login| Session { endpoint, peer, login, fetcher: Fetcher::new(), seat, opened: Instant::now() };
     let Some(tls) = &config.access.tls else { return session(Login::plaintext()).converse(stream).await };
     let handshake = async {
         let mut first = [0];

@@ -8,6 +8,7 @@ use kafka_protocol::{
     messages::{ApiKey, ApiVersionsResponse, ProduceRequest, RequestHeader, api_versions_response::ApiVersion},
     protocol::{Decodable, Encodable},
 };
+use tokio::time::Instant;
 
 use super::{
     connection::Session,
@@ -15,6 +16,7 @@ use super::{
     metrics::Refusal,
     refusals,
     room::Space,
+    topics::FRESH,
     wire::{self, Reply},
 };
 use crate::error::{Result, bail};
@@ -153,7 +155,15 @@ impl Session {
                 drop(request);
                 reply.with(&endpoint.sync_group(permit, body).await)
             }
-            ApiKey::Heartbeat => reply.with(&endpoint.heartbeat(permit, request.body()?)),
+            ApiKey::Heartbeat => {
+                let body = request.body()?;
+                // A member with no partitions sends no fetch to prod it by, but losing a connection has the same effect.
+                let is_news = |changed: Instant| changed > self.opened && changed.elapsed() > FRESH;
+                if endpoint.is_idle_member(&body) && endpoint.topics.watch_names().is_some_and(is_news) {
+                    bail!(Unavailable, "there is a new topic, which it may be waiting for");
+                }
+                reply.with(&endpoint.heartbeat(permit, body))
+            }
             ApiKey::LeaveGroup => reply.with(&endpoint.leave_group(permit, request.body()?, version)),
             ApiKey::OffsetCommit => reply.with(&endpoint.commit_offsets(permit, request.body()?).await),
             ApiKey::OffsetFetch => reply.with(&endpoint.fetch_offsets(permit, request.body()?).await),

@@ -152,9 +152,14 @@ impl Topics {
         let listed = self.listed(topic);
         listed.refresh(POLL_EVERY, || list_shape(self.node.clone(), topic.clone()));
         if self.names_asked.lock().is_some_and(|asked| asked.elapsed() < NAMES_WATCHED_FOR) {
-            self.names.refresh(POLL_EVERY, || list_names(self.node.clone()));
+            self.watch_names();
         }
         listed.changed().max(self.names.changed())
+    }
+
+    pub fn watch_names(&self) -> Option<Instant> {
+        self.names.refresh(POLL_EVERY, || list_names(self.node.clone()));
+        self.names.changed()
     }
 
     fn listed(&self, topic: &Topic) -> Arc<Listed<Option<Shape>>> {

@@ -96,3 +96,14 @@ tests:
         exp_alerts:
           - exp_labels: { severity: critical, instance: a }
             exp_annotations: { summary: "a does not answer." }
+  - interval: 1m
+    input_series:
+      - { series: 'coldlog_replay_refusals_total{instance="a",cause="gap"}', values: '0+1x15' }
+      - { series: 'coldlog_replay_refusals_total{instance="a",cause="limit"}', values: '0 1x14' }
+      - { series: 'coldlog_replay_refusals_total{instance="a",cause="write"}', values: '0+1x15' }
+    alert_rule_test:
+      - alertname: ColdlogReplayRefusing
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, cause: gap }
+            exp_annotations: { summary: "a keeps turning consumers away, for the cause gap." }

@@ -26,10 +26,11 @@ async fn every_metric_that_is_named_exists_and_every_metric_and_alert_is_documen
     archive.node().run(&["pause"]).await.succeeded();
     let (documented, mut log) =
         (words_beginning("coldlog_", &text("docs/operations.md")), Log::with_records("orders", 20));
-    let mut served = BTreeSet::new();
+    let (mut served, endpoint) = (BTreeSet::new(), archive.node().replay(&[]).await);
+    endpoint.connect().await.topics().await;
     until("each documented metric", async || {
         write_partition(&sidecar.node.log_dir(), log.append(10), &[0, 10]);
-        let page = sidecar.page("/metrics").await;
+        let page = sidecar.page("/metrics").await + &endpoint.page("/metrics").await;
         served.extend(
             page.lines().filter(|line| !line.starts_with('#')).flat_map(|line| words_beginning("coldlog_", line)),
         );

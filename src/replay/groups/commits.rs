@@ -134,7 +134,9 @@ impl Endpoint {
         self.node.metrics.note_error(Stage::Groups, None, error);
         let (code, remedy) = match error.kind {
             _ if error.is_transient() => (ResponseError::CoordinatorLoadInProgress, ""),
-            Kind::Denied => (ResponseError::GroupAuthorizationFailed, "; allow it, or give --group-store"),
+            Kind::Denied | Kind::Refused => {
+                (ResponseError::GroupAuthorizationFailed, "; allow it, or give --group-store")
+            }
             Kind::Invalid => (ResponseError::InvalidCommitOffsetSize, ""),
             _ => (ResponseError::UnknownServerError, ""),
         };

@@ -14,8 +14,8 @@
   <artifactId>coldlog-test-broker</artifactId>
   <packaging>pom</packaging>
   <description>
-    Lists the jars of the broker that kafka.version names. They stay off the tests' own class path, so one build of
-    the tests drives every version.
+    Lists the jars of the broker that kafka.version names, and of its tools. They stay off the tests' own class path, so
+    one build of the tests drives every version.
   </description>
 
   <properties>
@@ -27,6 +27,17 @@
       <groupId>org.apache.kafka</groupId>
       <artifactId>kafka_2.13</artifactId>
       <version>${kafka.version}</version>
+    </dependency>
+    <dependency>
+      <groupId>org.apache.kafka</groupId>
+      <artifactId>kafka-tools</artifactId>
+      <version>${kafka.version}</version>
+      <exclusions>
+        <exclusion>
+          <groupId>org.apache.kafka</groupId>
+          <artifactId>connect-runtime</artifactId>
+        </exclusion>
+      </exclusions>
     </dependency>
     <!-- Kafka's distribution adds these to what its POM asks for. -->
     <dependency>

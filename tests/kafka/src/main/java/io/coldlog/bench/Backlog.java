@@ -61,7 +61,7 @@ record Backlog(String name, int partitions, long bytes) {
         var settings = Map.of("segment.bytes", String.valueOf(128 * MIB), "retention.ms", "-1");
         var topic = new NewTopic(name, partitions, (short) 1).configs(settings);
         broker.admin().createTopics(List.of(topic)).all().get();
-        new Reads(broker, this, Map.of()).close();
+        new Reads(broker.bootstrap(), this, Map.of()).close();
     }
 
     void produce(Broker broker) throws Exception {

@@ -11,7 +11,7 @@ import java.util.stream.Stream;
 
 /** The benchmark that scripts/bench runs. It exits 1 if a target is missed. */
 public final class Bench {
-    private static final List<String> PARTS = List.of("replay", "seeks", "commands", "producer", "scale");
+    private static final List<String> PARTS = List.of("replay", "seeks", "commands", "producer", "endpoint", "scale");
     private static final Path OUT = Path.of("target/bench");
 
     private final List<String> parts = new ArrayList<>();
@@ -80,7 +80,7 @@ public final class Bench {
                 contestants.add(peer);
                 names.add(peer.name());
             }
-            stage.produce(List.of(one, eight, shared));
+            stage.produce(wants("seeks") ? List.of(one, eight, shared) : List.of(one, eight));
             ReplayPart replay = new ReplayPart(stage, results);
             for (int run = 0; run < runs; run++) {
                 for (Contestant contestant : contestants) {
@@ -104,6 +104,9 @@ public final class Bench {
                     new ProducerPart(stage, results).run(one);
                 }
                 Collections.rotate(contestants, -1);
+            }
+            if (wants("endpoint")) {
+                new EndpointPart(stage, results).run(one, eight, runs);
             }
         }
     }

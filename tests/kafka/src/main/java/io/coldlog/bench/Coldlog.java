@@ -3,6 +3,7 @@ package io.coldlog.bench;
 import io.coldlog.harness.Archive;
 import io.coldlog.harness.Broker;
 import io.coldlog.harness.Dirs;
+import io.coldlog.harness.Endpoint;
 import io.coldlog.harness.Sidecar;
 import io.coldlog.harness.Store;
 import java.io.IOException;
@@ -40,11 +41,22 @@ final class Coldlog implements Contestant {
 
     @Override
     public Map<String, String> start(String endpoint) throws Exception {
-        Archive archive = new Archive(store.via(endpoint), dir);
-        archive.configure(tables);
-        sidecar = new Sidecar(archive, dir, stage.logs.resolve("sidecar.log"));
+        sidecar = new Sidecar(archive(endpoint), dir, stage.logs.resolve("sidecar.log"));
         String address = sidecar.start("unix:" + dir.resolve("coldlog.sock"), List.of(stage.broker.logDir()));
         return Broker.settingsWithMetadataManager(address);
+    }
+
+    /** Starts a replay endpoint in place of the sidecar, with empty caches. */
+    Endpoint startReplay(String storeEndpoint) throws Exception {
+        Path own = stage.dir.resolve("endpoint");
+        Dirs.delete(own);
+        return new Endpoint(archive(storeEndpoint), own, stage.logs.resolve("endpoint.log")).start();
+    }
+
+    private Archive archive(String endpoint) throws Exception {
+        Archive archive = new Archive(store.via(endpoint), dir);
+        archive.configure(tables);
+        return archive;
     }
 
     @Override

@@ -1,7 +1,6 @@
 package io.coldlog.bench;
 
 import io.coldlog.harness.Await;
-import io.coldlog.harness.Broker;
 import java.nio.ByteBuffer;
 import java.time.Duration;
 import java.util.HashMap;
@@ -17,9 +16,9 @@ final class Reads implements AutoCloseable {
     private final Backlog backlog;
     private final long[] next;
 
-    Reads(Broker broker, Backlog backlog, Map<String, String> settings) {
+    Reads(String bootstrap, Backlog backlog, Map<String, String> settings) {
         Map<String, Object> configs = new HashMap<>(settings);
-        configs.put("bootstrap.servers", broker.bootstrap());
+        configs.put("bootstrap.servers", bootstrap);
         configs.put("auto.offset.reset", "none");
         configs.put("receive.buffer.bytes", "-1");
         consumer = new KafkaConsumer<>(configs, new ByteBufferDeserializer(), new ByteBufferDeserializer());
@@ -27,6 +26,15 @@ final class Reads implements AutoCloseable {
         next = new long[backlog.partitions()];
         // Connects, without a read of the topic.
         consumer.endOffsets(backlog.topicPartitions());
+    }
+
+    /** Small fetches too, since it takes thousands before the JVM compiles their path. */
+    static void warmUp(String bootstrap, Backlog backlog) {
+        for (String fetchBytes : List.of("1048576", "20000", "20000", "1048576", "1048576")) {
+            try (var reads = new Reads(bootstrap, backlog, Map.of("max.partition.fetch.bytes", fetchBytes))) {
+                reads.replay();
+            }
+        }
     }
 
     void replay() {
@@ -43,6 +51,12 @@ final class Reads implements AutoCloseable {
         consumer.assign(List.of(only));
         seek(only, offset);
         return poll();
+    }
+
+    void readAtLeast(int partition, long offset, long records) {
+        for (long left = records - readAt(partition, offset); left > 0; ) {
+            left -= poll();
+        }
     }
 
     private void seek(TopicPartition partition, long offset) {

@@ -24,10 +24,10 @@ record ReplayPart(Stage stage, Results results) {
             results.add(CPU + "upload, " + backlog + label, name, upload.perGib(upload.cpuSeconds()));
             turn.dropLocal(backlog);
         }
-        memory(turn, contestant, "uploading" + label, "VmHWM");
+        memory(contestant, "uploading" + label, "VmHWM");
         // Longer than the sidecar keeps its buffers.
         Thread.sleep(2000);
-        memory(turn, contestant, "idle after the uploads" + label, "VmRSS");
+        memory(contestant, "idle after the uploads" + label, "VmRSS");
         turn.warmUp();
         for (Backlog backlog : backlogs) {
             Timing cold = turn.replayCold(backlog);
@@ -43,7 +43,7 @@ record ReplayPart(Stage stage, Results results) {
                 results.add(WARM + backlog, name, warm.rate());
             }
         }
-        memory(turn, contestant, "replaying" + label, "VmHWM");
+        memory(contestant, "replaying" + label, "VmHWM");
         turn.end();
     }
 
@@ -70,9 +70,12 @@ record ReplayPart(Stage stage, Results results) {
         turn.end();
     }
 
-    void memory(Turn turn, Contestant contestant, String when, String field) throws Exception {
+    void memory(Contestant contestant, String when, String field) throws Exception {
         if (contestant.sidecar().isPresent()) {
-            results.add(MEMORY + when, contestant.name(), turn.sidecarMemory(field));
+            results.add(
+                    MEMORY + when,
+                    contestant.name(),
+                    Memory.of(contestant.sidecar().get(), field));
         }
     }
 }

@@ -31,7 +31,7 @@ record SeeksPart(Stage stage, Results results) {
         results.add(FAN_OUT, contestant.name(), fanOut(turn, shared));
         seek(turn, contestant.name(), sought);
         results.add(SLOW_TAIL, contestant.name(), turn.replayCold(scanned).rate());
-        new ReplayPart(stage, results).memory(turn, contestant, "replaying to 32 consumers, and seeking", "VmHWM");
+        new ReplayPart(stage, results).memory(contestant, "replaying to 32 consumers, and seeking", "VmHWM");
         Files.delete(Minio.SLOW_TAIL);
         turn.end();
     }
@@ -39,7 +39,7 @@ record SeeksPart(Stage stage, Results results) {
     /** Leaves the slow tail on. */
     private void seek(Turn turn, String name, Backlog backlog) throws Exception {
         Random random = new Random(0);
-        try (var reads = new Reads(turn.broker, backlog, Map.of("max.poll.records", RECORDS_A_SEEK))) {
+        try (var reads = new Reads(turn.broker.bootstrap(), backlog, Map.of("max.poll.records", RECORDS_A_SEEK))) {
             Timing.sync();
             Samples millis = new Samples();
             // Once in each segment, so that its indexes are cold too.
@@ -72,7 +72,7 @@ record SeeksPart(Stage stage, Results results) {
 
     private double fanOut(Turn turn, Backlog backlog) throws Exception {
         Callable<Void> replay = () -> {
-            try (var reads = new Reads(turn.broker, backlog, Map.of())) {
+            try (var reads = new Reads(turn.broker.bootstrap(), backlog, Map.of())) {
                 reads.replay();
             }
             return null;

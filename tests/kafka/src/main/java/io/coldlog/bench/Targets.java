@@ -35,6 +35,8 @@ final class Targets {
         against(CommandsPart.TIER, Results.RCLONE, atLeast(1.5));
         against(CommandsPart.CAT, Results.RCLONE, atLeast(0.8));
         against(ProducerPart.P99, Results.LOCAL, atMost(1.2));
+        against(EndpointPart.COLD_FAR, EndpointPart.BROKER, atLeast(1.5));
+        against(EndpointPart.CPU, EndpointPart.BROKER, atMost(0.5));
         // Time grows in proportion, give or take the noise of one run.
         scaled(ReplayPart.UPLOAD, atLeast(0.8));
         scaled(ReplayPart.COLD_FAR, atLeast(0.8));
@@ -45,6 +47,7 @@ final class Targets {
         alone(ReplayPart.MEMORY + "idle", atMost(40));
         alone(ReplayPart.MEMORY + "uploading", atMost(UPLOADS + BEYOND));
         alone(ReplayPart.MEMORY + "replaying", atMost(CACHE + BEYOND));
+        alone(EndpointPart.MEMORY, atMost(CACHE + BEYOND));
     }
 
     private static Goal atLeast(double least) {

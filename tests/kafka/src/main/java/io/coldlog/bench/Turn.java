@@ -5,9 +5,6 @@ import static java.util.stream.Collectors.toMap;
 import io.coldlog.harness.Await;
 import io.coldlog.harness.Broker;
 import io.coldlog.harness.Topic;
-import java.io.IOException;
-import java.nio.file.Files;
-import java.nio.file.Path;
 import java.time.Duration;
 import java.util.Collection;
 import java.util.List;
@@ -55,13 +52,8 @@ final class Turn {
         dropLocal(backlog);
     }
 
-    /** Small fetches too, since it takes thousands before the JVM compiles their path. */
     Turn warmUp() {
-        for (String fetchBytes : List.of("1048576", "20000", "20000", "1048576", "1048576")) {
-            try (var reads = new Reads(broker, stage.warmUp, Map.of("max.partition.fetch.bytes", fetchBytes))) {
-                reads.replay();
-            }
-        }
+        Reads.warmUp(broker.bootstrap(), stage.warmUp);
         return this;
     }
 
@@ -98,7 +90,7 @@ final class Turn {
     }
 
     Timing replay(Backlog backlog) throws Exception {
-        try (var reads = new Reads(broker, backlog, Map.of())) {
+        try (var reads = new Reads(broker.bootstrap(), backlog, Map.of())) {
             return time(backlog, reads::replay);
         }
     }
@@ -110,17 +102,6 @@ final class Turn {
     private Timing time(Backlog backlog, Timing.Work work) throws Exception {
         var processes = Stream.concat(Stream.of(broker.process()), contestant.sidecar().stream());
         return Timing.of(backlog.logBytes(stage.snapshot), processes.toList(), work);
-    }
-
-    /** In MiB. {@code field} is one of those in Linux's {@code /proc/PID/status}. */
-    double sidecarMemory(String field) throws IOException {
-        Path status = Path.of(
-                "/proc", String.valueOf(contestant.sidecar().orElseThrow().pid()), "status");
-        String line = Files.readAllLines(status).stream()
-                .filter(each -> each.startsWith(field + ":"))
-                .findFirst()
-                .orElseThrow();
-        return Double.parseDouble(line.replaceAll("\\D", "")) / 1024;
     }
 
     private Collection<ListOffsetsResultInfo> offsets(Backlog backlog, OffsetSpec spec) throws Exception {

@@ -179,9 +179,7 @@ public final class Broker implements AutoCloseable {
             Files.write(logging, resource.readAllBytes());
         }
         ProcessBuilder builder = new ProcessBuilder(
-                Path.of(System.getProperty("java.home"), "bin", "java").toString(),
-                "-Dlog4j2.configurationFile=" + logging.toUri(),
-                "-Djava.io.tmpdir=" + dir);
+                Project.java(), "-Dlog4j2.configurationFile=" + logging.toUri(), "-Djava.io.tmpdir=" + dir);
         builder.command().addAll(jvmFlags);
         builder.command().addAll(List.of("-cp", Project.brokerClassPath(version), mainClass));
         builder.command().addAll(List.of(args));

@@ -3,7 +3,7 @@ package io.coldlog.harness;
 import java.util.List;
 import java.util.Map;
 
-/** What scripts/demo runs: a real broker tiers a topic, and a consumer gets it back. */
+/** What scripts/demo runs: a real broker tiers a topic, and a consumer gets it back, with it and without. */
 public final class Demo {
     private static final String TOPIC = "events";
     private static final int RECORDS = 200_000;
@@ -25,7 +25,7 @@ public final class Demo {
         try (Stack stack = new Stack("demo")) {
             new Demo(stack).run();
         }
-        System.out.println("\nStopped Kafka and the sidecar, and removed their data.");
+        System.out.println("\nStopped everything, and removed its data.");
     }
 
     private void run() throws Exception {
@@ -55,14 +55,25 @@ public final class Demo {
         });
 
         step("Replaying from offset 0 with a stock consumer");
+        replay(topic, records, stack.broker().bootstrap());
+
+        step("Stopping the broker and the sidecar. The archive needs neither: coldlog ls %s", TOPIC);
+        stack.stopServers();
+        stack.archive().text("ls", TOPIC).lines().forEach(line -> note("%s", line));
+
+        step("Replaying again from coldlog replay: the same consumer, with another bootstrap.servers");
+        try (Endpoint endpoint = stack.startEndpoint()) {
+            note("endpoint %s", endpoint.address());
+            replay(topic, records, endpoint.address());
+        }
+    }
+
+    private static void replay(Topic topic, List<Entry> records, String bootstrap) {
         long start = System.nanoTime();
-        Replay.assertWhole(topic, records);
+        Replay.assertFrom(topic, 0, records, Map.of("bootstrap.servers", bootstrap));
         note(
                 "all %,d records came back from the archive as they were written, in %.1f s",
                 records.size(), (System.nanoTime() - start) / 1e9);
-
-        step("The archive needs no broker: coldlog ls %s", TOPIC);
-        stack.archive().text("ls", TOPIC).lines().forEach(line -> note("%s", line));
     }
 
     /** Prints a row whenever either size has changed. */

@@ -26,6 +26,16 @@ public final class Project {
         return ROOT.resolve("scripts").resolve(name);
     }
 
+    /** A file under {@code tests}. */
+    public static Path testFile(String name) {
+        return ROOT.resolve("tests").resolve(name);
+    }
+
+    /** The one that runs this process. */
+    public static String java() {
+        return Path.of(System.getProperty("java.home"), "bin", "java").toString();
+    }
+
     public static Path pluginJar() {
         return built(ROOT.resolve("kafka-plugin/target/coldlog-kafka-plugin.jar"), "mvn verify");
     }
@@ -46,7 +56,7 @@ public final class Project {
         return value;
     }
 
-    static String brokerClassPath(String version) throws IOException {
+    public static String brokerClassPath(String version) throws IOException {
         Path list = TARGET.resolve("broker/" + version + ".classpath");
         return Files.readString(built(list, "mvn verify -Dkafka.version=" + version));
     }

@@ -40,6 +40,17 @@ public final class Stack implements AutoCloseable {
         sidecar.start("unix:" + socket(), List.of(broker.logDir()));
     }
 
+    /** Starts a replay endpoint over the archive. */
+    public Endpoint startEndpoint() throws Exception {
+        return new Endpoint(archive, Files.createTempDirectory(dir, "endpoint"), logs.resolve("endpoint.log")).start();
+    }
+
+    /** Leaves only the archive. */
+    public void stopServers() throws Exception {
+        broker.stop();
+        sidecar.kill();
+    }
+
     public Path socket() {
         return dir.resolve("coldlog.sock");
     }

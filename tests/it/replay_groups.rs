@@ -1,0 +1,144 @@
+//! Groups' offsets in the store, and how nodes split the work.
+
+use std::fs;
+
+use kafka_protocol::{
+    ResponseError::*,
+    messages::{DeleteGroupsRequest, FindCoordinatorRequest, GroupId, ListGroupsRequest},
+};
+use serde_json::json;
+
+use crate::support::{
+    archive::{Archive, files_under},
+    clouds::{Cloud, Remote, minio_session, s3_login},
+    expect::assert_mentions,
+    kafka::log::Log,
+    proxy::{Fault, Op, on},
+    wait::until,
+};
+
+async fn with_orders(archive: Archive) -> Archive {
+    archive.seed(&[Log::with_records("orders", 10).segment(0..10)]).await;
+    archive
+}
+
+#[tokio::test]
+async fn offsets_outlast_a_kill_and_upkeep_and_take_one_object_a_group() {
+    let archive = with_orders(Archive::directory().await).await;
+    let (endpoint, groups) = (archive.node().replay(&[]).await, ["backfill", "../Ünï code/.", "Backfill"]);
+    let mut client = endpoint.connect().await;
+    assert_eq!(client.committed_offset("backfill", "orders").await, Ok(-1));
+    for (group, last) in groups.into_iter().zip(3..) {
+        for offset in 0..=last {
+            client.commit(group, "orders", offset).await.unwrap();
+        }
+    }
+    assert_eq!(client.commit("backfill", "other", 1).await, Err(UnknownTopicOrPartition));
+    until("older offsets to be deleted", async || archive.keys("groups/").await.len() == 3).await;
+    endpoint.kill().await;
+    for command in [&["gc", "--grace", "1h", "--apply"][..], &["verify", "--deep"], &["doctor"]] {
+        archive.node().run(command).await.succeeded();
+    }
+
+    let endpoint = archive.node().replay(&[]).await;
+    let mut client = endpoint.connect().await;
+    for (group, last) in groups.into_iter().zip(3..) {
+        assert_eq!(client.committed_offset(group, "orders").await, Ok(last));
+    }
+    let deletion = DeleteGroupsRequest::default().with_groups_names(vec![GroupId("backfill".into())]);
+    assert_eq!(client.call(&deletion, 1).await.results[0].error_code, 0);
+    assert_eq!(client.committed_offset("backfill", "orders").await, Ok(-1));
+    assert_eq!(client.call(&ListGroupsRequest::default(), 2).await.groups.len(), 2);
+}
+
+#[tokio::test]
+async fn an_offset_does_not_carry_over_to_a_later_topic_of_the_name() {
+    let archive = with_orders(Archive::directory().await).await;
+    let endpoint = archive.node().replay(&[]).await;
+    endpoint.connect().await.commit("backfill", "orders", 5).await.unwrap();
+    let archive = with_orders(archive).await;
+    let endpoint = archive.node().replay(&[]).await;
+    assert_eq!(endpoint.connect().await.committed_offset("backfill", "orders").await, Ok(-1));
+}
+
+#[tokio::test]
+async fn unreadable_offsets_are_an_error_and_not_a_new_group() {
+    let archive = with_orders(Archive::directory().await).await;
+    let endpoint = archive.node().replay(&[]).await;
+    endpoint.connect().await.commit("backfill", "orders", 5).await.unwrap();
+    let key = archive.keys("groups/").await.pop().unwrap();
+    archive.put(&key, "{".into()).await;
+    let endpoint = archive.node().replay(&[]).await;
+    assert_eq!(endpoint.connect().await.committed_offset("backfill", "orders").await, Err(UnknownServerError));
+    assert_mentions(&endpoint.stderr.text(), &[&key]);
+}
+
+#[tokio::test]
+#[ignore = "needs MinIO: run make test"]
+async fn a_commit_is_acknowledged_only_when_stored_and_one_in_doubt_is_overwritten() {
+    let (archive, proxy) = Archive::behind_proxy().await;
+    let archive = with_orders(archive).await;
+    let endpoint = archive.node().replay(&[]).await;
+    let mut client = endpoint.connect().await;
+    client.commit("backfill", "orders", 3).await.unwrap();
+    client.commit("backfill", "orders", 3).await.unwrap();
+    assert_eq!(proxy.traffic().count(on(Op::Put, "groups/")), 1);
+
+    let lost_replies = proxy.always(on(Op::Put, "groups/"), Fault::DropReply);
+    assert_eq!(client.commit("backfill", "orders", 8).await, Err(CoordinatorLoadInProgress));
+    lost_replies.lift();
+    client.commit("backfill", "orders", 3).await.unwrap();
+    let endpoint = endpoint.kill().await.replay(&[]).await;
+    assert_eq!(endpoint.connect().await.committed_offset("backfill", "orders").await, Ok(3));
+}
+
+#[tokio::test]
+#[ignore = "needs MinIO: run make test"]
+async fn credentials_that_cannot_write_suffice_with_a_group_store() {
+    let (remote, log) = (Remote::new(Cloud::S3).await, Log::with_records("orders", 10));
+    remote.node().await.serve().await.roll_at(&log, &[0, 10]).await;
+    let allowed = json!({"Effect": "Allow", "Action": ["s3:GetObject", "s3:ListBucket"], "Resource": "arn:aws:s3:::*"});
+    let login = s3_login(&minio_session(Some(json!({"Version": "2012-10-17", "Statement": [allowed]}))).await);
+
+    let endpoint = remote.node_with(&login.text).replay(&[]).await;
+    assert_eq!(endpoint.connect().await.commit("backfill", "orders", 5).await, Err(GroupAuthorizationFailed));
+    assert_mentions(&endpoint.stderr.text(), &["--group-store"]);
+
+    remote.proxy.forget();
+    let flags = ["--group-store", "offsets"];
+    let endpoint = endpoint.stop().await.replay(&flags).await;
+    let mut client = endpoint.connect().await;
+    assert_eq!(client.read_from("orders", 0).await, (log.bytes(0..10).into(), Ok(10)));
+    client.commit("backfill", "orders", 5).await.unwrap();
+    let node = endpoint.kill().await;
+    fs::remove_dir_all(node.data_dir()).unwrap();
+    assert_eq!(files_under(&node.root().join("offsets")).len(), 1);
+    let endpoint = node.replay(&flags).await;
+    assert_eq!(endpoint.connect().await.committed_offset("backfill", "orders").await, Ok(5));
+    assert_eq!(remote.proxy.traffic().count(|request| !matches!(request.op, Op::Get | Op::Head | Op::List)), 0);
+}
+
+#[tokio::test]
+async fn nodes_agree_on_a_split_whatever_the_order_of_their_list() {
+    let (archive, mut log) = (Archive::directory().await, Log::with_records("orders", 10));
+    log.partition.partition = 3;
+    archive.seed(&[log.segment(0..10)]).await;
+    let a = archive.node().replay(&["--advertise", "a.test:1", "--nodes", "a.test:1,b.test:1"]).await;
+    let b = archive.node().replay(&["--advertise", "b.test:1", "--nodes", "b.test:1,a.test:1"]).await;
+    let mut clients = [a.connect().await, b.connect().await];
+
+    let (of_a, of_b) = (clients[0].metadata(None).await, clients[1].metadata(None).await);
+    assert_eq!((&of_a.brokers, &of_a.topics), (&of_b.brokers, &of_b.topics));
+    assert_eq!(of_a.topics[0].partitions.iter().filter(|partition| *partition.leader_id == 0).count(), 2);
+    let mut coordinated = [0; 2];
+    for group in (0..12).map(|number| format!("group {number}")) {
+        let request = FindCoordinatorRequest::default().with_key(group.clone().into());
+        let owner = *clients[0].call(&request, 2).await.node_id as usize;
+        assert_eq!(clients[owner].commit(&group, "orders", 1).await, Ok(()));
+        assert_eq!(clients[1 - owner].commit(&group, "orders", 2).await, Err(NotCoordinator));
+        coordinated[owner] += 1;
+    }
+    assert!(!coordinated.contains(&0));
+    let stranger = ["replay", "--listen", "127.0.0.1:0", "--nodes", "a.test:1"];
+    archive.node().run(&stranger).await.exited(2, &["--nodes lacks this process"]);
+}

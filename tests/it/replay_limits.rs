@@ -1,0 +1,112 @@
+//! Bad and greedy clients of the Kafka endpoint harm only themselves.
+
+use kafka_protocol::{
+    ResponseError::UnsupportedVersion,
+    messages::{ApiVersionsRequest, ApiVersionsResponse, MetadataRequest},
+};
+use rand::{RngExt, SeedableRng, rngs::StdRng};
+use tokio::io::AsyncWriteExt;
+
+use crate::support::{
+    MIB,
+    archive::Archive,
+    kafka::log::Log,
+    replay::{fetch_request, frame},
+};
+
+#[tokio::test]
+async fn a_bad_frame_closes_its_own_connection() {
+    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 10));
+    archive.seed(&[log.segment(0..10)]).await;
+    let endpoint = archive.node().replay(&[]).await;
+    let mut bystander = endpoint.connect().await;
+
+    let mut endless_array = frame(&MetadataRequest::default().with_topics(Some(Vec::new())), 1);
+    let count_at = endless_array.len() - 4;
+    endless_array[count_at..].copy_from_slice(&i32::MAX.to_be_bytes());
+    let frames: [&[u8]; 8] = [
+        &u32::MAX.to_be_bytes(),
+        &(4 * MIB as u32 + 1).to_be_bytes(),
+        b"GET / HTTP/1.1\r\n\r\n",
+        &[0x16, 3, 1, 2],
+        &[0, 0, 0, 0],
+        &[0, 0, 0, 8, 0x7f, 0, 0, 0, 0, 0, 0, 1],
+        &frame(&MetadataRequest::default(), 9),
+        &endless_array,
+    ];
+    for bytes in frames {
+        let mut client = endpoint.connect().await;
+        client.send(bytes).await;
+        assert_eq!(client.await_close().await, 0, "{bytes:?}");
+    }
+    endpoint.await_refusals("malformed", frames.len()).await;
+    assert_eq!(bystander.read_from("orders", 0).await, (log.bytes(0..10).into(), Ok(10)));
+}
+
+#[tokio::test]
+async fn no_garbled_request_panics() {
+    let archive = Archive::directory().await;
+    archive.seed(&[Log::with_records("orders", 10).segment(0..10)]).await;
+    let endpoint = archive.node().replay(&[]).await;
+    let (mut random, mut bystander) = (StdRng::seed_from_u64(1), endpoint.connect().await);
+
+    for api in bystander.call(&ApiVersionsRequest::default(), 0).await.api_keys {
+        for _ in 0..100 {
+            let version = random.random_range(api.min_version..=api.max_version);
+            let mut body = [&api.api_key.to_be_bytes()[..], &version.to_be_bytes(), &[0; 6]].concat();
+            // Pieces that look like fields get further than noise does.
+            let pieces: [&[u8]; 8] =
+                [b"\0\x06orders", &[0; 2], &[0; 4], &[0, 0, 0, 1], &[0, 0, 0, 1], &[0xff; 4], &[0x7f; 4], &[1]];
+            (0..30).for_each(|_| body.extend(pieces[random.random_range(0..pieces.len())]));
+            let mut client = endpoint.connect().await;
+            client.send(&[&(body.len() as u32).to_be_bytes()[..], &body].concat()).await;
+            let _it_may_be_closed = client.stream.shutdown().await;
+            client.await_close().await;
+        }
+    }
+    assert_eq!(bystander.partitions("orders").await, Ok(1));
+    assert!(!endpoint.stderr.text().contains("panicked"));
+}
+
+#[tokio::test]
+async fn a_newer_client_is_told_the_versions() {
+    let archive = Archive::directory().await;
+    let endpoint = archive.node().replay(&[]).await;
+    let mut client = endpoint.connect().await;
+    client.send(&[0, 0, 0, 8, 0, 18, 0, 99, 0, 0, 0, 7]).await;
+    let reply: ApiVersionsResponse = client.receive(0).await;
+    assert_eq!(reply.error_code, UnsupportedVersion.code());
+    assert!(reply.api_keys.iter().any(|api| (api.api_key, api.max_version) == (18, 3)));
+}
+
+#[tokio::test]
+async fn connections_are_limited_and_a_silent_one_gives_way() {
+    let archive = Archive::directory().await;
+    let endpoint = archive.node().replay(&["--max-connections", "2"]).await;
+    let (silent, mut first) = (endpoint.connect().await, endpoint.connect().await);
+    first.topics().await;
+    let mut second = endpoint.connect().await;
+    second.topics().await;
+    silent.await_close().await;
+
+    assert_eq!(endpoint.connect().await.await_close().await, 0);
+    endpoint.await_refusals("limit", 2).await;
+    drop(first);
+    endpoint.await_metric("coldlog_replay_connections", 1.0).await;
+    assert_eq!(endpoint.connect().await.topics().await, second.topics().await);
+}
+
+#[tokio::test]
+async fn a_client_that_reads_no_replies_cannot_keep_the_memory() {
+    let (archive, mut log) = (Archive::directory().await, Log::new("orders"));
+    let segment = log.fill(20 * MIB).roll();
+    archive.seed([&segment]).await;
+    let endpoint = archive.node().cache("32MiB", "1GiB").replay(&[]).await;
+    let (mut stalled, mut reader) = (endpoint.connect().await, endpoint.connect().await);
+    stalled.send(&frame(&fetch_request("orders", &[0], 16 * MIB), 11).repeat(10)).await;
+    endpoint.await_metric("coldlog_replay_buffered_bytes{kind=\"replies\"}", (8 * MIB) as f64).await;
+
+    assert!(reader.read_from("orders", 0).await.0 == segment.bytes);
+    endpoint.await_refusals("limit", 1).await;
+    endpoint.await_metric("coldlog_replay_buffered_bytes{kind=\"replies\"}", 0.0).await;
+}

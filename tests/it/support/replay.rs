@@ -1,0 +1,194 @@
+//! A running `coldlog replay`, and a Kafka client that shows what real ones hide.
+
+use bytes::{BufMut, Bytes, BytesMut};
+use kafka_protocol::{
+    ResponseError,
+    messages::{
+        fetch_request::{FetchPartition, FetchTopic},
+        fetch_response::PartitionData,
+        list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic},
+        metadata_request::MetadataRequestTopic,
+        offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic},
+        offset_fetch_request::OffsetFetchRequestTopic,
+        *,
+    },
+    protocol::{Decodable, Encodable, HeaderVersion, Request},
+};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
+
+use super::{MIB, node::Node, process::Running, wait::bounded};
+
+pub const LATEST: i64 = -1;
+pub const EARLIEST: i64 = -2;
+
+pub type Answer<T> = Result<T, ResponseError>;
+
+impl Node {
+    pub async fn replay(self, flags: &[&str]) -> Running {
+        Running::spawn(self, "replay", &[&["--listen", "127.0.0.1:0", "--http", "127.0.0.1:0"], flags].concat()).await
+    }
+}
+
+impl Running {
+    pub async fn connect(&self) -> Connection {
+        Connection { stream: TcpStream::connect(&self.addresses.listen).await.unwrap(), committed: false }
+    }
+
+    pub async fn await_refusals(&self, cause: &str, count: usize) {
+        self.await_metric(&format!("coldlog_replay_refusals_total{{cause=\"{cause}\"}}"), count as f64).await;
+    }
+}
+
+pub struct Connection {
+    pub stream: TcpStream,
+    committed: bool,
+}
+
+pub fn answer<T>(code: i16, value: T) -> Answer<T> {
+    ResponseError::try_from_code(code).map_or(Ok(value), Err)
+}
+
+pub fn frame<R: Request>(request: &R, version: i16) -> BytesMut {
+    let mut body = BytesMut::new();
+    let header = RequestHeader::default().with_request_api_key(R::KEY).with_request_api_version(version);
+    header.with_correlation_id(7).encode(&mut body, R::header_version(version)).unwrap();
+    request.encode(&mut body, version).unwrap();
+    let mut frame = BytesMut::new();
+    frame.put_u32(body.len() as u32);
+    frame.put(body);
+    frame
+}
+
+fn name(topic: &str) -> TopicName {
+    TopicName(topic.to_owned().into())
+}
+
+/// From each of `offsets`, whose places are the partitions' numbers. It does not wait.
+pub fn fetch_request(topic: &str, offsets: &[i64], partition_max_bytes: usize) -> FetchRequest {
+    let partitions = offsets.iter().zip(0..).map(|(offset, number)| {
+        let partition = FetchPartition::default().with_partition(number).with_fetch_offset(*offset);
+        partition.with_partition_max_bytes(partition_max_bytes as i32)
+    });
+    let topic = FetchTopic::default().with_topic(name(topic)).with_partitions(partitions.collect());
+    FetchRequest::default().with_min_bytes(1).with_topics(vec![topic])
+}
+
+pub fn batches(partition: &PartitionData) -> Bytes {
+    partition.records.clone().unwrap_or_default()
+}
+
+impl Connection {
+    pub fn committed(self) -> Self {
+        Self { committed: true, ..self }
+    }
+
+    pub async fn send(&mut self, bytes: &[u8]) {
+        self.stream.write_all(bytes).await.unwrap();
+    }
+
+    pub async fn receive<T: Decodable + HeaderVersion>(&mut self, version: i16) -> T {
+        let mut reply = vec![0; bounded("a reply", self.stream.read_u32()).await.unwrap() as usize];
+        self.stream.read_exact(&mut reply).await.unwrap();
+        let mut reply = Bytes::from(reply);
+        assert_eq!(ResponseHeader::decode(&mut reply, T::header_version(version)).unwrap().correlation_id, 7);
+        let body = T::decode(&mut reply, version).unwrap();
+        assert!(reply.is_empty());
+        body
+    }
+
+    pub async fn call<R: Request>(&mut self, request: &R, version: i16) -> R::Response {
+        self.send(&frame(request, version)).await;
+        self.receive(version).await
+    }
+
+    /// Asserts that the endpoint closes it, and gives how many bytes came first.
+    pub async fn await_close(mut self) -> usize {
+        let mut rest = Vec::new();
+        let _a_reset_is_a_close = bounded("the connection to close", self.stream.read_to_end(&mut rest)).await;
+        rest.len()
+    }
+
+    pub async fn log_in(&mut self, user: &str, password: &str) -> Answer<()> {
+        answer(self.call(&SaslHandshakeRequest::default().with_mechanism("PLAIN".into()), 1).await.error_code, ())?;
+        let request = SaslAuthenticateRequest::default().with_auth_bytes(format!("\0{user}\0{password}").into());
+        answer(self.call(&request, 1).await.error_code, ())
+    }
+
+    pub async fn metadata(&mut self, topic: Option<&str>) -> MetadataResponse {
+        let topics = topic.map(|topic| vec![MetadataRequestTopic::default().with_name(Some(name(topic)))]);
+        self.call(&MetadataRequest::default().with_topics(topics), 8).await
+    }
+
+    pub async fn topics(&mut self) -> Vec<String> {
+        self.metadata(None).await.topics.iter().map(|topic| topic.name.as_ref().unwrap().to_string()).collect()
+    }
+
+    pub async fn partitions(&mut self, topic: &str) -> Answer<usize> {
+        let topic = self.metadata(Some(topic)).await.topics.remove(0);
+        answer(topic.error_code, topic.partitions.len())
+    }
+
+    pub async fn offset(&mut self, topic: &str, time: i64) -> Answer<i64> {
+        let partitions = vec![ListOffsetsPartition::default().with_timestamp(time)];
+        let topics = vec![ListOffsetsTopic::default().with_name(name(topic)).with_partitions(partitions)];
+        let request = ListOffsetsRequest::default().with_isolation_level(self.committed.into()).with_topics(topics);
+        let found = self.call(&request, 5).await.topics.remove(0).partitions.remove(0);
+        answer(found.error_code, found.offset)
+    }
+
+    pub async fn fetch_with(&mut self, request: FetchRequest) -> Vec<PartitionData> {
+        self.call(&request.with_isolation_level(self.committed.into()), 11).await.responses.remove(0).partitions
+    }
+
+    /// From partition 0. Like a client, it asks again while it is told to, or while the store is still being read.
+    pub async fn fetch(&mut self, topic: &str, offset: i64) -> Answer<PartitionData> {
+        bounded("a fetch", async {
+            loop {
+                let found = self.fetch_with(fetch_request(topic, &[offset], MIB)).await.remove(0);
+                let is_pending = batches(&found).is_empty() && found.last_stable_offset != offset;
+                match answer(found.error_code, found) {
+                    Err(ResponseError::NotLeaderOrFollower) => {}
+                    Ok(_) if is_pending => {}
+                    answer => return answer,
+                }
+            }
+        })
+        .await
+    }
+
+    /// The batches up to the end, or to the first error.
+    pub async fn read_from(&mut self, topic: &str, mut offset: i64) -> (Vec<u8>, Answer<i64>) {
+        let mut all = Vec::new();
+        loop {
+            let mut rest = match self.fetch(topic, offset).await.as_ref().map(batches) {
+                Ok(batches) if batches.is_empty() => return (all, Ok(offset)),
+                Ok(batches) => batches,
+                Err(error) => return (all, Err(*error)),
+            };
+            all.extend(&rest);
+            while !rest.is_empty() {
+                let int = |at: usize| i32::from_be_bytes(rest[at..at + 4].try_into().unwrap());
+                offset = i64::from_be_bytes(rest[..8].try_into().unwrap()) + i64::from(int(23)) + 1;
+                rest = rest.slice(12 + int(8) as usize..);
+            }
+        }
+    }
+
+    /// As a consumer that is assigned partition 0, and has not joined the group.
+    pub async fn commit(&mut self, group: &str, topic: &str, offset: i64) -> Answer<()> {
+        let partitions = vec![OffsetCommitRequestPartition::default().with_committed_offset(offset)];
+        let topics = vec![OffsetCommitRequestTopic::default().with_name(name(topic)).with_partitions(partitions)];
+        let request = OffsetCommitRequest::default().with_group_id(GroupId(group.to_owned().into()));
+        answer(self.call(&request.with_topics(topics), 7).await.topics[0].partitions[0].error_code, ())
+    }
+
+    pub async fn committed_offset(&mut self, group: &str, topic: &str) -> Answer<i64> {
+        let topics = vec![OffsetFetchRequestTopic::default().with_name(name(topic)).with_partition_indexes(vec![0])];
+        let request = OffsetFetchRequest::default().with_group_id(GroupId(group.to_owned().into()));
+        let found = self.call(&request.with_topics(Some(topics)), 5).await.topics.remove(0).partitions.remove(0);
+        answer(found.error_code, found.committed_offset)
+    }
+}

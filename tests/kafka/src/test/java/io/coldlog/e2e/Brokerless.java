@@ -1,0 +1,112 @@
+package io.coldlog.e2e;
+
+import io.coldlog.harness.Archive;
+import io.coldlog.harness.Await;
+import io.coldlog.harness.Project;
+import io.coldlog.harness.Stack;
+import io.coldlog.harness.Topic;
+import io.coldlog.harness.Workload;
+import java.io.IOException;
+import java.util.ArrayList;
+import java.util.List;
+import java.util.Map;
+import org.junit.jupiter.api.extension.ExtensionContext;
+import org.junit.jupiter.api.extension.ExtensionContext.Namespace;
+import org.junit.jupiter.api.extension.ParameterContext;
+import org.junit.jupiter.api.extension.ParameterResolver;
+
+/**
+ * An archive whose broker and sidecar have stopped, and what that broker served.
+ *
+ * @param orders a partition of transactions, one in gzip and a plain one
+ * @param committedOrders the same, without what was aborted
+ * @param payments a partition in each other codec, of which the first has lost its oldest segment
+ */
+record Brokerless(Stack stack, Served orders, Served committedOrders, Served payments) implements AutoCloseable {
+    /** More than a segment holds, even when compressed. */
+    private static final int RECORDS = 2_500;
+
+    /** Gives every test that asks the same one, which JUnit closes after the last test. */
+    static final class Shared implements ParameterResolver {
+        @Override
+        public boolean supportsParameter(ParameterContext parameter, ExtensionContext context) {
+            return parameter.getParameter().getType() == Brokerless.class;
+        }
+
+        @Override
+        public Brokerless resolveParameter(ParameterContext parameter, ExtensionContext context) {
+            var store = context.getRoot().getStore(Namespace.GLOBAL);
+            return store.computeIfAbsent(Brokerless.class, key -> make(), Brokerless.class);
+        }
+    }
+
+    private static Brokerless make() {
+        try {
+            Stack stack = new Stack("brokerless-" + Project.kafkaVersion() + "-" + SharedStack.STORE_KIND);
+            try {
+                return tier(stack);
+            } catch (Exception | AssertionError e) {
+                stack.close();
+                throw e;
+            }
+        } catch (Exception e) {
+            throw new IllegalStateException("cannot make the archive: " + e.getMessage(), e);
+        }
+    }
+
+    private static Brokerless tier(Stack stack) throws Exception {
+        stack.start(Project.kafkaVersion(), SharedStack.STORE_KIND);
+        List<Topic> orders = create(stack, "orders", 3);
+        Transactions.write(orders.get(0));
+        produce(orders.get(1), "gzip");
+        produce(orders.get(2), "none");
+        List<Topic> payments = create(stack, "payments", 3);
+        produce(payments.get(0), "lz4");
+        produce(payments.get(1), "snappy");
+        produce(payments.get(2), "zstd");
+
+        // These come from the broker's own disk, so coldlog has no part in what is expected of it.
+        Served all = Served.read(orders, "read_uncommitted");
+        Served committed = Served.read(orders, "read_committed");
+        for (List<Topic> partitions : List.of(orders, payments)) {
+            for (Topic partition : partitions) {
+                partition.offload();
+            }
+        }
+        deleteOldestSegment(stack.archive(), payments.get(0));
+        var brokerless = new Brokerless(stack, all, committed, Served.read(payments, "read_uncommitted"));
+        stack.stopServers();
+        return brokerless;
+    }
+
+    private static List<Topic> create(Stack stack, String name, int count) throws Exception {
+        List<Topic> partitions = new ArrayList<>(List.of(Topic.create(stack.broker(), name, Map.of())));
+        while (partitions.size() < count) {
+            partitions.add(partitions.get(partitions.size() - 1).expand(stack.broker()));
+        }
+        return partitions;
+    }
+
+    private static void produce(Topic partition, String codec) throws Exception {
+        try (Workload workload = new Workload(partition, Map.of("compression.type", codec))) {
+            workload.send(RECORDS);
+        }
+    }
+
+    private static void deleteOldestSegment(Archive archive, Topic first) throws Exception {
+        long start = archive.segments(first.name()).get(0).endOffset();
+        first.deleteRecordsBefore(start);
+        Await.until(
+                "the oldest segment to go",
+                () -> archive.segments(first.name()).get(0).startOffset() == start);
+    }
+
+    List<Served> everything() {
+        return List.of(orders, committedOrders, payments);
+    }
+
+    @Override
+    public void close() throws IOException {
+        stack.close();
+    }
+}
