@@ -31,6 +31,8 @@ pub struct Fetched {
     pub aborted: Vec<(i64, i64)>,
     /// The batch at `next_offset` has no known outcome.
     pub undecided: bool,
+    /// That outcome lies in or beyond a gap, so waiting for new segments would never tell it.
+    pub awaits_gap: bool,
     pub archived: Range<i64>,
 }
 
@@ -51,15 +53,19 @@ impl Reader {
                     partition.confirmed_since(asked).await?
                 }
                 // The outcome may lie in a gap that has been filled since.
-                Ok(fetched) if fetched.undecided && lineage.complete_until(query.offset) < fetched.archived.end => {
-                    partition.confirmed_since(asked).await?
-                }
+                Ok(fetched) if fetched.awaits_gap => partition.confirmed_since(asked).await?,
                 Ok(fetched) if fetched.next_offset == query.offset => partition.view_within(asked.elapsed()).await?,
                 _ => return fetched,
             };
             confirmed = true;
         }
         Err(kept_changing(partition))
+    }
+
+    /// Where the batch at `offset` ends, whatever became of its transaction.
+    pub async fn batch_end(self: &Arc<Self>, partition: &Arc<Partition>, offset: i64) -> Result<i64> {
+        let query = FetchQuery { offset, max_bytes: 1, committed: false, history: &Epochs::default() };
+        Ok(self.fetch(partition, &query).await?.next_offset)
     }
 
     async fn fetch_in(
@@ -87,6 +93,7 @@ impl Reader {
         {
             self.fetch_span(partition, lineage, span, query, &mut fetched).await?;
         }
+        fetched.awaits_gap = fetched.undecided && lineage.complete_until(offset) < fetched.archived.end;
         Ok(fetched)
     }
 

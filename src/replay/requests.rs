@@ -8,7 +8,6 @@ use kafka_protocol::{
     messages::{ApiKey, ApiVersionsResponse, ProduceRequest, RequestHeader, api_versions_response::ApiVersion},
     protocol::{Decodable, Encodable},
 };
-use tokio::time::Instant;
 
 use super::{
     connection::Session,
@@ -16,7 +15,6 @@ use super::{
     metrics::Refusal,
     refusals,
     room::Space,
-    topics::FRESH,
     wire::{self, Reply},
 };
 use crate::error::{Result, bail};
@@ -157,11 +155,7 @@ impl Session {
             }
             ApiKey::Heartbeat => {
                 let body = request.body()?;
-                // A member with no partitions sends no fetch to prod it by, but losing a connection has the same effect.
-                let is_news = |changed: Instant| changed > self.opened && changed.elapsed() > FRESH;
-                if endpoint.is_idle_member(&body) && endpoint.topics.watch_names().is_some_and(is_news) {
-                    bail!(Unavailable, "there is a new topic, which it may be waiting for");
-                }
+                endpoint.notice_growth(permit, &body, self.opened)?;
                 reply.with(&endpoint.heartbeat(permit, body))
             }
             ApiKey::LeaveGroup => reply.with(&endpoint.leave_group(permit, request.body()?, version)),

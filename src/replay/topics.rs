@@ -149,12 +149,16 @@ impl Topics {
 
     /// When this topic, or the list of all, was last seen to change. Calling it keeps them polled.
     pub fn watch(&self, topic: &Topic) -> Option<Instant> {
-        let listed = self.listed(topic);
-        listed.refresh(POLL_EVERY, || list_shape(self.node.clone(), topic.clone()));
         if self.names_asked.lock().is_some_and(|asked| asked.elapsed() < NAMES_WATCHED_FOR) {
             self.watch_names();
         }
-        listed.changed().max(self.names.changed())
+        self.watch_shape(topic).max(self.names.changed())
+    }
+
+    pub fn watch_shape(&self, topic: &Topic) -> Option<Instant> {
+        let listed = self.listed(topic);
+        listed.refresh(POLL_EVERY, || list_shape(self.node.clone(), topic.clone()));
+        listed.changed()
     }
 
     pub fn watch_names(&self) -> Option<Instant> {

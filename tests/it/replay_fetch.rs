@@ -79,6 +79,41 @@ async fn a_gap_is_an_error_unless_the_operator_has_it_skipped() {
 }
 
 #[tokio::test]
+async fn a_transaction_whose_marker_is_in_a_gap_is_part_of_the_gap_and_not_the_end() {
+    let (archive, mut log) = (Archive::directory().await, Log::with_records("orders", 10));
+    log.transact(1, 5).append(5).commit(1).append(10);
+    archive.seed(&[log.segment(0..20), log.segment(21..31)]).await;
+    let (strict, lenient) = (archive.node().replay(&[]).await, archive.node().replay(&["--skip-gaps"]).await);
+
+    let mut client = strict.connect().await.committed();
+    assert_eq!(client.fetch("orders", 0).await.unwrap().last_stable_offset, 31);
+    assert_eq!(client.read_from("orders", 0).await, (log.bytes(0..10).into(), Err(CorruptMessage)));
+    let (bytes, end) = lenient.connect().await.committed().read_from("orders", 10).await;
+    assert!(end == Ok(31) && bytes.ends_with(&[log.bytes(15..20), log.bytes(21..31)].concat()));
+    assert!(!crate::support::stores::contains(&bytes, b"record 10 "));
+}
+
+#[tokio::test]
+async fn a_waiting_consumer_misses_no_first_record_of_a_partition_or_of_a_topic_that_is_made_again() {
+    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 30));
+    archive.seed(&[sibling(&log, 1).append(10).segment(0..10)]).await;
+    let endpoint = archive.node().replay(&[]).await;
+    let mut client = endpoint.connect().await;
+    assert_eq!(client.read_from("orders", 0).await, (Vec::new(), Ok(0)));
+    archive.seed(&[log.segment(20..30)]).await;
+    until("its first records", async || batches(&client.fetch("orders", 0).await.unwrap()) == log.bytes(20..30)).await;
+
+    let again = Log::with_records("orders", 40);
+    archive.seed(&[again.segment(0..40)]).await;
+    until("word that its offset means nothing now", async || {
+        client.fetch("orders", 30).await.inspect(|found| assert!(batches(found).is_empty())).err()
+            == Some(OffsetOutOfRange)
+    })
+    .await;
+    assert_eq!(client.read_from("orders", 0).await, (again.bytes(0..40).into(), Ok(40)));
+}
+
+#[tokio::test]
 async fn damage_is_an_error() {
     let (archive, log) = (Archive::directory().await, Log::with_records("orders", 10));
     archive.seed(&[log.segment(0..10)]).await;

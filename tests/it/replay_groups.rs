@@ -4,7 +4,10 @@ use std::fs;
 
 use kafka_protocol::{
     ResponseError::*,
-    messages::{DeleteGroupsRequest, FindCoordinatorRequest, GroupId, ListGroupsRequest},
+    messages::{
+        join_group_request::JoinGroupRequestProtocol, offset_fetch_request::OffsetFetchRequestTopic,
+        sync_group_request::SyncGroupRequestAssignment, *,
+    },
 };
 use serde_json::json;
 
@@ -67,10 +70,45 @@ async fn unreadable_offsets_are_an_error_and_not_a_new_group() {
     let endpoint = archive.node().replay(&[]).await;
     endpoint.connect().await.commit("backfill", "orders", 5).await.unwrap();
     let key = archive.keys("groups/").await.pop().unwrap();
+    endpoint.connect().await.commit("sound", "orders", 5).await.unwrap();
     archive.put(&key, "{".into()).await;
     let endpoint = archive.node().replay(&[]).await;
     assert_eq!(endpoint.connect().await.committed_offset("backfill", "orders").await, Err(UnknownServerError));
     assert_mentions(&endpoint.stderr.text(), &[&key]);
+    assert_eq!(endpoint.connect().await.call(&ListGroupsRequest::default(), 2).await.groups.len(), 1);
+}
+
+#[tokio::test]
+async fn an_offset_that_is_asked_for_again_and_again_is_given_once() {
+    let archive = with_orders(Archive::directory().await).await;
+    let endpoint = archive.node().replay(&[]).await;
+    let topic = OffsetFetchRequestTopic::default().with_name(TopicName("orders".into()));
+    let topics = vec![topic.with_partition_indexes(vec![0; 1000]); 2];
+    let request = OffsetFetchRequest::default().with_group_id(GroupId("a".into())).with_topics(Some(topics));
+    let reply = endpoint.connect().await.call(&request, 5).await;
+    assert_eq!(reply.topics.iter().map(|topic| topic.partitions.len()).collect::<Vec<_>>(), [1]);
+}
+
+#[tokio::test]
+async fn a_new_partition_begins_a_rebalance() {
+    let (archive, mut log) = (Archive::directory().await, Log::with_records("orders", 10));
+    archive.seed(&[log.segment(0..10)]).await;
+    let (endpoint, group) = (archive.node().replay(&[]).await, GroupId("a".into()));
+    let (mut client, orders) = (endpoint.connect().await, &b"\0\0\0\0\0\x01\0\x06orders"[..]);
+    assert_eq!(client.partitions("orders").await, Ok(1));
+    let protocols = vec![JoinGroupRequestProtocol::default().with_name("range".into()).with_metadata(orders.into())];
+    let join = JoinGroupRequest::default().with_group_id(group.clone()).with_session_timeout_ms(600_000);
+    let joined = client.call(&join.with_protocol_type("consumer".into()).with_protocols(protocols), 3).await;
+    let (id, generation) = (joined.member_id, joined.generation_id);
+    let share = SyncGroupRequestAssignment::default().with_member_id(id.clone()).with_assignment(orders.into());
+    let sync = SyncGroupRequest::default().with_group_id(group.clone()).with_generation_id(generation);
+    client.call(&sync.with_member_id(id.clone()).with_assignments(vec![share]), 2).await;
+    let beat = HeartbeatRequest::default().with_group_id(group).with_generation_id(generation).with_member_id(id);
+    assert_eq!(client.call(&beat, 2).await.error_code, 0);
+
+    log.partition.partition = 1;
+    archive.seed(&[log.segment(0..10)]).await;
+    until("the rebalance", async || client.call(&beat, 2).await.error_code == RebalanceInProgress.code()).await;
 }
 
 #[tokio::test]

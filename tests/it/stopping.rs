@@ -50,7 +50,7 @@ async fn an_upload_that_hangs_is_cut_off_at_the_deadline() {
 async fn a_log_in_json_has_nothing_else() {
     let lines = |log: &str| log.lines().map(|line| serde_json::from_str(line).unwrap()).collect::<Vec<Value>>();
     let node = Sidecar::start(Node::new(), &["--log-format", "json"]).await.stop().await;
-    let log = lines(&std::fs::read_to_string(node.root().join("sidecar.stderr")).unwrap());
+    let log = lines(&std::fs::read_to_string(node.root().join("serve.stderr")).unwrap());
     assert!(log[0]["message"].as_str().unwrap().contains("trying things out"));
     assert!(
         log.iter()

@@ -13,12 +13,16 @@ use kafka_protocol::{
 };
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use self::slot::{DeadEnd, Slot};
+use self::slot::{DeadEnd, Met, Slot};
 use super::{
     Endpoint, login::Permit, metadata::PARALLEL_LISTINGS, offsets::READ_COMMITTED, room::Space, topics::FRESH,
     wire::Reply,
 };
-use crate::{error::Result, kafka::PartitionId, segment::BLOCK_BYTES};
+use crate::{
+    error::Result,
+    kafka::{PartitionId, Topic},
+    segment::BLOCK_BYTES,
+};
 
 const LONGEST_POLL: Duration = Duration::from_secs(60);
 const LOOK_EVERY: Duration = Duration::from_millis(500);
@@ -36,11 +40,17 @@ pub struct Fetcher {
     /// Its client has heard of the changes up to this moment.
     prodded: Option<Instant>,
     dead_ends: HashMap<PartitionId, DeadEnd>,
+    met: HashMap<(Topic, i32), Met>,
 }
 
 impl Fetcher {
     pub fn new() -> Self {
-        Self { turn: 0, prodded: Instant::now().checked_sub(METADATA_BEFORE_CONNECTING), dead_ends: HashMap::new() }
+        Self {
+            turn: 0,
+            prodded: Instant::now().checked_sub(METADATA_BEFORE_CONNECTING),
+            dead_ends: HashMap::new(),
+            met: HashMap::new(),
+        }
     }
 
     pub async fn fetch(
@@ -64,6 +74,7 @@ impl Fetcher {
             let space = self.read(endpoint, &mut slots, request.max_bytes.max(0) as usize, deadline).await;
             self.dead_ends = slots.iter().filter_map(Slot::dead_end).collect();
             self.prod(endpoint, &mut slots);
+            self.met.extend(slots.iter().filter_map(Slot::met));
             let bytes: usize = slots.iter().map(Slot::bytes).sum();
             if bytes >= request.min_bytes.max(0) as usize
                 || slots.iter().any(Slot::is_urgent)
@@ -79,7 +90,7 @@ impl Fetcher {
 
     /// Finds which partitions have something to read.
     async fn look(&self, endpoint: &Endpoint, permit: &Permit, slots: &mut [Slot]) {
-        let looks: Vec<_> = slots.iter_mut().map(|slot| slot.look(endpoint, permit, &self.dead_ends)).collect();
+        let looks: Vec<_> = slots.iter_mut().map(|slot| slot.look(endpoint, permit, self)).collect();
         let all = stream::iter(looks).buffer_unordered(PARALLEL_LISTINGS).collect::<()>();
         let _the_rest_have_nothing_yet = tokio::time::timeout(STORE_PATIENCE, all).await;
     }

@@ -1,6 +1,6 @@
 //! One partition's part in a fetch.
 
-use std::{collections::HashMap, ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc};
 
 use bytes::Bytes;
 use kafka_protocol::{
@@ -13,10 +13,11 @@ use kafka_protocol::{
 };
 use tokio::time::Instant;
 
+use super::Fetcher;
 use crate::{
-    error::{Kind, Result},
+    error::{Kind, Result, bail},
     index::{Lineage, Partition},
-    kafka::{PartitionId, Topic, epochs::Epochs, rewrite::empty_batch},
+    kafka::{PartitionId, Topic, Uuid, epochs::Epochs, rewrite::empty_batch},
     read::{FetchQuery, Fetched, VIEW_AGE},
     replay::{Answer, Endpoint, code_of, login::Permit, wire::Reply},
 };
@@ -32,6 +33,7 @@ pub struct Slot {
     lineage: Option<Arc<Lineage>>,
     dead_end: Option<DeadEnd>,
     is_prodding: bool,
+    met: Option<Met>,
     answer: Answer<Records>,
 }
 
@@ -46,6 +48,14 @@ struct Records {
     aborted: Vec<(i64, i64)>,
     /// Whether waiting could not make the reply larger.
     is_cut_off: bool,
+}
+
+/// What a connection was last told of a partition. The protocol's versions here have no topic ids.
+#[derive(Clone, Copy)]
+pub struct Met {
+    topic_id: Uuid,
+    /// Its consumer was told that it is empty, and so waits at offset 0 wherever it turns out to begin.
+    was_empty: bool,
 }
 
 /// A read that gave no batches. Each such read lists the index, so its answer stands for a while.
@@ -70,11 +80,12 @@ impl Slot {
             lineage: None,
             dead_end: None,
             is_prodding: false,
+            met: None,
             answer: Ok(Records::default()),
         }
     }
 
-    pub async fn look(&mut self, endpoint: &Endpoint, permit: &Permit, dead_ends: &HashMap<PartitionId, DeadEnd>) {
+    pub async fn look(&mut self, endpoint: &Endpoint, permit: &Permit, Fetcher { dead_ends, met, .. }: &Fetcher) {
         let found = async {
             let partition = endpoint.partition(permit, &self.topic, self.number).await?;
             let lineage =
@@ -89,7 +100,15 @@ impl Slot {
         // Where Kafka's retention has taken every segment, a consumer that had read them all keeps its place.
         let was_at_end = || partition.known().tombstones().iter().any(|gone| gone.key.end == self.offset);
         let archived = archived.unwrap_or_else(|| if was_at_end() { self.offset..self.offset } else { 0..0 });
+        let (topic_id, before) = (partition.id.topic_id, met.get(&(partition.id.topic.clone(), self.number)));
+        let was_empty = self.offset == 0 && (archived.end == 0 || before.is_some_and(|met| met.was_empty));
+        let is_replaced = self.offset > 0 && before.is_some_and(|met| met.topic_id != topic_id);
+        self.met = Some(Met { topic_id, was_empty });
+        if was_empty {
+            self.offset = archived.start;
+        }
         self.answer = match lineage {
+            _ if is_replaced => Err(ResponseError::OffsetOutOfRange),
             _ if self.offset == archived.end => Ok(Records { archived: Some(archived), ..Records::default() }),
             None => Err(ResponseError::OffsetOutOfRange),
             Some(lineage) => match dead_ends.get(&partition.id).filter(|known| known.stands(self, &lineage)) {
@@ -128,6 +147,9 @@ impl Slot {
             );
             fetched = read(gap.end).await;
         }
+        if let Ok(held @ Fetched { awaits_gap: true, .. }) = fetched {
+            fetched = past_undecided(endpoint, partition, held).await;
+        }
         let is_transient = fetched.as_ref().is_err_and(|error| error.is_transient());
         let answer = fetched.map(|fetched| self.records(fetched)).map_err(|error| endpoint.read_failure(&error));
         let bytes = answer.as_ref().map_or(0, |records| records.bytes);
@@ -141,7 +163,7 @@ impl Slot {
         self.bytes() > 0
     }
 
-    fn records(&self, Fetched { batches, next_offset, aborted, undecided, archived }: Fetched) -> Records {
+    fn records(&self, Fetched { batches, next_offset, aborted, undecided, archived, .. }: Fetched) -> Records {
         let mut batches: Vec<Bytes> = batches.into_iter().map(|(batch, _)| batch.bytes).collect();
         // Only a batch moves a consumer on, and it would never reach an end that has no records before it.
         if batches.is_empty() && next_offset > self.offset {
@@ -159,6 +181,11 @@ impl Slot {
 
     pub fn dead_end(&self) -> Option<(PartitionId, DeadEnd)> {
         Some((self.partition.as_ref()?.id.clone(), self.dead_end.clone()?))
+    }
+
+    /// Nothing, if its answer gave way to a prod.
+    pub fn met(&self) -> Option<((Topic, i32), Met)> {
+        Some(((self.known_topic()?.clone(), self.number), self.met.filter(|_| !self.is_prodding)?))
     }
 
     pub fn known_topic(&self) -> Option<&Topic> {
@@ -204,6 +231,22 @@ impl Slot {
         reply.append(batches);
         Ok(reply)
     }
+}
+
+/// A transaction whose marker may be in a gap is part of that gap, and must not pass for the partition's end.
+async fn past_undecided(endpoint: &Endpoint, partition: &Arc<Partition>, held: Fetched) -> Result<Fetched> {
+    let (id, offset, mut fetched) = (&partition.id, held.next_offset, Fetched { undecided: false, ..held });
+    if fetched.batches.is_empty() {
+        if !endpoint.settings.skip_gaps {
+            bail!(NotFound, "a gap hides how the transaction at offset {offset} of {id} ended");
+        }
+        fetched.next_offset = endpoint.node.reader.batch_end(partition, offset).await?;
+        tracing::warn!(
+            "passing over offsets {offset} to {} of {id}, whose outcome a gap hides",
+            fetched.next_offset - 1
+        );
+    }
+    Ok(fetched)
 }
 
 impl DeadEnd {

@@ -1,6 +1,9 @@
 //! Committing a group's offsets, and reading them back.
 
-use std::time::Duration;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use kafka_protocol::{
     ResponseError,
@@ -88,13 +91,15 @@ impl Endpoint {
     pub async fn fetch_offsets(&self, permit: &Permit, request: OffsetFetchRequest) -> OffsetFetchResponse {
         let offsets = self.offsets_of(permit, &request.group_id).await;
         let wants_all = request.topics.is_none();
-        let asked: Vec<(TopicName, Vec<i32>)> = match request.topics {
-            Some(topics) => topics.into_iter().map(|topic| (topic.name, topic.partition_indexes)).collect(),
-            None => (offsets.iter().flat_map(|offsets| offsets.iter()))
-                .filter(|(name, _)| permit.topic(name).is_ok())
-                .map(|(name, commits)| (TopicName(name.clone().into()), commits.keys().copied().collect()))
-                .collect(),
-        };
+        // Each once, or a small request could ask for one large commit without end.
+        let mut asked = BTreeMap::<TopicName, BTreeSet<i32>>::new();
+        for topic in request.topics.into_iter().flatten() {
+            asked.entry(topic.name).or_default().extend(topic.partition_indexes);
+        }
+        let stored = offsets.iter().flat_map(|offsets| offsets.iter());
+        for (name, commits) in stored.filter(|(name, _)| wants_all && permit.topic(name).is_ok()) {
+            asked.insert(TopicName(name.clone().into()), commits.keys().copied().collect());
+        }
         let (mut topics, mut error_code) = (Vec::new(), code_of(&offsets));
         for (name, numbers) in asked {
             let current_id = match (&offsets, self.shape(permit, &name, Duration::MAX).await) {

@@ -24,6 +24,7 @@ pub struct Group {
     pub phase: Phase,
     pub protocol: String,
     generation: i32,
+    generation_began: Option<Instant>,
     leader: String,
     /// Ids that were handed out, and until when each may join.
     invited: BTreeMap<String, Instant>,
@@ -219,6 +220,13 @@ impl Group {
         }
     }
 
+    /// Not every client rebalances by itself when it learns of new partitions.
+    pub fn note_new_partitions(&mut self, since: Instant, now: Instant) {
+        if self.generation_began < Some(since) {
+            self.rebalance(now);
+        }
+    }
+
     fn rebalance(&mut self, now: Instant) {
         if !matches!(self.phase, Phase::Joining { .. }) {
             self.phase = Phase::Joining { not_before: now, deadline: now + self.rebalance_timeout() };
@@ -232,6 +240,7 @@ impl Group {
             self.leader = first.clone();
         }
         (self.generation, self.protocol) = (self.generation % i32::MAX + 1, self.elect_protocol());
+        self.generation_began = Some(now);
         self.phase = Phase::Syncing { deadline: now + self.rebalance_timeout() };
         let describe = |(id, Member { profile, .. }): (&String, &Member)| {
             (id.clone(), profile.instance_id.clone(), profile.metadata(&self.protocol).cloned().unwrap_or_default())

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
 use crate::{
+    access::complain,
     ambient,
     error::{About, Kind, Result, bail},
     index::Archive,
@@ -127,7 +128,17 @@ impl Ledgers {
             self.list(Filter::All).await?.iter().filter_map(|name| Some(parse_name(name)?.0)).collect();
         keys.dedup();
         keys.retain(|key| is_wanted(*key));
-        let all: Vec<_> = stream::iter(keys).map(|key| self.read(key)).buffered(PARALLEL_READS).try_collect().await?;
+        let read = |key| async move {
+            match self.read(key).await {
+                // One damaged group must not hide the others.
+                Err(error) if error.kind == Kind::DataLoss => {
+                    complain(&error);
+                    Ok(Default::default())
+                }
+                read => read,
+            }
+        };
+        let all: Vec<_> = stream::iter(keys).map(read).buffered(PARALLEL_READS).try_collect().await?;
         Ok(all.into_iter().filter(|(_, offsets)| !offsets.is_empty()).map(|(group, _)| group).collect())
     }
 

@@ -13,7 +13,7 @@ use kafka_protocol::{
 };
 use tokio::time::Instant;
 
-use super::group::{Claim, Group, Joined, Member, Pending, Profile};
+use super::group::{Claim, Group, Joined, Pending, Profile};
 use crate::replay::{Answer, Endpoint, code_of, login::Permit, metrics::Refusal};
 
 /// Of all groups' members together.
@@ -135,13 +135,6 @@ impl Endpoint {
         let beat = || self.groups.with(&request.group_id, |group| group.heartbeat(claim, Instant::now()));
         HeartbeatResponse::default()
             .with_error_code(code_of(&self.check_group(permit, &request.group_id).and_then(|()| beat())))
-    }
-
-    /// An assignment is a version, and then the number of its topics.
-    pub fn is_idle_member(&self, request: &HeartbeatRequest) -> bool {
-        let has_none = |member: &Member| member.assignment.get(2..6).is_none_or(|topics| topics == [0; 4]);
-        let is_idle = |group: &mut Group| Ok(group.members.get(request.member_id.as_str()).is_some_and(has_none));
-        self.groups.with(&request.group_id, is_idle) == Ok(true)
     }
 
     pub fn leave_group(&self, permit: &Permit, request: LeaveGroupRequest, version: i16) -> LeaveGroupResponse {

@@ -2,6 +2,7 @@
 
 mod commits;
 mod group;
+mod growth;
 mod inspection;
 mod ledger;
 mod membership;
