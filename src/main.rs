@@ -1,5 +1,8 @@
 //! coldlog: tiered storage for Kafka-compatible brokers. docs/architecture.md is the map.
 
+// A few shared parts serve the mirror alone.
+#![cfg_attr(not(feature = "mirror"), allow(dead_code, unused_imports))]
+
 mod access;
 mod ambient;
 mod cache;
@@ -13,6 +16,8 @@ mod index;
 mod kafka;
 mod log_dir;
 mod metrics;
+#[cfg(feature = "mirror")]
+mod mirror;
 mod node;
 mod policy;
 #[cfg(test)]

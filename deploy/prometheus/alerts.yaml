@@ -70,3 +70,32 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} keeps turning consumers away, for the cause {{ $labels.cause }}."
+
+      - alert: ColdlogMirrorFailing
+        expr: coldlog_mirror_failing == 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} cannot go on with {{ $labels.table }}."
+
+      - alert: ColdlogMirrorLeavingOut
+        expr: >
+          sum by (instance, table) (increase(coldlog_mirror_errors_total{stage=~"decode|transform"}[15m])) > 0
+          or sum by (instance, table) (increase(coldlog_mirror_skipped_offsets_total{cause!~"start|resume"}[15m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: Some records are not in {{ $labels.table }}.
+
+      - alert: ColdlogMirrorCommitsSlow
+        expr: histogram_quantile(0.99, rate(coldlog_mirror_commit_seconds_bucket[15m])) > 0.5
+        for: 20m
+        labels: { severity: warning }
+        annotations:
+          summary: The commits of {{ $labels.instance }} take over 500 ms at p99.
+
+      - alert: ColdlogMirrorMetadataLarge
+        expr: coldlog_mirror_metadata_bytes > 10e6
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: The metadata of {{ $labels.table }} is over 10 MB.

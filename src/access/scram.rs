@@ -1,4 +1,4 @@
-//! The server's side of SCRAM (RFC 5802) as Kafka's clients speak it, which a strict library would refuse: librdkafka
+//! SCRAM (RFC 5802) as Kafka's clients speak it, which a strict library would refuse: librdkafka
 //! before 2.6.1 sends its own nonce twice.
 
 use std::{num::NonZeroU32, sync::LazyLock};
@@ -12,7 +12,7 @@ use crate::error::{Kind, Result, bail};
 /// The least that clients accept. Tokens are random, so more would add nothing.
 const ITERATIONS: NonZeroU32 = NonZeroU32::new(4096).unwrap();
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Hash {
     Sha256,
     Sha512,
@@ -62,19 +62,58 @@ impl Challenge {
         {
             return Err(malformed());
         }
-        let (derivation, mac) = match self.hash {
-            Hash::Sha256 => (pbkdf2::PBKDF2_HMAC_SHA256, hmac::HMAC_SHA256),
-            Hash::Sha512 => (pbkdf2::PBKDF2_HMAC_SHA512, hmac::HMAC_SHA512),
+        let exchange = format!("{},{},{signed}", self.client_first, self.message);
+        let (expected, last) = self.hash.prove(&token.secret, &self.salt, ITERATIONS, &exchange);
+        Ok(verify_slices_are_equal(&expected, &proof).is_ok().then_some(last))
+    }
+}
+
+impl Hash {
+    /// The client's proof, and the server's last message.
+    fn prove(self, secret: &[u8], salt: &[u8], iterations: NonZeroU32, exchange: &str) -> (Vec<u8>, String) {
+        let (derivation, mac) = match self {
+            Self::Sha256 => (pbkdf2::PBKDF2_HMAC_SHA256, hmac::HMAC_SHA256),
+            Self::Sha512 => (pbkdf2::PBKDF2_HMAC_SHA512, hmac::HMAC_SHA512),
         };
         let sign = |key: &[u8], text: &str| hmac::sign(&hmac::Key::new(mac, key), text.as_bytes()).as_ref().to_vec();
         let mut salted = vec![0; mac.digest_algorithm().output_len()];
-        pbkdf2::derive(derivation, ITERATIONS, &self.salt, &token.secret, &mut salted);
-        let (client_key, exchange) =
-            (sign(&salted, "Client Key"), format!("{},{},{signed}", self.client_first, self.message));
-        let signature = sign(digest::digest(mac.digest_algorithm(), &client_key).as_ref(), &exchange);
-        let expected: Vec<u8> = client_key.iter().zip(signature).map(|(key, signed)| key ^ signed).collect();
-        let last = || format!("v={}", BASE64_STANDARD.encode(sign(&sign(&salted, "Server Key"), &exchange)));
-        Ok(verify_slices_are_equal(&expected, &proof).is_ok().then(last))
+        pbkdf2::derive(derivation, iterations, salt, secret, &mut salted);
+        let client_key = sign(&salted, "Client Key");
+        let signature = sign(digest::digest(mac.digest_algorithm(), &client_key).as_ref(), exchange);
+        let proof = client_key.iter().zip(signature).map(|(key, signed)| key ^ signed).collect();
+        (proof, format!("v={}", BASE64_STANDARD.encode(sign(&sign(&salted, "Server Key"), exchange))))
+    }
+}
+
+/// The client's side.
+pub struct Greeting {
+    hash: Hash,
+    bare: String,
+    nonce: String,
+}
+
+impl Greeting {
+    pub fn new(hash: Hash, user: &str) -> Self {
+        let (user, nonce) = (user.replace('=', "=3D").replace(',', "=2C"), format!("{:032x}", rand::random::<u128>()));
+        Self { hash, bare: format!("n={user},r={nonce}"), nonce }
+    }
+
+    pub fn message(&self) -> String {
+        format!("n,,{}", self.bare)
+    }
+
+    /// The client's last message, and the reply that a server which knows the password gives. Takes milliseconds.
+    pub fn answer(&self, challenge: &[u8], password: &str) -> Result<(String, String)> {
+        const MOST_ITERATIONS: u32 = 1 << 20;
+        let challenge = text(challenge)?;
+        let salt = BASE64_STANDARD.decode(attribute(challenge, "s=")?).map_err(|_| malformed())?;
+        let (nonce, iterations) = (attribute(challenge, "r=")?, attribute(challenge, "i=")?.parse::<NonZeroU32>().ok());
+        let iterations = iterations.filter(|count| *count >= ITERATIONS && count.get() <= MOST_ITERATIONS);
+        let iterations = iterations.filter(|_| nonce.starts_with(&self.nonce)).ok_or_else(malformed)?;
+        let signed = format!("c=biws,r={nonce}");
+        let (proof, last) =
+            self.hash.prove(password.as_bytes(), &salt, iterations, &format!("{},{challenge},{signed}", self.bare));
+        Ok((format!("{signed},p={}", BASE64_STANDARD.encode(proof)), last))
     }
 }
 

@@ -13,7 +13,7 @@ use crate::{
     kafka::Topic,
     node::Node,
     units,
-    watch::{flush, words},
+    watch::{job, words},
 };
 
 const LOOK_EVERY: Duration = Duration::from_secs(2);
@@ -24,6 +24,9 @@ pub struct Flush {
     /// [default: every topic]
     #[arg(value_parser = Topic::new)]
     topic: Option<Topic>,
+    /// Have the mirrors commit now, and leave the uploads alone
+    #[arg(long)]
+    mirror: bool,
     #[command(flatten)]
     comment: Comment,
     #[command(flatten)]
@@ -51,7 +54,7 @@ struct Wait {
 impl Flush {
     pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
         let node = open_existing(config).await?;
-        let change = self.comment.operator(&node).flush(self.topic).await?;
+        let change = self.comment.operator(&node).of_mirrors(self.mirror).flush(self.topic).await?;
         output::note(format_args!("Began job {0}; `coldlog job {0}` shows what is left.", change.id));
         if self.wait.wait {
             return self.wait.follow(common, &node, &change.id).await;
@@ -68,11 +71,11 @@ impl Job {
 
 impl Wait {
     async fn follow(&self, common: &Common, node: &Node, id: &str) -> Result<Verdict> {
-        let (began, mut said, mut job) = (Instant::now(), String::new(), flush::job(node, id).await?);
+        let (began, mut said, mut job) = (Instant::now(), String::new(), job::job(node, id).await?);
         while self.wait && job.state == "running" && began.elapsed() < self.timeout {
             let mut news = progress(&job);
             sleep(LOOK_EVERY.min(node.control.settings().interval)).await;
-            match flush::job(node, id).await {
+            match job::job(node, id).await {
                 Err(error) if error.is_transient() => news = format!("cannot look at the job: {error}"),
                 looked => job = looked?,
             }
@@ -97,6 +100,7 @@ fn progress(job: &v1::Job) -> String {
 
 fn describe(job: &v1::Job) -> String {
     let verdict = match job.state.as_str() {
+        "done" if job.mirror => "is done: every record that could be read at its call is in its table",
         "done" => {
             "is done: every segment that was closed and committed at its call is archived, in each topic that is enabled"
         }

@@ -9,6 +9,8 @@ mod generate;
 mod init;
 mod logs;
 mod ls;
+#[cfg(feature = "mirror")]
+mod mirror;
 mod operator;
 mod output;
 mod pause;
@@ -83,6 +85,16 @@ enum Command {
     /// Serve the archive to any Kafka client, read-only, with no broker
     #[command(after_help = "Example:\n  coldlog replay --store s3://logs/prod --listen 127.0.0.1:9192")]
     Replay(replay::Replay),
+    /// Keep Iceberg tables of topics, each record exactly once
+    #[cfg(feature = "mirror")]
+    #[command(
+        after_help = "Example:\n  coldlog mirror orders --store s3://logs/prod --catalog sqlite:///lake.db --format json --once"
+    )]
+    Mirror(mirror::Mirror),
+    /// List the files that no snapshot of a mirrored table uses, and delete them with --apply
+    #[cfg(feature = "mirror")]
+    #[command(after_help = "Example:\n  coldlog orphans kafka.orders --catalog sqlite:///lake.db --apply")]
+    Orphans(mirror::Orphans),
     /// Archive the closed segments of log dirs or partition directories, once
     #[command(after_help = "Example:\n  coldlog tier /var/lib/kafka --store s3://logs/prod")]
     Tier(tier::Tier),
@@ -95,7 +107,7 @@ enum Command {
     /// Show each sidecar, store and topic, with its lag, and what needs an operator
     #[command(after_help = "Example:\n  coldlog status orders")]
     Status(status::Status),
-    /// Stop the uploads of a topic, or of all, on every sidecar; reads go on
+    /// Stop the uploads of a topic, or of all, on every sidecar; or with --mirror, its mirrors
     #[command(after_help = "Example:\n  coldlog pause orders --for 2h --comment 'the bucket is being moved'")]
     Pause(pause::Pause),
     /// End a pause
@@ -107,7 +119,7 @@ enum Command {
     /// Show what is left of a flush; the exit status is 0 once it is done
     #[command(after_help = "Example:\n  coldlog job 0000000012-9f3a01bc --wait")]
     Job(flush::Job),
-    /// Take a retired sidecar out of `status`, and of later flushes
+    /// Take a retired sidecar or mirror out of `status`, and of later flushes
     #[command(after_help = "Example:\n  coldlog forget kafka-3")]
     Forget(status::Forget),
     /// Show which rule each topic gets and why, or override it
@@ -153,10 +165,11 @@ pub fn main() -> ExitCode {
         [false, true] => cli.common.config = None,
         _ => {}
     }
-    let default_level = if matches!(cli.command, Command::Serve(_) | Command::Replay(_)) {
-        "warn,coldlog=info"
-    } else {
-        "error,coldlog=warn"
+    let default_level = match &cli.command {
+        Command::Serve(_) | Command::Replay(_) => "warn,coldlog=info",
+        #[cfg(feature = "mirror")]
+        Command::Mirror(mirror) if !mirror.once => "warn,coldlog=info",
+        _ => "error,coldlog=warn",
     };
     logs::start(cli.common.log_format, default_level);
     match run(cli) {
@@ -181,6 +194,10 @@ fn run(Cli { common, command }: Cli) -> Result<Verdict> {
             Command::Init => init::run(&common, &config).await,
             Command::Serve(serve) => serve.run(&common, &config).await,
             Command::Replay(replay) => replay.run(&common, &config).await,
+            #[cfg(feature = "mirror")]
+            Command::Mirror(mirror) => mirror.run(&common, &config).await,
+            #[cfg(feature = "mirror")]
+            Command::Orphans(orphans) => orphans.run(&common, &config).await,
             Command::Tier(tier) => tier.run(&common, &config).await,
             Command::Ls(ls) => ls.run(&common, &config).await,
             Command::Cat(cat) => cat.run(&config).await,

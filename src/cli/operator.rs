@@ -17,7 +17,12 @@ impl Comment {
     pub fn operator(self, node: &Node) -> Operator<'_> {
         let user = ["SUDO_USER", "USER", "LOGNAME"].into_iter().find_map(|name| env::var(name).ok());
         let user = user.unwrap_or_else(|| format!("uid {}", rustix::process::getuid().as_raw()));
-        Operator { node, name: format!("{user}@{}", host_name()), comment: self.comment.unwrap_or_default() }
+        Operator {
+            node,
+            name: format!("{user}@{}", host_name()),
+            comment: self.comment.unwrap_or_default(),
+            mirror: false,
+        }
     }
 }
 

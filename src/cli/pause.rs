@@ -8,7 +8,7 @@ use super::{Common, Verdict, open_existing, operator::Comment, output};
 use crate::{
     ambient,
     config::Config,
-    control::ADMINISTRATIVE,
+    control::{ADMINISTRATIVE, Seek},
     error::Result,
     kafka::Topic,
     units,
@@ -28,6 +28,9 @@ pub struct Pause {
     /// Resume by itself after this long
     #[arg(long = "for", value_name = "TIME", value_parser = units::duration)]
     duration: Option<Duration>,
+    /// Pause the mirrors, and not the uploads
+    #[arg(long)]
+    mirror: bool,
 }
 
 #[derive(Args)]
@@ -37,16 +40,27 @@ pub struct Resume {
     topic: Option<Topic>,
     #[command(flatten)]
     comment: Comment,
+    /// Resume the mirrors, and not the uploads
+    #[arg(long)]
+    mirror: bool,
+    /// `latest` skips the backlog; `earliest` takes in what was skipped [default: where they were]
+    #[arg(long, value_name = "WHERE", value_parser = Seek::parse, requires = "mirror")]
+    from: Option<Seek>,
 }
 
 impl Pause {
     pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
         let node = open_existing(config).await?;
-        let change = self.comment.operator(&node).pause(self.topic.clone(), &self.reason, self.duration).await?;
+        let operator = self.comment.operator(&node).of_mirrors(self.mirror);
+        let change = operator.pause(self.topic.clone(), &self.reason, self.duration).await?;
         let until = change.until_ms.map(|until| format!(" until {}", words::time(until))).unwrap_or_default();
         let subject = self.topic.as_ref().map_or("every topic", Topic::as_str);
-        let text =
-            format!("Paused the uploads of {subject}{until}. Brokers' disks fill meanwhile; watch `coldlog status`.");
+        let text = match self.mirror {
+            true => format!("Paused the mirrors of {subject}{until}."),
+            false => format!(
+                "Paused the uploads of {subject}{until}. Brokers' disks fill meanwhile; watch `coldlog status`."
+            ),
+        };
         output::show(common.json, &change, |_| text)?;
         if let Some(topic) = &self.topic
             && node.index.partitions_named(topic).await.is_ok_and(|partitions| partitions.is_empty())
@@ -61,15 +75,22 @@ impl Resume {
     pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
         let (node, now_ms) = (open_existing(config).await?, ambient::now_ms());
         let (before, name) = (node.control.refresh().await?, self.topic.as_ref().map(Topic::as_str));
+        let (pauses, work) = if self.mirror { (&before.mirrors, "mirrors") } else { (&before.uploads, "uploads") };
         let ended: Vec<&str> = match name {
-            Some(name) => before.pause_of(name, now_ms).map(|_| name).into_iter().collect(),
-            None => before.pauses(now_ms).map(|pause| pause.topic.as_deref().unwrap_or("every topic")).collect(),
+            Some(name) => pauses.of(name, now_ms).map(|_| name).into_iter().collect(),
+            None => pauses.all(now_ms).map(|pause| pause.topic.as_deref().unwrap_or("every topic")).collect(),
         };
-        let change = self.comment.operator(&node).resume(self.topic.clone()).await?;
-        output::show(common.json, &change, |_| match &ended[..] {
-            [] => "No operator had paused it.".into(),
-            ended => format!("Resumed the uploads of {}.", ended.join(", ")),
+        let change = self.comment.operator(&node).of_mirrors(self.mirror).resume(self.topic.clone(), self.from).await?;
+        output::show(common.json, &change, |_| match (&ended[..], self.from) {
+            (_, Some(from)) => {
+                format!("The mirrors of {} go on from the {} offset.", name.unwrap_or("every topic"), from.name())
+            }
+            ([], _) => "No operator had paused it.".into(),
+            (ended, _) => format!("Resumed the {work} of {}.", ended.join(", ")),
         })?;
+        if self.mirror {
+            return Ok(Verdict::Clean);
+        }
         let beats = Heartbeat::read_all(&node.archive).await.unwrap_or_default();
         let topics = beats.values().flatten().filter(|beat| beat.is_live(now_ms)).flat_map(|beat| &beat.topics);
         let held = topics.filter(|(topic, report)| {

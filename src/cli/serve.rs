@@ -70,7 +70,7 @@ impl Serve {
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let hangup = signal(SignalKind::hangup())?;
         let data_dir = DataDir::lock(&common.data_dir)?;
-        let name = self.name.map_or_else(|| default_name(&common.data_dir), Ok)?;
+        let name = self.name.map_or_else(|| default_name(&common.data_dir, ""), Ok)?;
         let home = Home { name, cache_folder: data_dir.cache(), archive: data_dir.archive_id() };
         let (node, log_dirs) = (Arc::new(Node::open(config, Some(home)).await?), LogDirs::new(&self.log_dir)?);
         let (watch, stop) = (Watch::new(node.clone(), log_dirs.paths().into()), CancellationToken::new());
@@ -142,8 +142,9 @@ impl Serve {
 }
 
 /// The same after a restart, and not the same as another's on the machine.
-fn default_name(data_dir: &Path) -> Result<String> {
-    let digest = crc32fast::hash(std::path::absolute(data_dir)?.as_os_str().as_encoded_bytes());
+pub(super) fn default_name(data_dir: &Path, role: &str) -> Result<String> {
+    let digest =
+        crc32fast::hash(&[std::path::absolute(data_dir)?.as_os_str().as_encoded_bytes(), role.as_bytes()].concat());
     Ok(format!("{}-{:06x}", host_name(), digest >> 8))
 }
 

@@ -20,7 +20,8 @@ pub struct Status {
 
 #[derive(Args)]
 pub struct Forget {
-    /// As `status` names it
+    /// A sidecar or a mirror, as `status` names it
+    #[arg(value_name = "NAME")]
     sidecar: String,
 }
 
@@ -41,7 +42,7 @@ impl Status {
 impl Forget {
     pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
         operate::forget(&open_existing(config).await?, &self.sidecar).await?;
-        let text = format!("Forgot sidecar {}.", self.sidecar);
+        let text = format!("Forgot {}.", self.sidecar);
         output::show(common.json, &serde_json::json!({ "forgotten": self.sidecar }), |_| text).map(|()| Verdict::Clean)
     }
 }
@@ -77,7 +78,11 @@ fn describe(cluster: &v1::Cluster, with_partitions: bool) -> String {
     if with_partitions {
         parts.extend(cluster.topics.iter().map(partitions));
     }
-    let pauses = cluster.pauses.iter().map(words::pause).collect();
+    if !cluster.mirrors.is_empty() {
+        let columns = ["MIRROR", "TABLE", "STATE", ">LAG OFFSETS", ">LAG TIME", ">LAST COMMIT"];
+        parts.push(output::table(columns, words::mirrored_tables(cluster)));
+    }
+    let pauses = words::pauses(cluster).collect();
     let problems = cluster.problems.iter().map(|problem| format!("Problem: {problem}")).collect();
     parts
         .extend([errors, pauses, problems].into_iter().filter(|lines| !lines.is_empty()).map(|lines| lines.join("\n")));

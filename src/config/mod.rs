@@ -2,6 +2,8 @@
 
 mod access;
 mod hdfs;
+#[cfg(feature = "mirror")]
+mod mirror;
 mod stores;
 mod table;
 mod topics;
@@ -36,6 +38,8 @@ pub struct Config {
     pub upkeep_interval: Duration,
     /// In bytes a second; 0 is off.
     pub scrub_rate: u64,
+    #[cfg(feature = "mirror")]
+    pub mirror: crate::mirror::Settings,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -59,6 +63,8 @@ impl Config {
             prices: Prices { gib_month: 0.023, thousand_writes: 0.005, thousand_reads: 0.0004 },
             upkeep_interval: Duration::from_secs(10 * 60),
             scrub_rate: 0,
+            #[cfg(feature = "mirror")]
+            mirror: Default::default(),
         }
     }
 
@@ -79,6 +85,11 @@ impl Config {
         let (mut download, mut control) = (root.table("download")?, root.table("control")?);
         let mut prices = root.table("prices")?;
         let (tls, clients) = (root.table("tls")?, root.table("clients")?);
+        #[cfg(feature = "mirror")]
+        let mirror = mirror::settings(&mut root)?;
+        // One file can serve a build with the mirror and a build without.
+        #[cfg(not(feature = "mirror"))]
+        ["catalog", "warehouse", "registry", "brokers", "tables"].into_iter().for_each(|key| drop(root.take(key)));
         root.finish()?;
 
         let no_default = stores.error("add a [stores.default] table with a url");
@@ -102,6 +113,8 @@ impl Config {
         set(&mut config.upkeep_interval, upkeep.value("interval", units::timeout)?);
         set(&mut config.scrub_rate, upkeep.value("scrub_rate", units::rate)?);
         [cache, upload, download, control, prices, upkeep].iter().try_for_each(Table::finish)?;
+        #[cfg(feature = "mirror")]
+        let config = Self { mirror, ..config };
         Ok(config)
     }
 }

@@ -75,6 +75,27 @@ impl<'a> Table<'a> {
         items.iter().map(|item| self.parse(key, item, &parse)).collect::<Result<_>>().map(Some)
     }
 
+    /// A table whose keys are the operator's own, in the file's order. The keys of tables inside it are joined by dots.
+    pub fn pairs<T>(&mut self, key: &'static str, parse: impl Fn(&str, &str) -> Result<T>) -> Result<Vec<T>> {
+        let mut table = self.table(key)?;
+        let (mut nested, mut leaves) = (vec![(String::new(), std::mem::take(&mut table.entries))], Vec::new());
+        while let Some((prefix, entries)) = nested.pop() {
+            for (name, value) in entries {
+                let name = format!("{prefix}{}", name.get_ref());
+                match value.get_ref() {
+                    DeValue::Table(entries) => nested.push((name + ".", entries.clone())),
+                    _ => leaves.push((name, value)),
+                }
+            }
+        }
+        leaves.sort_by_key(|(_, value)| value.span().start);
+        leaves.iter().map(|(name, value)| table.parse(name, value, |text| parse(name, text))).collect()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
     fn parse<T>(&self, key: &str, value: &Spanned<DeValue>, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
         let text = match value.get_ref() {
             DeValue::String(text) => text.trim().to_owned(),
@@ -169,7 +190,7 @@ impl<'a> Table<'a> {
         self.document.error(&self.span, format_args!("{}: {message}", self.prefix.trim_end_matches('.')))
     }
 
-    fn take(&mut self, key: &'static str) -> Option<Spanned<DeValue<'a>>> {
+    pub fn take(&mut self, key: &'static str) -> Option<Spanned<DeValue<'a>>> {
         self.known.push(key);
         self.entries.remove(key)
     }

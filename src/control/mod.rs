@@ -16,8 +16,8 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 pub use limiter::{Demand, Limiter, Limits, Scope};
-pub use record::{ADMINISTRATIVE, Action, QUOTA_EXCEEDED, Record, Target};
-pub use state::{Pause, State};
+pub use record::{ADMINISTRATIVE, Action, QUOTA_EXCEEDED, Record, Seek, Target};
+pub use state::State;
 
 use crate::{
     ambient,
@@ -124,7 +124,7 @@ impl Control {
     }
 
     pub fn check_not_paused(&self, topic: &Topic) -> Result<()> {
-        match self.known().pause_of(topic.as_str(), ambient::now_ms()) {
+        match self.known().uploads.of(topic.as_str(), ambient::now_ms()) {
             Some(pause) if pause.comment.is_empty() => bail!(Deferred, "uploads are paused ({})", pause.reason),
             Some(pause) => bail!(Deferred, "uploads are paused ({}: {})", pause.reason, pause.comment),
             None => Ok(()),

@@ -21,6 +21,9 @@ pub struct Record {
     pub at_ms: i64,
     pub by: String,
     pub comment: String,
+    /// Whether a pause, a resume or a flush is for the mirrors.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub mirror: bool,
     #[serde(flatten)]
     pub action: Action,
 }
@@ -46,8 +49,10 @@ pub enum Action {
     },
     Resume {
         topic: Option<String>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        from: Option<Seek>,
     },
-    /// With the sidecars that have to report.
+    /// With the sidecars or mirrors that have to report.
     Flush {
         topic: Option<String>,
         sidecars: Vec<String>,
@@ -64,6 +69,27 @@ pub enum Action {
 pub enum Target {
     Topics,
     Sidecars,
+}
+
+/// Where a mirror resumes.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Seek {
+    Earliest,
+    Latest,
+}
+
+impl Seek {
+    pub fn parse(text: &str) -> Result<Self> {
+        match [Self::Earliest, Self::Latest].into_iter().find(|seek| seek.name().eq_ignore_ascii_case(text)) {
+            Some(seek) => Ok(seek),
+            None => bail!(Config, "{text:?} should be \"earliest\" or \"latest\""),
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        if self == Self::Earliest { "earliest" } else { "latest" }
+    }
 }
 
 /// `<highest seen + 1>-<random>`, so a change sorts after every one that its author could know of.
@@ -86,7 +112,7 @@ impl Target {
 
 impl Record {
     pub fn new(by: &str, comment: &str, action: Action) -> Result<Self> {
-        let record = Self { at_ms: ambient::now_ms(), by: by.into(), comment: comment.into(), action };
+        let record = Self { at_ms: ambient::now_ms(), by: by.into(), comment: comment.into(), mirror: false, action };
         record.check().map(|()| record)
     }
 
@@ -124,9 +150,9 @@ impl Record {
     }
 
     pub fn message(&self, id: &str) -> v1::Change {
-        let Self { at_ms, by, comment, action } = self.clone();
+        let Self { at_ms, by, comment, mirror, action } = self.clone();
         let r#match = action.topic().unwrap_or("*").into();
-        let base = v1::Change { id: id.into(), at_ms, by, comment, r#match, ..Default::default() };
+        let base = v1::Change { id: id.into(), at_ms, by, comment, mirror, r#match, ..Default::default() };
         let of_policy = |action: &str, target, r#match, settings| v1::Change {
             action: action.into(),
             sidecars: target == Target::Sidecars,
@@ -140,7 +166,9 @@ impl Record {
                 of_policy("unset", target, r#match, keys.into_iter().map(|key| (key, String::new())).collect())
             }
             Action::Pause { reason, until_ms, .. } => v1::Change { action: "pause".into(), reason, until_ms, ..base },
-            Action::Resume { .. } => v1::Change { action: "resume".into(), ..base },
+            Action::Resume { from, .. } => {
+                v1::Change { action: "resume".into(), from: from.map_or("", Seek::name).into(), ..base }
+            }
             Action::Flush { .. } => v1::Change { action: "flush".into(), ..base },
             Action::Quota { paused, .. } => {
                 let action = if paused { "pause" } else { "resume" }.into();
@@ -153,7 +181,7 @@ impl Record {
 impl Action {
     fn topic(&self) -> Option<&str> {
         match self {
-            Self::Pause { topic, .. } | Self::Resume { topic } | Self::Flush { topic, .. } => topic.as_deref(),
+            Self::Pause { topic, .. } | Self::Resume { topic, .. } | Self::Flush { topic, .. } => topic.as_deref(),
             Self::Quota { topic, .. } => Some(topic),
             Self::Set { .. } | Self::Unset { .. } => None,
         }
@@ -179,6 +207,7 @@ mod tests {
             (r#""action":"unset","target":"sidecars","match":"b","keys":["upload_rate"]"#, "unset", "b"),
             (r#""action":"pause","topic":null,"reason":"ADMINISTRATIVE","until_ms":9"#, "pause", "*"),
             (r#""action":"resume","topic":"a""#, "resume", "a"),
+            (r#""mirror":true,"action":"resume","topic":"a","from":"latest""#, "resume", "a"),
             (r#""action":"flush","topic":"a","sidecars":["b"]"#, "flush", "a"),
             (r#""action":"quota","topic":"a","paused":true"#, "pause", "a"),
         ] {

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Action, Record, Target};
+use coldlog::v1;
+
+use super::{Action, Record, Seek, Target};
 use crate::policy::{Overrides, Pattern};
 
 #[derive(Default)]
@@ -13,8 +15,12 @@ pub struct State {
     pub sidecars: Overrides,
     /// What the history last said.
     pub paused_by_quota: BTreeSet<String>,
-    pauses: Vec<Pause>,
+    pub uploads: Pauses,
+    pub mirrors: Pauses,
 }
+
+#[derive(Default)]
+pub struct Pauses(Vec<Pause>);
 
 #[derive(Clone, Debug)]
 pub struct Pause {
@@ -36,7 +42,8 @@ impl State {
         Self { records, ..state }
     }
 
-    fn apply(&mut self, id: &str, Record { at_ms, by, comment, action }: Record) {
+    fn apply(&mut self, id: &str, Record { at_ms, by, comment, mirror, action }: Record) {
+        let Pauses(pauses) = if mirror { &mut self.mirrors } else { &mut self.uploads };
         match action {
             Action::Set { target, r#match, settings } => {
                 let Ok(pattern) = Pattern::new(&r#match) else { return };
@@ -46,23 +53,14 @@ impl State {
                 keys.iter().for_each(|key| self.overrides_mut(target).unset(&r#match, key));
             }
             Action::Pause { topic, reason, until_ms } => {
-                self.pauses.retain(|pause| pause.topic != topic);
+                pauses.retain(|pause| pause.topic != topic);
                 let except = BTreeSet::new();
-                self.pauses.push(Pause {
-                    id: id.into(),
-                    topic,
-                    except,
-                    reason,
-                    comment,
-                    by,
-                    since_ms: at_ms,
-                    until_ms,
-                });
+                pauses.push(Pause { id: id.into(), topic, except, reason, comment, by, since_ms: at_ms, until_ms });
             }
-            Action::Resume { topic: None } => self.pauses.clear(),
-            Action::Resume { topic: Some(topic) } => {
-                self.pauses.retain(|pause| pause.topic.as_ref() != Some(&topic));
-                if let Some(of_all) = self.pauses.iter_mut().find(|pause| pause.topic.is_none()) {
+            Action::Resume { topic: None, .. } => pauses.clear(),
+            Action::Resume { topic: Some(topic), .. } => {
+                pauses.retain(|pause| pause.topic.as_ref() != Some(&topic));
+                if let Some(of_all) = pauses.iter_mut().find(|pause| pause.topic.is_none()) {
                     of_all.except.insert(topic);
                 }
             }
@@ -80,15 +78,39 @@ impl State {
         if target == Target::Topics { &mut self.topics } else { &mut self.sidecars }
     }
 
-    pub fn pauses(&self, now_ms: i64) -> impl DoubleEndedIterator<Item = &Pause> {
-        self.pauses.iter().filter(move |pause| pause.until_ms.is_none_or(|until| now_ms < until))
+    /// The last resume of this topic's mirrors that said where from, with its id.
+    pub fn seek_of(&self, name: &str) -> Option<(&str, Seek)> {
+        self.records.iter().rev().find_map(|(id, record)| match &record.action {
+            Action::Resume { topic, from } if topic.as_deref().is_none_or(|topic| topic == name) => {
+                Some((id.as_str(), (*from)?))
+            }
+            _ => None,
+        })
+    }
+}
+
+impl Pauses {
+    pub fn all(&self, now_ms: i64) -> impl DoubleEndedIterator<Item = &Pause> {
+        self.0.iter().filter(move |pause| pause.until_ms.is_none_or(|until| now_ms < until))
     }
 
-    pub fn pause_of(&self, topic: &str, now_ms: i64) -> Option<&Pause> {
-        self.pauses(now_ms).rfind(|pause| match &pause.topic {
+    pub fn of(&self, topic: &str, now_ms: i64) -> Option<&Pause> {
+        self.all(now_ms).rfind(|pause| match &pause.topic {
             Some(paused) => paused == topic,
             None => !pause.except.contains(topic),
         })
+    }
+}
+
+impl Pause {
+    /// `processes` has each one's name, and the ids of the pauses that it has taken up.
+    pub fn message<'a>(&self, processes: impl Iterator<Item = (&'a String, &'a Vec<String>)>) -> v1::Pause {
+        let (have, have_not): (Vec<_>, Vec<_>) = processes.partition(|(_, pauses)| pauses.contains(&self.id));
+        let [taken_up_by, waiting_for] =
+            [have, have_not].map(|some| some.into_iter().map(|(name, _)| name.clone()).collect());
+        let Self { topic, except, reason, comment, by, since_ms, until_ms, .. } = self.clone();
+        let except = except.into_iter().collect();
+        v1::Pause { topic, except, reason, comment, by, since_ms, until_ms, taken_up_by, waiting_for }
     }
 }
 
@@ -101,14 +123,14 @@ mod tests {
     }
 
     fn resume(topic: Option<&str>) -> Action {
-        Action::Resume { topic: topic.map(Into::into) }
+        Action::Resume { topic: topic.map(Into::into), from: None }
     }
 
     /// Which of the topics a and b are paused at time 100.
     fn paused(actions: &[Action]) -> String {
         let record = |(at, action): (usize, &Action)| (at.to_string(), Record::new("me", "", action.clone()).unwrap());
         let state = State::of(actions.iter().enumerate().map(record).collect());
-        ["a", "b"].into_iter().filter(|topic| state.pause_of(topic, 100).is_some()).collect()
+        ["a", "b"].into_iter().filter(|topic| state.uploads.of(topic, 100).is_some()).collect()
     }
 
     #[test]

@@ -8,16 +8,16 @@ use tonic::{Request, Response, Status};
 
 use super::{Api, Reply, generated::admin_server::Admin, guard::Caller, translate::partition_message};
 use crate::{
-    control::Target,
+    control::{Seek, Target},
     error::{About, Error, Kind, Result},
     kafka::Topic,
-    watch::{flush, operate::Operator, status},
+    watch::{job::job, operate::Operator, status},
 };
 
 impl Api {
     fn operator<T>(&self, request: &Request<T>, comment: &str) -> Result<Operator<'_>, Status> {
         let name = format!("{} through {}", Caller::of(request)?.name(), self.watch.name());
-        Ok(Operator { node: &self.node, name, comment: comment.into() })
+        Ok(Operator { node: &self.node, name, comment: comment.into(), mirror: false })
     }
 }
 
@@ -80,6 +80,7 @@ impl Admin for Api {
         let (operator, request) = (self.operator(&request, &request.get_ref().comment)?, request.into_inner());
         changed(
             operator
+                .of_mirrors(request.mirror)
                 .pause(topic(request.topic)?, &request.reason, request.duration_ms.map(Duration::from_millis))
                 .await,
         )
@@ -87,15 +88,19 @@ impl Admin for Api {
 
     async fn resume(&self, request: Request<v1::ResumeRequest>) -> Reply<v1::Change> {
         let (operator, request) = (self.operator(&request, &request.get_ref().comment)?, request.into_inner());
-        changed(operator.resume(topic(request.topic)?).await)
+        let from = Some(&request.from).filter(|from| !from.is_empty()).map(|from| Seek::parse(from)).transpose();
+        changed(
+            async { operator.of_mirrors(request.mirror).resume(topic(request.topic)?, from.about("from")?).await }
+                .await,
+        )
     }
 
     async fn flush(&self, request: Request<v1::FlushRequest>) -> Reply<v1::Change> {
         let (operator, request) = (self.operator(&request, &request.get_ref().comment)?, request.into_inner());
-        changed(operator.flush(topic(request.topic)?).await)
+        changed(operator.of_mirrors(request.mirror).flush(topic(request.topic)?).await)
     }
 
     async fn get_job(&self, request: Request<v1::GetJobRequest>) -> Reply<v1::Job> {
-        Ok(Response::new(flush::job(&self.node, &request.into_inner().id).await?))
+        Ok(Response::new(job(&self.node, &request.into_inner().id).await?))
     }
 }

@@ -69,8 +69,10 @@ impl Gauges {
 
     fn of_pauses(&mut self, watch: &Watch, beat: &Heartbeat) {
         let state = watch.node.control.known();
-        let by_operator =
-            state.pauses(ambient::now_ms()).map(|pause| (pause.topic.as_deref().unwrap_or("*"), pause.reason.as_str()));
+        let by_operator = state
+            .uploads
+            .all(ambient::now_ms())
+            .map(|pause| (pause.topic.as_deref().unwrap_or("*"), pause.reason.as_str()));
         let by_quota = beat.topics.iter().filter(|(_, topic)| topic.paused_by_quota_since_ms.is_some());
         let pauses = by_operator.chain(by_quota.map(|(name, _)| (name.as_str(), QUOTA_EXCEEDED))).take(MAX_SERIES);
         let pauses = pauses.map(|(topic, reason)| (labels([("topic", topic), ("reason", reason)]), 1.0));

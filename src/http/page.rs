@@ -29,11 +29,12 @@ pub fn page(cluster: &v1::Cluster, sidecar: &str) -> Markup {
                     span.quiet { "as " (sidecar) " saw it at " (words::time(cluster.at_ms)) }
                 }
                 @for problem in &cluster.problems { p.notice.problem { (problem) } }
-                @for pause in &cluster.pauses { p.notice.pause { (words::pause(pause)) } }
+                @for pause in words::pauses(cluster) { p.notice.pause { (pause) } }
                 (overview(cluster))
                 (topics(cluster))
                 (sidecars(cluster))
                 (stores(cluster))
+                @if !cluster.mirrors.is_empty() { (mirrors(cluster)) }
             }
         }
     }
@@ -152,6 +153,28 @@ fn stores(cluster: &v1::Cluster) -> Markup {
                         }
                         (last_error(store.figures.as_ref(), cluster.at_ms))
                     }
+                }
+            }
+        }
+    }
+}
+
+fn mirrors(cluster: &v1::Cluster) -> Markup {
+    html! {
+        section {
+            h2 { "Mirrors" }
+            table {
+                thead { tr {
+                    @for heading in ["Mirror", "Table", "State"] { th { (heading) } }
+                    @for heading in ["Lag offsets", "Lag time", "Last commit"] { th.number { (heading) } }
+                } }
+                @for [mirror, table, how, figures @ ..] in words::mirrored_tables(cluster) {
+                    tbody { tr {
+                        th { (mirror) }
+                        td { (table) }
+                        td { (state(&how)) }
+                        @for figure in &figures { (number(figure)) }
+                    } }
                 }
             }
         }

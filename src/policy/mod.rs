@@ -37,6 +37,17 @@ pub struct Policy {
     /// In stored bytes, over all of the topic's partitions.
     pub quota: Option<u64>,
     pub pauses_over_quota: bool,
+    pub mirror: Mirroring,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Mirroring {
+    /// A second, on each mirror; 0 is no limit.
+    pub byte_rate: u64,
+    pub record_rate: u64,
+    /// A partition's backlog is skipped once it has more offsets than this, or an older record.
+    pub skip_after_offsets: Option<u64>,
+    pub skip_after_time: Option<Duration>,
 }
 
 /// What passes either limit goes.
@@ -67,6 +78,7 @@ impl Default for Policy {
             partition_rates,
             quota: None,
             pauses_over_quota: false,
+            mirror: Mirroring::default(),
         }
     }
 }

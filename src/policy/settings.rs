@@ -55,11 +55,16 @@ impl Settings for Policy {
         "partition_download_rate",
         "quota",
         "over_quota",
+        "mirror_rate",
+        "mirror_record_rate",
+        "mirror_skip_after_offsets",
+        "mirror_skip_after_time",
     ];
 
     /// Whether a store or a key exists is for the caller to check.
     fn set(&mut self, key: &str, text: &str) -> Result<()> {
         const DELETES: &str = "would delete everything at once";
+        const SKIPS: &str = "would skip every record";
         match key {
             _ if text.is_empty() => bail!(Config, "its value is empty"),
             "enabled" => self.enabled = units::boolean(text)?,
@@ -76,10 +81,23 @@ impl Settings for Policy {
             "partition_download_rate" => self.partition_rates.download = units::limit(text)?,
             "quota" => self.quota = unless_unlimited(text, size_with_unit, "would allow nothing", "none")?,
             "over_quota" => self.pauses_over_quota = pauses(text)?,
+            "mirror_rate" => self.mirror.byte_rate = units::limit(text)?,
+            "mirror_record_rate" if ["none", "unlimited"].contains(&text) => self.mirror.record_rate = 0,
+            "mirror_record_rate" => self.mirror.record_rate = number(text.trim_end_matches("/s"))?,
+            "mirror_skip_after_offsets" => {
+                self.mirror.skip_after_offsets = unless_unlimited(text, number, SKIPS, "never")?
+            }
+            "mirror_skip_after_time" => {
+                self.mirror.skip_after_time = unless_unlimited(text, plain_duration, SKIPS, "never")?
+            }
             _ => return Err(Self::unknown(key)),
         }
         Ok(())
     }
+}
+
+fn number(text: &str) -> Result<u64> {
+    text.replace('_', "").parse().map_err(|_| Kind::Config.because(format!("{text:?} should be a whole number")))
 }
 
 fn compression(text: &str) -> Result<bool> {

@@ -11,6 +11,7 @@ pub const STORES: &str = "control/stores/";
 pub const HINTS: &str = "control/hints/";
 pub const RECORDS: &str = "control/changes/";
 pub const HEARTBEATS: &str = "control/sidecars/";
+pub const MIRRORS: &str = "control/mirrors/";
 pub const DOCTOR: &str = "control/doctor/";
 pub const GROUPS: &str = "groups/";
 

@@ -111,6 +111,10 @@ impl Envelope {
 }
 
 impl Meta {
+    pub fn is_encrypted(&self) -> bool {
+        self.cipher.is_some()
+    }
+
     /// Whether opening a block takes no more than its checksum.
     pub fn is_plain(&self) -> bool {
         self.cipher.is_none() && self.entry.stored_size == self.entry.size

@@ -1,6 +1,6 @@
 //! One trait over the back ends. `conformance` holds each of them to it.
 //!
-//! Keys are `/`-separated ASCII. No key but a heartbeat's is written with two contents, so
+//! Keys are `/`-separated ASCII. No key but a heartbeat's or a mirror's report's is written with two contents, so
 //! no back end needs conditional writes.
 //! Every request has a deadline and a bounded number of tries.
 
@@ -17,7 +17,7 @@ mod leftovers;
 mod location;
 mod parts;
 mod patience;
-mod rest;
+pub mod rest;
 mod s3;
 
 use std::{collections::BTreeSet, fmt, ops::Range, sync::Arc};

@@ -6,6 +6,8 @@
 mod disks;
 pub mod flush;
 pub mod heartbeat;
+pub mod job;
+pub mod mirrors;
 pub mod operate;
 mod quota;
 mod report;
@@ -144,7 +146,7 @@ impl Watch {
     /// Gives the topics that it has to do with.
     async fn survey(&self, disks: &mut Disks) -> BTreeSet<Topic> {
         // The jobs come first: each must see the disk as it is after its call.
-        let (open, mut jobs) = (flush::open_jobs(&self.node.control.known()), self.seen.lock().jobs.clone());
+        let (open, mut jobs) = (flush::open_jobs(&self.node.control.known(), false), self.seen.lock().jobs.clone());
         if !self.log_dirs.is_empty() {
             let flush_heard = self.is_flushing().then(|| {
                 let (ids, at) = &mut self.seen.lock().heard;
@@ -174,7 +176,7 @@ impl Watch {
     }
 
     fn is_flushing(&self) -> bool {
-        let (open, seen) = (flush::open_jobs(&self.node.control.known()), self.seen.lock());
+        let (open, seen) = (flush::open_jobs(&self.node.control.known(), false), self.seen.lock());
         let is_done = |id| seen.jobs.as_ref().and_then(|jobs| jobs.get(id)).is_some_and(|job| job.left.is_empty());
         !self.log_dirs.is_empty() && !open.keys().all(is_done)
     }

@@ -7,10 +7,10 @@ use std::{
 
 use coldlog::v1;
 
-use super::heartbeat::Heartbeat;
+use super::{heartbeat::Heartbeat, mirrors::Report};
 use crate::{
     ambient,
-    control::{ADMINISTRATIVE, Action, QUOTA_EXCEEDED, Record, Target},
+    control::{ADMINISTRATIVE, Action, QUOTA_EXCEEDED, Record, Seek, Target},
     error::{Result, bail},
     kafka::Topic,
     node::Node,
@@ -25,9 +25,15 @@ pub struct Operator<'a> {
     pub node: &'a Node,
     pub name: String,
     pub comment: String,
+    /// Whether pauses, resumes and flushes are for the mirrors.
+    pub mirror: bool,
 }
 
 impl Operator<'_> {
+    pub fn of_mirrors(self, mirror: bool) -> Self {
+        Self { mirror, ..self }
+    }
+
     pub async fn pause(&self, topic: Option<Topic>, reason: &str, duration: Option<Duration>) -> Result<v1::Change> {
         if reason == QUOTA_EXCEEDED {
             bail!(Config, "only a quota pauses for {QUOTA_EXCEEDED}; set one with `coldlog policy set`");
@@ -41,11 +47,17 @@ impl Operator<'_> {
         self.append(Action::Pause { topic: name(topic), reason, until_ms: duration.map(end) }).await
     }
 
-    pub async fn resume(&self, topic: Option<Topic>) -> Result<v1::Change> {
-        self.append(Action::Resume { topic: name(topic) }).await
+    pub async fn resume(&self, topic: Option<Topic>, from: Option<Seek>) -> Result<v1::Change> {
+        if from.is_some() && !self.mirror {
+            bail!(Config, "only a mirror can resume from the earliest or the latest offset");
+        }
+        self.append(Action::Resume { topic: name(topic), from }).await
     }
 
     pub async fn flush(&self, topic: Option<Topic>) -> Result<v1::Change> {
+        if self.mirror {
+            return self.flush_mirrors(name(topic)).await;
+        }
         // A sidecar that is down counts too, since its broker's disk may hold anything.
         let sidecars: Vec<String> = Heartbeat::read_all(&self.node.archive).await?.into_keys().collect();
         if sidecars.is_empty() {
@@ -57,6 +69,15 @@ impl Operator<'_> {
             bail!(NotFound, "neither the archive nor any sidecar's last heartbeat has a topic {topic}");
         }
         self.append(Action::Flush { topic: name(topic), sidecars }).await
+    }
+
+    async fn flush_mirrors(&self, topic: Option<String>) -> Result<v1::Change> {
+        let mut reports = Report::read_all(&self.node.archive).await?;
+        reports.retain(|_, report| topic.as_deref().is_none_or(|topic| report.mirrors(topic)));
+        if reports.is_empty() {
+            bail!(Refused, "`coldlog status` shows no mirror of {}", topic.as_deref().unwrap_or("any topic"));
+        }
+        self.append(Action::Flush { topic, sidecars: reports.into_keys().collect() }).await
     }
 
     pub async fn set(
@@ -110,7 +131,10 @@ impl Operator<'_> {
     }
 
     async fn append(&self, action: Action) -> Result<v1::Change> {
-        self.node.control.append(Record::new(&self.name, &self.comment, action)?).await
+        self.node
+            .control
+            .append(Record { mirror: self.mirror, ..Record::new(&self.name, &self.comment, action)? })
+            .await
     }
 
     /// By the key alone, since this process may not have the sidecars' file to compare with.
@@ -152,6 +176,11 @@ pub async fn known_topics(node: &Node) -> Result<BTreeSet<String>> {
 }
 
 pub async fn forget(node: &Node, sidecar: &str) -> Result<()> {
+    match Report::read_all(&node.archive).await?.get(sidecar) {
+        Some(report) if report.is_live(ambient::now_ms()) => bail!(Refused, "mirror {sidecar} is live; stop it first"),
+        Some(_) => return Report::delete(&node.archive, sidecar).await,
+        None => {}
+    }
     let beats = Heartbeat::read_all(&node.archive).await?;
     match beats.get(sidecar) {
         None => {

@@ -44,7 +44,7 @@ impl Watch {
             stores: setup.sites().map(|site| (site.name.clone(), store(site))).collect(),
             keys: config.keys.0.iter().map(|(name, key)| (name.clone(), key.fingerprint())).collect(),
             changes: changes.records.len(),
-            pauses: changes.pauses(now_ms).map(|pause| pause.id.clone()).collect(),
+            pauses: changes.uploads.all(now_ms).map(|pause| pause.id.clone()).collect(),
             upload_rate: rates.upload,
             download_rate: rates.download,
             running_uploads: node.uploader.activity.running().len() as u32,

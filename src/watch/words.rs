@@ -76,7 +76,29 @@ pub fn store_state(store: &v1::StoreStatus) -> String {
     known(store.up, |is_up| if is_up { "up" } else { "down" }.into())
 }
 
-pub fn pause(pause: &v1::Pause) -> String {
+/// Mirror, table, state, lag in offsets and in time, and last commit.
+pub fn mirrored_tables(cluster: &v1::Cluster) -> impl Iterator<Item = [String; 6]> {
+    cluster.mirrors.iter().flat_map(move |mirror| {
+        mirror.tables.iter().map(move |table| {
+            let is_live = mirror.state == "live";
+            [
+                mirror.name.clone(),
+                table.table.clone(),
+                if is_live { &table.state } else { &mirror.state }.clone(),
+                known(table.lag_offsets.filter(|_| is_live), |lag| lag.to_string()),
+                known(table.lag_ms.filter(|_| is_live), span),
+                table.last_commit_ms.map_or("none".into(), |at_ms| ago(at_ms, cluster.at_ms)),
+            ]
+        })
+    })
+}
+
+pub fn pauses(cluster: &v1::Cluster) -> impl Iterator<Item = String> {
+    let of_mirrors = cluster.mirror_pauses.iter().map(|paused| format!("Mirrors: {}", pause(paused)));
+    cluster.pauses.iter().map(pause).chain(of_mirrors)
+}
+
+fn pause(pause: &v1::Pause) -> String {
     let v1::Pause { topic, except, reason, comment, by, since_ms, until_ms, taken_up_by, waiting_for } = pause;
     let list = |label: &str, names: &[String]| {
         if names.is_empty() { String::new() } else { format!("{label}{}", names.join(", ")) }

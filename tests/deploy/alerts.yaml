@@ -107,3 +107,40 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, instance: a, cause: gap }
             exp_annotations: { summary: "a keeps turning consumers away, for the cause gap." }
+  - interval: 1m
+    input_series:
+      - { series: 'coldlog_mirror_failing{instance="a",table="t"}', values: '1x30' }
+      - { series: 'coldlog_mirror_failing{instance="a",table="brief"}', values: '0x25 1x5' }
+      - { series: 'coldlog_mirror_errors_total{instance="a",table="t",stage="decode"}', values: '0x25 1x5' }
+      - { series: 'coldlog_mirror_skipped_offsets_total{instance="a",table="u",cause="retention"}', values: '0x25 9x5' }
+      - { series: 'coldlog_mirror_skipped_offsets_total{instance="a",table="new",cause="start"}', values: '0x25 9x5' }
+      - { series: 'coldlog_mirror_commit_seconds_bucket{instance="a",le="0.5"}', values: '0+98x30' }
+      - { series: 'coldlog_mirror_commit_seconds_bucket{instance="a",le="1.0"}', values: '0+100x30' }
+      - { series: 'coldlog_mirror_commit_seconds_bucket{instance="a",le="+Inf"}', values: '0+100x30' }
+      - { series: 'coldlog_mirror_commit_seconds_bucket{instance="b",le="0.5"}', values: '0+999x30' }
+      - { series: 'coldlog_mirror_commit_seconds_bucket{instance="b",le="+Inf"}', values: '0+1000x30' }
+      - { series: 'coldlog_mirror_metadata_bytes{instance="a",table="t"}', values: '10000001x30' }
+      - { series: 'coldlog_mirror_metadata_bytes{instance="a",table="u"}', values: '9999999x30' }
+    alert_rule_test:
+      - alertname: ColdlogMirrorFailing
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, table: t }
+            exp_annotations: { summary: "a cannot go on with t." }
+      - alertname: ColdlogMirrorLeavingOut
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, table: t }
+            exp_annotations: { summary: "Some records are not in t." }
+          - exp_labels: { severity: warning, instance: a, table: u }
+            exp_annotations: { summary: "Some records are not in u." }
+      - alertname: ColdlogMirrorCommitsSlow
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations: { summary: "The commits of a take over 500 ms at p99." }
+      - alertname: ColdlogMirrorMetadataLarge
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, table: t }
+            exp_annotations: { summary: "The metadata of t is over 10 MB." }

@@ -6,6 +6,7 @@ use crate::support::{
     archive::{Archive, files_under},
     kafka::{log::Log, log_dir::write_partition},
     node::Node,
+    process::Running,
     wait::until,
 };
 
@@ -23,14 +24,16 @@ async fn every_metric_that_is_named_exists_and_every_metric_and_alert_is_documen
     let archive = Archive::directory().await;
     let node = archive.node().with("[[topics]]\nmatch = '*'\nquota = '1GB'\nupload_rate = '1GB/s'").lively("a");
     let sidecar = node.set("upkeep", "scrub_rate", "1GB/s").serve().await;
-    archive.node().run(&["pause"]).await.succeeded();
+    archive.node().run(&["pause", "orders"]).await.succeeded();
     let (documented, mut log) =
         (words_beginning("coldlog_", &text("docs/operations.md")), Log::with_records("orders", 20));
     let (mut served, endpoint) = (BTreeSet::new(), archive.node().replay(&[]).await);
     endpoint.connect().await.topics().await;
+    archive.seed([&Log::with_records("clicks", 10).segment(0..10)]).await;
+    let mirror = Running::spawn(archive.node(), "mirror", &["clicks", "--http", "127.0.0.1:0"]).await;
     until("each documented metric", async || {
         write_partition(&sidecar.node.log_dir(), log.append(10), &[0, 10]);
-        let page = sidecar.page("/metrics").await + &endpoint.page("/metrics").await;
+        let page = sidecar.page("/metrics").await + &endpoint.page("/metrics").await + &mirror.page("/metrics").await;
         served.extend(
             page.lines().filter(|line| !line.starts_with('#')).flat_map(|line| words_beginning("coldlog_", line)),
         );

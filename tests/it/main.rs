@@ -17,6 +17,7 @@ mod cli_tier;
 mod cold_reads;
 mod crashes;
 mod damaged_objects;
+#[cfg(feature = "mirror")]
 mod deploy;
 mod doctor;
 mod example_broker;
@@ -30,6 +31,8 @@ mod hdfs;
 mod limits;
 mod long_partitions;
 mod lookups;
+#[cfg(feature = "mirror")]
+mod mirror;
 mod move_and_rekey;
 #[cfg(target_os = "linux")]
 mod open_files;

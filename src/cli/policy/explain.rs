@@ -46,6 +46,10 @@ struct Explanation {
     partition_download_rate: u64,
     quota_bytes: Option<u64>,
     over_quota: &'static str,
+    mirror_rate: u64,
+    mirror_record_rate: u64,
+    mirror_skip_after_offsets: Option<u64>,
+    mirror_skip_after_ms: Option<u64>,
     /// The keys that `policy set` has overridden, each with the match that it was given.
     overridden: BTreeMap<String, String>,
     /// None until something is archived, or if the archive cannot be read.
@@ -179,6 +183,10 @@ fn explain(archive: &Archive, topic: &Topic, origins: BTreeSet<Origin>) -> Expla
         partition_download_rate: policy.partition_rates.download,
         quota_bytes: policy.quota,
         over_quota: if policy.pauses_over_quota { "pause" } else { "alert" },
+        mirror_rate: policy.mirror.byte_rate,
+        mirror_record_rate: policy.mirror.record_rate,
+        mirror_skip_after_offsets: policy.mirror.skip_after_offsets,
+        mirror_skip_after_ms: policy.mirror.skip_after_time.map(ms),
         overridden: overrides
             .of(topic.as_str())
             .into_iter()
@@ -226,6 +234,11 @@ fn in_full(topic: &Explanation) -> String {
     let overridden: Vec<String> =
         topic.overridden.iter().map(|(key, pattern)| format!("{key}, for {pattern:?}")).collect();
     let rates = |all, each| format!("{}; a partition, {}", words::limit(all), words::limit(each));
+    let either = |limits: [Option<String>; 2], unset: &str| {
+        limits.into_iter().flatten().reduce(|a, b| format!("{a} or {b}")).unwrap_or(unset.into())
+    };
+    let records = (topic.mirror_record_rate > 0).then(|| format!("{} records/s", topic.mirror_record_rate));
+    let backlog = topic.mirror_skip_after_offsets.map(|offsets| format!("{offsets} offsets"));
     let rows = [
         ("rule", format!("{rule}, {why}")),
         ("overridden", if overridden.is_empty() { "nothing".into() } else { overridden.join("; ") }),
@@ -252,6 +265,8 @@ fn in_full(topic: &Explanation) -> String {
             "quota",
             topic.quota_bytes.map_or("none".into(), |quota| format!("{}, then {}", ByteSize(quota), topic.over_quota)),
         ),
+        ("mirror limit", either([(topic.mirror_rate > 0).then(|| words::limit(topic.mirror_rate)), records], "none")),
+        ("mirror skips past", either([backlog, topic.mirror_skip_after_ms.map(words::span)], "nothing")),
     ];
     output::table(["topic", &name], rows.map(|(label, value)| [label.into(), value]))
 }

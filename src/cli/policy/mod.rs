@@ -123,7 +123,9 @@ fn history(changes: &[v1::Change]) -> String {
 fn describe(change: &v1::Change) -> String {
     let mut parts = vec![change.action.clone()];
     parts.extend(change.sidecars.then(|| "--sidecars".into()));
+    parts.extend(change.mirror.then(|| "--mirror".into()));
     parts.push(change.r#match.clone());
+    parts.extend((!change.from.is_empty()).then(|| format!("--from {}", change.from)));
     let is_set = change.action == "set";
     parts
         .extend(change.settings.iter().map(|(key, value)| if is_set { format!("{key}={value}") } else { key.clone() }));

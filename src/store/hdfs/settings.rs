@@ -35,6 +35,10 @@ impl HdfsSettings {
         Ok(Self { authority: authority.into(), root: format!("/{prefix}"), ..Self::default() })
     }
 
+    pub fn reach_like(&mut self, other: &Self) {
+        *self = Self { authority: self.authority.clone(), root: self.root.clone(), ..other.clone() };
+    }
+
     pub(super) fn nameservice(&self) -> Option<&str> {
         let has_port = self.authority.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
         (!has_port).then_some(&self.authority)

@@ -11,7 +11,11 @@ use std::collections::BTreeMap;
 use coldlog::v1;
 
 use self::archived::Archived;
-use super::{PATIENCE, heartbeat::Heartbeat};
+use super::{
+    PATIENCE,
+    heartbeat::Heartbeat,
+    mirrors::{self, Report, Reports},
+};
 use crate::{
     ambient::{self, within},
     control::State,
@@ -48,14 +52,19 @@ pub async fn cluster(node: &Node, own: Option<Heartbeat>) -> v1::Cluster {
         }
     }
     beats.extend(own.map(|own| (own.name.clone(), own)));
-    let (mut changes, mut archived) = (None, Archived::default());
+    let (mut changes, mut archived, mut reports) = (None, Archived::default(), Reports::new());
     if answers {
+        let read = within(PATIENCE, Report::read_all(&node.archive)).await;
+        reports = read.map_err(|error| or_problem("cannot read the mirrors' reports", error)).unwrap_or_default();
         let refreshed: Result<_> = within(PATIENCE * 3, node.control.refresh()).await;
         changes = refreshed.map_err(|error| or_problem("cannot read the run-time changes", error)).ok();
         archived = Archived::list(node, &mut problems).await;
     }
     let beats = beats.into_values().collect();
-    Gathered { node, now_ms: ambient::now_ms(), beats, lacks_beats, changes, archived }.describe(problems)
+    let mut cluster =
+        Gathered { node, now_ms: ambient::now_ms(), beats, lacks_beats, changes, archived }.describe(problems);
+    mirrors::describe(reports, &node.control.known(), &mut cluster);
+    cluster
 }
 
 impl Gathered<'_> {
@@ -80,6 +89,7 @@ impl Gathered<'_> {
             topics,
             pauses,
             problems,
+            ..Default::default()
         }
     }
 }

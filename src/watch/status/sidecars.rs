@@ -136,16 +136,8 @@ impl Gathered<'_> {
 
     pub(super) fn pauses(&self) -> Vec<v1::Pause> {
         let changes = self.changes.clone().unwrap_or_else(|| self.node.control.known());
-        let mut pauses = Vec::new();
-        for pause in changes.pauses(self.now_ms).cloned() {
-            let running = self.beats.iter().filter(|beat| !beat.has_stopped);
-            let (have, have_not): (Vec<_>, Vec<_>) = running.partition(|beat| beat.pauses.contains(&pause.id));
-            let [taken_up_by, waiting_for] =
-                [have, have_not].map(|beats| beats.iter().map(|beat| beat.name.clone()).collect());
-            let crate::control::Pause { topic, except, reason, comment, by, since_ms, until_ms, .. } = pause;
-            let except = except.into_iter().collect();
-            pauses.push(v1::Pause { topic, except, reason, comment, by, since_ms, until_ms, taken_up_by, waiting_for });
-        }
+        let running = || self.beats.iter().filter(|beat| !beat.has_stopped).map(|beat| (&beat.name, &beat.pauses));
+        let mut pauses: Vec<_> = changes.uploads.all(self.now_ms).map(|pause| pause.message(running())).collect();
         let mut by_quota = BTreeMap::new();
         for (beat, (name, topic)) in self.live().flat_map(|beat| beat.topics.iter().map(move |topic| (beat, topic))) {
             let Some(since_ms) = topic.paused_by_quota_since_ms else { continue };

@@ -1,0 +1,218 @@
+//! `coldlog mirror` and `coldlog orphans`.
+
+use std::{path::Path, sync::Arc, time::Duration};
+
+use clap::Args;
+use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+use url::Url;
+
+use super::{Common, Verdict, open_existing, output, reload, serve::default_name};
+use crate::{
+    ambient::blocking,
+    config::Config,
+    error::{Result, bail},
+    http,
+    mirror::{
+        self, Board, Lake, TableName,
+        settings::{CatalogUrl, Format, OnError, Options, Place, Share},
+    },
+    policy::Pattern,
+    replay::HostPort,
+    store::parse_endpoint,
+    units,
+    watch::{heartbeat::sidecar_name, words},
+};
+
+/// It reads each block once, so the cache only holds what is read ahead.
+const MOST_CACHE_BYTES: u64 = 64 << 20;
+const LEAST_GRACE: Duration = Duration::from_secs(24 * 3600);
+
+#[derive(Args)]
+struct Catalog {
+    /// sqlite:///PATH, or a REST catalog's http[s]:// URL [default: catalog.db in the data dir]
+    #[arg(long, value_name = "URL", value_parser = |text: &str| CatalogUrl::parse(text, Path::new("")))]
+    catalog: Option<CatalogUrl>,
+    /// Where new tables go, or a REST catalog's name for its warehouse [default: beside the SQLite file]
+    #[arg(long, value_name = "URL")]
+    warehouse: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Mirror {
+    /// Names or globs [default: the topics of each [[tables]] in the configuration]
+    #[arg(value_name = "TOPIC", value_parser = Pattern::new)]
+    topics: Vec<Pattern>,
+    #[command(flatten)]
+    catalog: Catalog,
+    /// Of records' values: raw, json, avro or protobuf [default: raw]
+    #[arg(long, value_parser = Format::parse)]
+    format: Option<Format>,
+    /// The schema registry, for avro and protobuf
+    #[arg(long, value_name = "URL", value_parser = parse_endpoint)]
+    registry: Option<Url>,
+    /// Follow the live topic past the archive's end
+    #[arg(long, value_name = "HOST:PORT,…", value_delimiter = ',')]
+    brokers: Vec<HostPort>,
+    /// Mirror what is there now, and exit
+    #[arg(long)]
+    pub once: bool,
+    /// Between commits, when it is not behind [default: 5s with brokers, and otherwise 30s]
+    #[arg(long, value_name = "TIME", value_parser = units::timeout)]
+    interval: Option<Duration>,
+    /// `table` puts a bad record in the errors table; `stop` halts its partition there [default: table]
+    #[arg(long, value_name = "ACTION", value_parser = OnError::parse)]
+    on_error: Option<OnError>,
+    /// Take the Kth of N shares of each topic's partitions
+    #[arg(long, value_name = "K/N", default_value = "1/1", value_parser = Share::parse)]
+    share: Share,
+    /// Write an encrypted topic's records to Parquet files that are not encrypted
+    #[arg(long)]
+    allow_plaintext: bool,
+    /// Record a gap in the archive and go on, where it would otherwise wait for a repair
+    #[arg(long)]
+    skip_gaps: bool,
+    /// In `status` [default: the host's name and a digest]
+    #[arg(long, value_parser = sidecar_name)]
+    name: Option<String>,
+    /// Serve /metrics, /healthz and /readyz here, with no TLS or credentials
+    #[arg(long, value_name = "HOST:PORT")]
+    http: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Orphans {
+    /// Such as kafka.orders
+    #[arg(value_parser = TableName::parse)]
+    table: TableName,
+    #[command(flatten)]
+    catalog: Catalog,
+    /// Leave files that are younger than this
+    #[arg(long, value_name = "TIME", default_value = "24h", value_parser = units::duration)]
+    grace: Duration,
+    /// Delete them
+    #[arg(long)]
+    apply: bool,
+}
+
+impl Catalog {
+    fn place(self, common: &Common, config: &Config) -> Place {
+        let place = Place { catalog: self.catalog, warehouse: self.warehouse, data_dir: common.data_dir.clone() };
+        if place.catalog.is_none() && config.mirror.catalog.url.is_none() {
+            output::note(format_args!(
+                "warning: with no --catalog, the catalog is {}, in the data dir; this is for trying things out",
+                place.catalog_url(&config.mirror)
+            ));
+        }
+        place
+    }
+}
+
+impl Mirror {
+    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let (hangup, stopping, http) = (signal(SignalKind::hangup())?, CancellationToken::new(), self.http.clone());
+        let options = self.options(common, config)?;
+        let mut frugal = config.clone();
+        frugal.cache.memory = config.cache.memory.min(MOST_CACHE_BYTES);
+        let (node, board) = (Arc::new(open_existing(&frugal).await?), Arc::new(Board::default()));
+        node.reconfigure(config.clone(), false).await?;
+        node.control.refresh().await?;
+        let mirror = mirror::Mirror::open(node.clone(), options.clone(), board.clone(), &stopping).await?;
+        let mut bound = None;
+        if let Some(address) = &http {
+            let (node, board, name) = (node.clone(), board.clone(), options.name.clone());
+            bound =
+                Some(http::serve(address, http::probes(move || board.gauges(&node, &name), stopping.clone())).await?);
+        }
+        let signalled = stopping.clone();
+        tokio::spawn(async move {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+            signalled.cancel();
+        });
+        let catalog = options.place.catalog_url(&config.mirror).to_string();
+        if options.once {
+            let failures = mirror.once().await?;
+            let tables = board.totals();
+            output::show(common.json, &json!({ "catalog": catalog, "tables": tables }), |_| {
+                describe(&tables, &catalog)
+            })?;
+            failures.iter().for_each(output::complain);
+            return match failures.into_iter().find(|error| error.kind == crate::error::Kind::Config) {
+                Some(_) => bail!(Config, "a table's settings keep it from being mirrored"),
+                None if tables.iter().all(|table| table.complete) => Ok(Verdict::Clean),
+                None => Ok(Verdict::Findings),
+            };
+        }
+        let started = json!({ "name": options.name, "catalog": catalog, "http": bound });
+        output::show(common.json, &started, |_| format!("Mirroring {} into {catalog}", node.archive.default_store()))?;
+        if let Some(path) = &common.config {
+            tokio::spawn(reload::follow(node, path.clone(), false, false, hangup));
+        }
+        mirror.follow(&stopping).await;
+        Ok(Verdict::Clean)
+    }
+
+    fn options(self, common: &Common, config: &Config) -> Result<Options> {
+        let Self { topics, format, registry, brokers, once, interval, on_error, share, skip_gaps, .. } = self;
+        if topics.is_empty() && config.mirror.tables.is_empty() {
+            bail!(Config, "name a topic, or give the configuration file some [[tables]]");
+        }
+        let role = format!("{:?} {share:?}", topics.iter().map(Pattern::as_str).collect::<Vec<_>>());
+        let name = self.name.map_or_else(|| default_name(&common.data_dir, &role), Ok)?;
+        let (place, allows_plaintext) = (self.catalog.place(common, config), self.allow_plaintext);
+        Ok(Options {
+            name,
+            topics,
+            place,
+            format,
+            registry,
+            brokers,
+            once,
+            interval,
+            on_error,
+            share,
+            allows_plaintext,
+            skip_gaps,
+        })
+    }
+}
+
+fn describe(tables: &[mirror::Totals], catalog: &str) -> String {
+    let row = |totals: &mirror::Totals| {
+        let counts = [totals.rows, totals.bad_records, totals.filtered_rows, totals.skipped_offsets];
+        let [rows, bad, filtered, skipped] = counts.map(|count| count.to_string());
+        [totals.table.clone(), rows, bad, filtered, skipped]
+    };
+    let columns = ["TABLE", ">NEW ROWS", ">BAD RECORDS", ">FILTERED", ">SKIPPED OFFSETS"];
+    format!("{}\n\nThe catalog is {catalog}", output::table(columns, tables.iter().map(row)))
+}
+
+impl Orphans {
+    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+        if self.grace < LEAST_GRACE {
+            bail!(Config, "--grace is at least 24h, since a writer's files are orphans until it commits them");
+        }
+        let Self { table, catalog, grace, apply } = self;
+        let (place, config) = (catalog.place(common, config), config.clone());
+        let orphans = blocking(move || {
+            let lake = Lake::open(&config, &place, Arc::default(), false)?;
+            mirror::orphans(&lake, &table, grace, apply)
+        });
+        let orphans = orphans.await?;
+        output::show(common.json, &json!({ "orphans": orphans, "applied": apply }), |_| {
+            let bytes = words::bytes(orphans.iter().map(|orphan| orphan.bytes).sum());
+            let verdict = match (orphans.len(), apply) {
+                (0, _) => "No orphans are older than the grace period.".into(),
+                (count, true) => format!("Files deleted: {count}, {bytes}."),
+                (count, false) => format!("Files to delete: {count}, {bytes}. This was a dry run; add --apply."),
+            };
+            orphans.iter().map(|orphan| format!("{}\n", orphan.path)).chain([verdict]).collect()
+        })?;
+        Ok(Verdict::Clean)
+    }
+}

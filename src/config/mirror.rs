@@ -1,0 +1,140 @@
+//! The mirror's tables: `[catalog]`, `[warehouse]`, `[registry]`, `[brokers]` and `[[tables]]`.
+
+use super::{stores, table::Table};
+use crate::{
+    access::Tls,
+    error::{Result, bail},
+    mirror::{Filter, Partitioning, TableName, declared_column, settings::*},
+    policy::Pattern,
+    replay::HostPort,
+    store::{parse_ca, parse_endpoint},
+    units,
+};
+
+pub fn settings(root: &mut Table) -> Result<Settings> {
+    let mut settings = Settings {
+        catalog: catalog(root.table("catalog")?)?,
+        warehouse: Some(root.table("warehouse")?).filter(|table| !table.is_empty()).map(stores::store).transpose()?,
+        registry: registry(root.table("registry")?)?,
+        brokers: brokers(root.table("brokers")?)?,
+        tables: Vec::new(),
+    };
+    for mut table in root.tables("tables")? {
+        let rule = rule(&mut table)?;
+        if rule.name.is_some() && settings.tables.iter().any(|earlier| earlier.name == rule.name) {
+            return Err(table.error("an earlier one has this name; give one table all of its topics"));
+        }
+        settings.tables.push(rule);
+    }
+    Ok(settings)
+}
+
+fn catalog(mut table: Table) -> Result<CatalogSettings> {
+    let folder = table.path("");
+    let settings = CatalogSettings {
+        url: table.value("url", |text| CatalogUrl::parse(text, &folder))?,
+        warehouse: table.text("warehouse")?,
+        client: table.file("credentials_file", Login::parse)?,
+        token: table.file("token_file", Secret::token)?,
+        oauth_url: table.value("oauth_url", parse_endpoint)?,
+        scope: table.text("scope")?,
+        ca: table.file("ca_file", parse_ca)?,
+        vended_credentials: table.value("vended_credentials", units::boolean)?,
+    };
+    table.finish()?;
+    if settings.client.is_some() && settings.token.is_some() {
+        return Err(table.error("give it a credentials_file or a token_file, and not both"));
+    }
+    Ok(settings)
+}
+
+fn registry(mut table: Table) -> Result<RegistrySettings> {
+    let settings = RegistrySettings {
+        url: table.value("url", parse_endpoint)?,
+        login: table.file("credentials_file", Login::parse)?,
+        ca: table.file("ca_file", parse_ca)?,
+    };
+    table.finish().map(|()| settings)
+}
+
+fn brokers(mut table: Table) -> Result<BrokerSettings> {
+    let addresses =
+        |text: &str| text.split(',').map(|address| address.trim().parse()).collect::<Result<Vec<HostPort>>>();
+    let bootstrap = table.list("bootstrap", addresses)?.unwrap_or_default().concat();
+    let (tls, ca) = (table.value("tls", units::boolean)?, table.file("ca_file", parse_ca)?);
+    let chain = table.file("certificate", |pem| Tls::certificates(pem).map(|_| pem.to_owned()))?;
+    let key = table.file("private_key", |pem| Tls::private_key(pem).map(|_| Secret::new(pem)))?;
+    let (mechanism, login) =
+        (table.value("mechanism", Mechanism::parse)?, table.file("credentials_file", Login::parse)?);
+    table.finish()?;
+    if chain.is_some() != key.is_some() {
+        return Err(table.error("certificate and private_key go together"));
+    }
+    if mechanism.is_some() != login.is_some() {
+        return Err(table.error("mechanism and credentials_file go together"));
+    }
+    let has_files = ca.is_some() || chain.is_some();
+    if has_files && tls == Some(false) {
+        return Err(table.error("ca_file and certificate have no effect while tls = false"));
+    }
+    Ok(BrokerSettings {
+        bootstrap,
+        tls: tls.unwrap_or(has_files),
+        ca,
+        identity: chain.zip(key),
+        sasl: mechanism.zip(login),
+    })
+}
+
+fn rule(table: &mut Table) -> Result<TableRule> {
+    let mut rule = TableRule {
+        topics: table.list("topics", Pattern::new)?.unwrap_or_default(),
+        name: table.value("name", TableName::parse)?,
+        format: table.value("format", Format::parse)?.unwrap_or_default(),
+        declared: table.pairs("schema", declared_column)?,
+        renames: table.pairs("rename", rename)?,
+        drops: table.list("drop", droppable)?.unwrap_or_default(),
+        filter: table.value("filter", Filter::parse)?,
+        event_time: table.text("event_time")?,
+        event_time_unit: table.value("event_time_unit", TimeUnit::parse)?.unwrap_or_default(),
+        partition_by: table.list("partition_by", Partitioning::parse)?,
+        on_error: table.value("on_error", OnError::parse)?.unwrap_or_default(),
+        allows_plaintext: table.value("allow_plaintext", units::boolean)?.unwrap_or_default(),
+        properties: table.pairs("properties", property)?.into_iter().collect(),
+    };
+    table.finish()?;
+    if rule.topics.is_empty() {
+        return Err(table.error("it needs topics, such as [\"orders\", \"refunds.*\"]"));
+    }
+    let is_new_name = |path: &str| rule.renames.iter().any(|rename| rename.new_path().eq_ignore_ascii_case(path));
+    if let Some(rename) = rule.renames.iter().find(|rename| is_new_name(&rename.path)) {
+        return Err(table.error(format_args!("rename has `{}` both as an old name and as a new one", rename.path)));
+    }
+    // Inner fields first, so that each path is the record's own.
+    rule.renames.sort_by_key(|rename| std::cmp::Reverse(rename.path.len()));
+    Ok(rule)
+}
+
+fn rename(path: &str, name: &str) -> Result<Rename> {
+    if name.is_empty() || name.contains('.') || name.starts_with("kafka_") {
+        bail!(Config, "a new name has no dot, and does not begin with kafka_");
+    }
+    Ok(Rename { path: path.into(), name: name.into() })
+}
+
+fn droppable(path: &str) -> Result<String> {
+    if ["kafka_topic", "kafka_partition", "kafka_offset", "kafka_timestamp"].contains(&path.to_lowercase().as_str()) {
+        bail!(Config, "{path} says which record a row is, so it stays");
+    }
+    Ok(path.into())
+}
+
+fn property(name: &str, value: &str) -> Result<(String, String)> {
+    if name == "format-version" || name.starts_with("coldlog.") && name != HISTORY_BYTES {
+        bail!(Config, "the mirror keeps this property itself");
+    }
+    if NUMERIC_PROPERTIES.contains(&name) && value.parse::<u64>().is_err() {
+        bail!(Config, "{value:?} should be a whole number, with no unit");
+    }
+    Ok((name.into(), value.into()))
+}

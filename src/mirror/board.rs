@@ -1,0 +1,311 @@
+//! How each table stands, for metrics and for `status`.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use coldlog::v1;
+use parking_lot::Mutex;
+use prometheus_client::metrics::histogram::Histogram;
+use serde::Serialize;
+
+use super::TableName;
+use crate::{
+    ambient,
+    error::{Error, Kind, Result},
+    http::{Gauges, labels},
+    kafka::Topic,
+    node::Node,
+};
+
+const COMMIT_SECONDS: [f64; 10] = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stage {
+    Read,
+    Decode,
+    Transform,
+    Write,
+    Credentials,
+    Commit,
+    Upkeep,
+}
+
+const STAGES: [&str; 7] = ["read", "decode", "transform", "write", "credentials", "commit", "upkeep"];
+
+/// Why offsets are not in a table.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Cause {
+    Start,
+    Retention,
+    Gap,
+    Backlog,
+    Resume,
+}
+
+const CAUSES: [(&str, &str); 5] = [
+    ("start", "retention removed them before the mirror began"),
+    ("retention", "retention removed them before they were mirrored"),
+    ("gap", "the archive has a gap"),
+    ("backlog", "the backlog was past its threshold"),
+    ("resume", "an operator resumed from the latest offset"),
+];
+
+#[derive(Clone, Debug)]
+pub struct Failure {
+    pub stage: Stage,
+    pub error: Error,
+}
+
+pub trait At<T> {
+    fn at(self, stage: Stage) -> Result<T, Failure>;
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Counts {
+    pub rows: u64,
+    pub bytes: u64,
+    pub filtered: u64,
+    pub bad_records: u64,
+    pub errors: [u64; STAGES.len()],
+    pub skipped: [u64; CAUSES.len()],
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Lag {
+    pub offsets: u64,
+    /// The time of the oldest record that is not in the table.
+    pub oldest_ms: Option<i64>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum State {
+    #[default]
+    Behind,
+    Ok,
+    Waiting,
+    Paused,
+    Failing,
+}
+
+#[derive(Clone, Default)]
+pub struct Standing {
+    pub topics: Vec<Topic>,
+    pub state: State,
+    pub lag: Option<BTreeMap<Topic, Lag>>,
+    /// The ids of the flushes that it has done.
+    pub flushed: BTreeSet<String>,
+    counts: Counts,
+    last_commit_ms: Option<i64>,
+    last_error: Option<v1::Failure>,
+}
+
+#[derive(Serialize)]
+pub struct Totals {
+    pub table: String,
+    pub rows: u64,
+    pub bad_records: u64,
+    pub filtered_rows: u64,
+    pub skipped_offsets: u64,
+    /// Whether all that could be read is in the table.
+    pub complete: bool,
+}
+
+pub struct Board {
+    tables: Mutex<BTreeMap<TableName, Standing>>,
+    /// Metadata size and conflicts, of errors tables too.
+    commits: Mutex<BTreeMap<TableName, (usize, u64)>>,
+    commit_seconds: Histogram,
+}
+
+impl Stage {
+    pub fn name(self) -> &'static str {
+        STAGES[self as usize]
+    }
+}
+
+impl Cause {
+    pub fn explain(self) -> &'static str {
+        CAUSES[self as usize].1
+    }
+}
+
+impl<T> At<T> for Result<T> {
+    fn at(self, stage: Stage) -> Result<T, Failure> {
+        self.map_err(|error| Failure { stage, error })
+    }
+}
+
+impl Lag {
+    pub fn add(&mut self, other: Self) {
+        *self = Self {
+            offsets: self.offsets + other.offsets,
+            oldest_ms: self.oldest_ms.into_iter().chain(other.oldest_ms).min(),
+        };
+    }
+
+    fn age_ms(self) -> u64 {
+        self.oldest_ms.map_or(0, |oldest| ambient::now_ms().saturating_sub(oldest).max(0) as u64)
+    }
+}
+
+impl Default for Board {
+    fn default() -> Self {
+        Self { tables: Mutex::default(), commits: Mutex::default(), commit_seconds: Histogram::new(COMMIT_SECONDS) }
+    }
+}
+
+impl Board {
+    pub fn update(&self, table: &TableName, change: impl FnOnce(&mut Standing)) {
+        change(self.tables.lock().entry(table.clone()).or_default());
+    }
+
+    pub fn retain(&self, is_kept: impl Fn(&TableName) -> bool) {
+        self.tables.lock().retain(|table, _| is_kept(table));
+    }
+
+    pub fn standings(&self) -> BTreeMap<TableName, Standing> {
+        self.tables.lock().clone()
+    }
+
+    pub fn note_metadata(&self, table: &TableName, bytes: usize) {
+        self.commits.lock().entry(table.clone()).or_default().0 = bytes;
+    }
+
+    pub fn note_commit(&self, table: &TableName, took: Duration, error: Option<&Error>) {
+        self.commit_seconds.observe(took.as_secs_f64());
+        self.commits.lock().entry(table.clone()).or_default().1 +=
+            u64::from(error.is_some_and(|error| error.kind == Kind::Conflict));
+    }
+
+    pub fn note_counts(&self, table: &TableName, more: Counts) {
+        self.update(table, |Standing { counts, last_commit_ms, .. }| {
+            counts.rows += more.rows;
+            counts.bytes += more.bytes;
+            counts.filtered += more.filtered;
+            counts.bad_records += more.bad_records;
+            let sums = counts.errors.iter_mut().chain(&mut counts.skipped);
+            sums.zip(more.errors.into_iter().chain(more.skipped)).for_each(|(sum, more)| *sum += more);
+            *last_commit_ms = Some(ambient::now_ms());
+        });
+    }
+
+    pub fn note_failure(&self, table: &TableName, Failure { stage, error }: &Failure) {
+        let stage = if error.kind == Kind::Denied { Stage::Credentials } else { *stage };
+        self.update(table, |standing| {
+            standing.counts.errors[stage as usize] += 1;
+            standing.last_error =
+                Some(v1::Failure { stage: stage.name().into(), ..crate::metrics::Stage::Read.failure(error) });
+        });
+    }
+
+    pub fn totals(&self) -> Vec<Totals> {
+        let totals = |(table, Standing { counts, state, .. }): (TableName, Standing)| Totals {
+            table: table.to_string(),
+            rows: counts.rows,
+            bad_records: counts.bad_records,
+            filtered_rows: counts.filtered,
+            skipped_offsets: counts.skipped.iter().sum(),
+            complete: state == State::Ok,
+        };
+        self.standings().into_iter().map(totals).collect()
+    }
+
+    pub fn gauges(&self, node: &Node, name: &str) -> Gauges {
+        let (mut gauges, commits) = (Gauges::of_node(node, name), self.commits.lock().clone());
+        let tables: Vec<(String, Standing)> =
+            self.standings().into_iter().map(|(table, standing)| (table.to_string(), standing)).collect();
+        let each = |value: fn(&Standing) -> u64| {
+            tables.iter().map(move |(table, standing)| (labels([("table", table)]), value(standing)))
+        };
+        gauges.add_counters("mirror_rows", "Rows committed", each(|standing| standing.counts.rows));
+        gauges.add_counters(
+            "mirror_bytes",
+            "Bytes of the keys and values taken",
+            each(|standing| standing.counts.bytes),
+        );
+        gauges.add_counters(
+            "mirror_filtered_rows",
+            "Rows that a filter left out",
+            each(|standing| standing.counts.filtered),
+        );
+        let errors = tables.iter().flat_map(|(table, standing)| {
+            STAGES.map(|stage| labels([("table", table), ("stage", stage)])).into_iter().zip(standing.counts.errors)
+        });
+        gauges.add_counters("mirror_errors", "Bad records and failures, by stage", errors);
+        let skipped = tables.iter().flat_map(|(table, standing)| {
+            CAUSES
+                .map(|(cause, _)| labels([("table", table), ("cause", cause)]))
+                .into_iter()
+                .zip(standing.counts.skipped)
+        });
+        gauges.add_counters("mirror_skipped_offsets", "Offsets that are not in the table, by cause", skipped);
+        let as_gauge = |(labels, value)| (labels, value as f64);
+        gauges.add(
+            "mirror_failing",
+            "1 while some partition cannot go on",
+            each(|standing| u64::from(standing.state == State::Failing)).map(as_gauge),
+        );
+        gauges.add(
+            "mirror_paused",
+            "1 while some topic is paused",
+            each(|standing| u64::from(standing.state == State::Paused)).map(as_gauge),
+        );
+        let lags = || {
+            tables.iter().flat_map(|(table, standing)| {
+                standing
+                    .lag
+                    .iter()
+                    .flatten()
+                    .map(move |(topic, lag)| (labels([("table", table), ("topic", topic.as_str())]), *lag))
+            })
+        };
+        gauges.add(
+            "mirror_lag_offsets",
+            "Offsets that are yet to be mirrored",
+            lags().map(|(labels, lag)| (labels, lag.offsets as f64)),
+        );
+        gauges.add(
+            "mirror_lag_seconds",
+            "The age of the oldest of them",
+            lags().map(|(labels, lag)| (labels, lag.age_ms() as f64 / 1000.0)),
+        );
+        let commits = || commits.iter().map(|(table, figures)| (labels([("table", &table.to_string())]), *figures));
+        gauges.add(
+            "mirror_metadata_bytes",
+            "The size of the table's metadata",
+            commits().map(|(labels, (bytes, _))| (labels, bytes as f64)),
+        );
+        gauges.add_counters(
+            "mirror_commit_conflicts",
+            "Commits that another writer beat",
+            commits().map(|(labels, (_, conflicts))| (labels, conflicts)),
+        );
+        gauges.0.register(
+            "mirror_commit_seconds",
+            "How long the catalog took over each commit",
+            self.commit_seconds.clone(),
+        );
+        gauges
+    }
+}
+
+impl Standing {
+    pub fn message(&self, table: &TableName) -> v1::MirroredTable {
+        let lag = self.lag.as_ref().map(|topics| {
+            let mut total = Lag::default();
+            topics.values().for_each(|lag| total.add(*lag));
+            total
+        });
+        v1::MirroredTable {
+            table: table.to_string(),
+            topics: self.topics.iter().map(ToString::to_string).collect(),
+            state: ["behind", "ok", "waiting", "paused", "failing"][self.state as usize].into(),
+            lag_offsets: lag.map(|lag| lag.offsets),
+            lag_ms: lag.map(Lag::age_ms),
+            last_commit_ms: self.last_commit_ms,
+            last_error: self.last_error.clone(),
+        }
+    }
+}

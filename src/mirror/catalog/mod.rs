@@ -1,0 +1,122 @@
+//! Where tables are found, and where a commit takes effect.
+
+mod login;
+mod name;
+mod rest;
+mod sqlite;
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    fs::{self, File},
+    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
+    path::PathBuf,
+    sync::Arc,
+    time::Instant,
+};
+
+use iceberg::{
+    TableRequirement, TableUpdate,
+    spec::{PartitionSpec, Schema, SnapshotReference, TableMetadata},
+};
+use serde::Deserialize;
+use uuid::Uuid;
+
+pub use name::TableName;
+
+use self::{rest::Rest, sqlite::Sqlite};
+use super::{
+    Board,
+    settings::{CatalogUrl, Place},
+    table::{Files, Warehouse},
+};
+use crate::{
+    ambient,
+    config::Config,
+    error::{About, Kind, Result},
+    store::Buffers,
+};
+
+pub trait Catalog: Send + Sync {
+    fn load(&self, name: &TableName) -> Result<Option<Version>>;
+
+    /// It is no error if the table exists. The catalog may give the columns other ids.
+    fn create(&self, name: &TableName, table: &NewTable) -> Result<()>;
+
+    /// One try. After a transient error the outcome is unknown, and after any other nothing has changed.
+    fn commit(&self, name: &TableName, base: &Version, proposal: &Proposal) -> Result<Version>;
+}
+
+/// A table at one moment.
+#[derive(Clone)]
+pub struct Version {
+    pub metadata: Arc<TableMetadata>,
+    /// The iceberg crate keeps its own copy private.
+    pub refs: BTreeMap<String, SnapshotReference>,
+    pub metadata_file: Option<String>,
+    pub metadata_bytes: usize,
+    pub files: Arc<Files>,
+}
+
+#[derive(Deserialize)]
+struct Refs {
+    refs: Option<BTreeMap<String, SnapshotReference>>,
+}
+
+pub struct NewTable {
+    pub schema: Schema,
+    pub spec: PartitionSpec,
+    pub properties: HashMap<String, String>,
+}
+
+pub struct Proposal {
+    pub requirements: Vec<TableRequirement>,
+    pub updates: Vec<TableUpdate>,
+    /// Names it to a catalog that can tell a repeat.
+    key: Uuid,
+    made: Instant,
+}
+
+impl Proposal {
+    pub fn new(requirements: Vec<TableRequirement>, updates: Vec<TableUpdate>) -> Self {
+        Self { requirements, updates, key: Uuid::now_v7(), made: Instant::now() }
+    }
+}
+
+/// A catalog, and what its tables' writers share.
+pub struct Lake {
+    pub catalog: Box<dyn Catalog>,
+    pub board: Arc<Board>,
+    pub buffers: Arc<Buffers>,
+    data_dir: PathBuf,
+}
+
+impl Lake {
+    /// Sends no request. With `create`, a SQLite file is made if there is none.
+    pub fn open(config: &Config, place: &Place, board: Arc<Board>, create: bool) -> Result<Arc<Self>> {
+        let (url, warehouse) = (place.catalog_url(&config.mirror), Warehouse::new(config));
+        let named = place.warehouse.as_deref().or(config.mirror.catalog.warehouse.as_deref());
+        let catalog: Result<Box<dyn Catalog>> = match &url {
+            CatalogUrl::Sqlite(path) => {
+                Sqlite::open(path, named, warehouse, create).map(|catalog| Box::new(catalog) as _)
+            }
+            CatalogUrl::Rest(_) => {
+                Rest::new(url.to_string(), named, &config.mirror, warehouse).map(|catalog| Box::new(catalog) as _)
+            }
+        };
+        let catalog = catalog.about(&url).map_err(|error| error.recast(Kind::Config))?;
+        Ok(Arc::new(Self { catalog, board, buffers: Arc::default(), data_dir: place.data_dir.clone() }))
+    }
+
+    /// A file with no name, so that a crash leaves nothing behind.
+    pub fn scratch_file(&self) -> Result<File> {
+        let path = self.data_dir.join(format!("scratch-{:016x}", ambient::random()));
+        let create = || {
+            fs::DirBuilder::new().recursive(true).mode(0o750).create(&self.data_dir)?;
+            let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(&path)?;
+            fs::remove_file(&path).map(|()| file)
+        };
+        create()
+            .about(format_args!("data dir {}", self.data_dir.display()))
+            .map_err(|error| error.recast(Kind::Refused))
+    }
+}

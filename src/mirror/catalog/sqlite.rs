@@ -1,0 +1,154 @@
+//! A catalog in a SQLite file, laid out as PyIceberg's SQL catalog and Iceberg's JDBC catalog expect.
+
+use std::{collections::BTreeMap, io::Read, path::Path, sync::Arc, time::Duration};
+
+use iceberg::spec::{FormatVersion, SortOrder, TableMetadata, TableMetadataBuilder};
+use parking_lot::Mutex;
+use rusqlite::{Connection, OpenFlags, OptionalExtension};
+use uuid::Uuid;
+
+use super::{Catalog, NewTable, Proposal, Refs, TableName, Version};
+use crate::{
+    ambient,
+    error::{About, Error, Kind, Result, bail},
+    mirror::table::{Files, Warehouse},
+};
+
+const WAIT_FOR_LOCK: Duration = Duration::from_secs(30);
+const MAX_METADATA_BYTES: u64 = 256 << 20;
+/// With its suffix, a folder's name stays within 255 bytes.
+const MAX_FOLDER_BYTES: usize = 200;
+
+const LAYOUT: &str = "
+    PRAGMA synchronous = EXTRA;
+    CREATE TABLE IF NOT EXISTS iceberg_tables (
+        catalog_name VARCHAR(255) NOT NULL, table_namespace VARCHAR(255) NOT NULL, table_name VARCHAR(255) NOT NULL,
+        metadata_location VARCHAR(1000), previous_metadata_location VARCHAR(1000), iceberg_type VARCHAR(5),
+        PRIMARY KEY (catalog_name, table_namespace, table_name));
+    CREATE TABLE IF NOT EXISTS iceberg_namespace_properties (
+        catalog_name VARCHAR(255) NOT NULL, namespace VARCHAR(255) NOT NULL,
+        property_key VARCHAR(255) NOT NULL, property_value VARCHAR(1000),
+        PRIMARY KEY (catalog_name, namespace, property_key));";
+const THIS_TABLE: &str = "catalog_name = 'coldlog' AND table_namespace = ?1 AND table_name = ?2";
+
+pub struct Sqlite {
+    connection: Mutex<Connection>,
+    /// The URL that new tables go under.
+    root: String,
+    warehouse: Warehouse,
+}
+
+impl From<rusqlite::Error> for Error {
+    fn from(error: rusqlite::Error) -> Self {
+        Kind::Unavailable.because(format!("SQLite: {error}"))
+    }
+}
+
+impl Sqlite {
+    pub fn open(path: &Path, root: Option<&str>, warehouse: Warehouse, create: bool) -> Result<Self> {
+        let mut flags = OpenFlags::default();
+        flags.set(OpenFlags::SQLITE_OPEN_CREATE, create);
+        if let Some(folder) = path.parent().filter(|_| create) {
+            std::fs::create_dir_all(folder)?;
+        }
+        let connection = Connection::open_with_flags(path, flags)?;
+        connection.busy_timeout(WAIT_FOR_LOCK)?;
+        connection.execute_batch(LAYOUT)?;
+        let root = warehouse.root(root, &path.with_file_name("warehouse")).about("the warehouse")?;
+        Ok(Self { connection: Mutex::new(connection), root, warehouse })
+    }
+
+    fn write(&self, files: &Files, metadata: &TableMetadata, number: u64) -> Result<Version> {
+        let json = serde_json::to_vec(metadata).map_err(|error| Kind::Invalid.because(error))?;
+        let path = files.path(&format!("metadata/{number:05}-{}.metadata.json", Uuid::now_v7()));
+        files.put(&path, json.clone().into())?;
+        self.version(path, &json, Some(metadata.clone()))
+    }
+
+    fn version(&self, path: String, json: &[u8], known: Option<TableMetadata>) -> Result<Version> {
+        let damaged = |error| Kind::DataLoss.because(format!("cannot read {path}: {error}"));
+        let metadata = known.map_or_else(|| serde_json::from_slice(json), Ok).map_err(damaged)?;
+        let refs: BTreeMap<_, _> = serde_json::from_slice::<Refs>(json).map_err(damaged)?.refs.unwrap_or_default();
+        let files = self.warehouse.files(metadata.location(), None)?;
+        Ok(Version { metadata: Arc::new(metadata), refs, metadata_file: Some(path), metadata_bytes: json.len(), files })
+    }
+}
+
+impl Catalog for Sqlite {
+    fn load(&self, name: &TableName) -> Result<Option<Version>> {
+        let query = format!("SELECT metadata_location FROM iceberg_tables WHERE {THIS_TABLE}");
+        let found = self.connection.lock().query_row(&query, (name.namespace.join("."), &name.table), |row| row.get(0));
+        let Some(path): Option<String> = found.optional()? else { return Ok(None) };
+        let folder = path.rsplit_once("/metadata/").or(path.rsplit_once('/')).map_or("", |(folder, _)| folder);
+        let mut json = self.warehouse.files(folder, None)?.read(&path)?;
+        if json.starts_with(&[0x1f, 0x8b]) {
+            let mut plain = Vec::new();
+            flate2::read::GzDecoder::new(&json[..]).take(MAX_METADATA_BYTES).read_to_end(&mut plain).about(&path)?;
+            json = plain.into();
+        }
+        self.version(path, &json, None).map(Some)
+    }
+
+    fn create(&self, name: &TableName, NewTable { schema, spec, properties }: &NewTable) -> Result<()> {
+        let (namespace, folder) =
+            (name.namespace.join("."), &name.table[..name.table.floor_char_boundary(MAX_FOLDER_BYTES)]);
+        // A table that is dropped and made again must not take the old one's files for its orphans.
+        let location = format!("{}/{namespace}/{folder}-{:08x}", self.root, ambient::random() as u32);
+        let (files, order) = (self.warehouse.files(&location, None)?, SortOrder::unsorted_order());
+        let table = TableMetadataBuilder::new(
+            schema.clone(),
+            spec.clone(),
+            order,
+            location,
+            FormatVersion::V2,
+            properties.clone(),
+        );
+        let metadata = table?.build()?.metadata;
+        files.create_root()?;
+        let path = self.write(&files, &metadata, 0)?.metadata_file;
+        let connection = self.connection.lock();
+        connection.execute(
+            "INSERT OR IGNORE INTO iceberg_namespace_properties VALUES ('coldlog', ?1, 'exists', 'true')",
+            [&namespace],
+        )?;
+        let added = connection.execute(
+            "INSERT OR IGNORE INTO iceberg_tables (catalog_name, table_namespace, table_name, metadata_location)
+             VALUES ('coldlog', ?1, ?2, ?3)",
+            (&namespace, &name.table, &path),
+        )?;
+        drop(connection);
+        files.discard(path.filter(|_| added == 0));
+        Ok(())
+    }
+
+    /// The swap asks for the very version that was read, which is more than any requirement does.
+    fn commit(&self, name: &TableName, base: &Version, proposal: &Proposal) -> Result<Version> {
+        let builder = TableMetadata::clone(&base.metadata).into_builder(base.metadata_file.clone());
+        let built =
+            proposal.updates.iter().cloned().try_fold(builder, |builder, update| update.apply(builder))?.build()?;
+        let number = base
+            .metadata_file
+            .as_ref()
+            .and_then(|path| path.rsplit('/').next()?.split('-').next()?.parse::<u32>().ok());
+        let next = self.write(&base.files, &built.metadata, number.map_or(0, |number| u64::from(number) + 1))?;
+        let swap = format!(
+            "UPDATE iceberg_tables SET metadata_location = ?3, previous_metadata_location = ?4
+             WHERE {THIS_TABLE} AND metadata_location = ?4"
+        );
+        let values = (name.namespace.join("."), &name.table, &next.metadata_file, &base.metadata_file);
+        let swapped = self.connection.lock().execute(&swap, values)?;
+        if swapped == 0 {
+            base.files.discard(next.metadata_file);
+            bail!(Conflict, "another writer committed first");
+        }
+        if built
+            .metadata
+            .properties()
+            .get("write.metadata.delete-after-commit.enabled")
+            .is_some_and(|set| set == "true")
+        {
+            base.files.discard(built.expired_metadata_logs.into_iter().map(|old| old.metadata_file));
+        }
+        Ok(next)
+    }
+}

@@ -1,0 +1,77 @@
+//! JSON objects. Numbers stay as they were written, and text is not copied unless it has escapes.
+
+use std::borrow::Cow;
+
+use jiter::{Jiter, JiterError, Peek};
+
+use super::{Budget, MAX_VALUES};
+use crate::{
+    error::{Error, Kind, Result, bail},
+    mirror::rows::{Fields, Value},
+};
+
+struct Parser<'a> {
+    text: &'a str,
+    jiter: Jiter<'a>,
+    budget: Budget,
+}
+
+impl From<JiterError> for Error {
+    fn from(error: JiterError) -> Self {
+        Kind::Invalid.because(format!("it is not JSON: {error}"))
+    }
+}
+
+pub fn decode(bytes: &[u8]) -> Result<Fields<'_>> {
+    let Ok(text) = str::from_utf8(bytes) else { bail!(Invalid, "it is not JSON: it is not UTF-8") };
+    let text = text.trim_start_matches('\u{feff}');
+    let mut parser = Parser { text, jiter: Jiter::new(text.as_bytes()), budget: Budget(MAX_VALUES) };
+    let first = parser.jiter.peek()?;
+    let value = parser.value(first, 0)?;
+    parser.jiter.finish()?;
+    match value {
+        Value::Struct(fields) => Ok(fields),
+        _ => bail!(Invalid, "it is JSON, but not an object"),
+    }
+}
+
+/// The parser lends each string only until its next call, though most of them lie in `text`.
+fn kept<'a>(text: &'a str, lent: &str) -> Cow<'a, str> {
+    let start = lent.as_ptr().addr().wrapping_sub(text.as_ptr().addr());
+    text.get(start..).and_then(|rest| rest.get(..lent.len())).map_or_else(|| lent.to_owned().into(), Cow::Borrowed)
+}
+
+impl<'a> Parser<'a> {
+    fn value(&mut self, first: Peek, depth: usize) -> Result<Value<'a>> {
+        self.budget.spend(depth)?;
+        let text = self.text;
+        Ok(match first {
+            Peek::Null => self.jiter.known_null().map(|()| Value::Null)?,
+            Peek::True | Peek::False => Value::Boolean(self.jiter.known_bool(first)?),
+            Peek::String => Value::Text(kept(text, self.jiter.known_str()?)),
+            Peek::Array => {
+                let (mut items, mut next) = (Vec::new(), self.jiter.known_array()?);
+                while let Some(first) = next {
+                    items.push(self.value(first, depth + 1)?);
+                    next = self.jiter.array_step()?;
+                }
+                Value::List(items)
+            }
+            Peek::Object => {
+                let mut fields = Vec::with_capacity(if depth == 0 { 16 } else { 0 });
+                let mut next = self.jiter.known_object()?.map(|name| kept(text, name));
+                while let Some(name) = next {
+                    let first = self.jiter.peek()?;
+                    fields.push((name, self.value(first, depth + 1)?));
+                    next = self.jiter.next_key()?.map(|name| kept(text, name));
+                }
+                Value::Struct(fields)
+            }
+            _ => {
+                let start = self.jiter.current_index();
+                self.jiter.known_number_bytes(first)?;
+                Value::Number(text.get(start..self.jiter.current_index()).unwrap_or_default())
+            }
+        })
+    }
+}

@@ -1,0 +1,242 @@
+//! Keeps Iceberg tables of topics. docs/mirror.md is its reference.
+//!
+//! A table's progress is part of each commit, and each commit is fenced on the snapshot before it. That is the whole of
+//! "exactly once": there is no lock, no leader and no local state. Decoding, Parquet and catalogs are blocking code,
+//! which runs on `Threads`.
+
+mod appender;
+mod board;
+mod catalog;
+mod decode;
+mod http;
+mod layout;
+mod lease;
+mod plan;
+mod progress;
+mod rejects;
+mod report;
+mod round;
+mod rows;
+pub mod settings;
+mod sink;
+mod source;
+mod table;
+mod threads;
+mod upkeep;
+mod worker;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::{sync::watch, task::JoinSet, time::timeout};
+use tokio_util::sync::CancellationToken;
+
+pub use self::{
+    board::{Board, Totals},
+    catalog::{Lake, TableName},
+    layout::Partitioning,
+    rows::{Filter, declared_column},
+    settings::Settings,
+    upkeep::orphans,
+};
+use self::{
+    decode::Registry,
+    plan::Plan,
+    settings::{Format, Options},
+    source::{Brokers, Source},
+    threads::{Threads, wait},
+    upkeep::Keeper,
+    worker::Worker,
+};
+use crate::{
+    ambient::blocking,
+    control::Limiter,
+    error::{Error, Result, bail},
+    kafka::Topic,
+    node::Node,
+    watch::mirrors::Report,
+};
+
+/// Each can hold about 100 MiB.
+const ROUNDS_AT_ONCE: usize = 2;
+const LIVE_INTERVAL: Duration = Duration::from_secs(5);
+const ARCHIVE_INTERVAL: Duration = Duration::from_secs(30);
+const LOOK_FOR_NEW_SETTINGS: Duration = Duration::from_secs(1);
+/// A round that is cut off after this loses nothing but its work.
+const STOP_WITHIN: Duration = Duration::from_secs(20);
+
+pub struct Mirror {
+    settings: Settings,
+    options: Options,
+    interval: Duration,
+    source: Source,
+    registry: Option<Registry>,
+    lake: Arc<Lake>,
+    threads: Threads,
+    upkeep_thread: Threads,
+    /// Of bytes, and of records.
+    limiters: [Limiter; 2],
+    /// Changes when an operator has changed anything.
+    news: watch::Sender<()>,
+    stopping: CancellationToken,
+}
+
+impl Mirror {
+    /// Refuses what can be seen to be wrong without asking a catalog or a broker.
+    pub async fn open(
+        node: Arc<Node>,
+        options: Options,
+        board: Arc<Board>,
+        stopping: &CancellationToken,
+    ) -> Result<Arc<Self>> {
+        let (config, stopping) = (node.config(), stopping.child_token());
+        blocking(move || {
+            let settings = config.mirror.clone();
+            let bootstrap = if options.brokers.is_empty() { &settings.brokers.bootstrap } else { &options.brokers };
+            let brokers = (!bootstrap.is_empty()).then(|| Brokers::new(&settings.brokers, bootstrap)).transpose()?;
+            let registry = options.registry.as_ref().or(settings.registry.url.as_ref());
+            let registry = registry.map(|url| Registry::new(url, &settings.registry)).transpose()?;
+            let mut formats = settings
+                .tables
+                .iter()
+                .map(|rule| rule.format)
+                .filter(|_| options.format.is_none())
+                .chain(options.format);
+            if let Some(format) =
+                formats.find(|format| matches!(format, Format::Avro | Format::Protobuf) && registry.is_none())
+            {
+                bail!(Config, "{} needs a schema registry; give --registry URL, or a url in [registry]", format.name());
+            }
+            for plan in plan::plans(&options, &settings.tables, &named_topics(&options, &settings)).into_values() {
+                if let Some(why) = plan.clash {
+                    bail!(Config, "{why}");
+                }
+                let is_refused =
+                    |topic: &&Topic| !plan.rule.allows_plaintext && node.archive.policy(topic).encryption_key.is_some();
+                plan.topics.iter().find(is_refused).map_or(Ok(()), |topic| Err(plan::encrypted(topic)))?;
+            }
+            Ok(Arc::new(Self {
+                interval: options.interval.unwrap_or(if brokers.is_some() { LIVE_INTERVAL } else { ARCHIVE_INTERVAL }),
+                lake: Lake::open(&config, &options.place, board, true)?,
+                source: Source { node, brokers },
+                threads: Threads::new(ROUNDS_AT_ONCE),
+                upkeep_thread: Threads::new(1),
+                limiters: Default::default(),
+                news: watch::Sender::new(()),
+                settings,
+                options,
+                registry,
+                stopping,
+            }))
+        })
+        .await
+    }
+
+    /// Adds those that globs match now. Gives why some may be missing.
+    async fn find_topics(&self, topics: &mut BTreeSet<Topic>) -> Vec<Error> {
+        let patterns = plan::patterns(&self.options, &self.settings.tables);
+        if patterns.iter().all(|pattern| Topic::new(pattern.as_str()).is_ok()) {
+            return Vec::new();
+        }
+        let mut listings = vec![self.source.node.index.topic_names().await];
+        if let Some(brokers) = &self.source.brokers {
+            listings.push(brokers.topic_names().await);
+        }
+        let is_wanted = |topic: &&Topic| patterns.iter().any(|pattern| pattern.matches(topic.as_str()));
+        topics.extend(listings.iter().flatten().flatten().filter(is_wanted).cloned());
+        listings.into_iter().filter_map(Result::err).collect()
+    }
+
+    /// Gives what kept any table from being complete.
+    pub async fn once(self: Arc<Self>) -> Result<Vec<Error>> {
+        let (mut topics, mut workers) = (named_topics(&self.options, &self.settings), JoinSet::new());
+        self.find_topics(&mut topics).await.pop().map_or(Ok(()), Err)?;
+        if topics.is_empty() {
+            bail!(NotFound, "no topic matches; `coldlog ls` lists those in the archive");
+        }
+        for plan in plan::plans(&self.options, &self.settings.tables, &topics).into_values() {
+            let (mirror, name) = (self.clone(), plan.name.clone());
+            workers.spawn(async move {
+                let mut errors = Worker::new(mirror.clone(), Arc::new(plan)).once().await;
+                if errors.is_empty() {
+                    errors.extend(Keeper::new(&mirror, name).once().await.err());
+                }
+                errors
+            });
+        }
+        tokio::select! {
+            errors = workers.join_all() => Ok(errors.concat()),
+            () = self.hear() => Ok(Vec::new()),
+        }
+    }
+
+    /// Until it is stopped. When its settings change, it commits and begins again with the new ones.
+    pub async fn follow(mut self: Arc<Self>, stopping: &CancellationToken) {
+        let node = self.source.node.clone();
+        loop {
+            let mut workers = JoinSet::new();
+            let next = tokio::select! {
+                next = self.successor(stopping) => Some(next),
+                _ = async { tokio::join!(self.hear(), self.tell(), self.keep_workers(&mut workers)) } => None,
+                () = stopping.cancelled() => None,
+            };
+            self.stopping.cancel();
+            if timeout(STOP_WITHIN, workers.join_all()).await.is_err() {
+                tracing::warn!("a round did not end in time, and its records will be read again");
+            }
+            let Some(next) = next else { break };
+            self = next;
+        }
+        let _it_then_shows_as_silent = timeout(LIVE_INTERVAL, Report::delete(&node.archive, &self.options.name)).await;
+    }
+
+    async fn successor(&self, stopping: &CancellationToken) -> Arc<Self> {
+        let (node, mut seen) = (&self.source.node, self.source.node.config());
+        loop {
+            tokio::time::sleep(LOOK_FOR_NEW_SETTINGS).await;
+            let before = std::mem::replace(&mut seen, node.config());
+            if (&before.mirror, &before.default_store) != (&seen.mirror, &seen.default_store) {
+                match Self::open(node.clone(), self.options.clone(), self.lake.board.clone(), stopping).await {
+                    Ok(next) => return next,
+                    Err(error) => {
+                        tracing::error!(%error, "the mirror's new settings are refused, and the old ones stay in force")
+                    }
+                }
+            }
+        }
+    }
+
+    /// Never ends.
+    async fn keep_workers(self: &Arc<Self>, workers: &mut JoinSet<()>) {
+        let (mut topics, mut running) =
+            (named_topics(&self.options, &self.settings), BTreeMap::<TableName, watch::Sender<Arc<Plan>>>::new());
+        loop {
+            for error in self.find_topics(&mut topics).await {
+                crate::access::complain(format_args!("cannot look for new topics: {error}"));
+            }
+            let plans = plan::plans(&self.options, &self.settings.tables, &topics);
+            self.lake.board.retain(|table| plans.contains_key(table));
+            for (name, plan) in plans.into_iter().map(|(name, plan)| (name, Arc::new(plan))) {
+                let sender = running.entry(name.clone()).or_insert_with(|| {
+                    let (sender, plans) = watch::channel(plan.clone());
+                    workers.spawn(Worker::new(self.clone(), plan.clone()).follow(plans));
+                    workers.spawn(Keeper::new(self, name).follow());
+                    sender
+                });
+                sender.send_if_modified(|known| std::mem::replace(known, plan.clone()) != plan);
+            }
+            tokio::time::sleep(self.interval).await;
+        }
+    }
+}
+
+/// Those that need no listing to be found.
+fn named_topics(options: &Options, settings: &Settings) -> BTreeSet<Topic> {
+    plan::patterns(options, &settings.tables)
+        .into_iter()
+        .filter_map(|pattern| Topic::new(pattern.as_str()).ok())
+        .collect()
+}

@@ -1,0 +1,86 @@
+//! Which topics go to which table.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{
+    TableName,
+    layout::Layout,
+    rows::{Value, transform},
+    settings::{Format, Options, TableRule},
+};
+use crate::{
+    error::{Error, Kind},
+    kafka::Topic,
+    policy::Pattern,
+};
+
+#[derive(Clone, PartialEq)]
+pub struct Plan {
+    pub name: TableName,
+    pub topics: Vec<Topic>,
+    /// With the flags laid over it.
+    pub rule: TableRule,
+    /// Why it cannot be carried out.
+    pub clash: Option<String>,
+}
+
+pub fn encrypted(topic: &Topic) -> Error {
+    Kind::Config.because(format!(
+        "{topic} is encrypted, and its table's files would not be; to allow that, give --allow-plaintext"
+    ))
+}
+
+pub fn patterns<'a>(options: &'a Options, rules: &'a [TableRule]) -> Vec<&'a Pattern> {
+    let of_rules = rules.iter().flat_map(|rule| &rule.topics).filter(|_| options.topics.is_empty());
+    options.topics.iter().chain(of_rules).collect()
+}
+
+/// A topic goes by the first rule that matches it.
+pub fn plans(options: &Options, rules: &[TableRule], topics: &BTreeSet<Topic>) -> BTreeMap<TableName, Plan> {
+    let mut plans = BTreeMap::<TableName, Plan>::new();
+    for topic in topics {
+        let mut rule = rules
+            .iter()
+            .find(|rule| rule.topics.iter().any(|pattern| pattern.matches(topic.as_str())))
+            .cloned()
+            .unwrap_or_default();
+        (rule.format, rule.on_error) =
+            (options.format.unwrap_or(rule.format), options.on_error.unwrap_or(rule.on_error));
+        rule.allows_plaintext |= options.allows_plaintext;
+        let name = rule.name.clone().unwrap_or_else(|| TableName::of(topic));
+        let plan = plans.entry(name.clone()).or_insert_with(|| Plan {
+            name: name.clone(),
+            topics: Vec::new(),
+            rule: rule.clone(),
+            clash: None,
+        });
+        if let Some(other) = plan.topics.first().filter(|_| rule.name.is_none() || plan.rule != rule) {
+            plan.clash =
+                Some(format!("{other} and {topic} would both be {name}; give one of them a name in [[tables]]"));
+        }
+        plan.topics.push(topic.clone());
+    }
+    for name in plans.keys().cloned().collect::<Vec<_>>() {
+        if let Some(plan) = plans.get_mut(&name.errors()) {
+            plan.clash = Some(format!(
+                "{} is the errors table of {name}; give {} another name in [[tables]]",
+                plan.name, plan.topics[0]
+            ));
+        }
+    }
+    plans
+}
+
+impl Plan {
+    pub fn layout(&self) -> Layout<'_> {
+        let value = (self.rule.format == Format::Raw).then(|| (transform::VALUE.into(), Value::bytes(Some(&[]))));
+        let named_for = self.topics.first().filter(|_| self.rule.name.is_none()).map(Topic::as_str);
+        Layout {
+            name: self.name.clone(),
+            rule: &self.rule,
+            format: self.rule.format.name(),
+            named_for,
+            columns: value.into_iter().collect(),
+        }
+    }
+}

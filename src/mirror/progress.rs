@@ -1,0 +1,209 @@
+//! How far each partition is in a table. It is part of each of the mirror's snapshots, and so of the commit itself.
+//!
+//! The same commit puts a copy in a table property, for when other engines have expired all of those snapshots. The
+//! snapshots come first, so a table that is rolled back is filled again from there.
+
+use std::{collections::BTreeMap, ops::Range};
+
+use serde::{Deserialize, Serialize};
+
+use super::table::Table;
+use crate::{
+    error::{Result, bail},
+    kafka::PartitionId,
+};
+
+pub const PROGRESS: &str = "coldlog.progress";
+const SKIPS_KEPT: usize = 64;
+
+/// A field that this release does not know could change what the others mean.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Progress {
+    /// By topic, topic id and partition.
+    topics: BTreeMap<String, BTreeMap<String, BTreeMap<i32, Stored>>>,
+    /// Manifests of rows for the errors table, by the sequence number of the commit that they belong to.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub rejects: BTreeMap<i64, String>,
+    /// In an errors table: its table's UUID, and the last of those numbers that it has taken.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub taken: Option<(String, i64)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+enum Stored {
+    Next(i64),
+    Whole(Position),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Position {
+    pub next: i64,
+    /// Offsets below `next` that are not in the table, and those of them that are to be read after all. Both ascend.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    skipped: Vec<Range<i64>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    owed: Vec<Range<i64>>,
+    /// The id of the last `resume --from` that it has obeyed, or that came before it began.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub resumed: String,
+}
+
+impl Progress {
+    pub fn of(table: &Table) -> Result<Self> {
+        if table.metadata().current_snapshot_id().is_none() {
+            return Ok(Self::default());
+        }
+        let in_snapshot = table.ancestry().find_map(|snapshot| snapshot.summary().additional_properties.get(PROGRESS));
+        match in_snapshot.map(String::as_str).or(table.property(PROGRESS)).map(serde_json::from_str) {
+            Some(Ok(progress)) => Ok(progress),
+            Some(Err(error)) => bail!(
+                Refused,
+                "cannot read {PROGRESS} of {} ({error}); a later coldlog may have written it",
+                table.name
+            ),
+            None => bail!(
+                Refused,
+                "{} has no {PROGRESS}, so its rows are not known to be a mirror's; use another table",
+                table.name
+            ),
+        }
+    }
+
+    pub fn encode(&self) -> String {
+        serde_json::json!(self).to_string()
+    }
+
+    pub fn has_topic_of(&self, id: &PartitionId) -> bool {
+        self.topics.get(id.topic.as_str()).is_some_and(|ids| ids.contains_key(&id.topic_id.to_string()))
+    }
+
+    pub fn get(&self, id: &PartitionId) -> Option<Position> {
+        Some(match self.topics.get(id.topic.as_str())?.get(&id.topic_id.to_string())?.get(&id.number)? {
+            Stored::Next(next) => Position { next: *next, ..Position::default() },
+            Stored::Whole(position) => position.clone(),
+        })
+    }
+
+    pub fn set(&mut self, id: &PartitionId, position: Position) {
+        let is_plain = position == Position { next: position.next, ..Position::default() };
+        let partitions =
+            self.topics.entry(id.topic.to_string()).or_default().entry(id.topic_id.to_string()).or_default();
+        partitions.insert(id.number, if is_plain { Stored::Next(position.next) } else { Stored::Whole(position) });
+    }
+}
+
+impl Position {
+    pub fn new(resumed: &str) -> Self {
+        Self { resumed: resumed.into(), ..Self::default() }
+    }
+
+    /// What to read next. Unless it is owed, it has no end.
+    pub fn wanted(&self) -> Range<i64> {
+        self.owed.first().cloned().unwrap_or(self.next..i64::MAX)
+    }
+
+    pub fn is_refilling(&self) -> bool {
+        !self.owed.is_empty()
+    }
+
+    pub fn lag(&self, end: i64) -> u64 {
+        self.owed
+            .iter()
+            .chain([&(self.next..end)])
+            .map(|range| range.end.saturating_sub(range.start).max(0) as u64)
+            .sum()
+    }
+
+    /// Notes that what is wanted has been taken up to `offset`.
+    pub fn pass(&mut self, offset: i64) {
+        self.owed.retain_mut(|range| {
+            range.start = range.start.max(offset);
+            !range.is_empty()
+        });
+        self.next = self.next.max(offset);
+    }
+
+    /// Goes past what is wanted, up to `offset`, without it.
+    pub fn give_up(&mut self, offset: i64) {
+        let wanted = self.wanted();
+        self.remember(wanted.start..offset.min(wanted.end));
+        self.pass(offset.min(wanted.end));
+    }
+
+    /// Skips from `next`, and leaves what is owed.
+    pub fn jump(&mut self, end: i64) {
+        self.remember(self.next..end);
+        self.next = self.next.max(end);
+    }
+
+    pub fn refill(&mut self) {
+        self.owed.append(&mut self.skipped);
+        self.owed.sort_by_key(|range| range.start);
+    }
+
+    pub fn stop_refilling(&mut self) {
+        std::mem::take(&mut self.owed).into_iter().for_each(|range| self.remember(range));
+    }
+
+    fn remember(&mut self, range: Range<i64>) {
+        self.skipped.extend(Some(range).filter(|range| !range.is_empty()));
+        self.skipped.sort_by_key(|range| range.start);
+        self.skipped.dedup_by(|later, earlier| (earlier.end == later.start).then(|| earlier.end = later.end).is_some());
+        self.skipped.drain(..self.skipped.len().saturating_sub(SKIPS_KEPT));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::kafka::{Topic, Uuid};
+
+    #[test]
+    fn the_stored_form_stays_readable() {
+        let stored = r#"{"rejects":{"7":"file:///m.avro"},"taken":["u",3],"topics":{"a":{"AAAAAAAAAAAAAAAAAAAAAA":{"0":5,"1":{"next":9,"owed":[{"end":4,"start":3}],"resumed":"r","skipped":[{"end":2,"start":0}]}}}}}"#;
+        let progress: Progress = serde_json::from_str(stored).unwrap();
+        let position =
+            |number| progress.get(&PartitionId { topic: Topic::new("a").unwrap(), topic_id: Uuid::ZERO, number });
+        assert_eq!(
+            [0, 1, 2].map(|number| position(number).map(|position| position.wanted())),
+            [Some(5..i64::MAX), Some(3..4), None]
+        );
+        assert_eq!(
+            serde_json::from_str::<serde_json::Value>(&progress.encode()).unwrap(),
+            serde_json::from_str::<serde_json::Value>(stored).unwrap()
+        );
+    }
+
+    proptest! {
+        #[test]
+        fn however_it_skips_and_refills_each_offset_is_taken_once(steps in prop::collection::vec((0..5, 1..10i64), 0..60)) {
+            let (mut position, mut taken) = (Position::default(), Vec::new());
+            let mut read = |position: &mut Position, count: i64| {
+                let wanted = position.wanted();
+                let end = wanted.end.min(wanted.start + count);
+                taken.extend(wanted.start..end);
+                position.pass(end);
+            };
+            for (step, count) in steps {
+                match step {
+                    0 => read(&mut position, count),
+                    1 => position.give_up(position.wanted().start + count),
+                    2 => position.jump(position.next + count),
+                    3 => position.refill(),
+                    _ => position.stop_refilling(),
+                }
+            }
+            position.refill();
+            while position.is_refilling() {
+                read(&mut position, 7);
+            }
+            taken.sort();
+            prop_assert_eq!(taken, (0..position.next).collect::<Vec<_>>());
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! The errors table: bad records with their bytes, and the offsets that were skipped.
+//!
+//! Two tables cannot be committed at once on every catalog. So the rows are first written, then named in the main
+//! table's commit, and only then appended, by whoever comes next if this process dies. Each is there exactly once.
+
+use std::{ops::Range, sync::Arc};
+
+use super::{
+    Lake, TableName,
+    appender::Appender,
+    layout::Layout,
+    progress::Progress,
+    rows::{Fields, Value, transform},
+    settings::TableRule,
+    table::{Change, Litter, Table, Written},
+};
+use crate::{
+    ambient,
+    error::{Kind, Result},
+    kafka::{PartitionId, records::Record},
+};
+
+pub const ERRORS_FORMAT: &str = "errors";
+
+pub struct Rejects {
+    lake: Arc<Lake>,
+    main: TableName,
+    appender: Option<Appender>,
+}
+
+fn columns<'a>(value: Option<&'a [u8]>, stage: &'a str, cause: &'a str, until: Option<i64>) -> Fields<'a> {
+    vec![
+        (transform::VALUE.into(), Value::bytes(value)),
+        ("error_stage".into(), Value::text(stage)),
+        ("error_cause".into(), Value::text(cause)),
+        ("error_time".into(), Value::Timestamptz(ambient::now_ms().saturating_mul(1000))),
+        ("skipped_until".into(), until.map_or(Value::Null, Value::Long)),
+    ]
+}
+
+pub fn open(lake: &Arc<Lake>, main: &TableName) -> Result<Table> {
+    let rule = TableRule { partition_by: Some(Vec::new()), ..TableRule::default() };
+    let columns = columns(Some(&[]), "", "", Some(0));
+    Layout { name: main.errors(), rule: &rule, format: ERRORS_FORMAT, named_for: None, columns }.open(lake)
+}
+
+impl Rejects {
+    pub fn new(main: &Table) -> Self {
+        Self { lake: main.lake.clone(), main: main.name.clone(), appender: None }
+    }
+
+    pub fn add(&mut self, id: &PartitionId, record: &Record, stage: &str, cause: &str) -> Result<()> {
+        self.push(
+            [transform::kafka_fields(id, record, 0), columns(record.value.as_deref(), stage, cause, None)].concat(),
+        )
+    }
+
+    pub fn add_skipped(&mut self, id: &PartitionId, offsets: Range<i64>, cause: &str) -> Result<()> {
+        let record =
+            Record { offset: offsets.start, timestamp: -1, key: None, value: None, headers: Default::default() };
+        self.push(
+            [transform::kafka_fields(id, &record, 0), columns(None, "skipped", cause, Some(offsets.end))].concat(),
+        )
+    }
+
+    fn push(&mut self, row: Fields) -> Result<()> {
+        let appender = match &mut self.appender {
+            Some(appender) => appender,
+            empty => empty.insert(Appender::new(open(&self.lake, &self.main)?)?),
+        };
+        appender.push(&Value::Struct(row))?;
+        appender.write_if_due()
+    }
+
+    /// The manifest for the main table's commit to name.
+    pub fn stage(self) -> Result<Option<(String, Litter)>> {
+        let Some((table, mut written)) = self.appender.map(Appender::finish).transpose()? else { return Ok(None) };
+        let mut litter = Litter::new(table.files());
+        let listed = written.pop().map(|written| written.list(&table, None, &mut litter)).transpose()?;
+        Ok(listed.map(|listed| (listed.manifest_path, litter)))
+    }
+}
+
+/// Appends what the main table's commits have named. Gives the last number that needs naming no more.
+pub fn settle(main: &Table, progress: &Progress) -> Result<i64> {
+    let Some((&last, _)) = progress.rejects.last_key_value() else { return Ok(0) };
+    let (mut errors, uuid) = (open(&main.lake, &main.name)?, main.metadata().uuid().to_string());
+    let lacks = |progress: &Progress, number: i64| {
+        progress.taken.as_ref().is_none_or(|(table, taken)| *table != uuid || *taken < number)
+    };
+    for (&number, path) in &progress.rejects {
+        if !lacks(&Progress::of(&errors)?, number) {
+            continue;
+        }
+        let staged = match errors
+            .files()
+            .key(path)
+            .map_err(|error| error.recast(Kind::NotFound))
+            .and_then(|_| errors.manifest_at(path))
+        {
+            Err(error) if error.kind == Kind::NotFound => {
+                errors.reload()?;
+                if lacks(&Progress::of(&errors)?, number) {
+                    tracing::warn!(%error, "{} lacks some rows, since it was replaced or its files were deleted", errors.name);
+                }
+                continue;
+            }
+            staged => staged?,
+        };
+        let (mut change, files) =
+            (Change::new(&errors), staged.entries.into_iter().map(|entry| entry.data_file).collect());
+        // The files are the main commit's now, so no outcome here may delete them.
+        change.add(
+            &errors,
+            Written { schema: staged.schema, spec: staged.spec, files, litter: Litter::new(errors.files()) },
+        )?;
+        errors.publish(change, None, |_, progress| {
+            lacks(progress, number).then(|| progress.taken = Some((uuid.clone(), number))).is_some()
+        })?;
+        errors.files().discard([path.clone()]);
+    }
+    Ok(last)
+}

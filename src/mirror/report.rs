@@ -1,0 +1,66 @@
+//! Hears what operators have changed, and tells `status` how the tables stand.
+
+use coldlog::v1;
+use tokio::time::sleep;
+
+use super::Mirror;
+use crate::{
+    ambient::{self, within},
+    metrics::Stage,
+    watch::{flush, mirrors::Report},
+};
+
+const SILENT_AFTER_INTERVALS: u32 = 6;
+const LEAST_SILENCE_MS: i64 = 5000;
+
+impl Mirror {
+    /// Never ends.
+    pub(super) async fn hear(&self) {
+        let node = &self.source.node;
+        loop {
+            sleep(node.control.settings().interval).await;
+            let before = node.control.known().records.len();
+            match node.control.refresh().await {
+                Ok(changes) if changes.records.len() != before => self.news.send_replace(()),
+                Ok(_) => {}
+                Err(error) => node.metrics.note_error(Stage::Control, None, &error),
+            }
+        }
+    }
+
+    /// Never ends. With credentials that cannot write to the archive, the mirror works and `status` does not show it.
+    pub(super) async fn tell(&self) {
+        let (node, mut has_complained) = (&self.source.node, false);
+        loop {
+            let interval = node.control.settings().interval;
+            let written = within(interval * SILENT_AFTER_INTERVALS, self.report().write(&node.archive)).await;
+            if let Some(error) = written.as_ref().err().filter(|_| !has_complained) {
+                tracing::warn!(%error, "cannot write its report, so `coldlog status` and `flush --mirror` do not see this mirror");
+            }
+            has_complained = written.is_err();
+            sleep(interval).await;
+        }
+    }
+
+    fn report(&self) -> Report {
+        let (control, now_ms, standings) = (&self.source.node.control, ambient::now_ms(), self.lake.board.standings());
+        let (changes, tables) =
+            (control.known(), standings.iter().map(|(table, standing)| standing.message(table)).collect());
+        let is_done = |(id, topic): &(String, Option<String>)| {
+            let is_meant = |own: &crate::kafka::Topic| topic.as_deref().is_none_or(|topic| topic == own.as_str());
+            standings.values().all(|standing| standing.flushed.contains(id) || !standing.topics.iter().any(is_meant))
+        };
+        let (name, version) = (self.options.name.clone(), env!("CARGO_PKG_VERSION").into());
+        Report {
+            status: v1::MirrorStatus { name, version, seen_ms: now_ms, tables, ..Default::default() },
+            silent_after_ms: LEAST_SILENCE_MS
+                .max((control.settings().interval * SILENT_AFTER_INTERVALS).as_millis() as i64),
+            pauses: changes.mirrors.all(now_ms).map(|pause| pause.id.clone()).collect(),
+            flushed: flush::open_jobs(&changes, true)
+                .into_iter()
+                .filter(|job| !standings.is_empty() && is_done(job))
+                .map(|(id, _)| id)
+                .collect(),
+        }
+    }
+}

@@ -1,0 +1,316 @@
+//! One round of one table: read its progress, take records from there, and commit them with the new progress.
+//!
+//! Nothing is carried from one round to the next, so a crash, a rival or a failed commit costs at most a round's work.
+
+use std::time::{Duration, Instant};
+
+use super::{
+    Mirror,
+    board::{At, Cause, Failure, Stage},
+    plan::{self, Plan},
+    progress::{Position, Progress},
+    rejects,
+    settings::Format,
+    sink::{self, Move, Sink},
+    source::{Extent, Found, Survey},
+    wait,
+};
+use crate::{
+    ambient,
+    control::{Demand, Limits, Seek, State},
+    error::{Kind, Result},
+    kafka::{
+        PartitionId,
+        records::{self, Record},
+    },
+    policy::Mirroring,
+    read::Batch,
+};
+
+const LONGEST: Duration = Duration::from_secs(30);
+/// While another table waits for its thread.
+const LONGEST_IF_WANTED: Duration = Duration::from_secs(2);
+const MOST_FILES: usize = 1000;
+const FETCH_BYTES: usize = 1 << 20;
+/// What one partition gets before the next has its turn. Reading ahead pays only over a long run.
+const TURN_BYTES: u64 = 256 << 20;
+const CHUNK_RECORDS: u64 = 2000;
+/// Under a limit, records pass in this many portions a second.
+const PORTIONS: u64 = 10;
+
+pub struct Outcome {
+    /// None if another mirror committed first.
+    pub progress: Option<Progress>,
+    /// Whether each partition that could go on has reached its end.
+    pub is_complete: bool,
+    pub failures: Vec<Failure>,
+}
+
+struct Round<'a> {
+    mirror: &'a Mirror,
+    plan: &'a Plan,
+    sink: Sink<'a>,
+    began: Instant,
+    /// What operators had said when it began. Any news ends it.
+    changes: &'a State,
+}
+
+struct Cursor {
+    extent: Extent,
+    before: Option<Position>,
+    now: Position,
+    policy: Mirroring,
+    is_done: bool,
+}
+
+enum Stop {
+    /// The round is over.
+    Over,
+    Failed(Failure),
+}
+
+impl From<Failure> for Stop {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
+}
+
+pub fn run(mirror: &Mirror, plan: &Plan, survey: &Survey, changes: &State) -> Result<Outcome, Failure> {
+    let table = plan.layout().open(&mirror.lake).at(Stage::Commit)?;
+    let mut progress = Progress::of(&table).at(Stage::Commit)?;
+    let settled = rejects::settle(&table, &progress).at(Stage::Commit)?;
+    // So that a query for bad records finds none, and not no table.
+    if plan.rule.format != Format::Raw && table.metadata().current_snapshot_id().is_none() {
+        rejects::open(&mirror.lake, &plan.name).at(Stage::Commit)?;
+    }
+    let sink = Sink::new(table, &plan.rule, mirror.registry.as_ref()).at(Stage::Write)?;
+    let mut round = Round { mirror, plan, sink, began: Instant::now(), changes };
+    let mut cursors: Vec<Cursor> = survey.followed(&progress).map(|extent| round.cursor(extent, &progress)).collect();
+    let mut failures = round.read_all(&mut cursors)?;
+    let moved = cursors.iter().filter(|cursor| cursor.before.as_ref() != Some(&cursor.now));
+    let moves: Vec<Move> =
+        moved.map(|cursor| Move { id: &cursor.extent.id, from: &cursor.before, to: &cursor.now }).collect();
+    if !moves.is_empty() {
+        let (table, Some(counts)) = round.sink.commit(&moves, settled)? else {
+            return Ok(Outcome { progress: None, is_complete: false, failures });
+        };
+        mirror.lake.board.note_counts(&plan.name, counts);
+        progress = Progress::of(&table).at(Stage::Commit)?;
+        failures.extend(rejects::settle(&table, &progress).at(Stage::Commit).err());
+    }
+    Ok(Outcome { progress: Some(progress), is_complete: cursors.iter().all(|cursor| cursor.is_done), failures })
+}
+
+/// The last `resume --from`, unless the position has obeyed it.
+pub fn due_seek<'a>(changes: &'a State, id: &PartitionId, position: &Position) -> Option<(&'a str, Seek)> {
+    changes.seek_of(id.topic.as_str()).filter(|(change, _)| **change > *position.resumed)
+}
+
+impl Round<'_> {
+    fn cursor(&self, extent: &Extent, progress: &Progress) -> Cursor {
+        let (before, topic) = (progress.get(&extent.id), &extent.id.topic);
+        let now = before
+            .clone()
+            .unwrap_or_else(|| Position::new(self.changes.seek_of(topic.as_str()).map_or("", |(id, _)| id)));
+        let is_paused = self.changes.mirrors.of(topic.as_str(), ambient::now_ms()).is_some();
+        Cursor {
+            extent: extent.clone(),
+            before,
+            now,
+            policy: self.mirror.source.node.archive.policy(topic).mirror,
+            is_done: is_paused,
+        }
+    }
+
+    /// A partition that cannot be read or decoded is left where it is. Any other failure is the whole round's.
+    fn read_all(&mut self, cursors: &mut [Cursor]) -> Result<Vec<Failure>, Failure> {
+        let (mut failures, mut is_first_turn) = (Vec::new(), true);
+        // No partition is always last.
+        cursors.rotate_left(ambient::random() as usize % cursors.len().max(1));
+        while cursors.iter().any(|cursor| !cursor.is_done) {
+            for cursor in cursors.iter_mut().filter(|cursor| !cursor.is_done) {
+                let steered = if is_first_turn { self.steer(cursor) } else { Ok(()) };
+                match steered.map_err(Stop::from).and_then(|()| self.take_turn(cursor)) {
+                    Ok(()) => {}
+                    Err(Stop::Over) => return Ok(failures),
+                    Err(Stop::Failed(Failure {
+                        stage: stage @ (Stage::Read | Stage::Decode | Stage::Transform),
+                        error,
+                    })) => {
+                        failures.push(Failure { stage, error: error.about(&cursor.extent.id) });
+                        cursor.is_done = true;
+                    }
+                    Err(Stop::Failed(failure)) => return Err(failure),
+                }
+            }
+            is_first_turn = false;
+        }
+        Ok(failures)
+    }
+
+    /// Obeys `resume --from`, and the rule that skips a backlog.
+    fn steer(&mut self, Cursor { extent, now, policy, .. }: &mut Cursor) -> Result<(), Failure> {
+        let (source, end, allows_plaintext) = (&self.mirror.source, extent.end(), self.plan.rule.allows_plaintext);
+        if !allows_plaintext && source.node.archive.policy(&extent.id.topic).encryption_key.is_some() {
+            return Err(plan::encrypted(&extent.id.topic)).at(Stage::Read);
+        }
+        if extent.ends_before(now.next) {
+            let why = format!(
+                "its log ends at offset {end}, and the table has it up to {}; was there an unclean election?",
+                now.next
+            );
+            return Err(Kind::Refused.because(why)).at(Stage::Read);
+        }
+        match due_seek(self.changes, &extent.id, now) {
+            Some((_, Seek::Latest)) if !extent.is_certain() => {
+                return Err(Kind::Unavailable.because("its latest offset is not known")).at(Stage::Read);
+            }
+            Some((id, Seek::Latest)) => {
+                self.sink.skip(&extent.id, now.next..end, Cause::Resume)?;
+                now.stop_refilling();
+                now.jump(end);
+                now.resumed = id.into();
+            }
+            Some((id, Seek::Earliest)) => {
+                now.refill();
+                now.resumed = id.into();
+            }
+            None => {}
+        }
+        if policy.skip_after_offsets.is_none() && policy.skip_after_time.is_none() || now.next >= end {
+            return Ok(());
+        }
+        // What retention has taken is no backlog.
+        let Some((first, time_ms)) = wait(source.oldest(extent, now.next)).at(Stage::Read)? else { return Ok(()) };
+        let is_too_old = |most: Duration| {
+            time_ms.is_some_and(|time_ms| i128::from(ambient::now_ms() - time_ms) > most.as_millis() as i128)
+        };
+        if policy.skip_after_offsets.is_some_and(|most| end.abs_diff(first) > most)
+            || policy.skip_after_time.is_some_and(is_too_old)
+        {
+            self.sink.skip(&extent.id, now.next..end, Cause::Backlog)?;
+            now.jump(end);
+        }
+        Ok(())
+    }
+
+    fn check_not_over(&self) -> Result<(), Stop> {
+        let longest =
+            if self.mirror.threads.is_wanted() { LONGEST_IF_WANTED } else { LONGEST.max(self.mirror.interval) };
+        let has_news = self.mirror.source.node.control.known().records.len() != self.changes.records.len();
+        let is_over = has_news
+            || self.mirror.stopping.is_cancelled()
+            || self.began.elapsed() > longest
+            || self.sink.file_count() > MOST_FILES;
+        if is_over { Err(Stop::Over) } else { Ok(()) }
+    }
+
+    fn take_turn(&mut self, cursor: &mut Cursor) -> Result<(), Stop> {
+        let mut bytes = 0;
+        while bytes < TURN_BYTES && !cursor.is_done {
+            let (wanted, is_refilling) = (cursor.now.wanted(), cursor.now.is_refilling());
+            let found =
+                self.mirror.source.read(&mut cursor.extent, wanted.start, FETCH_BYTES, self.plan.rule.allows_plaintext);
+            match wait(found).at(Stage::Read)? {
+                Found::Batches { batches, next } => {
+                    self.take_batches(cursor, &batches, next.min(wanted.end))?;
+                    bytes += batches.iter().map(|batch| batch.bytes.len() as u64).sum::<u64>();
+                }
+                // They were reported when they were first skipped.
+                Found::Missing { until, .. } if is_refilling => cursor.now.give_up(until),
+                Found::Missing { until, cause: Cause::Gap } if !self.mirror.options.skip_gaps => {
+                    let why = format!(
+                        "a gap in the archive hides offsets {} to {}; mend it, or give --skip-gaps",
+                        wanted.start,
+                        until - 1
+                    );
+                    Err(Kind::NotFound.because(why)).at(Stage::Read)?;
+                }
+                Found::Missing { until, cause } => {
+                    self.sink.skip(&cursor.extent.id, wanted.start..until, cause)?;
+                    cursor.now.give_up(until);
+                }
+                Found::Nothing => cursor.is_done = true,
+            }
+            if cursor.now.wanted() != wanted {
+                self.check_not_over()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes their records from what is wanted up to `end`.
+    fn take_batches(&mut self, cursor: &mut Cursor, batches: &[Batch], end: i64) -> Result<(), Stop> {
+        let portion = |rate: u64, most: u64| if rate == 0 { most } else { (rate / PORTIONS).clamp(1, most) };
+        let (most_records, most_bytes) =
+            (portion(cursor.policy.record_rate, CHUNK_RECORDS), portion(cursor.policy.byte_rate, u64::MAX));
+        let (mut chunk, mut bytes, mut floor) = (Vec::new(), 0, cursor.now.wanted().start);
+        for Batch { header, bytes: batch } in batches {
+            let (mut stop, batch_end) = (None, end.min(header.last_offset + 1));
+            let mut previous = -1;
+            let parsed = records::for_each(header, batch, |record| {
+                if record.offset <= std::mem::replace(&mut previous, record.offset)
+                    || record.offset > header.last_offset
+                {
+                    return Err(Kind::Invalid.because("corrupt batch: its offsets are out of order"));
+                }
+                if (floor..end).contains(&record.offset) {
+                    (floor, bytes) = (record.offset + 1, bytes + sink::size(&record));
+                    chunk.push(record);
+                }
+                if chunk.len() as u64 >= most_records || bytes >= most_bytes {
+                    stop = self.take_chunk(cursor, &mut chunk, &mut bytes).err();
+                }
+                stop.as_ref().map_or(Ok(()), |_| Err(Kind::Busy.because("stopped")))
+            });
+            stop.map_or(Ok(()), Err)?;
+            if let Some(error) = parsed.err().filter(|_| floor < batch_end) {
+                self.take_chunk(cursor, &mut chunk, &mut bytes)?;
+                let offset = if header.magic == 2 { floor.max(header.base_offset) } else { floor };
+                let whole = Record {
+                    offset,
+                    timestamp: header.max_timestamp,
+                    key: None,
+                    value: Some(batch.clone()),
+                    headers: Default::default(),
+                };
+                self.sink.reject(
+                    &cursor.extent.id,
+                    &whole,
+                    Stage::Decode,
+                    error.about(format_args!("its batch, up to offset {}", batch_end - 1)),
+                )?;
+                floor = batch_end;
+                cursor.now.pass(floor);
+            }
+        }
+        self.take_chunk(cursor, &mut chunk, &mut bytes)?;
+        cursor.now.pass(end);
+        Ok(())
+    }
+
+    fn take_chunk(
+        &mut self,
+        Cursor { extent, now, policy, .. }: &mut Cursor,
+        chunk: &mut Vec<Record>,
+        bytes: &mut u64,
+    ) -> Result<(), Stop> {
+        const LOOK_AGAIN: Duration = Duration::from_millis(200);
+        let demands = [(policy.byte_rate, std::mem::take(bytes)), (policy.record_rate, chunk.len() as u64)];
+        for (limiter, (rate, amount)) in
+            self.mirror.limiters.iter().zip(demands).filter(|(_, (rate, amount))| *rate > 0 && *amount > 0)
+        {
+            let (ticket, demand) = (
+                limiter.ticket(),
+                Demand { limits: Limits { topic: rate, ..Limits::NONE }, bytes: amount, is_urgent: false },
+            );
+            while wait(async { tokio::time::timeout(LOOK_AGAIN, limiter.admit(&extent.id, ticket, || demand)).await })
+                .is_err()
+            {
+                self.check_not_over()?;
+            }
+        }
+        self.sink.take(&extent.id, &std::mem::take(chunk), now)?;
+        if policy.byte_rate > 0 || policy.record_rate > 0 { self.check_not_over() } else { Ok(()) }
+    }
+}

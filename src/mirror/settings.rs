@@ -1,0 +1,306 @@
+//! What the configuration file and the flags say to a mirror.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use url::Url;
+use zeroize::Zeroizing;
+
+use super::{Filter, Partitioning, TableName, rows::Value};
+use crate::{
+    access::scram::Hash,
+    error::{Kind, Result, bail},
+    policy::Pattern,
+    replay::HostPort,
+    store::{StoreSettings, parse_endpoint},
+    units::advice,
+};
+
+/// Table properties that the mirror goes by.
+pub const TARGET_FILE_BYTES: &str = "write.target-file-size-bytes";
+pub const HISTORY_AGE_MS: &str = "history.expire.max-snapshot-age-ms";
+pub const HISTORY_LEAST: &str = "history.expire.min-snapshots-to-keep";
+pub const HISTORY_BYTES: &str = "coldlog.history.max-bytes";
+pub const NUMERIC_PROPERTIES: [&str; 4] = [TARGET_FILE_BYTES, HISTORY_AGE_MS, HISTORY_LEAST, HISTORY_BYTES];
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Settings {
+    pub catalog: CatalogSettings,
+    pub warehouse: Option<StoreSettings>,
+    pub registry: RegistrySettings,
+    pub brokers: BrokerSettings,
+    pub tables: Vec<TableRule>,
+}
+
+/// The flags, which beat the file.
+#[derive(Clone)]
+pub struct Options {
+    pub name: String,
+    pub topics: Vec<Pattern>,
+    pub place: Place,
+    pub format: Option<Format>,
+    pub registry: Option<Url>,
+    pub brokers: Vec<HostPort>,
+    pub once: bool,
+    pub interval: Option<Duration>,
+    pub on_error: Option<OnError>,
+    pub share: Share,
+    pub allows_plaintext: bool,
+    pub skip_gaps: bool,
+}
+
+/// The flags that say where tables are.
+#[derive(Clone)]
+pub struct Place {
+    pub catalog: Option<CatalogUrl>,
+    pub warehouse: Option<String>,
+    pub data_dir: PathBuf,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct CatalogSettings {
+    pub url: Option<CatalogUrl>,
+    pub warehouse: Option<String>,
+    pub client: Option<Login>,
+    pub token: Option<Secret>,
+    pub oauth_url: Option<Url>,
+    pub scope: Option<String>,
+    pub ca: Option<String>,
+    pub vended_credentials: Option<bool>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum CatalogUrl {
+    Sqlite(PathBuf),
+    Rest(Url),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct RegistrySettings {
+    pub url: Option<Url>,
+    pub login: Option<Login>,
+    pub ca: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct BrokerSettings {
+    pub bootstrap: Vec<HostPort>,
+    pub tls: bool,
+    pub ca: Option<String>,
+    /// A certificate chain and its key, in PEM.
+    pub identity: Option<(String, Secret)>,
+    pub sasl: Option<(Mechanism, Login)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mechanism {
+    Plain,
+    Scram(Hash),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct TableRule {
+    pub topics: Vec<Pattern>,
+    /// With none, each topic has a table of its own.
+    pub name: Option<TableName>,
+    pub format: Format,
+    /// Each column's path, with a sample of its type.
+    pub declared: Vec<(String, Value<'static>)>,
+    pub renames: Vec<Rename>,
+    pub drops: Vec<String>,
+    pub filter: Option<Filter>,
+    pub event_time: Option<String>,
+    pub event_time_unit: TimeUnit,
+    pub partition_by: Option<Vec<Partitioning>>,
+    pub on_error: OnError,
+    pub allows_plaintext: bool,
+    pub properties: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rename {
+    pub path: String,
+    pub name: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Format {
+    #[default]
+    Raw,
+    Json,
+    Avro,
+    Protobuf,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum OnError {
+    #[default]
+    Table,
+    Stop,
+}
+
+/// As the digits after the point that a microsecond has in it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum TimeUnit {
+    Seconds = 6,
+    #[default]
+    Milliseconds = 3,
+    Microseconds = 0,
+    Nanoseconds = -3,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Share {
+    /// From 0.
+    index: i32,
+    count: i32,
+}
+
+/// Never shown, and wiped when dropped.
+#[derive(Clone, PartialEq)]
+pub struct Secret(Zeroizing<String>);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Login {
+    pub user: String,
+    pub password: Secret,
+}
+
+fn choose<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T> {
+    match choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)) {
+        Some((_, choice)) => Ok(*choice),
+        None => bail!(Config, "{text:?} is unknown; {}", advice(text, choices.iter().map(|(name, _)| *name))),
+    }
+}
+
+impl Format {
+    pub fn parse(text: &str) -> Result<Self> {
+        choose(text, &[Self::Raw, Self::Json, Self::Avro, Self::Protobuf].map(|format| (format.name(), format)))
+    }
+
+    pub fn name(self) -> &'static str {
+        ["raw", "json", "avro", "protobuf"][self as usize]
+    }
+}
+
+impl OnError {
+    pub fn parse(text: &str) -> Result<Self> {
+        choose(text, &[("table", Self::Table), ("stop", Self::Stop)])
+    }
+}
+
+impl TimeUnit {
+    pub fn parse(text: &str) -> Result<Self> {
+        choose(
+            text,
+            &[("s", Self::Seconds), ("ms", Self::Milliseconds), ("us", Self::Microseconds), ("ns", Self::Nanoseconds)],
+        )
+    }
+}
+
+impl Mechanism {
+    pub fn parse(text: &str) -> Result<Self> {
+        choose(text, &[Self::Plain, Self::Scram(Hash::Sha256), Self::Scram(Hash::Sha512)].map(|one| (one.name(), one)))
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Plain => "PLAIN",
+            Self::Scram(Hash::Sha256) => "SCRAM-SHA-256",
+            Self::Scram(Hash::Sha512) => "SCRAM-SHA-512",
+        }
+    }
+}
+
+impl Share {
+    pub fn parse(text: &str) -> Result<Self> {
+        match text.split_once('/').map(|(own, count)| (own.parse::<i32>(), count.parse())) {
+            Some((Ok(own), Ok(count))) if (1..=count).contains(&own) => Ok(Self { index: own - 1, count }),
+            _ => bail!(Config, "{text:?} should be K/N with K from 1 to N, such as 2/3"),
+        }
+    }
+
+    pub fn has(self, partition: i32) -> bool {
+        partition % self.count == self.index
+    }
+}
+
+impl Rename {
+    pub fn new_path(&self) -> String {
+        self.path.rsplit_once('.').map_or(self.name.clone(), |(parent, _)| format!("{parent}.{}", self.name))
+    }
+}
+
+impl Secret {
+    pub fn new(text: &str) -> Self {
+        Self(Zeroizing::new(text.into()))
+    }
+
+    pub fn token(text: &str) -> Result<Self> {
+        if text.is_empty() || !text.bytes().all(|byte| byte.is_ascii_graphic()) {
+            bail!(Config, "it should hold one token, in ASCII with no spaces");
+        }
+        Ok(Self::new(text))
+    }
+
+    pub fn text(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret")
+    }
+}
+
+impl Login {
+    pub fn parse(text: &str) -> Result<Self> {
+        match text.split_once(':').filter(|_| !text.contains(char::is_control)) {
+            Some((user, password)) if !password.is_empty() => {
+                Ok(Self { user: user.into(), password: Secret::new(password) })
+            }
+            _ => bail!(Config, "it should hold one line, NAME:SECRET"),
+        }
+    }
+}
+
+impl CatalogUrl {
+    /// A relative path is taken from `folder`.
+    pub fn parse(text: &str, folder: &Path) -> Result<Self> {
+        if let Some(path) = text.strip_prefix("sqlite:///").filter(|path| !path.is_empty()) {
+            // By SQLAlchemy's rule three slashes begin a relative path, but nobody means that by sqlite:///var/lib/a.db.
+            let is_rooted = |(top, _): (&str, &str)| {
+                !top.starts_with('.') && !folder.join(top).exists() && Path::new("/").join(top).is_dir()
+            };
+            let base = if path.split_once('/').is_some_and(is_rooted) { Path::new("/") } else { folder };
+            return Ok(Self::Sqlite(std::path::absolute(base.join(path))?));
+        }
+        if !text.starts_with("http") {
+            return Err(Kind::Config.because("it should be sqlite:///PATH, or begin with http:// or https://"));
+        }
+        parse_endpoint(text).map(Self::Rest)
+    }
+}
+
+/// As PyIceberg takes it.
+impl fmt::Display for CatalogUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Sqlite(path) => write!(f, "sqlite:///{}", path.display()),
+            Self::Rest(url) => f.write_str(url.as_str().trim_end_matches('/')),
+        }
+    }
+}
+
+impl Place {
+    pub fn catalog_url(&self, settings: &Settings) -> CatalogUrl {
+        let trial = self.data_dir.join("catalog.db");
+        let trial = || CatalogUrl::Sqlite(std::path::absolute(&trial).unwrap_or(trial.clone()));
+        self.catalog.as_ref().or(settings.catalog.url.as_ref()).cloned().unwrap_or_else(trial)
+    }
+}

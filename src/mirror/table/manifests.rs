@@ -1,0 +1,98 @@
+//! Manifests and their lists, to and from a table's files.
+
+use std::sync::Arc;
+
+use iceberg::{
+    io::FileIO,
+    spec::{
+        self, FormatVersion, ManifestEntry, ManifestFile, ManifestList, ManifestListWriter, ManifestStatus,
+        ManifestWriter, ManifestWriterBuilder, PartitionSpec, SchemaRef, Snapshot,
+    },
+};
+use uuid::Uuid;
+
+use super::{Litter, Table};
+use crate::{
+    error::{About, Result},
+    mirror::wait,
+};
+
+pub struct Manifest {
+    pub schema: SchemaRef,
+    pub spec: PartitionSpec,
+    pub entries: Vec<ManifestEntry>,
+}
+
+impl Table {
+    pub fn manifests_of(&self, snapshot: &Snapshot) -> Result<Vec<ManifestFile>> {
+        let path = snapshot.manifest_list();
+        let list = ManifestList::parse_with_version(&self.files().read(path)?, FormatVersion::V2).about(path)?;
+        Ok(list.consume_entries().into_iter().collect())
+    }
+
+    pub fn current_manifests(&self) -> Result<Vec<ManifestFile>> {
+        self.metadata().current_snapshot().map_or(Ok(Vec::new()), |snapshot| self.manifests_of(snapshot))
+    }
+
+    /// As it is written, so without what its entries inherit from the list.
+    pub fn manifest_at(&self, path: &str) -> Result<Manifest> {
+        let (entries, about) = spec::Manifest::parse_avro(&self.files().read(path)?).about(path)?.into_parts();
+        Ok(Manifest {
+            schema: about.schema,
+            spec: about.partition_spec,
+            entries: entries.into_iter().map(Arc::unwrap_or_clone).collect(),
+        })
+    }
+
+    pub fn manifest(&self, listed: &ManifestFile) -> Result<Manifest> {
+        let mut manifest = self.manifest_at(&listed.manifest_path)?;
+        for entry in &mut manifest.entries {
+            entry.snapshot_id.get_or_insert(listed.added_snapshot_id);
+            if entry.status == ManifestStatus::Added || listed.sequence_number == 0 {
+                entry.sequence_number.get_or_insert(listed.sequence_number);
+                entry.file_sequence_number.get_or_insert(listed.sequence_number);
+            }
+        }
+        Ok(manifest)
+    }
+
+    /// Of data files.
+    pub fn write_manifest(
+        &self,
+        litter: &mut Litter,
+        snapshot_id: Option<i64>,
+        (schema, spec): (&SchemaRef, &PartitionSpec),
+        fill: impl FnOnce(&mut ManifestWriter) -> iceberg::Result<()>,
+    ) -> Result<ManifestFile> {
+        // The crate writes only through its own file system.
+        let (memory, path) = (FileIO::new_with_memory(), litter.add(&format!("metadata/{}-m0.avro", Uuid::now_v7())));
+        let mut writer =
+            ManifestWriterBuilder::new(memory.new_output(&path)?, snapshot_id, schema.clone(), spec.clone())
+                .build_v2_data();
+        fill(&mut writer)?;
+        let listed = wait(writer.write_manifest_file())?;
+        self.files().put(&path, wait(memory.new_input(&path)?.read())?)?;
+        Ok(listed)
+    }
+
+    /// For the snapshot after the current one.
+    pub(super) fn write_list(
+        &self,
+        litter: &mut Litter,
+        snapshot_id: i64,
+        manifests: impl Iterator<Item = ManifestFile>,
+    ) -> Result<String> {
+        let path = litter.add(&format!("metadata/snap-{snapshot_id}-1-{}.avro", Uuid::now_v7()));
+        let (memory, metadata) = (FileIO::new_with_memory(), self.metadata());
+        let output = wait(memory.new_output(&path)?.writer())?;
+        let mut writer = ManifestListWriter::v2(
+            output,
+            snapshot_id,
+            metadata.current_snapshot_id(),
+            metadata.next_sequence_number(),
+        );
+        writer.add_manifests(manifests)?;
+        wait(writer.close())?;
+        self.files().put(&path, wait(memory.new_input(&path)?.read())?).map(|()| path)
+    }
+}

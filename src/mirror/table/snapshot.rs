@@ -1,0 +1,174 @@
+//! Adds a snapshot to the main branch, once or not at all, with the mirror's progress in the same commit.
+
+use std::collections::{HashMap, HashSet};
+
+use iceberg::{
+    TableUpdate,
+    spec::{
+        DataFile, MAIN_BRANCH, ManifestContentType, ManifestFile, Operation, Snapshot, SnapshotReference,
+        SnapshotRetention, Summary,
+    },
+};
+
+use super::{Litter, Table, Written};
+use crate::{
+    ambient,
+    error::Result,
+    mirror::{
+        catalog::Proposal,
+        progress::{PROGRESS, Progress},
+    },
+};
+
+pub struct Change {
+    pub snapshot_id: i64,
+    pub manifests: Vec<ManifestFile>,
+    /// The paths of the manifests that those take the place of. With any, the table's rows stay the same.
+    pub replaced: HashSet<String>,
+    pub litter: Litter,
+    pub removed: Counts,
+    added: Counts,
+    /// The last sequence number when it was begun.
+    since: i64,
+}
+
+/// Files, records and bytes.
+#[derive(Default)]
+pub struct Counts([u64; 3]);
+
+impl Counts {
+    pub fn count(&mut self, file: &DataFile) {
+        self.0.iter_mut().zip([1, file.record_count(), file.file_size_in_bytes()]).for_each(|(sum, more)| *sum += more);
+    }
+}
+
+impl Change {
+    pub fn new(table: &Table) -> Self {
+        Self {
+            snapshot_id: (ambient::random() >> 1) as i64,
+            manifests: Vec::new(),
+            replaced: HashSet::new(),
+            litter: Litter::new(table.files()),
+            removed: Counts::default(),
+            added: Counts::default(),
+            since: table.metadata().last_sequence_number(),
+        }
+    }
+
+    pub fn add(&mut self, table: &Table, written: Written) -> Result<()> {
+        if !written.files.is_empty() {
+            written.files.iter().for_each(|file| self.added.count(file));
+            self.manifests.push(written.list(table, Some(self.snapshot_id), &mut self.litter)?);
+        }
+        Ok(())
+    }
+
+    /// Whether the files that it rewrote are still there, with no row of theirs deleted since.
+    fn fits(&self, current: &[ManifestFile]) -> bool {
+        let has_new_deletes = |listed: &ManifestFile| {
+            listed.content == ManifestContentType::Deletes && listed.sequence_number > self.since
+        };
+        let still_there = current.iter().filter(|listed| self.replaced.contains(&listed.manifest_path)).count();
+        self.replaced.is_empty() || still_there == self.replaced.len() && !current.iter().any(has_new_deletes)
+    }
+
+    fn summary(&self, parent: Option<&Snapshot>, progress: String) -> Summary {
+        const NAMES: [[&str; 3]; 6] = [
+            ["total-data-files", "added-data-files", "deleted-data-files"],
+            ["total-records", "added-records", "deleted-records"],
+            ["total-files-size", "added-files-size", "removed-files-size"],
+            ["total-delete-files", "", ""],
+            ["total-position-deletes", "", ""],
+            ["total-equality-deletes", "", ""],
+        ];
+        let mut properties = HashMap::from([(PROGRESS.into(), progress)]);
+        for (at, [total, added, removed]) in NAMES.into_iter().enumerate() {
+            let [more, fewer] = [&self.added, &self.removed].map(|counts| counts.0.get(at).copied().unwrap_or(0));
+            let before =
+                parent.map_or(Some(0), |parent| parent.summary().additional_properties.get(total)?.parse::<u64>().ok());
+            let after = before.and_then(|before| before.checked_add(more)?.checked_sub(fewer));
+            let counts =
+                [(total, after), (added, Some(more).filter(|n| *n > 0)), (removed, Some(fewer).filter(|n| *n > 0))];
+            properties.extend(counts.into_iter().filter_map(|(name, count)| Some((name.into(), count?.to_string()))));
+        }
+        let operation = if self.replaced.is_empty() { Operation::Append } else { Operation::Replace };
+        Summary { operation, additional_properties: properties }
+    }
+}
+
+impl Table {
+    /// `advance` is given the table's progress before each try, and says whether the change is still wanted.
+    /// `attached` are files elsewhere that the new progress names. False means that the change was given up.
+    pub fn publish(
+        &mut self,
+        change: Change,
+        attached: Option<Litter>,
+        mut advance: impl FnMut(&Self, &mut Progress) -> bool,
+    ) -> Result<bool> {
+        let (id, unanswered) = (change.snapshot_id, self.unanswered);
+        let (mut parents, mut lists, mut is_given_up) = (Vec::new(), Vec::<Litter>::new(), false);
+        let outcome = self.commit(|table| {
+            if table.metadata().snapshot_by_id(id).is_some() {
+                return Ok(None);
+            }
+            let (mut progress, current) = (Progress::of(table)?, table.current_manifests()?);
+            is_given_up = !change.fits(&current) || !advance(table, &mut progress);
+            if is_given_up {
+                return Ok(None);
+            }
+            let mut litter = Litter::new(table.files());
+            let kept = current.into_iter().filter(|listed| !change.replaced.contains(&listed.manifest_path));
+            let list = table.write_list(&mut litter, id, change.manifests.iter().cloned().chain(kept))?;
+            parents.push(table.metadata().current_snapshot_id());
+            lists.push(litter);
+            Ok(Some(table.proposal(&change, list, progress.encode())))
+        });
+        // A try is dead only if it was refused, and its place is seen to be empty or another's. Its own absence proves
+        // nothing, since it may have expired, or be on its way yet.
+        let lost = |parent: &Option<i64>| {
+            let is_rival = |other: &Snapshot| other.parent_snapshot_id() == *parent && other.snapshot_id() != id;
+            let is_out = self.metadata().current_snapshot_id() == *parent || self.ancestry().any(is_rival);
+            self.unanswered == unanswered && !self.is_stale && is_out
+        };
+        lists.into_iter().zip(&parents).filter(|(_, parent)| !lost(parent)).for_each(|(list, _)| list.keep());
+        if !parents.iter().all(lost) {
+            [change.litter].into_iter().chain(attached).for_each(Litter::keep);
+        }
+        outcome.map(|()| !is_given_up)
+    }
+
+    fn proposal(&self, change: &Change, list: String, progress: String) -> Proposal {
+        let (metadata, snapshot_id) = (self.metadata(), change.snapshot_id);
+        let snapshot = Snapshot::builder()
+            .with_snapshot_id(snapshot_id)
+            .with_parent_snapshot_id(metadata.current_snapshot_id())
+            .with_sequence_number(metadata.next_sequence_number())
+            .with_timestamp_ms(ambient::now_ms().max(metadata.last_updated_ms()))
+            .with_manifest_list(list)
+            .with_schema_id(metadata.current_schema_id())
+            .with_summary(change.summary(metadata.current_snapshot().map(|parent| &**parent), progress.clone()))
+            .build();
+        let retention = self.version.refs.get(MAIN_BRANCH).map(|main| main.retention.clone());
+        let reference = SnapshotReference {
+            snapshot_id,
+            retention: retention.unwrap_or(SnapshotRetention::branch(None, None, None)),
+        };
+        let updates = vec![
+            TableUpdate::AddSnapshot { snapshot },
+            TableUpdate::SetSnapshotRef { ref_name: MAIN_BRANCH.into(), reference },
+            TableUpdate::SetProperties { updates: [(PROGRESS.into(), progress)].into() },
+        ];
+        Proposal::new(self.fence(), updates)
+    }
+
+    /// From the current snapshot back, as far as they are kept.
+    pub fn ancestry(&self) -> impl Iterator<Item = &Snapshot> {
+        self.ancestry_of(self.metadata().current_snapshot_id())
+    }
+
+    pub fn ancestry_of(&self, id: Option<i64>) -> impl Iterator<Item = &Snapshot> {
+        let find = |id: Option<i64>| self.metadata().snapshot_by_id(id?).map(|snapshot| &**snapshot);
+        std::iter::successors(find(id), move |child| find(child.parent_snapshot_id()))
+            .take(self.metadata().snapshots().len())
+    }
+}

@@ -1,0 +1,75 @@
+//! Keeps a table and its errors table quick to read and small to store, beside the rounds that fill them.
+
+mod compact;
+mod expire;
+mod orphans;
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+pub use orphans::orphans;
+
+use self::compact::SmallFiles;
+use super::{
+    Mirror, TableName,
+    board::{Failure, Stage},
+    layout::FORMAT,
+    table::Table,
+};
+use crate::error::{About, Result};
+
+const EVERY_INTERVALS: u32 = 12;
+const MOST_PASSES: usize = 100;
+
+#[derive(Clone)]
+pub struct Keeper {
+    mirror: Arc<Mirror>,
+    name: TableName,
+    small_files: Arc<Mutex<[SmallFiles; 2]>>,
+}
+
+impl Keeper {
+    pub fn new(mirror: &Arc<Mirror>, name: TableName) -> Self {
+        Self { mirror: mirror.clone(), name, small_files: Arc::default() }
+    }
+
+    pub async fn follow(self) {
+        let mirror = &self.mirror;
+        while mirror.stopping.run_until_cancelled(tokio::time::sleep(mirror.interval * EVERY_INTERVALS)).await.is_some()
+        {
+            if let Err(error) = self.once().await {
+                tracing::warn!("{error}");
+                mirror.lake.board.note_failure(&self.name, &Failure { stage: Stage::Upkeep, error });
+            }
+        }
+    }
+
+    /// Mirrors that share a table leave this to the first, since they would all pick the same files.
+    pub async fn once(&self) -> Result<()> {
+        if !self.mirror.options.share.has(0) {
+            return Ok(());
+        }
+        let keeper = self.clone();
+        self.mirror.upkeep_thread.run(move || keeper.keep()).await.about(format_args!("upkeep of {}", self.name))
+    }
+
+    fn keep(&self) -> Result<()> {
+        let stopping = &self.mirror.stopping;
+        for (name, small_files) in [self.name.clone(), self.name.errors()].iter().zip(&mut *self.small_files.lock()) {
+            if stopping.is_cancelled() {
+                break;
+            }
+            let Some(mut table) =
+                Table::load(&self.mirror.lake, name)?.filter(|table| table.property(FORMAT).is_some())
+            else {
+                continue;
+            };
+            // One that fails must not keep the other from being done.
+            let mut passes = (0..MOST_PASSES).map(|_| compact::pass(&mut table, small_files, stopping));
+            let compacted = passes.find(|did_work| !matches!(did_work, Ok(true))).transpose();
+            expire::pass(&mut table).and(compacted)?;
+        }
+        Ok(())
+    }
+}

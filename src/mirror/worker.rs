@@ -1,0 +1,192 @@
+//! Decides when one table has a round, and keeps its standing on the board.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep_until},
+};
+
+use super::{
+    Mirror,
+    board::{Failure, Lag, Stage, State},
+    plan::Plan,
+    progress::Progress,
+    round,
+    source::{Extent, Listings, Survey},
+};
+use crate::{
+    ambient, control,
+    error::{Error, Kind},
+    kafka::{PartitionId, Topic},
+    watch::flush,
+};
+
+/// An idle table is read again this often, in case it has been rolled back or dropped.
+const TRUSTED_FOR_INTERVALS: u32 = 12;
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const TRIES_OF_ONCE: u32 = 3;
+
+pub struct Worker {
+    mirror: Arc<Mirror>,
+    plan: Arc<Plan>,
+    listings: Listings,
+    /// Only ever a reason to do nothing: each round reads the table's own.
+    progress: Option<(Instant, Progress)>,
+    /// The time of the record that each partition waits at.
+    times: HashMap<PartitionId, (i64, Option<i64>)>,
+    /// So that a failure which lasts is logged once.
+    said: Vec<String>,
+}
+
+struct Turn {
+    state: State,
+    has_more: bool,
+    errors: Vec<Error>,
+}
+
+impl Worker {
+    pub fn new(mirror: Arc<Mirror>, plan: Arc<Plan>) -> Self {
+        mirror.lake.board.update(&plan.name, |standing| standing.topics = plan.topics.clone());
+        Self { mirror, plan, listings: Listings::default(), progress: None, times: HashMap::new(), said: Vec::new() }
+    }
+
+    /// Until all that can be read is in the table. Gives what stood in the way.
+    pub async fn once(mut self) -> Vec<Error> {
+        let mut failed = 0;
+        loop {
+            let Turn { state, has_more, mut errors } = self.turn().await;
+            let is_hopeful = errors.iter().any(|error| error.is_transient() || error.kind == Kind::Conflict);
+            failed = if has_more { 0 } else { failed + 1 };
+            if !self.mirror.stopping.is_cancelled() && (has_more || is_hopeful && failed < TRIES_OF_ONCE) {
+                tokio::time::sleep(FIRST_PAUSE * failed).await;
+                continue;
+            }
+            errors.extend(match state {
+                State::Paused => Some(Kind::Deferred.because("it is paused; run `coldlog resume --mirror`")),
+                State::Waiting => Some(Kind::NotFound.because(format!("there is no topic {}", self.plan.topics[0]))),
+                State::Behind => Some(Kind::Deferred.because("it was stopped before the end")),
+                _ => None,
+            });
+            return errors.into_iter().map(|error| error.about(&self.plan.name)).collect();
+        }
+    }
+
+    pub async fn follow(mut self, mut plans: watch::Receiver<Arc<Plan>>) {
+        let (mirror, mut pause) = (self.mirror.clone(), FIRST_PAUSE);
+        let mut news = mirror.news.subscribe();
+        while !mirror.stopping.is_cancelled() {
+            if *plans.borrow() != self.plan {
+                self = Self::new(mirror.clone(), plans.borrow().clone());
+            }
+            let (began, turn) = (Instant::now(), self.turn().await);
+            let rest = match (turn.has_more, turn.errors.is_empty()) {
+                (true, _) => continue,
+                (_, true) => began + mirror.interval,
+                (_, false) => Instant::now() + pause.min(mirror.interval),
+            };
+            pause = if turn.errors.is_empty() { FIRST_PAUSE } else { mirror.interval.min(pause * 2) };
+            tokio::select! {
+                () = sleep_until(rest) => {}
+                () = mirror.stopping.cancelled() => {}
+                _ = news.changed() => self.listings.forget(),
+                changed = plans.changed() => if changed.is_err() { return },
+            }
+        }
+    }
+
+    async fn turn(&mut self) -> Turn {
+        let (mirror, plan) = (self.mirror.clone(), self.plan.clone());
+        let changes = mirror.source.node.control.known();
+        let survey = match &plan.clash {
+            Some(why) => Survey { errors: vec![Kind::Config.because(why)], ..Survey::default() },
+            None => mirror.source.survey(&plan.topics, mirror.options.share, &mut self.listings).await,
+        };
+        let mut failures: Vec<Failure> =
+            survey.errors.iter().map(|error| Failure { stage: Stage::Read, error: error.clone() }).collect();
+        let (survey, mut has_more) = (Arc::new(survey), false);
+        if self.has_work(&survey, &changes) {
+            let (shared, plan, survey, changes) = (mirror.clone(), plan.clone(), survey.clone(), changes.clone());
+            let outcome = mirror.threads.run(move || Ok(round::run(&shared, &plan, &survey, &changes))).await;
+            match outcome.unwrap_or_else(|error| Err(Failure { stage: Stage::Write, error })) {
+                Ok(mut outcome) => {
+                    (self.progress, has_more) =
+                        (outcome.progress.map(|progress| (Instant::now(), progress)), !outcome.is_complete);
+                    failures.append(&mut outcome.failures);
+                }
+                Err(failure) => failures.push(failure),
+            }
+        }
+        let is_paused = |topic: &Topic| changes.mirrors.of(topic.as_str(), ambient::now_ms()).is_some();
+        let state = match () {
+            () if !failures.is_empty() => State::Failing,
+            () if plan.topics.iter().any(is_paused) => State::Paused,
+            () if survey.absent.len() == plan.topics.len() => State::Waiting,
+            () if has_more => State::Behind,
+            () => State::Ok,
+        };
+        let lag = if mirror.options.once { None } else { self.lag(&survey).await };
+        if state != State::Ok {
+            self.listings.forget();
+        }
+        self.report(&survey, &failures);
+        mirror.lake.board.update(&plan.name, |standing| {
+            (standing.state, standing.lag) = (state, lag.or(standing.lag.take()));
+            let is_done = |id: &String| standing.flushed.contains(id) || matches!(state, State::Ok | State::Waiting);
+            standing.flushed = flush::open_jobs(&changes, true).into_keys().filter(is_done).collect();
+        });
+        Turn { state, has_more, errors: failures.into_iter().map(|failure| failure.error).collect() }
+    }
+
+    fn has_work(&self, survey: &Survey, changes: &control::State) -> bool {
+        let is_trusted = |(read, _): &&(Instant, Progress)| {
+            read.elapsed() < self.mirror.interval * TRUSTED_FOR_INTERVALS && self.said.is_empty()
+        };
+        let Some((_, progress)) = self.progress.as_ref().filter(is_trusted) else { return !survey.extents.is_empty() };
+        survey.followed(progress).any(|extent| {
+            let is_paused = changes.mirrors.of(extent.id.topic.as_str(), ambient::now_ms()).is_some();
+            progress.get(&extent.id).is_none_or(|position| {
+                let is_off = position.lag(extent.end()) > 0 || extent.ends_before(position.next);
+                !is_paused && (is_off || round::due_seek(changes, &extent.id, &position).is_some())
+            })
+        })
+    }
+
+    async fn lag(&mut self, survey: &Survey) -> Option<BTreeMap<Topic, Lag>> {
+        let (mut lags, mut times, (_, progress)) =
+            (BTreeMap::<Topic, Lag>::new(), HashMap::new(), self.progress.as_ref()?);
+        for extent in survey.followed(progress).cloned().collect::<Vec<Extent>>() {
+            let (id, position) = (extent.id.clone(), progress.get(&extent.id).unwrap_or_default());
+            let (offsets, offset, mut extent) = (position.lag(extent.end()), position.wanted().start, extent);
+            let oldest_ms = match self.times.get(&id) {
+                _ if offsets == 0 => None,
+                Some((known, Some(time_ms))) if *known == offset => Some(*time_ms),
+                _ => {
+                    self.mirror.source.oldest(&mut extent, offset).await.ok().flatten().and_then(|(_, time_ms)| time_ms)
+                }
+            };
+            lags.entry(id.topic.clone()).or_default().add(Lag { offsets, oldest_ms });
+            times.insert(id, (offset, oldest_ms));
+        }
+        self.times = times;
+        Some(lags)
+    }
+
+    fn report(&mut self, survey: &Survey, failures: &[Failure]) {
+        let name = &self.plan.name;
+        // A bad record that it has stopped at is one error, however often it is tried.
+        let is_new =
+            |failure: &&Failure| failure.error.kind != Kind::Invalid || !self.said.contains(&failure.error.to_string());
+        failures.iter().filter(is_new).for_each(|failure| self.mirror.lake.board.note_failure(name, failure));
+        let absent = survey.absent.iter().map(|topic| format!("there is no topic {topic} yet"));
+        let news: Vec<String> = failures.iter().map(|failure| failure.error.to_string()).chain(absent).collect();
+        for text in news.iter().filter(|text| !self.said.contains(text) && !self.mirror.options.once) {
+            tracing::warn!("{name}: {text}");
+        }
+        self.said = news;
+    }
+}

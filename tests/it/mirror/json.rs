@@ -1,0 +1,163 @@
+//! JSON: inferred and declared columns, a table's own rules, and bad records.
+
+use super::lake::{Lake, hex};
+use crate::support::{expect::assert_mentions, kafka::log::Log};
+
+const JSON: &[&str] = &["orders", "--format", "json"];
+
+#[tokio::test]
+async fn new_fields_add_columns_and_a_bad_record_adds_none() {
+    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let first = [
+        r#"{"id": 1, "price": 10, "tags": [], "note": null, "user": {"name": "Zo\u00eb"}}"#,
+        r#"{"ID": 2, "price": 10.5, "tags": ["a", null], "items": [{"n": 1}, {"sku": "x"}]}"#,
+        "tombstone",
+    ];
+    lake.add_values(&mut log, first).await;
+    lake.mirror("", JSON).await;
+    assert_eq!(lake.table("orders_errors").total("records"), 0);
+    let bad =
+        [r#"{"id": 1.5, "ghost": 1}"#, "[1]", r#"{"id": 1"#, r#"{"kafka_offset": 1}"#, r#"{"items": [{"n": 1}, 2]}"#];
+    let good = r#"{"id": 3, "user": {"name": {"first": 7}}, "big": 123456789012345678901234567890}"#;
+    lake.add_values(&mut log, bad.into_iter().chain([good])).await;
+    assert_eq!(lake.mirror("", JSON).await["bad_records"], 5);
+
+    let table = lake.table("orders");
+    let columns = "big:decimal(38,0) id:long items.element.n:long items.element.sku:string price:double \
+                   tags.element:string user.name:string";
+    assert_eq!(table.columns(), columns);
+    let rows = [
+        "1|10.0|[]|null|null",
+        "2|10.5|[a, null]|[{n: 1, sku: null}, {n: null, sku: x}]|null",
+        "null|null|null|null|null",
+        "3|null|null|null|123456789012345678901234567890",
+    ];
+    assert_eq!(table.rows("id price tags items big").await, rows);
+    assert_eq!(table.rows("user").await, ["{name: Zoë}", "null", "null", r#"{name: {"first":7}}"#]);
+    let errors = lake.table("orders_errors");
+    let stages = ["transform", "decode", "decode", "transform", "transform"];
+    let expected: Vec<String> = (0..5).map(|at| format!("{}|{}|{}", at + 3, stages[at], hex(bad[at]))).collect();
+    assert_eq!(errors.rows("kafka_offset error_stage kafka_value").await, expected);
+    assert_mentions(
+        &errors.rows("error_cause").await.join("\n"),
+        &["id: 1.5 does not fit a column of long", "not an object", "rename one"],
+    );
+}
+
+#[tokio::test]
+async fn a_table_declares_renames_drops_filters_and_takes_its_time_from_a_field() {
+    let rules = r#"
+        [[tables]]
+        name = "판매.주문"
+        topics = ["orders.*"]
+        format = "json"
+        schema = { count = "int", price = "decimal(5, 2)", attrs = "map<string,long>", blob = "string", day = "date" }
+        rename = { qty = "count", ts = "at" }
+        drop = ["items.card", "kafka_headers", "internal"]
+        filter = "internal is null and count > 0"
+        event_time = "at"
+        event_time_unit = "s"
+        partition_by = ["month(at)", "bucket(4, 고객)"]"#;
+    let (lake, mut eu, mut us) = (Lake::new().await, Log::new("orders.eu"), Log::new("orders.us"));
+    let values = [
+        r#"{"qty": 1, "ts": 86400.5, "price": 1.5, "attrs": {"a": 1}, "blob": {"a": [1.0]}, "day": "2026-01-02"}"#,
+        r#"{"qty": 0, "ts": 0}"#,
+        r#"{"qty": 1, "internal": true}"#,
+        r#"{"qty": "many"}"#,
+        r#"{"qty": 1, "ts": "noon"}"#,
+        r#"{"qty": 1, "price": 1.505}"#,
+    ];
+    lake.add_values(&mut eu, values).await;
+    let totals = lake.mirror(rules, &[]).await;
+    assert_eq!(["rows", "filtered_rows", "bad_records"].map(|count| totals[count].as_u64().unwrap()), [1, 2, 3]);
+    assert_eq!(lake.table("주문").partitioning(), ["month(at)"]);
+    let wider =
+        r#"{"qty": 5000000000, "ts": "2026-01-01T09:00:00+09:00", "고객": "k", "items": [{"card": 1, "n": 2}]}"#;
+    lake.add_values(&mut us, [wider]).await;
+    lake.mirror(rules, &[]).await;
+
+    let table = lake.table("주문");
+    let columns = "at:timestamptz attrs.key:string attrs.value:long blob:string count:long day:date \
+                   items.element.n:long price:decimal(5,2) 고객:string";
+    assert_eq!(
+        (table.columns(), table.partitioning()),
+        (columns.into(), vec!["month(at)".into(), "bucket[4](고객)".into()])
+    );
+    let rows = [
+        r#"orders.eu|1|1970-01-02T00:00:00.500Z|1.50|{a: 1}|{"a":[1.0]}|2026-01-02"#,
+        "orders.us|5000000000|2026-01-01T00:00:00Z|null|null|null|null",
+    ];
+    assert_eq!(table.rows("kafka_topic count at price attrs blob day").await, rows);
+    assert!(table.0.current_schema().field_by_name("kafka_headers").is_none());
+}
+
+#[tokio::test]
+async fn a_later_rename_keeps_the_columns_rows_and_a_type_that_cannot_change_is_refused() {
+    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let rules = |more: &str| format!("[[tables]]\ntopics = 'orders'\nformat = 'json'\n{more}");
+    lake.add_values(&mut log, [r#"{"qty": 1}"#]).await;
+    lake.mirror(&rules(""), &[]).await;
+    lake.add_values(&mut log, [r#"{"qty": 2}"#]).await;
+    lake.try_mirror(&rules("schema.qty = 'double'"), &[]).await.exited(2, &["qty", "column of long"]);
+    lake.mirror(&rules("rename.qty = 'count'"), &[]).await;
+    assert_eq!(
+        (lake.table("orders").columns(), lake.table("orders").rows("count").await.join(" ")),
+        ("count:long".into(), "1 2".into())
+    );
+}
+
+#[tokio::test]
+async fn records_of_any_depth_or_width_leave_the_table_readable() {
+    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let deep = |depth| format!("{}1{}", r#"{"a":"#.repeat(depth), "}".repeat(depth));
+    let wide = format!("{{{}}}", (0..1001).map(|at| format!(r#""k{at}":1"#)).collect::<Vec<_>>().join(","));
+    lake.add_values(
+        &mut log,
+        [deep(60), deep(100_000), wide, r#"{"": 1}"#.into(), r#"{"a.a": 1}"#.into(), "{}".into()],
+    )
+    .await;
+    lake.mirror("", JSON).await;
+    lake.table("orders").assert_offsets([0, 5]).await;
+    assert_eq!(lake.table("orders").columns(), format!("{}a:string", "a.".repeat(15)));
+    assert_mentions(
+        &lake.table("orders_errors").rows("error_cause").await.join("\n"),
+        &["nested over", "1000 columns", "no name"],
+    );
+}
+
+#[tokio::test]
+async fn stop_halts_at_the_bad_record_and_keeps_what_came_before() {
+    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    lake.add_values(&mut log, ["{}", "{}", "junk", "{}"]).await;
+    let stop = [JSON, &["--on-error", "stop"]].concat();
+    lake.try_mirror("", &stop).await.exited(1, &["orders-0", "stopped at offset 2", "not JSON"]);
+    let mirror = lake.follow("", &stop).await;
+    mirror.await_metric(r#"coldlog_mirror_failing{table="kafka.orders"}"#, 1.0).await;
+    assert_eq!(mirror.metric(r#"coldlog_mirror_errors_total{table="kafka.orders",stage="decode"}"#).await, 1.0);
+    mirror
+        .node
+        .status_when("the problem", |cluster| cluster.problems.iter().any(|problem| problem.contains("offset 2")))
+        .await;
+    mirror.stop().await;
+    lake.table("orders").assert_offsets(0..2).await;
+
+    lake.mirror("", JSON).await;
+    lake.table("orders").assert_offsets([0, 1, 3]).await;
+    lake.table("orders_errors").assert_offsets([2]).await;
+}
+
+#[tokio::test]
+async fn a_mistake_in_a_rule_is_named_with_its_line() {
+    let lake = Lake::new().await;
+    for (rule, words) in [
+        ("schema.a = 'integer'", "did you mean `int`"),
+        ("filter = 'a = b'", "single quotes"),
+        ("partition_by = 'bucket(0, a)'", "bucket or truncate"),
+        ("drop = 'kafka_offset'", "so it stays"),
+        ("rename = { a = 'b', b = 'a' }", "both as an old name"),
+        ("properties = { write.target-file-size-bytes = '1GB' }", "whole number"),
+        ("name = 'a/b'", "NAMESPACE.TABLE"),
+    ] {
+        lake.try_mirror(&format!("[[tables]]\ntopics = 'a'\n{rule}"), &[]).await.exited(2, &["line", words]);
+    }
+}

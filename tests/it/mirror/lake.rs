@@ -1,0 +1,193 @@
+//! An archive, and the tables that are mirrored from it into a SQLite catalog.
+
+use std::{ops::Range, path::PathBuf};
+
+use arrow_cast::display::{ArrayFormatter, FormatOptions};
+use bytes::Bytes;
+use futures::TryStreamExt;
+use iceberg::{
+    TableIdent,
+    io::FileIO,
+    spec::{TableMetadata, TableMetadataBuilder},
+    table::StaticTable,
+};
+use rusqlite::Connection;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::support::{
+    archive::{Archive, files_under},
+    kafka::{batch::Format, log::Log},
+    node::{Node, Outcome},
+    process::Running,
+    sidecar::Sidecar,
+    wait::until,
+};
+
+pub struct Lake {
+    pub archive: Archive,
+    pub sidecar: Sidecar,
+    pub folder: TempDir,
+}
+
+/// A table as it is now.
+pub struct Table(pub TableMetadata);
+
+pub fn record_values(log: &mut Log, values: impl IntoIterator<Item = impl Into<Bytes>>) -> Range<i64> {
+    let (start, values): (i64, Vec<Bytes>) = (log.end, values.into_iter().map(Into::into).collect());
+    let mut records = log.next_records(values.len() as i64);
+    records
+        .iter_mut()
+        .zip(values)
+        .for_each(|(record, value)| record.value = Some(value).filter(|value| value != "tombstone"));
+    start..log.push(Format::PLAIN, &records).end
+}
+
+impl Lake {
+    pub async fn new() -> Self {
+        let archive = Archive::directory().await;
+        Self { sidecar: archive.sidecar().await, archive, folder: TempDir::with_prefix("호수 ").unwrap() }
+    }
+
+    pub fn catalog_file(&self) -> PathBuf {
+        self.folder.path().join("catalog.db")
+    }
+
+    pub fn node(&self, tables: &str) -> Node {
+        let url = format!("sqlite:///{}", self.catalog_file().display());
+        self.archive.node().set("catalog", "url", url).set("control", "interval", "100ms").with(tables)
+    }
+
+    /// Archives the next records as a segment.
+    pub async fn add(&self, log: &mut Log, count: i64) {
+        let start = log.end;
+        self.sidecar.roll(log.append(count), start..start + count).await.unwrap();
+    }
+
+    pub async fn add_values(&self, log: &mut Log, values: impl IntoIterator<Item = impl Into<Bytes>>) {
+        let offsets = record_values(log, values);
+        self.sidecar.roll(log, offsets).await.unwrap();
+    }
+
+    pub async fn try_mirror(&self, tables: &str, args: &[&str]) -> Outcome {
+        self.node(tables).run(&[&["mirror", "--once", "--json"], args].concat()).await
+    }
+
+    /// Gives what it says of its first table.
+    pub async fn mirror(&self, tables: &str, args: &[&str]) -> Value {
+        self.try_mirror(tables, args).await.succeeded().json()["tables"][0].take()
+    }
+
+    pub async fn follow(&self, tables: &str, args: &[&str]) -> Running {
+        follow(self.node(tables), args).await
+    }
+
+    fn metadata_file(&self, table: &str) -> Option<String> {
+        let query = "SELECT metadata_location FROM iceberg_tables WHERE catalog_name = 'coldlog' AND table_name = ?1";
+        Connection::open(self.catalog_file()).unwrap().query_row(query, [table], |row| row.get(0)).ok()
+    }
+
+    pub fn table_if_any(&self, table: &str) -> Option<Table> {
+        let json = std::fs::read(self.metadata_file(table)?.trim_start_matches("file://")).ok()?;
+        Some(Table(serde_json::from_slice(&json).unwrap()))
+    }
+
+    pub fn table(&self, table: &str) -> Table {
+        self.table_if_any(table).unwrap_or_else(|| panic!("there is no table {table}"))
+    }
+
+    pub async fn await_rows(&self, table: &str, count: u64) {
+        let has_them = async || self.table_if_any(table).is_some_and(|table| table.total("records") >= count);
+        until(&format!("{count} rows in {table}"), has_them).await;
+    }
+
+    /// As another engine would.
+    pub fn alter(
+        &self,
+        table: &str,
+        change: impl FnOnce(TableMetadataBuilder) -> iceberg::Result<TableMetadataBuilder>,
+    ) {
+        let builder = self.table(table).0.into_builder(self.metadata_file(table));
+        let metadata = change(builder).unwrap().build().unwrap().metadata;
+        let path = format!("{}/metadata/{:x}.metadata.json", metadata.location(), rand::random::<u64>());
+        std::fs::write(path.trim_start_matches("file://"), serde_json::to_vec(&metadata).unwrap()).unwrap();
+        let update = "UPDATE iceberg_tables SET metadata_location = ?1 WHERE table_name = ?2";
+        assert_eq!(Connection::open(self.catalog_file()).unwrap().execute(update, [&path, table]), Ok(1));
+    }
+}
+
+pub async fn follow(node: Node, args: &[&str]) -> Running {
+    Running::spawn(node, "mirror", &[&["--interval", "100ms", "--http", "127.0.0.1:0"], args].concat()).await
+}
+
+impl Table {
+    /// Each row's columns joined by `|`, in the order of topic, partition and offset. Bytes are in hex.
+    pub async fn rows(&self, columns: &str) -> Vec<String> {
+        let name = TableIdent::from_strs(["a", "b"]).unwrap();
+        let table = StaticTable::from_metadata(self.0.clone(), name, FileIO::new_with_fs()).await.unwrap();
+        let batches: Vec<_> = table.scan().build().unwrap().to_arrow().await.unwrap().try_collect().await.unwrap();
+        let (options, mut rows) = (FormatOptions::new().with_null("null"), Vec::new());
+        for batch in batches {
+            let cell = |name: &str, row| {
+                let column =
+                    batch.column_by_name(name).unwrap_or_else(|| panic!("no column {name} in {}", self.columns()));
+                ArrayFormatter::try_new(column, &options).unwrap().value(row).to_string()
+            };
+            for row in 0..batch.num_rows() {
+                let place = ["kafka_partition", "kafka_offset"].map(|name| cell(name, row).parse::<i64>().unwrap());
+                let cells: Vec<String> = columns.split(' ').map(|name| cell(name, row)).collect();
+                rows.push((cell("kafka_topic", row), place, cells.join("|")));
+            }
+        }
+        rows.sort();
+        rows.into_iter().map(|(.., row)| row).collect()
+    }
+
+    pub async fn offsets(&self) -> Vec<i64> {
+        self.rows("kafka_offset").await.iter().map(|offset| offset.parse().unwrap()).collect()
+    }
+
+    pub async fn assert_offsets(&self, expected: impl IntoIterator<Item = i64>) {
+        assert_eq!(self.offsets().await, expected.into_iter().collect::<Vec<_>>());
+    }
+
+    /// The name and type of each column but Kafka's, and of the fields inside them.
+    pub fn columns(&self) -> String {
+        let schema = self.0.current_schema();
+        let leaves = schema.field_id_to_name_map().iter().filter_map(|(id, name)| {
+            let kind = schema.field_by_id(*id)?.field_type.as_primitive_type()?;
+            (!name.starts_with("kafka_")).then(|| format!("{name}:{}", kind.to_string().replace(' ', "")))
+        });
+        let mut leaves: Vec<String> = leaves.collect();
+        leaves.sort();
+        leaves.join(" ")
+    }
+
+    pub fn partitioning(&self) -> Vec<String> {
+        let column = |id| self.0.current_schema().name_by_field_id(id).unwrap();
+        self.0
+            .default_partition_spec()
+            .fields()
+            .iter()
+            .map(|field| format!("{}({})", field.transform, column(field.source_id)))
+            .collect()
+    }
+
+    pub fn total(&self, of: &str) -> u64 {
+        let summary = self.0.current_snapshot().map(|snapshot| &snapshot.summary().additional_properties);
+        summary.map_or(0, |summary| summary[&format!("total-{of}")].parse().unwrap())
+    }
+
+    pub fn folder(&self) -> PathBuf {
+        self.0.location().trim_start_matches("file://").into()
+    }
+
+    /// On the disk, whether or not the table uses them.
+    pub fn files(&self, ending: &str) -> Vec<PathBuf> {
+        files_under(&self.folder()).into_iter().filter(|path| path.to_str().unwrap().ends_with(ending)).collect()
+    }
+}
+
+pub fn hex(bytes: impl AsRef<[u8]>) -> String {
+    bytes.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+}

@@ -1,0 +1,11 @@
+//! `coldlog mirror`, read back with the iceberg crate's own scan. tests/kafka has it with real brokers and catalogs.
+
+mod controls;
+mod json;
+mod lake;
+mod records;
+mod registry;
+mod rest;
+mod scripted;
+mod scripted_catalog;
+mod upkeep;

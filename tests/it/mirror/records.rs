@@ -1,0 +1,228 @@
+//! Which records reach a table: each committed one, once.
+
+use coldlog::v1::Partition;
+use iceberg::spec::{MAIN_BRANCH, Operation, Snapshot, SnapshotReference, SnapshotRetention, Summary};
+
+use super::lake::{Lake, hex};
+use crate::support::{
+    MIB,
+    expect::assert_mentions,
+    kafka::{batch::Format, log::Log},
+    stores::{SEALED, Stores},
+};
+
+fn main_at(snapshot_id: i64) -> SnapshotReference {
+    SnapshotReference::new(snapshot_id, SnapshotRetention::branch(None, None, None))
+}
+
+#[tokio::test]
+async fn a_row_has_its_records_bytes_and_place_in_every_format() {
+    let (lake, mut log) = (Lake::new().await, Log::new("shop.orders-eu"));
+    let mut odd = log.next_records(2);
+    odd[0].headers = vec![("trace", Some("t".into())), ("trace", None)];
+    (odd[1].key, odd[1].value, odd[1].timestamp) = (None, None, -1);
+    log.push(Format::PLAIN, &odd);
+    Format::all().for_each(|format| _ = log.push(format, &log.next_records(3)));
+    lake.sidecar.roll(&log, 0..log.end).await.unwrap();
+
+    assert_eq!(lake.mirror("", &["shop.orders-eu"]).await["rows"], log.end);
+    assert_eq!(lake.mirror("", &["shop.*"]).await["rows"], 0);
+    let table = lake.table("shop_orders_eu");
+    let rows = table.rows("kafka_topic kafka_partition kafka_timestamp kafka_key kafka_headers").await;
+    let headers = "[{key: trace, value: 74}, {key: trace, value: null}]";
+    assert_eq!(
+        rows[..2],
+        [
+            format!("shop.orders-eu|0|2023-11-14T22:13:20Z|{}|{headers}", hex("key 0")),
+            "shop.orders-eu|0|null|null|[]".into()
+        ]
+    );
+    let value = |offset| if offset == 1 { "null".into() } else { hex(format!("record {offset} of epoch 0")) };
+    assert_eq!(table.rows("kafka_value").await, (0..log.end).map(value).collect::<Vec<_>>());
+    assert_eq!(table.partitioning(), ["day(kafka_timestamp)"]);
+}
+
+#[tokio::test]
+async fn a_transaction_is_mirrored_once_its_commit_is_archived_and_an_aborted_one_never() {
+    let (lake, mut log) = (Lake::new().await, Log::with_records("orders", 2));
+    log.transact(1, 2).abort(1).transact(2, 2).append(1);
+    lake.sidecar.roll(&log, 0..8).await.unwrap();
+    lake.mirror("", &["orders"]).await;
+    lake.table("orders").assert_offsets(0..2).await;
+
+    lake.sidecar.roll(log.commit(2).append(1), 8..10).await.unwrap();
+    lake.mirror("", &["orders"]).await;
+    lake.table("orders").assert_offsets([0, 1, 5, 6, 7, 9]).await;
+}
+
+#[tokio::test]
+async fn what_retention_took_first_is_reported_and_a_gap_waits_for_leave() {
+    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    lake.add(&mut log, 10).await;
+    lake.mirror("", &["orders"]).await;
+    lake.sidecar.roll_at(log.append(50), &[10, 20, 30]).await;
+    lake.sidecar.trim(&log, 20).await.unwrap();
+    lake.sidecar.copy(&log.segment(40..60)).await.unwrap();
+
+    let held =
+        lake.try_mirror("", &["orders"]).await.exited(1, &["10 to 19", "retention", "30 to 39", "--skip-gaps"]).json();
+    assert_eq!((&held["tables"][0]["skipped_offsets"], &held["tables"][0]["complete"]), (&10.into(), &false.into()));
+    lake.table("orders").assert_offsets((0..10).chain(20..30)).await;
+    lake.mirror("", &["orders", "--skip-gaps"]).await;
+    lake.table("orders").assert_offsets((0..10).chain(20..30).chain(40..60)).await;
+    let skips = lake.table("orders_errors").rows("error_stage kafka_offset skipped_until error_cause").await;
+    assert_eq!(
+        skips,
+        ["skipped|10|20|retention removed them before they were mirrored", "skipped|30|40|the archive has a gap"]
+    );
+
+    lake.sidecar.copy(&log.segment(30..40)).await.unwrap();
+    lake.node("").run(&["resume", "--mirror", "--from", "earliest"]).await.succeeded();
+    lake.mirror("", &["orders"]).await;
+    lake.table("orders").assert_offsets((0..10).chain(20..60)).await;
+    assert_eq!(lake.table("orders_errors").total("records"), 2);
+}
+
+#[tokio::test]
+async fn shares_and_rivals_at_once_write_each_record_and_each_error_once() {
+    let (lake, first) = (Lake::new().await, Log::new("orders"));
+    let mut logs: Vec<Log> =
+        (0..4).map(|partition| Log::of(Partition { partition, ..first.partition.clone() })).collect();
+    let mut mirrors = Vec::new();
+    for share in ["1/2", "2/2", "1/1"] {
+        mirrors.push(lake.follow("", &["orders", "--format", "json", "--share", share]).await);
+    }
+    for round in 0..6 {
+        for log in &mut logs {
+            lake.add_values(log, [format!(r#"{{"field{round}": 1}}"#), "junk".into()]).await;
+        }
+        lake.await_rows("orders", round * 4 + 1).await;
+        let node = mirrors.pop().unwrap().kill().await;
+        mirrors.push(super::lake::follow(node, &["orders", "--format", "json"]).await);
+    }
+    lake.await_rows("orders", 24).await;
+    for mirror in mirrors {
+        mirror.stop().await;
+    }
+    lake.mirror("", &["orders", "--format", "json"]).await;
+    for (table, first) in [("orders", 0), ("orders_errors", 1)] {
+        lake.table(table).assert_offsets((0..4).flat_map(|_| (first..12).step_by(2))).await;
+    }
+    assert_eq!(lake.table("orders").columns().matches(":long").count(), 6);
+}
+
+#[tokio::test]
+async fn a_share_takes_its_own_partitions_only() {
+    let (lake, first) = (Lake::new().await, Log::new("orders"));
+    for partition in 0..5 {
+        lake.add(&mut Log::of(Partition { partition, ..first.partition.clone() }), 1).await;
+    }
+    lake.mirror("", &["orders", "--share", "2/3"]).await;
+    assert_eq!(lake.table("orders").rows("kafka_partition").await, ["1", "4"]);
+}
+
+#[tokio::test]
+async fn progress_follows_a_rollback_and_outlives_the_expiry_of_every_snapshot_that_held_it() {
+    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    for _ in 0..2 {
+        lake.add(&mut log, 10).await;
+        lake.mirror("", &["orders"]).await;
+    }
+    let first = lake.table("orders").0.current_snapshot().unwrap().parent_snapshot_id().unwrap();
+    lake.alter("orders", |table| table.set_ref(MAIN_BRANCH, main_at(first)));
+    assert_eq!(lake.mirror("", &["orders"]).await["rows"], 10);
+
+    let metadata = lake.table("orders").0;
+    let (ours, last) = (
+        metadata.snapshots().map(|snapshot| snapshot.snapshot_id()).collect::<Vec<_>>(),
+        metadata.current_snapshot().unwrap(),
+    );
+    let foreign = Snapshot::builder().with_snapshot_id(7).with_parent_snapshot_id(Some(last.snapshot_id()));
+    let foreign =
+        foreign.with_sequence_number(metadata.next_sequence_number()).with_timestamp_ms(metadata.last_updated_ms());
+    let summary = Summary { operation: Operation::Replace, additional_properties: Default::default() };
+    let foreign = foreign.with_manifest_list(last.manifest_list()).with_summary(summary).build();
+    lake.alter("orders", |table| Ok(table.set_branch_snapshot(foreign, MAIN_BRANCH)?.remove_snapshots(&ours)));
+    lake.add(&mut log, 10).await;
+    lake.mirror("", &["orders"]).await;
+    lake.table("orders").assert_offsets(0..30).await;
+
+    lake.alter("orders", |table| {
+        table.set_ref(MAIN_BRANCH, main_at(7))?.remove_properties(&["coldlog.progress".into()])
+    });
+    lake.try_mirror("", &["orders"]).await.exited(1, &["has no coldlog.progress"]);
+}
+
+#[tokio::test]
+async fn a_topic_that_is_made_again_is_finished_and_then_begun_from_its_start() {
+    let (lake, mut old, mut new) = (Lake::new().await, Log::new("orders"), Log::new("orders"));
+    lake.add(&mut old, 2).await;
+    lake.mirror("", &["orders"]).await;
+    lake.add(&mut old, 1).await;
+    lake.add(&mut new, 2).await;
+    lake.mirror("", &["orders"]).await;
+    lake.table("orders").assert_offsets([0, 0, 1, 1, 2]).await;
+    lake.mirror("[[tables]]\nname = 'fresh'\ntopics = 'orders'", &[]).await;
+    lake.table("fresh").assert_offsets(0..2).await;
+}
+
+#[tokio::test]
+async fn a_batch_whose_records_cannot_be_read_goes_whole_to_the_errors_table() {
+    let (lake, mut log) = (Lake::new().await, Log::with_records("orders", 10));
+    let mut swapped = log.next_records(4);
+    swapped.swap(1, 2);
+    log.push(Format::PLAIN, &swapped).append(10);
+    lake.sidecar.roll(&log, 0..24).await.unwrap();
+    lake.mirror("", &["orders"]).await;
+    lake.table("orders").assert_offsets((0..11).chain([12]).chain(14..24)).await;
+    assert_eq!(
+        lake.table("orders_errors").rows("kafka_offset kafka_value").await,
+        [format!("13|{}", hex(log.bytes(10..14)))]
+    );
+}
+
+#[tokio::test]
+async fn a_backfill_comes_in_files_near_the_target_size() {
+    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    log.fill(40 * MIB);
+    lake.sidecar.roll(&log, 0..log.end).await.unwrap();
+    let properties = "write.target-file-size-bytes = 12_000_000, write.parquet.compression-codec = 'uncompressed'";
+    lake.mirror(&format!("[[tables]]\ntopics = 'orders'\nproperties = {{ {properties} }}"), &[]).await;
+    let table = lake.table("orders");
+    let mut sizes: Vec<u64> =
+        table.files(".parquet").iter().map(|file| file.metadata().unwrap().len() / 1_000_000).collect();
+    sizes.sort();
+    assert!(sizes.len() == 4 && sizes[1..].iter().all(|size| (12..=14).contains(size)), "{sizes:?}");
+    table.assert_offsets(0..log.end).await;
+}
+
+#[tokio::test]
+async fn what_would_mix_topics_or_formats_is_refused() {
+    let lake = Lake::new().await;
+    for topic in ["a.b", "a-b", "a.b.errors"] {
+        lake.add(&mut Log::new(topic), 1).await;
+    }
+    lake.try_mirror("", &["a.b", "a-b"]).await.exited(2, &["would both be kafka.a_b"]);
+    lake.try_mirror("", &["a?b"]).await.exited(2, &["would both be kafka.a_b"]);
+    lake.try_mirror("", &["a.b", "a.b.errors"]).await.exited(2, &["errors table"]);
+    lake.mirror("", &["a.b"]).await;
+    lake.try_mirror("", &["a-b"]).await.exited(2, &["coldlog.named-for = a.b"]);
+    lake.try_mirror("", &["a.b", "--format", "json"]).await.exited(2, &["coldlog.format = raw"]);
+    lake.try_mirror("", &["a.b", "--format", "avro"]).await.exited(2, &["--registry"]);
+    lake.try_mirror("", &["absent"]).await.exited(1, &["no topic absent"]);
+    assert!(lake.table_if_any("absent").is_none());
+    lake.table("a_b").assert_offsets([0]).await;
+}
+
+#[tokio::test]
+async fn an_encrypted_topic_needs_leave_even_once_its_policy_has_changed() {
+    let stores = Stores::directories().await;
+    stores.node(SEALED).serve().await.roll(&Log::with_records("payments.eu", 10), 0..10).await.unwrap();
+    for rules in [SEALED, ""] {
+        let node = stores.node(rules);
+        node.run(&["mirror", "payments.eu", "--once"]).await.exited(2, &["encrypted", "--allow-plaintext"]);
+        let allowed = node.run(&["mirror", "payments.eu", "--once", "--json", "--allow-plaintext"]).await.succeeded();
+        assert_eq!(allowed.json()["tables"][0]["rows"], 10);
+        assert_mentions(&allowed.stderr, &["trying things out"]);
+    }
+}

@@ -1,0 +1,161 @@
+//! A REST catalog in memory, for the faults and features that the real one in tests/kafka cannot show.
+
+use std::collections::{HashMap, VecDeque};
+
+use bytes::Bytes;
+use http::request::Parts;
+use iceberg::{
+    TableRequirement, TableUpdate,
+    spec::{FormatVersion, SortOrder, TableMetadata, TableMetadataBuilder, UnboundPartitionSpec},
+};
+use serde_json::{Value, from_value, json};
+
+use super::scripted::{Script, header};
+
+/// What happens to the next commit of a snapshot.
+#[derive(Clone, Copy)]
+pub enum Fault {
+    None,
+    Refuse(u16),
+    ApplyAndAnswer(u16),
+    /// It answers 504, and applies the commit just before the next one.
+    ApplyLate,
+}
+
+#[derive(Default)]
+pub struct Catalog {
+    pub location: String,
+    pub tables: HashMap<String, TableMetadata>,
+    pub faults: VecDeque<Fault>,
+    pub honours_keys: bool,
+    /// Each load, and each commit of a snapshot with its key.
+    pub calls: Vec<String>,
+    pub token_seconds: Option<u32>,
+    pub tokens_issued: usize,
+    /// The only one that it takes, if it asks for any.
+    pub token: String,
+    pub vend: Option<Box<dyn FnMut() -> Value + Send>>,
+    pub late: Option<(String, Value)>,
+}
+
+fn error(status: u16) -> (u16, Value) {
+    (status, json!({ "error": { "message": "the script says so", "code": status } }))
+}
+
+fn unescape(part: &str) -> String {
+    url::form_urlencoded::parse(part.as_bytes()).map(|(text, _)| text).collect()
+}
+
+impl Catalog {
+    fn grant(&mut self, form: &[u8]) -> (u16, Value) {
+        let form: HashMap<_, _> = url::form_urlencoded::parse(form).collect();
+        match [&*form["client_id"], &*form["client_secret"], &*form["scope"]] {
+            ["mirror", "hush&+", "PRINCIPAL_ROLE:ALL"] => {
+                self.tokens_issued += 1;
+                self.token = format!("token-{}", self.tokens_issued);
+                (200, json!({ "access_token": self.token, "expires_in": self.token_seconds }))
+            }
+            ["mirror", "hush&+", _] => (400, json!({ "error": "invalid_scope" })),
+            _ => (401, json!({ "error": "unauthorized_client" })),
+        }
+    }
+
+    fn create(&mut self, mut body: Value) -> (u16, Value) {
+        let (name, mut properties): (String, HashMap<_, _>) =
+            (from_value(body["name"].take()).unwrap(), from_value(body["properties"].take()).unwrap());
+        assert_eq!(properties.remove("format-version").as_deref(), Some("2"));
+        let (schema, spec): (_, UnboundPartitionSpec) =
+            (from_value(body["schema"].take()).unwrap(), from_value(body["partition-spec"].take()).unwrap());
+        let location = format!("{}/{name}", self.location);
+        if let Some(folder) = location.strip_prefix("file://") {
+            std::fs::create_dir_all(folder).unwrap();
+        }
+        let table = TableMetadataBuilder::new(
+            schema,
+            spec,
+            SortOrder::unsorted_order(),
+            location,
+            FormatVersion::V2,
+            properties,
+        );
+        self.tables.insert(name.clone(), table.unwrap().build().unwrap().metadata);
+        self.show(&name)
+    }
+
+    fn show(&self, name: &str) -> (u16, Value) {
+        let show = |table: &TableMetadata| {
+            let file = format!("{}/metadata/{}.metadata.json", table.location(), table.last_updated_ms());
+            (200, json!({ "metadata": table, "metadata-location": file }))
+        };
+        self.tables.get(name).map_or(error(404), show)
+    }
+
+    fn apply(&mut self, name: &str, mut body: Value) -> (u16, Value) {
+        let (table, requirements): (_, Vec<TableRequirement>) =
+            (&self.tables[name], from_value(body["requirements"].take()).unwrap());
+        if requirements.iter().any(|requirement| requirement.check(Some(table)).is_err()) {
+            return error(409);
+        }
+        let updates: Vec<TableUpdate> = from_value(body["updates"].take()).unwrap();
+        let changed =
+            updates.into_iter().try_fold(table.clone().into_builder(None), |table, update| update.apply(table));
+        self.tables.insert(name.into(), changed.unwrap().build().unwrap().metadata);
+        self.show(name)
+    }
+
+    fn commit(&mut self, name: &str, body: Value, key: Option<&str>) -> (u16, Value) {
+        if body["updates"][0]["action"] != "add-snapshot" {
+            return self.apply(name, body);
+        }
+        self.calls.push(format!("commit {}", key.unwrap_or("without a key")));
+        if let Some((name, body)) = self.late.take() {
+            self.apply(&name, body);
+        }
+        match self.faults.pop_front().unwrap_or(Fault::None) {
+            Fault::None => self.apply(name, body),
+            Fault::Refuse(status) => error(status),
+            Fault::ApplyAndAnswer(status) => (status, self.apply(name, body).1["nothing"].take()),
+            Fault::ApplyLate => {
+                self.late = Some((name.into(), body));
+                error(504)
+            }
+        }
+    }
+}
+
+impl Script for Catalog {
+    fn answer(&mut self, request: &Parts, body: Bytes) -> (u16, Value) {
+        let (path, json) = (request.uri.path().split('/').map(unescape).collect::<Vec<_>>(), || {
+            serde_json::from_slice(&body).unwrap()
+        });
+        match (request.method.as_str(), &path.iter().skip(2).map(String::as_str).collect::<Vec<_>>()[..]) {
+            (_, ["oauth", "tokens"]) => self.grant(&body),
+            _ if self.token_seconds.is_some()
+                && header(request, "authorization") != Some(&format!("Bearer {}", self.token)) =>
+            {
+                error(401)
+            }
+            (_, ["config"]) => (
+                200,
+                json!({ "overrides": { "prefix": "호수" }, "idempotency-key-lifetime": self.honours_keys.then_some("PT30M") }),
+            ),
+            (_, ["호수", "namespaces", _]) => (200, json!({})),
+            (_, ["호수", "namespaces", _, "tables"]) => self.create(json()),
+            ("POST", ["호수", "namespaces", _, "tables", name]) => {
+                self.commit(name, json(), header(request, "idempotency-key"))
+            }
+            ("GET", ["호수", "namespaces", _, "tables", name]) => {
+                self.calls.push("load".into());
+                let (status, mut table) = self.show(name);
+                if let Some(vend) =
+                    self.vend.as_mut().filter(|_| header(request, "x-iceberg-access-delegation").is_some())
+                {
+                    let wrong = json!({ "prefix": "s3", "config": { "s3.access-key-id": "wrong" } });
+                    table["storage-credentials"] = json!([{ "prefix": self.location, "config": vend() }, wrong]);
+                }
+                (status, table)
+            }
+            _ => error(400),
+        }
+    }
+}
