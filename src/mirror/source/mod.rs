@@ -155,11 +155,11 @@ impl Source {
         let query = FetchQuery { offset, max_bytes, committed: true, history: &history };
         let fetched = reader.fetch(&extent.partition, &query).await?;
         if fetched.next_offset == offset {
-            // With a gap before its marker, waiting would never tell.
-            if fetched.undecided && extent.gaps().any(|gap| gap.start > offset) {
-                let undecided =
-                    reader.fetch(&extent.partition, &FetchQuery { max_bytes: 1, committed: false, ..query }).await?;
-                return Ok(Found::Missing { until: undecided.next_offset, cause: Cause::Gap });
+            if fetched.awaits_gap {
+                return Ok(Found::Missing {
+                    until: reader.batch_end(&extent.partition, offset).await?,
+                    cause: Cause::Gap,
+                });
             }
             return Ok(Found::Nothing);
         }
