@@ -38,6 +38,10 @@ impl Iterator for Headers {
 }
 
 impl Headers {
+    pub fn encoded_bytes(&self) -> usize {
+        self.bytes.len()
+    }
+
     fn parse(mut bytes: Bytes) -> Result<Self> {
         let headers = Self { count: varint(&mut bytes)?, bytes };
         if headers.clone().count() as i64 != headers.count {

@@ -46,7 +46,7 @@ impl Appender {
     /// Commits a schema of its own, so that no file ever has a column id which the table has not given.
     pub fn evolve(&mut self, rule: &TableRule, change: impl Fn(&mut Draft)) -> Result<()> {
         self.table.commit(|table| {
-            let mut draft = layout::draft(table);
+            let mut draft = layout::draft(table, rule.partition_by.as_deref().unwrap_or_default());
             change(&mut draft);
             layout::proposal(table, rule, draft.schema, HashMap::new())
         })

@@ -4,15 +4,16 @@ use std::{collections::HashMap, sync::Arc};
 
 use iceberg::{
     TableRequirement, TableUpdate,
-    spec::{PartitionSpec, Schema, TableMetadata, Transform},
+    spec::{PartitionSpec, Schema, TableMetadata},
 };
 
 use super::{
     Lake, TableName,
     catalog::{NewTable, Proposal},
+    partitioning::{Partitioning, spec},
     progress::{PROGRESS, Progress},
     rows::{Columns, Fields, Value, evolve::Draft, nest, transform},
-    settings::{HISTORY_AGE_MS, HISTORY_LEAST, TARGET_FILE_BYTES, TableRule},
+    settings::{Format, HISTORY_AGE_MS, HISTORY_LEAST, TARGET_FILE_BYTES, TableRule},
     table::Table,
 };
 use crate::error::{About, Kind, Result, bail};
@@ -31,12 +32,6 @@ const DEFAULTS: [(&str, &str); 6] = [
     ("write.metadata.previous-versions-max", "20"),
 ];
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Partitioning {
-    column: String,
-    transform: Transform,
-}
-
 pub struct Layout<'a> {
     pub name: TableName,
     pub rule: &'a TableRule,
@@ -44,56 +39,6 @@ pub struct Layout<'a> {
     pub named_for: Option<&'a str>,
     /// A sample of those that follow Kafka's, whatever the records hold.
     pub columns: Fields<'static>,
-}
-
-impl Partitioning {
-    pub fn parse(text: &str) -> Result<Self> {
-        let Some((name, inside)) = text.strip_suffix(')').and_then(|call| call.split_once('(')) else {
-            return Ok(Self { column: text.into(), transform: Transform::Identity });
-        };
-        let (numbers, columns): (Vec<_>, Vec<_>) =
-            inside.split(',').map(str::trim).partition(|part| part.parse::<i64>().is_ok());
-        let number = |text: &str| text.parse::<i32>().ok().filter(|number| *number > 0).map(i32::unsigned_abs);
-        let transform = match (name.trim().to_lowercase().trim_end_matches('s'), &numbers[..]) {
-            ("year", []) => Some(Transform::Year),
-            ("month", []) => Some(Transform::Month),
-            ("day", []) => Some(Transform::Day),
-            ("hour", []) => Some(Transform::Hour),
-            ("bucket", [count]) => number(count).map(Transform::Bucket),
-            ("truncate", [width]) => number(width).map(Transform::Truncate),
-            _ => None,
-        };
-        match (transform, &columns[..]) {
-            (Some(transform), [column]) => Ok(Self { column: (*column).into(), transform }),
-            _ => bail!(
-                Config,
-                "{text:?} should be a column, or year, month, day or hour(COLUMN), or bucket or truncate(N, COLUMN)"
-            ),
-        }
-    }
-
-    /// Manifests make it an Avro name.
-    fn name(&self, id: i32) -> String {
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '_';
-        let column = Some(&self.column)
-            .filter(|name| name.chars().all(is_plain) && !name.starts_with(|c: char| c.is_ascii_digit()));
-        let column = column.cloned().unwrap_or_else(|| format!("column_{id}"));
-        match self.transform {
-            Transform::Identity => column,
-            other => format!("{column}_{}", other.to_string().replace('[', "_").replace(']', "")),
-        }
-    }
-}
-
-/// A column that no record has brought yet is left out until one does.
-fn spec(wanted: &[Partitioning], schema: &Schema) -> Result<PartitionSpec> {
-    let mut present = wanted.iter().filter_map(|part| Some((part, schema.field_id_by_name(&part.column)?)));
-    let spec = present.try_fold(PartitionSpec::builder(schema.clone()), |spec, (part, id)| {
-        spec.add_partition_field(&part.column, part.name(id), part.transform)
-    });
-    let wrong =
-        |error| Kind::Config.because(format!("partition_by: {error}; a column's type can be declared in `schema`"));
-    spec.and_then(|spec| spec.build()).map_err(wrong)
 }
 
 impl Layout<'_> {
@@ -110,7 +55,7 @@ impl Layout<'_> {
             }
         }
         table.commit(|table| {
-            let mut draft = draft(table);
+            let mut draft = draft(table, &[]);
             for rename in self.rule.renames.iter().filter(|rename| !rename.path.starts_with("kafka_")) {
                 if draft.schema.field_by_name_case_insensitive(&rename.new_path()).is_none() {
                     draft.rename(&rename.path, &rename.name)?;
@@ -134,10 +79,9 @@ impl Layout<'_> {
     }
 
     fn new_table(&self) -> Result<NewTable> {
-        let mut draft = Draft::new(&Schema::builder().build()?, 0);
+        let mut draft = Draft::new(&Schema::builder().build()?, 0, |_| Ok(()));
         self.absorb(&mut draft)?;
-        let column = self.rule.event_time.clone().unwrap_or(transform::TIMESTAMP.into());
-        let by_day = [Partitioning { column, transform: Transform::Day }];
+        let by_day = [Partitioning::by_day(self.rule.event_time.as_deref().unwrap_or(transform::TIMESTAMP))];
         let spec = spec(self.rule.partition_by.as_deref().unwrap_or(&by_day), &draft.schema)?;
         let defaults = DEFAULTS.map(|(name, value)| (name.into(), value.into()));
         let properties =
@@ -146,12 +90,15 @@ impl Layout<'_> {
     }
 
     fn absorb(&self, draft: &mut Draft) -> Result<()> {
-        let event_time = self
-            .rule
-            .event_time
-            .iter()
-            .filter(|path| *path != transform::TIMESTAMP)
-            .map(|path| nest(path, Value::Timestamptz(1)));
+        // JSON has no type for a time, so what is partitioned by one is taken to be one.
+        let is_inferred = |column: &&String| {
+            self.rule.format == Format::Json
+                && !self.rule.declared.iter().any(|(path, _)| path.eq_ignore_ascii_case(column))
+        };
+        let by_time = self.rule.partition_by.iter().flatten().filter(|part| part.is_by_time()).map(|part| &part.column);
+        let times = self.rule.event_time.iter().chain(by_time.filter(is_inferred));
+        let event_time =
+            times.filter(|path| *path != transform::TIMESTAMP).map(|path| nest(path, Value::Timestamptz(1)));
         let declared = self.rule.declared.iter().map(|(path, sample)| nest(path, sample.clone()));
         let wanted = [self.columns.clone()].into_iter().chain(event_time.chain(declared).map(|field| vec![field]));
         for fields in wanted {
@@ -168,8 +115,18 @@ impl Layout<'_> {
     }
 }
 
-pub fn draft(table: &Table) -> Draft {
-    Draft::new(table.metadata().current_schema(), table.metadata().last_column_id())
+/// It refuses a column that the table's partitioning, present or `wanted`, could not live with.
+pub fn draft<'a>(table: &'a Table, wanted: &'a [Partitioning]) -> Draft<'a> {
+    let metadata = table.metadata();
+    Draft::new(metadata.current_schema(), metadata.last_column_id(), move |schema| {
+        let mut parts = metadata.partition_specs_iter().flat_map(|spec| spec.fields());
+        if let Some(part) =
+            parts.find(|part| schema.field_id_by_name(&part.name).is_some_and(|id| id != part.source_id))
+        {
+            bail!(Invalid, "{}: a partition field has this name; rename it", part.name);
+        }
+        spec(wanted, schema).map(drop).map_err(|error| error.recast(Kind::Invalid))
+    })
 }
 
 /// None if the table is like that already. Without `partition_by`, its partitioning is left to whoever changes it.

@@ -11,6 +11,7 @@ mod decode;
 mod http;
 mod layout;
 mod lease;
+mod partitioning;
 mod plan;
 mod progress;
 mod rejects;
@@ -31,13 +32,17 @@ use std::{
     time::Duration,
 };
 
-use tokio::{sync::watch, task::JoinSet, time::timeout};
+use tokio::{
+    sync::{Notify, watch},
+    task::JoinSet,
+    time::timeout,
+};
 use tokio_util::sync::CancellationToken;
 
 pub use self::{
     board::{Board, Totals},
     catalog::{Lake, TableName},
-    layout::Partitioning,
+    partitioning::Partitioning,
     rows::{Filter, declared_column},
     settings::Settings,
     upkeep::orphans,
@@ -81,6 +86,7 @@ pub struct Mirror {
     limiters: [Limiter; 2],
     /// Changes when an operator has changed anything.
     news: watch::Sender<()>,
+    new_table: Notify,
     stopping: CancellationToken,
 }
 
@@ -126,6 +132,7 @@ impl Mirror {
                 upkeep_thread: Threads::new(1),
                 limiters: Default::default(),
                 news: watch::Sender::new(()),
+                new_table: Notify::new(),
                 settings,
                 options,
                 registry,
@@ -224,6 +231,7 @@ impl Mirror {
                     let (sender, plans) = watch::channel(plan.clone());
                     workers.spawn(Worker::new(self.clone(), plan.clone()).follow(plans));
                     workers.spawn(Keeper::new(self, name).follow());
+                    self.new_table.notify_one();
                     sender
                 });
                 sender.send_if_modified(|known| std::mem::replace(known, plan.clone()) != plan);

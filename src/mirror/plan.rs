@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
     TableName,
+    board::Counts,
     layout::Layout,
     rows::{Value, transform},
     settings::{Format, Options, TableRule},
+    table::Table,
 };
 use crate::{
     error::{Error, Kind},
@@ -72,6 +74,20 @@ pub fn plans(options: &Options, rules: &[TableRule], topics: &BTreeSet<Topic>) -
 }
 
 impl Plan {
+    /// Signs of a misspelt field, in a table's first commit.
+    pub fn doubts(&self, table: &Table, counts: &Counts) -> impl Iterator<Item = String> {
+        let (schema, has_rows) = (table.metadata().current_schema(), counts.rows > 0);
+        let absent = self
+            .rule
+            .partition_by
+            .iter()
+            .flatten()
+            .filter(move |part| has_rows && schema.field_by_name_case_insensitive(&part.column).is_none());
+        let absent =
+            absent.map(|part| format!("no record has had {} yet, so nothing is partitioned by it", part.column));
+        absent.chain((!has_rows && counts.filtered > 0).then(|| "the filter has left out every record so far".into()))
+    }
+
     pub fn layout(&self) -> Layout<'_> {
         let value = (self.rule.format == Format::Raw).then(|| (transform::VALUE.into(), Value::bytes(Some(&[]))));
         let named_for = self.topics.first().filter(|_| self.rule.name.is_none()).map(Topic::as_str);

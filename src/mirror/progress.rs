@@ -5,6 +5,7 @@
 
 use std::{collections::BTreeMap, ops::Range};
 
+use iceberg::spec::Snapshot;
 use serde::{Deserialize, Serialize};
 
 use super::table::Table;
@@ -20,6 +21,8 @@ const SKIPS_KEPT: usize = 64;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Progress {
+    /// The sequence number of its commit.
+    pub commit: i64,
     /// By topic, topic id and partition.
     topics: BTreeMap<String, BTreeMap<String, BTreeMap<i32, Stored>>>,
     /// Manifests of rows for the errors table, by the sequence number of the commit that they belong to.
@@ -51,13 +54,26 @@ pub struct Position {
     pub resumed: String,
 }
 
+pub fn progress_in(snapshot: &Snapshot) -> Option<&str> {
+    snapshot.summary().additional_properties.get(PROGRESS).map(String::as_str)
+}
+
 impl Progress {
     pub fn of(table: &Table) -> Result<Self> {
         if table.metadata().current_snapshot_id().is_none() {
             return Ok(Self::default());
         }
-        let in_snapshot = table.ancestry().find_map(|snapshot| snapshot.summary().additional_properties.get(PROGRESS));
-        match in_snapshot.map(String::as_str).or(table.property(PROGRESS)).map(serde_json::from_str) {
+        let in_snapshot = table.ancestry().find_map(progress_in);
+        // The property's commit is in the table only if it came before all that is left of the history.
+        let is_undone = |progress: &Self| {
+            in_snapshot.is_none() && table.ancestry().any(|kept| kept.sequence_number() < progress.commit)
+        };
+        match in_snapshot.or(table.property(PROGRESS)).map(serde_json::from_str) {
+            Some(Ok(progress)) if is_undone(&progress) => bail!(
+                Refused,
+                "{} was rolled back to a snapshot whose progress has expired; roll it to one of the mirror's, or drop it",
+                table.name
+            ),
             Some(Ok(progress)) => Ok(progress),
             Some(Err(error)) => bail!(
                 Refused,
@@ -165,7 +181,7 @@ mod tests {
 
     #[test]
     fn the_stored_form_stays_readable() {
-        let stored = r#"{"rejects":{"7":"file:///m.avro"},"taken":["u",3],"topics":{"a":{"AAAAAAAAAAAAAAAAAAAAAA":{"0":5,"1":{"next":9,"owed":[{"end":4,"start":3}],"resumed":"r","skipped":[{"end":2,"start":0}]}}}}}"#;
+        let stored = r#"{"commit":7,"rejects":{"7":"file:///m.avro"},"taken":["u",3],"topics":{"a":{"AAAAAAAAAAAAAAAAAAAAAA":{"0":5,"1":{"next":9,"owed":[{"end":4,"start":3}],"resumed":"r","skipped":[{"end":2,"start":0}]}}}}}"#;
         let progress: Progress = serde_json::from_str(stored).unwrap();
         let position =
             |number| progress.get(&PartitionId { topic: Topic::new("a").unwrap(), topic_id: Uuid::ZERO, number });

@@ -1,7 +1,7 @@
 //! Hears what operators have changed, and tells `status` how the tables stand.
 
 use coldlog::v1;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::Mirror;
 use crate::{
@@ -38,7 +38,7 @@ impl Mirror {
                 tracing::warn!(%error, "cannot write its report, so `coldlog status` and `flush --mirror` do not see this mirror");
             }
             has_complained = written.is_err();
-            sleep(interval).await;
+            let _either_way = timeout(interval, self.new_table.notified()).await;
         }
     }
 

@@ -34,7 +34,9 @@ const MOST_FILES: usize = 1000;
 const FETCH_BYTES: usize = 1 << 20;
 /// What one partition gets before the next has its turn. Reading ahead pays only over a long run.
 const TURN_BYTES: u64 = 256 << 20;
+/// A fetch can unpack to far more than its size.
 const CHUNK_RECORDS: u64 = 2000;
+const CHUNK_BYTES: u64 = 4 << 20;
 /// Under a limit, records pass in this many portions a second.
 const PORTIONS: u64 = 10;
 
@@ -79,8 +81,9 @@ pub fn run(mirror: &Mirror, plan: &Plan, survey: &Survey, changes: &State) -> Re
     let table = plan.layout().open(&mirror.lake).at(Stage::Commit)?;
     let mut progress = Progress::of(&table).at(Stage::Commit)?;
     let settled = rejects::settle(&table, &progress).at(Stage::Commit)?;
+    let is_first = table.metadata().current_snapshot_id().is_none();
     // So that a query for bad records finds none, and not no table.
-    if plan.rule.format != Format::Raw && table.metadata().current_snapshot_id().is_none() {
+    if plan.rule.format != Format::Raw && is_first {
         rejects::open(&mirror.lake, &plan.name).at(Stage::Commit)?;
     }
     let sink = Sink::new(table, &plan.rule, mirror.registry.as_ref()).at(Stage::Write)?;
@@ -95,6 +98,9 @@ pub fn run(mirror: &Mirror, plan: &Plan, survey: &Survey, changes: &State) -> Re
             return Ok(Outcome { progress: None, is_complete: false, failures });
         };
         mirror.lake.board.note_counts(&plan.name, counts);
+        if is_first {
+            plan.doubts(&table, &counts).for_each(|doubt| tracing::warn!("{}: {doubt}", plan.name));
+        }
         progress = Progress::of(&table).at(Stage::Commit)?;
         failures.extend(rejects::settle(&table, &progress).at(Stage::Commit).err());
     }
@@ -243,7 +249,7 @@ impl Round<'_> {
     fn take_batches(&mut self, cursor: &mut Cursor, batches: &[Batch], end: i64) -> Result<(), Stop> {
         let portion = |rate: u64, most: u64| if rate == 0 { most } else { (rate / PORTIONS).clamp(1, most) };
         let (most_records, most_bytes) =
-            (portion(cursor.policy.record_rate, CHUNK_RECORDS), portion(cursor.policy.byte_rate, u64::MAX));
+            (portion(cursor.policy.record_rate, CHUNK_RECORDS), portion(cursor.policy.byte_rate, CHUNK_BYTES));
         let (mut chunk, mut bytes, mut floor) = (Vec::new(), 0, cursor.now.wanted().start);
         for Batch { header, bytes: batch } in batches {
             let (mut stop, batch_end) = (None, end.min(header.last_offset + 1));
@@ -296,6 +302,9 @@ impl Round<'_> {
         bytes: &mut u64,
     ) -> Result<(), Stop> {
         const LOOK_AGAIN: Duration = Duration::from_millis(200);
+        if chunk.is_empty() {
+            return Ok(());
+        }
         let demands = [(policy.byte_rate, std::mem::take(bytes)), (policy.record_rate, chunk.len() as u64)];
         for (limiter, (rate, amount)) in
             self.mirror.limiters.iter().zip(demands).filter(|(_, (rate, amount))| *rate > 0 && *amount > 0)
@@ -311,6 +320,6 @@ impl Round<'_> {
             }
         }
         self.sink.take(&extent.id, &std::mem::take(chunk), now)?;
-        if policy.byte_rate > 0 || policy.record_rate > 0 { self.check_not_over() } else { Ok(()) }
+        self.check_not_over()
     }
 }

@@ -44,7 +44,12 @@ fn row<'r>(
 }
 
 pub fn size(record: &Record) -> u64 {
-    [&record.key, &record.value].into_iter().flatten().map(|bytes| bytes.len() as u64).sum()
+    [&record.key, &record.value]
+        .into_iter()
+        .flatten()
+        .map(|bytes| bytes.len())
+        .chain([record.headers.encoded_bytes()])
+        .sum::<usize>() as u64
 }
 
 impl<'a> Sink<'a> {
@@ -90,7 +95,10 @@ impl<'a> Sink<'a> {
         let (rule, decoder) = (self.rule, &self.decoder);
         let Some(own) = row(rule, decoder, id, record)? else { return Ok(false) };
         let Err(misfit) = self.appender.push(&own) else { return Ok(true) };
-        if !layout::draft(&self.appender.table).absorb_row(&own).at(Stage::Transform)? {
+        if !layout::draft(&self.appender.table, rule.partition_by.as_deref().unwrap_or_default())
+            .absorb_row(&own)
+            .at(Stage::Transform)?
+        {
             return Err(misfit).at(Stage::Transform);
         }
         let rows = || at_hand.iter().filter_map(|record| row(rule, decoder, id, record).ok()?);

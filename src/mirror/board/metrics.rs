@@ -17,7 +17,7 @@ impl Board {
         gauges.add_counters("mirror_rows", "Rows committed", each(|standing| standing.counts.rows));
         gauges.add_counters(
             "mirror_bytes",
-            "Bytes of the keys and values taken",
+            "Bytes of the keys, values and headers taken",
             each(|standing| standing.counts.bytes),
         );
         gauges.add_counters(

@@ -101,7 +101,7 @@ impl<'a> Reader<'a> {
                 let (name, node) = branches.get(self.size()?).ok_or_else(malformed)?;
                 match self.value(node, depth)? {
                     value if value == Value::Null || types_in(branches).count() == 1 => value,
-                    value => Value::Struct(vec![(name.as_str().into(), value)]),
+                    value => Value::Branch(Value::Struct(vec![(name.as_str().into(), value)]).into()),
                 }
             }
             Node::Named(at) => self.value(&self.schema.named[*at].1, depth)?,

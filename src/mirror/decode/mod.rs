@@ -144,6 +144,7 @@ fn framed(value: &[u8]) -> Result<(u32, &[u8])> {
 fn fields(value: Value) -> Fields {
     match value {
         Value::Struct(fields) => fields,
+        Value::Branch(inner) => fields(*inner),
         other => vec![("value".into(), other)],
     }
 }

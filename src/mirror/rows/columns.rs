@@ -151,7 +151,7 @@ impl Column {
 
     fn push(&mut self, value: &Value, bytes: &mut usize) -> Result<()> {
         let (row, NestedField { required, field_type, .. }) = (self.is_valid.len(), &*self.field);
-        match (value, &mut self.data, &**field_type) {
+        match (value.unbranched(field_type.is_struct()), &mut self.data, &**field_type) {
             (Value::Null, ..) if *required => bail!(Invalid, "it is null, and its column is required"),
             (Value::Null, ..) => {
                 *bytes += self.push_null();

@@ -14,20 +14,24 @@ const MAX_DEPTH: usize = 16;
 const MAX_PRECISION: u32 = 38;
 
 /// A schema that is being changed.
-pub struct Draft {
+pub struct Draft<'a> {
     pub schema: Schema,
     /// The table's last column id. No row has been written to a column above it.
     last_id: i32,
+    check: Check<'a>,
 }
+
+type Check<'a> = Box<dyn Fn(&Schema) -> Result<()> + 'a>;
 
 struct Growth {
     last_id: i32,
     next_id: i32,
 }
 
-impl Draft {
-    pub fn new(schema: &Schema, last_id: i32) -> Self {
-        Self { schema: schema.clone(), last_id }
+impl<'a> Draft<'a> {
+    /// Each schema that it grows to has to pass `check`.
+    pub fn new(schema: &Schema, last_id: i32, check: impl Fn(&Schema) -> Result<()> + 'a) -> Self {
+        Self { schema: schema.clone(), last_id, check: Box::new(check) }
     }
 
     /// For a value that stands for a type. Fields that clash with their columns are left for each row to find.
@@ -52,7 +56,7 @@ impl Draft {
         if schema.field_id_to_fields().len() > MAX_COLUMNS {
             return too_many();
         }
-        Ok(Some(schema))
+        (self.check)(&schema).map(|()| Some(schema))
     }
 
     fn with_fields(&self, fields: Vec<NestedFieldRef>) -> Result<Schema> {
@@ -77,7 +81,7 @@ impl Draft {
                 ..retyped(field, kind)
             })
         }
-        if let Some(id) = self.schema.field_id_by_name(path) {
+        if let Some(id) = self.schema.field_by_name_case_insensitive(path).map(|field| field.id) {
             self.schema = self
                 .with_fields(self.schema.as_struct().fields().iter().map(|field| renamed(field, id, name)).collect())?;
         }
@@ -156,8 +160,8 @@ impl Growth {
         let of_map = |old: &MapType, value: Option<NestedFieldRef>| {
             value.map(|value| Type::Map(MapType::new(old.key_field.clone(), value)))
         };
-        Ok(match (old, value) {
-            (None, _) if value.is_nested() && depth >= MAX_DEPTH => {
+        Ok(match (old, value.unbranched(old.is_none_or(Type::is_struct))) {
+            (None, value) if value.is_nested() && depth >= MAX_DEPTH => {
                 (!value.is_blank()).then_some(PrimitiveType::String.into())
             }
             (None, Value::Struct(fields)) => of_struct(self.fields(&[], fields, depth)?),
@@ -179,8 +183,8 @@ impl Growth {
             (Some(Type::Map(old)), Value::Struct(fields)) => {
                 of_map(old, self.field(Some(&old.value_field), "value", fields.iter().map(|(_, value)| value), depth)?)
             }
-            (None, _) => natural(value).map(Into::into),
-            (Some(Type::Primitive(old)), _) => widened(old, is_empty, value).map(Into::into),
+            (None, value) => natural(value).map(Into::into),
+            (Some(Type::Primitive(old)), value) => widened(old, is_empty, value).map(Into::into),
             _ => None,
         })
     }
@@ -208,7 +212,7 @@ fn natural(value: &Value) -> Option<PrimitiveType> {
         Value::Timestamptz(_) => PrimitiveType::Timestamptz,
         Value::Bytes(_) => PrimitiveType::Binary,
         Value::Uuid(_) => PrimitiveType::Uuid,
-        Value::Null | Value::List(_) | Value::Map(_) | Value::Struct(_) => return None,
+        Value::Null | Value::List(_) | Value::Map(_) | Value::Struct(_) | Value::Branch(_) => return None,
     })
 }
 

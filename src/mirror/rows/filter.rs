@@ -160,13 +160,14 @@ impl Condition {
 }
 
 fn find<'a>(value: &'a Value<'a>, path: &str) -> Option<&'a Value<'a>> {
-    let Value::Struct(fields) = value else { return None };
+    let Value::Struct(fields) = value.unbranched(true) else { return None };
     fields.iter().find_map(|(name, inner)| {
         below(path, name).and_then(|rest| if rest.is_empty() { Some(inner) } else { find(inner, rest) })
     })
 }
 
 fn compare(value: &Value, literal: &Token) -> Option<Ordering> {
+    let value = value.unbranched(false);
     match (value, literal) {
         (Value::Boolean(truth), Token::Word(word)) => Some(truth.cmp(&word.parse().ok()?)),
         (_, Token::Word(word)) if value.is_number() => {

@@ -112,6 +112,7 @@ fn visit<'a>(value: &mut Value<'a>, path: &str, found: &mut impl FnMut(&mut Fiel
     match value {
         Value::List(items) => items.iter_mut().for_each(|item| visit(item, path, found)),
         Value::Map(pairs) => pairs.iter_mut().for_each(|(_, item)| visit(item, path, found)),
+        Value::Branch(inner) => visit(inner, path, found),
         // From the end, so that `found` may remove its field.
         Value::Struct(fields) => {
             for at in (0..fields.len()).rev() {

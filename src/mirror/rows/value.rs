@@ -36,6 +36,8 @@ pub enum Value<'a> {
     List(Vec<Self>),
     Map(Vec<(Self, Self)>),
     Struct(Fields<'a>),
+    /// One of a union's several types, as a struct with that one field.
+    Branch(Box<Self>),
 }
 
 impl<'a> Value<'a> {
@@ -47,6 +49,21 @@ impl<'a> Value<'a> {
         bytes.map_or(Self::Null, |bytes| Self::Bytes(bytes.into()))
     }
 
+    /// A column that was made when its union had one type goes on taking that type bare.
+    pub fn unbranched(&self, as_struct: bool) -> &Self {
+        match self {
+            Self::Branch(inner)
+                if !as_struct
+                    && let Self::Struct(fields) = &**inner
+                    && let [(_, bare)] = &fields[..] =>
+            {
+                bare
+            }
+            Self::Branch(inner) => inner,
+            other => other,
+        }
+    }
+
     /// Whether it holds nothing that a type could be told from.
     pub fn is_blank(&self) -> bool {
         match self {
@@ -54,6 +71,7 @@ impl<'a> Value<'a> {
             Self::List(items) => items.iter().all(Self::is_blank),
             Self::Map(pairs) => pairs.iter().all(|(_, value)| value.is_blank()),
             Self::Struct(fields) => fields.iter().all(|(_, value)| value.is_blank()),
+            Self::Branch(inner) => inner.is_blank(),
             _ => false,
         }
     }
@@ -90,7 +108,7 @@ impl<'a> Value<'a> {
             Self::Timestamptz(micros) => or_count(moment(*micros).map(|time| format!("{time}Z")), *micros),
             Self::Bytes(bytes) => BASE64_STANDARD.encode(bytes),
             Self::Uuid(bytes) => uuid::Uuid::from_bytes(*bytes).to_string(),
-            Self::List(_) | Self::Map(_) | Self::Struct(_) => self.to_string(),
+            Self::List(_) | Self::Map(_) | Self::Struct(_) | Self::Branch(_) => self.to_string(),
         })
     }
 
@@ -117,6 +135,7 @@ impl fmt::Display for Value<'_> {
         match self {
             Self::Struct(fields) => object(&mut fields.iter().map(|(name, value)| (Cow::Borrowed(&**name), value))),
             Self::Map(pairs) => object(&mut pairs.iter().map(|(key, value)| (key.plain(), value))),
+            Self::Branch(inner) => inner.fmt(f),
             Self::List(items) => {
                 f.write_str("[")?;
                 items.iter().enumerate().try_for_each(|(at, item)| write!(f, "{}{item}", comma(at)))?;

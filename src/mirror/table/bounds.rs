@@ -40,11 +40,13 @@ fn range(statistics: &Statistics, kind: &PrimitiveType) -> Option<(Datum, Datum)
         let mut bytes = bytes.to_vec();
         match (kind, statistics) {
             (PrimitiveType::Decimal { .. }, Statistics::Int32(_) | Statistics::Int64(_)) => bytes.reverse(),
+            // They leave NaN out, and an engine that is not told of one may delete a whole file by them.
+            (PrimitiveType::Float | PrimitiveType::Double, _) => return None,
             // Engines disagree on their order, or need their full length.
             (PrimitiveType::Uuid | PrimitiveType::Fixed(_), _) => return None,
             _ => {}
         }
-        Datum::try_from_bytes(&bytes, kind.clone()).ok().filter(|datum| !datum.is_nan())
+        Datum::try_from_bytes(&bytes, kind.clone()).ok()
     };
     Some((datum(statistics.min_bytes_opt()?)?, datum(statistics.max_bytes_opt()?)?))
 }

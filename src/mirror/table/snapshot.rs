@@ -116,6 +116,7 @@ impl Table {
             if is_given_up {
                 return Ok(None);
             }
+            progress.commit = table.metadata().next_sequence_number();
             let mut litter = Litter::new(table.files());
             let kept = current.into_iter().filter(|listed| !change.replaced.contains(&listed.manifest_path));
             let list = table.write_list(&mut litter, id, change.manifests.iter().cloned().chain(kept))?;

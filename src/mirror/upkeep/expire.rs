@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use iceberg::{
     TableRequirement, TableUpdate,
-    spec::{ManifestStatus, Snapshot, SnapshotRetention},
+    spec::{ManifestStatus, Operation, Snapshot, SnapshotRetention},
 };
 
 use crate::{
@@ -12,8 +12,9 @@ use crate::{
     error::Result,
     mirror::{
         catalog::Proposal,
+        progress::{PROGRESS, progress_in},
         settings::{HISTORY_AGE_MS, HISTORY_BYTES, HISTORY_LEAST},
-        table::{Table, is_own_file},
+        table::Table,
     },
 };
 
@@ -80,6 +81,15 @@ fn due(table: &Table) -> Vec<&Snapshot> {
             .take_while(|(snapshot, at)| *at < least.max(1) || snapshot.timestamp_ms() >= cutoff);
         kept.extend(line.map(|(snapshot, _)| snapshot.snapshot_id()));
     }
+    // A rollback to another engine's snapshot finds its progress in an ancestor. The latest is in the property too.
+    for id in kept.clone() {
+        let line: Vec<&Snapshot> =
+            table.ancestry_of(Some(id)).take_while(|snapshot| progress_in(snapshot).is_none()).collect();
+        let holder = table.ancestry_of(Some(id)).nth(line.len());
+        if let Some(holder) = holder.filter(|holder| progress_in(holder) != table.property(PROGRESS)) {
+            kept.extend(line.into_iter().chain([holder]).map(Snapshot::snapshot_id));
+        }
+    }
     let is_allowed = table.property("gc.enabled") != Some("false");
     all.into_iter()
         .filter(|snapshot| is_allowed && snapshot.timestamp_ms() < cutoff && !kept.contains(&snapshot.snapshot_id()))
@@ -87,23 +97,30 @@ fn due(table: &Table) -> Vec<&Snapshot> {
         .collect()
 }
 
-/// Where history is one line and these are its start, what the next snapshot lacks no later one has. Any other
-/// history would have to be read in full, so its files are left to `coldlog orphans`.
+/// Where history is one line and these are its start, a manifest that the next snapshot lacks is in no later one.
+/// The same holds for a file that the mirror has merged, unless another engine has added files since. Any other history
+/// would have to be read in full, so its files are left to `coldlog orphans`.
 fn used_only_by(table: &Table, expired: &[&Snapshot]) -> Result<Vec<String>> {
     let mut unused: HashSet<String> = expired.iter().map(|snapshot| snapshot.manifest_list().into()).collect();
     let mut line: Vec<&Snapshot> = table.ancestry().collect();
     line.reverse();
     let is_simple =
         !expired.is_empty() && line.len() == table.metadata().snapshots().len() && line.starts_with(expired);
+    let may_add_back = |snapshot: &&&Snapshot| {
+        progress_in(snapshot).is_none()
+            && !matches!(snapshot.summary().operation, Operation::Replace | Operation::Delete)
+    };
+    let safe_from = line.iter().rfind(may_add_back).map_or(0, |snapshot| snapshot.sequence_number());
     // The oldest that is kept comes last.
     for snapshot in line.into_iter().take(expired.len() + 1).filter(|_| is_simple) {
         let (id, is_kept) = (snapshot.snapshot_id(), !expired.contains(&snapshot));
+        let is_own_merge = progress_in(snapshot).is_some() && snapshot.sequence_number() > safe_from;
         for listed in table.manifests_of(snapshot)? {
-            if listed.added_snapshot_id == id && listed.has_deleted_files() {
+            if is_own_merge && listed.added_snapshot_id == id && listed.has_deleted_files() {
                 let entries = table.manifest(&listed)?.entries.into_iter();
                 let removed =
                     entries.filter(|entry| entry.status == ManifestStatus::Deleted && entry.snapshot_id == Some(id));
-                unused.extend(removed.map(|entry| entry.file_path().to_owned()).filter(|path| is_own_file(path)));
+                unused.extend(removed.map(|entry| entry.file_path().to_owned()));
             }
             _ = if is_kept { unused.remove(&listed.manifest_path) } else { unused.insert(listed.manifest_path) };
         }

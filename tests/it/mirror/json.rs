@@ -126,6 +126,44 @@ async fn records_of_any_depth_or_width_leave_the_table_readable() {
 }
 
 #[tokio::test]
+async fn a_record_that_the_partitioning_cannot_live_with_is_a_bad_record_and_stalls_nothing() {
+    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let rules = |more: &str| format!("[[tables]]\ntopics = 'orders'\nformat = 'json'\n{more}");
+    let good = r#"{"country": "DE", "at": "2026-01-01T00:00:00Z", "at_day": 1}"#;
+    lake.add_values(&mut log, [r#"{"country": {"a": 1}}"#, r#"{"at_by_day": 1}"#, good]).await;
+    for (rule, words) in
+        [("schema.id = 'uuid'\npartition_by = 'id'", "bucket"), ("partition_by = 'truncate(2, kafka_key)'", "binary")]
+    {
+        lake.try_mirror(&rules(rule), &[]).await.exited(2, &["partition_by cannot use", words]);
+    }
+    let done =
+        lake.try_mirror(&rules("partition_by = ['day(at)', 'Country', 'bucket(2, kafka_key)', 'twon']"), &[]).await;
+    assert_mentions(&done.succeeded().stderr, &["no record has had twon"]);
+    assert_eq!(lake.table("orders").partitioning(), ["day(at)", "identity(country)", "bucket[2](kafka_key)"]);
+    lake.table("orders").assert_offsets([2]).await;
+    lake.table("orders_errors").assert_offsets([0, 1]).await;
+    let misspelt = lake.try_mirror(&rules("name = 'none'\nfilter = 'prise > 0'"), &[]).await;
+    assert_mentions(&misspelt.succeeded().stderr, &["left out every record"]);
+}
+
+#[tokio::test]
+async fn bounds_hold_over_long_strings_and_decimals_and_are_absent_where_nan_could_hide() {
+    let (lake, mut log, long) = (Lake::new().await, Log::new("orders"), "é".repeat(40));
+    lake.add_values(&mut log, [format!(r#"{{"s": "{long}", "d": -1.5, "f": 0.5}}"#), r#"{"s": "a", "d": 300}"#.into()])
+        .await;
+    lake.mirror("[[tables]]\ntopics = 'orders'\nformat = 'json'\nschema.d = 'decimal(9,2)'", &[]).await;
+    let table = lake.table("orders");
+    let manifest = iceberg::spec::Manifest::parse_avro(&std::fs::read(&table.files("-m0.avro")[0]).unwrap()).unwrap();
+    let file = manifest.entries()[0].data_file();
+    let bounds = |name| {
+        let id = table.0.current_schema().field_id_by_name(name).unwrap();
+        [file.lower_bounds(), file.upper_bounds()].map(|bounds| bounds.get(&id).map(|bound| bound.to_human_string()))
+    };
+    assert_eq!([bounds("d"), bounds("f")], [[Some("-1.50".into()), Some("300.00".into())], [None, None]]);
+    assert!(bounds("s")[0] == Some("a".into()) && bounds("s")[1] > Some(long));
+}
+
+#[tokio::test]
 async fn stop_halts_at_the_bad_record_and_keeps_what_came_before() {
     let (lake, mut log) = (Lake::new().await, Log::new("orders"));
     lake.add_values(&mut log, ["{}", "{}", "junk", "{}"]).await;

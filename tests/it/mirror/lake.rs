@@ -8,7 +8,7 @@ use futures::TryStreamExt;
 use iceberg::{
     TableIdent,
     io::FileIO,
-    spec::{TableMetadata, TableMetadataBuilder},
+    spec::{MAIN_BRANCH, Operation, Snapshot, Summary, TableMetadata, TableMetadataBuilder},
     table::StaticTable,
 };
 use rusqlite::Connection;
@@ -99,6 +99,22 @@ impl Lake {
     pub async fn await_rows(&self, table: &str, count: u64) {
         let has_them = async || self.table_if_any(table).is_some_and(|table| table.total("records") >= count);
         until(&format!("{count} rows in {table}"), has_them).await;
+    }
+
+    /// Another engine's snapshot, which has the files of the one that `list_of` picks.
+    pub fn add_foreign_snapshot(&self, table: &str, id: i64, operation: Operation, list_of: i64) {
+        let metadata = self.table(table).0;
+        let list = metadata.snapshot_by_id(list_of).unwrap().manifest_list();
+        let copy = format!("{list}-{id}.avro");
+        std::fs::copy(list.trim_start_matches("file://"), copy.trim_start_matches("file://")).unwrap();
+        let snapshot = Snapshot::builder().with_snapshot_id(id).with_parent_snapshot_id(metadata.current_snapshot_id());
+        let snapshot = snapshot
+            .with_sequence_number(metadata.next_sequence_number())
+            .with_timestamp_ms(metadata.last_updated_ms());
+        let snapshot = snapshot
+            .with_manifest_list(copy)
+            .with_summary(Summary { operation, additional_properties: Default::default() });
+        self.alter(table, |table| table.set_branch_snapshot(snapshot.build(), MAIN_BRANCH));
     }
 
     /// As another engine would.

@@ -1,7 +1,7 @@
 //! Which records reach a table: each committed one, once.
 
 use coldlog::v1::Partition;
-use iceberg::spec::{MAIN_BRANCH, Operation, Snapshot, SnapshotReference, SnapshotRetention, Summary};
+use iceberg::spec::{MAIN_BRANCH, Operation, SnapshotReference, SnapshotRetention};
 
 use super::lake::{Lake, hex};
 use crate::support::{
@@ -133,23 +133,16 @@ async fn progress_follows_a_rollback_and_outlives_the_expiry_of_every_snapshot_t
     assert_eq!(lake.mirror("", &["orders"]).await["rows"], 10);
 
     let metadata = lake.table("orders").0;
-    let (ours, last) = (
-        metadata.snapshots().map(|snapshot| snapshot.snapshot_id()).collect::<Vec<_>>(),
-        metadata.current_snapshot().unwrap(),
-    );
-    let foreign = Snapshot::builder().with_snapshot_id(7).with_parent_snapshot_id(Some(last.snapshot_id()));
-    let foreign =
-        foreign.with_sequence_number(metadata.next_sequence_number()).with_timestamp_ms(metadata.last_updated_ms());
-    let summary = Summary { operation: Operation::Replace, additional_properties: Default::default() };
-    let foreign = foreign.with_manifest_list(last.manifest_list()).with_summary(summary).build();
-    lake.alter("orders", |table| Ok(table.set_branch_snapshot(foreign, MAIN_BRANCH)?.remove_snapshots(&ours)));
+    let ours: Vec<i64> = metadata.snapshots().map(|snapshot| snapshot.snapshot_id()).collect();
+    lake.add_foreign_snapshot("orders", 7, Operation::Replace, metadata.current_snapshot_id().unwrap());
+    lake.alter("orders", |table| Ok(table.remove_snapshots(&ours)));
     lake.add(&mut log, 10).await;
     lake.mirror("", &["orders"]).await;
     lake.table("orders").assert_offsets(0..30).await;
 
-    lake.alter("orders", |table| {
-        table.set_ref(MAIN_BRANCH, main_at(7))?.remove_properties(&["coldlog.progress".into()])
-    });
+    lake.alter("orders", |table| table.set_ref(MAIN_BRANCH, main_at(7)));
+    lake.try_mirror("", &["orders"]).await.exited(1, &["rolled back to a snapshot whose progress has expired"]);
+    lake.alter("orders", |table| table.remove_properties(&["coldlog.progress".into()]));
     lake.try_mirror("", &["orders"]).await.exited(1, &["has no coldlog.progress"]);
 }
 

@@ -131,6 +131,24 @@ async fn avro_keeps_its_types_and_widens_them() {
 }
 
 #[tokio::test]
+async fn a_column_keeps_its_values_when_its_union_gains_a_type() {
+    let schemas = [json!(["null", "int"]), json!(["null", "int", "string"])].map(|kind| order_schema(&[("id", kind)]));
+    let registry = registry([
+        ("/schemas/ids/1", json!({ "schema": schemas[0] })),
+        ("/schemas/ids/2", json!({ "schema": schemas[1] })),
+    ])
+    .await;
+    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let order = |id: u32, branch, value: Avro| {
+        avro(id, &schemas[id as usize - 1], record([("id", Avro::Union(branch, value.into()))]))
+    };
+    lake.add_values(&mut log, [order(1, 1, Avro::Int(1)), order(2, 1, Avro::Int(2)), order(2, 2, "x".into())]).await;
+    lake.mirror("", &["orders", "--format", "avro", "--registry", &registry.url]).await;
+    assert_eq!(lake.table("orders").rows("id").await, ["1", "2"]);
+    lake.table("orders_errors").assert_offsets([2]).await;
+}
+
+#[tokio::test]
 async fn a_record_waits_while_the_registry_is_down_or_is_not_one() {
     let reference = json!([{ "name": "shop.Money", "subject": "money/eu", "version": 3 }]);
     let registry = registry([

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use iceberg::spec::{FormatVersion, ManifestList, SnapshotReference, SnapshotRetention};
+use iceberg::spec::{FormatVersion, ManifestList, Operation, SnapshotReference, SnapshotRetention};
 use serde_json::json;
 
 use super::lake::{Lake, Table};
@@ -90,6 +90,24 @@ async fn expiry_keeps_the_last_five_and_deletes_what_only_the_others_used() {
     }
     age(&table);
     assert_eq!(orphans(&lake, &[]).await, [""; 0]);
+}
+
+#[tokio::test]
+async fn expiry_keeps_the_progress_behind_another_engines_snapshot_and_the_files_that_it_may_have_added_back() {
+    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let add = async |log: &mut Log, rules: &str| {
+        lake.add(log, 1).await;
+        lake.mirror(rules, &["orders"]).await;
+        lake.table("orders")
+    };
+    for _ in 0..4 {
+        add(&mut log, "").await;
+    }
+    let merged = add(&mut log, "").await.0.current_snapshot_id().unwrap();
+    lake.add_foreign_snapshot("orders", 7, Operation::Overwrite, merged);
+    let table = add(&mut log, &format!("{SHORT_HISTORY}\nproperties.history.expire.min-snapshots-to-keep = 2")).await;
+    assert!(table.0.snapshots().len() == 3 && table.0.snapshot_by_id(merged).is_some());
+    assert_eq!(table.files(".parquet").len(), 7);
 }
 
 #[tokio::test]
