@@ -2,7 +2,7 @@ MVN := mvn --batch-mode --no-transfer-progress
 WITH_SERVERS := scripts/with-servers
 END_TO_END := $(WITH_SERVERS) $(MVN) verify --projects tests/kafka/broker,tests/kafka
 # Followed by -Dtest= and classes that `make test` leaves out.
-ON_REQUEST := COLDLOG_TEST_SERVERS=minio $(WITH_SERVERS) $(MVN) verify -Dsurefire.failIfNoSpecifiedTests=false -DfailIfNoTests=false
+ON_REQUEST := $(WITH_SERVERS) $(MVN) verify -Dsurefire.failIfNoSpecifiedTests=false -DfailIfNoTests=false
 KAFKA_OLDEST := $(shell sed -n 's:.*<kafka.oldest>\(.*\)</kafka.oldest>.*:\1:p' pom.xml)
 
 .PHONY: build dist demo lint test test-full test-spark soak chaos fuzz bench bench-sidecar clean
@@ -30,6 +30,7 @@ lint:
 	scripts/lint-python
 	scripts/check-deploy
 	$(MVN) --quiet --file tests/hdfs/pom.xml spotless:check
+	$(MVN) --quiet --file tests/iceberg/pom.xml spotless:check
 	$(MVN) --quiet --file tests/spark/pom.xml spotless:check
 
 test: lint
@@ -47,14 +48,14 @@ test-full: test
 test-spark:
 	cargo build --locked
 	tests/spark/query
-	$(ON_REQUEST) -Dtest='*InSpark'
+	COLDLOG_TEST_SERVERS='minio iceberg pyiceberg' $(ON_REQUEST) -Dtest='*InSpark'
 
 soak:
 	COLDLOG_SEEDS=0..100000 cargo test --locked --release --bin coldlog simulation::seeds
 
 chaos:
 	cargo build --locked
-	$(ON_REQUEST) -Dtest=Chaos
+	COLDLOG_TEST_SERVERS=minio $(ON_REQUEST) -Dtest=Chaos
 
 fuzz:
 	scripts/fuzz
@@ -71,4 +72,5 @@ clean:
 	cargo clean
 	$(MVN) --quiet clean
 	$(MVN) --quiet --file tests/hdfs/pom.xml clean
+	$(MVN) --quiet --file tests/iceberg/pom.xml clean
 	$(MVN) --quiet --file tests/spark/pom.xml clean

@@ -50,21 +50,33 @@ python_program() {
     echo "$prefix/bin/$1"
 }
 
-# python_with PACKAGE==VERSION: prints the path of a Python that can import that package, from PyPI.
+# python_with PACKAGE==VERSION...: prints the path of a Python that can import those packages, from PyPI.
 python_with() {
-    local prefix=$cache/${1/==/-}
+    local name=${*//==/-}
+    local prefix=$cache/${name//[^[:alnum:].-]/_}
     if [[ ! -e $prefix/installed ]]; then
-        pip_install "$prefix" "$1"
+        pip_install "$prefix" "$@"
         touch "$prefix/installed"
     fi
     echo "$prefix/bin/python"
 }
 
-# pip_install PREFIX PACKAGE
+# pip_install PREFIX PACKAGE...
 pip_install() {
-    echo "${0##*/}: installing $2 into $1" >&2
-    { python3 -m venv "$1" && "$1/bin/pip" install --quiet --disable-pip-version-check "$2"; } >&2 ||
-        fail "cannot install $2 with pip"
+    local prefix=$1
+    shift
+    echo "${0##*/}: installing $* into $prefix" >&2
+    { python3 -m venv "$prefix" && "$prefix/bin/pip" install --quiet --disable-pip-version-check "$@"; } >&2 ||
+        fail "cannot install $* with pip"
+}
+
+# build_module FOLDER: compiles a Maven module that is not among the parent's, if it has changed.
+build_module() {
+    local built=$1/target/built
+    if [[ ! -e $built || -n $(find "$1/../../pom.xml" "$1/pom.xml" "$1/src" -newer "$built") ]]; then
+        mvn --batch-mode --quiet --file "$1/pom.xml" compile </dev/null >&2
+        touch "$built"
+    fi
 }
 
 # npm_program PACKAGE@VERSION PROGRAM NODE: prints the path of the program's script.
