@@ -62,6 +62,10 @@
       <plugin>
         <artifactId>maven-surefire-plugin</artifactId>
         <configuration>
+          <!-- For paths and arguments outside ASCII. -->
+          <environmentVariables>
+            <LC_ALL>C.UTF-8</LC_ALL>
+          </environmentVariables>
           <systemPropertyVariables>
             <harness.root>${project.basedir}/../..</harness.root>
             <harness.store>${coldlog.store}</harness.store>

@@ -57,11 +57,14 @@ public final class Broker implements AutoCloseable {
                 "controller.quorum.voters", "1@" + controller);
     }
 
-    /** From its next start, in place of the settings that it was given. */
+    /** From its next start, in place of the settings that it was given. Their listeners come beside its own. */
     public void configure(Map<String, String> settings) throws IOException {
         Properties all = new Properties();
         all.putAll(properties);
         all.putAll(settings);
+        if (settings.containsKey("listeners")) {
+            all.put("listeners", properties.get("listeners") + "," + settings.get("listeners"));
+        }
         try (var out = Files.newOutputStream(config)) {
             all.store(out, null);
         }

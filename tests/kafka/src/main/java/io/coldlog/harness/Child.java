@@ -7,9 +7,12 @@ import java.io.IOException;
 import java.lang.ProcessBuilder.Redirect;
 import java.nio.file.Files;
 import java.nio.file.Path;
+import java.time.Duration;
 import java.util.List;
+import java.util.Optional;
 import java.util.Set;
 import java.util.concurrent.Callable;
+import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.ConcurrentHashMap;
 
 /** A process that logs to a file and does not outlive this JVM. */
@@ -27,11 +30,20 @@ public final class Child {
 
     /** Standard error is appended to {@code log}, and so is standard output unless the builder redirects it. */
     public Child(String name, ProcessBuilder builder, Path log) throws IOException {
+        this(name, builder, log, false);
+    }
+
+    /** One that is there to {@link #ask}. */
+    static Child answering(String name, ProcessBuilder builder, Path log) throws IOException {
+        return new Child(name, builder, log, true);
+    }
+
+    private Child(String name, ProcessBuilder builder, Path log, boolean answers) throws IOException {
         this.name = name;
         this.log = log;
         Files.createDirectories(log.getParent());
         Redirect toLog = Redirect.appendTo(log.toFile());
-        if (builder.redirectOutput() == Redirect.PIPE) {
+        if (builder.redirectOutput() == Redirect.PIPE && !answers) {
             builder.redirectOutput(toLog);
         }
         process = builder.redirectError(toLog).start();
@@ -51,6 +63,20 @@ public final class Child {
         return new String(Files.readAllBytes(log), UTF_8);
     }
 
+    /** Writes a line to it, and reads one. */
+    String ask(String line) throws Exception {
+        process.outputWriter(UTF_8).append(line).append('\n').flush();
+        var answer = CompletableFuture.supplyAsync(
+                () -> process.inputReader(UTF_8).lines().findFirst());
+        Optional<String> text = answer.completeOnTimeout(Optional.empty(), Await.PATIENCE.toSeconds(), SECONDS)
+                .get();
+        if (text.isEmpty()) {
+            kill();
+            throw failure("did not answer");
+        }
+        return text.get();
+    }
+
     /** Gives up at once if the process dies. */
     void await(String what, Callable<Boolean> condition) throws Exception {
         Await.until(what + "; see " + log, () -> {
@@ -63,6 +89,12 @@ public final class Child {
 
     public void awaitSuccess() throws IOException, InterruptedException {
         awaitExit(0);
+    }
+
+    /** For work that takes longer than any test's. */
+    public void awaitSuccess(Duration longest) throws IOException, InterruptedException {
+        process.waitFor(longest.minus(Await.PATIENCE).toSeconds(), SECONDS);
+        awaitSuccess();
     }
 
     /** SIGTERM, which a JVM repeats in its exit code. */

@@ -8,8 +8,8 @@ import java.util.SplittableRandom;
 import org.apache.kafka.common.header.Header;
 import org.apache.kafka.common.header.internals.RecordHeader;
 
-/** Records that can be made again from their number, so that checking a replay takes no memory. */
-public final class Samples {
+/** Records whose values are all of one size, and mean nothing. */
+public final class Samples implements Records {
     /** The time between two records. */
     public static final long STEP_MS = 10;
 
@@ -26,6 +26,7 @@ public final class Samples {
     }
 
     /** Mostly text that shrinks by about half, among binary, empty and null fields. */
+    @Override
     public Entry get(long number, long offset) {
         byte[] value = new byte[valueBytes];
         new SplittableRandom(seed + number).nextBytes(value);

@@ -55,6 +55,10 @@ public final class Stack implements AutoCloseable {
         return dir.resolve("coldlog.sock");
     }
 
+    public Path dir() {
+        return dir;
+    }
+
     public Path logs() {
         return logs;
     }

@@ -160,6 +160,24 @@ public record Topic(Broker broker, String name, int number) {
         Await.until(name + " to leave the broker's disk", this::isOffloaded);
     }
 
+    /** The same, and then lets what is written next stay on the broker alone. */
+    public static void offloadSoFar(List<Topic> partitions) throws Exception {
+        for (Topic partition : partitions) {
+            partition.offload();
+        }
+        Topic first = partitions.get(0);
+        first.set("local.retention.ms", "-2");
+        var resource = new ConfigResource(ConfigResource.Type.TOPIC, first.name);
+        Await.until(first.name + " to keep its records", () -> {
+            var configs = first.broker
+                    .admin()
+                    .describeConfigs(List.of(resource))
+                    .all()
+                    .get();
+            return configs.get(resource).get("local.retention.ms").value().equals("-2");
+        });
+    }
+
     public long localBytes() {
         return Dirs.bytes(dir(), ".log") + Dirs.bytes(dir(), ".log.deleted");
     }

@@ -21,7 +21,7 @@ public final class Workload implements AutoCloseable {
     private static final AtomicInteger MADE = new AtomicInteger();
 
     private final Topic topic;
-    private final Samples samples;
+    private final Records samples;
     private final Producer<byte[], byte[]> producer;
     private long sent;
 
@@ -29,7 +29,7 @@ public final class Workload implements AutoCloseable {
         this(topic, new Samples(topic.partition() + "/" + MADE.incrementAndGet(), VALUE_BYTES), settings);
     }
 
-    public Workload(Topic topic, Samples samples, Map<String, String> settings) {
+    public Workload(Topic topic, Records samples, Map<String, String> settings) {
         this.topic = topic;
         this.samples = samples;
         Map<String, Object> configs = new HashMap<>(settings);
@@ -43,6 +43,13 @@ public final class Workload implements AutoCloseable {
     /** Writes plain records of 1 KiB. */
     public static List<Entry> produce(Topic topic, int count) throws ExecutionException, InterruptedException {
         try (Workload workload = new Workload(topic, Map.of())) {
+            return workload.send(count);
+        }
+    }
+
+    public static List<Entry> produce(Topic topic, Records records, int count)
+            throws ExecutionException, InterruptedException {
+        try (Workload workload = new Workload(topic, records, Map.of())) {
             return workload.send(count);
         }
     }

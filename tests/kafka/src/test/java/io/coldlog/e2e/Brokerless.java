@@ -41,17 +41,8 @@ record Brokerless(Stack stack, Served orders, Served committedOrders, Served pay
     }
 
     private static Brokerless make() {
-        try {
-            Stack stack = new Stack("brokerless-" + Project.kafkaVersion() + "-" + SharedStack.STORE_KIND);
-            try {
-                return tier(stack);
-            } catch (Exception | AssertionError e) {
-                stack.close();
-                throw e;
-            }
-        } catch (Exception e) {
-            throw new IllegalStateException("cannot make the archive: " + e.getMessage(), e);
-        }
+        return SharedStack.make(
+                "brokerless-" + Project.kafkaVersion() + "-" + SharedStack.STORE_KIND, Brokerless::tier);
     }
 
     private static Brokerless tier(Stack stack) throws Exception {

@@ -35,10 +35,10 @@ record Programs(Path dir) {
     }
 
     /** Runs SQL in a new Spark, and returns the last statement's rows, which leave out their nulls. */
-    List<JsonObject> spark(String... statements) throws IOException, InterruptedException {
+    List<JsonObject> spark(List<String> statements) throws IOException, InterruptedException {
         var query = List.of(
                 Project.testFile("spark/query").toString(), dir.resolve("spark").toString());
-        run("spark", query, List.of(statements));
+        run("spark", query, statements);
         return Files.readAllLines(output()).stream()
                 .map(row -> JsonParser.parseString(row).getAsJsonObject())
                 .toList();

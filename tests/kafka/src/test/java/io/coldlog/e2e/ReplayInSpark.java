@@ -28,7 +28,7 @@ class ReplayInSpark extends EndpointTest {
         String bootstrap = startTwoNodes().get(0).address();
         for (Served topic : served.everything()) {
             String view = VIEW.formatted(bootstrap, topic.topic(), topic.isolation());
-            List<JsonObject> rows = new Programs(dir).spark(view, SELECT);
+            List<JsonObject> rows = new Programs(dir).spark(List.of(view, SELECT));
             Printed.IN_HEX.assertSame(
                     topic,
                     rows.stream().map(row -> row.get("line").getAsString()).collect(joining("\n")));

@@ -22,17 +22,28 @@ final class SharedStack implements ParameterResolver {
     }
 
     private static Stack start() {
+        return make(Project.kafkaVersion() + "-" + STORE_KIND, stack -> {
+            stack.start(Project.kafkaVersion(), STORE_KIND);
+            return stack;
+        });
+    }
+
+    interface Setup<T> {
+        T on(Stack stack) throws Exception;
+    }
+
+    /** Sets up a new stack, and closes it if that fails. */
+    static <T> T make(String run, Setup<T> setup) {
         try {
-            Stack stack = new Stack(Project.kafkaVersion() + "-" + STORE_KIND);
+            Stack stack = new Stack(run);
             try {
-                stack.start(Project.kafkaVersion(), STORE_KIND);
-                return stack;
+                return setup.on(stack);
             } catch (Exception | AssertionError e) {
                 stack.close();
                 throw e;
             }
         } catch (Exception e) {
-            throw new IllegalStateException("cannot start Kafka and the sidecar: " + e.getMessage(), e);
+            throw new IllegalStateException("cannot set up " + run + ": " + e.getMessage(), e);
         }
     }
 }

@@ -8,6 +8,7 @@ import java.util.ArrayList;
 import java.util.Comparator;
 import java.util.List;
 import java.util.Map;
+import java.util.function.Function;
 import org.apache.kafka.clients.admin.OffsetSpec;
 
 /**
@@ -26,10 +27,15 @@ record Transactions(List<Entry> committed, List<Entry> all, List<Entry> longAbor
     private static final int MARKERS = 8;
 
     static Transactions write(Topic topic) throws Exception {
+        return write(topic, settings -> new Workload(topic, settings));
+    }
+
+    /** {@code workloads} makes a producer with the settings that it is given. */
+    static Transactions write(Topic topic, Function<Map<String, String>, Workload> workloads) throws Exception {
         long start = topic.offset(OffsetSpec.latest());
         var written = new Transactions(new ArrayList<>(), new ArrayList<>(), new ArrayList<>(), new ArrayList<>());
-        try (Workload slow = transactional(topic, "slow");
-                Workload quick = transactional(topic, "quick")) {
+        try (Workload slow = transactional(topic.name() + "-slow", workloads);
+                Workload quick = transactional(topic.name() + "-quick", workloads)) {
             // The first segment has no abort marker, and so no transaction index, yet it holds aborted records.
             slow.producer().beginTransaction();
             written.longAbort.addAll(slow.send(100));
@@ -54,9 +60,8 @@ record Transactions(List<Entry> committed, List<Entry> all, List<Entry> longAbor
         return written;
     }
 
-    private static Workload transactional(Topic topic, String name) {
-        var workload = new Workload(
-                topic, Map.of("transactional.id", topic.name() + "-" + name, "transaction.timeout.ms", "600000"));
+    static Workload transactional(String id, Function<Map<String, String>, Workload> workloads) {
+        var workload = workloads.apply(Map.of("transactional.id", id, "transaction.timeout.ms", "600000"));
         workload.producer().initTransactions();
         return workload;
     }

@@ -13,6 +13,7 @@ public final class Query {
                 .config("spark.driver.bindAddress", "127.0.0.1")
                 .config("spark.ui.enabled", false)
                 .config("spark.sql.session.timeZone", "UTC")
+                .config("spark.sql.extensions", "org.apache.iceberg.spark.extensions.IcebergSparkSessionExtensions")
                 .config("spark.sql.shuffle.partitions", 2)
                 .getOrCreate();
         try {
