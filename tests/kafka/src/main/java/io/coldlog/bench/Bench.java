@@ -11,7 +11,8 @@ import java.util.stream.Stream;
 
 /** The benchmark that scripts/bench runs. It exits 1 if a target is missed. */
 public final class Bench {
-    private static final List<String> PARTS = List.of("replay", "seeks", "commands", "producer", "endpoint", "scale");
+    private static final List<String> PARTS =
+            List.of("replay", "seeks", "commands", "producer", "endpoint", "mirror", "scale");
     private static final Path OUT = Path.of("target/bench");
 
     private final List<String> parts = new ArrayList<>();
@@ -53,6 +54,7 @@ public final class Bench {
         boolean holds;
         try {
             bench.alternate();
+            bench.mirror();
             bench.scale();
         } finally {
             // A late failure does not cost the hour before it.
@@ -66,7 +68,7 @@ public final class Bench {
     }
 
     private void alternate() throws Exception {
-        if (parts.equals(List.of("scale"))) {
+        if (!parts.isEmpty() && List.of("mirror", "scale").containsAll(parts)) {
             return;
         }
         Backlog one = new Backlog("one", 1, bytes);
@@ -108,6 +110,12 @@ public final class Bench {
             if (wants("endpoint")) {
                 new EndpointPart(stage, results).run(one, eight, runs);
             }
+        }
+    }
+
+    private void mirror() throws Exception {
+        if (wants("mirror")) {
+            MirrorPart.run(bytes, runs, results);
         }
     }
 
