@@ -43,6 +43,10 @@ impl Headers {
     }
 
     fn parse(mut bytes: Bytes) -> Result<Self> {
+        // Most records have none, and this spares them the counting of references.
+        if bytes.first() == Some(&0) {
+            return Ok(Self::default());
+        }
         let headers = Self { count: varint(&mut bytes)?, bytes };
         if headers.clone().count() as i64 != headers.count {
             return Err(malformed());
@@ -155,7 +159,9 @@ fn message(header: &Header, bytes: &Bytes) -> Result<Record> {
 }
 
 fn varint(bytes: &mut Bytes) -> Result<i64> {
-    let zigzag = prost::encoding::decode_varint(bytes).map_err(|_| malformed())?;
+    let mut rest = &bytes[..];
+    let zigzag = prost::encoding::decode_varint(&mut rest).map_err(|_| malformed())?;
+    bytes.advance(bytes.len() - rest.len());
     Ok((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
 }
 

@@ -14,7 +14,7 @@ use iceberg::{
 };
 
 use super::Value;
-use crate::error::{About, Kind, Result, bail};
+use crate::error::{Kind, Result, bail};
 
 /// With a batch's own limit, this keeps offsets within 32 bits.
 const MAX_ROW_BYTES: usize = 256 << 20;
@@ -97,7 +97,7 @@ impl Group {
     }
 
     fn push(&mut self, fields: &[(Cow<str>, Value)], row: usize, bytes: &mut usize) -> Result<()> {
-        let mut next = 0;
+        let (mut next, mut found) = (0, 0);
         for (name, value) in fields {
             // Fields nearly always come in the columns' order.
             let guess = self.columns.get(next).filter(|column| column.field.name == *name).map(|_| next);
@@ -110,8 +110,11 @@ impl Group {
             if self.columns[at].is_valid.len() > row {
                 bail!(Invalid, "{name}: two fields have this name; rename one");
             }
-            self.columns[at].push(value, bytes).about(name)?;
-            next = at + 1;
+            self.columns[at].push(value, bytes).map_err(|error| error.about(name))?;
+            (next, found) = (at + 1, found + 1);
+        }
+        if found == self.columns.len() {
+            return Ok(());
         }
         let mut absent = self.columns.iter_mut().filter(|column| column.is_valid.len() == row);
         absent.try_for_each(|column| column.push(&Value::Null, bytes).map_err(|error| error.about(&column.field.name)))
@@ -232,11 +235,11 @@ impl Column {
             nulls: Option<NullBuffer>,
             kind: &DataType,
         ) -> Result<ArrayRef> {
-            Ok(Arc::new(PrimitiveArray::<T>::try_new(take(values).into(), nulls)?.with_data_type(kind.clone())))
+            Ok(Arc::new(PrimitiveArray::<T>::try_new(renew(values).into(), nulls)?.with_data_type(kind.clone())))
         }
-        let nulls = Some(take(&mut self.is_valid)).filter(|is_valid| is_valid.contains(&false)).map(NullBuffer::from);
+        let nulls = Some(renew(&mut self.is_valid)).filter(|is_valid| is_valid.contains(&false)).map(NullBuffer::from);
         Ok(match (&mut self.data, kind) {
-            (Data::Boolean(values), _) => Arc::new(BooleanArray::new(take(values).into(), nulls)),
+            (Data::Boolean(values), _) => Arc::new(BooleanArray::new(renew(values).into(), nulls)),
             (Data::Int(values), DataType::Date32) => array::<Date32Type>(values, nulls, kind)?,
             (Data::Int(values), _) => array::<Int32Type>(values, nulls, kind)?,
             (Data::Long(values), DataType::Time64(_)) => array::<Time64MicrosecondType>(values, nulls, kind)?,
@@ -246,14 +249,16 @@ impl Column {
             (Data::Double(values), _) => array::<Float64Type>(values, nulls, kind)?,
             (Data::Decimal(values), _) => array::<Decimal128Type>(values, nulls, kind)?,
             (Data::Fixed(width, bytes), _) => {
-                Arc::new(FixedSizeBinaryArray::try_new(*width as i32, take(bytes).into(), nulls)?)
+                Arc::new(FixedSizeBinaryArray::try_new(*width as i32, renew(bytes).into(), nulls)?)
             }
-            (Data::Bytes(lengths, bytes), DataType::Utf8) => {
-                Arc::new(StringArray::try_new(OffsetBuffer::from_lengths(take(lengths)), take(bytes).into(), nulls)?)
-            }
+            (Data::Bytes(lengths, bytes), DataType::Utf8) => Arc::new(StringArray::try_new(
+                OffsetBuffer::from_lengths(lengths.drain(..)),
+                renew(bytes).into(),
+                nulls,
+            )?),
             (Data::Bytes(lengths, bytes), _) => Arc::new(LargeBinaryArray::try_new(
-                OffsetBuffer::from_lengths(take(lengths)),
-                take(bytes).into(),
+                OffsetBuffer::from_lengths(lengths.drain(..)),
+                renew(bytes).into(),
                 nulls,
             )?),
             (Data::Struct(group), DataType::Struct(fields)) => {
@@ -261,7 +266,12 @@ impl Column {
             }
             (Data::Repeated(lengths, parts), DataType::List(element)) => {
                 let values = parts[0].take(element.data_type())?;
-                Arc::new(ListArray::try_new(element.clone(), OffsetBuffer::from_lengths(take(lengths)), values, nulls)?)
+                Arc::new(ListArray::try_new(
+                    element.clone(),
+                    OffsetBuffer::from_lengths(lengths.drain(..)),
+                    values,
+                    nulls,
+                )?)
             }
             (Data::Repeated(lengths, parts), DataType::Map(entry, _))
                 if let DataType::Struct(fields) = entry.data_type() =>
@@ -269,7 +279,7 @@ impl Column {
                 let entries = StructArray::try_new(fields.clone(), take_all(parts, fields)?, None)?;
                 Arc::new(MapArray::try_new(
                     entry.clone(),
-                    OffsetBuffer::from_lengths(take(lengths)),
+                    OffsetBuffer::from_lengths(lengths.drain(..)),
                     entries,
                     nulls,
                     false,
@@ -300,6 +310,7 @@ impl Data {
             (Self::Bytes(lengths, bytes), ..) => {
                 let before = bytes.len();
                 match (kind, value) {
+                    (_, Value::Text(text)) => bytes.extend_from_slice(text.as_bytes()),
                     (PrimitiveType::String, Value::Bytes(text)) => {
                         bytes.extend_from_slice(str::from_utf8(text).ok()?.as_bytes())
                     }
@@ -313,6 +324,11 @@ impl Data {
         }
         Some(0)
     }
+}
+
+/// Leaves room for a batch like the last, which then grows with no copying.
+fn renew<T>(values: &mut Vec<T>) -> Vec<T> {
+    std::mem::replace(values, Vec::with_capacity(values.len() + values.len() / 8))
 }
 
 fn check_size(bytes: usize) -> Result<()> {

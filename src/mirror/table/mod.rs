@@ -8,6 +8,7 @@ mod files;
 mod manifests;
 mod reader;
 mod snapshot;
+mod splitter;
 mod writer;
 
 use std::{

@@ -13,7 +13,7 @@ use std::{
 use arrow_array::RecordBatch;
 use futures::{StreamExt, stream};
 use iceberg::{
-    arrow::{RecordBatchPartitionSplitter, schema_to_arrow_schema},
+    arrow::schema_to_arrow_schema,
     spec::{
         DataContentType, DataFile, DataFileBuilder, DataFileFormat, ManifestFile, PartitionSpec, SchemaRef, Struct,
     },
@@ -26,7 +26,7 @@ use parquet::{
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
-use super::{Files, Litter, Table, bounds};
+use super::{Files, Litter, Table, bounds, splitter::Splitter};
 use crate::{
     ambient::blocking,
     error::{Kind, Result},
@@ -43,6 +43,8 @@ const PARALLEL_UPLOADS: usize = 3;
 const READ_BYTES: u64 = 1 << 20;
 /// Of a column's least and greatest value, which every manifest entry repeats.
 const BOUND_BYTES: usize = 32;
+/// A larger one outgrows the processor's cache, and saves little that compression would not.
+const DICTIONARY_BYTES: usize = 128 << 10;
 
 pub struct Writer {
     // First, so that they stop before their files are deleted.
@@ -50,7 +52,7 @@ pub struct Writer {
     lake: Arc<Lake>,
     store: Arc<Files>,
     pub arrow: arrow_schema::SchemaRef,
-    splitter: Option<RecordBatchPartitionSplitter>,
+    splitter: Splitter,
     properties: WriterProperties,
     target_bytes: usize,
     waiting: HashMap<Struct, (usize, Vec<RecordBatch>)>,
@@ -94,15 +96,12 @@ impl Writer {
     /// For rows of the table's current schema.
     pub fn new(table: &Table, spec: &PartitionSpec) -> Result<Self> {
         let schema = table.metadata().current_schema().clone();
-        let splitter = (!spec.is_unpartitioned()).then(|| {
-            RecordBatchPartitionSplitter::try_new_with_computed_values(schema.clone(), Arc::new(spec.clone()))
-        });
         Ok(Self {
             uploads: VecDeque::new(),
             lake: table.lake.clone(),
             store: table.files().clone(),
             arrow: Arc::new(schema_to_arrow_schema(&schema)?),
-            splitter: splitter.transpose()?,
+            splitter: Splitter::new(&schema, spec)?,
             properties: properties(table),
             target_bytes: table.target_file_bytes().try_into().unwrap_or(usize::MAX),
             waiting: HashMap::new(),
@@ -124,13 +123,7 @@ impl Writer {
     }
 
     pub fn write(&mut self, rows: RecordBatch) -> Result<()> {
-        let parts = match &self.splitter {
-            Some(splitter) => {
-                splitter.split(&rows)?.into_iter().map(|(key, rows)| (key.data().clone(), rows)).collect()
-            }
-            None => vec![(self.written.spec.fields().iter().map(|_| None).collect(), rows)],
-        };
-        for (partition, rows) in parts {
+        for (partition, rows) in self.splitter.split(rows)? {
             if self.current.as_ref() == Some(&partition) {
                 self.encode(&partition, &rows)?;
                 continue;
@@ -237,11 +230,13 @@ fn properties(table: &Table) -> WriterProperties {
     };
     WriterProperties::builder()
         .set_compression(compression)
+        .set_dictionary_page_size_limit(DICTIONARY_BYTES)
         .set_statistics_truncate_length(Some(BOUND_BYTES))
         // No reader gains from these, and they cost a pass over most of the bytes.
         .set_column_statistics_enabled("kafka_value".into(), EnabledStatistics::None)
         .set_column_dictionary_enabled("kafka_value".into(), false)
         .set_column_dictionary_enabled("kafka_offset".into(), false)
+        .set_column_dictionary_enabled("kafka_timestamp".into(), false)
         .build()
 }
 

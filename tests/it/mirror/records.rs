@@ -43,6 +43,18 @@ async fn a_row_has_its_records_bytes_and_place_in_every_format() {
 }
 
 #[tokio::test]
+async fn each_file_holds_one_partition_however_its_rows_come() {
+    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    for (days, files) in [(&[0, 0, 0][..], 1), (&[1, 1, 2], 3), (&[3, 4, 3], 5), (&[5, -1], 7)] {
+        let (start, mut records) = (log.end, log.next_records(days.len() as i64));
+        records.iter_mut().zip(days).for_each(|(record, day)| record.timestamp = day * 86_400_000);
+        lake.sidecar.roll(log.push(Format::PLAIN, &records), start..start + days.len() as i64).await.unwrap();
+        lake.mirror("", &["orders"]).await;
+        assert_eq!(lake.table("orders").total("data-files"), files);
+    }
+}
+
+#[tokio::test]
 async fn a_transaction_is_mirrored_once_its_commit_is_archived_and_an_aborted_one_never() {
     let (lake, mut log) = (Lake::new().await, Log::with_records("orders", 2));
     log.transact(1, 2).abort(1).transact(2, 2).append(1);

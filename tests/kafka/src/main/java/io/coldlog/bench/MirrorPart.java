@@ -8,6 +8,8 @@ import io.coldlog.harness.Orders;
 import io.coldlog.harness.Project;
 import io.coldlog.harness.PyIceberg;
 import io.coldlog.harness.PyIceberg.Table;
+import io.coldlog.harness.Records;
+import io.coldlog.harness.Samples;
 import io.coldlog.harness.Stack;
 import io.coldlog.harness.Topic;
 import io.coldlog.harness.Workload;
@@ -17,6 +19,7 @@ import java.time.Duration;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
+import java.util.function.Supplier;
 
 /** {@code coldlog mirror} beside Spark. Both read one archive in the near store, and write their tables there. */
 record MirrorPart(Stack stack, PyIceberg python, Results results) {
@@ -33,6 +36,7 @@ record MirrorPart(Stack stack, PyIceberg python, Results results) {
     /** About what an order takes in the log. */
     private static final int STORED_BYTES = 345;
 
+    private static final int LARGE_BYTES = 1024;
     private static final int RECORDS_IN_FLIGHT = 20_000;
 
     private static final String VIEW = """
@@ -72,10 +76,12 @@ record MirrorPart(Stack stack, PyIceberg python, Results results) {
         for (int run = 0; run < runs; run++) {
             results.add(Freshness.P99, Coldlog.NAME, Freshness.p99(stack, newTable("live" + run)));
         }
-        Tiered whole = tier("whole", bytes);
-        Tiered quarter = tier("quarter", bytes / 4);
+        Tiered whole = tierOrders("whole", bytes);
+        Tiered quarter = tierOrders("quarter", bytes / 4);
+        Tiered large = tier("large", bytes / PARTITIONS / LARGE_BYTES, () -> new Samples("large", LARGE_BYTES));
         stack.stopServers();
         for (int run = 0; run < runs; run++) {
+            add(Coldlog.NAME, RAW + ", 1 KiB records", large, mirror(large, RAW));
             for (String format : List.of(RAW, JSON)) {
                 results.add(
                         MEMORY + format + ", a quarter of the size",
@@ -87,15 +93,19 @@ record MirrorPart(Stack stack, PyIceberg python, Results results) {
         }
     }
 
-    private Tiered tier(String name, long bytes) throws Exception {
+    private Tiered tierOrders(String name, long bytes) throws Exception {
+        long each = bytes / PARTITIONS / STORED_BYTES;
+        return tier(name, each, () -> new Orders(SPAN, SPAN.dividedBy(each)));
+    }
+
+    private Tiered tier(String name, long each, Supplier<Records> records) throws Exception {
         var settings = Map.of("segment.bytes", String.valueOf(128 * Backlog.MIB));
         List<Topic> partitions = new ArrayList<>(List.of(Topic.create(stack.broker(), name, settings)));
         while (partitions.size() < PARTITIONS) {
             partitions.add(partitions.get(partitions.size() - 1).expand(stack.broker()));
         }
-        long each = bytes / PARTITIONS / STORED_BYTES;
         for (Topic partition : partitions) {
-            try (var workload = new Workload(partition, new Orders(SPAN, SPAN.dividedBy(each)), Map.of())) {
+            try (var workload = new Workload(partition, records.get(), Map.of())) {
                 for (long left = each; left > 0; left -= RECORDS_IN_FLIGHT) {
                     workload.send((int) Math.min(left, RECORDS_IN_FLIGHT));
                 }
