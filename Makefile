@@ -31,6 +31,7 @@ lint:
 	scripts/check-deploy
 	$(MVN) --quiet --file tests/hdfs/pom.xml spotless:check
 	$(MVN) --quiet --file tests/iceberg/pom.xml spotless:check
+	$(MVN) --quiet --file tests/kafka/debezium/pom.xml spotless:check
 	$(MVN) --quiet --file tests/spark/pom.xml spotless:check
 
 test: lint
@@ -48,7 +49,7 @@ test-full: test
 test-spark:
 	cargo build --locked
 	tests/spark/query
-	COLDLOG_TEST_SERVERS='minio iceberg pyiceberg' $(ON_REQUEST) -Dtest='*InSpark'
+	COLDLOG_TEST_SERVERS='minio iceberg pyiceberg postgres' $(ON_REQUEST) -Dtest='*InSpark'
 
 soak:
 	COLDLOG_SEEDS=0..100000 cargo test --locked --release --bin coldlog simulation::seeds
@@ -73,4 +74,5 @@ clean:
 	$(MVN) --quiet clean
 	$(MVN) --quiet --file tests/hdfs/pom.xml clean
 	$(MVN) --quiet --file tests/iceberg/pom.xml clean
+	$(MVN) --quiet --file tests/kafka/debezium/pom.xml clean
 	$(MVN) --quiet --file tests/spark/pom.xml clean

@@ -32,6 +32,7 @@
     <!-- The broker that the end-to-end tests and the demo start. -->
     <kafka.version>${kafka.newest}</kafka.version>
     <iceberg.version>1.12.0</iceberg.version>
+    <log4j.version>2.26.1</log4j.version>
     <sqlite.version>3.54.1.0</sqlite.version>
     <junit.version>6.1.3</junit.version>
     <slf4j.version>1.7.36</slf4j.version>

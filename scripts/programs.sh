@@ -34,13 +34,19 @@ debian_program() {
     for program; do
         command -v "$program" && return
     done
+    debian_install "$package" "$1"
+    command -v "$1"
+}
+
+# debian_install PACKAGE PROGRAM
+debian_install() {
+    local package=$1
     if ((EUID != 0)) || ! command -v apt-get >/dev/null; then
-        fail "$1 is missing: install the package $package"
+        fail "$2 is missing: install the package $package"
     fi
     echo "${0##*/}: installing Debian's $package" >&2
     { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$package"; } \
         >/dev/null || fail "cannot install Debian's $package"
-    command -v "$1"
 }
 
 # python_program PACKAGE: prints the path of the program of that name, from PyPI.
@@ -73,7 +79,7 @@ pip_install() {
 # build_module FOLDER: compiles a Maven module that is not among the parent's, if it has changed.
 build_module() {
     local built=$1/target/built
-    if [[ ! -e $built || -n $(find "$1/../../pom.xml" "$1/pom.xml" "$1/src" -newer "$built") ]]; then
+    if [[ ! -e $built || -n $(find "${BASH_SOURCE[0]%/*}/../pom.xml" "$1/pom.xml" "$1/src" -newer "$built") ]]; then
         mvn --batch-mode --quiet --file "$1/pom.xml" compile </dev/null >&2
         touch "$built"
     fi
@@ -103,6 +109,16 @@ find_promtool() {
             dpkg-deb --extract ./*.deb .) >&2 || fail "promtool is missing: put it on the PATH"
     fi
     echo "$prefix/usr/bin/promtool"
+}
+
+# Prints the folder of PostgreSQL's server programs, which Debian keeps off the PATH.
+find_postgres() {
+    local initdb
+    if ! initdb=$(command -v initdb); then
+        compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null || debian_install postgresql initdb
+        initdb=$(compgen -G '/usr/lib/postgresql/*/bin/initdb' | sort --version-sort | tail -n 1)
+    fi
+    dirname "$(realpath "$initdb")"
 }
 
 # Azurite needs Node 22 or later.

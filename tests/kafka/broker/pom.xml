@@ -18,10 +18,6 @@
     one build of the tests drives every version.
   </description>
 
-  <properties>
-    <log4j.version>2.26.1</log4j.version>
-  </properties>
-
   <dependencies>
     <dependency>
       <groupId>org.apache.kafka</groupId>

@@ -28,6 +28,8 @@ public final class RestCatalog {
                         // SQLite has one writer at a time.
                         Map.entry("clients", "1"),
                         Map.entry("jdbc.strict-mode", "true"),
+                        // The first has no views.
+                        Map.entry("jdbc.schema-version", "V1"),
                         Map.entry("warehouse", "s3://" + variable("COLDLOG_TEST_S3_BUCKET") + "/" + FOLDER),
                         Map.entry("io-impl", "org.apache.iceberg.aws.s3.S3FileIO"),
                         // The default one needs the SDKs of KMS, Glue and DynamoDB too.
