@@ -86,6 +86,12 @@ groups:
         annotations:
           summary: Some records are not in {{ $labels.table }}.
 
+      - alert: ColdlogMirrorSourceSilent
+        expr: coldlog_mirror_source_silence_seconds > 600
+        labels: { severity: warning }
+        annotations:
+          summary: Debezium has sent no change and no heartbeat for {{ $labels.table }} in 10 minutes.
+
       - alert: ColdlogMirrorCommitsSlow
         expr: histogram_quantile(0.99, rate(coldlog_mirror_commit_seconds_bucket[15m])) > 0.5
         for: 20m

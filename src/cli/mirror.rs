@@ -1,4 +1,4 @@
-//! `coldlog mirror` and `coldlog orphans`.
+//! `coldlog mirror`, `coldlog view` and `coldlog orphans`.
 
 use std::{path::Path, sync::Arc, time::Duration};
 
@@ -16,7 +16,7 @@ use crate::{
     http,
     mirror::{
         self, Board, Lake, TableName,
-        settings::{CatalogUrl, Format, OnError, Options, Place, Share},
+        settings::{CatalogUrl, Dialect, Format, OnError, Options, Place, Share},
     },
     policy::Pattern,
     replay::HostPort,
@@ -46,7 +46,7 @@ pub struct Mirror {
     topics: Vec<Pattern>,
     #[command(flatten)]
     catalog: Catalog,
-    /// Of records' values: raw, json, avro or protobuf [default: raw]
+    /// Of records' values: raw, json, avro, protobuf or debezium [default: raw]
     #[arg(long, value_parser = Format::parse)]
     format: Option<Format>,
     /// The schema registry, for avro and protobuf
@@ -61,6 +61,12 @@ pub struct Mirror {
     /// Between commits, when it is not behind [default: 5s with brokers, and otherwise 30s]
     #[arg(long, value_name = "TIME", value_parser = units::timeout)]
     interval: Option<Duration>,
+    /// For debezium: between updates of the current-state tables [default: 1m]
+    #[arg(long, value_name = "TIME", value_parser = units::timeout)]
+    apply_interval: Option<Duration>,
+    /// For debezium: let each table advance by itself, where transactions cannot be followed
+    #[arg(long)]
+    per_table: bool,
     /// `table` puts a bad record in the errors table; `stop` halts its partition there [default: table]
     #[arg(long, value_name = "ACTION", value_parser = OnError::parse)]
     on_error: Option<OnError>,
@@ -79,6 +85,18 @@ pub struct Mirror {
     /// Serve /metrics, /healthz and /readyz here, with no TLS or credentials
     #[arg(long, value_name = "HOST:PORT")]
     http: Option<String>,
+}
+
+#[derive(Args)]
+pub struct View {
+    /// A current-state table, such as bank.accounts
+    #[arg(value_parser = TableName::parse)]
+    table: TableName,
+    #[command(flatten)]
+    catalog: Catalog,
+    /// spark or duckdb
+    #[arg(long, default_value = "spark", value_parser = Dialect::parse)]
+    dialect: Dialect,
 }
 
 #[derive(Args)]
@@ -158,7 +176,20 @@ impl Mirror {
     }
 
     fn options(self, common: &Common, config: &Config) -> Result<Options> {
-        let Self { topics, format, registry, brokers, once, interval, on_error, share, skip_gaps, .. } = self;
+        let Self {
+            topics,
+            format,
+            registry,
+            brokers,
+            once,
+            interval,
+            on_error,
+            share,
+            skip_gaps,
+            apply_interval,
+            per_table,
+            ..
+        } = self;
         if topics.is_empty() && config.mirror.tables.is_empty() {
             bail!(Config, "name a topic, or give the configuration file some [[tables]]");
         }
@@ -178,6 +209,8 @@ impl Mirror {
             share,
             allows_plaintext,
             skip_gaps,
+            apply_interval,
+            per_table,
         })
     }
 }
@@ -190,6 +223,18 @@ fn describe(tables: &[mirror::Totals], catalog: &str) -> String {
     };
     let columns = ["TABLE", ">NEW ROWS", ">BAD RECORDS", ">FILTERED", ">SKIPPED OFFSETS"];
     format!("{}\n\nThe catalog is {catalog}", output::table(columns, tables.iter().map(row)))
+}
+
+impl View {
+    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+        let Self { table, catalog, dialect } = self;
+        let (place, config) = (catalog.place(common, config), config.clone());
+        let sql =
+            blocking(move || mirror::live_view(&Lake::open(&config, &place, Arc::default(), false)?, &table, dialect))
+                .await?;
+        output::show(common.json, &json!({ "sql": sql }), |_| sql.clone())?;
+        Ok(Verdict::Clean)
+    }
 }
 
 impl Orphans {

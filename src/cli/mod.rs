@@ -91,6 +91,10 @@ enum Command {
         after_help = "Example:\n  coldlog mirror orders --store s3://logs/prod --catalog sqlite:///lake.db --format json --once"
     )]
     Mirror(mirror::Mirror),
+    /// Print the SQL for a table that is mirrored from Debezium, with the changes that are not applied yet
+    #[cfg(feature = "mirror")]
+    #[command(after_help = "Example:\n  coldlog view bank.accounts --catalog sqlite:///lake.db --dialect duckdb")]
+    View(mirror::View),
     /// List the files that no snapshot of a mirrored table uses, and delete them with --apply
     #[cfg(feature = "mirror")]
     #[command(after_help = "Example:\n  coldlog orphans kafka.orders --catalog sqlite:///lake.db --apply")]
@@ -196,6 +200,8 @@ fn run(Cli { common, command }: Cli) -> Result<Verdict> {
             Command::Replay(replay) => replay.run(&common, &config).await,
             #[cfg(feature = "mirror")]
             Command::Mirror(mirror) => mirror.run(&common, &config).await,
+            #[cfg(feature = "mirror")]
+            Command::View(view) => view.run(&common, &config).await,
             #[cfg(feature = "mirror")]
             Command::Orphans(orphans) => orphans.run(&common, &config).await,
             Command::Tier(tier) => tier.run(&common, &config).await,

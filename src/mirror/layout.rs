@@ -37,7 +37,7 @@ pub struct Layout<'a> {
     pub rule: &'a TableRule,
     pub format: &'static str,
     pub named_for: Option<&'a str>,
-    /// A sample of those that follow Kafka's, whatever the records hold.
+    /// A sample of those that it has whatever the records hold.
     pub columns: Fields<'static>,
 }
 
@@ -102,8 +102,7 @@ impl Layout<'_> {
         let declared = self.rule.declared.iter().map(|(path, sample)| nest(path, sample.clone()));
         let wanted = [self.columns.clone()].into_iter().chain(event_time.chain(declared).map(|field| vec![field]));
         for fields in wanted {
-            let row =
-                transform::without_dropped(self.rule, Value::Struct([transform::kafka_sample(), fields].concat()));
+            let row = transform::without_dropped(self.rule, Value::Struct(fields));
             let fitted = draft.absorb_sample(&row).and_then(|()| Columns::new(&draft.schema)?.push(&row));
             fitted
                 .about(

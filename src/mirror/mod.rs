@@ -7,6 +7,7 @@
 mod appender;
 mod board;
 mod catalog;
+mod cdc;
 mod decode;
 mod http;
 mod layout;
@@ -23,6 +24,7 @@ mod sink;
 mod source;
 mod table;
 mod threads;
+mod throttle;
 mod upkeep;
 mod worker;
 
@@ -42,6 +44,7 @@ use tokio_util::sync::CancellationToken;
 pub use self::{
     board::{Board, Totals},
     catalog::{Lake, TableName},
+    cdc::live_view,
     partitioning::Partitioning,
     rows::{Filter, declared_column},
     settings::Settings,
@@ -111,6 +114,11 @@ impl Mirror {
                 .map(|rule| rule.format)
                 .filter(|_| options.format.is_none())
                 .chain(options.format);
+            if (options.per_table || options.apply_interval.is_some())
+                && !formats.clone().any(|format| format == Format::Debezium)
+            {
+                bail!(Config, "--per-table and --apply-interval go with --format debezium");
+            }
             if let Some(format) =
                 formats.find(|format| matches!(format, Format::Avro | Format::Protobuf) && registry.is_none())
             {
@@ -157,19 +165,26 @@ impl Mirror {
         listings.into_iter().filter_map(Result::err).collect()
     }
 
+    /// Whether a topic would be mirrored as a table of a database.
+    fn captures(&self, topic: &Topic) -> bool {
+        plan::patterns(&self.options, &self.settings.tables).iter().any(|pattern| pattern.matches(topic.as_str()))
+            && plan::rule_of(&self.options, &self.settings.tables, topic).format == Format::Debezium
+    }
+
     /// Gives what kept any table from being complete.
     pub async fn once(self: Arc<Self>) -> Result<Vec<Error>> {
         let (mut topics, mut workers) = (named_topics(&self.options, &self.settings), JoinSet::new());
         self.find_topics(&mut topics).await.pop().map_or(Ok(()), Err)?;
-        if topics.is_empty() {
+        let plans = plan::plans(&self.options, &self.settings.tables, &topics);
+        if plans.is_empty() {
             bail!(NotFound, "no topic matches; `coldlog ls` lists those in the archive");
         }
-        for plan in plan::plans(&self.options, &self.settings.tables, &topics).into_values() {
-            let (mirror, name) = (self.clone(), plan.name.clone());
+        for plan in plans.into_values() {
+            let (mirror, keeper) = (self.clone(), Keeper::of(&self, &plan));
             workers.spawn(async move {
-                let mut errors = Worker::new(mirror.clone(), Arc::new(plan)).once().await;
-                if errors.is_empty() {
-                    errors.extend(Keeper::new(&mirror, name).once().await.err());
+                let mut errors = Worker::new(mirror, Arc::new(plan)).once().await;
+                if let Some(keeper) = keeper.filter(|_| errors.is_empty()) {
+                    errors.extend(keeper.once().await.err());
                 }
                 errors
             });
@@ -226,11 +241,14 @@ impl Mirror {
             }
             let plans = plan::plans(&self.options, &self.settings.tables, &topics);
             self.lake.board.retain(|table| plans.contains_key(table));
+            running.retain(|table, _| plans.contains_key(table));
             for (name, plan) in plans.into_iter().map(|(name, plan)| (name, Arc::new(plan))) {
-                let sender = running.entry(name.clone()).or_insert_with(|| {
+                let sender = running.entry(name).or_insert_with(|| {
                     let (sender, plans) = watch::channel(plan.clone());
                     workers.spawn(Worker::new(self.clone(), plan.clone()).follow(plans));
-                    workers.spawn(Keeper::new(self, name).follow());
+                    if let Some(keeper) = Keeper::of(self, &plan) {
+                        workers.spawn(keeper.follow());
+                    }
                     self.new_table.notify_one();
                     sender
                 });

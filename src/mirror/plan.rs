@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{
     TableName,
     board::Counts,
+    cdc::{self, Database},
     layout::Layout,
     rows::{Value, transform},
     settings::{Format, Options, TableRule},
@@ -22,6 +23,8 @@ pub struct Plan {
     pub topics: Vec<Topic>,
     /// With the flags laid over it.
     pub rule: TableRule,
+    /// For Debezium's topics. It then has many tables, and goes by the name of its meta log.
+    pub database: Option<Database>,
     /// Why it cannot be carried out.
     pub clash: Option<String>,
 }
@@ -38,22 +41,27 @@ pub fn patterns<'a>(options: &'a Options, rules: &'a [TableRule]) -> Vec<&'a Pat
 }
 
 /// A topic goes by the first rule that matches it.
+pub fn rule_of(options: &Options, rules: &[TableRule], topic: &Topic) -> TableRule {
+    let matches = |rule: &&TableRule| rule.topics.iter().any(|pattern| pattern.matches(topic.as_str()));
+    let mut rule = rules.iter().find(matches).cloned().unwrap_or_default();
+    (rule.format, rule.on_error) = (options.format.unwrap_or(rule.format), options.on_error.unwrap_or(rule.on_error));
+    rule.allows_plaintext |= options.allows_plaintext;
+    rule
+}
+
 pub fn plans(options: &Options, rules: &[TableRule], topics: &BTreeSet<Topic>) -> BTreeMap<TableName, Plan> {
-    let mut plans = BTreeMap::<TableName, Plan>::new();
-    for topic in topics {
-        let mut rule = rules
-            .iter()
-            .find(|rule| rule.topics.iter().any(|pattern| pattern.matches(topic.as_str())))
-            .cloned()
-            .unwrap_or_default();
-        (rule.format, rule.on_error) =
-            (options.format.unwrap_or(rule.format), options.on_error.unwrap_or(rule.on_error));
-        rule.allows_plaintext |= options.allows_plaintext;
-        let name = rule.name.clone().unwrap_or_else(|| TableName::of(topic));
+    let (mut plans, ruled) = (
+        BTreeMap::<TableName, Plan>::new(),
+        topics.iter().map(|topic| (topic.clone(), rule_of(options, rules, topic))),
+    );
+    let (captured, others): (Vec<_>, Vec<_>) = ruled.partition(|(_, rule)| rule.format == Format::Debezium);
+    for (topic, rule) in others {
+        let name = rule.name.clone().unwrap_or_else(|| TableName::of(&topic));
         let plan = plans.entry(name.clone()).or_insert_with(|| Plan {
             name: name.clone(),
             topics: Vec::new(),
             rule: rule.clone(),
+            database: None,
             clash: None,
         });
         if let Some(other) = plan.topics.first().filter(|_| rule.name.is_none() || plan.rule != rule) {
@@ -69,6 +77,14 @@ pub fn plans(options: &Options, rules: &[TableRule], topics: &BTreeSet<Topic>) -
                 plan.name, plan.topics[0]
             ));
         }
+    }
+    let mut taken: BTreeSet<TableName> = plans.keys().flat_map(|name| [name.clone(), name.errors()]).collect();
+    let is_named = |topic: &Topic| patterns(options, rules).iter().any(|pattern| pattern.as_str() == topic.as_str());
+    for mut plan in cdc::plans(options, &captured, is_named) {
+        if let Some(name) = plan.database.iter().flat_map(Database::names).find(|name| !taken.insert(name.clone())) {
+            plan.clash = Some(format!("two topics would both have {name}; give one of them a name in [[tables]]"));
+        }
+        plans.insert(plan.name.clone(), plan);
     }
     plans
 }
@@ -96,7 +112,7 @@ impl Plan {
             rule: &self.rule,
             format: self.rule.format.name(),
             named_for,
-            columns: value.into_iter().collect(),
+            columns: transform::kafka_sample().into_iter().chain(value).collect(),
         }
     }
 }

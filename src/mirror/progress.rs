@@ -8,7 +8,13 @@ use std::{collections::BTreeMap, ops::Range};
 use iceberg::spec::Snapshot;
 use serde::{Deserialize, Serialize};
 
-use super::table::Table;
+use super::{
+    cdc::{
+        Sieve,
+        marks::{Applied, Batch, Logged},
+    },
+    table::Table,
+};
 use crate::{
     error::{Result, bail},
     kafka::PartitionId,
@@ -31,6 +37,13 @@ pub struct Progress {
     /// In an errors table: its table's UUID, and the last of those numbers that it has taken.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub taken: Option<(String, i64)>,
+    /// In a database's tables, one of these.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub logged: Option<Logged>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub applied: Option<Applied>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub batch: Option<Batch>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -52,6 +65,9 @@ pub struct Position {
     /// The id of the last `resume --from` that it has obeyed, or that came before it began.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub resumed: String,
+    /// In Debezium's topics.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sieve: Option<Sieve>,
 }
 
 pub fn progress_in(snapshot: &Snapshot) -> Option<&str> {
@@ -92,6 +108,11 @@ impl Progress {
         serde_json::json!(self).to_string()
     }
 
+    /// Whether only upkeep lies between them.
+    pub fn is_as_far_as(&self, other: &Self) -> bool {
+        Self { commit: other.commit, ..self.clone() } == *other
+    }
+
     pub fn has_topic_of(&self, id: &PartitionId) -> bool {
         self.topics.get(id.topic.as_str()).is_some_and(|ids| ids.contains_key(&id.topic_id.to_string()))
     }
@@ -114,6 +135,15 @@ impl Progress {
 impl Position {
     pub fn new(resumed: &str) -> Self {
         Self { resumed: resumed.into(), ..Self::default() }
+    }
+
+    pub fn sifted(next: i64, sieve: Sieve) -> Self {
+        Self { next, sieve: Some(sieve).filter(|sieve| *sieve != Sieve::default()), ..Self::default() }
+    }
+
+    /// The last commit of the database that it is known to have passed.
+    pub fn floor(&self) -> i64 {
+        self.sieve.as_ref().map_or(0, |sieve| sieve.high.0)
     }
 
     /// What to read next. Unless it is owed, it has no end.

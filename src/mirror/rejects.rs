@@ -5,6 +5,8 @@
 
 use std::{ops::Range, sync::Arc};
 
+use iceberg::spec::ManifestContentType;
+
 use super::{
     Lake, TableName,
     appender::Appender,
@@ -40,7 +42,7 @@ fn columns<'a>(value: Option<&'a [u8]>, stage: &'a str, cause: &'a str, until: O
 
 pub fn open(lake: &Arc<Lake>, main: &TableName) -> Result<Table> {
     let rule = TableRule { partition_by: Some(Vec::new()), ..TableRule::default() };
-    let columns = columns(Some(&[]), "", "", Some(0));
+    let columns = [transform::kafka_sample(), columns(Some(&[]), "", "", Some(0))].concat();
     Layout { name: main.errors(), rule: &rule, format: ERRORS_FORMAT, named_for: None, columns }.open(lake)
 }
 
@@ -112,7 +114,13 @@ pub fn settle(main: &Table, progress: &Progress) -> Result<i64> {
         // The files are the main commit's now, so no outcome here may delete them.
         change.add(
             &errors,
-            Written { schema: staged.schema, spec: staged.spec, files, litter: Litter::new(errors.files()) },
+            Written {
+                schema: staged.schema,
+                spec: staged.spec,
+                content: ManifestContentType::Data,
+                files,
+                litter: Litter::new(errors.files()),
+            },
         )?;
         errors.publish(change, None, |_, progress| {
             lacks(progress, number).then(|| progress.taken = Some((uuid.clone(), number))).is_some()

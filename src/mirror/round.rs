@@ -13,11 +13,11 @@ use super::{
     settings::Format,
     sink::{self, Move, Sink},
     source::{Extent, Found, Survey},
-    wait,
+    throttle, wait,
 };
 use crate::{
     ambient,
-    control::{Demand, Limits, Seek, State},
+    control::{Seek, State},
     error::{Kind, Result},
     kafka::{
         PartitionId,
@@ -34,11 +34,6 @@ const MOST_FILES: usize = 1000;
 const FETCH_BYTES: usize = 1 << 20;
 /// What one partition gets before the next has its turn. Reading ahead pays only over a long run.
 const TURN_BYTES: u64 = 256 << 20;
-/// A fetch can unpack to far more than its size.
-const CHUNK_RECORDS: u64 = 2000;
-const CHUNK_BYTES: u64 = 4 << 20;
-/// Under a limit, records pass in this many portions a second.
-const PORTIONS: u64 = 10;
 
 pub struct Outcome {
     /// None if another mirror committed first.
@@ -160,13 +155,7 @@ impl Round<'_> {
         if !allows_plaintext && source.node.archive.policy(&extent.id.topic).encryption_key.is_some() {
             return Err(plan::encrypted(&extent.id.topic)).at(Stage::Read);
         }
-        if extent.ends_before(now.next) {
-            let why = format!(
-                "its log ends at offset {end}, and the table has it up to {}; was there an unclean election?",
-                now.next
-            );
-            return Err(Kind::Refused.because(why)).at(Stage::Read);
-        }
+        extent.check_reaches(now.next).at(Stage::Read)?;
         match due_seek(self.changes, &extent.id, now) {
             Some((_, Seek::Latest)) if !extent.is_certain() => {
                 return Err(Kind::Unavailable.because("its latest offset is not known")).at(Stage::Read);
@@ -247,9 +236,7 @@ impl Round<'_> {
 
     /// Takes their records from what is wanted up to `end`.
     fn take_batches(&mut self, cursor: &mut Cursor, batches: &[Batch], end: i64) -> Result<(), Stop> {
-        let portion = |rate: u64, most: u64| if rate == 0 { most } else { (rate / PORTIONS).clamp(1, most) };
-        let (most_records, most_bytes) =
-            (portion(cursor.policy.record_rate, CHUNK_RECORDS), portion(cursor.policy.byte_rate, CHUNK_BYTES));
+        let [most_bytes, most_records] = throttle::portion(&cursor.policy);
         let (mut chunk, mut bytes, mut floor) = (Vec::new(), 0, cursor.now.wanted().start);
         for Batch { header, bytes: batch } in batches {
             let (mut stop, batch_end) = (None, end.min(header.last_offset + 1));
@@ -301,23 +288,12 @@ impl Round<'_> {
         chunk: &mut Vec<Record>,
         bytes: &mut u64,
     ) -> Result<(), Stop> {
-        const LOOK_AGAIN: Duration = Duration::from_millis(200);
         if chunk.is_empty() {
             return Ok(());
         }
-        let demands = [(policy.byte_rate, std::mem::take(bytes)), (policy.record_rate, chunk.len() as u64)];
-        for (limiter, (rate, amount)) in
-            self.mirror.limiters.iter().zip(demands).filter(|(_, (rate, amount))| *rate > 0 && *amount > 0)
-        {
-            let (ticket, demand) = (
-                limiter.ticket(),
-                Demand { limits: Limits { topic: rate, ..Limits::NONE }, bytes: amount, is_urgent: false },
-            );
-            while wait(async { tokio::time::timeout(LOOK_AGAIN, limiter.admit(&extent.id, ticket, || demand)).await })
-                .is_err()
-            {
-                self.check_not_over()?;
-            }
+        let amounts = [std::mem::take(bytes), chunk.len() as u64];
+        if !self.mirror.admit(&extent.id, policy, amounts, &|| self.check_not_over().is_err()) {
+            return Err(Stop::Over);
         }
         self.sink.take(&extent.id, &std::mem::take(chunk), now)?;
         self.check_not_over()

@@ -51,6 +51,8 @@ pub struct Options {
     pub share: Share,
     pub allows_plaintext: bool,
     pub skip_gaps: bool,
+    pub apply_interval: Option<Duration>,
+    pub per_table: bool,
 }
 
 /// The flags that say where tables are.
@@ -134,6 +136,13 @@ pub enum Format {
     Json,
     Avro,
     Protobuf,
+    Debezium,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Dialect {
+    Spark,
+    Duckdb,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -179,11 +188,26 @@ fn choose<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T> {
 
 impl Format {
     pub fn parse(text: &str) -> Result<Self> {
-        choose(text, &[Self::Raw, Self::Json, Self::Avro, Self::Protobuf].map(|format| (format.name(), format)))
+        choose(
+            text,
+            &[Self::Raw, Self::Json, Self::Avro, Self::Protobuf, Self::Debezium].map(|format| (format.name(), format)),
+        )
     }
 
     pub fn name(self) -> &'static str {
-        ["raw", "json", "avro", "protobuf"][self as usize]
+        ["raw", "json", "avro", "protobuf", "debezium"][self as usize]
+    }
+}
+
+impl Dialect {
+    pub const ALL: [Self; 2] = [Self::Spark, Self::Duckdb];
+
+    pub fn parse(text: &str) -> Result<Self> {
+        choose(text, &Self::ALL.map(|dialect| (dialect.name(), dialect)))
+    }
+
+    pub fn name(self) -> &'static str {
+        ["spark", "duckdb"][self as usize]
     }
 }
 
@@ -222,6 +246,10 @@ impl Share {
             Some((Ok(own), Ok(count))) if (1..=count).contains(&own) => Ok(Self { index: own - 1, count }),
             _ => bail!(Config, "{text:?} should be K/N with K from 1 to N, such as 2/3"),
         }
+    }
+
+    pub fn is_whole(self) -> bool {
+        self.count == 1
     }
 
     pub fn has(self, partition: i32) -> bool {

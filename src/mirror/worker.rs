@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use tokio::{
     sync::watch,
     time::{Instant, sleep_until},
@@ -14,6 +15,7 @@ use tokio::{
 use super::{
     Mirror,
     board::{Failure, Lag, Stage, State},
+    cdc,
     plan::Plan,
     progress::Progress,
     round,
@@ -41,6 +43,7 @@ pub struct Worker {
     times: HashMap<PartitionId, (i64, Option<i64>)>,
     /// So that a failure which lasts is logged once.
     said: Vec<String>,
+    memory: Arc<Mutex<cdc::Memory>>,
 }
 
 struct Turn {
@@ -52,7 +55,15 @@ struct Turn {
 impl Worker {
     pub fn new(mirror: Arc<Mirror>, plan: Arc<Plan>) -> Self {
         mirror.lake.board.update(&plan.name, |standing| standing.topics = plan.topics.clone());
-        Self { mirror, plan, listings: Listings::default(), progress: None, times: HashMap::new(), said: Vec::new() }
+        Self {
+            mirror,
+            plan,
+            listings: Listings::default(),
+            progress: None,
+            times: HashMap::new(),
+            said: Vec::new(),
+            memory: Arc::default(),
+        }
     }
 
     /// Until all that can be read is in the table. Gives what stood in the way.
@@ -111,7 +122,12 @@ impl Worker {
         let (survey, mut has_more) = (Arc::new(survey), false);
         if self.has_work(&survey, &changes) {
             let (shared, plan, survey, changes) = (mirror.clone(), plan.clone(), survey.clone(), changes.clone());
-            let outcome = mirror.threads.run(move || Ok(round::run(&shared, &plan, &survey, &changes))).await;
+            let memory = self.memory.clone();
+            let round = move || match &plan.database {
+                Some(database) => Ok(memory.lock().run(&shared, &plan, database, &survey, &changes)),
+                None => Ok(round::run(&shared, &plan, &survey, &changes)),
+            };
+            let outcome = mirror.threads.run(round).await;
             match outcome.unwrap_or_else(|error| Err(Failure { stage: Stage::Write, error })) {
                 Ok(mut outcome) => {
                     (self.progress, has_more) =
@@ -143,6 +159,10 @@ impl Worker {
     }
 
     fn has_work(&self, survey: &Survey, changes: &control::State) -> bool {
+        // Heartbeats, applies and upkeep come with no new record.
+        if self.plan.database.is_some() {
+            return !survey.extents.is_empty();
+        }
         let is_trusted = |(read, _): &&(Instant, Progress)| {
             read.elapsed() < self.mirror.interval * TRUSTED_FOR_INTERVALS && self.said.is_empty()
         };

@@ -81,13 +81,16 @@ pub fn mirrored_tables(cluster: &v1::Cluster) -> impl Iterator<Item = [String; 6
     cluster.mirrors.iter().flat_map(move |mirror| {
         mirror.tables.iter().map(move |table| {
             let is_live = mirror.state == "live";
+            let heard =
+                table.source_silence_ms.filter(|_| is_live).map(|ms| format!(", source heard {} ago", span(ms)));
             [
                 mirror.name.clone(),
                 table.table.clone(),
                 if is_live { &table.state } else { &mirror.state }.clone(),
                 known(table.lag_offsets.filter(|_| is_live), |lag| lag.to_string()),
                 known(table.lag_ms.filter(|_| is_live), span),
-                table.last_commit_ms.map_or("none".into(), |at_ms| ago(at_ms, cluster.at_ms)),
+                table.last_commit_ms.map_or("none".into(), |at_ms| ago(at_ms, cluster.at_ms))
+                    + &heard.unwrap_or_default(),
             ]
         })
     })

@@ -119,6 +119,8 @@ tests:
       - { series: 'coldlog_mirror_commit_seconds_bucket{instance="a",le="+Inf"}', values: '0+100x30' }
       - { series: 'coldlog_mirror_commit_seconds_bucket{instance="b",le="0.5"}', values: '0+999x30' }
       - { series: 'coldlog_mirror_commit_seconds_bucket{instance="b",le="+Inf"}', values: '0+1000x30' }
+      - { series: 'coldlog_mirror_source_silence_seconds{instance="a",table="dead"}', values: '0+60x30' }
+      - { series: 'coldlog_mirror_source_silence_seconds{instance="a",table="quiet"}', values: '10x30' }
       - { series: 'coldlog_mirror_metadata_bytes{instance="a",table="t"}', values: '10000001x30' }
       - { series: 'coldlog_mirror_metadata_bytes{instance="a",table="u"}', values: '9999999x30' }
     alert_rule_test:
@@ -134,6 +136,11 @@ tests:
             exp_annotations: { summary: "Some records are not in t." }
           - exp_labels: { severity: warning, instance: a, table: u }
             exp_annotations: { summary: "Some records are not in u." }
+      - alertname: ColdlogMirrorSourceSilent
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, table: dead }
+            exp_annotations: { summary: "Debezium has sent no change and no heartbeat for dead in 10 minutes." }
       - alertname: ColdlogMirrorCommitsSlow
         eval_time: 30m
         exp_alerts:

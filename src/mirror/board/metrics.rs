@@ -1,6 +1,6 @@
 //! The board as a page of metrics.
 
-use super::{Board, CAUSES, STAGES, Standing, State};
+use super::{Board, CAUSES, STAGES, Standing, State, age_ms};
 use crate::{
     http::{Gauges, labels},
     node::Node,
@@ -65,6 +65,13 @@ impl Board {
             "mirror_lag_seconds",
             "The age of the oldest of them",
             lags().map(|(labels, lag)| (labels, lag.age_ms() as f64 / 1000.0)),
+        );
+        gauges.add(
+            "mirror_source_silence_seconds",
+            "Since Debezium last sent a change or a heartbeat",
+            tables.iter().filter_map(|(table, standing)| {
+                Some((labels([("table", table)]), age_ms(standing.heard_ms?) as f64 / 1000.0))
+            }),
         );
         let commits = || commits.iter().map(|(table, figures)| (labels([("table", &table.to_string())]), *figures));
         gauges.add(

@@ -42,14 +42,16 @@ pub enum Cause {
     Gap,
     Backlog,
     Resume,
+    Snapshot,
 }
 
-const CAUSES: [(&str, &str); 5] = [
+const CAUSES: [(&str, &str); 6] = [
     ("start", "retention removed them before the mirror began"),
     ("retention", "retention removed them before they were mirrored"),
     ("gap", "the archive has a gap"),
     ("backlog", "the backlog was past its threshold"),
     ("resume", "an operator resumed from the latest offset"),
+    ("snapshot", "they could not be taken, and a later snapshot stands for them"),
 ];
 
 #[derive(Clone, Debug)]
@@ -96,6 +98,8 @@ pub struct Standing {
     pub lag: Option<BTreeMap<Topic, Lag>>,
     /// The ids of the flushes that it has done.
     pub flushed: BTreeSet<String>,
+    /// When Debezium last sent anything, if it sends heartbeats.
+    pub heard_ms: Option<i64>,
     counts: Counts,
     last_commit_ms: Option<i64>,
     last_error: Option<v1::Failure>,
@@ -137,6 +141,21 @@ impl<T> At<T> for Result<T> {
     }
 }
 
+impl Counts {
+    pub fn add(&mut self, more: Self) {
+        self.rows += more.rows;
+        self.bytes += more.bytes;
+        self.filtered += more.filtered;
+        self.bad_records += more.bad_records;
+        let sums = self.errors.iter_mut().chain(&mut self.skipped);
+        sums.zip(more.errors.into_iter().chain(more.skipped)).for_each(|(sum, more)| *sum += more);
+    }
+}
+
+fn age_ms(time_ms: i64) -> u64 {
+    ambient::now_ms().saturating_sub(time_ms).max(0) as u64
+}
+
 impl Lag {
     pub fn add(&mut self, other: Self) {
         *self = Self {
@@ -146,7 +165,7 @@ impl Lag {
     }
 
     fn age_ms(self) -> u64 {
-        self.oldest_ms.map_or(0, |oldest| ambient::now_ms().saturating_sub(oldest).max(0) as u64)
+        self.oldest_ms.map_or(0, age_ms)
     }
 }
 
@@ -181,12 +200,7 @@ impl Board {
 
     pub fn note_counts(&self, table: &TableName, more: Counts) {
         self.update(table, |Standing { counts, last_commit_ms, .. }| {
-            counts.rows += more.rows;
-            counts.bytes += more.bytes;
-            counts.filtered += more.filtered;
-            counts.bad_records += more.bad_records;
-            let sums = counts.errors.iter_mut().chain(&mut counts.skipped);
-            sums.zip(more.errors.into_iter().chain(more.skipped)).for_each(|(sum, more)| *sum += more);
+            counts.add(more);
             *last_commit_ms = Some(ambient::now_ms());
         });
     }
@@ -228,6 +242,7 @@ impl Standing {
             lag_ms: lag.map(Lag::age_ms),
             last_commit_ms: self.last_commit_ms,
             last_error: self.last_error.clone(),
+            source_silence_ms: self.heard_ms.map(age_ms),
         }
     }
 }

@@ -4,6 +4,7 @@ mod login;
 mod name;
 mod rest;
 mod sqlite;
+mod views;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -42,8 +43,26 @@ pub trait Catalog: Send + Sync {
     /// It is no error if the table exists. The catalog may give the columns other ids.
     fn create(&self, name: &TableName, table: &NewTable) -> Result<()>;
 
-    /// One try. After a transient error the outcome is unknown, and after any other nothing has changed.
-    fn commit(&self, name: &TableName, base: &Version, proposal: &Proposal) -> Result<Version>;
+    /// One try, for all of the tables or none. After a transient error the outcome is unknown, and after any other
+    /// nothing has changed. Gives each table as it was then or later.
+    fn commit(&self, commits: &[Commit]) -> Result<Vec<Version>>;
+
+    fn commits_several(&self) -> Result<bool>;
+
+    /// Makes it, or brings it up to date. A catalog with no views does nothing.
+    fn put_view(&self, name: &TableName, view: &View) -> Result<()>;
+}
+
+pub struct Commit<'a> {
+    pub name: &'a TableName,
+    pub base: &'a Version,
+    pub proposal: &'a Proposal,
+}
+
+pub struct View {
+    pub schema: Schema,
+    /// Each dialect's name, with the query in it.
+    pub queries: Vec<(&'static str, String)>,
 }
 
 /// A table at one moment.
@@ -87,7 +106,7 @@ pub struct Lake {
     pub catalog: Box<dyn Catalog>,
     pub board: Arc<Board>,
     pub buffers: Arc<Buffers>,
-    data_dir: PathBuf,
+    pub data_dir: PathBuf,
 }
 
 impl Lake {

@@ -32,7 +32,11 @@ impl TableName {
     }
 
     pub fn errors(&self) -> Self {
-        Self { namespace: self.namespace.clone(), table: format!("{}_errors", self.table) }
+        self.with_suffix("errors")
+    }
+
+    pub fn with_suffix(&self, suffix: &str) -> Self {
+        Self { namespace: self.namespace.clone(), table: format!("{}_{suffix}", self.table) }
     }
 }
 

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use super::{Catalog, NewTable, Proposal, Refs, TableName, Version, login::Tokens};
+use super::{Catalog, Commit, NewTable, Refs, TableName, Version, View, login::Tokens, views};
 use crate::{
     error::{About, Kind, Result},
     mirror::{
@@ -21,6 +21,9 @@ use crate::{
         table::{Properties, Vendor, Warehouse},
     },
 };
+
+const COMMIT_SEVERAL: &str = "POST /v1/{prefix}/transactions/commit";
+const CREATE_VIEW: &str = "POST /v1/{prefix}/namespaces/{namespace}/views";
 
 pub struct Rest {
     client: Arc<Client>,
@@ -44,6 +47,8 @@ struct Server {
     /// Escaped.
     separator: String,
     key_lifetime: Option<Duration>,
+    commits_several: bool,
+    has_views: bool,
 }
 
 #[derive(Deserialize)]
@@ -128,14 +133,41 @@ impl Catalog for Rest {
         create(&format!("{}/tables", client.namespace_url(&name.namespace)?), table)
     }
 
-    fn commit(&self, name: &TableName, _: &Version, proposal: &Proposal) -> Result<Version> {
-        let body = json!({
-            "identifier": { "namespace": name.namespace, "name": name.table },
-            "requirements": proposal.requirements,
-            "updates": proposal.updates,
-        });
-        let reply = self.client.post(&self.client.table_url(name)?, body, proposal.key, proposal.made.elapsed())?;
-        self.version(name, reply)
+    fn commit(&self, commits: &[Commit]) -> Result<Vec<Version>> {
+        let body = |Commit { name, proposal, .. }: &Commit| {
+            json!({
+                "identifier": { "namespace": name.namespace, "name": name.table },
+                "requirements": proposal.requirements,
+                "updates": proposal.updates,
+            })
+        };
+        let Some(first) = commits.first() else { return Ok(Vec::new()) };
+        let post = |url: &str, body| self.client.post(url, body, first.proposal.key, first.proposal.made.elapsed());
+        if commits.len() == 1 {
+            return Ok(vec![self.version(first.name, post(&self.client.table_url(first.name)?, body(first))?)?]);
+        }
+        let url = format!("{}/transactions/commit", self.client.server()?.url);
+        post(&url, json!({ "table-changes": commits.iter().map(body).collect::<Vec<_>>() }))?.checked()?;
+        let reread = |commit: &Commit| self.load(commit.name)?.ok_or_else(|| Kind::NotFound.because("a table is gone"));
+        commits.iter().map(reread).collect::<Result<_>>().map_err(|error| error.recast(Kind::Unavailable))
+    }
+
+    fn commits_several(&self) -> Result<bool> {
+        Ok(self.client.server()?.commits_several)
+    }
+
+    fn put_view(&self, name: &TableName, view: &View) -> Result<()> {
+        let client = &self.client;
+        if !client.server()?.has_views {
+            return Ok(());
+        }
+        let all = format!("{}/views", client.namespace_url(&name.namespace)?);
+        let own = format!("{all}/{}", escape(&name.table));
+        let (url, body) = match client.get(&own, Headers::new())? {
+            reply if reply.status == 404 => (all, Some(views::creation(name, view))),
+            reply => (own, views::replacement(name, view, &reply.json::<Value>()?["metadata"])?),
+        };
+        body.map_or(Ok(()), |body| client.post(&url, body, Uuid::now_v7(), Duration::ZERO)?.checked().map(drop))
     }
 }
 
@@ -158,7 +190,13 @@ impl Client {
         });
         let lifetime = config["idempotency-key-lifetime"].as_str().and_then(|text| text.parse::<jiff::Span>().ok());
         let lifetime = lifetime.and_then(|span| span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok());
+        let endpoints = config["endpoints"].as_array().filter(|endpoints| !endpoints.is_empty());
+        let lists = |endpoint: &str| endpoints.map(|endpoints| endpoints.iter().any(|listed| listed == endpoint));
         let server = Server {
+            // With no list, the API's own defaults hold.
+            commits_several: lists(COMMIT_SEVERAL).unwrap_or(true),
+            has_views: lists(CREATE_VIEW)
+                .unwrap_or_else(|| properties.get("view-endpoints-supported").is_some_and(|set| set == "true")),
             url: format!("{}/v1{}", self.url, prefix.map(|prefix| format!("/{prefix}")).unwrap_or_default()),
             separator: properties.get("namespace-separator").map_or("%1F".into(), Clone::clone),
             key_lifetime: lifetime.map(|lifetime| lifetime.unsigned_abs()),

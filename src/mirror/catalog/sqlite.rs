@@ -4,10 +4,10 @@ use std::{collections::BTreeMap, io::Read, path::Path, sync::Arc, time::Duration
 
 use iceberg::spec::{FormatVersion, SortOrder, TableMetadata, TableMetadataBuilder};
 use parking_lot::Mutex;
-use rusqlite::{Connection, OpenFlags, OptionalExtension};
+use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, TransactionBehavior};
 use uuid::Uuid;
 
-use super::{Catalog, NewTable, Proposal, Refs, TableName, Version};
+use super::{Catalog, Commit, NewTable, Refs, TableName, Version, View};
 use crate::{
     ambient,
     error::{About, Error, Kind, Result, bail},
@@ -40,7 +40,9 @@ pub struct Sqlite {
 
 impl From<rusqlite::Error> for Error {
     fn from(error: rusqlite::Error) -> Self {
-        Kind::Unavailable.because(format!("SQLite: {error}"))
+        let is_damaged =
+            matches!(error.sqlite_error_code(), Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase));
+        if is_damaged { Kind::DataLoss } else { Kind::Unavailable }.because(format!("SQLite: {error}"))
     }
 }
 
@@ -63,6 +65,39 @@ impl Sqlite {
         let path = files.path(&format!("metadata/{number:05}-{}.metadata.json", Uuid::now_v7()));
         files.put(&path, json.clone().into())?;
         self.version(path, &json, Some(metadata.clone()))
+    }
+
+    /// Writes the table's next metadata. Gives the files that are of no use once that takes effect, too.
+    fn prepare(&self, Commit { base, proposal, .. }: &Commit) -> Result<(Version, Vec<String>)> {
+        let builder = TableMetadata::clone(&base.metadata).into_builder(base.metadata_file.clone());
+        let built =
+            proposal.updates.iter().cloned().try_fold(builder, |builder, update| update.apply(builder))?.build()?;
+        let number = base
+            .metadata_file
+            .as_ref()
+            .and_then(|path| path.rsplit('/').next()?.split('-').next()?.parse::<u32>().ok());
+        let next = self.write(&base.files, &built.metadata, number.map_or(0, |number| u64::from(number) + 1))?;
+        let deletes = built.metadata.properties().get("write.metadata.delete-after-commit.enabled");
+        let expired = built.expired_metadata_logs.into_iter().filter(|_| deletes.is_some_and(|set| set == "true"));
+        Ok((next, expired.map(|old| old.metadata_file).collect()))
+    }
+
+    /// It asks for the very versions that were read, which is more than any requirement does.
+    fn swap(&self, commits: &[Commit], versions: &[Version]) -> Result<bool> {
+        let swap = format!(
+            "UPDATE iceberg_tables SET metadata_location = ?3, previous_metadata_location = ?4
+             WHERE {THIS_TABLE} AND metadata_location = ?4"
+        );
+        let mut connection = self.connection.lock();
+        let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        for (Commit { name, base, .. }, next) in commits.iter().zip(versions) {
+            let values = (name.namespace.join("."), &name.table, &next.metadata_file, &base.metadata_file);
+            if transaction.execute(&swap, values)? == 0 {
+                return Ok(false);
+            }
+        }
+        transaction.commit()?;
+        Ok(true)
     }
 
     fn version(&self, path: String, json: &[u8], known: Option<TableMetadata>) -> Result<Version> {
@@ -121,34 +156,22 @@ impl Catalog for Sqlite {
         Ok(())
     }
 
-    /// The swap asks for the very version that was read, which is more than any requirement does.
-    fn commit(&self, name: &TableName, base: &Version, proposal: &Proposal) -> Result<Version> {
-        let builder = TableMetadata::clone(&base.metadata).into_builder(base.metadata_file.clone());
-        let built =
-            proposal.updates.iter().cloned().try_fold(builder, |builder, update| update.apply(builder))?.build()?;
-        let number = base
-            .metadata_file
-            .as_ref()
-            .and_then(|path| path.rsplit('/').next()?.split('-').next()?.parse::<u32>().ok());
-        let next = self.write(&base.files, &built.metadata, number.map_or(0, |number| u64::from(number) + 1))?;
-        let swap = format!(
-            "UPDATE iceberg_tables SET metadata_location = ?3, previous_metadata_location = ?4
-             WHERE {THIS_TABLE} AND metadata_location = ?4"
-        );
-        let values = (name.namespace.join("."), &name.table, &next.metadata_file, &base.metadata_file);
-        let swapped = self.connection.lock().execute(&swap, values)?;
-        if swapped == 0 {
-            base.files.discard(next.metadata_file);
+    fn commit(&self, commits: &[Commit]) -> Result<Vec<Version>> {
+        let prepared = commits.iter().map(|commit| self.prepare(commit)).collect::<Result<Vec<_>>>()?;
+        let (versions, expired): (Vec<_>, Vec<_>) = prepared.into_iter().unzip();
+        if !self.swap(commits, &versions)? {
+            versions.into_iter().for_each(|next| next.files.discard(next.metadata_file));
             bail!(Conflict, "another writer committed first");
         }
-        if built
-            .metadata
-            .properties()
-            .get("write.metadata.delete-after-commit.enabled")
-            .is_some_and(|set| set == "true")
-        {
-            base.files.discard(built.expired_metadata_logs.into_iter().map(|old| old.metadata_file));
-        }
-        Ok(next)
+        commits.iter().zip(expired).for_each(|(commit, old)| commit.base.files.discard(old));
+        Ok(versions)
+    }
+
+    fn commits_several(&self) -> Result<bool> {
+        Ok(true)
+    }
+
+    fn put_view(&self, _: &TableName, _: &View) -> Result<()> {
+        Ok(())
     }
 }

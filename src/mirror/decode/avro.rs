@@ -105,6 +105,7 @@ impl<'a> Reader<'a> {
                 }
             }
             Node::Named(at) => self.value(&self.schema.named[*at].1, depth)?,
+            Node::Connect(meaning, node) => meaning.read(self.value(node, depth)?)?,
             Node::Logical(logical, node) => {
                 let value = self.value(node, depth)?;
                 interpret(*logical, &value).ok_or_else(|| {
@@ -166,6 +167,7 @@ fn sample_of(
         Node::Record(fields) | Node::Union(fields) => Value::Struct(
             fields.iter().map(|(name, node)| Ok((name.clone().into(), inner(node)?))).collect::<Result<_>>()?,
         ),
+        Node::Connect(meaning, _) => meaning.sample(),
         Node::Logical(Logical::Uuid, _) => Value::Uuid([0; 16]),
         Node::Logical(logical, node) => interpret(*logical, &inner(node)?).unwrap_or_default(),
         Node::Named(at) => {

@@ -7,6 +7,7 @@ use std::collections::HashMap;
 
 use serde_json::Value as Json;
 
+use super::connect::Meaning;
 use crate::error::{Error, Kind, Result, bail};
 
 pub struct Schema {
@@ -33,6 +34,7 @@ pub enum Node {
     Union(Vec<(String, Node)>),
     Named(usize),
     Logical(Logical, Box<Node>),
+    Connect(Meaning, Box<Node>),
 }
 
 /// A time has the digits that its unit lacks, down to a microsecond.
@@ -129,12 +131,11 @@ impl Parser {
                 json,
                 Node::Fixed(json["size"].as_u64().ok_or_else(|| malformed("a size is missing"))? as usize),
             ),
-            _ => Node::Record(
-                list("fields")?
-                    .iter()
-                    .map(|field| Ok((text(&field["name"])?, self.node(&field["type"], namespace)?)))
-                    .collect::<Result<_>>()?,
-            ),
+            _ => {
+                let field = |field: &Json| Ok((text(&field["name"])?, self.node(&field["type"], namespace)?));
+                let record = Node::Record(list("fields")?.iter().map(field).collect::<Result<_>>()?);
+                Meaning::given(&format!("{namespace}.{name}"), &Json::Null, record)
+            }
         };
         Ok(Node::Named(at))
     }
@@ -142,6 +143,7 @@ impl Parser {
 
 /// One that is unknown, or that Iceberg cannot hold, leaves the type beneath it.
 fn with_logical(json: &Json, node: Node) -> Node {
+    let node = Meaning::given(json["connect.name"].as_str().unwrap_or_default(), &json["connect.parameters"], node);
     let name = json["logicalType"].as_str().unwrap_or_default();
     let digits = [("-millis", 3), ("-micros", 0), ("-nanos", -3)]
         .into_iter()

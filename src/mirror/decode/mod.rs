@@ -2,6 +2,8 @@
 
 mod avro;
 mod avro_schema;
+mod connect;
+mod envelope;
 mod json;
 mod protobuf;
 mod registry;
@@ -13,6 +15,8 @@ use std::{
 
 use prost_reflect::MessageDescriptor;
 
+pub use connect::as_declared;
+pub use envelope::{Envelope, Envelopes};
 pub use registry::Registry;
 
 use self::registry::Registered;

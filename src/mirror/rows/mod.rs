@@ -11,4 +11,5 @@ mod value;
 pub use columns::Columns;
 pub use declared::{declared_column, nest};
 pub use filter::Filter;
+pub use scalars::{DAY_MICROS, TIMESTAMPS};
 pub use value::{Fields, Value};

@@ -6,7 +6,7 @@ use jiff::{Timestamp, civil};
 
 use super::value::{EPOCH, Value};
 
-const DAY_MICROS: i64 = 86_400_000_000;
+pub const DAY_MICROS: i64 = 86_400_000_000;
 /// The years 1 to 9999, which every reader and partition transform can handle.
 pub const TIMESTAMPS: Range<i64> = -719_162 * DAY_MICROS..2_932_897 * DAY_MICROS;
 

@@ -62,6 +62,17 @@ impl Extent {
         self.live.as_ref().is_some_and(|live| live.offsets.end < offset) && self.end() < offset
     }
 
+    pub fn check_reaches(&self, offset: i64) -> Result<()> {
+        if self.ends_before(offset) {
+            let end = self.end();
+            bail!(
+                Refused,
+                "its log ends at offset {end}, and the table has it up to {offset}; was there an unclean election?"
+            );
+        }
+        Ok(())
+    }
+
     fn gaps(&self) -> impl Iterator<Item = Range<i64>> {
         self.archived.iter().flat_map(|lineage| lineage.gaps())
     }

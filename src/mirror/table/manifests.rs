@@ -5,8 +5,8 @@ use std::sync::Arc;
 use iceberg::{
     io::FileIO,
     spec::{
-        self, FormatVersion, ManifestEntry, ManifestFile, ManifestList, ManifestListWriter, ManifestStatus,
-        ManifestWriter, ManifestWriterBuilder, PartitionSpec, SchemaRef, Snapshot,
+        self, FormatVersion, ManifestContentType, ManifestEntry, ManifestFile, ManifestList, ManifestListWriter,
+        ManifestStatus, ManifestWriter, ManifestWriterBuilder, PartitionSpec, SchemaRef, Snapshot,
     },
 };
 use uuid::Uuid;
@@ -56,19 +56,20 @@ impl Table {
         Ok(manifest)
     }
 
-    /// Of data files.
     pub fn write_manifest(
         &self,
         litter: &mut Litter,
         snapshot_id: Option<i64>,
-        (schema, spec): (&SchemaRef, &PartitionSpec),
+        (schema, spec, content): (&SchemaRef, &PartitionSpec, ManifestContentType),
         fill: impl FnOnce(&mut ManifestWriter) -> iceberg::Result<()>,
     ) -> Result<ManifestFile> {
         // The crate writes only through its own file system.
         let (memory, path) = (FileIO::new_with_memory(), litter.add(&format!("metadata/{}-m0.avro", Uuid::now_v7())));
-        let mut writer =
-            ManifestWriterBuilder::new(memory.new_output(&path)?, snapshot_id, schema.clone(), spec.clone())
-                .build_v2_data();
+        let builder = ManifestWriterBuilder::new(memory.new_output(&path)?, snapshot_id, schema.clone(), spec.clone());
+        let mut writer = match content {
+            ManifestContentType::Data => builder.build_v2_data(),
+            ManifestContentType::Deletes => builder.build_v2_deletes(),
+        };
         fill(&mut writer)?;
         let listed = wait(writer.write_manifest_file())?;
         self.files().put(&path, wait(memory.new_input(&path)?.read())?)?;

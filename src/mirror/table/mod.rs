@@ -4,11 +4,14 @@
 //! is made from the table as it stands, and after any failure the table is read again before anything else is done.
 
 mod bounds;
+mod deletes;
 mod files;
 mod manifests;
 mod reader;
+mod rewrite;
 mod snapshot;
 mod splitter;
+mod together;
 mod writer;
 
 use std::{
@@ -22,13 +25,16 @@ use iceberg::{
     spec::{FormatVersion, MAIN_BRANCH, TableMetadata},
 };
 
+pub use deletes::{Contents, DeleteWriter};
 pub use files::{Files, Litter, Properties, Vendor, Warehouse};
 pub use manifests::Manifest;
-pub use reader::read_rows;
+pub use reader::{Stored, arrow_schema_of};
+pub use rewrite::MANIFEST_BYTES;
 pub use snapshot::Change;
+pub use together::{Published, Step, publish_together};
 pub use writer::{Writer, Written, is_own_file};
 
-use super::catalog::{Lake, NewTable, Proposal, TableName, Version};
+use super::catalog::{Commit, Lake, NewTable, Proposal, TableName, Version};
 use crate::error::{About, Error, Kind, Result, bail, with_causes};
 
 const RETRIES: usize = 20;
@@ -37,6 +43,7 @@ const MOST_UNANSWERED: usize = 3;
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
+#[derive(Clone)]
 pub struct Table {
     pub name: TableName,
     pub version: Version,
@@ -122,6 +129,15 @@ impl Table {
         ]
     }
 
+    fn commit_of<'a>(&'a self, proposal: &'a Proposal) -> Commit<'a> {
+        Commit { name: &self.name, base: &self.version, proposal }
+    }
+
+    fn adopt(&mut self, version: Version) {
+        self.lake.board.note_metadata(&self.name, version.metadata_bytes);
+        self.version = version;
+    }
+
     /// `propose` sees the table as it stands, where an earlier proposal may have taken effect after all, and gives
     /// none if there is nothing more to do.
     pub fn commit(&mut self, mut propose: impl FnMut(&Self) -> Result<Option<Proposal>>) -> Result<()> {
@@ -133,12 +149,11 @@ impl Table {
                 return Ok(());
             };
             let began = Instant::now();
-            let outcome = self.lake.catalog.commit(&self.name, &self.version, &proposal);
+            let outcome = self.lake.catalog.commit(&[self.commit_of(&proposal)]);
             self.lake.board.note_commit(&self.name, began.elapsed(), outcome.as_ref().err());
             let error = match outcome {
-                Ok(version) => {
-                    self.lake.board.note_metadata(&self.name, version.metadata_bytes);
-                    self.version = version;
+                Ok(versions) => {
+                    versions.into_iter().for_each(|version| self.adopt(version));
                     return Ok(());
                 }
                 Err(error) => error.about(format_args!("cannot commit to {}", self.name)),

@@ -3,10 +3,10 @@
 use std::collections::{HashMap, HashSet};
 
 use iceberg::{
-    TableUpdate,
+    TableRequirement, TableUpdate,
     spec::{
-        DataFile, MAIN_BRANCH, ManifestContentType, ManifestFile, Operation, Snapshot, SnapshotReference,
-        SnapshotRetention, Summary,
+        DataContentType, DataFile, MAIN_BRANCH, ManifestContentType, ManifestFile, Operation, Schema, SchemaRef,
+        Snapshot, SnapshotReference, SnapshotRetention, Summary, TableMetadata,
     },
 };
 
@@ -23,8 +23,13 @@ use crate::{
 pub struct Change {
     pub snapshot_id: i64,
     pub manifests: Vec<ManifestFile>,
-    /// The paths of the manifests that those take the place of. With any, the table's rows stay the same.
+    /// The paths of the manifests that those take the place of.
     pub replaced: HashSet<String>,
+    /// Whether it may take rows out of the table. Otherwise, what it replaces holds the same rows.
+    pub is_overwrite: bool,
+    /// The table's schema from this snapshot on, and the updates that make it so.
+    pub schema: SchemaRef,
+    reshaping: Vec<TableUpdate>,
     pub litter: Litter,
     pub removed: Counts,
     added: Counts,
@@ -32,13 +37,29 @@ pub struct Change {
     since: i64,
 }
 
-/// Files, records and bytes.
+/// In the order of `COUNTED`.
 #[derive(Default)]
-pub struct Counts([u64; 3]);
+pub struct Counts([u64; 6]);
+
+const COUNTED: [[&str; 3]; 6] = [
+    ["total-files-size", "added-files-size", "removed-files-size"],
+    ["total-data-files", "added-data-files", "deleted-data-files"],
+    ["total-records", "added-records", "deleted-records"],
+    ["total-delete-files", "added-delete-files", "removed-delete-files"],
+    ["total-position-deletes", "added-position-deletes", "removed-position-deletes"],
+    ["total-equality-deletes", "added-equality-deletes", "removed-equality-deletes"],
+];
 
 impl Counts {
     pub fn count(&mut self, file: &DataFile) {
-        self.0.iter_mut().zip([1, file.record_count(), file.file_size_in_bytes()]).for_each(|(sum, more)| *sum += more);
+        let (files, records) = match file.content_type() {
+            DataContentType::Data => (1, 2),
+            DataContentType::PositionDeletes => (3, 4),
+            DataContentType::EqualityDeletes => (3, 5),
+        };
+        self.0[0] += file.file_size_in_bytes();
+        self.0[files] += 1;
+        self.0[records] += file.record_count();
     }
 }
 
@@ -48,11 +69,24 @@ impl Change {
             snapshot_id: (ambient::random() >> 1) as i64,
             manifests: Vec::new(),
             replaced: HashSet::new(),
+            is_overwrite: false,
+            schema: table.metadata().current_schema().clone(),
+            reshaping: Vec::new(),
             litter: Litter::new(table.files()),
             removed: Counts::default(),
             added: Counts::default(),
             since: table.metadata().last_sequence_number(),
         }
+    }
+
+    /// Before any files are added. Only `publish_together` takes such a change, since it is never rebased.
+    pub fn reshape(&mut self, table: &Table, schema: Schema) -> Result<()> {
+        if schema.as_struct() != self.schema.as_struct() {
+            let built =
+                TableMetadata::clone(table.metadata()).into_builder(None).add_current_schema(schema)?.build()?;
+            (self.schema, self.reshaping) = (built.metadata.current_schema().clone(), built.changes);
+        }
+        Ok(())
     }
 
     pub fn add(&mut self, table: &Table, written: Written) -> Result<()> {
@@ -73,17 +107,9 @@ impl Change {
     }
 
     fn summary(&self, parent: Option<&Snapshot>, progress: String) -> Summary {
-        const NAMES: [[&str; 3]; 6] = [
-            ["total-data-files", "added-data-files", "deleted-data-files"],
-            ["total-records", "added-records", "deleted-records"],
-            ["total-files-size", "added-files-size", "removed-files-size"],
-            ["total-delete-files", "", ""],
-            ["total-position-deletes", "", ""],
-            ["total-equality-deletes", "", ""],
-        ];
         let mut properties = HashMap::from([(PROGRESS.into(), progress)]);
-        for (at, [total, added, removed]) in NAMES.into_iter().enumerate() {
-            let [more, fewer] = [&self.added, &self.removed].map(|counts| counts.0.get(at).copied().unwrap_or(0));
+        for (at, [total, added, removed]) in COUNTED.into_iter().enumerate() {
+            let [more, fewer] = [&self.added, &self.removed].map(|counts| counts.0[at]);
             let before =
                 parent.map_or(Some(0), |parent| parent.summary().additional_properties.get(total)?.parse::<u64>().ok());
             let after = before.and_then(|before| before.checked_add(more)?.checked_sub(fewer));
@@ -91,7 +117,11 @@ impl Change {
                 [(total, after), (added, Some(more).filter(|n| *n > 0)), (removed, Some(fewer).filter(|n| *n > 0))];
             properties.extend(counts.into_iter().filter_map(|(name, count)| Some((name.into(), count?.to_string()))));
         }
-        let operation = if self.replaced.is_empty() { Operation::Append } else { Operation::Replace };
+        let operation = match () {
+            () if self.is_overwrite => Operation::Overwrite,
+            () if self.replaced.is_empty() => Operation::Append,
+            () => Operation::Replace,
+        };
         Summary { operation, additional_properties: properties }
     }
 }
@@ -116,21 +146,14 @@ impl Table {
             if is_given_up {
                 return Ok(None);
             }
-            progress.commit = table.metadata().next_sequence_number();
             let mut litter = Litter::new(table.files());
-            let kept = current.into_iter().filter(|listed| !change.replaced.contains(&listed.manifest_path));
-            let list = table.write_list(&mut litter, id, change.manifests.iter().cloned().chain(kept))?;
+            let proposal = table.proposal(&change, current, progress, &mut litter)?;
             parents.push(table.metadata().current_snapshot_id());
             lists.push(litter);
-            Ok(Some(table.proposal(&change, list, progress.encode())))
+            Ok(Some(proposal))
         });
-        // A try is dead only if it was refused, and its place is seen to be empty or another's. Its own absence proves
-        // nothing, since it may have expired, or be on its way yet.
-        let lost = |parent: &Option<i64>| {
-            let is_rival = |other: &Snapshot| other.parent_snapshot_id() == *parent && other.snapshot_id() != id;
-            let is_out = self.metadata().current_snapshot_id() == *parent || self.ancestry().any(is_rival);
-            self.unanswered == unanswered && !self.is_stale && is_out
-        };
+        let lost =
+            |parent: &Option<i64>| self.unanswered == unanswered && !self.is_stale && self.rules_out(id, *parent);
         lists.into_iter().zip(&parents).filter(|(_, parent)| !lost(parent)).for_each(|(list, _)| list.keep());
         if !parents.iter().all(lost) {
             [change.litter].into_iter().chain(attached).for_each(Litter::keep);
@@ -138,15 +161,32 @@ impl Table {
         outcome.map(|()| !is_given_up)
     }
 
-    fn proposal(&self, change: &Change, list: String, progress: String) -> Proposal {
+    /// A try is dead only if it was refused, and its place is seen to be empty or another's. Its own absence proves
+    /// nothing, since it may have expired, or be on its way yet.
+    pub(super) fn rules_out(&self, id: i64, parent: Option<i64>) -> bool {
+        let is_rival = |other: &Snapshot| other.parent_snapshot_id() == parent && other.snapshot_id() != id;
+        self.metadata().current_snapshot_id() == parent || self.ancestry().any(is_rival)
+    }
+
+    pub(super) fn proposal(
+        &self,
+        change: &Change,
+        current: Vec<ManifestFile>,
+        mut progress: Progress,
+        litter: &mut Litter,
+    ) -> Result<Proposal> {
         let (metadata, snapshot_id) = (self.metadata(), change.snapshot_id);
+        progress.commit = metadata.next_sequence_number();
+        let (progress, is_reshaping) = (progress.encode(), !change.reshaping.is_empty());
+        let kept = current.into_iter().filter(|listed| !change.replaced.contains(&listed.manifest_path));
+        let list = self.write_list(litter, snapshot_id, change.manifests.iter().cloned().chain(kept))?;
         let snapshot = Snapshot::builder()
             .with_snapshot_id(snapshot_id)
             .with_parent_snapshot_id(metadata.current_snapshot_id())
             .with_sequence_number(metadata.next_sequence_number())
             .with_timestamp_ms(ambient::now_ms().max(metadata.last_updated_ms()))
             .with_manifest_list(list)
-            .with_schema_id(metadata.current_schema_id())
+            .with_schema_id(if is_reshaping { change.schema.schema_id() } else { metadata.current_schema_id() })
             .with_summary(change.summary(metadata.current_snapshot().map(|parent| &**parent), progress.clone()))
             .build();
         let retention = self.version.refs.get(MAIN_BRANCH).map(|main| main.retention.clone());
@@ -159,7 +199,14 @@ impl Table {
             TableUpdate::SetSnapshotRef { ref_name: MAIN_BRANCH.into(), reference },
             TableUpdate::SetProperties { updates: [(PROGRESS.into(), progress)].into() },
         ];
-        Proposal::new(self.fence(), updates)
+        let mut requirements = self.fence();
+        if is_reshaping {
+            requirements.extend([
+                TableRequirement::CurrentSchemaIdMatch { current_schema_id: metadata.current_schema_id() },
+                TableRequirement::LastAssignedFieldIdMatch { last_assigned_field_id: metadata.last_column_id() },
+            ]);
+        }
+        Ok(Proposal::new(requirements, [change.reshaping.clone(), updates].concat()))
     }
 
     /// From the current snapshot back, as far as they are kept.

@@ -15,7 +15,8 @@ use futures::{StreamExt, stream};
 use iceberg::{
     arrow::schema_to_arrow_schema,
     spec::{
-        DataContentType, DataFile, DataFileBuilder, DataFileFormat, ManifestFile, PartitionSpec, SchemaRef, Struct,
+        DataContentType, DataFile, DataFileBuilder, DataFileFormat, ManifestContentType, ManifestFile, PartitionSpec,
+        SchemaRef, Struct,
     },
 };
 use parquet::{
@@ -66,6 +67,7 @@ pub struct Writer {
 pub struct Written {
     pub schema: SchemaRef,
     pub spec: PartitionSpec,
+    pub content: ManifestContentType,
     pub files: Vec<DataFile>,
     pub litter: Litter,
 }
@@ -86,7 +88,7 @@ impl Written {
     pub fn list(self, table: &Table, snapshot_id: Option<i64>, litter: &mut Litter) -> Result<ManifestFile> {
         const INHERITED: i64 = -1;
         litter.absorb(self.litter);
-        table.write_manifest(litter, snapshot_id, (&self.schema, &self.spec), |manifest| {
+        table.write_manifest(litter, snapshot_id, (&self.schema, &self.spec, self.content), |manifest| {
             self.files.into_iter().try_for_each(|file| manifest.add_file(file, INHERITED))
         })
     }
@@ -95,7 +97,10 @@ impl Written {
 impl Writer {
     /// For rows of the table's current schema.
     pub fn new(table: &Table, spec: &PartitionSpec) -> Result<Self> {
-        let schema = table.metadata().current_schema().clone();
+        Self::of_schema(table, table.metadata().current_schema().clone(), spec)
+    }
+
+    pub fn of_schema(table: &Table, schema: SchemaRef, spec: &PartitionSpec) -> Result<Self> {
         Ok(Self {
             uploads: VecDeque::new(),
             lake: table.lake.clone(),
@@ -108,7 +113,13 @@ impl Writer {
             waiting_bytes: 0,
             open: HashMap::new(),
             current: None,
-            written: Written { schema, spec: spec.clone(), files: Vec::new(), litter: Litter::new(table.files()) },
+            written: Written {
+                schema,
+                spec: spec.clone(),
+                content: ManifestContentType::Data,
+                files: Vec::new(),
+                litter: Litter::new(table.files()),
+            },
         })
     }
 
@@ -187,7 +198,11 @@ impl Writer {
         let size = file.metadata()?.len();
         file.rewind()?;
         let mut described = DataFileBuilder::default();
-        described.content(DataContentType::Data).file_format(DataFileFormat::Parquet).file_size_in_bytes(size);
+        let content = match self.written.content {
+            ManifestContentType::Data => DataContentType::Data,
+            ManifestContentType::Deletes => DataContentType::PositionDeletes,
+        };
+        described.content(content).file_format(DataFileFormat::Parquet).file_size_in_bytes(size);
         described
             .file_path(self.written.litter.add(&key))
             .partition(partition)

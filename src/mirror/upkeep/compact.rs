@@ -2,19 +2,18 @@
 
 use std::collections::{HashMap, HashSet};
 
-use iceberg::spec::{ManifestContentType, ManifestEntry, ManifestFile, PartitionSpec, SchemaRef, Struct};
+use iceberg::spec::{ManifestContentType, ManifestEntry, ManifestFile, Struct};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    error::{About, Result, bail},
-    mirror::table::{Change, Manifest, Table, Writer, is_own_file, read_rows},
+    error::{Result, bail},
+    mirror::table::{Change, MANIFEST_BYTES, Stored, Table, Writer, is_own_file},
 };
 
-const LEAST_MERGED: usize = 5;
-const MANIFEST_BYTES: u64 = 2 << 20;
+pub const LEAST_MERGED: usize = 5;
 /// A pass stays short, so that little is lost if it cannot be committed.
 const MOST_FILES: usize = 1000;
-const MOST_TARGETS: u64 = 4;
+pub const MOST_TARGETS: u64 = 4;
 
 /// Of each manifest, by its path. Manifests never change, so each is read once.
 #[derive(Default)]
@@ -32,17 +31,9 @@ struct SmallFile {
     is_data: bool,
 }
 
-/// Entries on their way into one new manifest.
-struct Merged {
-    schema: SchemaRef,
-    spec: PartitionSpec,
-    entries: Vec<ManifestEntry>,
-    bytes: u64,
-}
-
 /// How many of these ascending sizes to merge. The largest is at most half of the rest, so what is rewritten at least
 /// triples, and no byte is rewritten more than a few times on its way to the target.
-fn ripe(sizes: impl Iterator<Item = u64>, target: u64) -> usize {
+pub fn ripe(sizes: impl Iterator<Item = u64>, target: u64) -> usize {
     let (mut sum, mut count) = (0, 0);
     for (at, size) in sizes.enumerate().take(MOST_FILES) {
         let is_full = sum + size >= target;
@@ -92,7 +83,7 @@ pub fn pass(table: &mut Table, small: &mut SmallFiles, stopping: &CancellationTo
     if rewritten.is_empty() || stopping.is_cancelled() {
         return Ok(false);
     }
-    merge(table, &rewritten, &removed, &mut change)?;
+    change.replace(table, &rewritten, &|path| removed.contains(path))?;
     // Merging manifests that cannot be joined would go on for ever.
     if removed.is_empty() && change.manifests.len() >= rewritten.len() {
         return Ok(false);
@@ -180,7 +171,8 @@ fn rewrite(table: &Table, files: &[&SmallFile], change: &mut Change) -> Result<(
     let mut writer = Writer::new(table, spec)?.without_target();
     let schema = writer.arrow.clone();
     for file in files {
-        read_rows(table, &file.path, file.bytes, &schema, |rows| writer.encode(partition, &rows)).about(&file.path)?;
+        let stored = Stored { path: file.path.clone(), bytes: file.bytes, rows: file.rows };
+        stored.read(table, &schema, |_, rows| writer.encode(partition, &rows))?;
     }
     let written = writer.finish()?;
     let (before, after) = (
@@ -191,50 +183,6 @@ fn rewrite(table: &Table, files: &[&SmallFile], change: &mut Change) -> Result<(
         bail!(DataLoss, "files that should hold {before} rows hold {after}, so they are left as they are");
     }
     change.add(table, written)
-}
-
-fn merge(table: &Table, manifests: &[&ManifestFile], removed: &HashSet<&str>, change: &mut Change) -> Result<()> {
-    let mut open: Option<Merged> = None;
-    for listed in manifests {
-        let Manifest { schema, spec, entries } = table.manifest(listed)?;
-        let joins = |open: &Merged| {
-            open.bytes < MANIFEST_BYTES
-                && open.spec == spec
-                && spec.partition_type(&open.schema).ok() == spec.partition_type(&schema).ok()
-        };
-        open.take_if(|open| !joins(open)).map_or(Ok(()), |full| full.write(table, removed, change))?;
-        let merged = open.get_or_insert_with(|| Merged { schema: schema.clone(), spec, entries: Vec::new(), bytes: 0 });
-        if schema.schema_id() > merged.schema.schema_id() {
-            merged.schema = schema;
-        }
-        merged.entries.extend(entries.into_iter().filter(ManifestEntry::is_alive));
-        merged.bytes += listed.manifest_length as u64;
-        change.replaced.insert(listed.manifest_path.clone());
-    }
-    open.map_or(Ok(()), |last| last.write(table, removed, change))
-}
-
-impl Merged {
-    /// Other engines look for the removed files' entries, to see whether their own changes still hold.
-    fn write(self, table: &Table, removed: &HashSet<&str>, change: &mut Change) -> Result<()> {
-        if self.entries.is_empty() {
-            return Ok(());
-        }
-        let Change { litter, snapshot_id, removed: counts, manifests, .. } = change;
-        manifests.push(table.write_manifest(litter, Some(*snapshot_id), (&self.schema, &self.spec), |manifest| {
-            self.entries.into_iter().try_for_each(|entry| {
-                let (added_by, sequence) =
-                    (entry.snapshot_id.unwrap_or_default(), entry.sequence_number.unwrap_or_default());
-                let file_sequence = entry.file_sequence_number.or(Some(sequence));
-                if !removed.contains(entry.file_path()) {
-                    return manifest.add_existing_file(entry.data_file, added_by, sequence, file_sequence);
-                }
-                counts.count(&entry.data_file);
-                manifest.add_delete_file(entry.data_file, sequence, file_sequence)
-            })
-        })?);
-        Ok(())
-    }
 }
 
 #[cfg(test)]

@@ -3,23 +3,26 @@
 mod compact;
 mod expire;
 mod orphans;
+pub mod purge;
 
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
+pub use compact::SmallFiles;
 pub use orphans::orphans;
 
-use self::compact::SmallFiles;
 use super::{
     Mirror, TableName,
     board::{Failure, Stage},
     layout::FORMAT,
+    plan::Plan,
     table::Table,
 };
 use crate::error::{About, Result};
 
-const EVERY_INTERVALS: u32 = 12;
+pub const EVERY_INTERVALS: u32 = 12;
 const MOST_PASSES: usize = 100;
 
 #[derive(Clone)]
@@ -30,8 +33,13 @@ pub struct Keeper {
 }
 
 impl Keeper {
-    pub fn new(mirror: &Arc<Mirror>, name: TableName) -> Self {
-        Self { mirror: mirror.clone(), name, small_files: Arc::default() }
+    /// None for a database, whose rounds do their own upkeep, since they know where its rows are.
+    pub fn of(mirror: &Arc<Mirror>, plan: &Plan) -> Option<Self> {
+        plan.database.is_none().then(|| Self {
+            mirror: mirror.clone(),
+            name: plan.name.clone(),
+            small_files: Arc::default(),
+        })
     }
 
     pub async fn follow(self) {
@@ -65,11 +73,15 @@ impl Keeper {
             else {
                 continue;
             };
-            // One that fails must not keep the other from being done.
-            let mut passes = (0..MOST_PASSES).map(|_| compact::pass(&mut table, small_files, stopping));
-            let compacted = passes.find(|did_work| !matches!(did_work, Ok(true))).transpose();
-            expire::pass(&mut table).and(compacted)?;
+            tidy(&mut table, small_files, stopping)?;
         }
         Ok(())
     }
+}
+
+pub fn tidy(table: &mut Table, small_files: &mut SmallFiles, stopping: &CancellationToken) -> Result<()> {
+    // One that fails must not keep the other from being done.
+    let mut passes = (0..MOST_PASSES).map(|_| compact::pass(table, small_files, stopping));
+    let compacted = passes.find(|did_work| !matches!(did_work, Ok(true))).transpose();
+    expire::pass(table).and(compacted).map(drop)
 }

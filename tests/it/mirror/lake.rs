@@ -139,9 +139,17 @@ pub async fn follow(node: Node, args: &[&str]) -> Running {
 impl Table {
     /// Each row's columns joined by `|`, in the order of topic, partition and offset. Bytes are in hex.
     pub async fn rows(&self, columns: &str) -> Vec<String> {
+        let mut rows = self.cells(None, &format!("kafka_topic kafka_partition kafka_offset {columns}")).await;
+        rows.sort_by_key(|row| (row[0].clone(), [&row[1], &row[2]].map(|number| number.parse::<i64>().unwrap())));
+        rows.into_iter().map(|row| row[3..].join("|")).collect()
+    }
+
+    /// Of the current snapshot, unless another is named.
+    pub async fn cells(&self, snapshot: Option<i64>, columns: &str) -> Vec<Vec<String>> {
         let name = TableIdent::from_strs(["a", "b"]).unwrap();
         let table = StaticTable::from_metadata(self.0.clone(), name, FileIO::new_with_fs()).await.unwrap();
-        let batches: Vec<_> = table.scan().build().unwrap().to_arrow().await.unwrap().try_collect().await.unwrap();
+        let scan = snapshot.into_iter().fold(table.scan(), |scan, id| scan.snapshot_id(id));
+        let batches: Vec<_> = scan.build().unwrap().to_arrow().await.unwrap().try_collect().await.unwrap();
         let (options, mut rows) = (FormatOptions::new().with_null("null"), Vec::new());
         for batch in batches {
             let cell = |name: &str, row| {
@@ -149,14 +157,9 @@ impl Table {
                     batch.column_by_name(name).unwrap_or_else(|| panic!("no column {name} in {}", self.columns()));
                 ArrayFormatter::try_new(column, &options).unwrap().value(row).to_string()
             };
-            for row in 0..batch.num_rows() {
-                let place = ["kafka_partition", "kafka_offset"].map(|name| cell(name, row).parse::<i64>().unwrap());
-                let cells: Vec<String> = columns.split(' ').map(|name| cell(name, row)).collect();
-                rows.push((cell("kafka_topic", row), place, cells.join("|")));
-            }
+            rows.extend((0..batch.num_rows()).map(|row| columns.split(' ').map(|name| cell(name, row)).collect()));
         }
-        rows.sort();
-        rows.into_iter().map(|(.., row)| row).collect()
+        rows
     }
 
     pub async fn offsets(&self) -> Vec<i64> {
@@ -167,12 +170,13 @@ impl Table {
         assert_eq!(self.offsets().await, expected.into_iter().collect::<Vec<_>>());
     }
 
-    /// The name and type of each column but Kafka's, and of the fields inside them.
+    /// The name and type of each column but the mirror's own, and of the fields inside them.
     pub fn columns(&self) -> String {
         let schema = self.0.current_schema();
         let leaves = schema.field_id_to_name_map().iter().filter_map(|(id, name)| {
             let kind = schema.field_by_id(*id)?.field_type.as_primitive_type()?;
-            (!name.starts_with("kafka_")).then(|| format!("{name}:{}", kind.to_string().replace(' ', "")))
+            (!name.starts_with("kafka_") && !name.starts_with("cdc_"))
+                .then(|| format!("{name}:{}", kind.to_string().replace(' ', "")))
         });
         let mut leaves: Vec<String> = leaves.collect();
         leaves.sort();

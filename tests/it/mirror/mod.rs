@@ -1,6 +1,7 @@
 //! `coldlog mirror`, read back with the iceberg crate's own scan. tests/kafka has it with real brokers and catalogs.
 
 mod controls;
+mod debezium;
 mod json;
 mod lake;
 mod records;

@@ -36,6 +36,7 @@ pub struct Catalog {
     pub token: String,
     pub vend: Option<Box<dyn FnMut() -> Value + Send>>,
     pub late: Option<(String, Value)>,
+    pub endpoints: Option<Vec<&'static str>>,
 }
 
 fn error(status: u16) -> (u16, Value) {
@@ -103,6 +104,23 @@ impl Catalog {
         self.show(name)
     }
 
+    fn commit_several(&mut self, mut body: Value) -> (u16, Value) {
+        let (before, changes): (_, Vec<Value>) =
+            (self.tables.clone(), from_value(body["table-changes"].take()).unwrap());
+        let status = match self.faults.pop_front() {
+            Some(Fault::Refuse(status)) => return error(status),
+            Some(Fault::ApplyAndAnswer(status)) => status,
+            _ => 200,
+        };
+        for change in changes {
+            if self.apply(change["identifier"]["name"].clone().as_str().unwrap(), change).0 != 200 {
+                self.tables = before;
+                return error(409);
+            }
+        }
+        (status, Value::Null)
+    }
+
     fn commit(&mut self, name: &str, body: Value, key: Option<&str>) -> (u16, Value) {
         if body["updates"][0]["action"] != "add-snapshot" {
             return self.apply(name, body);
@@ -137,8 +155,13 @@ impl Script for Catalog {
             }
             (_, ["config"]) => (
                 200,
-                json!({ "overrides": { "prefix": "호수" }, "idempotency-key-lifetime": self.honours_keys.then_some("PT30M") }),
+                json!({
+                    "overrides": { "prefix": "호수" },
+                    "idempotency-key-lifetime": self.honours_keys.then_some("PT30M"),
+                    "endpoints": self.endpoints,
+                }),
             ),
+            (_, ["호수", "transactions", "commit"]) => self.commit_several(json()),
             (_, ["호수", "namespaces", _]) => (200, json!({})),
             (_, ["호수", "namespaces", _, "tables"]) => self.create(json()),
             ("POST", ["호수", "namespaces", _, "tables", name]) => {

@@ -1,0 +1,90 @@
+//! One partition's records, one at a time.
+
+use std::collections::VecDeque;
+
+use crate::{
+    error::{Error, Kind, Result},
+    kafka::records::{self, Record},
+    mirror::{
+        board::Cause,
+        source::{Extent, Found, Source},
+        wait,
+    },
+    read::Batch,
+};
+
+const FETCH_BYTES: usize = 1 << 20;
+
+pub struct Feed<'a> {
+    source: &'a Source,
+    pub extent: Extent,
+    allows_plaintext: bool,
+    /// All before it has been given, or holds nothing.
+    pub next: i64,
+    /// Where the last fetch ended.
+    fetched: i64,
+    batches: VecDeque<Batch>,
+    records: VecDeque<Record>,
+}
+
+pub enum Item {
+    Record(Record),
+    /// The feed has passed them.
+    Missing(Cause),
+    Corrupt(Error),
+}
+
+impl<'a> Feed<'a> {
+    pub fn new(source: &'a Source, extent: Extent, next: i64, allows_plaintext: bool) -> Self {
+        Self {
+            source,
+            extent,
+            allows_plaintext,
+            next,
+            fetched: next,
+            batches: VecDeque::new(),
+            records: VecDeque::new(),
+        }
+    }
+
+    /// None at `end`, or where there is no more to read yet.
+    pub fn take(&mut self, end: i64) -> Result<Option<Item>> {
+        while self.next < end {
+            if let Some(offset) = self.records.front().map(|record| record.offset) {
+                let record = self.records.pop_front_if(|_| offset < end).filter(|_| offset >= self.next);
+                self.next = self.next.max(end.min(offset + 1));
+                match record {
+                    Some(record) => return Ok(Some(Item::Record(record))),
+                    None => continue,
+                }
+            }
+            if let Some(Batch { header, bytes }) = self.batches.pop_front() {
+                let unpacked = records::for_each(&header, &bytes, |record| {
+                    let previous = self.records.back().map_or(-1, |previous| previous.offset);
+                    if record.offset <= previous || record.offset > header.last_offset {
+                        return Err(Kind::Invalid.because("corrupt batch: its offsets are out of order"));
+                    }
+                    self.records.push_back(record);
+                    Ok(())
+                });
+                if let Err(error) = unpacked {
+                    self.records.clear();
+                    self.next = self.next.max(header.last_offset + 1);
+                    return Ok(Some(Item::Corrupt(error)));
+                }
+            } else if self.next < self.fetched {
+                self.next = self.fetched.min(end);
+            } else {
+                match wait(self.source.read(&mut self.extent, self.next, FETCH_BYTES, self.allows_plaintext))? {
+                    Found::Batches { batches, next } => (self.batches, self.fetched) = (batches.into(), next),
+                    Found::Missing { until, cause } => {
+                        self.next = until.min(end);
+                        return Ok(Some(Item::Missing(cause)));
+                    }
+                    Found::Nothing => break,
+                }
+            }
+        }
+        Ok(None)
+    }
+}

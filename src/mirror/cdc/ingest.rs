@@ -1,0 +1,207 @@
+//! The second pass: reads one table's partitions up to a cut, in the stream's order, into its change log.
+
+use std::collections::VecDeque;
+
+use super::{
+    cut::Cut,
+    event::{Mark, Op, Place},
+    feed::{Feed, Item},
+    journal::Journal,
+    lane::{Lane, Origin, What},
+    marks::Logged,
+    scribe::{Refusal, Scribe},
+    sieve::Sieve,
+};
+use crate::{
+    error::{Error, Kind, Result},
+    kafka::{PartitionId, records::Record},
+    mirror::{
+        Mirror,
+        board::{Cause, Counts},
+        decode::Envelopes,
+        progress::Position,
+        settings::TableRule,
+        sink,
+        table::Change,
+    },
+};
+
+pub struct Ingested {
+    pub change: Change,
+    pub logged: Logged,
+    /// By the lane's place.
+    pub positions: Vec<(usize, Position)>,
+    pub counts: Counts,
+}
+
+pub enum Halt {
+    /// At a record that cannot be logged.
+    Barred(PartitionId, i64, Error),
+    Failed(Error),
+    Stopping,
+}
+
+impl From<Error> for Halt {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+struct Reader<'a> {
+    /// Its lane's place.
+    at: usize,
+    feed: Feed<'a>,
+    sieve: Sieve,
+    end: i64,
+    head: Option<(Mark, Record)>,
+}
+
+/// A message that drops the table, with where it is.
+type Drop<'a> = (Mark, &'a PartitionId, i64);
+
+struct Ingest<'a> {
+    mirror: &'a Mirror,
+    scribe: Scribe<'a>,
+    envelopes: Envelopes<'a>,
+    counts: Counts,
+}
+
+pub fn drops<'a>(lanes: &'a [Lane], cut: &Cut, table: usize) -> VecDeque<Drop<'a>> {
+    let of_messages = lanes.iter().zip(&cut.taken).filter(|(lane, _)| lane.origin == Origin::Messages);
+    let runs = of_messages.flat_map(|(lane, taken)| lane.runs.range(..taken).map(move |run| (lane, run)));
+    let mut drops: Vec<Drop> = runs
+        .filter(|(_, run)| matches!(run.what, What::Message(Some(dropped)) if dropped == table))
+        .map(|(lane, run)| (run.mark, &lane.extent.id, run.offset))
+        .collect();
+    drops.sort_by_key(|(mark, ..)| mark.place());
+    drops.into()
+}
+
+pub fn run(
+    mirror: &Mirror,
+    lanes: &[Lane],
+    cut: &Cut,
+    table: usize,
+    rule: &TableRule,
+    journal: Journal,
+) -> Result<Ingested, Halt> {
+    let (first, mut drops) = (journal.logged.sequence, drops(lanes, cut, table));
+    let (scribe, envelopes) = (Scribe::new(journal, rule), Envelopes::new(mirror.registry.as_ref()));
+    let mut ingest = Ingest { mirror, scribe, envelopes, counts: Counts::default() };
+    let feed = |lane: &Lane, offset: i64| Feed::new(&mirror.source, lane.extent.clone(), offset, rule.allows_plaintext);
+    let own = lanes.iter().enumerate().filter(|(_, lane)| lane.origin == Origin::Table(table));
+    let mut readers: Vec<Reader> = own
+        .map(|(at, lane)| Reader {
+            at,
+            feed: feed(lane, lane.start.next),
+            sieve: lane.start.sieve.clone().unwrap_or_default(),
+            end: 0,
+            head: None,
+        })
+        .collect();
+    if let Some((reload, is_whole)) = cut.reload.as_ref().and_then(|reload| Some((reload, *reload.tables.get(&table)?)))
+    {
+        for reader in &mut readers {
+            let lane = &lanes[reader.at];
+            reader.end =
+                lane.offset_of(lane.runs.range(..reload.splits[reader.at]).take_while(|run| !run.blocks()).count());
+        }
+        let earlier = drops.iter().take_while(|(mark, ..)| mark.sent_ms < reload.snapshot.sent_ms).count();
+        ingest.merge(&mut readers, drops.drain(..earlier).collect())?;
+        for reader in &mut readers {
+            let (lane, split) = (&lanes[reader.at], lanes[reader.at].offset_of(reload.splits[reader.at]));
+            if split > reader.end {
+                ingest.skip(&lane.extent.id, reader.end, split, Cause::Snapshot);
+                reader.feed = feed(lane, split);
+            }
+            if reload.is_of_database {
+                reader.sieve.begin_again(&reload.snapshot);
+            }
+        }
+        if !is_whole {
+            tracing::warn!(
+                "a snapshot of {} is cut short, or late, so it removes no row",
+                lanes[readers[0].at].extent.id.topic
+            );
+        }
+        ingest.scribe.load(reload.snapshot, is_whole)?;
+    }
+    readers.iter_mut().for_each(|reader| reader.end = lanes[reader.at].offset_of(cut.taken[reader.at]));
+    ingest.merge(&mut readers, drops)?;
+    let (change, logged) = ingest.scribe.journal.finish()?;
+    let positions = readers.into_iter().map(|reader| (reader.at, Position::sifted(reader.end, reader.sieve))).collect();
+    let counts = Counts { rows: logged.sequence.abs_diff(first), ..ingest.counts };
+    Ok(Ingested { change, logged, positions, counts })
+}
+
+/// A snapshot's rows come before all that follows it, and the old half of a key change before the new.
+fn rank(mark: &Mark) -> (Place, bool) {
+    (if matches!(mark.op, Op::Snapshot(_)) { (i64::MIN, 0) } else { mark.place() }, mark.op != Op::Delete)
+}
+
+impl Ingest<'_> {
+    fn merge(&mut self, readers: &mut [Reader], mut drops: VecDeque<Drop>) -> Result<(), Halt> {
+        let halt = |id: &PartitionId, offset: i64, refusal| match refusal {
+            Refusal::Event(error) => Halt::Barred(id.clone(), offset, error),
+            Refusal::Other(error) => Halt::Failed(error),
+        };
+        readers.iter_mut().try_for_each(|reader| self.advance(reader))?;
+        loop {
+            if self.mirror.stopping.is_cancelled() {
+                return Err(Halt::Stopping);
+            }
+            let heads = readers.iter_mut().filter_map(|reader| Some((rank(&reader.head.as_ref()?.0), reader)));
+            let next = heads.min_by_key(|(rank, _)| *rank);
+            // A message has the LSN of its own end, which the next change may share.
+            if let Some((mark, id, offset)) =
+                drops.pop_front_if(|(drop, ..)| next.as_ref().is_none_or(|((place, _), _)| drop.place() <= *place))
+            {
+                self.scribe.truncate(&mark).map_err(|refusal| halt(id, offset, refusal))?;
+                continue;
+            }
+            let Some((_, reader)) = next else { return Ok(()) };
+            if let Some((mark, record)) = reader.head.take() {
+                let taken = self.scribe.take(&mark, &record, &mut self.envelopes);
+                taken.map_err(|refusal| halt(&reader.feed.extent.id, record.offset, refusal))?;
+            }
+            self.advance(reader)?;
+        }
+    }
+
+    /// To its next new event.
+    fn advance(&mut self, reader: &mut Reader) -> Result<()> {
+        let vanished =
+            |feed: &Feed| Kind::Unavailable.because(format!("{} has changed since it was scanned", feed.extent.id));
+        while reader.head.is_none() && reader.feed.next < reader.end {
+            let from = reader.feed.next;
+            match reader.feed.take(reader.end)? {
+                Some(Item::Record(record)) => {
+                    self.counts.bytes += sink::size(&record);
+                    reader.head = self.sift(&mut reader.sieve, &record)?.map(|mark| (mark, record));
+                }
+                Some(Item::Missing(cause)) if self.mirror.options.skip_gaps => {
+                    self.skip(&reader.feed.extent.id, from, reader.feed.next, cause)
+                }
+                None if reader.feed.next >= reader.end => {}
+                _ => return Err(vanished(&reader.feed)),
+            }
+        }
+        Ok(())
+    }
+
+    fn sift(&mut self, sieve: &mut Sieve, record: &Record) -> Result<Option<Mark>> {
+        let Some(value) = &record.value else { return Ok(None) };
+        let mut sift = || {
+            let mark = Mark::of_change(&self.envelopes.of(value)?.decode(value)?, record.timestamp)?;
+            let key = record.key.as_deref().filter(|_| mark.op != Op::Truncate);
+            Ok((mark.op != Op::Message && sieve.admit(&mark, key)?).then_some(mark))
+        };
+        let is_moot = self.scribe.journal.logged.snapshot.is_some_and(|snapshot| record.timestamp < snapshot.sent_ms);
+        sift().or_else(|error: Error| if error.kind == Kind::Invalid && is_moot { Ok(None) } else { Err(error) })
+    }
+
+    fn skip(&mut self, id: &PartitionId, from: i64, until: i64, cause: Cause) {
+        tracing::warn!("the change log leaves out offsets {from} to {} of {id}: {}", until - 1, cause.explain());
+        self.counts.skipped[cause as usize] += until.abs_diff(from);
+    }
+}

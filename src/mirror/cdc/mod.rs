@@ -1,0 +1,102 @@
+//! Keeps tables equal to a database, from Debezium's topics. docs/debezium.md is its reference.
+//!
+//! Each partition is read twice. `scan` notes where transactions and snapshots lie, `cut` chooses a place where all
+//! the tables are consistent, and `ingest` reads up to it into their change logs. So no row waits in memory, however
+//! large its transaction. `apply` later takes each log into its current state.
+//!
+//! Positions are part of each commit, as for any mirrored table. An event that cannot be logged bars its partition:
+//! all before its transaction is committed, and only new settings or a later snapshot lead past it.
+
+mod apply;
+mod cut;
+mod event;
+mod feed;
+mod ingest;
+mod journal;
+mod keys;
+mod lane;
+pub mod marks;
+mod member;
+mod meta;
+mod names;
+mod reload;
+mod round;
+mod scan;
+mod scribe;
+mod shape;
+mod sieve;
+mod tables;
+mod toast;
+mod view;
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::Duration,
+};
+
+pub use names::{Database, plans};
+pub use sieve::Sieve;
+pub use view::live_view;
+
+use self::{
+    keys::Keys,
+    round::{Round, Session},
+    tables::Tables,
+};
+use super::{
+    Mirror,
+    board::{At, Failure, Stage},
+    plan::Plan,
+    round::Outcome,
+    source::Survey,
+};
+use crate::{
+    control::State,
+    error::{Error, Kind},
+    kafka::PartitionId,
+};
+
+const APPLY_INTERVAL: Duration = Duration::from_secs(60);
+
+/// Records that were found not to fit, by partition and offset.
+type Bars = HashMap<PartitionId, BTreeMap<i64, Error>>;
+
+/// What a database's worker keeps between rounds.
+#[derive(Default)]
+pub struct Memory {
+    session: Option<Session>,
+    bars: Bars,
+}
+
+fn apply_interval(mirror: &Mirror) -> Duration {
+    mirror.options.apply_interval.unwrap_or(APPLY_INTERVAL)
+}
+
+impl Memory {
+    pub fn run(
+        &mut self,
+        mirror: &Mirror,
+        plan: &Plan,
+        database: &Database,
+        survey: &Survey,
+        changes: &State,
+    ) -> Result<Outcome, Failure> {
+        let mut session = match self.session.take() {
+            Some(session) => session,
+            None => Session::new(Tables::open(mirror, &plan.name, database).at(Stage::Commit)?),
+        };
+        let round = Round { mirror, plan, database, session: &mut session, bars: &mut self.bars, failures: Vec::new() };
+        let outcome = round.run(survey, changes);
+        self.session = Some(session).filter(|session| outcome.is_ok() && !session.is_stale);
+        match outcome {
+            Err(_) if mirror.stopping.is_cancelled() => {
+                Ok(Outcome { progress: None, is_complete: false, failures: Vec::new() })
+            }
+            Err(Failure { stage: Stage::Write, error }) if error.kind == Kind::DataLoss => {
+                Keys::discard(&mirror.lake.data_dir, &plan.name).at(Stage::Write)?;
+                Err(error.about("the key index will be built again").recast(Kind::Unavailable)).at(Stage::Write)
+            }
+            outcome => outcome,
+        }
+    }
+}

@@ -1,0 +1,350 @@
+//! One round of one database: scan ahead, log up to a cut, apply if that is due.
+
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
+
+use super::{
+    Bars,
+    cut::{Cut, Sight},
+    feed::{Feed, Item},
+    ingest::Halt,
+    lane::{Lane, Origin, What},
+    marks::{Loaded, Logged},
+    names::{self, Database},
+    scan::{Scanner, Setting},
+    tables::Tables,
+};
+use crate::{
+    ambient,
+    control::State,
+    error::{About, Error, Kind, Result},
+    kafka::Topic,
+    mirror::{
+        Mirror,
+        board::{At, Failure, Stage},
+        plan::Plan,
+        progress::Progress,
+        round::Outcome,
+        source::{Extent, Listings, Survey},
+        table::Published,
+        upkeep::EVERY_INTERVALS,
+        wait,
+    },
+    watch::flush,
+};
+
+const LONGEST_SCAN: Duration = Duration::from_secs(10);
+/// In all of a database's lanes, at about 200 bytes each.
+const MOST_RUNS: usize = 200_000;
+const LEAST_RUNS: usize = 200;
+const QUIET_AFTER_MS: i64 = 5000;
+/// For rows that were sent before a snapshot's last, and are still on their way to other partitions.
+const SETTLE: Duration = Duration::from_secs(1);
+
+/// What one round leaves for the next. It only saves work, and is dropped after any failure.
+pub struct Session {
+    tables: Tables,
+    lanes: Vec<Lane>,
+    listings: Listings,
+    /// The snapshot that has been given time to settle.
+    settled: Option<(i64, Option<i64>)>,
+    flushed: BTreeSet<String>,
+    kept: Instant,
+    /// The time of the last record of any topic, and of the last heartbeat.
+    sent_ms: i64,
+    beat_ms: Option<i64>,
+    /// Whether the tables may have moved since the lanes were read from them.
+    pub is_stale: bool,
+}
+
+pub struct Round<'a> {
+    pub mirror: &'a Mirror,
+    pub plan: &'a Plan,
+    pub database: &'a Database,
+    pub session: &'a mut Session,
+    pub bars: &'a mut Bars,
+    pub failures: Vec<Failure>,
+}
+
+impl Session {
+    pub fn new(tables: Tables) -> Self {
+        let (lanes, listings, flushed) = Default::default();
+        Self {
+            tables,
+            lanes,
+            listings,
+            settled: None,
+            flushed,
+            kept: Instant::now(),
+            sent_ms: 0,
+            beat_ms: None,
+            is_stale: false,
+        }
+    }
+}
+
+impl Round<'_> {
+    pub fn run(mut self, survey: &Survey, changes: &State) -> Result<Outcome, Failure> {
+        let (mirror, plan) = (self.mirror, self.plan);
+        let is_asked = |topic: &Option<String>| {
+            topic.as_ref().is_none_or(|topic| plan.topics.iter().any(|own| own.as_str() == topic))
+        };
+        let jobs: BTreeSet<String> = flush::open_jobs(changes, true)
+            .into_iter()
+            .filter(|(_, topic)| is_asked(topic))
+            .map(|(id, _)| id)
+            .collect();
+        let is_flushing = mirror.options.once || !jobs.is_subset(&self.session.flushed);
+        let is_paused = plan.topics.iter().any(|topic| changes.mirrors.of(topic.as_str(), ambient::now_ms()).is_some());
+        let is_surveyed = self.survey(survey).at(Stage::Read)?;
+        let is_complete = is_paused || !is_surveyed || self.log(is_flushing)?;
+        let session = &mut *self.session;
+        if !session.is_stale && !is_paused && !mirror.stopping.is_cancelled() {
+            let published = session.tables.apply(mirror, &plan.name, is_flushing && is_complete).at(Stage::Write)?;
+            session.is_stale = published != Published::Yes;
+            session.tables.members.iter_mut().try_for_each(|member| member.register_view()).at(Stage::Commit)?;
+            if is_complete && is_surveyed {
+                session.flushed = jobs;
+            }
+        }
+        let mut progress = Progress::default();
+        session.lanes.iter().for_each(|lane| progress.set(&lane.extent.id, lane.start.clone()));
+        let is_complete = is_complete && !session.is_stale;
+        if !session.is_stale
+            && (mirror.options.once && is_complete || session.kept.elapsed() >= mirror.interval * EVERY_INTERVALS)
+        {
+            self.keep().at(Stage::Upkeep)?;
+        }
+        self.session.tables.keys.rest().at(Stage::Write)?;
+        Ok(Outcome { progress: Some(progress), is_complete, failures: self.failures })
+    }
+
+    /// Gives whether every partition is known. No cut can be trusted otherwise.
+    fn survey(&mut self, of_tables: &Survey) -> Result<bool> {
+        let (database, source, session) = (self.database, &self.mirror.source, &mut *self.session);
+        let own = [(names::TRANSACTIONS, Origin::Transactions), (names::MESSAGES, Origin::Messages)];
+        let own: Vec<(Topic, Origin)> = own
+            .into_iter()
+            .filter_map(|(name, origin)| Some((database.topic(name)?, origin)))
+            .filter(|_| database.meta.is_some())
+            .collect();
+        let topics: Vec<Topic> = own.iter().map(|(topic, _)| topic.clone()).collect();
+        let of_own = wait(source.survey(&topics, self.mirror.options.share, &mut session.listings));
+        let mut known = std::mem::take(&mut session.lanes);
+        let tables =
+            database.tables.iter().enumerate().map(|(at, table)| (of_tables, table.topic.clone(), Origin::Table(at)));
+        for (survey, topic, origin) in tables.chain(own.into_iter().map(|(topic, origin)| (&of_own, topic, origin))) {
+            let progress = session.tables.progress_of(&origin)?;
+            for extent in survey.followed(&progress).filter(|extent| extent.id.topic == topic).cloned() {
+                let mut lane = match known.iter().position(|lane| lane.extent.id == extent.id) {
+                    Some(at) => known.swap_remove(at),
+                    None => Lane::new(extent.clone(), origin.clone(), progress.get(&extent.id).unwrap_or_default()),
+                };
+                (lane.is_at_end, lane.extent) = (false, extent);
+                session.lanes.push(lane);
+            }
+        }
+        self.failures.extend(of_own.errors.iter().map(|error| Failure { stage: Stage::Read, error: error.clone() }));
+        if let Some(topic) = database.heartbeats().filter(|_| source.brokers.is_some()) {
+            let of_beats = wait(source.survey(&[topic], self.mirror.options.share, &mut session.listings));
+            let last = |extent: &Extent| {
+                // Its last offset may be a transaction's marker.
+                let (mut feed, mut last) = (Feed::new(source, extent.clone(), (extent.end() - 2).max(0), true), None);
+                while let Ok(Some(item)) = feed.take(extent.end()) {
+                    last = if let Item::Record(record) = item { Some(record.timestamp) } else { last };
+                }
+                last
+            };
+            session.beat_ms = session.beat_ms.max(of_beats.extents.iter().filter_map(last).max());
+        }
+        let heard_ms = session.beat_ms.map(|beat_ms| beat_ms.max(session.sent_ms));
+        self.mirror.lake.board.update(&self.plan.name, |standing| standing.heard_ms = heard_ms);
+        Ok(of_tables.errors.is_empty() && of_own.errors.is_empty())
+    }
+
+    /// Gives whether there is no more to log.
+    fn log(&mut self, is_flushing: bool) -> Result<bool, Failure> {
+        let members = &self.session.tables.members;
+        let logs: Vec<Logged> =
+            members.iter().map(|member| member.logged()).collect::<Result<_>>().at(Stage::Commit)?;
+        let is_stuck = |lane: &Lane| lane.runs.front().is_some_and(|run| matches!(run.what, What::Barred(_)));
+        let mut is_scanned = self.scan(&logs, is_stuck).at(Stage::Read)?;
+        let (mut cut, room) = (self.sight(&logs, is_flushing).cut(), self.room());
+        if cut.is_empty() && is_scanned && self.session.lanes.iter().any(|lane| lane.is_full(room)) {
+            is_scanned = self.scan(&logs, |_| true).at(Stage::Read)?;
+            cut = self.sight(&logs, is_flushing).cut();
+        }
+        if cut.is_empty() {
+            self.explain(&cut, &logs);
+            return Ok(is_scanned);
+        }
+        if let Some(Loaded { lsn, txid, .. }) =
+            cut.reload.as_ref().map(|reload| reload.snapshot).filter(|_| self.mirror.source.brokers.is_some())
+        {
+            if self.session.settled.replace((lsn, txid)) != Some((lsn, txid)) {
+                std::thread::sleep(SETTLE);
+                return Ok(false);
+            }
+            if !self.mirror.options.once && self.lacks_topics().at(Stage::Read)? {
+                return Ok(true);
+            }
+        }
+        let session = &mut *self.session;
+        let (published, positions, counts) = match session.tables.log(self.mirror, self.database, &session.lanes, &cut)
+        {
+            Ok(done) => done,
+            Err(Halt::Failed(error)) => return Err(error).at(Stage::Write),
+            Err(halt) => {
+                if let Halt::Barred(id, offset, error) = halt {
+                    self.bars.entry(id).or_default().insert(offset, error);
+                }
+                session.is_stale = true;
+                return Ok(false);
+            }
+        };
+        session.is_stale = published != Published::Yes;
+        if published == Published::Beaten {
+            return Ok(false);
+        }
+        self.mirror.lake.board.note_counts(&self.plan.name, counts);
+        let is_all = is_scanned
+            && cut.reload.is_none()
+            && session.lanes.iter().all(|lane| lane.is_at_end && !lane.is_full(room));
+        for ((lane, taken), position) in session.lanes.iter_mut().zip(&cut.taken).zip(positions) {
+            self.bars.entry(lane.extent.id.clone()).and_modify(|bars| *bars = bars.split_off(&position.next));
+            if cut.reload.is_some() {
+                *lane = Lane::new(lane.extent.clone(), lane.origin.clone(), position);
+            } else if *taken > 0 {
+                lane.advance(*taken, position);
+            }
+        }
+        let has_snapshot = session.lanes.iter().any(|lane| lane.runs.iter().any(|run| run.blocks()));
+        if is_all && !has_snapshot {
+            self.explain(&cut, &logs);
+        }
+        Ok(is_all && !has_snapshot)
+    }
+
+    fn room(&self) -> usize {
+        (MOST_RUNS / self.session.lanes.len().max(1)).max(LEAST_RUNS)
+    }
+
+    fn settings(&self, logs: &[Logged], is_far: impl Fn(&Lane) -> bool) -> Result<Vec<Setting>> {
+        let (lanes, batch) = (&self.session.lanes, self.session.tables.progress_of(&Origin::Transactions)?.batch);
+        let setting = |lane: &Lane| {
+            let table = if let Origin::Table(at) = lane.origin { Some(&logs[at]) } else { None };
+            Setting {
+                loaded: table.map_or(batch.as_ref().and_then(|batch| batch.snapshot), |log| log.snapshot),
+                room: self.room(),
+                is_far: table.is_some() && is_far(lane),
+                has_siblings: lanes.iter().any(|other| other.origin == lane.origin && other.extent.id.number > 0),
+            }
+        };
+        Ok(lanes.iter().map(setting).collect())
+    }
+
+    /// Gives whether each lane got as far as it could.
+    fn scan(&mut self, logs: &[Logged], is_far: impl Fn(&Lane) -> bool) -> Result<bool> {
+        let (settings, began, mirror) = (self.settings(logs, is_far)?, Instant::now(), self.mirror);
+        let is_over = || began.elapsed() > LONGEST_SCAN || mirror.stopping.is_cancelled();
+        let (mut scanner, lanes) = (Scanner::new(mirror, self.database, self.bars), &mut self.session.lanes);
+        let mut wanting: Vec<usize> = (0..lanes.len()).filter(|at| !lanes[*at].is_at_end).collect();
+        // The one that is furthest behind in time, since no cut can pass it.
+        while let Some(next) =
+            (0..wanting.len()).min_by_key(|at| lanes[wanting[*at]].last.sent_ms).filter(|_| !is_over())
+        {
+            let (lane, setting) = (&mut lanes[wanting[next]], &settings[wanting[next]]);
+            if !scanner.take_turn(lane, setting, &is_over).about(&lane.extent.id)? {
+                wanting.swap_remove(next);
+            }
+            self.session.sent_ms = self.session.sent_ms.max(lane.last.sent_ms);
+        }
+        Ok(wanting.is_empty())
+    }
+
+    fn sight<'s>(&'s self, logs: &'s [Logged], is_flushing: bool) -> Sight<'s> {
+        let Session { lanes, sent_ms, beat_ms, .. } = &*self.session;
+        // Where there are heartbeats, the silence of a Debezium that has died does not count.
+        let now_ms = beat_ms.map_or(ambient::now_ms(), |beat_ms| beat_ms.max(*sent_ms));
+        Sight {
+            lanes,
+            logs,
+            follows_transactions: self.database.meta.is_some(),
+            is_live: self.mirror.source.brokers.is_some(),
+            skips_gaps: self.mirror.options.skip_gaps,
+            is_quiet: lanes.iter().all(|lane| lane.is_at_end) && (is_flushing || now_ms - sent_ms >= QUIET_AFTER_MS),
+            room: self.room(),
+            now_ms,
+        }
+    }
+
+    /// Whether the database has a topic that is newer than the plan.
+    fn lacks_topics(&self) -> Result<bool> {
+        let mut topics = BTreeSet::new();
+        wait(self.mirror.find_topics(&mut topics)).pop().map_or(Ok(()), Err)?;
+        let is_own = |topic: &Topic| names::parts(topic).is_some_and(|[prefix, ..]| prefix == self.database.prefix);
+        Ok(self.database.meta.is_some()
+            && topics
+                .iter()
+                .any(|topic| is_own(topic) && self.mirror.captures(topic) && !self.plan.topics.contains(topic)))
+    }
+
+    /// Reports what keeps it from going on, where waiting will not help.
+    fn explain(&mut self, cut: &Cut, logs: &[Logged]) {
+        let (sight, prefix) = (self.sight(logs, false), &self.database.prefix);
+        let faults = sight.lanes.iter().filter_map(|lane| Some(lane.fault()?.1.clone().about(&lane.extent.id)));
+        let mut errors: Vec<Error> = faults.collect();
+        let mut next_changes =
+            sight.lanes.iter().filter_map(|lane| lane.runs.front()).filter(|run| matches!(run.what, What::Changes));
+        let has_boundaries = sight.lanes_of(Origin::Transactions).next().is_some();
+        if errors.is_empty() && sight.follows_transactions {
+            if next_changes.any(|run| run.mark.order.is_none() || !has_boundaries) && cut.waiting.is_none() {
+                errors.push(Kind::Refused.because(format!(
+                    "{prefix}.{} is missing, or says nothing of the next changes; give Debezium provide.transaction.metadata = true, \
+                     or the mirror --per-table",
+                    names::TRANSACTIONS
+                )));
+            } else if let Some((end, lacking)) = cut.waiting.as_ref().filter(|(end, _)| sight.is_overdue(end)) {
+                let topic = match lacking.first() {
+                    Some(Origin::Table(at)) => self.database.tables[*at].topic.to_string(),
+                    Some(Origin::Unseen(topic)) => topic.to_string(),
+                    _ => format!("{prefix}.{}", names::MESSAGES),
+                };
+                errors.push(Kind::Refused.because(format!(
+                    "{topic} lacks changes of the transaction that ends at LSN {}; have Debezium take a snapshot of its table, or \
+                     give --skip-gaps",
+                    end.lsn
+                )));
+            }
+        }
+        self.failures.extend(errors.into_iter().map(|error| Failure { stage: Stage::Decode, error }));
+    }
+
+    fn keep(&mut self) -> Result<()> {
+        let mut errors = Vec::new();
+        self.session.is_stale = !self.session.tables.keep(self.mirror, &mut errors)?;
+        self.session.kept = Instant::now();
+        for error in errors.into_iter().map(|error| error.about(format_args!("upkeep of {}", self.plan.name))) {
+            tracing::warn!("{error}");
+            self.mirror.lake.board.note_failure(&self.plan.name, &Failure { stage: Stage::Upkeep, error });
+        }
+        // A gap may have been mended, or a schema registered.
+        let logs: Vec<Logged> =
+            self.session.tables.members.iter().map(|member| member.logged()).collect::<Result<_>>()?;
+        let (settings, mut scanner) =
+            (self.settings(&logs, |_| false)?, Scanner::new(self.mirror, self.database, self.bars));
+        for (lane, setting) in self.session.lanes.iter_mut().zip(&settings) {
+            let place = |lane: &Lane| lane.fault().map(|(at, _)| lane.offset_of(at));
+            if place(lane).is_some() {
+                let mut again = lane.unscanned();
+                scanner.take_turn(&mut again, setting, &|| self.mirror.stopping.is_cancelled())?;
+                if place(&again) != place(lane) {
+                    *lane = again;
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,235 @@
+//! The first of two passes over a partition: it learns what lies ahead, and keeps no row.
+
+use std::collections::HashMap;
+
+use super::{
+    Bars,
+    event::{self, Mark, Op},
+    feed::{Feed, Item},
+    lane::{Lane, Origin, What},
+    marks::Loaded,
+    names::Database,
+};
+use crate::{
+    error::{Error, Kind, Result, bail},
+    kafka::records::Record,
+    mirror::{Mirror, board::Cause, decode::Envelopes, plan, rows::Fields, sink, throttle},
+};
+
+const TURN_BYTES: u64 = 64 << 20;
+/// Debezium counts a transaction's messages under the name of a Java class.
+const MESSAGES_COUNTED_AS: &str = "LogicalDecodingMessage";
+
+pub struct Scanner<'a> {
+    mirror: &'a Mirror,
+    database: &'a Database,
+    bars: &'a Bars,
+    envelopes: Envelopes<'a>,
+    /// By the name that a transaction counts it under. None for a table that is not mirrored.
+    origins: HashMap<String, Option<Origin>>,
+}
+
+/// Of one lane.
+pub struct Setting {
+    /// The last snapshot of its table, or of its database.
+    pub loaded: Option<Loaded>,
+    pub room: usize,
+    /// Whether to go on when it is full.
+    pub is_far: bool,
+    pub has_siblings: bool,
+}
+
+impl<'a> Scanner<'a> {
+    pub fn new(mirror: &'a Mirror, database: &'a Database, bars: &'a Bars) -> Self {
+        Self { mirror, database, bars, envelopes: Envelopes::new(mirror.registry.as_ref()), origins: HashMap::new() }
+    }
+
+    /// Gives whether the lane wants another.
+    pub fn take_turn(&mut self, lane: &mut Lane, setting: &Setting, is_over: &dyn Fn() -> bool) -> Result<bool> {
+        let (source, id, end) = (&self.mirror.source, lane.extent.id.clone(), lane.extent.end());
+        let policy = source.node.archive.policy(&id.topic);
+        let is_table = matches!(lane.origin, Origin::Table(_));
+        let allows_plaintext = match lane.origin {
+            Origin::Table(at) => self.database.tables[at].rule.allows_plaintext,
+            _ => true,
+        };
+        if !allows_plaintext && policy.encryption_key.is_some() {
+            return Err(plan::encrypted(&id.topic));
+        }
+        lane.extent.check_reaches(lane.next)?;
+        let mut feed = Feed::new(source, lane.extent.clone(), lane.next, allows_plaintext);
+        let (most, mut due, mut bytes) = (throttle::portion(&policy.mirror), [0, 0], 0);
+        while setting.is_far || !lane.is_full(setting.room) {
+            let Some(item) = feed.take(end)? else {
+                if feed.next > lane.next && lane.origin != Origin::Transactions {
+                    lane.pass(feed.next);
+                }
+                (lane.next, lane.is_at_end) = (feed.next, true);
+                break;
+            };
+            match item {
+                Item::Record(record) => {
+                    due = [due[0] + sink::size(&record), due[1] + 1];
+                    self.take(lane, setting, &record)?;
+                }
+                Item::Missing(_) if !is_table || self.mirror.options.skip_gaps => lane.pass(feed.next),
+                Item::Missing(cause) => {
+                    lane.doubt_gap();
+                    lane.add(
+                        What::Barred(Some(missing(lane.next, feed.next, cause))),
+                        lane.last,
+                        feed.next,
+                        setting.room,
+                    );
+                }
+                Item::Corrupt(error) => {
+                    lane.doubt_gap();
+                    lane.add(What::Barred(Some(stopped(lane.next, error))), lane.last, feed.next, setting.room);
+                }
+            }
+            lane.next = feed.next;
+            if due[0] >= most[0] || due[1] >= most[1] {
+                bytes += due[0];
+                let is_admitted = self.mirror.admit(&id, &policy.mirror, std::mem::take(&mut due), is_over);
+                if !is_admitted || is_over() || bytes >= TURN_BYTES {
+                    return Ok(true);
+                }
+            }
+        }
+        self.mirror.admit(&id, &policy.mirror, due, is_over);
+        Ok(false)
+    }
+
+    fn take(&mut self, lane: &mut Lane, setting: &Setting, record: &Record) -> Result<()> {
+        let (end, mut known) = (record.offset + 1, None);
+        let error = match self.sort(lane, setting, record, &mut known) {
+            Err(error) if error.kind != Kind::Invalid => return Err(error),
+            Ok(_) if known.is_some_and(|mark| mark.op == Op::Begin) => return Ok(()),
+            Ok(Some(what)) => {
+                lane.add(what, lane.last, end, setting.room);
+                return Ok(());
+            }
+            Err(error) if setting.loaded.is_none_or(|loaded| record.timestamp >= loaded.sent_ms) => error,
+            // What came before the snapshot is of no use, good or bad.
+            Ok(None) | Err(_) => {
+                lane.pass(end);
+                return Ok(());
+            }
+        };
+        if known.is_none_or(|mark| matches!(mark.op, Op::Snapshot(_))) {
+            lane.doubt(record.timestamp..=record.timestamp);
+        }
+        let mark = Mark { sent_ms: record.timestamp, ..lane.last };
+        lane.add(What::Barred(Some(stopped(record.offset, error))), mark, end, setting.room);
+        Ok(())
+    }
+
+    /// None if it holds nothing new.
+    fn sort(
+        &mut self,
+        lane: &mut Lane,
+        setting: &Setting,
+        record: &Record,
+        known: &mut Option<Mark>,
+    ) -> Result<Option<What>> {
+        let Some(value) = &record.value else { return Ok(None) };
+        let envelope = self.envelopes.of(value)?;
+        let fields = envelope.decode(value)?;
+        let mark = *known.insert(match lane.origin {
+            Origin::Transactions => Mark::of_boundary(&fields, record.timestamp)?,
+            _ => Mark::of_change(&fields, record.timestamp)?,
+        });
+        lane.note(mark);
+        if let Some(error) = self.bars.get(&lane.extent.id).and_then(|bars| bars.get(&record.offset)) {
+            return Err(error.clone());
+        }
+        let is_superseded = setting.loaded.is_some_and(|loaded| loaded.supersedes(&mark));
+        let (what, key) = match (&lane.origin, mark.op) {
+            (_, Op::Begin) => {
+                lane.begun = mark.txid;
+                return Ok(None);
+            }
+            (Origin::Transactions | Origin::Messages, _) if is_superseded => return Ok(None),
+            (_, Op::End) => (What::End(self.counts(&fields)), None),
+            (Origin::Messages, Op::Message) if mark.txid.is_some() => {
+                let topic = event::dropped(&fields).and_then(|name| self.database.topic(&name));
+                (
+                    What::Message(self.database.tables.iter().position(|table| Some(&table.topic) == topic.as_ref())),
+                    None,
+                )
+            }
+            (Origin::Messages, _) | (_, Op::Message) => return Ok(None),
+            (_, Op::Snapshot(_)) if is_superseded || setting.loaded.is_some_and(|loaded| loaded.has(&mark)) => {
+                (What::Free, None)
+            }
+            (_, Op::Snapshot(edge)) => {
+                (What::Rows(Vec::from_iter((edge != event::Edge::Inside).then_some(edge))), None)
+            }
+            (_, Op::Incremental) => (What::Incremental, None),
+            (_, Op::Truncate) => (What::Truncate, None),
+            (_, Op::Create | Op::Update | Op::Delete) => {
+                if record.key.is_none() {
+                    check_keyless(&mark, setting)?;
+                }
+                (What::Changes, record.key.as_deref())
+            }
+        };
+        Ok(lane.sieve.admit(&mark, key)?.then_some(what))
+    }
+
+    fn counts(&mut self, fields: &Fields) -> Vec<(Origin, u64)> {
+        let (mirror, database) = (self.mirror, self.database);
+        let origin = |name: &str| {
+            let topic = database.topic(name)?;
+            match database.tables.iter().position(|table| table.topic == topic) {
+                Some(at) => Some(Origin::Table(at)),
+                None => {
+                    (name.matches('.').count() == 1 && mirror.captures(&topic)).then(|| Origin::Unseen(topic.into()))
+                }
+            }
+        };
+        let counts = event::counts(fields).filter_map(|(name, count)| {
+            if name.contains(MESSAGES_COUNTED_AS) {
+                return Some((Origin::Messages, count));
+            }
+            if !self.origins.contains_key(name) {
+                self.origins.insert(name.into(), origin(name));
+            }
+            Some((self.origins.get(name)?.clone()?, count))
+        });
+        let mut summed: Vec<(Origin, u64)> = Vec::new();
+        for (origin, count) in counts {
+            match summed.iter_mut().find(|(known, _)| *known == origin) {
+                Some((_, sum)) => *sum = sum.saturating_add(count),
+                None => summed.push((origin, count)),
+            }
+        }
+        summed
+    }
+}
+
+/// With no key, a repeat is known only by its partition and its order in its transaction.
+fn check_keyless(mark: &Mark, setting: &Setting) -> Result<()> {
+    let lack = match () {
+        () if mark.op != Op::Create => "its rows can only be added to",
+        () if setting.has_siblings => "its topic must have one partition",
+        () if mark.order.is_none() => "it needs provide.transaction.metadata = true",
+        () => return Ok(()),
+    };
+    bail!(
+        Invalid,
+        "the table has no key, so {lack}; give it one, or message.key.columns, and have Debezium take a snapshot of it"
+    )
+}
+
+fn stopped(offset: i64, error: Error) -> Error {
+    error.about(format_args!("stopped at offset {offset}"))
+}
+
+fn missing(from: i64, until: i64, cause: Cause) -> Error {
+    Kind::Refused.because(format!(
+        "offsets {from} to {} are missing, as {}; have Debezium take a snapshot of the table, or give --skip-gaps",
+        until - 1,
+        cause.explain()
+    ))
+}

@@ -1,0 +1,271 @@
+//! Turns one table's events, in their order, into rows of its change log.
+
+use std::sync::Arc;
+
+use super::{
+    event::{Mark, Op, field},
+    journal::Journal,
+    marks::Loaded,
+    member::stamps,
+    shape::{self, Shown},
+    toast::{self, Row},
+};
+use crate::{
+    error::{About, Error, Kind, Result, bail},
+    kafka::records::Record,
+    mirror::{
+        decode::{Envelope, Envelopes, as_declared},
+        rows::{Fields, Value},
+        settings::TableRule,
+    },
+};
+
+pub struct Scribe<'a> {
+    pub journal: Journal<'a>,
+    rule: &'a TableRule,
+    /// Of the last event that the shape was checked against.
+    checked: Option<Arc<Envelope>>,
+    /// The LSN of the last row, if that was a delete.
+    deleted_at: Option<i64>,
+}
+
+/// Why an event was not logged.
+pub enum Refusal {
+    /// The mirror has to stop before it.
+    Event(Error),
+    Other(Error),
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self::Other(error)
+    }
+}
+
+fn blame(error: Error) -> Refusal {
+    if error.kind == Kind::Invalid { Refusal::Event(error) } else { Refusal::Other(error) }
+}
+
+impl<'a> Scribe<'a> {
+    pub fn new(journal: Journal<'a>, rule: &'a TableRule) -> Self {
+        Self { journal, rule, checked: None, deleted_at: None }
+    }
+
+    /// Begins one of Debezium's snapshots. One that is whole takes the place of all that came before.
+    pub fn load(&mut self, snapshot: Loaded, is_whole: bool) -> Result<()> {
+        if is_whole {
+            if !self.journal.logged.is_empty() {
+                self.clear(snapshot.lsn, snapshot.txid, snapshot.time_us)?;
+            }
+            let logged = &mut self.journal.logged;
+            (logged.cleared_at, logged.shape.lsn) = Default::default();
+            // LSNs may have gone back.
+            logged.high = logged.high.min((snapshot.lsn, snapshot.lsn));
+        }
+        (self.journal.logged.snapshot, self.checked) = (Some(snapshot), None);
+        Ok(())
+    }
+
+    fn clear(&mut self, lsn: i64, txid: Option<i64>, time_us: i64) -> Result<()> {
+        let journal = &mut self.journal;
+        journal.push(&Value::Struct(stamps(
+            journal.logged.sequence + 1,
+            Op::Truncate.letter(),
+            Some(lsn),
+            txid,
+            time_us,
+            0,
+        )))?;
+        journal.count(Row { is_delete: true, is_moved: false, holes: Vec::new() });
+        journal.write()?;
+        (journal.logged.cleared, self.deleted_at) = (journal.logged.sequence, None);
+        Ok(())
+    }
+
+    /// Whether a snapshot or a truncation that came by another partition has made it moot.
+    fn is_moot(&self, mark: &Mark) -> bool {
+        let logged = &self.journal.logged;
+        logged.snapshot.is_some_and(|snapshot| snapshot.supersedes(mark)) || mark.place() < logged.cleared_at
+    }
+
+    fn note(&mut self, mark: &Mark) {
+        let logged = &mut self.journal.logged;
+        if !mark.op.is_read() {
+            logged.sent_ms = logged.sent_ms.max(mark.sent_ms);
+            if mark.place() > logged.high {
+                (logged.high, logged.txid) = (mark.place(), mark.txid);
+            }
+        }
+    }
+
+    pub fn truncate(&mut self, mark: &Mark) -> Result<(), Refusal> {
+        if self.is_moot(mark) || mark.place() == self.journal.logged.cleared_at {
+            return Ok(());
+        }
+        if mark.place() < self.journal.logged.high {
+            let why =
+                "it empties the table, and came after later changes did; have Debezium take a snapshot of the table";
+            return Err(Refusal::Event(Kind::Invalid.because(why)));
+        }
+        self.clear(mark.lsn, mark.txid, mark.time_us)?;
+        self.journal.logged.cleared_at = mark.place();
+        self.note(mark);
+        Ok(())
+    }
+
+    pub fn take(&mut self, mark: &Mark, record: &Record, envelopes: &mut Envelopes) -> Result<(), Refusal> {
+        if mark.op == Op::Truncate {
+            return self.truncate(mark);
+        }
+        let (Some(value), false) = (record.value.as_deref(), self.is_moot(mark)) else { return Ok(()) };
+        let envelope = envelopes.of(value).map_err(blame)?;
+        let keyed = record.key.as_deref().map(|key| Ok((envelopes.of(key)?, key))).transpose().map_err(blame)?;
+        let key = keyed.as_ref().map(|(envelope, key)| envelope.typed(envelope.decode(key)?)).transpose();
+        let key = key.about("its key").map_err(blame)?.unwrap_or_default();
+        let mut row = self.row(mark, &envelope, value).map_err(blame)?;
+        let is_stale = self.follow_shape(mark, &envelope, &row, &key)?;
+        let (is_delete, is_moved) = (mark.op == Op::Delete, mark.op == Op::Create && self.deleted_at == Some(mark.lsn));
+        if is_delete {
+            // The rest of it may be defaults that stand for what PostgreSQL did not log.
+            row = key;
+        }
+        if envelope.sample.is_none() {
+            for (name, value) in &mut row {
+                if let Some(sample) = self.declared(name) {
+                    *value = as_declared(sample, std::mem::take(value));
+                }
+            }
+        }
+        if !is_moved {
+            self.journal.write_if_due()?;
+        }
+        let lacking = if is_stale { self.adapt(&mut row) } else { Vec::new() };
+        let unchanged =
+            row.iter().filter(|(_, value)| (is_moved || mark.op == Op::Update) && toast::is_placeholder(value));
+        let holes: Vec<String> =
+            unchanged.map(|(name, _)| name.to_string()).chain(lacking).filter(|_| !is_delete).collect();
+        let (lsn, sequence) = (Some(mark.lsn).filter(|_| mark.op != Op::Incremental), self.journal.logged.sequence + 1);
+        let mut fields = stamps(sequence, mark.op.letter(), lsn, mark.txid, mark.time_us, row.len());
+        fields.extend(row);
+        self.push(Value::Struct(fields), &holes, envelope.sample.is_none())?;
+        let columns = self.journal.schema.as_struct().fields();
+        let holes = holes.iter().filter_map(|name| columns.iter().position(|column| column.name == *name)).collect();
+        self.journal.count(Row { is_delete, is_moved, holes });
+        self.deleted_at = is_delete.then_some(mark.lsn);
+        self.note(mark);
+        Ok(())
+    }
+
+    fn row<'r>(&self, mark: &Mark, envelope: &'r Envelope, value: &'r [u8]) -> Result<Fields<'r>> {
+        let (side, mut fields) = (if mark.op == Op::Delete { "before" } else { "after" }, envelope.decode(value)?);
+        fields.retain(|(name, _)| name == side);
+        match envelope.typed(fields)?.pop() {
+            Some((_, Value::Struct(mut row))) => {
+                row.retain(|(name, _)| !shape::is_dropped(self.rule, name));
+                Ok(row)
+            }
+            _ if mark.op == Op::Delete => Ok(Vec::new()),
+            _ => bail!(Invalid, "it has no `after`"),
+        }
+    }
+
+    fn declared(&self, name: &str) -> Option<&'a Value<'static>> {
+        self.rule.declared.iter().find(|(declared, _)| declared == name).map(|(_, sample)| sample)
+    }
+
+    /// Gives whether the event has the columns of an earlier time.
+    fn follow_shape(
+        &mut self,
+        mark: &Mark,
+        envelope: &Arc<Envelope>,
+        row: &Fields,
+        key: &Fields,
+    ) -> Result<bool, Refusal> {
+        let logged = &self.journal.logged;
+        let (shape, names) = (&logged.shape, || row.iter().map(|(name, _)| &**name));
+        let has_columns = row.is_empty() || names().eq(&shape.columns);
+        let has_key =
+            key.len() == shape.key.len() && key.iter().all(|(name, _)| shape.key.iter().any(|own| own == name));
+        if has_columns
+            && has_key
+            && (row.is_empty() || self.checked.as_ref().is_some_and(|known| Arc::ptr_eq(known, envelope)))
+        {
+            return Ok(false);
+        }
+        let is_known =
+            |name: &str| shape::column(&self.journal.schema, name).is_some() || shape.renamed.contains_key(name);
+        let is_stale = match mark.op {
+            _ if row.is_empty() => true,
+            _ if logged.is_empty() => false,
+            Op::Snapshot(_) => mark.lsn < shape.lsn,
+            // It was read a while before it was sent, so it can only add columns.
+            Op::Incremental => {
+                !names().take(shape.columns.len()).eq(&shape.columns) || names().skip(shape.columns.len()).any(is_known)
+            }
+            _ => {
+                mark.lsn < shape.lsn
+                    || logged.snapshot.is_some_and(|snapshot| mark.time_us < snapshot.time_us && !has_columns)
+            }
+        };
+        if is_stale {
+            return Ok(true);
+        }
+        let typed = envelope.sample.as_ref().map(|sample| field(sample, "after"));
+        let sample = |name: &str| match (self.declared(name), typed) {
+            (Some(declared), _) => declared.clone(),
+            (None, Some(Value::Struct(columns))) => field(columns, name).clone(),
+            _ => Value::Null,
+        };
+        let mut key: Vec<String> = key.iter().map(|(name, _)| name.to_string()).collect();
+        key.sort();
+        let shown = Shown {
+            columns: names().map(|name| (name.into(), sample(name))).collect(),
+            key,
+            lsn: mark.lsn.max(shape.lsn),
+        };
+        let (mut new, mut draft) = (shape.clone(), self.journal.draft());
+        new.follow(&mut draft, shown, self.rule, logged.is_empty()).map_err(blame)?;
+        let is_same = (&new.columns, &new.key) == (&shape.columns, &shape.key)
+            && draft.schema.as_struct() == self.journal.schema.as_struct();
+        if !is_same {
+            self.journal.write()?;
+            self.journal.adopt(draft.schema)?;
+            self.journal.logged.shape = new;
+        }
+        self.checked = Some(envelope.clone());
+        Ok(false)
+    }
+
+    /// Gives a row of an earlier time the present columns, and names those that it lacks.
+    fn adapt(&self, row: &mut Fields) -> Vec<String> {
+        let shape = &self.journal.logged.shape;
+        row.retain_mut(|(name, _)| {
+            if let Some(new) = shape.renamed.get(&**name) {
+                *name = new.clone().into();
+            }
+            shape.columns.iter().any(|own| own == name)
+        });
+        shape.columns.iter().filter(|own| row.iter().all(|(name, _)| name != *own)).cloned().collect()
+    }
+
+    fn push(&mut self, mut row: Value, holes: &[String], is_untyped: bool) -> Result<(), Refusal> {
+        if self.journal.push(&row).is_ok() {
+            return Ok(());
+        }
+        if let Value::Struct(fields) = &mut row {
+            fields.retain(|(name, _)| !holes.iter().any(|hole| hole == name));
+        }
+        if is_untyped {
+            let mut draft = self.journal.draft();
+            if draft.absorb_row(&row).is_ok() {
+                self.journal.adopt(draft.schema)?;
+            }
+        }
+        let remedy = |error: Error| {
+            Kind::Invalid.because(format!(
+                "column {error}; put it in `drop`, or give its type in `schema` and have Debezium take a snapshot of the table"
+            ))
+        };
+        self.journal.push(&row).map_err(|error| Refusal::Event(remedy(error)))
+    }
+}

@@ -1,0 +1,134 @@
+//! Fills in the values that an update left out: PostgreSQL does not log a large value that has not changed.
+
+use std::collections::{BTreeMap, HashMap};
+
+use arrow_array::{Array, RecordBatch};
+use arrow_schema::SchemaRef;
+use arrow_select::interleave::interleave;
+
+use super::keys::{Key, Places};
+use crate::{
+    error::{Result, bail},
+    mirror::{rows::Value, table::Table},
+};
+
+const PLACEHOLDER: &str = "__debezium_unavailable_value";
+const PLACEHOLDER_BASE64: &str = "X19kZWJleml1bV91bmF2YWlsYWJsZV92YWx1ZQ==";
+const PLACEHOLDER_UUID: uuid::Uuid = uuid::uuid!("b68a35a7-17ad-35b3-af2a-ae46edb4545a");
+
+/// What is known of each row of a batch.
+pub struct Row {
+    pub is_delete: bool,
+    /// Whether it is the row before under a new key.
+    pub is_moved: bool,
+    /// The places of the columns that it left out.
+    pub holes: Vec<usize>,
+}
+
+/// Earlier rows of some keys: batches, and for each key its batch and row.
+#[derive(Default)]
+pub struct Earlier {
+    batches: Vec<RecordBatch>,
+    found: HashMap<usize, (usize, usize)>,
+}
+
+pub fn is_placeholder(value: &Value) -> bool {
+    match value {
+        Value::Text(text) => {
+            [PLACEHOLDER, PLACEHOLDER_BASE64].contains(&&**text)
+                || text.strip_prefix("{\"").and_then(|rest| rest.strip_prefix(PLACEHOLDER)).is_some_and(|rest| {
+                    rest.strip_prefix("\":\"").and_then(|rest| rest.strip_prefix(PLACEHOLDER)) == Some("\"}")
+                })
+        }
+        Value::Bytes(bytes) => **bytes == *PLACEHOLDER.as_bytes(),
+        Value::List(items) if let [only] = &items[..] => {
+            only.as_uuid() == Some(PLACEHOLDER_UUID.into_bytes()) || is_placeholder(only)
+        }
+        Value::List(items) => items.iter().map(Value::as_long).eq(PLACEHOLDER.bytes().map(|byte| Some(byte.into()))),
+        Value::Map(pairs) => matches!(&pairs[..], [(key, _)] if is_placeholder(key)),
+        Value::Struct(fields) => matches!(&fields[..], [(name, _)] if name == PLACEHOLDER),
+        _ => false,
+    }
+}
+
+impl Earlier {
+    /// `wanted` has each key's number, and its row's place in these files.
+    pub fn read(&mut self, table: &Table, places: &Places, schema: &SchemaRef, wanted: &[(usize, i64)]) -> Result<()> {
+        let mut files = BTreeMap::<usize, BTreeMap<u64, usize>>::new();
+        for (number, place) in wanted {
+            let (file, position) = places.find(*place)?;
+            files.entry(file).or_default().insert(position, *number);
+        }
+        for (file, rows) in files {
+            let (file, (positions, numbers)): (_, (Vec<u64>, Vec<usize>)) =
+                (&places.0[file].1, rows.into_iter().unzip());
+            let mut numbers = numbers.into_iter();
+            file.read_some(table, schema, Some(&positions), |_, rows| {
+                self.found.extend(
+                    (0..rows.num_rows()).zip(&mut numbers).map(|(row, number)| (number, (self.batches.len(), row))),
+                );
+                self.batches.push(rows);
+                Ok(())
+            })?;
+            if numbers.next().is_some() {
+                bail!(DataLoss, "{} has fewer rows than its manifest says", file.path);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// `look_up` is given the keys with no earlier row in the batch, and the columns wanted of them. Gives how many values
+/// were not found too, which stay as they came.
+pub fn fill(
+    batch: RecordBatch,
+    rows: &[Row],
+    key: &Key,
+    look_up: impl FnOnce(&[&[u8]], &SchemaRef) -> Result<Earlier>,
+) -> Result<(RecordBatch, usize)> {
+    let mut keys = Vec::with_capacity(rows.len());
+    key.each(&batch, |_, key| {
+        keys.push(key.to_vec());
+        Ok(())
+    })?;
+    // For each row, an earlier one of the batch, or else the number of a key to look up.
+    let (mut before, mut last, mut outside) =
+        (Vec::new(), HashMap::<&[u8], usize>::new(), HashMap::<&[u8], usize>::new());
+    let mut wanted = Vec::new();
+    for (at, row) in rows.iter().enumerate() {
+        let own = &keys[if row.is_moved { at.saturating_sub(1) } else { at }][..];
+        before.push((!row.holes.is_empty()).then(|| {
+            last.get(own).copied().ok_or_else(|| {
+                *outside.entry(own).or_insert_with(|| {
+                    wanted.push(own);
+                    wanted.len() - 1
+                })
+            })
+        }));
+        if !row.is_delete {
+            last.insert(&keys[at], at);
+        }
+    }
+    let mut holed: Vec<usize> = rows.iter().flat_map(|row| row.holes.clone()).collect();
+    holed.sort();
+    holed.dedup();
+    let earlier =
+        if wanted.is_empty() { Earlier::default() } else { look_up(&wanted, &batch.schema().project(&holed)?.into())? };
+    let (mut columns, mut unfilled) = (batch.columns().to_vec(), 0);
+    for (projected, column) in holed.into_iter().enumerate() {
+        let mut picks: Vec<(usize, usize)> = (0..rows.len()).map(|at| (0, at)).collect();
+        for at in (0..rows.len()).filter(|at| rows[*at].holes.contains(&column)) {
+            match before[at] {
+                Some(Ok(row)) => picks[at] = picks[row],
+                Some(Err(number)) if let Some((batch, row)) = earlier.found.get(&number) => {
+                    picks[at] = (batch + 1, *row)
+                }
+                _ => unfilled += 1,
+            }
+        }
+        let others = earlier.batches.iter().map(|rows| rows.column(projected));
+        let sources: Vec<&dyn Array> = [batch.column(column)].into_iter().chain(others).map(|array| &**array).collect();
+        columns[column] = interleave(&sources, &picks)?;
+    }
+    Ok((RecordBatch::try_new(batch.schema(), columns)?, unfilled))
+}

@@ -1,0 +1,123 @@
+//! Types, and changes of columns and tables.
+
+use super::Bank;
+
+const PRICE: &str = "bytes/org.apache.kafka.connect.data.Decimal/2";
+
+#[tokio::test]
+async fn values_keep_their_types() {
+    let table = format!(
+        "t id:string/io.debezium.data.Uuid n:{PRICE}/9 wide:{PRICE}/50 d:int32/io.debezium.time.Date \
+         ms:int64/io.debezium.time.Timestamp z:string/io.debezium.time.ZonedTimestamp t:int64/io.debezium.time.MicroTime \
+         f:double b:bytes l:[int64]"
+    );
+    let mut bank = Bank::new(1, &[&table]).await;
+    let id = "00000000-0000-0000-0000-00000000000";
+    bank.source.commit(&format!("put t {id}1 /w== AQA= 1 1500 2024-02-29T10:00:00.5Z 1 0.5 AP8= [1,null]"));
+    bank.source
+        .commit(&format!("put t {id}2 null null 2146033979 -9223372036832400000 infinity 86400000000 NaN null null"));
+    bank.try_mirror().await.succeeded();
+    let types =
+        "b:binary d:date f:double id:uuid l.element:long ms:timestamp n:decimal(9,2) t:time wide:string z:timestamptz";
+    assert_eq!(bank.lake.table("t").columns(), types);
+    let rows = [
+        "-0.01|2.56|1970-01-02|1970-01-01T00:00:01.500|2024-02-29T10:00:00.500Z|00:00:00.000001|0.5|00ff|[1, null]",
+        "null|null|9999-12-31|0001-01-01T00:00:00|9999-12-31T23:59:59.999999Z|23:59:59.999999|NaN|null|null",
+    ];
+    assert_eq!(bank.rows("t", "n wide d ms z t f b l").await, rows);
+}
+
+#[tokio::test]
+async fn with_no_schemas_types_are_declared_or_inferred() {
+    let mut bank = Bank::new(1, &["t id:- n:- at:- b:- late:-"]).await;
+    bank.source.lacks_schemas = true;
+    bank.configure("schema = { n = 'decimal(9,2)', at = 'timestamp', b = 'binary' }");
+    bank.source
+        .commit(r#"put t 1 "1.50" 1500000 AP8= null"#)
+        .commit("put t 1 ~ 1500000 ~ true; put t 2 null null null null; delete t 2");
+    bank.try_mirror().await.succeeded();
+    assert_eq!(bank.lake.table("t").columns(), "at:timestamp b:binary id:long late:boolean n:decimal(9,2)");
+    assert_eq!(bank.rows("t", "id n at b late").await, ["1|1.50|1970-01-01T00:00:01.500|00ff|true"]);
+    bank.source.commit("put t 1 null null null maybe");
+    bank.try_mirror().await.exited(1, &["column late", "does not fit", "`schema`"]);
+}
+
+#[tokio::test]
+async fn columns_are_added_widened_renamed_and_dropped_in_order() {
+    let mut bank = Bank::new(2, &["t id:int32 a:string b:string c:int32"]).await;
+    bank.source.commit("put t 1 a1 b1 1; put t 2 a2 b2 2; put t 9 a9 b9 9");
+    bank.mirror().await;
+    let steps = [
+        ("t id:int64 a:string b:string c:int64 d:string", "put t 1 ~ b1 5000000000 d1"),
+        ("t id>key:int64 a>x:string b:string c:int64 d:string", "put t 2 ~ b2 2 d2"),
+        ("t key:int64 x:string c:int64 d:string", "delete t 9"),
+        ("t key:int64 x:string c:int64 d:string b:boolean", "put t 5000000000 x3 3 d3 true"),
+    ];
+    for (table, statement) in steps {
+        bank.source.define(table);
+        bank.source.commit(statement);
+    }
+    bank.mirror().await;
+    assert_eq!(bank.lake.table("t").columns(), "b:boolean c:long d:string key:long x:string");
+    assert_eq!(bank.rows("t_changes", "key b_8").await[..2], ["1|b1", "1|b1"]);
+}
+
+#[tokio::test]
+async fn a_change_that_could_be_either_waits_for_the_operator() {
+    for (table, hint) in [("t id:int32 a>b:string", "rename = { a = 'b' }"), ("t id:int32 b:string", "drop = ['a']")] {
+        let mut bank = Bank::new(1, &["t id:int32 a:string"]).await;
+        bank.source.commit("put t 1 x").define(table);
+        bank.source.commit("put t 2 y");
+        bank.try_mirror().await.exited(1, &["column a is gone and b is new", "rename = ", "drop = "]);
+        assert_eq!(bank.rows("t", "id a").await, ["1|x"]);
+        bank.configure(hint);
+        bank.mirror().await;
+    }
+}
+
+#[tokio::test]
+async fn a_type_or_key_that_iceberg_cannot_follow_stops_it_and_a_snapshot_leads_on() {
+    for (table, words) in
+        [("t id:int32 a:string", "column a has changed from int to string"), ("t id:int32,a:int32", "key has changed")]
+    {
+        let mut bank = Bank::new(2, &["other id:int32", "t id:int32 a:int32"]).await;
+        let new = if words.contains("key") { "7" } else { r#""7""# };
+        bank.source.commit("put t 1 1; put other 1").commit("put t 2 2; put other 2").define(table);
+        bank.source.commit(&format!("put other 3; put t 3 {new}")).commit(&format!("put t 4 {new}"));
+        bank.try_mirror().await.exited(1, &[words, "snapshot of the table"]);
+        assert_eq!([bank.rows("t", "id").await, bank.rows("other", "id").await], [["1", "2"]; 2]);
+        bank.source
+            .unseen(&format!("put t 1 {new}; put t 2 {new}"))
+            .snapshot_ahead("t", &[])
+            .commit(&format!("put t 5 {new}"));
+        bank.mirror().await;
+    }
+}
+
+#[tokio::test]
+async fn a_dropped_table_is_emptied_and_can_come_back_as_another() {
+    let mut bank = Bank::new(2, &["t id:int32 a:int32"]).await;
+    bank.source.commit("put t 1 1; put t 2 2");
+    bank.mirror().await;
+    bank.source.commit("put t 3 3; drop t").resend(4);
+    bank.mirror().await;
+    bank.source.define("t name:string a:boolean");
+    bank.source.define("new id:int32");
+    bank.source.commit("put t x true; put new 1");
+    bank.mirror().await;
+    assert_eq!(bank.lake.table("t").columns(), "a:boolean name:string");
+}
+
+#[tokio::test]
+async fn settings_that_cannot_hold_are_refused() {
+    let mut bank = Bank::new(1, &["t id:int32", "t_changes id:int32"]).await;
+    bank.source.commit("put t 1; put t_changes 1");
+    bank.try_mirror().await.exited(2, &["bank.t_changes", "name in [[tables]]"]);
+    let run = async |args: &str| bank.node.run(&args.split(' ').collect::<Vec<_>>()).await;
+    run("mirror bank.public.t --format debezium --share 1/2").await.exited(2, &["--share"]);
+    run("mirror orders --format debezium").await.exited(2, &["PREFIX.SCHEMA.TABLE"]);
+    run("mirror orders --per-table").await.exited(2, &["--format debezium"]);
+    bank.node = bank.lake.node("[[tables]]\ntopics = 'bank.public.t_changes'\nname = 'other.u'");
+    bank.run().await.succeeded();
+    assert_eq!(bank.rows("u", "id").await, ["1"]);
+}
