@@ -49,7 +49,7 @@ pub struct Mirror {
     /// Of records' values: raw, json, avro, protobuf or debezium [default: raw]
     #[arg(long, value_parser = Format::parse)]
     format: Option<Format>,
-    /// The schema registry, for avro and protobuf
+    /// The schema registry, for avro, protobuf, and Debezium's Avro
     #[arg(long, value_name = "URL", value_parser = parse_endpoint)]
     registry: Option<Url>,
     /// Follow the live topic past the archive's end
@@ -124,6 +124,16 @@ impl Catalog {
             ));
         }
         place
+    }
+
+    async fn with_lake<T: Send + 'static>(
+        self,
+        common: &Common,
+        config: &Config,
+        work: impl FnOnce(&Arc<Lake>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (place, config) = (self.place(common, config), config.clone());
+        blocking(move || work(&Lake::open(&config, &place, Arc::default(), false)?)).await
     }
 }
 
@@ -228,10 +238,7 @@ fn describe(tables: &[mirror::Totals], catalog: &str) -> String {
 impl View {
     pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
         let Self { table, catalog, dialect } = self;
-        let (place, config) = (catalog.place(common, config), config.clone());
-        let sql =
-            blocking(move || mirror::live_view(&Lake::open(&config, &place, Arc::default(), false)?, &table, dialect))
-                .await?;
+        let sql = catalog.with_lake(common, config, move |lake| mirror::live_view(lake, &table, dialect)).await?;
         output::show(common.json, &json!({ "sql": sql }), |_| sql.clone())?;
         Ok(Verdict::Clean)
     }
@@ -243,12 +250,8 @@ impl Orphans {
             bail!(Config, "--grace is at least 24h, since a writer's files are orphans until it commits them");
         }
         let Self { table, catalog, grace, apply } = self;
-        let (place, config) = (catalog.place(common, config), config.clone());
-        let orphans = blocking(move || {
-            let lake = Lake::open(&config, &place, Arc::default(), false)?;
-            mirror::orphans(&lake, &table, grace, apply)
-        });
-        let orphans = orphans.await?;
+        let orphans =
+            catalog.with_lake(common, config, move |lake| mirror::orphans(lake, &table, grace, apply)).await?;
         output::show(common.json, &json!({ "orphans": orphans, "applied": apply }), |_| {
             let bytes = words::bytes(orphans.iter().map(|orphan| orphan.bytes).sum());
             let verdict = match (orphans.len(), apply) {

@@ -225,6 +225,22 @@ mod tests {
         );
     }
 
+    #[test]
+    fn a_databases_stored_form_stays_readable() {
+        let snapshot = r#"{"lsn":5,"txid":1,"time_us":2,"sent_ms":3,"is_ahead":false}"#;
+        let stored = format!(
+            r#"{{"commit":1,
+            "topics":{{"a":{{"id":{{"0":{{"next":9,"sieve":{{"high":[7,8],"txid":2,"time_us":4,"digests":[18446744073709551615]}}}}}}}}}},
+            "logged":{{"sequence":4,"cleared":2,"cleared_at":[6,7],"high":[7,8],"txid":2,"order":1,"sent_ms":5,"snapshot":{snapshot},
+                "shape":{{"table":["s","t"],"columns":["id","b"],"key":["id"],"lsn":8,"renamed":{{"a":"b"}}}}}},
+            "applied":{{"log":"u","sequence":4,"commit":1,"key":["id"],"at_ms":6}},
+            "batch":{{"number":3,"lsn":9,"time_us":4,"applied_lsn":7,"uneven_until_us":5,"snapshot":{snapshot}}}}}"#
+        );
+        let again = serde_json::from_str::<Progress>(&stored).unwrap().encode();
+        let [stored, again] = [stored, again].map(|json| serde_json::from_str::<serde_json::Value>(&json).unwrap());
+        assert_eq!(again, stored);
+    }
+
     proptest! {
         #[test]
         fn however_it_skips_and_refills_each_offset_is_taken_once(steps in prop::collection::vec((0..5, 1..10i64), 0..60)) {

@@ -203,8 +203,14 @@ impl Worker {
             |failure: &&Failure| failure.error.kind != Kind::Invalid || !self.said.contains(&failure.error.to_string());
         failures.iter().filter(is_new).for_each(|failure| self.mirror.lake.board.note_failure(name, failure));
         let absent = survey.absent.iter().map(|topic| format!("there is no topic {topic} yet"));
+        // `--once` gives these as its outcome.
+        let told = match (self.mirror.options.once, survey.extents.is_empty()) {
+            (false, _) => 0,
+            (true, false) => failures.len(),
+            (true, true) => usize::MAX,
+        };
         let news: Vec<String> = failures.iter().map(|failure| failure.error.to_string()).chain(absent).collect();
-        for text in news.iter().filter(|text| !self.said.contains(text) && !self.mirror.options.once) {
+        for text in news.iter().skip(told).filter(|text| !self.said.contains(text)) {
             tracing::warn!("{name}: {text}");
         }
         self.said = news;

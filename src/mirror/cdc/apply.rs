@@ -8,9 +8,11 @@ use iceberg::spec::{ManifestContentType, Struct};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    keys::{Key, Keys, Places, check_whole},
+    key::Key,
+    keys::{Keys, check_whole},
     marks::Applied,
     member::{Member, log_files},
+    places::Places,
 };
 use crate::{
     ambient,

@@ -1,9 +1,11 @@
 //! What Debezium's records say of themselves.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use twox_hash::XxHash3_128;
 
 use crate::{
     error::{Error, Kind, Result, bail},
+    kafka::records::Record,
     mirror::rows::{Fields, Value},
 };
 
@@ -53,6 +55,12 @@ pub struct Mark {
     pub time_us: i64,
     /// The record's timestamp, which is all that orders records of different topics.
     pub sent_ms: i64,
+    /// Tells it from others with its LSN.
+    pub digest: u64,
+    /// With none, it may come again in another partition.
+    pub has_key: bool,
+    /// Whether it is the delete or the create of a key change.
+    pub is_half: bool,
 }
 
 pub fn field<'a, 'r>(fields: &'a Fields<'r>, name: &str) -> &'a Value<'r> {
@@ -89,7 +97,7 @@ impl Op {
 }
 
 impl Mark {
-    pub fn of_change(fields: &Fields, sent_ms: i64) -> Result<Self> {
+    pub fn of_change(fields: &Fields, record: &Record) -> Result<Self> {
         let source = |name: &str| inner(field(fields, "source"), name);
         let op = match (text(field(fields, "op")), text(source("snapshot"))) {
             ("r", "incremental") => Op::Incremental,
@@ -115,14 +123,24 @@ impl Mark {
         let [last_commit, own] = [(); 2].map(|()| sequence.next().and_then(Result::ok));
         let lsn = source("lsn").as_long().or(own).or((op == Op::Incremental).then_some(0));
         let time_us = source("ts_us").as_timestamp(0).or_else(|| source("ts_ms").as_timestamp(3));
+        let order = inner(field(fields, "transaction"), "total_order").as_long();
+        let digest = |bytes: &[u8]| XxHash3_128::oneshot_with_seed(op.letter().as_bytes()[0].into(), bytes) as u64;
+        let digest = match (record.key.as_deref().filter(|_| op != Op::Message), order) {
+            (Some(key), _) => digest(key),
+            (None, Some(order)) => digest(&order.to_le_bytes()),
+            (None, None) => digest(field(fields, "after").plain().as_bytes()),
+        };
         Ok(Self {
             op,
             last_commit,
             lsn: lsn.ok_or_else(|| lacks("source.lsn"))?,
             txid: source("txId").as_long(),
-            order: inner(field(fields, "transaction"), "total_order").as_long(),
+            order,
             time_us: time_us.ok_or_else(|| lacks("source.ts_ms"))?,
-            sent_ms,
+            sent_ms: record.timestamp,
+            digest,
+            has_key: record.key.is_some(),
+            is_half: record.headers.clone().any(|(name, _)| name == "__debezium.oldkey" || name == "__debezium.newkey"),
         })
     }
 
@@ -138,7 +156,7 @@ impl Mark {
             return Err(lacks("`id` of the form TXID:LSN"));
         };
         let time_us = field(fields, "ts_ms").as_timestamp(3).ok_or_else(|| lacks("ts_ms"))?;
-        Ok(Self { op, last_commit: Some(lsn), lsn, txid: Some(txid), order: None, time_us, sent_ms })
+        Ok(Self { op, last_commit: Some(lsn), lsn, txid: Some(txid), time_us, sent_ms, ..Self::default() })
     }
 
     pub fn floor(&self) -> i64 {
@@ -156,6 +174,11 @@ pub fn counts<'a>(fields: &'a Fields) -> impl Iterator<Item = (&'a str, u64)> {
     items.iter().map(|item| {
         (text(inner(item, "data_collection")), inner(item, "event_count").as_long().unwrap_or(0).unsigned_abs())
     })
+}
+
+/// The table that a change is of.
+pub fn table(fields: &Fields) -> [String; 2] {
+    ["schema", "table"].map(|name| text(inner(field(fields, "source"), name)).into())
 }
 
 /// The table that a message says was dropped.

@@ -88,3 +88,13 @@ impl<'a> Feed<'a> {
         Ok(None)
     }
 }
+
+/// Of a partition's last record, if that can be read.
+pub fn last_time(source: &Source, extent: &Extent) -> Option<i64> {
+    // Its last offset may be a transaction's marker.
+    let (mut feed, mut last) = (Feed::new(source, extent.clone(), (extent.end() - 2).max(0), true), None);
+    while let Ok(Some(item)) = feed.take(extent.end()) {
+        last = if let Item::Record(record) = item { Some(record.timestamp) } else { last };
+    }
+    last
+}

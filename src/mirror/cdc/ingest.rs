@@ -9,7 +9,7 @@ use super::{
     journal::Journal,
     lane::{Lane, Origin, What},
     marks::Logged,
-    scribe::{Refusal, Scribe},
+    scribe::{Refusal, Scribe, Stream},
     sieve::Sieve,
 };
 use crate::{
@@ -77,6 +77,14 @@ pub fn drops<'a>(lanes: &'a [Lane], cut: &Cut, table: usize) -> VecDeque<Drop<'a
     drops.into()
 }
 
+/// The last in sight, whether or not a cut takes it.
+pub fn last_drop(lanes: &[Lane], table: usize) -> Option<Place> {
+    let runs = lanes.iter().filter(|lane| lane.origin == Origin::Messages).flat_map(|lane| &lane.runs);
+    runs.filter(|run| matches!(run.what, What::Message(Some(dropped)) if dropped == table))
+        .map(|run| run.mark.place())
+        .max()
+}
+
 pub fn run(
     mirror: &Mirror,
     lanes: &[Lane],
@@ -86,7 +94,10 @@ pub fn run(
     journal: Journal,
 ) -> Result<Ingested, Halt> {
     let (first, mut drops) = (journal.logged.sequence, drops(lanes, cut, table));
-    let (scribe, envelopes) = (Scribe::new(journal, rule), Envelopes::new(mirror.registry.as_ref()));
+    let has_siblings = lanes.iter().any(|lane| lane.origin == Origin::Table(table) && lane.extent.id.number > 0);
+    let stream =
+        Stream { is_in_order: !mirror.options.per_table || !has_siblings, dropped_at: last_drop(lanes, table) };
+    let (scribe, envelopes) = (Scribe::new(journal, rule, stream), Envelopes::new(mirror.registry.as_ref()));
     let mut ingest = Ingest { mirror, scribe, envelopes, counts: Counts::default() };
     let feed = |lane: &Lane, offset: i64| Feed::new(&mirror.source, lane.extent.clone(), offset, rule.allows_plaintext);
     let own = lanes.iter().enumerate().filter(|(_, lane)| lane.origin == Origin::Table(table));
@@ -114,15 +125,17 @@ pub fn run(
                 ingest.skip(&lane.extent.id, reader.end, split, Cause::Snapshot);
                 reader.feed = feed(lane, split);
             }
-            if reload.is_of_database {
+            if !reload.snapshot.is_ahead {
                 reader.sieve.begin_again(&reload.snapshot);
             }
         }
+        let topic = readers.first().map_or("a table", |reader| lanes[reader.at].extent.id.topic.as_str());
         if !is_whole {
-            tracing::warn!(
-                "a snapshot of {} is cut short, or late, so it removes no row",
-                lanes[readers[0].at].extent.id.topic
-            );
+            tracing::warn!("a snapshot of {} is cut short, or late, so it removes no row", topic);
+        }
+        let has_rows = |reader: &Reader| cut.taken[reader.at] > reload.splits[reader.at];
+        if !readers.iter().any(has_rows) && !ingest.scribe.journal.logged.is_empty() {
+            tracing::warn!("a snapshot has no row of {}, so its table is emptied", topic);
         }
         ingest.scribe.load(reload.snapshot, is_whole)?;
     }
@@ -135,8 +148,8 @@ pub fn run(
 }
 
 /// A snapshot's rows come before all that follows it, and the old half of a key change before the new.
-fn rank(mark: &Mark) -> (Place, bool) {
-    (if matches!(mark.op, Op::Snapshot(_)) { (i64::MIN, 0) } else { mark.place() }, mark.op != Op::Delete)
+fn rank(mark: &Mark) -> (Place, Option<i64>, bool) {
+    (if matches!(mark.op, Op::Snapshot(_)) { (i64::MIN, 0) } else { mark.place() }, mark.order, mark.op != Op::Delete)
 }
 
 impl Ingest<'_> {
@@ -154,7 +167,7 @@ impl Ingest<'_> {
             let next = heads.min_by_key(|(rank, _)| *rank);
             // A message has the LSN of its own end, which the next change may share.
             if let Some((mark, id, offset)) =
-                drops.pop_front_if(|(drop, ..)| next.as_ref().is_none_or(|((place, _), _)| drop.place() <= *place))
+                drops.pop_front_if(|(drop, ..)| next.as_ref().is_none_or(|((place, ..), _)| drop.place() <= *place))
             {
                 self.scribe.truncate(&mark).map_err(|refusal| halt(id, offset, refusal))?;
                 continue;
@@ -192,9 +205,8 @@ impl Ingest<'_> {
     fn sift(&mut self, sieve: &mut Sieve, record: &Record) -> Result<Option<Mark>> {
         let Some(value) = &record.value else { return Ok(None) };
         let mut sift = || {
-            let mark = Mark::of_change(&self.envelopes.of(value)?.decode(value)?, record.timestamp)?;
-            let key = record.key.as_deref().filter(|_| mark.op != Op::Truncate);
-            Ok((mark.op != Op::Message && sieve.admit(&mark, key)?).then_some(mark))
+            let mark = Mark::of_change(&self.envelopes.of(value)?.decode(value)?, record)?;
+            Ok((mark.op != Op::Message && sieve.admit(&mark)?).then_some(mark))
         };
         let is_moot = self.scribe.journal.logged.snapshot.is_some_and(|snapshot| record.timestamp < snapshot.sent_ms);
         sift().or_else(|error: Error| if error.kind == Kind::Invalid && is_moot { Ok(None) } else { Err(error) })

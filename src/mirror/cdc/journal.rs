@@ -6,7 +6,8 @@ use arrow_array::RecordBatch;
 use iceberg::spec::{Schema, SchemaRef};
 
 use super::{
-    keys::{Key, Keys},
+    key::Key,
+    keys::Keys,
     marks::{Applied, Logged},
     member::{Member, log_files},
     toast::{self, Earlier, Row},

@@ -5,19 +5,19 @@
 
 use std::{
     collections::HashMap,
-    fmt::Write,
     fs,
+    os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
 };
 
 use arrow_array::{RecordBatch, cast::AsArray, types::Int64Type};
-use arrow_cast::display::{ArrayFormatter, FormatOptions};
-use iceberg::spec::{NestedFieldRef, Operation, Schema};
+use iceberg::spec::{Operation, Schema};
 use rusqlite::{Connection, OptionalExtension};
 use twox_hash::XxHash3_128;
 
 use super::{
-    marks::Shape,
+    key::Key,
+    places::Places,
     shape::{self, OP, SEQUENCE},
 };
 use crate::{
@@ -36,13 +36,6 @@ const LAYOUT: &str = "
     CREATE TABLE IF NOT EXISTS doomed (place INTEGER PRIMARY KEY);";
 
 pub struct Keys(Connection);
-
-/// The columns of a table's key.
-pub struct Key(Vec<NestedFieldRef>);
-
-/// Files whose rows are numbered on from a base, so that one number says where a row is. By ascending base.
-#[derive(Default)]
-pub struct Places(pub Vec<(i64, Stored)>);
 
 /// How much of a change log the index has. It is not stored, since it can include files that are never committed.
 #[derive(Default)]
@@ -68,7 +61,7 @@ impl Keys {
     pub fn open(data_dir: &Path, name: &TableName) -> Result<Self> {
         let path = path_of(data_dir, name);
         let open = || {
-            fs::create_dir_all(data_dir.join("keys"))?;
+            fs::DirBuilder::new().recursive(true).mode(0o750).create(data_dir.join("keys"))?;
             let connection = Connection::open(&path)?;
             connection.execute_batch(LAYOUT)?;
             Result::<_>::Ok(Self(connection))
@@ -121,56 +114,6 @@ fn atomically<T>(connection: &Connection, work: impl FnOnce() -> Result<T>) -> R
     let done = work()?;
     connection.execute_batch("COMMIT")?;
     Ok(done)
-}
-
-impl Key {
-    /// None if the table has no key.
-    pub fn of(shape: &Shape, log: &Schema) -> Result<Option<Self>> {
-        let mut fields =
-            shape.key.iter().map(|name| shape::required(log, name).cloned()).collect::<Result<Vec<_>>>()?;
-        fields.sort_by_key(|field| field.id);
-        Ok((!fields.is_empty()).then_some(Self(fields)))
-    }
-
-    fn signature(&self, table: &Table) -> String {
-        let columns = self.0.iter().map(|field| format!(" {} {}", field.id, field.field_type));
-        [table.metadata().uuid().to_string()].into_iter().chain(columns).collect()
-    }
-
-    /// Each value's length comes first, which also puts whole numbers in order.
-    pub fn each(&self, rows: &RecordBatch, mut take: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
-        let options = FormatOptions::new().with_null("\0").with_display_error(false);
-        let formatter = |field: &NestedFieldRef| {
-            Ok(ArrayFormatter::try_new(rows.column(rows.schema_ref().index_of(&field.name)?), &options)?)
-        };
-        let (columns, mut key, mut text) =
-            (self.0.iter().map(formatter).collect::<Result<Vec<_>>>()?, Vec::new(), String::new());
-        for row in 0..rows.num_rows() {
-            key.clear();
-            for column in &columns {
-                text.clear();
-                write!(text, "{}", column.value(row)).map_err(|_| Kind::DataLoss.because("a key cannot be read"))?;
-                prost::encoding::encode_varint(text.len() as u64, &mut key);
-                key.extend_from_slice(text.as_bytes());
-            }
-            take(row, &key)?;
-        }
-        Ok(())
-    }
-}
-
-impl Places {
-    pub fn end(&self) -> i64 {
-        self.0.last().map_or(0, |(base, file)| base + file.rows as i64)
-    }
-
-    /// The file's place among them, and the row's position in it.
-    pub fn find(&self, place: i64) -> Result<(usize, u64)> {
-        let at = self.0.partition_point(|(base, _)| *base <= place).checked_sub(1);
-        let found =
-            at.map(|at| (at, place.abs_diff(self.0[at].0))).filter(|(at, position)| *position < self.0[*at].1.rows);
-        found.ok_or_else(|| Kind::DataLoss.because("the key index names a row that is in no file"))
-    }
 }
 
 impl Index<'_> {

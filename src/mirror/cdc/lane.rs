@@ -1,6 +1,9 @@
 //! What lies ahead in one partition, as runs of events that can only be taken together.
 
-use std::{collections::VecDeque, ops::RangeInclusive};
+use std::{
+    collections::VecDeque,
+    ops::{Range, RangeInclusive},
+};
 
 use super::{
     event::{Edge, Mark, Op},
@@ -30,8 +33,6 @@ pub type Counts = Vec<(Origin, u64)>;
 pub enum What {
     /// Of one transaction.
     Changes,
-    /// It has no key, so it may come again in another partition.
-    Truncate,
     /// With the table that it drops.
     Message(Option<usize>),
     /// Of a transaction, with how many events each origin had in it.
@@ -51,7 +52,11 @@ pub struct Run {
     /// Of its first event.
     pub mark: Mark,
     pub last_sent_ms: i64,
+    /// Of its events, but for changes with no key. Those are counted by their orders in their transaction.
     pub count: u64,
+    pub orders: Vec<Range<i64>>,
+    /// Whether Debezium started again in its transaction, after which its own count may be too high.
+    pub has_repeats: bool,
     /// Of its first event, and after all of it.
     pub offset: i64,
     pub end: i64,
@@ -81,6 +86,14 @@ impl Run {
     /// Whether it keeps all behind it from being taken in the usual way.
     pub fn blocks(&self) -> bool {
         matches!(self.what, What::Rows(_) | What::Barred(_))
+    }
+
+    fn count(&mut self, mark: &Mark) {
+        match (mark.order.filter(|_| !mark.has_key && matches!(self.what, What::Changes)), self.orders.last_mut()) {
+            (None, _) => self.count += 1,
+            (Some(order), Some(last)) if last.end == order => last.end = order.saturating_add(1),
+            (Some(order), _) => self.orders.push(order..order.saturating_add(1)),
+        }
     }
 }
 
@@ -140,6 +153,14 @@ impl Lane {
         }
     }
 
+    pub fn note_repeat(&mut self, mark: &Mark) {
+        self.runs
+            .back_mut()
+            .filter(|run| run.mark.txid == mark.txid)
+            .into_iter()
+            .for_each(|run| run.has_repeats = true);
+    }
+
     /// Once it is full, it keeps apart only what could lead past a barrier.
     pub fn add(&mut self, what: What, mark: Mark, end: i64, room: usize) {
         let is_kept = matches!(what, What::Rows(_)) || !self.is_full(room);
@@ -150,7 +171,7 @@ impl Lane {
         };
         let Some(run) = self.runs.back_mut() else { return self.push(what, mark, end) };
         match (&mut run.what, what) {
-            (What::Changes, What::Changes) if run.mark.txid == mark.txid => {}
+            (What::Changes, What::Changes) if run.mark.txid == mark.txid && !run.mark.is_half && !mark.is_half => {}
             (What::Incremental, What::Incremental) if run.mark.floor() == mark.floor() => {}
             (What::Rows(edges), What::Rows(more)) if (run.mark.lsn, run.mark.txid) == (mark.lsn, mark.txid) => {
                 edges.extend(more.into_iter().filter(|edge| !edges.contains(edge)).collect::<Vec<_>>())
@@ -158,12 +179,16 @@ impl Lane {
             (What::Free, What::Free) | (What::Barred(_), What::Barred(_)) => {}
             (_, what) => return self.push(what, mark, end),
         }
-        (run.last_sent_ms, run.count, run.end) = (run.last_sent_ms.max(mark.sent_ms), run.count + 1, end);
+        (run.last_sent_ms, run.end) = (run.last_sent_ms.max(mark.sent_ms), end);
+        run.count(&mark);
     }
 
     fn push(&mut self, what: What, mark: Mark, end: i64) {
         self.has_barred |= matches!(what, What::Barred(_));
-        self.runs.push_back(Run { what, mark, last_sent_ms: mark.sent_ms, count: 1, offset: end - 1, end });
+        let (last_sent_ms, offset) = (mark.sent_ms, end - 1);
+        let mut run = Run { what, mark, last_sent_ms, count: 0, orders: Vec::new(), has_repeats: false, offset, end };
+        run.count(&mark);
+        self.runs.push_back(run);
     }
 
     pub fn doubt(&mut self, times: RangeInclusive<i64>) {

@@ -90,6 +90,15 @@ impl Member {
         Ok(Progress::of(&self.state)?.applied.unwrap_or_default())
     }
 
+    /// The index may name files of the log that have been merged since, and those last only until that expires.
+    pub fn forget_expired(&mut self) -> Result<()> {
+        let applied = self.applied()?;
+        if self.log.ancestry().all(|kept| kept.sequence_number() > applied.commit) {
+            self.pending = Pending::default();
+        }
+        Ok(())
+    }
+
     /// None if the state has the source's columns already.
     pub fn new_state_schema(&self) -> Result<Option<Schema>> {
         let schema = self.logged()?.shape.state_schema(self.log.metadata().current_schema())?;

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use super::marks::Batch;
+use super::{
+    cut::Cut,
+    marks::{Batch, Loaded},
+};
 use crate::{
     ambient,
     error::Result,
@@ -18,12 +21,32 @@ use crate::{
 
 const FORMAT: &str = "debezium-meta";
 
+impl Batch {
+    /// `whole` is the snapshot that the cut loads, if that is of the whole database.
+    pub fn pass(&mut self, cut: &Cut, whole: Option<Loaded>) {
+        match (cut.through, whole) {
+            (Some(end), _) => {
+                (self.lsn, self.time_us) = (Some(end.lsn), Some(end.time_us));
+                self.uneven_until_us.take_if(|until_us| *until_us < end.time_us);
+            }
+            // A table that is new to the mirror brings a snapshot of long ago.
+            (_, Some(snapshot)) if self.time_us > Some(snapshot.time_us) => self.uneven_until_us = self.time_us,
+            (_, Some(snapshot)) => {
+                (self.lsn, self.time_us) = (Some(snapshot.lsn), Some(snapshot.time_us));
+                (self.snapshot, self.uneven_until_us) = (whole, None);
+            }
+            _ => {}
+        }
+        self.uneven_until_us = self.uneven_until_us.max(cut.uneven_until_us);
+    }
+}
+
 fn row<'a>(batch: &Batch, kind: &'a str, snapshots: Vec<(String, i64)>) -> Fields<'a> {
     let snapshots = snapshots.into_iter().map(|(name, id)| (Value::Text(name.into()), Value::Long(id)));
     vec![
         ("batch".into(), Value::Long(batch.number)),
         ("kind".into(), Value::text(kind)),
-        ("lsn".into(), batch.lsn.map_or(Value::Null, Value::Long)),
+        ("lsn".into(), batch.lsn.filter(|_| batch.uneven_until_us.is_none()).map_or(Value::Null, Value::Long)),
         ("applied_lsn".into(), batch.applied_lsn.map_or(Value::Null, Value::Long)),
         ("source_time".into(), batch.time_us.map_or(Value::Null, Value::Timestamptz)),
         ("commit_time".into(), Value::Timestamptz(ambient::now_ms() * 1000)),

@@ -13,20 +13,24 @@ mod event;
 mod feed;
 mod ingest;
 mod journal;
+mod key;
 mod keys;
 mod lane;
 pub mod marks;
 mod member;
 mod meta;
 mod names;
+mod places;
 mod reload;
 mod round;
 mod scan;
 mod scribe;
 mod shape;
 mod sieve;
+mod stall;
 mod tables;
 mod toast;
+mod transactions;
 mod view;
 
 use std::{

@@ -11,19 +11,23 @@ use super::{
     marks::Loaded,
 };
 
-/// A snapshot sees what was committed until a moment after the time that it names.
-const READ_WITHIN_US: i64 = 1_000_000;
-
 pub struct Snapshot {
     pub loaded: Loaded,
-    last_sent_ms: i64,
-    /// Whether it began Debezium's stream. Otherwise it was asked for, of some tables, in the middle of the stream.
-    is_of_database: bool,
+    pub last_sent_ms: i64,
     /// Each table's edges, and its rows.
     tables: BTreeMap<usize, (Vec<Edge>, u64)>,
 }
 
 impl Snapshot {
+    fn is_of_database(&self) -> bool {
+        !self.loaded.is_ahead
+    }
+
+    fn lacks_start_of(&self, table: usize) -> bool {
+        let is_start = |edge: &Edge| matches!(edge, Edge::First | Edge::FirstOfTable);
+        self.tables.get(&table).is_some_and(|(edges, rows)| *rows > 1 && !edges.iter().any(is_start))
+    }
+
     fn has_last(&self) -> bool {
         self.tables.values().any(|(edges, _)| edges.contains(&Edge::Last))
     }
@@ -54,11 +58,11 @@ impl Sight<'_> {
         for (lane, run) in self.lanes.iter().flat_map(|lane| lane.runs.iter().map(move |run| (lane, run))) {
             let (Origin::Table(table), What::Rows(edges)) = (&lane.origin, &run.what) else { continue };
             let at = snapshots.iter().position(|known| known.owns(run)).unwrap_or_else(|| {
-                let is_of_database = run.mark.last_commit.is_none() && !self.has_streamed(run.mark.txid);
+                // One that begins Debezium's stream is of the whole database. Any other was asked for, of some tables.
+                let is_ahead = run.mark.last_commit.is_some() || self.has_streamed(run.mark.txid);
                 snapshots.push(Snapshot {
-                    loaded: Loaded::of(&run.mark),
+                    loaded: Loaded::of(&run.mark, is_ahead),
                     last_sent_ms: 0,
-                    is_of_database,
                     tables: BTreeMap::new(),
                 });
                 snapshots.len() - 1
@@ -87,7 +91,7 @@ impl Sight<'_> {
     pub fn reload(&self, snapshots: &[Snapshot], at: usize, stuck: &Cut) -> Option<Cut> {
         let (snapshot, next) = (&snapshots[at], snapshots.get(at + 1));
         let tables = self.tables_to_load(snapshot, next)?;
-        if !snapshot.is_of_database && !self.is_in_turn(snapshot, &snapshots[..at], stuck) {
+        if !snapshot.is_of_database() && !self.is_in_turn(snapshot, &snapshots[..at], stuck) {
             return None;
         }
         let is_loaded = |lane: &Lane| matches!(lane.origin, Origin::Table(table) if tables.contains_key(&table));
@@ -98,9 +102,9 @@ impl Sight<'_> {
             split + ahead.enumerate().filter(|(_, run)| snapshot.owns(run)).last().map_or(0, |(at, _)| at + 1)
         });
         let taken = taken.collect();
-        let reload = Reload { snapshot: snapshot.loaded, is_of_database: snapshot.is_of_database, tables, splits };
-        let mut cut = Cut { taken, reload: Some(reload), through: None, waiting: None };
-        if snapshot.is_of_database {
+        let reload = Reload { snapshot: snapshot.loaded, tables, splits };
+        let mut cut = Cut { taken, reload: Some(reload), ..Cut::default() };
+        if snapshot.is_of_database() {
             return Some(cut);
         }
         // Its rows are ahead of the stream, so it goes in with the transactions that catch up with it.
@@ -109,9 +113,10 @@ impl Sight<'_> {
         let streamed = lanes().filter_map(|(lane, taken)| {
             lane.runs.range(..taken).rfind(|run| matches!(run.what, What::End(_) | What::Changes))
         });
-        let has_caught_up = streamed.into_iter().any(|run| run.mark.time_us > snapshot.loaded.time_us + READ_WITHIN_US)
+        let has_caught_up = streamed.into_iter().any(|run| run.mark.time_us > snapshot.loaded.read_until_us())
             || self.is_quiet && lanes().all(|(lane, taken)| lane.runs.len() == *taken);
         let sees_no_further = next.is_some() || self.lanes.iter().any(|lane| lane.is_full(self.room));
+        cut.uneven_until_us = cut.uneven_until_us.max((!has_caught_up).then(|| snapshot.loaded.read_until_us()));
         (has_caught_up || sees_no_further).then_some(cut)
     }
 
@@ -121,8 +126,11 @@ impl Sight<'_> {
         let of_tables = || self.lanes.iter().filter(|lane| matches!(lane.origin, Origin::Table(_)));
         let is_in_sight = |lane: &Lane| lane.is_at_end || lane.last.sent_ms > last_ms;
         let is_in_doubt = |lane: &Lane| {
-            matches!(lane.origin, Origin::Table(table) if snapshot.is_of_database || snapshot.tables.contains_key(&table))
-                && lane.doubts.iter().any(|times| *times.start() <= last_ms && *times.end() >= first_ms)
+            let Origin::Table(table) = lane.origin else { return false };
+            let before = snapshot.split(lane).checked_sub(1).and_then(|at| lane.runs.get(at));
+            let overlaps = lane.doubts.iter().any(|times| *times.start() <= last_ms && *times.end() >= first_ms);
+            overlaps && (snapshot.is_of_database() || snapshot.tables.contains_key(&table))
+                || snapshot.lacks_start_of(table) && before.is_some_and(|run| matches!(run.what, What::Barred(_)))
         };
         if !of_tables().all(is_in_sight) || of_tables().any(is_in_doubt) {
             return None;
@@ -132,13 +140,13 @@ impl Sight<'_> {
             matches!(run.what, What::End(_) | What::Changes)
                 && (last_ms..next.map_or(0, |next| next.loaded.sent_ms)).contains(&run.mark.sent_ms)
         };
-        let is_begun_again = next.is_some_and(|next| next.is_of_database)
+        let is_begun_again = next.is_some_and(|next| next.is_of_database())
             && !snapshot.has_last()
             && !self.lanes.iter().any(|lane| lane.runs.iter().any(is_between));
         let has_moved_on = self.lanes.iter().any(|lane| lane.streamed_ms > last_ms);
         let is_over = snapshot.has_last() || has_moved_on || !self.follows_transactions && has_ends;
         // The last row may be in a topic that is not mirrored.
-        if is_begun_again || !(is_over || has_ends && self.is_quiet) {
+        if is_begun_again || !(is_over || has_ends && self.is_quiet && !self.has_every_table) {
             return None;
         }
         let mut tables = HashMap::new();
@@ -152,15 +160,18 @@ impl Sight<'_> {
                     return None;
                 }
                 tables.insert(table, snapshot.has_end_of(table) && is_behind);
-            } else if snapshot.is_of_database
+            } else if snapshot.is_of_database()
                 && is_behind
                 && log.snapshot.is_none_or(|own| {
                     own.sent_ms < first_ms && (own.lsn, own.txid) != (snapshot.loaded.lsn, snapshot.loaded.txid)
                 })
             {
-                // An empty table has no row to say so.
+                // An empty table has no row to say so, and nor has one whose rows are not archived yet.
+                let is_known = self.is_live
+                    || self.skips_gaps
+                    || lanes().all(|lane| lane.last.sent_ms > last_ms || !lane.extent.is_current);
                 let loses_rows = !log.is_empty() || lanes().any(|lane| snapshot.split(lane) > 0);
-                if loses_rows && !(is_over && self.knows_transactions_until(first_ms)) {
+                if loses_rows && !(is_over && is_known && self.knows_transactions_until(first_ms)) {
                     return None;
                 }
                 tables.insert(table, true);

@@ -8,8 +8,8 @@ use std::{
 use super::{
     Bars,
     cut::{Cut, Sight},
-    feed::{Feed, Item},
-    ingest::Halt,
+    feed,
+    ingest::{self, Halt},
     lane::{Lane, Origin, What},
     marks::{Loaded, Logged},
     names::{self, Database},
@@ -19,7 +19,7 @@ use super::{
 use crate::{
     ambient,
     control::State,
-    error::{About, Error, Kind, Result},
+    error::{About, Result},
     kafka::Topic,
     mirror::{
         Mirror,
@@ -27,7 +27,7 @@ use crate::{
         plan::Plan,
         progress::Progress,
         round::Outcome,
-        source::{Extent, Listings, Survey},
+        source::{Listings, Survey},
         table::Published,
         upkeep::EVERY_INTERVALS,
         wait,
@@ -100,9 +100,11 @@ impl Round<'_> {
         let is_paused = plan.topics.iter().any(|topic| changes.mirrors.of(topic.as_str(), ambient::now_ms()).is_some());
         let is_surveyed = self.survey(survey).at(Stage::Read)?;
         let is_complete = is_paused || !is_surveyed || self.log(is_flushing)?;
+        let is_drained = is_surveyed && self.sight(&[], is_flushing).is_drained();
         let session = &mut *self.session;
         if !session.is_stale && !is_paused && !mirror.stopping.is_cancelled() {
-            let published = session.tables.apply(mirror, &plan.name, is_flushing && is_complete).at(Stage::Write)?;
+            let published =
+                session.tables.apply(mirror, &plan.name, is_flushing && is_complete, is_drained).at(Stage::Write)?;
             session.is_stale = published != Published::Yes;
             session.tables.members.iter_mut().try_for_each(|member| member.register_view()).at(Stage::Commit)?;
             if is_complete && is_surveyed {
@@ -149,14 +151,7 @@ impl Round<'_> {
         self.failures.extend(of_own.errors.iter().map(|error| Failure { stage: Stage::Read, error: error.clone() }));
         if let Some(topic) = database.heartbeats().filter(|_| source.brokers.is_some()) {
             let of_beats = wait(source.survey(&[topic], self.mirror.options.share, &mut session.listings));
-            let last = |extent: &Extent| {
-                // Its last offset may be a transaction's marker.
-                let (mut feed, mut last) = (Feed::new(source, extent.clone(), (extent.end() - 2).max(0), true), None);
-                while let Ok(Some(item)) = feed.take(extent.end()) {
-                    last = if let Item::Record(record) = item { Some(record.timestamp) } else { last };
-                }
-                last
-            };
+            let last = |extent| feed::last_time(source, extent);
             session.beat_ms = session.beat_ms.max(of_beats.extents.iter().filter_map(last).max());
         }
         let heard_ms = session.beat_ms.map(|beat_ms| beat_ms.max(session.sent_ms));
@@ -197,8 +192,11 @@ impl Round<'_> {
             Ok(done) => done,
             Err(Halt::Failed(error)) => return Err(error).at(Stage::Write),
             Err(halt) => {
-                if let Halt::Barred(id, offset, error) = halt {
-                    self.bars.entry(id).or_default().insert(offset, error);
+                // One that was known already would be met again at once.
+                if let Halt::Barred(id, offset, error) = halt
+                    && let Some(error) = self.bars.entry(id).or_default().insert(offset, error)
+                {
+                    return Err(error).at(Stage::Decode);
                 }
                 session.is_stale = true;
                 return Ok(false);
@@ -239,7 +237,6 @@ impl Round<'_> {
                 loaded: table.map_or(batch.as_ref().and_then(|batch| batch.snapshot), |log| log.snapshot),
                 room: self.room(),
                 is_far: table.is_some() && is_far(lane),
-                has_siblings: lanes.iter().any(|other| other.origin == lane.origin && other.extent.id.number > 0),
             }
         };
         Ok(lanes.iter().map(setting).collect())
@@ -272,6 +269,7 @@ impl Round<'_> {
             lanes,
             logs,
             follows_transactions: self.database.meta.is_some(),
+            has_every_table: self.database.topic("any.table").is_some_and(|topic| self.mirror.captures(&topic)),
             is_live: self.mirror.source.brokers.is_some(),
             skips_gaps: self.mirror.options.skip_gaps,
             is_quiet: lanes.iter().all(|lane| lane.is_at_end) && (is_flushing || now_ms - sent_ms >= QUIET_AFTER_MS),
@@ -291,33 +289,13 @@ impl Round<'_> {
                 .any(|topic| is_own(topic) && self.mirror.captures(topic) && !self.plan.topics.contains(topic)))
     }
 
-    /// Reports what keeps it from going on, where waiting will not help.
     fn explain(&mut self, cut: &Cut, logs: &[Logged]) {
-        let (sight, prefix) = (self.sight(logs, false), &self.database.prefix);
-        let faults = sight.lanes.iter().filter_map(|lane| Some(lane.fault()?.1.clone().about(&lane.extent.id)));
-        let mut errors: Vec<Error> = faults.collect();
-        let mut next_changes =
-            sight.lanes.iter().filter_map(|lane| lane.runs.front()).filter(|run| matches!(run.what, What::Changes));
-        let has_boundaries = sight.lanes_of(Origin::Transactions).next().is_some();
-        if errors.is_empty() && sight.follows_transactions {
-            if next_changes.any(|run| run.mark.order.is_none() || !has_boundaries) && cut.waiting.is_none() {
-                errors.push(Kind::Refused.because(format!(
-                    "{prefix}.{} is missing, or says nothing of the next changes; give Debezium provide.transaction.metadata = true, \
-                     or the mirror --per-table",
-                    names::TRANSACTIONS
-                )));
-            } else if let Some((end, lacking)) = cut.waiting.as_ref().filter(|(end, _)| sight.is_overdue(end)) {
-                let topic = match lacking.first() {
-                    Some(Origin::Table(at)) => self.database.tables[*at].topic.to_string(),
-                    Some(Origin::Unseen(topic)) => topic.to_string(),
-                    _ => format!("{prefix}.{}", names::MESSAGES),
-                };
-                errors.push(Kind::Refused.because(format!(
-                    "{topic} lacks changes of the transaction that ends at LSN {}; have Debezium take a snapshot of its table, or \
-                     give --skip-gaps",
-                    end.lsn
-                )));
-            }
+        let sight = self.sight(logs, false);
+        let errors = sight.faults(cut, self.database);
+        if let Some((what, _)) =
+            sight.awaited(cut, self.database).filter(|_| errors.is_empty() && self.mirror.options.once)
+        {
+            tracing::warn!("{}: {what}", self.plan.name);
         }
         self.failures.extend(errors.into_iter().map(|error| Failure { stage: Stage::Decode, error }));
     }
@@ -330,7 +308,14 @@ impl Round<'_> {
             tracing::warn!("{error}");
             self.mirror.lake.board.note_failure(&self.plan.name, &Failure { stage: Stage::Upkeep, error });
         }
-        // A gap may have been mended, or a schema registered.
+        // A gap may have been mended, a schema registered, or the table dropped.
+        let lanes = &self.session.lanes;
+        for lane in lanes
+            .iter()
+            .filter(|lane| matches!(lane.origin, Origin::Table(at) if ingest::last_drop(lanes, at).is_some()))
+        {
+            self.bars.remove(&lane.extent.id);
+        }
         let logs: Vec<Logged> =
             self.session.tables.members.iter().map(|member| member.logged()).collect::<Result<_>>()?;
         let (settings, mut scanner) =

@@ -11,7 +11,7 @@ use super::{
     names::Database,
 };
 use crate::{
-    error::{Error, Kind, Result, bail},
+    error::{Error, Kind, Result},
     kafka::records::Record,
     mirror::{Mirror, board::Cause, decode::Envelopes, plan, rows::Fields, sink, throttle},
 };
@@ -36,7 +36,6 @@ pub struct Setting {
     pub room: usize,
     /// Whether to go on when it is full.
     pub is_far: bool,
-    pub has_siblings: bool,
 }
 
 impl<'a> Scanner<'a> {
@@ -72,7 +71,11 @@ impl<'a> Scanner<'a> {
                     due = [due[0] + sink::size(&record), due[1] + 1];
                     self.take(lane, setting, &record)?;
                 }
-                Item::Missing(_) if !is_table || self.mirror.options.skip_gaps => lane.pass(feed.next),
+                Item::Missing(_) if !is_table => {
+                    lane.doubt_gap();
+                    lane.pass(feed.next);
+                }
+                Item::Missing(_) if self.mirror.options.skip_gaps => lane.pass(feed.next),
                 Item::Missing(cause) => {
                     lane.doubt_gap();
                     lane.add(
@@ -106,19 +109,38 @@ impl<'a> Scanner<'a> {
             Err(error) if error.kind != Kind::Invalid => return Err(error),
             Ok(_) if known.is_some_and(|mark| mark.op == Op::Begin) => return Ok(()),
             Ok(Some(what)) => {
-                lane.add(what, lane.last, end, setting.room);
+                // A cut that ends with a transaction never parts the halves of a key change.
+                let is_half = lane.last.is_half && self.database.meta.is_none();
+                lane.add(what, Mark { is_half, ..lane.last }, end, setting.room);
                 return Ok(());
             }
-            Err(error) if setting.loaded.is_none_or(|loaded| record.timestamp >= loaded.sent_ms) => error,
-            // What came before the snapshot is of no use, good or bad.
-            Ok(None) | Err(_) => {
+            Ok(None) => {
                 lane.pass(end);
                 return Ok(());
             }
+            Err(error) => error,
         };
+        let (is_table, is_loaded) = (
+            matches!(lane.origin, Origin::Table(_)),
+            setting.loaded.zip(known).is_some_and(|(loaded, row)| loaded.has(&row)),
+        );
+        let is_moot = !is_loaded && setting.loaded.is_some_and(|loaded| record.timestamp < loaded.sent_ms);
+        if is_moot || !is_table && self.mirror.options.skip_gaps {
+            lane.pass(end);
+            return Ok(());
+        }
         if known.is_none_or(|mark| matches!(mark.op, Op::Snapshot(_))) {
             lane.doubt(record.timestamp..=record.timestamp);
         }
+        // Its snapshot must not be taken to begin after it.
+        if let Some(row) = known.filter(|row| matches!(row.op, Op::Snapshot(_)) && !is_loaded) {
+            lane.add(What::Rows(Vec::new()), row, record.offset, setting.room);
+        }
+        let error = match known {
+            _ if !is_table => error.kind.because(format!("{error}; --skip-gaps leads past it")),
+            None => error.kind.because(format!("{error}; a blocking snapshot of the table leads past it")),
+            Some(_) => error,
+        };
         let mark = Mark { sent_ms: record.timestamp, ..lane.last };
         lane.add(What::Barred(Some(stopped(record.offset, error))), mark, end, setting.room);
         Ok(())
@@ -137,44 +159,37 @@ impl<'a> Scanner<'a> {
         let fields = envelope.decode(value)?;
         let mark = *known.insert(match lane.origin {
             Origin::Transactions => Mark::of_boundary(&fields, record.timestamp)?,
-            _ => Mark::of_change(&fields, record.timestamp)?,
+            _ => Mark::of_change(&fields, record)?,
         });
         lane.note(mark);
         if let Some(error) = self.bars.get(&lane.extent.id).and_then(|bars| bars.get(&record.offset)) {
             return Err(error.clone());
         }
         let is_superseded = setting.loaded.is_some_and(|loaded| loaded.supersedes(&mark));
-        let (what, key) = match (&lane.origin, mark.op) {
+        let what = match (&lane.origin, mark.op) {
             (_, Op::Begin) => {
                 lane.begun = mark.txid;
                 return Ok(None);
             }
             (Origin::Transactions | Origin::Messages, _) if is_superseded => return Ok(None),
-            (_, Op::End) => (What::End(self.counts(&fields)), None),
+            (_, Op::End) => What::End(self.counts(&fields)),
             (Origin::Messages, Op::Message) if mark.txid.is_some() => {
                 let topic = event::dropped(&fields).and_then(|name| self.database.topic(&name));
-                (
-                    What::Message(self.database.tables.iter().position(|table| Some(&table.topic) == topic.as_ref())),
-                    None,
-                )
+                What::Message(self.database.tables.iter().position(|table| Some(&table.topic) == topic.as_ref()))
             }
             (Origin::Messages, _) | (_, Op::Message) => return Ok(None),
             (_, Op::Snapshot(_)) if is_superseded || setting.loaded.is_some_and(|loaded| loaded.has(&mark)) => {
-                (What::Free, None)
+                What::Free
             }
-            (_, Op::Snapshot(edge)) => {
-                (What::Rows(Vec::from_iter((edge != event::Edge::Inside).then_some(edge))), None)
-            }
-            (_, Op::Incremental) => (What::Incremental, None),
-            (_, Op::Truncate) => (What::Truncate, None),
-            (_, Op::Create | Op::Update | Op::Delete) => {
-                if record.key.is_none() {
-                    check_keyless(&mark, setting)?;
-                }
-                (What::Changes, record.key.as_deref())
-            }
+            (_, Op::Snapshot(edge)) => What::Rows(Vec::from_iter((edge != event::Edge::Inside).then_some(edge))),
+            (_, Op::Incremental) => What::Incremental,
+            (_, Op::Create | Op::Update | Op::Delete | Op::Truncate) => What::Changes,
         };
-        Ok(lane.sieve.admit(&mark, key)?.then_some(what))
+        let is_new = lane.sieve.admit(&mark)?;
+        if !is_new {
+            lane.note_repeat(&mark);
+        }
+        Ok(is_new.then_some(what))
     }
 
     fn counts(&mut self, fields: &Fields) -> Vec<(Origin, u64)> {
@@ -208,27 +223,13 @@ impl<'a> Scanner<'a> {
     }
 }
 
-/// With no key, a repeat is known only by its partition and its order in its transaction.
-fn check_keyless(mark: &Mark, setting: &Setting) -> Result<()> {
-    let lack = match () {
-        () if mark.op != Op::Create => "its rows can only be added to",
-        () if setting.has_siblings => "its topic must have one partition",
-        () if mark.order.is_none() => "it needs provide.transaction.metadata = true",
-        () => return Ok(()),
-    };
-    bail!(
-        Invalid,
-        "the table has no key, so {lack}; give it one, or message.key.columns, and have Debezium take a snapshot of it"
-    )
-}
-
 fn stopped(offset: i64, error: Error) -> Error {
     error.about(format_args!("stopped at offset {offset}"))
 }
 
 fn missing(from: i64, until: i64, cause: Cause) -> Error {
     Kind::Refused.because(format!(
-        "offsets {from} to {} are missing, as {}; have Debezium take a snapshot of the table, or give --skip-gaps",
+        "offsets {from} to {} are missing, as {}; take a blocking snapshot of the table, or give --skip-gaps",
         until - 1,
         cause.explain()
     ))

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use super::{
-    event::{Mark, Op, field},
+    event::{self, Mark, Op, Place, field},
     journal::Journal,
-    marks::Loaded,
+    marks::{Loaded, Shape},
     member::stamps,
-    shape::{self, Shown},
+    shape::{self, Shown, TAKE_A_SNAPSHOT},
     toast::{self, Row},
 };
 use crate::{
@@ -23,10 +23,19 @@ use crate::{
 pub struct Scribe<'a> {
     pub journal: Journal<'a>,
     rule: &'a TableRule,
+    stream: Stream,
     /// Of the last event that the shape was checked against.
     checked: Option<Arc<Envelope>>,
     /// The LSN of the last row, if that was a delete.
     deleted_at: Option<i64>,
+}
+
+/// What is known of the events that a scribe is given.
+pub struct Stream {
+    /// False where a partition's may come after another's later ones.
+    pub is_in_order: bool,
+    /// Where the table is dropped, in this cut or a later one.
+    pub dropped_at: Option<Place>,
 }
 
 /// Why an event was not logged.
@@ -47,8 +56,8 @@ fn blame(error: Error) -> Refusal {
 }
 
 impl<'a> Scribe<'a> {
-    pub fn new(journal: Journal<'a>, rule: &'a TableRule) -> Self {
-        Self { journal, rule, checked: None, deleted_at: None }
+    pub fn new(journal: Journal<'a>, rule: &'a TableRule, stream: Stream) -> Self {
+        Self { journal, rule, stream, checked: None, deleted_at: None }
     }
 
     /// Begins one of Debezium's snapshots. One that is whole takes the place of all that came before.
@@ -92,8 +101,8 @@ impl<'a> Scribe<'a> {
         let logged = &mut self.journal.logged;
         if !mark.op.is_read() {
             logged.sent_ms = logged.sent_ms.max(mark.sent_ms);
-            if mark.place() > logged.high {
-                (logged.high, logged.txid) = (mark.place(), mark.txid);
+            if (mark.place(), mark.order) > (logged.high, logged.order) {
+                (logged.high, logged.txid, logged.order) = (mark.place(), mark.txid, mark.order);
             }
         }
     }
@@ -103,8 +112,7 @@ impl<'a> Scribe<'a> {
             return Ok(());
         }
         if mark.place() < self.journal.logged.high {
-            let why =
-                "it empties the table, and came after later changes did; have Debezium take a snapshot of the table";
+            let why = format!("it empties the table, and came after later changes did; {TAKE_A_SNAPSHOT}");
             return Err(Refusal::Event(Kind::Invalid.because(why)));
         }
         self.clear(mark.lsn, mark.txid, mark.time_us)?;
@@ -122,12 +130,23 @@ impl<'a> Scribe<'a> {
         let keyed = record.key.as_deref().map(|key| Ok((envelopes.of(key)?, key))).transpose().map_err(blame)?;
         let key = keyed.as_ref().map(|(envelope, key)| envelope.typed(envelope.decode(key)?)).transpose();
         let key = key.about("its key").map_err(blame)?.unwrap_or_default();
-        let mut row = self.row(mark, &envelope, value).map_err(blame)?;
-        let is_stale = self.follow_shape(mark, &envelope, &row, &key)?;
+        let (mut row, table) = self.row(mark, &envelope, value).map_err(blame)?;
+        if !mark.has_key && !self.admit_keyless(mark).map_err(blame)? {
+            return Ok(());
+        }
+        let logged = &self.journal.logged;
+        // Debezium asks the database for the key, so it finds none for a table that has been dropped or renamed since.
+        let names = match mark.has_key || logged.is_empty() {
+            true => key.iter().map(|(name, _)| name.to_string()).collect(),
+            false => logged.shape.key.clone(),
+        };
+        let is_stale = self.follow_shape(mark, &envelope, &row, table, &names)?;
         let (is_delete, is_moved) = (mark.op == Op::Delete, mark.op == Op::Create && self.deleted_at == Some(mark.lsn));
-        if is_delete {
-            // The rest of it may be defaults that stand for what PostgreSQL did not log.
+        if is_delete && row.is_empty() {
             row = key;
+        } else if is_delete {
+            // The rest may be defaults that stand for what PostgreSQL did not log. The record's key may have no schema.
+            row.retain(|(name, _)| names.iter().any(|own| own == name));
         }
         if envelope.sample.is_none() {
             for (name, value) in &mut row {
@@ -156,16 +175,45 @@ impl<'a> Scribe<'a> {
         Ok(())
     }
 
-    fn row<'r>(&self, mark: &Mark, envelope: &'r Envelope, value: &'r [u8]) -> Result<Fields<'r>> {
+    /// False for a repeat that came by another partition, or a change that cannot be made and will not last.
+    fn admit_keyless(&self, mark: &Mark) -> Result<bool> {
+        let (logged, is_streamed) = (&self.journal.logged, !mark.op.is_read());
+        if is_streamed
+            && self.stream.is_in_order
+            && mark.order.is_some()
+            && (mark.place(), mark.order) <= (logged.high, logged.order)
+        {
+            return Ok(false);
+        }
+        let is_in_snapshot =
+            logged.snapshot.is_some_and(|snapshot| snapshot.is_ahead && mark.time_us <= snapshot.read_until_us());
+        let trouble = match mark.op {
+            _ if !logged.is_empty() && !logged.shape.key.is_empty() => return Ok(true),
+            Op::Snapshot(_) => return Ok(true),
+            Op::Incremental | Op::Update | Op::Delete => "its rows can only be added to",
+            _ if !self.stream.is_in_order => "its topic must have one partition",
+            _ if mark.order.is_none() => "it needs provide.transaction.metadata = true",
+            _ if is_in_snapshot => "a row that was added during its snapshot might be there twice",
+            _ => return Ok(true),
+        };
+        if self.stream.dropped_at.is_some_and(|dropped_at| mark.place() <= dropped_at) {
+            return Ok(false);
+        }
+        bail!(Invalid, "the table has no key, so {trouble}; give it one, or message.key.columns, and {TAKE_A_SNAPSHOT}")
+    }
+
+    /// With the table that it is of.
+    fn row<'r>(&self, mark: &Mark, envelope: &'r Envelope, value: &'r [u8]) -> Result<(Fields<'r>, [String; 2])> {
         let (side, mut fields) = (if mark.op == Op::Delete { "before" } else { "after" }, envelope.decode(value)?);
+        let table = event::table(&fields);
         fields.retain(|(name, _)| name == side);
         match envelope.typed(fields)?.pop() {
             Some((_, Value::Struct(mut row))) => {
                 row.retain(|(name, _)| !shape::is_dropped(self.rule, name));
-                Ok(row)
+                Ok((row, table))
             }
-            _ if mark.op == Op::Delete => Ok(Vec::new()),
-            _ => bail!(Invalid, "it has no `after`"),
+            _ if mark.op == Op::Delete && mark.has_key => Ok((Vec::new(), table)),
+            _ => bail!(Invalid, "it has no `{side}`"),
         }
     }
 
@@ -179,15 +227,24 @@ impl<'a> Scribe<'a> {
         mark: &Mark,
         envelope: &Arc<Envelope>,
         row: &Fields,
-        key: &Fields,
+        table: [String; 2],
+        key: &[String],
     ) -> Result<bool, Refusal> {
         let logged = &self.journal.logged;
         let (shape, names) = (&logged.shape, || row.iter().map(|(name, _)| &**name));
         let has_columns = row.is_empty() || names().eq(&shape.columns);
-        let has_key =
-            key.len() == shape.key.len() && key.iter().all(|(name, _)| shape.key.iter().any(|own| own == name));
+        let has_key = key.len() == shape.key.len() && key.iter().all(|name| shape.key.contains(name));
+        if table != shape.table && !logged.is_empty() {
+            let why = format!(
+                "it is of {}, and earlier ones of {}, whose names give one topic; have Debezium leave one out, and {TAKE_A_SNAPSHOT}",
+                table.join("."),
+                shape.table.join(".")
+            );
+            return Err(Refusal::Event(Kind::Invalid.because(why)));
+        }
         if has_columns
             && has_key
+            && table == shape.table
             && (row.is_empty() || self.checked.as_ref().is_some_and(|known| Arc::ptr_eq(known, envelope)))
         {
             return Ok(false);
@@ -216,16 +273,16 @@ impl<'a> Scribe<'a> {
             (None, Some(Value::Struct(columns))) => field(columns, name).clone(),
             _ => Value::Null,
         };
-        let mut key: Vec<String> = key.iter().map(|(name, _)| name.to_string()).collect();
+        let mut key = key.to_vec();
         key.sort();
         let shown = Shown {
             columns: names().map(|name| (name.into(), sample(name))).collect(),
             key,
             lsn: mark.lsn.max(shape.lsn),
         };
-        let (mut new, mut draft) = (shape.clone(), self.journal.draft());
+        let (mut new, mut draft) = (Shape { table, ..shape.clone() }, self.journal.draft());
         new.follow(&mut draft, shown, self.rule, logged.is_empty()).map_err(blame)?;
-        let is_same = (&new.columns, &new.key) == (&shape.columns, &shape.key)
+        let is_same = (&new.table, &new.columns, &new.key) == (&shape.table, &shape.columns, &shape.key)
             && draft.schema.as_struct() == self.journal.schema.as_struct();
         if !is_same {
             self.journal.write()?;
@@ -263,7 +320,7 @@ impl<'a> Scribe<'a> {
         }
         let remedy = |error: Error| {
             Kind::Invalid.because(format!(
-                "column {error}; put it in `drop`, or give its type in `schema` and have Debezium take a snapshot of the table"
+                "column {error}; put it in `drop`, or give its type in `schema` and {TAKE_A_SNAPSHOT}"
             ))
         };
         self.journal.push(&row).map_err(|error| Refusal::Event(remedy(error)))

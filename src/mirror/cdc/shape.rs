@@ -3,7 +3,7 @@
 //! A column has one id in the change log and in the current state. One that is dropped leaves the state, and stays in
 //! the log with what it held.
 
-use std::ops::Range;
+use std::{collections::HashSet, ops::Range};
 
 use iceberg::spec::{NestedFieldRef, PrimitiveType, Schema, Type};
 
@@ -24,7 +24,7 @@ pub const TIME: &str = "cdc_time";
 /// In the live view.
 pub const RANK: &str = "cdc_rank";
 const RESERVED: [&str; 7] = [SEQUENCE, OP, LSN, TXID, TIME, RANK, "cdc_time_by_day"];
-const TAKE_A_SNAPSHOT: &str = "have Debezium take a snapshot of the table";
+pub const TAKE_A_SNAPSHOT: &str = "take a blocking snapshot of the table";
 
 /// A source table as one event shows it.
 pub struct Shown<'a> {
@@ -61,6 +61,10 @@ impl Shape {
         let names: Vec<String> = shown.columns.iter().map(|(name, _)| name.to_string()).collect();
         if let Some(name) = names.iter().find(|name| RESERVED.contains(&name.to_lowercase().as_str())) {
             bail!(Invalid, "column {name}: the mirror has a column of this name; put it in `drop`");
+        }
+        let mut lower = HashSet::new();
+        if let Some(name) = names.iter().find(|name| !lower.insert(name.to_lowercase())) {
+            bail!(Invalid, "column {name}: engines cannot tell its name from another's; put one in `drop`");
         }
         if let Some(name) = shown.key.iter().find(|name| !names.contains(name)) {
             bail!(Invalid, "column {name} is in the key, so it cannot be left out");

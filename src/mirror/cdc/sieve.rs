@@ -4,7 +4,6 @@
 //! past the furthest place so far has been seen.
 
 use serde::{Deserialize, Serialize};
-use twox_hash::XxHash3_128;
 
 use super::{
     event::{Mark, Place},
@@ -28,12 +27,11 @@ pub struct Sieve {
 
 impl Sieve {
     /// Gives whether the event is new.
-    pub fn admit(&mut self, event: &Mark, key: Option<&[u8]>) -> Result<bool> {
+    pub fn admit(&mut self, event: &Mark) -> Result<bool> {
         if event.op.is_read() {
             return Ok(true);
         }
-        let identity = key.map_or_else(|| event.order.unwrap_or(0).to_le_bytes().into(), Vec::from);
-        let digest = XxHash3_128::oneshot_with_seed(event.op.letter().as_bytes()[0].into(), &identity) as u64;
+        let digest = event.digest;
         let is_same_transaction = self.txid.is_some() && event.txid == self.txid;
         if is_same_transaction && event.lsn == self.high.1 {
             if self.digests.len() >= MOST_AT_ONE_LSN {
@@ -47,8 +45,8 @@ impl Sieve {
         let is_new = match () {
             () if is_same_transaction => event.lsn > self.high.1,
             () if event.place() > self.high => true,
-            // With no commit before it, the place of a transaction that began long ago is too low.
-            () if is_later && event.last_commit.is_none() => true,
+            // Where Debezium has missed the commit before it, the place of a transaction that began long ago is too low.
+            () if is_later && event.last_commit.is_none_or(|lsn| lsn == self.high.0) => true,
             () if is_later => bail!(
                 Invalid,
                 "its LSN, {}, has gone back, as after a restore of the database; have Debezium take a new snapshot",
@@ -80,16 +78,14 @@ mod tests {
     use super::{super::event::Op, *};
 
     /// Each transaction began some way back in the WAL, and has some events at each of some LSNs.
-    fn stream(transactions: &[(i64, Vec<u8>)]) -> Vec<(Mark, [u8; 1])> {
+    fn stream(transactions: &[(i64, Vec<u8>)]) -> Vec<Mark> {
         let mut events = Vec::new();
         for (number, (began, rows)) in (0..).zip(transactions) {
             let last_commit = Some(1000 + number * 100).filter(|_| number > 0);
             for (step, key) in (0..).zip(rows).flat_map(|(step, count)| (0..*count).map(move |key| (step, key))) {
                 let (lsn, txid) = (1000 + number * 100 - began + step * 8, Some(number));
-                events.push((
-                    Mark { op: Op::Create, last_commit, lsn, txid, time_us: number / 3, ..Mark::default() },
-                    [key],
-                ));
+                let (time_us, digest) = (number / 3, key.into());
+                events.push(Mark { op: Op::Create, last_commit, lsn, txid, time_us, digest, ..Mark::default() });
             }
         }
         events
@@ -104,7 +100,7 @@ mod tests {
             let (events, mut sieve, mut passed, mut next) = (stream(&transactions), Sieve::default(), Vec::new(), 0);
             for (sent, resent) in restarts.into_iter().chain([(events.len(), 0)]) {
                 let end = events.len().min(next + sent);
-                passed.extend((next..end).filter(|at| sieve.admit(&events[*at].0, Some(&events[*at].1)).unwrap()));
+                passed.extend((next..end).filter(|at| sieve.admit(&events[*at]).unwrap()));
                 next = end.saturating_sub(resent);
             }
             prop_assert_eq!(passed, (0..events.len()).collect::<Vec<_>>());

@@ -91,30 +91,22 @@ impl Tables {
             parts.push(Some((ingested.change, progress)));
         }
         let mut progress = self.progress_of(&Origin::Transactions)?;
-        let whole = cut.reload.as_ref().filter(|reload| reload.is_of_database).map(|reload| reload.snapshot);
+        let whole = cut.reload.as_ref().map(|reload| reload.snapshot).filter(|snapshot| !snapshot.is_ahead);
         for (at, lane) in lanes.iter().enumerate().filter(|(_, lane)| !matches!(lane.origin, Origin::Table(_))) {
             let mut sieve = lane.start.sieve.clone().unwrap_or_default();
             for run in lane.runs.range(..cut.taken[at]).filter(|run| !matches!(run.what, What::Free)) {
-                sieve.admit(&run.mark, None)?;
+                sieve.admit(&run.mark)?;
             }
             whole.iter().for_each(|snapshot| sieve.begin_again(snapshot));
             positions[at] = Position::sifted(lane.offset_of(cut.taken[at]), sieve);
             progress.set(&lane.extent.id, positions[at].clone());
         }
-        let batch = progress.batch.get_or_insert_default();
-        // A table that is new to the mirror brings a snapshot of long ago.
-        let whole = whole.filter(|snapshot| batch.time_us.is_none_or(|time_us| time_us <= snapshot.time_us));
-        let reached =
-            cut.through.map(|end| (end.lsn, end.time_us)).or(whole.map(|snapshot| (snapshot.lsn, snapshot.time_us)));
-        batch.snapshot = whole.or(batch.snapshot);
-        if let Some((lsn, time_us)) = reached {
-            (batch.lsn, batch.time_us) = (Some(lsn), Some(time_us));
-        }
+        progress.batch.get_or_insert_default().pass(cut, whole);
         Ok((publish(&mut self.members, &mut self.meta, parts, progress, false)?, positions, counts))
     }
 
-    /// Brings every current state to its log's end, if one of them is due.
-    pub fn apply(&mut self, mirror: &Mirror, name: &TableName, is_forced: bool) -> Result<Published> {
+    /// Brings every current state to its log's end, if one of them is due and the logs are even.
+    pub fn apply(&mut self, mirror: &Mirror, name: &TableName, is_forced: bool, is_drained: bool) -> Result<Published> {
         let (began, mut is_due, mut last_ms, mut changes, mut behind) = (Instant::now(), is_forced, 0, 0, Vec::new());
         for member in &self.members {
             // Until then, the live view would not have the source's columns.
@@ -124,12 +116,12 @@ impl Tables {
             behind.push(is_reshaped || member.unapplied()? > 0);
         }
         is_due |= u128::from(ambient::now_ms().abs_diff(last_ms)) >= apply_interval(mirror).as_millis();
-        if !is_due || !behind.contains(&true) {
-            return Ok(Published::Yes);
-        }
         let mut progress = self.progress_of(&Origin::Transactions)?;
         let batch = progress.batch.get_or_insert_default();
-        batch.applied_lsn = batch.lsn;
+        if !is_due || !behind.contains(&true) || batch.uneven_until_us.is_some() && !is_drained {
+            return Ok(Published::Yes);
+        }
+        (batch.applied_lsn, batch.uneven_until_us) = (batch.lsn, None);
         let Self { members, meta, keys } = self;
         keys.begin()?;
         let parts = members
@@ -158,10 +150,10 @@ impl Tables {
             is_unmoved &= Progress::of(table)?.is_as_far_as(&before);
             Result::<()>::Ok(())
         };
-        for Member { log, state, pending, small_files: [of_log, of_state], .. } in &mut self.members {
+        for member in &mut self.members {
+            let Member { log, state, small_files: [of_log, of_state], .. } = member;
             keep(log, of_log, false).and_then(|()| keep(state, of_state, true))?;
-            // The files that it names may have been merged.
-            *pending = Default::default();
+            member.forget_expired()?;
         }
         self.meta.iter_mut().try_for_each(|(meta, small_files)| keep(meta, small_files, false))?;
         Ok(is_unmoved)

@@ -6,7 +6,7 @@ use arrow_array::{Array, RecordBatch};
 use arrow_schema::SchemaRef;
 use arrow_select::interleave::interleave;
 
-use super::keys::{Key, Places};
+use super::{key::Key, places::Places};
 use crate::{
     error::{Result, bail},
     mirror::{rows::Value, table::Table},
@@ -91,20 +91,21 @@ pub fn fill(
         keys.push(key.to_vec());
         Ok(())
     })?;
-    // For each row, an earlier one of the batch, or else the number of a key to look up.
-    let (mut before, mut last, mut outside) =
-        (Vec::new(), HashMap::<&[u8], usize>::new(), HashMap::<&[u8], usize>::new());
-    let mut wanted = Vec::new();
+    // For each row, where its earlier version may be: in the batch, or else under the number of a key to look up.
+    let (mut before, mut wanted) = (Vec::<Vec<Result<usize, usize>>>::new(), Vec::new());
+    let (mut last, mut outside) = (HashMap::<&[u8], usize>::new(), HashMap::<&[u8], usize>::new());
     for (at, row) in rows.iter().enumerate() {
-        let own = &keys[if row.is_moved { at.saturating_sub(1) } else { at }][..];
-        before.push((!row.holes.is_empty()).then(|| {
-            last.get(own).copied().ok_or_else(|| {
-                *outside.entry(own).or_insert_with(|| {
-                    wanted.push(own);
+        // A snapshot that is ahead of the stream has a moved row under its new key already.
+        let candidates = keys[at.saturating_sub(row.is_moved.into())..=at].iter().filter(|_| !row.holes.is_empty());
+        let sources = candidates.map(|key| {
+            last.get(&key[..]).copied().ok_or_else(|| {
+                *outside.entry(key).or_insert_with(|| {
+                    wanted.push(&key[..]);
                     wanted.len() - 1
                 })
             })
-        }));
+        });
+        before.push(sources.collect());
         if !row.is_delete {
             last.insert(&keys[at], at);
         }
@@ -118,13 +119,12 @@ pub fn fill(
     for (projected, column) in holed.into_iter().enumerate() {
         let mut picks: Vec<(usize, usize)> = (0..rows.len()).map(|at| (0, at)).collect();
         for at in (0..rows.len()).filter(|at| rows[*at].holes.contains(&column)) {
-            match before[at] {
-                Some(Ok(row)) => picks[at] = picks[row],
-                Some(Err(number)) if let Some((batch, row)) = earlier.found.get(&number) => {
-                    picks[at] = (batch + 1, *row)
-                }
-                _ => unfilled += 1,
-            }
+            let pick = before[at].iter().find_map(|source| match source {
+                Ok(row) => Some(picks[*row]),
+                Err(number) => earlier.found.get(number).map(|(batch, row)| (batch + 1, *row)),
+            });
+            unfilled += usize::from(pick.is_none());
+            picks[at] = pick.unwrap_or((0, at));
         }
         let others = earlier.batches.iter().map(|rows| rows.column(projected));
         let sources: Vec<&dyn Array> = [batch.column(column)].into_iter().chain(others).map(|array| &**array).collect();

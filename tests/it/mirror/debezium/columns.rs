@@ -28,6 +28,15 @@ async fn values_keep_their_types() {
 }
 
 #[tokio::test]
+async fn a_delete_finds_its_row_where_only_the_value_has_a_schema() {
+    let mut bank = Bank::new(1, &["t at:int64/io.debezium.time.MicroTimestamp"]).await;
+    bank.source.lacks_key_schemas = true;
+    bank.source.commit("put t 1000; put t 1000000").commit("delete t 1000");
+    bank.try_mirror().await.succeeded();
+    assert_eq!(bank.rows("t", "at").await, ["1970-01-01T00:00:01"]);
+}
+
+#[tokio::test]
 async fn with_no_schemas_types_are_declared_or_inferred() {
     let mut bank = Bank::new(1, &["t id:- n:- at:- b:- late:-"]).await;
     bank.source.lacks_schemas = true;
@@ -120,4 +129,24 @@ async fn settings_that_cannot_hold_are_refused() {
     bank.node = bank.lake.node("[[tables]]\ntopics = 'bank.public.t_changes'\nname = 'other.u'");
     bank.run().await.succeeded();
     assert_eq!(bank.rows("u", "id").await, ["1"]);
+}
+
+#[tokio::test]
+async fn changes_of_a_table_that_is_gone_have_no_keys() {
+    let mut bank = Bank::new(2, &["known id:int32 a:int32", "unknown id:int32 a:int32"]).await;
+    bank.source.commit("put known 1 1; put known 2 2");
+    bank.source.lacks_keys = true;
+    bank.source.commit("put known 1 5; delete known 2; put known 3 3").resend(6);
+    bank.mirror().await;
+    assert_eq!(bank.changes("known", "cdc_op id").await[2..], ["u|1", "d|2", "c|3"]);
+    bank.source.commit("put unknown 1 1").commit("put unknown 1 2").commit("drop unknown; drop known");
+    bank.mirror().await;
+}
+
+#[tokio::test]
+async fn two_tables_in_one_topic_are_not_merged() {
+    let mut bank = Bank::new(1, &["a$b id:int32", "a_b id:int32"]).await;
+    bank.source.commit("put a_b 1").commit("put a$b 2");
+    bank.try_mirror().await.exited(1, &["a$b", "one topic"]);
+    assert_eq!(bank.rows("a_b", "id").await, ["1"]);
 }

@@ -105,7 +105,9 @@ impl Bank {
         for entry in &entries {
             let pins = entry[3].trim_matches(['{', '}']).split(", ").filter_map(|pin| pin.split_once(": "));
             let pins = pins.map(|(name, id)| (name.into(), id.parse().unwrap())).collect();
-            for (lsn, found) in [(&entry[1], self.replayed(&pins).await), (&entry[2], self.states(Some(&pins)).await)] {
+            // With no position, an entry says that the logs are uneven.
+            let logs = (entry[1] != "null").then_some((&entry[1], self.replayed(&pins).await));
+            for (lsn, found) in logs.into_iter().chain([(&entry[2], self.states(Some(&pins)).await)]) {
                 let then = lsn.parse().map_or(Dump::new(), |lsn| self.source.history[&lsn].clone());
                 let with_rows = |dump: Dump| dump.into_iter().filter(|(_, rows)| !rows.is_empty()).collect::<Dump>();
                 assert_eq!(with_rows(found), with_rows(then), "{entry:?}");

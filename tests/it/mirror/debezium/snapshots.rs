@@ -23,6 +23,9 @@ async fn a_fresh_snapshot_removes_what_was_deleted_meanwhile() {
     bank.try_mirror().await.succeeded();
     assert_eq!(bank.rows("a", "id").await, ["1", "2", "3", "4"]);
     bank.source.snapshot().commit("put a 7 x");
+    // The archive alone cannot tell an empty table from one whose rows are yet to come.
+    bank.try_mirror().await.exited(0, &["waits for the rest of the snapshot", "--brokers"]);
+    bank.flags.push("--skip-gaps");
     bank.mirror().await;
     assert_eq!(bank.changes("b", "cdc_op id").await, ["r|1", "c|2", "t|null"]);
     bank.check_history().await;
@@ -103,5 +106,68 @@ async fn skip_gaps_goes_on_without_them() {
     bank.source.commit("put a 8 x; put b 2 x").lose("bank.public.a");
     bank.source.commit("put a 8 y");
     bank.flags.push("--skip-gaps");
+    bank.mirror().await;
+}
+
+#[tokio::test]
+async fn rows_that_are_archived_late_are_neither_lost_nor_taken_for_none() {
+    let mut bank = Bank::new(2, &TABLES).await;
+    let mut partitions = 0..;
+    bank.source.unseen("put a 2 x; put a 1 x; put b 1 x; put c 1 x").snapshot();
+    bank.source.archive_some(&bank.lake, |_, waiting| if partitions.next() == Some(0) { 0 } else { waiting }).await;
+    bank.run().await.succeeded();
+    bank.mirror().await;
+    bank.source.unseen("put a 3 x").snapshot();
+    bank.source.archive_some(&bank.lake, |topic, waiting| if topic.ends_with(".a") { 0 } else { waiting }).await;
+    bank.run().await.succeeded();
+    assert_eq!(bank.rows("a", "id").await, ["1", "2"]);
+    bank.mirror().await;
+}
+
+#[tokio::test]
+async fn a_first_snapshot_is_not_taken_in_part() {
+    let mut bank = Bank::new(1, &TABLES).await;
+    bank.source.unseen("put a 1 x; put a 2 x; put b 1 x").snapshot_until(2);
+    bank.try_mirror().await.exited(0, &["waits for the rest of the snapshot"]);
+    assert_eq!(bank.lake.table("a_changes").total("records"), 0);
+    bank.source.snapshot();
+    bank.mirror().await;
+}
+
+#[tokio::test]
+async fn a_first_row_that_does_not_fit_stops_its_snapshot() {
+    let mut bank = Bank::new(1, &["a id:int32 v:int64"]).await;
+    bank.configure("schema = { v = 'int' }");
+    bank.source.unseen("put a 1 5000000000; put a 2 1; put a 3 1").snapshot();
+    bank.try_mirror().await.exited(1, &["stopped at offset 0", "column v"]);
+    bank.configure("");
+    bank.mirror().await;
+}
+
+#[tokio::test]
+async fn the_states_wait_while_a_snapshot_is_ahead_of_a_table_that_is_stopped() {
+    let mut bank = begun(1).await;
+    ["a", "b"].iter().for_each(|name| bank.source.send_raw(&format!("bank.public.{name}"), "junk"));
+    bank.source.commit("put a 4 x; put b 4 x").snapshot_ahead("a", &[]);
+    bank.try_mirror().await.exited(1, &["bank.public.b", "blocking snapshot"]);
+    assert_eq!(bank.rows("a", "id").await, ["1", "2", "3"]);
+    bank.source.commit("put c 9 signal").snapshot_ahead("b", &[]);
+    bank.mirror().await;
+    bank.check_history().await;
+}
+
+#[tokio::test]
+async fn a_row_that_moves_behind_a_snapshot_keeps_its_unchanged_value() {
+    let mut bank = begun(1).await;
+    bank.source.snapshot_ahead("a", &["move a 1 8 ~"]).commit("move a 1 8 ~");
+    bank.mirror().await;
+}
+
+#[tokio::test]
+async fn a_table_with_no_key_is_not_given_a_row_twice_by_a_snapshot() {
+    let mut bank = Bank::new(1, &["t - v:string"]).await;
+    bank.source.commit("put t 'a'").snapshot_ahead("t", &["put t 'b'"]).commit("put t 'b'");
+    bank.try_mirror().await.exited(1, &["might be there twice"]);
+    bank.source.snapshot_ahead("t", &[]);
     bank.mirror().await;
 }

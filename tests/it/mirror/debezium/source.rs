@@ -27,12 +27,14 @@ pub struct Relation {
     pub rows: Vec<Vec<Value>>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 struct Sent {
     topic: String,
     partition: i32,
     key: Option<String>,
     value: Option<String>,
+    /// Of a key change.
+    is_half: bool,
 }
 
 #[derive(Default)]
@@ -40,6 +42,10 @@ pub struct Source {
     pub tables: BTreeMap<String, Relation>,
     pub partitions: i32,
     pub lacks_schemas: bool,
+    pub lacks_key_schemas: bool,
+    /// As for a table that has been dropped by the time that Debezium reads its changes.
+    pub lacks_keys: bool,
+    pub transaction_partitions: i64,
     pub lacks_transactions: bool,
     pub lsn: i64,
     /// After each commit, and at each snapshot.
@@ -129,13 +135,15 @@ impl Source {
         })
     }
 
-    fn event(&self, name: &str, op: &str, row: Option<&[Value]>, source: Value, order: Option<usize>) -> Sent {
-        let table = &self.tables[name];
+    fn event(&self, name: &str, op: &str, row: Option<&[Value]>, mut source: Value, order: Option<usize>) -> Sent {
+        let (table, order_number) = (&self.tables[name], order.unwrap_or(0) as i32);
+        source["table"] = json!(name);
         let wrap = |schema: Value, payload: String| {
             if self.lacks_schemas { payload } else { format!(r#"{{"schema":{schema},"payload":{payload}}}"#) }
         };
-        let (key_columns, key) = (&table.columns[..table.key], row.filter(|_| table.key > 0));
-        let key = key.map(|row| wrap(struct_of(key_columns, ""), object(key_columns, row)));
+        let (key_columns, key) = (&table.columns[..table.key], row.filter(|_| table.key > 0 && !self.lacks_keys));
+        let key = key.map(|row| object(key_columns, row));
+        let key = key.map(|key| if self.lacks_key_schemas { key } else { wrap(struct_of(key_columns, ""), key) });
         let mut sides = ["null".into(), row.map_or("null".into(), |row| object(&table.columns, row))];
         sides.rotate_left(usize::from(op == "d"));
         let ([before, after], order) =
@@ -143,13 +151,13 @@ impl Source {
         let payload =
             format!(r#"{{"before":{before},"after":{after},"source":{source},"op":"{op}","transaction":{order}}}"#);
         let fields = ["before", "after"].map(|side| struct_of(&table.columns, side));
-        let spread = match row {
-            Some(row) if table.key > 0 => row[0].to_string().bytes().map(i32::from).sum(),
-            Some(_) => 0,
-            None => self.stream.len() as i32,
+        let spread = match row.filter(|_| key.is_some()) {
+            Some(row) => row[0].to_string().bytes().map(i32::from).sum(),
+            None => order_number,
         };
         let value = Some(wrap(json!({ "type": "struct", "fields": fields }), payload));
-        Sent { topic: format!("bank.public.{name}"), partition: spread % self.partitions, key, value }
+        let topic = format!("bank.public.{}", name.replace('$', "_"));
+        Sent { topic, partition: spread % self.partitions, key, value, is_half: false }
     }
 
     fn send(&mut self, sent: Sent) {
@@ -161,12 +169,13 @@ impl Source {
         self.clock_ms += 1;
         let (offset, key, value) =
             (log.end + waiting.len() as i64, sent.key.clone().map(Into::into), sent.value.clone().map(Into::into));
-        waiting.push(Record { offset, timestamp: self.clock_ms, key, value, headers: Vec::new() });
+        let headers = Vec::from_iter(sent.is_half.then_some(("__debezium.oldkey", None)));
+        waiting.push(Record { offset, timestamp: self.clock_ms, key, value, headers });
         self.stream.push(sent);
     }
 
     pub fn send_raw(&mut self, topic: &str, value: &str) {
-        self.send(Sent { topic: topic.into(), partition: 0, key: None, value: Some(value.into()) });
+        self.send(Sent { topic: topic.into(), value: Some(value.into()), ..Sent::default() });
     }
 
     /// Statements, joined by `;`: `put TABLE CELL…`, `move TABLE OLD_KEY CELL…`, `delete TABLE KEY…`, `truncate TABLE` or
@@ -184,18 +193,20 @@ impl Source {
                 panic!("{statement}")
             };
             let source = self.source(lsn, "false", time_ms);
-            for (op, row) in self.execute(verb, name, cells) {
+            let changes = self.execute(verb, name, cells);
+            let is_half = changes.len() == 2;
+            for (op, row) in changes {
                 counted.push(if op == "m" {
                     "LogicalDecodingMessageMonitor$Id@1".into()
                 } else {
                     format!("public.{name}")
                 });
                 let mut event = self.event(name, op, row.as_deref(), source.clone(), Some(counted.len()));
+                event.is_half = is_half;
                 if op == "m" {
                     let message = json!({ "prefix": "coldlog.drop", "content": BASE64_STANDARD.encode(format!("public.{name}")) });
                     let value = json!({ "op": op, "source": source, "message": message, "transaction": { "total_order": counted.len() } });
-                    event =
-                        Sent { topic: "bank.message".into(), partition: 0, key: None, value: Some(value.to_string()) };
+                    event = Sent { topic: "bank.message".into(), value: Some(value.to_string()), ..Sent::default() };
                 }
                 events.extend([event.clone()].into_iter().chain((op == "d").then_some(Sent { value: None, ..event })));
             }
@@ -206,7 +217,7 @@ impl Source {
         let counts: Vec<Value> = std::collections::BTreeSet::from_iter(&counted).into_iter().map(count).collect();
         let [begin, end] = [("BEGIN", lsn), ("END", self.lsn)].map(|(status, lsn)| {
             let value = json!({ "status": status, "id": format!("{}:{lsn}", self.txid), "ts_ms": time_ms, "data_collections": counts });
-            let sent = Sent { topic: "bank.transaction".into(), partition: 0, key: None, value: Some(value.to_string()) };
+            let sent = Sent { topic: "bank.transaction".into(), partition: (self.txid % self.transaction_partitions.max(1)) as i32, value: Some(value.to_string()), ..Sent::default() };
             Some(sent).filter(|_| !self.lacks_transactions)
         });
         begin.into_iter().chain(events).chain(end).for_each(|sent| self.send(sent));
@@ -305,10 +316,10 @@ impl Source {
         self
     }
 
-    /// Debezium starts again from this many records back. A truncation may go to another partition.
+    /// Debezium starts again from this many records back. One with no key may go to another partition.
     pub fn resend(&mut self, count: usize) -> &mut Self {
         for mut sent in self.stream.split_off(self.stream.len().saturating_sub(count)) {
-            if sent.value.as_ref().is_some_and(|value| value.contains(r#""op":"t""#)) {
+            if sent.key.is_none() && sent.topic.contains(".public.") {
                 sent.partition = (sent.partition + 1) % self.partitions;
             }
             self.send(sent);

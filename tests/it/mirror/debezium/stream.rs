@@ -119,12 +119,14 @@ async fn without_transaction_metadata_it_names_the_other_mode() {
 
 #[tokio::test]
 async fn a_table_with_no_key_can_only_grow() {
-    let mut bank = Bank::new(1, &["events - v:string"]).await;
+    let mut bank = Bank::new(2, &["events - v:string"]).await;
     bank.source.unseen("put events x").snapshot().commit("put events x; put events x").resend(3);
     bank.mirror().await;
     bank.source.commit("truncate events; put events y").commit("put events y");
     bank.mirror().await;
-    bank.source.send_raw("bank.public.events", r#"{"op":"u","source":{"lsn":9999999,"ts_ms":1800000000000}}"#);
+    bank.source.define("events v:string");
+    bank.source.lacks_keys = true;
+    bank.source.commit("delete events y");
     bank.try_mirror().await.exited(1, &["no key", "message.key.columns"]);
 }
 
@@ -164,4 +166,44 @@ async fn the_live_view_has_the_changes_that_are_not_applied() {
         assert_eq!(rows.unwrap(), bank.source.dump()[name]);
     }
     bank.node.run(&["view", "bank.a_changes"]).await.exited(1, &["not the current state"]);
+}
+
+#[tokio::test]
+async fn an_end_that_is_late_in_another_partition_is_waited_for() {
+    let mut bank = Bank::new(1, &TABLES).await;
+    bank.source.transaction_partitions = 3;
+    bank.source.commit("put a 1 x x").commit("put a 2 x x; put b 2 p x x").commit("put a 3 x x").commit("put a 4 x x");
+    let mut partitions = 0..;
+    let mut is_late =
+        |topic: &str| topic.ends_with(".b") || topic.ends_with("transaction") && partitions.next() == Some(2);
+    bank.source.archive_some(&bank.lake, |topic, waiting| if is_late(topic) { 0 } else { waiting }).await;
+    bank.run().await.exited(0, &["waits for records of bank.transaction"]);
+    assert_eq!(bank.rows("a", "id").await, ["1"]);
+}
+
+#[tokio::test]
+async fn junk_among_the_ends_stops_it_unless_gaps_are_skipped() {
+    let mut bank = Bank::new(1, &TABLES).await;
+    bank.source.commit("put a 1 x x").send_raw("bank.transaction", "junk");
+    bank.source.commit("put a 2 x x");
+    bank.try_mirror().await.exited(1, &["bank.transaction", "--skip-gaps"]);
+    bank.flags.push("--skip-gaps");
+    bank.mirror().await;
+}
+
+#[tokio::test]
+async fn by_table_the_halves_of_a_key_change_go_in_together() {
+    for late in 0..2 {
+        let mut bank = Bank::new(2, &TABLES[..1]).await;
+        bank.flags.push("--per-table");
+        bank.source.commit("put a 1 x L; put a 2 x L2");
+        bank.mirror().await;
+        let mut partitions = 0..;
+        bank.source.commit("move a 1 4 y ~");
+        bank.source
+            .archive_some(&bank.lake, |_, waiting| if partitions.next() == Some(late) { 0 } else { waiting })
+            .await;
+        bank.run().await.succeeded();
+        bank.mirror().await;
+    }
 }
