@@ -13,6 +13,8 @@ from functools import cache
 from pyiceberg.catalog import load_catalog
 from pyiceberg.exceptions import NoSuchTableError
 from pyiceberg.io.pyarrow import _dataframe_to_data_files
+from pyiceberg.manifest import DataFileContent
+from queries import exact, query
 
 
 @cache
@@ -51,6 +53,20 @@ def operations(table):
     return [snapshot.summary.operation.value for snapshot in table.snapshots()]
 
 
+def types(table):
+    return {field.name: str(field.field_type) for field in table.schema().fields}
+
+
+def deletes(table):
+    """The kind of each delete file."""
+    return [
+        entry.data_file.content.name
+        for manifest in table.current_snapshot().manifests(table.io)
+        for entry in manifest.fetch_manifest_entry(table.io)
+        if entry.data_file.content != DataFileContent.DATA
+    ]
+
+
 def compact(table):
     """Gives the number of manifests that then hold only deletions.
 
@@ -74,10 +90,16 @@ def expire(table):
     table.maintenance.expire_snapshots().older_than(now).commit()
 
 
-ACTIONS = (rows, count, files, operations, compact, expire)
+def exact_rows(table):
+    return exact(table.scan().to_arrow().to_pylist())
+
+
+ACTIONS = (rows, exact_rows, count, files, operations, types, deletes, compact, expire)
 
 
 def answer(action, properties, table, arguments):
+    if action == "query":
+        return query(catalog(**properties), table, *arguments)
     try:
         loaded = catalog(**properties).load_table(table)
     except NoSuchTableError:

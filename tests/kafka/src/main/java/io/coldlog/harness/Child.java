@@ -79,7 +79,11 @@ public final class Child {
 
     /** Gives up at once if the process dies. */
     void await(String what, Callable<Boolean> condition) throws Exception {
-        Await.until(what + "; see " + log, () -> {
+        await(what, Await.PATIENCE, condition);
+    }
+
+    void await(String what, Duration longest, Callable<Boolean> condition) throws Exception {
+        Await.until(what + "; see " + log, longest, () -> {
             if (!process.isAlive()) {
                 throw failure("exited with " + process.exitValue());
             }

@@ -3,6 +3,7 @@ package io.coldlog.harness;
 import java.io.IOException;
 import java.nio.file.Files;
 import java.nio.file.Path;
+import java.time.Duration;
 import java.util.List;
 import java.util.concurrent.Callable;
 
@@ -20,8 +21,22 @@ public final class Mirror implements AutoCloseable {
         process.await(what, condition);
     }
 
+    /** For work that takes longer than any test's. */
+    public void await(String what, Duration longest, Callable<Boolean> condition) throws Exception {
+        process.await(what, longest, condition);
+    }
+
     public void awaitExit(int code) throws IOException, InterruptedException {
         process.awaitExit(code);
+    }
+
+    /** With that of any mirror before it that had the same file. */
+    public String log() throws IOException {
+        return process.log();
+    }
+
+    public ProcessHandle process() {
+        return process.handle();
     }
 
     /** SIGKILL. */

@@ -25,6 +25,23 @@ public final class PyIceberg implements AutoCloseable {
         return new Table(this, catalog, name);
     }
 
+    /** Runs SQL in DuckDB, over the tables of a namespace as PyIceberg reads them now. */
+    public List<Row> query(Catalog catalog, String namespace, String sql) throws Exception {
+        return Row.all(ask("query", catalog, namespace, sql));
+    }
+
+    /** The same at these snapshots. A table that has none among them is empty. */
+    public List<Row> query(Catalog catalog, String namespace, String sql, Map<String, Long> snapshots)
+            throws Exception {
+        return Row.all(ask("query", catalog, namespace, sql, snapshots));
+    }
+
+    private JsonElement ask(String action, Catalog catalog, String name, Object... arguments) throws Exception {
+        var properties = catalog.pyIcebergProperties();
+        var request = Map.of("action", action, "properties", properties, "table", name, "arguments", arguments);
+        return JsonParser.parseString(running().ask(new Gson().toJson(request)));
+    }
+
     /** tests/python/tables.py has what each request does. */
     public record Table(PyIceberg python, Catalog catalog, String name) {
         public List<JsonObject> rows() throws Exception {
@@ -35,6 +52,20 @@ public final class PyIceberg implements AutoCloseable {
             return ask("rows", where, columns).getAsJsonArray().asList().stream()
                     .map(JsonElement::getAsJsonObject)
                     .toList();
+        }
+
+        public List<Row> exactRows() throws Exception {
+            return Row.all(ask("exact_rows"));
+        }
+
+        /** Of each column. */
+        public Row types() throws Exception {
+            return Row.of(ask("types"));
+        }
+
+        /** The kind of each delete file. */
+        public List<String> deletes() throws Exception {
+            return texts(ask("deletes"));
         }
 
         /** 0 if there is no such table yet. */
@@ -61,9 +92,7 @@ public final class PyIceberg implements AutoCloseable {
         }
 
         private JsonElement ask(String action, Object... arguments) throws Exception {
-            var properties = catalog.pyIcebergProperties();
-            var request = Map.of("action", action, "properties", properties, "table", name, "arguments", arguments);
-            return JsonParser.parseString(python.running().ask(new Gson().toJson(request)));
+            return python.ask(action, catalog, name, arguments);
         }
 
         private static List<String> texts(JsonElement array) {
@@ -77,7 +106,7 @@ public final class PyIceberg implements AutoCloseable {
     private Child running() throws IOException {
         if (process == null || !process.isAlive()) {
             String script = Project.testFile("python/tables.py").toString();
-            var builder = new ProcessBuilder(Project.server("COLDLOG_TEST_PYICEBERG"), script);
+            var builder = new ProcessBuilder(Project.server("COLDLOG_TEST_PYICEBERG"), "-B", script);
             process = Child.answering("PyIceberg", builder, log);
         }
         return process;

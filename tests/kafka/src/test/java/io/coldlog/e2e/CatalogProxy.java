@@ -2,6 +2,9 @@ package io.coldlog.e2e;
 
 import static java.nio.charset.StandardCharsets.UTF_8;
 
+import com.google.gson.JsonObject;
+import com.google.gson.JsonParser;
+import com.google.gson.JsonPrimitive;
 import com.sun.net.httpserver.HttpExchange;
 import com.sun.net.httpserver.HttpServer;
 import io.coldlog.harness.Await;
@@ -38,6 +41,8 @@ final class CatalogProxy implements AutoCloseable {
             .proxy(HttpClient.Builder.NO_PROXY)
             .build();
 
+    private volatile JsonPrimitive hidden;
+
     CatalogProxy() throws IOException {
         server.createContext("/", this::serve);
         server.setExecutor(threads);
@@ -51,6 +56,17 @@ final class CatalogProxy implements AutoCloseable {
     /** Each fault takes one commit, in the order in which they were added. */
     void atNextCommit(Fault fault) {
         faults.add(fault);
+    }
+
+    /** From now on, the catalog's configuration does not list it. */
+    void hideEndpoint(String endpoint) {
+        hidden = new JsonPrimitive(endpoint);
+    }
+
+    private Reply withoutHidden(Reply config) {
+        JsonObject json = JsonParser.parseString(new String(config.body, UTF_8)).getAsJsonObject();
+        json.getAsJsonArray("endpoints").remove(hidden);
+        return new Reply(config.status, json.toString().getBytes(UTF_8));
     }
 
     private void serve(HttpExchange exchange) throws IOException {
@@ -67,6 +83,9 @@ final class CatalogProxy implements AutoCloseable {
             };
             Fault fault = new String(body, UTF_8).contains("\"add-snapshot\"") ? faults.poll() : null;
             Reply reply = fault == null ? forward.call() : fault.answer(forward);
+            if (hidden != null && exchange.getRequestURI().getPath().equals("/v1/config")) {
+                reply = withoutHidden(reply);
+            }
             exchange.sendResponseHeaders(reply.status, reply.body.length == 0 ? -1 : reply.body.length);
             exchange.getResponseBody().write(reply.body);
         } catch (Exception e) {

@@ -1,6 +1,7 @@
 package io.coldlog.e2e;
 
 import io.coldlog.harness.Broker;
+import io.coldlog.harness.Connect;
 import io.coldlog.harness.Orders;
 import io.coldlog.harness.Ports;
 import io.coldlog.harness.Project;
@@ -27,7 +28,7 @@ import org.junit.jupiter.api.extension.ParameterResolver;
  * @param orders a partition of transactions and one in zstd, over several days, that only the archive holds
  * @param securedAddress a listener with TLS and SASL, which knows {@link #USER} by PLAIN
  */
-record Lakeside(Stack stack, PyIceberg python, Served orders, String securedAddress, Identity identity)
+record Lakeside(Stack stack, PyIceberg python, Connect connect, Served orders, String securedAddress, Identity identity)
         implements AutoCloseable {
     static final String USER = "mirror";
     static final String PASSWORD = "secret-of-the-mirror";
@@ -57,7 +58,7 @@ record Lakeside(Stack stack, PyIceberg python, Served orders, String securedAddr
         // Always S3, since a mirror reaches its tables' bucket by the way to the archive's.
         stack.start(Project.kafkaVersion(), "s3", settings);
         var python = new PyIceberg(stack.logs().resolve("pyiceberg.log"));
-        return new Lakeside(stack, python, tierOrders(stack.broker()), address, identity);
+        return new Lakeside(stack, python, new Connect(stack), tierOrders(stack.broker()), address, identity);
     }
 
     private static Map<String, String> securedListener(String address, Identity identity) {
@@ -96,6 +97,7 @@ record Lakeside(Stack stack, PyIceberg python, Served orders, String securedAddr
 
     @Override
     public void close() throws IOException {
+        connect.close();
         python.close();
         stack.close();
     }

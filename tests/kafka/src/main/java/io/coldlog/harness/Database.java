@@ -1,0 +1,70 @@
+package io.coldlog.harness;
+
+import com.google.gson.JsonParser;
+import java.sql.Connection;
+import java.sql.DriverManager;
+import java.sql.SQLException;
+import java.util.ArrayList;
+import java.util.List;
+import java.util.Map;
+
+/** A database in the PostgreSQL that scripts/with-servers provides. */
+public record Database(String name) {
+    private static final String USER = "coldlog";
+    private static final Database MAINTENANCE = new Database("postgres");
+
+    public static Database create(String name) throws SQLException {
+        MAINTENANCE.execute("CREATE DATABASE " + name);
+        return new Database(name);
+    }
+
+    public Connection connect() throws SQLException {
+        String url = "jdbc:postgresql://%s/%s?socketTimeout=%d".formatted(address(), name, Await.PATIENCE.toSeconds());
+        return DriverManager.getConnection(url, USER, password());
+    }
+
+    /** Each string is one transaction. */
+    public void execute(String... transactions) throws SQLException {
+        try (var connection = connect();
+                var statement = connection.createStatement()) {
+            for (String transaction : transactions) {
+                statement.execute(transaction);
+            }
+        }
+    }
+
+    public List<Row> query(String sql) throws SQLException {
+        try (var connection = connect();
+                var statement = connection.createStatement();
+                var found = statement.executeQuery("SELECT to_json(found) FROM (" + sql + ") found")) {
+            List<Row> rows = new ArrayList<>();
+            while (found.next()) {
+                rows.add(Row.of(JsonParser.parseString(found.getString(1))));
+            }
+            return rows;
+        }
+    }
+
+    Map<String, String> debeziumSettings() {
+        String[] address = address().split(":");
+        return Map.of(
+                "database.hostname",
+                address[0],
+                "database.port",
+                address[1],
+                "database.user",
+                USER,
+                "database.password",
+                password(),
+                "database.dbname",
+                name);
+    }
+
+    private static String address() {
+        return Project.server("COLDLOG_TEST_POSTGRES");
+    }
+
+    private static String password() {
+        return Project.server("COLDLOG_TEST_POSTGRES_PASSWORD");
+    }
+}

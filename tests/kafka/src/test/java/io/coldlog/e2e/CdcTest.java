@@ -1,0 +1,213 @@
+package io.coldlog.e2e;
+
+import static org.junit.jupiter.api.Assertions.assertEquals;
+import static org.junit.jupiter.api.Assertions.fail;
+
+import com.google.gson.Gson;
+import io.coldlog.harness.Await;
+import io.coldlog.harness.Catalog;
+import io.coldlog.harness.Database;
+import io.coldlog.harness.Debezium;
+import io.coldlog.harness.Mirror;
+import io.coldlog.harness.PyIceberg.Table;
+import io.coldlog.harness.Row;
+import java.io.IOException;
+import java.util.ArrayList;
+import java.util.Comparator;
+import java.util.HashMap;
+import java.util.List;
+import java.util.Map;
+import java.util.concurrent.atomic.AtomicInteger;
+import java.util.regex.Pattern;
+import java.util.stream.LongStream;
+import java.util.stream.Stream;
+import org.junit.jupiter.api.AfterEach;
+import org.junit.jupiter.api.BeforeEach;
+
+/** Tests that each have a PostgreSQL database, its Debezium connector, and a namespace of that name. */
+abstract class CdcTest extends MirrorTest {
+    static final String NEVER_APPLY = "--apply-interval=1h";
+
+    private static final AtomicInteger DATABASES = new AtomicInteger();
+
+    Database database;
+    Debezium debezium;
+    /** SQLite, unless the test chooses another. */
+    Catalog catalog;
+
+    private Tellers tellers;
+    private int marks;
+
+    @BeforeEach
+    void createDatabase() throws Exception {
+        database = Database.create("bank" + ProcessHandle.current().pid() + "_" + DATABASES.incrementAndGet());
+        database.execute("CREATE TABLE marks (id int PRIMARY KEY)");
+        debezium = new Debezium(shared.connect(), database);
+        catalog = catalog(Kind.SQLITE);
+    }
+
+    @AfterEach
+    void stopSource() throws Exception {
+        debezium.dropSlot();
+        if (tellers != null) {
+            tellers.stop();
+        }
+    }
+
+    Tellers startTellers() {
+        tellers = new Tellers(database);
+        return tellers;
+    }
+
+    /** Before Debezium starts. */
+    void acceptSignals() throws Exception {
+        database.execute("CREATE TABLE signals (id text PRIMARY KEY, type text NOT NULL, data text)");
+        debezium.set("signal.data.collection", "public.signals");
+    }
+
+    /** {@code type} is "blocking" or "incremental". */
+    void askForSnapshot(String type, String... tables) throws Exception {
+        var names = Stream.of(tables).map(table -> "public." + table).toList();
+        String data = new Gson().toJson(Map.of("type", type, "data-collections", names));
+        database.execute("INSERT INTO signals VALUES (gen_random_uuid(), 'execute-snapshot', '%s')".formatted(data));
+    }
+
+    String qualified(String table) {
+        return database.name() + "." + table;
+    }
+
+    Table table(String name) {
+        return shared.python().table(catalog, qualified(name));
+    }
+
+    Mirror mirror(String... flags) throws IOException {
+        List<String> args =
+                new ArrayList<>(List.of(qualified("*"), "--format=debezium", "--brokers", broker.bootstrap()));
+        args.addAll(List.of(flags));
+        return start(catalog, args.toArray(String[]::new));
+    }
+
+    /** Commits a row to {@code marks}, and returns their number. Whatever was committed before it comes no later. */
+    int mark() throws Exception {
+        database.execute("INSERT INTO marks VALUES (" + ++marks + ")");
+        return marks;
+    }
+
+    /** Runs {@code --once} until Debezium has sent all that is committed now. */
+    void catchUp(String... flags) throws Exception {
+        int mark = mark();
+        List<String> once = new ArrayList<>(List.of(flags));
+        once.add("--once");
+        Await.until("a mirror to apply mark " + mark, () -> {
+            mirror(once.toArray(String[]::new)).awaitExit(0);
+            return table("marks").count() >= mark;
+        });
+    }
+
+    /** Until the state tables have all that is committed now. */
+    void awaitApplied(Mirror mirror) throws Exception {
+        awaitMark(mirror, "marks");
+    }
+
+    /** Until the change logs have. */
+    void awaitLogged(Mirror mirror) throws Exception {
+        awaitMark(mirror, "marks_changes");
+    }
+
+    /** By the meta log, since Iceberg's REST server shows the tables of one commit one after another. */
+    private void awaitMark(Mirror mirror, String table) throws Exception {
+        int mark = mark();
+        String sql = "FROM %s WHERE id = %s".formatted(qualified(table), mark);
+        for (List<Batch> batches = List.of(); ; ) {
+            int known = batches.size();
+            mirror.await(
+                    "mark " + mark + " in " + table, () -> table("meta_log").count() > known);
+            batches = batches();
+            Map<String, Long> last = batches.get(batches.size() - 1).snapshots();
+            if (last.containsKey(table) && !query(sql, last).isEmpty()) {
+                return;
+            }
+        }
+    }
+
+    /** A row of the meta log. */
+    record Batch(Row row, Map<String, Long> snapshots) {
+        boolean isApply() {
+            return row.get("kind").equals("apply");
+        }
+    }
+
+    List<Batch> batches() throws Exception {
+        List<Batch> batches = new ArrayList<>();
+        for (Row row : table("meta_log").exactRows()) {
+            Map<String, Long> snapshots = new HashMap<>();
+            Pattern.compile("(\\w+), (-?\\d+)")
+                    .matcher(row.get("snapshots"))
+                    .results()
+                    .forEach(pair -> snapshots.put(pair.group(1), Long.valueOf(pair.group(2))));
+            batches.add(new Batch(row, snapshots));
+        }
+        batches.sort(Comparator.comparing(batch -> batch.row.number("batch")));
+        return batches;
+    }
+
+    List<Row> query(String sql, Map<String, Long> snapshots) throws Exception {
+        return shared.python().query(catalog, database.name(), sql, snapshots);
+    }
+
+    /** What {@code coldlog view} prints. */
+    String liveView(String table, String dialect) throws Exception {
+        var command = catalog.command("view", qualified(table), "--dialect", dialect);
+        return archive.text(command.toArray(String[]::new)).strip();
+    }
+
+    List<Row> liveRows(String table) throws Exception {
+        return shared.python().query(catalog, database.name(), liveView(table, "duckdb"));
+    }
+
+    /** In order, which it checks to have no holes. */
+    List<Row> changes(String table) throws Exception {
+        List<Row> changes = new ArrayList<>(table(table + "_changes").exactRows());
+        changes.sort(Comparator.comparing(row -> row.number("cdc_sequence")));
+        assertEquals(
+                LongStream.rangeClosed(1, changes.size()).boxed().toList(),
+                changes.stream().map(row -> row.number("cdc_sequence")).toList());
+        return changes;
+    }
+
+    List<String> operations(String table) throws Exception {
+        return changes(table).stream().map(row -> row.get("cdc_op")).toList();
+    }
+
+    List<Row> source(String table) throws Exception {
+        return database.query("TABLE " + table);
+    }
+
+    void assertMirrored(List<String> tables) throws Exception {
+        for (String name : tables) {
+            assertSameRows(name, source(name), table(name).exactRows());
+        }
+    }
+
+    void assertLive(List<String> tables) throws Exception {
+        for (String name : tables) {
+            assertSameRows("the live view of " + name, source(name), liveRows(name));
+        }
+    }
+
+    /** In any order, and leaving out the mirror's own columns. */
+    static void assertSameRows(String what, List<Row> expected, List<Row> found) {
+        Map<Row, Integer> surplus = new HashMap<>();
+        found.forEach(row -> surplus.merge(row.ofSource(), 1, Integer::sum));
+        expected.forEach(row -> surplus.merge(row, -1, Integer::sum));
+        surplus.values().removeIf(count -> count == 0);
+        if (!surplus.isEmpty()) {
+            List<String> some = surplus.entrySet().stream()
+                    .map(row -> "%.600s: %+d".formatted(row.getKey(), row.getValue()))
+                    .sorted()
+                    .limit(10)
+                    .toList();
+            fail("%s has too many or too few of %d rows:%n%s".formatted(what, surplus.size(), String.join("\n", some)));
+        }
+    }
+}

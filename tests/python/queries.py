@@ -1,0 +1,66 @@
+"""Runs SQL in DuckDB, over Iceberg tables as PyIceberg reads them.
+
+DuckDB's own Iceberg reader is an extension, which it would have to download.
+"""
+
+import math
+import re
+from datetime import date, time
+from decimal import Decimal
+from functools import lru_cache
+from uuid import UUID
+
+import duckdb
+import pyarrow
+
+SETTINGS = {"autoinstall_known_extensions": False, "threads": 1}
+
+
+def exact(value):
+    """As PostgreSQL's to_json has it, with no digit lost."""
+    match value:
+        case dict():
+            return {key: exact(item) for key, item in value.items()}
+        case list() | tuple():
+            return [exact(item) for item in value]
+        case bytes():
+            return "\\x" + value.hex()
+        case date() | time():
+            return value.isoformat()
+        case Decimal():
+            return format(value, "f")
+        case UUID():
+            return str(value)
+        case float() if not math.isfinite(value):
+            return str(Decimal(value))
+    return value
+
+
+@lru_cache(maxsize=16)
+def pinned(catalog, table, snapshot):
+    return catalog.load_table(table).scan(snapshot_id=snapshot).to_arrow()
+
+
+def query(catalog, namespace, sql, snapshots=None):
+    """With snapshots, each table is read at its own, and is empty if it has none."""
+    words = set(re.findall(r"\w+", sql))
+    names = [name for *_, name in catalog.list_tables(namespace) if name in words]
+    with duckdb.connect(config=SETTINGS) as engine:
+        engine.execute(f"SET TimeZone = 'UTC'; CREATE SCHEMA {namespace}")
+        for name in sorted(names):
+            table = catalog.load_table((namespace, name))
+            # An old snapshot lacks the columns that were added since.
+            columns = pyarrow.Table.from_batches([], table.schema().as_arrow())
+            if snapshots is None:
+                rows = table.scan().to_arrow()
+            elif name in snapshots:
+                rows = pinned(catalog, (namespace, name), snapshots[name])
+            else:
+                rows = columns
+            engine.register(f"{name}_columns", columns)
+            engine.register(f"{name}_rows", rows)
+            engine.execute(
+                f"CREATE VIEW {namespace}.{name} AS"
+                f" FROM {name}_columns UNION ALL BY NAME FROM {name}_rows"
+            )
+        return exact(engine.sql(sql).to_arrow_table().to_pylist())
