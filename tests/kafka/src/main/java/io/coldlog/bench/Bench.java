@@ -12,7 +12,7 @@ import java.util.stream.Stream;
 /** The benchmark that scripts/bench runs. It exits 1 if a target is missed. */
 public final class Bench {
     private static final List<String> PARTS =
-            List.of("replay", "seeks", "commands", "producer", "endpoint", "mirror", "scale");
+            List.of("replay", "seeks", "commands", "producer", "endpoint", "mirror", "cdc", "scale");
     private static final Path OUT = Path.of("target/bench");
 
     private final List<String> parts = new ArrayList<>();
@@ -20,6 +20,7 @@ public final class Bench {
     private final List<String> names = new ArrayList<>(List.of(Coldlog.NAME));
     private final Results results = new Results();
     private long bytes = 2048 * Backlog.MIB;
+    private int rows = 1_000_000;
     private int runs = 3;
 
     private Bench(String[] args) {
@@ -31,14 +32,16 @@ public final class Bench {
                 runs = Integer.parseUnsignedInt(rest.remove());
             } else if (arg.equals("--mib") && !rest.isEmpty()) {
                 bytes = Integer.parseUnsignedInt(rest.remove()) * Backlog.MIB;
+            } else if (arg.equals("--rows") && !rest.isEmpty()) {
+                rows = Integer.parseUnsignedInt(rest.remove());
             } else if (PARTS.contains(arg)) {
                 parts.add(arg);
             } else {
                 throw new IllegalArgumentException("cannot use '" + arg + "'; the head of scripts/bench has the usage");
             }
         }
-        if (runs < 1 || bytes < 256 * Backlog.MIB) {
-            throw new IllegalArgumentException("it takes at least 1 run, and 256 MiB");
+        if (runs < 1 || bytes < 256 * Backlog.MIB || rows < ApplyCost.UPDATES) {
+            throw new IllegalArgumentException("it takes at least 1 run, 256 MiB and 10,000 rows");
         }
     }
 
@@ -55,6 +58,7 @@ public final class Bench {
         try {
             bench.alternate();
             bench.mirror();
+            bench.cdc();
             bench.scale();
         } finally {
             // A late failure does not cost the hour before it.
@@ -68,7 +72,7 @@ public final class Bench {
     }
 
     private void alternate() throws Exception {
-        if (!parts.isEmpty() && List.of("mirror", "scale").containsAll(parts)) {
+        if (!parts.isEmpty() && List.of("mirror", "cdc", "scale").containsAll(parts)) {
             return;
         }
         Backlog one = new Backlog("one", 1, bytes);
@@ -116,6 +120,12 @@ public final class Bench {
     private void mirror() throws Exception {
         if (wants("mirror")) {
             MirrorPart.run(bytes, runs, results);
+        }
+    }
+
+    private void cdc() throws Exception {
+        if (wants("cdc")) {
+            CdcPart.run(rows, runs, results);
         }
     }
 

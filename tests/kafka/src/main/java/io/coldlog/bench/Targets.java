@@ -52,6 +52,9 @@ final class Targets {
         alone(MirrorPart.PER_CORE + MirrorPart.JSON, atLeast(40));
         alone(MirrorPart.MEMORY, atMost(512));
         alone(Freshness.P99, atMost(10));
+        alone(LiveViewLag.P99, atMost(30));
+        alone(LiveViewLag.RATE, atLeast(LiveViewLag.CHANGES_A_SECOND));
+        scaled(ApplyCost.SECONDS, atMost(2));
     }
 
     private static Goal atLeast(double least) {

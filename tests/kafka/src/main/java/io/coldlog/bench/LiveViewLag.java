@@ -1,0 +1,104 @@
+package io.coldlog.bench;
+
+import io.coldlog.harness.Bank;
+import io.coldlog.harness.Catalog;
+import io.coldlog.harness.Connect;
+import io.coldlog.harness.Database;
+import io.coldlog.harness.Debezium;
+import io.coldlog.harness.Mirror;
+import io.coldlog.harness.PyIceberg;
+import io.coldlog.harness.Stack;
+import java.nio.file.Files;
+import java.util.Arrays;
+import java.util.Random;
+import java.util.concurrent.FutureTask;
+import java.util.concurrent.locks.LockSupport;
+
+/**
+ * How long after its commit in PostgreSQL a transfer comes back from the live view in DuckDB, through Debezium and a
+ * mirror with every default.
+ */
+record LiveViewLag(Stack stack, PyIceberg python, Results results) {
+    static final String P99 = "Live view's p99 from commit to query, s";
+    static final String RATE = "Live view's load, changes a second";
+    static final int CHANGES_A_SECOND = 2_000;
+
+    /** Long enough for an apply to fall within it. */
+    private static final int SECONDS = 90;
+
+    /** A little above the rate that is promised, so that a late last commit does not bring it below. */
+    private static final int TRANSFERS_A_SECOND = CHANGES_A_SECOND / Bank.CHANGES_A_TRANSFER + 10;
+
+    private static final int TRANSFERS = SECONDS * TRANSFERS_A_SECOND;
+    /** Between queries, which would otherwise take a whole core. It counts towards the lag. */
+    private static final int REST_MS = 1_000;
+
+    void run(String name) throws Exception {
+        Database database = Database.create(name);
+        Bank.create(database);
+        database.execute(Bank.transfer(1, 2, 1));
+        Catalog catalog = Catalog.sqliteOverMinio(Files.createTempDirectory(stack.dir(), name));
+        var command = catalog.command(
+                "mirror",
+                name + ".*",
+                "--format=debezium",
+                "--brokers",
+                stack.broker().bootstrap());
+        try (var connect = new Connect(stack);
+                var mirror = new Mirror(
+                        stack.archive(), command, stack.dir(), stack.logs().resolve(name + ".log"))) {
+            Debezium debezium = new Debezium(connect, database);
+            debezium.start();
+            mirror.await(
+                    "the snapshot",
+                    () -> python.table(catalog, name + ".transfers_changes").count() > 0);
+            var view = catalog.command("view", name + ".transfers", "--dialect=duckdb");
+            String count = "SELECT count(*) - 1 AS made FROM (%s)"
+                    .formatted(stack.archive().text(view.toArray(String[]::new)));
+
+            var transferring = new FutureTask<>(() -> transfer(database));
+            new Thread(transferring).start();
+            long[] seenAt = new long[TRANSFERS];
+            for (int seen = 0; seen < TRANSFERS; ) {
+                int before = seen;
+                int[] made = new int[1];
+                mirror.await("transfer " + (seen + 1), () -> {
+                    Thread.sleep(REST_MS);
+                    made[0] = (int) python.query(catalog, name, count).get(0).number("made");
+                    return made[0] > before;
+                });
+                seen = made[0];
+                Arrays.fill(seenAt, before, seen, System.nanoTime());
+            }
+            report(transferring.get(), seenAt);
+            results.add(CdcPart.MEMORY + "following Debezium", Coldlog.NAME, Memory.of(mirror.process(), "VmHWM"));
+            debezium.dropSlot();
+        }
+    }
+
+    /** On one connection, so that they become visible in this order. Returns when each was sent to be committed. */
+    private static long[] transfer(Database database) throws Exception {
+        long[] sentAt = new long[TRANSFERS];
+        Random random = new Random(0);
+        try (var connection = database.connect();
+                var statement = connection.createStatement()) {
+            long start = System.nanoTime();
+            for (int i = 0; i < TRANSFERS; i++) {
+                LockSupport.parkNanos(start + i * 1_000_000_000L / TRANSFERS_A_SECOND - System.nanoTime());
+                int payer = random.nextInt(Bank.ACCOUNTS) + 1;
+                sentAt[i] = System.nanoTime();
+                statement.execute(Bank.transfer(payer, payer % Bank.ACCOUNTS + 1, random.nextInt(1, 10_000)));
+            }
+        }
+        return sentAt;
+    }
+
+    private void report(long[] sentAt, long[] seenAt) {
+        long[] lags = new long[TRANSFERS];
+        Arrays.setAll(lags, i -> seenAt[i] - sentAt[i]);
+        Arrays.sort(lags);
+        results.add(P99, Coldlog.NAME, lags[TRANSFERS * 99 / 100] / 1e9);
+        double seconds = (sentAt[TRANSFERS - 1] - sentAt[0]) / 1e9;
+        results.add(RATE, Coldlog.NAME, TRANSFERS * Bank.CHANGES_A_TRANSFER / seconds);
+    }
+}
