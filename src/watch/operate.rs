@@ -184,7 +184,11 @@ pub async fn forget(node: &Node, sidecar: &str) -> Result<()> {
     let beats = Heartbeat::read_all(&node.archive).await?;
     match beats.get(sidecar) {
         None => {
-            bail!(NotFound, "no sidecar is named {sidecar:?}; {}", advice(sidecar, beats.keys().map(String::as_str)))
+            bail!(
+                NotFound,
+                "no sidecar or mirror is named {sidecar:?}; {}",
+                advice(sidecar, beats.keys().map(String::as_str))
+            )
         }
         Some(Ok(beat)) if beat.is_live(ambient::now_ms()) => bail!(Refused, "sidecar {sidecar} is live; stop it first"),
         Some(_) => Heartbeat::delete(&node.archive, sidecar).await,
