@@ -29,6 +29,9 @@ record LiveViewLag(Stack stack, PyIceberg python, Results results) {
     /** A little above the rate that is promised, so that a late last commit does not bring it below. */
     private static final int TRANSFERS_A_SECOND = CHANGES_A_SECOND / Bank.CHANGES_A_TRANSFER + 10;
 
+    /** Each is a transaction of its own. One at a time would wait for a core too often to keep the rate. */
+    private static final int TRANSFERS_A_SEND = 30;
+
     private static final int TRANSFERS = SECONDS * TRANSFERS_A_SECOND;
     /** Between queries, which would otherwise take a whole core. It counts towards the lag. */
     private static final int REST_MS = 1_000;
@@ -83,11 +86,14 @@ record LiveViewLag(Stack stack, PyIceberg python, Results results) {
         try (var connection = database.connect();
                 var statement = connection.createStatement()) {
             long start = System.nanoTime();
-            for (int i = 0; i < TRANSFERS; i++) {
+            for (int i = 0; i < TRANSFERS; i += TRANSFERS_A_SEND) {
+                StringBuilder transactions = new StringBuilder();
+                random.ints(TRANSFERS_A_SEND, 1, Bank.ACCOUNTS)
+                        .forEach(payer ->
+                                transactions.append("BEGIN;" + Bank.transfer(payer, payer + 1, 1) + "COMMIT;"));
                 LockSupport.parkNanos(start + i * 1_000_000_000L / TRANSFERS_A_SECOND - System.nanoTime());
-                int payer = random.nextInt(Bank.ACCOUNTS) + 1;
-                sentAt[i] = System.nanoTime();
-                statement.execute(Bank.transfer(payer, payer % Bank.ACCOUNTS + 1, random.nextInt(1, 10_000)));
+                Arrays.fill(sentAt, i, i + TRANSFERS_A_SEND, System.nanoTime());
+                statement.execute(transactions.toString());
             }
         }
         return sentAt;
