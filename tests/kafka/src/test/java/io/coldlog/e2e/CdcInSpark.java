@@ -28,6 +28,7 @@ class CdcInSpark extends CdcTest {
         Bank.create(database);
         debezium.start();
         catchUp();
+        database.execute("ALTER TABLE accounts ADD COLUMN opened date");
         transact();
         catchUp();
         assertNotEquals(List.of(), table("accounts").deletes());
@@ -42,7 +43,6 @@ class CdcInSpark extends CdcTest {
         Mirror mirror = mirror("--interval=500ms", NEVER_APPLY);
         awaitLogged(mirror);
         database.execute(
-                "ALTER TABLE accounts ADD COLUMN opened date",
                 "UPDATE accounts SET opened = '2024-02-29' WHERE id < 5",
                 "TRUNCATE transfers; INSERT INTO transfers (payer, payee, amount) VALUES (1, 2, 0)",
                 "DELETE FROM accounts WHERE id = 5");
