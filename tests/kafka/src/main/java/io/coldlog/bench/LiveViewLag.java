@@ -54,7 +54,7 @@ record LiveViewLag(Stack stack, PyIceberg python, Results results) {
             debezium.start();
             mirror.await(
                     "the snapshot",
-                    () -> python.table(catalog, name + ".transfers_changes").count() > 0);
+                    () -> python.table(catalog, name + ".transfers").count() > 0);
             var view = catalog.command("view", name + ".transfers", "--dialect=duckdb");
             String count = "SELECT count(*) - 1 AS made FROM (%s)"
                     .formatted(stack.archive().text(view.toArray(String[]::new)));
