@@ -7,22 +7,19 @@ use std::time::{Duration, Instant};
 use super::{
     Mirror,
     board::{At, Cause, Failure, Stage},
-    plan::{self, Plan},
+    plan::Plan,
     progress::{Position, Progress},
     rejects,
     settings::Format,
     sink::{self, Move, Sink},
-    source::{Extent, Found, Survey},
+    source::{Extent, FETCH_BYTES, Found, Survey, each_record},
     throttle, wait,
 };
 use crate::{
     ambient,
     control::{Seek, State},
     error::{Kind, Result},
-    kafka::{
-        PartitionId,
-        records::{self, Record},
-    },
+    kafka::{PartitionId, records::Record},
     policy::Mirroring,
     read::Batch,
 };
@@ -31,7 +28,6 @@ const LONGEST: Duration = Duration::from_secs(30);
 /// While another table waits for its thread.
 const LONGEST_IF_WANTED: Duration = Duration::from_secs(2);
 const MOST_FILES: usize = 1000;
-const FETCH_BYTES: usize = 1 << 20;
 /// What one partition gets before the next has its turn. Reading ahead pays only over a long run.
 const TURN_BYTES: u64 = 256 << 20;
 
@@ -151,10 +147,8 @@ impl Round<'_> {
 
     /// Obeys `resume --from`, and the rule that skips a backlog.
     fn steer(&mut self, Cursor { extent, now, policy, .. }: &mut Cursor) -> Result<(), Failure> {
-        let (source, end, allows_plaintext) = (&self.mirror.source, extent.end(), self.plan.rule.allows_plaintext);
-        if !allows_plaintext && source.node.archive.policy(&extent.id.topic).encryption_key.is_some() {
-            return Err(plan::encrypted(&extent.id.topic)).at(Stage::Read);
-        }
+        let (source, end) = (&self.mirror.source, extent.end());
+        source.check_plaintext(&extent.id.topic, self.plan.rule.allows_plaintext).at(Stage::Read)?;
         extent.check_reaches(now.next).at(Stage::Read)?;
         match due_seek(self.changes, &extent.id, now) {
             Some((_, Seek::Latest)) if !extent.is_certain() => {
@@ -238,15 +232,9 @@ impl Round<'_> {
     fn take_batches(&mut self, cursor: &mut Cursor, batches: &[Batch], end: i64) -> Result<(), Stop> {
         let [most_bytes, most_records] = throttle::portion(&cursor.policy);
         let (mut chunk, mut bytes, mut floor) = (Vec::new(), 0, cursor.now.wanted().start);
-        for Batch { header, bytes: batch } in batches {
+        for stored @ Batch { header, bytes: batch } in batches {
             let (mut stop, batch_end) = (None, end.min(header.last_offset + 1));
-            let mut previous = -1;
-            let parsed = records::for_each(header, batch, |record| {
-                if record.offset <= std::mem::replace(&mut previous, record.offset)
-                    || record.offset > header.last_offset
-                {
-                    return Err(Kind::Invalid.because("corrupt batch: its offsets are out of order"));
-                }
+            let parsed = each_record(stored, |record| {
                 if (floor..end).contains(&record.offset) {
                     (floor, bytes) = (record.offset + 1, bytes + sink::size(&record));
                     chunk.push(record);

@@ -4,7 +4,7 @@
 use arrow_array::{BooleanArray, cast::AsArray, types::Int64Type};
 use arrow_buffer::BooleanBufferBuilder;
 use arrow_select::filter::filter_record_batch;
-use iceberg::spec::{ManifestContentType, Struct};
+use iceberg::spec::Struct;
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -43,8 +43,7 @@ impl Member {
             index.survivors(|sequence| survives.set_bit((sequence - from - 1) as usize, true))?;
         }
         if logged.cleared > applied.sequence {
-            let mut manifests = state.current_manifests()?;
-            manifests.sort_by_key(|listed| listed.content == ManifestContentType::Deletes);
+            let manifests = state.current_manifests()?;
             change.replace(state, &manifests.iter().collect::<Vec<_>>(), &|_| true)?;
             change.is_overwrite = !manifests.is_empty();
             index.iter().try_for_each(|index| index.clear())?;

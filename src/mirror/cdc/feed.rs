@@ -3,17 +3,15 @@
 use std::collections::VecDeque;
 
 use crate::{
-    error::{Error, Kind, Result},
-    kafka::records::{self, Record},
+    error::{Error, Result},
+    kafka::records::Record,
     mirror::{
         board::Cause,
-        source::{Extent, Found, Source},
+        source::{Extent, FETCH_BYTES, Found, Source, each_record},
         wait,
     },
     read::Batch,
 };
-
-const FETCH_BYTES: usize = 1 << 20;
 
 pub struct Feed<'a> {
     source: &'a Source,
@@ -58,18 +56,14 @@ impl<'a> Feed<'a> {
                     None => continue,
                 }
             }
-            if let Some(Batch { header, bytes }) = self.batches.pop_front() {
-                let unpacked = records::for_each(&header, &bytes, |record| {
-                    let previous = self.records.back().map_or(-1, |previous| previous.offset);
-                    if record.offset <= previous || record.offset > header.last_offset {
-                        return Err(Kind::Invalid.because("corrupt batch: its offsets are out of order"));
-                    }
+            if let Some(batch) = self.batches.pop_front() {
+                let unpacked = each_record(&batch, |record| {
                     self.records.push_back(record);
                     Ok(())
                 });
                 if let Err(error) = unpacked {
                     self.records.clear();
-                    self.next = self.next.max(header.last_offset + 1);
+                    self.next = self.next.max(batch.header.last_offset + 1);
                     return Ok(Some(Item::Corrupt(error)));
                 }
             } else if self.next < self.fetched {

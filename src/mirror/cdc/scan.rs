@@ -13,7 +13,7 @@ use super::{
 use crate::{
     error::{Error, Kind, Result},
     kafka::records::Record,
-    mirror::{Mirror, board::Cause, decode::Envelopes, plan, rows::Fields, sink, throttle},
+    mirror::{Mirror, board::Cause, decode::Envelopes, rows::Fields, sink, throttle},
 };
 
 const TURN_BYTES: u64 = 64 << 20;
@@ -52,9 +52,7 @@ impl<'a> Scanner<'a> {
             Origin::Table(at) => self.database.tables[at].rule.allows_plaintext,
             _ => true,
         };
-        if !allows_plaintext && policy.encryption_key.is_some() {
-            return Err(plan::encrypted(&id.topic));
-        }
+        source.check_plaintext(&id.topic, allows_plaintext)?;
         lane.extent.check_reaches(lane.next)?;
         let mut feed = Feed::new(source, lane.extent.clone(), lane.next, allows_plaintext);
         let (most, mut due, mut bytes) = (throttle::portion(&policy.mirror), [0, 0], 0);

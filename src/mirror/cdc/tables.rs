@@ -112,8 +112,9 @@ impl Tables {
             // Until then, the live view would not have the source's columns.
             let is_reshaped = member.new_state_schema()?.is_some();
             (is_due, last_ms) = (is_due || is_reshaped, last_ms.max(member.applied()?.at_ms));
-            changes += member.unapplied()?;
-            behind.push(is_reshaped || member.unapplied()? > 0);
+            let unapplied = member.unapplied()?;
+            changes += unapplied;
+            behind.push(is_reshaped || unapplied > 0);
         }
         is_due |= u128::from(ambient::now_ms().abs_diff(last_ms)) >= apply_interval(mirror).as_millis();
         let mut progress = self.progress_of(&Origin::Transactions)?;

@@ -15,7 +15,11 @@ use super::board::Cause;
 use crate::{
     error::{Result, bail},
     index::{Lineage, Partition},
-    kafka::{PartitionId, epochs::Epochs},
+    kafka::{
+        PartitionId, Topic,
+        epochs::Epochs,
+        records::{self, Record},
+    },
     node::Node,
     read::{Batch, FetchQuery},
 };
@@ -45,6 +49,19 @@ pub enum Found {
     Missing { until: i64, cause: Cause },
     /// The end, or a transaction that is still open.
     Nothing,
+}
+
+pub const FETCH_BYTES: usize = 1 << 20;
+
+/// A batch whose offsets do not ascend within its own range is corrupt.
+pub fn each_record(Batch { header, bytes }: &Batch, mut visit: impl FnMut(Record) -> Result<()>) -> Result<()> {
+    let mut previous = -1;
+    records::for_each(header, bytes, |record| {
+        if record.offset <= std::mem::replace(&mut previous, record.offset) || record.offset > header.last_offset {
+            bail!(Invalid, "corrupt batch: its offsets are out of order");
+        }
+        visit(record)
+    })
 }
 
 impl Extent {
@@ -79,6 +96,13 @@ impl Extent {
 }
 
 impl Source {
+    pub fn check_plaintext(&self, topic: &Topic, is_allowed: bool) -> Result<()> {
+        if !is_allowed && self.node.archive.policy(topic).encryption_key.is_some() {
+            return Err(super::plan::encrypted(topic));
+        }
+        Ok(())
+    }
+
     pub async fn read(
         &self,
         extent: &mut Extent,

@@ -20,7 +20,9 @@ struct Merged {
 
 impl Change {
     pub fn replace(&mut self, table: &Table, manifests: &[&ManifestFile], is_removed: IsRemoved) -> Result<()> {
-        let mut open: Option<Merged> = None;
+        let (mut manifests, mut open) = (manifests.to_vec(), None::<Merged>);
+        // Only those of one kind can be joined.
+        manifests.sort_by_key(|listed| listed.content == ManifestContentType::Deletes);
         for listed in manifests {
             let (Manifest { schema, spec, entries }, content) = (table.manifest(listed)?, listed.content);
             let joins = |open: &Merged| {

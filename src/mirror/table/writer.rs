@@ -30,7 +30,7 @@ use uuid::Uuid;
 use super::{Files, Litter, Table, bounds, splitter::Splitter};
 use crate::{
     ambient::blocking,
-    error::{Kind, Result},
+    error::{Kind, Result, bail},
     mirror::{Lake, settings::TARGET_FILE_BYTES, wait},
     store::{Buffers, Store, cut_into_parts, put_all},
 };
@@ -222,6 +222,16 @@ impl Writer {
             self.store.judged(wait(upload).map_err(|error| Kind::Unavailable.because(error))?)?;
         }
         Ok(())
+    }
+
+    /// Of files that should hold this many rows.
+    pub fn finish_rewrite(self, expected: u64) -> Result<Written> {
+        let written = self.finish()?;
+        let found: u64 = written.files.iter().map(|file| file.record_count()).sum();
+        if found != expected {
+            bail!(DataLoss, "files that should hold {expected} rows hold {found}, so they are left as they are");
+        }
+        Ok(written)
     }
 
     pub fn finish(mut self) -> Result<Written> {

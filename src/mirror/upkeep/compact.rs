@@ -174,15 +174,7 @@ fn rewrite(table: &Table, files: &[&SmallFile], change: &mut Change) -> Result<(
         let stored = Stored { path: file.path.clone(), bytes: file.bytes, rows: file.rows };
         stored.read(table, &schema, |_, rows| writer.encode(partition, &rows))?;
     }
-    let written = writer.finish()?;
-    let (before, after) = (
-        files.iter().map(|file| file.rows).sum::<u64>(),
-        written.files.iter().map(|file| file.record_count()).sum::<u64>(),
-    );
-    if before != after {
-        bail!(DataLoss, "files that should hold {before} rows hold {after}, so they are left as they are");
-    }
-    change.add(table, written)
+    change.add(table, writer.finish_rewrite(files.iter().map(|file| file.rows).sum())?)
 }
 
 #[cfg(test)]

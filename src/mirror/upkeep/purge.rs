@@ -63,21 +63,15 @@ pub fn pass(table: &mut Table, stopping: &CancellationToken) -> Result<bool> {
             })?;
         }
     }
-    let written = writer.finish()?;
-    let found: u64 = written.files.iter().map(|file| file.record_count()).sum();
-    if found != expected {
-        bail!(DataLoss, "files that should hold {expected} rows hold {found}, so they are left as they are");
-    }
-    change.add(table, written)?;
+    change.add(table, writer.finish_rewrite(expected)?)?;
     deletes.finish(table, &mut change)?;
     let removed: HashSet<&str> =
         chosen.iter().map(|at| files[*at]).chain(&contents.deletes).map(|file| file.path.as_str()).collect();
     let touched: HashSet<usize> = chosen.iter().map(|at| contents.data[*at].1).collect();
-    let mut manifests: Vec<_> = (contents.manifests.iter().enumerate())
+    let manifests: Vec<_> = (contents.manifests.iter().enumerate())
         .filter(|(at, listed)| touched.contains(at) || listed.content == ManifestContentType::Deletes)
         .map(|(_, listed)| listed)
         .collect();
-    manifests.sort_by_key(|listed| listed.content == ManifestContentType::Deletes);
     change.replace(table, &manifests, &|path| removed.contains(path))?;
     let progress = Progress::of(table)?;
     Ok(publish_together(vec![Step { table, change, progress }])? != Published::Beaten)
