@@ -59,9 +59,23 @@ def types(table):
 
 def deletes(table):
     """The kind of each delete file."""
+    return delete_kinds(table, table.current_snapshot().manifests(table.io))
+
+
+def deletes_ever(table):
+    """The same, of every snapshot that is kept."""
+    manifests = {
+        each.manifest_path: each
+        for snapshot in table.snapshots()
+        for each in snapshot.manifests(table.io)
+    }
+    return delete_kinds(table, manifests.values())
+
+
+def delete_kinds(table, manifests):
     return [
         entry.data_file.content.name
-        for manifest in table.current_snapshot().manifests(table.io)
+        for manifest in manifests
         for entry in manifest.fetch_manifest_entry(table.io)
         if entry.data_file.content != DataFileContent.DATA
     ]
@@ -94,7 +108,18 @@ def exact_rows(table):
     return exact(table.scan().to_arrow().to_pylist())
 
 
-ACTIONS = (rows, exact_rows, count, files, operations, types, deletes, compact, expire)
+ACTIONS = (
+    rows,
+    exact_rows,
+    count,
+    files,
+    operations,
+    types,
+    deletes,
+    deletes_ever,
+    compact,
+    expire,
+)
 
 
 def answer(action, properties, table, arguments):

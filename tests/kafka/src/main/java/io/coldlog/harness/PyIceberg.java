@@ -68,6 +68,11 @@ public final class PyIceberg implements AutoCloseable {
             return texts(ask("deletes"));
         }
 
+        /** The same, of every snapshot that is kept. */
+        public List<String> deletesEver() throws Exception {
+            return texts(ask("deletes_ever"));
+        }
+
         /** 0 if there is no such table yet. */
         public long count() throws Exception {
             return ask("count").getAsLong();

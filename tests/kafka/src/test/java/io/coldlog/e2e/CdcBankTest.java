@@ -89,7 +89,8 @@ class CdcBankTest extends CdcTest {
         catchUp();
         assertMirrored(Bank.TABLES);
         assertLive(Bank.TABLES);
-        assertEquals(Set.of("POSITION_DELETES"), Set.copyOf(table("accounts").deletes()));
+        // Upkeep may have left the last snapshot with none.
+        assertEquals(Set.of("POSITION_DELETES"), Set.copyOf(table("accounts").deletesEver()));
         assertTrue(operations("accounts").contains("t"), "there was no second snapshot");
         assertRepeatsWereDropped();
         auditEveryBatch();
