@@ -39,7 +39,7 @@ class MirrorInSpark extends MirrorTest {
         Topic topic = newTopic();
         Table table = table(kind, topic);
         append(table, topic, 2);
-        for (int round = 0; round < 2; round++) {
+        for (int round = 0; round < 3; round++) {
             List<JsonObject> rows = spark(
                     table,
                     "CALL system.rewrite_data_files(table => '%s', options => map('rewrite-all', 'true'))",
