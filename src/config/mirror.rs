@@ -1,6 +1,6 @@
 //! The mirror's tables: `[catalog]`, `[warehouse]`, `[registry]`, `[brokers]` and `[[tables]]`.
 
-use super::{stores, table::Table};
+use super::{catalog, stores, table::Table};
 use crate::{
     access::Tls,
     error::{Result, bail},
@@ -13,7 +13,7 @@ use crate::{
 
 pub fn settings(root: &mut Table) -> Result<Settings> {
     let mut settings = Settings {
-        catalog: catalog(root.table("catalog")?)?,
+        catalog: catalog::settings(root.table("catalog")?)?,
         warehouse: Some(root.table("warehouse")?).filter(|table| !table.is_empty()).map(stores::store).transpose()?,
         registry: registry(root.table("registry")?)?,
         brokers: brokers(root.table("brokers")?)?,
@@ -25,25 +25,6 @@ pub fn settings(root: &mut Table) -> Result<Settings> {
             return Err(table.error("an earlier one has this name; give one table all of its topics"));
         }
         settings.tables.push(rule);
-    }
-    Ok(settings)
-}
-
-fn catalog(mut table: Table) -> Result<CatalogSettings> {
-    let folder = table.path("");
-    let settings = CatalogSettings {
-        url: table.value("url", |text| CatalogUrl::parse(text, &folder))?,
-        warehouse: table.text("warehouse")?,
-        client: table.file("credentials_file", Login::parse)?,
-        token: table.file("token_file", Secret::token)?,
-        oauth_url: table.value("oauth_url", parse_endpoint)?,
-        scope: table.text("scope")?,
-        ca: table.file("ca_file", parse_ca)?,
-        vended_credentials: table.value("vended_credentials", units::boolean)?,
-    };
-    table.finish()?;
-    if settings.client.is_some() && settings.token.is_some() {
-        return Err(table.error("give it a credentials_file or a token_file, and not both"));
     }
     Ok(settings)
 }

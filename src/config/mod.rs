@@ -1,6 +1,8 @@
 //! The configuration file. docs/configuration.md is its reference.
 
 mod access;
+#[cfg(feature = "mirror")]
+mod catalog;
 mod hdfs;
 #[cfg(feature = "mirror")]
 mod mirror;

@@ -1,22 +1,18 @@
 //! What the configuration file and the flags say to a mirror.
 
-use std::{
-    collections::BTreeMap,
-    fmt,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{collections::BTreeMap, fmt, path::PathBuf, time::Duration};
 
 use url::Url;
 use zeroize::Zeroizing;
 
+pub use super::catalog::settings::*;
 use super::{Declared, Filter, Partitioning, TableName};
 use crate::{
     access::scram::Hash,
-    error::{Kind, Result, bail},
+    error::{Result, bail},
     policy::Pattern,
     replay::HostPort,
-    store::{StoreSettings, parse_endpoint},
+    store::StoreSettings,
     units::advice,
 };
 
@@ -63,24 +59,6 @@ pub struct Place {
     pub catalog: Option<CatalogUrl>,
     pub warehouse: Option<String>,
     pub data_dir: PathBuf,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct CatalogSettings {
-    pub url: Option<CatalogUrl>,
-    pub warehouse: Option<String>,
-    pub client: Option<Login>,
-    pub token: Option<Secret>,
-    pub oauth_url: Option<Url>,
-    pub scope: Option<String>,
-    pub ca: Option<String>,
-    pub vended_credentials: Option<bool>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum CatalogUrl {
-    Sqlite(PathBuf),
-    Rest(Url),
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -293,34 +271,6 @@ impl Login {
                 Ok(Self { user: user.into(), password: Secret::new(password) })
             }
             _ => bail!(Config, "it should hold one line, NAME:SECRET"),
-        }
-    }
-}
-
-impl CatalogUrl {
-    /// A relative path is taken from `folder`.
-    pub fn parse(text: &str, folder: &Path) -> Result<Self> {
-        if let Some(path) = text.strip_prefix("sqlite:///").filter(|path| !path.is_empty()) {
-            // By SQLAlchemy's rule three slashes begin a relative path, but nobody means that by sqlite:///var/lib/a.db.
-            let is_rooted = |(top, _): (&str, &str)| {
-                !top.starts_with('.') && !folder.join(top).exists() && Path::new("/").join(top).is_dir()
-            };
-            let base = if path.split_once('/').is_some_and(is_rooted) { Path::new("/") } else { folder };
-            return Ok(Self::Sqlite(std::path::absolute(base.join(path))?));
-        }
-        if !text.starts_with("http") {
-            return Err(Kind::Config.because("it should be sqlite:///PATH, or begin with http:// or https://"));
-        }
-        parse_endpoint(text).map(Self::Rest)
-    }
-}
-
-/// As PyIceberg takes it.
-impl fmt::Display for CatalogUrl {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Sqlite(path) => write!(f, "sqlite:///{}", path.display()),
-            Self::Rest(url) => f.write_str(url.as_str().trim_end_matches('/')),
         }
     }
 }

@@ -3,6 +3,7 @@
 mod login;
 mod name;
 mod rest;
+pub mod settings;
 mod sqlite;
 mod views;
 
