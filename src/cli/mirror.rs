@@ -15,9 +15,10 @@ use crate::{
     error::{Result, bail},
     http,
     mirror::{
-        self, Board, Lake, TableName,
+        self, Board, CauseCount, Lake, TableName,
         settings::{CatalogUrl, Dialect, Format, OnError, Options, Place, Share},
     },
+    node::Node,
     policy::Pattern,
     replay::HostPort,
     store::parse_endpoint,
@@ -39,8 +40,9 @@ struct Catalog {
     warehouse: Option<String>,
 }
 
+/// The flags that say which tables are meant, and how their records are read.
 #[derive(Args)]
-pub struct Mirror {
+pub struct Tables {
     /// Names or globs [default: the topics of each [[tables]] in the configuration]
     #[arg(value_name = "TOPIC", value_parser = Pattern::new)]
     topics: Vec<Pattern>,
@@ -52,9 +54,21 @@ pub struct Mirror {
     /// The schema registry, for avro, protobuf, and Debezium's Avro
     #[arg(long, value_name = "URL", value_parser = parse_endpoint)]
     registry: Option<Url>,
-    /// Follow the live topic past the archive's end
+    /// Read the live topic past the archive's end
     #[arg(long, value_name = "HOST:PORT,…", value_delimiter = ',')]
     brokers: Vec<HostPort>,
+    /// Write an encrypted topic's records to Parquet files that are not encrypted
+    #[arg(long)]
+    allow_plaintext: bool,
+    /// Treat a record as bad if the registry lacks its schema or the schema does not compile, instead of halting
+    #[arg(long)]
+    skip_bad_schemas: bool,
+}
+
+#[derive(Args)]
+pub struct Mirror {
+    #[command(flatten)]
+    tables: Tables,
     /// Mirror what is there now, and exit; with 1 if a table is incomplete or a record was bad
     #[arg(long)]
     pub once: bool,
@@ -73,15 +87,9 @@ pub struct Mirror {
     /// Take the Kth of N shares of each topic's partitions
     #[arg(long, value_name = "K/N", default_value = "1/1", value_parser = Share::parse)]
     share: Share,
-    /// Write an encrypted topic's records to Parquet files that are not encrypted
-    #[arg(long)]
-    allow_plaintext: bool,
     /// Record a gap in the archive and go on, where it would otherwise wait for a repair
     #[arg(long)]
     skip_gaps: bool,
-    /// Treat a record as bad if the registry lacks its schema or the schema does not compile, instead of halting
-    #[arg(long)]
-    skip_bad_schemas: bool,
     /// After an unclean leader election, keep the rows of the lost records and add their replacements
     #[arg(long)]
     accept_divergence: bool,
@@ -143,16 +151,65 @@ impl Catalog {
     }
 }
 
+impl Tables {
+    /// The options of a single run over all partitions.
+    pub(super) fn options(self, common: &Common, config: &Config) -> Result<Options> {
+        if self.topics.is_empty() && config.mirror.tables.is_empty() {
+            bail!(Config, "name a topic, or give the configuration file some [[tables]]");
+        }
+        Ok(Options {
+            name: String::new(),
+            topics: self.topics,
+            place: self.catalog.place(common, config),
+            format: self.format,
+            registry: self.registry,
+            brokers: self.brokers,
+            once: true,
+            interval: None,
+            on_error: None,
+            share: Share::WHOLE,
+            allows_plaintext: self.allow_plaintext,
+            skip_gaps: false,
+            skips_bad_schemas: self.skip_bad_schemas,
+            accepts_divergence: false,
+            apply_interval: None,
+            per_table: false,
+        })
+    }
+}
+
+pub(super) async fn open_node(config: &Config) -> Result<Arc<Node>> {
+    let mut frugal = config.clone();
+    frugal.cache.memory = config.cache.memory.min(MOST_CACHE_BYTES);
+    let node = Arc::new(open_existing(&frugal).await?);
+    node.reconfigure(config.clone(), false).await?;
+    node.control.refresh().await?;
+    Ok(node)
+}
+
+pub(super) fn cancel_on_signal(stopping: &CancellationToken) -> Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let stopping = stopping.clone();
+    tokio::spawn(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        stopping.cancel();
+    });
+    Ok(())
+}
+
 impl Mirror {
     pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
-        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let (hangup, stopping, http) = (signal(SignalKind::hangup())?, CancellationToken::new(), self.http.clone());
+        let stopping = CancellationToken::new();
+        cancel_on_signal(&stopping)?;
+        let hangup = signal(SignalKind::hangup())?;
+        let http = self.http.clone();
         let options = self.options(common, config)?;
-        let mut frugal = config.clone();
-        frugal.cache.memory = config.cache.memory.min(MOST_CACHE_BYTES);
-        let (node, board) = (Arc::new(open_existing(&frugal).await?), Arc::new(Board::default()));
-        node.reconfigure(config.clone(), false).await?;
-        node.control.refresh().await?;
+        let node = open_node(config).await?;
+        let board = Arc::new(Board::default());
         let mirror = mirror::Mirror::open(node.clone(), options.clone(), board.clone(), &stopping).await?;
         let mut bound = None;
         if let Some(address) = &http {
@@ -160,14 +217,6 @@ impl Mirror {
             bound =
                 Some(http::serve(address, http::probes(move || board.gauges(&node, &name), stopping.clone())).await?);
         }
-        let signalled = stopping.clone();
-        tokio::spawn(async move {
-            tokio::select! {
-                _ = terminate.recv() => {}
-                _ = interrupt.recv() => {}
-            }
-            signalled.cancel();
-        });
         let catalog = options.place.catalog_url(&config.mirror).to_string();
         if options.once {
             let failures = mirror.once().await?;
@@ -176,7 +225,7 @@ impl Mirror {
                 describe(&tables, &catalog)
             })?;
             failures.iter().for_each(output::complain);
-            tables.iter().for_each(explain);
+            tables.iter().for_each(|totals| explain_bad_records(&totals.table, &totals.bad_record_causes));
             return match failures.into_iter().find(|error| error.kind == crate::error::Kind::Config) {
                 Some(_) => bail!(Config, "a table's settings keep it from being mirrored"),
                 None if tables.iter().all(|table| table.complete && table.bad_records == 0) => Ok(Verdict::Clean),
@@ -193,43 +242,19 @@ impl Mirror {
     }
 
     fn options(self, common: &Common, config: &Config) -> Result<Options> {
-        let Self {
-            topics,
-            format,
-            registry,
-            brokers,
-            once,
-            interval,
-            on_error,
-            share,
-            skip_gaps,
-            apply_interval,
-            per_table,
-            ..
-        } = self;
-        if topics.is_empty() && config.mirror.tables.is_empty() {
-            bail!(Config, "name a topic, or give the configuration file some [[tables]]");
-        }
-        let role = format!("{:?} {share:?}", topics.iter().map(Pattern::as_str).collect::<Vec<_>>());
-        let name = self.name.map_or_else(|| default_name(&common.data_dir, &role), Ok)?;
-        let (place, allows_plaintext) = (self.catalog.place(common, config), self.allow_plaintext);
+        let tables = self.tables.options(common, config)?;
+        let role = format!("{:?} {:?}", tables.topics.iter().map(Pattern::as_str).collect::<Vec<_>>(), self.share);
         Ok(Options {
-            name,
-            topics,
-            place,
-            format,
-            registry,
-            brokers,
-            once,
-            interval,
-            on_error,
-            share,
-            allows_plaintext,
-            skip_gaps,
-            skips_bad_schemas: self.skip_bad_schemas,
+            name: self.name.map_or_else(|| default_name(&common.data_dir, &role), Ok)?,
+            once: self.once,
+            interval: self.interval,
+            on_error: self.on_error,
+            share: self.share,
+            skip_gaps: self.skip_gaps,
             accepts_divergence: self.accept_divergence,
-            apply_interval,
-            per_table,
+            apply_interval: self.apply_interval,
+            per_table: self.per_table,
+            ..tables
         })
     }
 }
@@ -245,12 +270,12 @@ fn describe(tables: &[mirror::Totals], catalog: &str) -> String {
     format!("{}\n\nThe catalog is {catalog}", output::table(columns, tables.iter().map(row)))
 }
 
-fn explain(totals: &mirror::Totals) {
-    if totals.bad_records > 0 {
-        let causes = totals.bad_record_causes.iter().map(|count| format!("\n{:>9}  {}", count.records, count.cause));
-        let (table, causes) = (&totals.table, causes.collect::<String>());
+pub(super) fn explain_bad_records(table: &str, causes: &[CauseCount]) {
+    if !causes.is_empty() {
+        let causes: String = causes.iter().map(|count| format!("\n{:>9}  {}", count.records, count.cause)).collect();
         output::note(format_args!(
-            "{table}: some records could not be mirrored; see {table}_errors. Their commonest causes:{causes}"
+            "{table}: some records could not be mirrored; see {table}_errors, and run `coldlog retry` once their causes \
+             are mended. Their commonest causes:{causes}"
         ));
     }
 }

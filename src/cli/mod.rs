@@ -20,6 +20,8 @@ mod policy;
 mod print_records;
 mod reload;
 mod replay;
+#[cfg(feature = "mirror")]
+mod reprocess;
 mod restore;
 mod rewrite;
 mod select;
@@ -95,6 +97,14 @@ enum Command {
         after_help = "Example:\n  coldlog mirror orders --store s3://logs/prod --catalog sqlite:///lake.db --format json --once"
     )]
     Mirror(mirror::Mirror),
+    /// Mirror the records in a table's errors table again, once their cause is mended
+    #[cfg(feature = "mirror")]
+    #[command(after_help = "Example:\n  coldlog retry orders --config coldlog.toml")]
+    Retry(reprocess::Reprocess),
+    /// Make a mirrored table's rows again from the archive, and keep those that the archive no longer has
+    #[cfg(feature = "mirror")]
+    #[command(after_help = "Example:\n  coldlog rebuild orders --config coldlog.toml")]
+    Rebuild(reprocess::Reprocess),
     /// Print the SQL for a table that is mirrored from Debezium, with the changes that are not applied yet
     #[cfg(feature = "mirror")]
     #[command(after_help = "Example:\n  coldlog view bank.accounts --catalog sqlite:///lake.db --dialect duckdb")]
@@ -211,6 +221,10 @@ fn run(Cli { common, command }: Cli) -> Result<Verdict> {
             Command::Replay(replay) => replay.run(&common, &config).await,
             #[cfg(feature = "mirror")]
             Command::Mirror(mirror) => mirror.run(&common, &config).await,
+            #[cfg(feature = "mirror")]
+            Command::Retry(retry) => retry.run(&common, &config, crate::mirror::Scope::BadRecords).await,
+            #[cfg(feature = "mirror")]
+            Command::Rebuild(rebuild) => rebuild.run(&common, &config, crate::mirror::Scope::AllRecords).await,
             #[cfg(feature = "mirror")]
             Command::View(view) => view.run(&common, &config).await,
             #[cfg(feature = "mirror")]

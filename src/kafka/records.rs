@@ -37,6 +37,22 @@ impl Iterator for Headers {
     }
 }
 
+impl<'a> FromIterator<(&'a [u8], Option<&'a [u8]>)> for Headers {
+    fn from_iter<I: IntoIterator<Item = (&'a [u8], Option<&'a [u8]>)>>(headers: I) -> Self {
+        let mut encoded = Vec::new();
+        let mut count = 0;
+        for (key, value) in headers {
+            for part in [Some(key), value] {
+                // A length is in zigzag form, where -1 stands for null and becomes 1.
+                prost::encoding::encode_varint(part.map_or(1, |bytes| 2 * bytes.len() as u64), &mut encoded);
+                encoded.extend(part.unwrap_or_default());
+            }
+            count += 1;
+        }
+        Self { count, bytes: encoded.into() }
+    }
+}
+
 impl Headers {
     pub fn encoded_bytes(&self) -> usize {
         self.bytes.len()

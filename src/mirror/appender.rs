@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use iceberg::spec::SchemaRef;
+
 use super::{
     layout,
     rows::{Columns, Value, evolve::Draft, transform::Row},
@@ -11,35 +13,26 @@ use super::{
 use crate::error::Result;
 
 /// Rows are handed to the Parquet writer in batches of this size.
-pub const BATCH_BYTES: usize = 1 << 20;
+const BATCH_BYTES: usize = 1 << 20;
 
+/// Writes rows of one schema to files.
+pub struct RowWriter {
+    pub columns: Columns,
+    writer: Writer,
+}
+
+/// Writes rows under a schema that changes as they come.
 pub struct Appender {
     pub table: Table,
-    columns: Columns,
-    writer: Writer,
+    rows: RowWriter,
     /// Under earlier schemas.
     written: Vec<Written>,
 }
 
-impl Appender {
-    pub fn new(table: Table) -> Result<Self> {
-        let (columns, writer) = begin(&table)?;
-        Ok(Self { table, columns, writer, written: Vec::new() })
-    }
-
-    /// An error means that the row does not fit, and nothing has changed.
-    pub fn push(&mut self, row: &Value) -> Result<()> {
-        self.columns.push(row)
-    }
-
-    /// Returns true if the row has rescued values.
-    pub fn push_rescuing(&mut self, row: &Row) -> Result<bool> {
-        self.columns.push_rescuing(row)
-    }
-
-    /// Takes back the row that was just pushed.
-    pub fn pop(&mut self) {
-        self.columns.pop();
+impl RowWriter {
+    pub fn new(table: &Table, schema: &SchemaRef) -> Result<Self> {
+        let writer = Writer::of_schema(table, schema.clone(), table.metadata().default_partition_spec())?;
+        Ok(Self { columns: Columns::new(schema)?, writer })
     }
 
     pub fn write_if_due(&mut self) -> Result<()> {
@@ -50,8 +43,38 @@ impl Appender {
         self.columns.take()?.map_or(Ok(()), |rows| self.writer.write(rows))
     }
 
+    pub fn finish(mut self) -> Result<Written> {
+        self.write()?;
+        self.writer.finish()
+    }
+}
+
+impl Appender {
+    pub fn new(table: Table) -> Result<Self> {
+        Ok(Self { rows: RowWriter::new(&table, table.metadata().current_schema())?, table, written: Vec::new() })
+    }
+
+    /// An error means that the row does not fit, and nothing has changed.
+    pub fn push(&mut self, row: &Value) -> Result<()> {
+        self.rows.columns.push(row)
+    }
+
+    /// Returns true if the row has rescued values.
+    pub fn push_rescuing(&mut self, row: &Row) -> Result<bool> {
+        self.rows.columns.push_rescuing(row)
+    }
+
+    /// Takes back the row that was just pushed.
+    pub fn pop(&mut self) {
+        self.rows.columns.pop();
+    }
+
+    pub fn write_if_due(&mut self) -> Result<()> {
+        self.rows.write_if_due()
+    }
+
     pub fn file_count(&self) -> usize {
-        self.writer.file_count() + self.written.iter().map(|written| written.files.len()).sum::<usize>()
+        self.rows.writer.file_count() + self.written.iter().map(|written| written.files.len()).sum::<usize>()
     }
 
     /// Commits a schema of its own, so that no file ever has a column id which the table has not given.
@@ -65,25 +88,16 @@ impl Appender {
 
     /// After `evolve`.
     pub fn follow_schema(&mut self) -> Result<()> {
-        if self.table.metadata().current_schema_id() != self.writer.written.schema.schema_id() {
-            self.write()?;
-            let writer;
-            (self.columns, writer) = begin(&self.table)?;
-            self.written.push(std::mem::replace(&mut self.writer, writer).finish()?);
+        let schema = self.table.metadata().current_schema();
+        if schema.schema_id() != self.rows.writer.written.schema.schema_id() {
+            let rows = RowWriter::new(&self.table, schema)?;
+            self.written.push(std::mem::replace(&mut self.rows, rows).finish()?);
         }
         Ok(())
     }
 
     pub fn finish(mut self) -> Result<(Table, Vec<Written>)> {
-        self.write()?;
-        self.written.push(self.writer.finish()?);
+        self.written.push(self.rows.finish()?);
         Ok((self.table, self.written))
     }
-}
-
-fn begin(table: &Table) -> Result<(Columns, Writer)> {
-    Ok((
-        Columns::new(table.metadata().current_schema())?,
-        Writer::new(table, table.metadata().default_partition_spec())?,
-    ))
 }

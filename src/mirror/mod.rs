@@ -20,6 +20,7 @@ mod progress;
 mod rejects;
 mod replace;
 mod report;
+mod reprocess;
 mod round;
 mod rows;
 mod rule_checks;
@@ -46,10 +47,11 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 pub use self::{
-    board::{Board, Totals},
+    board::{Board, CauseCount, Totals},
     catalog::{Lake, TableName},
     cdc::live_view,
     partitioning::Partitioning,
+    reprocess::{Reprocessed, Scope},
     rows::{Declared, Filter},
     settings::Settings,
     upkeep::orphans,
@@ -175,14 +177,21 @@ impl Mirror {
             && plan::rule_of(&self.options, &self.settings.tables, topic).format == Format::Debezium
     }
 
-    /// Gives what kept any table from being complete.
-    pub async fn once(self: Arc<Self>) -> Result<Vec<Error>> {
-        let (mut topics, mut workers) = (named_topics(&self.options, &self.settings), JoinSet::new());
+    /// The tables of the topics that match now, of which there has to be one.
+    async fn plans_now(&self) -> Result<BTreeMap<TableName, Plan>> {
+        let mut topics = named_topics(&self.options, &self.settings);
         self.find_topics(&mut topics).await.pop().map_or(Ok(()), Err)?;
         let plans = plan::plans(&self.options, &self.settings.tables, &topics);
         if plans.is_empty() {
             bail!(NotFound, "no topic matches; `coldlog ls` lists those in the archive");
         }
+        Ok(plans)
+    }
+
+    /// Gives what kept any table from being complete.
+    pub async fn once(self: Arc<Self>) -> Result<Vec<Error>> {
+        let plans = self.plans_now().await?;
+        let mut workers = JoinSet::new();
         for plan in plans.into_values() {
             let (mirror, keeper) = (self.clone(), Keeper::of(&self, &plan));
             workers.spawn(async move {

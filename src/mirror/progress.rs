@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     error::{Result, bail},
-    kafka::PartitionId,
+    kafka::{PartitionId, Topic},
 };
 
 pub const PROGRESS: &str = "coldlog.progress";
@@ -54,6 +54,10 @@ pub struct Progress {
     /// In an errors table: its table's UUID, and the last of those numbers that it has taken.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub taken: Option<(String, i64)>,
+    /// The sequence number of the last commit that replaced columns. Release 0.1.0 refuses this field, and so cannot
+    /// commit rows that it has written to the old columns.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replaced_at: Option<i64>,
     /// In a database's tables, one of these.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub logged: Option<Logged>,
@@ -162,16 +166,36 @@ impl Progress {
         Self { commit: other.commit, ..self.clone() } == *other
     }
 
+    /// In an errors table: the last commit that it has taken of the table with this UUID, or 0.
+    pub fn taken_from(&self, uuid: &str) -> i64 {
+        self.taken.as_ref().filter(|(table, _)| table == uuid).map_or(0, |(_, commit)| *commit)
+    }
+
+    pub fn topics(&self) -> Vec<Topic> {
+        self.topics.keys().filter_map(|name| Topic::new(name).ok()).collect()
+    }
+
+    /// True if it has taken every offset that the other has.
+    pub fn includes(&self, other: &Self) -> bool {
+        let taken = |stored: &Stored| stored.position().taken();
+        other.topics.iter().all(|(topic, ids)| {
+            ids.iter().all(|(id, partitions)| {
+                let own = self.topics.get(topic).and_then(|ids| ids.get(id));
+                partitions.iter().all(|(number, theirs)| {
+                    let own = own.and_then(|own| own.get(number)).map(taken).unwrap_or_default();
+                    taken(theirs).iter().all(|it| own.iter().any(|own| own.start <= it.start && it.end <= own.end))
+                })
+            })
+        })
+    }
+
     pub fn has_topic_of(&self, id: &PartitionId) -> bool {
         self.topics.get(id.topic.as_str()).is_some_and(|ids| ids.contains_key(&id.topic_id.to_string()))
     }
 
     pub fn get(&self, id: &PartitionId) -> Option<Position> {
         let epochs = find(&self.epochs, id).cloned().unwrap_or_default();
-        Some(match find(&self.topics, id)? {
-            Stored::Next(next) => Position { next: *next, epochs, ..Position::default() },
-            Stored::Whole(position) => Position { epochs, ..position.clone() },
-        })
+        Some(Position { epochs, ..find(&self.topics, id)?.position() })
     }
 
     pub fn set(&mut self, id: &PartitionId, mut position: Position) {
@@ -182,6 +206,15 @@ impl Progress {
         let is_plain = position == Position { next: position.next, ..Position::default() };
         let stored = if is_plain { Stored::Next(position.next) } else { Stored::Whole(position) };
         partitions_of(&mut self.topics, id).insert(id.number, stored);
+    }
+}
+
+impl Stored {
+    fn position(&self) -> Position {
+        match self {
+            Self::Next(next) => Position { next: *next, ..Position::default() },
+            Self::Whole(position) => position.clone(),
+        }
     }
 }
 
@@ -202,6 +235,15 @@ impl Position {
     /// What to read next. Unless it is owed, it has no end.
     pub fn wanted(&self) -> Range<i64> {
         self.owed.first().cloned().unwrap_or(self.next..i64::MAX)
+    }
+
+    /// The offsets below `next` that are neither skipped nor owed, ascending.
+    pub fn taken(&self) -> Vec<Range<i64>> {
+        let mut holes: Vec<&Range<i64>> = self.skipped.iter().chain(&self.owed).collect();
+        holes.sort_by_key(|hole| hole.start);
+        let starts = [0].into_iter().chain(holes.iter().map(|hole| hole.end));
+        let ends = holes.iter().map(|hole| hole.start).chain([self.next]);
+        starts.zip(ends).map(|(start, end)| start..end).filter(|range| !range.is_empty()).collect()
     }
 
     pub fn is_refilling(&self) -> bool {

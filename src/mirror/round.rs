@@ -292,7 +292,7 @@ impl Round<'_> {
                     &cursor.extent.id,
                     &whole,
                     Stage::Decode,
-                    error.about(format_args!("its batch, up to offset {}", batch_end - 1)),
+                    error.about(format_args!("{}{}", rejects::BATCH_CAUSE, batch_end - 1)),
                 )?;
                 floor = batch_end;
                 cursor.now.pass(floor);
@@ -316,7 +316,10 @@ impl Round<'_> {
         if !self.mirror.admit(&extent.id, policy, amounts, &|| self.check_not_over().is_err()) {
             return Err(Stop::Over);
         }
-        self.sink.take(&extent.id, &std::mem::take(chunk), now)?;
+        self.sink.take(&extent.id, &std::mem::take(chunk), |record, _| {
+            now.pass(record.offset + 1);
+            Ok(())
+        })?;
         self.check_not_over()
     }
 }

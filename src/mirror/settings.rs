@@ -219,6 +219,8 @@ impl Mechanism {
 }
 
 impl Share {
+    pub const WHOLE: Self = Self { index: 0, count: 1 };
+
     pub fn parse(text: &str) -> Result<Self> {
         match text.split_once('/').map(|(own, count)| (own.parse::<i32>(), count.parse())) {
             Some((Ok(own), Ok(count))) if (1..=count).contains(&own) => Ok(Self { index: own - 1, count }),

@@ -17,8 +17,8 @@ use super::{
         transform::{self, Row},
     },
     rule_checks,
-    settings::{OnError, TableRule},
-    table::{Change, Table},
+    settings::{Format, OnError, TableRule},
+    table::{Change, Table, Written},
 };
 use crate::{
     error::{Error, Kind, Result},
@@ -33,6 +33,10 @@ pub struct Sink<'a> {
     summary: Summary,
     /// Whether the table has delete files, once that has been asked.
     has_delete_files: Option<bool>,
+    /// The ids of the columns whose type a record cannot change, with the id of the schema that they are of.
+    fixed_columns: Option<(i32, HashSet<i32>)>,
+    /// If false, a bad record is only counted.
+    pub writes_bad_records: bool,
     /// The columns that have to be replaced before the next record can be taken.
     pub new_types: NewTypes,
 }
@@ -72,10 +76,9 @@ fn row<'r>(
     if !rule.drops.is_empty() && decoder.is_altered_envelope(&decoded) {
         paths::visit(&mut decoded, "payload", &mut |(_, payload)| transform::drop_fields(rule, payload, dropped));
     }
-    transform::row(rule, id, record, decoded, dropped).at(Stage::Transform)
+    transform::row(rule, id, record, decoded, rule.format == Format::Json, dropped).at(Stage::Transform)
 }
 
-/// The ids of the columns whose type a record cannot change.
 fn fixed_columns(table: &Table, rule: &TableRule) -> HashSet<i32> {
     let schema = table.metadata().current_schema();
     let declared = rule.declared.iter().filter_map(|declared| schema.field_by_name_case_insensitive(&declared.path));
@@ -114,6 +117,8 @@ impl<'a> Sink<'a> {
                 matched_drops: vec![false; rule.drops.len()],
             },
             has_delete_files: None,
+            fixed_columns: None,
+            writes_bad_records: true,
             new_types: NewTypes::default(),
         })
     }
@@ -126,8 +131,19 @@ impl<'a> Sink<'a> {
         self.appender.file_count()
     }
 
-    /// Moves `position` past each record that it has taken. It stops early once `new_types` is not empty.
-    pub fn take(&mut self, id: &PartitionId, records: &[Record], position: &mut Position) -> Result<(), Failure> {
+    /// Goes on under the schema of this later version of the table.
+    pub fn follow(&mut self, table: Table) -> Result<()> {
+        self.appender.table = table;
+        self.appender.follow_schema()
+    }
+
+    /// `passed` is told each record that is taken, and whether it is bad. It stops early once `new_types` is not empty.
+    pub fn take(
+        &mut self,
+        id: &PartitionId,
+        records: &[Record],
+        mut passed: impl FnMut(&Record, bool) -> Result<()>,
+    ) -> Result<(), Failure> {
         self.decoder.begin(&id.topic);
         for (at, record) in records.iter().enumerate() {
             if let Some(fields) = self.decoder.prepare(record).at(Stage::Decode)? {
@@ -135,6 +151,7 @@ impl<'a> Sink<'a> {
                 self.appender.evolve(self.rule, |draft| _ = draft.absorb_fields(&sample)).at(Stage::Commit)?;
                 self.appender.follow_schema().at(Stage::Write)?;
             }
+            let mut is_bad = false;
             match self.append(id, record, &records[at..]) {
                 Ok(Taken::Row { is_rescued }) => {
                     self.summary.counts.rows += 1;
@@ -145,12 +162,13 @@ impl<'a> Sink<'a> {
                 Err(Failure { stage: stage @ (Stage::Decode | Stage::Transform), error })
                     if error.kind == Kind::Invalid =>
                 {
+                    is_bad = true;
                     self.reject(id, record, stage, error)?
                 }
                 Err(failure) => return Err(failure),
             }
             self.summary.counts.bytes += size(record);
-            position.pass(record.offset + 1);
+            passed(record, is_bad).at(Stage::Write)?;
             self.appender.write_if_due().at(Stage::Write)?;
         }
         Ok(())
@@ -187,8 +205,12 @@ impl<'a> Sink<'a> {
             let why = format!("the column {RESCUED} cannot be added; remove the partition field of that name");
             return Err(Kind::Refused.because(why)).at(Stage::Transform);
         }
-        let (fixed, mut new_types) = (fixed_columns(&appender.table, rule), NewTypes::default());
-        new_types.widen_for(schema.as_struct(), &own.fields, &fixed);
+        self.fixed_columns.take_if(|(schema_id, _)| *schema_id != schema.schema_id());
+        let (_, fixed) =
+            self.fixed_columns.get_or_insert_with(|| (schema.schema_id(), fixed_columns(&appender.table, rule)));
+        let limits = layout::limits(rule.format);
+        let mut new_types = NewTypes::default();
+        new_types.widen_for(schema.as_struct(), &own.fields, fixed, limits);
         if !new_types.is_empty() && self.has_delete_files.is_none() {
             self.has_delete_files = Some(replace::has_delete_files(&appender.table).at(Stage::Commit)?);
         }
@@ -196,7 +218,7 @@ impl<'a> Sink<'a> {
             return Ok(Taken::Row { is_rescued: true });
         }
         appender.pop();
-        rows().for_each(|row| new_types.widen_for(schema.as_struct(), &row.fields, &fixed));
+        rows().for_each(|row| new_types.widen_for(schema.as_struct(), &row.fields, fixed, limits));
         self.new_types = new_types;
         Ok(Taken::NeedsNewTypes)
     }
@@ -208,6 +230,9 @@ impl<'a> Sink<'a> {
         self.summary.counts.errors[stage as usize] += 1;
         self.summary.counts.bad_records += 1;
         self.summary.causes.add(error.to_string(), 1);
+        if !self.writes_bad_records {
+            return Ok(());
+        }
         self.rejects.add(id, record, stage.name(), &error.to_string()).at(Stage::Write)
     }
 
@@ -231,15 +256,21 @@ impl<'a> Sink<'a> {
         self.rejects.add_range(id, offsets, "replaced", cause).at(Stage::Write)
     }
 
+    /// Returns what it has written, for the caller to commit.
+    pub fn finish(self) -> Result<(Table, Vec<Written>, Rejects, Summary)> {
+        let (table, written) = self.appender.finish()?;
+        Ok((table, written, self.rejects, self.summary))
+    }
+
     /// Gives no summary if another mirror has moved one of these partitions or replaced a column meanwhile. The errors
     /// table has all that commits up to the sequence number `settled` named.
     pub fn commit(self, moves: &[Move], settled: i64) -> Result<(Table, Option<Summary>), Failure> {
-        let (mut table, written) = self.appender.finish().at(Stage::Write)?;
+        let (mut table, written, rejects, summary) = self.finish().at(Stage::Write)?;
         let mut change = Change::new(&table);
         let schemas = written.iter().filter(|written| !written.files.is_empty()).map(|written| &written.schema);
         let columns: HashSet<i32> = schemas.flat_map(|schema| schema.field_id_to_fields().keys().copied()).collect();
         written.into_iter().try_for_each(|written| change.add(&table, written)).at(Stage::Write)?;
-        let (staged, attached) = self.rejects.stage().at(Stage::Write)?.unzip();
+        let (staged, attached) = rejects.stage().at(Stage::Write)?.unzip();
         let advance = |table: &Table, progress: &mut Progress| {
             let is_unmoved = moves.iter().all(|moved| progress.get(moved.id) == *moved.from);
             moves.iter().for_each(|moved| progress.set(moved.id, moved.to.clone()));
@@ -248,6 +279,6 @@ impl<'a> Sink<'a> {
             is_unmoved && columns.iter().all(|id| table.metadata().current_schema().field_by_id(*id).is_some())
         };
         let is_published = table.publish(change, attached, advance).at(Stage::Commit)?;
-        Ok((table, is_published.then_some(self.summary)))
+        Ok((table, is_published.then_some(summary)))
     }
 }

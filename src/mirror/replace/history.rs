@@ -1,14 +1,14 @@
 //! Remembers which columns were replaced, and when.
 //!
-//! A rollback keeps a table's schema, so it can bring back files that have only the old columns. Their sequence numbers
-//! show that, whatever has been committed since.
+//! A rollback keeps a table's schema, so it can bring back files that have only the old columns. The progress in the
+//! table's snapshots shows that, whatever has been committed since.
 
-use iceberg::spec::{ManifestContentType, NestedField, Schema};
+use iceberg::spec::{NestedField, Operation, Schema, Snapshot};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     error::{Kind, Result},
-    mirror::{rows::retype::replace_fields, table::Table},
+    mirror::{progress::Progress, rows::retype::replace_fields, table::Table},
 };
 
 pub const PROPERTY: &str = "coldlog.replaced-columns";
@@ -30,13 +30,30 @@ pub fn replacements(table: &Table) -> Result<Vec<Replacement>> {
     table.property(PROPERTY).map_or(Ok(Vec::new()), serde_json::from_str).map_err(damaged)
 }
 
-/// True if the table has files from before its last replacement.
+/// The sequence number of the first replacement that a rollback has undone, if there is one.
+fn first_undone(table: &Table) -> Result<Option<i64>> {
+    let mut sequences = replacements(table)?.into_iter().map(|replacement| replacement.sequence).peekable();
+    if sequences.peek().is_none() {
+        return Ok(None);
+    }
+    let replaced_at = Progress::of(table)?.replaced_at;
+    Ok(sequences.find(|sequence| Some(*sequence) > replaced_at))
+}
+
+/// True if the table may have files from before a replacement.
 pub fn has_outdated_files(table: &Table) -> Result<bool> {
-    let Some(last) = replacements(table)?.pop() else { return Ok(false) };
-    Ok(table.current_manifests()?.iter().any(|listed| {
-        let has_files = listed.has_added_files() || listed.has_existing_files();
-        listed.content == ManifestContentType::Data && has_files && listed.min_sequence_number < last.sequence
-    }))
+    Ok(first_undone(table)?.is_some())
+}
+
+/// The first snapshot in which another writer has written outdated files again, and so without their old columns.
+pub fn lossy_snapshot(table: &Table) -> Result<Option<&Snapshot>> {
+    let Some(undone) = first_undone(table)? else { return Ok(None) };
+    let rewrites_files = |snapshot: &&Snapshot| {
+        let summary = snapshot.summary();
+        let has = |count: &str| summary.additional_properties.get(count).is_some_and(|count| count != "0");
+        summary.operation != Operation::Append && has("added-data-files") && has("deleted-data-files")
+    };
+    Ok(table.ancestry().take_while(|snapshot| snapshot.sequence_number() > undone).filter(rewrites_files).last())
 }
 
 /// The current schema, with the columns that a file of this sequence number has in place of their replacements.

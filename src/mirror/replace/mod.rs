@@ -3,24 +3,21 @@
 //! Each data file is written again. Readers see the old table until the commit, and a crash leaves only orphan files.
 //! A mirror that has written rows to a replaced column meanwhile gives its round up (see `Sink::commit`).
 
+mod file_rewrite;
 mod history;
 mod stored_row;
 
 use std::collections::{HashMap, HashSet};
 
-use iceberg::spec::{ManifestContentType, NestedField, Schema, SchemaRef};
+use iceberg::spec::{ManifestContentType, Schema, SchemaRef};
 
 use self::history::Replacement;
-pub use self::history::has_outdated_files;
+pub use self::{file_rewrite::FileRewrite, history::has_outdated_files};
 use super::{
-    appender::BATCH_BYTES,
     progress::Progress,
-    rows::{
-        Columns, RESCUED,
-        retype::{NewTypes, Retyped},
-    },
+    rows::retype::{NewTypes, Retyped},
     settings::TableRule,
-    table::{Change, Litter, Published, Step, Stored, Table, Writer, Written, arrow_schema_of, publish_together},
+    table::{Change, Published, Step, Stored, Table, Written, publish_together},
 };
 use crate::error::{About, Result, bail};
 
@@ -42,8 +39,35 @@ pub fn has_delete_files(table: &Table) -> Result<bool> {
     Ok(of_deletes.any(|listed| listed.has_added_files() || listed.has_existing_files()))
 }
 
+pub fn refuse_delete_files(table: &Table) -> Result<()> {
+    if has_delete_files(table)? {
+        bail!(Refused, "another engine has written delete files; compact the table with that engine first");
+    }
+    Ok(())
+}
+
+/// Writes uncommitted files again if some of their columns have been replaced since.
+pub fn with_current_columns(table: &Table, rule: &TableRule, all: Vec<Written>) -> Result<Vec<Written>> {
+    let replacements = history::replacements(table)?;
+    let mut current = Vec::new();
+    for written in all {
+        let is_later = |it: &&Replacement| it.ids.iter().any(|[old, _]| written.schema.field_by_id(*old).is_some());
+        let Some(first_later) = replacements.iter().find(is_later) else {
+            current.push(written);
+            continue;
+        };
+        let old = history::schema_of_file(table, first_later.sequence - 1)?;
+        for file in &written.files {
+            current
+                .push(FileRewrite::new(rule, &old, table.metadata().current_schema()).run(table, &Stored::of(file))?);
+        }
+    }
+    Ok(current)
+}
+
 /// Fails as `Conflict` if another writer changes the table's schema first.
 pub fn replace_columns(table: &mut Table, rule: &TableRule, types: &NewTypes) -> Result<()> {
+    mend_rollback(table, rule)?;
     let old = table.metadata().current_schema().clone();
     let retyped = types.apply(&old, table.metadata().last_column_id())?;
     let names: Vec<&str> = retyped.ids.iter().filter_map(|[id, _]| old.name_by_field_id(*id)).collect();
@@ -56,12 +80,7 @@ pub fn replace_columns(table: &mut Table, rule: &TableRule, types: &NewTypes) ->
              mirror into a new table"
         );
     }
-    if has_delete_files(table)? {
-        bail!(
-            Refused,
-            "cannot {purpose}, since another engine has written delete files; compact the table with that engine first"
-        );
-    }
+    refuse_delete_files(table).about(format_args!("cannot {purpose}"))?;
     rewrite_table(table, rule, &retyped, &purpose)
 }
 
@@ -69,6 +88,15 @@ pub fn replace_columns(table: &mut Table, rule: &TableRule, types: &NewTypes) ->
 pub fn mend_rollback(table: &mut Table, rule: &TableRule) -> Result<()> {
     if !has_outdated_files(table)? {
         return Ok(());
+    }
+    if let Some(lossy) = history::lossy_snapshot(table)? {
+        bail!(
+            Refused,
+            "a rollback has undone a change of type, and another engine has since written files again without the old \
+             column, in snapshot {}; roll back to snapshot {}, and repeat that change once the mirror has run",
+            lossy.snapshot_id(),
+            lossy.parent_snapshot_id().unwrap_or_default()
+        );
     }
     if has_delete_files(table)? {
         bail!(
@@ -126,15 +154,8 @@ impl TableRewrite<'_> {
                 continue;
             }
             change.replace(table, &table.current_manifests()?.iter().collect::<Vec<_>>(), &|_| true)?;
-            let files = paths.iter().filter_map(|path| self.done.get(path)).flat_map(|it| it.files.clone()).collect();
-            let written = Written {
-                schema: change.schema.clone(),
-                spec: table.metadata().default_partition_spec().as_ref().clone(),
-                content: ManifestContentType::Data,
-                files,
-                litter: Litter::new(table.files()),
-            };
-            change.add(table, written)?;
+            let files = paths.iter().filter_map(|path| self.done.get(path));
+            change.add_all(table, files.map(|written| written.without_litter(table)))?;
             if !retyped.ids.is_empty() {
                 let (mut all, metadata) = (history::replacements(table)?, table.metadata());
                 let (sequence, schema) = (metadata.next_sequence_number(), metadata.current_schema_id());
@@ -142,7 +163,8 @@ impl TableRewrite<'_> {
                 change.set_property(history::PROPERTY, serde_json::json!(all).to_string());
             }
             self.has_sent_a_commit = true;
-            let progress = Progress::of(table)?;
+            let mut progress = Progress::of(table)?;
+            progress.replaced_at = Some(table.metadata().next_sequence_number());
             if publish_together(vec![Step { table, change, progress }])? != Published::Beaten {
                 return Ok(());
             }
@@ -158,44 +180,25 @@ impl TableRewrite<'_> {
         if has_delete_files(table)? {
             bail!(Conflict, "another engine has written delete files meanwhile");
         }
+        if history::lossy_snapshot(table)?.is_some() {
+            bail!(Conflict, "another engine has written files again meanwhile");
+        }
         let mut paths = Vec::new();
         for listed in table.current_manifests()? {
             for entry in table.manifest(&listed)?.entries.iter().filter(|entry| entry.is_alive()) {
                 let stored = Stored::of(entry.data_file());
                 if !self.done.contains_key(&stored.path) {
                     let old = history::schema_of_file(table, entry.sequence_number.unwrap_or(listed.sequence_number))?;
-                    let written = self.rewrite_file(table, &old, schema, &stored).map_err(|error| {
+                    let mut rewrite = FileRewrite::new(self.rule, &old, schema);
+                    let written = rewrite.run(table, &stored).map_err(|error| {
                         error.with_advice("to keep a column as it is, declare its present type in `schema`")
                     })?;
+                    self.rescued_rows += rewrite.rescued_rows;
                     self.done.insert(stored.path.clone(), written);
                 }
                 paths.push(stored.path);
             }
         }
         Ok(paths)
-    }
-
-    fn rewrite_file(&mut self, table: &Table, old: &Schema, new: &SchemaRef, stored: &Stored) -> Result<Written> {
-        let mut writer = Writer::of_schema(table, new.clone(), table.metadata().default_partition_spec())?;
-        let (mut columns, fields) = (Columns::new(new)?, old.as_struct().fields());
-        let is_changed = |field: &&NestedField| new.field_by_id(field.id).is_none_or(|new| **new != **field);
-        let changed = fields.iter().map(|field| &**field).filter(is_changed);
-        let changed: HashSet<String> = changed.map(|field| field.name.to_lowercase()).collect();
-        stored.read(table, &arrow_schema_of(fields.iter().cloned())?, |_, rows| {
-            for at in 0..rows.num_rows() {
-                let is_rescued =
-                    columns.push_rescuing(&stored_row::read(self.rule, [old, new], &changed, &rows, at)?)?;
-                if is_rescued && new.field_by_name(RESCUED).is_none() {
-                    bail!(Refused, "a value fits no column, and the table has no column {RESCUED}");
-                }
-                self.rescued_rows += u64::from(is_rescued);
-                if columns.bytes() >= BATCH_BYTES {
-                    columns.take()?.map_or(Ok(()), |batch| writer.write(batch))?;
-                }
-            }
-            Ok(())
-        })?;
-        columns.take()?.map_or(Ok(()), |batch| writer.write(batch))?;
-        writer.finish_rewrite(stored.rows)
     }
 }

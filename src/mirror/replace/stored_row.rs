@@ -10,7 +10,7 @@ use crate::{
     mirror::{
         decode::stored_json,
         rows::{
-            Fields, RESCUED, Value,
+            Fields, NULLS, RESCUED, Value,
             evolve::{MAX_COLUMNS, is_json},
             pointer_steps,
             transform::{self, Row},
@@ -39,18 +39,44 @@ pub fn read<'a>(
         }
         Some(_) => bail!(Refused, "another engine has put something other than a JSON object in {RESCUED}"),
     };
+    let nulls = match fields.iter().find(|(name, _)| name == NULLS) {
+        Some((_, Value::List(pointers))) => pointers.clone(),
+        _ => Vec::new(),
+    };
+    // The new type may hold a rescued value. Other formats' values lost their types as JSON, so they stay rescued.
+    let is_changed = |pointer: &str| {
+        rule.format == Format::Json
+            && pointer_steps(pointer).next().is_some_and(|name| changed.contains(&name.to_lowercase()))
+    };
     let mut row = Row { fields: Value::Struct(fields), rescued: Vec::new() };
     for (pointer, value) in rescued {
-        // The new type may hold the value. Other formats' values lost their types as JSON, so they stay rescued.
-        let is_changed = pointer_steps(&pointer).next().is_some_and(|name| changed.contains(&name.to_lowercase()));
-        let place = (is_changed && rule.format == Format::Json).then(|| place_of(&mut row.fields, &pointer));
-        match place.flatten() {
-            Some(place) => *place = value,
-            None => row.rescued.push((pointer, value)),
+        if !is_changed(&pointer) {
+            row.rescued.push((pointer, value));
+        } else if value == Value::Null && remove_field(&mut row.fields, &pointer) {
+            // The record had spelled the field's name in another case.
+        } else if let Some(place) = place_of(&mut row.fields, &pointer) {
+            *place = value;
+        } else {
+            row.rescued.push((pointer, value));
         }
+    }
+    // A column that becomes a map or JSON text can hold the null fields.
+    for pointer in nulls.iter().map(Value::plain).filter(|pointer| is_changed(pointer)) {
+        place_of(&mut row.fields, &pointer);
     }
     transform::read_times(rule, &mut row.fields);
     Ok(row)
+}
+
+/// Returns false if the JSON Pointer does not name a field of an object.
+fn remove_field(row: &mut Value, pointer: &str) -> bool {
+    let Some((parent, _)) = pointer.rsplit_once('/') else { return false };
+    let Some(Value::Struct(fields)) = place_of(row, parent) else { return false };
+    let name = pointer_steps(pointer).last().unwrap_or_default();
+    if let Some(at) = fields.iter().take(MAX_COLUMNS).position(|(own, _)| *own == name) {
+        fields.remove(at);
+    }
+    true
 }
 
 /// Finds the value that a JSON Pointer names, and adds it as null if it is an object's missing field.

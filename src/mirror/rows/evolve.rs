@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use iceberg::spec::{ListType, MapType, NestedField, NestedFieldRef, PrimitiveType, Schema, StructType, Type};
 
-use super::{Columns, RESCUED, Value, retype::replace_fields, transform::TOMBSTONE};
+use super::{Columns, NULLS, RESCUED, Value, retype::replace_fields, transform::TOMBSTONE};
 use crate::error::Result;
 
 /// An object whose keys are data would otherwise add columns without end.
@@ -18,8 +18,8 @@ const JSON_DOC: &str = "JSON text";
 /// Where growth stops short of the most columns that a table can have, which leaves room for top-level fields.
 #[derive(Clone, Copy)]
 pub struct Limits {
-    /// A new struct with this many fields becomes JSON text, and an old one gains no more.
-    struct_fields: usize,
+    /// A struct that reaches this many fields becomes JSON text.
+    pub(super) struct_fields: usize,
     /// In a table with this many columns, a new struct, list or map becomes JSON text.
     columns_before_json: usize,
     /// In a table with this many columns, structs gain no more fields.
@@ -145,8 +145,8 @@ impl Growth {
         for (name, value) in values.iter().filter(|(name, value)| !name.is_empty() && !value.is_blank()) {
             let fields = new.as_deref().unwrap_or(old);
             let has_room = match depth {
-                // Release 0.1.0 filled tables to the limit without these two.
-                0 => self.columns < MAX_COLUMNS || [RESCUED, TOMBSTONE].contains(&&**name),
+                // Release 0.1.0 filled tables to the limit without these.
+                0 => self.columns < MAX_COLUMNS || [RESCUED, TOMBSTONE, NULLS].contains(&&**name),
                 _ => self.columns < self.limits.nested_columns && fields.len() < self.limits.struct_fields,
             };
             let mut at = fields.iter().position(|field| field.name == *name);
@@ -175,7 +175,7 @@ impl Growth {
     ) -> Option<NestedFieldRef> {
         let (mut new, columns_before) = (None, self.columns);
         let is_empty = old.is_none_or(|old| old.id > self.last_id);
-        let is_out_of_room = depth + 1 >= MAX_DEPTH || self.columns >= self.limits.columns_before_json;
+        let is_out_of_room = depth + 1 >= MAX_DEPTH || self.columns >= self.limits.columns_before_json && name != NULLS;
         for value in values.into_iter().filter(|_| old.is_none_or(|old| !is_json(old))) {
             let kind = new.as_ref().or(old.map(|old| &*old.field_type));
             let mut becomes_json = match (kind, value.unbranched(true)) {

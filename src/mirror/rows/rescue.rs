@@ -38,7 +38,7 @@ impl Rescued {
 
     /// Puts the values from the index `from` on under one more field name, list index or map key.
     pub fn nest(&mut self, from: usize, name: &str) {
-        let step = format!("/{}", name.replace('~', "~0").replace('/', "~1"));
+        let step = pointer_step(name);
         self.0[from..].iter_mut().for_each(|(pointer, _)| pointer.insert_str(0, &step));
     }
 
@@ -48,6 +48,11 @@ impl Rescued {
             self.0.iter().map(|(pointer, json)| format!("{}:{json}", Value::text(pointer))).collect();
         format!("{{{}}}", members.join(","))
     }
+}
+
+/// The part of a JSON Pointer that stands for one name.
+pub fn pointer_step(name: &str) -> String {
+    format!("/{}", name.replace('~', "~0").replace('/', "~1"))
 }
 
 /// The field names, list indexes and map keys that a JSON Pointer is made of.

@@ -9,7 +9,7 @@ use iceberg::spec::{ListType, MapType, NestedField, NestedFieldRef, PrimitiveTyp
 
 use super::{
     Value,
-    evolve::{MAX_PRECISION, is_json, natural},
+    evolve::{Limits, MAX_PRECISION, column_for, is_json, natural},
 };
 use crate::error::Result;
 
@@ -29,26 +29,34 @@ impl NewTypes {
         self.0.is_empty()
     }
 
-    /// Adds the wider types that this row's numbers need. The fields in `fixed` keep their types.
-    pub fn widen_for(&mut self, fields: &StructType, row: &Value, fixed: &HashSet<i32>) {
+    /// Adds the wider types that this row needs. The fields in `fixed` keep their types.
+    pub fn widen_for(&mut self, fields: &StructType, row: &Value, fixed: &HashSet<i32>, limits: Limits) {
         let Value::Struct(values) = row else { return };
         for (name, value) in values {
             if let Some(field) = fields.field_by_name(name) {
-                self.widen_field(field, value, fixed);
+                self.widen_field(field, value, fixed, limits);
             }
         }
     }
 
-    fn widen_field(&mut self, field: &NestedFieldRef, value: &Value, fixed: &HashSet<i32>) {
+    fn widen_field(&mut self, field: &NestedFieldRef, value: &Value, fixed: &HashSet<i32>, limits: Limits) {
         let kind = self.0.get(&field.id).unwrap_or(field).clone();
         match (&*kind.field_type, value.unbranched(kind.field_type.is_struct())) {
             _ if fixed.contains(&field.id) => {}
-            (Type::Struct(fields), value) => self.widen_for(fields, value, fixed),
+            // A wider struct is one of release 0.1.0, whose queries rely on its fields.
+            (Type::Struct(fields), Value::Struct(values))
+                if fields.fields().len() == limits.struct_fields
+                    && values.iter().any(|(name, value)| !value.is_blank() && fields.field_by_name(name).is_none())
+                    && !has_any(&kind, fixed) =>
+            {
+                self.0.extend(column_for(&Value::JsonText).map(|json| (field.id, json)));
+            }
+            (Type::Struct(fields), value) => self.widen_for(fields, value, fixed, limits),
             (Type::List(list), Value::List(items)) => {
-                items.iter().for_each(|item| self.widen_field(&list.element_field, item, fixed))
+                items.iter().for_each(|item| self.widen_field(&list.element_field, item, fixed, limits))
             }
             (Type::Map(map), Value::Map(pairs)) => {
-                pairs.iter().for_each(|(_, item)| self.widen_field(&map.value_field, item, fixed))
+                pairs.iter().for_each(|(_, item)| self.widen_field(&map.value_field, item, fixed, limits))
             }
             (Type::Primitive(old), value) if let Some(wider) = wider(old, value) => {
                 self.0.insert(field.id, NestedField::optional(0, "", wider.into()).into());
@@ -82,6 +90,12 @@ impl NewTypes {
         };
         Some(NestedField { doc, ..NestedField::optional(field.id, &field.name, kind) }.into())
     }
+}
+
+/// True if the field, or one inside it, has one of these ids.
+fn has_any(field: &NestedField, ids: &HashSet<i32>) -> bool {
+    ids.contains(&field.id)
+        || matches!(&*field.field_type, Type::Struct(inner) if inner.fields().iter().any(|field| has_any(field, ids)))
 }
 
 /// The type that holds both a column's numbers and this one. Integers come before decimals, and those before doubles.

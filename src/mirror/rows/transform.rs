@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use bytes::Bytes;
 
-use super::{Fields, RESCUED, Rescued, TIMESTAMPS, Value, paths};
+use super::{Fields, NULLS, RESCUED, Rescued, TIMESTAMPS, Value, nulls, paths, pointer_steps};
 use crate::{
     error::Result,
     kafka::{PartitionId, records::Record},
@@ -38,6 +38,11 @@ impl Row<'_> {
     }
 }
 
+/// None if the timestamp's column cannot hold it.
+pub fn timestamp_micros(time_ms: i64) -> Option<i64> {
+    time_ms.checked_mul(1000).filter(|micros| (0..TIMESTAMPS.end).contains(micros))
+}
+
 pub fn kafka_fields<'a>(id: &'a PartitionId, record: &'a Record, room: usize) -> Fields<'a> {
     let owned = |bytes: Bytes| Value::Bytes(bytes.to_vec().into());
     let header = |(key, value): (Bytes, Option<Bytes>)| {
@@ -47,7 +52,7 @@ pub fn kafka_fields<'a>(id: &'a PartitionId, record: &'a Record, room: usize) ->
         };
         Value::Struct(vec![("key".into(), key), ("value".into(), value.map_or(Value::Null, owned))])
     };
-    let time = match record.timestamp.checked_mul(1000).filter(|micros| (0..TIMESTAMPS.end).contains(micros)) {
+    let time = match timestamp_micros(record.timestamp) {
         Some(micros) => Value::Timestamptz(micros),
         None if record.timestamp == NO_TIMESTAMP => Value::Null,
         None => Value::inexact(Value::Null, Value::Long(record.timestamp)),
@@ -78,7 +83,8 @@ pub fn own_columns(format: Format) -> Fields<'static> {
         Format::Raw => vec![(VALUE.into(), Value::bytes(Some(&[])))],
         _ => vec![(TOMBSTONE.into(), Value::Boolean(false)), (RESCUED.into(), Value::text(""))],
     };
-    [kafka_sample(), more].concat()
+    let of_json = (format == Format::Json).then(|| (NULLS.into(), nulls::sample()));
+    kafka_sample().into_iter().chain(more).chain(of_json).collect()
 }
 
 fn named(values: [Value; 6], room: usize) -> Fields {
@@ -95,16 +101,18 @@ pub fn row<'a>(
     id: &'a PartitionId,
     record: &'a Record,
     decoded: Value<'a>,
+    is_json: bool,
     dropped: &mut impl FnMut(usize),
 ) -> Result<Option<Row<'a>>> {
     let (decoded, mut rescued) = match renamed(rule, decoded) {
         Value::Struct(fields) => (fields, Vec::new()),
         not_an_object => (Vec::new(), vec![("".into(), not_an_object)]),
     };
-    let mut fields = kafka_fields(id, record, decoded.len() + 2);
+    let mut fields = kafka_fields(id, record, decoded.len() + 3);
     if rule.format != Format::Raw {
         // They come first, so that a record's own field of such a name is rescued and does not take their place.
         fields.extend([(TOMBSTONE.into(), Value::Boolean(record.value.is_none())), (RESCUED.into(), Value::Null)]);
+        fields.extend(is_json.then(|| (NULLS.into(), Value::Null)));
     }
     fields.extend(decoded);
     let mut fields = Value::Struct(fields);
@@ -116,7 +124,37 @@ pub fn row<'a>(
     }
     drop_fields(rule, &mut fields, dropped);
     rescued.iter_mut().for_each(|(_, value)| drop_fields(rule, value, dropped));
+    if is_json {
+        nulls::fill(&mut fields)?;
+    }
     Ok(Some(Row { fields, rescued }))
+}
+
+/// Removes the rule's dropped fields from a row that was stored before they were dropped.
+pub fn drop_stored_fields<'a>(rule: &'a TableRule, row: &mut Row<'a>) {
+    drop_fields(rule, &mut row.fields, &mut |_| {});
+    row.rescued.retain_mut(|(pointer, value)| {
+        let steps: Vec<String> = pointer_steps(pointer).collect();
+        // A number may be a list's index, which a path leaves out, or a key. A map is searched in both ways.
+        let nested = steps.iter().rfold(value.clone(), |inner, step| match step.parse::<usize>() {
+            Ok(_) => Value::Map(vec![(Value::Text(step.clone().into()), inner)]),
+            Err(_) => Value::Struct(vec![(step.clone().into(), inner)]),
+        });
+        // The value has the names that its record had when it was stored, which may be from before a rename.
+        let mut nested = renamed(rule, nested);
+        let mut has_dropped = false;
+        drop_fields(rule, &mut nested, &mut |_| has_dropped = true);
+        let left = steps.iter().try_fold(nested, |outer, _| match outer {
+            Value::Map(mut pairs) => pairs.pop().map(|(_, inner)| inner),
+            Value::Struct(mut fields) => fields.pop().map(|(_, inner)| inner),
+            _ => None,
+        });
+        let Some(left) = left else { return false };
+        if has_dropped {
+            *value = left;
+        }
+        true
+    });
 }
 
 /// The columns that rows of this type need.

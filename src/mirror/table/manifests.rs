@@ -5,8 +5,8 @@ use std::sync::Arc;
 use iceberg::{
     io::FileIO,
     spec::{
-        self, FormatVersion, ManifestContentType, ManifestEntry, ManifestFile, ManifestList, ManifestListWriter,
-        ManifestStatus, ManifestWriter, ManifestWriterBuilder, PartitionSpec, SchemaRef, Snapshot,
+        self, DataFile, FormatVersion, ManifestContentType, ManifestEntry, ManifestFile, ManifestList,
+        ManifestListWriter, ManifestStatus, ManifestWriter, ManifestWriterBuilder, PartitionSpec, SchemaRef, Snapshot,
     },
 };
 use uuid::Uuid;
@@ -54,6 +54,11 @@ impl Table {
             }
         }
         Ok(manifest)
+    }
+
+    pub fn live_files(&self, listed: &ManifestFile) -> Result<Vec<DataFile>> {
+        let entries = self.manifest(listed)?.entries.into_iter();
+        Ok(entries.filter(ManifestEntry::is_alive).map(|entry| entry.data_file).collect())
     }
 
     pub fn write_manifest(

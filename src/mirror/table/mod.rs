@@ -110,6 +110,12 @@ impl Table {
         self.property(name)?.parse().ok()
     }
 
+    /// For reading those of these top-level columns that it has.
+    pub fn arrow_schema_of<'n>(&self, names: impl Iterator<Item = &'n str>) -> Result<arrow_schema::SchemaRef> {
+        let fields = self.metadata().current_schema().as_struct();
+        arrow_schema_of(names.filter_map(|name| fields.field_by_name(name)).cloned())
+    }
+
     pub fn reload(&mut self) -> Result<()> {
         match Self::load(&self.lake, &self.name)? {
             Some(table) if table.metadata().uuid() == self.metadata().uuid() => {

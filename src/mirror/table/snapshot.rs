@@ -17,6 +17,8 @@ use crate::{
     mirror::{catalog::Proposal, progress::Progress},
 };
 
+const MANIFEST_FILES: usize = 2000;
+
 pub struct Change {
     pub snapshot_id: i64,
     pub manifests: Vec<ManifestFile>,
@@ -97,6 +99,23 @@ impl Change {
             self.manifests.push(written.list(table, Some(self.snapshot_id), &mut self.litter)?);
         }
         Ok(())
+    }
+
+    /// Adds many sets of files in few manifests.
+    pub fn add_all(&mut self, table: &Table, all: impl Iterator<Item = Written>) -> Result<()> {
+        let mut open = None::<Written>;
+        for mut next in all {
+            let joins = |open: &Written| {
+                open.files.len() < MANIFEST_FILES && (&open.schema, &open.spec) == (&next.schema, &next.spec)
+            };
+            if let Some(open) = open.as_mut().filter(|open| joins(open)) {
+                open.files.append(&mut next.files);
+                open.litter.absorb(next.litter);
+            } else if let Some(full) = open.replace(next) {
+                self.add(table, full)?;
+            }
+        }
+        open.map_or(Ok(()), |last| self.add(table, last))
     }
 
     /// Whether the files that it rewrote are still there, with no row of theirs deleted since.
@@ -190,11 +209,7 @@ impl Table {
             .with_schema_id(if is_reshaping { change.schema.schema_id() } else { metadata.current_schema_id() })
             .with_summary(change.summary(metadata.current_snapshot().map(|parent| &**parent), progress.clone()))
             .build();
-        let retention = self.version.refs.get(MAIN_BRANCH).map(|main| main.retention.clone());
-        let reference = SnapshotReference {
-            snapshot_id,
-            retention: retention.unwrap_or(SnapshotRetention::branch(None, None, None)),
-        };
+        let reference = self.main_branch_at(snapshot_id);
         let updates = vec![
             TableUpdate::AddSnapshot { snapshot },
             TableUpdate::SetSnapshotRef { ref_name: MAIN_BRANCH.into(), reference },
@@ -208,6 +223,11 @@ impl Table {
             ]);
         }
         Ok(Proposal::new(requirements, [change.reshaping.clone(), updates].concat()))
+    }
+
+    pub fn main_branch_at(&self, snapshot_id: i64) -> SnapshotReference {
+        let retention = self.version.refs.get(MAIN_BRANCH).map(|main| main.retention.clone());
+        SnapshotReference { snapshot_id, retention: retention.unwrap_or(SnapshotRetention::branch(None, None, None)) }
     }
 
     /// From the current snapshot back, as far as they are kept.

@@ -84,6 +84,24 @@ impl Table {
 }
 
 impl Written {
+    /// Data files that someone else deletes or keeps.
+    pub fn borrowed(table: &Table, schema: SchemaRef, spec: PartitionSpec, files: Vec<DataFile>) -> Self {
+        Self { schema, spec, content: ManifestContentType::Data, files, litter: Litter::new(table.files()) }
+    }
+
+    /// For a change that may be tried again with the same files.
+    pub fn without_litter(&self, table: &Table) -> Self {
+        Self::borrowed(table, self.schema.clone(), self.spec.clone(), self.files.clone())
+    }
+
+    pub fn check_rows(self, expected: u64) -> Result<Self> {
+        let found: u64 = self.files.iter().map(DataFile::record_count).sum();
+        if found != expected {
+            bail!(DataLoss, "files that should hold {expected} rows hold {found}, so they are left as they are");
+        }
+        Ok(self)
+    }
+
     /// Writes their manifest, and hands them over to `litter`.
     pub fn list(self, table: &Table, snapshot_id: Option<i64>, litter: &mut Litter) -> Result<ManifestFile> {
         const INHERITED: i64 = -1;
@@ -226,12 +244,7 @@ impl Writer {
 
     /// Of files that should hold this many rows.
     pub fn finish_rewrite(self, expected: u64) -> Result<Written> {
-        let written = self.finish()?;
-        let found: u64 = written.files.iter().map(|file| file.record_count()).sum();
-        if found != expected {
-            bail!(DataLoss, "files that should hold {expected} rows hold {found}, so they are left as they are");
-        }
-        Ok(written)
+        self.finish()?.check_rows(expected)
     }
 
     pub fn finish(mut self) -> Result<Written> {

@@ -7,10 +7,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     error::{Result, bail},
-    mirror::{
-        replace,
-        table::{Change, MANIFEST_BYTES, Stored, Table, Writer, is_own_file},
-    },
+    mirror::table::{Change, MANIFEST_BYTES, Stored, Table, Writer, is_own_file},
 };
 
 pub const LEAST_MERGED: usize = 5;
@@ -53,10 +50,6 @@ pub fn ripe(sizes: impl Iterator<Item = u64>, target: u64) -> usize {
 
 /// Gives whether it committed anything.
 pub fn pass(table: &mut Table, small: &mut SmallFiles, stopping: &CancellationToken) -> Result<bool> {
-    // A merge would drop the old columns of such files. The table's next round mends them.
-    if replace::has_outdated_files(table)? {
-        return Ok(false);
-    }
     let (current, mut change) = (table.current_manifests()?, Change::new(table));
     small.refresh(table, &current)?;
     let (mut removed, mut bytes) = (HashSet::new(), 0);

@@ -18,6 +18,7 @@ use super::{
     board::{Failure, Stage},
     layout::FORMAT,
     plan::Plan,
+    replace,
     table::Table,
 };
 use crate::error::{About, Result};
@@ -80,6 +81,10 @@ impl Keeper {
 }
 
 pub fn tidy(table: &mut Table, small_files: &mut SmallFiles, stopping: &CancellationToken) -> Result<()> {
+    // A merge would drop the old columns of such files, and expiry may remove the last snapshot that has them.
+    if replace::has_outdated_files(table)? {
+        return Ok(());
+    }
     // One that fails must not keep the other from being done.
     let mut passes = (0..MOST_PASSES).map(|_| compact::pass(table, small_files, stopping));
     let compacted = passes.find(|did_work| !matches!(did_work, Ok(true))).transpose();

@@ -111,6 +111,10 @@ impl Lake {
 
     /// Another engine's snapshot, which has the files of the one that `list_of` picks.
     pub fn add_foreign_snapshot(&self, table: &str, id: i64, operation: Operation, list_of: i64) {
+        self.add_snapshot(table, id, Summary { operation, additional_properties: Default::default() }, list_of);
+    }
+
+    pub fn add_snapshot(&self, table: &str, id: i64, summary: Summary, list_of: i64) {
         let metadata = self.table(table).0;
         let list = metadata.snapshot_by_id(list_of).unwrap().manifest_list();
         let copy = format!("{list}-{id}.avro");
@@ -119,16 +123,19 @@ impl Lake {
         let snapshot = snapshot
             .with_sequence_number(metadata.next_sequence_number())
             .with_timestamp_ms(metadata.last_updated_ms());
-        let snapshot = snapshot
-            .with_manifest_list(copy)
-            .with_schema_id(metadata.current_schema_id())
-            .with_summary(Summary { operation, additional_properties: Default::default() });
+        let snapshot =
+            snapshot.with_manifest_list(copy).with_schema_id(metadata.current_schema_id()).with_summary(summary);
         self.alter(table, |table| table.set_branch_snapshot(snapshot.build(), MAIN_BRANCH));
     }
 
     pub fn roll_back(&self, table: &str, snapshot_id: i64) {
         let reference = SnapshotReference::new(snapshot_id, SnapshotRetention::branch(None, None, None));
         self.alter(table, |table| table.set_ref(MAIN_BRANCH, reference));
+    }
+
+    pub fn drop_table(&self, table: &str) {
+        let delete = "DELETE FROM iceberg_tables WHERE table_name = ?1";
+        assert_eq!(Connection::open(self.catalog_file()).unwrap().execute(delete, [table]), Ok(1));
     }
 
     /// As another engine would.

@@ -1,7 +1,7 @@
 //! Columns that are replaced by ones of another type, with their rows.
 
 use coldlog::v1::Partition;
-use iceberg::spec::{NestedField, Operation, PrimitiveType, Schema};
+use iceberg::spec::{NestedField, Operation, PrimitiveType, Schema, Summary};
 
 use super::lake::Lake;
 use crate::support::kafka::log::Log;
@@ -86,11 +86,34 @@ async fn a_table_that_is_rolled_back_past_a_replacement_keeps_its_values() {
     lake.add_values(&mut log, [r#"{"price": 11}"#]).await;
     for snapshot in snapshots {
         lake.roll_back("orders", snapshot);
-        // A commit that names the new schema hides the rollback from all but the files' sequence numbers.
+        // A commit that names the new schema must not hide the rollback.
         lake.add_foreign_snapshot("orders", snapshot / 2, Operation::Append, snapshot);
         lake.mirror(&rules("rename.price = 'cost'"), &[]).await;
         assert_eq!(lake.table("orders").rows("cost").await, ["10.0", "10.5", "11.0"]);
     }
+}
+
+#[tokio::test]
+async fn a_compaction_between_a_rollback_and_the_next_run_stops_the_table_until_it_is_undone() {
+    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    lake.add_values(&mut log, [r#"{"price": 10}"#]).await;
+    lake.mirror(&rules(""), &[]).await;
+    let first = lake.table("orders").0.current_snapshot_id().unwrap();
+    lake.add_values(&mut log, [r#"{"price": 10.5}"#]).await;
+    lake.mirror(&rules(""), &[]).await;
+
+    lake.roll_back("orders", first);
+    let counts = ["added-data-files", "deleted-data-files"].map(|count| (count.into(), "1".into()));
+    lake.add_snapshot(
+        "orders",
+        7,
+        Summary { operation: Operation::Replace, additional_properties: counts.into() },
+        first,
+    );
+    lake.try_mirror(&rules(""), &[]).await.exited(1, &["in snapshot 7", &format!("roll back to snapshot {first}")]);
+    lake.roll_back("orders", first);
+    lake.mirror(&rules(""), &[]).await;
+    assert_eq!(lake.table("orders").rows("price").await, ["10.0", "10.5"]);
 }
 
 #[tokio::test]
@@ -130,7 +153,7 @@ async fn a_table_that_the_first_release_filled_with_columns_goes_on_and_loses_no
     lake.mirror(&rules(""), &[]).await;
     let schema = lake.table("orders").0.current_schema().clone();
     let mut fields = schema.as_struct().fields().to_vec();
-    fields.retain(|field| !["kafka_rescued", "kafka_tombstone"].contains(&&*field.name));
+    fields.retain(|field| !["kafka_rescued", "kafka_tombstone", "kafka_nulls"].contains(&&*field.name));
     fields.extend((100..1100).map(|id| NestedField::optional(id, format!("k{id}"), PrimitiveType::Long.into()).into()));
     let full = Schema::builder().with_fields(fields).build().unwrap();
     lake.alter("orders", |table| table.add_current_schema(full));

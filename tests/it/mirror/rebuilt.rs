@@ -10,7 +10,7 @@ use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 
 use super::lake::Table;
 
-/// A number keeps all of its digits, and an object has no null fields.
+/// A number keeps all of its digits.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Json {
     Null,
@@ -39,7 +39,7 @@ impl Json {
                 }
                 Self::List(items)
             }
-            Peek::Object => Self::object(Self::members(jiter)),
+            Peek::Object => Self::Object(Self::members(jiter).into_iter().collect()),
             first => {
                 let numeral = str::from_utf8(jiter.known_number_bytes(first).unwrap()).unwrap();
                 Self::Number(numeral.strip_suffix(".0").unwrap_or(numeral).into())
@@ -56,8 +56,15 @@ impl Json {
         members
     }
 
-    fn object(members: impl IntoIterator<Item = (String, Self)>) -> Self {
-        Self::Object(members.into_iter().filter(|(_, value)| *value != Self::Null).collect())
+    fn add_null(&mut self, steps: &[String]) {
+        match (self, steps) {
+            (_, []) => {}
+            (Self::Object(fields), [name, rest @ ..]) => {
+                fields.entry(name.clone()).or_insert(Self::Null).add_null(rest)
+            }
+            (Self::List(items), [at, rest @ ..]) => items[at.parse::<usize>().unwrap()].add_null(rest),
+            (own, _) => panic!("{own:?} has nothing at {steps:?}"),
+        }
     }
 
     fn set(&mut self, steps: &[String], value: Self) {
@@ -77,7 +84,7 @@ impl Json {
         let member = |field: &NestedFieldRef| {
             Some((field.name.clone(), Self::of_cell(field, array.column_by_name(&field.name)?, row)))
         };
-        Self::object(fields.iter().filter_map(member))
+        Self::Object(fields.iter().filter_map(member).filter(|(_, value)| *value != Self::Null).collect())
     }
 
     fn of_cell(field: &NestedField, array: &ArrayRef, row: usize) -> Self {
@@ -104,6 +111,10 @@ impl Json {
     }
 }
 
+fn steps(pointer: &str) -> Vec<String> {
+    pointer.split('/').skip(1).map(|step| step.replace("~1", "/").replace("~0", "~")).collect()
+}
+
 /// The records of a table of one partition, in their order.
 pub async fn rebuild(table: &Table) -> Vec<Json> {
     let mut fields = table.0.current_schema().as_struct().fields().to_vec();
@@ -122,9 +133,10 @@ pub async fn rebuild(table: &Table) -> Vec<Json> {
             let rescued = column("kafka_rescued").as_string::<i32>();
             let rescued = if rescued.is_valid(row) { rescued.value(row) } else { "{}" };
             for (pointer, value) in Json::members(&mut Jiter::new(rescued.as_bytes())) {
-                let steps = pointer.split('/').skip(1).map(|step| step.replace("~1", "/").replace("~0", "~"));
-                record.set(&steps.collect::<Vec<_>>(), value);
+                record.set(&steps(&pointer), value);
             }
+            let nulls = column("kafka_nulls").as_list::<i32>().value(row);
+            nulls.as_string::<i32>().iter().flatten().for_each(|pointer| record.add_null(&steps(pointer)));
             assert_eq!(records.insert(column("kafka_offset").as_primitive::<Int64Type>().value(row), record), None);
         }
     }

@@ -55,6 +55,16 @@ async fn a_tombstone_differs_from_an_empty_object_and_from_null() {
 }
 
 #[tokio::test]
+async fn a_null_field_differs_from_an_absent_one_unless_that_is_dropped() {
+    let records = ["{}", r#"{"a": null}"#, r#"{"a": 1, "b": [{"c": 1, "d/": null}, null], "card": null}"#];
+    let lake = mirrored("drop = 'card'", &[&records]).await;
+    let rows = ["null|null|null", "null|[/a]|null", "1|[/b/0/d~1]|null"];
+    assert_eq!(lake.table("orders").rows("a kafka_nulls kafka_rescued").await, rows);
+    let lake = mirrored("drop = 'kafka_nulls'", &[&records]).await;
+    assert!(lake.table("orders").0.current_schema().field_by_name("kafka_nulls").is_none());
+}
+
+#[tokio::test]
 async fn a_number_is_a_time_only_in_a_unit_that_is_known() {
     let rules = "schema = { plain = 'timestamptz', seconds = 'timestamptz(s)', day = 'date' }\nevent_time = 'at'";
     let records = [
@@ -115,7 +125,7 @@ async fn records_of_any_depth_or_width_are_rows() {
     let doc = |name: &str| schema.field_by_name(name).unwrap().doc.as_deref();
     assert_eq!(
         [doc("wide"), doc(&"a.".repeat(16)[..31]), doc("grows"), doc("b")],
-        [Some("JSON text"), Some("JSON text"), None, None]
+        [Some("JSON text"), Some("JSON text"), Some("JSON text"), None]
     );
     assert_eq!(schema.field_id_to_fields().len(), 1000);
     assert_eq!(rebuild(&table).await, records.iter().map(|record| Json::parse(record)).collect::<Vec<_>>());
@@ -140,7 +150,7 @@ fn random_json(random: &mut StdRng, depth: usize) -> String {
         r#""{\"a\":1}""#,
         r#""Zoë\n""#,
     ];
-    const NAMES: [&str; 8] = ["a", "A", "b", "c", "a.b", "", "x/y", "kafka_offset"];
+    const NAMES: [&str; 9] = ["a", "A", "b", "c", "a.b", "", "x/y", "kafka_offset", "kafka_nulls"];
     match random.random_range(if depth == 0 {
         5..12
     } else if depth < 4 {

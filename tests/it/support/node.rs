@@ -93,9 +93,13 @@ impl Node {
 
     /// `coldlog` in this node's directory. A node with no settings passes neither `--config` nor `--data-dir`.
     pub fn command(&self, args: &[&str]) -> Command {
+        self.command_of(env!("CARGO_BIN_EXE_coldlog"), args)
+    }
+
+    pub fn command_of(&self, program: &str, args: &[&str]) -> Command {
         const INHERITED: [&str; 5] =
             ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "RUST_LOG", "RUST_BACKTRACE", "LLVM_PROFILE_FILE"];
-        let mut command = Command::new(env!("CARGO_BIN_EXE_coldlog"));
+        let mut command = Command::new(program);
         command.args(args).current_dir(self.root()).stdin(Stdio::null()).kill_on_drop(true);
         // The developer's own settings must not lead a test to a real store.
         command.env_clear().env("HOME", self.root()).env("AWS_EC2_METADATA_DISABLED", "true");

@@ -3,10 +3,11 @@
 //! Two tables cannot be committed at once on every catalog. So the rows are first written, then named in the main
 //! table's commit, and only then appended, by whoever comes next if this process dies. Each is there exactly once.
 
+mod rollback;
+
 use std::{ops::Range, sync::Arc};
 
-use iceberg::spec::ManifestContentType;
-
+pub use self::rollback::oldest_needed;
 use super::{
     Lake, TableName,
     appender::Appender,
@@ -23,6 +24,10 @@ use crate::{
 };
 
 pub const ERRORS_FORMAT: &str = "errors";
+pub const STAGE: &str = "error_stage";
+pub const CAUSE: &str = "error_cause";
+/// The cause of a row that stands for a whole batch begins with this, and goes on with the batch's last offset.
+pub const BATCH_CAUSE: &str = "its batch, up to offset ";
 
 pub struct Rejects {
     lake: Arc<Lake>,
@@ -35,11 +40,15 @@ pub struct Rejects {
 fn columns<'a>(value: Option<&'a [u8]>, stage: &'a str, cause: &'a str, until: Option<i64>) -> Fields<'a> {
     vec![
         (transform::VALUE.into(), Value::bytes(value)),
-        ("error_stage".into(), Value::text(stage)),
-        ("error_cause".into(), Value::text(cause)),
+        (STAGE.into(), Value::text(stage)),
+        (CAUSE.into(), Value::text(cause)),
         ("error_time".into(), Value::Timestamptz(ambient::now_ms().saturating_mul(1000))),
         ("skipped_until".into(), until.map_or(Value::Null, Value::Long)),
     ]
+}
+
+pub fn last_offset_of_batch(cause: &str) -> Option<i64> {
+    cause.strip_prefix(BATCH_CAUSE)?.split(':').next()?.parse().ok()
 }
 
 pub fn open(lake: &Arc<Lake>, main: &TableName) -> Result<Table> {
@@ -76,9 +85,14 @@ impl Rejects {
         appender.write_if_due()
     }
 
+    /// The errors table and the files for it, if there are any rows.
+    pub fn finish(self) -> Result<Option<(Table, Vec<Written>)>> {
+        self.appender.map(Appender::finish).transpose()
+    }
+
     /// The manifest for the main table's commit to name.
     pub fn stage(self) -> Result<Option<(String, Litter)>> {
-        let Some((table, mut written)) = self.appender.map(Appender::finish).transpose()? else { return Ok(None) };
+        let Some((table, mut written)) = self.finish()? else { return Ok(None) };
         let mut litter = Litter::new(table.files());
         let listed = written.pop().map(|written| written.list(&table, None, &mut litter)).transpose()?;
         Ok(listed.map(|listed| (listed.manifest_path, litter)))
@@ -87,11 +101,10 @@ impl Rejects {
 
 /// Appends what the main table's commits have named. Gives the last number that needs naming no more.
 pub fn settle(main: &Table, progress: &Progress) -> Result<i64> {
+    rollback::follow(main)?;
     let Some((&last, _)) = progress.rejects.last_key_value() else { return Ok(0) };
     let (mut errors, uuid) = (open(&main.lake, &main.name)?, main.metadata().uuid().to_string());
-    let lacks = |progress: &Progress, number: i64| {
-        progress.taken.as_ref().is_none_or(|(table, taken)| *table != uuid || *taken < number)
-    };
+    let lacks = |progress: &Progress, number: i64| progress.taken_from(&uuid) < number;
     for (&number, path) in &progress.rejects {
         if !lacks(&Progress::of(&errors)?, number) {
             continue;
@@ -114,16 +127,7 @@ pub fn settle(main: &Table, progress: &Progress) -> Result<i64> {
         let (mut change, files) =
             (Change::new(&errors), staged.entries.into_iter().map(|entry| entry.data_file).collect());
         // The files are the main commit's now, so no outcome here may delete them.
-        change.add(
-            &errors,
-            Written {
-                schema: staged.schema,
-                spec: staged.spec,
-                content: ManifestContentType::Data,
-                files,
-                litter: Litter::new(errors.files()),
-            },
-        )?;
+        change.add(&errors, Written::borrowed(&errors, staged.schema, staged.spec, files))?;
         errors.publish(change, None, |_, progress| {
             lacks(progress, number).then(|| progress.taken = Some((uuid.clone(), number))).is_some()
         })?;

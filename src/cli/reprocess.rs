@@ -1,0 +1,62 @@
+//! `coldlog retry` and `coldlog rebuild`.
+
+use clap::Args;
+use serde_json::json;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Common, Verdict,
+    mirror::{Tables, cancel_on_signal, explain_bad_records, open_node},
+    output,
+};
+use crate::{
+    config::Config,
+    error::{Kind, Result, bail},
+    mirror::{Mirror, Reprocessed, Scope},
+};
+
+#[derive(Args)]
+pub struct Reprocess {
+    #[command(flatten)]
+    tables: Tables,
+}
+
+impl Reprocess {
+    pub async fn run(self, common: &Common, config: &Config, scope: Scope) -> Result<Verdict> {
+        let stopping = CancellationToken::new();
+        cancel_on_signal(&stopping)?;
+        let options = self.tables.options(common, config)?;
+        let mirror = Mirror::open(open_node(config).await?, options, Default::default(), &stopping).await?;
+        let (tables, failures) = mirror.reprocess(scope).await?;
+        if common.json || !tables.is_empty() {
+            output::show(common.json, &json!({ "tables": tables }), |_| describe(&tables))?;
+        }
+        failures.iter().for_each(output::complain);
+        for table in &tables {
+            explain_bad_records(&table.table, &table.bad_record_causes);
+            if table.missing_records > 0 {
+                output::note(format_args!(
+                    "{0}: {1} rows of {0}_errors stay, since they do not hold their records and the archive cannot give \
+                     them. If the brokers still have those records, give --brokers.",
+                    table.table, table.missing_records
+                ));
+            }
+        }
+        if failures.iter().any(|error| error.kind == Kind::Config) {
+            bail!(Config, "a table's settings keep it from being read again");
+        }
+        let is_clean = failures.is_empty() && tables.iter().all(|table| table.bad_records + table.missing_records == 0);
+        Ok(if is_clean { Verdict::Clean } else { Verdict::Findings })
+    }
+}
+
+fn describe(tables: &[Reprocessed]) -> String {
+    let row = |table: &Reprocessed| {
+        let counts = [table.rows, table.kept_rows, table.bad_records, table.filtered_rows];
+        let [rows, kept, bad, filtered] = counts.map(|count| count.to_string());
+        let previous = table.previous_snapshot.map_or("-".into(), |id| id.to_string());
+        [table.table.clone(), rows, kept, bad, filtered, previous]
+    };
+    let columns = ["TABLE", ">NEW ROWS", ">KEPT ROWS", ">BAD RECORDS", ">FILTERED", "PREVIOUS SNAPSHOT"];
+    output::table(columns, tables.iter().map(row))
+}

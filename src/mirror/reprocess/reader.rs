@@ -1,0 +1,172 @@
+//! Reads records again, and writes their rows to files that no commit names yet.
+
+use std::ops::Range;
+
+use roaring::RoaringTreemap;
+
+use super::{bad_records, record_index::RecordIndex};
+use crate::{
+    error::{Kind, Result, bail},
+    kafka::{PartitionId, Topic, Uuid, records::Record},
+    mirror::{
+        Mirror,
+        progress::Position,
+        replace,
+        settings::TableRule,
+        sink::{self, Sink, Summary},
+        source::{Extent, FETCH_BYTES, Found, each_record},
+        table::{Table, Written},
+        throttle, wait,
+    },
+    read::Batch,
+};
+
+pub struct Reader<'a> {
+    mirror: &'a Mirror,
+    rule: &'a TableRule,
+    sink: Sink<'a>,
+    index: RecordIndex,
+}
+
+pub struct Reread {
+    pub table: Table,
+    pub index: RecordIndex,
+    pub rows: Vec<Written>,
+    /// Rows for the errors table.
+    pub bad_records: Vec<Written>,
+    pub summary: Summary,
+}
+
+/// The first wanted offset from `offset` on. With no set, every offset is wanted.
+fn next_wanted(wanted: Option<&RoaringTreemap>, offset: i64) -> Option<i64> {
+    let Some(mut later) = wanted.map(RoaringTreemap::iter) else { return Some(offset) };
+    later.advance_to(offset as u64);
+    later.next().and_then(|offset| offset.try_into().ok())
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(mirror: &'a Mirror, table: Table, rule: &'a TableRule) -> Result<Self> {
+        Ok(Self { mirror, rule, index: RecordIndex::new(&mirror.lake)?, sink: Sink::new(mirror, table, rule)? })
+    }
+
+    /// Reads the `wanted` records among those that the table has passed, as far as the archive or the brokers have them.
+    pub fn read_source(&mut self, extent: &Extent, position: &Position, wanted: Option<&RoaringTreemap>) -> Result<()> {
+        let source = &self.mirror.source;
+        source.check_plaintext(&extent.id.topic, self.rule.allows_plaintext)?;
+        let mut reading = extent.clone();
+        for range in position.taken() {
+            let mut from = range.start;
+            while let Some(offset) = next_wanted(wanted, from).filter(|offset| *offset < range.end) {
+                from = match wait(source.read(&mut reading, offset, FETCH_BYTES, self.rule.allows_plaintext))? {
+                    Found::Batches { batches, next } => {
+                        self.take_batches(&extent.id, &batches, offset..next.min(range.end), wanted)?;
+                        next
+                    }
+                    Found::Missing { until, .. } => until,
+                    Found::Nothing => break,
+                };
+            }
+        }
+        // The mirror would add the records that took the place of the lost ones a second time.
+        match wait(source.divergence(&reading.resuming_at(position)))? {
+            Some(offset) if offset < position.next => bail!(
+                Refused,
+                "an unclean leader election replaced the table's records from offset {offset} on; run `coldlog mirror` \
+                 first, and follow its advice"
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    fn take_batches(
+        &mut self,
+        id: &PartitionId,
+        batches: &[Batch],
+        offsets: Range<i64>,
+        wanted: Option<&RoaringTreemap>,
+    ) -> Result<()> {
+        let policy = self.mirror.source.node.archive.policy(&id.topic).mirror;
+        let [most_bytes, most_records] = throttle::portion(&policy);
+        let mut take = |chunk: Vec<Record>, bytes: u64| {
+            self.mirror.admit(id, &policy, [bytes, chunk.len() as u64], &|| self.mirror.stopping.is_cancelled());
+            self.take(id, &chunk, true)
+        };
+        let mut chunk = Vec::new();
+        let mut bytes = 0;
+        let mut floor = offsets.start;
+        for batch in batches {
+            let mut failure = None;
+            // The records of a corrupt batch are not read again, so their rows stay as they are in both tables.
+            let _corrupt = each_record(batch, |record| {
+                let is_wanted = wanted.is_none_or(|wanted| wanted.contains(record.offset as u64));
+                if is_wanted && (floor..offsets.end).contains(&record.offset) {
+                    floor = record.offset + 1;
+                    bytes += sink::size(&record);
+                    chunk.push(record);
+                }
+                if chunk.len() as u64 >= most_records || bytes >= most_bytes {
+                    failure = take(std::mem::take(&mut chunk), std::mem::take(&mut bytes)).err();
+                }
+                failure.clone().map_or(Ok(()), Err)
+            });
+            failure.map_or(Ok(()), Err)?;
+        }
+        take(chunk, bytes)
+    }
+
+    /// Takes the bad records that the source lacks from their rows. Returns how many have no bytes there either.
+    pub fn read_errors_table(&mut self, errors: &Table) -> Result<u64> {
+        let mut missing = 0;
+        // Such a row is its record's only copy, so it stays as it is while the record is bad.
+        self.sink.writes_bad_records = false;
+        bad_records::for_each(errors, true, |bad| {
+            if !self.index.find(&bad.identity)?.is_empty() {
+                return Ok(());
+            }
+            let Some(record) = bad.record()? else {
+                missing += 1;
+                return Ok(());
+            };
+            let topic = Topic::new(bad.identity.topic)?;
+            self.take(&PartitionId { topic, topic_id: Uuid::ZERO, number: bad.identity.partition }, &[record], false)
+        })?;
+        Ok(missing)
+    }
+
+    fn take(&mut self, id: &PartitionId, mut records: &[Record], indexes_bad_records: bool) -> Result<()> {
+        loop {
+            if self.mirror.stopping.is_cancelled() {
+                bail!(Deferred, "it was stopped, and no row has changed");
+            }
+            let mut taken = 0;
+            let index = |record: &Record, is_bad: bool| {
+                taken += 1;
+                if is_bad && !indexes_bad_records { Ok(()) } else { self.index.add(id, record, is_bad) }
+            };
+            self.sink.take(id, records, index).map_err(|failure| failure.error)?;
+            records = &records[taken..];
+            let new_types = std::mem::take(&mut self.sink.new_types);
+            if new_types.is_empty() {
+                return Ok(());
+            }
+            let mut table = self.sink.table().clone();
+            match replace::replace_columns(&mut table, self.rule, &new_types) {
+                // Another writer has changed the table, and may have made the same change.
+                Err(error) if error.kind == Kind::Conflict && has_changed(&mut table, self.sink.table())? => {}
+                replaced => replaced?,
+            }
+            self.sink.follow(table)?;
+        }
+    }
+
+    pub fn finish(self) -> Result<Reread> {
+        let (table, rows, rejects, summary) = self.sink.finish()?;
+        let bad_records = rejects.finish()?.map(|(_, written)| written).unwrap_or_default();
+        Ok(Reread { table, index: self.index, rows, bad_records, summary })
+    }
+}
+
+fn has_changed(table: &mut Table, before: &Table) -> Result<bool> {
+    table.reload()?;
+    Ok(table.metadata().current_schema_id() != before.metadata().current_schema_id())
+}

@@ -1,0 +1,174 @@
+//! Remembers which records were read again, so that their older rows can be found.
+//!
+//! An offset alone does not name a record: a topic can be made again under its name, and an unclean election can reuse
+//! offsets. The table may hold the only copy of the earlier record, so the timestamp and the key have to match as well.
+
+use std::{collections::HashMap, ops::RangeInclusive};
+
+use arrow_array::{
+    Array, Int32Array, Int64Array, LargeBinaryArray, RecordBatch, StringArray, TimestampMicrosecondArray,
+};
+use rusqlite::Connection;
+use twox_hash::XxHash3_128;
+
+use crate::{
+    ambient,
+    error::{About, Kind, Result},
+    kafka::{PartitionId, records::Record},
+    mirror::{
+        Lake,
+        rows::transform::{self, TIMESTAMP},
+    },
+};
+
+/// The columns that say which record a row is of.
+pub const IDENTITY_COLUMNS: [&str; 5] = ["kafka_topic", "kafka_partition", "kafka_offset", TIMESTAMP, "kafka_key"];
+
+const LAYOUT: &str = "
+    PRAGMA journal_mode = OFF;
+    PRAGMA synchronous = OFF;
+    PRAGMA locking_mode = EXCLUSIVE;
+    CREATE TABLE records (
+        partition INTEGER, offset INTEGER, id INTEGER, time_ms INTEGER, key_hash INTEGER, is_bad INTEGER,
+        PRIMARY KEY (partition, offset, id)) WITHOUT ROWID;
+    BEGIN;";
+
+/// A SQLite file with no name, since a table can have more records than memory holds.
+pub struct RecordIndex {
+    connection: Connection,
+    /// A short number for each topic's name and partition.
+    partitions: HashMap<String, HashMap<i32, i64>>,
+    record_count: u64,
+}
+
+/// What a row says of its record.
+#[derive(Clone, Copy)]
+pub struct Identity<'a> {
+    pub topic: &'a str,
+    pub partition: i32,
+    pub offset: i64,
+    pub time_ms: Option<i64>,
+    /// A row may lack its record's key, if that was dropped.
+    pub key: Option<&'a [u8]>,
+    /// True for the row of a whole batch that could not be read, whose timestamp is that of its newest record.
+    pub is_batch: bool,
+}
+
+pub struct IndexedRecord {
+    pub id: u64,
+    pub is_bad: bool,
+}
+
+/// The identities of a batch of rows.
+pub struct Identities<'a> {
+    topics: &'a StringArray,
+    partitions: &'a Int32Array,
+    offsets: &'a Int64Array,
+    times: &'a TimestampMicrosecondArray,
+    keys: Option<&'a LargeBinaryArray>,
+}
+
+pub fn column<'a, T: 'static>(rows: &'a RecordBatch, name: &str) -> Result<&'a T> {
+    rows.column_by_name(name).and_then(|column| column.as_any().downcast_ref()).ok_or_else(|| {
+        Kind::Refused
+            .because(format!("the column {name} is missing or has another type; restore it, or use a new table"))
+    })
+}
+
+impl<'a> Identities<'a> {
+    pub fn of(rows: &'a RecordBatch) -> Result<Self> {
+        let [topic, partition, offset, time, key] = IDENTITY_COLUMNS;
+        Ok(Self {
+            topics: column(rows, topic)?,
+            partitions: column(rows, partition)?,
+            offsets: column(rows, offset)?,
+            times: column(rows, time)?,
+            keys: column(rows, key).ok(),
+        })
+    }
+
+    /// None for a row that another engine has added without a position.
+    pub fn get(&self, at: usize) -> Option<Identity<'a>> {
+        let has_position = self.topics.is_valid(at) && self.partitions.is_valid(at) && self.offsets.is_valid(at);
+        has_position.then(|| Identity {
+            topic: self.topics.value(at),
+            partition: self.partitions.value(at),
+            offset: self.offsets.value(at),
+            time_ms: self.times.is_valid(at).then(|| self.times.value(at) / 1000),
+            key: self.keys.filter(|keys| keys.is_valid(at)).map(|keys| keys.value(at)),
+            is_batch: false,
+        })
+    }
+}
+
+fn key_hash(key: &[u8]) -> i32 {
+    XxHash3_128::oneshot(key) as i32
+}
+
+/// A timestamp that no column holds counts as none.
+fn held_time(time_ms: i64) -> Option<i64> {
+    transform::timestamp_micros(time_ms).map(|_| time_ms)
+}
+
+impl RecordIndex {
+    pub fn new(lake: &Lake) -> Result<Self> {
+        let _makes_the_data_dir = lake.scratch_file()?;
+        let path = lake.data_dir.join(format!("scratch-{:016x}", ambient::random()));
+        let connection = Connection::open(&path).about(path.display())?;
+        let laid_out = connection.execute_batch(LAYOUT);
+        std::fs::remove_file(&path).about(path.display())?;
+        laid_out.about(path.display())?;
+        Ok(Self { connection, partitions: HashMap::new(), record_count: 0 })
+    }
+
+    pub fn add(&mut self, id: &PartitionId, record: &Record, is_bad: bool) -> Result<()> {
+        self.record_count += 1;
+        let number = match self.number_of(id.topic.as_str(), id.number) {
+            Some(number) => number,
+            None => {
+                let number = self.numbers().count() as i64;
+                self.partitions.entry(id.topic.to_string()).or_default().insert(id.number, number);
+                number
+            }
+        };
+        let key_hash = record.key.as_deref().map(key_hash);
+        let values = (number, record.offset, self.record_count as i64, held_time(record.timestamp), key_hash, is_bad);
+        let mut insert = self.connection.prepare_cached("INSERT INTO records VALUES (?1, ?2, ?3, ?4, ?5, ?6)")?;
+        insert.execute(values).map(drop).about("cannot write to the data dir")
+    }
+
+    fn number_of(&self, topic: &str, partition: i32) -> Option<i64> {
+        self.partitions.get(topic)?.get(&partition).copied()
+    }
+
+    fn numbers(&self) -> impl Iterator<Item = i64> {
+        self.partitions.values().flat_map(HashMap::values).copied()
+    }
+
+    /// The records that this row could be of.
+    pub fn find(&self, row: &Identity) -> Result<Vec<IndexedRecord>> {
+        let Some(number) = self.number_of(row.topic, row.partition) else { return Ok(Vec::new()) };
+        let mut query = self.connection.prepare_cached(
+            "SELECT id, is_bad FROM records WHERE partition = ?1 AND offset = ?2
+             AND (time_ms IS ?4 OR ?3 AND time_ms <= ?4) AND (?5 IS NULL OR key_hash = ?5)",
+        )?;
+        let values = (number, row.offset, row.is_batch, row.time_ms.and_then(held_time), row.key.map(key_hash));
+        let found = query.query_map(values, |found| {
+            Ok(IndexedRecord { id: found.get::<_, i64>(0)? as u64, is_bad: found.get(1)? })
+        })?;
+        Ok(found.collect::<Result<_, _>>()?)
+    }
+
+    /// True if any partition has a record at one of these offsets.
+    pub fn has_any(&self, offsets: RangeInclusive<i64>) -> Result<bool> {
+        let mut query = self
+            .connection
+            .prepare_cached("SELECT 1 FROM records WHERE partition = ?1 AND offset BETWEEN ?2 AND ?3")?;
+        for number in self.numbers() {
+            if query.exists((number, offsets.start(), offsets.end()))? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}

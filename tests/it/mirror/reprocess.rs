@@ -1,0 +1,316 @@
+//! `coldlog retry` and `coldlog rebuild`.
+
+use std::ops::Range;
+
+use serde_json::Value;
+
+use super::lake::{Lake, hex, record_values};
+use crate::support::{
+    kafka::{batch::Format, log::Log},
+    node::Outcome,
+};
+
+/// It cannot compare a `qty` that is text, which makes such a record bad.
+const STRICT: &str = "filter = 'qty > 0'";
+
+fn rules(more: &str) -> String {
+    format!("[[tables]]\ntopics = 'orders'\nformat = 'json'\n{more}")
+}
+
+async fn run(lake: &Lake, command: &str, rule: &str) -> Outcome {
+    lake.node(&rules(rule)).run(&[command, "--json"]).await
+}
+
+fn counts(done: &Outcome) -> [Value; 4] {
+    ["rows", "kept_rows", "bad_records", "missing_records"].map(|name| done.json()["tables"][0][name].clone())
+}
+
+async fn assert_offsets(lake: &Lake, rows: &[i64], errors: &[i64]) {
+    assert_eq!(lake.table("orders").offsets().await, rows);
+    assert_eq!(lake.table("orders_errors").offsets().await, errors);
+}
+
+/// Offsets 1 and 3 are bad under the strict filter, and 4 under any rule.
+async fn mirrored_with_bad_records(rule: &str) -> (Lake, Log) {
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
+    let values = [r#"{"qty": 1}"#, r#"{"qty": "a", "card": 7}"#, r#"{"qty": 2}"#, r#"{"qty": "b", "n": 1}"#, "{"];
+    let mut records = log.next_records(5);
+    for (record, value) in records.iter_mut().zip(values) {
+        record.value = Some(value.into());
+        record.headers = vec![("h".into(), Some("v".into())), ("none".into(), None)];
+    }
+    lake.sidecar.roll(log.push(Format::PLAIN, &records), 0..5).await.unwrap();
+    lake.try_mirror(&rules(&format!("{STRICT}\n{rule}")), &[]).await.exited(1, &["coldlog retry"]);
+    assert_offsets(&lake, &[0, 2], &[1, 3, 4]).await;
+    (lake, log)
+}
+
+#[tokio::test]
+async fn a_retry_moves_the_mended_records_once_and_the_mirror_goes_on() {
+    let (lake, mut log) = mirrored_with_bad_records("").await;
+    assert_eq!(counts(&run(&lake, "retry", STRICT).await.exited(1, &["commonest causes"])), [0, 2, 3, 0]);
+    assert_offsets(&lake, &[0, 2], &[1, 3, 4]).await;
+
+    for expected in [[2, 2, 1, 0], [0, 4, 1, 0]] {
+        assert_eq!(counts(&run(&lake, "retry", "").await.exited(1, &["not JSON"])), expected);
+        assert_offsets(&lake, &[0, 1, 2, 3], &[4]).await;
+    }
+    lake.add_values(&mut log, [r#"{"qty": 5}"#]).await;
+    lake.mirror(&rules(""), &[]).await;
+    let rows = ["1|null|null", r#"null|7|{"/qty":"a"}"#, "2|null|null", r#"null|null|{"/qty":"b"}"#, "5|null|null"];
+    assert_eq!(lake.table("orders").rows("qty card kafka_rescued").await, rows);
+}
+
+#[tokio::test]
+async fn a_retry_that_died_between_its_two_commits_repeats_no_row() {
+    let (lake, _) = mirrored_with_bad_records("").await;
+    let before = lake.table("orders_errors").0.current_snapshot_id().unwrap();
+    run(&lake, "retry", "").await.exited(1, &[]);
+    lake.roll_back("orders_errors", before);
+    assert_eq!(counts(&run(&lake, "retry", "").await), [2, 2, 1, 0]);
+    assert_offsets(&lake, &[0, 1, 2, 3], &[4]).await;
+}
+
+#[tokio::test]
+async fn retries_at_the_same_time_repeat_no_row() {
+    let (lake, _) = mirrored_with_bad_records("").await;
+    futures::future::join_all((0..4).map(|_| run(&lake, "retry", ""))).await;
+    assert_offsets(&lake, &[0, 1, 2, 3], &[4]).await;
+}
+
+#[tokio::test]
+async fn a_retry_takes_from_the_errors_table_what_the_archive_no_longer_has() {
+    let (lake, log) = mirrored_with_bad_records("").await;
+    lake.sidecar.trim(&log, 5).await.unwrap();
+    assert_eq!(counts(&run(&lake, "retry", "").await.exited(1, &[])), [2, 2, 1, 0]);
+    assert_offsets(&lake, &[0, 1, 2, 3], &[4]).await;
+    let row = format!("{}|2023-11-14T22:13:21Z|[{{key: h, value: 76}}, {{key: none, value: null}}]|7", hex("key 1"));
+    assert_eq!(lake.table("orders").rows("kafka_key kafka_timestamp kafka_headers card").await[1], row);
+
+    run(&lake, "retry", "drop = 'card'").await.exited(1, &[]);
+    assert_eq!(lake.table("orders_errors").rows("kafka_value").await, [hex("{")]);
+}
+
+#[tokio::test]
+async fn a_retry_with_a_drop_reads_the_source_and_says_what_is_gone() {
+    let (lake, log) = mirrored_with_bad_records("drop = 'card'").await;
+    lake.sidecar.trim(&log, 1).await.unwrap();
+    assert_eq!(counts(&run(&lake, "retry", "drop = 'card'").await.exited(1, &[])), [2, 2, 1, 0]);
+    assert_eq!(lake.table("orders").columns(), "n:long qty:long");
+    assert_eq!(lake.table("orders_errors").rows("kafka_offset kafka_value").await, ["4|null"]);
+
+    lake.sidecar.trim(&log, 5).await.unwrap();
+    assert_eq!(counts(&run(&lake, "retry", "drop = 'card'").await.exited(1, &["--brokers"])), [0, 4, 0, 1]);
+    assert_offsets(&lake, &[0, 1, 2, 3], &[4]).await;
+}
+
+#[tokio::test]
+async fn the_errors_table_follows_a_rollback_of_its_table() {
+    let (lake, mut log) = mirrored_with_bad_records("").await;
+    let before_the_retry = lake.table("orders").0.current_snapshot_id().unwrap();
+    run(&lake, "retry", "").await.exited(1, &[]);
+    lake.add_values(&mut log, ["}"]).await;
+    lake.mirror(&rules(""), &[]).await;
+    assert_offsets(&lake, &[0, 1, 2, 3], &[4, 5]).await;
+
+    lake.roll_back("orders", before_the_retry);
+    lake.mirror(&rules(""), &[]).await;
+    assert_offsets(&lake, &[0, 2], &[1, 3, 4, 5]).await;
+}
+
+#[tokio::test]
+async fn a_rollback_to_before_the_first_bad_record_does_not_repeat_it() {
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
+    let mut snapshots = Vec::new();
+    for value in ["{}", "{", "{"] {
+        lake.add_values(&mut log, [value]).await;
+        lake.mirror(&rules(""), &[]).await;
+        snapshots.extend(lake.table("orders").0.current_snapshot_id());
+    }
+    lake.roll_back("orders", snapshots[0]);
+    lake.mirror(&rules(""), &[]).await;
+    assert_offsets(&lake, &[0], &[1, 2]).await;
+
+    // Another engine expires the history of the errors table.
+    let errors = lake.table("orders_errors").0;
+    let mut old: Vec<i64> = errors.snapshots().map(|snapshot| snapshot.snapshot_id()).collect();
+    old.retain(|id| Some(*id) != errors.current_snapshot_id());
+    lake.alter("orders_errors", |table| Ok(table.remove_snapshots(&old)));
+    lake.roll_back("orders", snapshots[1]);
+    lake.try_mirror(&rules(""), &[]).await.exited(1, &["rolled back", "drop that table", "coldlog rebuild"]);
+    lake.drop_table("orders_errors");
+    run(&lake, "rebuild", "").await.exited(1, &["not JSON"]);
+    lake.mirror(&rules(""), &[]).await;
+    assert_offsets(&lake, &[0], &[1, 2]).await;
+}
+
+#[tokio::test]
+async fn a_corrupt_batch_stays_in_the_errors_table_and_is_never_taken_for_a_record() {
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
+    let mut swapped = log.next_records(4);
+    swapped.swap(1, 2);
+    lake.sidecar.roll(log.push(Format::PLAIN, &swapped), 0..4).await.unwrap();
+    lake.mirror("", &["orders"]).await;
+    for command in ["retry", "rebuild"] {
+        lake.node("").run(&[command, "orders"]).await.exited(1, &["1 rows of kafka.orders_errors stay"]);
+        assert_offsets(&lake, &[0, 2], &[3]).await;
+    }
+}
+
+#[tokio::test]
+async fn a_rebuild_applies_the_new_rule_in_one_snapshot_and_keeps_the_rows_that_the_archive_lacks() {
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
+    let record = |qty: i32| format!(r#"{{"qty": {qty}, "at": 1790000000, "card": 7, "items": [{{"card": []}}, 1]}}"#);
+    lake.add_values(&mut log, [1, 2, 3, 4, 5].map(record)).await;
+    lake.mirror(&rules("schema.at = 'timestamptz(ms)'\nfilter = 'qty != 4'"), &[]).await;
+    lake.sidecar.trim(&log, 2).await.unwrap();
+    let before = lake.table("orders").0.current_snapshot_id();
+
+    let rule = "schema.at = 'timestamptz(s)'\nfilter = 'qty not in (1, 3)'\ndrop = ['card', 'items.card']";
+    let done = run(&lake, "rebuild", rule).await.succeeded();
+    assert_eq!(counts(&done), [2, 2, 0, 0]);
+    let table = lake.table("orders");
+    assert_eq!(done.json()["tables"][0]["previous_snapshot"].as_i64(), before);
+    assert_eq!(table.0.current_snapshot().unwrap().parent_snapshot_id(), before);
+    let row = |qty: i32, at: &str| format!(r#"{qty}|{at}|null|{{"/items/0":{{}}}}"#);
+    let (wrong, right) = ("1970-01-21T17:13:20Z", "2026-09-21T14:13:20Z");
+    assert_eq!(
+        table.rows("qty at card kafka_rescued").await,
+        [row(1, wrong), row(2, wrong), row(4, right), row(5, right)]
+    );
+    assert_eq!(table.total("records"), 4);
+}
+
+#[tokio::test]
+async fn a_rebuild_reads_neither_skipped_offsets_nor_new_ones() {
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
+    lake.add(&mut log, 10).await;
+    lake.mirror("", &["orders"]).await;
+    lake.add(&mut log, 10).await;
+    for change in [&["pause", "orders", "--mirror"][..], &["resume", "orders", "--mirror", "--from", "latest"]] {
+        lake.node("").run(change).await.succeeded();
+    }
+    lake.mirror("", &["orders"]).await;
+    lake.add(&mut log, 10).await;
+    lake.mirror("", &["orders"]).await;
+    lake.add(&mut log, 10).await;
+    assert_eq!(counts(&lake.node("").run(&["rebuild", "orders", "--json"]).await.succeeded()), [20, 0, 0, 0]);
+    lake.table("orders").assert_offsets((0..10).chain(20..30)).await;
+    assert_eq!(lake.table("orders_errors").rows("error_stage kafka_offset").await, ["skipped|10"]);
+}
+
+#[tokio::test]
+async fn a_rebuild_keeps_the_rows_of_records_that_the_log_cleaner_has_removed() {
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
+    (0..6).for_each(|_| _ = log.append(1));
+    lake.sidecar.roll(&log, 0..6).await.unwrap();
+    lake.mirror("", &["orders"]).await;
+    let cleaned = Lake { folder: lake.folder, ..Lake::new().await };
+    cleaned.sidecar.roll(&log.without(&[1, 3]), 0..6).await.unwrap();
+    assert_eq!(counts(&cleaned.node("").run(&["rebuild", "orders", "--json"]).await.succeeded()), [4, 2, 0, 0]);
+    cleaned.table("orders").assert_offsets(0..6).await;
+}
+
+#[tokio::test]
+async fn a_record_that_has_turned_bad_keeps_its_row() {
+    let lake = Lake::new().await;
+    lake.add_values(&mut Log::new("orders"), [r#"{"qty": 1}"#, r#"{"qty": "a"}"#]).await;
+    lake.mirror(&rules(""), &[]).await;
+    assert_eq!(counts(&run(&lake, "rebuild", STRICT).await.exited(1, &["commonest causes"])), [1, 1, 1, 0]);
+    assert_offsets(&lake, &[0, 1], &[1]).await;
+    run(&lake, "retry", "").await.succeeded();
+    assert_offsets(&lake, &[0, 1], &[]).await;
+}
+
+#[tokio::test]
+async fn a_rebuild_changes_the_types_that_its_new_rows_need() {
+    let lake = Lake::new().await;
+    let records = [r#"{"a": 1, "b": 1}"#, r#"{"a": 2, "c": 1}"#, r#"{"a": 3.5}"#, r#"{"a": 4, "b": 0.5}"#];
+    let mut log = Log::new("orders");
+    for record in records {
+        lake.add_values(&mut log, [record]).await;
+    }
+    lake.mirror(&rules("filter = 'a = 1'"), &[]).await;
+    run(&lake, "rebuild", "").await.succeeded();
+    assert_eq!(
+        lake.table("orders").rows("a b c").await,
+        ["1.0|1.0|null", "2.0|null|1", "3.5|null|null", "4.0|0.5|null"]
+    );
+}
+
+/// Mirrors offsets 0 to 3, and then an election's other records at 2 and 3, whose timestamps are `later_ms` later.
+async fn mirrored_through_an_election(later_ms: i64) -> Lake {
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
+    let mut replica = log.append(2).clone();
+    lake.sidecar.roll(log.append(2), 0..4).await.unwrap();
+    lake.mirror("", &["orders"]).await;
+    let mut records = replica.elect().next_records(2);
+    records.iter_mut().for_each(|record| record.timestamp += later_ms);
+    lake.sidecar.roll(replica.push(Format::PLAIN, &records), 2..4).await.unwrap();
+    lake.node("").run(&["rebuild", "orders"]).await.exited(1, &["unclean leader election", "coldlog mirror"]);
+    lake.mirror("", &["orders", "--accept-divergence"]).await;
+    lake
+}
+
+#[tokio::test]
+async fn a_rebuild_never_removes_the_rows_of_records_that_an_election_lost() {
+    let values = |offsets: Range<i64>, epoch| offsets.map(move |at| hex(format!("record {at} of epoch {epoch}")));
+    let mut expected: Vec<String> = values(0..4, 0).chain(values(2..4, 1)).collect();
+    expected.sort();
+    for later_ms in [1, 0] {
+        let lake = mirrored_through_an_election(later_ms).await;
+        let done = lake.node("").run(&["rebuild", "orders", "--json"]).await;
+        match later_ms {
+            0 => _ = done.exited(1, &["several rows for offset", "only copy"]),
+            _ => assert_eq!(counts(&done.succeeded()), [4, 2, 0, 0]),
+        }
+        let mut found = lake.table("orders").rows("kafka_value").await;
+        found.sort();
+        assert_eq!(found, expected);
+    }
+}
+
+#[tokio::test]
+async fn a_rebuild_beside_a_running_mirror_loses_and_repeats_nothing() {
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
+    let mirror = lake.follow(&rules(""), &[]).await;
+    lake.add_values(&mut log, ["{}"]).await;
+    lake.await_rows("orders", 1).await;
+    let writing = async {
+        for round in 0..30 {
+            let offsets =
+                record_values(&mut log, [format!(r#"{{"c{}": {}}}"#, round / 6, f64::from(round % 6 + 2) / 2.0)]);
+            lake.sidecar.roll(&log, offsets).await.unwrap();
+            lake.await_rows("orders", round as u64 + 2).await;
+        }
+    };
+    let rebuilding = async {
+        while lake.table("orders").total("records") < 31 {
+            run(&lake, "rebuild", "").await.succeeded();
+        }
+    };
+    tokio::join!(writing, rebuilding);
+    mirror.stop().await;
+    let cells = lake.table("orders").rows("c0 c1 c2 c3 c4").await;
+    let values: Vec<String> = cells.iter().map(|row| row.replace("null", "").replace('|', "")).collect();
+    let expected = (0..30).map(|round| format!("{:?}", f64::from(round % 6 + 2) / 2.0));
+    assert_eq!(values, [String::new()].into_iter().chain(expected).collect::<Vec<_>>());
+}
+
+#[tokio::test]
+async fn what_cannot_be_read_again_is_refused() {
+    let lake = Lake::new().await;
+    lake.add_values(&mut Log::new("orders"), ["{}"]).await;
+    run(&lake, "rebuild", "").await.exited(1, &["no such table", "coldlog mirror"]);
+    assert!(lake.table_if_any("orders").is_none());
+    lake.mirror(&rules(""), &[]).await;
+    lake.node("").run(&["rebuild", "orders"]).await.exited(2, &["coldlog.format = json"]);
+}
