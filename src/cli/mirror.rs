@@ -54,7 +54,7 @@ pub struct Tables {
     /// The schema registry, for avro, protobuf, and Debezium's Avro
     #[arg(long, value_name = "URL", value_parser = parse_endpoint)]
     registry: Option<Url>,
-    /// Read the live topic past the archive's end
+    /// Read from these brokers what the archive does not have
     #[arg(long, value_name = "HOST:PORT,…", value_delimiter = ',')]
     brokers: Vec<HostPort>,
     /// Write an encrypted topic's records to Parquet files that are not encrypted
@@ -275,7 +275,7 @@ pub(super) fn explain_bad_records(table: &str, causes: &[CauseCount]) {
         let causes: String = causes.iter().map(|count| format!("\n{:>9}  {}", count.records, count.cause)).collect();
         output::note(format_args!(
             "{table}: some records could not be mirrored; see {table}_errors, and run `coldlog retry` once their causes \
-             are mended. Their commonest causes:{causes}"
+             are fixed. Their commonest causes:{causes}"
         ));
     }
 }

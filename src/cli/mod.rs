@@ -97,11 +97,14 @@ enum Command {
         after_help = "Example:\n  coldlog mirror orders --store s3://logs/prod --catalog sqlite:///lake.db --format json --once"
     )]
     Mirror(mirror::Mirror),
-    /// Mirror the records in a table's errors table again, once their cause is mended
+    /// Reprocess the records in a mirrored table's errors (dead-letter) table
     #[cfg(feature = "mirror")]
     #[command(after_help = "Example:\n  coldlog retry orders --config coldlog.toml")]
     Retry(reprocess::Reprocess),
-    /// Make a mirrored table's rows again from the archive, and keep those that the archive no longer has
+    /// Rebuild a mirrored table from the archive, with its current settings
+    ///
+    /// Rows whose records are no longer archived are kept. Other engines' updates and deletes of the other rows are
+    /// undone. To undo a rebuild, roll the table back to the previous snapshot.
     #[cfg(feature = "mirror")]
     #[command(after_help = "Example:\n  coldlog rebuild orders --config coldlog.toml")]
     Rebuild(reprocess::Reprocess),

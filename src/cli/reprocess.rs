@@ -36,14 +36,14 @@ impl Reprocess {
             explain_bad_records(&table.table, &table.bad_record_causes);
             if table.missing_records > 0 {
                 output::note(format_args!(
-                    "{0}: {1} rows of {0}_errors stay, since they do not hold their records and the archive cannot give \
-                     them. If the brokers still have those records, give --brokers.",
+                    "{0}: {1} rows of {0}_errors could not be retried, since their records could not be read. If the \
+                     brokers still have them, give --brokers; if the mirror has yet to reach them, run it first.",
                     table.table, table.missing_records
                 ));
             }
         }
         if failures.iter().any(|error| error.kind == Kind::Config) {
-            bail!(Config, "a table's settings keep it from being read again");
+            bail!(Config, "fix the configuration error above, and run the command again");
         }
         let is_clean = failures.is_empty() && tables.iter().all(|table| table.bad_records + table.missing_records == 0);
         Ok(if is_clean { Verdict::Clean } else { Verdict::Findings })

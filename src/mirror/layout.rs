@@ -14,7 +14,7 @@ use super::{
     progress::{PROGRESS, Progress},
     replace,
     rows::{
-        Columns, Fields, Value,
+        Columns, Fields, NULLS, Value,
         evolve::{Draft, Limits, column_for},
         nest,
         paths::below,
@@ -32,6 +32,8 @@ pub const FORMAT: &str = "coldlog.format";
 const NAMED_FOR: &str = "coldlog.named-for";
 /// `unwrap` or `keep`: what a JSON table does with Kafka Connect's envelope.
 const ENVELOPE: &str = "coldlog.connect-envelope";
+/// The paths in the last `drop` that the table was written with, as a JSON list.
+const DROPS: &str = "coldlog.dropped-fields";
 
 const DEFAULTS: [(&str, &str); 6] = [
     (TARGET_FILE_BYTES, "134217728"),
@@ -57,12 +59,15 @@ impl Layout<'_> {
         Progress::of(&table)?;
         for (property, wanted) in self.marks() {
             if let Some(found) = table.property(property).filter(|found| *found != wanted) {
-                bail!(
-                    Config,
-                    "{} has {property} = {found}, not {wanted}; name another table in [[tables]], or change that property",
-                    self.name
-                );
+                let advice = match property {
+                    FORMAT => format!("give --format {found} or the --config that says so, or name another table"),
+                    _ => "change that property, or name another table".into(),
+                };
+                bail!(Config, "{} has {property} = {found}, not {wanted}; {advice} in [[tables]]", self.name);
             }
+        }
+        if let Some(path) = missing_drop(&table, self.rule) {
+            tracing::warn!("{}: `drop` no longer names {path}, so new rows have that field", self.name);
         }
         self.replace_declared(&mut table)?;
         table.commit(|table| {
@@ -71,6 +76,9 @@ impl Layout<'_> {
             let mut properties = self.properties();
             properties
                 .extend(table.property(PROGRESS).is_none().then(|| (PROGRESS.into(), Progress::default().encode())));
+            if !self.rule.drops.is_empty() || table.property(DROPS).is_some() {
+                properties.insert(DROPS.into(), serde_json::json!(self.rule.drops).to_string());
+            }
             if self.rule.format == Format::Json && table.property(ENVELOPE).is_none() {
                 // Release 0.1.0 kept the envelope, and such a table's queries and rule name its fields through it.
                 let has_rows = table.metadata().current_snapshot().is_some();
@@ -164,6 +172,11 @@ impl Layout<'_> {
     }
 
     fn absorb(&self, draft: &mut Draft) -> Result<()> {
+        // A string column takes any value as text, so the check below would pass it.
+        let has_foreign_nulls = draft.schema.field_by_name(NULLS).is_some_and(|it| it.field_type.is_primitive());
+        if self.rule.format == Format::Json && has_foreign_nulls {
+            bail!(Config, "the mirror needs a column named {NULLS}, so rename the table's own with another engine");
+        }
         let declared = self.declarations().map(|(path, sample)| (Some(path), vec![nest(path, sample)]));
         for (path, fields) in [(None, self.columns.clone())].into_iter().chain(declared) {
             let row = self.without_dropped(fields);
@@ -192,6 +205,12 @@ fn column_at<'s>(schema: &'s Schema, path: &str) -> Option<&'s NestedFieldRef> {
     let is_named =
         |field: &&NestedFieldRef| schema.name_by_field_id(field.id).is_some_and(|name| below(path, name) == Some(""));
     schema.field_by_name_case_insensitive(path).filter(is_named)
+}
+
+/// A field that the table was last written without, and that this rule does not drop.
+pub fn missing_drop(table: &Table, rule: &TableRule) -> Option<String> {
+    let stored: Vec<String> = serde_json::from_str(table.property(DROPS)?).ok()?;
+    stored.into_iter().find(|path| !rule.drops.contains(path))
 }
 
 /// The limits on the number of columns for a table of this format.

@@ -175,6 +175,13 @@ impl Progress {
         self.topics.keys().filter_map(|name| Topic::new(name).ok()).collect()
     }
 
+    /// True if it has taken this offset of any topic of this name.
+    pub fn has_taken(&self, topic: &str, partition: i32, offset: i64) -> bool {
+        let positions =
+            self.topics.get(topic).into_iter().flat_map(BTreeMap::values).filter_map(|it| it.get(&partition));
+        positions.flat_map(|stored| stored.position().taken()).any(|taken| taken.contains(&offset))
+    }
+
     /// True if it has taken every offset that the other has.
     pub fn includes(&self, other: &Self) -> bool {
         let taken = |stored: &Stored| stored.position().taken();

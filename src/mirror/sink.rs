@@ -127,6 +127,10 @@ impl<'a> Sink<'a> {
         &self.appender.table
     }
 
+    pub fn bad_records(&self) -> u64 {
+        self.summary.counts.bad_records
+    }
+
     pub fn file_count(&self) -> usize {
         self.appender.file_count()
     }

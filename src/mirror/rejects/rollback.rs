@@ -35,8 +35,11 @@ impl History {
         }
     }
 
-    fn has_gaps(&self) -> bool {
+    /// False if the table is known never to have been rolled back, which spares a look at its errors table.
+    fn may_have_moved(&self, main: &Table) -> bool {
+        let mut seen = HashSet::new();
         self.last_assigned - self.oldest >= self.kept.len() as i64
+            || main.metadata().history().iter().any(|entry| !seen.insert(entry.snapshot_id))
     }
 
     /// A commit that is newer than what is known of the table does not count as undone.
@@ -60,20 +63,26 @@ pub fn oldest_needed(main: &Table, errors: &Table) -> i64 {
 
 pub fn follow(main: &Table) -> Result<()> {
     let history = History::of(main);
-    if !history.has_gaps() {
+    if !history.may_have_moved(main) {
         return Ok(());
     }
     let Some(mut errors) = Table::load(&main.lake, &main.name.errors())? else { return Ok(()) };
     let is_ahead = |progress: &Progress| history.has_undone(progress.taken_from(&history.uuid));
     errors.commit(|errors| {
-        if !is_ahead(&Progress::of(errors)?) {
+        if Progress::of(errors)?.taken_from(&history.uuid) > history.last_assigned {
             return Ok(None);
         }
+        // A snapshot on another line counts only if it has more, as when the table's rollback is undone.
+        let ancestors: HashSet<i64> = errors.ancestry().map(Snapshot::snapshot_id).collect();
         let candidates = errors.metadata().snapshots().filter_map(|snapshot| {
-            let taken = history.taken_by(errors, snapshot).filter(|taken| !history.has_undone(*taken))?;
-            Some((taken, snapshot.sequence_number(), snapshot.snapshot_id()))
+            let taken = history.taken_by(errors, snapshot)?;
+            let is_ancestor = ancestors.contains(&snapshot.snapshot_id());
+            let rank = (taken, is_ancestor, snapshot.sequence_number(), snapshot.snapshot_id());
+            (history.kept.contains(&taken) || is_ancestor && taken < history.oldest).then_some(rank)
         });
-        Ok(candidates.max().map(|(.., snapshot_id)| {
+        let current = errors.metadata().current_snapshot_id();
+        let is_own = errors.metadata().current_snapshot().is_some_and(|it| history.taken_by(errors, it).is_some());
+        Ok(candidates.max().filter(|(.., id)| is_own && Some(*id) != current).map(|(.., snapshot_id)| {
             let reference = errors.main_branch_at(snapshot_id);
             Proposal::new(errors.fence(), vec![TableUpdate::SetSnapshotRef { ref_name: MAIN_BRANCH.into(), reference }])
         }))
@@ -84,8 +93,8 @@ pub fn follow(main: &Table) -> Result<()> {
     if errors.metadata().snapshots().all(|snapshot| snapshot.sequence_number() > 1) {
         bail!(
             Refused,
-            "it was rolled back, and the snapshot of {} from that time has expired; drop that table, and run `coldlog \
-             rebuild` to fill it again",
+            "it was rolled back, and {0} no longer has its snapshot from that time; rename {0} to keep its rows, and run \
+             `coldlog rebuild` to fill a new one with the bad records that the archive still has",
             errors.name
         );
     }

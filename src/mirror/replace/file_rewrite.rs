@@ -5,12 +5,13 @@ use std::collections::HashSet;
 use iceberg::spec::{NestedField, Schema, SchemaRef};
 use roaring::RoaringTreemap;
 
-use super::stored_row;
+use super::{stored_drops, stored_row};
 use crate::{
     error::{Result, bail},
     mirror::{
         appender::RowWriter,
-        rows::{RESCUED, transform},
+        layout,
+        rows::RESCUED,
         settings::TableRule,
         table::{Stored, Table, Written, arrow_schema_of},
     },
@@ -43,7 +44,7 @@ impl<'a> FileRewrite<'a> {
             for at in (0..rows.num_rows()).filter(|at| is_kept(before + *at as u64)) {
                 let mut row = stored_row::read(self.rule, [self.old, self.new], &changed, &rows, at)?;
                 if self.drops_fields {
-                    transform::drop_stored_fields(self.rule, &mut row);
+                    row = stored_drops::apply(self.rule, layout::unwraps_envelopes(table), row)?;
                 }
                 let is_rescued = writer.columns.push_rescuing(&row)?;
                 if is_rescued && self.new.field_by_name(RESCUED).is_none() {

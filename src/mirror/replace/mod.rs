@@ -5,6 +5,7 @@
 
 mod file_rewrite;
 mod history;
+mod stored_drops;
 mod stored_row;
 
 use std::collections::{HashMap, HashSet};

@@ -69,7 +69,7 @@ pub fn read<'a>(
 }
 
 /// Returns false if the JSON Pointer does not name a field of an object.
-fn remove_field(row: &mut Value, pointer: &str) -> bool {
+pub fn remove_field(row: &mut Value, pointer: &str) -> bool {
     let Some((parent, _)) = pointer.rsplit_once('/') else { return false };
     let Some(Value::Struct(fields)) = place_of(row, parent) else { return false };
     let name = pointer_steps(pointer).last().unwrap_or_default();
@@ -80,7 +80,7 @@ fn remove_field(row: &mut Value, pointer: &str) -> bool {
 }
 
 /// Finds the value that a JSON Pointer names, and adds it as null if it is an object's missing field.
-fn place_of<'v, 'a>(row: &'v mut Value<'a>, pointer: &str) -> Option<&'v mut Value<'a>> {
+pub fn place_of<'v, 'a>(row: &'v mut Value<'a>, pointer: &str) -> Option<&'v mut Value<'a>> {
     pointer_steps(pointer).try_fold(row, |parent, step| match parent {
         Value::List(items) => items.get_mut(step.parse::<usize>().ok()?),
         Value::Map(pairs) => pairs.iter_mut().find(|(key, _)| key.plain() == step).map(|(_, value)| value),

@@ -1,4 +1,4 @@
-//! Puts records that a table has already passed through its rule again: `coldlog retry` and `coldlog rebuild`.
+//! Reprocesses records that are already mirrored: `coldlog retry` and `coldlog rebuild`.
 //!
 //! The new rows are written first. One commit then adds them and removes every older row of the same records, and a
 //! second commit does the same in the errors table. So running it again, as after a crash, never repeats a row. The
@@ -18,9 +18,19 @@ use self::{
     swap::{Swap, Target},
 };
 use super::{
-    Mirror, board::CauseCount, plan::Plan, progress::Progress, rejects, replace, source::Listings, table::Table, wait,
+    Mirror,
+    board::CauseCount,
+    layout,
+    plan::{self, Plan},
+    progress::Progress,
+    rejects, replace,
+    source::Listings,
+    table::Table,
+    wait,
 };
-use crate::error::{About, Error, Result, bail};
+use crate::error::{About, Error, Kind, Result, bail};
+
+const TRIES: usize = 5;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Scope {
@@ -37,7 +47,7 @@ pub struct Reprocessed {
     pub filtered_rows: u64,
     pub bad_records: u64,
     pub bad_record_causes: Vec<CauseCount>,
-    /// Bad records whose bytes are in neither the errors table, the archive nor the brokers.
+    /// Rows of the errors table whose records could not be read again.
     pub missing_records: u64,
     /// The table's rows that no new row has replaced.
     pub kept_rows: u64,
@@ -68,25 +78,42 @@ fn open(mirror: &Mirror, plan: &Plan) -> Result<Table> {
     if plan.database.is_some() {
         bail!(Config, "Debezium's tables cannot be retried or rebuilt; have Debezium take a new snapshot instead");
     }
-    if Table::load(&mirror.lake, &plan.name)?.is_none() {
-        bail!(NotFound, "the catalog has no such table; check --catalog, or make the table with `coldlog mirror`");
+    let Some(table) = Table::load(&mirror.lake, &plan.name)? else {
+        bail!(NotFound, "the catalog has no such table; check --catalog, or make the table with `coldlog mirror`")
+    };
+    if let Some(path) = layout::missing_drop(&table, &plan.rule) {
+        bail!(
+            Config,
+            "it is mirrored without {path}, and these settings would put that field in its rows; give the mirror's \
+             --config. To stop dropping the field, first run `coldlog mirror` with the new settings."
+        );
     }
-    let mut table = plan.layout().open(&mirror.lake)?;
-    replace::mend_rollback(&mut table, &plan.rule)?;
-    Ok(table)
+    let open = || {
+        let mut table = plan.layout().open(&mirror.lake)?;
+        replace::mend_rollback(&mut table, &plan.rule)?;
+        rejects::settle(&table, &Progress::of(&table)?)?;
+        Ok(table)
+    };
+    // A running mirror may be making the same changes.
+    let mut outcomes = (1..TRIES).map(|_| open());
+    outcomes
+        .find(|outcome: &Result<_>| !matches!(outcome, Err(error) if error.kind == Kind::Conflict))
+        .unwrap_or_else(open)
 }
 
 fn run(mirror: &Mirror, plan: &Plan, scope: Scope) -> Result<Reprocessed> {
     let table = open(mirror, plan)?;
     let progress = Progress::of(&table)?;
-    rejects::settle(&table, &progress)?;
     let mut errors = rejects::open(&mirror.lake, &plan.name)?;
     replace::refuse_delete_files(&errors).about(&errors.name)?;
     if scope == Scope::AllRecords {
         replace::refuse_delete_files(&table)?;
     }
 
-    let mut survey = wait(mirror.source.survey(&progress.topics(), mirror.options.share, &mut Listings::default()));
+    // A topic that has moved to other settings keeps its rows as they are.
+    let mut topics = progress.topics();
+    topics.retain(|topic| plan::rule_of(&mirror.options, &mirror.settings.tables, topic) == plan.rule);
+    let mut survey = wait(mirror.source.survey(&topics, mirror.options.share, &mut Listings::default()));
     survey.errors.pop().map_or(Ok(()), Err)?;
     let bad_offsets = (scope == Scope::BadRecords).then(|| bad_records::offsets(&errors)).transpose()?;
     let mut reader = Reader::new(mirror, table, &plan.rule)?;
@@ -97,7 +124,7 @@ fn run(mirror: &Mirror, plan: &Plan, scope: Scope) -> Result<Reprocessed> {
             reader.read_source(extent, &position, wanted.flatten()).about(&extent.id)?;
         }
     }
-    let missing_records = reader.read_errors_table(&errors)?;
+    let missing_records = reader.read_errors_table(&errors, &topics, &progress)?;
     let Reread { mut table, index, rows, bad_records, summary } = reader.finish()?;
 
     let check_progress = |now: &mut Progress| {
@@ -107,8 +134,10 @@ fn run(mirror: &Mirror, plan: &Plan, scope: Scope) -> Result<Reprocessed> {
         Ok(())
     };
     let drops_fields = scope == Scope::AllRecords && !plan.rule.drops.is_empty();
-    let swapped =
-        Swap::new(&index, &plan.rule, Target::Rows { drops_fields }).commit(&mut table, rows, check_progress)?;
+    let mut swap = Swap::new(&index, &plan.rule, Target::Rows { drops_fields });
+    // Filtered records leave the errors table, and only a rollback of a snapshot of this table can undo that.
+    swap.always_commits = summary.counts.filtered > 0;
+    let swapped = swap.commit(&mut table, rows, check_progress)?;
 
     // The errors table says which commit it goes with, so that it follows a rollback past this one.
     let committed = Progress::of(&table)?;

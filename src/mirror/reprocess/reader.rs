@@ -4,13 +4,16 @@ use std::ops::Range;
 
 use roaring::RoaringTreemap;
 
-use super::{bad_records, record_index::RecordIndex};
+use super::{
+    bad_records,
+    record_index::{Identity, RecordIndex},
+};
 use crate::{
     error::{Kind, Result, bail},
     kafka::{PartitionId, Topic, Uuid, records::Record},
     mirror::{
         Mirror,
-        progress::Position,
+        progress::{Position, Progress},
         replace,
         settings::TableRule,
         sink::{self, Sink, Summary},
@@ -114,29 +117,40 @@ impl<'a> Reader<'a> {
         take(chunk, bytes)
     }
 
-    /// Takes the bad records that the source lacks from their rows. Returns how many have no bytes there either.
-    pub fn read_errors_table(&mut self, errors: &Table) -> Result<u64> {
+    /// Takes the bad records that the source lacks from their rows. Returns how many it had to leave.
+    pub fn read_errors_table(&mut self, errors: &Table, topics: &[Topic], progress: &Progress) -> Result<u64> {
         let mut missing = 0;
+        let bad_before = self.sink.bad_records();
         // Such a row is its record's only copy, so it stays as it is while the record is bad.
         self.sink.writes_bad_records = false;
         bad_records::for_each(errors, true, |bad| {
             if !self.index.find(&bad.identity)?.is_empty() {
                 return Ok(());
             }
-            let Some(record) = bad.record()? else {
+            // An errors table outlives a table that is dropped, and the new table's mirror may have yet to read this record.
+            let Identity { topic, partition, offset, .. } = bad.identity;
+            let topic = topics.iter().find(|it| it.as_str() == topic && progress.has_taken(topic, partition, offset));
+            let Some((topic, record)) = topic.cloned().zip(bad.record()?) else {
                 missing += 1;
                 return Ok(());
             };
-            let topic = Topic::new(bad.identity.topic)?;
-            self.take(&PartitionId { topic, topic_id: Uuid::ZERO, number: bad.identity.partition }, &[record], false)
+            self.take(&PartitionId { topic, topic_id: Uuid::ZERO, number: partition }, &[record], false)
         })?;
+        let still_bad = self.sink.bad_records() - bad_before;
+        if still_bad > 0 && !self.rule.drops.is_empty() {
+            tracing::warn!(
+                "{} holds the only copy of {still_bad} bad records, whose bytes may have dropped fields; to erase \
+                 those, delete their rows with another engine",
+                errors.name
+            );
+        }
         Ok(missing)
     }
 
     fn take(&mut self, id: &PartitionId, mut records: &[Record], indexes_bad_records: bool) -> Result<()> {
         loop {
             if self.mirror.stopping.is_cancelled() {
-                bail!(Deferred, "it was stopped, and no row has changed");
+                bail!(Deferred, "it was stopped before its new rows were committed");
             }
             let mut taken = 0;
             let index = |record: &Record, is_bad: bool| {

@@ -39,6 +39,8 @@ pub struct Swap<'a> {
     index: &'a RecordIndex,
     rule: &'a TableRule,
     target: Target,
+    /// Whether it adds a snapshot even if no row changes.
+    pub always_commits: bool,
     /// By the path of a data file.
     searches: HashMap<String, Search>,
     /// The live data files, by the path of their manifest.
@@ -64,7 +66,7 @@ struct Search {
 
 impl<'a> Swap<'a> {
     pub fn new(index: &'a RecordIndex, rule: &'a TableRule, target: Target) -> Self {
-        Self { index, rule, target, searches: HashMap::new(), manifests: HashMap::new() }
+        Self { index, rule, target, always_commits: false, searches: HashMap::new(), manifests: HashMap::new() }
     }
 
     /// `advance` is given the table's progress before each try. Its error ends the swap.
@@ -81,7 +83,7 @@ impl<'a> Swap<'a> {
             advance(&mut Progress::of(table)?)?;
             new_rows = replace::with_current_columns(table, self.rule, std::mem::take(&mut new_rows))?;
             let (change, removed) = self.plan(table, &new_rows)?;
-            if change.manifests.is_empty() {
+            if change.manifests.is_empty() && !self.always_commits {
                 return Ok(Some(Swapped { kept_rows: self.kept_rows(), previous_snapshot: None }));
             }
             let replaced_at = Progress::of(table)?.replaced_at;

@@ -4,7 +4,7 @@ mod columns;
 mod declared;
 pub mod evolve;
 mod filter;
-mod nulls;
+pub mod nulls;
 pub mod paths;
 mod rescue;
 pub mod retype;

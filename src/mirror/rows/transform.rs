@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use bytes::Bytes;
 
-use super::{Fields, NULLS, RESCUED, Rescued, TIMESTAMPS, Value, nulls, paths, pointer_steps};
+use super::{Fields, NULLS, RESCUED, Rescued, TIMESTAMPS, Value, nulls, paths};
 use crate::{
     error::Result,
     kafka::{PartitionId, records::Record},
@@ -130,31 +130,9 @@ pub fn row<'a>(
     Ok(Some(Row { fields, rescued }))
 }
 
-/// Removes the rule's dropped fields from a row that was stored before they were dropped.
-pub fn drop_stored_fields<'a>(rule: &'a TableRule, row: &mut Row<'a>) {
-    drop_fields(rule, &mut row.fields, &mut |_| {});
-    row.rescued.retain_mut(|(pointer, value)| {
-        let steps: Vec<String> = pointer_steps(pointer).collect();
-        // A number may be a list's index, which a path leaves out, or a key. A map is searched in both ways.
-        let nested = steps.iter().rfold(value.clone(), |inner, step| match step.parse::<usize>() {
-            Ok(_) => Value::Map(vec![(Value::Text(step.clone().into()), inner)]),
-            Err(_) => Value::Struct(vec![(step.clone().into(), inner)]),
-        });
-        // The value has the names that its record had when it was stored, which may be from before a rename.
-        let mut nested = renamed(rule, nested);
-        let mut has_dropped = false;
-        drop_fields(rule, &mut nested, &mut |_| has_dropped = true);
-        let left = steps.iter().try_fold(nested, |outer, _| match outer {
-            Value::Map(mut pairs) => pairs.pop().map(|(_, inner)| inner),
-            Value::Struct(mut fields) => fields.pop().map(|(_, inner)| inner),
-            _ => None,
-        });
-        let Some(left) = left else { return false };
-        if has_dropped {
-            *value = left;
-        }
-        true
-    });
+/// True if a JSON record has a `schema` like that of Kafka Connect's envelope.
+pub fn has_envelope_schema(decoded: &Value) -> bool {
+    paths::find(decoded, "schema").is_some_and(|schema| *schema == Value::Null || paths::find(schema, "type").is_some())
 }
 
 /// The columns that rows of this type need.
@@ -164,7 +142,7 @@ pub fn sample<'a>(rule: &'a TableRule, decoded: Fields<'a>, dropped: &mut impl F
     sample
 }
 
-fn renamed<'a>(rule: &'a TableRule, mut decoded: Value<'a>) -> Value<'a> {
+pub fn renamed<'a>(rule: &'a TableRule, mut decoded: Value<'a>) -> Value<'a> {
     for rename in &rule.renames {
         paths::visit(&mut decoded, &rename.path, &mut |(name, _)| *name = rename.name.as_str().into());
     }

@@ -133,9 +133,9 @@ impl Lake {
         self.alter(table, |table| table.set_ref(MAIN_BRANCH, reference));
     }
 
-    pub fn drop_table(&self, table: &str) {
-        let delete = "DELETE FROM iceberg_tables WHERE table_name = ?1";
-        assert_eq!(Connection::open(self.catalog_file()).unwrap().execute(delete, [table]), Ok(1));
+    pub fn rename_table(&self, table: &str, name: &str) {
+        let update = "UPDATE iceberg_tables SET table_name = ?2 WHERE table_name = ?1";
+        assert_eq!(Connection::open(self.catalog_file()).unwrap().execute(update, [table, name]), Ok(1));
     }
 
     /// As another engine would.

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use coldlog::v1::Partition;
 use serde_json::Value;
 
 use super::lake::{Lake, hex, record_values};
@@ -88,7 +89,7 @@ async fn a_retry_takes_from_the_errors_table_what_the_archive_no_longer_has() {
     let row = format!("{}|2023-11-14T22:13:21Z|[{{key: h, value: 76}}, {{key: none, value: null}}]|7", hex("key 1"));
     assert_eq!(lake.table("orders").rows("kafka_key kafka_timestamp kafka_headers card").await[1], row);
 
-    run(&lake, "retry", "drop = 'card'").await.exited(1, &[]);
+    run(&lake, "retry", "drop = 'card'").await.exited(1, &["only copy of 1 bad records"]);
     assert_eq!(lake.table("orders_errors").rows("kafka_value").await, [hex("{")]);
 }
 
@@ -114,9 +115,85 @@ async fn the_errors_table_follows_a_rollback_of_its_table() {
     lake.mirror(&rules(""), &[]).await;
     assert_offsets(&lake, &[0, 1, 2, 3], &[4, 5]).await;
 
+    let newest = lake.table("orders").0.current_snapshot_id().unwrap();
     lake.roll_back("orders", before_the_retry);
     lake.mirror(&rules(""), &[]).await;
     assert_offsets(&lake, &[0, 2], &[1, 3, 4, 5]).await;
+
+    lake.roll_back("orders", newest);
+    lake.mirror(&rules(""), &[]).await;
+    assert_offsets(&lake, &[0, 1, 2, 3], &[4, 5]).await;
+}
+
+#[tokio::test]
+async fn a_retry_that_only_filters_can_be_undone_and_done_again() {
+    let (lake, _) = mirrored_with_bad_records("").await;
+    let previous = run(&lake, "retry", "filter = 'qty is null'").await.json()["tables"][0]["previous_snapshot"].clone();
+    let newest = lake.table("orders").0.current_snapshot_id().unwrap();
+    for (snapshot, errors) in [(newest, &[4][..]), (previous.as_i64().unwrap(), &[1, 3, 4]), (newest, &[4])] {
+        lake.roll_back("orders", snapshot);
+        lake.mirror(&rules(""), &[]).await;
+        assert_offsets(&lake, &[0, 2], errors).await;
+    }
+}
+
+#[tokio::test]
+async fn a_retry_leaves_the_records_that_a_table_made_again_has_yet_to_read() {
+    let (lake, log) = mirrored_with_bad_records("").await;
+    lake.rename_table("orders", "old");
+    lake.add_values(&mut Log::of(Partition { partition: 1, ..log.partition.clone() }), ["{}"]).await;
+    lake.mirror(&rules(""), &["--share", "2/2"]).await;
+    assert_eq!(counts(&run(&lake, "retry", "").await.exited(1, &["run it first"])), [0, 1, 0, 3]);
+    lake.mirror(&rules(""), &[]).await;
+    run(&lake, "retry", "").await.exited(1, &["not JSON"]);
+    assert_offsets(&lake, &[0, 1, 2, 3, 0], &[4]).await;
+}
+
+#[tokio::test]
+async fn a_dropped_field_comes_back_only_once_the_mirror_has_stopped_dropping_it() {
+    let lake = Lake::new().await;
+    lake.add_values(&mut Log::new("orders"), [r#"{"card": 7}"#]).await;
+    lake.mirror(&rules("drop = 'card'"), &[]).await;
+    run(&lake, "rebuild", "").await.exited(2, &["without card", "--config"]);
+    assert_eq!(lake.table("orders").columns(), "");
+    lake.try_mirror(&rules(""), &[]).await.exited(0, &["no longer names card"]);
+    run(&lake, "rebuild", "").await.succeeded();
+    assert_eq!(lake.table("orders").rows("card").await, ["7"]);
+}
+
+#[tokio::test]
+async fn a_kept_row_loses_the_same_fields_as_one_that_is_read_again() {
+    let records = [
+        r#"{"u": "text", "e": "trade", "E": "SECRET", "CC": "SECRET", "n": 1}"#,
+        r#"{"u": {"card": "SECRET", "n": 1}, "card": null, "other": null, "N": 2}"#,
+        r#"{"payload": {"card": "SECRET", "n": 1}, "schema": null, "kafka_offset": 9}"#,
+        r#"[{"card": "SECRET"}, 1]"#,
+    ];
+    let mut tables = Vec::new();
+    for archived_from in [0, 4] {
+        let lake = Lake::new().await;
+        let mut log = Log::new("orders");
+        lake.add_values(&mut log, records).await;
+        lake.mirror(&rules(""), &[]).await;
+        lake.sidecar.trim(&log, archived_from).await.unwrap();
+        let done = run(&lake, "rebuild", "rename.cc = 'card'\ndrop = ['card', 'u.card', 'E']").await.succeeded();
+        assert_eq!(counts(&done)[1], archived_from);
+        tables.push(lake.table("orders").rows("u e CC n payload kafka_nulls kafka_rescued").await);
+    }
+    assert_eq!(tables[0], tables[1]);
+    assert!(tables[1][0].contains("trade") && !tables[1].concat().contains("SECRET"), "{tables:?}");
+}
+
+#[tokio::test]
+async fn a_kept_row_loses_a_dropped_field_that_is_inside_json_text() {
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
+    let text = r#""{\"card\": 7, \"n\": 1}""#;
+    lake.add_values(&mut log, [format!(r#"{{"u": {text}}}"#), text.into()]).await;
+    lake.mirror(&rules(""), &[]).await;
+    lake.sidecar.trim(&log, 1).await.unwrap();
+    run(&lake, "rebuild", "drop = ['card', 'u.card']").await.exited(1, &["inside a JSON string"]);
+    assert_eq!(lake.table("orders").rows("u kafka_rescued").await, [r#"{"n":1}|null"#, r#"null|{"":"{\"n\":1}"}"#]);
 }
 
 #[tokio::test]
@@ -139,8 +216,8 @@ async fn a_rollback_to_before_the_first_bad_record_does_not_repeat_it() {
     old.retain(|id| Some(*id) != errors.current_snapshot_id());
     lake.alter("orders_errors", |table| Ok(table.remove_snapshots(&old)));
     lake.roll_back("orders", snapshots[1]);
-    lake.try_mirror(&rules(""), &[]).await.exited(1, &["rolled back", "drop that table", "coldlog rebuild"]);
-    lake.drop_table("orders_errors");
+    lake.try_mirror(&rules(""), &[]).await.exited(1, &["rolled back", "rename kafka.orders_errors", "coldlog rebuild"]);
+    lake.rename_table("orders_errors", "old_errors");
     run(&lake, "rebuild", "").await.exited(1, &["not JSON"]);
     lake.mirror(&rules(""), &[]).await;
     assert_offsets(&lake, &[0], &[1, 2]).await;
@@ -155,7 +232,7 @@ async fn a_corrupt_batch_stays_in_the_errors_table_and_is_never_taken_for_a_reco
     lake.sidecar.roll(log.push(Format::PLAIN, &swapped), 0..4).await.unwrap();
     lake.mirror("", &["orders"]).await;
     for command in ["retry", "rebuild"] {
-        lake.node("").run(&[command, "orders"]).await.exited(1, &["1 rows of kafka.orders_errors stay"]);
+        lake.node("").run(&[command, "orders"]).await.exited(1, &["1 rows of kafka.orders_errors could not"]);
         assert_offsets(&lake, &[0, 2], &[3]).await;
     }
 }
@@ -312,5 +389,5 @@ async fn what_cannot_be_read_again_is_refused() {
     run(&lake, "rebuild", "").await.exited(1, &["no such table", "coldlog mirror"]);
     assert!(lake.table_if_any("orders").is_none());
     lake.mirror(&rules(""), &[]).await;
-    lake.node("").run(&["rebuild", "orders"]).await.exited(2, &["coldlog.format = json"]);
+    lake.node("").run(&["rebuild", "orders"]).await.exited(2, &["--format json"]);
 }
