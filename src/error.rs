@@ -47,6 +47,8 @@ pub struct Error {
 struct Details {
     advice: Option<String>,
     is_throttled: bool,
+    #[cfg(feature = "mirror")]
+    is_in_local_index: bool,
     retry_after: Option<Duration>,
 }
 
@@ -93,6 +95,24 @@ impl Error {
     /// How long a throttling server asked its client to wait.
     pub fn retry_after(&self) -> Option<Duration> {
         self.details.as_ref()?.retry_after
+    }
+
+    /// Removes the advice from the message, for a caller that shows it apart.
+    #[cfg(feature = "mirror")]
+    pub fn take_advice(&mut self) -> Option<String> {
+        self.details.as_mut()?.advice.take()
+    }
+
+    /// Marks the failure of a local index, which can be deleted and built again.
+    #[cfg(feature = "mirror")]
+    pub fn in_local_index(mut self) -> Self {
+        self.details.get_or_insert_default().is_in_local_index = true;
+        self
+    }
+
+    #[cfg(feature = "mirror")]
+    pub fn is_damage_in_local_index(&self) -> bool {
+        self.kind == Kind::DataLoss && self.details.as_ref().is_some_and(|details| details.is_in_local_index)
     }
 
     pub fn recast(self, kind: Kind) -> Self {

@@ -69,7 +69,8 @@ struct Common {
     /// The store, with default settings: a path, or an s3://, az://, abfss://, gs:// or hdfs:// URL
     #[arg(long, global = true, env = "COLDLOG_STORE", value_name = "URL", hide_env_values = true)]
     store: Option<String>,
-    /// Local state, which may be deleted, unless there is no --config or --store and it holds the archive
+    /// Caches and other local state. With no --config or --store it also holds the archive, and with no catalog named,
+    /// a mirror's catalog and tables; do not delete it then
     #[arg(long, global = true, value_name = "DIR", default_value = DEFAULT_DATA_DIR)]
     data_dir: PathBuf,
     /// Print results as JSON
@@ -152,7 +153,7 @@ enum Command {
     /// Put a topic's archive under another key, without rewriting its records
     #[command(after_help = "Example:\n  coldlog rekey orders --to next --config coldlog.toml")]
     Rekey(rewrite::Rekey),
-    /// Try each store, key and directory, and say how to mend what fails
+    /// Try each store, key and directory, and what a mirror connects to, and say how to mend what fails
     #[command(after_help = "Example:\n  coldlog doctor --config coldlog.toml --log-dir /var/lib/kafka")]
     Doctor(doctor::Doctor),
     /// Check the index against the objects, and name what is missing, short or corrupt

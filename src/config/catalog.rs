@@ -1,12 +1,24 @@
 //! The mirror's `[catalog]`.
 
+use http::{HeaderName, HeaderValue};
+
 use super::table::Table;
 use crate::{
-    error::Result,
+    error::{Result, bail},
     mirror::settings::{CatalogSettings, CatalogUrl, Login, Secret},
-    store::{parse_ca, parse_endpoint},
+    store::{Credentials, parse_ca, parse_endpoint},
     units,
 };
+
+const OWN_HEADERS: [&str; 7] = [
+    "authorization",
+    "content-length",
+    "content-type",
+    "host",
+    "idempotency-key",
+    "transfer-encoding",
+    "x-iceberg-access-delegation",
+];
 
 pub fn settings(mut table: Table) -> Result<CatalogSettings> {
     let folder = table.path("");
@@ -19,10 +31,38 @@ pub fn settings(mut table: Table) -> Result<CatalogSettings> {
         scope: table.text("scope")?,
         ca: table.file("ca_file", parse_ca)?,
         vended_credentials: table.value("vended_credentials", units::boolean)?,
+        headers: table.pairs("headers", header)?.into_iter().collect(),
+        request_timeout: table.value("request_timeout", units::timeout)?,
+        signing_name: table.value("signing_name", signing_word)?,
+        signing_region: table.value("signing_region", signing_word)?,
+        signing_credentials: table.file("signing_credentials_file", Credentials::parse_aws_keys)?,
     };
     table.finish()?;
     if settings.client.is_some() && settings.token.is_some() {
         return Err(table.error("give it a credentials_file or a token_file, and not both"));
     }
     Ok(settings)
+}
+
+/// No error quotes the value, which may be a secret.
+fn header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue)> {
+    let Ok(name) = HeaderName::try_from(name) else { bail!(Config, "this is not a valid name for an HTTP header") };
+    if OWN_HEADERS.contains(&name.as_str()) || name.as_str().starts_with("x-amz-") {
+        bail!(
+            Config,
+            "the mirror sets this header itself; for a login, use token_file, credentials_file or signing_name"
+        );
+    }
+    let Ok(mut value) = HeaderValue::try_from(value) else {
+        bail!(Config, "a header's value is one line with no control characters")
+    };
+    value.set_sensitive(true);
+    Ok((name, value))
+}
+
+fn signing_word(text: &str) -> Result<String> {
+    if text.is_empty() || !text.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-') {
+        bail!(Config, "it should be lowercase letters, digits and hyphens, as in \"glue\" or \"eu-west-1\"");
+    }
+    Ok(text.into())
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::Method;
+use http::{HeaderMap, Method};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -15,7 +15,14 @@ use crate::{
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-pub struct Http(rest::Client);
+#[derive(Clone)]
+pub struct Http {
+    client: rest::Client,
+    /// Of one try.
+    pub timeout: Duration,
+    /// Sent with every request.
+    pub extra_headers: HeaderMap,
+}
 
 pub struct Reply {
     pub status: u16,
@@ -26,26 +33,27 @@ pub type Headers = Vec<(&'static str, String)>;
 
 impl Http {
     pub fn new(ca: Option<&str>) -> Result<Self> {
-        rest::Client::new(ca).map(Self)
+        Ok(Self { client: rest::Client::new(ca)?, timeout: TIMEOUT, extra_headers: HeaderMap::new() })
     }
 
     /// For what may be sent again: a server that is busy or down gets a few tries.
     pub fn ask(&self, url: &str, headers: &Headers, body: Option<Bytes>) -> Result<Reply> {
-        wait(Patience::new(TIMEOUT).retry(|| async {
+        wait(Patience::new(self.timeout).retry(|| async {
             let reply = self.exchange(url, headers, body.clone()).await?;
             reply.failure().filter(Error::is_transient).map_or(Ok(reply), Err)
         }))
     }
 
     /// One try.
-    pub fn post(&self, url: &str, headers: &Headers, body: Bytes) -> Result<Reply> {
-        wait(Patience::new(TIMEOUT).once(self.exchange(url, headers, Some(body))))
+    pub fn post(&self, url: &str, headers: &Headers, body: Bytes, timeout: Duration) -> Result<Reply> {
+        wait(Patience::new(timeout).once(self.exchange(url, headers, Some(body))))
     }
 
     async fn exchange(&self, url: &str, headers: &Headers, body: Option<Bytes>) -> Result<Reply> {
         let request = http::Request::builder().method(if body.is_some() { Method::POST } else { Method::GET }).uri(url);
         let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, value));
-        let reply = self.0.send(rest::with_body(request, body.unwrap_or_default().into())?).await?;
+        let request = self.extra_headers.iter().fold(request, |request, (name, value)| request.header(name, value));
+        let reply = self.client.send(rest::with_body(request, body.unwrap_or_default().into())?).await?;
         Ok(Reply { status: reply.status().as_u16(), body: rest::document(reply).await? })
     }
 }
@@ -65,8 +73,10 @@ impl Reply {
             status => rest::kind_of(status),
         };
         let document = self.document();
-        let places = ["/error/message", "/message", "/error_description", "/error"];
+        let places = ["/error/message", "/message", "/Message", "/error_description", "/error"];
         let message = places.into_iter().find_map(|place| document.pointer(place)?.as_str());
+        // After a wrong signature, AWS's further lines quote the request with its session token.
+        let message = message.and_then(|text| text.trim_start().lines().next());
         Some(kind.because(format!(
             "HTTP {}{}",
             self.status,

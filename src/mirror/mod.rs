@@ -9,6 +9,7 @@ mod board;
 mod catalog;
 mod cdc;
 mod decode;
+pub mod diagnosis;
 mod divergence;
 mod epochs;
 mod http;

@@ -8,9 +8,12 @@ use zeroize::Zeroizing;
 use super::{Location, azure, gcs, s3};
 use crate::error::{Result, bail};
 
-/// The text of a `credentials_file`. Never shown, and wiped when dropped.
+/// The text of a `credentials_file`, or what a catalog vended. Never shown, and wiped when dropped.
 #[derive(Clone, PartialEq)]
-pub struct Credentials(Zeroizing<String>);
+pub struct Credentials {
+    text: Zeroizing<String>,
+    is_bearer_token: bool,
+}
 
 impl Credentials {
     /// Checks that the text has the form that this kind of store takes. No error quotes it.
@@ -21,11 +24,35 @@ impl Credentials {
             Location::Gcs { .. } => gcs::check_service_account(text)?,
             _ => bail!(Config, "this kind of store takes none"),
         }
-        Ok(Self(Zeroizing::new(text.into())))
+        Ok(Self { text: Zeroizing::new(text.into()), is_bearer_token: false })
+    }
+
+    /// For a service other than S3 that takes the same keys.
+    #[cfg(feature = "mirror")]
+    pub fn parse_aws_keys(text: &str) -> Result<Self> {
+        s3::keys_in(text).map(|_| Self { text: Zeroizing::new(text.into()), is_bearer_token: false })
+    }
+
+    #[cfg(feature = "mirror")]
+    pub fn aws_keys(&self) -> Result<aws_sdk_s3::config::Credentials> {
+        s3::keys_in(&self.text)
+    }
+
+    /// An OAuth2 access token for GCS.
+    #[cfg(feature = "mirror")]
+    pub fn bearer_token(token: &str) -> Result<Self> {
+        if !token.bytes().all(|byte| byte.is_ascii_graphic()) {
+            bail!(Config, "the access token has a character that is not printable ASCII");
+        }
+        Ok(Self { text: Zeroizing::new(token.into()), is_bearer_token: true })
+    }
+
+    pub(super) fn is_bearer_token(&self) -> bool {
+        self.is_bearer_token
     }
 
     pub(super) fn text(&self) -> &str {
-        &self.0
+        &self.text
     }
 }
 

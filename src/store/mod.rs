@@ -1,7 +1,7 @@
 //! One trait over the back ends. `conformance` holds each of them to it.
 //!
-//! Keys are `/`-separated ASCII. No key but a heartbeat's or a mirror's report's is written with two contents, so
-//! no back end needs conditional writes.
+//! Keys are `/`-separated ASCII. Only heartbeats, mirrors' reports and tables' version hints are ever overwritten with
+//! other contents, so no back end needs conditional writes.
 //! Every request has a deadline, and `patience` bounds its retries.
 
 mod azure;

@@ -2,6 +2,8 @@
 
 mod contents;
 mod folders;
+#[cfg(feature = "mirror")]
+mod mirror;
 mod remedy;
 mod stores;
 
@@ -22,6 +24,9 @@ pub struct Doctor {
     /// A broker's log dir, to check that it can be read
     #[arg(long, value_name = "DIR")]
     log_dir: Vec<PathBuf>,
+    #[cfg(feature = "mirror")]
+    #[command(flatten)]
+    mirror: mirror::MirrorFlags,
 }
 
 #[derive(Serialize)]
@@ -98,6 +103,8 @@ impl Doctor {
         }
         report(folders::data_dir(&common.data_dir, config.cache.disk))?;
         report(self.log_dir.iter().map(|folder| folders::log_dir(folder)).collect())?;
+        #[cfg(feature = "mirror")]
+        self.mirror.check(&common.data_dir, config, &mut report).await?;
         let is_healthy = all.iter().all(|finding| finding.status != Status::Failed);
         if common.json {
             output::print(serde_json::json!({ "ok": is_healthy, "checks": all }))?;

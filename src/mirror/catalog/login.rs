@@ -4,11 +4,13 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::Deserialize;
+use url::Url;
 
+use super::remedy::checked;
 use crate::{
     error::{About, Kind, Result},
     mirror::{
-        http::{Http, escape},
+        http::{Headers, Http, escape},
         lease::Lease,
         settings::{CatalogSettings, Login, Secret},
     },
@@ -21,6 +23,7 @@ const USUAL_LIFETIME_SECONDS: u32 = 3600;
 pub struct Tokens {
     settings: CatalogSettings,
     url: String,
+    http: Http,
     lease: Lease<Secret>,
     scope: Mutex<String>,
 }
@@ -32,18 +35,29 @@ struct Grant {
 }
 
 impl Tokens {
-    pub fn new(catalog: &str, settings: &CatalogSettings) -> Self {
+    pub fn new(catalog: &Url, settings: &CatalogSettings, http: &Http) -> Self {
+        let own_endpoint = format!("{}/v1/oauth/tokens", catalog.as_str().trim_end_matches('/'));
+        let mut http = http.clone();
+        // Polaris needs its realm here too, but another server must not see the catalog's headers.
+        if settings.oauth_url.as_ref().is_some_and(|url| url.origin() != catalog.origin()) {
+            http.extra_headers.clear();
+        }
         Self {
-            url: settings.oauth_url.as_ref().map_or(format!("{catalog}/v1/oauth/tokens"), ToString::to_string),
+            url: settings.oauth_url.as_ref().map_or(own_endpoint, ToString::to_string),
+            http,
             lease: Lease::default(),
             scope: Mutex::new(settings.scope.clone().unwrap_or(USUAL_SCOPES[0].into())),
             settings: settings.clone(),
         }
     }
 
-    pub fn current(&self, http: &Http) -> Result<Option<Secret>> {
+    pub fn headers(&self) -> Result<Headers> {
+        Ok(self.current()?.map(|token| ("authorization", format!("Bearer {}", token.text()))).into_iter().collect())
+    }
+
+    fn current(&self) -> Result<Option<Secret>> {
         let Some(client) = &self.settings.client else { return Ok(self.settings.token.clone()) };
-        let token = self.lease.get(|| self.request(http, client));
+        let token = self.lease.get(|| self.request(client));
         token
             .map(Some)
             .about(format_args!("cannot get a token from {}", self.url))
@@ -56,11 +70,15 @@ impl Tokens {
         self.settings.client.is_some()
     }
 
-    fn request(&self, http: &Http, client: &Login) -> Result<(Secret, Duration)> {
+    fn request(&self, client: &Login) -> Result<(Secret, Duration)> {
         let ask = |scope: &str| {
             let [id, secret, scope] = [&client.user, client.password.text(), scope].map(escape);
             let form = format!("grant_type=client_credentials&client_id={id}&client_secret={secret}&scope={scope}");
-            http.ask(&self.url, &vec![("content-type", "application/x-www-form-urlencoded".into())], Some(form.into()))
+            self.http.ask(
+                &self.url,
+                &vec![("content-type", "application/x-www-form-urlencoded".into())],
+                Some(form.into()),
+            )
         };
         let mut scope = self.scope.lock();
         let mut reply = ask(&scope)?;
@@ -68,7 +86,7 @@ impl Tokens {
             *scope = USUAL_SCOPES[usize::from(*scope == USUAL_SCOPES[0])].into();
             reply = ask(&scope)?;
         }
-        let Grant { access_token, expires_in } = reply.json()?;
+        let Grant { access_token, expires_in } = checked(reply)?.json()?;
         Ok((Secret::token(&access_token)?, Duration::from_secs(expires_in.unwrap_or(USUAL_LIFETIME_SECONDS).into())))
     }
 }

@@ -1,10 +1,16 @@
 //! Where tables are found, and where a commit takes effect.
 
+mod client;
+pub mod hint;
 mod login;
 mod name;
+mod parallel;
+mod remedy;
 mod rest;
 pub mod settings;
+mod sigv4;
 mod sqlite;
+pub mod storage;
 mod views;
 
 use std::{
@@ -13,7 +19,6 @@ use std::{
     os::unix::fs::{DirBuilderExt, OpenOptionsExt},
     path::PathBuf,
     sync::Arc,
-    time::Instant,
 };
 
 use iceberg::{
@@ -21,11 +26,10 @@ use iceberg::{
     spec::{PartitionSpec, Schema, SnapshotReference, TableMetadata},
 };
 use serde::Deserialize;
-use uuid::Uuid;
 
 pub use name::TableName;
 
-use self::{rest::Rest, sqlite::Sqlite};
+use self::{client::IdempotencyKey, rest::Rest, sqlite::Sqlite};
 use super::{
     Board,
     settings::{CatalogUrl, Place},
@@ -38,8 +42,14 @@ use crate::{
     store::Buffers,
 };
 
+/// With its suffix, a folder's name stays within 255 bytes.
+const MAX_FOLDER_BYTES: usize = 200;
+
 pub trait Catalog: Send + Sync {
     fn load(&self, name: &TableName) -> Result<Option<Version>>;
+
+    /// The path of the table's current metadata, at less cost than `load`.
+    fn metadata_file(&self, name: &TableName) -> Result<Option<String>>;
 
     /// It is no error if the table exists. The catalog may give the columns other ids.
     fn create(&self, name: &TableName, table: &NewTable) -> Result<()>;
@@ -48,10 +58,17 @@ pub trait Catalog: Send + Sync {
     /// nothing has changed. Gives each table as it was then or later.
     fn commit(&self, commits: &[Commit]) -> Result<Vec<Version>>;
 
+    /// An error of the kind `Config` explains why a catalog that has such commits cannot be used for them.
     fn commits_several(&self) -> Result<bool>;
 
     /// Makes it, or brings it up to date. A catalog with no views does nothing.
     fn put_view(&self, name: &TableName, view: &View) -> Result<()>;
+
+    /// Tries the catalog without changing it, and describes what it can do.
+    fn check(&self) -> Result<String>;
+
+    /// Lists up to `limit` tables, not necessarily from every namespace.
+    fn some_tables(&self, limit: usize) -> Result<Vec<TableName>>;
 }
 
 pub struct Commit<'a> {
@@ -91,15 +108,25 @@ pub struct NewTable {
 pub struct Proposal {
     pub requirements: Vec<TableRequirement>,
     pub updates: Vec<TableUpdate>,
-    /// Names it to a catalog that can tell a repeat.
-    key: Uuid,
-    made: Instant,
+    key: IdempotencyKey,
 }
 
 impl Proposal {
     pub fn new(requirements: Vec<TableRequirement>, updates: Vec<TableUpdate>) -> Self {
-        Self { requirements, updates, key: Uuid::now_v7(), made: Instant::now() }
+        Self { requirements, updates, key: IdempotencyKey::generate() }
     }
+}
+
+impl Version {
+    /// Nessie's other branches and commits use files in the table's folder that this metadata does not show.
+    pub fn is_in_nessie(&self) -> bool {
+        self.metadata.properties().contains_key("nessie.commit.id")
+    }
+}
+
+/// The name is unique, so that a table that is dropped and made again does not take the old one's files for orphans.
+fn new_folder(name: &TableName) -> String {
+    format!("{}-{:08x}", &name.table[..name.table.floor_char_boundary(MAX_FOLDER_BYTES)], ambient::random() as u32)
 }
 
 /// A catalog, and what its tables' writers share.
@@ -119,8 +146,8 @@ impl Lake {
             CatalogUrl::Sqlite(path) => {
                 Sqlite::open(path, named, warehouse, create).map(|catalog| Box::new(catalog) as _)
             }
-            CatalogUrl::Rest(_) => {
-                Rest::new(url.to_string(), named, &config.mirror, warehouse).map(|catalog| Box::new(catalog) as _)
+            CatalogUrl::Rest(url) => {
+                Rest::new(url, named, &config.mirror, warehouse).map(|catalog| Box::new(catalog) as _)
             }
         };
         let catalog = catalog.about(&url).map_err(|error| error.recast(Kind::Config))?;

@@ -1,54 +1,28 @@
 //! A catalog behind Iceberg's REST API.
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::sync::Arc;
 
-use bytes::Bytes;
 use iceberg::spec::TableMetadata;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use uuid::Uuid;
+use url::Url;
 
-use super::{Catalog, Commit, NewTable, Refs, TableName, Version, View, login::Tokens, views};
+use super::{
+    Catalog, Commit, NewTable, Refs, TableName, Version, View, client::Client, hint, new_folder, parallel,
+    remedy::checked, views,
+};
 use crate::{
-    error::{About, Kind, Result},
+    error::{About, Kind, Result, bail},
     mirror::{
-        http::{Headers, Http, Reply, escape},
+        http::{Reply, escape},
         settings::Settings,
-        table::{Properties, Vendor, Warehouse},
+        table::{Vendor, Warehouse},
     },
 };
-
-const COMMIT_SEVERAL: &str = "POST /v1/{prefix}/transactions/commit";
-const CREATE_VIEW: &str = "POST /v1/{prefix}/namespaces/{namespace}/views";
 
 pub struct Rest {
     client: Arc<Client>,
     warehouse: Warehouse,
-}
-
-struct Client {
-    url: String,
-    warehouse: Option<String>,
-    asks_for_credentials: bool,
-    http: Http,
-    tokens: Tokens,
-    server: OnceLock<Server>,
-}
-
-/// What `/v1/config` says.
-struct Server {
-    properties: Properties,
-    /// With the prefix.
-    url: String,
-    /// Escaped.
-    separator: String,
-    key_lifetime: Option<Duration>,
-    commits_several: bool,
-    has_views: bool,
 }
 
 #[derive(Deserialize)]
@@ -59,41 +33,35 @@ struct Loaded<M> {
 }
 
 #[derive(Deserialize)]
-#[serde(rename_all = "kebab-case")]
-struct Access {
-    config: Option<Properties>,
-    storage_credentials: Option<Vec<Vended>>,
+struct Namespaces {
+    namespaces: Vec<Vec<String>>,
 }
 
 #[derive(Deserialize)]
-struct Vended {
-    prefix: String,
-    config: Properties,
+struct Tables {
+    identifiers: Vec<Identifier>,
+}
+
+#[derive(Deserialize)]
+struct Identifier {
+    name: String,
 }
 
 impl Rest {
-    pub fn new(url: String, named: Option<&str>, settings: &Settings, warehouse: Warehouse) -> Result<Self> {
-        let has_own_credentials = settings.warehouse.as_ref().is_some_and(|store| store.credentials.is_some());
-        let client = Client {
-            warehouse: named.map(Into::into),
-            asks_for_credentials: settings.catalog.vended_credentials.unwrap_or(!has_own_credentials),
-            http: Http::new(settings.catalog.ca.as_deref())?,
-            tokens: Tokens::new(&url, &settings.catalog),
-            server: OnceLock::new(),
-            url,
-        };
-        Ok(Self { client: Arc::new(client), warehouse })
+    pub fn new(url: &Url, named: Option<&str>, settings: &Settings, warehouse: Warehouse) -> Result<Self> {
+        Ok(Self { client: Arc::new(Client::new(url, named, settings)?), warehouse })
     }
 
     fn version(&self, name: &TableName, reply: Reply) -> Result<Version> {
-        let (body, unreadable) = (reply.checked()?.body, |error| {
-            Kind::Unavailable.because(format!("cannot read the table's metadata: {error}"))
-        });
+        let body = checked(reply)?.body;
+        let unreadable = |error| Kind::Unavailable.because(format!("cannot read the table's metadata: {error}"));
         let Loaded::<TableMetadata> { metadata, metadata_location } =
             serde_json::from_slice(&body).map_err(unreadable)?;
         let refs = serde_json::from_slice::<Loaded<Refs>>(&body).map_err(unreadable)?.metadata.refs.unwrap_or_default();
-        let (client, table, location) = (self.client.clone(), name.clone(), metadata.location().to_owned());
-        let vendor: Vendor = Box::new(move || client.access(&table, &location));
+        let client = self.client.clone();
+        let table = name.clone();
+        let location = metadata.location().to_owned();
+        let vendor: Vendor = Box::new(move || client.storage_access(&table, &location));
         let files = self.warehouse.files(metadata.location(), Some((name, vendor)))?;
         Ok(Version {
             metadata: Arc::new(metadata),
@@ -103,57 +71,133 @@ impl Rest {
             files,
         })
     }
+
+    fn create_namespace_if_absent(&self, namespace: &[String]) -> Result<()> {
+        let client = &self.client;
+        match client.get(&client.namespace_url(namespace)?) {
+            Ok(reply) if reply.status != 404 => return Ok(()),
+            // Glue has answered 500 for a namespace that does not exist.
+            Err(error) if error.kind != Kind::Unavailable => return Err(error),
+            _ => {}
+        }
+        let url = format!("{}/namespaces", client.server()?.url);
+        match client.post(&url, &json!({ "namespace": namespace, "properties": {} }))? {
+            reply if reply.status == 409 => Ok(()),
+            reply => checked(reply).map(drop).about(format_args!("namespace {}", namespace.join("."))),
+        }
+    }
+
+    /// For a catalog that does not choose one, such as Glue.
+    fn new_location(&self, name: &TableName) -> Result<String> {
+        if let Some(root) = self.warehouse.own_root()? {
+            return Ok(format!("{root}/{}/{}", name.namespace.join("."), new_folder(name)));
+        }
+        let namespace: Value = checked(self.client.get(&self.client.namespace_url(&name.namespace)?)?)?.json()?;
+        match namespace["properties"]["location"].as_str().filter(|folder| !folder.is_empty()) {
+            Some(folder) => Ok(format!("{}/{}", folder.trim_end_matches('/'), new_folder(name))),
+            None => bail!(
+                Config,
+                "the catalog does not choose a table's location; set url in [warehouse], or give the namespace a location"
+            ),
+        }
+    }
+
+    /// The reply has no tables in it, so they are loaded again.
+    fn commit_several(&self, first: &Commit, commits: &[Commit]) -> Result<Vec<Version>> {
+        let url = format!("{}/transactions/commit", self.client.server()?.url);
+        let body = json!({ "table-changes": commits.iter().map(change).collect::<Vec<_>>() });
+        checked(self.client.commit(&url, &body, first.proposal.key, commits.len())?)?;
+        let reload = |commit: &Commit| match self.load(commit.name)? {
+            None => bail!(NotFound, "{} is gone", commit.name),
+            // Glue answers 200 to a call that it does not have.
+            Some(version) if version.metadata == commit.base.metadata => bail!(
+                Unavailable,
+                "the catalog accepted a commit of several tables, but {} has not changed; if the catalog has no such \
+                 commits, give --per-table",
+                commit.name
+            ),
+            Some(version) => Ok(version),
+        };
+        let versions = parallel::map(commits, reload).into_iter().collect::<Result<_>>();
+        versions.map_err(|error| error.recast(Kind::Unavailable))
+    }
+}
+
+fn change(Commit { name, proposal, .. }: &Commit) -> Value {
+    json!({
+        "identifier": { "namespace": name.namespace, "name": name.table },
+        "requirements": proposal.requirements,
+        "updates": proposal.updates,
+    })
+}
+
+fn asks_for_location(reply: &Reply) -> bool {
+    let message = reply.failure().filter(|_| reply.status == 400).map(|error| error.to_string().to_lowercase());
+    let is_missing = |message: &str| ["null", "missing", "required"].iter().any(|word| message.contains(word));
+    message.is_some_and(|message| message.contains("location") && is_missing(&message))
 }
 
 impl Catalog for Rest {
     fn load(&self, name: &TableName) -> Result<Option<Version>> {
-        match self.client.get(&self.client.table_url(name)?, Headers::new())? {
+        match self.client.get(&self.client.table_url(name)?)? {
             reply if reply.status == 404 => Ok(None),
             reply => self.version(name, reply).map(Some),
         }
     }
 
+    fn metadata_file(&self, name: &TableName) -> Result<Option<String>> {
+        self.client.metadata_file(name)
+    }
+
     fn create(&self, name: &TableName, NewTable { schema, spec, properties }: &NewTable) -> Result<()> {
-        let (client, mut properties) = (&self.client, properties.clone());
-        let create = |url: &str, body: Value| match client.post(url, body, Uuid::now_v7(), Duration::ZERO)? {
-            reply if reply.status == 409 => Ok(()),
-            reply => reply.checked().map(drop),
-        };
         for depth in 1..=name.namespace.len() {
-            let namespace = &name.namespace[..depth];
-            if client.get(&client.namespace_url(namespace)?, Headers::new())?.status == 404 {
-                create(
-                    &format!("{}/namespaces", client.server()?.url),
-                    json!({ "namespace": namespace, "properties": {} }),
-                )?;
-            }
+            self.create_namespace_if_absent(&name.namespace[..depth])?;
         }
-        properties.insert("format-version".into(), "2".into());
-        let table = json!({ "name": name.table, "schema": schema, "partition-spec": spec, "properties": properties });
-        create(&format!("{}/tables", client.namespace_url(&name.namespace)?), table)
+        let mut table = json!({
+            "name": name.table,
+            "schema": schema,
+            "partition-spec": spec,
+            "properties": properties,
+            // S3 Tables requires this field.
+            "stage-create": false,
+        });
+        table["properties"]["format-version"] = "2".into();
+        let url = format!("{}/tables", self.client.namespace_url(&name.namespace)?);
+        let mut reply = self.client.post(&url, &table)?;
+        if asks_for_location(&reply) {
+            table["location"] = self.new_location(name)?.into();
+            reply = self.client.post(&url, &table)?;
+        }
+        match checked(reply) {
+            // A 409 does not prove that the table exists: a view may have the name, or a property may be refused.
+            Err(error) if error.kind == Kind::Conflict => self.load(name)?.map(drop).ok_or(error.recast(Kind::Refused)),
+            created => created.map(drop),
+        }
     }
 
     fn commit(&self, commits: &[Commit]) -> Result<Vec<Version>> {
-        let body = |Commit { name, proposal, .. }: &Commit| {
-            json!({
-                "identifier": { "namespace": name.namespace, "name": name.table },
-                "requirements": proposal.requirements,
-                "updates": proposal.updates,
-            })
+        let versions = match commits {
+            [] => Vec::new(),
+            [only] => {
+                let url = self.client.table_url(only.name)?;
+                vec![self.version(only.name, self.client.commit(&url, &change(only), only.proposal.key, 1)?)?]
+            }
+            [first, ..] => self.commit_several(first, commits)?,
         };
-        let Some(first) = commits.first() else { return Ok(Vec::new()) };
-        let post = |url: &str, body| self.client.post(url, body, first.proposal.key, first.proposal.made.elapsed());
-        if commits.len() == 1 {
-            return Ok(vec![self.version(first.name, post(&self.client.table_url(first.name)?, body(first))?)?]);
-        }
-        let url = format!("{}/transactions/commit", self.client.server()?.url);
-        post(&url, json!({ "table-changes": commits.iter().map(body).collect::<Vec<_>>() }))?.checked()?;
-        let reread = |commit: &Commit| self.load(commit.name)?.ok_or_else(|| Kind::NotFound.because("a table is gone"));
-        commits.iter().map(reread).collect::<Result<_>>().map_err(|error| error.recast(Kind::Unavailable))
+        hint::write_after_commit(self, commits, &versions);
+        Ok(versions)
     }
 
     fn commits_several(&self) -> Result<bool> {
-        Ok(self.client.server()?.commits_several)
+        let server = self.client.server()?;
+        if server.is_nessie {
+            bail!(
+                Config,
+                "Nessie shows only a table's current snapshot, so those that the meta log names could not be read; give \
+                 --per-table, and each table advances by itself"
+            );
+        }
+        Ok(server.commits_several)
     }
 
     fn put_view(&self, name: &TableName, view: &View) -> Result<()> {
@@ -163,98 +207,32 @@ impl Catalog for Rest {
         }
         let all = format!("{}/views", client.namespace_url(&name.namespace)?);
         let own = format!("{all}/{}", escape(&name.table));
-        let (url, body) = match client.get(&own, Headers::new())? {
+        let (url, body) = match client.get(&own)? {
             reply if reply.status == 404 => (all, Some(views::creation(name, view))),
             reply => (own, views::replacement(name, view, &reply.json::<Value>()?["metadata"])?),
         };
-        body.map_or(Ok(()), |body| client.post(&url, body, Uuid::now_v7(), Duration::ZERO)?.checked().map(drop))
+        body.map_or(Ok(()), |body| checked(client.post(&url, &body)?).map(drop))
     }
-}
 
-impl Client {
-    fn server(&self) -> Result<&Server> {
-        if let Some(server) = self.server.get() {
-            return Ok(server);
-        }
-        let query = self.warehouse.as_ref().map(|name| format!("?warehouse={}", escape(name))).unwrap_or_default();
-        let url = format!("{}/v1/config{query}", self.url);
-        let config: Value = self.get(&url, Headers::new())?.json().about(&url)?;
-        let given = ["defaults", "overrides"].into_iter().filter_map(|part| config[part].as_object()).flatten();
-        let properties: BTreeMap<_, _> =
-            given.filter_map(|(name, value)| Some((name.clone(), value.as_str()?.to_owned()))).collect();
-        let prefix = properties.get("prefix").filter(|prefix| !prefix.is_empty());
-        // A prefix may come escaped or not.
-        let is_legal = |c: char| c.is_ascii_graphic() && !"\"<>^`{|}?#".contains(c);
-        let prefix: Option<String> = prefix.map(|prefix| {
-            prefix.chars().map(|c| if is_legal(c) { c.to_string() } else { escape(&c.to_string()) }).collect()
-        });
-        let lifetime = config["idempotency-key-lifetime"].as_str().and_then(|text| text.parse::<jiff::Span>().ok());
-        let lifetime = lifetime.and_then(|span| span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok());
-        let endpoints = config["endpoints"].as_array().filter(|endpoints| !endpoints.is_empty());
-        let lists = |endpoint: &str| endpoints.map(|endpoints| endpoints.iter().any(|listed| listed == endpoint));
-        let server = Server {
-            // With no list, the API's own defaults hold.
-            commits_several: lists(COMMIT_SEVERAL).unwrap_or(true),
-            has_views: lists(CREATE_VIEW)
-                .unwrap_or_else(|| properties.get("view-endpoints-supported").is_some_and(|set| set == "true")),
-            url: format!("{}/v1{}", self.url, prefix.map(|prefix| format!("/{prefix}")).unwrap_or_default()),
-            separator: properties.get("namespace-separator").map_or("%1F".into(), Clone::clone),
-            key_lifetime: lifetime.map(|lifetime| lifetime.unsigned_abs()),
-            properties,
+    fn check(&self) -> Result<String> {
+        let server = self.client.server()?;
+        Ok(match server.commits_several && !server.is_nessie {
+            true => "it can commit several tables at once".into(),
+            false => "Debezium's tables need --per-table here".into(),
+        })
+    }
+
+    fn some_tables(&self, limit: usize) -> Result<Vec<TableName>> {
+        let client = &self.client;
+        let Namespaces { namespaces } = client.get(&format!("{}/namespaces", client.server()?.url))?.json()?;
+        let tables_in = |namespace: Vec<String>| {
+            let url = format!("{}/tables", client.namespace_url(&namespace).ok()?);
+            let Tables { identifiers } = client.get(&url).and_then(Reply::json).ok()?;
+            Some(
+                identifiers.into_iter().map(move |table| TableName { namespace: namespace.clone(), table: table.name }),
+            )
         };
-        Ok(self.server.get_or_init(|| server))
-    }
-
-    fn namespace_url(&self, namespace: &[String]) -> Result<String> {
-        let (server, parts) = (self.server()?, namespace.iter().map(|part| escape(part)).collect::<Vec<_>>());
-        Ok(format!("{}/namespaces/{}", server.url, parts.join(&server.separator)))
-    }
-
-    fn table_url(&self, name: &TableName) -> Result<String> {
-        Ok(format!("{}/tables/{}", self.namespace_url(&name.namespace)?, escape(&name.table)))
-    }
-
-    /// Loading the table renews its credentials on every catalog that vends them.
-    fn access(&self, name: &TableName, location: &str) -> Result<Properties> {
-        let wish = self.asks_for_credentials.then(|| ("x-iceberg-access-delegation", "vended-credentials".into()));
-        let access: Access =
-            self.get(&format!("{}?snapshots=refs", self.table_url(name)?), wish.into_iter().collect())?.json()?;
-        let folder = format!("{location}/");
-        let vended =
-            access.storage_credentials.into_iter().flatten().filter(|vended| folder.starts_with(&vended.prefix));
-        let nearest = vended.max_by_key(|vended| vended.prefix.len()).map(|vended| vended.config);
-        let given = self
-            .server()?
-            .properties
-            .clone()
-            .into_iter()
-            .chain([access.config, nearest].into_iter().flatten().flatten());
-        let is_secret = |name: &str| ["key", "token"].iter().any(|word| name.contains(word));
-        Ok(given.filter(|(name, _)| self.asks_for_credentials || !is_secret(name)).collect())
-    }
-
-    fn get(&self, url: &str, headers: Headers) -> Result<Reply> {
-        self.signed(headers, |headers| self.http.ask(url, headers, None))
-    }
-
-    fn post(&self, url: &str, body: Value, key: Uuid, age: Duration) -> Result<Reply> {
-        let (mut headers, body) = (vec![("content-type", "application/json".into())], Bytes::from(body.to_string()));
-        if let Some(lifetime) = self.server()?.key_lifetime {
-            headers.push(("idempotency-key", if age < lifetime { key } else { Uuid::now_v7() }.to_string()));
-        }
-        self.signed(headers, |headers| self.http.post(url, headers, body.clone()))
-    }
-
-    /// A request whose token was refused has done nothing, so it goes again with a new one.
-    fn signed(&self, headers: Headers, send: impl Fn(&Headers) -> Result<Reply>) -> Result<Reply> {
-        let attempt = || {
-            let token =
-                self.tokens.current(&self.http)?.map(|token| ("authorization", format!("Bearer {}", token.text())));
-            send(&headers.iter().cloned().chain(token).collect()).about(&self.url)
-        };
-        match attempt()? {
-            reply if matches!(reply.status, 401 | 419) && self.tokens.note_refusal() => attempt(),
-            reply => Ok(reply),
-        }
+        let namespaces = namespaces.into_iter().filter(|namespace| !namespace.is_empty()).take(limit);
+        Ok(namespaces.filter_map(tables_in).flatten().take(limit).collect())
     }
 }

@@ -3,14 +3,16 @@
 use std::{
     fmt,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
+use http::HeaderMap;
 use url::Url;
 
 use crate::{
     error::{Kind, Result},
     mirror::settings::{Login, Secret},
-    store::parse_endpoint,
+    store::{Credentials, parse_endpoint},
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -23,6 +25,12 @@ pub struct CatalogSettings {
     pub scope: Option<String>,
     pub ca: Option<String>,
     pub vended_credentials: Option<bool>,
+    /// Their values are marked as sensitive, so `Debug` hides them.
+    pub headers: HeaderMap,
+    pub request_timeout: Option<Duration>,
+    pub signing_name: Option<String>,
+    pub signing_region: Option<String>,
+    pub signing_credentials: Option<Credentials>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -7,17 +7,14 @@ use parking_lot::Mutex;
 use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, TransactionBehavior};
 use uuid::Uuid;
 
-use super::{Catalog, Commit, NewTable, Refs, TableName, Version, View};
+use super::{Catalog, Commit, NewTable, Refs, TableName, Version, View, hint, new_folder};
 use crate::{
-    ambient,
     error::{About, Error, Kind, Result, bail},
     mirror::table::{Files, Warehouse},
 };
 
 const WAIT_FOR_LOCK: Duration = Duration::from_secs(30);
 const MAX_METADATA_BYTES: u64 = 256 << 20;
-/// With its suffix, a folder's name stays within 255 bytes.
-const MAX_FOLDER_BYTES: usize = 200;
 
 const LAYOUT: &str = "
     PRAGMA synchronous = EXTRA;
@@ -38,12 +35,16 @@ pub struct Sqlite {
     warehouse: Warehouse,
 }
 
+/// For the mirror's other SQLite files, which are indexes. The catalog's own errors go through `failure`.
 impl From<rusqlite::Error> for Error {
     fn from(error: rusqlite::Error) -> Self {
-        let is_damaged =
-            matches!(error.sqlite_error_code(), Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase));
-        if is_damaged { Kind::DataLoss } else { Kind::Unavailable }.because(format!("SQLite: {error}"))
+        failure(error).in_local_index()
     }
+}
+
+fn failure(error: rusqlite::Error) -> Error {
+    let is_damaged = matches!(error.sqlite_error_code(), Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase));
+    if is_damaged { Kind::DataLoss } else { Kind::Unavailable }.because(format!("SQLite: {error}"))
 }
 
 impl Sqlite {
@@ -53,9 +54,8 @@ impl Sqlite {
         if let Some(folder) = path.parent().filter(|_| create) {
             std::fs::create_dir_all(folder)?;
         }
-        let connection = Connection::open_with_flags(path, flags)?;
-        connection.busy_timeout(WAIT_FOR_LOCK)?;
-        connection.execute_batch(LAYOUT)?;
+        let connection = Connection::open_with_flags(path, flags).map_err(failure)?;
+        connection.busy_timeout(WAIT_FOR_LOCK).and_then(|()| connection.execute_batch(LAYOUT)).map_err(failure)?;
         let root = warehouse.root(root, &path.with_file_name("warehouse")).about("the warehouse")?;
         Ok(Self { connection: Mutex::new(connection), root, warehouse })
     }
@@ -83,7 +83,7 @@ impl Sqlite {
     }
 
     /// It asks for the very versions that were read, which is more than any requirement does.
-    fn swap(&self, commits: &[Commit], versions: &[Version]) -> Result<bool> {
+    fn swap(&self, commits: &[Commit], versions: &[Version]) -> rusqlite::Result<bool> {
         let swap = format!(
             "UPDATE iceberg_tables SET metadata_location = ?3, previous_metadata_location = ?4
              WHERE {THIS_TABLE} AND metadata_location = ?4"
@@ -111,9 +111,7 @@ impl Sqlite {
 
 impl Catalog for Sqlite {
     fn load(&self, name: &TableName) -> Result<Option<Version>> {
-        let query = format!("SELECT metadata_location FROM iceberg_tables WHERE {THIS_TABLE}");
-        let found = self.connection.lock().query_row(&query, (name.namespace.join("."), &name.table), |row| row.get(0));
-        let Some(path): Option<String> = found.optional()? else { return Ok(None) };
+        let Some(path) = self.metadata_file(name)? else { return Ok(None) };
         let folder = path.rsplit_once("/metadata/").or(path.rsplit_once('/')).map_or("", |(folder, _)| folder);
         let mut json = self.warehouse.files(folder, None)?.read(&path)?;
         if json.starts_with(&[0x1f, 0x8b]) {
@@ -124,11 +122,15 @@ impl Catalog for Sqlite {
         self.version(path, &json, None).map(Some)
     }
 
+    fn metadata_file(&self, name: &TableName) -> Result<Option<String>> {
+        let query = format!("SELECT metadata_location FROM iceberg_tables WHERE {THIS_TABLE}");
+        let found = self.connection.lock().query_row(&query, (name.namespace.join("."), &name.table), |row| row.get(0));
+        found.optional().map_err(failure)
+    }
+
     fn create(&self, name: &TableName, NewTable { schema, spec, properties }: &NewTable) -> Result<()> {
-        let (namespace, folder) =
-            (name.namespace.join("."), &name.table[..name.table.floor_char_boundary(MAX_FOLDER_BYTES)]);
-        // A table that is dropped and made again must not take the old one's files for its orphans.
-        let location = format!("{}/{namespace}/{folder}-{:08x}", self.root, ambient::random() as u32);
+        let namespace = name.namespace.join(".");
+        let location = format!("{}/{namespace}/{}", self.root, new_folder(name));
         let (files, order) = (self.warehouse.files(&location, None)?, SortOrder::unsorted_order());
         let table = TableMetadataBuilder::new(
             schema.clone(),
@@ -142,15 +144,19 @@ impl Catalog for Sqlite {
         files.create_root()?;
         let path = self.write(&files, &metadata, 0)?.metadata_file;
         let connection = self.connection.lock();
-        connection.execute(
-            "INSERT OR IGNORE INTO iceberg_namespace_properties VALUES ('coldlog', ?1, 'exists', 'true')",
-            [&namespace],
-        )?;
-        let added = connection.execute(
-            "INSERT OR IGNORE INTO iceberg_tables (catalog_name, table_namespace, table_name, metadata_location)
+        connection
+            .execute(
+                "INSERT OR IGNORE INTO iceberg_namespace_properties VALUES ('coldlog', ?1, 'exists', 'true')",
+                [&namespace],
+            )
+            .map_err(failure)?;
+        let added = connection
+            .execute(
+                "INSERT OR IGNORE INTO iceberg_tables (catalog_name, table_namespace, table_name, metadata_location)
              VALUES ('coldlog', ?1, ?2, ?3)",
-            (&namespace, &name.table, &path),
-        )?;
+                (&namespace, &name.table, &path),
+            )
+            .map_err(failure)?;
         drop(connection);
         files.discard(path.filter(|_| added == 0));
         Ok(())
@@ -159,10 +165,12 @@ impl Catalog for Sqlite {
     fn commit(&self, commits: &[Commit]) -> Result<Vec<Version>> {
         let prepared = commits.iter().map(|commit| self.prepare(commit)).collect::<Result<Vec<_>>>()?;
         let (versions, expired): (Vec<_>, Vec<_>) = prepared.into_iter().unzip();
-        if !self.swap(commits, &versions)? {
+        if !self.swap(commits, &versions).map_err(failure)? {
             versions.into_iter().for_each(|next| next.files.discard(next.metadata_file));
             bail!(Conflict, "another writer committed first");
         }
+        // Before the old metadata is deleted, since the hint may name it.
+        hint::write_after_commit(self, commits, &versions);
         commits.iter().zip(expired).for_each(|(commit, old)| commit.base.files.discard(old));
         Ok(versions)
     }
@@ -173,5 +181,25 @@ impl Catalog for Sqlite {
 
     fn put_view(&self, _: &TableName, _: &View) -> Result<()> {
         Ok(())
+    }
+
+    fn check(&self) -> Result<String> {
+        let mut connection = self.connection.lock();
+        // A write needs a journal beside the file. Dropping the transaction undoes it.
+        let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate).map_err(failure)?;
+        let insert = "INSERT OR IGNORE INTO iceberg_namespace_properties VALUES ('coldlog', '', 'exists', 'true')";
+        transaction.execute(insert, ()).map_err(failure)?;
+        Ok("it can be read and written".into())
+    }
+
+    fn some_tables(&self, limit: usize) -> Result<Vec<TableName>> {
+        let connection = self.connection.lock();
+        let query = "SELECT table_namespace, table_name FROM iceberg_tables WHERE catalog_name = 'coldlog'";
+        let name = |row: &rusqlite::Row| {
+            let namespace = row.get::<_, String>(0)?.split('.').map(Into::into).collect();
+            Ok(TableName { namespace, table: row.get(1)? })
+        };
+        let mut query = connection.prepare(query).map_err(failure)?;
+        query.query_map((), name).and_then(|names| names.take(limit).collect()).map_err(failure)
     }
 }

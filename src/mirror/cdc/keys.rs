@@ -295,7 +295,8 @@ impl Index<'_> {
             take(&file.path, &mut positions.inspect(|_| left -= 1).map(|position| Ok(position?)))?;
         }
         if left > 0 {
-            bail!(DataLoss, "the key index names {left} rows that are in no file");
+            let error = Kind::DataLoss.because(format!("the key index names {left} rows that are in no file"));
+            return Err(error.in_local_index());
         }
         Ok(())
     }

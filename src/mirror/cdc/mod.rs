@@ -96,7 +96,7 @@ impl Memory {
             Err(_) if mirror.stopping.is_cancelled() => {
                 Ok(Outcome { progress: None, is_complete: false, failures: Vec::new() })
             }
-            Err(Failure { stage: Stage::Write, error }) if error.kind == Kind::DataLoss => {
+            Err(Failure { stage: Stage::Write, error }) if error.is_damage_in_local_index() => {
                 Keys::discard(&mirror.lake.data_dir, &plan.name).at(Stage::Write)?;
                 Err(error.about("the key index will be built again").recast(Kind::Unavailable)).at(Stage::Write)
             }

@@ -19,6 +19,6 @@ impl Places {
         let at = self.0.partition_point(|(base, _)| *base <= place).checked_sub(1);
         let found =
             at.map(|at| (at, place.abs_diff(self.0[at].0))).filter(|(at, position)| *position < self.0[*at].1.rows);
-        found.ok_or_else(|| Kind::DataLoss.because("the key index names a row that is in no file"))
+        found.ok_or_else(|| Kind::DataLoss.because("the key index names a row that is in no file").in_local_index())
     }
 }

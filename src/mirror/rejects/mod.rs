@@ -11,7 +11,7 @@ pub use self::rollback::oldest_needed;
 use super::{
     Lake, TableName,
     appender::Appender,
-    layout::Layout,
+    layout::{FORMAT, Layout},
     progress::Progress,
     rows::{Fields, Value, transform},
     settings::TableRule,
@@ -23,7 +23,7 @@ use crate::{
     kafka::{PartitionId, records::Record},
 };
 
-pub const ERRORS_FORMAT: &str = "errors";
+const ERRORS_FORMAT: &str = "errors";
 pub const STAGE: &str = "error_stage";
 pub const CAUSE: &str = "error_cause";
 /// The cause of a row that stands for a whole batch begins with this, and goes on with the batch's last offset.
@@ -55,6 +55,14 @@ pub fn open(lake: &Arc<Lake>, main: &TableName) -> Result<Table> {
     let rule = TableRule { partition_by: Some(Vec::new()), ..TableRule::default() };
     let columns = [transform::kafka_sample(), columns(Some(&[]), "", "", Some(0))].concat();
     Layout { name: main.errors(), rule: &rule, format: ERRORS_FORMAT, named_for: None, columns }.open(lake)
+}
+
+/// The table whose errors table this is, if it is one.
+pub fn main_table(errors: &Table) -> Result<Option<Table>> {
+    match errors.name.table.strip_suffix("_errors").filter(|_| errors.property(FORMAT) == Some(ERRORS_FORMAT)) {
+        Some(main) => Table::load(&errors.lake, &TableName { table: main.into(), ..errors.name.clone() }),
+        None => Ok(None),
+    }
 }
 
 impl Rejects {

@@ -54,11 +54,12 @@ impl History {
     }
 }
 
-/// The sequence number from which the errors table needs its snapshots, to follow any rollback of its table.
-pub fn oldest_needed(main: &Table, errors: &Table) -> i64 {
-    let history = History::of(main);
-    let is_early = |snapshot: &&Snapshot| history.taken_by(errors, snapshot).is_some_and(|it| it <= history.oldest);
-    errors.ancestry().find(is_early).map_or(0, Snapshot::sequence_number)
+/// The sequence number from which a table needs its snapshots. An errors table has to follow any rollback of its table.
+pub fn oldest_needed(table: &Table) -> Result<i64> {
+    let Some(main) = super::main_table(table)? else { return Ok(i64::MAX) };
+    let history = History::of(&main);
+    let is_early = |snapshot: &&Snapshot| history.taken_by(table, snapshot).is_some_and(|it| it <= history.oldest);
+    Ok(table.ancestry().find(is_early).map_or(0, Snapshot::sequence_number))
 }
 
 pub fn follow(main: &Table) -> Result<()> {

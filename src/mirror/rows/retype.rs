@@ -88,6 +88,14 @@ impl NewTypes {
             }
             _ => return None,
         };
+        // Iceberg stores no doc for a list's element or a map's value, so only a whole list or map can be JSON text.
+        let inner = match &kind {
+            Type::List(list) => Some(&list.element_field),
+            Type::Map(map) => Some(&map.value_field),
+            _ => None,
+        };
+        let whole = inner.filter(|inner| is_json(inner)).map(|json| (*json.field_type.clone(), json.doc.clone()));
+        let (kind, doc) = whole.unwrap_or((kind, doc));
         Some(NestedField { doc, ..NestedField::optional(field.id, &field.name, kind) }.into())
     }
 }

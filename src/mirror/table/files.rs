@@ -8,22 +8,25 @@ use lru::LruCache;
 use parking_lot::Mutex;
 
 use crate::{
-    ambient::{self, within},
+    ambient::within,
     config::Config,
     error::{About, Kind, Result, bail},
-    mirror::{TableName, lease::Lease, wait},
-    store::{self, Credentials, Location, Store, StoreSettings},
+    mirror::{
+        TableName,
+        catalog::storage::{Origin, StorageAccess},
+        lease::Lease,
+        wait,
+    },
+    store::{self, Location, Store, StoreSettings},
 };
 
 const OPEN_TABLES: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 const PARALLEL_DELETES: usize = 16;
 const DISCARD_WITHIN: Duration = Duration::from_secs(20);
-/// For credentials that name no end.
-const ASSUMED_LIFETIME: Duration = Duration::from_secs(900);
 
 pub type Properties = BTreeMap<String, String>;
 /// Asks the catalog how to reach a table's store.
-pub type Vendor = Box<dyn Fn() -> Result<Properties> + Send + Sync>;
+pub type Vendor = Box<dyn Fn() -> Result<StorageAccess> + Send + Sync>;
 /// A location, with the table that credentials for it are asked for.
 type Owner = (String, Option<TableName>);
 
@@ -36,8 +39,7 @@ pub struct Warehouse {
 pub struct Files {
     location: String,
     settings: StoreSettings,
-    /// Whether the operator named the endpoint for tables, which then beats the catalog's.
-    has_own_endpoint: bool,
+    origin: Origin,
     vendor: Option<Vendor>,
     store: Lease<Arc<dyn Store>>,
 }
@@ -64,12 +66,21 @@ impl Warehouse {
             (None, Some(own)) => own.location.clone(),
             (None, None) => Location::Directory(otherwise.into()),
         };
+        self.url_of(location)
+    }
+
+    /// The `url` of `[warehouse]`, as tables' metadata spells it.
+    pub fn own_root(&self) -> Result<Option<String>> {
+        self.own.as_ref().map(|own| self.url_of(own.location.clone())).transpose()
+    }
+
+    fn url_of(&self, location: Location) -> Result<String> {
         let url = match location {
             Location::Directory(path) => match std::path::absolute(path)?.to_str() {
                 Some(path) if !path.contains(['?', '#']) => format!("file://{path}"),
                 _ => bail!(Config, "its path should be UTF-8 with no ? or #, since readers take it for a URL"),
             },
-            location => wait(store::open(&self.settings(location)))?.to_string(),
+            location => wait(store::open(&self.settings(location).0))?.to_string(),
         };
         Ok(url.trim_end_matches('/').into())
     }
@@ -82,26 +93,28 @@ impl Warehouse {
                 true => Location::Directory(Path::new("/").join(bare(location))),
                 false => Location::parse(location).about(location)?,
             };
-            let has_own_endpoint = self.own.as_ref().is_some_and(|own| own.endpoint.is_some());
-            let (settings, store) = (self.settings(place), Lease::default());
-            Ok(Arc::new(Files { location: location.into(), settings, has_own_endpoint, vendor, store }))
+            let (settings, origin) = self.settings(place);
+            Ok(Arc::new(Files { location: location.into(), settings, origin, vendor, store: Lease::default() }))
         };
         self.open.lock().try_get_or_insert((location.into(), table.cloned()), open).cloned()
     }
 
     /// From `[warehouse]`, or else the way to the archive's store, if that is of the same kind.
-    fn settings(&self, mut location: Location) -> StoreSettings {
+    fn settings(&self, mut location: Location) -> (StoreSettings, Origin) {
         let is_alike =
             |known: &&StoreSettings| std::mem::discriminant(&known.location) == std::mem::discriminant(&location);
         let own = self.own.as_ref().filter(is_alike);
-        let Some(known) = own.or(Some(&self.archive).filter(is_alike)) else { return StoreSettings::at(location) };
+        let origin = if own.is_some() { Origin::Warehouse } else { Origin::DefaultStore };
+        let Some(known) = own.or(Some(&self.archive).filter(is_alike)) else {
+            return (StoreSettings::at(location), origin);
+        };
         if let (Location::Hdfs(hdfs), Location::Hdfs(known)) = (&mut location, &known.location) {
             hdfs.reach_like(known);
         }
         let mut settings = StoreSettings { location, ..known.clone() };
         // A class that suits an archive is too slow and too dear for files that are soon rewritten.
         settings.s3.storage_class.take_if(|_| own.is_none());
-        settings
+        (settings, origin)
     }
 }
 
@@ -123,44 +136,40 @@ impl Files {
         }
     }
 
+    /// S3 Tables lets no client list or delete a table's files, and removes the unused ones itself.
+    pub fn is_in_table_bucket(&self) -> bool {
+        matches!(&self.settings.location, Location::S3 { bucket, .. } if bucket.ends_with("--table-s3"))
+    }
+
     /// With credentials that have half of their life left.
     pub fn store(&self) -> Result<Arc<dyn Store>> {
         self.store.get(|| {
             let Some(vendor) = &self.vendor else { return Ok((wait(store::open(&self.settings))?, Duration::MAX)) };
-            let vended = vendor().and_then(|given| self.with_vended(&given));
-            let (settings, lifetime) = vended
+            let (resolved, access) = vendor()
+                .and_then(|access| Ok((access.resolve(&self.settings, self.origin)?, access)))
                 .about("cannot get storage credentials from the catalog")
                 .map_err(|error| error.recast(Kind::Denied))?;
-            Ok((wait(store::open(&settings))?, lifetime))
+            let store = wait(store::open(&resolved.settings))?;
+            if resolved.is_guess {
+                self.check_server(&*store, access.metadata_file.as_deref())?;
+            }
+            Ok((store, resolved.lifetime))
         })
     }
 
-    fn with_vended(&self, given: &Properties) -> Result<(StoreSettings, Duration)> {
-        let mut settings = self.settings.clone();
-        let first = |prefix: &str| given.iter().find(|(name, _)| name.starts_with(prefix)).map(|(_, value)| value);
-        let (credentials, ends_ms) = match settings.location {
-            Location::S3 { .. } => {
-                if let Some(endpoint) = given.get("s3.endpoint").filter(|_| !self.has_own_endpoint) {
-                    settings.endpoint = Some(endpoint.trim_end_matches('/').into());
-                    settings.s3.path_style = given.get("s3.path-style-access").map(|set| set == "true");
-                }
-                settings.region = given.get("s3.region").or(given.get("client.region")).cloned().or(settings.region);
-                let line = |name: &str| {
-                    Some(format!("aws_{}={}\n", name.replace('-', "_"), given.get(&format!("s3.{name}"))?))
-                };
-                let keys: String =
-                    ["access-key-id", "secret-access-key", "session-token"].into_iter().filter_map(line).collect();
-                (Some(keys).filter(|keys| !keys.is_empty()), given.get("s3.session-token-expires-at-ms"))
+    /// A bucket of the same name on the archive's server would take files that no reader of the table can find.
+    fn check_server(&self, store: &dyn Store, metadata_file: Option<&str>) -> Result<()> {
+        let is_bucket =
+            matches!(self.settings.location, Location::S3 { .. } | Location::Gcs { .. } | Location::Azure(_));
+        let Some(key) = metadata_file.and_then(|path| self.key(path).ok()).filter(|_| is_bucket) else { return Ok(()) };
+        match wait(store.status(key)) {
+            Err(error) if !error.is_transient() => {
+                let error = error.about("cannot find the table's metadata where its files would be written");
+                let advice = "give [warehouse] the url, endpoint and credentials_file of the tables' store";
+                Err(error.recast(Kind::Refused).with_advice(advice))
             }
-            Location::Azure(_) => (first("adls.sas-token.").cloned(), first("adls.sas-token-expires-at-ms.")),
-            _ => (None, None),
-        };
-        if let Some(text) = credentials {
-            settings.credentials = Some(Credentials::parse(&settings.location, &text)?);
+            status => status.map(drop),
         }
-        let ends_ms = ends_ms.or(given.get("expiration-time")).and_then(|ms| ms.parse::<i64>().ok());
-        let left = |ends_ms: i64| Duration::from_millis(ends_ms.saturating_sub(ambient::now_ms()).max(0) as u64);
-        Ok((settings, ends_ms.map_or(ASSUMED_LIFETIME, left)))
     }
 
     /// Credentials can be revoked before their time, so after a refusal they are asked for again.
@@ -194,6 +203,9 @@ impl Files {
 
     /// For files that nothing needs. Those that cannot be deleted are left to `coldlog orphans`.
     pub fn discard(&self, paths: impl IntoIterator<Item = String>) {
+        if self.is_in_table_bucket() {
+            return;
+        }
         let paths: Vec<String> = paths.into_iter().filter(|path| self.key(path).is_ok()).collect();
         if let Some(error) = paths.chunks(500).find_map(|some| self.delete(some, DISCARD_WITHIN).err()) {
             tracing::warn!(%error, "left files in {} that nothing uses", self.location);

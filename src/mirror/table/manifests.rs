@@ -13,7 +13,7 @@ use uuid::Uuid;
 
 use super::{Litter, Table};
 use crate::{
-    error::{About, Result},
+    error::{Error, Kind, Result},
     mirror::wait,
 };
 
@@ -23,10 +23,15 @@ pub struct Manifest {
     pub entries: Vec<ManifestEntry>,
 }
 
+fn damaged(path: &str) -> impl Fn(iceberg::Error) -> Error {
+    move |error| Kind::DataLoss.because(format!("{path} is damaged: {error}; restore it, or roll the table back"))
+}
+
 impl Table {
     pub fn manifests_of(&self, snapshot: &Snapshot) -> Result<Vec<ManifestFile>> {
         let path = snapshot.manifest_list();
-        let list = ManifestList::parse_with_version(&self.files().read(path)?, FormatVersion::V2).about(path)?;
+        let list =
+            ManifestList::parse_with_version(&self.files().read(path)?, FormatVersion::V2).map_err(damaged(path))?;
         Ok(list.consume_entries().into_iter().collect())
     }
 
@@ -36,7 +41,8 @@ impl Table {
 
     /// As it is written, so without what its entries inherit from the list.
     pub fn manifest_at(&self, path: &str) -> Result<Manifest> {
-        let (entries, about) = spec::Manifest::parse_avro(&self.files().read(path)?).about(path)?.into_parts();
+        let (entries, about) =
+            spec::Manifest::parse_avro(&self.files().read(path)?).map_err(damaged(path))?.into_parts();
         Ok(Manifest {
             schema: about.schema,
             spec: about.partition_spec,

@@ -31,7 +31,7 @@ use parquet::{
 
 use super::{Files, Table};
 use crate::{
-    error::{About, Error, Kind, Result, bail},
+    error::{Error, Kind, Result, bail},
     mirror::wait,
     store::PART_BYTES,
 };
@@ -39,6 +39,7 @@ use crate::{
 const BATCH_BYTES: i64 = 1 << 20;
 /// What is fetched at once, where only some rows are wanted.
 const SPARSE_BYTES: u64 = 256 << 10;
+const RESTORE: &str = "restore that file from a backup, or roll the table back to a snapshot from before it was added";
 
 #[derive(Clone)]
 pub struct Stored {
@@ -97,10 +98,15 @@ impl Stored {
             failure: Mutex::default(),
         });
         // What is wrong with a table's own file is no fault of a record.
-        let blame = |error: Error| copy.failure.lock().take().unwrap_or(error.recast(Kind::DataLoss));
-        let (batches, mut before) = (batches(&copy, schema, positions).map_err(blame).about(&self.path)?, 0);
-        for rows in batches {
-            let rows = rows.map_err(blame).about(&self.path)?;
+        let blame = |error: Error| match copy.failure.lock().take().unwrap_or(error.recast(Kind::DataLoss)) {
+            error if error.kind == Kind::DataLoss => {
+                error.about(format_args!("{} is damaged", self.path)).with_advice(RESTORE)
+            }
+            error => error.about(&self.path),
+        };
+        let mut before = 0;
+        for rows in batches(&copy, schema, positions).map_err(blame)? {
+            let rows = rows.map_err(blame)?;
             let count = rows.num_rows() as u64;
             take(before, rows)?;
             before += count;

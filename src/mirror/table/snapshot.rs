@@ -184,7 +184,11 @@ impl Table {
     /// A try is dead only if it was refused, and its place is seen to be empty or another's. Its own absence proves
     /// nothing, since it may have expired, or be on its way yet.
     pub(super) fn rules_out(&self, id: i64, parent: Option<i64>) -> bool {
-        let is_rival = |other: &Snapshot| other.parent_snapshot_id() == parent && other.snapshot_id() != id;
+        // Nessie leaves out every snapshot's parent, so only its number shows that a snapshot was the first.
+        let is_in_place = |other: &Snapshot| {
+            other.parent_snapshot_id() == parent && (parent.is_some() || other.sequence_number() == 1)
+        };
+        let is_rival = |other: &Snapshot| is_in_place(other) && other.snapshot_id() != id;
         self.metadata().current_snapshot_id() == parent || self.ancestry().any(is_rival)
     }
 

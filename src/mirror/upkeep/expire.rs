@@ -1,4 +1,4 @@
-//! Expires old snapshots, and deletes the files that only they used.
+//! Expires old snapshots, and deletes the files that only they used once the version hint no longer leads to them.
 
 use std::collections::HashSet;
 
@@ -11,8 +11,9 @@ use crate::{
     ambient,
     error::Result,
     mirror::{
-        catalog::Proposal,
+        catalog::{Proposal, hint},
         progress::{PROGRESS, progress_in},
+        rejects,
         settings::{HISTORY_AGE_MS, HISTORY_BYTES, HISTORY_LEAST},
         table::Table,
     },
@@ -27,12 +28,14 @@ const SAFE_FOR_MS: i64 = 3600 * 1000;
 const MOST_AT_ONCE: usize = 500;
 
 pub fn pass(table: &mut Table) -> Result<()> {
+    let keep_from = rejects::oldest_needed(table)?;
     let (mut expired, mut unused) = (Vec::new(), Vec::new());
     table.commit(|table| {
         if are_gone(table, &expired) {
             return Ok(None);
         }
-        let old = due(table);
+        let mut old = due(table);
+        old.retain(|snapshot| snapshot.sequence_number() < keep_from);
         (unused, expired) = (used_only_by(table, &old)?, old.iter().map(|snapshot| snapshot.snapshot_id()).collect());
         let refs = table.version.refs.iter().map(|(name, known)| TableRequirement::RefSnapshotIdMatch {
             r#ref: name.clone(),
@@ -44,6 +47,7 @@ pub fn pass(table: &mut Table) -> Result<()> {
         Ok((!updates.is_empty())
             .then(|| Proposal::new(table.fence().into_iter().take(1).chain(refs).collect(), updates)))
     })?;
+    hint::repair(&*table.lake.catalog, &table.name, &table.version)?;
     if are_gone(table, &expired) {
         table.files().discard(unused);
     }
@@ -90,7 +94,7 @@ fn due(table: &Table) -> Vec<&Snapshot> {
             kept.extend(line.into_iter().chain([holder]).map(Snapshot::snapshot_id));
         }
     }
-    let is_allowed = table.property("gc.enabled") != Some("false");
+    let is_allowed = table.property("gc.enabled") != Some("false") && !table.version.is_in_nessie();
     all.into_iter()
         .filter(|snapshot| is_allowed && snapshot.timestamp_ms() < cutoff && !kept.contains(&snapshot.snapshot_id()))
         .take(MOST_AT_ONCE)

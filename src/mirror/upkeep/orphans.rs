@@ -11,7 +11,7 @@ use serde::Serialize;
 use crate::{
     ambient,
     error::{About, Result, bail},
-    mirror::{Lake, TableName, layout::FORMAT, progress::Progress, rejects::ERRORS_FORMAT, table::Table, wait},
+    mirror::{Lake, TableName, catalog::hint, layout::FORMAT, progress::Progress, rejects, table::Table, wait},
     store::Filter,
 };
 
@@ -29,6 +29,15 @@ pub struct Orphan {
 
 pub fn orphans(lake: &Arc<Lake>, name: &TableName, grace: Duration, apply: bool) -> Result<Vec<Orphan>> {
     let Some(mut table) = Table::load(lake, name)? else { bail!(NotFound, "the catalog has no table {name}") };
+    if table.version.is_in_nessie() {
+        bail!(
+            Refused,
+            "{name} is in Nessie, whose other commits and branches may use any of its files; use `nessie-gc`"
+        );
+    }
+    if table.files().is_in_table_bucket() {
+        bail!(Refused, "{name} is in S3 Tables, which removes unused files itself; see the table bucket's maintenance");
+    }
     if table.property(FORMAT).is_none() || table.property("gc.enabled") == Some("false") {
         bail!(Refused, "{name} is not a mirror's table, or has gc.enabled = false");
     }
@@ -68,6 +77,10 @@ pub fn orphans(lake: &Arc<Lake>, name: &TableName, grace: Duration, apply: bool)
             modified_ms,
         }));
     }
+    if apply {
+        // After another engine's commits, the hint may name one of the orphans.
+        hint::repair(&*lake.catalog, name, &table.version)?;
+    }
     let paths: Vec<String> = orphans.iter().filter(|_| apply).map(|orphan| orphan.path.clone()).collect();
     paths.chunks(500).try_for_each(|some| files.delete(some, DELETE_WITHIN)).map(|()| orphans)
 }
@@ -101,11 +114,8 @@ fn live(table: &Table) -> Result<HashSet<String>> {
 
 /// Of an errors table: what its main table's commits have named, and it has yet to take.
 fn staged(table: &Table) -> Result<Vec<String>> {
-    let main = table.name.table.strip_suffix("_errors").filter(|_| table.property(FORMAT) == Some(ERRORS_FORMAT));
-    let main = main
-        .map(|main| Table::load(&table.lake, &TableName { table: main.into(), ..table.name.clone() }))
-        .transpose()?;
-    let (Some(Some(main)), mut paths) = (main, Vec::new()) else { return Ok(Vec::new()) };
+    let Some(main) = rejects::main_table(table)? else { return Ok(Vec::new()) };
+    let mut paths = Vec::new();
     for path in Progress::of(&main)?.rejects.into_values() {
         if let Ok(key) = table.files().key(&path)
             && wait(table.files().store()?.status_if_any(key))?.is_some()

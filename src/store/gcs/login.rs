@@ -1,6 +1,11 @@
 //! Where GCS is, and the credentials for it. No error quotes what it was given.
 
-use object_store::gcp::{GcpCredentialProvider, GoogleCloudStorageBuilder};
+use std::sync::Arc;
+
+use object_store::{
+    StaticCredentialProvider,
+    gcp::{GcpCredential, GcpCredentialProvider, GoogleCloudStorageBuilder},
+};
 use url::Url;
 
 use crate::{
@@ -31,6 +36,10 @@ pub fn access(bucket: &str, settings: &StoreSettings) -> Result<(Url, Option<Gcp
         (None, Some(emulator)) => parse_endpoint(emulator).about(EMULATOR)?,
         (None, None) => parse_endpoint("https://storage.googleapis.com")?,
     };
+    if let Some(token) = settings.credentials.as_ref().filter(|credentials| credentials.is_bearer_token()) {
+        let provider = StaticCredentialProvider::new(GcpCredential { bearer: token.text().into() });
+        return Ok((endpoint, Some(Arc::new(provider))));
+    }
     let builder = GoogleCloudStorageBuilder::new().with_bucket_name(bucket).with_retry(no_retries());
     let (builder, source) = match (&settings.credentials, variable("GOOGLE_APPLICATION_CREDENTIALS")) {
         (Some(file), _) => (builder.with_service_account_key(file.text()), "credentials_file"),

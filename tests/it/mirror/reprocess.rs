@@ -224,6 +224,24 @@ async fn a_rollback_to_before_the_first_bad_record_does_not_repeat_it() {
 }
 
 #[tokio::test]
+async fn an_errors_table_keeps_the_snapshots_that_a_rollback_of_its_table_needs() {
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
+    let mut snapshots = Vec::new();
+    for _ in 0..3 {
+        lake.add_values(&mut log, ["{"]).await;
+        lake.mirror(&rules(""), &[]).await;
+        snapshots.extend(lake.table("orders").0.current_snapshot_id());
+        let short =
+            ["max-snapshot-age-ms", "min-snapshots-to-keep"].map(|it| (format!("history.expire.{it}"), "1".into()));
+        lake.alter("orders_errors", |table| table.set_properties(short.into()));
+    }
+    lake.roll_back("orders", snapshots[0]);
+    lake.mirror(&rules(""), &[]).await;
+    assert_offsets(&lake, &[], &[0, 1, 2]).await;
+}
+
+#[tokio::test]
 async fn a_corrupt_batch_stays_in_the_errors_table_and_is_never_taken_for_a_record() {
     let lake = Lake::new().await;
     let mut log = Log::new("orders");

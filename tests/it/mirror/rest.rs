@@ -97,7 +97,7 @@ async fn a_key_is_sent_again_only_with_the_same_commit_and_only_after_a_reload()
 async fn files_are_deleted_after_a_refusal_and_kept_while_the_outcome_is_unknown() {
     let mut rest = Rest::new(Catalog::default()).await;
     rest.mirror_through(&["{}", "junk"], &[Fault::Refuse(403)]).await.exited(1, &["HTTP 403", "the script says so"]);
-    assert_eq!([rest.table("").files(""), rest.table("_errors").files("")].concat().len(), 0);
+    assert_eq!([rest.table("").files(""), rest.table("_errors").files("")].concat(), rest.table("").files("hint.text"));
 
     rest.mirror_through(&[], &[Fault::Refuse(504), Fault::Refuse(403)]).await.exited(1, &["HTTP 403"]);
     assert_eq!([rest.table("").files(".parquet"), rest.table("_errors").files(".parquet")].concat().len(), 2);

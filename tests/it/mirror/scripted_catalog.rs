@@ -12,6 +12,10 @@ use serde_json::{Value, from_value, json};
 
 use super::scripted::{Script, header};
 
+pub const PREFIX: &str = "호수";
+
+type Answer = Box<dyn FnMut(&mut Catalog, &Parts, Bytes) -> (u16, Value) + Send>;
+
 /// What happens to the next commit of a snapshot.
 #[derive(Clone, Copy)]
 pub enum Fault {
@@ -37,6 +41,10 @@ pub struct Catalog {
     pub vend: Option<Box<dyn FnMut() -> Value + Send>>,
     pub late: Option<(String, Value)>,
     pub endpoints: Option<Vec<&'static str>>,
+    /// How many commits each table has had. It names the metadata file, which is not written.
+    pub versions: HashMap<String, u32>,
+    /// In place of `usual_answer`.
+    pub own_answer: Option<Answer>,
 }
 
 fn error(status: u16) -> (u16, Value) {
@@ -48,6 +56,29 @@ fn unescape(part: &str) -> String {
 }
 
 impl Catalog {
+    pub fn answering(self, answer: impl FnMut(&mut Self, &Parts, Bytes) -> (u16, Value) + Send + 'static) -> Self {
+        Self { own_answer: Some(Box::new(answer)), ..self }
+    }
+
+    /// Another engine's commit, with the same files as the current snapshot.
+    pub fn add_foreign_snapshot(&mut self, name: &str) {
+        let table = &self.tables[name];
+        let current = table.current_snapshot().unwrap();
+        let list = format!("{}-copy.avro", current.manifest_list());
+        std::fs::copy(current.manifest_list().trim_start_matches("file://"), list.trim_start_matches("file://"))
+            .unwrap();
+        let snapshot = json!({
+            "snapshot-id": 7, "parent-snapshot-id": current.snapshot_id(), "schema-id": table.current_schema_id(),
+            "sequence-number": table.next_sequence_number(), "timestamp-ms": table.last_updated_ms(),
+            "manifest-list": list, "summary": { "operation": "replace" },
+        });
+        let updates = json!([
+            { "action": "add-snapshot", "snapshot": snapshot },
+            { "action": "set-snapshot-ref", "ref-name": "main", "type": "branch", "snapshot-id": 7 },
+        ]);
+        self.apply(name, json!({ "requirements": [], "updates": updates }));
+    }
+
     fn grant(&mut self, form: &[u8]) -> (u16, Value) {
         let form: HashMap<_, _> = url::form_urlencoded::parse(form).collect();
         match [&*form["client_id"], &*form["client_secret"], &*form["scope"]] {
@@ -67,7 +98,7 @@ impl Catalog {
         assert_eq!(properties.remove("format-version").as_deref(), Some("2"));
         let (schema, spec): (_, UnboundPartitionSpec) =
             (from_value(body["schema"].take()).unwrap(), from_value(body["partition-spec"].take()).unwrap());
-        let location = format!("{}/{name}", self.location);
+        let location = body["location"].as_str().map_or(format!("{}/{name}", self.location), Into::into);
         if let Some(folder) = location.strip_prefix("file://") {
             std::fs::create_dir_all(folder).unwrap();
         }
@@ -85,7 +116,8 @@ impl Catalog {
 
     fn show(&self, name: &str) -> (u16, Value) {
         let show = |table: &TableMetadata| {
-            let file = format!("{}/metadata/{}.metadata.json", table.location(), table.last_updated_ms());
+            let version = self.versions.get(name).unwrap_or(&0);
+            let file = format!("{}/metadata/{version:05}.metadata.json", table.location());
             (200, json!({ "metadata": table, "metadata-location": file }))
         };
         self.tables.get(name).map_or(error(404), show)
@@ -101,12 +133,13 @@ impl Catalog {
         let changed =
             updates.into_iter().try_fold(table.clone().into_builder(None), |table, update| update.apply(table));
         self.tables.insert(name.into(), changed.unwrap().build().unwrap().metadata);
+        *self.versions.entry(name.into()).or_default() += 1;
         self.show(name)
     }
 
     fn commit_several(&mut self, mut body: Value) -> (u16, Value) {
         let (before, changes): (_, Vec<Value>) =
-            (self.tables.clone(), from_value(body["table-changes"].take()).unwrap());
+            ((self.tables.clone(), self.versions.clone()), from_value(body["table-changes"].take()).unwrap());
         let status = match self.faults.pop_front() {
             Some(Fault::Refuse(status)) => return error(status),
             Some(Fault::ApplyAndAnswer(status)) => status,
@@ -114,7 +147,7 @@ impl Catalog {
         };
         for change in changes {
             if self.apply(change["identifier"]["name"].clone().as_str().unwrap(), change).0 != 200 {
-                self.tables = before;
+                (self.tables, self.versions) = before;
                 return error(409);
             }
         }
@@ -139,10 +172,8 @@ impl Catalog {
             }
         }
     }
-}
 
-impl Script for Catalog {
-    fn answer(&mut self, request: &Parts, body: Bytes) -> (u16, Value) {
+    pub fn usual_answer(&mut self, request: &Parts, body: Bytes) -> (u16, Value) {
         let (path, json) = (request.uri.path().split('/').map(unescape).collect::<Vec<_>>(), || {
             serde_json::from_slice(&body).unwrap()
         });
@@ -156,18 +187,23 @@ impl Script for Catalog {
             (_, ["config"]) => (
                 200,
                 json!({
-                    "overrides": { "prefix": "호수" },
+                    "overrides": { "prefix": PREFIX },
                     "idempotency-key-lifetime": self.honours_keys.then_some("PT30M"),
                     "endpoints": self.endpoints,
                 }),
             ),
-            (_, ["호수", "transactions", "commit"]) => self.commit_several(json()),
-            (_, ["호수", "namespaces", _]) => (200, json!({})),
-            (_, ["호수", "namespaces", _, "tables"]) => self.create(json()),
-            ("POST", ["호수", "namespaces", _, "tables", name]) => {
+            (_, [PREFIX, "transactions", "commit"]) => self.commit_several(json()),
+            ("GET", [PREFIX, "namespaces"]) => (200, json!({ "namespaces": [["kafka"]] })),
+            ("GET", [PREFIX, "namespaces", _, "tables"]) => {
+                let names: Vec<Value> = self.tables.keys().map(|name| json!({ "name": name })).collect();
+                (200, json!({ "identifiers": names }))
+            }
+            (_, [PREFIX, "namespaces", _]) => (200, json!({})),
+            (_, [PREFIX, "namespaces", _, "tables"]) => self.create(json()),
+            ("POST", [PREFIX, "namespaces", _, "tables", name]) => {
                 self.commit(name, json(), header(request, "idempotency-key"))
             }
-            ("GET", ["호수", "namespaces", _, "tables", name]) => {
+            ("GET", [PREFIX, "namespaces", _, "tables", name]) => {
                 self.calls.push("load".into());
                 let (status, mut table) = self.show(name);
                 if let Some(vend) =
@@ -180,5 +216,14 @@ impl Script for Catalog {
             }
             _ => error(400),
         }
+    }
+}
+
+impl Script for Catalog {
+    fn answer(&mut self, request: &Parts, body: Bytes) -> (u16, Value) {
+        let Some(mut answer) = self.own_answer.take() else { return self.usual_answer(request, body) };
+        let reply = answer(self, request, body);
+        self.own_answer = Some(answer);
+        reply
     }
 }

@@ -72,6 +72,22 @@ async fn manifests_are_merged_where_files_cannot_be() {
 }
 
 #[tokio::test]
+async fn a_truncated_manifest_list_is_named_as_damaged_and_a_rollback_gets_past_it() {
+    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    for _ in 0..2 {
+        lake.add(&mut log, 1).await;
+        lake.mirror("", &["orders"]).await;
+    }
+    let snapshot = lake.table("orders").0.current_snapshot().unwrap().clone();
+    std::fs::write(snapshot.manifest_list().trim_start_matches("file://"), "Obj").unwrap();
+    lake.add(&mut log, 1).await;
+    lake.try_mirror("", &["orders"]).await.exited(1, &[snapshot.manifest_list(), "is damaged", "roll the table back"]);
+    lake.roll_back("orders", snapshot.parent_snapshot_id().unwrap());
+    lake.mirror("", &["orders"]).await;
+    lake.table("orders").assert_offsets(0..3).await;
+}
+
+#[tokio::test]
 async fn expiry_keeps_the_last_five_and_deletes_what_only_the_others_used() {
     let (lake, mut log) = (Lake::new().await, Log::new("orders"));
     for _ in 0..14 {

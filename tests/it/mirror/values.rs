@@ -131,6 +131,17 @@ async fn records_of_any_depth_or_width_are_rows() {
     assert_eq!(rebuild(&table).await, records.iter().map(|record| Json::parse(record)).collect::<Vec<_>>());
 }
 
+#[tokio::test]
+async fn a_list_whose_objects_grow_too_wide_becomes_json_text() {
+    let records = [0..150, 150..300].map(|keys| {
+        format!(r#"{{"list": [{{{}}}, "text"]}}"#, keys.map(|at| format!(r#""k{at}":1"#)).collect::<Vec<_>>().join(","))
+    });
+    let lake = mirrored("", &[&[&records[0]], &[&records[1]]]).await;
+    let table = lake.table("orders");
+    assert_eq!(table.columns(), "list:string");
+    assert_eq!(rebuild(&table).await, records.map(|record| Json::parse(&record)));
+}
+
 fn random_json(random: &mut StdRng, depth: usize) -> String {
     const SCALARS: [&str; 16] = [
         "null",

@@ -152,6 +152,27 @@ impl Brokers {
         Ok(topics.filter_map(|topic| Topic::new(&topic.name?).ok()).collect())
     }
 
+    /// Connects to each broker at the address that the cluster advertises. Returns how many there are.
+    pub async fn reach_each(&self) -> Result<usize> {
+        let brokers = addresses(&self.metadata(None).await?);
+        let request = MetadataRequest::default().with_topics(Some(Vec::new()));
+        futures::future::try_join_all(brokers.values().map(|broker| self.call(broker, &request, METADATA))).await?;
+        Ok(brokers.len())
+    }
+
+    /// Fetches at the end of the first partition, which needs the right to read. Returns whether the topic exists.
+    pub async fn try_fetch(&self, topic: &Topic) -> Result<bool> {
+        let Some((topic_id, mut partitions)) = self.survey(topic, Share::parse("1/1")?).await? else {
+            return Ok(false);
+        };
+        if let Some((number, live)) = partitions.pop_first() {
+            let live = live?;
+            let id = PartitionId { topic: topic.clone(), topic_id, number };
+            check(self.fetch(&id, &live, live.offsets.end, NO_EPOCH, 1).await?.error_code)?;
+        }
+        Ok(true)
+    }
+
     /// The topic's id and its partitions. None if there is no such topic.
     pub async fn survey(&self, topic: &Topic, share: Share) -> Result<Option<(Uuid, BTreeMap<i32, Result<Live>>)>> {
         let mut reply = self.metadata(Some(topic)).await?;

@@ -1,5 +1,6 @@
 //! `coldlog mirror --format debezium`, against a model of the source.
 
+mod catalogs;
 mod columns;
 mod commits;
 mod snapshots;

@@ -1,0 +1,119 @@
+//! Checks the mirror's catalog, warehouse, registry and brokers, where the file or a flag names them.
+
+use std::path::Path;
+
+use clap::Args;
+use url::Url;
+
+use super::{Finding, remedy};
+use crate::{
+    ambient::blocking,
+    config::Config,
+    error::{Error, Kind, Result},
+    mirror::{
+        diagnosis::{self, Check, Outcome, System},
+        settings::{CatalogUrl, Place},
+    },
+    replay::HostPort,
+    store::parse_endpoint,
+};
+
+#[derive(Args)]
+pub struct MirrorFlags {
+    /// A mirror's catalog to check, in place of the one in [catalog]
+    #[arg(long, value_name = "URL", value_parser = |text: &str| CatalogUrl::parse(text, Path::new("")))]
+    catalog: Option<CatalogUrl>,
+    /// A mirror's warehouse to check, as for `coldlog mirror`
+    #[arg(long, value_name = "URL")]
+    warehouse: Option<String>,
+    /// A schema registry to check, in place of the one in [registry]
+    #[arg(long, value_name = "URL", value_parser = parse_endpoint)]
+    registry: Option<Url>,
+    /// Brokers to check, in place of those in [brokers]
+    #[arg(long, value_name = "HOST:PORT,…", value_delimiter = ',')]
+    brokers: Vec<HostPort>,
+}
+
+impl MirrorFlags {
+    pub async fn check(
+        self,
+        data_dir: &Path,
+        config: &Config,
+        report: &mut impl FnMut(Vec<Finding>) -> Result<()>,
+    ) -> Result<()> {
+        let settings = &config.mirror;
+        let place = Place { catalog: self.catalog, warehouse: self.warehouse, data_dir: data_dir.into() };
+        let has_catalog = place.catalog.is_some() || settings.catalog.url.is_some();
+        let has_warehouse = place.warehouse.is_some() || settings.catalog.warehouse.is_some();
+        if has_catalog || has_warehouse || settings.warehouse.is_some() || !settings.tables.is_empty() {
+            report(run(config, move |config| diagnosis::catalog_and_warehouse(config, &place)).await?)?;
+        }
+        if let Some(url) = self.registry.or(settings.registry.url.clone()) {
+            report(run(config, move |config| diagnosis::registry(&url, &config.mirror.registry)).await?)?;
+        }
+        let brokers = if self.brokers.is_empty() { settings.brokers.bootstrap.clone() } else { self.brokers };
+        if !brokers.is_empty() {
+            report(run(config, move |config| diagnosis::brokers(&brokers, &config.mirror)).await?)?;
+        }
+        Ok(())
+    }
+}
+
+async fn run(config: &Config, checks: impl FnOnce(&Config) -> Vec<Check> + Send + 'static) -> Result<Vec<Finding>> {
+    let config = config.clone();
+    blocking(move || Ok(checks(&config).into_iter().map(finding).collect())).await
+}
+
+fn finding(Check { system, subject, name, outcome }: Check) -> Finding {
+    match outcome {
+        Outcome::Tried(Ok(detail)) => Finding::ok(&subject, name, detail),
+        Outcome::Skipped { why, remedy } => Finding::warning(&subject, name, why, remedy),
+        Outcome::Tried(Err(mut error)) => {
+            let advice = error.take_advice();
+            let remedy = match (system, advice) {
+                (_, Some(advice)) => advice,
+                (System::Catalog, None) => for_catalog(&subject, &error).into(),
+                (System::Warehouse, None) => format!("{}; tables use [warehouse]", remedy::for_store(name, &error)),
+                (System::Registry, None) => for_registry(&error).into(),
+                (System::Brokers, None) => for_brokers(name, &error).into(),
+            };
+            Finding::failed(&subject, name, &error, remedy)
+        }
+    }
+}
+
+fn is_about_certificates(error: &Error) -> bool {
+    error.to_string().to_lowercase().contains("certificate")
+}
+
+fn for_catalog(subject: &str, error: &Error) -> &'static str {
+    match error.kind {
+        _ if subject.contains("sqlite:///") => {
+            "check that the path names a SQLite catalog, and that the mirror's user may write to it and to its folder"
+        }
+        _ if is_about_certificates(error) => "set ca_file in [catalog] to the catalog's certificate authority",
+        Kind::Denied => "check the login in [catalog], and that it may create, load and commit to tables",
+        Kind::Config => "correct the settings in [catalog]",
+        _ if error.is_transient() => "check the catalog's url, that it is running, and any firewall between",
+        _ => "check the warehouse's name, and that the url is the part before /v1, such as https://HOST/api/catalog",
+    }
+}
+
+fn for_registry(error: &Error) -> &'static str {
+    match error.kind {
+        _ if is_about_certificates(error) => "set ca_file in [registry] to the registry's certificate authority",
+        Kind::Denied => "set credentials_file in [registry] to a login that may read schemas",
+        _ => "check that the registry is running, and that the url is the root of its Confluent-compatible API",
+    }
+}
+
+fn for_brokers(check: &str, error: &Error) -> &'static str {
+    match (check, error.kind) {
+        _ if is_about_certificates(error) => "check ca_file, certificate and private_key in [brokers]",
+        ("fetch", Kind::Denied) => "grant this user Describe and Read on the topic",
+        ("fetch", _) => "check that the topic's partitions have leaders",
+        (_, Kind::Denied) => "check mechanism and credentials_file in [brokers]",
+        ("each broker", _) => "make each address in the brokers' advertised.listeners reachable from this machine",
+        _ => "check the addresses, that the brokers are running, and that tls and mechanism in [brokers] match them",
+    }
+}

@@ -1,0 +1,24 @@
+//! Sends the blocking requests of several tables at once, so that a commit of many tables is not slowed by each in turn.
+
+use std::{panic::resume_unwind, thread};
+
+use tokio::runtime::Handle;
+
+const THREADS: usize = 8;
+
+/// Returns the results in the order of the items.
+pub fn map<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    if items.len() <= 1 {
+        return items.iter().map(work).collect();
+    }
+    let runtime = Handle::current();
+    let run = |share: &[T]| {
+        let _context = runtime.enter();
+        share.iter().map(&work).collect::<Vec<R>>()
+    };
+    thread::scope(|scope| {
+        let shares = items.chunks(items.len().div_ceil(THREADS));
+        let threads: Vec<_> = shares.map(|share| scope.spawn(move || run(share))).collect();
+        threads.into_iter().flat_map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic))).collect()
+    })
+}
