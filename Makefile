@@ -32,6 +32,7 @@ lint:
 	$(MVN) --quiet --file tests/hdfs/pom.xml spotless:check
 	$(MVN) --quiet --file tests/iceberg/pom.xml spotless:check
 	$(MVN) --quiet --file tests/kafka/debezium/pom.xml spotless:check
+	$(MVN) --quiet --file tests/registry/pom.xml spotless:check
 	$(MVN) --quiet --file tests/spark/pom.xml spotless:check
 
 test: lint
@@ -76,4 +77,5 @@ clean:
 	$(MVN) --quiet --file tests/hdfs/pom.xml clean
 	$(MVN) --quiet --file tests/iceberg/pom.xml clean
 	$(MVN) --quiet --file tests/kafka/debezium/pom.xml clean
+	$(MVN) --quiet --file tests/registry/pom.xml clean
 	$(MVN) --quiet --file tests/spark/pom.xml clean

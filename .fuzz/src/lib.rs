@@ -8,7 +8,9 @@ pub mod checks;
 mod error;
 #[path = "../../src/kafka/mod.rs"]
 mod kafka;
+pub mod mirror;
 #[path = "../../src/redact.rs"]
 mod redact;
+pub mod replay;
 #[path = "../../src/segment/mod.rs"]
 mod segment;

@@ -27,6 +27,8 @@ pub struct Appender {
     rows: RowWriter,
     /// Under earlier schemas.
     written: Vec<Written>,
+    /// The only columns in which text stands for a number or a time, unless it does in all.
+    parsing_paths: Option<Vec<String>>,
 }
 
 impl RowWriter {
@@ -51,7 +53,14 @@ impl RowWriter {
 
 impl Appender {
     pub fn new(table: Table) -> Result<Self> {
-        Ok(Self { rows: RowWriter::new(&table, table.metadata().current_schema())?, table, written: Vec::new() })
+        let rows = RowWriter::new(&table, table.metadata().current_schema())?;
+        Ok(Self { table, rows, written: Vec::new(), parsing_paths: None })
+    }
+
+    /// In any other column, text that is not stored as text is rescued as well.
+    pub fn parse_text_only_in(&mut self, paths: Vec<String>) {
+        self.rows.columns.parse_text_only_in(self.table.metadata().current_schema(), &paths);
+        self.parsing_paths = Some(paths);
     }
 
     /// An error means that the row does not fit, and nothing has changed.
@@ -90,7 +99,8 @@ impl Appender {
     pub fn follow_schema(&mut self) -> Result<()> {
         let schema = self.table.metadata().current_schema();
         if schema.schema_id() != self.rows.writer.written.schema.schema_id() {
-            let rows = RowWriter::new(&self.table, schema)?;
+            let mut rows = RowWriter::new(&self.table, schema)?;
+            self.parsing_paths.iter().for_each(|paths| rows.columns.parse_text_only_in(schema, paths));
             self.written.push(std::mem::replace(&mut self.rows, rows).finish()?);
         }
         Ok(())

@@ -73,10 +73,11 @@ fn row<'r>(
     dropped: &mut impl FnMut(usize),
 ) -> Result<Option<Row<'r>>, Failure> {
     let mut decoded = decoder.decode(record).at(Stage::Decode)?;
-    if !rule.drops.is_empty() && decoder.is_altered_envelope(&decoded) {
+    // An envelope is not unwrapped if a program has reordered its keys.
+    if !rule.drops.is_empty() && decoder.unwraps_envelopes() && transform::has_envelope_schema(&decoded) {
         paths::visit(&mut decoded, "payload", &mut |(_, payload)| transform::drop_fields(rule, payload, dropped));
     }
-    transform::row(rule, id, record, decoded, rule.format == Format::Json, dropped).at(Stage::Transform)
+    transform::row(rule, id, record, decoded, decoder.is_json(record), dropped).at(Stage::Transform)
 }
 
 fn fixed_columns(table: &Table, rule: &TableRule) -> HashSet<i32> {
@@ -106,11 +107,17 @@ impl<'a> Sink<'a> {
             has_drops: !rule.drops.is_empty(),
             skips_bad_schemas: mirror.options.skips_bad_schemas,
         });
+        let rejects = Rejects::new(&table, rule);
+        let mut appender = Appender::new(table)?;
+        // In these formats, text meets a column of numbers or times only if a schema has changed the field's type.
+        if matches!(rule.format, Format::Avro | Format::Protobuf) {
+            appender.parse_text_only_in(rule.declared.iter().map(|declared| declared.path.clone()).collect());
+        }
         Ok(Self {
             rule,
             decoder,
-            rejects: Rejects::new(&table, rule),
-            appender: Appender::new(table)?,
+            rejects,
+            appender,
             summary: Summary {
                 counts: Counts::default(),
                 causes: Causes::default(),

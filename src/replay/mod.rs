@@ -3,6 +3,7 @@
 //! It writes nothing but groups' offsets. Each connection has one request in hand at a time, as on a broker.
 
 mod connection;
+mod dispatch;
 mod encrypted;
 mod fetch;
 mod groups;

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     error::{About, Error, Kind, Result, bail},
-    mirror::rows::Value,
+    mirror::rows::{TIMESTAMPS, Value},
 };
 
 struct Reader<'a> {
@@ -107,18 +107,31 @@ impl<'a> Reader<'a> {
             }
             Node::Named(at) => self.value(&self.schema.named[*at].1, depth)?,
             Node::Connect(meaning, node) => meaning.read(self.value(node, depth)?),
-            Node::Logical(logical, node) => {
-                let value = self.value(node, depth)?;
-                match (interpret(*logical, &value), *logical) {
-                    (
-                        Some(read),
-                        Logical::Time(digits) | Logical::Timestamp(digits) | Logical::LocalTimestamp(digits),
-                    ) if !is_same_time(&value, digits, &read) => Value::inexact(read, value),
-                    (Some(read), _) => read,
-                    (None, _) => Value::inexact(Value::Null, value),
-                }
-            }
+            Node::Logical(logical, node) => read_logical(*logical, self.value(node, depth)?),
         })
+    }
+}
+
+fn read_logical(logical: Logical, value: Value) -> Value {
+    let Some(read) = interpret(logical, &value).filter(is_in_range) else { return Value::inexact(Value::Null, value) };
+    let is_exact = match (logical, &value) {
+        (Logical::Time(digits) | Logical::Timestamp(digits) | Logical::LocalTimestamp(digits), _) => {
+            is_same_time(&value, digits, &read)
+        }
+        // The same UUID can be written in capitals, or without hyphens.
+        (Logical::Uuid, Value::Text(text)) => read.plain() == *text,
+        _ => true,
+    };
+    if is_exact { read } else { Value::inexact(read, value) }
+}
+
+/// False for a time that no column holds. It is rescued as the record's own count, since another unit would be ambiguous.
+fn is_in_range(read: &Value) -> bool {
+    match read {
+        Value::Date(_) => read.as_date().is_some(),
+        Value::Time(_) => read.as_time().is_some(),
+        Value::Timestamp(micros) | Value::Timestamptz(micros) => TIMESTAMPS.contains(micros),
+        _ => true,
     }
 }
 

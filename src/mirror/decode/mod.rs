@@ -30,7 +30,7 @@ use self::{
     registry::Registered,
 };
 use super::{
-    rows::{Fields, Value, paths, transform},
+    rows::{Fields, Value, transform},
     settings::Format,
 };
 use crate::{
@@ -54,7 +54,7 @@ pub struct Decoding<'a> {
     pub unwraps_envelopes: bool,
     /// A path in the table's rule that begins with `payload.`, which may be meant for the envelope.
     pub path_through_payload: Option<&'a str>,
-    /// True if the table drops fields, which could be among those that a schema does not name.
+    /// True if the table drops fields, which could be inside JSON that is encoded twice.
     pub has_drops: bool,
     /// True if a schema that is missing or does not compile makes its records bad ones.
     pub skips_bad_schemas: bool,
@@ -170,8 +170,12 @@ impl<'a> Decoder<'a> {
             (_, Some(_)) => {
                 let (layout_id, _, payload) = self.split(record)?;
                 match prepared(self.layouts.get(&layout_id))? {
-                    Layout::Avro(schema) => fields(avro::decode(schema, payload)?),
-                    Layout::Protobuf(message) => fields(protobuf::decode(message, payload, !self.decoding.has_drops)?),
+                    Layout::Avro(schema) => match avro::decode(schema, payload)? {
+                        // As a struct, it would look like a record whose fields are all null.
+                        Value::Null => return Ok(Value::Null),
+                        decoded => fields(decoded),
+                    },
+                    Layout::Protobuf(message) => fields(protobuf::decode(message, payload)?),
                     Layout::Json => return self.json(payload),
                 }
             }
@@ -193,10 +197,18 @@ impl<'a> Decoder<'a> {
         }
     }
 
-    /// True for what looks like Kafka Connect's envelope and was not unwrapped, as when a program has reordered its keys.
-    pub fn is_altered_envelope(&self, decoded: &Value) -> bool {
-        let is_schema = |schema: &Value| *schema == Value::Null || paths::find(schema, "type").is_some();
-        self.decoding.unwraps_envelopes && paths::find(decoded, "schema").is_some_and(is_schema)
+    /// True if the record is JSON, which it can be by its schema in the registry too.
+    pub fn is_json(&self, record: &Record) -> bool {
+        match self.decoding.format {
+            Format::Avro | Format::Protobuf => {
+                self.split(record).is_ok_and(|(_, it, _)| matches!(**it, Registered::Json))
+            }
+            format => format == Format::Json,
+        }
+    }
+
+    pub fn unwraps_envelopes(&self) -> bool {
+        self.decoding.unwraps_envelopes
     }
 
     /// A path that was written for the whole envelope would match nothing, and a dropped field would reach the table.

@@ -13,7 +13,13 @@ use iceberg::{
     spec::{NestedField, NestedFieldRef, PrimitiveType, Schema, Type},
 };
 
-use super::{RESCUED, Rescued, Value, evolve::is_json, rescue::Fidelity, transform::Row};
+use super::{
+    RESCUED, Rescued, Value,
+    evolve::{is_json, natural},
+    paths::below,
+    rescue::Fidelity,
+    transform::Row,
+};
 use crate::error::{Kind, Result, bail};
 
 /// With a batch's own limit, this keeps offsets within 32 bits.
@@ -37,6 +43,8 @@ struct Group {
 struct Column {
     field: NestedFieldRef,
     is_json: bool,
+    /// Whether text such as `1.50` stands for its number or time. Otherwise its spelling is rescued.
+    parses_text: bool,
     is_valid: Vec<bool>,
     data: Data,
 }
@@ -101,6 +109,18 @@ impl Columns {
             rows: 0,
             bytes: 0,
         })
+    }
+
+    /// The paths include the columns inside them.
+    pub fn parse_text_only_in(&mut self, schema: &Schema, paths: &[String]) {
+        let mut columns: Vec<&mut Column> = self.group.columns.iter_mut().collect();
+        while let Some(column) = columns.pop() {
+            let name = schema.name_by_field_id(column.field.id).unwrap_or_default();
+            column.parses_text = paths.iter().any(|path| below(name, path).is_some());
+            if let Data::Struct(Group { columns: inner, .. }) | Data::Repeated(_, inner) = &mut column.data {
+                columns.extend(inner);
+            }
+        }
     }
 
     pub fn bytes(&self) -> usize {
@@ -234,7 +254,7 @@ impl Column {
             }
             other => bail!(Refused, "column {} has the type {other}, which the mirror cannot write", field.name),
         };
-        Ok(Self { field: field.clone(), is_json: is_json(field), is_valid: Vec::new(), data })
+        Ok(Self { field: field.clone(), is_json: is_json(field), parses_text: true, is_valid: Vec::new(), data })
     }
 
     fn push(&mut self, value: &Value, push: &mut Push) -> Result<()> {
@@ -248,6 +268,9 @@ impl Column {
             }
             (_, data, Type::Primitive(kind)) if self.is_json => {
                 push.bytes += data.push(kind, &Value::Text(bare.to_string().into())).unwrap_or(0);
+            }
+            _ if push.rescued.is_some() && hides_branch(field_type, value) => {
+                return self.push_inexact(bare, value, push);
             }
             (Value::Inexact(pair), ..) => return self.push_inexact(&pair[0], &pair[1], push),
             (Value::Struct(fields), Data::Struct(group), _) => group.push(fields, row, push)?,
@@ -268,7 +291,10 @@ impl Column {
             (_, data, kind) => {
                 let primitive = kind.as_primitive_type();
                 let fidelity = match primitive {
-                    Some(kind) if push.rescued.is_some() => Fidelity::of(kind, bare),
+                    Some(kind) if push.rescued.is_some() => match Fidelity::of(kind, bare) {
+                        Fidelity::Exact if !self.parses_text && is_parsed(kind, bare) => Fidelity::Nearest,
+                        fidelity => fidelity,
+                    },
                     _ => Fidelity::Exact,
                 };
                 let pushed = primitive.filter(|_| fidelity != Fidelity::Guess).and_then(|kind| data.push(kind, bare));
@@ -398,6 +424,27 @@ impl Column {
             _ => bail!(Invalid, "column {} cannot be written as {kind}", self.field.name),
         })
     }
+}
+
+/// True if a column that is older than its union would not show which branch the value is of. It shows one branch only,
+/// that of its own type. An enum or a fixed type looks like a string or bytes.
+fn hides_branch(kind: &Type, value: &Value) -> bool {
+    let Value::Branch(inner) = value else { return false };
+    let Value::Struct(fields) = &**inner else { return false };
+    let [(name, bare)] = &fields[..] else { return false };
+    match (kind, &**name) {
+        (Type::Struct(_), _) | (Type::List(_), "array") | (Type::Map(_), "map") => false,
+        (Type::Primitive(kind), "boolean" | "int" | "long" | "float" | "double" | "bytes" | "string") => {
+            natural(bare).as_ref() != Some(kind)
+        }
+        _ => true,
+    }
+}
+
+/// True for text in a column that holds neither text nor bytes.
+fn is_parsed(kind: &PrimitiveType, value: &Value) -> bool {
+    use PrimitiveType::*;
+    matches!(value, Value::Text(_)) && !matches!(kind, String | Binary | Fixed(_) | Uuid)
 }
 
 /// A string column takes any key, as text.

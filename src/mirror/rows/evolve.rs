@@ -179,14 +179,22 @@ impl Growth {
         for value in values.into_iter().filter(|_| old.is_none_or(|old| !is_json(old))) {
             let kind = new.as_ref().or(old.map(|old| &*old.field_type));
             let mut becomes_json = match (kind, value.unbranched(true)) {
-                (None | Some(Type::Primitive(PrimitiveType::String)), Value::JsonText) => true,
+                // The text that a column already has would be taken for JSON.
+                (None | Some(Type::Primitive(PrimitiveType::String)), Value::JsonText) => is_empty,
                 (None, value) => is_out_of_room && value.is_nested() && !value.is_blank(),
                 _ => false,
             };
             if !becomes_json {
                 new = self.kind(kind, is_empty, value, depth + 1).or(new);
                 let is_wide = |fields: &StructType| fields.fields().len() >= self.limits.struct_fields;
-                becomes_json = is_empty && matches!(&new, Some(Type::Struct(fields)) if is_wide(fields));
+                becomes_json = is_empty
+                    && match &new {
+                        Some(Type::Struct(fields)) => is_wide(fields),
+                        // Iceberg stores no doc for a list's element or a map's value, so nothing would mark them as JSON.
+                        Some(Type::List(list)) => is_json(&list.element_field),
+                        Some(Type::Map(map)) => is_json(&map.value_field),
+                        _ => false,
+                    };
             }
             if becomes_json {
                 self.columns = columns_before;

@@ -76,8 +76,12 @@ impl Fidelity {
         let is_exact = match (kind, value) {
             (String, _) => matches!(value, Value::Text(_) | Value::Bytes(_)),
             (Float | Double, Value::Float(_) | Value::Double(_)) => true,
-            (Float, _) => round_trips(value, f32::DIGITS, |value| value.as_float().map(Value::Float)),
+            (Float, Value::Number(_)) => round_trips(value, f32::DIGITS, |value| value.as_float().map(Value::Float)),
+            // A later schema can promote the column to double, which shows each digit that the float had lost.
+            (Float, _) => round_trips(value, 0, |value| value.as_float().map(|float| Value::Double(float.into()))),
             (Double, _) => round_trips(value, f64::DIGITS, |value| value.as_double().map(Value::Double)),
+            (Int | Long | Decimal { .. }, Value::Float(_) | Value::Double(_)) => value.plain() != "-0.0",
+            (Uuid, Value::Text(text)) => value.as_uuid().is_some_and(|uuid| Value::Uuid(uuid).plain() == *text),
             // Large integers get this type by inference, and then nobody has said that text stands for a number.
             (Decimal { precision: 38, scale: 0 }, Value::Text(_)) => false,
             (Timestamp | Timestamptz | Date, _) if value.is_count() => return Self::Guess,

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use bytes::Bytes;
 
-use super::{Fields, NULLS, RESCUED, Rescued, TIMESTAMPS, Value, nulls, paths};
+use super::{Fields, NULLS, RESCUED, Rescued, TIMESTAMPS, Value, nulls, paths, unknown_fields};
 use crate::{
     error::Result,
     kafka::{PartitionId, records::Record},
@@ -52,11 +52,7 @@ pub fn kafka_fields<'a>(id: &'a PartitionId, record: &'a Record, room: usize) ->
         };
         Value::Struct(vec![("key".into(), key), ("value".into(), value.map_or(Value::Null, owned))])
     };
-    let time = match timestamp_micros(record.timestamp) {
-        Some(micros) => Value::Timestamptz(micros),
-        None if record.timestamp == NO_TIMESTAMP => Value::Null,
-        None => Value::inexact(Value::Null, Value::Long(record.timestamp)),
-    };
+    let time = timestamp_micros(record.timestamp).map_or(Value::Null, Value::Timestamptz);
     let values = [
         Value::text(id.topic.as_str()),
         Value::Int(id.number),
@@ -123,7 +119,14 @@ pub fn row<'a>(
         return Ok(None);
     }
     drop_fields(rule, &mut fields, dropped);
+    if !is_json {
+        unknown_fields::check(&fields, &rule.drops)?;
+    }
     rescued.iter_mut().for_each(|(_, value)| drop_fields(rule, value, dropped));
+    if record.timestamp != NO_TIMESTAMP && timestamp_micros(record.timestamp).is_none() {
+        // With no slash it is no JSON Pointer, so it cannot be taken for a field of the record.
+        rescued.push((TIMESTAMP.into(), Value::Long(record.timestamp)));
+    }
     if is_json {
         nulls::fill(&mut fields)?;
     }

@@ -1,5 +1,7 @@
 //! `coldlog mirror`, read back with the iceberg crate's own scan. tests/kafka has it with real brokers and catalogs.
 
+mod apicurio;
+mod avro;
 mod catalogs;
 mod connect;
 mod controls;
@@ -13,6 +15,7 @@ mod lake;
 mod log_start;
 mod new_types;
 mod protobuf;
+mod public_json;
 mod rebuilt;
 mod records;
 mod registry;
@@ -20,7 +23,9 @@ mod reprocess;
 mod rest;
 mod scripted;
 mod scripted_catalog;
+mod serializers;
 mod signature;
+mod typed;
 mod upgrade;
 mod upkeep;
 mod values;

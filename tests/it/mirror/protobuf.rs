@@ -1,23 +1,31 @@
-//! Protobuf schemas as a registry has them.
+//! Protobuf schemas as text, which is how Confluent's registry serves them all, in a real registry.
 
+use std::collections::HashMap;
+
+use prost::Message;
 use serde_json::json;
 
 use super::{
+    apicurio::{framed, register, register_protobuf, url},
     lake::Lake,
-    registry::{framed, registry},
+    registry::registry,
 };
-use crate::support::kafka::log::Log;
+use crate::support::{expect::assert_mentions, kafka::log::Log};
 
 /// Mirrors records that each begin with their message indexes, and returns these columns of each row.
 async fn rows(schema: &str, bodies: &[&[u8]], columns: &str) -> Vec<String> {
-    let registry = registry([("/schemas/ids/1", json!({ "schemaType": "PROTOBUF", "schema": schema }))]).await;
+    rows_by_id(&url(), register_protobuf(schema).await, bodies, columns).await
+}
+
+async fn rows_by_id(url: &str, id: u32, bodies: &[&[u8]], columns: &str) -> Vec<String> {
     let (lake, mut log) = (Lake::new().await, Log::new("orders"));
-    lake.add_values(&mut log, bodies.iter().map(|body| framed(1, body))).await;
-    lake.try_mirror("", &["orders", "--format", "protobuf", "--registry", &registry.url]).await.succeeded();
+    lake.add_values(&mut log, bodies.iter().map(|body| framed(id, body))).await;
+    lake.try_mirror("", &["orders", "--format", "protobuf", "--registry", url]).await.succeeded();
     lake.table("orders").rows(columns).await
 }
 
 #[tokio::test]
+#[ignore = "needs a schema registry: run make test"]
 async fn the_imports_that_serializers_never_register_are_built_in() {
     let types = "calendar_period color date datetime dayofweek decimal expr fraction interval latlng localized_text \
                  money month phone_number postal_address quaternion timeofday";
@@ -58,13 +66,17 @@ async fn an_edition_s_presence_and_encoding_are_followed() {
     let full =
         [2, 2, 8, 0, 0x1b, 8, 1, 0x1c, 0x22, 2, 8, 2, 0x28, 1, 0x32, 7, 0x0a, 1, b'a', 0x12, 2, 8, 3, 0xa0, 6, 4];
     let expected = ["0|0|{count: 1}|{count: 2}|PAID|{a: {count: 3}}|4", "null|0|null|null|null|{}|null"];
+    // Apicurio cannot parse the text of an edition.
+    let registry = registry([("/schemas/ids/1", json!({ "schemaType": "PROTOBUF", "schema": schema }))]).await;
     assert_eq!(
-        rows(schema, &[&full, &[2, 2]], "explicit implicit delimited prefixed state lines shop_extra").await,
+        rows_by_id(&registry.url, 1, &[&full, &[2, 2]], "explicit implicit delimited prefixed state lines shop_extra")
+            .await,
         expected
     );
 }
 
 #[tokio::test]
+#[ignore = "needs a schema registry: run make test"]
 async fn message_indexes_count_the_map_entries_that_the_schema_spells_out() {
     let schema = r#"syntax = "proto3";
         message Outer {
@@ -80,6 +92,7 @@ async fn message_indexes_count_the_map_entries_that_the_schema_spells_out() {
 }
 
 #[tokio::test]
+#[ignore = "needs a schema registry: run make test"]
 async fn nanoseconds_an_empty_message_and_an_unknown_field_are_rescued() {
     let schema = r#"syntax = "proto3"; import "google/protobuf/timestamp.proto"; import "google/protobuf/empty.proto";
         message Order { google.protobuf.Timestamp at = 1; google.protobuf.Empty cancelled = 2; }"#;
@@ -92,4 +105,121 @@ async fn nanoseconds_an_empty_message_and_an_unknown_field_are_rescued() {
             r##"null|{"/#3":"GAE="}"##
         ]
     );
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Order {
+    #[prost(uint64, tag = 1)]
+    id: u64,
+    #[prost(message, tag = 2)]
+    at: Option<Pair>,
+    #[prost(message, repeated, tag = 3)]
+    totals: Vec<Pair>,
+    #[prost(map = "string, int32", tag = 4)]
+    states: HashMap<String, i32>,
+    #[prost(message, tag = 7)]
+    tip: Option<Pair>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Pair {
+    #[prost(int64, tag = 1)]
+    first: i64,
+    #[prost(int32, tag = 2)]
+    second: i32,
+}
+
+#[tokio::test]
+#[ignore = "needs a schema registry: run make test"]
+async fn protobuf_follows_imports_and_message_indexes() {
+    let schema = r#"syntax = "proto3";
+        import "money.proto"; import "google/protobuf/timestamp.proto"; import "google/protobuf/wrappers.proto";
+        enum State { NEW = 0; PAID = 1; }
+        message Ping { int64 pings = 1; }
+        message Outer {
+          map<string, string> labels = 1;
+          message Order {
+            uint64 id = 1; google.protobuf.Timestamp at = 2; repeated Money totals = 3; map<string, State> states = 4;
+            string note = 5; optional string coupon = 6; google.protobuf.Int64Value tip = 7; Order parent = 8;
+          }
+        }"#;
+    let reference = json!([{ "name": "money.proto", "subject": "money", "version": 1 }]);
+    let money = "syntax = 'proto3'; message Money { int64 units = 1; int32 cents = 2; }";
+    register("money", json!({ "schemaType": "PROTOBUF", "schema": money })).await;
+    let id = register("outer", json!({ "schemaType": "PROTOBUF", "schema": schema, "references": reference })).await;
+    let pair = |first, second| Pair { first, second };
+    let order = Order {
+        id: u64::MAX,
+        at: Some(pair(1, 5000)),
+        totals: vec![pair(2, 0)],
+        states: [("a".into(), 1), ("b".into(), 9)].into(),
+        tip: Some(pair(3, 0)),
+    };
+    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let bodies = [[&[4, 2, 0], &order.encode_to_vec()[..]].concat(), vec![0, 8, 7], vec![2, 8], vec![0, 8]];
+    lake.add_values(&mut log, bodies.map(|body| framed(id, &body))).await;
+    lake.mirror("", &["orders", "--format", "protobuf", "--registry", &url()]).await;
+
+    let rows = [
+        "18446744073709551615|1970-01-01T00:00:01.000005Z|[{units: 2, cents: 0}]|{a: PAID, b: 9}||null|3|null|null",
+        "null|null|null|null|null|null|null|null|7",
+    ];
+    assert_eq!(lake.table("orders").rows("id at totals states note coupon tip parent pings").await, rows);
+    lake.table("orders_errors").assert_offsets([2, 3]).await;
+}
+
+#[tokio::test]
+#[ignore = "needs a schema registry: run make test"]
+async fn a_wrapper_or_a_decimal_that_is_more_than_its_cell_is_rescued() {
+    let schema = r#"syntax = "proto3"; import "google/protobuf/wrappers.proto"; import "confluent/type/decimal.proto";
+        message Order { google.protobuf.Int32Value tip = 1; confluent.type.Decimal price = 2; }"#;
+    let bodies: [&[u8]; 3] = [
+        &[0, 0x0a, 4, 8, 1, 0x10, 2],
+        &[0, 0x12, 5, 0x0a, 1, 12, 0x10, 1],
+        &[&[0, 0x12, 14, 0x0a, 1, 12, 0x18][..], &[0xff; 9], &[1]].concat(),
+    ];
+    let rescued = [
+        r##"null|{"/tip":{"value":1,"#2":"EAI="}}"##,
+        r#"12|{"/price":{"value":"DA==","precision":1,"scale":0}}"#,
+        r#"120|{"/price":{"value":"DA==","precision":0,"scale":-1}}"#,
+    ];
+    assert_eq!(rows(schema, &bodies, "price kafka_rescued").await, rescued);
+}
+
+#[tokio::test]
+#[ignore = "needs a schema registry: run make test"]
+async fn an_unknown_field_that_may_hold_a_dropped_one_makes_its_record_bad_until_it_is_dropped_too() {
+    let schema = "syntax = 'proto3';
+        message Order { repeated User users = 1; }
+        message User { string card = 1; Address address = 2; }
+        message Address { string city = 1; }";
+    let id = register_protobuf(schema).await;
+    let records = [
+        &b"\x00\x0a\x0c\x0a\x044111\x4a\x044111"[..],
+        b"\x00\x0a\x0a\x0a\x044111\x12\x02\x18\x01",
+        b"\x00\x42\x044111",
+    ];
+    let rules = |drops: &str| {
+        format!("[[tables]]\ntopics = 'orders'\nformat = 'protobuf'\nrename.users = 'buyers'\ndrop = [{drops}]")
+    };
+    let mirrored = async |drops: &str| {
+        let lake = Lake::new().await;
+        lake.add_values(&mut Log::new("orders"), records.map(|record| framed(id, record))).await;
+        lake.mirror(&rules(drops), &["--registry", &url()]).await;
+        lake
+    };
+    let out_of_reach = r##"{"/buyers/0/address/#3":"GAE="}"##;
+
+    let lake = mirrored("'buyers.card'").await;
+    assert_eq!(lake.table("orders").rows("kafka_offset kafka_rescued").await, [format!("1|{out_of_reach}")]);
+    let errors = lake.table("orders_errors");
+    assert_eq!(errors.rows("kafka_offset kafka_value").await, ["0|null", "2|null"]);
+    let causes = errors.rows("error_cause").await;
+    assert_mentions(&causes[0], &["buyers.card", "add 'buyers.#9' to `drop`"]);
+    assert_mentions(&causes[1], &["add '#8' to `drop`"]);
+
+    lake.node(&rules("'buyers.card', 'buyers.#9', '#8'")).run(&["retry", "--registry", &url()]).await.succeeded();
+    assert_eq!(lake.table("orders").rows("kafka_rescued").await, ["null", out_of_reach, "null"]);
+    // Kafka's own columns are in no message.
+    assert_eq!(mirrored("'kafka_headers'").await.table("orders").total("records"), 3);
 }

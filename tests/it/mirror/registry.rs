@@ -1,14 +1,15 @@
-//! Avro and Protobuf, encoded by their own libraries, through a scripted registry.
+//! A scripted registry, for faults and for what Apicurio lacks: GUIDs, contexts and the text of editions.
 
 use std::collections::HashMap;
 
-use apache_avro::{Decimal, Schema, to_avro_datum, types::Value as Avro};
+use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use http::request::Parts;
-use prost::Message;
 use serde_json::{Value, json};
 
 use super::{
+    apicurio::{add_serialized, framed},
+    avro::order_schema,
     lake::Lake,
     scripted::{Script, Scripted, header},
 };
@@ -41,172 +42,6 @@ pub async fn registry<const N: usize>(schemas: [(&'static str, Value); N]) -> Sc
     Scripted::start(Registry { by_path: schemas.into(), ..Registry::default() }).await
 }
 
-pub fn framed(id: u32, body: &[u8]) -> Vec<u8> {
-    [&[0], &id.to_be_bytes()[..], body].concat()
-}
-
-fn record<const N: usize>(fields: [(&str, Avro); N]) -> Avro {
-    Avro::Record(fields.map(|(name, value)| (name.into(), value)).into())
-}
-
-fn order_schema(fields: &[(&str, Value)]) -> String {
-    let fields: Vec<Value> = fields.iter().map(|(name, kind)| json!({ "name": name, "type": kind })).collect();
-    json!({ "type": "record", "name": "Order", "namespace": "shop", "fields": fields }).to_string()
-}
-
-fn avro(id: u32, schema: &str, value: Avro) -> Vec<u8> {
-    framed(id, &to_avro_datum(&Schema::parse_str(schema).unwrap(), value).unwrap())
-}
-
-#[tokio::test]
-async fn avro_keeps_its_types_and_widens_them() {
-    let decimal = |precision| json!({ "type": "bytes", "logicalType": "decimal", "precision": precision, "scale": 2 });
-    let old = order_schema(&[
-        ("id", json!("int")),
-        ("weight", json!("float")),
-        ("price", decimal(5)),
-        ("at", json!({ "type": "long", "logicalType": "timestamp-millis" })),
-        ("ref", json!({ "type": "string", "logicalType": "uuid" })),
-        ("state", json!({ "type": "enum", "name": "State", "symbols": ["NEW", "PAID"] })),
-        ("counts", json!({ "type": "map", "values": { "type": "array", "items": "long" } })),
-        ("either", json!(["null", "string", "long"])),
-        ("parent", json!(["null", "Order"])),
-    ]);
-    let new = order_schema(&[
-        ("id", json!("long")),
-        ("weight", json!("double")),
-        ("price", decimal(20)),
-        ("note", json!(["null", "string"])),
-    ]);
-    let order = |parent| {
-        record([
-            ("id", Avro::Int(-1)),
-            ("weight", Avro::Float(0.5)),
-            ("price", Avro::Decimal(Decimal::from((-150i16).to_be_bytes()))),
-            ("at", Avro::TimestampMillis(1500)),
-            ("ref", Avro::Uuid(uuid::Uuid::max())),
-            ("state", Avro::Enum(1, "PAID".into())),
-            ("counts", Avro::Map([("a".into(), Avro::Array(vec![Avro::Long(1), Avro::Long(2)]))].into())),
-            ("either", Avro::Union(2, Avro::Long(7).into())),
-            ("parent", parent),
-        ])
-    };
-    let none = || Avro::Union(0, Avro::Null.into());
-    let first = avro(1, &old, order(Avro::Union(1, order(none()).into())));
-    let second = avro(
-        2,
-        &new,
-        record([
-            ("id", Avro::Long(1 << 40)),
-            ("weight", Avro::Double(0.1)),
-            ("price", Avro::Decimal(Decimal::from([1]))),
-            ("note", none()),
-        ]),
-    );
-    let registry =
-        registry([("/schemas/ids/1", json!({ "schema": old })), ("/schemas/ids/2", json!({ "schema": new }))]).await;
-    let (lake, mut log, args) = (
-        Lake::new().await,
-        Log::new("orders"),
-        ["orders", "--format", "avro", "--registry", &registry.url, "--skip-bad-schemas"],
-    );
-    let cut_short = (0..first.len()).map(|length| first[..length].to_vec());
-    lake.add_values(
-        &mut log,
-        [first.clone(), second, framed(9, b""), [&first[..], b"!"].concat()].into_iter().chain(cut_short),
-    )
-    .await;
-    assert_eq!(lake.mirror("", &args).await["bad_records"], first.len() + 2);
-
-    let table = lake.table("orders");
-    let columns = "at:timestamptz counts.key:string counts.value.element:long either.long:long either.string:string id:long \
-                   note:string parent:string price:decimal(20,2) ref:uuid state:string weight:double";
-    assert_eq!(table.columns(), columns);
-    let rows = [
-        format!(
-            "-1|0.5|-1.50|1970-01-01T00:00:01.500Z|{}|PAID|{{a: [1, 2]}}|{{string: null, long: 7}}",
-            "f".repeat(32)
-        ),
-        "1099511627776|0.1|0.01|null|null|null|null|null".into(),
-    ];
-    assert_eq!(table.rows("id weight price at ref state counts either").await, rows);
-    let parent: Value = serde_json::from_str(&table.rows("parent").await[0]).unwrap();
-    assert_eq!(
-        (&parent["price"], &parent["at"], &parent["parent"]),
-        (&json!(-1.5), &json!("1970-01-01T00:00:01.5Z"), &Value::Null)
-    );
-    assert_mentions(&lake.table("orders_errors").rows("error_cause").await[0], &["schema 9", "does not have it"]);
-}
-
-#[tokio::test]
-async fn a_column_keeps_its_values_when_its_union_gains_a_type() {
-    let schemas = [json!(["null", "int"]), json!(["null", "int", "string"])].map(|kind| order_schema(&[("id", kind)]));
-    let registry = registry([
-        ("/schemas/ids/1", json!({ "schema": schemas[0] })),
-        ("/schemas/ids/2", json!({ "schema": schemas[1] })),
-    ])
-    .await;
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
-    let order = |id: u32, branch, value: Avro| {
-        avro(id, &schemas[id as usize - 1], record([("id", Avro::Union(branch, value.into()))]))
-    };
-    lake.add_values(&mut log, [order(1, 1, Avro::Int(1)), order(2, 1, Avro::Int(2)), order(2, 2, "x".into())]).await;
-    lake.mirror("", &["orders", "--format", "avro", "--registry", &registry.url]).await;
-    let rows = ["1|null", "2|null", r#"null|{"/id":{"string":"x"}}"#];
-    assert_eq!(lake.table("orders").rows("id kafka_rescued").await, rows);
-}
-
-#[tokio::test]
-async fn branches_of_one_short_name_get_a_field_each_and_a_drop_reaches_into_them() {
-    let created = |name| {
-        let fields = json!([{ "name": "id", "type": "int" }, { "name": "card", "type": "string" }, { "name": "note", "type": "int" }]);
-        json!({ "type": "record", "name": name, "fields": fields })
-    };
-    let schema = order_schema(&[
-        ("event", json!([created("orders.Created"), created("refunds.Created"), created("orders.gift_note")])),
-        ("attrs", json!({ "type": "map", "values": "int" })),
-    ]);
-    let registry = registry([("/schemas/ids/1", json!({ "schema": schema }))]).await;
-    let order = |branch| {
-        let event = record([("id", Avro::Int(1)), ("card", "4111".into()), ("note", Avro::Int(2))]);
-        let attrs = Avro::Map([("pin".into(), Avro::Int(1)), ("n".into(), Avro::Int(2))].into());
-        avro(1, &schema, record([("event", Avro::Union(branch, event.into())), ("attrs", attrs)]))
-    };
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
-    lake.add_values(&mut log, [order(0), order(1)]).await;
-    let rules =
-        "[[tables]]\ntopics = 'orders'\nformat = 'avro'\ndrop = ['event.Created.card', 'event.note', 'attrs.pin']";
-    lake.mirror(rules, &["--registry", &registry.url]).await;
-    let rows = [
-        "{orders__Created: {id: 1}, refunds__Created: null, gift_note: null}|{n: 2}",
-        "{orders__Created: null, refunds__Created: {id: 1}, gift_note: null}|{n: 2}",
-    ];
-    assert_eq!(lake.table("orders").rows("event attrs").await, rows);
-}
-
-#[tokio::test]
-async fn avro_values_that_their_columns_cannot_hold_are_rescued_and_a_long_becomes_a_double() {
-    let schemas = ["long", "double"].map(|price| {
-        order_schema(&[
-            ("price", json!(price)),
-            ("at", json!({ "type": "long", "logicalType": "timestamp-nanos" })),
-            ("ref", json!({ "type": "string", "logicalType": "uuid" })),
-        ])
-    });
-    let registry = registry([
-        ("/schemas/ids/1", json!({ "schema": schemas[0] })),
-        ("/schemas/ids/2", json!({ "schema": schemas[1] })),
-    ])
-    .await;
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
-    let second = [&0.5f64.to_le_bytes()[..], &[0, 0]].concat();
-    lake.add_values(&mut log, [framed(1, &[20, 14, 2, b'x']), framed(2, &second)]).await;
-    lake.mirror("", &["orders", "--format", "avro", "--registry", &registry.url]).await;
-    let rows =
-        [r#"10.0|1970-01-01T00:00:00Z|null|{"/at":7,"/ref":"x"}"#, r#"0.5|1970-01-01T00:00:00Z|null|{"/ref":""}"#];
-    assert_eq!(lake.table("orders").rows("price at ref kafka_rescued").await, rows);
-}
-
 #[tokio::test]
 async fn a_schema_that_is_missing_or_does_not_compile_halts_its_partition() {
     let sound = json!({ "schema": order_schema(&[("id", json!("int"))]) });
@@ -218,6 +53,9 @@ async fn a_schema_that_is_missing_or_does_not_compile_halts_its_partition() {
         (Some(json!({ "schema": "\"int\"", "references": reference })), "its reference a"),
         (Some(protobuf("syntax = 'proto3'; import 'lost.proto';")), "lost.proto"),
         (Some(protobuf("edition = '2099';")), "2099"),
+        (Some(protobuf("AAAA")), "not a file descriptor"),
+        (Some(protobuf(&BASE64_STANDARD.encode(b"\x62\x06proto4"))), "proto4"),
+        (Some(protobuf(&format!("option (a) = {{ {}", "a: <".repeat(100_000)))), "nested over"),
         (Some(protobuf(&"message A {".repeat(100_000))), "nested over"),
     ];
     let registry = registry([("/schemas/ids/1", sound.clone())]).await;
@@ -235,22 +73,26 @@ async fn a_schema_that_is_missing_or_does_not_compile_halts_its_partition() {
 }
 
 #[tokio::test]
-async fn a_schema_id_can_be_in_a_header() {
-    let schema = "syntax = 'proto3'; message Ping { int32 pings = 1; } message Order { int32 id = 1; }";
+#[ignore = "needs Confluent's serializers: run make test"]
+async fn a_header_can_name_a_schema_by_its_guid() {
+    let text = "syntax = 'proto3'; message Ping { int32 pings = 1; } message Order { int32 id = 1; }";
+    let schema =
+        json!({ "id": 1, "guid": "01010101-0101-0101-0101-010101010101", "schemaType": "PROTOBUF", "schema": text });
     let registry = registry([
-        ("/schemas/guids/01010101-0101-0101-0101-010101010101", json!({ "schemaType": "PROTOBUF", "schema": schema })),
-        ("/schemas/ids/1", json!({ "schema": order_schema(&[("id", json!("int"))]) })),
+        ("/subjects/orders-value/versions", schema.clone()),
+        ("/schemas/guids/01010101-0101-0101-0101-010101010101", schema),
     ])
     .await;
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
-    let written = [([&[1; 17][..], &[2, 2]].concat(), vec![8, 7]), (framed(1, &[]), vec![16]), (vec![9], vec![16])];
-    let mut records = log.next_records(3);
-    for (record, (header, value)) in records.iter_mut().zip(written) {
-        (record.headers, record.value) = (vec![("__value_schema_id", Some(header.into()))], Some(value.into()));
-    }
-    lake.sidecar.roll(log.push(Format::PLAIN, &records), 0..3).await.unwrap();
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
+    let item =
+        json!({ "files": { "a.proto": text }, "message": "Order", "records": [{ "id": 7 }], "id_in_header": "guid" });
+    add_serialized(&lake, &mut log, &registry.url, json!([item])).await;
+    let mut junk = log.next_records(1);
+    junk[0].headers = vec![("__value_schema_id", Some(vec![9].into()))];
+    lake.sidecar.roll(log.push(Format::PLAIN, &junk), 1..2).await.unwrap();
     lake.mirror("", &["orders", "--format", "protobuf", "--registry", &registry.url]).await;
-    assert_eq!(lake.table("orders").rows("id").await, ["7", "8"]);
+    assert_eq!(lake.table("orders").rows("id").await, ["7"]);
     assert_mentions(&lake.table("orders_errors").rows("error_cause").await[0], &["__value_schema_id"]);
 }
 
@@ -305,69 +147,4 @@ async fn a_record_waits_while_the_registry_is_down_or_is_not_one() {
         (vec!["abcd".into()], 0)
     );
     assert_eq!(registry.script().login.as_deref(), Some("Basic YTpi"));
-}
-
-#[derive(Clone, PartialEq, Message)]
-struct Order {
-    #[prost(uint64, tag = 1)]
-    id: u64,
-    #[prost(message, tag = 2)]
-    at: Option<Pair>,
-    #[prost(message, repeated, tag = 3)]
-    totals: Vec<Pair>,
-    #[prost(map = "string, int32", tag = 4)]
-    states: HashMap<String, i32>,
-    #[prost(message, tag = 7)]
-    tip: Option<Pair>,
-}
-
-#[derive(Clone, PartialEq, Message)]
-struct Pair {
-    #[prost(int64, tag = 1)]
-    first: i64,
-    #[prost(int32, tag = 2)]
-    second: i32,
-}
-
-#[tokio::test]
-async fn protobuf_follows_imports_and_message_indexes() {
-    let schema = r#"syntax = "proto3";
-        import "money.proto"; import "google/protobuf/timestamp.proto"; import "google/protobuf/wrappers.proto";
-        enum State { NEW = 0; PAID = 1; }
-        message Ping { int64 pings = 1; }
-        message Outer {
-          map<string, string> labels = 1;
-          message Order {
-            uint64 id = 1; google.protobuf.Timestamp at = 2; repeated Money totals = 3; map<string, State> states = 4;
-            string note = 5; optional string coupon = 6; google.protobuf.Int64Value tip = 7; Order parent = 8;
-          }
-        }"#;
-    let reference = json!([{ "name": "money.proto", "subject": "money", "version": 1 }]);
-    let registry = registry([
-        ("/schemas/ids/1", json!({ "schemaType": "PROTOBUF", "schema": schema, "references": reference })),
-        (
-            "/subjects/money/versions/1",
-            json!({ "schema": "syntax = 'proto3'; message Money { int64 units = 1; int32 cents = 2; }" }),
-        ),
-    ])
-    .await;
-    let pair = |first, second| Pair { first, second };
-    let order = Order {
-        id: u64::MAX,
-        at: Some(pair(1, 5000)),
-        totals: vec![pair(2, 0)],
-        states: [("a".into(), 1), ("b".into(), 9)].into(),
-        tip: Some(pair(3, 0)),
-    };
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
-    let bodies = [[&[4, 2, 0], &order.encode_to_vec()[..]].concat(), vec![0, 8, 7], vec![2, 8], vec![0, 8]];
-    lake.add_values(&mut log, bodies.map(|body| framed(1, &body))).await;
-    lake.mirror("", &["orders", "--format", "protobuf", "--registry", &registry.url]).await;
-
-    let rows = [
-        "18446744073709551615|1970-01-01T00:00:01.000005Z|[{units: 2, cents: 0}]|{a: PAID, b: 9}||null|3|null|null",
-        "null|null|null|null|null|null|null|null|7",
-    ];
-    assert_eq!(lake.table("orders").rows("id at totals states note coupon tip parent pings").await, rows);
-    lake.table("orders_errors").assert_offsets([2, 3]).await;
 }

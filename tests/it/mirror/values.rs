@@ -99,7 +99,7 @@ async fn a_kafka_timestamp_that_no_column_holds_is_rescued_in_a_raw_table_too() 
     records.chunks(1).for_each(|record| _ = log.push(Format::PLAIN, record));
     lake.sidecar.roll(&log, 0..3).await.unwrap();
     lake.mirror("", &["orders"]).await;
-    let rows = ["null|null", r#"null|{"/kafka_timestamp":-2}"#, r#"null|{"/kafka_timestamp":4611686018427387903}"#];
+    let rows = ["null|null", r#"null|{"kafka_timestamp":-2}"#, r#"null|{"kafka_timestamp":4611686018427387903}"#];
     assert_eq!(lake.table("orders").rows("kafka_timestamp kafka_rescued").await, rows);
 }
 

@@ -5,8 +5,9 @@
 /// Returns the source of a built-in file.
 pub fn source(name: &str) -> Option<String> {
     let (package, declarations) = match name {
-        // It declares options alone, and options are ignored.
+        // These declare options alone, and options are ignored.
         "confluent/meta.proto" => ("confluent", String::new()),
+        _ if name.starts_with("google/protobuf/") && name.ends_with("_features.proto") => ("pb", String::new()),
         "confluent/type/decimal.proto" => {
             ("confluent.type", message("Decimal", "bytes value, uint32 precision, int32 scale"))
         }

@@ -23,9 +23,7 @@ pub fn as_proto3(source: &str) -> Result<Option<String>> {
     let tokens: Vec<&str> = places.iter().map(|place| &source[place.clone()]).collect();
     check_nesting(&tokens)?;
     let ["edition", "=", edition, ..] = tokens[..] else { return Ok(None) };
-    if !KNOWN_EDITIONS.contains(&edition.trim_matches(['"', '\''])) {
-        bail!(Invalid, "it is of the Protobuf edition {edition}, which this release does not know");
-    }
+    check_known(edition.trim_matches(['"', '\'']))?;
     let (mut rewritten, mut copied_until, mut is_in_dropped_statement) = (String::new(), 0, false);
     for (at, place) in places.iter().enumerate() {
         let begins_statement = at > 0 && [";", "{", "}"].contains(&tokens[at - 1]);
@@ -49,10 +47,22 @@ pub fn as_proto3(source: &str) -> Result<Option<String>> {
     Ok(Some(rewritten + &source[copied_until..]))
 }
 
+pub fn check_known(edition: &str) -> Result<()> {
+    if !KNOWN_EDITIONS.contains(&edition) {
+        bail!(Invalid, "it is of the Protobuf edition {edition}, which this release does not know");
+    }
+    Ok(())
+}
+
 fn check_nesting(tokens: &[&str]) -> Result<()> {
     let mut depth = 0usize;
     for token in tokens {
-        depth = (depth + usize::from(*token == "{")).saturating_sub(usize::from(*token == "}"));
+        depth = match *token {
+            // An option's value can be nested in any of them.
+            "{" | "<" | "[" => depth + 1,
+            "}" | ">" | "]" => depth.saturating_sub(1),
+            _ => depth,
+        };
         if depth > MAX_NESTING {
             bail!(Invalid, "it is nested over {MAX_NESTING} deep");
         }

@@ -1,6 +1,7 @@
 //! Protobuf messages, by a `.proto` file from the registry.
 
 mod built_in;
+mod descriptor;
 mod editions;
 mod schema;
 
@@ -9,25 +10,21 @@ use std::collections::BTreeMap;
 use prost_reflect::{DynamicMessage, FieldDescriptor, Kind as Type, MessageDescriptor, ReflectMessage, Value as Proto};
 pub use schema::{compile, message};
 
+use self::schema::field_name;
 use super::{Budget, MAX_SAMPLE_VALUES, MAX_VALUES, connect};
 use crate::{
     error::{Kind, Result},
-    mirror::rows::Value,
+    mirror::rows::{TIMESTAMPS, Value},
 };
 
 const TIMESTAMP: &str = "google.protobuf.Timestamp";
 /// Each value has its own scale, so it becomes text.
 const DECIMAL: &str = "confluent.type.Decimal";
 
-struct Reading {
-    budget: Budget,
-    keeps_unknown_fields: bool,
-}
-
-/// A field that the schema lacks is rescued by its number: with its encoding, or else as null.
-pub fn decode(message: &MessageDescriptor, bytes: &[u8], keeps_unknown_fields: bool) -> Result<Value<'static>> {
+/// A field that the schema lacks is rescued by its number, with its encoding.
+pub fn decode(message: &MessageDescriptor, bytes: &[u8]) -> Result<Value<'static>> {
     let decoded = DynamicMessage::decode(message.clone(), bytes).map_err(|error| Kind::Invalid.because(error))?;
-    of_message(&decoded, &mut Reading { budget: Budget(MAX_VALUES), keeps_unknown_fields }, 0)
+    of_message(&decoded, &mut Budget(MAX_VALUES), 0)
 }
 
 /// The field of `StringValue` and its kin, which stand for a scalar that may be null.
@@ -36,43 +33,54 @@ fn wrapped(message: &MessageDescriptor) -> Option<FieldDescriptor> {
     is_wrapper.then(|| message.get_field(1)).flatten()
 }
 
-fn of_message(message: &DynamicMessage, reading: &mut Reading, depth: usize) -> Result<Value<'static>> {
+fn of_message(message: &DynamicMessage, budget: &mut Budget, depth: usize) -> Result<Value<'static>> {
     let descriptor = message.descriptor();
-    if let Some(field) = wrapped(&descriptor) {
-        return of_value(&message.get_field(&field), &field.kind(), reading, depth);
+    if let Some(field) = wrapped(&descriptor).filter(|_| message.unknown_fields().next().is_none()) {
+        return of_value(&message.get_field(&field), &field.kind(), budget, depth);
     }
     let fields = descriptor.fields().filter(|field| !field.supports_presence() || message.has_field(field));
     let field = |field: FieldDescriptor| {
-        Ok((field.name().to_owned().into(), of_value(&message.get_field(&field), &field.kind(), reading, depth + 1)?))
+        Ok((
+            field_name(&field).to_owned().into(),
+            of_value(&message.get_field(&field), &field.kind(), budget, depth + 1)?,
+        ))
     };
     let mut fields: Vec<_> = fields.map(field).collect::<Result<_>>()?;
     for (extension, value) in message.extensions() {
         let name = extension.full_name().replace('.', "_");
-        fields.push((name.into(), of_value(value, &extension.kind(), reading, depth + 1)?));
+        fields.push((name.into(), of_value(value, &extension.kind(), budget, depth + 1)?));
     }
     let mut unknown = BTreeMap::<u32, Vec<u8>>::new();
     message.unknown_fields().for_each(|field| field.encode(unknown.entry(field.number()).or_default()));
     for (number, encoded) in unknown {
-        let kept = if reading.keeps_unknown_fields { Value::Bytes(encoded.into()) } else { Value::Null };
-        fields.push((format!("#{number}").into(), Value::inexact(Value::Null, kept)));
+        fields.push((format!("#{number}").into(), Value::inexact(Value::Null, Value::Bytes(encoded.into()))));
     }
     Ok(match (descriptor.full_name(), &fields[..]) {
         (TIMESTAMP, [(_, Value::Long(seconds)), (_, Value::Int(nanos))]) => {
             let micros = seconds.checked_mul(1_000_000).and_then(|micros| micros.checked_add((nanos / 1000).into()));
-            match micros {
+            match micros.filter(|micros| TIMESTAMPS.contains(micros)) {
                 Some(micros) if (0..1_000_000_000).contains(nanos) && nanos % 1000 == 0 => Value::Timestamptz(micros),
-                _ => Value::inexact(micros.map_or(Value::Null, Value::Timestamptz), Value::Struct(fields)),
+                nearest => Value::inexact(nearest.map_or(Value::Null, Value::Timestamptz), Value::Struct(fields)),
             }
         }
-        (DECIMAL, [(_, Value::Bytes(unscaled)), _, (_, Value::Int(scale))]) => {
-            connect::numeral(unscaled, *scale).unwrap_or_else(|| Value::inexact(Value::Null, Value::Struct(fields)))
+        (DECIMAL, [(_, Value::Bytes(unscaled)), (_, Value::Long(precision)), (_, Value::Int(scale))]) => {
+            match connect::numeral(unscaled, *scale) {
+                Some(numeral) if *scale >= 0 && !is_rounded(&numeral.plain(), *precision) => numeral,
+                nearest => Value::inexact(nearest.unwrap_or_default(), Value::Struct(fields)),
+            }
         }
         _ => Value::Struct(fields),
     })
 }
 
-fn of_value(value: &Proto, kind: &Type, reading: &mut Reading, depth: usize) -> Result<Value<'static>> {
-    reading.budget.spend(depth)?;
+/// Confluent's deserializers round a decimal to its precision, unless that is 0.
+fn is_rounded(numeral: &str, precision: i64) -> bool {
+    let digits = numeral.trim_start_matches(['-', '0', '.']).bytes().filter(u8::is_ascii_digit).count();
+    precision != 0 && precision < digits as i64
+}
+
+fn of_value(value: &Proto, kind: &Type, budget: &mut Budget, depth: usize) -> Result<Value<'static>> {
+    budget.spend(depth)?;
     Ok(match value {
         Proto::Bool(truth) => Value::Boolean(*truth),
         Proto::I32(number) => Value::Int(*number),
@@ -87,15 +95,15 @@ fn of_value(value: &Proto, kind: &Type, reading: &mut Reading, depth: usize) -> 
             let symbol = kind.as_enum().and_then(|symbols| symbols.get_value(*number));
             Value::Text(symbol.map_or_else(|| number.to_string(), |symbol| symbol.name().into()).into())
         }
-        Proto::Message(message) => of_message(message, reading, depth)?,
+        Proto::Message(message) => of_message(message, budget, depth)?,
         Proto::List(items) => {
-            Value::List(items.iter().map(|item| of_value(item, kind, reading, depth)).collect::<Result<_>>()?)
+            Value::List(items.iter().map(|item| of_value(item, kind, budget, depth)).collect::<Result<_>>()?)
         }
         Proto::Map(map) => {
             let (mut pairs, inner) =
                 (map.iter().collect::<Vec<_>>(), kind.as_message().map(|entry| entry.map_entry_value_field().kind()));
             pairs.sort_by_key(|(key, _)| *key);
-            let mut convert = |value: &Proto| of_value(value, inner.as_ref().unwrap_or(kind), reading, depth);
+            let mut convert = |value: &Proto| of_value(value, inner.as_ref().unwrap_or(kind), budget, depth);
             Value::Map(
                 pairs
                     .into_iter()
@@ -107,32 +115,28 @@ fn of_value(value: &Proto, kind: &Type, reading: &mut Reading, depth: usize) -> 
 }
 
 pub fn sample(message: &MessageDescriptor) -> Result<Value<'static>> {
-    sample_of(
-        &Type::Message(message.clone()),
-        &[],
-        &mut Reading { budget: Budget(MAX_SAMPLE_VALUES), keeps_unknown_fields: false },
-    )
+    sample_of(&Type::Message(message.clone()), &[], &mut Budget(MAX_SAMPLE_VALUES))
 }
 
 /// A message inside itself is kept as JSON text.
-fn sample_of(kind: &Type, within: &[&MessageDescriptor], reading: &mut Reading) -> Result<Value<'static>> {
+fn sample_of(kind: &Type, within: &[&MessageDescriptor], budget: &mut Budget) -> Result<Value<'static>> {
     let Some(message) = kind
         .as_message()
         .filter(|message| ![TIMESTAMP, DECIMAL].contains(&message.full_name()) && wrapped(message).is_none())
     else {
-        return of_value(&Proto::default_value(kind), kind, reading, within.len());
+        return of_value(&Proto::default_value(kind), kind, budget, within.len());
     };
-    reading.budget.spend(within.len())?;
+    budget.spend(within.len())?;
     if within.contains(&message) {
         return Ok(Value::JsonText);
     }
     let within = [within, &[message]].concat();
-    let mut inner = |field: FieldDescriptor| sample_of(&field.kind(), &within, reading);
+    let mut inner = |field: FieldDescriptor| sample_of(&field.kind(), &within, budget);
     if message.is_map_entry() {
         return Ok(Value::Map(vec![(inner(message.map_entry_key_field())?, inner(message.map_entry_value_field())?)]));
     }
     let field = |field: FieldDescriptor| {
-        let (name, is_list, sample) = (field.name().to_owned(), field.is_list(), inner(field)?);
+        let (name, is_list, sample) = (field_name(&field).to_owned(), field.is_list(), inner(field)?);
         Ok((name.into(), if is_list { Value::List(vec![sample]) } else { sample }))
     };
     message.fields().map(field).collect::<Result<_>>().map(Value::Struct)

@@ -1,9 +1,9 @@
 //! Compiles a `.proto` file from the registry, and finds a message in it by a record's message indexes.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use prost_reflect::{
-    DescriptorPool, FileDescriptor, MessageDescriptor,
+    DescriptorPool, FieldDescriptor, FileDescriptor, MessageDescriptor,
     prost_types::{
         DescriptorProto, EnumDescriptorProto, EnumOptions, FieldDescriptorProto, FileDescriptorProto, MessageOptions,
         field_descriptor_proto::{Label, Type},
@@ -12,10 +12,13 @@ use prost_reflect::{
 use protox::file::{ChainFileResolver, File, FileResolver, GoogleFileResolver};
 
 use super::{
-    built_in,
+    built_in, descriptor,
     editions::{self, DelimitedFields},
 };
 use crate::error::{About, Error, Kind, Result, bail};
+
+/// Begins a JSON name that is really the field's own name.
+const OWN_NAME_MARK: char = '=';
 
 /// The registered files, parsed, and behind them the built-in ones.
 struct Files(HashMap<String, FileDescriptorProto>);
@@ -60,12 +63,15 @@ pub fn compile(name: &str, sources: HashMap<String, String>) -> Result<FileDescr
 }
 
 fn parse(name: &str, source: &str, delimited: &mut DelimitedFields) -> Result<FileDescriptorProto> {
-    let proto3 = editions::as_proto3(source)?;
-    let parsed = File::from_source(name, proto3.as_deref().unwrap_or(source)).map_err(uncompiled)?;
-    let mut file = parsed.file_descriptor_proto().clone();
+    let (mut file, has_edition) = match descriptor::parse(source)? {
+        Some(parsed) => parsed,
+        None => parse_text(name, source)?,
+    };
+    file.name = Some(name.into());
     (file.source_code_info, file.service) = Default::default();
     file.message_type.iter_mut().for_each(mark_map_entries);
-    if proto3.is_some() {
+    file.message_type.iter_mut().for_each(tell_names_apart);
+    if has_edition {
         delimited.apply_features(&mut file);
     }
     file.options = None;
@@ -74,28 +80,60 @@ fn parse(name: &str, source: &str, delimited: &mut DelimitedFields) -> Result<Fi
     Ok(file)
 }
 
+/// Returns the file, and whether it has an edition.
+fn parse_text(name: &str, source: &str) -> Result<(FileDescriptorProto, bool)> {
+    let proto3 = editions::as_proto3(source)?;
+    let parsed = File::from_source(name, proto3.as_deref().unwrap_or(source)).map_err(uncompiled)?;
+    let mut file = parsed.file_descriptor_proto().clone();
+    file.message_type.iter_mut().for_each(put_made_up_entries_last);
+    Ok((file, proto3.is_some()))
+}
+
 /// Message indexes count the map entries that the text spells out, as Confluent's serializers register them by default,
-/// and not those that the parser makes up for `map<K, V>`. So the latter go last.
-fn mark_map_entries(message: &mut DescriptorProto) {
+/// and not those that the parser makes up for `map<K, V>`.
+fn put_made_up_entries_last(message: &mut DescriptorProto) {
     message.nested_type.sort_by_key(|nested| nested.options.as_ref().is_some_and(MessageOptions::map_entry));
+    message.nested_type.iter_mut().for_each(put_made_up_entries_last);
+}
+
+/// A message is a map's entry if it says so, and has the fields of one.
+fn mark_map_entries(message: &mut DescriptorProto) {
     message.nested_type.iter_mut().for_each(mark_map_entries);
     let has_key_and_value = matches!(&message.field[..], [key, value] if is_map_key(key) && is_single(value, 2));
     if let Some(options) = &mut message.options {
         let mut given = options.uninterpreted_option.iter().filter(|option| option.identifier_value() == "true");
-        if has_key_and_value && given.any(|option| matches!(&option.name[..], [name] if name.name_part == "map_entry"))
-        {
-            options.map_entry = Some(true);
+        let is_spelled_out = given.any(|option| matches!(&option.name[..], [name] if name.name_part == "map_entry"));
+        options.map_entry = Some(has_key_and_value && (is_spelled_out || options.map_entry()));
+    }
+}
+
+/// Unlike protoc, the prost-reflect crate refuses fields whose names differ only in case or in underscores. So the later
+/// ones get other names, and each field keeps its own in place of its JSON name.
+fn tell_names_apart(message: &mut DescriptorProto) {
+    message.nested_type.iter_mut().for_each(tell_names_apart);
+    let mut taken = HashSet::new();
+    for field in &mut message.field {
+        field.json_name = Some(format!("{OWN_NAME_MARK}{}", field.name()));
+        if !taken.insert(field.name().replace('_', "").to_lowercase()) {
+            field.name = Some(format!("{}-{}", field.name(), field.number()));
         }
     }
+}
+
+/// The field's name in its `.proto` file.
+pub fn field_name(field: &FieldDescriptor) -> &str {
+    field.json_name().strip_prefix(OWN_NAME_MARK).unwrap_or(field.name())
 }
 
 fn is_single(field: &FieldDescriptorProto, number: i32) -> bool {
     field.number() == number && field.label() != Label::Repeated
 }
 
-/// The decoder panics on a map whose key has any other type. A type that is only named so far reads as `Double`.
+/// The decoder panics on a map whose key has any other type.
 fn is_map_key(field: &FieldDescriptorProto) -> bool {
-    is_single(field, 1) && !matches!(field.r#type(), Type::Double | Type::Float | Type::Bytes | Type::Group)
+    is_single(field, 1)
+        && field.type_name().is_empty()
+        && !matches!(field.r#type(), Type::Double | Type::Float | Type::Bytes | Type::Group)
 }
 
 /// No other option changes how bytes are decoded, and a custom one may be declared in a file that was never registered.
@@ -110,7 +148,11 @@ fn remove_options(message: &mut DescriptorProto) {
 }
 
 fn remove_leaf_options(fields: &mut [FieldDescriptorProto], enums: &mut [EnumDescriptorProto]) {
-    fields.iter_mut().for_each(|field| field.options = None);
+    for field in fields {
+        field.options = None;
+        // A field that is not set is null, whatever its default.
+        field.default_value = None;
+    }
     for symbols in enums {
         symbols.options = Some(EnumOptions { allow_alias: Some(true), ..EnumOptions::default() });
         symbols.value.iter_mut().for_each(|symbol| symbol.options = None);

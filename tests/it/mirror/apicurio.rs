@@ -1,0 +1,74 @@
+//! A real schema registry, and Confluent's serializers for Python.
+
+use std::collections::HashMap;
+
+use serde_json::{Value, json};
+use tokio::{process::Command, sync::Mutex};
+
+use crate::support::{
+    archive::required,
+    kafka::{
+        batch::{Format, Record},
+        log::Log,
+    },
+};
+
+use super::lake::Lake;
+
+/// The tests share one registry, which can fail when two of them create the same subject at once.
+static REGISTERING: Mutex<()> = Mutex::const_new(());
+
+pub fn url() -> String {
+    required("COLDLOG_TEST_REGISTRY_URL")
+}
+
+/// Registers a schema, given as the API's document, and returns its id.
+pub async fn register(subject: &str, document: Value) -> u32 {
+    let _alone = REGISTERING.lock().await;
+    let request = reqwest::Client::new().post(format!("{}/subjects/{subject}/versions", url()));
+    let request = request.header("content-type", "application/json").body(document.to_string());
+    let reply = request.send().await.unwrap().text().await.unwrap();
+    let id = serde_json::from_str::<Value>(&reply).ok().and_then(|reply| reply["id"].as_u64());
+    id.unwrap_or_else(|| panic!("the registry refuses {document}: {reply}")) as u32
+}
+
+pub async fn register_avro(schema: &str) -> u32 {
+    register("orders-value", json!({ "schema": schema })).await
+}
+
+/// Registers a schema as text, which is what Confluent's serializer for Java does.
+pub async fn register_protobuf(schema: &str) -> u32 {
+    register("texts-value", json!({ "schemaType": "PROTOBUF", "schema": schema })).await
+}
+
+/// Puts a schema id before a value.
+pub fn framed(id: u32, body: &[u8]) -> Vec<u8> {
+    [&[0], &id.to_be_bytes()[..], body].concat()
+}
+
+/// Archives what the serializers write for the topic `orders`. tests/python/serialize.py describes the request.
+pub async fn add_serialized(lake: &Lake, log: &mut Log, registry_url: &str, request: Value) {
+    #[derive(serde::Deserialize)]
+    struct Serialized {
+        value: String,
+        headers: HashMap<String, String>,
+    }
+    let mut command = Command::new(required("COLDLOG_TEST_SERIALIZERS"));
+    command.args([concat!(env!("CARGO_MANIFEST_DIR"), "/tests/python/serialize.py"), registry_url, "orders"]);
+    let output = {
+        let _alone = REGISTERING.lock().await;
+        command.arg(request.to_string()).output().await.unwrap()
+    };
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let lines: Vec<&str> = str::from_utf8(&output.stdout).unwrap().lines().collect();
+    let record = |(line, record): (&&str, Record)| {
+        let Serialized { value, headers } = serde_json::from_str(line).unwrap();
+        let bytes = |text: String| Some(hex::decode(text).unwrap().into());
+        let headers = headers.into_iter().map(|(name, header)| (&*name.leak(), bytes(header))).collect();
+        Record { value: bytes(value), headers, ..record }
+    };
+    let records: Vec<Record> = lines.iter().zip(log.next_records(lines.len() as i64)).map(record).collect();
+    let start = log.end;
+    log.push(Format::PLAIN, &records);
+    lake.sidecar.roll(log, start..log.end).await.unwrap();
+}
