@@ -34,9 +34,16 @@ impl Reprocess {
         failures.iter().for_each(output::complain);
         for table in &tables {
             explain_bad_records(&table.table, &table.bad_record_causes);
+            for path in &table.unresolved_drops {
+                output::note(format_args!(
+                    "{}: kept rows have a field that the dropped {path} may mean, in another case or inside a union. If \
+                     it should go too, spell it in `drop` and `rename` exactly as the table does, and rebuild again.",
+                    table.table
+                ));
+            }
             if table.missing_records > 0 {
                 output::note(format_args!(
-                    "{0}: {1} rows of {0}_errors could not be retried, since their records could not be read. If the \
+                    "{0}: some rows of {0}_errors ({1}) could not be retried, since their records could not be read. If the \
                      brokers still have them, give --brokers; if the mirror has yet to reach them, run it first.",
                     table.table, table.missing_records
                 ));
@@ -45,7 +52,9 @@ impl Reprocess {
         if failures.iter().any(|error| error.kind == Kind::Config) {
             bail!(Config, "fix the configuration error above, and run the command again");
         }
-        let is_clean = failures.is_empty() && tables.iter().all(|table| table.bad_records + table.missing_records == 0);
+        let is_done =
+            |table: &Reprocessed| table.bad_records + table.missing_records == 0 && table.unresolved_drops.is_empty();
+        let is_clean = failures.is_empty() && tables.iter().all(is_done);
         Ok(if is_clean { Verdict::Clean } else { Verdict::Findings })
     }
 }

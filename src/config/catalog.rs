@@ -22,6 +22,8 @@ const OWN_HEADERS: [&str; 7] = [
 
 pub fn settings(mut table: Table) -> Result<CatalogSettings> {
     let folder = table.path("");
+    let headers = table.pairs("headers", header)?;
+    let header_count = headers.len();
     let settings = CatalogSettings {
         url: table.value("url", |text| CatalogUrl::parse(text, &folder))?,
         warehouse: table.text("warehouse")?,
@@ -31,7 +33,7 @@ pub fn settings(mut table: Table) -> Result<CatalogSettings> {
         scope: table.text("scope")?,
         ca: table.file("ca_file", parse_ca)?,
         vended_credentials: table.value("vended_credentials", units::boolean)?,
-        headers: table.pairs("headers", header)?.into_iter().collect(),
+        headers: headers.into_iter().collect(),
         request_timeout: table.value("request_timeout", units::timeout)?,
         signing_name: table.value("signing_name", signing_word)?,
         signing_region: table.value("signing_region", signing_word)?,
@@ -40,6 +42,9 @@ pub fn settings(mut table: Table) -> Result<CatalogSettings> {
     table.finish()?;
     if settings.client.is_some() && settings.token.is_some() {
         return Err(table.error("give it a credentials_file or a token_file, and not both"));
+    }
+    if settings.headers.keys_len() < header_count {
+        return Err(table.error("two headers have names that differ only in case; keep one"));
     }
     Ok(settings)
 }

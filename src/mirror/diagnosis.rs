@@ -154,6 +154,9 @@ fn find_mirrored_table(lake: &Lake, settings: &Settings) -> Result<Option<(Table
             return Ok(Some((name, version)));
         }
     }
+    // Some catalogs give their settings to anyone. Some answer 403 for a table that does not exist, so only 401 counts.
+    let absent = lake.catalog.load(&TableName::parse(&probe_name().replace('-', "_"))?);
+    absent.err().filter(|error| error.to_string().contains("HTTP 401")).map_or(Ok(()), Err)?;
     // These may be other people's tables, which the mirror need not be able to load.
     let load = |name: TableName| lake.catalog.load(&name).ok()?.filter(is_mirrored).map(|version| (name, version));
     Ok(lake.catalog.some_tables(MOST_TABLES).unwrap_or_default().into_iter().find_map(load))

@@ -73,7 +73,9 @@ fn finding(Check { system, subject, name, outcome }: Check) -> Finding {
             let remedy = match (system, advice) {
                 (_, Some(advice)) => advice,
                 (System::Catalog, None) => for_catalog(&subject, &error).into(),
-                (System::Warehouse, None) => format!("{}; tables use [warehouse]", remedy::for_store(name, &error)),
+                (System::Warehouse, None) => {
+                    format!("{}; the settings for the tables' store go in [warehouse]", remedy::for_store(name, &error))
+                }
                 (System::Registry, None) => for_registry(&error).into(),
                 (System::Brokers, None) => for_brokers(name, &error).into(),
             };

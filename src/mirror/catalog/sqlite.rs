@@ -17,7 +17,6 @@ const WAIT_FOR_LOCK: Duration = Duration::from_secs(30);
 const MAX_METADATA_BYTES: u64 = 256 << 20;
 
 const LAYOUT: &str = "
-    PRAGMA synchronous = EXTRA;
     CREATE TABLE IF NOT EXISTS iceberg_tables (
         catalog_name VARCHAR(255) NOT NULL, table_namespace VARCHAR(255) NOT NULL, table_name VARCHAR(255) NOT NULL,
         metadata_location VARCHAR(1000), previous_metadata_location VARCHAR(1000), iceberg_type VARCHAR(5),
@@ -55,7 +54,11 @@ impl Sqlite {
             std::fs::create_dir_all(folder)?;
         }
         let connection = Connection::open_with_flags(path, flags).map_err(failure)?;
-        connection.busy_timeout(WAIT_FOR_LOCK).and_then(|()| connection.execute_batch(LAYOUT)).map_err(failure)?;
+        connection.busy_timeout(WAIT_FOR_LOCK).map_err(failure)?;
+        connection.execute_batch("PRAGMA synchronous = EXTRA").map_err(failure)?;
+        if create {
+            connection.execute_batch(LAYOUT).map_err(failure)?;
+        }
         let root = warehouse.root(root, &path.with_file_name("warehouse")).about("the warehouse")?;
         Ok(Self { connection: Mutex::new(connection), root, warehouse })
     }

@@ -17,6 +17,7 @@ use crate::{
 
 /// For credentials that name no expiry.
 const ASSUMED_LIFETIME: Duration = Duration::from_secs(900);
+const ENDPOINT_VARIABLES: [&str; 2] = ["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"];
 
 pub struct StorageAccess {
     pub properties: Properties,
@@ -37,7 +38,7 @@ pub enum Origin {
 pub struct Resolved {
     pub settings: StoreSettings,
     pub lifetime: Duration,
-    /// True if nothing but the default store's settings says which server has the table.
+    /// True if the server or the login comes from the archive's settings, and may not be the table's.
     pub is_guess: bool,
 }
 
@@ -47,7 +48,10 @@ impl StorageAccess {
         let endpoint = self.endpoint(&known.location)?;
         let is_same_server = endpoint.is_some() && endpoint == known.endpoint;
         let is_independent = vended.is_some() || self.aws.is_some();
-        let is_guess = origin == Origin::DefaultStore && !is_independent && endpoint.is_none();
+        // These may be set for the archive's server, and they apply wherever no endpoint is named.
+        let is_redirected =
+            endpoint.is_none() && ENDPOINT_VARIABLES.iter().any(|name| std::env::var_os(name).is_some());
+        let is_guess = origin == Origin::DefaultStore && if is_independent { is_redirected } else { !is_same_server };
         let mut settings = known.clone();
         if origin == Origin::DefaultStore && is_independent {
             settings.credentials = None;

@@ -5,12 +5,11 @@ use std::collections::HashSet;
 use iceberg::spec::{NestedField, Schema, SchemaRef};
 use roaring::RoaringTreemap;
 
-use super::{stored_drops, stored_row};
+use super::{StoredDrops, stored_row};
 use crate::{
     error::{Result, bail},
     mirror::{
         appender::RowWriter,
-        layout,
         rows::RESCUED,
         settings::TableRule,
         table::{Stored, Table, Written, arrow_schema_of},
@@ -23,14 +22,14 @@ pub struct FileRewrite<'a> {
     new: &'a SchemaRef,
     /// The positions of the rows to leave out.
     pub removed_rows: Option<&'a RoaringTreemap>,
-    /// Whether the rows lose the fields that the rule drops.
-    pub drops_fields: bool,
+    /// Set if the rows lose the fields that the rule drops.
+    pub drops: Option<StoredDrops<'a>>,
     pub rescued_rows: u64,
 }
 
 impl<'a> FileRewrite<'a> {
     pub fn new(rule: &'a TableRule, old: &'a Schema, new: &'a SchemaRef) -> Self {
-        Self { rule, old, new, removed_rows: None, drops_fields: false, rescued_rows: 0 }
+        Self { rule, old, new, removed_rows: None, drops: None, rescued_rows: 0 }
     }
 
     pub fn run(&mut self, table: &Table, stored: &Stored) -> Result<Written> {
@@ -43,9 +42,7 @@ impl<'a> FileRewrite<'a> {
         stored.read(table, &arrow_schema_of(fields.iter().cloned())?, |before, rows| {
             for at in (0..rows.num_rows()).filter(|at| is_kept(before + *at as u64)) {
                 let mut row = stored_row::read(self.rule, [self.old, self.new], &changed, &rows, at)?;
-                if self.drops_fields {
-                    row = stored_drops::apply(self.rule, layout::unwraps_envelopes(table), row)?;
-                }
+                self.drops.iter_mut().for_each(|drops| drops.apply(&mut row));
                 let is_rescued = writer.columns.push_rescuing(&row)?;
                 if is_rescued && self.new.field_by_name(RESCUED).is_none() {
                     bail!(Refused, "a value fits no column, and the table has no column {RESCUED}");

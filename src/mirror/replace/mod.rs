@@ -13,7 +13,7 @@ use std::collections::{HashMap, HashSet};
 use iceberg::spec::{ManifestContentType, Schema, SchemaRef};
 
 use self::history::Replacement;
-pub use self::{file_rewrite::FileRewrite, history::has_outdated_files};
+pub use self::{file_rewrite::FileRewrite, history::has_outdated_files, stored_drops::StoredDrops};
 use super::{
     progress::Progress,
     rows::retype::{NewTypes, Retyped},

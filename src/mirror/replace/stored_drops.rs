@@ -1,113 +1,143 @@
 //! Removes dropped fields from a row that was stored before they were dropped.
 //!
-//! The row is first turned back into its record, since a path's meaning depends on the names beside it.
+//! The row may be its record's only copy, and it no longer shows which names stood beside each other, or which structs
+//! are unions. So only a path's exact spelling is removed. A field that a path could also mean is reported.
 
-use std::mem::take;
+use std::collections::BTreeSet;
 
-use super::stored_row::{place_of, remove_field};
-use crate::{
-    error::Result,
-    mirror::{
-        decode::stored_json,
-        rows::{
-            Fields, NULLS, Value, nulls, paths, pointer_steps,
-            transform::{self, Row},
-        },
-        settings::{Format, TableRule},
+use super::stored_row::remove_field;
+use crate::mirror::{
+    decode::stored_json,
+    rows::{
+        NULLS, Value, paths, pointer_steps,
+        transform::{self, Row},
     },
+    settings::{Format, TableRule},
 };
 
-/// Returns the row as it is if it has no dropped field.
-pub fn apply<'a>(rule: &'a TableRule, unwraps_envelopes: bool, row: Row<'a>) -> Result<Row<'a>> {
-    let Value::Struct(fields) = &row.fields else { return Ok(row) };
-    let own_columns = transform::own_columns(rule.format);
-    let is_own = |name: &str| own_columns.iter().any(|(own, _)| own == name) || name == NULLS;
-    let (mut own, decoded): (Fields, Fields) = fields.iter().cloned().partition(|(name, _)| is_own(name));
-    let mut record = Value::Struct(decoded);
-    let mut rescued = row.rescued.clone();
-    rescued.retain_mut(|(pointer, value)| {
-        pointer_steps(pointer).next().is_none_or(|name| is_own(&name)) || !restore(rule, &mut record, pointer, value)
-    });
-    let null_fields = own.extract_if(.., |(name, _)| name == NULLS).next();
-    if let Some((_, Value::List(pointers))) = &null_fields {
-        pointers.iter().for_each(|pointer| _ = place_of(&mut record, &pointer.plain()));
-    }
-
-    let mut record = transform::renamed(rule, record);
-    let mut has_dropped = false;
-    if unwraps_envelopes && transform::has_envelope_schema(&record) {
-        paths::visit(&mut record, "payload", &mut |(_, payload)| has_dropped |= drop_fields(rule, payload));
-    }
-    own.extend(null_fields.map(|(name, _)| (name, Value::Null)));
-    if let Value::Struct(decoded) = record {
-        own.extend(decoded);
-    }
-    let mut fields = Value::Struct(own);
-    has_dropped |= drop_fields(rule, &mut fields);
-    rescued.retain_mut(|(pointer, value)| drop_from_rescued(rule, pointer, value, &mut has_dropped));
-    if !has_dropped {
-        return Ok(row);
-    }
-    transform::read_times(rule, &mut fields);
-    nulls::fill(&mut fields)?;
-    Ok(Row { fields, rescued })
+pub struct StoredDrops<'a> {
+    rule: &'a TableRule,
+    unwraps_envelopes: bool,
+    /// The paths that may mean a field which a row still has.
+    pub unresolved: BTreeSet<String>,
 }
 
-/// Moves a rescued value to its place in the record. Returns false if there is no such place.
-fn restore<'a>(rule: &TableRule, record: &mut Value<'a>, pointer: &str, value: &mut Value<'a>) -> bool {
-    if *value == Value::Null && remove_field(record, pointer) {
-        return true;
+impl<'a> StoredDrops<'a> {
+    pub fn new(rule: &'a TableRule, unwraps_envelopes: bool) -> Self {
+        Self { rule, unwraps_envelopes, unresolved: BTreeSet::new() }
     }
-    let Some(place) = place_of(record, pointer) else { return false };
-    // Other formats' values lost their types as JSON, so their cells stay as they are, unless they repeat the JSON.
-    let is_whole = rule.format == Format::Json || value.is_nested() && matches!(place, Value::Text(_));
-    *place = if is_whole { take(value) } else { Value::inexact(take(place), take(value)) };
-    true
-}
 
-/// Returns true if it dropped anything. It also looks inside text that is JSON, as release 0.1.0 stored some objects.
-fn drop_fields(rule: &TableRule, value: &mut Value) -> bool {
-    let mut has_dropped = false;
-    for path in &rule.drops {
-        has_dropped |= paths::remove(value, path) | drop_from_text(value, path);
-        for (at, _) in path.match_indices('.') {
-            paths::visit(value, &path[..at], &mut |(_, inner)| has_dropped |= drop_from_text(inner, &path[at + 1..]));
+    pub fn apply<'r>(&mut self, row: &mut Row<'r>)
+    where
+        'a: 'r,
+    {
+        let rule = self.rule;
+        let has_null_schema =
+            matches!(paths::find(&row.fields, NULLS), Some(Value::List(it)) if it.contains(&Value::text("/schema")));
+        let is_envelope = self.unwraps_envelopes && (has_null_schema || transform::has_envelope_schema(&row.fields));
+        let in_payload = rule.drops.iter().filter(|_| is_envelope).map(|path| format!("payload.{path}"));
+        let all: Vec<String> = rule.drops.iter().cloned().chain(in_payload).collect();
+
+        remove_all(&mut row.fields, &all);
+        let mut has_lost_rescued = false;
+        row.rescued.retain_mut(|(pointer, value)| {
+            let left = remove_at(rule, &all, pointer, value);
+            has_lost_rescued |= left.is_some();
+            left.is_none_or(|left| left.map(|left| *value = left).is_some())
+        });
+        if has_lost_rescued {
+            // A rescued null says that its cell is a copy of a value with another spelling, which may be the dropped one.
+            row.rescued.retain(|(pointer, value)| *value != Value::Null || !remove_field(&mut row.fields, pointer));
+        }
+        if let Value::Struct(fields) = &mut row.fields
+            && let Some((_, nulls)) = fields.iter_mut().find(|(name, _)| name == NULLS)
+            && let Value::List(pointers) = nulls
+        {
+            pointers.retain(|pointer| remove_at(rule, &all, &pointer.plain(), &Value::Null).is_none());
+            if pointers.is_empty() {
+                *nulls = Value::Null;
+            }
+        }
+
+        let rescued = row.rescued.iter().map(|(pointer, value)| nested(pointer, value));
+        for left in [row.fields.clone()].into_iter().chain(rescued) {
+            let mut left = transform::renamed(rule, left);
+            if rule.format == Format::Avro {
+                as_unions(&mut left);
+            }
+            let is_unresolved = |path: &&String| paths::remove(&mut left, path);
+            self.unresolved.extend(all.iter().filter(is_unresolved).cloned());
         }
     }
-    has_dropped
 }
 
-fn drop_from_text(value: &mut Value, path: &str) -> bool {
-    let text = match value {
-        Value::List(items) => return items.iter_mut().fold(false, |found, item| found | drop_from_text(item, path)),
-        Value::Text(text) if text.trim_start().starts_with(['{', '[']) => text,
-        _ => return false,
-    };
-    let Ok(mut json) = stored_json(text.as_bytes()) else { return false };
-    let has_dropped = paths::remove(&mut json, path);
-    if has_dropped {
-        *text = json.to_string().into();
-    }
-    has_dropped
-}
-
-/// For a rescued value that has no place in the record. Returns false if all of it is dropped.
-fn drop_from_rescued<'a>(rule: &'a TableRule, pointer: &str, value: &mut Value<'a>, has_dropped: &mut bool) -> bool {
+/// The value inside the fields that its JSON Pointer goes through.
+fn nested<'a>(pointer: &str, value: &Value<'a>) -> Value<'a> {
     let steps: Vec<String> = pointer_steps(pointer).collect();
     // A number may be a list's index, which a path leaves out, or a key. A map is searched in both ways.
-    let nested = steps.iter().rfold(value.clone(), |inner, step| match step.parse::<usize>() {
-        Ok(_) => Value::Map(vec![(Value::Text(step.clone().into()), inner)]),
-        Err(_) => Value::Struct(vec![(step.clone().into(), inner)]),
-    });
-    let mut nested = transform::renamed(rule, nested);
-    if !drop_fields(rule, &mut nested) {
-        return true;
+    steps.into_iter().rfold(value.clone(), |inner, step| match step.parse::<usize>() {
+        Ok(_) => Value::Map(vec![(Value::Text(step.into()), inner)]),
+        Err(_) => Value::Struct(vec![(step.into(), inner)]),
+    })
+}
+
+/// None if no path reaches the value at this JSON Pointer. Otherwise, what is left of the value, if anything.
+fn remove_at<'a>(rule: &'a TableRule, all: &[String], pointer: &str, value: &Value<'a>) -> Option<Option<Value<'a>>> {
+    let mut outer = nested(pointer, value);
+    if !remove_all(&mut outer, all) {
+        // A pointer keeps the names from before a rename.
+        outer = transform::renamed(rule, outer);
+        remove_all(&mut outer, all).then_some(())?;
     }
-    *has_dropped = true;
-    let left = steps.iter().try_fold(nested, |outer, _| match outer {
+    Some(pointer_steps(pointer).try_fold(outer, |outer, _| match outer {
         Value::Map(mut pairs) => pairs.pop().map(|(_, inner)| inner),
         Value::Struct(mut fields) => fields.pop().map(|(_, inner)| inner),
         _ => None,
-    });
-    left.map(|left| *value = left).is_some()
+    }))
+}
+
+fn remove_all(value: &mut Value, all: &[String]) -> bool {
+    all.iter().filter(|path| remove_exact(value, path)).count() > 0
+}
+
+/// Returns true if it removed anything.
+fn remove_exact(value: &mut Value, path: &str) -> bool {
+    let mut is_found = false;
+    let mut stays = |name: &str, inner: &mut Value, is_map: bool| {
+        let rest = paths::below(path, name).filter(|_| path.starts_with(name));
+        is_found |= rest == Some("")
+            || rest.is_some_and(|rest| remove_exact(inner, rest)) | (is_map && remove_exact(inner, path));
+        rest != Some("")
+    };
+    match value {
+        Value::Struct(fields) => fields.retain_mut(|(name, inner)| stays(name, inner, false)),
+        Value::Map(pairs) => pairs.retain_mut(|(key, inner)| stays(&key.plain(), inner, true)),
+        Value::List(items) => items.iter_mut().for_each(|item| is_found |= remove_exact(item, path)),
+        // An object in a string column is stored as JSON text.
+        Value::Text(text) if text.trim_start().starts_with(['{', '[']) => {
+            let left = stored_json(text.as_bytes()).ok();
+            if let Some(left) = left.and_then(|mut json| remove_exact(&mut json, path).then(|| json.to_string())) {
+                *text = left.into();
+                is_found = true;
+            }
+        }
+        _ => {}
+    }
+    is_found
+}
+
+/// Marks each struct inside the value that could be a union, since it has one field.
+fn as_unions(value: &mut Value) {
+    let inside: Vec<&mut Value> = match value {
+        Value::Struct(fields) => fields.iter_mut().map(|(_, inner)| inner).collect(),
+        Value::Map(pairs) => pairs.iter_mut().map(|(_, inner)| inner).collect(),
+        Value::List(items) => items.iter_mut().collect(),
+        _ => return,
+    };
+    for inner in inside {
+        as_unions(inner);
+        if matches!(inner, Value::Struct(fields) if fields.len() == 1) {
+            *inner = Value::Branch(std::mem::take(inner).into());
+        }
+    }
 }

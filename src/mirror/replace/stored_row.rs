@@ -80,7 +80,7 @@ pub fn remove_field(row: &mut Value, pointer: &str) -> bool {
 }
 
 /// Finds the value that a JSON Pointer names, and adds it as null if it is an object's missing field.
-pub fn place_of<'v, 'a>(row: &'v mut Value<'a>, pointer: &str) -> Option<&'v mut Value<'a>> {
+fn place_of<'v, 'a>(row: &'v mut Value<'a>, pointer: &str) -> Option<&'v mut Value<'a>> {
     pointer_steps(pointer).try_fold(row, |parent, step| match parent {
         Value::List(items) => items.get_mut(step.parse::<usize>().ok()?),
         Value::Map(pairs) => pairs.iter_mut().find(|(key, _)| key.plain() == step).map(|(_, value)| value),

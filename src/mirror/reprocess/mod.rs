@@ -9,7 +9,7 @@ mod reader;
 mod record_index;
 mod swap;
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use serde::Serialize;
 
@@ -51,6 +51,8 @@ pub struct Reprocessed {
     pub missing_records: u64,
     /// The table's rows that no new row has replaced.
     pub kept_rows: u64,
+    /// The paths in `drop` that may mean a field which a kept row still has.
+    pub unresolved_drops: BTreeSet<String>,
     /// The snapshot that the table had before, if it has a new one.
     pub previous_snapshot: Option<i64>,
 }
@@ -162,6 +164,7 @@ fn run(mirror: &Mirror, plan: &Plan, scope: Scope) -> Result<Reprocessed> {
         bad_record_causes: summary.causes.commonest(),
         missing_records,
         kept_rows: swapped.kept_rows,
+        unresolved_drops: swapped.unresolved_drops,
         previous_snapshot: swapped.previous_snapshot,
     })
 }

@@ -139,7 +139,7 @@ impl<'a> Reader<'a> {
         let still_bad = self.sink.bad_records() - bad_before;
         if still_bad > 0 && !self.rule.drops.is_empty() {
             tracing::warn!(
-                "{} holds the only copy of {still_bad} bad records, whose bytes may have dropped fields; to erase \
+                "{} holds the only copy of bad records ({still_bad}), whose bytes may have dropped fields; to erase \
                  those, delete their rows with another engine",
                 errors.name
             );

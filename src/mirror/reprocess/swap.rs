@@ -2,7 +2,7 @@
 //!
 //! Mirrors may append and merge files meanwhile. Each file is searched once, so a later try reads only the new files.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use arrow_array::RecordBatch;
 use iceberg::spec::{DataFile, Datum, ManifestContentType, ManifestFile, PrimitiveLiteral};
@@ -15,9 +15,10 @@ use super::{
 use crate::{
     error::{Result, bail},
     mirror::{
+        layout,
         progress::Progress,
         rejects::{CAUSE, STAGE},
-        replace::{self, FileRewrite},
+        replace::{self, FileRewrite, StoredDrops},
         settings::TableRule,
         table::{Change, Stored, Table, Written},
         wait,
@@ -45,10 +46,11 @@ pub struct Swap<'a> {
     searches: HashMap<String, Search>,
     /// The live data files, by the path of their manifest.
     manifests: HashMap<String, Vec<DataFile>>,
+    unresolved_drops: BTreeSet<String>,
 }
 
-#[derive(Default)]
 pub struct Swapped {
+    pub unresolved_drops: BTreeSet<String>,
     pub kept_rows: u64,
     pub previous_snapshot: Option<i64>,
 }
@@ -66,7 +68,15 @@ struct Search {
 
 impl<'a> Swap<'a> {
     pub fn new(index: &'a RecordIndex, rule: &'a TableRule, target: Target) -> Self {
-        Self { index, rule, target, always_commits: false, searches: HashMap::new(), manifests: HashMap::new() }
+        Self {
+            index,
+            rule,
+            target,
+            always_commits: false,
+            searches: HashMap::new(),
+            manifests: HashMap::new(),
+            unresolved_drops: BTreeSet::new(),
+        }
     }
 
     /// `advance` is given the table's progress before each try. Its error ends the swap.
@@ -84,7 +94,7 @@ impl<'a> Swap<'a> {
             new_rows = replace::with_current_columns(table, self.rule, std::mem::take(&mut new_rows))?;
             let (change, removed) = self.plan(table, &new_rows)?;
             if change.manifests.is_empty() && !self.always_commits {
-                return Ok(Some(Swapped { kept_rows: self.kept_rows(), previous_snapshot: None }));
+                return Ok(Some(self.outcome(None)));
             }
             let replaced_at = Progress::of(table)?.replaced_at;
             let mut previous_snapshot = None;
@@ -99,7 +109,7 @@ impl<'a> Swap<'a> {
                     && self.search_table(table).is_ok()
                     && !self.searches.iter().any(has_old_rows)
             })?;
-            Ok(is_published.then(|| Swapped { kept_rows: self.kept_rows(), previous_snapshot }))
+            Ok(is_published.then(|| self.outcome(previous_snapshot)))
         };
         let outcome = (0..TRIES).find_map(|_| try_once().transpose());
         // A commit that got no answer may still take effect.
@@ -110,9 +120,10 @@ impl<'a> Swap<'a> {
         outcome.unwrap_or_else(|| bail!(Conflict, "other writers kept changing it; pause its mirrors, and try again"))
     }
 
-    fn kept_rows(&self) -> u64 {
+    fn outcome(&self, previous_snapshot: Option<i64>) -> Swapped {
         let all: u64 = self.manifests.values().flatten().map(DataFile::record_count).sum();
-        all - self.searches.values().map(|search| search.removed_rows.len()).sum::<u64>()
+        let removed: u64 = self.searches.values().map(|search| search.removed_rows.len()).sum();
+        Swapped { unresolved_drops: self.unresolved_drops.clone(), kept_rows: all - removed, previous_snapshot }
     }
 
     /// Returns the change, and the paths of the files that it removes.
@@ -140,8 +151,9 @@ impl<'a> Swap<'a> {
                 if search.kept.is_none() {
                     let mut rewrite = FileRewrite::new(self.rule, schema, schema);
                     rewrite.removed_rows = Some(&search.removed_rows);
-                    rewrite.drops_fields = drops_fields;
+                    rewrite.drops = drops_fields.then(|| StoredDrops::new(self.rule, layout::unwraps_envelopes(table)));
                     search.kept = Some(rewrite.run(table, &Stored::of(file))?);
+                    self.unresolved_drops.extend(rewrite.drops.into_iter().flat_map(|drops| drops.unresolved));
                 }
                 kept.extend(search.kept.as_ref().map(|written| written.without_litter(table)));
             }

@@ -4,7 +4,7 @@ mod columns;
 mod declared;
 pub mod evolve;
 mod filter;
-pub mod nulls;
+mod nulls;
 pub mod paths;
 mod rescue;
 pub mod retype;

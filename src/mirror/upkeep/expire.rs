@@ -1,4 +1,4 @@
-//! Expires old snapshots, and deletes the files that only they used once the version hint no longer leads to them.
+//! Expires old snapshots, and deletes the files that only they used.
 
 use std::collections::HashSet;
 
@@ -47,11 +47,12 @@ pub fn pass(table: &mut Table) -> Result<()> {
         Ok((!updates.is_empty())
             .then(|| Proposal::new(table.fence().into_iter().take(1).chain(refs).collect(), updates)))
     })?;
-    hint::repair(&*table.lake.catalog, &table.name, &table.version)?;
+    // The hint comes first, so that it does not lead to deleted files. If it is stuck, an error is better than old rows.
+    let repaired = hint::repair(&*table.lake.catalog, &table.name, &table.version);
     if are_gone(table, &expired) {
         table.files().discard(unused);
     }
-    Ok(())
+    repaired
 }
 
 fn are_gone(table: &Table, ids: &[i64]) -> bool {

@@ -305,3 +305,22 @@ async fn a_null_differs_from_an_absent_field_in_a_record_with_a_json_schema() {
     lake.mirror("", &["orders", "--format", "avro", "--registry", &url()]).await;
     assert_eq!(lake.table("orders").rows("kafka_nulls kafka_rescued").await, ["null|null", "[/a]|null"]);
 }
+
+#[tokio::test]
+#[ignore = "needs a schema registry: run make test"]
+async fn a_rebuild_reports_a_dropped_field_in_a_kept_rows_union_until_its_branch_is_named() {
+    let card = json!({ "type": "record", "name": "Card", "fields": [{ "name": "number", "type": "string" }] });
+    let schema = order_schema(&[("pay", json!([card, "long"]))]);
+    let order = record([("pay", Avro::Union(0, record([("number", Avro::String("4111".into()))]).into()))]);
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
+    lake.add_values(&mut log, [avro(&schema, order).await]).await;
+    let rules = |drops: &str| format!("[[tables]]\ntopics = 'orders'\nformat = 'avro'\ndrop = [{drops}]");
+    lake.mirror(&rules(""), &["--registry", &url()]).await;
+    lake.sidecar.trim(&log, 1).await.unwrap();
+    let rebuild = async |drops: &str| lake.node(&rules(drops)).run(&["rebuild", "--registry", &url()]).await;
+    rebuild("'pay.number'").await.exited(1, &["pay.number", "inside a union"]);
+    assert_mentions(&lake.table("orders").rows("pay").await[0], &["4111"]);
+    rebuild("'pay.number', 'pay.Card.number'").await.succeeded();
+    assert!(!lake.table("orders").rows("pay kafka_rescued").await[0].contains("4111"));
+}

@@ -93,6 +93,36 @@ async fn each_fault_has_its_remedy_and_hides_no_other() {
     assert_failures(doctor(&node, &[]).await, &expected);
 }
 
+/// It gives its settings to anyone, and nothing else.
+struct Locked;
+
+impl Script for Locked {
+    fn answer(&mut self, request: &Parts, _: Bytes) -> (u16, Value) {
+        match request.uri.path() {
+            "/v1/config" => (200, json!({ "defaults": {}, "overrides": {} })),
+            _ => {
+                (401, json!({ "error": { "message": "Unauthorized", "type": "NotAuthorizedException", "code": 401 } }))
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_catalog_that_refuses_the_login_fails_though_no_table_is_named() {
+    let lake = Lake::new().await;
+    let catalog = Scripted::start(Locked).await;
+    assert_failures(doctor(&lake.node(""), &["--catalog", &catalog.url]).await, &[&["catalog load a table", "401"]]);
+}
+
+#[tokio::test]
+async fn another_programs_database_is_no_catalog_and_is_not_changed() {
+    let lake = Lake::new().await;
+    rusqlite::Connection::open(lake.catalog_file()).unwrap().execute("CREATE TABLE notes (text)", ()).unwrap();
+    let before = fs::read(lake.catalog_file()).unwrap();
+    assert_failures(doctor(&lake.node(""), &[]).await, &[&["catalog connect", "names a SQLite catalog"]]);
+    assert!(before == fs::read(lake.catalog_file()).unwrap());
+}
+
 #[tokio::test]
 async fn a_rest_catalogs_warehouse_is_tried_with_the_credentials_of_a_mirrored_table() {
     let mut setup = Setup::new(vendors::polaris()).await;

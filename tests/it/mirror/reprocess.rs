@@ -89,7 +89,7 @@ async fn a_retry_takes_from_the_errors_table_what_the_archive_no_longer_has() {
     let row = format!("{}|2023-11-14T22:13:21Z|[{{key: h, value: 76}}, {{key: none, value: null}}]|7", hex("key 1"));
     assert_eq!(lake.table("orders").rows("kafka_key kafka_timestamp kafka_headers card").await[1], row);
 
-    run(&lake, "retry", "drop = 'card'").await.exited(1, &["only copy of 1 bad records"]);
+    run(&lake, "retry", "drop = 'card'").await.exited(1, &["only copy of bad records (1)"]);
     assert_eq!(lake.table("orders_errors").rows("kafka_value").await, [hex("{")]);
 }
 
@@ -164,8 +164,8 @@ async fn a_dropped_field_comes_back_only_once_the_mirror_has_stopped_dropping_it
 #[tokio::test]
 async fn a_kept_row_loses_the_same_fields_as_one_that_is_read_again() {
     let records = [
-        r#"{"u": "text", "e": "trade", "E": "SECRET", "CC": "SECRET", "n": 1}"#,
-        r#"{"u": {"card": "SECRET", "n": 1}, "card": null, "other": null, "N": 2}"#,
+        r#"{"u": "text", "cc": "SECRET", "n": 1, "w": {"x": 1, "y": "a"}}"#,
+        r#"{"u": {"card": "SECRET", "n": 1}, "cc": null, "other": null, "w": {"x": "many", "y": "b"}}"#,
         r#"{"payload": {"card": "SECRET", "n": 1}, "schema": null, "kafka_offset": 9}"#,
         r#"[{"card": "SECRET"}, 1]"#,
     ];
@@ -176,12 +176,31 @@ async fn a_kept_row_loses_the_same_fields_as_one_that_is_read_again() {
         lake.add_values(&mut log, records).await;
         lake.mirror(&rules(""), &[]).await;
         lake.sidecar.trim(&log, archived_from).await.unwrap();
-        let done = run(&lake, "rebuild", "rename.cc = 'card'\ndrop = ['card', 'u.card', 'E']").await.succeeded();
-        assert_eq!(counts(&done)[1], archived_from);
-        tables.push(lake.table("orders").rows("u e CC n payload kafka_nulls kafka_rescued").await);
+        for _ in 0..2 {
+            let done = run(&lake, "rebuild", "rename = { cc = 'card', w = 'v' }\ndrop = ['card', 'u.card']").await;
+            assert_eq!(counts(&done.succeeded())[1], archived_from);
+        }
+        // A kept row's pointers have the old names.
+        let rows = lake.table("orders").rows("u card n v payload kafka_nulls kafka_rescued").await;
+        tables.push(rows.join("\n").replace("/w/", "/v/"));
     }
     assert_eq!(tables[0], tables[1]);
-    assert!(tables[1][0].contains("trade") && !tables[1].concat().contains("SECRET"), "{tables:?}");
+    assert!(tables[1].contains("many") && !tables[1].contains("SECRET"), "{tables:?}");
+}
+
+#[tokio::test]
+async fn a_kept_rows_field_in_another_case_is_reported_and_goes_only_when_it_is_named() {
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
+    lake.add_values(&mut log, [r#"{"e": "trade", "E": 5}"#, r#"{"E": 6}"#]).await;
+    lake.mirror(&rules(""), &[]).await;
+    lake.sidecar.trim(&log, 2).await.unwrap();
+    for _ in 0..2 {
+        run(&lake, "rebuild", "drop = 'E'").await.exited(1, &["the dropped E may mean"]);
+        assert_eq!(lake.table("orders").rows("e kafka_rescued").await, ["trade|null", "null|null"]);
+    }
+    run(&lake, "rebuild", "drop = ['E', 'e']").await.succeeded();
+    assert_eq!(lake.table("orders").rows("e").await, ["null", "null"]);
 }
 
 #[tokio::test]
@@ -250,7 +269,7 @@ async fn a_corrupt_batch_stays_in_the_errors_table_and_is_never_taken_for_a_reco
     lake.sidecar.roll(log.push(Format::PLAIN, &swapped), 0..4).await.unwrap();
     lake.mirror("", &["orders"]).await;
     for command in ["retry", "rebuild"] {
-        lake.node("").run(&[command, "orders"]).await.exited(1, &["1 rows of kafka.orders_errors could not"]);
+        lake.node("").run(&[command, "orders"]).await.exited(1, &["kafka.orders_errors (1) could not"]);
         assert_offsets(&lake, &[0, 2], &[3]).await;
     }
 }
