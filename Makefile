@@ -41,7 +41,7 @@ test: lint
 
 # The slow Rust tests, the other pairs of broker and store, and an upgrade from the last release.
 test-full: test
-	$(WITH_SERVERS) cargo test --locked -- --include-ignored ::slow_
+	scripts/with-released $(WITH_SERVERS) cargo test --locked -- --include-ignored ::slow_
 	$(END_TO_END) -Dcoldlog.store=directory
 	$(END_TO_END) -Dkafka.version=$(KAFKA_OLDEST)
 	$(END_TO_END) -Dkafka.version=$(KAFKA_OLDEST) -Dcoldlog.store=directory

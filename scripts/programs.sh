@@ -13,7 +13,7 @@ find_program() {
     command -v "$1" || conda_program "$@"
 }
 
-# conda_program PROGRAM PACKAGE[=VERSION]: prints the path of conda-forge's build, installing it if need be.
+# conda_program PROGRAM PACKAGE[=VERSION] [PACKAGE...]: prints the path of conda-forge's build, installing it if need be.
 conda_program() {
     local program=$1 package=$2 prefix=$cache/${2/=/-}
     if [[ ! -x $prefix/bin/$program ]]; then
@@ -21,7 +21,7 @@ conda_program() {
             fail "$program is missing: put it on the PATH, or install micromamba to get conda-forge's $package"
         echo "${0##*/}: installing $package into $prefix" >&2
         micromamba create --yes --quiet --root-prefix "$cache/mamba" --prefix "$prefix" \
-            --override-channels --channel conda-forge "$package" >&2 ||
+            --override-channels --channel conda-forge "${@:2}" >&2 ||
             fail "cannot install conda-forge's $package: put $program on the PATH"
     fi
     echo "$prefix/bin/$program"
@@ -111,14 +111,13 @@ find_promtool() {
     echo "$prefix/usr/bin/promtool"
 }
 
-# Prints the folder of PostgreSQL's server programs, which Debian keeps off the PATH.
+# Prints the folder of PostgreSQL's server programs. The tests need version 18, with pgvector.
 find_postgres() {
-    local initdb
-    if ! initdb=$(command -v initdb); then
-        compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null || debian_install postgresql initdb
-        initdb=$(compgen -G '/usr/lib/postgresql/*/bin/initdb' | sort --version-sort | tail -n 1)
-    fi
-    dirname "$(realpath "$initdb")"
+    local initdb cache=$cache
+    # Root runs the server as another user, who cannot enter root's home.
+    ((EUID != 0)) || cache=/var/cache/coldlog
+    initdb=$(conda_program initdb postgresql=18 pgvector) || exit
+    dirname "$initdb"
 }
 
 # Azurite needs Node 22 or later.

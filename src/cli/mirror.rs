@@ -31,7 +31,7 @@ const MOST_CACHE_BYTES: u64 = 64 << 20;
 const LEAST_GRACE: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Args)]
-struct Catalog {
+pub(super) struct Catalog {
     /// sqlite:///PATH, or a REST catalog's http[s]:// URL [default: catalog.db in the data dir]
     #[arg(long, value_name = "URL", value_parser = |text: &str| CatalogUrl::parse(text, Path::new("")))]
     catalog: Option<CatalogUrl>,
@@ -81,6 +81,9 @@ pub struct Mirror {
     /// For debezium: let each table advance by itself, where transactions cannot be followed
     #[arg(long)]
     per_table: bool,
+    /// For debezium: do not check the database and the connector, and so accept tables that may be wrong
+    #[arg(long)]
+    unchecked_source: bool,
     /// `table` puts a bad record in the errors table; `stop` halts its partition there [default: table]
     #[arg(long, value_name = "ACTION", value_parser = OnError::parse)]
     on_error: Option<OnError>,
@@ -140,7 +143,7 @@ impl Catalog {
         place
     }
 
-    async fn with_lake<T: Send + 'static>(
+    pub(super) async fn with_lake<T: Send + 'static>(
         self,
         common: &Common,
         config: &Config,
@@ -172,6 +175,7 @@ impl Tables {
             skip_gaps: false,
             skips_bad_schemas: self.skip_bad_schemas,
             accepts_divergence: false,
+            unchecked_source: false,
             apply_interval: None,
             per_table: false,
         })
@@ -252,6 +256,7 @@ impl Mirror {
             share: self.share,
             skip_gaps: self.skip_gaps,
             accepts_divergence: self.accept_divergence,
+            unchecked_source: self.unchecked_source,
             apply_interval: self.apply_interval,
             per_table: self.per_table,
             ..tables

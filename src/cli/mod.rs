@@ -2,6 +2,8 @@
 
 mod bound;
 mod cat;
+#[cfg(feature = "mirror")]
+mod compare;
 mod data_dir;
 mod doctor;
 mod flush;
@@ -113,6 +115,10 @@ enum Command {
     #[cfg(feature = "mirror")]
     #[command(after_help = "Example:\n  coldlog view bank.accounts --catalog sqlite:///lake.db --dialect duckdb")]
     View(mirror::View),
+    /// Compare a table that is mirrored from Debezium with its source, and list the rows that differ
+    #[cfg(feature = "mirror")]
+    #[command(after_help = "Example:\n  coldlog compare bank.accounts --config coldlog.toml")]
+    Compare(compare::Compare),
     /// List the files that no snapshot of a mirrored table uses, and delete them with --apply
     #[cfg(feature = "mirror")]
     #[command(after_help = "Example:\n  coldlog orphans kafka.orders --catalog sqlite:///lake.db --apply")]
@@ -231,6 +237,8 @@ fn run(Cli { common, command }: Cli) -> Result<Verdict> {
             Command::Rebuild(rebuild) => rebuild.run(&common, &config, crate::mirror::Scope::AllRecords).await,
             #[cfg(feature = "mirror")]
             Command::View(view) => view.run(&common, &config).await,
+            #[cfg(feature = "mirror")]
+            Command::Compare(compare) => compare.run(&common, &config).await,
             #[cfg(feature = "mirror")]
             Command::Orphans(orphans) => orphans.run(&common, &config).await,
             Command::Tier(tier) => tier.run(&common, &config).await,

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     config::Config,
     error::{Kind, Result, bail},
-    mirror::{Mirror, Reprocessed, Scope},
+    mirror::{Mirror, Reprocessed, Scope, settings::Options},
 };
 
 #[derive(Args)]
@@ -25,7 +25,8 @@ impl Reprocess {
     pub async fn run(self, common: &Common, config: &Config, scope: Scope) -> Result<Verdict> {
         let stopping = CancellationToken::new();
         cancel_on_signal(&stopping)?;
-        let options = self.tables.options(common, config)?;
+        // Debezium's tables are refused here, so their source does not matter.
+        let options = Options { unchecked_source: true, ..self.tables.options(common, config)? };
         let mirror = Mirror::open(open_node(config).await?, options, Default::default(), &stopping).await?;
         let (tables, failures) = mirror.reprocess(scope).await?;
         if common.json || !tables.is_empty() {

@@ -1,4 +1,4 @@
-//! The mirror's tables: `[catalog]`, `[warehouse]`, `[registry]`, `[brokers]` and `[[tables]]`.
+//! The mirror's tables: `[catalog]`, `[warehouse]`, `[registry]`, `[brokers]`, `[[sources]]` and `[[tables]]`.
 
 use super::{catalog, stores, table::Table};
 use crate::{
@@ -17,8 +17,16 @@ pub fn settings(root: &mut Table) -> Result<Settings> {
         warehouse: Some(root.table("warehouse")?).filter(|table| !table.is_empty()).map(stores::store).transpose()?,
         registry: registry(root.table("registry")?)?,
         brokers: brokers(root.table("brokers")?)?,
+        sources: Vec::new(),
         tables: Vec::new(),
     };
+    for mut table in root.tables("sources")? {
+        let source = source(&mut table)?;
+        if settings.sources.iter().any(|earlier| earlier.prefix == source.prefix) {
+            return Err(table.error("an earlier one has this prefix"));
+        }
+        settings.sources.push(source);
+    }
     for mut table in root.tables("tables")? {
         let rule = rule(&mut table)?;
         if rule.name.is_some() && settings.tables.iter().any(|earlier| earlier.name == rule.name) {
@@ -36,6 +44,44 @@ fn registry(mut table: Table) -> Result<RegistrySettings> {
         ca: table.file("ca_file", parse_ca)?,
     };
     table.finish().map(|()| settings)
+}
+
+fn source(table: &mut Table) -> Result<SourceSettings> {
+    let prefix = table.text("prefix")?;
+    let database = table.table("database")?;
+    let connect = table.table("connect")?;
+    table.finish()?;
+    Ok(SourceSettings {
+        prefix: prefix.ok_or_else(|| table.error("it needs a prefix, which is Debezium's topic.prefix"))?,
+        database: source_database(database)?,
+        connect: source_connect(connect)?,
+    })
+}
+
+fn source_database(mut table: Table) -> Result<DatabaseSettings> {
+    let address = table.value("url", DatabaseAddress::parse)?;
+    let login = table.file("credentials_file", Login::parse)?;
+    let tls = table.value("tls", units::boolean)?;
+    let ca = table.file("ca_file", parse_ca)?;
+    table.finish()?;
+    if ca.is_some() && tls == Some(false) {
+        return Err(table.error("ca_file has no effect while tls = false"));
+    }
+    Ok(DatabaseSettings {
+        address: address.ok_or_else(|| table.error("it needs a url, such as \"postgresql://db.example/bank\""))?,
+        login: login.ok_or_else(|| table.error("it needs a credentials_file, which holds NAME:SECRET"))?,
+        tls: tls.unwrap_or(ca.is_some()),
+        ca,
+    })
+}
+
+fn source_connect(mut table: Table) -> Result<ConnectSettings> {
+    let url = table.value("url", parse_endpoint)?;
+    let login = table.file("credentials_file", Login::parse)?;
+    let ca = table.file("ca_file", parse_ca)?;
+    table.finish()?;
+    let url = url.ok_or_else(|| table.error("it needs the url of Kafka Connect's REST API"))?;
+    Ok(ConnectSettings { url, login, ca })
 }
 
 fn brokers(mut table: Table) -> Result<BrokerSettings> {

@@ -91,7 +91,9 @@ impl Config {
         let mirror = mirror::settings(&mut root)?;
         // One file can serve a build with the mirror and a build without.
         #[cfg(not(feature = "mirror"))]
-        ["catalog", "warehouse", "registry", "brokers", "tables"].into_iter().for_each(|key| drop(root.take(key)));
+        ["catalog", "warehouse", "registry", "brokers", "sources", "tables"]
+            .into_iter()
+            .for_each(|key| drop(root.take(key)));
         root.finish()?;
 
         let no_default = stores.error("add a [stores.default] table with a url");

@@ -10,6 +10,7 @@ use url::Url;
 use super::{
     Lake, TableName,
     catalog::Version,
+    cdc::checks::check_sources,
     http::Http,
     layout::FORMAT,
     settings::{CatalogUrl, Place, RegistrySettings, Settings},
@@ -36,6 +37,7 @@ pub enum System {
     Warehouse,
     Registry,
     Brokers,
+    Source,
 }
 
 pub struct Check {
@@ -243,4 +245,17 @@ pub fn brokers(bootstrap: &[HostPort], settings: &Settings) -> Vec<Check> {
         });
     }
     checks.all
+}
+
+/// Blocks.
+pub fn sources(settings: &Settings) -> Vec<Check> {
+    let of_source = |(prefix, problems): (String, Vec<Error>)| {
+        let mut checks = Checks::of(System::Source, format!("source {prefix}"));
+        if problems.is_empty() {
+            checks.add("check", Outcome::Tried(Ok("the database and the connector can be mirrored".into())));
+        }
+        problems.into_iter().for_each(|problem| checks.add("check", Outcome::Tried(Err(problem))));
+        checks.all
+    };
+    check_sources(settings).into_iter().flat_map(of_source).collect()
 }

@@ -29,7 +29,7 @@ use crate::error::{About, Kind, Result, bail};
 /// What the table's rows are decoded from, or `errors`.
 pub const FORMAT: &str = "coldlog.format";
 /// The topic that gave the table its name.
-const NAMED_FOR: &str = "coldlog.named-for";
+pub const NAMED_FOR: &str = "coldlog.named-for";
 /// `unwrap` or `keep`: what a JSON table does with Kafka Connect's envelope.
 const ENVELOPE: &str = "coldlog.connect-envelope";
 /// The paths in the last `drop` that the table was written with, as a JSON list.

@@ -22,6 +22,7 @@ mod rejects;
 mod replace;
 mod report;
 mod reprocess;
+mod restored;
 mod round;
 mod rows;
 mod rule_checks;
@@ -50,7 +51,7 @@ use tokio_util::sync::CancellationToken;
 pub use self::{
     board::{Board, CauseCount, Totals},
     catalog::{Lake, TableName},
-    cdc::live_view,
+    cdc::{Comparison, DifferenceKind, compare, live_view},
     partitioning::Partitioning,
     reprocess::{Reprocessed, Scope},
     rows::{Declared, Filter},
@@ -89,6 +90,7 @@ pub struct Mirror {
     interval: Duration,
     source: Source,
     registry: Option<Registry>,
+    checked_sources: cdc::checks::Sources,
     lake: Arc<Lake>,
     threads: Threads,
     upkeep_thread: Threads,
@@ -141,6 +143,7 @@ impl Mirror {
             }
             Ok(Arc::new(Self {
                 interval: options.interval.unwrap_or(if brokers.is_some() { LIVE_INTERVAL } else { ARCHIVE_INTERVAL }),
+                checked_sources: cdc::checks::Sources::new(&settings, &options)?,
                 lake: Lake::open(&config, &options.place, board, true)?,
                 source: Source { node, brokers },
                 threads: Threads::new(ROUNDS_AT_ONCE),

@@ -82,6 +82,12 @@ pub fn run(mirror: &Mirror, plan: &Plan, survey: &Survey, changes: &State) -> Re
     let sink = Sink::new(mirror, table, &plan.rule).at(Stage::Write)?;
     let mut round = Round { mirror, plan, sink, began: Instant::now(), changes };
     let mut cursors: Vec<Cursor> = survey.followed(&progress).map(|extent| round.cursor(extent, &progress)).collect();
+    for cursor in cursors.iter_mut().filter(|cursor| !cursor.is_done && !cursor.now.is_refilling()) {
+        let Cursor { extent, now, .. } = cursor;
+        let followed = survey.followed(&progress);
+        let own = super::restored::end_of_copies(mirror, followed, extent, now.next, plan.rule.allows_plaintext);
+        now.pass(own.map_err(|error| error.about(&extent.id)).at(Stage::Read)?);
+    }
     let mut failures = round.read_all(&mut cursors)?;
     cursors.iter_mut().for_each(|cursor| cursor.now.epochs = cursor.extent.read_epochs.before(cursor.now.next));
     let moved = cursors.iter().filter(|cursor| cursor.before.as_ref() != Some(&cursor.now));

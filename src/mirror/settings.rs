@@ -6,6 +6,7 @@ use url::Url;
 use zeroize::Zeroizing;
 
 pub use super::catalog::settings::*;
+pub use super::cdc::checks::{ConnectSettings, DatabaseAddress, DatabaseSettings, SourceSettings};
 use super::{Declared, Filter, Partitioning, TableName};
 use crate::{
     access::scram::Hash,
@@ -29,6 +30,7 @@ pub struct Settings {
     pub warehouse: Option<StoreSettings>,
     pub registry: RegistrySettings,
     pub brokers: BrokerSettings,
+    pub sources: Vec<SourceSettings>,
     pub tables: Vec<TableRule>,
 }
 
@@ -51,6 +53,7 @@ pub struct Options {
     pub accepts_divergence: bool,
     pub apply_interval: Option<Duration>,
     pub per_table: bool,
+    pub unchecked_source: bool,
 }
 
 /// The flags that say where tables are.

@@ -1,4 +1,4 @@
-//! Checks the mirror's catalog, warehouse, registry and brokers, where the file or a flag names them.
+//! Checks the mirror's catalog, warehouse, registry, brokers and sources, where the file or a flag names them.
 
 use std::path::Path;
 
@@ -55,7 +55,7 @@ impl MirrorFlags {
         if !brokers.is_empty() {
             report(run(config, move |config| diagnosis::brokers(&brokers, &config.mirror)).await?)?;
         }
-        Ok(())
+        report(run(config, |config| diagnosis::sources(&config.mirror)).await?)
     }
 }
 
@@ -77,6 +77,7 @@ fn finding(Check { system, subject, name, outcome }: Check) -> Finding {
                     format!("{}; the settings for the tables' store go in [warehouse]", remedy::for_store(name, &error))
                 }
                 (System::Registry, None) => for_registry(&error).into(),
+                (System::Source, None) => "check the url and the login of each part of [[sources]]".into(),
                 (System::Brokers, None) => for_brokers(name, &error).into(),
             };
             Finding::failed(&subject, name, &error, remedy)

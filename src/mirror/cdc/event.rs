@@ -4,7 +4,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use twox_hash::XxHash3_128;
 
 use crate::{
-    error::{Error, Kind, Result, bail},
+    error::{Error, Kind, Result},
     kafka::records::Record,
     mirror::rows::{Fields, Value},
 };
@@ -61,6 +61,8 @@ pub struct Mark {
     pub has_key: bool,
     /// Whether it is the delete or the create of a key change.
     pub is_half: bool,
+    /// Whether the converter is seen to write a field's default in place of null.
+    pub replaces_nulls: bool,
 }
 
 pub fn field<'a, 'r>(fields: &'a Fields<'r>, name: &str) -> &'a Value<'r> {
@@ -78,6 +80,29 @@ fn text<'a>(value: &'a Value) -> &'a str {
 fn lacks(what: &str) -> Error {
     Kind::Invalid
         .because(format!("it has no {what}, so it is not a record of Debezium's, or a transform has changed it"))
+}
+
+/// Fails for a record that no snapshot would mend while the connector stays as it is.
+pub fn check_origin(fields: &Fields) -> Result<()> {
+    let source = field(fields, "source");
+    let connector = text(inner(source, "connector"));
+    if !matches!(source, Value::Struct(_)) || text(field(fields, "op")).is_empty() {
+        return Err(lacks("`op` and `source`").with_advice(
+            "remove the connector's transforms, such as ExtractNewRecordState, and then take a blocking snapshot of \
+             every table; or mirror the topic with --format json or --format avro",
+        ));
+    }
+    if !matches!(connector, "postgresql" | "") {
+        let cause = format!("it comes from Debezium's {connector} connector, and the mirror knows PostgreSQL's only");
+        return Err(Kind::Invalid.because(cause).with_advice("mirror the topic with --format json or --format avro"));
+    }
+    Ok(())
+}
+
+/// From 3.7, Debezium leaves `source.snapshot` null in a streamed event, and the field's default is `false`.
+fn shows_replaced_null(source: &Value) -> bool {
+    let version = || text(inner(source, "version")).split('.').map_while(|number| number.parse::<u32>().ok());
+    text(inner(source, "snapshot")) == "false" && version().ge([3, 7])
 }
 
 impl Op {
@@ -98,6 +123,7 @@ impl Op {
 
 impl Mark {
     pub fn of_change(fields: &Fields, record: &Record) -> Result<Self> {
+        check_origin(fields)?;
         let source = |name: &str| inner(field(fields, "source"), name);
         let op = match (text(field(fields, "op")), text(source("snapshot"))) {
             ("r", "incremental") => Op::Incremental,
@@ -113,10 +139,6 @@ impl Mark {
             ("m", _) => Op::Message,
             _ => return Err(lacks("known `op`")),
         };
-        let connector = text(source("connector"));
-        if !matches!(connector, "postgresql" | "") {
-            bail!(Invalid, "it comes from Debezium's {connector} connector, and the mirror knows PostgreSQL's only");
-        }
         // As in `["24023128","24023200"]`, where either may be null.
         let mut sequence =
             text(source("sequence")).split(',').map(|part| part.trim_matches(['[', ']', '"', ' ']).parse());
@@ -141,6 +163,7 @@ impl Mark {
             digest,
             has_key: record.key.is_some(),
             is_half: record.headers.clone().any(|(name, _)| name == "__debezium.oldkey" || name == "__debezium.newkey"),
+            replaces_nulls: shows_replaced_null(field(fields, "source")),
         })
     }
 

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use super::{
+    checks::SourceTable,
     cut::Cut,
     event::{Mark, Op, Place},
     feed::{Feed, Item},
@@ -61,6 +62,7 @@ type Drop<'a> = (Mark, &'a PartitionId, i64);
 
 struct Ingest<'a> {
     mirror: &'a Mirror,
+    lanes: &'a [Lane],
     scribe: Scribe<'a>,
     envelopes: Envelopes<'a>,
     counts: Counts,
@@ -91,14 +93,21 @@ pub fn run(
     cut: &Cut,
     table: usize,
     rule: &TableRule,
+    source: Option<&SourceTable>,
     journal: Journal,
 ) -> Result<Ingested, Halt> {
     let (first, mut drops) = (journal.logged.sequence, drops(lanes, cut, table));
     let has_siblings = lanes.iter().any(|lane| lane.origin == Origin::Table(table) && lane.extent.id.number > 0);
-    let stream =
-        Stream { is_in_order: !mirror.options.per_table || !has_siblings, dropped_at: last_drop(lanes, table) };
+    let stream = Stream {
+        is_in_order: !mirror.options.per_table || !has_siblings,
+        dropped_at: last_drop(lanes, table),
+        may_lack_events: mirror.options.skip_gaps || mirror.options.accepts_divergence,
+        nullable_defaults: source.map(|source| {
+            source.mirrored_columns(rule).filter(|it| it.has_nullable_default).map(|it| it.name.clone()).collect()
+        }),
+    };
     let (scribe, envelopes) = (Scribe::new(journal, rule, stream), Envelopes::new(mirror.registry.as_ref()));
-    let mut ingest = Ingest { mirror, scribe, envelopes, counts: Counts::default() };
+    let mut ingest = Ingest { mirror, lanes, scribe, envelopes, counts: Counts::default() };
     let feed = |lane: &Lane, offset: i64| Feed::new(&mirror.source, lane.extent.clone(), offset, rule.allows_plaintext);
     let own = lanes.iter().enumerate().filter(|(_, lane)| lane.origin == Origin::Table(table));
     let mut readers: Vec<Reader> = own
@@ -153,7 +162,18 @@ fn rank(mark: &Mark) -> (Place, Option<i64>, bool) {
 }
 
 impl Ingest<'_> {
-    fn merge(&mut self, readers: &mut [Reader], mut drops: VecDeque<Drop>) -> Result<(), Halt> {
+    /// Leaves no row unwritten, so that each has been checked.
+    fn merge(&mut self, readers: &mut [Reader], drops: VecDeque<Drop>) -> Result<(), Halt> {
+        let merged = self.take_in_order(readers, drops).and_then(|()| Ok(self.scribe.journal.write()?));
+        match (merged, self.scribe.journal.refused) {
+            (Err(Halt::Failed(error)), Some(record)) => {
+                Err(Halt::Barred(self.lanes[record.lane].extent.id.clone(), record.offset, error))
+            }
+            (merged, _) => merged,
+        }
+    }
+
+    fn take_in_order(&mut self, readers: &mut [Reader], mut drops: VecDeque<Drop>) -> Result<(), Halt> {
         let halt = |id: &PartitionId, offset: i64, refusal| match refusal {
             Refusal::Event(error) => Halt::Barred(id.clone(), offset, error),
             Refusal::Other(error) => Halt::Failed(error),
@@ -174,7 +194,8 @@ impl Ingest<'_> {
             }
             let Some((_, reader)) = next else { return Ok(()) };
             if let Some((mark, record)) = reader.head.take() {
-                let taken = self.scribe.take(&mark, &reader.feed.extent.id.topic, &record, &mut self.envelopes);
+                let taken =
+                    self.scribe.take(&mark, reader.at, &reader.feed.extent.id.topic, &record, &mut self.envelopes);
                 taken.map_err(|refusal| halt(&reader.feed.extent.id, record.offset, refusal))?;
             }
             self.advance(reader)?;

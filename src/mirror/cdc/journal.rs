@@ -7,13 +7,15 @@ use iceberg::spec::{Schema, SchemaRef};
 
 use super::{
     key::Key,
-    keys::Keys,
+    keys::{Index, Keys},
+    live_keys::RecentKeys,
     marks::{Applied, Logged},
     member::{Member, log_files},
-    toast::{self, Earlier, Row},
+    shape::TAKE_A_SNAPSHOT,
+    toast::{self, Earlier, RecordPlace, Row, Unfilled},
 };
 use crate::{
-    error::Result,
+    error::{Error, Kind, Result},
     mirror::{
         rows::{Columns, Value, evolve::Draft},
         table::{Change, Contents, Stored, Table, Writer, Written},
@@ -39,7 +41,10 @@ pub struct Journal<'a> {
     writer: Writer,
     /// Each with the last sequence in it.
     written: Vec<(i64, Written)>,
-    unfilled: usize,
+    /// None where the key index has to catch up before it is asked.
+    recent_keys: Option<RecentKeys>,
+    /// The record to blame for the last error. A row is checked only when its batch is written.
+    pub refused: Option<RecordPlace>,
 }
 
 fn writer(log: &Table, schema: &SchemaRef) -> Result<Writer> {
@@ -59,7 +64,8 @@ impl<'a> Journal<'a> {
             most_holes: FIRST_HOLES,
             writer: writer(&member.log, &schema)?,
             written: Vec::new(),
-            unfilled: 0,
+            recent_keys: None,
+            refused: None,
             schema,
             member,
         })
@@ -80,6 +86,16 @@ impl<'a> Journal<'a> {
             (self.columns, self.schema) = (Columns::new(&schema)?, Arc::new(schema));
             self.close_files(self.logged.sequence)?;
         }
+        self.recent_keys = None;
+        Ok(())
+    }
+
+    /// For a row that empties the table, and was pushed last.
+    pub fn count_truncation(&mut self) -> Result<()> {
+        self.count(Row { is_delete: true, ..Row::default() });
+        self.write()?;
+        self.logged.cleared = self.logged.sequence;
+        self.recent_keys = None;
         Ok(())
     }
 
@@ -102,6 +118,7 @@ impl<'a> Journal<'a> {
     pub fn write(&mut self) -> Result<()> {
         let Some(mut batch) = self.columns.take()? else { return Ok(()) };
         let (rows, holes) = (std::mem::take(&mut self.rows), std::mem::take(&mut self.holes));
+        self.check_new_keys(&batch, &rows)?;
         if holes > 0 {
             batch = self.fill(batch, &rows)?;
             self.most_holes = (FILLED_BYTES * holes / batch.get_array_memory_size().max(1)).clamp(1, holes * 8);
@@ -115,19 +132,61 @@ impl<'a> Journal<'a> {
         Ok(())
     }
 
+    /// Brings the index up to a sequence, with the rows that are written and not committed.
+    fn catch_up(&mut self, index: &Index, sequence: i64) -> Result<()> {
+        self.close_files(sequence)?;
+        let Member { log, pending, .. } = &mut *self.member;
+        let from = self.applied.sequence.max(self.logged.cleared);
+        index.catch_up(pending, (log, &self.schema), (from, sequence), |after| {
+            let uncommitted =
+                self.written.iter().filter(|(last, _)| *last > after).flat_map(|(_, written)| &written.files);
+            Ok(log_files(log, &self.applied, after)?.into_iter().chain(uncommitted.map(Stored::of)).collect())
+        })
+    }
+
+    fn refuse(&mut self, row: &Row, why: String) -> Error {
+        self.refused = Some(row.record);
+        Kind::Invalid.because(why)
+    }
+
+    fn check_new_keys(&mut self, batch: &RecordBatch, rows: &[Row]) -> Result<()> {
+        self.recent_keys.take_if(|recent| recent.is_full());
+        let has_new_keys = rows.iter().any(|row| row.has_new_key);
+        if self.recent_keys.is_none() && !has_new_keys {
+            return Ok(());
+        }
+        let Some(key) = Key::of(&self.logged.shape, &self.schema)? else { return Ok(()) };
+        let index = self.keys.index(&self.member.state.name, key)?;
+        let has_state = self.logged.cleared <= self.applied.sequence;
+        if self.recent_keys.is_none() {
+            self.catch_up(&index, self.logged.sequence - rows.len() as i64)?;
+            let state = &self.member.state;
+            if has_state && !index.is_synced(state)? {
+                index.sync(state, &Contents::of(state)?)?;
+            }
+        }
+        let was_live = |key: &[u8]| match index.is_live_in_pending(key)? {
+            Some(is_live) => Ok(is_live),
+            None => Ok(has_state && index.state_place(key)?.is_some()),
+        };
+        let Some(at) = self.recent_keys.get_or_insert_default().first_clash(batch, rows, &index.key, was_live)? else {
+            return Ok(());
+        };
+        let why = format!(
+            "it creates a row whose key ({}) the table already has, so the key is deferrable or not unique, or a delete \
+             or a truncation was not sent; give the table a primary key that is NOT DEFERRABLE and Debezium \
+             skipped.operations=none, and {TAKE_A_SNAPSHOT}",
+            self.logged.shape.key.join(", ")
+        );
+        Err(self.refuse(&rows[at], why))
+    }
+
     fn fill(&mut self, batch: RecordBatch, rows: &[Row]) -> Result<RecordBatch> {
         let Some(key) = Key::of(&self.logged.shape, &self.schema)? else { return Ok(batch) };
-        let (index, before) =
-            (self.keys.index(&self.member.state.name, key)?, self.logged.sequence - rows.len() as i64);
+        let index = self.keys.index(&self.member.state.name, key)?;
         let (batch, unfilled) = toast::fill(batch, rows, &index.key, |keys, columns| {
-            self.close_files(before)?;
-            let Member { log, state, pending, .. } = &mut *self.member;
-            let from = self.applied.sequence.max(self.logged.cleared);
-            index.catch_up(pending, (log, &self.schema), (from, before), |after| {
-                let uncommitted =
-                    self.written.iter().filter(|(last, _)| *last > after).flat_map(|(_, written)| &written.files);
-                Ok(log_files(log, &self.applied, after)?.into_iter().chain(uncommitted.map(Stored::of)).collect())
-            })?;
+            self.catch_up(&index, self.logged.sequence - rows.len() as i64)?;
+            let Member { log, state, pending, .. } = &*self.member;
             let (mut earlier, mut in_log, mut elsewhere) = (Earlier::default(), Vec::new(), Vec::new());
             for (number, key) in keys.iter().enumerate() {
                 match index.pending_place(key)? {
@@ -149,21 +208,19 @@ impl<'a> Journal<'a> {
             }
             Ok(earlier)
         })?;
-        self.unfilled += unfilled;
-        Ok(batch)
+        let Some(Unfilled { row, column }) = unfilled else { return Ok(batch) };
+        let why = format!(
+            "it leaves out the unchanged value of column {}, and the table has no earlier version of the row to take it \
+             from; {TAKE_A_SNAPSHOT}",
+            batch.schema().field(column).name()
+        );
+        Err(self.refuse(&rows[row], why))
     }
 
     pub fn finish(mut self) -> Result<(Change, Logged)> {
         self.write()?;
         self.close_files(self.logged.sequence)?;
         let log = &self.member.log;
-        if self.unfilled > 0 {
-            tracing::warn!(
-                "{}: {} unchanged values are of rows that it does not have, and stay as they came",
-                log.name,
-                self.unfilled
-            );
-        }
         let mut change = Change::new(log);
         change.reshape(log, Schema::clone(&self.schema))?;
         for (_, mut written) in self.written {

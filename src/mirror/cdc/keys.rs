@@ -169,6 +169,13 @@ impl Index<'_> {
         })
     }
 
+    /// Whether it describes the table's current snapshot, which takes no file of the table to tell.
+    pub fn is_synced(&self, state: &Table) -> Result<bool> {
+        let stamp = (&self.name, self.key.signature(state), state.metadata().current_snapshot_id());
+        let query = "SELECT 1 FROM stamps WHERE name = ?1 AND signature = ?2 AND snapshot IS ?3";
+        Ok(self.connection.prepare_cached(query)?.exists(stamp)?)
+    }
+
     pub fn clear(&self) -> Result<()> {
         self.connection.execute(&format!("DELETE FROM rows_{}", self.name), ())?;
         Ok(self.connection.execute("DELETE FROM files WHERE name = ?1", [&self.name]).map(drop)?)
@@ -244,6 +251,12 @@ impl Index<'_> {
     /// The place of a key's last row among the pending changes, even if it was then deleted.
     pub fn pending_place(&self, key: &[u8]) -> Result<Option<i64>> {
         self.place(&format!("SELECT place FROM pending_{} WHERE key = ?1 AND is_delete = 0", self.name), key)
+    }
+
+    /// Whether a key's latest pending change leaves it a row, if it has one.
+    pub fn is_live_in_pending(&self, key: &[u8]) -> Result<Option<bool>> {
+        let query = format!("SELECT is_delete FROM pending_{} WHERE key = ?1 ORDER BY sequence DESC", self.name);
+        Ok(self.place(&query, key)?.map(|is_delete| is_delete == 0))
     }
 
     pub fn state_place(&self, key: &[u8]) -> Result<Option<i64>> {

@@ -88,6 +88,10 @@ impl Run {
         matches!(self.what, What::Rows(_) | What::Barred(_))
     }
 
+    pub fn events(&self) -> u64 {
+        self.count + self.orders.iter().map(|range| range.end.abs_diff(range.start)).sum::<u64>()
+    }
+
     fn count(&mut self, mark: &Mark) {
         match (mark.order.filter(|_| !mark.has_key && matches!(self.what, What::Changes)), self.orders.last_mut()) {
             (None, _) => self.count += 1,

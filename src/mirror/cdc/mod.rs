@@ -6,21 +6,28 @@
 //!
 //! Positions are part of each commit, as for any mirrored table. An event that cannot be logged bars its partition:
 //! all before its transaction is committed, and only new settings or a later snapshot lead past it.
+//!
+//! What the events cannot show is found by `checks`, which asks the database and Kafka Connect before each round.
 
+mod ambiguity;
 mod apply;
+pub mod checks;
+mod compare;
 mod cut;
 mod event;
-mod feed;
+pub mod feed;
 mod ingest;
 mod journal;
 mod key;
 mod keys;
 mod lane;
+mod live_keys;
 pub mod marks;
 mod member;
 mod meta;
 mod names;
 mod places;
+mod probe;
 mod reload;
 mod round;
 mod scan;
@@ -38,6 +45,7 @@ use std::{
     time::Duration,
 };
 
+pub use compare::{Comparison, DifferenceKind, compare};
 pub use names::{Database, plans};
 pub use sieve::Sieve;
 pub use view::live_view;
@@ -85,11 +93,34 @@ impl Memory {
         survey: &Survey,
         changes: &State,
     ) -> Result<Outcome, Failure> {
+        if self.session.is_none() {
+            probe::refuse_foreign_topics(mirror, database, survey).at(Stage::Decode)?;
+        }
+        let inspection = mirror.checked_sources.inspect(database).at(Stage::Read)?;
+        if let Some(inspection) = &inspection {
+            let problems = inspection.record_problems(&mirror.lake, database);
+            // It may have changed the properties of tables that the session has read.
+            self.session.take_if(|_| !problems.as_ref().is_ok_and(Vec::is_empty));
+            let problems = problems.at(Stage::Commit)?;
+            if !problems.is_empty() {
+                let failures = problems.into_iter().map(|error| Failure { stage: Stage::Read, error }).collect();
+                return Ok(Outcome { progress: None, is_complete: true, failures });
+            }
+        }
         let mut session = match self.session.take() {
             Some(session) => session,
             None => Session::new(Tables::open(mirror, &plan.name, database).at(Stage::Commit)?),
         };
-        let round = Round { mirror, plan, database, session: &mut session, bars: &mut self.bars, failures: Vec::new() };
+        let failures = inspection.iter().filter_map(|inspection| inspection.connector_failure());
+        let round = Round {
+            mirror,
+            plan,
+            database,
+            inspection: inspection.as_ref(),
+            session: &mut session,
+            bars: &mut self.bars,
+            failures: failures.map(|error| Failure { stage: Stage::Read, error }).collect(),
+        };
         let outcome = round.run(survey, changes);
         self.session = Some(session).filter(|session| outcome.is_ok() && !session.is_stale);
         match outcome {

@@ -54,12 +54,16 @@ fn name(prefix: &str, table: &str) -> TableName {
     TableName { namespace: vec![plain(prefix)], table: plain(table) }
 }
 
+/// Debezium replaces each UTF-16 unit that a topic's name cannot have.
+pub fn topic(prefix: &str, rest: &str) -> Option<Topic> {
+    let legal = |unit: u16| u8::try_from(unit).ok().filter(|c| c.is_ascii_alphanumeric() || b"._-".contains(c));
+    let rest: String = rest.encode_utf16().map(|unit| legal(unit).map_or('_', char::from)).collect();
+    Topic::new(&format!("{prefix}.{rest}")).ok()
+}
+
 impl Database {
-    /// Debezium replaces each UTF-16 unit that a topic's name cannot have.
     pub fn topic(&self, rest: &str) -> Option<Topic> {
-        let legal = |unit: u16| u8::try_from(unit).ok().filter(|c| c.is_ascii_alphanumeric() || b"._-".contains(c));
-        let rest: String = rest.encode_utf16().map(|unit| legal(unit).map_or('_', char::from)).collect();
-        Topic::new(&format!("{}.{rest}", self.prefix)).ok()
+        topic(&self.prefix, rest)
     }
 
     pub fn heartbeats(&self) -> Option<Topic> {
@@ -81,7 +85,10 @@ fn refusal(options: &Options, rule: &TableRule) -> Option<String> {
         ("event_time", rule.event_time.is_some()),
         ("partition_by", rule.partition_by.is_some()),
         ("a path inside a column", rule.declared.iter().any(|it| it.path.contains('.'))),
-        ("a timestamp's unit", rule.declared.iter().any(|it| it.unit.is_some())),
+        (
+            "a unit for timestamptz",
+            rule.declared.iter().any(|it| it.unit.is_some() && matches!(it.sample, Value::Timestamptz(_))),
+        ),
         ("the type json", rule.declared.iter().any(|it| it.sample == Value::JsonText)),
     ];
     unfit

@@ -19,7 +19,7 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    fn is_of_database(&self) -> bool {
+    pub fn is_of_database(&self) -> bool {
         !self.loaded.is_ahead
     }
 

@@ -7,11 +7,13 @@ use std::{
 
 use super::{
     Bars,
+    checks::{Inspection, Review, RowCounts, Verdict},
     cut::{Cut, Sight},
     feed,
     ingest::{self, Halt},
     lane::{Lane, Origin, What},
     marks::{Loaded, Logged},
+    member::Member,
     names::{self, Database},
     scan::{Scanner, Setting},
     tables::Tables,
@@ -27,6 +29,7 @@ use crate::{
         divergence,
         plan::Plan,
         progress::Progress,
+        restored,
         round::Outcome,
         source::{Listings, Survey},
         table::Published,
@@ -58,12 +61,17 @@ pub struct Session {
     beat_ms: Option<i64>,
     /// Whether the tables may have moved since the lanes were read from them.
     pub is_stale: bool,
+    /// Whether a check has found that no change log is waiting for a snapshot to make it right.
+    is_sound: bool,
+    row_counts: RowCounts,
 }
 
 pub struct Round<'a> {
     pub mirror: &'a Mirror,
     pub plan: &'a Plan,
     pub database: &'a Database,
+    /// None with `--unchecked-source`.
+    pub inspection: Option<&'a Inspection>,
     pub session: &'a mut Session,
     pub bars: &'a mut Bars,
     pub failures: Vec<Failure>,
@@ -82,6 +90,8 @@ impl Session {
             sent_ms: 0,
             beat_ms: None,
             is_stale: false,
+            is_sound: false,
+            row_counts: RowCounts::default(),
         }
     }
 }
@@ -119,7 +129,8 @@ impl Round<'_> {
         let is_complete = is_paused || !is_surveyed || self.log(is_flushing)?;
         let is_drained = is_surveyed && self.sight(&[], is_flushing).is_drained();
         let session = &mut *self.session;
-        if !session.is_stale && !is_paused && !mirror.stopping.is_cancelled() {
+        let is_sound = session.is_sound || self.inspection.is_none();
+        if !session.is_stale && is_sound && !is_paused && !mirror.stopping.is_cancelled() {
             let published =
                 session.tables.apply(mirror, &plan.name, is_flushing && is_complete, is_drained).at(Stage::Write)?;
             session.is_stale = published != Published::Yes;
@@ -170,6 +181,16 @@ impl Round<'_> {
                 };
                 extent.read_epochs = std::mem::take(&mut lane.extent.read_epochs);
                 (lane.is_at_end, lane.extent) = (false, extent);
+                if lane.runs.is_empty() {
+                    let followed = survey.followed(&progress);
+                    let allows_plaintext = self.plan.rule.allows_plaintext;
+                    let own = restored::end_of_copies(self.mirror, followed, &lane.extent, lane.next, allows_plaintext);
+                    let own = own.about(&lane.extent.id)?;
+                    if own > lane.next {
+                        lane.start.pass(own);
+                        lane = lane.unscanned();
+                    }
+                }
                 follow_election(self.mirror, &mut lane, self.bars).about(&lane.extent.id)?;
                 session.lanes.push(lane);
             }
@@ -192,6 +213,16 @@ impl Round<'_> {
             members.iter().map(|member| member.logged()).collect::<Result<_>>().at(Stage::Commit)?;
         let is_stuck = |lane: &Lane| lane.runs.front().is_some_and(|run| matches!(run.what, What::Barred(_)));
         let mut is_scanned = self.scan(&logs, is_stuck).at(Stage::Read)?;
+        let mut verdict = self.review(&logs, |review, members, _| review.run(members)).at(Stage::Read)?;
+        // The snapshot that it waits for may be further ahead than there is room to keep changes.
+        if !verdict.errors.is_empty() && is_scanned {
+            is_scanned = self.scan(&logs, |_| true).at(Stage::Read)?;
+            verdict = self.review(&logs, |review, members, _| review.run(members)).at(Stage::Read)?;
+        }
+        self.session.is_sound = verdict.errors.is_empty() && verdict.wrong_until_us.is_none();
+        if !verdict.errors.is_empty() || self.session.is_stale {
+            return Ok(self.stop(verdict, is_scanned));
+        }
         let (mut cut, room) = (self.sight(&logs, is_flushing).cut(), self.room());
         if cut.is_empty() && is_scanned && self.session.lanes.iter().any(|lane| lane.is_full(room)) {
             is_scanned = self.scan(&logs, |_| true).at(Stage::Read)?;
@@ -212,9 +243,22 @@ impl Round<'_> {
                 return Ok(true);
             }
         }
+        let start = self.review(&logs, |review, members, counts| review.check_start(&cut, members, counts));
+        let start = start.at(Stage::Read)?;
+        if !start.errors.is_empty() || self.session.is_stale {
+            // A later snapshot that comes into sight now is taken in the next round.
+            let was_scanned = self.session.lanes.iter().all(|lane| lane.is_at_end);
+            self.scan(&logs, |_| true).at(Stage::Read)?;
+            return Ok(self.stop(start, was_scanned));
+        }
+        let wrong_until_us = verdict.wrong_until_us.max(start.wrong_until_us);
+        let loaded_us = cut.reload.as_ref().map(|reload| reload.snapshot.time_us);
+        let reached_us = cut.through.map(|end| end.time_us + 999).max(loaded_us);
+        cut.uneven_until_us = cut.uneven_until_us.max(wrong_until_us.filter(|until_us| Some(*until_us) > reached_us));
+        self.session.is_sound = wrong_until_us.is_none();
         let session = &mut *self.session;
-        let (published, positions, counts) = match session.tables.log(self.mirror, self.database, &session.lanes, &cut)
-        {
+        let logged = session.tables.log(self.mirror, self.database, &session.lanes, &cut, self.inspection);
+        let (published, positions, counts) = match logged {
             Ok(done) => done,
             Err(Halt::Failed(error)) => return Err(error).at(Stage::Write),
             Err(halt) => {
@@ -234,6 +278,7 @@ impl Round<'_> {
         }
         self.mirror.lake.board.note_counts(&self.plan.name, counts);
         let is_all = is_scanned
+            && session.is_sound
             && cut.reload.is_none()
             && session.lanes.iter().all(|lane| lane.is_at_end && !lane.is_full(room));
         for ((lane, taken), position) in session.lanes.iter_mut().zip(&cut.taken).zip(positions) {
@@ -249,6 +294,34 @@ impl Round<'_> {
             self.explain(&cut, &logs);
         }
         Ok(is_all && !has_snapshot)
+    }
+
+    /// Runs a check that may store what it finds with the change logs.
+    fn review(
+        &mut self,
+        logs: &[Logged],
+        check: impl FnOnce(&Review, &mut [Member], &mut RowCounts) -> Result<Verdict>,
+    ) -> Result<Verdict> {
+        let Some(inspection) = self.inspection else { return Ok(Verdict::default()) };
+        let snapshots = self.sight(logs, false).snapshots();
+        let whole = snapshots.iter().filter(|snapshot| snapshot.is_of_database()).map(|snapshot| snapshot.loaded);
+        let Session { tables, lanes, row_counts, is_stale, .. } = &mut *self.session;
+        let review = Review { inspection, database: self.database, lanes, logs, whole_snapshots: whole.collect() };
+        let snapshot_ids = |members: &[Member]| -> Vec<_> {
+            members.iter().map(|member| member.log.metadata().current_snapshot_id()).collect()
+        };
+        let before = snapshot_ids(&tables.members);
+        let verdict = check(&review, &mut tables.members, row_counts)?;
+        *is_stale |= snapshot_ids(&tables.members) != before;
+        Ok(verdict)
+    }
+
+    /// Reports why nothing is committed, once all that might lead on is in sight. Gives whether that is so.
+    fn stop(&mut self, verdict: Verdict, is_scanned: bool) -> bool {
+        let is_certain = is_scanned && !self.session.is_stale;
+        let errors = verdict.errors.into_iter().filter(|_| is_certain);
+        self.failures.extend(errors.map(|error| Failure { stage: Stage::Read, error }));
+        is_certain
     }
 
     fn room(&self) -> usize {

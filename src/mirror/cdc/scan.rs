@@ -144,7 +144,7 @@ impl<'a> Scanner<'a> {
         }
         let error = match known {
             _ if !is_table => error.kind.because(format!("{error}; --skip-gaps leads past it")),
-            None => error.kind.because(format!("{error}; a blocking snapshot of the table leads past it")),
+            None => error.with_advice("a blocking snapshot of the table leads past it"),
             Some(_) => error,
         };
         let mark = Mark { sent_ms: record.timestamp, ..lane.last };

@@ -3,19 +3,20 @@
 use std::sync::Arc;
 
 use super::{
+    ambiguity,
     event::{self, Mark, Op, Place, field},
     journal::Journal,
     marks::{Loaded, Shape},
     member::stamps,
     shape::{self, Shown, TAKE_A_SNAPSHOT},
-    toast::{self, Row},
+    toast::{self, RecordPlace, Row},
 };
 use crate::{
     error::{About, Error, Kind, Result, bail},
     kafka::{Topic, records::Record},
     mirror::{
         decode::{Envelope, Envelopes, Part, as_declared},
-        rows::{Fields, Value},
+        rows::{Declared, Fields, Value},
         settings::TableRule,
     },
 };
@@ -28,6 +29,8 @@ pub struct Scribe<'a> {
     checked: Option<Arc<Envelope>>,
     /// The LSN of the last row, if that was a delete.
     deleted_at: Option<i64>,
+    /// Of the last event that was found to have no nullable column with a default.
+    lacks_defaults: Option<Arc<Envelope>>,
 }
 
 /// What is known of the events that a scribe is given.
@@ -36,6 +39,10 @@ pub struct Stream {
     pub is_in_order: bool,
     /// Where the table is dropped, in this cut or a later one.
     pub dropped_at: Option<Place>,
+    /// Whether the operator has accepted that some are lost.
+    pub may_lack_events: bool,
+    /// The nullable columns that have a default, if the source is checked.
+    pub nullable_defaults: Option<Vec<String>>,
 }
 
 /// Why an event was not logged.
@@ -57,7 +64,7 @@ fn blame(error: Error) -> Refusal {
 
 impl<'a> Scribe<'a> {
     pub fn new(journal: Journal<'a>, rule: &'a TableRule, stream: Stream) -> Self {
-        Self { journal, rule, stream, checked: None, deleted_at: None }
+        Self { journal, rule, stream, checked: None, deleted_at: None, lacks_defaults: None }
     }
 
     /// Begins one of Debezium's snapshots. One that is whole takes the place of all that came before.
@@ -85,10 +92,8 @@ impl<'a> Scribe<'a> {
             time_us,
             0,
         )))?;
-        journal.count(Row { is_delete: true, is_moved: false, holes: Vec::new() });
-        journal.write()?;
-        (journal.logged.cleared, self.deleted_at) = (journal.logged.sequence, None);
-        Ok(())
+        self.deleted_at = None;
+        journal.count_truncation()
     }
 
     /// Whether a snapshot or a truncation that came by another partition has made it moot.
@@ -124,6 +129,7 @@ impl<'a> Scribe<'a> {
     pub fn take(
         &mut self,
         mark: &Mark,
+        lane: usize,
         topic: &Topic,
         record: &Record,
         envelopes: &mut Envelopes,
@@ -145,6 +151,9 @@ impl<'a> Scribe<'a> {
         if !mark.has_key && !self.admit_keyless(mark).map_err(blame)? {
             return Ok(());
         }
+        if mark.replaces_nulls && mark.op != Op::Delete {
+            self.check_defaults(&envelope, value).map_err(blame)?;
+        }
         let logged = &self.journal.logged;
         // Debezium asks the database for the key, so it finds none for a table that has been dropped or renamed since.
         let names = match mark.has_key || logged.is_empty() {
@@ -161,8 +170,10 @@ impl<'a> Scribe<'a> {
         }
         if envelope.sample.is_none() {
             for (name, value) in &mut row {
-                if let Some(sample) = self.declared(name) {
-                    *value = as_declared(sample, std::mem::take(value));
+                if let Some(declared) = self.declared(name) {
+                    ambiguity::check_unit(declared, value).map_err(blame)?;
+                    let digits = declared.unit.map_or(0, |unit| unit as i32);
+                    *value = as_declared(&declared.sample, digits, std::mem::take(value));
                 }
             }
         }
@@ -172,18 +183,52 @@ impl<'a> Scribe<'a> {
         let lacking = if is_stale { self.adapt(&mut row) } else { Vec::new() };
         let unchanged =
             row.iter().filter(|(_, value)| (is_moved || mark.op == Op::Update) && toast::is_placeholder(value));
-        let holes: Vec<String> =
-            unchanged.map(|(name, _)| name.to_string()).chain(lacking).filter(|_| !is_delete).collect();
+        let unchanged: Vec<String> = unchanged.map(|(name, _)| name.to_string()).collect();
+        let is_exact = !self.may_be_in_snapshot(mark, is_moved);
+        let needs_earlier = is_exact && !unchanged.is_empty();
+        let has_new_key = is_exact && mark.op == Op::Create && !self.stream.may_lack_events;
+        let holes: Vec<String> = unchanged.into_iter().chain(lacking).filter(|_| !is_delete).collect();
         let (lsn, sequence) = (Some(mark.lsn).filter(|_| mark.op != Op::Incremental), self.journal.logged.sequence + 1);
         let mut fields = stamps(sequence, mark.op.letter(), lsn, mark.txid, mark.time_us, row.len());
         fields.extend(row);
         self.push(Value::Struct(fields), &holes, envelope.sample.is_none())?;
         let columns = self.journal.schema.as_struct().fields();
         let holes = holes.iter().filter_map(|name| columns.iter().position(|column| column.name == *name)).collect();
-        self.journal.count(Row { is_delete, is_moved, holes });
+        let record = RecordPlace { lane, offset: record.offset };
+        self.journal.count(Row { record, is_delete, is_moved, holes, needs_earlier, has_new_key });
         self.deleted_at = is_delete.then_some(mark.lsn);
         self.note(mark);
         Ok(())
+    }
+
+    /// Whether the last snapshot may show the table after this change. One of the whole database overlaps the stream
+    /// only if it was taken on a slot that existed, and then by so little that a key change is not expected there.
+    fn may_be_in_snapshot(&self, mark: &Mark, is_moved: bool) -> bool {
+        let overlaps = |snapshot: Loaded| mark.time_us <= snapshot.read_until_us() && (snapshot.is_ahead || !is_moved);
+        self.journal.logged.snapshot.is_some_and(overlaps)
+    }
+
+    /// For an event whose converter writes a column's default in place of null.
+    fn check_defaults(&mut self, envelope: &Arc<Envelope>, value: &[u8]) -> Result<()> {
+        if self.lacks_defaults.as_ref().is_some_and(|known| Arc::ptr_eq(known, envelope)) {
+            return Ok(());
+        }
+        let columns = ambiguity::nullable_defaults(value).or_else(|| self.stream.nullable_defaults.clone());
+        let column = match columns.map(|columns| columns.into_iter().find(|name| !shape::is_dropped(self.rule, name))) {
+            Some(None) => {
+                self.lacks_defaults = Some(envelope.clone());
+                return Ok(());
+            }
+            Some(Some(name)) => format!("column {name}"),
+            None => "any column that has one".into(),
+        };
+        bail!(
+            Invalid,
+            "its converter writes the default in place of null, in {column}; set \
+             value.converter=org.apache.kafka.connect.json.JsonConverter and \
+             value.converter.replace.null.with.default=false, and take a blocking snapshot of each table that has a \
+             nullable column with a default"
+        )
     }
 
     /// False for a repeat that came by another partition, or a change that cannot be made and will not last.
@@ -232,8 +277,8 @@ impl<'a> Scribe<'a> {
         }
     }
 
-    fn declared(&self, name: &str) -> Option<&'a Value<'static>> {
-        self.rule.declared.iter().find(|declared| declared.path == name).map(|declared| &declared.sample)
+    fn declared(&self, name: &str) -> Option<&'a Declared> {
+        self.rule.declared.iter().find(|declared| declared.path == name)
     }
 
     /// Gives whether the event has the columns of an earlier time.
@@ -284,7 +329,7 @@ impl<'a> Scribe<'a> {
         }
         let typed = envelope.sample.as_ref().map(|sample| field(sample, "after"));
         let sample = |name: &str| match (self.declared(name), typed) {
-            (Some(declared), _) => declared.clone(),
+            (Some(declared), _) => declared.sample.clone(),
             (None, Some(Value::Struct(columns))) => field(columns, name).clone(),
             _ => Value::Null,
         };

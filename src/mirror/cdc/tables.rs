@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use super::{
     apply_interval,
+    checks::Inspection,
     cut::Cut,
     ingest::{self, Halt},
     journal::Journal,
@@ -68,6 +69,7 @@ impl Tables {
         database: &Database,
         lanes: &[Lane],
         cut: &Cut,
+        inspection: Option<&Inspection>,
     ) -> Result<(Published, Vec<Position>, Counts), Halt> {
         let (mut positions, mut counts): (Vec<Position>, _) =
             (lanes.iter().map(|lane| lane.start.clone()).collect(), Counts::default());
@@ -81,7 +83,8 @@ impl Tables {
                 continue;
             }
             let mut progress = Progress::of(&member.log)?;
-            let ingested = ingest::run(mirror, lanes, cut, at, &table.rule, Journal::new(member, &self.keys)?)?;
+            let source = inspection.and_then(|inspection| inspection.table(&table.topic));
+            let ingested = ingest::run(mirror, lanes, cut, at, &table.rule, source, Journal::new(member, &self.keys)?)?;
             for (lane, mut position) in ingested.positions {
                 position.epochs = lanes[lane].extent.read_epochs.before(position.next);
                 progress.set(&lanes[lane].extent.id, position.clone());

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use arrow_array::{Array, RecordBatch};
+use arrow_array::{Array, RecordBatch, new_null_array};
 use arrow_schema::SchemaRef;
 use arrow_select::interleave::interleave;
 
@@ -12,17 +12,37 @@ use crate::{
     mirror::{rows::Value, table::Table},
 };
 
-const PLACEHOLDER: &str = "__debezium_unavailable_value";
+pub const PLACEHOLDER: &str = "__debezium_unavailable_value";
 const PLACEHOLDER_BASE64: &str = "X19kZWJleml1bV91bmF2YWlsYWJsZV92YWx1ZQ==";
 const PLACEHOLDER_UUID: uuid::Uuid = uuid::uuid!("b68a35a7-17ad-35b3-af2a-ae46edb4545a");
 
 /// What is known of each row of a batch.
+#[derive(Default)]
 pub struct Row {
+    pub record: RecordPlace,
     pub is_delete: bool,
     /// Whether it is the row before under a new key.
     pub is_moved: bool,
     /// The places of the columns that it left out.
     pub holes: Vec<usize>,
+    /// Whether the table is wrong unless it has an earlier version of the row to take those from.
+    pub needs_earlier: bool,
+    /// Whether the table is wrong if it has the key already.
+    pub has_new_key: bool,
+}
+
+/// Which record a row came from.
+#[derive(Clone, Copy, Default)]
+pub struct RecordPlace {
+    pub lane: usize,
+    pub offset: i64,
+}
+
+/// A value that was left out and not found, by its places in the batch.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Unfilled {
+    pub row: usize,
+    pub column: usize,
 }
 
 /// Earlier rows of some keys: batches, and for each key its batch and row.
@@ -78,14 +98,14 @@ impl Earlier {
     }
 }
 
-/// `look_up` is given the keys with no earlier row in the batch, and the columns wanted of them. Gives how many values
-/// were not found too, which stay as they came.
+/// `look_up` is given the keys with no earlier row in the batch, and the columns wanted of them. A value that is not
+/// found becomes null, and the first such value of a row that `needs_earlier` is given too.
 pub fn fill(
     batch: RecordBatch,
     rows: &[Row],
     key: &Key,
     look_up: impl FnOnce(&[&[u8]], &SchemaRef) -> Result<Earlier>,
-) -> Result<(RecordBatch, usize)> {
+) -> Result<(RecordBatch, Option<Unfilled>)> {
     let mut keys = Vec::with_capacity(rows.len());
     key.each(&batch, |_, key| {
         keys.push(key.to_vec());
@@ -115,20 +135,23 @@ pub fn fill(
     holed.dedup();
     let earlier =
         if wanted.is_empty() { Earlier::default() } else { look_up(&wanted, &batch.schema().project(&holed)?.into())? };
-    let (mut columns, mut unfilled) = (batch.columns().to_vec(), 0);
+    let mut columns = batch.columns().to_vec();
+    let mut unfilled = Vec::new();
+    let null_pick = (earlier.batches.len() + 1, 0);
     for (projected, column) in holed.into_iter().enumerate() {
         let mut picks: Vec<(usize, usize)> = (0..rows.len()).map(|at| (0, at)).collect();
         for at in (0..rows.len()).filter(|at| rows[*at].holes.contains(&column)) {
             let pick = before[at].iter().find_map(|source| match source {
-                Ok(row) => Some(picks[*row]),
+                Ok(row) => Some(picks[*row]).filter(|pick| *pick != null_pick),
                 Err(number) => earlier.found.get(number).map(|(batch, row)| (batch + 1, *row)),
             });
-            unfilled += usize::from(pick.is_none());
-            picks[at] = pick.unwrap_or((0, at));
+            unfilled.extend((pick.is_none() && rows[at].needs_earlier).then_some(Unfilled { row: at, column }));
+            picks[at] = pick.unwrap_or(null_pick);
         }
-        let others = earlier.batches.iter().map(|rows| rows.column(projected));
+        let null = new_null_array(batch.column(column).data_type(), 1);
+        let others = earlier.batches.iter().map(|rows| rows.column(projected)).chain([&null]);
         let sources: Vec<&dyn Array> = [batch.column(column)].into_iter().chain(others).map(|array| &**array).collect();
         columns[column] = interleave(&sources, &picks)?;
     }
-    Ok((RecordBatch::try_new(batch.schema(), columns)?, unfilled))
+    Ok((RecordBatch::try_new(batch.schema(), columns)?, unfilled.into_iter().min()))
 }

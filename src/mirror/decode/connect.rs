@@ -236,17 +236,18 @@ pub fn typed<'a>(node: &Node, value: Value<'a>) -> Value<'a> {
 }
 
 /// For JSON with no schema. What is not as Debezium writes that type is left for its column to take or refuse.
-pub fn as_declared<'a>(sample: &Value, value: Value<'a>) -> Value<'a> {
+/// A timestamp counts a unit that lacks these digits of a microsecond.
+pub fn as_declared<'a>(sample: &Value, digits: i32, value: Value<'a>) -> Value<'a> {
     let node = match (sample, value) {
         (Value::List(item), Value::List(items)) if let [item] = &item[..] => {
-            return Value::List(items.into_iter().map(|value| as_declared(item, value)).collect());
+            return Value::List(items.into_iter().map(|value| as_declared(item, digits, value)).collect());
         }
         (Value::Float(_), value) => (Node::Float, value),
         (Value::Double(_), value) => (Node::Double, value),
         (Value::Bytes(_), value) => (Node::Bytes, value),
         (Value::Date(_), value) => (Node::Connect(Meaning::Date, Node::Int.into()), value),
         (Value::Time(_), value) => (Node::Connect(Meaning::Time(0), Node::Long.into()), value),
-        (Value::Timestamp(_), value) => (Node::Connect(Meaning::Timestamp(0), Node::Long.into()), value),
+        (Value::Timestamp(_), value) => (Node::Connect(Meaning::Timestamp(digits), Node::Long.into()), value),
         (Value::Timestamptz(_), value) => (Node::Connect(Meaning::Zoned, Node::String.into()), value),
         (_, value) => return value,
     };

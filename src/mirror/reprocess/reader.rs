@@ -1,6 +1,6 @@
 //! Reads records again, and writes their rows to files that no commit names yet.
 
-use std::ops::Range;
+use std::{collections::HashMap, ops::Range};
 
 use roaring::RoaringTreemap;
 
@@ -29,6 +29,8 @@ pub struct Reader<'a> {
     rule: &'a TableRule,
     sink: Sink<'a>,
     index: RecordIndex,
+    /// The id of the first topic that was read, for each name and partition.
+    first_ids: HashMap<(Topic, i32), Uuid>,
 }
 
 pub struct Reread {
@@ -49,7 +51,8 @@ fn next_wanted(wanted: Option<&RoaringTreemap>, offset: i64) -> Option<i64> {
 
 impl<'a> Reader<'a> {
     pub fn new(mirror: &'a Mirror, table: Table, rule: &'a TableRule) -> Result<Self> {
-        Ok(Self { mirror, rule, index: RecordIndex::new(&mirror.lake)?, sink: Sink::new(mirror, table, rule)? })
+        let index = RecordIndex::new(&mirror.lake)?;
+        Ok(Self { mirror, rule, sink: Sink::new(mirror, table, rule)?, index, first_ids: HashMap::new() })
     }
 
     /// Reads the `wanted` records among those that the table has passed, as far as the archive or the brokers have them.
@@ -90,8 +93,18 @@ impl<'a> Reader<'a> {
     ) -> Result<()> {
         let policy = self.mirror.source.node.archive.policy(&id.topic).mirror;
         let [most_bytes, most_records] = throttle::portion(&policy);
-        let mut take = |chunk: Vec<Record>, bytes: u64| {
+        let has_earlier_topic =
+            *self.first_ids.entry((id.topic.clone(), id.number)).or_insert(id.topic_id) != id.topic_id;
+        let mut take = |mut chunk: Vec<Record>, bytes: u64| {
             self.mirror.admit(id, &policy, [bytes, chunk.len() as u64], &|| self.mirror.stopping.is_cancelled());
+            // A restored topic repeats the earlier one's records, which get one row.
+            if has_earlier_topic {
+                for record in std::mem::take(&mut chunk) {
+                    if !self.index.add_if_copy(id, &record)? {
+                        chunk.push(record);
+                    }
+                }
+            }
             self.take(id, &chunk, true)
         };
         let mut chunk = Vec::new();

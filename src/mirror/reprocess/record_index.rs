@@ -8,7 +8,8 @@ use std::{collections::HashMap, ops::RangeInclusive};
 use arrow_array::{
     Array, Int32Array, Int64Array, LargeBinaryArray, RecordBatch, StringArray, TimestampMicrosecondArray,
 };
-use rusqlite::Connection;
+use bytes::Bytes;
+use rusqlite::{Connection, OptionalExtension};
 use twox_hash::XxHash3_128;
 
 use crate::{
@@ -29,7 +30,7 @@ const LAYOUT: &str = "
     PRAGMA synchronous = OFF;
     PRAGMA locking_mode = EXCLUSIVE;
     CREATE TABLE records (
-        partition INTEGER, offset INTEGER, id INTEGER, time_ms INTEGER, key_hash INTEGER, is_bad INTEGER,
+        partition INTEGER, offset INTEGER, id INTEGER, time_ms INTEGER, key_hash INTEGER, content_hash INTEGER, is_bad INTEGER,
         PRIMARY KEY (partition, offset, id)) WITHOUT ROWID;
     BEGIN;";
 
@@ -105,6 +106,16 @@ fn key_hash(key: &[u8]) -> i32 {
     XxHash3_128::oneshot(key) as i32
 }
 
+fn content_hash(record: &Record) -> i64 {
+    let headers = record.headers.clone().flat_map(|(key, value)| [Some(key), value]);
+    let parts = [record.key.clone(), record.value.clone()].into_iter().chain(headers);
+    let add = |hash: u64, part: Option<Bytes>| match part {
+        Some(bytes) => XxHash3_128::oneshot_with_seed(hash, &bytes) as u64,
+        None => hash.wrapping_add(1),
+    };
+    parts.fold(record.timestamp as u64, add) as i64
+}
+
 /// A timestamp that no column holds counts as none.
 fn held_time(time_ms: i64) -> Option<i64> {
     transform::timestamp_micros(time_ms).map(|_| time_ms)
@@ -132,9 +143,19 @@ impl RecordIndex {
             }
         };
         let key_hash = record.key.as_deref().map(key_hash);
-        let values = (number, record.offset, self.record_count as i64, held_time(record.timestamp), key_hash, is_bad);
-        let mut insert = self.connection.prepare_cached("INSERT INTO records VALUES (?1, ?2, ?3, ?4, ?5, ?6)")?;
+        let time_ms = held_time(record.timestamp);
+        let values = (number, record.offset, self.record_count as i64, time_ms, key_hash, content_hash(record), is_bad);
+        let mut insert = self.connection.prepare_cached("INSERT INTO records VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)")?;
         insert.execute(values).map(drop).about("cannot write to the data dir")
+    }
+
+    /// If an earlier topic of this name had the very same record, adds this one like that and returns true.
+    pub fn add_if_copy(&mut self, id: &PartitionId, record: &Record) -> Result<bool> {
+        let Some(number) = self.number_of(id.topic.as_str(), id.number) else { return Ok(false) };
+        let query = "SELECT is_bad FROM records WHERE partition = ?1 AND offset = ?2 AND content_hash = ?3";
+        let values = (number, record.offset, content_hash(record));
+        let is_bad = self.connection.prepare_cached(query)?.query_row(values, |found| found.get(0)).optional()?;
+        is_bad.map(|is_bad| self.add(id, record, is_bad)).transpose().map(|added| added.is_some())
     }
 
     fn number_of(&self, topic: &str, partition: i32) -> Option<i64> {

@@ -56,6 +56,17 @@ impl Setup {
     }
 
     /// New tables go under `lake/` in this store.
+    /// The scripted catalog keeps its metadata in memory, but the mirror looks for the file to know the server.
+    async fn put_metadata_files(&self) {
+        let location = self.catalog.script().location.clone();
+        let (bucket, prefix) = location.trim_start_matches("s3://").split_once('/').unwrap_or((&location[5..], ""));
+        let client = s3_client(&minio_endpoint());
+        for version in 0..20 {
+            let key = format!("{prefix}/orders/metadata/{version:05}.metadata.json");
+            client.put_object().bucket(bucket).key(key.trim_start_matches('/')).send().await.unwrap();
+        }
+    }
+
     fn keep_tables_in(&self, store: &Archive) {
         self.catalog.script().location = format!("s3://{}/{}lake", store.bucket().name, store.bucket().prefix);
     }
@@ -103,6 +114,11 @@ async fn with_vended_credentials_a_table_has_the_catalogs_encryption_and_not_the
             "s3.sse.type": key.map_or("none", |_| "kms"), "s3.sse.key": key.unwrap_or_default(),
         });
         vend(&setup.catalog, properties);
+        if key.is_none() {
+            setup.mirror(&node).await.exited(1, &["cannot find the table's metadata"]);
+            assert_eq!(writes.try_iter().count(), 0);
+            setup.put_metadata_files().await;
+        }
         setup.mirror(&node).await.succeeded();
         let writes: Vec<HeaderMap> = writes.try_iter().collect();
         assert!(writes.len() >= 3);
@@ -112,7 +128,7 @@ async fn with_vended_credentials_a_table_has_the_catalogs_encryption_and_not_the
             assert_eq!(sent("x-amz-server-side-encryption-aws-kms-key-id"), key);
         }
     }
-    assert_eq!((misdirected.try_iter().count(), setup.table().total("records")), (0, 2));
+    assert_eq!((misdirected.try_iter().count(), setup.table().total("records")), (0, 3));
 }
 
 #[tokio::test]
@@ -295,6 +311,7 @@ async fn in_s3_tables_files_are_neither_listed_nor_deleted() {
     let bucket = format!("{:016x}--table-s3", rand::random::<u64>());
     s3_client(&minio_endpoint()).create_bucket().bucket(&bucket).send().await.unwrap();
     setup.catalog.script().location = format!("s3://{bucket}");
+    setup.put_metadata_files().await;
     let aws = Proxy::start(&minio_endpoint()).await;
     let (forbidden, _watch) = record(&aws, |request: &Request| {
         matches!(request.op, Op::List | Op::Delete) || request.key.contains("version-hint")

@@ -21,6 +21,7 @@ mod records;
 mod registry;
 mod reprocess;
 mod rest;
+mod restored;
 mod scripted;
 mod scripted_catalog;
 mod serializers;

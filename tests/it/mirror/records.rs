@@ -160,7 +160,7 @@ async fn a_topic_that_is_made_again_is_finished_and_then_begun_from_its_start() 
     lake.add(&mut old, 2).await;
     lake.mirror("", &["orders"]).await;
     lake.add(&mut old, 1).await;
-    lake.add(&mut new, 2).await;
+    lake.add(new.elect(), 2).await;
     lake.mirror("", &["orders"]).await;
     lake.table("orders").assert_offsets([0, 0, 1, 1, 2]).await;
     lake.mirror("[[tables]]\nname = 'fresh'\ntopics = 'orders'", &[]).await;

@@ -40,7 +40,7 @@ async fn a_delete_finds_its_row_where_only_the_value_has_a_schema() {
 async fn with_no_schemas_types_are_declared_or_inferred() {
     let mut bank = Bank::new(1, &["t id:- n:- at:- b:- late:-"]).await;
     bank.source.lacks_schemas = true;
-    bank.configure("schema = { n = 'decimal(9,2)', at = 'timestamp', b = 'binary' }");
+    bank.configure("schema = { n = 'decimal(9,2)', at = 'timestamp(us)', b = 'binary' }");
     bank.source
         .commit(r#"put t 1 "1.50" 1500000 AP8= null"#)
         .commit("put t 1 ~ 1500000 ~ true; put t 2 null null null null; delete t 2");

@@ -83,7 +83,7 @@ async fn a_log_that_is_rolled_back_behind_its_state_is_refused() {
 #[tokio::test]
 async fn two_mirrors_and_kills_change_nothing() {
     let mut bank = filled().await;
-    let flags = ["bank.*", "--format", "debezium", "--apply-interval", "200ms"];
+    let flags = ["bank.*", "--format", "debezium", "--unchecked-source", "--apply-interval", "200ms"];
     let (steady, mut killed) = (bank.lake.follow("", &flags).await, bank.lake.follow("", &flags).await);
     for number in 0..12 {
         change(&mut bank, number);
@@ -101,7 +101,8 @@ async fn two_mirrors_and_kills_change_nothing() {
 #[tokio::test]
 async fn changes_wait_in_the_log_until_a_flush() {
     let mut bank = filled().await;
-    let mirror = bank.lake.follow("", &["bank.*", "--format", "debezium", "--apply-interval", "1h"]).await;
+    let mirror =
+        bank.lake.follow("", &["bank.*", "--format", "debezium", "--unchecked-source", "--apply-interval", "1h"]).await;
     change(&mut bank, 1);
     bank.source.archive_some(&bank.lake, |_, waiting| waiting).await;
     mirror.await_metric(r#"coldlog_mirror_rows_total{table="bank.meta_log"}"#, 3.0).await;

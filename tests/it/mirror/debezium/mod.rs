@@ -3,6 +3,7 @@
 mod catalogs;
 mod columns;
 mod commits;
+mod refusals;
 mod snapshots;
 mod source;
 mod stream;
@@ -13,7 +14,7 @@ use self::source::{Dump, Source};
 use super::lake::{Lake, Table};
 use crate::support::node::{Node, Outcome};
 
-const MIRROR: [&str; 5] = ["mirror", "bank.*", "--format", "debezium", "--once"];
+const MIRROR: [&str; 6] = ["mirror", "bank.*", "--format", "debezium", "--unchecked-source", "--once"];
 
 struct Bank {
     lake: Lake,

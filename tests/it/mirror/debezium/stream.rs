@@ -84,7 +84,10 @@ async fn a_table_that_joins_later_gets_its_history() {
         .commit("put a 2 x x; put b 1 p y ~")
         .commit("put b 2 p x x");
     bank.source.archive_some(&bank.lake, |_, waiting| waiting).await;
-    bank.node.run(&["mirror", "bank.public.a", "--format", "debezium", "--once"]).await.succeeded();
+    bank.node
+        .run(&["mirror", "bank.public.a", "--format", "debezium", "--unchecked-source", "--once"])
+        .await
+        .succeeded();
     assert!(bank.rows("a", "id").await == ["1", "2"] && bank.lake.table_if_any("b").is_none());
     bank.source.commit("put a 3 x x; delete b 2 p");
     bank.mirror().await;

@@ -31,6 +31,7 @@ record ApplyCost(Stack stack, PyIceberg python, Results results) {
                 "mirror",
                 name + ".*",
                 "--format=debezium",
+                "--unchecked-source",
                 "--interval=1s",
                 "--apply-interval=1s",
                 "--brokers",

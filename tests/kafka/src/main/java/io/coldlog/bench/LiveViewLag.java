@@ -1,5 +1,6 @@
 package io.coldlog.bench;
 
+import io.coldlog.harness.Archive;
 import io.coldlog.harness.Bank;
 import io.coldlog.harness.Catalog;
 import io.coldlog.harness.Connect;
@@ -9,6 +10,7 @@ import io.coldlog.harness.Mirror;
 import io.coldlog.harness.PyIceberg;
 import io.coldlog.harness.Stack;
 import java.nio.file.Files;
+import java.nio.file.Path;
 import java.util.Arrays;
 import java.util.Random;
 import java.util.concurrent.FutureTask;
@@ -47,10 +49,14 @@ record LiveViewLag(Stack stack, PyIceberg python, Results results) {
                 "--format=debezium",
                 "--brokers",
                 stack.broker().bootstrap());
-        try (var connect = new Connect(stack);
-                var mirror = new Mirror(
-                        stack.archive(), command, stack.dir(), stack.logs().resolve(name + ".log"))) {
-            Debezium debezium = new Debezium(connect, database);
+        var connect = new Connect(stack);
+        Debezium debezium = new Debezium(connect, database);
+        Path dir = Files.createTempDirectory(stack.dir(), name);
+        Archive archive = stack.archive().elsewhere(dir);
+        archive.configure(debezium.sourceConfig(dir));
+        try (connect;
+                var mirror =
+                        new Mirror(archive, command, stack.dir(), stack.logs().resolve(name + ".log"))) {
             debezium.start();
             mirror.await(
                     "the snapshot",

@@ -152,6 +152,15 @@ public final class Archive {
         return child.log();
     }
 
+    /** How a command ended. */
+    public record Outcome(int exitCode, String output, String errors) {}
+
+    /** Runs a command that may succeed or fail. */
+    public Outcome attempt(List<String> args) throws IOException, InterruptedException {
+        Child child = start(args.toArray(String[]::new));
+        return new Outcome(child.awaitExit(), Files.readString(dir.resolve("command.out")), child.log());
+    }
+
     /** Kills a command that has to be still running when a condition comes true. */
     public void killWhen(Callable<Boolean> condition, String... args) throws Exception {
         Child child = start(args);

@@ -38,6 +38,14 @@ public final class Connect implements AutoCloseable {
         this.stack = stack;
     }
 
+    /** It stays the same when the worker starts again. */
+    String url() throws Exception {
+        if (url == null) {
+            url = "http://" + Ports.reserve();
+        }
+        return url;
+    }
+
     void add(String connector, Map<String, String> settings) throws Exception {
         if (process == null || !process.isAlive()) {
             start();
@@ -65,11 +73,10 @@ public final class Connect implements AutoCloseable {
     }
 
     private void start() throws Exception {
-        url = "http://" + Ports.reserve();
         Path dir = Files.createDirectories(stack.dir().resolve("connect"));
         Path config = Files.writeString(
                 dir.resolve("worker.properties"),
-                SETTINGS.formatted(stack.broker().bootstrap(), url, dir.resolve("offsets")));
+                SETTINGS.formatted(stack.broker().bootstrap(), url(), dir.resolve("offsets")));
         var builder =
                 new ProcessBuilder(Project.testFile("kafka/debezium/connect").toString(), config.toString());
         process = new Child("Kafka Connect", builder, stack.logs().resolve("connect.log"));

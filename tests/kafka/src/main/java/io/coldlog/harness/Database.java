@@ -1,6 +1,9 @@
 package io.coldlog.harness;
 
 import com.google.gson.JsonParser;
+import java.io.IOException;
+import java.nio.file.Files;
+import java.nio.file.Path;
 import java.sql.Connection;
 import java.sql.DriverManager;
 import java.sql.SQLException;
@@ -11,6 +14,7 @@ import java.util.Map;
 /** A database in the PostgreSQL that scripts/with-servers provides. */
 public record Database(String name) {
     private static final String USER = "coldlog";
+    private static final String READER = "reader";
     private static final Database MAINTENANCE = new Database("postgres");
 
     public static Database create(String name) throws SQLException {
@@ -43,6 +47,15 @@ public record Database(String name) {
             }
             return rows;
         }
+    }
+
+    /** The keys of {@code [sources.database]}, with a login that can only read. Its file goes in {@code dir}. */
+    String readOnlyConfig(Path dir) throws IOException, SQLException {
+        if (query("SELECT FROM pg_roles WHERE rolname = '%s'".formatted(READER)).isEmpty()) {
+            execute("CREATE ROLE %s LOGIN PASSWORD '%s' IN ROLE pg_read_all_data".formatted(READER, password()));
+        }
+        Path login = Files.writeString(dir.resolve("database.login"), READER + ":" + password());
+        return "url = 'postgresql://%s/%s'\ncredentials_file = '%s'\n".formatted(address(), name, login);
     }
 
     Map<String, String> debeziumSettings() {

@@ -1,5 +1,6 @@
 package io.coldlog.harness;
 
+import java.nio.file.Path;
 import java.sql.SQLException;
 import java.util.HashMap;
 import java.util.Map;
@@ -19,6 +20,8 @@ public final class Debezium {
             Map.entry("snapshot.mode", "when_needed"),
             // The default skips truncation.
             Map.entry("skipped.operations", "none"),
+            // The default sends null for a value that it cannot convert.
+            Map.entry("event.converting.failure.handling.mode", "fail"),
             Map.entry("key.converter", JSON),
             Map.entry("value.converter", JSON),
             Map.entry("value.converter.replace.null.with.default", "false"),
@@ -42,6 +45,17 @@ public final class Debezium {
     /** From its next start. */
     public void set(String name, String value) {
         settings.put(name, value);
+    }
+
+    /** From its next start. */
+    public void unset(String name) {
+        settings.remove(name);
+    }
+
+    /** A mirror's {@code [[sources]]}, which ends inside {@code [sources.database]}. Its files go in {@code dir}. */
+    public String sourceConfig(Path dir) throws Exception {
+        return "[[sources]]\nprefix = '%s'\n[sources.connect]\nurl = '%s'\n[sources.database]\n%s"
+                .formatted(database.name(), connect.url(), database.readOnlyConfig(dir));
     }
 
     /** For keys and values alike. */

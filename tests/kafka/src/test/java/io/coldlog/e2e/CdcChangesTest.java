@@ -123,7 +123,8 @@ class CdcChangesTest extends CdcTest {
                 "INSERT INTO parts VALUES (1, 'old', 1, 1.5, 10), (2, 'old', 2, 2.5, 20)",
                 "INSERT INTO doomed VALUES (1); INSERT INTO reborn VALUES (1), (2)");
         debezium.start();
-        Mirror mirror = mirror("--interval=200ms", "--apply-interval=200ms");
+        // The catalog does not show whether a rewrite to a wider type kept the values, so a check would stop it.
+        Mirror mirror = mirror("--interval=200ms", "--apply-interval=200ms", "--unchecked-source");
         awaitApplied(mirror);
         assertMirrored(List.of("parts", "doomed", "reborn"));
 
@@ -213,8 +214,7 @@ class CdcChangesTest extends CdcTest {
         database.execute("ALTER TABLE parts RENAME weight TO grams", "UPDATE parts SET grams = 1000 WHERE id = 1");
         assertStopsAt("column weight", "rename", before);
 
-        archive.configure(
-                "[[tables]]\ntopics = ['%s']\nrename = { weight = 'grams' }".formatted(qualified("public.parts")));
+        configure("[[tables]]\ntopics = ['%s']\nrename = { weight = 'grams' }".formatted(qualified("public.parts")));
         catchUp();
         assertMirrored(List.of("parts"));
         assertEquals(List.of("r", "r", "u"), operations("parts"));

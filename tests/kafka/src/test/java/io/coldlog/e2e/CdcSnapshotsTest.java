@@ -23,7 +23,8 @@ class CdcSnapshotsTest extends CdcTest {
         database.execute("INSERT INTO untouched VALUES (1)");
         Tellers tellers = startTellers();
         tellers.awaitCommits(20);
-        Mirror mirror = mirror("--interval=500ms", "--apply-interval=500ms");
+        // A checked source would stop it until the blocking snapshot.
+        Mirror mirror = mirror("--interval=500ms", "--apply-interval=500ms", "--unchecked-source");
         awaitApplied(mirror);
 
         tellers.awaitCommits(10);

@@ -4,6 +4,7 @@ import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.fail;
 
 import com.google.gson.Gson;
+import io.coldlog.harness.Archive.Outcome;
 import io.coldlog.harness.Await;
 import io.coldlog.harness.Catalog;
 import io.coldlog.harness.Database;
@@ -18,6 +19,7 @@ import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.concurrent.atomic.AtomicInteger;
+import java.util.concurrent.atomic.AtomicReference;
 import java.util.regex.Pattern;
 import java.util.stream.LongStream;
 import java.util.stream.Stream;
@@ -28,6 +30,7 @@ import org.junit.jupiter.api.BeforeEach;
 abstract class CdcTest extends MirrorTest {
     static final String NEVER_APPLY = "--apply-interval=1h";
 
+    private static final Pattern ADVICE = Pattern.compile("(\\S+) `([^`]+)`");
     private static final AtomicInteger DATABASES = new AtomicInteger();
 
     Database database;
@@ -44,6 +47,12 @@ abstract class CdcTest extends MirrorTest {
         database.execute("CREATE TABLE marks (id int PRIMARY KEY)");
         debezium = new Debezium(shared.connect(), database);
         catalog = catalog(Kind.SQLITE);
+        configure("");
+    }
+
+    /** Replaces all of the configuration but its store and its source. */
+    void configure(String tables) throws Exception {
+        archive.configure(debezium.sourceConfig(dir) + tables);
     }
 
     @AfterEach
@@ -81,10 +90,95 @@ abstract class CdcTest extends MirrorTest {
     }
 
     Mirror mirror(String... flags) throws IOException {
-        List<String> args =
-                new ArrayList<>(List.of(qualified("*"), "--format=debezium", "--brokers", broker.bootstrap()));
-        args.addAll(List.of(flags));
-        return start(catalog, args.toArray(String[]::new));
+        return start(catalog, mirrorArgs(flags));
+    }
+
+    private String[] mirrorArgs(String... flags) {
+        Stream<String> always = Stream.of(qualified("*"), "--format=debezium", "--brokers", broker.bootstrap());
+        return Stream.concat(always, Stream.of(flags)).toArray(String[]::new);
+    }
+
+    Outcome runOnce(String... flags) throws Exception {
+        List<String> command = catalog.command("mirror", mirrorArgs(flags));
+        command.add("--once");
+        return archive.attempt(command);
+    }
+
+    /** Runs {@code --once} until it fails with each of the texts, and returns its errors. */
+    String awaitStop(List<String> texts, String... flags) throws Exception {
+        return awaitOutcome(
+                        "the mirror to stop with " + texts,
+                        outcome -> outcome.exitCode() == 1 && texts.stream().allMatch(outcome.errors()::contains),
+                        flags)
+                .errors();
+    }
+
+    /** As {@link #catchUp}, for a mirror that stays stopped until Debezium has sent the remedy. */
+    void recover(String... flags) throws Exception {
+        int mark = mark();
+        awaitOutcome(
+                "the mirror to go on",
+                outcome -> outcome.exitCode() == 0 && table("marks").count() >= mark,
+                flags);
+    }
+
+    private interface Condition {
+        boolean holdsFor(Outcome outcome) throws Exception;
+    }
+
+    private Outcome awaitOutcome(String what, Condition condition, String... flags) throws Exception {
+        var last = new AtomicReference<Outcome>();
+        try {
+            Await.until(what, () -> {
+                last.set(runOnce(flags));
+                return condition.holdsFor(last.get());
+            });
+        } catch (AssertionError e) {
+            throw new AssertionError(e.getMessage() + "; the last run gave " + last.get(), e);
+        }
+        return last.get();
+    }
+
+    /** Does what errors say between backticks: first Debezium's settings, and then the SQL. */
+    void followAdvice(String errors) throws Exception {
+        List<String> statements = new ArrayList<>();
+        boolean hasSettings = false;
+        for (var advice : ADVICE.matcher(errors).results().toList()) {
+            String text = advice.group(2);
+            String[] setting = text.split("=", 2);
+            if (Character.isUpperCase(text.charAt(0))) {
+                statements.add(text);
+                continue;
+            }
+            switch (advice.group(1)) {
+                case "set", "and" -> debezium.set(setting[0], setting[1]);
+                case "remove" -> debezium.unset(text);
+                case "add" -> debezium.set("table.exclude.list", text);
+                default -> {
+                    continue;
+                }
+            }
+            hasSettings = true;
+        }
+        if (hasSettings) {
+            debezium.stop();
+            debezium.start();
+        }
+        database.execute(statements.stream().distinct().toArray(String[]::new));
+    }
+
+    Outcome compare(String table, String... flags) throws Exception {
+        List<String> command = catalog.command("compare", qualified(table));
+        command.addAll(List.of(flags));
+        return archive.attempt(command);
+    }
+
+    /** By {@code coldlog compare}. */
+    void assertEqualToSource(String... tables) throws Exception {
+        for (String table : tables) {
+            Outcome outcome = compare(table, "--wait=0s");
+            assertEquals(0, outcome.exitCode(), outcome::toString);
+        }
     }
 
     /** Commits a row to {@code marks}, and returns their number. Whatever was committed before it comes no later. */

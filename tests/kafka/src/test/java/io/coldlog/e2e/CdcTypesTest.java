@@ -98,9 +98,9 @@ class CdcTypesTest extends CdcTest {
         String declared = IntStream.range(0, COMMON.size())
                 .mapToObj(
                         i -> "c%s = '%s'".formatted(i, COMMON.get(i).icebergType.replace(" ", "")))
+                .map(entry -> entry.replace("'timestamp'", "'timestamp(us)'"))
                 .collect(joining(", "));
-        archive.configure(
-                "[[tables]]\ntopics = ['%s']\nschema = { %s }".formatted(qualified("public.typed"), declared));
+        configure("[[tables]]\ntopics = ['%s']\nschema = { %s }".formatted(qualified("public.typed"), declared));
         check(COMMON);
     }
 
@@ -119,6 +119,8 @@ class CdcTypesTest extends CdcTest {
         database.execute(
                 "CREATE EXTENSION hstore; CREATE TYPE mood AS ENUM ('sad', 'glad')",
                 "CREATE TABLE typed (id int PRIMARY KEY" + definitions + ")",
+                // For the arrays whose unchanged values Debezium cannot mark.
+                "ALTER TABLE typed REPLICA IDENTITY FULL",
                 "INSERT INTO typed VALUES (1" + values + "), (4" + values + ")");
         debezium.start();
         database.execute(
@@ -143,6 +145,7 @@ class CdcTypesTest extends CdcTest {
         }
         checks.add(() -> assertEquals(Map.of("id", "3"), rows.get(2).columns()));
         assertAll(checks);
+        assertEqualToSource("typed");
         assertEquals(types.ofSource(), table("typed_changes").types().ofSource());
     }
 }

@@ -1,0 +1,68 @@
+//! `coldlog compare`.
+
+use std::time::Duration;
+
+use clap::Args;
+
+use super::{Common, Verdict, mirror::Catalog, output};
+use crate::{
+    config::Config,
+    error::Result,
+    mirror::{self, Comparison, DifferenceKind, TableName},
+    units,
+};
+
+#[derive(Args)]
+pub struct Compare {
+    /// A current-state table, such as bank.accounts
+    #[arg(value_parser = TableName::parse)]
+    table: TableName,
+    #[command(flatten)]
+    catalog: Catalog,
+    /// If rows differ, wait this long for a running mirror to log their changes
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = units::duration)]
+    wait: Duration,
+    /// List at most this many rows
+    #[arg(long, value_name = "ROWS", default_value = "100")]
+    limit: usize,
+}
+
+impl Compare {
+    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+        let Self { table, catalog, wait, limit } = self;
+        let settings = config.mirror.clone();
+        let work = move |lake: &_| mirror::compare(lake, &settings, &table, wait, limit);
+        let comparison = catalog.with_lake(common, config, work).await?;
+        output::show(common.json, &comparison, describe)?;
+        Ok(if comparison.differing_rows == 0 { Verdict::Clean } else { Verdict::Findings })
+    }
+}
+
+fn describe(comparison: &Comparison) -> String {
+    let Comparison { table, source, table_rows, source_rows, pending_rows, differing_rows, .. } = comparison;
+    let mut lines = Vec::new();
+    if !comparison.differences.is_empty() {
+        let rows = comparison.differences.iter().map(|difference| {
+            let what = match difference.kind {
+                DifferenceKind::Missing => "only in the source".into(),
+                DifferenceKind::Extra => "only in the table".into(),
+                DifferenceKind::Changed => format!("differs in {}", difference.columns.join(", ")),
+            };
+            [difference.key.clone(), what]
+        });
+        lines.push(output::table(["ROW", "DIFFERENCE"], rows) + "\n");
+    }
+    lines.push(format!(
+        "Rows: {table_rows} in {table}, and {source_rows} in {source}. Rows that differ: {differing_rows}."
+    ));
+    if *pending_rows > 0 {
+        lines.push(format!("Rows that are right in the change log, and were not applied yet: {pending_rows}."));
+    }
+    if !comparison.partly_compared_columns.is_empty() {
+        lines.push(format!("Only nulls were compared in {}.", comparison.partly_compared_columns.join(", ")));
+    }
+    if *differing_rows > 0 {
+        lines.push("If the mirror is running and is not behind, take a blocking snapshot of the table.".into());
+    }
+    lines.join("\n")
+}

@@ -1,0 +1,92 @@
+//! Something in a database or its connector that would make a table wrong, and the SQL that remedies have in common.
+
+use super::{
+    catalog::SourceTable,
+    connector::Connector,
+    postgres::{identifier, literal},
+};
+use crate::error::{Error, Kind};
+
+#[derive(Clone, Debug)]
+pub struct Problem {
+    pub cause: String,
+    pub remedy: String,
+    pub damage: Damage,
+}
+
+/// What Debezium may already have sent wrongly, so that only a later snapshot makes the table right.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Damage {
+    None,
+    /// With the column to blame, if there is one. Leaving that out also makes the table right.
+    Table {
+        oid: i64,
+        column: Option<String>,
+    },
+    AllTables,
+}
+
+impl Problem {
+    pub fn new(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self { cause: cause.into(), remedy: remedy.into(), damage: Damage::None }
+    }
+
+    pub fn of_all_tables(cause: impl Into<String>, remedy: &str) -> Self {
+        let remedy = format!("{remedy}, and then take a blocking snapshot of every table");
+        Self { cause: cause.into(), remedy, damage: Damage::AllTables }
+    }
+
+    pub fn of_table(table: &SourceTable, cause: &str, remedy: &str) -> Self {
+        Self {
+            cause: format!("{} {cause}", table.full_name()),
+            remedy: format!("{remedy}, and then take a blocking snapshot of the table"),
+            damage: Damage::Table { oid: table.oid, column: None },
+        }
+    }
+
+    /// With no remedy, the column can only be left out.
+    pub fn of_column(table: &SourceTable, column: &str, cause: &str, remedy: Option<&str>) -> Self {
+        let leave_out = format!("leave the column out with `drop = [{column:?}]` in [[tables]]");
+        Self {
+            cause: format!("column {column} of {} {cause}", table.full_name()),
+            remedy: match remedy {
+                Some(remedy) => format!("{remedy}, and then take a blocking snapshot of the table; or {leave_out}"),
+                None => leave_out,
+            },
+            damage: Damage::Table { oid: table.oid, column: Some(column.into()) },
+        }
+    }
+
+    pub fn to_error(&self) -> Error {
+        Kind::Refused.because(&self.cause).with_advice(&self.remedy)
+    }
+}
+
+/// Says how to ask Debezium for a blocking snapshot of these tables.
+pub fn snapshot_remedy(connector: &Connector, tables: &[&SourceTable]) -> String {
+    let patterns: Vec<String> = tables.iter().map(|table| name_pattern(table)).collect();
+    let data = serde_json::json!({ "type": "blocking", "data-collections": patterns }).to_string();
+    let insert = |signals: &str| {
+        let signals: Vec<String> = signals.splitn(2, '.').map(identifier).collect();
+        format!("INSERT INTO {} VALUES (gen_random_uuid(), 'execute-snapshot', {})", signals.join("."), literal(&data))
+    };
+    match connector.signal_tables().next() {
+        Some(signals) => format!("take a blocking snapshot: `{}`", insert(signals)),
+        None => format!(
+            "run `CREATE TABLE public.signals (id text PRIMARY KEY, type text, data text)`, set \
+             `signal.data.collection=public.signals`, and take a blocking snapshot: `{}`",
+            insert("public.signals")
+        ),
+    }
+}
+
+/// The statement that tells the mirror to empty its copy of a table.
+pub fn drop_message(full_name: &str) -> String {
+    format!("SELECT pg_logical_emit_message(true, 'coldlog.drop', {})", literal(full_name))
+}
+
+/// A regular expression for the table's name, as Debezium's lists and signals take it.
+pub fn name_pattern(table: &SourceTable) -> String {
+    let plain = |character: char| if character.is_alphanumeric() || character == '_' { character } else { '.' };
+    table.full_name().chars().map(plain).collect()
+}
