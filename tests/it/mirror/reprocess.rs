@@ -39,7 +39,7 @@ async fn mirrored_with_bad_records(rule: &str) -> (Lake, Log) {
     let mut records = log.next_records(5);
     for (record, value) in records.iter_mut().zip(values) {
         record.value = Some(value.into());
-        record.headers = vec![("h".into(), Some("v".into())), ("none".into(), None)];
+        record.headers = vec![("h", Some("v".into())), ("none", None)];
     }
     lake.sidecar.roll(log.push(Format::PLAIN, &records), 0..5).await.unwrap();
     lake.try_mirror(&rules(&format!("{STRICT}\n{rule}")), &[]).await.exited(1, &["coldlog retry"]);
