@@ -37,7 +37,8 @@ impl Reprocess {
             explain_bad_records(&table.table, &table.bad_record_causes);
             for path in &table.unresolved_drops {
                 output::note(format_args!(
-                    "{}: kept rows have a field that the dropped {path} may mean, in another case or inside a union. If \
+                    "{}: kept rows have a field that the dropped {path} may mean, in another case, inside a union or \
+                     under a number that its schema lacks. If \
                      it should go too, spell it in `drop` and `rename` exactly as the table does, and rebuild again.",
                     table.table
                 ));

@@ -13,6 +13,7 @@ pub mod diagnosis;
 mod divergence;
 mod epochs;
 mod http;
+mod identity;
 mod layout;
 mod lease;
 mod partitioning;

@@ -196,6 +196,10 @@ impl Progress {
         })
     }
 
+    pub fn has_other_topic_than(&self, id: &PartitionId) -> bool {
+        self.topics.get(id.topic.as_str()).is_some_and(|ids| ids.len() > usize::from(self.has_topic_of(id)))
+    }
+
     pub fn has_topic_of(&self, id: &PartitionId) -> bool {
         self.topics.get(id.topic.as_str()).is_some_and(|ids| ids.contains_key(&id.topic_id.to_string()))
     }

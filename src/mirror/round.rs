@@ -11,6 +11,7 @@ use super::{
     plan::Plan,
     progress::{Position, Progress},
     rejects, replace,
+    restored::{Likeness, Originals},
     settings::Format,
     sink::{self, Move, Sink, Summary},
     source::{Extent, FETCH_BYTES, Found, Survey, each_record},
@@ -49,7 +50,8 @@ struct Round<'a> {
     changes: &'a State,
 }
 
-struct Cursor {
+struct Cursor<'a> {
+    originals: Originals<'a>,
     extent: Extent,
     before: Option<Position>,
     now: Position,
@@ -81,13 +83,8 @@ pub fn run(mirror: &Mirror, plan: &Plan, survey: &Survey, changes: &State) -> Re
     }
     let sink = Sink::new(mirror, table, &plan.rule).at(Stage::Write)?;
     let mut round = Round { mirror, plan, sink, began: Instant::now(), changes };
-    let mut cursors: Vec<Cursor> = survey.followed(&progress).map(|extent| round.cursor(extent, &progress)).collect();
-    for cursor in cursors.iter_mut().filter(|cursor| !cursor.is_done && !cursor.now.is_refilling()) {
-        let Cursor { extent, now, .. } = cursor;
-        let followed = survey.followed(&progress);
-        let own = super::restored::end_of_copies(mirror, followed, extent, now.next, plan.rule.allows_plaintext);
-        now.pass(own.map_err(|error| error.about(&extent.id)).at(Stage::Read)?);
-    }
+    let mut cursors: Vec<Cursor> =
+        survey.followed(&progress).map(|extent| round.cursor(survey, extent, &progress)).collect();
     let mut failures = round.read_all(&mut cursors)?;
     cursors.iter_mut().for_each(|cursor| cursor.now.epochs = cursor.extent.read_epochs.before(cursor.now.next));
     let moved = cursors.iter().filter(|cursor| cursor.before.as_ref() != Some(&cursor.now));
@@ -135,14 +132,18 @@ pub fn due_seek<'a>(changes: &'a State, id: &PartitionId, position: &Position) -
     changes.seek_of(id.topic.as_str()).filter(|(change, _)| **change > *position.resumed)
 }
 
-impl Round<'_> {
-    fn cursor(&self, extent: &Extent, progress: &Progress) -> Cursor {
+impl<'a> Round<'a> {
+    fn cursor(&self, survey: &Survey, extent: &Extent, progress: &Progress) -> Cursor<'a> {
         let (before, topic) = (progress.get(&extent.id), &extent.id.topic);
         let now = before
             .clone()
             .unwrap_or_else(|| Position::new(self.changes.seek_of(topic.as_str()).map_or("", |(id, _)| id)));
         let is_paused = self.changes.mirrors.of(topic.as_str(), ambient::now_ms()).is_some();
+        // Only a name with several topics has any to look for.
+        let followed =
+            survey.followed(progress).take(if progress.has_other_topic_than(&extent.id) { usize::MAX } else { 0 });
         Cursor {
+            originals: Originals::of(self.mirror, followed, extent, self.plan.rule.allows_plaintext),
             extent: extent.resuming_at(&now),
             before,
             now,
@@ -311,7 +312,7 @@ impl Round<'_> {
 
     fn take_chunk(
         &mut self,
-        Cursor { extent, now, policy, .. }: &mut Cursor,
+        Cursor { extent, now, policy, originals, .. }: &mut Cursor,
         chunk: &mut Vec<Record>,
         bytes: &mut u64,
     ) -> Result<(), Stop> {
@@ -322,10 +323,33 @@ impl Round<'_> {
         if !self.mirror.admit(&extent.id, policy, amounts, &|| self.check_not_over().is_err()) {
             return Err(Stop::Over);
         }
-        self.sink.take(&extent.id, &std::mem::take(chunk), |record, _| {
-            now.pass(record.offset + 1);
-            Ok(())
-        })?;
+        let chunk = std::mem::take(chunk);
+        let is_refilling = now.is_refilling();
+        let likeness = |record: &Record| match originals.likeness(self.sink.table(), &extent.id, record)? {
+            // The operator has asked for what was skipped.
+            Likeness::ProbableCopy if is_refilling => Ok(Likeness::Own),
+            likeness => Ok(likeness),
+        };
+        let likenesses = chunk.iter().map(likeness).collect::<Result<Vec<_>>>().at(Stage::Read)?;
+        let mut rest = &chunk[..];
+        for run in likenesses.chunk_by(PartialEq::eq) {
+            let records = rest.split_off(..run.len()).unwrap_or_default();
+            let end = records[run.len() - 1].offset + 1;
+            match run[0] {
+                Likeness::Own => self.sink.take(&extent.id, records, |record, _| {
+                    now.pass(record.offset + 1);
+                    Ok(())
+                })?,
+                Likeness::Copy => now.pass(end),
+                Likeness::ProbableCopy => {
+                    self.sink.skip(&extent.id, now.next..end, Cause::Restore)?;
+                    now.jump(end);
+                }
+            }
+            if !self.sink.new_types.is_empty() {
+                break;
+            }
+        }
         self.check_not_over()
     }
 }

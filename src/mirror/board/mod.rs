@@ -45,15 +45,17 @@ pub enum Cause {
     Backlog,
     Resume,
     Snapshot,
+    Restore,
 }
 
-const CAUSES: [(&str, &str); 6] = [
+const CAUSES: [(&str, &str); 7] = [
     ("start", "retention removed them before the mirror began"),
     ("retention", "retention removed them before they were mirrored"),
     ("gap", "the archive has a gap"),
     ("backlog", "the backlog was past its threshold"),
     ("resume", "an operator resumed from the latest offset"),
     ("snapshot", "they could not be taken, and a later snapshot stands for them"),
+    ("restore", "the table has rows of an earlier topic of this name with the same offsets, timestamps and keys"),
 ];
 
 #[derive(Clone, Debug)]

@@ -6,12 +6,12 @@ use arrow_array::{Array, LargeBinaryArray, ListArray, RecordBatch, StringArray, 
 use bytes::Bytes;
 use roaring::RoaringTreemap;
 
-use super::record_index::{IDENTITY_COLUMNS, Identities, Identity, column};
 use crate::{
     error::Result,
     kafka::{Topic, batch::NO_TIMESTAMP, records::Record},
     mirror::{
         board::Stage,
+        identity::{IDENTITY_COLUMNS, Identities, Identity, column},
         rejects::{self, CAUSE, STAGE},
         rows::transform::VALUE,
         table::{Stored, Table},

@@ -4,15 +4,13 @@ use std::{collections::HashMap, ops::Range};
 
 use roaring::RoaringTreemap;
 
-use super::{
-    bad_records,
-    record_index::{Identity, RecordIndex},
-};
+use super::{bad_records, record_index::RecordIndex};
 use crate::{
     error::{Kind, Result, bail},
     kafka::{PartitionId, Topic, Uuid, records::Record},
     mirror::{
         Mirror,
+        identity::Identity,
         progress::{Position, Progress},
         replace,
         settings::TableRule,

@@ -1,29 +1,20 @@
 //! Remembers which records were read again, so that their older rows can be found.
-//!
-//! An offset alone does not name a record: a topic can be made again under its name, and an unclean election can reuse
-//! offsets. The table may hold the only copy of the earlier record, so the timestamp and the key have to match as well.
 
 use std::{collections::HashMap, ops::RangeInclusive};
 
-use arrow_array::{
-    Array, Int32Array, Int64Array, LargeBinaryArray, RecordBatch, StringArray, TimestampMicrosecondArray,
-};
 use bytes::Bytes;
 use rusqlite::{Connection, OptionalExtension};
 use twox_hash::XxHash3_128;
 
 use crate::{
     ambient,
-    error::{About, Kind, Result},
+    error::{About, Result},
     kafka::{PartitionId, records::Record},
     mirror::{
         Lake,
-        rows::transform::{self, TIMESTAMP},
+        identity::{Identity, held_time, key_hash},
     },
 };
-
-/// The columns that say which record a row is of.
-pub const IDENTITY_COLUMNS: [&str; 5] = ["kafka_topic", "kafka_partition", "kafka_offset", TIMESTAMP, "kafka_key"];
 
 const LAYOUT: &str = "
     PRAGMA journal_mode = OFF;
@@ -42,68 +33,9 @@ pub struct RecordIndex {
     record_count: u64,
 }
 
-/// What a row says of its record.
-#[derive(Clone, Copy)]
-pub struct Identity<'a> {
-    pub topic: &'a str,
-    pub partition: i32,
-    pub offset: i64,
-    pub time_ms: Option<i64>,
-    /// A row may lack its record's key, if that was dropped.
-    pub key: Option<&'a [u8]>,
-    /// True for the row of a whole batch that could not be read, whose timestamp is that of its newest record.
-    pub is_batch: bool,
-}
-
 pub struct IndexedRecord {
     pub id: u64,
     pub is_bad: bool,
-}
-
-/// The identities of a batch of rows.
-pub struct Identities<'a> {
-    topics: &'a StringArray,
-    partitions: &'a Int32Array,
-    offsets: &'a Int64Array,
-    times: &'a TimestampMicrosecondArray,
-    keys: Option<&'a LargeBinaryArray>,
-}
-
-pub fn column<'a, T: 'static>(rows: &'a RecordBatch, name: &str) -> Result<&'a T> {
-    rows.column_by_name(name).and_then(|column| column.as_any().downcast_ref()).ok_or_else(|| {
-        Kind::Refused
-            .because(format!("the column {name} is missing or has another type; restore it, or use a new table"))
-    })
-}
-
-impl<'a> Identities<'a> {
-    pub fn of(rows: &'a RecordBatch) -> Result<Self> {
-        let [topic, partition, offset, time, key] = IDENTITY_COLUMNS;
-        Ok(Self {
-            topics: column(rows, topic)?,
-            partitions: column(rows, partition)?,
-            offsets: column(rows, offset)?,
-            times: column(rows, time)?,
-            keys: column(rows, key).ok(),
-        })
-    }
-
-    /// None for a row that another engine has added without a position.
-    pub fn get(&self, at: usize) -> Option<Identity<'a>> {
-        let has_position = self.topics.is_valid(at) && self.partitions.is_valid(at) && self.offsets.is_valid(at);
-        has_position.then(|| Identity {
-            topic: self.topics.value(at),
-            partition: self.partitions.value(at),
-            offset: self.offsets.value(at),
-            time_ms: self.times.is_valid(at).then(|| self.times.value(at) / 1000),
-            key: self.keys.filter(|keys| keys.is_valid(at)).map(|keys| keys.value(at)),
-            is_batch: false,
-        })
-    }
-}
-
-fn key_hash(key: &[u8]) -> i32 {
-    XxHash3_128::oneshot(key) as i32
 }
 
 fn content_hash(record: &Record) -> i64 {
@@ -114,11 +46,6 @@ fn content_hash(record: &Record) -> i64 {
         None => hash.wrapping_add(1),
     };
     parts.fold(record.timestamp as u64, add) as i64
-}
-
-/// A timestamp that no column holds counts as none.
-fn held_time(time_ms: i64) -> Option<i64> {
-    transform::timestamp_micros(time_ms).map(|_| time_ms)
 }
 
 impl RecordIndex {

@@ -5,16 +5,14 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use arrow_array::RecordBatch;
-use iceberg::spec::{DataFile, Datum, ManifestContentType, ManifestFile, PrimitiveLiteral};
+use iceberg::spec::{DataFile, ManifestContentType, ManifestFile};
 use roaring::RoaringTreemap;
 
-use super::{
-    bad_records,
-    record_index::{IDENTITY_COLUMNS, Identities, Identity, RecordIndex},
-};
+use super::{bad_records, record_index::RecordIndex};
 use crate::{
     error::{Result, bail},
     mirror::{
+        identity::{self, IDENTITY_COLUMNS, Identities, Identity},
         layout,
         progress::Progress,
         rejects::{CAUSE, STAGE},
@@ -196,13 +194,7 @@ impl<'a> Swap<'a> {
     /// `matched` are the records whose older row has been found.
     fn search_file(&self, table: &Table, file: &DataFile, matched: &mut RoaringTreemap) -> Result<Search> {
         let mut search = Search::default();
-        let offset_id = table.metadata().current_schema().field_id_by_name("kafka_offset");
-        let bound = |bounds: &HashMap<i32, Datum>| match bounds.get(&offset_id?)?.literal() {
-            PrimitiveLiteral::Long(offset) => Some(*offset),
-            _ => None,
-        };
-        let offsets = bound(file.lower_bounds()).unwrap_or(0)..=bound(file.upper_bounds()).unwrap_or(i64::MAX);
-        if !self.index.has_any(offsets)? {
+        if !self.index.has_any(identity::offset_bounds(table, file))? {
             return Ok(search);
         }
         let of_errors = [STAGE, CAUSE].into_iter().filter(|_| self.target == Target::Errors);

@@ -10,7 +10,7 @@ mod rescue;
 pub mod retype;
 mod scalars;
 pub mod transform;
-mod unknown_fields;
+pub mod unknown_fields;
 mod value;
 
 pub use columns::Columns;

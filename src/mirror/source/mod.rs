@@ -91,6 +91,12 @@ impl Extent {
         archived.max(self.live.as_ref().map(|live| live.offsets.end)).unwrap_or(0)
     }
 
+    /// The newest timestamp that its archived records can have. None if it has none.
+    pub fn newest_archived_ms(&self) -> Option<i64> {
+        let times = self.archived.as_ref()?.spans.iter().map(|span| span.entry.max_timestamp);
+        times.map(|time_ms| if time_ms < 0 { i64::MAX } else { time_ms }).max()
+    }
+
     pub fn is_certain(&self) -> bool {
         self.is_certain
     }

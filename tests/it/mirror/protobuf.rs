@@ -221,5 +221,15 @@ async fn an_unknown_field_that_may_hold_a_dropped_one_makes_its_record_bad_until
     lake.node(&rules("'buyers.card', 'buyers.#9', '#8'")).run(&["retry", "--registry", &url()]).await.succeeded();
     assert_eq!(lake.table("orders").rows("kafka_rescued").await, ["null", out_of_reach, "null"]);
     // Kafka's own columns are in no message.
-    assert_eq!(mirrored("'kafka_headers'").await.table("orders").total("records"), 3);
+    let lake = mirrored("'kafka_headers'").await;
+    assert_eq!(lake.table("orders").total("records"), 3);
+
+    let without_the_records = Lake { folder: lake.folder, ..Lake::new().await };
+    let rebuild = async |drops: &str| {
+        let node = without_the_records.node(&rules(&format!("'kafka_headers', 'buyers.card'{drops}")));
+        node.run(&["rebuild", "--registry", &url()]).await
+    };
+    rebuild("").await.exited(1, &["the dropped buyers.card may mean"]);
+    rebuild(", 'buyers.#9', '#8'").await.succeeded();
+    assert_eq!(without_the_records.table("orders").rows("kafka_rescued").await, ["null", out_of_reach, "null"]);
 }

@@ -189,6 +189,26 @@ async fn a_kept_row_loses_the_same_fields_as_one_that_is_read_again() {
 }
 
 #[tokio::test]
+async fn a_kept_row_loses_nothing_beside_a_dropped_value_that_was_rescued() {
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
+    let records = [
+        r#"{"card": 1, "name": "a", "schema": "v1", "m": {"7": {"card": 1}}}"#,
+        r#"{"card": "SECRET", "kafka_key": null, "kafka_offset": null, "Name": "b", "m": {"7": {"card": "c"}}}"#,
+        r#"{"payload": {"card": "SECRET", "n": 1}, "schema": {"type": "struct"}}"#,
+    ];
+    lake.add_values(&mut log, records).await;
+    lake.mirror(&rules(""), &[]).await;
+    lake.sidecar.trim(&log, 3).await.unwrap();
+    let columns = "kafka_offset kafka_key name m kafka_nulls";
+    let before = lake.table("orders").rows(columns).await;
+    run(&lake, "rebuild", "drop = ['card', 'm.card']").await.exited(1, &["the dropped m.card may mean"]);
+    assert_eq!(lake.table("orders").rows(columns).await, before);
+    let rest = lake.table("orders").rows("payload kafka_rescued").await.concat();
+    assert!(rest.contains(r#""/m/7/card":"c""#) && !rest.contains("SECRET"), "{rest}");
+}
+
+#[tokio::test]
 async fn a_kept_rows_field_in_another_case_is_reported_and_goes_only_when_it_is_named() {
     let lake = Lake::new().await;
     let mut log = Log::new("orders");

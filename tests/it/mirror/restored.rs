@@ -1,7 +1,7 @@
 //! A topic that comes back under a new id with its old records.
 
 use super::lake::Lake;
-use crate::support::kafka::log::Log;
+use crate::support::kafka::{batch::Format, log::Log};
 
 #[tokio::test]
 async fn a_restored_topic_repeats_no_row_and_loses_none() {
@@ -24,18 +24,54 @@ async fn a_restored_topic_repeats_no_row_and_loses_none() {
     lake.table("orders").assert_offsets(expected).await;
 }
 
-#[tokio::test]
-async fn it_is_known_when_retention_has_taken_the_originals_first_records_and_a_rebuild_repeats_none() {
+/// Mirrors `mirrored` of the original's 30 records, and then lets retention take the first 15.
+async fn with_a_trimmed_original(mirrored: i64) -> Lake {
     let lake = Lake::new().await;
     let mut original = Log::new("orders");
-    lake.add(&mut original, 30).await;
+    lake.add(&mut original, mirrored).await;
     lake.mirror("", &["orders"]).await;
+    lake.add(&mut original, 30 - mirrored).await;
     lake.sidecar.trim(&original, 15).await.unwrap();
-    lake.add(&mut Log::new("orders"), 40).await;
-    lake.mirror("", &["orders"]).await;
+    lake
+}
+
+#[tokio::test]
+async fn where_retention_has_taken_the_original_its_rows_show_the_copies_and_a_rebuild_repeats_none() {
+    let lake = with_a_trimmed_original(10).await;
+    let mut restored = Log::new("orders");
+    for count in [5, 35] {
+        lake.add(&mut restored, count).await;
+        lake.mirror("", &["orders"]).await;
+    }
     lake.table("orders").assert_offsets(0..40).await;
+    let skipped = lake.table("orders_errors").rows("kafka_offset skipped_until").await;
+    assert_eq!(skipped, ["0|5", "5|10", "10|15"]);
 
     let done = lake.node("").run(&["rebuild", "orders", "--json"]).await.succeeded();
-    assert_eq!(done.json()["tables"][0]["rows"], 40);
+    assert_eq!(done.json()["tables"][0]["rows"], 30);
     lake.table("orders").assert_offsets(0..40).await;
+}
+
+#[tokio::test]
+async fn a_correction_gets_a_row_and_one_that_cannot_be_compared_is_recorded_as_skipped() {
+    let lake = with_a_trimmed_original(20).await;
+    let mut corrected = Log::new("orders");
+    let mut records = corrected.next_records(30);
+    records[1].value = Some("corrected".into());
+    records[2].timestamp += 1;
+    records[20].value = Some("corrected".into());
+    lake.sidecar.roll(corrected.push(Format::PLAIN, &records), 0..30).await.unwrap();
+    lake.try_mirror("", &["orders"]).await.exited(0, &["offsets 0 to 1", "offsets 3 to 14", "earlier topic"]);
+    let with_repeats = |repeats: &[i64]| {
+        let mut offsets: Vec<i64> = (0..30).chain(repeats.iter().copied()).collect();
+        offsets.sort();
+        offsets
+    };
+    lake.table("orders").assert_offsets(with_repeats(&[2, 20])).await;
+
+    for change in [&["pause", "orders", "--mirror"][..], &["resume", "orders", "--mirror", "--from", "earliest"]] {
+        lake.node("").run(change).await.succeeded();
+    }
+    lake.mirror("", &["orders"]).await;
+    lake.table("orders").assert_offsets(with_repeats(&(0..15).chain([20]).collect::<Vec<_>>())).await;
 }
