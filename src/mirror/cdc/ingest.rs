@@ -3,13 +3,14 @@
 use std::collections::VecDeque;
 
 use super::{
-    checks::SourceTable,
+    checks::{Postgres, SourceTable},
     cut::Cut,
     event::{Mark, Op, Place},
     feed::{Feed, Item},
     journal::Journal,
     lane::{Lane, Origin, What},
     marks::Logged,
+    nested_arrays::NestedArrayCheck,
     scribe::{Refusal, Scribe, Stream},
     sieve::Sieve,
 };
@@ -93,7 +94,7 @@ pub fn run(
     cut: &Cut,
     table: usize,
     rule: &TableRule,
-    source: Option<&SourceTable>,
+    source: Option<(&Postgres, &SourceTable)>,
     journal: Journal,
 ) -> Result<Ingested, Halt> {
     let (first, mut drops) = (journal.logged.sequence, drops(lanes, cut, table));
@@ -102,11 +103,12 @@ pub fn run(
         is_in_order: !mirror.options.per_table || !has_siblings,
         dropped_at: last_drop(lanes, table),
         may_lack_events: mirror.options.skip_gaps || mirror.options.accepts_divergence,
-        nullable_defaults: source.map(|source| {
+        nullable_defaults: source.map(|(_, source)| {
             source.mirrored_columns(rule).filter(|it| it.has_nullable_default).map(|it| it.name.clone()).collect()
         }),
     };
-    let (scribe, envelopes) = (Scribe::new(journal, rule, stream), Envelopes::new(mirror.registry.as_ref()));
+    let scribe = Scribe::new(journal, rule, stream, NestedArrayCheck::new(source));
+    let envelopes = Envelopes::new(mirror.registry.as_ref());
     let mut ingest = Ingest { mirror, lanes, scribe, envelopes, counts: Counts::default() };
     let feed = |lane: &Lane, offset: i64| Feed::new(&mirror.source, lane.extent.clone(), offset, rule.allows_plaintext);
     let own = lanes.iter().enumerate().filter(|(_, lane)| lane.origin == Origin::Table(table));

@@ -26,6 +26,7 @@ pub mod marks;
 mod member;
 mod meta;
 mod names;
+mod nested_arrays;
 mod places;
 mod probe;
 mod reload;

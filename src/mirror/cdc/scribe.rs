@@ -8,6 +8,7 @@ use super::{
     journal::Journal,
     marks::{Loaded, Shape},
     member::stamps,
+    nested_arrays::NestedArrayCheck,
     shape::{self, Shown, TAKE_A_SNAPSHOT},
     toast::{self, RecordPlace, Row},
 };
@@ -25,6 +26,7 @@ pub struct Scribe<'a> {
     pub journal: Journal<'a>,
     rule: &'a TableRule,
     stream: Stream,
+    nested_arrays: NestedArrayCheck<'a>,
     /// Of the last event that the shape was checked against.
     checked: Option<Arc<Envelope>>,
     /// The LSN of the last row, if that was a delete.
@@ -63,8 +65,8 @@ fn blame(error: Error) -> Refusal {
 }
 
 impl<'a> Scribe<'a> {
-    pub fn new(journal: Journal<'a>, rule: &'a TableRule, stream: Stream) -> Self {
-        Self { journal, rule, stream, checked: None, deleted_at: None, lacks_defaults: None }
+    pub fn new(journal: Journal<'a>, rule: &'a TableRule, stream: Stream, nested_arrays: NestedArrayCheck<'a>) -> Self {
+        Self { journal, rule, stream, nested_arrays, checked: None, deleted_at: None, lacks_defaults: None }
     }
 
     /// Begins one of Debezium's snapshots. One that is whole takes the place of all that came before.
@@ -263,15 +265,18 @@ impl<'a> Scribe<'a> {
     }
 
     /// With the table that it is of.
-    fn row<'r>(&self, mark: &Mark, envelope: &'r Envelope, value: &'r [u8]) -> Result<(Fields<'r>, [String; 2])> {
+    fn row<'r>(&mut self, mark: &Mark, envelope: &'r Envelope, value: &'r [u8]) -> Result<(Fields<'r>, [String; 2])> {
         let (side, mut fields) = (if mark.op == Op::Delete { "before" } else { "after" }, envelope.decode(value)?);
         let table = event::table(&fields);
         fields.retain(|(name, _)| name == side);
-        match envelope.typed(fields)?.pop() {
-            Some((_, Value::Struct(mut row))) => {
-                row.retain(|(name, _)| !shape::is_dropped(self.rule, name));
-                Ok((row, table))
+        if let Some((_, Value::Struct(row))) = fields.last_mut() {
+            row.retain(|(name, _)| !shape::is_dropped(self.rule, name));
+            if mark.op != Op::Delete {
+                self.nested_arrays.check(row)?;
             }
+        }
+        match envelope.typed(fields)?.pop() {
+            Some((_, Value::Struct(row))) => Ok((row, table)),
             _ if mark.op == Op::Delete && mark.has_key => Ok((Vec::new(), table)),
             _ => bail!(Invalid, "it has no `{side}`"),
         }

@@ -83,7 +83,8 @@ impl Tables {
                 continue;
             }
             let mut progress = Progress::of(&member.log)?;
-            let source = inspection.and_then(|inspection| inspection.table(&table.topic));
+            let source =
+                inspection.and_then(|inspection| Some((&*inspection.postgres, inspection.table(&table.topic)?)));
             let ingested = ingest::run(mirror, lanes, cut, at, &table.rule, source, Journal::new(member, &self.keys)?)?;
             for (lane, mut position) in ingested.positions {
                 position.epochs = lanes[lane].extent.read_epochs.before(position.next);

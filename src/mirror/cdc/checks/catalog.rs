@@ -41,6 +41,7 @@ pub struct Moment {
 
 #[derive(Deserialize)]
 pub struct Publication {
+    pub puballtables: bool,
     pub pubinsert: bool,
     pub pubupdate: bool,
     pub pubdelete: bool,

@@ -23,6 +23,8 @@ pub struct Connector {
     settings: BTreeMap<String, Option<String>>,
     /// The root cause, if the connector or its task has failed.
     pub failure: Option<String>,
+    /// The array column that it failed to convert, as `SCHEMA.TABLE.COLUMN`.
+    pub failed_array: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -85,7 +87,8 @@ impl Connector {
     fn new(name: String, listed: Listed) -> Self {
         let mut tasks = listed.status.tasks.into_iter().chain([listed.status.connector]);
         let trace = tasks.find(|task| task.state == "FAILED").map(|task| task.trace.unwrap_or_default());
-        Self { name, settings: listed.info.config, failure: trace.as_deref().map(root_cause) }
+        let failed_array = trace.as_deref().and_then(failed_array);
+        Self { name, failed_array, settings: listed.info.config, failure: trace.as_deref().map(root_cause) }
     }
 
     /// None if it is absent or blank.
@@ -145,6 +148,12 @@ fn whole_name_pattern(list: &str) -> String {
         parts.last_mut().into_iter().for_each(|part| part.push(character));
     }
     format!("^(?:{})$", parts.iter().map(|part| part.trim()).collect::<Vec<_>>().join("|"))
+}
+
+/// The names of PostgreSQL's array types begin with an underscore.
+fn failed_array(trace: &str) -> Option<String> {
+    let (_, rest) = trace.split_once("Failed to properly convert data value for '")?;
+    rest.lines().next()?.split_once("' of type _").map(|(column, _)| column.into())
 }
 
 fn root_cause(trace: &str) -> String {

@@ -39,9 +39,14 @@ pub fn unconnected(connector: &Connector, catalog: &SourceCatalog) -> Option<Pro
 /// What it has sent is still right, so the mirror goes on with that.
 pub fn failure(connector: &Connector) -> Option<Problem> {
     let cause = connector.failure.as_ref()?;
-    let remedy = match cause.contains("Decimal") || cause.contains("of type numeric") {
-        true => "for a numeric that is NaN, infinite or very large, set `decimal.handling.mode=string`",
-        false => "correct that, and restart it",
+    let remedy = match &connector.failed_array {
+        _ if cause.contains("Decimal") || cause.contains("of type numeric") => {
+            "for a numeric that is NaN, infinite or very large, set `decimal.handling.mode=string`".into()
+        }
+        Some(column) => format!(
+            "for an array of arrays, which Debezium cannot send, add {column} to column.exclude.list and restart it"
+        ),
+        None => "correct that, and restart it".into(),
     };
     Some(Problem::new(format!("the connector {} has failed, so no changes arrive ({cause})", connector.name), remedy))
 }

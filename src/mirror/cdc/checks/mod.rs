@@ -27,7 +27,7 @@ use self::{
 };
 pub use self::{
     catalog::{SourceCatalog, SourceColumn, SourceTable},
-    postgres::{Postgres, identifier},
+    postgres::{LONG, Postgres, identifier},
     review::{Review, RowCounts, Verdict},
     settings::{ConnectSettings, DatabaseAddress, DatabaseSettings, SourceSettings},
 };
@@ -207,6 +207,7 @@ pub fn check_sources(settings: &Settings) -> Vec<(String, Vec<Error>)> {
         let tables = || inspection.catalog.tables.iter();
         let problems = inspection.problems(tables().map(|table| (table, rule_of(table).unwrap_or(&no_rule))));
         let mut errors: Vec<Error> = problems.iter().map(Problem::to_error).collect();
+        errors.extend(tables().filter_map(table_rules::needs_excluding).map(|problem| problem.to_error()));
         errors.extend(inspection.connector_failure());
         errors.extend(
             tables().filter(|table| inspection.is_followed(table)).find_map(|table| inspection.has_rows(table).err()),

@@ -6,7 +6,10 @@ use super::{
     postgres::identifier,
     problem::{Problem, name_pattern},
 };
-use crate::mirror::{rows::Value, settings::TableRule};
+use crate::mirror::{
+    rows::Value,
+    settings::{TableRule, TimeUnit},
+};
 
 /// Types that Debezium sends, alone and in arrays.
 const KNOWN_TYPES: &str = "bool int2 int4 int8 oid float4 float8 numeric text varchar bpchar char bytea uuid json jsonb \
@@ -29,17 +32,32 @@ fn is_among(column: &SourceColumn, types: &str) -> bool {
 
 /// Says why none of a table's changes are sent under its name, where the remedy is not to mirror it.
 pub fn exclusion(table: &SourceTable) -> Option<String> {
-    let exclude = format!("add `{}` to table.exclude.list", name_pattern(table));
+    match table.is_captured {
+        true => Some(format!("{}; {}", unstreamed(table)?, exclude(table))),
+        false => Some("is left out by the connector's include and exclude lists".into()),
+    }
+}
+
+/// The connector would take snapshots of the table, and not send the changes of those rows.
+pub fn needs_excluding(table: &SourceTable) -> Option<Problem> {
+    let cause = unstreamed(table).filter(|_| table.is_captured)?;
+    Some(Problem::new(format!("{} {cause}", table.full_name()), exclude(table)))
+}
+
+fn unstreamed(table: &SourceTable) -> Option<String> {
     match &table.root {
-        _ if !table.is_captured => Some("is left out by the connector's include and exclude lists".into()),
         Some(root) if table.published.is_none() => {
-            Some(format!("is a partition whose changes are published as those of {root}, or not at all; {exclude}"))
+            Some(format!("is a partition whose changes are published as those of {root}, or not at all"))
         }
         _ if table.has_heirs => {
-            Some(format!("has the rows of tables that inherit from it in snapshots, but not their changes; {exclude}"))
+            Some("has the rows of tables that inherit from it in snapshots, but not their changes".into())
         }
         _ => None,
     }
+}
+
+fn exclude(table: &SourceTable) -> String {
+    format!("add `{}` to table.exclude.list", name_pattern(table))
 }
 
 pub fn problems(connector: &Connector, catalog: &SourceCatalog, table: &SourceTable, rule: &TableRule) -> Vec<Problem> {
@@ -51,11 +69,12 @@ pub fn problems(connector: &Connector, catalog: &SourceCatalog, table: &SourceTa
             inexact_value(connector, column),
             replaced_null(connector, column),
             untyped_value(connector, column, rule),
+            misread_unit(connector, column, rule),
         ];
         let problem = |(cause, remedy): Flaw| Problem::of_column(table, &column.name, &cause, remedy.as_deref());
         found.into_iter().flatten().map(problem)
     });
-    let of_table = [unpublished(connector, table), unreliable_key(connector, table)].into_iter().flatten();
+    let of_table = [unpublished(connector, catalog, table), unreliable_key(connector, table)].into_iter().flatten();
     of_table.map(|(cause, remedy)| Problem::of_table(table, cause, &remedy)).chain(of_columns).collect()
 }
 
@@ -66,14 +85,18 @@ fn flaw(cause: impl Into<String>, remedy: impl Into<String>) -> Option<Flaw> {
     Some((cause.into(), Some(remedy.into())))
 }
 
-fn unpublished(connector: &Connector, table: &SourceTable) -> Option<(&'static str, String)> {
+fn unpublished(connector: &Connector, catalog: &SourceCatalog, table: &SourceTable) -> Option<(&'static str, String)> {
     let publication = identifier(connector.publication());
     let name = &table.sql_name;
     Some(match &table.published {
         Some(published) if published.rowfilter.is_none() => return None,
         Some(_) => ("has a row filter in the publication", publish_again(connector, table)),
         None if table.is_unlogged => {
-            ("is unlogged, so its changes are not published", format!("run `ALTER TABLE {name} SET LOGGED`"))
+            let add = match catalog.publication.as_ref().is_some_and(|publication| publication.puballtables) {
+                true => String::new(),
+                false => format!("; ALTER PUBLICATION {publication} ADD TABLE {name}"),
+            };
+            ("is unlogged, so its changes are not published", format!("run `ALTER TABLE {name} SET LOGGED{add}`"))
         }
         None if table.is_partitioned => (
             "is partitioned, and its changes are not published under its name",
@@ -109,6 +132,7 @@ fn unreliable_key(connector: &Connector, table: &SourceTable) -> Option<(&'stati
     }
     let primary = table.keys.iter().find(|key| key.is_primary).map(|key| &key.columns);
     let key = custom.as_ref().or(primary)?;
+    // With no identity at all, PostgreSQL refuses updates and deletes.
     let identity = table.keys.iter().find(|key| key.is_identity)?;
     let is_logged = |name: &String| identity.columns.iter().any(|own| own.eq_ignore_ascii_case(name));
     (!table.logs_whole_rows && !key.iter().all(is_logged)).then(|| {
@@ -224,21 +248,57 @@ fn untyped_value(connector: &Connector, column: &SourceColumn, rule: &TableRule)
     if !connector.is("value.converter.schemas.enable", "false") {
         return None;
     }
-    let declared = rule.declared.iter().find(|declared| declared.path == column.name);
+    let is_declared = rule.declared.iter().any(|declared| declared.path == column.name);
     let cause = format!("comes as JSON with no schema, which does not show that it is a {}", type_of(column));
     let or_schemas = |remedy: &str| format!("set `value.converter.schemas.enable=true` (or {remedy})");
-    let is_in_microseconds = connector.is("time.precision.mode", "microseconds")
-        || !has_only_milliseconds(column) && !connector.is("time.precision.mode", "nanoseconds");
-    match (&*column.type_name, declared) {
-        ("numeric" | "money", _) if !connector.is("decimal.handling.mode", "string") => {
+    match &*column.type_name {
+        "numeric" | "money" if !connector.is("decimal.handling.mode", "string") => {
             flaw(cause, or_schemas("decimal.handling.mode=string"))
         }
-        ("date" | "time" | "timestamp" | "bytea", None) => flaw(cause, or_schemas("declare its type in `schema`")),
-        ("time" | "timestamp", Some(declared))
-            if !is_in_microseconds && declared.unit.is_none() && !matches!(declared.sample, Value::Long(_)) =>
-        {
-            flaw(format!("{cause} in another unit than microseconds"), "set `time.precision.mode=microseconds`")
+        "date" | "time" | "timestamp" | "bytea" if !is_declared => {
+            flaw(cause, or_schemas("declare its type in `schema`"))
         }
         _ => None,
+    }
+}
+
+/// What Debezium counts a time or a timestamp in. None if it sends text.
+fn sent_unit(connector: &Connector, column: &SourceColumn) -> Option<TimeUnit> {
+    let mode = connector.get("time.precision.mode").unwrap_or("adaptive").to_ascii_lowercase();
+    Some(match &*mode {
+        "isostring" => return None,
+        "connect" => TimeUnit::Milliseconds,
+        "nanoseconds" => TimeUnit::Nanoseconds,
+        "microseconds" => TimeUnit::Microseconds,
+        "adaptive_time_microseconds" if column.type_name == "time" => TimeUnit::Microseconds,
+        _ if has_only_milliseconds(column) => TimeUnit::Milliseconds,
+        _ => TimeUnit::Microseconds,
+    })
+}
+
+/// With no schema, a time or a timestamp is read in its declared unit, or else in microseconds.
+fn misread_unit(connector: &Connector, column: &SourceColumn, rule: &TableRule) -> Option<Flaw> {
+    // The worker's own converter has settings that the REST API does not show.
+    let may_lack_schemas =
+        connector.get("value.converter").is_none() || connector.is("value.converter.schemas.enable", "false");
+    if !may_lack_schemas || !is_among(column, "time timestamp") {
+        return None;
+    }
+    let declared = rule.declared.iter().find(|declared| declared.path == column.name)?;
+    let sample = if let Value::List(items) = &declared.sample { items.first()? } else { &declared.sample };
+    let is_time = matches!(sample, Value::Time(_) | Value::Timestamp(_) | Value::Timestamptz(_));
+    let sent = sent_unit(connector, column)?;
+    if !is_time || sent == declared.unit.unwrap_or(TimeUnit::Microseconds) {
+        return None;
+    }
+    let (unit, symbol) = match sent {
+        TimeUnit::Milliseconds => ("milliseconds", "ms"),
+        TimeUnit::Nanoseconds => ("nanoseconds", "ns"),
+        _ => ("microseconds", "us"),
+    };
+    let cause = format!("comes as a count of {unit}, and with no schema would be read in another unit");
+    match declared.unit {
+        Some(_) => flaw(cause, format!("declare it in `schema` as \"timestamp({symbol})\"")),
+        None => flaw(cause, "set `time.precision.mode=microseconds`"),
     }
 }

@@ -39,7 +39,7 @@ public final class Connect implements AutoCloseable {
     }
 
     /** It stays the same when the worker starts again. */
-    String url() throws Exception {
+    public String url() throws Exception {
         if (url == null) {
             url = "http://" + Ports.reserve();
         }
@@ -47,10 +47,15 @@ public final class Connect implements AutoCloseable {
     }
 
     void add(String connector, Map<String, String> settings) throws Exception {
-        if (process == null || !process.isAlive()) {
-            start();
-        }
+        startIfNeeded();
         expect(201, send("PUT", "/connectors/" + connector + "/config", new Gson().toJson(settings)));
+    }
+
+    /** It has settings and runs no task. */
+    void addStopped(String connector, Map<String, String> settings) throws Exception {
+        startIfNeeded();
+        var request = Map.of("name", connector, "config", settings, "initial_state", "STOPPED");
+        expect(201, send("POST", "/connectors", new Gson().toJson(request)));
     }
 
     /** In good order. Its offsets stay. */
@@ -72,7 +77,10 @@ public final class Connect implements AutoCloseable {
         });
     }
 
-    private void start() throws Exception {
+    private void startIfNeeded() throws Exception {
+        if (process != null && process.isAlive()) {
+            return;
+        }
         Path dir = Files.createDirectories(stack.dir().resolve("connect"));
         Path config = Files.writeString(
                 dir.resolve("worker.properties"),

@@ -32,6 +32,7 @@ public final class Debezium {
     private final Database database;
     private final Map<String, String> settings = new HashMap<>(DEFAULTS);
     private boolean isRunning;
+    private boolean isKeptStopped;
 
     /** Starts nothing yet. */
     public Debezium(Connect connect, Database database) {
@@ -64,8 +65,18 @@ public final class Debezium {
         set("value.converter" + suffix, value);
     }
 
+    /** From now on, a start only gives Connect the settings. */
+    public void keepStopped() {
+        isKeptStopped = true;
+    }
+
     /** Returns once any snapshot is read, and it follows the log. */
     public void start() throws Exception {
+        if (isKeptStopped) {
+            connect.addStopped(database.name(), settings);
+            isRunning = true;
+            return;
+        }
         connect.add(database.name(), settings);
         isRunning = true;
         connect.await(database.name(), "Debezium to stream", () -> hasSlot("state IN ('catchup', 'streaming')"));
