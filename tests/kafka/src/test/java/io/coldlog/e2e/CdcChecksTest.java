@@ -148,10 +148,11 @@ class CdcChecksTest extends CdcTest {
         try (var migration = database.connect();
                 var statement = migration.createStatement()) {
             statement.execute("BEGIN; SELECT pg_current_xact_id()");
+            int logged = operations("harmless").size();
             askForSnapshot("blocking", "harmless");
             Await.until(
                     "the snapshot",
-                    () -> runOnce().exitCode() == 0 && operations("harmless").contains("t"));
+                    () -> runOnce().exitCode() == 0 && operations("harmless").lastIndexOf("t") >= logged);
             statement.execute("ALTER TABLE harmless ADD size int DEFAULT 2; COMMIT");
         }
         followAdvice(awaitStop(List.of("column size was added with a default")));
