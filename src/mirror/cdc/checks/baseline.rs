@@ -13,8 +13,6 @@ use crate::{
 };
 
 const PROPERTY: &str = "coldlog.source";
-/// While a problem lasts, the time that a snapshot has to be later than moves on this often.
-const RENEW_AFTER_US: i64 = 10_000_000;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -30,6 +28,13 @@ pub struct Definition {
     has_key: bool,
     /// The file of the table, or of each partition, by oid.
     files: BTreeMap<i64, i64>,
+    /// The transaction that attached each partition which was a table of its own first, by oid.
+    attached: BTreeMap<i64, i64>,
+    /// The oid of what puts the table in the publication.
+    membership: Option<i64>,
+    /// True if it was inferred from the present catalog, and not seen by a check.
+    #[serde(skip)]
+    is_inferred: bool,
     /// With dropped columns that the change log may still have.
     columns: BTreeMap<String, ColumnDefinition>,
 }
@@ -51,8 +56,10 @@ pub struct SnapshotNeed {
     /// The need ends if this column is left out.
     pub column: Option<String>,
     pub noticed: Moment,
-    /// The transaction that caused it, if that is known. It may be long before `noticed`.
+    /// The transaction that caused it, if that came before the table's first check.
     pub xid: Option<i64>,
+    /// True while the problem that causes it lasts. No snapshot from that time meets it.
+    pub is_open: bool,
 }
 
 impl Baseline {
@@ -74,7 +81,7 @@ impl Baseline {
 
     pub fn add(&mut self, need: SnapshotNeed) {
         match self.needs.iter_mut().find(|known| known.reason == need.reason) {
-            Some(known) if known.xid == need.xid && need.noticed.time_us < known.noticed.time_us + RENEW_AFTER_US => {}
+            Some(known) if known.is_open && need.is_open || known.noticed.time_us == need.noticed.time_us => {}
             Some(known) => *known = need,
             None => self.needs.push(need),
         }
@@ -83,7 +90,7 @@ impl Baseline {
 
 impl SnapshotNeed {
     pub fn new(reason: impl Into<String>, now: Moment, xid: Option<i64>) -> Self {
-        Self { reason: reason.into(), column: None, noticed: now, xid: xid.map(|xid| now.widen(xid)) }
+        Self { reason: reason.into(), column: None, noticed: now, xid: xid.map(|xid| now.widen(xid)), is_open: false }
     }
 
     fn of_column(column: &SourceColumn, what: &str, now: Moment, xid: Option<i64>) -> Self {
@@ -110,6 +117,9 @@ impl Definition {
             oid: table.oid,
             has_key: table.has_key(),
             files: table.storage.iter().map(|storage| (storage.oid, storage.file)).collect(),
+            attached: table.storage.iter().filter_map(|storage| Some((storage.oid, storage.attached_xid?))).collect(),
+            membership: table.membership,
+            is_inferred: false,
             columns: earlier.filter(|(name, _)| logged(name)).chain(present).collect(),
         }
     }
@@ -120,6 +130,7 @@ impl Definition {
     pub fn as_created(table: &SourceTable, rule: &TableRule, had_key: bool) -> Self {
         let mut created = Self::new(table, rule, None, |_| false);
         created.has_key |= had_key;
+        created.is_inferred = true;
         let own = table.storage.iter().filter(|storage| storage.attached_xid.is_none());
         created.files = own.map(|storage| (storage.oid, storage.oid)).collect();
         created.columns.retain(|_, column| Some(column.changed_xid) == table.created_xid);
@@ -132,7 +143,9 @@ impl Definition {
         let rewritten_xid = rewrites.map(|storage| now.widen(storage.changed_xid)).max();
         let change = |column: &SourceColumn| {
             let xid = Some(column.changed_xid);
-            let is_rewritten = rewritten_xid.is_some_and(|xid| xid >= now.widen(column.changed_xid));
+            // A later statement such as SET NOT NULL hides the order, which counts only where nothing else dates the change.
+            let is_rewritten =
+                rewritten_xid.is_some_and(|xid| !self.is_inferred || xid >= now.widen(column.changed_xid));
             let earlier = self.columns.values().find(|earlier| earlier.number == column.number);
             let is_name_taken = self.columns.get(&column.name).is_some_and(|named| named.number != column.number);
             let (what, xid) = match earlier {
@@ -154,12 +167,15 @@ impl Definition {
         table.mirrored_columns(rule).filter_map(change).collect()
     }
 
-    /// What has happened since to the same table's key and partitions.
+    /// What has happened since to the same table's key, publication and partitions.
     pub fn table_changes(&self, table: &SourceTable, catalog: &SourceCatalog) -> Vec<SnapshotNeed> {
         let need = |reason: &str, xid| SnapshotNeed::new(reason, catalog.now, xid);
         let mut needs = Vec::new();
         if self.has_key && !table.has_key() {
             needs.push(need("its key was dropped, so rows may no longer be told apart", None));
+        }
+        if self.membership.is_some() && self.membership != table.membership {
+            needs.push(need("it was taken out of the publication and added again", None));
         }
         if !table.is_partitioned {
             return needs;
@@ -168,6 +184,7 @@ impl Definition {
             needs.push(need("a partition was detached or dropped, which sends no event", None));
         }
         let changed = table.storage.iter().filter_map(|storage| match self.files.get(&storage.oid) {
+            Some(_) if self.attached.get(&storage.oid) != storage.attached_xid.as_ref() => storage.attached_xid,
             Some(file) => (*file != storage.file).then_some(storage.changed_xid),
             None => storage.attached_xid.or((storage.file != storage.oid).then_some(storage.changed_xid)),
         });

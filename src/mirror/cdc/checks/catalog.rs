@@ -17,6 +17,15 @@ use crate::{
     },
 };
 
+/// The connector's settings that hold regular expressions, in the order of the query's parameters.
+pub const LISTS: [&str; 6] = [
+    "schema.include.list",
+    "schema.exclude.list",
+    "table.include.list",
+    "table.exclude.list",
+    "column.include.list",
+    "column.exclude.list",
+];
 /// A transaction that is still running can have an id above those that have ended.
 const XIDS_AHEAD: i64 = 1 << 24;
 
@@ -60,7 +69,7 @@ pub struct SourceTable {
     pub is_partitioned: bool,
     pub is_unlogged: bool,
     /// Whether other tables inherit from it.
-    pub has_heirs: bool,
+    pub has_children: bool,
     /// For a partition: the table at the top, as SQL names it.
     pub root: Option<String>,
     /// Whether the connector's include and exclude lists take it.
@@ -68,6 +77,9 @@ pub struct SourceTable {
     /// Its entry of `message.key.columns`.
     pub custom_key: Option<usize>,
     pub published: Option<PublishedTable>,
+    /// The oid of its entry in the publication, or of the publication if it has none.
+    pub membership: Option<i64>,
+    pub has_column_list: bool,
     pub created_xid: Option<i64>,
     /// The transaction that created, renamed or moved it, or that changed its owner.
     pub named_xid: Option<i64>,
@@ -132,16 +144,11 @@ pub struct SourceColumn {
 impl SourceCatalog {
     /// Reads the tables whose topics these may be, or all tables.
     pub fn read(postgres: &Postgres, connector: &Connector, topics: Option<&[Topic]>) -> Result<Self> {
-        let tables: Option<Vec<String>> = topics.map(|topics| topics.iter().filter_map(loose_name).collect());
-        let lists = [
-            "schema.include.list",
-            "schema.exclude.list",
-            "table.include.list",
-            "table.exclude.list",
-            "column.include.list",
-            "column.exclude.list",
-        ]
-        .map(|name| connector.pattern(name));
+        let signals = || connector.signal_tables().filter_map(|name| names::topic("prefix", name));
+        let names =
+            |topics: &[Topic]| topics.iter().cloned().chain(signals()).filter_map(|it| loose_name(&it)).collect();
+        let tables: Option<Vec<String>> = topics.map(names);
+        let lists = LISTS.map(|name| connector.pattern(name));
         let keyed: Vec<String> = connector.custom_keys().into_iter().map(|(tables, _)| tables).collect();
         let publication = connector.publication();
         let slot = connector.slot();

@@ -31,13 +31,17 @@ SELECT json_build_object(
       'sql_name', format('%I.%I', w.nspname, w.relname),
       'is_partitioned', w.relkind = 'p',
       'is_unlogged', w.relpersistence <> 'p',
-      'has_heirs', w.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = w.oid),
+      'has_children', w.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = w.oid),
       'root', (SELECT r.relnamespace::regnamespace || '.' || quote_ident(r.relname) FROM pg_class r
         WHERE w.relispartition AND r.oid = pg_partition_root(w.oid)),
       'is_captured', coalesce(w.nspname ~* $4::text, true) AND NOT coalesce(w.nspname ~* $5::text, false)
         AND coalesce(w.name ~* $6::text, true) AND NOT coalesce(w.name ~* $7::text, false),
       'custom_key', (SELECT min(place) - 1 FROM unnest($10::text[]) WITH ORDINALITY k (pattern, place) WHERE w.name ~* pattern),
       'published', (SELECT entry FROM published WHERE (schemaname, tablename) = (w.nspname, w.relname)),
+      'membership', (SELECT coalesce(r.oid, p.oid)::bigint FROM pg_publication p
+        LEFT JOIN pg_publication_rel r ON (r.prpubid, r.prrelid) = (p.oid, w.oid) WHERE p.pubname = $1),
+      'has_column_list', EXISTS (SELECT FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
+        WHERE p.pubname = $1 AND r.prrelid = w.oid AND to_jsonb(r) ->> 'prattrs' IS NOT NULL),
       'created_xid', (SELECT xmin::text::bigint FROM pg_depend
         WHERE (classid, objid, deptype) = ('pg_type'::regclass, w.reltype, 'i') LIMIT 1),
       'named_xid', (SELECT xmin::text::bigint FROM pg_type WHERE oid = w.reltype),

@@ -157,9 +157,14 @@ fn failed_array(trace: &str) -> Option<String> {
 }
 
 fn root_cause(trace: &str) -> String {
-    const MOST_CHARACTERS: usize = 400;
+    const CHARACTERS_AT_EACH_END: usize = 200;
     let cause = trace.lines().rev().find_map(|line| line.strip_prefix("Caused by: ")).or(trace.lines().next());
-    cause.unwrap_or("no cause is given").chars().take(MOST_CHARACTERS).collect()
+    // Debezium prints its offsets in the middle, and what is wrong with them at the end.
+    let mut characters: Vec<char> = cause.unwrap_or("no cause is given").chars().collect();
+    if characters.len() > 2 * CHARACTERS_AT_EACH_END {
+        characters.splice(CHARACTERS_AT_EACH_END..characters.len() - CHARACTERS_AT_EACH_END, ['…']);
+    }
+    characters.into_iter().collect()
 }
 
 #[cfg(test)]

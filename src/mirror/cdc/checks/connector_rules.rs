@@ -1,6 +1,11 @@
 //! Finds the settings of a connector and its publication that would make every table wrong.
 
-use super::{catalog::SourceCatalog, connector::Connector, postgres::identifier, problem::Problem};
+use super::{
+    catalog::{LISTS, SourceCatalog},
+    connector::Connector,
+    postgres::identifier,
+    problem::Problem,
+};
 use crate::mirror::cdc::toast::PLACEHOLDER;
 
 /// The connector is of a kind whose tables the other checks cannot judge.
@@ -14,6 +19,14 @@ pub fn unsupported(connector: &Connector) -> Option<Problem> {
             ),
             "mirror its topics with --format json or --format avro",
         ));
+    }
+    // PostgreSQL matches the lists, and reads these parts of Java's expressions otherwise or not at all.
+    for list in LISTS.into_iter().chain(["message.key.columns"]) {
+        let value = connector.get(list).unwrap_or_default();
+        if let Some(part) = ["(?i", r"\Q", r"\p", r"\P", r"\b", r"\B"].into_iter().find(|part| value.contains(part)) {
+            let cause = format!("the connector {name} has {part} in {list}, which the mirror cannot match");
+            return Some(Problem::new(cause, "write the expression without it"));
+        }
     }
     (!connector.is("plugin.name", "pgoutput")).then(|| {
         Problem::new(
@@ -72,6 +85,13 @@ pub fn problems(connector: &Connector, catalog: &SourceCatalog) -> Vec<Problem> 
             "remove `snapshot.select.statement.overrides`",
         ),
         (connector.is("snapshot.mode", "initial_only"), "sends no changes", "set `snapshot.mode=when_needed`"),
+        (
+            ["when_needed", "initial", "always", "initial_only"]
+                .iter()
+                .all(|mode| is_other_than("snapshot.mode", mode)),
+            "takes no snapshot when it starts from a new slot, and so loses the changes before that",
+            "set `snapshot.mode=when_needed`",
+        ),
         (is_other_than("errors.tolerance", "none"), "skips records that it cannot send", "set `errors.tolerance=none`"),
         (
             is_other_than("event.processing.failure.handling.mode", "fail"),
@@ -92,6 +112,10 @@ pub fn problems(connector: &Connector, catalog: &SourceCatalog) -> Vec<Problem> 
             format!("the connector {} sends null for a value that it cannot convert", connector.name),
             "set `event.converting.failure.handling.mode=fail`",
         ));
+    }
+    for list in ["message.prefix.include.list", "message.prefix.exclude.list"].into_iter().filter(|list| is_set(list)) {
+        let cause = format!("the connector {} may leave out the message that a table was dropped", connector.name);
+        problems.push(Problem::new(cause, format!("remove `{list}`")));
     }
     if catalog.publication.as_ref().is_some_and(|it| !(it.pubinsert && it.pubupdate && it.pubdelete && it.pubtruncate))
     {

@@ -2,7 +2,7 @@
 //!
 //! There are two kinds of finding. A `Problem` is in the present settings, and stops the database until they change. A
 //! `SnapshotNeed` is in the past: it is stored with the change log, and stops the database until a later snapshot of
-//! the table is in the stream. Most problems leave such a need behind, so mending a setting alone is not enough.
+//! the table is in the stream. Most problems leave such a need behind, so fixing a setting alone is not enough.
 //!
 //! The source is inspected after the ends of the topics have been read, so no commit has a change that came after it.
 
@@ -166,7 +166,7 @@ impl Inspection {
                     _ => return None,
                 };
                 let reason = format!("a check found that {}", problem.cause);
-                Some(SnapshotNeed { column, ..SnapshotNeed::new(reason, self.catalog.now, None) })
+                Some(SnapshotNeed { column, is_open: true, ..SnapshotNeed::new(reason, self.catalog.now, None) })
             };
             let needs: Vec<SnapshotNeed> = problems.iter().filter_map(need).collect();
             if !needs.is_empty() {

@@ -60,6 +60,9 @@ fn explain(error: tokio_postgres::Error, user: &str) -> Error {
                 identifier(user)
             ))
         }
+        _ if *refusal.code() == SqlState::LOCK_NOT_AVAILABLE => Kind::Unavailable.because(message).with_advice(
+            "a statement such as VACUUM FULL has locked a published table, and the mirror goes on when that ends",
+        ),
         Some("28") => Kind::Denied.because(message).with_advice("check credentials_file and tls in [sources.database]"),
         Some("3D") => Kind::Refused.because(message).with_advice("check url in [sources.database]"),
         Some("22") => Kind::Refused.because(message),
@@ -97,9 +100,16 @@ impl Postgres {
         self.client.is_closed()
     }
 
+    /// The server would otherwise go on with a query that the mirror has given up. Zero means no limit.
+    async fn set_timeout(&self, limit: Duration) -> Result<()> {
+        let statement = format!("SET statement_timeout = {}", limit.as_millis());
+        self.client.batch_execute(&statement).await.map_err(|error| explain(error, &self.user))
+    }
+
     /// Runs a query that gives one value.
     pub fn value<T: FromSqlOwned>(&self, sql: &str, parameters: &[&(dyn ToSql + Sync)], limit: Duration) -> Result<T> {
-        wait(within(limit, async {
+        wait(within(limit + CONNECT_WITHIN, async {
+            self.set_timeout(limit).await?;
             let row = self.client.query_one(sql, parameters).await;
             row.and_then(|row| row.try_get(0)).map_err(|error| explain(error, &self.user))
         }))
@@ -108,6 +118,7 @@ impl Postgres {
     /// The rows are of one moment, and only a few of them are in memory at a time.
     pub fn each_row(&self, sql: &str, mut take: impl FnMut(Row) -> Result<()>) -> Result<()> {
         let explain = |error| explain(error, &self.user);
+        wait(within(BRIEF, self.set_timeout(Duration::ZERO)))?;
         let start = async { self.client.query_raw(sql, [0i32; 0]).await.map_err(explain) };
         let mut rows = pin!(wait(within(LONG, start))?);
         while let Some(row) = wait(within(LONG, async { rows.try_next().await.map_err(explain) }))? {

@@ -1,7 +1,7 @@
 //! Something in a database or its connector that would make a table wrong, and the SQL that remedies have in common.
 
 use super::{
-    catalog::SourceTable,
+    catalog::{SourceCatalog, SourceTable},
     connector::Connector,
     postgres::{identifier, literal},
 };
@@ -14,7 +14,7 @@ pub struct Problem {
     pub damage: Damage,
 }
 
-/// What Debezium may already have sent wrongly, so that only a later snapshot makes the table right.
+/// The tables for which Debezium may already have sent wrong events. They need a snapshot once the problem is fixed.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Damage {
     None,
@@ -32,14 +32,14 @@ impl Problem {
     }
 
     pub fn of_all_tables(cause: impl Into<String>, remedy: &str) -> Self {
-        let remedy = format!("{remedy}, and then take a blocking snapshot of every table");
+        let remedy = format!("{remedy}; the mirror then asks for a snapshot of every table");
         Self { cause: cause.into(), remedy, damage: Damage::AllTables }
     }
 
     pub fn of_table(table: &SourceTable, cause: &str, remedy: &str) -> Self {
         Self {
             cause: format!("{} {cause}", table.full_name()),
-            remedy: format!("{remedy}, and then take a blocking snapshot of the table"),
+            remedy: format!("{remedy}; the mirror then asks for a snapshot"),
             damage: Damage::Table { oid: table.oid, column: None },
         }
     }
@@ -50,7 +50,7 @@ impl Problem {
         Self {
             cause: format!("column {column} of {} {cause}", table.full_name()),
             remedy: match remedy {
-                Some(remedy) => format!("{remedy}, and then take a blocking snapshot of the table; or {leave_out}"),
+                Some(remedy) => format!("{remedy}, and the mirror then asks for a snapshot; or {leave_out}"),
                 None => leave_out,
             },
             damage: Damage::Table { oid: table.oid, column: Some(column.into()) },
@@ -63,21 +63,40 @@ impl Problem {
 }
 
 /// Says how to ask Debezium for a blocking snapshot of these tables.
-pub fn snapshot_remedy(connector: &Connector, tables: &[&SourceTable]) -> String {
+pub fn snapshot_remedy(connector: &Connector, catalog: &SourceCatalog, tables: &[&SourceTable]) -> String {
     let patterns: Vec<String> = tables.iter().map(|table| name_pattern(table)).collect();
     let data = serde_json::json!({ "type": "blocking", "data-collections": patterns }).to_string();
-    let insert = |signals: &str| {
-        let signals: Vec<String> = signals.splitn(2, '.').map(identifier).collect();
-        format!("INSERT INTO {} VALUES (gen_random_uuid(), 'execute-snapshot', {})", signals.join("."), literal(&data))
-    };
-    match connector.signal_tables().next() {
-        Some(signals) => format!("take a blocking snapshot: `{}`", insert(signals)),
-        None => format!(
-            "run `CREATE TABLE public.signals (id text PRIMARY KEY, type text, data text)`, set \
-             `signal.data.collection=public.signals`, and take a blocking snapshot: `{}`",
-            insert("public.signals")
-        ),
+    let signals = connector.signal_tables().next().unwrap_or("public.signals");
+    let table = catalog.tables.iter().find(|table| table.full_name() == signals);
+    let mut steps = Vec::new();
+    if table.is_none() {
+        steps.push(format!(
+            "run `CREATE TABLE IF NOT EXISTS {} (id text PRIMARY KEY, type text, data text)`",
+            quoted(signals)
+        ));
     }
+    let publishes_all = catalog.publication.as_ref().is_some_and(|publication| publication.puballtables);
+    if !publishes_all && table.is_none_or(|table| table.published.is_none()) {
+        steps.push(format!(
+            "run `ALTER PUBLICATION {} ADD TABLE {}`",
+            identifier(connector.publication()),
+            quoted(signals)
+        ));
+    }
+    if connector.signal_tables().next().is_none() {
+        steps.push(format!("set `signal.data.collection={signals}`"));
+    }
+    if let Some(channels) = connector.get("signal.enabled.channels").filter(|channels| !channels.contains("source")) {
+        steps.push(format!("set `signal.enabled.channels=source,{channels}`"));
+    }
+    let values = format!("gen_random_uuid(), 'execute-snapshot', {}", literal(&data));
+    steps.push(format!("take a blocking snapshot: `INSERT INTO {} VALUES ({values})`", quoted(signals)));
+    steps.join(", then ")
+}
+
+/// `SCHEMA.TABLE` as SQL names it.
+fn quoted(name: &str) -> String {
+    name.splitn(2, '.').map(identifier).collect::<Vec<_>>().join(".")
 }
 
 /// The statement that tells the mirror to empty its copy of a table.

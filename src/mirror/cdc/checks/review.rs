@@ -23,14 +23,14 @@ use crate::{
 };
 
 const LACKS_ROWS: &str = "it has rows that Debezium has not sent, as after a snapshot that was skipped or filtered";
-const REPLACED: &str = "another table has taken its name";
+const REPLACED: &str = "another table may have had its name";
 
 pub struct Review<'a> {
     pub inspection: &'a Inspection,
     pub database: &'a Database,
     pub lanes: &'a [Lane],
     pub logs: &'a [Logged],
-    /// The snapshots of the whole database that are in sight.
+    /// The snapshots of the whole database that have been read.
     pub whole_snapshots: Vec<Loaded>,
 }
 
@@ -38,13 +38,13 @@ pub struct Review<'a> {
 pub struct Verdict {
     /// Why nothing may be committed.
     pub errors: Vec<Error>,
-    /// Set if a table is wrong until a snapshot or a message that is in sight: the time of the last of those.
+    /// Set if a table is wrong until a snapshot or a message that has been read: the time of the last of those.
     pub wrong_until_us: Option<i64>,
 }
 
-/// For each table's place: a transaction id, and how many of its rows in the source were older than that.
+/// For each table's place: the arguments of the last `rows_before`, and its count.
 #[derive(Default)]
-pub struct RowCounts(HashMap<usize, (i64, i64)>);
+pub struct RowCounts(HashMap<usize, ((i64, Vec<i64>), i64)>);
 
 impl Inspection {
     pub(super) fn has_rows(&self, table: &SourceTable) -> Result<bool> {
@@ -57,14 +57,14 @@ impl Inspection {
         self.postgres.value("SELECT EXISTS (SELECT FROM pg_class WHERE oid = $1::bigint::oid)", &[&oid], BRIEF)
     }
 
-    /// Counts the rows that a transaction before this one wrote. It reads the whole table.
-    fn rows_before(&self, table: &SourceTable, xid: i64) -> Result<i64> {
+    /// Counts the rows that a transaction before this one wrote, unless it is one of `others`. It reads the whole table.
+    fn rows_before(&self, table: &SourceTable, xid: i64, others: &[i64]) -> Result<i64> {
         let sql = format!(
             "SELECT count(*) FROM {}, txid_snapshot_xmax(txid_current_snapshot()) next_xid
-             WHERE next_xid - ((next_xid - xmin::text::bigint) & 4294967295) < $1",
+             WHERE next_xid - ((next_xid - xmin::text::bigint) & 4294967295) < $1 AND xmin::text::bigint <> ALL ($2)",
             table.sql_name
         );
-        self.postgres.value(&sql, &[&xid], LONG).about(&table.sql_name)
+        self.postgres.value(&sql, &[&xid, &others], LONG).about(&table.sql_name)
     }
 }
 
@@ -77,17 +77,18 @@ impl Review<'_> {
             let mut baseline = Baseline::of(&member.log)?;
             let found = self.inspection.table(&self.database.tables[at].topic);
             match found.filter(|table| table_rules::exclusion(table).is_none()) {
-                Some(table) if self.inspection.is_signal_table(table) => {}
+                // Debezium sends its signals whatever its lists say.
+                _ if found.is_some_and(|table| self.inspection.is_signal_table(table)) => {}
                 Some(table) => {
                     self.update(at, table, &mut baseline)?;
                     // By itself, a table takes no message, and a snapshot that finds it empty sends nothing.
-                    let is_beyond_snapshots = self.database.meta.is_none() && !self.inspection.has_rows(table)?;
-                    if is_beyond_snapshots && self.keeps_rows(at, member)? {
+                    let cannot_be_emptied = self.database.meta.is_none() && !self.inspection.has_rows(table)?;
+                    if cannot_be_emptied && self.keeps_rows(at, member)? {
                         let cause = format!("{} is empty, and its copy is not", table.full_name());
                         let remedy = format!("if it stays so, run `TRUNCATE {}`", table.sql_name);
                         verdict.errors.push(Kind::Refused.because(cause).with_advice(&remedy));
                     }
-                    for need in baseline.needs.iter().filter(|_| !is_beyond_snapshots) {
+                    for need in baseline.needs.iter().filter(|_| !cannot_be_emptied) {
                         match self.remedy_time(at, need) {
                             Some(time_us) => verdict.wrong_until_us = verdict.wrong_until_us.max(Some(time_us)),
                             None => unmet.entry(need.reason.clone()).or_default().push(table),
@@ -116,13 +117,13 @@ impl Review<'_> {
         self.runs(at).filter(|run| matches!(run.what, What::Changes | What::Rows(_) | What::Incremental))
     }
 
-    /// The table's snapshots that are in sight, with those that found it empty.
+    /// The table's snapshots that have been read, with those that found it empty.
     fn snapshots(&self, at: usize) -> impl Iterator<Item = Loaded> {
         let own = self.runs(at).filter(|run| matches!(run.what, What::Rows(_))).map(|run| Loaded::of(&run.mark, false));
         own.chain(self.whole_snapshots.iter().copied())
     }
 
-    /// The messages in sight that empty the table.
+    /// The messages read so far that empty the table.
     fn drops(&self, at: usize) -> impl Iterator<Item = &Run> {
         let runs = self.lanes.iter().filter(|lane| lane.origin == Origin::Messages).flat_map(|lane| &lane.runs);
         runs.filter(move |run| matches!(run.what, What::Message(Some(dropped)) if dropped == at))
@@ -163,16 +164,18 @@ impl Review<'_> {
         let earlier = baseline.definition.take();
         let arisen = match &earlier {
             Some(earlier) => {
-                // The last check came after the loaded snapshot, so that lacks these changes even if their
-                // transaction began before it.
-                let least_xid = log.snapshot.and_then(|loaded| loaded.txid).map(|txid| now.widen(txid) + 1);
-                let after_loaded =
-                    |need: SnapshotNeed| SnapshotNeed { xid: need.xid.and(need.xid.max(least_xid)), ..need };
-                self.changes_since(earlier, at, table)?.into_iter().map(after_loaded).collect()
+                // A transaction's id does not show when it committed, so only a snapshot from now on is sure to have these.
+                let from_now = |need: SnapshotNeed| SnapshotNeed { xid: None, ..need };
+                self.changes_since(earlier, at, table)?.into_iter().map(from_now).collect()
             }
             None => self.changes_before_first_check(at, table)?,
         };
         arisen.into_iter().for_each(|need| baseline.add(need));
+        // There is a review only when the settings have no problem.
+        for need in baseline.needs.iter_mut().filter(|need| need.is_open) {
+            need.noticed = now;
+            need.is_open = false;
+        }
         let may_be_logged =
             |name: &str| self.events(at).next().is_some() || log.shape.columns.iter().any(|own| own == name);
         let rule = &self.database.tables[at].rule;
@@ -219,8 +222,8 @@ impl Review<'_> {
         if log.is_empty() && !self.are_drops_announced() {
             needs.push(SnapshotNeed::new(REPLACED, self.inspection.catalog.now, table.created_xid));
         }
-        // What came before the table's first event changed no row that the mirror has. If that event is logged already,
-        // only a snapshot says when the rows were read.
+        // A change matters only if it came after the mirror's rows were read. That time is known from the first event of
+        // an empty log, or from the last snapshot of a log that has rows.
         needs.retain(|need| match (need.xid, self.first_xid(at)) {
             (None, _) => true,
             (Some(xid), Some(first_xid)) => xid > first_xid,
@@ -229,7 +232,7 @@ impl Review<'_> {
         Ok(needs)
     }
 
-    /// The time of the first snapshot or message in sight that meets a need.
+    /// The time of the first snapshot or message read so far that meets a need.
     fn remedy_time(&self, at: usize, need: &SnapshotNeed) -> Option<i64> {
         let now = self.inspection.catalog.now;
         let snapshots = self.snapshots(at).filter(|it| need.is_met_by(it.time_us, it.txid, now)).map(|it| it.time_us);
@@ -249,7 +252,10 @@ impl Review<'_> {
             let message = drop_message(&table.full_name());
             remedies.push(format!("run `{message} WHERE NOT EXISTS (SELECT FROM {})`", table.sql_name));
         }
-        remedies.extend((!with_rows.is_empty()).then(|| snapshot_remedy(&self.inspection.connector, &with_rows)));
+        remedies.extend(
+            (!with_rows.is_empty())
+                .then(|| snapshot_remedy(&self.inspection.connector, &self.inspection.catalog, &with_rows)),
+        );
         let names: Vec<String> = tables.iter().map(|table| table.full_name()).collect();
         let error = Kind::Refused.because(format!("{} may differ from the source, since {reason}", names.join(", ")));
         Ok(error.with_advice(&remedies.join(", and ")))
@@ -268,14 +274,28 @@ impl Review<'_> {
         Kind::Refused.because(format!("{name} {cause}")).with_advice(&remedy)
     }
 
+    /// Counts the source's rows that a snapshot in this transaction has to have.
+    fn older_rows(&self, at: usize, table: &SourceTable, xid: i64, counts: &mut RowCounts) -> Result<u64> {
+        // A transaction that was open then commits later, and its rows come as changes.
+        let streamed = self.runs(at).filter(|run| matches!(run.what, What::Changes)).filter_map(|run| run.mark.txid);
+        let streamed = streamed.filter(|txid| self.inspection.catalog.now.widen(*txid) < xid);
+        let arguments = (xid, streamed.map(|txid| txid & 0xffff_ffff).collect::<Vec<_>>());
+        let count = match counts.0.get(&at) {
+            Some((known, count)) if *known == arguments => *count,
+            _ => self.inspection.rows_before(table, xid, &arguments.1)?,
+        };
+        counts.0.insert(at, (arguments, count));
+        Ok(count.unsigned_abs())
+    }
+
     /// Finds the tables that the cut would begin, or begin again, without some of their rows.
     ///
     /// A row that the source still has, and that is older than a snapshot, has to be in that snapshot. With no snapshot,
-    /// no row can be older than the table's first event. This holds however the snapshot was narrowed.
+    /// no row can be older than the table's first event.
     pub fn check_start(&self, cut: &Cut, members: &mut [Member], counts: &mut RowCounts) -> Result<Verdict> {
         let now = self.inspection.catalog.now;
         let mut verdict = Verdict::default();
-        let mut short = Vec::new();
+        let mut lacking_rows = Vec::new();
         for (at, member) in members.iter_mut().enumerate() {
             let table = self.inspection.table(&self.database.tables[at].topic);
             let Some(table) = table.filter(|table| self.inspection.is_followed(table)) else { continue };
@@ -287,27 +307,26 @@ impl Review<'_> {
                 None if has_runs => self.first_xid(at),
                 None => None,
             };
-            let Some(xid) = xid else { continue };
-            // A transaction that was open then commits later, and its rows come as changes.
-            let is_sent = |run: &&Run| match run.what {
-                What::Rows(_) => loading.is_some_and(|snapshot| snapshot.has(&run.mark)),
-                What::Changes => run.mark.txid.is_some_and(|txid| now.widen(txid) < xid),
-                _ => false,
+            let is_whole = match xid {
+                Some(xid) => {
+                    let is_loaded = |run: &&Run| {
+                        matches!(run.what, What::Rows(_)) && loading.is_some_and(|snapshot| snapshot.has(&run.mark))
+                    };
+                    let sent: u64 = self.runs(at).filter(is_loaded).map(Run::events).sum();
+                    self.older_rows(at, table, xid, counts)? <= sent
+                }
+                // An incremental snapshot has no transaction by which to count, and may have been filtered.
+                None if has_runs && self.logs[at].is_empty() => !self.inspection.has_rows(table)?,
+                None => true,
             };
-            let sent: u64 = self.runs(at).filter(is_sent).map(Run::events).sum();
-            let held = match counts.0.get(&at) {
-                Some((counted_xid, held)) if *counted_xid == xid => *held,
-                _ => self.inspection.rows_before(table, xid)?,
-            };
-            counts.0.insert(at, (xid, held));
-            if held.unsigned_abs() <= sent {
+            if is_whole {
                 continue;
             }
             let is_later = |later: &Loaded| {
                 loading.is_none_or(|own| later.sent_ms > own.sent_ms && (later.lsn, later.txid) != (own.lsn, own.txid))
             };
             let Some(time_us) = self.snapshots(at).filter(is_later).map(|later| later.time_us).min() else {
-                short.push(table);
+                lacking_rows.push(table);
                 continue;
             };
             let mut baseline = Baseline::of(&member.log)?;
@@ -317,8 +336,8 @@ impl Review<'_> {
             baseline.store(&mut member.log)?;
             verdict.wrong_until_us = verdict.wrong_until_us.max(Some(time_us));
         }
-        if !short.is_empty() {
-            verdict.errors.push(self.unmet(LACKS_ROWS, &short)?);
+        if !lacking_rows.is_empty() {
+            verdict.errors.push(self.unmet(LACKS_ROWS, &lacking_rows)?);
         }
         Ok(verdict)
     }

@@ -49,7 +49,7 @@ fn unstreamed(table: &SourceTable) -> Option<String> {
         Some(root) if table.published.is_none() => {
             Some(format!("is a partition whose changes are published as those of {root}, or not at all"))
         }
-        _ if table.has_heirs => {
+        _ if table.has_children => {
             Some("has the rows of tables that inherit from it in snapshots, but not their changes".into())
         }
         _ => None,
@@ -57,7 +57,7 @@ fn unstreamed(table: &SourceTable) -> Option<String> {
 }
 
 fn exclude(table: &SourceTable) -> String {
-    format!("add `{}` to table.exclude.list", name_pattern(table))
+    format!("add `{}` to table.exclude.list, or take it out of table.include.list", name_pattern(table))
 }
 
 pub fn problems(connector: &Connector, catalog: &SourceCatalog, table: &SourceTable, rule: &TableRule) -> Vec<Problem> {
@@ -65,7 +65,7 @@ pub fn problems(connector: &Connector, catalog: &SourceCatalog, table: &SourceTa
         let found = [
             unpublished_column(connector, catalog, table, column),
             unknown_type(connector, column),
-            unmarked_value(table, column),
+            unmarked_value(connector, catalog, table, column),
             inexact_value(connector, column),
             replaced_null(connector, column),
             untyped_value(connector, column, rule),
@@ -74,7 +74,8 @@ pub fn problems(connector: &Connector, catalog: &SourceCatalog, table: &SourceTa
         let problem = |(cause, remedy): Flaw| Problem::of_column(table, &column.name, &cause, remedy.as_deref());
         found.into_iter().flatten().map(problem)
     });
-    let of_table = [unpublished(connector, catalog, table), unreliable_key(connector, table)].into_iter().flatten();
+    let of_table =
+        [unpublished(connector, catalog, table), unreliable_key(connector, catalog, table)].into_iter().flatten();
     of_table.map(|(cause, remedy)| Problem::of_table(table, cause, &remedy)).chain(of_columns).collect()
 }
 
@@ -91,6 +92,10 @@ fn unpublished(connector: &Connector, catalog: &SourceCatalog, table: &SourceTab
     Some(match &table.published {
         Some(published) if published.rowfilter.is_none() => return None,
         Some(_) => ("has a row filter in the publication", publish_again(connector, table)),
+        None if !table.logs_whole_rows && !table.keys.iter().any(|key| key.is_identity) => (
+            "is not in the publication, and PostgreSQL would refuse its updates and deletes there, since it has no key",
+            "give it a primary key, or leave it out of the connector's lists".into(),
+        ),
         None if table.is_unlogged => {
             let add = match catalog.publication.as_ref().is_some_and(|publication| publication.puballtables) {
                 true => String::new(),
@@ -114,12 +119,30 @@ fn publish_again(connector: &Connector, table: &SourceTable) -> String {
     format!("run `{alter} DROP TABLE {0}; {alter} ADD TABLE {0}`", table.sql_name)
 }
 
-fn log_whole_rows(table: &SourceTable) -> String {
-    let partitions = if table.is_partitioned { ", and the same for each partition" } else { "" };
-    format!("run `ALTER TABLE {} REPLICA IDENTITY FULL`{partitions}", table.sql_name)
+/// With this identity PostgreSQL refuses updates unless every column is published. None if one cannot be.
+fn log_whole_rows(connector: &Connector, catalog: &SourceCatalog, table: &SourceTable) -> Option<String> {
+    let alter = format!("ALTER PUBLICATION {}", identifier(connector.publication()));
+    let has_generated = |kind: &str| table.columns.iter().any(|column| column.generated == kind);
+    let mut statements = Vec::new();
+    match catalog.publication.as_ref().and_then(|publication| publication.pubgencols.as_deref()) {
+        Some(_) if has_generated("v") => return None,
+        Some(setting) if setting != "s" && has_generated("s") => {
+            statements.push(format!("{alter} SET (publish_generated_columns = stored)"));
+        }
+        _ => {}
+    }
+    let name = &table.sql_name;
+    statements.extend(table.has_column_list.then(|| format!("{alter} DROP TABLE {name}; {alter} ADD TABLE {name}")));
+    statements.push(format!("ALTER TABLE {name} REPLICA IDENTITY FULL"));
+    let partitions = if table.is_partitioned { ", and set that identity for each partition" } else { "" };
+    Some(format!("run `{}`{partitions}", statements.join("; ")))
 }
 
-fn unreliable_key(connector: &Connector, table: &SourceTable) -> Option<(&'static str, String)> {
+fn unreliable_key(
+    connector: &Connector,
+    catalog: &SourceCatalog,
+    table: &SourceTable,
+) -> Option<(&'static str, String)> {
     let custom = table.custom_key.and_then(|at| connector.custom_keys().into_iter().nth(at)).map(|(_, key)| key);
     // With no primary key, Debezium takes any unique index.
     let has_primary = table.keys.iter().any(|key| key.is_primary);
@@ -136,7 +159,9 @@ fn unreliable_key(connector: &Connector, table: &SourceTable) -> Option<(&'stati
     let identity = table.keys.iter().find(|key| key.is_identity)?;
     let is_logged = |name: &String| identity.columns.iter().any(|own| own.eq_ignore_ascii_case(name));
     (!table.logs_whole_rows && !key.iter().all(is_logged)).then(|| {
-        ("has a replica identity that lacks columns of its key, so deletes name no row", log_whole_rows(table))
+        let by_index = || "make a unique index of the key's columns its replica identity".into();
+        let remedy = log_whole_rows(connector, catalog, table).unwrap_or_else(by_index);
+        ("has a replica identity that lacks columns of its key, so deletes name no row", remedy)
     })
 }
 
@@ -180,7 +205,12 @@ fn type_of(column: &SourceColumn) -> String {
     format!("{}{}", column.type_name, if column.is_array { "[]" } else { "" })
 }
 
-fn unmarked_value(table: &SourceTable, column: &SourceColumn) -> Option<Flaw> {
+fn unmarked_value(
+    connector: &Connector,
+    catalog: &SourceCatalog,
+    table: &SourceTable,
+    column: &SourceColumn,
+) -> Option<Flaw> {
     // PostgreSQL never moves a value of 24 bytes or fewer out of its row.
     let is_tiny = matches!(&*column.type_name, "bit" | "varbit") && (0..=128).contains(&column.modifier);
     let is_unmarked = match column.is_array {
@@ -192,7 +222,7 @@ fn unmarked_value(table: &SourceTable, column: &SourceColumn) -> Option<Flaw> {
     }
     let cause =
         format!("has a type ({}) whose large values become null when another column is updated", type_of(column));
-    flaw(cause, log_whole_rows(table))
+    Some((cause, log_whole_rows(connector, catalog, table)))
 }
 
 fn inexact_value(connector: &Connector, column: &SourceColumn) -> Option<Flaw> {

@@ -4,6 +4,7 @@ mod catalogs;
 mod columns;
 mod commits;
 mod refusals;
+mod restored;
 mod snapshots;
 mod source;
 mod stream;

@@ -31,7 +31,7 @@ class CdcAmbiguousValuesTest extends CdcTest {
         database.execute("INSERT INTO grids (id, counts) VALUES (4, '{{1,2},{3,4}}')");
         awaitStop(List.of("column counts" + NESTED, "jsonb"));
         database.execute("ALTER TABLE grids ALTER counts TYPE jsonb USING to_jsonb(counts)");
-        askForSnapshot("blocking", "grids");
+        followAdvice(awaitStop(List.of("column counts was added or altered")));
         recover();
 
         database.execute("INSERT INTO grids (id, ids) VALUES (5, ARRAY[[gen_random_uuid()]])");

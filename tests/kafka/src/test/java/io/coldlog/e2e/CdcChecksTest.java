@@ -1,5 +1,6 @@
 package io.coldlog.e2e;
 
+import static java.util.stream.Collectors.toMap;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertFalse;
 import static org.junit.jupiter.api.Assertions.assertTrue;
@@ -9,7 +10,10 @@ import io.coldlog.harness.Await;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.List;
+import java.util.concurrent.Callable;
 import java.util.stream.Stream;
+import org.apache.kafka.clients.admin.OffsetSpec;
+import org.apache.kafka.common.TopicPartition;
 import org.junit.jupiter.api.Test;
 
 /** What would make a table wrong stops the mirror, and the remedy that it prints makes the table right. */
@@ -115,17 +119,19 @@ class CdcChecksTest extends CdcTest {
         database.execute("CREATE TABLE labelled (id int PRIMARY KEY, m mood); INSERT INTO labelled VALUES (1, 'sad')");
         debezium.start();
         catchUp();
+        database.execute("VACUUM FULL harmless");
+        catchUp();
 
         database.execute(
                 "ALTER TABLE filled ADD status text DEFAULT 'new'",
                 "ALTER TABLE scaled ALTER n TYPE int USING n * 100",
+                "ALTER TABLE scaled ALTER n SET NOT NULL",
                 "ALTER TABLE reused DROP n, ADD n int",
                 "ALTER TABLE unkeyed DROP CONSTRAINT unkeyed_pkey; INSERT INTO unkeyed VALUES (1, 7)",
                 "DROP TABLE replaced; CREATE TABLE replaced (id int PRIMARY KEY); INSERT INTO replaced VALUES (9)",
                 "ALTER TYPE mood RENAME VALUE 'sad' TO 'glad'",
                 "DROP TABLE dropped",
                 "ALTER TABLE renamed RENAME TO newly_named; INSERT INTO newly_named VALUES (3, 3)",
-                "VACUUM FULL harmless",
                 "ALTER TABLE harmless ADD note varchar(5); INSERT INTO harmless VALUES (3, 3, 'x')");
         String errors = awaitStop(List.of(
                 "public.filled may differ from the source, since column status was added with a default",
@@ -136,6 +142,7 @@ class CdcChecksTest extends CdcTest {
                 "public.labelled may differ",
                 "public.dropped has been dropped or renamed",
                 "public.renamed has been dropped or renamed"));
+        assertFalse(errors.contains("harmless"), errors);
         assertEquals(2, table("harmless_changes").count());
         followAdvice(errors);
         followAdvice(awaitStop(List.of("public.newly_named may differ", "rows that Debezium has not sent")));
@@ -148,21 +155,100 @@ class CdcChecksTest extends CdcTest {
         try (var migration = database.connect();
                 var statement = migration.createStatement()) {
             statement.execute("BEGIN; SELECT pg_current_xact_id()");
-            int logged = operations("harmless").size();
-            askForSnapshot("blocking", "harmless");
-            Await.until(
-                    "the snapshot",
-                    () -> runOnce().exitCode() == 0 && operations("harmless").lastIndexOf("t") >= logged);
+            awaitEvents("harmless", () -> askForSnapshot("blocking", "harmless"));
             statement.execute("ALTER TABLE harmless ADD size int DEFAULT 2; COMMIT");
         }
         followAdvice(awaitStop(List.of("column size was added with a default")));
         recover();
-
-        // A snapshot that follows the statement before the mirror has looked is enough.
-        database.execute("ALTER TABLE harmless ADD rank int DEFAULT 1");
-        askForSnapshot("blocking", "harmless");
-        recover();
         assertMirrored(List.of("harmless"));
+    }
+
+    /** Acts, and waits until the table's topic has grown. The mirror does not run meanwhile. */
+    private void awaitEvents(String table, Action action) throws Exception {
+        String topic = qualified("public." + table);
+        Await.until(topic, () -> broker.admin().listTopics().names().get().contains(topic));
+        Callable<Long> end = () -> {
+            var partitions = broker.admin()
+                    .describeTopics(List.of(topic))
+                    .allTopicNames()
+                    .get();
+            var specs = partitions.get(topic).partitions().stream()
+                    .collect(toMap(it -> new TopicPartition(topic, it.partition()), it -> OffsetSpec.latest()));
+            return broker.admin().listOffsets(specs).all().get().values().stream()
+                    .mapToLong(it -> it.offset())
+                    .sum();
+        };
+        long before = end.call();
+        action.run();
+        Await.until("an event of " + table, () -> end.call() > before);
+    }
+
+    private interface Action {
+        void run() throws Exception;
+    }
+
+    @Test
+    void changesThatAreUndoneBetweenTwoChecksStopItToo() throws Exception {
+        database.execute("""
+                CREATE TABLE signals (id text PRIMARY KEY, type text, data text);
+                CREATE TABLE orders (id int PRIMARY KEY) PARTITION BY RANGE (id);
+                CREATE TABLE orders_a PARTITION OF orders FOR VALUES FROM (0) TO (10);
+                CREATE TABLE parts (id int PRIMARY KEY);
+                INSERT INTO orders VALUES (1), (2); INSERT INTO parts VALUES (1), (2);
+                CREATE PUBLICATION dbz_publication FOR TABLE marks, orders, parts WITH (publish_via_partition_root)""");
+        debezium.set("signal.data.collection", "public.signals");
+        debezium.set("table.include.list", "public.marks,public.orders,public.parts");
+        debezium.start();
+        catchUp();
+
+        database.execute(
+                "ALTER TABLE orders DETACH PARTITION orders_a",
+                "DELETE FROM orders_a WHERE id = 1",
+                "ALTER TABLE orders ATTACH PARTITION orders_a FOR VALUES FROM (0) TO (10)",
+                "ALTER PUBLICATION dbz_publication DROP TABLE parts",
+                "DELETE FROM parts WHERE id = 1",
+                "ALTER PUBLICATION dbz_publication ADD TABLE parts");
+        // Neither the publication nor the connector's list has the table of signals.
+        followAdvice(awaitStop(List.of("a partition was attached", "taken out of the publication", "ADD TABLE")));
+        recover();
+        assertMirrored(List.of("orders", "parts"));
+    }
+
+    @Test
+    void aSnapshotThatComesBeforeTheSettingIsFixedDoesNotCount() throws Exception {
+        acceptSignals();
+        database.execute("CREATE TABLE parts (id int PRIMARY KEY); INSERT INTO parts VALUES (1), (2)");
+        debezium.set("skipped.operations", "d");
+        debezium.start();
+        mark();
+        awaitEvents("marks", this::mark);
+        String errors = awaitStop(List.of("skips truncations or other operations"));
+        awaitEvents("parts", () -> askForSnapshot("blocking", "parts"));
+        database.execute("DELETE FROM parts WHERE id = 1");
+        awaitEvents("marks", this::mark);
+        followAdvice(errors);
+        followAdvice(awaitStop(List.of("public.parts may differ")));
+        recover();
+        assertMirrored(List.of("parts"));
+    }
+
+    @Test
+    void aTableDoesNotBeginWithAnIncrementalSnapshotWhichMayBeFiltered() throws Exception {
+        acceptSignals();
+        database.execute("CREATE TABLE parts (id int PRIMARY KEY); INSERT INTO parts VALUES (1), (2), (3)");
+        debezium.set("table.exclude.list", "public.parts");
+        debezium.start();
+        catchUp();
+        debezium.stop();
+        debezium.unset("table.exclude.list");
+        debezium.start();
+        database.execute("""
+                INSERT INTO signals VALUES ('some', 'execute-snapshot', '{"type": "incremental",
+                  "data-collections": ["public.parts"], "additional-conditions": [
+                    {"data-collection": "public.parts", "filter": "id = 1"}]}')""");
+        followAdvice(awaitStop(List.of("public.parts may differ", "rows that Debezium has not sent")));
+        recover();
+        assertMirrored(List.of("parts"));
     }
 
     @Test
@@ -177,10 +263,16 @@ class CdcChecksTest extends CdcTest {
         recover();
         assertMirrored(List.of("parts"));
 
-        database.execute("""
-                INSERT INTO signals VALUES ('some', 'execute-snapshot', '{"type": "blocking",
-                  "data-collections": ["public.parts"], "additional-conditions": [
-                    {"data-collection": "public.parts", "filter": "SELECT * FROM parts WHERE id = 1"}]}')""");
+        // The events of a transaction that is open meanwhile do not make up for the rows that are left out.
+        try (var open = database.connect();
+                var statement = open.createStatement()) {
+            statement.execute("BEGIN;" + "UPDATE parts SET id = 1 WHERE id = 1;".repeat(3));
+            awaitEvents("parts", () -> database.execute("""
+                    INSERT INTO signals VALUES ('some', 'execute-snapshot', '{"type": "blocking",
+                      "data-collections": ["public.parts"], "additional-conditions": [
+                        {"data-collection": "public.parts", "filter": "SELECT * FROM parts WHERE id = 1"}]}')"""));
+            awaitEvents("parts", () -> statement.execute("COMMIT"));
+        }
         String errors = awaitStop(List.of("public.parts may differ", "rows that Debezium has not sent"));
         assertLive(List.of("parts"));
         followAdvice(errors);

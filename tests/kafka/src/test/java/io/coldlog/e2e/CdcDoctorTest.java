@@ -57,6 +57,27 @@ class CdcDoctorTest extends CdcTest {
     }
 
     @Test
+    void noRemedyMakesPostgresRefuseUpdates() throws Exception {
+        database.execute("""
+                CREATE TABLE derived (id int PRIMARY KEY, n int, twice int GENERATED ALWAYS AS (n * 2) STORED, a float8[]);
+                CREATE TABLE computed (id int PRIMARY KEY, n int, twice int GENERATED ALWAYS AS (n * 2) VIRTUAL, a float8[]);
+                CREATE TABLE listed (id int PRIMARY KEY, n int, twice int, a float8[]);
+                CREATE TABLE keyless (id int, n int);
+                ALTER PUBLICATION dbz_publication ADD TABLE derived, computed, listed (id, n, a)""");
+        configure("[[tables]]\ntopics = ['%s']\ndrop = ['twice']".formatted(qualified("*")));
+        followAdvice(diagnose(
+                "column a of public.derived",
+                "column a of public.computed",
+                "column a of public.listed",
+                "give it a primary key"));
+        for (String table : List.of("derived", "computed", "listed", "keyless")) {
+            database.execute("INSERT INTO %1$s (id, n) VALUES (1, 1); UPDATE %1$s SET n = 2".formatted(table));
+        }
+        String left = diagnose("column a of public.computed", "public.keyless");
+        assertFalse(left.contains("public.derived") || left.contains("public.listed"), left);
+    }
+
+    @Test
     void theConnectorsSettings() throws Exception {
         database.execute("ALTER TABLE marks ADD amount numeric(9, 2), ADD at timestamp");
         debezium.set("transforms", "unwrap");
@@ -80,6 +101,14 @@ class CdcDoctorTest extends CdcTest {
                 "column amount of public.marks is rounded to a double",
                 "column at of public.marks is cut to milliseconds"));
         assertHealthy();
+
+        debezium.set("snapshot.mode", "no_data");
+        debezium.set("message.prefix.exclude.list", "coldlog.*");
+        followAdvice(diagnose("takes no snapshot when it starts from a new slot", "that a table was dropped"));
+        assertHealthy();
+        debezium.set("table.include.list", "public\\.\\w+\\b");
+        diagnose("has \\b in table.include.list");
+        debezium.set("table.include.list", "public\\.\\w+");
 
         debezium.set("plugin.name", "decoderbufs");
         followAdvice(diagnose("does not use pgoutput"));
