@@ -84,11 +84,11 @@ pub fn held_time(time_ms: i64) -> Option<i64> {
     transform::timestamp_micros(time_ms).map(|_| time_ms)
 }
 
-/// The offsets that a data file can have rows of.
-pub fn offset_bounds(table: &Table, file: &DataFile) -> RangeInclusive<i64> {
-    let offset_id = table.metadata().current_schema().field_id_by_name("kafka_offset");
-    let bound = |bounds: &HashMap<i32, Datum>| match bounds.get(&offset_id?)?.literal() {
-        PrimitiveLiteral::Long(offset) => Some(*offset),
+/// The values that a data file can have in a column of offsets or timestamps.
+pub fn bounds(table: &Table, file: &DataFile, column: &str) -> RangeInclusive<i64> {
+    let id = table.metadata().current_schema().field_id_by_name(column);
+    let bound = |bounds: &HashMap<i32, Datum>| match bounds.get(&id?)?.literal() {
+        PrimitiveLiteral::Long(value) => Some(*value),
         _ => None,
     };
     bound(file.lower_bounds()).unwrap_or(0)..=bound(file.upper_bounds()).unwrap_or(i64::MAX)

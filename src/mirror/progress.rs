@@ -196,8 +196,13 @@ impl Progress {
         })
     }
 
-    pub fn has_other_topic_than(&self, id: &PartitionId) -> bool {
-        self.topics.get(id.topic.as_str()).is_some_and(|ids| ids.len() > usize::from(self.has_topic_of(id)))
+    /// The offsets that it has taken of this partition in the other topics of its name. None if there are no others.
+    pub fn taken_from_other_topics(&self, id: &PartitionId) -> Option<Vec<Range<i64>>> {
+        let own = id.topic_id.to_string();
+        let mut others = self.topics.get(id.topic.as_str())?.iter().filter(|(other, _)| **other != own).peekable();
+        others.peek()?;
+        let positions = others.filter_map(|(_, partitions)| partitions.get(&id.number));
+        Some(positions.flat_map(|stored| stored.position().taken()).collect())
     }
 
     pub fn has_topic_of(&self, id: &PartitionId) -> bool {

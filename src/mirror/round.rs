@@ -11,7 +11,7 @@ use super::{
     plan::Plan,
     progress::{Position, Progress},
     rejects, replace,
-    restored::{Likeness, Originals},
+    restored::{Copies, Likeness},
     settings::Format,
     sink::{self, Move, Sink, Summary},
     source::{Extent, FETCH_BYTES, Found, Survey, each_record},
@@ -51,7 +51,8 @@ struct Round<'a> {
 }
 
 struct Cursor<'a> {
-    originals: Originals<'a>,
+    /// Set if the table has another topic of this name.
+    copies: Option<Copies<'a>>,
     extent: Extent,
     before: Option<Position>,
     now: Position,
@@ -139,11 +140,9 @@ impl<'a> Round<'a> {
             .clone()
             .unwrap_or_else(|| Position::new(self.changes.seek_of(topic.as_str()).map_or("", |(id, _)| id)));
         let is_paused = self.changes.mirrors.of(topic.as_str(), ambient::now_ms()).is_some();
-        // Only a name with several topics has any to look for.
-        let followed =
-            survey.followed(progress).take(if progress.has_other_topic_than(&extent.id) { usize::MAX } else { 0 });
+        let allows_plaintext = self.plan.rule.allows_plaintext;
         Cursor {
-            originals: Originals::of(self.mirror, followed, extent, self.plan.rule.allows_plaintext),
+            copies: Copies::of(self.mirror, self.sink.table(), survey, progress, extent, allows_plaintext),
             extent: extent.resuming_at(&now),
             before,
             now,
@@ -160,7 +159,9 @@ impl<'a> Round<'a> {
         while cursors.iter().any(|cursor| !cursor.is_done) {
             for cursor in cursors.iter_mut().filter(|cursor| !cursor.is_done) {
                 let steered = if is_first_turn { self.steer(cursor) } else { Ok(()) };
-                match steered.map_err(Stop::from).and_then(|()| self.take_turn(cursor)) {
+                let outcome = steered.map_err(Stop::from).and_then(|()| self.take_turn(cursor));
+                cursor.copies.iter_mut().for_each(Copies::release);
+                match outcome {
                     Ok(()) => {}
                     Err(Stop::Over) => return Ok(failures),
                     Err(Stop::Failed(Failure {
@@ -312,7 +313,7 @@ impl<'a> Round<'a> {
 
     fn take_chunk(
         &mut self,
-        Cursor { extent, now, policy, originals, .. }: &mut Cursor,
+        Cursor { extent, now, policy, copies, .. }: &mut Cursor,
         chunk: &mut Vec<Record>,
         bytes: &mut u64,
     ) -> Result<(), Stop> {
@@ -324,12 +325,8 @@ impl<'a> Round<'a> {
             return Err(Stop::Over);
         }
         let chunk = std::mem::take(chunk);
-        let is_refilling = now.is_refilling();
-        let likeness = |record: &Record| match originals.likeness(self.sink.table(), &extent.id, record)? {
-            // The operator has asked for what was skipped.
-            Likeness::ProbableCopy if is_refilling => Ok(Likeness::Own),
-            likeness => Ok(likeness),
-        };
+        let likeness =
+            |record: &Record| copies.as_mut().map_or(Ok(Likeness::Own), |it| it.likeness(self.sink.table(), record));
         let likenesses = chunk.iter().map(likeness).collect::<Result<Vec<_>>>().at(Stage::Read)?;
         let mut rest = &chunk[..];
         for run in likenesses.chunk_by(PartialEq::eq) {
@@ -342,8 +339,8 @@ impl<'a> Round<'a> {
                 })?,
                 Likeness::Copy => now.pass(end),
                 Likeness::ProbableCopy => {
-                    self.sink.skip(&extent.id, now.next..end, Cause::Restore)?;
-                    now.jump(end);
+                    self.sink.skip(&extent.id, records[0].offset..end, Cause::Restore)?;
+                    now.pass(end);
                 }
             }
             if !self.sink.new_types.is_empty() {

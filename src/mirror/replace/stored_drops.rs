@@ -46,7 +46,7 @@ impl<'a> StoredDrops<'a> {
         remove_all(rule, &mut row.fields, &all);
         // A rescued null says that its cell is a copy of a value with another spelling, which has just lost a field.
         row.rescued.retain(|(pointer, value)| {
-            let is_copy = *value == Value::Null && !pointer.starts_with("/kafka_");
+            let is_copy = *value == Value::Null && !is_own_column(rule, pointer);
             !(is_copy && reached.contains(&pointer.to_lowercase()) && remove_field(&mut row.fields, pointer))
         });
         if let Value::Struct(fields) = &mut row.fields
@@ -76,6 +76,10 @@ impl<'a> StoredDrops<'a> {
             self.unresolved.extend(all.iter().filter(is_unresolved).cloned());
         }
     }
+}
+
+fn is_own_column(rule: &TableRule, pointer: &str) -> bool {
+    transform::own_columns(rule.format).iter().any(|(name, _)| pointer.strip_prefix('/') == Some(name))
 }
 
 fn has_envelope_schema(row: &Row) -> bool {

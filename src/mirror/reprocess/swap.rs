@@ -194,7 +194,7 @@ impl<'a> Swap<'a> {
     /// `matched` are the records whose older row has been found.
     fn search_file(&self, table: &Table, file: &DataFile, matched: &mut RoaringTreemap) -> Result<Search> {
         let mut search = Search::default();
-        if !self.index.has_any(identity::offset_bounds(table, file))? {
+        if !self.index.has_any(identity::bounds(table, file, "kafka_offset"))? {
             return Ok(search);
         }
         let of_errors = [STAGE, CAUSE].into_iter().filter(|_| self.target == Target::Errors);

@@ -1,6 +1,6 @@
 //! A topic that comes back under a new id with its old records.
 
-use super::lake::Lake;
+use super::lake::{Lake, hex};
 use crate::support::kafka::{batch::Format, log::Log};
 
 #[tokio::test]
@@ -48,7 +48,7 @@ async fn where_retention_has_taken_the_original_its_rows_show_the_copies_and_a_r
     assert_eq!(skipped, ["0|5", "5|10", "10|15"]);
 
     let done = lake.node("").run(&["rebuild", "orders", "--json"]).await.succeeded();
-    assert_eq!(done.json()["tables"][0]["rows"], 30);
+    assert_eq!(done.json()["tables"][0]["rows"], 40);
     lake.table("orders").assert_offsets(0..40).await;
 }
 
@@ -73,5 +73,27 @@ async fn a_correction_gets_a_row_and_one_that_cannot_be_compared_is_recorded_as_
         lake.node("").run(change).await.succeeded();
     }
     lake.mirror("", &["orders"]).await;
-    lake.table("orders").assert_offsets(with_repeats(&(0..15).chain([20]).collect::<Vec<_>>())).await;
+    lake.table("orders").assert_offsets(with_repeats(&[2, 20])).await;
+    lake.node("").run(&["rebuild", "orders"]).await.succeeded();
+    lake.table("orders").assert_offsets(with_repeats(&[2, 20])).await;
+    assert_eq!(lake.table("orders").rows("kafka_value").await[1], hex("corrected"));
+}
+
+#[tokio::test]
+async fn its_rows_show_the_copies_when_the_original_is_all_gone_or_lost_its_newest_timestamps() {
+    for trimmed_until in [2, 4] {
+        let lake = Lake::new().await;
+        let [mut original, mut restored] = [(); 2].map(|()| Log::new("orders"));
+        let mut records = original.next_records(4);
+        records[..2].iter_mut().for_each(|record| record.timestamp += 100_000);
+        for half in records.chunks(2) {
+            let offsets = original.end..original.end + 2;
+            lake.sidecar.roll(original.push(Format::PLAIN, half), offsets).await.unwrap();
+        }
+        lake.mirror("", &["orders"]).await;
+        lake.sidecar.trim(&original, trimmed_until).await.unwrap();
+        lake.sidecar.roll(restored.push(Format::PLAIN, &records).append(2), 0..6).await.unwrap();
+        lake.mirror("", &["orders"]).await;
+        lake.table("orders").assert_offsets(0..6).await;
+    }
 }

@@ -77,7 +77,7 @@ pub struct SourceTable {
     /// Its entry of `message.key.columns`.
     pub custom_key: Option<usize>,
     pub published: Option<PublishedTable>,
-    /// The oid of its entry in the publication, or of the publication if it has none.
+    /// The oid of its entry in the publication or of its root's, or of the publication if it has none.
     pub membership: Option<i64>,
     pub has_column_list: bool,
     pub created_xid: Option<i64>,

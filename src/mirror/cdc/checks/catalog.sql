@@ -38,8 +38,8 @@ SELECT json_build_object(
         AND coalesce(w.name ~* $6::text, true) AND NOT coalesce(w.name ~* $7::text, false),
       'custom_key', (SELECT min(place) - 1 FROM unnest($10::text[]) WITH ORDINALITY k (pattern, place) WHERE w.name ~* pattern),
       'published', (SELECT entry FROM published WHERE (schemaname, tablename) = (w.nspname, w.relname)),
-      'membership', (SELECT coalesce(r.oid, p.oid)::bigint FROM pg_publication p
-        LEFT JOIN pg_publication_rel r ON (r.prpubid, r.prrelid) = (p.oid, w.oid) WHERE p.pubname = $1),
+      'membership', (SELECT max(coalesce(r.oid, p.oid)::bigint) FROM pg_publication p
+        LEFT JOIN pg_publication_rel r ON r.prpubid = p.oid AND r.prrelid IN (w.oid, pg_partition_root(w.oid)) WHERE p.pubname = $1),
       'has_column_list', EXISTS (SELECT FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
         WHERE p.pubname = $1 AND r.prrelid = w.oid AND to_jsonb(r) ->> 'prattrs' IS NOT NULL),
       'created_xid', (SELECT xmin::text::bigint FROM pg_depend
@@ -58,7 +58,7 @@ SELECT json_build_object(
       'keys', ARRAY (
         SELECT json_build_object(
           'is_primary', i.indisprimary,
-          'is_identity', i.indisreplident OR i.indisprimary AND w.relreplident = 'd',
+          'is_identity', i.indimmediate AND (i.indisreplident OR i.indisprimary AND w.relreplident = 'd'),
           'is_deferrable', NOT i.indimmediate,
           'columns', ARRAY (SELECT attname FROM pg_attribute
             WHERE attrelid = w.oid AND attnum = ANY (i.indkey[0:i.indnkeyatts - 1]) ORDER BY attname))

@@ -115,14 +115,15 @@ pub fn problems(connector: &Connector, catalog: &SourceCatalog) -> Vec<Problem> 
     }
     for list in ["message.prefix.include.list", "message.prefix.exclude.list"].into_iter().filter(|list| is_set(list)) {
         let cause = format!("the connector {} may leave out the message that a table was dropped", connector.name);
-        problems.push(Problem::new(cause, format!("remove `{list}`")));
+        problems.push(Problem::of_all_tables(cause, &format!("remove `{list}`")));
     }
     if catalog.publication.as_ref().is_some_and(|it| !(it.pubinsert && it.pubupdate && it.pubdelete && it.pubtruncate))
     {
         let name = connector.publication();
         problems.push(Problem::of_all_tables(
             format!("the publication {name} leaves out some kinds of change"),
-            &format!("run `ALTER PUBLICATION {} SET (publish = 'insert, update, delete, truncate')`", identifier(name)),
+            &format!("first see that every table in it has a primary key or a replica identity, without which PostgreSQL \
+                would refuse its updates, and then run `ALTER PUBLICATION {} SET (publish = 'insert, update, delete, truncate')`", identifier(name)),
         ));
     }
     problems

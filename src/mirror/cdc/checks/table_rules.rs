@@ -94,7 +94,12 @@ fn unpublished(connector: &Connector, catalog: &SourceCatalog, table: &SourceTab
         Some(_) => ("has a row filter in the publication", publish_again(connector, table)),
         None if !table.logs_whole_rows && !table.keys.iter().any(|key| key.is_identity) => (
             "is not in the publication, and PostgreSQL would refuse its updates and deletes there, since it has no key",
-            "give it a primary key, or leave it out of the connector's lists".into(),
+            "give it a primary key that is not deferrable, or leave it out of the connector's lists".into(),
+        ),
+        None if table.logs_whole_rows && has_unpublished_generated_column(catalog, table) => (
+            "is not in the publication, and PostgreSQL would refuse its updates there, since its replica identity has a \
+             generated column",
+            "make its primary key its replica identity first".into(),
         ),
         None if table.is_unlogged => {
             let add = match catalog.publication.as_ref().is_some_and(|publication| publication.puballtables) {
@@ -112,6 +117,12 @@ fn unpublished(connector: &Connector, catalog: &SourceCatalog, table: &SourceTab
         ),
         None => ("is not in the publication", format!("run `ALTER PUBLICATION {publication} ADD TABLE {name}`")),
     })
+}
+
+/// False before PostgreSQL 18, which is the first to mind.
+fn has_unpublished_generated_column(catalog: &SourceCatalog, table: &SourceTable) -> bool {
+    let setting = catalog.publication.as_ref().and_then(|publication| publication.pubgencols.as_deref());
+    setting.is_some_and(|setting| table.columns.iter().any(|it| !it.generated.is_empty() && it.generated != setting))
 }
 
 fn publish_again(connector: &Connector, table: &SourceTable) -> String {

@@ -63,6 +63,9 @@ class CdcDoctorTest extends CdcTest {
                 CREATE TABLE computed (id int PRIMARY KEY, n int, twice int GENERATED ALWAYS AS (n * 2) VIRTUAL, a float8[]);
                 CREATE TABLE listed (id int PRIMARY KEY, n int, twice int, a float8[]);
                 CREATE TABLE keyless (id int, n int);
+                CREATE TABLE deferred (id int PRIMARY KEY DEFERRABLE, n int);
+                CREATE TABLE whole (id int PRIMARY KEY, n int, twice int GENERATED ALWAYS AS (n * 2) VIRTUAL);
+                ALTER TABLE whole REPLICA IDENTITY FULL;
                 ALTER PUBLICATION dbz_publication ADD TABLE derived, computed, listed (id, n, a)""");
         configure("[[tables]]\ntopics = ['%s']\ndrop = ['twice']".formatted(qualified("*")));
         followAdvice(diagnose(
@@ -70,7 +73,7 @@ class CdcDoctorTest extends CdcTest {
                 "column a of public.computed",
                 "column a of public.listed",
                 "give it a primary key"));
-        for (String table : List.of("derived", "computed", "listed", "keyless")) {
+        for (String table : List.of("derived", "computed", "listed", "keyless", "deferred", "whole")) {
             database.execute("INSERT INTO %1$s (id, n) VALUES (1, 1); UPDATE %1$s SET n = 2".formatted(table));
         }
         String left = diagnose("column a of public.computed", "public.keyless");
