@@ -49,7 +49,7 @@ final class Targets {
         alone(ReplayPart.MEMORY + "replaying", atMost(CACHE + BEYOND));
         alone(EndpointPart.MEMORY, atMost(CACHE + BEYOND));
         alone(MirrorPart.PER_CORE + MirrorPart.RAW, atLeast(100));
-        alone(MirrorPart.PER_CORE + MirrorPart.JSON, atLeast(40));
+        alone(MirrorPart.PER_CORE + MirrorPart.JSON, atLeast(50));
         alone(MirrorPart.MEMORY, atMost(512));
         alone(Freshness.P99, atMost(10));
         alone(LiveViewLag.P99, atMost(30));
