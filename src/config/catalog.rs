@@ -59,7 +59,7 @@ fn header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue)> {
         );
     }
     let Ok(mut value) = HeaderValue::try_from(value) else {
-        bail!(Config, "a header's value is one line with no control characters")
+        bail!(Config, "a header's value is one line of ASCII with no control characters")
     };
     value.set_sensitive(true);
     Ok((name, value))
