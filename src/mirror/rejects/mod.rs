@@ -13,7 +13,10 @@ use super::{
     appender::Appender,
     layout::{FORMAT, Layout},
     progress::Progress,
-    rows::{Fields, Value, transform},
+    rows::{
+        Fields, RESCUED, Value,
+        transform::{self, Row},
+    },
     settings::TableRule,
     table::{Change, Litter, Table, Written},
 };
@@ -53,7 +56,9 @@ pub fn last_offset_of_batch(cause: &str) -> Option<i64> {
 
 pub fn open(lake: &Arc<Lake>, main: &TableName) -> Result<Table> {
     let rule = TableRule { partition_by: Some(Vec::new()), ..TableRule::default() };
-    let columns = [transform::kafka_sample(), columns(Some(&[]), "", "", Some(0))].concat();
+    let columns =
+        [transform::kafka_sample(), columns(Some(&[]), "", "", Some(0)), vec![(RESCUED.into(), Value::text(""))]]
+            .concat();
     Layout { name: main.errors(), rule: &rule, format: ERRORS_FORMAT, named_for: None, columns }.open(lake)
 }
 
@@ -73,23 +78,22 @@ impl Rejects {
     pub fn add(&mut self, id: &PartitionId, record: &Record, stage: &str, cause: &str) -> Result<()> {
         let position = Record { key: None, value: None, headers: Default::default(), ..*record };
         let record = if self.keeps_bytes { record } else { &position };
-        self.push(
-            [transform::kafka_fields(id, record, 0), columns(record.value.as_deref(), stage, cause, None)].concat(),
-        )
+        self.push(id, record, columns(record.value.as_deref(), stage, cause, None))
     }
 
     pub fn add_range(&mut self, id: &PartitionId, offsets: Range<i64>, stage: &str, cause: &str) -> Result<()> {
         let record =
             Record { offset: offsets.start, timestamp: -1, key: None, value: None, headers: Default::default() };
-        self.push([transform::kafka_fields(id, &record, 0), columns(None, stage, cause, Some(offsets.end))].concat())
+        self.push(id, &record, columns(None, stage, cause, Some(offsets.end)))
     }
 
-    fn push(&mut self, row: Fields) -> Result<()> {
+    fn push(&mut self, id: &PartitionId, record: &Record, columns: Fields) -> Result<()> {
         let appender = match &mut self.appender {
             Some(appender) => appender,
             empty => empty.insert(Appender::new(open(&self.lake, &self.main)?)?),
         };
-        appender.push(&Value::Struct(row))?;
+        let fields = Value::Struct([transform::kafka_fields(id, record, 0), columns].concat());
+        appender.push_rescuing(&Row { fields, rescued: transform::rescued_timestamp(record).into_iter().collect() })?;
         appender.write_if_due()
     }
 

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use arrow_array::{Array, LargeBinaryArray, ListArray, RecordBatch, StringArray, cast::AsArray};
+use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use roaring::RoaringTreemap;
 
@@ -13,7 +14,10 @@ use crate::{
         board::Stage,
         identity::{IDENTITY_COLUMNS, Identities, Identity, column},
         rejects::{self, CAUSE, STAGE},
-        rows::transform::VALUE,
+        rows::{
+            RESCUED,
+            transform::{TIMESTAMP, VALUE},
+        },
         table::{Stored, Table},
     },
 };
@@ -41,7 +45,7 @@ pub fn in_batch(rows: &RecordBatch) -> Result<impl Iterator<Item = (usize, BadRe
 
 /// Visits each of the table's bad records. Their bytes are read only `with_bytes`.
 pub fn for_each(errors: &Table, with_bytes: bool, mut visit: impl FnMut(BadRecord) -> Result<()>) -> Result<()> {
-    let bytes = [VALUE, "kafka_headers"].into_iter().filter(|_| with_bytes);
+    let bytes = [VALUE, "kafka_headers", RESCUED].into_iter().filter(|_| with_bytes);
     let schema = errors.arrow_schema_of(IDENTITY_COLUMNS.into_iter().chain([STAGE, CAUSE]).chain(bytes))?;
     for listed in errors.current_manifests()? {
         for file in errors.live_files(&listed)? {
@@ -75,13 +79,20 @@ impl BadRecord<'_> {
         let headers = column::<ListArray>(self.rows, "kafka_headers")?.value(self.at);
         let headers = headers.as_struct_opt().map(RecordBatch::from);
         let headers = headers.as_ref().unwrap_or(self.rows);
-        let keys = column::<StringArray>(headers, "key")?.iter().map(|key| key.unwrap_or_default().as_bytes());
+        let rescued: serde_json::Value =
+            serde_json::from_str(column::<StringArray>(self.rows, RESCUED)?.value(self.at)).unwrap_or_default();
+        let key = |(at, key): (usize, Option<&str>)| {
+            let exact =
+                rescued[format!("/kafka_headers/{at}/key")].as_str().and_then(|it| BASE64_STANDARD.decode(it).ok());
+            exact.unwrap_or_else(|| key.unwrap_or_default().into())
+        };
+        let keys: Vec<Vec<u8>> = column::<StringArray>(headers, "key")?.iter().enumerate().map(key).collect();
         Ok(Some(Record {
             offset: self.identity.offset,
-            timestamp: self.identity.time_ms.unwrap_or(NO_TIMESTAMP),
+            timestamp: self.identity.time_ms.or(rescued[TIMESTAMP].as_i64()).unwrap_or(NO_TIMESTAMP),
             key: self.identity.key.map(Bytes::copy_from_slice),
             value: Some(Bytes::copy_from_slice(values.value(self.at))),
-            headers: keys.zip(column::<LargeBinaryArray>(headers, "value")?).collect(),
+            headers: keys.iter().map(Vec::as_slice).zip(column::<LargeBinaryArray>(headers, "value")?).collect(),
         }))
     }
 }

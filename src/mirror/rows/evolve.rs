@@ -223,6 +223,8 @@ impl Growth {
         let of_list = |element: NestedFieldRef| Type::List(ListType::new(element));
         let of_map = |key: NestedFieldRef, value: NestedFieldRef| Type::Map(MapType::new(key, value));
         match (old, value.unbranched(old.is_none_or(Type::is_struct)).nearest()) {
+            // A column that is older than its union stands for one branch, so its type must not become another's.
+            (Some(Type::Primitive(_)), _) if matches!(value, Value::Branch(_)) => None,
             (None, Value::Struct(fields)) => self.fields(&[], fields, depth).map(of_struct),
             (Some(Type::Struct(old)), Value::Struct(fields)) => self.fields(old.fields(), fields, depth).map(of_struct),
             (None, Value::List(items)) => self.field(None, "element", items, depth).map(of_list),

@@ -43,6 +43,7 @@ impl NewTypes {
         let kind = self.0.get(&field.id).unwrap_or(field).clone();
         match (&*kind.field_type, value.unbranched(kind.field_type.is_struct())) {
             _ if fixed.contains(&field.id) => {}
+            (Type::Primitive(_), _) if matches!(value, Value::Branch(_)) => {}
             // A wider struct is one of release 0.1.0, whose queries rely on its fields.
             (Type::Struct(fields), Value::Struct(values))
                 if fields.fields().len() == limits.struct_fields

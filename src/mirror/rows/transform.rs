@@ -43,6 +43,13 @@ pub fn timestamp_micros(time_ms: i64) -> Option<i64> {
     time_ms.checked_mul(1000).filter(|micros| (0..TIMESTAMPS.end).contains(micros))
 }
 
+/// The entry of the rescue column for a timestamp that its own column cannot hold.
+pub fn rescued_timestamp(record: &Record) -> Option<(Cow<'static, str>, Value<'static>)> {
+    // With no slash it is no JSON Pointer, so it cannot be taken for a field of the record.
+    let is_lost = record.timestamp != NO_TIMESTAMP && timestamp_micros(record.timestamp).is_none();
+    is_lost.then(|| (TIMESTAMP.into(), Value::Long(record.timestamp)))
+}
+
 pub fn kafka_fields<'a>(id: &'a PartitionId, record: &'a Record, room: usize) -> Fields<'a> {
     let owned = |bytes: Bytes| Value::Bytes(bytes.to_vec().into());
     let header = |(key, value): (Bytes, Option<Bytes>)| {
@@ -123,10 +130,7 @@ pub fn row<'a>(
         unknown_fields::check(&fields, &rule.drops)?;
     }
     rescued.iter_mut().for_each(|(_, value)| drop_fields(rule, value, dropped));
-    if record.timestamp != NO_TIMESTAMP && timestamp_micros(record.timestamp).is_none() {
-        // With no slash it is no JSON Pointer, so it cannot be taken for a field of the record.
-        rescued.push((TIMESTAMP.into(), Value::Long(record.timestamp)));
-    }
+    rescued.extend(rescued_timestamp(record));
     if is_json {
         nulls::fill(&mut fields)?;
     }

@@ -324,3 +324,22 @@ async fn a_rebuild_reports_a_dropped_field_in_a_kept_rows_union_until_its_branch
     rebuild("'pay.number', 'pay.Card.number'").await.succeeded();
     assert!(!lake.table("orders").rows("pay kafka_rescued").await[0].contains("4111"));
 }
+
+#[tokio::test]
+#[ignore = "needs a schema registry: run make test"]
+async fn a_unions_numeric_branches_differ_in_a_column_that_is_older_than_the_union() {
+    let old = order_schema(&[("n", json!("int"))]);
+    let new = order_schema(&[("n", json!(["int", "long"]))]);
+    let mut records = vec![avro(&old, record([("n", Avro::Int(1))])).await];
+    for (branch, number) in [(0, Avro::Int(5)), (1, Avro::Long(1 << 40)), (1, Avro::Long(5))] {
+        records.push(avro(&new, record([("n", Avro::Union(branch, number.into()))])).await);
+    }
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
+    for record in records {
+        lake.add_values(&mut log, [record]).await;
+        lake.mirror("", &["orders", "--format", "avro", "--registry", &url()]).await;
+    }
+    let rows = ["1|null", "5|null", r#"null|{"/n":{"long":1099511627776}}"#, r#"5|{"/n":{"long":5}}"#];
+    assert_eq!(lake.table("orders").rows("n kafka_rescued").await, rows);
+}

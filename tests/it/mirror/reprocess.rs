@@ -94,6 +94,20 @@ async fn a_retry_takes_from_the_errors_table_what_the_archive_no_longer_has() {
 }
 
 #[tokio::test]
+async fn a_retry_from_the_errors_table_keeps_a_timestamp_that_no_column_holds() {
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
+    let mut records = log.next_records(1);
+    records[0].timestamp = -5;
+    records[0].value = Some(r#"{"qty": "a"}"#.into());
+    lake.sidecar.roll(log.push(Format::PLAIN, &records), 0..1).await.unwrap();
+    lake.mirror(&rules(STRICT), &[]).await;
+    lake.sidecar.trim(&log, 1).await.unwrap();
+    run(&lake, "retry", "").await.succeeded();
+    assert_eq!(lake.table("orders").rows("kafka_rescued").await, [r#"{"kafka_timestamp":-5}"#]);
+}
+
+#[tokio::test]
 async fn a_retry_with_a_drop_reads_the_source_and_says_what_is_gone() {
     let (lake, log) = mirrored_with_bad_records("drop = 'card'").await;
     lake.sidecar.trim(&log, 1).await.unwrap();
