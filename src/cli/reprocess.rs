@@ -37,9 +37,9 @@ impl Reprocess {
             explain_bad_records(&table.table, &table.bad_record_causes);
             for path in &table.unresolved_drops {
                 output::note(format_args!(
-                    "{}: kept rows have a field that the dropped {path} may mean, in another case, inside a union or \
-                     under a number that its schema lacks. If \
-                     it should go too, spell it in `drop` and `rename` exactly as the table does, and rebuild again.",
+                    "{}: the dropped {path} may mean a field that kept rows still have. That field differs \
+                     in case, is inside a union, or has a number that its schema lacks. To remove it too, spell it in \
+                     `drop` and `rename` exactly as the table does, and rebuild again.",
                     table.table
                 ));
             }

@@ -156,11 +156,27 @@ impl Lake {
 
     /// A file with no name, so that a crash leaves nothing behind.
     pub fn scratch_file(&self) -> Result<File> {
+        self.open_scratch(|path| Ok(File::options().read(true).write(true).create_new(true).mode(0o600).open(path)?))
+    }
+
+    /// A SQLite database in a file with no name. `layout` creates its tables, in a transaction that is never committed.
+    pub fn scratch_database(&self, layout: &str) -> Result<rusqlite::Connection> {
+        self.open_scratch(|path| {
+            let connection = rusqlite::Connection::open(path)?;
+            connection.execute_batch(
+                "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA locking_mode = EXCLUSIVE; BEGIN",
+            )?;
+            connection.execute_batch(layout)?;
+            Ok(connection)
+        })
+    }
+
+    fn open_scratch<T>(&self, open: impl FnOnce(&std::path::Path) -> Result<T>) -> Result<T> {
         let path = self.data_dir.join(format!("scratch-{:016x}", ambient::random()));
-        let create = || {
+        let create = || -> Result<T> {
             fs::DirBuilder::new().recursive(true).mode(0o750).create(&self.data_dir)?;
-            let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(&path)?;
-            fs::remove_file(&path).map(|()| file)
+            let (opened, removed) = (open(&path), fs::remove_file(&path));
+            opened.and_then(|opened| Ok(removed.map(|()| opened)?))
         };
         create()
             .about(format_args!("data dir {}", self.data_dir.display()))

@@ -7,7 +7,6 @@ use rusqlite::{Connection, OptionalExtension};
 use twox_hash::XxHash3_128;
 
 use crate::{
-    ambient,
     error::{About, Result},
     kafka::{PartitionId, records::Record},
     mirror::{
@@ -17,13 +16,9 @@ use crate::{
 };
 
 const LAYOUT: &str = "
-    PRAGMA journal_mode = OFF;
-    PRAGMA synchronous = OFF;
-    PRAGMA locking_mode = EXCLUSIVE;
     CREATE TABLE records (
         partition INTEGER, offset INTEGER, id INTEGER, time_ms INTEGER, key_hash INTEGER, content_hash INTEGER, is_bad INTEGER,
-        PRIMARY KEY (partition, offset, id)) WITHOUT ROWID;
-    BEGIN;";
+        PRIMARY KEY (partition, offset, id)) WITHOUT ROWID";
 
 /// A SQLite file with no name, since a table can have more records than memory holds.
 pub struct RecordIndex {
@@ -50,12 +45,7 @@ fn content_hash(record: &Record) -> i64 {
 
 impl RecordIndex {
     pub fn new(lake: &Lake) -> Result<Self> {
-        let _makes_the_data_dir = lake.scratch_file()?;
-        let path = lake.data_dir.join(format!("scratch-{:016x}", ambient::random()));
-        let connection = Connection::open(&path).about(path.display())?;
-        let laid_out = connection.execute_batch(LAYOUT);
-        std::fs::remove_file(&path).about(path.display())?;
-        laid_out.about(path.display())?;
+        let connection = lake.scratch_database(LAYOUT)?;
         Ok(Self { connection, partitions: HashMap::new(), record_count: 0 })
     }
 

@@ -1,20 +1,14 @@
 //! The rows that only one side of a comparison has. They are in a SQLite file, so memory does not grow with the table.
 
-use std::{fs, os::unix::fs::DirBuilderExt, path::Path};
-
 use rusqlite::Connection;
 use serde::Serialize;
 
-use crate::{
-    ambient,
-    error::{About, Result},
-};
+use crate::{error::Result, mirror::Lake};
 
-/// `surplus` is how many more times the table has the row than the source. Nothing is ever committed.
+/// `surplus` is how many more times the table has the row than the source.
 const LAYOUT: &str = "
-    PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA locking_mode = EXCLUSIVE; PRAGMA cache_size = -65536;
-    CREATE TABLE rows (key TEXT, cells BLOB, surplus INTEGER, PRIMARY KEY (key, cells)) WITHOUT ROWID;
-    BEGIN";
+    PRAGMA cache_size = -65536;
+    CREATE TABLE rows (key TEXT, cells BLOB, surplus INTEGER, PRIMARY KEY (key, cells)) WITHOUT ROWID";
 pub const DIGEST_BYTES: usize = 8;
 
 pub struct Differences(Connection);
@@ -45,18 +39,8 @@ pub struct Difference {
 }
 
 impl Differences {
-    /// The file has no name once it is open, so that a crash leaves nothing behind.
-    pub fn new(data_dir: &Path) -> Result<Self> {
-        let path = data_dir.join(format!("scratch-{:016x}", ambient::random()));
-        let open = || {
-            fs::DirBuilder::new().recursive(true).mode(0o750).create(data_dir)?;
-            let connection = Connection::open(&path)?;
-            let laid_out = connection.execute_batch(LAYOUT);
-            fs::remove_file(&path)?;
-            laid_out?;
-            Result::<_>::Ok(Self(connection))
-        };
-        open().about(data_dir.display())
+    pub fn new(lake: &Lake) -> Result<Self> {
+        lake.scratch_database(LAYOUT).map(Self)
     }
 
     /// `surplus` is 1 for a row of the table, and -1 for one of the source.

@@ -96,7 +96,7 @@ pub fn compare(
     let layout =
         Layout::new(source, rule.unwrap_or(&TableRule::default()), state.metadata().current_schema(), &applied);
 
-    let differences = Differences::new(&lake.data_dir)?;
+    let differences = Differences::new(lake)?;
     let mut comparison = Comparison { table: name.to_string(), source: source.full_name(), ..Comparison::default() };
     comparison.table_rows = layout.read_table(&state, &differences)?;
     let expressions: Vec<&str> = layout.cells.iter().map(|cell| &*cell.sql).collect();
