@@ -1,16 +1,17 @@
-//! The sidecar's parsers, compiled again for the fuzz targets, since they are no public API.
+//! The parsers of the mirror and of the replay endpoint, compiled again without Iceberg or a network for the fuzz targets.
 
-#![allow(dead_code, unused_imports, reason = "the sidecar uses the rest")]
+#![allow(dead_code, unused_imports, reason = "the fuzz targets use only a part of each module")]
 
-#[path = "../../src/properties/checks.rs"]
-pub mod checks;
-#[path = "../../src/error.rs"]
-mod error;
-#[path = "../../src/kafka/mod.rs"]
-mod kafka;
-pub mod mirror;
-#[path = "../../src/redact.rs"]
-mod redact;
-pub mod replay;
-#[path = "../../src/segment/mod.rs"]
-mod segment;
+#[path = "../../crates/mirror/src/decode/mod.rs"]
+mod decode;
+mod http;
+pub mod mirror_checks;
+pub mod replay_checks;
+#[path = "../../crates/replay/src/requests.rs"]
+mod requests;
+#[path = "../../crates/replay/src/room.rs"]
+mod room;
+mod rows;
+mod settings;
+#[path = "../../crates/replay/src/wire.rs"]
+mod wire;

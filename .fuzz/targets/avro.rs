@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| coldlog_fuzz::mirror::checks::avro(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| coldlog_fuzz::mirror_checks::avro(bytes));

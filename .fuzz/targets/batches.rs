@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| coldlog_fuzz::checks::batches(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| coldlog_format::parser_checks::batches(bytes));

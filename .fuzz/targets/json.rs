@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| coldlog_fuzz::mirror::checks::json(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| coldlog_fuzz::mirror_checks::json(bytes));

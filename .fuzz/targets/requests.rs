@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| coldlog_fuzz::replay::checks::requests(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| coldlog_fuzz::replay_checks::requests(bytes));

@@ -2,12 +2,9 @@
 
 use std::{fmt, ops::Range, sync::Arc};
 
-use crate::{
-    error::{Result, bail},
-    index::Partition,
-    kafka::epochs::Epochs,
-    read::Reader,
-};
+use coldlog_common::error::{Result, bail};
+use coldlog_core::{index::Partition, read::Reader};
+use coldlog_format::kafka::epochs::Epochs;
 
 /// Milliseconds since 1970 that fall between the years 2001 and 2286.
 const LIKELY_TIMES: Range<i64> = 1_000_000_000_000..10_000_000_000_000;

@@ -3,17 +3,17 @@
 use std::{io::IsTerminal, sync::Arc};
 
 use clap::Args;
+use coldlog_common::error::Result;
+use coldlog_core::{
+    config::Config,
+    read::{Reader, Selection, Walk},
+};
 use indicatif::ProgressBar;
 
 use super::{
     Verdict, output,
     print_records::{Format, Printer},
     select::{self, Select},
-};
-use crate::{
-    config::Config,
-    error::Result,
-    read::{Reader, Selection, Walk},
 };
 
 #[derive(Args)]
@@ -30,7 +30,8 @@ pub struct Cat {
 impl Cat {
     pub async fn run(self, config: &Config) -> Result<Verdict> {
         let (reader, selections) = self.select.open(config).await?;
-        let (verdict, mut printer) = (select::report_gaps(&selections), Printer::new(self.format, self.uncommitted)?);
+        let verdict = select::report_gaps(&selections);
+        let mut printer = Printer::new(self.format, self.uncommitted)?;
         // Records on the terminal show progress themselves.
         let bar =
             if std::io::stdout().is_terminal() { ProgressBar::hidden() } else { select::progress_bar(&selections) };
@@ -49,7 +50,8 @@ impl Cat {
         printer: &mut Printer,
         bar: &ProgressBar,
     ) -> Result<()> {
-        let (id, mut walk) = (&selection.partition.id, Walk::new(reader, selection, !self.uncommitted));
+        let id = &selection.partition.id;
+        let mut walk = Walk::new(reader, selection, !self.uncommitted);
         while printer.is_open
             && let Some(stretch) = walk.next().await?
         {

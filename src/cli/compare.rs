@@ -3,14 +3,11 @@
 use std::time::Duration;
 
 use clap::Args;
+use coldlog_common::{error::Result, units};
+use coldlog_mirror::{Comparison, DifferenceKind, TableName};
 
 use super::{Common, Verdict, mirror::Catalog, output};
-use crate::{
-    config::Config,
-    error::Result,
-    mirror::{self, Comparison, DifferenceKind, TableName},
-    units,
-};
+use crate::config::ConfigFile;
 
 #[derive(Args)]
 pub struct Compare {
@@ -28,10 +25,10 @@ pub struct Compare {
 }
 
 impl Compare {
-    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+    pub async fn run(self, common: &Common, config: &ConfigFile) -> Result<Verdict> {
         let Self { table, catalog, wait, limit } = self;
         let settings = config.mirror.clone();
-        let work = move |lake: &_| mirror::compare(lake, &settings, &table, wait, limit);
+        let work = move |lake: &_| coldlog_mirror::compare(lake, &settings, &table, wait, limit);
         let comparison = catalog.with_lake(common, config, work).await?;
         output::show(common.json, &comparison, describe)?;
         Ok(if comparison.differing_rows == 0 { Verdict::Clean } else { Verdict::Findings })

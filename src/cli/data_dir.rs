@@ -6,10 +6,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{
-    error::{About, Kind, Result, bail},
-    kafka::Uuid,
-};
+use coldlog_common::error::{Context, Kind, Result, bail};
+use coldlog_format::kafka::Uuid;
 
 pub struct DataDir {
     path: PathBuf,
@@ -32,7 +30,7 @@ impl DataDir {
                 _ => Ok(Self { path: path.into(), _lock: file }),
             }
         };
-        lock().about(format_args!("data dir {}", path.display())).map_err(|error| error.recast(Kind::Config))
+        lock().context(format_args!("data dir {}", path.display())).map_err(|error| error.with_kind(Kind::Config))
     }
 
     pub fn cache(&self) -> PathBuf {

@@ -3,18 +3,17 @@
 use std::time::Duration;
 
 use clap::Args;
-use coldlog::v1;
+use coldlog_api::v1;
+use coldlog_common::{error::Result, units};
+use coldlog_core::{
+    cluster::{job, words},
+    config::Config,
+    node::Node,
+};
+use coldlog_format::kafka::Topic;
 use tokio::time::{Instant, sleep};
 
 use super::{Common, Verdict, open_existing, operator::Comment, output};
-use crate::{
-    config::Config,
-    error::Result,
-    kafka::Topic,
-    node::Node,
-    units,
-    watch::{job, words},
-};
 
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 const MAX_ROWS: usize = 50;
@@ -71,7 +70,9 @@ impl Job {
 
 impl Wait {
     async fn follow(&self, common: &Common, node: &Node, id: &str) -> Result<Verdict> {
-        let (began, mut said, mut job) = (Instant::now(), String::new(), job::job(node, id).await?);
+        let began = Instant::now();
+        let mut said = String::new();
+        let mut job = job::job(node, id).await?;
         while self.wait && job.state == "running" && began.elapsed() < self.timeout {
             let mut news = progress(&job);
             sleep(LOOK_EVERY.min(node.control.settings().interval)).await;

@@ -3,25 +3,27 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use clap::Args;
+use coldlog_common::{
+    error::{Context, Error, Result, bail},
+    units,
+};
+use coldlog_core::{
+    cluster::holders::Holders,
+    config::Config,
+    index::{ArchivedTopic, View},
+    maintenance,
+    maintenance::{gc, gc::Garbage},
+    node::Node,
+};
+use coldlog_format::{
+    kafka::{PartitionId, Topic, Uuid},
+    segment::{StoreId, layout},
+};
 use futures::future::join_all;
 use indicatif::ProgressBar;
 use serde::Serialize;
 
 use super::{Common, Verdict, as_misconfiguration, open_with_overrides, output};
-use crate::{
-    config::Config,
-    error::{About, Error, Result, bail},
-    index::{ArchivedTopic, View},
-    kafka::{PartitionId, Topic, Uuid},
-    node::Node,
-    segment::{StoreId, layout},
-    units,
-    upkeep::{
-        self,
-        gc::{self, Garbage},
-    },
-    watch::holders::Holders,
-};
 
 const PARALLEL_PARTITIONS: usize = 8;
 
@@ -85,10 +87,8 @@ impl Gc {
         }
         let partitions = node.archive.all_partitions(None).await?;
         let bar = output::progress_bar(partitions.len() as u64, "{wide_bar} {pos}/{len} partitions");
-        let (gc, report) = (
-            gc::Gc { index: &node.index, grace: self.grace, is_unattended: false },
-            Report { applied: self.apply, ..Report::default() },
-        );
+        let gc = gc::Gc { index: &node.index, grace: self.grace, is_unattended: false };
+        let report = Report { applied: self.apply, ..Report::default() };
         let mut run = Run { node, gc, json: common.json, bar, report };
         match self.topic_id {
             Some(topic_id) => {
@@ -112,7 +112,7 @@ impl Gc {
 impl Run<'_> {
     async fn collect(&mut self, partitions: &BTreeSet<PartitionId>) -> Result<()> {
         let gc = gc::Gc { ..self.gc };
-        let survey = async |partition: &PartitionId| gc.survey(partition).await.about(partition);
+        let survey = async |partition: &PartitionId| gc.survey(partition).await.context(partition);
         for group in partitions.iter().collect::<Vec<_>>().chunks(PARALLEL_PARTITIONS) {
             for survey in join_all(group.iter().map(|partition| survey(partition))).await {
                 self.bar.inc(1);
@@ -185,7 +185,9 @@ impl Run<'_> {
     }
 
     fn suspect(&mut self, topic: &ArchivedTopic, reason: &'static str) -> Result<()> {
-        let (name, id, segments) = (&topic.name, topic.id, topic.segments().count());
+        let name = &topic.name;
+        let id = topic.id;
+        let segments = topic.segments().count();
         self.say(format_args!("kept {name}: {reason}; `gc --topic-id {id}` lists its {segments} segments"))?;
         self.report.suspects.push(Suspect { topic: name.to_string(), topic_id: id.to_string(), segments, reason });
         Ok(())
@@ -208,7 +210,7 @@ impl Run<'_> {
         let holders = Holders::read(&self.node.archive).await?;
         holders
             .check_unheld(&topic_id.to_string(), since_ms)
-            .about(format_args!("cannot purge {topic} ({topic_id})"))?;
+            .context(format_args!("cannot purge {topic} ({topic_id})"))?;
         for (id, _, view) in &views {
             // A purged topic can never be tiered again.
             if view.live().any(|entry| !self.gc.is_old(entry.stored_at_ms)) {
@@ -221,7 +223,7 @@ impl Run<'_> {
             let reason =
                 if is_kept { "topic purged; its data stays until keep_deleted is over" } else { "topic purged" };
             if self.report.applied
-                && let Err(error) = upkeep::purge(&self.node.archive, &partition).await.about(id)
+                && let Err(error) = maintenance::purge(&self.node.archive, &partition).await.context(id)
             {
                 self.fail(&error);
                 continue;
@@ -240,8 +242,8 @@ impl Run<'_> {
     }
 
     fn found(&mut self, store: StoreId, key: String, reason: &'static str) -> Result<()> {
-        let (item, verb) =
-            (self.item(store, key, reason), if self.report.applied { "deleted" } else { "would delete" });
+        let item = self.item(store, key, reason);
+        let verb = if self.report.applied { "deleted" } else { "would delete" };
         self.say(format_args!("{verb} {}:{}: {reason}", item.store, item.key))?;
         self.report.garbage.push(item);
         Ok(())

@@ -4,9 +4,9 @@ use std::{fs, path::PathBuf};
 
 use clap::{Args, CommandFactory};
 use clap_complete::Shell;
+use coldlog_common::error::{Context, Result};
 
 use super::Cli;
-use crate::error::{About, Result};
 
 #[derive(Args)]
 pub struct Generate {
@@ -23,6 +23,6 @@ impl Generate {
             }
             clap_mangen::generate_to(Cli::command(), &self.folder)
         };
-        write().about(self.folder.display())
+        write().context(self.folder.display())
     }
 }

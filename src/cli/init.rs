@@ -1,17 +1,17 @@
 //! `coldlog init`.
 
 use clap::Args;
+use coldlog_common::error::Result;
+use coldlog_core::{
+    config::Config,
+    index::{Archive, TAKEOVER_LASTS},
+    node::Node,
+};
+use coldlog_format::kafka::ClusterId;
 use serde_json::json;
 
 use super::{Common, Verdict, as_misconfiguration, data_dir::default_socket, output};
-use crate::{
-    config::Config,
-    error::Result,
-    grpc::Address,
-    index::{Archive, TAKEOVER_LASTS},
-    kafka::ClusterId,
-    node::Node,
-};
+use crate::grpc::Address;
 
 const JAR: &str = "share/coldlog/coldlog-kafka-plugin.jar";
 
@@ -70,7 +70,8 @@ async fn take_over(archive: &Archive, cluster: Option<ClusterId>) -> Result<()> 
 }
 
 async fn print_properties(common: &Common, archive: &Archive, created: bool) -> Result<Verdict> {
-    let (id, store) = (archive.check().await?.hex(), archive.default_store());
+    let id = archive.check().await?.hex();
+    let store = archive.default_store();
     let address = Address::Unix(default_socket(&common.data_dir)?).to_string();
     let jar = jar();
     let properties = [

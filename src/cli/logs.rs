@@ -3,12 +3,9 @@
 use std::io::{self, IsTerminal, Write};
 
 use clap::ValueEnum;
+use coldlog_common::redact;
+use coldlog_store::{is_safe_to_log, route_library_logs};
 use tracing_subscriber::{EnvFilter, Layer, filter::filter_fn, fmt, layer::SubscriberExt};
-
-use crate::{
-    redact,
-    store::{is_safe_to_log, route_library_logs},
-};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum LogFormat {

@@ -4,19 +4,21 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bytesize::ByteSize;
 use clap::Args;
+use coldlog_common::error::Result;
+use coldlog_core::{
+    cluster::words,
+    config::Config,
+    index::{Archive, ArchivedTopic, Index, Lineage, View},
+    node::Node,
+};
+use coldlog_format::{
+    kafka::{Topic, Uuid, epochs::Epochs},
+    segment::{Entry, LogVersion, Origin, StoreId},
+};
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 
 use super::{Common, Verdict, open_existing, output, topic};
-use crate::{
-    config::Config,
-    error::Result,
-    index::{Archive, ArchivedTopic, Index, Lineage, View},
-    kafka::{Topic, Uuid, epochs::Epochs},
-    node::Node,
-    segment::{Entry, LogVersion, Origin, StoreId},
-    watch::words,
-};
 
 const PARALLEL_TOPICS: usize = 8;
 
@@ -47,7 +49,8 @@ impl Ls {
 async fn topics(node: &Node, json: bool) -> Result<Verdict> {
     let names = node.index.topic_names().await?;
     let mut loads = stream::iter(&names).map(|name| node.index.topics_named(name)).buffered(PARALLEL_TOPICS);
-    let (mut topics, mut verdict) = (Vec::new(), Verdict::Clean);
+    let mut topics = Vec::new();
+    let mut verdict = Verdict::Clean;
     while let Some(loaded) = loads.next().await {
         match loaded {
             Ok(loaded) => topics.extend(loaded.into_iter().filter(|topic| !topic.is_empty())),
@@ -88,13 +91,15 @@ async fn topics(node: &Node, json: bool) -> Result<Verdict> {
 
 async fn segments(node: &Node, topic: &ArchivedTopic, earlier: topic::Earlier, json: bool) -> Result<Verdict> {
     let stores = store_names(&node.archive, topic).await;
-    let (mut described, mut rows) = (Vec::new(), Vec::new());
+    let mut described = Vec::new();
+    let mut rows = Vec::new();
     for (partition, view) in &topic.partitions {
         let lineage = node.reader.lineage(partition, view.clone(), &Epochs::default()).await?;
         earlier.explain(&partition.id, &lineage);
         let copies = view.live().filter(|entry| entry.origin == Origin::Tier);
         let versions: BTreeSet<u32> = copies.map(|entry| LogVersion::of(&entry.key).number).collect();
-        let (id, shown) = (&partition.id, lineage.version.number);
+        let id = &partition.id;
+        let shown = lineage.version.number;
         if versions.iter().any(|number| *number != shown) {
             let all = versions.iter().map(u32::to_string).collect::<Vec<_>>().join(", ");
             output::note(format_args!("{id} is shown at log version {shown}; --log-version takes one of {all}"));
@@ -164,9 +169,11 @@ fn describe_partition(number: i32, view: &View, lineage: &Lineage, stores: &Stor
 
 fn partition_rows(number: i32, view: &View, lineage: &Lineage, stores: &StoreNames) -> Vec<[String; 9]> {
     let segments = of_version(view, lineage).map(|entry| {
-        let (first, last) = (entry.first_epoch, entry.key.last_epoch);
+        let first = entry.first_epoch;
+        let last = entry.key.last_epoch;
         let epochs = if first == last { first.to_string() } else { format!("{first}-{last}") };
-        let (size, newest) = (ByteSize(entry.size).to_string(), words::time(entry.max_timestamp));
+        let size = ByteSize(entry.size).to_string();
+        let newest = words::time(entry.max_timestamp);
         let store = stores.get(&entry.store).cloned().unwrap_or_else(|| format!("unknown ({})", entry.store));
         (
             entry.key.offsets(),

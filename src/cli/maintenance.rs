@@ -2,29 +2,31 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep};
-use twox_hash::XxHash32;
-
-use crate::{
-    ambient,
+use coldlog_common::{
     error::{Error, Result},
-    kafka::PartitionId,
+    runtime,
+};
+use coldlog_core::{
+    cluster::{Watch, heartbeat::Heartbeat},
+    maintenance,
     metrics::Stage,
     node::Node,
-    upkeep,
-    watch::{Watch, heartbeat::Heartbeat},
 };
+use coldlog_format::kafka::PartitionId;
+use tokio::time::{Instant, sleep};
+use twox_hash::XxHash32;
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
 pub async fn apply_retention(watch: Arc<Watch>) {
-    let (node, mut next_thorough) = (&watch.node, Instant::now());
+    let node = &watch.node;
+    let mut next_thorough = Instant::now();
     loop {
         let errors = match next_turn(&watch).await {
             Ok(()) => {
                 let is_thorough = Instant::now() >= next_thorough;
                 next_thorough += if is_thorough { DAY } else { Duration::ZERO };
-                upkeep::rounds::round(&node.index, &node.reader, is_thorough).await
+                maintenance::rounds::round(&node.index, &node.reader, is_thorough).await
             }
             Err(error) => vec![error],
         };
@@ -43,14 +45,14 @@ pub async fn sweep(watch: Arc<Watch>) {
         if !beats.contains_key(watch.name()) {
             continue;
         }
-        let is_other = |beat: &&Heartbeat| beat.is_live(ambient::now_ms()) && beat.name != watch.name();
+        let is_other = |beat: &&Heartbeat| beat.is_live(runtime::now_ms()) && beat.name != watch.name();
         let others: Vec<&str> = beats.values().flatten().filter(is_other).map(|beat| beat.name.as_str()).collect();
         let place = others.iter().filter(|other| **other < watch.name()).count();
         let is_own = |id: Option<&PartitionId>| {
             let hash = id.map_or(0, |id| XxHash32::oneshot(0, id.to_string().as_bytes()));
             hash as usize % (others.len() + 1) == place
         };
-        let (mut removed, mut errors) = upkeep::rounds::sweep(&node.index, is_own).await;
+        let (mut removed, mut errors) = maintenance::rounds::sweep(&node.index, is_own).await;
         if is_own(None) {
             removed += node.control.prune().await.map_err(|error| errors.push(error)).unwrap_or(0);
         }
@@ -63,7 +65,7 @@ pub async fn sweep(watch: Arc<Watch>) {
 /// Waits for the next round, and checks that this sidecar may delete.
 async fn next_turn(watch: &Watch) -> Result<()> {
     // Sidecars that start together then spread out.
-    let share = 0.5 + (ambient::random() % 1000) as f64 / 2000.0;
+    let share = 0.5 + (runtime::random() % 1000) as f64 / 2000.0;
     sleep(watch.node.config().upkeep_interval.mul_f64(share)).await;
     // An override may be all that keeps a topic's data.
     watch.node.control.refresh().await?;
@@ -87,7 +89,7 @@ pub async fn scrub(node: Arc<Node>) {
                 }
             };
             tokio::select! {
-                pass = upkeep::rounds::scrub(&node.index, &node.reader, config.scrub_rate, &node.metrics) => {
+                pass = maintenance::rounds::scrub(&node.index, &node.reader, config.scrub_rate, &node.metrics) => {
                     pass.unwrap_or_else(|error| tracing::warn!(%error, "cannot scrub"));
                 }
                 () = is_changed => {}

@@ -3,28 +3,29 @@
 use std::{path::Path, sync::Arc, time::Duration};
 
 use clap::Args;
+use coldlog_common::{
+    error::{Result, bail},
+    host_port::HostPort,
+    runtime::{blocking, spawn_essential},
+    units,
+};
+use coldlog_core::{
+    cluster::{heartbeat::sidecar_name, words},
+    node::Node,
+    policy::Pattern,
+};
+use coldlog_mirror::{
+    Board, CauseCount, Lake, TableName,
+    settings::{CatalogUrl, Dialect, Format, OnError, Options, Place, Share},
+};
+use coldlog_store::parse_endpoint;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use url::Url;
 
 use super::{Common, Verdict, open_existing, output, reload, serve::default_name};
-use crate::{
-    ambient::{blocking, spawn_essential},
-    config::Config,
-    error::{Result, bail},
-    http,
-    mirror::{
-        self, Board, CauseCount, Lake, TableName,
-        settings::{CatalogUrl, Dialect, Format, OnError, Options, Place, Share},
-    },
-    node::Node,
-    policy::Pattern,
-    replay::HostPort,
-    store::parse_endpoint,
-    units,
-    watch::{heartbeat::sidecar_name, words},
-};
+use crate::{config::ConfigFile, http};
 
 /// It reads each block once, so the cache only holds what is read ahead.
 const MOST_CACHE_BYTES: u64 = 64 << 20;
@@ -132,7 +133,7 @@ pub struct Orphans {
 }
 
 impl Catalog {
-    fn place(self, common: &Common, config: &Config) -> Place {
+    fn place(self, common: &Common, config: &ConfigFile) -> Place {
         let place = Place { catalog: self.catalog, warehouse: self.warehouse, data_dir: common.data_dir.clone() };
         if place.catalog.is_none() && config.mirror.catalog.url.is_none() {
             output::note(format_args!(
@@ -146,17 +147,18 @@ impl Catalog {
     pub(super) async fn with_lake<T: Send + 'static>(
         self,
         common: &Common,
-        config: &Config,
+        config: &ConfigFile,
         work: impl FnOnce(&Arc<Lake>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (place, config) = (self.place(common, config), config.clone());
+        let place = self.place(common, config);
+        let config = config.mirror_config();
         blocking(move || work(&Lake::open(&config, &place, Arc::default(), false)?)).await
     }
 }
 
 impl Tables {
     /// The options of a single run over all partitions.
-    pub(super) fn options(self, common: &Common, config: &Config) -> Result<Options> {
+    pub(super) fn options(self, common: &Common, config: &ConfigFile) -> Result<Options> {
         if self.topics.is_empty() && config.mirror.tables.is_empty() {
             bail!(Config, "name a topic, or give the configuration file some [[tables]]");
         }
@@ -182,7 +184,7 @@ impl Tables {
     }
 }
 
-pub(super) async fn open_node(config: &Config) -> Result<Arc<Node>> {
+pub(super) async fn open_node(config: &coldlog_core::config::Config) -> Result<Arc<Node>> {
     let mut frugal = config.clone();
     frugal.cache.memory = config.cache.memory.min(MOST_CACHE_BYTES);
     let node = Arc::new(open_existing(&frugal).await?);
@@ -206,18 +208,23 @@ pub(super) fn cancel_on_signal(stopping: &CancellationToken) -> Result<()> {
 }
 
 impl Mirror {
-    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+    pub async fn run(self, common: &Common, config: &ConfigFile) -> Result<Verdict> {
         let stopping = CancellationToken::new();
         cancel_on_signal(&stopping)?;
         let hangup = signal(SignalKind::hangup())?;
         let http = self.http.clone();
         let options = self.options(common, config)?;
-        let node = open_node(config).await?;
+        let node = open_node(&config.node).await?;
+        let (reloaded, mirror_config) = tokio::sync::watch::channel(config.mirror_config());
         let board = Arc::new(Board::default());
-        let mirror = mirror::Mirror::open(node.clone(), options.clone(), board.clone(), &stopping).await?;
+        let mirror =
+            coldlog_mirror::Mirror::open(node.clone(), mirror_config, options.clone(), board.clone(), &stopping)
+                .await?;
         let mut bound = None;
         if let Some(address) = &http {
-            let (node, board, name) = (node.clone(), board.clone(), options.name.clone());
+            let node = node.clone();
+            let board = board.clone();
+            let name = options.name.clone();
             bound =
                 Some(http::serve(address, http::probes(move || board.gauges(&node, &name), stopping.clone())).await?);
         }
@@ -230,7 +237,7 @@ impl Mirror {
             })?;
             failures.iter().for_each(output::complain);
             tables.iter().for_each(|totals| explain_bad_records(&totals.table, &totals.bad_record_causes));
-            return match failures.into_iter().find(|error| error.kind == crate::error::Kind::Config) {
+            return match failures.into_iter().find(|error| error.kind == coldlog_common::error::Kind::Config) {
                 Some(_) => bail!(Config, "a table's settings keep it from being mirrored"),
                 None if tables.iter().all(|table| table.complete && table.bad_records == 0) => Ok(Verdict::Clean),
                 None => Ok(Verdict::Findings),
@@ -239,13 +246,18 @@ impl Mirror {
         let started = json!({ "name": options.name, "catalog": catalog, "http": bound });
         output::show(common.json, &started, |_| format!("Mirroring {} into {catalog}", node.archive.default_store()))?;
         if let Some(path) = &common.config {
-            spawn_essential("configuration reload", reload::follow(node, path.clone(), false, false, hangup));
+            spawn_essential(
+                "configuration reload",
+                reload::follow(node, path.clone(), config.clone(), false, false, hangup, move |file| {
+                    drop(reloaded.send_replace(file.mirror_config()))
+                }),
+            );
         }
         mirror.follow(&stopping).await;
         Ok(Verdict::Clean)
     }
 
-    fn options(self, common: &Common, config: &Config) -> Result<Options> {
+    fn options(self, common: &Common, config: &ConfigFile) -> Result<Options> {
         let tables = self.tables.options(common, config)?;
         let role = format!("{:?} {:?}", tables.topics.iter().map(Pattern::as_str).collect::<Vec<_>>(), self.share);
         Ok(Options {
@@ -264,8 +276,8 @@ impl Mirror {
     }
 }
 
-fn describe(tables: &[mirror::Totals], catalog: &str) -> String {
-    let row = |totals: &mirror::Totals| {
+fn describe(tables: &[coldlog_mirror::Totals], catalog: &str) -> String {
+    let row = |totals: &coldlog_mirror::Totals| {
         let counts =
             [totals.rows, totals.rescued_rows, totals.bad_records, totals.filtered_rows, totals.skipped_offsets];
         let [rows, rescued, bad, filtered, skipped] = counts.map(|count| count.to_string());
@@ -286,22 +298,23 @@ pub(super) fn explain_bad_records(table: &str, causes: &[CauseCount]) {
 }
 
 impl View {
-    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+    pub async fn run(self, common: &Common, config: &ConfigFile) -> Result<Verdict> {
         let Self { table, catalog, dialect } = self;
-        let sql = catalog.with_lake(common, config, move |lake| mirror::live_view(lake, &table, dialect)).await?;
+        let sql =
+            catalog.with_lake(common, config, move |lake| coldlog_mirror::live_view(lake, &table, dialect)).await?;
         output::show(common.json, &json!({ "sql": sql }), |_| sql.clone())?;
         Ok(Verdict::Clean)
     }
 }
 
 impl Orphans {
-    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+    pub async fn run(self, common: &Common, config: &ConfigFile) -> Result<Verdict> {
         if self.grace < LEAST_GRACE {
             bail!(Config, "--grace is at least 24h, since a writer's files are orphans until it commits them");
         }
         let Self { table, catalog, grace, apply } = self;
         let orphans =
-            catalog.with_lake(common, config, move |lake| mirror::orphans(lake, &table, grace, apply)).await?;
+            catalog.with_lake(common, config, move |lake| coldlog_mirror::orphans(lake, &table, grace, apply)).await?;
         output::show(common.json, &json!({ "orphans": orphans, "applied": apply }), |_| {
             let bytes = words::bytes(orphans.iter().map(|orphan| orphan.bytes).sum());
             let verdict = match (orphans.len(), apply) {

@@ -38,14 +38,12 @@ mod verify;
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use clap::{Args, Parser, Subcommand, parser::ValueSource};
+use coldlog_common::error::{Kind, Result, bail};
+use coldlog_core::{config::Config, node::Node};
+use coldlog_store::{Location, StoreSettings};
 
 use self::logs::LogFormat;
-use crate::{
-    config::Config,
-    error::{Kind, Result, bail},
-    node::Node,
-    store::{Location, StoreSettings},
-};
+use crate::config::ConfigFile;
 
 const DEFAULT_DATA_DIR: &str = "coldlog-data";
 
@@ -221,44 +219,45 @@ fn run(Cli { common, command }: Cli) -> Result<Verdict> {
     if let Command::Generate(generate) = &command {
         return generate.run().map(|()| Verdict::Clean);
     }
-    let config = common.config()?;
+    let file = common.config()?;
+    let config = &file.node;
     let runtime = tokio::runtime::Runtime::new()?;
     // Commands run on this thread, which is not one of the runtime's, so they may block on their own output.
     let verdict = runtime.block_on(async {
         match command {
-            Command::Init(init) => init.run(&common, &config).await,
-            Command::Serve(serve) => serve.run(&common, &config).await,
-            Command::Replay(replay) => replay.run(&common, &config).await,
+            Command::Init(init) => init.run(&common, config).await,
+            Command::Serve(serve) => serve.run(&common, &file).await,
+            Command::Replay(replay) => replay.run(&common, &file).await,
             #[cfg(feature = "mirror")]
-            Command::Mirror(mirror) => mirror.run(&common, &config).await,
+            Command::Mirror(mirror) => mirror.run(&common, &file).await,
             #[cfg(feature = "mirror")]
-            Command::Retry(retry) => retry.run(&common, &config, crate::mirror::Scope::BadRecords).await,
+            Command::Retry(retry) => retry.run(&common, &file, coldlog_mirror::Scope::BadRecords).await,
             #[cfg(feature = "mirror")]
-            Command::Rebuild(rebuild) => rebuild.run(&common, &config, crate::mirror::Scope::AllRecords).await,
+            Command::Rebuild(rebuild) => rebuild.run(&common, &file, coldlog_mirror::Scope::AllRecords).await,
             #[cfg(feature = "mirror")]
-            Command::View(view) => view.run(&common, &config).await,
+            Command::View(view) => view.run(&common, &file).await,
             #[cfg(feature = "mirror")]
-            Command::Compare(compare) => compare.run(&common, &config).await,
+            Command::Compare(compare) => compare.run(&common, &file).await,
             #[cfg(feature = "mirror")]
-            Command::Orphans(orphans) => orphans.run(&common, &config).await,
-            Command::Tier(tier) => tier.run(&common, &config).await,
-            Command::Ls(ls) => ls.run(&common, &config).await,
-            Command::Cat(cat) => cat.run(&config).await,
-            Command::Policy(policy) => policy.run(&common, &config).await,
-            Command::Status(status) => status.run(&common, &config).await,
-            Command::Pause(pause) => pause.run(&common, &config).await,
-            Command::Resume(resume) => resume.run(&common, &config).await,
-            Command::Flush(flush) => flush.run(&common, &config).await,
-            Command::Job(job) => job.run(&common, &config).await,
-            Command::Forget(forget) => forget.run(&common, &config).await,
+            Command::Orphans(orphans) => orphans.run(&common, &file).await,
+            Command::Tier(tier) => tier.run(&common, config).await,
+            Command::Ls(ls) => ls.run(&common, config).await,
+            Command::Cat(cat) => cat.run(config).await,
+            Command::Policy(policy) => policy.run(&common, config).await,
+            Command::Status(status) => status.run(&common, config).await,
+            Command::Pause(pause) => pause.run(&common, config).await,
+            Command::Resume(resume) => resume.run(&common, config).await,
+            Command::Flush(flush) => flush.run(&common, config).await,
+            Command::Job(job) => job.run(&common, config).await,
+            Command::Forget(forget) => forget.run(&common, config).await,
             Command::Generate(_) => Ok(Verdict::Clean),
-            Command::Move(moving) => moving.run(&common, &config).await,
-            Command::Rekey(rekey) => rekey.run(&common, &config).await,
-            Command::Verify(verify) => verify.run(&common, &config).await,
-            Command::Gc(gc) => gc.run(&common, &config).await,
-            Command::Trim(trim) => trim.run(&common, &config).await,
-            Command::Restore(restore) => restore.run(&common, &config).await,
-            Command::Doctor(doctor) => doctor.run(&common, &config).await,
+            Command::Move(moving) => moving.run(&common, config).await,
+            Command::Rekey(rekey) => rekey.run(&common, config).await,
+            Command::Verify(verify) => verify.run(&common, config).await,
+            Command::Gc(gc) => gc.run(&common, config).await,
+            Command::Trim(trim) => trim.run(&common, config).await,
+            Command::Restore(restore) => restore.run(&common, config).await,
+            Command::Doctor(doctor) => doctor.run(&common, &file).await,
         }
     });
     runtime.shutdown_timeout(Duration::from_secs(1));
@@ -270,10 +269,10 @@ impl Common {
         self.config.is_none() && self.store.is_none()
     }
 
-    fn config(&self) -> Result<Config> {
+    fn config(&self) -> Result<ConfigFile> {
         let location = match (&self.config, &self.store) {
             (Some(_), Some(_)) => bail!(Config, "give --config or --store, not both"),
-            (Some(path), None) => return Config::load(path),
+            (Some(path), None) => return ConfigFile::load(path),
             (None, Some(url)) => Location::parse(url)?,
             (None, None) => {
                 let path = self.data_dir.join("store");
@@ -284,7 +283,7 @@ impl Common {
                 Location::Directory(path)
             }
         };
-        Ok(Config::with_store(StoreSettings::at(location)))
+        Ok(ConfigFile::with_store(StoreSettings::at(location)))
     }
 }
 
@@ -303,8 +302,8 @@ async fn open_with_overrides(config: &Config) -> Result<Node> {
 }
 
 /// At start-up, a store that refuses us was named or set up wrongly.
-fn as_misconfiguration(error: crate::error::Error) -> crate::error::Error {
-    if error.is_transient() { error } else { error.recast(Kind::Config) }
+fn as_misconfiguration(error: coldlog_common::error::Error) -> coldlog_common::error::Error {
+    if error.is_transient() { error } else { error.with_kind(Kind::Config) }
 }
 
 #[cfg(test)]

@@ -3,8 +3,7 @@
 use std::env;
 
 use clap::Args;
-
-use crate::{node::Node, watch::operate::Operator};
+use coldlog_core::{cluster::operate::Operator, node::Node};
 
 #[derive(Args)]
 pub struct Comment {

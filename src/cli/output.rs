@@ -6,13 +6,12 @@ use std::{
     sync::atomic::{AtomicBool, Ordering},
 };
 
-use indicatif::{ProgressBar, ProgressStyle};
-use serde::Serialize;
-
-use crate::{
-    error::{About, Error, Result},
+use coldlog_common::{
+    error::{Context, Error, Result},
     redact,
 };
+use indicatif::{ProgressBar, ProgressStyle};
+use serde::Serialize;
 
 static NOTES_ARE_LOGGED: AtomicBool = AtomicBool::new(false);
 
@@ -20,7 +19,7 @@ static NOTES_ARE_LOGGED: AtomicBool = AtomicBool::new(false);
 pub fn written(outcome: io::Result<()>) -> Result<bool> {
     match outcome {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
-        outcome => outcome.map(|()| true).about("standard output"),
+        outcome => outcome.map(|()| true).context("standard output"),
     }
 }
 

@@ -3,17 +3,15 @@
 use std::time::Duration;
 
 use clap::Args;
-
-use super::{Common, Verdict, open_existing, operator::Comment, output};
-use crate::{
-    ambient,
+use coldlog_common::{error::Result, runtime, units};
+use coldlog_core::{
+    cluster::{heartbeat::Heartbeat, words},
     config::Config,
     control::{ADMINISTRATIVE, Seek},
-    error::Result,
-    kafka::Topic,
-    units,
-    watch::{heartbeat::Heartbeat, words},
 };
+use coldlog_format::kafka::Topic;
+
+use super::{Common, Verdict, open_existing, operator::Comment, output};
 
 #[derive(Args)]
 pub struct Pause {
@@ -73,8 +71,10 @@ impl Pause {
 
 impl Resume {
     pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
-        let (node, now_ms) = (open_existing(config).await?, ambient::now_ms());
-        let (before, name) = (node.control.refresh().await?, self.topic.as_ref().map(Topic::as_str));
+        let node = open_existing(config).await?;
+        let now_ms = runtime::now_ms();
+        let before = node.control.refresh().await?;
+        let name = self.topic.as_ref().map(Topic::as_str);
         let (pauses, work) = if self.mirror { (&before.mirrors, "mirrors") } else { (&before.uploads, "uploads") };
         let ended: Vec<&str> = match name {
             Some(name) => pauses.of(name, now_ms).map(|_| name).into_iter().collect(),

@@ -10,17 +10,15 @@ use std::{
 use base64::{Engine, engine::general_purpose::STANDARD};
 use bytes::Bytes;
 use clap::ValueEnum;
+use coldlog_common::error::{Context, Result};
+use coldlog_core::read::{Batch, Stretch};
+use coldlog_format::kafka::{
+    PartitionId, records,
+    records::{Headers, Record},
+};
 use serde::{Serialize, Serializer, ser::SerializeSeq};
 
 use super::output::written;
-use crate::{
-    error::{About, Result},
-    kafka::{
-        PartitionId,
-        records::{self, Headers, Record},
-    },
-    read::{Batch, Stretch},
-};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Format {
@@ -80,7 +78,7 @@ fn text(bytes: &Bytes) -> Text<'_> {
 impl Printer {
     pub fn new(format: Format, show_aborted: bool) -> Result<Self> {
         // `Stdout` would search every write for a newline.
-        let out = File::from(io::stdout().as_fd().try_clone_to_owned().about("standard output")?);
+        let out = File::from(io::stdout().as_fd().try_clone_to_owned().context("standard output")?);
         Ok(Self { format, show_aborted, out: BufWriter::with_capacity(256 << 10, out), is_open: true })
     }
 
@@ -109,7 +107,7 @@ impl Printer {
                 Ok(())
             }
         })
-        .about(format_args!("{partition} at offset {}", batch.header.base_offset))
+        .context(format_args!("{partition} at offset {}", batch.header.base_offset))
     }
 
     pub fn flush(&mut self) -> Result<()> {

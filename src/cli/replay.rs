@@ -3,21 +3,21 @@
 use std::sync::Arc;
 
 use clap::Args;
+use coldlog_common::{
+    error::{Context, Kind, Result, bail},
+    host_port::HostPort,
+    runtime::spawn_essential,
+    units,
+};
+use coldlog_core::node::{Home, Node};
+use coldlog_replay::{Endpoint, Nodes, Settings};
+use coldlog_store::{Counted, Location, Store, StoreSettings};
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use super::{Common, Verdict, as_misconfiguration, data_dir::DataDir, output, reload};
-use crate::{
-    ambient::spawn_essential,
-    config::Config,
-    error::{About, Kind, Result, bail},
-    http,
-    node::{Home, Node},
-    replay::{Endpoint, HostPort, Nodes, Settings},
-    store::{self, Counted, Location, Store, StoreSettings},
-    units,
-};
+use crate::{config::ConfigFile, http};
 
 #[derive(Args)]
 pub struct Replay {
@@ -51,12 +51,14 @@ pub struct Replay {
 }
 
 impl Replay {
-    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
-        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    pub async fn run(self, common: &Common, file: &ConfigFile) -> Result<Verdict> {
+        let config = &file.node;
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
         let hangup = signal(SignalKind::hangup())?;
         let listener = config.access.bind(&self.listen.to_string(), self.insecure).await;
-        let listener = listener.about(format_args!("cannot listen on {}", self.listen));
-        let listener = listener.map_err(|error| error.recast(Kind::Config))?;
+        let listener = listener.context(format_args!("cannot listen on {}", self.listen));
+        let listener = listener.map_err(|error| error.with_kind(Kind::Config))?;
         let bound = listener.local_addr()?;
         let advertise =
             self.advertise.clone().unwrap_or_else(|| HostPort { port: bound.port(), ..self.listen.clone() });
@@ -69,7 +71,7 @@ impl Replay {
         let home = Home { name: advertise.to_string(), cache_folder: data_dir.cache(), archive: None };
         let node = Arc::new(Node::open(config, Some(home)).await?);
         let archive_id = node.archive.check().await.map_err(as_misconfiguration)?;
-        let group_store = self.group_store(&node).await.about("--group-store").map_err(as_misconfiguration)?;
+        let group_store = self.group_store(&node).await.context("--group-store").map_err(as_misconfiguration)?;
         let settings = Settings {
             archive_id,
             nodes,
@@ -80,7 +82,8 @@ impl Replay {
         };
         let endpoint = Endpoint::new(node.clone(), settings);
 
-        let (measured, mut http) = (endpoint.clone(), None);
+        let measured = endpoint.clone();
+        let mut http = None;
         if let Some(address) = &self.http {
             http = Some(http::serve(address, http::probes(move || measured.gauges(), CancellationToken::new())).await?);
         }
@@ -90,7 +93,10 @@ impl Replay {
             output::print(format_args!("Replaying {}: bootstrap.servers={advertise}", node.archive.default_store()))?;
         }
         if let Some(path) = &common.config {
-            spawn_essential("configuration reload", reload::follow(node, path.clone(), false, true, hangup));
+            spawn_essential(
+                "configuration reload",
+                reload::follow(node, path.clone(), file.clone(), false, true, hangup, |_| ()),
+            );
         }
         // Nothing needs draining: a commit is answered only once it is stored, and clients send the rest again.
         spawn_essential("listener", endpoint.serve(listener));
@@ -103,10 +109,10 @@ impl Replay {
 
     async fn group_store(&self, node: &Node) -> Result<Option<Arc<dyn Store>>> {
         let Some(url) = &self.group_store else { return Ok(None) };
-        let store = store::open(&StoreSettings::at(Location::parse(url)?)).await?;
+        let store = coldlog_store::open(&StoreSettings::at(Location::parse(url)?)).await?;
         store.create_root().await?;
         // A wrong name or credential shows now, and not at the first commit.
-        store.list("", store::Filter::All).await?;
+        store.list("", coldlog_store::Filter::All).await?;
         Ok(Some(Arc::new(Counted(store, node.metrics.requests.clone()))))
     }
 }

@@ -1,6 +1,8 @@
 //! `coldlog retry` and `coldlog rebuild`.
 
 use clap::Args;
+use coldlog_common::error::{Kind, Result, bail};
+use coldlog_mirror::{Mirror, Reprocessed, Scope, settings::Options};
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
@@ -9,11 +11,7 @@ use super::{
     mirror::{Tables, cancel_on_signal, explain_bad_records, open_node},
     output,
 };
-use crate::{
-    config::Config,
-    error::{Kind, Result, bail},
-    mirror::{Mirror, Reprocessed, Scope, settings::Options},
-};
+use crate::config::ConfigFile;
 
 #[derive(Args)]
 pub struct Reprocess {
@@ -22,12 +20,19 @@ pub struct Reprocess {
 }
 
 impl Reprocess {
-    pub async fn run(self, common: &Common, config: &Config, scope: Scope) -> Result<Verdict> {
+    pub async fn run(self, common: &Common, config: &ConfigFile, scope: Scope) -> Result<Verdict> {
         let stopping = CancellationToken::new();
         cancel_on_signal(&stopping)?;
         // Debezium's tables are refused here, so their source does not matter.
         let options = Options { unchecked_source: true, ..self.tables.options(common, config)? };
-        let mirror = Mirror::open(open_node(config).await?, options, Default::default(), &stopping).await?;
+        let mirror = Mirror::open(
+            open_node(&config.node).await?,
+            tokio::sync::watch::channel(config.mirror_config()).1,
+            options,
+            Default::default(),
+            &stopping,
+        )
+        .await?;
         let (tables, failures) = mirror.reprocess(scope).await?;
         if common.json || !tables.is_empty() {
             output::show(common.json, &json!({ "tables": tables }), |_| describe(&tables))?;

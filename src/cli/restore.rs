@@ -4,18 +4,18 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use clap::Args;
+use coldlog_common::error::{Context, Result, bail};
+use coldlog_core::{
+    config::Config,
+    maintenance::restore::{Restored, restore},
+    read::Selection,
+};
+use coldlog_format::kafka::{PartitionId, Topic, Uuid};
 use serde_json::{Value, json};
 
 use super::{
     Common, Verdict, output,
     select::{self, Select},
-};
-use crate::{
-    config::Config,
-    error::{About, Result, bail},
-    kafka::{PartitionId, Topic, Uuid},
-    read::Selection,
-    upkeep::restore::{Restored, restore},
 };
 
 #[derive(Args)]
@@ -42,12 +42,14 @@ impl Restore {
         for selection in &selections {
             self.check(selection)?;
         }
-        let (mut verdict, bar) = (select::report_gaps(&selections), select::progress_bar(&selections));
+        let mut verdict = select::report_gaps(&selections);
+        let bar = select::progress_bar(&selections);
         let mut described = Vec::new();
         for selection in &selections {
-            let (id, target) = (&selection.partition.id, self.target(selection));
+            let id = &selection.partition.id;
+            let target = self.target(selection);
             let restored = restore(&reader, selection, &self.into, &target, &|offsets| bar.inc(offsets)).await;
-            let restored = restored.about(id).inspect_err(|_| bar.finish_and_clear())?;
+            let restored = restored.context(id).inspect_err(|_| bar.finish_and_clear())?;
             bar.suspend(|| self.tell(common, selection, &restored))?;
             if restored.is_cut_short {
                 verdict = Verdict::Findings;
@@ -75,7 +77,8 @@ impl Restore {
     }
 
     fn check(&self, selection: &Selection) -> Result<()> {
-        let (id, directory) = (&selection.partition.id, self.directory(&self.target(selection)));
+        let id = &selection.partition.id;
+        let directory = self.directory(&self.target(selection));
         if self.new_topic_id.is_some_and(|new| new == id.topic_id || new == Uuid::ZERO) {
             bail!(
                 Config,
@@ -91,7 +94,8 @@ impl Restore {
     }
 
     fn tell(&self, common: &Common, selection: &Selection, restored: &Restored) -> Result<()> {
-        let (id, Restored { offsets, bytes, .. }) = (&selection.partition.id, restored);
+        let id = &selection.partition.id;
+        let Restored { offsets, bytes, .. } = restored;
         if restored.is_cut_short {
             let why = "a transaction from there on does not end in the archive, or in the range";
             output::note(format_args!("{id} stops at offset {}: {why}; `cat --uncommitted` reads on", offsets.end));

@@ -3,21 +3,18 @@
 use std::{collections::HashSet, sync::Arc};
 
 use clap::Args;
+use coldlog_common::error::{Context, Kind, Result, bail};
+use coldlog_core::{config::Config, index::Partition, maintenance, maintenance::Rewritten, node::Node};
+use coldlog_format::{
+    kafka::{PartitionId, Topic, Uuid},
+    segment::{Entry, SegmentKey},
+};
+use coldlog_store::Buffers;
 use futures::{StreamExt, stream};
 use indicatif::ProgressBar;
 use serde::Serialize;
 
 use super::{Common, Verdict, as_misconfiguration, open_with_overrides, output};
-use crate::{
-    config::Config,
-    error::{About, Kind, Result, bail},
-    index::Partition,
-    kafka::{PartitionId, Topic, Uuid},
-    node::Node,
-    segment::{Entry, SegmentKey},
-    store::Buffers,
-    upkeep::{self, Rewritten},
-};
 
 /// Segments arrive, and others' moves land, while a pass runs.
 const PASSES: usize = 5;
@@ -73,10 +70,11 @@ impl Move {
         let target = node.archive.setup().site(&self.to)?.clone();
         let target_id = node.archive.check_site(&target).await.map_err(as_misconfiguration)?;
         node.archive.check_distinct(&node.archive.setup()).await?;
-        let (bar, buffers) = (output::bytes_bar(0), Arc::new(Buffers::default()));
+        let bar = output::bytes_bar(0);
+        let buffers = Arc::new(Buffers::default());
         let weigh = |entry: &Entry| if entry.store == target_id { 0 } else { entry.stored_size };
         let carry = async |partition: &Arc<Partition>, key: &SegmentKey| {
-            upkeep::move_segment(&node.archive, partition, key, &target, &buffers.share(), &|bytes| bar.inc(bytes))
+            maintenance::move_segment(&node.archive, partition, key, &target, &buffers.share(), &|bytes| bar.inc(bytes))
                 .await
         };
         let mut summary = self.subject.rewrite(&node, &bar, PARALLEL_MOVES, weigh, carry).await?;
@@ -97,10 +95,10 @@ impl Rekey {
         if !config.keys.0.contains_key(&self.to) {
             bail!(Config, "no key is named `{0}`; add it as [keys.{0}], on every sidecar", self.to);
         }
-        let (node, bar) =
-            (open_with_overrides(config).await?, output::progress_bar(0, "{wide_bar} {pos}/{len} segments"));
+        let node = open_with_overrides(config).await?;
+        let bar = output::progress_bar(0, "{wide_bar} {pos}/{len} segments");
         let rekey = async |partition: &Arc<Partition>, key: &SegmentKey| {
-            upkeep::rekey_segment(&node.archive, partition, key, &self.to).await.inspect(|_| bar.inc(1))
+            maintenance::rekey_segment(&node.archive, partition, key, &self.to).await.inspect(|_| bar.inc(1))
         };
         let mut summary = self.subject.rewrite(&node, &bar, PARALLEL_REKEYS, |_| 1, rekey).await?;
         let has_other_key = async |id: &PartitionId, copy: &Entry| {
@@ -133,7 +131,8 @@ impl Subject {
         weigh: impl Fn(&Entry) -> u64,
         rewrite: impl AsyncFn(&Arc<Partition>, &SegmentKey) -> Result<Rewritten>,
     ) -> Result<Summary> {
-        let (mut summary, mut seen) = (Summary::default(), HashSet::new());
+        let mut summary = Summary::default();
+        let mut seen = HashSet::new();
         let copy_of = |entry: &Entry| (entry.key, entry.attempt, entry.revision);
         for _ in 0..PASSES {
             let mut work = self.segments(node).await?;
@@ -153,7 +152,7 @@ impl Subject {
                     },
                     outcome => outcome.map(Some),
                 };
-                outcome.about(format_args!("{} from offset {}", partition.id, entry.key.start))
+                outcome.context(format_args!("{} from offset {}", partition.id, entry.key.start))
             };
             let mut outcomes = stream::iter(work).map(&each).buffer_unordered(parallel);
             while let Some(outcome) = outcomes.next().await {

@@ -3,16 +3,16 @@
 use std::{ops::Range, sync::Arc};
 
 use clap::Args;
+use coldlog_common::error::{Result, bail};
+use coldlog_core::{
+    config::Config,
+    index::{Index, Partition},
+    read::{Reader, Selection},
+};
+use coldlog_format::kafka::{Topic, Uuid, epochs::Epochs};
 use indicatif::ProgressBar;
 
 use super::{Verdict, bound::Bound, open_existing, output, topic};
-use crate::{
-    config::Config,
-    error::{Result, bail},
-    index::{Index, Partition},
-    kafka::{Topic, Uuid, epochs::Epochs},
-    read::{Reader, Selection},
-};
 
 #[derive(Args)]
 pub struct Select {
@@ -59,9 +59,11 @@ impl Select {
 
     /// Narrows the archived offsets to the flags, and says why wherever the result is less than they ask for.
     async fn offsets(&self, reader: &Arc<Reader>, partition: &Arc<Partition>, all: Range<i64>) -> Result<Range<i64>> {
-        let (id, mut offsets) = (&partition.id, all.clone());
+        let id = &partition.id;
+        let mut offsets = all.clone();
         let note_end = |flag: &str, bound: Bound| {
-            let (end, hint) = (all.end, bound.hint());
+            let end = all.end;
+            let hint = bound.hint();
             output::note(format_args!(
                 "{flag} {bound} is beyond the archive of {id}, which ends before offset {end}. Later records may be \
                  only on the brokers{hint}"

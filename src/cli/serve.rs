@@ -7,6 +7,18 @@ use std::{
 };
 
 use clap::Args;
+use coldlog_common::{
+    error::{Error, Kind, Result},
+    runtime::{spawn_essential, within},
+    units,
+};
+use coldlog_core::{
+    cluster::{Watch, heartbeat::sidecar_name},
+    index::Site,
+    node::{Home, Node},
+    upload::LogDirs,
+};
+use coldlog_format::segment::layout;
 use futures::future::try_join_all;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
@@ -19,19 +31,7 @@ use super::{
     operator::host_name,
     output, reload,
 };
-use crate::{
-    ambient::{spawn_essential, within},
-    config::Config,
-    error::{Kind, Result},
-    grpc::{self, Address},
-    http,
-    index::Site,
-    node::{Home, Node},
-    segment::layout,
-    units,
-    upload::LogDirs,
-    watch::{Watch, heartbeat::sidecar_name},
-};
+use crate::{config::ConfigFile, grpc, grpc::Address, http};
 
 const WAIT_FOR_STORE: Duration = Duration::from_secs(5);
 const WAIT_TO_SIGN_OFF: Duration = Duration::from_secs(2);
@@ -62,14 +62,18 @@ pub struct Serve {
 }
 
 impl Serve {
-    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
-        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    pub async fn run(self, common: &Common, file: &ConfigFile) -> Result<Verdict> {
+        let config = &file.node;
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
         let hangup = signal(SignalKind::hangup())?;
         let data_dir = DataDir::lock(&common.data_dir)?;
         let name = self.name.map_or_else(|| default_name(&common.data_dir, ""), Ok)?;
         let home = Home { name, cache_folder: data_dir.cache(), archive: data_dir.archive_id() };
-        let (node, log_dirs) = (Arc::new(Node::open(config, Some(home)).await?), LogDirs::new(&self.log_dir)?);
-        let (watch, stop) = (Watch::new(node.clone(), log_dirs.paths().into()), CancellationToken::new());
+        let node = Arc::new(Node::open(config, Some(home)).await?);
+        let log_dirs = LogDirs::new(&self.log_dir)?;
+        let watch = Watch::new(node.clone(), log_dirs.paths().into());
+        let stop = CancellationToken::new();
         let find_archive = || find_archive(&watch, &data_dir, self.create || common.is_trial());
         // The broker's hot data does not depend on the store, so neither does starting up.
         let mut found = match within(WAIT_FOR_STORE, find_archive()).await {
@@ -100,7 +104,7 @@ impl Serve {
             let on_tcp = matches!(address, Address::Tcp(_));
             spawn_essential(
                 "configuration reload",
-                reload::follow(node.clone(), path.clone(), self.create, on_tcp, hangup),
+                reload::follow(node.clone(), path.clone(), file.clone(), self.create, on_tcp, hangup, |_| ()),
             );
         }
         spawn_essential("retention", maintenance::apply_retention(watch.clone()));
@@ -120,7 +124,7 @@ impl Serve {
             std::future::pending::<()>().await
         };
         tokio::select! {
-            ended = &mut server => return ended.map_err(|error| Kind::Unavailable.because(error))?.map(|()| Verdict::Clean),
+            ended = &mut server => return ended.map_err(|error| Error::new(Kind::Unavailable, error))?.map(|()| Verdict::Clean),
             () = keep_looking => {}
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
@@ -161,7 +165,10 @@ async fn find_archive(watch: &Watch, data_dir: &DataDir, create: bool) -> Result
         Ok(id) => data_dir.remember_archive(id),
         Err(error) if error.kind == Kind::Refused && data_dir.archive_id().is_some() => {
             let file = data_dir.archive_id_file();
-            return Err(Kind::Refused.because(format!("{error} (to serve another archive, delete {})", file.display())));
+            return Err(Error::new(
+                Kind::Refused,
+                format!("{error} (to serve another archive, delete {})", file.display()),
+            ));
         }
         Err(error) => return Err(error),
     }
@@ -174,7 +181,7 @@ async fn find_archive(watch: &Watch, data_dir: &DataDir, create: bool) -> Result
     let admit = async |site: &Site| match site.store.read(layout::MARKER).await {
         // A credential that has expired must not stop the topics of the other stores.
         Err(error) if error.kind != Kind::NotFound => {
-            Err(error.recast(Kind::Unavailable).about(format_args!("store `{}`", site.name)))
+            Err(error.with_kind(Kind::Unavailable).context(format_args!("store `{}`", site.name)))
         }
         _ => node.admit(site, create).await,
     };

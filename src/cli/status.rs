@@ -1,15 +1,15 @@
 //! `coldlog status` and `coldlog forget`.
 
 use clap::Args;
-use coldlog::v1;
+use coldlog_api::v1;
+use coldlog_common::error::{Result, bail};
+use coldlog_core::{
+    cluster::{operate, status, words},
+    config::Config,
+};
+use coldlog_format::kafka::Topic;
 
 use super::{Common, Verdict, open_existing, output};
-use crate::{
-    config::Config,
-    error::{Result, bail},
-    kafka::Topic,
-    watch::{operate, status, words},
-};
 
 #[derive(Args)]
 pub struct Status {
@@ -48,7 +48,8 @@ impl Forget {
 }
 
 fn describe(cluster: &v1::Cluster, with_partitions: bool) -> String {
-    let (now_ms, mut parts) = (cluster.at_ms, Vec::new());
+    let now_ms = cluster.at_ms;
+    let mut parts = Vec::new();
     let sidecars =
         cluster.sidecars.iter().map(|sidecar| (&sidecar.name, words::sidecar_state(sidecar), &sidecar.figures));
     let stores = cluster.stores.iter().map(|store| (&store.name, words::store_state(store), &store.figures));
@@ -91,7 +92,8 @@ fn describe(cluster: &v1::Cluster, with_partitions: bool) -> String {
 
 fn machines(sidecars: &[v1::SidecarStatus], now_ms: i64) -> String {
     let row = |sidecar: &v1::SidecarStatus| {
-        let ([free, full_in], seen) = (words::disk(&sidecar.disks), words::ago(sidecar.seen_ms, now_ms));
+        let [free, full_in] = words::disk(&sidecar.disks);
+        let seen = words::ago(sidecar.seen_ms, now_ms);
         let [upload, download] = [sidecar.upload_rate, sidecar.download_rate].map(words::limit);
         let running = words::known(sidecar.running_uploads, |running| running.to_string());
         [sidecar.name.clone(), sidecar.version.clone(), seen, running, upload, download, free, full_in]

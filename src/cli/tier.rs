@@ -4,17 +4,20 @@ use std::{collections::BTreeSet, path::PathBuf, pin::pin, sync::Arc};
 
 use bytesize::ByteSize;
 use clap::Args;
+use coldlog_common::error::Result;
+use coldlog_core::{
+    config::Config,
+    node::Node,
+    policy::DEFAULT_STORE,
+    upload::{
+        tier,
+        tier::{Outcome, Tiered},
+    },
+};
 use futures::StreamExt;
 use serde::Serialize;
 
 use super::{Common, Verdict, as_misconfiguration, output};
-use crate::{
-    config::Config,
-    error::Result,
-    node::Node,
-    policy::DEFAULT_STORE,
-    upload::tier::{self, Outcome, Tiered},
-};
 
 #[derive(Args)]
 pub struct Tier {

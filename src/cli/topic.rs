@@ -3,13 +3,11 @@
 use std::sync::Arc;
 
 use clap::Args;
+use coldlog_common::error::{Result, bail};
+use coldlog_core::index::{ArchivedTopic, Index, Lineage, Partition, View, Visibility};
+use coldlog_format::kafka::{PartitionId, Topic, Uuid};
 
 use super::output;
-use crate::{
-    error::{Result, bail},
-    index::{ArchivedTopic, Index, Lineage, Partition, View, Visibility},
-    kafka::{PartitionId, Topic, Uuid},
-};
 
 /// The flags that show what readers no longer see by default.
 #[derive(Args, Clone, Copy)]

@@ -4,17 +4,17 @@ use std::sync::Arc;
 
 use bytesize::ByteSize;
 use clap::{ArgGroup, Args};
+use coldlog_common::error::{Context, Error, Result};
+use coldlog_core::{
+    config::Config,
+    index::{Partition, View},
+    maintenance::Erasure,
+    node::Node,
+};
+use coldlog_format::kafka::{Topic, Uuid, epochs::Epochs};
 use serde_json::json;
 
 use super::{Common, Verdict, as_misconfiguration, bound::Bound, open_with_overrides, output, topic};
-use crate::{
-    config::Config,
-    error::{About, Result},
-    index::{Partition, View},
-    kafka::{Topic, Uuid, epochs::Epochs},
-    node::Node,
-    upkeep::Erasure,
-};
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("limit").required(true))]
@@ -45,7 +45,7 @@ impl Trim {
         // Every partition is checked before any is changed.
         let mut plans = Vec::new();
         for (partition, view) in topic::pick_partitions(topic, &self.partition)? {
-            let erasure = self.plan(&node, &partition, &view).await.about(&partition.id)?;
+            let erasure = self.plan(&node, &partition, &view).await.context(&partition.id)?;
             plans.push((partition, view, erasure));
         }
         if self.yes {
@@ -54,9 +54,11 @@ impl Trim {
         let mut described = Vec::new();
         for (partition, view, erasure) in plans {
             let sizes: Vec<u64> = view.live().filter(|entry| erasure.deletes(entry)).map(|entry| entry.size).collect();
-            let (id, segments, bytes) = (&partition.id, sizes.len(), sizes.iter().sum::<u64>());
+            let id = &partition.id;
+            let segments = sizes.len();
+            let bytes = sizes.iter().sum::<u64>();
             if self.yes {
-                erasure.apply(&node.archive, &partition).await.about(id)?;
+                erasure.apply(&node.archive, &partition).await.context(id)?;
             }
             let (what, start_offset) = match erasure {
                 Erasure::Records(start) => (format!("the records before offset {}", start.offset), Some(start.offset)),
@@ -92,6 +94,6 @@ impl Trim {
             offset = offset.min(lineage.offsets().map_or(0, |all| all.end));
         }
         Erasure::before_offset(view, &lineage, offset)
-            .map_err(|error| error.kind.because(format!("{error}{}", before.hint())))
+            .map_err(|error| Error::new(error.kind, format!("{error}{}", before.hint())))
     }
 }

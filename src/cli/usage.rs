@@ -3,9 +3,9 @@
 use std::{ffi::OsString, process::ExitCode};
 
 use clap::Command;
+use coldlog_common::redact;
 
 use super::output;
-use crate::redact;
 
 pub fn report(error: &clap::Error, command: Command) -> ExitCode {
     let text = redacted(error, command, std::env::args_os());

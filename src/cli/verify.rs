@@ -4,19 +4,16 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use clap::Args;
+use coldlog_common::error::{Context, Result, bail};
+use coldlog_core::{
+    config::Config,
+    maintenance::{repair, verify, verify::Problem},
+};
+use coldlog_format::kafka::{PartitionId, Topic, Uuid};
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 
 use super::{Common, Verdict, open_existing, output};
-use crate::{
-    config::Config,
-    error::{About, Result, bail},
-    kafka::{PartitionId, Topic, Uuid},
-    upkeep::{
-        repair,
-        verify::{self, Problem},
-    },
-};
 
 #[derive(Args)]
 pub struct Verify {
@@ -66,20 +63,23 @@ impl Verify {
         };
         let check = async |partition: &PartitionId| {
             let repaired =
-                if self.repair { Some(repair(&node.archive, partition).await.about(partition)) } else { None };
+                if self.repair { Some(repair(&node.archive, partition).await.context(partition)) } else { None };
             let mut verified = verify.partition(partition).await;
             let halves = repaired.iter().flatten().flat_map(|repaired| &repaired.halves);
             verified.problems.extend(halves.map(|half| Problem::of_half(partition, half)));
             let added = match repaired {
                 Some(Ok(repaired)) => {
-                    verified.mend(&node.index).await.about(partition).map(|mended| repaired.added + mended)
+                    verified.mend(&node.index).await.context(partition).map(|mended| repaired.added + mended)
                 }
                 Some(Err(error)) => Err(error),
                 None => Ok(0),
             };
             (added, verified)
         };
-        let (mut segments, mut repaired, mut problems, mut failed) = (0, 0, Vec::new(), false);
+        let mut segments = 0;
+        let mut repaired = 0;
+        let mut problems = Vec::new();
+        let mut failed = false;
         let mut checks = stream::iter(&partitions).map(check).buffered(parallel_partitions);
         while let Some((added, verified)) = checks.next().await {
             bar.inc(1);
@@ -87,7 +87,7 @@ impl Verify {
                 Ok(added) => repaired += added,
                 Err(error) => {
                     failed = true;
-                    bar.suspend(|| output::complain(&error.about("cannot repair")));
+                    bar.suspend(|| output::complain(&error.context("cannot repair")));
                 }
             }
             segments += verified.segments;

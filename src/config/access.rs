@@ -1,12 +1,15 @@
 //! The `[tls]` and `[clients.NAME]` tables.
 
-use super::table::Table;
-use crate::{
-    access::{Access, Allowed, Client, Credential, Role, Tls, Token},
+use coldlog_common::{
     error::{Result, bail},
-    policy::Pattern,
     units::advice,
 };
+use coldlog_core::{
+    auth::{Access, Allowed, Client, Credential, Role, Tls, Token},
+    policy::Pattern,
+};
+
+use super::table::Table;
 
 pub fn access(mut tls_table: Table, clients: Table) -> Result<Access> {
     let mut access = Access { tls: tls(&mut tls_table)?, ..Access::default() };
@@ -43,11 +46,13 @@ fn tls(table: &mut Table) -> Result<Option<Tls>> {
 
 fn client(table: &mut Table) -> Result<Client> {
     let role = table.value("role", role)?;
-    let (token, name) = (table.file("token_file", token)?, table.value("certificate_name", certificate_name)?);
+    let token = table.file("token_file", token)?;
+    let name = table.value("certificate_name", certificate_name)?;
     if role.is_some_and(|role| role != Role::Replay) {
         table.refuse(&["topics", "groups"], "a sidecar does not enforce it, so it needs role = \"replay\"")?;
     }
-    let (topics, groups) = (Allowed(table.list("topics", Pattern::new)?), Allowed(table.list("groups", Pattern::new)?));
+    let topics = Allowed(table.list("topics", Pattern::new)?);
+    let groups = Allowed(table.list("groups", Pattern::new)?);
     table.finish()?;
     let role = role.ok_or_else(|| table.error("it needs a role: \"replay\", \"read\", \"broker\" or \"admin\""))?;
     match (token, name) {

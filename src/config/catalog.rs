@@ -1,14 +1,14 @@
 //! The mirror's `[catalog]`.
 
+use coldlog_common::{
+    error::{Result, bail},
+    units,
+};
+use coldlog_mirror::settings::{CatalogSettings, CatalogUrl, Login, Secret};
+use coldlog_store::{Credentials, parse_ca, parse_endpoint};
 use http::{HeaderName, HeaderValue};
 
 use super::table::Table;
-use crate::{
-    error::{Result, bail},
-    mirror::settings::{CatalogSettings, CatalogUrl, Login, Secret},
-    store::{Credentials, parse_ca, parse_endpoint},
-    units,
-};
 
 const OWN_HEADERS: [&str; 7] = [
     "authorization",

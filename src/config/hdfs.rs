@@ -2,11 +2,10 @@
 
 use std::{fs::File, io::Read, path::PathBuf};
 
+use coldlog_common::error::{Context, Result, bail};
+use coldlog_store::HdfsSettings;
+
 use super::table::Table;
-use crate::{
-    error::{About, Result, bail},
-    store::HdfsSettings,
-};
 
 pub fn read(table: &mut Table, settings: &mut HdfsSettings) -> Result<()> {
     let folder = table.path("");
@@ -42,7 +41,7 @@ fn conf_dir(path: PathBuf) -> Result<PathBuf> {
 /// Only the path is kept: Kerberos reads the file at each login, so it may be replaced at any time.
 fn keytab(path: PathBuf) -> Result<PathBuf> {
     let mut version = Vec::new();
-    File::open(&path).and_then(|file| file.take(2).read_to_end(&mut version)).about(path.display())?;
+    File::open(&path).and_then(|file| file.take(2).read_to_end(&mut version)).context(path.display())?;
     if !matches!(version[..], [5, 1 | 2]) {
         bail!(Config, "{} is not a keytab; give the binary file that ktutil or kadmin writes", path.display());
     }
@@ -53,14 +52,14 @@ fn keytab(path: PathBuf) -> Result<PathBuf> {
 mod tests {
     use std::{fs, path::Path};
 
-    use crate::{
-        config::{stores::store, table::Document},
-        error::Result,
-        store::Location,
-    };
+    use coldlog_common::error::Result;
+    use coldlog_store::Location;
+
+    use crate::config::{stores::store, table::Document};
 
     fn parse(folder: &Path, keys: &str) -> Result<Location> {
-        let (path, text) = (folder.join("c.toml"), format!("[s]\nurl = 'hdfs://prod/kafka'\n{keys}"));
+        let path = folder.join("c.toml");
+        let text = format!("[s]\nurl = 'hdfs://prod/kafka'\n{keys}");
         let document = Document { path: &path, text: &text };
         Ok(store(document.root()?.table("s")?)?.location)
     }

@@ -1,15 +1,15 @@
 //! The mirror's tables: `[catalog]`, `[warehouse]`, `[registry]`, `[brokers]`, `[[sources]]` and `[[tables]]`.
 
-use super::{catalog, stores, table::Table};
-use crate::{
-    access::Tls,
+use coldlog_common::{
     error::{Result, bail},
-    mirror::{Declared, Filter, Partitioning, TableName, settings::*},
-    policy::Pattern,
-    replay::HostPort,
-    store::{parse_ca, parse_endpoint},
+    host_port::HostPort,
     units,
 };
+use coldlog_core::{auth::Tls, policy::Pattern};
+use coldlog_mirror::{Declared, Filter, Partitioning, TableName, settings::*};
+use coldlog_store::{parse_ca, parse_endpoint};
+
+use super::{catalog, stores, table::Table};
 
 pub fn settings(root: &mut Table) -> Result<Settings> {
     let mut settings = Settings {
@@ -88,11 +88,12 @@ fn brokers(mut table: Table) -> Result<BrokerSettings> {
     let addresses =
         |text: &str| text.split(',').map(|address| address.trim().parse()).collect::<Result<Vec<HostPort>>>();
     let bootstrap = table.list("bootstrap", addresses)?.unwrap_or_default().concat();
-    let (tls, ca) = (table.value("tls", units::boolean)?, table.file("ca_file", parse_ca)?);
+    let tls = table.value("tls", units::boolean)?;
+    let ca = table.file("ca_file", parse_ca)?;
     let chain = table.file("certificate", |pem| Tls::certificates(pem).map(|_| pem.to_owned()))?;
     let key = table.file("private_key", |pem| Tls::private_key(pem).map(|_| Secret::new(pem)))?;
-    let (mechanism, login) =
-        (table.value("mechanism", Mechanism::parse)?, table.file("credentials_file", Login::parse)?);
+    let mechanism = table.value("mechanism", Mechanism::parse)?;
+    let login = table.file("credentials_file", Login::parse)?;
     table.finish()?;
     if chain.is_some() != key.is_some() {
         return Err(table.error("certificate and private_key go together"));

@@ -12,81 +12,57 @@ mod topics;
 
 use std::{collections::BTreeMap, path::Path, time::Duration};
 
-use self::table::{Document, Table};
-use crate::{
-    access::Access,
-    cache::CacheSettings,
-    control::ControlSettings,
-    error::{About, Kind, Result, bail},
-    policy::{DEFAULT_STORE, Policies, Rates},
-    segment::{Keyring, SecretKey},
-    store::StoreSettings,
+use coldlog_common::{
+    error::{Context, Kind, Result, bail},
     units,
-    upload::UploadSettings,
 };
+use coldlog_core::{config::Config, policy::DEFAULT_STORE};
+use coldlog_format::segment::{Keyring, SecretKey};
+use coldlog_store::StoreSettings;
 
-/// With the contents of the files that it names, so that two loads differ whenever a reload is due.
+use self::table::{Document, Table};
+
+/// The contents of the configuration file and of the files that it names.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Config {
-    pub default_store: StoreSettings,
-    pub other_stores: BTreeMap<String, StoreSettings>,
-    pub keys: Keyring,
-    pub policies: Policies,
-    pub access: Access,
-    pub cache: CacheSettings,
-    pub upload: UploadSettings,
-    pub control: ControlSettings,
-    pub prices: Prices,
-    pub upkeep_interval: Duration,
-    /// In bytes a second; 0 is off.
-    pub scrub_rate: u64,
+pub struct ConfigFile {
+    pub node: Config,
     #[cfg(feature = "mirror")]
-    pub mirror: crate::mirror::Settings,
+    pub mirror: coldlog_mirror::Settings,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Prices {
-    pub gib_month: f64,
-    pub thousand_writes: f64,
-    pub thousand_reads: f64,
-}
-
-impl Config {
-    pub fn with_store(default_store: StoreSettings) -> Self {
+impl ConfigFile {
+    pub fn with_store(store: StoreSettings) -> Self {
         Self {
-            default_store,
-            other_stores: BTreeMap::new(),
-            keys: Keyring::default(),
-            policies: Policies::default(),
-            access: Access::default(),
-            cache: CacheSettings { memory: 256 << 20, disk: 10 << 30 },
-            upload: UploadSettings { slots: 10, timeout: Duration::from_secs(15 * 60) },
-            control: ControlSettings { interval: Duration::from_secs(5), disk_floor: 10.0, rates: Rates::default() },
-            prices: Prices { gib_month: 0.023, thousand_writes: 0.005, thousand_reads: 0.0004 },
-            upkeep_interval: Duration::from_secs(10 * 60),
-            scrub_rate: 0,
+            node: Config::with_store(store),
             #[cfg(feature = "mirror")]
             mirror: Default::default(),
         }
     }
 
-    pub fn store(&self, name: &str) -> Option<&StoreSettings> {
-        if name == DEFAULT_STORE { Some(&self.default_store) } else { self.other_stores.get(name) }
+    #[cfg(feature = "mirror")]
+    pub fn mirror_config(&self) -> coldlog_mirror::Config {
+        coldlog_mirror::Config { mirror: self.mirror.clone(), default_store: self.node.default_store.clone() }
     }
 
     /// Blocks.
     pub fn load(path: &Path) -> Result<Self> {
-        let text = table::read_text(path).about(path.display()).map_err(|error| error.recast(Kind::Config))?;
+        let text = table::read_text(path).context(path.display()).map_err(|error| error.with_kind(Kind::Config))?;
         Self::parse(&Document { path, text: &text })
     }
 
     fn parse(document: &Document) -> Result<Self> {
         let mut root = document.root()?;
-        let (stores, keys, rules) = (root.table("stores")?, root.table("keys")?, root.tables("topics")?);
-        let (mut cache, mut upload, mut upkeep) = (root.table("cache")?, root.table("upload")?, root.table("upkeep")?);
-        let (mut download, mut control) = (root.table("download")?, root.table("control")?);
+        let stores = root.table("stores")?;
+        let keys = root.table("keys")?;
+        let rules = root.tables("topics")?;
+        let mut cache = root.table("cache")?;
+        let mut upload = root.table("upload")?;
+        let mut upkeep = root.table("upkeep")?;
+        let mut download = root.table("download")?;
+        let mut control = root.table("control")?;
         let mut prices = root.table("prices")?;
-        let (tls, clients) = (root.table("tls")?, root.table("clients")?);
+        let tls = root.table("tls")?;
+        let clients = root.table("clients")?;
         #[cfg(feature = "mirror")]
         let mirror = mirror::settings(&mut root)?;
         // One file can serve a build with the mirror and a build without.
@@ -99,7 +75,8 @@ impl Config {
         let no_default = stores.error("add a [stores.default] table with a url");
         let mut other_stores = by_name(stores, stores::store)?;
         let default_store = other_stores.remove(DEFAULT_STORE).ok_or(no_default)?;
-        let mut config = Self { other_stores, keys: Keyring(by_name(keys, key)?), ..Self::with_store(default_store) };
+        let mut config =
+            Config { other_stores, keys: Keyring(by_name(keys, key)?), ..Config::with_store(default_store) };
         config.policies.rules = rules.into_iter().map(|rule| topics::rule(rule, &config)).collect::<Result<_>>()?;
         config.access = access::access(tls, clients)?;
 
@@ -117,9 +94,11 @@ impl Config {
         set(&mut config.upkeep_interval, upkeep.value("interval", units::timeout)?);
         set(&mut config.scrub_rate, upkeep.value("scrub_rate", units::rate)?);
         [cache, upload, download, control, prices, upkeep].iter().try_for_each(Table::finish)?;
-        #[cfg(feature = "mirror")]
-        let config = Self { mirror, ..config };
-        Ok(config)
+        Ok(Self {
+            node: config,
+            #[cfg(feature = "mirror")]
+            mirror,
+        })
     }
 }
 
@@ -155,11 +134,13 @@ fn interval(text: &str) -> Result<Duration> {
 
 #[cfg(test)]
 mod tests {
+    use coldlog_core::cache::CacheSettings;
+    use coldlog_store::Location;
+
     use super::*;
-    use crate::store::Location;
 
     fn parse(text: &str) -> Result<Config> {
-        Config::parse(&Document { path: Path::new("/etc/c.toml"), text })
+        ConfigFile::parse(&Document { path: Path::new("/etc/c.toml"), text }).map(|file| file.node)
     }
 
     #[test]

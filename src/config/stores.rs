@@ -1,11 +1,12 @@
 //! A `[stores.NAME]` table.
 
-use super::{set, table::Table};
-use crate::{
+use coldlog_common::{
     error::{Result, bail},
-    store::{Credentials, Location, S3Settings, StoreSettings, parse_ca, parse_endpoint},
     units,
 };
+use coldlog_store::{Credentials, Location, S3Settings, StoreSettings, parse_ca, parse_endpoint};
+
+use super::{set, table::Table};
 
 const CLOUD_KEYS: [&str; 3] = ["endpoint", "credentials_file", "ca_file"];
 const S3_KEYS: [&str; 6] =

@@ -7,14 +7,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use coldlog_common::{
+    error::{Context, Error, Kind, Result, bail},
+    units::advice,
+};
 use toml::{
     Spanned,
     de::{DeString, DeTable, DeValue},
-};
-
-use crate::{
-    error::{About, Error, Kind, Result, bail},
-    units::advice,
 };
 
 pub struct Document<'a> {
@@ -55,7 +54,7 @@ impl<'a> Document<'a> {
     }
 
     fn error(&self, span: &Range<usize>, message: impl Display) -> Error {
-        Kind::Config.because(format!("{}, line {}: {message}", self.path.display(), self.line_of(span)))
+        Error::new(Kind::Config, format!("{}, line {}: {message}", self.path.display(), self.line_of(span)))
     }
 }
 
@@ -78,7 +77,8 @@ impl<'a> Table<'a> {
     /// A table whose keys are the operator's own, in the file's order. The keys of tables inside it are joined by dots.
     pub fn pairs<T>(&mut self, key: &'static str, parse: impl Fn(&str, &str) -> Result<T>) -> Result<Vec<T>> {
         let mut table = self.table(key)?;
-        let (mut nested, mut leaves) = (vec![(String::new(), std::mem::take(&mut table.entries))], Vec::new());
+        let mut nested = vec![(String::new(), std::mem::take(&mut table.entries))];
+        let mut leaves = Vec::new();
         while let Some((prefix, entries)) = nested.pop() {
             for (name, value) in entries {
                 let name = format!("{prefix}{}", name.get_ref());
@@ -131,7 +131,7 @@ impl<'a> Table<'a> {
             match read_text(&path) {
                 // Naming the file would show a secret that was pasted in place of its name.
                 Err(_) if may_be_secret(name) => bail!(Config, "it should name a file that can be read"),
-                text => text.and_then(|text| parse(text.trim())).about(path.display()),
+                text => text.and_then(|text| parse(text.trim())).context(path.display()),
             }
         })
     }
@@ -160,7 +160,8 @@ impl<'a> Table<'a> {
     pub fn named_tables(mut self) -> Result<Vec<(String, Self)>> {
         let entries = std::mem::take(&mut self.entries);
         let named = |(name, value): (Spanned<DeString>, _)| {
-            let (span, name) = (name.span(), name.get_ref());
+            let span = name.span();
+            let name = name.get_ref();
             if !(1..=64).contains(&name.len()) || !name.bytes().all(|c| c.is_ascii_alphanumeric() || b"_-".contains(&c))
             {
                 return Err(self.wrong(name, &span, "a name has 1 to 64 of `a-z A-Z 0-9 _ -`"));
@@ -196,7 +197,8 @@ impl<'a> Table<'a> {
     }
 
     fn child(&self, key: &str, value: Spanned<DeValue<'a>>) -> Result<Self> {
-        let (span, prefix) = (value.span(), format!("{}{key}.", self.prefix));
+        let span = value.span();
+        let prefix = format!("{}{key}.", self.prefix);
         match value.into_inner() {
             DeValue::Table(entries) => Ok(Self { document: self.document, prefix, span, entries, known: Vec::new() }),
             _ => Err(self.wrong(key, &span, format_args!("should be a table, begun by [{}{key}]", self.prefix))),

@@ -1,16 +1,18 @@
 //! A `[[topics]]` table.
 
-use super::{Config, table::Table};
-use crate::{
+use coldlog_common::{
     error::{Result, bail},
-    policy::{DEFAULT_STORE, Pattern, Policy, Rule, Settings},
     units::advice,
 };
+use coldlog_core::policy::{DEFAULT_STORE, Pattern, Policy, Rule, Settings};
+
+use super::{Config, table::Table};
 
 pub fn rule(mut table: Table, config: &Config) -> Result<Rule> {
     let stores: Vec<&str> = config.other_stores.keys().map(String::as_str).chain([DEFAULT_STORE]).collect();
     let keys: Vec<&str> = config.keys.0.keys().map(String::as_str).collect();
-    let (pattern, mut policy) = (table.value("match", Pattern::new)?, Policy::default());
+    let pattern = table.value("match", Pattern::new)?;
+    let mut policy = Policy::default();
     for &key in Policy::KEYS {
         table.value(key, |text| {
             match key {

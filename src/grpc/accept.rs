@@ -8,6 +8,10 @@ use std::{
     time::Duration,
 };
 
+use coldlog_core::{
+    auth::{Connections, PeerCertificate, Seat, complain},
+    node::Node,
+};
 use futures::{Stream, stream};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf},
@@ -17,10 +21,6 @@ use tokio_util::sync::WaitForCancellationFutureOwned;
 use tonic::transport::server::Connected;
 
 use super::listen::{Listener, Socket};
-use crate::{
-    access::{Connections, PeerCertificate, Seat, complain},
-    node::Node,
-};
 
 /// Leaves most of the usual 1024 file descriptors to stores and segments.
 const MAX_CONNECTIONS: usize = 256;

@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-use coldlog::v1;
+use coldlog_api::v1;
+use coldlog_common::error::{Context, Error, Kind, Result};
+use coldlog_core::{
+    cluster::{job::job, operate::Operator, status},
+    control::{Seek, Target},
+};
+use coldlog_format::kafka::Topic;
 use futures::{StreamExt, stream, stream::BoxStream};
 use tonic::{Request, Response, Status};
 
-use super::{Api, Reply, generated::admin_server::Admin, guard::Caller, translate::partition_message};
-use crate::{
-    control::{Seek, Target},
-    error::{About, Error, Kind, Result},
-    kafka::Topic,
-    watch::{job::job, operate::Operator, status},
-};
+use super::{Api, Reply, generated::admin_server::Admin, guard::Caller, to_status, translate::partition_message};
 
 impl Api {
     fn operator<T>(&self, request: &Request<T>, comment: &str) -> Result<Operator<'_>, Status> {
@@ -22,13 +22,13 @@ impl Api {
 }
 
 fn topic(name: Option<String>) -> Result<Option<Topic>> {
-    name.as_deref().map(Topic::new).transpose().about("topic")
+    name.as_deref().map(Topic::new).transpose().context("topic")
 }
 
 /// What is a wrong flag on the command line is a wrong field here.
 fn changed(change: Result<v1::Change>) -> Reply<v1::Change> {
-    let as_invalid = |error: Error| if error.kind == Kind::Config { error.recast(Kind::Invalid) } else { error };
-    Ok(Response::new(change.map_err(as_invalid)?))
+    let as_invalid = |error: Error| if error.kind == Kind::Config { error.with_kind(Kind::Invalid) } else { error };
+    Ok(Response::new(change.map_err(as_invalid).map_err(to_status)?))
 }
 
 #[tonic::async_trait]
@@ -61,46 +61,55 @@ impl Admin for Api {
     }
 
     async fn set_policy(&self, request: Request<v1::SetPolicyRequest>) -> Reply<v1::Change> {
-        let (operator, request) = (self.operator(&request, &request.get_ref().comment)?, request.into_inner());
+        let operator = self.operator(&request, &request.get_ref().comment)?;
+        let request = request.into_inner();
         changed(operator.set(Target::of(request.sidecars), &request.r#match, request.settings, request.confirmed).await)
     }
 
     async fn unset_policy(&self, request: Request<v1::UnsetPolicyRequest>) -> Reply<v1::Change> {
-        let (operator, request) = (self.operator(&request, &request.get_ref().comment)?, request.into_inner());
+        let operator = self.operator(&request, &request.get_ref().comment)?;
+        let request = request.into_inner();
         changed(operator.unset(Target::of(request.sidecars), &request.r#match, request.keys, request.confirmed).await)
     }
 
     async fn get_history(&self, _: Request<v1::GetHistoryRequest>) -> Reply<Self::GetHistoryStream> {
-        let state = self.node.control.refresh().await?;
+        let state = self.node.control.refresh().await.map_err(to_status)?;
         let changes: Vec<_> = state.records.iter().map(|(id, record)| Ok(record.message(id))).collect();
         Ok(Response::new(stream::iter(changes).boxed()))
     }
 
     async fn pause(&self, request: Request<v1::PauseRequest>) -> Reply<v1::Change> {
-        let (operator, request) = (self.operator(&request, &request.get_ref().comment)?, request.into_inner());
+        let operator = self.operator(&request, &request.get_ref().comment)?;
+        let request = request.into_inner();
         changed(
             operator
                 .of_mirrors(request.mirror)
-                .pause(topic(request.topic)?, &request.reason, request.duration_ms.map(Duration::from_millis))
+                .pause(
+                    topic(request.topic).map_err(to_status)?,
+                    &request.reason,
+                    request.duration_ms.map(Duration::from_millis),
+                )
                 .await,
         )
     }
 
     async fn resume(&self, request: Request<v1::ResumeRequest>) -> Reply<v1::Change> {
-        let (operator, request) = (self.operator(&request, &request.get_ref().comment)?, request.into_inner());
+        let operator = self.operator(&request, &request.get_ref().comment)?;
+        let request = request.into_inner();
         let from = Some(&request.from).filter(|from| !from.is_empty()).map(|from| Seek::parse(from)).transpose();
         changed(
-            async { operator.of_mirrors(request.mirror).resume(topic(request.topic)?, from.about("from")?).await }
+            async { operator.of_mirrors(request.mirror).resume(topic(request.topic)?, from.context("from")?).await }
                 .await,
         )
     }
 
     async fn flush(&self, request: Request<v1::FlushRequest>) -> Reply<v1::Change> {
-        let (operator, request) = (self.operator(&request, &request.get_ref().comment)?, request.into_inner());
-        changed(operator.of_mirrors(request.mirror).flush(topic(request.topic)?).await)
+        let operator = self.operator(&request, &request.get_ref().comment)?;
+        let request = request.into_inner();
+        changed(operator.of_mirrors(request.mirror).flush(topic(request.topic).map_err(to_status)?).await)
     }
 
     async fn get_job(&self, request: Request<v1::GetJobRequest>) -> Reply<v1::Job> {
-        Ok(Response::new(job(&self.node, &request.into_inner().id).await?))
+        Ok(Response::new(job(&self.node, &request.into_inner().id).await.map_err(to_status)?))
     }
 }

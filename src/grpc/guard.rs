@@ -9,13 +9,13 @@ use axum::{
     middleware::Next,
     response::Response,
 };
+use coldlog_core::{
+    auth::{Role, Token, complain},
+    node::Node,
+};
 use tonic::{Status, metadata::MetadataValue};
 
 use super::accept::{Link, Peer};
-use crate::{
-    access::{Role, Token, complain},
-    node::Node,
-};
 
 /// Every method of this service is open, since load balancers and kubelets have no credential.
 const HEALTH: &str = "/grpc.health.v1.Health/";
@@ -156,7 +156,8 @@ mod tests {
     fn every_method_of_the_api_has_a_role() {
         let mut methods = Vec::new();
         for file in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/proto/coldlog/v1")).unwrap() {
-            let (text, mut service) = (fs::read_to_string(file.unwrap().path()).unwrap(), "");
+            let text = fs::read_to_string(file.unwrap().path()).unwrap();
+            let mut service = "";
             for line in text.lines() {
                 match line.trim().split([' ', '(']).collect::<Vec<_>>()[..] {
                     ["service", name, ..] => service = name,

@@ -8,13 +8,10 @@ use std::{
     str::FromStr,
 };
 
+use coldlog_common::error::{Context, Error, Kind, Result, bail};
+use coldlog_core::auth::Access;
 use rustix::fs::Mode;
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixSocket, UnixStream};
-
-use crate::{
-    access::Access,
-    error::{About, Error, Kind, Result, bail},
-};
 
 const OWNER_AND_GROUP: u32 = 0o660;
 const BACKLOG: u32 = 1024;
@@ -90,7 +87,7 @@ impl Address {
             Self::Tcp(address) => bind_tcp(address, access, insecure).await,
             Self::Unix(path) => bind_unix(path.clone()).await.map(|listener| (listener, self.clone())),
         };
-        bound.about(format_args!("cannot listen on {self}")).map_err(|error| error.recast(Kind::Config))
+        bound.context(format_args!("cannot listen on {self}")).map_err(|error| error.with_kind(Kind::Config))
     }
 }
 

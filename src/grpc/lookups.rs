@@ -2,17 +2,15 @@
 
 use std::{sync::Arc, time::Duration};
 
-use coldlog::v1;
+use coldlog_api::v1;
+use coldlog_common::error::{Context, Result};
+use coldlog_core::index::{ByEpoch, Found, Replica};
 use futures::{Stream, StreamExt, future::ready, stream};
 use tokio::time::Instant;
 
 use super::{
     Api,
     translate::{partition_message, required},
-};
-use crate::{
-    error::{About, Result},
-    index::{ByEpoch, Found, Replica},
 };
 
 const PARALLEL_LOADS: usize = 64;
@@ -41,11 +39,12 @@ impl Api {
 
     pub(super) async fn find(&self, request: v1::FindSegmentRequest) -> Result<v1::FindSegmentResponse> {
         let v1::FindSegmentRequest { replica, epoch, offset, with_aborts } = request;
-        let (asked, replica) = (Instant::now(), self.replica(replica)?);
+        let asked = Instant::now();
+        let replica = self.replica(replica)?;
         let find = |table: Arc<ByEpoch>| {
             let found = if with_aborts { table.find_with_aborts(epoch, offset) } else { table.find(epoch, offset) };
             Ok(v1::FindSegmentResponse {
-                found: found.about(&replica.partition.id)?.map(|found| describe(&replica, &table, found)),
+                found: found.context(&replica.partition.id)?.map(|found| describe(&replica, &table, found)),
                 same_until: if with_aborts { offset } else { table.same_until(epoch, offset) },
             })
         };
@@ -69,7 +68,7 @@ impl Api {
     ) -> Result<impl Stream<Item = v1::ListSegmentsResponse> + use<>> {
         let replica = self.replica(request.replica)?;
         let table = replica.current(&self.node.hints).await?;
-        let messages = (0..table.len()).step_by(SEGMENTS_A_MESSAGE).map(move |first| {
+        let messages = (0..table.count()).step_by(SEGMENTS_A_MESSAGE).map(move |first| {
             let found = table.list(first..first + SEGMENTS_A_MESSAGE, request.epoch);
             v1::ListSegmentsResponse { segments: found.map(|found| describe(&replica, &table, found)).collect() }
         });

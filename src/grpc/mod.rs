@@ -11,23 +11,17 @@ mod translate;
 
 use std::{future::Future, sync::Arc, time::Duration};
 
+use coldlog_common::error::{Error, Kind, Result, with_causes};
+use coldlog_core::{cluster::Watch, metrics::Stage, node::Node, upload::LogDirs};
+use coldlog_format::kafka::{ClusterId, Topic};
+pub use listen::{Address, Listener};
 use tokio::sync::Semaphore;
 use tonic::{Code, Status, service::Routes, transport::Server};
 
-pub use listen::{Address, Listener};
-
 use self::generated::{admin_server::AdminServer, segments_server::SegmentsServer, tiering_server::TieringServer};
-use crate::{
-    error::{Error, Kind, Result, with_causes},
-    kafka::{ClusterId, Topic},
-    metrics::Stage,
-    node::Node,
-    upload::LogDirs,
-    watch::Watch,
-};
 
 mod generated {
-    include!(concat!(env!("OUT_DIR"), "/servers/coldlog.v1.rs"));
+    include!(concat!(env!("OUT_DIR"), "/coldlog.v1.rs"));
 }
 
 const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/api.descriptors"));
@@ -56,7 +50,7 @@ pub async fn serve(
     listener: Listener,
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
-    let failed = |error: &dyn std::error::Error| Kind::Unavailable.because(with_causes(error));
+    let failed = |error: &dyn std::error::Error| Error::new(Kind::Unavailable, with_causes(error));
     let node = watch.node.clone();
     let api =
         Api { node: node.clone(), watch, log_dirs, fetch_memory: Arc::new(Semaphore::new(tiering::FETCH_MEMORY)) };
@@ -112,28 +106,27 @@ impl Api {
     }
 }
 
-impl From<Error> for Status {
-    fn from(error: Error) -> Self {
-        let code = match error.kind {
-            Kind::Invalid => Code::InvalidArgument,
-            Kind::Config | Kind::Refused => Code::FailedPrecondition,
-            Kind::Denied => Code::PermissionDenied,
-            Kind::NotFound => Code::NotFound,
-            Kind::OutOfRange => Code::OutOfRange,
-            Kind::Conflict => Code::AlreadyExists,
-            Kind::DataLoss => Code::DataLoss,
-            Kind::Unavailable | Kind::Deferred => Code::Unavailable,
-            Kind::TimedOut => Code::DeadlineExceeded,
-            Kind::Busy => Code::ResourceExhausted,
-        };
-        match code {
-            _ if error.kind == Kind::Deferred => tracing::debug!(%error, "an upload was put off"),
-            Code::DataLoss => tracing::error!(%error, "a call failed"),
-            Code::NotFound | Code::OutOfRange | Code::PermissionDenied => tracing::debug!(%error, "a call failed"),
-            _ => tracing::warn!(%error, "a call failed"),
-        }
-        // Clients drop a reply whose headers pass a few KiB, and the code with it.
-        let message = error.to_string();
-        Status::new(code, &message[..message.floor_char_boundary(2000)])
+/// Maps an error to its gRPC status.
+fn to_status(error: Error) -> Status {
+    let code = match error.kind {
+        Kind::Invalid => Code::InvalidArgument,
+        Kind::Config | Kind::Refused => Code::FailedPrecondition,
+        Kind::Denied => Code::PermissionDenied,
+        Kind::NotFound => Code::NotFound,
+        Kind::OutOfRange => Code::OutOfRange,
+        Kind::Conflict => Code::AlreadyExists,
+        Kind::DataLoss => Code::DataLoss,
+        Kind::Unavailable | Kind::Deferred => Code::Unavailable,
+        Kind::TimedOut => Code::DeadlineExceeded,
+        Kind::Busy => Code::ResourceExhausted,
+    };
+    match code {
+        _ if error.kind == Kind::Deferred => tracing::debug!(%error, "an upload was put off"),
+        Code::DataLoss => tracing::error!(%error, "a call failed"),
+        Code::NotFound | Code::OutOfRange | Code::PermissionDenied => tracing::debug!(%error, "a call failed"),
+        _ => tracing::warn!(%error, "a call failed"),
     }
+    // Clients drop a reply whose headers pass a few KiB, and the code with it.
+    let message = error.to_string();
+    Status::new(code, &message[..message.floor_char_boundary(2000)])
 }

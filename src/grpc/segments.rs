@@ -3,7 +3,25 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use coldlog::v1::{self, IndexKind, copy_request::Part};
+use coldlog_api::{
+    v1,
+    v1::{IndexKind, copy_request::Part},
+};
+use coldlog_common::{
+    error::{Context, Error, Kind, Result, bail},
+    runtime::blocking,
+};
+use coldlog_core::{
+    cache::{BlockFile, Delivery},
+    index::{BrokerState, Partition},
+    maintenance,
+    read::Piece,
+    upload::Upload,
+};
+use coldlog_format::{
+    kafka::{Uuid, batch::NO_TIMESTAMP, checkpoint, epochs::Epochs},
+    segment::{BLOCK_BYTES, Description, Origin, Reason, SegmentKey},
+};
 use futures::{StreamExt, stream, stream::BoxStream};
 use tonic::{Request, Response, Status, Streaming, metadata::MetadataValue};
 
@@ -11,18 +29,8 @@ use super::{
     Api, Reply,
     generated::segments_server::Segments,
     guard::Caller,
+    to_status,
     translate::{self, UploadMessage, not_negative, required},
-};
-use crate::{
-    ambient::blocking,
-    cache::{BlockFile, Delivery},
-    error::{About, Kind, Result, bail},
-    index::{BrokerState, Partition},
-    kafka::{Uuid, batch::NO_TIMESTAMP, checkpoint, epochs::Epochs},
-    read::Piece,
-    segment::{BLOCK_BYTES, Description, Origin, Reason, SegmentKey},
-    upkeep,
-    upload::Upload,
 };
 
 impl UploadMessage for v1::CopyRequest {
@@ -45,7 +53,7 @@ impl Api {
         };
         let epochs = translate::epochs(&segment.epochs)?.within(start..end);
         let last_epoch = required("segment.epochs, with an epoch inside the segment,", epochs.last())?.epoch;
-        let key = SegmentKey { start, end, last_epoch, id: Uuid::from_bytes(&segment.id).about("segment.id")? };
+        let key = SegmentKey { start, end, last_epoch, id: Uuid::from_bytes(&segment.id).context("segment.id")? };
         Ok((self.partition(segment.partition)?, key, epochs))
     }
 }
@@ -72,16 +80,16 @@ impl Segments for Api {
     type ListSegmentsStream = BoxStream<'static, Result<v1::ListSegmentsResponse, Status>>;
 
     async fn copy(&self, request: Request<Streaming<v1::CopyRequest>>) -> Reply<v1::CopyResponse> {
-        let cluster = translate::cluster(&request)?;
+        let cluster = translate::cluster(&request).map_err(to_status)?;
         let mut messages = request.into_inner();
-        let header = translate::header(&mut messages).await?;
-        let (partition, key, epochs) = self.segment(header.segment)?;
+        let header = translate::header(&mut messages).await.map_err(to_status)?;
+        let (partition, key, epochs) = self.segment(header.segment).map_err(to_status)?;
         let indexes = translate::indexes(header.indexes);
         // The file is kept as it came, so one that does not parse only leaves the history short.
         let history = indexes.leader_epochs.as_ref().and_then(|file| checkpoint::leader_epochs(file).ok());
         let history = history.unwrap_or_default().before(key.end);
         let upload = Upload {
-            cluster: self.watch.broker.cluster(cluster).await?,
+            cluster: self.watch.broker.cluster(cluster).await.map_err(to_status)?,
             log_start: self.watch.broker.log_start(&partition.id),
             partition,
             key,
@@ -94,7 +102,7 @@ impl Segments for Api {
         };
         let source = self.admitted_source(&upload, header.log, messages).await;
         self.node.uploader.copy(&upload, source).await.map_err(|failure| {
-            let mut status = Status::from(failure.error);
+            let mut status = to_status(failure.error);
             if failure.certainly_not_indexed {
                 status.metadata_mut().insert("coldlog-indexed", MetadataValue::from_static("no"));
             }
@@ -106,20 +114,27 @@ impl Segments for Api {
     async fn read(&self, request: Request<v1::ReadRequest>) -> Reply<Self::ReadStream> {
         let caller = Caller::of(&request)?;
         let v1::ReadRequest { segment, position, length, accepts_files } = request.into_inner();
-        let (partition, key, _) = self.segment(segment)?;
+        let (partition, key, _) = self.segment(segment).map_err(to_status)?;
         let end = position.saturating_add(length.unwrap_or(u64::MAX));
         let delivery = if accepts_files && caller.is_on_socket() { Delivery::Files } else { Delivery::Bytes };
-        let pieces = self.node.reader.open(&partition, &key).await?.stream(position..end, delivery)?;
+        let pieces = self
+            .node
+            .reader
+            .open(&partition, &key)
+            .await
+            .map_err(to_status)?
+            .stream(position..end, delivery)
+            .map_err(to_status)?;
         // A reader can keep a stream open for as long as it likes, and may be removed meanwhile.
-        let message = move |piece: Result<Piece>| caller.check().and(Ok(read_response(piece?)));
+        let message = move |piece: Result<Piece>| caller.check().and(Ok(read_response(piece.map_err(to_status)?)));
         Ok(Response::new(pieces.map(message).boxed()))
     }
 
     async fn read_index(&self, request: Request<v1::ReadIndexRequest>) -> Reply<Self::ReadIndexStream> {
         let request = request.into_inner();
         let kind = request.kind();
-        let (partition, key, _) = self.segment(request.segment)?;
-        let log = self.node.reader.open(&partition, &key).await?;
+        let (partition, key, _) = self.segment(request.segment).map_err(to_status)?;
+        let log = self.node.reader.open(&partition, &key).await.map_err(to_status)?;
         let files = &log.meta().indexes;
         let file = match kind {
             IndexKind::Offset => &files.offset,
@@ -127,9 +142,10 @@ impl Segments for Api {
             IndexKind::Transaction => &files.transaction,
             IndexKind::ProducerSnapshot => &files.producer_snapshot,
             IndexKind::LeaderEpochs => &files.leader_epochs,
-            IndexKind::Unspecified => return Err(Kind::Invalid.because("kind is missing or unknown").into()),
+            IndexKind::Unspecified => return Err(to_status(Error::new(Kind::Invalid, "kind is missing or unknown"))),
         };
-        let (size, file) = (file.as_ref().map(|file| file.len() as u64), file.clone().unwrap_or_default());
+        let size = file.as_ref().map(|file| file.len() as u64);
+        let file = file.clone().unwrap_or_default();
         let messages = (0..file.len().max(1)).step_by(BLOCK_BYTES as usize).map(move |at| {
             Ok(v1::ReadIndexResponse { size, data: file.slice(at..file.len().min(at + BLOCK_BYTES as usize)) })
         });
@@ -137,43 +153,45 @@ impl Segments for Api {
     }
 
     async fn delete(&self, request: Request<v1::DeleteRequest>) -> Reply<v1::DeleteResponse> {
-        let cluster = translate::cluster(&request)?;
-        let (partition, key, _) = self.segment(request.into_inner().segment)?;
-        let delete = upkeep::delete_segment(&self.node.archive, &partition, &key, Reason::Kafka);
-        self.deleting(cluster, &partition.id.topic, delete).await?;
+        let cluster = translate::cluster(&request).map_err(to_status)?;
+        let (partition, key, _) = self.segment(request.into_inner().segment).map_err(to_status)?;
+        let delete = maintenance::delete_segment(&self.node.archive, &partition, &key, Reason::Kafka);
+        self.deleting(cluster, &partition.id.topic, delete).await.map_err(to_status)?;
         Ok(Response::new(v1::DeleteResponse {}))
     }
 
     async fn delete_all(&self, request: Request<v1::DeleteAllRequest>) -> Reply<v1::DeleteAllResponse> {
-        let cluster = translate::cluster(&request)?;
+        let cluster = translate::cluster(&request).map_err(to_status)?;
         let v1::DeleteAllRequest { partition, topic_deleted, keep_if_stored_after_ms } = request.into_inner();
-        let partition = self.partition(partition)?;
+        let partition = self.partition(partition).map_err(to_status)?;
         let delete =
-            upkeep::delete_kafkas_segments(&self.node.archive, &partition, topic_deleted, keep_if_stored_after_ms);
-        self.deleting(cluster, &partition.id.topic, delete).await?;
+            maintenance::delete_kafkas_segments(&self.node.archive, &partition, topic_deleted, keep_if_stored_after_ms);
+        self.deleting(cluster, &partition.id.topic, delete).await.map_err(to_status)?;
         Ok(Response::new(v1::DeleteAllResponse {}))
     }
 
     async fn report(&self, request: Request<v1::ReportRequest>) -> Reply<v1::ReportResponse> {
-        let cluster = translate::cluster(&request)?;
+        let cluster = translate::cluster(&request).map_err(to_status)?;
         let state = |replica: v1::ReplicaFiles| {
             // With a damaged epoch file the broker still has the topic, but its log start is not certain.
             let state = checkpoint::leader_epochs(&replica.leader_epochs)
                 .map(|history| BrokerState::from_checkpoints(history, replica.log_start_offset));
             Ok((translate::partition_id(replica.partition)?, state.unwrap_or_default()))
         };
-        let replicas = blocking(move || request.into_inner().replicas.into_iter().map(state).collect()).await?;
+        let replicas = blocking(move || request.into_inner().replicas.into_iter().map(state).collect())
+            .await
+            .map_err(to_status)?;
         self.watch.broker.report(cluster, replicas);
         Ok(Response::new(v1::ReportResponse::default()))
     }
 
     async fn load(&self, request: Request<v1::LoadRequest>) -> Reply<v1::LoadResponse> {
-        self.looked_up(self.load_replicas(request.into_inner().replicas).await)?;
+        self.looked_up(self.load_replicas(request.into_inner().replicas).await).map_err(to_status)?;
         Ok(Response::new(v1::LoadResponse {}))
     }
 
     async fn find_segment(&self, request: Request<v1::FindSegmentRequest>) -> Reply<v1::FindSegmentResponse> {
-        Ok(Response::new(self.looked_up(self.find(request.into_inner()).await)?))
+        Ok(Response::new(self.looked_up(self.find(request.into_inner()).await).map_err(to_status)?))
     }
 
     async fn get_highest_offset(
@@ -181,11 +199,11 @@ impl Segments for Api {
         request: Request<v1::GetHighestOffsetRequest>,
     ) -> Reply<v1::GetHighestOffsetResponse> {
         Ok(Response::new(v1::GetHighestOffsetResponse {
-            offset: self.looked_up(self.highest_offset(request.into_inner()).await)?,
+            offset: self.looked_up(self.highest_offset(request.into_inner()).await).map_err(to_status)?,
         }))
     }
 
     async fn list_segments(&self, request: Request<v1::ListSegmentsRequest>) -> Reply<Self::ListSegmentsStream> {
-        Ok(Response::new(self.looked_up(self.list(request.into_inner()).await)?.map(Ok).boxed()))
+        Ok(Response::new(self.looked_up(self.list(request.into_inner()).await).map_err(to_status)?.map(Ok).boxed()))
     }
 }

@@ -3,7 +3,20 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use coldlog::v1::{self, roll_request::Part};
+use coldlog_api::{v1, v1::roll_request::Part};
+use coldlog_common::{
+    error::{Error, Kind, Result, bail},
+    runtime::within,
+};
+use coldlog_core::{
+    maintenance,
+    read::FetchQuery,
+    upload::{Copied, Upload, derived_key},
+};
+use coldlog_format::{
+    kafka::{ClusterId, batch::NO_TIMESTAMP, epochs::Epochs},
+    segment::{Description, IndexName, Origin},
+};
 use tokio::sync::SemaphorePermit;
 use tonic::{Request, Response, Streaming};
 
@@ -11,16 +24,8 @@ use super::{
     Api, Reply,
     generated::tiering_server::Tiering,
     guard::{Caller, FENCING},
+    to_status,
     translate::{self, UploadMessage, not_negative, offset_range, required},
-};
-use crate::{
-    ambient::within,
-    error::{Kind, Result, bail},
-    kafka::{ClusterId, batch::NO_TIMESTAMP, epochs::Epochs},
-    read::FetchQuery,
-    segment::{Description, IndexName, Origin},
-    upkeep,
-    upload::{Copied, Upload, derived_key},
 };
 
 const DEFAULT_FETCH_BYTES: u32 = 1 << 20;
@@ -42,10 +47,11 @@ impl UploadMessage for v1::RollRequest {
 
 impl Api {
     async fn reserve_for_fetch(&self, bytes: u32) -> Result<SemaphorePermit<'_>> {
-        let reserve = async { self.fetch_memory.acquire_many(bytes).await.map_err(|error| Kind::Busy.because(error)) };
+        let reserve =
+            async { self.fetch_memory.acquire_many(bytes).await.map_err(|error| Error::new(Kind::Busy, error)) };
         within(WAIT_FOR_MEMORY, reserve)
             .await
-            .map_err(|error| error.recast(Kind::Busy).about("waiting for other fetches"))
+            .map_err(|error| error.with_kind(Kind::Busy).context("waiting for other fetches"))
     }
 
     fn rolled(&self, header: v1::RollHeader, cluster: Option<ClusterId>) -> Result<Upload> {
@@ -75,13 +81,15 @@ impl Api {
 #[tonic::async_trait]
 impl Tiering for Api {
     async fn roll(&self, request: Request<Streaming<v1::RollRequest>>) -> Reply<v1::RollResponse> {
-        let cluster = translate::cluster(&request)?;
+        let cluster = translate::cluster(&request).map_err(to_status)?;
         let mut messages = request.into_inner();
-        let mut header = translate::header(&mut messages).await?;
+        let mut header = translate::header(&mut messages).await.map_err(to_status)?;
         let log = header.log.take();
-        let upload = self.rolled(header, self.watch.broker.cluster(cluster).await?)?;
+        let upload =
+            self.rolled(header, self.watch.broker.cluster(cluster).await.map_err(to_status)?).map_err(to_status)?;
         let source = self.admitted_source(&upload, log, messages).await;
-        let copied = self.node.uploader.copy(&upload, source).await.map_err(|failure| failure.error)?;
+        let copied =
+            self.node.uploader.copy(&upload, source).await.map_err(|failure| failure.error).map_err(to_status)?;
         Ok(Response::new(v1::RollResponse { stored: copied == Copied::Stored }))
     }
 
@@ -89,18 +97,21 @@ impl Tiering for Api {
         if request.get_ref().leader_epoch.is_some() {
             Caller::of(&request)?.check_for(FENCING)?;
         }
-        let cluster = translate::cluster(&request)?;
+        let cluster = translate::cluster(&request).map_err(to_status)?;
         let request = request.into_inner();
-        let (partition, history) = (self.partition(request.partition)?, translate::epochs(&request.epochs)?);
-        let local_start = not_negative("local_start_offset", request.local_start_offset)?;
-        let leader_epoch = request.leader_epoch.map(|epoch| not_negative("leader_epoch", epoch)).transpose()?;
-        let replica = upkeep::Replica { history: &history, local_start, leader_epoch };
-        self.looked_up(self.node.control.current().await)?;
+        let partition = self.partition(request.partition).map_err(to_status)?;
+        let history = translate::epochs(&request.epochs).map_err(to_status)?;
+        let local_start = not_negative("local_start_offset", request.local_start_offset).map_err(to_status)?;
+        let leader_epoch =
+            request.leader_epoch.map(|epoch| not_negative("leader_epoch", epoch)).transpose().map_err(to_status)?;
+        let replica = maintenance::Replica { history: &history, local_start, leader_epoch };
+        self.looked_up(self.node.control.current().await).map_err(to_status)?;
         if leader_epoch.is_some() {
-            self.looked_up(self.watch.admit_writer(cluster).await)?;
+            self.looked_up(self.watch.admit_writer(cluster).await).map_err(to_status)?;
         }
-        let progress =
-            self.looked_up(upkeep::progress(&self.node.archive, &self.node.reader, &partition, replica).await)?;
+        let progress = self
+            .looked_up(maintenance::progress(&self.node.archive, &self.node.reader, &partition, replica).await)
+            .map_err(to_status)?;
         Ok(Response::new(v1::GetProgressResponse {
             archived: progress.archived.offsets().map(offset_range),
             gaps: progress.archived.gaps().map(offset_range).collect(),
@@ -117,10 +128,15 @@ impl Tiering for Api {
             offset: request.offset,
             max_bytes: max_bytes as usize,
             committed: request.isolation() == v1::Isolation::ReadCommitted,
-            history: &translate::epochs(&request.epochs)?,
+            history: &translate::epochs(&request.epochs).map_err(to_status)?,
         };
-        let _memory = self.reserve_for_fetch(max_bytes).await?;
-        let fetched = self.node.reader.fetch(&self.partition(request.partition)?, &query).await?;
+        let _memory = self.reserve_for_fetch(max_bytes).await.map_err(to_status)?;
+        let fetched = self
+            .node
+            .reader
+            .fetch(&self.partition(request.partition).map_err(to_status)?, &query)
+            .await
+            .map_err(to_status)?;
         let aborted = |&(producer_id, first_offset)| v1::AbortedTransaction { producer_id, first_offset };
         Ok(Response::new(v1::FetchResponse {
             batches: fetched.batches.iter().map(|(batch, _)| &batch.bytes[..]).collect::<Vec<_>>().concat().into(),
@@ -133,29 +149,34 @@ impl Tiering for Api {
 
     async fn offset_for_time(&self, request: Request<v1::OffsetForTimeRequest>) -> Reply<v1::OffsetForTimeResponse> {
         let request = request.into_inner();
-        let (partition, history) = (self.partition(request.partition)?, translate::epochs(&request.epochs)?);
-        let timestamp = not_negative("timestamp_ms", request.timestamp_ms)?;
-        let found = self.node.reader.offset_for_time(&partition, &history, timestamp).await?;
+        let partition = self.partition(request.partition).map_err(to_status)?;
+        let history = translate::epochs(&request.epochs).map_err(to_status)?;
+        let timestamp = not_negative("timestamp_ms", request.timestamp_ms).map_err(to_status)?;
+        let found = self.node.reader.offset_for_time(&partition, &history, timestamp).await.map_err(to_status)?;
         let after_gap = found.as_ref().and_then(|found| found.after_gap.clone()).map(offset_range);
         let found = found.map(|found| v1::TimedOffset { offset: found.offset, timestamp_ms: found.timestamp });
         Ok(Response::new(v1::OffsetForTimeResponse { found, after_gap }))
     }
 
     async fn trim(&self, request: Request<v1::TrimRequest>) -> Reply<v1::TrimResponse> {
-        let cluster = translate::cluster(&request)?;
+        let cluster = translate::cluster(&request).map_err(to_status)?;
         let request = request.into_inner();
-        let log_start = not_negative("log_start_offset", request.log_start_offset)?;
+        let log_start = not_negative("log_start_offset", request.log_start_offset).map_err(to_status)?;
         if log_start == IndexName::DELETED {
-            return Err(Kind::Invalid.because("log_start_offset is beyond every offset; use DeletePartition").into());
+            return Err(to_status(Error::new(
+                Kind::Invalid,
+                "log_start_offset is beyond every offset; use DeletePartition",
+            )));
         }
-        let leader_epoch = not_negative("leader_epoch", request.leader_epoch)?;
-        let partition = self.partition(request.partition)?;
+        let leader_epoch = not_negative("leader_epoch", request.leader_epoch).map_err(to_status)?;
+        let partition = self.partition(request.partition).map_err(to_status)?;
         self.deleting(
             cluster,
             &partition.id.topic,
-            upkeep::trim(&self.node.archive, &partition, leader_epoch, log_start),
+            maintenance::trim(&self.node.archive, &partition, leader_epoch, log_start),
         )
-        .await?;
+        .await
+        .map_err(to_status)?;
         Ok(Response::new(v1::TrimResponse {}))
     }
 
@@ -163,16 +184,17 @@ impl Tiering for Api {
         &self,
         request: Request<v1::DeletePartitionRequest>,
     ) -> Reply<v1::DeletePartitionResponse> {
-        let cluster = translate::cluster(&request)?;
+        let cluster = translate::cluster(&request).map_err(to_status)?;
         let request = request.into_inner();
-        let leader_epoch = not_negative("leader_epoch", request.leader_epoch)?;
-        let partition = self.partition(request.partition)?;
+        let leader_epoch = not_negative("leader_epoch", request.leader_epoch).map_err(to_status)?;
+        let partition = self.partition(request.partition).map_err(to_status)?;
         self.deleting(
             cluster,
             &partition.id.topic,
-            upkeep::trim(&self.node.archive, &partition, leader_epoch, IndexName::DELETED),
+            maintenance::trim(&self.node.archive, &partition, leader_epoch, IndexName::DELETED),
         )
-        .await?;
+        .await
+        .map_err(to_status)?;
         Ok(Response::new(v1::DeletePartitionResponse {}))
     }
 }

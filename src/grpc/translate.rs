@@ -3,22 +3,26 @@
 use std::{ops::Range, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use coldlog::v1;
-use futures::{StreamExt, stream};
-use tonic::{Code, Request, Status, Streaming};
-
-use super::Api;
-use crate::{
-    ambient::within,
-    error::{About, Error, Kind, Result, bail},
+use coldlog_api::v1;
+use coldlog_common::{
+    error::{Context, Error, Kind, Result, bail},
+    runtime::within,
+};
+use coldlog_core::{
     index::Partition,
+    upload::{Source, Upload},
+};
+use coldlog_format::{
     kafka::{
         ClusterId, PartitionId, Topic, Uuid,
         epochs::{EpochStart, Epochs},
     },
     segment::IndexFiles,
-    upload::{Source, Upload},
 };
+use futures::{StreamExt, stream};
+use tonic::{Code, Request, Status, Streaming};
+
+use super::Api;
 
 /// A caller that stalls would otherwise hold an upload slot until the whole copy times out.
 const WAIT_FOR_MESSAGE: Duration = Duration::from_secs(60);
@@ -31,7 +35,7 @@ pub trait UploadMessage: Send + 'static {
 }
 
 pub fn required<T>(field: &str, value: Option<T>) -> Result<T> {
-    value.ok_or_else(|| Kind::Invalid.because(format!("{field} is missing")))
+    value.ok_or_else(|| Error::new(Kind::Invalid, format!("{field} is missing")))
 }
 
 pub fn not_negative<T: Default + PartialOrd + std::fmt::Display>(field: &str, value: T) -> Result<T> {
@@ -45,21 +49,21 @@ pub fn not_negative<T: Default + PartialOrd + std::fmt::Display>(field: &str, va
 pub fn cluster<T>(request: &Request<T>) -> Result<Option<ClusterId>> {
     const HEADER: &str = "coldlog-cluster-id";
     let header = request.metadata().get(HEADER);
-    header.map(|id| ClusterId::new(&String::from_utf8_lossy(id.as_bytes())).about(HEADER)).transpose()
+    header.map(|id| ClusterId::new(&String::from_utf8_lossy(id.as_bytes())).context(HEADER)).transpose()
 }
 
 pub fn partition_id(partition: Option<v1::Partition>) -> Result<PartitionId> {
     let partition = required("partition", partition)?;
     Ok(PartitionId {
-        topic: Topic::new(&partition.topic).about("partition.topic")?,
-        topic_id: Uuid::from_bytes(&partition.topic_id).about("partition.topic_id")?,
+        topic: Topic::new(&partition.topic).context("partition.topic")?,
+        topic_id: Uuid::from_bytes(&partition.topic_id).context("partition.topic_id")?,
         number: not_negative("partition.partition", partition.partition)?,
     })
 }
 
 pub fn epochs(entries: &[v1::EpochStart]) -> Result<Epochs> {
     Epochs::new(entries.iter().map(|entry| EpochStart { epoch: entry.epoch, start: entry.start_offset }))
-        .about("epochs")
+        .context("epochs")
 }
 
 pub fn indexes(files: Option<v1::IndexFiles>) -> IndexFiles {
@@ -87,7 +91,7 @@ async fn next_message<M>(messages: &mut Streaming<M>) -> Result<Option<M>> {
 fn broken_request(status: Status) -> Error {
     let is_too_large = matches!(status.code(), Code::OutOfRange | Code::ResourceExhausted);
     let kind = if is_too_large { Kind::Invalid } else { Kind::Unavailable };
-    kind.because(format!("the request broke off: {}", status.message()))
+    Error::new(kind, format!("the request broke off: {}", status.message()))
 }
 
 impl Api {

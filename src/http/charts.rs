@@ -1,9 +1,8 @@
 //! The status page's drawings, in SVG.
 
-use coldlog::v1;
+use coldlog_api::v1;
+use coldlog_core::cluster::words;
 use maud::{Markup, html};
-
-use crate::watch::words;
 
 /// In percent. A gap of one offset has to show.
 const THINNEST: f64 = 0.4;
@@ -12,7 +11,8 @@ const MAX_GAPS: usize = 100;
 pub fn offsets(partition: &v1::PartitionStatus) -> Markup {
     let v1::PartitionStatus { archived, local, gaps, .. } = partition;
     let ranges = || archived.iter().chain(local);
-    let (start, end) = (ranges().map(|range| range.start).min(), ranges().map(|range| range.end).max());
+    let start = ranges().map(|range| range.start).min();
+    let end = ranges().map(|range| range.end).max();
     let share = |offset: i64| match start.zip(end) {
         Some((start, end)) if start < end => 100.0 * (offset as f64 - start as f64) / (end as f64 - start as f64),
         _ => 0.0,

@@ -1,7 +1,6 @@
 //! The HTTP routes. Only the page asks a store anything, and it answers with every store down.
 
 mod charts;
-mod gauges;
 mod metrics;
 mod page;
 
@@ -18,16 +17,16 @@ use axum::{
     routing::get,
 };
 use bytes::Bytes;
+use coldlog_common::{
+    error::{Context, Kind, Result},
+    runtime::{blocking, detached},
+};
+use coldlog_core::{
+    cluster::{Watch, status},
+    gauges::Gauges,
+};
 use tokio::{net::TcpListener, sync::Mutex, time::Instant};
 use tokio_util::sync::CancellationToken;
-
-pub use gauges::{Gauges, labels};
-
-use crate::{
-    ambient::{blocking, detached},
-    error::{About, Kind, Result},
-    watch::{Watch, status},
-};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 /// However many look at the page, the index is listed no more often than this.
@@ -63,10 +62,10 @@ pub fn probes(gauges: impl Fn() -> Gauges + Clone + Send + Sync + 'static, stopp
 
 /// Gives the address that was bound.
 pub async fn serve(address: &str, routes: Router) -> Result<String> {
-    let listener = TcpListener::bind(address).await.about(format_args!("cannot listen on {address}"));
-    let listener = listener.map_err(|error| error.recast(Kind::Config))?;
+    let listener = TcpListener::bind(address).await.context(format_args!("cannot listen on {address}"));
+    let listener = listener.map_err(|error| error.with_kind(Kind::Config))?;
     let bound = listener.local_addr()?.to_string();
-    crate::ambient::spawn_essential("HTTP server", axum::serve(listener, routes).into_future());
+    coldlog_common::runtime::spawn_essential("HTTP server", axum::serve(listener, routes).into_future());
     Ok(bound)
 }
 

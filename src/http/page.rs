@@ -1,10 +1,10 @@
 //! The status page. It has no script, and the template escapes everything that it is given.
 
-use coldlog::v1;
+use coldlog_api::v1;
+use coldlog_core::cluster::{status::figures::total_lag, words};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::charts;
-use crate::watch::{status::figures::total_lag, words};
 
 const MAX_BARS: usize = 5000;
 /// With more, topics that are well start folded.

@@ -2,17 +2,12 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
+use coldlog_common::error::{Context, Error, Kind, Result};
+use coldlog_core::{config::Config, log_dir, node::Node};
+use coldlog_format::{kafka::Topic, segment::Entry};
 use futures::{StreamExt, stream};
 
 use super::Finding;
-use crate::{
-    config::Config,
-    error::{About, Error, Kind, Result},
-    kafka::Topic,
-    log_dir,
-    node::Node,
-    segment::Entry,
-};
 
 const SUBJECT: &str = "archive";
 const PARALLEL_TOPICS: usize = 8;
@@ -63,8 +58,10 @@ pub async fn check(node: &Node) -> Vec<Finding> {
         Ok(topics) => topics,
         Err(error) => return vec![Finding::failed(SUBJECT, "index", &error, super::remedy::for_store("list", &error))],
     };
-    let checks = stream::iter(&topics).map(|topic| async move { check_topic(node, topic).await.about(topic) });
-    let (mut opened, mut findings, mut checks) = (0, Vec::new(), checks.buffered(PARALLEL_TOPICS));
+    let checks = stream::iter(&topics).map(|topic| async move { check_topic(node, topic).await.context(topic) });
+    let mut opened = 0;
+    let mut findings = Vec::new();
+    let mut checks = checks.buffered(PARALLEL_TOPICS);
     let mut plaintexts = Vec::new();
     while let Some(checked) = checks.next().await {
         match checked {
@@ -94,7 +91,8 @@ pub async fn check(node: &Node) -> Vec<Finding> {
 
 /// Returns how many segments it opened, and an error for one that should be encrypted and is not.
 async fn check_topic(node: &Node, name: &Topic) -> Result<(usize, Option<Error>)> {
-    let (mut opened, mut plaintext) = (0, None);
+    let mut opened = 0;
+    let mut plaintext = None;
     for (partition, view) in node.index.topics_named(name).await?.iter().flat_map(|topic| &topic.partitions) {
         let mut ends: BTreeMap<_, [&Entry; 2]> = BTreeMap::new();
         view.live().for_each(|entry| ends.entry(entry.store).or_insert([entry; 2])[1] = entry);
@@ -102,7 +100,7 @@ async fn check_topic(node: &Node, name: &Topic) -> Result<(usize, Option<Error>)
         sample.dedup();
         for entry in sample {
             let envelope = node.archive.envelope(&partition.id, entry).await?;
-            plaintext = plaintext.or(node.archive.check_encrypted(name, &envelope).about(&partition.id).err());
+            plaintext = plaintext.or(node.archive.check_encrypted(name, &envelope).context(&partition.id).err());
             envelope.open(&partition.id, &node.archive.setup().keys)?;
             opened += 1;
         }

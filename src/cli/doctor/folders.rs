@@ -3,19 +3,19 @@
 use std::{fs, path::Path};
 
 use bytesize::ByteSize;
+use coldlog_common::{
+    error::{Context, Result},
+    runtime,
+};
 
 use super::Finding;
-use crate::{
-    ambient,
-    error::{About, Result},
-};
 
 pub fn data_dir(path: &Path, cache_bytes: u64) -> Vec<Finding> {
     let subject = &format!("data dir {}", path.display());
     // `serve` would make it, and this must not leave one that only its own user can write.
     let existing = path.ancestors().find(|folder| folder.exists()).unwrap_or(Path::new("."));
-    let probe = existing.join(format!(".coldlog-doctor-{:x}", ambient::random()));
-    if let Err(error) = fs::write(&probe, "").and_then(|()| fs::remove_file(&probe)).about(existing.display()) {
+    let probe = existing.join(format!(".coldlog-doctor-{:x}", runtime::random()));
+    if let Err(error) = fs::write(&probe, "").and_then(|()| fs::remove_file(&probe)).context(existing.display()) {
         return vec![Finding::failed(
             subject,
             "write",
@@ -55,14 +55,14 @@ pub fn log_dir(path: &Path) -> Finding {
 
 fn open_a_segment_of_each(path: &Path) -> Result<usize> {
     let mut partitions = 0;
-    for folder in fs::read_dir(path).about(path.display())? {
+    for folder in fs::read_dir(path).context(path.display())? {
         let folder = folder?.path();
         if !folder.is_dir() || folder.ends_with("lost+found") {
             continue;
         }
-        let mut files = fs::read_dir(&folder).about(folder.display())?.flatten().map(|file| file.path());
+        let mut files = fs::read_dir(&folder).context(folder.display())?.flatten().map(|file| file.path());
         if let Some(log) = files.find(|file| file.extension().is_some_and(|suffix| suffix == "log")) {
-            fs::File::open(&log).about(log.display())?;
+            fs::File::open(&log).context(log.display())?;
             partitions += 1;
         }
     }

@@ -3,20 +3,21 @@
 use std::path::Path;
 
 use clap::Args;
+use coldlog_common::{
+    error::{Error, Kind, Result},
+    host_port::HostPort,
+    runtime::blocking,
+};
+use coldlog_mirror::{
+    diagnosis,
+    diagnosis::{Check, Outcome, System},
+    settings::{CatalogUrl, Place},
+};
+use coldlog_store::parse_endpoint;
 use url::Url;
 
 use super::{Finding, remedy};
-use crate::{
-    ambient::blocking,
-    config::Config,
-    error::{Error, Kind, Result},
-    mirror::{
-        diagnosis::{self, Check, Outcome, System},
-        settings::{CatalogUrl, Place},
-    },
-    replay::HostPort,
-    store::parse_endpoint,
-};
+use crate::config::ConfigFile;
 
 #[derive(Args)]
 pub struct MirrorFlags {
@@ -38,7 +39,7 @@ impl MirrorFlags {
     pub async fn check(
         self,
         data_dir: &Path,
-        config: &Config,
+        config: &ConfigFile,
         report: &mut impl FnMut(Vec<Finding>) -> Result<()>,
     ) -> Result<()> {
         let settings = &config.mirror;
@@ -59,8 +60,11 @@ impl MirrorFlags {
     }
 }
 
-async fn run(config: &Config, checks: impl FnOnce(&Config) -> Vec<Check> + Send + 'static) -> Result<Vec<Finding>> {
-    let config = config.clone();
+async fn run(
+    config: &ConfigFile,
+    checks: impl FnOnce(&coldlog_mirror::Config) -> Vec<Check> + Send + 'static,
+) -> Result<Vec<Finding>> {
+    let config = config.mirror_config();
     blocking(move || Ok(checks(&config).into_iter().map(finding).collect())).await
 }
 

@@ -10,14 +10,12 @@ mod stores;
 use std::path::PathBuf;
 
 use clap::Args;
+use coldlog_common::error::{Error, Result};
+use coldlog_core::node::Node;
 use serde::Serialize;
 
 use super::{Common, Verdict, output};
-use crate::{
-    config::Config,
-    error::{Error, Result},
-    node::Node,
-};
+use crate::config::ConfigFile;
 
 #[derive(Args)]
 pub struct Doctor {
@@ -50,7 +48,8 @@ enum Status {
 
 impl Finding {
     fn ok(subject: &str, check: &'static str, detail: impl ToString) -> Self {
-        let (subject, detail) = (subject.into(), detail.to_string());
+        let subject = subject.into();
+        let detail = detail.to_string();
         Self { subject, check, status: Status::Ok, detail, remedy: None, latency_ms: None, bytes_per_second: None }
     }
 
@@ -74,7 +73,8 @@ impl Finding {
 }
 
 impl Doctor {
-    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+    pub async fn run(self, common: &Common, file: &ConfigFile) -> Result<Verdict> {
+        let config = &file.node;
         let node = Node::open(config, None).await?;
         let mut all: Vec<Finding> = Vec::new();
         // Printed as they come, since a store that is down takes a while to say so.
@@ -93,7 +93,7 @@ impl Doctor {
         let mut has_index = true;
         for site in node.archive.setup().sites() {
             let findings = if has_index { stores::check(&node.archive, site).await } else { stores::not_checked(site) };
-            has_index &= site.name != crate::policy::DEFAULT_STORE || findings[0].status == Status::Ok;
+            has_index &= site.name != coldlog_core::policy::DEFAULT_STORE || findings[0].status == Status::Ok;
             report(findings)?;
         }
         report(contents::keys_and_rules(config))?;
@@ -104,7 +104,7 @@ impl Doctor {
         report(folders::data_dir(&common.data_dir, config.cache.disk))?;
         report(self.log_dir.iter().map(|folder| folders::log_dir(folder)).collect())?;
         #[cfg(feature = "mirror")]
-        self.mirror.check(&common.data_dir, config, &mut report).await?;
+        self.mirror.check(&common.data_dir, file, &mut report).await?;
         let is_healthy = all.iter().all(|finding| finding.status != Status::Failed);
         if common.json {
             output::print(serde_json::json!({ "ok": is_healthy, "checks": all }))?;

@@ -1,6 +1,6 @@
 //! What to do about a store's error. The stores agree on no codes, so their words are matched.
 
-use crate::error::{Error, Kind};
+use coldlog_common::error::{Error, Kind};
 
 /// The first that has a word of the error wins.
 const REMEDIES: &[(&[&str], &str)] = &[

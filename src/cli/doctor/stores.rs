@@ -4,17 +4,17 @@ use std::future::Future;
 
 use bytes::Bytes;
 use bytesize::ByteSize;
+use coldlog_common::{
+    error::{Result, bail},
+    runtime,
+};
+use coldlog_core::index::{Archive, Site};
+use coldlog_format::segment::layout;
+use coldlog_store::{Filter, PART_BYTES};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::time::Instant;
 
 use super::{Finding, Status, remedy};
-use crate::{
-    ambient,
-    error::{Result, bail},
-    index::{Archive, Site},
-    segment::layout,
-    store::{Filter, PART_BYTES},
-};
 
 const LARGE_PARTS: usize = 4;
 
@@ -26,9 +26,10 @@ pub async fn check(archive: &Archive, site: &Site) -> Vec<Finding> {
     if !probe.time("marker", 0, async { archive.check_site(site).await.map(drop) }).await {
         return probe.findings;
     }
-    let run = format!("{:016x}", ambient::random());
+    let run = format!("{:016x}", runtime::random());
     let key = |name| format!("{}{run}-{name}", layout::DOCTOR);
-    let (small_key, large_key) = (key("small"), key("large"));
+    let small_key = key("small");
+    let large_key = key("large");
     let part: Bytes =
         (0..PART_BYTES as u64 / 8).flat_map(|at| at.wrapping_mul(0x9e37_79b9_7f4a_7c15).to_be_bytes()).collect();
     let listed = async || Result::Ok(store.list(layout::DOCTOR, Filter::StartingWith(&run)).await?.len());
@@ -47,7 +48,8 @@ pub async fn check(archive: &Archive, site: &Site) -> Vec<Finding> {
         Ok(())
     };
     probe.time("list", 0, list).await;
-    let (parts, bytes) = (stream::repeat(Ok(part.clone())).take(LARGE_PARTS), (LARGE_PARTS * PART_BYTES) as u64);
+    let parts = stream::repeat(Ok(part.clone())).take(LARGE_PARTS);
+    let bytes = (LARGE_PARTS * PART_BYTES) as u64;
     if probe.time("upload", bytes, store.put_parts(&large_key, parts.boxed())).await {
         let read = async |start| same(&store.read_range(&large_key, start..start + PART_BYTES as u64).await?, &part);
         let reads = stream::iter((0..bytes).step_by(PART_BYTES)).map(read);
@@ -89,8 +91,10 @@ impl Probe {
     /// With `bytes`, the finding is a rate.
     async fn time(&mut self, check: &'static str, bytes: u64, request: impl Future<Output = Result<()>>) -> bool {
         let began = Instant::now();
-        let (outcome, seconds) = (request.await, began.elapsed().as_secs_f64());
-        let (ms, rate) = (seconds * 1000.0, (bytes as f64 / seconds) as u64);
+        let outcome = request.await;
+        let seconds = began.elapsed().as_secs_f64();
+        let ms = seconds * 1000.0;
+        let rate = (bytes as f64 / seconds) as u64;
         let finding = match outcome {
             Ok(()) if bytes == 0 => {
                 Finding { latency_ms: Some(ms), ..Finding::ok(&self.subject, check, format!("{ms:.1} ms")) }

@@ -6,21 +6,20 @@ use std::{
 };
 
 use bytesize::ByteSize;
+use coldlog_common::error::Result;
+use coldlog_core::{
+    cluster::words,
+    config::Config,
+    control::Target,
+    index::Archive,
+    node::Node,
+    policy::{Keep, Rule},
+};
+use coldlog_format::{kafka::Topic, segment::Origin};
 use futures::{StreamExt, stream};
 use serde::Serialize;
 
-use crate::{
-    cli::{Common, Verdict, output},
-    config::Config,
-    control::Target,
-    error::Result,
-    index::Archive,
-    kafka::Topic,
-    node::Node,
-    policy::{Keep, Rule},
-    segment::Origin,
-    watch::words,
-};
+use crate::cli::{Common, Verdict, output};
 
 const PARALLEL_TOPICS: usize = 8;
 
@@ -144,8 +143,10 @@ async fn origins(node: &Node, topic: &Topic) -> Result<BTreeSet<Origin>> {
 
 fn explain(archive: &Archive, topic: &Topic, origins: BTreeSet<Origin>) -> Explanation {
     let name = |rule: &Rule| RuleName { r#match: rule.pattern.as_str().into(), line: rule.line };
-    let (setup, overrides) = (archive.setup(), archive.overrides());
-    let (mut matches, policy) = (setup.policies.matching(topic).map(name), archive.policy(topic));
+    let setup = archive.setup();
+    let overrides = archive.overrides();
+    let mut matches = setup.policies.matching(topic).map(name);
+    let policy = archive.policy(topic);
     let owner = match (origins.contains(&Origin::Plugin), origins.len()) {
         (_, 0) => None,
         (true, 1) => Some(Owner::Kafka),

@@ -5,17 +5,17 @@ mod explain;
 use std::collections::BTreeMap;
 
 use clap::{Args, Subcommand};
-use coldlog::v1;
-
-use super::{Common, Verdict, open_existing, operator::Comment, output};
-use crate::{
+use coldlog_api::v1;
+use coldlog_common::error::{Result, bail};
+use coldlog_core::{
+    cluster::{heartbeat::Heartbeat, operate::known_topics, words},
     config::Config,
     control::Target,
-    error::{Result, bail},
-    kafka::Topic,
     policy::Pattern,
-    watch::{heartbeat::Heartbeat, operate::known_topics, words},
 };
+use coldlog_format::kafka::Topic;
+
+use super::{Common, Verdict, open_existing, operator::Comment, output};
 
 #[derive(Args)]
 pub struct Policy {

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use serde_json::{Value, json};
 use tokio::{process::Command, sync::Mutex};
 
+use super::lake::Lake;
 use crate::support::{
     archive::required,
     kafka::{
@@ -12,8 +13,6 @@ use crate::support::{
         log::Log,
     },
 };
-
-use super::lake::Lake;
 
 /// The tests share one registry, which can fail when two of them create the same subject at once.
 static REGISTERING: Mutex<()> = Mutex::const_new(());

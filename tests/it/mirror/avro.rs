@@ -104,7 +104,8 @@ async fn avro_keeps_its_types_and_widens_them() {
 #[ignore = "needs a schema registry: run make test"]
 async fn a_column_keeps_its_values_when_its_union_gains_a_type() {
     let schemas = [json!(["null", "int"]), json!(["null", "int", "string"])].map(|kind| order_schema(&[("id", kind)]));
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     let order = |version: usize, branch, value: Avro| {
         avro(&schemas[version], record([("id", Avro::Union(branch, value.into()))]))
     };
@@ -134,7 +135,8 @@ async fn branches_of_one_short_name_get_a_field_each_and_a_drop_reaches_into_the
         let attrs = Avro::Map([("pin".into(), Avro::Int(1)), ("n".into(), Avro::Int(2))].into());
         avro(&schema, record([("event", Avro::Union(branch, event.into())), ("attrs", attrs)]))
     };
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     lake.add_values(&mut log, [order(0).await, order(1).await]).await;
     let rules =
         "[[tables]]\ntopics = 'orders'\nformat = 'avro'\ndrop = ['event.Created.card', 'event.note', 'attrs.pin']";
@@ -157,7 +159,8 @@ async fn avro_values_that_their_columns_cannot_hold_are_rescued_and_a_long_becom
         ])
     });
     let ids = [register_avro(&schemas[0]).await, register_avro(&schemas[1]).await];
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     let second = [&0.5f64.to_le_bytes()[..], &[0, 0]].concat();
     lake.add_values(&mut log, [framed(ids[0], &[20, 14, 2, b'x']), framed(ids[1], &second)]).await;
     lake.mirror("", &["orders", "--format", "avro", "--registry", &url()]).await;

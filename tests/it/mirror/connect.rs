@@ -23,7 +23,8 @@ fn envelope(payload: Value) -> String {
 
 #[tokio::test]
 async fn an_envelope_is_unwrapped_and_typed_and_other_records_with_its_names_are_not() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     let records = [
         envelope(json!({ "price": "BNI=", "at": 1500, "stock": [[7, "a"]], "card": 1, "more": 2 })),
         r#"{"schema":null,"payload":{"note":"x"}}"#.into(),
@@ -43,7 +44,8 @@ async fn an_envelope_is_unwrapped_and_typed_and_other_records_with_its_names_are
 
 #[tokio::test]
 async fn a_path_through_the_envelope_is_refused_before_a_dropped_field_is_written() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     lake.add_values(&mut log, [envelope(json!({ "price": "BNI=", "card": "1" }))]).await;
     lake.try_mirror(&rules("drop = 'payload.card'"), &[]).await.exited(2, &["payload.card", "leave out `payload.`"]);
     lake.mirror(&rules("drop = 'card'"), &[]).await;
@@ -52,7 +54,8 @@ async fn a_path_through_the_envelope_is_refused_before_a_dropped_field_is_writte
 
 #[tokio::test]
 async fn a_table_that_has_whole_envelopes_from_the_first_release_goes_on_that_way() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     lake.add_values(&mut log, [r#"{"payload":{"price":"AQ=="}}"#]).await;
     lake.mirror(&rules(""), &[]).await;
     lake.alter("orders", |table| table.remove_properties(&["coldlog.connect-envelope".into()]));

@@ -17,7 +17,8 @@ async fn pause(mirror: &Running) {
 
 #[tokio::test]
 async fn a_pause_shows_the_lag_and_a_resume_goes_on_from_where_it_is_told() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     lake.add(&mut log, 10).await;
     let mirror = lake.follow("", &["orders", "--name", "lake-1"]).await;
     let resume = async |from: &[&str]| mirror.node.run(&[&["resume", "--mirror"], from].concat()).await.succeeded();
@@ -57,7 +58,8 @@ async fn a_pause_shows_the_lag_and_a_resume_goes_on_from_where_it_is_told() {
 
 #[tokio::test]
 async fn a_table_is_not_shown_as_paused_until_the_mirror_has_obeyed_the_current_pause() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     lake.add(&mut log, 10).await;
     let mirror = lake.follow("", &["orders", "--name", "lake-1"]).await;
     pause(&mirror).await;
@@ -73,7 +75,8 @@ async fn a_table_is_not_shown_as_paused_until_the_mirror_has_obeyed_the_current_
 
 #[tokio::test]
 async fn a_flush_commits_now_and_its_job_says_when() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     lake.node("").run(&["flush", "--mirror"]).await.exited(1, &["no mirror"]);
     lake.add(&mut log, 10).await;
     let mirror = Running::spawn(lake.node(""), "mirror", &["orders", "--interval", "6h", "--name", "slow"]).await;
@@ -94,7 +97,8 @@ async fn a_flush_commits_now_and_its_job_says_when() {
 #[tokio::test]
 async fn a_limit_holds_records_back_until_it_is_lifted() {
     for limit in ["mirror_record_rate=1", "mirror_rate=100KB/s"] {
-        let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+        let lake = Lake::new().await;
+        let mut log = Log::new("orders");
         // Each is more than two minutes' worth.
         lake.add_values(&mut log, (0..300).map(|at| if at == 0 { vec![0; 20 << 20] } else { vec![0] })).await;
         lake.node("").run(&["policy", "set", "orders", limit]).await.succeeded();
@@ -119,8 +123,9 @@ async fn a_backlog_past_its_threshold_is_skipped_and_recorded() {
         ("mirror_skip_after_time = '1d'", 0),
         ("mirror_skip_after_time = '100y'", 30),
     ] {
-        let (lake, mut log, rules) =
-            (Lake::new().await, Log::new("orders"), format!("[[topics]]\nmatch = '*'\n{rule}"));
+        let lake = Lake::new().await;
+        let mut log = Log::new("orders");
+        let rules = format!("[[topics]]\nmatch = '*'\n{rule}");
         for count in [10, 20] {
             lake.add(&mut log, count).await;
             lake.mirror(&rules, &["orders"]).await;
@@ -135,7 +140,8 @@ async fn a_backlog_past_its_threshold_is_skipped_and_recorded() {
 
 #[tokio::test]
 async fn new_topics_and_new_rules_are_taken_up_with_no_restart() {
-    let (lake, mut first) = (Lake::new().await, Log::new("shop.a"));
+    let lake = Lake::new().await;
+    let mut first = Log::new("shop.a");
     let rules = |filter: &str| format!("[[tables]]\nname = 'shop'\ntopics = 'shop.*'\nfilter = '{filter}'");
     let mirror = lake.follow(&rules("kafka_offset < 2"), &[]).await;
     lake.add(&mut first, 5).await;

@@ -11,7 +11,8 @@ fn rules(more: &str) -> String {
 
 #[tokio::test]
 async fn a_dropped_field_is_in_no_column_no_rescued_value_and_no_bad_record() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     let records = [
         r#"{"card": "CARD", "e": "trade", "E": "CARD"}"#,
         r#"{"Card": "CARD"}"#,
@@ -28,7 +29,8 @@ async fn a_dropped_field_is_in_no_column_no_rescued_value_and_no_bad_record() {
     let done = lake.try_mirror(&rules, &[]).await.exited(1, &["kafka.orders_errors", "not JSON"]);
     assert!(!done.stderr.contains(CARD));
 
-    let (table, errors) = (lake.table("orders"), lake.table("orders_errors"));
+    let table = lake.table("orders");
+    let errors = lake.table("orders_errors");
     assert_eq!(table.columns(), "e:string");
     assert_eq!(
         table.rows("e kafka_rescued").await,
@@ -43,7 +45,8 @@ async fn a_dropped_field_is_in_no_column_no_rescued_value_and_no_bad_record() {
 
 #[tokio::test]
 async fn a_drop_that_cannot_apply_is_refused_and_its_remedy_works() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     lake.add_values(&mut log, [format!(r#"{{"id": 1, "user": {{"card": "{CARD}"}}}}"#)]).await;
     let renames = "format = 'json'\nrename = { user = 'buyer', 'user.card' = 'pan' }";
     lake.try_mirror(&rules("drop = 'user.card'"), &[]).await.exited(2, &["user.card", "format raw"]);
@@ -57,7 +60,8 @@ async fn a_drop_that_cannot_apply_is_refused_and_its_remedy_works() {
 
 #[tokio::test]
 async fn a_drop_that_has_matched_nothing_is_reported() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     lake.add_values(&mut log, [r#"{"card": 1, "pin": 2}"#]).await;
     let done = lake.try_mirror(&rules("format = 'json'\ndrop = ['crad', 'pin']"), &[]).await.succeeded();
     assert_mentions(&done.stderr, &["drop has not matched crad"]);
@@ -66,7 +70,8 @@ async fn a_drop_that_has_matched_nothing_is_reported() {
 
 #[tokio::test]
 async fn a_drop_reaches_into_a_payload_only_if_that_is_kafka_connect_s() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     let records =
         [r#"{"id": 1, "schema": "v1", "payload": {"id": 2}}"#, r#"{"schema": null, "payload": "{\"id\": 3}"}"#];
     lake.add_values(&mut log, records).await;

@@ -97,7 +97,8 @@ async fn it_notices_an_election_before_the_new_leader_has_closed_a_segment() {
 
 #[tokio::test]
 async fn clean_elections_do_not_stop_it_and_an_epoch_that_is_lost_whole_does() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     for _ in 0..6 {
         lake.add(&mut log, 10).await;
         lake.mirror("", &["orders"]).await;

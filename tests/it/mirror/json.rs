@@ -7,7 +7,8 @@ const JSON: &[&str] = &["orders", "--format", "json"];
 
 #[tokio::test]
 async fn new_fields_add_columns_and_a_bad_record_adds_none() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     let first = [
         r#"{"id": 1, "price": 10, "tags": [], "note": null, "user": {"name": "Zo\u00eb"}}"#,
         r#"{"ID": 2, "price": 10.5, "tags": ["a", null], "items": [{"n": 1}, {"sku": "x"}]}"#,
@@ -55,7 +56,9 @@ async fn a_table_declares_renames_drops_filters_and_takes_its_time_from_a_field(
         event_time = "at"
         event_time_unit = "s"
         partition_by = ["month(at)", "bucket(4, 고객)"]"#;
-    let (lake, mut eu, mut us) = (Lake::new().await, Log::new("orders.eu"), Log::new("orders.us"));
+    let lake = Lake::new().await;
+    let mut eu = Log::new("orders.eu");
+    let mut us = Log::new("orders.us");
     let values = [
         r#"{"qty": 1, "ts": 86400.5, "price": 1.5, "attrs": {"a": 1}, "blob": {"a": [1.0]}, "day": "2026-01-02"}"#,
         r#"{"qty": 0, "ts": 0}"#,
@@ -90,7 +93,8 @@ async fn a_table_declares_renames_drops_filters_and_takes_its_time_from_a_field(
 
 #[tokio::test]
 async fn a_later_rename_keeps_the_columns_rows() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     let rules = |more: &str| format!("[[tables]]\ntopics = 'orders'\nformat = 'json'\n{more}");
     lake.add_values(&mut log, [r#"{"qty": 1}"#]).await;
     lake.mirror(&rules(""), &[]).await;
@@ -104,7 +108,8 @@ async fn a_later_rename_keeps_the_columns_rows() {
 
 #[tokio::test]
 async fn a_field_that_the_partitioning_cannot_live_with_is_rescued() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     let rules = |more: &str| format!("[[tables]]\ntopics = 'orders'\nformat = 'json'\n{more}");
     let good = r#"{"country": "DE", "at": "2026-01-01T00:00:00Z", "at_day": 1}"#;
     lake.add_values(&mut log, [r#"{"country": {"a": 1}}"#, r#"{"at_by_day": 1}"#, good]).await;
@@ -125,7 +130,9 @@ async fn a_field_that_the_partitioning_cannot_live_with_is_rescued() {
 
 #[tokio::test]
 async fn bounds_hold_over_long_strings_and_decimals_and_are_absent_where_nan_could_hide() {
-    let (lake, mut log, long) = (Lake::new().await, Log::new("orders"), "é".repeat(40));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
+    let long = "é".repeat(40);
     lake.add_values(&mut log, [format!(r#"{{"s": "{long}", "d": -1.5, "f": 0.5}}"#), r#"{"s": "a", "d": 300}"#.into()])
         .await;
     lake.mirror("[[tables]]\ntopics = 'orders'\nformat = 'json'\nschema.d = 'decimal(9,2)'", &[]).await;
@@ -142,7 +149,8 @@ async fn bounds_hold_over_long_strings_and_decimals_and_are_absent_where_nan_cou
 
 #[tokio::test]
 async fn stop_halts_at_the_bad_record_and_keeps_what_came_before() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     lake.add_values(&mut log, ["{}", "{}", "junk", "{}"]).await;
     let stop = [JSON, &["--on-error", "stop"]].concat();
     lake.try_mirror("", &stop).await.exited(1, &["orders-0", "stopped at offset 2", "not JSON"]);

@@ -174,7 +174,8 @@ impl Table {
 
     pub async fn cells(&self, snapshot: Option<i64>, columns: &str) -> Vec<Vec<String>> {
         let batches: Vec<_> = self.scan(snapshot).await.to_arrow().await.unwrap().try_collect().await.unwrap();
-        let (options, mut rows) = (FormatOptions::new().with_null("null"), Vec::new());
+        let options = FormatOptions::new().with_null("null");
+        let mut rows = Vec::new();
         for batch in batches {
             let cell = |name: &str, row| {
                 let column =

@@ -8,7 +8,8 @@ use crate::support::kafka::{
 
 #[tokio::test]
 async fn no_row_lies_below_a_log_start_inside_a_batch() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     lake.add(&mut log, 40).await;
     lake.sidecar.trim(&log, 25).await.unwrap();
     lake.mirror("", &["orders"]).await;
@@ -18,7 +19,8 @@ async fn no_row_lies_below_a_log_start_inside_a_batch() {
 
 #[tokio::test]
 async fn a_table_begins_where_delete_records_left_the_broker() {
-    let (lake, log) = (Lake::new().await, Log::with_records("orders", 40));
+    let lake = Lake::new().await;
+    let log = Log::with_records("orders", 40);
     let sidecar = lake.archive.node().lively("broker-1").serve().await;
     sidecar.copy(&log.segment(0..40)).await.unwrap();
     sidecar.report(&[&log.starting_at(25)]).await;
@@ -30,7 +32,8 @@ async fn a_table_begins_where_delete_records_left_the_broker() {
 
 #[tokio::test]
 async fn a_late_first_segment_is_a_gap_that_the_mirror_waits_for() {
-    let (lake, log) = (Lake::new().await, Log::with_records("orders", 70));
+    let lake = Lake::new().await;
+    let log = Log::with_records("orders", 70);
     let broker = lake.archive.node();
     let dir = write_partition(&broker.log_dir(), &log, &[0, 20, 40, 60]);
     write_high_watermark(&broker.log_dir(), &log.partition, 70);

@@ -12,7 +12,8 @@ fn rules(more: &str) -> String {
 
 #[tokio::test]
 async fn a_column_of_integers_becomes_one_of_doubles_with_its_rows() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     let first = [r#"{"price": 10, "at": {"xy": [[1, 2]]}, "id": 1}"#, r#"{"price": 9007199254740993, "id": "x"}"#];
     lake.add_values(&mut log, first).await;
     lake.mirror(&rules(""), &[]).await;
@@ -37,7 +38,8 @@ async fn a_column_of_integers_becomes_one_of_doubles_with_its_rows() {
 
 #[tokio::test]
 async fn a_declared_type_replaces_a_column_and_takes_back_its_rescued_values() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     let records = [
         r#"{"qty": 1, "at": 1790000000, "attrs": {"a": 1}, "note": "x", "day": "2026-01-02"}"#,
         r#"{"qty": "2.50", "attrs": {"b": 2}, "note": {"a": 1}, "day": "soon"}"#,
@@ -60,7 +62,8 @@ async fn a_declared_type_replaces_a_column_and_takes_back_its_rescued_values() {
 
 #[tokio::test]
 async fn a_column_that_is_declared_or_partitions_the_table_keeps_its_type() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     let fixed = "schema.qty = 'long'\npartition_by = 'shop'";
     for record in [r#"{"qty": 1, "shop": 1}"#, r#"{"qty": 1.5, "shop": 2.5}"#] {
         lake.add_values(&mut log, [record]).await;
@@ -76,7 +79,8 @@ async fn a_column_that_is_declared_or_partitions_the_table_keeps_its_type() {
 
 #[tokio::test]
 async fn a_table_that_is_rolled_back_past_a_replacement_keeps_its_values() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     let mut snapshots = Vec::new();
     for record in [r#"{"price": 10}"#, r#"{"price": 10.5}"#] {
         lake.add_values(&mut log, [record]).await;
@@ -95,7 +99,8 @@ async fn a_table_that_is_rolled_back_past_a_replacement_keeps_its_values() {
 
 #[tokio::test]
 async fn a_compaction_between_a_rollback_and_the_next_run_stops_the_table_until_it_is_undone() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     lake.add_values(&mut log, [r#"{"price": 10}"#]).await;
     lake.mirror(&rules(""), &[]).await;
     let first = lake.table("orders").0.current_snapshot_id().unwrap();
@@ -119,7 +124,8 @@ async fn a_compaction_between_a_rollback_and_the_next_run_stops_the_table_until_
 #[tokio::test]
 async fn no_value_is_lost_while_other_mirrors_write_to_the_columns_that_are_replaced() {
     const COLUMNS: usize = 8;
-    let (lake, first) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let first = Log::new("orders");
     let mut logs = [0, 1].map(|partition| Log::of(Partition { partition, ..first.partition.clone() }));
     let mut mirrors = Vec::new();
     for share in ["1/2", "2/2"] {
@@ -148,7 +154,8 @@ async fn no_value_is_lost_while_other_mirrors_write_to_the_columns_that_are_repl
 
 #[tokio::test]
 async fn a_table_that_the_first_release_filled_with_columns_goes_on_and_loses_nothing_to_a_new_type() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     lake.add_values(&mut log, [r#"{"qty": "many"}"#]).await;
     lake.mirror(&rules(""), &[]).await;
     let schema = lake.table("orders").0.current_schema().clone();
@@ -165,7 +172,8 @@ async fn a_table_that_the_first_release_filled_with_columns_goes_on_and_loses_no
 
 #[tokio::test]
 async fn a_declared_path_through_a_list_is_refused_and_the_deepest_value_is_carried_over() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     let deep = format!("{}{}", "[".repeat(101), "]".repeat(101));
     lake.add_values(&mut log, [r#"{"items": [{"n": 1}]}"#.into(), deep.clone()]).await;
     lake.mirror(&rules(""), &[]).await;

@@ -18,7 +18,8 @@ async fn rows(schema: &str, bodies: &[&[u8]], columns: &str) -> Vec<String> {
 }
 
 async fn rows_by_id(url: &str, id: u32, bodies: &[&[u8]], columns: &str) -> Vec<String> {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     lake.add_values(&mut log, bodies.iter().map(|body| framed(id, body))).await;
     lake.try_mirror("", &["orders", "--format", "protobuf", "--registry", url]).await.succeeded();
     lake.table("orders").rows(columns).await
@@ -155,7 +156,8 @@ async fn protobuf_follows_imports_and_message_indexes() {
         states: [("a".into(), 1), ("b".into(), 9)].into(),
         tip: Some(pair(3, 0)),
     };
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     let bodies = [[&[4, 2, 0], &order.encode_to_vec()[..]].concat(), vec![0, 8, 7], vec![2, 8], vec![0, 8]];
     lake.add_values(&mut log, bodies.map(|body| framed(id, &body))).await;
     lake.mirror("", &["orders", "--format", "protobuf", "--registry", &url()]).await;

@@ -32,7 +32,8 @@ impl Json {
             first @ (Peek::True | Peek::False) => Self::Boolean(jiter.known_bool(first).unwrap()),
             Peek::String => Self::Text(jiter.known_str().unwrap().into()),
             Peek::Array => {
-                let (mut items, mut next) = (Vec::new(), jiter.known_array().unwrap());
+                let mut items = Vec::new();
+                let mut next = jiter.known_array().unwrap();
                 while next.is_some() {
                     items.push(Self::next(jiter));
                     next = jiter.array_step().unwrap();
@@ -48,7 +49,8 @@ impl Json {
     }
 
     fn members(jiter: &mut Jiter) -> Vec<(String, Self)> {
-        let (mut members, mut next) = (Vec::new(), jiter.next_object().unwrap().map(String::from));
+        let mut members = Vec::new();
+        let mut next = jiter.next_object().unwrap().map(String::from);
         while let Some(name) = next {
             members.push((name, Self::next(jiter)));
             next = jiter.next_key().unwrap().map(String::from);

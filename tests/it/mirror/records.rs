@@ -13,7 +13,8 @@ use crate::support::{
 
 #[tokio::test]
 async fn a_row_has_its_records_bytes_and_place_in_every_format() {
-    let (lake, mut log) = (Lake::new().await, Log::new("shop.orders-eu"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("shop.orders-eu");
     let mut odd = log.next_records(2);
     odd[0].headers = vec![("trace", Some("t".into())), ("trace", None)];
     (odd[1].key, odd[1].value, odd[1].timestamp) = (None, None, -1);
@@ -40,9 +41,11 @@ async fn a_row_has_its_records_bytes_and_place_in_every_format() {
 
 #[tokio::test]
 async fn each_file_holds_one_partition_however_its_rows_come() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     for (days, files) in [(&[0, 0, 0][..], 1), (&[1, 1, 2], 3), (&[3, 4, 3], 5), (&[5, -1], 7)] {
-        let (start, mut records) = (log.end, log.next_records(days.len() as i64));
+        let start = log.end;
+        let mut records = log.next_records(days.len() as i64);
         records.iter_mut().zip(days).for_each(|(record, day)| record.timestamp = day * 86_400_000);
         lake.sidecar.roll(log.push(Format::PLAIN, &records), start..start + days.len() as i64).await.unwrap();
         lake.mirror("", &["orders"]).await;
@@ -52,7 +55,8 @@ async fn each_file_holds_one_partition_however_its_rows_come() {
 
 #[tokio::test]
 async fn a_transaction_is_mirrored_once_its_commit_is_archived_and_an_aborted_one_never() {
-    let (lake, mut log) = (Lake::new().await, Log::with_records("orders", 2));
+    let lake = Lake::new().await;
+    let mut log = Log::with_records("orders", 2);
     log.transact(1, 2).abort(1).transact(2, 2).append(1);
     lake.sidecar.roll(&log, 0..8).await.unwrap();
     lake.mirror("", &["orders"]).await;
@@ -65,7 +69,8 @@ async fn a_transaction_is_mirrored_once_its_commit_is_archived_and_an_aborted_on
 
 #[tokio::test]
 async fn what_retention_took_first_is_reported_and_a_gap_waits_for_leave() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     lake.add(&mut log, 10).await;
     lake.mirror("", &["orders"]).await;
     lake.sidecar.roll_at(log.append(50), &[10, 20, 30]).await;
@@ -93,7 +98,8 @@ async fn what_retention_took_first_is_reported_and_a_gap_waits_for_leave() {
 
 #[tokio::test]
 async fn shares_and_rivals_at_once_write_each_record_and_each_error_once() {
-    let (lake, first) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let first = Log::new("orders");
     let mut logs: Vec<Log> =
         (0..4).map(|partition| Log::of(Partition { partition, ..first.partition.clone() })).collect();
     let mut mirrors = Vec::new();
@@ -121,7 +127,8 @@ async fn shares_and_rivals_at_once_write_each_record_and_each_error_once() {
 
 #[tokio::test]
 async fn a_share_takes_its_own_partitions_only() {
-    let (lake, first) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let first = Log::new("orders");
     for partition in 0..5 {
         lake.add(&mut Log::of(Partition { partition, ..first.partition.clone() }), 1).await;
     }
@@ -131,7 +138,8 @@ async fn a_share_takes_its_own_partitions_only() {
 
 #[tokio::test]
 async fn progress_follows_a_rollback_and_outlives_the_expiry_of_every_snapshot_that_held_it() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     for _ in 0..2 {
         lake.add(&mut log, 10).await;
         lake.mirror("", &["orders"]).await;
@@ -156,7 +164,9 @@ async fn progress_follows_a_rollback_and_outlives_the_expiry_of_every_snapshot_t
 
 #[tokio::test]
 async fn a_topic_that_is_made_again_is_finished_and_then_begun_from_its_start() {
-    let (lake, mut old, mut new) = (Lake::new().await, Log::new("orders"), Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut old = Log::new("orders");
+    let mut new = Log::new("orders");
     lake.add(&mut old, 2).await;
     lake.mirror("", &["orders"]).await;
     lake.add(&mut old, 1).await;
@@ -169,7 +179,8 @@ async fn a_topic_that_is_made_again_is_finished_and_then_begun_from_its_start() 
 
 #[tokio::test]
 async fn a_batch_whose_records_cannot_be_read_goes_whole_to_the_errors_table() {
-    let (lake, mut log) = (Lake::new().await, Log::with_records("orders", 10));
+    let lake = Lake::new().await;
+    let mut log = Log::with_records("orders", 10);
     let mut swapped = log.next_records(4);
     swapped.swap(1, 2);
     log.push(Format::PLAIN, &swapped).append(10);
@@ -184,7 +195,8 @@ async fn a_batch_whose_records_cannot_be_read_goes_whole_to_the_errors_table() {
 
 #[tokio::test]
 async fn a_backfill_comes_in_files_near_the_target_size() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     log.fill(40 * MIB);
     lake.sidecar.roll(&log, 0..log.end).await.unwrap();
     let properties = "write.target-file-size-bytes = 12_000_000, write.parquet.compression-codec = 'uncompressed'";

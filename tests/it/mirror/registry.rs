@@ -59,7 +59,8 @@ async fn a_schema_that_is_missing_or_does_not_compile_halts_its_partition() {
         (Some(protobuf(&"message A {".repeat(100_000))), "nested over"),
     ];
     let registry = registry([("/schemas/ids/1", sound.clone())]).await;
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     lake.add_values(&mut log, [framed(1, &[2]), framed(2, &[4]), framed(1, &[6])]).await;
     let args = ["orders", "--format", "avro", "--registry", &registry.url];
     for (schema, cause) in faults {
@@ -131,7 +132,8 @@ async fn a_record_waits_while_the_registry_is_down_or_is_not_one() {
         ),
     ])
     .await;
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     lake.add_values(&mut log, [framed(1, &[0xab, 0xcd])]).await;
     let node = lake.node("").set("registry", "url", registry.url.as_str()).set("registry", "credentials_file", "login");
     std::fs::write(node.root().join("login"), "a:b\n").unwrap();

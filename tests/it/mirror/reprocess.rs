@@ -325,7 +325,8 @@ async fn a_rebuild_applies_the_new_rule_in_one_snapshot_and_keeps_the_rows_that_
     assert_eq!(done.json()["tables"][0]["previous_snapshot"].as_i64(), before);
     assert_eq!(table.0.current_snapshot().unwrap().parent_snapshot_id(), before);
     let row = |qty: i32, at: &str| format!(r#"{qty}|{at}|null|{{"/items/0":{{}}}}"#);
-    let (wrong, right) = ("1970-01-21T17:13:20Z", "2026-09-21T14:13:20Z");
+    let wrong = "1970-01-21T17:13:20Z";
+    let right = "2026-09-21T14:13:20Z";
     assert_eq!(
         table.rows("qty at card kafka_rescued").await,
         [row(1, wrong), row(2, wrong), row(4, right), row(5, right)]

@@ -139,13 +139,17 @@ async fn a_token_is_renewed_before_it_expires_and_when_it_is_refused() {
 #[tokio::test]
 #[ignore = "needs MinIO"]
 async fn vended_credentials_are_used_and_renewed_before_they_expire() {
-    let (mut rest, (store, proxy)) = (Rest::new(Catalog::default()).await, Archive::behind_proxy().await);
-    let (sessions, endpoint, mut turn) = ([minio_session(None).await, minio_session(None).await], proxy.endpoint(), 0);
+    let mut rest = Rest::new(Catalog::default()).await;
+    let (store, proxy) = Archive::behind_proxy().await;
+    let sessions = [minio_session(None).await, minio_session(None).await];
+    let endpoint = proxy.endpoint();
+    let mut turn = 0;
     let tokens: BTreeSet<String> = sessions.iter().map(|keys| keys.session_token().unwrap().into()).collect();
     rest.catalog.script().location = format!("s3://{}/{}창고", store.bucket().name, store.bucket().prefix);
     rest.catalog.script().vend = Some(Box::new(move || {
         turn += 1;
-        let (keys, now_ms) = (&sessions[turn % 2], SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_millis());
+        let keys = &sessions[turn % 2];
+        let now_ms = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_millis();
         json!({
             "s3.access-key-id": keys.access_key_id(), "s3.secret-access-key": keys.secret_access_key(),
             "s3.session-token": keys.session_token(), "s3.session-token-expires-at-ms": (now_ms + 1000).to_string(),

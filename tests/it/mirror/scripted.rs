@@ -22,8 +22,10 @@ pub struct Scripted<S> {
 
 impl<S: Script> Scripted<S> {
     pub async fn start(script: S) -> Self {
-        let (script, listener) = (Arc::new(Mutex::new(script)), TcpListener::bind("127.0.0.1:0").await.unwrap());
-        let (shared, url) = (script.clone(), format!("http://{}", listener.local_addr().unwrap()));
+        let script = Arc::new(Mutex::new(script));
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let shared = script.clone();
+        let url = format!("http://{}", listener.local_addr().unwrap());
         let answer = async move |request: Request| {
             let (parts, body) = request.into_parts();
             let body = to_bytes(body, usize::MAX).await.unwrap_or_default();

@@ -174,9 +174,8 @@ impl Catalog {
     }
 
     pub fn usual_answer(&mut self, request: &Parts, body: Bytes) -> (u16, Value) {
-        let (path, json) = (request.uri.path().split('/').map(unescape).collect::<Vec<_>>(), || {
-            serde_json::from_slice(&body).unwrap()
-        });
+        let path = request.uri.path().split('/').map(unescape).collect::<Vec<_>>();
+        let json = || serde_json::from_slice(&body).unwrap();
         match (request.method.as_str(), &path.iter().skip(2).map(String::as_str).collect::<Vec<_>>()[..]) {
             (_, ["oauth", "tokens"]) => self.grant(&body),
             _ if self.token_seconds.is_some()

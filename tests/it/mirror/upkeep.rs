@@ -31,7 +31,8 @@ async fn orphans(lake: &Lake, flags: &[&str]) -> Vec<String> {
 
 #[tokio::test]
 async fn small_files_of_older_schemas_are_merged_with_every_value_in_its_place() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     let rules =
         |more: &str| format!("[[tables]]\ntopics = 'orders'\nformat = 'json'\nschema.m = 'map<string,int>'\n{more}");
     let steps = [
@@ -59,7 +60,8 @@ async fn small_files_of_older_schemas_are_merged_with_every_value_in_its_place()
 
 #[tokio::test]
 async fn manifests_are_merged_where_files_cannot_be() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     for day in 0..5 {
         let mut records = log.next_records(1);
         records[0].timestamp = day * 86_400_000;
@@ -73,7 +75,8 @@ async fn manifests_are_merged_where_files_cannot_be() {
 
 #[tokio::test]
 async fn a_truncated_manifest_list_is_named_as_damaged_and_a_rollback_gets_past_it() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     for _ in 0..2 {
         lake.add(&mut log, 1).await;
         lake.mirror("", &["orders"]).await;
@@ -89,7 +92,8 @@ async fn a_truncated_manifest_list_is_named_as_damaged_and_a_rollback_gets_past_
 
 #[tokio::test]
 async fn expiry_keeps_the_last_five_and_deletes_what_only_the_others_used() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     for _ in 0..14 {
         lake.add(&mut log, 1).await;
         lake.mirror(SHORT_HISTORY, &[]).await;
@@ -110,7 +114,8 @@ async fn expiry_keeps_the_last_five_and_deletes_what_only_the_others_used() {
 
 #[tokio::test]
 async fn expiry_keeps_the_progress_behind_another_engines_snapshot_and_the_files_that_it_may_have_added_back() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     let add = async |log: &mut Log, rules: &str| {
         lake.add(log, 1).await;
         lake.mirror(rules, &["orders"]).await;
@@ -128,7 +133,8 @@ async fn expiry_keeps_the_progress_behind_another_engines_snapshot_and_the_files
 
 #[tokio::test]
 async fn a_tagged_snapshot_stays_whole_through_expiry_and_the_removal_of_orphans() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     lake.add(&mut log, 1).await;
     lake.mirror(SHORT_HISTORY, &[]).await;
     let tagged = lake.table("orders");
@@ -150,7 +156,8 @@ async fn a_tagged_snapshot_stays_whole_through_expiry_and_the_removal_of_orphans
 
 #[tokio::test]
 async fn only_old_orphans_go_and_only_when_asked() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     lake.add(&mut log, 10).await;
     lake.mirror("", &["orders"]).await;
     let table = lake.table("orders");

@@ -1,17 +1,19 @@
 //! Every valid JSON record is a row, and the row has all of its values.
 
+use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+
 use super::{
     lake::Lake,
     rebuilt::{Json, rebuild},
 };
 use crate::support::kafka::{batch::Format, log::Log};
-use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
 const JSON: &[&str] = &["orders", "--format", "json"];
 
 /// Mirrors each list of records in a run of its own.
 async fn mirrored(rules: &str, runs: &[&[&str]]) -> Lake {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     for run in runs {
         lake.add_values(&mut log, run.iter().map(|record| record.to_string())).await;
         assert_eq!(lake.mirror(&format!("[[tables]]\ntopics = 'orders'\n{rules}"), JSON).await["bad_records"], 0);
@@ -36,7 +38,8 @@ async fn a_value_that_fits_no_column_is_rescued_and_counted() {
         (r#"{"x": 0.5}"#, "null"),
         (r#"{"x": 9007199254740993}"#, r#"{"/x":9007199254740993}"#),
     ];
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     lake.add_values(&mut log, cases.map(|(record, _)| record)).await;
     let totals = lake.mirror("", JSON).await;
     assert_eq!([&totals["rows"], &totals["rescued_rows"]], [13, 12]);
@@ -93,7 +96,8 @@ async fn a_time_of_day_with_an_offset_is_rescued() {
 
 #[tokio::test]
 async fn a_kafka_timestamp_that_no_column_holds_is_rescued_in_a_raw_table_too() {
-    let (lake, mut log) = (Lake::new().await, Log::new("orders"));
+    let lake = Lake::new().await;
+    let mut log = Log::new("orders");
     let mut records = log.next_records(3);
     records.iter_mut().zip([-1, -2, i64::MAX / 2]).for_each(|(record, time)| record.timestamp = time);
     records.chunks(1).for_each(|record| _ = log.push(Format::PLAIN, record));

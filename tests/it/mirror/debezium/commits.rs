@@ -48,7 +48,8 @@ async fn upkeep_keeps_files_and_deletes_few() {
 async fn the_key_index_is_made_again_when_it_is_lost_damaged_or_behind() {
     let mut bank = filled().await;
     let [index] = &files_under(&bank.node.data_dir().join("keys"))[..] else { panic!("there should be one index") };
-    let (first, old) = (bank.lake.table("a").0.current_snapshot_id().unwrap(), std::fs::read(index).unwrap());
+    let first = bank.lake.table("a").0.current_snapshot_id().unwrap();
+    let old = std::fs::read(index).unwrap();
     for number in 0..6 {
         match number {
             1 => std::fs::remove_file(index).unwrap(),
@@ -84,7 +85,8 @@ async fn a_log_that_is_rolled_back_behind_its_state_is_refused() {
 async fn two_mirrors_and_kills_change_nothing() {
     let mut bank = filled().await;
     let flags = ["bank.*", "--format", "debezium", "--unchecked-source", "--apply-interval", "200ms"];
-    let (steady, mut killed) = (bank.lake.follow("", &flags).await, bank.lake.follow("", &flags).await);
+    let steady = bank.lake.follow("", &flags).await;
+    let mut killed = bank.lake.follow("", &flags).await;
     for number in 0..12 {
         change(&mut bank, number);
         bank.source.archive_some(&bank.lake, |_, waiting| waiting).await;
@@ -123,7 +125,8 @@ async fn through(bank: &mut Bank, catalog: Catalog) -> Scripted<Catalog> {
 async fn a_lost_reply_or_a_refusal_repeats_nothing() {
     let mut bank = Bank::new(1, &TABLES).await;
     let catalog = through(&mut bank, Catalog::default()).await;
-    let (lost, refused) = (Fault::ApplyAndAnswer(504), Fault::Refuse(503));
+    let lost = Fault::ApplyAndAnswer(504);
+    let refused = Fault::Refuse(503);
     for (number, faults) in
         [[lost, lost], [refused, Fault::ApplyAndAnswer(409)], [Fault::None, Fault::Refuse(409)]].into_iter().enumerate()
     {

@@ -81,7 +81,8 @@ impl Bank {
     async fn replayed(&self, pins: &BTreeMap<String, i64>) -> Dump {
         let mut dump = Dump::new();
         for (name, relation) in &self.source.tables {
-            let (changes, mut rows) = (format!("{name}_changes"), BTreeMap::new());
+            let changes = format!("{name}_changes");
+            let mut rows = BTreeMap::new();
             if let Some(pin) = pins.get(&changes) {
                 for row in log(&self.lake.table(&changes), Some(*pin), &format!("cdc_op {}", self.columns(name))).await
                 {

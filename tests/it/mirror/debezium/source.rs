@@ -136,18 +136,20 @@ impl Source {
     }
 
     fn event(&self, name: &str, op: &str, row: Option<&[Value]>, mut source: Value, order: Option<usize>) -> Sent {
-        let (table, order_number) = (&self.tables[name], order.unwrap_or(0) as i32);
+        let table = &self.tables[name];
+        let order_number = order.unwrap_or(0) as i32;
         source["table"] = json!(name);
         let wrap = |schema: Value, payload: String| {
             if self.lacks_schemas { payload } else { format!(r#"{{"schema":{schema},"payload":{payload}}}"#) }
         };
-        let (key_columns, key) = (&table.columns[..table.key], row.filter(|_| table.key > 0 && !self.lacks_keys));
+        let key_columns = &table.columns[..table.key];
+        let key = row.filter(|_| table.key > 0 && !self.lacks_keys);
         let key = key.map(|row| object(key_columns, row));
         let key = key.map(|key| if self.lacks_key_schemas { key } else { wrap(struct_of(key_columns, ""), key) });
         let mut sides = ["null".into(), row.map_or("null".into(), |row| object(&table.columns, row))];
         sides.rotate_left(usize::from(op == "d"));
-        let ([before, after], order) =
-            (sides, json!(order.filter(|_| !self.lacks_transactions).map(|order| json!({ "total_order": order }))));
+        let [before, after] = sides;
+        let order = json!(order.filter(|_| !self.lacks_transactions).map(|order| json!({ "total_order": order })));
         let payload =
             format!(r#"{{"before":{before},"after":{after},"source":{source},"op":"{op}","transaction":{order}}}"#);
         let fields = ["before", "after"].map(|side| struct_of(&table.columns, side));
@@ -167,8 +169,9 @@ impl Source {
         let new = || (Log::of(Partition { partition: sent.partition, ..first }), Vec::new());
         let (log, waiting) = self.logs.entry((sent.topic.clone(), sent.partition)).or_insert_with(new);
         self.clock_ms += 1;
-        let (offset, key, value) =
-            (log.end + waiting.len() as i64, sent.key.clone().map(Into::into), sent.value.clone().map(Into::into));
+        let offset = log.end + waiting.len() as i64;
+        let key = sent.key.clone().map(Into::into);
+        let value = sent.value.clone().map(Into::into);
         let headers = Vec::from_iter(sent.is_half.then_some(("__debezium.oldkey", None)));
         waiting.push(Record { offset, timestamp: self.clock_ms, key, value, headers });
         self.stream.push(sent);
@@ -187,7 +190,10 @@ impl Source {
     /// It began this far back in the WAL.
     pub fn commit_begun(&mut self, statements: &str, back: i64) -> &mut Self {
         (self.txid, self.clock_ms) = (self.txid + 1, self.clock_ms + 300);
-        let (mut lsn, time_ms, mut counted, mut events) = (self.lsn - back, self.clock_ms, Vec::new(), Vec::new());
+        let mut lsn = self.lsn - back;
+        let time_ms = self.clock_ms;
+        let mut counted = Vec::new();
+        let mut events = Vec::new();
         for statement in statements.split(';') {
             let [verb, name, cells @ ..] = &statement.split_whitespace().collect::<Vec<_>>()[..] else {
                 panic!("{statement}")
@@ -233,10 +239,12 @@ impl Source {
             return vec![(if verb == "drop" { "m" } else { "t" }, None)];
         }
         let cells: Vec<Value> = cells.iter().map(|text| cell(text)).collect();
-        let (key, new) = (&cells[..table.key], &cells[if verb == "move" { table.key } else { 0 }..]);
+        let key = &cells[..table.key];
+        let new = &cells[if verb == "move" { table.key } else { 0 }..];
         let old =
             table.rows.iter().position(|row| table.key > 0 && row.starts_with(key)).map(|at| table.rows.remove(at));
-        let (mut sent, mut bare) = (Vec::new(), key.to_vec());
+        let mut sent = Vec::new();
+        let mut bare = key.to_vec();
         bare.resize(table.columns.len(), Value::Null);
         sent.extend((verb != "put" && old.is_some()).then_some(("d", Some(bare))));
         if verb != "delete" {
@@ -280,7 +288,8 @@ impl Source {
 
     /// A blocking snapshot, which reads the table after transactions that the stream has yet to send.
     pub fn snapshot_ahead(&mut self, name: &str, ahead: &[&str]) -> &mut Self {
-        let (before, lsn) = (self.tables.clone(), self.lsn);
+        let before = self.tables.clone();
+        let lsn = self.lsn;
         ahead.iter().for_each(|statements| _ = self.unseen(statements));
         self.read(&[name.into()], lsn, 400 * ahead.len() as i64, usize::MAX);
         (self.tables, self.lsn) = (before, lsn);
@@ -330,7 +339,8 @@ impl Source {
     /// `share` is given each partition's topic and how many records wait there, and says how many to archive.
     pub async fn archive_some(&mut self, lake: &Lake, mut share: impl FnMut(&str, usize) -> usize) {
         for ((topic, _), (log, waiting)) in &mut self.logs {
-            let (start, records) = (log.end, waiting.drain(..share(topic, waiting.len())).collect::<Vec<_>>());
+            let start = log.end;
+            let records = waiting.drain(..share(topic, waiting.len())).collect::<Vec<_>>();
             records.chunks(50).for_each(|batch| _ = log.push(Format::PLAIN, batch));
             if !records.is_empty() {
                 lake.sidecar.roll(log, start..log.end).await.unwrap();

@@ -29,7 +29,8 @@ async fn each_change_is_logged_once_and_the_state_follows() {
 
 fn random_transaction(rng: &mut StdRng, number: usize) -> String {
     let statement = |step: usize| {
-        let (id, table) = (rng.random_range(0..12), rng.random_range(0..2));
+        let id = rng.random_range(0..12);
+        let table = rng.random_range(0..2);
         let (name, part) = [("a", ""), ("b", "p")][table];
         match rng.random_range(0..40) {
             0 => format!("truncate {name}"),
@@ -45,7 +46,8 @@ fn random_transaction(rng: &mut StdRng, number: usize) -> String {
 #[tokio::test]
 async fn however_partitions_lag_and_debezium_repeats_each_commit_is_at_a_transactions_end() {
     for seed in 0..3 {
-        let (mut bank, mut rng) = (Bank::new(3, &TABLES).await, StdRng::seed_from_u64(seed));
+        let mut bank = Bank::new(3, &TABLES).await;
+        let mut rng = StdRng::seed_from_u64(seed);
         bank.source.unseen("put a 1 x L; put a 2 x L; put b 1 p x L").snapshot();
         bank.mirror().await;
         for number in 0..60 {

@@ -1,7 +1,0 @@
-//! Generates the stored form, as the sidecar's build does.
-
-fn main() -> Result<(), Box<dyn std::error::Error>> {
-    println!("cargo::rerun-if-changed=../proto");
-    let stored_form = protox::compile(["coldlog/archive/v1/meta.proto"], ["../proto"])?;
-    Ok(prost_build::Config::new().bytes(["."]).compile_fds(stored_form)?)
-}

@@ -1,0 +1,181 @@
+//! One error type, sorted by what the caller does next.
+
+use std::{
+    fmt::{self, Display},
+    io,
+    sync::Arc,
+    time::Duration,
+};
+
+use crate::redact;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// The request or the bytes that came with it are wrong.
+    Invalid,
+    /// A flag or a setting is wrong.
+    Config,
+    Denied,
+    /// Certainly absent.
+    NotFound,
+    OutOfRange,
+    /// The id holds other bytes.
+    Conflict,
+    /// Wrong in the archive's present state; trying again does not help until that changes.
+    Refused,
+    /// Something stored is missing, short or corrupt.
+    DataLoss,
+    /// Worth another try. A write may have happened.
+    Unavailable,
+    TimedOut,
+    Busy,
+    /// A pause, a quota or a limit puts an upload off. Nothing is amiss, and it may be tried again later.
+    Deferred,
+}
+
+/// Cloneable, since one failed download or listing answers every caller that waited for it.
+#[derive(Clone, Debug)]
+pub struct Error {
+    pub kind: Kind,
+    message: String,
+    /// Boxed, since few errors have any and every `Result` would pay for the room.
+    details: Option<Box<Details>>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Details {
+    advice: Option<String>,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
+    is_throttled: bool,
+    is_in_local_index: bool,
+    retry_after: Option<Duration>,
+}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.details.as_ref().and_then(|details| details.advice.as_ref()) {
+            Some(advice) => write!(f, "{}; {advice}", self.message),
+            None => f.write_str(&self.message),
+        }
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(self.details.as_ref()?.source.as_deref()?)
+    }
+}
+
+impl Error {
+    /// Creates an error. Secrets in URLs are redacted here, because errors also reach clients and the status page.
+    pub fn new(kind: Kind, message: impl Display) -> Self {
+        Self { kind, message: redact::text(&message.to_string()).into_owned(), details: None }
+    }
+
+    /// Keeps the error that caused this one: a library's error, or an enum whose variants callers must tell apart.
+    pub fn with_source(mut self, source: impl std::error::Error + Send + Sync + 'static) -> Self {
+        self.details.get_or_insert_default().source = Some(Arc::new(source));
+        self
+    }
+
+    /// Returns the first error of type `T` in the chain of sources. Callers match on this, and never on the message.
+    pub fn source_as<T: std::error::Error + 'static>(&self) -> Option<&T> {
+        let first = std::error::Error::source(self);
+        std::iter::successors(first, |source| source.source()).find_map(|source| source.downcast_ref())
+    }
+
+    /// Names what was being worked on.
+    pub fn context(self, subject: impl Display) -> Self {
+        Self { details: self.details, ..Error::new(self.kind, format!("{subject}: {}", self.message)) }
+    }
+
+    /// Ends the message with what to do next, unless more specific advice was given earlier.
+    pub fn with_advice(mut self, advice: &str) -> Self {
+        self.details.get_or_insert_default().advice.get_or_insert_with(|| advice.into());
+        self
+    }
+
+    /// Marks the failure of a server that is up and asks for fewer requests. Its kind becomes `Unavailable`.
+    pub fn throttled(mut self, retry_after: Option<Duration>) -> Self {
+        let details = self.details.get_or_insert_default();
+        details.is_throttled = true;
+        details.retry_after = retry_after;
+        self.with_kind(Kind::Unavailable)
+    }
+
+    pub fn is_throttled(&self) -> bool {
+        self.is_transient() && self.details.as_ref().is_some_and(|details| details.is_throttled)
+    }
+
+    /// How long a throttling server asked its client to wait.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.details.as_ref()?.retry_after
+    }
+
+    /// Removes the advice from the message, for a caller that shows it apart.
+    pub fn take_advice(&mut self) -> Option<String> {
+        self.details.as_mut()?.advice.take()
+    }
+
+    /// Marks the failure of a local index, which can be deleted and built again.
+    pub fn in_local_index(mut self) -> Self {
+        self.details.get_or_insert_default().is_in_local_index = true;
+        self
+    }
+
+    pub fn is_damage_in_local_index(&self) -> bool {
+        self.kind == Kind::DataLoss && self.details.as_ref().is_some_and(|details| details.is_in_local_index)
+    }
+
+    pub fn with_kind(self, kind: Kind) -> Self {
+        Self { kind, ..self }
+    }
+
+    pub fn is_transient(&self) -> bool {
+        matches!(self.kind, Kind::Unavailable | Kind::TimedOut | Kind::Busy)
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        let kind = match error.kind() {
+            io::ErrorKind::NotFound => Kind::NotFound,
+            io::ErrorKind::PermissionDenied => Kind::Denied,
+            _ => Kind::Unavailable,
+        };
+        Error::new(kind, &error).with_source(error)
+    }
+}
+
+pub trait Context<T> {
+    fn context(self, subject: impl Display) -> Result<T>;
+}
+
+impl<T, E: Into<Error>> Context<T> for Result<T, E> {
+    fn context(self, subject: impl Display) -> Result<T> {
+        self.map_err(|error| error.into().context(subject))
+    }
+}
+
+/// An error with its causes, which libraries often leave out of their own message.
+pub fn with_causes(error: &dyn std::error::Error) -> String {
+    let mut text = error.to_string();
+    for cause in std::iter::successors(error.source(), |cause| cause.source()) {
+        let cause = cause.to_string();
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    text
+}
+
+/// Returns an error of the given kind, with a formatted message.
+#[macro_export]
+macro_rules! bail {
+    ($kind:ident, $($message:tt)+) => {
+        return Err($crate::error::Error::new($crate::error::Kind::$kind, format_args!($($message)+)))
+    };
+}
+pub use bail;

@@ -1,0 +1,197 @@
+//! Records what a broker knows of a partition, wherever the archive would otherwise show readers something else.
+//!
+//! Every source comes through here: the log dirs, the plugin's reports, uploads, a leader's calls and `tier`. A cluster
+//! with only clean elections records no epochs, since its segments agree with every later history.
+
+use std::sync::Arc;
+
+use coldlog_common::error::Result;
+use coldlog_format::{
+    kafka::{batch::Header, epochs::Epochs},
+    segment::{Entry, LogStart, LogVersion, Origin, PartitionFact, Reason},
+};
+
+use super::{Partition, View, facts::log_start_under};
+
+/// What one replica knows of its partition.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct BrokerState {
+    pub history: Epochs,
+    /// Kafka's log start, if it is certain.
+    pub log_start: Option<i64>,
+    /// True if the log cleaner has certainly removed nothing, so that the history lacks no epoch.
+    pub is_uncleaned: bool,
+}
+
+impl BrokerState {
+    /// Takes the broker's epoch file and its entry in `log-start-offset-checkpoint`.
+    ///
+    /// That entry is keyed by name, so it can belong to a deleted topic. Kafka also cuts the epoch file at the log
+    /// start, and that file is the topic's own, so the lower of the two is certain.
+    pub fn from_checkpoints(history: Epochs, checkpointed_start: Option<i64>) -> Self {
+        let log_start = checkpointed_start.map(|start| history.first().map_or(start, |first| first.start.min(start)));
+        Self { log_start, ..Self::of(history) }
+    }
+
+    /// A replica of which only the history is known.
+    pub fn of(history: Epochs) -> Self {
+        Self { history, ..Self::default() }
+    }
+
+    /// The log start that an epoch file proves, given the header of a batch of the same log.
+    ///
+    /// The file also begins late if older records have no epochs. Only Kafka's log start cuts an epoch short.
+    pub fn log_start_after(history: &Epochs, batch: &Header) -> Option<i64> {
+        let first = history.first()?;
+        (batch.leader_epoch == first.epoch && batch.base_offset < first.start).then_some(first.start)
+    }
+
+    /// The facts that the view lacks, in the order in which to write them. `adding` is the origin of an upload to come.
+    pub fn missing_facts(&self, view: &View, adding: Option<Origin>) -> Vec<PartitionFact> {
+        if view.is_deleted() || view.since_ms().is_none() && adding.is_none() {
+            return Vec::new();
+        }
+        let mut facts = self.missing_epochs(view);
+        if adding == Some(Origin::Plugin) || is_tiered_by_kafka(view) {
+            facts.extend(self.missing_log_start(view).map(PartitionFact::KafkaStart));
+        }
+        facts
+    }
+
+    fn missing_log_start(&self, view: &View) -> Option<LogStart> {
+        let offset = self.log_start.filter(|offset| (1..i64::MAX).contains(offset))?;
+        // No record below the log start has a later epoch than this, and every replica names the same one.
+        let epoch = self.history.epoch_at(offset).or(self.history.first().map(|first| first.epoch)).unwrap_or(0);
+        let start = LogStart { offset, epoch };
+        (!view.facts().kafka_starts().iter().any(|known| known.includes(&start))).then_some(start)
+    }
+
+    fn missing_epochs(&self, view: &View) -> Vec<PartitionFact> {
+        let recorded = view.facts().history();
+        let Some(last) = self.history.last().filter(|last| recorded.last().is_none_or(|it| it.epoch < last.epoch))
+        else {
+            return Vec::new();
+        };
+        if view.live().any(|entry| entry.key.last_epoch > last.epoch) {
+            return Vec::new();
+        }
+        let mut history = self.history.clone();
+        history.extend_back(recorded);
+
+        let is_changed = |entry: &&Entry| valid_until(&history, entry) != valid_until(recorded, entry);
+        // Kafka does not tier compacted topics, but a topic can become one after its tiering is switched off.
+        let tiered_until = view.kafkas().map(|entry| entry.key.end).max();
+        let is_uncleaned = |entry: &Entry| self.is_uncleaned || Some(entry.key.end) <= tiered_until;
+        let segments = view
+            .live()
+            .filter(|entry| is_uncleaned(entry) || can_judge(&history, view, entry))
+            .filter(is_changed)
+            .map(|entry| entry.key.start);
+        let starts = [view.facts().trims(), view.facts().kafka_starts()].into_iter().flatten().filter_map(|start| {
+            let [new, old] = [&history, recorded].map(|history| log_start_under(&[*start], history));
+            new.min(old).filter(|_| new != old)
+        });
+        let Some(from) = segments.chain(starts).min() else { return Vec::new() };
+
+        let entries = history.entries();
+        let first = entries.partition_point(|entry| entry.start <= from).saturating_sub(1);
+        let fact = |at: usize| PartitionFact::Epoch {
+            epoch: entries[at].epoch,
+            start: entries[at].start,
+            previous: at.checked_sub(1).map(|before| entries[before].epoch),
+        };
+        (first..entries.len()).map(fact).collect()
+    }
+}
+
+/// Kafka's log start says nothing of a partition that holds only copies from `tier` or `Tiering`.
+fn is_tiered_by_kafka(view: &View) -> bool {
+    let facts = view.facts();
+    let has_other_copies = !view.copies().is_empty() || !facts.trims().is_empty() || view.version().start.is_some();
+    let had_plugin_copies = !facts.kafka_starts().is_empty()
+        || facts.kafka_cleaned_until(i64::MAX).is_some()
+        || view.tombstones().iter().any(|tombstone| tombstone.reason == Reason::Kafka);
+    !has_other_copies || had_plugin_copies || view.kafkas().next().is_some()
+}
+
+/// A replica that copied a cleaned log lacks the epochs whose records were all removed, and starts others late. So for
+/// `tier`'s copies, only a later epoch that starts inside an uncleaned copy proves an unclean election.
+fn can_judge(history: &Epochs, view: &View, entry: &Entry) -> bool {
+    let key = entry.key;
+    let current = view.version();
+    let is_uncleaned = LogVersion::of(&key) == current.version && key.end > current.cleaned_until;
+    entry.origin != Origin::Tier || is_uncleaned && history.epoch_at(key.end - 1) > Some(key.last_epoch)
+}
+
+/// Where the records of a segment's last epoch stop being part of the history. What it does not reach counts as valid.
+fn valid_until(history: &Epochs, entry: &Entry) -> i64 {
+    let key = entry.key;
+    match (history.range_of(key.last_epoch), history.first().zip(history.last())) {
+        (Some(range), _) => range.end.clamp(key.start, key.end),
+        (None, Some((first, _))) if key.last_epoch < first.epoch => first.start.clamp(key.start, key.end),
+        (None, Some((_, last))) if key.last_epoch < last.epoch => key.start,
+        (None, _) => key.end,
+    }
+}
+
+impl Partition {
+    /// Writes the facts that the last listing lacks. The caller has been admitted as a writer.
+    pub async fn record_broker_state(self: &Arc<Self>, state: &BrokerState, adding: Option<Origin>) -> Result<()> {
+        let facts = state.missing_facts(&*self.view().await?, adding);
+        for fact in &facts {
+            self.record_fact(*fact).await?;
+        }
+        if facts.iter().any(|fact| matches!(fact, PartitionFact::Epoch { .. })) {
+            tracing::warn!(
+                partition = %self.id,
+                "readers now follow the log of an unclean leader election; `coldlog ls` names the records that it replaced"
+            );
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use coldlog_format::{kafka::fixtures::epochs, segment::IndexName};
+
+    use super::*;
+
+    fn archived(origin: Origin) -> View {
+        let entries = [0..100, 100..200].map(|offsets| Entry { origin, ..Entry::example(offsets, 1, 1) });
+        View::of(entries.map(IndexName::Live).into_iter().chain([IndexName::Since(0)]))
+    }
+
+    #[test]
+    fn only_an_unclean_election_is_recorded_and_only_once() {
+        let mut view = archived(Origin::Plugin);
+        let elected_at = |offset| BrokerState::of(epochs(&[(1, 0), (2, offset)]));
+        assert_eq!(elected_at(200).missing_facts(&view, None), []);
+        view.add(elected_at(150).missing_facts(&view, None).into_iter().map(IndexName::Fact));
+        assert_eq!(*view.facts().history(), elected_at(150).history);
+        assert_eq!(elected_at(150).missing_facts(&view, None), []);
+    }
+
+    #[test]
+    fn a_missing_epoch_proves_an_election_only_where_kafka_tiered_the_offsets() {
+        let view = |tiered_until| {
+            let entries = [
+                Entry { origin: Origin::Plugin, ..Entry::example(0..tiered_until, 0, 0) },
+                Entry { origin: Origin::Tier, ..Entry::example(100..200, 1, 1) },
+            ];
+            View::of(entries.map(IndexName::Live).into_iter().chain([IndexName::Since(0)]))
+        };
+        let state = BrokerState::of(epochs(&[(0, 0), (2, 200)]));
+        assert_eq!(state.missing_facts(&view(100), None), []);
+        assert_ne!(state.missing_facts(&view(200), None), []);
+    }
+
+    #[test]
+    fn a_checkpoint_entry_of_an_earlier_topic_is_not_believed() {
+        let view = archived(Origin::Plugin);
+        assert_eq!(BrokerState::from_checkpoints(epochs(&[(1, 0)]), Some(5000)).missing_facts(&view, None), []);
+        let moved = BrokerState::from_checkpoints(epochs(&[(1, 55)]), Some(55));
+        assert_eq!(moved.missing_facts(&view, None), [PartitionFact::KafkaStart(LogStart { offset: 55, epoch: 1 })]);
+        assert_eq!(moved.missing_facts(&archived(Origin::Tier), None), []);
+    }
+}

@@ -1,0 +1,272 @@
+//! The segments that Kafka's plugin stored, by leader epoch, as its metadata manager asks for them.
+//!
+//! Where segments overlap, the one that was stored last is read: its broker was the later leader, so it is the less
+//! likely to run on into records that an election replaced.
+
+use std::{
+    collections::{BTreeMap, BinaryHeap, HashMap},
+    ops::Range,
+    sync::Arc,
+};
+
+use coldlog_common::error::{Result, bail};
+use coldlog_format::{
+    kafka::epochs::{EpochStart, Epochs},
+    segment::{Entry, Origin, SegmentKey},
+};
+
+use super::View;
+
+/// The epochs of the segments that have several, which a name does not give. None where the `.meta` is lost.
+pub type Spanning = HashMap<SegmentKey, Option<Epochs>>;
+
+pub struct ByEpoch {
+    view: Arc<View>,
+    /// Places in the view's copies, ascending by start.
+    segments: Vec<u32>,
+    spanning: Spanning,
+    epochs: BTreeMap<i32, Epoch>,
+    /// Offsets that no segment has, each with the last epoch of the segment that follows.
+    gaps: Vec<(Range<i64>, i32)>,
+}
+
+#[derive(Default)]
+struct Epoch {
+    /// Ascending and disjoint.
+    runs: Vec<Run>,
+    with_aborts: Vec<Run>,
+}
+
+#[derive(Clone, Copy)]
+struct Run {
+    start: i64,
+    end: i64,
+    place: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Found<'a> {
+    pub entry: &'a Entry,
+    pub is_duplicate: bool,
+}
+
+impl View {
+    pub fn kafkas(&self) -> impl Iterator<Item = &Entry> {
+        self.live().filter(|entry| entry.origin == Origin::Plugin)
+    }
+}
+
+impl ByEpoch {
+    pub fn new(view: Arc<View>, spanning: Spanning) -> Self {
+        let mut segments = Vec::with_capacity(view.copies().len());
+        segments.extend(view.kafkas().map(|entry| view.copies().partition_point(|copy| copy < entry) as u32));
+        let mut table = Self { view, segments, spanning, epochs: BTreeMap::new(), gaps: Vec::new() };
+        let mut parts = BTreeMap::<i32, Vec<Run>>::new();
+        let mut gaps = Vec::new();
+        let mut reached = None;
+        for &place in &table.segments {
+            let entry = table.entry(place);
+            let epochs = table.epochs_of(entry);
+            for EpochStart { epoch, start } in epochs.entries().iter().copied() {
+                let end = epochs.range_of(epoch).map_or(start, |range| range.end.min(entry.key.end));
+                parts.entry(epoch).or_default().push(Run { start, end, place });
+            }
+            let gap = reached.filter(|reached| *reached < entry.key.start).map(|reached| reached..entry.key.start);
+            gaps.extend(gap.map(|gap| (gap, entry.key.last_epoch)));
+            reached = reached.max(Some(entry.key.end));
+        }
+        let epochs = parts.into_iter().map(|(epoch, parts)| (epoch, table.overlay(parts))).collect();
+        (table.epochs, table.gaps) = (epochs, gaps);
+        table
+    }
+
+    fn overlay(&self, mut parts: Vec<Run>) -> Epoch {
+        parts.sort_by_key(|part| part.start);
+        let mut runs = Vec::<Run>::with_capacity(parts.len());
+        let mut begun = BinaryHeap::new();
+        let mut at = 0;
+        let mut parts = parts.into_iter().peekable();
+        loop {
+            while let Some(part) = parts.next_if(|part| part.start <= at) {
+                begun.push((rank(self.entry(part.place)), part.end, part.place));
+            }
+            while begun.peek().is_some_and(|(_, end, _)| *end <= at) {
+                begun.pop();
+            }
+            at = match (begun.peek(), parts.peek()) {
+                (None, None) => break,
+                (None, Some(next)) => next.start,
+                (Some(&(_, end, place)), next) => {
+                    let end = next.map_or(end, |next| next.start.min(end));
+                    runs.push(Run { start: at, end, place });
+                    end
+                }
+            };
+        }
+        Epoch { with_aborts: runs.iter().filter(|run| self.entry(run.place).has_aborts).copied().collect(), runs }
+    }
+
+    pub fn is_of(&self, view: &Arc<View>) -> bool {
+        Arc::ptr_eq(&self.view, view)
+    }
+
+    pub fn spanning(&self) -> &Spanning {
+        &self.spanning
+    }
+
+    pub fn epochs_of(&self, entry: &Entry) -> Epochs {
+        let SegmentKey { start, end, last_epoch, .. } = entry.key;
+        let mut known = Epochs::single(last_epoch, end - 1);
+        match self.spanning.get(&entry.key) {
+            Some(Some(epochs)) => return epochs.clone(),
+            _ => known.extend_back(&Epochs::single(entry.first_epoch, start)),
+        }
+        known
+    }
+
+    pub fn find(&self, epoch: i32, offset: i64) -> Result<Option<Found<'_>>> {
+        match self.epochs.get(&epoch).and_then(|epoch| first_after(&epoch.runs, offset)) {
+            Some(run) if run.start <= offset => Ok(Some(self.found(run.place))),
+            _ => self.check_known(epoch, offset, offset).map(|()| None),
+        }
+    }
+
+    /// Where `find` stops giving the answer that it has for `offset`. That can be before the segment ends.
+    pub fn same_until(&self, epoch: i32, offset: i64) -> i64 {
+        let run = self.epochs.get(&epoch).and_then(|epoch| first_after(&epoch.runs, offset));
+        run.filter(|run| run.start <= offset).map_or(offset, |run| run.end)
+    }
+
+    /// Aborts inside a gap would go unseen, so one on the way is an error.
+    pub fn find_with_aborts(&self, epoch: i32, offset: i64) -> Result<Option<Found<'_>>> {
+        let next = self.epochs.get(&epoch).and_then(|epoch| first_after(&epoch.with_aborts, offset));
+        let searched_to = next.map(|run| run.start).or(self.highest(epoch)).unwrap_or(offset);
+        self.check_known(epoch, offset, searched_to.max(offset))?;
+        Ok(next.map(|run| self.found(run.place)))
+    }
+
+    pub fn highest(&self, epoch: i32) -> Option<i64> {
+        Some(self.epochs.get(&epoch)?.runs.last()?.end - 1)
+    }
+
+    pub fn count(&self) -> usize {
+        self.segments.len()
+    }
+
+    /// Those in a stretch of all the segments, of one epoch or of any.
+    pub fn list(&self, among: Range<usize>, epoch: Option<i32>) -> impl Iterator<Item = Found<'_>> {
+        let has = move |entry: &Entry, epoch: i32| {
+            (entry.first_epoch..=entry.key.last_epoch).contains(&epoch)
+                && self.epochs_of(entry).range_of(epoch).is_some()
+        };
+        let places = self.segments[among.start..among.end.min(self.count())].iter();
+        let places = places.filter(move |place| epoch.is_none_or(|epoch| has(self.entry(**place), epoch)));
+        places.map(|place| self.found(*place))
+    }
+
+    fn check_known(&self, epoch: i32, first: i64, last: i64) -> Result<()> {
+        // What follows a gap under an older epoch is what an election replaced.
+        let is_crossed = |(gap, then): &&(Range<i64>, i32)| *then >= epoch && gap.start <= last && first < gap.end;
+        if let Some((gap, _)) = self.gaps.iter().find(is_crossed) {
+            bail!(DataLoss, "offsets {} to {} are not in the index; run `coldlog verify`", gap.start, gap.end - 1);
+        }
+        let is_in_doubt = |key: &SegmentKey| key.last_epoch >= epoch && key.start <= last && first < key.end;
+        if let Some((key, _)) = self.spanning.iter().find(|(key, epochs)| epochs.is_none() && is_in_doubt(key)) {
+            bail!(DataLoss, "the .meta of segment {} is missing or damaged; run `coldlog verify`", key.id);
+        }
+        Ok(())
+    }
+
+    fn entry(&self, place: u32) -> &Entry {
+        &self.view.copies()[place as usize]
+    }
+
+    fn found(&self, place: u32) -> Found<'_> {
+        let entry = self.entry(place);
+        let is_later_twin = |other: &Entry| {
+            (other.key.end, other.key.last_epoch, other.origin) == (entry.key.end, entry.key.last_epoch, entry.origin)
+                && rank(other) > rank(entry)
+        };
+        Found { entry, is_duplicate: self.view.live_from(entry.key.start).any(is_later_twin) }
+    }
+}
+
+fn rank(entry: &Entry) -> impl Ord + use<> {
+    (entry.stored_at_ms, entry.key.last_epoch, entry.key)
+}
+
+fn first_after(runs: &[Run], offset: i64) -> Option<&Run> {
+    runs.get(runs.partition_point(|run| run.end <= offset))
+}
+
+#[cfg(test)]
+mod tests {
+    use coldlog_common::error::Kind;
+    use coldlog_format::{
+        kafka::{Uuid, fixtures::epochs},
+        segment::IndexName,
+    };
+
+    use super::*;
+
+    type Segment = (Range<i64>, &'static [(i32, i64)], bool);
+
+    /// In the order in which they were stored, which is also the time that each is given.
+    fn table(segments: &[Segment]) -> ByEpoch {
+        let mut names = Vec::new();
+        let mut spanning = Spanning::new();
+        for (number, (offsets, own, has_aborts)) in (0..).zip(segments) {
+            let mut entry = Entry::example(offsets.clone(), own[0].0, own[own.len() - 1].0);
+            (entry.key.id, entry.stored_at_ms) = (Uuid([!number; 16]), number.into());
+            names.push(IndexName::Live(Entry { origin: Origin::Plugin, has_aborts: *has_aborts, ..entry }));
+            spanning.extend((own.len() > 1).then(|| (entry.key, Some(epochs(own)))));
+        }
+        ByEpoch::new(Arc::new(View::of(names)), spanning)
+    }
+
+    fn number(found: Result<Option<Found>>) -> Result<Option<i64>, Kind> {
+        found.map(|found| found.map(|found| found.entry.stored_at_ms)).map_err(|error| error.kind)
+    }
+
+    #[test]
+    fn a_later_leader_s_segment_is_read_in_place_of_one_that_runs_into_replaced_records() {
+        let table = table(&[
+            (0..100, &[(0, 0)], false),
+            (100..200, &[(0, 100)], false),
+            (50..250, &[(0, 50), (1, 150)], false),
+        ]);
+        let found = [(0, 49), (0, 50), (0, 120), (0, 150), (1, 149), (1, 150), (1, 250)];
+        let expected = [Some(0), Some(2), Some(2), Some(1), None, Some(2), None];
+        assert_eq!(found.map(|(epoch, offset)| number(table.find(epoch, offset))), expected.map(Ok));
+        let asked = [(0, 0), (0, 100), (0, 150), (1, 149), (1, 150)];
+        assert_eq!(asked.map(|(epoch, offset)| table.same_until(epoch, offset)), [50, 150, 200, 149, 250]);
+        assert_eq!([0, 1, 2].map(|epoch| table.highest(epoch)), [Some(199), Some(249), None]);
+    }
+
+    #[test]
+    fn a_gap_is_an_error_for_reads_in_it_and_for_aborts_beyond_it() {
+        let table = table(&[(0..10, &[(0, 0)], true), (10..20, &[(0, 10)], false), (30..40, &[(0, 30)], true)]);
+        let lost = Err(Kind::DataLoss);
+        assert_eq!(
+            [19, 20, 29, 30].map(|offset| number(table.find(0, offset))),
+            [Ok(Some(1)), lost, lost, Ok(Some(2))]
+        );
+        let with_aborts = [0, 10, 30, 40].map(|offset| number(table.find_with_aborts(0, offset)));
+        assert_eq!(with_aborts, [Ok(Some(0)), lost, Ok(Some(2)), Ok(None)]);
+    }
+
+    #[test]
+    fn a_repeated_copy_counts_once() {
+        let table = table(&[(0..10, &[(0, 0)], false), (0..10, &[(0, 0)], false), (0..12, &[(0, 0)], false)]);
+        let duplicates = table.list(0..9, Some(0)).filter(|found| found.is_duplicate);
+        assert_eq!(duplicates.map(|found| found.entry.stored_at_ms).collect::<Vec<_>>(), [0]);
+    }
+
+    #[test]
+    fn a_lost_meta_fails_only_the_reads_that_need_it() {
+        let whole = table(&[(0..10, &[(0, 0), (1, 3), (2, 6)], false), (10..20, &[(2, 10)], false)]);
+        let table = ByEpoch::new(whole.view, whole.spanning.into_keys().map(|key| (key, None)).collect());
+        let found = [(1, 4), (2, 7), (2, 10)].map(|(epoch, offset)| number(table.find(epoch, offset)));
+        assert_eq!(found, [Err(Kind::DataLoss), Err(Kind::DataLoss), Ok(Some(1))]);
+    }
+}

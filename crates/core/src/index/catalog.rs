@@ -1,0 +1,168 @@
+//! Which topics and partitions the archive has.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use coldlog_common::{error::Result, runtime::within};
+use coldlog_format::{
+    kafka::{PartitionId, Topic, Uuid},
+    segment::{Entry, StoreId, layout, layout::Tree},
+};
+use futures::{StreamExt, TryStreamExt, future::join_all, stream};
+use tokio::time::Instant;
+
+use super::{Archive, Index, Partition, View, inventory::folders, objects::WAIT_FOR_OTHER_STORES};
+
+const PARALLEL_LISTINGS: usize = 32;
+const DELETED_LISTING_LASTS: Duration = Duration::from_secs(10);
+
+/// A topic under one of its ids.
+pub struct ArchivedTopic {
+    pub name: Topic,
+    pub id: Uuid,
+    /// When its first partition began to be archived.
+    pub since_ms: Option<i64>,
+    /// Ascending, without those that were deleted.
+    pub partitions: Vec<(Arc<Partition>, Arc<View>)>,
+}
+
+impl ArchivedTopic {
+    pub fn segments(&self) -> impl Iterator<Item = &Entry> {
+        self.partitions.iter().flat_map(|(_, view)| view.live())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.segments().next().is_none()
+    }
+}
+
+/// What the folder of one topic id holds. It has at least one partition.
+struct TopicFolder {
+    partitions: Vec<Arc<Partition>>,
+    is_marked_deleted: bool,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Child {
+    Partition(i32),
+    DeletedMark,
+}
+
+impl Child {
+    fn parse(name: &str) -> Option<Self> {
+        layout::partition_of(name).map(Self::Partition).or((name == layout::TOPIC_DELETED).then_some(Self::DeletedMark))
+    }
+}
+
+impl TopicFolder {
+    /// The mark alone hides nothing: a backup, or a partition that cannot be listed, keeps the topic in view.
+    async fn is_current(&self) -> bool {
+        let has_segments = |partition: Arc<Partition>| async move {
+            let view = partition.complete_since(Instant::now().checked_sub(DELETED_LISTING_LASTS)).await;
+            view.map_or(true, |view| view.live().next().is_some())
+        };
+        let checks = stream::iter(self.partitions.clone()).map(has_segments).buffered(PARALLEL_LISTINGS);
+        !self.is_marked_deleted || checks.any(std::future::ready).await
+    }
+}
+
+impl Archive {
+    /// Takes a topic out of listings for as long as it has no segments. This erases nothing.
+    pub async fn mark_topic_deleted(&self, topic: &Topic, id: Uuid) -> Result<()> {
+        let key = format!("{}{}", Tree::Index.topic_id(topic, id), layout::TOPIC_DELETED);
+        self.checked_store(StoreId::DEFAULT).await?.put(&key, Bytes::new()).await
+    }
+}
+
+impl Index {
+    pub async fn topic_names(&self) -> Result<Vec<Topic>> {
+        self.folders(|tree| tree.root().into(), layout::topic_of).await
+    }
+
+    /// The names of the topics that are not deleted, or still have segments.
+    pub async fn current_topic_names(&self) -> Result<Vec<Topic>> {
+        let is_current = |name: Topic| async move {
+            let is_current = !self.current_partitions_named(&name).await?.is_empty();
+            Result::<_>::Ok(is_current.then_some(name))
+        };
+        let checked = stream::iter(self.topic_names().await?).map(is_current).buffered(PARALLEL_LISTINGS);
+        Ok(checked.try_collect::<Vec<_>>().await?.into_iter().flatten().collect())
+    }
+
+    /// Under every id that the name has had, in order, and not yet listed.
+    pub async fn partitions_named(&self, name: &Topic) -> Result<Vec<Arc<Partition>>> {
+        Ok(self.topic_folders(name).await?.into_iter().flat_map(|folder| folder.partitions).collect())
+    }
+
+    /// Like `partitions_named`, but without the topics that are deleted and have no segments left.
+    pub async fn current_partitions_named(&self, name: &Topic) -> Result<Vec<Arc<Partition>>> {
+        let mut partitions = Vec::new();
+        for folder in self.topic_folders(name).await? {
+            if folder.is_current().await {
+                partitions.extend(folder.partitions);
+            }
+        }
+        Ok(partitions)
+    }
+
+    /// Those of the newest topic of this name, unless it is deleted and has no segments left.
+    pub async fn partitions_of_newest(&self, name: &Topic) -> Result<Vec<Arc<Partition>>> {
+        let mut folders = self.topic_folders(name).await?;
+        if folders.len() > 1 {
+            let newest = self.topics_named(name).await?.pop().map(|topic| topic.id);
+            folders.retain(|folder| Some(folder.partitions[0].id.topic_id) == newest);
+        }
+        match folders.pop() {
+            Some(folder) if folder.is_current().await => Ok(folder.partitions),
+            _ => Ok(Vec::new()),
+        }
+    }
+
+    async fn topic_folders(&self, name: &Topic) -> Result<Vec<TopicFolder>> {
+        let mut found = Vec::new();
+        for topic_id in self.folders(|tree| tree.topic(name), layout::topic_id_of).await? {
+            let mut folder = TopicFolder { partitions: Vec::new(), is_marked_deleted: false };
+            for child in self.folders(|tree| tree.topic_id(name, topic_id), Child::parse).await? {
+                match child {
+                    Child::Partition(number) => {
+                        folder.partitions.push(self.partition(&PartitionId { topic: name.clone(), topic_id, number }));
+                    }
+                    Child::DeletedMark => folder.is_marked_deleted = true,
+                }
+            }
+            found.extend((!folder.partitions.is_empty()).then_some(folder));
+        }
+        Ok(found)
+    }
+
+    /// Every topic that has had this name, oldest first.
+    pub async fn topics_named(&self, name: &Topic) -> Result<Vec<ArchivedTopic>> {
+        let load = |partition: Arc<Partition>| async move { partition.view().await.map(|view| (partition, view)) };
+        let loads = stream::iter(self.partitions_named(name).await?).map(load).buffered(PARALLEL_LISTINGS);
+        let all: Vec<(Arc<Partition>, Arc<View>)> = loads.try_collect().await?;
+        let topic = |partitions: &[(Arc<Partition>, Arc<View>)]| ArchivedTopic {
+            name: name.clone(),
+            id: partitions[0].0.id.topic_id,
+            since_ms: partitions.iter().filter_map(|(_, view)| view.since_ms()).min(),
+            partitions: partitions.iter().filter(|(_, view)| !view.is_deleted()).cloned().collect(),
+        };
+        let mut topics: Vec<_> = all.chunk_by(|(a, _), (b, _)| a.id.topic_id == b.id.topic_id).map(topic).collect();
+        topics.sort_by_key(|topic| topic.since_ms);
+        Ok(topics)
+    }
+
+    /// In the index or in the data, so that a partition whose index is lost is "not ready", and not passed over.
+    async fn folders<T: Ord>(&self, parent: impl Fn(Tree) -> String, parse: fn(&str) -> Option<T>) -> Result<Vec<T>> {
+        let setup = self.archive.setup();
+        let index = parent(Tree::Index);
+        let data = parent(Tree::Data);
+        let in_data: Vec<_> =
+            setup.sites().map(|site| within(WAIT_FOR_OTHER_STORES, folders(&*site.store, &data, parse))).collect();
+        let (found, in_data) = tokio::join!(folders(&*setup.default.store, &index, parse), join_all(in_data));
+        let found: BTreeSet<T> = found?.into_iter().chain(in_data.into_iter().flatten().flatten()).collect();
+        if found.is_empty() {
+            self.archive.check().await?;
+        }
+        Ok(found.into_iter().collect())
+    }
+}

@@ -1,0 +1,58 @@
+//! Keeps the plugin's copies of a once-compacted log apart from the copies that `tier` or `Tiering` made.
+//!
+//! Where the log cleaner has worked, one kind may have a record whose tombstone the other lacks. So readers take those
+//! offsets from one kind alone: the other copies if they have them all, and otherwise the plugin's.
+
+use coldlog_format::segment::Origin;
+
+use super::{Span, View, Visibility};
+
+/// What became of the offsets on which the log cleaner has worked.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct CleanedLog {
+    /// Below this offset, readers take only the plugin's copies. It is 0 if there is no such offset.
+    pub kafkas_until: i64,
+    /// True if that hides some of the other copies.
+    pub hides_older_copies: bool,
+}
+
+impl CleanedLog {
+    /// Removes the offsets that must not be read from the candidates, which are and stay sorted by their start.
+    pub(super) fn choose(
+        candidates: &mut Vec<Span>,
+        view: &View,
+        deleted_until: Option<i64>,
+        visibility: Visibility,
+    ) -> Self {
+        let is_kafkas = |span: &Span| span.entry.origin == Origin::Plugin;
+        // Kafka's retention must not undo the choice, so the offsets that it has deleted count as its copies do.
+        let kafkas_end = candidates.iter().filter(|span| is_kafkas(span)).map(|span| span.offsets.end).max();
+        let Some(kafkas_end) = kafkas_end.max(deleted_until) else { return Self::default() };
+        let cleaned_by_kafka = view.facts().kafka_cleaned_until(kafkas_end);
+        let cleaned_until = cleaned_by_kafka.unwrap_or(0).max(view.version().cleaned_until);
+        let cleaned = &candidates[..candidates.partition_point(|span| span.offsets.start < cleaned_until)];
+        if cleaned_by_kafka.is_none() && !cleaned.iter().any(is_kafkas) {
+            return Self::default();
+        }
+
+        let others = || cleaned.iter().filter(|span| !is_kafkas(span)).map(|span| &span.offsets);
+        let first = cleaned.first().map_or(0, |span| span.offsets.start);
+        let others_end = others().fold(first, |end, next| if next.start <= end { end.max(next.end) } else { end });
+        let has_others = others().next().is_some();
+        let takes_kafkas = !has_others || others_end < cleaned_until && kafkas_end >= cleaned_until;
+        let asks_for_others = visibility.log_version == Some(view.version().version.number);
+        if takes_kafkas && has_others && asks_for_others {
+            candidates.retain(|span| !is_kafkas(span));
+            return Self::default();
+        }
+        for span in candidates.iter_mut().filter(|span| is_kafkas(span) != takes_kafkas) {
+            span.offsets.start = span.offsets.start.max(cleaned_until);
+        }
+        candidates.retain(|span| !span.offsets.is_empty());
+        candidates.sort_by_key(|span| span.offsets.start);
+        match takes_kafkas {
+            true => Self { kafkas_until: cleaned_until, hides_older_copies: has_others },
+            false => Self::default(),
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! Wraps a segment's data key with another named key. Only the `.meta` is written again.
+
+use std::sync::Arc;
+
+use coldlog_common::error::Result;
+use coldlog_format::segment::SegmentKey;
+
+use super::{
+    Rewritten,
+    delete::remove_unused_copies,
+    relocate::{STALE_AFTER, switch_to},
+};
+use crate::index::{Archive, Partition};
+
+pub async fn rekey_segment(
+    archive: &Arc<Archive>,
+    partition: &Arc<Partition>,
+    key: &SegmentKey,
+    name: &str,
+) -> Result<Rewritten> {
+    let view = partition.view_within(STALE_AFTER).await?;
+    let entry = view.get(key).copied();
+    let copies = view.copies_of(key).len();
+    drop(view);
+    let Some(entry) = entry else { return Ok(Rewritten::Already) };
+    let envelope = archive.envelope(&partition.id, &entry).await?;
+    let setup = archive.setup();
+    if let Some(rekeyed) = envelope.rekeyed(&setup.keys, name)? {
+        archive.admit_key(&setup, name).await?;
+        // The old `.meta` is about to go, so the new one has to be seen to open.
+        rekeyed.clone().open(&partition.id, &setup.keys)?;
+        return switch_to(archive, partition, &*archive.store(entry.store).await?, &rekeyed).await;
+    }
+    if copies > 1 {
+        remove_unused_copies(archive, partition, key).await?;
+    }
+    Ok(if envelope.is_encrypted() { Rewritten::Already } else { Rewritten::NotEncrypted })
+}

@@ -1,0 +1,150 @@
+//! Settings by name, read in one way for the configuration file and for overrides.
+
+use std::time::Duration;
+
+use coldlog_common::{
+    error::{Error, Kind, Result, bail},
+    units,
+    units::advice,
+};
+
+use super::{NO_KEY, Policy};
+
+/// In stored bytes a second; 0 is no limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Rates {
+    pub upload: u64,
+    pub download: u64,
+}
+
+pub trait Settings: Default {
+    const KEYS: &[&str];
+
+    fn set(&mut self, key: &str, text: &str) -> Result<()>;
+
+    fn unknown(key: &str) -> Error {
+        Error::new(Kind::Config, format!("unknown key; {}", advice(key, Self::KEYS.iter().copied())))
+    }
+}
+
+impl Settings for Rates {
+    const KEYS: &[&str] = &["upload_rate", "download_rate"];
+
+    fn set(&mut self, key: &str, text: &str) -> Result<()> {
+        match key {
+            "upload_rate" => self.upload = units::limit(text)?,
+            "download_rate" => self.download = units::limit(text)?,
+            _ => return Err(Self::unknown(key)),
+        }
+        Ok(())
+    }
+}
+
+impl Settings for Policy {
+    const KEYS: &[&str] = &[
+        "enabled",
+        "store",
+        "compression",
+        "encryption_key",
+        "retention",
+        "retention_size",
+        "keep_local",
+        "keep_local_size",
+        "keep_deleted",
+        "upload_rate",
+        "download_rate",
+        "partition_upload_rate",
+        "partition_download_rate",
+        "quota",
+        "over_quota",
+        "mirror_rate",
+        "mirror_record_rate",
+        "mirror_skip_after_offsets",
+        "mirror_skip_after_time",
+    ];
+
+    /// Whether a store or a key exists is for the caller to check.
+    fn set(&mut self, key: &str, text: &str) -> Result<()> {
+        const DELETES: &str = "would delete everything at once";
+        const SKIPS: &str = "would skip every record";
+        match key {
+            _ if text.is_empty() => bail!(Config, "its value is empty"),
+            "enabled" => self.enabled = units::boolean(text)?,
+            "store" => self.store = text.into(),
+            "compression" => self.zstd = compression(text)?,
+            "encryption_key" => self.encryption_key = (text != NO_KEY).then(|| text.into()),
+            "retention" => self.retention.age = unless_unlimited(text, plain_duration, DELETES, "forever")?,
+            "retention_size" => self.retention.bytes = unless_unlimited(text, size_with_unit, DELETES, "forever")?,
+            "keep_local" => self.keep_local.age = Some(units::duration(text)?),
+            "keep_local_size" => self.keep_local.bytes = Some(units::size(text)?),
+            "keep_deleted" => self.keep_deleted = Some(plain_duration(text)?),
+            "upload_rate" | "download_rate" => self.rates.set(key, text)?,
+            "partition_upload_rate" => self.partition_rates.upload = units::limit(text)?,
+            "partition_download_rate" => self.partition_rates.download = units::limit(text)?,
+            "quota" => self.quota = unless_unlimited(text, size_with_unit, "would allow nothing", "none")?,
+            "over_quota" => self.pauses_over_quota = pauses(text)?,
+            "mirror_rate" => self.mirror.byte_rate = units::limit(text)?,
+            "mirror_record_rate" if ["none", "unlimited"].contains(&text) => self.mirror.record_rate = 0,
+            "mirror_record_rate" => self.mirror.record_rate = number(text.trim_end_matches("/s"))?,
+            "mirror_skip_after_offsets" => {
+                self.mirror.skip_after_offsets = unless_unlimited(text, number, SKIPS, "never")?
+            }
+            "mirror_skip_after_time" => {
+                self.mirror.skip_after_time = unless_unlimited(text, plain_duration, SKIPS, "never")?
+            }
+            _ => return Err(Self::unknown(key)),
+        }
+        Ok(())
+    }
+}
+
+fn number(text: &str) -> Result<u64> {
+    text.replace('_', "").parse().map_err(|_| Error::new(Kind::Config, format!("{text:?} should be a whole number")))
+}
+
+fn compression(text: &str) -> Result<bool> {
+    match text.to_lowercase().as_str() {
+        "zstd" | "zstandard" => Ok(true),
+        "none" | "off" | "false" | "uncompressed" => Ok(false),
+        _ => bail!(Config, "{text:?} should be \"zstd\" or \"none\""),
+    }
+}
+
+fn pauses(text: &str) -> Result<bool> {
+    match text.to_lowercase().as_str() {
+        "pause" => Ok(true),
+        "alert" => Ok(false),
+        _ => bail!(Config, "{text:?} should be \"alert\" or \"pause\""),
+    }
+}
+
+fn unless_unlimited<T: Default + PartialEq>(
+    text: &str,
+    parse: fn(&str) -> Result<T>,
+    harm_of_zero: &str,
+    no_limit: &str,
+) -> Result<Option<T>> {
+    if [no_limit, "unlimited", "infinite", "-1"].contains(&text.to_lowercase().as_str()) {
+        return Ok(None);
+    }
+    match parse(text)? {
+        // Elsewhere 0 often means "no limit".
+        limit if limit == T::default() => bail!(Config, "{text:?} {harm_of_zero}; for no limit, write {no_limit:?}"),
+        limit => Ok(Some(limit)),
+    }
+}
+
+/// Someone who means six months and writes 6m would lose the topic.
+fn plain_duration(text: &str) -> Result<Duration> {
+    if text.ends_with('m') { Err(units::minutes_or_months(text)) } else { units::duration(text) }
+}
+
+/// Someone who means 500 GB and writes 500 would lose the topic.
+fn size_with_unit(text: &str) -> Result<u64> {
+    match units::size(text)? {
+        1..1_000_000 if text.ends_with(|c: char| c.is_ascii_digit()) => {
+            bail!(Config, "{text:?} needs a unit, such as \"{text}GB\"")
+        }
+        bytes => Ok(bytes),
+    }
+}

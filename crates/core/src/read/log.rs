@@ -1,0 +1,169 @@
+//! One segment's bytes, wherever its copy is now.
+
+use std::{ops::Range, sync::Arc};
+
+use bytes::Bytes;
+use coldlog_common::error::{Error, Kind, Result, bail};
+use coldlog_format::segment::{BLOCK_BYTES, Entry, Meta, SegmentKey, StoreId};
+use futures::{Stream, stream};
+
+use super::{RESTARTS, Reader, kept_changing};
+use crate::{
+    cache::{BlockFile, Delivery, Segment},
+    index::Partition,
+    metrics::Stage,
+};
+
+/// A range up to this long is fetched in one request. A longer one may never be read, and is left to read-ahead.
+const EAGER_BYTES: u64 = 4 << 20;
+/// A scan is told of up to this many files at once, so that most of its fetches need no call.
+const MAX_FILES: u32 = 12;
+
+pub enum Piece {
+    Bytes(Bytes),
+    /// Consecutive, from the block that holds the next byte.
+    Files(Vec<BlockFile>),
+}
+
+#[derive(Clone)]
+pub struct Log {
+    reader: Arc<Reader>,
+    partition: Arc<Partition>,
+    pub(super) segment: Arc<Segment>,
+}
+
+impl Reader {
+    /// `NotFound` only if a listing made after the call lacks the segment.
+    pub async fn open(self: &Arc<Self>, partition: &Arc<Partition>, key: &SegmentKey) -> Result<Log> {
+        self.find(partition, key).await.inspect_err(|error| self.note_error(partition, error))
+    }
+
+    fn note_error(&self, partition: &Partition, error: &Error) {
+        self.cache.metrics.note_error(Stage::Read, Some(&partition.id.topic), error);
+    }
+
+    async fn find(self: &Arc<Self>, partition: &Arc<Partition>, key: &SegmentKey) -> Result<Log> {
+        let mut entry = match partition.view().await?.get(key) {
+            Some(entry) => *entry,
+            None => confirmed_entry(partition, key).await?,
+        };
+        for _ in 0..RESTARTS {
+            match self.cache.segment(&partition.id, &entry).await {
+                Ok(segment) => return Ok(Log { reader: self.clone(), partition: partition.clone(), segment }),
+                Err(error) => entry = relocate(partition, &entry, error).await?,
+            }
+        }
+        Err(kept_changing(partition))
+    }
+}
+
+async fn confirmed_entry(partition: &Arc<Partition>, key: &SegmentKey) -> Result<Entry> {
+    match partition.confirmed_view().await?.get(key) {
+        Some(entry) => Ok(*entry),
+        None => {
+            bail!(NotFound, "segment {} of {}, from offset {}, is not in the archive", key.id, partition.id, key.start)
+        }
+    }
+}
+
+/// An object that cannot be read may have been deleted, moved or rekeyed, and the index says which.
+async fn relocate(partition: &Arc<Partition>, entry: &Entry, error: Error) -> Result<Entry> {
+    // The index is in the store that just failed.
+    if error.is_transient() && entry.store == StoreId::DEFAULT {
+        return Err(error);
+    }
+    match confirmed_entry(partition, &entry.key).await {
+        Ok(current) if current != *entry => Ok(current),
+        Err(deleted) if deleted.kind == Kind::NotFound => Err(deleted),
+        _ if error.kind != Kind::NotFound => Err(error),
+        unchanged => unchanged.and(Err(error.with_kind(Kind::DataLoss).context("an indexed object is missing"))),
+    }
+}
+
+impl Log {
+    pub fn meta(&self) -> &Meta {
+        &self.segment.meta
+    }
+
+    pub fn size(&self) -> u64 {
+        self.meta().entry.size
+    }
+
+    /// From the start of `wanted`, which must be inside the log, to the end of its block.
+    pub(super) async fn block_from(&mut self, wanted: Range<u64>, delivery: Delivery) -> Result<Bytes> {
+        let first = (wanted.start / BLOCK_BYTES) as u32;
+        let end = wanted.end.min(self.size());
+        let end = if end.saturating_sub(wanted.start) <= EAGER_BYTES { end.div_ceil(BLOCK_BYTES) as u32 } else { 0 };
+        for _ in 0..RESTARTS {
+            let entry = self.meta().entry;
+            // The wanted block's request leaves before any read-ahead.
+            let wanted_block = self.reader.cache.block(&self.segment, first..end.max(first + 1));
+            let (block, ()) = tokio::join!(biased; wanted_block, async {
+                self.reader.ahead.follow(&self.partition, entry, first, delivery);
+            });
+            match block {
+                Ok(block) => return Ok(block.slice((wanted.start % BLOCK_BYTES) as usize..)),
+                Err(error) => {
+                    let moved = relocate(&self.partition, &entry, error).await;
+                    let moved = moved.inspect_err(|error| self.reader.note_error(&self.partition, error))?;
+                    *self = self.reader.open(&self.partition, &moved.key).await?;
+                }
+            }
+        }
+        Err(kept_changing(&self.partition))
+    }
+
+    /// As many blocks as are on disk: those of `wanted`, and for a scan the next few.
+    fn files_from(&self, wanted: Range<u64>) -> Option<Vec<BlockFile>> {
+        let Reader { cache, ahead, .. } = &*self.reader;
+        let entry = self.meta().entry;
+        let follow = |block| ahead.follow(&self.partition, entry, block, Delivery::Files);
+        let first = (wanted.start / BLOCK_BYTES) as u32;
+        let mut files = vec![cache.file(&self.segment, first)?];
+        let end = (wanted.end.div_ceil(BLOCK_BYTES) as u32).max(first + follow(first) / 2);
+        let rest = first + 1..end.min(first + MAX_FILES).min(entry.blocks());
+        for file in rest.map_while(|block| cache.file(&self.segment, block)) {
+            follow(file.block);
+            files.push(file);
+        }
+        Some(files)
+    }
+
+    async fn piece_from(&mut self, wanted: Range<u64>, asked: Delivery) -> Result<Piece> {
+        let delivery = self.reader.cache.delivery(&self.segment, asked);
+        let size = self.size();
+        let inside = wanted.start..wanted.end.min(size);
+        let files = |log: &Self| (delivery == Delivery::Files).then(|| log.files_from(inside.clone()))?;
+        if let Some(files) = files(self) {
+            self.reader.cache.metrics.note_blocks(&self.partition.id.topic, files.len() as u64, 0);
+            return Ok(Piece::Files(files));
+        }
+        let mut bytes = self.block_from(wanted, delivery).await?;
+        bytes.truncate((inside.end - inside.start) as usize);
+        // A block that was being read ahead is on disk by now.
+        Ok(files(self).map_or(Piece::Bytes(bytes), Piece::Files))
+    }
+
+    /// Reads nothing until it is polled. `range` is cut short at the end of the log, and files end the stream.
+    pub fn stream(
+        self,
+        range: Range<u64>,
+        delivery: Delivery,
+    ) -> Result<impl Stream<Item = Result<Piece>> + Send + 'static> {
+        if range.start > self.size() {
+            bail!(OutOfRange, "position {} is past the end of a log of {} bytes", range.start, self.size());
+        }
+        let end = range.end.min(self.size());
+        Ok(stream::try_unfold((self, range.start), move |(mut log, position)| async move {
+            if position >= end {
+                return Ok(None);
+            }
+            let piece = log.piece_from(position..range.end, delivery).await?;
+            let next = match &piece {
+                Piece::Bytes(bytes) => position + bytes.len() as u64,
+                Piece::Files(_) => end,
+            };
+            Ok(Some((piece, (log, next))))
+        }))
+    }
+}

@@ -1,0 +1,145 @@
+//! The last stable offset: where a committed read of the archive's end has to stop.
+//!
+//! The open transactions are carried forward from segment to segment. The work starts at a recent producer snapshot,
+//! or where an earlier call left off, or else at the first segment after the last gap.
+
+use std::{collections::BTreeMap, num::NonZeroUsize, sync::Arc};
+
+use coldlog_common::error::Result;
+use coldlog_format::{
+    kafka::{PartitionId, records, snapshot},
+    segment::{SegmentKey, Transactions},
+};
+use futures::{StreamExt, stream};
+use lru::LruCache;
+use parking_lot::Mutex;
+
+use super::{Batch, Log, Reader, batches::Batches, outcomes::Outcomes};
+use crate::index::{Lineage, Partition, Span};
+
+/// How many of the newest segments are searched for a producer snapshot, which only saves work.
+const SNAPSHOT_SEARCH_SEGMENTS: usize = 16;
+const PARALLEL_OPENS: usize = 16;
+const REMEMBERED_PARTITIONS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
+
+/// For each producer with an open transaction, the first readable offset of that transaction.
+type OpenTransactions = BTreeMap<i64, i64>;
+
+/// How far each partition has been worked through. A call that times out leaves its progress here for the next.
+pub(super) struct StableCheckpoints(Mutex<LruCache<PartitionId, Checkpoint>>);
+
+impl Default for StableCheckpoints {
+    fn default() -> Self {
+        Self(Mutex::new(LruCache::sparse(REMEMBERED_PARTITIONS)))
+    }
+}
+
+/// The transactions that are open in the offsets from `start` to `end`, the last of which `segment` supplies.
+#[derive(Clone)]
+struct Checkpoint {
+    start: i64,
+    end: i64,
+    segment: SegmentKey,
+    open: OpenTransactions,
+}
+
+impl Checkpoint {
+    /// How many of the spans it covers. None if an election, a filled gap or a new log start has outdated it.
+    fn covered(&self, spans: &[Span], start: i64) -> Option<usize> {
+        let last = spans.binary_search_by_key(&self.end, |span| span.offsets.end).ok()?;
+        let is_current = spans[last].entry.key == self.segment
+            && self.start <= start
+            && self.open.values().all(|offset| *offset >= start);
+        is_current.then_some(last + 1)
+    }
+}
+
+impl Reader {
+    /// The first offset after the last gap whose transaction has no archived outcome, or else the end.
+    pub async fn stable_end(self: &Arc<Self>, partition: &Arc<Partition>, lineage: &Lineage) -> Result<i64> {
+        let Some(archived) = lineage.offsets() else { return Ok(0) };
+        let start = lineage.gaps().last().map_or(archived.start, |gap| gap.end);
+        let spans = &lineage.spans[lineage.spans.partition_point(|span| span.offsets.end <= start)..];
+
+        let checkpoint = self.stable_checkpoints.0.lock().get(&partition.id).cloned();
+        let mut known = checkpoint.and_then(|checkpoint| Some((checkpoint.covered(spans, start)?, checkpoint.open)));
+        if known.as_ref().is_none_or(|(covered, _)| spans.len() - covered > SNAPSHOT_SEARCH_SEGMENTS) {
+            known = self.open_in_snapshot(partition, lineage, spans, start).await?.or(known);
+        }
+        let (covered, mut open) = known.unwrap_or_default();
+
+        let rest = &spans[covered..];
+        let open_log = |at: usize| async move { (&rest[at], self.open(partition, &rest[at].entry.key).await) };
+        let mut logs = stream::iter(0..rest.len()).map(open_log).buffered(PARALLEL_OPENS);
+        while let Some((span, log)) = logs.next().await {
+            advance(&mut open, span, log?).await?;
+            let checkpoint = Checkpoint { start, end: span.offsets.end, segment: span.entry.key, open: open.clone() };
+            self.stable_checkpoints.0.lock().put(partition.id.clone(), checkpoint);
+        }
+        Ok(open.into_values().min().unwrap_or(archived.end))
+    }
+
+    /// The position of the newest span with a usable producer snapshot, and the transactions that are open at its end.
+    async fn open_in_snapshot(
+        self: &Arc<Self>,
+        partition: &Arc<Partition>,
+        lineage: &Lineage,
+        spans: &[Span],
+        start: i64,
+    ) -> Result<Option<(usize, OpenTransactions)>> {
+        for at in (spans.len().saturating_sub(SNAPSHOT_SEARCH_SEGMENTS)..spans.len()).rev() {
+            let log = self.open(partition, &spans[at].entry.key).await?;
+            let file = log.meta().indexes.producer_snapshot.as_ref().filter(|_| !spans[at].is_cut_short());
+            let Some(listed) = file.and_then(|file| snapshot::open_transactions(file)) else { continue };
+            let mut open = OpenTransactions::new();
+            for (producer_id, offset) in listed {
+                // The snapshot does not say where such a transaction has its first readable record, if it has one.
+                if !(start..spans[at].offsets.end).contains(&offset) {
+                    return Ok(None);
+                }
+                if Outcomes::new(self, partition, lineage).of(producer_id, offset).await?.is_none() {
+                    open.insert(producer_id, offset);
+                }
+            }
+            return Ok(Some((at, open)));
+        }
+        Ok(None)
+    }
+}
+
+/// Applies one span's markers and records, from the segment's summary wherever that is enough.
+async fn advance(open: &mut OpenTransactions, span: &Span, log: Log) -> Result<()> {
+    let summary = &log.meta().transactions;
+    if *summary == Transactions::default() {
+        return Ok(());
+    }
+    let start = span.offsets.start;
+    if !span.is_cut_short() {
+        open.retain(|producer_id, offset| summary.outcome(*producer_id, start.max(*offset)).is_none());
+        if summary.unfinished().all(|(producer_id, offset)| offset >= start || open.contains_key(&producer_id)) {
+            for (producer_id, offset) in summary.unfinished() {
+                open.entry(producer_id).or_insert(offset);
+            }
+            return Ok(());
+        }
+    }
+    // The summary is of the whole segment, and an election or the log start leaves only part of it.
+    let position = log.meta().position_of_offset(start);
+    let mut batches = Batches::new(log, position, u64::MAX);
+    while let Some(Batch { header, bytes }) = batches.next().await? {
+        if header.base_offset >= span.offsets.end {
+            break;
+        }
+        if !header.is_transactional() || header.last_offset < start {
+            continue;
+        }
+        if !header.is_control() {
+            open.entry(header.producer_id).or_insert(header.base_offset.max(start));
+            continue;
+        }
+        if records::marker(&header, &bytes)?.is_some() {
+            open.remove(&header.producer_id);
+        }
+    }
+    Ok(())
+}

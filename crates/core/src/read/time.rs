@@ -1,0 +1,140 @@
+//! The first readable record at or after a time.
+
+use std::{num::NonZeroUsize, ops::Range, sync::Arc};
+
+use coldlog_common::{
+    error::{Kind, Result},
+    runtime::blocking,
+};
+use coldlog_format::{
+    kafka::{PartitionId, batch::NO_TIMESTAMP, epochs::Epochs, records},
+    segment::SegmentKey,
+};
+use lru::LruCache;
+use parking_lot::Mutex;
+
+use super::{Batch, Log, RESTARTS, Reader, batches::Batches, kept_changing};
+use crate::index::{Lineage, Partition, Span};
+
+const REMEMBERED_SEGMENTS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
+
+pub struct TimedOffset {
+    pub offset: i64,
+    pub timestamp: i64,
+    /// A gap just before the record, where an earlier one may have been the answer.
+    pub after_gap: Option<Range<i64>>,
+    /// Whether the record's segment is stored encrypted.
+    pub is_encrypted: bool,
+}
+
+/// The newest record time of segments whose index entry has none, so that each is read through only once.
+pub(super) struct ScannedTimes(Mutex<LruCache<SpanKey, i64>>);
+
+type SpanKey = (PartitionId, SegmentKey, Range<i64>);
+
+impl Default for ScannedTimes {
+    fn default() -> Self {
+        Self(Mutex::new(LruCache::sparse(REMEMBERED_SEGMENTS)))
+    }
+}
+
+/// What a search of some batches saw.
+enum Search {
+    Found { offset: i64, timestamp: i64 },
+    AllOlder { newest: i64 },
+}
+
+impl Reader {
+    pub async fn offset_for_time(
+        self: &Arc<Self>,
+        partition: &Arc<Partition>,
+        history: &Epochs,
+        timestamp: i64,
+    ) -> Result<Option<TimedOffset>> {
+        for _ in 0..RESTARTS {
+            let known = self.lineage(partition, partition.view().await?, history).await?;
+            let from = known.offsets().map_or(0, |offsets| offsets.start);
+            let lineage = self.current_lineage(partition, history, from).await?;
+            match self.search(partition, &lineage, timestamp).await {
+                Err(error) if error.kind == Kind::NotFound => {}
+                found => return found,
+            }
+        }
+        Err(kept_changing(partition))
+    }
+
+    async fn search(
+        self: &Arc<Self>,
+        partition: &Arc<Partition>,
+        lineage: &Lineage,
+        wanted: i64,
+    ) -> Result<Option<TimedOffset>> {
+        let view = partition.known();
+        for span in &lineage.spans {
+            // Earlier releases took a segment's time from its batch headers alone, so its records may still have times.
+            let corrected = view.facts().corrected_time(&span.entry.key);
+            let is_untimed = span.entry.max_timestamp == NO_TIMESTAMP;
+            let key = || (partition.id.clone(), span.entry.key, span.offsets.clone());
+            let newest = match is_untimed {
+                true => self.scanned_times.0.lock().get(&key()).copied(),
+                false => corrected.max(Some(span.entry.max_timestamp)),
+            };
+            if newest.is_some_and(|newest| newest < wanted) {
+                continue;
+            }
+            let log = self.open(partition, &span.entry.key).await?;
+            let is_encrypted = log.meta().is_encrypted();
+            match search_span(log, span, wanted, is_untimed || corrected.is_some()).await? {
+                Search::Found { offset, timestamp } => {
+                    let after_gap = lineage.gaps().find(|gap| gap.end == offset);
+                    return Ok(Some(TimedOffset { offset, timestamp, after_gap, is_encrypted }));
+                }
+                Search::AllOlder { newest } if is_untimed => _ = self.scanned_times.0.lock().put(key(), newest),
+                Search::AllOlder { .. } => {}
+            }
+        }
+        Ok(None)
+    }
+}
+
+async fn search_span(log: Log, span: &Span, wanted: i64, from_start: bool) -> Result<Search> {
+    let is_untimed = span.entry.max_timestamp == NO_TIMESTAMP;
+    let by_time = if from_start { 0 } else { log.meta().position_of_time(wanted) };
+    let position = by_time.max(log.meta().position_of_offset(span.offsets.start));
+    let mut batches = Batches::new(log, position, 0);
+    let mut newest = NO_TIMESTAMP;
+    while let Some(batch) = batches.next().await? {
+        let header = batch.header;
+        // Magic 0 has no times. A later batch with a time in its header would have given the segment one.
+        if is_untimed && header.magic == 0 {
+            break;
+        }
+        if header.last_offset >= span.offsets.start && (header.max_timestamp >= wanted || header.hides_record_times()) {
+            let offsets = span.offsets.clone();
+            match blocking(move || search_batch(&batch, offsets, wanted)).await? {
+                Search::AllOlder { newest: of_batch } => newest = newest.max(of_batch),
+                found => return Ok(found),
+            }
+        }
+        if header.last_offset + 1 >= span.offsets.end {
+            break;
+        }
+    }
+    Ok(Search::AllOlder { newest })
+}
+
+fn search_batch(Batch { header, bytes }: &Batch, offsets: Range<i64>, wanted: i64) -> Result<Search> {
+    let mut search = Search::AllOlder { newest: NO_TIMESTAMP };
+    records::for_each(header, bytes, |record| {
+        if let Search::AllOlder { newest } = search
+            && offsets.contains(&record.offset)
+        {
+            search = match record.timestamp {
+                timestamp if timestamp >= wanted => Search::Found { offset: record.offset, timestamp },
+                timestamp => Search::AllOlder { newest: newest.max(timestamp) },
+            };
+        }
+        Ok(())
+    })?;
+    Ok(search)
+}

@@ -1,0 +1,211 @@
+//! The processes, which crash and start again, and the calls that brokers make on them.
+
+use std::{ops::Range, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use coldlog_common::error::{Kind, Result};
+use coldlog_format::{
+    kafka::{ClusterId, PartitionId, Topic, Uuid, batch::crc32c, epochs::Epochs},
+    segment::{Description, IndexFiles, Keyring, Origin, SegmentKey},
+};
+use coldlog_store::{Location, StoreSettings};
+use futures::{StreamExt, stream};
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Bug,
+    chance::{one_in, one_of, within},
+    log::Log,
+    promises::World,
+    store::SimulatedStore,
+};
+use crate::{
+    config::Config,
+    index::{Archive, Lineage, Setup, Site},
+    node::Node,
+    policy::{DEFAULT_STORE, Pattern, Policies, Policy, Rule},
+    upload::{Copied, Failure, Source, Upload, derived_key},
+};
+
+pub const STORES: [&str; 2] = [DEFAULT_STORE, "vault"];
+pub const GRACE: Duration = Duration::from_secs(24 * 3600);
+/// The topic of a second cluster that is pointed at the archive by mistake.
+pub const FOREIGN_TOPIC: &str = "foreign";
+pub const OWNER: &str = "first-cluster";
+const PROCESSES: usize = 3;
+
+pub struct Cluster {
+    pub world: Arc<World>,
+    /// Tiered by a broker through the API.
+    pub api: PartitionId,
+    /// Tiered by Kafka's plugin.
+    pub kafka: PartitionId,
+    /// Compacted, and tiered by `tier`.
+    pub compacted: PartitionId,
+    has_retention: bool,
+    keep_deleted: Duration,
+    processes: Mutex<[Option<Arc<Process>>; PROCESSES]>,
+}
+
+pub struct Process {
+    pub node: Node,
+    life: CancellationToken,
+}
+
+impl Process {
+    /// None if the process crashes meanwhile.
+    pub async fn call<T>(&self, call: impl AsyncFnOnce(&Node) -> T) -> Option<T> {
+        tokio::select! {
+            biased;
+            () = self.life.cancelled() => None,
+            outcome = call(&self.node) => Some(outcome),
+        }
+    }
+}
+
+pub fn partition_of(topic: &str) -> PartitionId {
+    PartitionId { topic: Topic::new(topic).unwrap(), topic_id: Uuid([1; 16]), number: 0 }
+}
+
+impl Cluster {
+    pub async fn start(bug: Option<Bug>) -> Self {
+        let cluster = Self {
+            world: Arc::new(World { bug, state: Mutex::default() }),
+            api: partition_of("api"),
+            kafka: partition_of("kafka"),
+            compacted: partition_of("compacted"),
+            has_retention: one_in(3),
+            keep_deleted: one_of(&[0, 0, 20, 100_000].map(Duration::from_secs)),
+            processes: Mutex::default(),
+        };
+        let archive = cluster.new_process().await.node.archive;
+        archive.create().await.unwrap();
+        archive.create_site(&archive.setup().others[0]).await.unwrap();
+        archive.admit_writer(ClusterId::new(OWNER).ok().as_ref()).await.unwrap();
+        cluster.world.tell(&cluster.compacted, |_| {});
+        cluster.world.tell(&cluster.api, |_| {});
+        cluster.world.tell(&cluster.kafka, |_| {});
+        cluster
+    }
+
+    /// Each has a policy of its own, as while a change of configuration is rolled out.
+    pub async fn new_process(&self) -> Process {
+        let life = CancellationToken::new();
+        let site = |number: usize| {
+            let store = SimulatedStore { world: self.world.clone(), number, life: life.clone() };
+            Arc::new(Site::new(STORES[number], Arc::new(store)))
+        };
+        let mut policy = Policy {
+            store: one_of(&STORES).into(),
+            zstd: one_in(4),
+            keep_deleted: (!one_in(4)).then_some(self.keep_deleted),
+            ..Policy::default()
+        };
+        policy.encryption_key = one_in(2).then(|| "old".into());
+        policy.retention.bytes = self.has_retention.then_some(1500);
+        let policies = Policies { rules: vec![Rule { pattern: Pattern::new("*").unwrap(), line: 1, policy }] };
+        let setup = Setup {
+            default: site(0),
+            others: vec![site(1)],
+            keys: Keyring::example(&[("old", 1), ("new", 2)]),
+            policies,
+        };
+        let mut config = Config::with_store(StoreSettings::at(Location::Directory("unused".into())));
+        config.cache.memory = one_of(&[1, 4000, 64 << 20]);
+        config.upload.timeout = one_of(&[20, 900].map(Duration::from_secs));
+        Process { node: Node::around(Archive::new(setup, None), &config, Default::default(), None).await, life }
+    }
+
+    /// Runs a call on any process. None if that crashes meanwhile.
+    pub async fn call<T>(&self, call: impl AsyncFnOnce(&Node) -> T) -> Option<T> {
+        let at = within(0..PROCESSES as i64) as usize;
+        let running = self.processes.lock()[at].clone().filter(|process| !process.life.is_cancelled());
+        let process = match running {
+            Some(process) => process,
+            None => {
+                let process = Arc::new(self.new_process().await);
+                self.processes.lock()[at].insert(process).clone()
+            }
+        };
+        process.call(call).await
+    }
+
+    pub fn api_key(&self, log: &Log, offsets: Range<i64>) -> SegmentKey {
+        derived_key(&self.api, offsets.clone(), log.history().within(offsets).last().unwrap().epoch)
+    }
+
+    pub async fn upload(&self, node: &Node, origin: Origin, log: &Log, key: SegmentKey) -> Result<Copied, Failure> {
+        let id = if origin == Origin::Api { &self.api } else { &self.kafka };
+        let copied = upload(node, id, Some(OWNER), origin, log, key).await;
+        match &copied {
+            Ok(_) => self.world.tell(id, |told| told.stored.insert(key)),
+            Err(failure) => self.check_error(&failure.error),
+        }
+        copied
+    }
+
+    pub async fn upload_for_second_cluster(&self) {
+        let id = partition_of(FOREIGN_TOPIC);
+        let mut log = Log::new();
+        log.grow_to(3);
+        let key = derived_key(&id, 0..3, 0);
+        let origin = one_of(&[Origin::Api, Origin::Plugin]);
+        let cluster = (self.world.bug != Some(Bug::SecondClusterSendsNoId)).then_some("second-cluster");
+        let copied = self.call(async |node| upload(node, &id, cluster, origin, &log, key).await).await;
+        self.world.expect(!matches!(copied, Some(Ok(_))), || "the upload of a second cluster was acknowledged".into());
+    }
+
+    /// What a reader that starts now, and knows no history, is shown. None if it fails.
+    pub async fn lineage_for_reader(&self, id: &PartitionId) -> Option<Arc<Lineage>> {
+        let read = async |node: &Node| {
+            let partition = node.index.partition(id);
+            node.reader.lineage(&partition, partition.confirmed_view().await?, &Epochs::default()).await
+        };
+        self.checked(self.call(read).await)
+    }
+
+    /// The result of a call, unless it crashed or failed.
+    pub fn checked<T>(&self, outcome: Option<Result<T>>) -> Option<T> {
+        outcome?.inspect_err(|error| self.check_error(error)).ok()
+    }
+
+    /// Nothing is ever damaged and no caller is ever wrong, so only some errors can be true.
+    pub fn check_error(&self, error: &coldlog_common::error::Error) {
+        let text = error.to_string();
+        let is_possible = match error.kind {
+            Kind::Refused => text.contains("is fenced") || text.contains("was deleted"),
+            // The other replica may have closed a later segment.
+            Kind::Conflict => text.contains("would end before offset"),
+            Kind::NotFound | Kind::OutOfRange => true,
+            _ => error.is_transient(),
+        };
+        self.world.expect(is_possible, || format!("a call wrongly said: {error}"));
+    }
+}
+
+async fn upload(
+    node: &Node,
+    id: &PartitionId,
+    cluster: Option<&str>,
+    origin: Origin,
+    log: &Log,
+    key: SegmentKey,
+) -> Result<Copied, Failure> {
+    let history = log.history().before(key.end);
+    let bytes = Bytes::from(log.bytes(key.offsets()));
+    let source = Source::stream(stream::iter([Ok(bytes.clone())]).boxed(), bytes.len() as u64, crc32c(&bytes));
+    let epochs = history.within(key.offsets());
+    let upload = Upload {
+        partition: node.index.partition(id),
+        key,
+        origin,
+        cluster: cluster.map(|id| ClusterId::new(id).unwrap()),
+        log_start: None,
+        description: Description { epochs, history, broker_id: 1, indexes: IndexFiles::default() },
+        max_timestamp: -1,
+        leader_epoch: (origin == Origin::Api).then(|| log.epoch()),
+        compacted: false,
+    };
+    node.uploader.copy(&upload, source).await
+}

@@ -1,0 +1,114 @@
+//! The Kafka broker, which tiers through the plugin.
+
+use std::time::Duration;
+
+use coldlog_common::{
+    error::{Kind, Result},
+    runtime,
+};
+use coldlog_format::{
+    kafka::{Uuid, epochs::Epochs},
+    segment::{Origin, Reason, SegmentKey},
+};
+use futures::TryStreamExt;
+use tokio::time::Instant;
+
+use super::{
+    actors::Actors,
+    chance::{one_in, within},
+};
+use crate::{cache::Delivery, index, index::BrokerState, maintenance, node::Node, read::Piece};
+
+impl Actors<'_> {
+    /// As Kafka does: a new id for each try, and a delete after a failure that it is told is certain.
+    pub async fn copy_or_delete(&self) {
+        let cluster = self.cluster;
+        let id = &self.cluster.kafka;
+        let mut doomed = self.kafkas_segments().first().copied().filter(|_| one_in(3));
+        if doomed.is_none() {
+            let start = self.kafka_next.get();
+            let random = u128::from(runtime::random());
+            let key = SegmentKey { start, end: start + within(1..8), last_epoch: 0, id: Uuid(random.to_be_bytes()) };
+            match cluster.call(async |node| cluster.upload(node, Origin::Plugin, &self.kafka_log, key).await).await {
+                Some(Ok(_)) => self.kafka_next.set(key.end),
+                Some(Err(failure)) if failure.certainly_not_indexed || one_in(2) => doomed = Some(key),
+                _ => {}
+            }
+        }
+        let Some(key) = doomed else { return };
+        cluster.world.tell(id, |told| told.stored.remove(&key));
+        let delete = async |node: &Node| {
+            maintenance::delete_segment(&node.archive, &node.index.partition(id), &key, Reason::Kafka).await
+        };
+        match cluster.call(delete).await {
+            Some(Ok(())) => cluster.world.tell(id, |told| told.deleted.insert(key)),
+            Some(Err(error)) => cluster.check_error(&error),
+            None => {}
+        }
+    }
+
+    pub fn kafkas_segments(&self) -> Vec<SegmentKey> {
+        self.cluster.world.state.lock().told[&self.cluster.kafka].stored.iter().copied().collect()
+    }
+
+    /// Moves the log start. Once a sidecar has recorded it, every reader begins at exactly that offset.
+    pub async fn delete_records(&self) {
+        let cluster = self.cluster;
+        let id = &self.cluster.kafka;
+        let stored = self.kafkas_segments();
+        let start = within(0..self.kafka_next.get() + 1).max(self.kafka_start.get());
+        self.kafka_start.set(start);
+        let record = async |node: &Node| {
+            let partition = node.index.partition(id);
+            let state = BrokerState::from_checkpoints(Epochs::single(0, start), Some(start));
+            partition.view_within(Duration::ZERO).await?;
+            partition.record_broker_state(&state, None).await
+        };
+        let Some(()) = cluster.checked(cluster.call(record).await) else { return };
+        let Some(lineage) = cluster.lineage_for_reader(id).await else { return };
+        let first = lineage.spans.first().filter(|_| !stored.is_empty()).map(|span| span.offsets.start);
+        cluster.world.expect(first.is_none_or(|first| first >= start), || {
+            format!("readers see offset {first:?}, among those before {start} that DeleteRecords erased")
+        });
+        for key in self.kafkas_segments().iter().filter(|key| stored.contains(key) && key.end > start) {
+            let is_served = lineage.complete_until(key.start.max(start)) >= key.end;
+            cluster.world.expect(is_served, || format!("readers lack {key:?}, although the log starts at {start}"));
+        }
+    }
+
+    /// A new leader's metadata manager has to know every copy and every delete that was acknowledged before.
+    pub async fn take_over(&self, node: &Node, stored: Vec<SegmentKey>) -> Result<()> {
+        let id = &self.cluster.kafka;
+        let world = &self.cluster.world;
+        let deleted = world.state.lock().told[id].deleted.clone();
+        let replica = index::Replica::new(node.index.partition(id), Some(Instant::now()), runtime::random());
+        let table = replica.current(&node.hints).await?;
+        let listed: Vec<SegmentKey> = table.list(0..table.count(), Some(0)).map(|found| found.entry.key).collect();
+        let is_found =
+            |key: &SegmentKey| listed.contains(key) && table.find(0, key.start).is_ok_and(|one| one.is_some());
+        let missed = stored.iter().find(|key| self.kafkas_segments().contains(key) && !is_found(key));
+        let wrong = missed.or(listed.iter().find(|key| deleted.contains(key)));
+        world.expect(wrong.is_none(), || format!("a lookup wrongly said what became of {wrong:?}"));
+        Ok(())
+    }
+
+    pub async fn read_for_kafka(&self, node: &Node, key: &SegmentKey) -> Result<()> {
+        let read = async {
+            let log = node.reader.open(&node.index.partition(&self.cluster.kafka), key).await?;
+            let bytes = |piece| match piece {
+                Piece::Bytes(bytes) => bytes,
+                Piece::Files(_) => unreachable!(),
+            };
+            log.stream(0..u64::MAX, Delivery::Bytes)?.map_ok(bytes).try_collect::<Vec<_>>().await
+        };
+        let read = read.await;
+        let world = &self.cluster.world;
+        let is_denied = read.as_ref().is_err_and(|error| error.kind == Kind::NotFound);
+        world.expect(!is_denied || !self.kafkas_segments().contains(key), || {
+            format!("a read wrongly said that {key:?} is not found")
+        });
+        let bytes = read?.concat();
+        world.expect(bytes == self.kafka_log.bytes(key.offsets()), || format!("{key:?} has wrong bytes"));
+        Ok(())
+    }
+}

@@ -1,0 +1,190 @@
+//! The header of a record batch (magic 2) or of a top-level message (magic 0 and 1).
+
+use coldlog_common::error::{Result, bail};
+use crc_fast::CrcAlgorithm;
+
+pub const MAX_BATCH_BYTES: usize = 256 << 20;
+/// No header is longer.
+pub const HEADER_BYTES: usize = 61;
+/// Enough to tell a batch's size and magic.
+pub const PREFIX_BYTES: usize = 17;
+pub const NO_TIMESTAMP: i64 = -1;
+
+const SIZE_FIELD_END: usize = 12;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Header {
+    /// Of the whole batch.
+    pub size: usize,
+    pub magic: u8,
+    /// Equal to `last_offset` before magic 2, where the first offset is inside the compressed value.
+    pub base_offset: i64,
+    pub last_offset: i64,
+    pub max_timestamp: i64,
+    /// Negative where none is recorded.
+    pub leader_epoch: i32,
+    pub producer_id: i64,
+    pub producer_epoch: i16,
+    crc: u32,
+    attributes: u8,
+}
+
+impl Header {
+    /// How many bytes `parse` needs, which is never more than the batch has.
+    pub fn length(prefix: &[u8]) -> Result<usize> {
+        let (header, smallest) = match field::<1>(prefix, 16)? {
+            [0] => (18, 26),
+            [1] => (26, 34),
+            [2] => (HEADER_BYTES, HEADER_BYTES),
+            [magic] => bail!(Invalid, "corrupt batch: magic is {magic}, not 0, 1 or 2"),
+        };
+        let size = Self::declared_size(prefix)?;
+        if size < smallest as i64 {
+            bail!(Invalid, "corrupt batch: its size is {size} bytes, below the least of {smallest}");
+        }
+        if size > MAX_BATCH_BYTES as i64 {
+            bail!(Invalid, "a batch of {size} bytes is over the limit of {} MiB", MAX_BATCH_BYTES >> 20);
+        }
+        Ok(header)
+    }
+
+    /// Unchecked, unless `length` has accepted the prefix.
+    pub fn declared_size(prefix: &[u8]) -> Result<i64> {
+        Ok(i64::from(i32::from_be_bytes(field(prefix, 8)?)) + SIZE_FIELD_END as i64)
+    }
+
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        Self::length(bytes)?;
+        let long = |at| field(bytes, at).map(i64::from_be_bytes);
+        let int = |at| field(bytes, at).map(i32::from_be_bytes);
+        let base_offset = long(0)?;
+        let size = int(8)? as usize + SIZE_FIELD_END;
+        let [magic] = field(bytes, 16)?;
+        let delta = if magic == 2 { int(23)? } else { 0 };
+        let last_offset = base_offset.saturating_add(delta.into());
+        if base_offset < 0 || delta < 0 || last_offset == i64::MAX {
+            bail!(Invalid, "corrupt batch: its offsets are {base_offset} to {last_offset}");
+        }
+        let (crc, [attributes], max_timestamp, leader_epoch, producer_id) = match magic {
+            2 => (int(17)?, field(bytes, 22)?, long(35)?, int(12)?, long(43)?),
+            1 => (int(12)?, field(bytes, 17)?, long(18)?, -1, -1),
+            _ => (int(12)?, field(bytes, 17)?, NO_TIMESTAMP, -1, -1),
+        };
+        let crc = crc as u32;
+        let producer_epoch = if magic == 2 { i16::from_be_bytes(field(bytes, 51)?) } else { -1 };
+        Ok(Self {
+            size,
+            magic,
+            base_offset,
+            last_offset,
+            max_timestamp,
+            leader_epoch,
+            producer_id,
+            producer_epoch,
+            crc,
+            attributes,
+        })
+    }
+
+    /// 0 for none.
+    pub fn codec(&self) -> u8 {
+        self.attributes & 0x07
+    }
+
+    pub(super) fn has_log_append_time(&self) -> bool {
+        self.magic > 0 && self.attributes & 0x08 != 0
+    }
+
+    pub fn is_transactional(&self) -> bool {
+        self.magic == 2 && self.attributes & 0x10 != 0
+    }
+
+    pub fn is_control(&self) -> bool {
+        self.magic == 2 && self.attributes & 0x20 != 0
+    }
+
+    /// Some clients leave the newest timestamp at -1, and brokers other than Kafka store the batch as it came.
+    pub fn hides_record_times(&self) -> bool {
+        self.max_timestamp == NO_TIMESTAMP
+            && !self.is_control()
+            && (self.magic == 2 || self.magic == 1 && self.codec() != 0)
+    }
+
+    /// If the log cleaner has removed records from this batch or just before it: the offset from which none is missing.
+    /// `bytes` begins with the header, and `expected` is the offset after the batch before.
+    pub fn cleaned_until(&self, bytes: &[u8], expected: i64) -> Result<Option<i64>> {
+        if self.magic == 2 && i64::from(i32::from_be_bytes(field(bytes, 57)?)) <= self.last_offset - self.base_offset {
+            return Ok(Some(self.last_offset + 1));
+        }
+        let hides_first_offset = self.magic < 2 && self.codec() != 0;
+        Ok(Some(self.base_offset).filter(|first| *first > expected && !hides_first_offset))
+    }
+
+    /// Checks a batch that is all in one piece.
+    pub fn check(&self, batch: &[u8]) -> Result<()> {
+        let covered = batch.get(self.checked_from()..).unwrap_or_default();
+        compare(if self.magic == 2 { crc32c(covered) } else { crc32fast::hash(covered) }, self.crc)
+    }
+
+    fn checked_from(&self) -> usize {
+        if self.magic == 2 { 21 } else { 16 }
+    }
+}
+
+/// Checks a batch that arrives in pieces.
+pub struct CrcCheck {
+    declared: u32,
+    digest: Digest,
+}
+
+#[expect(clippy::large_enum_variant, reason = "a box would cost an allocation for every batch")]
+enum Digest {
+    Castagnoli(crc_fast::Digest),
+    Legacy(crc32fast::Hasher),
+}
+
+impl CrcCheck {
+    /// `start` is the batch from its first byte to at least the end of its header.
+    pub fn begin(header: &Header, start: &[u8]) -> Self {
+        let digest = match header.magic {
+            2 => Digest::Castagnoli(crc_fast::Digest::new(CrcAlgorithm::Crc32Iscsi)),
+            _ => Digest::Legacy(crc32fast::Hasher::new()),
+        };
+        let mut check = Self { declared: header.crc, digest };
+        check.update(start.get(header.checked_from()..).unwrap_or_default());
+        check
+    }
+
+    pub fn update(&mut self, bytes: &[u8]) {
+        match &mut self.digest {
+            Digest::Castagnoli(digest) => digest.update(bytes),
+            Digest::Legacy(hasher) => hasher.update(bytes),
+        }
+    }
+
+    pub fn verify(self) -> Result<()> {
+        let actual = match self.digest {
+            Digest::Castagnoli(digest) => digest.finalize() as u32,
+            Digest::Legacy(hasher) => hasher.finalize(),
+        };
+        compare(actual, self.declared)
+    }
+}
+
+fn compare(actual: u32, declared: u32) -> Result<()> {
+    if actual != declared {
+        bail!(Invalid, "corrupt batch: its CRC is {actual:08x}, but it declares {declared:08x}");
+    }
+    Ok(())
+}
+
+pub fn crc32c(bytes: &[u8]) -> u32 {
+    crc_fast::crc32_iscsi(bytes)
+}
+
+pub(super) fn field<const N: usize>(bytes: &[u8], at: usize) -> Result<[u8; N]> {
+    match bytes.get(at..).and_then(|rest| rest.first_chunk()) {
+        Some(field) => Ok(*field),
+        None => bail!(Invalid, "torn batch: it ends inside its header"),
+    }
+}

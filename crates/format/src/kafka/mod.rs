@@ -1,0 +1,15 @@
+//! Kafka's names and file formats, free of I/O.
+
+pub mod batch;
+pub mod checkpoint;
+mod codec;
+pub mod epochs;
+#[cfg(any(test, feature = "test-support"))]
+pub mod fixtures;
+pub mod indexes;
+mod names;
+pub mod records;
+pub mod rewrite;
+pub mod snapshot;
+
+pub use names::{ClusterId, PartitionId, Topic, Uuid};

@@ -1,0 +1,45 @@
+//! A table's name.
+
+use std::fmt;
+
+use coldlog_common::error::{Result, bail};
+use coldlog_format::kafka::Topic;
+
+const DEFAULT_NAMESPACE: &str = "kafka";
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TableName {
+    /// Never empty.
+    pub namespace: Vec<String>,
+    pub table: String,
+}
+
+impl TableName {
+    pub fn parse(text: &str) -> Result<Self> {
+        let (namespace, table) = text.rsplit_once('.').unwrap_or((DEFAULT_NAMESPACE, text));
+        let is_bad = |part: &str| part.is_empty() || part.len() > 200 || part.trim() != part;
+        // Names end up in locations, which some readers take for URLs.
+        if text.split('.').any(is_bad) || text.contains(|c: char| c.is_control() || "/\\?#%:".contains(c)) {
+            bail!(Config, "{text:?} should be NAMESPACE.TABLE, each of 1 to 200 bytes, with none of / \\ ? # % :");
+        }
+        Ok(Self { namespace: namespace.split('.').map(Into::into).collect(), table: table.into() })
+    }
+
+    pub fn of(topic: &Topic) -> Self {
+        Self { namespace: vec![DEFAULT_NAMESPACE.into()], table: topic.as_str().replace(['.', '-'], "_") }
+    }
+
+    pub fn errors(&self) -> Self {
+        self.with_suffix("errors")
+    }
+
+    pub fn with_suffix(&self, suffix: &str) -> Self {
+        Self { namespace: self.namespace.clone(), table: format!("{}_{suffix}", self.table) }
+    }
+}
+
+impl fmt::Display for TableName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.namespace.join("."), self.table)
+    }
+}

@@ -1,0 +1,29 @@
+//! Turns a REST catalog's refusal into an error that says what to do next.
+
+use coldlog_common::error::{Kind, Result};
+
+use crate::http::Reply;
+
+pub const USE_OWN_CREDENTIALS: &str = "turn on STS in the catalog's storage settings, or set vended_credentials = false \
+     in [catalog] and give [warehouse] the store's url and credentials_file";
+
+/// A part of the reply's body, the kind of failure that it shows, and the remedy.
+const KNOWN_REFUSALS: [(&str, Kind, &str); 5] = [
+    // Polaris, for a store with no STS.
+    ("Credential vending was requested", Kind::Denied, USE_OWN_CREDENTIALS),
+    ("MissingOrInvalidRealm", Kind::Denied, "name the realm in [catalog], as in headers.Polaris-Realm = \"POLARIS\""),
+    // Lakekeeper sends these two with 409, which otherwise means that another writer came first.
+    ("FailedToSetProperties", Kind::Config, "remove that property from the table's properties in [[tables]]"),
+    ("LocationAlreadyTaken", Kind::Refused, "drop and purge the table that has this location, or use another name"),
+    // AWS, for a request with no signature.
+    ("Missing Authentication Token", Kind::Denied, "set signing_name and signing_region in [catalog]"),
+];
+
+pub fn checked(reply: Reply) -> Result<Reply> {
+    let Some(error) = reply.failure() else { return Ok(reply) };
+    let body = String::from_utf8_lossy(&reply.body);
+    match KNOWN_REFUSALS.into_iter().find(|(words, ..)| !error.is_transient() && body.contains(words)) {
+        Some((_, kind, advice)) => Err(error.with_kind(kind).with_advice(advice)),
+        None => Err(error),
+    }
+}

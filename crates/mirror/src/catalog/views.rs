@@ -1,0 +1,56 @@
+//! The REST API's requests for a view.
+
+use coldlog_common::{
+    error::{Result, bail},
+    runtime,
+};
+use serde_json::{Value, json};
+use twox_hash::XxHash3_128;
+
+use super::{TableName, View};
+
+/// A digest of what the mirror last made it.
+const DEFINITION: &str = "coldlog.definition";
+const JUST_ADDED: i32 = -1;
+
+fn definition(view: &View) -> String {
+    format!("{:032x}", XxHash3_128::oneshot(json!([view.schema, view.queries]).to_string().as_bytes()))
+}
+
+fn version(name: &TableName, view: &View, schema_id: i32) -> Value {
+    let query = |(dialect, sql): &(&str, String)| json!({ "type": "sql", "dialect": dialect, "sql": sql });
+    json!({
+        "version-id": 1,
+        "timestamp-ms": runtime::now_ms(),
+        "schema-id": schema_id,
+        "summary": { "engine-name": "coldlog", "engine-version": env!("CARGO_PKG_VERSION") },
+        "representations": view.queries.iter().map(query).collect::<Vec<_>>(),
+        "default-namespace": name.namespace,
+    })
+}
+
+pub fn creation(name: &TableName, view: &View) -> Value {
+    json!({
+        "name": name.table,
+        "schema": view.schema,
+        "view-version": version(name, view, view.schema.schema_id()),
+        "properties": { DEFINITION: definition(view) },
+    })
+}
+
+/// None if it is up to date.
+pub fn replacement(name: &TableName, view: &View, metadata: &Value) -> Result<Option<Value>> {
+    match metadata["properties"][DEFINITION].as_str() {
+        None => bail!(Refused, "there is a view of this name that is not a mirror's"),
+        Some(known) if known == definition(view) => Ok(None),
+        Some(_) => Ok(Some(json!({
+            "requirements": [{ "type": "assert-view-uuid", "uuid": metadata["view-uuid"] }],
+            "updates": [
+                { "action": "add-schema", "schema": view.schema },
+                { "action": "add-view-version", "view-version": version(name, view, JUST_ADDED) },
+                { "action": "set-current-view-version", "view-version-id": JUST_ADDED },
+                { "action": "set-properties", "updates": { DEFINITION: definition(view) } },
+            ],
+        }))),
+    }
+}

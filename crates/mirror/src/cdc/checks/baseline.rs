@@ -1,0 +1,193 @@
+//! What a change log remembers of its source table, to notice statements that change rows and send no event for them.
+//!
+//! It is a table property and no part of the progress, since it changes while the mirror commits nothing.
+
+use std::collections::{BTreeMap, HashMap};
+
+use coldlog_common::error::{Error, Kind, Result};
+use serde::{Deserialize, Serialize};
+
+use super::catalog::{Moment, SourceCatalog, SourceColumn, SourceTable};
+use crate::{layout, settings::TableRule, table::Table};
+
+const PROPERTY: &str = "coldlog.source";
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Baseline {
+    /// None until the table has been checked, and after it was dropped.
+    pub definition: Option<Definition>,
+    pub needs: Vec<SnapshotNeed>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Definition {
+    pub oid: i64,
+    has_key: bool,
+    /// The file of the table, or of each partition, by oid.
+    files: BTreeMap<i64, i64>,
+    /// The transaction that attached each partition which was a table of its own first, by oid.
+    attached: BTreeMap<i64, i64>,
+    /// The oid of what puts the table in the publication.
+    membership: Option<i64>,
+    /// True if it was inferred from the present catalog, and not seen by a check.
+    #[serde(skip)]
+    is_inferred: bool,
+    /// With dropped columns that the change log may still have.
+    columns: BTreeMap<String, ColumnDefinition>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct ColumnDefinition {
+    number: i32,
+    changed_xid: i64,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_left_out: bool,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    labels: BTreeMap<String, String>,
+}
+
+/// A reason why the table is right only after a later snapshot.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SnapshotNeed {
+    pub reason: String,
+    /// The need ends if this column is left out.
+    pub column: Option<String>,
+    pub noticed: Moment,
+    /// The transaction that caused it, if that came before the table's first check.
+    pub xid: Option<i64>,
+    /// True while the problem that causes it lasts. No snapshot from that time meets it.
+    pub is_open: bool,
+}
+
+impl Baseline {
+    pub fn of(log: &Table) -> Result<Self> {
+        let unreadable = |error| Error::new(Kind::Refused, format!("cannot read {PROPERTY} of {}: {error}", log.name));
+        log.property(PROPERTY).map_or(Ok(Self::default()), |json| serde_json::from_str(json).map_err(unreadable))
+    }
+
+    pub fn store(&self, log: &mut Table) -> Result<()> {
+        if Self::of(log)? == *self {
+            return Ok(());
+        }
+        let properties = HashMap::from([(PROPERTY.to_owned(), serde_json::json!(self).to_string())]);
+        log.commit(|log| {
+            let schema = iceberg::spec::Schema::clone(log.metadata().current_schema());
+            layout::proposal(log, &TableRule::default(), schema, properties.clone())
+        })
+    }
+
+    pub fn add(&mut self, need: SnapshotNeed) {
+        match self.needs.iter_mut().find(|known| known.reason == need.reason) {
+            Some(known) if known.is_open && need.is_open || known.noticed.time_us == need.noticed.time_us => {}
+            Some(known) => *known = need,
+            None => self.needs.push(need),
+        }
+    }
+}
+
+impl SnapshotNeed {
+    pub fn new(reason: impl Into<String>, now: Moment, xid: Option<i64>) -> Self {
+        Self { reason: reason.into(), column: None, noticed: now, xid: xid.map(|xid| now.widen(xid)), is_open: false }
+    }
+
+    fn of_column(column: &SourceColumn, what: &str, now: Moment, xid: Option<i64>) -> Self {
+        let reason = format!("column {} {what}, which changes rows with no event for them", column.name);
+        Self { column: Some(column.name.clone()), ..Self::new(reason, now, xid) }
+    }
+
+    /// Whether rows that were read at this time, in this transaction, are new enough.
+    pub fn is_met_by(&self, time_us: i64, txid: Option<i64>, now: Moment) -> bool {
+        time_us > self.noticed.time_us || self.xid.zip(txid).is_some_and(|(cause, txid)| now.widen(txid) >= cause)
+    }
+}
+
+impl Definition {
+    /// `logged` says whether the change log may still have a column.
+    pub fn new(table: &SourceTable, rule: &TableRule, earlier: Option<&Self>, logged: impl Fn(&str) -> bool) -> Self {
+        let earlier = earlier.filter(|earlier| earlier.oid == table.oid).into_iter().flat_map(|it| it.columns.clone());
+        let present = table.columns.iter().map(|column| {
+            let SourceColumn { number, changed_xid, .. } = *column;
+            let is_left_out = !column.is_mirrored(rule);
+            (column.name.clone(), ColumnDefinition { number, changed_xid, is_left_out, labels: column.labels.clone() })
+        });
+        Self {
+            oid: table.oid,
+            has_key: table.has_key(),
+            files: table.storage.iter().map(|storage| (storage.oid, storage.file)).collect(),
+            attached: table.storage.iter().filter_map(|storage| Some((storage.oid, storage.attached_xid?))).collect(),
+            membership: table.membership,
+            is_inferred: false,
+            columns: earlier.filter(|(name, _)| logged(name)).chain(present).collect(),
+        }
+    }
+
+    /// The earliest state that the catalog still shows traces of, for a table that has not been checked before.
+    ///
+    /// Each change since then has a transaction id, so one that came before the table's snapshot needs no other.
+    pub fn as_created(table: &SourceTable, rule: &TableRule, had_key: bool) -> Self {
+        let mut created = Self::new(table, rule, None, |_| false);
+        created.has_key |= had_key;
+        created.is_inferred = true;
+        let own = table.storage.iter().filter(|storage| storage.attached_xid.is_none());
+        created.files = own.map(|storage| (storage.oid, storage.oid)).collect();
+        created.columns.retain(|_, column| Some(column.changed_xid) == table.created_xid);
+        created
+    }
+
+    /// What has happened since to the same table's columns. It matters only if the table has rows.
+    pub fn column_changes(&self, table: &SourceTable, rule: &TableRule, now: Moment) -> Vec<SnapshotNeed> {
+        let rewrites = table.storage.iter().filter(|it| self.files.get(&it.oid).is_some_and(|file| *file != it.file));
+        let rewritten_xid = rewrites.map(|storage| now.widen(storage.changed_xid)).max();
+        let change = |column: &SourceColumn| {
+            let xid = Some(column.changed_xid);
+            // A later statement such as SET NOT NULL hides the order, which counts only where nothing else dates the change.
+            let is_rewritten =
+                rewritten_xid.is_some_and(|xid| !self.is_inferred || xid >= now.widen(column.changed_xid));
+            let earlier = self.columns.values().find(|earlier| earlier.number == column.number);
+            let is_name_taken = self.columns.get(&column.name).is_some_and(|named| named.number != column.number);
+            let (what, xid) = match earlier {
+                _ if is_name_taken => ("took the name of another", xid),
+                Some(earlier) if earlier.is_left_out => ("is no longer left out", None),
+                None if column.has_backfill => ("was added with a default", xid),
+                _ if is_rewritten && earlier.is_none_or(|earlier| earlier.changed_xid != column.changed_xid) => {
+                    ("was added or altered, and the table was rewritten", xid)
+                }
+                Some(earlier)
+                    if earlier.labels.iter().any(|(oid, old)| column.labels.get(oid).is_some_and(|new| new != old)) =>
+                {
+                    ("has an enum type whose label was renamed", None)
+                }
+                _ => return None,
+            };
+            Some(SnapshotNeed::of_column(column, what, now, xid))
+        };
+        table.mirrored_columns(rule).filter_map(change).collect()
+    }
+
+    /// What has happened since to the same table's key, publication and partitions.
+    pub fn table_changes(&self, table: &SourceTable, catalog: &SourceCatalog) -> Vec<SnapshotNeed> {
+        let need = |reason: &str, xid| SnapshotNeed::new(reason, catalog.now, xid);
+        let mut needs = Vec::new();
+        if self.has_key && !table.has_key() {
+            needs.push(need("its key was dropped, so rows may no longer be told apart", None));
+        }
+        if self.membership.is_some() && self.membership != table.membership {
+            needs.push(need("it was taken out of the publication and added again", None));
+        }
+        if !table.is_partitioned {
+            return needs;
+        }
+        if self.files.keys().any(|oid| table.storage.iter().all(|storage| storage.oid != *oid)) {
+            needs.push(need("a partition was detached or dropped, which sends no event", None));
+        }
+        let changed = table.storage.iter().filter_map(|storage| match self.files.get(&storage.oid) {
+            Some(_) if self.attached.get(&storage.oid) != storage.attached_xid.as_ref() => storage.attached_xid,
+            Some(file) => (*file != storage.file).then_some(storage.changed_xid),
+            None => storage.attached_xid.or((storage.file != storage.oid).then_some(storage.changed_xid)),
+        });
+        let latest = changed.max_by_key(|xid| catalog.now.widen(*xid));
+        needs.extend(latest.map(|xid| need("a partition was attached, truncated or rewritten", Some(xid))));
+        needs
+    }
+}

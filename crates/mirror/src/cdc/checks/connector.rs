@@ -1,0 +1,175 @@
+//! A Debezium connector's settings and state, from Kafka Connect's REST API.
+
+use std::collections::BTreeMap;
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use coldlog_common::error::{Error, Kind, Result, bail};
+use serde::Deserialize;
+
+use super::settings::ConnectSettings;
+use crate::http::{Headers, Http};
+
+pub struct Connect {
+    http: Http,
+    pub url: String,
+    headers: Headers,
+}
+
+/// It holds the connector's secrets, so it cannot be printed.
+pub struct Connector {
+    pub name: String,
+    settings: BTreeMap<String, Option<String>>,
+    /// The root cause, if the connector or its task has failed.
+    pub failure: Option<String>,
+    /// The array column that it failed to convert, as `SCHEMA.TABLE.COLUMN`.
+    pub failed_array: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Listed {
+    info: Info,
+    status: Status,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Info {
+    config: BTreeMap<String, Option<String>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Status {
+    connector: TaskStatus,
+    tasks: Vec<TaskStatus>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct TaskStatus {
+    state: String,
+    trace: Option<String>,
+}
+
+impl Connect {
+    pub fn new(settings: &ConnectSettings) -> Result<Self> {
+        let login = settings.login.iter().map(|login| format!("{}:{}", login.user, login.password.text()));
+        Ok(Self {
+            http: Http::new(settings.ca.as_deref())?,
+            url: settings.url.as_str().trim_end_matches('/').into(),
+            headers: login.map(|login| ("authorization", format!("Basic {}", BASE64_STANDARD.encode(login)))).collect(),
+        })
+    }
+
+    /// Finds the connector that writes the topics with this prefix.
+    pub fn connector(&self, prefix: &str) -> Result<Connector> {
+        let advise = |error: Error| error.with_advice("check url and credentials_file in [sources.connect]");
+        let reply = self.http.ask(&format!("{}/connectors?expand=info&expand=status", self.url), &self.headers, None);
+        let listed: BTreeMap<String, Listed> = reply.and_then(|reply| reply.json()).map_err(advise)?;
+        let connectors = listed.into_iter().map(|(name, listed)| Connector::new(name, listed));
+        let mut own = connectors.filter(|connector| connector.get("topic.prefix") == Some(prefix));
+        match (own.next(), own.next()) {
+            (Some(only), None) => Ok(only),
+            (Some(first), Some(second)) => {
+                bail!(Refused, "{} and {} both have topic.prefix={prefix}; delete one of them", first.name, second.name)
+            }
+            (None, _) => Err(Error::new(Kind::Refused, format!("no connector has topic.prefix={prefix}"))
+                .with_advice("create it, or give the url of the Connect cluster that has it in [sources.connect]")),
+        }
+    }
+}
+
+impl Connector {
+    fn new(name: String, listed: Listed) -> Self {
+        let mut tasks = listed.status.tasks.into_iter().chain([listed.status.connector]);
+        let trace = tasks.find(|task| task.state == "FAILED").map(|task| task.trace.unwrap_or_default());
+        let failed_array = trace.as_deref().and_then(failed_array);
+        Self { name, failed_array, settings: listed.info.config, failure: trace.as_deref().map(root_cause) }
+    }
+
+    /// None if it is absent or blank.
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.settings.get(name)?.as_deref().map(str::trim).filter(|value| !value.is_empty())
+    }
+
+    pub fn is(&self, name: &str, value: &str) -> bool {
+        self.get(name).is_some_and(|own| own.eq_ignore_ascii_case(value))
+    }
+
+    pub fn publication(&self) -> &str {
+        self.get("publication.name").unwrap_or("dbz_publication")
+    }
+
+    pub fn slot(&self) -> &str {
+        self.get("slot.name").unwrap_or("debezium")
+    }
+
+    /// The tables to which one can write to ask for a snapshot, as `SCHEMA.TABLE`.
+    pub fn signal_tables(&self) -> impl Iterator<Item = &str> {
+        self.get("signal.data.collection").into_iter().flat_map(|list| list.split(',')).map(str::trim)
+    }
+
+    /// Joins a list of regular expressions into one that matches a whole name.
+    pub fn pattern(&self, name: &str) -> Option<String> {
+        self.get(name).map(whole_name_pattern)
+    }
+
+    /// The entries of `message.key.columns`: a pattern for tables, and the columns of their key.
+    pub fn custom_keys(&self) -> Vec<(String, Vec<String>)> {
+        let entries = self.get("message.key.columns").into_iter().flat_map(|list| list.split(';'));
+        let key = |(tables, columns): (&str, &str)| {
+            (whole_name_pattern(tables), columns.split(',').map(|name| name.trim().into()).collect())
+        };
+        entries.filter_map(|entry| entry.rsplit_once(':')).map(key).collect()
+    }
+}
+
+/// A comma separates two expressions unless it is escaped or in brackets.
+fn whole_name_pattern(list: &str) -> String {
+    let mut parts = vec![String::new()];
+    let mut depth = 0usize;
+    let mut is_escaped = false;
+    for character in list.chars() {
+        match character {
+            _ if is_escaped => {}
+            '[' | '{' => depth += 1,
+            ']' | '}' => depth = depth.saturating_sub(1),
+            ',' if depth == 0 => {
+                parts.push(String::new());
+                continue;
+            }
+            _ => {}
+        }
+        is_escaped = !is_escaped && character == '\\';
+        parts.last_mut().into_iter().for_each(|part| part.push(character));
+    }
+    format!("^(?:{})$", parts.iter().map(|part| part.trim()).collect::<Vec<_>>().join("|"))
+}
+
+/// The names of PostgreSQL's array types begin with an underscore.
+fn failed_array(trace: &str) -> Option<String> {
+    let (_, rest) = trace.split_once("Failed to properly convert data value for '")?;
+    rest.lines().next()?.split_once("' of type _").map(|(column, _)| column.into())
+}
+
+fn root_cause(trace: &str) -> String {
+    const CHARACTERS_AT_EACH_END: usize = 200;
+    let cause = trace.lines().rev().find_map(|line| line.strip_prefix("Caused by: ")).or(trace.lines().next());
+    // Debezium prints its offsets in the middle, and what is wrong with them at the end.
+    let mut characters: Vec<char> = cause.unwrap_or("no cause is given").chars().collect();
+    if characters.len() > 2 * CHARACTERS_AT_EACH_END {
+        characters.splice(CHARACTERS_AT_EACH_END..characters.len() - CHARACTERS_AT_EACH_END, ['…']);
+    }
+    characters.into_iter().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_of_expressions_is_split_only_between_them() {
+        assert_eq!(whole_name_pattern(r"a\.b, c{1,2},[,x]\,"), r"^(?:a\.b|c{1,2}|[,x]\,)$");
+    }
+}

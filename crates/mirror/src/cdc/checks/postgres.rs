@@ -1,0 +1,132 @@
+//! A read-only connection to PostgreSQL. Its calls block.
+
+use std::{pin::pin, sync::Arc, time::Duration};
+
+use coldlog_common::{
+    error::{Error, Kind, Result, with_causes},
+    runtime::within,
+};
+use coldlog_core::auth::Tls;
+use futures::TryStreamExt;
+use tokio_postgres::{
+    Client, Row,
+    config::SslMode,
+    error::SqlState,
+    types::{FromSqlOwned, ToSql},
+};
+use tokio_postgres_rustls::MakeRustlsConnect;
+use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto::aws_lc_rs::default_provider};
+
+use super::settings::DatabaseSettings;
+use crate::wait;
+
+const CONNECT_WITHIN: Duration = Duration::from_secs(10);
+/// For a query of the catalog.
+pub const BRIEF: Duration = Duration::from_secs(60);
+/// For a query that reads a whole table.
+pub const LONG: Duration = Duration::from_secs(3600);
+
+/// With row security off, a policy that would hide rows is an error.
+const SESSION: &str = "
+    SET default_transaction_read_only = on; SET search_path = pg_catalog; SET row_security = off;
+    SET lock_timeout = '10s'; SET TimeZone = 'UTC'; SET DateStyle = 'ISO'; SET extra_float_digits = 3; SET jit = off";
+
+pub struct Postgres {
+    client: Client,
+    user: String,
+}
+
+fn tls(settings: &DatabaseSettings) -> Result<MakeRustlsConnect> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(match &settings.ca {
+        Some(pem) => Tls::certificates(pem)?,
+        None if settings.tls => rustls_native_certs::load_native_certs().certs,
+        None => Vec::new(),
+    });
+    let builder = ClientConfig::builder_with_provider(Arc::new(default_provider()));
+    let builder = builder.with_safe_default_protocol_versions().map_err(|error| Error::new(Kind::Config, error))?;
+    Ok(MakeRustlsConnect::new(builder.with_root_certificates(roots).with_no_client_auth()))
+}
+
+fn explain(error: tokio_postgres::Error, user: &str) -> Error {
+    let Some(refusal) = error.as_db_error() else {
+        return Error::new(Kind::Unavailable, with_causes(&error))
+            .with_advice("check url and tls in [sources.database]");
+    };
+    let message = refusal.message();
+    match refusal.code().code().get(..2) {
+        _ if *refusal.code() == SqlState::INSUFFICIENT_PRIVILEGE => {
+            Error::new(Kind::Denied, message).with_advice(&format!(
+                "run `GRANT pg_read_all_data TO {0}`, and if a table has row security, `ALTER ROLE {0} BYPASSRLS`",
+                identifier(user)
+            ))
+        }
+        _ if *refusal.code() == SqlState::LOCK_NOT_AVAILABLE => Error::new(Kind::Unavailable, message).with_advice(
+            "a statement such as VACUUM FULL has locked a published table, and the mirror goes on when that ends",
+        ),
+        Some("28") => {
+            Error::new(Kind::Denied, message).with_advice("check credentials_file and tls in [sources.database]")
+        }
+        Some("3D") => Error::new(Kind::Refused, message).with_advice("check url in [sources.database]"),
+        Some("22") => Error::new(Kind::Refused, message),
+        _ => Error::new(Kind::Unavailable, message),
+    }
+}
+
+pub fn identifier(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
+}
+
+/// For SQL that is printed. Queries take parameters instead.
+pub fn literal(text: &str) -> String {
+    format!("'{}'", text.replace('\'', "''"))
+}
+
+impl Postgres {
+    pub fn connect(settings: &DatabaseSettings) -> Result<Self> {
+        let DatabaseSettings { address, login, .. } = settings;
+        let mut config = tokio_postgres::Config::new();
+        config.host(&address.host).port(address.port).dbname(&address.name).application_name("coldlog");
+        config.user(&login.user).password(login.password.text());
+        config.ssl_mode(if settings.tls { SslMode::Require } else { SslMode::Disable });
+        let tls = tls(settings)?;
+        wait(within(CONNECT_WITHIN, async {
+            let (client, connection) = config.connect(tls).await.map_err(|error| explain(error, &login.user))?;
+            // It ends when the client is dropped, and its failure reaches the client's next call.
+            tokio::spawn(connection);
+            client.batch_execute(SESSION).await.map_err(|error| explain(error, &login.user))?;
+            Ok(Self { client, user: login.user.clone() })
+        }))
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.client.is_closed()
+    }
+
+    /// The server would otherwise go on with a query that the mirror has given up. Zero means no limit.
+    async fn set_timeout(&self, limit: Duration) -> Result<()> {
+        let statement = format!("SET statement_timeout = {}", limit.as_millis());
+        self.client.batch_execute(&statement).await.map_err(|error| explain(error, &self.user))
+    }
+
+    /// Runs a query that gives one value.
+    pub fn value<T: FromSqlOwned>(&self, sql: &str, parameters: &[&(dyn ToSql + Sync)], limit: Duration) -> Result<T> {
+        wait(within(limit + CONNECT_WITHIN, async {
+            self.set_timeout(limit).await?;
+            let row = self.client.query_one(sql, parameters).await;
+            row.and_then(|row| row.try_get(0)).map_err(|error| explain(error, &self.user))
+        }))
+    }
+
+    /// The rows are of one moment, and only a few of them are in memory at a time.
+    pub fn each_row(&self, sql: &str, mut take: impl FnMut(Row) -> Result<()>) -> Result<()> {
+        let explain = |error| explain(error, &self.user);
+        wait(within(BRIEF, self.set_timeout(Duration::ZERO)))?;
+        let start = async { self.client.query_raw(sql, [0i32; 0]).await.map_err(explain) };
+        let mut rows = pin!(wait(within(LONG, start))?);
+        while let Some(row) = wait(within(LONG, async { rows.try_next().await.map_err(explain) }))? {
+            take(row)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,112 @@
+//! Something in a database or its connector that would make a table wrong, and the SQL that remedies have in common.
+
+use coldlog_common::error::{Error, Kind};
+
+use super::{
+    catalog::{SourceCatalog, SourceTable},
+    connector::Connector,
+    postgres::{identifier, literal},
+};
+
+#[derive(Clone, Debug)]
+pub struct Problem {
+    pub cause: String,
+    pub remedy: String,
+    pub damage: Damage,
+}
+
+/// The tables for which Debezium may already have sent wrong events. They need a snapshot once the problem is fixed.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Damage {
+    None,
+    /// With the column to blame, if there is one. Leaving that out also makes the table right.
+    Table {
+        oid: i64,
+        column: Option<String>,
+    },
+    AllTables,
+}
+
+impl Problem {
+    pub fn new(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self { cause: cause.into(), remedy: remedy.into(), damage: Damage::None }
+    }
+
+    pub fn of_all_tables(cause: impl Into<String>, remedy: &str) -> Self {
+        let remedy = format!("{remedy}; the mirror then asks for a snapshot of every table");
+        Self { cause: cause.into(), remedy, damage: Damage::AllTables }
+    }
+
+    pub fn of_table(table: &SourceTable, cause: &str, remedy: &str) -> Self {
+        Self {
+            cause: format!("{} {cause}", table.full_name()),
+            remedy: format!("{remedy}; the mirror then asks for a snapshot"),
+            damage: Damage::Table { oid: table.oid, column: None },
+        }
+    }
+
+    /// With no remedy, the column can only be left out.
+    pub fn of_column(table: &SourceTable, column: &str, cause: &str, remedy: Option<&str>) -> Self {
+        let leave_out = format!("leave the column out with `drop = [{column:?}]` in [[tables]]");
+        Self {
+            cause: format!("column {column} of {} {cause}", table.full_name()),
+            remedy: match remedy {
+                Some(remedy) => format!("{remedy}, and the mirror then asks for a snapshot; or {leave_out}"),
+                None => leave_out,
+            },
+            damage: Damage::Table { oid: table.oid, column: Some(column.into()) },
+        }
+    }
+
+    pub fn to_error(&self) -> Error {
+        Error::new(Kind::Refused, &self.cause).with_advice(&self.remedy)
+    }
+}
+
+/// Says how to ask Debezium for a blocking snapshot of these tables.
+pub fn snapshot_remedy(connector: &Connector, catalog: &SourceCatalog, tables: &[&SourceTable]) -> String {
+    let patterns: Vec<String> = tables.iter().map(|table| name_pattern(table)).collect();
+    let data = serde_json::json!({ "type": "blocking", "data-collections": patterns }).to_string();
+    let signals = connector.signal_tables().next().unwrap_or("public.signals");
+    let table = catalog.tables.iter().find(|table| table.full_name() == signals);
+    let mut steps = Vec::new();
+    if table.is_none() {
+        steps.push(format!(
+            "run `CREATE TABLE IF NOT EXISTS {} (id text PRIMARY KEY, type text, data text)`",
+            quoted(signals)
+        ));
+    }
+    let publishes_all = catalog.publication.as_ref().is_some_and(|publication| publication.puballtables);
+    if !publishes_all && table.is_none_or(|table| table.published.is_none()) {
+        steps.push(format!(
+            "run `ALTER PUBLICATION {} ADD TABLE {}`",
+            identifier(connector.publication()),
+            quoted(signals)
+        ));
+    }
+    if connector.signal_tables().next().is_none() {
+        steps.push(format!("set `signal.data.collection={signals}`"));
+    }
+    if let Some(channels) = connector.get("signal.enabled.channels").filter(|channels| !channels.contains("source")) {
+        steps.push(format!("set `signal.enabled.channels=source,{channels}`"));
+    }
+    let values = format!("gen_random_uuid(), 'execute-snapshot', {}", literal(&data));
+    steps.push(format!("take a blocking snapshot: `INSERT INTO {} VALUES ({values})`", quoted(signals)));
+    steps.join(", then ")
+}
+
+/// `SCHEMA.TABLE` as SQL names it.
+fn quoted(name: &str) -> String {
+    name.splitn(2, '.').map(identifier).collect::<Vec<_>>().join(".")
+}
+
+/// The statement that tells the mirror to empty its copy of a table.
+pub fn drop_message(full_name: &str) -> String {
+    format!("SELECT pg_logical_emit_message(true, 'coldlog.drop', {})", literal(full_name))
+}
+
+/// A regular expression for the table's name, as Debezium's lists and signals take it.
+pub fn name_pattern(table: &SourceTable) -> String {
+    let plain = |character: char| if character.is_alphanumeric() || character == '_' { character } else { '.' };
+    table.full_name().chars().map(plain).collect()
+}

@@ -1,0 +1,224 @@
+//! Compares a current-state table with its source, row for row.
+//!
+//! The table is pinned before the source is read, so the source can only be ahead of it. A row that has changed in
+//! between is looked for in the change log: it counts as equal once the log has the very version that the source had.
+
+mod cells;
+mod differences;
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use arrow_array::{RecordBatch, cast::AsArray, types::Int64Type};
+use coldlog_common::error::{Context, Error, Kind, Result, bail};
+use coldlog_format::kafka::Topic;
+use iceberg::spec::{NestedFieldRef, Schema};
+use serde::Serialize;
+use twox_hash::XxHash3_128;
+
+pub use self::differences::DifferenceKind;
+use self::{
+    cells::Cell,
+    differences::{DIGEST_BYTES, Differences, RowDigest},
+};
+use super::{
+    checks,
+    marks::Applied,
+    member::{STATE_FORMAT, log_files},
+    names::{self, log_of},
+    shape::{self, OP, SEQUENCE},
+};
+use crate::{
+    Lake, Settings, TableName,
+    layout::{FORMAT, NAMED_FOR},
+    progress::Progress,
+    settings::TableRule,
+    table::{Contents, Stored, Table, arrow_schema_of},
+};
+
+const POLL: Duration = Duration::from_millis(500);
+const MOST_PRINTED_CHARACTERS: usize = 200;
+
+#[derive(Default, Serialize)]
+pub struct Comparison {
+    pub table: String,
+    pub source: String,
+    pub table_rows: u64,
+    pub source_rows: u64,
+    /// Rows that the table is behind on, and whose version in the source is in the change log.
+    pub pending_rows: u64,
+    pub differing_rows: u64,
+    /// The first of them.
+    pub differences: Vec<RowDifference>,
+    /// Columns of which only the nulls were compared.
+    pub partly_compared_columns: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct RowDifference {
+    pub key: String,
+    pub kind: DifferenceKind,
+    pub columns: Vec<String>,
+}
+
+/// The columns that are compared, with the fields that the Iceberg table has for them.
+struct Layout {
+    cells: Vec<Cell>,
+    fields: Vec<NestedFieldRef>,
+    /// The places of the key's columns among the cells.
+    key: Vec<usize>,
+}
+
+/// Waits up to `longest_wait` for the mirror to log the changes that explain a difference, and lists `most_listed` rows.
+pub fn compare(
+    lake: &Arc<Lake>,
+    settings: &Settings,
+    name: &TableName,
+    longest_wait: Duration,
+    most_listed: usize,
+) -> Result<Comparison> {
+    let Some(state) = Table::load(lake, name)? else { bail!(NotFound, "there is no table {name}") };
+    let topic = state.property(NAMED_FOR).filter(|_| state.property(FORMAT) == Some(STATE_FORMAT));
+    let topic = topic.map(Topic::new).transpose()?;
+    let Some((topic, [prefix, ..])) = topic.as_ref().and_then(|topic| Some((topic, names::parts(topic)?))) else {
+        bail!(Refused, "{name} is not the current state of a table that is mirrored with --format debezium");
+    };
+    let inspection = checks::source_of(settings, prefix)?.inspect(Some(std::slice::from_ref(topic)))?;
+    let Some(source) = inspection.table(topic) else {
+        bail!(NotFound, "the database has no table for the topic {topic}")
+    };
+    let rule = settings.tables.iter().find(|rule| rule.topics.iter().any(|pattern| pattern.matches(topic.as_str())));
+    let applied = Progress::of(&state)?.applied.unwrap_or_default();
+    let layout =
+        Layout::new(source, rule.unwrap_or(&TableRule::default()), state.metadata().current_schema(), &applied);
+
+    let differences = Differences::new(lake)?;
+    let mut comparison = Comparison { table: name.to_string(), source: source.full_name(), ..Comparison::default() };
+    comparison.table_rows = layout.read_table(&state, &differences)?;
+    let expressions: Vec<&str> = layout.cells.iter().map(|cell| &*cell.sql).collect();
+    let query = format!("SELECT {} FROM {}", expressions.join(", "), source.sql_name);
+    let read_source = inspection.postgres.each_row(&query, |row| {
+        let text = |at: usize| row.try_get(at).map_err(|error| Error::new(Kind::Unavailable, error));
+        let values = layout.cells.iter().enumerate().map(|(at, cell)| cell.of_source(text(at)?));
+        comparison.source_rows += 1;
+        differences.add(&layout.digest(&values.collect::<Result<Vec<_>>>()?), -1)
+    });
+    read_source.context(&source.sql_name)?;
+    comparison.pending_rows = layout.follow_log(&state, &applied, &differences, longest_wait)?;
+
+    differences.each(!layout.key.is_empty(), |difference| {
+        comparison.differing_rows += difference.rows;
+        if comparison.differences.len() < most_listed {
+            let columns = difference.columns.iter().map(|at| layout.cells[*at].name.clone()).collect();
+            comparison.differences.push(RowDifference { key: difference.key, kind: difference.kind, columns });
+        }
+    })?;
+    let partly_compared = layout.cells.iter().filter(|cell| !cell.is_compared_in_full());
+    comparison.partly_compared_columns = partly_compared.map(|cell| cell.name.clone()).collect();
+    Ok(comparison)
+}
+
+impl Layout {
+    fn new(source: &checks::SourceTable, rule: &TableRule, schema: &Schema, applied: &Applied) -> Self {
+        let field = |name: &str| shape::column(schema, name);
+        let cell = |column: &checks::SourceColumn| Cell::new(column, field(&column.name).map(|it| &*it.field_type));
+        let cells: Vec<Cell> = source.mirrored_columns(rule).map(cell).collect();
+        let key = applied.key.iter().map(|name| cells.iter().position(|cell| cell.name == *name));
+        Self {
+            fields: cells.iter().filter_map(|cell| field(&cell.name).cloned()).collect(),
+            key: key.collect::<Option<_>>().unwrap_or_default(),
+            cells,
+        }
+    }
+
+    fn digest(&self, values: &[Option<String>]) -> RowDigest {
+        let pair = |at: usize| format!("{}={}", self.cells[at].name, serde_json::json!(values[at]));
+        let key = match self.key.is_empty() {
+            false => self.key.iter().map(|at| pair(*at)).collect::<Vec<_>>().join(" "),
+            true => (0..values.len())
+                .flat_map(|at| (pair(at) + " ").chars().collect::<Vec<_>>())
+                .take(MOST_PRINTED_CHARACTERS)
+                .collect::<String>()
+                .trim_end()
+                .into(),
+        };
+        let digest = |value: &Option<String>| value.as_ref().map_or(0, |text| XxHash3_128::oneshot(text.as_bytes()));
+        let cells = values.iter().flat_map(|value| digest(value).to_le_bytes().into_iter().take(DIGEST_BYTES));
+        RowDigest { key, cells: cells.collect() }
+    }
+
+    /// A column that the table lacks is null.
+    fn digest_of_table(&self, rows: &RecordBatch, row: usize) -> Result<RowDigest> {
+        let value = |cell: &Cell| rows.column_by_name(&cell.name).map_or(Ok(None), |column| cell.of_table(column, row));
+        Ok(self.digest(&self.cells.iter().map(value).collect::<Result<Vec<_>>>()?))
+    }
+
+    /// Gives the number of rows.
+    fn read_table(&self, state: &Table, differences: &Differences) -> Result<u64> {
+        let sequence = shape::required(state.metadata().current_schema(), SEQUENCE)?;
+        let schema = arrow_schema_of(self.fields.iter().chain([sequence]).cloned())?;
+        let contents = Contents::of(state)?;
+        let files: Vec<&Stored> = contents.data.iter().map(|(file, _)| file).collect();
+        let mut count = 0;
+        for (file, living) in files.iter().zip(contents.living(state, &files)?) {
+            file.read(state, &schema, |before, rows| {
+                let is_living =
+                    |row: &usize| before as usize + row < living.len() && living.value(before as usize + row);
+                for row in (0..rows.num_rows()).filter(is_living) {
+                    differences.add(&self.digest_of_table(&rows, row)?, 1)?;
+                    count += 1;
+                }
+                Ok(())
+            })?;
+        }
+        Ok(count)
+    }
+
+    /// Removes the differences that later changes explain, and gives their number.
+    fn follow_log(
+        &self,
+        state: &Table,
+        applied: &Applied,
+        differences: &Differences,
+        longest: Duration,
+    ) -> Result<u64> {
+        let began = Instant::now();
+        let mut sequence = applied.sequence;
+        let mut explained = 0;
+        while !differences.is_empty()? {
+            let Some(log) = Table::load(&state.lake, &log_of(&state.name))? else { break };
+            explained += self.read_log(&log, applied, sequence, differences)?;
+            sequence = Progress::of(&log)?.logged.map_or(sequence, |logged| logged.sequence);
+            if began.elapsed() >= longest || differences.is_empty()? {
+                break;
+            }
+            std::thread::sleep(POLL);
+        }
+        Ok(explained)
+    }
+
+    fn read_log(&self, log: &Table, applied: &Applied, after: i64, differences: &Differences) -> Result<u64> {
+        let own = [SEQUENCE, OP].map(|name| shape::required(log.metadata().current_schema(), name).cloned());
+        let schema =
+            arrow_schema_of(own.into_iter().collect::<Result<Vec<_>>>()?.into_iter().chain(self.fields.clone()))?;
+        let mut explained = 0;
+        for file in log_files(log, applied, after)? {
+            file.read(log, &schema, |_, rows| {
+                let sequences = rows.column(0).as_primitive::<Int64Type>();
+                let operations = rows.column(1).as_string::<i32>();
+                for row in (0..rows.num_rows()).filter(|row| sequences.value(*row) > after) {
+                    let digest = self.digest_of_table(&rows, row)?;
+                    explained += match operations.value(row) {
+                        "t" => differences.take_truncation()?,
+                        "d" => differences.take_delete(&digest.key)?,
+                        _ => differences.take_version(&digest, !self.key.is_empty())?.into(),
+                    };
+                }
+                Ok(())
+            })?;
+        }
+        Ok(explained as u64)
+    }
+}

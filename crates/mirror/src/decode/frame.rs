@@ -1,0 +1,112 @@
+//! Where a registry's serializers put the schema id: before the payload, or in a record header.
+
+use std::fmt;
+
+use bytes::{Buf, Bytes};
+use coldlog_common::error::{Error, Kind, Result, bail};
+use coldlog_format::kafka::{Topic, records::Record};
+use uuid::Uuid;
+
+/// Protobuf messages are never nested deeper than this.
+const MAX_INDEXES: u64 = 100;
+
+/// The key or the value of a record. Each has its own schema.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Part {
+    Key,
+    Value,
+}
+
+/// A number is unique within one context of a registry, and a GUID everywhere.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum SchemaId {
+    Number(u32),
+    Guid(Uuid),
+}
+
+/// A schema id, and the bytes that were written with that schema.
+pub struct Frame<'r> {
+    pub id: SchemaId,
+    pub payload: &'r [u8],
+    /// What follows the id in its header. None if the id came before the payload.
+    header_rest: Option<Bytes>,
+}
+
+impl Part {
+    /// Returns None if the record has no such part.
+    pub fn of(self, record: &Record) -> Option<&[u8]> {
+        match self {
+            Self::Key => record.key.as_deref(),
+            Self::Value => record.value.as_deref(),
+        }
+    }
+
+    /// The subject under which serializers register a topic's schemas by default.
+    pub fn subject(self, topic: &Topic) -> String {
+        match self {
+            Self::Key => format!("{topic}-key"),
+            Self::Value => format!("{topic}-value"),
+        }
+    }
+
+    fn header(self) -> &'static str {
+        match self {
+            Self::Key => "__key_schema_id",
+            Self::Value => "__value_schema_id",
+        }
+    }
+}
+
+impl fmt::Display for SchemaId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Number(number) => write!(f, "schema {number}"),
+            Self::Guid(guid) => write!(f, "schema {guid}"),
+        }
+    }
+}
+
+/// Splits a schema id off the start of the bytes, if they begin with one. No JSON text does.
+pub fn split_id(bytes: &[u8]) -> Option<(SchemaId, &[u8])> {
+    match bytes.split_first()? {
+        // An id is a positive signed integer.
+        (0, rest @ [..0x80, ..]) => {
+            rest.split_first_chunk().map(|(id, rest)| (SchemaId::Number(u32::from_be_bytes(*id)), rest))
+        }
+        (1, rest) => rest.split_first_chunk().map(|(id, rest)| (SchemaId::Guid(Uuid::from_bytes(*id)), rest)),
+        _ => None,
+    }
+}
+
+impl<'r> Frame<'r> {
+    /// Returns None if the part names no schema. As in Confluent's deserializers, a header comes first.
+    pub fn of(record: &'r Record, part: Part) -> Result<Option<Self>> {
+        let Some(bytes) = part.of(record) else { return Ok(None) };
+        let header = record.headers.clone().filter(|(name, _)| name == part.header()).last();
+        let Some((_, Some(header))) = header else {
+            return Ok(split_id(bytes).map(|(id, payload)| Self { id, payload, header_rest: None }));
+        };
+        let Some((id, rest)) = split_id(&header) else {
+            bail!(Invalid, "its header {} holds no schema id", part.header())
+        };
+        Ok(Some(Self { id, payload: bytes, header_rest: Some(header.slice_ref(rest)) }))
+    }
+
+    /// Takes the path to a Protobuf message among those of its file, which follows the id.
+    pub fn take_message_indexes(&mut self) -> Result<Vec<usize>> {
+        match &mut self.header_rest {
+            Some(rest) => message_indexes(rest),
+            None => message_indexes(&mut self.payload),
+        }
+        .ok_or_else(|| Error::new(Kind::Invalid, "its Protobuf message indexes are malformed"))
+    }
+}
+
+fn message_indexes(bytes: &mut impl Buf) -> Option<Vec<usize>> {
+    let mut next = || prost::encoding::decode_varint(bytes).ok().filter(|zigzag| zigzag % 2 == 0).map(|it| it / 2);
+    match next()? {
+        0 => Some(vec![0]),
+        count @ ..=MAX_INDEXES => (0..count).map(|_| next()?.try_into().ok()).collect(),
+        _ => None,
+    }
+}

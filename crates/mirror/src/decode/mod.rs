@@ -1,0 +1,246 @@
+//! Decodes a record's bytes into its fields.
+//!
+//! An error of the kind `Invalid` means that the record is bad. With any other error, the record must wait.
+
+mod avro;
+mod avro_schema;
+mod connect;
+mod envelope;
+mod frame;
+mod json;
+mod protobuf;
+mod registry;
+
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    sync::Arc,
+};
+
+use coldlog_common::error::{Context, Error, Kind, Result, bail};
+use coldlog_format::kafka::{Topic, records::Record};
+pub use connect::as_declared;
+pub use envelope::{Envelope, Envelopes};
+pub use frame::Part;
+pub use json::stored_json;
+use prost_reflect::MessageDescriptor;
+pub use registry::Registry;
+
+use self::{
+    envelope::InlineSchemas,
+    frame::{Frame, SchemaId},
+    registry::Registered,
+};
+use super::{
+    rows::{Fields, Value, transform},
+    settings::Format,
+};
+
+const MAX_DEPTH: usize = 100;
+/// In one record, and in the sample of one schema.
+const MAX_VALUES: usize = 2_000_000;
+const MAX_SAMPLE_VALUES: usize = 10_000;
+/// Junk can name any number of them.
+const MAX_LAYOUTS: usize = 10_000;
+
+/// How one table's records are decoded.
+#[derive(Clone, Copy)]
+pub struct Decoding<'a> {
+    pub format: Format,
+    pub registry: Option<&'a Registry>,
+    /// True if a JSON record of the form `{"schema": …, "payload": …}` stands for its payload.
+    pub unwraps_envelopes: bool,
+    /// A path in the table's rule that begins with `payload.`, which may be meant for the envelope.
+    pub path_through_payload: Option<&'a str>,
+    /// True if the table drops fields, which could be inside JSON that is encoded twice.
+    pub has_drops: bool,
+    /// True if a schema that is missing or does not compile makes its records bad ones.
+    pub skips_bad_schemas: bool,
+}
+
+/// Decodes the records of one topic for one round, so that a schema which was missing is asked for again.
+pub struct Decoder<'a> {
+    decoding: Decoding<'a>,
+    topic: Option<Topic>,
+    schemas: HashMap<SchemaId, Result<Arc<Registered>>>,
+    layouts: HashMap<LayoutId, Result<Layout>>,
+    inline: InlineSchemas,
+}
+
+/// A schema, with the message indexes if it is Protobuf.
+type LayoutId = (SchemaId, Vec<usize>);
+
+enum Layout {
+    Avro(Arc<avro_schema::Schema>),
+    Protobuf(MessageDescriptor),
+    Json,
+}
+
+/// Keeps a small record or schema from unfolding into all of memory.
+struct Budget(usize);
+
+impl Budget {
+    fn spend(&mut self, depth: usize) -> Result<()> {
+        if depth > MAX_DEPTH {
+            bail!(Invalid, "it is nested over {MAX_DEPTH} deep");
+        }
+        self.0 = self.0.checked_sub(1).ok_or_else(|| Error::new(Kind::Invalid, "it holds too many values"))?;
+        Ok(())
+    }
+}
+
+impl<'a> Decoder<'a> {
+    pub fn new(decoding: Decoding<'a>) -> Self {
+        Self {
+            decoding,
+            topic: None,
+            schemas: HashMap::new(),
+            layouts: HashMap::new(),
+            inline: InlineSchemas::default(),
+        }
+    }
+
+    /// Begins a run of one topic's records. The same schema id can mean another schema in another topic.
+    pub fn begin(&mut self, topic: &Topic) {
+        if self.topic.as_ref() != Some(topic) || self.layouts.len().max(self.schemas.len()) > MAX_LAYOUTS {
+            *self = Self { topic: Some(topic.clone()), ..Self::new(self.decoding) };
+        }
+    }
+
+    /// Fetches the record's schema, and returns a sample of its type if the schema is new. An error halts the partition.
+    pub fn prepare(&mut self, record: &Record) -> Result<Option<Fields<'static>>> {
+        match (self.decoding.format, &record.value) {
+            (Format::Avro | Format::Protobuf, Some(_)) => self.prepare_registered(record),
+            (Format::Json, Some(value)) if self.decoding.unwraps_envelopes => Ok(self.inline.prepare(value)),
+            _ => Ok(None),
+        }
+    }
+
+    fn prepare_registered(&mut self, record: &Record) -> Result<Option<Fields<'static>>> {
+        let (Some(registry), Some(topic)) = (self.decoding.registry, &self.topic) else { return Ok(None) };
+        let Ok(Some(Frame { id, .. })) = Frame::of(record, Part::Value) else { return Ok(None) };
+        if let Entry::Vacant(place) = self.schemas.entry(id) {
+            match registry.schema(id, &Part::Value.subject(topic)).context(id) {
+                Err(error) if error.kind != Kind::Invalid => return Err(error),
+                Err(error) if !self.decoding.skips_bad_schemas => return Err(halt_at(record, error)),
+                schema => _ = place.insert(schema),
+            }
+        }
+        let Ok((layout_id, schema, _)) = self.split(record) else { return Ok(None) };
+        if self.layouts.contains_key(&layout_id) {
+            return Ok(None);
+        }
+        let layout = match &**schema {
+            Registered::Avro(schema) => Ok(Layout::Avro(schema.clone())),
+            Registered::Protobuf(file) => protobuf::message(file, &layout_id.1).map(Layout::Protobuf),
+            Registered::Json => Ok(Layout::Json),
+        };
+        let sample = match &layout {
+            Ok(Layout::Avro(schema)) => avro::sample(schema).ok(),
+            Ok(Layout::Protobuf(message)) => protobuf::sample(message).ok(),
+            _ => None,
+        };
+        self.layouts.insert(layout_id, layout);
+        Ok(sample.map(fields))
+    }
+
+    /// Returns the record's layout, its schema and its payload.
+    fn split<'r>(&self, record: &'r Record) -> Result<(LayoutId, &Arc<Registered>, &'r [u8])> {
+        let Some(mut frame) = Frame::of(record, Part::Value)? else {
+            bail!(Invalid, "it has no schema id, neither before its value nor in the header __value_schema_id")
+        };
+        let schema = prepared(self.schemas.get(&frame.id))?;
+        let indexes = if let Registered::Protobuf(_) = **schema { frame.take_message_indexes()? } else { Vec::new() };
+        Ok(((frame.id, indexes), schema, frame.payload))
+    }
+
+    /// Returns a struct, unless the record is other JSON. Fails as `Unavailable` if `prepare` has not seen its schema.
+    pub fn decode<'r>(&'r self, record: &'r Record) -> Result<Value<'r>> {
+        let fields = match (self.decoding.format, record.value.as_deref()) {
+            (Format::Raw, value) => vec![(transform::VALUE.into(), Value::bytes(value))],
+            (_, None) => Vec::new(),
+            (Format::Json, Some(value)) => {
+                match self.decoding.unwraps_envelopes.then(|| self.inline.unwrap(value)).flatten() {
+                    Some(unwrapped) => self.check_payload_path(fields(self.check_encoded_once(unwrapped?)?))?,
+                    None => return self.json(frame::split_id(value).map_or(value, |(_, payload)| payload)),
+                }
+            }
+            (_, Some(_)) => {
+                let (layout_id, _, payload) = self.split(record)?;
+                match prepared(self.layouts.get(&layout_id))? {
+                    Layout::Avro(schema) => match avro::decode(schema, payload)? {
+                        // As a struct, it would look like a record whose fields are all null.
+                        Value::Null => return Ok(Value::Null),
+                        decoded => fields(decoded),
+                    },
+                    Layout::Protobuf(message) => fields(protobuf::decode(message, payload)?),
+                    Layout::Json => return self.json(payload),
+                }
+            }
+        };
+        Ok(Value::Struct(fields))
+    }
+
+    fn json<'r>(&self, bytes: &'r [u8]) -> Result<Value<'r>> {
+        self.check_encoded_once(json::value(bytes)?)
+    }
+
+    /// A producer that encodes twice writes the whole object as text, with any field that is to be dropped.
+    fn check_encoded_once<'r>(&self, decoded: Value<'r>) -> Result<Value<'r>> {
+        match &decoded {
+            Value::Text(text) if self.decoding.has_drops && text.trim_start().starts_with(['{', '[']) => {
+                bail!(Invalid, "it is JSON inside a JSON string, where `drop` cannot reach")
+            }
+            _ => Ok(decoded),
+        }
+    }
+
+    /// True if the record is JSON, which it can be by its schema in the registry too.
+    pub fn is_json(&self, record: &Record) -> bool {
+        match self.decoding.format {
+            Format::Avro | Format::Protobuf => {
+                self.split(record).is_ok_and(|(_, it, _)| matches!(**it, Registered::Json))
+            }
+            format => format == Format::Json,
+        }
+    }
+
+    pub fn unwraps_envelopes(&self) -> bool {
+        self.decoding.unwraps_envelopes
+    }
+
+    /// A path that was written for the whole envelope would match nothing, and a dropped field would reach the table.
+    fn check_payload_path<'r>(&self, unwrapped: Fields<'r>) -> Result<Fields<'r>> {
+        match self.decoding.path_through_payload {
+            Some(path) if !unwrapped.is_empty() && unwrapped.iter().all(|(name, _)| name != "payload") => bail!(
+                Config,
+                "[[tables]] names {path}, but the mirror unwraps Kafka Connect's envelope; leave out `payload.` there"
+            ),
+            _ => Ok(unwrapped),
+        }
+    }
+}
+
+/// The record may well be sound, so it must not be passed over as a bad one.
+fn halt_at(record: &Record, schema_fault: Error) -> Error {
+    schema_fault.context(format_args!("stopped at offset {}", record.offset)).with_advice(
+        "check that --registry is the producers' registry, and restore or mend the schema there. \
+         To put such records in the errors table instead, give --skip-bad-schemas",
+    )
+}
+
+fn unprepared() -> Error {
+    Error::new(Kind::Unavailable, "its schema has not been read yet")
+}
+
+fn prepared<T>(found: Option<&Result<T>>) -> Result<&T> {
+    found.ok_or_else(unprepared)?.as_ref().map_err(Clone::clone)
+}
+
+/// What is no struct becomes the column `value`.
+fn fields(value: Value) -> Fields {
+    match value {
+        Value::Struct(fields) => fields,
+        Value::Branch(inner) => fields(*inner),
+        other => vec![("value".into(), other)],
+    }
+}

@@ -1,0 +1,142 @@
+//! Schemas by id, from a registry that speaks Confluent's API.
+
+use std::{num::NonZeroUsize, sync::Arc};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use coldlog_common::error::{Context, Error, Kind, Result, bail};
+use lru::LruCache;
+use parking_lot::Mutex;
+use prost_reflect::FileDescriptor;
+use serde::Deserialize;
+use url::Url;
+
+use super::{avro_schema, frame::SchemaId, protobuf};
+use crate::{
+    http::{Headers, Http, escape},
+    settings::RegistrySettings,
+};
+
+const SCHEMAS_KEPT: NonZeroUsize = NonZeroUsize::new(1000).unwrap();
+const MAX_REFERENCES: usize = 200;
+/// Confluent's codes for a subject, a version and a schema that the registry does not have.
+const NOT_FOUND_CODES: [u64; 3] = [40401, 40402, 40403];
+const OWN_FILE: &str = "<schema>.proto";
+
+pub struct Registry {
+    url: String,
+    http: Http,
+    headers: Headers,
+    /// By id and subject.
+    known: Mutex<LruCache<(SchemaId, String), Arc<Registered>>>,
+}
+
+pub enum Registered {
+    Avro(Arc<avro_schema::Schema>),
+    Protobuf(FileDescriptor),
+    Json,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Document {
+    schema: String,
+    /// It begins with `:.NAME:` if the schema is not in the default context.
+    subject: Option<String>,
+    schema_type: Option<String>,
+    references: Option<Vec<Reference>>,
+}
+
+#[derive(Deserialize)]
+struct Reference {
+    name: String,
+    subject: String,
+    version: i64,
+}
+
+impl Registry {
+    pub fn new(url: &Url, settings: &RegistrySettings) -> Result<Self> {
+        let login = settings
+            .login
+            .iter()
+            .map(|login| BASE64_STANDARD.encode(format!("{}:{}", login.user, login.password.text())));
+        Ok(Self {
+            url: url.as_str().trim_end_matches('/').into(),
+            http: Http::new(settings.ca.as_deref())?,
+            headers: login.map(|login| ("authorization", format!("Basic {login}"))).collect(),
+            known: Mutex::new(LruCache::sparse(SCHEMAS_KEPT)),
+        })
+    }
+
+    /// An error of the kind `Invalid` means that the registry lacks the schema, or that it does not compile.
+    pub fn schema(&self, id: SchemaId, subject: &str) -> Result<Arc<Registered>> {
+        let key = (id, subject.to_owned());
+        if let Some(known) = self.known.lock().get(&key) {
+            return Ok(known.clone());
+        }
+        let document = self.find(id, subject)?;
+        let mut sources = Vec::new();
+        let kind = document.schema_type.clone();
+        self.gather(OWN_FILE, document, &mut Vec::new(), &mut sources)?;
+        let schema = Arc::new(match kind.as_deref() {
+            None | Some("AVRO") => {
+                Registered::Avro(Arc::new(avro_schema::Schema::parse(sources.iter().map(|(_, text)| text.as_str()))?))
+            }
+            Some("PROTOBUF") => Registered::Protobuf(protobuf::compile(OWN_FILE, sources.into_iter().collect())?),
+            Some("JSON") => Registered::Json,
+            Some(other) => bail!(Invalid, "its type, {other}, is unknown"),
+        });
+        self.known.lock().put(key, schema.clone());
+        Ok(schema)
+    }
+
+    fn find(&self, id: SchemaId, subject: &str) -> Result<Document> {
+        let number = match id {
+            SchemaId::Guid(guid) => return self.fetch(&format!("schemas/guids/{guid}")),
+            SchemaId::Number(number) => number,
+        };
+        // The subject picks the context. Under another naming strategy, a registry may not know the id by it.
+        match self.fetch(&format!("schemas/ids/{number}?subject={}", escape(subject))) {
+            Err(error) if error.kind == Kind::Invalid => self.fetch(&format!("schemas/ids/{number}")),
+            found => found,
+        }
+    }
+
+    /// Each text comes after those that it refers to.
+    fn gather(
+        &self,
+        name: &str,
+        document: Document,
+        seen: &mut Vec<String>,
+        sources: &mut Vec<(String, String)>,
+    ) -> Result<()> {
+        let context = document.subject.as_deref().and_then(|subject| subject.strip_prefix(":.")?.split_once(':'));
+        for Reference { name, subject, version } in document.references.into_iter().flatten() {
+            let subject = match context {
+                Some((context, _)) if !subject.starts_with(":.") => format!(":.{context}:{subject}"),
+                _ => subject,
+            };
+            if seen.len() >= MAX_REFERENCES {
+                bail!(Invalid, "it refers to over {MAX_REFERENCES} others");
+            }
+            if !seen.contains(&name) {
+                seen.push(name.clone());
+                let referred = self.fetch(&format!("subjects/{}/versions/{version}?deleted=true", escape(&subject)));
+                let referred = referred.context(format_args!("its reference {name}"))?;
+                self.gather(&name, referred, seen, sources)?;
+            }
+        }
+        sources.push((name.into(), document.schema));
+        Ok(())
+    }
+
+    fn fetch(&self, path: &str) -> Result<Document> {
+        let url = format!("{}/{path}", self.url);
+        let reply = self.http.ask(&url, &self.headers, None).context(&url)?;
+        // Any other 404 may be a wrong URL. An older registry has no path for GUIDs, and so no schema with one.
+        let has_code = reply.document()["error_code"].as_u64().is_some_and(|code| NOT_FOUND_CODES.contains(&code));
+        if reply.status == 404 && (has_code || path.starts_with("schemas/guids/")) {
+            return Err(Error::new(Kind::Invalid, "the registry does not have it"));
+        }
+        reply.json().context(&url)
+    }
+}

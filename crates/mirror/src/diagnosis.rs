@@ -1,0 +1,261 @@
+//! Tries the systems that a mirror depends on, for `coldlog doctor`. It creates no catalog, namespace or table, and
+//! deletes the one file that it writes.
+
+use std::{collections::BTreeSet, path::Path, sync::Arc};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use bytes::Bytes;
+use coldlog_common::{
+    error::{Error, Kind, Result, bail},
+    host_port::HostPort,
+    runtime,
+};
+use coldlog_format::kafka::Topic;
+use coldlog_store::Filter;
+use url::Url;
+
+use super::{
+    Lake, TableName,
+    catalog::Version,
+    cdc::checks::check_sources,
+    http::Http,
+    layout::FORMAT,
+    settings::{CatalogUrl, Place, RegistrySettings, Settings},
+    source::Brokers,
+    table::{Files, Warehouse},
+    wait,
+};
+use crate::settings::Config;
+
+const MOST_TABLES: usize = 50;
+const MOST_TOPICS: usize = 10;
+const MIRROR_FIRST: &str = "run `coldlog mirror --once`, and then this again";
+
+#[derive(Clone, Copy)]
+pub enum System {
+    Catalog,
+    Warehouse,
+    Registry,
+    Brokers,
+    Source,
+}
+
+pub struct Check {
+    pub system: System,
+    pub subject: String,
+    pub name: &'static str,
+    pub outcome: Outcome,
+}
+
+pub enum Outcome {
+    Tried(Result<String>),
+    Skipped { why: &'static str, remedy: &'static str },
+}
+
+/// The checks of one subject.
+struct Checks {
+    system: System,
+    subject: String,
+    all: Vec<Check>,
+}
+
+impl Checks {
+    fn of(system: System, subject: String) -> Self {
+        Self { system, subject, all: Vec::new() }
+    }
+
+    fn add(&mut self, name: &'static str, outcome: Outcome) {
+        self.all.push(Check { system: self.system, subject: self.subject.clone(), name, outcome });
+    }
+
+    /// Returns the value if the check passed.
+    fn note<T>(&mut self, name: &'static str, outcome: Result<T>, detail: impl FnOnce(&T) -> String) -> Option<T> {
+        self.add(name, Outcome::Tried(outcome.as_ref().map(detail).map_err(Clone::clone)));
+        outcome.ok()
+    }
+}
+
+/// Blocks.
+pub fn catalog_and_warehouse(config: &Config, place: &Place) -> Vec<Check> {
+    let url = place.catalog_url(&config.mirror);
+    let mut checks = Checks::of(System::Catalog, format!("catalog {url}"));
+    let table = match &url {
+        CatalogUrl::Sqlite(path) if !path.exists() => {
+            let folder = folder_files(config, &format!("file://{}", path.display()));
+            let written = folder.and_then(|files| {
+                let path = files.path(&probe_name());
+                files.put(&path, Bytes::new())?;
+                files.judged(wait(files.store()?.delete(files.key(&path)?)))
+            });
+            checks.note("create", written, |()| "the mirror can create it".into());
+            None
+        }
+        _ => {
+            let opened = Lake::open(config, place, Arc::default(), false);
+            let checked = opened.and_then(|lake| Ok((lake.catalog.check()?, lake)));
+            let Some((_, lake)) = checks.note("connect", checked, |(description, _)| description.clone()) else {
+                return checks.all;
+            };
+            let detail = |table: &Option<(TableName, Version)>| match table {
+                Some((name, version)) => format!("{name}, in {}", version.metadata.location()),
+                None => "no mirrored table was found".into(),
+            };
+            checks.note("load a table", find_mirrored_table(&lake, &config.mirror), detail).flatten()
+        }
+    };
+    let warehouse = Warehouse::new(config);
+    let root = match &url {
+        CatalogUrl::Sqlite(path) => {
+            let named = place.warehouse.as_deref().or(config.mirror.catalog.warehouse.as_deref());
+            Some(warehouse.root(named, &path.with_file_name("warehouse")))
+        }
+        // Only a table shows where a REST catalog keeps files, and which credentials it vends.
+        CatalogUrl::Rest(_) => warehouse.own_root().transpose().filter(|_| table.is_none()),
+    };
+    let mut all = checks.all;
+    match (root, table) {
+        (Some(root), _) => {
+            let subject = root.as_ref().map_or("warehouse".into(), |root| format!("warehouse {root}"));
+            all.extend(try_files(subject, root.and_then(|root| folder_files(config, &root)), None));
+        }
+        (None, Some((name, version))) => {
+            let subject = format!("warehouse, in the folder of {name}, {}", version.metadata.location());
+            all.extend(try_files(subject, Ok(version.files), version.metadata_file));
+        }
+        (None, None) => {
+            let mut checks = Checks::of(System::Warehouse, "warehouse".into());
+            let why = "not checked, since the catalog gives a location and credentials only for a table";
+            checks.add("write", Outcome::Skipped { why, remedy: MIRROR_FIRST });
+            all.extend(checks.all);
+        }
+    }
+    all
+}
+
+/// A local folder that does not exist is tried through its nearest parent that does, so that none is created.
+fn folder_files(config: &Config, url: &str) -> Result<Arc<Files>> {
+    let existing = url.strip_prefix("file://").and_then(|path| Path::new(path).ancestors().find(|path| path.exists()));
+    // The dot keeps the path of `/` from being trimmed away.
+    let url = existing.map_or(url.into(), |folder| format!("file://{}", folder.join(".").display()));
+    Warehouse::new(config).files(&url, None)
+}
+
+fn probe_name() -> String {
+    format!("coldlog-doctor-{:016x}", runtime::random())
+}
+
+/// Tries the tables that the configuration names first, since the catalog may not allow listing.
+fn find_mirrored_table(lake: &Lake, settings: &Settings) -> Result<Option<(TableName, Version)>> {
+    let named = settings.tables.iter().flat_map(|rule| {
+        let topics = rule.topics.iter().filter_map(|pattern| Topic::new(pattern.as_str()).ok());
+        rule.name.clone().into_iter().chain(topics.filter(|_| rule.name.is_none()).map(|topic| TableName::of(&topic)))
+    });
+    let is_mirrored = |version: &Version| version.metadata.properties().contains_key(FORMAT);
+    for name in named.take(MOST_TABLES) {
+        if let Some(version) = lake.catalog.load(&name).map_err(|error| error.context(&name))?.filter(is_mirrored) {
+            return Ok(Some((name, version)));
+        }
+    }
+    // Some catalogs give their settings to anyone. Some answer 403 for a table that does not exist, so only 401 counts.
+    let absent = lake.catalog.load(&TableName::parse(&probe_name().replace('-', "_"))?);
+    absent.err().filter(|error| error.to_string().contains("HTTP 401")).map_or(Ok(()), Err)?;
+    // These may be other people's tables, which the mirror need not be able to load.
+    let load = |name: TableName| lake.catalog.load(&name).ok()?.filter(is_mirrored).map(|version| (name, version));
+    Ok(lake.catalog.some_tables(MOST_TABLES).unwrap_or_default().into_iter().find_map(load))
+}
+
+fn try_files(subject: String, files: Result<Arc<Files>>, metadata_file: Option<String>) -> Vec<Check> {
+    let mut checks = Checks::of(System::Warehouse, subject);
+    let opened = files.and_then(|files| Ok((files.store()?, files)));
+    let Some((store, files)) = checks.note("open", opened, |_| "the settings are complete".into()) else {
+        return checks.all;
+    };
+    if files.is_in_table_bucket() {
+        if let Some(path) = metadata_file {
+            checks.note("read", files.read(&path), |_| path.clone());
+        }
+        let why = "not checked, since S3 Tables would not let the file be deleted";
+        checks.add("write", Outcome::Skipped { why, remedy: "run `coldlog mirror --once` to see that it can write" });
+        return checks.all;
+    }
+    let key = probe_name();
+    let is_missing = |error: Error| error.kind == Kind::Refused && error.to_string().contains("there is no folder");
+    // HDFS writes nothing under a root that does not exist.
+    if files.path("").starts_with("hdfs:") && wait(store.list("", Filter::StartingWith(&key))).is_err_and(is_missing) {
+        checks.add(
+            "write",
+            Outcome::Skipped { why: "not checked, since the folder does not exist yet", remedy: MIRROR_FIRST },
+        );
+        return checks.all;
+    }
+    let body = Bytes::from(key.clone());
+    if checks.note("write", wait(store.put(&key, body.clone())), |()| key.clone()).is_none() {
+        return checks.all;
+    }
+    let read = wait(store.read(&key)).and_then(|read| {
+        if read != body {
+            bail!(DataLoss, "other bytes came back than were written");
+        }
+        Ok(())
+    });
+    checks.note("read", read, |()| "the same bytes came back".into());
+    let listed = wait(store.list("", Filter::StartingWith(&key))).and_then(|names| {
+        if names.is_empty() {
+            bail!(Refused, "an object that was just written is not in the listing");
+        }
+        Ok(())
+    });
+    checks.note("list", listed, |()| "the file is listed".into());
+    checks.note("delete", wait(store.delete(&key)), |()| "the file is deleted".into());
+    checks.all
+}
+
+/// Blocks.
+pub fn registry(url: &Url, settings: &RegistrySettings) -> Vec<Check> {
+    let url = url.as_str().trim_end_matches('/');
+    let login = settings.login.iter().map(|login| format!("{}:{}", login.user, login.password.text()));
+    let headers = login.map(|login| ("authorization", format!("Basic {}", BASE64_STANDARD.encode(login)))).collect();
+    let reply = Http::new(settings.ca.as_deref()).and_then(|http| http.ask(&format!("{url}/subjects"), &headers, None));
+    let subjects = reply.and_then(|reply| reply.json::<Vec<String>>());
+    let mut checks = Checks::of(System::Registry, format!("registry {url}"));
+    checks.note("list subjects", subjects, |subjects| format!("{} found", subjects.len()));
+    checks.all
+}
+
+/// Blocks.
+pub fn brokers(bootstrap: &[HostPort], settings: &Settings) -> Vec<Check> {
+    let addresses: Vec<String> = bootstrap.iter().map(ToString::to_string).collect();
+    let mut checks = Checks::of(System::Brokers, format!("brokers {}", addresses.join(",")));
+    let listed =
+        Brokers::new(&settings.brokers, bootstrap).and_then(|brokers| Ok((wait(brokers.topic_names())?, brokers)));
+    let Some((topics, brokers)) = checks.note("list topics", listed, |(topics, _)| format!("{} found", topics.len()))
+    else {
+        return checks.all;
+    };
+    checks.note("each broker", wait(brokers.reach_each()), |count| format!("{count} reached"));
+    let patterns: Vec<_> = settings.tables.iter().flat_map(|rule| &rule.topics).collect();
+    // A topic that this user may not describe is left out of the listing.
+    let named = patterns.iter().filter_map(|pattern| Topic::new(pattern.as_str()).ok());
+    let matched = topics.into_iter().filter(|topic| patterns.iter().any(|pattern| pattern.matches(topic.as_str())));
+    for topic in named.chain(matched).collect::<BTreeSet<_>>().into_iter().take(MOST_TOPICS) {
+        let fetched = wait(brokers.try_fetch(&topic)).map_err(|error| error.context(&topic));
+        checks.note("fetch", fetched, |exists| match exists {
+            true => topic.to_string(),
+            false => format!("{topic} is not on the brokers, so only its archive is mirrored"),
+        });
+    }
+    checks.all
+}
+
+/// Blocks.
+pub fn sources(settings: &Settings) -> Vec<Check> {
+    let of_source = |(prefix, problems): (String, Vec<Error>)| {
+        let mut checks = Checks::of(System::Source, format!("source {prefix}"));
+        if problems.is_empty() {
+            checks.add("check", Outcome::Tried(Ok("the database and the connector can be mirrored".into())));
+        }
+        problems.into_iter().for_each(|problem| checks.add("check", Outcome::Tried(Err(problem))));
+        checks.all
+    };
+    check_sources(settings).into_iter().flat_map(of_source).collect()
+}

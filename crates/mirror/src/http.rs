@@ -1,0 +1,107 @@
+//! JSON over HTTP, for catalogs and registries.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use coldlog_common::error::{Error, Kind, Result};
+use coldlog_store::{Patience, rest};
+use http::{HeaderMap, Method};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::wait;
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub struct Http {
+    client: rest::Client,
+    /// Of one try.
+    pub timeout: Duration,
+    /// Sent with every request.
+    pub extra_headers: HeaderMap,
+}
+
+pub struct Reply {
+    pub status: u16,
+    pub body: Bytes,
+}
+
+pub type Headers = Vec<(&'static str, String)>;
+
+impl Http {
+    pub fn new(ca: Option<&str>) -> Result<Self> {
+        Ok(Self { client: rest::Client::new(ca)?, timeout: TIMEOUT, extra_headers: HeaderMap::new() })
+    }
+
+    /// For what may be sent again: a server that is busy or down gets a few tries.
+    pub fn ask(&self, url: &str, headers: &Headers, body: Option<Bytes>) -> Result<Reply> {
+        wait(Patience::new(self.timeout).retry(|| async {
+            let reply = self.exchange(url, headers, body.clone()).await?;
+            reply.failure().filter(Error::is_transient).map_or(Ok(reply), Err)
+        }))
+    }
+
+    /// One try.
+    pub fn post(&self, url: &str, headers: &Headers, body: Bytes, timeout: Duration) -> Result<Reply> {
+        wait(Patience::new(timeout).once(self.exchange(url, headers, Some(body))))
+    }
+
+    async fn exchange(&self, url: &str, headers: &Headers, body: Option<Bytes>) -> Result<Reply> {
+        let request = http::Request::builder().method(if body.is_some() { Method::POST } else { Method::GET }).uri(url);
+        let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, value));
+        let request = self.extra_headers.iter().fold(request, |request, (name, value)| request.header(name, value));
+        let reply = self.client.send(rest::with_body(request, body.unwrap_or_default().into())?).await?;
+        Ok(Reply { status: reply.status().as_u16(), body: rest::document(reply).await? })
+    }
+}
+
+impl Reply {
+    /// Null if it is not JSON.
+    pub fn document(&self) -> Value {
+        serde_json::from_slice(&self.body).unwrap_or_default()
+    }
+
+    pub fn failure(&self) -> Option<Error> {
+        let kind = match self.status {
+            200..=299 => return None,
+            401 | 403 | 419 => Kind::Denied,
+            404 => Kind::NotFound,
+            409 => Kind::Conflict,
+            status => rest::kind_of(status),
+        };
+        let document = self.document();
+        let places = ["/error/message", "/message", "/Message", "/error_description", "/error"];
+        let message = places.into_iter().find_map(|place| document.pointer(place)?.as_str());
+        // After a wrong signature, AWS's further lines quote the request with its session token.
+        let message = message.and_then(|text| text.trim_start().lines().next());
+        Some(Error::new(
+            kind,
+            format!("HTTP {}{}", self.status, message.map(|text| format!(": {text}")).unwrap_or_default()),
+        ))
+    }
+
+    pub fn checked(self) -> Result<Self> {
+        self.failure().map_or(Ok(self), Err)
+    }
+
+    /// An error does not quote the reply, which may hold a secret.
+    pub fn json<T: DeserializeOwned>(self) -> Result<T> {
+        let wrong = |error: serde_json::Error| {
+            Error::new(
+                Kind::Unavailable,
+                format!(
+                    "the reply is not the JSON that was expected, at line {} column {}",
+                    error.line(),
+                    error.column()
+                ),
+            )
+        };
+        serde_json::from_slice(&self.checked()?.body).map_err(wrong)
+    }
+}
+
+/// For a part of a path, or a query's value. Servers disagree on what `+` is, so it never appears.
+pub fn escape(text: &str) -> String {
+    url::form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>().replace('+', "%20")
+}

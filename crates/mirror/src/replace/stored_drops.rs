@@ -1,0 +1,189 @@
+//! Removes dropped fields from a row that was stored before they were dropped.
+//!
+//! The row may be its record's only copy, and it no longer shows which names stood beside each other, or which structs
+//! are unions. So only a path's exact spelling is removed. A field that a path could also mean is reported.
+
+use std::collections::BTreeSet;
+
+use super::stored_row::remove_field;
+use crate::{
+    decode::stored_json,
+    rows::{NULLS, Value, paths, pointer_steps, transform, transform::Row, unknown_fields},
+    settings::{Format, TableRule},
+};
+
+pub struct StoredDrops<'a> {
+    rule: &'a TableRule,
+    unwraps_envelopes: bool,
+    /// The paths that may mean a field which a row still has.
+    pub unresolved: BTreeSet<String>,
+}
+
+impl<'a> StoredDrops<'a> {
+    pub fn new(rule: &'a TableRule, unwraps_envelopes: bool) -> Self {
+        Self { rule, unwraps_envelopes, unresolved: BTreeSet::new() }
+    }
+
+    pub fn apply<'r>(&mut self, row: &mut Row<'r>)
+    where
+        'a: 'r,
+    {
+        let rule = self.rule;
+        let is_envelope = self.unwraps_envelopes && has_envelope_schema(row);
+        let in_payload = rule.drops.iter().filter(|_| is_envelope).map(|path| format!("payload.{path}"));
+        let all: Vec<String> = rule.drops.iter().cloned().chain(in_payload).collect();
+
+        let mut reached = Vec::new();
+        row.rescued.retain_mut(|(pointer, value)| {
+            let left = remove_at(rule, &all, nested(pointer, value, Some(&row.fields)), pointer);
+            reached.extend(left.is_some().then(|| pointer.to_lowercase()));
+            left.is_none_or(|left| left.map(|left| *value = left).is_some())
+        });
+        remove_all(rule, &mut row.fields, &all);
+        // A rescued null says that its cell is a copy of a value with another spelling, which has just lost a field.
+        row.rescued.retain(|(pointer, value)| {
+            let is_copy = *value == Value::Null && !is_own_column(rule, pointer);
+            !(is_copy && reached.contains(&pointer.to_lowercase()) && remove_field(&mut row.fields, pointer))
+        });
+        if let Value::Struct(fields) = &mut row.fields
+            && let Some((_, nulls)) = fields.iter_mut().find(|(name, _)| name == NULLS)
+            && let Value::List(pointers) = nulls
+        {
+            pointers.retain(|pointer| {
+                let pointer = pointer.plain();
+                let mut name = transform::renamed(rule, nested(&pointer, &Value::Null, None));
+                !all.iter().any(|path| remove_exact(&mut name, path, true))
+            });
+            if pointers.is_empty() {
+                *nulls = Value::Null;
+            }
+        }
+
+        let rescued =
+            row.rescued.iter().map(|(pointer, value)| nested(pointer, &as_unknown_field(pointer, value), None));
+        for left in [row.fields.clone()].into_iter().chain(rescued) {
+            let mut left = transform::renamed(rule, left);
+            if rule.format == Format::Avro {
+                as_unions(&mut left);
+            }
+            let is_unresolved = |path: &&String| {
+                paths::remove(&mut left, path) || unknown_fields::check(&left, std::slice::from_ref(path)).is_err()
+            };
+            self.unresolved.extend(all.iter().filter(is_unresolved).cloned());
+        }
+    }
+}
+
+fn is_own_column(rule: &TableRule, pointer: &str) -> bool {
+    transform::own_columns(rule.format).iter().any(|(name, _)| pointer.strip_prefix('/') == Some(name))
+}
+
+fn has_envelope_schema(row: &Row) -> bool {
+    let is_null =
+        matches!(paths::find(&row.fields, NULLS), Some(Value::List(it)) if it.contains(&Value::text("/schema")));
+    let mut rescued = row.rescued.iter().filter(|(pointer, _)| pointer.starts_with("/schema"));
+    is_null
+        || transform::has_envelope_schema(&row.fields)
+        || rescued.any(|(pointer, value)| transform::has_envelope_schema(&nested(pointer, value, None)))
+}
+
+/// Marks the bytes of a Protobuf field that its schema lacked, as the decoder does.
+fn as_unknown_field<'a>(pointer: &str, value: &Value<'a>) -> Value<'a> {
+    let is_unknown = pointer.rsplit_once("/#").is_some_and(|(_, number)| number.parse::<u32>().is_ok());
+    if is_unknown { Value::inexact(Value::Null, value.clone()) } else { value.clone() }
+}
+
+/// The value inside the fields that its JSON Pointer goes through.
+///
+/// A number is a list's index, which a path leaves out, only where the row's `cells` have a list. With none it may be either.
+fn nested<'a>(pointer: &str, value: &Value<'a>, cells: Option<&Value>) -> Value<'a> {
+    let mut cell = cells;
+    let mut steps = Vec::new();
+    for step in pointer_steps(pointer) {
+        let index = step.parse::<usize>().ok();
+        let is_index = matches!(cell, Some(Value::List(_)));
+        cell = match cell {
+            Some(Value::List(items)) => index.and_then(|at| items.get(at)),
+            Some(Value::Struct(fields)) => fields.iter().find(|(name, _)| *name == step).map(|(_, inner)| inner),
+            Some(Value::Map(pairs)) => pairs.iter().find(|(key, _)| key.plain() == step).map(|(_, inner)| inner),
+            _ => None,
+        };
+        steps.push((step, is_index, index.is_some() && cells.is_none()));
+    }
+    steps.into_iter().rfold(value.clone(), |inner, step| match step {
+        (_, true, _) => Value::List(vec![inner]),
+        (key, _, true) => Value::Map(vec![(Value::Text(key.into()), inner)]),
+        (name, ..) => Value::Struct(vec![(name.into(), inner)]),
+    })
+}
+
+/// None if no path reaches the value that is nested in `outer`. Otherwise, what is left of that value, if anything.
+fn remove_at<'a>(
+    rule: &'a TableRule,
+    all: &[String],
+    mut outer: Value<'a>,
+    pointer: &str,
+) -> Option<Option<Value<'a>>> {
+    if !remove_all(rule, &mut outer, all) {
+        // A pointer keeps the names from before a rename.
+        rule.renames.iter().find(|rename| remove_exact(&mut outer.clone(), &rename.path, true))?;
+        outer = transform::renamed(rule, outer);
+        remove_all(rule, &mut outer, all).then_some(())?;
+    }
+    Some(pointer_steps(pointer).try_fold(outer, |outer, _| match outer {
+        Value::List(mut items) => items.pop(),
+        Value::Map(mut pairs) => pairs.pop().map(|(_, inner)| inner),
+        Value::Struct(mut fields) => fields.pop().map(|(_, inner)| inner),
+        _ => None,
+    }))
+}
+
+fn remove_all(rule: &TableRule, value: &mut Value, all: &[String]) -> bool {
+    // In JSON a map was an object, so a path names its keys.
+    all.iter().filter(|path| remove_exact(value, path, rule.format != Format::Json)).count() > 0
+}
+
+/// Returns true if it removed anything.
+fn remove_exact(value: &mut Value, path: &str, skips_keys: bool) -> bool {
+    let mut is_found = false;
+    let mut stays = |name: &str, inner: &mut Value, is_map: bool| {
+        let rest = paths::below(path, name).filter(|_| path.starts_with(name));
+        is_found |= rest == Some("")
+            || rest.is_some_and(|rest| remove_exact(inner, rest, skips_keys))
+                | (is_map && remove_exact(inner, path, skips_keys));
+        rest != Some("")
+    };
+    match value {
+        Value::Struct(fields) => fields.retain_mut(|(name, inner)| stays(name, inner, false)),
+        Value::Map(pairs) => pairs.retain_mut(|(key, inner)| stays(&key.plain(), inner, skips_keys)),
+        Value::List(items) => items.iter_mut().for_each(|item| is_found |= remove_exact(item, path, skips_keys)),
+        // An object in a string column is stored as JSON text.
+        Value::Text(text) if text.trim_start().starts_with(['{', '[']) => {
+            let left = stored_json(text.as_bytes()).ok();
+            if let Some(left) =
+                left.and_then(|mut json| remove_exact(&mut json, path, skips_keys).then(|| json.to_string()))
+            {
+                *text = left.into();
+                is_found = true;
+            }
+        }
+        _ => {}
+    }
+    is_found
+}
+
+/// Marks each struct inside the value that could be a union, since it has one field.
+fn as_unions(value: &mut Value) {
+    let inside: Vec<&mut Value> = match value {
+        Value::Struct(fields) => fields.iter_mut().map(|(_, inner)| inner).collect(),
+        Value::Map(pairs) => pairs.iter_mut().map(|(_, inner)| inner).collect(),
+        Value::List(items) => items.iter_mut().collect(),
+        _ => return,
+    };
+    for inner in inside {
+        as_unions(inner);
+        if matches!(inner, Value::Struct(fields) if fields.len() == 1) {
+            *inner = Value::Branch(std::mem::take(inner).into());
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Reads the bad records of an errors table.
+
+use std::collections::HashMap;
+
+use arrow_array::{Array, LargeBinaryArray, ListArray, RecordBatch, StringArray, cast::AsArray};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use bytes::Bytes;
+use coldlog_common::error::Result;
+use coldlog_format::kafka::{Topic, batch::NO_TIMESTAMP, records::Record};
+use roaring::RoaringTreemap;
+
+use crate::{
+    board::Stage,
+    identity::{IDENTITY_COLUMNS, Identities, Identity, column},
+    rejects,
+    rejects::{CAUSE, STAGE},
+    rows::{
+        RESCUED,
+        transform::{TIMESTAMP, VALUE},
+    },
+    table::{Stored, Table},
+};
+
+/// One row of an errors table that stands for a record or a batch, and not for skipped offsets.
+pub struct BadRecord<'a> {
+    pub identity: Identity<'a>,
+    pub last_offset: i64,
+    rows: &'a RecordBatch,
+    at: usize,
+}
+
+/// The bad records among these rows of an errors table, each with its position in the batch.
+pub fn in_batch(rows: &RecordBatch) -> Result<impl Iterator<Item = (usize, BadRecord<'_>)>> {
+    let identities = Identities::of(rows)?;
+    let stages: &StringArray = column(rows, STAGE)?;
+    let causes: &StringArray = column(rows, CAUSE)?;
+    let is_record = |at: &usize| [Stage::Decode, Stage::Transform].map(Stage::name).contains(&stages.value(*at));
+    Ok((0..rows.num_rows()).filter(is_record).filter_map(move |at| {
+        let batch_end = rejects::last_offset_of_batch(causes.value(at));
+        let identity = Identity { is_batch: batch_end.is_some(), ..identities.get(at)? };
+        Some((at, BadRecord { identity, last_offset: batch_end.unwrap_or(identity.offset), rows, at }))
+    }))
+}
+
+/// Visits each of the table's bad records. Their bytes are read only `with_bytes`.
+pub fn for_each(errors: &Table, with_bytes: bool, mut visit: impl FnMut(BadRecord) -> Result<()>) -> Result<()> {
+    let bytes = [VALUE, "kafka_headers", RESCUED].into_iter().filter(|_| with_bytes);
+    let schema = errors.arrow_schema_of(IDENTITY_COLUMNS.into_iter().chain([STAGE, CAUSE]).chain(bytes))?;
+    for listed in errors.current_manifests()? {
+        for file in errors.live_files(&listed)? {
+            let visit_batch = |_, rows| in_batch(&rows)?.try_for_each(|(_, record)| visit(record));
+            Stored::of(&file).read(errors, &schema, visit_batch)?;
+        }
+    }
+    Ok(())
+}
+
+/// The offsets of the table's bad records, by topic and partition.
+pub fn offsets(errors: &Table) -> Result<HashMap<(Topic, i32), RoaringTreemap>> {
+    let mut all = HashMap::<_, RoaringTreemap>::new();
+    for_each(errors, false, |BadRecord { identity, last_offset, .. }| {
+        let first = identity.offset.max(0) as u64;
+        // A batch spans no more offsets than this.
+        let last = (last_offset.max(0) as u64).min(first + i32::MAX as u64);
+        all.entry((Topic::new(identity.topic)?, identity.partition)).or_default().insert_range(first..=last);
+        Ok(())
+    })?;
+    Ok(all)
+}
+
+impl BadRecord<'_> {
+    /// None if the row does not hold one record's bytes.
+    pub fn record(&self) -> Result<Option<Record>> {
+        let values: &LargeBinaryArray = column(self.rows, VALUE)?;
+        if self.identity.is_batch || values.is_null(self.at) {
+            return Ok(None);
+        }
+        let headers = column::<ListArray>(self.rows, "kafka_headers")?.value(self.at);
+        let headers = headers.as_struct_opt().map(RecordBatch::from);
+        let headers = headers.as_ref().unwrap_or(self.rows);
+        let rescued: serde_json::Value =
+            serde_json::from_str(column::<StringArray>(self.rows, RESCUED)?.value(self.at)).unwrap_or_default();
+        let key = |(at, key): (usize, Option<&str>)| {
+            let exact =
+                rescued[format!("/kafka_headers/{at}/key")].as_str().and_then(|it| BASE64_STANDARD.decode(it).ok());
+            exact.unwrap_or_else(|| key.unwrap_or_default().into())
+        };
+        let keys: Vec<Vec<u8>> = column::<StringArray>(headers, "key")?.iter().enumerate().map(key).collect();
+        Ok(Some(Record {
+            offset: self.identity.offset,
+            timestamp: self.identity.time_ms.or(rescued[TIMESTAMP].as_i64()).unwrap_or(NO_TIMESTAMP),
+            key: self.identity.key.map(Bytes::copy_from_slice),
+            value: Some(Bytes::copy_from_slice(values.value(self.at))),
+            headers: keys.iter().map(Vec::as_slice).zip(column::<LargeBinaryArray>(headers, "value")?).collect(),
+        }))
+    }
+}

@@ -1,0 +1,196 @@
+//! Reads records again, and writes their rows to files that no commit names yet.
+
+use std::{collections::HashMap, ops::Range};
+
+use coldlog_common::error::{Kind, Result, bail};
+use coldlog_core::read::Batch;
+use coldlog_format::kafka::{PartitionId, Topic, Uuid, records::Record};
+use roaring::RoaringTreemap;
+
+use super::{bad_records, record_index::RecordIndex};
+use crate::{
+    Mirror,
+    identity::Identity,
+    progress::{Position, Progress},
+    replace,
+    settings::TableRule,
+    sink,
+    sink::{Sink, Summary},
+    source::{Extent, FETCH_BYTES, Found, each_record},
+    table::{Table, Written},
+    throttle, wait,
+};
+
+pub struct Reader<'a> {
+    mirror: &'a Mirror,
+    rule: &'a TableRule,
+    sink: Sink<'a>,
+    index: RecordIndex,
+    /// The id of the first topic that was read, for each name and partition.
+    first_ids: HashMap<(Topic, i32), Uuid>,
+}
+
+pub struct Reread {
+    pub table: Table,
+    pub index: RecordIndex,
+    pub rows: Vec<Written>,
+    /// Rows for the errors table.
+    pub bad_records: Vec<Written>,
+    pub summary: Summary,
+}
+
+/// The first wanted offset from `offset` on. With no set, every offset is wanted.
+fn next_wanted(wanted: Option<&RoaringTreemap>, offset: i64) -> Option<i64> {
+    let Some(mut later) = wanted.map(RoaringTreemap::iter) else { return Some(offset) };
+    later.advance_to(offset as u64);
+    later.next().and_then(|offset| offset.try_into().ok())
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(mirror: &'a Mirror, table: Table, rule: &'a TableRule) -> Result<Self> {
+        let index = RecordIndex::new(&mirror.lake)?;
+        Ok(Self { mirror, rule, sink: Sink::new(mirror, table, rule)?, index, first_ids: HashMap::new() })
+    }
+
+    /// Reads the `wanted` records among those that the table has passed, as far as the archive or the brokers have them.
+    pub fn read_source(&mut self, extent: &Extent, position: &Position, wanted: Option<&RoaringTreemap>) -> Result<()> {
+        let source = &self.mirror.source;
+        source.check_plaintext(&extent.id.topic, self.rule.allows_plaintext)?;
+        let mut reading = extent.clone();
+        for range in position.taken() {
+            let mut from = range.start;
+            while let Some(offset) = next_wanted(wanted, from).filter(|offset| *offset < range.end) {
+                from = match wait(source.read(&mut reading, offset, FETCH_BYTES, self.rule.allows_plaintext))? {
+                    Found::Batches { batches, next } => {
+                        self.take_batches(&extent.id, &batches, offset..next.min(range.end), wanted)?;
+                        next
+                    }
+                    Found::Missing { until, .. } => until,
+                    Found::Nothing => break,
+                };
+            }
+        }
+        // The mirror would add the records that took the place of the lost ones a second time.
+        match wait(source.divergence(&reading.resuming_at(position)))? {
+            Some(offset) if offset < position.next => bail!(
+                Refused,
+                "an unclean leader election replaced the table's records from offset {offset} on; run `coldlog mirror` \
+                 first, and follow its advice"
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    fn take_batches(
+        &mut self,
+        id: &PartitionId,
+        batches: &[Batch],
+        offsets: Range<i64>,
+        wanted: Option<&RoaringTreemap>,
+    ) -> Result<()> {
+        let policy = self.mirror.source.node.archive.policy(&id.topic).mirror;
+        let [most_bytes, most_records] = throttle::portion(&policy);
+        let has_earlier_topic =
+            *self.first_ids.entry((id.topic.clone(), id.number)).or_insert(id.topic_id) != id.topic_id;
+        let mut take = |mut chunk: Vec<Record>, bytes: u64| {
+            self.mirror.admit(id, &policy, [bytes, chunk.len() as u64], &|| self.mirror.stopping.is_cancelled());
+            // A restored topic repeats the earlier one's records, which get one row.
+            if has_earlier_topic {
+                for record in std::mem::take(&mut chunk) {
+                    if !self.index.add_if_copy(id, &record)? {
+                        chunk.push(record);
+                    }
+                }
+            }
+            self.take(id, &chunk, true)
+        };
+        let mut chunk = Vec::new();
+        let mut bytes = 0;
+        let mut floor = offsets.start;
+        for batch in batches {
+            let mut failure = None;
+            // The records of a corrupt batch are not read again, so their rows stay as they are in both tables.
+            let _corrupt = each_record(batch, |record| {
+                let is_wanted = wanted.is_none_or(|wanted| wanted.contains(record.offset as u64));
+                if is_wanted && (floor..offsets.end).contains(&record.offset) {
+                    floor = record.offset + 1;
+                    bytes += sink::size(&record);
+                    chunk.push(record);
+                }
+                if chunk.len() as u64 >= most_records || bytes >= most_bytes {
+                    failure = take(std::mem::take(&mut chunk), std::mem::take(&mut bytes)).err();
+                }
+                failure.clone().map_or(Ok(()), Err)
+            });
+            failure.map_or(Ok(()), Err)?;
+        }
+        take(chunk, bytes)
+    }
+
+    /// Takes the bad records that the source lacks from their rows. Returns how many it had to leave.
+    pub fn read_errors_table(&mut self, errors: &Table, topics: &[Topic], progress: &Progress) -> Result<u64> {
+        let mut missing = 0;
+        let bad_before = self.sink.bad_records();
+        // Such a row is its record's only copy, so it stays as it is while the record is bad.
+        self.sink.writes_bad_records = false;
+        bad_records::for_each(errors, true, |bad| {
+            if !self.index.find(&bad.identity)?.is_empty() {
+                return Ok(());
+            }
+            // An errors table outlives a table that is dropped, and the new table's mirror may have yet to read this record.
+            let Identity { topic, partition, offset, .. } = bad.identity;
+            let topic = topics.iter().find(|it| it.as_str() == topic && progress.has_taken(topic, partition, offset));
+            let Some((topic, record)) = topic.cloned().zip(bad.record()?) else {
+                missing += 1;
+                return Ok(());
+            };
+            self.take(&PartitionId { topic, topic_id: Uuid::ZERO, number: partition }, &[record], false)
+        })?;
+        let still_bad = self.sink.bad_records() - bad_before;
+        if still_bad > 0 && !self.rule.drops.is_empty() {
+            tracing::warn!(
+                "{} holds the only copy of bad records ({still_bad}), whose bytes may have dropped fields; to erase \
+                 those, delete their rows with another engine",
+                errors.name
+            );
+        }
+        Ok(missing)
+    }
+
+    fn take(&mut self, id: &PartitionId, mut records: &[Record], indexes_bad_records: bool) -> Result<()> {
+        loop {
+            if self.mirror.stopping.is_cancelled() {
+                bail!(Deferred, "it was stopped before its new rows were committed");
+            }
+            let mut taken = 0;
+            let index = |record: &Record, is_bad: bool| {
+                taken += 1;
+                if is_bad && !indexes_bad_records { Ok(()) } else { self.index.add(id, record, is_bad) }
+            };
+            self.sink.take(id, records, index).map_err(|failure| failure.error)?;
+            records = &records[taken..];
+            let new_types = std::mem::take(&mut self.sink.new_types);
+            if new_types.is_empty() {
+                return Ok(());
+            }
+            let mut table = self.sink.table().clone();
+            match replace::replace_columns(&mut table, self.rule, &new_types) {
+                // Another writer has changed the table, and may have made the same change.
+                Err(error) if error.kind == Kind::Conflict && has_changed(&mut table, self.sink.table())? => {}
+                replaced => replaced?,
+            }
+            self.sink.follow(table)?;
+        }
+    }
+
+    pub fn finish(self) -> Result<Reread> {
+        let (table, rows, rejects, summary) = self.sink.finish()?;
+        let bad_records = rejects.finish()?.map(|(_, written)| written).unwrap_or_default();
+        Ok(Reread { table, index: self.index, rows, bad_records, summary })
+    }
+}
+
+fn has_changed(table: &mut Table, before: &Table) -> Result<bool> {
+    table.reload()?;
+    Ok(table.metadata().current_schema_id() != before.metadata().current_schema_id())
+}

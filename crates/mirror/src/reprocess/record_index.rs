@@ -1,0 +1,124 @@
+//! Remembers which records were read again, so that their older rows can be found.
+
+use std::{collections::HashMap, ops::RangeInclusive};
+
+use bytes::Bytes;
+use coldlog_common::error::{Context, Result};
+use coldlog_format::kafka::{PartitionId, records::Record};
+use rusqlite::{Connection, OptionalExtension};
+use twox_hash::XxHash3_128;
+
+use crate::{
+    Lake,
+    identity::{Identity, held_time, key_hash},
+    library_errors::index_error,
+};
+
+const LAYOUT: &str = "
+    CREATE TABLE records (
+        partition INTEGER, offset INTEGER, id INTEGER, time_ms INTEGER, key_hash INTEGER, content_hash INTEGER, is_bad INTEGER,
+        PRIMARY KEY (partition, offset, id)) WITHOUT ROWID";
+
+/// A SQLite file with no name, since a table can have more records than memory holds.
+pub struct RecordIndex {
+    connection: Connection,
+    /// A short number for each topic's name and partition.
+    partitions: HashMap<String, HashMap<i32, i64>>,
+    record_count: u64,
+}
+
+pub struct IndexedRecord {
+    pub id: u64,
+    pub is_bad: bool,
+}
+
+fn content_hash(record: &Record) -> i64 {
+    let headers = record.headers.clone().flat_map(|(key, value)| [Some(key), value]);
+    let parts = [record.key.clone(), record.value.clone()].into_iter().chain(headers);
+    let add = |hash: u64, part: Option<Bytes>| match part {
+        Some(bytes) => XxHash3_128::oneshot_with_seed(hash, &bytes) as u64,
+        None => hash.wrapping_add(1),
+    };
+    parts.fold(record.timestamp as u64, add) as i64
+}
+
+impl RecordIndex {
+    pub fn new(lake: &Lake) -> Result<Self> {
+        let connection = lake.scratch_database(LAYOUT)?;
+        Ok(Self { connection, partitions: HashMap::new(), record_count: 0 })
+    }
+
+    pub fn add(&mut self, id: &PartitionId, record: &Record, is_bad: bool) -> Result<()> {
+        self.record_count += 1;
+        let number = match self.number_of(id.topic.as_str(), id.number) {
+            Some(number) => number,
+            None => {
+                let number = self.numbers().count() as i64;
+                self.partitions.entry(id.topic.to_string()).or_default().insert(id.number, number);
+                number
+            }
+        };
+        let key_hash = record.key.as_deref().map(key_hash);
+        let time_ms = held_time(record.timestamp);
+        let values = (number, record.offset, self.record_count as i64, time_ms, key_hash, content_hash(record), is_bad);
+        let mut insert = self
+            .connection
+            .prepare_cached("INSERT INTO records VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)")
+            .map_err(index_error)?;
+        insert.execute(values).map(drop).map_err(index_error).context("cannot write to the data dir")
+    }
+
+    /// If an earlier topic of this name had the very same record, adds this one like that and returns true.
+    pub fn add_if_copy(&mut self, id: &PartitionId, record: &Record) -> Result<bool> {
+        let Some(number) = self.number_of(id.topic.as_str(), id.number) else { return Ok(false) };
+        let query = "SELECT is_bad FROM records WHERE partition = ?1 AND offset = ?2 AND content_hash = ?3";
+        let values = (number, record.offset, content_hash(record));
+        let is_bad = self
+            .connection
+            .prepare_cached(query)
+            .map_err(index_error)?
+            .query_row(values, |found| found.get(0))
+            .optional()
+            .map_err(index_error)?;
+        is_bad.map(|is_bad| self.add(id, record, is_bad)).transpose().map(|added| added.is_some())
+    }
+
+    fn number_of(&self, topic: &str, partition: i32) -> Option<i64> {
+        self.partitions.get(topic)?.get(&partition).copied()
+    }
+
+    fn numbers(&self) -> impl Iterator<Item = i64> {
+        self.partitions.values().flat_map(HashMap::values).copied()
+    }
+
+    /// The records that this row could be of.
+    pub fn find(&self, row: &Identity) -> Result<Vec<IndexedRecord>> {
+        let Some(number) = self.number_of(row.topic, row.partition) else { return Ok(Vec::new()) };
+        let mut query = self
+            .connection
+            .prepare_cached(
+                "SELECT id, is_bad FROM records WHERE partition = ?1 AND offset = ?2
+             AND (time_ms IS ?4 OR ?3 AND time_ms <= ?4) AND (?5 IS NULL OR key_hash = ?5)",
+            )
+            .map_err(index_error)?;
+        let values = (number, row.offset, row.is_batch, row.time_ms.and_then(held_time), row.key.map(key_hash));
+        let found = query
+            .query_map(values, |found| Ok(IndexedRecord { id: found.get::<_, i64>(0)? as u64, is_bad: found.get(1)? }))
+            .map_err(index_error)?;
+        found.collect::<Result<_, _>>().map_err(index_error)
+    }
+
+    /// True if any partition has a record at one of these offsets.
+    pub fn has_any(&self, offsets: RangeInclusive<i64>) -> Result<bool> {
+        let mut query = self
+            .connection
+            .prepare_cached("SELECT 1 FROM records WHERE partition = ?1 AND offset BETWEEN ?2 AND ?3")
+            .map_err(index_error)?;
+        for number in self.numbers() {
+            if query.exists((number, offsets.start(), offsets.end())).map_err(index_error)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}

@@ -1,0 +1,249 @@
+//! Adds new rows to a table and removes the older rows of the same records, in one commit.
+//!
+//! Mirrors may append and merge files meanwhile. Each file is searched once, so a later try reads only the new files.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use arrow_array::RecordBatch;
+use coldlog_common::error::{Result, bail};
+use iceberg::spec::{DataFile, ManifestContentType, ManifestFile};
+use roaring::RoaringTreemap;
+
+use super::{bad_records, record_index::RecordIndex};
+use crate::{
+    identity,
+    identity::{IDENTITY_COLUMNS, Identities, Identity},
+    layout,
+    progress::Progress,
+    rejects::{CAUSE, STAGE},
+    replace,
+    replace::{FileRewrite, StoredDrops},
+    settings::TableRule,
+    table::{Change, Stored, Table, Written},
+    wait,
+};
+
+const TRIES: usize = 20;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Target {
+    /// With `drops_fields`, the rows that stay lose the fields that the rule drops.
+    Rows {
+        drops_fields: bool,
+    },
+    Errors,
+}
+
+pub struct Swap<'a> {
+    index: &'a RecordIndex,
+    rule: &'a TableRule,
+    target: Target,
+    /// Whether it adds a snapshot even if no row changes.
+    pub always_commits: bool,
+    /// By the path of a data file.
+    searches: HashMap<String, Search>,
+    /// The live data files, by the path of their manifest.
+    manifests: HashMap<String, Vec<DataFile>>,
+    unresolved_drops: BTreeSet<String>,
+}
+
+pub struct Swapped {
+    pub unresolved_drops: BTreeSet<String>,
+    pub kept_rows: u64,
+    pub previous_snapshot: Option<i64>,
+}
+
+/// What was found in one data file.
+#[derive(Default)]
+struct Search {
+    /// The positions of the rows that are to go.
+    removed_rows: RoaringTreemap,
+    /// The ids of their records.
+    records: RoaringTreemap,
+    /// The file's other rows, once they are written again.
+    kept: Option<Written>,
+}
+
+impl<'a> Swap<'a> {
+    pub fn new(index: &'a RecordIndex, rule: &'a TableRule, target: Target) -> Self {
+        Self {
+            index,
+            rule,
+            target,
+            always_commits: false,
+            searches: HashMap::new(),
+            manifests: HashMap::new(),
+            unresolved_drops: BTreeSet::new(),
+        }
+    }
+
+    /// `advance` is given the table's progress before each try. Its error ends the swap.
+    pub fn commit(
+        mut self,
+        table: &mut Table,
+        mut new_rows: Vec<Written>,
+        advance: impl Fn(&mut Progress) -> Result<()>,
+    ) -> Result<Swapped> {
+        check_present(table, &new_rows)?;
+        let mut has_sent_a_commit = false;
+        let mut try_once = || {
+            table.reload()?;
+            advance(&mut Progress::of(table)?)?;
+            new_rows = replace::with_current_columns(table, self.rule, std::mem::take(&mut new_rows))?;
+            let (change, removed) = self.plan(table, &new_rows)?;
+            if change.manifests.is_empty() && !self.always_commits {
+                return Ok(Some(self.outcome(None)));
+            }
+            let replaced_at = Progress::of(table)?.replaced_at;
+            let mut previous_snapshot = None;
+            has_sent_a_commit = true;
+            // Whatever fails here fails again at the start of the next try, which reports it.
+            let is_published = table.publish(change, None, |table, progress| {
+                previous_snapshot = table.metadata().current_snapshot_id();
+                let has_old_rows =
+                    |(path, search): (&String, &Search)| !search.removed_rows.is_empty() && !removed.contains(path);
+                progress.replaced_at == replaced_at
+                    && advance(progress).is_ok()
+                    && self.search_table(table).is_ok()
+                    && !self.searches.iter().any(has_old_rows)
+            })?;
+            Ok(is_published.then(|| self.outcome(previous_snapshot)))
+        };
+        let outcome = (0..TRIES).find_map(|_| try_once().transpose());
+        // A commit that got no answer may still take effect.
+        if has_sent_a_commit {
+            let kept = self.searches.into_values().filter_map(|search| search.kept);
+            new_rows.into_iter().chain(kept).for_each(|written| written.litter.keep());
+        }
+        outcome.unwrap_or_else(|| bail!(Conflict, "other writers kept changing it; pause its mirrors, and try again"))
+    }
+
+    fn outcome(&self, previous_snapshot: Option<i64>) -> Swapped {
+        let all: u64 = self.manifests.values().flatten().map(DataFile::record_count).sum();
+        let removed: u64 = self.searches.values().map(|search| search.removed_rows.len()).sum();
+        Swapped { unresolved_drops: self.unresolved_drops.clone(), kept_rows: all - removed, previous_snapshot }
+    }
+
+    /// Returns the change, and the paths of the files that it removes.
+    fn plan(&mut self, table: &Table, new_rows: &[Written]) -> Result<(Change, HashSet<String>)> {
+        if replace::has_outdated_files(table)? {
+            bail!(Conflict, "it was rolled back meanwhile, and is left as it is; run the command again");
+        }
+        let manifests = self.search_table(table)?;
+        let drops_fields = self.target == Target::Rows { drops_fields: true };
+        let has_delete_files = replace::has_delete_files(table)?;
+        let schema = table.metadata().current_schema();
+        let mut change = Change::new(table);
+        let mut removed = HashSet::new();
+        let mut kept = Vec::new();
+        for file in self.manifests.values().flatten() {
+            let Some(search) = self.searches.get_mut(file.file_path()) else { continue };
+            if search.removed_rows.is_empty() && !drops_fields {
+                continue;
+            }
+            removed.insert(file.file_path().to_owned());
+            if search.removed_rows.len() < file.record_count() {
+                if has_delete_files {
+                    replace::refuse_delete_files(table)?;
+                }
+                if search.kept.is_none() {
+                    let mut rewrite = FileRewrite::new(self.rule, schema, schema);
+                    rewrite.removed_rows = Some(&search.removed_rows);
+                    rewrite.drops = drops_fields.then(|| StoredDrops::new(self.rule, layout::unwraps_envelopes(table)));
+                    search.kept = Some(rewrite.run(table, &Stored::of(file))?);
+                    self.unresolved_drops.extend(rewrite.drops.into_iter().flat_map(|drops| drops.unresolved));
+                }
+                kept.extend(search.kept.as_ref().map(|written| written.without_litter(table)));
+            }
+        }
+        let loses_files = |listed: &&ManifestFile| {
+            self.manifests.get(&listed.manifest_path).into_iter().flatten().any(|it| removed.contains(it.file_path()))
+        };
+        let losing: Vec<&ManifestFile> = manifests.iter().filter(loses_files).collect();
+        change.replace(table, &losing, &|path| removed.contains(path))?;
+        change.is_overwrite = !removed.is_empty();
+        change.add_all(table, new_rows.iter().map(|written| written.without_litter(table)).chain(kept))?;
+        Ok((change, removed))
+    }
+
+    /// Searches the files that are new since the last call, and forgets those that are gone. Returns the manifests.
+    fn search_table(&mut self, table: &Table) -> Result<Vec<ManifestFile>> {
+        let mut manifests = table.current_manifests()?;
+        manifests.retain(|listed| listed.content == ManifestContentType::Data);
+        let mut known = std::mem::take(&mut self.manifests);
+        for listed in &manifests {
+            let files = match known.remove(&listed.manifest_path) {
+                Some(files) => files,
+                None => table.live_files(listed)?,
+            };
+            self.manifests.insert(listed.manifest_path.clone(), files);
+        }
+        let live: HashSet<&str> = self.manifests.values().flatten().map(DataFile::file_path).collect();
+        self.searches.retain(|path, _| live.contains(&**path));
+        let mut matched = RoaringTreemap::new();
+        self.searches.values().for_each(|search| matched |= &search.records);
+        for file in self.manifests.values().flatten() {
+            if !self.searches.contains_key(file.file_path()) {
+                let search = self.search_file(table, file, &mut matched)?;
+                self.searches.insert(file.file_path().into(), search);
+            }
+        }
+        Ok(manifests)
+    }
+
+    /// `matched` are the records whose older row has been found.
+    fn search_file(&self, table: &Table, file: &DataFile, matched: &mut RoaringTreemap) -> Result<Search> {
+        let mut search = Search::default();
+        if !self.index.has_any(identity::bounds(table, file, "kafka_offset"))? {
+            return Ok(search);
+        }
+        let of_errors = [STAGE, CAUSE].into_iter().filter(|_| self.target == Target::Errors);
+        let schema = table.arrow_schema_of(IDENTITY_COLUMNS.into_iter().chain(of_errors))?;
+        Stored::of(file).read(table, &schema, |before, rows| {
+            for (at, row) in self.identities(&rows)? {
+                let mut records = self.index.find(&row)?;
+                // A record that has turned bad keeps the row that it has.
+                records.retain(|record| !record.is_bad || self.target == Target::Errors);
+                if records.is_empty() {
+                    continue;
+                }
+                if self.target != Target::Errors {
+                    let Some(record) = records.iter().find(|record| matched.insert(record.id)) else {
+                        bail!(
+                            Refused,
+                            "it has several rows for offset {} of {}-{} with one timestamp and key, and one of them may be \
+                             the only copy of another record; delete the extra rows with another engine, or mirror into \
+                             a new table",
+                            row.offset,
+                            row.topic,
+                            row.partition
+                        );
+                    };
+                    search.records.insert(record.id);
+                }
+                search.removed_rows.insert(before + at as u64);
+            }
+            Ok(())
+        })?;
+        Ok(search)
+    }
+
+    fn identities<'r>(&self, rows: &'r RecordBatch) -> Result<Vec<(usize, Identity<'r>)>> {
+        if self.target == Target::Errors {
+            return Ok(bad_records::in_batch(rows)?.map(|(at, record)| (at, record.identity)).collect());
+        }
+        let identities = Identities::of(rows)?;
+        Ok((0..rows.num_rows()).filter_map(|at| Some((at, identities.get(at)?))).collect())
+    }
+}
+
+/// A rebuild can outlast the grace period after which files that no commit names are deleted as orphans.
+fn check_present(table: &Table, new_rows: &[Written]) -> Result<()> {
+    let files = table.files();
+    for path in new_rows.iter().flat_map(|written| &written.files).map(DataFile::file_path) {
+        if wait(files.store()?.status_if_any(files.key(path)?))?.is_none() {
+            bail!(Conflict, "its new file {path} was deleted; run the command again, and delete no orphans meanwhile");
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,99 @@
+//! Compares a record with the archive of the earlier topics of its name.
+
+use coldlog_common::error::{Context, Kind, Result};
+use coldlog_format::kafka::records::Record;
+
+use crate::{
+    Mirror,
+    cdc::feed::{Feed, Item},
+    source::Extent,
+};
+
+pub enum Comparison {
+    Same,
+    Other,
+    /// An earlier topic reaches this offset and this time, but no longer has a record there.
+    Gone,
+    /// No earlier topic reaches this offset and this time.
+    NotArchived,
+}
+
+/// The earlier topics of one partition's name.
+pub struct Originals<'a> {
+    mirror: &'a Mirror,
+    allows_plaintext: bool,
+    topics: Vec<Original<'a>>,
+}
+
+struct Original<'a> {
+    extent: Extent,
+    newest_ms: i64,
+    feed: Option<Feed<'a>>,
+}
+
+impl<'a> Originals<'a> {
+    /// `followed` are all the partitions that the table reads, with a name's earlier topics first.
+    pub fn of<'e>(
+        mirror: &'a Mirror,
+        followed: impl Iterator<Item = &'e Extent>,
+        own: &Extent,
+        allows_plaintext: bool,
+    ) -> Self {
+        let earlier = followed.take_while(|extent| extent.id != own.id);
+        let earlier = earlier.filter(|extent| extent.id.topic == own.id.topic && extent.id.number == own.id.number);
+        let original = |extent: &Extent| {
+            Some(Original { newest_ms: extent.newest_archived_ms()?, extent: extent.clone(), feed: None })
+        };
+        Self { mirror, allows_plaintext, topics: earlier.filter_map(original).collect() }
+    }
+
+    pub fn end(&self) -> i64 {
+        self.topics.iter().map(|original| original.extent.end()).max().unwrap_or(0)
+    }
+
+    pub fn compare(&mut self, record: &Record) -> Result<Comparison> {
+        let mut comparison = Comparison::NotArchived;
+        // A topic that was merely made again has newer records, and so costs no reads.
+        let could_have = |it: &&mut Original| record.offset < it.extent.end() && record.timestamp <= it.newest_ms;
+        for Original { extent, feed, .. } in self.topics.iter_mut().filter(could_have) {
+            // A topic is read again from an earlier offset after an unclean election.
+            feed.take_if(|feed| feed.next > record.offset);
+            let source = &self.mirror.source;
+            let feed =
+                feed.get_or_insert_with(|| Feed::new(source, extent.clone(), record.offset, self.allows_plaintext));
+            let found = record_at(feed, record.offset).map_err(|error| match error.kind {
+                Kind::DataLoss => {
+                    error.with_advice("restore that object, or purge that topic with `coldlog gc --topic-id`")
+                }
+                _ => error,
+            });
+            match found.context("cannot compare it with the earlier topic of its name")? {
+                Some(original) if is_same(&original, record) => return Ok(Comparison::Same),
+                Some(_) if matches!(comparison, Comparison::NotArchived) => comparison = Comparison::Other,
+                Some(_) => {}
+                None => comparison = Comparison::Gone,
+            }
+        }
+        Ok(comparison)
+    }
+
+    pub fn release(&mut self) {
+        self.topics.iter_mut().for_each(|original| original.feed = None);
+    }
+}
+
+/// Passes over earlier records, which compaction may have removed from the copy.
+fn record_at(feed: &mut Feed, offset: i64) -> Result<Option<Record>> {
+    while let Some(item) = feed.take(offset + 1)? {
+        if let Item::Record(record) = item
+            && record.offset == offset
+        {
+            return Ok(Some(record));
+        }
+    }
+    Ok(None)
+}
+
+fn is_same(a: &Record, b: &Record) -> bool {
+    (a.timestamp, &a.key, &a.value) == (b.timestamp, &b.key, &b.value) && a.headers.clone().eq(b.headers.clone())
+}

@@ -1,0 +1,312 @@
+//! Grows a schema to hold a value: new fields add columns, and types widen where Iceberg allows it.
+
+use std::sync::Arc;
+
+use coldlog_common::error::Result;
+use iceberg::spec::{ListType, MapType, NestedField, NestedFieldRef, PrimitiveType, Schema, StructType, Type};
+
+use super::{Columns, NULLS, RESCUED, Value, retype::replace_fields, transform::TOMBSTONE};
+use crate::library_errors::iceberg_error;
+
+/// An object whose keys are data would otherwise add columns without end.
+pub const MAX_COLUMNS: usize = 1000;
+/// What lies deeper is kept as JSON text. Readers limit the depth of the table's metadata.
+const MAX_DEPTH: usize = 16;
+pub(super) const MAX_PRECISION: u32 = 38;
+/// The doc of a string column in which every value is JSON, so that text has quotes.
+const JSON_DOC: &str = "JSON text";
+
+/// Where growth stops short of the most columns that a table can have, which leaves room for top-level fields.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// A struct that reaches this many fields becomes JSON text.
+    pub(super) struct_fields: usize,
+    /// In a table with this many columns, a new struct, list or map becomes JSON text.
+    columns_before_json: usize,
+    /// In a table with this many columns, structs gain no more fields.
+    nested_columns: usize,
+}
+
+impl Limits {
+    /// For a table with no rescue column, in which what does not fit is an error.
+    const NONE: Self =
+        Self { struct_fields: MAX_COLUMNS, columns_before_json: MAX_COLUMNS, nested_columns: MAX_COLUMNS };
+    /// For records with a schema, whose field names are never data.
+    pub const TYPED: Self = Self { columns_before_json: 800, nested_columns: 900, ..Self::NONE };
+    pub const JSON: Self = Self { struct_fields: 200, ..Self::TYPED };
+}
+
+pub fn is_json(field: &NestedField) -> bool {
+    field.doc.as_deref() == Some(JSON_DOC) && *field.field_type == Type::Primitive(PrimitiveType::String)
+}
+
+/// True if the row has a field that the schema lacks and has room for, or a value that promotes its column.
+pub fn would_grow(schema: &Schema, limits: Limits, row: &Value) -> bool {
+    Growth::of(schema, schema.highest_field_id(), limits).row(schema, row).is_some()
+}
+
+/// The column that a value of this type would get in a new table. None if the value shows no type.
+pub fn column_for(sample: &Value) -> Option<NestedFieldRef> {
+    Growth { last_id: 0, next_id: 1, columns: 0, limits: Limits::NONE }.field(None, "", [sample], 0)
+}
+
+/// A schema that is being changed.
+pub struct Draft<'a> {
+    pub schema: Schema,
+    /// The table's last column id. No row has been written to a column above it.
+    last_id: i32,
+    check: Check<'a>,
+    pub limits: Limits,
+}
+
+type Check<'a> = Box<dyn Fn(&Schema) -> Result<()> + 'a>;
+
+struct Growth {
+    last_id: i32,
+    next_id: i32,
+    columns: usize,
+    limits: Limits,
+}
+
+impl<'a> Draft<'a> {
+    /// Each schema that it grows to has to pass `check`.
+    pub fn new(schema: &Schema, last_id: i32, check: impl Fn(&Schema) -> Result<()> + 'a) -> Self {
+        Self { schema: schema.clone(), last_id, check: Box::new(check), limits: Limits::NONE }
+    }
+
+    /// For a value that stands for a type. Fields that clash with their columns are left for each row to find.
+    pub fn absorb_sample(&mut self, sample: &Value) -> Result<()> {
+        self.grown(sample).map(|grown| grown.into_iter().for_each(|schema| self.schema = schema))
+    }
+
+    /// Only if the row then fits, so that a bad record leaves no column behind. Gives whether anything changed.
+    pub fn absorb_row(&mut self, row: &Value) -> Result<bool> {
+        let Some(schema) = self.grown(row)? else { return Ok(false) };
+        Columns::new(&schema)?.push(row)?;
+        self.schema = schema;
+        Ok(true)
+    }
+
+    /// Adds the columns for each of the row's fields that passes the check. Returns true if anything changed.
+    pub fn absorb_fields(&mut self, row: &Value) -> bool {
+        match (self.grown(row), row) {
+            (Ok(grown), _) => grown.map(|schema| self.schema = schema).is_some(),
+            (_, Value::Struct(fields)) if fields.len() > 1 => {
+                let halves = fields.chunks(fields.len().div_ceil(2));
+                halves.filter(|half| self.absorb_fields(&Value::Struct(half.to_vec()))).count() > 0
+            }
+            _ => false,
+        }
+    }
+
+    fn grown(&self, row: &Value) -> Result<Option<Schema>> {
+        let Some(fields) = Growth::of(&self.schema, self.last_id, self.limits).row(&self.schema, row) else {
+            return Ok(None);
+        };
+        let schema = self.with_fields(fields)?;
+        (self.check)(&schema).map(|()| Some(schema))
+    }
+
+    fn with_fields(&self, fields: Vec<NestedFieldRef>) -> Result<Schema> {
+        Schema::builder()
+            .with_fields(fields)
+            .with_identifier_field_ids(self.schema.identifier_field_ids())
+            .build()
+            .map_err(iceberg_error)
+    }
+
+    /// The column keeps its id, and so its rows.
+    pub fn rename(&mut self, path: &str, name: &str) -> Result<()> {
+        if let Some(id) = self.schema.field_by_name_case_insensitive(path).map(|field| field.id) {
+            self.schema = self.with_fields(replace_fields(self.schema.as_struct(), &mut |field| {
+                (field.id == id).then(|| NestedField { name: name.into(), ..NestedField::clone(field) }.into())
+            }))?;
+        }
+        Ok(())
+    }
+}
+
+fn retyped(field: &NestedField, kind: Type) -> NestedField {
+    NestedField { field_type: Box::new(kind), ..field.clone() }
+}
+
+impl Growth {
+    fn of(schema: &Schema, last_id: i32, limits: Limits) -> Self {
+        let next_id = last_id.max(schema.highest_field_id()) + 1;
+        Self { last_id, next_id, columns: schema.field_id_to_fields().len(), limits }
+    }
+
+    /// Throughout, none means no change.
+    fn row(&mut self, schema: &Schema, row: &Value) -> Option<Vec<NestedFieldRef>> {
+        let Value::Struct(fields) = row else { return None };
+        self.fields(schema.as_struct().fields(), fields, 0)
+    }
+
+    fn fields(&mut self, old: &[NestedFieldRef], values: &super::Fields, depth: usize) -> Option<Vec<NestedFieldRef>> {
+        let mut new: Option<Vec<NestedFieldRef>> = None;
+        for (name, value) in values.iter().filter(|(name, value)| !name.is_empty() && !value.is_blank()) {
+            let fields = new.as_deref().unwrap_or(old);
+            let has_room = match depth {
+                // Release 0.1.0 filled tables to the limit without these.
+                0 => self.columns < MAX_COLUMNS || [RESCUED, TOMBSTONE, NULLS].contains(&&**name),
+                _ => self.columns < self.limits.nested_columns && fields.len() < self.limits.struct_fields,
+            };
+            let mut at = fields.iter().position(|field| field.name == *name);
+            if at.is_none() && has_room {
+                let lower = name.to_lowercase();
+                at = fields.iter().position(|field| field.name.to_lowercase() == lower);
+            } else if at.is_none() {
+                continue;
+            }
+            let Some(field) = self.field(at.map(|at| &fields[at]), name, [value], depth) else { continue };
+            let fields = new.get_or_insert_with(|| old.to_vec());
+            match at {
+                Some(at) => fields[at] = field,
+                None => fields.push(field),
+            }
+        }
+        new
+    }
+
+    fn field<'a>(
+        &mut self,
+        old: Option<&NestedFieldRef>,
+        name: &str,
+        values: impl IntoIterator<Item = &'a Value<'a>>,
+        depth: usize,
+    ) -> Option<NestedFieldRef> {
+        let mut new = None;
+        let columns_before = self.columns;
+        let is_empty = old.is_none_or(|old| old.id > self.last_id);
+        let is_out_of_room = depth + 1 >= MAX_DEPTH || self.columns >= self.limits.columns_before_json && name != NULLS;
+        for value in values.into_iter().filter(|_| old.is_none_or(|old| !is_json(old))) {
+            let kind = new.as_ref().or(old.map(|old| &*old.field_type));
+            let mut becomes_json = match (kind, value.unbranched(true)) {
+                // The text that a column already has would be taken for JSON.
+                (None | Some(Type::Primitive(PrimitiveType::String)), Value::JsonText) => is_empty,
+                (None, value) => is_out_of_room && value.is_nested() && !value.is_blank(),
+                _ => false,
+            };
+            if !becomes_json {
+                new = self.kind(kind, is_empty, value, depth + 1).or(new);
+                let is_wide = |fields: &StructType| fields.fields().len() >= self.limits.struct_fields;
+                becomes_json = is_empty
+                    && match &new {
+                        Some(Type::Struct(fields)) => is_wide(fields),
+                        // Iceberg stores no doc for a list's element or a map's value, so nothing would mark them as JSON.
+                        Some(Type::List(list)) => is_json(&list.element_field),
+                        Some(Type::Map(map)) => is_json(&map.value_field),
+                        _ => false,
+                    };
+            }
+            if becomes_json {
+                self.columns = columns_before;
+                let field = self.with_type(old, name, PrimitiveType::String.into());
+                return Some(field.with_doc(JSON_DOC).into());
+            }
+        }
+        new.map(|kind| self.with_type(old, name, kind).into())
+    }
+
+    fn with_type(&mut self, old: Option<&NestedFieldRef>, name: &str, kind: Type) -> NestedField {
+        match old {
+            Some(old) => retyped(old, kind),
+            None => NestedField::optional(self.id(), name, kind),
+        }
+    }
+
+    fn id(&mut self) -> i32 {
+        self.columns += 1;
+        self.next_id += 1;
+        self.next_id - 1
+    }
+
+    fn kind(&mut self, old: Option<&Type>, is_empty: bool, value: &Value, depth: usize) -> Option<Type> {
+        let of_struct = |fields: Vec<NestedFieldRef>| Type::Struct(StructType::new(fields));
+        let of_list = |element: NestedFieldRef| Type::List(ListType::new(element));
+        let of_map = |key: NestedFieldRef, value: NestedFieldRef| Type::Map(MapType::new(key, value));
+        match (old, value.unbranched(old.is_none_or(Type::is_struct)).nearest()) {
+            // A column that is older than its union stands for one branch, so its type must not become another's.
+            (Some(Type::Primitive(_)), _) if matches!(value, Value::Branch(_)) => None,
+            (None, Value::Struct(fields)) => self.fields(&[], fields, depth).map(of_struct),
+            (Some(Type::Struct(old)), Value::Struct(fields)) => self.fields(old.fields(), fields, depth).map(of_struct),
+            (None, Value::List(items)) => self.field(None, "element", items, depth).map(of_list),
+            (Some(Type::List(old)), Value::List(items)) => {
+                self.field(Some(&old.element_field), "element", items, depth).map(of_list)
+            }
+            (None, Value::Map(pairs)) => {
+                let key = natural(&pairs.first()?.0)?;
+                let value = self.field(None, "value", pairs.iter().map(|(_, value)| value), depth)?;
+                Some(of_map(Arc::new(NestedField::map_key_element(self.id(), key.into())), value))
+            }
+            (Some(Type::Map(old)), Value::Map(pairs)) => {
+                let value = self.field(Some(&old.value_field), "value", pairs.iter().map(|(_, value)| value), depth)?;
+                Some(of_map(old.key_field.clone(), value))
+            }
+            (Some(Type::Map(old)), Value::Struct(fields)) => {
+                let value =
+                    self.field(Some(&old.value_field), "value", fields.iter().map(|(_, value)| value), depth)?;
+                Some(of_map(old.key_field.clone(), value))
+            }
+            (None, value) => natural(value).map(Into::into),
+            (Some(Type::Primitive(old)), value) => widened(old, is_empty, value).map(Into::into),
+            _ => None,
+        }
+    }
+}
+
+/// The type that a scalar gives to a new column.
+pub(super) fn natural(value: &Value) -> Option<PrimitiveType> {
+    Some(match value {
+        Value::Boolean(_) => PrimitiveType::Boolean,
+        Value::Int(_) => PrimitiveType::Int,
+        Value::Long(_) => PrimitiveType::Long,
+        Value::Float(_) => PrimitiveType::Float,
+        Value::Double(_) => PrimitiveType::Double,
+        Value::Decimal { precision, scale, .. } => {
+            PrimitiveType::Decimal { precision: (*precision).into(), scale: (*scale).into() }
+        }
+        Value::Number(text) if text.contains(['.', 'e', 'E']) => PrimitiveType::Double,
+        Value::Number(_) if value.as_long().is_some() => PrimitiveType::Long,
+        Value::Number(_) if value.as_decimal(MAX_PRECISION as u8, 0).is_some() => {
+            PrimitiveType::Decimal { precision: MAX_PRECISION, scale: 0 }
+        }
+        Value::Number(_) | Value::Text(_) => PrimitiveType::String,
+        Value::Date(_) => PrimitiveType::Date,
+        Value::Time(_) => PrimitiveType::Time,
+        Value::Timestamp(_) => PrimitiveType::Timestamp,
+        Value::Timestamptz(_) => PrimitiveType::Timestamptz,
+        Value::Bytes(_) => PrimitiveType::Binary,
+        Value::Uuid(_) => PrimitiveType::Uuid,
+        Value::Inexact(_)
+        | Value::JsonText
+        | Value::Null
+        | Value::List(_)
+        | Value::Map(_)
+        | Value::Struct(_)
+        | Value::Branch(_) => return None,
+    })
+}
+
+/// A column with no rows yet can change in ways that Iceberg would not allow later.
+fn widened(old: &PrimitiveType, is_empty: bool, value: &Value) -> Option<PrimitiveType> {
+    use PrimitiveType::*;
+    let new = natural(value)?;
+    let is_untyped = matches!(value, Value::Number(_));
+    match (old, &new) {
+        (Int, Long) if !is_untyped || value.as_int().is_none() => Some(Long),
+        (Float, Double) if !is_untyped || value.as_float().is_none() => Some(Double),
+        (Decimal { precision, scale }, _) if is_untyped => {
+            let needs_more = value.as_decimal(*precision as u8, *scale as u8).is_none()
+                && value.as_decimal(MAX_PRECISION as u8, *scale as u8).is_some();
+            needs_more.then_some(Decimal { precision: MAX_PRECISION, scale: *scale })
+        }
+        (Decimal { precision, scale }, Decimal { precision: wider, scale: same })
+            if wider > precision && same == scale =>
+        {
+            Some(new)
+        }
+        (Long, Double | Decimal { .. }) if is_empty && is_untyped => Some(new),
+        _ => None,
+    }
+}

@@ -1,0 +1,251 @@
+//! Which rows a table takes: comparisons joined by `and` and `or`, as in SQL.
+
+use std::{cmp::Ordering, iter::Peekable, vec::IntoIter};
+
+use coldlog_common::error::{Error, Kind, Result, bail};
+
+use super::{Value, paths::find};
+
+/// Any of them, each with all of its conditions.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Filter(Vec<Vec<Condition>>);
+
+#[derive(Clone, Debug, PartialEq)]
+struct Condition {
+    path: String,
+    test: Test,
+    is_negated: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Test {
+    Null,
+    /// Whether the field stands in this order to any of the literals.
+    Compares(Ordering, Vec<Token>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Token {
+    Word(String),
+    Text(String),
+    Sign(&'static str),
+}
+
+type Tokens = Peekable<IntoIter<Token>>;
+
+fn malformed() -> Error {
+    Error::new(
+        Kind::Config,
+        "write conditions joined by `and` or `or`, such as: amount >= 10 and country in ('DE', 'FR') and note is not null",
+    )
+}
+
+fn tokens(mut text: &str) -> Result<Tokens> {
+    const SIGNS: [&str; 11] = ["<=", ">=", "!=", "<>", "==", "=", "<", ">", "(", ")", ","];
+    let mut tokens = Vec::new();
+    while let Some(first) = text.chars().next() {
+        let (token, rest) = if let Some(sign) = SIGNS.into_iter().find(|sign| text.starts_with(sign)) {
+            (Token::Sign(sign), &text[sign.len()..])
+        } else if "'\"`".contains(first) {
+            let mut inside = String::new();
+            let mut rest = text;
+            // A doubled quote stands for itself.
+            while let Some(quoted) = rest.strip_prefix(first) {
+                let part;
+                (part, rest) = quoted.split_once(first).ok_or_else(malformed)?;
+                inside.extend(part.chars().chain(rest.starts_with(first).then_some(first)));
+            }
+            (if first == '`' { Token::Word(inside) } else { Token::Text(inside) }, rest)
+        } else {
+            let end = text.find(|c: char| c.is_whitespace() || "<>!=(),'\"`".contains(c)).unwrap_or(text.len());
+            (
+                Token::Word(Some(&text[..end]).filter(|word| !word.is_empty()).ok_or_else(malformed)?.into()),
+                &text[end..],
+            )
+        };
+        tokens.push(token);
+        text = rest.trim_start();
+    }
+    Ok(tokens.into_iter().peekable())
+}
+
+fn eat(tokens: &mut Tokens, wanted: &str) -> bool {
+    let is_wanted = |token: &Token| match token {
+        Token::Word(word) => word.eq_ignore_ascii_case(wanted),
+        Token::Sign(sign) => *sign == wanted,
+        Token::Text(_) => false,
+    };
+    tokens.next_if(is_wanted).is_some()
+}
+
+fn literal(tokens: &mut Tokens) -> Result<Token> {
+    match tokens.next() {
+        Some(Token::Word(word)) if ["true", "false"].contains(&word.to_lowercase().as_str()) => {
+            Ok(Token::Word(word.to_lowercase()))
+        }
+        Some(Token::Word(word)) if Value::Number(&word).as_double().is_none() => {
+            bail!(Config, "{word} is not a number; put text in single quotes, and test for null with `is null`")
+        }
+        Some(Token::Sign(_)) | None => Err(malformed()),
+        Some(token) => Ok(token),
+    }
+}
+
+fn condition(tokens: &mut Tokens) -> Result<Condition> {
+    use Ordering::*;
+    let Some(Token::Word(path)) = tokens.next() else { return Err(malformed()) };
+    let asks_is = eat(tokens, "is");
+    let is_negated = eat(tokens, "not");
+    if asks_is && eat(tokens, "null") {
+        return Ok(Condition { path, test: Test::Null, is_negated });
+    }
+    if !asks_is && eat(tokens, "in") && eat(tokens, "(") {
+        let mut literals = vec![literal(tokens)?];
+        while eat(tokens, ",") {
+            literals.push(literal(tokens)?);
+        }
+        return eat(tokens, ")")
+            .then_some(Condition { path, test: Test::Compares(Equal, literals), is_negated })
+            .ok_or_else(malformed);
+    }
+    let (order, is_negated) = match tokens.next().filter(|_| !asks_is && !is_negated) {
+        Some(Token::Sign("=" | "==")) => (Equal, false),
+        Some(Token::Sign("!=" | "<>")) => (Equal, true),
+        Some(Token::Sign(sign @ ("<" | ">="))) => (Less, sign == ">="),
+        Some(Token::Sign(sign @ (">" | "<="))) => (Greater, sign == "<="),
+        _ => return Err(malformed()),
+    };
+    Ok(Condition { path, test: Test::Compares(order, vec![literal(tokens)?]), is_negated })
+}
+
+impl Filter {
+    pub fn parse(text: &str) -> Result<Self> {
+        let mut tokens = tokens(text.trim())?;
+        let mut any = Vec::new();
+        let mut all = Vec::new();
+        loop {
+            all.push(condition(&mut tokens)?);
+            if !eat(&mut tokens, "and") {
+                any.push(std::mem::take(&mut all));
+                if !eat(&mut tokens, "or") {
+                    return tokens.next().map_or(Ok(Self(any)), |_| Err(malformed()));
+                }
+            }
+        }
+    }
+
+    pub fn paths(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().flatten().map(|condition| &*condition.path)
+    }
+
+    /// A field that cannot be compared is an error, since leaving its row out would lose it in silence.
+    pub fn admits(&self, row: &Value) -> Result<bool> {
+        for all in &self.0 {
+            if all
+                .iter()
+                .map(|condition| condition.holds(row))
+                .find(|holds| !matches!(holds, Ok(true)))
+                .unwrap_or(Ok(true))?
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}
+
+impl Condition {
+    fn holds(&self, row: &Value) -> Result<bool> {
+        let (order, literals, value) = match (&self.test, find(row, &self.path).filter(|value| **value != Value::Null))
+        {
+            (Test::Null, value) => return Ok(value.is_none() != self.is_negated),
+            (_, None) => return Ok(false),
+            (Test::Compares(order, literals), Some(value)) => (order, literals, value),
+        };
+        let Some(orders) = literals.iter().map(|literal| compare(value, literal)).collect::<Option<Vec<_>>>() else {
+            // The value is not quoted, since the field may be a dropped one.
+            bail!(Invalid, "{}: the filter cannot compare it, since it is of another type", self.path)
+        };
+        Ok(orders.contains(order) != self.is_negated)
+    }
+}
+
+fn compare(value: &Value, literal: &Token) -> Option<Ordering> {
+    let value = match value.unbranched(false) {
+        Value::Inexact(pair) if pair[0] == Value::Null => &pair[1],
+        value => value.nearest(),
+    };
+    match (value, literal) {
+        (Value::Boolean(truth), Token::Word(word)) => Some(truth.cmp(&word.parse().ok()?)),
+        (_, Token::Word(word)) if value.is_number() => {
+            let number = Value::Number(word);
+            match (value, value.as_unscaled(9).zip(number.as_unscaled(9))) {
+                (Value::Float(own), _) => own.partial_cmp(&number.as_float()?),
+                (_, Some((own, other))) => Some(own.cmp(&other)),
+                _ => value.as_double()?.partial_cmp(&number.as_double()?),
+            }
+        }
+        (Value::Date(_) | Value::Timestamp(_) | Value::Timestamptz(_), Token::Text(text)) => {
+            Some(value.as_timestamp(3)?.cmp(&Value::text(text).as_timestamp(3)?))
+        }
+        (Value::Time(micros), Token::Text(text)) => Some(micros.cmp(&Value::text(text).as_time()?)),
+        (Value::Uuid(bytes), Token::Text(text)) => Some(bytes.cmp(&Value::text(text).as_uuid()?)),
+        (_, Token::Text(text)) => Some(value.as_bytes()?.cmp(text.as_bytes())),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn admits(filter: &str) -> Result<bool> {
+        let user =
+            Value::Struct(vec![("name".into(), Value::text("O'Neil")), ("is admin".into(), Value::Boolean(true))]);
+        let fields = [
+            ("id", Value::Number("9007199254740993")),
+            ("user", user),
+            ("note", Value::Null),
+            ("at", Value::Timestamptz(0)),
+        ];
+        Filter::parse(filter).unwrap().admits(&Value::Struct(fields.map(|(name, value)| (name.into(), value)).into()))
+    }
+
+    #[test]
+    fn it_means_what_sql_would() {
+        for filter in [
+            "id > 9007199254740992",
+            "id>=1 AND user.name = 'O''Neil'",
+            "id < 1 and id < 2 or `user.is admin` = TRUE",
+            "note is null and absent is null and id is not null",
+            "id not in (1, 2.5) and user.name in ('a', \"O'Neil\")",
+            "at <= '1970-01-01'",
+        ] {
+            assert!(admits(filter).unwrap(), "{filter}");
+        }
+        for filter in ["note != 'a'", "note not in ('a')", "id = 9007199254740992", "id > 1 and id < 1"] {
+            assert!(!admits(filter).unwrap(), "{filter}");
+        }
+        assert!(admits("user.name > 5").unwrap_err().to_string().contains("cannot compare"));
+    }
+
+    #[test]
+    fn what_it_cannot_read_is_refused() {
+        for filter in [
+            "",
+            "a",
+            "a =",
+            "a = b",
+            "a = null",
+            "a = 'b",
+            "a = 1 and",
+            "(a = 1)",
+            "a in ()",
+            "a is 1",
+            "a ! 1",
+            "a = 1 b",
+        ] {
+            assert!(Filter::parse(filter).is_err(), "{filter}");
+        }
+    }
+}

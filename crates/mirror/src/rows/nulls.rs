@@ -1,0 +1,79 @@
+//! Lists the fields that a JSON record sets to null, since a column cannot tell those from absent ones.
+
+use std::fmt::Write;
+
+use coldlog_common::error::{Result, bail};
+
+use super::{Value, rescue::pointer_step};
+
+pub const NULLS: &str = "kafka_nulls";
+/// Each null has its whole pointer, so a long name over many nulls takes much more room than the record.
+const MAX_BYTES: usize = 64 << 20;
+
+#[derive(Default)]
+struct Search<'v> {
+    path: Vec<Step<'v>>,
+    pointers: Vec<Value<'static>>,
+    bytes: usize,
+}
+
+enum Step<'v> {
+    Field(&'v str),
+    Item(usize),
+}
+
+pub fn sample() -> Value<'static> {
+    Value::List(vec![Value::text("")])
+}
+
+/// Sets the row's own field of that name to the JSON Pointers of the nulls in the fields that follow it.
+pub fn fill(row: &mut Value) -> Result<()> {
+    let Value::Struct(fields) = row else { return Ok(()) };
+    let Some(at) = fields.iter().position(|(name, _)| name == NULLS) else { return Ok(()) };
+    let mut search = Search::default();
+    fields[at + 1..].iter().try_for_each(|(name, value)| search.visit(Step::Field(name), value))?;
+    if !search.pointers.is_empty() {
+        fields[at].1 = Value::List(search.pointers);
+    }
+    Ok(())
+}
+
+impl<'v> Search<'v> {
+    fn visit(&mut self, step: Step<'v>, value: &'v Value) -> Result<()> {
+        if !matches!((&step, value), (Step::Field(_), Value::Null) | (_, Value::Struct(_) | Value::List(_))) {
+            return Ok(());
+        }
+        self.path.push(step);
+        match value {
+            Value::Struct(fields) => {
+                fields.iter().try_for_each(|(name, value)| self.visit(Step::Field(name), value))?
+            }
+            Value::List(items) => {
+                items.iter().enumerate().try_for_each(|(at, item)| self.visit(Step::Item(at), item))?
+            }
+            _ => self.add_pointer()?,
+        }
+        self.path.pop();
+        Ok(())
+    }
+
+    fn add_pointer(&mut self) -> Result<()> {
+        let mut pointer = String::new();
+        for step in &self.path {
+            match step {
+                Step::Field(name) => pointer += &pointer_step(name),
+                Step::Item(at) => _ = write!(pointer, "/{at}"),
+            }
+        }
+        self.bytes += pointer.len();
+        if self.bytes > MAX_BYTES {
+            bail!(
+                Invalid,
+                "the names of its null fields take over {} MiB; drop {NULLS} to leave them out",
+                MAX_BYTES >> 20
+            );
+        }
+        self.pointers.push(Value::Text(pointer.into()));
+        Ok(())
+    }
+}

@@ -1,0 +1,180 @@
+//! From a record and its decoded value to a row: rename, add Kafka's columns, read the times, filter, drop.
+
+use std::borrow::Cow;
+
+use bytes::Bytes;
+use coldlog_common::error::Result;
+use coldlog_format::kafka::{PartitionId, records::Record};
+
+use super::{Fields, NULLS, RESCUED, Rescued, TIMESTAMPS, Value, nulls, paths, unknown_fields};
+use crate::settings::{Format, TableRule, TimeUnit};
+
+pub const TIMESTAMP: &str = "kafka_timestamp";
+pub const VALUE: &str = "kafka_value";
+pub const TOMBSTONE: &str = "kafka_tombstone";
+/// Kafka's timestamp of a record that has none.
+const NO_TIMESTAMP: i64 = -1;
+/// March 1973. A count in seconds stays below this many milliseconds until the year 5138.
+const LEAST_PLAIN_MILLISECONDS: u64 = 100_000_000_000;
+
+/// What one record puts in a table.
+pub struct Row<'a> {
+    /// A struct.
+    pub fields: Value<'a>,
+    /// What is known to belong in the rescue column already.
+    pub rescued: Fields<'a>,
+}
+
+impl Row<'_> {
+    /// Adds what belongs in the rescue column whatever the table's columns are.
+    pub fn rescue_into(&self, rescued: &mut Rescued) {
+        if !self.rescued.is_empty() {
+            // A column may have held the nearest to one of these, and that is not worth rescuing itself.
+            rescued.remove(&self.rescued.iter().map(|(pointer, _)| &**pointer).collect());
+        }
+        self.rescued.iter().for_each(|(pointer, value)| rescued.add(pointer, value));
+    }
+}
+
+/// None if the timestamp's column cannot hold it.
+pub fn timestamp_micros(time_ms: i64) -> Option<i64> {
+    time_ms.checked_mul(1000).filter(|micros| (0..TIMESTAMPS.end).contains(micros))
+}
+
+/// The entry of the rescue column for a timestamp that its own column cannot hold.
+pub fn rescued_timestamp(record: &Record) -> Option<(Cow<'static, str>, Value<'static>)> {
+    // With no slash it is no JSON Pointer, so it cannot be taken for a field of the record.
+    let is_lost = record.timestamp != NO_TIMESTAMP && timestamp_micros(record.timestamp).is_none();
+    is_lost.then(|| (TIMESTAMP.into(), Value::Long(record.timestamp)))
+}
+
+pub fn kafka_fields<'a>(id: &'a PartitionId, record: &'a Record, room: usize) -> Fields<'a> {
+    let owned = |bytes: Bytes| Value::Bytes(bytes.to_vec().into());
+    let header = |(key, value): (Bytes, Option<Bytes>)| {
+        let key = match String::from_utf8_lossy(&key) {
+            Cow::Borrowed(text) => Value::Text(text.to_owned().into()),
+            Cow::Owned(changed) => Value::inexact(Value::Text(changed.into()), owned(key)),
+        };
+        Value::Struct(vec![("key".into(), key), ("value".into(), value.map_or(Value::Null, owned))])
+    };
+    let time = timestamp_micros(record.timestamp).map_or(Value::Null, Value::Timestamptz);
+    let values = [
+        Value::text(id.topic.as_str()),
+        Value::Int(id.number),
+        Value::Long(record.offset),
+        time,
+        Value::bytes(record.key.as_deref()),
+        Value::List(record.headers.clone().map(header).collect()),
+    ];
+    named(values, room)
+}
+
+pub fn kafka_sample() -> Fields<'static> {
+    let bytes = || Value::bytes(Some(&[]));
+    let header = Value::Struct(vec![("key".into(), Value::text("")), ("value".into(), bytes())]);
+    named(
+        [Value::text(""), Value::Int(0), Value::Long(0), Value::Timestamptz(0), bytes(), Value::List(vec![header])],
+        0,
+    )
+}
+
+/// A sample of the columns that a table of this format has whatever its records hold.
+pub fn own_columns(format: Format) -> Fields<'static> {
+    let more = match format {
+        Format::Raw => vec![(VALUE.into(), Value::bytes(Some(&[])))],
+        _ => vec![(TOMBSTONE.into(), Value::Boolean(false)), (RESCUED.into(), Value::text(""))],
+    };
+    let of_json = (format == Format::Json).then(|| (NULLS.into(), nulls::sample()));
+    kafka_sample().into_iter().chain(more).chain(of_json).collect()
+}
+
+fn named(values: [Value; 6], room: usize) -> Fields {
+    const NAMES: [&str; 6] =
+        ["kafka_topic", "kafka_partition", "kafka_offset", TIMESTAMP, "kafka_key", "kafka_headers"];
+    let mut fields = Vec::with_capacity(NAMES.len() + room);
+    fields.extend(NAMES.map(Cow::Borrowed).into_iter().zip(values));
+    fields
+}
+
+/// Returns None if the filter leaves the record out. `dropped` is told each of the rule's drops that matched, by position.
+pub fn row<'a>(
+    rule: &'a TableRule,
+    id: &'a PartitionId,
+    record: &'a Record,
+    decoded: Value<'a>,
+    is_json: bool,
+    dropped: &mut impl FnMut(usize),
+) -> Result<Option<Row<'a>>> {
+    let (decoded, mut rescued) = match renamed(rule, decoded) {
+        Value::Struct(fields) => (fields, Vec::new()),
+        not_an_object => (Vec::new(), vec![("".into(), not_an_object)]),
+    };
+    let mut fields = kafka_fields(id, record, decoded.len() + 3);
+    if rule.format != Format::Raw {
+        // They come first, so that a record's own field of such a name is rescued and does not take their place.
+        fields.extend([(TOMBSTONE.into(), Value::Boolean(record.value.is_none())), (RESCUED.into(), Value::Null)]);
+        fields.extend(is_json.then(|| (NULLS.into(), Value::Null)));
+    }
+    fields.extend(decoded);
+    let mut fields = Value::Struct(fields);
+    read_times(rule, &mut fields);
+    if let Some(filter) = &rule.filter
+        && !filter.admits(&fields)?
+    {
+        return Ok(None);
+    }
+    drop_fields(rule, &mut fields, dropped);
+    if !is_json {
+        unknown_fields::check(&fields, &rule.drops)?;
+    }
+    rescued.iter_mut().for_each(|(_, value)| drop_fields(rule, value, dropped));
+    rescued.extend(rescued_timestamp(record));
+    if is_json {
+        nulls::fill(&mut fields)?;
+    }
+    Ok(Some(Row { fields, rescued }))
+}
+
+/// True if a JSON record has a `schema` like that of Kafka Connect's envelope.
+pub fn has_envelope_schema(decoded: &Value) -> bool {
+    paths::find(decoded, "schema").is_some_and(|schema| *schema == Value::Null || paths::find(schema, "type").is_some())
+}
+
+/// The columns that rows of this type need.
+pub fn sample<'a>(rule: &'a TableRule, decoded: Fields<'a>, dropped: &mut impl FnMut(usize)) -> Value<'a> {
+    let mut sample = renamed(rule, Value::Struct(decoded));
+    drop_fields(rule, &mut sample, dropped);
+    sample
+}
+
+pub fn renamed<'a>(rule: &'a TableRule, mut decoded: Value<'a>) -> Value<'a> {
+    for rename in &rule.renames {
+        paths::visit(&mut decoded, &rename.path, &mut |(name, _)| *name = rename.name.as_str().into());
+    }
+    decoded
+}
+
+pub fn drop_fields(rule: &TableRule, row: &mut Value, dropped: &mut impl FnMut(usize)) {
+    for (at, path) in rule.drops.iter().enumerate() {
+        if paths::remove(row, path) {
+            dropped(at);
+        }
+    }
+}
+
+/// Turns the event time, and each column that is declared with a unit, into a timestamp. What is no time stays as it is.
+pub fn read_times(rule: &TableRule, row: &mut Value) {
+    let declared = rule.declared.iter().filter(|it| it.unit.is_some()).map(|it| (&it.path, it.unit));
+    for (path, unit) in declared.chain(rule.event_time.iter().map(|path| (path, rule.event_time_unit))) {
+        paths::visit(row, path, &mut |(_, value)| {
+            let bare = value.unbranched(false);
+            let is_plain = |micros: i64| micros.unsigned_abs() / 1000 >= LEAST_PLAIN_MILLISECONDS;
+            let read = bare.read_timestamp(unit.unwrap_or(TimeUnit::Milliseconds) as i32);
+            match read.filter(|(micros, _)| unit.is_some() || !bare.is_count() || is_plain(*micros)) {
+                Some((micros, true)) => *value = Value::Timestamptz(micros),
+                Some((micros, false)) => *value = Value::inexact(Value::Timestamptz(micros), std::mem::take(value)),
+                None => {}
+            }
+        });
+    }
+}

@@ -1,0 +1,161 @@
+//! Which partitions some topics have, and how far each goes in the archive and on the brokers.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use coldlog_common::error::{Context, Error, Result};
+use coldlog_format::kafka::{PartitionId, Topic, Uuid, epochs::Epochs};
+use futures::{StreamExt, stream};
+use tokio::time::Instant;
+
+use super::{Extent, Source};
+use crate::{epochs::ReadEpochs, progress::Progress, settings::Share};
+
+/// For a mirror that keeps up with the brokers, and so has no use for the archive.
+const LISTING_LASTS: Duration = Duration::from_secs(60);
+const PARALLEL_LISTINGS: usize = 16;
+
+#[derive(Clone, Default)]
+pub struct Survey {
+    /// Of this mirror's share. A name's earlier topics come first.
+    pub extents: Vec<Extent>,
+    pub absent: Vec<Topic>,
+    pub errors: Vec<Error>,
+}
+
+/// What the archive had lately.
+#[derive(Default)]
+pub struct Listings(BTreeMap<Topic, Listing>);
+
+struct Listing {
+    at: Instant,
+    ids: Vec<Uuid>,
+    extents: Vec<Extent>,
+}
+
+impl Listings {
+    pub fn forget(&mut self) {
+        self.0.clear();
+    }
+}
+
+impl Survey {
+    /// Without the earlier topics of a name from before the first that the table has.
+    pub fn followed(&self, progress: &Progress) -> impl Iterator<Item = &Extent> {
+        let names = self.extents.chunk_by(|a, b| a.id.topic == b.id.topic);
+        names.flat_map(|extents| {
+            extents.iter().skip_while(|extent| !extent.is_current && !progress.has_topic_of(&extent.id))
+        })
+    }
+}
+
+impl Source {
+    /// One partition's trouble is in `errors`, and leaves the others.
+    pub async fn survey(&self, topics: &[Topic], share: Share, listings: &mut Listings) -> Survey {
+        let mut survey = Survey::default();
+        listings.0.retain(|_, listing| self.brokers.is_some() && listing.at.elapsed() < LISTING_LASTS);
+        for topic in topics {
+            let errors = survey.errors.len();
+            if !listings.0.contains_key(topic) {
+                match self.list(topic, share, &mut survey.errors).await {
+                    Ok(listing) => drop(listings.0.insert(topic.clone(), listing)),
+                    // Without the archive's ids, the brokers' topic could be taken for a new one.
+                    Err(error) => {
+                        survey.errors.push(error.context(topic));
+                        continue;
+                    }
+                }
+            }
+            let Some(Listing { ids, extents, .. }) = listings.0.get(topic) else { continue };
+            let mut extents = extents.clone();
+            let is_whole = survey.errors.len() == errors;
+            let is_live = self.add_live(topic, share, ids, &mut extents, &mut survey.errors).await;
+            if !is_live && ids.is_empty() && survey.errors.len() == errors {
+                survey.absent.push(topic.clone());
+            }
+            if !is_whole {
+                listings.0.remove(topic);
+            }
+            survey.extents.append(&mut extents);
+        }
+        survey
+    }
+
+    async fn list(&self, topic: &Topic, share: Share, errors: &mut Vec<Error>) -> Result<Listing> {
+        let at = Instant::now();
+        let mut named = self.node.index.topics_named(topic).await?;
+        named.retain(|named| !named.partitions.is_empty());
+        let ids: Vec<Uuid> = named.iter().map(|named| named.id).collect();
+        let partitions: Vec<_> = named
+            .into_iter()
+            .flat_map(|named| named.partitions)
+            .filter(|(partition, _)| share.has(partition.id.number))
+            .collect();
+        let newest = ids.last().copied();
+        let extent = |(partition, _): (std::sync::Arc<coldlog_core::index::Partition>, _)| {
+            let reader = self.node.reader.clone();
+            let is_certain = self.brokers.is_none();
+            async move {
+                let lineage = async {
+                    reader.lineage(&partition, partition.view_since(Some(at)).await?, &Epochs::default()).await
+                };
+                let archived = Some(lineage.await.context(&partition.id)?);
+                let id = partition.id.clone();
+                Result::<_>::Ok(Extent {
+                    is_current: Some(id.topic_id) == newest,
+                    id,
+                    partition,
+                    archived,
+                    live: None,
+                    is_certain,
+                    read_epochs: ReadEpochs::default(),
+                })
+            }
+        };
+        let extents: Vec<_> = stream::iter(partitions).map(extent).buffered(PARALLEL_LISTINGS).collect().await;
+        Ok(Listing {
+            at,
+            ids,
+            extents: extents.into_iter().filter_map(|extent| extent.map_err(|error| errors.push(error)).ok()).collect(),
+        })
+    }
+
+    /// Gives whether the brokers have the topic.
+    async fn add_live(
+        &self,
+        topic: &Topic,
+        share: Share,
+        ids: &[Uuid],
+        extents: &mut Vec<Extent>,
+        errors: &mut Vec<Error>,
+    ) -> bool {
+        let Some(brokers) = &self.brokers else { return false };
+        let Ok(found) = brokers.survey(topic, share).await.map_err(|error| errors.push(error.context(topic))) else {
+            return false;
+        };
+        extents.iter_mut().for_each(|extent| extent.is_certain = true);
+        let Some((live_id, partitions)) = found else { return false };
+        // A log dir with no partition.metadata is archived under the zero id.
+        let topic_id = if ids == [Uuid::ZERO] { Uuid::ZERO } else { live_id };
+        for (number, live) in partitions {
+            let id = PartitionId { topic: topic.clone(), topic_id, number };
+            let live = live.map_err(|error| errors.push(error.context(&id))).ok();
+            match extents.iter_mut().find(|extent| extent.id == id) {
+                Some(extent) => (extent.is_current, extent.is_certain, extent.live) = (true, live.is_some(), live),
+                None => {
+                    let partition = self.node.index.partition(&id);
+                    let is_certain = live.is_some();
+                    extents.push(Extent {
+                        id,
+                        is_current: true,
+                        partition,
+                        archived: None,
+                        live,
+                        is_certain,
+                        read_epochs: ReadEpochs::default(),
+                    });
+                }
+            }
+        }
+        true
+    }
+}

@@ -1,0 +1,55 @@
+//! What a manifest says of a file's columns, from its footer. Readers skip files by it, so it is right or absent.
+//!
+//! The iceberg crate passes over a row group whose bounds were cut short, and so gives bounds that leave rows out.
+
+use std::collections::HashMap;
+
+use iceberg::spec::{DataFileBuilder, Datum, PrimitiveType, Schema};
+use parquet::file::{metadata::ParquetMetaData, statistics::Statistics};
+
+/// As in Iceberg's own writers.
+const COLUMNS_DESCRIBED: usize = 100;
+
+pub fn describe(footer: &ParquetMetaData, schema: &Schema, file: &mut DataFileBuilder) {
+    let mut sizes = HashMap::new();
+    let mut values = HashMap::new();
+    let mut nulls = HashMap::new();
+    let mut lower = HashMap::new();
+    let mut upper = HashMap::new();
+    let columns = footer.file_metadata().schema_descr().columns().iter().enumerate();
+    for (at, column) in columns.filter(|(_, column)| column.max_rep_level() == 0).take(COLUMNS_DESCRIBED) {
+        let about = column.self_type().get_basic_info();
+        let Some(field) = about.has_id().then(|| schema.field_by_id(about.id())).flatten() else { continue };
+        let chunks = || footer.row_groups().iter().map(move |group| group.column(at));
+        sizes.insert(field.id, chunks().map(|chunk| chunk.compressed_size() as u64).sum());
+        values.insert(field.id, chunks().map(|chunk| chunk.num_values() as u64).sum());
+        let null_counts = chunks().map(|chunk| chunk.statistics()?.null_count_opt());
+        nulls.extend(null_counts.clone().sum::<Option<u64>>().map(|count| (field.id, count)));
+        let filled = chunks().zip(null_counts).filter(|(chunk, nulls)| *nulls != Some(chunk.num_values() as u64));
+        let ranges: Option<Vec<_>> =
+            filled.map(|(chunk, _)| range(chunk.statistics()?, field.field_type.as_primitive_type()?)).collect();
+        let (least, greatest): (Vec<_>, Vec<_>) = ranges.into_iter().flatten().unzip();
+        lower.extend(least.into_iter().reduce(|a, b| if b < a { b } else { a }).map(|bound| (field.id, bound)));
+        upper.extend(greatest.into_iter().reduce(|a, b| if b > a { b } else { a }).map(|bound| (field.id, bound)));
+    }
+    let starts = footer.row_groups().iter().filter_map(|group| Some(group.columns().first()?.byte_range().0 as i64));
+    file.record_count(footer.file_metadata().num_rows() as u64).split_offsets(Some(starts.collect()));
+    file.column_sizes(sizes).value_counts(values).null_value_counts(nulls).lower_bounds(lower).upper_bounds(upper);
+}
+
+/// A string that Parquet has cut short is still a bound.
+fn range(statistics: &Statistics, kind: &PrimitiveType) -> Option<(Datum, Datum)> {
+    let datum = |bytes: &[u8]| {
+        let mut bytes = bytes.to_vec();
+        match (kind, statistics) {
+            (PrimitiveType::Decimal { .. }, Statistics::Int32(_) | Statistics::Int64(_)) => bytes.reverse(),
+            // They leave NaN out, and an engine that is not told of one may delete a whole file by them.
+            (PrimitiveType::Float | PrimitiveType::Double, _) => return None,
+            // Engines disagree on their order, or need their full length.
+            (PrimitiveType::Uuid | PrimitiveType::Fixed(_), _) => return None,
+            _ => {}
+        }
+        Datum::try_from_bytes(&bytes, kind.clone()).ok()
+    };
+    Some((datum(statistics.min_bytes_opt()?)?, datum(statistics.max_bytes_opt()?)?))
+}

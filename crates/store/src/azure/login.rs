@@ -1,0 +1,194 @@
+//! Which account, at which endpoint, with which credentials. No error quotes what it was given.
+
+use std::collections::HashMap;
+
+use coldlog_common::error::{Context, Error, Kind, Result, bail, with_causes};
+use object_store::azure::{
+    AzureAccessKey, AzureConfigKey as Key, AzureCredentialProvider, MicrosoftAzureBuilder, split_sas,
+};
+use url::Url;
+
+use super::Address;
+use crate::{
+    location::parse_endpoint,
+    rest::{no_retries, variable},
+};
+
+const PUBLIC_CLOUD: &str = "core.windows.net";
+
+/// What a file or the environment says.
+#[derive(Default)]
+pub struct Login {
+    account: Option<String>,
+    endpoint: Option<String>,
+    /// With none, it is the machine's managed identity.
+    proof: Vec<(Key, String)>,
+}
+
+pub struct Access {
+    /// Empty if nothing names it, which only a key needs.
+    pub account: String,
+    pub endpoint: Url,
+    pub credentials: AzureCredentialProvider,
+}
+
+impl Login {
+    /// A connection string, a SAS token, or a service principal as `az ad sp create-for-rbac` prints it.
+    pub fn parse(text: &str) -> Result<Self> {
+        let text = text.trim_matches('"');
+        if text.starts_with('{') {
+            Self::service_principal(text)
+        } else if text.contains("sig=") && !text.to_ascii_lowercase().contains("sharedaccesssignature") {
+            Ok(Self { proof: vec![sas(text)?], ..Self::default() })
+        } else {
+            Self::connection_string(text)
+        }
+    }
+
+    fn connection_string(text: &str) -> Result<Self> {
+        let pairs = text.split([';', '\n']).filter_map(|pair| pair.split_once('='));
+        let fields: HashMap<_, _> = pairs.map(|(name, value)| (name.trim().to_lowercase(), value.trim())).collect();
+        let field = |name: &str| fields.get(name).copied().filter(|value| !value.is_empty());
+        let proof = match (field("accountkey"), field("sharedaccesssignature")) {
+            (Some(text), _) => key(text)?,
+            (None, Some(text)) => sas(text)?,
+            (None, None) => bail!(
+                Config,
+                "it should be a connection string with an AccountKey or a SharedAccessSignature, a SAS token, \
+                 or a service principal's JSON"
+            ),
+        };
+        let account = field("accountname");
+        let endpoint = field("blobendpoint").map(String::from).or_else(|| {
+            let scheme = field("defaultendpointsprotocol").unwrap_or("https");
+            Some(format!("{scheme}://{}.blob.{}", account?, field("endpointsuffix")?))
+        });
+        Ok(Self { account: account.map(String::from), endpoint, proof: vec![proof] })
+    }
+
+    fn service_principal(text: &str) -> Result<Self> {
+        let json: serde_json::Value = serde_json::from_str(text).unwrap_or_default();
+        let field = |(key, name): (Key, &str)| match json[name].as_str() {
+            Some(value) => Ok((key, value.to_owned())),
+            None => bail!(Config, "a service principal is JSON with \"appId\", \"password\" and \"tenant\""),
+        };
+        let fields = [(Key::ClientId, "appId"), (Key::ClientSecret, "password"), (Key::AuthorityId, "tenant")];
+        Ok(Self { proof: fields.into_iter().map(field).collect::<Result<_>>()?, ..Self::default() })
+    }
+
+    pub fn from_environment() -> Result<Self> {
+        const CONNECTION_STRING: &str = "AZURE_STORAGE_CONNECTION_STRING";
+        if let Some(text) = variable(CONNECTION_STRING) {
+            return Self::parse(&text).context(CONNECTION_STRING);
+        }
+        if let Some(text) = variable("AZURE_STORAGE_KEY").or_else(|| variable("AZURE_STORAGE_ACCOUNT_KEY")) {
+            return Ok(Self { account: default_account(), endpoint: None, proof: vec![key(&text)?] });
+        }
+        if let Some(text) = variable("AZURE_STORAGE_SAS_TOKEN") {
+            return Ok(Self { account: default_account(), endpoint: None, proof: vec![sas(&text)?] });
+        }
+        let identity = [
+            (Key::ClientId, "AZURE_CLIENT_ID"),
+            (Key::AuthorityId, "AZURE_TENANT_ID"),
+            (Key::ClientSecret, "AZURE_CLIENT_SECRET"),
+            (Key::FederatedTokenFile, "AZURE_FEDERATED_TOKEN_FILE"),
+            (Key::MsiEndpoint, "IDENTITY_ENDPOINT"),
+        ];
+        let proof = identity.into_iter().filter_map(|(key, name)| Some((key, variable(name)?))).collect();
+        Ok(Self { proof, ..Self::default() })
+    }
+
+    /// Blocks, but sends no request.
+    pub fn access(self, address: &Address, endpoint: Option<&str>) -> Result<Access> {
+        let in_url = address.account.as_ref();
+        let account = match (in_url, self.account) {
+            (Some(wanted), Some(given)) if wanted.name != given => {
+                bail!(Config, "the credentials are not for the account {}; set credentials_file", wanted.name)
+            }
+            (Some(wanted), _) => wanted.name.clone(),
+            (None, given) => given.or_else(default_account).unwrap_or_default(),
+        };
+        if !account.chars().all(|c| c.is_ascii_alphanumeric()) {
+            bail!(Config, "a storage account's name has only letters and digits");
+        }
+        let endpoint = endpoint.or(self.endpoint.as_deref());
+        if account.is_empty() && (endpoint.is_none() || self.proof.iter().any(|(key, _)| *key == Key::AccessKey)) {
+            bail!(
+                Config,
+                "no storage account is named; set AZURE_STORAGE_CONNECTION_STRING or AZURE_STORAGE_ACCOUNT, \
+                 or write abfss://CONTAINER@ACCOUNT.dfs.{PUBLIC_CLOUD}/PREFIX"
+            );
+        }
+        // An account with a hierarchical namespace serves the same files through the Blob API.
+        let usual = format!("https://{account}.blob.{}", in_url.map_or(PUBLIC_CLOUD, |account| &account.suffix));
+        let endpoint = parse_endpoint(endpoint.unwrap_or(&usual)).context("the account's endpoint")?;
+
+        let mut builder = MicrosoftAzureBuilder::new().with_account(&account).with_container_name(&address.container);
+        if let Some(host) = variable("AZURE_AUTHORITY_HOST") {
+            builder = builder.with_authority_host(host.trim_end_matches('/'));
+        }
+        let builder = self.proof.into_iter().fold(builder, |builder, (key, value)| builder.with_config(key, value));
+        let built = builder.with_endpoint(endpoint.to_string()).with_retry(no_retries()).build();
+        let credentials = built.map_err(|error| Error::new(Kind::Config, with_causes(&error)))?.credentials().clone();
+        Ok(Access { account, endpoint, credentials })
+    }
+}
+
+fn default_account() -> Option<String> {
+    variable("AZURE_STORAGE_ACCOUNT").or_else(|| variable("AZURE_STORAGE_ACCOUNT_NAME"))
+}
+
+fn key(text: &str) -> Result<(Key, String)> {
+    match AzureAccessKey::try_new(text) {
+        Ok(_) => Ok((Key::AccessKey, text.into())),
+        Err(_) => bail!(Config, "the account key is not base64"),
+    }
+}
+
+fn sas(text: &str) -> Result<(Key, String)> {
+    let is_name = |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric());
+    match split_sas(text) {
+        Ok(pairs) if pairs.iter().all(|(name, _)| is_name(name)) && pairs.iter().any(|(name, _)| name == "sig") => {
+            Ok((Key::SasKey, text.into()))
+        }
+        _ => bail!(Config, "a SAS token is the part of a signed URL after the `?`, like sv=...&sig=..."),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn endpoint(authority: &str, login: &str) -> Result<String> {
+        let access = Login::parse(login)?.access(&Address::parse(authority, String::new())?, None)?;
+        Ok(access.endpoint.into())
+    }
+
+    #[test]
+    fn the_endpoint_comes_from_the_url_or_the_connection_string() {
+        for (authority, login, expected) in [
+            ("logs", "AccountName=a1;AccountKey=a2V5", "https://a1.blob.core.windows.net/"),
+            ("logs", "\"accountname=a1; AccountKey=a2V5;EndpointSuffix=b.example;\"", "https://a1.blob.b.example/"),
+            ("logs", "BlobEndpoint=http://h.example/a1;SharedAccessSignature=sv=1&sig=x", "http://h.example/a1"),
+            ("logs@a1.dfs.core.windows.net", "?sv=1&sig=x", "https://a1.blob.core.windows.net/"),
+            ("logs@a1.dfs.b.example", r#"{"appId":"a","password":"b","tenant":"c"}"#, "https://a1.blob.b.example/"),
+        ] {
+            assert_eq!(endpoint(authority, login).unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn a_wrong_login_is_explained_but_not_quoted() {
+        for (login, expected) in [
+            ("hush", "it should be a connection string"),
+            ("AccountName=a1;AccountKey=hush!", "not base64"),
+            ("AccountName=other;AccountKey=hush", "not for the account a1"),
+            ("https://a1.example/logs?sv=1&sig=hush", "after the `?`"),
+            ("AccountKey=hush;BlobEndpoint=https://a1.example?hush", "endpoint"),
+            (r#"{"password": "hush"}"#, "\"appId\""),
+        ] {
+            let error = endpoint("logs@a1.dfs.core.windows.net", login).unwrap_err().to_string();
+            assert!(error.contains(expected) && !error.contains("hush"), "{error}");
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Reads two facts from hdfs-native's log, because its API gives neither: where a file's blocks are, and that the
+//! NameNode hung up because it is overloaded.
+//!
+//! This depends on the wording of those lines, so Cargo.toml pins the library and `tests::clusters` checks both.
+
+use std::{
+    cell::{Cell, OnceCell},
+    sync::{
+        Arc, Once,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use coldlog_common::error::Result;
+use hdfs_native::Client;
+use log::{Level, LevelFilter, Log, Metadata, Record};
+use tracing_log::{AsLog, LogTracer};
+
+use super::failure::CALL_QUEUE_FULL;
+use crate::hdfs::failure::hdfs_error;
+
+const RPC_TARGET: &str = "hdfs_native::hdfs::protocol";
+const CONNECTION_TARGET: &str = "hdfs_native::hdfs::connection";
+
+const _: () = assert!(
+    log::STATIC_MAX_LEVEL as usize >= LevelFilter::Debug as usize,
+    "a dependency has compiled out the debug lines that HDFS writes depend on"
+);
+
+tokio::task_local! {
+    static BLOCK_LOCATIONS: Cell<Option<String>>;
+}
+
+thread_local! {
+    static BUSY_REPLIES: OnceCell<BusyReplies> = const { OnceCell::new() };
+}
+
+/// Sends what libraries write to the `log` crate on to `tracing`. Call it after setting the subscriber, if there is one.
+pub fn route_library_logs() {
+    static ROUTED: Once = Once::new();
+    ROUTED.call_once(|| {
+        if log::set_boxed_logger(Box::new(Logger(LogTracer::new()))).is_ok() {
+            log::set_max_level(tracing::level_filters::LevelFilter::current().as_log().max(LevelFilter::Debug));
+        }
+    });
+}
+
+/// The NameNode's reply to `getBlockLocations`, in its `Debug` form. It holds access tokens, so it must not be shown.
+pub async fn block_locations(client: &Client, path: &str) -> Result<Option<String>> {
+    let open = async {
+        client.read(path).await.map_err(hdfs_error)?;
+        Ok(BLOCK_LOCATIONS.with(Cell::take))
+    };
+    BLOCK_LOCATIONS.scope(Cell::new(None), open).await
+}
+
+/// Counts the times that a NameNode has told one client to back off.
+#[derive(Clone, Default)]
+pub struct BusyReplies(Arc<AtomicU64>);
+
+impl BusyReplies {
+    /// Call it on each thread of the client's runtime.
+    pub fn count_on_this_thread(&self) {
+        BUSY_REPLIES.with(|replies| _ = replies.set(self.clone()));
+    }
+
+    pub fn count(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+struct Logger(LogTracer);
+
+impl Log for Logger {
+    fn enabled(&self, metadata: &Metadata) -> bool {
+        metadata.target() == RPC_TARGET || self.0.enabled(metadata)
+    }
+
+    fn log(&self, record: &Record) {
+        match record.target() {
+            RPC_TARGET => {
+                let _no_task_asked_for_it = BLOCK_LOCATIONS.try_with(|reply| {
+                    let line = record.args().to_string();
+                    if line.starts_with("getBlockLocations response") {
+                        reply.set(Some(line));
+                    }
+                });
+            }
+            CONNECTION_TARGET
+                if record.level() == Level::Warn && record.args().to_string().contains(CALL_QUEUE_FULL) =>
+            {
+                BUSY_REPLIES.with(|replies| replies.get().map(|replies| replies.0.fetch_add(1, Ordering::Relaxed)));
+            }
+            _ => {}
+        }
+        self.0.log(record);
+    }
+
+    fn flush(&self) {}
+}

@@ -1,0 +1,103 @@
+//! Tells a store that asks for fewer requests from one that is down.
+
+use std::time::Duration;
+
+use coldlog_common::{
+    error::{Error, Kind},
+    runtime,
+};
+
+/// The error codes of S3 and its clones, Azure and GCS. Codes with "Throttl" in them count too, such as KMS's.
+const THROTTLING_CODES: [&str; 9] = [
+    "SlowDown",
+    "RequestLimitExceeded",
+    "BandwidthLimitExceeded",
+    "TooManyRequests",
+    "TooManyRequestsException",
+    "ServerBusy",
+    "OperationTimedOut",
+    "rateLimitExceeded",
+    "userRateLimitExceeded",
+];
+/// MinIO sends these when it has lost its quorum or has not started, although it words them like throttling.
+const OUTAGE_CODE_PREFIXES: [&str; 3] = ["SlowDownRead", "SlowDownWrite", "XMinio"];
+
+/// What a store said in a failed reply.
+pub struct ErrorReply<'a> {
+    pub status: u16,
+    /// Empty if the reply has none.
+    pub code: &'a str,
+    pub message: &'a str,
+    pub retry_after: Option<Duration>,
+}
+
+impl ErrorReply<'_> {
+    /// `kind` applies unless the reply is throttling.
+    pub fn error(&self, kind: Kind, message: String) -> Error {
+        let error = Error::new(kind, message);
+        if self.is_throttling() { error.throttled(self.retry_after) } else { error }
+    }
+
+    fn is_throttling(&self) -> bool {
+        if self.status == 429 || THROTTLING_CODES.contains(&self.code) || self.code.contains("Throttl") {
+            return true;
+        }
+        // A bare 503 is also what a load balancer sends when nothing is behind it.
+        let asks_to_wait =
+            self.retry_after.is_some() || self.message.to_ascii_lowercase().contains("reduce your request rate");
+        self.status == 503 && asks_to_wait && !OUTAGE_CODE_PREFIXES.iter().any(|code| self.code.starts_with(code))
+    }
+}
+
+/// How long a reply asks its client to wait. `Retry-After` holds seconds or a date.
+pub fn retry_after<'a>(header: impl Fn(&'static str) -> Option<&'a str>) -> Option<Duration> {
+    let in_milliseconds = ["x-amz-retry-after", "x-ms-retry-after-ms"];
+    if let Some(milliseconds) = in_milliseconds.into_iter().find_map(|name| header(name)?.trim().parse().ok()) {
+        return Some(Duration::from_millis(milliseconds));
+    }
+    let text = header("retry-after")?.trim();
+    if let Ok(seconds) = text.parse() {
+        return Some(Duration::from_secs(seconds));
+    }
+    let date = jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(text).ok()?;
+    Some(Duration::from_millis(u64::try_from(date.as_millisecond() - runtime::now_ms()).unwrap_or(0)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn throttling_is_told_from_an_outage() {
+        let a_minute = Some(Duration::from_secs(60));
+        for (status, code, message, retry_after, expected) in [
+            (503, "SlowDown", "", None, true),
+            (200, "SlowDown", "", None, true),
+            (400, "ThrottlingException", "", None, true),
+            (400, "KMS.ThrottlingException", "", None, true),
+            (503, "ServiceUnavailable", "Reduce your request rate.", None, true),
+            (503, "ServerBusy", "", None, true),
+            (500, "OperationTimedOut", "", None, true),
+            (429, "", "", None, true),
+            (503, "", "", a_minute, true),
+            (503, "", "", None, false),
+            (503, "SlowDownWrite", "please reduce your request rate", a_minute, false),
+            (503, "XMinioServerNotInitialized", "", a_minute, false),
+            (500, "InternalError", "", None, false),
+            (403, "AccessDenied", "", a_minute, false),
+        ] {
+            let error = ErrorReply { status, code, message, retry_after }.error(Kind::Refused, String::new());
+            assert_eq!((error.is_throttled(), error.is_transient()), (expected, expected), "{status} {code}");
+        }
+    }
+
+    #[test]
+    fn retry_after_is_read_in_each_form() {
+        let parse = |name: &str, value: &'static str| retry_after(|asked| (asked == name).then_some(value));
+        assert_eq!(parse("retry-after", "7"), Some(Duration::from_secs(7)));
+        assert_eq!(parse("x-amz-retry-after", "250"), Some(Duration::from_millis(250)));
+        assert_eq!(parse("retry-after", "Sun, 06 Nov 1994 08:49:37 GMT"), Some(Duration::ZERO));
+        assert!(parse("retry-after", "Fri, 01 Jan 2100 00:00:00 GMT") > Some(Duration::from_secs(3600)));
+        assert_eq!(parse("retry-after", "-1"), None);
+    }
+}
