@@ -1,4 +1,4 @@
-//! The shell completions and manual pages that the packages carry.
+//! Generates the shell completions and manual pages that the packages include.
 
 use std::{fs, path::PathBuf};
 
@@ -10,19 +10,19 @@ use super::Cli;
 
 #[derive(Args)]
 pub struct Generate {
-    folder: PathBuf,
+    directory: PathBuf,
 }
 
 impl Generate {
-    /// Blocks.
+    /// Writes the files. This call blocks.
     pub fn run(&self) -> Result<()> {
         let write = || {
-            fs::create_dir_all(&self.folder)?;
+            fs::create_dir_all(&self.directory)?;
             for shell in [Shell::Bash, Shell::Zsh, Shell::Fish] {
-                clap_complete::generate_to(shell, &mut Cli::command(), "coldlog", &self.folder)?;
+                clap_complete::generate_to(shell, &mut Cli::command(), "coldlog", &self.directory)?;
             }
-            clap_mangen::generate_to(Cli::command(), &self.folder)
+            clap_mangen::generate_to(Cli::command(), &self.directory)
         };
-        write().context(self.folder.display())
+        write().context(self.directory.display())
     }
 }

@@ -20,6 +20,8 @@ mod output;
 mod pause;
 mod policy;
 mod print_records;
+#[cfg(test)]
+mod reference;
 mod reload;
 mod replay;
 #[cfg(feature = "mirror")]
@@ -28,6 +30,7 @@ mod restore;
 mod rewrite;
 mod select;
 mod serve;
+mod shared;
 mod status;
 mod tier;
 mod topic;
@@ -35,23 +38,19 @@ mod trim;
 mod usage;
 mod verify;
 
-use std::{path::PathBuf, process::ExitCode, time::Duration};
+use std::{process::ExitCode, time::Duration};
 
-use clap::{Args, Parser, Subcommand, parser::ValueSource};
-use coldlog_common::error::{Kind, Result, bail};
-use coldlog_core::{config::Config, node::Node};
-use coldlog_store::{Location, StoreSettings};
+use clap::{Parser, Subcommand, parser::ValueSource};
+use coldlog_common::error::{Kind, Result};
 
-use self::logs::LogFormat;
-use crate::config::ConfigFile;
-
-const DEFAULT_DATA_DIR: &str = "coldlog-data";
+use self::shared::{Common, Verdict, as_misconfiguration, open_existing, open_with_overrides};
 
 /// Tiered storage for Kafka-compatible brokers.
 #[derive(Parser)]
 #[command(
     version,
-    after_help = "Exit status: 0 for success, 1 for a failure or a finding, 2 for bad usage or configuration."
+    after_help = "Exit status: 0 for success, 1 if the command failed or found a problem, \
+                  2 for invalid usage or configuration."
 )]
 struct Cli {
     #[command(flatten)]
@@ -60,45 +59,24 @@ struct Cli {
     command: Command,
 }
 
-#[derive(Args)]
-#[command(next_help_heading = "Options of every command")]
-struct Common {
-    /// The configuration file
-    #[arg(long, global = true, env = "COLDLOG_CONFIG", value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// The store, with default settings: a path, or an s3://, az://, abfss://, gs:// or hdfs:// URL
-    #[arg(long, global = true, env = "COLDLOG_STORE", value_name = "URL", hide_env_values = true)]
-    store: Option<String>,
-    /// Caches and other local state. With no --config or --store it also holds the archive, and with no catalog named,
-    /// a mirror's catalog and tables; do not delete it then
-    #[arg(long, global = true, value_name = "DIR", default_value = DEFAULT_DATA_DIR)]
-    data_dir: PathBuf,
-    /// Print results as JSON
-    #[arg(long, global = true)]
-    json: bool,
-    /// Of all that goes to standard error
-    #[arg(long, global = true, env = "COLDLOG_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
-    log_format: LogFormat,
-}
-
 #[derive(Subcommand)]
 enum Command {
-    /// Make the archive, and print the broker's properties
+    /// Create the archive, and print the settings to add to the broker's server.properties
     #[command(after_help = "Example:\n  coldlog init --store s3://logs/prod")]
     Init(init::Init),
-    /// Run the sidecar
+    /// Run the sidecar, which uploads a broker's closed segments and serves reads of old offsets
     #[command(after_help = "Example:\n  coldlog serve --store s3://logs/prod --log-dir /var/lib/kafka")]
     Serve(serve::Serve),
-    /// Serve the archive to any Kafka client, read-only, with no broker
+    /// Serve the archive to Kafka consumers as a read-only endpoint, without a broker
     #[command(after_help = "Example:\n  coldlog replay --store s3://logs/prod --listen 127.0.0.1:9192")]
     Replay(replay::Replay),
-    /// Keep Iceberg tables of topics, each record exactly once
+    /// Copy topics into Iceberg tables, writing each record exactly once
     #[cfg(feature = "mirror")]
     #[command(
         after_help = "Example:\n  coldlog mirror orders --store s3://logs/prod --catalog sqlite:///lake.db --format json --once"
     )]
     Mirror(mirror::Mirror),
-    /// Reprocess the records in a mirrored table's errors (dead-letter) table
+    /// Reprocess the records in a mirrored table's dead-letter table
     #[cfg(feature = "mirror")]
     #[command(after_help = "Example:\n  coldlog retry orders --config coldlog.toml")]
     Retry(reprocess::Reprocess),
@@ -109,11 +87,11 @@ enum Command {
     #[cfg(feature = "mirror")]
     #[command(after_help = "Example:\n  coldlog rebuild orders --config coldlog.toml")]
     Rebuild(reprocess::Reprocess),
-    /// Print the SQL for a table that is mirrored from Debezium, with the changes that are not applied yet
+    /// Print a SQL view of a Debezium table that includes the changes that are not applied yet
     #[cfg(feature = "mirror")]
     #[command(after_help = "Example:\n  coldlog view bank.accounts --catalog sqlite:///lake.db --dialect duckdb")]
     View(mirror::View),
-    /// Compare a table that is mirrored from Debezium with its source, and list the rows that differ
+    /// Compare a Debezium table with its source database, and list the rows that differ
     #[cfg(feature = "mirror")]
     #[command(after_help = "Example:\n  coldlog compare bank.accounts --config coldlog.toml")]
     Compare(compare::Compare),
@@ -121,55 +99,55 @@ enum Command {
     #[cfg(feature = "mirror")]
     #[command(after_help = "Example:\n  coldlog orphans kafka.orders --catalog sqlite:///lake.db --apply")]
     Orphans(mirror::Orphans),
-    /// Archive the closed segments of log dirs or partition directories, once
+    /// Upload the closed segments in log directories or partition directories, and exit
     #[command(after_help = "Example:\n  coldlog tier /var/lib/kafka --store s3://logs/prod")]
     Tier(tier::Tier),
-    /// List topics, or one topic's segments
+    /// List the archived topics, or the segments of one topic
     #[command(after_help = "Example:\n  coldlog ls orders")]
     Ls(ls::Ls),
-    /// Print a topic's records
+    /// Print a topic's archived records
     #[command(after_help = "Example:\n  coldlog cat orders --partition 0 --from 2026-01-01T00:00:00Z --format value")]
     Cat(cat::Cat),
-    /// Show each sidecar, store and topic, with its lag, and what needs an operator
+    /// Show the health and upload lag of sidecars, stores and topics, and list any problems
     #[command(after_help = "Example:\n  coldlog status orders")]
     Status(status::Status),
-    /// Stop the uploads of a topic, or of all, on every sidecar; or with --mirror, its mirrors
+    /// Pause the uploads of one topic or of all topics on every sidecar; with --mirror, pause mirroring instead
     #[command(after_help = "Example:\n  coldlog pause orders --for 2h --comment 'the bucket is being moved'")]
     Pause(pause::Pause),
-    /// End a pause
+    /// Resume paused uploads or mirroring
     #[command(after_help = "Example:\n  coldlog resume orders")]
     Resume(pause::Resume),
-    /// Lift the limits from the segments that are closed now, and print a job's id
+    /// Upload all closed segments now, ignoring rate limits, and print a job id
     #[command(after_help = "Example:\n  coldlog flush --wait")]
     Flush(flush::Flush),
-    /// Show what is left of a flush; the exit status is 0 once it is done
+    /// Show the progress of a flush; the exit status is 0 once the flush is complete
     #[command(after_help = "Example:\n  coldlog job 0000000012-9f3a01bc --wait")]
     Job(flush::Job),
-    /// Take a retired sidecar or mirror out of `status`, and of later flushes
+    /// Remove a retired sidecar or mirror from `status`, so that flushes no longer wait for it
     #[command(after_help = "Example:\n  coldlog forget kafka-3")]
     Forget(status::Forget),
-    /// Show which rule each topic gets and why, or override it
+    /// Show the policy that applies to each topic and why, or override it at run time
     #[command(after_help = "Example:\n  coldlog policy payments.eu --config coldlog.toml")]
     Policy(policy::Policy),
-    /// Carry a topic's archive to another store, while it is being read
+    /// Move a topic's archived segments to another store, without interrupting reads
     #[command(after_help = "Example:\n  coldlog move orders --to vault --config coldlog.toml")]
     Move(rewrite::Move),
-    /// Put a topic's archive under another key, without rewriting its records
+    /// Change the encryption key of a topic's archived segments, without rewriting their records
     #[command(after_help = "Example:\n  coldlog rekey orders --to next --config coldlog.toml")]
     Rekey(rewrite::Rekey),
-    /// Try each store, key and directory, and what a mirror connects to, and say how to mend what fails
+    /// Test each store, key, directory and mirror connection, and suggest a fix for each failure
     #[command(after_help = "Example:\n  coldlog doctor --config coldlog.toml --log-dir /var/lib/kafka")]
     Doctor(doctor::Doctor),
-    /// Check the index against the objects, and name what is missing, short or corrupt
+    /// Check the archive against its index, and list missing, truncated or corrupt objects
     #[command(after_help = "Example:\n  coldlog verify orders --deep")]
     Verify(verify::Verify),
-    /// List what crashes and failed deletes left behind, and delete it with --apply
+    /// List the objects that crashes and failed deletes left behind, and delete them with --apply
     #[command(after_help = "Example:\n  coldlog gc --grace 48h --apply")]
     Gc(gc::Gc),
-    /// Erase old records from the copies that `tier` or the Tiering API made
+    /// Delete old records from the segments that `tier` or the Tiering API uploaded
     #[command(after_help = "Example:\n  coldlog trim orders --before 2026-01-01T00:00:00Z --yes")]
     Trim(trim::Trim),
-    /// Write a topic as partition directories that a broker can start on
+    /// Download a topic into partition directories that a broker can start from
     #[command(
         after_help = "Example:\n  coldlog restore orders --into /var/lib/kafka --new-topic-id 3Xo0Ab9_RkSKvPZ1lEXAMQ"
     )]
@@ -178,13 +156,7 @@ enum Command {
     Generate(generate::Generate),
 }
 
-/// How a command that ran to its end went. It has already said why.
-#[derive(Clone, Copy, PartialEq)]
-enum Verdict {
-    Clean,
-    Findings,
-}
-
+/// Parses the arguments, runs the command, and returns the exit status.
 pub fn main() -> ExitCode {
     let command = <Cli as clap::CommandFactory>::command;
     let parse = |matches| Ok((<Cli as clap::FromArgMatches>::from_arg_matches(&matches)?, matches));
@@ -192,7 +164,7 @@ pub fn main() -> ExitCode {
         Ok(parsed) => parsed,
         Err(error) => return usage::report(&error, command()),
     };
-    // A flag beats the other's environment variable.
+    // --config overrides COLDLOG_STORE, and --store overrides COLDLOG_CONFIG.
     match ["config", "store"].map(|name| matches.value_source(name) == Some(ValueSource::CommandLine)) {
         [true, false] => cli.common.store = None,
         [false, true] => cli.common.config = None,
@@ -262,48 +234,6 @@ fn run(Cli { common, command }: Cli) -> Result<Verdict> {
     });
     runtime.shutdown_timeout(Duration::from_secs(1));
     verdict
-}
-
-impl Common {
-    fn is_trial(&self) -> bool {
-        self.config.is_none() && self.store.is_none()
-    }
-
-    fn config(&self) -> Result<ConfigFile> {
-        let location = match (&self.config, &self.store) {
-            (Some(_), Some(_)) => bail!(Config, "give --config or --store, not both"),
-            (Some(path), None) => return ConfigFile::load(path),
-            (None, Some(url)) => Location::parse(url)?,
-            (None, None) => {
-                let path = self.data_dir.join("store");
-                output::note(format_args!(
-                    "warning: with no --config or --store, the archive is {}; this is for trying things out",
-                    path.display()
-                ));
-                Location::Directory(path)
-            }
-        };
-        Ok(ConfigFile::with_store(StoreSettings::at(location)))
-    }
-}
-
-/// For a command that keeps no local state.
-async fn open_existing(config: &Config) -> Result<Node> {
-    let node = Node::open(config, None).await?;
-    node.archive.check().await.map_err(as_misconfiguration)?;
-    Ok(node)
-}
-
-/// For a command that goes by the policies.
-async fn open_with_overrides(config: &Config) -> Result<Node> {
-    let node = open_existing(config).await?;
-    node.control.refresh().await?;
-    Ok(node)
-}
-
-/// At start-up, a store that refuses us was named or set up wrongly.
-fn as_misconfiguration(error: coldlog_common::error::Error) -> coldlog_common::error::Error {
-    if error.is_transient() { error } else { error.with_kind(Kind::Config) }
 }
 
 #[cfg(test)]

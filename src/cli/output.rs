@@ -1,4 +1,4 @@
-//! Printing that never panics on a closed pipe, and progress bars.
+//! Prints results, warnings, tables and progress bars. A closed pipe never causes a panic.
 
 use std::{
     fmt::Display,
@@ -15,7 +15,8 @@ use serde::Serialize;
 
 static NOTES_ARE_LOGGED: AtomicBool = AtomicBool::new(false);
 
-/// A reader that has had enough, such as `head`, is no failure.
+/// Checks a write to standard output. Returns false if the reader, such as `head`, has closed the pipe.
+// RENAME check_write
 pub fn written(outcome: io::Result<()>) -> Result<bool> {
     match outcome {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
@@ -23,27 +24,34 @@ pub fn written(outcome: io::Result<()>) -> Result<bool> {
     }
 }
 
+/// Prints a line to standard output.
 pub fn print(text: impl Display) -> Result<()> {
     written(writeln!(io::stdout(), "{text}")).map(drop)
 }
 
-/// As JSON, or in words.
+/// Prints `result` as JSON if `json` is set, and otherwise as the text that `describe` returns.
+// RENAME print_result
 pub fn show<T: Serialize>(json: bool, result: &T, describe: impl FnOnce(&T) -> String) -> Result<()> {
     if json { print(serde_json::json!(result)) } else { print(describe(result)) }
 }
 
-/// From now on, so that standard error has one format.
+/// Sends later notes and errors to the log, so that everything on standard error has the same format.
 pub fn log_notes() {
     NOTES_ARE_LOGGED.store(true, Ordering::Relaxed);
 }
 
+/// Prints a warning or a progress message to standard error.
+// RENAME print_note
 pub fn note(text: impl Display) {
     if NOTES_ARE_LOGGED.load(Ordering::Relaxed) {
         return tracing::warn!("{text}");
     }
-    let _nowhere_to_say_so = writeln!(io::stderr(), "{}", redact::text(&text.to_string()));
+    // If standard error is closed, the failure cannot be reported anywhere.
+    let _ = writeln!(io::stderr(), "{}", redact::text(&text.to_string()));
 }
 
+/// Prints an error to standard error.
+// RENAME print_error
 pub fn complain(error: &Error) {
     if NOTES_ARE_LOGGED.load(Ordering::Relaxed) {
         return tracing::error!("{error}");
@@ -51,7 +59,7 @@ pub fn complain(error: &Error) {
     note(format_args!("error: {error}"));
 }
 
-/// `columns` has a heading for each; one that begins with `>` is set to the right.
+/// Formats rows as aligned columns. A column whose heading begins with `>` is right-aligned.
 pub fn table<const N: usize>(columns: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     let headings = columns.map(|heading| heading.trim_start_matches('>').to_owned());
     let rows: Vec<[String; N]> = [headings].into_iter().chain(rows).collect();
@@ -66,7 +74,7 @@ pub fn table<const N: usize>(columns: [&str; N], rows: impl IntoIterator<Item = 
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
-/// Drawn only on a terminal.
+/// Returns a progress bar, which is drawn only if standard error is a terminal.
 pub fn progress_bar(length: u64, template: &str) -> ProgressBar {
     let bar = ProgressBar::new(length);
     if let Ok(style) = ProgressStyle::with_template(template) {
@@ -75,6 +83,7 @@ pub fn progress_bar(length: u64, template: &str) -> ProgressBar {
     bar
 }
 
+/// Returns a progress bar that shows bytes, the transfer rate and the remaining time.
 pub fn bytes_bar(bytes: u64) -> ProgressBar {
     progress_bar(bytes, "{wide_bar} {binary_bytes}/{binary_total_bytes}  {binary_bytes_per_sec}  {eta} left")
 }

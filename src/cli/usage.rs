@@ -1,4 +1,4 @@
-//! Prints clap's usage errors and help, which quote arguments and environment variables, without their secrets.
+//! Prints clap's usage errors and help, after redacting secrets in the arguments and variables that they quote.
 
 use std::{ffi::OsString, process::ExitCode};
 
@@ -7,6 +7,7 @@ use coldlog_common::redact;
 
 use super::output;
 
+/// Prints a usage error or the help, and returns the exit status.
 pub fn report(error: &clap::Error, command: Command) -> ExitCode {
     let text = redacted(error, command, std::env::args_os());
     // A closed pipe leaves nowhere to report a failure to print.
@@ -20,8 +21,10 @@ pub fn report(error: &clap::Error, command: Command) -> ExitCode {
     ExitCode::from(if error.use_stderr() { 2 } else { 0 })
 }
 
+/// Returns the error's message without secrets.
+///
 /// clap may quote only a piece of an argument, such as what comes before a comma, and a piece does not look like a
-/// URL. So the message comes from parsing the redacted arguments, as long as those fail in the same way.
+/// URL. The message therefore comes from parsing the redacted arguments, provided that they fail in the same way.
 fn redacted(error: &clap::Error, command: Command, arguments: impl Iterator<Item = OsString>) -> String {
     let redact_argument = |argument: &OsString| {
         let argument = argument.to_string_lossy();

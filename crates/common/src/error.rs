@@ -1,4 +1,4 @@
-//! One error type, sorted by what the caller does next.
+//! The error type of all crates. Its kind tells the caller what to do next, and its source gives the exact cause.
 
 use std::{
     fmt::{self, Display},
@@ -9,38 +9,47 @@ use std::{
 
 use crate::redact;
 
+/// A result whose error is coldlog's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// The category of an error. It decides whether to retry, and maps to a gRPC code and an exit status.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    /// The request or the bytes that came with it are wrong.
+    /// The request, or the data that came with it, is invalid.
     Invalid,
-    /// A flag or a setting is wrong.
+    /// A flag or a setting is invalid.
     Config,
+    /// The credentials are missing or wrong, or do not allow the operation.
     Denied,
-    /// Certainly absent.
+    /// The requested item is known not to exist.
     NotFound,
+    /// The requested offset or byte range is outside the data that exists.
     OutOfRange,
-    /// The id holds other bytes.
+    /// The id is already used by different data.
     Conflict,
-    /// Wrong in the archive's present state; trying again does not help until that changes.
+    /// The archive's current state does not allow the operation. A retry helps only after that state changes.
     Refused,
-    /// Something stored is missing, short or corrupt.
+    /// Stored data is missing, truncated or corrupt.
     DataLoss,
-    /// Worth another try. A write may have happened.
+    /// The failure is temporary, and the call may be retried. A write may have succeeded.
     Unavailable,
+    /// A deadline passed, and the call may be retried. A write may have succeeded.
     TimedOut,
+    /// A queue or a concurrency limit is full, and the call may be retried.
     Busy,
-    /// A pause, a quota or a limit puts an upload off. Nothing is amiss, and it may be tried again later.
+    /// A pause, a quota or a rate limit postponed an upload. This is not a fault, and the upload may be retried later.
     Deferred,
 }
 
-/// Cloneable, since one failed download or listing answers every caller that waited for it.
+/// A failure, with a message for the operator.
+///
+/// It can be cloned, because one failed download or listing is returned to every caller that waited for it.
 #[derive(Clone, Debug)]
 pub struct Error {
+    /// The category of the failure.
     pub kind: Kind,
     message: String,
-    /// Boxed, since few errors have any and every `Result` would pay for the room.
+    /// Boxed, because few errors have details and every `Result` would otherwise be larger.
     details: Option<Box<Details>>,
 }
 
@@ -86,7 +95,7 @@ impl Error {
         std::iter::successors(first, |source| source.source()).find_map(|source| source.downcast_ref())
     }
 
-    /// Names what was being worked on.
+    /// Prefixes the message with the subject of the failed operation, such as a file or a partition.
     pub fn context(self, subject: impl Display) -> Self {
         Self { details: self.details, ..Error::new(self.kind, format!("{subject}: {}", self.message)) }
     }
@@ -105,16 +114,17 @@ impl Error {
         self.with_kind(Kind::Unavailable)
     }
 
+    /// Returns true if the server asked for fewer requests.
     pub fn is_throttled(&self) -> bool {
         self.is_transient() && self.details.as_ref().is_some_and(|details| details.is_throttled)
     }
 
-    /// How long a throttling server asked its client to wait.
+    /// Returns how long a throttling server asked its client to wait.
     pub fn retry_after(&self) -> Option<Duration> {
         self.details.as_ref()?.retry_after
     }
 
-    /// Removes the advice from the message, for a caller that shows it apart.
+    /// Removes the advice from the message, for a caller that shows it separately.
     pub fn take_advice(&mut self) -> Option<String> {
         self.details.as_mut()?.advice.take()
     }
@@ -129,10 +139,12 @@ impl Error {
         self.kind == Kind::DataLoss && self.details.as_ref().is_some_and(|details| details.is_in_local_index)
     }
 
+    /// Changes the error's kind, and keeps the rest.
     pub fn with_kind(self, kind: Kind) -> Self {
         Self { kind, ..self }
     }
 
+    /// Returns true if the same call may succeed when it is retried.
     pub fn is_transient(&self) -> bool {
         matches!(self.kind, Kind::Unavailable | Kind::TimedOut | Kind::Busy)
     }
@@ -149,7 +161,9 @@ impl From<io::Error> for Error {
     }
 }
 
+/// Adds [`Error::context`] to results.
 pub trait Context<T> {
+    /// Prefixes the error's message with the subject of the failed operation.
     fn context(self, subject: impl Display) -> Result<T>;
 }
 
@@ -159,7 +173,7 @@ impl<T, E: Into<Error>> Context<T> for Result<T, E> {
     }
 }
 
-/// An error with its causes, which libraries often leave out of their own message.
+/// Formats an error with its chain of causes, which libraries often leave out of their own message.
 pub fn with_causes(error: &dyn std::error::Error) -> String {
     let mut text = error.to_string();
     for cause in std::iter::successors(error.source(), |cause| cause.source()) {

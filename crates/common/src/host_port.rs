@@ -4,10 +4,12 @@ use std::{fmt, str::FromStr};
 
 use crate::error::{Error, Result, bail};
 
+/// The address of a server.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct HostPort {
-    /// An IPv6 address has no brackets here.
+    /// The host name in lowercase, or an IP address. An IPv6 address has no brackets here.
     pub host: String,
+    /// The TCP port.
     pub port: u16,
 }
 
@@ -20,7 +22,7 @@ impl FromStr for HostPort {
         let is_name = !host.is_empty() && host.bytes().all(|c| c.is_ascii_alphanumeric() || b"._-".contains(&c));
         match port.parse() {
             Ok(port) if is_name || bare.is_some() => Ok(Self { host: bare.unwrap_or(host).to_ascii_lowercase(), port }),
-            _ => bail!(Config, "it should be HOST:PORT, such as 127.0.0.1:9192 or [::1]:9192"),
+            _ => bail!(Config, "the address must be HOST:PORT, such as 127.0.0.1:9192 or [::1]:9192"),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The parts that every other crate uses: the error type, redaction of secrets, units, addresses, and access to the clock.
 
+pub mod config;
 pub mod error;
 pub mod host_port;
 pub mod redact;

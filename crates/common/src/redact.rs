@@ -5,15 +5,15 @@
 use std::borrow::Cow;
 
 const HIDDEN: &str = "***";
-/// In these, what comes before the `@` is a container's name.
+/// In URLs with these schemes, the text before the `@` is a container's name, not a user's.
 const AZURE_SCHEMES: [&str; 3] = ["abfs", "abfss", "az"];
 /// Secrets that people paste with no URL around them: a SAS token, and the fields of a connection string.
 const SECRET_FIELDS: [&str; 4] = ["sig=", "accountkey=", "sharedaccesssignature=", "password="];
 const OPENING_PUNCTUATION: [char; 4] = ['\'', '`', '(', '['];
-/// With the backslash, so that an escaped quote in JSON stays escaped.
+/// The backslash is included so that an escaped quote in JSON stays escaped.
 const CLOSING_PUNCTUATION: [char; 9] = ['\'', '`', ')', ']', ',', '.', ':', ';', '\\'];
 
-/// For a message or a line of the log. JSON stays valid.
+/// Redacts each URL in a message or a log line. JSON stays valid.
 pub fn text(text: &str) -> Cow<'_, str> {
     if !text.contains(['@', '?', '=']) {
         return text.into();
@@ -30,7 +30,7 @@ pub fn text(text: &str) -> Cow<'_, str> {
     redacted.into()
 }
 
-/// For the whole value of a flag or a setting, in which a secret may even have spaces and quotes.
+/// Redacts the whole value of a flag or a setting, in which a secret may even contain spaces and quotes.
 pub fn value(value: &str) -> String {
     let start = value.find("://").map_or(0, |at| at + "://".len());
     let (scheme, rest) = value.split_at(start);
@@ -45,7 +45,7 @@ pub fn value(value: &str) -> String {
     without_secret_fields(redacted)
 }
 
-/// The position of the `@`. A password may have a `/` that was not escaped, as an AWS secret key often does.
+/// Returns the position of the `@`. A password may contain an unescaped `/`, as an AWS secret key often does.
 fn end_of_user_info(scheme: &str, rest: &str) -> Option<usize> {
     let at = rest.rfind('@')?;
     if scheme.is_empty() {
@@ -63,7 +63,8 @@ fn end_of_user_info(scheme: &str, rest: &str) -> Option<usize> {
     has_user_info.then_some(at)
 }
 
-/// The position after the `?`, or after the `#` of a fragment with parameters. Outside a URL, a `?` may be a glob's.
+/// Returns the position after the `?`, or after the `#` of a fragment with parameters. Outside a URL, a `?` may be
+/// part of a glob.
 fn start_of_query(scheme: &str, rest: &str) -> Option<usize> {
     rest.match_indices(['?', '#']).find_map(|(at, mark)| {
         let query = &rest[at + 1..];

@@ -1,4 +1,4 @@
-//! The store requests that are slow at this moment, so that a caller's own deadline can say what it ran into.
+//! Tracks the store requests that are currently slow, so that a timeout error can name the request that caused it.
 
 use std::{
     collections::BTreeMap,
@@ -11,23 +11,29 @@ use parking_lot::Mutex;
 use crate::error::{Error, Kind};
 
 static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-/// By id, so the oldest comes first.
+/// The requests by id. Ids increase, so the oldest request comes first.
 static SLOW_REQUESTS: Mutex<BTreeMap<u64, SlowRequest>> = Mutex::new(BTreeMap::new());
 
+/// A store request that is slow or is being retried.
 pub struct SlowRequest {
+    /// The store that the request goes to.
     pub store: String,
+    /// A phrase that completes "the process was ...".
     pub description: String,
+    /// The next step for the operator.
     pub advice: String,
 }
 
-/// Keeps a request on the list until it is dropped.
+/// A request's place in the list of slow requests. Dropping it removes the request.
 pub struct Registration(u64);
 
 impl Registration {
+    /// Allocates a place. The request is listed from the first call of [`Self::update`].
     pub fn allocate() -> Self {
         Self(NEXT_ID.fetch_add(1, Ordering::Relaxed))
     }
 
+    /// Lists the request, or replaces its description.
     pub fn update(&self, request: SlowRequest) {
         SLOW_REQUESTS.lock().insert(self.0, request);
     }
@@ -39,8 +45,9 @@ impl Drop for Registration {
     }
 }
 
-/// The error for a deadline that has passed. Call it before dropping the work, which takes its requests off the list.
-/// It names each slow store of the process, because the work may be waiting for a request that another task shares.
+/// Returns the error for a deadline that has passed. Call it before dropping the work, which unlists its requests.
+///
+/// The error names every slow store, because the work may be waiting for a request that another task started.
 pub fn timed_out(limit: Duration) -> Error {
     let requests = SLOW_REQUESTS.lock();
     let mut oldest_by_store = BTreeMap::new();

@@ -1,12 +1,14 @@
-//! Sizes, times, counts and names as people write them.
+//! Parses sizes, rates, durations and other values as operators write them in flags and settings.
 
 use std::time::Duration;
 
 use crate::error::{Error, Kind, Result, bail};
 
+/// The longest value that any timeout setting may have.
+// RENAME MAX_TIMEOUT
 pub const LONGEST_TIMEOUT: Duration = Duration::from_secs(6 * 3600);
 
-/// `KB`, `MB` and so on are powers of 1000; `KiB` and a bare `K` are powers of 1024.
+/// Parses a size in bytes. `KB`, `MB` and so on are powers of 1000; `KiB` and a bare `K` are powers of 1024.
 pub fn size(text: &str) -> Result<u64> {
     let wrong = || Error::new(Kind::Config, format!("{text:?} is not a size; write one like \"512MiB\" or \"10 GB\""));
     let (number, unit) = split(text).ok_or_else(wrong)?;
@@ -21,24 +23,26 @@ pub fn size(text: &str) -> Result<u64> {
     Some(number * scale).filter(|bytes| *bytes < i64::MAX as f64).map(|bytes| bytes as u64).ok_or_else(wrong)
 }
 
-/// In bytes a second.
+/// Parses a rate in bytes per second, with or without `/s`.
 pub fn rate(text: &str) -> Result<u64> {
     size(text.strip_suffix("/s").unwrap_or(text).trim_end())
 }
 
-/// A rate that a segment can pass at, or 0 for no limit.
+/// Parses a rate limit in bytes per second. 0 means no limit. A limit too low to upload a segment is refused.
+// RENAME rate_limit
 pub fn limit(text: &str) -> Result<u64> {
     if ["none", "unlimited"].contains(&text.to_lowercase().as_str()) {
         return Ok(0);
     }
     match rate(text)? {
         bytes @ 1..100_000 => {
-            bail!(Config, "{text:?} is {bytes} bytes a second, and the least is \"100KB/s\"; 0 is no limit")
+            bail!(Config, "{text:?} is {bytes} bytes a second, and the minimum is \"100KB/s\"; for no limit, write 0")
         }
         bytes => Ok(bytes),
     }
 }
 
+/// Parses a percentage such as `10%`, and returns a number from 0 to 100.
 pub fn percentage(text: &str) -> Result<f64> {
     let number = split(text).filter(|(number, unit)| *number <= 100.0 && (unit == "%" || text == "0"));
     number
@@ -46,12 +50,13 @@ pub fn percentage(text: &str) -> Result<f64> {
         .ok_or_else(|| Error::new(Kind::Config, format!("{text:?} should be from \"0%\" to \"100%\"")))
 }
 
+/// Parses a price, which is a plain number.
 pub fn price(text: &str) -> Result<f64> {
     let price = text.parse().ok().filter(|price| (0.0..1e9).contains(price));
     price.ok_or_else(|| Error::new(Kind::Config, format!("{text:?} should be a plain number, such as 0.023")))
 }
 
-/// A year is 366 days, so that nothing kept "for 7 years" goes early.
+/// Parses a duration. A year is 366 days, so that data kept "for 7 years" is never deleted early.
 pub fn duration(text: &str) -> Result<Duration> {
     const DAY: f64 = 86_400.0;
     let wrong =
@@ -75,10 +80,12 @@ pub fn duration(text: &str) -> Result<Duration> {
         .ok_or_else(wrong)
 }
 
+/// Returns the error for a duration whose unit could mean minutes or months.
 pub fn minutes_or_months(text: &str) -> Error {
     Error::new(Kind::Config, format!("{text:?} could be minutes or months; write \"min\", or days"))
 }
 
+/// Parses a duration that is above zero and at most [`MAX_TIMEOUT`].
 pub fn timeout(text: &str) -> Result<Duration> {
     match duration(text)? {
         time if time.is_zero() || time > LONGEST_TIMEOUT => {
@@ -88,11 +95,13 @@ pub fn timeout(text: &str) -> Result<Duration> {
     }
 }
 
-pub fn count(text: &str, most: usize) -> Result<usize> {
-    let count = text.parse().ok().filter(|count| (1..=most).contains(count));
-    count.ok_or_else(|| Error::new(Kind::Config, format!("{text:?} should be a whole number from 1 to {most}")))
+/// Parses a whole number from 1 to `max`.
+pub fn count(text: &str, max: usize) -> Result<usize> {
+    let count = text.parse().ok().filter(|count| (1..=max).contains(count));
+    count.ok_or_else(|| Error::new(Kind::Config, format!("{text:?} should be a whole number from 1 to {max}")))
 }
 
+/// Parses `true` or `false`. It also accepts `yes`, `no`, `on` and `off`.
 pub fn boolean(text: &str) -> Result<bool> {
     match text.to_lowercase().as_str() {
         "true" | "yes" | "on" => Ok(true),
@@ -101,17 +110,19 @@ pub fn boolean(text: &str) -> Result<bool> {
     }
 }
 
-/// Names the choice nearest to a wrong word, or else all of them.
+/// Returns a suggestion for a misspelled word: the most similar choice, or else the list of all choices.
+// RENAME suggestion
 pub fn advice<'c>(wrong: &str, choices: impl IntoIterator<Item = &'c str>) -> String {
     let choices: Vec<&str> = choices.into_iter().collect();
-    let likeness = |choice: &str| strsim::jaro_winkler(&wrong.to_lowercase(), &choice.to_lowercase());
-    match choices.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
-        Some(nearest) if likeness(nearest) > 0.75 => format!("did you mean `{nearest}`?"),
+    let similarity = |choice: &str| strsim::jaro_winkler(&wrong.to_lowercase(), &choice.to_lowercase());
+    match choices.iter().max_by(|a, b| similarity(a).total_cmp(&similarity(b))) {
+        Some(nearest) if similarity(nearest) > 0.75 => format!("did you mean `{nearest}`?"),
         Some(_) => format!("the choices are `{}`", choices.join("`, `")),
         None => "there are none to choose from".into(),
     }
 }
 
+/// Splits text into its leading number and its unit in lowercase.
 fn split(text: &str) -> Option<(f64, String)> {
     let (number, unit) =
         text.split_at(text.find(|c: char| !c.is_ascii_digit() && !"._".contains(c)).unwrap_or(text.len()));

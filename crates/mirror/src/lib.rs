@@ -8,6 +8,7 @@ mod appender;
 mod board;
 mod catalog;
 mod cdc;
+pub mod config;
 mod decode;
 pub mod diagnosis;
 mod divergence;

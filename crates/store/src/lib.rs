@@ -6,6 +6,7 @@
 
 mod azure;
 mod buffers;
+pub mod config;
 #[cfg(test)]
 mod conformance;
 mod counted;

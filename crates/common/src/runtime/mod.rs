@@ -1,4 +1,4 @@
-//! The wall clock, randomness and threads, in one place so that a test can take them over.
+//! Access to the wall clock, random numbers and background threads, in one place so that the simulation can replace them.
 
 use crate::error::Error;
 #[cfg(feature = "test-support")]
@@ -11,6 +11,7 @@ use std::{
 
 use crate::error::{Kind, Result};
 
+/// Returns the current time in milliseconds since the Unix epoch.
 pub fn now_ms() -> i64 {
     #[cfg(feature = "test-support")]
     if let Some(now) = simulated::now_ms() {
@@ -19,6 +20,7 @@ pub fn now_ms() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
 }
 
+/// Returns a random number. It is not meant for keys or nonces.
 pub fn random() -> u64 {
     #[cfg(feature = "test-support")]
     if let Some(random) = simulated::random() {
@@ -36,7 +38,7 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send
     tokio::task::spawn_blocking(work).await.map_err(|error| Error::new(Kind::Unavailable, error))?
 }
 
-/// Runs work that goes on when its caller goes away.
+/// Runs `work` in its own task, so that it continues if the caller is cancelled.
 pub async fn detached<T: Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
     tokio::spawn(work).await.map_err(|error| Error::new(Kind::Unavailable, error))?
 }
@@ -54,6 +56,8 @@ pub fn spawn_essential(name: &'static str, task: impl Future<Output: Send> + Sen
     });
 }
 
+/// Runs `work` with a deadline. The timeout error names the store requests that are slow at that moment.
+// RENAME with_timeout
 pub async fn within<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
     let mut work = std::pin::pin!(tokio::time::timeout(limit, work));
     work.as_mut().await.unwrap_or_else(|_| Err(crate::slow_requests::timed_out(limit)))

@@ -1,4 +1,8 @@
-//! The settings that every role shares.
+//! The settings that every role shares, and the tables of the configuration file that set them.
+
+pub mod access;
+pub mod sections;
+pub mod topics;
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -13,31 +17,49 @@ use crate::{
     upload::UploadSettings,
 };
 
-/// With the contents of the files that it names, so that two loads differ whenever a reload is due.
+/// The settings of a coldlog process, apart from the mirror's.
+///
+/// It includes the contents of the files that the configuration names, so two loads differ whenever a reload is due.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
+    /// The store that holds the index, and the segments of topics whose policy names no other.
     pub default_store: StoreSettings,
+    /// The other stores, by name.
     pub other_stores: BTreeMap<String, StoreSettings>,
+    /// The encryption keys, by name.
     pub keys: Keyring,
+    /// The per-topic policies.
     pub policies: Policies,
+    /// The TLS settings, and the clients that may connect.
     pub access: Access,
+    /// The sizes of the memory and disk caches.
     pub cache: CacheSettings,
+    /// The number of concurrent uploads, and their deadline.
     pub upload: UploadSettings,
+    /// The process's rate limits, and how often it polls for control commands.
     pub control: ControlSettings,
+    /// The prices for the status page's cost estimate.
     pub prices: Prices,
+    /// The longest pause between two maintenance runs.
+    // RENAME maintenance_interval
     pub upkeep_interval: Duration,
-    /// In bytes a second; 0 is off.
+    /// The read rate of the background scrub, in bytes per second. 0 turns the scrub off.
     pub scrub_rate: u64,
 }
 
+/// A store's prices, in dollars.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Prices {
+    /// The price of storing one GiB for a month.
     pub gib_month: f64,
+    /// The price of 1,000 write requests.
     pub thousand_writes: f64,
+    /// The price of 1,000 read requests.
     pub thousand_reads: f64,
 }
 
 impl Config {
+    /// Returns the default settings, with one store.
     pub fn with_store(default_store: StoreSettings) -> Self {
         Self {
             default_store,
@@ -54,6 +76,7 @@ impl Config {
         }
     }
 
+    /// Returns the settings of the store with this name.
     pub fn store(&self, name: &str) -> Option<&StoreSettings> {
         if name == DEFAULT_STORE { Some(&self.default_store) } else { self.other_stores.get(name) }
     }

@@ -1,0 +1,43 @@
+//! Parses a `[[topics]]` table of the configuration file.
+
+use std::collections::BTreeMap;
+
+use coldlog_common::{
+    config::{Document, Mistake, Setting, Spanned, unknown_key},
+    error::{Result, bail},
+    units::advice,
+};
+
+use super::Config;
+use crate::policy::{DEFAULT_STORE, Pattern, Policy, Rule, Settings};
+
+/// A `[[topics]]` table. It is a map, because `coldlog policy set` shares the parser of its keys.
+pub type TopicSection = BTreeMap<Spanned<String>, Setting>;
+
+/// Converts a `[[topics]]` table, and checks that `config` has the store and the key that it names.
+pub fn topic_rule(table: &Spanned<TopicSection>, config: &Config, document: &Document) -> Result<Rule, Mistake> {
+    let stores: Vec<&str> = config.other_stores.keys().map(String::as_str).chain([DEFAULT_STORE]).collect();
+    let keys: Vec<&str> = config.keys.0.keys().map(String::as_str).collect();
+    let mut pattern = None;
+    let mut policy = Policy::default();
+    for (key, setting) in table.get_ref() {
+        match key.get_ref().as_str() {
+            "match" => pattern = setting.parse(Pattern::new)?,
+            "store" => setting.parse_into(&mut policy.store, |name| existing_name("store", name, &stores))?,
+            // In the file, "none" is the name of a key. In an override, it turns encryption off.
+            "encryption_key" => policy.encryption_key = setting.parse(|name| existing_name("key", name, &keys))?,
+            name if Policy::KEYS.contains(&name) => drop(setting.parse(|text| policy.set(name, text))?),
+            name => return Err(Mistake::at(key, unknown_key(name, ["match"].iter().chain(Policy::KEYS).copied()))),
+        }
+    }
+    let pattern =
+        pattern.ok_or_else(|| Mistake::at(table, "the table needs a match, such as \"*\" for every topic"))?;
+    Ok(Rule { pattern, line: document.line_number(&table.span()), policy })
+}
+
+fn existing_name(kind: &str, name: &str, names: &[&str]) -> Result<String> {
+    if !names.contains(&name) {
+        bail!(Config, "no {kind} is named {name:?}; {}", advice(name, names.iter().copied()));
+    }
+    Ok(name.into())
+}

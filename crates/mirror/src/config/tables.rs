@@ -1,0 +1,111 @@
+//! Parses the `[[tables]]` tables of the configuration file, which say how topics become Iceberg tables.
+
+use coldlog_common::{
+    config::{Mistake, Setting, Spanned},
+    error::{Result, bail},
+    units,
+};
+use coldlog_core::policy::Pattern;
+use serde::Deserialize;
+
+use crate::{
+    Declared, Filter, Partitioning, TableName,
+    settings::{Format, HISTORY_BYTES, NUMERIC_PROPERTIES, OnError, Rename, TableRule, TimeUnit},
+};
+
+/// A `[[tables]]` table.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TableSection {
+    topics: Setting,
+    name: Setting,
+    format: Setting,
+    schema: Setting,
+    rename: Setting,
+    drop: Setting,
+    filter: Setting,
+    event_time: Setting,
+    event_time_unit: Setting,
+    partition_by: Setting,
+    on_error: Setting,
+    allow_plaintext: Setting,
+    properties: Setting,
+}
+
+/// Converts the `[[tables]]` tables, in order.
+pub fn table_rules(tables: &[Spanned<TableSection>]) -> Result<Vec<TableRule>, Mistake> {
+    let mut rules: Vec<TableRule> = Vec::new();
+    for table in tables {
+        let rule = table_rule(table)?;
+        if rule.name.is_some() && rules.iter().any(|earlier| earlier.name == rule.name) {
+            return Err(Mistake::at(
+                table,
+                "an earlier [[tables]] entry has this name; list all the topics in one entry",
+            ));
+        }
+        rules.push(rule);
+    }
+    Ok(rules)
+}
+
+fn table_rule(table: &Spanned<TableSection>) -> Result<TableRule, Mistake> {
+    let section = table.get_ref();
+    let mut rule = TableRule {
+        topics: section.topics.parse_list(Pattern::new)?.unwrap_or_default(),
+        name: section.name.parse(TableName::parse)?,
+        format: section.format.parse(Format::parse)?.unwrap_or_default(),
+        declared: section.schema.parse_pairs(Declared::parse)?,
+        renames: section.rename.parse_pairs(rename)?,
+        drops: section.drop.parse_list(droppable)?.unwrap_or_default(),
+        filter: section.filter.parse(Filter::parse)?,
+        event_time: section.event_time.text()?,
+        event_time_unit: section.event_time_unit.parse(TimeUnit::parse)?,
+        partition_by: section.partition_by.parse_list(Partitioning::parse)?,
+        on_error: section.on_error.parse(OnError::parse)?.unwrap_or_default(),
+        allows_plaintext: section.allow_plaintext.parse(units::boolean)?.unwrap_or_default(),
+        properties: section.properties.parse_pairs(property)?.into_iter().collect(),
+    };
+    if rule.topics.is_empty() {
+        return Err(Mistake::at(table, "the table needs topics, such as [\"orders\", \"refunds.*\"]"));
+    }
+    let is_new_name = |path: &str| rule.renames.iter().any(|rename| rename.new_path().eq_ignore_ascii_case(path));
+    if let Some(rename) = rule.renames.iter().find(|rename| is_new_name(&rename.path)) {
+        return Err(Mistake::at(
+            table,
+            format_args!("rename has `{}` both as an old name and as a new one", rename.path),
+        ));
+    }
+    // Inner fields are renamed first, so that every path refers to the record's original names.
+    rule.renames.sort_by_key(|rename| std::cmp::Reverse(rename.path.len()));
+    Ok(rule)
+}
+
+fn rename(path: &str, name: &str) -> Result<Rename> {
+    if name.is_empty() || name.contains('.') || name.starts_with("kafka_") {
+        bail!(Config, "a new name must not contain a dot or begin with kafka_");
+    }
+    Ok(Rename { path: path.into(), name: name.into() })
+}
+
+fn droppable(path: &str) -> Result<String> {
+    if ["kafka_topic", "kafka_partition", "kafka_offset", "kafka_timestamp"].contains(&path.to_lowercase().as_str()) {
+        bail!(Config, "{path} identifies a row's record, so it cannot be dropped");
+    }
+    if path.eq_ignore_ascii_case("kafka_rescued") {
+        bail!(
+            Config,
+            "{path} keeps the values that fit no other column, so it cannot be dropped; drop those fields by name"
+        );
+    }
+    Ok(path.into())
+}
+
+fn property(name: &str, value: &str) -> Result<(String, String)> {
+    if name == "format-version" || name.starts_with("coldlog.") && name != HISTORY_BYTES {
+        bail!(Config, "the mirror manages this property itself; remove it");
+    }
+    if NUMERIC_PROPERTIES.contains(&name) && value.parse::<u64>().is_err() {
+        bail!(Config, "{value:?} must be a whole number, with no unit");
+    }
+    Ok((name.into(), value.into()))
+}
