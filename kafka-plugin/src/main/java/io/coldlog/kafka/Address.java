@@ -5,11 +5,12 @@ import java.net.URISyntaxException;
 import java.nio.charset.StandardCharsets;
 import org.apache.kafka.common.config.ConfigException;
 
-/** Where the sidecar listens. */
+/** The address that the sidecar listens on: a Unix socket, or a TCP host and port. */
 sealed interface Address {
     /** The size of {@code sun_path} on Linux, less its terminator. */
     int MAX_SOCKET_PATH = 107;
 
+    /** The path of a Unix socket, written as {@code unix:PATH}. */
     record Unix(String path) implements Address {
         @Override
         public String toString() {
@@ -17,6 +18,7 @@ sealed interface Address {
         }
     }
 
+    /** A TCP address, written as {@code HOST:PORT}. */
     record Tcp(String host, int port) implements Address {
         @Override
         public String toString() {
@@ -24,13 +26,13 @@ sealed interface Address {
         }
     }
 
-    /** {@code prefix} is that of the settings, for errors. */
+    /** Parses the {@code address} setting. Errors name the setting with {@code prefix} in front. */
     static Address parse(String prefix, Object setting) {
         String text = setting == null ? "" : setting.toString().strip();
         if (text.startsWith("unix:")) {
             String path = text.replaceFirst("^unix:(//(?=/))?", "");
             if (path.isEmpty() || path.getBytes(StandardCharsets.UTF_8).length > MAX_SOCKET_PATH) {
-                throw invalid(prefix, setting, "a socket's path has 1 to " + MAX_SOCKET_PATH + " bytes");
+                throw invalid(prefix, setting, "a socket path must be 1 to " + MAX_SOCKET_PATH + " bytes long");
             }
             return new Unix(path);
         }
@@ -47,7 +49,7 @@ sealed interface Address {
         }
     }
 
-    private static ConfigException invalid(String prefix, Object setting, String why) {
-        return new ConfigException(prefix + "address", setting, why);
+    private static ConfigException invalid(String prefix, Object setting, String reason) {
+        return new ConfigException(prefix + "address", setting, reason);
     }
 }

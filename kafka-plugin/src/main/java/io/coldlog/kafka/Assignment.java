@@ -6,24 +6,27 @@ import io.coldlog.internal.v1.Replica;
 import java.util.concurrent.ThreadLocalRandom;
 import org.apache.kafka.common.TopicIdPartition;
 
-/** A partition that this broker holds, from one change of leader to the next. */
+/** A partition that is assigned to this broker. Each change of leader creates a new instance. */
 final class Assignment {
     final TopicIdPartition id;
-    final Underway underway;
-    /** Whether the sidecar has listed the partition since this began. */
+    final InFlightSegments inFlight;
+    /** Whether the sidecar has listed the partition's segments since this assignment began. */
     volatile boolean isLoaded;
-    /** Null if there is none. */
-    volatile Found lastFound;
+    /** The most recent successful lookup, or null if none is cached. */
+    volatile CachedLookup lastLookup;
 
     private final long beganNs = System.nanoTime();
     private final long assignmentId = ThreadLocalRandom.current().nextLong();
 
-    Assignment(TopicIdPartition id, Underway underway) {
+    Assignment(TopicIdPartition id, InFlightSegments inFlight) {
         this.id = id;
-        this.underway = underway;
+        this.inFlight = inFlight;
     }
 
-    /** Every call says how fresh the answer has to be, so it holds across the sidecar's restarts. */
+    /**
+     * Describes this replica to the sidecar. Each request states how recent the sidecar's listing must be, so the
+     * requirement still holds after the sidecar restarts.
+     */
     Replica toProto() {
         return Replica.newBuilder()
                 .setPartition(Segments.toProto(id))

@@ -11,10 +11,10 @@ import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
 /**
- * Carries out the deletes that Kafka will not repeat, one at a time, and tries each until it succeeds.
+ * Runs the deletes that Kafka will not repeat, one at a time, and retries each with backoff until it succeeds.
  *
- * <p>A delete is in the journal before {@link #add} returns, and leaves it only after it has succeeded. A crash in
- * between repeats it, which is harmless.
+ * <p>A delete is written to the journal before {@link #add} returns, and is removed only after it has succeeded. After
+ * a crash in between, the delete runs again, which is harmless.
  */
 final class BackgroundDeletes implements AutoCloseable {
     private static final Logger LOG = LoggerFactory.getLogger(BackgroundDeletes.class);
@@ -22,6 +22,7 @@ final class BackgroundDeletes implements AutoCloseable {
     private static final long MAX_BACKOFF_MS = 30_000;
     private static final long CLOSE_WAIT_MS = 1_000;
 
+    /** Performs one delete. If it throws, the delete is retried later. */
     interface Action {
         void run(PendingDelete delete) throws RemoteStorageException, StatusException;
     }
@@ -32,7 +33,7 @@ final class BackgroundDeletes implements AutoCloseable {
     private final Map<Object, PendingDelete> pending = new LinkedHashMap<>();
 
     /** The key of the delete that the sidecar is working on, if any. */
-    private Object begun;
+    private Object runningKey;
 
     private int finishedSinceRewrite;
     private volatile boolean isClosed;
@@ -42,7 +43,7 @@ final class BackgroundDeletes implements AutoCloseable {
         this.action = action;
     }
 
-    /** Takes up what an earlier run of the broker left. */
+    /** Loads the deletes that an earlier run of the broker left in the journal, and starts the worker thread. */
     synchronized void start() {
         journal.read().forEach(delete -> pending.put(delete.key(), delete));
         if (!pending.isEmpty()) {
@@ -51,9 +52,10 @@ final class BackgroundDeletes implements AutoCloseable {
         worker.start();
     }
 
+    /** Journals and queues a delete, unless an equivalent one is already pending. */
     synchronized void add(PendingDelete delete) {
-        // Tiering that is switched off a second time covers what was stored since the first.
-        boolean supersedes = delete instanceof OfPartition whole && !whole.topicDeleted();
+        // If tiering is disabled a second time, the new delete must also cover the segments stored since the first.
+        boolean supersedes = delete instanceof OfPartition partitionDelete && !partitionDelete.topicDeleted();
         if (supersedes || !pending.containsKey(delete.key())) {
             pending.put(delete.key(), delete);
             journal.append(delete);
@@ -61,20 +63,23 @@ final class BackgroundDeletes implements AutoCloseable {
         }
     }
 
-    /** An action calls this before it removes anything that may be cancelled. Returns false if that has happened. */
+    /**
+     * Marks a delete as running. An action calls this before it performs a delete that can be cancelled. Returns false
+     * if the delete was cancelled.
+     */
     synchronized boolean begin(PendingDelete delete) {
         if (pending.get(delete.key()) != delete) {
             return false;
         }
-        begun = delete.key();
+        runningKey = delete.key();
         return true;
     }
 
     /**
-     * Cancels the deletes that were asked for when tiering was switched off. They take the newest segment first, so what
-     * is left has no gap, and Kafka copies again from its end.
+     * Cancels the deletes that were queued when tiering was disabled for these partitions. Such a delete removes the
+     * newest segment first, so the remaining segments have no gap, and Kafka resumes copying after the last one.
      */
-    synchronized void cancelForTieredAgain(Set<TopicIdPartition> partitions) {
+    synchronized void cancelForReenabledPartitions(Set<TopicIdPartition> partitions) {
         int before = pending.size();
         for (TopicIdPartition partition : partitions) {
             if (pending.remove(OfPartition.keyOf(partition, false)) != null) {
@@ -86,10 +91,10 @@ final class BackgroundDeletes implements AutoCloseable {
         }
     }
 
-    /** Whether the segments from before tiering was switched off are still being deleted. */
-    synchronized boolean isEmptying(TopicIdPartition partition) {
+    /** Returns true while the segments from before tiering was disabled are still being deleted. */
+    synchronized boolean isDeletingOldSegments(TopicIdPartition partition) {
         Object key = OfPartition.keyOf(partition, false);
-        return pending.containsKey(key) || key.equals(begun);
+        return pending.containsKey(key) || key.equals(runningKey);
     }
 
     private void work() {
@@ -123,16 +128,16 @@ final class BackgroundDeletes implements AutoCloseable {
         return pending.values().iterator().next();
     }
 
-    /** So that one delete that keeps failing does not hold up the others. */
+    /** Moves a delete to the back of the queue, so that one that keeps failing does not block the others. */
     private synchronized void moveToBack(PendingDelete delete) {
-        begun = null;
+        runningKey = null;
         if (pending.remove(delete.key(), delete)) {
             pending.put(delete.key(), delete);
         }
     }
 
     private synchronized void finish(PendingDelete delete) {
-        begun = null;
+        runningKey = null;
         if (!pending.remove(delete.key(), delete)) {
             return;
         }
@@ -152,7 +157,7 @@ final class BackgroundDeletes implements AutoCloseable {
 
     @Override
     public void close() {
-        synchronized (this) { // Not in the middle of a rewrite.
+        synchronized (this) { // The lock prevents an interrupt in the middle of a journal rewrite.
             isClosed = true;
             worker.interrupt();
         }

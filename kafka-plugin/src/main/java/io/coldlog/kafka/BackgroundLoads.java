@@ -17,16 +17,17 @@ import java.util.concurrent.TimeoutException;
 import org.apache.kafka.server.log.remote.storage.RemoteStorageException;
 
 /**
- * Loads what a replica fetcher asks for on other threads, so that the fetcher waits only as its budget allows.
+ * Runs a replica fetcher's requests on other threads, so that the fetcher waits no longer than its {@link WaitBudget}
+ * allows.
  *
- * <p>A load that takes longer goes on, and its result is kept for Kafka's retry. So a slow store delays a new replica,
- * but does not stop it. A failure is reported once, and the next call loads again. After a call has failed, none
- * waits until a load has succeeded.
+ * <p>A load that takes longer keeps running, and its result is kept for Kafka's retry. A slow store therefore delays a
+ * new replica but does not stop it. A failure is reported once, and the next call loads again. After a call has failed,
+ * calls do not wait at all until a load has succeeded.
  */
 final class BackgroundLoads<K, V> implements AutoCloseable {
     private static final int THREADS = 8;
     private static final int MAX_LOADS = 10_000;
-    /** Kafka retries after {@code replica.fetch.backoff.ms}, which is a second by default. */
+    /** How long a result is kept. Kafka retries after {@code replica.fetch.backoff.ms}, one second by default. */
     private static final Duration RESULT_TTL = Duration.ofMinutes(1);
 
     private final Map<K, Future<V>> loads = new ConcurrentHashMap<>();
@@ -46,7 +47,11 @@ final class BackgroundLoads<K, V> implements AutoCloseable {
         pool.allowCoreThreadTimeOut(true);
     }
 
-    /** {@code subject} names what is loaded, for errors. */
+    /**
+     * Returns the result for {@code key}, and starts {@code load} unless it is already running or finished.
+     *
+     * @param subject describes what is being loaded, for error messages
+     */
     V get(K key, String subject, Callable<V> load) throws RemoteStorageException {
         WaitBudget budget = budgets.get();
         long startNs = System.nanoTime();
@@ -56,7 +61,7 @@ final class BackgroundLoads<K, V> implements AutoCloseable {
         } catch (TimeoutException | RejectedExecutionException e) {
             isFailing = true;
             throw RetriableFailure.orPlain(
-                    "the coldlog sidecar has not yet returned " + subject + ". Kafka will try again. If this goes on,"
+                    "the coldlog sidecar has not yet returned " + subject + ". Kafka will try again. If this continues,"
                             + " check the sidecar and its store with `coldlog doctor`.",
                     e);
         } catch (InterruptedException e) {
@@ -75,6 +80,7 @@ final class BackgroundLoads<K, V> implements AutoCloseable {
         }
     }
 
+    /** Discards the result for {@code key}, so that the next call loads it again. */
     void forget(K key) {
         loads.remove(key);
     }

@@ -21,36 +21,40 @@ import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
 /**
- * The files of the sidecar's disk cache that it has lent. Reading them spares both sides a copy, and most fetches a
- * call. No byte is given out before its whole block has passed its checksum.
+ * Reads segment blocks directly from the files of the sidecar's disk cache, which the sidecar shares by path.
+ *
+ * <p>This saves both processes a copy, and saves most fetches a call. No byte is returned until its whole block has
+ * passed its checksum.
  */
 final class BlockFiles {
     static final int BLOCK_BYTES = 1 << 20;
-    /** How long a segment that another broker deletes can still be read. */
-    static final long LOAN_NS = SECONDS.toNanos(1);
+    /**
+     * How long a shared path is used. This bounds how long a segment stays readable after another broker deletes it.
+     */
+    static final long SHARED_FILE_TTL_NS = SECONDS.toNanos(1);
 
-    static final int FAILURES_IN_A_ROW = 8;
-    static final long REST_NS = SECONDS.toNanos(60);
+    static final int MAX_CONSECUTIVE_FAILURES = 8;
+    static final long FAILURE_BACKOFF_NS = SECONDS.toNanos(60);
 
     private static final Logger LOG = LoggerFactory.getLogger(BlockFiles.class);
-    private static final int MAX_LOANS = 1024;
-    /** A fetch begins in the block where the last one ended, so that block is kept for this many readers. */
+    private static final int MAX_SHARED_FILES = 1024;
+    /** How many idle blocks are kept. A fetch begins in the block where the reader's previous fetch ended. */
     private static final int IDLE_BLOCKS = 16;
 
-    private record Place(Uuid segment, long position) {}
+    private record BlockKey(Uuid segment, long position) {}
 
-    private record Loan(BlockFile file, long sinceNs) {}
+    private record SharedFile(BlockFile file, long receivedAtNs) {}
 
-    /** One stream's at a time. */
+    /** A buffer that holds one block. Only one stream uses it at a time. */
     static final class Block {
         private final ByteBuffer bytes = ByteBuffer.allocateDirect(BLOCK_BYTES);
-        /** Null unless the bytes have passed. */
-        private Place place;
+        /** The block in the buffer, or null unless its bytes have passed the checksum. */
+        private BlockKey key;
 
-        /** Gives how many it copied: none if {@code position} is past it. */
-        int copy(long position, byte[] into, int offset, int most) {
-            long from = position - place.position;
-            int count = (int) Math.max(0, Math.min(most, bytes.limit() - from));
+        /** Returns the number of bytes copied, which is 0 if {@code position} is past the end of this block. */
+        int copy(long position, byte[] into, int offset, int maxLength) {
+            long from = position - key.position;
+            int count = (int) Math.max(0, Math.min(maxLength, bytes.limit() - from));
             if (count > 0) {
                 bytes.get((int) from, into, offset, count);
             }
@@ -59,7 +63,7 @@ final class BlockFiles {
     }
 
     private final LongSupplier clockNs;
-    private final Map<Place, Loan> loans = new LinkedHashMap<>();
+    private final Map<BlockKey, SharedFile> sharedFiles = new LinkedHashMap<>();
     private final Deque<Block> idle = new ArrayDeque<>();
     private int failures;
     private long failedAtNs;
@@ -68,74 +72,80 @@ final class BlockFiles {
         this.clockNs = clockNs;
     }
 
-    /** False for a while once they keep failing, as they do when the broker may not read the sidecar's data dir. */
+    /**
+     * Returns false for a while after repeated failures, which happen when the broker has no permission to read the
+     * sidecar's data directory.
+     */
     synchronized boolean areUsable() {
-        return failures < FAILURES_IN_A_ROW || clockNs.getAsLong() - failedAtNs > REST_NS;
+        return failures < MAX_CONSECUTIVE_FAILURES || clockNs.getAsLong() - failedAtNs > FAILURE_BACKOFF_NS;
     }
 
-    synchronized void borrow(Uuid segment, List<BlockFile> files) {
+    /** Records the cache files that the sidecar has shared for a segment. */
+    synchronized void addSharedFiles(Uuid segment, List<BlockFile> files) {
         for (BlockFile file : files) {
-            Place place = new Place(segment, file.getPosition());
-            loans.remove(place);
-            loans.put(place, new Loan(file, clockNs.getAsLong()));
-            if (loans.size() > MAX_LOANS) {
-                loans.remove(loans.keySet().iterator().next());
+            BlockKey key = new BlockKey(segment, file.getPosition());
+            sharedFiles.remove(key);
+            sharedFiles.put(key, new SharedFile(file, clockNs.getAsLong()));
+            if (sharedFiles.size() > MAX_SHARED_FILES) {
+                sharedFiles.remove(sharedFiles.keySet().iterator().next());
             }
         }
     }
 
-    synchronized void giveBack(Uuid segment) {
-        loans.keySet().removeIf(place -> place.segment.equals(segment));
+    /** Stops using the shared files of a segment, because the segment is being deleted. */
+    synchronized void forgetSharedFiles(Uuid segment) {
+        sharedFiles.keySet().removeIf(key -> key.segment.equals(segment));
     }
 
     /**
-     * The block that holds {@code position}, or null if it is not on loan.
+     * Returns the block that holds {@code position}, or null if its file is not shared or the path has expired.
      *
-     * @param used the caller's last block, or null; it is no longer the caller's
+     * @param previous the caller's previous block, or null; the caller must not use it afterwards
      */
-    Block open(Uuid segment, long position, Block used) throws IOException {
-        Place place = new Place(segment, position - position % BLOCK_BYTES);
-        Loan loan;
+    Block open(Uuid segment, long position, Block previous) throws IOException {
+        BlockKey key = new BlockKey(segment, position - position % BLOCK_BYTES);
+        SharedFile shared;
         Block block;
         synchronized (this) {
-            loan = loans.get(place);
-            if (loan == null || clockNs.getAsLong() - loan.sinceNs > LOAN_NS) {
-                release(used);
+            shared = sharedFiles.get(key);
+            if (shared == null || clockNs.getAsLong() - shared.receivedAtNs > SHARED_FILE_TTL_NS) {
+                release(previous);
                 return null;
             }
-            block = take(place, used);
+            block = takeBuffer(key, previous);
         }
-        if (!place.equals(block.place)) {
+        if (!key.equals(block.key)) {
             try {
-                block.place = null;
-                load(loan.file, block.bytes);
-                block.place = place;
-                succeeded();
+                block.key = null;
+                load(shared.file, block.bytes);
+                block.key = key;
+                recordSuccess();
             } catch (IOException e) {
-                failed(place, block, e);
+                recordFailure(key, block, e);
                 throw e;
             }
         }
         return block;
     }
 
+    /** Returns a block to the idle pool. Does nothing if it is null. */
     synchronized void release(Block block) {
         if (block != null) {
             idle.addLast(block);
         }
     }
 
-    /** There are never more blocks than the idle ones and one for each open stream. */
-    private Block take(Place place, Block used) {
+    /** Picks a buffer for a block. Buffers never outnumber {@link #IDLE_BLOCKS} plus one for each open stream. */
+    private Block takeBuffer(BlockKey key, Block previous) {
         for (Block block : idle) {
-            if (place.equals(block.place)) {
+            if (key.equals(block.key)) {
                 idle.remove(block);
-                release(used);
+                release(previous);
                 return block;
             }
         }
-        if (used != null) {
-            return used;
+        if (previous != null) {
+            return previous;
         }
         return idle.size() < IDLE_BLOCKS ? new Block() : idle.removeFirst();
     }
@@ -154,16 +164,16 @@ final class BlockFiles {
         }
     }
 
-    private synchronized void succeeded() {
+    private synchronized void recordSuccess() {
         failures = 0;
     }
 
-    private synchronized void failed(Place place, Block block, IOException cause) {
+    private synchronized void recordFailure(BlockKey key, Block block, IOException cause) {
         release(block);
-        loans.remove(place);
+        sharedFiles.remove(key);
         if (!(cause instanceof ClosedByInterruptException)) {
             failedAtNs = clockNs.getAsLong();
-            if (++failures == FAILURES_IN_A_ROW) {
+            if (++failures == MAX_CONSECUTIVE_FAILURES) {
                 LOG.warn("Cannot read the sidecar's cache files, so cold reads take more CPU: {}", cause.toString());
             }
         }

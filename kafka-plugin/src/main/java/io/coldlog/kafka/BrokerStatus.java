@@ -12,16 +12,23 @@ final class BrokerStatus {
 
     private BrokerStatus() {}
 
-    /** True unless the broker runs with the cluster's metadata applied, or the gauge is filtered out of JMX. */
+    /**
+     * Returns true until the broker is running with the cluster's metadata applied, and again while it shuts down.
+     * Returns false if the gauge is filtered out of JMX.
+     */
     static boolean isStartingOrStopping() {
         return gauge("kafka.server:type=KafkaServer,name=BrokerState").orElse(RUNNING) != RUNNING;
     }
 
-    /** Only a partition's leader counts its replicas. False if the gauge is filtered out of JMX. */
-    static boolean leads(TopicPartition partition) {
+    /**
+     * Returns true if this broker leads the partition: only a leader reports a replica count above 0. Returns false if
+     * the gauge is filtered out of JMX.
+     */
+    static boolean isLeader(TopicPartition partition) {
         return gauge(replicasGauge(partition)).orElse(0) > 0;
     }
 
+    /** Returns the JMX name of the gauge that counts a partition's replicas. */
     static String replicasGauge(TopicPartition partition) {
         return "kafka.cluster:type=Partition,name=ReplicasCount,topic=" + partition.topic() + ",partition="
                 + partition.partition();

@@ -3,21 +3,23 @@ package io.coldlog.kafka;
 import java.util.List;
 
 /**
- * What the broker is doing on the thread that calls the plugin.
+ * The broker activity that is calling the plugin on the current thread.
  *
- * <p>Kafka's interfaces do not say, and use the same methods for retention as for deleting a topic. So it is read from
- * the stack. A stack that is not recognised counts as {@link #TIERING_POOL}, which never deletes more than it is told.
+ * <p>Kafka's interfaces do not identify it, and use the same methods for retention as for deleting a topic, so it is
+ * inferred from the stack. An unrecognised stack counts as {@link #TIERING_POOL}, which deletes only the segments that
+ * Kafka names.
  */
 enum Caller {
-    /** A thread that only serves tiered storage, and so may wait. */
+    /** A thread that serves only tiered storage, and can therefore block. */
     TIERING_POOL,
-    /** A replica starts from the tier, while the fetcher's other partitions wait. */
+    /** A fetcher that is starting a replica from tiered storage. Its other partitions wait meanwhile. */
     REPLICA_FETCHER,
-    /** The metadata publisher applies the deletion of a topic. */
+    /** The metadata publisher, which is applying the deletion of a topic. */
     TOPIC_DELETION,
-    /** Kafka deletes all of a partition's segments for another reason, which is that its tiering was switched off. */
+    /** A thread that is deleting all of a partition's segments because its tiering was disabled. */
     TIERING_DISABLED;
 
+    /** Identifies the caller from the current thread's stack. */
     static Caller current() {
         return of(StackWalker.getInstance()
                 .walk(frames -> frames.filter(frame -> frame.getClassName().contains("kafka."))
@@ -25,7 +27,7 @@ enum Caller {
                         .toList()));
     }
 
-    /** Packages are ignored, since Kafka moves these classes between releases. */
+    /** Identifies the caller from a stack's method names. Ignores packages, since Kafka moves these classes. */
     static Caller of(List<String> methods) {
         if (has(methods, ".RemoteLogManager.deleteRemoteLogPartition")) {
             return has(methods, ".ReplicaManager.applyDelta") ? TOPIC_DELETION : TIERING_DISABLED;
@@ -40,7 +42,7 @@ enum Caller {
         return methods.stream().anyMatch(method -> method.endsWith(name));
     }
 
-    /** Kafka makes such a delete once, and never repeats it. */
+    /** Returns true if the caller deletes a whole partition. Kafka requests such a delete once and never retries. */
     boolean deletesPartition() {
         return this == TOPIC_DELETION || this == TIERING_DISABLED;
     }

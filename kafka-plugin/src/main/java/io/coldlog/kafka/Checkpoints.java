@@ -24,31 +24,31 @@ import org.apache.kafka.common.TopicPartition;
 import org.apache.kafka.common.Uuid;
 
 /**
- * Reads the log start offsets and leader epochs that the broker has checkpointed in one log dir.
+ * Reads the log start offsets and leader epochs that the broker has checkpointed in one log directory.
  *
- * <p>The files are keyed by name, and a topic can be deleted and created again at any time. So what is read counts only
- * if the topic id is the same before and after.
+ * <p>The files are keyed by topic name, and a topic can be deleted and recreated at any time. A partition is therefore
+ * reported only if its topic id is the same before and after the read.
  */
 final class Checkpoints {
     private static final String LOG_STARTS = "log-start-offset-checkpoint";
     private static final String LEADER_EPOCHS = "leader-epoch-checkpoint";
     private static final String PARTITION_METADATA = "partition.metadata";
-    /** It leaves out the directories that end in {@code -delete}, {@code -future} or {@code -stray}. */
+    /** Matches a partition's directory, unless it ends in {@code -delete}, {@code -future} or {@code -stray}. */
     private static final Pattern PARTITION_DIR = Pattern.compile("([\\w.-]+)-(\\d{1,9})");
 
-    private static final Set<String> KAFKAS_OWN_TOPICS = Set.of(
+    private static final Set<String> INTERNAL_TOPICS = Set.of(
             "__cluster_metadata",
             "__consumer_offsets",
             "__remote_log_metadata",
             "__share_group_state",
             "__transaction_state");
 
-    /** Kafka replaces a checkpoint by renaming a new file over it. */
-    private record Version(Object fileKey, FileTime modified, long size) {}
+    /** Identifies one version of a file. Kafka replaces a checkpoint by renaming a new file over it. */
+    private record FileVersion(Object fileKey, FileTime modified, long size) {}
 
     private final Path logDir;
-    /** The files as they were before the last read. */
-    private final Map<Path, Optional<Version>> versions = new HashMap<>();
+    /** The version that each file had just before the last read. */
+    private final Map<Path, Optional<FileVersion>> versions = new HashMap<>();
 
     private Set<TopicPartition> partitions = Set.of();
 
@@ -56,6 +56,7 @@ final class Checkpoints {
         this.logDir = logDir;
     }
 
+    /** Returns true if a checkpoint or the set of partitions has changed since the last {@link #read}. */
     boolean hasChanged() throws IOException {
         return !partitions.equals(listPartitions())
                 || versions.entrySet().stream()
@@ -65,11 +66,12 @@ final class Checkpoints {
     /** Reads every partition that has a topic id. */
     List<ReplicaFiles> read() throws IOException {
         versions.clear();
-        Optional<Version> logStartsVersion = watch(logDir.resolve(LOG_STARTS));
+        Optional<FileVersion> logStartsVersion = recordVersion(logDir.resolve(LOG_STARTS));
         partitions = listPartitions();
         Map<TopicPartition, Uuid> topicIds = new HashMap<>();
         for (TopicPartition partition : partitions) {
-            watch(dir(partition).resolve(PARTITION_METADATA)); // Kafka writes it a moment after the directory.
+            // Kafka writes the topic id shortly after it creates the directory, so it may be missing.
+            recordVersion(dir(partition).resolve(PARTITION_METADATA));
             readTopicId(partition).ifPresent(id -> topicIds.put(partition, id));
         }
 
@@ -80,12 +82,12 @@ final class Checkpoints {
             var replica =
                     ReplicaFiles.newBuilder().setPartition(Segments.toProto(new TopicIdPartition(topicId, partition)));
             Path epochsFile = dir(partition).resolve(LEADER_EPOCHS);
-            watch(epochsFile);
+            recordVersion(epochsFile);
             replica.setLeaderEpochs(ByteString.copyFrom(readOrEmpty(epochsFile), ISO_8859_1));
             // A follower's log can start later than its leader's, after a truncation or its own retention.
             if (logStarts.containsKey(partition)
                     && isNewerThanReplica(logStartsVersion, partition)
-                    && BrokerStatus.leads(partition)) {
+                    && BrokerStatus.isLeader(partition)) {
                 replica.setLogStartOffset(logStarts.get(partition));
             }
             if (readTopicId(partition).equals(Optional.of(topicId))) {
@@ -99,22 +101,25 @@ final class Checkpoints {
         try (Stream<Path> entries = Files.list(logDir)) {
             return entries.map(
                             entry -> PARTITION_DIR.matcher(entry.getFileName().toString()))
-                    .filter(name -> name.matches() && !KAFKAS_OWN_TOPICS.contains(name.group(1)))
+                    .filter(name -> name.matches() && !INTERNAL_TOPICS.contains(name.group(1)))
                     .map(name -> new TopicPartition(name.group(1), Integer.parseInt(name.group(2))))
                     .filter(partition -> Files.isDirectory(dir(partition)))
                     .collect(toSet());
         }
     }
 
-    /** After a restart, an older checkpoint may still list a deleted topic of the same name. */
-    private boolean isNewerThanReplica(Optional<Version> checkpoint, TopicPartition partition) {
-        Optional<Version> replica = version(dir(partition).resolve(PARTITION_METADATA));
+    /**
+     * Returns true if the checkpoint was written after the replica was created. After a restart, an older checkpoint
+     * may still list a deleted topic of the same name.
+     */
+    private boolean isNewerThanReplica(Optional<FileVersion> checkpoint, TopicPartition partition) {
+        Optional<FileVersion> replica = version(dir(partition).resolve(PARTITION_METADATA));
         return checkpoint.isPresent()
                 && replica.isPresent()
                 && checkpoint.get().modified().compareTo(replica.get().modified()) > 0;
     }
 
-    /** Empty unless the file has a known version, and as many entries as it says. */
+    /** Returns no offsets unless the file has a known version and as many entries as its header declares. */
     private Map<TopicPartition, Long> readLogStarts() throws IOException {
         List<String> lines = readOrEmpty(logDir.resolve(LOG_STARTS)).lines().toList();
         Map<TopicPartition, Long> logStarts = new HashMap<>();
@@ -144,16 +149,16 @@ final class Checkpoints {
         return logDir.resolve(partition.topic() + "-" + partition.partition());
     }
 
-    private Optional<Version> watch(Path file) {
-        Optional<Version> version = version(file);
+    private Optional<FileVersion> recordVersion(Path file) {
+        Optional<FileVersion> version = version(file);
         versions.put(file, version);
         return version;
     }
 
-    private static Optional<Version> version(Path file) {
+    private static Optional<FileVersion> version(Path file) {
         try {
             var attributes = Files.readAttributes(file, BasicFileAttributes.class);
-            return Optional.of(new Version(attributes.fileKey(), attributes.lastModifiedTime(), attributes.size()));
+            return Optional.of(new FileVersion(attributes.fileKey(), attributes.lastModifiedTime(), attributes.size()));
         } catch (IOException e) {
             return Optional.empty();
         }

@@ -36,27 +36,28 @@ import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
 /**
- * Kafka's record of its tiered segments, read from coldlog's index, so that a cluster needs no metadata topic.
+ * A {@link RemoteLogMetadataManager} that reads tiered segments from coldlog's index, so that a cluster needs no
+ * metadata topic.
  *
- * <p>It needs {@link ColdlogStorageManager}, whose copies and deletes are what write the index. The one required
+ * <p>It must be used with {@link ColdlogStorageManager}, whose copies and deletes write the index. The only required
  * setting is {@code rlmm.config.address}.
  *
- * <p>Calls on the threads that the broker shares with other work do not wait for the store: see {@link Caller}.
+ * <p>Calls on threads that the broker shares with other work do not wait for the store: see {@link Caller}.
  */
 public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
     private static final Logger LOG = LoggerFactory.getLogger(ColdlogMetadataManager.class);
 
     static final String JOURNAL = "coldlog-metadata-manager.deletes";
 
-    private record Position(Assignment partition, int epoch, long offset) {}
+    private record LookupKey(Assignment partition, int epoch, long offset) {}
 
     private final Supplier<Caller> caller;
     private final ThreadLocal<WaitBudget> fetcherBudgets = WaitBudget.forEachThread();
     private final BackgroundLoads<Assignment, Boolean> replicaListings = new BackgroundLoads<>(fetcherBudgets);
-    private final BackgroundLoads<Position, Optional<RemoteLogSegmentMetadata>> replicaStarts =
+    private final BackgroundLoads<LookupKey, Optional<RemoteLogSegmentMetadata>> replicaStarts =
             new BackgroundLoads<>(fetcherBudgets);
     private final Map<TopicIdPartition, Assignment> assignments = new ConcurrentHashMap<>();
-    /** Each run loads all that is waiting, so one more in the queue is enough. */
+    /** Lists newly assigned partitions. Each run loads all that are waiting, so the queue needs only one slot. */
     private final ExecutorService loader = new ThreadPoolExecutor(
             0,
             1,
@@ -67,11 +68,11 @@ public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
             new ThreadPoolExecutor.DiscardPolicy());
 
     private volatile Connection connection;
-    private volatile Lookups lookups;
+    private volatile IndexClient indexClient;
     private volatile Deleter deleter;
     private volatile BackgroundDeletes deletes;
 
-    /** Called by the broker, which then calls {@link #configure}. */
+    /** Creates the manager. The broker calls this constructor, and then {@link #configure}. */
     public ColdlogMetadataManager() {
         this(Caller::current);
     }
@@ -80,49 +81,57 @@ public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
         this.caller = caller;
     }
 
+    /** Reads the {@code rlmm.config.} settings and resumes pending deletes. The sidecar need not be running yet. */
     @Override
     public void configure(Map<String, ?> configs) {
-        if (Boolean.getBoolean(Handover.IN_USE)) {
-            throw new ConfigException("coldlog's metadata manager knows nothing of a previous plugin's segments. Keep"
-                    + " Kafka's until they have expired and the rsm.config.previous. settings are removed.");
+        if (Boolean.getBoolean(MigrationRouter.HAS_PREVIOUS_PLUGIN_PROPERTY)) {
+            throw new ConfigException(
+                    "coldlog's metadata manager cannot track a previous plugin's segments. Keep Kafka's metadata"
+                            + " manager until they have expired and the rsm.config.previous. settings are removed.");
         }
         LogDirs logDirs = LogDirs.find("rlmm.config.", configs);
-        connection = Connection.configured("rlmm.config.", configs, logDirs.clusterId(), Timeouts.DEFAULT);
+        connection = Connection.fromSettings("rlmm.config.", configs, logDirs.clusterId(), Timeouts.DEFAULT);
         deleter = new Deleter(connection, Timeouts.DEFAULT.request());
-        deletes = new BackgroundDeletes(new DeleteJournal(logDirs.paths(), JOURNAL), this::carryOut);
+        deletes = new BackgroundDeletes(new DeleteJournal(logDirs.paths(), JOURNAL), this::runPendingDelete);
         deletes.start();
-        lookups = new Lookups(connection, Timeouts.DEFAULT.request());
+        indexClient = new IndexClient(connection, Timeouts.DEFAULT.request());
         LOG.info("Looking up tiered segments through {}", connection);
     }
 
+    /** Starts a new assignment for each partition, and has the sidecar list its segments in the background. */
     @Override
     public void onPartitionLeadershipChanges(Set<TopicIdPartition> leaders, Set<TopicIdPartition> followers) {
-        // Kafka drops local segments that it once tiered, so a topic that is tiered again may rely on the old copies.
-        deletes.cancelForTieredAgain(leaders);
-        deletes.cancelForTieredAgain(followers);
+        // Kafka deletes local segments once they are tiered, so a re-enabled topic may rely on the old copies.
+        deletes.cancelForReenabledPartitions(leaders);
+        deletes.cancelForReenabledPartitions(followers);
         Stream.concat(leaders.stream(), followers.stream())
                 .forEach(partition -> assignments.compute(
-                        partition, (id, old) -> new Assignment(id, old == null ? new Underway() : old.underway)));
+                        partition,
+                        (id, old) -> new Assignment(id, old == null ? new InFlightSegments() : old.inFlight)));
         loader.execute(() -> load(
                 assignments.values().stream().filter(each -> !each.isLoaded).toList()));
     }
 
+    /** Forgets the partitions that are no longer assigned to this broker. */
     @Override
     public void onStopPartitions(Set<TopicIdPartition> partitions) {
         partitions.forEach(assignments::remove);
     }
 
-    /** It never throws, since that would end the partition's tasks for good. */
+    /**
+     * Returns true once the partition's segments are listed and no earlier delete of them is pending. Never throws,
+     * since an exception would stop the partition's tiering tasks permanently.
+     */
     @Override
     public boolean isReady(TopicIdPartition partition) {
         Assignment assignment = assignments.get(partition);
-        if (assignment == null || deletes.isEmptying(partition)) {
+        if (assignment == null || deletes.isDeletingOldSegments(partition)) {
             return false;
         }
         if (assignment.isLoaded) {
             return true;
         }
-        // Kafka's periodic tasks would not ask again for 30 seconds, so those wait.
+        // Kafka's periodic tasks would not retry for 30 seconds, so they wait for the listing.
         return caller.get() == Caller.REPLICA_FETCHER ? loadInBackground(assignment) : load(List.of(assignment));
     }
 
@@ -133,163 +142,183 @@ public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
             replicaListings.forget(partition);
             return isLoaded;
         } catch (RemoteStorageException e) {
-            LOG.debug("Not ready", e);
+            LOG.debug("Cannot list tiered segments yet, so their partitions are not ready", e);
             return false;
         }
     }
 
     private boolean load(List<Assignment> partitions) {
         try {
-            lookups.load(partitions);
+            indexClient.load(partitions);
         } catch (RemoteStorageException | RuntimeException e) {
-            LOG.debug("Not ready", e);
+            LOG.debug("Cannot list tiered segments yet, so their partitions are not ready", e);
             return false;
         }
         partitions.forEach(partition -> partition.isLoaded = true);
         return true;
     }
 
+    /** Records in memory that a copy has started. The copy itself adds the segment to the index. */
     @Override
     public CompletableFuture<Void> addRemoteLogSegmentMetadata(RemoteLogSegmentMetadata segment) {
         if (segment.state() != COPY_SEGMENT_STARTED) {
-            throw new IllegalArgumentException("a segment is added as COPY_SEGMENT_STARTED, not " + segment.state());
+            throw new IllegalArgumentException(
+                    "a new segment must be in state COPY_SEGMENT_STARTED, not " + segment.state());
         }
-        assigned(segment.topicIdPartition()).underway.beginCopy(segment);
+        requireAssignment(segment.topicIdPartition()).inFlight.beginCopy(segment);
         return completedFuture(null);
     }
 
+    /** Records that a copy has finished, or that a delete has started or finished. */
     @Override
     public CompletableFuture<Void> updateRemoteLogSegmentMetadata(RemoteLogSegmentMetadataUpdate update)
             throws RemoteStorageException {
-        Assignment partition = assigned(update.topicIdPartition());
-        partition.lastFound = null;
+        Assignment partition = requireAssignment(update.topicIdPartition());
+        partition.lastLookup = null;
         switch (update.state()) {
             case COPY_SEGMENT_FINISHED -> finishCopy(partition, update.remoteLogSegmentId());
-            case DELETE_SEGMENT_STARTED -> partition.underway.beginDelete(update.remoteLogSegmentId());
-            case DELETE_SEGMENT_FINISHED -> partition.underway.end(update.remoteLogSegmentId());
+            case DELETE_SEGMENT_STARTED -> partition.inFlight.beginDelete(update.remoteLogSegmentId());
+            case DELETE_SEGMENT_FINISHED -> partition.inFlight.end(update.remoteLogSegmentId());
             default -> throw new IllegalArgumentException("a segment cannot be updated to " + update.state());
         }
         return completedFuture(null);
     }
 
-    /** The broker deletes its own copy on this word, so another storage plugin's success must not pass. */
+    /**
+     * Checks that a finished copy is in the index. The broker deletes its local segment once this returns, so a copy
+     * made by another storage plugin must be rejected.
+     */
     private void finishCopy(Assignment partition, RemoteLogSegmentId id) throws RemoteStorageException {
-        Optional<RemoteLogSegmentMetadata> begun = partition.underway.copy(id);
-        boolean isIndexed = begun.isPresent()
-                ? lookups.find(
+        Optional<RemoteLogSegmentMetadata> inProgress = partition.inFlight.copy(id);
+        boolean isIndexed = inProgress.isPresent()
+                ? indexClient
+                        .find(
                                 partition,
-                                begun.get().segmentLeaderEpochs().lastKey(),
-                                begun.get().endOffset(),
+                                inProgress.get().segmentLeaderEpochs().lastKey(),
+                                inProgress.get().endOffset(),
                                 false)
                         .isPresent()
-                : lookups.list(partition, OptionalInt.empty()).stream()
+                : indexClient.list(partition, OptionalInt.empty()).stream()
                         .anyMatch(segment -> segment.remoteLogSegmentId().equals(id));
         if (!isIndexed) {
             throw new RemoteResourceNotFoundException(
                     "segment %s of %s is not in coldlog's index. Is the storage plugin %s, on the same archive?"
                             .formatted(id.id(), partition, ColdlogStorageManager.class.getName()));
         }
-        partition.underway.endCopy(id);
+        partition.inFlight.endCopy(id);
     }
 
+    /** Returns the segment that holds {@code offset} in leader epoch {@code epoch}, if there is one. */
     @Override
     public Optional<RemoteLogSegmentMetadata> remoteLogSegmentMetadata(
             TopicIdPartition partition, int epoch, long offset) throws RemoteStorageException {
-        Assignment assignment = assigned(partition);
-        Found found = assignment.lastFound;
-        if (found == null || !found.answers(epoch, offset, System.nanoTime())) {
+        Assignment assignment = requireAssignment(partition);
+        CachedLookup found = assignment.lastLookup;
+        if (found == null || !found.covers(epoch, offset, System.nanoTime())) {
             if (caller.get() == Caller.REPLICA_FETCHER) {
-                return findReplicaStart(new Position(assignment, epoch, offset));
+                return findReplicaStart(new LookupKey(assignment, epoch, offset));
             }
-            found = lookups.find(assignment, epoch, offset, false).orElse(null);
-            assignment.lastFound = found;
+            found = indexClient.find(assignment, epoch, offset, false).orElse(null);
+            assignment.lastLookup = found;
         }
-        return Optional.ofNullable(found).map(Found::segment);
+        return Optional.ofNullable(found).map(CachedLookup::segment);
     }
 
     /**
-     * Given a segment, Kafka empties the replica's log and only then fetches the segment's epochs and snapshot. So the
-     * answer waits until the sidecar has those in its cache.
+     * Finds the segment that a new replica starts from. Once Kafka has the segment, it empties the replica's log, and
+     * only then fetches the segment's leader epochs and producer snapshot. The result is therefore withheld until the
+     * sidecar has those files in its cache.
      */
-    private Optional<RemoteLogSegmentMetadata> findReplicaStart(Position at) throws RemoteStorageException {
-        String subject = "the segment of %s with offset %d".formatted(at.partition(), at.offset());
-        Optional<RemoteLogSegmentMetadata> segment = replicaStarts.get(at, subject, () -> {
-            Optional<RemoteLogSegmentMetadata> found =
-                    lookups.find(at.partition(), at.epoch(), at.offset(), false).map(Found::segment);
+    private Optional<RemoteLogSegmentMetadata> findReplicaStart(LookupKey position) throws RemoteStorageException {
+        String subject = "the segment of %s with offset %d".formatted(position.partition(), position.offset());
+        Optional<RemoteLogSegmentMetadata> segment = replicaStarts.get(position, subject, () -> {
+            Optional<RemoteLogSegmentMetadata> found = indexClient
+                    .find(position.partition(), position.epoch(), position.offset(), false)
+                    .map(CachedLookup::segment);
             if (found.isPresent()) {
                 Indexes.fetch(connection, Timeouts.DEFAULT.request(), found.get(), IndexType.PRODUCER_SNAPSHOT);
             }
             return found;
         });
         if (segment.isEmpty()) {
-            replicaStarts.forget(at);
+            replicaStarts.forget(position);
         }
         return segment;
     }
 
+    /** Returns the first segment at or after {@code offset} that has aborted transactions, if there is one. */
     @Override
     public Optional<RemoteLogSegmentMetadata> nextSegmentWithTxnIndex(
             TopicIdPartition partition, int epoch, long offset) throws RemoteStorageException {
-        return lookups.find(assigned(partition), epoch, offset, true).map(Found::segment);
+        return indexClient
+                .find(requireAssignment(partition), epoch, offset, true)
+                .map(CachedLookup::segment);
     }
 
+    /** Returns the highest tiered offset of a leader epoch, if there is one. */
     @Override
     public Optional<Long> highestOffsetForEpoch(TopicIdPartition partition, int epoch) throws RemoteStorageException {
-        return lookups.highestOffset(assigned(partition), epoch);
+        return indexClient.highestOffset(requireAssignment(partition), epoch);
     }
 
+    /**
+     * Lists a partition's segments by start offset. If Kafka is listing them in order to delete the partition, queues a
+     * background delete and returns no segments.
+     */
     @Override
     public Iterator<RemoteLogSegmentMetadata> listRemoteLogSegments(TopicIdPartition partition)
             throws RemoteStorageException {
-        Caller by = caller.get();
-        if (by.deletesPartition()) {
-            // Kafka would delete what is listed, one segment after another. This leaves it nothing to wait for.
-            deletes.add(new OfPartition(partition, by == Caller.TOPIC_DELETION, System.currentTimeMillis()));
+        Caller currentCaller = caller.get();
+        if (currentCaller.deletesPartition()) {
+            // Kafka would delete the listed segments one by one. An empty list keeps its thread from blocking.
+            deletes.add(new OfPartition(partition, currentCaller == Caller.TOPIC_DELETION, System.currentTimeMillis()));
             return Collections.emptyIterator();
         }
-        return list(assigned(partition), OptionalInt.empty()).iterator();
+        return list(requireAssignment(partition), OptionalInt.empty()).iterator();
     }
 
-    private void carryOut(PendingDelete pending) throws RemoteStorageException, StatusException {
+    private void runPendingDelete(PendingDelete pending) throws RemoteStorageException, StatusException {
         OfPartition delete = (OfPartition) pending;
         if (!delete.topicDeleted() && BrokerStatus.isStartingOrStopping()) {
             throw new RemoteStorageException(
-                    "the broker is starting or stopping, so it may not know that tiering is on again");
+                    "the broker is starting or stopping, so it may not know yet whether tiering was re-enabled");
         }
         if (deletes.begin(delete)) {
             deleter.deleteAll(delete);
         }
     }
 
+    /** Lists the segments that hold records of a leader epoch, by start offset. */
     @Override
     public Iterator<RemoteLogSegmentMetadata> listRemoteLogSegments(TopicIdPartition partition, int epoch)
             throws RemoteStorageException {
-        return list(assigned(partition), OptionalInt.of(epoch)).iterator();
+        return list(requireAssignment(partition), OptionalInt.of(epoch)).iterator();
     }
 
+    /** Returns the total size in bytes of the segments that hold records of a leader epoch. */
     @Override
     public long remoteLogSize(TopicIdPartition partition, int epoch) throws RemoteStorageException {
-        return list(assigned(partition), OptionalInt.of(epoch)).stream()
+        return list(requireAssignment(partition), OptionalInt.of(epoch)).stream()
                 .mapToLong(RemoteLogSegmentMetadata::segmentSizeInBytes)
                 .sum();
     }
 
     private List<RemoteLogSegmentMetadata> list(Assignment partition, OptionalInt epoch) throws RemoteStorageException {
-        // Taken first, so that a copy that finishes meanwhile is in one or the other.
-        List<RemoteLogSegmentMetadata> begun = partition.underway.copies().stream()
+        // Read the in-flight copies before the index, so that a copy that finishes in between is in one of the two.
+        List<RemoteLogSegmentMetadata> inProgress = partition.inFlight.copies().stream()
                 .filter(segment ->
                         epoch.isEmpty() || segment.segmentLeaderEpochs().containsKey(epoch.getAsInt()))
                 .toList();
-        return partition.underway.merge(begun, lookups.list(partition, epoch));
+        return partition.inFlight.merge(inProgress, indexClient.list(partition, epoch));
     }
 
-    /** No broker calls this. */
+    /** Does nothing. No Kafka broker calls this method. */
     @Override
     public CompletableFuture<Void> putRemotePartitionDeleteMetadata(RemotePartitionDeleteMetadata state) {
         return completedFuture(null);
     }
 
-    private Assignment assigned(TopicIdPartition partition) {
+    private Assignment requireAssignment(TopicIdPartition partition) {
         Assignment assignment = assignments.get(partition);
         if (assignment == null) {
             throw new ReplicaNotAvailableException("this broker does not hold " + partition);
@@ -297,6 +326,7 @@ public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
         return assignment;
     }
 
+    /** Stops the background threads and disconnects. Pending deletes stay in the journal. */
     @Override
     public void close() {
         loader.shutdownNow();

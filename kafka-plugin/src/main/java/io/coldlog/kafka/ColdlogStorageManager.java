@@ -1,8 +1,8 @@
 package io.coldlog.kafka;
 
-import io.coldlog.kafka.Owners.Owner;
 import io.coldlog.kafka.PendingDelete.OfPartition;
 import io.coldlog.kafka.PendingDelete.OfSegment;
+import io.coldlog.kafka.SegmentOwnerCache.Owner;
 import io.grpc.StatusException;
 import java.io.ByteArrayInputStream;
 import java.io.IOException;
@@ -22,12 +22,12 @@ import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
 /**
- * Kafka's tiered storage, forwarded to a coldlog sidecar.
+ * A {@link RemoteStorageManager} that forwards Kafka's tiered storage calls to a coldlog sidecar.
  *
- * <p>The one required setting is {@code rsm.config.address}: {@code HOST:PORT} or {@code unix:PATH}. The sidecar need not be
- * up yet. Every call has a deadline, and an interrupt cancels it and leaves the thread's flag set.
+ * <p>The only required setting is {@code rsm.config.address}: {@code HOST:PORT} or {@code unix:PATH}. Every call has
+ * a deadline. An interrupt cancels the call and leaves the thread's interrupt flag set.
  *
- * <p>Calls on the threads that the broker shares with other work do not wait for the store: see {@link Caller}.
+ * <p>Calls on threads that the broker shares with other work do not wait for the store: see {@link Caller}.
  */
 public final class ColdlogStorageManager implements RemoteStorageManager {
     private static final Logger LOG = LoggerFactory.getLogger(ColdlogStorageManager.class);
@@ -43,17 +43,17 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
             new BackgroundLoads<>(WaitBudget.forEachThread());
 
     private final IndexCacheReads indexCacheReads = new IndexCacheReads();
-    private final Owners owners = new Owners();
+    private final SegmentOwnerCache owners = new SegmentOwnerCache();
     private final BlockFiles files;
     private volatile Connection connection;
     private volatile Copier copier;
     private volatile Deleter deleter;
     private volatile BackgroundDeletes deletes;
-    private volatile Reporter reporter;
-    /** Null unless the broker had another plugin before. */
-    private volatile Handover handover;
+    private volatile CheckpointReporter reporter;
+    /** Routes calls for a previous plugin's segments. Null unless a previous plugin is configured. */
+    private volatile MigrationRouter migration;
 
-    /** Called by the broker, which then calls {@link #configure}. */
+    /** Creates the manager. The broker calls this constructor, and then {@link #configure}. */
     public ColdlogStorageManager() {
         this(Timeouts.DEFAULT, System::nanoTime, Caller::current);
     }
@@ -64,24 +64,26 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
         files = new BlockFiles(clockNs);
     }
 
+    /** Reads the {@code rsm.config.} settings and resumes pending deletes. The sidecar need not be running yet. */
     @Override
     public void configure(Map<String, ?> configs) {
         LogDirs logDirs = LogDirs.find("rsm.config.", configs);
-        connection = Connection.configured("rsm.config.", configs, logDirs.clusterId(), timeouts);
+        connection = Connection.fromSettings("rsm.config.", configs, logDirs.clusterId(), timeouts);
         deleter = new Deleter(connection, timeouts.request());
         copier = new Copier(connection, timeouts.copy(), owners);
         LOG.info("Tiering through {}", connection);
         PreviousPlugin.load(configs).ifPresent(previous -> {
-            handover = new Handover(previous, connection, timeouts.request(), owners);
-            System.setProperty(Handover.IN_USE, "true");
+            migration = new MigrationRouter(previous, connection, timeouts.request(), owners);
+            System.setProperty(MigrationRouter.HAS_PREVIOUS_PLUGIN_PROPERTY, "true");
             LOG.info("Segments that are not in coldlog's archive are read and deleted by {}", previous);
         });
-        deletes = new BackgroundDeletes(new DeleteJournal(logDirs.paths(), JOURNAL), this::carryOut);
+        deletes = new BackgroundDeletes(new DeleteJournal(logDirs.paths(), JOURNAL), this::runPendingDelete);
         deletes.start();
-        reporter = new Reporter(connection, logDirs.paths());
+        reporter = new CheckpointReporter(connection, logDirs.paths());
         reporter.start();
     }
 
+    /** Uploads a segment and its indexes, and returns once they are durable and in the archive's index. */
     @Override
     public Optional<CustomMetadata> copyLogSegmentData(RemoteLogSegmentMetadata segment, LogSegmentData data)
             throws RemoteStorageException {
@@ -90,24 +92,26 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
         return Optional.empty();
     }
 
+    /** Returns a stream of the segment's bytes from {@code startPosition} to its end. */
     @Override
     public InputStream fetchLogSegment(RemoteLogSegmentMetadata segment, int startPosition)
             throws RemoteStorageException {
-        return isForeign(segment)
-                ? handover.read(segment, previous -> previous.fetchLogSegment(segment, startPosition))
+        return belongsToPreviousPlugin(segment)
+                ? migration.read(segment, previous -> previous.fetchLogSegment(segment, startPosition))
                 : stream(segment, startPosition, Integer.MAX_VALUE);
     }
 
+    /** Returns a stream of the segment's bytes from {@code startPosition} to {@code endPosition}, inclusive. */
     @Override
     public InputStream fetchLogSegment(RemoteLogSegmentMetadata segment, int startPosition, int endPosition)
             throws RemoteStorageException {
-        return isForeign(segment)
-                ? handover.read(segment, previous -> previous.fetchLogSegment(segment, startPosition, endPosition))
+        return belongsToPreviousPlugin(segment)
+                ? migration.read(segment, previous -> previous.fetchLogSegment(segment, startPosition, endPosition))
                 : stream(segment, startPosition, endPosition);
     }
 
-    private boolean isForeign(RemoteLogSegmentMetadata segment) throws RemoteStorageException {
-        return handover != null && handover.isForeign(segment);
+    private boolean belongsToPreviousPlugin(RemoteLogSegmentMetadata segment) throws RemoteStorageException {
+        return migration != null && migration.belongsToPreviousPlugin(segment);
     }
 
     private InputStream stream(RemoteLogSegmentMetadata segment, int startPosition, int endPosition)
@@ -121,6 +125,7 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
         return new SegmentStream(connection, files, timeouts.request(), segment, startPosition, end);
     }
 
+    /** Returns one of the segment's index files. */
     @Override
     public InputStream fetchIndex(RemoteLogSegmentMetadata segment, IndexType type) throws RemoteStorageException {
         boolean isReplicaState = type == IndexType.LEADER_EPOCH || type == IndexType.PRODUCER_SNAPSHOT;
@@ -135,7 +140,10 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
         return indexCacheReads.run(() -> readIndex(segment, type));
     }
 
-    /** Kafka asks for the epochs and then the snapshot. They are loaded together, so the second call never fails. */
+    /**
+     * Returns the leader epochs or the producer snapshot. Kafka requests them in that order, and both are loaded by the
+     * first request, so the second never fails.
+     */
     private byte[] replicaState(RemoteLogSegmentMetadata segment, IndexType type) throws RemoteStorageException {
         ReplicaState state = replicaStates.get(
                 segment.remoteLogSegmentId(),
@@ -157,50 +165,56 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
     }
 
     private InputStream readIndex(RemoteLogSegmentMetadata segment, IndexType type) throws RemoteStorageException {
-        return isForeign(segment)
-                ? handover.fetchIndex(segment, type)
+        return belongsToPreviousPlugin(segment)
+                ? migration.fetchIndex(segment, type)
                 : Indexes.fetch(connection, timeouts.request(), segment, type);
     }
 
+    /**
+     * Deletes a segment. If Kafka is deleting the whole partition, journals the delete and runs it in the background.
+     */
     @Override
     public void deleteLogSegmentData(RemoteLogSegmentMetadata segment) throws RemoteStorageException {
-        Caller by = caller.get();
-        if (by.deletesPartition()) {
-            deleteLater(segment, by == Caller.TOPIC_DELETION);
+        Caller currentCaller = caller.get();
+        if (currentCaller.deletesPartition()) {
+            deleteLater(segment, currentCaller == Caller.TOPIC_DELETION);
         } else {
             deleteNow(segment);
         }
     }
 
-    /** Only Kafka's own metadata manager leads here. coldlog's takes the whole partition on itself. */
+    /**
+     * Queues a background delete. This is reached only with Kafka's built-in metadata manager, since
+     * {@link ColdlogMetadataManager} deletes whole partitions itself.
+     */
     private void deleteLater(RemoteLogSegmentMetadata segment, boolean topicDeleted) {
         if (topicDeleted) {
             deletes.add(new OfPartition(segment.topicIdPartition(), true, System.currentTimeMillis()));
         }
-        // A topic that still exists may be tiered again meanwhile. Kafka has then forgotten just these segments, so
-        // they go by name. A previous plugin has no other way to delete.
-        if (!topicDeleted || handover != null) {
+        // A topic that still exists may have tiering re-enabled before the delete runs. Kafka has then forgotten only
+        // these segments, so they are deleted individually. A previous plugin can only delete individual segments.
+        if (!topicDeleted || migration != null) {
             deletes.add(new OfSegment(segment));
         }
-        files.giveBack(segment.remoteLogSegmentId().id());
+        files.forgetSharedFiles(segment.remoteLogSegmentId().id());
         indexCacheReads.failStalledSoon();
     }
 
-    private void carryOut(PendingDelete delete) throws RemoteStorageException, StatusException {
-        if (delete instanceof OfSegment one) {
-            deleteNow(one.segment());
+    private void runPendingDelete(PendingDelete delete) throws RemoteStorageException, StatusException {
+        if (delete instanceof OfSegment segmentDelete) {
+            deleteNow(segmentDelete.segment());
         } else {
             deleter.deleteAll((OfPartition) delete);
         }
     }
 
     private void deleteNow(RemoteLogSegmentMetadata segment) throws RemoteStorageException {
-        // A topic that is switched off fails a copy each round, and each delete of one would leave a tombstone.
+        // Kafka keeps retrying a disabled topic's copies, and deleting each failed copy would leave a tombstone.
         if (owners.of(segment) != Owner.NOBODY) {
-            if (handover == null) {
+            if (migration == null) {
                 delete(segment);
             } else {
-                handover.delete(segment, () -> delete(segment));
+                migration.delete(segment, () -> delete(segment));
             }
         }
         owners.forget(segment);
@@ -212,18 +226,21 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
         } catch (StatusException e) {
             throw new RemoteStorageException(Segments.failure("delete", segment, e), e);
         } finally {
-            files.giveBack(segment.remoteLogSegmentId().id());
+            files.forgetSharedFiles(segment.remoteLogSegmentId().id());
         }
     }
 
+    /**
+     * Stops the background threads, closes any previous plugin and disconnects. Pending deletes stay in the journal.
+     */
     @Override
     public void close() {
         Utils.closeQuietly(reporter, "the reporter");
         Utils.closeQuietly(deletes, "the background deletes");
         replicaStates.close();
-        if (handover != null) {
-            System.clearProperty(Handover.IN_USE);
-            Utils.closeQuietly(handover, "the previous plugin");
+        if (migration != null) {
+            System.clearProperty(MigrationRouter.HAS_PREVIOUS_PLUGIN_PROPERTY);
+            Utils.closeQuietly(migration, "the previous plugin");
         }
         if (connection != null) {
             connection.close();

@@ -20,14 +20,14 @@ import java.time.Duration;
 import java.util.Map;
 import java.util.Optional;
 
-/** The one connection to the sidecar, made on demand and made again when it breaks. */
+/** The gRPC connection to the sidecar. It is opened on demand, and reopened when it breaks. */
 final class Connection implements AutoCloseable {
-    private static final long REDIAL_MS = 200;
-    /** The state is polled, because gRPC keeps a callback for it until it changes, which may be never. */
+    private static final long RECONNECT_MS = 200;
+    /** How often the channel's state is polled. gRPC would keep a callback until the state changed, perhaps forever. */
     private static final long HANDSHAKE_POLL_MS = 5;
-    /** The least that gRPC allows. Pings are sent only while a call is open. */
+    /** The shortest keepalive interval that gRPC allows. Pings are sent only while a call is open. */
     private static final long PING_INTERVAL_S = 10;
-    /** Lets a typical fetch arrive without waiting for a window update. */
+    /** The flow control window, large enough for a typical fetch to arrive without a window update. */
     private static final int WINDOW_BYTES = 4 << 20;
 
     private static final MethodDescriptor<Empty, Empty> HEALTH_CHECK = MethodDescriptor.newBuilder(
@@ -44,7 +44,7 @@ final class Connection implements AutoCloseable {
     private final Optional<String> clusterId;
     private final Transport transport;
     private final Credentials credentials;
-    private final Duration patience;
+    private final Duration connectTimeout;
     private final EventLoopGroup eventLoop;
     private final ManagedChannel channel;
 
@@ -58,13 +58,13 @@ final class Connection implements AutoCloseable {
         this.clusterId = clusterId;
         this.transport = transport;
         this.credentials = credentials;
-        patience = timeouts.connect();
+        connectTimeout = timeouts.connect();
         eventLoop = transport.newEventLoop();
         channel = credentials
-                .secure(transport.channelTo(address))
+                .configureTls(transport.channelTo(address))
                 .eventLoopGroup(eventLoop)
-                .withOption(ChannelOption.CONNECT_TIMEOUT_MILLIS, (int) patience.toMillis())
-                .directExecutor() // Call's listener never blocks.
+                .withOption(ChannelOption.CONNECT_TIMEOUT_MILLIS, (int) connectTimeout.toMillis())
+                .directExecutor() // BlockingCall's listener never blocks.
                 .disableRetry()
                 .disableServiceConfigLookUp()
                 .flowControlWindow(WINDOW_BYTES)
@@ -73,39 +73,43 @@ final class Connection implements AutoCloseable {
                 .build();
     }
 
-    /** {@code prefix} is the one that the broker has taken off the settings. */
-    static Connection configured(String prefix, Map<String, ?> configs, Optional<String> clusterId, Timeouts timeouts) {
+    /**
+     * Creates a connection from a manager's settings. {@code prefix} is the prefix that the broker removed from them.
+     */
+    static Connection fromSettings(
+            String prefix, Map<String, ?> configs, Optional<String> clusterId, Timeouts timeouts) {
         Address address = Address.parse(prefix, configs.get("address"));
         return new Connection(
                 address, new Credentials(prefix, configs, address), clusterId, Transport.best(), timeouts);
     }
 
-    /** Whether the sidecar is certainly on this machine. */
+    /** Returns true if the sidecar is known to be on this machine. */
     boolean isLocal() {
         return address instanceof Address.Unix;
     }
 
-    /** Starts a call once there is a connection. If this throws, the sidecar has heard nothing of the call. */
-    <Q, R> Call<Q, R> start(MethodDescriptor<Q, R> method, Duration timeout) throws StatusException {
+    /** Waits for a connection and starts a call. If this throws, nothing was sent to the sidecar. */
+    <Q, R> BlockingCall<Q, R> start(MethodDescriptor<Q, R> method, Duration timeout) throws StatusException {
         try {
             awaitReady();
         } catch (InterruptedException e) {
-            throw Call.interrupted(e);
+            throw BlockingCall.interrupted(e);
         }
         return newCall(method, timeout);
     }
 
     /** Starts a call that has a single request. */
-    <Q, R> Call<Q, R> ask(MethodDescriptor<Q, R> method, Duration timeout, Q request) throws StatusException {
-        Call<Q, R> call = start(method, timeout);
+    <Q, R> BlockingCall<Q, R> startWithRequest(MethodDescriptor<Q, R> method, Duration timeout, Q request)
+            throws StatusException {
+        BlockingCall<Q, R> call = start(method, timeout);
         call.sendOnly(request);
         return call;
     }
 
-    private <Q, R> Call<Q, R> newCall(MethodDescriptor<Q, R> method, Duration timeout) {
+    private <Q, R> BlockingCall<Q, R> newCall(MethodDescriptor<Q, R> method, Duration timeout) {
         Metadata headers = credentials.headers();
         clusterId.ifPresent(id -> headers.put(CLUSTER_ID, id));
-        return new Call<>(channel.newCall(method, CallOptions.DEFAULT.withDeadlineAfter(timeout)), headers);
+        return new BlockingCall<>(channel.newCall(method, CallOptions.DEFAULT.withDeadlineAfter(timeout)), headers);
     }
 
     private void awaitReady() throws InterruptedException, StatusException {
@@ -115,7 +119,7 @@ final class Connection implements AutoCloseable {
         if (credentials.refresh()) {
             channel.enterIdle(); // Open calls finish on the old connection.
         }
-        Deadline deadline = Deadline.after(patience.toMillis(), MILLISECONDS);
+        Deadline deadline = Deadline.after(connectTimeout.toMillis(), MILLISECONDS);
         for (ConnectivityState state; (state = channel.getState(true)) != ConnectivityState.READY; ) {
             if (state == ConnectivityState.SHUTDOWN) {
                 throw Status.UNAVAILABLE.withDescription("the plugin is closed").asException();
@@ -127,18 +131,19 @@ final class Connection implements AutoCloseable {
             }
             if (deadline.isExpired()) {
                 throw Status.UNAVAILABLE
-                        .withDescription("no connection to the coldlog sidecar at " + address + ": " + whyNot())
+                        .withDescription(
+                                "no connection to the coldlog sidecar at " + address + ": " + describeConnectFailure())
                         .asException();
             }
             // gRPC's own backoff grows to two minutes, and has no setting.
             channel.resetConnectBackoff();
-            Thread.sleep(state == ConnectivityState.TRANSIENT_FAILURE ? REDIAL_MS : HANDSHAKE_POLL_MS);
+            Thread.sleep(state == ConnectivityState.TRANSIENT_FAILURE ? RECONNECT_MS : HANDSHAKE_POLL_MS);
         }
     }
 
-    /** A channel tells why it cannot connect, such as a socket's permissions, only through a failed call. */
-    private String whyNot() {
-        try (var call = newCall(HEALTH_CHECK, Duration.ofMillis(REDIAL_MS))) {
+    /** Returns why the channel cannot connect, such as a socket's permissions. Only a failed call reveals that. */
+    private String describeConnectFailure() {
+        try (var call = newCall(HEALTH_CHECK, Duration.ofMillis(RECONNECT_MS))) {
             call.sendOnly(Empty.getDefaultInstance());
             call.awaitSuccess();
         } catch (StatusException e) {
@@ -146,7 +151,7 @@ final class Connection implements AutoCloseable {
                 return e.getCause().toString();
             }
         }
-        return "no answer in " + patience.toMillis() + " ms";
+        return "no answer in " + connectTimeout.toMillis() + " ms";
     }
 
     @Override
@@ -157,16 +162,19 @@ final class Connection implements AutoCloseable {
     @Override
     public void close() {
         try {
-            // Open calls learn of the shutdown on the event loop, so it has to stop last.
-            channel.shutdownNow().awaitTermination(patience.toMillis(), MILLISECONDS);
+            // Open calls are notified of the shutdown on the event loop, so the event loop must stop last.
+            channel.shutdownNow().awaitTermination(connectTimeout.toMillis(), MILLISECONDS);
         } catch (InterruptedException e) {
             Thread.currentThread().interrupt();
         } finally {
-            eventLoop.shutdownGracefully(REDIAL_MS, patience.toMillis(), MILLISECONDS);
+            eventLoop.shutdownGracefully(RECONNECT_MS, connectTimeout.toMillis(), MILLISECONDS);
         }
     }
 
-    /** True if the sidecar is too old to have the method. With {@code [clients]}, it has no role for it either. */
+    /**
+     * Returns true if the sidecar is too old to have the method that was called. An old sidecar with {@code [clients]}
+     * configured denies permission instead, because no role includes the method.
+     */
     static boolean isUnknownMethod(Status status) {
         return status.getCode() == Status.Code.UNIMPLEMENTED
                 || (status.getCode() == Status.Code.PERMISSION_DENIED

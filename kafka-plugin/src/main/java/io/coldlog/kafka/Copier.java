@@ -6,7 +6,7 @@ import io.coldlog.internal.v1.CopyRequest;
 import io.coldlog.internal.v1.CopyResponse;
 import io.coldlog.internal.v1.LogSource;
 import io.coldlog.internal.v1.SegmentsGrpc;
-import io.coldlog.kafka.Owners.Owner;
+import io.coldlog.kafka.SegmentOwnerCache.Owner;
 import io.grpc.Metadata;
 import io.grpc.Status;
 import io.grpc.StatusException;
@@ -20,11 +20,11 @@ import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
 /**
- * Hands segments to the sidecar: by path, or as a stream if the sidecar cannot open the path.
+ * Sends segments to the sidecar by path, or as a stream if the sidecar cannot open the path.
  *
- * <p>Kafka answers a plain {@link RemoteStorageException} by deleting the segment. If only the reply was lost, a new
- * leader may already rely on that segment. So it is thrown only when the segment is certainly not in the index, and
- * every other failure goes through {@link UnconfirmedCopy}.
+ * <p>After a plain {@link RemoteStorageException}, Kafka deletes the remote segment. If only the reply was lost, a new
+ * leader may already rely on that segment. That exception is therefore thrown only when the segment is certainly not in
+ * the index. Every other failure goes through {@link UnconfirmedCopyException}.
  */
 final class Copier {
     private static final Logger LOG = LoggerFactory.getLogger(Copier.class);
@@ -35,19 +35,20 @@ final class Copier {
 
     private final Connection connection;
     private final Duration timeout;
-    private final Owners owners;
+    private final SegmentOwnerCache owners;
     private final AtomicBoolean fallbackLogged = new AtomicBoolean();
 
-    Copier(Connection connection, Duration timeout, Owners owners) {
+    Copier(Connection connection, Duration timeout, SegmentOwnerCache owners) {
         this.connection = connection;
         this.timeout = timeout;
         this.owners = owners;
     }
 
+    /** Uploads a segment and its indexes, and records in the owner cache whether the archive may hold it. */
     void copy(RemoteLogSegmentMetadata segment, LogSegmentData data) throws RemoteStorageException {
-        boolean isRepeat = owners.of(segment) == Owner.COLDLOG;
+        boolean isRetry = owners.of(segment) == Owner.COLDLOG;
         owners.remember(segment, Owner.COLDLOG);
-        Copy copy = new Copy();
+        CopyAttempt copy = new CopyAttempt();
         try (SourceLog log = new SourceLog(data.logSegment(), segment.segmentSizeInBytes())) {
             copy.run(
                     CopyHeader.newBuilder()
@@ -58,15 +59,15 @@ final class Copier {
                     log);
         } catch (IOException | StatusException e) {
             String message = Segments.failure("copy", segment, e);
-            if (copy.callsInDoubt == 0) {
-                if (!isRepeat) {
+            if (copy.unconfirmedCalls == 0) {
+                if (!isRetry) {
                     owners.remember(segment, Owner.NOBODY);
                 }
                 throw new RemoteStorageException(message, e);
             }
             // Kafka logs a retriable failure without its cause.
             LOG.warn("{}. It may have been stored, so Kafka is asked to keep it and to try again.", message);
-            throw UnconfirmedCopy.checkedOrThrow(message, e);
+            throw UnconfirmedCopyException.toCheckedOrThrow(message, e);
         }
     }
 
@@ -75,7 +76,7 @@ final class Copier {
         return (code == Status.Code.PERMISSION_DENIED || code == Status.Code.NOT_FOUND) && !isCallerRefused(e);
     }
 
-    /** For its credential or its role, before the sidecar looked at the segment. */
+    /** Returns true if the sidecar rejected the plugin's credential or role before it looked at the segment. */
     private static boolean isCallerRefused(StatusException e) {
         return hasTrailer(e, REFUSED, "caller");
     }
@@ -84,10 +85,10 @@ final class Copier {
         return e.getTrailers() != null && value.equals(e.getTrailers().get(key));
     }
 
-    /** The one or two calls for a segment. */
-    private final class Copy {
-        /** Calls that were started, and of which the sidecar has not said that they indexed nothing. */
-        int callsInDoubt;
+    /** One attempt to copy a segment: a call by path, and then a streaming call if the path is refused. */
+    private final class CopyAttempt {
+        /** The number of started calls for which the sidecar has not confirmed that nothing was indexed. */
+        int unconfirmedCalls;
 
         void run(CopyHeader.Builder header, SourceLog log) throws IOException, StatusException {
             try {
@@ -98,7 +99,7 @@ final class Copier {
                 }
                 if (!fallbackLogged.getAndSet(true)) {
                     LOG.warn(
-                            "Streaming segments that the sidecar cannot open ({}). That costs the broker more;"
+                            "Streaming segments that the sidecar cannot open ({}). Streaming adds load to the broker;"
                                     + " to avoid it, give `coldlog serve` each log dir with --log-dir.",
                             e.getMessage());
                 }
@@ -109,7 +110,7 @@ final class Copier {
         private void call(CopyHeader.Builder header, LogSource source, SourceLog log)
                 throws IOException, StatusException {
             try (var call = connection.start(SegmentsGrpc.getCopyMethod(), timeout)) {
-                callsInDoubt++;
+                unconfirmedCalls++;
                 call.send(CopyRequest.newBuilder()
                         .setHeader(header.setLog(source))
                         .build());
@@ -120,13 +121,13 @@ final class Copier {
                 call.awaitSuccess();
             } catch (StatusException e) {
                 if (hasTrailer(e, INDEXED, "no") || isCallerRefused(e)) {
-                    callsInDoubt--;
+                    unconfirmedCalls--;
                 }
                 throw e;
             }
         }
 
-        private void sendChunks(Call<CopyRequest, CopyResponse> call, SourceLog log)
+        private void sendChunks(BlockingCall<CopyRequest, CopyResponse> call, SourceLog log)
                 throws IOException, StatusException {
             for (long position = 0; position < log.size(); ) {
                 ByteString chunk = log.chunkAt(position);

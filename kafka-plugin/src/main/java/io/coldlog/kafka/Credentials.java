@@ -15,7 +15,10 @@ import org.apache.kafka.common.config.ConfigException;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
-/** The files by which the plugin and the sidecar know each other. No message from here quotes what they hold. */
+/**
+ * The TLS certificates and token that authenticate the plugin and the sidecar to each other. They are read from files,
+ * and no message from this class quotes the contents of those files.
+ */
 final class Credentials {
     private static final Logger LOG = LoggerFactory.getLogger(Credentials.class);
     private static final String CA = "tls.ca.file";
@@ -25,17 +28,17 @@ final class Credentials {
     private static final List<String> SETTINGS = List.of(CA, CERTIFICATE, KEY, TOKEN);
 
     private static final int MAX_FILE_BYTES = 1 << 20;
-    private static final long REREAD_NS = SECONDS.toNanos(1);
+    private static final long RELOAD_INTERVAL_NS = SECONDS.toNanos(1);
     private static final Metadata.Key<String> AUTHORIZATION =
             Metadata.Key.of("authorization", Metadata.ASCII_STRING_MARSHALLER);
 
     private final String prefix;
     private final Map<String, String> paths = new HashMap<>();
-    private final RenewableTls tls = new RenewableTls();
+    private final ReloadableSslContext tls = new ReloadableSslContext();
     private volatile String token;
     private Map<String, String> tlsTexts = Map.of();
-    private long readAt = System.nanoTime();
-    private String complaint;
+    private long readAtNs = System.nanoTime();
+    private String lastError;
 
     Credentials(String prefix, Map<String, ?> configs, Address address) {
         this.prefix = prefix;
@@ -44,26 +47,30 @@ final class Credentials {
             if (SETTINGS.contains(name) && !path.isEmpty()) {
                 paths.put(name, path);
             } else if (!SETTINGS.contains(name) && name.matches("(?i)(tls|ssl|token).*")) {
-                // A misspelt CA would send the token in the clear.
-                throw wrong(name, "no such setting; the choices are " + String.join(", ", SETTINGS));
+                // If a misspelt CA setting were ignored, the token would be sent unencrypted.
+                throw invalid(name, "no such setting; the choices are " + String.join(", ", SETTINGS));
             }
         });
         if (address instanceof Address.Unix && !paths.isEmpty()) {
-            throw wrong(paths.keySet().iterator().next(), "it is for HOST:PORT; a Unix socket needs no credential");
+            throw invalid(
+                    paths.keySet().iterator().next(),
+                    "applies only to a HOST:PORT address; a Unix socket needs no credential");
         }
         requireWith(CERTIFICATE, KEY);
         requireWith(KEY, CERTIFICATE);
         requireWith(CERTIFICATE, CA);
         load();
         if (token != null && !paths.containsKey(CA)) {
-            LOG.warn("With no {}, the token travels to {} unencrypted", prefix + CA, address);
+            LOG.warn("{} is not set, so the token is sent to {} unencrypted", prefix + CA, address);
         }
     }
 
-    NettyChannelBuilder secure(NettyChannelBuilder channel) {
+    /** Enables TLS on the channel if a CA is configured, and plaintext otherwise. */
+    NettyChannelBuilder configureTls(NettyChannelBuilder channel) {
         return paths.containsKey(CA) ? channel.useTransportSecurity().sslContext(tls) : channel.usePlaintext();
     }
 
+    /** Returns new call headers, which carry the token if one is configured. */
     Metadata headers() {
         Metadata headers = new Metadata();
         if (token != null) {
@@ -72,38 +79,40 @@ final class Credentials {
         return headers;
     }
 
-    /** Reads the files again, at most once a second. Returns true if it takes a new connection to use them. */
+    /**
+     * Reloads the files, at most once a second. Returns true if the TLS files changed, which needs a new connection.
+     */
     synchronized boolean refresh() {
-        if (System.nanoTime() - readAt < REREAD_NS) {
+        if (System.nanoTime() - readAtNs < RELOAD_INTERVAL_NS) {
             return false;
         }
-        readAt = System.nanoTime();
+        readAtNs = System.nanoTime();
         Map<String, String> before = tlsTexts;
         try {
             load();
-            complaint = null;
+            lastError = null;
         } catch (ConfigException e) {
-            if (!e.getMessage().equals(complaint)) {
+            if (!e.getMessage().equals(lastError)) {
                 LOG.warn("Keeping the credentials that were last read: {}", e.getMessage());
             }
-            complaint = e.getMessage();
+            lastError = e.getMessage();
         }
         return !before.equals(tlsTexts);
     }
 
-    /** All or none, since a certificate and its key are seldom replaced in the same instant. */
+    /** Loads all of the files or none, since a certificate and its key are seldom replaced at the same instant. */
     private void load() {
         Map<String, String> texts = new HashMap<>();
         paths.keySet().forEach(setting -> texts.put(setting, read(setting)));
         String newToken = texts.remove(TOKEN);
         if (newToken != null && !newToken.matches("\\p{Graph}{16,4096}")) {
-            throw wrong(TOKEN, paths.get(TOKEN) + ": it should hold 16 to 4096 ASCII characters with no spaces");
+            throw invalid(TOKEN, paths.get(TOKEN) + ": it should hold 16 to 4096 ASCII characters with no spaces");
         }
         if (!texts.equals(tlsTexts)) {
             var issuers = parse(CA, () -> Pem.certificates(texts.get(CA)));
             var chain = parse(CERTIFICATE, () -> Pem.certificates(texts.get(CERTIFICATE)));
             var key = parse(KEY, () -> Pem.privateKey(texts.get(KEY), chain[0].getPublicKey()));
-            tls.use(parse(CA, () -> RenewableTls.context(issuers, key, chain)));
+            tls.use(parse(CA, () -> ReloadableSslContext.context(issuers, key, chain)));
             tlsTexts = texts;
             LOG.info("Read the TLS certificates for the coldlog sidecar");
         }
@@ -117,7 +126,7 @@ final class Credentials {
                     .replace("\uFEFF", "")
                     .strip();
         } catch (IOException e) {
-            throw wrong(setting, e.getMessage());
+            throw invalid(setting, e.getMessage());
         }
     }
 
@@ -130,17 +139,17 @@ final class Credentials {
         try {
             return paths.containsKey(setting) ? parser.parse() : null;
         } catch (GeneralSecurityException | IOException e) {
-            throw wrong(setting, paths.get(setting) + ": " + e.getMessage());
+            throw invalid(setting, paths.get(setting) + ": " + e.getMessage());
         }
     }
 
     private void requireWith(String setting, String needed) {
         if (paths.containsKey(setting) && !paths.containsKey(needed)) {
-            throw wrong(setting, "it needs " + prefix + needed + " too");
+            throw invalid(setting, "it needs " + prefix + needed + " too");
         }
     }
 
-    private ConfigException wrong(String setting, String why) {
-        return new ConfigException(prefix + setting + ": " + why);
+    private ConfigException invalid(String setting, String reason) {
+        return new ConfigException(prefix + setting + ": " + reason);
     }
 }

@@ -21,11 +21,11 @@ import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
 /**
- * Keeps pending deletes across restarts, in a plain file in the first log dir that can be written. Kafka would take a
- * directory there for a partition.
+ * Persists pending deletes across restarts, in a file in the first writable log directory. It is a plain file because
+ * Kafka would treat a subdirectory as a partition.
  *
- * <p>Each line begins with its CRC-32C, so a torn or damaged line never deletes something else. The file exists only
- * while a delete is pending. Streams are used for writing, since an interrupt closes a channel.
+ * <p>Each line begins with its CRC-32C, so a torn or damaged line never deletes the wrong data. The file exists only
+ * while a delete is pending. Writes use streams, since an interrupt closes a channel.
  */
 final class DeleteJournal {
     private static final Logger LOG = LoggerFactory.getLogger(DeleteJournal.class);
@@ -33,7 +33,7 @@ final class DeleteJournal {
     private static final Duration SYNC_INTERVAL = Duration.ofMillis(100);
 
     private final List<Path> files;
-    /** Null unless it was synced within the interval. */
+    /** The file that was synced within the last {@link #SYNC_INTERVAL}, or null. */
     private Path recentlySynced;
 
     DeleteJournal(List<Path> logDirs, String fileName) {
@@ -43,6 +43,7 @@ final class DeleteJournal {
                 .toList());
     }
 
+    /** Reads the pending deletes from every log directory. Logs and skips damaged lines and unreadable files. */
     synchronized List<PendingDelete> read() {
         List<PendingDelete> deletes = new ArrayList<>();
         for (Path file : List.copyOf(files)) {
@@ -54,7 +55,7 @@ final class DeleteJournal {
                 continue;
             } catch (IOException e) {
                 LOG.error("Cannot read {}, so the deletes in it wait until the broker's next start", file, e);
-                files.remove(file); // A rewrite would erase them.
+                files.remove(file); // Rewriting the file would erase the unread deletes.
             }
         }
         return deletes;
@@ -72,17 +73,17 @@ final class DeleteJournal {
             deletes.add(PendingDelete.parse(text));
         } catch (RuntimeException e) {
             LOG.error(
-                    "Skipping the line \"{}\" of {}: {}. Run `coldlog gc` to see what it leaves in the archive.",
+                    "Skipping the line \"{}\" of {}: {}. Run `coldlog gc` to find any data that this leaves in the archive.",
                     line,
                     file,
                     e.toString());
         }
     }
 
-    /** A failure is only logged: the delete still runs, unless the broker stops first. */
+    /** Appends a delete. A failure is only logged, since the delete still runs unless the broker stops first. */
     synchronized void append(PendingDelete delete) {
         for (Path file : files) {
-            // The line break in front ends a line that a crash tore.
+            // The leading line break ends any partial line left by a crash.
             try (var out = new FileOutputStream(file.toFile(), true)) {
                 out.write(("\n" + withChecksum(delete.toLine())).getBytes(ISO_8859_1));
                 if (!file.equals(recentlySynced)) {
@@ -109,7 +110,7 @@ final class DeleteJournal {
         }
     }
 
-    /** Leaves only these deletes. If no log dir takes them, the old files stay. */
+    /** Replaces the journal's contents with these deletes. If no log directory is writable, the old files stay. */
     synchronized void replace(Collection<PendingDelete> deletes) {
         Path written = null;
         if (!deletes.isEmpty()) {
@@ -132,11 +133,11 @@ final class DeleteJournal {
     }
 
     private static boolean write(Path file, String text) {
-        Path draft = file.resolveSibling(file.getFileName() + ".tmp");
-        try (var out = new FileOutputStream(draft.toFile())) {
+        Path temporary = file.resolveSibling(file.getFileName() + ".tmp");
+        try (var out = new FileOutputStream(temporary.toFile())) {
             out.write(text.getBytes(ISO_8859_1));
             out.getFD().sync();
-            Files.move(draft, file, ATOMIC_MOVE);
+            Files.move(temporary, file, ATOMIC_MOVE);
             Utils.flushDir(file.getParent());
             return true;
         } catch (IOException e) {

@@ -17,9 +17,12 @@ import java.util.Comparator;
 import java.util.List;
 import org.apache.kafka.common.TopicIdPartition;
 
-/** The calls that delete from the archive. */
+/** Makes the sidecar calls that delete segments from the archive. */
 final class Deleter {
-    /** A copy from before tiering was switched off can bear a later time, since the sidecar's clock gives it that. */
+    /**
+     * A margin for clock skew. The sidecar's clock timestamps each copy, so a copy made before tiering was disabled can
+     * appear to be later.
+     */
     private static final long CLOCK_MARGIN_MS = 2_000;
 
     private final Connection connection;
@@ -30,17 +33,19 @@ final class Deleter {
         this.timeout = timeout;
     }
 
+    /** Deletes one segment. */
     void delete(Segment segment) throws StatusException {
         call(
                 SegmentsGrpc.getDeleteMethod(),
                 DeleteRequest.newBuilder().setSegment(segment).build());
     }
 
+    /** Deletes all of a partition's segments, unless its tiering was re-enabled and a newer segment has been stored. */
     void deleteAll(OfPartition delete) throws StatusException {
         var request = DeleteAllRequest.newBuilder()
                 .setPartition(Segments.toProto(delete.partition()))
                 .setTopicDeleted(delete.topicDeleted())
-                .setKeepIfStoredAfterMs(delete.askedAtMs() + CLOCK_MARGIN_MS);
+                .setKeepIfStoredAfterMs(delete.requestedAtMs() + CLOCK_MARGIN_MS);
         try {
             call(SegmentsGrpc.getDeleteAllMethod(), request.build());
         } catch (StatusException e) {
@@ -51,19 +56,19 @@ final class Deleter {
         }
     }
 
-    /** Does what {@code DeleteAll} does, for a sidecar from before that call. */
+    /** Emulates {@code DeleteAll} for a sidecar that is too old to have that call. */
     private void deleteOneByOne(OfPartition delete) throws StatusException {
-        var request = ListSegmentsRequest.newBuilder().setReplica(listedAfresh(delete.partition()));
+        var request = ListSegmentsRequest.newBuilder().setReplica(withFreshListing(delete.partition()));
         List<StoredSegment> segments = new ArrayList<>();
-        try (var call = connection.ask(SegmentsGrpc.getListSegmentsMethod(), timeout, request.build())) {
+        try (var call = connection.startWithRequest(SegmentsGrpc.getListSegmentsMethod(), timeout, request.build())) {
             for (ListSegmentsResponse reply; (reply = call.receive()) != null; ) {
                 segments.addAll(reply.getSegmentsList());
             }
         }
-        boolean isTieredAgain = !delete.topicDeleted()
+        boolean wasReenabled = !delete.topicDeleted()
                 && segments.stream()
-                        .anyMatch(segment -> segment.getStoredAtMs() > delete.askedAtMs() + CLOCK_MARGIN_MS);
-        if (!isTieredAgain) {
+                        .anyMatch(segment -> segment.getStoredAtMs() > delete.requestedAtMs() + CLOCK_MARGIN_MS);
+        if (!wasReenabled) {
             segments.sort(
                     Comparator.comparingLong(stored -> -stored.getSegment().getEndOffset()));
             for (StoredSegment stored : segments) {
@@ -72,7 +77,7 @@ final class Deleter {
         }
     }
 
-    private static Replica listedAfresh(TopicIdPartition partition) {
+    private static Replica withFreshListing(TopicIdPartition partition) {
         return Replica.newBuilder()
                 .setPartition(Segments.toProto(partition))
                 .setMaxAgeMs(0)
@@ -80,7 +85,7 @@ final class Deleter {
     }
 
     private <Q> void call(MethodDescriptor<Q, ?> method, Q request) throws StatusException {
-        try (var call = connection.ask(method, timeout, request)) {
+        try (var call = connection.startWithRequest(method, timeout, request)) {
             call.awaitSuccess();
         }
     }

@@ -11,14 +11,15 @@ import java.util.concurrent.atomic.AtomicBoolean;
 import org.apache.kafka.server.log.remote.storage.RemoteStorageException;
 
 /**
- * The reads that fill Kafka's index cache, which locks a part of that cache while each lasts.
+ * Tracks the reads that fill Kafka's remote index cache. Kafka locks part of that cache during each read.
  *
  * <p>After deleting a partition, the metadata publisher evicts its segments from the cache, and may need the same lock.
- * So a read that is stalled at that time is failed. Its consumer fetches again.
+ * A read that is stalled at that time is therefore cancelled, and its consumer fetches again.
  */
 final class IndexCacheReads {
     private static final Duration STALLED_AFTER = Duration.ofSeconds(1);
 
+    /** A read of one index file. */
     interface Read {
         InputStream run() throws RemoteStorageException;
     }
@@ -27,12 +28,13 @@ final class IndexCacheReads {
     private final AtomicBoolean isCheckScheduled = new AtomicBoolean();
     private volatile long refuseUntilNs = System.nanoTime();
 
+    /** Runs a read in a gRPC context that {@link #failStalledSoon} can cancel. */
     InputStream run(Read read) throws RemoteStorageException {
         CancellableContext context = Context.current().withCancellation();
         Context before = context.attach();
         open.add(context);
         try {
-            // The readers that queued for the lock would each stall in turn.
+            // Fail at once for a while, or each reader that was waiting for the lock would stall in turn.
             if (System.nanoTime() - refuseUntilNs < 0) {
                 context.cancel(null);
             }
@@ -43,7 +45,7 @@ final class IndexCacheReads {
         }
     }
 
-    /** Fails the reads that are open now, if they still are in a second. */
+    /** Cancels all open reads one second from now, if a read that is open now has not finished by then. */
     void failStalledSoon() {
         List<CancellableContext> reads = List.copyOf(open);
         if (reads.isEmpty() || isCheckScheduled.getAndSet(true)) {

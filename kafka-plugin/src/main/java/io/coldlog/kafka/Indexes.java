@@ -21,14 +21,14 @@ import org.apache.kafka.server.log.remote.storage.RemoteResourceNotFoundExceptio
 import org.apache.kafka.server.log.remote.storage.RemoteStorageException;
 import org.apache.kafka.server.log.remote.storage.RemoteStorageManager.IndexType;
 
-/** A segment's index files, which travel whole or not at all. */
+/** Loads a segment's index files for upload, and fetches them from the sidecar. An index is never returned in part. */
 final class Indexes {
-    /** The sidecar's limit on a request, and so on any index that it holds. */
+    /** The sidecar's request size limit, which also bounds the size of any stored index. */
     private static final long MAX_BYTES = 128 << 20;
 
     private Indexes() {}
 
-    /** A file that Kafka named and that has since vanished is an error: it must not be stored as absent. */
+    /** Reads a segment's index files. Fails if one has disappeared, since it must not be stored as absent. */
     static IndexFiles load(LogSegmentData data) throws IOException {
         IndexFiles.Builder files = IndexFiles.newBuilder()
                 .setOffset(load(data.offsetIndex()))
@@ -48,6 +48,7 @@ final class Indexes {
         return UnsafeByteOperations.unsafeWrap(Files.readAllBytes(file));
     }
 
+    /** Fetches one index file. Throws {@link RemoteResourceNotFoundException} if the segment has no such file. */
     static InputStream fetch(Connection connection, Duration timeout, RemoteLogSegmentMetadata segment, IndexType type)
             throws RemoteStorageException {
         try {
@@ -57,7 +58,7 @@ final class Indexes {
                     .newInput();
         } catch (StatusException e) {
             String message = Segments.failure("read the " + type + " index of", segment, e);
-            // Kafka caches "no transaction index" as "no aborts", which a missing segment is no proof of.
+            // Kafka caches "no transaction index" as "no aborts", which a missing segment does not prove.
             if (e.getStatus().getCode() == Status.Code.NOT_FOUND && type != IndexType.TRANSACTION) {
                 throw new RemoteResourceNotFoundException(message, e);
             }
@@ -65,7 +66,10 @@ final class Indexes {
         }
     }
 
-    /** Asks for the smallest index. That loads the segment's metadata, which the read that follows needs anyway. */
+    /**
+     * Returns true if the archive has the segment. Requests the smallest index, which loads segment metadata that the
+     * following read needs anyway.
+     */
     static boolean isArchived(Connection connection, Duration timeout, RemoteLogSegmentMetadata segment)
             throws StatusException {
         try {
@@ -86,33 +90,33 @@ final class Indexes {
                 .setSegment(Segments.toProto(segment))
                 .setKind(kind(type))
                 .build();
-        try (var call = connection.ask(SegmentsGrpc.getReadIndexMethod(), timeout, request)) {
+        try (var call = connection.startWithRequest(SegmentsGrpc.getReadIndexMethod(), timeout, request)) {
             return receive(call);
         }
     }
 
-    /** Empty if the sidecar says that the segment has no such file, and then ends the call well. */
-    private static Optional<ByteString> receive(Call<?, ReadIndexResponse> call) throws StatusException {
+    /** Joins the replies. Returns empty if the sidecar reports no such file and then ends the call successfully. */
+    private static Optional<ByteString> receive(BlockingCall<?, ReadIndexResponse> call) throws StatusException {
         ReadIndexResponse first = call.receive();
         if (first == null) {
-            throw broken("the sidecar sent no reply");
+            throw invalidReply("the sidecar sent no reply");
         }
         long size = first.getSize();
         if (size < 0 || size > MAX_BYTES) {
-            throw broken("its size is given as " + size + " bytes");
+            throw invalidReply("the sidecar reported an invalid size of " + size + " bytes");
         }
         ByteString index = first.getData();
         for (ReadIndexResponse next; index.size() <= size && (next = call.receive()) != null; ) {
             index = index.concat(next.getData());
         }
         if (index.size() != size) {
-            throw broken("got " + index.size() + " bytes of " + size);
+            throw invalidReply("got " + index.size() + " bytes of " + size);
         }
         return first.hasSize() ? Optional.of(index) : Optional.empty();
     }
 
-    private static StatusException broken(String why) {
-        return Status.INTERNAL.withDescription(why).asException();
+    private static StatusException invalidReply(String reason) {
+        return Status.INTERNAL.withDescription(reason).asException();
     }
 
     private static IndexKind kind(IndexType type) {

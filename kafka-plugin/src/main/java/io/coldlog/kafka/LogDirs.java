@@ -15,13 +15,14 @@ import javax.management.ObjectName;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
-/** The broker's log dirs, and the id of the cluster that it belongs to. */
+/** The broker's log directories, and the id of the cluster that the broker belongs to. */
 record LogDirs(List<Path> paths, Optional<String> clusterId) {
     private static final Logger LOG = LoggerFactory.getLogger(LogDirs.class);
 
     /**
-     * Kafka gives a storage manager no log dir, and a metadata manager only the first. It has a gauge for each, though,
-     * before it configures either. The setting {@code log.dirs} is for a broker that filters those out of JMX.
+     * Finds the log directories and the cluster id. Kafka passes no log directory to a storage manager, and only the
+     * first to a metadata manager, but it registers a JMX gauge for each before it configures either. The
+     * {@code log.dirs} setting is for brokers that filter those gauges out of JMX.
      */
     static LogDirs find(String prefix, Map<String, ?> configs) {
         List<Path> paths = split(configs.get("log.dirs"));
@@ -34,14 +35,14 @@ record LogDirs(List<Path> paths, Optional<String> clusterId) {
         if (paths.isEmpty()) {
             LOG.warn(
                     "Cannot find the broker's log dirs in JMX, so a restart would lose the deletes that are pending,"
-                            + " and the sidecar is not told of log start offsets. Set {}log.dirs to the broker's"
+                            + " and log start offsets are not reported to the sidecar. Set {}log.dirs to the broker's"
                             + " log.dirs.",
                     prefix);
         }
         Optional<String> clusterId = Stream.concat(
                         Stream.ofNullable(configs.get("cluster.id")).map(Object::toString),
                         paths.stream().flatMap(dir -> readClusterId(dir).stream()))
-                .filter(id -> id.matches("\\p{Print}+")) // A header can carry nothing else.
+                .filter(id -> id.matches("\\p{Print}+")) // A gRPC header can carry only printable ASCII.
                 .findFirst();
         return new LogDirs(paths, clusterId);
     }

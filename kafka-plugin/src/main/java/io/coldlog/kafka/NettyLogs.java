@@ -6,8 +6,8 @@ import io.grpc.netty.shaded.io.netty.util.internal.logging.Slf4JLoggerFactory;
 import java.lang.reflect.Proxy;
 
 /**
- * At DEBUG, gRPC has Netty log every frame, with the token in its headers and records in its data. This silences that
- * one logger. The jar has its own copy of Netty, so nothing else in the broker is touched.
+ * Silences the Netty logger that prints every HTTP/2 frame at DEBUG, including the token and record data. The plugin's
+ * jar has its own copy of Netty, so the rest of the broker is unaffected.
  */
 final class NettyLogs extends InternalLoggerFactory {
     private static final InternalLogger SILENT = (InternalLogger) Proxy.newProxyInstance(
@@ -17,6 +17,7 @@ final class NettyLogs extends InternalLoggerFactory {
 
     private NettyLogs() {}
 
+    /** Installs this logger factory. */
     static void hideFrames() {
         setDefaultFactory(new NettyLogs());
     }

@@ -17,7 +17,10 @@ import java.util.List;
 import java.util.regex.Matcher;
 import java.util.regex.Pattern;
 
-/** Certificates and keys as OpenSSL and cert-manager write them. The JDK's errors are dropped: they may quote a key. */
+/**
+ * Parses PEM certificates and keys as OpenSSL and cert-manager write them. The JDK's exceptions are discarded, because
+ * their messages may quote a key.
+ */
 final class Pem {
     private static final Pattern CERTIFICATE = Pattern.compile("-----BEGIN CERTIFICATE-----([^-]+)-----END");
     private static final Pattern KEY = Pattern.compile("-----BEGIN (RSA |EC )?PRIVATE KEY-----([^-]+)-----END");
@@ -27,6 +30,7 @@ final class Pem {
 
     private Pem() {}
 
+    /** Parses every certificate in the text. Fails if there is none, or if one is malformed. */
     static X509Certificate[] certificates(String text) throws GeneralSecurityException {
         List<X509Certificate> found = new ArrayList<>();
         try {
@@ -44,8 +48,8 @@ final class Pem {
         return found.toArray(X509Certificate[]::new);
     }
 
-    /** Reads PKCS #8, PKCS #1 or SEC 1, and checks that it is the other half of {@code certified}. */
-    static PrivateKey privateKey(String text, PublicKey certified) throws GeneralSecurityException {
+    /** Parses a PKCS #8, PKCS #1 or SEC 1 private key, and checks that it matches {@code publicKey}. */
+    static PrivateKey privateKey(String text, PublicKey publicKey) throws GeneralSecurityException {
         Matcher block = KEY.matcher(text);
         if (!block.find()) {
             throw new GeneralSecurityException("it should hold a private key in PEM, with no passphrase");
@@ -54,12 +58,12 @@ final class Pem {
         try {
             byte[] der = Base64.getMimeDecoder().decode(block.group(2));
             if (block.group(1) != null) {
-                // The JDK reads only PKCS #8, which is the older form behind the name of its algorithm.
-                der = der(DER_SEQUENCE, DER_ZERO, algorithmOf(certified), der(DER_OCTETS, der));
+                // The JDK reads only PKCS #8, which is the older format prefixed with an algorithm identifier.
+                der = der(DER_SEQUENCE, DER_ZERO, algorithmOf(publicKey), der(DER_OCTETS, der));
             }
             PrivateKey key =
-                    KeyFactory.getInstance(certified.getAlgorithm()).generatePrivate(new PKCS8EncodedKeySpec(der));
-            if (arePair(key, certified)) {
+                    KeyFactory.getInstance(publicKey.getAlgorithm()).generatePrivate(new PKCS8EncodedKeySpec(der));
+            if (arePair(key, publicKey)) {
                 return key;
             }
         } catch (GeneralSecurityException | IllegalArgumentException e) {
@@ -68,7 +72,7 @@ final class Pem {
         throw mismatch;
     }
 
-    private static boolean arePair(PrivateKey key, PublicKey certified) throws GeneralSecurityException {
+    private static boolean arePair(PrivateKey key, PublicKey publicKey) throws GeneralSecurityException {
         Signature signature = Signature.getInstance(
                 switch (key.getAlgorithm()) {
                     case "RSA" -> "SHA256withRSA";
@@ -77,11 +81,14 @@ final class Pem {
                 });
         signature.initSign(key);
         byte[] signed = signature.sign();
-        signature.initVerify(certified);
+        signature.initVerify(publicKey);
         return signature.verify(signed);
     }
 
-    /** The first element of a SubjectPublicKeyInfo. For RSA and named curves it is short, so its length is one byte. */
+    /**
+     * Returns the algorithm identifier, the first element of the key's SubjectPublicKeyInfo. For RSA and named curves,
+     * its length fits in one byte.
+     */
     private static byte[] algorithmOf(PublicKey key) {
         byte[] info = key.getEncoded();
         int start = info[1] < 0 ? 2 + (info[1] & 0x7f) : 2;

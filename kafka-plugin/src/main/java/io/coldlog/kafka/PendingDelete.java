@@ -14,15 +14,16 @@ import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentMetadata;
 import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentMetadata.CustomMetadata;
 import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentState;
 
-/** A delete that Kafka has asked for and will not repeat, and its form as a line of the journal. */
+/** A delete that Kafka has requested and will not repeat. It is stored as one line of the {@link DeleteJournal}. */
 sealed interface PendingDelete {
-    /** Two deletes with one key do the same. */
+    /** Returns a key that is equal for deletes that have the same effect. */
     Object key();
 
+    /** Formats this delete as a journal line, without the checksum. */
     String toLine();
 
-    /** Every segment of a partition. */
-    record OfPartition(TopicIdPartition partition, boolean topicDeleted, long askedAtMs) implements PendingDelete {
+    /** A delete of every segment of a partition, because its topic was deleted or its tiering was disabled. */
+    record OfPartition(TopicIdPartition partition, boolean topicDeleted, long requestedAtMs) implements PendingDelete {
         @Override
         public Object key() {
             return keyOf(partition, topicDeleted);
@@ -34,7 +35,7 @@ sealed interface PendingDelete {
 
         @Override
         public String toLine() {
-            return line(topicDeleted ? "topic-deleted" : "tiering-disabled", partition, askedAtMs);
+            return line(topicDeleted ? "topic-deleted" : "tiering-disabled", partition, requestedAtMs);
         }
 
         @Override
@@ -43,7 +44,7 @@ sealed interface PendingDelete {
         }
     }
 
-    /** One segment, with all that a previous plugin may need to find it. */
+    /** A delete of one segment, with all the metadata that a previous plugin may need to find it. */
     record OfSegment(RemoteLogSegmentMetadata segment) implements PendingDelete {
         @Override
         public Object key() {
@@ -78,7 +79,7 @@ sealed interface PendingDelete {
         }
     }
 
-    /** Throws an unchecked exception if the line is not one that {@link #toLine} wrote. */
+    /** Parses a line that {@link #toLine} wrote. Throws an unchecked exception for any other line. */
     static PendingDelete parse(String line) {
         Scanner fields = new Scanner(line);
         String kind = fields.next();

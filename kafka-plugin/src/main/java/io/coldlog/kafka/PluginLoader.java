@@ -11,15 +11,15 @@ import java.util.Enumeration;
 import java.util.List;
 
 /**
- * Looks in a plugin's class path before the broker's, as Kafka's loader does. That one is internal, and its package
- * differs between versions.
+ * A class loader that searches a plugin's class path before the broker's, as Kafka's loader does. Kafka's cannot be
+ * reused, because it is internal and its package differs between versions.
  */
 final class PluginLoader extends URLClassLoader {
     static {
         registerAsParallelCapable();
     }
 
-    /** {@code classPath} is written as for Kafka: jars, directories of classes, and {@code DIR/*} for a set of jars. */
+    /** Creates a loader. {@code classPath} uses Kafka's syntax: jars, class directories, and {@code DIR/*} for jars. */
     PluginLoader(String classPath, ClassLoader broker) throws IOException {
         super(urls(classPath), broker);
     }
@@ -49,7 +49,7 @@ final class PluginLoader extends URLClassLoader {
             Class<?> loaded = findLoadedClass(name);
             try {
                 return loaded != null ? loaded : findClass(name);
-            } catch (ClassNotFoundException notItsOwn) {
+            } catch (ClassNotFoundException notInPlugin) {
                 return getParent().loadClass(name);
             }
         }
@@ -57,8 +57,8 @@ final class PluginLoader extends URLClassLoader {
 
     @Override
     public URL getResource(String name) {
-        URL own = findResource(name);
-        return own != null ? own : getParent().getResource(name);
+        URL pluginResource = findResource(name);
+        return pluginResource != null ? pluginResource : getParent().getResource(name);
     }
 
     @Override

@@ -12,14 +12,15 @@ import org.apache.kafka.common.config.ConfigException;
 import org.apache.kafka.common.utils.Utils;
 import org.apache.kafka.server.log.remote.storage.RemoteStorageManager;
 
-/** The storage plugin that the broker had before, loaded, configured and called as Kafka would. */
+/** The storage plugin that the broker used before coldlog. It is loaded, configured and called as Kafka would do it. */
 final class PreviousPlugin implements Closeable {
     private static final String PREFIX = "previous.";
     private static final String CLASS_NAME = "class.name";
     private static final String CLASS_PATH = "class.path";
-    /** What Kafka adds to a plugin's settings. */
-    private static final List<String> INJECTED = List.of("broker.id", "node.id");
+    /** The settings that Kafka adds to every plugin's configuration. */
+    private static final List<String> INJECTED_SETTINGS = List.of("broker.id", "node.id");
 
+    /** An operation on the previous plugin. */
     interface Action<T, E extends Exception> {
         T on(RemoteStorageManager plugin) throws E;
     }
@@ -31,7 +32,7 @@ final class PreviousPlugin implements Closeable {
         this.loader = loader;
     }
 
-    /** Empty if no setting begins with {@code previous.}. */
+    /** Loads and configures the plugin. Returns empty if no setting begins with {@code previous.}. */
     static Optional<PreviousPlugin> load(Map<String, ?> configs) {
         Map<String, Object> settings = new HashMap<>();
         configs.forEach((key, value) -> {
@@ -47,11 +48,11 @@ final class PreviousPlugin implements Closeable {
         if (name.isEmpty()) {
             throw invalid(CLASS_NAME, name, "expected what remote.log.storage.manager.class.name was before");
         }
-        INJECTED.stream().filter(configs::containsKey).forEach(key -> settings.put(key, configs.get(key)));
+        INJECTED_SETTINGS.stream().filter(configs::containsKey).forEach(key -> settings.put(key, configs.get(key)));
 
         PreviousPlugin previous;
         try {
-            // Beneath the broker's loader and not this jar's, so that it sees what it always saw.
+            // The parent is the broker's loader, not this jar's, so the plugin sees the same classes as before.
             previous = new PreviousPlugin(new PluginLoader(path, RemoteStorageManager.class.getClassLoader()));
         } catch (IOException e) {
             throw invalid(CLASS_PATH, path, e.toString());
@@ -69,33 +70,34 @@ final class PreviousPlugin implements Closeable {
     private RemoteStorageManager instantiate(String name, String path) {
         String where = "rsm.config.%s%s (\"%s\")".formatted(PREFIX, CLASS_PATH, path);
         try {
-            if (loader.loadClass(name).getDeclaredConstructor().newInstance() instanceof RemoteStorageManager made) {
-                return made;
+            if (loader.loadClass(name).getDeclaredConstructor().newInstance()
+                    instanceof RemoteStorageManager instance) {
+                return instance;
             }
         } catch (ClassNotFoundException e) {
             throw invalid(CLASS_NAME, name, "there is no such class in " + where + " or in the broker");
         } catch (ReflectiveOperationException | LinkageError e) {
-            throw new KafkaException("cannot make the previous plugin, " + name + ", from " + where, e);
+            throw new KafkaException("cannot create the previous plugin, " + name + ", from " + where, e);
         }
         throw invalid(CLASS_NAME, name, "it is not the broker's RemoteStorageManager; keep Kafka's jars off " + where);
     }
 
     private void configure(Map<String, Object> settings) {
         try {
-            call(made -> {
-                made.configure(settings);
+            call(instance -> {
+                instance.configure(settings);
                 return null;
             });
         } catch (RuntimeException e) {
-            throw new KafkaException("the previous plugin refuses its settings, rsm.config." + PREFIX + "*", e);
+            throw new KafkaException("the previous plugin rejected its settings, rsm.config." + PREFIX + "*", e);
         }
     }
 
-    private static ConfigException invalid(String key, String value, String why) {
-        return new ConfigException("rsm.config." + PREFIX + key, value, why);
+    private static ConfigException invalid(String key, String value, String reason) {
+        return new ConfigException("rsm.config." + PREFIX + key, value, reason);
     }
 
-    /** Its libraries find their parts through the thread's context loader. */
+    /** Runs an action with the plugin's loader as the context class loader, which its libraries rely on. */
     <T, E extends Exception> T call(Action<T, E> action) throws E {
         Thread thread = Thread.currentThread();
         ClassLoader before = thread.getContextClassLoader();
@@ -110,8 +112,8 @@ final class PreviousPlugin implements Closeable {
     @Override
     public void close() throws IOException {
         try (loader) {
-            call(made -> {
-                Utils.closeQuietly(made, "the previous plugin");
+            call(instance -> {
+                Utils.closeQuietly(instance, "the previous plugin");
                 return null;
             });
         }

@@ -2,7 +2,7 @@ package io.coldlog.kafka;
 
 import io.coldlog.internal.v1.BlockFile;
 import io.coldlog.internal.v1.ReadRequest;
-import io.coldlog.kafka.ReadReplies.Reply;
+import io.coldlog.kafka.ReadReplyMarshaller.Reply;
 import io.grpc.StatusException;
 import java.io.EOFException;
 import java.io.IOException;
@@ -10,13 +10,13 @@ import java.io.InputStream;
 import java.util.List;
 import org.apache.kafka.common.utils.Utils;
 
-/** The bytes of one {@code Read} call, checked against the number asked for. */
+/** Reads the bytes of one {@code Read} call, and checks that the sidecar sends exactly as many as were requested. */
 final class RangeRead implements AutoCloseable {
-    private final Call<ReadRequest, Reply> call;
+    private final BlockingCall<ReadRequest, Reply> call;
     private long remaining;
     private Reply reply = new Reply(InputStream.nullInputStream(), List.of());
 
-    RangeRead(Call<ReadRequest, Reply> call, long length) {
+    RangeRead(BlockingCall<ReadRequest, Reply> call, long length) {
         this.call = call;
         remaining = length;
     }
@@ -25,7 +25,7 @@ final class RangeRead implements AutoCloseable {
         return remaining > 0;
     }
 
-    /** Reads at least one byte, unless the sidecar has ended the call with {@link #files}. */
+    /** Reads at least one byte, or returns 0 if the sidecar ended the call by sharing cache {@link #files}. */
     int read(byte[] into, int offset, int length) throws IOException, StatusException {
         while (reply.data().available() == 0) {
             reply.close();
@@ -47,6 +47,7 @@ final class RangeRead implements AutoCloseable {
         return count;
     }
 
+    /** Returns the cache files that the latest reply shared, if any. */
     List<BlockFile> files() {
         return reply.files();
     }

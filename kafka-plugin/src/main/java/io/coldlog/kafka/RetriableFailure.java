@@ -3,14 +3,14 @@ package io.coldlog.kafka;
 import java.util.Optional;
 import org.apache.kafka.server.log.remote.storage.RemoteStorageException;
 
-/** Makes Kafka's {@code RetriableRemoteStorageException}, which brokers have from 4.2. */
+/** Creates Kafka's {@code RetriableRemoteStorageException} by reflection, since only Kafka 4.2 and later have it. */
 final class RetriableFailure {
     private static final String CLASS_NAME =
             "org.apache.kafka.server.log.remote.storage.RetriableRemoteStorageException";
 
     private RetriableFailure() {}
 
-    /** Empty on an older broker. */
+    /** Returns the retriable exception, or empty on an older broker. */
     static Optional<RemoteStorageException> of(String message, Throwable cause) {
         try {
             return Optional.of(Class.forName(CLASS_NAME)
@@ -22,6 +22,7 @@ final class RetriableFailure {
         }
     }
 
+    /** Returns the retriable exception, or a plain {@link RemoteStorageException} on an older broker. */
     static RemoteStorageException orPlain(String message, Throwable cause) {
         return of(message, cause).orElseGet(() -> new RemoteStorageException(message, cause));
     }

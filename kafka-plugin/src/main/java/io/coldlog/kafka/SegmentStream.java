@@ -11,22 +11,22 @@ import java.util.Objects;
 import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentMetadata;
 
 /**
- * A byte range of a remote segment.
+ * An input stream over a byte range of a remote segment.
  *
- * <p>Kafka asks for all the rest of a segment, reads about 1 MiB and closes the stream. So this makes bounded calls
- * as it is read, and leaves read-ahead to the sidecar. It never ends before the range does: Kafka would take that
- * for the end of the segment and skip to the next.
+ * <p>Kafka requests the whole rest of a segment, reads about 1 MiB and closes the stream. This class therefore makes
+ * bounded calls as it is read, and leaves read-ahead to the sidecar. It never signals end of stream early, because
+ * Kafka would treat that as the end of the segment and skip to the next.
  */
 final class SegmentStream extends InputStream {
-    /** A default fetch, and room for the batches that the broker skips after its index lookup. */
+    /** The first call's minimum size: a default fetch, plus the batches that the broker skips after an index lookup. */
     private static final long FIRST_CALL_BYTES = (1 << 20) + (64 << 10);
-    /** Later calls take what the reader asks for, but no less than a floor that doubles between these two. */
-    private static final long MIN_FLOOR_BYTES = 256 << 10;
+    /** The minimum size of the second call. It doubles with each call, up to {@link #FINAL_MIN_CALL_BYTES}. */
+    private static final long INITIAL_MIN_CALL_BYTES = 256 << 10;
 
-    private static final long MAX_FLOOR_BYTES = 16 << 20;
+    private static final long FINAL_MIN_CALL_BYTES = 16 << 20;
     private static final long MAX_CALL_BYTES = 64 << 20;
 
-    /** Kafka drops a stream without closing it when it finds a batch corrupt. */
+    /** Cancels the calls of abandoned streams. Kafka does not close a stream in which it finds a corrupt batch. */
     private static final Cleaner CLEANER = Cleaner.create();
 
     private final Connection connection;
@@ -36,14 +36,14 @@ final class SegmentStream extends InputStream {
     private final long start;
     private final long end;
     private long position;
-    private long floor = MIN_FLOOR_BYTES;
+    private long minCallBytes = INITIAL_MIN_CALL_BYTES;
     private boolean acceptsFiles;
     private BlockFiles.Block block;
     private RangeRead range;
     private Cleaner.Cleanable rangeCloser;
     private boolean closed;
 
-    /** {@code end} is exclusive. */
+    /** Creates a stream from {@code start} up to, but not including, {@code end}. Makes no call until it is read. */
     SegmentStream(
             Connection connection,
             BlockFiles files,
@@ -104,7 +104,7 @@ final class SegmentStream extends InputStream {
             count = range.read(into, offset, length);
         }
         if (count == 0) {
-            files.borrow(segment.remoteLogSegmentId().id(), range.files());
+            files.addSharedFiles(segment.remoteLogSegmentId().id(), range.files());
             count = readFile(into, offset, length);
         }
         if (count == 0) {
@@ -118,27 +118,27 @@ final class SegmentStream extends InputStream {
         return count;
     }
 
-    /** Reads nothing if no sound file on loan has the next byte. */
+    /** Reads from a shared cache file. Returns 0 if no intact shared file holds the next byte. */
     private int readFile(byte[] into, int offset, int length) {
         int count = block == null ? 0 : block.copy(position, into, offset, length);
         if (count > 0 || !acceptsFiles) {
             return count;
         }
-        BlockFiles.Block used = block;
+        BlockFiles.Block previous = block;
         block = null;
         try {
-            block = files.open(segment.remoteLogSegmentId().id(), position, used);
+            block = files.open(segment.remoteLogSegmentId().id(), position, previous);
         } catch (IOException e) {
-            // The sidecar reads the file itself then, and replaces it if it is damaged.
+            // Fall back to streaming: the sidecar then reads the file itself, and replaces it if it is damaged.
             acceptsFiles = false;
         }
         return block == null ? 0 : block.copy(position, into, offset, length);
     }
 
     private void startCall(int wanted) throws StatusException {
-        long least = position == start ? FIRST_CALL_BYTES : floor;
-        long length = Math.min(end - position, Math.min(Math.max(wanted, least), MAX_CALL_BYTES));
-        floor = position == start ? floor : Math.min(2 * floor, MAX_FLOOR_BYTES);
+        long minimum = position == start ? FIRST_CALL_BYTES : minCallBytes;
+        long length = Math.min(end - position, Math.min(Math.max(wanted, minimum), MAX_CALL_BYTES));
+        minCallBytes = position == start ? minCallBytes : Math.min(2 * minCallBytes, FINAL_MIN_CALL_BYTES);
         endCall();
         var request = ReadRequest.newBuilder()
                 .setSegment(Segments.toProto(segment))
@@ -146,7 +146,7 @@ final class SegmentStream extends InputStream {
                 .setLength(length)
                 .setAcceptsFiles(acceptsFiles)
                 .build();
-        range = new RangeRead(connection.ask(ReadReplies.METHOD, timeout, request), length);
+        range = new RangeRead(connection.startWithRequest(ReadReplyMarshaller.METHOD, timeout, request), length);
         rangeCloser = CLEANER.register(this, range::close);
     }
 

@@ -17,7 +17,7 @@ import org.apache.kafka.common.Uuid;
 import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentId;
 import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentMetadata;
 
-/** Names one of Kafka's segments, to the sidecar and to people. */
+/** Converts Kafka's segment metadata to and from protobuf, and describes segments in messages. */
 final class Segments {
     private static final int UNKNOWN_BROKER = -1;
 
@@ -43,7 +43,10 @@ final class Segments {
                 .build();
     }
 
-    /** A duplicate is shown as an unfinished copy, which Kafka deletes in its turn but leaves out of the size. */
+    /**
+     * Converts a stored segment to Kafka's metadata. A duplicate is presented as an unfinished copy, which Kafka
+     * eventually deletes but does not count in the partition's size.
+     */
     static RemoteLogSegmentMetadata fromProto(TopicIdPartition partition, StoredSegment stored) {
         Segment segment = stored.getSegment();
         ByteBuffer id = segment.getId().asReadOnlyByteBuffer();
@@ -61,6 +64,7 @@ final class Segments {
                 !stored.getHasAborts());
     }
 
+    /** Returns a segment's id, partition and offsets, for messages. */
     static String describe(RemoteLogSegmentMetadata segment) {
         return "segment %s of %s (offsets %d to %d)"
                 .formatted(
@@ -70,10 +74,10 @@ final class Segments {
                         segment.endOffset());
     }
 
-    /** The message for an action that failed, such as "copy". */
+    /** Returns the error message for a failed action on a segment, such as "copy". */
     static String failure(String action, RemoteLogSegmentMetadata segment, Exception cause) {
-        String why = cause instanceof StatusException ? cause.getMessage() : cause.toString();
-        return "cannot " + action + " " + describe(segment) + ": " + why;
+        String reason = cause instanceof StatusException ? cause.getMessage() : cause.toString();
+        return "cannot " + action + " " + describe(segment) + ": " + reason;
     }
 
     private static ByteString bytes(Uuid id) {

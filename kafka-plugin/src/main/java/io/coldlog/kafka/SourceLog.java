@@ -15,9 +15,9 @@ import java.nio.file.Path;
 import java.util.zip.CRC32C;
 import org.apache.kafka.common.utils.Utils;
 
-/** The {@code .log} of a segment being copied. It is held open from the start, as the broker may rename it. */
+/** The {@code .log} file of a segment being copied. It is opened at the start, because the broker may rename it. */
 final class SourceLog implements Closeable {
-    /** Under half of G1's smallest region, so that no chunk is a humongous object in the broker's heap. */
+    /** The chunk size. It is under half of G1's smallest region, so no chunk is a humongous object in the heap. */
     private static final int CHUNK_BYTES = 500 << 10;
 
     private final LocalFile file;
@@ -39,11 +39,12 @@ final class SourceLog implements Closeable {
         return size;
     }
 
+    /** Describes the file so that the sidecar can open it directly. */
     LogSource byPath() {
         return LogSource.newBuilder().setSize(size).setFile(file).build();
     }
 
-    /** Reads the whole file, since the checksum goes ahead of the bytes. */
+    /** Describes the file for streaming. Reads the whole file, since the checksum is sent before the bytes. */
     LogSource streamed() throws IOException {
         CRC32C crc = new CRC32C();
         ByteBuffer buffer = ByteBuffer.allocate(CHUNK_BYTES);
@@ -56,6 +57,7 @@ final class SourceLog implements Closeable {
                 .build();
     }
 
+    /** Reads the chunk that starts at {@code position}. */
     ByteString chunkAt(long position) throws IOException {
         return UnsafeByteOperations.unsafeWrap(fill(ByteBuffer.allocate(CHUNK_BYTES), position));
     }
@@ -70,7 +72,7 @@ final class SourceLog implements Closeable {
         return buffer.flip();
     }
 
-    /** Cannot fail, so that it never turns a finished copy into a failed one. */
+    /** Closes the file and ignores errors, so that a finished copy is never reported as failed. */
     @Override
     public void close() {
         Utils.closeQuietly(channel, file.getPath());

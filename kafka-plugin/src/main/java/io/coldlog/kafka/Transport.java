@@ -15,7 +15,7 @@ import io.grpc.netty.shaded.io.netty.channel.unix.DomainSocketAddress;
 import io.grpc.netty.shaded.io.netty.util.concurrent.DefaultThreadFactory;
 import java.net.UnixDomainSocketAddress;
 
-/** The kind of socket under gRPC. NIO is for hosts that cannot load the native library. */
+/** The Netty transport that gRPC uses. NIO is the fallback for hosts that cannot load the native epoll library. */
 enum Transport {
     EPOLL,
     NIO;
@@ -24,11 +24,12 @@ enum Transport {
         NettyLogs.hideFrames();
     }
 
+    /** Returns epoll if it is available, and NIO otherwise. */
     static Transport best() {
         return Epoll.isAvailable() ? EPOLL : NIO;
     }
 
-    /** One thread, as there is one connection. */
+    /** Creates an event loop with one thread, which is enough for one connection. */
     EventLoopGroup newEventLoop() {
         return new MultiThreadIoEventLoopGroup(
                 1,
@@ -36,11 +37,12 @@ enum Transport {
                 this == EPOLL ? EpollIoHandler.newFactory() : NioIoHandler.newFactory());
     }
 
+    /** Returns a channel builder for the address. */
     NettyChannelBuilder channelTo(Address address) {
         if (address instanceof Address.Tcp tcp) {
             return NettyChannelBuilder.forAddress(tcp.host(), tcp.port())
                     .channelType(this == EPOLL ? EpollSocketChannel.class : NioSocketChannel.class)
-                    // A proxy set for the broker's JVM is not meant for the process next door.
+                    // A proxy that is configured for the broker's JVM is not meant for the sidecar.
                     .proxyDetector(target -> null);
         }
         String path = ((Address.Unix) address).path();

@@ -3,13 +3,13 @@ package io.coldlog.kafka;
 import static java.util.concurrent.TimeUnit.SECONDS;
 
 /**
- * How long one of the broker's shared threads may wait for the sidecar: a token bucket of time.
+ * A token bucket that limits how long one of the broker's shared threads may wait for the sidecar.
  *
- * <p>A limit on each call is not enough, since one fetcher makes the calls of all its partitions in a row.
+ * <p>A timeout on each call is not enough, since one fetcher makes the calls for all its partitions in sequence.
  */
 final class WaitBudget {
     private static final long CAPACITY_NS = SECONDS.toNanos(1);
-    /** In the long run, the thread waits for one part in so many of its time. */
+    /** Over time, a thread spends at most 1/{@code REFILL_DIVISOR} of its time waiting. */
     private static final int REFILL_DIVISOR = 10;
 
     private long balanceNs = CAPACITY_NS;
@@ -24,13 +24,14 @@ final class WaitBudget {
         return ThreadLocal.withInitial(() -> new WaitBudget(System.nanoTime()));
     }
 
-    /** The longest that the next call may wait. */
+    /** Refills the budget, and returns the longest time that the next call may wait. */
     long allowanceNs(long nowNs) {
         balanceNs = Math.min(CAPACITY_NS, balanceNs + (nowNs - refilledAtNs) / REFILL_DIVISOR);
         refilledAtNs = nowNs;
         return balanceNs;
     }
 
+    /** Subtracts the time that a call waited. */
     void spend(long waitedNs) {
         balanceNs = Math.max(0, balanceNs - waitedNs);
     }

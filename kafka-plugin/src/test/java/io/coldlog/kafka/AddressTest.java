@@ -10,9 +10,10 @@ import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.NullAndEmptySource;
 import org.junit.jupiter.params.provider.ValueSource;
 
+/** Tests the parsing of the {@code address} setting. */
 class AddressTest {
     @Test
-    void readsBothForms() {
+    void parsesUnixAndTcpAddresses() {
         assertEquals(new Address.Unix("/run/cold log.sock"), Address.parse("rsm.config.", "unix:/run/cold log.sock "));
         assertEquals(new Address.Unix("/run/s"), Address.parse("rsm.config.", "unix:///run/s"));
         assertEquals(new Address.Unix("data/s"), Address.parse("rsm.config.", "unix:data/s"));
@@ -24,14 +25,14 @@ class AddressTest {
     @NullAndEmptySource
     @ValueSource(
             strings = {"localhost", ":1", "localhost:0", "localhost:65536", "http://localhost:1", "/run/s", "unix:"})
-    void namesTheSettingWhenItIsWrong(String setting) {
+    void anInvalidAddressNamesTheSetting(String setting) {
         String message = assertThrows(ConfigException.class, () -> Address.parse("rsm.config.", setting))
                 .getMessage();
         assertTrue(message.contains("rsm.config.address"), message);
     }
 
     @Test
-    void refusesAPathThatNoSocketCanHave() {
+    void rejectsASocketPathThatIsTooLong() {
         assertThrows(ConfigException.class, () -> Address.parse("rsm.config.", "unix:/" + "a".repeat(107)));
     }
 }

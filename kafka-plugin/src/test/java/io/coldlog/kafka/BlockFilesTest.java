@@ -23,9 +23,10 @@ import java.util.Random;
 import java.util.zip.CRC32C;
 import org.junit.jupiter.api.Test;
 
+/** Tests reads from the cache files that the sidecar shares by path, and the fallback to streaming. */
 class BlockFilesTest extends PluginFixture {
     @Test
-    void filesServeLaterStreamsWithNoCallUntilTheLoanEnds() throws Exception {
+    void sharedFilesServeLaterStreamsWithoutACallUntilTheyExpire() throws Exception {
         var first = read(10, MIB + 10);
         answer(10, true, files(0, 9));
         assertRead(first);
@@ -33,14 +34,14 @@ class BlockFilesTest extends PluginFixture {
         assertRead(read(5, LOG.length));
         assertFalse(sidecar.hasCall(SegmentsGrpc.getReadMethod()));
 
-        nowNs += BlockFiles.LOAN_NS + 1;
+        nowNs += BlockFiles.SHARED_FILE_TTL_NS + 1;
         var late = read(LOG.length - 1, LOG.length);
         sidecar.accept(SegmentsGrpc.getReadMethod()).end(Status.NOT_FOUND);
         late.thread.assertFails(IOException.class, "NOT_FOUND");
     }
 
     @Test
-    void bytesAndFilesTakeTurnsInOneStream() throws Exception {
+    void oneStreamCanMixStreamedBytesAndSharedFiles() throws Exception {
         var read = read(MIB - 5, 3 * MIB + 5);
         answer(MIB - 5, true, data(MIB - 5, MIB), files(1, 2));
         answer(2 * MIB, true, files(2, 3));
@@ -49,47 +50,47 @@ class BlockFilesTest extends PluginFixture {
     }
 
     @Test
-    void aFileThatIsWrongInAnyWayGivesNoByte() throws Exception {
-        BlockFile sound = files(0, 1).getFiles(0);
+    void anInvalidSharedFileFallsBackToStreaming() throws Exception {
+        BlockFile valid = files(0, 1).getFiles(0);
         byte[] flipped = Arrays.copyOf(LOG, MIB);
         flipped[MIB - 1] ^= 1;
-        for (BlockFile.Builder wrong : List.of(
-                sound.toBuilder()
+        for (BlockFile.Builder invalid : List.of(
+                valid.toBuilder()
                         .setPath(Files.write(dir.resolve("flipped"), flipped).toString()),
-                sound.toBuilder()
+                valid.toBuilder()
                         .setPath(Files.write(dir.resolve("short"), new byte[7]).toString()),
-                sound.toBuilder().setPath(dir.resolve("evicted").toString()),
-                sound.toBuilder().setPath(dir.toString()),
-                sound.toBuilder().setPath("\0"),
-                sound.toBuilder().setLength(-1),
-                sound.toBuilder().setPosition(MIB))) {
+                valid.toBuilder().setPath(dir.resolve("evicted").toString()),
+                valid.toBuilder().setPath(dir.toString()),
+                valid.toBuilder().setPath("\0"),
+                valid.toBuilder().setLength(-1),
+                valid.toBuilder().setPosition(MIB))) {
             var read = read(0, 10);
-            answer(0, true, ReadResponse.newBuilder().addFiles(wrong).build());
+            answer(0, true, ReadResponse.newBuilder().addFiles(invalid).build());
             answer(0, false, data(0, 10));
             assertRead(read);
         }
     }
 
     @Test
-    void filesThatKeepFailingAreNotAskedForUntilLater() throws Exception {
-        ReadResponse gone = files(0, 1);
-        Files.delete(Path.of(gone.getFiles(0).getPath()));
-        for (int failures = 0; failures <= BlockFiles.FAILURES_IN_A_ROW; failures++) {
+    void repeatedFailuresPauseRequestsForSharedFiles() throws Exception {
+        ReadResponse missing = files(0, 1);
+        Files.delete(Path.of(missing.getFiles(0).getPath()));
+        for (int failures = 0; failures <= BlockFiles.MAX_CONSECUTIVE_FAILURES; failures++) {
             var read = read(0, 10);
-            if (failures < BlockFiles.FAILURES_IN_A_ROW) {
-                answer(0, true, gone);
+            if (failures < BlockFiles.MAX_CONSECUTIVE_FAILURES) {
+                answer(0, true, missing);
             }
             answer(0, false, data(0, 10));
             assertRead(read);
         }
-        nowNs += BlockFiles.REST_NS + 1;
+        nowNs += BlockFiles.FAILURE_BACKOFF_NS + 1;
         var read = read(0, 10);
         answer(0, true, files(0, 1));
         assertRead(read);
     }
 
     @Test
-    void aSidecarOnTcpCannotHaveTheBrokerOpenAFile() throws Exception {
+    void sharedFilesAreRejectedOverTcp() throws Exception {
         sidecar.close();
         sidecar = new ScriptedSidecar(new InetSocketAddress("127.0.0.1", 0));
         plugin.close();
@@ -101,7 +102,7 @@ class BlockFilesTest extends PluginFixture {
     }
 
     @Test
-    void streamsThatRunSideBySideNeverShareABuffer() throws Exception {
+    void concurrentStreamsNeverShareABuffer() throws Exception {
         var first = read(0, 1);
         answer(0, true, files(0, 9));
         assertRead(first);

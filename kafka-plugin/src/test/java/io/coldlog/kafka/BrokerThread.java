@@ -9,18 +9,18 @@ import java.util.concurrent.Callable;
 import java.util.concurrent.ExecutionException;
 import java.util.concurrent.FutureTask;
 
-/** Makes one blocking call to the plugin, while the test's own thread plays the sidecar. */
+/** Makes one blocking call to the plugin on a new thread, while the test's thread acts as the sidecar. */
 final class BrokerThread<T> {
     private final FutureTask<T> task;
     private final Thread thread;
-    private volatile boolean flagAtEnd;
+    private volatile boolean wasInterruptedAtEnd;
 
     BrokerThread(Callable<T> work) {
         task = new FutureTask<>(() -> {
             try {
                 return work.call();
             } finally {
-                flagAtEnd = Thread.currentThread().isInterrupted();
+                wasInterruptedAtEnd = Thread.currentThread().isInterrupted();
             }
         });
         thread = new Thread(task);
@@ -29,10 +29,10 @@ final class BrokerThread<T> {
     }
 
     T result() throws Exception {
-        return task.get(ScriptedSidecar.PATIENCE_S, SECONDS);
+        return task.get(ScriptedSidecar.TIMEOUT_S, SECONDS);
     }
 
-    /** The class has to match exactly, since Kafka treats each subclass in its own way. */
+    /** Asserts that the call throws exactly this class, since Kafka handles each subclass differently. */
     void assertFails(Class<? extends Exception> type, String messagePart) {
         Throwable failure = assertThrows(ExecutionException.class, this::result).getCause();
         assertEquals(type, failure.getClass(), failure::toString);
@@ -42,6 +42,6 @@ final class BrokerThread<T> {
     void assertInterruptFailsWith(Class<? extends Exception> type) {
         thread.interrupt();
         assertFails(type, "interrupted");
-        assertTrue(flagAtEnd, "the interrupt flag was cleared");
+        assertTrue(wasInterruptedAtEnd, "the interrupt flag was cleared");
     }
 }

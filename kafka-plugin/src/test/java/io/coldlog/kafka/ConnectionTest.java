@@ -14,7 +14,9 @@ import java.util.Optional;
 import org.apache.kafka.server.log.remote.storage.RemoteStorageException;
 import org.junit.jupiter.api.Test;
 
-/** What every call has in common, shown on the simplest one. */
+/**
+ * Tests connecting, reconnecting, deadlines and interrupts, which all calls share. It uses deletes, the simplest call.
+ */
 class ConnectionTest extends PluginFixture {
     @Test
     void eachTransportReachesBothKindsOfAddress() throws Exception {
@@ -37,7 +39,7 @@ class ConnectionTest extends PluginFixture {
                         Optional.empty(),
                         transport,
                         Timeouts.DEFAULT);
-                var call = connection.ask(method, LONG, DeleteRequest.getDefaultInstance())) {
+                var call = connection.startWithRequest(method, LONG, DeleteRequest.getDefaultInstance())) {
             var exchange = server.accept(method);
             exchange.reply(DeleteResponse.getDefaultInstance()).end(Status.OK);
             call.awaitSuccess();

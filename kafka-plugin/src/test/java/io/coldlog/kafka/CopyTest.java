@@ -32,8 +32,11 @@ import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.EnumSource;
 
 /**
- * Kafka deletes the segment after a RemoteStorageException, and not after an UnconfirmedCopy. These tests run on the
- * oldest Kafka, which has no retriable exception; the end-to-end tests see that one.
+ * Tests segment uploads and the exception that each failure throws.
+ *
+ * <p>Kafka deletes the remote segment after a {@link RemoteStorageException}, but not after an
+ * {@link UnconfirmedCopyException}. These tests use the oldest supported Kafka, which has no retriable exception. The
+ * end-to-end tests cover that one.
  */
 class CopyTest extends PluginFixture {
     private Path log;
@@ -120,7 +123,7 @@ class CopyTest extends PluginFixture {
         assertArrayEquals(LOG, received.toByteArray());
     }
 
-    /** The file is cut after the header arrives. Only a sender that waited for room has yet to read that part. */
+    /** The file is truncated after the header arrives. Only a sender that obeys flow control has yet to read it all. */
     @Test
     void aStreamIsReadNoFasterThanTheSidecarTakesIt() throws Exception {
         var copy = copy();
@@ -128,13 +131,13 @@ class CopyTest extends PluginFixture {
         streamed.request();
         streamed.request();
         Files.write(log, new byte[0]);
-        streamed.takeEverything();
-        copy.assertFails(UnconfirmedCopy.class, "100.log has 0 bytes");
+        streamed.acceptAllRequests();
+        copy.assertFails(UnconfirmedCopyException.class, "100.log has 0 bytes");
         streamed.awaitCancel();
     }
 
     @Test
-    void aRefusalEndsAStreamThatIsWaitingForRoom() throws Exception {
+    void aRefusalEndsAStreamThatIsBlockedByFlowControl() throws Exception {
         var copy = copy();
         forceStreaming().refuse(Status.INVALID_ARGUMENT.withDescription("bad checksum"));
         copy.assertFails(RemoteStorageException.class, "bad checksum");
@@ -163,18 +166,18 @@ class CopyTest extends PluginFixture {
     }
 
     @Test
-    void cleaningUpARefusedCopyTakesNoCall() throws Exception {
+    void deletingARefusedCopyMakesNoCall() throws Exception {
         refusedCopy();
         delete().result();
         assertFalse(sidecar.hasCall(SegmentsGrpc.getDeleteMethod()));
     }
 
     @Test
-    void anIdThatMayBeIndexedIsDeletedWhateverItsOtherCopiesMet() throws Exception {
+    void aSegmentThatMayBeIndexedIsDeletedEvenIfItsOtherCopiesWereRefused() throws Exception {
         refusedCopy();
         var copy = copy();
         accept().end(Status.UNAVAILABLE);
-        copy.assertFails(UnconfirmedCopy.class, "UNAVAILABLE");
+        copy.assertFails(UnconfirmedCopyException.class, "UNAVAILABLE");
         refusedCopy();
         assertDeleteWorks(delete());
     }
@@ -189,14 +192,14 @@ class CopyTest extends PluginFixture {
     void anErrorWithoutTheTrailerIsUnconfirmed() throws Exception {
         var copy = copy();
         accept().end(Status.UNAVAILABLE);
-        copy.assertFails(UnconfirmedCopy.class, "UNAVAILABLE");
+        copy.assertFails(UnconfirmedCopyException.class, "UNAVAILABLE");
     }
 
     @Test
-    void theFirstCallsTrailerDoesNotSpeakForTheSecond() throws Exception {
+    void theFirstCallsTrailerDoesNotApplyToTheSecond() throws Exception {
         var copy = copy();
         forceStreaming().end(Status.UNAVAILABLE);
-        copy.assertFails(UnconfirmedCopy.class, "UNAVAILABLE");
+        copy.assertFails(UnconfirmedCopyException.class, "UNAVAILABLE");
     }
 
     @Test
@@ -204,20 +207,20 @@ class CopyTest extends PluginFixture {
         var copy = copy();
         accept().request();
         sidecar.close();
-        copy.assertFails(UnconfirmedCopy.class, "cannot copy");
+        copy.assertFails(UnconfirmedCopyException.class, "cannot copy");
     }
 
     @Test
-    void aReplyIsNoSuccessUntilTheCallEndsWell() throws Exception {
+    void aReplyFollowedByAnErrorIsUnconfirmed() throws Exception {
         var copy = copy();
         accept().reply(CopyResponse.getDefaultInstance()).end(Status.INTERNAL);
-        copy.assertFails(UnconfirmedCopy.class, "INTERNAL");
+        copy.assertFails(UnconfirmedCopyException.class, "INTERNAL");
     }
 
     @Test
     void aCopyPastItsDeadlineIsUnconfirmed() {
         usePlugin(new Timeouts(LONG, LONG, BRIEF, LONG));
-        copy().assertFails(UnconfirmedCopy.class, "DEADLINE_EXCEEDED");
+        copy().assertFails(UnconfirmedCopyException.class, "DEADLINE_EXCEEDED");
     }
 
     @Test
@@ -225,7 +228,7 @@ class CopyTest extends PluginFixture {
         var copy = copy();
         var call = accept();
         call.request();
-        copy.assertInterruptFailsWith(UnconfirmedCopy.class);
+        copy.assertInterruptFailsWith(UnconfirmedCopyException.class);
         call.awaitCancel();
     }
 

@@ -18,6 +18,7 @@ import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentState;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.io.TempDir;
 
+/** Tests that pending deletes survive in the journal despite damaged lines and failed log directories. */
 class DeleteJournalTest {
     private static final PendingDelete DELETED = new OfPartition(SEGMENT.topicIdPartition(), true, 1234);
     private static final PendingDelete DISABLED = new OfPartition(SEGMENT.topicIdPartition(), false, 5678);
@@ -39,7 +40,7 @@ class DeleteJournalTest {
     }
 
     @Test
-    void aTornOrChangedLineIsSkippedAndTheNextStillCounts() throws IOException {
+    void aDamagedLineIsSkippedAndLaterLinesAreRead() throws IOException {
         journal(dir).append(DELETED);
         String line = Files.readString(dir.resolve("journal"));
         Files.writeString(dir.resolve("journal"), line.replace(" 3 ", " 4 ") + line.substring(0, line.length() - 1));
@@ -48,7 +49,7 @@ class DeleteJournalTest {
     }
 
     @Test
-    void aLogDirThatHasFailedIsPassedOver() throws IOException {
+    void aFailedLogDirIsSkipped() throws IOException {
         Path failed = dir.resolve("failed");
         DeleteJournal journal = journal(failed, dir);
         journal.append(DELETED);

@@ -15,8 +15,9 @@ import org.apache.kafka.server.log.remote.storage.RemoteStorageException;
 import org.apache.kafka.server.log.remote.storage.RemoteStorageManager;
 
 /**
- * A previous plugin that answers each read with the call's own name. It may live in another class loader, so a test
- * reaches it through a setting: {@code script} is told of each call, and returns what to throw or null.
+ * A fake previous plugin that answers each read with a description of the call. It may run in another class loader, so
+ * a test controls it through the {@code script} setting: a function that receives each call's description, and returns
+ * an exception to throw or null.
  */
 public final class FakePlugin implements RemoteStorageManager {
     private Function<String, RemoteStorageException> script = call -> null;
@@ -34,7 +35,7 @@ public final class FakePlugin implements RemoteStorageManager {
 
     @Override
     public Optional<CustomMetadata> copyLogSegmentData(RemoteLogSegmentMetadata segment, LogSegmentData data) {
-        throw new AssertionError("new copies are coldlog's");
+        throw new AssertionError("new segments must be copied by coldlog");
     }
 
     @Override

@@ -18,7 +18,10 @@ import org.junit.jupiter.api.Test;
 import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.CsvSource;
 
-/** Kafka caches an index for good, and caches "not found" for a transaction index as "no aborts". */
+/**
+ * Tests index fetches. A wrong result would persist, because Kafka caches an index indefinitely, and caches "not found"
+ * for a transaction index as "no aborts".
+ */
 class IndexTest extends PluginFixture {
     private static final byte[] INDEX = randomBytes(100);
     private static final ReadIndexResponse ABSENT = ReadIndexResponse.getDefaultInstance();
@@ -31,7 +34,7 @@ class IndexTest extends PluginFixture {
         "PRODUCER_SNAPSHOT, INDEX_KIND_PRODUCER_SNAPSHOT",
         "LEADER_EPOCH, INDEX_KIND_LEADER_EPOCHS"
     })
-    void joinsTheParts(IndexType type, IndexKind kind) throws Exception {
+    void joinsAnIndexThatArrivesInParts(IndexType type, IndexKind kind) throws Exception {
         var fetch = fetch(type);
         var call = accept();
         assertEquals(kind, call.request().getKind());
@@ -65,14 +68,14 @@ class IndexTest extends PluginFixture {
     }
 
     @Test
-    void silenceIsNotAbsence() throws Exception {
+    void aCallWithNoReplyIsAnError() throws Exception {
         var fetch = fetch(IndexType.TRANSACTION);
         accept().end(Status.OK);
         fetch.assertFails(RemoteStorageException.class, "no reply");
     }
 
     @Test
-    void absenceCountsOnlyIfTheCallEndsWell() throws Exception {
+    void anIndexIsAbsentOnlyIfTheCallSucceeds() throws Exception {
         var fetch = fetch(IndexType.TRANSACTION);
         accept().reply(ABSENT).end(Status.UNAVAILABLE);
         fetch.assertFails(RemoteStorageException.class, "UNAVAILABLE");

@@ -22,7 +22,10 @@ import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.Test;
 
-/** The deletes that Kafka makes once, on its metadata thread. Each call returns before the sidecar has answered. */
+/**
+ * Tests the partition deletes that Kafka requests only once, on its metadata thread. Each call must return before the
+ * sidecar replies.
+ */
 class PartitionDeleteTest extends PluginFixture {
     private static final TopicIdPartition PARTITION = SEGMENT.topicIdPartition();
 
@@ -30,7 +33,7 @@ class PartitionDeleteTest extends PluginFixture {
 
     @BeforeEach
     void startManagers() {
-        usePlugin(PATIENT, Map.of("log.dirs", dir.toString()));
+        usePlugin(LONG_TIMEOUTS, Map.of("log.dirs", dir.toString()));
         manager = new ColdlogMetadataManager(() -> caller);
         manager.configure(Map.of("address", "unix:" + socket(), "log.dir", dir.toString(), "cluster.id", "blue"));
     }
@@ -41,7 +44,7 @@ class PartitionDeleteTest extends PluginFixture {
     }
 
     @Test
-    void aDeletedTopicOutlastsRestartsAndFailures() throws Exception {
+    void aTopicDeleteSurvivesRestartsAndFailures() throws Exception {
         sidecar.close();
         caller = Caller.TOPIC_DELETION;
         delete().result();
@@ -58,7 +61,7 @@ class PartitionDeleteTest extends PluginFixture {
     }
 
     @Test
-    void underKafkasManagerSwitchingTieringOffDeletesJustTheSegmentsThatKafkaNames() throws Exception {
+    void disablingTieringWithKafkasManagerDeletesOnlyTheNamedSegments() throws Exception {
         caller = Caller.TIERING_DISABLED;
         delete().result();
         answerDelete();
@@ -67,7 +70,7 @@ class PartitionDeleteTest extends PluginFixture {
     }
 
     @Test
-    void theMetadataManagerTakesADeletedTopicOnItself() throws Exception {
+    void theMetadataManagerDeletesATopicInTheBackground() throws Exception {
         listAs(Caller.TOPIC_DELETION);
         var first = sidecar.accept(SegmentsGrpc.getDeleteAllMethod());
         assertEquals("blue", first.header("coldlog-cluster-id"));
@@ -95,7 +98,7 @@ class PartitionDeleteTest extends PluginFixture {
     }
 
     @Test
-    void switchingTieringOnAgainCancelsADeleteThatWasCutShort() throws Exception {
+    void reenablingTieringCancelsAnUnfinishedDelete() throws Exception {
         listAs(Caller.TIERING_DISABLED);
         var first = sidecar.accept(SegmentsGrpc.getDeleteAllMethod());
         manager.onPartitionLeadershipChanges(Set.of(PARTITION), Set.of());
@@ -121,7 +124,7 @@ class PartitionDeleteTest extends PluginFixture {
     }
 
     @Test
-    void aStalledIndexReadGivesUpTheLockThatTheDeletionNeeds() throws Exception {
+    void aPartitionDeleteCancelsAStalledIndexRead() throws Exception {
         var read = new BrokerThread<>(() -> plugin.fetchIndex(SEGMENT, IndexType.OFFSET));
         sidecar.accept(SegmentsGrpc.getReadIndexMethod());
         caller = Caller.TOPIC_DELETION;
@@ -134,8 +137,8 @@ class PartitionDeleteTest extends PluginFixture {
         startManagers();
     }
 
-    private void listAs(Caller by) throws Exception {
-        caller = by;
+    private void listAs(Caller listingCaller) throws Exception {
+        caller = listingCaller;
         assertFalse(new BrokerThread<>(() -> manager.listRemoteLogSegments(PARTITION))
                 .result()
                 .hasNext());
@@ -149,7 +152,7 @@ class PartitionDeleteTest extends PluginFixture {
         return request;
     }
 
-    /** Its one segment was stored after any request. */
+    /** Refuses {@code DeleteAll}, and then lists one segment that was stored after the delete was requested. */
     private void answerAsAnOlderSidecar(Status refusal) throws Exception {
         sidecar.accept(SegmentsGrpc.getDeleteAllMethod()).end(refusal);
         var stored =

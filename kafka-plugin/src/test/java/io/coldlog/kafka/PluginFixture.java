@@ -22,14 +22,14 @@ import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.io.TempDir;
 
-/** A plugin, a scripted sidecar on a Unix socket, and one segment for them to talk about. */
+/** A base class that provides a plugin, a scripted sidecar on a Unix socket, and a sample segment. */
 abstract class PluginFixture {
     static final int MIB = 1 << 20;
     static final Duration BRIEF = Duration.ofMillis(500);
-    /** Longer than any test waits, so that it cannot be what ends a call. */
+    /** A timeout that is longer than any test waits, so it never ends a call. */
     static final Duration LONG = Duration.ofMinutes(10);
 
-    static final Timeouts PATIENT = new Timeouts(LONG, LONG, LONG, LONG);
+    static final Timeouts LONG_TIMEOUTS = new Timeouts(LONG, LONG, LONG, LONG);
 
     static final byte[] LOG = randomBytes(8 * MIB + 123);
     static final RemoteLogSegmentMetadata SEGMENT = new RemoteLogSegmentMetadata(
@@ -53,7 +53,7 @@ abstract class PluginFixture {
     @BeforeEach
     void start() throws IOException {
         startSidecar();
-        usePlugin(PATIENT);
+        usePlugin(LONG_TIMEOUTS);
     }
 
     @AfterEach
@@ -103,9 +103,9 @@ abstract class PluginFixture {
         delete.result();
     }
 
-    /** Polls, with the patience of the scripted sidecar. */
+    /** Polls until the condition holds, or fails after the scripted sidecar's timeout. */
     static void await(String what, Callable<Boolean> condition) throws Exception {
-        long deadline = System.nanoTime() + SECONDS.toNanos(ScriptedSidecar.PATIENCE_S);
+        long deadline = System.nanoTime() + SECONDS.toNanos(ScriptedSidecar.TIMEOUT_S);
         while (!condition.call()) {
             if (System.nanoTime() - deadline > 0) {
                 throw new AssertionError("gave up waiting for " + what);

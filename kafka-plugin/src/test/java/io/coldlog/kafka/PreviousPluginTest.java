@@ -25,9 +25,10 @@ import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.CsvSource;
 import org.junit.jupiter.params.provider.ValueSource;
 
+/** Tests how the previous plugin is loaded and configured. */
 class PreviousPluginTest {
     private static final String NAME = FakePlugin.class.getName();
-    /** The test's own class path has these too. */
+    /** This file and the manifest are also on the test's class path. */
     private static final String CLASS_FILE = NAME.replace('.', '/') + ".class";
 
     private static final String MANIFEST = "META-INF/MANIFEST.MF";
@@ -41,7 +42,7 @@ class PreviousPluginTest {
     };
 
     @Test
-    void itGetsItsOwnSettingsAndTheBrokersId() throws Exception {
+    void thePluginReceivesItsSettingsAndTheBrokerId() throws Exception {
         var configs = Map.of(
                 "address",
                 "unix:/a",
@@ -61,7 +62,8 @@ class PreviousPluginTest {
 
     @ParameterizedTest
     @ValueSource(strings = {"DIR/*", "DIR/old.JAR", "DIR/absent/*::DIR/absent.jar:DIR/*"})
-    void itsClassPathComesFirstAndIsTheContextOfEachCall(String path, @TempDir Path parent) throws Exception {
+    void thePluginsLoaderTakesPrecedenceAndIsTheContextLoaderOfEachCall(String path, @TempDir Path parent)
+            throws Exception {
         Path dir = Files.createDirectory(parent.resolve("옛 plugin"));
         writeJar(dir.resolve("old.JAR"));
         ClassLoader before = Thread.currentThread().getContextClassLoader();
@@ -70,13 +72,13 @@ class PreviousPluginTest {
                 "previous.class.path", path.replace("DIR", dir.toString()),
                 "previous.script", script);
 
-        ClassLoader own;
+        ClassLoader pluginLoader;
         try (var previous = PreviousPlugin.load(configs).orElseThrow()) {
-            own = previous.call(plugin -> plugin.getClass().getClassLoader());
-            assertNotSame(FakePlugin.class.getClassLoader(), own);
-            var manifests = Collections.list(own.getResources(MANIFEST));
+            pluginLoader = previous.call(plugin -> plugin.getClass().getClassLoader());
+            assertNotSame(FakePlugin.class.getClassLoader(), pluginLoader);
+            var manifests = Collections.list(pluginLoader.getResources(MANIFEST));
             assertTrue(manifests.size() > 1 && manifests.get(0).toString().contains("old.JAR"), manifests::toString);
-            assertEquals(manifests.get(0), own.getResource(MANIFEST));
+            assertEquals(manifests.get(0), pluginLoader.getResource(MANIFEST));
             assertThrows(
                     RemoteStorageException.class,
                     () -> previous.call(plugin -> {
@@ -84,7 +86,7 @@ class PreviousPluginTest {
                         return null;
                     }));
         }
-        assertEquals(List.of(own, own, own), contexts);
+        assertEquals(List.of(pluginLoader, pluginLoader, pluginLoader), contexts);
         assertSame(before, Thread.currentThread().getContextClassLoader());
     }
 
@@ -93,8 +95,8 @@ class PreviousPluginTest {
         "previous.class, a.B, rsm.config.previous.class.name: expected what remote.log.storage.manager.class.name",
         "previous.class.name, a.B, no such class in rsm.config.previous.class.path",
         "previous.class.name, java.lang.String, is not the broker's RemoteStorageManager",
-        "previous.class.name, java.lang.Integer, cannot make the previous plugin",
-        "previous.class.name, io.coldlog.kafka.FakePlugin, refuses its settings"
+        "previous.class.name, java.lang.Integer, cannot create the previous plugin",
+        "previous.class.name, io.coldlog.kafka.FakePlugin, rejected its settings"
     })
     void aWrongSettingStopsTheBroker(String key, String value, String message) {
         try (var plugin = new ColdlogStorageManager()) {

@@ -21,6 +21,7 @@ import java.util.List;
 import org.apache.kafka.server.log.remote.storage.RemoteStorageException;
 import org.junit.jupiter.api.Test;
 
+/** Tests segment streams: the size of each call, range checks, errors and cancellation. */
 class ReadTest extends PluginFixture {
     private static final int KIB = 1 << 10;
     private static final int FIRST_CALL = MIB + 64 * KIB;
@@ -44,7 +45,7 @@ class ReadTest extends PluginFixture {
     void aLargeReadGetsACallOfItsOwnSize() throws Exception {
         InputStream stream = plugin.fetchLogSegment(SEGMENT, 0);
         byte[] fetched = new byte[5 * MIB];
-        // As the broker does: a batch's header, then the rest of its buffer.
+        // The broker reads this way: first a batch header, then the rest of its buffer.
         var read = new BrokerThread<>(
                 () -> stream.readNBytes(fetched, 0, 17) + stream.readNBytes(fetched, 17, fetched.length - 17));
         assertEquals(List.of(FIRST_CALL, fetched.length - FIRST_CALL), serveUntil(fetched.length));
@@ -73,7 +74,7 @@ class ReadTest extends PluginFixture {
     }
 
     @Test
-    void aCleanButEarlyEndIsAnErrorFromThenOn() throws Exception {
+    void aStreamThatEndsEarlyFailsEveryLaterRead() throws Exception {
         InputStream stream = plugin.fetchLogSegment(SEGMENT, 0, 999);
         var read = readAll(stream);
         accept().reply(data(0, 900)).end(Status.OK);
@@ -82,14 +83,14 @@ class ReadTest extends PluginFixture {
     }
 
     @Test
-    void anErrorInMidStreamSaysWhere() throws Exception {
+    void anErrorInMidStreamNamesThePosition() throws Exception {
         var read = readAll(plugin.fetchLogSegment(SEGMENT, 0));
         accept().reply(data(0, 900)).end(Status.DATA_LOSS);
         read.assertFails(IOException.class, "position 900");
     }
 
     @Test
-    void tooManyBytesFailTheStreamWhichReleasesItself() throws Exception {
+    void tooManyBytesFailTheStreamAndCancelTheCall() throws Exception {
         InputStream stream = plugin.fetchLogSegment(SEGMENT, 0, 9);
         var read = readAll(stream);
         var call = accept().reply(data(0, 11));

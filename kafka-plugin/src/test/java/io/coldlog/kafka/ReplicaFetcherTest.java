@@ -25,7 +25,7 @@ import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.Test;
 
-/** A fetcher's call gives up while the sidecar is silent, and its retry gets the answer that came meanwhile. */
+/** Tests that a replica fetcher's call times out while the sidecar is slow, and that its retry gets the late result. */
 class ReplicaFetcherTest extends PluginFixture {
     private static final TopicIdPartition PARTITION = SEGMENT.topicIdPartition();
     private static final String NOT_YET = "has not yet returned";
@@ -124,7 +124,7 @@ class ReplicaFetcherTest extends PluginFixture {
                 () -> ByteString.readFrom(plugin.fetchIndex(SEGMENT, type)).toStringUtf8());
     }
 
-    /** The index holds the name of its kind. */
+    /** Answers an index request with the name of the requested kind as its content. */
     private void answerIndex() throws Exception {
         var call = sidecar.accept(SegmentsGrpc.getReadIndexMethod());
         ByteString index = ByteString.copyFromUtf8(call.request().getKind().name());

@@ -27,11 +27,11 @@ import java.util.concurrent.LinkedBlockingQueue;
 
 /** A real gRPC server whose calls a test accepts and answers, step by step, from its own thread. */
 final class ScriptedSidecar implements AutoCloseable {
-    static final long PATIENCE_S = 60;
+    static final long TIMEOUT_S = 60;
 
     private final Map<String, BlockingQueue<Exchange<?, ?>>> calls = new ConcurrentHashMap<>();
     private final EventLoopGroup eventLoop = Transport.NIO.newEventLoop();
-    private final CompletableFuture<Void> thawed = new CompletableFuture<>();
+    private final CompletableFuture<Void> unfrozen = new CompletableFuture<>();
     private final Server server;
 
     ScriptedSidecar(SocketAddress address) throws IOException {
@@ -55,7 +55,7 @@ final class ScriptedSidecar implements AutoCloseable {
     }
 
     /** Waits for the plugin's next call of a method. */
-    @SuppressWarnings("unchecked") // The queue is the method's own.
+    @SuppressWarnings("unchecked") // Each method has its own queue.
     <Q, R> Exchange<Q, R> accept(MethodDescriptor<Q, R> method) throws InterruptedException {
         return (Exchange<Q, R>) take(queue(method));
     }
@@ -66,15 +66,15 @@ final class ScriptedSidecar implements AutoCloseable {
 
     /** Keeps the connection open and answers nothing on it, as a stopped process does. */
     void freeze() {
-        eventLoop.execute(thawed::join);
+        eventLoop.execute(unfrozen::join);
     }
 
-    /** Drops the connection with no last word. */
+    /** Drops the connection without a graceful shutdown. */
     @Override
     public void close() {
-        thawed.complete(null);
+        unfrozen.complete(null);
         server.shutdownNow();
-        eventLoop.shutdownGracefully(0, PATIENCE_S, SECONDS).syncUninterruptibly();
+        eventLoop.shutdownGracefully(0, TIMEOUT_S, SECONDS).syncUninterruptibly();
     }
 
     private BlockingQueue<Exchange<?, ?>> queue(MethodDescriptor<?, ?> method) {
@@ -82,7 +82,7 @@ final class ScriptedSidecar implements AutoCloseable {
     }
 
     private static <T> T take(BlockingQueue<T> queue) throws InterruptedException {
-        T next = queue.poll(PATIENCE_S, SECONDS);
+        T next = queue.poll(TIMEOUT_S, SECONDS);
         if (next == null) {
             throw new AssertionError("nothing came from the plugin");
         }
@@ -130,13 +130,13 @@ final class ScriptedSidecar implements AutoCloseable {
             return headers.get(Metadata.Key.of(name, Metadata.ASCII_STRING_MARSHALLER));
         }
 
-        /** Takes one message. The rest wait behind flow control. */
+        /** Receives one message. Flow control holds back the rest. */
         Q request() throws InterruptedException {
             call.request(1);
             return take(requests);
         }
 
-        void takeEverything() {
+        void acceptAllRequests() {
             call.request(Integer.MAX_VALUE);
         }
 
@@ -149,7 +149,7 @@ final class ScriptedSidecar implements AutoCloseable {
             call.close(status, new Metadata());
         }
 
-        /** Fails with the sidecar's word that the segment is not in the index. */
+        /** Fails the call with the trailer that confirms that the segment is not in the index. */
         void refuse(Status status) {
             Metadata trailers = new Metadata();
             trailers.put(Metadata.Key.of("coldlog-indexed", Metadata.ASCII_STRING_MARSHALLER), "no");
@@ -157,7 +157,7 @@ final class ScriptedSidecar implements AutoCloseable {
         }
 
         void awaitCancel() throws Exception {
-            cancelled.get(PATIENCE_S, SECONDS);
+            cancelled.get(TIMEOUT_S, SECONDS);
         }
 
         boolean isCancelled() {

@@ -7,11 +7,12 @@ import static org.junit.jupiter.api.Assertions.assertEquals;
 
 import org.junit.jupiter.api.Test;
 
+/** Tests the token bucket that limits a shared thread's waiting time. */
 class WaitBudgetTest {
     private final WaitBudget budget = new WaitBudget(0);
 
     @Test
-    void afterAWaitInVainTheNextCallsDoNotWait() {
+    void anExhaustedBudgetAllowsNoWaitUntilItRefills() {
         assertEquals(SECONDS.toNanos(1), budget.allowanceNs(0));
         budget.spend(SECONDS.toNanos(1));
         assertEquals(0, budget.allowanceNs(0));

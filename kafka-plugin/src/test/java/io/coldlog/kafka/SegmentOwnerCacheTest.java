@@ -2,22 +2,23 @@ package io.coldlog.kafka;
 
 import static org.junit.jupiter.api.Assertions.assertEquals;
 
-import io.coldlog.kafka.Owners.Owner;
+import io.coldlog.kafka.SegmentOwnerCache.Owner;
 import java.util.Map;
 import org.apache.kafka.common.Uuid;
 import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentId;
 import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentMetadata;
 import org.junit.jupiter.api.Test;
 
-class OwnersTest {
+/** Tests eviction from the segment owner cache. */
+class SegmentOwnerCacheTest {
     @Test
-    void whenFullItForgetsWhatWasUsedLongestAgo() {
-        Owners owners = new Owners();
-        for (int i = 0; i < Owners.CAPACITY; i++) {
+    void evictsTheLeastRecentlyUsedEntry() {
+        SegmentOwnerCache owners = new SegmentOwnerCache();
+        for (int i = 0; i < SegmentOwnerCache.CAPACITY; i++) {
             owners.remember(segment(i), Owner.PREVIOUS);
         }
         assertEquals(Owner.PREVIOUS, owners.of(segment(0)));
-        owners.remember(segment(Owners.CAPACITY), Owner.NOBODY);
+        owners.remember(segment(SegmentOwnerCache.CAPACITY), Owner.NOBODY);
 
         assertEquals(Owner.PREVIOUS, owners.of(segment(0)));
         assertEquals(Owner.UNKNOWN, owners.of(segment(1)));

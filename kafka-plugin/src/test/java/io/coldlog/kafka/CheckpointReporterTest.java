@@ -26,7 +26,8 @@ import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.Test;
 
-class ReportTest extends PluginFixture {
+/** Tests the reports of partitions, log start offsets and leader epochs that the plugin sends to the sidecar. */
+class CheckpointReporterTest extends PluginFixture {
     private static final TopicIdPartition PARTITION = SEGMENT.topicIdPartition();
     private static final String LOG_STARTS = "log-start-offset-checkpoint";
     private static final String EPOCHS = "orders-3/leader-epoch-checkpoint";
@@ -65,7 +66,7 @@ class ReportTest extends PluginFixture {
 
     @Test
     void eachChangeOfACheckpointIsReported() throws Exception {
-        usePlugin(PATIENT, Map.of("log.dirs", dir.toString()));
+        usePlugin(LONG_TIMEOUTS, Map.of("log.dirs", dir.toString()));
         assertEquals(List.of(replica(FIRST_EPOCH, 40)), answer());
         write(LOG_STARTS, "0\n1\norders 3 55\n");
         assertEquals(List.of(replica(FIRST_EPOCH, 55)), answer());
@@ -75,7 +76,7 @@ class ReportTest extends PluginFixture {
 
     @Test
     void reportsGoOnAfterAnOlderSidecarHasRefusedOne() throws Exception {
-        usePlugin(PATIENT, Map.of("log.dirs", dir.toString()));
+        usePlugin(LONG_TIMEOUTS, Map.of("log.dirs", dir.toString()));
         sidecar.accept(SegmentsGrpc.getReportMethod()).end(Status.UNIMPLEMENTED);
         assertEquals(List.of(replica(FIRST_EPOCH, 40)), answer());
     }
@@ -84,7 +85,7 @@ class ReportTest extends PluginFixture {
     void nothingIsReportedWhileALogDirCannotBeRead() throws Exception {
         Path second = dir.resolve("second");
         assertThrows(IOException.class, new Checkpoints(second)::read);
-        usePlugin(PATIENT, Map.of("log.dirs", second + "," + dir));
+        usePlugin(LONG_TIMEOUTS, Map.of("log.dirs", second + "," + dir));
         write(LOG_STARTS, "0\n1\norders 3 55\n");
         Files.createDirectory(second);
         assertEquals(List.of(replica(FIRST_EPOCH, 55)), answer());
@@ -142,7 +143,7 @@ class ReportTest extends PluginFixture {
                 .build();
     }
 
-    /** By a rename, as Kafka does. */
+    /** Replaces a file by renaming a new one over it, as Kafka does. */
     private Path write(String name, String text) throws IOException {
         return Files.move(Files.writeString(dir.resolve("draft"), text), dir.resolve(name), ATOMIC_MOVE);
     }

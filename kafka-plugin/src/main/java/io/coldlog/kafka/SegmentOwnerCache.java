@@ -5,17 +5,20 @@ import java.util.Map;
 import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentId;
 import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentMetadata;
 
-/** Who holds each of the segments that were used last. Forgetting one only costs a call to the sidecar. */
-final class Owners {
-    /** A few MiB of the broker's heap. */
+/** An LRU cache of which plugin holds each segment. An evicted entry costs only one more call to the sidecar. */
+final class SegmentOwnerCache {
+    /** The maximum number of entries, which take a few MiB of the broker's heap. */
     static final int CAPACITY = 50_000;
 
+    /** The plugin that holds a segment. */
     enum Owner {
+        /** The segment is not in the cache. */
         UNKNOWN,
-        /** The sidecar has it, or was asked to copy it and may have. */
+        /** The archive has the segment, or may have it because a copy was requested. */
         COLDLOG,
+        /** The previous plugin has the segment. */
         PREVIOUS,
-        /** Its copy failed, and was certainly never indexed. */
+        /** The segment's copy failed, and it was certainly never indexed. */
         NOBODY
     }
 

@@ -10,11 +10,11 @@ import java.util.Queue;
 import org.apache.kafka.common.utils.Utils;
 
 /**
- * A gRPC call for one blocking thread, with flow control both ways. The call's deadline bounds every wait.
+ * A gRPC call made by one blocking thread, with flow control in both directions. The call's deadline bounds every wait.
  *
- * <p>Unlike gRPC's blocking stubs, it closes the replies that nobody took, so a reply may own network buffers.
+ * <p>Unlike gRPC's blocking stubs, this class closes unread replies, so a reply can safely own network buffers.
  */
-final class Call<Q, R> implements AutoCloseable {
+final class BlockingCall<Q, R> implements AutoCloseable {
     private static final int REPLIES_AHEAD = 4;
 
     private final ClientCall<Q, R> call;
@@ -23,13 +23,13 @@ final class Call<Q, R> implements AutoCloseable {
     private Metadata trailers;
     private boolean closed;
 
-    Call(ClientCall<Q, R> call, Metadata headers) {
+    BlockingCall(ClientCall<Q, R> call, Metadata headers) {
         this.call = call;
         call.start(new Listener(), headers);
         call.request(REPLIES_AHEAD);
     }
 
-    /** Sets the thread's flag again, since Kafka's tasks stop by it. */
+    /** Converts an interrupt to a gRPC status. Restores the thread's interrupt flag, which Kafka's tasks check. */
     static StatusException interrupted(InterruptedException cause) {
         Thread.currentThread().interrupt();
         return Status.CANCELLED.withDescription("interrupted").withCause(cause).asException();
@@ -41,7 +41,10 @@ final class Call<Q, R> implements AutoCloseable {
         call.halfClose();
     }
 
-    /** Sends once the sidecar has room. Returns false if the call has ended, and {@link #receive} then says how. */
+    /**
+     * Waits until flow control allows, then sends a request. Returns false if the call has already ended, in which case
+     * {@link #receive} reports its status.
+     */
     boolean send(Q request) throws StatusException {
         synchronized (this) {
             while (status == null && !call.isReady()) {
@@ -55,11 +58,12 @@ final class Call<Q, R> implements AutoCloseable {
         return true;
     }
 
+    /** Signals that no more requests will be sent. */
     void finishSending() {
         call.halfClose();
     }
 
-    /** Returns the next reply, or null once the call has ended well. */
+    /** Returns the next reply, or null once the call has ended successfully. */
     R receive() throws StatusException {
         R reply;
         synchronized (this) {
@@ -77,7 +81,7 @@ final class Call<Q, R> implements AutoCloseable {
         return reply;
     }
 
-    /** Waits for the end of a call that has one reply. */
+    /** Waits for a call with a single reply to end successfully, and returns the reply. */
     R awaitSuccess() throws StatusException {
         R reply = receive();
         if (reply == null || receive() != null) {
@@ -93,7 +97,7 @@ final class Call<Q, R> implements AutoCloseable {
         synchronized (this) {
             running = status == null;
             closed = true;
-            replies.forEach(Call::discard);
+            replies.forEach(BlockingCall::discard);
             replies.clear();
         }
         if (running) {
@@ -118,29 +122,29 @@ final class Call<Q, R> implements AutoCloseable {
     private final class Listener extends ClientCall.Listener<R> {
         @Override
         public void onMessage(R reply) {
-            synchronized (Call.this) {
+            synchronized (BlockingCall.this) {
                 if (closed) {
                     discard(reply);
                 } else {
                     replies.add(reply);
-                    Call.this.notifyAll();
+                    BlockingCall.this.notifyAll();
                 }
             }
         }
 
         @Override
         public void onReady() {
-            synchronized (Call.this) {
-                Call.this.notifyAll();
+            synchronized (BlockingCall.this) {
+                BlockingCall.this.notifyAll();
             }
         }
 
         @Override
         public void onClose(Status endStatus, Metadata endTrailers) {
-            synchronized (Call.this) {
+            synchronized (BlockingCall.this) {
                 status = endStatus;
                 trailers = endTrailers;
-                Call.this.notifyAll();
+                BlockingCall.this.notifyAll();
             }
         }
     }

@@ -12,17 +12,21 @@ import javax.net.ssl.SSLEngine;
 import javax.net.ssl.SSLException;
 import javax.net.ssl.SSLSessionContext;
 
-/** A channel keeps one TLS context for life. This one hands each new connection to the latest. */
-final class RenewableTls extends SslContext {
+/**
+ * A TLS context whose certificates can be replaced. A gRPC channel keeps one context for its lifetime, so this one
+ * delegates each new connection to the most recently loaded context.
+ */
+final class ReloadableSslContext extends SslContext {
     private volatile SslContext latest;
 
-    /** The key and its chain may be null. It uses the JDK's TLS, as the jar has no native library for it. */
+    /** Builds a client context. The key and chain may be null. Uses the JDK's TLS, as the jar has no native library. */
     static SslContext context(X509Certificate[] issuers, PrivateKey key, X509Certificate[] chain) throws SSLException {
         SslContextBuilder builder = GrpcSslContexts.configure(SslContextBuilder.forClient(), SslProvider.JDK)
                 .trustManager(issuers);
         return (key == null ? builder : builder.keyManager(key, chain)).build();
     }
 
+    /** Uses this context for all new connections. */
     void use(SslContext context) {
         latest = context;
     }
@@ -38,7 +42,7 @@ final class RenewableTls extends SslContext {
     }
 
     @Override
-    @SuppressWarnings("deprecation") // Its type is, but the method is abstract and gRPC calls it.
+    @SuppressWarnings("deprecation") // The return type is deprecated, but the method is abstract and gRPC calls it.
     public io.grpc.netty.shaded.io.netty.handler.ssl.ApplicationProtocolNegotiator applicationProtocolNegotiator() {
         return latest.applicationProtocolNegotiator();
     }

@@ -16,13 +16,13 @@ import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
 /**
- * Reports the broker's partitions and their checkpoints to the sidecar, so that other readers see what the broker
- * would serve, and nothing purges a topic that it has.
+ * Reports the broker's partitions and their checkpoints to the sidecar. Other readers of the archive then see the same
+ * records that the broker would serve, and a topic that the broker still has is never purged.
  */
-final class Reporter implements AutoCloseable {
-    private static final Logger LOG = LoggerFactory.getLogger(Reporter.class);
+final class CheckpointReporter implements AutoCloseable {
+    private static final Logger LOG = LoggerFactory.getLogger(CheckpointReporter.class);
     private static final long POLL_INTERVAL_S = 1;
-    /** A sidecar that has restarted knows nothing, so a report is repeated even if nothing has changed. */
+    /** How often an unchanged report is repeated. The sidecar loses earlier reports when it restarts. */
     private static final Duration REPEAT_INTERVAL = Duration.ofSeconds(10);
 
     private final Connection connection;
@@ -31,15 +31,15 @@ final class Reporter implements AutoCloseable {
             Executors.newSingleThreadScheduledExecutor(Daemons.named("coldlog-reports"));
 
     private long dueAtNs = System.nanoTime();
-    /** How the last report ended. */
-    private Status.Code outcome = Status.Code.OK;
+    /** The status of the last report. */
+    private Status.Code lastOutcome = Status.Code.OK;
 
-    Reporter(Connection connection, List<Path> logDirs) {
+    CheckpointReporter(Connection connection, List<Path> logDirs) {
         this.connection = connection;
         this.logDirs = logDirs.stream().map(Checkpoints::new).toList();
     }
 
-    /** With no log dirs it stays silent, since an empty report would say that the broker has no partitions. */
+    /** Starts reporting, unless no log directory is known: an empty report would mean that there are no partitions. */
     void start() {
         if (!logDirs.isEmpty()) {
             timer.scheduleWithFixedDelay(this::poll, 0, POLL_INTERVAL_S, SECONDS);
@@ -48,9 +48,9 @@ final class Reporter implements AutoCloseable {
 
     private void poll() {
         try {
-            if (System.nanoTime() - dueAtNs >= 0 || (outcome == Status.Code.OK && hasChanged())) {
+            if (System.nanoTime() - dueAtNs >= 0 || (lastOutcome == Status.Code.OK && hasChanged())) {
                 report();
-                outcome = Status.Code.OK;
+                lastOutcome = Status.Code.OK;
             }
         } catch (IOException | StatusException | RuntimeException e) {
             logOnce(Status.fromThrowable(e).getCode(), e);
@@ -66,25 +66,25 @@ final class Reporter implements AutoCloseable {
         return false;
     }
 
-    /** All or nothing, since the sidecar takes a partition that is left out for one that the broker does not have. */
+    /** Sends a complete report or none, since the sidecar assumes that the broker lacks any omitted partition. */
     private void report() throws IOException, StatusException {
         dueAtNs = System.nanoTime() + REPEAT_INTERVAL.toNanos();
         var request = ReportRequest.newBuilder();
         for (Checkpoints logDir : logDirs) {
             request.addAllReplicas(logDir.read());
         }
-        try (var call = connection.ask(SegmentsGrpc.getReportMethod(), REPEAT_INTERVAL, request.build())) {
+        try (var call = connection.startWithRequest(SegmentsGrpc.getReportMethod(), REPEAT_INTERVAL, request.build())) {
             call.awaitSuccess();
         }
     }
 
     private void logOnce(Status.Code code, Exception failure) {
-        if (code == outcome || timer.isShutdown()) {
+        if (code == lastOutcome || timer.isShutdown()) {
             return;
         }
-        outcome = code;
+        lastOutcome = code;
         if (Connection.isUnknownMethod(Status.fromThrowable(failure))) {
-            LOG.info("The sidecar is too old to take reports of log start offsets and leader epochs. Upgrade it.");
+            LOG.info("The sidecar is too old to accept reports of log start offsets and leader epochs. Upgrade it.");
         } else {
             LOG.warn(
                     "Cannot report log start offsets and leader epochs to the sidecar, and will keep trying: {}",

@@ -15,25 +15,29 @@ import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentMetadata;
 import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentMetadataUpdate;
 
 /**
- * The copies and deletes of one partition that this broker has begun and not finished.
+ * The copies and deletes of one partition that this broker has started and not finished.
  *
- * <p>They are in memory only. If they are forgotten, a copy is whatever the index says, and a segment that was being
- * deleted is found by Kafka's retention again.
+ * <p>They are kept only in memory. If they are lost, the index decides whether a copy exists, and Kafka's retention
+ * finds a partly deleted segment again.
  */
-final class Underway {
-    /** Kafka copies one at a time. The rest have failed, and are kept so that Kafka can delete any that land. */
-    private static final int MOST_COPIES = 16;
+final class InFlightSegments {
+    /**
+     * How many copies are remembered. Kafka copies one segment at a time, so the others have failed. They are kept so
+     * that Kafka can delete any that were stored after all.
+     */
+    private static final int MAX_COPIES = 16;
 
     private final Map<RemoteLogSegmentId, RemoteLogSegmentMetadata> copies = new LinkedHashMap<>();
     private final Set<RemoteLogSegmentId> deletes = new HashSet<>();
 
     synchronized void beginCopy(RemoteLogSegmentMetadata segment) {
         copies.put(segment.remoteLogSegmentId(), segment);
-        if (copies.size() > MOST_COPIES) {
+        if (copies.size() > MAX_COPIES) {
             end(copies.keySet().iterator().next());
         }
     }
 
+    /** Returns the unfinished copy with this id, if there is one. */
     synchronized Optional<RemoteLogSegmentMetadata> copy(RemoteLogSegmentId id) {
         return Optional.ofNullable(copies.get(id));
     }
@@ -46,6 +50,7 @@ final class Underway {
         deletes.add(id);
     }
 
+    /** Forgets both the copy and the delete of a segment. */
     synchronized void end(RemoteLogSegmentId id) {
         copies.remove(id);
         deletes.remove(id);
@@ -55,14 +60,14 @@ final class Underway {
         return List.copyOf(copies.values());
     }
 
-    /** Ascending by start offset. */
+    /** Merges unfinished copies with the indexed segments, marks those being deleted, and sorts by start offset. */
     synchronized List<RemoteLogSegmentMetadata> merge(
-            List<RemoteLogSegmentMetadata> begun, List<RemoteLogSegmentMetadata> indexed) {
+            List<RemoteLogSegmentMetadata> inProgress, List<RemoteLogSegmentMetadata> indexed) {
         Map<RemoteLogSegmentId, RemoteLogSegmentMetadata> all = new LinkedHashMap<>();
         indexed.forEach(segment -> all.put(segment.remoteLogSegmentId(), segment));
-        // From here on the index speaks for them, also once another broker has deleted them.
+        // Once a copy is indexed, the index is authoritative, including when another broker later deletes it.
         copies.keySet().removeIf(all::containsKey);
-        begun.forEach(segment -> all.putIfAbsent(segment.remoteLogSegmentId(), segment));
+        inProgress.forEach(segment -> all.putIfAbsent(segment.remoteLogSegmentId(), segment));
         for (RemoteLogSegmentId id : deletes) {
             all.computeIfPresent(
                     id,

@@ -25,82 +25,92 @@ import org.apache.kafka.server.log.remote.storage.RemoteStorageException;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
-/** Questions to the sidecar's index. No failure is ever an empty answer, which would make consumers reset. */
-final class Lookups {
-    private static final Logger LOG = LoggerFactory.getLogger(Lookups.class);
+/**
+ * Queries the sidecar's segment index. A failure always throws, since an empty result would make consumers reset their
+ * offsets.
+ */
+final class IndexClient {
+    private static final Logger LOG = LoggerFactory.getLogger(IndexClient.class);
     private static final long WARN_EVERY_NS = SECONDS.toNanos(10);
 
     private final Connection connection;
     private final Duration timeout;
-    private final AtomicLong warnedAt = new AtomicLong(System.nanoTime() - WARN_EVERY_NS);
+    private final AtomicLong warnedAtNs = new AtomicLong(System.nanoTime() - WARN_EVERY_NS);
 
-    Lookups(Connection connection, Duration timeout) {
+    IndexClient(Connection connection, Duration timeout) {
         this.connection = connection;
         this.timeout = timeout;
     }
 
+    /** Has the sidecar list the segments of these partitions, and waits until it has. */
     void load(List<Assignment> partitions) throws RemoteStorageException {
         var request = LoadRequest.newBuilder();
         partitions.forEach(partition -> request.addReplicas(partition.toProto()));
-        ask(SegmentsGrpc.getLoadMethod(), request.build(), partitions.size() == 1 ? partitions.get(0) : "partitions");
+        query(SegmentsGrpc.getLoadMethod(), request.build(), partitions.size() == 1 ? partitions.get(0) : "partitions");
     }
 
-    Optional<Found> find(Assignment partition, int epoch, long offset, boolean withAborts)
+    /**
+     * Finds the segment that holds an offset in a leader epoch. With {@code withAborts}, finds the first segment at or
+     * after that offset that has aborted transactions.
+     */
+    Optional<CachedLookup> find(Assignment partition, int epoch, long offset, boolean withAborts)
             throws RemoteStorageException {
-        long askedNs = System.nanoTime();
+        long requestedAtNs = System.nanoTime();
         var request = FindSegmentRequest.newBuilder()
                 .setReplica(partition.toProto())
                 .setEpoch(epoch)
                 .setOffset(offset)
                 .setWithAborts(withAborts);
-        FindSegmentResponse reply = ask(SegmentsGrpc.getFindSegmentMethod(), request.build(), partition);
+        FindSegmentResponse reply = query(SegmentsGrpc.getFindSegmentMethod(), request.build(), partition);
         if (!reply.hasFound()) {
             return Optional.empty();
         }
         RemoteLogSegmentMetadata segment = Segments.fromProto(partition.id, reply.getFound());
-        return Optional.of(new Found(segment, epoch, offset, reply.getSameUntil(), askedNs));
+        return Optional.of(new CachedLookup(segment, epoch, offset, reply.getSameUntil(), requestedAtNs));
     }
 
+    /** Returns the highest tiered offset of a leader epoch, if there is one. */
     Optional<Long> highestOffset(Assignment partition, int epoch) throws RemoteStorageException {
         var request = GetHighestOffsetRequest.newBuilder()
                 .setReplica(partition.toProto())
                 .setEpoch(epoch);
-        GetHighestOffsetResponse reply = ask(SegmentsGrpc.getGetHighestOffsetMethod(), request.build(), partition);
+        GetHighestOffsetResponse reply = query(SegmentsGrpc.getGetHighestOffsetMethod(), request.build(), partition);
         return reply.hasOffset() ? Optional.of(reply.getOffset()) : Optional.empty();
     }
 
-    /** Whole, since an iterator could not report a failure halfway. */
+    /** Lists a partition's segments. Returns a complete list, since an iterator could not report a failure midway. */
     List<RemoteLogSegmentMetadata> list(Assignment partition, OptionalInt epoch) throws RemoteStorageException {
         var request = ListSegmentsRequest.newBuilder().setReplica(partition.toProto());
         epoch.ifPresent(request::setEpoch);
         List<RemoteLogSegmentMetadata> segments = new ArrayList<>();
-        try (var call = connection.ask(SegmentsGrpc.getListSegmentsMethod(), timeout, request.build())) {
+        try (var call = connection.startWithRequest(SegmentsGrpc.getListSegmentsMethod(), timeout, request.build())) {
             for (ListSegmentsResponse reply; (reply = call.receive()) != null; ) {
                 reply.getSegmentsList().forEach(stored -> segments.add(Segments.fromProto(partition.id, stored)));
             }
         } catch (StatusException e) {
-            throw checkedOrThrow(partition, e);
+            throw toCheckedOrThrow(partition, e);
         }
         return segments;
     }
 
-    private <Q, R> R ask(MethodDescriptor<Q, R> method, Q request, Object subject) throws RemoteStorageException {
-        try (var call = connection.ask(method, timeout, request)) {
+    private <Q, R> R query(MethodDescriptor<Q, R> method, Q request, Object subject) throws RemoteStorageException {
+        try (var call = connection.startWithRequest(method, timeout, request)) {
             return call.awaitSuccess();
         } catch (StatusException e) {
-            throw checkedOrThrow(subject, e);
+            throw toCheckedOrThrow(subject, e);
         }
     }
 
-    private RemoteStorageException checkedOrThrow(Object subject, StatusException cause) {
+    /** Returns a checked exception for data loss. Throws an exception that Kafka retries for any other failure. */
+    private RemoteStorageException toCheckedOrThrow(Object subject, StatusException cause) {
         String message = "cannot look up the segments of " + subject + ": " + cause.getMessage();
         Status.Code code = cause.getStatus().getCode();
-        long last = warnedAt.get();
+        long last = warnedAtNs.get();
         long now = System.nanoTime();
         // Kafka logs a retriable failure only at DEBUG.
         if (!Thread.currentThread().isInterrupted()
                 && now - last >= WARN_EVERY_NS
-                && warnedAt.compareAndSet(last, now)) {
+                && warnedAtNs.compareAndSet(last, now)) {
             LOG.warn("{}", message);
         }
         if (code == Status.Code.DATA_LOSS) {

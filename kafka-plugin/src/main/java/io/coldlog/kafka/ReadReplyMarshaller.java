@@ -16,11 +16,13 @@ import java.io.InputStream;
 import java.util.List;
 
 /**
- * Gives the data of each reply to {@code Read} as a stream that still lies in the network buffers. The bytes are then
- * copied once, into the broker's array, where the generated parser would copy them three times.
+ * Parses each {@code Read} reply into a stream that is backed by the network buffers. The bytes are then copied once,
+ * into the broker's array, whereas the generated parser would copy them three times.
  */
-final class ReadReplies implements MethodDescriptor.Marshaller<ReadReplies.Reply> {
-    /** {@code data.available()} is exact. */
+final class ReadReplyMarshaller implements MethodDescriptor.Marshaller<ReadReplyMarshaller.Reply> {
+    /**
+     * One reply, with segment bytes or shared cache files. {@code data.available()} is the exact number of bytes left.
+     */
     record Reply(InputStream data, List<BlockFile> files) implements Closeable {
         @Override
         public void close() throws IOException {
@@ -28,14 +30,15 @@ final class ReadReplies implements MethodDescriptor.Marshaller<ReadReplies.Reply
         }
     }
 
+    /** The {@code Read} method, with this marshaller for its replies. */
     static final MethodDescriptor<ReadRequest, Reply> METHOD = SegmentsGrpc.getReadMethod().toBuilder(
-                    SegmentsGrpc.getReadMethod().getRequestMarshaller(), new ReadReplies())
+                    SegmentsGrpc.getReadMethod().getRequestMarshaller(), new ReadReplyMarshaller())
             .build();
 
     private static final int DATA_TAG = ReadResponse.DATA_FIELD_NUMBER << 3 | WireFormat.WIRETYPE_LENGTH_DELIMITED;
     private static final int MAX_PREFIX_BYTES = 11;
 
-    private ReadReplies() {}
+    private ReadReplyMarshaller() {}
 
     @Override
     public Reply parse(InputStream message) {
@@ -46,7 +49,7 @@ final class ReadReplies implements MethodDescriptor.Marshaller<ReadReplies.Reply
                         && CodedInputStream.readRawVarint32(message.read(), message) == message.available()) {
                     return new Reply(buffers.detach(), List.of());
                 }
-                // There is more than the data, as from a newer sidecar.
+                // The reply has other fields, such as files or a newer sidecar's, so use the generated parser.
                 message.reset();
             }
             ReadResponse reply = ReadResponse.parseFrom(message);

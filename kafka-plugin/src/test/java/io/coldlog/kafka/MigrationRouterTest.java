@@ -31,18 +31,18 @@ import org.junit.jupiter.api.Test;
 import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.EnumSource;
 
-/** Which side gets each call, on a broker that had another plugin before. */
-class HandoverTest extends PluginFixture {
+/** Tests whether each call goes to coldlog or to the previous plugin. */
+class MigrationRouterTest extends PluginFixture {
     private static final RemoteStorageException ABSENT = new RemoteResourceNotFoundException("no such object");
 
-    private final List<String> handedOver = new CopyOnWriteArrayList<>();
+    private final List<String> previousPluginCalls = new CopyOnWriteArrayList<>();
     private final Map<String, RemoteStorageException> failures = new ConcurrentHashMap<>();
     private RemoteLogSegmentMetadata segment = segment(COPY_SEGMENT_FINISHED, null);
 
     @BeforeEach
     void usePrevious() {
         Function<String, RemoteStorageException> script = call -> {
-            handedOver.add(call);
+            previousPluginCalls.add(call);
             return failures.get(call);
         };
         plugin.close();
@@ -54,18 +54,18 @@ class HandoverTest extends PluginFixture {
                 FakePlugin.class.getName(),
                 "previous.script",
                 script));
-        handedOver.clear();
+        previousPluginCalls.clear();
     }
 
     @AfterEach
-    void theSidecarGotNoOtherCall() {
+    void assertNoOtherSidecarCall() {
         SegmentsGrpc.getServiceDescriptor()
                 .getMethods()
                 .forEach(method -> assertFalse(sidecar.hasCall(method), method::getFullMethodName));
     }
 
     @Test
-    void theSidecarIsAskedOnceAboutAForeignSegment() throws Exception {
+    void theOwnerOfAPreviousSegmentIsLookedUpOnce() throws Exception {
         var first = index(IndexType.OFFSET);
         answer(Status.NOT_FOUND);
         assertEquals("OFFSET", first.result());
@@ -77,7 +77,7 @@ class HandoverTest extends PluginFixture {
                 text(() -> plugin.fetchLogSegment(segment, 5, 9)).result());
         delete().result();
         plugin.close();
-        assertEquals(List.of("delete", "close"), handedOver.subList(4, 6));
+        assertEquals(List.of("delete", "close"), previousPluginCalls.subList(4, 6));
     }
 
     @Test
@@ -85,43 +85,43 @@ class HandoverTest extends PluginFixture {
         segment = segment(RemoteLogSegmentState.DELETE_SEGMENT_STARTED, new CustomMetadata(new byte[1]));
         index(IndexType.OFFSET).result();
         delete().result();
-        assertEquals(List.of("OFFSET", "delete"), handedOver);
+        assertEquals(List.of("OFFSET", "delete"), previousPluginCalls);
     }
 
     @Test
-    void ourOwnSegmentNeverReachesThePreviousPlugin() throws Exception {
-        assertOurIndexIsRead();
+    void aColdlogSegmentNeverReachesThePreviousPlugin() throws Exception {
+        assertColdlogIndexIsRead();
         var absent = index(IndexType.TRANSACTION);
         sidecar.accept(SegmentsGrpc.getReadIndexMethod())
                 .reply(ReadIndexResponse.getDefaultInstance())
                 .end(Status.OK);
         absent.assertFails(RemoteResourceNotFoundException.class, "has no TRANSACTION index");
         assertDeleteWorks(delete());
-        assertEquals(List.of(), handedOver);
+        assertEquals(List.of(), previousPluginCalls);
     }
 
     @ParameterizedTest
     @EnumSource(names = {"UNAVAILABLE", "DATA_LOSS", "FAILED_PRECONDITION", "PERMISSION_DENIED"})
-    void aFailureDecidesNothing(Status.Code code) throws Exception {
+    void aFailedLookupDoesNotDecideTheOwner(Status.Code code) throws Exception {
         var read = index(IndexType.TRANSACTION);
         answer(code.toStatus());
         read.assertFails(RemoteStorageException.class, code.name());
-        assertOurIndexIsRead();
-        assertEquals(List.of(), handedOver);
+        assertColdlogIndexIsRead();
+        assertEquals(List.of(), previousPluginCalls);
     }
 
     @Test
-    void aCopyThatIsStillOnItsWayIsNotForeignForGood() throws Exception {
+    void theOwnerOfAnUnfinishedCopyIsNotCached() throws Exception {
         segment = SEGMENT;
         var early = index(IndexType.TIMESTAMP);
         answer(Status.NOT_FOUND);
         early.result();
         segment = segment(COPY_SEGMENT_FINISHED, null);
-        assertOurIndexIsRead();
+        assertColdlogIndexIsRead();
     }
 
     @Test
-    void aForeignSegmentMayHaveNoTransactionIndex() throws Exception {
+    void aPreviousSegmentMayHaveNoTransactionIndex() throws Exception {
         failures.put("TRANSACTION", ABSENT);
         var read = index(IndexType.TRANSACTION);
         answer(Status.NOT_FOUND);
@@ -130,16 +130,16 @@ class HandoverTest extends PluginFixture {
     }
 
     @Test
-    void aSegmentThatNeitherSideHasIsNoMissingTransactionIndexAndIsLookedForAgain() throws Exception {
+    void aSegmentMissingFromBothPluginsFailsAndIsLookedUpAgain() throws Exception {
         failures.putAll(Map.of("TRANSACTION", ABSENT, "OFFSET", ABSENT));
         var read = index(IndexType.TRANSACTION);
         answer(Status.NOT_FOUND);
         read.assertFails(RemoteStorageException.class, "cannot read the TRANSACTION index");
-        assertOurIndexIsRead();
+        assertColdlogIndexIsRead();
     }
 
     @Test
-    void deletingAForeignSegmentLeavesNoTombstone() throws Exception {
+    void deletingAPreviousSegmentLeavesNoTombstone() throws Exception {
         failures.put("delete", new RemoteStorageException("the old bucket is down"));
         var delete = delete();
         answer(Status.NOT_FOUND);
@@ -154,7 +154,7 @@ class HandoverTest extends PluginFixture {
         var delete = delete();
         answer(Status.NOT_FOUND);
         assertDeleteWorks(delete);
-        assertEquals(List.of("delete"), handedOver);
+        assertEquals(List.of("delete"), previousPluginCalls);
     }
 
     @Test
@@ -170,24 +170,26 @@ class HandoverTest extends PluginFixture {
         answer(Status.UNAVAILABLE);
         sidecar.accept(SegmentsGrpc.getDeleteMethod()).end(Status.UNAVAILABLE);
         delete.assertFails(RemoteStorageException.class, "UNAVAILABLE");
-        assertEquals(List.of("delete"), handedOver);
+        assertEquals(List.of("delete"), previousPluginCalls);
     }
 
     @Test
-    void aDeletedTopicsForeignSegmentsGoInTheBackground() throws Exception {
+    void aDeletedTopicsPreviousSegmentsAreDeletedInTheBackground() throws Exception {
         segment = segment(COPY_SEGMENT_FINISHED, new CustomMetadata(new byte[] {1}));
         caller = Caller.TOPIC_DELETION;
         delete().result();
-        assertEquals(List.of(), handedOver);
+        assertEquals(List.of(), previousPluginCalls);
 
         sidecar.accept(SegmentsGrpc.getDeleteAllMethod())
                 .reply(DeleteAllResponse.getDefaultInstance())
                 .end(Status.OK);
-        await("the previous plugin's delete", () -> handedOver.equals(List.of("delete")));
+        await("the previous plugin's delete", () -> previousPluginCalls.equals(List.of("delete")));
     }
 
-    /** The first call asks whose the segment is, and the second reads. */
-    private void assertOurIndexIsRead() throws Exception {
+    /**
+     * Asserts that an index is read from the sidecar. The first call finds the segment's owner, and the second reads.
+     */
+    private void assertColdlogIndexIsRead() throws Exception {
         var read = index(IndexType.OFFSET);
         var ours = ReadIndexResponse.newBuilder().setSize(4).setData(ByteString.copyFromUtf8("ours"));
         for (int i = 0; i < 2; i++) {

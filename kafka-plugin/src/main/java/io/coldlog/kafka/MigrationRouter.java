@@ -2,7 +2,7 @@ package io.coldlog.kafka;
 
 import static org.apache.kafka.server.log.remote.storage.RemoteLogSegmentState.COPY_SEGMENT_FINISHED;
 
-import io.coldlog.kafka.Owners.Owner;
+import io.coldlog.kafka.SegmentOwnerCache.Owner;
 import io.grpc.StatusException;
 import java.io.Closeable;
 import java.io.IOException;
@@ -14,15 +14,19 @@ import org.apache.kafka.server.log.remote.storage.RemoteStorageException;
 import org.apache.kafka.server.log.remote.storage.RemoteStorageManager.IndexType;
 
 /**
- * Tells the previous plugin's segments from coldlog's, and hands it their reads and deletes.
+ * Routes reads and deletes between coldlog and the storage plugin that the broker used before.
  *
- * <p>A segment is foreign only on proof: it has custom metadata, which coldlog never writes, or the sidecar says that
- * it is not in the archive. A failure proves nothing.
+ * <p>A segment belongs to the previous plugin only if it has custom metadata, which coldlog never writes, or if the
+ * sidecar reports that it is not in the archive. A failed call decides nothing.
  */
-final class Handover implements Closeable {
-    /** A system property, since the metadata manager has its own class loader and sees none of these settings. */
-    static final String IN_USE = "io.coldlog.kafka.hasPreviousPlugin";
+final class MigrationRouter implements Closeable {
+    /**
+     * The system property that is set while a previous plugin is configured. The metadata manager has its own class
+     * loader and does not receive the storage manager's settings.
+     */
+    static final String HAS_PREVIOUS_PLUGIN_PROPERTY = "io.coldlog.kafka.hasPreviousPlugin";
 
+    /** Deletes a segment from coldlog's archive. */
     interface Deletion {
         void run() throws RemoteStorageException;
     }
@@ -30,16 +34,17 @@ final class Handover implements Closeable {
     private final PreviousPlugin previous;
     private final Connection connection;
     private final Duration timeout;
-    private final Owners owners;
+    private final SegmentOwnerCache owners;
 
-    Handover(PreviousPlugin previous, Connection connection, Duration timeout, Owners owners) {
+    MigrationRouter(PreviousPlugin previous, Connection connection, Duration timeout, SegmentOwnerCache owners) {
         this.previous = previous;
         this.connection = connection;
         this.timeout = timeout;
         this.owners = owners;
     }
 
-    boolean isForeign(RemoteLogSegmentMetadata segment) throws RemoteStorageException {
+    /** Returns true if the previous plugin holds the segment. Calls the sidecar unless the owner is already known. */
+    boolean belongsToPreviousPlugin(RemoteLogSegmentMetadata segment) throws RemoteStorageException {
         try {
             return owner(segment) == Owner.PREVIOUS;
         } catch (StatusException e) {
@@ -54,7 +59,7 @@ final class Handover implements Closeable {
         Owner owner = owners.of(segment);
         if (owner == Owner.UNKNOWN) {
             owner = Indexes.isArchived(connection, timeout, segment) ? Owner.COLDLOG : Owner.PREVIOUS;
-            // An unfinished copy may yet arrive.
+            // An unfinished copy may still reach the archive, so its owner is not cached.
             if (segment.state() == COPY_SEGMENT_FINISHED) {
                 owners.remember(segment, owner);
             }
@@ -62,18 +67,20 @@ final class Handover implements Closeable {
         return owner;
     }
 
-    /** Reads from a foreign segment. */
+    /** Reads from a segment that belongs to the previous plugin. */
     InputStream read(RemoteLogSegmentMetadata segment, PreviousPlugin.Action<InputStream, RemoteStorageException> read)
             throws RemoteStorageException {
         try {
             return previous.call(read);
         } catch (RemoteResourceNotFoundException e) {
-            // Neither side has it. The sidecar may have been on another archive, so it is asked again next time.
+            // Neither plugin has the segment. The sidecar may have been using another archive, so check again next
+            // time.
             owners.forget(segment);
             throw e;
         }
     }
 
+    /** Reads an index from the previous plugin. Never reports a missing segment as a missing transaction index. */
     InputStream fetchIndex(RemoteLogSegmentMetadata segment, IndexType type) throws RemoteStorageException {
         if (type != IndexType.TRANSACTION) {
             return read(segment, plugin -> plugin.fetchIndex(segment, type));
@@ -81,7 +88,7 @@ final class Handover implements Closeable {
         try {
             return previous.call(plugin -> plugin.fetchIndex(segment, type));
         } catch (RemoteResourceNotFoundException noAborts) {
-            // Plugins say the same of a segment that they never had. Each that they do have has an offset index.
+            // Plugins throw the same exception for a missing segment. Every segment has an offset index, so check that.
             try (InputStream offsets = fetchIndex(segment, IndexType.OFFSET)) {
                 offsets.read();
             } catch (RemoteStorageException | IOException e) {
@@ -91,7 +98,10 @@ final class Handover implements Closeable {
         }
     }
 
-    /** In doubt it deletes on both sides, which is harmless but for a tombstone in the archive. */
+    /**
+     * Deletes a segment from the plugin that holds it. If the owner is uncertain, deletes it from both, which at worst
+     * leaves a tombstone in the archive.
+     */
     void delete(RemoteLogSegmentMetadata segment, Deletion fromColdlog) throws RemoteStorageException {
         Owner owner;
         try {
@@ -99,15 +109,15 @@ final class Handover implements Closeable {
         } catch (StatusException e) {
             owner = Owner.UNKNOWN;
         }
-        // The sidecar also finds no segment while its copy is on the way, or its deletion is half done.
-        boolean isSettled = segment.state() == COPY_SEGMENT_FINISHED
+        // The sidecar also reports no segment while the segment is being copied or is partly deleted.
+        boolean isOwnerCertain = segment.state() == COPY_SEGMENT_FINISHED
                 || segment.customMetadata().isPresent();
         if (owner == Owner.COLDLOG) {
             fromColdlog.run();
-        } else if (owner == Owner.PREVIOUS && isSettled) {
+        } else if (owner == Owner.PREVIOUS && isOwnerCertain) {
             deleteFromPrevious(segment);
         } else {
-            // One side may be down for long, and that must not spare the other.
+            // A long outage of one plugin must not prevent the delete in the other.
             try {
                 fromColdlog.run();
             } finally {
@@ -121,7 +131,7 @@ final class Handover implements Closeable {
             try {
                 plugin.deleteLogSegmentData(segment);
             } catch (RemoteResourceNotFoundException absent) {
-                // That is a success by Kafka's contract.
+                // Kafka's contract treats deleting a missing segment as a success.
             }
             return null;
         });
