@@ -15,11 +15,12 @@
     </license>
   </licenses>
 
-  <!-- In build order: the end-to-end tests load the plugin's jar and the broker's class path as files. -->
+  <!-- The order matters: the end-to-end tests load the plugin's jar and the broker's class path as files. -->
   <modules>
     <module>kafka-plugin</module>
     <module>tests/kafka/broker</module>
     <module>tests/kafka</module>
+    <module>benches/kafka</module>
   </modules>
 
   <properties>
@@ -75,7 +76,7 @@
           <artifactId>maven-dependency-plugin</artifactId>
           <version>3.11.0</version>
         </plugin>
-        <!-- `mvn spotless:apply` mends what this finds. -->
+        <!-- `mvn spotless:apply` fixes the formatting that this check rejects. -->
         <plugin>
           <groupId>com.diffplug.spotless</groupId>
           <artifactId>spotless-maven-plugin</artifactId>

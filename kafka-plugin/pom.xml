@@ -20,7 +20,7 @@
   </properties>
 
   <dependencies>
-    <!-- The broker brings these. Compiling against the oldest keeps newer API out of the jar. -->
+    <!-- The broker provides these. Compiling against the oldest supported Kafka keeps newer APIs out of the jar. -->
     <dependency>
       <groupId>org.apache.kafka</groupId>
       <artifactId>kafka-storage-api</artifactId>
@@ -120,7 +120,7 @@
               <outputFile>${project.build.directory}/${project.artifactId}.jar</outputFile>
               <createDependencyReducedPom>false</createDependencyReducedPom>
               <artifactSet>
-                <!-- Annotations, and messages that nothing here sends. -->
+                <!-- These hold only annotations, or protobuf messages that the plugin never sends. -->
                 <excludes>
                   <exclude>com.google.android:annotations</exclude>
                   <exclude>com.google.api.grpc:proto-google-common-protos</exclude>

@@ -23,7 +23,7 @@
 
   <dependencyManagement>
     <dependencies>
-      <!-- The JDK's HTTP client serves in place of these. -->
+      <!-- The JDK's HTTP client is used instead of these. -->
       <dependency>
         <groupId>software.amazon.awssdk</groupId>
         <artifactId>s3</artifactId>
@@ -48,7 +48,7 @@
       <artifactId>iceberg-core</artifactId>
       <version>${iceberg.version}</version>
     </dependency>
-    <!-- The servlet and its adapter are here. -->
+    <!-- This jar has the REST servlet and its adapter. -->
     <dependency>
       <groupId>org.apache.iceberg</groupId>
       <artifactId>iceberg-core</artifactId>

@@ -15,7 +15,7 @@
   <description>A harness that runs real brokers and sidecars, the demo, and the end-to-end tests.</description>
 
   <properties>
-    <!-- "s3" or "directory". -->
+    <!-- The kind of store that the tests use: "s3" or "directory". -->
     <coldlog.store>s3</coldlog.store>
   </properties>
 
@@ -68,7 +68,7 @@
       <plugin>
         <artifactId>maven-surefire-plugin</artifactId>
         <configuration>
-          <!-- For paths and arguments outside ASCII. -->
+          <!-- Some tests use paths and arguments that are not ASCII. -->
           <environmentVariables>
             <LC_ALL>C.UTF-8</LC_ALL>
           </environmentVariables>
@@ -79,7 +79,7 @@
           </systemPropertyVariables>
         </configuration>
       </plugin>
-      <!-- For scripts/demo. -->
+      <!-- Writes the class path that scripts/demo uses. -->
       <plugin>
         <artifactId>maven-dependency-plugin</artifactId>
         <executions>

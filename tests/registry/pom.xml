@@ -39,12 +39,12 @@
       <artifactId>apicurio-registry-app</artifactId>
       <version>2.3.1.Final</version>
       <exclusions>
-        <!-- It is not in Maven Central under this name. -->
+        <!-- This artifact is not in Maven Central under this name. -->
         <exclusion>
           <groupId>com.github.everit-org.json-schema</groupId>
           <artifactId>org.everit.json.schema</artifactId>
         </exclusion>
-        <!-- NoDynamicSettings takes its place. -->
+        <!-- NoDynamicSettings replaces this artifact. -->
         <exclusion>
           <groupId>io.apicurio</groupId>
           <artifactId>apicurio-common-app-components-config-index</artifactId>

@@ -58,7 +58,7 @@
       <plugin>
         <artifactId>maven-compiler-plugin</artifactId>
         <configuration>
-          <!-- These two are about Spark's jars, whose manifests and annotations name what is not there. -->
+          <!-- Disables two warnings about dependencies whose manifests and annotations refer to missing files. -->
           <compilerArgs combine.children="append">
             <arg>-Xlint:-path,-classfile</arg>
             <arg>-proc:none</arg>

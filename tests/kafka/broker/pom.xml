@@ -35,7 +35,7 @@
         </exclusion>
       </exclusions>
     </dependency>
-    <!-- Kafka's distribution adds these to what its POM asks for. -->
+    <!-- Kafka's distribution includes these, although its POM does not list them. -->
     <dependency>
       <groupId>org.apache.logging.log4j</groupId>
       <artifactId>log4j-core</artifactId>
@@ -63,7 +63,7 @@
               <outputFile>${project.build.directory}/${kafka.version}.classpath</outputFile>
             </configuration>
           </execution>
-          <!-- LocalTieredStorage, the plugin that a test switches from. It changed jars in 4.4. -->
+          <!-- Fetches LocalTieredStorage for the migration test. It moved to another jar in Kafka 4.4. -->
           <execution>
             <id>previous-plugin</id>
             <phase>generate-resources</phase>

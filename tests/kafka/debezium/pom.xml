@@ -19,7 +19,7 @@
 
   <properties>
     <debezium.version>3.7.1.Final</debezium.version>
-    <!-- The two that this Debezium is built against. -->
+    <!-- These are the versions that this Debezium release is built against. -->
     <connect.version>4.3.1</connect.version>
     <apicurio.version>3.2.5</apicurio.version>
   </properties>
@@ -35,7 +35,7 @@
       <artifactId>debezium-connector-postgres</artifactId>
       <version>${debezium.version}</version>
     </dependency>
-    <!-- Only for its AvroData. -->
+    <!-- Only its AvroData class is used. -->
     <dependency>
       <groupId>io.apicurio</groupId>
       <artifactId>apicurio-registry-utils-converter</artifactId>
@@ -69,7 +69,7 @@
       <plugin>
         <artifactId>maven-compiler-plugin</artifactId>
         <configuration>
-          <!-- These two are about the jars, whose manifests and annotations name what is not there. -->
+          <!-- Disables two warnings about dependencies whose manifests and annotations refer to missing files. -->
           <compilerArgs combine.children="append">
             <arg>-Xlint:-path,-classfile</arg>
             <arg>-proc:none</arg>

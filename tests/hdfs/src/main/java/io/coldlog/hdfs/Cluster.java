@@ -18,27 +18,29 @@ import org.apache.hadoop.hdfs.protocol.DatanodeID;
 import org.apache.hadoop.hdfs.server.datanode.DataNode;
 
 /**
- * {@code Cluster KIND FOLDER} runs HDFS on loopback, writes its clients' settings to {@code FOLDER/hdfs-site.xml} and
- * prints {@code ready URL}. All kinds but {@code plain} then take commands, one a line, answer each with {@code done},
- * and end with their input.
+ * Runs an HDFS cluster on loopback for the tests.
+ *
+ * <p>{@code Cluster KIND DIR} starts the cluster, writes client settings to {@code DIR/hdfs-site.xml} and prints
+ * {@code ready URL}. Every kind except {@code plain} then reads one command per line from standard input, prints
+ * {@code done} after each, and exits at the end of its input.
  */
 public final class Cluster {
     private static final String CODING = "RS-3-2-1024k";
 
-    private final Path folder;
+    private final Path dir;
     private final Configuration server = new HdfsConfiguration();
     private final Configuration client = new Configuration(false);
     private MiniDFSCluster cluster;
     private DatanodeID stoppedId;
     private MiniDFSCluster.DataNodeProperties stopped;
 
-    private Cluster(Path folder) {
-        this.folder = folder;
-        server.set("hadoop.tmp.dir", folder.resolve("tmp").toString());
+    private Cluster(Path dir) {
+        this.dir = dir;
+        server.set("hadoop.tmp.dir", dir.resolve("tmp").toString());
         server.set("dfs.datanode.hostname", "127.0.0.1");
         server.set("dfs.heartbeat.interval", "1");
         server.set("dfs.namenode.redundancy.interval.seconds", "1");
-        // With so few DataNodes, a busy one is still the right one.
+        // With so few DataNodes, the NameNode must not skip a busy one.
         server.set("dfs.namenode.redundancy.considerLoad", "false");
     }
 
@@ -54,21 +56,21 @@ public final class Cluster {
 
     private void run(String kind) throws Exception {
         if (!kind.equals("plain")) {
-            // Small objects then span blocks.
+            // A small block size makes even small objects span blocks.
             server.set("dfs.blocksize", "4m");
         }
         String url = switch (kind) {
             case "plain" -> start(1);
             case "replicated" -> start(2);
             case "throttling" -> startThrottling();
-            case "ha" -> startPair();
-            case "datanode" -> joinPair();
+            case "ha" -> startHighAvailability();
+            case "datanode" -> joinHighAvailability();
             case "kerberos" -> startSecure();
             case "coded" -> startCoded();
             default -> throw new IllegalArgumentException(kind);
         };
         if (!kind.equals("datanode")) {
-            write(client, folder.resolve("hdfs-site.xml"));
+            write(client, dir.resolve("hdfs-site.xml"));
         }
         System.out.println("ready " + url);
         if (kind.equals("plain")) {
@@ -76,12 +78,12 @@ public final class Cluster {
         }
         BufferedReader commands = new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));
         for (String command; (command = commands.readLine()) != null; ) {
-            obey(command);
+            runCommand(command);
             System.out.println("done");
         }
     }
 
-    private void obey(String command) throws Exception {
+    private void runCommand(String command) throws Exception {
         switch (command) {
             case "fail over" -> {
                 cluster.transitionToStandby(0);
@@ -109,25 +111,25 @@ public final class Cluster {
     }
 
     private MiniDFSCluster.Builder builder() {
-        return new MiniDFSCluster.Builder(server, folder.resolve("data").toFile());
+        return new MiniDFSCluster.Builder(server, dir.resolve("data").toFile());
     }
 
     private String start(int dataNodes) throws Exception {
         cluster = builder().numDataNodes(dataNodes).build();
         cluster.waitActive();
-        openToAll("/");
+        createWorldWritable("/");
         return "hdfs://127.0.0.1:" + cluster.getNameNodePort();
     }
 
     private String startThrottling() throws Exception {
-        // The settings are named after the port that the NameNode asks for, which is any free one.
+        // These settings are named after the NameNode's configured port, which is 0 for any free port.
         server.set("ipc.0.backoff.enable", "true");
         server.set("ipc.0.scheduler.impl", ThrottlingScheduler.class.getName());
         return start(1);
     }
 
-    /** Two NameNodes. Their DataNode is a process of its own, so that a test can suspend it. */
-    private String startPair() throws Exception {
+    /** Starts two NameNodes. Their DataNode runs as a separate process, so that a test can suspend it. */
+    private String startHighAvailability() throws Exception {
         cluster = builder()
                 .nnTopology(MiniDFSNNTopology.simpleHATopology())
                 .numDataNodes(0)
@@ -138,7 +140,7 @@ public final class Cluster {
             cluster.restartNameNode(node, false);
         }
         cluster.transitionToActive(0);
-        openToAll("/");
+        createWorldWritable("/");
         client.set("dfs.nameservices", "pair");
         client.set("dfs.ha.namenodes.pair", "0,1");
         for (int node = 0; node < 2; node++) {
@@ -147,9 +149,9 @@ public final class Cluster {
         return "hdfs://pair";
     }
 
-    private String joinPair() throws Exception {
-        server.addResource(folder.resolve("hdfs-site.xml").toUri().toURL());
-        server.set("dfs.datanode.data.dir", folder.resolve("blocks").toUri().toString());
+    private String joinHighAvailability() throws Exception {
+        server.addResource(dir.resolve("hdfs-site.xml").toUri().toURL());
+        server.set("dfs.datanode.data.dir", dir.resolve("blocks").toUri().toString());
         for (String address : new String[] {"address", "http.address", "ipc.address"}) {
             server.set("dfs.datanode." + address, "127.0.0.1:0");
         }
@@ -160,9 +162,9 @@ public final class Cluster {
         return "hdfs://pair";
     }
 
-    /** Kerberos, wire privacy, and an encryption zone at /zone. */
+    /** Starts a cluster with Kerberos, wire encryption, and an encryption zone at /zone. */
     private String startSecure() throws Exception {
-        Realm.start(folder, server);
+        Realm.start(dir, server);
         for (Configuration side : new Configuration[] {server, client}) {
             side.set("hadoop.security.authentication", "kerberos");
             side.set("hadoop.rpc.protection", "privacy");
@@ -170,24 +172,24 @@ public final class Cluster {
             side.set("dfs.encrypt.data.transfer.cipher.suites", "AES/CTR/NoPadding");
         }
         server.set("dfs.block.access.token.enable", "true");
-        // Spares the web pages, which nothing here uses, a certificate.
+        // This lets the unused web UI start without a certificate.
         server.set("ignore.secure.ports.for.testing", "true");
         startKms();
         String url = start(1);
         DFSTestUtil.createKey("zone", cluster, server);
-        files().createEncryptionZone(openToAll("/zone"), "zone");
+        files().createEncryptionZone(createWorldWritable("/zone"), "zone");
         return url;
     }
 
     private String startCoded() throws Exception {
         String url = start(5);
         files().enableErasureCodingPolicy(CODING);
-        files().setErasureCodingPolicy(openToAll("/coded"), CODING);
+        files().setErasureCodingPolicy(createWorldWritable("/coded"), CODING);
         return url;
     }
 
     private void startKms() throws Exception {
-        Path home = Files.createDirectories(folder.resolve("kms"));
+        Path home = Files.createDirectories(dir.resolve("kms"));
         Configuration settings = new Configuration(false);
         settings.set("hadoop.kms.key.provider.uri", "jceks://file@" + home.resolve("keys"));
         settings.set("hadoop.kms.authentication.type", "kerberos");
@@ -198,7 +200,7 @@ public final class Cluster {
                     server.get("dfs.web.authentication.kerberos." + part));
         }
         write(settings, home.resolve("kms-site.xml"));
-        // The KMS sets up this process's login from its own copy of these.
+        // The KMS configures this process's login from its own copy of the client settings.
         write(client, home.resolve("core-site.xml"));
         MiniKMS kms = new MiniKMS.Builder().setKmsConfDir(home.toFile()).build();
         kms.start();
@@ -211,7 +213,7 @@ public final class Cluster {
         return cluster.getFileSystem(0);
     }
 
-    private org.apache.hadoop.fs.Path openToAll(String name) throws Exception {
+    private org.apache.hadoop.fs.Path createWorldWritable(String name) throws Exception {
         var path = new org.apache.hadoop.fs.Path(name);
         files().mkdirs(path);
         files().setPermission(path, new FsPermission("777"));

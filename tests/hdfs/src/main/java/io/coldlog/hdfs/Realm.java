@@ -6,7 +6,7 @@ import java.util.Properties;
 import org.apache.hadoop.conf.Configuration;
 import org.apache.hadoop.minikdc.MiniKdc;
 
-/** A KDC that knows the servers and one client, {@code coldlog}, whose keytab is {@code FOLDER/coldlog.keytab}. */
+/** A Kerberos KDC with principals for the servers and for one client, whose keytab is {@code DIR/coldlog.keytab}. */
 final class Realm {
     private static final String CLIENT_SETTINGS = """
             [libdefaults]
@@ -26,19 +26,19 @@ final class Realm {
 
     private Realm() {}
 
-    /** Writes the client's settings to {@code FOLDER/krb5.conf}, and gives the servers their logins. */
-    static void start(Path folder, Configuration server) throws Exception {
+    /** Starts the KDC, writes the client's settings to {@code DIR/krb5.conf}, and configures the servers' logins. */
+    static void start(Path dir, Configuration server) throws Exception {
         Properties settings = MiniKdc.createConf();
         settings.setProperty(MiniKdc.ORG_NAME, "COLDLOG");
         settings.setProperty(MiniKdc.ORG_DOMAIN, "TEST");
         settings.setProperty(MiniKdc.KDC_BIND_ADDRESS, "127.0.0.1");
         MiniKdc kdc = new MiniKdc(
-                settings, Files.createDirectories(folder.resolve("kdc")).toFile());
+                settings, Files.createDirectories(dir.resolve("kdc")).toFile());
         kdc.start();
-        Path keytab = folder.resolve("servers.keytab");
+        Path keytab = dir.resolve("servers.keytab");
         kdc.createPrincipal(keytab.toFile(), "hdfs/localhost", "HTTP/localhost");
-        kdc.createPrincipal(folder.resolve("coldlog.keytab").toFile(), "coldlog");
-        Files.writeString(folder.resolve("krb5.conf"), CLIENT_SETTINGS.formatted(kdc.getPort()));
+        kdc.createPrincipal(dir.resolve("coldlog.keytab").toFile(), "coldlog");
+        Files.writeString(dir.resolve("krb5.conf"), CLIENT_SETTINGS.formatted(kdc.getPort()));
         for (String role : new String[] {"namenode", "datanode"}) {
             server.set("dfs." + role + ".kerberos.principal", "hdfs/localhost@COLDLOG.TEST");
             server.set("dfs." + role + ".keytab.file", keytab.toString());

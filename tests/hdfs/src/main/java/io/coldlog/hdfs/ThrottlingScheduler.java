@@ -5,9 +5,9 @@ import org.apache.hadoop.conf.Configuration;
 import org.apache.hadoop.ipc.DefaultRpcScheduler;
 import org.apache.hadoop.ipc.Schedulable;
 
-/** Makes the NameNode answer chosen calls as it does when it is overloaded. */
+/** An RPC scheduler that makes the NameNode reject chosen calls as if it were overloaded. */
 public final class ThrottlingScheduler extends DefaultRpcScheduler {
-    /** More than the tries that a failing request gets. */
+    /** The number of calls to reject, which is more than the attempts that coldlog makes for an ordinary failure. */
     private static final int CALLS = 5;
 
     private static final AtomicInteger callsLeft = new AtomicInteger();
@@ -19,7 +19,7 @@ public final class ThrottlingScheduler extends DefaultRpcScheduler {
 
     static void throttle(String name) {
         method = name;
-        // After one failure to close a file, coldlog has it closed by lease recovery.
+        // After one failure to close a file, coldlog closes it by lease recovery.
         callsLeft.set(name.equals("complete") ? 1 : CALLS);
     }
 

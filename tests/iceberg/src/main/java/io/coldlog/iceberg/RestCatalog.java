@@ -10,12 +10,13 @@ import org.eclipse.jetty.ee10.servlet.ServletContextHandler;
 import org.eclipse.jetty.server.Server;
 
 /**
- * Iceberg's REST servlet over its JDBC catalog, with tables in the bucket that scripts/with-servers provides. The
- * argument is a folder for the database. Iceberg's ready-made server would listen on every interface.
+ * Runs Iceberg's REST servlet over a JDBC catalog, with tables in the bucket that scripts/with-servers provides. The
+ * argument is a directory for the database. Iceberg's ready-made server is not used, since it listens on every
+ * interface.
  */
 public final class RestCatalog {
-    /** Outside ASCII, so that every test shows such a location to work. */
-    private static final String FOLDER = "almacén";
+    /** The prefix is not ASCII, so that every test shows that such a location works. */
+    private static final String WAREHOUSE_PREFIX = "almacén";
 
     private RestCatalog() {}
 
@@ -28,11 +29,11 @@ public final class RestCatalog {
                         // SQLite has one writer at a time.
                         Map.entry("clients", "1"),
                         Map.entry("jdbc.strict-mode", "true"),
-                        // The first has no views.
+                        // The first schema version does not support views.
                         Map.entry("jdbc.schema-version", "V1"),
-                        Map.entry("warehouse", "s3://" + variable("COLDLOG_TEST_S3_BUCKET") + "/" + FOLDER),
+                        Map.entry("warehouse", "s3://" + variable("COLDLOG_TEST_S3_BUCKET") + "/" + WAREHOUSE_PREFIX),
                         Map.entry("io-impl", "org.apache.iceberg.aws.s3.S3FileIO"),
-                        // The default one needs the SDKs of KMS, Glue and DynamoDB too.
+                        // The default client factory also needs the SDKs for KMS, Glue and DynamoDB.
                         Map.entry(
                                 "s3.client-factory-impl", "org.apache.iceberg.aws.s3.DefaultS3FileIOAwsClientFactory"),
                         Map.entry("http-client.type", "urlconnection"),

@@ -14,17 +14,17 @@ import java.util.List;
 import java.util.concurrent.Callable;
 import java.util.stream.Stream;
 
-/** An archive, seen through the {@code coldlog} command. */
+/** An archive that tests inspect and change by running the {@code coldlog} command. */
 public final class Archive {
     private static final Gson JSON = new GsonBuilder()
             .setFieldNamingPolicy(FieldNamingPolicy.LOWER_CASE_WITH_UNDERSCORES)
             .create();
 
-    /** A line of {@code coldlog ls TOPIC}. The end is exclusive. */
+    /** One segment as {@code coldlog ls TOPIC} lists it. The end offset is exclusive. */
     public record Segment(long startOffset, long endOffset, long size, String origin, String store, long storedSize) {}
 
-    /** What {@code coldlog move} and {@code coldlog rekey} print. */
-    public record Rewritten(int changed, int skipped, int failed) {}
+    /** The counts that {@code coldlog move} and {@code coldlog rekey} print. */
+    public record RewriteCounts(int changed, int skipped, int failed) {}
 
     private record Partition(List<Segment> segments) {}
 
@@ -42,7 +42,7 @@ public final class Archive {
         this(store, dir, Project.binary());
     }
 
-    /** Through another build of {@code coldlog}. */
+    /** Runs {@code coldlog init} with another build of {@code coldlog}. */
     public Archive(Store store, Path dir, Path binary) throws Exception {
         this.binary = binary;
         this.store = store;
@@ -51,32 +51,32 @@ public final class Archive {
         init("");
     }
 
-    /** For the commands and servers that start from now on. */
+    /** Uses another build of {@code coldlog} for the commands and servers that start from now on. */
     public void useBinary(Path other) {
         binary = other;
     }
 
-    /** Replaces all of the configuration but its default store. */
-    public void configure(String tables) throws IOException {
-        // An archive that has had a protective rule refuses a writer with no rules.
-        String rules = tables.contains("[[topics]]") ? "" : "\n[[topics]]\nmatch = '*'\n";
-        Path draft = Files.writeString(
-                dir.resolve("draft.toml"), "[stores.default]\n" + store.config() + "\n" + tables + rules);
-        Files.move(draft, config, StandardCopyOption.ATOMIC_MOVE);
+    /** Rewrites the configuration file with the default store followed by {@code toml}. */
+    public void configure(String toml) throws IOException {
+        // An archive that ever had a protective rule refuses a writer without rules, so add a catch-all rule.
+        String rules = toml.contains("[[topics]]") ? "" : "\n[[topics]]\nmatch = '*'\n";
+        Path temporary = Files.writeString(
+                dir.resolve("draft.toml"), "[stores.default]\n" + store.config() + "\n" + toml + rules);
+        Files.move(temporary, config, StandardCopyOption.ATOMIC_MOVE);
     }
 
-    /** The same, and adds the configured stores to the archive. */
-    public void init(String tables) throws Exception {
-        configure(tables);
+    /** Calls {@proxy #configure}, and then runs {@code coldlog init} to add the configured stores to the archive. */
+    public void init(String toml) throws Exception {
+        configure(toml);
         run("init");
     }
 
-    /** The same archive as another machine sees it, with a configuration of its own. */
-    public Archive elsewhere(Path otherDir) throws Exception {
+    /** Returns the same archive with a separate configuration and data directory, as on another machine. */
+    public Archive onAnotherMachine(Path otherDir) throws Exception {
         return new Archive(store, otherDir);
     }
 
-    /** The keys of a topic's objects that end in a suffix, in the data and in the index. */
+    /** Returns the keys of a topic's data and index objects that end in {@code suffix}. */
     public List<String> objects(String topic, String suffix) throws Exception {
         return Stream.concat(
                         store.keys("data/_" + topic + "_/").stream(), store.keys("index/_" + topic + "_/").stream())
@@ -84,13 +84,14 @@ public final class Archive {
                 .toList();
     }
 
+    /** Returns the topics that {@code coldlog ls} lists. */
     public List<String> topics() throws Exception {
         return Arrays.stream(JSON.fromJson(text("ls", "--json"), Summary[].class))
                 .map(Summary::topic)
                 .toList();
     }
 
-    /** The live segments of a topic that has some. */
+    /** Returns a topic's live segments. The topic must have at least one. */
     public List<Segment> segments(String topic) throws Exception {
         return JSON.fromJson(text("ls", topic, "--json"), Listing.class).partitions().stream()
                 .flatMap(partition -> partition.segments().stream())
@@ -99,11 +100,11 @@ public final class Archive {
 
     /** Checks that {@code coldlog cat} prints these records and no others. */
     public void assertCat(List<Entry> expected, String topic, String... options) throws Exception {
-        Comparison comparison = new Comparison("coldlog cat " + topic, expected);
+        RecordComparison comparison = new RecordComparison("coldlog cat " + topic, expected);
         String[] args =
                 Stream.concat(Stream.of("cat", topic), Stream.of(options)).toArray(String[]::new);
         start(args).awaitSuccess();
-        // Line by line, since a load that ran for long leaves more than the heap holds.
+        // Read line by line, since a long-running test can write more than fits in the heap.
         try (Stream<String> lines = Files.lines(dir.resolve("command.out"))) {
             lines.map(Entry::fromJson).forEach(comparison::next);
         }
@@ -118,18 +119,18 @@ public final class Archive {
         assertCat(expected, topic);
     }
 
-    /** {@code command} is "move" or "rekey". */
-    public Rewritten rewrite(String command, String topic, String to) throws Exception {
-        return JSON.fromJson(text(command, topic, "--to", to, "--json"), Rewritten.class);
+    /** Runs {@code coldlog move} or {@code coldlog rekey}, as {@code command} says, and returns its counts. */
+    public RewriteCounts rewrite(String command, String topic, String to) throws Exception {
+        return JSON.fromJson(text(command, topic, "--to", to, "--json"), RewriteCounts.class);
     }
 
-    /** With or without problems. */
+    /** Returns the JSON output of {@code coldlog status}, even if it reports problems. */
     public JsonObject status() throws IOException, InterruptedException {
         start("status", "--json").awaitExit();
         return JSON.fromJson(Files.readString(dir.resolve("command.out")), JsonObject.class);
     }
 
-    /** Whether {@code coldlog status} has a problem with each of these texts in it. */
+    /** Returns true if {@code coldlog status} reports a problem that contains all of these texts. */
     public boolean hasProblem(String... texts) throws IOException, InterruptedException {
         return status().getAsJsonArray("problems").asList().stream()
                 .anyMatch(problem -> Stream.of(texts).allMatch(problem.toString()::contains));
@@ -146,24 +147,25 @@ public final class Archive {
         return failure(1, args);
     }
 
+    /** Runs a command that has to exit with {@code exitCode}, and returns its standard error. */
     public String failure(int exitCode, String... args) throws IOException, InterruptedException {
-        Child child = start(args);
+        ChildProcess child = start(args);
         child.awaitExit(exitCode);
         return child.log();
     }
 
-    /** How a command ended. */
+    /** The exit code, standard output and standard error of a command. */
     public record Outcome(int exitCode, String output, String errors) {}
 
     /** Runs a command that may succeed or fail. */
     public Outcome attempt(List<String> args) throws IOException, InterruptedException {
-        Child child = start(args.toArray(String[]::new));
+        ChildProcess child = start(args.toArray(String[]::new));
         return new Outcome(child.awaitExit(), Files.readString(dir.resolve("command.out")), child.log());
     }
 
-    /** Kills a command that has to be still running when a condition comes true. */
+    /** Starts a command, and kills it when the condition holds. Fails if the command exits first. */
     public void killWhen(Callable<Boolean> condition, String... args) throws Exception {
-        Child child = start(args);
+        ChildProcess child = start(args);
         try {
             child.await("the moment to kill " + List.of(args), condition);
         } finally {
@@ -171,23 +173,25 @@ public final class Archive {
         }
     }
 
-    private Child start(String... args) throws IOException {
+    private ChildProcess start(String... args) throws IOException {
         Path out = dir.resolve("command.out");
         Path errors = dir.resolve("command.err");
         Files.deleteIfExists(errors);
         ProcessBuilder builder = command(dir.resolve("command-data"), List.of(args));
-        return new Child("coldlog " + String.join(" ", args), builder.redirectOutput(out.toFile()), errors);
+        return new ChildProcess("coldlog " + String.join(" ", args), builder.redirectOutput(out.toFile()), errors);
     }
 
+    /** Runs a command that has to succeed, and returns its standard output as text. */
     public String text(String... args) throws IOException, InterruptedException {
         return new String(run(args), StandardCharsets.UTF_8);
     }
 
+    /** Returns a process builder for a {@code coldlog} command on this archive. */
     public ProcessBuilder command(Path dataDir, List<String> args) {
         ProcessBuilder builder =
                 new ProcessBuilder(binary.toString(), "--config", config.toString(), "--data-dir", dataDir.toString());
         builder.command().addAll(args);
-        // The developer's own archive is never a target.
+        // Never let a test reach the developer's own archive.
         builder.environment().keySet().removeAll(List.of("COLDLOG_STORE", "COLDLOG_CONFIG"));
         builder.environment().put("AWS_EC2_METADATA_DISABLED", "true");
         return builder;

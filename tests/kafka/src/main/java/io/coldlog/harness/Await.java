@@ -3,22 +3,25 @@ package io.coldlog.harness;
 import java.time.Duration;
 import java.util.concurrent.Callable;
 
-/** Waits for a condition. */
+/** Polls until a condition holds. */
 public final class Await {
-    /** Generous, so that a busy machine is slow rather than red. */
-    public static final Duration PATIENCE = Duration.ofMinutes(2);
+    /** The default timeout. It is generous, so that a busy machine makes tests slow instead of failing them. */
+    public static final Duration TIMEOUT = Duration.ofMinutes(2);
 
     private static final long POLL_MS = 100;
 
     private Await() {}
 
-    /** {@code what} completes "waiting for". An exception from the condition ends the wait. */
+    /**
+     * Waits until the condition holds, or throws what it throws. On timeout, fails with "gave up waiting for" and
+     * {@code what}.
+     */
     public static void until(String what, Callable<Boolean> condition) throws Exception {
-        until(what, PATIENCE, condition);
+        until(what, TIMEOUT, condition);
     }
 
-    static void until(String what, Duration longest, Callable<Boolean> condition) throws Exception {
-        long deadline = System.nanoTime() + longest.toNanos();
+    static void until(String what, Duration timeout, Callable<Boolean> condition) throws Exception {
+        long deadline = System.nanoTime() + timeout.toNanos();
         while (!condition.call()) {
             if (System.nanoTime() - deadline > 0) {
                 throw new AssertionError("gave up waiting for " + what);

@@ -4,14 +4,16 @@ import java.math.BigDecimal;
 import java.sql.SQLException;
 import java.util.List;
 
-/** Three tables with foreign keys, whose balances sum to the same total after every transaction. */
+/** A sample database of three tables with foreign keys. Its balances sum to the same total after every transaction. */
 public final class Bank {
     public static final List<String> TABLES = List.of("customers", "accounts", "transfers");
-    /** Those up to this one are never closed. */
+    /** The number of initial accounts, which are never closed. */
     public static final int ACCOUNTS = 200;
 
+    /** The sum of all balances. */
     public static final String TOTAL = ACCOUNTS * 1000 + ".00";
-    public static final int CHANGES_A_TRANSFER = 3;
+
+    public static final int CHANGES_PER_TRANSFER = 3;
 
     private static final String SCHEMA = """
             CREATE TABLE customers (id int PRIMARY KEY, name text NOT NULL);
@@ -27,11 +29,12 @@ public final class Bank {
 
     private Bank() {}
 
+    /** Creates the tables, and the initial customers and accounts. */
     public static void create(Database database) throws SQLException {
         database.execute(SCHEMA.formatted(ACCOUNTS));
     }
 
-    /** The statements of one. They lock the lower account first, so that two never deadlock. */
+    /** Returns the SQL for one transfer. It locks the lower account id first, so that transfers never deadlock. */
     public static String transfer(int payer, int payee, int cents) {
         BigDecimal amount = BigDecimal.valueOf(cents, 2);
         String debit = "UPDATE accounts SET balance = balance - %s WHERE id = %s;".formatted(amount, payer);

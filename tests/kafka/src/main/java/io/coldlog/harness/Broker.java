@@ -12,7 +12,7 @@ import java.util.stream.Stream;
 import org.apache.kafka.clients.admin.Admin;
 import org.apache.kafka.common.Uuid;
 
-/** An unmodified Kafka node as its own process, on loopback. */
+/** An unmodified Kafka node that runs as a child process on loopback. */
 public final class Broker implements AutoCloseable {
     private final String version;
     private final Path dir;
@@ -21,20 +21,26 @@ public final class Broker implements AutoCloseable {
     private final Properties properties = new Properties();
     private final String bootstrap;
     private final Uuid cluster;
-    /** These start sooner than Kafka's own, and leave the cores to the sidecar. */
+    /** The JVM flags. They start faster than Kafka's defaults, and leave more CPU for the sidecar. */
     private List<String> jvmFlags = List.of("-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1");
 
-    private Child process;
+    private ChildProcess process;
     private int launchedAt;
     private Admin admin;
 
-    /** A cluster of one, which is its own KRaft controller. {@code settings} win over the defaults. */
+    /** Creates a single-node cluster that is its own KRaft controller. {@code settings} override the defaults. */
     public Broker(String version, Path dir, Path log, Map<String, String> settings) throws Exception {
-        this(version, dir, log, Uuid.randomUuid(), alone(), settings);
+        this(version, dir, log, Uuid.randomUuid(), singleNodeRole(), settings);
     }
 
-    /** Writes the configuration and formats the log dirs. {@code role} has the settings that outlast a restart. */
-    Broker(String version, Path dir, Path log, Uuid cluster, Map<String, String> role, Map<String, String> settings)
+    /** Writes the configuration and formats the log directories. {@proxy #configure} keeps {@code fixedSettings}. */
+    Broker(
+            String version,
+            Path dir,
+            Path log,
+            Uuid cluster,
+            Map<String, String> fixedSettings,
+            Map<String, String> settings)
             throws Exception {
         this.version = version;
         this.dir = Files.createDirectories(dir);
@@ -45,7 +51,7 @@ public final class Broker implements AutoCloseable {
             properties.load(defaults);
         }
         properties.put("log.dirs", logDir().toString());
-        properties.putAll(role);
+        properties.putAll(fixedSettings);
         bootstrap = properties.getProperty("listeners").replaceAll("^\\w+://|,.*", "");
         configure(settings);
         format();
@@ -60,14 +66,14 @@ public final class Broker implements AutoCloseable {
                 .awaitSuccess();
     }
 
-    private static Map<String, String> alone() throws IOException {
+    private static Map<String, String> singleNodeRole() throws IOException {
         String controller = Ports.reserve();
         return Map.of(
                 "listeners", "PLAINTEXT://" + Ports.reserve() + ",CONTROLLER://" + controller,
                 "controller.quorum.voters", "1@" + controller);
     }
 
-    /** From its next start, in place of the settings that it was given. Their listeners come beside its own. */
+    /** Replaces the broker's extra settings from its next start. Any listeners in them are added to its own. */
     public void configure(Map<String, String> settings) throws IOException {
         Properties all = new Properties();
         all.putAll(properties);
@@ -80,12 +86,12 @@ public final class Broker implements AutoCloseable {
         }
     }
 
-    /** From its next start. */
+    /** Sets the JVM flags for the broker's next start. */
     public void useJvmFlags(List<String> flags) {
         jvmFlags = flags;
     }
 
-    /** The settings that load the packaged plugin and point it at a sidecar. */
+    /** Returns the settings that load the packaged storage manager and point it at a sidecar. */
     public static Map<String, String> coldlogSettings(String address) {
         return Map.of(
                 "remote.log.storage.manager.class.name",
@@ -96,7 +102,7 @@ public final class Broker implements AutoCloseable {
                 address);
     }
 
-    /** The same for coldlog's metadata manager too. */
+    /** Returns the settings that load both coldlog's storage manager and its metadata manager. */
     public static Map<String, String> settingsWithMetadataManager(String address) {
         Map<String, String> settings = new HashMap<>(coldlogSettings(address));
         settings.put("remote.log.metadata.manager.class.name", "io.coldlog.kafka.ColdlogMetadataManager");
@@ -106,6 +112,7 @@ public final class Broker implements AutoCloseable {
         return settings;
     }
 
+    /** Starts the broker, and waits until it is serving. */
     public void start() throws Exception {
         launch();
         awaitStarted();
@@ -120,13 +127,13 @@ public final class Broker implements AutoCloseable {
         awaitLog(launchedAt, "Kafka Server started");
     }
 
-    /** In good order. */
+    /** Shuts the broker down gracefully. */
     public void stop() throws Exception {
         closeAdmin();
         process.stopJvm();
     }
 
-    /** Stops the broker in good order, and starts it with these settings in place of those that it was given. */
+    /** Shuts the broker down gracefully, and starts it with these extra settings in place of the previous ones. */
     public void restart(Map<String, String> settings) throws Exception {
         stop();
         configure(settings);
@@ -153,6 +160,7 @@ public final class Broker implements AutoCloseable {
         return bootstrap;
     }
 
+    /** Returns an admin client for this broker, which is closed when the broker stops. */
     public synchronized Admin admin() {
         if (admin == null) {
             admin = Admin.create(Map.of("bootstrap.servers", bootstrap, "metadata.max.age.ms", "1000"));
@@ -177,20 +185,22 @@ public final class Broker implements AutoCloseable {
         return dir.resolve("log");
     }
 
-    /** A position in the broker's own log, before whatever it writes next. */
+    /** Returns the current length of the broker's application log, for {@proxy #logSince} and {@proxy #awaitLog}. */
     public int logMark() throws IOException {
         return process == null ? 0 : process.log().length();
     }
 
+    /** Returns the text that the broker has logged since {@code mark}. */
     public String logSince(int mark) throws IOException {
         return process.log().substring(mark);
     }
 
+    /** Waits until the broker has logged {@code text} since {@code mark}. */
     public void awaitLog(int mark, String text) throws Exception {
         process.await("the broker to log '" + text + "'", () -> logSince(mark).contains(text));
     }
 
-    private Child java(String mainClass, String... args) throws IOException {
+    private ChildProcess java(String mainClass, String... args) throws IOException {
         Path logging = dir.resolve("log4j2.properties");
         try (var resource = Broker.class.getResourceAsStream("broker-log4j2.properties")) {
             Files.write(logging, resource.readAllBytes());
@@ -200,10 +210,10 @@ public final class Broker implements AutoCloseable {
         builder.command().addAll(jvmFlags);
         builder.command().addAll(List.of("-cp", Project.brokerClassPath(version), mainClass));
         builder.command().addAll(List.of(args));
-        return new Child(mainClass, builder, log);
+        return new ChildProcess(mainClass, builder, log);
     }
 
-    /** SIGKILL. It may be started again. */
+    /** Kills the broker with SIGKILL. It can be started again. */
     @Override
     public void close() {
         closeAdmin();

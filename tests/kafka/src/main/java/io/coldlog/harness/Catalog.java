@@ -8,28 +8,30 @@ import java.util.Map;
 import java.util.UUID;
 
 /**
- * An Iceberg catalog, as each program is told of it.
+ * An Iceberg catalog, with the settings that coldlog, PyIceberg and Spark each need to reach it.
  *
- * @param warehouse null if the catalog decides where tables go
+ * @param warehouse the location of new tables, or null if the catalog chooses it
  */
 public record Catalog(String url, String warehouse) {
     private static final String SQLITE = "sqlite:///";
 
-    /** The one that scripts/with-servers provides, with its tables in MinIO. */
+    /** Returns the REST catalog that scripts/with-servers provides, with its tables in MinIO. */
     public static Catalog rest() {
-        return new Catalog(Project.server("COLDLOG_TEST_ICEBERG_URL"), null);
+        return new Catalog(Project.requireEnv("COLDLOG_TEST_ICEBERG_URL"), null);
     }
 
+    /** Returns a SQLite catalog in {@code dir}, with its tables in a local directory. */
     public static Catalog sqlite(Path dir, Path warehouse) {
         return new Catalog(SQLITE + dir.resolve("catalog.db"), warehouse.toString());
     }
 
+    /** Returns a SQLite catalog in {@code dir}, with its tables in MinIO. */
     public static Catalog sqliteOverMinio(Path dir) {
-        String warehouse = "s3://" + Project.server("COLDLOG_TEST_S3_BUCKET") + "/warehouse-" + UUID.randomUUID();
+        String warehouse = "s3://" + Project.requireEnv("COLDLOG_TEST_S3_BUCKET") + "/warehouse-" + UUID.randomUUID();
         return new Catalog(SQLITE + dir.resolve("catalog.db"), warehouse);
     }
 
-    /** A {@code coldlog} command line, with the flags that name this catalog. */
+    /** Returns the arguments of a {@code coldlog} command, including the flags that select this catalog. */
     public List<String> command(String command, String... args) {
         List<String> line = new ArrayList<>(List.of(command, "--catalog", url));
         if (warehouse != null) {
@@ -45,7 +47,7 @@ public record Catalog(String url, String warehouse) {
         return properties;
     }
 
-    /** Statements that make it Spark's current catalog, and then these. */
+    /** Returns Spark SQL that selects this catalog, followed by {@code statements}. */
     public List<String> inSpark(String... statements) {
         Map<String, String> properties = minio();
         properties.put("s3.path-style-access", "true");
@@ -54,7 +56,7 @@ public record Catalog(String url, String warehouse) {
                 url.startsWith(SQLITE)
                         ? Map.of("type", "jdbc", "uri", url.replace(SQLITE, "jdbc:sqlite:"), "warehouse", warehouse)
                         : Map.of("type", "rest", "uri", url));
-        // A SQLite file holds its tables under this name.
+        // The catalog must be named coldlog, since a SQLite catalog stores its tables under that name.
         List<String> all =
                 new ArrayList<>(List.of("SET spark.sql.catalog.coldlog=org.apache.iceberg.spark.SparkCatalog"));
         properties.forEach((name, value) -> all.add("SET `spark.sql.catalog.coldlog.%s`=`%s`".formatted(name, value)));
@@ -65,9 +67,9 @@ public record Catalog(String url, String warehouse) {
 
     private static Map<String, String> minio() {
         return new HashMap<>(Map.of(
-                "s3.endpoint", Project.server("COLDLOG_TEST_S3_ENDPOINT"),
-                "client.region", Project.server("AWS_REGION"),
-                "s3.access-key-id", Project.server("AWS_ACCESS_KEY_ID"),
-                "s3.secret-access-key", Project.server("AWS_SECRET_ACCESS_KEY")));
+                "s3.endpoint", Project.requireEnv("COLDLOG_TEST_S3_ENDPOINT"),
+                "client.region", Project.requireEnv("AWS_REGION"),
+                "s3.access-key-id", Project.requireEnv("AWS_ACCESS_KEY_ID"),
+                "s3.secret-access-key", Project.requireEnv("AWS_SECRET_ACCESS_KEY")));
     }
 }

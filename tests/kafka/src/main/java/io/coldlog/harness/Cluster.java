@@ -11,21 +11,25 @@ import java.util.List;
 import java.util.Map;
 import org.apache.kafka.common.Uuid;
 
-/** A newly formatted cluster: a controller, and brokers numbered from 1, each with two log dirs and a sidecar. */
+/**
+ * A newly formatted Kafka cluster with one controller. Its brokers are numbered from 1, and each has two log
+ * directories and a sidecar.
+ */
 public final class Cluster implements AutoCloseable {
-    public enum Manager {
-        KAFKAS,
-        COLDLOGS;
+    /** The remote log metadata manager that a broker uses: Kafka's built-in one or coldlog's. */
+    public enum MetadataManager {
+        KAFKA,
+        COLDLOG;
 
-        /** The broker's settings for this manager and coldlog's storage manager. */
+        /** Returns the broker settings for this metadata manager and coldlog's storage manager. */
         public Map<String, String> settings(String address) {
-            return this == KAFKAS ? Broker.coldlogSettings(address) : Broker.settingsWithMetadataManager(address);
+            return this == KAFKA ? Broker.coldlogSettings(address) : Broker.settingsWithMetadataManager(address);
         }
     }
 
     private static final int CONTROLLER_ID = 100;
-    /** Small, so that reads go to the store. */
-    private static final String CACHE = "[cache]\nmemory = '8MiB'\ndisk = '8MiB'\n";
+    /** The sidecars' cache settings, which are small so that reads go to the store. */
+    private static final String SMALL_CACHE = "[cache]\nmemory = '8MiB'\ndisk = '8MiB'\n";
 
     private final Uuid id = Uuid.randomUuid();
     private final String controllerAddress = Ports.reserve();
@@ -39,14 +43,19 @@ public final class Cluster implements AutoCloseable {
     private final List<Broker> brokers = new ArrayList<>();
     private final List<Sidecar> sidecars = new ArrayList<>();
     /** The number of the one sidecar that has no {@code --log-dir}, or 0. */
-    private int withoutLogDirs;
+    private int sidecarWithoutLogDirs;
 
-    /** Starts nothing yet. {@code run} names the logs' directory, and {@code replication} is of internal topics. */
+    /**
+     * Creates the cluster without starting it.
+     *
+     * @param run the name of the directory for the servers' logs
+     * @param replication the replication factor of Kafka's internal topics
+     */
     public Cluster(String run, Store store, int replication) throws Exception {
         this(run, store, replication, Map.of(), Project.binary());
     }
 
-    /** With more settings for every node, and the build of {@code coldlog} that it begins with. */
+    /** Creates the cluster with extra settings for every node, and a chosen build of {@code coldlog}. */
     public Cluster(String run, Store store, int replication, Map<String, String> nodeSettings, Path binary)
             throws Exception {
         this.nodeSettings = nodeSettings;
@@ -59,21 +68,22 @@ public final class Cluster implements AutoCloseable {
         controller = node("controller", role, Map.of());
     }
 
-    /** {@code store} is the archive's, as this broker's sidecar reaches it. */
-    public Broker add(Manager manager, Store store) throws Exception {
+    /** Adds a stopped broker and starts its sidecar, which reaches the archive through {@code store}. */
+    public Broker add(MetadataManager manager, Store store) throws Exception {
         int number = brokers.size() + 1;
         Path home = dir.resolve("broker" + number);
         Map<String, String> role = role(number, "broker", "PLAINTEXT://" + Ports.reserve());
         role.put("log.dirs", home.resolve("log") + "," + home.resolve("log2"));
         brokers.add(node("broker" + number, role, settings(number, manager)));
-        Archive own = new Archive(store, dir.resolve("sidecar" + number), binary);
-        own.configure(CACHE);
-        sidecars.add(new Sidecar(own, dir.resolve("sidecar" + number), logs.resolve("sidecar" + number + ".log")));
+        Archive sidecarArchive = new Archive(store, dir.resolve("sidecar" + number), binary);
+        sidecarArchive.configure(SMALL_CACHE);
+        sidecars.add(new Sidecar(
+                sidecarArchive, dir.resolve("sidecar" + number), logs.resolve("sidecar" + number + ".log")));
         startSidecar(number);
         return broker(number);
     }
 
-    /** Starts every node that is not running, side by side. */
+    /** Starts every node that is not running, in parallel. */
     public void start() throws Exception {
         List<Broker> stopped = new ArrayList<>(brokers);
         stopped.add(0, controller);
@@ -86,25 +96,27 @@ public final class Cluster implements AutoCloseable {
         }
     }
 
-    /** Kills it first if it is running. */
+    /** Starts a broker's sidecar, and kills it first if it is running. */
     public void startSidecar(int number) throws Exception {
         sidecar(number)
                 .start(
                         socket(number),
-                        number == withoutLogDirs ? List.of() : broker(number).logDirs());
+                        number == sidecarWithoutLogDirs
+                                ? List.of()
+                                : broker(number).logDirs());
     }
 
-    /** Restarts the sidecars so that this one alone has no {@code --log-dir}, and knows only what the plugin tells it. */
-    public void withholdLogDirsFrom(int number) throws Exception {
-        int before = withoutLogDirs;
-        withoutLogDirs = number;
+    /** Restarts sidecars so that only this one has no {@code --log-dir}, and must rely on the plugin's reports. */
+    public void runSidecarWithoutLogDirs(int number) throws Exception {
+        int before = sidecarWithoutLogDirs;
+        sidecarWithoutLogDirs = number;
         if (before != 0) {
             startSidecar(before);
         }
         startSidecar(number);
     }
 
-    public Map<String, String> settings(int number, Manager manager) {
+    public Map<String, String> settings(int number, MetadataManager manager) {
         return manager.settings(socket(number));
     }
 
@@ -162,7 +174,7 @@ public final class Cluster implements AutoCloseable {
         return settings;
     }
 
-    /** SIGKILL for all, and their disks are gone. */
+    /** Kills every process with SIGKILL, and deletes their data directories. */
     @Override
     public void close() throws IOException {
         brokers.forEach(Broker::close);

@@ -13,9 +13,13 @@ import java.nio.file.Path;
 import java.util.Map;
 import java.util.concurrent.Callable;
 
-/** A standalone Kafka Connect worker as its own process. It starts when it is first needed, and again after a kill. */
+/**
+ * A standalone Kafka Connect worker that runs as a child process. It starts on first use, and again after it is killed.
+ */
 public final class Connect implements AutoCloseable {
-    /** Offsets are saved only when a connector stops, so a test knows what a kill makes it send again. */
+    /**
+     * The worker's settings. Offsets are saved only when a connector stops, so tests know what is resent after a kill.
+     */
     private static final String SETTINGS = """
             bootstrap.servers=%s
             listeners=%s
@@ -26,19 +30,19 @@ public final class Connect implements AutoCloseable {
             plugin.discovery=service_load
             """;
 
-    private final Stack stack;
+    private final SingleBrokerStack stack;
     private final HttpClient client = HttpClient.newBuilder()
             .version(HttpClient.Version.HTTP_1_1)
             .proxy(HttpClient.Builder.NO_PROXY)
             .build();
-    private Child process;
+    private ChildProcess process;
     private String url;
 
-    public Connect(Stack stack) {
+    public Connect(SingleBrokerStack stack) {
         this.stack = stack;
     }
 
-    /** It stays the same when the worker starts again. */
+    /** Returns the URL of the worker's REST API, which stays the same across restarts. */
     public String url() throws Exception {
         if (url == null) {
             url = "http://" + Ports.reserve();
@@ -51,21 +55,21 @@ public final class Connect implements AutoCloseable {
         expect(201, send("PUT", "/connectors/" + connector + "/config", new Gson().toJson(settings)));
     }
 
-    /** It has settings and runs no task. */
+    /** Adds a connector in the stopped state, so that it has settings but runs no task. */
     void addStopped(String connector, Map<String, String> settings) throws Exception {
         startIfNeeded();
         var request = Map.of("name", connector, "config", settings, "initial_state", "STOPPED");
         expect(201, send("POST", "/connectors", new Gson().toJson(request)));
     }
 
-    /** In good order. Its offsets stay. */
+    /** Removes a connector gracefully, and keeps its offsets. */
     void remove(String connector) throws Exception {
         if (process.isAlive()) {
             expect(204, send("DELETE", "/connectors/" + connector, ""));
         }
     }
 
-    /** Gives up at once if the connector fails. */
+    /** Waits until the condition holds. Fails immediately if the connector fails. */
     void await(String connector, String what, Callable<Boolean> condition) throws Exception {
         process.await(what, () -> {
             String status =
@@ -87,7 +91,7 @@ public final class Connect implements AutoCloseable {
                 SETTINGS.formatted(stack.broker().bootstrap(), url(), dir.resolve("offsets")));
         var builder =
                 new ProcessBuilder(Project.testFile("kafka/debezium/connect").toString(), config.toString());
-        process = new Child("Kafka Connect", builder, stack.logs().resolve("connect.log"));
+        process = new ChildProcess("Kafka Connect", builder, stack.logs().resolve("connect.log"));
         process.await("Kafka Connect to start", () -> {
             try {
                 return send("GET", "/health", "").statusCode() == 200;
@@ -102,7 +106,7 @@ public final class Connect implements AutoCloseable {
         var request = HttpRequest.newBuilder(URI.create(url + path))
                 .method(method, BodyPublishers.ofString(body))
                 .header("Content-Type", "application/json")
-                .timeout(Await.PATIENCE)
+                .timeout(Await.TIMEOUT)
                 .build();
         return client.send(request, BodyHandlers.ofString());
     }
@@ -113,7 +117,7 @@ public final class Connect implements AutoCloseable {
         }
     }
 
-    /** SIGKILL. */
+    /** Kills the worker with SIGKILL. */
     public void kill() {
         if (process != null) {
             process.kill();

@@ -11,7 +11,7 @@ import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
 
-/** A database in the PostgreSQL that scripts/with-servers provides. */
+/** A database in the PostgreSQL server that scripts/with-servers provides. */
 public record Database(String name) {
     private static final String USER = "coldlog";
     private static final String READER = "reader";
@@ -23,11 +23,11 @@ public record Database(String name) {
     }
 
     public Connection connect() throws SQLException {
-        String url = "jdbc:postgresql://%s/%s?socketTimeout=%d".formatted(address(), name, Await.PATIENCE.toSeconds());
+        String url = "jdbc:postgresql://%s/%s?socketTimeout=%d".formatted(address(), name, Await.TIMEOUT.toSeconds());
         return DriverManager.getConnection(url, USER, password());
     }
 
-    /** Each string is one transaction. */
+    /** Runs each string of SQL as one transaction. */
     public void execute(String... transactions) throws SQLException {
         try (var connection = connect();
                 var statement = connection.createStatement()) {
@@ -37,6 +37,7 @@ public record Database(String name) {
         }
     }
 
+    /** Runs a query and returns its rows. */
     public List<Row> query(String sql) throws SQLException {
         try (var connection = connect();
                 var statement = connection.createStatement();
@@ -49,7 +50,10 @@ public record Database(String name) {
         }
     }
 
-    /** The keys of {@code [sources.database]}, with a login that can only read. Its file goes in {@code dir}. */
+    /**
+     * Returns the body of {@code [sources.database]} for a read-only login, and writes its credentials to
+     * {@code dir}.
+     */
     String readOnlyConfig(Path dir) throws IOException, SQLException {
         if (query("SELECT FROM pg_roles WHERE rolname = '%s'".formatted(READER)).isEmpty()) {
             execute("CREATE ROLE %s LOGIN PASSWORD '%s' IN ROLE pg_read_all_data".formatted(READER, password()));
@@ -74,10 +78,10 @@ public record Database(String name) {
     }
 
     private static String address() {
-        return Project.server("COLDLOG_TEST_POSTGRES");
+        return Project.requireEnv("COLDLOG_TEST_POSTGRES");
     }
 
     private static String password() {
-        return Project.server("COLDLOG_TEST_POSTGRES_PASSWORD");
+        return Project.requireEnv("COLDLOG_TEST_POSTGRES_PASSWORD");
     }
 }

@@ -5,7 +5,7 @@ import java.sql.SQLException;
 import java.util.HashMap;
 import java.util.Map;
 
-/** A database's connector. Its slot and the prefix of its topics have the database's name. */
+/** The Debezium connector for one database. Its replication slot and topic prefix are named after the database. */
 public final class Debezium {
     public static final int PARTITIONS = 3;
 
@@ -34,7 +34,7 @@ public final class Debezium {
     private boolean isRunning;
     private boolean isKeptStopped;
 
-    /** Starts nothing yet. */
+    /** Creates the connector's settings without starting it. */
     public Debezium(Connect connect, Database database) {
         this.connect = connect;
         this.database = database;
@@ -43,34 +43,37 @@ public final class Debezium {
         settings.put("slot.name", database.name());
     }
 
-    /** From its next start. */
+    /** Changes a setting from the connector's next start. */
     public void set(String name, String value) {
         settings.put(name, value);
     }
 
-    /** From its next start. */
+    /** Removes a setting from the connector's next start. */
     public void unset(String name) {
         settings.remove(name);
     }
 
-    /** A mirror's {@code [[sources]]}, which ends inside {@code [sources.database]}. Its files go in {@code dir}. */
+    /**
+     * Returns a mirror's {@code [[sources]]} TOML for this connector, and writes the credentials to {@code dir}. The
+     * text ends inside {@code [sources.database]}, so a caller can append keys to that table.
+     */
     public String sourceConfig(Path dir) throws Exception {
         return "[[sources]]\nprefix = '%s'\n[sources.connect]\nurl = '%s'\n[sources.database]\n%s"
                 .formatted(database.name(), connect.url(), database.readOnlyConfig(dir));
     }
 
-    /** For keys and values alike. */
+    /** Sets the same option on the key converter and the value converter. */
     public void setForConverters(String suffix, String value) {
         set("key.converter" + suffix, value);
         set("value.converter" + suffix, value);
     }
 
-    /** From now on, a start only gives Connect the settings. */
+    /** Makes {@proxy #start} register the connector's settings without running it. */
     public void keepStopped() {
         isKeptStopped = true;
     }
 
-    /** Returns once any snapshot is read, and it follows the log. */
+    /** Starts the connector, and waits until it has finished any snapshot and is streaming changes. */
     public void start() throws Exception {
         if (isKeptStopped) {
             connect.addStopped(database.name(), settings);
@@ -82,30 +85,30 @@ public final class Debezium {
         connect.await(database.name(), "Debezium to stream", () -> hasSlot("state IN ('catchup', 'streaming')"));
     }
 
-    /** Saves its offsets. */
+    /** Stops the connector gracefully, which saves its offsets. */
     public void stop() throws Exception {
         if (isRunning) {
             connect.remove(database.name());
-            awaitGone();
+            awaitSlotReleased();
         }
     }
 
-    /** SIGKILL. It will send again all that it has sent since it was last stopped. */
+    /** Kills the worker with SIGKILL. The connector will resend everything since it last stopped gracefully. */
     public void kill() throws Exception {
         connect.kill();
-        awaitGone();
+        awaitSlotReleased();
     }
 
-    /** Stops it first. */
+    /** Stops the connector and drops its replication slot. */
     public void dropSlot() throws Exception {
         stop();
         database.execute("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots"
                 + " WHERE database = current_database()");
     }
 
-    private void awaitGone() throws Exception {
+    private void awaitSlotReleased() throws Exception {
         isRunning = false;
-        Await.until("Debezium to let go of its slot", () -> !hasSlot("active"));
+        Await.until("Debezium to release its slot", () -> !hasSlot("active"));
     }
 
     private boolean hasSlot(String condition) throws SQLException {

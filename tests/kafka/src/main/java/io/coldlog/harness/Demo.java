@@ -3,26 +3,30 @@ package io.coldlog.harness;
 import java.util.List;
 import java.util.Map;
 
-/** What scripts/demo runs: a real broker tiers a topic, and a consumer gets it back, with it and without. */
+/**
+ * The demo that scripts/demo runs. A real broker tiers a topic, and a consumer reads it back, first through the broker
+ * and then through {@code coldlog replay}.
+ */
 public final class Demo {
     private static final String TOPIC = "events";
     private static final int RECORDS = 200_000;
     private static final int SEGMENT_BYTES = 16 << 20;
     private static final int BAR_WIDTH = 20;
-    private static final long UNWIND_MS = 10_000;
+    private static final long SHUTDOWN_WAIT_MS = 10_000;
     private static final double MIB = 1 << 20;
 
-    private final Stack stack;
+    private final SingleBrokerStack stack;
     private String lastRow = "";
 
-    private Demo(Stack stack) {
+    private Demo(SingleBrokerStack stack) {
         this.stack = stack;
     }
 
+    /** Runs the demo, and removes its data afterwards. */
     public static void main(String[] args) throws Exception {
         Thread main = Thread.currentThread();
-        Runtime.getRuntime().addShutdownHook(new Thread(() -> unwind(main)));
-        try (Stack stack = new Stack("demo")) {
+        Runtime.getRuntime().addShutdownHook(new Thread(() -> stopMainThread(main)));
+        try (SingleBrokerStack stack = new SingleBrokerStack("demo")) {
             new Demo(stack).run();
         }
         System.out.println("\nStopped everything, and removed its data.");
@@ -106,11 +110,11 @@ public final class Demo {
     }
 
     /** On Ctrl-C, lets the main thread stop quietly and remove its temporary directory. */
-    private static void unwind(Thread main) {
+    private static void stopMainThread(Thread main) {
         main.setUncaughtExceptionHandler((thread, interruption) -> {});
         main.interrupt();
         try {
-            main.join(UNWIND_MS);
+            main.join(SHUTDOWN_WAIT_MS);
         } catch (InterruptedException e) {
             Thread.currentThread().interrupt();
         }

@@ -4,6 +4,7 @@ import com.google.gson.JsonPrimitive;
 import java.nio.file.Path;
 import java.util.List;
 
+/** A store in a local directory. */
 record DirectoryStore(Path root) implements Store {
     @Override
     public String config() {

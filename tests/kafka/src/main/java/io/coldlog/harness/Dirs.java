@@ -8,11 +8,11 @@ import java.util.List;
 import java.util.stream.Stream;
 import org.apache.kafka.common.utils.Utils;
 
-/** Directories that a running server may be changing. */
+/** Lists, measures and deletes directories that a running server may be changing. */
 public final class Dirs {
     private Dirs() {}
 
-    /** The files at any depth, sorted. Unlike {@code Files.walk}, it does not mind one that vanishes. */
+    /** Returns the files at any depth, sorted. Unlike {@code Files.walk}, it tolerates files that disappear. */
     public static List<Path> files(Path dir) {
         return walk(dir.toFile()).map(File::toPath).sorted().toList();
     }
@@ -24,6 +24,7 @@ public final class Dirs {
                 : Arrays.stream(children).flatMap(Dirs::walk);
     }
 
+    /** Returns the total size of the files whose names end in {@code suffix}. */
     public static long bytes(Path dir, String suffix) {
         return files(dir).stream()
                 .filter(file -> file.toString().endsWith(suffix))

@@ -6,17 +6,17 @@ import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.List;
 
-/** {@code coldlog replay} as its own process, which may be killed and started again at the same address. */
+/** A {@code coldlog replay} process, which can be killed and restarted at the same address. */
 public final class Endpoint implements AutoCloseable {
     private final Archive archive;
     private final Path dir;
     private final Path log;
-    /** Known before it starts, since each of several nodes is given the addresses of all. */
+    /** The address is reserved in advance, since each node of a multi-node endpoint needs the addresses of all. */
     private final String address = Ports.reserve();
 
-    private Child process;
+    private ChildProcess process;
 
-    /** Starts nothing yet. */
+    /** Creates the endpoint without starting it. */
     public Endpoint(Archive archive, Path dir, Path log) throws IOException {
         this.archive = archive;
         this.dir = Files.createDirectories(dir);
@@ -31,7 +31,7 @@ public final class Endpoint implements AutoCloseable {
         List<String> args = new ArrayList<>(List.of("--json", "replay", "--listen", address));
         args.addAll(List.of(options));
         Path out = dir.resolve("replay.out");
-        process = new Child("coldlog replay", archive.command(data, args).redirectOutput(out.toFile()), log);
+        process = new ChildProcess("coldlog replay", archive.command(data, args).redirectOutput(out.toFile()), log);
         process.await("the endpoint to listen", () -> Files.readString(out).endsWith("\n"));
         return this;
     }
@@ -44,7 +44,7 @@ public final class Endpoint implements AutoCloseable {
         return process.handle();
     }
 
-    /** SIGKILL. */
+    /** Kills the endpoint with SIGKILL. */
     @Override
     public void close() {
         if (process != null) {

@@ -12,7 +12,7 @@ import org.apache.kafka.common.header.Header;
 import org.apache.kafka.common.header.internals.RecordHeader;
 import org.apache.kafka.common.utils.Bytes;
 
-/** A record, in a form that compares equal however it was read. The key and the value may be null. */
+/** A Kafka record, in a form that compares equal whichever client read it. The key and the value may be null. */
 public record Entry(long offset, long timestamp, Bytes key, Bytes value, List<Header> headers) {
     public static Entry of(long offset, long timestamp, byte[] key, byte[] value, List<Header> headers) {
         return new Entry(offset, timestamp, wrap(key), wrap(value), headers);
@@ -27,7 +27,7 @@ public record Entry(long offset, long timestamp, Bytes key, Bytes value, List<He
                 List.of(record.headers().toArray()));
     }
 
-    /** Reads a line of {@code coldlog cat}. */
+    /** Parses a line of {@code coldlog cat}'s output. */
     static Entry fromJson(String line) {
         JsonObject record = JsonParser.parseString(line).getAsJsonObject();
         List<Header> headers = record.getAsJsonArray("headers").asList().stream()

@@ -7,30 +7,31 @@ import java.time.Duration;
 import java.util.List;
 import java.util.concurrent.Callable;
 
-/** {@code coldlog mirror} as its own process, with an empty data dir, as on another machine. */
+/** A {@code coldlog mirror} process. Each starts with an empty data directory, as on a new machine. */
 public final class Mirror implements AutoCloseable {
-    private final Child process;
+    private final ChildProcess process;
 
-    /** {@code command} comes from {@link Catalog#command}. The data dir goes under {@code dir}. */
+    /** Starts the mirror with a command from {@proxy Catalog#command}, and a new data directory under {@code dir}. */
     public Mirror(Archive archive, List<String> command, Path dir, Path log) throws IOException {
-        process = new Child("coldlog mirror", archive.command(Files.createTempDirectory(dir, "mirror"), command), log);
+        process = new ChildProcess(
+                "coldlog mirror", archive.command(Files.createTempDirectory(dir, "mirror"), command), log);
     }
 
-    /** Gives up at once if the mirror dies. */
+    /** Waits until the condition holds. Fails immediately if the mirror exits. */
     public void await(String what, Callable<Boolean> condition) throws Exception {
         process.await(what, condition);
     }
 
-    /** For work that takes longer than any test's. */
-    public void await(String what, Duration longest, Callable<Boolean> condition) throws Exception {
-        process.await(what, longest, condition);
+    /** Waits until the condition holds, with a longer timeout than the default. */
+    public void await(String what, Duration timeout, Callable<Boolean> condition) throws Exception {
+        process.await(what, timeout, condition);
     }
 
     public void awaitExit(int code) throws IOException, InterruptedException {
         process.awaitExit(code);
     }
 
-    /** With that of any mirror before it that had the same file. */
+    /** Returns the mirror's log, including the output of earlier mirrors that used the same file. */
     public String log() throws IOException {
         return process.log();
     }
@@ -39,7 +40,7 @@ public final class Mirror implements AutoCloseable {
         return process.handle();
     }
 
-    /** SIGKILL. */
+    /** Kills the mirror with SIGKILL. */
     public void kill() {
         process.kill();
     }

@@ -6,15 +6,15 @@ import java.net.ServerSocket;
 import java.util.concurrent.ThreadLocalRandom;
 import java.util.concurrent.atomic.AtomicInteger;
 
-/** Ports for brokers, which cannot choose their own. */
+/** Finds free ports for servers, such as brokers, that cannot choose their own. */
 public final class Ports {
-    /** Below those that Linux gives to outgoing connections, so that none takes a stopped broker's. */
+    /** The next port to try. It is below Linux's ephemeral range, so no connection takes a stopped broker's port. */
     private static final AtomicInteger NEXT =
             new AtomicInteger(ThreadLocalRandom.current().nextInt(10_000, 19_000));
 
     private Ports() {}
 
-    /** A free {@code 127.0.0.1:PORT} that this process has not given out before. */
+    /** Returns a free {@code 127.0.0.1:PORT} that this process has not returned before. */
     public static String reserve() throws IOException {
         InetAddress loopback = InetAddress.getByName("127.0.0.1");
         for (int tries = 1; ; tries++) {

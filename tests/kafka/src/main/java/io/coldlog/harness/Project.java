@@ -4,7 +4,9 @@ import java.io.IOException;
 import java.nio.file.Files;
 import java.nio.file.Path;
 
-/** What the build made. Maven and scripts/demo set the properties read here. */
+/**
+ * Locates the repository's files, build outputs and test servers. Maven and the scripts set the properties it reads.
+ */
 public final class Project {
     private static final Path ROOT =
             Path.of(System.getProperty("harness.root", ".")).toAbsolutePath().normalize();
@@ -12,35 +14,36 @@ public final class Project {
 
     private Project() {}
 
+    /** Returns the version of the broker under test. */
     public static String kafkaVersion() {
         return System.getProperty("harness.kafka");
     }
 
-    /** {@code COLDLOG_BIN}, which may be relative to the repository's root. */
+    /** Returns the binary under test: {@code COLDLOG_BIN}, resolved against the repository root, or the debug build. */
     public static Path binary() {
         Path binary = ROOT.resolve(System.getenv().getOrDefault("COLDLOG_BIN", "target/debug/coldlog"));
-        return built(binary, "cargo build");
+        return requireBuilt(binary, "cargo build");
     }
 
     public static Path script(String name) {
         return ROOT.resolve("scripts").resolve(name);
     }
 
-    /** A file under {@code tests}. */
+    /** Returns the path of a file under {@code tests}. */
     public static Path testFile(String name) {
         return ROOT.resolve("tests").resolve(name);
     }
 
-    /** The one that runs this process. */
+    /** Returns the path of the {@code java} executable that runs this process. */
     public static String java() {
         return Path.of(System.getProperty("java.home"), "bin", "java").toString();
     }
 
     public static Path pluginJar() {
-        return built(ROOT.resolve("kafka-plugin/target/coldlog-kafka-plugin.jar"), "mvn verify");
+        return requireBuilt(ROOT.resolve("kafka-plugin/target/coldlog-kafka-plugin.jar"), "mvn verify");
     }
 
-    /** The last release's binary. */
+    /** Returns the last release's binary, which scripts/with-released provides. */
     public static Path releasedBinary() {
         return released("COLDLOG_RELEASED_BIN");
     }
@@ -57,14 +60,14 @@ public final class Project {
         return ROOT.resolve(path);
     }
 
-    /** The jar with Kafka's {@code LocalTieredStorage}, of which the broker's version decides the build. */
+    /** Returns the jar with Kafka's {@code LocalTieredStorage} that suits the broker's version. */
     public static Path localTieredStorageJar() {
         String name = kafkaVersion().matches("4\\.[0-3]\\..*") ? "test.jar" : "test-fixtures.jar";
-        return built(TARGET.resolve("broker/kafka-storage-" + name), "mvn verify");
+        return requireBuilt(TARGET.resolve("broker/kafka-storage-" + name), "mvn verify");
     }
 
-    /** A variable that scripts/with-servers exports. */
-    public static String server(String variable) {
+    /** Returns an environment variable that scripts/with-servers exports, and fails if it is not set. */
+    public static String requireEnv(String variable) {
         String value = System.getenv(variable);
         if (value == null) {
             throw new IllegalStateException(
@@ -75,15 +78,15 @@ public final class Project {
 
     public static String brokerClassPath(String version) throws IOException {
         Path list = TARGET.resolve("broker/" + version + ".classpath");
-        return Files.readString(built(list, "mvn verify -Dkafka.version=" + version));
+        return Files.readString(requireBuilt(list, "mvn verify -Dkafka.version=" + version));
     }
 
-    /** Where the servers of one run log. It outlives the run, until the next one of that name. */
+    /** Returns the directory for one run's server logs. They are kept until the next run of the same name. */
     public static Path logs(String run) {
         return TARGET.resolve("logs").resolve(run);
     }
 
-    private static Path built(Path file, String command) {
+    private static Path requireBuilt(Path file, String command) {
         if (!Files.exists(file)) {
             throw new IllegalStateException(file + " is missing: run `" + command + "` in " + ROOT);
         }

@@ -9,14 +9,14 @@ import java.nio.file.Path;
 import java.util.List;
 import java.util.Map;
 
-/** One Python process with PyIceberg, which loads a table afresh for each request. */
+/** Reads Iceberg tables through one long-lived PyIceberg process, which reloads the table for each request. */
 public final class PyIceberg implements AutoCloseable {
-    public static final String EVERY_ROW = "true";
+    public static final String ALL_ROWS = "true";
 
     private final Path log;
-    private Child process;
+    private ChildProcess process;
 
-    /** Starts nothing yet. */
+    /** Creates the client. The Python process starts on first use. */
     public PyIceberg(Path log) {
         this.log = log;
     }
@@ -27,77 +27,78 @@ public final class PyIceberg implements AutoCloseable {
 
     /** Runs SQL in DuckDB, over the tables of a namespace as PyIceberg reads them now. */
     public List<Row> query(Catalog catalog, String namespace, String sql) throws Exception {
-        return Row.all(ask("query", catalog, namespace, sql));
+        return Row.all(request("query", catalog, namespace, sql));
     }
 
-    /** The same at these snapshots. A table that has none among them is empty. */
+    /** Runs SQL in DuckDB over the given snapshots. A table that has no snapshot in the map is empty. */
     public List<Row> query(Catalog catalog, String namespace, String sql, Map<String, Long> snapshots)
             throws Exception {
-        return Row.all(ask("query", catalog, namespace, sql, snapshots));
+        return Row.all(request("query", catalog, namespace, sql, snapshots));
     }
 
-    private JsonElement ask(String action, Catalog catalog, String name, Object... arguments) throws Exception {
+    private JsonElement request(String action, Catalog catalog, String name, Object... arguments) throws Exception {
         var properties = catalog.pyIcebergProperties();
-        var request = Map.of("action", action, "properties", properties, "table", name, "arguments", arguments);
-        return JsonParser.parseString(running().ask(new Gson().toJson(request)));
+        var message = Map.of("action", action, "properties", properties, "table", name, "arguments", arguments);
+        return JsonParser.parseString(running().ask(new Gson().toJson(message)));
     }
 
-    /** tests/python/tables.py has what each request does. */
+    /** One Iceberg table. tests/python/tables.py implements each request. */
     public record Table(PyIceberg python, Catalog catalog, String name) {
         public List<JsonObject> rows() throws Exception {
-            return rows(EVERY_ROW, "*");
+            return rows(ALL_ROWS, "*");
         }
 
         public List<JsonObject> rows(String where, String... columns) throws Exception {
-            return ask("rows", where, columns).getAsJsonArray().asList().stream()
+            return request("rows", where, columns).getAsJsonArray().asList().stream()
                     .map(JsonElement::getAsJsonObject)
                     .toList();
         }
 
         public List<Row> exactRows() throws Exception {
-            return Row.all(ask("exact_rows"));
+            return Row.all(request("exact_rows"));
         }
 
-        /** Of each column. */
+        /** Returns the Iceberg type of each column. */
         public Row types() throws Exception {
-            return Row.of(ask("types"));
+            return Row.of(request("types"));
         }
 
-        /** The kind of each delete file. */
+        /** Returns the kind of each delete file in the current snapshot. */
         public List<String> deletes() throws Exception {
-            return texts(ask("deletes"));
+            return texts(request("deletes"));
         }
 
-        /** The same, of every snapshot that is kept. */
-        public List<String> deletesEver() throws Exception {
-            return texts(ask("deletes_ever"));
+        /** Returns the kind of each delete file in every retained snapshot. */
+        public List<String> deletesInAllSnapshots() throws Exception {
+            return texts(request("deletes_ever"));
         }
 
-        /** 0 if there is no such table yet. */
+        /** Returns the number of rows, or 0 if the table does not exist yet. */
         public long count() throws Exception {
-            return ask("count").getAsLong();
+            return request("count").getAsLong();
         }
 
+        /** Returns the data files that a scan with this filter would read. */
         public List<String> files(String where) throws Exception {
-            return texts(ask("files", where));
+            return texts(request("files", where));
         }
 
-        /** Of each snapshot that is kept. */
+        /** Returns the operation of each retained snapshot. */
         public List<String> operations() throws Exception {
-            return texts(ask("operations"));
+            return texts(request("operations"));
         }
 
-        /** Returns the number of manifests that then hold only deletions. */
+        /** Compacts the table, and returns the number of manifests that then hold only deletions. */
         public int compact() throws Exception {
-            return ask("compact").getAsInt();
+            return request("compact").getAsInt();
         }
 
         public void expire() throws Exception {
-            ask("expire");
+            request("expire");
         }
 
-        private JsonElement ask(String action, Object... arguments) throws Exception {
-            return python.ask(action, catalog, name, arguments);
+        private JsonElement request(String action, Object... arguments) throws Exception {
+            return python.request(action, catalog, name, arguments);
         }
 
         private static List<String> texts(JsonElement array) {
@@ -107,12 +108,12 @@ public final class PyIceberg implements AutoCloseable {
         }
     }
 
-    /** An error ends the process, which must not fail the tests that follow. */
-    private Child running() throws IOException {
+    /** Returns the Python process, and restarts it if an error ended it, so that later tests are unaffected. */
+    private ChildProcess running() throws IOException {
         if (process == null || !process.isAlive()) {
             String script = Project.testFile("python/tables.py").toString();
-            var builder = new ProcessBuilder(Project.server("COLDLOG_TEST_PYICEBERG"), "-B", script);
-            process = Child.answering("PyIceberg", builder, log);
+            var builder = new ProcessBuilder(Project.requireEnv("COLDLOG_TEST_PYICEBERG"), "-B", script);
+            process = ChildProcess.interactive("PyIceberg", builder, log);
         }
         return process;
     }

@@ -9,15 +9,16 @@ import org.apache.kafka.clients.consumer.KafkaConsumer;
 import org.apache.kafka.common.TopicPartition;
 import org.apache.kafka.common.serialization.ByteArrayDeserializer;
 
-/** A stock consumer that checks what it reads. */
+/** Reads a partition with the standard Kafka consumer, and checks the records. */
 public final class Replay {
     private Replay() {}
 
     /** Checks that the topic holds these records and no others. */
-    public static void assertWhole(Topic topic, List<Entry> expected) {
+    public static void assertAllRecords(Topic topic, List<Entry> expected) {
         assertFrom(topic, 0, expected, Map.of());
     }
 
+    /** Returns a consumer that is assigned to the partition and positioned at {@code offset}. */
     public static KafkaConsumer<byte[], byte[]> consumer(Topic topic, long offset, Map<String, String> settings) {
         Map<String, Object> configs = new HashMap<>(settings);
         configs.putIfAbsent("bootstrap.servers", topic.broker().bootstrap());
@@ -33,11 +34,12 @@ public final class Replay {
 
     /** Checks that these records, and no others, lie between an offset and the end of the topic. */
     public static void assertFrom(Topic topic, long offset, List<Entry> expected, Map<String, String> settings) {
-        Comparison comparison = new Comparison("the consumer of " + topic.partition(), expected);
+        RecordComparison comparison = new RecordComparison("the consumer of " + topic.partition(), expected);
         forEach(topic, offset, settings, comparison::next);
         comparison.end();
     }
 
+    /** Passes each record from {@code offset} to the partition's current end to {@code action}. */
     public static void forEach(Topic topic, long offset, Map<String, String> settings, Consumer<Entry> action) {
         TopicPartition partition = topic.partition();
         try (var consumer = consumer(topic, offset, settings)) {
@@ -49,7 +51,7 @@ public final class Replay {
                 if (consumer.position(partition) > position) {
                     position = consumer.position(partition);
                     movedAt = System.nanoTime();
-                } else if (System.nanoTime() - movedAt > Await.PATIENCE.toNanos()) {
+                } else if (System.nanoTime() - movedAt > Await.TIMEOUT.toNanos()) {
                     throw new AssertionError("the consumer of " + topic.name() + " is stuck at offset " + position);
                 }
             }

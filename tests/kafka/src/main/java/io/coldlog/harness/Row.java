@@ -9,7 +9,7 @@ import java.util.SortedMap;
 import java.util.TreeMap;
 import java.util.regex.Pattern;
 
-/** The columns that are not null, as text that is the same whether PostgreSQL, PyIceberg, DuckDB or Spark read them. */
+/** A table row's non-null columns, as text that is the same whether PostgreSQL, PyIceberg, DuckDB or Spark read it. */
 public record Row(SortedMap<String, String> columns) {
     private static final Pattern INSTANT = Pattern.compile("\\d{4}-\\d\\d-\\d\\dT[\\d:.]+(Z|[+-]\\d\\d:\\d\\d)");
 
@@ -48,11 +48,11 @@ public record Row(SortedMap<String, String> columns) {
         return Long.parseLong(get(column));
     }
 
-    /** Without the columns that the mirror adds. */
-    public Row ofSource() {
-        SortedMap<String, String> own = new TreeMap<>(columns);
-        own.keySet().removeIf(name -> name.startsWith("cdc_"));
-        return new Row(own);
+    /** Returns the row without the {@code cdc_} columns that the mirror adds. */
+    public Row sourceColumns() {
+        SortedMap<String, String> source = new TreeMap<>(columns);
+        source.keySet().removeIf(name -> name.startsWith("cdc_"));
+        return new Row(source);
     }
 
     @Override

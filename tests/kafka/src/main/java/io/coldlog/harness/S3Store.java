@@ -20,16 +20,16 @@ import java.util.regex.Pattern;
 import javax.crypto.Mac;
 import javax.crypto.spec.SecretKeySpec;
 
-/** A fresh prefix in the bucket that scripts/with-servers provides. */
+/** A store under a new prefix in the S3 bucket that scripts/with-servers provides. */
 final class S3Store implements Store {
     private static final Pattern KEY = Pattern.compile("<Key>([^<]*)</Key>");
     private static final String SIGNED_HEADERS = "host;x-amz-date";
 
-    private final URI endpoint = URI.create(Project.server("COLDLOG_TEST_S3_ENDPOINT"));
-    private final String bucket = Project.server("COLDLOG_TEST_S3_BUCKET");
-    private final String region = Project.server("AWS_REGION");
-    private final String accessKey = Project.server("AWS_ACCESS_KEY_ID");
-    private final String secretKey = Project.server("AWS_SECRET_ACCESS_KEY");
+    private final URI endpoint = URI.create(Project.requireEnv("COLDLOG_TEST_S3_ENDPOINT"));
+    private final String bucket = Project.requireEnv("COLDLOG_TEST_S3_BUCKET");
+    private final String region = Project.requireEnv("AWS_REGION");
+    private final String accessKey = Project.requireEnv("AWS_ACCESS_KEY_ID");
+    private final String secretKey = Project.requireEnv("AWS_SECRET_ACCESS_KEY");
     private final String root = "kafka-" + UUID.randomUUID();
     private final HttpClient http = HttpClient.newBuilder()
             .version(HttpClient.Version.HTTP_1_1)
@@ -54,7 +54,7 @@ final class S3Store implements Store {
                 .toList();
     }
 
-    /** Signature Version 4, which for one listing is less than an SDK. */
+    /** Signs a GET with AWS Signature Version 4. One listing request does not justify an SDK dependency. */
     private HttpRequest signedGet(String path, String query) throws GeneralSecurityException {
         String time = DateTimeFormatter.ofPattern("yyyyMMdd'T'HHmmss'Z'").format(ZonedDateTime.now(ZoneOffset.UTC));
         String scope = time.substring(0, 8) + "/" + region + "/s3/aws4_request";
@@ -66,7 +66,7 @@ final class S3Store implements Store {
         }
         byte[] signature = hmac(key, String.join("\n", "AWS4-HMAC-SHA256", time, scope, sha256(request)));
         return HttpRequest.newBuilder(endpoint.resolve(path + "?" + query))
-                .timeout(Await.PATIENCE)
+                .timeout(Await.TIMEOUT)
                 .header("x-amz-date", time)
                 .header(
                         "Authorization",

@@ -7,12 +7,12 @@ import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.List;
 
-/** {@code coldlog serve} as its own process, which may be killed and started again. */
+/** A {@code coldlog serve} process, which can be killed and restarted. */
 public final class Sidecar implements AutoCloseable {
     private final Archive archive;
     private final Path dir;
     private final Path log;
-    private Child process;
+    private ChildProcess process;
 
     public Sidecar(Archive archive, Path dir, Path log) throws IOException {
         this.archive = archive;
@@ -26,7 +26,8 @@ public final class Sidecar implements AutoCloseable {
         List<String> args = new ArrayList<>(List.of("--json", "serve", "--listen", listen));
         logDirs.forEach(logDir -> args.addAll(List.of("--log-dir", logDir.toString())));
         Path out = dir.resolve("serve.out");
-        process = new Child("coldlog serve", archive.command(dataDir(), args).redirectOutput(out.toFile()), log);
+        process = new ChildProcess(
+                "coldlog serve", archive.command(dataDir(), args).redirectOutput(out.toFile()), log);
         process.await("the sidecar to listen", () -> Files.readString(out).endsWith("\n"));
         return JsonParser.parseString(Files.readString(out))
                 .getAsJsonObject()
@@ -34,14 +35,14 @@ public final class Sidecar implements AutoCloseable {
                 .getAsString();
     }
 
-    /** Changes the configuration under the running sidecar, and waits until that is in force. */
-    public void reconfigure(String tables) throws Exception {
+    /** Changes the running sidecar's configuration file, and waits until the sidecar has reloaded it. */
+    public void reconfigure(String toml) throws Exception {
         int mark = process.log().length();
-        archive.configure(tables);
+        archive.configure(toml);
         process.await("the sidecar to reload", () -> process.log().indexOf("reloaded the configuration", mark) >= 0);
     }
 
-    /** From its next start. */
+    /** Uses another build of {@code coldlog} from the sidecar's next start. */
     public void useBinary(Path binary) {
         archive.useBinary(binary);
     }

@@ -3,15 +3,15 @@ package io.coldlog.harness;
 import java.nio.file.Path;
 import java.util.List;
 
-/** A place for one new archive. */
+/** An empty location for one test's archive: a directory or an S3 prefix. */
 public interface Store {
-    /** The body of the store's table in coldlog's configuration. */
+    /** Returns the body of the store's table in coldlog's configuration file. */
     String config();
 
-    /** The keys under a prefix that ends in a slash, asked of the store itself and not of coldlog. */
+    /** Lists the keys under a prefix that ends in a slash, directly from the store and not through coldlog. */
     List<String> keys(String prefix) throws Exception;
 
-    /** The same store, by another way. */
+    /** Returns the same store, reached through another endpoint such as a proxy. */
     default Store via(String endpoint) {
         Store direct = this;
         return new Store() {
@@ -27,7 +27,7 @@ public interface Store {
         };
     }
 
-    /** {@code kind} is "directory", which goes under {@code dir}, or "s3". */
+    /** Creates a store. {@code kind} is "s3", or "directory" for a directory under {@code dir}. */
     static Store of(String kind, Path dir) {
         return switch (kind) {
             case "directory" -> new DirectoryStore(dir.resolve("store"));

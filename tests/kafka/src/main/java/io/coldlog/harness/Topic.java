@@ -24,13 +24,15 @@ import org.apache.kafka.common.Node;
 import org.apache.kafka.common.TopicPartition;
 import org.apache.kafka.common.config.ConfigResource;
 
-/** A partition of a tiered topic, seen from one broker. Every call is bounded by the admin client's own timeout. */
+/** One partition of a tiered topic, as one broker sees it. The admin client's timeout bounds every call. */
 public record Topic(Broker broker, String name, int number) {
-    /** Segments are as small as Kafka allows, and stay on the broker too until {@link #offload}. */
+    /**
+     * The default settings. Segments are as small as Kafka allows, and also stay on the broker until {@proxy #offload}.
+     */
     private static final Map<String, String> DEFAULTS =
             Map.of("remote.storage.enable", "true", "segment.bytes", "1048576", "retention.ms", "-1");
 
-    /** With one partition, on this broker and then on its followers. */
+    /** Creates a topic with one partition, led by {@code broker} and replicated to {@code followers}. */
     public static Topic create(Broker broker, String name, Map<String, String> settings, Integer... followers)
             throws Exception {
         Map<String, String> configs = new HashMap<>(DEFAULTS);
@@ -41,10 +43,10 @@ public record Topic(Broker broker, String name, int number) {
                 .createTopics(List.of(new NewTopic(name, Map.of(0, replicas)).configs(configs)))
                 .all()
                 .get();
-        return new Topic(broker, name, 0).opened();
+        return new Topic(broker, name, 0).awaitOpened();
     }
 
-    /** Adds the next partition. */
+    /** Adds the next partition to the topic, and returns it. */
     public Topic expand(Broker leader, Integer... followers) throws Exception {
         List<Integer> replicas =
                 Stream.concat(Stream.of(leader.id()), Stream.of(followers)).toList();
@@ -52,14 +54,15 @@ public record Topic(Broker broker, String name, int number) {
                 .createPartitions(Map.of(name, NewPartitions.increaseTo(number + 2, List.of(replicas))))
                 .all()
                 .get();
-        return new Topic(leader, name, number + 1).opened();
+        return new Topic(leader, name, number + 1).awaitOpened();
     }
 
-    private Topic opened() throws Exception {
+    private Topic awaitOpened() throws Exception {
         Await.until("the broker to open " + partition(), () -> Files.exists(dir()));
         return this;
     }
 
+    /** Returns the same partition as another broker sees it. */
     public Topic on(Broker other) {
         return new Topic(other, name, number);
     }
@@ -68,10 +71,12 @@ public record Topic(Broker broker, String name, int number) {
         return new TopicPartition(name, number);
     }
 
+    /** Returns the partition's directory on this broker. */
     public Path dir() {
-        Stream<Path> places = broker.logDirs().stream()
+        Stream<Path> candidates = broker.logDirs().stream()
                 .map(logDir -> logDir.resolve(partition().toString()));
-        return places.filter(Files::exists)
+        return candidates
+                .filter(Files::exists)
                 .findFirst()
                 .orElse(broker.logDir().resolve(partition().toString()));
     }
@@ -88,7 +93,7 @@ public record Topic(Broker broker, String name, int number) {
         return describe().topicId().toString();
     }
 
-    /** 0 if there is none. */
+    /** Returns the leader's broker id, or 0 if the partition has no leader. */
     public int leader() throws ExecutionException, InterruptedException {
         Node leader = describe().partitions().get(number).leader();
         return leader == null ? 0 : Math.max(leader.id(), 0);
@@ -101,7 +106,7 @@ public record Topic(Broker broker, String name, int number) {
         });
     }
 
-    /** Waits until these are the replicas, all in sync, and the first leads. */
+    /** Reassigns the partition, and waits until these replicas are in sync and the first is the leader. */
     public void reassign(Integer... replicas) throws Exception {
         startReassignment(replicas);
         awaitInSync(replicas);
@@ -153,23 +158,24 @@ public record Topic(Broker broker, String name, int number) {
                 .get();
     }
 
-    /** Has the broker roll its active segment, tier everything and delete its own copies. */
+    /** Makes the broker roll its active segment, tier every segment and delete its local copies. */
     public void startOffload() throws ExecutionException, InterruptedException {
         set("local.retention.ms", "1");
     }
 
-    /** Whether no record is left on the broker's disk, so that any read has to go through the plugin. */
+    /** Returns true if no record is left on the broker's disk, so that every read goes through the plugin. */
     public boolean isOffloaded() throws ExecutionException, InterruptedException {
         return localBytes() == 0 && offset(OffsetSpec.earliestLocal()) == offset(OffsetSpec.latest());
     }
 
+    /** Calls {@proxy #startOffload}, and waits until no record is left on the broker's disk. */
     public void offload() throws Exception {
         startOffload();
         Await.until(name + " to leave the broker's disk", this::isOffloaded);
     }
 
-    /** The same, and then lets what is written next stay on the broker alone. */
-    public static void offloadSoFar(List<Topic> partitions) throws Exception {
+    /** Offloads the partitions, and then restores local retention so that new records stay on the broker. */
+    public static void offloadExistingRecords(List<Topic> partitions) throws Exception {
         for (Topic partition : partitions) {
             partition.offload();
         }

@@ -14,57 +14,57 @@ import org.apache.kafka.clients.producer.ProducerRecord;
 import org.apache.kafka.clients.producer.RecordMetadata;
 import org.apache.kafka.common.serialization.ByteArraySerializer;
 
-/** A stock producer of sample records, which knows what the broker acknowledged. */
+/** Produces generated records with the standard Kafka producer, and returns the ones that the broker acknowledged. */
 public final class Workload implements AutoCloseable {
     private static final int VALUE_BYTES = 1024;
-    /** No two write the same records, so one's cannot pass for another's. */
-    private static final AtomicInteger MADE = new AtomicInteger();
+    /** Gives each workload its own seed, so that one workload's records cannot be mistaken for another's. */
+    private static final AtomicInteger INSTANCES = new AtomicInteger();
 
     private final Topic topic;
-    private final Records samples;
+    private final RecordGenerator generator;
     private final Producer<byte[], byte[]> producer;
     private long sent;
 
     public Workload(Topic topic, Map<String, String> settings) {
-        this(topic, new Samples(topic.partition() + "/" + MADE.incrementAndGet(), VALUE_BYTES), settings);
+        this(topic, new SampleGenerator(topic.partition() + "/" + INSTANCES.incrementAndGet(), VALUE_BYTES), settings);
     }
 
-    public Workload(Topic topic, Records samples, Map<String, String> settings) {
+    public Workload(Topic topic, RecordGenerator generator, Map<String, String> settings) {
         this.topic = topic;
-        this.samples = samples;
+        this.generator = generator;
         Map<String, Object> configs = new HashMap<>(settings);
         configs.putIfAbsent("bootstrap.servers", topic.broker().bootstrap());
         configs.putIfAbsent("batch.size", 64 << 10);
-        // With more, a batch that reaches a topic before its leader does can be overtaken by the next.
+        // With more requests in flight, a batch that arrives before the topic has a leader can be overtaken.
         configs.putIfAbsent("max.in.flight.requests.per.connection", 1);
         producer = new KafkaProducer<>(configs, new ByteArraySerializer(), new ByteArraySerializer());
     }
 
-    /** Writes plain records of 1 KiB. */
+    /** Produces {@code count} records of 1 KiB with the default settings, and returns them. */
     public static List<Entry> produce(Topic topic, int count) throws ExecutionException, InterruptedException {
         try (Workload workload = new Workload(topic, Map.of())) {
             return workload.send(count);
         }
     }
 
-    public static List<Entry> produce(Topic topic, Records records, int count)
+    public static List<Entry> produce(Topic topic, RecordGenerator records, int count)
             throws ExecutionException, InterruptedException {
         try (Workload workload = new Workload(topic, records, Map.of())) {
             return workload.send(count);
         }
     }
 
-    /** For beginning and ending transactions. */
+    /** Returns the underlying producer, for beginning and ending transactions. */
     public Producer<byte[], byte[]> producer() {
         return producer;
     }
 
-    /** Returns the records, at the offsets that they were given, once all are acknowledged. */
+    /** Sends {@code count} records, waits for every acknowledgement, and returns the records with their offsets. */
     public List<Entry> send(int count) throws ExecutionException, InterruptedException {
         long first = sent;
         List<Future<RecordMetadata>> acks = new ArrayList<>();
         for (int i = 0; i < count; i++) {
-            Entry entry = samples.get(sent++, -1);
+            Entry entry = generator.get(sent++, -1);
             acks.add(producer.send(new ProducerRecord<>(
                     topic.name(),
                     topic.number(),
@@ -80,7 +80,7 @@ public final class Workload implements AutoCloseable {
         return new AbstractList<>() {
             @Override
             public Entry get(int i) {
-                return samples.get(first + i, offsets[i]);
+                return generator.get(first + i, offsets[i]);
             }
 
             @Override
@@ -92,6 +92,6 @@ public final class Workload implements AutoCloseable {
 
     @Override
     public void close() {
-        producer.close(Await.PATIENCE);
+        producer.close(Await.TIMEOUT);
     }
 }

@@ -4,7 +4,7 @@ import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import io.coldlog.harness.Archive;
 import io.coldlog.harness.Broker;
-import io.coldlog.harness.Stack;
+import io.coldlog.harness.SingleBrokerStack;
 import io.coldlog.harness.Topic;
 import java.io.IOException;
 import java.util.List;
@@ -13,31 +13,31 @@ import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.extension.ExtendWith;
 
-/** Tests that take turns on one broker, each with topics of its own. */
+/** A base class for tests that share one broker and sidecar. Each test uses its own topics. */
 @ExtendWith(SharedStack.class)
 abstract class BrokerTest {
-    /** Records of 1 KiB: enough for at least three segments, even when compressed. */
+    /** The number of 1 KiB records that fill at least three segments, even when compressed. */
     static final int RECORDS = 5_000;
 
-    Stack stack;
+    SingleBrokerStack stack;
     Broker broker;
     Archive archive;
-    /** Where the broker's log stood when the test began. */
+    /** The length of the broker's application log when the test began. */
     int mark;
 
     @BeforeEach
-    void use(Stack shared) throws IOException {
+    void use(SingleBrokerStack shared) throws IOException {
         stack = shared;
         broker = shared.broker();
         archive = shared.archive();
         mark = broker.logMark();
     }
 
-    /** The broker and the consumer both retry, which would hide a call that fails now and then. */
+    /** Checks the broker's log, because retries by the broker and the consumer would hide an occasional failure. */
     @AfterEach
-    void noCallFailed() throws IOException {
+    void assertNoPluginCallFailed() throws IOException {
         List<String> failures = failedCalls(broker, mark);
-        assertTrue(failures.isEmpty() || causesFailures(), failures::toString);
+        assertTrue(failures.isEmpty() || expectsFailedCalls(), failures::toString);
     }
 
     static List<String> failedCalls(Broker broker, int mark) throws IOException {
@@ -47,7 +47,7 @@ abstract class BrokerTest {
                 .toList();
     }
 
-    boolean causesFailures() {
+    boolean expectsFailedCalls() {
         return false;
     }
 

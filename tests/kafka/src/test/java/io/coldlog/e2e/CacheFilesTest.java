@@ -15,7 +15,7 @@ import java.nio.file.Path;
 import java.util.List;
 import org.junit.jupiter.api.Test;
 
-/** The broker reads the sidecar's disk cache by itself. */
+/** Tests that the broker reads the sidecar's disk cache directly, and falls back when the files are damaged. */
 class CacheFilesTest extends BrokerTest {
     @Test
     void aWarmReplayBypassesTheSidecarUnlessTheFilesAreDamaged() throws Exception {
@@ -27,24 +27,24 @@ class CacheFilesTest extends BrokerTest {
         stack.sidecar().kill();
         Dirs.delete(cache);
         stack.startSidecar();
-        Replay.assertWhole(topic, records);
+        Replay.assertAllRecords(topic, records);
         Await.until("the disk cache to fill", () -> size(cache) >= bytes);
 
         stack.startSidecar();
         long before = readBySidecar();
-        Replay.assertWhole(topic, records);
+        Replay.assertAllRecords(topic, records);
         long read = readBySidecar() - before;
         assertTrue(read < bytes / 2, () -> "the sidecar read " + read + " of " + bytes + " bytes");
 
         for (Path path : Dirs.files(cache)) {
             try (var file = new RandomAccessFile(path.toFile(), "rw")) {
                 file.seek(file.length() / 2);
-                int sound = file.read();
+                int original = file.read();
                 file.seek(file.length() / 2);
-                file.write(~sound);
+                file.write(~original);
             }
         }
-        Replay.assertWhole(topic, records);
+        Replay.assertAllRecords(topic, records);
     }
 
     private static long size(Path dir) {

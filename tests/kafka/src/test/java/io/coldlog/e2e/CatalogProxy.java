@@ -22,14 +22,14 @@ import java.util.concurrent.ConcurrentLinkedQueue;
 import java.util.concurrent.ExecutorService;
 import java.util.concurrent.Executors;
 
-/** Stands between mirrors and the real REST catalog, and lets a test meddle with commits that add a snapshot. */
+/** A proxy between mirrors and the real REST catalog, which injects faults into commits that add a snapshot. */
 final class CatalogProxy implements AutoCloseable {
     record Reply(int status, byte[] body) {
         static final Reply GATEWAY_TIMEOUT = new Reply(504, "the catalog took too long".getBytes(UTF_8));
     }
 
     interface Fault {
-        /** Calling {@code commit} passes it to the catalog. */
+        /** Returns the reply to a commit. Calling {@code commit} forwards the commit to the catalog. */
         Reply answer(Callable<Reply> commit) throws Exception;
     }
 
@@ -53,12 +53,12 @@ final class CatalogProxy implements AutoCloseable {
         return new Catalog("http://127.0.0.1:" + server.getAddress().getPort(), null);
     }
 
-    /** Each fault takes one commit, in the order in which they were added. */
+    /** Queues a fault. Each fault applies to one commit, in the order they were queued. */
     void atNextCommit(Fault fault) {
         faults.add(fault);
     }
 
-    /** From now on, the catalog's configuration does not list it. */
+    /** Removes an endpoint from the configuration that the catalog advertises. */
     void hideEndpoint(String endpoint) {
         hidden = new JsonPrimitive(endpoint);
     }
@@ -75,7 +75,7 @@ final class CatalogProxy implements AutoCloseable {
             var request = HttpRequest.newBuilder(URI.create(Catalog.rest().url() + exchange.getRequestURI()))
                     .method(exchange.getRequestMethod(), BodyPublishers.ofByteArray(body))
                     .header("Content-Type", "application/json")
-                    .timeout(Await.PATIENCE)
+                    .timeout(Await.TIMEOUT)
                     .build();
             Callable<Reply> forward = () -> {
                 var response = client.send(request, BodyHandlers.ofByteArray());

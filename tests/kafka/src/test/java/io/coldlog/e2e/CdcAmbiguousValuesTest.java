@@ -5,13 +5,13 @@ import static org.junit.jupiter.api.Assertions.assertEquals;
 import java.util.List;
 import org.junit.jupiter.api.Test;
 
-/** Values that Debezium sends in a form that could also stand for other values. */
+/** Tests the mirror on values that Debezium sends in an ambiguous form. */
 class CdcAmbiguousValuesTest extends CdcTest {
     private static final String NESTED = " has an array of arrays";
 
     @Test
-    void anArrayOfArraysStopsItAndArraysThatLookAlikeDoNot() throws Exception {
-        acceptSignals();
+    void nestedArraysStopTheMirrorButSimilarFlatArraysDoNot() throws Exception {
+        enableSignals();
         database.execute("""
                 CREATE TABLE grids (id int PRIMARY KEY, words text[], counts int[], ids uuid[], days date[], note text);
                 ALTER TABLE grids REPLICA IDENTITY FULL;
@@ -24,24 +24,24 @@ class CdcAmbiguousValuesTest extends CdcTest {
         awaitStop(List.of("column words" + NESTED));
         assertEquals(0, table("grids_changes").count());
         database.execute("UPDATE grids SET words = '{a,b,c,d}' WHERE id = 1");
-        askForSnapshot("blocking", "grids");
+        requestSnapshot("blocking", "grids");
         recover();
         assertEqualToSource("grids", "sums");
 
         database.execute("INSERT INTO grids (id, counts) VALUES (4, '{{1,2},{3,4}}')");
         awaitStop(List.of("column counts" + NESTED, "jsonb"));
         database.execute("ALTER TABLE grids ALTER counts TYPE jsonb USING to_jsonb(counts)");
-        followAdvice(awaitStop(List.of("column counts was added or altered")));
+        applySuggestedFixes(awaitStop(List.of("column counts was added or altered")));
         recover();
 
         database.execute("INSERT INTO grids (id, ids) VALUES (5, ARRAY[[gen_random_uuid()]])");
         awaitStop(List.of("column ids" + NESTED, "drop = [\"ids\"]"));
         configure("[[tables]]\ntopics = ['%s']\ndrop = ['ids']".formatted(qualified("public.grids")));
-        // No query finds one row by this table's key.
+        // The mirror cannot look up a single row by this table's key.
         database.execute("INSERT INTO sums VALUES ('2026-01-02', '{{1.5}}')");
         awaitStop(List.of("column amounts" + NESTED));
         database.execute("UPDATE sums SET amounts = '{1.5}'");
-        askForSnapshot("blocking", "sums");
+        requestSnapshot("blocking", "sums");
         recover();
         assertEqualToSource("grids", "sums");
 
@@ -55,8 +55,8 @@ class CdcAmbiguousValuesTest extends CdcTest {
     }
 
     @Test
-    void aTimeInMillisecondsWithNoSchemaStopsIt() throws Exception {
-        acceptSignals();
+    void aTimeInMillisecondsWithNoSchemaStopsTheMirror() throws Exception {
+        enableSignals();
         database.execute("""
                 CREATE TABLE hours (id int PRIMARY KEY, opens time(3), day date, at timestamp, zoned timestamptz);
                 INSERT INTO hours VALUES (1, '10:00:00.123'), (2, '24:00');
@@ -70,8 +70,8 @@ class CdcAmbiguousValuesTest extends CdcTest {
                 schema = { opens = 'time', day = 'date', at = 'timestamp(us)', zoned = 'timestamptz' }
                 """.formatted(qualified("public.hours")));
         debezium.start();
-        followAdvice(awaitStop(List.of("column opens of public.hours comes as a count of milliseconds")));
-        followAdvice(awaitStop(List.of("public.hours may differ")));
+        applySuggestedFixes(awaitStop(List.of("column opens of public.hours comes as a count of milliseconds")));
+        applySuggestedFixes(awaitStop(List.of("public.hours may differ")));
         database.execute("INSERT INTO hours SELECT id + 10, opens, day, at, zoned FROM hours");
         recover();
         var opens = table("hours").exactRows().stream().map(row -> row.columns().get("opens"));

@@ -22,9 +22,12 @@ import java.util.stream.IntStream;
 import org.apache.kafka.clients.admin.OffsetSpec;
 import org.junit.jupiter.api.Test;
 
-/** Concurrent transfers go from PostgreSQL through Debezium and a tiered broker to a REST catalog, amid kills. */
+/**
+ * Tests that concurrent transfers stay consistent from PostgreSQL through Debezium and a tiered broker to a REST
+ * catalog, while Debezium and the mirror are killed.
+ */
 class CdcBankTest extends CdcTest {
-    /** Takes a query for each of {@link Bank#TABLES}. */
+    /** A query that checks the bank's invariants. Its format arguments are a query for each of {@proxy Bank#TABLES}. */
     private static final String AUDIT = """
             WITH c AS (%s), a AS (%s), t AS (%s) SELECT
               (SELECT sum(balance) FROM a) AS total,
@@ -35,52 +38,52 @@ class CdcBankTest extends CdcTest {
                 AS dangling
             """;
 
-    private static final Map<String, String> SOUND = Map.of("total", Bank.TOTAL, "repeated", "0", "dangling", "0");
+    private static final Map<String, String> CONSISTENT = Map.of("total", Bank.TOTAL, "repeated", "0", "dangling", "0");
 
     @Test
     void everyBatchIsConsistentAndTheEndEqualsTheSource() throws Exception {
         catalog = Catalog.rest();
         Bank.create(database);
-        acceptSignals();
+        enableSignals();
         debezium.set("topic.creation.default.remote.storage.enable", "true");
         debezium.set("topic.creation.default.retention.ms", "-1");
-        Tellers tellers = startTellers();
-        tellers.awaitCommits(20);
+        BankWorkload bankWorkload = startBankWorkload();
+        bankWorkload.awaitCommits(20);
         debezium.start();
-        tellers.awaitCommits(50);
+        bankWorkload.awaitCommits(50);
         Await.until("Debezium to send a transaction", () -> sent("transaction") > 0);
         debezium.stop();
         leaveOnlyInTheArchive();
 
         debezium.start();
-        tellers.awaitCommits(10);
+        bankWorkload.awaitCommits(10);
         Mirror mirror = follow();
         awaitApplied(mirror);
         database.execute("ALTER TABLE accounts ADD COLUMN opened date");
-        tellers.onOpening("UPDATE accounts SET opened = date '2024-01-01' + id WHERE id = %1$s;");
-        tellers.awaitCommits(20);
+        bankWorkload.onOpening("UPDATE accounts SET opened = date '2024-01-01' + id WHERE id = %1$s;");
+        bankWorkload.awaitCommits(20);
         awaitLogged(mirror);
 
-        tellers.awaitCommits(10);
+        bankWorkload.awaitCommits(10);
         debezium.kill();
         mirror.kill();
         mirror = follow();
-        // Its rows will be newer than the transactions that follow them.
-        askForSnapshot("blocking", "accounts");
-        tellers.awaitCommits(20);
+        // The snapshot's rows will be newer than the transactions that follow them in the topic.
+        requestSnapshot("blocking", "accounts");
+        bankWorkload.awaitCommits(20);
         debezium.start();
         awaitApplied(mirror);
         mirror.kill();
-        tellers.awaitCommits(10);
-        killBeforeItHearsOfACommit();
+        bankWorkload.awaitCommits(10);
+        killMirrorBeforeCommitReply();
         mirror = follow();
         awaitApplied(mirror);
         mirror.kill();
 
         mirror = mirror("--interval=1s", NEVER_APPLY);
         awaitLogged(mirror);
-        tellers.awaitCommits(50);
-        tellers.stop();
+        bankWorkload.awaitCommits(50);
+        bankWorkload.stop();
         awaitLogged(mirror);
         mirror.kill();
         assertNotEquals(source("transfers").size(), table("transfers").count(), "nothing is left to apply");
@@ -89,10 +92,10 @@ class CdcBankTest extends CdcTest {
         catchUp();
         assertMirrored(Bank.TABLES);
         assertLive(Bank.TABLES);
-        // Upkeep may have left the last snapshot with none.
-        assertEquals(Set.of("POSITION_DELETES"), Set.copyOf(table("accounts").deletesEver()));
+        // Check every snapshot, since table maintenance may have left the latest with no delete files.
+        assertEquals(Set.of("POSITION_DELETES"), Set.copyOf(table("accounts").deletesInAllSnapshots()));
         assertTrue(operations("accounts").contains("t"), "there was no second snapshot");
-        assertRepeatsWereDropped();
+        assertDuplicatesWereDropped();
         auditEveryBatch();
     }
 
@@ -100,18 +103,18 @@ class CdcBankTest extends CdcTest {
         return mirror("--interval=1s", "--apply-interval=2s");
     }
 
-    private void killBeforeItHearsOfACommit() throws Exception {
+    private void killMirrorBeforeCommitReply() throws Exception {
         try (var proxy = new CatalogProxy()) {
             var killed = new CountDownLatch(1);
             catalog = proxy.catalog();
-            var victim = new CompletableFuture<Mirror>();
+            var mirrorToKill = new CompletableFuture<Mirror>();
             proxy.atNextCommit(commit -> {
                 var reply = commit.call();
-                victim.get().kill();
+                mirrorToKill.get().kill();
                 killed.countDown();
                 return reply;
             });
-            victim.complete(follow());
+            mirrorToKill.complete(follow());
             Await.until("a commit", () -> killed.getCount() == 0);
         }
         catalog = Catalog.rest();
@@ -123,7 +126,7 @@ class CdcBankTest extends CdcTest {
             partitions(topic).get(0).startOffload();
         }
         for (String topic : topics) {
-            Topic.offloadSoFar(partitions(topic));
+            Topic.offloadExistingRecords(partitions(topic));
             assertNotEquals(List.of(), archive.segments(qualified(topic)));
         }
     }
@@ -145,8 +148,8 @@ class CdcBankTest extends CdcTest {
         return records;
     }
 
-    /** A transfer is made once and never updated, and each deletion has a tombstone. */
-    private void assertRepeatsWereDropped() throws Exception {
+    /** Checks deduplication. Each transfer is inserted once and never updated, and each delete has a tombstone. */
+    private void assertDuplicatesWereDropped() throws Exception {
         List<Row> changes = changes("transfers");
         Set<String> distinct =
                 changes.stream().map(row -> row.get("cdc_op") + row.get("id")).collect(toSet());
@@ -169,8 +172,8 @@ class CdcBankTest extends CdcTest {
             assertTrue(batch.row().number("lsn") >= lsn, batch::toString);
             lsn = batch.row().number("lsn");
             isApplied |= batch.isApply();
-            audit(views, batch, SOUND);
-            audit(states, batch, isApplied ? SOUND : Map.of("repeated", "0", "dangling", "0"));
+            audit(views, batch, CONSISTENT);
+            audit(states, batch, isApplied ? CONSISTENT : Map.of("repeated", "0", "dangling", "0"));
         }
         assertEquals(
                 Set.of("log", "apply"),

@@ -10,7 +10,7 @@ import java.time.Instant;
 import java.util.List;
 import org.junit.jupiter.api.Test;
 
-/** Each kind of change to rows, columns and tables. */
+/** Tests how the mirror applies each kind of change to rows, columns and tables. */
 class CdcChangesTest extends CdcTest {
     private static final String ANNOUNCE_DROPS = """
             CREATE FUNCTION announce_drops() RETURNS event_trigger LANGUAGE plpgsql AS $$ BEGIN
@@ -68,7 +68,7 @@ class CdcChangesTest extends CdcTest {
                         "c {amount=3, item=nut, shelf=5}",
                         "c {amount=4, item=nut, shelf=6}"),
                 changes.stream()
-                        .map(row -> row.get("cdc_op") + " " + row.ofSource())
+                        .map(row -> row.get("cdc_op") + " " + row.sourceColumns())
                         .toList());
         Row last = changes.get(changes.size() - 1);
         Row inSource = database.query("SELECT xmin, pg_current_wal_lsn() - '0/0' AS lsn FROM stock WHERE shelf = 6")
@@ -90,7 +90,7 @@ class CdcChangesTest extends CdcTest {
         database.execute("CREATE TABLE papers (id int PRIMARY KEY, version int, body text, tree jsonb, scan bytea,"
                 + " ints int[], longs bigint[], words text[], ids uuid[])");
         for (String column : List.of("body", "tree", "scan", "ints", "longs", "words", "ids")) {
-            // Uncompressed, so that these few bytes are kept out of line.
+            // Disable compression, so that PostgreSQL stores even these small values out of line.
             database.execute("ALTER TABLE papers ALTER " + column + " SET STORAGE EXTERNAL");
         }
         String touch = "UPDATE papers SET version = version + 1;";
@@ -100,7 +100,7 @@ class CdcChangesTest extends CdcTest {
         debezium.start();
         catchUp();
 
-        // What is left out is in the state table, in the log alone, or in the same transaction.
+        // The omitted value is in the state table, only in the change log, or in the same transaction.
         Mirror mirror = mirror("--interval=200ms", NEVER_APPLY);
         database.execute(insert.formatted(3), "UPDATE papers SET body = repeat('new', 2000) WHERE id = 2");
         awaitLogged(mirror);
@@ -115,7 +115,7 @@ class CdcChangesTest extends CdcTest {
     }
 
     @Test
-    void columnsAndTablesComeAndGoInOrder() throws Exception {
+    void addedAndDroppedColumnsAndTablesAreAppliedInOrder() throws Exception {
         database.execute(
                 ANNOUNCE_DROPS,
                 "CREATE TABLE parts (id int PRIMARY KEY, note text, amount int, price numeric(5, 2), size int)",
@@ -123,7 +123,7 @@ class CdcChangesTest extends CdcTest {
                 "INSERT INTO parts VALUES (1, 'old', 1, 1.5, 10), (2, 'old', 2, 2.5, 20)",
                 "INSERT INTO doomed VALUES (1); INSERT INTO reborn VALUES (1), (2)");
         debezium.start();
-        // The catalog does not show whether a rewrite to a wider type kept the values, so a check would stop it.
+        // PostgreSQL's catalog does not show whether widening a type kept the values, so a checked mirror would stop.
         Mirror mirror = mirror("--interval=200ms", "--apply-interval=200ms", "--unchecked-source");
         awaitApplied(mirror);
         assertMirrored(List.of("parts", "doomed", "reborn"));
@@ -149,9 +149,9 @@ class CdcChangesTest extends CdcTest {
         assertEquals("decimal(9, 2)", table("parts").types().get("price"));
     }
 
-    /** Debezium looks a key up as it reads, so these changes come with none. */
+    /** Debezium looks up a table's key when it reads the changes, so a dropped table's changes have no key. */
     @Test
-    void aTableThatIsGoneBeforeDebeziumReadsItsChangesIsEmptied() throws Exception {
+    void aTableDroppedBeforeDebeziumReadsItsChangesIsEmptied() throws Exception {
         database.execute(
                 ANNOUNCE_DROPS,
                 "CREATE TABLE doomed (id int PRIMARY KEY, amount int)",
@@ -169,7 +169,7 @@ class CdcChangesTest extends CdcTest {
                 changes.formatted("brief"),
                 "DROP TABLE doomed, brief");
         debezium.start();
-        // Until it sees the drop, the mirror has to take brief for a table that never had a key.
+        // Until it sees the drop, the mirror has to treat `brief` as a table that never had a key.
         Mirror mirror = mirror("--interval=200ms", "--apply-interval=200ms");
         awaitApplied(mirror);
         assertEquals(0, table("doomed").count());
@@ -177,7 +177,7 @@ class CdcChangesTest extends CdcTest {
     }
 
     @Test
-    void aTableThatIsGoneStopsTheMirrorUntilAMessageSaysSo() throws Exception {
+    void aDroppedTableStopsTheMirrorUntilADropMessageArrives() throws Exception {
         debezium.start();
         catchUp();
         debezium.stop();
@@ -196,12 +196,12 @@ class CdcChangesTest extends CdcTest {
 
     @Test
     void aTypeThatIcebergCannotChangeToStopsTheMirrorUntilASnapshot() throws Exception {
-        acceptSignals();
+        enableSignals();
         List<Row> before = mirrorParts();
         database.execute("ALTER TABLE parts ALTER weight TYPE text", "UPDATE parts SET weight = '1 kg' WHERE id = 1");
         assertStopsAt("column weight", "snapshot", before);
 
-        askForSnapshot("blocking", "parts");
+        requestSnapshot("blocking", "parts");
         Mirror mirror = mirror("--interval=200ms", "--apply-interval=200ms");
         awaitApplied(mirror);
         assertMirrored(List.of("parts"));
@@ -209,7 +209,7 @@ class CdcChangesTest extends CdcTest {
     }
 
     @Test
-    void aLastColumnWithANewNameStopsTheMirrorUntilItIsTold() throws Exception {
+    void aRenamedLastColumnStopsTheMirrorUntilTheRenameIsConfigured() throws Exception {
         List<Row> before = mirrorParts();
         database.execute("ALTER TABLE parts RENAME weight TO grams", "UPDATE parts SET grams = 1000 WHERE id = 1");
         assertStopsAt("column weight", "rename", before);
@@ -228,11 +228,11 @@ class CdcChangesTest extends CdcTest {
         return source("parts");
     }
 
-    private void assertStopsAt(String column, String wayForward, List<Row> before) throws Exception {
+    private void assertStopsAt(String column, String remedy, List<Row> before) throws Exception {
         Mirror mirror = mirror("--interval=200ms");
         mirror.await("it to name the column", () -> mirror.log().contains(column));
         mirror.kill();
-        assertTrue(mirror.log().contains(wayForward), mirror.log());
+        assertTrue(mirror.log().contains(remedy), mirror.log());
         mirror("--once").awaitExit(1);
         assertSameRows("parts", before, table("parts").exactRows());
         assertSameRows("the live view", before, liveRows("parts"));

@@ -16,7 +16,7 @@ import org.apache.kafka.clients.admin.OffsetSpec;
 import org.apache.kafka.common.TopicPartition;
 import org.junit.jupiter.api.Test;
 
-/** What would make a table wrong stops the mirror, and the remedy that it prints makes the table right. */
+/** Tests that the mirror stops at anything that would make a table wrong, and that the remedy it prints works. */
 class CdcChecksTest extends CdcTest {
     private static final String UNCHECKED = "--unchecked-source";
 
@@ -30,8 +30,8 @@ class CdcChecksTest extends CdcTest {
             "CREATE TABLE defaults (id int PRIMARY KEY, n int DEFAULT 5); INSERT INTO defaults VALUES (1, NULL)";
 
     @Test
-    void settingsThatLoseChangesStopItBeforeAnyRowAndThenUntilASnapshot() throws Exception {
-        acceptSignals();
+    void settingsThatLoseChangesStopTheMirrorUntilFixedAndSnapshotted() throws Exception {
+        enableSignals();
         database.execute(DEFERRABLE, DEFAULTS, """
                 CREATE EXTENSION vector;
                 CREATE TABLE embedded (id int PRIMARY KEY, title text, v vector(1536));
@@ -68,9 +68,9 @@ class CdcChecksTest extends CdcTest {
             assertEquals(0, table(table + "_changes").count(), table);
         }
         database.execute(NOT_DEFERRABLE);
-        followAdvice(errors);
+        applySuggestedFixes(errors);
 
-        followAdvice(awaitStop(List.of("may differ from the source", "INSERT INTO", "coldlog.drop")));
+        applySuggestedFixes(awaitStop(List.of("may differ from the source", "INSERT INTO", "coldlog.drop")));
         recover();
         assertEqualToSource(tables);
         database.execute("INSERT INTO emptied VALUES (3)", changes, "INSERT INTO emptied VALUES (4)");
@@ -81,16 +81,16 @@ class CdcChecksTest extends CdcTest {
 
     @Test
     void aPartitionedTableIsFollowedUnderItsOwnName() throws Exception {
-        acceptSignals();
+        enableSignals();
         database.execute("""
                 CREATE TABLE orders (id int PRIMARY KEY, amount int) PARTITION BY RANGE (id);
                 CREATE TABLE orders_a PARTITION OF orders FOR VALUES FROM (0) TO (10);
                 INSERT INTO orders VALUES (1, 10), (2, 20)""");
         debezium.start();
         database.execute("INSERT INTO orders VALUES (3, 30); DELETE FROM orders WHERE id = 2");
-        followAdvice(awaitStop(List.of("public.orders is partitioned")));
+        applySuggestedFixes(awaitStop(List.of("public.orders is partitioned")));
         assertEquals(0, table("orders_changes").count());
-        followAdvice(awaitStop(List.of("public.orders_a is a partition", "public.orders may differ")));
+        applySuggestedFixes(awaitStop(List.of("public.orders_a is a partition", "public.orders may differ")));
         recover();
 
         database.execute(
@@ -101,14 +101,15 @@ class CdcChecksTest extends CdcTest {
         assertEquals(0, table("orders_a").count());
 
         database.execute("DROP TABLE orders_b", "TRUNCATE orders_a; INSERT INTO orders VALUES (4, 40)");
-        followAdvice(awaitStop(List.of("a partition was detached or dropped", "attached, truncated or rewritten")));
+        applySuggestedFixes(
+                awaitStop(List.of("a partition was detached or dropped", "attached, truncated or rewritten")));
         recover();
         assertMirrored(List.of("orders"));
     }
 
     @Test
-    void statementsThatChangeRowsWithNoEventStopItUntilASnapshot() throws Exception {
-        acceptSignals();
+    void statementsThatChangeRowsWithNoEventStopTheMirrorUntilASnapshot() throws Exception {
+        enableSignals();
         database.execute("CREATE TYPE mood AS ENUM ('sad')");
         List<String> tables = List.of("filled", "scaled", "reused", "unkeyed", "replaced", "harmless");
         for (String table :
@@ -144,8 +145,8 @@ class CdcChecksTest extends CdcTest {
                 "public.renamed has been dropped or renamed"));
         assertFalse(errors.contains("harmless"), errors);
         assertEquals(2, table("harmless_changes").count());
-        followAdvice(errors);
-        followAdvice(awaitStop(List.of("public.newly_named may differ", "rows that Debezium has not sent")));
+        applySuggestedFixes(errors);
+        applySuggestedFixes(awaitStop(List.of("public.newly_named may differ", "rows that Debezium has not sent")));
         recover();
         assertMirrored(tables);
         assertMirrored(List.of("labelled", "newly_named"));
@@ -155,15 +156,15 @@ class CdcChecksTest extends CdcTest {
         try (var migration = database.connect();
                 var statement = migration.createStatement()) {
             statement.execute("BEGIN; SELECT pg_current_xact_id()");
-            awaitEvents("harmless", () -> askForSnapshot("blocking", "harmless"));
+            awaitEvents("harmless", () -> requestSnapshot("blocking", "harmless"));
             statement.execute("ALTER TABLE harmless ADD size int DEFAULT 2; COMMIT");
         }
-        followAdvice(awaitStop(List.of("column size was added with a default")));
+        applySuggestedFixes(awaitStop(List.of("column size was added with a default")));
         recover();
         assertMirrored(List.of("harmless"));
     }
 
-    /** Acts, and waits until the table's topic has grown. The mirror does not run meanwhile. */
+    /** Runs the action, and waits until the table's topic has grown. The mirror does not run meanwhile. */
     private void awaitEvents(String table, Action action) throws Exception {
         String topic = qualified("public." + table);
         Await.until(topic, () -> broker.admin().listTopics().names().get().contains(topic));
@@ -188,7 +189,7 @@ class CdcChecksTest extends CdcTest {
     }
 
     @Test
-    void changesThatAreUndoneBetweenTwoChecksStopItToo() throws Exception {
+    void changesUndoneBetweenTwoChecksStillStopTheMirror() throws Exception {
         database.execute("""
                 CREATE TABLE signals (id text PRIMARY KEY, type text, data text);
                 CREATE TABLE orders (id int PRIMARY KEY) PARTITION BY RANGE (id);
@@ -208,33 +209,34 @@ class CdcChecksTest extends CdcTest {
                 "ALTER PUBLICATION dbz_publication DROP TABLE parts",
                 "DELETE FROM parts WHERE id = 1",
                 "ALTER PUBLICATION dbz_publication ADD TABLE parts");
-        // Neither the publication nor the connector's list has the table of signals.
-        followAdvice(awaitStop(List.of("a partition was attached", "taken out of the publication", "ADD TABLE")));
+        // The signals table is in neither the publication nor the connector's include list.
+        applySuggestedFixes(
+                awaitStop(List.of("a partition was attached", "taken out of the publication", "ADD TABLE")));
         recover();
         assertMirrored(List.of("orders", "parts"));
     }
 
     @Test
     void aSnapshotThatComesBeforeTheSettingIsFixedDoesNotCount() throws Exception {
-        acceptSignals();
+        enableSignals();
         database.execute("CREATE TABLE parts (id int PRIMARY KEY); INSERT INTO parts VALUES (1), (2)");
         debezium.set("skipped.operations", "d");
         debezium.start();
         mark();
         awaitEvents("marks", this::mark);
         String errors = awaitStop(List.of("skips truncations or other operations"));
-        awaitEvents("parts", () -> askForSnapshot("blocking", "parts"));
+        awaitEvents("parts", () -> requestSnapshot("blocking", "parts"));
         database.execute("DELETE FROM parts WHERE id = 1");
         awaitEvents("marks", this::mark);
-        followAdvice(errors);
-        followAdvice(awaitStop(List.of("public.parts may differ")));
+        applySuggestedFixes(errors);
+        applySuggestedFixes(awaitStop(List.of("public.parts may differ")));
         recover();
         assertMirrored(List.of("parts"));
     }
 
     @Test
     void aTableDoesNotBeginWithAnIncrementalSnapshotWhichMayBeFiltered() throws Exception {
-        acceptSignals();
+        enableSignals();
         database.execute("CREATE TABLE parts (id int PRIMARY KEY); INSERT INTO parts VALUES (1), (2), (3)");
         debezium.set("table.exclude.list", "public.parts");
         debezium.start();
@@ -246,24 +248,24 @@ class CdcChecksTest extends CdcTest {
                 INSERT INTO signals VALUES ('some', 'execute-snapshot', '{"type": "incremental",
                   "data-collections": ["public.parts"], "additional-conditions": [
                     {"data-collection": "public.parts", "filter": "id = 1"}]}')""");
-        followAdvice(awaitStop(List.of("public.parts may differ", "rows that Debezium has not sent")));
+        applySuggestedFixes(awaitStop(List.of("public.parts may differ", "rows that Debezium has not sent")));
         recover();
         assertMirrored(List.of("parts"));
     }
 
     @Test
-    void aNarrowedSnapshotIsNotTaken() throws Exception {
-        acceptSignals();
+    void aFilteredSnapshotIsRejected() throws Exception {
+        enableSignals();
         database.execute("CREATE TABLE parts (id int PRIMARY KEY); INSERT INTO parts VALUES (1), (2), (3)");
         debezium.set("snapshot.select.statement.overrides", "public.parts");
         debezium.set("snapshot.select.statement.overrides.public.parts", "SELECT * FROM parts WHERE id > 1");
         debezium.start();
-        followAdvice(awaitStop(List.of("queries that may leave out rows")));
-        followAdvice(awaitStop(List.of("public.parts may differ")));
+        applySuggestedFixes(awaitStop(List.of("queries that may leave out rows")));
+        applySuggestedFixes(awaitStop(List.of("public.parts may differ")));
         recover();
         assertMirrored(List.of("parts"));
 
-        // The events of a transaction that is open meanwhile do not make up for the rows that are left out.
+        // The events of a concurrent transaction must not be counted in place of the rows that the snapshot omits.
         try (var open = database.connect();
                 var statement = open.createStatement()) {
             statement.execute("BEGIN;" + "UPDATE parts SET id = 1 WHERE id = 1;".repeat(3));
@@ -275,27 +277,27 @@ class CdcChecksTest extends CdcTest {
         }
         String errors = awaitStop(List.of("public.parts may differ", "rows that Debezium has not sent"));
         assertLive(List.of("parts"));
-        followAdvice(errors);
+        applySuggestedFixes(errors);
         recover();
         assertMirrored(List.of("parts"));
     }
 
     @Test
-    void aTableThatAdvancesByItselfIsNotLeftWithRowsThatASnapshotFoundGone() throws Exception {
+    void perTableModeDoesNotKeepRowsThatASnapshotFoundDeleted() throws Exception {
         database.execute("CREATE TABLE parts (id int PRIMARY KEY); INSERT INTO parts VALUES (1)");
         debezium.start();
         catchUp("--per-table");
         debezium.dropSlot();
         database.execute("DELETE FROM parts");
         debezium.start();
-        followAdvice(awaitStop(List.of("public.parts is empty, and its copy is not"), "--per-table"));
+        applySuggestedFixes(awaitStop(List.of("public.parts is empty, and its copy is not"), "--per-table"));
         recover("--per-table");
         assertEquals(0, table("parts").count());
     }
 
     @Test
-    void aColumnThatIsLeftOutNeedsNoSnapshotUntilItIsBack() throws Exception {
-        acceptSignals();
+    void anExcludedColumnNeedsASnapshotOnlyWhenItIsIncludedAgain() throws Exception {
+        enableSignals();
         database.execute(
                 "CREATE TABLE parts (id int PRIMARY KEY, n int, twice int GENERATED ALWAYS AS (n * 2) VIRTUAL, note text)",
                 "ALTER TABLE parts ADD grid int[][]",
@@ -308,14 +310,14 @@ class CdcChecksTest extends CdcTest {
         assertEqualToSource("parts");
 
         configure(rule.formatted("'twice', 'grid'"));
-        followAdvice(awaitStop(List.of("column note is no longer left out")));
+        applySuggestedFixes(awaitStop(List.of("column note is no longer left out")));
         recover();
         assertEqualToSource("parts");
     }
 
     @Test
     void aNumericThatDebeziumCannotSendIsNeverTakenForNull() throws Exception {
-        acceptSignals();
+        enableSignals();
         database.execute(
                 "CREATE TABLE sums (id int PRIMARY KEY, n int, total numeric)",
                 "ALTER TABLE sums ALTER total SET STORAGE EXTERNAL",
@@ -323,15 +325,15 @@ class CdcChecksTest extends CdcTest {
         debezium.start();
         catchUp();
         database.execute("UPDATE sums SET total = 'NaN' WHERE id = 2", "UPDATE sums SET n = 1 WHERE id = 1");
-        followAdvice(awaitStop(List.of("has failed", "decimal.handling.mode=string")));
+        applySuggestedFixes(awaitStop(List.of("has failed", "decimal.handling.mode=string")));
         recover();
         assertEqualToSource("sums");
         assertEquals(List.of("r", "r", "u", "u"), operations("sums"));
     }
 
     @Test
-    void whatTheStreamShowsStopsAnUncheckedMirrorToo() throws Exception {
-        acceptSignals();
+    void problemsVisibleInTheStreamStopAnUncheckedMirror() throws Exception {
+        enableSignals();
         database.execute(DEFERRABLE, DEFAULTS, """
                 CREATE TABLE papers (id int PRIMARY KEY, title text, body text);
                 ALTER TABLE papers ALTER body SET STORAGE EXTERNAL;
@@ -348,13 +350,13 @@ class CdcChecksTest extends CdcTest {
         debezium.stop();
         debezium.unset("value.converter.replace.null.with.default");
         debezium.start();
-        askForSnapshot("blocking", "shifted");
+        requestSnapshot("blocking", "shifted");
         recover(UNCHECKED);
 
         database.execute("UPDATE papers SET title = 'z'");
         awaitStop(List.of("unchanged value of column body", "blocking snapshot"), UNCHECKED);
         assertEquals(0, table("papers_changes").count());
-        askForSnapshot("blocking", "papers");
+        requestSnapshot("blocking", "papers");
         recover(UNCHECKED);
 
         database.execute("UPDATE defaults SET n = NULL");
@@ -362,7 +364,7 @@ class CdcChecksTest extends CdcTest {
         debezium.stop();
         debezium.set("value.converter.replace.null.with.default", "false");
         debezium.start();
-        askForSnapshot("blocking", "defaults");
+        requestSnapshot("blocking", "defaults");
         recover(UNCHECKED);
         assertMirrored(List.of("shifted", "papers", "defaults"));
     }
@@ -385,7 +387,7 @@ class CdcChecksTest extends CdcTest {
 
     @Test
     void unwrappedEventsAreRefusedAndLeaveNoTable() throws Exception {
-        acceptSignals();
+        enableSignals();
         database.execute("CREATE TABLE parts (id int PRIMARY KEY); INSERT INTO parts VALUES (1), (2)");
         debezium.set("transforms", "unwrap");
         debezium.set("transforms.unwrap.type", "io.debezium.transforms.ExtractNewRecordState");
@@ -397,7 +399,7 @@ class CdcChecksTest extends CdcTest {
         debezium.stop();
         debezium.unset("transforms");
         debezium.start();
-        askForSnapshot("blocking", "parts");
+        requestSnapshot("blocking", "parts");
         recover();
         assertMirrored(List.of("parts"));
     }
@@ -428,9 +430,9 @@ class CdcChecksTest extends CdcTest {
         catchUp();
     }
 
-    /** Has the server offer TLS from now on, and returns its certificate's file. */
+    /** Enables TLS on the PostgreSQL server, and returns the path of its certificate. */
     private Path serveTls() throws Exception {
-        Identity server = Identity.make(dir, "postgres", "ip:127.0.0.1", "RSA", false);
+        TlsIdentity server = TlsIdentity.make(dir, "postgres", "ip:127.0.0.1", "RSA", false);
         String write = "COPY (SELECT regexp_split_to_table('%s', '\\r\\n')) TO PROGRAM 'umask 077; cat >%s'";
         database.execute(
                 write.formatted(server.certificate(), "server.crt"),

@@ -10,10 +10,10 @@ import io.coldlog.harness.Mirror;
 import java.util.List;
 import org.junit.jupiter.api.Test;
 
-/** {@code coldlog compare}. */
+/** Tests {@code coldlog compare}, which compares a mirrored table with its source. */
 class CdcCompareTest extends CdcTest {
     @Test
-    void namesTheRowsThatDifferAndNotThoseThatAreOnTheirWay() throws Exception {
+    void reportsDifferingRowsButNotChangesInFlight() throws Exception {
         Bank.create(database);
         database.execute(
                 "CREATE TABLE parts (id int PRIMARY KEY, name text, weight real); CREATE TABLE notes (body text)",
@@ -23,14 +23,14 @@ class CdcCompareTest extends CdcTest {
         catchUp();
         assertEqualToSource("parts", "notes");
 
-        Tellers tellers = startTellers();
+        BankWorkload bankWorkload = startBankWorkload();
         Mirror mirror = mirror("--interval=200ms", NEVER_APPLY);
-        tellers.awaitCommits(20);
+        bankWorkload.awaitCommits(20);
         for (String table : Bank.TABLES) {
             Outcome outcome = compare(table, "--wait=100s");
             assertEquals(0, outcome.exitCode(), outcome::toString);
         }
-        tellers.stop();
+        bankWorkload.stop();
         mirror.kill();
 
         database.execute(

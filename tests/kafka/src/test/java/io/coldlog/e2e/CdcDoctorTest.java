@@ -16,7 +16,7 @@ import java.util.List;
 import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.Test;
 
-/** {@code coldlog doctor} names each problem of a source, and passes after the remedy that it prints. */
+/** Tests that {@code coldlog doctor} reports each problem of a CDC source, and passes after the remedy it prints. */
 class CdcDoctorTest extends CdcTest {
     @BeforeEach
     void createSlotAndStoppedConnector() throws Exception {
@@ -28,7 +28,7 @@ class CdcDoctorTest extends CdcTest {
     }
 
     @Test
-    void tablesAndTheirPublication() throws Exception {
+    void reportsProblemsWithTablesAndTheirPublication() throws Exception {
         assertHealthy();
         database.execute("""
                 CREATE TABLE "Some rows" (id int PRIMARY KEY);
@@ -44,7 +44,7 @@ class CdcDoctorTest extends CdcTest {
                   ADD TABLE "Some rows" WHERE (id > 1), narrow (id), coded, custom, parent;
                 ALTER PUBLICATION dbz_publication SET (publish = 'insert, update')""");
         debezium.set("message.key.columns", "public.custom:code");
-        followAdvice(diagnose(
+        applySuggestedFixes(diagnose(
                 "public.Some rows has a row filter",
                 "column n of public.narrow is not in the publication's column list",
                 "public.absent is not in the publication",
@@ -68,7 +68,7 @@ class CdcDoctorTest extends CdcTest {
                 ALTER TABLE whole REPLICA IDENTITY FULL;
                 ALTER PUBLICATION dbz_publication ADD TABLE derived, computed, listed (id, n, a)""");
         configure("[[tables]]\ntopics = ['%s']\ndrop = ['twice']".formatted(qualified("*")));
-        followAdvice(diagnose(
+        applySuggestedFixes(diagnose(
                 "column a of public.derived",
                 "column a of public.computed",
                 "column a of public.listed",
@@ -81,7 +81,7 @@ class CdcDoctorTest extends CdcTest {
     }
 
     @Test
-    void theConnectorsSettings() throws Exception {
+    void reportsUnsafeConnectorSettings() throws Exception {
         database.execute("ALTER TABLE marks ADD amount numeric(9, 2), ADD at timestamp");
         debezium.set("transforms", "unwrap");
         debezium.set("transforms.unwrap.type", "io.debezium.transforms.ExtractNewRecordState");
@@ -93,7 +93,7 @@ class CdcDoctorTest extends CdcTest {
         debezium.set("unavailable.value.placeholder", "unchanged");
         debezium.set("decimal.handling.mode", "double");
         debezium.set("time.precision.mode", "connect");
-        followAdvice(diagnose(
+        applySuggestedFixes(diagnose(
                 "has transforms",
                 "leaves tables out of its snapshots",
                 "sends no changes",
@@ -107,26 +107,27 @@ class CdcDoctorTest extends CdcTest {
 
         debezium.set("snapshot.mode", "no_data");
         debezium.set("message.prefix.exclude.list", "coldlog.*");
-        followAdvice(diagnose("takes no snapshot when it starts from a new slot", "that a table was dropped"));
+        applySuggestedFixes(diagnose("takes no snapshot when it starts from a new slot", "that a table was dropped"));
         assertHealthy();
         debezium.set("table.include.list", "public\\.\\w+\\b");
         diagnose("has \\b in table.include.list");
         debezium.set("table.include.list", "public\\.\\w+");
 
         debezium.set("plugin.name", "decoderbufs");
-        followAdvice(diagnose("does not use pgoutput"));
+        applySuggestedFixes(diagnose("does not use pgoutput"));
         debezium.set("slot.name", "unmade");
         diagnose("the database has no replication slot unmade");
     }
 
     @Test
-    void theUnitsOfTimesWithNoSchema() throws Exception {
+    void reportsWrongUnitsForTimesWithNoSchema() throws Exception {
         database.execute("ALTER TABLE marks ADD opens time(3), ADD at timestamp(3)");
         String rule = "[[tables]]\ntopics = ['%s']\nschema = { opens = 'time', at = 'timestamp(%s)' }";
         configure(rule.formatted(qualified("public.marks"), "us"));
-        // Then the worker's converter is used, and the REST API does not show whether that writes schemas.
+        // Without this setting the worker's converter is used, and the REST API does not show whether it writes
+        // schemas.
         debezium.unset("value.converter");
-        followAdvice(diagnose(
+        applySuggestedFixes(diagnose(
                 "column opens of public.marks comes as a count of milliseconds",
                 "column at of public.marks comes as a count of milliseconds",
                 "timestamp(ms)"));
@@ -137,7 +138,7 @@ class CdcDoctorTest extends CdcTest {
     }
 
     @Test
-    void connectsLogin() throws Exception {
+    void reportsAFailedLoginToKafkaConnect() throws Exception {
         String connect = shared.connect().url();
         HttpServer proxy = HttpServer.create(new InetSocketAddress("127.0.0.1", 0), 0);
         var context = proxy.createContext("/", exchange -> {
@@ -169,7 +170,9 @@ class CdcDoctorTest extends CdcTest {
         }
     }
 
-    /** Gives the connector its present settings, and returns a failed report that has each of the texts. */
+    /**
+     * Applies the connector's current settings, checks that doctor fails with all of the texts, and returns its report.
+     */
     private String diagnose(String... texts) throws Exception {
         debezium.stop();
         debezium.start();

@@ -12,10 +12,10 @@ import java.nio.charset.StandardCharsets;
 import java.util.concurrent.Callable;
 import org.junit.jupiter.api.Test;
 
-/** Debezium's heartbeats tell a quiet source from a dead one. */
+/** Tests that the mirror uses Debezium's heartbeats to distinguish an idle source from a dead one. */
 class CdcHeartbeatTest extends CdcTest {
-    /** Several heartbeats. */
-    private static final int LONG_SECONDS = 4;
+    /** A time that spans several heartbeats. */
+    private static final int SILENCE_THRESHOLD_S = 4;
 
     @Test
     void silenceStaysShortWhileDebeziumIdlesAndGrowsOnceItIsKilled() throws Exception {
@@ -24,17 +24,17 @@ class CdcHeartbeatTest extends CdcTest {
         Mirror mirror = mirror("--interval=200ms", "--apply-interval=200ms", "--http", http, "--name", database.name());
         awaitApplied(mirror);
         long lastChange = System.nanoTime();
-        Callable<Boolean> isIdle = () -> System.nanoTime() - lastChange > 2e9 * LONG_SECONDS;
+        Callable<Boolean> isIdle = () -> System.nanoTime() - lastChange > 2e9 * SILENCE_THRESHOLD_S;
 
-        mirror.await("a heartbeat in the metrics", () -> isIdle.call() && inMetrics(http) < LONG_SECONDS);
-        mirror.await("a heartbeat in the status", () -> inStatus() < LONG_SECONDS);
+        mirror.await("a heartbeat in the metrics", () -> isIdle.call() && silenceInMetrics(http) < SILENCE_THRESHOLD_S);
+        mirror.await("a heartbeat in the status", () -> silenceInStatus() < SILENCE_THRESHOLD_S);
         debezium.kill();
-        mirror.await("silence in the metrics", () -> inMetrics(http) > LONG_SECONDS);
-        mirror.await("silence in the status", () -> inStatus() > LONG_SECONDS);
+        mirror.await("silence in the metrics", () -> silenceInMetrics(http) > SILENCE_THRESHOLD_S);
+        mirror.await("silence in the status", () -> silenceInStatus() > SILENCE_THRESHOLD_S);
     }
 
-    /** In seconds, or NaN while there is none. */
-    private double inMetrics(String address) throws IOException {
+    /** Returns the source's silence in seconds according to the metrics, or NaN if it is not reported yet. */
+    private double silenceInMetrics(String address) throws IOException {
         String name = "coldlog_mirror_source_silence_seconds{table=\"%s\"} ".formatted(qualified("meta_log"));
         var connection = URI.create("http://" + address + "/metrics").toURL().openConnection(Proxy.NO_PROXY);
         try (var page = connection.getInputStream()) {
@@ -47,8 +47,10 @@ class CdcHeartbeatTest extends CdcTest {
         }
     }
 
-    /** The same. */
-    private double inStatus() throws Exception {
+    /**
+     * Returns the source's silence in seconds according to {@code coldlog status}, or NaN if it is not reported yet.
+     */
+    private double silenceInStatus() throws Exception {
         for (JsonElement mirror : archive.status().getAsJsonArray("mirrors")) {
             for (JsonElement each : mirror.getAsJsonObject().getAsJsonArray("tables")) {
                 JsonObject table = each.getAsJsonObject();

@@ -1,6 +1,6 @@
 package io.coldlog.e2e;
 
-import static io.coldlog.harness.PyIceberg.EVERY_ROW;
+import static io.coldlog.harness.PyIceberg.ALL_ROWS;
 import static java.util.stream.Collectors.joining;
 import static org.junit.jupiter.api.Assertions.assertNotEquals;
 import static org.junit.jupiter.api.Assertions.assertTrue;
@@ -20,7 +20,7 @@ import java.util.stream.IntStream;
 import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.Test;
 
-/** Spark reads and compacts a database's tables. {@code make test-spark} runs it. */
+/** Tests that Spark can read and compact a mirrored database's tables. {@code make test-spark} runs it. */
 class CdcInSpark extends CdcTest {
     @BeforeEach
     void mirrorSomeTransfers() throws Exception {
@@ -35,7 +35,7 @@ class CdcInSpark extends CdcTest {
     }
 
     @Test
-    void itReadsTheStateTablesAndBothFormsOfTheLiveView() throws Exception {
+    void sparkReadsTheStateTablesAndBothFormsOfTheLiveView() throws Exception {
         Map<String, List<Row>> expected = new HashMap<>();
         for (String table : Bank.TABLES) {
             expected.put("SELECT * FROM " + qualified(table), source(table));
@@ -56,14 +56,14 @@ class CdcInSpark extends CdcTest {
     }
 
     @Test
-    void theMirrorGoesOnAfterItsCompaction() throws Exception {
+    void theMirrorContinuesAfterSparkCompactsATable() throws Exception {
         Mirror mirror = mirror("--interval=500ms", "--apply-interval=500ms");
         transact();
         awaitApplied(mirror);
         String rewrite = "CALL system.rewrite_data_files(table => '%s', options => map('rewrite-all', 'true'))";
-        List<String> before = table("accounts").files(EVERY_ROW);
-        new Programs(dir).spark(catalog.inSpark(rewrite.formatted(qualified("accounts"))));
-        assertTrue(Collections.disjoint(before, table("accounts").files(EVERY_ROW)), "Spark left some files");
+        List<String> before = table("accounts").files(ALL_ROWS);
+        new ExternalClients(dir).spark(catalog.inSpark(rewrite.formatted(qualified("accounts"))));
+        assertTrue(Collections.disjoint(before, table("accounts").files(ALL_ROWS)), "Spark left some files");
 
         transact();
         awaitApplied(mirror);
@@ -73,12 +73,12 @@ class CdcInSpark extends CdcTest {
     }
 
     private void transact() throws Exception {
-        Tellers tellers = startTellers();
-        tellers.awaitCommits(50);
-        tellers.stop();
+        BankWorkload bankWorkload = startBankWorkload();
+        bankWorkload.awaitCommits(50);
+        bankWorkload.stop();
     }
 
-    /** All in one statement, since Spark is slow to start. */
+    /** Checks the rows of each query. Runs them all in one statement, since Spark is slow to start. */
     private void assertInSpark(Map<String, List<Row>> expected) throws Exception {
         List<String> queries = List.copyOf(expected.keySet());
         String union = IntStream.range(0, queries.size())
@@ -86,7 +86,7 @@ class CdcInSpark extends CdcTest {
                 .collect(joining(" UNION ALL "));
         Map<String, List<Row>> found = new HashMap<>();
         queries.forEach(query -> found.put(query, new ArrayList<>()));
-        for (JsonObject row : new Programs(dir).spark(catalog.inSpark(union))) {
+        for (JsonObject row : new ExternalClients(dir).spark(catalog.inSpark(union))) {
             found.get(queries.get(row.get("query").getAsInt()))
                     .add(Row.of(JsonParser.parseString(row.get("found").getAsString())));
         }

@@ -26,7 +26,9 @@ import java.util.stream.Stream;
 import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.BeforeEach;
 
-/** Tests that each have a PostgreSQL database, its Debezium connector, and a namespace of that name. */
+/**
+ * A base class that gives each test a PostgreSQL database, its Debezium connector, and a namespace of the same name.
+ */
 abstract class CdcTest extends MirrorTest {
     static final String NEVER_APPLY = "--apply-interval=1h";
 
@@ -35,10 +37,10 @@ abstract class CdcTest extends MirrorTest {
 
     Database database;
     Debezium debezium;
-    /** SQLite, unless the test chooses another. */
+    /** The Iceberg catalog, which is SQLite unless the test chooses another. */
     Catalog catalog;
 
-    private Tellers tellers;
+    private BankWorkload bankWorkload;
     private int marks;
 
     @BeforeEach
@@ -46,11 +48,11 @@ abstract class CdcTest extends MirrorTest {
         database = Database.create("bank" + ProcessHandle.current().pid() + "_" + DATABASES.incrementAndGet());
         database.execute("CREATE TABLE marks (id int PRIMARY KEY)");
         debezium = new Debezium(shared.connect(), database);
-        catalog = catalog(Kind.SQLITE);
+        catalog = catalog(CatalogKind.SQLITE);
         configure("");
     }
 
-    /** Replaces all of the configuration but its store and its source. */
+    /** Rewrites the configuration file with the store and the source, followed by {@code tables}. */
     void configure(String tables) throws Exception {
         archive.configure(debezium.sourceConfig(dir) + tables);
     }
@@ -58,24 +60,24 @@ abstract class CdcTest extends MirrorTest {
     @AfterEach
     void stopSource() throws Exception {
         debezium.dropSlot();
-        if (tellers != null) {
-            tellers.stop();
+        if (bankWorkload != null) {
+            bankWorkload.stop();
         }
     }
 
-    Tellers startTellers() {
-        tellers = new Tellers(database);
-        return tellers;
+    BankWorkload startBankWorkload() {
+        bankWorkload = new BankWorkload(database);
+        return bankWorkload;
     }
 
-    /** Before Debezium starts. */
-    void acceptSignals() throws Exception {
+    /** Creates Debezium's signal table. Call this before Debezium starts. */
+    void enableSignals() throws Exception {
         database.execute("CREATE TABLE signals (id text PRIMARY KEY, type text NOT NULL, data text)");
         debezium.set("signal.data.collection", "public.signals");
     }
 
-    /** {@code type} is "blocking" or "incremental". */
-    void askForSnapshot(String type, String... tables) throws Exception {
+    /** Signals Debezium to snapshot the tables. {@code type} is "blocking" or "incremental". */
+    void requestSnapshot(String type, String... tables) throws Exception {
         var names = Stream.of(tables).map(table -> "public." + table).toList();
         String data = new Gson().toJson(Map.of("type", type, "data-collections", names));
         database.execute("INSERT INTO signals VALUES (gen_random_uuid(), 'execute-snapshot', '%s')".formatted(data));
@@ -113,7 +115,7 @@ abstract class CdcTest extends MirrorTest {
                 .errors();
     }
 
-    /** As {@link #catchUp}, for a mirror that stays stopped until Debezium has sent the remedy. */
+    /** Works like {@proxy #catchUp}, but tolerates a mirror that keeps failing until Debezium has sent the remedy. */
     void recover(String... flags) throws Exception {
         int mark = mark();
         awaitOutcome(
@@ -139,8 +141,8 @@ abstract class CdcTest extends MirrorTest {
         return last.get();
     }
 
-    /** Does what errors say between backticks: first Debezium's settings, and then the SQL. */
-    void followAdvice(String errors) throws Exception {
+    /** Applies the fixes that the errors quote in backticks: first Debezium's settings, and then the SQL. */
+    void applySuggestedFixes(String errors) throws Exception {
         List<String> statements = new ArrayList<>();
         boolean hasSettings = false;
         for (var advice : ADVICE.matcher(errors).results().toList()) {
@@ -173,7 +175,7 @@ abstract class CdcTest extends MirrorTest {
         return archive.attempt(command);
     }
 
-    /** By {@code coldlog compare}. */
+    /** Asserts that {@code coldlog compare} finds no difference in these tables. */
     void assertEqualToSource(String... tables) throws Exception {
         for (String table : tables) {
             Outcome outcome = compare(table, "--wait=0s");
@@ -181,7 +183,9 @@ abstract class CdcTest extends MirrorTest {
         }
     }
 
-    /** Commits a row to {@code marks}, and returns their number. Whatever was committed before it comes no later. */
+    /**
+     * Commits a marker row to {@code marks}, and returns the row count. Earlier commits are mirrored no later than it.
+     */
     int mark() throws Exception {
         database.execute("INSERT INTO marks VALUES (" + ++marks + ")");
         return marks;
@@ -200,17 +204,19 @@ abstract class CdcTest extends MirrorTest {
         });
     }
 
-    /** Until the state tables have all that is committed now. */
+    /** Waits until the state tables have everything that is committed now. */
     void awaitApplied(Mirror mirror) throws Exception {
         awaitMark(mirror, "marks");
     }
 
-    /** Until the change logs have. */
+    /** Waits until the change logs have everything that is committed now. */
     void awaitLogged(Mirror mirror) throws Exception {
         awaitMark(mirror, "marks_changes");
     }
 
-    /** By the meta log, since Iceberg's REST server shows the tables of one commit one after another. */
+    /**
+     * Waits for a marker row through the meta log, since Iceberg's REST server exposes a commit's tables one by one.
+     */
     private void awaitMark(Mirror mirror, String table) throws Exception {
         int mark = mark();
         String sql = "FROM %s WHERE id = %s".formatted(qualified(table), mark);
@@ -251,7 +257,7 @@ abstract class CdcTest extends MirrorTest {
         return shared.python().query(catalog, database.name(), sql, snapshots);
     }
 
-    /** What {@code coldlog view} prints. */
+    /** Returns the SQL that {@code coldlog view} prints. */
     String liveView(String table, String dialect) throws Exception {
         var command = catalog.command("view", qualified(table), "--dialect", dialect);
         return archive.text(command.toArray(String[]::new)).strip();
@@ -261,7 +267,7 @@ abstract class CdcTest extends MirrorTest {
         return shared.python().query(catalog, database.name(), liveView(table, "duckdb"));
     }
 
-    /** In order, which it checks to have no holes. */
+    /** Returns a table's change log in order, and checks that its sequence numbers have no gaps. */
     List<Row> changes(String table) throws Exception {
         List<Row> changes = new ArrayList<>(table(table + "_changes").exactRows());
         changes.sort(Comparator.comparing(row -> row.number("cdc_sequence")));
@@ -291,10 +297,10 @@ abstract class CdcTest extends MirrorTest {
         }
     }
 
-    /** In any order, and leaving out the mirror's own columns. */
+    /** Asserts that the rows are equal, ignoring their order and the columns that the mirror adds. */
     static void assertSameRows(String what, List<Row> expected, List<Row> found) {
         Map<Row, Integer> surplus = new HashMap<>();
-        found.forEach(row -> surplus.merge(row.ofSource(), 1, Integer::sum));
+        found.forEach(row -> surplus.merge(row.sourceColumns(), 1, Integer::sum));
         expected.forEach(row -> surplus.merge(row, -1, Integer::sum));
         surplus.values().removeIf(count -> count == 0);
         if (!surplus.isEmpty()) {

@@ -13,18 +13,18 @@ import java.util.stream.IntStream;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.function.Executable;
 
-/** PostgreSQL's types keep their meaning, in each of Debezium's encodings. */
+/** Tests that PostgreSQL's types keep their meaning in each of Debezium's encodings. */
 class CdcTypesTest extends CdcTest {
     private static final String UUID = "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11";
 
-    /** {@code read} is as {@link Row} has it. */
+    /** A column type with a sample value. {@code read} is the expected value, formatted as in {@proxy Row}. */
     private record Column(String type, String written, String icebergType, String read) {
         Column(String type, String written, String icebergType) {
             this(type, written, icebergType, written);
         }
     }
 
-    /** Those that a declared type can bring back from JSON without schemas. */
+    /** The types that can be recovered from JSON without schemas, if they are declared in the configuration. */
     private static final List<Column> COMMON = List.of(
             new Column("boolean", "true", "boolean"),
             new Column("smallint", "-2", "int"),
@@ -74,16 +74,16 @@ class CdcTypesTest extends CdcTest {
             new Column("uuid[]", "{" + UUID + "}", "list<uuid>", "[" + UUID + "]"));
 
     @Test
-    void inJsonWithSchemas() throws Exception {
+    void typesSurviveJsonWithSchemas() throws Exception {
         List<Column> columns = all();
-        // Not in Avro, where Apicurio always sends a column's default in place of null.
+        // The Avro test omits this column, since Apicurio always sends a column's default in place of null.
         columns.add(new Column("int DEFAULT 7", "8", "int"));
         check(columns);
     }
 
     @Test
-    void inAvro() throws Exception {
-        try (var registry = new SchemaFiles(dir.resolve("schemas"))) {
+    void typesSurviveAvro() throws Exception {
+        try (var registry = new FakeSchemaRegistry(dir.resolve("schemas"))) {
             debezium.setForConverters("", "io.coldlog.debezium.AvroConverter");
             debezium.setForConverters(".folder", registry.folder().toString());
             debezium.set("schema.name.adjustment.mode", "avro");
@@ -92,7 +92,7 @@ class CdcTypesTest extends CdcTest {
     }
 
     @Test
-    void inJsonWithoutSchemasWhenTheyAreDeclared() throws Exception {
+    void declaredTypesSurviveJsonWithoutSchemas() throws Exception {
         debezium.setForConverters(".schemas.enable", "false");
         debezium.set("decimal.handling.mode", "string");
         String declared = IntStream.range(0, COMMON.size())
@@ -119,7 +119,7 @@ class CdcTypesTest extends CdcTest {
         database.execute(
                 "CREATE EXTENSION hstore; CREATE TYPE mood AS ENUM ('sad', 'glad')",
                 "CREATE TABLE typed (id int PRIMARY KEY" + definitions + ")",
-                // For the arrays whose unchanged values Debezium cannot mark.
+                // This is needed for arrays whose unchanged values Debezium cannot mark.
                 "ALTER TABLE typed REPLICA IDENTITY FULL",
                 "INSERT INTO typed VALUES (1" + values + "), (4" + values + ")");
         debezium.start();
@@ -129,7 +129,7 @@ class CdcTypesTest extends CdcTest {
         catchUp(flags);
 
         List<Row> rows = table("typed").exactRows().stream()
-                .map(Row::ofSource)
+                .map(Row::sourceColumns)
                 .sorted(Comparator.comparing(row -> row.get("id")))
                 .toList();
         assertEquals(
@@ -146,6 +146,6 @@ class CdcTypesTest extends CdcTest {
         checks.add(() -> assertEquals(Map.of("id", "3"), rows.get(2).columns()));
         assertAll(checks);
         assertEqualToSource("typed");
-        assertEquals(types.ofSource(), table("typed_changes").types().ofSource());
+        assertEquals(types.sourceColumns(), table("typed_changes").types().sourceColumns());
     }
 }

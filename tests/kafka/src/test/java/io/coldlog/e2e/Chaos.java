@@ -6,7 +6,7 @@ import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import io.coldlog.harness.Archive.Segment;
 import io.coldlog.harness.Cluster;
-import io.coldlog.harness.Cluster.Manager;
+import io.coldlog.harness.Cluster.MetadataManager;
 import io.coldlog.harness.Dirs;
 import io.coldlog.harness.Project;
 import io.coldlog.harness.Store;
@@ -33,24 +33,29 @@ import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.Timeout;
 
-/** {@code make chaos}. {@code COLDLOG_CHAOS_SECONDS} sets its length, and {@code COLDLOG_CHAOS_SEED} its faults. */
+/**
+ * Injects random faults into a three-broker cluster, and checks that every committed record is read once and in order.
+ *
+ * <p>{@code make chaos} runs it. {@code COLDLOG_CHAOS_SECONDS} sets its duration, and {@code COLDLOG_CHAOS_SEED}
+ * seeds its choice of faults.
+ */
 class Chaos {
     private final long seconds = Long.parseLong(System.getenv().getOrDefault("COLDLOG_CHAOS_SECONDS", "600"));
     private final long seed =
             Long.parseLong(System.getenv().getOrDefault("COLDLOG_CHAOS_SEED", "" + System.nanoTime()));
     private final Random random = new Random(seed);
     private final Store store = Store.of("s3", null);
-    private final List<Choke> links = new ArrayList<>();
+    private final List<FaultProxy> proxies = new ArrayList<>();
     private final List<Topic> partitions = new ArrayList<>();
     private final ExecutorService threads = Executors.newFixedThreadPool(3);
     private Cluster cluster;
-    private volatile boolean goesOn = true;
+    private volatile boolean isRunning = true;
 
     private enum Fault {
         KILL_LEADER,
         KILL_SIDECAR,
-        CUT_ONE_OFF,
-        CUT_ALL_OFF,
+        DISCONNECT_ONE_FROM_STORE,
+        DISCONNECT_ALL_FROM_STORE,
         CORRUPT_CACHE,
         FILL_CACHE
     }
@@ -68,31 +73,32 @@ class Chaos {
                 cluster.broker(1), "chaos", Map.of("min.insync.replicas", "2", "local.retention.bytes", "1"), 2, 3));
         partitions.add(partitions.get(0).expand(cluster.broker(2), 3, 1));
         partitions.add(partitions.get(1).expand(cluster.broker(3), 1, 2));
-        Ledger ledger = new Ledger(partitions, Map.of("bootstrap.servers", cluster.bootstrap()));
+        TransactionalWorkload workload =
+                new TransactionalWorkload(partitions, Map.of("bootstrap.servers", cluster.bootstrap()));
         List<Future<Void>> jobs = List.of(
-                threads.submit(() -> ledger.produce(0, () -> goesOn)),
-                threads.submit(() -> ledger.produce(1, () -> goesOn)),
+                threads.submit(() -> workload.produce(0, () -> isRunning)),
+                threads.submit(() -> workload.produce(1, () -> isRunning)),
                 threads.submit(() -> {
-                    for (int i = 0; goesOn; i++) {
-                        ledger.read(partitions.get(i % partitions.size()));
+                    for (int i = 0; isRunning; i++) {
+                        workload.read(partitions.get(i % partitions.size()));
                     }
                     return null;
                 }));
 
-        Map<Fault, Integer> done = new EnumMap<>(Fault.class);
-        List<Fault> deck = new ArrayList<>();
+        Map<Fault, Integer> injected = new EnumMap<>(Fault.class);
+        List<Fault> remainingFaults = new ArrayList<>();
         for (long end = System.nanoTime() + SECONDS.toNanos(seconds);
                 System.nanoTime() < end && jobs.stream().noneMatch(Future::isDone); ) {
-            if (deck.isEmpty()) {
-                deck.addAll(List.of(Fault.values()));
-                Collections.shuffle(deck, random);
+            if (remainingFaults.isEmpty()) {
+                remainingFaults.addAll(List.of(Fault.values()));
+                Collections.shuffle(remainingFaults, random);
             }
-            Fault fault = deck.remove(0);
-            linger();
-            inflict(fault, 1 + random.nextInt(3));
-            done.merge(fault, 1, Integer::sum);
+            Fault fault = remainingFaults.remove(0);
+            sleepRandomly();
+            inject(fault, 1 + random.nextInt(3));
+            injected.merge(fault, 1, Integer::sum);
         }
-        goesOn = false;
+        isRunning = false;
         for (Future<Void> job : jobs) {
             job.get(5, TimeUnit.MINUTES);
         }
@@ -100,41 +106,41 @@ class Chaos {
         for (Topic partition : partitions) {
             partition.on(cluster.broker(partition.leader())).offload();
         }
-        System.out.println("faults: " + done);
-        System.out.println(ledger.assertWhole());
+        System.out.println("faults: " + injected);
+        System.out.println(workload.assertAllRecords());
         System.out.println(cluster.archive().text("verify", "--deep"));
-        assertANewReplicaCatchesUp(ledger);
+        assertANewReplicaCatchesUp(workload);
     }
 
     private void addBroker() throws Exception {
-        Choke link = new Choke(URI.create(Project.server("COLDLOG_TEST_S3_ENDPOINT")), Long.MAX_VALUE);
-        links.add(link);
-        cluster.add(Manager.COLDLOGS, store.via(link.endpoint()));
+        FaultProxy proxy = new FaultProxy(URI.create(Project.requireEnv("COLDLOG_TEST_S3_ENDPOINT")), Long.MAX_VALUE);
+        proxies.add(proxy);
+        cluster.add(MetadataManager.COLDLOG, store.via(proxy.endpoint()));
     }
 
-    private void inflict(Fault fault, int number) throws Exception {
+    private void inject(Fault fault, int number) throws Exception {
         Path cache = cluster.sidecar(number).dataDir().resolve("cache");
         switch (fault) {
             case KILL_LEADER -> {
                 cluster.broker(partitions.get(number - 1).leader()).close();
-                linger();
+                sleepRandomly();
                 cluster.start();
-                // A second loss before this would be beyond what replication 3 promises.
+                // Wait for recovery, since a second failure before it would exceed what three replicas guarantee.
                 for (Topic partition : partitions) {
                     partition.awaitInSync(1, 2, 3);
                 }
             }
             case KILL_SIDECAR -> {
                 cluster.sidecar(number).kill();
-                linger();
+                sleepRandomly();
                 cluster.startSidecar(number);
             }
-            case CUT_ONE_OFF, CUT_ALL_OFF -> {
-                (fault == Fault.CUT_ALL_OFF ? links : links.subList(number - 1, number))
-                        .forEach(link -> link.setCut(true));
-                linger();
-                linger();
-                links.forEach(link -> link.setCut(false));
+            case DISCONNECT_ONE_FROM_STORE, DISCONNECT_ALL_FROM_STORE -> {
+                (fault == Fault.DISCONNECT_ALL_FROM_STORE ? proxies : proxies.subList(number - 1, number))
+                        .forEach(proxy -> proxy.setDisconnected(true));
+                sleepRandomly();
+                sleepRandomly();
+                proxies.forEach(proxy -> proxy.setDisconnected(false));
             }
             case CORRUPT_CACHE -> {
                 for (int each = 1; each <= 3; each++) {
@@ -144,12 +150,13 @@ class Chaos {
                 }
             }
             case FILL_CACHE -> {
-                // Far over its limit, as after a change of settings. Reads keep it at its limit anyway.
+                // Grow the cache far beyond its limit, as after a change of settings. Reads alone only fill it to the
+                // limit.
                 for (Path file : Dirs.files(cache)) {
                     try (var grown = FileChannel.open(file, StandardOpenOption.APPEND)) {
                         grown.write(ByteBuffer.allocate(4 << 20));
                     } catch (NoSuchFileException evicted) {
-                        // The sidecar is running.
+                        // The running sidecar has evicted the file.
                     }
                 }
                 cluster.startSidecar(number);
@@ -166,20 +173,20 @@ class Chaos {
                 channel.write(ByteBuffer.wrap("rot".getBytes(UTF_8)), at);
             }
         } catch (NoSuchFileException evicted) {
-            // The sidecar is running.
+            // The running sidecar has evicted the file.
         }
     }
 
-    private void linger() throws InterruptedException {
+    private void sleepRandomly() throws InterruptedException {
         Thread.sleep(1_000 + random.nextInt(7_000));
     }
 
-    private void assertANewReplicaCatchesUp(Ledger ledger) throws Exception {
+    private void assertANewReplicaCatchesUp(TransactionalWorkload workload) throws Exception {
         addBroker();
         cluster.start();
         Topic partition = partitions.get(0);
         partition.reassign(1, 2, 3, 4);
-        long downloaded = links.get(3).bytesFromStore();
+        long downloaded = proxies.get(3).bytesFromStore();
         long archived = cluster.archive().segments("chaos").stream()
                         .mapToLong(Segment::size)
                         .sum()
@@ -188,7 +195,7 @@ class Chaos {
         assertTrue(downloaded + partition.on(cluster.broker(4)).localBytes() < archived / 10);
 
         partition.reassign(4, 1, 2);
-        ledger.assertWhole();
+        workload.assertAllRecords();
     }
 
     @AfterEach
@@ -197,8 +204,8 @@ class Chaos {
         if (cluster != null) {
             cluster.close();
         }
-        for (Choke link : links) {
-            link.close();
+        for (FaultProxy proxy : proxies) {
+            proxy.close();
         }
     }
 }

@@ -6,7 +6,7 @@ import static org.junit.jupiter.api.Assertions.assertFalse;
 
 import io.coldlog.harness.Broker;
 import io.coldlog.harness.Cluster;
-import io.coldlog.harness.Cluster.Manager;
+import io.coldlog.harness.Cluster.MetadataManager;
 import io.coldlog.harness.Dirs;
 import io.coldlog.harness.Entry;
 import io.coldlog.harness.Project;
@@ -33,7 +33,10 @@ import org.junit.jupiter.api.condition.EnabledIfSystemProperty;
 import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.ValueSource;
 
-/** One cluster's life, in order: under Kafka's metadata manager, the switch, under coldlog's, and its loss. */
+/**
+ * Runs the multi-broker tests on one cluster, in order: with Kafka's metadata manager, during the switch to coldlog's,
+ * with coldlog's, and after the loss of the cluster.
+ */
 @EnabledIfSystemProperty(named = "harness.store", matches = "s3", disabledReason = "once for each Kafka is enough")
 @TestClassOrder(ClassOrderer.OrderAnnotation.class)
 class ClusterTest {
@@ -42,8 +45,8 @@ class ClusterTest {
     private static final Map<String, String> SHORT_INTERVALS =
             Map.of("log.flush.start.offset.checkpoint.interval.ms", "1000", "replica.lag.time.max.ms", "10000");
 
-    /** Each sidecar's way to the store. */
-    private static final List<Choke> LINKS = new ArrayList<>();
+    /** The proxy through which each sidecar reaches the store. */
+    private static final List<FaultProxy> PROXIES = new ArrayList<>();
 
     private static Store store;
     private static Cluster cluster;
@@ -53,10 +56,10 @@ class ClusterTest {
         store = Store.of("s3", null);
         cluster = new Cluster(Project.kafkaVersion() + "-cluster", store, 3, SHORT_INTERVALS, Project.binary());
         for (int i = 0; i < 3; i++) {
-            LINKS.add(new Choke(URI.create(Project.server("COLDLOG_TEST_S3_ENDPOINT")), Long.MAX_VALUE));
-            cluster.add(Manager.KAFKAS, store.via(LINKS.get(i).endpoint()));
+            PROXIES.add(new FaultProxy(URI.create(Project.requireEnv("COLDLOG_TEST_S3_ENDPOINT")), Long.MAX_VALUE));
+            cluster.add(MetadataManager.KAFKA, store.via(PROXIES.get(i).endpoint()));
         }
-        cluster.withholdLogDirsFrom(2);
+        cluster.runSidecarWithoutLogDirs(2);
         cluster.start();
     }
 
@@ -65,27 +68,29 @@ class ClusterTest {
         if (cluster != null) {
             cluster.close();
         }
-        for (Choke link : LINKS) {
-            link.close();
+        for (FaultProxy proxy : PROXIES) {
+            proxy.close();
         }
     }
 
     @Nested
     @Order(1)
-    class Kafkas extends Scenarios {
-        Kafkas() {
+    class KafkaManagerScenarios extends TieringScenarios {
+        KafkaManagerScenarios() {
             super(cluster);
         }
     }
 
     @Nested
     @Order(2)
-    class KafkasOutages extends Outages {
-        KafkasOutages() {
-            super(cluster, LINKS);
+    class KafkaManagerOutages extends OutageScenarios {
+        KafkaManagerOutages() {
+            super(cluster, PROXIES);
         }
 
-        /** Under coldlog's manager, the lookup fails first, and Kafka leaves the replica alone. */
+        /**
+         * Applies only to Kafka's manager. With coldlog's, the lookup fails first, and Kafka leaves the replica alone.
+         */
         @ParameterizedTest
         @ValueSource(booleans = {false, true})
         void aNewReplicaThatRestartsDuringAnOutageKeepsItsOlderEpochs(boolean fromLastTieredOffset) throws Exception {
@@ -95,15 +100,15 @@ class ClusterTest {
 
     @Nested
     @Order(3)
-    class KafkasReaders extends Readers {
-        KafkasReaders() {
+    class KafkaManagerReaders extends ReaderScenarios {
+        KafkaManagerReaders() {
             super(cluster);
         }
     }
 
     @Nested
     @Order(4)
-    class Switch {
+    class ManagerSwitch {
         @Test
         void aRollingRestartSwitchesManagersUnderLoad() throws Exception {
             cluster.start();
@@ -114,12 +119,12 @@ class ClusterTest {
                     2,
                     3);
             Map<String, String> anyBroker = Map.of("bootstrap.servers", cluster.bootstrap());
-            try (Load load = new Load(topic, anyBroker)) {
+            try (BackgroundLoad load = new BackgroundLoad(topic, anyBroker)) {
                 load.awaitTiering(topic);
                 for (Broker broker : cluster.brokers()) {
-                    broker.restart(cluster.settings(broker.id(), Manager.COLDLOGS));
+                    broker.restart(cluster.settings(broker.id(), MetadataManager.COLDLOG));
                     topic.awaitInSync(1, 2, 3);
-                    // Each manager leads after the other, since a roll hands leadership both ways.
+                    // Move leadership between the two managers in both directions, as a rolling restart does.
                     topic.reassign(broker.id(), broker.id() % 3 + 1, (broker.id() + 1) % 3 + 1);
                     load.awaitTiering(topic);
                     topic.reassign(3, 1, 2);
@@ -134,23 +139,23 @@ class ClusterTest {
 
                 List<Entry> records = load.finish();
                 topic.on(cluster.broker(3)).offload();
-                Replay.assertWhole(topic, records);
+                Replay.assertAllRecords(topic, records);
                 cluster.archive().assertCat(records, topic.name());
             }
-            // So each scenario runs once with its sidecar reading the log dirs, and once without.
-            cluster.withholdLogDirsFrom(1);
+            // This makes each scenario run once with its sidecar reading the log directories, and once without.
+            cluster.runSidecarWithoutLogDirs(1);
         }
     }
 
     @Nested
     @Order(5)
-    class Coldlogs extends Scenarios {
-        Coldlogs() {
+    class ColdlogManagerScenarios extends TieringScenarios {
+        ColdlogManagerScenarios() {
             super(cluster);
         }
 
         @AfterEach
-        void thereIsNoMetadataTopic() throws Exception {
+        void assertNoMetadataTopic() throws Exception {
             var everything = new ListTopicsOptions().listInternal(true);
             assertFalse(cluster.broker(3)
                     .admin()
@@ -163,9 +168,9 @@ class ClusterTest {
 
     @Nested
     @Order(6)
-    class ColdlogsOutages extends Outages {
-        ColdlogsOutages() {
-            super(cluster, LINKS);
+    class ColdlogManagerOutages extends OutageScenarios {
+        ColdlogManagerOutages() {
+            super(cluster, PROXIES);
         }
 
         @Test
@@ -187,45 +192,48 @@ class ClusterTest {
 
     @Nested
     @Order(7)
-    class ColdlogsReaders extends Readers {
-        ColdlogsReaders() {
+    class ColdlogManagerReaders extends ReaderScenarios {
+        ColdlogManagerReaders() {
             super(cluster);
         }
     }
 
     @Nested
     @Order(8)
-    class Loss {
-        /** Follows docs/recovery.md. */
+    class ClusterLoss {
+        /** Follows the documented procedure for recovering from the loss of a cluster. */
         @Test
         void aNewClusterServesWhatTheLostOneTiered() throws Exception {
             cluster.start();
             Topic lost = Topic.create(cluster.broker(1), "orders", Map.of(), 2);
-            Topic lostToo = lost.expand(cluster.broker(2), 3);
-            List<Entry> plain = Workload.produce(lostToo, 2_500);
+            Topic lostSecond = lost.expand(cluster.broker(2), 3);
+            List<Entry> plain = Workload.produce(lostSecond, 2_500);
             List<Entry> committed = new ArrayList<>(Workload.produce(lost, 100));
             lost.reassign(2, 1);
             committed.addAll(Transactions.write(lost).committed());
-            Topic lostThird = lostToo.expand(cluster.broker(3), 1);
-            Transactions cut = Transactions.write(lostThird);
-            long cutAt = cut.longCommit().get(cut.longCommit().size() - 100).offset();
+            Topic lostThird = lostSecond.expand(cluster.broker(3), 1);
+            Transactions truncated = Transactions.write(lostThird);
+            long truncatedAt = truncated
+                    .longCommit()
+                    .get(truncated.longCommit().size() - 100)
+                    .offset();
             lostThird.offload();
             lost.on(cluster.broker(2)).offload();
-            lostToo.offload();
+            lostSecond.offload();
             cluster.archive().run("verify", "orders", "--deep");
             String oldId = lost.describe().topicId().toString();
             cluster.close();
 
             cluster = new Cluster(Project.kafkaVersion() + "-rebuilt", store, 1);
             cluster.archive().run("init", "--take-over");
-            Broker first = cluster.add(Manager.COLDLOGS, store);
+            Broker first = cluster.add(MetadataManager.COLDLOG, store);
             cluster.start();
             Topic topic = Topic.create(first, "orders", Map.of("remote.storage.enable", "false"));
             Topic second = topic.expand(first);
             Topic third = second.expand(first);
             String newId = topic.describe().topicId().toString();
             first.stop();
-            // Each goes back to the log dir that the controller has on record for it.
+            // Restore each partition to the log directory that the controller has recorded for it.
             for (Topic partition : List.of(topic, second, third)) {
                 String logDir = partition.dir().getParent().toString();
                 Dirs.delete(partition.dir());
@@ -238,23 +246,23 @@ class ClusterTest {
                                 "--partition",
                                 String.valueOf(partition.number()),
                                 "--to",
-                                String.valueOf(partition == third ? cutAt : Long.MAX_VALUE),
+                                String.valueOf(partition == third ? truncatedAt : Long.MAX_VALUE),
                                 "--into",
                                 logDir,
                                 "--new-topic-id",
                                 newId);
             }
-            Broker added = cluster.add(Manager.COLDLOGS, store);
+            Broker added = cluster.add(MetadataManager.COLDLOG, store);
             cluster.start();
 
             Replay.assertFrom(topic, 0, committed, READ_COMMITTED);
-            Replay.assertWhole(second, plain);
-            // It was cut inside a transaction, which must not hold committed readers back.
+            Replay.assertAllRecords(second, plain);
+            // This partition was restored up to the middle of a transaction, which must not block read_committed.
             Replay.assertFrom(
                     third,
                     0,
-                    cut.committed().stream()
-                            .filter(entry -> entry.offset() < cutAt)
+                    truncated.committed().stream()
+                            .filter(entry -> entry.offset() < truncatedAt)
                             .toList(),
                     READ_COMMITTED);
             Entry sought = plain.get(1_234);

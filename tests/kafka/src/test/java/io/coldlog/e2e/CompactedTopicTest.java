@@ -15,7 +15,7 @@ import org.apache.kafka.clients.admin.OffsetSpec;
 import org.apache.kafka.clients.producer.ProducerRecord;
 import org.junit.jupiter.api.Test;
 
-/** {@code coldlog tier} on a topic that the broker's own cleaner compacts. */
+/** Tests {@code coldlog tier} on a topic that the broker's log cleaner compacts. */
 class CompactedTopicTest extends BrokerTest {
     /** Each record starts a segment, and the cleaner leaves them alone until the lag is lowered. */
     private static final Map<String, String> SETTINGS = Map.of(
@@ -64,7 +64,7 @@ class CompactedTopicTest extends BrokerTest {
         write(topic, "k", null);
         topic.set("min.compaction.lag.ms", "0");
         List<Entry> left = new ArrayList<>(List.of(kept, active));
-        // A tombstone goes in a later pass than its value, and each pass needs a new segment to clean.
+        // The cleaner removes a tombstone in a later pass than its value, and each pass needs a new segment.
         Await.until("the cleaner to remove the value and its tombstone", () -> {
             left.add(write(topic, "filler" + left.size(), "3"));
             List<Entry> served = new ArrayList<>();
@@ -85,7 +85,7 @@ class CompactedTopicTest extends BrokerTest {
         }
     }
 
-    /** It archives only what the broker has checkpointed as committed. */
+    /** Runs {@code coldlog tier} once the high watermark is checkpointed, since it archives only committed records. */
     private void tier(Topic topic) throws Exception {
         String line = topic.name() + " 0 " + topic.offset(OffsetSpec.latest());
         Await.until(

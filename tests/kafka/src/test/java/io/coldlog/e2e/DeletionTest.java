@@ -14,6 +14,7 @@ import java.util.Map;
 import org.apache.kafka.clients.admin.OffsetSpec;
 import org.junit.jupiter.api.Test;
 
+/** Tests that Kafka's retention and topic deletion remove the right objects from the archive. */
 class DeletionTest extends BrokerTest {
     @Test
     void retentionRemovesTheOldestSegmentsAndNoOthers() throws Exception {
@@ -47,14 +48,14 @@ class DeletionTest extends BrokerTest {
         awaitObjects(topic, 0);
         assertFalse(archive.topics().contains(topic.name()));
 
-        Topic namesake = topic("deleted");
-        List<Entry> records = Workload.produce(namesake, 100);
-        namesake.offload();
-        Replay.assertWhole(namesake, records);
-        archive.assertCat(records, namesake.name());
+        Topic sameNameTopic = topic("deleted");
+        List<Entry> records = Workload.produce(sameNameTopic, 100);
+        sameNameTopic.offload();
+        Replay.assertAllRecords(sameNameTopic, records);
+        archive.assertCat(records, sameNameTopic.name());
     }
 
-    /** Waits until the store itself holds the objects of just so many segments. */
+    /** Waits until the store holds the objects of exactly this many segments. */
     private void awaitObjects(Topic topic, int segments) throws Exception {
         for (String suffix : List.of(".log", ".meta", ".live")) {
             Await.until(

@@ -23,7 +23,7 @@ import org.junit.jupiter.api.io.TempDir;
 import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.ValueSource;
 
-/** The Java consumer and an endpoint that has TLS and clients. */
+/** Tests TLS, authentication and authorization on the replay endpoint, with the Java consumer. */
 class EndpointAccessTest extends EndpointTest {
     private static final String PASSWORD = "secret-of-the-analyst";
     private static final String BY_CERTIFICATE = """
@@ -34,27 +34,27 @@ class EndpointAccessTest extends EndpointTest {
             topics = ["pay*"]
             """;
 
-    private static Identity server;
-    private static Identity backfill;
-    private static Identity stranger;
+    private static TlsIdentity server;
+    private static TlsIdentity backfill;
+    private static TlsIdentity stranger;
 
     @BeforeAll
     static void makeIdentities(@TempDir Path stores) throws Exception {
-        server = Identity.make(stores, "server", "ip:127.0.0.1", "EC", false);
-        backfill = Identity.make(stores, "backfill", "dns:backfill.test", "EC", false);
-        stranger = Identity.make(stores, "stranger", "dns:stranger.test", "EC", false);
+        server = TlsIdentity.make(stores, "server", "ip:127.0.0.1", "EC", false);
+        backfill = TlsIdentity.make(stores, "backfill", "dns:backfill.test", "EC", false);
+        stranger = TlsIdentity.make(stores, "stranger", "dns:stranger.test", "EC", false);
     }
 
     @Test
     void tlsAloneLetsAnyoneRead() throws Exception {
-        served.payments().assertReplayed(startWithTls(""));
+        fixture.payments().assertReplayed(startWithTls(""));
     }
 
     @Test
-    void aCertificateNamesItsClient() throws Exception {
+    void aCertificateIdentifiesItsClient() throws Exception {
         Files.writeString(dir.resolve("clients.pem"), backfill.certificate() + stranger.certificate());
         Map<String, String> tls = startWithTls(BY_CERTIFICATE);
-        Member.assertReadsAlone(with(tls, presenting(backfill)), "by-certificate", served.payments());
+        GroupMember.assertReadsWholeTopic(with(tls, presenting(backfill)), "by-certificate", fixture.payments());
         assertEquals(Set.of("payments"), topics(with(tls, presenting(backfill))));
         assertGetsNothing(with(tls, presenting(stranger)));
         assertGetsNothing(tls);
@@ -64,7 +64,8 @@ class EndpointAccessTest extends EndpointTest {
     @ValueSource(strings = {"PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"})
     void onlyTheRightPasswordLogsIn(String mechanism) throws Exception {
         var tls = with(startWithTls(user("analyst", PASSWORD)), Map.of("security.protocol", "SASL_SSL"));
-        Member.assertReadsAlone(with(tls, login(mechanism, "analyst", PASSWORD)), "by-" + mechanism, served.payments());
+        GroupMember.assertReadsWholeTopic(
+                with(tls, login(mechanism, "analyst", PASSWORD)), "by-" + mechanism, fixture.payments());
         for (var wrong : List.of(login(mechanism, "analyst", PASSWORD + "x"), login(mechanism, "nobody", PASSWORD))) {
             assertThrows(SaslAuthenticationException.class, () -> topics(with(tls, wrong)));
         }
@@ -77,20 +78,23 @@ class EndpointAccessTest extends EndpointTest {
         var analyst = with(
                 with(anonymous, Map.of("security.protocol", "SASL_PLAINTEXT")),
                 login("SCRAM-SHA-256", "analyst", PASSWORD));
-        Member.assertReadsAlone(analyst, "analyst-1", served.payments());
+        GroupMember.assertReadsWholeTopic(analyst, "analyst-1", fixture.payments());
         assertEquals(Set.of("payments"), topics(analyst));
 
-        try (var consumer = Replay.consumer(served.orders().partitions().get(0).topic(), 0, analyst)) {
-            var error = assertThrows(TopicAuthorizationException.class, () -> consumer.poll(Await.PATIENCE));
+        try (var consumer = Replay.consumer(fixture.orders().partitions().get(0).topic(), 0, analyst)) {
+            var error = assertThrows(TopicAuthorizationException.class, () -> consumer.poll(Await.TIMEOUT));
             assertEquals(Set.of("orders"), error.unauthorizedTopics());
         }
         assertThrows(
                 GroupAuthorizationException.class,
-                () -> Member.assertReadsAlone(analyst, "billing", served.payments()));
+                () -> GroupMember.assertReadsWholeTopic(analyst, "billing", fixture.payments()));
         assertGetsNothing(anonymous);
     }
 
-    /** Returns the settings of a client that trusts it. {@code more} follows the keys of {@code [tls]}. */
+    /**
+     * Starts an endpoint with TLS, and returns the settings of a client that trusts it. {@code more} is appended to
+     * the {@code [tls]} table.
+     */
     private Map<String, String> startWithTls(String more) throws Exception {
         Files.writeString(dir.resolve("server.pem"), server.certificate());
         Files.writeString(dir.resolve("server.key"), server.key());
@@ -103,7 +107,7 @@ class EndpointAccessTest extends EndpointTest {
                         "ssl.truststore.certificates", server.certificate()));
     }
 
-    private static Map<String, String> presenting(Identity identity) {
+    private static Map<String, String> presenting(TlsIdentity identity) {
         return Map.of(
                 "ssl.keystore.type", "PEM",
                 "ssl.keystore.certificate.chain", identity.certificate(),
@@ -122,7 +126,7 @@ class EndpointAccessTest extends EndpointTest {
         }
     }
 
-    /** The protocol has no error for a client that does not log in, so it dials again until it gives up. */
+    /** Kafka's protocol has no error for a client that does not log in, so the client reconnects until it times out. */
     private static void assertGetsNothing(Map<String, String> settings) {
         try (var consumer = consumer(settings)) {
             assertThrows(KafkaException.class, () -> consumer.listTopics(Duration.ofSeconds(2)));

@@ -10,7 +10,7 @@ import java.util.List;
 import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.Test;
 
-/** Kafka's own tools, kcat and kafka-python. */
+/** Tests the replay endpoint with Kafka's command-line tools, kcat and kafka-python. */
 class EndpointClientsTest extends EndpointTest {
     private static final String EVERY_FIELD = """
             print.timestamp=true
@@ -19,48 +19,48 @@ class EndpointClientsTest extends EndpointTest {
             print.headers=true
             print.key=true
             line.separator=%s
-            """.formatted(Printed.END);
+            """.formatted(ClientOutputFormat.END);
 
-    private Programs programs;
+    private ExternalClients clients;
 
     @BeforeEach
-    void findPrograms() {
-        programs = new Programs(dir);
+    void createClients() {
+        clients = new ExternalClients(dir);
     }
 
     @Test
     void theConsoleConsumerResumesAndTheGroupsToolShowsItsLag() throws Exception {
         Endpoint endpoint = startEndpoint();
-        Served payments = served.payments();
+        ExpectedTopic payments = fixture.payments();
         int first = 1_000;
         String output = console(endpoint, payments, first, "--group", "console");
         assertEquals(payments.count() - first, lag(endpoint, "console", payments));
 
         output += console(endpoint, payments, payments.count() - first, "--group", "console");
-        Printed.BY_CONSOLE_CONSUMER.assertSame(payments, output);
+        ClientOutputFormat.CONSOLE_CONSUMER.assertSame(payments, output);
         assertEquals(0, lag(endpoint, "console", payments));
     }
 
     @Test
     void theConsoleConsumerLeavesOutWhatWasAborted() throws Exception {
-        Served orders = served.committedOrders();
-        Printed.BY_CONSOLE_CONSUMER.assertSame(orders, console(startEndpoint(), orders, orders.count()));
+        ExpectedTopic orders = fixture.committedOrders();
+        ClientOutputFormat.CONSOLE_CONSUMER.assertSame(orders, console(startEndpoint(), orders, orders.count()));
     }
 
     @Test
     void kcatReadsToTheEndAtBothIsolationLevels() throws Exception {
         Endpoint endpoint = startEndpoint();
-        for (Served topic : served.everything()) {
-            Printed.BY_KCAT.assertSame(topic, kcat(endpoint, topic, "-C", "-t", topic.topic()));
+        for (ExpectedTopic topic : fixture.allTopics()) {
+            ClientOutputFormat.KCAT.assertSame(topic, kcat(endpoint, topic, "-C", "-t", topic.topic()));
         }
     }
 
     @Test
     void kcatReadsInAGroupFromTwoNodes() throws Exception {
         Endpoint endpoint = startTwoNodes().get(0);
-        Served payments = served.payments();
+        ExpectedTopic payments = fixture.payments();
         String[] inGroup = {"-X", "auto.offset.reset=earliest", "-G", "kcat", payments.topic()};
-        Printed.BY_KCAT.assertSame(payments, kcat(endpoint, payments, inGroup));
+        ClientOutputFormat.KCAT.assertSame(payments, kcat(endpoint, payments, inGroup));
         assertEquals(payments.ends(), committed(at(endpoint), "kcat"));
         assertEquals("", kcat(endpoint, payments, inGroup));
     }
@@ -72,38 +72,39 @@ class EndpointClientsTest extends EndpointTest {
         for (String mechanism : List.of("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")) {
             String options = "-C -t payments -X security.protocol=SASL_PLAINTEXT -X sasl.username=analyst"
                     + " -X sasl.password=secret-of-the-analyst -X sasl.mechanism=" + mechanism;
-            Printed.BY_KCAT.assertSame(served.payments(), kcat(endpoint, served.payments(), options.split(" ")));
+            ClientOutputFormat.KCAT.assertSame(
+                    fixture.payments(), kcat(endpoint, fixture.payments(), options.split(" ")));
         }
     }
 
     @Test
     void kafkaPythonReadsAssignedPartitions() throws Exception {
-        Served orders = served.orders();
-        Printed.IN_HEX.assertSame(
-                orders, programs.kafkaPython(startEndpoint().address(), orders.topic(), orders.isolation()));
+        ExpectedTopic orders = fixture.orders();
+        ClientOutputFormat.HEX.assertSame(
+                orders, clients.kafkaPython(startEndpoint().address(), orders.topic(), orders.isolation()));
     }
 
     @Test
     void kafkaPythonReadsWhatWasCommittedInAGroup() throws Exception {
         Endpoint endpoint = startEndpoint();
-        Served orders = served.committedOrders();
-        Printed.IN_HEX.assertSame(
-                orders, programs.kafkaPython(endpoint.address(), orders.topic(), orders.isolation(), "python"));
+        ExpectedTopic orders = fixture.committedOrders();
+        ClientOutputFormat.HEX.assertSame(
+                orders, clients.kafkaPython(endpoint.address(), orders.topic(), orders.isolation(), "python"));
         assertEquals(orders.ends(), committed(at(endpoint), "python"));
     }
 
-    private String console(Endpoint endpoint, Served topic, int records, String... options) throws Exception {
+    private String console(Endpoint endpoint, ExpectedTopic topic, int records, String... options) throws Exception {
         Path format = Files.writeString(dir.resolve("formatter.properties"), EVERY_FIELD);
         List<String> args = new ArrayList<>(List.of(options));
         args.addAll(List.of("--bootstrap-server", endpoint.address(), "--topic", topic.topic(), "--from-beginning"));
         args.addAll(List.of("--isolation-level", topic.isolation(), "--max-messages", String.valueOf(records)));
         args.addAll(List.of("--formatter-config", format.toString()));
-        return programs.kafkaTool("consumer.ConsoleConsumer", args);
+        return clients.kafkaTool("consumer.ConsoleConsumer", args);
     }
 
-    /** The sum of the column in {@code kafka-consumer-groups --describe}. */
-    private long lag(Endpoint endpoint, String group, Served topic) throws Exception {
-        String table = programs.kafkaTool(
+    /** Returns the sum of the LAG column of {@code kafka-consumer-groups --describe}. */
+    private long lag(Endpoint endpoint, String group, ExpectedTopic topic) throws Exception {
+        String table = clients.kafkaTool(
                 "consumer.group.ConsumerGroupCommand",
                 List.of("--bootstrap-server", endpoint.address(), "--describe", "--group", group));
         List<List<String>> rows =
@@ -120,10 +121,11 @@ class EndpointClientsTest extends EndpointTest {
         return lags.stream().mapToLong(Long::longValue).sum();
     }
 
-    private String kcat(Endpoint endpoint, Served topic, String... options) throws Exception {
-        List<String> args = new ArrayList<>(List.of("-b", endpoint.address(), "-e", "-f", Printed.KCAT_FORMAT));
+    private String kcat(Endpoint endpoint, ExpectedTopic topic, String... options) throws Exception {
+        List<String> args =
+                new ArrayList<>(List.of("-b", endpoint.address(), "-e", "-f", ClientOutputFormat.KCAT_FORMAT));
         args.addAll(List.of("-X", "isolation.level=" + topic.isolation(), "-X", "check.crcs=true"));
         args.addAll(List.of(options));
-        return programs.kcat(args);
+        return clients.kcat(args);
     }
 }

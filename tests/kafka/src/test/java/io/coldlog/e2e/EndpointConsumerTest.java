@@ -17,7 +17,7 @@ import org.apache.kafka.common.errors.UnknownTopicOrPartitionException;
 import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.Test;
 
-/** The Java consumer, with partitions that it assigns itself. */
+/** Tests the replay endpoint with a Java consumer that assigns its own partitions. */
 class EndpointConsumerTest extends EndpointTest {
     private Map<String, String> settings;
 
@@ -28,14 +28,14 @@ class EndpointConsumerTest extends EndpointTest {
 
     @Test
     void getsWhatTheBrokerServedAtBothIsolationLevels() {
-        served.everything().forEach(topic -> topic.assertReplayed(settings));
+        fixture.allTopics().forEach(topic -> topic.assertReplayed(settings));
     }
 
     @Test
     void skipsAnAbortedTransactionFromInsideItOneBatchAtATime() {
-        Served.Partition all = served.orders().partitions().get(0);
-        List<Entry> committed = served.committedOrders().partitions().get(0).records();
-        // In the long transaction that is aborted, two segments before its marker.
+        ExpectedTopic.Partition all = fixture.orders().partitions().get(0);
+        List<Entry> committed = fixture.committedOrders().partitions().get(0).records();
+        // This offset is inside the long aborted transaction, two segments before its marker.
         long inside = all.records().get(500).offset();
         Replay.assertFrom(
                 all.topic(),
@@ -46,7 +46,7 @@ class EndpointConsumerTest extends EndpointTest {
 
     @Test
     void findsTheBrokersFirstAndLastOffsets() {
-        for (Served topic : served.everything()) {
+        for (ExpectedTopic topic : fixture.allTopics()) {
             try (var consumer = consumer(with(settings, Map.of("isolation.level", topic.isolation())))) {
                 var starts = consumer.beginningOffsets(topic.ids());
                 topic.partitions().forEach(each -> assertEquals(each.start(), starts.get(each.id())));
@@ -58,10 +58,10 @@ class EndpointConsumerTest extends EndpointTest {
     @Test
     void findsTheFirstRecordAtOrAfterATime() {
         try (var consumer = consumer(settings)) {
-            for (Served topic : List.of(served.orders(), served.payments())) {
-                for (Served.Partition partition : topic.partitions()) {
+            for (ExpectedTopic topic : List.of(fixture.orders(), fixture.payments())) {
+                for (ExpectedTopic.Partition partition : topic.partitions()) {
                     List<Entry> records = partition.records();
-                    // A transaction's marker is an answer too, on a broker as here, and no consumer shows its time.
+                    // Skip transactional partitions. A lookup can return a marker, whose timestamp no consumer shows.
                     if (records.size() < partition.end() - partition.start()) {
                         continue;
                     }
@@ -87,10 +87,10 @@ class EndpointConsumerTest extends EndpointTest {
 
     @Test
     void anOffsetOutsideTheArchiveIsOutOfRange() {
-        Served.Partition trimmed = served.payments().partitions().get(0);
+        ExpectedTopic.Partition trimmed = fixture.payments().partitions().get(0);
         for (long offset : new long[] {trimmed.start() - 1, trimmed.end() + 1}) {
             try (var consumer = Replay.consumer(trimmed.topic(), offset, settings)) {
-                var error = assertThrows(OffsetOutOfRangeException.class, () -> consumer.poll(Await.PATIENCE));
+                var error = assertThrows(OffsetOutOfRangeException.class, () -> consumer.poll(Await.TIMEOUT));
                 assertEquals(Map.of(trimmed.id(), offset), error.offsetOutOfRangePartitions());
             }
         }

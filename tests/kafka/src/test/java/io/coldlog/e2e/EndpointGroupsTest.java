@@ -5,7 +5,7 @@ import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertFalse;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
-import io.coldlog.e2e.Member.Received;
+import io.coldlog.e2e.GroupMember.Received;
 import io.coldlog.harness.Endpoint;
 import java.util.List;
 import java.util.Map;
@@ -23,29 +23,30 @@ import org.junit.jupiter.api.Test;
 import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.ValueSource;
 
-/** Groups of Java consumers. */
+/** Tests consumer groups on the replay endpoint, with Java consumers. */
 class EndpointGroupsTest extends EndpointTest {
     private final Received received = new Received();
 
     @ParameterizedTest
     @ValueSource(classes = {RangeAssignor.class, CooperativeStickyAssignor.class})
     void twoMembersGetEachRecordOnceAcrossRebalances(Class<?> assignor) throws Exception {
-        Served orders = served.committedOrders();
+        ExpectedTopic orders = fixture.committedOrders();
         String group = "pair-" + assignor.getSimpleName();
         Map<String, String> endpoint = at(startEndpoint());
-        // A record at a time, so that plenty are left after each rebalance.
+        // Poll one record at a time, so that plenty are left after each rebalance.
         var settings =
                 with(endpoint, Map.of("partition.assignment.strategy", assignor.getName(), "max.poll.records", "1"));
-        try (Member stays = new Member(settings, group, orders, received)) {
-            try (Member leaves = new Member(settings, group, orders, received)) {
+        try (GroupMember stays = new GroupMember(settings, group, orders, received)) {
+            try (GroupMember leaves = new GroupMember(settings, group, orders, received)) {
                 leaves.readTo(1_000);
-                Member.pollUntil("both to have partitions", () -> share(orders, stays, leaves), stays, leaves);
+                GroupMember.pollUntil(
+                        "both to have partitions", () -> allAreAssigned(orders, stays, leaves), stays, leaves);
                 assertStable(endpoint, group, 2);
                 int more = received.count() + 1_000;
                 assertTrue(more < orders.count());
-                Member.pollUntil("both to read", () -> received.count() >= more, stays, leaves);
+                GroupMember.pollUntil("both to read", () -> received.count() >= more, stays, leaves);
             }
-            Member.pollUntil("one to have it all", () -> share(orders, stays), stays);
+            GroupMember.pollUntil("one to have it all", () -> allAreAssigned(orders, stays), stays);
             assertStable(endpoint, group, 1);
             stays.readTo(orders.count());
         }
@@ -54,15 +55,15 @@ class EndpointGroupsTest extends EndpointTest {
 
     @Test
     void committedOffsetsSurviveAKill() throws Exception {
-        Served payments = served.payments();
+        ExpectedTopic payments = fixture.payments();
         Endpoint endpoint = startEndpoint();
         var settings = with(at(endpoint), Map.of("enable.auto.commit", "false"));
-        try (Member before = new Member(settings, "killed", payments, received)) {
+        try (GroupMember before = new GroupMember(settings, "killed", payments, received)) {
             before.readTo(payments.count() / 2);
             before.consumer.commitSync();
             endpoint.start();
         }
-        try (Member after = new Member(settings, "killed", payments, received)) {
+        try (GroupMember after = new GroupMember(settings, "killed", payments, received)) {
             after.readTo(payments.count());
         }
         received.assertSameAs(payments);
@@ -70,16 +71,16 @@ class EndpointGroupsTest extends EndpointTest {
 
     @Test
     void aMemberJoinsAgainByItselfAfterAKill() throws Exception {
-        Served payments = served.payments();
+        ExpectedTopic payments = fixture.payments();
         Endpoint endpoint = startEndpoint();
-        // With one fetch's worth in hand at most, it cannot finish without the new process.
+        // With at most one fetch buffered, the consumer cannot finish without the restarted endpoint.
         var settings = with(at(endpoint), Map.of("max.partition.fetch.bytes", "1"));
-        try (Member member = new Member(settings, "rejoins", payments, received)) {
+        try (GroupMember member = new GroupMember(settings, "rejoins", payments, received)) {
             member.readTo(1_000);
             member.consumer.commitSync();
             member.consumer.pause(payments.ids());
             endpoint.start();
-            // It loses its partitions on joining again, and with them the pause.
+            // The consumer loses its partitions when it rejoins, which also clears the pause.
             member.readTo(payments.count());
         }
         received.assertSameAs(payments);
@@ -88,9 +89,9 @@ class EndpointGroupsTest extends EndpointTest {
 
     @Test
     void anAdminListsResetsAndDeletesAGroup() throws Exception {
-        Served payments = served.payments();
+        ExpectedTopic payments = fixture.payments();
         Map<String, String> settings = at(startEndpoint());
-        Member.assertReadsAlone(settings, "managed", payments);
+        GroupMember.assertReadsWholeTopic(settings, "managed", payments);
         assertEquals(payments.ends(), committed(settings, "managed"));
         try (Admin admin = admin(settings)) {
             assertTrue(groups(admin).contains("managed"));
@@ -110,11 +111,11 @@ class EndpointGroupsTest extends EndpointTest {
     void twoNodesSplitPartitionsAndGroups() throws Exception {
         List<Endpoint> nodes = startTwoNodes();
         Set<String> both = nodes.stream().map(Endpoint::address).collect(toSet());
-        Served orders = served.committedOrders();
+        ExpectedTopic orders = fixture.committedOrders();
         List<String> groups =
                 IntStream.range(0, 6).mapToObj(number -> "split-" + number).toList();
         for (int i = 0; i < groups.size(); i++) {
-            Member.assertReadsAlone(at(nodes.get(i / 3)), groups.get(i), orders);
+            GroupMember.assertReadsWholeTopic(at(nodes.get(i / 3)), groups.get(i), orders);
         }
         for (Endpoint node : nodes) {
             try (Admin admin = admin(at(node))) {
@@ -130,8 +131,8 @@ class EndpointGroupsTest extends EndpointTest {
         }
     }
 
-    /** Whether each member has partitions, and together they have all. */
-    private static boolean share(Served topic, Member... members) {
+    /** Returns true if each member has partitions, and every partition is assigned. */
+    private static boolean allAreAssigned(ExpectedTopic topic, GroupMember... members) {
         int[] counts = Stream.of(members)
                 .mapToInt(each -> each.consumer.assignment().size())
                 .toArray();

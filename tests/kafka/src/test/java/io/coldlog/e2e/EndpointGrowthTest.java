@@ -15,9 +15,9 @@ import java.util.regex.Pattern;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
 import org.junit.jupiter.api.Test;
 
-/** An endpoint beside a broker that is still tiering. */
+/** Tests that the replay endpoint serves new data while a broker is still tiering. */
 class EndpointGrowthTest extends BrokerTest {
-    /** Left to itself, the consumer would refresh its metadata only after five minutes, when the test has given up. */
+    /** The endpoint must prompt a metadata refresh: the consumer's own comes after five minutes, past the timeout. */
     @Test
     void aWaitingConsumerGetsNewSegmentsPartitionsAndTopics() throws Exception {
         Topic first = topic("growing-1");

@@ -22,23 +22,23 @@ import org.junit.jupiter.api.TestInfo;
 import org.junit.jupiter.api.extension.ExtendWith;
 import org.junit.jupiter.api.io.TempDir;
 
-/** Tests that read one archive with no broker running, each through endpoints and in groups of its own. */
-@ExtendWith(Brokerless.Shared.class)
+/** A base class for tests that read a shared archive with no broker running. Each uses its own endpoints and groups. */
+@ExtendWith(ArchiveFixture.Shared.class)
 abstract class EndpointTest {
     @TempDir
     Path dir;
 
-    Brokerless served;
-    /** With a configuration that is this test's to change. */
+    ArchiveFixture fixture;
+    /** The shared archive, with a configuration that this test can change. */
     Archive archive;
 
     private final List<Endpoint> endpoints = new ArrayList<>();
     private Path log;
 
     @BeforeEach
-    void use(Brokerless shared, TestInfo test) throws Exception {
-        served = shared;
-        archive = shared.stack().archive().elsewhere(dir);
+    void use(ArchiveFixture shared, TestInfo test) throws Exception {
+        fixture = shared;
+        archive = shared.stack().archive().onAnotherMachine(dir);
         log = shared.stack().logs().resolve(test.getTestMethod().orElseThrow().getName() + ".log");
     }
 
@@ -65,13 +65,13 @@ abstract class EndpointTest {
         return endpoint;
     }
 
-    /** Writes a user's token file, and returns its table for the configuration. */
+    /** Writes a user's token file, and returns the user's TOML table. */
     String user(String name, String password) throws IOException {
         Files.writeString(dir.resolve(name + ".token"), password);
         return "[clients.%s]\nrole = 'replay'\ntoken_file = '%<s.token'\n".formatted(name);
     }
 
-    /** A Java client's settings. */
+    /** Returns the settings of a Java client that connects to the endpoint. */
     static Map<String, String> at(Endpoint endpoint) {
         return Map.of("bootstrap.servers", endpoint.address());
     }

@@ -24,7 +24,9 @@ import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.function.Executable;
 
-/** Writes are refused. A client that retried would end with a timeout in place of these errors. */
+/**
+ * Tests that the replay endpoint refuses writes with errors that clients do not retry. A retry would end in a timeout.
+ */
 class EndpointWritesTest extends EndpointTest {
     private static final ProducerRecord<String, String> RECORD = new ProducerRecord<>("orders", "new");
 
@@ -70,13 +72,13 @@ class EndpointWritesTest extends EndpointTest {
                     admin.deleteTopics(List.of("orders")).all(),
                     admin.createPartitions(Map.of("orders", NewPartitions.increaseTo(9)))
                             .all(),
-                    admin.deleteRecords(Map.of(served.orders().ids().get(0), RecordsToDelete.beforeOffset(10)))
+                    admin.deleteRecords(Map.of(fixture.orders().ids().get(0), RecordsToDelete.beforeOffset(10)))
                             .all(),
                     admin.incrementalAlterConfigs(Map.of(orders, List.of(shorten)))
                             .all());
             writes.forEach(write -> assertFails(PolicyViolationException.class, write::get));
         }
-        served.orders().assertReplayed(settings);
+        fixture.orders().assertReplayed(settings);
     }
 
     private KafkaProducer<String, String> producer(Map<String, String> more) {

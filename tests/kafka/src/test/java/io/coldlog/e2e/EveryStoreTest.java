@@ -5,7 +5,7 @@ import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import io.coldlog.harness.Archive;
-import io.coldlog.harness.Archive.Rewritten;
+import io.coldlog.harness.Archive.RewriteCounts;
 import io.coldlog.harness.Archive.Segment;
 import io.coldlog.harness.Entry;
 import io.coldlog.harness.Project;
@@ -22,17 +22,20 @@ import java.util.UUID;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.condition.EnabledIfSystemProperty;
 
-/** One broker on MinIO, which is the default store, and on Azurite and HDFS. */
+/** Tests one broker that tiers to MinIO, which is the default store, and to Azurite and HDFS. */
 @EnabledIfSystemProperty(named = "harness.store", matches = "s3", disabledReason = "needs the servers")
-class EveryStoreTest extends ConfiguredTest {
-    /** The tests share an archive, in which a name stands for one store. */
+class EveryStoreTest extends CustomConfigTest {
+    /**
+     * A prefix for the whole run. The tests share an archive, in which a store's name must always mean one location.
+     */
     private static final UUID RUN = UUID.randomUUID();
 
-    private final String hdfs = store("hdfs", Project.server("COLDLOG_TEST_HDFS_URL"));
+    private final String hdfs = store("hdfs", Project.requireEnv("COLDLOG_TEST_HDFS_URL"));
 
     @Test
     void threeTopicsGoToThreeStoresUnderThreePolicies() throws Exception {
-        String stores = SMALL_CACHE + hdfs + store("azure", "az://" + Project.server("COLDLOG_TEST_AZURE_CONTAINER"));
+        String stores =
+                SMALL_CACHE + hdfs + store("azure", "az://" + Project.requireEnv("COLDLOG_TEST_AZURE_CONTAINER"));
         restartWith(stores
                 + newKey("payments")
                 + rule("to-azure", "store = 'azure'", "compression = 'zstd'")
@@ -44,7 +47,7 @@ class EveryStoreTest extends ConfiguredTest {
             topics.put(store, topic);
             records.put(topic, Workload.produce(topic, RECORDS));
         }
-        // Each has a backlog, so their copies overlap.
+        // Each topic has a backlog, so their uploads overlap.
         for (Topic topic : topics.values()) {
             topic.set("remote.storage.enable", "true");
         }
@@ -62,10 +65,10 @@ class EveryStoreTest extends ConfiguredTest {
                 double ratio = (double) segment.storedSize() / segment.size();
                 assertTrue(isPlain ? ratio == 1 : ratio < 0.8, segment::toString);
             }
-            Replay.assertWhole(topic, records.get(topic));
+            Replay.assertAllRecords(topic, records.get(topic));
         }
 
-        // With no rule and no key, all but the encrypted topic still read.
+        // With no rule and no key configured, every topic except the encrypted one is still readable.
         archive.configure(stores);
         archive.assertCat(records.get(topics.get("azure")), "to-azure");
         String error = archive.failure("cat", "to-hdfs");
@@ -83,18 +86,18 @@ class EveryStoreTest extends ConfiguredTest {
         List<Segment> segments = archive.segments(topic.name());
         assertEquals(Set.of("hdfs"), storesOf(topic));
 
-        URI endpoint = URI.create(Project.server("COLDLOG_TEST_S3_ENDPOINT"));
+        URI endpoint = URI.create(Project.requireEnv("COLDLOG_TEST_S3_ENDPOINT"));
         long half = segments.stream().mapToLong(Segment::storedSize).sum() / 2;
-        try (var consumer = new Replays(topic, records);
-                var choke = new Choke(endpoint, half)) {
-            Archive operator = archive.elsewhere(dir.resolve("operator"));
-            operator.configure(hdfs + target.replace(endpoint.toString(), choke.endpoint()));
+        try (var consumer = new BackgroundReplays(topic, records);
+                var proxy = new FaultProxy(endpoint, half)) {
+            Archive operator = archive.onAnotherMachine(dir.resolve("operator"));
+            operator.configure(hdfs + target.replace(endpoint.toString(), proxy.endpoint()));
             consumer.awaitAnother();
-            operator.killWhen(choke::isShut, "move", topic.name(), "--to", "minio");
+            operator.killWhen(proxy::isByteLimitReached, "move", topic.name(), "--to", "minio");
             assertEquals(Set.of("hdfs", "minio"), storesOf(topic));
             consumer.awaitAnother();
 
-            Rewritten rest = archive.rewrite("move", topic.name(), "minio");
+            RewriteCounts rest = archive.rewrite("move", topic.name(), "minio");
             assertTrue(rest.changed() > 0 && rest.skipped() > 0, rest::toString);
             assertEquals(segments.size(), rest.changed() + rest.skipped());
             consumer.awaitAnother();
@@ -106,7 +109,7 @@ class EveryStoreTest extends ConfiguredTest {
                 segments.size(),
                 minio.keys("data/").stream().filter(key -> key.endsWith(".log")).count());
         restartWith(SMALL_CACHE + target);
-        Replay.assertWhole(topic, records);
+        Replay.assertAllRecords(topic, records);
     }
 
     private Set<String> storesOf(Topic topic) throws Exception {

@@ -34,9 +34,9 @@ import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.io.TempDir;
 
-/** The metadata manager when something is wrong. */
+/** Tests coldlog's metadata manager with a missing sidecar, interrupts, invalid updates and invalid settings. */
 class MetadataManagerTest {
-    private static final byte[] LOG = new Batches(2, "none", TimestampType.CREATE_TIME).write(0, 50);
+    private static final byte[] LOG = new RecordBatchFormat(2, "none", TimestampType.CREATE_TIME).write(0, 50);
 
     private final TopicIdPartition partition = new TopicIdPartition(Uuid.randomUuid(), 0, "direct");
     private final RemoteLogSegmentMetadata segment = new RemoteLogSegmentMetadata(
@@ -45,12 +45,12 @@ class MetadataManagerTest {
     @TempDir
     Path dir;
 
-    private Plugins plugins;
+    private PackagedPlugins plugins;
     private RemoteLogMetadataManager manager;
 
     @BeforeEach
     void start() throws Exception {
-        plugins = new Plugins(new Archive(Store.of(SharedStack.STORE_KIND, dir), dir), dir);
+        plugins = new PackagedPlugins(new Archive(Store.of(SharedStack.STORE_KIND, dir), dir), dir);
         manager = plugins.metadata;
         manager.onPartitionLeadershipChanges(Set.of(partition), Set.of());
     }
@@ -61,7 +61,7 @@ class MetadataManagerTest {
     }
 
     @Test
-    void withNoSidecarItIsNotReadyAndNoLookupIsEmpty() throws Exception {
+    void withNoSidecarPartitionsAreNotReadyAndLookupsThrow() throws Exception {
         plugins.copy(segment, LOG);
         plugins.sidecar.kill();
         manager.onPartitionLeadershipChanges(Set.of(), Set.of(partition));
@@ -76,7 +76,7 @@ class MetadataManagerTest {
     }
 
     @Test
-    void anInterruptIsNoAnswerAndDoesNotEscapeIsReady() {
+    void anInterruptFailsALookupButNotIsReady() {
         manager.onPartitionLeadershipChanges(Set.of(partition), Set.of());
         Thread.currentThread().interrupt();
         assertDoesNotThrow(() -> manager.isReady(partition));
@@ -99,30 +99,31 @@ class MetadataManagerTest {
     void aCopyThatTheIndexLacksCannotFinish() throws Exception {
         assertThrows(
                 RemoteResourceNotFoundException.class,
-                () -> manager.updateRemoteLogSegmentMetadata(to(COPY_SEGMENT_FINISHED)));
+                () -> manager.updateRemoteLogSegmentMetadata(updateTo(COPY_SEGMENT_FINISHED)));
         manager.addRemoteLogSegmentMetadata(segment).get();
         assertThrows(
                 RemoteResourceNotFoundException.class,
-                () -> manager.updateRemoteLogSegmentMetadata(to(COPY_SEGMENT_FINISHED)));
+                () -> manager.updateRemoteLogSegmentMetadata(updateTo(COPY_SEGMENT_FINISHED)));
         assertEquals(Optional.empty(), manager.highestOffsetForEpoch(partition, 0));
 
         plugins.copy(segment, LOG);
-        manager.updateRemoteLogSegmentMetadata(to(COPY_SEGMENT_FINISHED)).get();
-        manager.updateRemoteLogSegmentMetadata(to(COPY_SEGMENT_FINISHED)).get();
+        manager.updateRemoteLogSegmentMetadata(updateTo(COPY_SEGMENT_FINISHED)).get();
+        manager.updateRemoteLogSegmentMetadata(updateTo(COPY_SEGMENT_FINISHED)).get();
     }
 
     @Test
-    void onlyAStartedCopyIsAddedAndNothingIsUpdatedToThat() {
-        var done = segment.createWithUpdates(to(COPY_SEGMENT_FINISHED));
+    void invalidStateTransitionsAreRejected() {
+        var done = segment.createWithUpdates(updateTo(COPY_SEGMENT_FINISHED));
         assertThrows(IllegalArgumentException.class, () -> manager.addRemoteLogSegmentMetadata(done));
         assertThrows(
-                IllegalArgumentException.class, () -> manager.updateRemoteLogSegmentMetadata(to(COPY_SEGMENT_STARTED)));
+                IllegalArgumentException.class,
+                () -> manager.updateRemoteLogSegmentMetadata(updateTo(COPY_SEGMENT_STARTED)));
     }
 
     @Test
     void aWrongSettingIsNamedAndAPreviousPluginIsRefused() throws Exception {
-        try (var second = Plugins.load("ColdlogMetadataManager", RemoteLogMetadataManager.class);
-                var storage = Plugins.load("ColdlogStorageManager", RemoteStorageManager.class)) {
+        try (var second = PackagedPlugins.load("ColdlogMetadataManager", RemoteLogMetadataManager.class);
+                var storage = PackagedPlugins.load("ColdlogStorageManager", RemoteStorageManager.class)) {
             String message = assertThrows(ConfigException.class, () -> second.configure(Map.of()))
                     .getMessage();
             assertTrue(message.contains("rlmm.config.address"), message);
@@ -142,7 +143,7 @@ class MetadataManagerTest {
         }
     }
 
-    private RemoteLogSegmentMetadataUpdate to(RemoteLogSegmentState state) {
+    private RemoteLogSegmentMetadataUpdate updateTo(RemoteLogSegmentState state) {
         return new RemoteLogSegmentMetadataUpdate(segment.remoteLogSegmentId(), 0, Optional.empty(), state, 1);
     }
 }

@@ -7,10 +7,10 @@ import java.nio.file.Files;
 import java.util.List;
 import org.junit.jupiter.api.Test;
 
-/** What {@code coldlog doctor} says of a mirror's brokers. */
+/** Tests the checks that {@code coldlog doctor} makes on a mirror's brokers. */
 class MirrorDoctorTest extends MirrorTest {
     @Test
-    void itLogsInReachesEachBrokerAndFetches() throws Exception {
+    void doctorLogsInReachesEachBrokerAndFetches() throws Exception {
         Topic topic = newTopic();
         produce(topic, 10);
         Files.writeString(dir.resolve("ca.pem"), shared.identity().certificate());
@@ -24,13 +24,13 @@ class MirrorDoctorTest extends MirrorTest {
                 topics = ['%s', 'absent']
                 """.formatted(shared.securedAddress(), topic.name()));
 
-        Files.writeString(dir.resolve("login"), Lakeside.USER + ":" + Lakeside.PASSWORD + "x");
+        Files.writeString(dir.resolve("login"), MirrorFixture.USER + ":" + MirrorFixture.PASSWORD + "x");
         archive.failure("doctor");
         assertMentions(
                 Files.readString(dir.resolve("command.out")),
                 List.of("FAILED list topics", "Authentication failed", "credentials_file in [brokers]"));
 
-        Files.writeString(dir.resolve("login"), Lakeside.USER + ":" + Lakeside.PASSWORD);
+        Files.writeString(dir.resolve("login"), MirrorFixture.USER + ":" + MirrorFixture.PASSWORD);
         assertMentions(
                 archive.text("doctor"),
                 List.of("ok each broker 1 reached", "ok fetch " + topic.name() + "\n", "absent is not on the brokers"));

@@ -6,8 +6,8 @@ import static org.junit.jupiter.api.Assertions.assertTrue;
 import com.google.gson.JsonObject;
 import io.coldlog.harness.Catalog;
 import io.coldlog.harness.Cluster;
-import io.coldlog.harness.Cluster.Manager;
-import io.coldlog.harness.Orders;
+import io.coldlog.harness.Cluster.MetadataManager;
+import io.coldlog.harness.OrderGenerator;
 import io.coldlog.harness.Project;
 import io.coldlog.harness.PyIceberg;
 import io.coldlog.harness.Store;
@@ -23,7 +23,7 @@ import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.condition.EnabledIfSystemProperty;
 import org.junit.jupiter.api.io.TempDir;
 
-/** A mirror that has brokers, through a clean leader election and an unclean one. */
+/** Tests a mirror that reads from brokers, through a clean leader election and an unclean one. */
 @EnabledIfSystemProperty(named = "harness.store", matches = "s3", disabledReason = "once for each Kafka is enough")
 class MirrorElectionTest {
     @TempDir
@@ -32,11 +32,11 @@ class MirrorElectionTest {
     private final List<JsonObject> expected = new ArrayList<>();
 
     @Test
-    void itStopsAtReplacedRecordsAndThenTakesTheirReplacementsFromTheNewLeader() throws Exception {
+    void theMirrorStopsAtReplacedRecordsAndThenReadsTheirReplacements() throws Exception {
         Store store = Store.of("directory", dir);
         try (Cluster cluster = new Cluster(Project.kafkaVersion() + "-mirror-election", store, 1)) {
-            cluster.add(Manager.COLDLOGS, store);
-            cluster.add(Manager.COLDLOGS, store);
+            cluster.add(MetadataManager.COLDLOG, store);
+            cluster.add(MetadataManager.COLDLOG, store);
             cluster.start();
             Topic survivor = Topic.create(cluster.broker(2), "orders", Map.of(), 1);
             Topic loser = survivor.on(cluster.broker(1));
@@ -51,15 +51,15 @@ class MirrorElectionTest {
             loser.offload();
             loser.broker().stop();
 
-            // With no sidecar the archive never hears of the election, so it still offers the lost records.
+            // With no sidecar, the election is never recorded in the archive, which still serves the lost records.
             cluster.sidecar(2).kill();
             cluster.sidecar(1).kill();
             survivor.broker().start();
             survivor.elect(ElectionType.UNCLEAN, 2);
             for (int count : List.of(20, 60)) {
                 produce(survivor, count);
-                String complaint = cluster.archive().failure(once(survivor));
-                assertTrue(complaint.contains("replaced offsets 100 to 149"), complaint);
+                String errors = cluster.archive().failure(once(survivor));
+                assertTrue(errors.contains("replaced offsets 100 to 149"), errors);
             }
 
             cluster.archive().run(once(survivor, "--accept-divergence"));
@@ -68,16 +68,16 @@ class MirrorElectionTest {
             try (var python = new PyIceberg(dir.resolve("pyiceberg.log"))) {
                 List<JsonObject> rows = python.table(catalog(), "kafka.orders").rows();
                 assertEquals(240, rows.size());
-                Rows.assertSame(byTime(expected), byTime(rows));
+                RowFormat.assertSame(byTime(expected), byTime(rows));
             }
         }
     }
 
     private void produce(Topic topic, int count) throws Exception {
-        expected.addAll(Rows.JSON.of(topic, Workload.produce(topic, Orders.ofYesterday(), count)));
+        expected.addAll(RowFormat.JSON.of(topic, Workload.produce(topic, OrderGenerator.ofYesterday(), count)));
     }
 
-    /** Gives an order to the two rows that share a replaced offset. */
+    /** Sorts rows by timestamp, so that the two rows that share a replaced offset have a fixed order. */
     private static List<JsonObject> byTime(List<JsonObject> rows) {
         Comparator<JsonObject> order =
                 Comparator.comparing(row -> row.get("kafka_timestamp").getAsString());

@@ -19,9 +19,12 @@ import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.Test;
 
-/** Kills and rivals, as in apache/iceberg#16282, and lost replies, as in apache/iceberg#12792. */
+/**
+ * Tests that the mirror writes each record once despite kills and competing mirrors (as in apache/iceberg#16282) and
+ * lost commit replies (as in apache/iceberg#12792).
+ */
 class MirrorFaultsTest extends MirrorTest {
-    /** The catalog's, to the commits that were meddled with. */
+    /** The HTTP statuses that the catalog returned for the intercepted commits. */
     private final List<Integer> statuses = new CopyOnWriteArrayList<>();
 
     private CatalogProxy proxy;
@@ -32,7 +35,7 @@ class MirrorFaultsTest extends MirrorTest {
     void startProxy() throws Exception {
         proxy = new CatalogProxy();
         topic = newTopic();
-        table = table(Kind.REST, topic);
+        table = table(CatalogKind.REST, topic);
         produce(topic, 200);
     }
 
@@ -48,7 +51,7 @@ class MirrorFaultsTest extends MirrorTest {
             var killed = new CompletableFuture<Reply>();
             proxy.atNextCommit(commit -> {
                 if (isApplied) {
-                    pass(commit);
+                    forward(commit);
                 }
                 reached.complete(null);
                 return killed.get();
@@ -61,58 +64,58 @@ class MirrorFaultsTest extends MirrorTest {
         }
         assertEquals(List.of(200, 200, 200), statuses);
         catchUp(table.catalog(), topic);
-        Rows.assertSame(expected, table.rows());
+        RowFormat.assertSame(expected, table.rows());
     }
 
     @Test
     void ofTwoMirrorsThatCommitTheSameRecordsOneLoses() throws Exception {
         for (int round = 0; round < 2; round++) {
             var both = new CyclicBarrier(2);
-            List<Mirror> rivals = new ArrayList<>();
+            List<Mirror> competitors = new ArrayList<>();
             statuses.clear();
-            while (rivals.size() < both.getParties()) {
+            while (competitors.size() < both.getParties()) {
                 proxy.atNextCommit(commit -> {
-                    both.await(Await.PATIENCE.toSeconds(), SECONDS);
-                    // One at a time, so that only the commit's own requirements can refuse it.
+                    both.await(Await.TIMEOUT.toSeconds(), SECONDS);
+                    // Forward one commit at a time, so that only a commit's own requirements can reject it.
                     synchronized (both) {
-                        return pass(commit);
+                        return forward(commit);
                     }
                 });
-                rivals.add(once(proxy.catalog(), topic));
+                competitors.add(once(proxy.catalog(), topic));
             }
-            for (Mirror rival : rivals) {
-                rival.awaitExit(0);
+            for (Mirror competitor : competitors) {
+                competitor.awaitExit(0);
             }
             assertEquals(List.of(200, 409), statuses);
-            Rows.assertSame(expected, table.rows());
+            RowFormat.assertSame(expected, table.rows());
             produce(topic, 200);
         }
     }
 
     @Test
     void twoMirrorsOnOneSqliteFileThatAreKilledInTurnRepeatNothing() throws Exception {
-        Table inSqlite = table(Kind.SQLITE, topic);
-        Mirror[] rivals = {follow(inSqlite.catalog(), topic), follow(inSqlite.catalog(), topic)};
+        Table inSqlite = table(CatalogKind.SQLITE, topic);
+        Mirror[] competitors = {follow(inSqlite.catalog(), topic), follow(inSqlite.catalog(), topic)};
         for (int round = 0; round < 10; round++) {
             var before = Dirs.files(warehouse());
             produce(topic, 200);
-            rivals[round % 2].await("a new file", () -> !before.containsAll(Dirs.files(warehouse())));
-            rivals[round % 2].kill();
-            rivals[round % 2] = follow(inSqlite.catalog(), topic);
+            competitors[round % 2].await("a new file", () -> !before.containsAll(Dirs.files(warehouse())));
+            competitors[round % 2].kill();
+            competitors[round % 2] = follow(inSqlite.catalog(), topic);
         }
         produce(topic, 200);
-        awaitExpected(rivals[0], inSqlite);
+        awaitExpected(competitors[0], inSqlite);
     }
 
     @Test
     void aCommitWhoseReplyIsLostIsNeitherRepeatedNorDeleted() throws Exception {
         for (int round = 1; round <= 2; round++) {
             proxy.atNextCommit(commit -> {
-                pass(commit);
+                forward(commit);
                 return Reply.GATEWAY_TIMEOUT;
             });
             catchUp(proxy.catalog(), topic);
-            Rows.assertSame(expected, table.rows());
+            RowFormat.assertSame(expected, table.rows());
             assertEquals(round, table.operations().size());
             produce(topic, 200);
         }
@@ -123,17 +126,17 @@ class MirrorFaultsTest extends MirrorTest {
     void aCommitThatTakesEffectAfterItsTimeoutIsNeitherRepeatedNorDeleted() throws Exception {
         proxy.atNextCommit(late -> {
             proxy.atNextCommit(retry -> {
-                pass(late);
-                return pass(retry);
+                forward(late);
+                return forward(retry);
             });
             return Reply.GATEWAY_TIMEOUT;
         });
         catchUp(proxy.catalog(), topic);
         assertEquals(List.of(200, 409), statuses);
-        Rows.assertSame(expected, table.rows());
+        RowFormat.assertSame(expected, table.rows());
     }
 
-    private Reply pass(Callable<Reply> commit) throws Exception {
+    private Reply forward(Callable<Reply> commit) throws Exception {
         Reply reply = commit.call();
         statuses.add(reply.status());
         return reply;

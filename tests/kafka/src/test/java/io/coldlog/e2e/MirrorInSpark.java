@@ -1,6 +1,6 @@
 package io.coldlog.e2e;
 
-import static io.coldlog.harness.PyIceberg.EVERY_ROW;
+import static io.coldlog.harness.PyIceberg.ALL_ROWS;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertFalse;
 import static org.junit.jupiter.api.Assertions.assertTrue;
@@ -21,21 +21,21 @@ import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.CsvSource;
 import org.junit.jupiter.params.provider.EnumSource;
 
-/** Spark reads and changes the mirror's tables. {@code make test-spark} runs it. */
+/** Tests that Spark can read and change the mirror's tables. {@code make test-spark} runs it. */
 class MirrorInSpark extends MirrorTest {
     private static final String SELECT = "SELECT * FROM %s";
-    /** As many small files as the mirror waits for before it merges them. */
-    private static final int RIPE = 5;
+    /** The number of small files at which the mirror compacts them. */
+    private static final int FILES_TO_COMPACT = 5;
 
     @ParameterizedTest
     @CsvSource({"SQLITE, RAW", "SQLITE, JSON", "REST, RAW", "REST, JSON"})
-    void aTableHasExactlyTheCommittedRecords(Kind kind, Rows format) throws Exception {
-        Rows.assertSame(format.of(shared.orders()), spark(mirrorOrders(kind, format), SELECT));
+    void aTableHasExactlyTheCommittedRecords(CatalogKind kind, RowFormat format) throws Exception {
+        RowFormat.assertSame(format.of(shared.orders()), spark(mirrorOrders(kind, format), SELECT));
     }
 
     @ParameterizedTest
     @EnumSource
-    void itsCompactionAndExpiryChangeNothing(Kind kind) throws Exception {
+    void sparksCompactionAndExpiryChangeNothing(CatalogKind kind) throws Exception {
         Topic topic = newTopic();
         Table table = table(kind, topic);
         append(table, topic, 2);
@@ -45,17 +45,17 @@ class MirrorInSpark extends MirrorTest {
                     "CALL system.rewrite_data_files(table => '%s', options => map('rewrite-all', 'true'))",
                     "CALL system.expire_snapshots(table => '%s', older_than => TIMESTAMP '2999-01-01', retain_last => 1)",
                     SELECT);
-            Rows.assertSame(expected, rows);
+            RowFormat.assertSame(expected, rows);
             assertEquals(List.of("replace"), table.operations());
             append(table, topic, 2);
         }
-        Rows.assertSame(expected, spark(table, SELECT));
+        RowFormat.assertSame(expected, spark(table, SELECT));
     }
 
     @Test
-    void rowsThatItDeletedStayDeletedThroughCompactionAndOrphanRemoval() throws Exception {
+    void rowsDeletedBySparkStayDeletedThroughCompactionAndOrphanRemoval() throws Exception {
         Topic topic = newTopic();
-        Table table = table(Kind.SQLITE, topic);
+        Table table = table(CatalogKind.SQLITE, topic);
         append(table, topic, 2);
         List<JsonObject> deleteFiles = spark(
                 table,
@@ -65,11 +65,11 @@ class MirrorInSpark extends MirrorTest {
         assertFalse(deleteFiles.isEmpty());
         expected.removeIf(row -> row.get("kafka_offset").getAsLong() % 3 == 0);
 
-        append(table, topic, RIPE);
+        append(table, topic, FILES_TO_COMPACT);
         assertTrue(table.operations().contains("replace"), "the mirror has merged nothing");
-        Rows.assertSame(expected, table.rows());
+        RowFormat.assertSame(expected, table.rows());
 
-        Path someFile = path(table.files(EVERY_ROW).get(0));
+        Path someFile = path(table.files(ALL_ROWS).get(0));
         Path orphan = Files.copy(someFile, someFile.resolveSibling("orphan.parquet"));
         for (Path file : Dirs.files(warehouse())) {
             Files.setLastModifiedTime(file, FileTime.from(Instant.now().minus(Duration.ofDays(2))));
@@ -78,7 +78,7 @@ class MirrorInSpark extends MirrorTest {
         assertFalse(Files.exists(orphan));
         deleteFiles.forEach(
                 row -> assertTrue(Files.exists(path(row.get("file_path").getAsString())), row::toString));
-        Rows.assertSame(expected, spark(table, SELECT));
+        RowFormat.assertSame(expected, spark(table, SELECT));
     }
 
     private void append(Table table, Topic topic, int times) throws Exception {
@@ -88,15 +88,15 @@ class MirrorInSpark extends MirrorTest {
         }
     }
 
-    /** Nothing in Iceberg's locations is escaped. */
+    /** Converts an Iceberg location to a path. Locations are not URL-escaped. */
     private static Path path(String location) {
         return Path.of(location.replaceFirst("^file:", ""));
     }
 
-    /** Each statement is a format for the table's name. */
+    /** Runs statements in Spark. Each is a format string that takes the table's name. */
     private List<JsonObject> spark(Table table, String... statements) throws Exception {
         String name = "`" + table.name().replace(".", "`.`") + "`";
         String[] named = Stream.of(statements).map(each -> each.formatted(name)).toArray(String[]::new);
-        return new Programs(dir).spark(table.catalog().inSpark(named));
+        return new ExternalClients(dir).spark(table.catalog().inSpark(named));
     }
 }

@@ -8,7 +8,7 @@ import io.coldlog.harness.Archive.Segment;
 import io.coldlog.harness.Await;
 import io.coldlog.harness.Entry;
 import io.coldlog.harness.Mirror;
-import io.coldlog.harness.Orders;
+import io.coldlog.harness.OrderGenerator;
 import io.coldlog.harness.PyIceberg.Table;
 import io.coldlog.harness.Topic;
 import io.coldlog.harness.Workload;
@@ -22,7 +22,7 @@ import org.junit.jupiter.api.Test;
 import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.ValueSource;
 
-/** A mirror that has brokers. */
+/** Tests a mirror that reads from brokers as well as from the archive. */
 class MirrorLiveTest extends MirrorTest {
     private Topic topic;
 
@@ -33,10 +33,10 @@ class MirrorLiveTest extends MirrorTest {
     }
 
     @Test
-    void itPassesFromTheArchiveToTheBrokerAndBackAfterAPause() throws Exception {
-        Table table = table(Kind.REST, topic);
+    void theMirrorSwitchesFromTheArchiveToTheBrokerAndBackAfterAPause() throws Exception {
+        Table table = table(CatalogKind.REST, topic);
         archive.configure("[control]\ninterval = '200ms'");
-        Topic.offloadSoFar(List.of(topic));
+        Topic.offloadExistingRecords(List.of(topic));
         produce(topic, 300);
         Mirror mirror = follow(table.catalog(), topic);
         awaitExpected(mirror, table);
@@ -48,10 +48,10 @@ class MirrorLiveTest extends MirrorTest {
         mirror.await("the pause", () -> isPaused(table));
         var beforePause = List.copyOf(expected);
         produce(topic, 300);
-        Topic.offloadSoFar(List.of(topic));
+        Topic.offloadExistingRecords(List.of(topic));
         produce(topic, 300);
-        Rows.assertSame(beforePause, table.rows());
-        // The broker could serve what it has tiered, but not with no sidecar.
+        RowFormat.assertSame(beforePause, table.rows());
+        // Kill the sidecar so that the broker cannot serve tiered records, and the mirror has to read the archive.
         shared.stack().sidecar().kill();
         try {
             archive.run("resume", "--mirror", topic.name());
@@ -78,33 +78,33 @@ class MirrorLiveTest extends MirrorTest {
     }
 
     @Test
-    void itHidesAbortedAndOpenTransactionsAndFindsANewPartition() throws Exception {
-        Table table = table(Kind.SQLITE, topic);
+    void theMirrorHidesAbortedAndOpenTransactionsAndFindsANewPartition() throws Exception {
+        Table table = table(CatalogKind.SQLITE, topic);
         try (Workload workload = Transactions.transactional(
-                topic.name(), settings -> new Workload(topic, Orders.ofYesterday(), settings))) {
+                topic.name(), settings -> new Workload(topic, OrderGenerator.ofYesterday(), settings))) {
             var producer = workload.producer();
             producer.beginTransaction();
             workload.send(100);
             producer.abortTransaction();
             producer.beginTransaction();
-            expected.addAll(Rows.JSON.of(topic, workload.send(100)));
+            expected.addAll(RowFormat.JSON.of(topic, workload.send(100)));
             producer.commitTransaction();
             producer.beginTransaction();
             List<Entry> open = workload.send(100);
             Mirror mirror = follow(table.catalog(), topic);
             awaitExpected(mirror, table);
 
-            // These rows show too that it has looked again.
+            // These rows also show that the mirror has polled again.
             produce(topic.expand(broker), 100);
             awaitExpected(mirror, table);
 
             producer.commitTransaction();
-            expected.addAll(Rows.JSON.of(topic, open));
+            expected.addAll(RowFormat.JSON.of(topic, open));
             producer.beginTransaction();
             workload.send(100);
             awaitExpected(mirror, table);
 
-            // Behind the open transaction, so they wait for its end.
+            // These records follow the open transaction, so they appear only after it ends.
             produce(topic, 100);
             producer.abortTransaction();
             awaitExpected(mirror, table);
@@ -125,28 +125,28 @@ class MirrorLiveTest extends MirrorTest {
                 mechanism = '%s'
                 credentials_file = 'login'
                 """.formatted(shared.securedAddress(), mechanism));
-        Table table = table(Kind.SQLITE, topic);
+        Table table = table(CatalogKind.SQLITE, topic);
         String[] once = table.catalog()
                 .command("mirror", topic.name(), "--format=json", "--once")
                 .toArray(String[]::new);
 
-        Files.writeString(dir.resolve("login"), Lakeside.USER + ":" + Lakeside.PASSWORD + "x");
-        String complaint = archive.failure(once);
-        assertTrue(complaint.contains("Authentication failed"), complaint);
+        Files.writeString(dir.resolve("login"), MirrorFixture.USER + ":" + MirrorFixture.PASSWORD + "x");
+        String errors = archive.failure(once);
+        assertTrue(errors.contains("Authentication failed"), errors);
 
-        Files.writeString(dir.resolve("login"), Lakeside.USER + ":" + Lakeside.PASSWORD);
+        Files.writeString(dir.resolve("login"), MirrorFixture.USER + ":" + MirrorFixture.PASSWORD);
         archive.run(once);
-        Rows.assertSame(expected, table.rows());
+        RowFormat.assertSame(expected, table.rows());
     }
 
     private void addScramUser(ScramMechanism mechanism) throws Exception {
         var credential = new ScramCredentialInfo(mechanism, 4096);
-        var user = new UserScramCredentialUpsertion(Lakeside.USER, credential, Lakeside.PASSWORD);
+        var user = new UserScramCredentialUpsertion(MirrorFixture.USER, credential, MirrorFixture.PASSWORD);
         broker.admin().alterUserScramCredentials(List.of(user)).all().get();
         Await.until("the broker to know the user", () -> {
             var known = broker.admin().describeUserScramCredentials().all().get();
-            return known.containsKey(Lakeside.USER)
-                    && known.get(Lakeside.USER).credentialInfos().contains(credential);
+            return known.containsKey(MirrorFixture.USER)
+                    && known.get(MirrorFixture.USER).credentialInfos().contains(credential);
         });
     }
 }

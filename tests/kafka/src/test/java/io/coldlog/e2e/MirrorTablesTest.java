@@ -1,6 +1,6 @@
 package io.coldlog.e2e;
 
-import static io.coldlog.harness.PyIceberg.EVERY_ROW;
+import static io.coldlog.harness.PyIceberg.ALL_ROWS;
 import static org.junit.jupiter.api.Assertions.assertArrayEquals;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertTrue;
@@ -8,7 +8,7 @@ import static org.junit.jupiter.api.Assertions.assertTrue;
 import com.google.gson.JsonObject;
 import io.coldlog.harness.Dirs;
 import io.coldlog.harness.Entry;
-import io.coldlog.harness.Orders;
+import io.coldlog.harness.OrderGenerator;
 import io.coldlog.harness.PyIceberg.Table;
 import io.coldlog.harness.Replay;
 import io.coldlog.harness.Topic;
@@ -26,7 +26,7 @@ import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.CsvSource;
 import org.junit.jupiter.params.provider.EnumSource;
 
-/** What PyIceberg reads of topics that the broker has tiered. */
+/** Tests the tables that the mirror builds from tiered topics, by reading them with PyIceberg. */
 class MirrorTablesTest extends MirrorTest {
     @ParameterizedTest
     @CsvSource({
@@ -35,17 +35,17 @@ class MirrorTablesTest extends MirrorTest {
         "REST, RAW, /almacén/",
         "REST, JSON, /almacén/"
     })
-    void aTableHasExactlyTheCommittedRecords(Kind kind, Rows format, String folder) throws Exception {
+    void aTableHasExactlyTheCommittedRecords(CatalogKind kind, RowFormat format, String directory) throws Exception {
         Table table = mirrorOrders(kind, format);
-        Rows.assertSame(format.of(shared.orders()), table.rows());
-        table.files(EVERY_ROW).forEach(file -> assertTrue(file.contains(folder), file));
+        RowFormat.assertSame(format.of(shared.orders()), table.rows());
+        table.files(ALL_ROWS).forEach(file -> assertTrue(file.contains(directory), file));
     }
 
     @Test
     void aFilterSkipsFilesAndMissesNoRow() throws Exception {
-        Table table = mirrorOrders(Kind.SQLITE, Rows.JSON);
-        List<JsonObject> all = Rows.JSON.of(shared.orders());
-        // These two are a file's bounds, which are cut short.
+        Table table = mirrorOrders(CatalogKind.SQLITE, RowFormat.JSON);
+        List<JsonObject> all = RowFormat.JSON.of(shared.orders());
+        // The lowest and highest ids are a file's column bounds, which Iceberg truncates.
         List<String> ids = all.stream()
                 .filter(row -> row.has("id"))
                 .map(row -> row.get("id").getAsString())
@@ -64,12 +64,13 @@ class MirrorTablesTest extends MirrorTest {
 
         Predicate<JsonObject> isInTokyo = row -> row.has("address")
                 && row.getAsJsonObject("address").get("city").getAsString().equals("東京");
-        Rows.assertSame(all.stream().filter(isInTokyo).toList(), table.rows("address.city = '東京'", "*"));
+        RowFormat.assertSame(all.stream().filter(isInTokyo).toList(), table.rows("address.city = '東京'", "*"));
     }
 
     private void assertPrunes(Table table, String where, Predicate<JsonObject> wanted) throws Exception {
-        Rows.assertSame(Rows.JSON.of(shared.orders()).stream().filter(wanted).toList(), table.rows(where, "*"));
-        assertTrue(table.files(where).size() < table.files(EVERY_ROW).size(), where + " skips no file");
+        RowFormat.assertSame(
+                RowFormat.JSON.of(shared.orders()).stream().filter(wanted).toList(), table.rows(where, "*"));
+        assertTrue(table.files(where).size() < table.files(ALL_ROWS).size(), where + " skips no file");
     }
 
     private static LocalDate dayOf(JsonObject row) {
@@ -79,16 +80,16 @@ class MirrorTablesTest extends MirrorTest {
     @Test
     void newFieldsBecomeColumnsWithinARunAndBetweenRuns() throws Exception {
         Topic topic = newTopic();
-        Orders withCoupon = Orders.ofYesterday().with("\"coupon\":\"SPRING\"");
+        OrderGenerator withCoupon = OrderGenerator.ofYesterday().with("\"coupon\":\"SPRING\"");
         produce(topic, 300);
         produce(topic, withCoupon, 300);
-        tierAndMirror(topic, Rows.JSON, expected);
+        tierAndMirror(topic, RowFormat.JSON, expected);
         produce(topic, withCoupon.with("\"gift\":{\"wrapped\":true,\"tags\":[\"red\",\"large\"]}"), 300);
         produce(topic, 300);
-        tierAndMirror(topic, Rows.JSON, expected);
+        tierAndMirror(topic, RowFormat.JSON, expected);
     }
 
-    /** Aiven's tiered-storage-for-apache-kafka#762. */
+    /** Covers the case reported in Aiven's tiered-storage-for-apache-kafka#762. */
     @Test
     void theTableAndTheBrokerBothGiveEveryRecordOfMixedBatches() throws Exception {
         Topic topic = newTopic();
@@ -102,26 +103,26 @@ class MirrorTablesTest extends MirrorTest {
                 for (Path log : Dirs.files(topic.dir())) {
                     segments.writeBytes(log.toString().endsWith(".log") ? Files.readAllBytes(log) : new byte[0]);
                 }
-                tierAndMirror(topic, Rows.RAW, Rows.RAW.of(topic, written));
-                Replay.assertWhole(topic, written);
+                tierAndMirror(topic, RowFormat.RAW, RowFormat.RAW.of(topic, written));
+                Replay.assertAllRecords(topic, written);
             }
         }
         assertEquals(1_050, written.size());
         assertArrayEquals(segments.toByteArray(), archive.run("cat", topic.name(), "--format", "raw"));
     }
 
-    private void tierAndMirror(Topic topic, Rows format, List<JsonObject> rows) throws Exception {
-        Topic.offloadSoFar(List.of(topic));
-        for (Kind kind : Kind.values()) {
+    private void tierAndMirror(Topic topic, RowFormat format, List<JsonObject> rows) throws Exception {
+        Topic.offloadExistingRecords(List.of(topic));
+        for (CatalogKind kind : CatalogKind.values()) {
             start(catalog(kind), topic.name(), "--format=" + format, "--once").awaitExit(0);
-            Rows.assertSame(rows, table(kind, topic).rows());
+            RowFormat.assertSame(rows, table(kind, topic).rows());
         }
     }
 
-    /** apache/iceberg-rust#2148. */
+    /** Covers the case reported in apache/iceberg-rust#2148. */
     @ParameterizedTest
     @EnumSource
-    void compactionAndExpiryByAnotherEngineChangeNothing(Kind kind) throws Exception {
+    void compactionAndExpiryByAnotherEngineChangeNothing(CatalogKind kind) throws Exception {
         Topic topic = newTopic();
         Table table = table(kind, topic);
         produce(topic, 200);
@@ -134,7 +135,7 @@ class MirrorTablesTest extends MirrorTest {
             }
             produce(topic, 200);
             catchUp(table.catalog(), topic);
-            Rows.assertSame(expected, table.rows());
+            RowFormat.assertSame(expected, table.rows());
         }
     }
 }

@@ -5,7 +5,7 @@ import io.coldlog.harness.Archive;
 import io.coldlog.harness.Broker;
 import io.coldlog.harness.Catalog;
 import io.coldlog.harness.Mirror;
-import io.coldlog.harness.Orders;
+import io.coldlog.harness.OrderGenerator;
 import io.coldlog.harness.PyIceberg.Table;
 import io.coldlog.harness.Topic;
 import io.coldlog.harness.Workload;
@@ -21,10 +21,10 @@ import org.junit.jupiter.api.TestInfo;
 import org.junit.jupiter.api.extension.ExtendWith;
 import org.junit.jupiter.api.io.TempDir;
 
-/** Tests that take turns on one broker and one REST catalog, each with tables of its own. */
-@ExtendWith(Lakeside.Shared.class)
+/** A base class for tests that share one broker and one REST catalog. Each test uses its own tables. */
+@ExtendWith(MirrorFixture.Shared.class)
 abstract class MirrorTest {
-    enum Kind {
+    enum CatalogKind {
         SQLITE,
         REST
     }
@@ -34,21 +34,21 @@ abstract class MirrorTest {
     @TempDir
     Path dir;
 
-    Lakeside shared;
+    MirrorFixture shared;
     Broker broker;
-    /** With a configuration that is this test's to change. */
+    /** The shared archive, with a configuration that this test can change. */
     Archive archive;
-    /** What {@link #produce} has written. */
+    /** The rows expected for the records that {@proxy #produce} has written. */
     final List<JsonObject> expected = new ArrayList<>();
 
     private final List<Mirror> mirrors = new ArrayList<>();
     private Path log;
 
     @BeforeEach
-    void use(Lakeside lakeside, TestInfo test) throws Exception {
-        shared = lakeside;
+    void use(MirrorFixture fixture, TestInfo test) throws Exception {
+        shared = fixture;
         broker = shared.stack().broker();
-        archive = shared.stack().archive().elsewhere(dir);
+        archive = shared.stack().archive().onAnotherMachine(dir);
         log = shared.stack().logs().resolve(test.getTestMethod().orElseThrow().getName() + ".log");
     }
 
@@ -57,11 +57,11 @@ abstract class MirrorTest {
         mirrors.forEach(Mirror::kill);
     }
 
-    Catalog catalog(Kind kind) {
-        return kind == Kind.REST ? Catalog.rest() : Catalog.sqlite(dir, warehouse());
+    Catalog catalog(CatalogKind kind) {
+        return kind == CatalogKind.REST ? Catalog.rest() : Catalog.sqlite(dir, warehouse());
     }
 
-    /** The SQLite catalog's. */
+    /** Returns the SQLite catalog's warehouse directory. */
     Path warehouse() {
         return dir.resolve("entrepôt 倉庫");
     }
@@ -70,13 +70,13 @@ abstract class MirrorTest {
         return Topic.create(broker, "topic" + TOPICS.incrementAndGet(), Map.of());
     }
 
-    /** The one that a topic goes to by default. */
-    Table table(Kind kind, Topic topic) {
+    /** Returns the table that a topic is mirrored to by default. */
+    Table table(CatalogKind kind, Topic topic) {
         return shared.python().table(catalog(kind), "kafka." + topic.name());
     }
 
-    /** Mirrors {@link Lakeside#orders}, to a table whose name is outside ASCII. */
-    Table mirrorOrders(Kind kind, Rows format) throws Exception {
+    /** Mirrors {@proxy MirrorFixture#orders}, to a table whose name is outside ASCII. */
+    Table mirrorOrders(CatalogKind kind, RowFormat format) throws Exception {
         String name = "販売.pedidos_año_" + TOPICS.incrementAndGet();
         archive.configure("[[tables]]\ntopics = ['orders']\nname = '%s'\nformat = '%s'".formatted(name, format));
         start(catalog(kind), "--once").awaitExit(0);
@@ -84,11 +84,11 @@ abstract class MirrorTest {
     }
 
     void produce(Topic topic, int count) throws Exception {
-        produce(topic, Orders.ofYesterday(), count);
+        produce(topic, OrderGenerator.ofYesterday(), count);
     }
 
-    void produce(Topic topic, Orders orders, int count) throws Exception {
-        expected.addAll(Rows.JSON.of(topic, Workload.produce(topic, orders, count)));
+    void produce(Topic topic, OrderGenerator orders, int count) throws Exception {
+        expected.addAll(RowFormat.JSON.of(topic, Workload.produce(topic, orders, count)));
     }
 
     Mirror start(Catalog catalog, String... args) throws IOException {
@@ -96,12 +96,12 @@ abstract class MirrorTest {
         return mirrors.get(mirrors.size() - 1);
     }
 
-    /** As JSON, from the archive and the broker, with no rest to speak of. */
+    /** Starts a mirror that follows the topic as JSON, from the archive and the broker, and commits every 200 ms. */
     Mirror follow(Catalog catalog, Topic topic) throws IOException {
         return start(catalog, topic.name(), "--format=json", "--brokers", broker.bootstrap(), "--interval=200ms");
     }
 
-    /** The same, up to the present. */
+    /** Starts a mirror that copies the topic as JSON up to its current end, and then exits. */
     Mirror once(Catalog catalog, Topic topic) throws IOException {
         return start(catalog, topic.name(), "--format=json", "--brokers", broker.bootstrap(), "--once");
     }
@@ -110,9 +110,9 @@ abstract class MirrorTest {
         once(catalog, topic).awaitExit(0);
     }
 
-    /** Waits until the table has as many rows as {@link #expected}, and checks that they are those. */
+    /** Waits until the table has as many rows as {@proxy #expected}, and checks that they are those. */
     void awaitExpected(Mirror mirror, Table table) throws Exception {
         mirror.await(expected.size() + " rows", () -> table.count() >= expected.size());
-        Rows.assertSame(expected, table.rows());
+        RowFormat.assertSame(expected, table.rows());
     }
 }

@@ -27,12 +27,12 @@ import org.junit.jupiter.api.BeforeAll;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.io.TempDir;
 
-/** An operator steers a real broker, whose sidecar has the default settings. */
+/** Tests pausing, rate limits, flushes and a store outage, on a real broker whose sidecar has default settings. */
 class OperationsTest {
     @TempDir
     static Path dir;
 
-    private static Choke choke;
+    private static FaultProxy proxy;
     private static Archive archive;
     private static Sidecar sidecar;
     private static Broker broker;
@@ -41,8 +41,8 @@ class OperationsTest {
     @BeforeAll
     static void start() throws Exception {
         Path logs = Project.logs("operations");
-        choke = new Choke(URI.create(Project.server("COLDLOG_TEST_S3_ENDPOINT")), Long.MAX_VALUE);
-        archive = new Archive(Store.of("s3", dir).via(choke.endpoint()), dir);
+        proxy = new FaultProxy(URI.create(Project.requireEnv("COLDLOG_TEST_S3_ENDPOINT")), Long.MAX_VALUE);
+        archive = new Archive(Store.of("s3", dir).via(proxy.endpoint()), dir);
         address = "unix:" + dir.resolve("coldlog.sock");
         sidecar = new Sidecar(archive, dir.resolve("sidecar"), logs.resolve("sidecar.log"));
         Map<String, String> settings = Broker.settingsWithMetadataManager(address);
@@ -55,7 +55,7 @@ class OperationsTest {
     static void stop() throws Exception {
         broker.close();
         sidecar.close();
-        choke.close();
+        proxy.close();
     }
 
     @Test
@@ -63,29 +63,29 @@ class OperationsTest {
         Topic topic = Topic.create(broker, "paused", Map.of());
         List<Entry> records = new ArrayList<>(Workload.produce(topic, 2_000));
         topic.offload();
-        change("pause", topic.name(), "--comment", "a test");
+        runControlCommand("pause", topic.name(), "--comment", "a test");
 
         int mark = broker.logMark();
         records.addAll(Workload.produce(topic, 2_000));
         broker.awaitLog(mark, "uploads are paused (ADMINISTRATIVE: a test)");
         Await.until("the lag to show", () -> lagOffsets(topic) > 0);
-        Replay.assertWhole(topic, records);
+        Replay.assertAllRecords(topic, records);
         assertEquals(2_000, topic.offset(OffsetSpec.earliestLocal()));
 
-        change("resume", topic.name());
+        runControlCommand("resume", topic.name());
         topic.offload();
-        Replay.assertWhole(topic, records);
+        Replay.assertAllRecords(topic, records);
         assertEquals(List.of(), archive.objects(topic.name(), ".gone"));
     }
 
     @Test
     void twentyLimitedPartitionsLeaveACopierThreadAndAFlushLiftsTheirLimit() throws Exception {
-        change("policy", "set", "limited", "upload_rate=100KB/s");
+        runControlCommand("policy", "set", "limited", "upload_rate=100KB/s");
         List<Topic> limited = new ArrayList<>(List.of(Topic.create(broker, "limited", Map.of())));
         while (limited.size() < 20) {
             limited.add(limited.get(limited.size() - 1).expand(broker));
         }
-        // A thread that ten partitions compete with would not be free again for longer than the test waits.
+        // If these partitions held every copier thread, none would be free again before the test timed out.
         for (Topic partition : limited) {
             Workload.produce(partition, 3_500);
         }
@@ -104,7 +104,7 @@ class OperationsTest {
         Topic topic = Topic.create(broker, "hot", Map.of());
         List<Entry> records = new ArrayList<>(Workload.produce(topic, 100));
         broker.stop();
-        choke.setCut(true);
+        proxy.setDisconnected(true);
         try {
             sidecar.start(address, broker.logDirs());
             broker.start();
@@ -112,13 +112,13 @@ class OperationsTest {
             Replay.assertFrom(topic, 0, records, Map.of());
             assertFalse(topic.isOffloaded());
         } finally {
-            choke.setCut(false);
+            proxy.setDisconnected(false);
         }
         topic.offload();
-        Replay.assertWhole(topic, records);
+        Replay.assertAllRecords(topic, records);
     }
 
-    private static void change(String... args) throws Exception {
+    private static void runControlCommand(String... args) throws Exception {
         archive.run(args);
         Await.until(
                 "the sidecar to take up " + List.of(args),
@@ -130,7 +130,7 @@ class OperationsTest {
                         .getAsBoolean());
     }
 
-    /** -1 while it is unknown. */
+    /** Returns the topic's lag in offsets, or -1 while it is unknown. */
     private static long lagOffsets(Topic topic) throws Exception {
         for (var listed : archive.status().getAsJsonArray("topics")) {
             var lag = listed.getAsJsonObject().getAsJsonObject("figures").get("lag");

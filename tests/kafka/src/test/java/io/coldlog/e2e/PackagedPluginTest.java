@@ -26,10 +26,10 @@ import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.io.TempDir;
 
-/** The packaged plugin and the real sidecar, with the test in the broker's place. */
+/** A base class for tests that call the packaged plugin directly, as a broker would, against a real sidecar. */
 abstract class PackagedPluginTest {
     private static final int RECORDS = 3_000;
-    static final byte[] LOG = new Batches(2, "none", TimestampType.CREATE_TIME).write(0, RECORDS);
+    static final byte[] LOG = new RecordBatchFormat(2, "none", TimestampType.CREATE_TIME).write(0, RECORDS);
     static final byte[] EPOCHS = "0\n1\n0 0\n".getBytes(UTF_8);
     static final ClassLoader JAR = loadJar();
 
@@ -37,7 +37,7 @@ abstract class PackagedPluginTest {
             RemoteLogSegmentId.generateNew(new TopicIdPartition(Uuid.randomUuid(), 0, "direct")),
             0,
             RECORDS - 1,
-            Batches.read(LOG).get(RECORDS - 1).timestamp(),
+            RecordBatchFormat.read(LOG).get(RECORDS - 1).timestamp(),
             1,
             0,
             LOG.length,

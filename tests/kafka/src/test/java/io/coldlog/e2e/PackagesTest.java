@@ -4,7 +4,7 @@ import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import io.coldlog.harness.Broker;
-import io.coldlog.harness.Child;
+import io.coldlog.harness.ChildProcess;
 import io.coldlog.harness.Entry;
 import io.coldlog.harness.Project;
 import io.coldlog.harness.Replay;
@@ -20,7 +20,7 @@ import java.util.Properties;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.io.TempDir;
 
-/** The packages, unpacked outside the checkout. */
+/** Tests the tarball and the Debian package, unpacked outside the checkout. */
 class PackagesTest {
     private static final Path LOGS = Project.logs("packages");
 
@@ -45,7 +45,7 @@ class PackagesTest {
 
         try (var broker =
                 new Broker(Project.kafkaVersion(), dir.resolve("kafka"), LOGS.resolve("broker.log"), settings)) {
-            Child sidecar = new Child(
+            ChildProcess sidecar = new ChildProcess(
                     "serve",
                     command("exec " + coldlog + "serve --log-dir " + broker.logDir()),
                     LOGS.resolve("sidecar.log"));
@@ -54,7 +54,7 @@ class PackagesTest {
                 Topic topic = Topic.create(broker, "events", Map.of());
                 List<Entry> records = Workload.produce(topic, 3_000);
                 topic.offload();
-                Replay.assertWhole(topic, records);
+                Replay.assertAllRecords(topic, records);
                 assertEquals("3000", shell(coldlog + "cat events | wc -l").strip());
             } finally {
                 sidecar.kill();
@@ -70,7 +70,7 @@ class PackagesTest {
 
     private String shell(String line) throws Exception {
         Path out = dir.resolve("shell.out");
-        new Child(line, command(line).redirectOutput(out.toFile()), LOGS.resolve("shell.log")).awaitSuccess();
+        new ChildProcess(line, command(line).redirectOutput(out.toFile()), LOGS.resolve("shell.log")).awaitSuccess();
         return Files.readString(out);
     }
 }

@@ -31,7 +31,7 @@ import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.io.TempDir;
 
-/** The packaged plugin and a sidecar that has TLS and clients. */
+/** Tests TLS, tokens and roles between the packaged plugin and the sidecar. */
 class PluginAccessTest extends PackagedPluginTest {
     private static final String TOKEN = "secret-of-the-broker";
     private static final String ACCESS = """
@@ -50,19 +50,19 @@ class PluginAccessTest extends PackagedPluginTest {
             certificate_name = "reader.test"
             """;
 
-    private static Identity server;
-    private static Identity nextServer;
-    private static Identity broker;
-    private static Identity reader;
+    private static TlsIdentity server;
+    private static TlsIdentity nextServer;
+    private static TlsIdentity broker;
+    private static TlsIdentity reader;
 
     private String address;
 
     @BeforeAll
     static void makeIdentities(@TempDir Path stores) throws Exception {
-        server = Identity.make(stores, "server", "ip:127.0.0.1", "RSA", false);
-        nextServer = Identity.make(stores, "next", "ip:127.0.0.1", "RSA", false);
-        broker = Identity.make(stores, "broker", "dns:broker.test", "RSA", true);
-        reader = Identity.make(stores, "reader", "dns:reader.test", "EC", true);
+        server = TlsIdentity.make(stores, "server", "ip:127.0.0.1", "RSA", false);
+        nextServer = TlsIdentity.make(stores, "next", "ip:127.0.0.1", "RSA", false);
+        broker = TlsIdentity.make(stores, "broker", "dns:broker.test", "RSA", true);
+        reader = TlsIdentity.make(stores, "reader", "dns:reader.test", "EC", true);
     }
 
     @BeforeEach
@@ -90,12 +90,12 @@ class PluginAccessTest extends PackagedPluginTest {
                     .incrementalAlterConfigs(Map.of(node, List.of(debug)))
                     .all()
                     .get();
-            // The plugin has connected already, and only a new connection is logged.
+            // Restart the sidecar to force a new connection, since only a new one is logged at DEBUG.
             sidecar.start(address, List.of());
             Topic topic = Topic.create(kafka, "secured", Map.of());
             List<Entry> sent = Workload.produce(topic, 2_000);
             topic.offload();
-            Replay.assertWhole(topic, sent);
+            Replay.assertAllRecords(topic, sent);
 
             String log = kafka.logSince(0);
             assertTrue(log.lines().anyMatch(line -> line.contains(" DEBUG ") && line.contains("io.coldlog.internal")));
@@ -104,7 +104,7 @@ class PluginAccessTest extends PackagedPluginTest {
     }
 
     @Test
-    void aWrongTokenIsAClearErrorUntilItsFileIsMended() throws Exception {
+    void aWrongTokenIsAClearErrorUntilItsFileIsFixed() throws Exception {
         write("my.token", "secret-of-nobody-at-all");
         configureWithToken();
         assertCopyFails("UNAUTHENTICATED: no client has this token");
@@ -148,7 +148,7 @@ class PluginAccessTest extends PackagedPluginTest {
 
     @Test
     void aWrongSettingIsNamedAndNoSecretIsShown() throws Exception {
-        write("my", new Identity(broker.certificate(), server.key()));
+        write("my", new TlsIdentity(broker.certificate(), server.key()));
         write("spaced", "secret of the broker");
         assertRefused("tls.cafile: no such setting", Map.of("tls.cafile", "ca.pem"));
         assertRefused("absent (No such file", Map.of("token.file", "absent"));
@@ -166,7 +166,7 @@ class PluginAccessTest extends PackagedPluginTest {
         assertTrue(message.contains(expected) && !message.contains("secret") && !message.contains("MII"), message);
     }
 
-    /** With the plain exception, which says that nothing was stored. */
+    /** Asserts that a copy throws the plain exception, which tells Kafka that nothing was stored. */
     private void assertCopyFails(String expected) throws Exception {
         String message = assertThrowsExactly(RemoteStorageException.class, () -> copy(LOG))
                 .getMessage();
@@ -192,7 +192,7 @@ class PluginAccessTest extends PackagedPluginTest {
         configure(Map.of("tls.ca.file", "ca.pem", "token.file", "my.token"));
     }
 
-    private void configureWith(Identity identity) throws IOException {
+    private void configureWith(TlsIdentity identity) throws IOException {
         write("my", identity);
         configure(certificateSettings());
     }
@@ -207,7 +207,7 @@ class PluginAccessTest extends PackagedPluginTest {
         plugin.configure(settings);
     }
 
-    private void write(String name, Identity identity) throws IOException {
+    private void write(String name, TlsIdentity identity) throws IOException {
         write(name + ".pem", identity.certificate());
         write(name + ".key", identity.key());
     }

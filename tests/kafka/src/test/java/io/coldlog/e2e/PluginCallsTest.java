@@ -18,7 +18,7 @@ import org.junit.jupiter.api.Test;
 import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.ValueSource;
 
-/** Each of the plugin's calls. */
+/** Tests each of the storage manager's calls against a real sidecar. */
 class PluginCallsTest extends PackagedPluginTest {
     @ParameterizedTest
     @ValueSource(booleans = {true, false})

@@ -9,10 +9,12 @@ import java.util.zip.ZipEntry;
 import java.util.zip.ZipFile;
 import org.junit.jupiter.api.Test;
 
-/** The packaged jar fits into a broker, through {@code remote.log.storage.manager.class.path}. */
+/**
+ * Tests that a broker loads the packaged jar through {@code remote.log.storage.manager.class.path}, without conflicts.
+ */
 class PluginLoadingTest extends BrokerTest {
     @Test
-    void itLogsThroughTheBrokersLogger() throws Exception {
+    void thePluginLogsThroughTheBrokersLogger() throws Exception {
         String log = broker.logSince(0);
         assertTrue(log.contains("Kafka version: " + Project.kafkaVersion()));
         // Epoll shows that the native library still loads after relocation.
@@ -25,7 +27,7 @@ class PluginLoadingTest extends BrokerTest {
     }
 
     @Test
-    void nothingInItCanClashWithTheBrokersOwnLibraries() throws Exception {
+    void everyBundledLibraryIsRelocated() throws Exception {
         try (var jar = new ZipFile(Project.pluginJar().toFile())) {
             List<String> unrelocated = jar.stream()
                     .map(ZipEntry::getName)

@@ -3,7 +3,7 @@ package io.coldlog.e2e;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
-import io.coldlog.harness.Archive.Rewritten;
+import io.coldlog.harness.Archive.RewriteCounts;
 import io.coldlog.harness.Archive.Segment;
 import io.coldlog.harness.Await;
 import io.coldlog.harness.Entry;
@@ -15,12 +15,12 @@ import java.util.List;
 import org.apache.kafka.clients.admin.OffsetSpec;
 import org.junit.jupiter.api.Test;
 
-/** A change of policy under a running broker strands nothing. */
-class PolicyChangeTest extends ConfiguredTest {
+/** Tests that every segment stays readable when a topic's policy changes under a running broker. */
+class PolicyChangeTest extends CustomConfigTest {
     private boolean copiesAreRefused;
 
     @Override
-    boolean causesFailures() {
+    boolean expectsFailedCalls() {
         return copiesAreRefused;
     }
 
@@ -39,12 +39,12 @@ class PolicyChangeTest extends ConfiguredTest {
         topic.offload();
         int recent = archive.segments(topic.name()).size() - old;
         List<String> logs = archive.objects(topic.name(), ".log");
-        assertEquals(new Rewritten(old, recent, 0), archive.rewrite("rekey", topic.name(), "fresh"));
+        assertEquals(new RewriteCounts(old, recent, 0), archive.rewrite("rekey", topic.name(), "fresh"));
         assertEquals(logs, archive.objects(topic.name(), ".log"));
 
-        // This sidecar still knows the segments by their old names.
+        // The running sidecar has cached the object names from before the rekey.
         stack.sidecar().reconfigure(onlyFresh);
-        Replay.assertWhole(topic, records);
+        Replay.assertAllRecords(topic, records);
         archive.assertCat(records, topic.name());
     }
 
@@ -61,14 +61,14 @@ class PolicyChangeTest extends ConfiguredTest {
         records.addAll(Workload.produce(topic, 2_000));
         Await.until(
                 "several rounds of refusals", () -> failedCalls(broker, mark).size() >= 10);
-        Replay.assertWhole(topic, records);
+        Replay.assertAllRecords(topic, records);
         assertEquals(RECORDS, topic.offset(OffsetSpec.earliestLocal()));
         assertEquals(tiered, archive.segments(topic.name()));
         assertEquals(List.of(), archive.objects(topic.name(), ".gone"));
 
         stack.sidecar().reconfigure(SMALL_CACHE);
         topic.offload();
-        Replay.assertWhole(topic, records);
+        Replay.assertAllRecords(topic, records);
         failedCalls(broker, mark).forEach(line -> assertTrue(line.contains("enabled = false"), line));
     }
 }

@@ -18,21 +18,21 @@ import org.junit.jupiter.api.io.TempDir;
 import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.MethodSource;
 
-/** {@code coldlog tier} and {@code cat} agree with Kafka's decoder on every format that Kafka ever stored. */
+/** Tests that {@code coldlog tier} and {@code cat} agree with Kafka's decoder on every record format Kafka has used. */
 class RecordFormatsTest {
     private static final String TOPIC = "old";
     private static final int FIRST_OFFSET = 1_000;
     private static final int SEGMENT_RECORDS = 150;
 
-    static List<Batches> formats() {
-        List<Batches> formats = new ArrayList<>();
+    static List<RecordBatchFormat> formats() {
+        List<RecordBatchFormat> formats = new ArrayList<>();
         for (String codec : List.of("none", "gzip", "snappy", "lz4", "zstd")) {
-            formats.add(new Batches(2, codec, LOG_APPEND_TIME));
-            // zstd came after magic 2.
+            formats.add(new RecordBatchFormat(2, codec, LOG_APPEND_TIME));
+            // zstd requires magic 2.
             if (!codec.equals("zstd")) {
-                formats.add(new Batches(1, codec, LOG_APPEND_TIME));
-                formats.add(new Batches(1, codec, CREATE_TIME));
-                formats.add(new Batches(0, codec, CREATE_TIME));
+                formats.add(new RecordBatchFormat(1, codec, LOG_APPEND_TIME));
+                formats.add(new RecordBatchFormat(1, codec, CREATE_TIME));
+                formats.add(new RecordBatchFormat(0, codec, CREATE_TIME));
             }
         }
         return formats;
@@ -40,7 +40,7 @@ class RecordFormatsTest {
 
     @ParameterizedTest
     @MethodSource("formats")
-    void tierThenCat(Batches format, @TempDir Path dir) throws Exception {
+    void catReturnsTheRecordsThatTierStored(RecordBatchFormat format, @TempDir Path dir) throws Exception {
         Path partition = Files.createDirectories(dir.resolve("log/" + TOPIC + "-0"));
         var log = new ByteArrayOutputStream();
         for (int base : new int[] {FIRST_OFFSET, FIRST_OFFSET + SEGMENT_RECORDS}) {
@@ -48,7 +48,7 @@ class RecordFormatsTest {
             Files.write(partition.resolve("%020d.log".formatted(base)), segment);
             log.writeBytes(segment);
         }
-        List<Entry> records = Batches.read(log.toByteArray());
+        List<Entry> records = RecordBatchFormat.read(log.toByteArray());
         assertEquals(2 * SEGMENT_RECORDS, records.size());
 
         Archive archive = new Archive(Store.of(SharedStack.STORE_KIND, dir), dir);

@@ -7,14 +7,14 @@ import com.google.gson.JsonObject;
 import java.util.List;
 import org.junit.jupiter.api.Test;
 
-/** Spark's stock Kafka source and two endpoints. {@code make test-spark} runs it. */
+/** Tests Spark's standard Kafka source against a two-node replay endpoint. {@code make test-spark} runs it. */
 class ReplayInSpark extends EndpointTest {
     private static final String VIEW = """
             CREATE TEMPORARY VIEW records USING kafka OPTIONS (
               kafka.bootstrap.servers '%s', subscribe '%s', kafka.isolation.level '%s',
               minPartitions '8', includeHeaders 'true')
             """;
-    /** Each record in the form of {@link Printed#IN_HEX}, with the task that read it. */
+    /** Selects each record in the {@proxy ClientOutputFormat#HEX} format, with the id of the task that read it. */
     private static final String SELECT = """
             SELECT task, concat_ws(' ', string(partition), string(offset), string(unix_millis(timestamp)),
               nvl(lower(hex(key)), 'null'), nvl(lower(hex(value)), 'null'),
@@ -26,10 +26,10 @@ class ReplayInSpark extends EndpointTest {
     @Test
     void severalTasksForEachPartitionGetWhatTheBrokerServed() throws Exception {
         String bootstrap = startTwoNodes().get(0).address();
-        for (Served topic : served.everything()) {
+        for (ExpectedTopic topic : fixture.allTopics()) {
             String view = VIEW.formatted(bootstrap, topic.topic(), topic.isolation());
-            List<JsonObject> rows = new Programs(dir).spark(List.of(view, SELECT));
-            Printed.IN_HEX.assertSame(
+            List<JsonObject> rows = new ExternalClients(dir).spark(List.of(view, SELECT));
+            ClientOutputFormat.HEX.assertSame(
                     topic,
                     rows.stream().map(row -> row.get("line").getAsString()).collect(joining("\n")));
             long tasks = rows.stream().map(row -> row.get("task")).distinct().count();

@@ -6,7 +6,7 @@ import io.coldlog.harness.Archive;
 import io.coldlog.harness.Await;
 import io.coldlog.harness.Broker;
 import io.coldlog.harness.Cluster;
-import io.coldlog.harness.Cluster.Manager;
+import io.coldlog.harness.Cluster.MetadataManager;
 import io.coldlog.harness.Entry;
 import io.coldlog.harness.Project;
 import io.coldlog.harness.Replay;
@@ -24,8 +24,10 @@ import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.EnumSource;
 
 /**
- * Upgrades two brokers and their sidecars from the last release, one process at a time, on one archive. Broker 1 gets
- * its sidecar first and broker 2 its jar, so each jar meets each sidecar. {@code make test-full} runs it.
+ * Tests a rolling upgrade of two brokers and their sidecars from the last release, on one archive.
+ *
+ * <p>Broker 1's sidecar is upgraded before its plugin jar, and broker 2's jar before its sidecar, so every combination
+ * of versions runs. {@code make test-full} runs it.
  */
 class RollingUpgrade {
     private static final Map<String, String> SHORT_INTERVALS =
@@ -44,7 +46,7 @@ class RollingUpgrade {
     @ParameterizedTest
     @EnumSource
     @Timeout(900)
-    void releasedAndNewProcessesShareAnArchive(Manager manager) throws Exception {
+    void releasedAndNewProcessesShareAnArchive(MetadataManager manager) throws Exception {
         Store store = Store.of("s3", dir);
         try (Cluster started = new Cluster("upgrade-" + manager, store, 2, SHORT_INTERVALS, Project.releasedBinary())) {
             cluster = started;
@@ -53,7 +55,7 @@ class RollingUpgrade {
             }
             cluster.start();
             released = cluster.archive();
-            // An upgrade has no step that runs the new init.
+            // Initialise with the released binary, since an upgrade never runs the new `coldlog init`.
             current = new Archive(store, dir, Project.releasedBinary());
             current.useBinary(Project.binary());
             topic = Topic.create(cluster.broker(1), "orders", Map.of(), 2);
@@ -68,7 +70,7 @@ class RollingUpgrade {
             upgradeSidecar(2);
             checkEachBroker();
 
-            // The archive has gained what the released sidecars never wrote.
+            // The archive now records log start offsets, which the released sidecars never wrote.
             topic.deleteRecordsBefore(5);
             current.awaitCat(records.subList(5, records.size()), topic.name());
             current.run("gc", "--grace", "0s", "--apply");
@@ -89,14 +91,14 @@ class RollingUpgrade {
         cluster.startSidecar(number);
     }
 
-    /** Each leads in turn: it tiers, serves what both have tiered, and deletes a topic. Both binaries then read. */
+    /** Makes each broker lead, tier, serve every tiered record and delete a topic. Then reads with both binaries. */
     private void checkEachBroker() throws Exception {
         for (Broker broker : cluster.brokers()) {
             Topic led = topic.on(broker);
             led.reassign(broker.id(), 3 - broker.id());
             records.addAll(Workload.produce(led, 1_200));
             led.offload();
-            Replay.assertWhole(led, records);
+            Replay.assertAllRecords(led, records);
 
             Topic deleted = Topic.create(broker, "deleted" + ++deletedTopics, Map.of());
             Workload.produce(deleted, 10);

@@ -8,7 +8,7 @@ import io.coldlog.harness.Archive.Segment;
 import io.coldlog.harness.Dirs;
 import io.coldlog.harness.Entry;
 import io.coldlog.harness.Replay;
-import io.coldlog.harness.Samples;
+import io.coldlog.harness.SampleGenerator;
 import io.coldlog.harness.Topic;
 import io.coldlog.harness.Workload;
 import java.io.ByteArrayOutputStream;
@@ -24,7 +24,7 @@ import org.junit.jupiter.api.Test;
 import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.ValueSource;
 
-/** What a producer wrote comes back once the broker's own segments are gone. */
+/** Tests that produced records can be read back after the broker has deleted its local segments. */
 class RoundTripTest extends BrokerTest {
     @ParameterizedTest
     @ValueSource(strings = {"none", "gzip", "snappy", "lz4", "zstd"})
@@ -41,7 +41,7 @@ class RoundTripTest extends BrokerTest {
         topic.offload();
 
         assertTrue(archive.segments(topic.name()).size() >= 3);
-        Replay.assertWhole(topic, records);
+        Replay.assertAllRecords(topic, records);
         archive.assertCat(records, topic.name());
         assertArrayEquals(log, archive.run("cat", topic.name(), "--format", "raw"));
     }
@@ -52,7 +52,8 @@ class RoundTripTest extends BrokerTest {
         Topic topic = Topic.create(
                 broker, "large", Map.of("segment.bytes", String.valueOf(20 << 20), "max.message.bytes", limit));
         List<Entry> records;
-        try (var workload = new Workload(topic, new Samples("large", 3 << 20), Map.of("max.request.size", limit))) {
+        try (var workload =
+                new Workload(topic, new SampleGenerator("large", 3 << 20), Map.of("max.request.size", limit))) {
             records = workload.send(8);
         }
         topic.offload();
@@ -74,7 +75,7 @@ class RoundTripTest extends BrokerTest {
             for (long offset : new long[] {start, (start + last) / 2, last}) {
                 long time = records.get((int) offset).timestamp();
                 assertEquals(offset, topic.offset(OffsetSpec.forTimestamp(time)));
-                assertEquals(offset, topic.offset(OffsetSpec.forTimestamp(time - Samples.STEP_MS + 1)));
+                assertEquals(offset, topic.offset(OffsetSpec.forTimestamp(time - SampleGenerator.STEP_MS + 1)));
             }
         }
         long afterAll = records.get(RECORDS - 1).timestamp() + 1;

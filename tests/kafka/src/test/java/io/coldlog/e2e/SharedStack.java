@@ -1,27 +1,29 @@
 package io.coldlog.e2e;
 
 import io.coldlog.harness.Project;
-import io.coldlog.harness.Stack;
+import io.coldlog.harness.SingleBrokerStack;
 import org.junit.jupiter.api.extension.ExtensionContext;
 import org.junit.jupiter.api.extension.ExtensionContext.Namespace;
 import org.junit.jupiter.api.extension.ParameterContext;
 import org.junit.jupiter.api.extension.ParameterResolver;
 
-/** Gives every test that asks for a {@link Stack} the same one, which JUnit closes after the last test. */
+/** Gives every test the same {@proxy SingleBrokerStack}, which JUnit closes after the last test. */
 final class SharedStack implements ParameterResolver {
     static final String STORE_KIND = System.getProperty("harness.store");
 
     @Override
     public boolean supportsParameter(ParameterContext parameter, ExtensionContext context) {
-        return parameter.getParameter().getType() == Stack.class;
+        return parameter.getParameter().getType() == SingleBrokerStack.class;
     }
 
     @Override
-    public Stack resolveParameter(ParameterContext parameter, ExtensionContext context) {
-        return context.getRoot().getStore(Namespace.GLOBAL).computeIfAbsent(Stack.class, key -> start(), Stack.class);
+    public SingleBrokerStack resolveParameter(ParameterContext parameter, ExtensionContext context) {
+        return context.getRoot()
+                .getStore(Namespace.GLOBAL)
+                .computeIfAbsent(SingleBrokerStack.class, key -> start(), SingleBrokerStack.class);
     }
 
-    private static Stack start() {
+    private static SingleBrokerStack start() {
         return make(Project.kafkaVersion() + "-" + STORE_KIND, stack -> {
             stack.start(Project.kafkaVersion(), STORE_KIND);
             return stack;
@@ -29,13 +31,13 @@ final class SharedStack implements ParameterResolver {
     }
 
     interface Setup<T> {
-        T on(Stack stack) throws Exception;
+        T on(SingleBrokerStack stack) throws Exception;
     }
 
     /** Sets up a new stack, and closes it if that fails. */
     static <T> T make(String run, Setup<T> setup) {
         try {
-            Stack stack = new Stack(run);
+            SingleBrokerStack stack = new SingleBrokerStack(run);
             try {
                 return setup.on(stack);
             } catch (Exception | AssertionError e) {

@@ -20,13 +20,15 @@ import java.util.function.Predicate;
 import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.Test;
 
-/** The broker stays up while its sidecar is absent, blind to its files, or cut off in mid-call. */
+/**
+ * Tests that the broker keeps working while its sidecar is down, cannot open its files, or is disconnected mid-call.
+ */
 class SidecarFaultsTest extends BrokerTest {
     private static final String NO_CONNECTION = "no connection to the coldlog sidecar";
     private static final String STREAMING = "Streaming segments that the sidecar cannot open";
 
     @Override
-    boolean causesFailures() {
+    boolean expectsFailedCalls() {
         return true;
     }
 
@@ -42,22 +44,22 @@ class SidecarFaultsTest extends BrokerTest {
         List<Entry> records = Workload.produce(topic, RECORDS);
         topic.startOffload();
         broker.awaitLog(mark, NO_CONNECTION);
-        Replay.assertWhole(topic, records);
+        Replay.assertAllRecords(topic, records);
 
         stack.startSidecar();
         topic.offload();
-        Replay.assertWhole(topic, records);
+        Replay.assertAllRecords(topic, records);
     }
 
     @Test
-    void aConsumerOutlastsARestartWithAnEmptyDataDir() throws Exception {
+    void aConsumerSurvivesASidecarRestartWithAnEmptyDataDir() throws Exception {
         Topic topic = topic("empty-data-dir");
         List<Entry> records = Workload.produce(topic, RECORDS);
         topic.offload();
 
         stack.sidecar().kill();
         Dirs.delete(stack.sidecar().dataDir());
-        var replay = CompletableFuture.runAsync(() -> Replay.assertWhole(topic, records));
+        var replay = CompletableFuture.runAsync(() -> Replay.assertAllRecords(topic, records));
         broker.awaitLog(mark, NO_CONNECTION);
         stack.startSidecar();
         replay.get();
@@ -71,7 +73,7 @@ class SidecarFaultsTest extends BrokerTest {
         List<Entry> records = Workload.produce(topic, RECORDS);
         topic.offload();
 
-        Replay.assertWhole(topic, records);
+        Replay.assertAllRecords(topic, records);
         assertEquals(
                 1,
                 broker.logSince(0)
@@ -83,23 +85,23 @@ class SidecarFaultsTest extends BrokerTest {
     /** Another broker may already rely on a copy whose reply was lost, so this one must not delete it. */
     @Test
     void aCopyWhoseReplyIsLostIsNotCleanedUp() throws Exception {
-        // The replies to the plugin's reports pass until the copy is stored.
-        try (Relay relay = relay(anyReply -> hasSegment("lost-reply"))) {
+        // Forward the replies to the plugin's reports, and drop the first reply after the copy is stored.
+        try (ReplyDroppingProxy proxy = proxy(anyReply -> hasSegment("lost-reply"))) {
             Topic topic = topic("lost-reply");
             List<Entry> records = Workload.produce(topic, 100);
             topic.offload();
-            assertTrue(relay.hasCut());
+            assertTrue(proxy.hasDroppedReply());
 
             assertEquals(2, archive.objects(topic.name(), ".live").size(), "the unconfirmed copy and its repeat");
             assertEquals(List.of(), archive.objects(topic.name(), ".gone"));
             boolean beforeRetriable = Project.kafkaVersion().matches("4\\.[01]\\..*");
             broker.awaitLog(mark, beforeRetriable ? "UnconfirmedCopy" : "Copy failed with retriable error");
-            Replay.assertWhole(topic, records);
+            Replay.assertAllRecords(topic, records);
             archive.assertCat(records, topic.name());
         }
     }
 
-    /** Had the broker cached the failure as "no aborts", it would show aborted records from then on. */
+    /** If the broker cached the failure as "no aborts", it would show aborted records from then on. */
     @Test
     void abortedRecordsStayHiddenAfterABrokenFetchOfTheirIndex() throws Exception {
         Topic topic = topic("broken-index-fetch");
@@ -112,9 +114,9 @@ class SidecarFaultsTest extends BrokerTest {
         String aborts = Files.readString(firstIndex, ISO_8859_1);
         topic.offload();
 
-        try (Relay relay = relay(reply -> new String(reply, ISO_8859_1).contains(aborts))) {
+        try (ReplyDroppingProxy proxy = proxy(reply -> new String(reply, ISO_8859_1).contains(aborts))) {
             Replay.assertFrom(topic, 0, written.committed(), TransactionsTest.READ_COMMITTED);
-            assertTrue(relay.hasCut());
+            assertTrue(proxy.hasDroppedReply());
             broker.awaitLog(mark, "cannot read the TRANSACTION index");
         }
     }
@@ -123,9 +125,9 @@ class SidecarFaultsTest extends BrokerTest {
         return !assertDoesNotThrow(() -> archive.objects(topic, ".live")).isEmpty();
     }
 
-    private Relay relay(Predicate<byte[]> victim) throws Exception {
+    private ReplyDroppingProxy proxy(Predicate<byte[]> shouldDrop) throws Exception {
         Path behind = stack.socket().resolveSibling("behind.sock");
         stack.sidecar().start("unix:" + behind, List.of(broker.logDir()));
-        return new Relay(stack.socket(), behind, victim);
+        return new ReplyDroppingProxy(stack.socket(), behind, shouldDrop);
     }
 }

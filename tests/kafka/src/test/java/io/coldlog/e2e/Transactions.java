@@ -12,25 +12,25 @@ import java.util.function.Function;
 import org.apache.kafka.clients.admin.OffsetSpec;
 
 /**
- * Two producers' interleaved transactions, some aborted.
+ * The records of two producers' interleaved transactions, some of which are aborted.
  *
- * @param committed what {@code read_committed} shows
- * @param all what {@code read_uncommitted} shows
- * @param longAbort an aborted transaction, begun in an earlier segment than the one that holds its marker
- * @param longCommit a committed one that spans segments too
+ * @param committed the records that {@code read_committed} returns
+ * @param all the records that {@code read_uncommitted} returns
+ * @param longAbort an aborted transaction that begins in an earlier segment than its marker
+ * @param longCommit a committed transaction that also spans segments
  */
 record Transactions(List<Entry> committed, List<Entry> all, List<Entry> longAbort, List<Entry> longCommit) {
     /** More records than a segment holds. */
     private static final int LONG = 1_500;
 
-    /** One for each transaction below. */
+    /** The number of transaction markers, one for each transaction that is written. */
     private static final int MARKERS = 8;
 
     static Transactions write(Topic topic) throws Exception {
         return write(topic, settings -> new Workload(topic, settings));
     }
 
-    /** {@code workloads} makes a producer with the settings that it is given. */
+    /** Writes the transactions with producers that {@code workloads} creates from the given settings. */
     static Transactions write(Topic topic, Function<Map<String, String>, Workload> workloads) throws Exception {
         long start = topic.offset(OffsetSpec.latest());
         var written = new Transactions(new ArrayList<>(), new ArrayList<>(), new ArrayList<>(), new ArrayList<>());
@@ -39,23 +39,23 @@ record Transactions(List<Entry> committed, List<Entry> all, List<Entry> longAbor
             // The first segment has no abort marker, and so no transaction index, yet it holds aborted records.
             slow.producer().beginTransaction();
             written.longAbort.addAll(slow.send(100));
-            written.whole(quick, 200, true);
+            written.writeTransaction(quick, 200, true);
             written.longAbort.addAll(slow.send(LONG));
-            written.whole(quick, 50, false);
+            written.writeTransaction(quick, 50, false);
             written.longAbort.addAll(slow.send(LONG));
             written.end(slow, written.longAbort, false);
 
             slow.producer().beginTransaction();
             written.longCommit.addAll(slow.send(LONG));
             for (int i = 0; i < 4; i++) {
-                written.whole(quick, 30, i % 2 == 1);
+                written.writeTransaction(quick, 30, i % 2 == 1);
             }
             written.longCommit.addAll(slow.send(100));
             written.end(slow, written.longCommit, true);
         }
         written.committed.sort(Comparator.comparingLong(Entry::offset));
         written.all.sort(Comparator.comparingLong(Entry::offset));
-        // A transaction's marker is written after its producer is answered.
+        // The broker writes a transaction's marker after it has replied to the producer.
         Await.until("every marker", () -> topic.offset(OffsetSpec.latest()) == start + written.all.size() + MARKERS);
         return written;
     }
@@ -66,7 +66,7 @@ record Transactions(List<Entry> committed, List<Entry> all, List<Entry> longAbor
         return workload;
     }
 
-    private void whole(Workload workload, int count, boolean commit) throws Exception {
+    private void writeTransaction(Workload workload, int count, boolean commit) throws Exception {
         workload.producer().beginTransaction();
         end(workload, workload.send(count), commit);
     }

@@ -9,6 +9,7 @@ import java.util.List;
 import java.util.Map;
 import org.junit.jupiter.api.Test;
 
+/** Tests both isolation levels on tiered transactions that span segments. */
 class TransactionsTest extends BrokerTest {
     static final Map<String, String> READ_COMMITTED = Map.of("isolation.level", "read_committed");
 
@@ -21,11 +22,11 @@ class TransactionsTest extends BrokerTest {
         assertSpansSegments(topic, written.longCommit());
 
         Replay.assertFrom(topic, 0, written.committed(), READ_COMMITTED);
-        Replay.assertWhole(topic, written.all());
+        Replay.assertAllRecords(topic, written.all());
         archive.assertCat(written.committed(), topic.name());
         archive.assertCat(written.all(), topic.name(), "--uncommitted");
 
-        // From inside the aborted transaction, whose start the reader never sees.
+        // Start reading inside the aborted transaction, so that the reader never sees its first record.
         long inside = written.longAbort().get(written.longAbort().size() / 2).offset();
         List<Entry> rest = written.committed().stream()
                 .filter(entry -> entry.offset() >= inside)

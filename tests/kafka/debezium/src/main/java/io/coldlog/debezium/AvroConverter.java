@@ -15,8 +15,8 @@ import org.apache.kafka.connect.errors.DataException;
 import org.apache.kafka.connect.storage.Converter;
 
 /**
- * Apicurio's mapping to Avro, in Confluent's framing. In place of a registry, each schema goes to a file in the setting
- * {@code folder}, named by its id.
+ * A Connect converter that writes Apicurio's Avro mapping in Confluent's wire format. Instead of using a registry, it
+ * writes each schema to a file named after its id, in the directory that the {@code folder} setting names.
  */
 public final class AvroConverter implements Converter {
     private final AvroData avro = new AvroData(100);
