@@ -1,5 +1,6 @@
 # shellcheck shell=bash
-# Finds or installs the programs that the other scripts need. They source this file.
+# Functions that find the programs that the other scripts need, and install missing ones into a cache directory.
+# The other scripts source this file. System packages are installed only by check-prerequisites.
 
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/coldlog
 
@@ -13,7 +14,7 @@ find_program() {
     command -v "$1" || conda_program "$@"
 }
 
-# conda_program PROGRAM PACKAGE[=VERSION] [PACKAGE...]: prints the path of conda-forge's build, installing it if need be.
+# conda_program PROGRAM PACKAGE[=VERSION] [PACKAGE...]: prints the path of conda-forge's build, installing it once.
 conda_program() {
     local program=$1 package=$2 prefix=$cache/${2/=/-}
     if [[ ! -x $prefix/bin/$program ]]; then
@@ -27,36 +28,27 @@ conda_program() {
     echo "$prefix/bin/$program"
 }
 
-# debian_program PACKAGE PROGRAM...: prints the path of the first of them. Only root gets Debian's package installed.
-debian_program() {
-    local package=$1 program
-    shift
+# system_program PROGRAM...: prints the path of the first of these programs that is on the PATH.
+system_program() {
+    local program
     for program; do
         command -v "$program" && return
     done
-    debian_install "$package" "$1"
-    command -v "$1"
+    fail "$1 is missing: run scripts/check-prerequisites"
 }
 
-# debian_install PACKAGE PROGRAM
-debian_install() {
-    local package=$1
-    if ((EUID != 0)) || ! command -v apt-get >/dev/null; then
-        fail "$2 is missing: install the package $package"
-    fi
-    echo "${0##*/}: installing Debian's $package" >&2
-    { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$package"; } \
-        >/dev/null || fail "cannot install Debian's $package"
+find_chromium() {
+    system_program chromium google-chrome chromium-browser
 }
 
-# python_program PACKAGE: prints the path of the program of that name, from PyPI.
+# python_program PACKAGE: prints the path of the program in the PyPI package of the same name, installing it once.
 python_program() {
     local prefix=$cache/$1
     [[ -x $prefix/bin/$1 ]] || pip_install "$prefix" "$1"
     echo "$prefix/bin/$1"
 }
 
-# python_with PACKAGE==VERSION...: prints the path of a Python that can import those packages, from PyPI.
+# python_with PACKAGE==VERSION...: prints the path of a Python that has these PyPI packages, installing them once.
 python_with() {
     local name=${*//==/-}
     local prefix=$cache/${name//[^[:alnum:].-]/_}
@@ -67,7 +59,7 @@ python_with() {
     echo "$prefix/bin/python"
 }
 
-# pip_install PREFIX PACKAGE...
+# pip_install PREFIX PACKAGE...: installs the packages into a virtual environment at PREFIX.
 pip_install() {
     local prefix=$1
     shift
@@ -76,7 +68,7 @@ pip_install() {
         fail "cannot install $* with pip"
 }
 
-# build_module FOLDER: compiles a Maven module that is not among the parent's, if it has changed.
+# build_module DIRECTORY: compiles a Maven module that the root pom.xml does not list, if its sources have changed.
 build_module() {
     local built=$1/target/built
     if [[ ! -e $built || -n $(find "${BASH_SOURCE[0]%/*}/../pom.xml" "$1/pom.xml" "$1/src" -newer "$built") ]]; then
@@ -97,7 +89,8 @@ npm_program() {
     echo "$script"
 }
 
-# Debian's package is only unpacked, since installing it would start a server. conda-forge's has no promtool.
+# Prints the path of promtool. Debian's package is only unpacked, because installing it would start a Prometheus
+# server. conda-forge's package does not include promtool.
 find_promtool() {
     local prefix=$cache/promtool
     command -v promtool && return
@@ -111,7 +104,7 @@ find_promtool() {
     echo "$prefix/usr/bin/promtool"
 }
 
-# Prints the folder of PostgreSQL's server programs. The tests need version 18, with pgvector.
+# Prints the directory of PostgreSQL's server programs. The tests need version 18, with pgvector.
 find_postgres() {
     local initdb cache=$cache
     # Root runs the server as another user, who cannot enter root's home.
@@ -120,9 +113,9 @@ find_postgres() {
     dirname "$initdb"
 }
 
-# Azurite needs Node 22 or later.
+# Prints the path of a Node.js that comes with npm. Azurite needs version 22 or later.
 find_node() {
-    if [[ $(node --version 2>/dev/null) =~ ^v([0-9]+) ]] && ((BASH_REMATCH[1] >= 22)); then
+    if [[ $(node --version 2>/dev/null) =~ ^v([0-9]+) ]] && ((BASH_REMATCH[1] >= 22)) && command -v npm >/dev/null; then
         command -v node
     else
         conda_program node nodejs=22
