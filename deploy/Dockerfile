@@ -1,4 +1,4 @@
-# From the repository's root: docker build --file deploy/Dockerfile --tag coldlog:0.1.0 .
+# Build it from the repository's root: docker build --file deploy/Dockerfile --tag coldlog:0.1.0 .
 
 FROM rust:1.95-bookworm AS sidecar
 WORKDIR /source
@@ -19,7 +19,7 @@ RUN apt-get update \
     && install --directory --owner coldlog --group coldlog --mode 0750 /var/lib/coldlog
 COPY --from=sidecar /source/target/release/coldlog /usr/bin/
 COPY --from=plugin /source/kafka-plugin/target/coldlog-kafka-plugin.jar /usr/share/coldlog/
-# The user of Apache Kafka's own image, so that each can read the other's files.
+# Apache Kafka's image runs as the same user, so the broker and the sidecar can read each other's files.
 USER 1000:1000
 WORKDIR /var/lib/coldlog
 ENTRYPOINT ["coldlog"]

@@ -3,7 +3,8 @@
 #   docker compose --file deploy/compose.yaml up --build
 #   docker compose --file deploy/compose.yaml exec coldlog coldlog status
 #
-# Kafka is then on localhost:9092, its archive on localhost:9192, and the status page on http://localhost:7071.
+# Kafka then listens on localhost:9092, and the replay endpoint on localhost:9192.
+# The status page is at http://localhost:7071.
 name: coldlog
 
 x-coldlog: &coldlog
@@ -34,7 +35,7 @@ services:
     volumes:
       - minio:/data
 
-  # Hands the broker its plugin, and gives the volumes to the user that both run as.
+  # Copies the plugin for the broker, and makes the volumes writable by the user that Kafka and coldlog run as.
   prepare:
     <<: *coldlog
     user: "0"
@@ -64,7 +65,7 @@ services:
     restart: unless-stopped
     volumes: []
 
-  # It waits for neither coldlog nor the store.
+  # The broker does not wait for coldlog or the store to start.
   kafka:
     image: apache/kafka:4.1.0
     depends_on:

@@ -1,11 +1,12 @@
-# A mirror into a REST catalog. It keeps no state, and two at once do no harm, so it rolls like any Deployment.
+# An Iceberg mirror that writes to a REST catalog. It keeps no local state, and two instances can safely overlap, so
+# ordinary rolling updates work.
 #
 # Set the URLs, the tables and the image's name. Let the service account read the store, and write and delete under
-# control/mirrors/. Make the secret, from a file that holds ID:SECRET:
+# control/mirrors/. Create the secret from a file that holds ID:SECRET:
 #
 #   kubectl create secret generic coldlog-mirror --from-file=catalog.login
 #
-# To scale, make a copy for each share, with its own --name and --share K/N.
+# To scale, run N copies of this Deployment, each with its own --name and --share K/N.
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -1,11 +1,11 @@
 # The read-only Kafka endpoint, on two nodes. Clients use bootstrap.servers=coldlog-replay.NAMESPACE.svc:9192.
 #
 # Set the store's URL and the image's name. Let the service account read the store, and write and delete under groups/.
-# Make the secret, with a certificate for that name and for *.coldlog-replay.NAMESPACE.svc:
+# Create the secret, with a certificate for that name and for *.coldlog-replay.NAMESPACE.svc:
 #
 #   kubectl create secret generic coldlog-replay --from-file=tls.crt --from-file=tls.key --from-file=backfill.token
 #
-# To scale, change `replicas` and --nodes together, by way of no replicas: all nodes need the same list.
+# To resize it, scale to zero, and then change `replicas` and --nodes together. All nodes must have the same list.
 apiVersion: v1
 kind: ConfigMap
 metadata:

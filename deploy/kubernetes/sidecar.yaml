@@ -1,7 +1,7 @@
 # Three Kafka brokers, each with coldlog as a native sidecar, for Kubernetes 1.29 or later.
 #
 # Set the store's URL, CLUSTER_ID and the image's name. Give the service account access to the store, and run
-# `coldlog init` once. coldlog has no startup or readiness probe, since either would hold its broker back.
+# `coldlog init` once. coldlog has no startup or readiness probe, because either would delay its broker.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -25,7 +25,7 @@ metadata:
   name: kafka
 spec:
   clusterIP: None
-  # A sidecar that is restarting makes its pod unready, and the broker has to stay in reach.
+  # A sidecar that is restarting makes its pod unready, but the broker must stay reachable.
   publishNotReadyAddresses: true
   selector: { app: kafka }
   ports:
@@ -51,7 +51,7 @@ spec:
         prometheus.io/port: "7071"
     spec:
       serviceAccountName: kafka
-      # A service's variables would begin with KAFKA_, and be taken for the broker's settings.
+      # A Service's environment variables would begin with KAFKA_, and the broker would read them as settings.
       enableServiceLinks: false
       terminationGracePeriodSeconds: 120
       securityContext:
@@ -129,7 +129,7 @@ spec:
           volumeMounts:
             - { name: data, mountPath: /var/lib/kafka/data }
             - { name: plugin, mountPath: /plugin, readOnly: true }
-            # At the same path as in the sidecar, so that the plugin can read the cache's files.
+            # The path must be the same as in the sidecar, so that the plugin can read the cache's files.
             - { name: coldlog, mountPath: /var/lib/coldlog, readOnly: true }
       volumes:
         - { name: config, configMap: { name: coldlog } }

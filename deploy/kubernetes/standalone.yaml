@@ -1,8 +1,9 @@
-# coldlog in pods of its own, one for each broker, where the Kafka operator allows no further container. The brokers
-# send their segments over TLS. These pods cannot see the brokers' disks, so lag is unknown and `flush` cannot finish.
+# Runs coldlog in separate pods, one for each broker, for Kafka operators that do not allow a sidecar container.
+# The brokers send their segments over TLS.
+# These pods cannot see the brokers' disks, so lag is unknown and `flush` cannot finish.
 #
 # Set the store's URL and the image's name, give the service account access to the store, and run `coldlog init` once.
-# Make the secret, with a certificate for each coldlog-N.coldlog:
+# Create the secret, with a certificate for each coldlog-N.coldlog:
 #
 #   kubectl create secret generic coldlog --from-file=tls.crt --from-file=tls.key --from-file=kafka.token
 #
@@ -12,7 +13,7 @@
 #   rsm.config.tls.ca.file=/mnt/coldlog/ca.crt
 #   rsm.config.token.file=/mnt/coldlog/kafka.token
 #
-# and the same three after `rlmm.config.`.
+# Repeat these three settings with the prefix `rlmm.config.`.
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -1,4 +1,4 @@
-# docs/operations.md has each alert's remedy.
+# Prometheus alerting rules for coldlog. docs/operations.md says what to do about each alert.
 groups:
   - name: coldlog
     rules:
@@ -6,9 +6,10 @@ groups:
         expr: coldlog_oldest_upload_age_seconds > 300
         labels: { severity: warning }
         annotations:
-          summary: An upload on {{ $labels.instance }} has run for over 5 minutes, and no limit is holding it back.
+          summary: An upload on {{ $labels.instance }} has run for over 5 minutes, not counting waits for a rate limit.
 
-      # A level would not do: a follower that rolled at other offsets than its leader is always a segment behind.
+      # This alerts on growth instead of a threshold, because a follower that rolls at different offsets than its
+      # leader is always one segment behind.
       - alert: ColdlogLagGrowing
         expr: min_over_time(coldlog_lag_bytes[30m]) > max_over_time(coldlog_lag_bytes[30m] offset 35m)
           and coldlog_lag_seconds > 1800
@@ -49,7 +50,7 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.instance }} refuses its configuration file, and would not start on it."
+          summary: "{{ $labels.instance }} rejected its configuration file, and would fail to restart with it."
 
       - alert: ColdlogArchiveDamaged
         expr: coldlog_scrub_problems{kind!~"unchecked|plaintext|outdated"} > 0
@@ -69,14 +70,14 @@ groups:
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.instance }} keeps turning consumers away, for the cause {{ $labels.cause }}."
+          summary: "{{ $labels.instance }} keeps refusing consumers, with the cause {{ $labels.cause }}."
 
       - alert: ColdlogMirrorFailing
         expr: coldlog_mirror_failing == 1
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.instance }} cannot go on with {{ $labels.table }}."
+          summary: "{{ $labels.instance }} keeps failing to mirror {{ $labels.table }}."
 
       - alert: ColdlogMirrorLeavingOut
         expr: >
@@ -84,7 +85,7 @@ groups:
           or sum by (instance, table) (increase(coldlog_mirror_skipped_offsets_total{cause!~"start|resume"}[15m])) > 0
         labels: { severity: warning }
         annotations:
-          summary: Some records are not in {{ $labels.table }}.
+          summary: The mirror has skipped records that belong in {{ $labels.table }}.
 
       - alert: ColdlogMirrorSourceSilent
         expr: coldlog_mirror_source_silence_seconds > 600
