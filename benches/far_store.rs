@@ -1,4 +1,5 @@
-//! Runs a command with MinIO behind the proxy as well: `cargo bench --bench far_store -- COMMAND…`.
+//! Runs a command with a proxy in front of MinIO that simulates a cloud network: `cargo bench --bench far_store --
+//! COMMAND…`.
 //!
 //! The command finds the proxy at `COLDLOG_BENCH_FAR_ENDPOINT`. While the file `COLDLOG_BENCH_SLOW_TAIL` exists, one
 //! GET in 100 takes 2 s.
@@ -19,17 +20,19 @@ use support::{
     proxy::{Fault, Op, Proxy, Request},
 };
 
-// One thread wakes fewer others, which leaves more of the cores to what is measured.
+// A single thread causes fewer wakeups, which leaves more CPU for the processes being measured.
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     let args: Vec<String> = env::args().skip(1).collect();
-    // Cargo adds the flag, and a bare `cargo bench` or `cargo test` gives no command.
+    // `cargo bench` appends `--bench`. A plain `cargo bench` or `cargo test` passes no command.
     let [program, args @ .., flag] = &args[..] else { return ExitCode::SUCCESS };
     if flag != "--bench" {
         return ExitCode::SUCCESS;
     }
-    let (proxy, dir) = (Proxy::start(&minio_endpoint()).await, tempfile::tempdir().unwrap());
-    let (switch, gets) = (dir.path().join("slow-tail"), AtomicUsize::new(0));
+    let proxy = Proxy::start(&minio_endpoint()).await;
+    let dir = tempfile::tempdir().unwrap();
+    let switch = dir.path().join("slow-tail");
+    let gets = AtomicUsize::new(0);
     let mut command = tokio::process::Command::new(program);
     command.args(args).env("COLDLOG_BENCH_FAR_ENDPOINT", proxy.endpoint()).env("COLDLOG_BENCH_SLOW_TAIL", &switch);
     let is_slow = move |request: &Request| {
@@ -39,6 +42,7 @@ async fn main() -> ExitCode {
         }
         request.op == Op::Get && gets.fetch_add(1, Ordering::Relaxed) % 100 == 50
     };
-    let (_tail, _far) = (proxy.always(is_slow, Fault::Delay(Duration::from_secs(2))), proxy.make_far());
+    let _tail = proxy.always(is_slow, Fault::Delay(Duration::from_secs(2)));
+    let _far = proxy.make_far();
     if command.status().await.unwrap().success() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

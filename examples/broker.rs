@@ -1,7 +1,7 @@
-//! A broker that is not Kafka, tiering one partition through the `Tiering` service alone.
+//! A minimal broker, which is not Kafka, that tiers one partition using only the `Tiering` service.
 //!
-//! It writes records into small segments, hands the closed ones to the sidecar, deletes what the sidecar says it
-//! may, and then serves offset 0, which is no longer on its disk.
+//! The broker writes records into small segments and uploads the closed ones through the sidecar. It then deletes the
+//! local segments that the sidecar allows, and serves offset 0 from the archive.
 //!
 //! ```sh
 //! mkdir logs && coldlog serve --listen 127.0.0.1:7070 --log-dir logs &
@@ -28,7 +28,7 @@ use tonic::transport::Channel;
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const RECORDS_PER_SEGMENT: i64 = 100;
-/// A replicated broker raises this at each election, and the sidecar then refuses the old leader.
+/// A replicated broker increases its leader epoch at each election, and the sidecar then refuses the old leader.
 const LEADER_EPOCH: i32 = 0;
 
 #[tokio::main]
@@ -38,6 +38,7 @@ async fn main() -> Result<()> {
     run(address, Path::new(log_dir), &mut io::stdout()).await
 }
 
+/// Runs the example against the sidecar at `address`, and prints each step to `out`.
 pub async fn run(address: &str, log_dir: &Path, out: &mut impl Write) -> Result<()> {
     let mut broker = Broker::start(address, log_dir).await?;
     for number in 0..350 {
@@ -56,6 +57,7 @@ pub async fn run(address: &str, log_dir: &Path, out: &mut impl Write) -> Result<
     Ok(())
 }
 
+/// A broker with a single partition.
 struct Broker {
     sidecar: TieringClient<Channel>,
     partition: Partition,
@@ -66,7 +68,7 @@ struct Broker {
 
 impl Broker {
     async fn start(address: &str, log_dir: &Path) -> Result<Self> {
-        // A new topic id keeps this run apart from earlier ones in the same archive.
+        // A new topic id keeps this run separate from earlier runs in the same archive.
         let topic_id: u128 = rand::random();
         let dir = log_dir.canonicalize()?.join(format!("greetings-{topic_id:032x}"));
         fs::create_dir(&dir)?;
@@ -102,7 +104,8 @@ impl Broker {
         Ok(())
     }
 
-    /// The archive is the only record of what is tiered, so a restart or a new leader needs no state of its own.
+    /// Asks the sidecar how far the partition is archived. The archive is the only record of that, so a restarted
+    /// broker or a new leader needs no state of its own.
     async fn progress(&mut self) -> Result<GetProgressResponse> {
         let request = GetProgressRequest {
             partition: Some(self.partition.clone()),
@@ -113,7 +116,8 @@ impl Broker {
         Ok(self.sidecar.get_progress(request).await?.into_inner())
     }
 
-    /// The leader's job. After an error, run it again: repeating a roll is safe.
+    /// Uploads the closed segments that are not archived yet. Only the leader does this. After an error, call it again,
+    /// because repeating a `Roll` is safe.
     async fn archive_closed_segments(&mut self) -> Result<()> {
         let tiered_until = self.progress().await?.tiered_until;
         let closed = &self.segments[..self.segments.len() - 1];
@@ -133,7 +137,7 @@ impl Broker {
         Ok(())
     }
 
-    /// Every replica's job.
+    /// Deletes the local segments that the sidecar allows. Every replica does this.
     async fn delete_archived_segments(&mut self) -> Result<()> {
         let deletable_until = self.progress().await?.deletable_until;
         while self.segments.len() > 1 && self.segments[0].end <= deletable_until {
@@ -143,6 +147,7 @@ impl Broker {
         Ok(())
     }
 
+    /// Returns the value at `offset`, from the local disk if it is there and otherwise from the archive.
     async fn consume(&mut self, offset: i64) -> Result<String> {
         let batches = match self.segments.iter().find(|segment| segment.contains(&offset)) {
             Some(segment) => fs::read(self.path(segment))?.into(),
@@ -156,10 +161,10 @@ impl Broker {
 }
 
 const BATCH_HEADER: usize = 61;
-/// The length, attributes, two deltas and key length before a record's value, and the value's own length.
+/// The size of the fields before a record's value: its length, attributes, two deltas, key length and value length.
 const RECORD_HEADER: usize = 6;
 
-/// A Kafka record batch that holds one record, short enough for each of its varints to be one byte.
+/// Encodes a Kafka record batch with one record. The value must be short enough for every varint to fit in one byte.
 fn encode_batch(offset: i64, value: &str) -> Result<Vec<u8>> {
     let varint = |length: usize| i8::try_from(length * 2).map(i8::cast_unsigned).map_err(|_| "the value is too long");
     let mut record = vec![varint(RECORD_HEADER + value.len())?, 0, 0, 0, 1, varint(value.len())?];

@@ -1,6 +1,7 @@
-//! The index at scale, behind the slow proxy: one long partition, and many short ones.
+//! Measures the index at scale, through the simulated cloud network, with one long partition and many short ones.
 //!
-//! The entries are written straight to the store, with no data behind them, since a partition loads by listing alone.
+//! The index entries are written directly to the store without any segment data, because loading a partition only lists
+//! them.
 
 use std::time::{Duration, Instant};
 
@@ -20,8 +21,8 @@ use crate::{
 };
 
 const SEGMENTS: i64 = 100_000;
-const OFFSETS_A_SEGMENT: i64 = 1000;
-const SEGMENTS_AN_EPOCH: i64 = 1000;
+const OFFSETS_PER_SEGMENT: i64 = 1000;
+const SEGMENTS_PER_EPOCH: i64 = 1000;
 const LOOKUPS: i64 = 20_000;
 const PARTITIONS: i32 = 4000;
 const FEW_PARTITIONS: usize = 40;
@@ -35,12 +36,14 @@ pub async fn run() -> Vec<Target> {
     let _far = proxy.make_far();
 
     let sidecar = archive.sidecar().await;
-    // So that the first connection and the first call do not count as the partition's memory.
+    // This warm-up keeps the first connection and call from counting as the long partition's memory.
     sidecar.load(&[sidecar.replica(&many[0])]).await.unwrap();
-    let (before, long) = (Usage::of(sidecar.pid()).memory, [sidecar.replica(&partition("long", 0))]);
+    let before = Usage::of(sidecar.pid()).memory;
+    let long = [sidecar.replica(&partition("long", 0))];
     proxy.forget();
     let load_time = timed(sidecar.load(&long)).await;
-    let (gets, lists) = (proxy.traffic().count(on(Op::Get, "")), proxy.traffic().count(on(Op::List, "")));
+    let gets = proxy.traffic().count(on(Op::Get, ""));
+    let lists = proxy.traffic().count(on(Op::List, ""));
     let memory = Usage::of(sidecar.pid()).memory.saturating_sub(before) / SEGMENTS as usize;
     let (lookup_us, call_us) = lookups(&sidecar, &long[0]).await;
 
@@ -63,7 +66,7 @@ pub async fn run() -> Vec<Target> {
         (memory < 300, format!("It takes {memory} bytes a segment; under 300")),
         (lookup_us < 10.0, format!("A warm lookup takes {lookup_us:.1} µs; under 10")),
         (ready < 15.0, format!("{PARTITIONS} partitions are ready in {ready:.1} s; under 15")),
-        // Two polls and a heartbeat's four requests may fall on either side of the window's edge.
+        // Two polls and the four requests of one heartbeat may fall just inside or outside the measured interval.
         (
             many_idle <= few_idle + 6,
             format!("Idle requests go from {few_idle} to {many_idle} with 100 times the partitions; no growth"),
@@ -76,14 +79,18 @@ fn partition(topic: &str, partition: i32) -> Partition {
 }
 
 fn entries(partition: &Partition, count: i64) -> impl Iterator<Item = String> + use<> {
-    let folder = format!("index/_{}_/{}/{:010}", partition.topic, "11".repeat(16), partition.partition);
+    let prefix = format!("index/_{}_/{}/{:010}", partition.topic, "11".repeat(16), partition.partition);
     let live = |number: i64| {
-        let (start, epoch, time) = (number * OFFSETS_A_SEGMENT, number / SEGMENTS_AN_EPOCH, 1_700_000_000_000 + number);
-        let (last, id, size) = (start + OFFSETS_A_SEGMENT - 1, rand::random::<u128>(), 1 << 30);
+        let start = number * OFFSETS_PER_SEGMENT;
+        let epoch = number / SEGMENTS_PER_EPOCH;
+        let time = 1_700_000_000_000 + number;
+        let last = start + OFFSETS_PER_SEGMENT - 1;
+        let id = rand::random::<u128>();
+        let size = 1 << 30;
         let copy = format!("000001-{number:016x}-000001-00000000-{epoch:010}-{size:012}-{size:012}");
         format!("{epoch:010}-{last:020}-{start:020}-{id:032x}-{copy}-{time:020}-{time:013}-p-0.live")
     };
-    (0..count).map(live).chain(["since-1700000000000".into()]).map(move |name| format!("{folder}/{name}"))
+    (0..count).map(live).chain(["since-1700000000000".into()]).map(move |name| format!("{prefix}/{name}"))
 }
 
 async fn timed<E: std::fmt::Debug>(work: impl Future<Output = Result<(), E>>) -> f64 {
@@ -92,30 +99,34 @@ async fn timed<E: std::fmt::Debug>(work: impl Future<Output = Result<(), E>>) ->
     start.elapsed().as_secs_f64()
 }
 
-/// The mean microseconds at random offsets: by the sidecar's own metric, and as its caller sees them.
+/// Returns the mean microseconds of a lookup at a random offset, as measured inside the sidecar and by its caller.
 async fn lookups(sidecar: &Sidecar, replica: &Replica) -> (f64, f64) {
     let seconds = timed(async {
         for _ in 0..LOOKUPS {
-            let offset = rand::random_range(0..SEGMENTS * OFFSETS_A_SEGMENT);
-            let found = replica.find((offset / OFFSETS_A_SEGMENT / SEGMENTS_AN_EPOCH) as i32, offset).await?.unwrap();
+            let offset = rand::random_range(0..SEGMENTS * OFFSETS_PER_SEGMENT);
+            let found =
+                replica.find((offset / OFFSETS_PER_SEGMENT / SEGMENTS_PER_EPOCH) as i32, offset).await?.unwrap();
             assert!((found.start_offset..=found.end_offset).contains(&offset));
         }
         Ok::<_, tonic::Status>(())
     });
-    let (seconds, inside) = (seconds.await, sidecar.metric("coldlog_lookup_seconds_total").await);
+    let seconds = seconds.await;
+    let inside = sidecar.metric("coldlog_lookup_seconds_total").await;
     (1e6 * inside / sidecar.metric("coldlog_lookups_total").await, 1e6 * seconds / LOOKUPS as f64)
 }
 
-/// The seconds until a new sidecar has loaded them, and its requests while a broker then keeps asking about each.
+/// Starts a sidecar. Returns the seconds until it has loaded `partitions`, and the number of store requests that it
+/// then makes while a broker keeps querying each partition.
 async fn start_with(archive: &Archive, proxy: &Proxy, partitions: &[Partition]) -> (f64, usize) {
     let start = Instant::now();
     let sidecar = archive.node().without("control").serve().await;
     let replicas: Vec<Replica> = partitions.iter().map(|partition| sidecar.replica(partition)).collect();
     sidecar.load(&replicas).await.unwrap();
-    let (ready, idle) = (start.elapsed().as_secs_f64(), Instant::now());
+    let ready = start.elapsed().as_secs_f64();
+    let idle = Instant::now();
     proxy.forget();
     for replica in replicas.iter().cycle().take_while(|_| idle.elapsed() < IDLE) {
-        assert_eq!(replica.highest(0).await.unwrap(), Some(5 * OFFSETS_A_SEGMENT - 1));
+        assert_eq!(replica.highest(0).await.unwrap(), Some(5 * OFFSETS_PER_SEGMENT - 1));
         assert_eq!(replica.list(None).await.unwrap().len(), 5);
     }
     (ready, proxy.traffic().count(any("")))

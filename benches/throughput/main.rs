@@ -1,11 +1,12 @@
-//! Measures the real binary on real servers, and holds it to its targets.
+//! Benchmarks the `coldlog` binary against real servers, and compares the results with their targets.
 //!
 //! ```sh
 //! scripts/with-servers cargo bench --bench throughput -- [PART...]
 //! ```
 //!
-//! The parts are `networks`, `stores` and `index`, and the default is all. `COLDLOG_BENCH_MIB` sets the size of the work, 2048 by
-//! default. It needs Linux, for `/proc`, and free disk of about ten times that size. It exits 1 if a target is missed.
+//! The parts are `networks`, `stores` and `index`, and all run by default. `COLDLOG_BENCH_MIB` sets the size of the
+//! workload, which is 2048 by default. The benchmark needs Linux's `/proc`, and free disk space of about ten times the
+//! workload. It exits with 1 if a target is missed.
 
 mod index;
 mod measure;

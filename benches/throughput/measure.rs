@@ -1,4 +1,4 @@
-//! Times one job.
+//! Measures the time, resource usage and store requests of one job.
 
 use std::time::{Duration, Instant};
 
@@ -9,21 +9,24 @@ use crate::{
     workload::Workload,
 };
 
+/// The measurements of one job.
 pub struct Measured {
     pub bytes: usize,
     pub elapsed: Duration,
-    /// The sidecar's, if one ran.
+    /// The sidecar's resource usage, if the job used a sidecar.
     pub usage: Option<Usage>,
     pub requests: Requests,
 }
 
 impl Measured {
-    /// `work` returns the number of bytes that it moved.
+    /// Measures `work`, which returns the number of bytes that it transferred.
     pub async fn of(work: impl Future<Output = usize>) -> Self {
         // Earlier steps' dirty pages would otherwise be written out during this one.
         rustix::fs::sync();
-        let (before, start) = (Requests::so_far().await, Instant::now());
-        let (bytes, elapsed) = (work.await, start.elapsed());
+        let before = Requests::so_far().await;
+        let start = Instant::now();
+        let bytes = work.await;
+        let elapsed = start.elapsed();
         Self { bytes, elapsed, usage: None, requests: Requests::so_far().await - before }
     }
 
@@ -38,7 +41,7 @@ impl Measured {
         Self { usage: Some(Usage::of(sidecar.pid())), ..measured }
     }
 
-    /// In MiB a second.
+    /// Returns the throughput in MiB per second.
     pub fn rate(&self) -> f64 {
         self.bytes as f64 / MIB as f64 / self.elapsed.as_secs_f64()
     }
@@ -47,7 +50,7 @@ impl Measured {
         self.usage.as_ref().map(|usage| usage.peak_memory)
     }
 
-    /// In seconds a GiB.
+    /// Returns the sidecar's CPU time in seconds per GiB.
     pub fn cpu(&self) -> Option<f64> {
         self.usage.as_ref().map(|usage| usage.cpu.as_secs_f64() * (1024 * MIB) as f64 / self.bytes as f64)
     }

@@ -1,4 +1,4 @@
-//! Uploads and cold reads on MinIO, directly and through a slow network.
+//! Measures uploads and uncached reads on MinIO, directly and through the simulated cloud network.
 
 use crate::{
     measure::Measured,
@@ -12,10 +12,10 @@ use crate::{
     workload::{SEGMENT_BYTES, Workload},
 };
 
-const LEAST_SPEED_UP: f64 = 3.0;
-const MOST_UPLOAD_MIB: usize = 256;
+const MIN_SPEED_UP: f64 = 3.0;
+const MAX_UPLOAD_MEMORY_MIB: usize = 256;
 
-struct Results {
+struct NetworkResults {
     upload: Measured,
     large_upload: Measured,
     cold_read: Measured,
@@ -23,7 +23,8 @@ struct Results {
 }
 
 pub async fn run(bytes: usize) -> Vec<Target> {
-    let (many, one) = (Workload::write(bytes, SEGMENT_BYTES, Log::fill), Workload::write(bytes, bytes, Log::fill));
+    let many = Workload::write(bytes, SEGMENT_BYTES, Log::fill);
+    let one = Workload::write(bytes, bytes, Log::fill);
     let near = measure(Archive::minio().await, &many, &one).await;
     let (archive, proxy) = Archive::behind_proxy().await;
     let _far = proxy.make_far();
@@ -44,27 +45,31 @@ pub async fn run(bytes: usize) -> Vec<Target> {
     let memory = near.large_upload.peak_memory().max(far.large_upload.peak_memory()).unwrap() / MIB;
     vec![
         (
-            speed_up >= LEAST_SPEED_UP,
-            format!("Behind the proxy a reader gets {speed_up:.2} times one connection; at least {LEAST_SPEED_UP}"),
+            speed_up >= MIN_SPEED_UP,
+            format!("Behind the proxy a reader gets {speed_up:.2} times one connection; at least {MIN_SPEED_UP}"),
         ),
-        (memory < MOST_UPLOAD_MIB, format!("{one} uploads in {memory} MiB of memory; under {MOST_UPLOAD_MIB}")),
+        (
+            memory < MAX_UPLOAD_MEMORY_MIB,
+            format!("{one} uploads in {memory} MiB of memory; under {MAX_UPLOAD_MEMORY_MIB}"),
+        ),
     ]
 }
 
-async fn measure(archive: Archive, many: &Workload, one: &Workload) -> Results {
+async fn measure(archive: Archive, many: &Workload, one: &Workload) -> NetworkResults {
     let upload = Measured::on(archive.node(), many, Workload::upload).await;
     let cold_read = Measured::on(archive.node(), many, Workload::read).await;
     let one_connection = one_connection(&archive).await;
     archive.remove(".log").await;
     let large_upload = Measured::on(archive.node(), one, Workload::upload).await;
     archive.remove(".log").await;
-    Results { upload, large_upload, cold_read, one_connection }
+    NetworkResults { upload, large_upload, cold_read, one_connection }
 }
 
-/// The best that one connection gives: whole segments, each in one GET, with no sidecar in the way.
+/// Measures the best throughput of a single connection, with one GET for each whole segment and no sidecar.
 async fn one_connection(archive: &Archive) -> Measured {
     let bucket = archive.bucket();
-    let (client, keys) = (s3_client(&bucket.endpoint), archive.keys(".log").await);
+    let client = s3_client(&bucket.endpoint);
+    let keys = archive.keys(".log").await;
     Measured::of(async {
         let mut bytes = 0;
         for key in keys.iter().take(4) {

@@ -1,9 +1,9 @@
-//! Results, as Markdown.
+//! Prints results as Markdown.
 
-/// Whether it holds, and what it is.
+/// A flag that is true if the target was met, and the target's description.
 pub type Target = (bool, String);
 
-/// The first `texts` columns are set to the left, and the rest to the right.
+/// Prints a table. The first `texts` columns are aligned left, and the rest are aligned right.
 pub fn print_table<const N: usize>(headings: [&str; N], texts: usize, rows: impl IntoIterator<Item = [String; N]>) {
     println!("| {} |", headings.join(" | "));
     println!("|{}{}", "---|".repeat(texts), "--:|".repeat(N - texts));

@@ -1,4 +1,4 @@
-//! Request counts from MinIO's own metrics, which cost nothing on the path being measured.
+//! Counts store requests with MinIO's own metrics, which adds no overhead to the requests being measured.
 
 use std::ops::Sub;
 

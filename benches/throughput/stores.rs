@@ -1,4 +1,4 @@
-//! Each back end, and each transform on MinIO, with records that compress as JSON does.
+//! Measures each store back end, and compression and encryption on MinIO, with JSON records.
 
 use std::sync::LazyLock;
 
@@ -19,7 +19,7 @@ use crate::{
 };
 
 const READS: usize = 3;
-const LEAST_ENCRYPTED_SHARE: f64 = 0.7;
+const MIN_ENCRYPTED_RATE_RATIO: f64 = 0.7;
 
 struct Case {
     store: &'static str,
@@ -30,7 +30,8 @@ struct Case {
 }
 
 pub async fn run(bytes: usize) -> Vec<Target> {
-    let (workload, directory) = (Workload::write(bytes, SEGMENT_BYTES, fill_with_json), TempDir::new().unwrap());
+    let workload = Workload::write(bytes, SEGMENT_BYTES, fill_with_json);
+    let directory = TempDir::new().unwrap();
     let minio = format!("s3://{}", required("COLDLOG_TEST_S3_BUCKET"));
     let mut cases = [
         ("MinIO", "none", minio.clone()),
@@ -50,7 +51,7 @@ pub async fn run(bytes: usize) -> Vec<Target> {
         case.node().run(&["init"]).await.succeeded();
         case.upload = Some(Measured::on(case.node(), &workload, Workload::upload).await);
     }
-    // In turns, so that a slow minute of the machine falls on all alike.
+    // The cases take turns, so that a slow period on the machine affects them all equally.
     for _ in 0..READS {
         for case in &mut cases {
             case.reads.push(Measured::on(case.node(), &workload, Workload::read).await);
@@ -66,8 +67,8 @@ pub async fn run(bytes: usize) -> Vec<Target> {
         ["Store", "Transform", "Stored", "Upload, MiB/s", "CPU, s a GiB", "Cold read, MiB/s", "CPU, s a GiB"];
     print_table(headings, 2, rows);
     let share = cases[1].median_read().rate() / cases[0].median_read().rate();
-    let target = format!("Encryption keeps {share:.2} of the plain read rate; at least {LEAST_ENCRYPTED_SHARE}");
-    vec![(share >= LEAST_ENCRYPTED_SHARE, target)]
+    let target = format!("Encryption keeps {share:.2} of the plain read rate; at least {MIN_ENCRYPTED_RATE_RATIO}");
+    vec![(share >= MIN_ENCRYPTED_RATE_RATIO, target)]
 }
 
 impl Case {
@@ -92,7 +93,8 @@ impl Case {
     async fn row(&self, bytes: usize) -> [String; 7] {
         let listing = self.node().ls("bench").await;
         let sizes = listing["segments"].as_array().unwrap().iter().map(|segment| segment["stored_size"].as_f64());
-        let (upload, read) = (self.upload.as_ref().unwrap(), self.median_read());
+        let upload = self.upload.as_ref().unwrap();
+        let read = self.median_read();
         [
             self.store.into(),
             self.transform.into(),
@@ -106,9 +108,10 @@ impl Case {
 }
 
 fn fill_with_json(log: &mut Log, size: usize) -> &mut Log {
-    /// Far longer than a block, so that no block holds anything twice.
+    /// The JSON text is far longer than a block, so no block contains the same text twice.
     static EVENTS: LazyLock<Bytes> = LazyLock::new(|| {
-        let (mut random, mut text) = (StdRng::seed_from_u64(1), String::new());
+        let mut random = StdRng::seed_from_u64(1);
+        let mut text = String::new();
         while text.len() < 16 * MIB {
             let event = serde_json::json!({
                 "id": format!("{:032x}", random.random::<u128>()),

@@ -1,4 +1,4 @@
-//! What a process has used so far, from Linux's `/proc`.
+//! Reads a process's memory and CPU usage from Linux's `/proc`.
 
 use std::{fs, time::Duration};
 
@@ -14,7 +14,8 @@ pub struct Usage {
 impl Usage {
     pub fn of(pid: u32) -> Self {
         let read = |file| fs::read_to_string(format!("/proc/{pid}/{file}")).expect("the benchmark needs Linux's /proc");
-        let (status, stat) = (read("status"), read("stat"));
+        let status = read("status");
+        let stat = read("stat");
         let bytes = |field| {
             let kibibytes = status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB")).unwrap();
             kibibytes.trim().parse::<usize>().unwrap() * 1024

@@ -1,4 +1,4 @@
-//! A partition on disk, and the calls that the Kafka plugin makes to upload and replay it.
+//! Writes a partition to disk, and uploads and reads it with the calls that the Kafka plugin makes.
 
 use std::{
     fmt,
@@ -22,10 +22,11 @@ use crate::support::{
 };
 
 pub const SEGMENT_BYTES: usize = 128 * MIB;
-/// A little under a block, since a fetch ends at a batch boundary and so is never aligned with one.
+/// The size of one fetch. It is a little under a block, because real fetches end at batch boundaries and so are not
+/// aligned with blocks.
 const FETCH_BYTES: usize = MIB - 4096;
 
-/// Appends about so many bytes.
+/// A function that appends about the given number of bytes to a log.
 type Fill = fn(&mut Log, usize) -> &mut Log;
 
 pub struct Workload {
@@ -34,7 +35,7 @@ pub struct Workload {
 }
 
 struct SegmentFile {
-    /// Its bytes are in the file alone.
+    /// The segment's description. Its bytes are only in the file.
     segment: Segment,
     path: PathBuf,
     size: usize,
@@ -43,7 +44,8 @@ struct SegmentFile {
 
 impl Workload {
     pub fn write(bytes: usize, segment_bytes: usize, fill: Fill) -> Self {
-        let (log_dir, mut log) = (TempDir::new().unwrap(), Log::new("bench"));
+        let log_dir = TempDir::new().unwrap();
+        let mut log = Log::new("bench");
         let sizes = pieces(bytes, segment_bytes);
         let segments = sizes.map(|size| SegmentFile::write(log_dir.path(), &mut log, size, fill)).collect();
         Self { log_dir, segments }
@@ -57,14 +59,14 @@ impl Workload {
         self.segments.iter().map(|file| file.size).sum()
     }
 
-    /// One segment at a time, as Kafka copies a partition.
+    /// Uploads one segment at a time, as Kafka does within a partition.
     pub async fn upload(&self, sidecar: &Sidecar) {
         for file in &self.segments {
             sidecar.copy_file(&file.segment, file_source(&file.path)).await.unwrap();
         }
     }
 
-    /// For each segment its three indexes, and then a new call for each fetch.
+    /// Reads each segment as Kafka does: its three indexes first, and then one call for each fetch.
     pub async fn read(&self, sidecar: &Sidecar) {
         for SegmentFile { segment, size, checksum, .. } in &self.segments {
             for kind in [IndexKind::Offset, IndexKind::Time, IndexKind::Transaction] {
@@ -93,9 +95,10 @@ impl fmt::Display for Workload {
 }
 
 impl SegmentFile {
-    /// Writes a piece at a time, so that a large segment is never in memory.
+    /// Writes the segment in pieces, so that a large segment is never entirely in memory.
     fn write(dir: &Path, log: &mut Log, size: usize, fill: Fill) -> Self {
-        let (start, mut digest) = (log.end, Digest::new(Crc32Iscsi));
+        let start = log.end;
+        let mut digest = Digest::new(Crc32Iscsi);
         let path = segment_file(dir, start, "log");
         let mut file = File::create(&path).unwrap();
         for piece in pieces(size, 16 * MIB) {
@@ -104,8 +107,9 @@ impl SegmentFile {
             file.write_all(&bytes).unwrap();
         }
         let mut segment = Segment { max_timestamp: time_of(log.end - 1), ..log.segment(start..log.end) };
-        // The sidecar builds these, so there is something of a real size to read back.
-        (segment.indexes.offset, segment.indexes.time) = (None, None);
+        // The sidecar builds the omitted indexes, so the read benchmark gets indexes of a realistic size.
+        segment.indexes.offset = None;
+        segment.indexes.time = None;
         Self { segment, size: fs::metadata(&path).unwrap().len() as usize, path, checksum: digest.finalize() }
     }
 }

@@ -1,4 +1,5 @@
-//! Who may call: the socket's mode, TLS, clients and their roles, and changing them under a running sidecar.
+//! Tests access control on the gRPC API: the socket's permissions, TLS, clients and their roles, and changes to them
+//! while the sidecar runs.
 
 use std::{fs, os::unix::fs::PermissionsExt};
 
@@ -48,7 +49,7 @@ fn with_tls(node: Node, authority: &Authority) -> Node {
     node.set("tls", "certificate", "server.pem").set("tls", "private_key", "server.key")
 }
 
-/// A client for each role, named after it.
+/// Configures one token client for each role, named after the role.
 fn with_tokens(node: Node) -> Node {
     ROLES.iter().fold(node, |node, role| {
         write(&node, role, &format!("\u{feff}{}\r\n", token(role)));
@@ -60,7 +61,7 @@ fn with_tokens(node: Node) -> Node {
     })
 }
 
-/// TLS, the clients with tokens, and two with certificates.
+/// Returns a node with TLS, the token clients, and two clients that authenticate with certificates.
 fn secured(archive: &Archive, authority: &Authority) -> Node {
     let node = with_tokens(with_tls(archive.node(), authority));
     write(&node, "ca.pem", &authority.pem());
@@ -80,7 +81,7 @@ fn connect(sidecar: &Sidecar, trusted: &Authority, identity: Option<Issued>) -> 
     Client { channel: endpoint.tls_config(tls).unwrap().connect_lazy() }
 }
 
-/// Sends an empty message, which most methods find invalid once they are reached.
+/// Calls `method` with an empty message. Most methods reject that as invalid, but only after authorization.
 async fn call(client: &Client, method: &'static str, token: Option<&str>) -> Result<(), Status> {
     let mut request = Request::new(());
     if let Some(token) = token {
@@ -106,8 +107,9 @@ async fn await_log(sidecar: &Sidecar, words: &str) {
 }
 
 #[tokio::test]
-async fn each_method_takes_its_role_and_health_takes_none() {
-    let (archive, authority) = (Archive::directory().await, Authority::new("ca"));
+async fn each_method_requires_its_role_and_the_health_check_requires_none() {
+    let archive = Archive::directory().await;
+    let authority = Authority::new("ca");
     let sidecar = secured(&archive, &authority).serve().await;
     let client = connect(&sidecar, &authority, None);
     client.assert_healthy().await;
@@ -142,8 +144,9 @@ async fn each_method_takes_its_role_and_health_takes_none() {
 }
 
 #[tokio::test]
-async fn a_reader_sees_what_a_broker_stores_and_cannot_fence_it() {
-    let (archive, authority) = (Archive::directory().await, Authority::new("ca"));
+async fn the_read_role_can_read_segments_but_cannot_delete_or_fence() {
+    let archive = Archive::directory().await;
+    let authority = Authority::new("ca");
     let sidecar = secured(&archive, &authority).serve().await;
     let broker = connect(&sidecar, &authority, Some(authority.issue("kafka.example.test")));
     let reader = connect(&sidecar, &authority, Some(authority.issue("spiffe://example.test/spark")));
@@ -160,8 +163,9 @@ async fn a_reader_sees_what_a_broker_stores_and_cannot_fence_it() {
 }
 
 #[tokio::test]
-async fn a_certificate_has_to_be_trusted_current_and_named() {
-    let (archive, authority) = (Archive::directory().await, Authority::new("ca"));
+async fn a_client_certificate_must_be_trusted_unexpired_and_match_a_client() {
+    let archive = Archive::directory().await;
+    let authority = Authority::new("ca");
     let sidecar = secured(&archive, &authority).serve().await;
     let segment = Segment::of_size("orders", KIB);
     for name in ["other.example.test", "*.example.test"] {
@@ -178,7 +182,8 @@ async fn a_certificate_has_to_be_trusted_current_and_named() {
 
 #[tokio::test]
 async fn a_removed_client_loses_its_open_connection_and_its_running_read() {
-    let (archive, authority) = (Archive::directory().await, Authority::new("ca"));
+    let archive = Archive::directory().await;
+    let authority = Authority::new("ca");
     let segment = Segment::of_size("orders", 16 * MIB);
     archive.seed([&segment]).await;
     let sidecar = secured(&archive, &authority).serve().await;
@@ -192,11 +197,13 @@ async fn a_removed_client_loses_its_open_connection_and_its_running_read() {
 }
 
 #[tokio::test]
-async fn tokens_and_certificates_change_with_no_restart() {
-    let (archive, old, new) = (Archive::directory().await, Authority::new("old"), Authority::new("new"));
+async fn tokens_and_certificates_change_without_a_restart() {
+    let archive = Archive::directory().await;
+    let old = Authority::new("old");
+    let new = Authority::new("new");
     let sidecar = secured(&archive, &old).serve().await;
-    let (admin, broker) =
-        (connect(&sidecar, &old, None), connect(&sidecar, &old, Some(old.issue("kafka.example.test"))));
+    let admin = connect(&sidecar, &old, None);
+    let broker = connect(&sidecar, &old, Some(old.issue("kafka.example.test")));
     let segment = Segment::of_size("orders", KIB);
     broker.copy(&segment).await.unwrap();
 
@@ -216,8 +223,9 @@ async fn tokens_and_certificates_change_with_no_restart() {
 }
 
 #[tokio::test]
-async fn a_reload_may_close_a_listener_and_never_opens_it() {
-    let (archive, authority) = (Archive::directory().await, Authority::new("ca"));
+async fn a_reload_can_tighten_access_but_cannot_remove_tls_or_all_clients() {
+    let archive = Archive::directory().await;
+    let authority = Authority::new("ca");
     let sidecar = with_tokens(archive.node()).serve().await;
     call(&sidecar, STATUS, Some(&token("admin"))).await.unwrap();
     write_identity(&sidecar.node, &authority);
@@ -238,7 +246,7 @@ async fn a_reload_may_close_a_listener_and_never_opens_it() {
 }
 
 #[tokio::test]
-async fn the_socket_is_for_its_owner_and_group_who_need_no_credential() {
+async fn the_socket_admits_its_owner_and_group_without_credentials() {
     let archive = Archive::directory().await;
     let sidecar = Sidecar::start(secured(&archive, &Authority::new("ca")), &[]).await;
     let socket = fs::metadata(sidecar.node.data_dir().join("coldlog.sock")).unwrap();
@@ -249,7 +257,7 @@ async fn the_socket_is_for_its_owner_and_group_who_need_no_credential() {
 
 #[tokio::test]
 async fn an_address_beyond_loopback_is_refused_without_both_tls_and_clients() {
-    // The port is taken, so that not even a sidecar that lost its check could bind it.
+    // The port is already taken, so the sidecar could not bind it even if the check were broken.
     let taken = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let serve = ["serve", "--listen", &format!("0.0.0.0:{}", taken.local_addr().unwrap().port())];
     let archive = Archive::directory().await;
@@ -259,8 +267,9 @@ async fn an_address_beyond_loopback_is_refused_without_both_tls_and_clients() {
 }
 
 #[tokio::test]
-async fn stalled_and_idle_connections_keep_no_client_out() {
-    let (archive, authority) = (Archive::directory().await, Authority::new("ca"));
+async fn stalled_and_idle_connections_do_not_lock_out_clients() {
+    let archive = Archive::directory().await;
+    let authority = Authority::new("ca");
     let segment = Segment::of_size("orders", 8 * MIB);
     archive.seed([&segment]).await;
     let sidecar = secured(&archive, &authority).serve().await;
@@ -274,7 +283,7 @@ async fn stalled_and_idle_connections_keep_no_client_out() {
     for _ in 0..260 {
         stalled.push(TcpStream::connect(&sidecar.addresses.listen).await.unwrap());
     }
-    bounded("the stranger to lose its seat", idle.message()).await.unwrap_err();
+    bounded("the unauthenticated connection to be closed", idle.message()).await.unwrap_err();
     call(&connect(&sidecar, &authority, None), STATUS, Some(&token("admin"))).await.unwrap();
     assert_same_bytes(&running.rest().await.unwrap(), &segment.bytes);
     for mut connection in stalled {
@@ -283,8 +292,9 @@ async fn stalled_and_idle_connections_keep_no_client_out() {
 }
 
 #[tokio::test]
-async fn a_wrong_setting_is_named_and_no_secret_is_shown() {
-    let (archive, authority) = (Archive::directory().await, Authority::new("ca"));
+async fn an_invalid_access_setting_is_reported_without_printing_secrets() {
+    let archive = Archive::directory().await;
+    let authority = Authority::new("ca");
     let other = authority.issue("127.0.0.1");
     for (table, key, value, expected) in [
         ("clients.read", "role", "reader", "clients.read.role: \"reader\" is not a role; did you mean `read`?"),
@@ -302,8 +312,8 @@ async fn a_wrong_setting_is_named_and_no_secret_is_shown() {
         let node = secured(&archive, &authority).set(table, key, value);
         write(&node, "short", "secret-of-x");
         write(&node, "other.key", &other.key);
-        let said = node.run(&["serve"]).await.exited(2, &["coldlog.toml, line", expected]).stderr;
-        assert!(!said.contains("secret-of") && !said.contains(other.key.lines().nth(1).unwrap()), "{said}");
+        let stderr = node.run(&["serve"]).await.exited(2, &["coldlog.toml, line", expected]).stderr;
+        assert!(!stderr.contains("secret-of") && !stderr.contains(other.key.lines().nth(1).unwrap()), "{stderr}");
     }
     let unchecked = archive.node().set("clients.a", "role", "read").set("clients.a", "certificate_name", "a.test");
     unchecked.run(&["serve"]).await.exited(2, &["needs a client_ca"]);

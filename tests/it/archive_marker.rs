@@ -1,4 +1,5 @@
-//! A store that cannot be trusted is an error. It never passes for an empty archive, which a broker would act on.
+//! Tests that a missing, replaced or failing store is reported as an error. It must never look like an empty archive,
+//! because a broker would act on that.
 
 use tonic::Code;
 
@@ -13,7 +14,7 @@ use crate::support::{
 
 const SERVE: [&str; 3] = ["serve", "--listen", "127.0.0.1:0"];
 
-/// Asserts that no way of asking about the archived offsets 0..100 says "empty" or "not found".
+/// Asserts that every kind of lookup of the archived offsets 0..100 fails with `code`.
 async fn assert_all_lookups_fail(sidecar: &Sidecar, log: &Log, code: Code) {
     let segment = log.segment(0..100);
     let (progress, fetch, time, read) = tokio::join!(
@@ -45,7 +46,7 @@ async fn init_makes_the_archive_once_and_prints_the_brokers_properties() {
 }
 
 #[tokio::test]
-async fn a_store_with_no_archive_is_refused_unless_one_is_asked_for() {
+async fn a_store_with_no_archive_is_refused_unless_create_is_given() {
     let archive = Archive::absent();
     for command in [&SERVE[..], &["ls"], &["cat", "orders"]] {
         archive.node().run(command).await.exited(2, &["archive", "init"]);
@@ -57,8 +58,9 @@ async fn a_store_with_no_archive_is_refused_unless_one_is_asked_for() {
 }
 
 #[tokio::test]
-async fn a_data_dir_refuses_another_archive_than_it_last_served() {
-    let (archive, other) = (Archive::directory().await, Archive::directory().await);
+async fn a_data_dir_cannot_be_reused_for_a_different_archive() {
+    let archive = Archive::directory().await;
+    let other = Archive::directory().await;
     let node = archive.sidecar().await.stop().await;
     archive.put("archive", other.get("archive").await).await;
     node.run(&SERVE).await.exited(2, &["archive"]);
@@ -66,11 +68,12 @@ async fn a_data_dir_refuses_another_archive_than_it_last_served() {
 
 #[tokio::test]
 async fn a_store_that_empties_or_changes_under_a_sidecar_is_an_error() {
-    let (archive, other) = (Archive::directory().await, Archive::directory().await);
+    let archive = Archive::directory().await;
+    let other = Archive::directory().await;
     let log = archive_some(&archive).await;
     let sidecar = archive.sidecar().await;
 
-    // As when a volume is unmounted, and then another is mounted in its place.
+    // This simulates a volume that is unmounted, and then replaced by another.
     archive.remove("").await;
     assert_all_lookups_fail(&sidecar, &log, Code::FailedPrecondition).await;
     archive.put("archive", other.get("archive").await).await;
@@ -80,7 +83,7 @@ async fn a_store_that_empties_or_changes_under_a_sidecar_is_an_error() {
 }
 
 #[tokio::test]
-async fn data_whose_index_is_lost_is_not_ready_rather_than_empty() {
+async fn a_partition_with_a_lost_index_is_reported_as_not_ready() {
     let archive = Archive::directory().await;
     let log = archive_some(&archive).await;
     archive.remove("index/").await;

@@ -1,4 +1,5 @@
-//! Bad input gets an error that names it. Nothing is indexed for it, and the sidecar goes on.
+//! Tests that invalid input gets an error that names the problem, that nothing is indexed for it, and that the sidecar
+//! keeps working.
 
 use std::fs;
 
@@ -30,7 +31,7 @@ async fn assert_unharmed(archive: &Archive, sidecar: &Sidecar) {
 
 #[tokio::test]
 async fn a_torn_or_corrupt_batch_is_refused_in_every_magic() {
-    // Each damages the log, and is given the position of its last batch.
+    // Each function damages the log. Its second argument is the position of the last batch.
     type Damage = fn(&mut Vec<u8>, usize);
     let damages: [(&str, Damage); 5] = [
         ("CRC", |log, _| *log.last_mut().unwrap() ^= 1),
@@ -43,10 +44,12 @@ async fn a_torn_or_corrupt_batch_is_refused_in_every_magic() {
     let sidecar = archive.sidecar().await;
     for magic in 0..=2 {
         for (cause, damage) in damages {
-            let (mut log, format) = (Log::new("orders"), Format { magic, ..Format::PLAIN });
+            let mut log = Log::new("orders");
+            let format = Format { magic, ..Format::PLAIN };
             log.push(format, &log.next_records(9));
             log.push(format, &log.next_records(1));
-            let (mut bytes, last) = (log.bytes(0..10).to_vec(), log.bytes(0..9).len());
+            let mut bytes = log.bytes(0..10).to_vec();
+            let last = log.bytes(0..9).len();
             damage(&mut bytes, last);
             let segment = Segment { bytes: bytes.into(), ..log.segment(0..10) };
             let path = write_segment(&sidecar.node.log_dir(), &segment);
@@ -66,7 +69,8 @@ async fn a_torn_or_corrupt_batch_is_refused_in_every_magic() {
 #[ignore = "needs MinIO: run make test"]
 async fn a_corrupt_batch_after_the_first_part_leaves_no_object() {
     let archive = Archive::minio().await;
-    let (sidecar, mut segment) = (archive.sidecar().await, Segment::of_size("orders", 18 * MIB));
+    let sidecar = archive.sidecar().await;
+    let mut segment = Segment::of_size("orders", 18 * MIB);
     let mut bytes = segment.bytes.to_vec();
     *bytes.last_mut().unwrap() ^= 1;
     segment.bytes = bytes.into();
@@ -77,16 +81,17 @@ async fn a_corrupt_batch_after_the_first_part_leaves_no_object() {
 }
 
 #[tokio::test]
-async fn a_stream_that_is_not_as_declared_is_refused() {
+async fn a_stream_with_the_wrong_size_or_checksum_is_refused() {
     let archive = Archive::directory().await;
-    let (sidecar, log) = (archive.sidecar().await, Log::with_records("orders", 110));
+    let sidecar = archive.sidecar().await;
+    let log = Log::with_records("orders", 110);
     let segment = log.segment(0..100);
     let size = segment.bytes.len().to_string();
     // A batch's leader epoch lies outside its own CRC, so only the stream's checksum can catch this.
     let mut altered = segment.bytes.to_vec();
     altered[12..16].fill(0xff);
 
-    // The short and the long one end on a batch boundary.
+    // The short and the long stream both end on a batch boundary.
     for (sent, cause) in
         [(log.bytes(0..90), &size[..]), (Bytes::new(), &size), (log.bytes(0..110), &size), (altered.into(), "crc")]
     {
@@ -102,7 +107,8 @@ async fn a_stream_that_is_not_as_declared_is_refused() {
 #[tokio::test]
 async fn batches_that_do_not_fit_the_declared_offsets_are_refused() {
     let archive = Archive::directory().await;
-    let (sidecar, log) = (archive.sidecar().await, Log::with_records("orders", 100));
+    let sidecar = archive.sidecar().await;
+    let log = Log::with_records("orders", 100);
     let backwards = [log.bytes(50..100), log.bytes(0..50)].concat().into();
     for (offsets, bytes) in [(0..50, log.bytes(0..100)), (50..100, log.bytes(0..100)), (0..100, backwards)] {
         let segment = Segment { bytes, ..log.segment(offsets) };
@@ -136,7 +142,8 @@ async fn a_topic_name_that_kafka_would_refuse_is_refused() {
 async fn awkward_topic_names_that_kafka_allows_work() {
     let archive = Archive::directory().await;
     let logs = [".snapshot", "a.", "...", "_", "-", &"x".repeat(249)].map(|topic| Log::with_records(topic, 10));
-    let (writer, reader) = (archive.sidecar().await, archive.sidecar().await);
+    let writer = archive.sidecar().await;
+    let reader = archive.sidecar().await;
     for log in &logs {
         writer.roll_at(log, &[0, 10]).await;
         reader.assert_fetches(log, 0..10).await;
@@ -144,9 +151,10 @@ async fn awkward_topic_names_that_kafka_allows_work() {
 }
 
 #[tokio::test]
-async fn a_bad_field_is_refused_by_name() {
+async fn an_invalid_field_is_named_in_the_error() {
     let archive = Archive::directory().await;
-    let (sidecar, segment) = (archive.sidecar().await, Segment::of_size("orders", KIB));
+    let sidecar = archive.sidecar().await;
+    let segment = Segment::of_size("orders", KIB);
     let partition = || segment.partition.clone();
 
     let copy = || segment.copy_header(segment.streamed());
@@ -187,7 +195,7 @@ async fn a_bad_field_is_refused_by_name() {
 }
 
 #[tokio::test]
-async fn other_bytes_under_a_stored_id_are_refused() {
+async fn different_bytes_under_a_stored_segment_id_are_refused() {
     let archive = Archive::directory().await;
     let log = Log::with_records("orders", 10);
     let segment = log.segment(0..10);
@@ -196,7 +204,7 @@ async fn other_bytes_under_a_stored_id_are_refused() {
     sidecar.roll_at(&log, &[0, 10]).await;
     let stored = archive.keys("").await;
 
-    // The first is just as long as what is stored.
+    // The first value gives the segment the same size as the stored one.
     for value in ["RECORD 0 OF EPOCH 0", "shorter"] {
         let mut other = Log::of(log.partition.clone());
         let mut records = other.next_records(10);

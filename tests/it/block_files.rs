@@ -1,4 +1,5 @@
-//! A reader on the Unix socket is lent the files of the disk cache, in place of their bytes.
+//! Tests that the sidecar shares its disk cache files by path with a reader on the Unix socket, instead of sending
+//! their bytes.
 
 use std::fs;
 
@@ -20,22 +21,24 @@ async fn on_socket(node: Node) -> Sidecar {
     Sidecar::start(node, &["--listen", "unix:s", "--http", "127.0.0.1:0"]).await
 }
 
-async fn call(sidecar: &Sidecar, segment: &Segment, position: usize) -> Streaming<ReadResponse> {
-    let (name, length) = (Some(segment.name()), Some(MIB as u64));
+async fn start_read(sidecar: &Sidecar, segment: &Segment, position: usize) -> Streaming<ReadResponse> {
+    let name = Some(segment.name());
+    let length = Some(MIB as u64);
     let request = ReadRequest { segment: name, position: position as u64, length, accepts_files: true };
     bounded("a read", sidecar.segments().read(request)).await.unwrap().into_inner()
 }
 
-/// One call for a MiB, with all that it gives checked. Gives the position after that, and the files.
+/// Requests 1 MiB and checks all the data and files in the response. Returns the next position and the files.
 async fn read(sidecar: &Sidecar, segment: &Segment, mut position: usize) -> (usize, Vec<BlockFile>) {
-    let mut replies = call(sidecar, segment, position).await;
+    let mut replies = start_read(sidecar, segment, position).await;
     let mut files = Vec::new();
     while let Some(reply) = bounded("a reply", replies.message()).await.unwrap() {
         assert!(files.is_empty() && reply.data.is_empty() != reply.files.is_empty());
         assert_same_bytes(&reply.data, &segment.bytes[position..][..reply.data.len()]);
         position += reply.data.len();
         for file in &reply.files {
-            let (bytes, start) = (fs::read(&file.path).unwrap(), position / MIB * MIB);
+            let bytes = fs::read(&file.path).unwrap();
+            let start = position / MIB * MIB;
             assert_same_bytes(&bytes, &segment.bytes[start..segment.bytes.len().min(start + MIB)]);
             let expected = (start as u64, bytes.len() as u32, crc_fast::crc32_iscsi(&bytes));
             assert_eq!((file.position, file.length, file.crc32c), expected);
@@ -46,12 +49,16 @@ async fn read(sidecar: &Sidecar, segment: &Segment, mut position: usize) -> (usi
     (position, files)
 }
 
-/// Gives the number of calls, and of files.
+/// Reads the whole segment. Returns the number of calls and the number of files.
 async fn scan(sidecar: &Sidecar, segment: &Segment) -> (usize, usize) {
-    let (mut position, mut calls, mut files) = (0, 0, 0);
+    let mut position = 0;
+    let mut calls = 0;
+    let mut files = 0;
     while position < segment.bytes.len() {
-        let (next, lent) = read(sidecar, segment, position).await;
-        (position, calls, files) = (next, calls + 1, files + lent.len());
+        let (next, shared) = read(sidecar, segment, position).await;
+        position = next;
+        calls += 1;
+        files += shared.len();
     }
     (calls, files)
 }
@@ -66,8 +73,9 @@ async fn cached(sidecar: &Sidecar, tier: &str) -> usize {
 }
 
 #[tokio::test]
-async fn a_scan_is_lent_more_and_more_files_and_a_seek_only_its_own() {
-    let (archive, segment) = (Archive::directory().await, Segment::of_size("orders", 64 * MIB + 1000));
+async fn a_scan_gets_many_cache_files_per_call_and_a_seek_only_those_it_needs() {
+    let archive = Archive::directory().await;
+    let segment = Segment::of_size("orders", 64 * MIB + 1000);
     archive.seed([&segment]).await;
     let sidecar = on_socket(archive.node()).await;
     fill_disk(&sidecar, &segment).await;
@@ -80,7 +88,7 @@ async fn a_scan_is_lent_more_and_more_files_and_a_seek_only_its_own() {
 }
 
 #[tokio::test]
-async fn nothing_is_lent_over_tcp_or_unless_it_is_stored_as_the_broker_wrote_it() {
+async fn cache_files_are_not_shared_over_tcp_or_for_encrypted_segments() {
     let segment = Segment::of_size("orders", 3 * MIB);
     for is_encrypted in [false, true] {
         let archive = Archive::directory().await;
@@ -95,8 +103,9 @@ async fn nothing_is_lent_over_tcp_or_unless_it_is_stored_as_the_broker_wrote_it(
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn read_ahead_onto_the_disk_is_not_held_to_the_size_of_the_memory() {
-    let ((archive, proxy), segment) = (Archive::behind_proxy().await, Segment::of_size("orders", 96 * MIB));
+async fn read_ahead_to_disk_can_exceed_the_memory_cache() {
+    let (archive, proxy) = Archive::behind_proxy().await;
+    let segment = Segment::of_size("orders", 96 * MIB);
     archive.seed([&segment]).await;
     let sidecar = on_socket(archive.node().cache("8MiB", "1GiB")).await;
     scan(&sidecar, &segment).await;
@@ -106,13 +115,14 @@ async fn read_ahead_onto_the_disk_is_not_held_to_the_size_of_the_memory() {
 
 #[tokio::test]
 async fn a_disk_cache_smaller_than_the_memory_costs_no_second_download() {
-    let (archive, segment) = (Archive::directory().await, Segment::of_size("orders", 96 * MIB));
+    let archive = Archive::directory().await;
+    let segment = Segment::of_size("orders", 96 * MIB);
     archive.seed([&segment]).await;
     for disk in ["512KiB", "8MiB"] {
         let sidecar = on_socket(archive.node().cache("256MiB", disk)).await;
-        // With no file opened, since so small a cache may have evicted it.
+        // The test does not open the files, because such a small cache may have evicted them already.
         for position in (0..segment.bytes.len()).step_by(MIB) {
-            bounded("a reply", call(&sidecar, &segment, position).await.message()).await.unwrap();
+            bounded("a reply", start_read(&sidecar, &segment, position).await.message()).await.unwrap();
         }
         let downloaded = sidecar.metric("coldlog_downloaded_bytes_total").await as usize;
         assert!(downloaded < 97 * MIB, "{downloaded} bytes with {disk}");
@@ -120,8 +130,9 @@ async fn a_disk_cache_smaller_than_the_memory_costs_no_second_download() {
 }
 
 #[tokio::test]
-async fn a_scan_goes_on_in_bytes_when_the_disk_cache_breaks() {
-    let (archive, segment) = (Archive::directory().await, Segment::of_size("orders", 32 * MIB));
+async fn a_scan_falls_back_to_bytes_when_the_disk_cache_breaks() {
+    let archive = Archive::directory().await;
+    let segment = Segment::of_size("orders", 32 * MIB);
     archive.seed([&segment]).await;
     let sidecar = on_socket(archive.node()).await;
     let cache = sidecar.node.data_dir().join("cache");

@@ -1,4 +1,4 @@
-//! The disk cache keeps to its limit, survives a restart, and can fail without failing a read.
+//! Tests that the disk cache stays within its size limit, survives a restart, and can fail without failing a read.
 
 use std::{fs, path::PathBuf};
 
@@ -21,19 +21,21 @@ fn cache_files(node: &Node) -> Vec<PathBuf> {
     files_under(&cache_dir(node))
 }
 
-/// Where the cache would keep a block of some other segment.
+/// Returns the path at which the cache would keep a block of an unrelated segment.
 fn block_file(node: &Node, block: usize, length: usize) -> PathBuf {
     cache_dir(node).join(format!("{:032x}-{:016x}-{block}-{length}.block", 1, 1))
 }
 
-/// The names are listed before any size is taken, so a file and the one that replaces it are not both counted.
+/// Returns the size of the cache's files. It lists the names before it reads any size, so that it never counts both a
+/// file and the one that replaces it.
 fn disk_use(node: &Node) -> usize {
     cache_files(node).iter().filter_map(|file| file.metadata().ok()).map(|metadata| metadata.len() as usize).sum()
 }
 
-/// A stopped node whose disk cache holds all of a segment.
+/// Returns a stopped node whose disk cache holds the whole of a segment.
 async fn warm_node() -> (Archive, Node, Segment) {
-    let (archive, segment) = (Archive::directory().await, Segment::of_size("orders", 4 * MIB));
+    let archive = Archive::directory().await;
+    let segment = Segment::of_size("orders", 4 * MIB);
     archive.seed([&segment]).await;
     let sidecar = archive.sidecar().await;
     sidecar.assert_reads(&segment).await;
@@ -54,7 +56,7 @@ async fn damaged_cache_files_are_never_served() {
         |files| files.iter_mut().for_each(|file| *file.iter_mut().nth_back(50).unwrap() ^= 1),
         |files| files.iter_mut().for_each(|file| file.truncate(file.len() / 2)),
         |files| files.iter_mut().for_each(Vec::clear),
-        // Each file is sound, but under another's name.
+        // Each file is intact, but has another file's name.
         |files| files.rotate_left(1),
     ];
     for damage in damages {
@@ -68,13 +70,13 @@ async fn damaged_cache_files_are_never_served() {
 }
 
 #[tokio::test]
-async fn disk_use_stays_within_the_limit_and_leftovers_go_at_start() {
+async fn disk_use_stays_within_the_limit_and_partial_files_are_deleted_at_start() {
     const LIMIT: usize = 20 * MIB;
     let archive = Archive::directory().await;
     let mut log = Log::new("orders");
     let mut segments: Vec<_> = (0..20).map(|_| log.fill(3 * MIB).roll()).collect();
     for segment in &mut segments {
-        // Large enough that index files which escaped the count would break the limit.
+        // This size would exceed the limit if the cache did not count index files.
         segment.indexes.producer_snapshot = Some(segment.bytes.slice(..300 * KIB));
     }
     archive.seed(&segments).await;
@@ -99,7 +101,7 @@ async fn disk_use_stays_within_the_limit_and_leftovers_go_at_start() {
     abandon(read_on, until("the cache to change", async || cache_files(&sidecar.node) != before)).await;
     let node = sidecar.kill().await;
     assert!(disk_use(&node) <= LIMIT);
-    // The kill may have missed every write, so this stands for one that it cut short.
+    // The kill may not have interrupted a write, so the test creates a partial file itself.
     let leftover = block_file(&node, 0, 2 * LIMIT);
     fs::write(&leftover, vec![0; LIMIT]).unwrap();
 
@@ -126,7 +128,7 @@ async fn a_cache_full_of_small_entries_evicts_a_few_at_a_time() {
     archive.seed(&segments).await;
     let sidecar = archive.node().cache("4MiB", &LIMIT.to_string()).serve().await;
 
-    // Backwards, so that read-ahead brings in nothing else.
+    // Reading backwards keeps read-ahead from caching other segments.
     for (read, segment) in segments.iter().rev().enumerate() {
         sidecar.assert_reads(segment).await;
         let used = disk_use(&sidecar.node);
@@ -135,9 +137,10 @@ async fn a_cache_full_of_small_entries_evicts_a_few_at_a_time() {
 }
 
 #[tokio::test]
-async fn a_cache_of_fifty_thousand_files_gives_up_only_the_room_that_is_needed() {
+async fn a_cache_of_fifty_thousand_files_evicts_only_as_much_as_needed() {
     const FILES: usize = 50_000;
-    let (archive, segment) = (Archive::directory().await, Segment::of_size("orders", 2 * MIB));
+    let archive = Archive::directory().await;
+    let segment = Segment::of_size("orders", 2 * MIB);
     archive.seed([&segment]).await;
     let node = archive.node().cache("4MiB", &(FILES * 4 * KIB).to_string());
     fs::create_dir_all(cache_dir(&node)).unwrap();
@@ -166,7 +169,8 @@ async fn reads_go_to_the_store_when_the_cache_cannot_be_written() {
 
 #[tokio::test]
 async fn a_disk_cache_that_is_off_or_smaller_than_a_block_still_serves_reads() {
-    let (archive, segment) = (Archive::directory().await, Segment::of_size("orders", 5 * MIB));
+    let archive = Archive::directory().await;
+    let segment = Segment::of_size("orders", 5 * MIB);
     archive.seed([&segment]).await;
     for disk in ["0", "100KiB"] {
         let sidecar = archive.node().cache("4MiB", disk).serve().await;

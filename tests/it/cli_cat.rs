@@ -1,4 +1,4 @@
-//! `coldlog cat`.
+//! Tests `coldlog cat`.
 
 use std::process::Stdio;
 
@@ -29,8 +29,9 @@ async fn cat(archive: &Archive, flags: &[&str]) -> Outcome {
 }
 
 #[tokio::test]
-async fn it_reads_every_codec_in_every_magic() {
-    let (mut log, mut expected) = (Log::new("orders"), Vec::new());
+async fn cat_reads_every_codec_in_every_magic() {
+    let mut log = Log::new("orders");
+    let mut expected = Vec::new();
     for format in Format::all() {
         expected.extend((log.end..log.end + 10).map(|offset| {
             json!({
@@ -52,7 +53,7 @@ async fn it_reads_every_codec_in_every_magic() {
 }
 
 #[tokio::test]
-async fn it_keeps_null_empty_and_binary_fields_apart() {
+async fn cat_distinguishes_null_empty_and_binary_fields() {
     let mut log = Log::new("orders");
     let headers = vec![("trace", Some("\"주문\"\n".into())), ("trace", None), ("raw", Some(vec![0x80].into()))];
     let records = [
@@ -91,7 +92,7 @@ async fn from_and_to_take_offsets_or_times() {
 }
 
 #[tokio::test]
-async fn it_reads_all_partitions_or_the_one_asked_for() {
+async fn cat_reads_all_partitions_or_only_the_requested_one() {
     let first = Log::with_records("orders", 2);
     let archive = archive_of(&first, &[0, 2]).await;
     archive.seed([&Log::of(Partition { partition: 10, ..first.partition }).append(1).roll()]).await;
@@ -118,7 +119,7 @@ async fn aborted_records_show_only_on_request() {
 }
 
 #[tokio::test]
-async fn it_names_a_gap_goes_on_and_exits_1() {
+async fn cat_reports_a_gap_continues_and_exits_1() {
     let log = Log::with_records("orders", 300);
     let archive = archive_of(&log, &[0, 100]).await;
     archive.sidecar().await.roll_at(&log, &[200, 300]).await;
@@ -128,7 +129,7 @@ async fn it_names_a_gap_goes_on_and_exits_1() {
 }
 
 #[tokio::test]
-async fn it_ends_quietly_when_its_reader_does() {
+async fn cat_exits_quietly_when_its_output_is_closed() {
     let mut log = Log::new("orders");
     log.fill(2 * MIB);
     let archive = archive_of(&log, &[0, log.end]).await;
@@ -136,14 +137,14 @@ async fn it_ends_quietly_when_its_reader_does() {
     let mut command = node.command(&["cat", "orders", "--format", "raw"]);
     let mut process = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
 
-    // As `| head -c 1` does.
+    // The test reads one byte and closes the pipe, like `| head -c 1`.
     bounded("the first byte", process.stdout.take().unwrap().read_u8()).await.unwrap();
     let output = bounded("cat to exit", process.wait_with_output()).await.unwrap();
     assert_eq!((output.status.code(), str::from_utf8(&output.stderr).unwrap()), (Some(0), ""));
 }
 
 #[tokio::test]
-async fn a_range_that_the_archive_cannot_fill_says_why() {
+async fn cat_explains_a_range_that_the_archive_does_not_cover() {
     let archive = Archive::directory().await;
     archive.seed([&Log::with_records("orders", 600).roll()]).await;
     let node = archive.node();

@@ -1,4 +1,4 @@
-//! `coldlog ls`.
+//! Tests `coldlog ls`.
 
 use serde_json::json;
 
@@ -12,7 +12,7 @@ use crate::support::{
 };
 
 #[tokio::test]
-async fn it_shows_each_segment_with_its_origin_and_each_gap() {
+async fn ls_shows_each_segment_with_its_origin_and_each_gap() {
     let archive = Archive::directory().await;
     let mut log = Log::with_records("orders", 150);
     log.elect().append(300);
@@ -50,7 +50,8 @@ async fn it_shows_each_segment_with_its_origin_and_each_gap() {
 #[tokio::test]
 async fn a_topic_with_nothing_archived_is_not_shown() {
     let archive = Archive::directory().await;
-    let (sidecar, segment) = (archive.sidecar().await, Log::with_records("deleted", 10).roll());
+    let sidecar = archive.sidecar().await;
+    let segment = Log::with_records("deleted", 10).roll();
     sidecar.copy(&segment).await.unwrap();
     sidecar.delete(&segment).await.unwrap();
 
@@ -61,9 +62,9 @@ async fn a_topic_with_nothing_archived_is_not_shown() {
 }
 
 #[tokio::test]
-async fn a_name_means_its_newest_topic_unless_an_id_is_given() {
+async fn a_topic_name_selects_the_newest_topic_unless_an_id_is_given() {
     let archive = Archive::directory().await;
-    // The newest has neither the highest nor the lowest id. The first id begins with a hyphen in base64url.
+    // The newest topic has neither the highest nor the lowest id. The first id begins with a hyphen in base64url.
     let logs = [(0xfb, 10), (0x01, 30), (0x80, 20)].map(|(id_byte, count)| {
         let mut log = Log::with_records("orders", count);
         log.partition.topic_id = vec![id_byte; 16].into();

@@ -1,4 +1,4 @@
-//! `coldlog tier`, on directories as brokers leave them.
+//! Tests `coldlog tier` on log dirs in the states in which brokers leave them.
 
 use std::{fs, path::Path};
 
@@ -16,7 +16,8 @@ use crate::support::{
 };
 
 async fn assert_archived(node: &Node, log: &Log, end: i64) {
-    let (topic, partition) = (&log.partition.topic, log.partition.partition.to_string());
+    let topic = &log.partition.topic;
+    let partition = log.partition.partition.to_string();
     let cat = node.run(&["cat", topic, "--partition", &partition, "--format", "raw"]).await.succeeded();
     assert_same_bytes(&cat.stdout, &log.bytes(0..end));
 }
@@ -26,7 +27,7 @@ fn resize(path: &Path, size: u64) {
 }
 
 #[tokio::test]
-async fn it_uploads_closed_segments_once_and_the_active_one_on_request() {
+async fn tier_uploads_closed_segments_once_and_the_active_one_on_request() {
     let archive = Archive::absent();
     let mut log = Log::with_records("orders", 150);
     log.elect().append(100);
@@ -54,7 +55,8 @@ async fn it_uploads_closed_segments_once_and_the_active_one_on_request() {
 #[tokio::test]
 async fn an_active_segment_that_has_grown_is_uploaded_again() {
     let archive = Archive::directory().await;
-    let (node, mut log) = (archive.node(), Log::new("orders"));
+    let node = archive.node();
+    let mut log = Log::new("orders");
     for end in [50, 100] {
         write_partition(&node.log_dir(), log.append(50), &[0]);
         node.tier(&["--include-active"]).await.succeeded();
@@ -63,9 +65,10 @@ async fn an_active_segment_that_has_grown_is_uploaded_again() {
 }
 
 #[tokio::test]
-async fn it_stops_at_the_high_watermark() {
+async fn tier_stops_at_the_high_watermark() {
     let archive = Archive::directory().await;
-    let (node, log) = (archive.node(), Log::with_records("orders", 350));
+    let node = archive.node();
+    let log = Log::with_records("orders", 350);
     let dir = write_partition(&node.log_dir(), &log, &[0, 100, 200, 300]);
 
     write_high_watermark(&node.log_dir(), &log.partition, 199);
@@ -83,7 +86,7 @@ async fn it_stops_at_the_high_watermark() {
 }
 
 #[tokio::test]
-async fn it_passes_over_what_a_broker_leaves_lying_about() {
+async fn tier_skips_internal_topics_and_leftover_files() {
     let archive = Archive::directory().await;
     let node = archive.node();
     let log_dir = node.log_dir();
@@ -110,13 +113,13 @@ async fn it_passes_over_what_a_broker_leaves_lying_about() {
 }
 
 #[tokio::test]
-async fn it_copes_with_padded_and_missing_files() {
+async fn tier_handles_preallocated_and_missing_files() {
     let archive = Archive::directory().await;
     let node = archive.node();
     let mut log = Log::of(Partition { topic: "orders".into(), topic_id: vec![0; 16].into(), partition: 0 });
     log.append(100).transact(1, 9).abort(1).append(40);
     let dir = write_partition(&node.log_dir(), &log, &[0, 100, 110]);
-    // As the active segment is left with `preallocate=true`.
+    // Kafka pads the active segment's files to these sizes when `preallocate=true`.
     for (extension, size) in [("log", 1 << 20), ("index", 10_485_760), ("timeindex", 10_485_756)] {
         resize(&segment_file(&dir, 110, extension), size);
     }
@@ -134,27 +137,29 @@ async fn it_copes_with_padded_and_missing_files() {
 }
 
 #[tokio::test]
-async fn a_newly_rolled_empty_segment_is_no_failure() {
+async fn an_empty_active_segment_is_not_an_error() {
     let archive = Archive::directory().await;
-    let (node, log) = (archive.node(), Log::with_records("orders", 100));
+    let node = archive.node();
+    let log = Log::with_records("orders", 100);
     write_partition(&node.log_dir(), &log, &[0, 100]);
     assert_eq!(node.tier(&["--include-active"]).await.succeeded().json()["uploaded"], 1);
     assert_archived(&node, &log, 100).await;
 }
 
 #[tokio::test]
-async fn a_torn_segment_is_named_and_the_rest_go_on() {
+async fn a_torn_segment_is_reported_and_the_others_are_uploaded() {
     let archive = Archive::directory().await;
     let node = archive.node();
-    let (torn, sound) = (Log::with_records("orders", 400), Log::with_records("payments", 200));
+    let torn = Log::with_records("orders", 400);
+    let intact = Log::with_records("payments", 200);
     let path = segment_file(&write_partition(&node.log_dir(), &torn, &[0, 100, 200, 300]), 100, "log");
-    write_partition(&node.log_dir(), &sound, &[0, 100]);
+    write_partition(&node.log_dir(), &intact, &[0, 100]);
     resize(&path, 1000);
 
     let report = node.tier(&[]).await.exited(1, &[path.to_str().unwrap(), "torn"]).json();
     assert_eq!((&report["uploaded"], &report["failed"]), (&json!(3), &json!(1)));
     assert_eq!(node.ls("orders").await["gaps"], json!([{"start": 100, "end": 200}]));
-    assert_archived(&node, &sound, 100).await;
+    assert_archived(&node, &intact, 100).await;
 }
 
 #[tokio::test]

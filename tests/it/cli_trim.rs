@@ -1,4 +1,4 @@
-//! `coldlog trim`.
+//! Tests `coldlog trim`.
 
 use crate::support::{
     archive::Archive,
@@ -8,8 +8,9 @@ use crate::support::{
 };
 
 #[tokio::test]
-async fn it_erases_to_the_exact_offset_and_tier_brings_nothing_back() {
-    let (archive, log) = (Archive::absent(), Log::with_records("orders", 300));
+async fn trim_erases_up_to_the_exact_offset_and_tier_does_not_upload_it_again() {
+    let archive = Archive::absent();
+    let log = Log::with_records("orders", 300);
     let node = archive.node();
     write_partition(&node.log_dir(), &log, &[0, 100, 200, 300]);
     node.tier(&[]).await.succeeded();
@@ -32,9 +33,11 @@ async fn it_erases_to_the_exact_offset_and_tier_brings_nothing_back() {
 }
 
 #[tokio::test]
-async fn it_hides_nothing_that_kafka_still_serves() {
-    let (archive, mut log) = (Archive::directory().await, Log::with_records("orders", 200));
-    let (node, sidecar) = (archive.node(), archive.sidecar().await);
+async fn trim_refuses_to_erase_records_that_kafka_still_serves() {
+    let archive = Archive::directory().await;
+    let mut log = Log::with_records("orders", 200);
+    let node = archive.node();
+    let sidecar = archive.sidecar().await;
     write_partition(&node.log_dir(), &log, &[0, 100, 200]);
     node.tier(&[]).await.succeeded();
     sidecar.copy(&log.segment(100..200)).await.unwrap();

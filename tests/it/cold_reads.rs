@@ -1,4 +1,4 @@
-//! What a cold read costs, in requests and bytes seen at the proxy.
+//! Tests the store requests and bytes that a read of uncached data causes, as counted by the proxy.
 
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ fn log_reads() -> impl Matcher {
     on(Op::Get, ".log")
 }
 
-/// An archive with one segment that no sidecar has read.
+/// Returns an archive with one segment that no sidecar has read.
 async fn cold_segment(size: usize) -> (Archive, Proxy, Segment) {
     let (archive, proxy) = Archive::behind_proxy().await;
     let segment = Segment::of_size("orders", size);
@@ -28,7 +28,7 @@ async fn cold_segment(size: usize) -> (Archive, Proxy, Segment) {
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn a_sequential_reader_gets_large_overlapping_requests() {
+async fn a_sequential_read_uses_large_concurrent_requests() {
     let (archive, proxy, segment) = cold_segment(128 * MIB).await;
     let sidecar = archive.sidecar().await;
     let _latency = proxy.always(log_reads(), Fault::Delay(Duration::from_millis(100)));
@@ -43,15 +43,15 @@ async fn a_sequential_reader_gets_large_overlapping_requests() {
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn a_short_read_downloads_no_more_than_the_window() {
+async fn a_short_read_downloads_no_more_than_the_read_ahead_window() {
     let (archive, proxy, segment) = cold_segment(32 * MIB).await;
-    // The window is half of the memory cache.
+    // The read-ahead window is half the size of the memory cache.
     let sidecar = archive.node().cache("16MiB", "0").serve().await;
 
     let mut reader = sidecar.open(&segment, 0, None).await.unwrap();
     reader.next().await.unwrap();
     drop(reader);
-    // HTTP/2's buffers let the sidecar send a few blocks that nobody takes.
+    // HTTP/2 buffering lets the sidecar send a few blocks that the client never reads.
     let downloaded = proxy.settled_traffic().await.downloaded(log_reads());
     assert!(downloaded <= (8 + 4) * MIB, "{downloaded} bytes");
 }
@@ -61,14 +61,15 @@ async fn a_short_read_downloads_no_more_than_the_window() {
 async fn a_seek_in_a_loaded_partition_costs_two_requests() {
     let (archive, proxy) = Archive::behind_proxy().await;
     let mut log = Log::new("orders");
-    let (first, second) = (log.fill(KIB).roll(), log.fill(6 * MIB).roll());
+    let first = log.fill(KIB).roll();
+    let second = log.fill(6 * MIB).roll();
     archive.seed([&first, &second]).await;
     let sidecar = archive.sidecar().await;
     sidecar.assert_reads(&first).await;
     proxy.settled_traffic().await;
     proxy.forget();
 
-    // As Kafka does it: three indexes, and then the bytes.
+    // Like Kafka, the test reads three indexes and then the log.
     for kind in [IndexKind::Offset, IndexKind::Time, IndexKind::Transaction] {
         sidecar.read_index(&second, kind).await.unwrap();
     }
@@ -82,7 +83,8 @@ async fn a_seek_in_a_loaded_partition_costs_two_requests() {
 async fn read_ahead_crosses_into_the_next_segment() {
     let (archive, proxy) = Archive::behind_proxy().await;
     let mut log = Log::new("orders");
-    let (first, second) = (log.fill(6 * MIB).roll(), log.fill(2 * MIB).roll());
+    let first = log.fill(6 * MIB).roll();
+    let second = log.fill(2 * MIB).roll();
     archive.seed([&first, &second]).await;
     let sidecar = archive.sidecar().await;
 
@@ -95,13 +97,13 @@ async fn read_ahead_crosses_into_the_next_segment() {
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn a_download_outlives_the_callers_that_give_up_on_it() {
+async fn a_download_continues_after_its_callers_cancel() {
     let (archive, proxy, segment) = cold_segment(MIB).await;
     let sidecar = archive.sidecar().await;
 
     let hold = proxy.always(log_reads(), Fault::Hold);
     abandon(sidecar.read_all(&segment), hold.await_hits(1)).await;
-    // These share the read's connection, so by their answers the sidecar has seen the cancellation.
+    // The health checks share the read's connection, so the sidecar has seen the cancellation once it answers them.
     abandon(sidecar.read_all(&segment), sidecar.assert_healthy()).await;
     sidecar.assert_healthy().await;
     hold.lift();
@@ -149,14 +151,14 @@ async fn cached_reads_and_health_do_not_wait_for_cold_reads() {
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn a_reader_that_pauses_is_not_taken_for_a_stalled_store() {
+async fn a_reader_that_pauses_does_not_cause_a_store_timeout() {
     const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
     let (archive, proxy, segment) = cold_segment(32 * MIB).await;
     let sidecar = archive.node().cache("16MiB", "0").request_timeout(&format!("{REQUEST_TIMEOUT:?}")).serve().await;
 
     let mut reader = sidecar.open(&segment, 0, None).await.unwrap();
     let first = reader.next().await.unwrap().unwrap();
-    // The pause is what is being tested: it outlasts the store's deadline.
+    // The pause under test lasts longer than the store's request timeout.
     tokio::time::sleep(2 * REQUEST_TIMEOUT).await;
     assert!(proxy.traffic().downloaded(log_reads()) <= 16 * MIB, "the download ran on ahead of its reader");
     assert_same_bytes(&[&first[..], &reader.rest().await.unwrap()].concat(), &segment.bytes);
@@ -164,7 +166,7 @@ async fn a_reader_that_pauses_is_not_taken_for_a_stalled_store() {
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn a_download_that_breaks_or_hangs_is_tried_again() {
+async fn a_download_that_breaks_or_hangs_is_retried() {
     let (archive, proxy, segment) = cold_segment(2 * MIB).await;
     for fault in [Fault::CutReply, Fault::HangInReply, Fault::Hang, Fault::ERROR] {
         let sidecar = archive.node().request_timeout("1s").serve().await;
@@ -176,10 +178,10 @@ async fn a_download_that_breaks_or_hangs_is_tried_again() {
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn a_request_that_hangs_is_overtaken_by_a_second() {
+async fn a_download_that_hangs_is_hedged() {
     let (archive, proxy, segment) = cold_segment(24 * MIB).await;
     let sidecar = archive.node().request_timeout("1h").cache("4MiB", "0").serve().await;
-    // Second tries are earned by first ones. Backwards, each block takes a request.
+    // Ordinary requests build up the budget for hedged ones. Reading backwards takes one request for each block.
     for block in (1..24).rev() {
         sidecar.assert_reads_range(&segment, block * MIB..block * MIB + 1).await;
     }

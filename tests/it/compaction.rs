@@ -1,4 +1,5 @@
-//! `tier` on compacted topics: old copies are never joined to a range that the log cleaner has worked on.
+//! Tests the archiving of compacted topics. Readers must never see older segment copies joined to a range that the log
+//! cleaner has changed, because a deleted record could then reappear without its tombstone.
 
 use std::fs;
 
@@ -14,7 +15,7 @@ use crate::support::{
     wait::until,
 };
 
-/// One record in each batch.
+/// Returns a log with one record in each batch.
 fn log_of(count: i64) -> Log {
     let mut log = Log::new("users");
     for _ in 0..count {
@@ -23,7 +24,7 @@ fn log_of(count: i64) -> Log {
     log
 }
 
-/// Replaces the partition's directory, as the log cleaner would have left it.
+/// Rewrites the partition's directory as the log cleaner would leave it.
 fn write_cleaned(node: &Node, log: &Log, base_offsets: &[i64]) -> std::path::PathBuf {
     let _absent_at_first = fs::remove_dir_all(node.log_dir().join("users-0"));
     write_checkpoint(
@@ -41,7 +42,8 @@ async fn offsets(node: &Node, flags: &[&str]) -> Vec<i64> {
 
 #[tokio::test]
 async fn a_record_whose_tombstone_was_never_archived_does_not_come_back() {
-    let (archive, log) = (Archive::absent(), log_of(6));
+    let archive = Archive::absent();
+    let log = log_of(6);
     let node = archive.node();
     write_partition(&node.log_dir(), &log, &[0, 3]);
     node.tier(&[]).await.succeeded();
@@ -67,8 +69,9 @@ async fn a_record_whose_tombstone_was_never_archived_does_not_come_back() {
 }
 
 #[tokio::test]
-async fn an_aborted_record_does_not_take_its_producer_s_next_commit() {
-    let (archive, mut log) = (Archive::absent(), log_of(1));
+async fn an_aborted_record_is_not_committed_by_its_producers_next_marker() {
+    let archive = Archive::absent();
+    let mut log = log_of(1);
     let node = archive.node();
     log.transact(7, 1).abort(7).transact(7, 1).commit(7);
     write_partition(&node.log_dir(), &log, &[0, 2]);
@@ -80,7 +83,8 @@ async fn an_aborted_record_does_not_take_its_producer_s_next_commit() {
 
 #[tokio::test]
 async fn the_whole_history_stays_while_the_cleaner_removes_only_what_is_archived() {
-    let (archive, log) = (Archive::absent(), log_of(6));
+    let archive = Archive::absent();
+    let log = log_of(6);
     let node = archive.node();
     write_partition(&node.log_dir(), &log, &[0, 3]);
     node.tier(&[]).await.succeeded();
@@ -91,9 +95,11 @@ async fn the_whole_history_stays_while_the_cleaner_removes_only_what_is_archived
 }
 
 #[tokio::test]
-async fn readers_switch_only_once_the_cleaned_log_is_whole() {
-    let (archive, log) = (Archive::absent(), log_of(9));
-    let (node, cleaned) = (archive.node(), log.without(&[1, 4]));
+async fn readers_switch_only_once_the_new_log_version_is_complete() {
+    let archive = Archive::absent();
+    let log = log_of(9);
+    let node = archive.node();
+    let cleaned = log.without(&[1, 4]);
     write_partition(&node.log_dir(), &log, &[0, 3]);
     node.tier(&[]).await.succeeded();
 
@@ -110,8 +116,9 @@ async fn readers_switch_only_once_the_cleaned_log_is_whole() {
 }
 
 #[tokio::test]
-async fn a_directory_between_the_cleaner_s_renames_is_not_tiered() {
-    let (archive, log) = (Archive::directory().await, log_of(9));
+async fn tier_refuses_a_directory_in_which_the_cleaner_is_swapping_files() {
+    let archive = Archive::directory().await;
+    let log = log_of(9);
     let node = archive.node();
     let dir = write_cleaned(&node, &log, &[0, 3, 6, 9]);
     fs::rename(segment_file(&dir, 3, "log"), segment_file(&dir, 3, "log.swap")).unwrap();
@@ -124,7 +131,7 @@ async fn a_directory_between_the_cleaner_s_renames_is_not_tiered() {
 }
 
 #[tokio::test]
-async fn an_emptied_segment_is_no_gap_without_an_epoch_checkpoint() {
+async fn an_emptied_segment_is_not_a_gap_even_without_an_epoch_checkpoint() {
     let mut log = Log::new("users");
     log.elect().append(10).append(10).elect().append(10).append(10);
     for emptied in [0, 20] {
@@ -140,8 +147,9 @@ async fn an_emptied_segment_is_no_gap_without_an_epoch_checkpoint() {
 }
 
 #[tokio::test]
-async fn a_replica_that_was_rebuilt_from_a_cleaned_log_is_not_taken_for_an_election() {
-    let (archive, mut log) = (Archive::absent(), log_of(10));
+async fn a_replica_rebuilt_from_a_cleaned_log_is_not_mistaken_for_an_election() {
+    let archive = Archive::absent();
+    let mut log = log_of(10);
     log.elect().append(10).elect().append(5).append(5);
     let node = archive.node();
     write_partition(&node.log_dir(), &log, &[0, 10, 20, 30]);
@@ -150,12 +158,12 @@ async fn a_replica_that_was_rebuilt_from_a_cleaned_log_is_not_taken_for_an_elect
     let mut rebuilt = log.without(&[10, 20]);
     rebuilt.epochs.remove(1);
     rebuilt.epochs[1].start_offset = 25;
-    // `tier` records the directory's epochs as a sidecar does, and has finished when it returns.
+    // `tier` records the directory's epochs as a sidecar does, but synchronously, so the test need not wait.
     write_cleaned(&node, &rebuilt, &[0, 30]);
     node.tier(&[]).await.succeeded();
     archive.assert_no("/epoch-").await;
 
-    // Its own cleaner has not run yet, and all of its records are in the active segment.
+    // This replica's log cleaner has not run yet, and all of its records are in the active segment.
     let other = archive.node();
     write_partition(&other.log_dir(), &rebuilt, &[0]);
     other.tier(&["--include-active"]).await.succeeded();
@@ -165,7 +173,8 @@ async fn a_replica_that_was_rebuilt_from_a_cleaned_log_is_not_taken_for_an_elect
 
 #[tokio::test]
 async fn an_old_copy_of_a_cleaned_log_does_not_replace_a_newer_archive() {
-    let (archive, log) = (Archive::absent(), log_of(9));
+    let archive = Archive::absent();
+    let log = log_of(9);
     let node = archive.node();
     write_partition(&node.log_dir(), &log, &[3, 6, 9]);
     node.tier(&[]).await.succeeded();
@@ -175,7 +184,7 @@ async fn an_old_copy_of_a_cleaned_log_does_not_replace_a_newer_archive() {
     write_cleaned(&node, &old, &[0, 3]);
     node.tier(&[]).await.exited(1, &["would end before offset 3", "another archive"]);
 
-    // A replica that is in sync, first with a stale high watermark and then with a long active segment.
+    // The replica is now in sync. It first has a stale high watermark, and then a long active segment.
     write_cleaned(&node, &log.without(&[1]), &[0, 3, 9]);
     write_high_watermark(&node.log_dir(), &log.partition, 3);
     node.tier(&[]).await.exited(1, &["would end before offset 3"]);
@@ -189,8 +198,9 @@ async fn an_old_copy_of_a_cleaned_log_does_not_replace_a_newer_archive() {
 }
 
 #[tokio::test]
-async fn a_new_log_version_can_be_asked_for() {
-    let (archive, log) = (Archive::absent(), log_of(6));
+async fn the_new_log_version_flag_starts_a_log_version() {
+    let archive = Archive::absent();
+    let log = log_of(6);
     let node = archive.node();
     write_partition(&node.log_dir(), &log, &[0, 3, 6]);
     node.tier(&[]).await.succeeded();
@@ -202,8 +212,9 @@ async fn a_new_log_version_can_be_asked_for() {
 }
 
 #[tokio::test]
-async fn a_lost_copy_is_not_mended_from_a_segment_that_was_cleaned_since() {
-    let (archive, log) = (Archive::absent(), log_of(6));
+async fn a_lost_copy_is_not_repaired_from_a_segment_that_was_cleaned_since() {
+    let archive = Archive::absent();
+    let log = log_of(6);
     let node = archive.node();
     write_partition(&node.log_dir(), &log, &[0, 3, 6]);
     node.tier(&[]).await.succeeded();
@@ -217,11 +228,13 @@ async fn a_lost_copy_is_not_mended_from_a_segment_that_was_cleaned_since() {
 
 #[tokio::test]
 async fn an_uncleaned_replica_does_not_fill_the_log_version_of_a_cleaned_one() {
-    let (archive, log) = (Archive::absent(), log_of(6));
-    let [cleaned, uncleaned] = [archive.node(), archive.node()];
+    let archive = Archive::absent();
+    let log = log_of(6);
+    let cleaned = archive.node();
+    let uncleaned = archive.node();
     write_cleaned(&cleaned, &log.without(&[1, 4]), &[0, 3, 6]);
     cleaned.tier(&[]).await.succeeded();
-    // This is the archive while the first run's uploads are still under way.
+    // Removing these objects simulates a first run whose uploads have not finished.
     archive.remove(".live").await;
     archive.remove(".meta").await;
 
@@ -231,8 +244,9 @@ async fn an_uncleaned_replica_does_not_fill_the_log_version_of_a_cleaned_one() {
 }
 
 #[tokio::test]
-async fn a_lost_copy_that_began_at_the_log_start_is_not_mended_from_a_cleaned_segment() {
-    let (archive, log) = (Archive::absent(), log_of(6));
+async fn a_lost_copy_that_began_at_the_log_start_is_not_repaired_from_a_cleaned_segment() {
+    let archive = Archive::absent();
+    let log = log_of(6);
     let node = archive.node();
     write_partition(&node.log_dir(), &log, &[0, 6]);
     write_log_start(&node.log_dir(), &log, 2);
@@ -248,8 +262,10 @@ async fn a_lost_copy_that_began_at_the_log_start_is_not_mended_from_a_cleaned_se
 
 #[tokio::test]
 async fn a_lost_copy_of_a_cleaned_log_is_replaced_from_an_uncleaned_replica_on_request() {
-    let (archive, log) = (Archive::absent(), log_of(6));
-    let [cleaned, uncleaned] = [archive.node(), archive.node()];
+    let archive = Archive::absent();
+    let log = log_of(6);
+    let cleaned = archive.node();
+    let uncleaned = archive.node();
     write_cleaned(&cleaned, &log.without(&[1, 4]), &[0, 3, 6]);
     cleaned.tier(&[]).await.succeeded();
     archive.remove(".log").await;
@@ -262,8 +278,10 @@ async fn a_lost_copy_of_a_cleaned_log_is_replaced_from_an_uncleaned_replica_on_r
 
 #[tokio::test]
 async fn a_replica_that_copied_a_cleaned_log_is_not_joined_to_an_uncleaned_one() {
-    let (archive, log) = (Archive::absent(), log_of(6));
-    let [rebuilt, uncleaned] = [archive.node(), archive.node()];
+    let archive = Archive::absent();
+    let log = log_of(6);
+    let rebuilt = archive.node();
+    let uncleaned = archive.node();
     write_partition(&rebuilt.log_dir(), &log.without(&[2, 4]), &[0, 3, 6]);
     rebuilt.tier(&[]).await.succeeded();
     write_partition(&uncleaned.log_dir(), &log, &[0, 3, 6]);
@@ -272,9 +290,11 @@ async fn a_replica_that_copied_a_cleaned_log_is_not_joined_to_an_uncleaned_one()
 }
 
 #[tokio::test]
-async fn a_replica_that_copied_a_cleaned_log_does_not_conflict_with_the_whole_copy_of_its_segment() {
-    let (archive, log) = (Archive::absent(), log_of(6));
-    let [uncleaned, rebuilt] = [archive.node(), archive.node()];
+async fn a_rebuilt_replicas_segment_does_not_conflict_with_the_uncleaned_copy() {
+    let archive = Archive::absent();
+    let log = log_of(6);
+    let uncleaned = archive.node();
+    let rebuilt = archive.node();
     write_partition(&uncleaned.log_dir(), &log, &[0, 3, 6]);
     uncleaned.tier(&[]).await.succeeded();
     write_partition(&rebuilt.log_dir(), &log.without(&[1]), &[0, 3, 6]);
@@ -283,7 +303,7 @@ async fn a_replica_that_copied_a_cleaned_log_does_not_conflict_with_the_whole_co
 }
 
 #[tokio::test]
-async fn a_segment_with_other_bytes_conflicts_unless_it_is_smaller_and_lacks_records() {
+async fn a_segment_with_different_bytes_conflicts_unless_it_is_smaller_and_lacks_records() {
     let many_batches = log_of(20);
     let mut one_batch = Log::new("users");
     one_batch.partition = many_batches.partition.clone();
@@ -291,7 +311,8 @@ async fn a_segment_with_other_bytes_conflicts_unless_it_is_smaller_and_lacks_rec
     let cleaned = many_batches.without(&[1]);
     for (stored, other, was_cleaned) in [(&many_batches, &one_batch, false), (&one_batch, &cleaned, true)] {
         let archive = Archive::absent();
-        let [first, second] = [archive.node(), archive.node()];
+        let first = archive.node();
+        let second = archive.node();
         write_partition(&first.log_dir(), stored, &[0, 20]);
         first.tier(&[]).await.succeeded();
         write_partition(&second.log_dir(), other, &[0, 20]);
@@ -306,8 +327,9 @@ async fn a_segment_with_other_bytes_conflicts_unless_it_is_smaller_and_lacks_rec
 }
 
 #[tokio::test]
-async fn a_gap_between_a_rebuilt_replica_s_segments_closes_once_its_log_cleaner_has_run() {
-    let (archive, log) = (Archive::absent(), log_of(6).without(&[2]));
+async fn a_gap_between_a_rebuilt_replicas_segments_closes_once_its_log_cleaner_has_run() {
+    let archive = Archive::absent();
+    let log = log_of(6).without(&[2]);
     let node = archive.node();
     write_partition(&node.log_dir(), &log, &[0, 3, 6]);
     node.tier(&[]).await.succeeded();
@@ -319,10 +341,12 @@ async fn a_gap_between_a_rebuilt_replica_s_segments_closes_once_its_log_cleaner_
 }
 
 #[tokio::test]
-async fn a_rebuilt_replica_with_a_stale_high_watermark_is_not_taken_for_an_election() {
-    let (archive, mut log) = (Archive::absent(), log_of(10));
+async fn a_rebuilt_replica_with_a_stale_high_watermark_is_not_mistaken_for_an_election() {
+    let archive = Archive::absent();
+    let mut log = log_of(10);
     log.elect().append(10).elect().append(5).append(5);
-    let [whole, catching_up] = [archive.node(), archive.node()];
+    let whole = archive.node();
+    let catching_up = archive.node();
     write_partition(&whole.log_dir(), &log, &[0, 10, 20, 30]);
     whole.tier(&[]).await.succeeded();
 
@@ -337,9 +361,11 @@ async fn a_rebuilt_replica_with_a_stale_high_watermark_is_not_taken_for_an_elect
 }
 
 #[tokio::test]
-async fn an_active_segment_that_lacks_records_is_not_joined_to_another_replica_s_copies() {
-    let (archive, log) = (Archive::absent(), log_of(10));
-    let [rebuilt, uncleaned] = [archive.node(), archive.node()];
+async fn an_active_segment_that_lacks_records_is_not_joined_to_another_replicas_copies() {
+    let archive = Archive::absent();
+    let log = log_of(10);
+    let rebuilt = archive.node();
+    let uncleaned = archive.node();
     write_partition(&rebuilt.log_dir(), &log.without(&[1, 6]), &[0, 3]);
     rebuilt.tier(&[]).await.succeeded();
     write_partition(&uncleaned.log_dir(), &log, &[0, 5]);
@@ -352,11 +378,13 @@ async fn an_active_segment_that_lacks_records_is_not_joined_to_another_replica_s
 
 #[tokio::test]
 async fn another_replica_does_not_join_a_log_version_whose_active_segment_lacks_records_and_is_not_stored_yet() {
-    let (archive, log) = (Archive::absent(), log_of(10));
-    let [rebuilt, uncleaned] = [archive.node(), archive.node()];
+    let archive = Archive::absent();
+    let log = log_of(10);
+    let rebuilt = archive.node();
+    let uncleaned = archive.node();
     write_partition(&rebuilt.log_dir(), &log.without(&[1, 6]), &[0, 3]);
     rebuilt.tier(&["--include-active"]).await.succeeded();
-    // As if the run had been killed before it stored the active segment.
+    // This simulates a run that was killed before it stored the active segment.
     archive.remove("00000000000000000003-").await;
     write_partition(&uncleaned.log_dir(), &log, &[0, 5]);
     uncleaned.tier(&[]).await.succeeded();
@@ -366,8 +394,9 @@ async fn another_replica_does_not_join_a_log_version_whose_active_segment_lacks_
 }
 
 #[tokio::test]
-async fn a_damaged_active_segment_fails_alone() {
-    let (archive, log) = (Archive::absent(), log_of(10));
+async fn a_damaged_active_segment_does_not_stop_the_closed_ones() {
+    let archive = Archive::absent();
+    let log = log_of(10);
     let node = archive.node();
     let active = segment_file(&write_cleaned(&node, &log.without(&[1, 4]), &[0, 3, 6]), 6, "log");
     let bytes = fs::read(&active).unwrap();
@@ -379,11 +408,12 @@ async fn a_damaged_active_segment_fails_alone() {
 
 #[tokio::test]
 async fn a_log_version_is_recorded_even_if_all_its_segments_are_stored_already() {
-    let (archive, log) = (Archive::absent(), log_of(6));
+    let archive = Archive::absent();
+    let log = log_of(6);
     let node = archive.node();
     write_cleaned(&node, &log.without(&[1, 4]), &[0, 3, 6]);
     node.tier(&[]).await.succeeded();
-    // As if the run had been killed before it recorded the log version.
+    // This simulates a run that was killed before it recorded the log version.
     archive.remove("/version-").await;
 
     assert_eq!(node.tier(&[]).await.succeeded().json()["uploaded"], 0);
@@ -393,7 +423,8 @@ async fn a_log_version_is_recorded_even_if_all_its_segments_are_stored_already()
 #[tokio::test]
 async fn a_run_that_crashed_does_not_hide_the_log_version_that_another_finished() {
     for is_cleaned in [true, false] {
-        let (archive, log) = (Archive::absent(), log_of(6));
+        let archive = Archive::absent();
+        let log = log_of(6);
         let node = archive.node();
         match is_cleaned {
             true => write_cleaned(&node, &log.without(&[1, 4]), &[0, 3, 6]),
@@ -402,7 +433,7 @@ async fn a_run_that_crashed_does_not_hide_the_log_version_that_another_finished(
         node.tier(&[]).await.succeeded();
         let expected = offsets(&node, &[]).await;
 
-        // The other run listed the partition while it was still empty, and has stored nothing but its log version.
+        // The crashed run listed the partition while it was still empty, and stored only its log version.
         let other = Archive::absent();
         let crashed = other.node();
         write_cleaned(&crashed, &log.without(&[1]), &[0, 3, 6]);
@@ -417,7 +448,8 @@ async fn a_run_that_crashed_does_not_hide_the_log_version_that_another_finished(
 
 #[tokio::test]
 async fn a_first_log_version_is_readable_while_it_is_partial_and_a_second_run_finishes_it() {
-    let (archive, cleaned) = (Archive::absent(), log_of(6).without(&[1, 4]));
+    let archive = Archive::absent();
+    let cleaned = log_of(6).without(&[1, 4]);
     let node = archive.node();
     let last = segment_file(&write_cleaned(&node, &cleaned, &[0, 3, 6]), 3, "log");
     let mut damaged = cleaned.bytes(3..6).to_vec();
@@ -433,10 +465,13 @@ async fn a_first_log_version_is_readable_while_it_is_partial_and_a_second_run_fi
 }
 
 #[tokio::test]
-async fn the_plugin_s_copy_of_a_cleaned_log_is_not_joined_to_older_copies() {
+async fn the_plugins_copy_of_a_cleaned_log_is_not_joined_to_older_copies() {
     for removed in [&[1, 4][..], &[1, 3], &[1, 5]] {
-        let (archive, log) = (Archive::directory().await, log_of(9));
-        let (node, sidecar, cleaned) = (archive.node(), archive.sidecar().await, log.without(removed));
+        let archive = Archive::directory().await;
+        let log = log_of(9);
+        let node = archive.node();
+        let sidecar = archive.sidecar().await;
+        let cleaned = log.without(removed);
         write_partition(&node.log_dir(), &log, &[0, 3]);
         node.tier(&[]).await.succeeded();
         sidecar.copy(&cleaned.segment(0..3)).await.unwrap();
@@ -454,9 +489,11 @@ async fn the_plugin_s_copy_of_a_cleaned_log_is_not_joined_to_older_copies() {
 }
 
 #[tokio::test]
-async fn the_whole_history_stays_if_the_plugin_s_copies_lack_only_what_is_archived() {
-    let (archive, log) = (Archive::directory().await, log_of(9));
-    let (node, cleaned) = (archive.node(), log.without(&[1, 4]));
+async fn the_whole_history_stays_if_the_plugins_copies_lack_only_archived_records() {
+    let archive = Archive::directory().await;
+    let log = log_of(9);
+    let node = archive.node();
+    let cleaned = log.without(&[1, 4]);
     write_partition(&node.log_dir(), &log, &[0, 3, 6]);
     node.tier(&[]).await.succeeded();
     let sidecar = archive.sidecar().await;
@@ -467,8 +504,9 @@ async fn the_whole_history_stays_if_the_plugin_s_copies_lack_only_what_is_archiv
 }
 
 #[tokio::test]
-async fn the_plugin_s_copy_of_an_uncleaned_replica_is_not_joined_to_a_cleaned_log() {
-    let (archive, log) = (Archive::directory().await, log_of(6));
+async fn the_plugins_copy_of_an_uncleaned_replica_is_not_joined_to_a_cleaned_log() {
+    let archive = Archive::directory().await;
+    let log = log_of(6);
     let node = archive.node();
     write_cleaned(&node, &log.without(&[1, 4]), &[0, 3, 6]);
     node.tier(&[]).await.succeeded();
@@ -476,10 +514,14 @@ async fn the_plugin_s_copy_of_an_uncleaned_replica_is_not_joined_to_a_cleaned_lo
     assert_eq!(offsets(&node, &[]).await, [0, 2, 3, 5]);
 }
 
-/// `tier` has offsets 0 to 2. The plugin has 0 to 8, without a record at offset 1 and its tombstone at 4.
+/// Returns an archive in which `tier` stored offsets 0 to 2, and the plugin then stored 0 to 8. The plugin's copies
+/// lack the record at offset 1 and its tombstone at offset 4.
 async fn switched_to_the_plugin() -> (Archive, Sidecar, Log) {
-    let (archive, log) = (Archive::directory().await, log_of(9));
-    let (node, sidecar, cleaned) = (archive.node(), archive.sidecar().await, log.without(&[1, 4]));
+    let archive = Archive::directory().await;
+    let log = log_of(9);
+    let node = archive.node();
+    let sidecar = archive.sidecar().await;
+    let cleaned = log.without(&[1, 4]);
     write_partition(&node.log_dir(), &log, &[0, 3]);
     node.tier(&[]).await.succeeded();
     for offsets in [0..3, 3..6, 6..9] {
@@ -489,7 +531,7 @@ async fn switched_to_the_plugin() -> (Archive, Sidecar, Log) {
 }
 
 #[tokio::test]
-async fn the_older_copies_stay_hidden_after_kafka_s_log_start_has_passed_the_cleaned_offsets() {
+async fn older_copies_stay_hidden_after_kafkas_log_start_passes_the_cleaned_offsets() {
     let (archive, sidecar, log) = switched_to_the_plugin().await;
     let node = archive.node();
     for start in [5, 6, 9] {
@@ -508,7 +550,7 @@ async fn the_older_copies_stay_hidden_after_kafka_s_log_start_has_passed_the_cle
 }
 
 #[tokio::test]
-async fn the_copies_that_the_plugin_s_replace_can_be_erased() {
+async fn copies_that_the_plugin_has_superseded_can_be_erased() {
     let (archive, _sidecar, _) = switched_to_the_plugin().await;
     let node = archive.node();
     assert_eq!(node.ls("users").await["segments"].as_array().unwrap().len(), 3);
@@ -519,10 +561,13 @@ async fn the_copies_that_the_plugin_s_replace_can_be_erased() {
     }
 }
 
-/// Like `switched_to_the_plugin`, but Kafka's retention has deleted the plugin's copy.
+/// Returns an archive like that of `switched_to_the_plugin`, in which Kafka's retention has deleted the plugin's copy.
 async fn expired_by_kafka() -> (Archive, Sidecar, Log) {
-    let (archive, log) = (Archive::directory().await, log_of(9));
-    let (node, sidecar, cleaned) = (archive.node(), archive.sidecar().await, log.without(&[1, 4]));
+    let archive = Archive::directory().await;
+    let log = log_of(9);
+    let node = archive.node();
+    let sidecar = archive.sidecar().await;
+    let cleaned = log.without(&[1, 4]);
     write_partition(&node.log_dir(), &log, &[0, 3]);
     node.tier(&[]).await.succeeded();
     let segment = cleaned.segment(0..9);
@@ -532,7 +577,7 @@ async fn expired_by_kafka() -> (Archive, Sidecar, Log) {
 }
 
 #[tokio::test]
-async fn the_older_copies_stay_hidden_after_kafka_has_deleted_all_of_the_plugin_s() {
+async fn older_copies_stay_hidden_after_kafka_deletes_all_of_the_plugins_copies() {
     let (archive, sidecar, log) = expired_by_kafka().await;
     let node = archive.node();
     assert_eq!(offsets(&node, &[]).await, [0; 0]);
@@ -552,8 +597,10 @@ async fn the_older_copies_stay_hidden_after_kafka_has_deleted_all_of_the_plugin_
 
 #[tokio::test]
 async fn a_copy_that_failed_does_not_switch_readers_to_the_plugin() {
-    let (archive, log) = (Archive::directory().await, log_of(9).without(&[1, 4]));
-    let (node, sidecar) = (archive.node(), archive.sidecar().await);
+    let archive = Archive::directory().await;
+    let log = log_of(9).without(&[1, 4]);
+    let node = archive.node();
+    let sidecar = archive.sidecar().await;
     write_cleaned(&node, &log, &[3, 6, 9]);
     node.tier(&[]).await.succeeded();
     sidecar.copy(&log.segment(0..3)).await.unwrap();
@@ -574,7 +621,7 @@ async fn erasing_the_older_copies_by_offset_leaves_no_gap() {
 }
 
 #[tokio::test]
-async fn the_older_copies_are_the_backup_of_a_deleted_topic() {
+async fn older_copies_are_readable_again_after_kafka_deletes_the_topic() {
     let (archive, sidecar, log) = switched_to_the_plugin().await;
     let node = archive.node();
     assert_eq!(offsets(&node, &["--log-version", "1"]).await, [0, 2, 3, 5, 6, 7, 8]);
@@ -583,7 +630,7 @@ async fn the_older_copies_are_the_backup_of_a_deleted_topic() {
 }
 
 #[tokio::test]
-async fn retention_erases_the_older_copies_after_kafka_has_deleted_the_plugin_s() {
+async fn retention_erases_older_copies_after_kafka_deletes_the_plugins_copies() {
     let (archive, sidecar, _) = expired_by_kafka().await;
     sidecar.stop().await;
     assert_eq!(archive.keys(".log").await.len(), 1);
@@ -593,9 +640,11 @@ async fn retention_erases_the_older_copies_after_kafka_has_deleted_the_plugin_s(
 }
 
 #[tokio::test]
-async fn erasing_a_log_version_s_first_segments_hides_none_of_the_plugin_s() {
-    let (archive, log) = (Archive::directory().await, log_of(12).without(&[1, 4]));
-    let (node, sidecar) = (archive.node(), archive.sidecar().await);
+async fn erasing_an_old_log_version_hides_none_of_the_plugins_copies() {
+    let archive = Archive::directory().await;
+    let log = log_of(12).without(&[1, 4]);
+    let node = archive.node();
+    let sidecar = archive.sidecar().await;
     write_cleaned(&node, &log, &[0, 3]);
     node.tier(&[]).await.succeeded();
     for offsets in [0..3, 3..6, 6..9] {
@@ -612,8 +661,11 @@ async fn erasing_a_log_version_s_first_segments_hides_none_of_the_plugin_s() {
 
 #[tokio::test]
 async fn tier_does_not_hide_records_that_only_the_plugin_has() {
-    let (archive, log) = (Archive::directory().await, log_of(9));
-    let (node, sidecar, cleaned) = (archive.node(), archive.sidecar().await, log.without(&[1, 4]));
+    let archive = Archive::directory().await;
+    let log = log_of(9);
+    let node = archive.node();
+    let sidecar = archive.sidecar().await;
+    let cleaned = log.without(&[1, 4]);
     write_partition(&node.log_dir(), &log, &[0, 3]);
     node.tier(&[]).await.succeeded();
     sidecar.copy(&cleaned.segment(0..3)).await.unwrap();
@@ -634,9 +686,12 @@ async fn tier_does_not_hide_records_that_only_the_plugin_has() {
 }
 
 #[tokio::test]
-async fn a_new_log_version_leaves_the_offsets_before_it_to_the_plugin() {
-    let (archive, log) = (Archive::directory().await, log_of(9));
-    let (node, sidecar, cleaned) = (archive.node(), archive.sidecar().await, log.without(&[1, 4]));
+async fn offsets_before_a_new_log_version_are_read_from_the_plugins_copies() {
+    let archive = Archive::directory().await;
+    let log = log_of(9);
+    let node = archive.node();
+    let sidecar = archive.sidecar().await;
+    let cleaned = log.without(&[1, 4]);
     write_partition(&node.log_dir(), &log, &[0, 3, 6]);
     node.tier(&[]).await.succeeded();
     sidecar.copy(&cleaned.segment(0..9)).await.unwrap();
@@ -649,8 +704,9 @@ async fn a_new_log_version_leaves_the_offsets_before_it_to_the_plugin() {
 }
 
 #[tokio::test]
-async fn the_plugin_s_copies_from_before_compaction_are_not_joined_to_a_cleaned_log() {
-    let (archive, log) = (Archive::directory().await, log_of(9));
+async fn the_plugins_copies_from_before_compaction_are_not_joined_to_a_cleaned_log() {
+    let archive = Archive::directory().await;
+    let log = log_of(9);
     let node = archive.node();
     archive.sidecar().await.copy(&log.segment(0..3)).await.unwrap();
     write_cleaned(&node, &log.without(&[1, 4]), &[0, 3, 6, 9]);
@@ -671,9 +727,11 @@ async fn a_cleaned_copy_that_the_first_release_stored_is_reported_and_repaired()
 }
 
 #[tokio::test]
-async fn a_partial_log_version_is_not_hidden_by_a_whole_one_that_has_no_segments_left() {
-    let (archive, log) = (Archive::absent(), log_of(9));
-    let (node, cleaned) = (archive.node(), log.without(&[4]));
+async fn a_partial_log_version_is_not_hidden_by_a_complete_one_that_has_no_segments_left() {
+    let archive = Archive::absent();
+    let log = log_of(9);
+    let node = archive.node();
+    let cleaned = log.without(&[4]);
     write_partition(&node.log_dir(), &log, &[0, 3]);
     node.tier(&[]).await.succeeded();
     node.run(&["trim", "users", "--before", "3", "--yes"]).await.succeeded();

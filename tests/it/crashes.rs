@@ -1,4 +1,4 @@
-//! A sidecar that dies between two writes leaves a segment whole or absent.
+//! Tests that a sidecar that is killed between two store writes leaves the segment either complete or absent.
 
 use tonic::Code;
 
@@ -17,7 +17,8 @@ async fn a_crash_before_the_index_write_leaves_the_segment_absent() {
     let mut log = Log::new("orders");
     let mut sidecar = archive.sidecar().await;
     for unwritten in [".log", ".meta", ".live"] {
-        let (acknowledged, interrupted) = (log.append(50).roll(), log.append(50).roll());
+        let acknowledged = log.append(50).roll();
+        let interrupted = log.append(50).roll();
         sidecar.copy(&acknowledged).await.unwrap();
         let hang = proxy.always(on(Op::Put, unwritten), Fault::Hang);
         sidecar = sidecar.kill_at(hang, async |client| client.copy(&interrupted).await).await.serve().await;
@@ -31,7 +32,7 @@ async fn a_crash_before_the_index_write_leaves_the_segment_absent() {
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn an_index_write_that_outlives_its_sidecar_leaves_the_segment_whole() {
+async fn an_index_write_that_finishes_after_a_crash_leaves_the_segment_complete() {
     let (archive, proxy) = Archive::behind_proxy().await;
     let segment = Segment::of_size("orders", 100 * KIB);
     let hold = proxy.always(on(Op::Put, ".live"), Fault::Hold);
@@ -64,13 +65,14 @@ async fn a_crash_after_the_tombstone_keeps_the_segment_deleted() {
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn a_copy_that_lands_after_its_delete_stays_deleted() {
+async fn a_copy_that_finishes_after_its_delete_stays_deleted() {
     let (archive, proxy) = Archive::behind_proxy().await;
     let segment = Segment::of_size("orders", KIB);
-    let (copier, deleter) = (archive.sidecar().await, archive.sidecar().await);
+    let copier = archive.sidecar().await;
+    let deleter = archive.sidecar().await;
 
     let delete = async { deleter.delete(&segment).await.unwrap() };
-    // The copy may or may not notice; the delete wins either way.
+    // The copy may succeed or fail. The segment must end up deleted in both cases.
     let _ = proxy.once(on(Op::Put, ".live"), Fault::Hold).interpose(copier.copy(&segment), delete).await;
     assert_fails(archive.sidecar().await.read_all(&segment).await, Code::NotFound, &[]);
 }

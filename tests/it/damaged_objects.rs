@@ -1,4 +1,4 @@
-//! A read gives the right bytes or an error.
+//! Tests that a read of a damaged or missing object returns an error, and never wrong bytes.
 
 use bytes::Bytes;
 use coldlog::v1::IndexKind;
@@ -13,22 +13,23 @@ use crate::support::{
 };
 
 #[tokio::test]
-async fn a_log_cut_short_in_a_directory_is_data_loss() {
-    a_log_cut_short_is_data_loss(Archive::directory().await).await;
+async fn a_truncated_log_in_a_directory_is_data_loss() {
+    assert_truncated_log_is_data_loss(Archive::directory().await).await;
 }
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn a_log_cut_short_in_s3_is_data_loss() {
-    a_log_cut_short_is_data_loss(Archive::minio().await).await;
+async fn a_truncated_log_in_s3_is_data_loss() {
+    assert_truncated_log_is_data_loss(Archive::minio().await).await;
 }
 
-async fn a_log_cut_short_is_data_loss(archive: Archive) {
+async fn assert_truncated_log_is_data_loss(archive: Archive) {
     let mut log = Log::new("orders");
     log.fill(3 * MIB);
     let segment = log.segment(0..log.end);
     archive.seed([&segment]).await;
-    let (key, size) = (archive.key(".log").await, segment.bytes.len());
+    let key = archive.key(".log").await;
+    let size = segment.bytes.len();
 
     let batch_boundary = log.bytes(0..30).len();
     for cut in [batch_boundary + 100, batch_boundary, 2 * MIB, 0] {
@@ -52,13 +53,14 @@ fn with_a_flipped_bit(bytes: &[u8], position: usize) -> Bytes {
 }
 
 async fn stored_segment() -> (Archive, Segment) {
-    let (archive, segment) = (Archive::directory().await, Segment::of_size("orders", 3 * MIB));
+    let archive = Archive::directory().await;
+    let segment = Segment::of_size("orders", 3 * MIB);
     archive.seed([&segment]).await;
     (archive, segment)
 }
 
 #[tokio::test]
-async fn a_flipped_bit_fails_its_own_block_alone() {
+async fn a_flipped_bit_fails_only_the_block_that_holds_it() {
     let (archive, segment) = stored_segment().await;
     let key = archive.key(".log").await;
     archive.put(&key, with_a_flipped_bit(&segment.bytes, MIB + 5)).await;

@@ -1,4 +1,5 @@
-//! Only the broker's own call, or an operator's purge of a topic that no broker has, deletes a topic.
+//! Tests the deletion of whole topics. Only a call from the broker, or an operator's purge of a topic that no broker
+//! has, may delete one.
 
 use std::fs;
 
@@ -35,8 +36,10 @@ async fn assert_unlisted(archive: &Archive) {
 
 #[tokio::test]
 async fn a_topic_that_a_broker_has_is_not_purged() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 10));
-    let (broker, node) = (archive.node().lively("one"), archive.node());
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 10);
+    let broker = archive.node().lively("one");
+    let node = archive.node();
     write_partition(&broker.log_dir(), &log, &[0, 10]);
     let sidecar = broker.serve().await;
     sidecar.copy(&log.segment(0..10)).await.unwrap();
@@ -52,8 +55,9 @@ async fn a_topic_that_a_broker_has_is_not_purged() {
 }
 
 #[tokio::test]
-async fn a_sidecar_with_no_log_dir_knows_its_broker_s_topics_from_the_plugin() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 10));
+async fn a_sidecar_with_no_log_dir_learns_its_brokers_topics_from_the_plugin() {
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 10);
     let sidecar = Sidecar::start(archive.node().lively("one"), &["--listen", "127.0.0.1:0"]).await;
     let node = archive.node();
     sidecar.copy(&log.segment(0..10)).await.unwrap();
@@ -70,8 +74,9 @@ async fn a_sidecar_with_no_log_dir_knows_its_broker_s_topics_from_the_plugin() {
 }
 
 #[tokio::test]
-async fn a_cluster_that_is_formatted_again_under_its_id_loses_nothing() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 10));
+async fn reformatting_a_cluster_with_the_same_id_deletes_nothing() {
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 10);
     let broker = archive.node().lively("one").set("upkeep", "interval", "100ms");
     write_cluster_id(&broker.log_dir(), "same-id");
     let dir = write_partition(&broker.log_dir(), &log, &[0, 10]);
@@ -80,7 +85,8 @@ async fn a_cluster_that_is_formatted_again_under_its_id_loses_nothing() {
     let broker = sidecar.stop().await;
 
     fs::remove_dir_all(dir).unwrap();
-    let (sidecar, node) = (broker.serve().await, archive.node());
+    let sidecar = broker.serve().await;
+    let node = archive.node();
     until("a sweep", async || sidecar.stderr.text().contains("swept the archive")).await;
     let cluster = node.status_when("the topic to be named", names_a_topic_on_no_broker).await;
     assert_mentions(&cluster.problems.join("\n"), &[&topic_id_text(&log.partition)]);
@@ -91,7 +97,8 @@ async fn a_cluster_that_is_formatted_again_under_its_id_loses_nothing() {
 
 #[tokio::test]
 async fn gc_does_not_advise_purging_an_older_topic_that_a_broker_has() {
-    let (archive, [old, new]) = (Archive::directory().await, [(); 2].map(|()| Log::with_records("orders", 10)));
+    let archive = Archive::directory().await;
+    let [old, new] = [(); 2].map(|()| Log::with_records("orders", 10));
     let broker = archive.node();
     write_partition(&broker.log_dir(), &old, &[0, 10]);
     let sidecar = broker.serve().await;
@@ -102,8 +109,9 @@ async fn gc_does_not_advise_purging_an_older_topic_that_a_broker_has() {
 }
 
 #[tokio::test]
-async fn a_topic_that_kafka_deleted_is_gone_and_takes_no_late_copy() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 30));
+async fn a_topic_that_kafka_deleted_is_gone_and_refuses_late_copies() {
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 30);
     let sidecar = archive.sidecar().await;
     for offsets in [0..10, 10..20] {
         sidecar.copy(&log.segment(offsets)).await.unwrap();
@@ -118,8 +126,10 @@ async fn a_topic_that_kafka_deleted_is_gone_and_takes_no_late_copy() {
 
 #[tokio::test]
 async fn a_topic_that_was_deleted_segment_by_segment_is_gone_after_gc() {
-    let (archive, segment) = (Archive::directory().await, Log::with_records("orders", 10).roll());
-    let (sidecar, node) = (archive.node().lively("one").serve().await, archive.node());
+    let archive = Archive::directory().await;
+    let segment = Log::with_records("orders", 10).roll();
+    let sidecar = archive.node().lively("one").serve().await;
+    let node = archive.node();
     write_cluster_id(&sidecar.node.log_dir(), "cluster");
     sidecar.copy(&segment).await.unwrap();
     sidecar.delete(&segment).await.unwrap();
@@ -129,8 +139,9 @@ async fn a_topic_that_was_deleted_segment_by_segment_is_gone_after_gc() {
 }
 
 #[tokio::test]
-async fn a_late_delete_spares_a_partition_whose_tiering_is_on_again() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 20));
+async fn a_late_delete_keeps_a_partition_whose_tiering_is_enabled_again() {
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 20);
     let sidecar = archive.sidecar().await;
     sidecar.copy(&log.segment(0..10)).await.unwrap();
     sidecar.delete_all(&log, false, 0).await.unwrap();
@@ -143,9 +154,11 @@ async fn a_late_delete_spares_a_partition_whose_tiering_is_on_again() {
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn switching_tiering_off_leaves_no_gap_when_the_delete_is_cut_short() {
-    let ((archive, proxy), log) = (Archive::behind_proxy().await, Log::with_records("orders", 40));
-    let (sidecar, segments) = (archive.sidecar().await, [0..10, 10..20, 20..30, 30..40].map(|it| log.segment(it)));
+async fn disabling_tiering_leaves_no_gap_when_the_delete_is_interrupted() {
+    let (archive, proxy) = Archive::behind_proxy().await;
+    let log = Log::with_records("orders", 40);
+    let sidecar = archive.sidecar().await;
+    let segments = [0..10, 10..20, 20..30, 30..40].map(|it| log.segment(it));
     for segment in &segments {
         sidecar.copy(segment).await.unwrap();
     }

@@ -1,4 +1,4 @@
-//! The shipped files agree with the product. scripts/check-deploy checks each with its own tool.
+//! Tests that the files in `deploy/` and the docs agree with the binary. `scripts/check-deploy` checks their syntax.
 
 use std::{collections::BTreeSet, fs, path::Path};
 
@@ -25,9 +25,9 @@ async fn every_metric_that_is_named_exists_and_every_metric_and_alert_is_documen
     let node = archive.node().with("[[topics]]\nmatch = '*'\nquota = '1GB'\nupload_rate = '1GB/s'").lively("a");
     let sidecar = node.set("upkeep", "scrub_rate", "1GB/s").serve().await;
     archive.node().run(&["pause", "orders"]).await.succeeded();
-    let (documented, mut log) =
-        (words_beginning("coldlog_", &text("docs/operations.md")), Log::with_records("orders", 20));
-    // It needs a broker and Debezium, so tests/kafka sees it served.
+    let documented = words_beginning("coldlog_", &text("docs/operations.md"));
+    let mut log = Log::with_records("orders", 20);
+    // This metric needs a broker and Debezium, so a test in tests/kafka checks that it is served.
     let mut served = BTreeSet::from(["coldlog_mirror_source_silence_seconds".to_owned()]);
     let endpoint = archive.node().replay(&[]).await;
     endpoint.connect().await.topics().await;
@@ -53,8 +53,9 @@ async fn every_metric_that_is_named_exists_and_every_metric_and_alert_is_documen
 }
 
 #[tokio::test]
-async fn the_starter_configuration_asks_for_a_store_and_each_of_its_settings_is_real() {
-    let (node, starter) = (Node::new().key("main.key", 1).without("keys"), text("deploy/coldlog.toml"));
+async fn the_starter_configuration_asks_for_a_store_and_all_its_settings_are_valid() {
+    let node = Node::new().key("main.key", 1).without("keys");
+    let starter = text("deploy/coldlog.toml");
     let config = node.root().join("starter.toml");
     fs::write(&config, &starter).unwrap();
     node.run(&["init", "--config", "starter.toml"]).await.exited(2, &["it needs a url"]);

@@ -1,4 +1,4 @@
-//! `coldlog doctor`.
+//! Tests `coldlog doctor`.
 
 use serde_json::Value;
 
@@ -10,15 +10,16 @@ use crate::support::{
     stores::{SEALED, Stores},
 };
 
-/// Each failed check, with its detail and its remedy.
+/// Returns each failed check, with its detail and its remedy.
 fn failures(report: &Value) -> Vec<String> {
     let failed = report["checks"].as_array().unwrap().iter().filter(|check| check["status"] == "failed");
     failed.map(|check| format!("{}: {} / {}", check["check"], check["detail"], check["remedy"])).collect()
 }
 
 #[tokio::test]
-async fn a_healthy_set_up_gets_figures_and_is_left_as_it_was() {
-    let (stores, log) = (Stores::directories().await, Log::with_records("payments.eu", 110));
+async fn doctor_measures_a_healthy_setup_and_leaves_nothing_behind() {
+    let stores = Stores::directories().await;
+    let log = Log::with_records("payments.eu", 110);
     let node = stores.node(SEALED);
     write_partition(&node.log_dir(), &log, &[0, 100]);
     node.tier(&[]).await.succeeded();
@@ -37,21 +38,22 @@ async fn a_healthy_set_up_gets_figures_and_is_left_as_it_was() {
 }
 
 #[tokio::test]
-async fn each_fault_has_its_remedy_and_hides_no_other() {
-    let (stores, unmade) = (Stores::directories().await, Archive::absent());
+async fn doctor_reports_every_failed_check_with_its_remedy() {
+    let stores = Stores::directories().await;
+    let uninitialized = Archive::absent();
     stores.node(SEALED).serve().await.roll_at(&Log::with_records("payments.eu", 10), &[0, 10]).await;
-    let node = unmade.add_to(stores.node("").without("keys.main"), "new");
+    let node = uninitialized.add_to(stores.node("").without("keys.main"), "new");
     let failures = failures(&node.run(&["doctor", "--json", "--log-dir", "nowhere"]).await.exited(1, &[]).json());
     let expected =
         [["marker", "coldlog init"], ["writable", "--config"], ["payments.eu", "key `main`"], ["nowhere", "mount it"]];
     assert_eq!(failures.len(), expected.len(), "{failures:?}");
     failures.iter().zip(expected).for_each(|(failure, words)| assert_mentions(failure, &words));
-    unmade.assert_no("").await;
+    uninitialized.assert_no("").await;
 }
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn a_permission_that_is_missing_is_found() {
+async fn doctor_finds_a_missing_permission() {
     let (archive, proxy) = Archive::behind_proxy().await;
     let denied = "<Error><Code>AccessDenied</Code><Message>No deleting here</Message></Error>";
     let _denied = proxy.always(on(Op::Delete, ""), Fault::Reply(403, denied));

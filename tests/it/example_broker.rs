@@ -2,7 +2,7 @@
 
 use crate::support::archive::{Archive, files_under};
 
-// Compiled in, because `cargo test --test it` does not build examples.
+// The example is included as a module, because `cargo test --test it` does not build examples.
 #[expect(dead_code, reason = "its `main` only reads the arguments")]
 #[path = "../../examples/broker.rs"]
 mod broker;
@@ -11,7 +11,8 @@ mod broker;
 async fn the_example_broker_serves_an_offset_that_it_deleted_locally() {
     let archive = Archive::directory().await;
     let sidecar = archive.sidecar().await;
-    let (log_dir, mut printed) = (sidecar.node.log_dir(), Vec::new());
+    let log_dir = sidecar.node.log_dir();
+    let mut printed = Vec::new();
     broker::run(&format!("http://{}", sidecar.addresses.listen), &log_dir, &mut printed).await.unwrap();
 
     assert_eq!(

@@ -1,4 +1,4 @@
-//! The `Tiering` service with two brokers, each with a sidecar of its own.
+//! Tests leader changes through the `Tiering` service, with two brokers that each have their own sidecar.
 
 use coldlog::v1::{FetchRequest, GetProgressRequest, OffsetRange, RollHeader};
 use tonic::Code;
@@ -17,23 +17,23 @@ async fn two_sidecars() -> (Archive, Sidecar, Sidecar) {
     (archive, first, second)
 }
 
-/// The log of a follower that had everything, after it has won an election and written `count` records more.
+/// Returns the log of an in-sync follower after it has become leader and written `count` more records.
 fn successor(log: &Log, count: i64) -> Log {
     log.clone().elect().append(count).clone()
 }
 
 #[tokio::test]
-async fn a_new_leader_goes_on_from_where_the_old_one_stopped_in_a_directory() {
-    a_new_leader_goes_on(Archive::directory().await).await;
+async fn a_new_leader_continues_where_the_old_one_stopped_in_a_directory() {
+    assert_new_leader_continues(Archive::directory().await).await;
 }
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn a_new_leader_goes_on_from_where_the_old_one_stopped_in_s3() {
-    a_new_leader_goes_on(Archive::minio().await).await;
+async fn a_new_leader_continues_where_the_old_one_stopped_in_s3() {
+    assert_new_leader_continues(Archive::minio().await).await;
 }
 
-async fn a_new_leader_goes_on(archive: Archive) {
+async fn assert_new_leader_continues(archive: Archive) {
     let (old_sidecar, new_sidecar) = tokio::join!(archive.sidecar(), archive.sidecar());
     let old = Log::with_records("orders", 250);
     assert_eq!(old_sidecar.lead(&old, 0).await.unwrap(), Default::default());
@@ -88,7 +88,7 @@ async fn a_deposed_leader_is_refused() {
     new_sidecar.lead(&new, 0).await.unwrap();
     let stored = archive.keys("").await;
 
-    // Its sidecar has heard nothing of the election.
+    // The old leader's sidecar has not been informed of the election.
     assert_fails(old_sidecar.trim(&old, 200).await, Code::FailedPrecondition, &["epoch"]);
     assert_fails(old_sidecar.delete_partition(&old).await, Code::FailedPrecondition, &["epoch"]);
     assert_fails(old_sidecar.roll(&old, 200..300).await, Code::FailedPrecondition, &["epoch"]);
@@ -100,7 +100,7 @@ async fn a_deposed_leader_is_refused() {
 }
 
 #[tokio::test]
-async fn a_deposed_leaders_roll_is_refused_before_its_sidecar_has_looked_again() {
+async fn a_deposed_leaders_roll_is_refused_even_with_a_stale_listing() {
     let (_archive, old_sidecar, new_sidecar) = two_sidecars().await;
     let old = Log::with_records("orders", 200);
     old_sidecar.roll_at(&old, &[0, 100]).await;
@@ -108,7 +108,7 @@ async fn a_deposed_leaders_roll_is_refused_before_its_sidecar_has_looked_again()
     assert_fails(old_sidecar.roll(&old, 100..200).await, Code::FailedPrecondition, &["epoch"]);
 }
 
-/// The logs of a leader that wrote up to 300, and of a follower that had only 150 when it took over.
+/// Returns the logs of a leader that wrote up to offset 300, and of a follower that had only 150 when it took over.
 fn diverged() -> (Log, Log) {
     let mut old = Log::with_records("orders", 150);
     let new = successor(&old, 100);
@@ -117,7 +117,7 @@ fn diverged() -> (Log, Log) {
 }
 
 #[tokio::test]
-async fn after_an_unclean_election_the_lost_records_are_not_the_new_leaders() {
+async fn after_an_unclean_election_the_new_leader_does_not_see_the_lost_records() {
     let (_archive, old_sidecar, new_sidecar) = two_sidecars().await;
     let (old, new) = diverged();
     old_sidecar.roll_at(&old, &[0, 100, 200, 300]).await;
@@ -132,7 +132,7 @@ async fn after_an_unclean_election_the_lost_records_are_not_the_new_leaders() {
     old_sidecar.assert_fetches(&new, 0..250).await;
 }
 
-/// Asserts what a caller that gives no epochs is told and served.
+/// Asserts that a caller that sends no leader epochs gets the progress and the records of `log`.
 async fn assert_sees_without_epochs(sidecar: &Sidecar, log: &Log) {
     let progress = GetProgressRequest { epochs: Vec::new(), ..progress_request(log, 0) };
     assert_eq!(sidecar.send_progress(progress).await.unwrap().tiered_until, log.end);
@@ -141,7 +141,7 @@ async fn assert_sees_without_epochs(sidecar: &Sidecar, log: &Log) {
 }
 
 #[tokio::test]
-async fn after_an_unclean_election_a_reader_with_no_epochs_follows_the_newest_archived() {
+async fn after_an_unclean_election_a_reader_with_no_epochs_follows_the_newest_epoch() {
     let (_archive, old_sidecar, new_sidecar) = two_sidecars().await;
     let (old, new) = diverged();
     old_sidecar.roll_at(&old, &[0, 100, 300]).await;
@@ -152,7 +152,7 @@ async fn after_an_unclean_election_a_reader_with_no_epochs_follows_the_newest_ar
 }
 
 #[tokio::test]
-async fn brokers_with_only_clean_elections_need_give_no_epochs() {
+async fn brokers_with_only_clean_elections_may_omit_epochs() {
     let (_archive, old_sidecar, new_sidecar) = two_sidecars().await;
     let old = Log::with_records("orders", 150);
     let new = successor(&old, 100);

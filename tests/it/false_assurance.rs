@@ -1,4 +1,4 @@
-//! Nobody is told that records are safe, or gone, when they are not.
+//! Tests that coldlog never reports records as safely archived, or as deleted, when they are not.
 
 use std::fs;
 
@@ -15,27 +15,30 @@ use crate::support::{
     node::Node,
 };
 
-/// A directory as brokers before Kafka 2.8 leave it.
+/// Writes a partition directory with no topic id, as brokers before Kafka 2.8 do.
 fn write_without_topic_id(node: &Node, log: &Log, base_offsets: &[i64]) {
     fs::remove_file(write_partition(&node.log_dir(), log, base_offsets).join("partition.metadata")).unwrap();
 }
 
 #[tokio::test]
-async fn segments_that_kafka_may_delete_count_for_nobody_else() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 200));
-    let (sidecar, kafkas) = (archive.sidecar().await, log.segment(0..100));
-    sidecar.copy(&kafkas).await.unwrap();
+async fn the_plugins_segments_do_not_count_as_archived_for_roll_or_tier() {
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 200);
+    let sidecar = archive.sidecar().await;
+    let from_plugin = log.segment(0..100);
+    sidecar.copy(&from_plugin).await.unwrap();
     assert_eq!(sidecar.progress(&log, 0).await.unwrap().deletable_until, 0);
 
     write_partition(&sidecar.node.log_dir(), &log, &[0, 100]);
     assert_eq!(sidecar.node.tier(&[]).await.succeeded().json()["uploaded"], 1);
-    sidecar.delete(&kafkas).await.unwrap();
+    sidecar.delete(&from_plugin).await.unwrap();
     sidecar.assert_fetches(&log, 0..100).await;
 }
 
 #[tokio::test]
 async fn a_roll_that_no_reader_would_find_is_refused() {
-    let (archive, mut log) = (Archive::directory().await, Log::new("orders"));
+    let archive = Archive::directory().await;
+    let mut log = Log::new("orders");
     let sidecar = archive.sidecar().await;
     log.elect().append(200);
     sidecar.roll_at(&log, &[0, 100]).await;
@@ -46,8 +49,10 @@ async fn a_roll_that_no_reader_would_find_is_refused() {
 
 #[tokio::test]
 async fn a_log_that_stops_short_of_its_offsets_is_refused_unless_it_is_compacted() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 100));
-    let (sidecar, mut segment) = (archive.sidecar().await, log.segment(0..100));
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 100);
+    let sidecar = archive.sidecar().await;
+    let mut segment = log.segment(0..100);
     segment.bytes = log.bytes(0..30);
     let header = segment.roll_header(0, segment.streamed());
     let refused = sidecar.send_roll(header.clone(), segment.bytes.clone()).await;
@@ -56,10 +61,11 @@ async fn a_log_that_stops_short_of_its_offsets_is_refused_unless_it_is_compacted
 }
 
 #[tokio::test]
-async fn tier_refuses_another_topic_of_the_same_name_where_no_id_tells_them_apart() {
+async fn tier_refuses_a_different_topic_with_the_same_name_and_no_id() {
     let archive = Archive::directory().await;
     let mut shared_start = Log::with_records("orders", 50);
-    let (mut original, mut later_epoch) = (shared_start.clone(), Log::new("orders"));
+    let mut original = shared_start.clone();
+    let mut later_epoch = Log::new("orders");
     let node = archive.node();
     write_without_topic_id(&node, original.append(50).elect().append(110), &[0, 100, 200]);
     node.tier(&[]).await.succeeded();
@@ -80,7 +86,8 @@ async fn tier_refuses_another_topic_of_the_same_name_where_no_id_tells_them_apar
 #[tokio::test]
 async fn tier_replaces_a_damaged_copy_while_it_has_the_source() {
     for damaged in [".log", ".meta"] {
-        let (archive, log) = (Archive::directory().await, Log::with_records("orders", 110));
+        let archive = Archive::directory().await;
+        let log = Log::with_records("orders", 110);
         let node = archive.node();
         write_partition(&node.log_dir(), &log, &[0, 100]);
         node.tier(&[]).await.succeeded();
@@ -91,7 +98,7 @@ async fn tier_replaces_a_damaged_copy_while_it_has_the_source() {
 }
 
 #[tokio::test]
-async fn tier_names_a_closed_segment_of_zeros() {
+async fn tier_reports_a_closed_segment_that_is_all_zeros() {
     let archive = Archive::directory().await;
     let node = archive.node();
     let dir = write_partition(&node.log_dir(), &Log::with_records("orders", 110), &[0, 100]);
@@ -101,7 +108,8 @@ async fn tier_names_a_closed_segment_of_zeros() {
 
 #[tokio::test]
 async fn a_time_inside_a_gap_is_reported() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 300));
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 300);
     let sidecar = archive.sidecar().await;
     sidecar.roll_at(&log, &[0, 100]).await;
     sidecar.roll_at(&log, &[200, 300]).await;
@@ -111,16 +119,18 @@ async fn a_time_inside_a_gap_is_reported() {
 }
 
 #[tokio::test]
-async fn a_delete_is_not_acknowledged_on_a_lost_mount() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 100));
-    let (sidecar, segment) = (archive.sidecar().await, log.segment(0..100));
+async fn a_delete_fails_when_the_store_is_unmounted() {
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 100);
+    let sidecar = archive.sidecar().await;
+    let segment = log.segment(0..100);
     sidecar.copy(&segment).await.unwrap();
     archive.remove("").await;
     assert_fails(sidecar.delete(&segment).await, Code::FailedPrecondition, &["marker"]);
 }
 
 #[tokio::test]
-async fn the_cache_leaves_files_that_are_not_its_own() {
+async fn the_cache_does_not_delete_foreign_files() {
     let archive = Archive::directory().await;
     let node = archive.node();
     let notes = node.data_dir().join("cache/notes.txt");

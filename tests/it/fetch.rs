@@ -1,4 +1,4 @@
-//! Finding records by offset and by time.
+//! Tests `Tiering.Fetch` and `Tiering.OffsetForTime`, which find records by offset and by time.
 
 use coldlog::v1::{FetchRequest, OffsetRange, TimedOffset};
 use tonic::Code;
@@ -17,7 +17,8 @@ use crate::support::{
 #[tokio::test]
 async fn a_fetch_returns_whole_batches_and_at_least_one() {
     let archive = Archive::directory().await;
-    let (sidecar, log) = (archive.sidecar().await, Log::with_records("orders", 200));
+    let sidecar = archive.sidecar().await;
+    let log = Log::with_records("orders", 200);
     sidecar.roll_at(&log, &[0, 100, 200]).await;
 
     let two_batches = log.bytes(120..140).len() as u32;
@@ -48,7 +49,8 @@ async fn every_offset_of_a_segment_of_many_blocks_is_found() {
 #[tokio::test]
 async fn a_gap_is_reported_and_nothing_beyond_it_is_deletable() {
     let archive = Archive::directory().await;
-    let (sidecar, log) = (archive.sidecar().await, Log::with_records("orders", 400));
+    let sidecar = archive.sidecar().await;
+    let log = Log::with_records("orders", 400);
     sidecar.roll_at(&log, &[100, 200]).await;
     sidecar.roll_at(&log, &[300, 400]).await;
 
@@ -67,7 +69,7 @@ async fn a_gap_is_reported_and_nothing_beyond_it_is_deletable() {
 }
 
 #[tokio::test]
-async fn offsets_that_compaction_removed_are_no_gap() {
+async fn offsets_that_compaction_removed_are_not_a_gap() {
     let archive = Archive::directory().await;
     let mut log = Log::new("orders");
     for start in [20, 60, 130] {

@@ -1,4 +1,4 @@
-//! `flush` and `job`.
+//! Tests `coldlog flush` and `coldlog job`.
 
 use std::fs;
 
@@ -24,7 +24,7 @@ async fn flush(operator: &Node) -> String {
     operator.run(&["flush"]).await.succeeded().text().trim().into()
 }
 
-/// Its exit code says whether it is done.
+/// Polls `coldlog job` until `condition` holds. It also checks that the exit code is 0 exactly when the job is done.
 async fn job_when(operator: &Node, id: &str, condition: impl Fn(&Job) -> bool) -> Job {
     bounded("the job", async {
         loop {
@@ -39,27 +39,28 @@ async fn job_when(operator: &Node, id: &str, condition: impl Fn(&Job) -> bool) -
     .await
 }
 
-fn left(job: &Job) -> Vec<(&str, i64, i64)> {
+fn remaining_ranges(job: &Job) -> Vec<(&str, i64, i64)> {
     job.left.iter().map(|left| (&*left.sidecar, left.start_offset, left.end_offset.unwrap())).collect()
 }
 
 #[tokio::test]
-async fn a_job_is_done_only_when_every_broker_s_closed_segments_are_archived() {
+async fn a_job_is_done_only_when_every_brokers_closed_segments_are_archived() {
     let archive = Archive::directory().await;
-    let (pair, log) = (Pair::on(&archive).await, Log::with_records("orders", 400));
+    let pair = Pair::on(&archive).await;
+    let log = Log::with_records("orders", 400);
     for (sidecar, bases) in pair.sidecars.iter().zip([&[0, 100, 200][..], &[0, 250]]) {
         write_partition(&sidecar.node.log_dir(), &log, bases);
         write_high_watermark(&sidecar.node.log_dir(), &log.partition, 400);
     }
     let id = flush(&pair.operator).await;
     let job = job_when(&pair.operator, &id, |job| job.unreported.is_empty()).await;
-    assert_eq!((&*job.state, left(&job)), ("running", vec![("a", 0, 200), ("b", 0, 250)]));
+    assert_eq!((&*job.state, remaining_ranges(&job)), ("running", vec![("a", 0, 200), ("b", 0, 250)]));
 
     pair.sidecars[0].roll_at(&log, &[0, 100, 200]).await;
-    let job = job_when(&pair.operator, &id, |job| left(job) == [("b", 200, 250)]).await;
+    let job = job_when(&pair.operator, &id, |job| remaining_ranges(job) == [("b", 200, 250)]).await;
     assert_mentions(&job.left[0].note, &["active segment on a"]);
 
-    // What closes after the call is not waited for, even by a sidecar that starts again.
+    // The job does not wait for segments that close after the flush, even if a sidecar restarts.
     write_partition(&pair.sidecars[0].node.log_dir(), &log, &[0, 100, 200, 260, 300]);
     let pair = pair.restart().await;
     let follow = ["job", &id, "--wait"];
@@ -68,9 +69,10 @@ async fn a_job_is_done_only_when_every_broker_s_closed_segments_are_archived() {
 }
 
 #[tokio::test]
-async fn a_sidecar_that_is_down_or_blind_or_a_segment_that_vanishes_is_never_done() {
+async fn a_job_is_not_done_while_a_sidecar_cannot_report_or_a_segment_is_missing() {
     let archive = Archive::directory().await;
-    let (operator, log) = (archive.node().lively("unused"), Log::with_records("orders", 200));
+    let operator = archive.node().lively("unused");
+    let log = Log::with_records("orders", 200);
     operator.run(&["flush"]).await.exited(1, &["no sidecar"]);
     operator.run(&["job", "7"]).await.exited(1, &["no job"]);
 
@@ -86,14 +88,14 @@ async fn a_sidecar_that_is_down_or_blind_or_a_segment_that_vanishes_is_never_don
     let node = archive.node().lively("a").serve().await.stop().await;
     let id = flush(&operator).await;
     assert_eq!(job_when(&operator, &id, |_| true).await.unreported["a"], "it is stopped");
-    // An empty folder may be a disk that is not mounted.
+    // An empty log dir may be a disk that is not mounted.
     let sidecar = node.serve().await;
     job_when(&operator, &id, |job| job.unreported["a"].contains("neither a partition directory nor a log dir")).await;
 
     let elsewhere = write_partition(&operator.log_dir(), &log, &[0, 100]);
     let dir = sidecar.node.log_dir().join("orders-0");
     fs::rename(elsewhere, &dir).unwrap();
-    job_when(&operator, &id, |job| left(job) == [("a", 0, 100)]).await;
+    job_when(&operator, &id, |job| remaining_ranges(job) == [("a", 0, 100)]).await;
     fs::remove_file(segment_file(&dir, 0, "log")).unwrap();
     let job = job_when(&operator, &id, |job| job.left[0].note.contains("has left this disk")).await;
     assert_eq!(job.state, "running");
@@ -104,9 +106,10 @@ async fn a_sidecar_that_is_down_or_blind_or_a_segment_that_vanishes_is_never_don
 }
 
 #[tokio::test]
-async fn neither_an_index_that_was_emptied_nor_a_namesake_passes_for_done() {
+async fn a_job_is_not_done_if_the_index_is_emptied_or_two_sidecars_share_a_name() {
     let archive = Archive::directory().await;
-    let (operator, log) = (archive.node(), Log::with_records("orders", 200));
+    let operator = archive.node();
+    let log = Log::with_records("orders", 200);
     let sidecar = archive.node().lively("a").serve().await;
     write_partition(&sidecar.node.log_dir(), &log, &[0, 100]);
     sidecar.copy(&log.segment(0..100)).await.unwrap();
@@ -114,23 +117,24 @@ async fn neither_an_index_that_was_emptied_nor_a_namesake_passes_for_done() {
     archive.remove(".live").await;
     assert_ne!(operator.status_when("nothing", |_| true).await.topics[0].state, "ok");
     let id = flush(&operator).await;
-    assert_eq!(left(&job_when(&operator, &id, |job| job.unreported.is_empty()).await), [("a", 0, 100)]);
+    assert_eq!(remaining_ranges(&job_when(&operator, &id, |job| job.unreported.is_empty()).await), [("a", 0, 100)]);
 
-    let _namesake = archive.node().lively("a").serve().await;
+    let _same_name = archive.node().lively("a").serve().await;
     operator.status_when("a clash", |status| status.problems.concat().contains("name of two sidecars")).await;
     job_when(&operator, &id, |job| job.unreported.get("a").is_some_and(|why| why.contains("--name"))).await;
 }
 
 #[tokio::test]
-async fn a_flush_lifts_the_limits_from_what_was_pending_and_from_nothing_else() {
+async fn a_flush_lifts_rate_limits_only_for_segments_that_were_already_closed() {
     let archive = Archive::directory().await;
     let sidecar = archive.node().set("upload", "rate", "100KB/s").lively("a").serve().await;
     let mut log = Log::new("orders");
     let closed_until = log.fill(32 * MIB).end;
     write_partition(&sidecar.node.log_dir(), log.append(20), &[0, closed_until]);
-    let (pending, later) = (log.segment(0..closed_until), Segment::of_size("later", 32 * MIB));
+    let pending = log.segment(0..closed_until);
+    let later = Segment::of_size("later", 32 * MIB);
 
-    // At this rate, either takes longer than a test may wait.
+    // At this rate limit, either upload would take longer than the test's timeout.
     let flush = async {
         until("both to be held back", async || sidecar.status().await.uploads.len() == 2).await;
         reply(sidecar.admin().flush(FlushRequest::default())).await.unwrap().id

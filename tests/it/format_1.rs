@@ -1,4 +1,4 @@
-//! The committed archive of format 1 reads as it did when it was written.
+//! Tests that the format 1 archive in `tests/format-1` can still be read.
 
 use std::{fs, path::Path};
 
@@ -15,9 +15,10 @@ use crate::support::{
 const ABORTED: std::ops::Range<i64> = 160..169;
 const MARKERS: [i64; 2] = [169, 179];
 
-/// On a copy, since a sidecar writes its heartbeat.
+/// Returns a node with a copy of the fixture, because a sidecar writes its heartbeat into the archive.
 fn node() -> Node {
-    let (node, committed) = (Node::new(), Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format-1"));
+    let node = Node::new();
+    let committed = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format-1");
     for file in files_under(&committed) {
         let copy = node.root().join(file.strip_prefix(&committed).unwrap());
         fs::create_dir_all(copy.parent().unwrap()).unwrap();
@@ -26,7 +27,8 @@ fn node() -> Node {
     node.set("stores.default", "url", "archive").set("stores.vault", "url", "vault").key("main", 1).key("next", 2)
 }
 
-/// What was archived, but for the compressed batches, whose bytes are up to each library's release.
+/// Rebuilds the log that the fixture holds. The compressed batches may differ, because their bytes depend on the
+/// version of each compression library.
 fn log(topic: &str) -> Log {
     let mut log = Log::of(Partition { topic: topic.into(), topic_id: vec![7; 16].into(), partition: 0 });
     for format in Format::all() {
@@ -38,7 +40,7 @@ fn log(topic: &str) -> Log {
 }
 
 #[tokio::test]
-async fn every_transform_verifies_and_gives_its_records() {
+async fn plain_compressed_and_encrypted_topics_verify_and_return_their_records() {
     let node = node();
     assert_eq!(node.run(&["verify", "--deep", "--json"]).await.succeeded().json()["segments"], 11);
     for topic in ["plain", "zstd", "sealed", "both"] {

@@ -1,4 +1,4 @@
-//! `coldlog gc`, and `keep_deleted`.
+//! Tests `coldlog gc`, the sidecar's own garbage collection, and the `keep_deleted` setting.
 
 use std::collections::BTreeSet;
 
@@ -28,12 +28,12 @@ async fn collect(node: &Node) -> Value {
     node.run(&[&NO_GRACE[..], &["--apply"]].concat()).await.succeeded().json()
 }
 
-/// Row 16 of the field reports.
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn leftovers_are_listed_first_and_a_live_upload_is_spared() {
+async fn gc_lists_garbage_before_deleting_it_and_keeps_a_running_upload() {
     let (archive, proxy) = Archive::behind_proxy().await;
-    let (mut log, deleted) = (Log::new("orders"), Log::with_records("scratch", 20));
+    let mut log = Log::new("orders");
+    let deleted = Log::with_records("scratch", 20);
     let mut sidecar = archive.sidecar().await;
     sidecar.roll_at(&deleted, &[0, 10, 20]).await;
     sidecar.delete_partition(&deleted).await.unwrap();
@@ -43,7 +43,9 @@ async fn leftovers_are_listed_first_and_a_live_upload_is_spared() {
         let hang = proxy.always(hang, Fault::Hang);
         sidecar = sidecar.kill_at(hang, async |client| client.copy(&next_try()).await).await.serve().await;
     }
-    let (node, before, segment) = (archive.node(), archive.keys("").await, next_try());
+    let node = archive.node();
+    let before = archive.keys("").await;
+    let segment = next_try();
 
     let meanwhile = async {
         let report = node.run(&["gc", "--apply", "--json"]).await.succeeded().json();
@@ -55,7 +57,8 @@ async fn leftovers_are_listed_first_and_a_live_upload_is_spared() {
     node.run(&["verify"]).await.succeeded();
     assert_eq!(reasons(&collect(&node).await), ["abandoned upload"].into());
     let archive = archive.aged().await;
-    let (node, before) = (archive.node(), archive.keys("").await);
+    let node = archive.node();
+    let before = archive.keys("").await;
     let listed = node.run(&NO_GRACE).await.succeeded().json();
     assert_eq!(reasons(&listed), ["old tombstone", "replaced", "unfinished upload"].into());
     assert_eq!(archive.keys("").await, before);
@@ -63,7 +66,7 @@ async fn leftovers_are_listed_first_and_a_live_upload_is_spared() {
     assert_eq!(reasons(&collect(&node).await), BTreeSet::new());
 
     assert_eq!((archive.keys(&segment.hex_id()).await.len(), archive.keys("data/_orders_").await.len()), (3, 2));
-    // Only the empty names that keep it deleted.
+    // Only the empty marker objects that keep the topic deleted remain.
     let left = archive.keys("_scratch_").await;
     assert!(
         left.iter().all(|key| ["/since-", "/start-", "/leader-", "/deleted"].iter().any(|name| key.contains(name))),
@@ -73,10 +76,12 @@ async fn leftovers_are_listed_first_and_a_live_upload_is_spared() {
 }
 
 #[tokio::test]
-async fn data_whose_entry_is_lost_is_never_taken_for_an_orphan() {
-    let (archive, segment) = (Archive::directory().await, Log::with_records("orders", 10).roll());
+async fn data_whose_index_entry_is_lost_is_not_collected() {
+    let archive = Archive::directory().await;
+    let segment = Log::with_records("orders", 10).roll();
     archive.seed([&segment]).await;
-    let (node, data) = (archive.node(), archive.keys("data/").await);
+    let node = archive.node();
+    let data = archive.keys("data/").await;
     for lost in [".live", "index/"] {
         archive.remove(lost).await;
         let gc = node.run(&["gc", "--grace", "0s", "--apply"]).await.exited(1, &[]);
@@ -88,12 +93,14 @@ async fn data_whose_entry_is_lost_is_never_taken_for_an_orphan() {
 }
 
 #[tokio::test]
-async fn a_topic_that_looks_deleted_goes_only_by_its_id() {
-    let (archive, [old, new]) = (Archive::directory().await, [(); 2].map(|()| Log::with_records("orders", 10).roll()));
+async fn a_topic_that_looks_deleted_is_purged_only_by_its_id() {
+    let archive = Archive::directory().await;
+    let [old, new] = [(); 2].map(|()| Log::with_records("orders", 10).roll());
     archive.seed([&old]).await;
     archive.seed([&new]).await;
     archive.remove("control/sidecars/").await;
-    let (node, id) = (archive.node(), topic_id_text(&old.partition));
+    let node = archive.node();
+    let id = topic_id_text(&old.partition);
 
     assert_eq!(collect(&node).await["suspects"][0]["topic_id"], id);
     node.run(&["gc", "--topic-id", &id, "--apply"]).await.exited(1, &["may be in use", "--grace"]);
@@ -105,8 +112,9 @@ async fn a_topic_that_looks_deleted_goes_only_by_its_id() {
 }
 
 #[tokio::test]
-async fn what_a_purged_topic_never_had_in_its_index_is_collected_and_not_revived() {
-    let (archive, mut log) = (Archive::directory().await, Log::new("orders"));
+async fn unindexed_data_of_a_purged_topic_is_collected_and_not_repaired() {
+    let archive = Archive::directory().await;
+    let mut log = Log::new("orders");
     let segments = [(); 2].map(|()| log.append(10).roll());
     archive.seed(&segments).await;
     archive.remove(&format!("{}-000001-", segments[0].hex_id())).await;
@@ -144,8 +152,8 @@ async fn a_tombstone_outlasts_the_data_of_an_unfinished_delete() {
 #[ignore = "needs MinIO: run make test"]
 async fn the_sidecar_retries_a_delete_that_failed_and_logs_why() {
     let (archive, proxy) = Archive::behind_proxy().await;
-    let (sidecar, segment) =
-        (archive.node().set("upkeep", "interval", "100ms").serve().await, Segment::of_size("orders", 1000));
+    let sidecar = archive.node().set("upkeep", "interval", "100ms").serve().await;
+    let segment = Segment::of_size("orders", 1000);
     sidecar.copy(&segment).await.unwrap();
     let refusal = proxy.always(on(Op::Delete, ".log"), Fault::Reply(403, ""));
     sidecar.delete(&segment).await.unwrap_err();
@@ -157,8 +165,9 @@ async fn the_sidecar_retries_a_delete_that_failed_and_logs_why() {
 }
 
 #[tokio::test]
-async fn a_failed_try_that_gc_removes_is_not_indexed_by_a_repair_that_runs_beside_it() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 10));
+async fn a_failed_upload_that_gc_removes_is_not_indexed_by_a_concurrent_repair() {
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 10);
     let sidecar = archive.sidecar().await;
     sidecar.copy(&log.segment(0..10)).await.unwrap();
     sidecar.stop().await;
@@ -177,7 +186,8 @@ async fn a_failed_try_that_gc_removes_is_not_indexed_by_a_repair_that_runs_besid
 
 #[tokio::test]
 async fn deleted_data_is_kept_for_as_long_as_the_policy_says() {
-    let (archive, segment) = (Archive::directory().await, Log::with_records("orders", 10).roll());
+    let archive = Archive::directory().await;
+    let segment = Log::with_records("orders", 10).roll();
     let keeping = |time: &str| {
         archive.node().with(&format!("[upkeep]\ninterval = '100ms'\n[[topics]]\nmatch = '*'\nkeep_deleted = '{time}'"))
     };
@@ -201,8 +211,9 @@ async fn deleted_data_is_kept_for_as_long_as_the_policy_says() {
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn no_grace_period_makes_an_acknowledgement_false() {
-    let ((archive, proxy), log) = (Archive::behind_proxy().await, Log::with_records("orders", 20));
+async fn gc_with_no_grace_period_does_not_break_a_running_upload() {
+    let (archive, proxy) = Archive::behind_proxy().await;
+    let log = Log::with_records("orders", 20);
     let sidecar = archive.sidecar().await;
     for (held, offsets) in [(".meta", 0..10), (".live", 10..20)] {
         let gc = async { drop(archive.node().run(&["gc", "--grace", "0s", "--apply"]).await) };
@@ -213,7 +224,8 @@ async fn no_grace_period_makes_an_acknowledgement_false() {
 
 #[tokio::test]
 async fn a_sidecar_sweeps_what_is_certainly_garbage_and_nothing_else() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 50));
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 50);
     let sidecar = archive.sidecar().await;
     sidecar.roll_at(&log, &[0, 10, 20, 30]).await;
     for log_start in [10, 20] {
@@ -240,10 +252,12 @@ async fn a_sidecar_sweeps_what_is_certainly_garbage_and_nothing_else() {
     sidecar.assert_fetches(&log, 20..30).await;
 }
 
-/// A listing in pages could otherwise find the log start without its limit, and apply it to later leaders' records.
+/// Without this, a paginated listing could see the log start but miss its epoch limit, and would then apply the log
+/// start to later leaders' records.
 #[tokio::test]
 async fn the_epoch_limit_of_a_replaced_log_start_outlasts_every_listing() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 30));
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 30);
     let sidecar = archive.sidecar().await;
     sidecar.roll_at(&log, &[0, 10, 20, 30]).await;
     for log_start in [10, 20] {
@@ -251,7 +265,8 @@ async fn the_epoch_limit_of_a_replaced_log_start_outlasts_every_listing() {
     }
     sidecar.stop().await;
 
-    let (archive, replaced) = (archive.aged().await, "/start-00000000000000000010");
+    let archive = archive.aged().await;
+    let replaced = "/start-00000000000000000010";
     for _ in 0..2 {
         collect(&archive.node()).await;
     }
@@ -265,8 +280,10 @@ async fn the_epoch_limit_of_a_replaced_log_start_outlasts_every_listing() {
 
 #[tokio::test]
 async fn an_index_entry_that_arrives_after_its_trimmed_data_was_collected_stays_deleted() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 20));
-    let (node, sidecar) = (archive.node(), archive.sidecar().await);
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 20);
+    let node = archive.node();
+    let sidecar = archive.sidecar().await;
     sidecar.roll_at(&log, &[0, 10, 20]).await;
     sidecar.stop().await;
     let entry = archive.key("-00000000000000000009-00000000000000000000-").await;

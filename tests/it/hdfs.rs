@@ -1,4 +1,4 @@
-//! The commands on HDFS. The store's own tests are beside it.
+//! Tests the commands on an HDFS store. The HDFS back end also has its own unit tests.
 
 use crate::support::{
     kafka::{log::Log, log_dir::write_partition},

@@ -1,4 +1,4 @@
-//! The stated limits lie above what brokers bring, and what is past them is refused without being read.
+//! Tests the documented size limits: large but valid input works, and input over a limit is refused without being read.
 
 use bytes::Bytes;
 use coldlog::v1::{CopyRequest, LogSource, copy_request::Part};
@@ -60,10 +60,10 @@ async fn a_segment_batch_or_message_over_its_limit_is_refused_at_once() {
 }
 
 #[tokio::test]
-async fn a_batch_that_decompresses_past_the_limit_fails_only_what_must_open_it() {
+async fn a_batch_that_decompresses_past_the_limit_fails_only_reads_that_decompress_it() {
     let archive = Archive::directory().await;
     let log = Log::with_records("orders", 10);
-    // Zstandard frames may be joined, which makes 16 GiB of zeros without compressing as much.
+    // Zstandard frames can be concatenated, which gives 16 GiB of zeros without compressing that much.
     let bomb = Codec::Zstd.compress(2, vec![0; 16 * MIB]).repeat(1024);
     let records = Log::new("orders").next_records(10);
     let bytes = Format { codec: Codec::Zstd, ..Format::PLAIN }.frame(0, &records, &bomb).into();

@@ -1,4 +1,4 @@
-//! Readers follow the broker's log start and its leader epochs.
+//! Tests that readers of the archive follow the broker's log start offset and leader epochs.
 
 use std::fs;
 
@@ -19,7 +19,7 @@ use crate::support::{
     wait::until,
 };
 
-/// Restores the topic, and reads what a broker would find in the directory.
+/// Restores the topic, and returns the records in the restored directory.
 async fn restored_records(node: &Node, topic: &str) -> Vec<serde_json::Value> {
     let reader = Archive::absent();
     let other = reader.node();
@@ -29,16 +29,18 @@ async fn restored_records(node: &Node, topic: &str) -> Vec<serde_json::Value> {
 }
 
 #[tokio::test]
-async fn every_reader_starts_where_delete_records_left_the_broker() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 200));
-    let (sidecar, reader) = (archive.node().lively("one").serve().await, archive.node());
+async fn every_reader_starts_at_the_log_start_that_delete_records_set() {
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 200);
+    let sidecar = archive.node().lively("one").serve().await;
+    let reader = archive.node();
     write_partition(&sidecar.node.log_dir(), &log, &[200]);
     for offsets in [0..100, 100..200] {
         sidecar.copy(&log.segment(offsets)).await.unwrap();
     }
     let all = reader.run(&["cat", "orders"]).await.json_lines();
 
-    // The log dirs do not say who leads, so a later start there may be a follower's.
+    // A log dir does not show which replica leads, so a later log start in it may be a follower's.
     write_log_start(&sidecar.node.log_dir(), &log, 180);
     sidecar.report(&[&log.starting_at(155)]).await;
     reader.await_offsets("orders", 155..200).await;
@@ -56,15 +58,17 @@ async fn every_reader_starts_where_delete_records_left_the_broker() {
 }
 
 #[tokio::test]
-async fn the_epoch_file_of_a_copy_proves_the_log_start() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 100));
+async fn the_epoch_file_of_a_copied_segment_sets_the_log_start() {
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 100);
     archive.seed([&log.starting_at(55).segment(0..100)]).await;
     assert_eq!(archive.node().run(&["cat", "orders"]).await.succeeded().offsets(), Vec::from_iter(55..100));
 }
 
 #[tokio::test]
 async fn an_epoch_file_that_begins_after_old_messages_hides_nothing() {
-    let (archive, mut log) = (Archive::directory().await, Log::new("orders"));
+    let archive = Archive::directory().await;
+    let mut log = Log::new("orders");
     log.push(Format { magic: 1, ..Format::PLAIN }, &log.next_records(10)).append(10);
     let log = log.starting_at(10);
     archive.seed([&log.segment(0..20)]).await;
@@ -80,14 +84,17 @@ async fn an_epoch_file_that_begins_after_old_messages_hides_nothing() {
 #[tokio::test]
 async fn tier_stores_no_record_below_the_log_start_in_any_format() {
     for format in Format::all() {
-        let (whole, cut, mut log) = (Archive::absent(), Archive::absent(), Log::with_records("orders", 10));
+        let whole = Archive::absent();
+        let cut = Archive::absent();
+        let mut log = Log::with_records("orders", 10);
         let mut records = log.next_records(10);
         if format.magic == 2 {
             records[7].headers = vec![("trace", Some("abc".into())), ("empty", None)];
         }
         records[8].value = None;
         log.push(format, &records).append(10);
-        let [whole, node] = [whole.node(), cut.node()];
+        let whole = whole.node();
+        let node = cut.node();
         for node in [&whole, &node] {
             write_partition(&node.log_dir(), &log, &[0, 10, 30]);
         }
@@ -106,8 +113,9 @@ async fn tier_stores_no_record_below_the_log_start_in_any_format() {
 }
 
 #[tokio::test]
-async fn tier_believes_the_epoch_file_before_the_checkpoint_and_never_an_earlier_topic_s_entry() {
-    let (archive, log) = (Archive::absent(), Log::with_records("orders", 100));
+async fn tier_prefers_the_epoch_file_to_a_stale_log_start_checkpoint() {
+    let archive = Archive::absent();
+    let log = Log::with_records("orders", 100);
     let node = archive.node();
     write_partition(&node.log_dir(), &log.starting_at(55), &[0, 100]);
     write_checkpoint(&node.log_dir(), "log-start-offset-checkpoint", &log.partition, 5000);
@@ -116,9 +124,11 @@ async fn tier_believes_the_epoch_file_before_the_checkpoint_and_never_an_earlier
 }
 
 #[tokio::test]
-async fn the_broker_s_later_deletions_leave_the_copies_of_tier_alone() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 200));
-    let (node, sidecar) = (archive.node(), archive.sidecar().await);
+async fn later_deletions_by_the_broker_do_not_affect_segments_from_tier() {
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 200);
+    let node = archive.node();
+    let sidecar = archive.sidecar().await;
     write_partition(&node.log_dir(), &log, &[0, 100, 200]);
     node.tier(&[]).await.succeeded();
 
@@ -133,7 +143,8 @@ async fn the_broker_s_later_deletions_leave_the_copies_of_tier_alone() {
 
 #[tokio::test]
 async fn an_emptied_partition_keeps_its_end_after_its_tombstones_are_collected() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 70));
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 70);
     let sidecar = archive.sidecar().await;
     for segment in [log.segment(0..30), log.segment(30..70)] {
         sidecar.copy(&segment).await.unwrap();
@@ -156,7 +167,8 @@ async fn an_emptied_partition_keeps_its_end_after_its_tombstones_are_collected()
 #[tokio::test]
 async fn readers_follow_an_unclean_election_before_its_first_segment_closes() {
     for is_reported in [true, false] {
-        let (archive, mut winner) = (Archive::directory().await, Log::with_records("orders", 150));
+        let archive = Archive::directory().await;
+        let mut winner = Log::with_records("orders", 150);
         let mut loser = winner.clone();
         archive.seed([&loser.append(50).segment(0..200)]).await;
         let sidecar = archive.node().lively("one").serve().await;
@@ -171,13 +183,15 @@ async fn readers_follow_an_unclean_election_before_its_first_segment_closes() {
 }
 
 #[tokio::test]
-async fn the_records_that_a_broker_with_an_empty_disk_replaced_stay_readable_on_request() {
-    let (archive, log) = (Archive::absent(), Log::with_records("orders", 50));
+async fn records_lost_to_a_leader_with_an_empty_disk_stay_readable_by_epoch() {
+    let archive = Archive::absent();
+    let log = Log::with_records("orders", 50);
     let node = archive.node();
     write_partition(&node.log_dir(), &log, &[0, 50]);
     node.tier(&[]).await.succeeded();
 
-    let (sidecar, mut emptied) = (archive.sidecar().await, Log::of(log.partition.clone()));
+    let sidecar = archive.sidecar().await;
+    let mut emptied = Log::of(log.partition.clone());
     sidecar.report(&[emptied.elect()]).await;
     until("the warning", async || sidecar.stderr.text().contains("unclean leader election")).await;
     sidecar.copy(&emptied.append(10).segment(0..10)).await.unwrap();
@@ -190,9 +204,11 @@ async fn the_records_that_a_broker_with_an_empty_disk_replaced_stay_readable_on_
 }
 
 #[tokio::test]
-async fn tier_notices_that_a_former_leader_has_won_again() {
-    let (archive, mut winner) = (Archive::absent(), Log::with_records("orders", 10));
-    let (node, mut loser) = (archive.node(), winner.clone());
+async fn tier_detects_the_reelection_of_a_former_leader() {
+    let archive = Archive::absent();
+    let mut winner = Log::with_records("orders", 10);
+    let node = archive.node();
+    let mut loser = winner.clone();
     write_partition(&node.log_dir(), loser.elect().append(10), &[0, 10, 20]);
     node.tier(&[]).await.succeeded();
 
@@ -207,9 +223,11 @@ async fn tier_notices_that_a_former_leader_has_won_again() {
 }
 
 #[tokio::test]
-async fn a_sidecar_notices_that_a_former_leader_has_won_again() {
-    let (archive, mut winner) = (Archive::absent(), Log::with_records("orders", 10));
-    let (node, mut loser) = (archive.node(), winner.clone());
+async fn a_sidecar_detects_the_reelection_of_a_former_leader() {
+    let archive = Archive::absent();
+    let mut winner = Log::with_records("orders", 10);
+    let node = archive.node();
+    let mut loser = winner.clone();
     write_partition(&node.log_dir(), loser.elect().append(10), &[0, 10, 20]);
     node.tier(&[]).await.succeeded();
 
@@ -220,8 +238,9 @@ async fn a_sidecar_notices_that_a_former_leader_has_won_again() {
 }
 
 #[tokio::test]
-async fn the_replaced_records_stay_readable_when_the_new_leader_s_segment_begins_before_its_election() {
-    let (archive, mut winner) = (Archive::directory().await, Log::with_records("orders", 10));
+async fn replaced_records_stay_readable_when_a_segment_spans_the_election() {
+    let archive = Archive::directory().await;
+    let mut winner = Log::with_records("orders", 10);
     let mut loser = winner.append(5).clone();
     archive.seed([&loser.append(5).segment(0..20), &winner.elect().append(10).segment(10..25)]).await;
     for (epoch, expected) in [("0", loser.bytes(0..20)), ("1", winner.bytes(0..25)), ("9", winner.bytes(0..25))] {
@@ -232,7 +251,8 @@ async fn the_replaced_records_stay_readable_when_the_new_leader_s_segment_begins
 
 #[tokio::test]
 async fn a_leader_epoch_with_no_segment_yet_shows_no_replaced_record() {
-    let (archive, mut winner) = (Archive::directory().await, Log::with_records("orders", 15));
+    let archive = Archive::directory().await;
+    let mut winner = Log::with_records("orders", 15);
     let sidecar = archive.sidecar().await;
     sidecar.copy(&winner.clone().append(5).segment(0..20)).await.unwrap();
     sidecar.report(&[winner.elect()]).await;
@@ -242,8 +262,9 @@ async fn a_leader_epoch_with_no_segment_yet_shows_no_replaced_record() {
 }
 
 #[tokio::test]
-async fn a_leader_epoch_inside_one_replica_s_segment_is_found() {
-    let (archive, mut log) = (Archive::directory().await, Log::with_records("orders", 10));
+async fn a_leader_epoch_that_lies_within_one_segment_is_found() {
+    let archive = Archive::directory().await;
+    let mut log = Log::with_records("orders", 10);
     log.elect().append(10).append(5).elect().append(10).elect().append(5);
     archive.seed([&log.segment(0..20), &log.segment(0..40)]).await;
     let cat = archive.node().run(&["cat", "orders", "--leader-epoch", "2"]).await.succeeded();
@@ -251,16 +272,18 @@ async fn a_leader_epoch_inside_one_replica_s_segment_is_found() {
 }
 
 #[tokio::test]
-async fn an_earlier_leader_epoch_ends_inside_a_segment() {
-    let (archive, mut log) = (Archive::directory().await, Log::with_records("orders", 15));
+async fn reading_an_earlier_leader_epoch_stops_inside_a_segment() {
+    let archive = Archive::directory().await;
+    let mut log = Log::with_records("orders", 15);
     archive.seed([&log.elect().append(5).segment(0..20)]).await;
     let cat = archive.node().run(&["cat", "orders", "--leader-epoch", "0"]).await.succeeded();
     assert_eq!(cat.offsets(), Vec::from_iter(0..15));
 }
 
 #[tokio::test]
-async fn retention_does_not_swallow_the_records_of_a_later_leader() {
-    let (archive, mut winner) = (Archive::directory().await, Log::with_records("orders", 100));
+async fn retention_does_not_hide_the_records_of_a_later_leader() {
+    let archive = Archive::directory().await;
+    let mut winner = Log::with_records("orders", 100);
     let mut loser = winner.clone();
     let retaining = archive.node().with("[upkeep]\ninterval = '100ms'\n[[topics]]\nmatch = '*'\nretention = '1h'");
     let retaining = retaining.serve().await;
@@ -280,9 +303,12 @@ async fn retention_does_not_swallow_the_records_of_a_later_leader() {
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn a_trim_that_lands_after_an_election_spares_the_new_leader_s_records() {
-    let ((archive, proxy), mut winner) = (Archive::behind_proxy().await, Log::with_records("orders", 100));
-    let (mut loser, old, new) = (winner.clone(), archive.sidecar().await, archive.sidecar().await);
+async fn a_trim_that_finishes_after_an_election_keeps_the_new_leaders_records() {
+    let (archive, proxy) = Archive::behind_proxy().await;
+    let mut winner = Log::with_records("orders", 100);
+    let mut loser = winner.clone();
+    let old = archive.sidecar().await;
+    let new = archive.sidecar().await;
     old.roll_at(loser.append(100), &[0, 100, 200]).await;
     let elect = async { new.roll_at(winner.elect().append(80), &[100, 180]).await };
     proxy.once(on(Op::Put, "/start-"), Fault::Hold).interpose(old.trim(&loser, 190), elect).await.unwrap();
@@ -294,7 +320,8 @@ async fn a_trim_that_lands_after_an_election_spares_the_new_leader_s_records() {
 
 #[tokio::test]
 async fn a_late_first_segment_is_a_gap_and_not_the_start() {
-    let (archive, log) = (Archive::absent(), Log::with_records("orders", 300));
+    let archive = Archive::absent();
+    let log = Log::with_records("orders", 300);
     let node = archive.node();
     let first = segment_file(&write_partition(&node.log_dir(), &log, &[0, 100, 200, 300]), 0, "log");
     fs::write(&first, &log.bytes(0..100)[..500]).unwrap();
@@ -308,8 +335,9 @@ async fn a_late_first_segment_is_a_gap_and_not_the_start() {
 }
 
 #[tokio::test]
-async fn a_leader_s_first_roll_may_land_last() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 200));
+async fn a_leaders_first_segment_is_a_gap_until_it_is_stored() {
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 200);
     let sidecar = archive.sidecar().await;
     sidecar.lead(&log, 0).await.unwrap();
     sidecar.roll_at(&log, &[100, 200]).await;
@@ -317,8 +345,9 @@ async fn a_leader_s_first_roll_may_land_last() {
 }
 
 #[tokio::test]
-async fn a_partition_that_the_high_watermarks_lack_has_nothing_committed() {
-    let (archive, log) = (Archive::absent(), Log::with_records("orders", 200));
+async fn tier_uploads_nothing_for_a_partition_with_no_high_watermark_entry() {
+    let archive = Archive::absent();
+    let log = Log::with_records("orders", 200);
     let node = archive.node();
     write_partition(&node.log_dir(), &log, &[0, 100, 200]);
     write_checkpoint(&node.log_dir(), "replication-offset-checkpoint", &Log::new("other").partition, 500);

@@ -1,16 +1,18 @@
-//! Partitions with more names than one page of a listing, which are refreshed by their tail.
+//! Tests partitions whose index is longer than one page of a listing. A sidecar refreshes those by listing only the
+//! end.
 
 use crate::support::{archive::Archive, client::committed, kafka::log::Log, sidecar::Sidecar};
 
-/// Two sidecars on an archive that has the log's first ten offsets and a thousand old tombstones.
+/// Returns two sidecars on an archive that has the log's first ten offsets and a thousand old tombstones.
 async fn long_partition(log: &Log) -> (Archive, Sidecar, Sidecar) {
     let archive = Archive::directory().await;
-    let (writer, reader) = (archive.sidecar().await, archive.sidecar().await);
+    let writer = archive.sidecar().await;
+    let reader = archive.sidecar().await;
     writer.roll_at(log, &[0, 10]).await;
     let live = archive.key(".live").await;
-    let folder = live.rsplit_once('/').unwrap().0;
+    let prefix = live.rsplit_once('/').unwrap().0;
     for id in 0..1000 {
-        archive.put(&format!("{folder}/{:010}-{:020}-{:020}-{id:032x}-{:013}-kafka.gone", 0, 0, 0, 0), "".into()).await;
+        archive.put(&format!("{prefix}/{:010}-{:020}-{:020}-{id:032x}-{:013}-kafka.gone", 0, 0, 0, 0), "".into()).await;
     }
     (archive, writer, reader)
 }
@@ -29,7 +31,7 @@ async fn a_retry_that_sorts_before_its_failed_attempt_is_seen() {
 }
 
 #[tokio::test]
-async fn an_outcome_in_a_gap_is_found_once_the_gap_is_filled() {
+async fn a_transaction_marker_in_a_gap_is_found_once_the_gap_is_filled() {
     let mut log = Log::with_records("orders", 10);
     log.transact(7, 10).commit(7).append(9).append(10);
     let (_archive, writer, reader) = long_partition(&log).await;

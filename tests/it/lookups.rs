@@ -1,4 +1,5 @@
-//! What Kafka's metadata manager is told. The plugin's own tests compare that with Kafka's manager.
+//! Tests the lookups that the plugin's metadata manager makes. The Java tests compare the results with those of Kafka's
+//! own metadata manager.
 
 use coldlog::v1::Partition;
 use tonic::Code;
@@ -13,8 +14,9 @@ use crate::support::{
 };
 
 #[tokio::test]
-async fn kafka_is_not_told_of_segments_that_it_did_not_copy() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 210));
+async fn lookups_omit_segments_that_the_plugin_did_not_copy() {
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 210);
     let node = archive.node();
     write_partition(&node.log_dir(), &log, &[100, 200]);
     node.tier(&[]).await.succeeded();
@@ -27,9 +29,11 @@ async fn kafka_is_not_told_of_segments_that_it_did_not_copy() {
 }
 
 #[tokio::test]
-async fn a_new_leader_and_a_reader_see_at_once_what_a_follower_learns_soon() {
-    let (archive, mut log) = (Archive::directory().await, Log::new("orders"));
-    let (leader, other) = (archive.sidecar().await, archive.sidecar().await);
+async fn a_new_segment_is_visible_at_once_to_reads_and_new_leaders_and_soon_to_followers() {
+    let archive = Archive::directory().await;
+    let mut log = Log::new("orders");
+    let leader = archive.sidecar().await;
+    let other = archive.sidecar().await;
     let follower = other.replica(&log.partition);
     assert_eq!(follower.highest(0).await.unwrap(), None);
 
@@ -40,15 +44,16 @@ async fn a_new_leader_and_a_reader_see_at_once_what_a_follower_learns_soon() {
     leader.copy(&log.append(10).roll()).await.unwrap();
     assert_eq!(other.replica(&log.partition).highest(1).await.unwrap(), Some(29));
 
-    // A restarted sidecar's hints count too.
+    // Change notifications from a restarted sidecar must reach the follower too.
     let leader = leader.kill().await.serve().await;
     leader.copy(&log.append(10).roll()).await.unwrap();
-    until("the follower to hear", async || follower.highest(1).await.unwrap() == Some(39)).await;
+    until("the follower to see the segment", async || follower.highest(1).await.unwrap() == Some(39)).await;
 }
 
 #[tokio::test]
 async fn a_lost_index_or_entry_is_an_error_and_never_an_empty_answer() {
-    let (archive, mut log) = (Archive::directory().await, Log::new("orders"));
+    let archive = Archive::directory().await;
+    let mut log = Log::new("orders");
     let segments = [(); 3].map(|()| log.append(10).roll());
     archive.seed(&segments).await;
     archive.remove(&format!("{}-000001-", segments[1].hex_id())).await;
@@ -69,7 +74,8 @@ async fn a_lost_index_or_entry_is_an_error_and_never_an_empty_answer() {
 
 #[tokio::test]
 async fn a_deleted_segment_that_is_being_kept_is_not_listed() {
-    let (archive, mut log) = (Archive::directory().await, Log::new("orders"));
+    let archive = Archive::directory().await;
+    let mut log = Log::new("orders");
     let sidecar = archive.node().with("[[topics]]\nmatch = '*'\nkeep_deleted = '1d'").serve().await;
     let segments = [(); 2].map(|()| log.append(10).roll());
     for segment in &segments {
@@ -83,7 +89,7 @@ async fn a_deleted_segment_that_is_being_kept_is_not_listed() {
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn loaded_partitions_cost_no_request_and_outlast_the_store() {
+async fn lookups_in_loaded_partitions_need_no_store_request() {
     let (archive, proxy) = Archive::behind_proxy().await;
     let mut log = Log::new("orders");
     let segment = log.append(10).roll();
@@ -102,5 +108,5 @@ async fn loaded_partitions_cost_no_request_and_outlast_the_store() {
     assert_eq!(replicas[0].find(0, 5).await.unwrap(), Some(segment.name()));
     assert_eq!(replicas[0].search(0, 5, true).await.unwrap(), None);
     assert_eq!(proxy.traffic().count(any("index")), 0);
-    assert!(replicas[0].find(0, 10).await.is_err(), "it said that there is none, with no listing");
+    assert!(replicas[0].find(0, 10).await.is_err(), "the sidecar reported an absent segment without listing the index");
 }

@@ -1,4 +1,4 @@
-//! Index entries and tombstones that are lost change nothing of what exists.
+//! Tests that losing index entries or tombstones does not change which segments exist.
 
 use crate::support::{
     archive::Archive,
@@ -7,9 +7,10 @@ use crate::support::{
 };
 
 #[tokio::test]
-async fn kafka_never_hears_of_a_later_start_when_the_oldest_entries_are_lost() {
+async fn losing_the_oldest_index_entries_does_not_move_kafkas_log_start() {
     for lost in [4, 6] {
-        let (archive, mut log) = (Archive::directory().await, Log::new("orders"));
+        let archive = Archive::directory().await;
+        let mut log = Log::new("orders");
         let segments = [(); 6].map(|()| log.append(10).roll());
         archive.seed(&segments).await;
         for segment in &segments[..lost] {
@@ -27,7 +28,8 @@ async fn kafka_never_hears_of_a_later_start_when_the_oldest_entries_are_lost() {
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
 async fn a_half_deleted_segment_stays_deleted_when_its_tombstone_is_lost() {
-    let ((archive, proxy), mut log) = (Archive::behind_proxy().await, Log::new("orders"));
+    let (archive, proxy) = Archive::behind_proxy().await;
+    let mut log = Log::new("orders");
     let segments = [(); 2].map(|()| log.append(10).roll());
     archive.seed(&segments).await;
     let refusal = proxy.always(on(Op::Delete, ".meta"), Fault::Reply(403, ""));

@@ -1,16 +1,17 @@
 //! Tests of the real binary, through its command line and gRPC.
 //!
-//! Those that need MinIO are ignored by default. To run them all:
+//! Tests that need a server, such as MinIO, are ignored by default. To run them all:
 //!
 //! ```sh
 //! scripts/with-servers cargo test --test it -- --include-ignored
 //! ```
+//!
+//! Add `--skip real_segments::` if you do not have the sample segments that those tests read.
 
 mod access;
 mod archive_marker;
 mod bad_input;
 mod block_files;
-mod broker_facts;
 mod cache;
 mod cli_cat;
 mod cli_ls;
@@ -33,6 +34,7 @@ mod format_1;
 mod gc;
 mod hdfs;
 mod limits;
+mod log_start_and_epochs;
 mod long_partitions;
 mod lookups;
 mod lost_entries;

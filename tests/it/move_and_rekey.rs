@@ -1,4 +1,5 @@
-//! `coldlog move` and `coldlog rekey`, under readers, kills and each other.
+//! Tests `coldlog move` and `coldlog rekey`, including with concurrent readers, when killed, and when they run
+//! together.
 
 use serde_json::json;
 use tonic::Code;
@@ -16,7 +17,8 @@ use crate::support::{
 const TOPIC: &str = "payments.eu";
 
 async fn seed(stores: &Stores, rules: &str, sizes: &[usize]) -> Vec<Segment> {
-    let (sidecar, mut log) = (stores.node(rules).serve().await, Log::new(TOPIC));
+    let sidecar = stores.node(rules).serve().await;
+    let mut log = Log::new(TOPIC);
     let segments: Vec<_> = sizes.iter().map(|size| log.fill(*size).roll()).collect();
     for segment in &segments {
         sidecar.copy(segment).await.unwrap();
@@ -35,7 +37,7 @@ async fn assert_only_in(store: &Archive, other: &Archive, stores: &Stores, segme
 }
 
 #[tokio::test]
-async fn a_topic_moves_there_and_back_under_a_reader_and_with_no_key() {
+async fn a_topic_moves_between_stores_during_a_read_and_without_its_key() {
     let stores = Stores::directories().await;
     let segments = seed(&stores, SEALED, &[20 * MIB, 1000]).await;
     let first_names = stores.vault.keys("data/").await;
@@ -51,7 +53,7 @@ async fn a_topic_moves_there_and_back_under_a_reader_and_with_no_key() {
     assert_only_in(&stores.default, &stores.vault, &stores, &segments).await;
 
     mover.run(&["move", TOPIC, "--to", "vault"]).await.exited(0, &["still sends new segments to `default`"]);
-    // So a late delete from the first move hits nothing.
+    // The objects have new names, so a late delete from the first move cannot remove them.
     assert!(stores.vault.keys("data/").await.iter().all(|name| !first_names.contains(name)));
     assert_only_in(&stores.vault, &stores.default, &stores, &segments).await;
     reader.assert_reads(&segments[1]).await;
@@ -80,7 +82,8 @@ async fn a_move_that_is_killed_at_any_step_resumes_and_leaves_no_orphan() {
         let (default, proxy) = Archive::behind_proxy().await;
         let stores = Stores::around(default).await;
         let segments = seed(&stores, SEALED, &[9 * MIB, 5000]).await;
-        let (node, hang) = (stores.node(""), proxy.always(on(op, part), Fault::Hold));
+        let node = stores.node("");
+        let hang = proxy.always(on(op, part), Fault::Hold);
         abandon(node.run(&["move", TOPIC, "--to", "default"]), hang.await_hits(1)).await;
         hang.lift();
         stores.node("").serve().await.assert_reads(&segments[0]).await;
@@ -95,7 +98,8 @@ async fn a_move_that_is_killed_at_any_step_resumes_and_leaves_no_orphan() {
 async fn a_copy_that_arrives_damaged_never_replaces_the_good_one() {
     let (default, proxy) = Archive::behind_proxy().await;
     let stores = Stores::around(default).await;
-    let (segments, node) = (seed(&stores, SEALED, &[5000]).await, stores.node(""));
+    let segments = seed(&stores, SEALED, &[5000]).await;
+    let node = stores.node("");
     let damage = async { stores.default.put(&stores.default.key(".log").await, vec![0; 9000].into()).await };
     let moving = node.run(&["move", TOPIC, "--to", "default"]);
     proxy.once(on(Op::Get, ".log"), Fault::Hold).interpose(moving, damage).await.exited(1, &["checksum"]);
@@ -104,10 +108,11 @@ async fn a_copy_that_arrives_damaged_never_replaces_the_good_one() {
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn a_rekey_that_lands_after_a_move_loses_nothing_and_still_retires_the_key() {
+async fn a_rekey_that_finishes_after_a_move_loses_nothing_and_still_retires_the_key() {
     let (default, proxy) = Archive::behind_proxy().await;
     let stores = Stores::around(default).await;
-    let (segments, node) = (seed(&stores, SEALED, &[5000]).await, stores.node(""));
+    let segments = seed(&stores, SEALED, &[5000]).await;
+    let node = stores.node("");
     let moving = async { drop(stores.node("").run(&["move", TOPIC, "--to", "default"]).await.succeeded()) };
     let rekeying = node.run(&["rekey", TOPIC, "--to", "next"]);
     proxy.once(on(Op::Put, ".live"), Fault::Hold).interpose(rekeying, moving).await.succeeded();
@@ -117,10 +122,11 @@ async fn a_rekey_that_lands_after_a_move_loses_nothing_and_still_retires_the_key
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn a_move_under_way_does_not_undo_a_rekey() {
+async fn a_running_move_does_not_undo_a_rekey() {
     let (default, proxy) = Archive::behind_proxy().await;
     let stores = Stores::around(default).await;
-    let (segments, node) = (seed(&stores, SEALED, &[5000]).await, stores.node(""));
+    let segments = seed(&stores, SEALED, &[5000]).await;
+    let node = stores.node("");
     let rekeying = async { drop(stores.node("").run(&["rekey", TOPIC, "--to", "next"]).await.succeeded()) };
     let moving = node.run(&["move", TOPIC, "--to", "default"]);
     proxy.once(on(Op::Put, ".log"), Fault::Hold).interpose(moving, rekeying).await.succeeded();
@@ -144,22 +150,23 @@ async fn deleted_segments_that_are_kept_still_need_their_store_and_key() {
 async fn a_segment_deleted_during_its_move_does_not_come_back() {
     let (default, proxy) = Archive::behind_proxy().await;
     let stores = Stores::around(default).await;
-    let (segments, node) = (seed(&stores, "", &[5000]).await, stores.node(""));
+    let segments = seed(&stores, "", &[5000]).await;
+    let node = stores.node("");
     let sidecar = stores.node("").serve().await;
-    let (moving, delete) =
-        (node.run(&["move", TOPIC, "--to", "vault"]), async { sidecar.delete(&segments[0]).await.unwrap() });
+    let moving = node.run(&["move", TOPIC, "--to", "vault"]);
+    let delete = async { sidecar.delete(&segments[0]).await.unwrap() };
     proxy.once(on(Op::Put, ".live"), Fault::Hold).interpose(moving, delete).await.succeeded();
     assert_only_in(&stores.vault, &stores.default, &stores, &[]).await;
     assert_fails(sidecar.read_all(&segments[0]).await, Code::NotFound, &[]);
 }
 
 #[tokio::test]
-async fn after_a_rekey_the_old_key_can_go_and_no_log_was_written() {
+async fn a_rekey_retires_the_old_key_without_rewriting_any_log() {
     let stores = Stores::directories().await;
     let segments = seed(&stores, SEALED, &[2 * MIB, 5000]).await;
     let logs = stores.vault.keys(".log").await;
     let before = stores.vault.get(&logs[0]).await;
-    // It has listed the partition, and so knows the old entries.
+    // This reader lists the partition before the rekey, so it has the old index entries cached.
     let reader = stores.node("").without("keys.main").serve().await;
     assert_fails(reader.read_all(&segments[0]).await, Code::FailedPrecondition, &["key `main`"]);
 
@@ -175,7 +182,7 @@ async fn after_a_rekey_the_old_key_can_go_and_no_log_was_written() {
 }
 
 #[tokio::test]
-async fn rekey_says_what_it_could_not_put_under_the_key() {
+async fn rekey_reports_the_segments_that_it_could_not_rekey() {
     let stores = Stores::directories().await;
     seed(&stores, "", &[5000]).await;
     seed(&stores, SEALED, &[5000]).await;

@@ -1,4 +1,4 @@
-//! Disk space comes back as soon as a file is deleted, because the sidecar keeps none open.
+//! Tests that the sidecar keeps no files open, so that deleting a file frees its disk space at once.
 
 use std::{fs, path::PathBuf};
 
@@ -38,7 +38,7 @@ async fn uploads_and_abandoned_reads_leave_no_file_open() {
     let large = Segment::of_size("large", 16 * MIB);
     sidecar.copy(&large).await.unwrap();
     let abandon_a_read = async |number: usize| {
-        // Each takes the last bytes of a block and drops the rest of the stream.
+        // Each read takes the last bytes of a block and drops the rest of the stream.
         let position = (1 + number / 20 % 15) * MIB - KIB;
         sidecar.open(&large, position, Some(MIB)).await.unwrap().next().await.unwrap();
     };

@@ -1,4 +1,4 @@
-//! `policy set`, `unset` and `history`.
+//! Tests `coldlog policy set`, `coldlog policy unset` and `coldlog policy history`.
 
 use coldlog::v1::{Change, GetHistoryRequest, SetPolicyRequest, UnsetPolicyRequest};
 use futures::{TryStreamExt, future::join_all};
@@ -17,7 +17,7 @@ use crate::support::{
 };
 
 #[tokio::test]
-async fn an_override_beats_the_file_everywhere_until_it_is_unset() {
+async fn an_override_takes_precedence_over_the_file_until_it_is_unset() {
     let stores = Stores::directories().await;
     let pair = Pair::of(|| stores.node("[[topics]]\nmatch = '*'\ncompression = 'zstd'")).await;
     pair.operator.change(&["policy", "set", "pay*", "store=vault", "encryption_key=main", "--comment", "audit"]).await;
@@ -82,7 +82,7 @@ async fn a_store_or_key_that_a_live_sidecar_lacks_and_a_wrong_value_are_refused(
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn changes_at_one_moment_all_count_and_one_that_lands_late_is_found() {
+async fn concurrent_and_late_control_commands_are_all_applied() {
     let (archive, proxy) = Archive::behind_proxy().await;
     let sidecar = archive.node().lively("a").serve().await;
     let set = async |setting| drop(archive.node().run(&["policy", "set", "orders", setting]).await.succeeded());
@@ -102,9 +102,10 @@ async fn changes_at_one_moment_all_count_and_one_that_lands_late_is_found() {
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn a_sidecar_that_cannot_read_the_changes_neither_uploads_nor_deletes() {
+async fn a_sidecar_that_cannot_read_the_control_commands_neither_uploads_nor_deletes() {
     let (archive, proxy) = Archive::behind_proxy().await;
-    let (old, new) = (Segment::of_size("orders", KIB), Segment::of_size("orders", KIB));
+    let old = Segment::of_size("orders", KIB);
+    let new = Segment::of_size("orders", KIB);
     archive.seed([&old]).await;
     archive.node().run(&["policy", "set", "orders", "keep_deleted=1d", "--yes"]).await.succeeded();
 
@@ -127,7 +128,7 @@ async fn a_sidecar_that_cannot_read_the_changes_neither_uploads_nor_deletes() {
 }
 
 #[tokio::test]
-async fn through_the_api_retention_is_set_and_an_override_holds_off_the_file_s() {
+async fn retention_set_through_the_api_overrides_the_file() {
     let archive = Archive::directory().await;
     let node = archive.node().with("[[topics]]\nmatch = 'kept'\nretention = '1ms'").set("upkeep", "interval", "100ms");
     let sidecar = node.serve().await;

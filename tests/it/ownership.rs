@@ -1,4 +1,4 @@
-//! The archive refuses a second cluster, a process with no policy, and a key with other bytes.
+//! Tests that the archive refuses writes from a second cluster, from a process with no policy, and with a changed key.
 
 use tonic::{Code, Request};
 
@@ -23,7 +23,7 @@ fn encrypting(archive: &Archive, key_byte: u8) -> Node {
     archive.node().key("main", key_byte).with("[[topics]]\nmatch = 'secret*'\nencryption_key = 'main'")
 }
 
-async fn refuses_to_serve(node: &Node, words: &[&str]) {
+async fn assert_serve_is_refused(node: &Node, words: &[&str]) {
     node.run(&["serve", "--listen", "127.0.0.1:0", "--log-dir", node.log_dir().to_str().unwrap()])
         .await
         .exited(2, words);
@@ -31,13 +31,14 @@ async fn refuses_to_serve(node: &Node, words: &[&str]) {
 
 #[tokio::test]
 async fn a_second_cluster_is_refused_until_it_takes_over_and_the_archive_stays_whole() {
-    let (archive, [first, second]) =
-        (Archive::directory().await, [20, 10].map(|count| Log::with_records("orders", count)));
+    let archive = Archive::directory().await;
+    let [first, second] = [20, 10].map(|count| Log::with_records("orders", count));
     let owner = in_cluster(&archive, "first-cluster").serve().await;
     owner.copy(&first.segment(0..10)).await.unwrap();
-    let (intruder, before) = (in_cluster(&archive, "second-cluster"), archive.contents().await);
+    let intruder = in_cluster(&archive, "second-cluster");
+    let before = archive.contents().await;
     let words = ["first-cluster", "second-cluster", "init --take-over"];
-    refuses_to_serve(&intruder, &words).await;
+    assert_serve_is_refused(&intruder, &words).await;
     write_partition(&intruder.log_dir(), &second, &[0, 10]);
     intruder.tier(&[]).await.exited(2, &words);
     let doctor = intruder.run(&["doctor", "--log-dir", intruder.log_dir().to_str().unwrap()]).await.exited(1, &[]);
@@ -46,9 +47,9 @@ async fn a_second_cluster_is_refused_until_it_takes_over_and_the_archive_stays_w
 
     intruder.run(&["init", "--take-over"]).await.exited(0, &["first-cluster"]);
     intruder.serve().await.copy(&second.segment(0..10)).await.unwrap();
-    refuses_to_serve(&in_cluster(&archive, "third-cluster"), &["second-cluster", "third-cluster"]).await;
+    assert_serve_is_refused(&in_cluster(&archive, "third-cluster"), &["second-cluster", "third-cluster"]).await;
     let former = owner.stop().await;
-    refuses_to_serve(&former, &["second-cluster has taken the archive over", "another archive"]).await;
+    assert_serve_is_refused(&former, &["second-cluster has taken the archive over", "another archive"]).await;
     former.run(&["gc", "--grace", "0s", "--apply"]).await.succeeded();
     let old = former.run(&["cat", "orders", "--topic-id", &topic_id_text(&first.partition)]).await.succeeded();
     assert_eq!(old.offsets(), Vec::from_iter(0..10));
@@ -59,7 +60,8 @@ async fn a_second_cluster_is_refused_until_it_takes_over_and_the_archive_stays_w
 
 #[tokio::test]
 async fn every_write_of_a_broker_in_another_cluster_is_refused() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 20));
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 20);
     let sidecar = in_cluster(&archive, "first-cluster").serve().await;
     let segment = log.segment(0..10);
     sidecar.copy(&segment).await.unwrap();
@@ -83,15 +85,16 @@ async fn every_write_of_a_broker_in_another_cluster_is_refused() {
 }
 
 #[tokio::test]
-async fn a_takeover_makes_no_archive() {
+async fn take_over_does_not_create_an_archive() {
     let archive = Archive::absent();
     archive.node().run(&["init", "--take-over"]).await.exited(2, &["no archive marker"]);
     archive.assert_no("").await;
 }
 
 #[tokio::test]
-async fn a_process_with_no_policy_cannot_write_a_new_topic_in_the_clear() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("secrets", 10));
+async fn a_process_with_no_policy_cannot_write_a_new_topic_unencrypted() {
+    let archive = Archive::directory().await;
+    let log = Log::with_records("secrets", 10);
     encrypting(&archive, 1).serve().await.stop().await;
     let sidecar = archive.sidecar().await;
     assert_fails(sidecar.copy(&log.segment(0..10)).await, Code::FailedPrecondition, &["--config"]);
@@ -116,11 +119,12 @@ async fn a_process_with_no_policy_cannot_write_a_new_topic_in_the_clear() {
 }
 
 #[tokio::test]
-async fn a_key_with_other_bytes_is_refused_by_its_name() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("secrets", 20));
+async fn a_key_whose_bytes_changed_is_refused_and_named() {
+    let archive = Archive::directory().await;
+    let log = Log::with_records("secrets", 20);
     encrypting(&archive, 1).serve().await.copy(&log.segment(0..10)).await.unwrap();
     for has_fingerprint in [true, false] {
-        // An archive of the first release has no fingerprints, so its segments decide.
+        // An archive from the first release has no key fingerprints, so the key is checked against its segments.
         if !has_fingerprint {
             archive.remove("control/facts/").await;
         }

@@ -1,4 +1,4 @@
-//! `pause` and `resume`.
+//! Tests `coldlog pause` and `coldlog resume`.
 
 use coldlog::v1::{GetClusterRequest, PauseRequest, ResumeRequest};
 use tonic::Code;
@@ -15,10 +15,12 @@ use crate::support::{
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn a_pause_acts_on_both_sidecars_survives_their_restart_and_spares_reads() {
+async fn a_pause_stops_uploads_on_both_sidecars_survives_a_restart_and_allows_reads() {
     let archive = Archive::minio().await;
-    let (mut pair, log) = (Pair::on(&archive).await, Log::with_records("orders", 300));
-    let (old, new) = (log.segment(0..100), log.segment(100..200));
+    let mut pair = Pair::on(&archive).await;
+    let log = Log::with_records("orders", 300);
+    let old = log.segment(0..100);
+    let new = log.segment(100..200);
     pair.sidecars[0].copy(&old).await.unwrap();
 
     let status = pair.operator.change(&["pause", "orders", "--reason", "MOVING", "--comment", "new bucket"]).await;
@@ -53,9 +55,10 @@ async fn a_pause_acts_on_both_sidecars_survives_their_restart_and_spares_reads()
 }
 
 #[tokio::test]
-async fn status_names_the_sidecar_that_has_not_taken_a_pause_up() {
+async fn status_names_the_sidecar_that_has_not_applied_a_pause() {
     let archive = Archive::directory().await;
-    let (operator, _slow) = (archive.node(), archive.node().env("COLDLOG_NAME", "slow").serve().await);
+    let operator = archive.node();
+    let _slow = archive.node().env("COLDLOG_NAME", "slow").serve().await;
     let _quick = archive.node().lively("quick").serve().await;
     operator.run(&["pause"]).await.succeeded();
     let status = operator.status_when("one to pause", |status| !status.pauses[0].taken_up_by.is_empty()).await;
@@ -70,10 +73,11 @@ async fn status_names_the_sidecar_that_has_not_taken_a_pause_up() {
 }
 
 #[tokio::test]
-async fn through_the_api_one_topic_is_resumed_from_all_and_a_timed_pause_ends_by_itself() {
+async fn the_api_resumes_one_topic_from_a_global_pause_and_a_timed_pause_expires() {
     let archive = Archive::directory().await;
     let sidecar = archive.sidecar().await;
-    let (canary, other) = (Segment::of_size("canary", KIB), Segment::of_size("other", KIB));
+    let canary = Segment::of_size("canary", KIB);
+    let other = Segment::of_size("other", KIB);
     reply(sidecar.admin().pause(PauseRequest::default())).await.unwrap();
     reply(sidecar.admin().resume(ResumeRequest { topic: Some("canary".into()), ..Default::default() })).await.unwrap();
     sidecar.copy(&canary).await.unwrap();
@@ -87,7 +91,7 @@ async fn through_the_api_one_topic_is_resumed_from_all_and_a_timed_pause_ends_by
 }
 
 #[tokio::test]
-async fn a_wrong_pause_is_refused_and_stores_nothing() {
+async fn an_invalid_pause_is_refused_and_stores_nothing() {
     let archive = Archive::directory().await;
     for (args, word) in [
         (["pause", "--reason", "two words"], "comment"),

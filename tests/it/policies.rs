@@ -1,4 +1,4 @@
-//! Each topic goes where and how its policy says, and a change of policy strands nothing.
+//! Tests that each topic is stored as its policy specifies, and that segments stay readable when the policy changes.
 
 use std::{fs, os::unix::fs::PermissionsExt};
 
@@ -71,8 +71,9 @@ async fn neither_the_store_nor_the_disk_cache_holds_plaintext() {
 }
 
 #[tokio::test]
-async fn what_the_producer_compressed_is_not_compressed_again() {
-    let (stores, mut log) = (Stores::directories().await, Log::new("logs"));
+async fn batches_that_the_producer_compressed_are_not_compressed_again() {
+    let stores = Stores::directories().await;
+    let mut log = Log::new("logs");
     let compressed = Format::all().filter(|format| format.magic == 2).last().unwrap();
     for _ in 0..200 {
         log.push(compressed, &log.next_records(10));
@@ -83,7 +84,8 @@ async fn what_the_producer_compressed_is_not_compressed_again() {
 
 #[tokio::test]
 async fn a_missing_or_wrong_key_is_named_and_a_listing_needs_none() {
-    let (stores, mut log) = (Stores::directories().await, Log::with_records("payments.eu", 50));
+    let stores = Stores::directories().await;
+    let mut log = Log::with_records("payments.eu", 50);
     log.elect().append(50);
     stores.node(SEALED).serve().await.roll_at(&log, &[0, 100]).await;
 
@@ -96,7 +98,8 @@ async fn a_missing_or_wrong_key_is_named_and_a_listing_needs_none() {
 
 #[tokio::test]
 async fn segments_written_under_every_earlier_policy_stay_readable() {
-    let (stores, log) = (Stores::directories().await, Log::with_records("payments.eu", 400));
+    let stores = Stores::directories().await;
+    let log = Log::with_records("payments.eu", 400);
     for (rules, start) in [("", 0), (SEALED, 100), ("[[topics]]\nmatch = '*'\ncompression = 'zstd'", 200)] {
         stores.node(rules).serve().await.roll_at(&log, &[start, start + 100]).await;
     }
@@ -119,8 +122,9 @@ async fn segments_written_under_every_earlier_policy_stay_readable() {
 }
 
 #[tokio::test]
-async fn a_further_store_that_lost_its_marker_takes_no_copy_and_is_not_made_again() {
-    let (stores, log) = (Stores::directories().await, Log::with_records("payments.eu", 100));
+async fn a_secondary_store_that_lost_its_marker_refuses_uploads_and_init() {
+    let stores = Stores::directories().await;
+    let log = Log::with_records("payments.eu", 100);
     let sidecar = stores.node(SEALED).serve().await;
     stores.vault.remove("archive").await;
     assert_fails(sidecar.roll(&log, 0..100).await, Code::FailedPrecondition, &["no archive marker"]);
@@ -130,14 +134,15 @@ async fn a_further_store_that_lost_its_marker_takes_no_copy_and_is_not_made_agai
 }
 
 #[tokio::test]
-async fn a_further_store_cannot_pass_for_the_one_with_the_index() {
+async fn a_secondary_store_cannot_be_used_as_the_default_store() {
     let stores = Stores::directories().await;
     stores.vault.add_to(stores.node(""), "default").run(&["ls"]).await.exited(2, &["holds data only"]);
 }
 
 #[tokio::test]
-async fn a_copy_of_a_store_cannot_serve_beside_it() {
-    let (stores, copy) = (Stores::directories().await, Archive::directory().await);
+async fn a_store_and_its_copy_cannot_both_be_configured() {
+    let stores = Stores::directories().await;
+    let copy = Archive::directory().await;
     copy.put("archive", stores.vault.get("archive").await).await;
     let node = copy.add_to(stores.node(""), "west");
     write_partition(&node.log_dir(), &Log::with_records("orders", 20), &[0, 10]);
@@ -147,11 +152,12 @@ async fn a_copy_of_a_store_cannot_serve_beside_it() {
 }
 
 #[tokio::test]
-async fn an_encrypted_topic_is_not_continued_in_the_clear_for_want_of_the_file() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 20));
-    let sealing = archive.node().key("main", 1).with("[[topics]]\nmatch = '*'\nencryption_key = 'main'");
-    sealing.serve().await.roll_at(&log, &[0, 10]).await;
-    // An archive of the first release does not know that it needs a policy.
+async fn an_encrypted_topic_refuses_uploads_from_a_sidecar_with_no_policy() {
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 20);
+    let encrypting = archive.node().key("main", 1).with("[[topics]]\nmatch = '*'\nencryption_key = 'main'");
+    encrypting.serve().await.roll_at(&log, &[0, 10]).await;
+    // An archive from the first release has no fact that says that it needs a policy.
     archive.remove("control/facts/").await;
     assert_fails(archive.sidecar().await.copy(&log.segment(10..20)).await, Code::FailedPrecondition, &["--config"]);
 }
@@ -164,18 +170,19 @@ async fn policy_warns_of_a_rule_that_matches_nothing() {
 }
 
 #[tokio::test]
-async fn what_coldlog_makes_on_disk_is_not_for_every_user() {
+async fn directories_that_coldlog_creates_are_closed_to_other_users() {
     let node = Node::new();
     let sidecar = Sidecar::start(node.set("stores.default", "url", "store"), &["--create"]).await;
-    for folder in [sidecar.node.data_dir(), sidecar.node.root().join("store")] {
-        assert_eq!(fs::metadata(folder).unwrap().permissions().mode() & 0o007, 0);
+    for dir in [sidecar.node.data_dir(), sidecar.node.root().join("store")] {
+        assert_eq!(fs::metadata(dir).unwrap().permissions().mode() & 0o007, 0);
     }
 }
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn a_further_store_that_refuses_us_stops_only_its_own_topics() {
-    let (archive, (vault, proxy)) = (Archive::directory().await, Archive::behind_proxy().await);
+async fn a_secondary_store_that_denies_access_stops_only_its_own_topics() {
+    let archive = Archive::directory().await;
+    let (vault, proxy) = Archive::behind_proxy().await;
     vault.remove("archive").await;
     let node = vault.add_to(archive.node(), "vault");
     node.run(&["init"]).await.succeeded();
@@ -185,13 +192,14 @@ async fn a_further_store_that_refuses_us_stops_only_its_own_topics() {
 
 #[tokio::test]
 async fn a_lost_index_is_not_an_empty_partition_whichever_store_has_the_data() {
-    let (stores, log) = (Stores::directories().await, Log::with_records("payments.eu", 100));
+    let stores = Stores::directories().await;
+    let log = Log::with_records("payments.eu", 100);
     stores.node(SEALED).serve().await.roll_at(&log, &[0, 100]).await;
     stores.default.remove("index/").await;
     assert_fails(stores.node("").serve().await.progress(&log, 0).await, Code::FailedPrecondition, &["not ready"]);
 }
 
-/// A rule under which the records before `offset` are too old.
+/// Returns a topic rule that sets `key` to an age that the records before `offset` exceed.
 fn older_than(key: &str, offset: i64) -> String {
     let age = jiff::Timestamp::now().as_millisecond() - time_of(offset);
     format!("[upkeep]\ninterval = '50ms'\n[[topics]]\nmatch = 'orders'\n{key} = '{age}ms'")
@@ -205,7 +213,8 @@ async fn retention_deletes_by_age_and_by_size_and_nothing_brings_it_back() {
         log.bytes(2000..4000).len()
     );
     for rules in [older_than("retention", 2001), by_size] {
-        let (stores, other) = (Stores::directories().await, Log::with_records("other", 100));
+        let stores = Stores::directories().await;
+        let other = Log::with_records("other", 100);
         let writer = stores.node("").serve().await;
         writer.roll_at(&log, &[0, 1000, 2000, 3000, 4000]).await;
         writer.roll_at(&other, &[0, 100]).await;
@@ -220,8 +229,9 @@ async fn retention_deletes_by_age_and_by_size_and_nothing_brings_it_back() {
 }
 
 #[tokio::test]
-async fn retention_stops_at_what_is_kafkas_and_policy_says_so() {
-    let (stores, log) = (Stores::directories().await, Log::with_records("orders", 300));
+async fn retention_stops_at_the_plugins_segments_and_policy_warns_of_it() {
+    let stores = Stores::directories().await;
+    let log = Log::with_records("orders", 300);
     let writer = stores.node("").serve().await;
     writer.copy(&log.segment(100..200)).await.unwrap();
     writer.roll_at(&log, &[0, 100]).await;
@@ -236,8 +246,9 @@ async fn retention_stops_at_what_is_kafkas_and_policy_says_so() {
 }
 
 #[tokio::test]
-async fn a_broker_is_told_to_keep_what_the_policy_keeps_local() {
-    let (stores, log) = (Stores::directories().await, Log::with_records("orders", 3000));
+async fn keep_local_limits_what_a_broker_may_delete() {
+    let stores = Stores::directories().await;
+    let log = Log::with_records("orders", 3000);
     stores.node("").serve().await.roll_at(&log, &[0, 1000, 2000, 3000]).await;
     for (rules, deletable) in [
         (older_than("keep_local", 1001), 1000),

@@ -1,4 +1,5 @@
-//! Processes keep their state, and `status` stays true, when superseded changes are deleted under them.
+//! Tests that running processes keep their state, and that `status` stays correct, when superseded control commands are
+//! deleted from the history.
 
 use crate::support::{
     archive::Archive,
@@ -8,13 +9,13 @@ use crate::support::{
 const FIRST_CHANGE: &str = "control/changes/0000000001-";
 
 #[tokio::test]
-async fn status_tells_a_pruned_change_from_a_new_one_and_from_one_that_was_in_effect() {
+async fn status_distinguishes_pruned_new_and_lost_control_commands() {
     let archive = Archive::directory().await;
     let operator = archive.node();
     for command in [&["pause"][..], &["resume"], &["policy", "set", "orders", "quota=1GB"]] {
         operator.run(command).await.succeeded();
     }
-    // It looks for changes once an hour, so its heartbeat stays as it was before the prune.
+    // This sidecar polls once an hour, so its heartbeat keeps the state from before the pruning.
     let _sidecar = archive.sidecar().await;
     let sidecar_status = async || {
         let sidecar =
@@ -32,7 +33,7 @@ async fn status_tells_a_pruned_change_from_a_new_one_and_from_one_that_was_in_ef
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn a_change_that_is_pruned_between_the_listing_and_its_read_is_left_out() {
+async fn a_control_command_that_is_pruned_after_it_was_listed_is_skipped() {
     let (archive, proxy) = Archive::behind_proxy().await;
     let operator = archive.node();
     for command in ["pause", "resume"] {

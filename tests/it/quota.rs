@@ -1,4 +1,4 @@
-//! Storage quotas.
+//! Tests storage quotas.
 
 use tonic::Code;
 
@@ -20,10 +20,10 @@ fn segments<const N: usize>() -> [Segment; N] {
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn a_quota_pauses_both_sidecars_through_a_restart_until_the_topic_is_back_under() {
+async fn a_quota_pauses_both_sidecars_across_a_restart_until_usage_drops() {
     let archive = Archive::minio().await;
-    let (mut pair, [first, second, third]) =
-        (Pair::of(|| archive.node().set("control", "disk_floor", 0)).await, segments());
+    let mut pair = Pair::of(|| archive.node().set("control", "disk_floor", 0)).await;
+    let [first, second, third] = segments();
     pair.operator.change(&["policy", "set", "orders", "quota=150KiB", "over_quota=pause"]).await;
     pair.sidecars[0].copy(&first).await.unwrap();
     pair.sidecars[1].copy(&second).await.unwrap();
@@ -55,11 +55,12 @@ async fn a_quota_pauses_both_sidecars_through_a_restart_until_the_topic_is_back_
 }
 
 #[tokio::test]
-async fn a_quota_only_alerts_by_default_and_gives_way_at_the_disk_s_floor() {
+async fn a_quota_does_not_pause_by_default_or_below_the_disk_floor() {
     for (rule, floor) in [("", "0%"), ("over_quota = 'pause'", "100%")] {
         let archive = Archive::directory().await;
         let node = archive.node().with(&format!("[[topics]]\nmatch = '*'\nquota = '50KiB'\n{rule}"));
-        let (sidecar, segments) = (node.set("control", "disk_floor", floor).lively("a").serve().await, segments::<2>());
+        let sidecar = node.set("control", "disk_floor", floor).lively("a").serve().await;
+        let segments = segments::<2>();
         for segment in &segments {
             sidecar.copy(segment).await.unwrap();
         }

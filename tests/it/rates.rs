@@ -1,4 +1,4 @@
-//! Limits on bytes a second. Only the least time is asserted, which a slow machine cannot break.
+//! Tests rate limits. The tests assert only minimum durations, so that a slow machine cannot fail them.
 
 use std::time::Instant;
 
@@ -19,7 +19,7 @@ use crate::support::{
     wait::until,
 };
 
-/// One segment in each, with the same bytes.
+/// Returns one segment for each of `count` partitions, all with the same bytes.
 fn partitions(topic: &str, count: i32, size: usize) -> Vec<Segment> {
     let model = Segment::of_size(topic, size);
     let in_partition = |partition| Segment {
@@ -42,19 +42,20 @@ async fn copy_all(sidecar: &Sidecar, segments: &[Segment]) {
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn a_backlog_of_300_mib_keeps_to_10_mib_a_second_and_is_no_stall() {
+async fn a_300_mib_backlog_keeps_to_the_rate_limit_and_does_not_count_as_stalled() {
     let archive = Archive::minio().await;
     let sidecar = archive.node().set("upload", "rate", "10MiB/s").set("upload", "timeout", "20s").serve().await;
     let segments = partitions("orders", 8, 300 * MIB / 8);
     let files: Vec<_> = segments.iter().map(|segment| sidecar.on_disk(segment)).collect();
 
-    let (start, mut moved) = (Instant::now(), 0);
+    let start = Instant::now();
+    let mut moved = 0;
     let mut copies: FuturesUnordered<_> =
         segments.iter().zip(files).map(|(segment, file)| sidecar.copy_file(segment, file)).collect();
     while let Some(copied) = copies.next().await {
         copied.unwrap();
         moved += segments[0].bytes.len();
-        // One part may be on its way before it is paid for.
+        // One part may be sent before the rate limiter has accounted for it.
         assert!((moved - 8 * MIB) as f64 <= start.elapsed().as_secs_f64() * (10 * MIB) as f64);
         assert!(sidecar.metric("coldlog_oldest_upload_age_seconds").await < 20.0);
     }
@@ -64,7 +65,7 @@ async fn a_backlog_of_300_mib_keeps_to_10_mib_a_second_and_is_no_stall() {
 }
 
 #[tokio::test]
-async fn limits_that_are_set_at_run_time_hold_on_both_sidecars_through_a_restart() {
+async fn rate_limits_set_at_run_time_apply_to_both_sidecars_across_a_restart() {
     let archive = Archive::directory().await;
     let mut pair = Pair::on(&archive).await;
     pair.operator.change(&["policy", "set", "orders", "upload_rate=1MiB/s"]).await;
@@ -72,7 +73,8 @@ async fn limits_that_are_set_at_run_time_hold_on_both_sidecars_through_a_restart
     assert!(status.sidecars.iter().all(|sidecar| (sidecar.upload_rate, sidecar.download_rate) == (0, MIB as u64)));
     for _ in 0..2 {
         join_all(pair.sidecars.iter().map(async |sidecar| {
-            let (small, large) = (partitions("orders", 3, MIB), Segment::of_size("other", 3 * MIB));
+            let small = partitions("orders", 3, MIB);
+            let large = Segment::of_size("other", 3 * MIB);
             assert!(seconds(copy_all(sidecar, &small)).await > 1.8);
             sidecar.copy(&large).await.unwrap();
             assert!(seconds(sidecar.assert_reads(&large)).await > 1.8);
@@ -83,22 +85,23 @@ async fn limits_that_are_set_at_run_time_hold_on_both_sidecars_through_a_restart
 }
 
 #[tokio::test]
-async fn a_partition_s_limit_holds_both_ways() {
+async fn partition_rate_limits_apply_to_uploads_and_downloads() {
     let archive = Archive::directory().await;
     let rule = "[[topics]]\nmatch = '*'\npartition_upload_rate = '1MiB/s'\npartition_download_rate = '1MiB/s'";
-    let (sidecar, mut log) = (archive.node().with(rule).serve().await, Log::new("orders"));
+    let sidecar = archive.node().with(rule).serve().await;
+    let mut log = Log::new("orders");
     let segments = [(); 3].map(|()| log.fill(MIB).roll());
     assert!(seconds(copy_all(&sidecar, &segments)).await > 1.8);
     assert!(seconds(join_all(segments.iter().map(|segment| sidecar.assert_reads(segment)))).await > 1.8);
 }
 
 #[tokio::test]
-async fn twenty_limited_partitions_leave_room_for_others_and_go_on_when_the_limit_does() {
+async fn rate_limited_partitions_leave_upload_slots_free_and_resume_when_the_limit_is_unset() {
     let archive = Archive::directory().await;
     let sidecar = archive.node().lively("a").serve().await;
     let operator = archive.node();
     operator.change(&["policy", "set", "busy", "upload_rate=100KB/s"]).await;
-    // This takes 80 s to pay for, and each of the others 10.
+    // This upload uses 80 s of the rate limit, and each of the others uses 10 s.
     sidecar.copy(&Segment::of_size("busy", 8 * MIB)).await.unwrap();
 
     let busy = partitions("busy", 20, MIB);
@@ -117,9 +120,10 @@ async fn twenty_limited_partitions_leave_room_for_others_and_go_on_when_the_limi
 }
 
 #[tokio::test]
-async fn under_a_limit_a_seek_goes_before_another_reader_s_read_ahead() {
+async fn under_a_rate_limit_a_seek_has_priority_over_read_ahead() {
     let archive = Archive::directory().await;
-    let (scanned, sought) = (Segment::of_size("orders", 64 * MIB), Segment::of_size("orders", MIB));
+    let scanned = Segment::of_size("orders", 64 * MIB);
+    let sought = Segment::of_size("orders", MIB);
     archive.seed([&scanned, &sought]).await;
     let sidecar = archive.node().set("download", "rate", "2MiB/s").serve().await;
     for block in 0..8 {
@@ -127,7 +131,7 @@ async fn under_a_limit_a_seek_goes_before_another_reader_s_read_ahead() {
     }
     sidecar.assert_reads_range(&scanned, 50 * MIB..51 * MIB).await;
     sidecar.assert_reads(&sought).await;
-    // The read-ahead that was asked for before those two is still coming.
+    // The read-ahead that was queued before those two reads is still downloading.
     let downloaded = async || sidecar.metric("coldlog_downloaded_bytes_total").await;
     let by_then = downloaded().await;
     until("the read-ahead", async || downloaded().await > by_then).await;

@@ -1,8 +1,10 @@
-//! Segments that real brokers wrote, from other projects' test data. They are kept outside this repository.
+//! Tests with segments that real brokers wrote, taken from other projects' test data.
+//!
+//! The segments are kept outside this repository, in `../shared/segments`. `make test` runs these tests if that
+//! directory exists, and otherwise reports them as ignored.
 
 use std::{
     fs,
-    io::{self, Write},
     path::{Path, PathBuf},
 };
 
@@ -27,14 +29,10 @@ const PARTITIONS: [(&str, &str, i64); 8] = [
     ("kafka-rust", "single0900", 1),
 ];
 
-fn folder() -> Option<PathBuf> {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/segments");
-    if !folder.is_dir() {
-        // Unlike `eprintln!`, this is not captured, so it shows although the test passes.
-        let _ = writeln!(io::stderr(), "skipped: the real segments are not in {}", folder.display());
-        return None;
-    }
-    Some(folder)
+fn samples_dir() -> PathBuf {
+    let dir = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/segments");
+    assert!(dir.is_dir(), "{} does not exist: leave these tests out with `--skip real_segments::`", dir.display());
+    dir
 }
 
 fn segments_in(dir: &Path, topic: &str, end: i64) -> Vec<Segment> {
@@ -57,12 +55,12 @@ fn segments_in(dir: &Path, topic: &str, end: i64) -> Vec<Segment> {
 }
 
 #[tokio::test]
+#[ignore = "needs ../shared/segments"]
 async fn real_segments_round_trip_through_the_sidecar_with_their_indexes() {
-    let Some(folder) = folder() else { return };
     let archive = Archive::directory().await;
     let reader = archive.sidecar().await;
     for (project, topic, records) in PARTITIONS {
-        let segments = segments_in(&folder.join(project).join(format!("{topic}-0")), topic, records);
+        let segments = segments_in(&samples_dir().join(project).join(format!("{topic}-0")), topic, records);
         archive.seed(&segments).await;
         for segment in &segments {
             reader.assert_reads(segment).await;
@@ -78,12 +76,12 @@ async fn real_segments_round_trip_through_the_sidecar_with_their_indexes() {
 }
 
 #[tokio::test]
+#[ignore = "needs ../shared/segments"]
 async fn real_segments_round_trip_through_tier_and_cat() {
-    let Some(folder) = folder() else { return };
     let archive = Archive::directory().await;
     let node = archive.node();
     for (project, topic, records) in PARTITIONS {
-        let dir = folder.join(project).join(format!("{topic}-0"));
+        let dir = samples_dir().join(project).join(format!("{topic}-0"));
         node.run(&["tier", dir.to_str().unwrap(), "--include-active"]).await.succeeded();
 
         let logs: Vec<_> = segments_in(&dir, topic, records).into_iter().map(|segment| segment.bytes).collect();

@@ -1,4 +1,4 @@
-//! Lookups by time in batches whose header has -1 as the newest timestamp.
+//! Tests lookups by time in batches whose header has -1 as its maximum timestamp.
 
 use crate::support::{
     archive::Archive,
@@ -9,7 +9,8 @@ use crate::support::{
     },
 };
 
-/// Ten records in each codec, in which only the batches that `is_untimed` picks lack the header's timestamp.
+/// Builds a segment with one batch of ten records for each codec. The batches that `is_untimed` selects have no maximum
+/// timestamp in their header.
 fn segment(is_untimed: impl Fn(usize) -> bool) -> (Log, Segment) {
     let mut log = Log::new("orders");
     let mut bytes = Vec::new();
@@ -31,7 +32,7 @@ fn segment(is_untimed: impl Fn(usize) -> bool) -> (Log, Segment) {
 
 async fn assert_lookups(archive: &Archive, log: &Log) {
     let sidecar = archive.sidecar().await;
-    // A miss comes first and last, so that what the reader remembers of the segment is used too.
+    // The first and last lookups find nothing, which also tests what the reader has cached about the segment.
     for offset in [log.end].into_iter().chain((3..log.end).step_by(10)).chain([log.end - 1, log.end]) {
         let found = sidecar.offset_for_time(log, time_of(offset)).await.unwrap();
         assert_eq!(found.map(|found| found.offset), Some(offset).filter(|offset| *offset < log.end));
@@ -39,21 +40,24 @@ async fn assert_lookups(archive: &Archive, log: &Log) {
 }
 
 #[tokio::test]
-async fn an_upload_takes_the_records_own_times() {
+async fn an_upload_takes_the_max_timestamp_from_the_records() {
     let patterns: [fn(usize) -> bool; 2] = [|_| true, |at| at != 1];
     for is_untimed in patterns {
-        let (archive, (log, segment)) = (Archive::directory().await, segment(is_untimed));
+        let archive = Archive::directory().await;
+        let (log, segment) = segment(is_untimed);
         archive.seed([&segment]).await;
         assert_eq!(archive.node().ls("orders").await["segments"][0]["max_timestamp"], time_of(log.end - 1));
         assert_lookups(&archive, &log).await;
     }
 }
 
-/// Gives the archive's only segment the time that the first release took from the batch headers.
+/// Rewrites the maximum timestamp of the archive's only segment to the value that the first release took from the batch
+/// headers.
 async fn set_time(archive: &Archive, log: &Log, from_headers: i64) {
-    // The time is in the entry's name, plus one, and the `.meta` repeats that name.
+    // The index entry's name holds the timestamp plus one, and the `.meta` object repeats that name.
     let [time, none] = [time_of(log.end - 1) + 1, from_headers + 1].map(|field| format!("{field:020}"));
-    let (entry, meta) = (archive.key(".live").await, archive.key(".meta").await);
+    let entry = archive.key(".live").await;
+    let meta = archive.key(".meta").await;
     archive.remove(".live").await;
     archive.put(&entry.replace(&time, &none), Default::default()).await;
     let mut bytes = archive.get(&meta).await.to_vec();
@@ -67,7 +71,8 @@ async fn set_time(archive: &Archive, log: &Log, from_headers: i64) {
 
 #[tokio::test]
 async fn a_segment_that_was_archived_with_no_time_is_searched() {
-    let (archive, (log, segment)) = (Archive::directory().await, segment(|_| true));
+    let archive = Archive::directory().await;
+    let (log, segment) = segment(|_| true);
     archive.seed([&segment]).await;
     set_time(&archive, &log, -1).await;
     assert_lookups(&archive, &log).await;
@@ -75,8 +80,9 @@ async fn a_segment_that_was_archived_with_no_time_is_searched() {
 }
 
 #[tokio::test]
-async fn a_segment_that_was_archived_with_some_batches_times_is_reported_and_repaired() {
-    let (archive, (log, segment)) = (Archive::directory().await, segment(|at| at != 1));
+async fn a_segment_that_was_archived_with_too_low_a_max_timestamp_is_reported_and_repaired() {
+    let archive = Archive::directory().await;
+    let (log, segment) = segment(|at| at != 1);
     archive.seed([&segment]).await;
     set_time(&archive, &log, time_of(19)).await;
     let node = archive.node();
@@ -90,8 +96,9 @@ async fn a_segment_that_was_archived_with_some_batches_times_is_reported_and_rep
 
 #[cfg(feature = "mirror")]
 #[tokio::test]
-async fn a_mirror_judges_the_age_of_a_backlog_by_the_records_own_times() {
-    let (archive, (log, segment)) = (Archive::directory().await, segment(|_| true));
+async fn a_mirror_measures_the_age_of_a_backlog_by_record_timestamps() {
+    let archive = Archive::directory().await;
+    let (log, segment) = segment(|_| true);
     archive.seed([&segment]).await;
     let node = archive.node().with("[[topics]]\nmatch = '*'\nmirror_skip_after_time = '1d'");
     let outcome = node.run(&["mirror", "orders", "--once", "--json"]).await.succeeded();

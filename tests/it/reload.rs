@@ -1,4 +1,4 @@
-//! The configuration file, as people save it and as it changes under a running sidecar.
+//! Tests reading the configuration file in different encodings, and reloading it while the sidecar runs.
 
 use std::fs;
 
@@ -23,14 +23,15 @@ async fn await_reloads(sidecar: &Sidecar, count: usize) {
 }
 
 async fn await_refusal(sidecar: &Sidecar, words: &[&str]) {
-    let is_it = |error: String| error.contains(words[0]);
-    until(words[0], async || sidecar.status().await.config_error.is_some_and(is_it)).await;
+    let is_expected = |error: String| error.contains(words[0]);
+    until(words[0], async || sidecar.status().await.config_error.is_some_and(is_expected)).await;
     assert_mentions(&sidecar.status().await.config_error.unwrap(), words);
 }
 
 #[tokio::test]
-async fn a_change_takes_effect_and_a_bad_one_leaves_the_old_in_force() {
-    let (stores, log) = (Stores::directories().await, Log::with_records("payments.eu", 300));
+async fn a_valid_change_takes_effect_and_an_invalid_one_keeps_the_old_configuration() {
+    let stores = Stores::directories().await;
+    let log = Log::with_records("payments.eu", 300);
     let sidecar = stores.node("").without("stores.vault").serve().await;
     sidecar.roll_at(&log, &[0, 100]).await;
 
@@ -41,10 +42,11 @@ async fn a_change_takes_effect_and_a_bad_one_leaves_the_old_in_force() {
     assert_eq!(stores.vault.keys(".log").await.len(), 1);
 
     fs::write(sidecar.node.root().join("other.key"), "BwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwc=").unwrap();
-    let (unmade, foreign) = (Archive::absent(), Archive::directory().await);
+    let uninitialized = Archive::absent();
+    let foreign = Archive::directory().await;
     for (bad, words) in [
         (stores.node("[[topics]]\nmatch = '*'\nstor = 'vault'"), ["topics.stor", "did you mean `store`"]),
-        (unmade.add_to(stores.node(""), "new"), ["`new`", "coldlog init"]),
+        (uninitialized.add_to(stores.node(""), "new"), ["`new`", "coldlog init"]),
         (foreign.add_to(stores.node(""), "default"), ["another archive", "`default`"]),
         (stores.node("").without("stores.vault"), ["cannot be removed", "coldlog move payments.eu"]),
         (stores.node(""), ["no topic rules", "--config"]),
@@ -63,7 +65,7 @@ async fn a_change_takes_effect_and_a_bad_one_leaves_the_old_in_force() {
 }
 
 #[tokio::test]
-async fn a_hangup_reloads_even_a_file_that_has_not_changed() {
+async fn sighup_reloads_even_a_file_that_has_not_changed() {
     let archive = Archive::directory().await;
     let sidecar = archive.sidecar().await;
     kill_process(Pid::from_raw(sidecar.pid() as i32).unwrap(), Signal::HUP).unwrap();
@@ -72,7 +74,7 @@ async fn a_hangup_reloads_even_a_file_that_has_not_changed() {
 }
 
 #[tokio::test]
-async fn a_file_works_as_people_save_it() {
+async fn a_file_may_have_a_bom_crlf_line_ends_or_utf_16() {
     let node = Node::new();
     let key = "\u{feff}BwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwc=\r\n";
     fs::write(node.root().join("열쇠 하나.key"), key).unwrap();

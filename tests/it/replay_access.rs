@@ -1,4 +1,5 @@
-//! Who may read what from the Kafka endpoint. TLS and SCRAM are tested with real clients, in tests/kafka.
+//! Tests authentication and authorization on the replay endpoint. TLS and SCRAM are tested with real clients in
+//! tests/kafka.
 
 use std::fs;
 
@@ -35,7 +36,8 @@ async fn a_user_gets_only_its_own_topics_and_groups() {
     let archive = Archive::directory().await;
     archive.seed(&["orders", "salaries"].map(|topic| Log::with_records(topic, 10).segment(0..10))).await;
     let endpoint = with_clients(archive.node()).replay(&[]).await;
-    let (mut analyst, mut auditor) = (endpoint.connect().await, endpoint.connect().await);
+    let mut analyst = endpoint.connect().await;
+    let mut auditor = endpoint.connect().await;
     analyst.log_in("analyst", PASSWORD).await.unwrap();
     auditor.log_in("auditor", &PASSWORD.repeat(2)).await.unwrap();
 
@@ -84,7 +86,7 @@ async fn nothing_is_answered_without_a_login_or_after_its_removal() {
 }
 
 #[tokio::test]
-async fn limits_on_topics_cannot_be_passed_by_way_of_a_sidecar() {
+async fn a_replay_client_cannot_bypass_its_topic_list_through_a_sidecar() {
     let archive = Archive::directory().await;
     let sidecar = with_clients(archive.node()).serve().await;
     let mut request = tonic::Request::new(uncommitted(&Log::new("salaries"), 0));
@@ -98,7 +100,7 @@ async fn limits_on_topics_cannot_be_passed_by_way_of_a_sidecar() {
 #[tokio::test]
 async fn an_address_beyond_loopback_is_refused_without_tls_and_clients() {
     let archive = Archive::directory().await;
-    // It is reserved for documentation, so nothing could be bound even if the check failed.
+    // This address is reserved for documentation, so it could not be bound even if the check were broken.
     let beyond = ["replay", "--listen", "192.0.2.1:9192"];
     archive.node().run(&beyond).await.exited(2, &["[tls] and [clients.NAME]", "--insecure"]);
     with_clients(archive.node()).run(&beyond).await.exited(2, &["add [tls] to"]);

@@ -1,4 +1,4 @@
-//! What the Kafka endpoint serves, request by request. tests/kafka has the real clients.
+//! Tests the replay endpoint's responses to individual Kafka requests. The tests with real clients are in tests/kafka.
 
 use coldlog::v1::{IndexFiles, Partition};
 use kafka_protocol::{ResponseError::*, messages::FetchResponse};
@@ -22,7 +22,8 @@ fn sibling(log: &Log, partition: i32) -> Log {
 
 #[tokio::test]
 async fn overlapping_and_diverged_segments_give_each_offset_once_as_stored() {
-    let (archive, mut old) = (Archive::directory().await, Log::with_records("orders", 30));
+    let archive = Archive::directory().await;
+    let mut old = Log::with_records("orders", 30);
     let mut new = old.clone();
     old.append(20);
     new.elect().append(40);
@@ -43,8 +44,9 @@ async fn overlapping_and_diverged_segments_give_each_offset_once_as_stored() {
 }
 
 #[tokio::test]
-async fn what_is_not_there_gets_kafkas_own_code() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 40));
+async fn a_missing_topic_partition_or_offset_gets_kafkas_error_code() {
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 40);
     let sidecar = archive.sidecar().await;
     sidecar.roll_at(&log, &[0, 20, 40]).await;
     sidecar.trim(&log, 20).await.unwrap();
@@ -65,10 +67,12 @@ async fn what_is_not_there_gets_kafkas_own_code() {
 }
 
 #[tokio::test]
-async fn a_gap_is_an_error_unless_the_operator_has_it_skipped() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 30));
+async fn a_gap_is_an_error_unless_skip_gaps_is_given() {
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 30);
     archive.seed(&[log.segment(0..10), log.segment(20..30)]).await;
-    let (strict, lenient) = (archive.node().replay(&[]).await, archive.node().replay(&["--skip-gaps"]).await);
+    let strict = archive.node().replay(&[]).await;
+    let lenient = archive.node().replay(&["--skip-gaps"]).await;
 
     assert_eq!(strict.connect().await.read_from("orders", 0).await, (log.bytes(0..10).into(), Err(CorruptMessage)));
     assert_eq!(strict.connect().await.offset("orders", time_of(15)).await, Ok(10));
@@ -80,10 +84,12 @@ async fn a_gap_is_an_error_unless_the_operator_has_it_skipped() {
 
 #[tokio::test]
 async fn a_transaction_whose_marker_is_in_a_gap_is_part_of_the_gap_and_not_the_end() {
-    let (archive, mut log) = (Archive::directory().await, Log::with_records("orders", 10));
+    let archive = Archive::directory().await;
+    let mut log = Log::with_records("orders", 10);
     log.transact(1, 5).append(5).commit(1).append(10);
     archive.seed(&[log.segment(0..20), log.segment(21..31)]).await;
-    let (strict, lenient) = (archive.node().replay(&[]).await, archive.node().replay(&["--skip-gaps"]).await);
+    let strict = archive.node().replay(&[]).await;
+    let lenient = archive.node().replay(&["--skip-gaps"]).await;
 
     let mut client = strict.connect().await.committed();
     assert_eq!(client.fetch("orders", 0).await.unwrap().last_stable_offset, 31);
@@ -94,8 +100,9 @@ async fn a_transaction_whose_marker_is_in_a_gap_is_part_of_the_gap_and_not_the_e
 }
 
 #[tokio::test]
-async fn a_waiting_consumer_misses_no_first_record_of_a_partition_or_of_a_topic_that_is_made_again() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 30));
+async fn a_waiting_consumer_gets_the_first_records_of_a_new_partition_or_recreated_topic() {
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 30);
     archive.seed(&[sibling(&log, 1).append(10).segment(0..10)]).await;
     let endpoint = archive.node().replay(&[]).await;
     let mut client = endpoint.connect().await;
@@ -105,7 +112,7 @@ async fn a_waiting_consumer_misses_no_first_record_of_a_partition_or_of_a_topic_
 
     let again = Log::with_records("orders", 40);
     archive.seed(&[again.segment(0..40)]).await;
-    until("word that its offset means nothing now", async || {
+    until("the old offset to be out of range", async || {
         client.fetch("orders", 30).await.inspect(|found| assert!(batches(found).is_empty())).err()
             == Some(OffsetOutOfRange)
     })
@@ -114,8 +121,9 @@ async fn a_waiting_consumer_misses_no_first_record_of_a_partition_or_of_a_topic_
 }
 
 #[tokio::test]
-async fn damage_is_an_error() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 10));
+async fn a_corrupt_segment_fails_the_fetch() {
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 10);
     archive.seed(&[log.segment(0..10)]).await;
     let key = archive.key(".log").await;
     let mut bytes = archive.get(&key).await.to_vec();
@@ -156,12 +164,14 @@ async fn each_loss_is_logged_however_many_other_warnings_there_are() {
 
 #[tokio::test]
 async fn a_committed_read_ends_before_a_transaction_with_no_archived_outcome() {
-    let (archive, mut log) = (Archive::directory().await, Log::with_records("orders", 10));
+    let archive = Archive::directory().await;
+    let mut log = Log::with_records("orders", 10);
     log.transact(1, 4).commit(1).transact(2, 5).append(10).transact(2, 4).abort(2);
     let bare = |offsets| Segment { indexes: IndexFiles::default(), ..log.segment(offsets) };
     archive.seed(&[bare(0..20), bare(20..30)]).await;
     let endpoint = archive.node().replay(&[]).await;
-    let (mut committed, mut all) = (endpoint.connect().await.committed(), endpoint.connect().await);
+    let mut committed = endpoint.connect().await.committed();
+    let mut all = endpoint.connect().await;
 
     assert_eq!(committed.read_from("orders", 0).await, (log.bytes(0..15).into(), Ok(15)));
     assert_eq!(all.read_from("orders", 0).await, (log.bytes(0..30).into(), Ok(30)));
@@ -175,8 +185,9 @@ async fn a_committed_read_ends_before_a_transaction_with_no_archived_outcome() {
 }
 
 #[tokio::test]
-async fn limits_hold_but_for_one_batch_and_no_partition_starves() {
-    let (archive, first) = (Archive::directory().await, Log::new("orders"));
+async fn fetch_size_limits_allow_at_least_one_batch_and_no_partition_starves() {
+    let archive = Archive::directory().await;
+    let first = Log::new("orders");
     let mut logs = [0, 1, 2].map(|number| sibling(&first, number));
     archive.seed(&logs.each_mut().map(|log| log.fill(MIB).segment(0..100))).await;
     let endpoint = archive.node().replay(&[]).await;
@@ -184,7 +195,8 @@ async fn limits_hold_but_for_one_batch_and_no_partition_starves() {
 
     // A batch is a little over 50 KiB.
     for (partition_max, max, batches_a_reply) in [(1, MIB, 1), (MIB, 1, 1), (120 * KIB, MIB, 6), (MIB, 120 * KIB, 2)] {
-        let (mut served, mut most) = ([false; 3], 0);
+        let mut served = [false; 3];
+        let mut most = 0;
         until("each partition to be served, and a full reply", async || {
             let request = fetch_request("orders", &[0; 3], partition_max).with_max_bytes(max as i32);
             let reply = client.fetch_with(request).await;
@@ -199,8 +211,9 @@ async fn limits_hold_but_for_one_batch_and_no_partition_starves() {
 }
 
 #[tokio::test]
-async fn a_waiting_fetch_gets_the_next_segment_and_hears_of_a_new_partition() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 20));
+async fn a_waiting_fetch_returns_when_a_segment_or_partition_is_added() {
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 20);
     archive.seed(&[log.segment(0..10)]).await;
     let endpoint = archive.node().replay(&[]).await;
     let mut client = endpoint.connect().await;
@@ -224,8 +237,9 @@ async fn a_waiting_fetch_gets_the_next_segment_and_hears_of_a_new_partition() {
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn a_failing_store_is_never_taken_for_an_empty_one() {
-    let ((archive, proxy), log) = (Archive::behind_proxy().await, Log::with_records("orders", 10));
+async fn a_failing_store_is_not_reported_as_empty() {
+    let (archive, proxy) = Archive::behind_proxy().await;
+    let log = Log::with_records("orders", 10);
     archive.seed(&[log.segment(0..10)]).await;
     let endpoint = archive.node().replay(&[]).await;
     let mut client = endpoint.connect().await;

@@ -1,4 +1,4 @@
-//! Groups' offsets in the store, and how nodes split the work.
+//! Tests how the replay endpoint stores consumer group offsets, and how several endpoints divide partitions and groups.
 
 use std::fs;
 
@@ -26,9 +26,10 @@ async fn with_orders(archive: Archive) -> Archive {
 }
 
 #[tokio::test]
-async fn offsets_outlast_a_kill_and_upkeep_and_take_one_object_a_group() {
+async fn offsets_survive_a_kill_and_maintenance_and_use_one_object_per_group() {
     let archive = with_orders(Archive::directory().await).await;
-    let (endpoint, groups) = (archive.node().replay(&[]).await, ["backfill", "../Ünï code/.", "Backfill"]);
+    let endpoint = archive.node().replay(&[]).await;
+    let groups = ["backfill", "../Ünï code/.", "Backfill"];
     let mut client = endpoint.connect().await;
     assert_eq!(client.committed_offset("backfill", "orders").await, Ok(-1));
     for (group, last) in groups.into_iter().zip(3..) {
@@ -55,7 +56,7 @@ async fn offsets_outlast_a_kill_and_upkeep_and_take_one_object_a_group() {
 }
 
 #[tokio::test]
-async fn an_offset_does_not_carry_over_to_a_later_topic_of_the_name() {
+async fn an_offset_does_not_carry_over_to_a_recreated_topic() {
     let archive = with_orders(Archive::directory().await).await;
     let endpoint = archive.node().replay(&[]).await;
     endpoint.connect().await.commit("backfill", "orders", 5).await.unwrap();
@@ -79,7 +80,7 @@ async fn unreadable_offsets_are_an_error_and_not_a_new_group() {
 }
 
 #[tokio::test]
-async fn an_offset_that_is_asked_for_again_and_again_is_given_once() {
+async fn an_offset_fetch_with_duplicate_partitions_returns_each_once() {
     let archive = with_orders(Archive::directory().await).await;
     let endpoint = archive.node().replay(&[]).await;
     let topic = OffsetFetchRequestTopic::default().with_name(TopicName("orders".into()));
@@ -91,15 +92,19 @@ async fn an_offset_that_is_asked_for_again_and_again_is_given_once() {
 
 #[tokio::test]
 async fn a_new_partition_begins_a_rebalance() {
-    let (archive, mut log) = (Archive::directory().await, Log::with_records("orders", 10));
+    let archive = Archive::directory().await;
+    let mut log = Log::with_records("orders", 10);
     archive.seed(&[log.segment(0..10)]).await;
-    let (endpoint, group) = (archive.node().replay(&[]).await, GroupId("a".into()));
-    let (mut client, orders) = (endpoint.connect().await, &b"\0\0\0\0\0\x01\0\x06orders"[..]);
+    let endpoint = archive.node().replay(&[]).await;
+    let group = GroupId("a".into());
+    let mut client = endpoint.connect().await;
+    let orders = &b"\0\0\0\0\0\x01\0\x06orders"[..];
     assert_eq!(client.partitions("orders").await, Ok(1));
     let protocols = vec![JoinGroupRequestProtocol::default().with_name("range".into()).with_metadata(orders.into())];
     let join = JoinGroupRequest::default().with_group_id(group.clone()).with_session_timeout_ms(600_000);
     let joined = client.call(&join.with_protocol_type("consumer".into()).with_protocols(protocols), 3).await;
-    let (id, generation) = (joined.member_id, joined.generation_id);
+    let id = joined.member_id;
+    let generation = joined.generation_id;
     let share = SyncGroupRequestAssignment::default().with_member_id(id.clone()).with_assignment(orders.into());
     let sync = SyncGroupRequest::default().with_group_id(group.clone()).with_generation_id(generation);
     client.call(&sync.with_member_id(id.clone()).with_assignments(vec![share]), 2).await;
@@ -113,7 +118,7 @@ async fn a_new_partition_begins_a_rebalance() {
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn a_commit_is_acknowledged_only_when_stored_and_one_in_doubt_is_overwritten() {
+async fn a_commit_is_acknowledged_only_when_stored_and_an_uncertain_one_is_overwritten() {
     let (archive, proxy) = Archive::behind_proxy().await;
     let archive = with_orders(archive).await;
     let endpoint = archive.node().replay(&[]).await;
@@ -133,7 +138,8 @@ async fn a_commit_is_acknowledged_only_when_stored_and_one_in_doubt_is_overwritt
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
 async fn credentials_that_cannot_write_suffice_with_a_group_store() {
-    let (remote, log) = (Remote::new(Cloud::S3).await, Log::with_records("orders", 10));
+    let remote = Remote::new(Cloud::S3).await;
+    let log = Log::with_records("orders", 10);
     remote.node().await.serve().await.roll_at(&log, &[0, 10]).await;
     let allowed = json!({"Effect": "Allow", "Action": ["s3:GetObject", "s3:ListBucket"], "Resource": "arn:aws:s3:::*"});
     let login = s3_login(&minio_session(Some(json!({"Version": "2012-10-17", "Statement": [allowed]}))).await);
@@ -157,15 +163,17 @@ async fn credentials_that_cannot_write_suffice_with_a_group_store() {
 }
 
 #[tokio::test]
-async fn nodes_agree_on_a_split_whatever_the_order_of_their_list() {
-    let (archive, mut log) = (Archive::directory().await, Log::with_records("orders", 10));
+async fn nodes_agree_on_leaders_and_coordinators_whatever_the_order_of_their_list() {
+    let archive = Archive::directory().await;
+    let mut log = Log::with_records("orders", 10);
     log.partition.partition = 3;
     archive.seed(&[log.segment(0..10)]).await;
     let a = archive.node().replay(&["--advertise", "a.test:1", "--nodes", "a.test:1,b.test:1"]).await;
     let b = archive.node().replay(&["--advertise", "b.test:1", "--nodes", "b.test:1,a.test:1"]).await;
     let mut clients = [a.connect().await, b.connect().await];
 
-    let (of_a, of_b) = (clients[0].metadata(None).await, clients[1].metadata(None).await);
+    let of_a = clients[0].metadata(None).await;
+    let of_b = clients[1].metadata(None).await;
     assert_eq!((&of_a.brokers, &of_a.topics), (&of_b.brokers, &of_b.topics));
     assert_eq!(of_a.topics[0].partitions.iter().filter(|partition| *partition.leader_id == 0).count(), 2);
     let mut coordinated = [0; 2];

@@ -1,4 +1,5 @@
-//! Bad and greedy clients of the Kafka endpoint harm only themselves.
+//! Tests that malformed requests and clients that use too many resources do not affect the replay endpoint's other
+//! clients.
 
 use kafka_protocol::{
     ResponseError::UnsupportedVersion,
@@ -16,7 +17,8 @@ use crate::support::{
 
 #[tokio::test]
 async fn a_bad_frame_closes_its_own_connection() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 10));
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 10);
     archive.seed(&[log.segment(0..10)]).await;
     let endpoint = archive.node().replay(&[]).await;
     let mut bystander = endpoint.connect().await;
@@ -48,13 +50,14 @@ async fn no_garbled_request_panics() {
     let archive = Archive::directory().await;
     archive.seed(&[Log::with_records("orders", 10).segment(0..10)]).await;
     let endpoint = archive.node().replay(&[]).await;
-    let (mut random, mut bystander) = (StdRng::seed_from_u64(1), endpoint.connect().await);
+    let mut random = StdRng::seed_from_u64(1);
+    let mut bystander = endpoint.connect().await;
 
     for api in bystander.call(&ApiVersionsRequest::default(), 0).await.api_keys {
         for _ in 0..100 {
             let version = random.random_range(api.min_version..=api.max_version);
             let mut body = [&api.api_key.to_be_bytes()[..], &version.to_be_bytes(), &[0; 6]].concat();
-            // Pieces that look like fields get further than noise does.
+            // Bytes that look like fields get further into the parser than random bytes do.
             let pieces: [&[u8]; 8] =
                 [b"\0\x06orders", &[0; 2], &[0; 4], &[0, 0, 0, 1], &[0, 0, 0, 1], &[0xff; 4], &[0x7f; 4], &[1]];
             (0..30).for_each(|_| body.extend(pieces[random.random_range(0..pieces.len())]));
@@ -69,7 +72,7 @@ async fn no_garbled_request_panics() {
 }
 
 #[tokio::test]
-async fn a_newer_client_is_told_the_versions() {
+async fn a_newer_client_gets_the_supported_versions() {
     let archive = Archive::directory().await;
     let endpoint = archive.node().replay(&[]).await;
     let mut client = endpoint.connect().await;
@@ -80,10 +83,11 @@ async fn a_newer_client_is_told_the_versions() {
 }
 
 #[tokio::test]
-async fn connections_are_limited_and_a_silent_one_gives_way() {
+async fn connections_are_limited_and_an_idle_new_one_is_closed_first() {
     let archive = Archive::directory().await;
     let endpoint = archive.node().replay(&["--max-connections", "2"]).await;
-    let (silent, mut first) = (endpoint.connect().await, endpoint.connect().await);
+    let silent = endpoint.connect().await;
+    let mut first = endpoint.connect().await;
     first.topics().await;
     let mut second = endpoint.connect().await;
     second.topics().await;
@@ -97,12 +101,14 @@ async fn connections_are_limited_and_a_silent_one_gives_way() {
 }
 
 #[tokio::test]
-async fn a_client_that_reads_no_replies_cannot_keep_the_memory() {
-    let (archive, mut log) = (Archive::directory().await, Log::new("orders"));
+async fn a_client_that_reads_no_replies_cannot_exhaust_the_memory_budget() {
+    let archive = Archive::directory().await;
+    let mut log = Log::new("orders");
     let segment = log.fill(20 * MIB).roll();
     archive.seed([&segment]).await;
     let endpoint = archive.node().cache("32MiB", "1GiB").replay(&[]).await;
-    let (mut stalled, mut reader) = (endpoint.connect().await, endpoint.connect().await);
+    let mut stalled = endpoint.connect().await;
+    let mut reader = endpoint.connect().await;
     stalled.send(&frame(&fetch_request("orders", &[0], 16 * MIB), 11).repeat(10)).await;
     endpoint.await_metric("coldlog_replay_buffered_bytes{kind=\"replies\"}", (8 * MIB) as f64).await;
 

@@ -1,4 +1,4 @@
-//! Where the Kafka endpoint says that a partition begins and ends, and that its fetches agree.
+//! Tests the earliest and latest offsets that the replay endpoint reports, and that its fetches agree with them.
 
 use coldlog::v1::{IndexFiles, Partition};
 use kafka_protocol::ResponseError::*;
@@ -28,7 +28,8 @@ async fn assert_stable_end(client: &mut Connection, start: i64, end: i64) {
 
 #[tokio::test]
 async fn the_earliest_offset_is_a_log_start_inside_a_batch() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 40));
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 40);
     let sidecar = archive.sidecar().await;
     sidecar.roll_at(&log, &[0, 40]).await;
     sidecar.trim(&log, 25).await.unwrap();
@@ -46,7 +47,8 @@ async fn the_earliest_offset_is_a_log_start_inside_a_batch() {
 
 #[tokio::test]
 async fn a_consumer_that_waited_at_zero_is_moved_to_the_log_start_before_it_gets_a_batch() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 40));
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 40);
     archive.seed(&[Log::of(Partition { partition: 1, ..log.partition.clone() }).append(10).segment(0..10)]).await;
     let endpoint = archive.node().replay(&[]).await;
     let mut client = endpoint.connect().await;
@@ -63,7 +65,8 @@ async fn a_consumer_that_waited_at_zero_is_moved_to_the_log_start_before_it_gets
 
 #[tokio::test]
 async fn a_partition_that_kafkas_retention_emptied_begins_and_ends_at_its_end() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 7000));
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 7000);
     let sidecar = archive.sidecar().await;
     let segments = [log.segment(0..4000), log.segment(4000..7000)];
     for segment in &segments {
@@ -88,7 +91,8 @@ async fn a_partition_that_kafkas_retention_emptied_begins_and_ends_at_its_end() 
 
 #[tokio::test]
 async fn a_late_first_segment_is_a_gap_and_not_the_log_start() {
-    let (archive, log) = (Archive::directory().await, Log::with_records("orders", 50));
+    let archive = Archive::directory().await;
+    let log = Log::with_records("orders", 50);
     let broker = archive.node();
     let dir = write_partition(&broker.log_dir(), &log, &[0, 20, 40]);
     write_high_watermark(&broker.log_dir(), &log.partition, 50);
@@ -108,7 +112,8 @@ async fn a_late_first_segment_is_a_gap_and_not_the_log_start() {
 
 #[tokio::test]
 async fn the_latest_committed_offset_is_where_a_fetch_stops_however_far_back_the_transaction_began() {
-    let (archive, mut log) = (Archive::directory().await, Log::with_records("orders", 5));
+    let archive = Archive::directory().await;
+    let mut log = Log::with_records("orders", 5);
     log.transact(1, 5).append(195).transact(2, 5).append(190).commit(1).append(9).abort(2).append(9);
     let segments = without_indexes(&log, &(0..=420).step_by(10).collect::<Vec<_>>());
     archive.seed(&segments[..40]).await;
@@ -124,7 +129,8 @@ async fn the_latest_committed_offset_is_where_a_fetch_stops_however_far_back_the
 
 #[tokio::test]
 async fn an_open_transaction_counts_from_its_first_record_after_the_log_start() {
-    let (archive, mut log) = (Archive::directory().await, Log::new("orders"));
+    let archive = Archive::directory().await;
+    let mut log = Log::new("orders");
     log.transact(1, 5).transact(2, 5).append(10).transact(2, 5).append(15);
     let sidecar = archive.sidecar().await;
     sidecar.roll_at(&log, &[0, 40]).await;
@@ -140,7 +146,8 @@ async fn an_open_transaction_counts_from_its_first_record_after_the_log_start() 
 
 #[tokio::test]
 async fn a_transaction_is_open_again_when_an_election_loses_its_marker() {
-    let (archive, mut old) = (Archive::directory().await, Log::with_records("orders", 10));
+    let archive = Archive::directory().await;
+    let mut old = Log::with_records("orders", 10);
     let mut new = old.transact(1, 5).clone();
     archive.seed(&without_indexes(old.commit(1).append(4), &[0, 20])).await;
     let endpoint = archive.node().replay(&[]).await;

@@ -1,4 +1,4 @@
-//! `coldlog restore`. The end-to-end tests start real brokers on what it writes.
+//! Tests `coldlog restore`. The end-to-end tests in tests/kafka start real brokers on its output.
 
 use std::{fs, path::Path};
 
@@ -23,7 +23,7 @@ async fn archived(log: &Log, rolls: &[&[i64]]) -> (Archive, Node) {
     (archive, sidecar.stop().await)
 }
 
-/// The base offsets of the segments, and all their bytes.
+/// Returns the base offsets of the segments in `dir`, and their concatenated bytes.
 fn segments(dir: &Path) -> (Vec<i64>, Vec<u8>) {
     let mut logs = files_under(dir);
     logs.retain(|path| path.extension().is_some_and(|extension| extension == "log"));
@@ -32,7 +32,7 @@ fn segments(dir: &Path) -> (Vec<i64>, Vec<u8>) {
     (bases.collect(), logs.iter().flat_map(|path| fs::read(path).unwrap()).collect())
 }
 
-/// What `cat` makes of a directory, which `tier` checks on the way.
+/// Returns the records in a partition directory, by running `tier`, which validates it, and then `cat`.
 async fn records(dir: &Path, topic: &str) -> Vec<Value> {
     let archive = Archive::directory().await;
     let node = archive.node();
@@ -42,7 +42,8 @@ async fn records(dir: &Path, topic: &str) -> Vec<Value> {
     cat.json_lines()
 }
 
-/// Two producers' transactions overlap from offset 10 on. The one at 54 never ends.
+/// Returns a log in which two producers' transactions overlap from offset 10 on. The transaction at offset 54 never
+/// ends.
 fn overlapping_transactions() -> Log {
     let mut log = Log::with_records("orders", 10);
     log.transact(0, 10).transact(1, 10).abort(0).elect().transact(0, 10).commit(1).transact(1, 10).commit(0);
@@ -51,7 +52,7 @@ fn overlapping_transactions() -> Log {
 }
 
 #[tokio::test]
-async fn under_the_old_id_it_is_the_broker_s_log_byte_for_byte() {
+async fn a_restore_with_the_old_topic_id_equals_the_brokers_log() {
     let mut log = Log::with_records("orders", 100);
     log.elect().transact(7, 9).abort(7).append(90);
     let (_archive, node) = archived(&log, &[&[0, 100], &[50, 200]]).await;
@@ -65,7 +66,7 @@ async fn under_the_old_id_it_is_the_broker_s_log_byte_for_byte() {
 }
 
 #[tokio::test]
-async fn under_the_old_id_it_ends_before_any_open_transaction() {
+async fn a_restore_with_the_old_topic_id_ends_before_any_open_transaction() {
     let log = overlapping_transactions();
     let (_archive, node) = archived(&log, &[&[0, 41, log.end]]).await;
     node.run(&["restore", "orders", "--into", "out"]).await.exited(1, &["stops at offset 10"]);
@@ -78,7 +79,7 @@ async fn under_the_old_id_it_ends_before_any_open_transaction() {
 }
 
 #[tokio::test]
-async fn under_a_new_id_it_has_every_record_whose_outcome_is_known() {
+async fn a_restore_with_a_new_topic_id_has_every_record_whose_outcome_is_known() {
     let log = overlapping_transactions();
     let (_archive, node) = archived(&log, &[&[0, 41, log.end]]).await;
     for (into, range, status) in [("all", &[][..], 1), ("part", &["--from", "20", "--to", "41"], 0)] {
@@ -102,7 +103,8 @@ async fn a_range_takes_whole_batches_of_any_format() {
     let range = ["--from", "15", "--to", "95", "--new-topic-id", NEW_ID, "--new-name", "copy", "--json"];
     let report = node.run(&[&["restore", "orders", "--into", "out"][..], &range].concat()).await.succeeded().json();
 
-    let (dir, partition) = (node.root().join("out/copy-0"), &report["partitions"][0]);
+    let dir = node.root().join("out/copy-0");
+    let partition = &report["partitions"][0];
     assert_eq!((partition["start_offset"].as_i64(), partition["end_offset"].as_i64()), (Some(10), Some(100)));
     assert_eq!(segments(&dir).0, [10, 50]);
     let offsets: Vec<_> = records(&dir, "copy").await.iter().map(|record| record["offset"].as_i64().unwrap()).collect();
@@ -111,7 +113,8 @@ async fn a_range_takes_whole_batches_of_any_format() {
 
 #[tokio::test]
 async fn a_partition_with_nothing_in_the_range_keeps_its_offset() {
-    let (long, mut short) = (Log::with_records("orders", 30), Log::with_records("orders", 10));
+    let long = Log::with_records("orders", 30);
+    let mut short = Log::with_records("orders", 10);
     short.partition = Partition { partition: 1, ..long.partition.clone() };
     let (_archive, node) = archived(&long, &[&[0, 30]]).await;
     let sidecar = node.serve().await;

@@ -1,4 +1,4 @@
-//! A secret in a flag's URL is not printed, whichever step refuses the flag.
+//! Tests that a secret in a URL on the command line is never printed, whichever step rejects the URL.
 
 use crate::support::node::Node;
 

@@ -1,4 +1,4 @@
-//! The `Segments` service when nothing goes wrong.
+//! Tests the `Segments` service in normal operation.
 
 use bytes::Bytes;
 use coldlog::v1::{IndexFiles, IndexKind};
@@ -14,18 +14,18 @@ use crate::support::{
 
 #[tokio::test]
 async fn an_empty_sidecar_finds_everything_in_a_directory() {
-    an_empty_sidecar_finds_everything(Archive::directory().await).await;
+    assert_empty_sidecar_finds_everything(Archive::directory().await).await;
 }
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
 async fn an_empty_sidecar_finds_everything_in_s3() {
-    an_empty_sidecar_finds_everything(Archive::minio().await).await;
+    assert_empty_sidecar_finds_everything(Archive::minio().await).await;
 }
 
-async fn an_empty_sidecar_finds_everything(archive: Archive) {
+async fn assert_empty_sidecar_finds_everything(archive: Archive) {
     let mut log = Log::new("orders");
-    // Below and above the size of one upload part, by path and streamed.
+    // The sizes lie below and above that of one upload part. Each is uploaded once by path and once as a stream.
     let segments = [KIB, 9 * MIB, KIB, 9 * MIB].map(|size| log.fill(size).roll());
     let rolled = Log::with_records("payments", 200);
     let writer = archive.sidecar().await;
@@ -52,7 +52,8 @@ async fn any_byte_range_can_be_read() {
     let archive = Archive::directory().await;
     let segment = Segment::of_size("orders", 3 * MIB + 500 * KIB);
     archive.seed([&segment]).await;
-    let (sidecar, size) = (archive.sidecar().await, segment.bytes.len());
+    let sidecar = archive.sidecar().await;
+    let size = segment.bytes.len();
 
     for range in [MIB - 1..MIB + 1, 0..1, 7..7, MIB..2 * MIB, 5..3 * MIB + 5, size - 1..size + 99, size..size + 1] {
         sidecar.assert_reads_range(&segment, range).await;
@@ -105,7 +106,7 @@ async fn an_absent_offset_or_time_index_is_built() {
     archive.seed([&Segment { indexes: IndexFiles::default(), ..segment.clone() }]).await;
 
     let sidecar = archive.sidecar().await;
-    // The segment's own indexes have an entry for every batch, so each entry that was built is among them.
+    // The test segment's indexes have an entry for every batch, so they contain every entry that the sidecar builds.
     for (kind, entry_size, dense) in
         [(IndexKind::Offset, 8, &segment.indexes.offset), (IndexKind::Time, 12, &segment.indexes.time)]
     {
@@ -120,7 +121,7 @@ async fn an_absent_offset_or_time_index_is_built() {
 async fn an_interrupted_index_comes_whole_or_fails_and_is_never_absent() {
     let (archive, proxy) = Archive::behind_proxy().await;
     let mut segment = Log::new("orders").transact(7, 5).abort(7).roll();
-    // Long enough to need several messages.
+    // This makes the index long enough to need several messages.
     segment.indexes.transaction = segment.indexes.transaction.map(|entry| entry.repeat(70_000).into());
     archive.seed([&segment]).await;
     let sidecar = archive.sidecar().await;
@@ -152,12 +153,13 @@ async fn a_repeated_copy_stores_nothing_more() {
 async fn a_deleted_segment_is_gone_and_its_neighbour_is_not() {
     let archive = Archive::directory().await;
     let log = Log::with_records("orders", 200);
-    let (deleted, kept) = (log.segment(0..100), log.segment(100..200));
+    let deleted = log.segment(0..100);
+    let kept = log.segment(100..200);
     archive.seed([&deleted, &kept]).await;
     let sidecar = archive.sidecar().await;
     sidecar.assert_reads(&deleted).await;
 
-    // The second time it is gone already, and the third is an id that nobody stored.
+    // The second delete finds the segment already gone, and the third names an id that was never stored.
     for segment in [&deleted, &deleted, &log.segment(100..200)] {
         sidecar.delete(segment).await.unwrap();
     }
@@ -173,8 +175,10 @@ async fn a_deleted_segment_is_gone_and_its_neighbour_is_not() {
 async fn a_segment_that_another_sidecar_just_stored_is_found() {
     let archive = Archive::directory().await;
     let log = Log::with_records("orders", 200);
-    let (first, second) = (log.segment(0..100), log.segment(100..200));
-    let (leader, follower) = (archive.sidecar().await, archive.sidecar().await);
+    let first = log.segment(0..100);
+    let second = log.segment(100..200);
+    let leader = archive.sidecar().await;
+    let follower = archive.sidecar().await;
     leader.copy(&first).await.unwrap();
     follower.assert_reads(&first).await;
     assert_fails(follower.read_all(&second).await, Code::NotFound, &[]);

@@ -1,4 +1,4 @@
-//! Starting, reaching and stopping the sidecar.
+//! Tests starting `coldlog serve`, connecting to it and stopping it.
 
 use std::fs;
 
@@ -20,7 +20,8 @@ use crate::support::{
 
 #[tokio::test]
 async fn with_no_configuration_it_serves_a_local_directory_on_a_socket() {
-    let (sidecar, segment) = (Sidecar::start(Node::new(), &[]).await, Segment::of_size("orders", KIB));
+    let sidecar = Sidecar::start(Node::new(), &[]).await;
+    let segment = Segment::of_size("orders", KIB);
     assert_mentions(&sidecar.addresses.listen, &["unix:", "coldlog-data", "coldlog.sock"]);
     assert_eq!(sidecar.addresses.http, None);
     assert_mentions(&sidecar.stderr.text(), &["trying"]);
@@ -32,7 +33,7 @@ async fn with_no_configuration_it_serves_a_local_directory_on_a_socket() {
 }
 
 #[tokio::test]
-async fn a_dead_sidecars_socket_is_taken_over_and_a_live_ones_is_not() {
+async fn a_stale_socket_is_replaced_and_one_in_use_is_not() {
     let archive = Archive::directory().await;
     let node = archive.node();
     let listen = format!("unix:{}", node.root().join("broker.sock").display());
@@ -65,9 +66,10 @@ async fn reflection_lists_the_services() {
 }
 
 #[tokio::test]
-async fn metrics_count_the_bytes_that_move() {
+async fn metrics_count_uploaded_and_downloaded_bytes() {
     let archive = Archive::directory().await;
-    let (writer, reader) = (archive.sidecar().await, archive.sidecar().await);
+    let writer = archive.sidecar().await;
+    let reader = archive.sidecar().await;
     let segment = Segment::of_size("orders", 500 * KIB);
     writer.copy(&segment).await.unwrap();
     reader.assert_reads(&segment).await;

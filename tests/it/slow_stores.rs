@@ -1,4 +1,4 @@
-//! A command says which store it is waiting for, and its error names that store.
+//! Tests that a command reports which store it is waiting for, and that its error names that store.
 
 use std::{fs, net::TcpListener, process::Stdio};
 
@@ -15,7 +15,7 @@ use crate::support::{
     wait::bounded,
 };
 
-/// Like a server after SIGSTOP: the kernel accepts connections, and nothing answers.
+/// A server that behaves as if it had received SIGSTOP: the kernel accepts connections, but nothing answers.
 struct StoppedServer(TcpListener);
 
 impl StoppedServer {
@@ -23,7 +23,7 @@ impl StoppedServer {
         Self(TcpListener::bind("127.0.0.1:0").unwrap())
     }
 
-    /// Returns the store's URL too.
+    /// Returns a node whose store is this server, and the store's URL.
     fn node(&self, scheme: &str) -> (Node, String) {
         let address = self.0.local_addr().unwrap();
         let endpoint = format!("http://{address}");
@@ -46,7 +46,7 @@ impl StoppedServer {
     }
 }
 
-/// The first line in which a command says that it waits for a store.
+/// Runs a command, and returns the first line in which it reports that it is waiting for a store.
 async fn waiting_line(node: &Node, command: &str) -> String {
     let arguments: Vec<&str> = command.split(' ').collect();
     let mut process = node.command(&arguments).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
@@ -122,7 +122,7 @@ async fn a_store_that_stops_in_the_middle_of_a_command_is_named() {
     assert_mentions(cat.stderr.lines().last().unwrap(), &[&url, "timed out"]);
     stop.lift();
 
-    // `status` gives up by a deadline of its own, before the request does.
+    // `status` has its own deadline, which expires before the request times out.
     let _stop = proxy.always(any("control/sidecars/"), Fault::Hang);
     let status = archive.node().run(&["status"]).await.exited(1, &[&waiting]);
     assert_mentions(status.text(), &["cannot read the heartbeats", &waiting]);

@@ -1,4 +1,4 @@
-//! The sidecar reads regular files under its log dirs, and nothing else.
+//! Tests that the sidecar reads only regular files under its log dirs.
 
 use std::{fs, os::unix::fs::symlink, path::Path, process::Command};
 
@@ -16,7 +16,7 @@ use crate::support::{
     sidecar::Sidecar,
 };
 
-fn claimed(segment: &Segment, path: &Path, inode: Option<u64>) -> LogSource {
+fn source_at(segment: &Segment, path: &Path, inode: Option<u64>) -> LogSource {
     let file = LocalFile { path: path.to_str().unwrap().into(), inode };
     LogSource { size: segment.bytes.len() as u64, from: Some(log_source::From::File(file)) }
 }
@@ -24,9 +24,10 @@ fn claimed(segment: &Segment, path: &Path, inode: Option<u64>) -> LogSource {
 #[tokio::test]
 async fn a_path_outside_the_log_dirs_is_denied() {
     let archive = Archive::directory().await;
-    let (sidecar, segment) = (archive.sidecar().await, Segment::of_size("orders", KIB));
+    let sidecar = archive.sidecar().await;
+    let segment = Segment::of_size("orders", KIB);
     let log_dir = sidecar.node.log_dir();
-    // Its name begins with the log dir's, which a comparison of strings would let in.
+    // This directory's name starts with the log dir's name, so a string prefix check would accept it.
     let outside = write_segment(&log_dir.with_file_name("logs-other"), &segment);
     let within = outside.strip_prefix(sidecar.node.root()).unwrap();
     symlink(&outside, log_dir.join("linked.log")).unwrap();
@@ -36,11 +37,11 @@ async fn a_path_outside_the_log_dirs_is_denied() {
         log_dir.join("..").join(within),
         log_dir.join("linked.log"),
         log_dir.join("linked-dir").join(within),
-        // NOT_FOUND here would tell a caller which files exist outside.
+        // NOT_FOUND for this path would reveal which files exist outside the log dirs.
         outside.with_file_name("absent.log"),
         outside.clone(),
     ] {
-        let result = sidecar.copy_file(&segment, claimed(&segment, &path, None)).await;
+        let result = sidecar.copy_file(&segment, source_at(&segment, &path, None)).await;
         assert_fails(result, Code::PermissionDenied, &[path.to_str().unwrap()]);
     }
     archive.assert_no("data/").await;
@@ -58,7 +59,8 @@ async fn with_no_log_dir_every_path_is_denied_and_streams_work() {
 #[tokio::test]
 async fn a_log_dir_may_be_a_symlink_and_may_appear_after_start_up() {
     let archive = Archive::directory().await;
-    let (node, segment) = (archive.node(), Segment::of_size("orders", KIB));
+    let node = archive.node();
+    let segment = Segment::of_size("orders", KIB);
     let link = node.root().join("kafka-logs");
     let sidecar = Sidecar::start(node, &["--listen", "127.0.0.1:0", "--log-dir", link.to_str().unwrap()]).await;
     symlink(sidecar.node.log_dir(), &link).unwrap();
@@ -68,11 +70,14 @@ async fn a_log_dir_may_be_a_symlink_and_may_appear_after_start_up() {
 #[tokio::test]
 async fn a_file_that_is_not_the_one_described_is_refused() {
     let archive = Archive::directory().await;
-    let (sidecar, segment) = (archive.sidecar().await, Segment::of_size("orders", KIB));
+    let sidecar = archive.sidecar().await;
+    let segment = Segment::of_size("orders", KIB);
     let log_dir = sidecar.node.log_dir();
-    let (path, short, pipe) = (write_segment(&log_dir, &segment), log_dir.join("short.log"), log_dir.join("pipe.log"));
+    let path = write_segment(&log_dir, &segment);
+    let short = log_dir.join("short.log");
+    let pipe = log_dir.join("pipe.log");
     fs::write(&short, &segment.bytes[..100]).unwrap();
-    // Opening a pipe the usual way would block for ever.
+    // An ordinary open of a named pipe would block forever.
     assert!(Command::new("mkfifo").arg(&pipe).status().unwrap().success());
 
     for (path, inode, code) in [
@@ -83,7 +88,7 @@ async fn a_file_that_is_not_the_one_described_is_refused() {
         (path.parent().unwrap(), None, Code::InvalidArgument),
     ] {
         assert_fails(
-            sidecar.copy_file(&segment, claimed(&segment, path, inode)).await,
+            sidecar.copy_file(&segment, source_at(&segment, path, inode)).await,
             code,
             &[path.to_str().unwrap()],
         );

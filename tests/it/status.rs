@@ -1,4 +1,4 @@
-//! `status`, and the metrics and probes that say the same.
+//! Tests `coldlog status`, and the metrics and health checks that report the same information.
 
 use std::{fs, time::Duration};
 
@@ -26,10 +26,10 @@ fn lag_offsets(status: &Cluster) -> Option<u64> {
 }
 
 #[tokio::test]
-async fn lag_grows_with_no_call_and_goes_when_another_sidecar_uploads() {
+async fn lag_follows_the_log_dir_and_clears_when_another_sidecar_uploads() {
     let archive = Archive::directory().await;
-    let (Pair { sidecars: [leader, follower], operator }, log) =
-        (Pair::on(&archive).await, Log::with_records("orders", 400));
+    let Pair { sidecars: [leader, follower], operator } = Pair::on(&archive).await;
+    let log = Log::with_records("orders", 400);
     let log_dir = follower.node.log_dir();
     fs::write(leader.node.log_dir().join("meta.properties"), "").unwrap();
     write_high_watermark(&log_dir, &log.partition, 150);
@@ -41,7 +41,8 @@ async fn lag_grows_with_no_call_and_goes_when_another_sidecar_uploads() {
     write_high_watermark(&log_dir, &log.partition, 400);
     let status =
         operator.status_when("more lag", |status| lag_offsets(status) == Some(300) && status.problems.is_empty()).await;
-    let (bytes, lag) = (log.bytes(0..300).len() as u64, status.topics[0].partitions[0].lag.unwrap());
+    let bytes = log.bytes(0..300).len() as u64;
+    let lag = status.topics[0].partitions[0].lag.unwrap();
     assert!(lag.bytes == bytes && lag.age_ms >= 3_600_000 && status.topics[0].state == "behind", "{status:?}");
     assert_eq!(follower.metric("coldlog_lag_bytes{topic=\"orders\"}").await, bytes as f64);
     write_partition(&log_dir, log.clone().append(100), &[0, 100, 200, 300]);
@@ -68,9 +69,10 @@ async fn lag_grows_with_no_call_and_goes_when_another_sidecar_uploads() {
 }
 
 #[tokio::test]
-async fn what_is_not_known_is_not_zero() {
+async fn unknown_figures_are_not_reported_as_zero() {
     let archive = Archive::directory().await;
-    let (operator, log) = (archive.node(), Log::with_records("orders", 200));
+    let operator = archive.node();
+    let log = Log::with_records("orders", 200);
     let flags = ["--listen", "127.0.0.1:0", "--http", "127.0.0.1:0"];
     let blind = Sidecar::start(archive.node().lively("blind"), &flags).await;
     blind.roll_at(&log, &[0, 100]).await;
@@ -114,7 +116,8 @@ async fn a_sidecar_with_another_version_or_configuration_is_flagged() {
 #[tokio::test]
 async fn a_gap_a_failing_upload_and_a_damaged_heartbeat_are_problems() {
     let archive = Archive::directory().await;
-    let (sidecar, log) = (archive.node().lively("a").serve().await, Log::with_records("orders", 300));
+    let sidecar = archive.node().lively("a").serve().await;
+    let log = Log::with_records("orders", 300);
     for offsets in [0..100, 200..300] {
         sidecar.roll(&log, offsets).await.unwrap();
     }
@@ -134,11 +137,12 @@ async fn a_gap_a_failing_upload_and_a_damaged_heartbeat_are_problems() {
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn with_the_store_down_it_starts_answers_its_probes_and_goes_on_measuring_lag() {
+async fn a_sidecar_starts_answers_probes_and_measures_lag_while_the_store_is_down() {
     const LAG: &str = "coldlog_lag_offsets{topic=\"orders\"}";
     const UP: &str = "coldlog_store_up{store=\"default\"}";
     let (archive, proxy) = Archive::behind_proxy().await;
-    let (node, log) = (archive.node().lively("a"), Log::with_records("orders", 300));
+    let node = archive.node().lively("a");
+    let log = Log::with_records("orders", 300);
     write_partition(&node.log_dir(), &log, &[0, 100]);
 
     let outage = proxy.always(any(""), Fault::ERROR);

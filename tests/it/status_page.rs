@@ -1,4 +1,4 @@
-//! The status page, as a browser builds it.
+//! Tests the status page by rendering it in Chromium.
 
 use std::fs;
 
@@ -30,9 +30,10 @@ async fn browse(sidecar: &Sidecar, flags: &[&str]) -> String {
 
 #[tokio::test]
 #[ignore = "needs Chromium: run make test"]
-async fn it_draws_offsets_in_light_and_dark_and_a_comment_stays_text() {
+async fn the_page_draws_offsets_in_light_and_dark_mode_and_escapes_comments() {
     let archive = Archive::directory().await;
-    let (node, log) = (archive.node().lively("a"), Log::with_records("orders", 400));
+    let node = archive.node().lively("a");
+    let log = Log::with_records("orders", 400);
     write_partition(&node.log_dir(), &log, &[200, 300]);
     write_high_watermark(&node.log_dir(), &log.partition, 400);
     let sidecar = node.set("prices", "gib_month", 1 << 28).serve().await;
@@ -62,7 +63,7 @@ async fn it_draws_offsets_in_light_and_dark_and_a_comment_stays_text() {
     );
     assert!(!page.contains("<img") && !page.contains("<script"));
 
-    // In a window this small, there is only the background.
+    // A window this small shows only the background.
     let mut backgrounds = Vec::new();
     for scheme in [1, 1, 0] {
         let scheme = format!("--blink-settings=preferredColorScheme={scheme}");

@@ -1,4 +1,4 @@
-//! SIGTERM, and the log that tells of it.
+//! Tests shutdown on SIGTERM, and the JSON log format.
 
 use serde_json::Value;
 
@@ -16,10 +16,11 @@ use crate::support::{
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn a_running_upload_is_finished_while_the_sidecar_says_that_it_is_not_ready() {
+async fn shutdown_finishes_a_running_upload_and_fails_the_readiness_probe() {
     let (archive, proxy) = Archive::behind_proxy().await;
     let flags = ["--listen", "127.0.0.1:0", "--http", "127.0.0.1:0", "--drain", "1h"];
-    let (sidecar, segment) = (Sidecar::start(archive.node(), &flags).await, Segment::of_size("orders", KIB));
+    let sidecar = Sidecar::start(archive.node(), &flags).await;
+    let segment = Segment::of_size("orders", KIB);
     let stop = async {
         sidecar.terminate();
         let address = sidecar.addresses.http.as_ref().unwrap();
@@ -36,7 +37,8 @@ async fn a_running_upload_is_finished_while_the_sidecar_says_that_it_is_not_read
 async fn an_upload_that_hangs_is_cut_off_at_the_deadline() {
     let (archive, proxy) = Archive::behind_proxy().await;
     let sidecar = Sidecar::start(archive.node().request_timeout("1h"), &["--drain", "200ms"]).await;
-    let (client, segment) = (Client::clone(&sidecar), Segment::of_size("orders", KIB));
+    let client = Client::clone(&sidecar);
+    let segment = Segment::of_size("orders", KIB);
     let hang = proxy.always(on(Op::Put, ".log"), Fault::Hang);
     let (copied, _) = tokio::join!(client.copy(&segment), async {
         hang.await_hits(1).await;
@@ -47,7 +49,7 @@ async fn an_upload_that_hangs_is_cut_off_at_the_deadline() {
 }
 
 #[tokio::test]
-async fn a_log_in_json_has_nothing_else() {
+async fn every_line_of_a_json_log_is_json() {
     let lines = |log: &str| log.lines().map(|line| serde_json::from_str(line).unwrap()).collect::<Vec<Value>>();
     let node = Sidecar::start(Node::new(), &["--log-format", "json"]).await.stop().await;
     let log = lines(&std::fs::read_to_string(node.root().join("serve.stderr")).unwrap());

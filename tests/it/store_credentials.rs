@@ -1,4 +1,5 @@
-//! Credentials come from a file or from the cloud's chain, change with no restart, and are never shown.
+//! Tests that store credentials come from a file or the cloud's default provider chain, change without a restart, and
+//! are never printed.
 
 use std::{
     collections::BTreeSet,
@@ -23,15 +24,15 @@ use crate::support::{
     wait::until,
 };
 
-/// What shows who is calling: a session token, a SAS signature or a bearer token.
-fn proof(request: &Request) -> String {
+/// Returns the credential in a request: a session token, a SAS signature or a bearer token.
+fn credential_of(request: &Request) -> String {
     let header = |name| request.headers.get(name).map(|value| value.to_str().unwrap().trim_start_matches("Bearer "));
     let sas = request.query.get("sig").map(String::as_str);
     header("x-amz-security-token").or(sas).or(header("authorization")).unwrap().into()
 }
 
-fn proofs(remote: &Remote) -> BTreeSet<String> {
-    remote.proxy.traffic().matching(any("")).map(|exchange| proof(&exchange.request)).collect()
+fn credentials_seen(remote: &Remote) -> BTreeSet<String> {
+    remote.proxy.traffic().matching(any("")).map(|exchange| credential_of(&exchange.request)).collect()
 }
 
 fn assert_hidden(shown: &str, secrets: impl IntoIterator<Item = String>) {
@@ -40,19 +41,21 @@ fn assert_hidden(shown: &str, secrets: impl IntoIterator<Item = String>) {
     }
 }
 
-async fn a_file_is_followed(cloud: Cloud) {
+async fn assert_credentials_file_is_reloaded(cloud: Cloud) {
     let remote = Remote::new(cloud).await;
-    let (old, new) = (remote.login().await, remote.login().await);
+    let old = remote.login().await;
+    let new = remote.login().await;
     let sidecar = remote.node_with(&old.text).env("RUST_LOG", "trace").serve().await;
-    let (file, segment) = (sidecar.node.root().join("credentials"), Segment::of_size("orders", KIB));
+    let file = sidecar.node.root().join("credentials");
+    let segment = Segment::of_size("orders", KIB);
     sidecar.copy(&Segment::of_size("before", KIB)).await.unwrap();
 
     let outage = remote.proxy.always(any(""), Fault::DropReply);
     let mut shown = format!("{:?}", sidecar.copy(&segment).await.unwrap_err());
     outage.lift();
-    let revoked = proofs(&remote);
+    let revoked = credentials_seen(&remote);
     let _revoked =
-        remote.proxy.always(move |request: &Request| revoked.contains(&proof(request)), Fault::Reply(403, ""));
+        remote.proxy.always(move |request: &Request| revoked.contains(&credential_of(request)), Fault::Reply(403, ""));
     shown += &format!("{:?}", sidecar.copy(&segment).await.unwrap_err());
 
     fs::write(&file, &new.secret).unwrap();
@@ -64,21 +67,21 @@ async fn a_file_is_followed(cloud: Cloud) {
     sidecar.assert_reads(&segment).await;
     shown += &sidecar.stderr.text();
     assert_mentions(&shown, &["TRACE", "HTTP 403"]);
-    assert_hidden(&shown, proofs(&remote).into_iter().chain([old.secret, new.secret]));
+    assert_hidden(&shown, credentials_seen(&remote).into_iter().chain([old.secret, new.secret]));
 }
 
 #[tokio::test]
 #[ignore = "needs MinIO, Azurite and fake-gcs-server: run make test"]
-async fn a_credentials_file_is_followed_and_never_shown() {
-    futures::future::join_all([Cloud::S3, Cloud::Azure, Cloud::Gcs].map(a_file_is_followed)).await;
+async fn a_credentials_file_is_reloaded_and_never_shown() {
+    futures::future::join_all([Cloud::S3, Cloud::Azure, Cloud::Gcs].map(assert_credentials_file_is_reloaded)).await;
 }
 
-/// Stands in for a machine's metadata service. Its credentials are all about to expire.
+/// Starts a mock of a cloud metadata service on loopback. The credentials that it issues expire after two seconds.
 async fn token_service(cloud: Cloud) -> (String, AbortOnDropHandle<()>) {
     let count = Arc::new(AtomicUsize::new(0));
     let issue = move || async move {
-        let (token, expiry) =
-            (format!("token-{}-", count.fetch_add(1, SeqCst)), Timestamp::now() + SignedDuration::from_secs(2));
+        let token = format!("token-{}-", count.fetch_add(1, SeqCst));
+        let expiry = Timestamp::now() + SignedDuration::from_secs(2);
         let reply = match cloud {
             Cloud::S3 => {
                 let keys = minio_session(None).await;
@@ -95,9 +98,10 @@ async fn token_service(cloud: Cloud) -> (String, AbortOnDropHandle<()>) {
     (address, AbortOnDropHandle::new(tokio::spawn(serve)))
 }
 
-async fn the_chain_is_asked_again(cloud: Cloud) {
-    let (remote, (service, _running)) = (Remote::new(cloud).await, token_service(cloud).await);
-    // Azurite takes a bearer token only over TLS, so here the token gets no further than the proxy.
+async fn assert_provider_credentials_are_renewed(cloud: Cloud) {
+    let remote = Remote::new(cloud).await;
+    let (service, _running) = token_service(cloud).await;
+    // Azurite accepts a bearer token only over TLS, so the proxy fails Azure's requests after recording the token.
     let _outage = (cloud == Cloud::Azure).then(|| remote.proxy.always(any(""), Fault::ERROR));
     let node = remote.node_without_credentials().env("RUST_LOG", "trace");
     let node = node.env("GCE_METADATA_HOST", &service).env("GCE_METADATA_IP", &service);
@@ -105,19 +109,19 @@ async fn the_chain_is_asked_again(cloud: Cloud) {
     let sidecar = node.env("IDENTITY_ENDPOINT", &url).env("AWS_CONTAINER_CREDENTIALS_FULL_URI", &url).serve().await;
     until("a third token", async || {
         assert_eq!(sidecar.copy(&Segment::of_size("orders", KIB)).await.is_ok(), cloud != Cloud::Azure);
-        proofs(&remote).len() >= 3
+        credentials_seen(&remote).len() >= 3
     })
     .await;
-    assert_hidden(&format!("{}{:?}", sidecar.stderr.text(), sidecar.status().await), proofs(&remote));
+    assert_hidden(&format!("{}{:?}", sidecar.stderr.text(), sidecar.status().await), credentials_seen(&remote));
 }
 
 #[tokio::test]
 #[ignore = "needs MinIO, Azurite and fake-gcs-server: run make test"]
-async fn a_machines_own_credentials_are_renewed_and_never_shown() {
-    futures::future::join_all([Cloud::S3, Cloud::Azure, Cloud::Gcs].map(the_chain_is_asked_again)).await;
+async fn credentials_from_a_metadata_service_are_renewed_and_never_shown() {
+    futures::future::join_all([Cloud::S3, Cloud::Azure, Cloud::Gcs].map(assert_provider_credentials_are_renewed)).await;
 }
 
-async fn permissions_suffice(remote: &Remote, reader: Login, writer: Login) {
+async fn assert_permissions_suffice(remote: &Remote, reader: Login, writer: Login) {
     let segment = Segment::of_size("orders", 9 * MIB);
     let writer = remote.node_with(&writer.text).serve().await;
     writer.copy(&segment).await.unwrap();
@@ -137,8 +141,9 @@ async fn the_documented_permissions_suffice() {
     let writing: Value = serde_json::from_str(&policy).unwrap();
     let mut reading = writing.clone();
     reading["Statement"].as_array_mut().unwrap().pop();
-    let (reader, writer) = (minio_session(Some(reading)).await, minio_session(Some(writing)).await);
-    permissions_suffice(&remote, s3_login(&reader), s3_login(&writer)).await;
+    let reader = minio_session(Some(reading)).await;
+    let writer = minio_session(Some(writing)).await;
+    assert_permissions_suffice(&remote, s3_login(&reader), s3_login(&writer)).await;
 
-    permissions_suffice(&Remote::new(Cloud::Azure).await, azure_sas("rl"), azure_sas("rwdl")).await;
+    assert_permissions_suffice(&Remote::new(Cloud::Azure).await, azure_sas("rl"), azure_sas("rwdl")).await;
 }

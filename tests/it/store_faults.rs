@@ -1,4 +1,4 @@
-//! Azure and GCS under faults. The other tests of faults use S3.
+//! Tests Azure and GCS under injected faults. The other fault tests use S3.
 
 use crate::support::{
     KIB, MIB,
@@ -24,9 +24,10 @@ async fn on_both(test: impl AsyncFn(Remote)) {
 
 #[tokio::test]
 #[ignore = "needs Azurite and fake-gcs-server: run make test"]
-async fn parts_go_up_together_and_outlive_a_lost_reply() {
+async fn parts_upload_in_parallel_and_survive_a_lost_reply() {
     on_both(async |remote| {
-        let (sidecar, segment) = (remote.node().await.serve().await, Segment::of_size("orders", 17 * MIB));
+        let sidecar = remote.node().await.serve().await;
+        let segment = Segment::of_size("orders", 17 * MIB);
         let loss = remote.proxy.once(is_completion, Fault::DropReply);
         let hold = remote.proxy.always(is_part, Fault::Hold);
         let (copied, ()) = tokio::join!(sidecar.copy(&segment), async {
@@ -45,7 +46,8 @@ async fn parts_go_up_together_and_outlive_a_lost_reply() {
 #[ignore = "needs Azurite and fake-gcs-server: run make test"]
 async fn a_copy_repeated_while_the_first_runs_leaves_the_right_bytes() {
     on_both(async |remote| {
-        let (first, second) = (remote.node().await.serve().await, remote.node().await.serve().await);
+        let first = remote.node().await.serve().await;
+        let second = remote.node().await.serve().await;
         let segment = Segment::of_size("orders", 9 * MIB);
         let repeat = async { second.copy(&segment).await.unwrap() };
         remote.proxy.once(is_completion, Fault::Hold).interpose(first.copy(&segment), repeat).await.unwrap();
@@ -56,23 +58,23 @@ async fn a_copy_repeated_while_the_first_runs_leaves_the_right_bytes() {
 
 #[tokio::test]
 #[ignore = "needs Azurite and fake-gcs-server: run make test"]
-async fn a_reply_that_is_not_the_stores_is_never_success_or_absence() {
+async fn a_reply_from_an_intermediary_is_not_mistaken_for_success_or_absence() {
     on_both(async |remote| {
         let sidecar = remote.node().await.serve().await;
         sidecar.copy(&Segment::of_size("orders", KIB)).await.unwrap();
         let is_listing = |request: &Request| request.query.contains_key("delimiter");
         for reply in [Fault::Reply(200, ""), Fault::Reply(200, "{}"), Fault::Reply(404, "")] {
-            let lie = remote.proxy.always(is_listing, reply);
+            let fake_reply = remote.proxy.always(is_listing, reply);
             sidecar.node.run(&["ls"]).await.exited(1, &[]);
-            lie.lift();
+            fake_reply.lift();
         }
 
-        let lie = remote.proxy.always(any("archive"), Fault::Reply(404, ""));
+        let fake_reply = remote.proxy.always(any("archive"), Fault::Reply(404, ""));
         let Outcome { code, stderr, .. } = sidecar.node.run(&["ls"]).await;
         assert!(code != Some(0) && stderr.contains("HTTP 404") && !stderr.contains("no archive marker"), "{stderr}");
-        lie.lift();
+        fake_reply.lift();
 
-        let _lie = remote.proxy.always(is_completion, Fault::Reply(200, "{}"));
+        let _fake_reply = remote.proxy.always(is_completion, Fault::Reply(200, "{}"));
         let refused = sidecar.copy(&Segment::of_size("orders", 9 * MIB)).await.unwrap_err();
         assert_mentions(refused.message(), &["completing the upload"]);
     })

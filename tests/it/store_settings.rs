@@ -1,4 +1,4 @@
-//! The settings of a cloud store do what they say, and a wrong one is refused.
+//! Tests that the settings of a cloud store take effect, and that invalid ones are refused.
 
 use std::{fs, sync::Arc};
 
@@ -32,7 +32,7 @@ const STORE: &str = "stores.default";
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn a_clone_that_rejects_checksums_works_with_one_setting() {
+async fn an_s3_compatible_store_that_rejects_checksums_works_with_checksums_off() {
     let (archive, proxy) = Archive::behind_proxy().await;
     let has_checksum = |request: &Request| {
         let headers = format!("{:?}", request.headers);
@@ -69,7 +69,8 @@ async fn encryption_covers_every_object_and_a_storage_class_only_large_ones() {
             sidecar.copy(&segment).await.unwrap();
             archive.sidecar().await.assert_reads(&segment).await;
         }
-        let (bucket, keys) = (archive.bucket(), [archive.keys("data/").await, archive.keys("index/").await].concat());
+        let bucket = archive.bucket();
+        let keys = [archive.keys("data/").await, archive.keys("index/").await].concat();
         assert!(keys.len() >= 6, "{keys:?}");
         for key in keys {
             let head = bucket.client.head_object().bucket(&bucket.name).key(format!("{}{key}", bucket.prefix));
@@ -81,7 +82,7 @@ async fn encryption_covers_every_object_and_a_storage_class_only_large_ones() {
     }
 }
 
-/// Puts TLS in front of a server.
+/// Starts a TLS proxy in front of `server`, and returns its origin.
 async fn tls_front(server: &str, authority: &Authority) -> (String, AbortOnDropHandle<()>) {
     let issued = authority.issue("127.0.0.1");
     let chain = vec![CertificateDer::from_pem_slice(issued.certificate.as_bytes()).unwrap()];
@@ -89,13 +90,15 @@ async fn tls_front(server: &str, authority: &Authority) -> (String, AbortOnDropH
     let provider = tokio_rustls::rustls::crypto::aws_lc_rs::default_provider();
     let builder = ServerConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions().unwrap();
     let config = builder.with_no_client_auth().with_single_cert(chain, key).unwrap();
-    let (acceptor, server) = (TlsAcceptor::from(Arc::new(config)), server.trim_start_matches("http://").to_owned());
+    let acceptor = TlsAcceptor::from(Arc::new(config));
+    let server = server.trim_start_matches("http://").to_owned();
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let origin = format!("https://{}", listener.local_addr().unwrap());
     let accept = async move {
         let mut connections = JoinSet::new();
         while let Ok((socket, _)) = listener.accept().await {
-            let (handshake, server) = (acceptor.accept(socket), TcpStream::connect(server.clone()));
+            let handshake = acceptor.accept(socket);
+            let server = TcpStream::connect(server.clone());
             connections.spawn(async { copy_bidirectional(&mut handshake.await?, &mut server.await?).await });
         }
     };
@@ -104,9 +107,10 @@ async fn tls_front(server: &str, authority: &Authority) -> (String, AbortOnDropH
 
 #[tokio::test]
 #[ignore = "needs MinIO, Azurite and fake-gcs-server: run make test"]
-async fn a_private_authority_is_trusted_only_when_it_is_named() {
+async fn a_private_certificate_authority_is_trusted_only_when_configured() {
     futures::future::join_all([Cloud::S3, Cloud::Azure, Cloud::Gcs].map(async |cloud| {
-        let (remote, authority) = (Remote::new(cloud).await, Authority::new("private"));
+        let remote = Remote::new(cloud).await;
+        let authority = Authority::new("private");
         let (origin, _running) = tls_front(&remote.server, &authority).await;
         let node = remote.by_way_of(&origin, remote.node().await);
         node.run(&["ls"]).await.exited(1, &["certificate"]);
@@ -142,7 +146,7 @@ async fn a_wrong_setting_is_explained_and_a_secret_in_it_is_not_shown() {
         ("", "url", "abfss://logs@account/p", "CONTAINER@ACCOUNT.dfs.core.windows.net"),
         ("", "url", "gs://b/../p", "end in a dot"),
     ] {
-        // The last mistake stops the command from reaching for a store, should the first go unnoticed.
+        // The invalid cache size stops the command from contacting a store, in case the setting under test is accepted.
         let node = Node::new().set(STORE, "url", url).set(STORE, key, value).set("cache", "memory", "1");
         fs::write(node.root().join("junk"), "-----BEGIN CERTIFICATE-----\nhush\n-----END CERTIFICATE-----").unwrap();
         let outcome =

@@ -1,4 +1,4 @@
-//! A store that throttles is waited for, within the copy's deadline.
+//! Tests that the sidecar backs off and retries when a store throttles it, up to the copy's deadline.
 
 use futures::future::join_all;
 use tonic::Code;
@@ -19,8 +19,8 @@ const SERVER_BUSY: Fault = Fault::Reply(503, "<Error><Code>ServerBusy</Code><Mes
 const RATE_LIMIT: Fault =
     Fault::Reply(429, r#"{"error":{"message":"Slow","errors":[{"reason":"rateLimitExceeded"}]}}"#);
 
-/// Runs a call until it has been throttled more often than a failing request is tried, and then lets it through.
-async fn outlast<T>(throttling: Injection, call: impl Future<Output = T>) -> T {
+/// Runs a call until it has been throttled more times than a failed request is retried, and then lifts the throttling.
+async fn run_through_throttling<T>(throttling: Injection, call: impl Future<Output = T>) -> T {
     let mut call = std::pin::pin!(call);
     crate::support::wait::abandon(&mut call, throttling.await_hits(6)).await;
     throttling.lift();
@@ -41,7 +41,7 @@ async fn one_throttled_part_is_sent_again_and_the_others_are_kept() {
         let sidecar = remote.node().await.serve().await;
         let segment = Segment::of_size("orders", 9 * MIB);
         let is_last_part = |request: &Request| (MIB / 2..4 * MIB).contains(&length(request));
-        outlast(remote.proxy.always(is_last_part, reply), sidecar.copy(&segment)).await.unwrap();
+        run_through_throttling(remote.proxy.always(is_last_part, reply), sidecar.copy(&segment)).await.unwrap();
         assert_eq!(remote.proxy.traffic().count(|request| length(request) >= 4 * MIB), 1, "{cloud:?}");
         remote.node().await.serve().await.assert_reads(&segment).await;
     }))
@@ -50,7 +50,7 @@ async fn one_throttled_part_is_sent_again_and_the_others_are_kept() {
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn every_request_of_a_copy_and_a_read_outlasts_throttling() {
+async fn every_request_of_a_copy_and_a_read_is_retried_when_throttled() {
     let steps = [
         (Op::List, "index/"),
         (Op::CreateUpload, ".log"),
@@ -67,7 +67,7 @@ async fn every_request_of_a_copy_and_a_read_outlasts_throttling() {
             sidecar.copy(&segment).await.unwrap();
             archive.sidecar().await.assert_reads_range(&segment, 0..KIB).await;
         };
-        outlast(proxy.always(on(op, key), KMS_THROTTLING), copy_and_read).await;
+        run_through_throttling(proxy.always(on(op, key), KMS_THROTTLING), copy_and_read).await;
         assert_eq!(proxy.traffic().count(on(Op::UploadPart, "")), 2, "{op:?}");
     }))
     .await;
@@ -75,7 +75,7 @@ async fn every_request_of_a_copy_and_a_read_outlasts_throttling() {
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn throttling_that_goes_on_ends_a_copy_at_its_deadline_and_is_named() {
+async fn lasting_throttling_fails_a_copy_at_its_deadline_and_is_named() {
     let (archive, proxy) = Archive::behind_proxy().await;
     let sidecar = archive.node().set("upload", "timeout", "12s").request_timeout("2s").serve().await;
     let segment = Segment::of_size("orders", KIB);

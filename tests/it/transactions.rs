@@ -1,4 +1,5 @@
-//! Aborted records stay hidden, and undecided ones wait, wherever their markers are.
+//! Tests that read-committed consumers never see aborted records or records of open transactions, whichever segments
+//! hold the transaction markers.
 
 use coldlog::v1::{FetchRequest, FetchResponse, IndexFiles};
 
@@ -10,7 +11,8 @@ use crate::support::{
     sidecar::Sidecar,
 };
 
-/// Two producers whose transactions interleave. A committed consumer sees the offsets in `VISIBLE`.
+/// Returns a log in which two producers' transactions interleave. A read-committed consumer sees the offsets in
+/// `VISIBLE`.
 fn interleaved() -> Log {
     let mut log = Log::new("orders");
     log.transact(1, 4).commit(1); // 0..5
@@ -23,7 +25,7 @@ fn interleaved() -> Log {
 
 const VISIBLE: [std::ops::Range<i64>; 3] = [0..4, 10..20, 25..29];
 
-/// The producers that a consumer must drop records of, in a fetch of the one batch at `offset`.
+/// Fetches the one batch at `offset`, and returns the producers that the response lists as aborted.
 async fn aborted_at(sidecar: &Sidecar, log: &Log, offset: i64) -> Vec<i64> {
     let response = sidecar.fetch(FetchRequest { max_bytes: 1, ..committed(log, offset) }).await.unwrap();
     assert!(response.next_offset > offset && response.aborted.iter().all(|aborted| aborted.first_offset <= offset));
@@ -46,7 +48,7 @@ async fn an_abort_is_found_however_the_segments_are_cut() {
     let cuts: [&[&[i64]]; 3] = [
         &[&[0, 35]],
         &[&[0, 10, 15, 20, 24, 25, 30, 34, 35]],
-        // Two replicas, whose segments overlap.
+        // The segments of these two replicas overlap.
         &[&[0, 10, 25], &[5, 24, 31, 35]],
     ];
     for replicas in cuts {
@@ -61,7 +63,8 @@ async fn an_abort_is_found_however_the_segments_are_cut() {
 
 #[tokio::test]
 async fn aborts_are_found_with_no_transaction_index() {
-    let (archive, log) = (Archive::directory().await, interleaved());
+    let archive = Archive::directory().await;
+    let log = interleaved();
     archive
         .seed(&[0..20, 20..35].map(|offsets| Segment { indexes: IndexFiles::default(), ..log.segment(offsets) }))
         .await;
@@ -70,7 +73,8 @@ async fn aborts_are_found_with_no_transaction_index() {
 
 #[tokio::test]
 async fn an_abort_does_not_reach_back_to_the_producers_earlier_commit() {
-    let (archive, log) = (Archive::directory().await, interleaved());
+    let archive = Archive::directory().await;
+    let log = interleaved();
     let sidecar = archive.sidecar().await;
     sidecar.roll_at(&log, &[0, 35]).await;
 
@@ -78,7 +82,7 @@ async fn an_abort_does_not_reach_back_to_the_producers_earlier_commit() {
         let aborted = sidecar.fetch(request).await.unwrap().aborted;
         let mut aborted: Vec<_> = aborted.iter().map(|aborted| (aborted.producer_id, aborted.first_offset)).collect();
         aborted.sort();
-        // Producer 2's marker at 29 parts its two transactions, so either offset after it will do.
+        // Producer 2's marker at offset 29 separates its two transactions, so either offset after it is correct.
         assert!(matches!(aborted[..], [(1, 5), (2, 30 | 31)]), "{aborted:?}");
     }
 }
@@ -91,7 +95,8 @@ async fn assert_stops_undecided(sidecar: &Sidecar, log: &Log, offset: i64) {
 
 #[tokio::test]
 async fn a_committed_read_waits_for_an_outcome_beyond_the_tail() {
-    let (archive, log) = (Archive::directory().await, interleaved());
+    let archive = Archive::directory().await;
+    let log = interleaved();
     let sidecar = archive.sidecar().await;
     sidecar.roll_at(&log, &[0, 20]).await;
     assert_stops_undecided(&sidecar, &log, 5).await;
@@ -105,8 +110,9 @@ async fn a_committed_read_waits_for_an_outcome_beyond_the_tail() {
 }
 
 #[tokio::test]
-async fn a_commit_beyond_a_gap_decides_nothing() {
-    let (archive, log) = (Archive::directory().await, interleaved());
+async fn a_commit_marker_beyond_a_gap_leaves_the_transaction_undecided() {
+    let archive = Archive::directory().await;
+    let log = interleaved();
     let sidecar = archive.sidecar().await;
     // The gap hides producer 1's abort, and its next marker is a commit.
     sidecar.roll_at(&log, &[0, 20]).await;
@@ -115,7 +121,7 @@ async fn a_commit_beyond_a_gap_decides_nothing() {
 }
 
 #[tokio::test]
-async fn a_commit_that_an_unclean_election_lost_decides_nothing() {
+async fn a_commit_marker_lost_in_an_unclean_election_leaves_the_transaction_undecided() {
     let archive = Archive::directory().await;
     let mut old = Log::with_records("orders", 10);
     old.transact(1, 10);

@@ -1,4 +1,4 @@
-//! The log start only moves up, and only a trim moves it.
+//! Tests `Tiering.Trim`. The log start offset only advances, and cleaning up a failed copy does not move it.
 
 use coldlog::v1::OffsetRange;
 use tonic::Code;
@@ -25,7 +25,9 @@ async fn assert_starts_at(sidecar: &Sidecar, log: &Log, start: i64) {
 #[tokio::test]
 async fn a_trim_deletes_whole_segments_and_hides_the_rest_below_it() {
     let archive = Archive::directory().await;
-    let (leader, follower, log) = (archive.sidecar().await, archive.sidecar().await, Log::with_records("orders", 300));
+    let leader = archive.sidecar().await;
+    let follower = archive.sidecar().await;
+    let log = Log::with_records("orders", 300);
     leader.roll_at(&log, &[0, 100, 200, 300]).await;
     follower.assert_fetches(&log, 0..300).await;
 
@@ -39,9 +41,10 @@ async fn a_trim_deletes_whole_segments_and_hides_the_rest_below_it() {
 }
 
 #[tokio::test]
-async fn a_trim_of_everything_leaves_a_log_that_can_go_on() {
+async fn a_log_accepts_new_segments_after_a_trim_of_everything() {
     let archive = Archive::directory().await;
-    let (sidecar, log) = (archive.sidecar().await, Log::with_records("orders", 300));
+    let sidecar = archive.sidecar().await;
+    let log = Log::with_records("orders", 300);
     sidecar.roll_at(&log, &[0, 100]).await;
     sidecar.trim(&log, 200).await.unwrap();
 
@@ -54,7 +57,9 @@ async fn a_trim_of_everything_leaves_a_log_that_can_go_on() {
 #[tokio::test]
 async fn an_overlapping_roll_does_not_bring_trimmed_offsets_back() {
     let archive = Archive::directory().await;
-    let (first, second, log) = (archive.sidecar().await, archive.sidecar().await, Log::with_records("orders", 200));
+    let first = archive.sidecar().await;
+    let second = archive.sidecar().await;
+    let log = Log::with_records("orders", 200);
     first.roll_at(&log, &[0, 100]).await;
     first.trim(&log, 100).await.unwrap();
 
@@ -68,7 +73,8 @@ async fn an_overlapping_roll_does_not_bring_trimmed_offsets_back() {
 #[tokio::test]
 async fn a_second_tier_run_does_not_bring_trimmed_offsets_back() {
     let archive = Archive::directory().await;
-    let (node, log) = (archive.node(), Log::with_records("orders", 300));
+    let node = archive.node();
+    let log = Log::with_records("orders", 300);
     write_partition(&node.log_dir(), &log, &[0, 100, 200]);
     node.tier(&[]).await.succeeded();
     archive.sidecar().await.trim(&log, 100).await.unwrap();
@@ -79,9 +85,10 @@ async fn a_second_tier_run_does_not_bring_trimmed_offsets_back() {
 }
 
 #[tokio::test]
-async fn a_trim_never_deletes_what_kafka_owns() {
+async fn a_trim_never_deletes_the_plugins_segments() {
     let archive = Archive::directory().await;
-    let (sidecar, log) = (archive.sidecar().await, Log::with_records("orders", 200));
+    let sidecar = archive.sidecar().await;
+    let log = Log::with_records("orders", 200);
     let segment = log.segment(0..100);
     sidecar.copy(&segment).await.unwrap();
     sidecar.roll_at(&log, &[100, 200]).await;
@@ -94,8 +101,10 @@ async fn a_trim_never_deletes_what_kafka_owns() {
 #[tokio::test]
 async fn cleaning_up_a_failed_copy_does_not_move_the_log_start() {
     let archive = Archive::directory().await;
-    let (sidecar, log) = (archive.sidecar().await, Log::with_records("orders", 100));
-    let (attempt, retry) = (log.segment(0..100), log.segment(0..100));
+    let sidecar = archive.sidecar().await;
+    let log = Log::with_records("orders", 100);
+    let attempt = log.segment(0..100);
+    let retry = log.segment(0..100);
     sidecar.copy(&attempt).await.unwrap();
     sidecar.delete(&attempt).await.unwrap();
     sidecar.copy(&retry).await.unwrap();
@@ -106,7 +115,8 @@ async fn cleaning_up_a_failed_copy_does_not_move_the_log_start() {
 #[ignore = "needs MinIO: run make test"]
 async fn a_time_lookup_during_a_deletion_finds_the_first_readable_offset() {
     let (archive, proxy) = Archive::behind_proxy().await;
-    let (sidecar, log) = (archive.sidecar().await, Log::with_records("orders", 300));
+    let sidecar = archive.sidecar().await;
+    let log = Log::with_records("orders", 300);
     let copied = log.segment(0..100);
     sidecar.copy(&copied).await.unwrap();
     sidecar.roll_at(&log, &[100, 200, 300]).await;

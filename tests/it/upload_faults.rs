@@ -1,4 +1,4 @@
-//! A copy is acknowledged only when it is whole and indexed, whatever the store answers.
+//! Tests that a copy is acknowledged only when it is complete and indexed, however the store fails.
 
 use tonic::Code;
 
@@ -12,21 +12,21 @@ use crate::support::{
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn a_completion_answered_with_200_but_not_done_is_no_success() {
+async fn a_false_200_for_a_multipart_completion_is_not_a_success() {
     let (archive, proxy) = Archive::behind_proxy().await;
     let sidecar = archive.sidecar().await;
     let success = "<CompleteMultipartUploadResult><ETag>\"0-2\"</ETag></CompleteMultipartUploadResult>";
     let cases = [("error-document", ERROR_DOCUMENT), ("empty-body", ""), ("false-success", success)];
     futures::future::join_all(cases.map(async |(topic, body)| {
         let segment = Segment::of_size(topic, 9 * MIB);
-        let lie = proxy.always(on(Op::CompleteUpload, topic), Fault::Reply(200, body));
+        let fake_reply = proxy.always(on(Op::CompleteUpload, topic), Fault::Reply(200, body));
         assert_fails(sidecar.copy(&segment).await, Code::Unavailable, &[]);
-        lie.lift();
+        fake_reply.lift();
         assert_fails(sidecar.read_all(&segment).await, Code::NotFound, &[]);
 
-        let lie = proxy.once(on(Op::CompleteUpload, topic), Fault::Reply(200, body));
+        let fake_reply = proxy.once(on(Op::CompleteUpload, topic), Fault::Reply(200, body));
         sidecar.copy(&segment).await.unwrap();
-        lie.lift();
+        fake_reply.lift();
         archive.sidecar().await.assert_reads(&segment).await;
     }))
     .await;
@@ -43,11 +43,12 @@ async fn a_completion_whose_reply_is_lost_still_succeeds() {
     archive.sidecar().await.assert_reads(&segment).await;
 }
 
-/// Aborts the multipart upload in the store while the call's second part is on its way.
+/// Aborts the multipart upload in the store while the call is sending its second part.
 async fn lose_upload<T>(archive: &Archive, proxy: &Proxy, call: impl Future<Output = T>) -> T {
     let is_second_part = |request: &Request| request.query.get("partNumber").is_some_and(|number| number == "2");
     let abort = async {
-        let (traffic, bucket) = (proxy.traffic(), archive.bucket());
+        let traffic = proxy.traffic();
+        let bucket = archive.bucket();
         let part = &traffic.matching(is_second_part).last().unwrap().request;
         let abort = bucket.client.abort_multipart_upload().bucket(&bucket.name).key(&part.key);
         abort.upload_id(&part.query["uploadId"]).send().await.unwrap();
@@ -59,7 +60,8 @@ async fn lose_upload<T>(archive: &Archive, proxy: &Proxy, call: impl Future<Outp
 #[ignore = "needs MinIO: run make test"]
 async fn an_upload_that_the_store_drops_starts_again_from_its_file() {
     let (archive, proxy) = Archive::behind_proxy().await;
-    let (sidecar, segment) = (archive.sidecar().await, Segment::of_size("orders", 9 * MIB));
+    let sidecar = archive.sidecar().await;
+    let segment = Segment::of_size("orders", 9 * MIB);
 
     lose_upload(&archive, &proxy, sidecar.copy_file(&segment, sidecar.on_disk(&segment))).await.unwrap();
     assert_eq!(proxy.traffic().count(on(Op::CreateUpload, "")), 2);
@@ -70,7 +72,8 @@ async fn an_upload_that_the_store_drops_starts_again_from_its_file() {
 #[ignore = "needs MinIO: run make test"]
 async fn a_streamed_upload_that_the_store_drops_can_be_repeated() {
     let (archive, proxy) = Archive::behind_proxy().await;
-    let (sidecar, segment) = (archive.sidecar().await, Segment::of_size("orders", 9 * MIB));
+    let sidecar = archive.sidecar().await;
+    let segment = Segment::of_size("orders", 9 * MIB);
 
     assert_fails(lose_upload(&archive, &proxy, sidecar.copy(&segment)).await, Code::Unavailable, &[]);
     sidecar.copy(&segment).await.unwrap();
@@ -79,9 +82,10 @@ async fn a_streamed_upload_that_the_store_drops_can_be_repeated() {
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn parts_go_in_parallel_and_each_byte_goes_once() {
+async fn parts_upload_in_parallel_and_each_byte_is_sent_once() {
     let (archive, proxy) = Archive::behind_proxy().await;
-    let (sidecar, segment) = (archive.sidecar().await, Segment::of_size("orders", 20 * MIB));
+    let sidecar = archive.sidecar().await;
+    let segment = Segment::of_size("orders", 20 * MIB);
 
     let hold = proxy.always(on(Op::UploadPart, ""), Fault::Hold);
     let (result, ()) = tokio::join!(sidecar.copy_file(&segment, sidecar.on_disk(&segment)), async {
@@ -97,7 +101,8 @@ async fn parts_go_in_parallel_and_each_byte_goes_once() {
 async fn a_copy_whose_index_write_fails_is_an_error_and_stays_absent() {
     let (archive, proxy) = Archive::behind_proxy().await;
     let log = Log::with_records("orders", 100);
-    let (sidecar, segment) = (archive.sidecar().await, log.segment(0..100));
+    let sidecar = archive.sidecar().await;
+    let segment = log.segment(0..100);
 
     let outage = proxy.always(on(Op::Put, ".live"), Fault::ERROR);
     assert_fails(sidecar.copy(&segment).await, Code::Unavailable, &[]);
@@ -113,9 +118,10 @@ async fn a_copy_whose_index_write_fails_is_an_error_and_stays_absent() {
 #[ignore = "needs MinIO: run make test"]
 async fn a_copy_that_fails_before_the_index_says_that_it_may_be_cleaned_up() {
     let (archive, proxy) = Archive::behind_proxy().await;
-    let (sidecar, segment) = (archive.sidecar().await, Segment::of_size("orders", KIB));
+    let sidecar = archive.sidecar().await;
+    let segment = Segment::of_size("orders", KIB);
 
-    // Once the `.meta` may be there, another sidecar may index the whole segment that it finds.
+    // Once the `.meta` object may exist, another sidecar may find the complete segment and index it.
     for (object, is_certain) in [(".log", true), (".meta", false)] {
         let outage = proxy.always(on(Op::Put, object), Fault::ERROR);
         assert_eq!(says_not_indexed(&assert_fails(sidecar.copy(&segment).await, Code::Unavailable, &[])), is_certain);
@@ -128,13 +134,14 @@ async fn a_copy_that_fails_before_the_index_says_that_it_may_be_cleaned_up() {
 #[ignore = "needs MinIO: run make test"]
 async fn a_copy_that_may_be_live_never_says_that_it_may_be_cleaned_up() {
     let (archive, proxy) = Archive::behind_proxy().await;
-    let (sidecar, segment) = (archive.sidecar().await, Segment::of_size("orders", KIB));
+    let sidecar = archive.sidecar().await;
+    let segment = Segment::of_size("orders", KIB);
 
     let loss = proxy.always(on(Op::Put, ".live"), Fault::DropReply);
     assert!(!says_not_indexed(&assert_fails(sidecar.copy(&segment).await, Code::Unavailable, &[])));
     loss.lift();
 
-    // The repeat fails too, before it has written anything, but the first attempt is live.
+    // The retry fails too, before it has written anything, but the first attempt is live.
     let outage = proxy.always(any(""), Fault::ERROR);
     assert!(!says_not_indexed(&assert_fails(sidecar.copy(&segment).await, Code::Unavailable, &[])));
     outage.lift();
@@ -143,10 +150,11 @@ async fn a_copy_that_may_be_live_never_says_that_it_may_be_cleaned_up() {
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
-async fn an_index_write_that_lands_late_never_moves_progress_back() {
+async fn a_late_index_write_never_moves_progress_back() {
     let (archive, proxy) = Archive::behind_proxy().await;
     let log = Log::with_records("orders", 200);
-    let (slow, quick) = (archive.sidecar().await, archive.sidecar().await);
+    let slow = archive.sidecar().await;
+    let quick = archive.sidecar().await;
 
     let overtake = async {
         quick.roll_at(&log, &[100, 200]).await;
@@ -166,7 +174,8 @@ async fn an_index_write_that_lands_late_never_moves_progress_back() {
 async fn two_attempts_at_one_id_never_share_an_object() {
     let (archive, proxy) = Archive::behind_proxy().await;
     let segment = Segment::of_size("orders", 100 * KIB);
-    let (slow, quick) = (archive.sidecar().await, archive.sidecar().await);
+    let slow = archive.sidecar().await;
+    let quick = archive.sidecar().await;
 
     let overtake = async { quick.copy(&segment).await.unwrap() };
     proxy.once(on(Op::Put, ".meta"), Fault::Hold).interpose(slow.copy(&segment), overtake).await.unwrap();

@@ -1,4 +1,4 @@
-//! An upload never stalls in silence, and one partition's trouble stays its own.
+//! Tests that a stalled upload is retried or reported, and that a failing partition does not hold up the others.
 
 use std::fs;
 
@@ -44,7 +44,8 @@ async fn a_stalled_upload_is_visible_and_holds_up_no_other() {
     const AGE: &str = "coldlog_oldest_upload_age_seconds";
     let (archive, proxy) = Archive::behind_proxy().await;
     let sidecar = archive.sidecar().await;
-    let (stalled, other) = (Segment::of_size("stalled", 9 * MIB), Segment::of_size("other", 9 * MIB));
+    let stalled = Segment::of_size("stalled", 9 * MIB);
+    let other = Segment::of_size("other", 9 * MIB);
 
     let hold = proxy.always(on(Op::UploadPart, "stalled"), Fault::Hold);
     let meanwhile = async {
@@ -97,7 +98,7 @@ async fn a_failing_partition_is_named_starves_no_other_and_catches_up() {
 }
 
 #[tokio::test]
-async fn a_source_that_is_gone_fails_by_name_and_leaves_a_reported_gap() {
+async fn a_missing_source_file_is_named_and_leaves_a_reported_gap() {
     let archive = Archive::directory().await;
     let sidecar = archive.sidecar().await;
     let log = Log::with_records("orders", 300);
@@ -119,7 +120,8 @@ async fn a_source_that_is_gone_fails_by_name_and_leaves_a_reported_gap() {
 async fn a_source_may_be_deleted_while_its_upload_waits_for_a_slot() {
     let (archive, proxy) = Archive::behind_proxy().await;
     let sidecar = archive.node().set("upload", "slots", 1).serve().await;
-    let (running, waiting) = (Segment::of_size("running", KIB), Segment::of_size("waiting", KIB));
+    let running = Segment::of_size("running", KIB);
+    let waiting = Segment::of_size("waiting", KIB);
     let path = write_segment(&sidecar.node.log_dir(), &waiting);
 
     let hold = proxy.always(on(Op::Put, ".log"), Fault::Hold);

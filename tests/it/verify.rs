@@ -1,4 +1,4 @@
-//! `coldlog verify`, its repair, and the scrub.
+//! Tests `coldlog verify`, its `--repair` flag, and the background scrub.
 
 use serde_json::{Value, json};
 
@@ -12,7 +12,7 @@ use crate::support::{
     wait::until,
 };
 
-/// The kind and the start offset of each problem.
+/// Returns the kind and the start offset of each problem.
 fn problems(report: &Value) -> Value {
     report["problems"]
         .as_array()
@@ -32,7 +32,7 @@ async fn flip_a_byte(archive: &Archive, key: &str) {
     archive.put(key, bytes.into()).await;
 }
 
-async fn names_each_fault(archive: Archive) {
+async fn assert_each_fault_is_named(archive: Archive) {
     let mut log = Log::new("orders");
     let segments = [(); 8].map(|()| log.append(10).roll());
     archive.seed(segments.iter().filter(|segment| segment.offsets.start != 60)).await;
@@ -42,7 +42,8 @@ async fn names_each_fault(archive: Archive) {
     archive.put(&short, segments[2].bytes.slice(1..)).await;
     flip_a_byte(&archive, &object(&archive, &segments[3], ".meta").await).await;
     flip_a_byte(&archive, &object(&archive, &segments[4], ".log").await).await;
-    let (node, before) = (archive.node(), archive.keys("").await);
+    let node = archive.node();
+    let before = archive.keys("").await;
 
     let quick = node.run(&["verify", "--json"]).await.exited(1, &[]).json();
     assert_eq!(problems(&quick), json!([["missing", 0], ["missing", 10], ["short", 20], ["corrupt", 30], ["gap", 60]]));
@@ -55,17 +56,17 @@ async fn names_each_fault(archive: Archive) {
 
 #[tokio::test]
 async fn each_fault_is_named_in_a_directory() {
-    names_each_fault(Archive::directory().await).await;
+    assert_each_fault_is_named(Archive::directory().await).await;
 }
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
 async fn each_fault_is_named_in_minio() {
-    names_each_fault(Archive::minio().await).await;
+    assert_each_fault_is_named(Archive::minio().await).await;
 }
 
 #[tokio::test]
-async fn a_deep_check_opens_every_transform_and_any_check_names_a_missing_key() {
+async fn a_deep_verify_decrypts_and_decompresses_and_any_verify_names_a_missing_key() {
     let stores = Stores::directories().await;
     stores.node(SEALED).serve().await.copy(&Segment::of_size("payments.eu", 3 * MIB)).await.unwrap();
     stores.node("").run(&["verify", "--deep"]).await.succeeded();
@@ -76,15 +77,17 @@ async fn a_deep_check_opens_every_transform_and_any_check_names_a_missing_key() 
 }
 
 #[tokio::test]
-async fn repair_rebuilds_a_lost_index_and_revives_nothing() {
+async fn repair_rebuilds_a_lost_index_without_restoring_deleted_segments() {
     let stores = Stores::directories().await;
     let node = || stores.node(&format!("{SEALED}\nkeep_deleted = '1d'"));
-    let (sidecar, trimmed, mut kafkas) =
-        (node().serve().await, Log::with_records("payments.a", 200), Log::new("payments.b"));
+    let sidecar = node().serve().await;
+    let trimmed = Log::with_records("payments.a", 200);
+    let mut from_plugin = Log::new("payments.b");
     sidecar.roll_at(&trimmed, &[0, 100]).await;
     sidecar.roll_at(&trimmed, &[50, 200]).await;
     sidecar.trim(&trimmed, 100).await.unwrap();
-    let (deleted, kept) = (kafkas.append(10).roll(), kafkas.append(10).roll());
+    let deleted = from_plugin.append(10).roll();
+    let kept = from_plugin.append(10).roll();
     for segment in [&deleted, &kept] {
         sidecar.copy(segment).await.unwrap();
     }
@@ -99,7 +102,7 @@ async fn repair_rebuilds_a_lost_index_and_revives_nothing() {
     assert_eq!(node.run(&["verify", "--repair", "--deep", "--json"]).await.succeeded().json()["repaired"], 2);
     assert_eq!(offsets(&node, "payments.a").await, (100..200).collect::<Vec<_>>());
     assert_eq!(offsets(&node, "payments.b").await, (10..20).collect::<Vec<_>>());
-    // What keep_deleted promised outlasts the loss of the index.
+    // The segments that `keep_deleted` retains survive the loss of the index.
     assert_eq!(node.run(&["cat", "payments.b", "--include-deleted"]).await.offsets(), (0..20).collect::<Vec<_>>());
 }
 
@@ -118,8 +121,9 @@ async fn a_lost_index_is_named_by_every_reader_and_not_rebuilt_without_every_sto
 }
 
 #[tokio::test]
-async fn a_repair_names_what_it_could_not_put_back() {
-    let (archive, mut log) = (Archive::directory().await, Log::new("orders"));
+async fn repair_reports_the_segments_that_it_could_not_index() {
+    let archive = Archive::directory().await;
+    let mut log = Log::new("orders");
     let segments = [(); 4].map(|()| log.append(10).roll());
     archive.seed(&segments).await;
     archive.remove("index/").await;
@@ -133,8 +137,9 @@ async fn a_repair_names_what_it_could_not_put_back() {
 }
 
 #[tokio::test]
-async fn the_scrub_finds_rot_and_notices_when_it_is_mended() {
-    let (archive, segment) = (Archive::directory().await, Log::with_records("orders", 10).roll());
+async fn the_scrub_finds_corruption_and_clears_it_once_repaired() {
+    let archive = Archive::directory().await;
+    let segment = Log::with_records("orders", 10).roll();
     archive.seed([&segment]).await;
     let key = archive.key(".log").await;
     flip_a_byte(&archive, &key).await;

@@ -1,4 +1,4 @@
-//! A new, private archive, and access to its objects behind the sidecar's back.
+//! Creates an archive for one test, and reads and changes its objects directly, without going through coldlog.
 
 use std::{
     env, fs,
@@ -12,43 +12,49 @@ use tempfile::TempDir;
 
 use super::{kafka::segment::Segment, node::Node, proxy::Proxy, sidecar::Sidecar, wait::bounded};
 
+/// The store that holds a test's archive: a temporary directory, or a random prefix in MinIO.
 pub enum Archive {
     Directory(TempDir),
     S3(Bucket),
 }
 
+/// The location of an archive in MinIO.
 pub struct Bucket {
-    /// Goes straight to MinIO.
+    /// A client that connects to MinIO directly, bypassing any proxy.
     pub client: aws_sdk_s3::Client,
     pub name: String,
-    /// Ends in a slash.
+    /// The archive's key prefix, which ends in a slash.
     pub prefix: String,
-    /// Where sidecars send their requests.
+    /// The endpoint that sidecars use, which is either MinIO or the proxy.
     pub endpoint: String,
 }
 
 impl Archive {
+    /// Creates an initialized archive in a temporary directory.
     pub async fn directory() -> Self {
         Self::absent().init().await
     }
 
-    /// A directory store in which nothing has made an archive yet.
+    /// Creates an empty directory store on which `coldlog init` has not run.
+    // RENAME uninitialized
     pub fn absent() -> Self {
         Self::Directory(TempDir::new().unwrap())
     }
 
+    /// Creates an initialized archive in MinIO.
     pub async fn minio() -> Self {
         Self::minio_at(minio_endpoint()).await
     }
 
-    /// An archive in MinIO that every sidecar reaches through the proxy.
+    /// Creates an archive in MinIO that every sidecar reaches through the returned proxy.
     pub async fn behind_proxy() -> (Self, Proxy) {
         let proxy = Proxy::start(&minio_endpoint()).await;
         (Self::minio_at(proxy.endpoint()).await, proxy)
     }
 
     async fn minio_at(endpoint: String) -> Self {
-        let (name, prefix) = (required("COLDLOG_TEST_S3_BUCKET"), format!("{:016x}/", rand::random::<u64>()));
+        let name = required("COLDLOG_TEST_S3_BUCKET");
+        let prefix = format!("{:016x}/", rand::random::<u64>());
         Self::S3(Bucket { client: s3_client(&minio_endpoint()), name, prefix, endpoint }).init().await
     }
 
@@ -57,12 +63,13 @@ impl Archive {
         self
     }
 
-    /// A machine with an empty data dir and an empty log dir. Its sidecar sends only the requests that a test causes.
+    /// Returns a new node that uses this archive, with an empty data dir and log dir. Its control interval is one hour,
+    /// so its sidecar sends only the store requests that a test causes.
     pub fn node(&self) -> Node {
         self.add_to(Node::new(), "default").set("control", "interval", "1h")
     }
 
-    /// Gives a node this store under a name.
+    /// Adds this store to a node's configuration under `name`.
     pub fn add_to(&self, node: Node, name: &str) -> Node {
         let table = &format!("stores.{name}");
         match self {
@@ -74,12 +81,12 @@ impl Archive {
         }
     }
 
-    /// A sidecar that knows nothing but the store's address.
+    /// Starts a sidecar on a new node, so it has no cache and no local state.
     pub async fn sidecar(&self) -> Sidecar {
         self.node().serve().await
     }
 
-    /// Copies segments in through a sidecar of their own, so that all others find them cold.
+    /// Uploads segments through a temporary sidecar, so that no other sidecar has them cached.
     pub async fn seed<'a>(&self, segments: impl IntoIterator<Item = &'a Segment>) {
         let sidecar = self.sidecar().await;
         for segment in segments {
@@ -88,12 +95,13 @@ impl Archive {
         sidecar.stop().await;
     }
 
+    /// Returns the MinIO location. Panics if the archive is in a directory.
     pub fn bucket(&self) -> &Bucket {
         let Self::S3(bucket) = self else { panic!("the archive is not in S3") };
         bucket
     }
 
-    /// The keys that contain `part`, in order and relative to the archive.
+    /// Returns the keys that contain `part`, sorted and relative to the archive's root.
     pub async fn keys(&self, part: &str) -> Vec<String> {
         let mut keys: Vec<String> = match self {
             Self::Directory(root) => {
@@ -112,18 +120,19 @@ impl Archive {
         keys
     }
 
-    /// Every key but the heartbeats.
+    /// Returns every key except those of sidecar heartbeats.
     pub async fn contents(&self) -> Vec<String> {
         self.keys("").await.into_iter().filter(|key| !key.starts_with("control/sidecars/")).collect()
     }
 
-    /// The one key that contains `part`.
+    /// Returns the key that contains `part`, and asserts that there is exactly one.
     pub async fn key(&self, part: &str) -> String {
         let mut keys = self.keys(part).await;
         assert_eq!(keys.len(), 1, "keys with {part:?}: {keys:?}");
         keys.remove(0)
     }
 
+    /// Reads an object.
     pub async fn get(&self, key: &str) -> Bytes {
         match self {
             Self::Directory(root) => fs::read(root.path().join(key)).unwrap().into(),
@@ -134,6 +143,7 @@ impl Archive {
         }
     }
 
+    /// Writes or overwrites an object.
     pub async fn put(&self, key: &str, bytes: Bytes) {
         match self {
             Self::Directory(root) => fs::write(root.path().join(key), bytes).unwrap(),
@@ -159,7 +169,8 @@ impl Archive {
         }
     }
 
-    /// A copy in a directory, in which every object and tombstone is two days old.
+    /// Copies the archive into a directory, and backdates every object and tombstone by two days.
+    // RENAME aged_copy
     pub async fn aged(&self) -> Self {
         const AGE: Duration = Duration::from_secs(2 * 24 * 3600);
         let root = TempDir::new().unwrap();
@@ -183,13 +194,16 @@ impl Archive {
     }
 }
 
+/// Returns the paths of all files under a directory, recursively.
 pub fn files_under(dir: &Path) -> Vec<PathBuf> {
     let paths = fs::read_dir(dir).into_iter().flatten().map(|entry| entry.unwrap().path());
     paths.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
 }
 
+/// Returns an S3 client for `endpoint`, with the test credentials.
 pub fn s3_client(endpoint: &str) -> aws_sdk_s3::Client {
-    let (key, secret) = (required("AWS_ACCESS_KEY_ID"), required("AWS_SECRET_ACCESS_KEY"));
+    let key = required("AWS_ACCESS_KEY_ID");
+    let secret = required("AWS_SECRET_ACCESS_KEY");
     let config = aws_sdk_s3::Config::builder()
         .behavior_version(BehaviorVersion::latest())
         .credentials_provider(Credentials::new(key, secret, None, None, "environment"))
@@ -199,10 +213,13 @@ pub fn s3_client(endpoint: &str) -> aws_sdk_s3::Client {
     aws_sdk_s3::Client::from_conf(config.build())
 }
 
+/// Returns the address of the MinIO server that `scripts/with-servers` started.
 pub fn minio_endpoint() -> String {
     required("COLDLOG_TEST_S3_ENDPOINT")
 }
 
+/// Returns an environment variable that `scripts/with-servers` sets. Panics if it is not set.
+// RENAME required_env
 pub fn required(variable: &str) -> String {
     env::var(variable).unwrap_or_else(|_| panic!("{variable} is not set: run this under scripts/with-servers"))
 }

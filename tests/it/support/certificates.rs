@@ -1,10 +1,12 @@
-//! A certificate authority of the test's own.
+//! A certificate authority that tests create to issue TLS certificates.
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, SanType};
 
+/// A self-signed certificate authority.
 pub struct Authority(CertifiedIssuer<'static, KeyPair>);
 
-/// In PEM.
+/// A certificate and its private key, both in PEM.
+// RENAME IssuedCertificate
 pub struct Issued {
     pub certificate: String,
     pub key: String,
@@ -18,15 +20,17 @@ impl Authority {
         Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
     }
 
+    /// Returns the authority's own certificate in PEM.
     pub fn pem(&self) -> String {
         self.0.pem()
     }
 
-    /// For a DNS name, an IP address or a URI.
+    /// Issues a certificate for a DNS name, an IP address or a URI.
     pub fn issue(&self, name: &str) -> Issued {
         self.issue_until(name, 4000)
     }
 
+    /// Issues a certificate that expires at the start of `year`.
     pub fn issue_until(&self, name: &str, year: i32) -> Issued {
         let mut params = CertificateParams::new([name.to_owned()]).unwrap();
         if name.contains("://") {

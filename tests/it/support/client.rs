@@ -1,4 +1,4 @@
-//! The gRPC calls, each as one bounded step.
+//! A gRPC client for the sidecar, with one method for each call and a timeout on every step.
 
 use std::{iter, ops::Range};
 
@@ -29,6 +29,7 @@ use super::{
 
 type Result<T> = std::result::Result<T, Status>;
 
+/// A connection to a sidecar.
 #[derive(Clone)]
 pub struct Client {
     pub channel: Channel,
@@ -55,16 +56,18 @@ impl Client {
     }
 }
 
-/// The `Segments` service.
+/// The calls of the `Segments` service that concern one segment.
 impl Client {
     pub fn segments(&self) -> SegmentsClient<Channel> {
         SegmentsClient::new(self.channel.clone())
     }
 
+    /// Copies a segment by streaming its bytes.
     pub async fn copy(&self, segment: &Segment) -> Result<()> {
         self.send_copy(segment.copy_header(segment.streamed()), segment.bytes.clone()).await
     }
 
+    /// Copies a segment that the sidecar reads from a file.
     pub async fn copy_file(&self, segment: &Segment, file: LogSource) -> Result<()> {
         self.send_copy(segment.copy_header(file), Bytes::new()).await
     }
@@ -75,6 +78,7 @@ impl Client {
         reply(self.segments().copy(stream::iter(requests))).await.map(drop)
     }
 
+    /// Starts a read and returns its stream.
     pub async fn open(&self, segment: &Segment, position: usize, length: Option<usize>) -> Result<Reader> {
         let length = length.map(|length| length as u64);
         let request =
@@ -90,24 +94,25 @@ impl Client {
         self.open(segment, 0, None).await?.rest().await
     }
 
+    /// Reads the whole segment, and asserts that the bytes are right.
     pub async fn assert_reads(&self, segment: &Segment) {
         assert_same_bytes(&self.read_all(segment).await.unwrap(), &segment.bytes);
     }
 
-    /// Reads a range, which may reach past the end, and checks it.
+    /// Reads a range, which may reach past the segment's end, and asserts that the bytes are right.
     pub async fn assert_reads_range(&self, segment: &Segment, range: Range<usize>) {
         let read = self.read(segment, range.start, range.len()).await.unwrap();
         assert_same_bytes(&read, &segment.bytes[range.start..range.end.min(segment.bytes.len())]);
     }
 
-    /// Reads a segment through as Kafka does, with a new call for each step.
+    /// Reads and checks the whole segment as Kafka does, with a new call for every `step` bytes.
     pub async fn assert_reads_in_steps(&self, segment: &Segment, step: usize) {
         for position in (0..segment.bytes.len()).step_by(step) {
             self.assert_reads_range(segment, position..position + step).await;
         }
     }
 
-    /// `None` if the segment has no such file.
+    /// Reads an index file. Returns `None` if the segment has no such file.
     pub async fn read_index(&self, segment: &Segment, kind: IndexKind) -> Result<Option<Bytes>> {
         let request = ReadIndexRequest { segment: Some(segment.name()), kind: kind.into() };
         let mut stream = reply(self.segments().read_index(request)).await?;
@@ -126,7 +131,7 @@ impl Client {
     }
 }
 
-/// The calls of `Segments` that are about a whole partition.
+/// The calls of the `Segments` service that concern a whole partition.
 impl Client {
     pub async fn delete_all(&self, log: &Log, topic_deleted: bool, keep_if_stored_after_ms: i64) -> Result<()> {
         let request =
@@ -134,7 +139,7 @@ impl Client {
         reply(self.segments().delete_all(request)).await.map(drop)
     }
 
-    /// Reports a broker whose replicas are these logs, each of which starts where its first epoch does.
+    /// Calls `Report` as a broker that has these logs. Each log's start offset is that of its first leader epoch.
     pub async fn report(&self, logs: &[&Log]) {
         let files = |log: &&Log| ReplicaFiles {
             partition: Some(log.partition.clone()),
@@ -145,6 +150,7 @@ impl Client {
     }
 }
 
+/// The response stream of a `Read` call.
 pub struct Reader(Streaming<ReadResponse>);
 
 impl Reader {
@@ -153,6 +159,7 @@ impl Reader {
         Ok(data.inspect(|data| assert!((1..=MIB).contains(&data.len()), "a message of {} bytes", data.len())))
     }
 
+    /// Reads the stream to its end.
     pub async fn rest(mut self) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         while let Some(data) = self.next().await? {
@@ -162,20 +169,20 @@ impl Reader {
     }
 }
 
-/// The `Tiering` service, as called by the replica that holds `log`: with its epoch and its history.
+/// The calls of the `Tiering` service. Each is made as the replica that holds `log`, with that log's leader epochs.
 impl Client {
     pub fn tiering(&self) -> TieringClient<Channel> {
         TieringClient::new(self.channel.clone()).max_decoding_message_size(128 * MIB)
     }
 
-    /// Returns whether anything was stored.
+    /// Calls `Roll` for a range of the log. Returns true if the segment was stored.
     pub async fn roll(&self, log: &Log, offsets: Range<i64>) -> Result<bool> {
         let segment = log.segment(offsets);
         let header = RollHeader { epochs: log.epochs.clone(), ..segment.roll_header(log.epoch(), segment.streamed()) };
         self.send_roll(header, segment.bytes).await
     }
 
-    /// Rolls a new segment between each two neighbouring offsets.
+    /// Rolls one segment for each pair of adjacent boundaries, and asserts that each is stored.
     pub async fn roll_at(&self, log: &Log, boundaries: &[i64]) {
         for pair in boundaries.windows(2) {
             assert!(self.roll(log, pair[0]..pair[1]).await.unwrap(), "{pair:?} was not stored");
@@ -188,12 +195,13 @@ impl Client {
         Ok(reply(self.tiering().roll(stream::iter(requests))).await?.stored)
     }
 
-    /// Asks as a follower does.
+    /// Calls `GetProgress` as a follower.
     pub async fn progress(&self, log: &Log, local_start_offset: i64) -> Result<GetProgressResponse> {
         self.send_progress(progress_request(log, local_start_offset)).await
     }
 
-    /// Asks as the leader does, which fences older ones.
+    /// Calls `GetProgress` as the leader, which fences older leaders.
+    // RENAME progress_as_leader
     pub async fn lead(&self, log: &Log, local_start_offset: i64) -> Result<GetProgressResponse> {
         let leader_epoch = Some(log.epoch());
         self.send_progress(GetProgressRequest { leader_epoch, ..progress_request(log, local_start_offset) }).await
@@ -207,9 +215,10 @@ impl Client {
         reply(self.tiering().fetch(request)).await
     }
 
-    /// Fetches until no more comes, and returns the answers joined into one.
+    /// Fetches until the offset stops advancing, and returns the responses joined into one.
     pub async fn fetch_all(&self, mut request: FetchRequest) -> Result<FetchResponse> {
-        let (mut batches, mut aborted) = (Vec::new(), Vec::new());
+        let mut batches = Vec::new();
+        let mut aborted = Vec::new();
         bounded("the last fetch", async {
             loop {
                 let response = self.fetch(request.clone()).await?;
@@ -226,7 +235,7 @@ impl Client {
         .await
     }
 
-    /// Asserts that a consumer starting at `offsets` gets those batches of `log`, each once, and no more.
+    /// Asserts that a consumer that starts at `offsets.start` gets exactly those batches of `log`, each once.
     pub async fn assert_fetches(&self, log: &Log, offsets: Range<i64>) {
         let fetched = self.fetch_all(committed(log, offsets.start)).await.unwrap();
         assert_eq!(fetched.next_offset, offsets.end);
@@ -251,19 +260,23 @@ impl Client {
     }
 }
 
+/// Builds a follower's `GetProgress` request.
 pub fn progress_request(log: &Log, local_start_offset: i64) -> GetProgressRequest {
     let partition = Some(log.partition.clone());
     GetProgressRequest { partition, leader_epoch: None, local_start_offset, epochs: log.epochs.clone() }
 }
 
+/// Builds a read-committed fetch request.
 pub fn committed(log: &Log, offset: i64) -> FetchRequest {
     FetchRequest { partition: Some(log.partition.clone()), offset, epochs: log.epochs.clone(), ..Default::default() }
 }
 
+/// Builds a read-uncommitted fetch request.
 pub fn uncommitted(log: &Log, offset: i64) -> FetchRequest {
     FetchRequest { isolation: Isolation::ReadUncommitted.into(), ..committed(log, offset) }
 }
 
+/// Awaits a call with a timeout, and returns its response message.
 pub async fn reply<T>(call: impl Future<Output = Result<Response<T>>>) -> Result<T> {
     bounded("the sidecar's reply", call).await.map(Response::into_inner)
 }

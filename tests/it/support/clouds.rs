@@ -1,4 +1,4 @@
-//! An archive in any of the three clouds' test servers, behind the proxy, and credentials for it.
+//! Creates archives and credentials on the test servers for S3, Azure and GCS, behind the proxy.
 
 use std::fs;
 
@@ -14,6 +14,7 @@ use super::{
     proxy::Proxy,
 };
 
+/// A cloud provider whose object store a test server emulates.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Cloud {
     S3,
@@ -21,15 +22,17 @@ pub enum Cloud {
     Gcs,
 }
 
+/// An initialized archive on one cloud's test server, behind a proxy.
+// RENAME CloudArchive
 pub struct Remote {
     pub cloud: Cloud,
     pub proxy: Proxy,
-    /// The real server's `http://HOST:PORT`.
+    /// The `http://HOST:PORT` of the server behind the proxy.
     pub server: String,
     pub url: String,
 }
 
-/// The text of a `credentials_file`, and a part of it that must never be shown.
+/// The text of a `credentials_file`, and a secret in it that coldlog must never print.
 pub struct Login {
     pub text: String,
     pub secret: String,
@@ -56,29 +59,33 @@ impl Remote {
         remote
     }
 
+    /// Returns a node that has valid credentials for the archive.
     pub async fn node(&self) -> Node {
         self.node_with(&self.login().await.text)
     }
 
-    /// They are in the file `credentials`, and nowhere else.
+    /// Returns a node whose only credentials are `credentials`, which it reads from a file of that name.
     pub fn node_with(&self, credentials: &str) -> Node {
         let node = self.node_without_credentials().set("stores.default", "credentials_file", "credentials");
         fs::write(node.root().join("credentials"), credentials).unwrap();
         node
     }
 
-    /// The caller has to give it some, or it would ask a metadata service.
+    /// Returns a node with no credentials. The caller must add some, or the node would contact a cloud metadata
+    /// service.
     pub fn node_without_credentials(&self) -> Node {
         let node = Node::new().env("AWS_ACCESS_KEY_ID", "").env("AWS_SECRET_ACCESS_KEY", "");
         self.by_way_of(&self.proxy.endpoint(), node.set("stores.default", "url", self.url.as_str()))
     }
 
+    /// Points the node's store at `origin`.
+    // RENAME with_endpoint
     pub fn by_way_of(&self, origin: &str, node: Node) -> Node {
         let path = if self.cloud == Cloud::Azure { azure_field("AccountName") } else { String::new() };
         node.set("stores.default", "endpoint", format!("{origin}/{path}"))
     }
 
-    /// A different one each time.
+    /// Returns new, valid credentials, which differ on each call.
     pub async fn login(&self) -> Login {
         match self.cloud {
             Cloud::S3 => s3_login(&minio_session(None).await),
@@ -92,7 +99,7 @@ impl Remote {
     }
 }
 
-/// Temporary keys from MinIO's own STS.
+/// Returns temporary keys from MinIO's STS, restricted by `policy` if one is given.
 pub async fn minio_session(policy: Option<Value>) -> Credentials {
     let root = Credentials::new(required("AWS_ACCESS_KEY_ID"), required("AWS_SECRET_ACCESS_KEY"), None, None, "root");
     let config: SdkConfig = aws_config::defaults(BehaviorVersion::latest())
@@ -107,14 +114,17 @@ pub async fn minio_session(policy: Option<Value>) -> Credentials {
     Credentials::new(keys.access_key_id, keys.secret_access_key, Some(keys.session_token), None, "sts")
 }
 
+/// Formats temporary S3 keys as a credentials file.
 pub fn s3_login(keys: &Credentials) -> Login {
-    let (id, secret, token) = (keys.access_key_id(), keys.secret_access_key(), keys.session_token().unwrap());
+    let id = keys.access_key_id();
+    let secret = keys.secret_access_key();
+    let token = keys.session_token().unwrap();
     let text =
         format!("[default]\r\naws_access_key_id={id}\r\naws_secret_access_key={secret}\r\naws_session_token={token}");
     Login { text, secret: secret.into() }
 }
 
-/// For the test's container.
+/// Returns a shared access signature (SAS) for the test container.
 pub fn azure_sas(permissions: &str) -> Login {
     let expiry = format!("{}-01-01T00:00:00Z", rand::random_range(3000..9999));
     let container = format!("/blob/{}/{}", azure_field("AccountName"), required("COLDLOG_TEST_AZURE_CONTAINER"));

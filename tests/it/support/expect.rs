@@ -1,8 +1,8 @@
-//! Assertions whose failures stay readable when megabytes are involved.
+//! Assertions whose failure messages stay readable for large data.
 
 use tonic::{Code, Status};
 
-/// Asserts that a call failed with `code`, and that its message has each of `words`, in any case.
+/// Asserts that a call failed with `code`, and that its message contains each of `words`, ignoring case.
 #[track_caller]
 pub fn assert_fails<T>(result: Result<T, Status>, code: Code, words: &[&str]) -> Status {
     let Err(status) = result else { panic!("expected {code:?} naming {words:?}, but the call succeeded") };
@@ -11,6 +11,7 @@ pub fn assert_fails<T>(result: Result<T, Status>, code: Code, words: &[&str]) ->
     status
 }
 
+/// Asserts that `text` contains each of `words`, ignoring case.
 #[track_caller]
 pub fn assert_mentions(text: &str, words: &[&str]) {
     for word in words {
@@ -18,6 +19,7 @@ pub fn assert_mentions(text: &str, words: &[&str]) {
     }
 }
 
+/// Asserts that two byte strings are equal. A failure prints only their lengths and the first position that differs.
 #[track_caller]
 pub fn assert_same_bytes(actual: &[u8], expected: &[u8]) {
     if actual != expected {
@@ -26,7 +28,8 @@ pub fn assert_same_bytes(actual: &[u8], expected: &[u8]) {
     }
 }
 
-/// Whether a failed copy promised that the segment is not in the index, which lets the broker delete the attempt.
+/// Returns true if a failed copy has the trailer `coldlog-indexed: no`, which lets the broker delete the attempt.
+// RENAME has_not_indexed_trailer
 pub fn says_not_indexed(status: &Status) -> bool {
     status.metadata().get("coldlog-indexed").is_some_and(|value| value == "no")
 }

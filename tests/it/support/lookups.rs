@@ -1,4 +1,4 @@
-//! The calls that Kafka's metadata manager makes.
+//! Makes the lookup calls that the plugin's metadata manager makes.
 
 use std::time::Instant;
 
@@ -10,7 +10,7 @@ use super::{
     wait::bounded,
 };
 
-/// A partition as a broker has it since its last change of leader.
+/// A partition as it is assigned to a broker, counted from its last leader change.
 pub struct Replica {
     client: Client,
     partition: Partition,
@@ -19,6 +19,7 @@ pub struct Replica {
 }
 
 impl Client {
+    /// Returns a replica whose last leader change happens now.
     pub fn replica(&self, partition: &Partition) -> Replica {
         Replica { client: self.clone(), partition: partition.clone(), since: Instant::now(), id: rand::random() }
     }
@@ -30,11 +31,12 @@ impl Client {
 }
 
 impl Replica {
-    /// Makes the next calls seem to have been on their way since it began.
+    /// Makes the next calls look as if they were sent when the assignment began, and were delayed in transit.
     pub fn delay_calls(&mut self) {
         self.since = Instant::now();
     }
 
+    // RENAME to_proto
     fn name(&self) -> Option<v1::Replica> {
         Some(v1::Replica {
             partition: Some(self.partition.clone()),
@@ -59,7 +61,8 @@ impl Replica {
 
     pub async fn list(&self, epoch: Option<i32>) -> Result<Vec<StoredSegment>, Status> {
         let request = v1::ListSegmentsRequest { replica: self.name(), epoch };
-        let (mut stream, mut segments) = (reply(self.client.segments().list_segments(request)).await?, Vec::new());
+        let mut stream = reply(self.client.segments().list_segments(request)).await?;
+        let mut segments = Vec::new();
         while let Some(message) = bounded("a listing", stream.message()).await? {
             segments.extend(message.segments);
         }

@@ -1,4 +1,5 @@
-//! What the tests and the benchmark share. None of it uses the sidecar's code, so a mistake there cannot hide here.
+//! Helpers that the integration tests and the benchmarks share. They use none of coldlog's own implementation, so that
+//! a bug in it cannot also hide in the test that should catch it.
 
 pub mod archive;
 pub mod certificates;

@@ -1,4 +1,4 @@
-//! One machine's configuration, data dir and log dir, and the `coldlog` commands run on it.
+//! Simulates one machine with a temporary directory, and runs `coldlog` commands on it.
 
 use std::{
     env, fs,
@@ -18,6 +18,7 @@ use super::{
     wait::{bounded, until},
 };
 
+/// One machine's configuration, environment variables, data dir and log dir.
 pub struct Node {
     root: TempDir,
     config: toml::Table,
@@ -46,7 +47,7 @@ impl Node {
         self
     }
 
-    /// Takes out a table, or one inside another.
+    /// Removes a table from the configuration. `table` may name a nested table, such as `keys.main`.
     pub fn without(mut self, table: &str) -> Self {
         let removed = match table.split_once('.') {
             Some((parent, name)) => self.config[parent].as_table_mut().unwrap().remove(name),
@@ -60,7 +61,7 @@ impl Node {
         self.config.to_string()
     }
 
-    /// Sets an environment variable for its commands.
+    /// Sets an environment variable for the node's commands.
     pub fn env(mut self, name: &str, value: &str) -> Self {
         self.variables.push((name.into(), value.into()));
         self
@@ -70,7 +71,8 @@ impl Node {
         self.set("stores.default", "request_timeout", timeout)
     }
 
-    /// Its sidecar takes up changes, and writes heartbeats, several times a second.
+    /// Names the node's sidecar, and makes it apply control commands and write heartbeats every 100 ms.
+    // RENAME fast_polling
     pub fn lively(self, name: &str) -> Self {
         self.set("control", "interval", "100ms").env("COLDLOG_NAME", name)
     }
@@ -91,11 +93,13 @@ impl Node {
         self.root().join("state")
     }
 
-    /// `coldlog` in this node's directory. A node with no settings passes neither `--config` nor `--data-dir`.
+    /// Builds a `coldlog` command that runs in this node's directory. If the node has no settings, the command gets
+    /// neither `--config` nor `--data-dir`.
     pub fn command(&self, args: &[&str]) -> Command {
         self.command_of(env!("CARGO_BIN_EXE_coldlog"), args)
     }
 
+    /// Builds a command like `command`, but for another binary.
     pub fn command_of(&self, program: &str, args: &[&str]) -> Command {
         const INHERITED: [&str; 5] =
             ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "RUST_LOG", "RUST_BACKTRACE", "LLVM_PROFILE_FILE"];
@@ -113,6 +117,7 @@ impl Node {
         command
     }
 
+    /// Runs `coldlog` with `args` until it exits.
     pub async fn run(&self, args: &[&str]) -> Outcome {
         Outcome::of(self.command(args)).await
     }
@@ -122,14 +127,15 @@ impl Node {
         self.run(&[&["tier", self.log_dir().to_str().unwrap(), "--json"], flags].concat()).await
     }
 
-    /// What `ls` says of a topic's first partition.
+    /// Returns the JSON that `coldlog ls` prints for a topic's first partition.
     pub async fn ls(&self, topic: &str) -> Value {
         self.run(&["ls", topic, "--json"]).await.succeeded().json()["partitions"][0].take()
     }
 
     /// Waits until `cat` prints exactly these offsets of the topic.
     pub async fn await_offsets(&self, topic: &str, offsets: Range<i64>) {
-        let (what, expected) = (format!("`cat` to print {offsets:?}"), Vec::from_iter(offsets));
+        let what = format!("`cat` to print {offsets:?}");
+        let expected = Vec::from_iter(offsets);
         until(&what, async || self.run(&["cat", topic]).await.offsets() == expected).await;
     }
 
@@ -146,14 +152,15 @@ impl Node {
         .await
     }
 
-    /// Runs a command that changes something, and waits until the live sidecars have taken that up.
+    /// Runs a control command, waits until every live sidecar has applied it, and returns the status at that point.
+    // RENAME run_until_applied
     pub async fn change(&self, args: &[&str]) -> Cluster {
         self.run(args).await.succeeded();
         let is_ready = |sidecar: &SidecarStatus| sidecar.up_to_date || sidecar.state != "live";
-        self.status_when("the change to be taken up", |cluster| cluster.sidecars.iter().all(is_ready)).await
+        self.status_when("the control command to be applied", |cluster| cluster.sidecars.iter().all(is_ready)).await
     }
 
-    /// Serves on loopback TCP, with access to the log dir.
+    /// Starts a sidecar on loopback TCP, with access to the node's log dir.
     pub async fn serve(self) -> Sidecar {
         let log_dir = self.log_dir();
         let flags = ["--listen", "127.0.0.1:0", "--http", "127.0.0.1:0", "--log-dir", log_dir.to_str().unwrap()];
@@ -161,6 +168,7 @@ impl Node {
     }
 }
 
+/// The exit code and output of a finished command.
 pub struct Outcome {
     pub code: Option<i32>,
     pub stdout: Vec<u8>,
@@ -178,7 +186,7 @@ impl Outcome {
         self.exited(0, &[])
     }
 
-    /// Asserts the exit code, and that standard error has each of `words`.
+    /// Asserts the exit code, and that standard error contains each of `words`.
     #[track_caller]
     pub fn exited(self, code: i32, words: &[&str]) -> Self {
         assert_eq!(self.code, Some(code), "{}", self.stderr);
@@ -198,7 +206,7 @@ impl Outcome {
         self.text().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 
-    /// The offsets of the records that `cat` printed.
+    /// Returns the offsets of the records that `cat` printed.
     pub fn offsets(&self) -> Vec<i64> {
         self.json_lines().iter().map(|record| record["offset"].as_i64().unwrap()).collect()
     }

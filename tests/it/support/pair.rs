@@ -1,7 +1,9 @@
-//! Two sidecars, `a` and `b`, that share nothing but their archive, and an operator's machine.
+//! Runs two sidecars on one archive, for tests of commands that apply to a whole cluster.
 
 use super::{archive::Archive, node::Node, sidecar::Sidecar};
 
+/// Two sidecars, named `a` and `b`, that share only their archive, and a third node for an operator's commands.
+// RENAME SidecarPair
 pub struct Pair {
     pub sidecars: [Sidecar; 2],
     pub operator: Node,
@@ -17,7 +19,7 @@ impl Pair {
         Self { sidecars, operator: node().lively("unused").env("USER", "ops") }
     }
 
-    /// Kills both, and starts them with empty data dirs.
+    /// Kills both sidecars, and restarts them with empty data dirs.
     pub async fn restart(self) -> Self {
         let [a, b] = self.sidecars;
         let nodes = [a.kill().await, b.kill().await];

@@ -1,4 +1,4 @@
-//! A running `coldlog` role, with a client of type `C` to which it dereferences. Dropping it kills the process.
+//! Starts, observes and stops long-running `coldlog` processes.
 
 use std::{fs, ops::Deref, path::PathBuf, process::Stdio, thread};
 
@@ -15,6 +15,8 @@ use super::{
     wait::{bounded, until},
 };
 
+/// A running `coldlog serve`, `replay` or `mirror`. It dereferences to its client of type `C`. Dropping it kills the
+/// process.
 pub struct Running<C = ()> {
     process: Child,
     client: C,
@@ -23,6 +25,7 @@ pub struct Running<C = ()> {
     pub node: Node,
 }
 
+/// The addresses that the process printed when it started.
 #[derive(Deserialize)]
 pub struct Addresses {
     #[serde(default)]
@@ -30,7 +33,7 @@ pub struct Addresses {
     pub http: Option<String>,
 }
 
-/// The process's log, which a failing test prints.
+/// The file that holds the process's log. The log is printed if the test fails.
 pub struct Stderr(PathBuf);
 
 impl Stderr {
@@ -48,7 +51,7 @@ impl Drop for Stderr {
 }
 
 impl Running {
-    /// Returns once it has said where it listens.
+    /// Starts `coldlog ROLE`, and returns once the process has printed its addresses.
     pub async fn spawn(node: Node, role: &str, flags: &[&str]) -> Self {
         let stderr = Stderr(node.root().join(format!("{role}.stderr")));
         let mut command = node.command(&[&[role, "--json"], flags].concat());
@@ -72,11 +75,12 @@ impl<C> Running<C> {
         self.process.id().unwrap()
     }
 
+    /// Sends SIGTERM without waiting for the process to exit.
     pub fn terminate(&self) {
         kill_process(Pid::from_raw(self.pid() as i32).unwrap(), Signal::TERM).unwrap();
     }
 
-    /// Stops it with SIGTERM, and asserts that it exits cleanly.
+    /// Stops the process with SIGTERM, and asserts that it exits cleanly.
     pub async fn stop(mut self) -> Node {
         self.terminate();
         let status = bounded("coldlog to stop", self.process.wait()).await.unwrap();
@@ -84,16 +88,18 @@ impl<C> Running<C> {
         self.node
     }
 
+    /// Kills the process with SIGKILL.
     pub async fn kill(mut self) -> Node {
         self.process.kill().await.unwrap();
         self.node
     }
 
+    /// Returns a page from the process's HTTP server.
     pub async fn page(&self, path: &str) -> String {
         http::get(self.addresses.http.as_ref().unwrap(), path).await
     }
 
-    /// The value of one series of `/metrics`, named with its labels.
+    /// Returns the value of one series in `/metrics`. `series` includes the labels.
     pub async fn metric(&self, series: &str) -> f64 {
         self.metric_if_any(series).await.unwrap_or_else(|| panic!("{series} is not in /metrics"))
     }

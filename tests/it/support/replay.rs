@@ -1,4 +1,5 @@
-//! A running `coldlog replay`, and a Kafka client that shows what real ones hide.
+//! Starts `coldlog replay`, and provides a low-level Kafka client that exposes the error codes that real clients handle
+//! internally.
 
 use bytes::{BufMut, Bytes, BytesMut};
 use kafka_protocol::{
@@ -27,6 +28,7 @@ pub const EARLIEST: i64 = -2;
 pub type Answer<T> = Result<T, ResponseError>;
 
 impl Node {
+    /// Starts a replay endpoint on loopback.
     pub async fn replay(self, flags: &[&str]) -> Running {
         Running::spawn(self, "replay", &[&["--listen", "127.0.0.1:0", "--http", "127.0.0.1:0"], flags].concat()).await
     }
@@ -37,20 +39,24 @@ impl Running {
         Connection { stream: TcpStream::connect(&self.addresses.listen).await.unwrap(), committed: false }
     }
 
+    /// Waits until the endpoint has counted `count` refusals with this cause.
     pub async fn await_refusals(&self, cause: &str, count: usize) {
         self.await_metric(&format!("coldlog_replay_refusals_total{{cause=\"{cause}\"}}"), count as f64).await;
     }
 }
 
+/// A connection to a replay endpoint.
 pub struct Connection {
     pub stream: TcpStream,
     committed: bool,
 }
 
+/// Converts a Kafka error code into a result.
 pub fn answer<T>(code: i16, value: T) -> Answer<T> {
     ResponseError::try_from_code(code).map_or(Ok(value), Err)
 }
 
+/// Encodes a request with its header and length prefix.
 pub fn frame<R: Request>(request: &R, version: i16) -> BytesMut {
     let mut body = BytesMut::new();
     let header = RequestHeader::default().with_request_api_key(R::KEY).with_request_api_version(version);
@@ -66,7 +72,7 @@ fn name(topic: &str) -> TopicName {
     TopicName(topic.to_owned().into())
 }
 
-/// From each of `offsets`, whose places are the partitions' numbers. It does not wait.
+/// Builds a fetch request that does not wait for data. Partition `n` is fetched from `offsets[n]`.
 pub fn fetch_request(topic: &str, offsets: &[i64], partition_max_bytes: usize) -> FetchRequest {
     let partitions = offsets.iter().zip(0..).map(|(offset, number)| {
         let partition = FetchPartition::default().with_partition(number).with_fetch_offset(*offset);
@@ -81,6 +87,7 @@ pub fn batches(partition: &PartitionData) -> Bytes {
 }
 
 impl Connection {
+    /// Switches the connection's requests to read committed.
     pub fn committed(self) -> Self {
         Self { committed: true, ..self }
     }
@@ -104,7 +111,7 @@ impl Connection {
         self.receive(version).await
     }
 
-    /// Asserts that the endpoint closes it, and gives how many bytes came first.
+    /// Waits for the endpoint to close the connection, and returns the number of bytes that arrived first.
     pub async fn await_close(mut self) -> usize {
         let mut rest = Vec::new();
         let _a_reset_is_a_close = bounded("the connection to close", self.stream.read_to_end(&mut rest)).await;
@@ -143,7 +150,8 @@ impl Connection {
         self.call(&request.with_isolation_level(self.committed.into()), 11).await.responses.remove(0).partitions
     }
 
-    /// From partition 0. Like a client, it asks again while it is told to, or while the store is still being read.
+    /// Fetches from partition 0. Like a real client, it retries after NOT_LEADER_OR_FOLLOWER, and after an empty reply
+    /// while the endpoint is still reading the store.
     pub async fn fetch(&mut self, topic: &str, offset: i64) -> Answer<PartitionData> {
         bounded("a fetch", async {
             loop {
@@ -159,7 +167,7 @@ impl Connection {
         .await
     }
 
-    /// The batches up to the end, or to the first error.
+    /// Reads partition 0 up to its end or the first error. Returns the batches, and the end offset or the error.
     pub async fn read_from(&mut self, topic: &str, mut offset: i64) -> (Vec<u8>, Answer<i64>) {
         let mut all = Vec::new();
         loop {
@@ -177,7 +185,7 @@ impl Connection {
         }
     }
 
-    /// As a consumer that is assigned partition 0, and has not joined the group.
+    /// Commits an offset for partition 0, as a consumer that has not joined the group.
     pub async fn commit(&mut self, group: &str, topic: &str, offset: i64) -> Answer<()> {
         let partitions = vec![OffsetCommitRequestPartition::default().with_committed_offset(offset)];
         let topics = vec![OffsetCommitRequestTopic::default().with_name(name(topic)).with_partitions(partitions)];

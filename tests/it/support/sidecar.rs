@@ -1,4 +1,4 @@
-//! A running `coldlog serve`.
+//! Starts `coldlog serve` and connects a gRPC client to it.
 
 use coldlog::v1::LogSource;
 use tonic::Status;
@@ -26,7 +26,7 @@ impl Sidecar {
         running.with_client(Client::connect(address).await)
     }
 
-    /// Kills it in the middle of a call, as soon as one of its requests meets `fault`, and then lifts the fault.
+    /// Makes a call, kills the sidecar as soon as one of its store requests hits `fault`, and then lifts the fault.
     pub async fn kill_at<T>(self, fault: Injection, call: impl AsyncFnOnce(Client) -> Result<T, Status>) -> Node {
         let (result, node) = tokio::join!(call(Client::clone(&self)), async {
             fault.await_hits(1).await;

@@ -1,4 +1,4 @@
-//! An archive over two stores, with two keys.
+//! Sets up an archive with two named stores and two encryption keys.
 
 use std::fs;
 
@@ -7,9 +7,12 @@ use tempfile::TempDir;
 
 use super::{archive::Archive, node::Node};
 
+/// A topic rule that compresses and encrypts `payments.*`, and stores it in `vault`.
+// RENAME ENCRYPTED_RULE
 pub const SEALED: &str =
     "[[topics]]\nmatch = 'payments.*'\nstore = 'vault'\ncompression = 'zstd'\nencryption_key = 'main'";
 
+/// An archive with the stores `default` and `vault`, and the keys `main` and `next`.
 pub struct Stores {
     pub default: Archive,
     pub vault: Archive,
@@ -17,11 +20,13 @@ pub struct Stores {
 }
 
 impl Stores {
+    /// Creates the archive with both stores in directories.
     pub async fn directories() -> Self {
         Self::around(Archive::absent()).await
     }
 
-    /// Adds a directory as the vault.
+    /// Creates the archive with the given default store, and a directory as `vault`.
+    // RENAME with_default_store
     pub async fn around(default: Archive) -> Self {
         let stores = Self { default, vault: Archive::absent(), keys: TempDir::new().unwrap() };
         fs::write(stores.keys.path().join("main"), BASE64_STANDARD.encode([1; 32])).unwrap();
@@ -30,7 +35,7 @@ impl Stores {
         stores
     }
 
-    /// With both stores, the keys `main` and `next`, and these further tables.
+    /// Returns a node that has both stores, both keys, and the additional TOML `tables`.
     pub fn node(&self, tables: &str) -> Node {
         let with_key =
             |node: Node, name| node.set(&format!("keys.{name}"), "file", self.keys.path().join(name).to_str().unwrap());
@@ -39,12 +44,14 @@ impl Stores {
 }
 
 impl Node {
+    /// Configures an encryption key whose 32 bytes all equal `byte`.
     pub fn key(self, name: &str, byte: u8) -> Self {
         fs::write(self.root().join(name), BASE64_STANDARD.encode([byte; 32])).unwrap();
         self.set(&format!("keys.{name}"), "file", name)
     }
 }
 
+/// Returns true if `bytes` contains `part`.
 pub fn contains(bytes: &[u8], part: &[u8]) -> bool {
     bytes.windows(part.len()).any(|window| window == part)
 }

@@ -1,12 +1,15 @@
-//! Encodes records in Kafka's three formats.
+//! Encodes records in Kafka's three message formats (magic 0, 1 and 2).
 
 use bytes::{BufMut, Bytes};
 
 use super::codec::Codec;
 
+/// The batch attribute that marks a transactional batch.
 pub const TRANSACTIONAL: i16 = 1 << 4;
+/// The batch attribute that marks a control batch.
 pub const CONTROL: i16 = 1 << 5;
 
+/// One Kafka record.
 #[derive(Clone, Debug, Default)]
 pub struct Record {
     pub offset: i64,
@@ -16,24 +19,27 @@ pub struct Record {
     pub headers: Vec<(&'static str, Option<Bytes>)>,
 }
 
+/// The encoding of a batch.
 #[derive(Clone, Copy, Debug)]
 pub struct Format {
     pub magic: u8,
     pub codec: Codec,
-    /// Attribute bits above the codec's.
+    /// The batch attributes, apart from the codec's bits.
     pub flags: i16,
     pub producer_id: i64,
 }
 
 impl Format {
+    /// An uncompressed, non-transactional batch of magic 2.
     pub const PLAIN: Self = Self { magic: 2, codec: Codec::None, flags: 0, producer_id: -1 };
 
-    /// Each magic with each codec that Kafka allows in it.
+    /// Returns every combination of magic and codec that Kafka allows.
     pub fn all() -> impl Iterator<Item = Self> {
         let pairs = (0..=2).flat_map(|magic| Codec::ALL.map(|codec| Self { magic, codec, ..Self::PLAIN }));
         pairs.filter(|format| format.magic == 2 || format.codec != Codec::Zstd)
     }
 
+    /// Encodes `records` as one batch, or as a message set for magic 0 and 1.
     pub fn encode(self, epoch: i32, records: &[Record]) -> Vec<u8> {
         if self.magic < 2 {
             return self.message_set(records);
@@ -45,9 +51,10 @@ impl Format {
         self.frame(epoch, records, &self.codec.compress(2, body))
     }
 
-    /// Puts a magic 2 header, which describes `records`, before a body that is already compressed.
+    /// Builds a magic 2 batch from a `body` that is already compressed, with a header that describes `records`.
     pub fn frame(self, epoch: i32, records: &[Record], body: &[u8]) -> Vec<u8> {
-        let (first, last) = (&records[0], &records[records.len() - 1]);
+        let first = &records[0];
+        let last = &records[records.len() - 1];
         let has_producer = self.producer_id >= 0;
         let mut batch = Vec::with_capacity(61 + body.len());
         batch.put_i64(first.offset);

@@ -1,14 +1,15 @@
-//! Compression as Kafka's producers do it.
+//! Compresses batches in the ways that Kafka's producers do.
 
 use std::io::Write;
 
+/// A compression codec, with each of its wire formats as a separate variant.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Codec {
     None,
     Gzip,
-    /// In xerial's framing, as the Java client writes it.
+    /// Snappy with xerial framing, which the Java client writes.
     SnappyFramed,
-    /// As librdkafka writes it.
+    /// Snappy without framing, which librdkafka writes.
     SnappyRaw,
     Lz4,
     Zstd,
@@ -17,7 +18,7 @@ pub enum Codec {
 impl Codec {
     pub const ALL: [Self; 6] = [Self::None, Self::Gzip, Self::SnappyFramed, Self::SnappyRaw, Self::Lz4, Self::Zstd];
 
-    /// The low three bits of a batch's attributes.
+    /// Returns the codec's id, which is the low three bits of a batch's attributes.
     pub fn id(self) -> u8 {
         match self {
             Self::None => 0,
@@ -38,7 +39,7 @@ impl Codec {
             }
             Self::SnappyFramed => {
                 let mut framed = b"\x82SNAPPY\0\0\0\0\x01\0\0\0\x01".to_vec();
-                // Blocks this small give even a short batch several of them.
+                // Small blocks make even a short batch span several of them.
                 for block in plain.chunks(64) {
                     let block = Self::SnappyRaw.compress(magic, block.to_vec());
                     framed.extend((block.len() as u32).to_be_bytes());
@@ -52,7 +53,7 @@ impl Codec {
                 encoder.write_all(&plain).unwrap();
                 let mut frame = encoder.finish().unwrap();
                 if magic == 0 {
-                    // Kafka before 0.10 wrongly took the frame's magic number into the header checksum.
+                    // Kafka before 0.10 wrongly included the frame's magic number in the header checksum.
                     frame[6] = (twox_hash::XxHash32::oneshot(0, &frame[..6]) >> 8) as u8;
                 }
                 frame

@@ -1,4 +1,4 @@
-//! Kafka's side of things: record batches, a partition's log, its segments, and the directories that hold them.
+//! Builds test data as Kafka would write it: record batches, partition logs, segments and log dirs.
 
 pub mod batch;
 pub mod codec;

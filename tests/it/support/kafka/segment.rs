@@ -10,6 +10,7 @@ use coldlog::v1::{
 
 use super::log::{Batch, Log, random_id};
 
+/// A closed segment, held in memory.
 #[derive(Clone)]
 pub struct Segment {
     pub partition: Partition,
@@ -23,19 +24,22 @@ pub struct Segment {
 }
 
 impl Segment {
-    /// The first segment of a new topic, of `size` bytes or a little less.
+    /// Creates the first segment of a new topic, with `size` bytes or a little less.
     pub fn of_size(topic: &str, size: usize) -> Self {
         Log::new(topic).fill(size).roll()
     }
 
+    /// Creates a segment from batches, and builds its index files.
     pub fn of_batches(partition: Partition, offsets: Range<i64>, epochs: &[EpochStart], batches: &[&Batch]) -> Self {
         let history: Vec<_> = epochs.iter().filter(|epoch| epoch.start_offset < offsets.end).copied().collect();
         let mut bytes = Vec::with_capacity(batches.iter().map(|batch| batch.bytes.len()).sum());
-        let (mut offset_index, mut time_index, mut transaction_index) = (Vec::new(), Vec::new(), Vec::new());
+        let mut offset_index = Vec::new();
+        let mut time_index = Vec::new();
+        let mut transaction_index = Vec::new();
         let mut max_timestamp = -1;
         for batch in batches {
             let last_offset = (batch.offsets.end - 1 - offsets.start) as i32;
-            // As with index.interval.bytes=1: an entry for each batch but the first.
+            // Like Kafka with index.interval.bytes=1, this indexes every batch except the first.
             if !bytes.is_empty() {
                 offset_index.put_i32(last_offset);
                 offset_index.put_i32(bytes.len() as i32);
@@ -61,7 +65,8 @@ impl Segment {
         Self { partition, id: random_id(), offsets, history, max_timestamp, bytes: bytes.into(), indexes }
     }
 
-    /// How the `Segments` service names it.
+    /// Returns the message that identifies the segment in the `Segments` service.
+    // RENAME to_proto
     pub fn name(&self) -> v1::Segment {
         let first = self.history.iter().rposition(|epoch| epoch.start_offset <= self.offsets.start).unwrap_or(0);
         let clip =
@@ -75,11 +80,12 @@ impl Segment {
         }
     }
 
-    /// The id as it appears in the store's keys.
+    /// Returns the segment's id as it appears in the store's keys.
     pub fn hex_id(&self) -> String {
         self.id.iter().map(|byte| format!("{byte:02x}")).collect()
     }
 
+    /// Returns the source description for streaming the segment's bytes.
     pub fn streamed(&self) -> LogSource {
         let from = log_source::From::Streamed(Streamed { crc32c: crc_fast::crc32_iscsi(&self.bytes) });
         LogSource { size: self.bytes.len() as u64, from: Some(from) }
@@ -108,13 +114,14 @@ impl Segment {
     }
 }
 
-/// The file at `path` as it is now, for the sidecar to read itself.
+/// Describes the file at `path`, with its current size and inode, for the sidecar to read directly.
 pub fn file_source(path: &Path) -> LogSource {
     let metadata = path.metadata().unwrap();
     let file = LocalFile { path: path.to_str().unwrap().into(), inode: Some(metadata.ino()) };
     LogSource { size: metadata.len(), from: Some(log_source::From::File(file)) }
 }
 
+/// Returns the text of a `leader-epoch-checkpoint` file.
 pub fn epoch_checkpoint(epochs: &[EpochStart]) -> String {
     let lines: String = epochs.iter().map(|epoch| format!("{} {}\n", epoch.epoch, epoch.start_offset)).collect();
     format!("0\n{}\n{lines}", epochs.len())

@@ -1,4 +1,4 @@
-//! Passes HTTP bodies on without copying them: whole, at a set pace, or in part.
+//! Relays HTTP bodies in full, at a limited rate, or in part.
 
 use std::{error, time::Duration};
 
@@ -11,14 +11,15 @@ use tokio::time::{Instant, sleep_until};
 pub type Error = Box<dyn error::Error + Send + Sync>;
 pub type Body = UnsyncBoxBody<Bytes, Error>;
 
-/// How far a late timer may be made up for. Without it, millisecond timers would hold the rate well under the cap.
+/// The most time that pacing makes up for after a late timer. Without this allowance, timers with millisecond
+/// resolution would keep the rate well below the limit.
 const CATCH_UP: Duration = Duration::from_millis(20);
 
 pub fn whole(bytes: impl Into<Bytes>) -> Body {
     Full::new(bytes.into()).map_err(Error::from).boxed_unsync()
 }
 
-/// Relays a body at no more than `bytes_per_second`, telling `count` of each piece.
+/// Relays a body at no more than `bytes_per_second`, and calls `count` with the size of each piece.
 pub fn paced(body: Incoming, bytes_per_second: Option<f64>, count: impl Fn(usize) + Send + 'static) -> Body {
     if body.is_end_stream() {
         return whole("");
@@ -40,12 +41,12 @@ pub fn paced(body: Incoming, bytes_per_second: Option<f64>, count: impl Fn(usize
     from_pieces(pieces)
 }
 
-/// The first half of a body, followed by whatever `then` ends in, if it ever does.
+/// Relays the first half of a body, and then fails with the error from `then`, or hangs if `then` never finishes.
 pub async fn first_half(body: Body, then: impl Future<Output = Error> + Send + 'static) -> Result<Body, Error> {
     let bytes = body.collect().await?.to_bytes();
     let half = stream::once(future::ok(bytes.slice(..bytes.len() / 2)));
     Ok(from_pieces(half.chain(stream::once(async {
-        // Lets hyper send the half before it learns of the error.
+        // Yielding lets hyper send the first half before it sees the error.
         tokio::task::yield_now().await;
         Err(then.await)
     }))))

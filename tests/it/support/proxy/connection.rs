@@ -1,4 +1,4 @@
-//! Serves one client connection over a store connection of its own.
+//! Serves one client connection of the proxy. Each has its own connection to the store.
 
 use std::{future, sync::Arc};
 
@@ -23,11 +23,11 @@ impl Connection {
         socket.set_nodelay(true).unwrap();
         let connection = Arc::new(Self { shared, store: Mutex::default() });
         let service = service_fn(|request| connection.clone().answer(request));
-        // Broken connections are this proxy's daily work.
+        // Errors are expected here, because the proxy breaks connections on purpose.
         let _ = server::conn::http1::Builder::new().serve_connection(TokioIo::new(socket), service).await;
     }
 
-    /// An error closes the client's connection.
+    /// Handles one request and applies any matching fault. Returning an error closes the client's connection.
     async fn answer(self: Arc<Self>, request: hyper::Request<Incoming>) -> Result<Response<Body>, Error> {
         let parsed = Request::parse(request.method(), request.uri(), request.headers());
         let hit = self.shared.rules.lock().iter_mut().find_map(|rule| rule.hit(&parsed));
@@ -75,7 +75,8 @@ impl Connection {
     }
 
     fn metered(&self, request: hyper::Request<Incoming>, entry: &Arc<Entry>) -> hyper::Request<Body> {
-        let (rate, entry) = (*self.shared.bytes_per_second.lock(), entry.clone());
+        let rate = *self.shared.bytes_per_second.lock();
+        let entry = entry.clone();
         request.map(|body| body::paced(body, rate, move |bytes| entry.update(|seen| seen.request_bytes += bytes)))
     }
 

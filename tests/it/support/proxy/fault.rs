@@ -1,4 +1,4 @@
-//! What can go wrong with a request, and the rules that say when it does.
+//! The faults that the proxy can inject, and the rules that select requests for them.
 
 use std::{
     pin::pin,
@@ -14,22 +14,23 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use super::request::{Matcher, Request};
 use crate::support::wait::{abandon, until};
 
+/// A way in which the proxy delays or breaks a request.
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
     Delay(Duration),
     /// The request waits until the rule is lifted. It then reaches the store even if its sender has gone.
     Hold,
-    /// The request is taken whole and never answered. The store does not see it.
+    /// The proxy reads the whole request and never answers. The store does not see the request.
     Hang,
-    /// The proxy stops reading the request in mid-body.
+    /// The proxy stops reading the request partway through its body.
     HangInRequest,
     /// The proxy answers with this status and body. The store does not see the request.
     Reply(u16, &'static str),
-    /// The store acts, and the connection closes with no reply.
+    /// The store executes the request, and the proxy closes the connection without a reply.
     DropReply,
-    /// Half of the reply's body comes, then nothing.
+    /// The proxy sends half of the reply's body, and then hangs.
     HangInReply,
-    /// Half of the reply's body comes, then the connection closes.
+    /// The proxy sends half of the reply's body, and then closes the connection.
     CutReply,
 }
 
@@ -50,12 +51,13 @@ pub(super) struct Rule {
 
 impl Rule {
     pub fn new(matcher: impl Matcher, fault: Fault, most_hits: usize) -> (Self, Injection) {
-        let (hits, lifted) = (Arc::<AtomicUsize>::default(), CancellationToken::new());
+        let hits = Arc::<AtomicUsize>::default();
+        let lifted = CancellationToken::new();
         let injection = Injection { fault, hits: hits.clone(), _lift: lifted.clone().drop_guard() };
         (Self { matcher: Box::new(matcher), fault, most_hits, hits, lifted }, injection)
     }
 
-    /// The fault to apply to this request, if any, with the signal that the rule is lifted.
+    /// Returns the fault to apply to this request, if any, and a token that is cancelled when the rule is lifted.
     pub fn hit(&mut self, request: &Request) -> Option<(Fault, CancellationToken)> {
         let applies = !self.lifted.is_cancelled() && self.hits.load(SeqCst) < self.most_hits && (self.matcher)(request);
         applies.then(|| {
@@ -65,7 +67,7 @@ impl Rule {
     }
 }
 
-/// A rule in force. Dropping it lifts the rule.
+/// The handle of an active fault rule. Dropping it lifts the rule.
 #[must_use]
 pub struct Injection {
     fault: Fault,
@@ -74,15 +76,16 @@ pub struct Injection {
 }
 
 impl Injection {
+    /// Returns the number of requests that the fault was applied to.
     pub fn hits(&self) -> usize {
         self.hits.load(SeqCst)
     }
 
     pub async fn await_hits(&self, count: usize) {
-        until(&format!("{count} requests to meet {:?}", self.fault), async || self.hits() >= count).await
+        until(&format!("{count} requests to hit {:?}", self.fault), async || self.hits() >= count).await
     }
 
-    /// Runs `call` into the fault, does `meanwhile`, lifts the fault and lets the call finish.
+    /// Runs `call` until it hits the fault, runs `meanwhile`, and then lifts the fault and lets the call finish.
     pub async fn interpose<T>(self, call: impl Future<Output = T>, meanwhile: impl Future<Output = ()>) -> T {
         let mut call = pin!(call);
         abandon(&mut call, async {
@@ -94,9 +97,10 @@ impl Injection {
         call.await
     }
 
-    /// Ends the fault and releases what it holds. A fault that nothing met has tested nothing, so that fails.
+    /// Ends the fault and releases any held requests. Panics if no request hit the fault, because the test would then
+    /// have tested nothing.
     #[track_caller]
     pub fn lift(self) {
-        assert!(self.hits() > 0, "no request met {:?}", self.fault);
+        assert!(self.hits() > 0, "no request hit {:?}", self.fault);
     }
 }

@@ -22,12 +22,15 @@ pub use self::{
 };
 use super::wait::until;
 
+/// A running proxy. Dropping it stops the proxy.
 pub struct Proxy {
     address: SocketAddr,
     shared: Arc<Shared>,
     _server: AbortOnDropHandle<()>,
 }
 
+#[derive(Default)]
+// RENAME ProxyState
 struct Shared {
     store: String,
     rules: Mutex<Vec<Rule>>,
@@ -38,8 +41,7 @@ struct Shared {
 impl Proxy {
     pub async fn start(store_endpoint: &str) -> Self {
         let store = store_endpoint.trim_start_matches("http://").into();
-        let (rules, bytes_per_second, traffic) = Default::default();
-        let shared = Arc::new(Shared { store, rules, bytes_per_second, traffic });
+        let shared = Arc::new(Shared { store, ..Default::default() });
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
         Self {
@@ -69,28 +71,33 @@ impl Proxy {
         injection
     }
 
-    /// Caps each connection, in each direction.
+    /// Limits the bandwidth of each connection, in each direction.
     pub fn cap_bandwidth(&self, bytes_per_second: f64) {
         *self.shared.bytes_per_second.lock() = Some(bytes_per_second);
     }
 
-    /// Like a cloud's store seen from one of its machines, for as long as the result is kept.
+    /// Simulates the latency and bandwidth between a cloud VM and its object store. The latency ends when the result is
+    /// dropped.
     #[allow(dead_code, reason = "the benchmarks use it")]
+    // RENAME simulate_cloud_network
     pub fn make_far(&self) -> Injection {
         self.cap_bandwidth(90e6);
         self.always(any(""), Fault::Delay(Duration::from_millis(30)))
     }
 
-    /// The requests that began since the last `forget`.
+    /// Returns the requests that began since the last `reset_traffic`.
     pub fn traffic(&self) -> Traffic {
         self.shared.traffic.lock().lock().clone()
     }
 
+    /// Clears the record of requests.
+    // RENAME reset_traffic
     pub fn forget(&self) {
         *self.shared.traffic.lock() = Arc::default();
     }
 
-    /// The traffic once nothing is under way and nothing new has begun, for upper bounds on background work.
+    /// Waits until no request is running and no new one starts, and returns the traffic. Use it to assert an upper
+    /// bound on background requests.
     pub async fn settled_traffic(&self) -> Traffic {
         until("the store's traffic to stop", async || {
             let before = self.traffic();

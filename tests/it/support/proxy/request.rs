@@ -1,9 +1,10 @@
-//! Tells S3 requests apart.
+//! Classifies S3 requests, and matches them by operation and key.
 
 use std::collections::HashMap;
 
 use hyper::{HeaderMap, Method, Uri};
 
+/// An S3 operation.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Op {
     Get,
@@ -17,10 +18,11 @@ pub enum Op {
     AbortUpload,
 }
 
+/// A request that reached the proxy.
 #[derive(Clone, Debug)]
 pub struct Request {
     pub op: Op,
-    /// The object's key with the archive's prefix, or the prefix that is listed.
+    /// The object's key including the archive's prefix, or the prefix of a listing.
     pub key: String,
     pub query: HashMap<String, String>,
     pub headers: HeaderMap,
@@ -39,7 +41,7 @@ impl Request {
             ("POST", false) if query.contains_key("uploads") => Op::CreateUpload,
             ("POST", true) => Op::CompleteUpload,
             ("DELETE", true) => Op::AbortUpload,
-            // DELETE, or the POST that deletes many.
+            // The remaining requests are DELETE and the POST of a bulk delete.
             _ => Op::Delete,
         };
         let after_bucket = uri.path().splitn(3, '/').nth(2).unwrap_or_default();

@@ -1,4 +1,4 @@
-//! The record of what passed through the proxy.
+//! Records the requests that passed through the proxy.
 
 use std::sync::Arc;
 
@@ -6,12 +6,13 @@ use parking_lot::Mutex;
 
 use super::request::Request;
 
+/// One request, and the number of body bytes sent in each direction.
 #[derive(Clone)]
 pub struct Exchange {
     pub request: Request,
     pub request_bytes: usize,
     pub reply_bytes: usize,
-    /// How many exchanges had begun when this one ended.
+    /// The number of exchanges that had begun when this one ended, or `None` while it is running.
     ended_at: Option<usize>,
 }
 
@@ -36,13 +37,14 @@ impl Traffic {
         self.matching(matcher).map(|exchange| exchange.reply_bytes).sum()
     }
 
-    /// The most matching requests that were under way together.
+    /// Returns the largest number of matching requests that ran at the same time.
+    // RENAME max_concurrent
     pub fn most_at_once(&self, matcher: impl Fn(&Request) -> bool) -> usize {
-        let under_way = |now: usize| {
+        let running_at = |now: usize| {
             let begun = self.0[..=now].iter().filter(|exchange| matcher(&exchange.request));
             begun.filter(|exchange| exchange.ended_at.is_none_or(|ended_at| ended_at > now)).count()
         };
-        (0..self.0.len()).map(under_way).max().unwrap_or(0)
+        (0..self.0.len()).map(running_at).max().unwrap_or(0)
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -54,7 +56,7 @@ impl Traffic {
     }
 }
 
-/// An exchange that is under way until this is dropped.
+/// The handle of a running exchange. Dropping it records that the exchange has ended.
 pub(super) struct Entry {
     traffic: Arc<Mutex<Traffic>>,
     index: usize,
