@@ -36,7 +36,8 @@ lint:
 	$(MVN) --quiet --file tests/spark/pom.xml spotless:check
 
 test: lint
-	$(WITH_SERVERS) cargo test --locked -- --include-ignored --skip ::slow_
+	$(WITH_SERVERS) cargo test --locked -- --include-ignored --skip ::slow_ --skip real_segments::
+	cargo test --locked --test it -- real_segments:: $(if $(wildcard ../shared/segments),--include-ignored)
 	$(WITH_SERVERS) $(MVN) verify
 
 # The slow Rust tests, the other pairs of broker and store, and an upgrade from the last release.

@@ -10,7 +10,7 @@ tests:
         eval_time: 10m
         exp_alerts:
           - exp_labels: { severity: warning, instance: a }
-            exp_annotations: { summary: "An upload on a has run for over 5 minutes, and no limit is holding it back." }
+            exp_annotations: { summary: "An upload on a has run for over 5 minutes, not counting waits for a rate limit." }
   - interval: 1m
     input_series:
       - { series: 'coldlog_lag_bytes{instance="a",topic="t"}', values: '0+1000x70' }
@@ -74,7 +74,7 @@ tests:
         eval_time: 5m
         exp_alerts:
           - exp_labels: { severity: warning, instance: a }
-            exp_annotations: { summary: "a refuses its configuration file, and would not start on it." }
+            exp_annotations: { summary: "a rejected its configuration file, and would fail to restart with it." }
   - interval: 1m
     input_series:
       - { series: 'coldlog_scrub_problems{instance="a",kind="short"}', values: '1' }
@@ -106,7 +106,7 @@ tests:
         eval_time: 15m
         exp_alerts:
           - exp_labels: { severity: warning, instance: a, cause: gap }
-            exp_annotations: { summary: "a keeps turning consumers away, for the cause gap." }
+            exp_annotations: { summary: "a keeps refusing consumers, with the cause gap." }
   - interval: 1m
     input_series:
       - { series: 'coldlog_mirror_failing{instance="a",table="t"}', values: '1x30' }
@@ -128,14 +128,14 @@ tests:
         eval_time: 30m
         exp_alerts:
           - exp_labels: { severity: warning, instance: a, table: t }
-            exp_annotations: { summary: "a cannot go on with t." }
+            exp_annotations: { summary: "a keeps failing to mirror t." }
       - alertname: ColdlogMirrorLeavingOut
         eval_time: 30m
         exp_alerts:
           - exp_labels: { severity: warning, instance: a, table: t }
-            exp_annotations: { summary: "Some records are not in t." }
+            exp_annotations: { summary: "The mirror has skipped records that belong in t." }
           - exp_labels: { severity: warning, instance: a, table: u }
-            exp_annotations: { summary: "Some records are not in u." }
+            exp_annotations: { summary: "The mirror has skipped records that belong in u." }
       - alertname: ColdlogMirrorSourceSilent
         eval_time: 30m
         exp_alerts:
