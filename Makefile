@@ -1,31 +1,40 @@
 MVN := mvn --batch-mode --no-transfer-progress
 WITH_SERVERS := scripts/with-servers
 END_TO_END := $(WITH_SERVERS) $(MVN) verify --projects tests/kafka/broker,tests/kafka
-# Followed by -Dtest= and classes that `make test` leaves out.
+# Add -Dtest=CLASS to run a test class that `make test` leaves out.
 ON_REQUEST := $(WITH_SERVERS) $(MVN) verify -Dsurefire.failIfNoSpecifiedTests=false -DfailIfNoTests=false
 KAFKA_OLDEST := $(shell sed -n 's:.*<kafka.oldest>\(.*\)</kafka.oldest>.*:\1:p' pom.xml)
 
-.PHONY: build dist demo lint test test-full test-spark soak chaos fuzz bench bench-sidecar clean
+.PHONY: build dist demo docs prerequisites lint test test-full test-spark soak chaos fuzz bench bench-sidecar clean
 .NOTPARALLEL:
 
-# target/release/coldlog and kafka-plugin/target/coldlog-kafka-plugin.jar
+# Builds target/release/coldlog and kafka-plugin/target/coldlog-kafka-plugin.jar
 build:
-	cargo build --locked --release
+	cargo build --locked --release --package coldlog
 	$(MVN) --quiet --projects kafka-plugin package -Dmaven.test.skip=true
 
-# A tarball and a .deb, in target/dist.
+# Builds a tarball and a .deb in target/dist.
 dist: build
 	scripts/dist
 
-# The debug build is ready minutes sooner, and is fast enough for this.
+# The demo uses a directory store, so it builds neither the other stores nor the mirror.
 demo:
-	cargo build --locked
+	cargo build --locked --profile demo --package coldlog --no-default-features
 	scripts/demo
+
+# Regenerates docs/reference/commands.md from the help text.
+docs:
+	COLDLOG_UPDATE_DOCS=1 cargo test --locked --bins cli::reference
+
+prerequisites:
+	scripts/check-prerequisites
 
 # Java's lint and format check are part of `mvn verify`.
 lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked --package coldlog --no-default-features -- -D warnings
+	scripts/check-imports
 	scripts/lint-shell
 	scripts/lint-python
 	scripts/check-deploy
@@ -35,12 +44,12 @@ lint:
 	$(MVN) --quiet --file tests/registry/pom.xml spotless:check
 	$(MVN) --quiet --file tests/spark/pom.xml spotless:check
 
-test: lint
+test: prerequisites lint
 	$(WITH_SERVERS) cargo test --locked -- --include-ignored --skip ::slow_ --skip real_segments::
 	cargo test --locked --test it -- real_segments:: $(if $(wildcard ../shared/segments),--include-ignored)
 	$(WITH_SERVERS) $(MVN) verify
 
-# The slow Rust tests, the other pairs of broker and store, and an upgrade from the last release.
+# Also runs the slow Rust tests, the other combinations of Kafka version and store, and an upgrade from the last release.
 test-full: test
 	scripts/with-released $(WITH_SERVERS) cargo test --locked -- --include-ignored ::slow_
 	$(END_TO_END) -Dcoldlog.store=directory
@@ -55,7 +64,7 @@ test-spark:
 	COLDLOG_TEST_SERVERS='minio iceberg pyiceberg postgres' $(ON_REQUEST) -Dtest='*InSpark'
 
 soak:
-	COLDLOG_SEEDS=0..100000 cargo test --locked --release --bin coldlog simulation::seeds
+	COLDLOG_SEEDS=0..100000 cargo test --locked --release --package coldlog-core simulation::seeds
 
 chaos:
 	cargo build --locked
@@ -68,7 +77,7 @@ fuzz:
 bench:
 	scripts/bench $(BENCH)
 
-bench-sidecar:
+bench-sidecar: prerequisites
 	cargo bench --locked --bench throughput --no-run
 	$(WITH_SERVERS) cargo bench --locked --bench throughput
 
