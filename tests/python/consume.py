@@ -8,14 +8,14 @@ import sys
 from kafka import KafkaConsumer, TopicPartition
 
 
-def text(field):
+def hex_or_null(field):
     return "null" if field is None else field.hex()
 
 
-def line(record):
-    headers = ",".join(f"{name}={text(value)}" for name, value in record.headers)
-    place = f"{record.partition} {record.offset} {record.timestamp}"
-    return f"{place} {text(record.key)} {text(record.value)} {headers}"
+def format_record(record):
+    headers = ",".join(f"{name}={hex_or_null(value)}" for name, value in record.headers)
+    position = f"{record.partition} {record.offset} {record.timestamp}"
+    return f"{position} {hex_or_null(record.key)} {hex_or_null(record.value)} {headers}"
 
 
 def consume(bootstrap, topic, isolation_level, group=None):
@@ -38,7 +38,7 @@ def consume(bootstrap, topic, isolation_level, group=None):
     ):
         for records in consumer.poll(timeout_ms=200).values():
             for record in records:
-                print(line(record))
+                print(format_record(record))
     if group:
         consumer.commit()
     consumer.close()

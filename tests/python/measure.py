@@ -1,8 +1,9 @@
-"""Runs a command, and writes its seconds, CPU seconds and peak KiB of memory to a file.
+"""Runs a command, and writes its elapsed time, CPU time and peak memory to a file.
 
 measure.py FILE COMMAND...
 
-Java can ask these only of a process that is still running.
+Times are in seconds, and memory is in KiB. The Java benchmark needs this script because
+Java can measure only a process that is still running.
 """
 
 import resource

@@ -1,6 +1,6 @@
 """Runs SQL in DuckDB, over Iceberg tables as PyIceberg reads them.
 
-DuckDB's own Iceberg reader is an extension, which it would have to download.
+DuckDB's Iceberg reader is not used, because it is an extension that needs a download.
 """
 
 import math
@@ -16,13 +16,13 @@ import pyarrow
 SETTINGS = {"autoinstall_known_extensions": False, "threads": 1}
 
 
-def exact(value):
-    """As PostgreSQL's to_json has it, with no digit lost."""
+def to_postgres_json(value):
+    """Converts a value as PostgreSQL's to_json does, without losing any digits."""
     match value:
         case dict():
-            return {key: exact(item) for key, item in value.items()}
+            return {key: to_postgres_json(item) for key, item in value.items()}
         case list() | tuple():
-            return [exact(item) for item in value]
+            return [to_postgres_json(item) for item in value]
         case bytes():
             return "\\x" + value.hex()
         case date() | time():
@@ -37,12 +37,16 @@ def exact(value):
 
 
 @lru_cache(maxsize=16)
-def pinned(catalog, table, snapshot):
+def read_snapshot(catalog, table, snapshot):
     return catalog.load_table(table).scan(snapshot_id=snapshot).to_arrow()
 
 
 def query(catalog, namespace, sql, snapshots=None):
-    """With snapshots, each table is read at its own, and is empty if it has none."""
+    """Runs a query over the tables of a namespace, and returns its rows.
+
+    If `snapshots` is given, it maps each table to the snapshot to read. A table that it
+    omits is empty.
+    """
     words = set(re.findall(r"\w+", sql))
     names = [name for *_, name in catalog.list_tables(namespace) if name in words]
     with duckdb.connect(config=SETTINGS) as engine:
@@ -54,7 +58,7 @@ def query(catalog, namespace, sql, snapshots=None):
             if snapshots is None:
                 rows = table.scan().to_arrow()
             elif name in snapshots:
-                rows = pinned(catalog, (namespace, name), snapshots[name])
+                rows = read_snapshot(catalog, (namespace, name), snapshots[name])
             else:
                 rows = columns
             engine.register(f"{name}_columns", columns)
@@ -63,4 +67,4 @@ def query(catalog, namespace, sql, snapshots=None):
                 f"CREATE VIEW {namespace}.{name} AS"
                 f" FROM {name}_columns UNION ALL BY NAME FROM {name}_rows"
             )
-        return exact(engine.sql(sql).to_arrow_table().to_pylist())
+        return to_postgres_json(engine.sql(sql).to_arrow_table().to_pylist())

@@ -32,7 +32,7 @@ from grpc_tools import protoc
 
 
 def number_in_header(payload, context, schema_id):
-    """For a registry that has no GUIDs."""
+    """Puts the numeric schema id in a header, for a registry that has no GUIDs."""
     context.headers.append(("__value_schema_id", schema_id.id_to_bytes()))
     return payload
 
@@ -45,15 +45,15 @@ ID_SERIALIZERS = {
 
 
 def library_files():
-    """The files that Google's and Confluent's packages bring, and their imports."""
+    """Returns Google's and Confluent's bundled .proto files, and their imports."""
     names = [each.name for each in pkgutil.iter_modules(google.type.__path__)]
     modules = [importlib.import_module(f"google.type.{name}") for name in names]
-    waiting = [module.DESCRIPTOR for module in [*modules, meta_pb2, decimal_pb2]]
+    pending = [module.DESCRIPTOR for module in [*modules, meta_pb2, decimal_pb2]]
     found = {}
-    while waiting:
-        file = waiting.pop()
+    while pending:
+        file = pending.pop()
         found[file.name] = file
-        waiting.extend(file.dependencies)
+        pending.extend(file.dependencies)
     files = FileDescriptorSet()
     for file in found.values():
         file.CopyToProto(files.file.add())
@@ -62,20 +62,20 @@ def library_files():
 
 def compile_message(files, name):
     with TemporaryDirectory() as temporary:
-        folder = Path(temporary)
+        directory = Path(temporary)
         for file, text in files.items():
-            (folder / file).write_text(text)
-        (folder / "in").write_bytes(library_files().SerializeToString())
+            (directory / file).write_text(text)
+        (directory / "in").write_bytes(library_files().SerializeToString())
         arguments = [
-            f"--proto_path={folder}",
+            f"--proto_path={directory}",
             f"--proto_path={Path(protoc.__file__).parent / '_proto'}",
-            f"--descriptor_set_in={folder / 'in'}",
-            f"--descriptor_set_out={folder / 'out'}",
+            f"--descriptor_set_in={directory / 'in'}",
+            f"--descriptor_set_out={directory / 'out'}",
             "--include_imports",
         ]
         if protoc.main(["protoc", *arguments, *files]) != 0:
             sys.exit("protoc refuses the schema")
-        compiled = FileDescriptorSet.FromString((folder / "out").read_bytes())
+        compiled = FileDescriptorSet.FromString((directory / "out").read_bytes())
     pool = descriptor_pool.DescriptorPool()
     for file in compiled.file:
         pool.Add(file)

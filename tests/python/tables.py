@@ -1,7 +1,7 @@
 """Reads and changes Iceberg tables with PyIceberg.
 
-Each line of input is a request in JSON, and each line of output is its answer. One
-process serves many, since it takes seconds to start.
+Each line of input is a request in JSON, and each line of output is its response. One
+process serves many requests, because it takes seconds to start.
 """
 
 import base64
@@ -14,7 +14,7 @@ from pyiceberg.catalog import load_catalog
 from pyiceberg.exceptions import NoSuchTableError
 from pyiceberg.io.pyarrow import _dataframe_to_data_files
 from pyiceberg.manifest import DataFileContent
-from queries import exact, query
+from queries import query, to_postgres_json
 
 
 @cache
@@ -22,13 +22,17 @@ def catalog(**properties):
     return load_catalog("coldlog", **properties)
 
 
-def plain(value):
-    """As Spark's toJSON has it, so that one check serves both."""
+def to_spark_json(value):
+    """Converts a value as Spark's toJSON does, so one assertion fits both engines."""
     match value:
         case dict():
-            return {key: plain(item) for key, item in value.items() if item is not None}
+            return {
+                key: to_spark_json(item)
+                for key, item in value.items()
+                if item is not None
+            }
         case list():
-            return [plain(item) for item in value]
+            return [to_spark_json(item) for item in value]
         case bytes():
             return base64.b64encode(value).decode()
         case datetime():
@@ -37,7 +41,7 @@ def plain(value):
 
 
 def rows(table, where, columns):
-    return plain(table.scan(where, tuple(columns)).to_arrow().to_pylist())
+    return to_spark_json(table.scan(where, tuple(columns)).to_arrow().to_pylist())
 
 
 def count(table):
@@ -45,7 +49,7 @@ def count(table):
 
 
 def files(table, where):
-    """The data files that a scan cannot rule out."""
+    """Returns the data files that a scan cannot rule out."""
     return [task.file.file_path for task in table.scan(where).plan_files()]
 
 
@@ -58,12 +62,12 @@ def types(table):
 
 
 def deletes(table):
-    """The kind of each delete file."""
+    """Returns the kind of each delete file in the current snapshot."""
     return delete_kinds(table, table.current_snapshot().manifests(table.io))
 
 
 def deletes_ever(table):
-    """The same, of every snapshot that is kept."""
+    """Returns the kind of each delete file in any retained snapshot."""
     manifests = {
         each.manifest_path: each
         for snapshot in table.snapshots()
@@ -82,7 +86,7 @@ def delete_kinds(table, manifests):
 
 
 def compact(table):
-    """Gives the number of manifests that then hold only deletions.
+    """Rewrites all data files, and returns how many manifests hold only deletions.
 
     Table.overwrite() would make two snapshots, and the second drops those manifests.
     """
@@ -99,13 +103,13 @@ def compact(table):
 
 
 def expire(table):
-    """All snapshots but the current one."""
+    """Expires every snapshot except the current one."""
     now = datetime.now(UTC)
     table.maintenance.expire_snapshots().older_than(now).commit()
 
 
 def exact_rows(table):
-    return exact(table.scan().to_arrow().to_pylist())
+    return to_postgres_json(table.scan().to_arrow().to_pylist())
 
 
 ACTIONS = (
@@ -122,7 +126,7 @@ ACTIONS = (
 )
 
 
-def answer(action, properties, table, arguments):
+def handle_request(action, properties, table, arguments):
     if action == "query":
         return query(catalog(**properties), table, *arguments)
     try:
@@ -136,4 +140,4 @@ def answer(action, properties, table, arguments):
 
 if __name__ == "__main__":
     for line in sys.stdin.buffer:
-        print(json.dumps(answer(**json.loads(line))), flush=True)
+        print(json.dumps(handle_request(**json.loads(line))), flush=True)

@@ -1,11 +1,11 @@
-//! A real schema registry, and Confluent's serializers for Python.
+//! Helpers that register schemas in a real Apicurio registry, and produce records with Confluent's Python serializers.
 
 use std::collections::HashMap;
 
 use serde_json::{Value, json};
 use tokio::{process::Command, sync::Mutex};
 
-use super::lake::Lake;
+use super::fixture::MirrorFixture;
 use crate::support::{
     archive::required,
     kafka::{
@@ -21,9 +21,9 @@ pub fn url() -> String {
     required("COLDLOG_TEST_REGISTRY_URL")
 }
 
-/// Registers a schema, given as the API's document, and returns its id.
+/// Registers a schema and returns its id. `document` is the body of the API request.
 pub async fn register(subject: &str, document: Value) -> u32 {
-    let _alone = REGISTERING.lock().await;
+    let _guard = REGISTERING.lock().await;
     let request = reqwest::Client::new().post(format!("{}/subjects/{subject}/versions", url()));
     let request = request.header("content-type", "application/json").body(document.to_string());
     let reply = request.send().await.unwrap().text().await.unwrap();
@@ -40,13 +40,14 @@ pub async fn register_protobuf(schema: &str) -> u32 {
     register("texts-value", json!({ "schemaType": "PROTOBUF", "schema": schema })).await
 }
 
-/// Puts a schema id before a value.
-pub fn framed(id: u32, body: &[u8]) -> Vec<u8> {
+/// Prefixes a value with the magic byte and schema id of Confluent's wire format.
+pub fn with_schema_id(id: u32, body: &[u8]) -> Vec<u8> {
     [&[0], &id.to_be_bytes()[..], body].concat()
 }
 
-/// Archives what the serializers write for the topic `orders`. tests/python/serialize.py describes the request.
-pub async fn add_serialized(lake: &Lake, log: &mut Log, registry_url: &str, request: Value) {
+/// Archives the records that the serializers produce for the topic `orders`. See tests/python/serialize.py for the
+/// format of `request`.
+pub async fn add_serialized(fixture: &MirrorFixture, log: &mut Log, registry_url: &str, request: Value) {
     #[derive(serde::Deserialize)]
     struct Serialized {
         value: String,
@@ -55,7 +56,7 @@ pub async fn add_serialized(lake: &Lake, log: &mut Log, registry_url: &str, requ
     let mut command = Command::new(required("COLDLOG_TEST_SERIALIZERS"));
     command.args([concat!(env!("CARGO_MANIFEST_DIR"), "/tests/python/serialize.py"), registry_url, "orders"]);
     let output = {
-        let _alone = REGISTERING.lock().await;
+        let _guard = REGISTERING.lock().await;
         command.arg(request.to_string()).output().await.unwrap()
     };
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
@@ -69,5 +70,5 @@ pub async fn add_serialized(lake: &Lake, log: &mut Log, registry_url: &str, requ
     let records: Vec<Record> = lines.iter().zip(log.next_records(lines.len() as i64)).map(record).collect();
     let start = log.end;
     log.push(Format::PLAIN, &records);
-    lake.sidecar.roll(log, start..log.end).await.unwrap();
+    fixture.sidecar.roll(log, start..log.end).await.unwrap();
 }

@@ -1,11 +1,11 @@
-//! Avro's types and changes of schema, with the schemas in a real registry.
+//! Tests how Avro types and schema changes map to columns, with the schemas in a real registry.
 
 use apache_avro::{Decimal, Schema, to_avro_datum, types::Value as Avro};
 use serde_json::{Value, json};
 
 use super::{
-    apicurio::{framed, register, register_avro, url},
-    lake::Lake,
+    apicurio::{register, register_avro, url, with_schema_id},
+    fixture::MirrorFixture,
 };
 use crate::support::{expect::assert_mentions, kafka::log::Log};
 
@@ -18,14 +18,14 @@ pub fn order_schema(fields: &[(&str, Value)]) -> String {
     json!({ "type": "record", "name": "Order", "namespace": "shop", "fields": fields }).to_string()
 }
 
-/// Registers the schema, and encodes a value of it.
+/// Registers the schema, and encodes the value in Confluent's wire format.
 async fn avro(schema: &str, value: Avro) -> Vec<u8> {
-    framed(register_avro(schema).await, &to_avro_datum(&Schema::parse_str(schema).unwrap(), value).unwrap())
+    with_schema_id(register_avro(schema).await, &to_avro_datum(&Schema::parse_str(schema).unwrap(), value).unwrap())
 }
 
 #[tokio::test]
 #[ignore = "needs a schema registry: run make test"]
-async fn avro_keeps_its_types_and_widens_them() {
+async fn avro_types_are_preserved_and_columns_widen_with_the_schema() {
     let decimal = |precision| json!({ "type": "bytes", "logicalType": "decimal", "precision": precision, "scale": 2 });
     let old = order_schema(&[
         ("id", json!("int")),
@@ -69,18 +69,21 @@ async fn avro_keeps_its_types_and_widens_them() {
         ]),
     )
     .await;
-    let lake = Lake::new().await;
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
     let args = ["orders", "--format", "avro", "--registry", &url(), "--skip-bad-schemas"];
-    let cut_short = (0..first.len()).map(|length| first[..length].to_vec());
-    lake.add_values(
-        &mut log,
-        [first.clone(), second, framed(999_999, b""), [&first[..], b"!"].concat()].into_iter().chain(cut_short),
-    )
-    .await;
-    assert_eq!(lake.mirror("", &args).await["bad_records"], first.len() + 2);
+    let truncated = (0..first.len()).map(|length| first[..length].to_vec());
+    fixture
+        .add_values(
+            &mut log,
+            [first.clone(), second, with_schema_id(999_999, b""), [&first[..], b"!"].concat()]
+                .into_iter()
+                .chain(truncated),
+        )
+        .await;
+    assert_eq!(fixture.mirror("", &args).await["bad_records"], first.len() + 2);
 
-    let table = lake.table("orders");
+    let table = fixture.table("orders");
     let columns = "at:timestamptz counts.key:string counts.value.element:long either.long:long either.string:string id:long \
                    note:string parent:string price:decimal(20,2) ref:uuid state:string weight:double";
     assert_eq!(table.columns(), columns);
@@ -97,31 +100,35 @@ async fn avro_keeps_its_types_and_widens_them() {
         (&parent["price"], &parent["at"], &parent["parent"]),
         (&json!(-1.5), &json!("1970-01-01T00:00:01.5Z"), &Value::Null)
     );
-    assert_mentions(&lake.table("orders_errors").rows("error_cause").await[0], &["schema 999999", "does not have it"]);
+    assert_mentions(
+        &fixture.table("orders_errors").rows("error_cause").await[0],
+        &["schema 999999", "does not have it"],
+    );
 }
 
 #[tokio::test]
 #[ignore = "needs a schema registry: run make test"]
 async fn a_column_keeps_its_values_when_its_union_gains_a_type() {
     let schemas = [json!(["null", "int"]), json!(["null", "int", "string"])].map(|kind| order_schema(&[("id", kind)]));
-    let lake = Lake::new().await;
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
     let order = |version: usize, branch, value: Avro| {
         avro(&schemas[version], record([("id", Avro::Union(branch, value.into()))]))
     };
-    lake.add_values(
-        &mut log,
-        [order(0, 1, Avro::Int(1)).await, order(1, 1, Avro::Int(2)).await, order(1, 2, "x".into()).await],
-    )
-    .await;
-    lake.mirror("", &["orders", "--format", "avro", "--registry", &url()]).await;
+    fixture
+        .add_values(
+            &mut log,
+            [order(0, 1, Avro::Int(1)).await, order(1, 1, Avro::Int(2)).await, order(1, 2, "x".into()).await],
+        )
+        .await;
+    fixture.mirror("", &["orders", "--format", "avro", "--registry", &url()]).await;
     let rows = ["1|null", "2|null", r#"null|{"/id":{"string":"x"}}"#];
-    assert_eq!(lake.table("orders").rows("id kafka_rescued").await, rows);
+    assert_eq!(fixture.table("orders").rows("id kafka_rescued").await, rows);
 }
 
 #[tokio::test]
 #[ignore = "needs a schema registry: run make test"]
-async fn branches_of_one_short_name_get_a_field_each_and_a_drop_reaches_into_them() {
+async fn union_branches_with_the_same_short_name_get_separate_fields_and_drop_applies_to_each() {
     let created = |name| {
         let fields = json!([{ "name": "id", "type": "int" }, { "name": "card", "type": "string" }, { "name": "note", "type": "int" }]);
         json!({ "type": "record", "name": name, "fields": fields })
@@ -135,17 +142,17 @@ async fn branches_of_one_short_name_get_a_field_each_and_a_drop_reaches_into_the
         let attrs = Avro::Map([("pin".into(), Avro::Int(1)), ("n".into(), Avro::Int(2))].into());
         avro(&schema, record([("event", Avro::Union(branch, event.into())), ("attrs", attrs)]))
     };
-    let lake = Lake::new().await;
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
-    lake.add_values(&mut log, [order(0).await, order(1).await]).await;
+    fixture.add_values(&mut log, [order(0).await, order(1).await]).await;
     let rules =
         "[[tables]]\ntopics = 'orders'\nformat = 'avro'\ndrop = ['event.Created.card', 'event.note', 'attrs.pin']";
-    lake.mirror(rules, &["--registry", &url()]).await;
+    fixture.mirror(rules, &["--registry", &url()]).await;
     let rows = [
         "{orders__Created: {id: 1}, refunds__Created: null, gift_note: null}|{n: 2}",
         "{orders__Created: null, refunds__Created: {id: 1}, gift_note: null}|{n: 2}",
     ];
-    assert_eq!(lake.table("orders").rows("event attrs").await, rows);
+    assert_eq!(fixture.table("orders").rows("event attrs").await, rows);
 }
 
 #[tokio::test]
@@ -159,62 +166,63 @@ async fn avro_values_that_their_columns_cannot_hold_are_rescued_and_a_long_becom
         ])
     });
     let ids = [register_avro(&schemas[0]).await, register_avro(&schemas[1]).await];
-    let lake = Lake::new().await;
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
     let second = [&0.5f64.to_le_bytes()[..], &[0, 0]].concat();
-    lake.add_values(&mut log, [framed(ids[0], &[20, 14, 2, b'x']), framed(ids[1], &second)]).await;
-    lake.mirror("", &["orders", "--format", "avro", "--registry", &url()]).await;
+    fixture.add_values(&mut log, [with_schema_id(ids[0], &[20, 14, 2, b'x']), with_schema_id(ids[1], &second)]).await;
+    fixture.mirror("", &["orders", "--format", "avro", "--registry", &url()]).await;
     let rows =
         [r#"10.0|1970-01-01T00:00:00Z|null|{"/at":7,"/ref":"x"}"#, r#"0.5|1970-01-01T00:00:00Z|null|{"/ref":""}"#];
-    assert_eq!(lake.table("orders").rows("price at ref kafka_rescued").await, rows);
+    assert_eq!(fixture.table("orders").rows("price at ref kafka_rescued").await, rows);
 }
 
 #[tokio::test]
 #[ignore = "needs a schema registry: run make test"]
-async fn the_branches_of_a_union_differ_in_a_column_that_is_older_than_the_union() {
+async fn union_branches_stay_distinguishable_in_a_column_that_predates_the_union() {
     let state = json!({ "type": "enum", "name": "State", "symbols": ["NEW"] });
     let kinds = [[json!("string"), json!("long")], [json!(["string", "bytes", state]), json!(["long", "int"])]];
     let [old, new] = kinds.map(|[note, id]| order_schema(&[("note", note), ("id", id)]));
     let old = register_avro(&old).await;
     let new = register_avro(&new).await;
-    let lake = Lake::new().await;
+    let fixture = MirrorFixture::new().await;
     let records = [
-        framed(old, b"\x06NEW\x02"),
-        framed(new, b"\x00\x06NEW\x00\x02"),
-        framed(new, b"\x02\x06NEW\x02\x02"),
-        framed(new, b"\x04\x00\x00\x02"),
+        with_schema_id(old, b"\x06NEW\x02"),
+        with_schema_id(new, b"\x00\x06NEW\x00\x02"),
+        with_schema_id(new, b"\x02\x06NEW\x02\x02"),
+        with_schema_id(new, b"\x04\x00\x00\x02"),
     ];
-    lake.add_values(&mut Log::new("orders"), records).await;
-    lake.mirror("", &["orders", "--format", "avro", "--registry", &url()]).await;
+    fixture.add_values(&mut Log::new("orders"), records).await;
+    fixture.mirror("", &["orders", "--format", "avro", "--registry", &url()]).await;
     let rows = [
         "NEW|1|null",
         "NEW|1|null",
         r#"NEW|1|{"/note":{"bytes":"TkVX"},"/id":{"int":1}}"#,
         r#"NEW|1|{"/note":{"State":"NEW"}}"#,
     ];
-    assert_eq!(lake.table("orders").rows("note id kafka_rescued").await, rows);
+    assert_eq!(fixture.table("orders").rows("note id kafka_rescued").await, rows);
 }
 
 #[tokio::test]
 #[ignore = "needs a schema registry: run make test"]
 async fn a_null_record_differs_from_a_record_of_nulls() {
     let id = register_avro(&format!(r#"["null", {}]"#, order_schema(&[("id", json!(["null", "int"]))]))).await;
-    let lake = Lake::new().await;
-    lake.add_values(&mut Log::new("orders"), [framed(id, &[0]), framed(id, &[2, 0])]).await;
-    lake.mirror("", &["orders", "--format", "avro", "--registry", &url()]).await;
-    assert_eq!(lake.table("orders").rows("id kafka_rescued").await, [r#"null|{"":null}"#, "null|null"]);
+    let fixture = MirrorFixture::new().await;
+    fixture.add_values(&mut Log::new("orders"), [with_schema_id(id, &[0]), with_schema_id(id, &[2, 0])]).await;
+    fixture.mirror("", &["orders", "--format", "avro", "--registry", &url()]).await;
+    assert_eq!(fixture.table("orders").rows("id kafka_rescued").await, [r#"null|{"":null}"#, "null|null"]);
 }
 
-/// Mirrors records whose one field has each of these types and encodings in turn, and returns that field and what is rescued.
+/// Mirrors one record for each pair of an Avro type and an encoded value. Each record has the single field `x`. Returns
+/// the columns `x` and `kafka_rescued` of each row.
 async fn rows_of_one_field(records: &[(Value, &[u8])]) -> Vec<String> {
-    let lake = Lake::new().await;
+    let fixture = MirrorFixture::new().await;
     let mut values = Vec::new();
     for (kind, body) in records {
-        values.push(framed(register_avro(&order_schema(&[("x", kind.clone())])).await, body));
+        values.push(with_schema_id(register_avro(&order_schema(&[("x", kind.clone())])).await, body));
     }
-    lake.add_values(&mut Log::new("orders"), values).await;
-    assert_eq!(lake.mirror("", &["orders", "--format", "avro", "--registry", &url()]).await["bad_records"], 0);
-    lake.table("orders").rows("x kafka_rescued").await
+    fixture.add_values(&mut Log::new("orders"), values).await;
+    assert_eq!(fixture.mirror("", &["orders", "--format", "avro", "--registry", &url()]).await["bad_records"], 0);
+    fixture.table("orders").rows("x kafka_rescued").await
 }
 
 fn long(number: i64) -> Vec<u8> {
@@ -223,7 +231,7 @@ fn long(number: i64) -> Vec<u8> {
 
 #[tokio::test]
 #[ignore = "needs a schema registry: run make test"]
-async fn a_number_that_a_column_of_an_older_type_would_change_is_rescued() {
+async fn a_number_is_rescued_if_the_existing_column_type_would_change_its_value() {
     let in_float = rows_of_one_field(&[(json!("float"), &[0; 4]), (json!("long"), &long(123_456_790))]).await;
     assert_eq!(in_float, ["0.0|null", r#"123456790.0|{"/x":123456790}"#]);
     let in_long = rows_of_one_field(&[(json!("long"), &[0]), (json!("double"), &(-0f64).to_le_bytes())]).await;
@@ -232,7 +240,7 @@ async fn a_number_that_a_column_of_an_older_type_would_change_is_rescued() {
 
 #[tokio::test]
 #[ignore = "needs a schema registry: run make test"]
-async fn a_time_that_no_column_holds_is_rescued_as_its_own_count() {
+async fn an_out_of_range_time_is_rescued_as_the_original_number() {
     for (name, counts) in
         [("timestamp-millis", [10i64.pow(15), 10i64.pow(18)]), ("time-micros", [86_400_000_000, 172_800_000_000])]
     {
@@ -244,7 +252,7 @@ async fn a_time_that_no_column_holds_is_rescued_as_its_own_count() {
 
 #[tokio::test]
 #[ignore = "needs a schema registry: run make test"]
-async fn a_uuid_keeps_its_spelling() {
+async fn a_uuid_in_a_nonstandard_form_is_rescued_as_written() {
     let uuid = json!({ "type": "string", "logicalType": "uuid" });
     let capitals = "F".repeat(32);
     let [usual, unusual] =
@@ -256,7 +264,7 @@ async fn a_uuid_keeps_its_spelling() {
 
 #[tokio::test]
 #[ignore = "needs a schema registry: run make test"]
-async fn a_type_inside_itself_is_never_taken_for_text() {
+async fn a_recursive_type_stays_distinguishable_from_a_string() {
     let list = json!({ "type": "array", "items": "Order" });
     assert_eq!(rows_of_one_field(&[(list, &[2, 0, 0])]).await, [r#"[{"x":[]}]|null"#]);
     let after_text = rows_of_one_field(&[(json!("string"), b"\x02a"), (json!(["null", "Order"]), &[2, 0])]).await;
@@ -270,15 +278,15 @@ async fn a_schema_can_refer_to_another() {
     let references = json!([{ "name": "shop.Cents", "subject": "cents", "version": 1 }]);
     let schema = order_schema(&[("total", json!("Cents"))]);
     let id = register("totals-value", json!({ "schema": schema, "references": references })).await;
-    let lake = Lake::new().await;
-    lake.add_values(&mut Log::new("orders"), [framed(id, &[0xab, 0xcd])]).await;
-    lake.mirror("", &["orders", "--format", "avro", "--registry", &url()]).await;
-    assert_eq!(lake.table("orders").rows("total").await, ["abcd"]);
+    let fixture = MirrorFixture::new().await;
+    fixture.add_values(&mut Log::new("orders"), [with_schema_id(id, &[0xab, 0xcd])]).await;
+    fixture.mirror("", &["orders", "--format", "avro", "--registry", &url()]).await;
+    assert_eq!(fixture.table("orders").rows("total").await, ["abcd"]);
 }
 
 #[tokio::test]
 #[ignore = "needs a schema registry: run make test"]
-async fn text_keeps_its_spelling_in_a_column_that_was_a_decimal_unless_that_is_declared() {
+async fn a_string_in_a_decimal_column_is_also_rescued_unless_the_column_is_declared_as_decimal() {
     let decimal = json!({ "type": "bytes", "logicalType": "decimal", "precision": 5, "scale": 2 });
     let old = order_schema(&[("price", decimal)]);
     let new = order_schema(&[("price", json!("string"))]);
@@ -286,12 +294,16 @@ async fn text_keeps_its_spelling_in_a_column_that_was_a_decimal_unless_that_is_d
     for text in ["1.5", "1.50"] {
         records.push(avro(&new, record([("price", Avro::String(text.into()))])).await);
     }
-    let spelled = ["0.01|null", r#"1.50|{"/price":"1.5"}"#, r#"1.50|{"/price":"1.50"}"#];
-    for (rule, rows) in [("", spelled), ("schema.price = 'decimal(5,2)'", ["0.01|null", "1.50|null", "1.50|null"])] {
-        let lake = Lake::new().await;
-        lake.add_values(&mut Log::new("orders"), records.clone()).await;
-        lake.mirror(&format!("[[tables]]\ntopics = 'orders'\nformat = 'avro'\n{rule}"), &["--registry", &url()]).await;
-        assert_eq!(lake.table("orders").rows("price kafka_rescued").await, rows);
+    let with_rescued_text = ["0.01|null", r#"1.50|{"/price":"1.5"}"#, r#"1.50|{"/price":"1.50"}"#];
+    for (rule, rows) in
+        [("", with_rescued_text), ("schema.price = 'decimal(5,2)'", ["0.01|null", "1.50|null", "1.50|null"])]
+    {
+        let fixture = MirrorFixture::new().await;
+        fixture.add_values(&mut Log::new("orders"), records.clone()).await;
+        fixture
+            .mirror(&format!("[[tables]]\ntopics = 'orders'\nformat = 'avro'\n{rule}"), &["--registry", &url()])
+            .await;
+        assert_eq!(fixture.table("orders").rows("price kafka_rescued").await, rows);
     }
 }
 
@@ -303,46 +315,48 @@ async fn a_null_differs_from_an_absent_field_in_a_record_with_a_json_schema() {
         json!({ "schemaType": "JSON", "schema": r##"{"$schema": "http://json-schema.org/draft-07/schema#"}"## }),
     )
     .await;
-    let lake = Lake::new().await;
-    lake.add_values(&mut Log::new("orders"), [&b"{}"[..], br#"{"a": null}"#].map(|json| framed(id, json))).await;
-    lake.mirror("", &["orders", "--format", "avro", "--registry", &url()]).await;
-    assert_eq!(lake.table("orders").rows("kafka_nulls kafka_rescued").await, ["null|null", "[/a]|null"]);
+    let fixture = MirrorFixture::new().await;
+    fixture
+        .add_values(&mut Log::new("orders"), [&b"{}"[..], br#"{"a": null}"#].map(|json| with_schema_id(id, json)))
+        .await;
+    fixture.mirror("", &["orders", "--format", "avro", "--registry", &url()]).await;
+    assert_eq!(fixture.table("orders").rows("kafka_nulls kafka_rescued").await, ["null|null", "[/a]|null"]);
 }
 
 #[tokio::test]
 #[ignore = "needs a schema registry: run make test"]
-async fn a_rebuild_reports_a_dropped_field_in_a_kept_rows_union_until_its_branch_is_named() {
+async fn a_rebuild_reports_a_dropped_field_inside_a_union_of_a_kept_row_until_drop_names_the_branch() {
     let card = json!({ "type": "record", "name": "Card", "fields": [{ "name": "number", "type": "string" }] });
     let schema = order_schema(&[("pay", json!([card, "long"]))]);
     let order = record([("pay", Avro::Union(0, record([("number", Avro::String("4111".into()))]).into()))]);
-    let lake = Lake::new().await;
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
-    lake.add_values(&mut log, [avro(&schema, order).await]).await;
+    fixture.add_values(&mut log, [avro(&schema, order).await]).await;
     let rules = |drops: &str| format!("[[tables]]\ntopics = 'orders'\nformat = 'avro'\ndrop = [{drops}]");
-    lake.mirror(&rules(""), &["--registry", &url()]).await;
-    lake.sidecar.trim(&log, 1).await.unwrap();
-    let rebuild = async |drops: &str| lake.node(&rules(drops)).run(&["rebuild", "--registry", &url()]).await;
+    fixture.mirror(&rules(""), &["--registry", &url()]).await;
+    fixture.sidecar.trim(&log, 1).await.unwrap();
+    let rebuild = async |drops: &str| fixture.node(&rules(drops)).run(&["rebuild", "--registry", &url()]).await;
     rebuild("'pay.number'").await.exited(1, &["pay.number", "inside a union"]);
-    assert_mentions(&lake.table("orders").rows("pay").await[0], &["4111"]);
+    assert_mentions(&fixture.table("orders").rows("pay").await[0], &["4111"]);
     rebuild("'pay.number', 'pay.Card.number'").await.succeeded();
-    assert!(!lake.table("orders").rows("pay kafka_rescued").await[0].contains("4111"));
+    assert!(!fixture.table("orders").rows("pay kafka_rescued").await[0].contains("4111"));
 }
 
 #[tokio::test]
 #[ignore = "needs a schema registry: run make test"]
-async fn a_unions_numeric_branches_differ_in_a_column_that_is_older_than_the_union() {
+async fn numeric_union_branches_stay_distinguishable_in_a_column_that_predates_the_union() {
     let old = order_schema(&[("n", json!("int"))]);
     let new = order_schema(&[("n", json!(["int", "long"]))]);
     let mut records = vec![avro(&old, record([("n", Avro::Int(1))])).await];
     for (branch, number) in [(0, Avro::Int(5)), (1, Avro::Long(1 << 40)), (1, Avro::Long(5))] {
         records.push(avro(&new, record([("n", Avro::Union(branch, number.into()))])).await);
     }
-    let lake = Lake::new().await;
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
     for record in records {
-        lake.add_values(&mut log, [record]).await;
-        lake.mirror("", &["orders", "--format", "avro", "--registry", &url()]).await;
+        fixture.add_values(&mut log, [record]).await;
+        fixture.mirror("", &["orders", "--format", "avro", "--registry", &url()]).await;
     }
     let rows = ["1|null", "5|null", r#"null|{"/n":{"long":1099511627776}}"#, r#"5|{"/n":{"long":5}}"#];
-    assert_eq!(lake.table("orders").rows("n kafka_rescued").await, rows);
+    assert_eq!(fixture.table("orders").rows("n kafka_rescued").await, rows);
 }

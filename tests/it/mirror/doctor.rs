@@ -1,4 +1,5 @@
-//! `coldlog doctor` on what a mirror connects to. tests/kafka has it with a real broker.
+//! Tests how `coldlog doctor` checks a mirror's catalog, warehouse and schema registry. tests/kafka covers the checks
+//! of a real broker.
 
 use std::fs;
 
@@ -7,10 +8,10 @@ use http::request::Parts;
 use serde_json::{Value, json};
 
 use super::{
-    catalogs::{Setup, with_file},
-    lake::Lake,
-    scripted::{Script, Scripted, header},
-    vendors,
+    catalogs::{RestFixture, with_setting_file},
+    fixture::MirrorFixture,
+    imitated_catalogs,
+    mock_server::{Handler, MockServer, header},
 };
 use crate::support::{
     archive::{Archive, files_under, required},
@@ -22,11 +23,11 @@ use crate::support::{
 
 const ORDERS: &str = "[[tables]]\ntopics = 'orders'";
 
-/// It takes the login `a:b`.
-struct Registry;
+/// A mock schema registry that accepts only the login `a:b`.
+struct MockRegistry;
 
-impl Script for Registry {
-    fn answer(&mut self, request: &Parts, _: Bytes) -> (u16, Value) {
+impl Handler for MockRegistry {
+    fn respond(&mut self, request: &Parts, _: Bytes) -> (u16, Value) {
         match (request.uri.path(), header(request, "authorization")) {
             ("/subjects", Some("Basic YTpi")) => (200, json!(["orders-value"])),
             _ => (401, json!({ "error_code": 40101, "message": "Unauthorized" })),
@@ -38,8 +39,8 @@ async fn doctor(node: &Node, flags: &[&str]) -> Outcome {
     node.run(&[&["doctor", "--json"], flags].concat()).await
 }
 
-/// Each check of this status, as "KIND CHECK: DETAIL / REMEDY".
-fn with_status(status: &str, outcome: &Outcome) -> Vec<String> {
+/// Returns each check that has this status, formatted as "KIND CHECK: DETAIL / REMEDY".
+fn checks_with_status(status: &str, outcome: &Outcome) -> Vec<String> {
     let line = |check: &Value| {
         let [subject, name, detail, remedy] =
             ["subject", "check", "detail", "remedy"].map(|field| check[field].as_str().unwrap_or_default());
@@ -50,40 +51,40 @@ fn with_status(status: &str, outcome: &Outcome) -> Vec<String> {
 
 #[track_caller]
 fn assert_failures(outcome: Outcome, expected: &[&[&str]]) {
-    let failures = with_status("failed", &outcome.exited(1, &[]));
+    let failures = checks_with_status("failed", &outcome.exited(1, &[]));
     assert_eq!(failures.len(), expected.len(), "{failures:?}");
     failures.iter().zip(expected).for_each(|(failure, words)| assert_mentions(failure, words));
 }
 
 #[tokio::test]
-async fn the_catalog_the_warehouse_and_the_registry_are_tried_and_nothing_is_left_behind() {
-    let lake = Lake::new().await;
-    lake.add(&mut Log::new("orders"), 3).await;
-    let registry = Scripted::start(Registry).await;
-    let node = with_file(lake.node(ORDERS), "registry", "credentials_file", "a:b");
+async fn doctor_checks_the_catalog_warehouse_and_registry_and_leaves_no_files_behind() {
+    let fixture = MirrorFixture::new().await;
+    fixture.add(&mut Log::new("orders"), 3).await;
+    let registry = MockServer::start(MockRegistry).await;
+    let node = with_setting_file(fixture.node(ORDERS), "registry", "credentials_file", "a:b");
     let flags = ["--registry", &registry.url];
-    let passed = with_status("ok", &doctor(&node, &flags).await.succeeded()).join("\n");
+    let passed = checks_with_status("ok", &doctor(&node, &flags).await.succeeded()).join("\n");
     assert_mentions(&passed, &["catalog create", "warehouse delete", "registry list subjects: 1 found"]);
-    assert_eq!(fs::read_dir(lake.folder.path()).unwrap().count(), 0);
+    assert_eq!(fs::read_dir(fixture.dir.path()).unwrap().count(), 0);
 
-    lake.mirror(ORDERS, &[]).await;
+    fixture.mirror(ORDERS, &[]).await;
     let contents = || {
-        let mut files = files_under(lake.folder.path());
+        let mut files = files_under(fixture.dir.path());
         files.sort();
         files.into_iter().map(|path| (fs::read(&path).unwrap(), path)).collect::<Vec<_>>()
     };
     let before = contents();
-    let passed = with_status("ok", &doctor(&lake.node(""), &[]).await.succeeded()).join("\n");
+    let passed = checks_with_status("ok", &doctor(&fixture.node(""), &[]).await.succeeded()).join("\n");
     assert_mentions(&passed, &["catalog connect", "load a table: kafka.orders, in file://", "warehouse delete"]);
     assert!(before == contents() && !passed.contains("registry") && !passed.contains("brokers"));
 }
 
 #[tokio::test]
-async fn each_fault_has_its_remedy_and_hides_no_other() {
-    let lake = Lake::new().await;
-    fs::write(lake.catalog_file(), "junk".repeat(1000)).unwrap();
-    let registry = Scripted::start(Registry).await;
-    let node = lake.node("").set("registry", "url", registry.url.as_str());
+async fn doctor_reports_every_failed_check_with_its_remedy() {
+    let fixture = MirrorFixture::new().await;
+    fs::write(fixture.catalog_file(), "junk".repeat(1000)).unwrap();
+    let registry = MockServer::start(MockRegistry).await;
+    let node = fixture.node("").set("registry", "url", registry.url.as_str());
     let node = node.set("brokers", "bootstrap", registry.url.trim_start_matches("http://"));
     let expected: [&[&str]; 3] = [
         &["catalog connect", "not a database", "names a SQLite catalog"],
@@ -93,11 +94,11 @@ async fn each_fault_has_its_remedy_and_hides_no_other() {
     assert_failures(doctor(&node, &[]).await, &expected);
 }
 
-/// It gives its settings to anyone, and nothing else.
-struct Locked;
+/// A mock catalog that serves its configuration to anyone, and answers every other request with 401.
+struct UnauthorizedCatalog;
 
-impl Script for Locked {
-    fn answer(&mut self, request: &Parts, _: Bytes) -> (u16, Value) {
+impl Handler for UnauthorizedCatalog {
+    fn respond(&mut self, request: &Parts, _: Bytes) -> (u16, Value) {
         match request.uri.path() {
             "/v1/config" => (200, json!({ "defaults": {}, "overrides": {} })),
             _ => {
@@ -108,41 +109,41 @@ impl Script for Locked {
 }
 
 #[tokio::test]
-async fn a_catalog_that_refuses_the_login_fails_though_no_table_is_named() {
-    let lake = Lake::new().await;
-    let catalog = Scripted::start(Locked).await;
-    assert_failures(doctor(&lake.node(""), &["--catalog", &catalog.url]).await, &[&["catalog load a table", "401"]]);
+async fn a_catalog_that_rejects_the_login_fails_the_check_even_if_no_table_is_configured() {
+    let fixture = MirrorFixture::new().await;
+    let catalog = MockServer::start(UnauthorizedCatalog).await;
+    assert_failures(doctor(&fixture.node(""), &["--catalog", &catalog.url]).await, &[&["catalog load a table", "401"]]);
 }
 
 #[tokio::test]
-async fn another_programs_database_is_no_catalog_and_is_not_changed() {
-    let lake = Lake::new().await;
-    rusqlite::Connection::open(lake.catalog_file()).unwrap().execute("CREATE TABLE notes (text)", ()).unwrap();
-    let before = fs::read(lake.catalog_file()).unwrap();
-    assert_failures(doctor(&lake.node(""), &[]).await, &[&["catalog connect", "names a SQLite catalog"]]);
-    assert!(before == fs::read(lake.catalog_file()).unwrap());
+async fn another_programs_sqlite_database_fails_the_check_and_is_not_changed() {
+    let fixture = MirrorFixture::new().await;
+    rusqlite::Connection::open(fixture.catalog_file()).unwrap().execute("CREATE TABLE notes (text)", ()).unwrap();
+    let before = fs::read(fixture.catalog_file()).unwrap();
+    assert_failures(doctor(&fixture.node(""), &[]).await, &[&["catalog connect", "names a SQLite catalog"]]);
+    assert!(before == fs::read(fixture.catalog_file()).unwrap());
 }
 
 #[tokio::test]
-async fn a_rest_catalogs_warehouse_is_tried_with_the_credentials_of_a_mirrored_table() {
-    let mut setup = Setup::new(vendors::polaris()).await;
-    let node = with_file(setup.node(ORDERS), "catalog", "credentials_file", "mirror:hush&+");
+async fn a_rest_catalogs_warehouse_is_checked_with_the_credentials_of_a_mirrored_table() {
+    let mut rest = RestFixture::new(imitated_catalogs::polaris()).await;
+    let node = with_setting_file(rest.node(ORDERS), "catalog", "credentials_file", "mirror:hush&+");
     assert_failures(doctor(&node, &[]).await, &[&["catalog connect", "/ name the realm"]]);
     let node = node.set("catalog.headers", "Polaris-Realm", "lake");
-    let warnings = with_status("warning", &doctor(&node, &[]).await.succeeded()).concat();
+    let warnings = checks_with_status("warning", &doctor(&node, &[]).await.succeeded()).concat();
     assert_mentions(&warnings, &["warehouse write: not checked", "coldlog mirror --once"]);
-    assert!(setup.catalog.script().tables.is_empty());
+    assert!(rest.catalog.handler().tables.is_empty());
 
-    setup.mirror(&node).await.exited(1, &[]);
+    rest.mirror(&node).await.exited(1, &[]);
     assert_failures(doctor(&node, &[]).await, &[&["warehouse open", "/ turn on STS"]]);
     let node = node.set("catalog", "vended_credentials", false).without("tables");
-    assert_mentions(&with_status("ok", &doctor(&node, &[]).await.succeeded()).concat(), &["warehouse delete"]);
-    assert!(setup.table().files("").is_empty());
+    assert_mentions(&checks_with_status("ok", &doctor(&node, &[]).await.succeeded()).concat(), &["warehouse delete"]);
+    assert!(rest.table().files("").is_empty());
 }
 
 #[tokio::test]
 #[ignore = "needs MinIO"]
-async fn a_permission_that_the_warehouse_lacks_is_found() {
+async fn a_missing_warehouse_permission_is_reported() {
     let (archive, proxy) = Archive::behind_proxy().await;
     let denied = "<Error><Code>AccessDenied</Code><Message>No writing here</Message></Error>";
     let warehouse = format!("s3://{}/{}lake", archive.bucket().name, archive.bucket().prefix);
@@ -156,22 +157,22 @@ async fn a_permission_that_the_warehouse_lacks_is_found() {
 
 #[tokio::test]
 #[ignore = "needs HDFS"]
-async fn a_warehouse_in_hdfs_is_tried_once_the_mirror_has_made_its_folder() {
-    let lake = Lake::new().await;
-    lake.add(&mut Log::new("orders"), 1).await;
+async fn a_warehouse_in_hdfs_is_checked_once_the_mirror_has_created_its_directory() {
+    let fixture = MirrorFixture::new().await;
+    fixture.add(&mut Log::new("orders"), 1).await;
     let url = format!("{}/{:x}", required("COLDLOG_TEST_HDFS_URL"), rand::random::<u64>());
-    let node = lake.node(ORDERS).set("warehouse", "url", url).set("warehouse", "user", "broker");
-    let warnings = with_status("warning", &doctor(&node, &[]).await.succeeded()).concat();
+    let node = fixture.node(ORDERS).set("warehouse", "url", url).set("warehouse", "user", "broker");
+    let warnings = checks_with_status("warning", &doctor(&node, &[]).await.succeeded()).concat();
     assert_mentions(&warnings, &["warehouse write", "does not exist yet"]);
     assert_eq!(node.run(&["mirror", "--once"]).await.succeeded().stderr, "");
-    assert_mentions(&with_status("ok", &doctor(&node, &[]).await.succeeded()).concat(), &["warehouse delete"]);
+    assert_mentions(&checks_with_status("ok", &doctor(&node, &[]).await.succeeded()).concat(), &["warehouse delete"]);
 }
 
 #[tokio::test]
 async fn the_help_says_that_the_data_dir_holds_the_tables_of_a_mirror_with_no_catalog() {
-    let lake = Lake::new().await;
-    lake.add(&mut Log::new("orders"), 1).await;
-    let node = lake.archive.node();
+    let fixture = MirrorFixture::new().await;
+    fixture.add(&mut Log::new("orders"), 1).await;
+    let node = fixture.archive.node();
     node.run(&["mirror", "orders", "--once"]).await.succeeded();
     assert!(node.data_dir().join("catalog.db").exists() && node.data_dir().join("warehouse/kafka").exists());
     let help = Node::new().run(&["mirror", "--help"]).await.succeeded();

@@ -1,32 +1,32 @@
-//! JSON: inferred and declared columns, a table's own rules, and bad records.
+//! Tests the JSON format: inferred and declared columns, the settings in `[[tables]]`, and bad records.
 
-use super::lake::{Lake, hex};
+use super::fixture::{MirrorFixture, hex};
 use crate::support::{expect::assert_mentions, kafka::log::Log};
 
 const JSON: &[&str] = &["orders", "--format", "json"];
 
 #[tokio::test]
 async fn new_fields_add_columns_and_a_bad_record_adds_none() {
-    let lake = Lake::new().await;
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
     let first = [
         r#"{"id": 1, "price": 10, "tags": [], "note": null, "user": {"name": "Zo\u00eb"}}"#,
         r#"{"ID": 2, "price": 10.5, "tags": ["a", null], "items": [{"n": 1}, {"sku": "x"}]}"#,
         "tombstone",
     ];
-    lake.add_values(&mut log, first).await;
-    lake.mirror("", JSON).await;
-    assert_eq!(lake.table("orders_errors").total("records"), 0);
+    fixture.add_values(&mut log, first).await;
+    fixture.mirror("", JSON).await;
+    assert_eq!(fixture.table("orders_errors").total("records"), 0);
     let bad = [r#"{"ghost": 1"#, r#"{"ghost": 100"#, "junk"].map(String::from);
     let deep = format!("{}1{}", r#"{"ghost":"#.repeat(100_000), "}".repeat(100_000));
     let good = r#"{"id": 3, "user": {"name": {"first": 7}}, "big": 123456789012345678901234567890}"#;
-    lake.add_values(&mut log, bad.clone().into_iter().chain([deep, good.into()])).await;
-    let done =
-        lake.try_mirror("", JSON).await.exited(1, &["kafka.orders_errors", "2  it is not JSON", "1  it is nested"]);
-    let totals = done.json()["tables"][0].take();
+    fixture.add_values(&mut log, bad.clone().into_iter().chain([deep, good.into()])).await;
+    let outcome =
+        fixture.try_mirror("", JSON).await.exited(1, &["kafka.orders_errors", "2  it is not JSON", "1  it is nested"]);
+    let totals = outcome.json()["tables"][0].take();
     assert_eq!([&totals["bad_records"], &totals["bad_record_causes"][0]["records"]], [4, 2]);
 
-    let table = lake.table("orders");
+    let table = fixture.table("orders");
     let columns = "big:decimal(38,0) id:long items.element.n:long items.element.sku:string price:double \
                    tags.element:string user.name:string";
     assert_eq!(table.columns(), columns);
@@ -39,11 +39,11 @@ async fn new_fields_add_columns_and_a_bad_record_adds_none() {
     assert_eq!(table.rows("id price tags items big").await, rows);
     assert_eq!(table.rows("user").await, ["{name: Zoë}", "null", "null", r#"{name: {"first":7}}"#]);
     let expected: Vec<String> = (0..3).map(|at| format!("{}|decode|{}", at + 3, hex(&bad[at]))).collect();
-    assert_eq!(lake.table("orders_errors").rows("kafka_offset error_stage kafka_value").await[..3], expected);
+    assert_eq!(fixture.table("orders_errors").rows("kafka_offset error_stage kafka_value").await[..3], expected);
 }
 
 #[tokio::test]
-async fn a_table_declares_renames_drops_filters_and_takes_its_time_from_a_field() {
+async fn schema_rename_drop_filter_and_event_time_apply_together() {
     let rules = r#"
         [[tables]]
         name = "판매.주문"
@@ -56,7 +56,7 @@ async fn a_table_declares_renames_drops_filters_and_takes_its_time_from_a_field(
         event_time = "at"
         event_time_unit = "s"
         partition_by = ["month(at)", "bucket(4, 고객)"]"#;
-    let lake = Lake::new().await;
+    let fixture = MirrorFixture::new().await;
     let mut eu = Log::new("orders.eu");
     let mut us = Log::new("orders.us");
     let values = [
@@ -66,16 +66,16 @@ async fn a_table_declares_renames_drops_filters_and_takes_its_time_from_a_field(
         r#"{"qty": "many"}"#,
         r#"{"qty": 1, "price": 1.505}"#,
     ];
-    lake.add_values(&mut eu, values).await;
-    let totals = lake.mirror(rules, &[]).await;
+    fixture.add_values(&mut eu, values).await;
+    let totals = fixture.mirror(rules, &[]).await;
     assert_eq!(["rows", "filtered_rows", "bad_records"].map(|count| totals[count].as_u64().unwrap()), [2, 2, 1]);
-    assert_eq!(lake.table("주문").partitioning(), ["month(at)"]);
+    assert_eq!(fixture.table("주문").partitioning(), ["month(at)"]);
     let wider =
         r#"{"qty": 5000000000, "ts": "2026-01-01T09:00:00+09:00", "고객": "k", "items": [{"card": 1, "n": 2}]}"#;
-    lake.add_values(&mut us, [wider]).await;
-    lake.mirror(rules, &[]).await;
+    fixture.add_values(&mut us, [wider]).await;
+    fixture.mirror(rules, &[]).await;
 
-    let table = lake.table("주문");
+    let table = fixture.table("주문");
     let columns = "at:timestamptz attrs.key:string attrs.value:long blob:string count:long day:date \
                    items.element.n:long price:decimal(5,2) 고객:string";
     assert_eq!(
@@ -92,51 +92,52 @@ async fn a_table_declares_renames_drops_filters_and_takes_its_time_from_a_field(
 }
 
 #[tokio::test]
-async fn a_later_rename_keeps_the_columns_rows() {
-    let lake = Lake::new().await;
+async fn renaming_an_existing_column_keeps_its_values() {
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
     let rules = |more: &str| format!("[[tables]]\ntopics = 'orders'\nformat = 'json'\n{more}");
-    lake.add_values(&mut log, [r#"{"qty": 1}"#]).await;
-    lake.mirror(&rules(""), &[]).await;
-    lake.add_values(&mut log, [r#"{"qty": 2}"#]).await;
-    lake.mirror(&rules("rename.qty = 'count'"), &[]).await;
+    fixture.add_values(&mut log, [r#"{"qty": 1}"#]).await;
+    fixture.mirror(&rules(""), &[]).await;
+    fixture.add_values(&mut log, [r#"{"qty": 2}"#]).await;
+    fixture.mirror(&rules("rename.qty = 'count'"), &[]).await;
     assert_eq!(
-        (lake.table("orders").columns(), lake.table("orders").rows("count").await.join(" ")),
+        (fixture.table("orders").columns(), fixture.table("orders").rows("count").await.join(" ")),
         ("count:long".into(), "1 2".into())
     );
 }
 
 #[tokio::test]
-async fn a_field_that_the_partitioning_cannot_live_with_is_rescued() {
-    let lake = Lake::new().await;
+async fn a_field_that_conflicts_with_the_partitioning_is_rescued() {
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
     let rules = |more: &str| format!("[[tables]]\ntopics = 'orders'\nformat = 'json'\n{more}");
     let good = r#"{"country": "DE", "at": "2026-01-01T00:00:00Z", "at_day": 1}"#;
-    lake.add_values(&mut log, [r#"{"country": {"a": 1}}"#, r#"{"at_by_day": 1}"#, good]).await;
+    fixture.add_values(&mut log, [r#"{"country": {"a": 1}}"#, r#"{"at_by_day": 1}"#, good]).await;
     for (rule, words) in
         [("schema.id = 'uuid'\npartition_by = 'id'", "bucket"), ("partition_by = 'truncate(2, kafka_key)'", "binary")]
     {
-        lake.try_mirror(&rules(rule), &[]).await.exited(2, &["partition_by cannot use", words]);
+        fixture.try_mirror(&rules(rule), &[]).await.exited(2, &["partition_by cannot use", words]);
     }
-    let done =
-        lake.try_mirror(&rules("partition_by = ['day(at)', 'Country', 'bucket(2, kafka_key)', 'twon']"), &[]).await;
-    assert_mentions(&done.succeeded().stderr, &["no record has had twon"]);
-    assert_eq!(lake.table("orders").partitioning(), ["day(at)", "identity(country)", "bucket[2](kafka_key)"]);
+    let outcome =
+        fixture.try_mirror(&rules("partition_by = ['day(at)', 'Country', 'bucket(2, kafka_key)', 'twon']"), &[]).await;
+    assert_mentions(&outcome.succeeded().stderr, &["no record has had twon"]);
+    assert_eq!(fixture.table("orders").partitioning(), ["day(at)", "identity(country)", "bucket[2](kafka_key)"]);
     let rescued = [r#"{"/country":{"a":1}}"#, r#"{"/at_by_day":1}"#, "null"];
-    assert_eq!(lake.table("orders").rows("kafka_rescued").await, rescued);
-    let misspelt = lake.try_mirror(&rules("name = 'none'\nfilter = 'prise > 0'"), &[]).await;
+    assert_eq!(fixture.table("orders").rows("kafka_rescued").await, rescued);
+    let misspelt = fixture.try_mirror(&rules("name = 'none'\nfilter = 'prise > 0'"), &[]).await;
     assert_mentions(&misspelt.succeeded().stderr, &["left out every record"]);
 }
 
 #[tokio::test]
-async fn bounds_hold_over_long_strings_and_decimals_and_are_absent_where_nan_could_hide() {
-    let lake = Lake::new().await;
+async fn column_bounds_cover_long_strings_and_decimals_and_are_omitted_for_doubles() {
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
     let long = "é".repeat(40);
-    lake.add_values(&mut log, [format!(r#"{{"s": "{long}", "d": -1.5, "f": 0.5}}"#), r#"{"s": "a", "d": 300}"#.into()])
+    fixture
+        .add_values(&mut log, [format!(r#"{{"s": "{long}", "d": -1.5, "f": 0.5}}"#), r#"{"s": "a", "d": 300}"#.into()])
         .await;
-    lake.mirror("[[tables]]\ntopics = 'orders'\nformat = 'json'\nschema.d = 'decimal(9,2)'", &[]).await;
-    let table = lake.table("orders");
+    fixture.mirror("[[tables]]\ntopics = 'orders'\nformat = 'json'\nschema.d = 'decimal(9,2)'", &[]).await;
+    let table = fixture.table("orders");
     let manifest = iceberg::spec::Manifest::parse_avro(&std::fs::read(&table.files("-m0.avro")[0]).unwrap()).unwrap();
     let file = manifest.entries()[0].data_file();
     let bounds = |name| {
@@ -148,13 +149,13 @@ async fn bounds_hold_over_long_strings_and_decimals_and_are_absent_where_nan_cou
 }
 
 #[tokio::test]
-async fn stop_halts_at_the_bad_record_and_keeps_what_came_before() {
-    let lake = Lake::new().await;
+async fn on_error_stop_halts_at_the_bad_record_and_keeps_the_earlier_rows() {
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
-    lake.add_values(&mut log, ["{}", "{}", "junk", "{}"]).await;
+    fixture.add_values(&mut log, ["{}", "{}", "junk", "{}"]).await;
     let stop = [JSON, &["--on-error", "stop"]].concat();
-    lake.try_mirror("", &stop).await.exited(1, &["orders-0", "stopped at offset 2", "not JSON"]);
-    let mirror = lake.follow("", &stop).await;
+    fixture.try_mirror("", &stop).await.exited(1, &["orders-0", "stopped at offset 2", "not JSON"]);
+    let mirror = fixture.start_mirror("", &stop).await;
     mirror.await_metric(r#"coldlog_mirror_failing{table="kafka.orders"}"#, 1.0).await;
     assert_eq!(mirror.metric(r#"coldlog_mirror_errors_total{table="kafka.orders",stage="decode"}"#).await, 1.0);
     mirror
@@ -162,16 +163,16 @@ async fn stop_halts_at_the_bad_record_and_keeps_what_came_before() {
         .status_when("the problem", |cluster| cluster.problems.iter().any(|problem| problem.contains("offset 2")))
         .await;
     mirror.stop().await;
-    lake.table("orders").assert_offsets(0..2).await;
+    fixture.table("orders").assert_offsets(0..2).await;
 
-    lake.mirror("", JSON).await;
-    lake.table("orders").assert_offsets([0, 1, 3]).await;
-    lake.table("orders_errors").assert_offsets([2]).await;
+    fixture.mirror("", JSON).await;
+    fixture.table("orders").assert_offsets([0, 1, 3]).await;
+    fixture.table("orders_errors").assert_offsets([2]).await;
 }
 
 #[tokio::test]
-async fn a_mistake_in_a_rule_is_named_with_its_line() {
-    let lake = Lake::new().await;
+async fn an_invalid_rule_is_reported_with_its_line() {
+    let fixture = MirrorFixture::new().await;
     for (rule, words) in [
         ("schema.a = 'integer'", "did you mean `int`"),
         ("filter = 'a = b'", "single quotes"),
@@ -183,6 +184,6 @@ async fn a_mistake_in_a_rule_is_named_with_its_line() {
         ("drop = 'kafka_rescued'", "so it stays"),
         ("name = 'a/b'", "NAMESPACE.TABLE"),
     ] {
-        lake.try_mirror(&format!("[[tables]]\ntopics = 'a'\n{rule}"), &[]).await.exited(2, &["line", words]);
+        fixture.try_mirror(&format!("[[tables]]\ntopics = 'a'\n{rule}"), &[]).await.exited(2, &["line", words]);
     }
 }

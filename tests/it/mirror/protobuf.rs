@@ -1,4 +1,4 @@
-//! Protobuf schemas as text, which is how Confluent's registry serves them all, in a real registry.
+//! Tests Protobuf schemas that a real registry serves as text, which is the form that Confluent's registry always uses.
 
 use std::collections::HashMap;
 
@@ -6,8 +6,8 @@ use prost::Message;
 use serde_json::json;
 
 use super::{
-    apicurio::{framed, register, register_protobuf, url},
-    lake::Lake,
+    apicurio::{register, register_protobuf, url, with_schema_id},
+    fixture::MirrorFixture,
     registry::registry,
 };
 use crate::support::{expect::assert_mentions, kafka::log::Log};
@@ -18,11 +18,11 @@ async fn rows(schema: &str, bodies: &[&[u8]], columns: &str) -> Vec<String> {
 }
 
 async fn rows_by_id(url: &str, id: u32, bodies: &[&[u8]], columns: &str) -> Vec<String> {
-    let lake = Lake::new().await;
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
-    lake.add_values(&mut log, bodies.iter().map(|body| framed(id, body))).await;
-    lake.try_mirror("", &["orders", "--format", "protobuf", "--registry", url]).await.succeeded();
-    lake.table("orders").rows(columns).await
+    fixture.add_values(&mut log, bodies.iter().map(|body| with_schema_id(id, body))).await;
+    fixture.try_mirror("", &["orders", "--format", "protobuf", "--registry", url]).await.succeeded();
+    fixture.table("orders").rows(columns).await
 }
 
 #[tokio::test]
@@ -46,7 +46,7 @@ async fn the_imports_that_serializers_never_register_are_built_in() {
 }
 
 #[tokio::test]
-async fn an_edition_s_presence_and_encoding_are_followed() {
+async fn field_presence_and_message_encoding_follow_the_editions_features() {
     let schema = r#"// edition = "2099";
         edition = "2023";
         package shop;
@@ -78,7 +78,7 @@ async fn an_edition_s_presence_and_encoding_are_followed() {
 
 #[tokio::test]
 #[ignore = "needs a schema registry: run make test"]
-async fn message_indexes_count_the_map_entries_that_the_schema_spells_out() {
+async fn message_indexes_count_explicitly_declared_map_entries() {
     let schema = r#"syntax = "proto3";
         message Outer {
           repeated LabelsEntry labels = 1;
@@ -117,7 +117,7 @@ struct Order {
     #[prost(message, repeated, tag = 3)]
     totals: Vec<Pair>,
     #[prost(map = "string, int32", tag = 4)]
-    states: HashMap<String, i32>,
+    current_states: HashMap<String, i32>,
     #[prost(message, tag = 7)]
     tip: Option<Pair>,
 }
@@ -153,26 +153,26 @@ async fn protobuf_follows_imports_and_message_indexes() {
         id: u64::MAX,
         at: Some(pair(1, 5000)),
         totals: vec![pair(2, 0)],
-        states: [("a".into(), 1), ("b".into(), 9)].into(),
+        current_states: [("a".into(), 1), ("b".into(), 9)].into(),
         tip: Some(pair(3, 0)),
     };
-    let lake = Lake::new().await;
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
     let bodies = [[&[4, 2, 0], &order.encode_to_vec()[..]].concat(), vec![0, 8, 7], vec![2, 8], vec![0, 8]];
-    lake.add_values(&mut log, bodies.map(|body| framed(id, &body))).await;
-    lake.mirror("", &["orders", "--format", "protobuf", "--registry", &url()]).await;
+    fixture.add_values(&mut log, bodies.map(|body| with_schema_id(id, &body))).await;
+    fixture.mirror("", &["orders", "--format", "protobuf", "--registry", &url()]).await;
 
     let rows = [
         "18446744073709551615|1970-01-01T00:00:01.000005Z|[{units: 2, cents: 0}]|{a: PAID, b: 9}||null|3|null|null",
         "null|null|null|null|null|null|null|null|7",
     ];
-    assert_eq!(lake.table("orders").rows("id at totals states note coupon tip parent pings").await, rows);
-    lake.table("orders_errors").assert_offsets([2, 3]).await;
+    assert_eq!(fixture.table("orders").rows("id at totals states note coupon tip parent pings").await, rows);
+    fixture.table("orders_errors").assert_offsets([2, 3]).await;
 }
 
 #[tokio::test]
 #[ignore = "needs a schema registry: run make test"]
-async fn a_wrapper_or_a_decimal_that_is_more_than_its_cell_is_rescued() {
+async fn a_wrapper_or_decimal_with_data_that_its_column_cannot_hold_is_rescued() {
     let schema = r#"syntax = "proto3"; import "google/protobuf/wrappers.proto"; import "confluent/type/decimal.proto";
         message Order { google.protobuf.Int32Value tip = 1; confluent.type.Decimal price = 2; }"#;
     let bodies: [&[u8]; 3] = [
@@ -190,7 +190,7 @@ async fn a_wrapper_or_a_decimal_that_is_more_than_its_cell_is_rescued() {
 
 #[tokio::test]
 #[ignore = "needs a schema registry: run make test"]
-async fn an_unknown_field_that_may_hold_a_dropped_one_makes_its_record_bad_until_it_is_dropped_too() {
+async fn an_unknown_field_that_may_contain_a_dropped_field_makes_the_record_bad_until_it_is_dropped_too() {
     let schema = "syntax = 'proto3';
         message Order { repeated User users = 1; }
         message User { string card = 1; Address address = 2; }
@@ -205,33 +205,33 @@ async fn an_unknown_field_that_may_hold_a_dropped_one_makes_its_record_bad_until
         format!("[[tables]]\ntopics = 'orders'\nformat = 'protobuf'\nrename.users = 'buyers'\ndrop = [{drops}]")
     };
     let mirrored = async |drops: &str| {
-        let lake = Lake::new().await;
-        lake.add_values(&mut Log::new("orders"), records.map(|record| framed(id, record))).await;
-        lake.mirror(&rules(drops), &["--registry", &url()]).await;
-        lake
+        let fixture = MirrorFixture::new().await;
+        fixture.add_values(&mut Log::new("orders"), records.map(|record| with_schema_id(id, record))).await;
+        fixture.mirror(&rules(drops), &["--registry", &url()]).await;
+        fixture
     };
-    let out_of_reach = r##"{"/buyers/0/address/#3":"GAE="}"##;
+    let unaffected_field = r##"{"/buyers/0/address/#3":"GAE="}"##;
 
-    let lake = mirrored("'buyers.card'").await;
-    assert_eq!(lake.table("orders").rows("kafka_offset kafka_rescued").await, [format!("1|{out_of_reach}")]);
-    let errors = lake.table("orders_errors");
+    let fixture = mirrored("'buyers.card'").await;
+    assert_eq!(fixture.table("orders").rows("kafka_offset kafka_rescued").await, [format!("1|{unaffected_field}")]);
+    let errors = fixture.table("orders_errors");
     assert_eq!(errors.rows("kafka_offset kafka_value").await, ["0|null", "2|null"]);
     let causes = errors.rows("error_cause").await;
     assert_mentions(&causes[0], &["buyers.card", "add 'buyers.#9' to `drop`"]);
     assert_mentions(&causes[1], &["add '#8' to `drop`"]);
 
-    lake.node(&rules("'buyers.card', 'buyers.#9', '#8'")).run(&["retry", "--registry", &url()]).await.succeeded();
-    assert_eq!(lake.table("orders").rows("kafka_rescued").await, ["null", out_of_reach, "null"]);
-    // Kafka's own columns are in no message.
-    let lake = mirrored("'kafka_headers'").await;
-    assert_eq!(lake.table("orders").total("records"), 3);
+    fixture.node(&rules("'buyers.card', 'buyers.#9', '#8'")).run(&["retry", "--registry", &url()]).await.succeeded();
+    assert_eq!(fixture.table("orders").rows("kafka_rescued").await, ["null", unaffected_field, "null"]);
+    // The `kafka_` columns are not message fields, so dropping one does not make a record with unknown fields bad.
+    let fixture = mirrored("'kafka_headers'").await;
+    assert_eq!(fixture.table("orders").total("records"), 3);
 
-    let without_the_records = Lake { folder: lake.folder, ..Lake::new().await };
+    let with_empty_archive = MirrorFixture { dir: fixture.dir, ..MirrorFixture::new().await };
     let rebuild = async |drops: &str| {
-        let node = without_the_records.node(&rules(&format!("'kafka_headers', 'buyers.card'{drops}")));
+        let node = with_empty_archive.node(&rules(&format!("'kafka_headers', 'buyers.card'{drops}")));
         node.run(&["rebuild", "--registry", &url()]).await
     };
     rebuild("").await.exited(1, &["the dropped buyers.card may mean"]);
     rebuild(", 'buyers.#9', '#8'").await.succeeded();
-    assert_eq!(without_the_records.table("orders").rows("kafka_rescued").await, ["null", out_of_reach, "null"]);
+    assert_eq!(with_empty_archive.table("orders").rows("kafka_rescued").await, ["null", unaffected_field, "null"]);
 }

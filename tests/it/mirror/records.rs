@@ -1,9 +1,9 @@
-//! Which records reach a table: each committed one, once.
+//! Tests that each committed record reaches the table exactly once.
 
 use coldlog::v1::Partition;
 use iceberg::spec::Operation;
 
-use super::lake::{Lake, hex};
+use super::fixture::{MirrorFixture, hex};
 use crate::support::{
     MIB,
     expect::assert_mentions,
@@ -12,19 +12,19 @@ use crate::support::{
 };
 
 #[tokio::test]
-async fn a_row_has_its_records_bytes_and_place_in_every_format() {
-    let lake = Lake::new().await;
+async fn a_row_has_its_records_bytes_and_position_in_every_batch_format() {
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("shop.orders-eu");
-    let mut odd = log.next_records(2);
-    odd[0].headers = vec![("trace", Some("t".into())), ("trace", None)];
-    (odd[1].key, odd[1].value, odd[1].timestamp) = (None, None, -1);
-    log.push(Format::PLAIN, &odd);
+    let mut unusual = log.next_records(2);
+    unusual[0].headers = vec![("trace", Some("t".into())), ("trace", None)];
+    (unusual[1].key, unusual[1].value, unusual[1].timestamp) = (None, None, -1);
+    log.push(Format::PLAIN, &unusual);
     Format::all().for_each(|format| _ = log.push(format, &log.next_records(3)));
-    lake.sidecar.roll(&log, 0..log.end).await.unwrap();
+    fixture.sidecar.roll(&log, 0..log.end).await.unwrap();
 
-    assert_eq!(lake.mirror("", &["shop.orders-eu"]).await["rows"], log.end);
-    assert_eq!(lake.mirror("", &["shop.*"]).await["rows"], 0);
-    let table = lake.table("shop_orders_eu");
+    assert_eq!(fixture.mirror("", &["shop.orders-eu"]).await["rows"], log.end);
+    assert_eq!(fixture.mirror("", &["shop.*"]).await["rows"], 0);
+    let table = fixture.table("shop_orders_eu");
     let rows = table.rows("kafka_topic kafka_partition kafka_timestamp kafka_key kafka_headers").await;
     let headers = "[{key: trace, value: 74}, {key: trace, value: null}]";
     assert_eq!(
@@ -40,168 +40,174 @@ async fn a_row_has_its_records_bytes_and_place_in_every_format() {
 }
 
 #[tokio::test]
-async fn each_file_holds_one_partition_however_its_rows_come() {
-    let lake = Lake::new().await;
+async fn each_data_file_holds_one_table_partition_in_any_record_order() {
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
     for (days, files) in [(&[0, 0, 0][..], 1), (&[1, 1, 2], 3), (&[3, 4, 3], 5), (&[5, -1], 7)] {
         let start = log.end;
         let mut records = log.next_records(days.len() as i64);
         records.iter_mut().zip(days).for_each(|(record, day)| record.timestamp = day * 86_400_000);
-        lake.sidecar.roll(log.push(Format::PLAIN, &records), start..start + days.len() as i64).await.unwrap();
-        lake.mirror("", &["orders"]).await;
-        assert_eq!(lake.table("orders").total("data-files"), files);
+        fixture.sidecar.roll(log.push(Format::PLAIN, &records), start..start + days.len() as i64).await.unwrap();
+        fixture.mirror("", &["orders"]).await;
+        assert_eq!(fixture.table("orders").total("data-files"), files);
     }
 }
 
 #[tokio::test]
-async fn a_transaction_is_mirrored_once_its_commit_is_archived_and_an_aborted_one_never() {
-    let lake = Lake::new().await;
+async fn a_transaction_is_mirrored_once_its_commit_is_archived_and_an_aborted_one_is_skipped() {
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::with_records("orders", 2);
     log.transact(1, 2).abort(1).transact(2, 2).append(1);
-    lake.sidecar.roll(&log, 0..8).await.unwrap();
-    lake.mirror("", &["orders"]).await;
-    lake.table("orders").assert_offsets(0..2).await;
+    fixture.sidecar.roll(&log, 0..8).await.unwrap();
+    fixture.mirror("", &["orders"]).await;
+    fixture.table("orders").assert_offsets(0..2).await;
 
-    lake.sidecar.roll(log.commit(2).append(1), 8..10).await.unwrap();
-    lake.mirror("", &["orders"]).await;
-    lake.table("orders").assert_offsets([0, 1, 5, 6, 7, 9]).await;
+    fixture.sidecar.roll(log.commit(2).append(1), 8..10).await.unwrap();
+    fixture.mirror("", &["orders"]).await;
+    fixture.table("orders").assert_offsets([0, 1, 5, 6, 7, 9]).await;
 }
 
 #[tokio::test]
-async fn what_retention_took_first_is_reported_and_a_gap_waits_for_leave() {
-    let lake = Lake::new().await;
+async fn records_lost_to_retention_are_reported_and_a_gap_requires_skip_gaps() {
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
-    lake.add(&mut log, 10).await;
-    lake.mirror("", &["orders"]).await;
-    lake.sidecar.roll_at(log.append(50), &[10, 20, 30]).await;
-    lake.sidecar.trim(&log, 20).await.unwrap();
-    lake.sidecar.copy(&log.segment(40..60)).await.unwrap();
+    fixture.add(&mut log, 10).await;
+    fixture.mirror("", &["orders"]).await;
+    fixture.sidecar.roll_at(log.append(50), &[10, 20, 30]).await;
+    fixture.sidecar.trim(&log, 20).await.unwrap();
+    fixture.sidecar.copy(&log.segment(40..60)).await.unwrap();
 
-    let held =
-        lake.try_mirror("", &["orders"]).await.exited(1, &["10 to 19", "retention", "30 to 39", "--skip-gaps"]).json();
-    assert_eq!((&held["tables"][0]["skipped_offsets"], &held["tables"][0]["complete"]), (&10.into(), &false.into()));
-    lake.table("orders").assert_offsets((0..10).chain(20..30)).await;
-    lake.mirror("", &["orders", "--skip-gaps"]).await;
-    lake.table("orders").assert_offsets((0..10).chain(20..30).chain(40..60)).await;
-    let skips = lake.table("orders_errors").rows("error_stage kafka_offset skipped_until error_cause").await;
+    let blocked = fixture
+        .try_mirror("", &["orders"])
+        .await
+        .exited(1, &["10 to 19", "retention", "30 to 39", "--skip-gaps"])
+        .json();
+    assert_eq!(
+        (&blocked["tables"][0]["skipped_offsets"], &blocked["tables"][0]["complete"]),
+        (&10.into(), &false.into())
+    );
+    fixture.table("orders").assert_offsets((0..10).chain(20..30)).await;
+    fixture.mirror("", &["orders", "--skip-gaps"]).await;
+    fixture.table("orders").assert_offsets((0..10).chain(20..30).chain(40..60)).await;
+    let skips = fixture.table("orders_errors").rows("error_stage kafka_offset skipped_until error_cause").await;
     assert_eq!(
         skips,
         ["skipped|10|20|retention removed them before they were mirrored", "skipped|30|40|the archive has a gap"]
     );
 
-    lake.sidecar.copy(&log.segment(30..40)).await.unwrap();
-    lake.node("").run(&["resume", "--mirror", "--from", "earliest"]).await.succeeded();
-    lake.mirror("", &["orders"]).await;
-    lake.table("orders").assert_offsets((0..10).chain(20..60)).await;
-    assert_eq!(lake.table("orders_errors").total("records"), 2);
+    fixture.sidecar.copy(&log.segment(30..40)).await.unwrap();
+    fixture.node("").run(&["resume", "--mirror", "--from", "earliest"]).await.succeeded();
+    fixture.mirror("", &["orders"]).await;
+    fixture.table("orders").assert_offsets((0..10).chain(20..60)).await;
+    assert_eq!(fixture.table("orders_errors").total("records"), 2);
 }
 
 #[tokio::test]
-async fn shares_and_rivals_at_once_write_each_record_and_each_error_once() {
-    let lake = Lake::new().await;
+async fn concurrent_mirrors_with_overlapping_shares_write_each_record_and_bad_record_once() {
+    let fixture = MirrorFixture::new().await;
     let first = Log::new("orders");
     let mut logs: Vec<Log> =
         (0..4).map(|partition| Log::of(Partition { partition, ..first.partition.clone() })).collect();
     let mut mirrors = Vec::new();
     for share in ["1/2", "2/2", "1/1"] {
-        mirrors.push(lake.follow("", &["orders", "--format", "json", "--share", share]).await);
+        mirrors.push(fixture.start_mirror("", &["orders", "--format", "json", "--share", share]).await);
     }
     for round in 0..6 {
         for log in &mut logs {
-            lake.add_values(log, [format!(r#"{{"field{round}": 1}}"#), "junk".into()]).await;
+            fixture.add_values(log, [format!(r#"{{"field{round}": 1}}"#), "junk".into()]).await;
         }
-        lake.await_rows("orders", round * 4 + 1).await;
+        fixture.await_rows("orders", round * 4 + 1).await;
         let node = mirrors.pop().unwrap().kill().await;
-        mirrors.push(super::lake::follow(node, &["orders", "--format", "json"]).await);
+        mirrors.push(super::fixture::start_mirror(node, &["orders", "--format", "json"]).await);
     }
-    lake.await_rows("orders", 24).await;
+    fixture.await_rows("orders", 24).await;
     for mirror in mirrors {
         mirror.stop().await;
     }
-    lake.mirror("", &["orders", "--format", "json"]).await;
+    fixture.mirror("", &["orders", "--format", "json"]).await;
     for (table, first) in [("orders", 0), ("orders_errors", 1)] {
-        lake.table(table).assert_offsets((0..4).flat_map(|_| (first..12).step_by(2))).await;
+        fixture.table(table).assert_offsets((0..4).flat_map(|_| (first..12).step_by(2))).await;
     }
-    assert_eq!(lake.table("orders").columns().matches(":long").count(), 6);
+    assert_eq!(fixture.table("orders").columns().matches(":long").count(), 6);
 }
 
 #[tokio::test]
-async fn a_share_takes_its_own_partitions_only() {
-    let lake = Lake::new().await;
+async fn a_share_mirrors_only_its_own_partitions() {
+    let fixture = MirrorFixture::new().await;
     let first = Log::new("orders");
     for partition in 0..5 {
-        lake.add(&mut Log::of(Partition { partition, ..first.partition.clone() }), 1).await;
+        fixture.add(&mut Log::of(Partition { partition, ..first.partition.clone() }), 1).await;
     }
-    lake.mirror("", &["orders", "--share", "2/3"]).await;
-    assert_eq!(lake.table("orders").rows("kafka_partition").await, ["1", "4"]);
+    fixture.mirror("", &["orders", "--share", "2/3"]).await;
+    assert_eq!(fixture.table("orders").rows("kafka_partition").await, ["1", "4"]);
 }
 
 #[tokio::test]
-async fn progress_follows_a_rollback_and_outlives_the_expiry_of_every_snapshot_that_held_it() {
-    let lake = Lake::new().await;
+async fn progress_follows_a_rollback_and_survives_the_expiry_of_the_mirrors_snapshots() {
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
     for _ in 0..2 {
-        lake.add(&mut log, 10).await;
-        lake.mirror("", &["orders"]).await;
+        fixture.add(&mut log, 10).await;
+        fixture.mirror("", &["orders"]).await;
     }
-    let first = lake.table("orders").0.current_snapshot().unwrap().parent_snapshot_id().unwrap();
-    lake.roll_back("orders", first);
-    assert_eq!(lake.mirror("", &["orders"]).await["rows"], 10);
+    let first = fixture.table("orders").0.current_snapshot().unwrap().parent_snapshot_id().unwrap();
+    fixture.roll_back("orders", first);
+    assert_eq!(fixture.mirror("", &["orders"]).await["rows"], 10);
 
-    let metadata = lake.table("orders").0;
-    let ours: Vec<i64> = metadata.snapshots().map(|snapshot| snapshot.snapshot_id()).collect();
-    lake.add_foreign_snapshot("orders", 7, Operation::Replace, metadata.current_snapshot_id().unwrap());
-    lake.alter("orders", |table| Ok(table.remove_snapshots(&ours)));
-    lake.add(&mut log, 10).await;
-    lake.mirror("", &["orders"]).await;
-    lake.table("orders").assert_offsets(0..30).await;
+    let metadata = fixture.table("orders").0;
+    let mirror_snapshots: Vec<i64> = metadata.snapshots().map(|snapshot| snapshot.snapshot_id()).collect();
+    fixture.add_foreign_snapshot("orders", 7, Operation::Replace, metadata.current_snapshot_id().unwrap());
+    fixture.alter("orders", |table| Ok(table.remove_snapshots(&mirror_snapshots)));
+    fixture.add(&mut log, 10).await;
+    fixture.mirror("", &["orders"]).await;
+    fixture.table("orders").assert_offsets(0..30).await;
 
-    lake.roll_back("orders", 7);
-    lake.try_mirror("", &["orders"]).await.exited(1, &["rolled back to a snapshot whose progress has expired"]);
-    lake.alter("orders", |table| table.remove_properties(&["coldlog.progress".into()]));
-    lake.try_mirror("", &["orders"]).await.exited(1, &["has no coldlog.progress"]);
+    fixture.roll_back("orders", 7);
+    fixture.try_mirror("", &["orders"]).await.exited(1, &["rolled back to a snapshot whose progress has expired"]);
+    fixture.alter("orders", |table| table.remove_properties(&["coldlog.progress".into()]));
+    fixture.try_mirror("", &["orders"]).await.exited(1, &["has no coldlog.progress"]);
 }
 
 #[tokio::test]
-async fn a_topic_that_is_made_again_is_finished_and_then_begun_from_its_start() {
-    let lake = Lake::new().await;
+async fn a_recreated_topic_is_mirrored_from_its_start_after_the_old_topic_is_finished() {
+    let fixture = MirrorFixture::new().await;
     let mut old = Log::new("orders");
     let mut new = Log::new("orders");
-    lake.add(&mut old, 2).await;
-    lake.mirror("", &["orders"]).await;
-    lake.add(&mut old, 1).await;
-    lake.add(new.elect(), 2).await;
-    lake.mirror("", &["orders"]).await;
-    lake.table("orders").assert_offsets([0, 0, 1, 1, 2]).await;
-    lake.mirror("[[tables]]\nname = 'fresh'\ntopics = 'orders'", &[]).await;
-    lake.table("fresh").assert_offsets(0..2).await;
+    fixture.add(&mut old, 2).await;
+    fixture.mirror("", &["orders"]).await;
+    fixture.add(&mut old, 1).await;
+    fixture.add(new.elect(), 2).await;
+    fixture.mirror("", &["orders"]).await;
+    fixture.table("orders").assert_offsets([0, 0, 1, 1, 2]).await;
+    fixture.mirror("[[tables]]\nname = 'fresh'\ntopics = 'orders'", &[]).await;
+    fixture.table("fresh").assert_offsets(0..2).await;
 }
 
 #[tokio::test]
-async fn a_batch_whose_records_cannot_be_read_goes_whole_to_the_errors_table() {
-    let lake = Lake::new().await;
+async fn an_unreadable_batch_is_written_whole_to_the_dead_letter_table() {
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::with_records("orders", 10);
     let mut swapped = log.next_records(4);
     swapped.swap(1, 2);
     log.push(Format::PLAIN, &swapped).append(10);
-    lake.sidecar.roll(&log, 0..24).await.unwrap();
-    lake.mirror("", &["orders"]).await;
-    lake.table("orders").assert_offsets((0..11).chain([12]).chain(14..24)).await;
+    fixture.sidecar.roll(&log, 0..24).await.unwrap();
+    fixture.mirror("", &["orders"]).await;
+    fixture.table("orders").assert_offsets((0..11).chain([12]).chain(14..24)).await;
     assert_eq!(
-        lake.table("orders_errors").rows("kafka_offset kafka_value").await,
+        fixture.table("orders_errors").rows("kafka_offset kafka_value").await,
         [format!("13|{}", hex(log.bytes(10..14)))]
     );
 }
 
 #[tokio::test]
-async fn a_backfill_comes_in_files_near_the_target_size() {
-    let lake = Lake::new().await;
+async fn a_backfill_writes_files_near_the_target_size() {
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
     log.fill(40 * MIB);
-    lake.sidecar.roll(&log, 0..log.end).await.unwrap();
+    fixture.sidecar.roll(&log, 0..log.end).await.unwrap();
     let properties = "write.target-file-size-bytes = 12_000_000, write.parquet.compression-codec = 'uncompressed'";
-    lake.mirror(&format!("[[tables]]\ntopics = 'orders'\nproperties = {{ {properties} }}"), &[]).await;
-    let table = lake.table("orders");
+    fixture.mirror(&format!("[[tables]]\ntopics = 'orders'\nproperties = {{ {properties} }}"), &[]).await;
+    let table = fixture.table("orders");
     let mut sizes: Vec<u64> =
         table.files(".parquet").iter().map(|file| file.metadata().unwrap().len() / 1_000_000).collect();
     sizes.sort();
@@ -210,25 +216,25 @@ async fn a_backfill_comes_in_files_near_the_target_size() {
 }
 
 #[tokio::test]
-async fn what_would_mix_topics_or_formats_is_refused() {
-    let lake = Lake::new().await;
+async fn arguments_that_would_mix_topics_or_formats_in_one_table_are_refused() {
+    let fixture = MirrorFixture::new().await;
     for topic in ["a.b", "a-b", "a.b.errors"] {
-        lake.add(&mut Log::new(topic), 1).await;
+        fixture.add(&mut Log::new(topic), 1).await;
     }
-    lake.try_mirror("", &["a.b", "a-b"]).await.exited(2, &["would both be kafka.a_b"]);
-    lake.try_mirror("", &["a?b"]).await.exited(2, &["would both be kafka.a_b"]);
-    lake.try_mirror("", &["a.b", "a.b.errors"]).await.exited(2, &["errors table"]);
-    lake.mirror("", &["a.b"]).await;
-    lake.try_mirror("", &["a-b"]).await.exited(2, &["coldlog.named-for = a.b"]);
-    lake.try_mirror("", &["a.b", "--format", "json"]).await.exited(2, &["coldlog.format = raw"]);
-    lake.try_mirror("", &["a.b", "--format", "avro"]).await.exited(2, &["--registry"]);
-    lake.try_mirror("", &["absent"]).await.exited(1, &["no topic absent"]);
-    assert!(lake.table_if_any("absent").is_none());
-    lake.table("a_b").assert_offsets([0]).await;
+    fixture.try_mirror("", &["a.b", "a-b"]).await.exited(2, &["would both be kafka.a_b"]);
+    fixture.try_mirror("", &["a?b"]).await.exited(2, &["would both be kafka.a_b"]);
+    fixture.try_mirror("", &["a.b", "a.b.errors"]).await.exited(2, &["errors table"]);
+    fixture.mirror("", &["a.b"]).await;
+    fixture.try_mirror("", &["a-b"]).await.exited(2, &["coldlog.named-for = a.b"]);
+    fixture.try_mirror("", &["a.b", "--format", "json"]).await.exited(2, &["coldlog.format = raw"]);
+    fixture.try_mirror("", &["a.b", "--format", "avro"]).await.exited(2, &["--registry"]);
+    fixture.try_mirror("", &["absent"]).await.exited(1, &["no topic absent"]);
+    assert!(fixture.table_if_any("absent").is_none());
+    fixture.table("a_b").assert_offsets([0]).await;
 }
 
 #[tokio::test]
-async fn an_encrypted_topic_needs_leave_even_once_its_policy_has_changed() {
+async fn an_encrypted_topic_requires_allow_plaintext_even_after_its_policy_has_changed() {
     let stores = Stores::directories().await;
     stores.node(SEALED).serve().await.roll(&Log::with_records("payments.eu", 10), 0..10).await.unwrap();
     for rules in [SEALED, ""] {

@@ -1,4 +1,5 @@
-//! A scripted registry, for faults and for what Apicurio lacks: GUIDs, contexts and the text of editions.
+//! Tests registry failures, and the features that Apicurio lacks, with a mock registry: GUIDs, contexts and Protobuf
+//! editions as text.
 
 use std::collections::HashMap;
 
@@ -8,10 +9,10 @@ use http::request::Parts;
 use serde_json::{Value, json};
 
 use super::{
-    apicurio::{add_serialized, framed},
+    apicurio::{add_serialized, with_schema_id},
     avro::order_schema,
-    lake::Lake,
-    scripted::{Script, Scripted, header},
+    fixture::MirrorFixture,
+    mock_server::{Handler, MockServer, header},
 };
 use crate::support::{
     expect::assert_mentions,
@@ -19,15 +20,15 @@ use crate::support::{
 };
 
 #[derive(Default)]
-pub struct Registry {
-    /// A path may have its query.
+pub struct MockRegistry {
+    /// The response for each path. A key may include a query string.
     by_path: HashMap<&'static str, Value>,
     outage: Option<u16>,
     login: Option<String>,
 }
 
-impl Script for Registry {
-    fn answer(&mut self, request: &Parts, _: Bytes) -> (u16, Value) {
+impl Handler for MockRegistry {
+    fn respond(&mut self, request: &Parts, _: Bytes) -> (u16, Value) {
         self.login = header(request, "authorization").map(Into::into);
         let found = self.by_path.get(&*request.uri.to_string()).or(self.by_path.get(request.uri.path()));
         match (self.outage, found) {
@@ -38,13 +39,13 @@ impl Script for Registry {
     }
 }
 
-pub async fn registry<const N: usize>(schemas: [(&'static str, Value); N]) -> Scripted<Registry> {
-    Scripted::start(Registry { by_path: schemas.into(), ..Registry::default() }).await
+pub async fn registry<const N: usize>(schemas: [(&'static str, Value); N]) -> MockServer<MockRegistry> {
+    MockServer::start(MockRegistry { by_path: schemas.into(), ..MockRegistry::default() }).await
 }
 
 #[tokio::test]
 async fn a_schema_that_is_missing_or_does_not_compile_halts_its_partition() {
-    let sound = json!({ "schema": order_schema(&[("id", json!("int"))]) });
+    let valid = json!({ "schema": order_schema(&[("id", json!("int"))]) });
     let protobuf = |schema: &str| json!({ "schemaType": "PROTOBUF", "schema": schema });
     let reference = json!([{ "name": "a", "subject": "gone", "version": 1 }]);
     let faults = [
@@ -58,19 +59,22 @@ async fn a_schema_that_is_missing_or_does_not_compile_halts_its_partition() {
         (Some(protobuf(&format!("option (a) = {{ {}", "a: <".repeat(100_000)))), "nested over"),
         (Some(protobuf(&"message A {".repeat(100_000))), "nested over"),
     ];
-    let registry = registry([("/schemas/ids/1", sound.clone())]).await;
-    let lake = Lake::new().await;
+    let registry = registry([("/schemas/ids/1", valid.clone())]).await;
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
-    lake.add_values(&mut log, [framed(1, &[2]), framed(2, &[4]), framed(1, &[6])]).await;
+    fixture.add_values(&mut log, [with_schema_id(1, &[2]), with_schema_id(2, &[4]), with_schema_id(1, &[6])]).await;
     let args = ["orders", "--format", "avro", "--registry", &registry.url];
     for (schema, cause) in faults {
-        registry.script().by_path.extend(schema.map(|schema| ("/schemas/ids/2", schema)));
-        lake.try_mirror("", &args).await.exited(1, &["stopped at offset 1", "schema 2", cause, "--skip-bad-schemas"]);
-        lake.table("orders").assert_offsets([0]).await;
+        registry.handler().by_path.extend(schema.map(|schema| ("/schemas/ids/2", schema)));
+        fixture
+            .try_mirror("", &args)
+            .await
+            .exited(1, &["stopped at offset 1", "schema 2", cause, "--skip-bad-schemas"]);
+        fixture.table("orders").assert_offsets([0]).await;
     }
-    registry.script().by_path.insert("/schemas/ids/2", sound);
-    assert_eq!(lake.mirror("", &args).await["bad_records"], 0);
-    assert_eq!(lake.table("orders").rows("id").await, ["1", "2", "3"]);
+    registry.handler().by_path.insert("/schemas/ids/2", valid);
+    assert_eq!(fixture.mirror("", &args).await["bad_records"], 0);
+    assert_eq!(fixture.table("orders").rows("id").await, ["1", "2", "3"]);
 }
 
 #[tokio::test]
@@ -84,21 +88,21 @@ async fn a_header_can_name_a_schema_by_its_guid() {
         ("/schemas/guids/01010101-0101-0101-0101-010101010101", schema),
     ])
     .await;
-    let lake = Lake::new().await;
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
     let item =
         json!({ "files": { "a.proto": text }, "message": "Order", "records": [{ "id": 7 }], "id_in_header": "guid" });
-    add_serialized(&lake, &mut log, &registry.url, json!([item])).await;
+    add_serialized(&fixture, &mut log, &registry.url, json!([item])).await;
     let mut junk = log.next_records(1);
     junk[0].headers = vec![("__value_schema_id", Some(vec![9].into()))];
-    lake.sidecar.roll(log.push(Format::PLAIN, &junk), 1..2).await.unwrap();
-    lake.mirror("", &["orders", "--format", "protobuf", "--registry", &registry.url]).await;
-    assert_eq!(lake.table("orders").rows("id").await, ["7"]);
-    assert_mentions(&lake.table("orders_errors").rows("error_cause").await[0], &["__value_schema_id"]);
+    fixture.sidecar.roll(log.push(Format::PLAIN, &junk), 1..2).await.unwrap();
+    fixture.mirror("", &["orders", "--format", "protobuf", "--registry", &registry.url]).await;
+    assert_eq!(fixture.table("orders").rows("id").await, ["7"]);
+    assert_mentions(&fixture.table("orders_errors").rows("error_cause").await[0], &["__value_schema_id"]);
 }
 
 #[tokio::test]
-async fn one_id_means_another_schema_in_each_context() {
+async fn the_same_id_resolves_to_a_different_schema_in_each_context() {
     let references = json!([{ "name": "shop.Count", "subject": "count", "version": 1 }]);
     let in_context = order_schema(&[("eu", json!("Count"))]);
     let registry = registry([
@@ -113,16 +117,16 @@ async fn one_id_means_another_schema_in_each_context() {
         ),
     ])
     .await;
-    let lake = Lake::new().await;
+    let fixture = MirrorFixture::new().await;
     for topic in ["eu", "us"] {
-        lake.add_values(&mut Log::new(topic), [framed(1, &[2])]).await;
+        fixture.add_values(&mut Log::new(topic), [with_schema_id(1, &[2])]).await;
     }
-    lake.mirror("[[tables]]\nname = 'orders'\ntopics = '*'\nformat = 'avro'", &["--registry", &registry.url]).await;
-    assert_eq!(lake.table("orders").rows("eu us").await, ["02|null", "null|1"]);
+    fixture.mirror("[[tables]]\nname = 'orders'\ntopics = '*'\nformat = 'avro'", &["--registry", &registry.url]).await;
+    assert_eq!(fixture.table("orders").rows("eu us").await, ["02|null", "null|1"]);
 }
 
 #[tokio::test]
-async fn a_record_waits_while_the_registry_is_down_or_is_not_one() {
+async fn a_record_is_not_skipped_while_the_registry_is_down_or_misconfigured() {
     let reference = json!([{ "name": "shop.Money", "subject": "money/eu", "version": 3 }]);
     let registry = registry([
         ("/schemas/ids/1", json!({ "schema": order_schema(&[("total", json!("Money"))]), "references": reference })),
@@ -132,21 +136,22 @@ async fn a_record_waits_while_the_registry_is_down_or_is_not_one() {
         ),
     ])
     .await;
-    let lake = Lake::new().await;
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
-    lake.add_values(&mut log, [framed(1, &[0xab, 0xcd])]).await;
-    let node = lake.node("").set("registry", "url", registry.url.as_str()).set("registry", "credentials_file", "login");
+    fixture.add_values(&mut log, [with_schema_id(1, &[0xab, 0xcd])]).await;
+    let node =
+        fixture.node("").set("registry", "url", registry.url.as_str()).set("registry", "credentials_file", "login");
     std::fs::write(node.root().join("login"), "a:b\n").unwrap();
     let args = ["mirror", "orders", "--format", "avro", "--once"];
     for status in [503, 404, 401] {
-        registry.script().outage = Some(status);
+        registry.handler().outage = Some(status);
         node.run(&args).await.exited(1, &["schema 1", &format!("HTTP {status}")]);
     }
-    registry.script().outage = None;
+    registry.handler().outage = None;
     node.run(&args).await.succeeded();
     assert_eq!(
-        (lake.table("orders").rows("total").await, lake.table("orders_errors").total("records")),
+        (fixture.table("orders").rows("total").await, fixture.table("orders_errors").total("records")),
         (vec!["abcd".into()], 0)
     );
-    assert_eq!(registry.script().login.as_deref(), Some("Basic YTpi"));
+    assert_eq!(registry.handler().login.as_deref(), Some("Basic YTpi"));
 }

@@ -1,39 +1,41 @@
-//! `coldlog retry` and `coldlog rebuild`.
+//! Tests `coldlog retry` and `coldlog rebuild`. A kept row is one that a command carries over without reading its
+//! record again.
 
 use std::ops::Range;
 
 use coldlog::v1::Partition;
 use serde_json::Value;
 
-use super::lake::{Lake, hex, record_values};
+use super::fixture::{MirrorFixture, append_values, hex};
 use crate::support::{
     kafka::{batch::Format, log::Log},
     node::Outcome,
 };
 
-/// It cannot compare a `qty` that is text, which makes such a record bad.
+/// A filter that fails on a `qty` that is text, which makes that record bad.
 const STRICT: &str = "filter = 'qty > 0'";
 
 fn rules(more: &str) -> String {
     format!("[[tables]]\ntopics = 'orders'\nformat = 'json'\n{more}")
 }
 
-async fn run(lake: &Lake, command: &str, rule: &str) -> Outcome {
-    lake.node(&rules(rule)).run(&[command, "--json"]).await
+async fn run(fixture: &MirrorFixture, command: &str, rule: &str) -> Outcome {
+    fixture.node(&rules(rule)).run(&[command, "--json"]).await
 }
 
-fn counts(done: &Outcome) -> [Value; 4] {
-    ["rows", "kept_rows", "bad_records", "missing_records"].map(|name| done.json()["tables"][0][name].clone())
+fn counts(outcome: &Outcome) -> [Value; 4] {
+    ["rows", "kept_rows", "bad_records", "missing_records"].map(|name| outcome.json()["tables"][0][name].clone())
 }
 
-async fn assert_offsets(lake: &Lake, rows: &[i64], errors: &[i64]) {
-    assert_eq!(lake.table("orders").offsets().await, rows);
-    assert_eq!(lake.table("orders_errors").offsets().await, errors);
+async fn assert_offsets(fixture: &MirrorFixture, rows: &[i64], errors: &[i64]) {
+    assert_eq!(fixture.table("orders").offsets().await, rows);
+    assert_eq!(fixture.table("orders_errors").offsets().await, errors);
 }
 
-/// Offsets 1 and 3 are bad under the strict filter, and 4 under any rule.
-async fn mirrored_with_bad_records(rule: &str) -> (Lake, Log) {
-    let lake = Lake::new().await;
+/// Mirrors five records with the strict filter. Offsets 1 and 3 are bad under that filter, and offset 4 is bad under
+/// any rule.
+async fn mirrored_with_bad_records(rule: &str) -> (MirrorFixture, Log) {
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
     let values = [r#"{"qty": 1}"#, r#"{"qty": "a", "card": 7}"#, r#"{"qty": 2}"#, r#"{"qty": "b", "n": 1}"#, "{"];
     let mut records = log.next_records(5);
@@ -41,138 +43,139 @@ async fn mirrored_with_bad_records(rule: &str) -> (Lake, Log) {
         record.value = Some(value.into());
         record.headers = vec![("h", Some("v".into())), ("none", None)];
     }
-    lake.sidecar.roll(log.push(Format::PLAIN, &records), 0..5).await.unwrap();
-    lake.try_mirror(&rules(&format!("{STRICT}\n{rule}")), &[]).await.exited(1, &["coldlog retry"]);
-    assert_offsets(&lake, &[0, 2], &[1, 3, 4]).await;
-    (lake, log)
+    fixture.sidecar.roll(log.push(Format::PLAIN, &records), 0..5).await.unwrap();
+    fixture.try_mirror(&rules(&format!("{STRICT}\n{rule}")), &[]).await.exited(1, &["coldlog retry"]);
+    assert_offsets(&fixture, &[0, 2], &[1, 3, 4]).await;
+    (fixture, log)
 }
 
 #[tokio::test]
-async fn a_retry_moves_the_mended_records_once_and_the_mirror_goes_on() {
-    let (lake, mut log) = mirrored_with_bad_records("").await;
-    assert_eq!(counts(&run(&lake, "retry", STRICT).await.exited(1, &["commonest causes"])), [0, 2, 3, 0]);
-    assert_offsets(&lake, &[0, 2], &[1, 3, 4]).await;
+async fn a_retry_moves_the_records_that_now_succeed_once_and_the_mirror_continues() {
+    let (fixture, mut log) = mirrored_with_bad_records("").await;
+    assert_eq!(counts(&run(&fixture, "retry", STRICT).await.exited(1, &["commonest causes"])), [0, 2, 3, 0]);
+    assert_offsets(&fixture, &[0, 2], &[1, 3, 4]).await;
 
     for expected in [[2, 2, 1, 0], [0, 4, 1, 0]] {
-        assert_eq!(counts(&run(&lake, "retry", "").await.exited(1, &["not JSON"])), expected);
-        assert_offsets(&lake, &[0, 1, 2, 3], &[4]).await;
+        assert_eq!(counts(&run(&fixture, "retry", "").await.exited(1, &["not JSON"])), expected);
+        assert_offsets(&fixture, &[0, 1, 2, 3], &[4]).await;
     }
-    lake.add_values(&mut log, [r#"{"qty": 5}"#]).await;
-    lake.mirror(&rules(""), &[]).await;
+    fixture.add_values(&mut log, [r#"{"qty": 5}"#]).await;
+    fixture.mirror(&rules(""), &[]).await;
     let rows = ["1|null|null", r#"null|7|{"/qty":"a"}"#, "2|null|null", r#"null|null|{"/qty":"b"}"#, "5|null|null"];
-    assert_eq!(lake.table("orders").rows("qty card kafka_rescued").await, rows);
+    assert_eq!(fixture.table("orders").rows("qty card kafka_rescued").await, rows);
 }
 
 #[tokio::test]
-async fn a_retry_that_died_between_its_two_commits_repeats_no_row() {
-    let (lake, _) = mirrored_with_bad_records("").await;
-    let before = lake.table("orders_errors").0.current_snapshot_id().unwrap();
-    run(&lake, "retry", "").await.exited(1, &[]);
-    lake.roll_back("orders_errors", before);
-    assert_eq!(counts(&run(&lake, "retry", "").await), [2, 2, 1, 0]);
-    assert_offsets(&lake, &[0, 1, 2, 3], &[4]).await;
+async fn a_retry_that_crashed_between_its_two_commits_duplicates_no_row() {
+    let (fixture, _) = mirrored_with_bad_records("").await;
+    let before = fixture.table("orders_errors").0.current_snapshot_id().unwrap();
+    run(&fixture, "retry", "").await.exited(1, &[]);
+    fixture.roll_back("orders_errors", before);
+    assert_eq!(counts(&run(&fixture, "retry", "").await), [2, 2, 1, 0]);
+    assert_offsets(&fixture, &[0, 1, 2, 3], &[4]).await;
 }
 
 #[tokio::test]
-async fn retries_at_the_same_time_repeat_no_row() {
-    let (lake, _) = mirrored_with_bad_records("").await;
-    futures::future::join_all((0..4).map(|_| run(&lake, "retry", ""))).await;
-    assert_offsets(&lake, &[0, 1, 2, 3], &[4]).await;
+async fn concurrent_retries_duplicate_no_row() {
+    let (fixture, _) = mirrored_with_bad_records("").await;
+    futures::future::join_all((0..4).map(|_| run(&fixture, "retry", ""))).await;
+    assert_offsets(&fixture, &[0, 1, 2, 3], &[4]).await;
 }
 
 #[tokio::test]
-async fn a_retry_takes_from_the_errors_table_what_the_archive_no_longer_has() {
-    let (lake, log) = mirrored_with_bad_records("").await;
-    lake.sidecar.trim(&log, 5).await.unwrap();
-    assert_eq!(counts(&run(&lake, "retry", "").await.exited(1, &[])), [2, 2, 1, 0]);
-    assert_offsets(&lake, &[0, 1, 2, 3], &[4]).await;
+async fn a_retry_reads_from_the_dead_letter_table_when_the_archive_no_longer_has_the_record() {
+    let (fixture, log) = mirrored_with_bad_records("").await;
+    fixture.sidecar.trim(&log, 5).await.unwrap();
+    assert_eq!(counts(&run(&fixture, "retry", "").await.exited(1, &[])), [2, 2, 1, 0]);
+    assert_offsets(&fixture, &[0, 1, 2, 3], &[4]).await;
     let row = format!("{}|2023-11-14T22:13:21Z|[{{key: h, value: 76}}, {{key: none, value: null}}]|7", hex("key 1"));
-    assert_eq!(lake.table("orders").rows("kafka_key kafka_timestamp kafka_headers card").await[1], row);
+    assert_eq!(fixture.table("orders").rows("kafka_key kafka_timestamp kafka_headers card").await[1], row);
 
-    run(&lake, "retry", "drop = 'card'").await.exited(1, &["only copy of bad records (1)"]);
-    assert_eq!(lake.table("orders_errors").rows("kafka_value").await, [hex("{")]);
+    run(&fixture, "retry", "drop = 'card'").await.exited(1, &["only copy of bad records (1)"]);
+    assert_eq!(fixture.table("orders_errors").rows("kafka_value").await, [hex("{")]);
 }
 
 #[tokio::test]
-async fn a_retry_from_the_errors_table_keeps_a_timestamp_that_no_column_holds() {
-    let lake = Lake::new().await;
+async fn a_retry_from_the_dead_letter_table_keeps_an_out_of_range_timestamp() {
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
     let mut records = log.next_records(1);
     records[0].timestamp = -5;
     records[0].value = Some(r#"{"qty": "a"}"#.into());
-    lake.sidecar.roll(log.push(Format::PLAIN, &records), 0..1).await.unwrap();
-    lake.mirror(&rules(STRICT), &[]).await;
-    lake.sidecar.trim(&log, 1).await.unwrap();
-    run(&lake, "retry", "").await.succeeded();
-    assert_eq!(lake.table("orders").rows("kafka_rescued").await, [r#"{"kafka_timestamp":-5}"#]);
+    fixture.sidecar.roll(log.push(Format::PLAIN, &records), 0..1).await.unwrap();
+    fixture.mirror(&rules(STRICT), &[]).await;
+    fixture.sidecar.trim(&log, 1).await.unwrap();
+    run(&fixture, "retry", "").await.succeeded();
+    assert_eq!(fixture.table("orders").rows("kafka_rescued").await, [r#"{"kafka_timestamp":-5}"#]);
 }
 
 #[tokio::test]
-async fn a_retry_with_a_drop_reads_the_source_and_says_what_is_gone() {
-    let (lake, log) = mirrored_with_bad_records("drop = 'card'").await;
-    lake.sidecar.trim(&log, 1).await.unwrap();
-    assert_eq!(counts(&run(&lake, "retry", "drop = 'card'").await.exited(1, &[])), [2, 2, 1, 0]);
-    assert_eq!(lake.table("orders").columns(), "n:long qty:long");
-    assert_eq!(lake.table("orders_errors").rows("kafka_offset kafka_value").await, ["4|null"]);
+async fn a_retry_with_a_drop_reads_the_archive_and_reports_missing_records() {
+    let (fixture, log) = mirrored_with_bad_records("drop = 'card'").await;
+    fixture.sidecar.trim(&log, 1).await.unwrap();
+    assert_eq!(counts(&run(&fixture, "retry", "drop = 'card'").await.exited(1, &[])), [2, 2, 1, 0]);
+    assert_eq!(fixture.table("orders").columns(), "n:long qty:long");
+    assert_eq!(fixture.table("orders_errors").rows("kafka_offset kafka_value").await, ["4|null"]);
 
-    lake.sidecar.trim(&log, 5).await.unwrap();
-    assert_eq!(counts(&run(&lake, "retry", "drop = 'card'").await.exited(1, &["--brokers"])), [0, 4, 0, 1]);
-    assert_offsets(&lake, &[0, 1, 2, 3], &[4]).await;
+    fixture.sidecar.trim(&log, 5).await.unwrap();
+    assert_eq!(counts(&run(&fixture, "retry", "drop = 'card'").await.exited(1, &["--brokers"])), [0, 4, 0, 1]);
+    assert_offsets(&fixture, &[0, 1, 2, 3], &[4]).await;
 }
 
 #[tokio::test]
-async fn the_errors_table_follows_a_rollback_of_its_table() {
-    let (lake, mut log) = mirrored_with_bad_records("").await;
-    let before_the_retry = lake.table("orders").0.current_snapshot_id().unwrap();
-    run(&lake, "retry", "").await.exited(1, &[]);
-    lake.add_values(&mut log, ["}"]).await;
-    lake.mirror(&rules(""), &[]).await;
-    assert_offsets(&lake, &[0, 1, 2, 3], &[4, 5]).await;
+async fn the_dead_letter_table_follows_a_rollback_of_the_main_table() {
+    let (fixture, mut log) = mirrored_with_bad_records("").await;
+    let before_the_retry = fixture.table("orders").0.current_snapshot_id().unwrap();
+    run(&fixture, "retry", "").await.exited(1, &[]);
+    fixture.add_values(&mut log, ["}"]).await;
+    fixture.mirror(&rules(""), &[]).await;
+    assert_offsets(&fixture, &[0, 1, 2, 3], &[4, 5]).await;
 
-    let newest = lake.table("orders").0.current_snapshot_id().unwrap();
-    lake.roll_back("orders", before_the_retry);
-    lake.mirror(&rules(""), &[]).await;
-    assert_offsets(&lake, &[0, 2], &[1, 3, 4, 5]).await;
+    let newest = fixture.table("orders").0.current_snapshot_id().unwrap();
+    fixture.roll_back("orders", before_the_retry);
+    fixture.mirror(&rules(""), &[]).await;
+    assert_offsets(&fixture, &[0, 2], &[1, 3, 4, 5]).await;
 
-    lake.roll_back("orders", newest);
-    lake.mirror(&rules(""), &[]).await;
-    assert_offsets(&lake, &[0, 1, 2, 3], &[4, 5]).await;
+    fixture.roll_back("orders", newest);
+    fixture.mirror(&rules(""), &[]).await;
+    assert_offsets(&fixture, &[0, 1, 2, 3], &[4, 5]).await;
 }
 
 #[tokio::test]
 async fn a_retry_that_only_filters_can_be_undone_and_done_again() {
-    let (lake, _) = mirrored_with_bad_records("").await;
-    let previous = run(&lake, "retry", "filter = 'qty is null'").await.json()["tables"][0]["previous_snapshot"].clone();
-    let newest = lake.table("orders").0.current_snapshot_id().unwrap();
+    let (fixture, _) = mirrored_with_bad_records("").await;
+    let previous =
+        run(&fixture, "retry", "filter = 'qty is null'").await.json()["tables"][0]["previous_snapshot"].clone();
+    let newest = fixture.table("orders").0.current_snapshot_id().unwrap();
     for (snapshot, errors) in [(newest, &[4][..]), (previous.as_i64().unwrap(), &[1, 3, 4]), (newest, &[4])] {
-        lake.roll_back("orders", snapshot);
-        lake.mirror(&rules(""), &[]).await;
-        assert_offsets(&lake, &[0, 2], errors).await;
+        fixture.roll_back("orders", snapshot);
+        fixture.mirror(&rules(""), &[]).await;
+        assert_offsets(&fixture, &[0, 2], errors).await;
     }
 }
 
 #[tokio::test]
-async fn a_retry_leaves_the_records_that_a_table_made_again_has_yet_to_read() {
-    let (lake, log) = mirrored_with_bad_records("").await;
-    lake.rename_table("orders", "old");
-    lake.add_values(&mut Log::of(Partition { partition: 1, ..log.partition.clone() }), ["{}"]).await;
-    lake.mirror(&rules(""), &["--share", "2/2"]).await;
-    assert_eq!(counts(&run(&lake, "retry", "").await.exited(1, &["run it first"])), [0, 1, 0, 3]);
-    lake.mirror(&rules(""), &[]).await;
-    run(&lake, "retry", "").await.exited(1, &["not JSON"]);
-    assert_offsets(&lake, &[0, 1, 2, 3, 0], &[4]).await;
+async fn a_retry_leaves_the_records_that_a_recreated_table_has_not_reached() {
+    let (fixture, log) = mirrored_with_bad_records("").await;
+    fixture.rename_table("orders", "old");
+    fixture.add_values(&mut Log::of(Partition { partition: 1, ..log.partition.clone() }), ["{}"]).await;
+    fixture.mirror(&rules(""), &["--share", "2/2"]).await;
+    assert_eq!(counts(&run(&fixture, "retry", "").await.exited(1, &["run it first"])), [0, 1, 0, 3]);
+    fixture.mirror(&rules(""), &[]).await;
+    run(&fixture, "retry", "").await.exited(1, &["not JSON"]);
+    assert_offsets(&fixture, &[0, 1, 2, 3, 0], &[4]).await;
 }
 
 #[tokio::test]
-async fn a_dropped_field_comes_back_only_once_the_mirror_has_stopped_dropping_it() {
-    let lake = Lake::new().await;
-    lake.add_values(&mut Log::new("orders"), [r#"{"card": 7}"#]).await;
-    lake.mirror(&rules("drop = 'card'"), &[]).await;
-    run(&lake, "rebuild", "").await.exited(2, &["without card", "--config"]);
-    assert_eq!(lake.table("orders").columns(), "");
-    lake.try_mirror(&rules(""), &[]).await.exited(0, &["no longer names card"]);
-    run(&lake, "rebuild", "").await.succeeded();
-    assert_eq!(lake.table("orders").rows("card").await, ["7"]);
+async fn a_rebuild_restores_a_dropped_field_only_after_the_mirror_has_stopped_dropping_it() {
+    let fixture = MirrorFixture::new().await;
+    fixture.add_values(&mut Log::new("orders"), [r#"{"card": 7}"#]).await;
+    fixture.mirror(&rules("drop = 'card'"), &[]).await;
+    run(&fixture, "rebuild", "").await.exited(2, &["without card", "--config"]);
+    assert_eq!(fixture.table("orders").columns(), "");
+    fixture.try_mirror(&rules(""), &[]).await.exited(0, &["no longer names card"]);
+    run(&fixture, "rebuild", "").await.succeeded();
+    assert_eq!(fixture.table("orders").rows("card").await, ["7"]);
 }
 
 #[tokio::test]
@@ -185,17 +188,18 @@ async fn a_kept_row_loses_the_same_fields_as_one_that_is_read_again() {
     ];
     let mut tables = Vec::new();
     for archived_from in [0, 4] {
-        let lake = Lake::new().await;
+        let fixture = MirrorFixture::new().await;
         let mut log = Log::new("orders");
-        lake.add_values(&mut log, records).await;
-        lake.mirror(&rules(""), &[]).await;
-        lake.sidecar.trim(&log, archived_from).await.unwrap();
+        fixture.add_values(&mut log, records).await;
+        fixture.mirror(&rules(""), &[]).await;
+        fixture.sidecar.trim(&log, archived_from).await.unwrap();
         for _ in 0..2 {
-            let done = run(&lake, "rebuild", "rename = { cc = 'card', w = 'v' }\ndrop = ['card', 'u.card']").await;
-            assert_eq!(counts(&done.succeeded())[1], archived_from);
+            let outcome =
+                run(&fixture, "rebuild", "rename = { cc = 'card', w = 'v' }\ndrop = ['card', 'u.card']").await;
+            assert_eq!(counts(&outcome.succeeded())[1], archived_from);
         }
         // A kept row's pointers have the old names.
-        let rows = lake.table("orders").rows("u card n v payload kafka_nulls kafka_rescued").await;
+        let rows = fixture.table("orders").rows("u card n v payload kafka_nulls kafka_rescued").await;
         tables.push(rows.join("\n").replace("/w/", "/v/"));
     }
     assert_eq!(tables[0], tables[1]);
@@ -203,126 +207,129 @@ async fn a_kept_row_loses_the_same_fields_as_one_that_is_read_again() {
 }
 
 #[tokio::test]
-async fn a_kept_row_loses_nothing_beside_a_dropped_value_that_was_rescued() {
-    let lake = Lake::new().await;
+async fn dropping_a_rescued_value_from_a_kept_row_leaves_its_other_values() {
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
     let records = [
         r#"{"card": 1, "name": "a", "schema": "v1", "m": {"7": {"card": 1}}}"#,
         r#"{"card": "SECRET", "kafka_key": null, "kafka_offset": null, "Name": "b", "m": {"7": {"card": "c"}}}"#,
         r#"{"payload": {"card": "SECRET", "n": 1}, "schema": {"type": "struct"}}"#,
     ];
-    lake.add_values(&mut log, records).await;
-    lake.mirror(&rules(""), &[]).await;
-    lake.sidecar.trim(&log, 3).await.unwrap();
+    fixture.add_values(&mut log, records).await;
+    fixture.mirror(&rules(""), &[]).await;
+    fixture.sidecar.trim(&log, 3).await.unwrap();
     let columns = "kafka_offset kafka_key name m kafka_nulls";
-    let before = lake.table("orders").rows(columns).await;
-    run(&lake, "rebuild", "drop = ['card', 'm.card']").await.exited(1, &["the dropped m.card may mean"]);
-    assert_eq!(lake.table("orders").rows(columns).await, before);
-    let rest = lake.table("orders").rows("payload kafka_rescued").await.concat();
-    assert!(rest.contains(r#""/m/7/card":"c""#) && !rest.contains("SECRET"), "{rest}");
+    let before = fixture.table("orders").rows(columns).await;
+    run(&fixture, "rebuild", "drop = ['card', 'm.card']").await.exited(1, &["the dropped m.card may mean"]);
+    assert_eq!(fixture.table("orders").rows(columns).await, before);
+    let remaining = fixture.table("orders").rows("payload kafka_rescued").await.concat();
+    assert!(remaining.contains(r#""/m/7/card":"c""#) && !remaining.contains("SECRET"), "{remaining}");
 }
 
 #[tokio::test]
-async fn a_kept_rows_field_in_another_case_is_reported_and_goes_only_when_it_is_named() {
-    let lake = Lake::new().await;
+async fn a_kept_rows_field_that_differs_only_in_case_is_reported_and_dropped_only_when_named() {
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
-    lake.add_values(&mut log, [r#"{"e": "trade", "E": 5}"#, r#"{"E": 6}"#]).await;
-    lake.mirror(&rules(""), &[]).await;
-    lake.sidecar.trim(&log, 2).await.unwrap();
+    fixture.add_values(&mut log, [r#"{"e": "trade", "E": 5}"#, r#"{"E": 6}"#]).await;
+    fixture.mirror(&rules(""), &[]).await;
+    fixture.sidecar.trim(&log, 2).await.unwrap();
     for _ in 0..2 {
-        run(&lake, "rebuild", "drop = 'E'").await.exited(1, &["the dropped E may mean"]);
-        assert_eq!(lake.table("orders").rows("e kafka_rescued").await, ["trade|null", "null|null"]);
+        run(&fixture, "rebuild", "drop = 'E'").await.exited(1, &["the dropped E may mean"]);
+        assert_eq!(fixture.table("orders").rows("e kafka_rescued").await, ["trade|null", "null|null"]);
     }
-    run(&lake, "rebuild", "drop = ['E', 'e']").await.succeeded();
-    assert_eq!(lake.table("orders").rows("e").await, ["null", "null"]);
+    run(&fixture, "rebuild", "drop = ['E', 'e']").await.succeeded();
+    assert_eq!(fixture.table("orders").rows("e").await, ["null", "null"]);
 }
 
 #[tokio::test]
 async fn a_kept_row_loses_a_dropped_field_that_is_inside_json_text() {
-    let lake = Lake::new().await;
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
     let text = r#""{\"card\": 7, \"n\": 1}""#;
-    lake.add_values(&mut log, [format!(r#"{{"u": {text}}}"#), text.into()]).await;
-    lake.mirror(&rules(""), &[]).await;
-    lake.sidecar.trim(&log, 1).await.unwrap();
-    run(&lake, "rebuild", "drop = ['card', 'u.card']").await.exited(1, &["inside a JSON string"]);
-    assert_eq!(lake.table("orders").rows("u kafka_rescued").await, [r#"{"n":1}|null"#, r#"null|{"":"{\"n\":1}"}"#]);
+    fixture.add_values(&mut log, [format!(r#"{{"u": {text}}}"#), text.into()]).await;
+    fixture.mirror(&rules(""), &[]).await;
+    fixture.sidecar.trim(&log, 1).await.unwrap();
+    run(&fixture, "rebuild", "drop = ['card', 'u.card']").await.exited(1, &["inside a JSON string"]);
+    assert_eq!(fixture.table("orders").rows("u kafka_rescued").await, [r#"{"n":1}|null"#, r#"null|{"":"{\"n\":1}"}"#]);
 }
 
 #[tokio::test]
 async fn a_rollback_to_before_the_first_bad_record_does_not_repeat_it() {
-    let lake = Lake::new().await;
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
     let mut snapshots = Vec::new();
     for value in ["{}", "{", "{"] {
-        lake.add_values(&mut log, [value]).await;
-        lake.mirror(&rules(""), &[]).await;
-        snapshots.extend(lake.table("orders").0.current_snapshot_id());
+        fixture.add_values(&mut log, [value]).await;
+        fixture.mirror(&rules(""), &[]).await;
+        snapshots.extend(fixture.table("orders").0.current_snapshot_id());
     }
-    lake.roll_back("orders", snapshots[0]);
-    lake.mirror(&rules(""), &[]).await;
-    assert_offsets(&lake, &[0], &[1, 2]).await;
+    fixture.roll_back("orders", snapshots[0]);
+    fixture.mirror(&rules(""), &[]).await;
+    assert_offsets(&fixture, &[0], &[1, 2]).await;
 
-    // Another engine expires the history of the errors table.
-    let errors = lake.table("orders_errors").0;
+    // Another engine expires the history of the dead-letter table.
+    let errors = fixture.table("orders_errors").0;
     let mut old: Vec<i64> = errors.snapshots().map(|snapshot| snapshot.snapshot_id()).collect();
     old.retain(|id| Some(*id) != errors.current_snapshot_id());
-    lake.alter("orders_errors", |table| Ok(table.remove_snapshots(&old)));
-    lake.roll_back("orders", snapshots[1]);
-    lake.try_mirror(&rules(""), &[]).await.exited(1, &["rolled back", "rename kafka.orders_errors", "coldlog rebuild"]);
-    lake.rename_table("orders_errors", "old_errors");
-    run(&lake, "rebuild", "").await.exited(1, &["not JSON"]);
-    lake.mirror(&rules(""), &[]).await;
-    assert_offsets(&lake, &[0], &[1, 2]).await;
+    fixture.alter("orders_errors", |table| Ok(table.remove_snapshots(&old)));
+    fixture.roll_back("orders", snapshots[1]);
+    fixture
+        .try_mirror(&rules(""), &[])
+        .await
+        .exited(1, &["rolled back", "rename kafka.orders_errors", "coldlog rebuild"]);
+    fixture.rename_table("orders_errors", "old_errors");
+    run(&fixture, "rebuild", "").await.exited(1, &["not JSON"]);
+    fixture.mirror(&rules(""), &[]).await;
+    assert_offsets(&fixture, &[0], &[1, 2]).await;
 }
 
 #[tokio::test]
-async fn an_errors_table_keeps_the_snapshots_that_a_rollback_of_its_table_needs() {
-    let lake = Lake::new().await;
+async fn the_dead_letter_table_keeps_the_snapshots_that_a_rollback_of_the_main_table_needs() {
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
     let mut snapshots = Vec::new();
     for _ in 0..3 {
-        lake.add_values(&mut log, ["{"]).await;
-        lake.mirror(&rules(""), &[]).await;
-        snapshots.extend(lake.table("orders").0.current_snapshot_id());
+        fixture.add_values(&mut log, ["{"]).await;
+        fixture.mirror(&rules(""), &[]).await;
+        snapshots.extend(fixture.table("orders").0.current_snapshot_id());
         let short =
-            ["max-snapshot-age-ms", "min-snapshots-to-keep"].map(|it| (format!("history.expire.{it}"), "1".into()));
-        lake.alter("orders_errors", |table| table.set_properties(short.into()));
+            ["max-snapshot-age-ms", "min-snapshots-to-keep"].map(|name| (format!("history.expire.{name}"), "1".into()));
+        fixture.alter("orders_errors", |table| table.set_properties(short.into()));
     }
-    lake.roll_back("orders", snapshots[0]);
-    lake.mirror(&rules(""), &[]).await;
-    assert_offsets(&lake, &[], &[0, 1, 2]).await;
+    fixture.roll_back("orders", snapshots[0]);
+    fixture.mirror(&rules(""), &[]).await;
+    assert_offsets(&fixture, &[], &[0, 1, 2]).await;
 }
 
 #[tokio::test]
-async fn a_corrupt_batch_stays_in_the_errors_table_and_is_never_taken_for_a_record() {
-    let lake = Lake::new().await;
+async fn a_corrupt_batch_stays_in_the_dead_letter_table_and_is_never_decoded_as_a_record() {
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
     let mut swapped = log.next_records(4);
     swapped.swap(1, 2);
-    lake.sidecar.roll(log.push(Format::PLAIN, &swapped), 0..4).await.unwrap();
-    lake.mirror("", &["orders"]).await;
+    fixture.sidecar.roll(log.push(Format::PLAIN, &swapped), 0..4).await.unwrap();
+    fixture.mirror("", &["orders"]).await;
     for command in ["retry", "rebuild"] {
-        lake.node("").run(&[command, "orders"]).await.exited(1, &["kafka.orders_errors (1) could not"]);
-        assert_offsets(&lake, &[0, 2], &[3]).await;
+        fixture.node("").run(&[command, "orders"]).await.exited(1, &["kafka.orders_errors (1) could not"]);
+        assert_offsets(&fixture, &[0, 2], &[3]).await;
     }
 }
 
 #[tokio::test]
 async fn a_rebuild_applies_the_new_rule_in_one_snapshot_and_keeps_the_rows_that_the_archive_lacks() {
-    let lake = Lake::new().await;
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
     let record = |qty: i32| format!(r#"{{"qty": {qty}, "at": 1790000000, "card": 7, "items": [{{"card": []}}, 1]}}"#);
-    lake.add_values(&mut log, [1, 2, 3, 4, 5].map(record)).await;
-    lake.mirror(&rules("schema.at = 'timestamptz(ms)'\nfilter = 'qty != 4'"), &[]).await;
-    lake.sidecar.trim(&log, 2).await.unwrap();
-    let before = lake.table("orders").0.current_snapshot_id();
+    fixture.add_values(&mut log, [1, 2, 3, 4, 5].map(record)).await;
+    fixture.mirror(&rules("schema.at = 'timestamptz(ms)'\nfilter = 'qty != 4'"), &[]).await;
+    fixture.sidecar.trim(&log, 2).await.unwrap();
+    let before = fixture.table("orders").0.current_snapshot_id();
 
     let rule = "schema.at = 'timestamptz(s)'\nfilter = 'qty not in (1, 3)'\ndrop = ['card', 'items.card']";
-    let done = run(&lake, "rebuild", rule).await.succeeded();
-    assert_eq!(counts(&done), [2, 2, 0, 0]);
-    let table = lake.table("orders");
-    assert_eq!(done.json()["tables"][0]["previous_snapshot"].as_i64(), before);
+    let outcome = run(&fixture, "rebuild", rule).await.succeeded();
+    assert_eq!(counts(&outcome), [2, 2, 0, 0]);
+    let table = fixture.table("orders");
+    assert_eq!(outcome.json()["tables"][0]["previous_snapshot"].as_i64(), before);
     assert_eq!(table.0.current_snapshot().unwrap().parent_snapshot_id(), before);
     let row = |qty: i32, at: &str| format!(r#"{qty}|{at}|null|{{"/items/0":{{}}}}"#);
     let wrong = "1970-01-21T17:13:20Z";
@@ -336,76 +343,77 @@ async fn a_rebuild_applies_the_new_rule_in_one_snapshot_and_keeps_the_rows_that_
 
 #[tokio::test]
 async fn a_rebuild_reads_neither_skipped_offsets_nor_new_ones() {
-    let lake = Lake::new().await;
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
-    lake.add(&mut log, 10).await;
-    lake.mirror("", &["orders"]).await;
-    lake.add(&mut log, 10).await;
+    fixture.add(&mut log, 10).await;
+    fixture.mirror("", &["orders"]).await;
+    fixture.add(&mut log, 10).await;
     for change in [&["pause", "orders", "--mirror"][..], &["resume", "orders", "--mirror", "--from", "latest"]] {
-        lake.node("").run(change).await.succeeded();
+        fixture.node("").run(change).await.succeeded();
     }
-    lake.mirror("", &["orders"]).await;
-    lake.add(&mut log, 10).await;
-    lake.mirror("", &["orders"]).await;
-    lake.add(&mut log, 10).await;
-    assert_eq!(counts(&lake.node("").run(&["rebuild", "orders", "--json"]).await.succeeded()), [20, 0, 0, 0]);
-    lake.table("orders").assert_offsets((0..10).chain(20..30)).await;
-    assert_eq!(lake.table("orders_errors").rows("error_stage kafka_offset").await, ["skipped|10"]);
+    fixture.mirror("", &["orders"]).await;
+    fixture.add(&mut log, 10).await;
+    fixture.mirror("", &["orders"]).await;
+    fixture.add(&mut log, 10).await;
+    assert_eq!(counts(&fixture.node("").run(&["rebuild", "orders", "--json"]).await.succeeded()), [20, 0, 0, 0]);
+    fixture.table("orders").assert_offsets((0..10).chain(20..30)).await;
+    assert_eq!(fixture.table("orders_errors").rows("error_stage kafka_offset").await, ["skipped|10"]);
 }
 
 #[tokio::test]
 async fn a_rebuild_keeps_the_rows_of_records_that_the_log_cleaner_has_removed() {
-    let lake = Lake::new().await;
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
     (0..6).for_each(|_| _ = log.append(1));
-    lake.sidecar.roll(&log, 0..6).await.unwrap();
-    lake.mirror("", &["orders"]).await;
-    let cleaned = Lake { folder: lake.folder, ..Lake::new().await };
+    fixture.sidecar.roll(&log, 0..6).await.unwrap();
+    fixture.mirror("", &["orders"]).await;
+    let cleaned = MirrorFixture { dir: fixture.dir, ..MirrorFixture::new().await };
     cleaned.sidecar.roll(&log.without(&[1, 3]), 0..6).await.unwrap();
     assert_eq!(counts(&cleaned.node("").run(&["rebuild", "orders", "--json"]).await.succeeded()), [4, 2, 0, 0]);
     cleaned.table("orders").assert_offsets(0..6).await;
 }
 
 #[tokio::test]
-async fn a_record_that_has_turned_bad_keeps_its_row() {
-    let lake = Lake::new().await;
-    lake.add_values(&mut Log::new("orders"), [r#"{"qty": 1}"#, r#"{"qty": "a"}"#]).await;
-    lake.mirror(&rules(""), &[]).await;
-    assert_eq!(counts(&run(&lake, "rebuild", STRICT).await.exited(1, &["commonest causes"])), [1, 1, 1, 0]);
-    assert_offsets(&lake, &[0, 1], &[1]).await;
-    run(&lake, "retry", "").await.succeeded();
-    assert_offsets(&lake, &[0, 1], &[]).await;
+async fn a_record_that_is_bad_under_the_new_rule_keeps_its_row() {
+    let fixture = MirrorFixture::new().await;
+    fixture.add_values(&mut Log::new("orders"), [r#"{"qty": 1}"#, r#"{"qty": "a"}"#]).await;
+    fixture.mirror(&rules(""), &[]).await;
+    assert_eq!(counts(&run(&fixture, "rebuild", STRICT).await.exited(1, &["commonest causes"])), [1, 1, 1, 0]);
+    assert_offsets(&fixture, &[0, 1], &[1]).await;
+    run(&fixture, "retry", "").await.succeeded();
+    assert_offsets(&fixture, &[0, 1], &[]).await;
 }
 
 #[tokio::test]
 async fn a_rebuild_changes_the_types_that_its_new_rows_need() {
-    let lake = Lake::new().await;
+    let fixture = MirrorFixture::new().await;
     let records = [r#"{"a": 1, "b": 1}"#, r#"{"a": 2, "c": 1}"#, r#"{"a": 3.5}"#, r#"{"a": 4, "b": 0.5}"#];
     let mut log = Log::new("orders");
     for record in records {
-        lake.add_values(&mut log, [record]).await;
+        fixture.add_values(&mut log, [record]).await;
     }
-    lake.mirror(&rules("filter = 'a = 1'"), &[]).await;
-    run(&lake, "rebuild", "").await.succeeded();
+    fixture.mirror(&rules("filter = 'a = 1'"), &[]).await;
+    run(&fixture, "rebuild", "").await.succeeded();
     assert_eq!(
-        lake.table("orders").rows("a b c").await,
+        fixture.table("orders").rows("a b c").await,
         ["1.0|1.0|null", "2.0|null|1", "3.5|null|null", "4.0|0.5|null"]
     );
 }
 
-/// Mirrors offsets 0 to 3, and then an election's other records at 2 and 3, whose timestamps are `later_ms` later.
-async fn mirrored_through_an_election(later_ms: i64) -> Lake {
-    let lake = Lake::new().await;
+/// Mirrors offsets 0 to 3, and then the records that replace offsets 2 and 3 after an unclean election. Their
+/// timestamps are `later_ms` later.
+async fn mirrored_through_an_election(later_ms: i64) -> MirrorFixture {
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
     let mut replica = log.append(2).clone();
-    lake.sidecar.roll(log.append(2), 0..4).await.unwrap();
-    lake.mirror("", &["orders"]).await;
+    fixture.sidecar.roll(log.append(2), 0..4).await.unwrap();
+    fixture.mirror("", &["orders"]).await;
     let mut records = replica.elect().next_records(2);
     records.iter_mut().for_each(|record| record.timestamp += later_ms);
-    lake.sidecar.roll(replica.push(Format::PLAIN, &records), 2..4).await.unwrap();
-    lake.node("").run(&["rebuild", "orders"]).await.exited(1, &["unclean leader election", "coldlog mirror"]);
-    lake.mirror("", &["orders", "--accept-divergence"]).await;
-    lake
+    fixture.sidecar.roll(replica.push(Format::PLAIN, &records), 2..4).await.unwrap();
+    fixture.node("").run(&["rebuild", "orders"]).await.exited(1, &["unclean leader election", "coldlog mirror"]);
+    fixture.mirror("", &["orders", "--accept-divergence"]).await;
+    fixture
 }
 
 #[tokio::test]
@@ -414,52 +422,52 @@ async fn a_rebuild_never_removes_the_rows_of_records_that_an_election_lost() {
     let mut expected: Vec<String> = values(0..4, 0).chain(values(2..4, 1)).collect();
     expected.sort();
     for later_ms in [1, 0] {
-        let lake = mirrored_through_an_election(later_ms).await;
-        let done = lake.node("").run(&["rebuild", "orders", "--json"]).await;
+        let fixture = mirrored_through_an_election(later_ms).await;
+        let outcome = fixture.node("").run(&["rebuild", "orders", "--json"]).await;
         match later_ms {
-            0 => _ = done.exited(1, &["several rows for offset", "only copy"]),
-            _ => assert_eq!(counts(&done.succeeded()), [4, 2, 0, 0]),
+            0 => _ = outcome.exited(1, &["several rows for offset", "only copy"]),
+            _ => assert_eq!(counts(&outcome.succeeded()), [4, 2, 0, 0]),
         }
-        let mut found = lake.table("orders").rows("kafka_value").await;
+        let mut found = fixture.table("orders").rows("kafka_value").await;
         found.sort();
         assert_eq!(found, expected);
     }
 }
 
 #[tokio::test]
-async fn a_rebuild_beside_a_running_mirror_loses_and_repeats_nothing() {
-    let lake = Lake::new().await;
+async fn a_rebuild_during_mirroring_loses_and_duplicates_no_row() {
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
-    let mirror = lake.follow(&rules(""), &[]).await;
-    lake.add_values(&mut log, ["{}"]).await;
-    lake.await_rows("orders", 1).await;
+    let mirror = fixture.start_mirror(&rules(""), &[]).await;
+    fixture.add_values(&mut log, ["{}"]).await;
+    fixture.await_rows("orders", 1).await;
     let writing = async {
         for round in 0..30 {
             let offsets =
-                record_values(&mut log, [format!(r#"{{"c{}": {}}}"#, round / 6, f64::from(round % 6 + 2) / 2.0)]);
-            lake.sidecar.roll(&log, offsets).await.unwrap();
-            lake.await_rows("orders", round as u64 + 2).await;
+                append_values(&mut log, [format!(r#"{{"c{}": {}}}"#, round / 6, f64::from(round % 6 + 2) / 2.0)]);
+            fixture.sidecar.roll(&log, offsets).await.unwrap();
+            fixture.await_rows("orders", round as u64 + 2).await;
         }
     };
     let rebuilding = async {
-        while lake.table("orders").total("records") < 31 {
-            run(&lake, "rebuild", "").await.succeeded();
+        while fixture.table("orders").total("records") < 31 {
+            run(&fixture, "rebuild", "").await.succeeded();
         }
     };
     tokio::join!(writing, rebuilding);
     mirror.stop().await;
-    let cells = lake.table("orders").rows("c0 c1 c2 c3 c4").await;
+    let cells = fixture.table("orders").rows("c0 c1 c2 c3 c4").await;
     let values: Vec<String> = cells.iter().map(|row| row.replace("null", "").replace('|', "")).collect();
     let expected = (0..30).map(|round| format!("{:?}", f64::from(round % 6 + 2) / 2.0));
     assert_eq!(values, [String::new()].into_iter().chain(expected).collect::<Vec<_>>());
 }
 
 #[tokio::test]
-async fn what_cannot_be_read_again_is_refused() {
-    let lake = Lake::new().await;
-    lake.add_values(&mut Log::new("orders"), ["{}"]).await;
-    run(&lake, "rebuild", "").await.exited(1, &["no such table", "coldlog mirror"]);
-    assert!(lake.table_if_any("orders").is_none());
-    lake.mirror(&rules(""), &[]).await;
-    lake.node("").run(&["rebuild", "orders"]).await.exited(2, &["--format json"]);
+async fn a_rebuild_of_a_missing_table_or_with_the_wrong_format_is_refused() {
+    let fixture = MirrorFixture::new().await;
+    fixture.add_values(&mut Log::new("orders"), ["{}"]).await;
+    run(&fixture, "rebuild", "").await.exited(1, &["no such table", "coldlog mirror"]);
+    assert!(fixture.table_if_any("orders").is_none());
+    fixture.mirror(&rules(""), &[]).await;
+    fixture.node("").run(&["rebuild", "orders"]).await.exited(2, &["--format json"]);
 }

@@ -1,24 +1,24 @@
-//! What Confluent's serializers write, with their schemas in a real registry.
+//! Tests records that Confluent's serializers produce, with their schemas in a real registry.
 
 use serde_json::{Value, json};
 
 use super::{
     apicurio::{self, add_serialized},
-    lake::{Lake, Table},
+    fixture::{MirrorFixture, Table},
 };
 use crate::support::kafka::log::Log;
 
-/// Mirrors each request's records in a run of their own.
-async fn mirrored(format: &str, requests: impl IntoIterator<Item = Value>) -> (Lake, Table) {
-    let lake = Lake::new().await;
+/// Serializes each request's records, and mirrors them in a separate run.
+async fn mirrored(format: &str, requests: impl IntoIterator<Item = Value>) -> (MirrorFixture, Table) {
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
     let url = apicurio::url();
     for request in requests {
-        add_serialized(&lake, &mut log, &url, request).await;
-        assert_eq!(lake.mirror("", &["orders", "--format", format, "--registry", &url]).await["bad_records"], 0);
+        add_serialized(&fixture, &mut log, &url, request).await;
+        assert_eq!(fixture.mirror("", &["orders", "--format", format, "--registry", &url]).await["bad_records"], 0);
     }
-    let table = lake.table("orders");
-    (lake, table)
+    let table = fixture.table("orders");
+    (fixture, table)
 }
 
 fn record(name: &str, fields: &[(&str, Value)]) -> Value {
@@ -28,7 +28,7 @@ fn record(name: &str, fields: &[(&str, Value)]) -> Value {
 
 #[tokio::test]
 #[ignore = "needs a schema registry: run make test"]
-async fn avro_of_two_versions_is_one_table() {
+async fn two_versions_of_an_avro_schema_share_one_table() {
     let old = record(
         "shop.Sale",
         &[
@@ -57,7 +57,7 @@ async fn avro_of_two_versions_is_one_table() {
 
 #[tokio::test]
 #[ignore = "needs a schema registry: run make test"]
-async fn avro_events_of_one_short_name_get_a_column_each() {
+async fn avro_events_with_the_same_short_name_get_separate_columns() {
     let names = ["orders.Created", "refunds.Created"];
     let schema = names.map(|name| record(name, &[("id", json!("int"))]));
     let records = names.map(|name| json!({ "-type": name, "id": 1 }));

@@ -1,4 +1,5 @@
-//! A model of PostgreSQL and Debezium, for orders of events that the real ones in tests/kafka cannot be made to give.
+//! A model of PostgreSQL and Debezium. It produces event orders that the real ones in tests/kafka cannot be forced to
+//! produce.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +8,7 @@ use coldlog::v1::Partition;
 use serde_json::{Value, json};
 
 use crate::{
-    mirror::lake::Lake,
+    mirror::fixture::MirrorFixture,
     support::kafka::{
         batch::{Format, Record},
         log::Log,
@@ -16,46 +17,47 @@ use crate::{
 
 const PLACEHOLDER: &str = "__debezium_unavailable_value";
 
-/// Each table's rows, with their cells joined by `|`, sorted.
+/// The sorted rows of each table, with each row's cells joined by `|`.
 pub type Dump = BTreeMap<String, Vec<String>>;
 
 #[derive(Clone)]
-pub struct Relation {
-    /// Each with its type. Those of the key come first.
+pub struct SourceTable {
+    /// The name and type of each column. The key columns come first.
     pub columns: Vec<(String, String)>,
+    /// The number of key columns.
     pub key: usize,
     pub rows: Vec<Vec<Value>>,
 }
 
 #[derive(Clone, Default)]
-struct Sent {
+struct SourceRecord {
     topic: String,
     partition: i32,
     key: Option<String>,
     value: Option<String>,
-    /// Of a key change.
-    is_half: bool,
+    /// True if the record is the delete or the insert that makes up half of a key change.
+    is_key_change: bool,
 }
 
 #[derive(Default)]
 pub struct Source {
-    pub tables: BTreeMap<String, Relation>,
+    pub tables: BTreeMap<String, SourceTable>,
     pub partitions: i32,
     pub lacks_schemas: bool,
     pub lacks_key_schemas: bool,
-    /// As for a table that has been dropped by the time that Debezium reads its changes.
+    /// Omits record keys, as Debezium does for a table that is dropped before it reads the table's changes.
     pub lacks_keys: bool,
     pub transaction_partitions: i64,
     pub lacks_transactions: bool,
     pub lsn: i64,
-    /// After each commit, and at each snapshot.
+    /// The contents of the tables by LSN, after each commit and at each snapshot.
     pub history: BTreeMap<i64, Dump>,
     last_commit: Option<i64>,
     txid: i64,
     clock_ms: i64,
-    /// Since the last snapshot.
-    stream: Vec<Sent>,
-    /// With the records that are not archived yet.
+    /// The records sent since the last snapshot.
+    stream: Vec<SourceRecord>,
+    /// Each partition's log, and its records that are not archived yet.
     logs: BTreeMap<(String, i32), (Log, Vec<Record>)>,
 }
 
@@ -68,7 +70,7 @@ fn object(columns: &[(String, String)], row: &[Value]) -> String {
     format!("{{{}}}", pairs.collect::<Vec<_>>().join(","))
 }
 
-/// A type is Connect's, or `TYPE/NAME[/SCALE/PRECISION]`, or `[TYPE]`.
+/// Returns the Kafka Connect schema of a type, which is written as `TYPE`, `TYPE/NAME[/SCALE/PRECISION]` or `[TYPE]`.
 fn schema(kind: &str) -> Value {
     match kind.split('/').collect::<Vec<_>>()[..] {
         _ if kind.starts_with('[') => json!({ "type": "array", "items": schema(&kind[1..kind.len() - 1]) }),
@@ -90,34 +92,36 @@ fn struct_of(columns: &[(String, String)], field: &str) -> Value {
 }
 
 impl Source {
-    /// Each table as `name key:type,key:type column:type …`, with `-` for no key.
+    /// Creates a database. Each table is written as `name key:type,key:type column:type …`, with `-` for no key.
     pub fn new(partitions: i32, tables: &[&str]) -> Self {
         let mut source = Self { partitions, lsn: 1_000_000, clock_ms: 1_700_000_000_000, ..Self::default() };
         tables.iter().for_each(|table| source.define(table));
         source
     }
 
-    /// A table that exists keeps the values of the columns whose names stay, or that `old>new:type` renames.
+    /// Creates or alters a table. A column keeps its values if its name stays the same, or if `old>new:type` renames
+    /// it.
     pub fn define(&mut self, table: &str) {
         let [name, key, rest @ ..] = &table.split(' ').collect::<Vec<_>>()[..] else { panic!("{table}") };
         let key: Vec<&str> = key.split(',').filter(|column| *column != "-").collect();
         let columns: Vec<(&str, &str)> = key.iter().chain(rest).map(|column| column.split_once(':').unwrap()).collect();
         let rows = self.tables.get(*name).map_or(Vec::new(), |old| {
-            let place = |name: &str| old.columns.iter().position(|(own, _)| Some(&**own) == name.split('>').next());
+            let old_position =
+                |name: &str| old.columns.iter().position(|(other, _)| Some(&**other) == name.split('>').next());
             let row = |row: &Vec<Value>| {
-                columns.iter().map(|(name, _)| place(name).map_or(Value::Null, |at| row[at].clone())).collect()
+                columns.iter().map(|(name, _)| old_position(name).map_or(Value::Null, |at| row[at].clone())).collect()
             };
             old.rows.iter().map(row).collect()
         });
         let columns =
             columns.iter().map(|(name, kind)| (name.rsplit('>').next().unwrap().into(), kind.to_string())).collect();
-        self.tables.insert(name.to_string(), Relation { columns, key: key.len(), rows });
+        self.tables.insert(name.to_string(), SourceTable { columns, key: key.len(), rows });
         self.lsn += 1000;
     }
 
     pub fn dump(&self) -> Dump {
         let text = |value: &Value| value.as_str().map_or(value.to_string(), String::from);
-        let rows = |table: &Relation| {
+        let rows = |table: &SourceTable| {
             let mut rows: Vec<String> =
                 table.rows.iter().map(|row| row.iter().map(text).collect::<Vec<_>>().join("|")).collect();
             rows.sort();
@@ -128,14 +132,21 @@ impl Source {
 
     fn source(&self, lsn: i64, snapshot: &str, time_ms: i64) -> Value {
         let sequence = json!([self.last_commit.map(|lsn| lsn.to_string()), lsn.to_string()]).to_string();
-        let own = |number: i64| Some(number).filter(|_| snapshot != "incremental");
+        let unless_incremental = |number: i64| Some(number).filter(|_| snapshot != "incremental");
         json!({
             "connector": "postgresql", "ts_ms": time_ms, "snapshot": snapshot, "sequence": sequence,
-            "lsn": own(lsn), "txId": own(self.txid),
+            "lsn": unless_incremental(lsn), "txId": unless_incremental(self.txid),
         })
     }
 
-    fn event(&self, name: &str, op: &str, row: Option<&[Value]>, mut source: Value, order: Option<usize>) -> Sent {
+    fn event(
+        &self,
+        name: &str,
+        op: &str,
+        row: Option<&[Value]>,
+        mut source: Value,
+        order: Option<usize>,
+    ) -> SourceRecord {
         let table = &self.tables[name];
         let order_number = order.unwrap_or(0) as i32;
         source["table"] = json!(name);
@@ -153,46 +164,47 @@ impl Source {
         let payload =
             format!(r#"{{"before":{before},"after":{after},"source":{source},"op":"{op}","transaction":{order}}}"#);
         let fields = ["before", "after"].map(|side| struct_of(&table.columns, side));
-        let spread = match row.filter(|_| key.is_some()) {
+        let key_hash = match row.filter(|_| key.is_some()) {
             Some(row) => row[0].to_string().bytes().map(i32::from).sum(),
             None => order_number,
         };
         let value = Some(wrap(json!({ "type": "struct", "fields": fields }), payload));
         let topic = format!("bank.public.{}", name.replace('$', "_"));
-        Sent { topic, partition: spread % self.partitions, key, value, is_half: false }
+        SourceRecord { topic, partition: key_hash % self.partitions, key, value, is_key_change: false }
     }
 
-    fn send(&mut self, sent: Sent) {
+    fn send(&mut self, sent: SourceRecord) {
         let known =
             self.logs.iter().find(|((topic, _), _)| *topic == sent.topic).map(|(_, (log, _))| log.partition.clone());
         let first = known.unwrap_or_else(|| Log::new(&sent.topic).partition);
         let new = || (Log::of(Partition { partition: sent.partition, ..first }), Vec::new());
-        let (log, waiting) = self.logs.entry((sent.topic.clone(), sent.partition)).or_insert_with(new);
+        let (log, pending) = self.logs.entry((sent.topic.clone(), sent.partition)).or_insert_with(new);
         self.clock_ms += 1;
-        let offset = log.end + waiting.len() as i64;
+        let offset = log.end + pending.len() as i64;
         let key = sent.key.clone().map(Into::into);
         let value = sent.value.clone().map(Into::into);
-        let headers = Vec::from_iter(sent.is_half.then_some(("__debezium.oldkey", None)));
-        waiting.push(Record { offset, timestamp: self.clock_ms, key, value, headers });
+        let headers = Vec::from_iter(sent.is_key_change.then_some(("__debezium.oldkey", None)));
+        pending.push(Record { offset, timestamp: self.clock_ms, key, value, headers });
         self.stream.push(sent);
     }
 
     pub fn send_raw(&mut self, topic: &str, value: &str) {
-        self.send(Sent { topic: topic.into(), value: Some(value.into()), ..Sent::default() });
+        self.send(SourceRecord { topic: topic.into(), value: Some(value.into()), ..SourceRecord::default() });
     }
 
-    /// Statements, joined by `;`: `put TABLE CELL…`, `move TABLE OLD_KEY CELL…`, `delete TABLE KEY…`, `truncate TABLE` or
-    /// `drop TABLE`. The cell `~` is an unchanged TOAST value.
+    /// Commits a transaction. The statements are joined by `;`, and each is `put TABLE CELL…`, `move TABLE OLD_KEY
+    /// CELL…`, `delete TABLE KEY…`, `truncate TABLE` or `drop TABLE`. The cell `~` is an unchanged TOAST value.
     pub fn commit(&mut self, statements: &str) -> &mut Self {
-        self.commit_begun(statements, 0)
+        self.commit_started_earlier(statements, 0)
     }
 
-    /// It began this far back in the WAL.
-    pub fn commit_begun(&mut self, statements: &str, back: i64) -> &mut Self {
-        (self.txid, self.clock_ms) = (self.txid + 1, self.clock_ms + 300);
+    /// Commits a transaction that began `back` bytes before the current end of the WAL.
+    pub fn commit_started_earlier(&mut self, statements: &str, back: i64) -> &mut Self {
+        self.txid += 1;
+        self.clock_ms += 300;
         let mut lsn = self.lsn - back;
         let time_ms = self.clock_ms;
-        let mut counted = Vec::new();
+        let mut collections = Vec::new();
         let mut events = Vec::new();
         for statement in statements.split(';') {
             let [verb, name, cells @ ..] = &statement.split_whitespace().collect::<Vec<_>>()[..] else {
@@ -200,30 +212,36 @@ impl Source {
             };
             let source = self.source(lsn, "false", time_ms);
             let changes = self.execute(verb, name, cells);
-            let is_half = changes.len() == 2;
+            let is_key_change = changes.len() == 2;
             for (op, row) in changes {
-                counted.push(if op == "m" {
+                collections.push(if op == "m" {
                     "LogicalDecodingMessageMonitor$Id@1".into()
                 } else {
                     format!("public.{name}")
                 });
-                let mut event = self.event(name, op, row.as_deref(), source.clone(), Some(counted.len()));
-                event.is_half = is_half;
+                let mut event = self.event(name, op, row.as_deref(), source.clone(), Some(collections.len()));
+                event.is_key_change = is_key_change;
                 if op == "m" {
                     let message = json!({ "prefix": "coldlog.drop", "content": BASE64_STANDARD.encode(format!("public.{name}")) });
-                    let value = json!({ "op": op, "source": source, "message": message, "transaction": { "total_order": counted.len() } });
-                    event = Sent { topic: "bank.message".into(), value: Some(value.to_string()), ..Sent::default() };
+                    let value = json!({ "op": op, "source": source, "message": message, "transaction": { "total_order": collections.len() } });
+                    event = SourceRecord {
+                        topic: "bank.message".into(),
+                        value: Some(value.to_string()),
+                        ..SourceRecord::default()
+                    };
                 }
-                events.extend([event.clone()].into_iter().chain((op == "d").then_some(Sent { value: None, ..event })));
+                events.extend(
+                    [event.clone()].into_iter().chain((op == "d").then_some(SourceRecord { value: None, ..event })),
+                );
             }
             lsn += 8;
         }
         self.lsn = self.lsn.max(lsn) + 100;
-        let count = |name: &String| json!({ "data_collection": name, "event_count": counted.iter().filter(|own| *own == name).count() });
-        let counts: Vec<Value> = std::collections::BTreeSet::from_iter(&counted).into_iter().map(count).collect();
+        let count = |name: &String| json!({ "data_collection": name, "event_count": collections.iter().filter(|other| *other == name).count() });
+        let counts: Vec<Value> = std::collections::BTreeSet::from_iter(&collections).into_iter().map(count).collect();
         let [begin, end] = [("BEGIN", lsn), ("END", self.lsn)].map(|(status, lsn)| {
             let value = json!({ "status": status, "id": format!("{}:{lsn}", self.txid), "ts_ms": time_ms, "data_collections": counts });
-            let sent = Sent { topic: "bank.transaction".into(), partition: (self.txid % self.transaction_partitions.max(1)) as i32, value: Some(value.to_string()), ..Sent::default() };
+            let sent = SourceRecord { topic: "bank.transaction".into(), partition: (self.txid % self.transaction_partitions.max(1)) as i32, value: Some(value.to_string()), ..SourceRecord::default() };
             Some(sent).filter(|_| !self.lacks_transactions)
         });
         begin.into_iter().chain(events).chain(end).for_each(|sent| self.send(sent));
@@ -244,9 +262,9 @@ impl Source {
         let old =
             table.rows.iter().position(|row| table.key > 0 && row.starts_with(key)).map(|at| table.rows.remove(at));
         let mut sent = Vec::new();
-        let mut bare = key.to_vec();
-        bare.resize(table.columns.len(), Value::Null);
-        sent.extend((verb != "put" && old.is_some()).then_some(("d", Some(bare))));
+        let mut key_only_row = key.to_vec();
+        key_only_row.resize(table.columns.len(), Value::Null);
+        sent.extend((verb != "put" && old.is_some()).then_some(("d", Some(key_only_row))));
         if verb != "delete" {
             let is_unchanged = |value: &Value| value == "~" && old.is_some();
             let shown =
@@ -265,8 +283,8 @@ impl Source {
         self
     }
 
-    /// Changes that Debezium never sends.
-    pub fn unseen(&mut self, statements: &str) -> &mut Self {
+    /// Applies changes that Debezium never sends.
+    pub fn apply_without_events(&mut self, statements: &str) -> &mut Self {
         for statement in statements.split(';') {
             let words: Vec<&str> = statement.split_whitespace().collect();
             self.execute(words[0], words[1], &words[2..]);
@@ -275,44 +293,47 @@ impl Source {
         self
     }
 
-    /// With a new slot. It is killed after `most` rows.
-    pub fn snapshot_until(&mut self, most: usize) -> &mut Self {
-        (self.last_commit, self.txid, self.lsn) = (None, self.txid + 1, self.lsn + 100);
+    /// Takes a snapshot with a new replication slot, and interrupts it after `max_rows` rows.
+    pub fn snapshot_until(&mut self, max_rows: usize) -> &mut Self {
+        self.last_commit = None;
+        self.txid += 1;
+        self.lsn += 100;
         self.history.insert(self.lsn, self.dump());
-        self.read(&self.tables.keys().cloned().collect::<Vec<_>>(), self.lsn, 0, most)
+        self.send_snapshot(&self.tables.keys().cloned().collect::<Vec<_>>(), self.lsn, 0, max_rows)
     }
 
     pub fn snapshot(&mut self) -> &mut Self {
         self.snapshot_until(usize::MAX)
     }
 
-    /// A blocking snapshot, which reads the table after transactions that the stream has yet to send.
+    /// Takes a blocking snapshot, which sees the transactions in `ahead` before the stream has sent them.
     pub fn snapshot_ahead(&mut self, name: &str, ahead: &[&str]) -> &mut Self {
         let before = self.tables.clone();
         let lsn = self.lsn;
-        ahead.iter().for_each(|statements| _ = self.unseen(statements));
-        self.read(&[name.into()], lsn, 400 * ahead.len() as i64, usize::MAX);
-        (self.tables, self.lsn) = (before, lsn);
+        ahead.iter().for_each(|statements| _ = self.apply_without_events(statements));
+        self.send_snapshot(&[name.into()], lsn, 400 * ahead.len() as i64, usize::MAX);
+        self.tables = before;
+        self.lsn = lsn;
         self
     }
 
-    fn read(&mut self, names: &[String], lsn: i64, ahead_ms: i64, most: usize) -> &mut Self {
+    fn send_snapshot(&mut self, names: &[String], lsn: i64, ahead_ms: i64, max_rows: usize) -> &mut Self {
         self.clock_ms += 10;
         let rows = names
             .iter()
             .flat_map(|name| self.tables[name].rows.iter().enumerate().map(move |(at, row)| (name, at, row)));
         let rows: Vec<_> = rows.collect();
         let events = rows.iter().enumerate().map(|(number, (name, at, row))| {
-            let edge = match () {
+            let snapshot_marker = match () {
                 () if number + 1 == rows.len() => "last",
                 () if number == 0 => "first",
                 () if at + 1 == self.tables[*name].rows.len() => "last_in_data_collection",
                 () if *at == 0 => "first_in_data_collection",
                 () => "true",
             };
-            self.event(name, "r", Some(row), self.source(lsn, edge, self.clock_ms + ahead_ms), None)
+            self.event(name, "r", Some(row), self.source(lsn, snapshot_marker, self.clock_ms + ahead_ms), None)
         });
-        events.take(most).collect::<Vec<_>>().into_iter().for_each(|sent| self.send(sent));
+        events.take(max_rows).collect::<Vec<_>>().into_iter().for_each(|sent| self.send(sent));
         self.stream.clear();
         self
     }
@@ -325,7 +346,8 @@ impl Source {
         self
     }
 
-    /// Debezium starts again from this many records back. One with no key may go to another partition.
+    /// Resends the last `count` records, as Debezium does after a restart. A record without a key may go to another
+    /// partition.
     pub fn resend(&mut self, count: usize) -> &mut Self {
         for mut sent in self.stream.split_off(self.stream.len().saturating_sub(count)) {
             if sent.key.is_none() && sent.topic.contains(".public.") {
@@ -336,24 +358,25 @@ impl Source {
         self
     }
 
-    /// `share` is given each partition's topic and how many records wait there, and says how many to archive.
-    pub async fn archive_some(&mut self, lake: &Lake, mut share: impl FnMut(&str, usize) -> usize) {
-        for ((topic, _), (log, waiting)) in &mut self.logs {
+    /// Archives pending records. `how_many` receives each partition's topic and number of pending records, and returns
+    /// the number to archive.
+    pub async fn archive_some(&mut self, fixture: &MirrorFixture, mut how_many: impl FnMut(&str, usize) -> usize) {
+        for ((topic, _), (log, pending)) in &mut self.logs {
             let start = log.end;
-            let records = waiting.drain(..share(topic, waiting.len())).collect::<Vec<_>>();
+            let records = pending.drain(..how_many(topic, pending.len())).collect::<Vec<_>>();
             records.chunks(50).for_each(|batch| _ = log.push(Format::PLAIN, batch));
             if !records.is_empty() {
-                lake.sidecar.roll(log, start..log.end).await.unwrap();
+                fixture.sidecar.roll(log, start..log.end).await.unwrap();
             }
         }
     }
 
-    /// The logs as they are now, for `elect_replica`.
+    /// Returns a copy of a topic's logs, to pass to `elect_replica` later.
     pub fn replica(&self, topic: &str) -> Vec<Log> {
-        self.logs.iter().filter(|((own, _), _)| own == topic).map(|(_, (log, _))| log.clone()).collect()
+        self.logs.iter().filter(|((other, _), _)| other == topic).map(|(_, (log, _))| log.clone()).collect()
     }
 
-    /// An unclean election loses all that these partitions have had since.
+    /// Simulates an unclean election, which loses every record written since the replica was copied.
     pub fn elect_replica(&mut self, replica: Vec<Log>) {
         for mut log in replica {
             log.elect();
@@ -361,10 +384,10 @@ impl Source {
         }
     }
 
-    /// Retention takes a topic's waiting records before they are archived.
+    /// Simulates retention deleting a topic's pending records before they are archived.
     pub fn lose(&mut self, topic: &str) {
-        for (log, waiting) in self.logs.iter_mut().filter(|((own, _), _)| own == topic).map(|(_, log)| log) {
-            std::mem::take(waiting).chunks(50).for_each(|batch| _ = log.push(Format::PLAIN, batch));
+        for (log, pending) in self.logs.iter_mut().filter(|((other, _), _)| other == topic).map(|(_, log)| log) {
+            std::mem::take(pending).chunks(50).for_each(|batch| _ = log.push(Format::PLAIN, batch));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A table's rows as a reader sees them, with their rescued values set by the method that docs/mirror.md gives.
+//! Reads a table's rows, and puts their rescued values back in place by the method in docs/mirror.md.
 
 use std::{collections::BTreeMap, fs::File};
 
@@ -10,7 +10,7 @@ use iceberg::spec::{NestedField, NestedFieldRef, PrimitiveType, Type};
 use jiter::{Jiter, Peek};
 use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 
-use crate::mirror::lake::Table;
+use crate::mirror::fixture::Table;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Cell {
@@ -24,9 +24,11 @@ pub enum Cell {
     Quoted(String),
     Bytes(Vec<u8>),
     Uuid(String),
-    /// In days, and the times in microseconds.
+    /// Days since the epoch.
     Date(i128),
+    /// Microseconds since midnight.
     Time(i128),
+    /// Microseconds since the epoch.
     Timestamp(i128),
     List(Vec<Cell>),
     Map(BTreeMap<String, Cell>),
@@ -34,7 +36,7 @@ pub enum Cell {
     Object(BTreeMap<String, Cell>),
 }
 
-/// The rows of a table of one partition, in their order.
+/// Returns the rows of a table with one Kafka partition, in offset order.
 pub async fn rows(table: &Table) -> Vec<Cell> {
     let fields = table.0.current_schema().as_struct().fields();
     // The iceberg crate cannot read a struct that has gained fields, so the files are read one by one.
@@ -46,7 +48,7 @@ pub async fn rows(table: &Table) -> Vec<Cell> {
     let mut rows = BTreeMap::new();
     for batch in batches {
         for at in 0..batch.len() {
-            let mut cells = of_struct(fields, &batch, at);
+            let mut cells = read_struct(fields, &batch, at);
             let Some(Cell::Numeral(offset)) = cells.remove("kafka_offset") else { panic!("a row has no offset") };
             let rescued = cells.remove("kafka_rescued");
             let mut row = Cell::Object(cells);
@@ -75,36 +77,36 @@ impl Cell {
     }
 }
 
-/// An older file lacks the newer fields.
-fn of_struct(fields: &[NestedFieldRef], array: &StructArray, at: usize) -> BTreeMap<String, Cell> {
+/// Reads a struct's non-null cells. Fields that were added after the file was written are left out.
+fn read_struct(fields: &[NestedFieldRef], array: &StructArray, at: usize) -> BTreeMap<String, Cell> {
     let cell =
-        |field: &NestedFieldRef| Some((field.name.clone(), of_array(field, array.column_by_name(&field.name)?, at)));
+        |field: &NestedFieldRef| Some((field.name.clone(), read_cell(field, array.column_by_name(&field.name)?, at)));
     fields.iter().filter_map(cell).filter(|(_, cell)| *cell != Cell::Null).collect()
 }
 
-fn of_array(field: &NestedField, array: &ArrayRef, at: usize) -> Cell {
+fn read_cell(field: &NestedField, array: &ArrayRef, at: usize) -> Cell {
     use PrimitiveType::*;
     let cast_to = |kind| cast(&array.slice(at, 1), &kind).unwrap();
     let count = || i128::from(cast_to(DataType::Int64).as_primitive::<Int64Type>().value(0));
     match &*field.field_type {
         _ if array.is_null(at) => Cell::Null,
-        Type::Struct(inner) => Cell::Object(of_struct(inner.fields(), array.as_struct(), at)),
+        Type::Struct(inner) => Cell::Object(read_struct(inner.fields(), array.as_struct(), at)),
         Type::List(list) => {
             let items = array.as_list::<i32>().value(at);
-            Cell::List((0..items.len()).map(|at| of_array(&list.element_field, &items, at)).collect())
+            Cell::List((0..items.len()).map(|at| read_cell(&list.element_field, &items, at)).collect())
         }
         Type::Map(map) => {
             let entries = array.as_map().value(at);
             let entry = |at| {
                 (
                     array_value_to_string(entries.column(0), at).unwrap(),
-                    of_array(&map.value_field, entries.column(1), at),
+                    read_cell(&map.value_field, entries.column(1), at),
                 )
             };
             Cell::Map((0..entries.len()).map(entry).collect())
         }
         Type::Primitive(String) => match array.as_string::<i32>().value(at) {
-            json if field.doc.as_deref() == Some("JSON text") => of_json(&mut Jiter::new(json.as_bytes())),
+            json if field.doc.as_deref() == Some("JSON text") => read_json(&mut Jiter::new(json.as_bytes())),
             text => Cell::Text(text.into()),
         },
         Type::Primitive(Boolean) => Cell::Boolean(array.as_boolean().value(at)),
@@ -123,7 +125,7 @@ fn of_array(field: &NestedField, array: &ArrayRef, at: usize) -> Cell {
     }
 }
 
-fn of_json(jiter: &mut Jiter) -> Cell {
+fn read_json(jiter: &mut Jiter) -> Cell {
     match jiter.peek().unwrap() {
         Peek::Null => jiter.known_null().map(|()| Cell::Null).unwrap(),
         first @ (Peek::True | Peek::False) => Cell::Boolean(jiter.known_bool(first).unwrap()),
@@ -132,7 +134,7 @@ fn of_json(jiter: &mut Jiter) -> Cell {
             let mut items = Vec::new();
             let mut next = jiter.known_array().unwrap();
             while next.is_some() {
-                items.push(of_json(jiter));
+                items.push(read_json(jiter));
                 next = jiter.array_step().unwrap();
             }
             Cell::List(items)
@@ -146,7 +148,7 @@ fn members(jiter: &mut Jiter) -> Vec<(String, Cell)> {
     let mut members = Vec::new();
     let mut next = jiter.next_object().unwrap().map(String::from);
     while let Some(name) = next {
-        members.push((name, of_json(jiter)));
+        members.push((name, read_json(jiter)));
         next = jiter.next_key().unwrap().map(String::from);
     }
     members

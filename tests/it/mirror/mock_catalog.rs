@@ -1,4 +1,4 @@
-//! A REST catalog in memory, for the faults and features that the real one in tests/kafka cannot show.
+//! An in-memory Iceberg REST catalog, for the faults and features that the real catalog in tests/kafka cannot produce.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -10,41 +10,46 @@ use iceberg::{
 };
 use serde_json::{Value, from_value, json};
 
-use super::scripted::{Script, header};
+use super::mock_server::{Handler, header};
 
 pub const PREFIX: &str = "호수";
 
-type Answer = Box<dyn FnMut(&mut Catalog, &Parts, Bytes) -> (u16, Value) + Send>;
+type CustomHandler = Box<dyn FnMut(&mut MockCatalog, &Parts, Bytes) -> (u16, Value) + Send>;
 
-/// What happens to the next commit of a snapshot.
+/// A fault to inject into the next commit of a snapshot.
 #[derive(Clone, Copy)]
 pub enum Fault {
     None,
+    /// Responds with this status without applying the commit.
     Refuse(u16),
-    ApplyAndAnswer(u16),
-    /// It answers 504, and applies the commit just before the next one.
+    /// Applies the commit, and then responds with this status.
+    ApplyAndRespond(u16),
+    /// Responds with 504, and applies the commit just before the next one.
     ApplyLate,
 }
 
 #[derive(Default)]
-pub struct Catalog {
+pub struct MockCatalog {
     pub location: String,
     pub tables: HashMap<String, TableMetadata>,
     pub faults: VecDeque<Fault>,
-    pub honours_keys: bool,
-    /// Each load, and each commit of a snapshot with its key.
+    pub supports_idempotency_keys: bool,
+    /// A log of each table load, and of each snapshot commit with its idempotency key.
     pub calls: Vec<String>,
+    /// The lifetime of an OAuth token. If it is `None`, the catalog requires no token.
     pub token_seconds: Option<u32>,
     pub tokens_issued: usize,
-    /// The only one that it takes, if it asks for any.
+    /// The only token that the catalog accepts, if it requires one.
     pub token: String,
-    pub vend: Option<Box<dyn FnMut() -> Value + Send>>,
-    pub late: Option<(String, Value)>,
+    /// Produces the storage credentials that the catalog vends with a table.
+    pub vended_properties: Option<Box<dyn FnMut() -> Value + Send>>,
+    /// The table name and request body of a commit that `Fault::ApplyLate` has delayed.
+    pub delayed_commit: Option<(String, Value)>,
     pub endpoints: Option<Vec<&'static str>>,
-    /// How many commits each table has had. It names the metadata file, which is not written.
+    /// The number of commits to each table. It appears in the name of the metadata file, which is never written.
     pub versions: HashMap<String, u32>,
-    /// In place of `usual_answer`.
-    pub own_answer: Option<Answer>,
+    /// A handler that replaces `default_response`.
+    pub custom_handler: Option<CustomHandler>,
 }
 
 fn error(status: u16) -> (u16, Value) {
@@ -55,12 +60,12 @@ fn unescape(part: &str) -> String {
     url::form_urlencoded::parse(part.as_bytes()).map(|(text, _)| text).collect()
 }
 
-impl Catalog {
-    pub fn answering(self, answer: impl FnMut(&mut Self, &Parts, Bytes) -> (u16, Value) + Send + 'static) -> Self {
-        Self { own_answer: Some(Box::new(answer)), ..self }
+impl MockCatalog {
+    pub fn with_handler(self, answer: impl FnMut(&mut Self, &Parts, Bytes) -> (u16, Value) + Send + 'static) -> Self {
+        Self { custom_handler: Some(Box::new(answer)), ..self }
     }
 
-    /// Another engine's commit, with the same files as the current snapshot.
+    /// Commits a snapshot as another engine would. It has the same files as the current snapshot.
     pub fn add_foreign_snapshot(&mut self, name: &str) {
         let table = &self.tables[name];
         let current = table.current_snapshot().unwrap();
@@ -79,7 +84,7 @@ impl Catalog {
         self.apply(name, json!({ "requirements": [], "updates": updates }));
     }
 
-    fn grant(&mut self, form: &[u8]) -> (u16, Value) {
+    fn issue_token(&mut self, form: &[u8]) -> (u16, Value) {
         let form: HashMap<_, _> = url::form_urlencoded::parse(form).collect();
         match [&*form["client_id"], &*form["client_secret"], &*form["scope"]] {
             ["mirror", "hush&+", "PRINCIPAL_ROLE:ALL"] => {
@@ -93,14 +98,14 @@ impl Catalog {
     }
 
     fn create(&mut self, mut body: Value) -> (u16, Value) {
-        let (name, mut properties): (String, HashMap<_, _>) =
-            (from_value(body["name"].take()).unwrap(), from_value(body["properties"].take()).unwrap());
+        let name: String = from_value(body["name"].take()).unwrap();
+        let mut properties: HashMap<_, _> = from_value(body["properties"].take()).unwrap();
         assert_eq!(properties.remove("format-version").as_deref(), Some("2"));
-        let (schema, spec): (_, UnboundPartitionSpec) =
-            (from_value(body["schema"].take()).unwrap(), from_value(body["partition-spec"].take()).unwrap());
+        let schema = from_value(body["schema"].take()).unwrap();
+        let spec: UnboundPartitionSpec = from_value(body["partition-spec"].take()).unwrap();
         let location = body["location"].as_str().map_or(format!("{}/{name}", self.location), Into::into);
-        if let Some(folder) = location.strip_prefix("file://") {
-            std::fs::create_dir_all(folder).unwrap();
+        if let Some(dir) = location.strip_prefix("file://") {
+            std::fs::create_dir_all(dir).unwrap();
         }
         let table = TableMetadataBuilder::new(
             schema,
@@ -111,21 +116,21 @@ impl Catalog {
             properties,
         );
         self.tables.insert(name.clone(), table.unwrap().build().unwrap().metadata);
-        self.show(&name)
+        self.table_response(&name)
     }
 
-    fn show(&self, name: &str) -> (u16, Value) {
-        let show = |table: &TableMetadata| {
+    fn table_response(&self, name: &str) -> (u16, Value) {
+        let table_response = |table: &TableMetadata| {
             let version = self.versions.get(name).unwrap_or(&0);
             let file = format!("{}/metadata/{version:05}.metadata.json", table.location());
             (200, json!({ "metadata": table, "metadata-location": file }))
         };
-        self.tables.get(name).map_or(error(404), show)
+        self.tables.get(name).map_or(error(404), table_response)
     }
 
     fn apply(&mut self, name: &str, mut body: Value) -> (u16, Value) {
-        let (table, requirements): (_, Vec<TableRequirement>) =
-            (&self.tables[name], from_value(body["requirements"].take()).unwrap());
+        let table = &self.tables[name];
+        let requirements: Vec<TableRequirement> = from_value(body["requirements"].take()).unwrap();
         if requirements.iter().any(|requirement| requirement.check(Some(table)).is_err()) {
             return error(409);
         }
@@ -134,15 +139,15 @@ impl Catalog {
             updates.into_iter().try_fold(table.clone().into_builder(None), |table, update| update.apply(table));
         self.tables.insert(name.into(), changed.unwrap().build().unwrap().metadata);
         *self.versions.entry(name.into()).or_default() += 1;
-        self.show(name)
+        self.table_response(name)
     }
 
-    fn commit_several(&mut self, mut body: Value) -> (u16, Value) {
-        let (before, changes): (_, Vec<Value>) =
-            ((self.tables.clone(), self.versions.clone()), from_value(body["table-changes"].take()).unwrap());
+    fn commit_transaction(&mut self, mut body: Value) -> (u16, Value) {
+        let before = (self.tables.clone(), self.versions.clone());
+        let changes: Vec<Value> = from_value(body["table-changes"].take()).unwrap();
         let status = match self.faults.pop_front() {
             Some(Fault::Refuse(status)) => return error(status),
-            Some(Fault::ApplyAndAnswer(status)) => status,
+            Some(Fault::ApplyAndRespond(status)) => status,
             _ => 200,
         };
         for change in changes {
@@ -159,25 +164,25 @@ impl Catalog {
             return self.apply(name, body);
         }
         self.calls.push(format!("commit {}", key.unwrap_or("without a key")));
-        if let Some((name, body)) = self.late.take() {
+        if let Some((name, body)) = self.delayed_commit.take() {
             self.apply(&name, body);
         }
         match self.faults.pop_front().unwrap_or(Fault::None) {
             Fault::None => self.apply(name, body),
             Fault::Refuse(status) => error(status),
-            Fault::ApplyAndAnswer(status) => (status, self.apply(name, body).1["nothing"].take()),
+            Fault::ApplyAndRespond(status) => (status, self.apply(name, body).1["nothing"].take()),
             Fault::ApplyLate => {
-                self.late = Some((name.into(), body));
+                self.delayed_commit = Some((name.into(), body));
                 error(504)
             }
         }
     }
 
-    pub fn usual_answer(&mut self, request: &Parts, body: Bytes) -> (u16, Value) {
+    pub fn default_response(&mut self, request: &Parts, body: Bytes) -> (u16, Value) {
         let path = request.uri.path().split('/').map(unescape).collect::<Vec<_>>();
         let json = || serde_json::from_slice(&body).unwrap();
         match (request.method.as_str(), &path.iter().skip(2).map(String::as_str).collect::<Vec<_>>()[..]) {
-            (_, ["oauth", "tokens"]) => self.grant(&body),
+            (_, ["oauth", "tokens"]) => self.issue_token(&body),
             _ if self.token_seconds.is_some()
                 && header(request, "authorization") != Some(&format!("Bearer {}", self.token)) =>
             {
@@ -187,11 +192,11 @@ impl Catalog {
                 200,
                 json!({
                     "overrides": { "prefix": PREFIX },
-                    "idempotency-key-lifetime": self.honours_keys.then_some("PT30M"),
+                    "idempotency-key-lifetime": self.supports_idempotency_keys.then_some("PT30M"),
                     "endpoints": self.endpoints,
                 }),
             ),
-            (_, [PREFIX, "transactions", "commit"]) => self.commit_several(json()),
+            (_, [PREFIX, "transactions", "commit"]) => self.commit_transaction(json()),
             ("GET", [PREFIX, "namespaces"]) => (200, json!({ "namespaces": [["kafka"]] })),
             ("GET", [PREFIX, "namespaces", _, "tables"]) => {
                 let names: Vec<Value> = self.tables.keys().map(|name| json!({ "name": name })).collect();
@@ -204,9 +209,9 @@ impl Catalog {
             }
             ("GET", [PREFIX, "namespaces", _, "tables", name]) => {
                 self.calls.push("load".into());
-                let (status, mut table) = self.show(name);
+                let (status, mut table) = self.table_response(name);
                 if let Some(vend) =
-                    self.vend.as_mut().filter(|_| header(request, "x-iceberg-access-delegation").is_some())
+                    self.vended_properties.as_mut().filter(|_| header(request, "x-iceberg-access-delegation").is_some())
                 {
                     let wrong = json!({ "prefix": "s3", "config": { "s3.access-key-id": "wrong" } });
                     table["storage-credentials"] = json!([{ "prefix": self.location, "config": vend() }, wrong]);
@@ -218,11 +223,11 @@ impl Catalog {
     }
 }
 
-impl Script for Catalog {
-    fn answer(&mut self, request: &Parts, body: Bytes) -> (u16, Value) {
-        let Some(mut answer) = self.own_answer.take() else { return self.usual_answer(request, body) };
+impl Handler for MockCatalog {
+    fn respond(&mut self, request: &Parts, body: Bytes) -> (u16, Value) {
+        let Some(mut answer) = self.custom_handler.take() else { return self.default_response(request, body) };
         let reply = answer(self, request, body);
-        self.own_answer = Some(answer);
+        self.custom_handler = Some(answer);
         reply
     }
 }

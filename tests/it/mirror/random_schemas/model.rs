@@ -1,4 +1,4 @@
-//! Types and values that stand for those of both formats, and a generator of them.
+//! A model of the types and values of Avro and Protobuf, and a random generator for them.
 
 use std::{collections::BTreeMap, ops::RangeInclusive};
 
@@ -10,11 +10,11 @@ pub enum Dialect {
     Protobuf,
 }
 
-/// A time has the number of digits that its unit has after a second's point.
+/// A type in a schema. The unit of a time or timestamp is given as its number of fractional digits.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Kind {
     Boolean,
-    /// With its name in the format.
+    /// An integer type, with its name in Avro or Protobuf.
     Integer(&'static str),
     Float,
     Double,
@@ -42,7 +42,7 @@ pub enum Kind {
     Map(Box<Kind>, Box<Kind>),
     Record(String, Vec<(&'static str, Kind)>),
     Union(Vec<Kind>),
-    /// The schema's outermost record, inside itself.
+    /// A recursive reference to the schema's outermost record.
     Root,
 }
 
@@ -50,7 +50,7 @@ pub enum Kind {
 pub enum Datum {
     Null,
     Boolean(bool),
-    /// Also a decimal without its point, and a time in its unit.
+    /// An integer, an unscaled decimal, or a time as a count of its unit.
     Integer(i128),
     /// The bits of a double, so that NaN equals itself and the two zeros differ.
     Real(u64),
@@ -93,7 +93,7 @@ const REALS: [f64; 12] = [
 const YEARS: [i128; 2] = [-62_135_596_800, 253_402_300_800];
 
 impl Kind {
-    /// The name of its branch in an Avro union.
+    /// Returns the type's branch name in an Avro union.
     pub fn branch_name(&self) -> &str {
         match self {
             Self::Boolean => "boolean",
@@ -137,12 +137,12 @@ impl Kind {
 pub struct Generator {
     pub random: StdRng,
     dialect: Dialect,
-    names_given: usize,
+    name_count: usize,
 }
 
 impl Generator {
     pub fn new(dialect: Dialect, seed: u64) -> Self {
-        Self { random: StdRng::seed_from_u64(seed), dialect, names_given: 0 }
+        Self { random: StdRng::seed_from_u64(seed), dialect, name_count: 0 }
     }
 
     pub fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
@@ -150,11 +150,11 @@ impl Generator {
     }
 
     fn name(&mut self) -> String {
-        self.names_given += 1;
-        format!("Type{}", self.names_given)
+        self.name_count += 1;
+        format!("Type{}", self.name_count)
     }
 
-    /// Each version is a change of the one before it, and need not be compatible with it.
+    /// Generates versions of a schema. Each is derived from the previous one, and may be incompatible with it.
     pub fn versions(&mut self, count: usize) -> Vec<Kind> {
         let mut versions = vec![Kind::Record(ROOT.into(), FIELD_NAMES.map(|name| (name, self.field(0))).into())];
         while versions.len() < count {
@@ -195,7 +195,7 @@ impl Generator {
         }
     }
 
-    /// A type that a list, a map or a union can hold in both formats.
+    /// Generates a type that a list, a map or a union can hold in both formats.
     fn element(&mut self, depth: usize) -> Kind {
         if depth >= MAX_DEPTH || self.random.random_bool(0.7) {
             return self.scalar();
@@ -206,8 +206,9 @@ impl Generator {
 
     fn field(&mut self, depth: usize) -> Kind {
         let is_avro = self.dialect == Dialect::Avro;
-        let inner =
-            |own: &mut Self| if is_avro && depth < MAX_DEPTH { own.field(depth + 1) } else { own.element(depth) };
+        let inner = |generator: &mut Self| {
+            if is_avro && depth < MAX_DEPTH { generator.field(depth + 1) } else { generator.element(depth) }
+        };
         match self.random.random_range(0..16) {
             0 | 1 => Kind::List(inner(self).into()),
             2 | 3 => {
@@ -228,7 +229,8 @@ impl Generator {
         }
     }
 
-    /// Adds branches. A column's numbers can widen, so a cell need not show which of two numeric branches it is from.
+    /// Adds random branches to a union. At most one branch is numeric, because a numeric column can widen, and a cell
+    /// then need not show which numeric branch it came from.
     fn union(&mut self, mut branches: Vec<Kind>, depth: usize) -> Kind {
         let count = branches.len() + self.random.random_range(1..3);
         for _ in 0..10 {
@@ -292,7 +294,7 @@ impl Generator {
         self.pick(&edges)
     }
 
-    /// `nesting` counts the outermost records that the value is inside.
+    /// Generates a value of `kind`. `nesting` is the number of recursive references that enclose the value.
     pub fn datum(&mut self, root: &Kind, kind: &Kind, nesting: usize) -> Datum {
         let count = self.random.random_range(0..3);
         match kind {
@@ -312,7 +314,7 @@ impl Generator {
             Kind::Map(key, item) => {
                 let entry = |_| {
                     let key = match self.datum(root, key, nesting) {
-                        Datum::Boolean(truth) => truth.to_string(),
+                        Datum::Boolean(flag) => flag.to_string(),
                         Datum::Integer(number) => number.to_string(),
                         Datum::Text(text) => text,
                         other => panic!("{other:?} is no key"),

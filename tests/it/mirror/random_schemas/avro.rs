@@ -1,4 +1,4 @@
-//! Writes a type as an Avro schema, and a value in Avro's encoding.
+//! Converts a generated type to an Avro schema, and a generated value to Avro's binary encoding.
 
 use num_bigint::BigInt;
 use prost::encoding::encode_varint;
@@ -56,7 +56,7 @@ impl Writer<'_> {
         encode_varint(((number << 1) ^ (number >> 63)) as u64, &mut self.bytes);
     }
 
-    fn sized(&mut self, bytes: &[u8]) {
+    fn length_prefixed(&mut self, bytes: &[u8]) {
         self.long(bytes.len() as i64);
         self.bytes.extend(bytes);
     }
@@ -77,16 +77,18 @@ impl Writer<'_> {
                 self.long(*at as i64);
                 self.value(&branches[*at], datum);
             }
-            (_, Datum::Boolean(truth)) => self.bytes.push((*truth).into()),
-            (Kind::Decimal { .. }, Datum::Integer(number)) => self.sized(&BigInt::from(*number).to_signed_bytes_be()),
+            (_, Datum::Boolean(flag)) => self.bytes.push((*flag).into()),
+            (Kind::Decimal { .. }, Datum::Integer(number)) => {
+                self.length_prefixed(&BigInt::from(*number).to_signed_bytes_be())
+            }
             (_, Datum::Integer(number)) => self.long(*number as i64),
             (Kind::Float, Datum::Real(bits)) => self.bytes.extend((f64::from_bits(*bits) as f32).to_le_bytes()),
             (_, Datum::Real(bits)) => self.bytes.extend(bits.to_le_bytes()),
             (Kind::Enum(_), Datum::Text(symbol)) => self.long((symbol != SYMBOLS[0]).into()),
-            (_, Datum::Text(text)) => self.sized(text.as_bytes()),
+            (_, Datum::Text(text)) => self.length_prefixed(text.as_bytes()),
             (Kind::Fixed(_), Datum::Bytes(bytes)) => self.bytes.extend(bytes),
-            (_, Datum::Bytes(bytes)) => self.sized(bytes),
-            // Each item is a block of its own.
+            (_, Datum::Bytes(bytes)) => self.length_prefixed(bytes),
+            // Each item is written as a separate block.
             (Kind::List(kind), Datum::List(items)) => {
                 for item in items {
                     self.long(1);
@@ -97,7 +99,7 @@ impl Writer<'_> {
             (Kind::Map(_, kind), Datum::Fields(entries)) => {
                 for (key, item) in entries {
                     self.long(1);
-                    self.sized(key.as_bytes());
+                    self.length_prefixed(key.as_bytes());
                     self.value(kind, item);
                 }
                 self.long(0);

@@ -1,13 +1,13 @@
-//! Verifies AWS Signature Version 4 as a service other than S3 does. It shares no code with the signer.
+//! Verifies AWS Signature Version 4 as AWS services other than S3 do. It shares no code with the signer under test.
 
 use aws_lc_rs::{digest, hmac};
 use http::request::Parts;
 use serde_json::{Value, json};
 
-use super::{lake::hex, scripted::header, vendors::AWS_REGION};
+use super::{fixture::hex, imitated_catalogs::AWS_REGION, mock_server::header};
 
-/// Returns AWS's reply to a request that is not properly signed.
-pub fn refusal(request: &Parts, body: &[u8], service: &str, secret: &str) -> Option<(u16, Value)> {
+/// Returns AWS's error response if the request is not correctly signed.
+pub fn check_signature(request: &Parts, body: &[u8], service: &str, secret: &str) -> Option<(u16, Value)> {
     let Some(authorization) = header(request, "authorization") else {
         return Some((403, json!({ "message": "Missing Authentication Token" })));
     };
@@ -19,13 +19,13 @@ pub fn refusal(request: &Parts, body: &[u8], service: &str, secret: &str) -> Opt
     let canonical = canonical_request(request, &signed, body);
     let time = header(request, "x-amz-date").unwrap();
     let scope = format!("{}/{AWS_REGION}/{service}/aws4_request", &time[..8]);
-    let is_right =
+    let is_valid =
         field("Credential=").ends_with(&scope) && field("Signature=") == signature(&canonical, time, &scope, secret);
     let message = format!(
         "The request signature we calculated does not match the signature you provided.\n\n\
          The Canonical String for this request should have been\n'{canonical}'"
     );
-    (!is_right).then(|| (403, json!({ "message": message })))
+    (!is_valid).then(|| (403, json!({ "message": message })))
 }
 
 fn canonical_request(request: &Parts, signed: &[&str], body: &[u8]) -> String {

@@ -1,24 +1,24 @@
-//! Every valid JSON record is a row, and the row has all of its values.
+//! Tests that every valid JSON record becomes a row that preserves all of its values.
 
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
 use super::{
-    lake::Lake,
-    rebuilt::{Json, rebuild},
+    fixture::MirrorFixture,
+    reconstruct::{Json, reconstruct_records},
 };
 use crate::support::kafka::{batch::Format, log::Log};
 
 const JSON: &[&str] = &["orders", "--format", "json"];
 
-/// Mirrors each list of records in a run of its own.
-async fn mirrored(rules: &str, runs: &[&[&str]]) -> Lake {
-    let lake = Lake::new().await;
+/// Mirrors each list of records in a separate run.
+async fn mirrored(rules: &str, runs: &[&[&str]]) -> MirrorFixture {
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
     for run in runs {
-        lake.add_values(&mut log, run.iter().map(|record| record.to_string())).await;
-        assert_eq!(lake.mirror(&format!("[[tables]]\ntopics = 'orders'\n{rules}"), JSON).await["bad_records"], 0);
+        fixture.add_values(&mut log, run.iter().map(|record| record.to_string())).await;
+        assert_eq!(fixture.mirror(&format!("[[tables]]\ntopics = 'orders'\n{rules}"), JSON).await["bad_records"], 0);
     }
-    lake
+    fixture
 }
 
 #[tokio::test]
@@ -38,12 +38,12 @@ async fn a_value_that_fits_no_column_is_rescued_and_counted() {
         (r#"{"x": 0.5}"#, "null"),
         (r#"{"x": 9007199254740993}"#, r#"{"/x":9007199254740993}"#),
     ];
-    let lake = Lake::new().await;
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
-    lake.add_values(&mut log, cases.map(|(record, _)| record)).await;
-    let totals = lake.mirror("", JSON).await;
+    fixture.add_values(&mut log, cases.map(|(record, _)| record)).await;
+    let totals = fixture.mirror("", JSON).await;
     assert_eq!([&totals["rows"], &totals["rescued_rows"]], [13, 12]);
-    let table = lake.table("orders");
+    let table = fixture.table("orders");
     assert_eq!(table.columns(), "e:string list.element:long n:long x:double");
     assert_eq!(table.rows("kafka_rescued").await, cases.map(|(_, rescued)| rescued));
     assert_eq!(table.rows("n e").await[7..11], ["null|null", "null|5", "3|null", "1|null"]);
@@ -52,23 +52,23 @@ async fn a_value_that_fits_no_column_is_rescued_and_counted() {
 
 #[tokio::test]
 async fn a_tombstone_differs_from_an_empty_object_and_from_null() {
-    let lake = mirrored("", &[&["tombstone", "{}", "null"]]).await;
+    let fixture = mirrored("", &[&["tombstone", "{}", "null"]]).await;
     let rows = ["true|null", "false|null", r#"false|{"":null}"#];
-    assert_eq!(lake.table("orders").rows("kafka_tombstone kafka_rescued").await, rows);
+    assert_eq!(fixture.table("orders").rows("kafka_tombstone kafka_rescued").await, rows);
 }
 
 #[tokio::test]
-async fn a_null_field_differs_from_an_absent_one_unless_that_is_dropped() {
+async fn a_null_field_differs_from_an_absent_one_unless_kafka_nulls_is_dropped() {
     let records = ["{}", r#"{"a": null}"#, r#"{"a": 1, "b": [{"c": 1, "d/": null}, null], "card": null}"#];
-    let lake = mirrored("drop = 'card'", &[&records]).await;
+    let fixture = mirrored("drop = 'card'", &[&records]).await;
     let rows = ["null|null|null", "null|[/a]|null", "1|[/b/0/d~1]|null"];
-    assert_eq!(lake.table("orders").rows("a kafka_nulls kafka_rescued").await, rows);
-    let lake = mirrored("drop = 'kafka_nulls'", &[&records]).await;
-    assert!(lake.table("orders").0.current_schema().field_by_name("kafka_nulls").is_none());
+    assert_eq!(fixture.table("orders").rows("a kafka_nulls kafka_rescued").await, rows);
+    let fixture = mirrored("drop = 'kafka_nulls'", &[&records]).await;
+    assert!(fixture.table("orders").0.current_schema().field_by_name("kafka_nulls").is_none());
 }
 
 #[tokio::test]
-async fn a_number_is_a_time_only_in_a_unit_that_is_known() {
+async fn a_number_becomes_a_timestamp_only_if_its_unit_is_known() {
     let rules = "schema = { plain = 'timestamptz', seconds = 'timestamptz(s)', day = 'date' }\nevent_time = 'at'";
     let records = [
         r#"{"plain": 1790000000, "seconds": 1790000000, "day": 5, "at": 1790000000}"#,
@@ -83,28 +83,28 @@ async fn a_number_is_a_time_only_in_a_unit_that_is_known() {
         ),
         r#"null|null|null|{"/at":"noon"}"#,
     ];
-    let lake = mirrored(rules, &[&records]).await;
-    assert_eq!(lake.table("orders").rows("plain seconds at kafka_rescued").await, rows);
+    let fixture = mirrored(rules, &[&records]).await;
+    assert_eq!(fixture.table("orders").rows("plain seconds at kafka_rescued").await, rows);
 }
 
 #[tokio::test]
 async fn a_time_of_day_with_an_offset_is_rescued() {
-    let lake = mirrored("schema.at = 'time'", &[&[r#"{"at": "10:00:00.5"}"#, r#"{"at": "10:00:00+02:00"}"#]]).await;
+    let fixture = mirrored("schema.at = 'time'", &[&[r#"{"at": "10:00:00.5"}"#, r#"{"at": "10:00:00+02:00"}"#]]).await;
     let rows = ["10:00:00.500|null", r#"10:00:00|{"/at":"10:00:00+02:00"}"#];
-    assert_eq!(lake.table("orders").rows("at kafka_rescued").await, rows);
+    assert_eq!(fixture.table("orders").rows("at kafka_rescued").await, rows);
 }
 
 #[tokio::test]
-async fn a_kafka_timestamp_that_no_column_holds_is_rescued_in_a_raw_table_too() {
-    let lake = Lake::new().await;
+async fn an_out_of_range_kafka_timestamp_is_rescued_in_a_raw_table_too() {
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
     let mut records = log.next_records(3);
     records.iter_mut().zip([-1, -2, i64::MAX / 2]).for_each(|(record, time)| record.timestamp = time);
     records.chunks(1).for_each(|record| _ = log.push(Format::PLAIN, record));
-    lake.sidecar.roll(&log, 0..3).await.unwrap();
-    lake.mirror("", &["orders"]).await;
+    fixture.sidecar.roll(&log, 0..3).await.unwrap();
+    fixture.mirror("", &["orders"]).await;
     let rows = ["null|null", r#"null|{"kafka_timestamp":-2}"#, r#"null|{"kafka_timestamp":4611686018427387903}"#];
-    assert_eq!(lake.table("orders").rows("kafka_timestamp kafka_rescued").await, rows);
+    assert_eq!(fixture.table("orders").rows("kafka_timestamp kafka_rescued").await, rows);
 }
 
 #[tokio::test]
@@ -123,8 +123,8 @@ async fn records_of_any_depth_or_width_are_rows() {
     ];
     let records: Vec<&str> = records.iter().map(String::as_str).collect();
     let (early, late) = records.split_at(3);
-    let lake = mirrored("", &[early, late]).await;
-    let table = lake.table("orders");
+    let fixture = mirrored("", &[early, late]).await;
+    let table = fixture.table("orders");
     let schema = table.0.current_schema();
     let doc = |name: &str| schema.field_by_name(name).unwrap().doc.as_deref();
     assert_eq!(
@@ -132,7 +132,7 @@ async fn records_of_any_depth_or_width_are_rows() {
         [Some("JSON text"), Some("JSON text"), Some("JSON text"), None]
     );
     assert_eq!(schema.field_id_to_fields().len(), 1000);
-    assert_eq!(rebuild(&table).await, records.iter().map(|record| Json::parse(record)).collect::<Vec<_>>());
+    assert_eq!(reconstruct_records(&table).await, records.iter().map(|record| Json::parse(record)).collect::<Vec<_>>());
 }
 
 #[tokio::test]
@@ -140,10 +140,10 @@ async fn a_list_whose_objects_grow_too_wide_becomes_json_text() {
     let records = [0..150, 150..300].map(|keys| {
         format!(r#"{{"list": [{{{}}}, "text"]}}"#, keys.map(|at| format!(r#""k{at}":1"#)).collect::<Vec<_>>().join(","))
     });
-    let lake = mirrored("", &[&[&records[0]], &[&records[1]]]).await;
-    let table = lake.table("orders");
+    let fixture = mirrored("", &[&[&records[0]], &[&records[1]]]).await;
+    let table = fixture.table("orders");
     assert_eq!(table.columns(), "list:string");
-    assert_eq!(rebuild(&table).await, records.map(|record| Json::parse(&record)));
+    assert_eq!(reconstruct_records(&table).await, records.map(|record| Json::parse(&record)));
 }
 
 fn random_json(random: &mut StdRng, depth: usize) -> String {
@@ -188,17 +188,17 @@ fn random_json(random: &mut StdRng, depth: usize) -> String {
 }
 
 #[tokio::test]
-async fn every_record_can_be_rebuilt_from_its_row_however_the_records_fall_into_runs() {
+async fn every_record_can_be_reconstructed_from_its_row_however_the_records_are_split_into_runs() {
     for seed in 0..12 {
         let mut random = StdRng::seed_from_u64(seed);
         let records: Vec<String> = (0..60).map(|_| random_json(&mut random, 0)).collect();
         let records: Vec<&str> = records.iter().map(String::as_str).collect();
         let runs: Vec<&[&str]> = records.chunks(random.random_range(8..40)).collect();
-        let lake = mirrored("", &runs).await;
-        let rebuilt = rebuild(&lake.table("orders")).await;
-        assert_eq!(rebuilt.len(), records.len());
-        for (rebuilt, record) in rebuilt.iter().zip(&records) {
-            assert_eq!(*rebuilt, Json::parse(record), "seed {seed}: {record}");
+        let fixture = mirrored("", &runs).await;
+        let reconstructed = reconstruct_records(&fixture.table("orders")).await;
+        assert_eq!(reconstructed.len(), records.len());
+        for (reconstructed, record) in reconstructed.iter().zip(&records) {
+            assert_eq!(*reconstructed, Json::parse(record), "seed {seed}: {record}");
         }
     }
 }

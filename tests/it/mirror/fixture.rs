@@ -1,4 +1,4 @@
-//! An archive, and the tables that are mirrored from it into a SQLite catalog.
+//! The fixture that the mirror tests share, with helpers that read and alter its Iceberg tables.
 
 use std::{ops::Range, path::PathBuf};
 
@@ -28,17 +28,21 @@ use crate::support::{
     wait::until,
 };
 
-pub struct Lake {
+/// An archive with a running sidecar, and a SQLite catalog for the tables that are mirrored from it.
+pub struct MirrorFixture {
     pub archive: Archive,
     pub sidecar: Sidecar,
-    pub folder: TempDir,
+    /// The directory that holds the catalog and the tables.
+    pub dir: TempDir,
 }
 
-/// A table as it is now.
+/// A table's metadata at the time it was loaded.
 pub struct Table(pub TableMetadata);
 
-pub fn record_values(log: &mut Log, values: impl IntoIterator<Item = impl Into<Bytes>>) -> Range<i64> {
-    let (start, values): (i64, Vec<Bytes>) = (log.end, values.into_iter().map(Into::into).collect());
+/// Appends a batch with these values, and returns its offsets. The value "tombstone" stands for a null value.
+pub fn append_values(log: &mut Log, values: impl IntoIterator<Item = impl Into<Bytes>>) -> Range<i64> {
+    let start = log.end;
+    let values: Vec<Bytes> = values.into_iter().map(Into::into).collect();
     let mut records = log.next_records(values.len() as i64);
     records
         .iter_mut()
@@ -47,47 +51,52 @@ pub fn record_values(log: &mut Log, values: impl IntoIterator<Item = impl Into<B
     start..log.push(Format::PLAIN, &records).end
 }
 
-impl Lake {
+impl MirrorFixture {
     pub async fn new() -> Self {
         let archive = Archive::directory().await;
-        Self { sidecar: archive.sidecar().await, archive, folder: TempDir::with_prefix("호수 ").unwrap() }
+        Self { sidecar: archive.sidecar().await, archive, dir: TempDir::with_prefix("호수 ").unwrap() }
     }
 
     pub fn catalog_file(&self) -> PathBuf {
-        self.folder.path().join("catalog.db")
+        self.dir.path().join("catalog.db")
     }
 
+    /// Returns a node that uses this archive and catalog. `tables` is TOML to add to its configuration.
     pub fn node(&self, tables: &str) -> Node {
         let url = format!("sqlite:///{}", self.catalog_file().display());
         self.archive.node().set("catalog", "url", url).set("control", "interval", "100ms").with(tables)
     }
 
-    /// Archives the next records as a segment.
+    /// Appends `count` generated records to the log, and archives them as one segment.
     pub async fn add(&self, log: &mut Log, count: i64) {
         let start = log.end;
         self.sidecar.roll(log.append(count), start..start + count).await.unwrap();
     }
 
+    /// Appends records with these values to the log, and archives them as one segment.
     pub async fn add_values(&self, log: &mut Log, values: impl IntoIterator<Item = impl Into<Bytes>>) {
-        let offsets = record_values(log, values);
+        let offsets = append_values(log, values);
         self.sidecar.roll(log, offsets).await.unwrap();
     }
 
+    /// Runs `coldlog mirror --once` without checking its outcome.
     pub async fn try_mirror(&self, tables: &str, args: &[&str]) -> Outcome {
         self.node(tables).run(&[&["mirror", "--once", "--json"], args].concat()).await
     }
 
-    /// Gives what it says of its first table, which has to be complete. A bad record makes it exit with 1.
+    /// Runs `coldlog mirror --once`, and returns its JSON totals for the first table. Asserts that the table is
+    /// complete, and that the exit code is 1 if there were bad records and 0 otherwise.
     pub async fn mirror(&self, tables: &str, args: &[&str]) -> Value {
-        let done = self.try_mirror(tables, args).await;
-        let has_bad_records = done.stderr.contains("commonest causes");
-        let totals = done.exited(has_bad_records.into(), &[]).json()["tables"][0].take();
+        let outcome = self.try_mirror(tables, args).await;
+        let has_bad_records = outcome.stderr.contains("commonest causes");
+        let totals = outcome.exited(has_bad_records.into(), &[]).json()["tables"][0].take();
         assert!(totals["complete"] == true && (totals["bad_records"] != 0) == has_bad_records, "{totals}");
         totals
     }
 
-    pub async fn follow(&self, tables: &str, args: &[&str]) -> Running {
-        follow(self.node(tables), args).await
+    /// Starts a mirror that keeps running.
+    pub async fn start_mirror(&self, tables: &str, args: &[&str]) -> Running {
+        start_mirror(self.node(tables), args).await
     }
 
     fn metadata_file(&self, table: &str) -> Option<String> {
@@ -105,18 +114,18 @@ impl Lake {
     }
 
     pub async fn await_rows(&self, table: &str, count: u64) {
-        let has_them = async || self.table_if_any(table).is_some_and(|table| table.total("records") >= count);
-        until(&format!("{count} rows in {table}"), has_them).await;
+        let has_rows = async || self.table_if_any(table).is_some_and(|table| table.total("records") >= count);
+        until(&format!("{count} rows in {table}"), has_rows).await;
     }
 
-    /// Another engine's snapshot, which has the files of the one that `list_of` picks.
-    pub fn add_foreign_snapshot(&self, table: &str, id: i64, operation: Operation, list_of: i64) {
-        self.add_snapshot(table, id, Summary { operation, additional_properties: Default::default() }, list_of);
+    /// Commits a snapshot as another engine would. It has the same files as the snapshot `files_of`.
+    pub fn add_foreign_snapshot(&self, table: &str, id: i64, operation: Operation, files_of: i64) {
+        self.add_snapshot(table, id, Summary { operation, additional_properties: Default::default() }, files_of);
     }
 
-    pub fn add_snapshot(&self, table: &str, id: i64, summary: Summary, list_of: i64) {
+    pub fn add_snapshot(&self, table: &str, id: i64, summary: Summary, files_of: i64) {
         let metadata = self.table(table).0;
-        let list = metadata.snapshot_by_id(list_of).unwrap().manifest_list();
+        let list = metadata.snapshot_by_id(files_of).unwrap().manifest_list();
         let copy = format!("{list}-{id}.avro");
         std::fs::copy(list.trim_start_matches("file://"), copy.trim_start_matches("file://")).unwrap();
         let snapshot = Snapshot::builder().with_snapshot_id(id).with_parent_snapshot_id(metadata.current_snapshot_id());
@@ -138,7 +147,7 @@ impl Lake {
         assert_eq!(Connection::open(self.catalog_file()).unwrap().execute(update, [table, name]), Ok(1));
     }
 
-    /// As another engine would.
+    /// Changes a table's metadata as another engine would.
     pub fn alter(
         &self,
         table: &str,
@@ -153,19 +162,20 @@ impl Lake {
     }
 }
 
-pub async fn follow(node: Node, args: &[&str]) -> Running {
+/// Starts a mirror on this node, with a short commit interval and a metrics endpoint.
+pub async fn start_mirror(node: Node, args: &[&str]) -> Running {
     Running::spawn(node, "mirror", &[&["--interval", "100ms", "--http", "127.0.0.1:0"], args].concat()).await
 }
 
 impl Table {
-    /// Each row's columns joined by `|`, in the order of topic, partition and offset. Bytes are in hex.
+    /// Returns these columns of each row, joined by `|` and ordered by topic, partition and offset. Bytes are in hex.
     pub async fn rows(&self, columns: &str) -> Vec<String> {
         let mut rows = self.cells(None, &format!("kafka_topic kafka_partition kafka_offset {columns}")).await;
         rows.sort_by_key(|row| (row[0].clone(), [&row[1], &row[2]].map(|number| number.parse::<i64>().unwrap())));
         rows.into_iter().map(|row| row[3..].join("|")).collect()
     }
 
-    /// Of the current snapshot, unless another is named.
+    /// Scans the given snapshot, or the current one by default.
     pub async fn scan(&self, snapshot: Option<i64>) -> TableScan {
         let name = TableIdent::from_strs(["a", "b"]).unwrap();
         let table = StaticTable::from_metadata(self.0.clone(), name, FileIO::new_with_fs()).await.unwrap();
@@ -195,7 +205,7 @@ impl Table {
         assert_eq!(self.offsets().await, expected.into_iter().collect::<Vec<_>>());
     }
 
-    /// The name and type of each column but the mirror's own, and of the fields inside them.
+    /// Lists the name and type of each leaf field, leaving out the `kafka_` and `cdc_` columns that the mirror adds.
     pub fn columns(&self) -> String {
         let schema = self.0.current_schema();
         let leaves = schema.field_id_to_name_map().iter().filter_map(|(id, name)| {
@@ -218,18 +228,19 @@ impl Table {
             .collect()
     }
 
-    pub fn total(&self, of: &str) -> u64 {
+    /// Returns a `total-` counter from the current snapshot's summary, or 0 if there is no snapshot.
+    pub fn total(&self, counter: &str) -> u64 {
         let summary = self.0.current_snapshot().map(|snapshot| &snapshot.summary().additional_properties);
-        summary.map_or(0, |summary| summary[&format!("total-{of}")].parse().unwrap())
+        summary.map_or(0, |summary| summary[&format!("total-{counter}")].parse().unwrap())
     }
 
-    pub fn folder(&self) -> PathBuf {
+    pub fn dir(&self) -> PathBuf {
         self.0.location().trim_start_matches("file://").into()
     }
 
-    /// On the disk, whether or not the table uses them.
+    /// Lists the files in the table's directory that have this ending, whether or not the table references them.
     pub fn files(&self, ending: &str) -> Vec<PathBuf> {
-        files_under(&self.folder()).into_iter().filter(|path| path.to_str().unwrap().ends_with(ending)).collect()
+        files_under(&self.dir()).into_iter().filter(|path| path.to_str().unwrap().ends_with(ending)).collect()
     }
 }
 

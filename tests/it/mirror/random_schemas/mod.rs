@@ -1,13 +1,13 @@
-//! Random Avro and Protobuf schemas, in several versions, and random records of them: each can be rebuilt from its row.
+//! Tests that random records of random, evolving Avro and Protobuf schemas can be reconstructed from their rows.
 //!
-//! A record is rebuilt from nothing but its row and its schema, so two records that differ have rows that differ.
-//! `COLDLOG_SEEDS=0..500` tries other seeds.
+//! A record is reconstructed from only its row and its schema, which proves that different records have different rows.
+//! Set `COLDLOG_SEEDS=0..500` to try other seeds.
 
 mod avro;
 mod cells;
 mod model;
 mod protobuf;
-mod reading;
+mod reconstruct;
 
 use std::ops::Range;
 
@@ -15,7 +15,7 @@ use bytes::Bytes;
 use rand::RngExt;
 
 use self::model::{Datum, Dialect, Generator};
-use super::{apicurio, lake::Lake};
+use super::{apicurio, fixture::MirrorFixture};
 use crate::support::kafka::{
     batch::{Format, Record},
     log::Log,
@@ -32,7 +32,7 @@ fn seeds() -> Range<u64> {
     start.parse().unwrap()..end.parse().unwrap()
 }
 
-/// A record with edge values in all that Kafka keeps beside its value.
+/// Returns a record whose timestamp, key and headers are random edge cases.
 fn kafka_record(generator: &mut Generator, offset: i64, value: Option<Vec<u8>>) -> Record {
     let bytes = [None, Some(Bytes::new()), Some(Bytes::from_static(b"\xff\0"))];
     let header_count = generator.random.random_range(0..3);
@@ -45,20 +45,21 @@ fn kafka_record(generator: &mut Generator, offset: i64, value: Option<Vec<u8>>) 
     }
 }
 
-/// Names the first place in which two values differ.
-fn difference(rebuilt: &Datum, expected: &Datum) -> String {
-    let inner = match (rebuilt, expected) {
-        (Datum::Fields(own), Datum::Fields(other)) => {
-            own.iter().filter_map(|(name, own)| Some((name.clone(), own, other.get(name)?))).find(|(_, a, b)| a != b)
-        }
-        (Datum::List(own), Datum::List(other)) => {
-            own.iter().zip(other).enumerate().map(|(at, (a, b))| (at.to_string(), a, b)).find(|(_, a, b)| a != b)
+/// Describes the first path at which two values differ.
+fn difference(actual: &Datum, expected: &Datum) -> String {
+    let inner = match (actual, expected) {
+        (Datum::Fields(fields), Datum::Fields(other)) => fields
+            .iter()
+            .filter_map(|(name, fields)| Some((name.clone(), fields, other.get(name)?)))
+            .find(|(_, a, b)| a != b),
+        (Datum::List(fields), Datum::List(other)) => {
+            fields.iter().zip(other).enumerate().map(|(at, (a, b))| (at.to_string(), a, b)).find(|(_, a, b)| a != b)
         }
         _ => None,
     };
     match inner {
-        Some((step, rebuilt, expected)) => format!("/{step}{}", difference(rebuilt, expected)),
-        None => format!(" is {rebuilt:?}, and should be {expected:?}"),
+        Some((step, actual, expected)) => format!("/{step}{}", difference(actual, expected)),
+        None => format!(" is {actual:?}, and should be {expected:?}"),
     }
 }
 
@@ -73,7 +74,7 @@ async fn check(dialect: Dialect, seed: u64) {
         });
     }
 
-    let lake = Lake::new().await;
+    let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
     let mut written = Vec::new();
     let mut run_start = 0;
@@ -86,34 +87,35 @@ async fn check(dialect: Dialect, seed: u64) {
             Dialect::Avro => avro::encode(root, datum),
             Dialect::Protobuf => protobuf::encode(root, datum),
         };
-        let value = datum.as_ref().map(|datum| apicurio::framed(schemas[version].0, &encode(datum)));
+        let value = datum.as_ref().map(|datum| apicurio::with_schema_id(schemas[version].0, &encode(datum)));
         let record = kafka_record(&mut generator, log.end, value);
         log.push(Format::PLAIN, std::slice::from_ref(&record));
         written.push((version, record, datum));
         if at + 1 == RECORDS || generator.random.random_bool(0.04) {
-            lake.sidecar.roll(&log, run_start..log.end).await.unwrap();
+            fixture.sidecar.roll(&log, run_start..log.end).await.unwrap();
             run_start = log.end;
             let format = format!("{dialect:?}").to_lowercase();
             let args = ["orders", "--format", &format, "--registry", &apicurio::url()];
-            let done = lake.try_mirror("", &args).await;
-            assert!(!done.stderr.contains("commonest causes"), "seed {seed}: {}", done.stderr);
-            done.succeeded();
+            let outcome = fixture.try_mirror("", &args).await;
+            assert!(!outcome.stderr.contains("commonest causes"), "seed {seed}: {}", outcome.stderr);
+            outcome.succeeded();
         }
     }
 
-    let table = lake.table("orders");
+    let table = fixture.table("orders");
     let rows = cells::rows(&table).await;
     assert_eq!(rows.len(), written.len(), "seed {seed}");
     for (row, (version, record, datum)) in rows.iter().zip(written) {
         let headers = record.headers.into_iter().map(|(name, value)| (name.to_owned(), value)).collect();
-        let expected = reading::Rebuilt { timestamp: record.timestamp, key: record.key, headers, value: datum };
-        let fault = match reading::rebuild(&versions[version], row) {
-            Ok(rebuilt) if rebuilt == expected => continue,
-            Ok(rebuilt) => match rebuilt.value.as_ref().zip(expected.value.as_ref()) {
-                Some((rebuilt, expected)) if rebuilt != expected => difference(rebuilt, expected),
-                _ => format!("{rebuilt:?} should be {expected:?}"),
+        let expected =
+            reconstruct::ReconstructedRecord { timestamp: record.timestamp, key: record.key, headers, value: datum };
+        let fault = match reconstruct::reconstruct_record(&versions[version], row) {
+            Ok(actual) if actual == expected => continue,
+            Ok(actual) => match actual.value.as_ref().zip(expected.value.as_ref()) {
+                Some((actual, expected)) if actual != expected => difference(actual, expected),
+                _ => format!("{actual:?} should be {expected:?}"),
             },
-            Err(misfit) => misfit,
+            Err(mismatch) => mismatch,
         };
         panic!(
             "seed {seed}, offset {}: {fault}\ncolumns: {}\nschema: {}",
@@ -126,7 +128,7 @@ async fn check(dialect: Dialect, seed: u64) {
 
 #[tokio::test]
 #[ignore = "needs a schema registry: run make test"]
-async fn every_avro_record_can_be_rebuilt_from_its_row() {
+async fn every_avro_record_can_be_reconstructed_from_its_row() {
     for seed in seeds() {
         check(Dialect::Avro, seed).await;
     }
@@ -134,7 +136,7 @@ async fn every_avro_record_can_be_rebuilt_from_its_row() {
 
 #[tokio::test]
 #[ignore = "needs a schema registry: run make test"]
-async fn every_protobuf_record_can_be_rebuilt_from_its_row() {
+async fn every_protobuf_record_can_be_reconstructed_from_its_row() {
     for seed in seeds() {
         check(Dialect::Protobuf, seed).await;
     }

@@ -1,4 +1,4 @@
-//! Rebuilds JSON records from a table, by the method that docs/mirror.md gives.
+//! Reconstructs the original JSON records from a table's rows, by the method in docs/mirror.md.
 
 use std::{collections::BTreeMap, fs::File};
 
@@ -8,9 +8,9 @@ use iceberg::spec::{NestedField, NestedFieldRef, PrimitiveType, Type};
 use jiter::{Jiter, Peek};
 use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 
-use super::lake::Table;
+use super::fixture::Table;
 
-/// A number keeps all of its digits.
+/// A JSON value whose numbers keep all of their digits.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Json {
     Null,
@@ -65,38 +65,38 @@ impl Json {
                 fields.entry(name.clone()).or_insert(Self::Null).add_null(rest)
             }
             (Self::List(items), [at, rest @ ..]) => items[at.parse::<usize>().unwrap()].add_null(rest),
-            (own, _) => panic!("{own:?} has nothing at {steps:?}"),
+            (value_here, _) => panic!("{value_here:?} has nothing at {steps:?}"),
         }
     }
 
     fn set(&mut self, steps: &[String], value: Self) {
         match (self, steps) {
-            (own, []) => *own = value,
+            (value_here, []) => *value_here = value,
             (Self::Object(fields), [name]) if value == Self::Null => _ = fields.remove(name),
             (Self::Object(fields), [name, rest @ ..]) => {
                 fields.entry(name.clone()).or_insert(Self::Null).set(rest, value)
             }
             (Self::List(items), [at, rest @ ..]) => items[at.parse::<usize>().unwrap()].set(rest, value),
-            (own, _) => panic!("{own:?} has nothing at {steps:?}"),
+            (value_here, _) => panic!("{value_here:?} has nothing at {steps:?}"),
         }
     }
 
-    /// An older file lacks the newer fields.
-    fn of_struct(fields: &[NestedFieldRef], array: &StructArray, row: usize) -> Self {
+    /// Converts a struct to an object. Fields that were added after the file was written are left out.
+    fn from_struct(fields: &[NestedFieldRef], array: &StructArray, row: usize) -> Self {
         let member = |field: &NestedFieldRef| {
-            Some((field.name.clone(), Self::of_cell(field, array.column_by_name(&field.name)?, row)))
+            Some((field.name.clone(), Self::from_cell(field, array.column_by_name(&field.name)?, row)))
         };
         Self::Object(fields.iter().filter_map(member).filter(|(_, value)| *value != Self::Null).collect())
     }
 
-    fn of_cell(field: &NestedField, array: &ArrayRef, row: usize) -> Self {
+    fn from_cell(field: &NestedField, array: &ArrayRef, row: usize) -> Self {
         let number = |number: &dyn ToString| Self::Number(number.to_string());
         match &*field.field_type {
             _ if array.is_null(row) => Self::Null,
-            Type::Struct(inner) => Self::of_struct(inner.fields(), array.as_struct(), row),
+            Type::Struct(inner) => Self::from_struct(inner.fields(), array.as_struct(), row),
             Type::List(list) => {
                 let items = array.as_list::<i32>().value(row);
-                Self::List((0..items.len()).map(|at| Self::of_cell(&list.element_field, &items, at)).collect())
+                Self::List((0..items.len()).map(|at| Self::from_cell(&list.element_field, &items, at)).collect())
             }
             Type::Primitive(PrimitiveType::String) => match array.as_string::<i32>().value(row) {
                 json if field.doc.as_deref() == Some("JSON text") => Self::parse(json),
@@ -113,12 +113,13 @@ impl Json {
     }
 }
 
+/// Splits a JSON pointer into its unescaped segments.
 fn steps(pointer: &str) -> Vec<String> {
     pointer.split('/').skip(1).map(|step| step.replace("~1", "/").replace("~0", "~")).collect()
 }
 
-/// The records of a table of one partition, in their order.
-pub async fn rebuild(table: &Table) -> Vec<Json> {
+/// Returns the records of a table with one Kafka partition, in offset order.
+pub async fn reconstruct_records(table: &Table) -> Vec<Json> {
     let mut fields = table.0.current_schema().as_struct().fields().to_vec();
     fields.retain(|field| !field.name.starts_with("kafka_"));
     // The iceberg crate cannot read a struct that has gained fields, so the files are read one by one.
@@ -131,7 +132,7 @@ pub async fn rebuild(table: &Table) -> Vec<Json> {
     for batch in batches {
         let column = |name: &str| batch.column_by_name(name).unwrap();
         for row in 0..batch.len() {
-            let mut record = Json::of_struct(&fields, &batch, row);
+            let mut record = Json::from_struct(&fields, &batch, row);
             let rescued = column("kafka_rescued").as_string::<i32>();
             let rescued = if rescued.is_valid(row) { rescued.value(row) } else { "{}" };
             for (pointer, value) in Json::members(&mut Jiter::new(rescued.as_bytes())) {

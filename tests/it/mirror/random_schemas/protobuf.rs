@@ -1,4 +1,4 @@
-//! Writes a type as a `.proto` file, and a value in Protobuf's encoding.
+//! Converts a generated type to a `.proto` file, and a generated value to Protobuf's binary encoding.
 
 use prost::encoding::{WireType, encode_key, encode_varint};
 
@@ -7,13 +7,13 @@ use super::model::{Datum, Kind, ROOT, SYMBOLS};
 pub fn schema(root: &Kind) -> String {
     let mut declarations = Vec::new();
     type_name(root, &mut declarations);
-    // The outermost message is declared last, and has to come first.
+    // The outermost message is declared last, but it must come first in the file.
     declarations.reverse();
     let imports = "import 'google/protobuf/timestamp.proto'; import 'google/protobuf/wrappers.proto';";
     format!("syntax = 'proto3'; {imports} {}", declarations.join(" "))
 }
 
-/// Declares the type too, if it needs that.
+/// Returns the type's name, and adds its declaration if it needs one.
 fn type_name(kind: &Kind, declarations: &mut Vec<String>) -> String {
     match kind {
         Kind::Boolean => "bool".into(),
@@ -32,7 +32,7 @@ fn type_name(kind: &Kind, declarations: &mut Vec<String>) -> String {
         Kind::List(item) => format!("repeated {}", type_name(item, declarations)),
         Kind::Map(key, item) => format!("map<{}, {}>", type_name(key, declarations), type_name(item, declarations)),
         Kind::Record(name, fields) => {
-            // The entries of the maps `a` and `A` would have one name.
+            // The maps `a` and `A` would get entry types with the same name, so this one is declared explicitly.
             let field = |((field, kind), number): (&(&str, Kind), u32)| match kind {
                 Kind::Map(key, item) if *field == "A" => {
                     let [key, item] = [key, item].map(|kind| type_name(kind, declarations));
@@ -50,7 +50,7 @@ fn type_name(kind: &Kind, declarations: &mut Vec<String>) -> String {
     }
 }
 
-/// The bytes begin with the message indexes.
+/// Encodes a message, preceded by the message indexes of Confluent's wire format.
 pub fn encode(root: &Kind, datum: &Datum) -> Vec<u8> {
     [vec![0], message(root, root, datum)].concat()
 }
@@ -92,7 +92,7 @@ fn put_field(root: &Kind, number: u32, kind: &Kind, datum: &Datum, bytes: &mut V
                 let mut entry = Vec::new();
                 put_value(root, 1, key_kind, &key, &mut entry);
                 put_value(root, 2, kind, item, &mut entry);
-                put_sized(number, &entry, bytes);
+                put_length_delimited(number, &entry, bytes);
             }
         }
         // A field without presence is left out when it has its default.
@@ -104,8 +104,8 @@ fn put_field(root: &Kind, number: u32, kind: &Kind, datum: &Datum, bytes: &mut V
 
 fn put_value(root: &Kind, number: u32, kind: &Kind, datum: &Datum, bytes: &mut Vec<u8>) {
     match (kind, datum) {
-        _ if kind.is_message() => put_sized(number, &message(root, kind, datum), bytes),
-        (_, Datum::Boolean(truth)) => put_varint(number, (*truth).into(), bytes),
+        _ if kind.is_message() => put_length_delimited(number, &message(root, kind, datum), bytes),
+        (_, Datum::Boolean(flag)) => put_varint(number, (*flag).into(), bytes),
         (Kind::Integer(name), Datum::Integer(value)) => match *name {
             "sint32" | "sint64" => put_varint(number, (value << 1) ^ (value >> 127), bytes),
             "fixed32" | "sfixed32" => put_fixed(number, &value.to_le_bytes()[..4], bytes),
@@ -117,8 +117,8 @@ fn put_value(root: &Kind, number: u32, kind: &Kind, datum: &Datum, bytes: &mut V
         (Kind::Enum(_), Datum::Text(symbol)) => {
             put_varint(number, symbol.parse().unwrap_or((symbol != SYMBOLS[0]).into()), bytes)
         }
-        (_, Datum::Text(text)) => put_sized(number, text.as_bytes(), bytes),
-        (_, Datum::Bytes(value)) => put_sized(number, value, bytes),
+        (_, Datum::Text(text)) => put_length_delimited(number, text.as_bytes(), bytes),
+        (_, Datum::Bytes(value)) => put_length_delimited(number, value, bytes),
         _ => panic!("{datum:?} is not of the type {kind:?}"),
     }
 }
@@ -133,7 +133,7 @@ fn put_fixed(number: u32, value: &[u8], bytes: &mut Vec<u8>) {
     bytes.extend(value);
 }
 
-fn put_sized(number: u32, value: &[u8], bytes: &mut Vec<u8>) {
+fn put_length_delimited(number: u32, value: &[u8], bytes: &mut Vec<u8>) {
     encode_key(number, WireType::LengthDelimited, bytes);
     encode_varint(value.len() as u64, bytes);
     bytes.extend(value);

@@ -1,0 +1,99 @@
+//! Tests deduplication when a topic is restored under a new topic id with its old records.
+
+use super::fixture::{MirrorFixture, hex};
+use crate::support::kafka::{batch::Format, log::Log};
+
+#[tokio::test]
+async fn a_restored_topic_duplicates_no_row_and_loses_none() {
+    let fixture = MirrorFixture::new().await;
+    let mut original = Log::new("orders");
+    fixture.add(&mut original, 30).await;
+    fixture.mirror("", &["orders"]).await;
+
+    // The topic was restored up to offset 20, and its segments are archived again one at a time.
+    let mut restored = Log::new("orders");
+    fixture.add(&mut restored, 10).await;
+    fixture.mirror("", &["orders"]).await;
+    fixture.table("orders").assert_offsets(0..30).await;
+    fixture.add(&mut restored, 10).await;
+    fixture.add(restored.elect(), 15).await;
+    fixture.mirror("", &["orders"]).await;
+
+    let mut expected: Vec<i64> = (0..30).chain(20..35).collect();
+    expected.sort();
+    fixture.table("orders").assert_offsets(expected).await;
+}
+
+/// Mirrors the first `mirrored` of the original topic's 30 records, and then deletes the first 15 as retention would.
+async fn with_a_trimmed_original(mirrored: i64) -> MirrorFixture {
+    let fixture = MirrorFixture::new().await;
+    let mut original = Log::new("orders");
+    fixture.add(&mut original, mirrored).await;
+    fixture.mirror("", &["orders"]).await;
+    fixture.add(&mut original, 30 - mirrored).await;
+    fixture.sidecar.trim(&original, 15).await.unwrap();
+    fixture
+}
+
+#[tokio::test]
+async fn restored_records_are_deduplicated_against_the_table_after_retention_and_in_a_rebuild() {
+    let fixture = with_a_trimmed_original(10).await;
+    let mut restored = Log::new("orders");
+    for count in [5, 35] {
+        fixture.add(&mut restored, count).await;
+        fixture.mirror("", &["orders"]).await;
+    }
+    fixture.table("orders").assert_offsets(0..40).await;
+    let skipped = fixture.table("orders_errors").rows("kafka_offset skipped_until").await;
+    assert_eq!(skipped, ["0|5", "5|10", "10|15"]);
+
+    let outcome = fixture.node("").run(&["rebuild", "orders", "--json"]).await.succeeded();
+    assert_eq!(outcome.json()["tables"][0]["rows"], 40);
+    fixture.table("orders").assert_offsets(0..40).await;
+}
+
+#[tokio::test]
+async fn a_changed_record_gets_a_row_and_one_that_cannot_be_compared_is_recorded_as_skipped() {
+    let fixture = with_a_trimmed_original(20).await;
+    let mut corrected = Log::new("orders");
+    let mut records = corrected.next_records(30);
+    records[1].value = Some("corrected".into());
+    records[2].timestamp += 1;
+    records[20].value = Some("corrected".into());
+    fixture.sidecar.roll(corrected.push(Format::PLAIN, &records), 0..30).await.unwrap();
+    fixture.try_mirror("", &["orders"]).await.exited(0, &["offsets 0 to 1", "offsets 3 to 14", "earlier topic"]);
+    let with_repeats = |repeats: &[i64]| {
+        let mut offsets: Vec<i64> = (0..30).chain(repeats.iter().copied()).collect();
+        offsets.sort();
+        offsets
+    };
+    fixture.table("orders").assert_offsets(with_repeats(&[2, 20])).await;
+
+    for change in [&["pause", "orders", "--mirror"][..], &["resume", "orders", "--mirror", "--from", "earliest"]] {
+        fixture.node("").run(change).await.succeeded();
+    }
+    fixture.mirror("", &["orders"]).await;
+    fixture.table("orders").assert_offsets(with_repeats(&[2, 20])).await;
+    fixture.node("").run(&["rebuild", "orders"]).await.succeeded();
+    fixture.table("orders").assert_offsets(with_repeats(&[2, 20])).await;
+    assert_eq!(fixture.table("orders").rows("kafka_value").await[1], hex("corrected"));
+}
+
+#[tokio::test]
+async fn restored_records_are_deduplicated_when_the_original_is_deleted_or_has_lost_its_newest_timestamps() {
+    for trimmed_until in [2, 4] {
+        let fixture = MirrorFixture::new().await;
+        let [mut original, mut restored] = [(); 2].map(|()| Log::new("orders"));
+        let mut records = original.next_records(4);
+        records[..2].iter_mut().for_each(|record| record.timestamp += 100_000);
+        for half in records.chunks(2) {
+            let offsets = original.end..original.end + 2;
+            fixture.sidecar.roll(original.push(Format::PLAIN, half), offsets).await.unwrap();
+        }
+        fixture.mirror("", &["orders"]).await;
+        fixture.sidecar.trim(&original, trimmed_until).await.unwrap();
+        fixture.sidecar.roll(restored.push(Format::PLAIN, &records).append(2), 0..6).await.unwrap();
+        fixture.mirror("", &["orders"]).await;
+        fixture.table("orders").assert_offsets(0..6).await;
+    }
+}
