@@ -49,27 +49,28 @@ pub async fn run() -> Vec<Target> {
 
     let (_, few_idle) = start_with(&archive, &proxy, &many[..FEW_PARTITIONS]).await;
     let (ready, many_idle) = start_with(&archive, &proxy, &many).await;
+    let idle_label = |count| format!("Store requests in {} s of idling, with {count} partitions", IDLE.as_secs());
     let rows = [
         (format!("Loading a partition of {SEGMENTS} segments"), format!("{load_time:.1} s, {lists} LIST, {gets} GET")),
-        ("Its memory, a segment".into(), format!("{memory} bytes")),
+        ("Memory for each segment of that partition".into(), format!("{memory} bytes")),
         ("A warm lookup, inside the sidecar".into(), format!("{lookup_us:.1} µs")),
-        ("The same, with the gRPC call".into(), format!("{call_us:.0} µs")),
-        (format!("From start to ready, {PARTITIONS} partitions"), format!("{ready:.1} s")),
-        (
-            format!("Requests in {IDLE:?} idle, {FEW_PARTITIONS} and {PARTITIONS} partitions"),
-            format!("{few_idle}, {many_idle}"),
-        ),
+        ("A warm lookup, including the gRPC call".into(), format!("{call_us:.0} µs")),
+        (format!("The time from start to ready, with {PARTITIONS} partitions"), format!("{ready:.1} s")),
+        (idle_label(FEW_PARTITIONS), few_idle.to_string()),
+        (idle_label(many.len()), many_idle.to_string()),
     ];
-    print_table(["Index", "Result"], 1, rows.map(Into::into));
+    print_table(["Measure", "Result"], 1, rows.map(Into::into));
     vec![
-        (gets == 0, format!("A long partition loads with {gets} GETs; none")),
-        (memory < 300, format!("It takes {memory} bytes a segment; under 300")),
-        (lookup_us < 10.0, format!("A warm lookup takes {lookup_us:.1} µs; under 10")),
-        (ready < 15.0, format!("{PARTITIONS} partitions are ready in {ready:.1} s; under 15")),
+        (gets == 0, format!("A long partition loads with {gets} GETs (target: none)")),
+        (memory < 300, format!("Its index takes {memory} bytes per segment (target: under 300)")),
+        (lookup_us < 10.0, format!("A warm lookup takes {lookup_us:.1} µs (target: under 10)")),
+        (ready < 15.0, format!("{PARTITIONS} partitions are ready in {ready:.1} s (target: under 15)")),
         // Two polls and the four requests of one heartbeat may fall just inside or outside the measured interval.
         (
             many_idle <= few_idle + 6,
-            format!("Idle requests go from {few_idle} to {many_idle} with 100 times the partitions; no growth"),
+            format!(
+                "Idle requests go from {few_idle} to {many_idle} with 100 times the partitions (target: no growth)"
+            ),
         ),
     ]
 }

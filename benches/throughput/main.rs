@@ -45,9 +45,9 @@ async fn main() -> ExitCode {
     if is_wanted("index") {
         targets.extend(index::run().await);
     }
-    assert!(!targets.is_empty(), "no part is named any of {parts:?}");
-    for (holds, target) in &targets {
-        println!("- {target}: **{}**", if *holds { "holds" } else { "missed" });
+    assert!(!targets.is_empty(), "unknown parts {parts:?}: choose from networks, stores and index");
+    for (is_met, target) in &targets {
+        println!("- {target}: **{}**", if *is_met { "met" } else { "missed" });
     }
-    if targets.iter().all(|(holds, _)| *holds) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    if targets.iter().all(|(is_met, _)| *is_met) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

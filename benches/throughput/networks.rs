@@ -30,15 +30,16 @@ pub async fn run(bytes: usize) -> Vec<Target> {
     let _far = proxy.make_far();
     let far = measure(archive, &many, &one).await;
 
-    let rows = [("direct", &near), ("proxy", &far)].into_iter().flat_map(|(network, results)| {
+    let rows = [("Near", &near), ("Far", &far)].into_iter().flat_map(|(network, results)| {
         [
-            row(network, format!("upload, {many}"), &results.upload),
-            row(network, format!("upload, {one}"), &results.large_upload),
-            row(network, format!("cold read, {many}"), &results.cold_read),
-            row(network, "one connection, no sidecar".into(), &results.one_connection),
+            row(network, format!("Upload, {many}"), &results.upload),
+            row(network, format!("Upload, {one}"), &results.large_upload),
+            row(network, format!("Cold read, {many}"), &results.cold_read),
+            row(network, "Read over one connection, without a sidecar".into(), &results.one_connection),
         ]
     });
-    let headings = ["MinIO", "Work", "MiB/s", "Peak memory, MiB", "CPU, s a GiB", "GET", "PUT", "Other requests"];
+    let headings =
+        ["Store", "Operation", "MiB/s", "Peak memory, MiB", "CPU seconds per GiB", "GET", "PUT", "Other requests"];
     print_table(headings, 2, rows);
 
     let speed_up = far.cold_read.rate() / far.one_connection.rate();
@@ -46,11 +47,14 @@ pub async fn run(bytes: usize) -> Vec<Target> {
     vec![
         (
             speed_up >= MIN_SPEED_UP,
-            format!("Behind the proxy a reader gets {speed_up:.2} times one connection; at least {MIN_SPEED_UP}"),
+            format!(
+                "A cold read from the far store is {speed_up:.2} times as fast as one connection \
+                 (target: at least {MIN_SPEED_UP})"
+            ),
         ),
         (
             memory < MAX_UPLOAD_MEMORY_MIB,
-            format!("{one} uploads in {memory} MiB of memory; under {MAX_UPLOAD_MEMORY_MIB}"),
+            format!("Uploading {one} takes {memory} MiB of memory (target: under {MAX_UPLOAD_MEMORY_MIB})"),
         ),
     ]
 }

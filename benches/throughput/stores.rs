@@ -63,12 +63,21 @@ pub async fn run(bytes: usize) -> Vec<Target> {
     for case in &cases {
         rows.push(case.row(workload.bytes()).await);
     }
-    let headings =
-        ["Store", "Transform", "Stored", "Upload, MiB/s", "CPU, s a GiB", "Cold read, MiB/s", "CPU, s a GiB"];
+    let headings = [
+        "Store",
+        "Transform",
+        "Stored size",
+        "Upload, MiB/s",
+        "Upload, CPU seconds per GiB",
+        "Cold read, MiB/s",
+        "Cold read, CPU seconds per GiB",
+    ];
     print_table(headings, 2, rows);
-    let share = cases[1].median_read().rate() / cases[0].median_read().rate();
-    let target = format!("Encryption keeps {share:.2} of the plain read rate; at least {MIN_ENCRYPTED_RATE_RATIO}");
-    vec![(share >= MIN_ENCRYPTED_RATE_RATIO, target)]
+    let ratio = cases[1].median_read().rate() / cases[0].median_read().rate();
+    let target = format!(
+        "Encrypted reads run at {ratio:.2} of the unencrypted rate (target: at least {MIN_ENCRYPTED_RATE_RATIO})"
+    );
+    vec![(ratio >= MIN_ENCRYPTED_RATE_RATIO, target)]
 }
 
 impl Case {
