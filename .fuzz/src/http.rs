@@ -7,6 +7,8 @@ use coldlog_common::error::{Kind, Result};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::settings::Login;
+
 thread_local! {
     pub static DOCUMENT: RefCell<Value> = RefCell::default();
 }
@@ -46,4 +48,8 @@ impl Reply {
 
 pub fn escape(text: &str) -> String {
     text.into()
+}
+
+pub fn basic_auth(_login: Option<&Login>) -> Headers {
+    Headers::new()
 }

@@ -15,15 +15,4 @@ pub struct RegistrySettings {
     pub ca: Option<String>,
 }
 
-pub struct Login {
-    pub user: String,
-    pub password: Secret,
-}
-
-pub struct Secret(String);
-
-impl Secret {
-    pub fn text(&self) -> &str {
-        &self.0
-    }
-}
+pub struct Login;

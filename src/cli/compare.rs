@@ -6,7 +6,7 @@ use clap::Args;
 use coldlog_common::{error::Result, units};
 use coldlog_mirror::{Comparison, DifferenceKind, TableName};
 
-use super::{Common, Verdict, mirror::Catalog, output};
+use super::{Common, Verdict, mirror::CatalogFlags, output};
 use crate::config::ConfigFile;
 
 #[derive(Args)]
@@ -15,7 +15,7 @@ pub struct Compare {
     #[arg(value_parser = TableName::parse)]
     table: TableName,
     #[command(flatten)]
-    catalog: Catalog,
+    catalog: CatalogFlags,
     /// If rows differ, wait this long for a running mirror to log their changes
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = units::duration)]
     wait: Duration,
@@ -28,8 +28,8 @@ impl Compare {
     pub async fn run(self, common: &Common, config: &ConfigFile) -> Result<Verdict> {
         let Self { table, catalog, wait, limit } = self;
         let settings = config.mirror.clone();
-        let work = move |lake: &_| coldlog_mirror::compare(lake, &settings, &table, wait, limit);
-        let comparison = catalog.with_lake(common, config, work).await?;
+        let work = move |lakehouse: &_| coldlog_mirror::compare(lakehouse, &settings, &table, wait, limit);
+        let comparison = catalog.with_lakehouse(common, config, work).await?;
         output::show(common.json, &comparison, describe)?;
         Ok(if comparison.differing_rows == 0 { Verdict::Clean } else { Verdict::Findings })
     }

@@ -11,12 +11,13 @@ use coldlog_common::{
 };
 use coldlog_core::{
     cluster::{heartbeat::sidecar_name, words},
+    gauges::Gauges,
     node::Node,
     policy::Pattern,
 };
 use coldlog_mirror::{
-    Board, CauseCount, Lake, TableName,
-    settings::{CatalogUrl, Dialect, Format, OnError, Options, Place, Share},
+    CauseCount, Lakehouse, StatusRegistry, TableName,
+    settings::{CatalogOptions, CatalogUrl, Dialect, Format, MirrorOptions, OnError, Share},
 };
 use coldlog_store::parse_endpoint;
 use serde_json::json;
@@ -32,7 +33,7 @@ const MOST_CACHE_BYTES: u64 = 64 << 20;
 const LEAST_GRACE: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Args)]
-pub(super) struct Catalog {
+pub(super) struct CatalogFlags {
     /// sqlite:///PATH, or a REST catalog's http[s]:// URL [default: catalog.db in the data dir]
     #[arg(long, value_name = "URL", value_parser = |text: &str| CatalogUrl::parse(text, Path::new("")))]
     catalog: Option<CatalogUrl>,
@@ -43,12 +44,12 @@ pub(super) struct Catalog {
 
 /// The flags that say which tables are meant, and how their records are read.
 #[derive(Args)]
-pub struct Tables {
+pub struct TableFlags {
     /// Names or globs [default: the topics of each [[tables]] in the configuration]
     #[arg(value_name = "TOPIC", value_parser = Pattern::new)]
     topics: Vec<Pattern>,
     #[command(flatten)]
-    catalog: Catalog,
+    catalog: CatalogFlags,
     /// Of records' values: raw, json, avro, protobuf or debezium [default: raw]
     #[arg(long, value_parser = Format::parse)]
     format: Option<Format>,
@@ -69,7 +70,7 @@ pub struct Tables {
 #[derive(Args)]
 pub struct Mirror {
     #[command(flatten)]
-    tables: Tables,
+    tables: TableFlags,
     /// Mirror what is there now, and exit; with 1 if a table is incomplete or a record was bad
     #[arg(long)]
     pub once: bool,
@@ -111,7 +112,7 @@ pub struct View {
     #[arg(value_parser = TableName::parse)]
     table: TableName,
     #[command(flatten)]
-    catalog: Catalog,
+    catalog: CatalogFlags,
     /// spark or duckdb
     #[arg(long, default_value = "spark", value_parser = Dialect::parse)]
     dialect: Dialect,
@@ -123,7 +124,7 @@ pub struct Orphans {
     #[arg(value_parser = TableName::parse)]
     table: TableName,
     #[command(flatten)]
-    catalog: Catalog,
+    catalog: CatalogFlags,
     /// Leave files that are younger than this
     #[arg(long, value_name = "TIME", default_value = "24h", value_parser = units::duration)]
     grace: Duration,
@@ -132,40 +133,46 @@ pub struct Orphans {
     apply: bool,
 }
 
-impl Catalog {
-    fn place(self, common: &Common, config: &ConfigFile) -> Place {
-        let place = Place { catalog: self.catalog, warehouse: self.warehouse, data_dir: common.data_dir.clone() };
-        if place.catalog.is_none() && config.mirror.catalog.url.is_none() {
-            output::note(format_args!(
-                "warning: with no --catalog, the catalog is {}, in the data dir; this is for trying things out",
-                place.catalog_url(&config.mirror)
-            ));
-        }
-        place
+impl CatalogFlags {
+    /// Combines the flags with the data directory, which holds the default catalog.
+    pub(super) fn options(self, data_dir: &Path) -> CatalogOptions {
+        CatalogOptions { catalog: self.catalog, warehouse: self.warehouse, data_dir: data_dir.into() }
     }
 
-    pub(super) async fn with_lake<T: Send + 'static>(
+    /// Returns the options, and warns if they fall back to the default catalog.
+    fn options_with_warning(self, common: &Common, config: &ConfigFile) -> CatalogOptions {
+        let options = self.options(&common.data_dir);
+        if options.catalog.is_none() && config.mirror.catalog.url.is_none() {
+            output::note(format_args!(
+                "warning: with no --catalog, the catalog is {}, in the data dir; this is for trying things out",
+                options.catalog_url(&config.mirror)
+            ));
+        }
+        options
+    }
+
+    pub(super) async fn with_lakehouse<T: Send + 'static>(
         self,
         common: &Common,
         config: &ConfigFile,
-        work: impl FnOnce(&Arc<Lake>) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&Arc<Lakehouse>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let place = self.place(common, config);
+        let options = self.options_with_warning(common, config);
         let config = config.mirror_config();
-        blocking(move || work(&Lake::open(&config, &place, Arc::default(), false)?)).await
+        blocking(move || work(&Lakehouse::open(&config, &options, Arc::default(), false)?)).await
     }
 }
 
-impl Tables {
+impl TableFlags {
     /// The options of a single run over all partitions.
-    pub(super) fn options(self, common: &Common, config: &ConfigFile) -> Result<Options> {
+    pub(super) fn options(self, common: &Common, config: &ConfigFile) -> Result<MirrorOptions> {
         if self.topics.is_empty() && config.mirror.tables.is_empty() {
             bail!(Config, "name a topic, or give the configuration file some [[tables]]");
         }
-        Ok(Options {
+        Ok(MirrorOptions {
             name: String::new(),
             topics: self.topics,
-            place: self.catalog.place(common, config),
+            catalog: self.catalog.options_with_warning(common, config),
             format: self.format,
             registry: self.registry,
             brokers: self.brokers,
@@ -216,22 +223,27 @@ impl Mirror {
         let options = self.options(common, config)?;
         let node = open_node(&config.node).await?;
         let (reloaded, mirror_config) = tokio::sync::watch::channel(config.mirror_config());
-        let board = Arc::new(Board::default());
+        let status = Arc::new(StatusRegistry::default());
         let mirror =
-            coldlog_mirror::Mirror::open(node.clone(), mirror_config, options.clone(), board.clone(), &stopping)
+            coldlog_mirror::Mirror::open(node.clone(), mirror_config, options.clone(), status.clone(), &stopping)
                 .await?;
         let mut bound = None;
         if let Some(address) = &http {
             let node = node.clone();
-            let board = board.clone();
+            let status = status.clone();
             let name = options.name.clone();
-            bound =
-                Some(http::serve(address, http::probes(move || board.gauges(&node, &name), stopping.clone())).await?);
+            bound = Some(
+                http::serve(
+                    address,
+                    http::probes(move || status.add_metrics(Gauges::of_node(&node, &name)), stopping.clone()),
+                )
+                .await?,
+            );
         }
-        let catalog = options.place.catalog_url(&config.mirror).to_string();
+        let catalog = options.catalog.catalog_url(&config.mirror).to_string();
         if options.once {
             let failures = mirror.once().await?;
-            let tables = board.totals();
+            let tables = status.totals();
             output::show(common.json, &json!({ "catalog": catalog, "tables": tables }), |_| {
                 describe(&tables, &catalog)
             })?;
@@ -257,10 +269,10 @@ impl Mirror {
         Ok(Verdict::Clean)
     }
 
-    fn options(self, common: &Common, config: &ConfigFile) -> Result<Options> {
+    fn options(self, common: &Common, config: &ConfigFile) -> Result<MirrorOptions> {
         let tables = self.tables.options(common, config)?;
         let role = format!("{:?} {:?}", tables.topics.iter().map(Pattern::as_str).collect::<Vec<_>>(), self.share);
-        Ok(Options {
+        Ok(MirrorOptions {
             name: self.name.map_or_else(|| default_name(&common.data_dir, &role), Ok)?,
             once: self.once,
             interval: self.interval,
@@ -276,8 +288,8 @@ impl Mirror {
     }
 }
 
-fn describe(tables: &[coldlog_mirror::Totals], catalog: &str) -> String {
-    let row = |totals: &coldlog_mirror::Totals| {
+fn describe(tables: &[coldlog_mirror::TableTotals], catalog: &str) -> String {
+    let row = |totals: &coldlog_mirror::TableTotals| {
         let counts =
             [totals.rows, totals.rescued_rows, totals.bad_records, totals.filtered_rows, totals.skipped_offsets];
         let [rows, rescued, bad, filtered, skipped] = counts.map(|count| count.to_string());
@@ -300,8 +312,9 @@ pub(super) fn explain_bad_records(table: &str, causes: &[CauseCount]) {
 impl View {
     pub async fn run(self, common: &Common, config: &ConfigFile) -> Result<Verdict> {
         let Self { table, catalog, dialect } = self;
-        let sql =
-            catalog.with_lake(common, config, move |lake| coldlog_mirror::live_view(lake, &table, dialect)).await?;
+        let sql = catalog
+            .with_lakehouse(common, config, move |lakehouse| coldlog_mirror::live_view(lakehouse, &table, dialect))
+            .await?;
         output::show(common.json, &json!({ "sql": sql }), |_| sql.clone())?;
         Ok(Verdict::Clean)
     }
@@ -313,8 +326,9 @@ impl Orphans {
             bail!(Config, "--grace is at least 24h, since a writer's files are orphans until it commits them");
         }
         let Self { table, catalog, grace, apply } = self;
-        let orphans =
-            catalog.with_lake(common, config, move |lake| coldlog_mirror::orphans(lake, &table, grace, apply)).await?;
+        let orphans = catalog
+            .with_lakehouse(common, config, move |lakehouse| coldlog_mirror::orphans(lakehouse, &table, grace, apply))
+            .await?;
         output::show(common.json, &json!({ "orphans": orphans, "applied": apply }), |_| {
             let bytes = words::bytes(orphans.iter().map(|orphan| orphan.bytes).sum());
             let verdict = match (orphans.len(), apply) {

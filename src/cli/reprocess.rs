@@ -1,32 +1,28 @@
 //! `coldlog retry` and `coldlog rebuild`.
 
-use clap::Args;
 use coldlog_common::error::{Kind, Result, bail};
-use coldlog_mirror::{Mirror, Reprocessed, Scope, settings::Options};
+use coldlog_mirror::{Mirror, ReprocessReport, Scope, settings::MirrorOptions};
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
+pub use super::mirror::TableFlags as Reprocess;
 use super::{
     Common, Verdict,
-    mirror::{Tables, cancel_on_signal, explain_bad_records, open_node},
+    mirror::{TableFlags, cancel_on_signal, explain_bad_records, open_node},
     output,
 };
 use crate::config::ConfigFile;
 
-#[derive(Args)]
-pub struct Reprocess {
-    #[command(flatten)]
-    tables: Tables,
-}
-
-impl Reprocess {
+impl TableFlags {
+    /// Runs `coldlog retry` or `coldlog rebuild`, depending on `scope`.
     pub async fn run(self, common: &Common, config: &ConfigFile, scope: Scope) -> Result<Verdict> {
         let stopping = CancellationToken::new();
         cancel_on_signal(&stopping)?;
         // Debezium's tables are refused here, so their source does not matter.
-        let options = Options { unchecked_source: true, ..self.tables.options(common, config)? };
+        let options = MirrorOptions { unchecked_source: true, ..self.options(common, config)? };
+        let node = open_node(&config.node).await?;
         let mirror = Mirror::open(
-            open_node(&config.node).await?,
+            node,
             tokio::sync::watch::channel(config.mirror_config()).1,
             options,
             Default::default(),
@@ -59,15 +55,16 @@ impl Reprocess {
         if failures.iter().any(|error| error.kind == Kind::Config) {
             bail!(Config, "fix the configuration error above, and run the command again");
         }
-        let is_done =
-            |table: &Reprocessed| table.bad_records + table.missing_records == 0 && table.unresolved_drops.is_empty();
+        let is_done = |table: &ReprocessReport| {
+            table.bad_records + table.missing_records == 0 && table.unresolved_drops.is_empty()
+        };
         let is_clean = failures.is_empty() && tables.iter().all(is_done);
         Ok(if is_clean { Verdict::Clean } else { Verdict::Findings })
     }
 }
 
-fn describe(tables: &[Reprocessed]) -> String {
-    let row = |table: &Reprocessed| {
+fn describe(tables: &[ReprocessReport]) -> String {
+    let row = |table: &ReprocessReport| {
         let counts = [table.rows, table.kept_rows, table.bad_records, table.filtered_rows];
         let [rows, kept, bad, filtered] = counts.map(|count| count.to_string());
         let previous = table.previous_snapshot.map_or("-".into(), |id| id.to_string());

@@ -3,7 +3,6 @@
 
 use std::{collections::BTreeSet, path::Path, sync::Arc};
 
-use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use coldlog_common::{
     error::{Error, Kind, Result, bail},
@@ -11,21 +10,25 @@ use coldlog_common::{
     runtime,
 };
 use coldlog_format::kafka::Topic;
+use coldlog_kafka_client::KafkaClient;
 use coldlog_store::Filter;
 use url::Url;
 
-use super::{
-    Lake, TableName,
-    catalog::Version,
+use crate::{
+    blocking_pool::block_on,
     cdc::checks::check_sources,
-    http::Http,
-    layout::FORMAT,
-    settings::{CatalogUrl, Place, RegistrySettings, Settings},
-    source::Brokers,
-    table::{Files, Warehouse},
-    wait,
+    http::{Http, HttpStatus, basic_auth},
+    iceberg::{
+        catalog::{
+            TableName, TableVersion,
+            files::{TableFiles, Warehouse},
+        },
+        lakehouse::Lakehouse,
+        layout::FORMAT,
+    },
+    settings::{CatalogOptions, CatalogUrl, Config, RegistrySettings, Settings},
+    source::KAFKA_CLIENT_ID,
 };
-use crate::settings::Config;
 
 const MOST_TABLES: usize = 50;
 const MOST_TOPICS: usize = 10;
@@ -76,8 +79,8 @@ impl Checks {
 }
 
 /// Blocks.
-pub fn catalog_and_warehouse(config: &Config, place: &Place) -> Vec<Check> {
-    let url = place.catalog_url(&config.mirror);
+pub fn catalog_and_warehouse(config: &Config, options: &CatalogOptions) -> Vec<Check> {
+    let url = options.catalog_url(&config.mirror);
     let mut checks = Checks::of(System::Catalog, format!("catalog {url}"));
     let table = match &url {
         CatalogUrl::Sqlite(path) if !path.exists() => {
@@ -85,28 +88,28 @@ pub fn catalog_and_warehouse(config: &Config, place: &Place) -> Vec<Check> {
             let written = folder.and_then(|files| {
                 let path = files.path(&probe_name());
                 files.put(&path, Bytes::new())?;
-                files.judged(wait(files.store()?.delete(files.key(&path)?)))
+                files.judged(block_on(files.store()?.delete(files.key(&path)?)))
             });
             checks.note("create", written, |()| "the mirror can create it".into());
             None
         }
         _ => {
-            let opened = Lake::open(config, place, Arc::default(), false);
-            let checked = opened.and_then(|lake| Ok((lake.catalog.check()?, lake)));
-            let Some((_, lake)) = checks.note("connect", checked, |(description, _)| description.clone()) else {
+            let opened = Lakehouse::open(config, options, Arc::default(), false);
+            let checked = opened.and_then(|lakehouse| Ok((lakehouse.catalog.check()?, lakehouse)));
+            let Some((_, lakehouse)) = checks.note("connect", checked, |(description, _)| description.clone()) else {
                 return checks.all;
             };
-            let detail = |table: &Option<(TableName, Version)>| match table {
+            let detail = |table: &Option<(TableName, TableVersion)>| match table {
                 Some((name, version)) => format!("{name}, in {}", version.metadata.location()),
                 None => "no mirrored table was found".into(),
             };
-            checks.note("load a table", find_mirrored_table(&lake, &config.mirror), detail).flatten()
+            checks.note("load a table", find_mirrored_table(&lakehouse, &config.mirror), detail).flatten()
         }
     };
     let warehouse = Warehouse::new(config);
     let root = match &url {
         CatalogUrl::Sqlite(path) => {
-            let named = place.warehouse.as_deref().or(config.mirror.catalog.warehouse.as_deref());
+            let named = options.warehouse.as_deref().or(config.mirror.catalog.warehouse.as_deref());
             Some(warehouse.root(named, &path.with_file_name("warehouse")))
         }
         // Only a table shows where a REST catalog keeps files, and which credentials it vends.
@@ -133,7 +136,7 @@ pub fn catalog_and_warehouse(config: &Config, place: &Place) -> Vec<Check> {
 }
 
 /// A local folder that does not exist is tried through its nearest parent that does, so that none is created.
-fn folder_files(config: &Config, url: &str) -> Result<Arc<Files>> {
+fn folder_files(config: &Config, url: &str) -> Result<Arc<TableFiles>> {
     let existing = url.strip_prefix("file://").and_then(|path| Path::new(path).ancestors().find(|path| path.exists()));
     // The dot keeps the path of `/` from being trimmed away.
     let url = existing.map_or(url.into(), |folder| format!("file://{}", folder.join(".").display()));
@@ -145,26 +148,27 @@ fn probe_name() -> String {
 }
 
 /// Tries the tables that the configuration names first, since the catalog may not allow listing.
-fn find_mirrored_table(lake: &Lake, settings: &Settings) -> Result<Option<(TableName, Version)>> {
+fn find_mirrored_table(lakehouse: &Lakehouse, settings: &Settings) -> Result<Option<(TableName, TableVersion)>> {
     let named = settings.tables.iter().flat_map(|rule| {
         let topics = rule.topics.iter().filter_map(|pattern| Topic::new(pattern.as_str()).ok());
         rule.name.clone().into_iter().chain(topics.filter(|_| rule.name.is_none()).map(|topic| TableName::of(&topic)))
     });
-    let is_mirrored = |version: &Version| version.metadata.properties().contains_key(FORMAT);
+    let is_mirrored = |version: &TableVersion| version.metadata.properties().contains_key(FORMAT);
     for name in named.take(MOST_TABLES) {
-        if let Some(version) = lake.catalog.load(&name).map_err(|error| error.context(&name))?.filter(is_mirrored) {
+        if let Some(version) = lakehouse.catalog.load(&name).map_err(|error| error.context(&name))?.filter(is_mirrored)
+        {
             return Ok(Some((name, version)));
         }
     }
     // Some catalogs give their settings to anyone. Some answer 403 for a table that does not exist, so only 401 counts.
-    let absent = lake.catalog.load(&TableName::parse(&probe_name().replace('-', "_"))?);
-    absent.err().filter(|error| error.to_string().contains("HTTP 401")).map_or(Ok(()), Err)?;
+    let absent = lakehouse.catalog.load(&TableName::parse(&probe_name().replace('-', "_"))?);
+    absent.err().filter(|error| error.source_as() == Some(&HttpStatus(401))).map_or(Ok(()), Err)?;
     // These may be other people's tables, which the mirror need not be able to load.
-    let load = |name: TableName| lake.catalog.load(&name).ok()?.filter(is_mirrored).map(|version| (name, version));
-    Ok(lake.catalog.some_tables(MOST_TABLES).unwrap_or_default().into_iter().find_map(load))
+    let load = |name: TableName| lakehouse.catalog.load(&name).ok()?.filter(is_mirrored).map(|version| (name, version));
+    Ok(lakehouse.catalog.some_tables(MOST_TABLES).unwrap_or_default().into_iter().find_map(load))
 }
 
-fn try_files(subject: String, files: Result<Arc<Files>>, metadata_file: Option<String>) -> Vec<Check> {
+fn try_files(subject: String, files: Result<Arc<TableFiles>>, metadata_file: Option<String>) -> Vec<Check> {
     let mut checks = Checks::of(System::Warehouse, subject);
     let opened = files.and_then(|files| Ok((files.store()?, files)));
     let Some((store, files)) = checks.note("open", opened, |_| "the settings are complete".into()) else {
@@ -181,7 +185,9 @@ fn try_files(subject: String, files: Result<Arc<Files>>, metadata_file: Option<S
     let key = probe_name();
     let is_missing = |error: Error| error.kind == Kind::Refused && error.to_string().contains("there is no folder");
     // HDFS writes nothing under a root that does not exist.
-    if files.path("").starts_with("hdfs:") && wait(store.list("", Filter::StartingWith(&key))).is_err_and(is_missing) {
+    if files.path("").starts_with("hdfs:")
+        && block_on(store.list("", Filter::StartingWith(&key))).is_err_and(is_missing)
+    {
         checks.add(
             "write",
             Outcome::Skipped { why: "not checked, since the folder does not exist yet", remedy: MIRROR_FIRST },
@@ -189,32 +195,31 @@ fn try_files(subject: String, files: Result<Arc<Files>>, metadata_file: Option<S
         return checks.all;
     }
     let body = Bytes::from(key.clone());
-    if checks.note("write", wait(store.put(&key, body.clone())), |()| key.clone()).is_none() {
+    if checks.note("write", block_on(store.put(&key, body.clone())), |()| key.clone()).is_none() {
         return checks.all;
     }
-    let read = wait(store.read(&key)).and_then(|read| {
+    let read = block_on(store.read(&key)).and_then(|read| {
         if read != body {
             bail!(DataLoss, "other bytes came back than were written");
         }
         Ok(())
     });
     checks.note("read", read, |()| "the same bytes came back".into());
-    let listed = wait(store.list("", Filter::StartingWith(&key))).and_then(|names| {
+    let listed = block_on(store.list("", Filter::StartingWith(&key))).and_then(|names| {
         if names.is_empty() {
             bail!(Refused, "an object that was just written is not in the listing");
         }
         Ok(())
     });
     checks.note("list", listed, |()| "the file is listed".into());
-    checks.note("delete", wait(store.delete(&key)), |()| "the file is deleted".into());
+    checks.note("delete", block_on(store.delete(&key)), |()| "the file is deleted".into());
     checks.all
 }
 
 /// Blocks.
 pub fn registry(url: &Url, settings: &RegistrySettings) -> Vec<Check> {
     let url = url.as_str().trim_end_matches('/');
-    let login = settings.login.iter().map(|login| format!("{}:{}", login.user, login.password.text()));
-    let headers = login.map(|login| ("authorization", format!("Basic {}", BASE64_STANDARD.encode(login)))).collect();
+    let headers = basic_auth(settings.login.as_ref());
     let reply = Http::new(settings.ca.as_deref()).and_then(|http| http.ask(&format!("{url}/subjects"), &headers, None));
     let subjects = reply.and_then(|reply| reply.json::<Vec<String>>());
     let mut checks = Checks::of(System::Registry, format!("registry {url}"));
@@ -226,19 +231,19 @@ pub fn registry(url: &Url, settings: &RegistrySettings) -> Vec<Check> {
 pub fn brokers(bootstrap: &[HostPort], settings: &Settings) -> Vec<Check> {
     let addresses: Vec<String> = bootstrap.iter().map(ToString::to_string).collect();
     let mut checks = Checks::of(System::Brokers, format!("brokers {}", addresses.join(",")));
-    let listed =
-        Brokers::new(&settings.brokers, bootstrap).and_then(|brokers| Ok((wait(brokers.topic_names())?, brokers)));
+    let listed = KafkaClient::new(&settings.brokers, bootstrap, KAFKA_CLIENT_ID)
+        .and_then(|brokers| Ok((block_on(brokers.topic_names())?, brokers)));
     let Some((topics, brokers)) = checks.note("list topics", listed, |(topics, _)| format!("{} found", topics.len()))
     else {
         return checks.all;
     };
-    checks.note("each broker", wait(brokers.reach_each()), |count| format!("{count} reached"));
+    checks.note("each broker", block_on(brokers.connect_to_each_broker()), |count| format!("{count} reached"));
     let patterns: Vec<_> = settings.tables.iter().flat_map(|rule| &rule.topics).collect();
     // A topic that this user may not describe is left out of the listing.
     let named = patterns.iter().filter_map(|pattern| Topic::new(pattern.as_str()).ok());
     let matched = topics.into_iter().filter(|topic| patterns.iter().any(|pattern| pattern.matches(topic.as_str())));
     for topic in named.chain(matched).collect::<BTreeSet<_>>().into_iter().take(MOST_TOPICS) {
-        let fetched = wait(brokers.try_fetch(&topic)).map_err(|error| error.context(&topic));
+        let fetched = block_on(brokers.check_read_access(&topic)).map_err(|error| error.context(&topic));
         checks.note("fetch", fetched, |exists| match exists {
             true => topic.to_string(),
             false => format!("{topic} is not on the brokers, so only its archive is mirrored"),

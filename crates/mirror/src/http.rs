@@ -2,14 +2,16 @@
 
 use std::time::Duration;
 
+use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use coldlog_common::error::{Error, Kind, Result};
+use coldlog_kafka_client::Login;
 use coldlog_store::{Patience, rest};
 use http::{HeaderMap, Method};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::wait;
+use crate::blocking_pool::block_on;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -27,6 +29,11 @@ pub struct Reply {
     pub body: Bytes,
 }
 
+/// The status of a failed request, kept as the source of its error.
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("HTTP {0}")]
+pub struct HttpStatus(pub u16);
+
 pub type Headers = Vec<(&'static str, String)>;
 
 impl Http {
@@ -36,7 +43,7 @@ impl Http {
 
     /// For what may be sent again: a server that is busy or down gets a few tries.
     pub fn ask(&self, url: &str, headers: &Headers, body: Option<Bytes>) -> Result<Reply> {
-        wait(Patience::new(self.timeout).retry(|| async {
+        block_on(Patience::new(self.timeout).retry(|| async {
             let reply = self.exchange(url, headers, body.clone()).await?;
             reply.failure().filter(Error::is_transient).map_or(Ok(reply), Err)
         }))
@@ -44,7 +51,7 @@ impl Http {
 
     /// One try.
     pub fn post(&self, url: &str, headers: &Headers, body: Bytes, timeout: Duration) -> Result<Reply> {
-        wait(Patience::new(timeout).once(self.exchange(url, headers, Some(body))))
+        block_on(Patience::new(timeout).once(self.exchange(url, headers, Some(body))))
     }
 
     async fn exchange(&self, url: &str, headers: &Headers, body: Option<Bytes>) -> Result<Reply> {
@@ -75,10 +82,9 @@ impl Reply {
         let message = places.into_iter().find_map(|place| document.pointer(place)?.as_str());
         // After a wrong signature, AWS's further lines quote the request with its session token.
         let message = message.and_then(|text| text.trim_start().lines().next());
-        Some(Error::new(
-            kind,
-            format!("HTTP {}{}", self.status, message.map(|text| format!(": {text}")).unwrap_or_default()),
-        ))
+        let status = HttpStatus(self.status);
+        let detail = message.map(|text| format!(": {text}")).unwrap_or_default();
+        Some(Error::new(kind, format!("{status}{detail}")).with_source(status))
     }
 
     pub fn checked(self) -> Result<Self> {
@@ -104,4 +110,11 @@ impl Reply {
 /// For a part of a path, or a query's value. Servers disagree on what `+` is, so it never appears.
 pub fn escape(text: &str) -> String {
     url::form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>().replace('+', "%20")
+}
+
+/// Returns the header for HTTP Basic authentication, or no header if there is no login.
+pub fn basic_auth(login: Option<&Login>) -> Headers {
+    let Some(Login { user, password }) = login else { return Headers::new() };
+    let encoded = BASE64_STANDARD.encode(format!("{user}:{}", password.text()));
+    vec![("authorization", format!("Basic {encoded}"))]
 }

@@ -11,22 +11,17 @@ use coldlog_common::{
 use coldlog_mirror::{
     diagnosis,
     diagnosis::{Check, Outcome, System},
-    settings::{CatalogUrl, Place},
 };
 use coldlog_store::parse_endpoint;
 use url::Url;
 
 use super::{Finding, remedy};
-use crate::config::ConfigFile;
+use crate::{cli::mirror::CatalogFlags, config::ConfigFile};
 
 #[derive(Args)]
 pub struct MirrorFlags {
-    /// A mirror's catalog to check, in place of the one in [catalog]
-    #[arg(long, value_name = "URL", value_parser = |text: &str| CatalogUrl::parse(text, Path::new("")))]
-    catalog: Option<CatalogUrl>,
-    /// A mirror's warehouse to check, as for `coldlog mirror`
-    #[arg(long, value_name = "URL")]
-    warehouse: Option<String>,
+    #[command(flatten)]
+    catalog: CatalogFlags,
     /// A schema registry to check, in place of the one in [registry]
     #[arg(long, value_name = "URL", value_parser = parse_endpoint)]
     registry: Option<Url>,
@@ -43,11 +38,11 @@ impl MirrorFlags {
         report: &mut impl FnMut(Vec<Finding>) -> Result<()>,
     ) -> Result<()> {
         let settings = &config.mirror;
-        let place = Place { catalog: self.catalog, warehouse: self.warehouse, data_dir: data_dir.into() };
-        let has_catalog = place.catalog.is_some() || settings.catalog.url.is_some();
-        let has_warehouse = place.warehouse.is_some() || settings.catalog.warehouse.is_some();
+        let options = self.catalog.options(data_dir);
+        let has_catalog = options.catalog.is_some() || settings.catalog.url.is_some();
+        let has_warehouse = options.warehouse.is_some() || settings.catalog.warehouse.is_some();
         if has_catalog || has_warehouse || settings.warehouse.is_some() || !settings.tables.is_empty() {
-            report(run(config, move |config| diagnosis::catalog_and_warehouse(config, &place)).await?)?;
+            report(run(config, move |config| diagnosis::catalog_and_warehouse(config, &options)).await?)?;
         }
         if let Some(url) = self.registry.or(settings.registry.url.clone()) {
             report(run(config, move |config| diagnosis::registry(&url, &config.mirror.registry)).await?)?;

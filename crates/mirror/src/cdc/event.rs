@@ -5,19 +5,16 @@ use coldlog_common::error::{Error, Kind, Result};
 use coldlog_format::kafka::records::Record;
 use twox_hash::XxHash3_128;
 
+use super::lsn::{Lsn, StreamPosition};
 use crate::rows::{Fields, Value};
 
 /// A message with this prefix names a table that has been dropped.
 const DROP_PREFIX: &str = "coldlog.drop";
 
-/// The commit before an event's transaction, and the event's own LSN. The stream is in this order, and not in that of
-/// its LSNs, since transactions interleave in the WAL.
-pub type Place = (i64, i64);
-
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Op {
     /// A row of a snapshot that has a beginning and an end.
-    Snapshot(Edge),
+    Snapshot(SnapshotEdge),
     /// A row of an incremental snapshot, which holds at its place in the stream.
     Incremental,
     Create,
@@ -32,7 +29,7 @@ pub enum Op {
 
 /// A row has one of these only, so a table of one row shows no beginning, or no end.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Edge {
+pub enum SnapshotEdge {
     First,
     FirstOfTable,
     Inside,
@@ -41,11 +38,11 @@ pub enum Edge {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Mark {
+pub struct EventMetadata {
     pub op: Op,
     /// None until Debezium has seen a commit since its snapshot.
-    pub last_commit: Option<i64>,
-    pub lsn: i64,
+    pub last_commit: Option<Lsn>,
+    pub lsn: Lsn,
     pub txid: Option<i64>,
     /// In its transaction. None without transaction metadata.
     pub order: Option<i64>,
@@ -123,17 +120,17 @@ impl Op {
     }
 }
 
-impl Mark {
+impl EventMetadata {
     pub fn of_change(fields: &Fields, record: &Record) -> Result<Self> {
         check_origin(fields)?;
         let source = |name: &str| inner(field(fields, "source"), name);
         let op = match (text(field(fields, "op")), text(source("snapshot"))) {
             ("r", "incremental") => Op::Incremental,
-            ("r", "first") => Op::Snapshot(Edge::First),
-            ("r", "first_in_data_collection") => Op::Snapshot(Edge::FirstOfTable),
-            ("r", "last_in_data_collection") => Op::Snapshot(Edge::LastOfTable),
-            ("r", "last") => Op::Snapshot(Edge::Last),
-            ("r", _) => Op::Snapshot(Edge::Inside),
+            ("r", "first") => Op::Snapshot(SnapshotEdge::First),
+            ("r", "first_in_data_collection") => Op::Snapshot(SnapshotEdge::FirstOfTable),
+            ("r", "last_in_data_collection") => Op::Snapshot(SnapshotEdge::LastOfTable),
+            ("r", "last") => Op::Snapshot(SnapshotEdge::Last),
+            ("r", _) => Op::Snapshot(SnapshotEdge::Inside),
             ("c", _) => Op::Create,
             ("u", _) => Op::Update,
             ("d", _) => Op::Delete,
@@ -156,8 +153,8 @@ impl Mark {
         };
         Ok(Self {
             op,
-            last_commit,
-            lsn: lsn.ok_or_else(|| lacks("source.lsn"))?,
+            last_commit: last_commit.map(Lsn),
+            lsn: lsn.map(Lsn).ok_or_else(|| lacks("source.lsn"))?,
             txid: source("txId").as_long(),
             order,
             time_us: time_us.ok_or_else(|| lacks("source.ts_ms"))?,
@@ -177,19 +174,19 @@ impl Mark {
             _ => return Err(lacks("known `status`")),
         };
         let id = text(field(fields, "id")).split_once(':');
-        let Some((Ok(txid), Ok(lsn))) = id.map(|(txid, lsn)| (txid.parse(), lsn.parse())) else {
+        let Some((Ok(txid), Ok(lsn))) = id.map(|(txid, lsn)| (txid.parse(), lsn.parse().map(Lsn))) else {
             return Err(lacks("`id` of the form TXID:LSN"));
         };
         let time_us = field(fields, "ts_ms").as_timestamp(3).ok_or_else(|| lacks("ts_ms"))?;
         Ok(Self { op, last_commit: Some(lsn), lsn, txid: Some(txid), time_us, sent_ms, ..Self::default() })
     }
 
-    pub fn floor(&self) -> i64 {
+    pub fn floor(&self) -> Lsn {
         self.last_commit.unwrap_or(self.lsn)
     }
 
-    pub fn place(&self) -> Place {
-        (self.floor(), self.lsn)
+    pub fn position(&self) -> StreamPosition {
+        StreamPosition { last_commit: self.floor(), lsn: self.lsn }
     }
 }
 

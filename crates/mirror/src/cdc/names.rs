@@ -1,17 +1,10 @@
 //! Which of Debezium's topics make up a database, and what their tables are called.
 
-use std::collections::{BTreeMap, BTreeSet};
-
 use coldlog_format::kafka::Topic;
 
-use crate::{
-    TableName,
-    plan::Plan,
-    rows::Value,
-    settings::{OnError, Options, TableRule},
-};
+use crate::{iceberg::catalog::TableName, settings::TableRule};
 
-const HEARTBEAT_PREFIX: &str = "__debezium-heartbeat.";
+pub const HEARTBEAT_PREFIX: &str = "__debezium-heartbeat.";
 pub const TRANSACTIONS: &str = "transaction";
 pub const MESSAGES: &str = "message";
 
@@ -20,13 +13,13 @@ pub const MESSAGES: &str = "message";
 pub struct Database {
     /// Debezium's `topic.prefix`.
     pub prefix: String,
-    pub tables: Vec<Captured>,
+    pub tables: Vec<CapturedTable>,
     /// With none there is one table, and transactions are not followed.
     pub meta: Option<TableName>,
 }
 
 #[derive(Clone, PartialEq)]
-pub struct Captured {
+pub struct CapturedTable {
     pub topic: Topic,
     /// Of its current state.
     pub name: TableName,
@@ -48,7 +41,7 @@ pub fn parts(topic: &Topic) -> Option<[&str; 3]> {
     Some([prefix, schema, table]).filter(|parts| !parts.contains(&""))
 }
 
-fn name(prefix: &str, table: &str) -> TableName {
+pub fn table_name(prefix: &str, table: &str) -> TableName {
     let plain = |text: &str| text.replace(['.', '-'], "_");
     TableName { namespace: vec![plain(prefix)], table: plain(table) }
 }
@@ -74,68 +67,4 @@ impl Database {
             self.tables.iter().flat_map(|table| [table.name.clone(), log_of(&table.name), view_of(&table.name)]);
         of_tables.chain(self.meta.clone())
     }
-}
-
-fn refusal(options: &Options, rule: &TableRule) -> Option<String> {
-    let unfit = [
-        ("--share", !options.share.is_whole()),
-        ("--on-error table", options.on_error == Some(OnError::Table)),
-        ("filter", rule.filter.is_some()),
-        ("event_time", rule.event_time.is_some()),
-        ("partition_by", rule.partition_by.is_some()),
-        ("a path inside a column", rule.declared.iter().any(|it| it.path.contains('.'))),
-        (
-            "a unit for timestamptz",
-            rule.declared.iter().any(|it| it.unit.is_some() && matches!(it.sample, Value::Timestamptz(_))),
-        ),
-        ("the type json", rule.declared.iter().any(|it| it.sample == Value::JsonText)),
-    ];
-    unfit
-        .into_iter()
-        .find(|(_, is_used)| *is_used)
-        .map(|(what, _)| format!("{what} does not go with the format debezium"))
-}
-
-/// Of the topics that a glob matches, those that are no table's are left out.
-pub fn plans(options: &Options, topics: &[(Topic, TableRule)], is_named: impl Fn(&Topic) -> bool) -> Vec<Plan> {
-    let prefixes: BTreeSet<&str> = topics.iter().filter_map(|(topic, _)| Some(parts(topic)?[0])).collect();
-    let is_companion = |topic: &Topic| match topic.as_str().rsplit_once('.') {
-        Some((prefix, TRANSACTIONS | MESSAGES)) => prefixes.contains(prefix),
-        _ => topic.as_str().starts_with(HEARTBEAT_PREFIX),
-    };
-    let mut databases = BTreeMap::<_, Database>::new();
-    let mut plans = Vec::new();
-    for (topic, rule) in topics.iter().filter(|(topic, _)| !is_companion(topic)) {
-        let Some([prefix, schema, table]) = parts(topic) else {
-            let clash = Some(format!("{topic} is not PREFIX.SCHEMA.TABLE, as Debezium names a table's topic"));
-            let plan = Plan {
-                name: TableName::of(topic),
-                topics: vec![topic.clone()],
-                rule: rule.clone(),
-                database: None,
-                clash,
-            };
-            plans.extend(is_named(topic).then_some(plan));
-            continue;
-        };
-        let table = if schema == "public" { table.into() } else { format!("{schema}_{table}") };
-        let database = databases.entry((prefix, options.per_table.then_some(topic))).or_insert_with(|| Database {
-            prefix: prefix.into(),
-            tables: Vec::new(),
-            meta: (!options.per_table).then(|| name(prefix, "meta_log")),
-        });
-        let name = rule.name.clone().unwrap_or_else(|| name(prefix, &table));
-        database.tables.push(Captured { topic: topic.clone(), name, rule: rule.clone() });
-    }
-    plans.extend(databases.into_values().map(|database| Plan {
-        name: database.meta.clone().unwrap_or_else(|| database.tables[0].name.clone()),
-        topics: database.tables.iter().map(|table| table.topic.clone()).collect(),
-        rule: TableRule {
-            allows_plaintext: database.tables.iter().any(|table| table.rule.allows_plaintext),
-            ..TableRule::default()
-        },
-        clash: database.tables.iter().find_map(|table| refusal(options, &table.rule)),
-        database: Some(database),
-    }));
-    plans
 }

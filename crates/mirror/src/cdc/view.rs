@@ -9,13 +9,21 @@ use coldlog_common::error::{Result, bail};
 use iceberg::spec::Schema;
 
 use super::{
-    member::STATE_FORMAT,
+    checkpoint::StateCheckpoint,
     names::log_of,
-    shape::{OP, RANK, SEQUENCE},
+    source_schema::{OP, RANK, SEQUENCE},
+    table_pair::STATE_FORMAT,
 };
 use crate::{
-    Lake, TableName, catalog::View, layout::FORMAT, library_errors::iceberg_error, progress::Progress,
-    settings::Dialect, table::Table,
+    iceberg::{
+        catalog::{TableName, View},
+        lakehouse::Lakehouse,
+        layout::FORMAT,
+        progress::Progress,
+        table::Table,
+    },
+    library_errors::iceberg_error,
+    settings::Dialect,
 };
 
 pub fn of(state: &Table, key: &[String]) -> Result<View> {
@@ -25,12 +33,12 @@ pub fn of(state: &Table, key: &[String]) -> Result<View> {
     Ok(View { schema, queries })
 }
 
-pub fn live_view(lake: &Arc<Lake>, name: &TableName, dialect: Dialect) -> Result<String> {
-    let Some(state) = Table::load(lake, name)? else { bail!(NotFound, "there is no table {name}") };
+pub fn live_view(lakehouse: &Arc<Lakehouse>, name: &TableName, dialect: Dialect) -> Result<String> {
+    let Some(state) = Table::load(lakehouse, name)? else { bail!(NotFound, "there is no table {name}") };
     if state.property(FORMAT) != Some(STATE_FORMAT) {
         bail!(Refused, "{name} is not the current state of a table that is mirrored with --format debezium");
     }
-    let Some(applied) = Progress::of(&state)?.applied else {
+    let Some(applied) = Progress::extension_of::<StateCheckpoint>(&state)? else {
         bail!(Refused, "{name} has had no rows yet, so its columns are not known")
     };
     Ok(query(name, &of(&state, &applied.key)?.schema, &applied.key, dialect))

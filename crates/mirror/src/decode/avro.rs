@@ -3,9 +3,9 @@
 use coldlog_common::error::{Context, Error, Kind, Result, bail};
 
 use super::{
-    Budget, MAX_SAMPLE_VALUES, MAX_VALUES,
     avro_schema::{Logical, Node, Schema},
     connect::is_same_time,
+    limits::{Budget, MAX_SAMPLE_VALUES, MAX_VALUES},
 };
 use crate::rows::{TIMESTAMPS, Value};
 

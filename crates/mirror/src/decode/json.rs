@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use coldlog_common::error::{Error, Kind, Result, bail};
 use jiter::{Jiter, JiterError, Peek};
 
-use super::{Budget, MAX_DEPTH, MAX_VALUES};
+use super::limits::{Budget, MAX_DEPTH, MAX_VALUES};
 use crate::rows::{Fields, Value};
 
 struct Parser<'a> {

@@ -8,6 +8,7 @@ mod connect;
 mod envelope;
 mod frame;
 mod json;
+mod limits;
 mod protobuf;
 mod registry;
 
@@ -18,27 +19,25 @@ use std::{
 
 use coldlog_common::error::{Context, Error, Kind, Result, bail};
 use coldlog_format::kafka::{Topic, records::Record};
-pub use connect::as_declared;
-pub use envelope::{Envelope, Envelopes};
-pub use frame::Part;
-pub use json::stored_json;
 use prost_reflect::MessageDescriptor;
-pub use registry::Registry;
 
+pub use self::{
+    connect::as_declared,
+    envelope::{Envelope, Envelopes},
+    frame::Part,
+    json::stored_json,
+    registry::Registry,
+};
 use self::{
     envelope::InlineSchemas,
     frame::{Frame, SchemaId},
     registry::Registered,
 };
-use super::{
+use crate::{
     rows::{Fields, Value, transform},
     settings::Format,
 };
 
-const MAX_DEPTH: usize = 100;
-/// In one record, and in the sample of one schema.
-const MAX_VALUES: usize = 2_000_000;
-const MAX_SAMPLE_VALUES: usize = 10_000;
 /// Junk can name any number of them.
 const MAX_LAYOUTS: usize = 10_000;
 
@@ -73,19 +72,6 @@ enum Layout {
     Avro(Arc<avro_schema::Schema>),
     Protobuf(MessageDescriptor),
     Json,
-}
-
-/// Keeps a small record or schema from unfolding into all of memory.
-struct Budget(usize);
-
-impl Budget {
-    fn spend(&mut self, depth: usize) -> Result<()> {
-        if depth > MAX_DEPTH {
-            bail!(Invalid, "it is nested over {MAX_DEPTH} deep");
-        }
-        self.0 = self.0.checked_sub(1).ok_or_else(|| Error::new(Kind::Invalid, "it holds too many values"))?;
-        Ok(())
-    }
 }
 
 impl<'a> Decoder<'a> {

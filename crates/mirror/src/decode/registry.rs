@@ -1,22 +1,20 @@
 //! Schemas by id, from a registry that speaks Confluent's API.
 
-use std::{num::NonZeroUsize, sync::Arc};
+use std::sync::Arc;
 
-use base64::{Engine, prelude::BASE64_STANDARD};
 use coldlog_common::error::{Context, Error, Kind, Result, bail};
-use lru::LruCache;
-use parking_lot::Mutex;
+use moka::{policy::EvictionPolicy, sync::Cache};
 use prost_reflect::FileDescriptor;
 use serde::Deserialize;
 use url::Url;
 
 use super::{avro_schema, frame::SchemaId, protobuf};
 use crate::{
-    http::{Headers, Http, escape},
+    http::{Headers, Http, basic_auth, escape},
     settings::RegistrySettings,
 };
 
-const SCHEMAS_KEPT: NonZeroUsize = NonZeroUsize::new(1000).unwrap();
+const MAX_CACHED_SCHEMAS: u64 = 1000;
 const MAX_REFERENCES: usize = 200;
 /// Confluent's codes for a subject, a version and a schema that the registry does not have.
 const NOT_FOUND_CODES: [u64; 3] = [40401, 40402, 40403];
@@ -27,7 +25,7 @@ pub struct Registry {
     http: Http,
     headers: Headers,
     /// By id and subject.
-    known: Mutex<LruCache<(SchemaId, String), Arc<Registered>>>,
+    schemas: Cache<(SchemaId, String), Arc<Registered>>,
 }
 
 pub enum Registered {
@@ -55,38 +53,33 @@ struct Reference {
 
 impl Registry {
     pub fn new(url: &Url, settings: &RegistrySettings) -> Result<Self> {
-        let login = settings
-            .login
-            .iter()
-            .map(|login| BASE64_STANDARD.encode(format!("{}:{}", login.user, login.password.text())));
         Ok(Self {
             url: url.as_str().trim_end_matches('/').into(),
             http: Http::new(settings.ca.as_deref())?,
-            headers: login.map(|login| ("authorization", format!("Basic {login}"))).collect(),
-            known: Mutex::new(LruCache::sparse(SCHEMAS_KEPT)),
+            headers: basic_auth(settings.login.as_ref()),
+            schemas: Cache::builder().max_capacity(MAX_CACHED_SCHEMAS).eviction_policy(EvictionPolicy::lru()).build(),
         })
     }
 
     /// An error of the kind `Invalid` means that the registry lacks the schema, or that it does not compile.
     pub fn schema(&self, id: SchemaId, subject: &str) -> Result<Arc<Registered>> {
-        let key = (id, subject.to_owned());
-        if let Some(known) = self.known.lock().get(&key) {
-            return Ok(known.clone());
-        }
+        self.schemas.try_get_with((id, subject.to_owned()), || self.load(id, subject)).map_err(Arc::unwrap_or_clone)
+    }
+
+    /// Fetches a schema with its references, and compiles it.
+    fn load(&self, id: SchemaId, subject: &str) -> Result<Arc<Registered>> {
         let document = self.find(id, subject)?;
         let mut sources = Vec::new();
         let kind = document.schema_type.clone();
         self.gather(OWN_FILE, document, &mut Vec::new(), &mut sources)?;
-        let schema = Arc::new(match kind.as_deref() {
+        Ok(Arc::new(match kind.as_deref() {
             None | Some("AVRO") => {
                 Registered::Avro(Arc::new(avro_schema::Schema::parse(sources.iter().map(|(_, text)| text.as_str()))?))
             }
             Some("PROTOBUF") => Registered::Protobuf(protobuf::compile(OWN_FILE, sources.into_iter().collect())?),
             Some("JSON") => Registered::Json,
             Some(other) => bail!(Invalid, "its type, {other}, is unknown"),
-        });
-        self.known.lock().put(key, schema.clone());
-        Ok(schema)
+        }))
     }
 
     fn find(&self, id: SchemaId, subject: &str) -> Result<Document> {

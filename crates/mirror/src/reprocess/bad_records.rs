@@ -10,15 +10,17 @@ use coldlog_format::kafka::{Topic, batch::NO_TIMESTAMP, records::Record};
 use roaring::RoaringTreemap;
 
 use crate::{
-    board::Stage,
-    identity::{IDENTITY_COLUMNS, Identities, Identity, column},
-    rejects,
-    rejects::{CAUSE, STAGE},
+    dead_letter,
+    dead_letter::{CAUSE, STAGE},
+    iceberg::{
+        identity::{IDENTITY_COLUMNS, Identities, Identity, column},
+        table::{StoredFile, Table},
+    },
     rows::{
         RESCUED,
         transform::{TIMESTAMP, VALUE},
     },
-    table::{Stored, Table},
+    status::Stage,
 };
 
 /// One row of an errors table that stands for a record or a batch, and not for skipped offsets.
@@ -36,7 +38,7 @@ pub fn in_batch(rows: &RecordBatch) -> Result<impl Iterator<Item = (usize, BadRe
     let causes: &StringArray = column(rows, CAUSE)?;
     let is_record = |at: &usize| [Stage::Decode, Stage::Transform].map(Stage::name).contains(&stages.value(*at));
     Ok((0..rows.num_rows()).filter(is_record).filter_map(move |at| {
-        let batch_end = rejects::last_offset_of_batch(causes.value(at));
+        let batch_end = dead_letter::last_offset_of_batch(causes.value(at));
         let identity = Identity { is_batch: batch_end.is_some(), ..identities.get(at)? };
         Some((at, BadRecord { identity, last_offset: batch_end.unwrap_or(identity.offset), rows, at }))
     }))
@@ -49,7 +51,7 @@ pub fn for_each(errors: &Table, with_bytes: bool, mut visit: impl FnMut(BadRecor
     for listed in errors.current_manifests()? {
         for file in errors.live_files(&listed)? {
             let visit_batch = |_, rows| in_batch(&rows)?.try_for_each(|(_, record)| visit(record));
-            Stored::of(&file).read(errors, &schema, visit_batch)?;
+            StoredFile::of(&file).read(errors, &schema, visit_batch)?;
         }
     }
     Ok(())

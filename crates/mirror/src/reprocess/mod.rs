@@ -11,28 +11,33 @@ mod swap;
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use coldlog_common::error::{Context, Error, Kind, Result, bail};
+use coldlog_common::error::{Context, Kind, Result, bail};
 use serde::Serialize;
 
 use self::{
     reader::{Reader, Reread},
     swap::{Swap, Target},
 };
-use super::{
-    Mirror,
-    board::CauseCount,
-    layout,
-    plan::{self, Plan},
-    progress::Progress,
-    rejects, replace,
-    source::Listings,
-    table::Table,
-    wait,
+use crate::{
+    blocking_pool::block_on,
+    commit_cycle::RecordInput,
+    dead_letter,
+    iceberg::{
+        lakehouse::Lakehouse,
+        layout,
+        progress::{MainTableCommit, Progress},
+        replace,
+        table::Table,
+    },
+    plan::{TablePlan, planner::Planner},
+    source::ListingCache,
+    status::CauseCount,
 };
 
 const TRIES: usize = 5;
 
 #[derive(Clone, Copy, PartialEq)]
+// RENAME ReprocessScope
 pub enum Scope {
     /// The records in the errors table.
     BadRecords,
@@ -40,7 +45,7 @@ pub enum Scope {
 }
 
 #[derive(Serialize)]
-pub struct Reprocessed {
+pub struct ReprocessReport {
     pub table: String,
     pub rows: u64,
     pub rescued_rows: u64,
@@ -57,30 +62,14 @@ pub struct Reprocessed {
     pub previous_snapshot: Option<i64>,
 }
 
-impl Mirror {
-    /// Returns the tables that are done, and why the others are not.
-    pub async fn reprocess(self: Arc<Self>, scope: Scope) -> Result<(Vec<Reprocessed>, Vec<Error>)> {
-        let mut done = Vec::new();
-        let mut errors = Vec::new();
-        for (name, plan) in self.plans_now().await? {
-            let mirror = self.clone();
-            match self.threads.run(move || run(&mirror, &plan, scope)).await {
-                Ok(table) => done.push(table),
-                Err(error) => errors.push(error.context(name)),
-            }
-        }
-        Ok((done, errors))
-    }
-}
-
-fn open(mirror: &Mirror, plan: &Plan) -> Result<Table> {
+fn open(lakehouse: &Arc<Lakehouse>, plan: &TablePlan) -> Result<Table> {
     if let Some(why) = &plan.clash {
         bail!(Config, "{why}");
     }
     if plan.database.is_some() {
         bail!(Config, "Debezium's tables cannot be retried or rebuilt; have Debezium take a new snapshot instead");
     }
-    let Some(table) = Table::load(&mirror.lake, &plan.name)? else {
+    let Some(table) = Table::load(lakehouse, &plan.name)? else {
         bail!(NotFound, "the catalog has no such table; check --catalog, or make the table with `coldlog mirror`")
     };
     if let Some(path) = layout::missing_drop(&table, &plan.rule) {
@@ -91,9 +80,9 @@ fn open(mirror: &Mirror, plan: &Plan) -> Result<Table> {
         );
     }
     let open = || {
-        let mut table = plan.layout().open(&mirror.lake)?;
-        replace::mend_rollback(&mut table, &plan.rule)?;
-        rejects::settle(&table, &Progress::of(&table)?)?;
+        let mut table = plan.layout().open(lakehouse)?;
+        replace::repair_after_rollback(&mut table, &plan.rule)?;
+        dead_letter::append_staged(&table, &Progress::of(&table)?)?;
         Ok(table)
     };
     // A running mirror may be making the same changes.
@@ -103,10 +92,17 @@ fn open(mirror: &Mirror, plan: &Plan) -> Result<Table> {
         .unwrap_or_else(open)
 }
 
-fn run(mirror: &Mirror, plan: &Plan, scope: Scope) -> Result<Reprocessed> {
-    let table = open(mirror, plan)?;
+/// Reprocesses the records of one table.
+pub fn run(
+    input: RecordInput,
+    lakehouse: &Arc<Lakehouse>,
+    planner: &Planner,
+    plan: &TablePlan,
+    scope: Scope,
+) -> Result<ReprocessReport> {
+    let table = open(lakehouse, plan)?;
     let progress = Progress::of(&table)?;
-    let mut errors = rejects::open(&mirror.lake, &plan.name)?;
+    let mut errors = dead_letter::open(lakehouse, &plan.name)?;
     replace::refuse_delete_files(&errors).context(&errors.name)?;
     if scope == Scope::AllRecords {
         replace::refuse_delete_files(&table)?;
@@ -114,11 +110,11 @@ fn run(mirror: &Mirror, plan: &Plan, scope: Scope) -> Result<Reprocessed> {
 
     // A topic that has moved to other settings keeps its rows as they are.
     let mut topics = progress.topics();
-    topics.retain(|topic| plan::rule_of(&mirror.options, &mirror.settings.tables, topic) == plan.rule);
-    let mut survey = wait(mirror.source.survey(&topics, mirror.options.share, &mut Listings::default()));
+    topics.retain(|topic| planner.rule_of(topic) == plan.rule);
+    let mut survey = block_on(input.source.survey(&topics, input.options.share, &mut ListingCache::default()));
     survey.errors.pop().map_or(Ok(()), Err)?;
     let bad_offsets = (scope == Scope::BadRecords).then(|| bad_records::offsets(&errors)).transpose()?;
-    let mut reader = Reader::new(mirror, table, &plan.rule)?;
+    let mut reader = Reader::new(input, table, &plan.rule)?;
     for extent in &survey.extents {
         let Some(position) = progress.get(&extent.id) else { continue };
         let wanted = bad_offsets.as_ref().map(|all| all.get(&(extent.id.topic.clone(), extent.id.number)));
@@ -145,17 +141,18 @@ fn run(mirror: &Mirror, plan: &Plan, scope: Scope) -> Result<Reprocessed> {
     let committed = Progress::of(&table)?;
     let uuid = table.metadata().uuid().to_string();
     let note_commit = |own: &mut Progress| {
-        own.taken = Some((uuid.clone(), own.taken_from(&uuid).max(committed.commit)));
+        let sequence_number = own.taken_from(&uuid).max(committed.commit);
+        own.taken = Some(MainTableCommit { table_uuid: uuid.clone(), sequence_number });
         Ok(())
     };
-    rejects::settle(&table, &committed)
+    dead_letter::append_staged(&table, &committed)
         .and_then(|_| {
             Swap::new(&index, &Default::default(), Target::Errors).commit(&mut errors, bad_records, note_commit)
         })
         .context(format_args!("it has its new rows, but {} still has the old ones", plan.name.errors()))
         .map_err(|error| error.with_advice("run the command again, which repeats no row"))?;
 
-    Ok(Reprocessed {
+    Ok(ReprocessReport {
         table: plan.name.to_string(),
         rows: summary.counts.rows,
         rescued_rows: summary.counts.rescued,

@@ -9,20 +9,25 @@ use roaring::RoaringTreemap;
 
 use super::{bad_records, record_index::RecordIndex};
 use crate::{
-    Mirror,
-    identity::Identity,
-    progress::{Position, Progress},
-    replace,
+    blocking_pool::block_on,
+    commit_cycle::RecordInput,
+    iceberg::{
+        identity::Identity,
+        progress::{Position, Progress},
+        replace,
+        table::{Table, WrittenFiles},
+    },
     settings::TableRule,
-    sink,
-    sink::{Sink, Summary},
-    source::{Extent, FETCH_BYTES, Found, each_record},
-    table::{Table, Written},
-    throttle, wait,
+    source::{
+        FETCH_BYTES, PartitionExtent, ReadResult,
+        records::{Chunk, Chunker},
+        throttle,
+    },
+    topic::sink::{Sink, SinkSummary},
 };
 
 pub struct Reader<'a> {
-    mirror: &'a Mirror,
+    input: RecordInput<'a>,
     rule: &'a TableRule,
     sink: Sink<'a>,
     index: RecordIndex,
@@ -33,10 +38,10 @@ pub struct Reader<'a> {
 pub struct Reread {
     pub table: Table,
     pub index: RecordIndex,
-    pub rows: Vec<Written>,
+    pub rows: Vec<WrittenFiles>,
     /// Rows for the errors table.
-    pub bad_records: Vec<Written>,
-    pub summary: Summary,
+    pub bad_records: Vec<WrittenFiles>,
+    pub summary: SinkSummary,
 }
 
 /// The first wanted offset from `offset` on. With no set, every offset is wanted.
@@ -47,31 +52,36 @@ fn next_wanted(wanted: Option<&RoaringTreemap>, offset: i64) -> Option<i64> {
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(mirror: &'a Mirror, table: Table, rule: &'a TableRule) -> Result<Self> {
-        let index = RecordIndex::new(&mirror.lake)?;
-        Ok(Self { mirror, rule, sink: Sink::new(mirror, table, rule)?, index, first_ids: HashMap::new() })
+    pub fn new(input: RecordInput<'a>, table: Table, rule: &'a TableRule) -> Result<Self> {
+        let index = RecordIndex::new(&table.lakehouse)?;
+        Ok(Self { input, rule, sink: Sink::new(input, table, rule)?, index, first_ids: HashMap::new() })
     }
 
     /// Reads the `wanted` records among those that the table has passed, as far as the archive or the brokers have them.
-    pub fn read_source(&mut self, extent: &Extent, position: &Position, wanted: Option<&RoaringTreemap>) -> Result<()> {
-        let source = &self.mirror.source;
+    pub fn read_source(
+        &mut self,
+        extent: &PartitionExtent,
+        position: &Position,
+        wanted: Option<&RoaringTreemap>,
+    ) -> Result<()> {
+        let source = self.input.source;
         source.check_plaintext(&extent.id.topic, self.rule.allows_plaintext)?;
         let mut reading = extent.clone();
         for range in position.taken() {
             let mut from = range.start;
             while let Some(offset) = next_wanted(wanted, from).filter(|offset| *offset < range.end) {
-                from = match wait(source.read(&mut reading, offset, FETCH_BYTES, self.rule.allows_plaintext))? {
-                    Found::Batches { batches, next } => {
+                from = match block_on(source.read(&mut reading, offset, FETCH_BYTES, self.rule.allows_plaintext))? {
+                    ReadResult::Batches { batches, next } => {
                         self.take_batches(&extent.id, &batches, offset..next.min(range.end), wanted)?;
                         next
                     }
-                    Found::Missing { until, .. } => until,
-                    Found::Nothing => break,
+                    ReadResult::Missing { until, .. } => until,
+                    ReadResult::Nothing => break,
                 };
             }
         }
         // The mirror would add the records that took the place of the lost ones a second time.
-        match wait(source.divergence(&reading.resuming_at(position)))? {
+        match block_on(source.divergence(&reading.resuming_at(position)))? {
             Some(offset) if offset < position.next => bail!(
                 Refused,
                 "an unclean leader election replaced the table's records from offset {offset} on; run `coldlog mirror` \
@@ -88,12 +98,12 @@ impl<'a> Reader<'a> {
         offsets: Range<i64>,
         wanted: Option<&RoaringTreemap>,
     ) -> Result<()> {
-        let policy = self.mirror.source.node.archive.policy(&id.topic).mirror;
-        let [most_bytes, most_records] = throttle::portion(&policy);
+        let policy = self.input.source.mirror_policy(&id.topic);
+
         let has_earlier_topic =
             *self.first_ids.entry((id.topic.clone(), id.number)).or_insert(id.topic_id) != id.topic_id;
-        let mut take = |mut chunk: Vec<Record>, bytes: u64| {
-            self.mirror.admit(id, &policy, [bytes, chunk.len() as u64], &|| self.mirror.stopping.is_cancelled());
+        let mut take = |Chunk { records: mut chunk, amount }| {
+            self.input.throttle.admit(id, &policy, amount, &|| self.input.stopping.is_cancelled());
             // A restored topic repeats the earlier one's records, which get one row.
             if has_earlier_topic {
                 for record in std::mem::take(&mut chunk) {
@@ -104,27 +114,13 @@ impl<'a> Reader<'a> {
             }
             self.take(id, &chunk, true)
         };
-        let mut chunk = Vec::new();
-        let mut bytes = 0;
-        let mut floor = offsets.start;
+        let is_wanted = |offset: i64| wanted.is_none_or(|wanted| wanted.contains(offset as u64));
+        let mut chunker = Chunker::new(offsets, throttle::chunk_limit(&policy));
         for batch in batches {
-            let mut failure = None;
             // The records of a corrupt batch are not read again, so their rows stay as they are in both tables.
-            let _corrupt = each_record(batch, |record| {
-                let is_wanted = wanted.is_none_or(|wanted| wanted.contains(record.offset as u64));
-                if is_wanted && (floor..offsets.end).contains(&record.offset) {
-                    floor = record.offset + 1;
-                    bytes += sink::size(&record);
-                    chunk.push(record);
-                }
-                if chunk.len() as u64 >= most_records || bytes >= most_bytes {
-                    failure = take(std::mem::take(&mut chunk), std::mem::take(&mut bytes)).err();
-                }
-                failure.clone().map_or(Ok(()), Err)
-            });
-            failure.map_or(Ok(()), Err)?;
+            let _corruption = chunker.add_batch(batch, is_wanted, &mut take)?;
         }
-        take(chunk, bytes)
+        take(chunker.take_chunk())
     }
 
     /// Takes the bad records that the source lacks from their rows. Returns how many it had to leave.
@@ -159,7 +155,7 @@ impl<'a> Reader<'a> {
 
     fn take(&mut self, id: &PartitionId, mut records: &[Record], indexes_bad_records: bool) -> Result<()> {
         loop {
-            if self.mirror.stopping.is_cancelled() {
+            if self.input.stopping.is_cancelled() {
                 bail!(Deferred, "it was stopped before its new rows were committed");
             }
             let mut taken = 0;
@@ -184,8 +180,8 @@ impl<'a> Reader<'a> {
     }
 
     pub fn finish(self) -> Result<Reread> {
-        let (table, rows, rejects, summary) = self.sink.finish()?;
-        let bad_records = rejects.finish()?.map(|(_, written)| written).unwrap_or_default();
+        let (table, rows, dead_letters, summary) = self.sink.finish()?;
+        let bad_records = dead_letters.finish()?.map(|(_, written)| written).unwrap_or_default();
         Ok(Reread { table, index: self.index, rows, bad_records, summary })
     }
 }

@@ -9,8 +9,10 @@ use rusqlite::{Connection, OptionalExtension};
 use twox_hash::XxHash3_128;
 
 use crate::{
-    Lake,
-    identity::{Identity, held_time, key_hash},
+    iceberg::{
+        identity::{Identity, held_time, key_hash},
+        lakehouse::Lakehouse,
+    },
     library_errors::index_error,
 };
 
@@ -43,8 +45,8 @@ fn content_hash(record: &Record) -> i64 {
 }
 
 impl RecordIndex {
-    pub fn new(lake: &Lake) -> Result<Self> {
-        let connection = lake.scratch_database(LAYOUT)?;
+    pub fn new(lakehouse: &Lakehouse) -> Result<Self> {
+        let connection = lakehouse.scratch_database(LAYOUT)?;
         Ok(Self { connection, partitions: HashMap::new(), record_count: 0 })
     }
 

@@ -11,16 +11,18 @@ use roaring::RoaringTreemap;
 
 use super::{bad_records, record_index::RecordIndex};
 use crate::{
-    identity,
-    identity::{IDENTITY_COLUMNS, Identities, Identity},
-    layout,
-    progress::Progress,
-    rejects::{CAUSE, STAGE},
-    replace,
-    replace::{FileRewrite, StoredDrops},
+    blocking_pool::block_on,
+    dead_letter::{CAUSE, STAGE},
+    iceberg::{
+        identity,
+        identity::{IDENTITY_COLUMNS, Identities, Identity},
+        layout,
+        progress::Progress,
+        replace,
+        replace::{FileRewrite, StoredDrops},
+        table::{SnapshotChange, StoredFile, Table, WrittenFiles},
+    },
     settings::TableRule,
-    table::{Change, Stored, Table, Written},
-    wait,
 };
 
 const TRIES: usize = 20;
@@ -61,7 +63,7 @@ struct Search {
     /// The ids of their records.
     records: RoaringTreemap,
     /// The file's other rows, once they are written again.
-    kept: Option<Written>,
+    kept: Option<WrittenFiles>,
 }
 
 impl<'a> Swap<'a> {
@@ -81,7 +83,7 @@ impl<'a> Swap<'a> {
     pub fn commit(
         mut self,
         table: &mut Table,
-        mut new_rows: Vec<Written>,
+        mut new_rows: Vec<WrittenFiles>,
         advance: impl Fn(&mut Progress) -> Result<()>,
     ) -> Result<Swapped> {
         check_present(table, &new_rows)?;
@@ -113,7 +115,7 @@ impl<'a> Swap<'a> {
         // A commit that got no answer may still take effect.
         if has_sent_a_commit {
             let kept = self.searches.into_values().filter_map(|search| search.kept);
-            new_rows.into_iter().chain(kept).for_each(|written| written.litter.keep());
+            new_rows.into_iter().chain(kept).for_each(|written| written.uncommitted.keep());
         }
         outcome.unwrap_or_else(|| bail!(Conflict, "other writers kept changing it; pause its mirrors, and try again"))
     }
@@ -125,7 +127,7 @@ impl<'a> Swap<'a> {
     }
 
     /// Returns the change, and the paths of the files that it removes.
-    fn plan(&mut self, table: &Table, new_rows: &[Written]) -> Result<(Change, HashSet<String>)> {
+    fn plan(&mut self, table: &Table, new_rows: &[WrittenFiles]) -> Result<(SnapshotChange, HashSet<String>)> {
         if replace::has_outdated_files(table)? {
             bail!(Conflict, "it was rolled back meanwhile, and is left as it is; run the command again");
         }
@@ -133,7 +135,7 @@ impl<'a> Swap<'a> {
         let drops_fields = self.target == Target::Rows { drops_fields: true };
         let has_delete_files = replace::has_delete_files(table)?;
         let schema = table.metadata().current_schema();
-        let mut change = Change::new(table);
+        let mut change = SnapshotChange::new(table);
         let mut removed = HashSet::new();
         let mut kept = Vec::new();
         for file in self.manifests.values().flatten() {
@@ -150,10 +152,10 @@ impl<'a> Swap<'a> {
                     let mut rewrite = FileRewrite::new(self.rule, schema, schema);
                     rewrite.removed_rows = Some(&search.removed_rows);
                     rewrite.drops = drops_fields.then(|| StoredDrops::new(self.rule, layout::unwraps_envelopes(table)));
-                    search.kept = Some(rewrite.run(table, &Stored::of(file))?);
+                    search.kept = Some(rewrite.run(table, &StoredFile::of(file))?);
                     self.unresolved_drops.extend(rewrite.drops.into_iter().flat_map(|drops| drops.unresolved));
                 }
-                kept.extend(search.kept.as_ref().map(|written| written.without_litter(table)));
+                kept.extend(search.kept.as_ref().map(|written| written.without_ownership(table)));
             }
         }
         let loses_files = |listed: &&ManifestFile| {
@@ -162,7 +164,7 @@ impl<'a> Swap<'a> {
         let losing: Vec<&ManifestFile> = manifests.iter().filter(loses_files).collect();
         change.replace(table, &losing, &|path| removed.contains(path))?;
         change.is_overwrite = !removed.is_empty();
-        change.add_all(table, new_rows.iter().map(|written| written.without_litter(table)).chain(kept))?;
+        change.add_all(table, new_rows.iter().map(|written| written.without_ownership(table)).chain(kept))?;
         Ok((change, removed))
     }
 
@@ -199,7 +201,7 @@ impl<'a> Swap<'a> {
         }
         let of_errors = [STAGE, CAUSE].into_iter().filter(|_| self.target == Target::Errors);
         let schema = table.arrow_schema_of(IDENTITY_COLUMNS.into_iter().chain(of_errors))?;
-        Stored::of(file).read(table, &schema, |before, rows| {
+        StoredFile::of(file).read(table, &schema, |before, rows| {
             for (at, row) in self.identities(&rows)? {
                 let mut records = self.index.find(&row)?;
                 // A record that has turned bad keeps the row that it has.
@@ -238,10 +240,10 @@ impl<'a> Swap<'a> {
 }
 
 /// A rebuild can outlast the grace period after which files that no commit names are deleted as orphans.
-fn check_present(table: &Table, new_rows: &[Written]) -> Result<()> {
+fn check_present(table: &Table, new_rows: &[WrittenFiles]) -> Result<()> {
     let files = table.files();
     for path in new_rows.iter().flat_map(|written| &written.files).map(DataFile::file_path) {
-        if wait(files.store()?.status_if_any(files.key(path)?))?.is_none() {
+        if block_on(files.store()?.status_if_any(files.key(path)?))?.is_none() {
             bail!(Conflict, "its new file {path} was deleted; run the command again, and delete no orphans meanwhile");
         }
     }

@@ -3,10 +3,9 @@
 use coldlog_common::error::{Context, Kind, Result};
 use coldlog_format::kafka::records::Record;
 
-use crate::{
-    Mirror,
-    cdc::feed::{Feed, Item},
-    source::Extent,
+use crate::source::{
+    PartitionExtent, RecordSource,
+    cursor::{CursorItem, RecordCursor},
 };
 
 pub enum Comparison {
@@ -20,31 +19,31 @@ pub enum Comparison {
 
 /// The earlier topics of one partition's name.
 pub struct Originals<'a> {
-    mirror: &'a Mirror,
+    source: &'a RecordSource,
     allows_plaintext: bool,
     topics: Vec<Original<'a>>,
 }
 
 struct Original<'a> {
-    extent: Extent,
+    extent: PartitionExtent,
     newest_ms: i64,
-    feed: Option<Feed<'a>>,
+    cursor: Option<RecordCursor<'a>>,
 }
 
 impl<'a> Originals<'a> {
     /// `followed` are all the partitions that the table reads, with a name's earlier topics first.
     pub fn of<'e>(
-        mirror: &'a Mirror,
-        followed: impl Iterator<Item = &'e Extent>,
-        own: &Extent,
+        source: &'a RecordSource,
+        followed: impl Iterator<Item = &'e PartitionExtent>,
+        own: &PartitionExtent,
         allows_plaintext: bool,
     ) -> Self {
         let earlier = followed.take_while(|extent| extent.id != own.id);
         let earlier = earlier.filter(|extent| extent.id.topic == own.id.topic && extent.id.number == own.id.number);
-        let original = |extent: &Extent| {
-            Some(Original { newest_ms: extent.newest_archived_ms()?, extent: extent.clone(), feed: None })
+        let original = |extent: &PartitionExtent| {
+            Some(Original { newest_ms: extent.newest_archived_ms()?, extent: extent.clone(), cursor: None })
         };
-        Self { mirror, allows_plaintext, topics: earlier.filter_map(original).collect() }
+        Self { source, allows_plaintext, topics: earlier.filter_map(original).collect() }
     }
 
     pub fn end(&self) -> i64 {
@@ -55,13 +54,13 @@ impl<'a> Originals<'a> {
         let mut comparison = Comparison::NotArchived;
         // A topic that was merely made again has newer records, and so costs no reads.
         let could_have = |it: &&mut Original| record.offset < it.extent.end() && record.timestamp <= it.newest_ms;
-        for Original { extent, feed, .. } in self.topics.iter_mut().filter(could_have) {
+        for Original { extent, cursor, .. } in self.topics.iter_mut().filter(could_have) {
             // A topic is read again from an earlier offset after an unclean election.
-            feed.take_if(|feed| feed.next > record.offset);
-            let source = &self.mirror.source;
-            let feed =
-                feed.get_or_insert_with(|| Feed::new(source, extent.clone(), record.offset, self.allows_plaintext));
-            let found = record_at(feed, record.offset).map_err(|error| match error.kind {
+            cursor.take_if(|cursor| cursor.next > record.offset);
+            let source = self.source;
+            let cursor = cursor
+                .get_or_insert_with(|| RecordCursor::new(source, extent.clone(), record.offset, self.allows_plaintext));
+            let found = record_at(cursor, record.offset).map_err(|error| match error.kind {
                 Kind::DataLoss => {
                     error.with_advice("restore that object, or purge that topic with `coldlog gc --topic-id`")
                 }
@@ -78,14 +77,14 @@ impl<'a> Originals<'a> {
     }
 
     pub fn release(&mut self) {
-        self.topics.iter_mut().for_each(|original| original.feed = None);
+        self.topics.iter_mut().for_each(|original| original.cursor = None);
     }
 }
 
 /// Passes over earlier records, which compaction may have removed from the copy.
-fn record_at(feed: &mut Feed, offset: i64) -> Result<Option<Record>> {
-    while let Some(item) = feed.take(offset + 1)? {
-        if let Item::Record(record) = item
+fn record_at(cursor: &mut RecordCursor, offset: i64) -> Result<Option<Record>> {
+    while let Some(item) = cursor.take(offset + 1)? {
+        if let CursorItem::Record(record) = item
             && record.offset == offset
         {
             return Ok(Some(record));

@@ -10,11 +10,13 @@ use coldlog_format::kafka::{PartitionId, records::Record};
 use iceberg::spec::ManifestContentType;
 
 use crate::{
-    identity,
-    identity::{IDENTITY_COLUMNS, Identities},
-    progress::progress_in,
-    source::Extent,
-    table::{Stored, Table},
+    iceberg::{
+        identity,
+        identity::{IDENTITY_COLUMNS, Identities},
+        progress::progress_in,
+        table::{StoredFile, Table},
+    },
+    source::PartitionExtent,
 };
 
 /// How many offsets' rows are in memory at once.
@@ -34,13 +36,13 @@ pub struct EarlierRows {
 }
 
 struct Candidate {
-    file: Stored,
+    file: StoredFile,
     offsets: RangeInclusive<i64>,
     micros: RangeInclusive<i64>,
 }
 
 impl EarlierRows {
-    pub fn new(table: &Table, own: &Extent, taken: Vec<Range<i64>>) -> Self {
+    pub fn new(table: &Table, own: &PartitionExtent, taken: Vec<Range<i64>>) -> Self {
         let topic_id = own.id.topic_id.to_string();
         let with_topic = table.ancestry().filter(|it| progress_in(it).is_some_and(|json| json.contains(&topic_id)));
         let known_since_ms = with_topic.last().map_or(i64::MAX, |snapshot| snapshot.timestamp_ms());
@@ -74,7 +76,7 @@ impl EarlierRows {
             let candidates = table.live_files(listed)?.into_iter().map(|file| Candidate {
                 offsets: identity::bounds(table, &file, "kafka_offset"),
                 micros: identity::bounds(table, &file, "kafka_timestamp"),
-                file: Stored::of(&file),
+                file: StoredFile::of(&file),
             });
             self.unread.extend(candidates.filter(|it| *it.offsets.end() >= start && *it.offsets.start() < window.end));
         }
@@ -82,7 +84,7 @@ impl EarlierRows {
         Ok(())
     }
 
-    fn read(&mut self, table: &Table, file: &Stored) -> Result<()> {
+    fn read(&mut self, table: &Table, file: &StoredFile) -> Result<()> {
         file.read(table, &table.arrow_schema_of(IDENTITY_COLUMNS.into_iter())?, |_, rows| {
             let identities = Identities::of(&rows)?;
             let own = (0..rows.num_rows()).filter_map(|at| identities.get(at)).filter(|row| {

@@ -51,7 +51,7 @@ pub fn column_for(sample: &Value) -> Option<NestedFieldRef> {
 }
 
 /// A schema that is being changed.
-pub struct Draft<'a> {
+pub struct SchemaDraft<'a> {
     pub schema: Schema,
     /// The table's last column id. No row has been written to a column above it.
     last_id: i32,
@@ -68,7 +68,7 @@ struct Growth {
     limits: Limits,
 }
 
-impl<'a> Draft<'a> {
+impl<'a> SchemaDraft<'a> {
     /// Each schema that it grows to has to pass `check`.
     pub fn new(schema: &Schema, last_id: i32, check: impl Fn(&Schema) -> Result<()> + 'a) -> Self {
         Self { schema: schema.clone(), last_id, check: Box::new(check), limits: Limits::NONE }

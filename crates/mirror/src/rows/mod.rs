@@ -13,10 +13,12 @@ pub mod transform;
 pub mod unknown_fields;
 mod value;
 
-pub use columns::Columns;
-pub use declared::{Declared, nest};
-pub use filter::Filter;
-pub use nulls::NULLS;
-pub use rescue::{RESCUED, Rescued, pointer_steps};
-pub use scalars::{DAY_MICROS, TIMESTAMPS, is_whole_micros};
-pub use value::{Fields, Value};
+pub use self::{
+    columns::Columns,
+    declared::{Declared, nest},
+    filter::Filter,
+    nulls::NULLS,
+    rescue::{RESCUED, Rescued, pointer_steps},
+    scalars::{DAY_MICROS, TIMESTAMPS, is_whole_micros},
+    value::{Fields, Value},
+};

@@ -4,43 +4,44 @@ use std::{collections::BTreeMap, time::Duration};
 
 use coldlog_common::error::{Context, Error, Result};
 use coldlog_format::kafka::{PartitionId, Topic, Uuid, epochs::Epochs};
+use coldlog_kafka_client::{LiveTopic, ReadEpochs};
 use futures::{StreamExt, stream};
 use tokio::time::Instant;
 
-use super::{Extent, Source};
-use crate::{epochs::ReadEpochs, progress::Progress, settings::Share};
+use super::{PartitionExtent, RecordSource};
+use crate::{iceberg::progress::Progress, settings::Share};
 
 /// For a mirror that keeps up with the brokers, and so has no use for the archive.
 const LISTING_LASTS: Duration = Duration::from_secs(60);
 const PARALLEL_LISTINGS: usize = 16;
 
 #[derive(Clone, Default)]
-pub struct Survey {
+pub struct PartitionSurvey {
     /// Of this mirror's share. A name's earlier topics come first.
-    pub extents: Vec<Extent>,
+    pub extents: Vec<PartitionExtent>,
     pub absent: Vec<Topic>,
     pub errors: Vec<Error>,
 }
 
 /// What the archive had lately.
 #[derive(Default)]
-pub struct Listings(BTreeMap<Topic, Listing>);
+pub struct ListingCache(BTreeMap<Topic, Listing>);
 
 struct Listing {
     at: Instant,
     ids: Vec<Uuid>,
-    extents: Vec<Extent>,
+    extents: Vec<PartitionExtent>,
 }
 
-impl Listings {
+impl ListingCache {
     pub fn forget(&mut self) {
         self.0.clear();
     }
 }
 
-impl Survey {
+impl PartitionSurvey {
     /// Without the earlier topics of a name from before the first that the table has.
-    pub fn followed(&self, progress: &Progress) -> impl Iterator<Item = &Extent> {
+    pub fn followed(&self, progress: &Progress) -> impl Iterator<Item = &PartitionExtent> {
         let names = self.extents.chunk_by(|a, b| a.id.topic == b.id.topic);
         names.flat_map(|extents| {
             extents.iter().skip_while(|extent| !extent.is_current && !progress.has_topic_of(&extent.id))
@@ -48,10 +49,10 @@ impl Survey {
     }
 }
 
-impl Source {
+impl RecordSource {
     /// One partition's trouble is in `errors`, and leaves the others.
-    pub async fn survey(&self, topics: &[Topic], share: Share, listings: &mut Listings) -> Survey {
-        let mut survey = Survey::default();
+    pub async fn survey(&self, topics: &[Topic], share: Share, listings: &mut ListingCache) -> PartitionSurvey {
+        let mut survey = PartitionSurvey::default();
         listings.0.retain(|_, listing| self.brokers.is_some() && listing.at.elapsed() < LISTING_LASTS);
         for topic in topics {
             let errors = survey.errors.len();
@@ -82,7 +83,7 @@ impl Source {
 
     async fn list(&self, topic: &Topic, share: Share, errors: &mut Vec<Error>) -> Result<Listing> {
         let at = Instant::now();
-        let mut named = self.node.index.topics_named(topic).await?;
+        let mut named = self.index.topics_named(topic).await?;
         named.retain(|named| !named.partitions.is_empty());
         let ids: Vec<Uuid> = named.iter().map(|named| named.id).collect();
         let partitions: Vec<_> = named
@@ -92,7 +93,7 @@ impl Source {
             .collect();
         let newest = ids.last().copied();
         let extent = |(partition, _): (std::sync::Arc<coldlog_core::index::Partition>, _)| {
-            let reader = self.node.reader.clone();
+            let reader = self.reader.clone();
             let is_certain = self.brokers.is_none();
             async move {
                 let lineage = async {
@@ -100,7 +101,7 @@ impl Source {
                 };
                 let archived = Some(lineage.await.context(&partition.id)?);
                 let id = partition.id.clone();
-                Result::<_>::Ok(Extent {
+                Result::<_>::Ok(PartitionExtent {
                     is_current: Some(id.topic_id) == newest,
                     id,
                     partition,
@@ -125,15 +126,19 @@ impl Source {
         topic: &Topic,
         share: Share,
         ids: &[Uuid],
-        extents: &mut Vec<Extent>,
+        extents: &mut Vec<PartitionExtent>,
         errors: &mut Vec<Error>,
     ) -> bool {
         let Some(brokers) = &self.brokers else { return false };
-        let Ok(found) = brokers.survey(topic, share).await.map_err(|error| errors.push(error.context(topic))) else {
+        let Ok(found) = brokers
+            .describe_topic(topic, |number| share.has(number))
+            .await
+            .map_err(|error| errors.push(error.context(topic)))
+        else {
             return false;
         };
         extents.iter_mut().for_each(|extent| extent.is_certain = true);
-        let Some((live_id, partitions)) = found else { return false };
+        let Some(LiveTopic { id: live_id, partitions }) = found else { return false };
         // A log dir with no partition.metadata is archived under the zero id.
         let topic_id = if ids == [Uuid::ZERO] { Uuid::ZERO } else { live_id };
         for (number, live) in partitions {
@@ -142,9 +147,9 @@ impl Source {
             match extents.iter_mut().find(|extent| extent.id == id) {
                 Some(extent) => (extent.is_current, extent.is_certain, extent.live) = (true, live.is_some(), live),
                 None => {
-                    let partition = self.node.index.partition(&id);
+                    let partition = self.index.partition(&id);
                     let is_certain = live.is_some();
-                    extents.push(Extent {
+                    extents.push(PartitionExtent {
                         id,
                         is_current: true,
                         partition,

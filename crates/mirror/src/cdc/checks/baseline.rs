@@ -8,7 +8,10 @@ use coldlog_common::error::{Error, Kind, Result};
 use serde::{Deserialize, Serialize};
 
 use super::catalog::{Moment, SourceCatalog, SourceColumn, SourceTable};
-use crate::{layout, settings::TableRule, table::Table};
+use crate::{
+    iceberg::{layout, table::Table},
+    settings::TableRule,
+};
 
 const PROPERTY: &str = "coldlog.source";
 

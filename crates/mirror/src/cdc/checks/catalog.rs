@@ -11,7 +11,7 @@ use super::{
     postgres::{BRIEF, Postgres},
 };
 use crate::{
-    cdc::{names, shape},
+    cdc::{lsn::Lsn, names, source_schema},
     settings::TableRule,
 };
 
@@ -41,7 +41,7 @@ pub struct SourceCatalog {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Moment {
     pub time_us: i64,
-    pub lsn: i64,
+    pub lsn: Lsn,
     /// The next transaction id, in 64 bits.
     pub xid: i64,
 }
@@ -204,7 +204,7 @@ impl SourceTable {
 
 impl SourceColumn {
     pub fn is_mirrored(&self, rule: &TableRule) -> bool {
-        self.is_captured && !shape::is_dropped(rule, &self.name)
+        self.is_captured && !source_schema::is_dropped(rule, &self.name)
     }
 }
 
@@ -214,7 +214,7 @@ mod tests {
 
     #[test]
     fn a_transaction_id_is_widened_across_a_wraparound() {
-        let now = Moment { time_us: 0, lsn: 0, xid: (3 << 32) + 5 };
+        let now = Moment { time_us: 0, lsn: Lsn(0), xid: (3 << 32) + 5 };
         assert_eq!([4, 9, 0xffff_fffe].map(|xid| now.widen(xid) - now.xid), [-1, 4, -7]);
         assert_eq!(now.widen(now.xid), now.xid);
     }

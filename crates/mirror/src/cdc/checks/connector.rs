@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use base64::{Engine, prelude::BASE64_STANDARD};
 use coldlog_common::error::{Error, Kind, Result, bail};
 use serde::Deserialize;
 
-use super::settings::ConnectSettings;
-use crate::http::{Headers, Http};
+use crate::{
+    http::{Headers, Http, basic_auth},
+    settings::ConnectSettings,
+};
 
 pub struct Connect {
     http: Http,
@@ -54,11 +55,10 @@ struct TaskStatus {
 
 impl Connect {
     pub fn new(settings: &ConnectSettings) -> Result<Self> {
-        let login = settings.login.iter().map(|login| format!("{}:{}", login.user, login.password.text()));
         Ok(Self {
             http: Http::new(settings.ca.as_deref())?,
             url: settings.url.as_str().trim_end_matches('/').into(),
-            headers: login.map(|login| ("authorization", format!("Basic {}", BASE64_STANDARD.encode(login)))).collect(),
+            headers: basic_auth(settings.login.as_ref()),
         })
     }
 

@@ -6,7 +6,7 @@ use super::{
     postgres::identifier,
     problem::Problem,
 };
-use crate::cdc::toast::PLACEHOLDER;
+use crate::cdc::changelog::toast::PLACEHOLDER;
 
 /// The connector is of a kind whose tables the other checks cannot judge.
 pub fn unsupported(connector: &Connector) -> Option<Problem> {

@@ -13,7 +13,6 @@ mod connector_rules;
 mod postgres;
 mod problem;
 mod review;
-mod settings;
 mod table_rules;
 
 use std::{collections::HashMap, sync::Arc};
@@ -31,21 +30,20 @@ pub use self::{
     catalog::{SourceCatalog, SourceColumn, SourceTable},
     postgres::{LONG, Postgres, identifier},
     review::{Review, RowCounts, Verdict},
-    settings::{ConnectSettings, DatabaseAddress, DatabaseSettings, SourceSettings},
 };
 use super::{
-    member::Member,
-    names::{Captured, Database},
+    names::{CapturedTable, Database},
+    table_pair::TablePair,
 };
 use crate::{
-    Lake, Settings,
-    settings::{Format, Options, TableRule},
+    iceberg::lakehouse::Lakehouse,
+    settings::{Format, MirrorOptions, Settings, SourceSettings, TableRule, matching_rule},
 };
 
 /// The databases that a mirror checks, by their topics' prefix. None with `--unchecked-source`.
-pub struct Sources(Option<HashMap<String, Source>>);
+pub struct CheckedSources(Option<HashMap<String, CheckedSource>>);
 
-pub struct Source {
+pub struct CheckedSource {
     settings: SourceSettings,
     connect: Connect,
     /// Kept from one check to the next.
@@ -67,9 +65,9 @@ fn unconfigured(what: &str) -> Error {
     )
 }
 
-impl Sources {
+impl CheckedSources {
     /// Sends no request.
-    pub fn new(settings: &Settings, options: &Options) -> Result<Self> {
+    pub fn new(settings: &Settings, options: &MirrorOptions) -> Result<Self> {
         if options.unchecked_source {
             return Ok(Self(None));
         }
@@ -77,7 +75,7 @@ impl Sources {
         if options.format.map_or(has_rule, |format| format == Format::Debezium) && settings.sources.is_empty() {
             return Err(unconfigured("Debezium's topics"));
         }
-        let source = |settings: &SourceSettings| Ok((settings.prefix.clone(), Source::new(settings)?));
+        let source = |settings: &SourceSettings| Ok((settings.prefix.clone(), CheckedSource::new(settings)?));
         settings.sources.iter().map(source).collect::<Result<_>>().map(|sources| Self(Some(sources)))
     }
 
@@ -91,7 +89,7 @@ impl Sources {
     }
 }
 
-impl Source {
+impl CheckedSource {
     pub fn new(settings: &SourceSettings) -> Result<Self> {
         Ok(Self { settings: settings.clone(), connect: Connect::new(&settings.connect)?, postgres: Mutex::default() })
     }
@@ -152,9 +150,9 @@ impl Inspection {
     }
 
     /// Gives the problems of the present settings, and stores the need for a snapshot with each table that they harm.
-    pub fn record_problems(&self, lake: &Arc<Lake>, database: &Database) -> Result<Vec<Error>> {
+    pub fn record_problems(&self, lakehouse: &Arc<Lakehouse>, database: &Database) -> Result<Vec<Error>> {
         let found = database.tables.iter().filter_map(|captured| Some((captured, self.table(&captured.topic)?)));
-        let found: Vec<(&Captured, &SourceTable)> = found.filter(|(_, table)| self.is_followed(table)).collect();
+        let found: Vec<(&CapturedTable, &SourceTable)> = found.filter(|(_, table)| self.is_followed(table)).collect();
         let problems = self.problems(found.iter().map(|(captured, table)| (*table, &captured.rule)));
         for (captured, table) in found {
             let need = |problem: &Problem| {
@@ -168,7 +166,7 @@ impl Inspection {
             };
             let needs: Vec<SnapshotNeed> = problems.iter().filter_map(need).collect();
             if !needs.is_empty() {
-                let mut log = Member::open(lake, captured)?.log;
+                let mut log = TablePair::open(lakehouse, captured)?.log;
                 let mut baseline = Baseline::of(&log)?;
                 needs.into_iter().for_each(|need| baseline.add(need));
                 baseline.store(&mut log)?;
@@ -179,9 +177,9 @@ impl Inspection {
 }
 
 /// Finds the `[[sources]]` of a topic's prefix.
-pub fn source_of(settings: &Settings, prefix: &str) -> Result<Source> {
+pub fn source_of(settings: &Settings, prefix: &str) -> Result<CheckedSource> {
     match settings.sources.iter().find(|source| source.prefix == prefix) {
-        Some(source) => Source::new(source),
+        Some(source) => CheckedSource::new(source),
         None => bail!(Config, "the configuration has no [[sources]] with prefix = {prefix:?}; add one"),
     }
 }
@@ -191,17 +189,14 @@ pub fn source_of(settings: &Settings, prefix: &str) -> Result<Source> {
 /// It covers every table that the connector captures. It blocks, so it has to run on one of the runtime's blocking threads.
 pub fn check_sources(settings: &Settings) -> Vec<(String, Vec<Error>)> {
     let check = |source: &SourceSettings| {
-        let source = Source::new(source)?;
+        let source = CheckedSource::new(source)?;
         let unreachable: Vec<Error> = source.connector().err().into_iter().chain(source.log_in().err()).collect();
         if !unreachable.is_empty() {
             return Ok(unreachable);
         }
         let inspection = source.inspect(None)?;
         let no_rule = TableRule::default();
-        let rule_of = |table: &SourceTable| {
-            let topic = table.topic(&source.settings.prefix)?;
-            settings.tables.iter().find(|rule| rule.topics.iter().any(|pattern| pattern.matches(topic.as_str())))
-        };
+        let rule_of = |table: &SourceTable| matching_rule(&settings.tables, &table.topic(&source.settings.prefix)?);
         let tables = || inspection.catalog.tables.iter();
         let problems = inspection.problems(tables().map(|table| (table, rule_of(table).unwrap_or(&no_rule))));
         let mut errors: Vec<Error> = problems.iter().map(Problem::to_error).collect();

@@ -6,7 +6,7 @@ use coldlog_common::{
     error::{Error, Kind, Result, with_causes},
     runtime::within,
 };
-use coldlog_core::auth::Tls;
+use coldlog_kafka_client::root_certificates;
 use futures::TryStreamExt;
 use tokio_postgres::{
     Client, Row,
@@ -17,8 +17,7 @@ use tokio_postgres::{
 use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto::aws_lc_rs::default_provider};
 
-use super::settings::DatabaseSettings;
-use crate::wait;
+use crate::{blocking_pool::block_on, settings::DatabaseSettings};
 
 const CONNECT_WITHIN: Duration = Duration::from_secs(10);
 /// For a query of the catalog.
@@ -37,12 +36,8 @@ pub struct Postgres {
 }
 
 fn tls(settings: &DatabaseSettings) -> Result<MakeRustlsConnect> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(match &settings.ca {
-        Some(pem) => Tls::certificates(pem)?,
-        None if settings.tls => rustls_native_certs::load_native_certs().certs,
-        None => Vec::new(),
-    });
+    let needs_roots = settings.tls || settings.ca.is_some();
+    let roots = if needs_roots { root_certificates(settings.ca.as_deref())? } else { RootCertStore::empty() };
     let builder = ClientConfig::builder_with_provider(Arc::new(default_provider()));
     let builder = builder.with_safe_default_protocol_versions().map_err(|error| Error::new(Kind::Config, error))?;
     Ok(MakeRustlsConnect::new(builder.with_root_certificates(roots).with_no_client_auth()))
@@ -90,7 +85,7 @@ impl Postgres {
         config.user(&login.user).password(login.password.text());
         config.ssl_mode(if settings.tls { SslMode::Require } else { SslMode::Disable });
         let tls = tls(settings)?;
-        wait(within(CONNECT_WITHIN, async {
+        block_on(within(CONNECT_WITHIN, async {
             let (client, connection) = config.connect(tls).await.map_err(|error| explain(error, &login.user))?;
             // It ends when the client is dropped, and its failure reaches the client's next call.
             tokio::spawn(connection);
@@ -111,7 +106,7 @@ impl Postgres {
 
     /// Runs a query that gives one value.
     pub fn value<T: FromSqlOwned>(&self, sql: &str, parameters: &[&(dyn ToSql + Sync)], limit: Duration) -> Result<T> {
-        wait(within(limit + CONNECT_WITHIN, async {
+        block_on(within(limit + CONNECT_WITHIN, async {
             self.set_timeout(limit).await?;
             let row = self.client.query_one(sql, parameters).await;
             row.and_then(|row| row.try_get(0)).map_err(|error| explain(error, &self.user))
@@ -121,10 +116,10 @@ impl Postgres {
     /// The rows are of one moment, and only a few of them are in memory at a time.
     pub fn each_row(&self, sql: &str, mut take: impl FnMut(Row) -> Result<()>) -> Result<()> {
         let explain = |error| explain(error, &self.user);
-        wait(within(BRIEF, self.set_timeout(Duration::ZERO)))?;
+        block_on(within(BRIEF, self.set_timeout(Duration::ZERO)))?;
         let start = async { self.client.query_raw(sql, [0i32; 0]).await.map_err(explain) };
-        let mut rows = pin!(wait(within(LONG, start))?);
-        while let Some(row) = wait(within(LONG, async { rows.try_next().await.map_err(explain) }))? {
+        let mut rows = pin!(block_on(within(LONG, start))?);
+        while let Some(row) = block_on(within(LONG, async { rows.try_next().await.map_err(explain) }))? {
             take(row)?;
         }
         Ok(())

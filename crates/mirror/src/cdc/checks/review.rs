@@ -14,14 +14,16 @@ use super::{
 };
 use crate::{
     cdc::{
-        cut::Cut,
-        lane::{Lane, Origin, Run, What},
-        marks::{Loaded, Logged},
-        member::Member,
+        checkpoint::{LogCheckpoint, SourceSnapshot},
         names,
         names::Database,
+        scan::{
+            cut::Cut,
+            partition_scan::{EventOrigin, EventRun, PartitionScan, RunKind},
+        },
+        table_pair::TablePair,
     },
-    table::{Contents, Stored},
+    iceberg::table::{StoredFile, TableContents},
 };
 
 const LACKS_ROWS: &str = "it has rows that Debezium has not sent, as after a snapshot that was skipped or filtered";
@@ -30,10 +32,10 @@ const REPLACED: &str = "another table may have had its name";
 pub struct Review<'a> {
     pub inspection: &'a Inspection,
     pub database: &'a Database,
-    pub lanes: &'a [Lane],
-    pub logs: &'a [Logged],
+    pub partitions: &'a [PartitionScan],
+    pub logs: &'a [LogCheckpoint],
     /// The snapshots of the whole database that have been read.
-    pub whole_snapshots: Vec<Loaded>,
+    pub whole_snapshots: Vec<SourceSnapshot>,
 }
 
 #[derive(Default)]
@@ -72,11 +74,11 @@ impl Inspection {
 
 impl Review<'_> {
     /// Updates the baseline of each member's change log.
-    pub fn run(&self, members: &mut [Member]) -> Result<Verdict> {
+    pub fn run(&self, pairs: &mut [TablePair]) -> Result<Verdict> {
         let mut verdict = Verdict::default();
         let mut unmet = BTreeMap::<String, Vec<&SourceTable>>::new();
-        for (at, member) in members.iter_mut().enumerate() {
-            let mut baseline = Baseline::of(&member.log)?;
+        for (at, pair) in pairs.iter_mut().enumerate() {
+            let mut baseline = Baseline::of(&pair.log)?;
             let found = self.inspection.table(&self.database.tables[at].topic);
             match found.filter(|table| table_rules::exclusion(table).is_none()) {
                 // Debezium sends its signals whatever its lists say.
@@ -85,7 +87,7 @@ impl Review<'_> {
                     self.update(at, table, &mut baseline)?;
                     // By itself, a table takes no message, and a snapshot that finds it empty sends nothing.
                     let cannot_be_emptied = self.database.meta.is_none() && !self.inspection.has_rows(table)?;
-                    if cannot_be_emptied && self.keeps_rows(at, member)? {
+                    if cannot_be_emptied && self.keeps_rows(at, pair)? {
                         let cause = format!("{} is empty, and its copy is not", table.full_name());
                         let remedy = format!("if it stays so, run `TRUNCATE {}`", table.sql_name);
                         verdict.errors.push(Error::new(Kind::Refused, cause).with_advice(&remedy));
@@ -103,7 +105,7 @@ impl Review<'_> {
                     None => verdict.errors.push(self.abandoned(at, found)),
                 },
             }
-            baseline.store(&mut member.log)?;
+            baseline.store(&mut pair.log)?;
         }
         for (reason, tables) in unmet {
             verdict.errors.push(self.unmet(&reason, &tables)?);
@@ -111,24 +113,34 @@ impl Review<'_> {
         Ok(verdict)
     }
 
-    fn runs(&self, at: usize) -> impl Iterator<Item = &Run> {
-        self.lanes.iter().filter(move |lane| lane.origin == Origin::Table(at)).flat_map(|lane| &lane.runs)
+    fn runs(&self, at: usize) -> impl Iterator<Item = &EventRun> {
+        self.partitions
+            .iter()
+            .filter(move |partition| partition.origin == EventOrigin::Table(at))
+            .flat_map(|partition| &partition.runs)
     }
 
-    fn events(&self, at: usize) -> impl Iterator<Item = &Run> {
-        self.runs(at).filter(|run| matches!(run.what, What::Changes | What::Rows(_) | What::Incremental))
+    fn events(&self, at: usize) -> impl Iterator<Item = &EventRun> {
+        self.runs(at).filter(|run| matches!(run.kind, RunKind::Changes | RunKind::Rows(_) | RunKind::Incremental))
     }
 
     /// The table's snapshots that have been read, with those that found it empty.
-    fn snapshots(&self, at: usize) -> impl Iterator<Item = Loaded> {
-        let own = self.runs(at).filter(|run| matches!(run.what, What::Rows(_))).map(|run| Loaded::of(&run.mark, false));
+    fn snapshots(&self, at: usize) -> impl Iterator<Item = SourceSnapshot> {
+        let own = self
+            .runs(at)
+            .filter(|run| matches!(run.kind, RunKind::Rows(_)))
+            .map(|run| SourceSnapshot::of(&run.event, false));
         own.chain(self.whole_snapshots.iter().copied())
     }
 
     /// The messages read so far that empty the table.
-    fn drops(&self, at: usize) -> impl Iterator<Item = &Run> {
-        let runs = self.lanes.iter().filter(|lane| lane.origin == Origin::Messages).flat_map(|lane| &lane.runs);
-        runs.filter(move |run| matches!(run.what, What::Message(Some(dropped)) if dropped == at))
+    fn drops(&self, at: usize) -> impl Iterator<Item = &EventRun> {
+        let runs = self
+            .partitions
+            .iter()
+            .filter(|partition| partition.origin == EventOrigin::Messages)
+            .flat_map(|partition| &partition.runs);
+        runs.filter(move |run| matches!(run.kind, RunKind::Message(Some(dropped)) if dropped == at))
     }
 
     fn is_empty(&self, at: usize) -> bool {
@@ -136,26 +148,26 @@ impl Review<'_> {
     }
 
     /// Whether the current state has rows, with no change waiting that could remove them.
-    fn keeps_rows(&self, at: usize, member: &Member) -> Result<bool> {
-        if self.events(at).next().is_some() || member.unapplied()? > 0 {
+    fn keeps_rows(&self, at: usize, pair: &TablePair) -> Result<bool> {
+        if self.events(at).next().is_some() || pair.unapplied()? > 0 {
             return Ok(false);
         }
-        let contents = Contents::of(&member.state)?;
-        let files: Vec<&Stored> = contents.data.iter().map(|(file, _)| file).collect();
-        Ok(contents.living(&member.state, &files)?.iter().any(|living| living.count_set_bits() > 0))
+        let contents = TableContents::of(&pair.state)?;
+        let files: Vec<&StoredFile> = contents.data.iter().map(|(file, _)| file).collect();
+        Ok(contents.living(&pair.state, &files)?.iter().any(|living| living.count_set_bits() > 0))
     }
 
     /// The time of a message or a snapshot that leaves the table empty for good, as far as can be seen.
     fn emptied_at(&self, at: usize) -> Option<i64> {
-        let last_us = self.events(at).map(|run| run.mark.time_us).max();
-        let by_message = self.drops(at).map(|run| run.mark.time_us).filter(|time_us| Some(*time_us) >= last_us);
+        let last_us = self.events(at).map(|run| run.event.time_us).max();
+        let by_message = self.drops(at).map(|run| run.event.time_us).filter(|time_us| Some(*time_us) >= last_us);
         let by_snapshot = self.whole_snapshots.iter().map(|it| it.time_us).filter(|time_us| Some(*time_us) > last_us);
         by_message.chain(by_snapshot).max()
     }
 
     /// The transaction of the first event that is to go into an empty table.
     fn first_xid(&self, at: usize) -> Option<i64> {
-        let txids = self.events(at).filter(|_| self.logs[at].is_empty()).filter_map(|run| run.mark.txid);
+        let txids = self.events(at).filter(|_| self.logs[at].is_empty()).filter_map(|run| run.event.txid);
         txids.map(|txid| self.inspection.catalog.now.widen(txid)).min()
     }
 
@@ -179,14 +191,14 @@ impl Review<'_> {
             need.is_open = false;
         }
         let may_be_logged =
-            |name: &str| self.events(at).next().is_some() || log.shape.columns.iter().any(|own| own == name);
+            |name: &str| self.events(at).next().is_some() || log.source_schema.columns.iter().any(|own| own == name);
         let rule = &self.database.tables[at].rule;
         baseline.definition = Some(Definition::new(table, rule, earlier.as_ref(), may_be_logged));
         baseline.needs.retain(|need| {
             let is_to_blame = |column: &&SourceColumn| need.column.as_ref() == Some(&column.name);
             let is_left_out = table.columns.iter().find(is_to_blame).is_some_and(|column| !column.is_mirrored(rule));
             let is_loaded = log.snapshot.is_some_and(|loaded| need.is_met_by(loaded.time_us, loaded.txid, now));
-            !is_left_out && !is_loaded && log.cleared_at.1 < need.noticed.lsn
+            !is_left_out && !is_loaded && log.cleared_at.lsn < need.noticed.lsn
         });
         if !baseline.needs.is_empty() && self.is_empty(at) && !self.inspection.has_rows(table)? {
             baseline.needs.clear();
@@ -218,7 +230,7 @@ impl Review<'_> {
 
     fn changes_before_first_check(&self, at: usize, table: &SourceTable) -> Result<Vec<SnapshotNeed>> {
         let log = &self.logs[at];
-        let had_key = !log.is_empty() && !log.shape.key.is_empty();
+        let had_key = !log.is_empty() && !log.source_schema.key.is_empty();
         let created = Definition::as_created(table, &self.database.tables[at].rule, had_key);
         let mut needs = self.changes_since(&created, at, table)?;
         if log.is_empty() && !self.are_drops_announced() {
@@ -238,7 +250,7 @@ impl Review<'_> {
     fn remedy_time(&self, at: usize, need: &SnapshotNeed) -> Option<i64> {
         let now = self.inspection.catalog.now;
         let snapshots = self.snapshots(at).filter(|it| need.is_met_by(it.time_us, it.txid, now)).map(|it| it.time_us);
-        let drops = self.drops(at).filter(|run| run.mark.lsn >= need.noticed.lsn).map(|run| run.mark.time_us);
+        let drops = self.drops(at).filter(|run| run.event.lsn >= need.noticed.lsn).map(|run| run.event.time_us);
         snapshots.chain(drops).min()
     }
 
@@ -280,7 +292,8 @@ impl Review<'_> {
     /// Counts the source's rows that a snapshot in this transaction has to have.
     fn older_rows(&self, at: usize, table: &SourceTable, xid: i64, counts: &mut RowCounts) -> Result<u64> {
         // A transaction that was open then commits later, and its rows come as changes.
-        let streamed = self.runs(at).filter(|run| matches!(run.what, What::Changes)).filter_map(|run| run.mark.txid);
+        let streamed =
+            self.runs(at).filter(|run| matches!(run.kind, RunKind::Changes)).filter_map(|run| run.event.txid);
         let streamed = streamed.filter(|txid| self.inspection.catalog.now.widen(*txid) < xid);
         let arguments = (xid, streamed.map(|txid| txid & 0xffff_ffff).collect::<Vec<_>>());
         let count = match counts.0.get(&at) {
@@ -295,16 +308,19 @@ impl Review<'_> {
     ///
     /// A row that the source still has, and that is older than a snapshot, has to be in that snapshot. With no snapshot,
     /// no row can be older than the table's first event.
-    pub fn check_start(&self, cut: &Cut, members: &mut [Member], counts: &mut RowCounts) -> Result<Verdict> {
+    pub fn check_start(&self, cut: &Cut, pairs: &mut [TablePair], counts: &mut RowCounts) -> Result<Verdict> {
         let now = self.inspection.catalog.now;
         let mut verdict = Verdict::default();
         let mut lacking_rows = Vec::new();
-        for (at, member) in members.iter_mut().enumerate() {
+        for (at, pair) in pairs.iter_mut().enumerate() {
             let table = self.inspection.table(&self.database.tables[at].topic);
             let Some(table) = table.filter(|table| self.inspection.is_followed(table)) else { continue };
             let loading = cut.reload.as_ref().filter(|reload| reload.tables.contains_key(&at)).map(|it| it.snapshot);
-            let has_runs =
-                self.lanes.iter().zip(&cut.taken).any(|(lane, taken)| lane.origin == Origin::Table(at) && *taken > 0);
+            let has_runs = self
+                .partitions
+                .iter()
+                .zip(&cut.taken)
+                .any(|(partition, taken)| partition.origin == EventOrigin::Table(at) && *taken > 0);
             let xid = match loading {
                 Some(snapshot) => snapshot.txid.map(|txid| now.widen(txid)),
                 None if has_runs => self.first_xid(at),
@@ -312,10 +328,10 @@ impl Review<'_> {
             };
             let is_whole = match xid {
                 Some(xid) => {
-                    let is_loaded = |run: &&Run| {
-                        matches!(run.what, What::Rows(_)) && loading.is_some_and(|snapshot| snapshot.has(&run.mark))
+                    let is_loaded = |run: &&EventRun| {
+                        matches!(run.kind, RunKind::Rows(_)) && loading.is_some_and(|snapshot| snapshot.has(&run.event))
                     };
-                    let sent: u64 = self.runs(at).filter(is_loaded).map(Run::events).sum();
+                    let sent: u64 = self.runs(at).filter(is_loaded).map(EventRun::events).sum();
                     self.older_rows(at, table, xid, counts)? <= sent
                 }
                 // An incremental snapshot has no transaction by which to count, and may have been filtered.
@@ -325,18 +341,18 @@ impl Review<'_> {
             if is_whole {
                 continue;
             }
-            let is_later = |later: &Loaded| {
+            let is_later = |later: &SourceSnapshot| {
                 loading.is_none_or(|own| later.sent_ms > own.sent_ms && (later.lsn, later.txid) != (own.lsn, own.txid))
             };
             let Some(time_us) = self.snapshots(at).filter(is_later).map(|later| later.time_us).min() else {
                 lacking_rows.push(table);
                 continue;
             };
-            let mut baseline = Baseline::of(&member.log)?;
+            let mut baseline = Baseline::of(&pair.log)?;
             let mut need = SnapshotNeed::new(LACKS_ROWS, now, None);
             need.noticed.time_us = time_us - 1;
             baseline.add(need);
-            baseline.store(&mut member.log)?;
+            baseline.store(&mut pair.log)?;
             verdict.wrong_until_us = verdict.wrong_until_us.max(Some(time_us));
         }
         if !lacking_rows.is_empty() {

@@ -4,7 +4,7 @@ use coldlog_common::error::Result;
 use rusqlite::Connection;
 use serde::Serialize;
 
-use crate::{Lake, library_errors::index_error};
+use crate::{iceberg::lakehouse::Lakehouse, library_errors::index_error};
 
 /// `surplus` is how many more times the table has the row than the source.
 const LAYOUT: &str = "
@@ -40,8 +40,8 @@ pub struct Difference {
 }
 
 impl Differences {
-    pub fn new(lake: &Lake) -> Result<Self> {
-        lake.scratch_database(LAYOUT).map(Self)
+    pub fn new(lakehouse: &Lakehouse) -> Result<Self> {
+        lakehouse.scratch_database(LAYOUT).map(Self)
     }
 
     /// `surplus` is 1 for a row of the table, and -1 for one of the source.

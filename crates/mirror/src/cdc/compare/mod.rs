@@ -24,18 +24,22 @@ use self::{
     differences::{DIGEST_BYTES, Differences, RowDigest},
 };
 use super::{
-    checks,
-    marks::Applied,
-    member::{STATE_FORMAT, log_files},
-    names::{self, log_of},
-    shape::{self, OP, SEQUENCE},
+    checkpoint::{LogCheckpoint, StateCheckpoint},
+    checks, names,
+    names::log_of,
+    source_schema,
+    source_schema::{OP, SEQUENCE},
+    table_pair::{STATE_FORMAT, log_files},
 };
 use crate::{
-    Lake, Settings, TableName,
-    layout::{FORMAT, NAMED_FOR},
-    progress::Progress,
-    settings::TableRule,
-    table::{Contents, Stored, Table, arrow_schema_of},
+    iceberg::{
+        catalog::TableName,
+        lakehouse::Lakehouse,
+        layout::{FORMAT, NAMED_FOR},
+        progress::Progress,
+        table::{StoredFile, Table, TableContents, arrow_schema_of},
+    },
+    settings::{Settings, TableRule, matching_rule},
 };
 
 const POLL: Duration = Duration::from_millis(500);
@@ -73,13 +77,13 @@ struct Layout {
 
 /// Waits up to `longest_wait` for the mirror to log the changes that explain a difference, and lists `most_listed` rows.
 pub fn compare(
-    lake: &Arc<Lake>,
+    lakehouse: &Arc<Lakehouse>,
     settings: &Settings,
     name: &TableName,
     longest_wait: Duration,
     most_listed: usize,
 ) -> Result<Comparison> {
-    let Some(state) = Table::load(lake, name)? else { bail!(NotFound, "there is no table {name}") };
+    let Some(state) = Table::load(lakehouse, name)? else { bail!(NotFound, "there is no table {name}") };
     let topic = state.property(NAMED_FOR).filter(|_| state.property(FORMAT) == Some(STATE_FORMAT));
     let topic = topic.map(Topic::new).transpose()?;
     let Some((topic, [prefix, ..])) = topic.as_ref().and_then(|topic| Some((topic, names::parts(topic)?))) else {
@@ -89,12 +93,12 @@ pub fn compare(
     let Some(source) = inspection.table(topic) else {
         bail!(NotFound, "the database has no table for the topic {topic}")
     };
-    let rule = settings.tables.iter().find(|rule| rule.topics.iter().any(|pattern| pattern.matches(topic.as_str())));
-    let applied = Progress::of(&state)?.applied.unwrap_or_default();
+    let rule = matching_rule(&settings.tables, topic);
+    let applied = Progress::extension_of::<StateCheckpoint>(&state)?.unwrap_or_default();
     let layout =
         Layout::new(source, rule.unwrap_or(&TableRule::default()), state.metadata().current_schema(), &applied);
 
-    let differences = Differences::new(lake)?;
+    let differences = Differences::new(lakehouse)?;
     let mut comparison = Comparison { table: name.to_string(), source: source.full_name(), ..Comparison::default() };
     comparison.table_rows = layout.read_table(&state, &differences)?;
     let expressions: Vec<&str> = layout.cells.iter().map(|cell| &*cell.sql).collect();
@@ -121,8 +125,8 @@ pub fn compare(
 }
 
 impl Layout {
-    fn new(source: &checks::SourceTable, rule: &TableRule, schema: &Schema, applied: &Applied) -> Self {
-        let field = |name: &str| shape::column(schema, name);
+    fn new(source: &checks::SourceTable, rule: &TableRule, schema: &Schema, applied: &StateCheckpoint) -> Self {
+        let field = |name: &str| source_schema::column(schema, name);
         let cell = |column: &checks::SourceColumn| Cell::new(column, field(&column.name).map(|it| &*it.field_type));
         let cells: Vec<Cell> = source.mirrored_columns(rule).map(cell).collect();
         let key = applied.key.iter().map(|name| cells.iter().position(|cell| cell.name == *name));
@@ -157,10 +161,10 @@ impl Layout {
 
     /// Gives the number of rows.
     fn read_table(&self, state: &Table, differences: &Differences) -> Result<u64> {
-        let sequence = shape::required(state.metadata().current_schema(), SEQUENCE)?;
+        let sequence = source_schema::required(state.metadata().current_schema(), SEQUENCE)?;
         let schema = arrow_schema_of(self.fields.iter().chain([sequence]).cloned())?;
-        let contents = Contents::of(state)?;
-        let files: Vec<&Stored> = contents.data.iter().map(|(file, _)| file).collect();
+        let contents = TableContents::of(state)?;
+        let files: Vec<&StoredFile> = contents.data.iter().map(|(file, _)| file).collect();
         let mut count = 0;
         for (file, living) in files.iter().zip(contents.living(state, &files)?) {
             file.read(state, &schema, |before, rows| {
@@ -180,7 +184,7 @@ impl Layout {
     fn follow_log(
         &self,
         state: &Table,
-        applied: &Applied,
+        applied: &StateCheckpoint,
         differences: &Differences,
         longest: Duration,
     ) -> Result<u64> {
@@ -188,9 +192,9 @@ impl Layout {
         let mut sequence = applied.sequence;
         let mut explained = 0;
         while !differences.is_empty()? {
-            let Some(log) = Table::load(&state.lake, &log_of(&state.name))? else { break };
+            let Some(log) = Table::load(&state.lakehouse, &log_of(&state.name))? else { break };
             explained += self.read_log(&log, applied, sequence, differences)?;
-            sequence = Progress::of(&log)?.logged.map_or(sequence, |logged| logged.sequence);
+            sequence = Progress::extension_of::<LogCheckpoint>(&log)?.map_or(sequence, |logged| logged.sequence);
             if began.elapsed() >= longest || differences.is_empty()? {
                 break;
             }
@@ -199,8 +203,8 @@ impl Layout {
         Ok(explained)
     }
 
-    fn read_log(&self, log: &Table, applied: &Applied, after: i64, differences: &Differences) -> Result<u64> {
-        let own = [SEQUENCE, OP].map(|name| shape::required(log.metadata().current_schema(), name).cloned());
+    fn read_log(&self, log: &Table, applied: &StateCheckpoint, after: i64, differences: &Differences) -> Result<u64> {
+        let own = [SEQUENCE, OP].map(|name| source_schema::required(log.metadata().current_schema(), name).cloned());
         let schema =
             arrow_schema_of(own.into_iter().collect::<Result<Vec<_>>>()?.into_iter().chain(self.fields.clone()))?;
         let mut explained = 0;

@@ -9,10 +9,13 @@ use std::collections::BTreeMap;
 
 use coldlog_common::error::{Error, Kind, Result};
 use prost_reflect::{DynamicMessage, FieldDescriptor, Kind as Type, MessageDescriptor, ReflectMessage, Value as Proto};
-pub use schema::{compile, message};
 
 use self::schema::field_name;
-use super::{Budget, MAX_SAMPLE_VALUES, MAX_VALUES, connect};
+pub use self::schema::{compile, message};
+use super::{
+    connect,
+    limits::{Budget, MAX_SAMPLE_VALUES, MAX_VALUES},
+};
 use crate::rows::{TIMESTAMPS, Value};
 
 const TIMESTAMP: &str = "google.protobuf.Timestamp";

@@ -12,10 +12,7 @@ use prost_reflect::{
 };
 use protox::file::{ChainFileResolver, File, FileResolver, GoogleFileResolver};
 
-use super::{
-    built_in, descriptor,
-    editions::{self, DelimitedFields},
-};
+use super::{built_in, descriptor, editions, editions::DelimitedFields};
 
 /// Begins a JSON name that is really the field's own name.
 const OWN_NAME_MARK: char = '=';

@@ -1,0 +1,164 @@
+//! Tracks the leader epochs of the records that were read, to detect that an unclean election has replaced them.
+//!
+//! Two logs that share an epoch are identical up to the offset where that epoch ends in either of them. Like a Kafka
+//! follower, the reader asks where its last epoch ends in the current log. If the log lacks that epoch, the reader
+//! asks about its earlier epochs in turn.
+
+use std::ops::Range;
+
+use coldlog_common::error::Result;
+use coldlog_format::kafka::epochs::Epochs;
+use serde::{Deserialize, Serialize};
+
+/// A reader may scan far ahead of its committed position, and needs the epochs of every offset in between.
+const MAX_RANGES_IN_MEMORY: usize = 256;
+/// Each stored position repeats its ranges, so few are kept. An election rarely loses more than the last epoch.
+const MAX_STORED_RANGES: usize = 4;
+
+/// The leader epochs of the records that were read from one partition, in ascending order of epoch and offset.
+///
+/// A range includes unread offsets only if they lie between two reads of the same epoch.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ReadEpochs(Vec<EpochRange>);
+
+/// A range of offsets that were read under one leader epoch.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "(i32, i64, i64)", into = "(i32, i64, i64)")]
+pub struct EpochRange {
+    /// The leader epoch.
+    pub epoch: i32,
+    /// The first offset.
+    pub start: i64,
+    /// The offset after the last one.
+    pub end: i64,
+}
+
+/// The end of a leader epoch in the current log.
+#[derive(Clone, Copy, Debug)]
+pub struct EpochEnd {
+    /// Whether the log contains the epoch.
+    pub has_epoch: bool,
+    /// The offset at which the later epochs of the log begin.
+    pub end: i64,
+}
+
+impl From<(i32, i64, i64)> for EpochRange {
+    fn from((epoch, start, end): (i32, i64, i64)) -> Self {
+        Self { epoch, start, end }
+    }
+}
+
+impl From<EpochRange> for (i32, i64, i64) {
+    fn from(range: EpochRange) -> Self {
+        (range.epoch, range.start, range.end)
+    }
+}
+
+impl ReadEpochs {
+    /// Returns true if no epoch has been recorded.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Returns the offset after the last one whose epoch is known.
+    pub fn end(&self) -> i64 {
+        self.0.last().map_or(0, |range| range.end)
+    }
+
+    /// Records that `offsets` were read under `epoch`. Ignores offsets that are already recorded, and batches that
+    /// predate leader epochs.
+    pub fn record(&mut self, epoch: i32, offsets: Range<i64>) {
+        let start = offsets.start.max(self.end());
+        if epoch < 0 || start >= offsets.end {
+            return;
+        }
+        match self.0.last_mut() {
+            Some(last) if last.epoch == epoch => last.end = offsets.end,
+            Some(last) if last.epoch > epoch => {}
+            _ => self.0.push(EpochRange { epoch, start, end: offsets.end }),
+        }
+        self.0.drain(..self.0.len().saturating_sub(MAX_RANGES_IN_MEMORY));
+    }
+
+    /// Records that `offsets` were read from a log with this epoch history.
+    pub fn record_history(&mut self, history: &Epochs, offsets: Range<i64>) {
+        let entries = history.entries();
+        for (index, entry) in entries.iter().enumerate() {
+            let end = entries.get(index + 1).map_or(i64::MAX, |next| next.start);
+            self.record(entry.epoch, entry.start.max(offsets.start)..end.min(offsets.end));
+        }
+    }
+
+    /// Returns the last few ranges below `end`, to be stored with a position whose next offset is `end`.
+    pub fn before(&self, end: i64) -> Self {
+        let count = self.0.partition_point(|range| range.start < end);
+        let kept = &self.0[count.saturating_sub(MAX_STORED_RANGES)..count];
+        Self(kept.iter().map(|range| EpochRange { end: range.end.min(end), ..*range }).collect())
+    }
+
+    /// Returns the epoch of the record just before `offset`, which a fetch sends as `last_fetched_epoch`.
+    pub fn epoch_before(&self, offset: i64) -> Option<i32> {
+        self.0.iter().rfind(|range| range.start < offset && offset <= range.end).map(|range| range.epoch)
+    }
+
+    /// Returns the first offset that was read under an epoch later than `epoch`.
+    pub fn start_after(&self, epoch: i32) -> Option<i64> {
+        self.0.iter().find(|range| range.epoch > epoch).map(|range| range.start)
+    }
+
+    /// Returns the first offset at which the current log differs from the records that were read, if there is one.
+    ///
+    /// `find_epoch_end` looks up the end of a range's epoch in the current log. It returns `None` if the end is unknown, which
+    /// never counts as a divergence.
+    pub async fn divergence<F>(&self, find_epoch_end: impl Fn(EpochRange) -> F) -> Result<Option<i64>>
+    where
+        F: Future<Output = Result<Option<EpochEnd>>>,
+    {
+        let mut agreed_until = self.end();
+        for &range in self.0.iter().rev() {
+            let Some(EpochEnd { has_epoch, end }) = find_epoch_end(range).await? else { break };
+            agreed_until = agreed_until.min(end);
+            if has_epoch {
+                break;
+            }
+            agreed_until = agreed_until.min(range.start);
+        }
+        Ok(Some(agreed_until).filter(|offset| *offset < self.end()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use coldlog_format::kafka::fixtures::epochs;
+
+    use super::*;
+
+    /// Reads offsets 0 to 199 under the history `read`, and returns where the history `current` diverges from them.
+    async fn divergence(read: &[(i32, i64)], current: &[(i32, i64)]) -> Option<i64> {
+        let mut ranges = ReadEpochs::default();
+        ranges.record_history(&epochs(read), 0..200);
+        let find_epoch_end = |range: EpochRange| async move {
+            let end = current.iter().find(|(epoch, _)| *epoch > range.epoch).map_or(i64::MAX, |(_, start)| *start);
+            Ok(Some(EpochEnd { has_epoch: current.iter().any(|(epoch, _)| *epoch == range.epoch), end }))
+        };
+        ranges.divergence(find_epoch_end).await.unwrap()
+    }
+
+    #[tokio::test]
+    async fn a_divergence_begins_at_the_first_record_that_the_current_log_lacks() {
+        assert_eq!(divergence(&[(0, 0)], &[(0, 0), (1, 200)]).await, None);
+        assert_eq!(divergence(&[(0, 0), (1, 100)], &[(0, 0), (1, 100)]).await, None);
+        assert_eq!(divergence(&[(0, 0)], &[(0, 0), (1, 150)]).await, Some(150));
+        assert_eq!(divergence(&[(0, 0), (1, 100)], &[(0, 0), (2, 300)]).await, Some(100));
+        assert_eq!(divergence(&[(0, 0), (1, 100), (2, 150)], &[(0, 0), (3, 80)]).await, Some(80));
+    }
+
+    #[test]
+    fn only_the_last_runs_before_a_position_are_stored() {
+        let mut ranges = ReadEpochs::default();
+        (0..10).for_each(|epoch| ranges.record(epoch, i64::from(epoch) * 10..i64::from(epoch) * 10 + 10));
+        ranges.record(3, 30..40);
+        assert_eq!(serde_json::to_string(&ranges.before(55)).unwrap(), "[[2,20,30],[3,30,40],[4,40,50],[5,50,55]]");
+        assert_eq!([0, 10, 11, 101].map(|offset| ranges.epoch_before(offset)), [None, Some(0), Some(1), None]);
+    }
+}

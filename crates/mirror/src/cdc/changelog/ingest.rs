@@ -1,0 +1,272 @@
+//! The second pass: reads one table's partitions up to a cut, in the stream's order, into its change log.
+
+use std::collections::VecDeque;
+
+use coldlog_common::error::{Error, Kind, Result};
+use coldlog_format::kafka::{PartitionId, records::Record};
+
+use super::{
+    event_converter::{EventConverter, Refusal, Stream},
+    nested_arrays::NestedArrayCheck,
+    writer::ChangeLogWriter,
+};
+use crate::{
+    cdc::{
+        checkpoint::LogCheckpoint,
+        checks::{Postgres, SourceTable},
+        dedup::Deduplicator,
+        event::{EventMetadata, Op},
+        lsn::StreamPosition,
+        partition_checkpoint::PartitionCheckpoint,
+        scan::{
+            cut::Cut,
+            partition_scan::{EventOrigin, PartitionScan, RunKind},
+        },
+    },
+    commit_cycle::RecordInput,
+    decode::{Envelopes, Part},
+    iceberg::table::SnapshotChange,
+    settings::TableRule,
+    source::{
+        cursor::{CursorItem, RecordCursor},
+        record_size,
+    },
+    status::{RecordCounts, SkipCause},
+};
+
+pub struct Ingested {
+    pub change: SnapshotChange,
+    pub logged: LogCheckpoint,
+    /// By the lane's place.
+    pub positions: Vec<(usize, PartitionCheckpoint)>,
+    pub counts: RecordCounts,
+}
+
+pub enum IngestError {
+    /// At a record that cannot be logged.
+    Blocked(PartitionId, i64, Error),
+    Failed(Error),
+    Stopping,
+}
+
+impl From<Error> for IngestError {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+struct Reader<'a> {
+    /// Its lane's place.
+    at: usize,
+    cursor: RecordCursor<'a>,
+    dedup: Deduplicator,
+    end: i64,
+    head: Option<(EventMetadata, Record)>,
+}
+
+/// A message that drops the table, with where it is.
+type Drop<'a> = (EventMetadata, &'a PartitionId, i64);
+
+struct Ingest<'a> {
+    input: RecordInput<'a>,
+    partitions: &'a [PartitionScan],
+    converter: EventConverter<'a>,
+    envelopes: Envelopes<'a>,
+    counts: RecordCounts,
+}
+
+pub fn drops<'a>(partitions: &'a [PartitionScan], cut: &Cut, table: usize) -> VecDeque<Drop<'a>> {
+    let of_messages =
+        partitions.iter().zip(&cut.taken).filter(|(partition, _)| partition.origin == EventOrigin::Messages);
+    let runs =
+        of_messages.flat_map(|(partition, taken)| partition.runs.range(..taken).map(move |run| (partition, run)));
+    let mut drops: Vec<Drop> = runs
+        .filter(|(_, run)| matches!(run.kind, RunKind::Message(Some(dropped)) if dropped == table))
+        .map(|(partition, run)| (run.event, &partition.extent.id, run.offset))
+        .collect();
+    drops.sort_by_key(|(event, ..)| event.position());
+    drops.into()
+}
+
+/// The last in sight, whether or not a cut takes it.
+pub fn last_drop(partitions: &[PartitionScan], table: usize) -> Option<StreamPosition> {
+    let runs = partitions
+        .iter()
+        .filter(|partition| partition.origin == EventOrigin::Messages)
+        .flat_map(|partition| &partition.runs);
+    runs.filter(|run| matches!(run.kind, RunKind::Message(Some(dropped)) if dropped == table))
+        .map(|run| run.event.position())
+        .max()
+}
+
+pub fn run(
+    input: RecordInput,
+    partitions: &[PartitionScan],
+    cut: &Cut,
+    table: usize,
+    rule: &TableRule,
+    source: Option<(&Postgres, &SourceTable)>,
+    log_writer: ChangeLogWriter,
+) -> Result<Ingested, IngestError> {
+    let first = log_writer.logged.sequence;
+    let mut drops = drops(partitions, cut, table);
+    let has_siblings = partitions
+        .iter()
+        .any(|partition| partition.origin == EventOrigin::Table(table) && partition.extent.id.number > 0);
+    let stream = Stream {
+        is_in_order: !input.options.per_table || !has_siblings,
+        dropped_at: last_drop(partitions, table),
+        may_lack_events: input.options.skip_gaps || input.options.accepts_divergence,
+        nullable_defaults: source.map(|(_, source)| {
+            source.mirrored_columns(rule).filter(|it| it.has_nullable_default).map(|it| it.name.clone()).collect()
+        }),
+    };
+    let converter = EventConverter::new(log_writer, rule, stream, NestedArrayCheck::new(source));
+    let envelopes = Envelopes::new(input.registry);
+    let mut ingest = Ingest { input, partitions, converter, envelopes, counts: RecordCounts::default() };
+    let cursor = |partition: &PartitionScan, offset: i64| {
+        RecordCursor::new(input.source, partition.extent.clone(), offset, rule.allows_plaintext)
+    };
+    let own = partitions.iter().enumerate().filter(|(_, partition)| partition.origin == EventOrigin::Table(table));
+    let mut readers: Vec<Reader> = own
+        .map(|(at, partition)| Reader {
+            at,
+            cursor: cursor(partition, partition.start.position.next),
+            dedup: partition.start.dedup.clone(),
+            end: 0,
+            head: None,
+        })
+        .collect();
+    if let Some((reload, is_whole)) = cut.reload.as_ref().and_then(|reload| Some((reload, *reload.tables.get(&table)?)))
+    {
+        for reader in &mut readers {
+            let partition = &partitions[reader.at];
+            reader.end = partition
+                .offset_of(partition.runs.range(..reload.splits[reader.at]).take_while(|run| !run.blocks()).count());
+        }
+        let earlier = drops.iter().take_while(|(event, ..)| event.sent_ms < reload.snapshot.sent_ms).count();
+        ingest.merge(&mut readers, drops.drain(..earlier).collect())?;
+        for reader in &mut readers {
+            let partition = &partitions[reader.at];
+            let split = partitions[reader.at].offset_of(reload.splits[reader.at]);
+            if split > reader.end {
+                ingest.skip(&partition.extent.id, reader.end, split, SkipCause::Snapshot);
+                reader.cursor = cursor(partition, split);
+            }
+            if !reload.snapshot.is_ahead {
+                reader.dedup.begin_again(&reload.snapshot);
+            }
+        }
+        let topic = readers.first().map_or("a table", |reader| partitions[reader.at].extent.id.topic.as_str());
+        if !is_whole {
+            tracing::warn!("a snapshot of {} is cut short, or late, so it removes no row", topic);
+        }
+        let has_rows = |reader: &Reader| cut.taken[reader.at] > reload.splits[reader.at];
+        if !readers.iter().any(has_rows) && !ingest.converter.log_writer.logged.is_empty() {
+            tracing::warn!("a snapshot has no row of {}, so its table is emptied", topic);
+        }
+        ingest.converter.load(reload.snapshot, is_whole)?;
+    }
+    readers.iter_mut().for_each(|reader| reader.end = partitions[reader.at].offset_of(cut.taken[reader.at]));
+    ingest.merge(&mut readers, drops)?;
+    let (change, logged) = ingest.converter.log_writer.finish()?;
+    let positions =
+        readers.into_iter().map(|reader| (reader.at, PartitionCheckpoint::new(reader.end, reader.dedup))).collect();
+    let counts = RecordCounts { rows: logged.sequence.abs_diff(first), ..ingest.counts };
+    Ok(Ingested { change, logged, positions, counts })
+}
+
+/// A snapshot's rows come before all that follows it, and the old half of a key change before the new.
+fn rank(event: &EventMetadata) -> (StreamPosition, Option<i64>, bool) {
+    (
+        if matches!(event.op, Op::Snapshot(_)) { StreamPosition::MIN } else { event.position() },
+        event.order,
+        event.op != Op::Delete,
+    )
+}
+
+impl Ingest<'_> {
+    /// Leaves no row unwritten, so that each has been checked.
+    fn merge(&mut self, readers: &mut [Reader], drops: VecDeque<Drop>) -> Result<(), IngestError> {
+        let merged = self.take_in_order(readers, drops).and_then(|()| Ok(self.converter.log_writer.write()?));
+        match (merged, self.converter.log_writer.refused) {
+            (Err(IngestError::Failed(error)), Some(record)) => {
+                Err(IngestError::Blocked(self.partitions[record.partition].extent.id.clone(), record.offset, error))
+            }
+            (merged, _) => merged,
+        }
+    }
+
+    fn take_in_order(&mut self, readers: &mut [Reader], mut drops: VecDeque<Drop>) -> Result<(), IngestError> {
+        let halt = |id: &PartitionId, offset: i64, refusal| match refusal {
+            Refusal::Event(error) => IngestError::Blocked(id.clone(), offset, error),
+            Refusal::Other(error) => IngestError::Failed(error),
+        };
+        readers.iter_mut().try_for_each(|reader| self.advance(reader))?;
+        loop {
+            if self.input.stopping.is_cancelled() {
+                return Err(IngestError::Stopping);
+            }
+            let heads = readers.iter_mut().filter_map(|reader| Some((rank(&reader.head.as_ref()?.0), reader)));
+            let next = heads.min_by_key(|(rank, _)| *rank);
+            // A message has the LSN of its own end, which the next change may share.
+            if let Some((event, id, offset)) =
+                drops.pop_front_if(|(drop, ..)| next.as_ref().is_none_or(|((place, ..), _)| drop.position() <= *place))
+            {
+                self.converter.truncate(&event).map_err(|refusal| halt(id, offset, refusal))?;
+                continue;
+            }
+            let Some((_, reader)) = next else { return Ok(()) };
+            if let Some((event, record)) = reader.head.take() {
+                let taken = self.converter.take(
+                    &event,
+                    reader.at,
+                    &reader.cursor.extent.id.topic,
+                    &record,
+                    &mut self.envelopes,
+                );
+                taken.map_err(|refusal| halt(&reader.cursor.extent.id, record.offset, refusal))?;
+            }
+            self.advance(reader)?;
+        }
+    }
+
+    /// To its next new event.
+    fn advance(&mut self, reader: &mut Reader) -> Result<()> {
+        let vanished = |cursor: &RecordCursor| {
+            Error::new(Kind::Unavailable, format!("{} has changed since it was scanned", cursor.extent.id))
+        };
+        while reader.head.is_none() && reader.cursor.next < reader.end {
+            let from = reader.cursor.next;
+            match reader.cursor.take(reader.end)? {
+                Some(CursorItem::Record(record)) => {
+                    self.counts.bytes += record_size(&record);
+                    reader.head = self.sift(reader, &record)?.map(|event| (event, record));
+                }
+                Some(CursorItem::Missing(cause)) if self.input.options.skip_gaps => {
+                    self.skip(&reader.cursor.extent.id, from, reader.cursor.next, cause)
+                }
+                None if reader.cursor.next >= reader.end => {}
+                _ => return Err(vanished(&reader.cursor)),
+            }
+        }
+        Ok(())
+    }
+
+    fn sift(&mut self, reader: &mut Reader, record: &Record) -> Result<Option<EventMetadata>> {
+        let Some(value) = &record.value else { return Ok(None) };
+        let mut sift = || {
+            let envelope = self.envelopes.of(&reader.cursor.extent.id.topic, record, Part::Value)?;
+            let event = EventMetadata::of_change(&envelope.decode(value)?, record)?;
+            Ok((event.op != Op::Message && reader.dedup.admit(&event)?).then_some(event))
+        };
+        let is_moot =
+            self.converter.log_writer.logged.snapshot.is_some_and(|snapshot| record.timestamp < snapshot.sent_ms);
+        sift().or_else(|error: Error| if error.kind == Kind::Invalid && is_moot { Ok(None) } else { Err(error) })
+    }
+
+    fn skip(&mut self, id: &PartitionId, from: i64, until: i64, cause: SkipCause) {
+        tracing::warn!("the change log leaves out offsets {from} to {} of {id}: {}", until - 1, cause.explain());
+        self.counts.add_skipped(cause, until.abs_diff(from));
+    }
+}

@@ -1,0 +1,132 @@
+//! Finds arrays of several dimensions, which PostgreSQL allows in any array column and Debezium cannot send.
+//!
+//! In place of each inner array, Debezium sends Java's name for the object if the items are text, and otherwise null.
+//! An array of one dimension can have the same items, so the source is asked where it is checked.
+
+use std::collections::HashMap;
+
+use coldlog_common::error::{Context, Result, bail};
+
+use crate::{
+    cdc::{
+        checks::{LONG, Postgres, SourceColumn, SourceTable, identifier},
+        source_schema::TAKE_A_SNAPSHOT,
+    },
+    rows::{Fields, Value},
+};
+
+/// After this many queries for single rows in one commit, one query of the whole table answers for the rest.
+const MAX_ROW_QUERIES: usize = 1000;
+/// Types whose values Debezium writes as PostgreSQL reads them.
+const PLAIN_KEY_TYPES: [&str; 6] = ["int2", "int4", "int8", "text", "varchar", "uuid"];
+
+/// Checks the rows of one table in one commit.
+pub struct NestedArrayCheck<'a> {
+    /// None if the source is not checked, or no longer has the table.
+    source: Option<(&'a Postgres, &'a SourceTable)>,
+    row_queries: usize,
+    /// Whether any row of the source meets a condition.
+    table_answers: HashMap<String, bool>,
+}
+
+/// As in `[Ljava.lang.String;@37c3a16f`.
+fn is_java_array_name(item: &Value) -> bool {
+    let Value::Text(text) = item else { return false };
+    let Some((class, hash)) = text.split_once(";@") else { return false };
+    class.starts_with('[')
+        && class.trim_start_matches('[').starts_with("Ljava.")
+        && u32::from_str_radix(hash, 16).is_ok()
+}
+
+/// The condition that finds this row in the source, with its parameters. None if its key is not that simple.
+fn key_condition(table: &SourceTable, row: &Fields) -> Option<(String, Vec<String>)> {
+    let key = table.keys.iter().find(|key| key.is_primary)?;
+    let mut terms = Vec::new();
+    let mut values = Vec::new();
+    for name in &key.columns {
+        let column = table.columns.iter().find(|column| column.name == *name && !column.is_array)?;
+        let type_name = PLAIN_KEY_TYPES.into_iter().find(|plain| *plain == column.type_name)?;
+        let (_, value) = row.iter().find(|(own, _)| own == name)?;
+        // The key may have had another type when the event was sent.
+        let fits = match type_name {
+            "text" | "varchar" => matches!(value, Value::Text(_)),
+            "uuid" => value.as_uuid().is_some(),
+            _ => value.plain().parse::<i64>().is_ok(),
+        };
+        values.push(fits.then(|| value.plain().into_owned())?);
+        let cast = if type_name.starts_with("int") { "int8" } else { type_name };
+        terms.push(format!("{} = ${}::text::{cast}", identifier(name), values.len()));
+    }
+    Some((terms.join(" AND "), values))
+}
+
+impl<'a> NestedArrayCheck<'a> {
+    pub fn new(source: Option<(&'a Postgres, &'a SourceTable)>) -> Self {
+        Self { source, row_queries: 0, table_answers: HashMap::new() }
+    }
+
+    /// Takes a row before its schema's types are applied.
+    pub fn check(&mut self, row: &Fields) -> Result<()> {
+        for (name, value) in row {
+            let Value::List(items) = value else { continue };
+            let is_nested = match &items[..] {
+                [] => false,
+                _ if items.iter().all(is_java_array_name) => !self.source_has_java_names(name, row)?,
+                _ if items.iter().all(|item| *item == Value::Null) => self.source_has_nested_array(name, row)?,
+                _ => false,
+            };
+            if is_nested {
+                bail!(
+                    Invalid,
+                    "column {name} has an array of arrays, which Debezium cannot send; give its values one dimension \
+                     or change its type to jsonb, and then {TAKE_A_SNAPSHOT}; or leave the column out with \
+                     `drop = [{name:?}]` in [[tables]]"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn source_has_java_names(&mut self, name: &str, row: &Fields) -> Result<bool> {
+        self.source_has(name, row, |column| format!("array_ndims({column}) = 1 AND {column}::text LIKE '%[Ljava.%'"))
+    }
+
+    fn source_has_nested_array(&mut self, name: &str, row: &Fields) -> Result<bool> {
+        self.source_has(name, row, |column| format!("array_ndims({column}) > 1"))
+    }
+
+    /// Whether the source's row, or failing that any row, meets a condition on the column.
+    fn source_has(&mut self, name: &str, row: &Fields, condition: impl Fn(&str) -> String) -> Result<bool> {
+        let Some((postgres, table)) = self.source else { return Ok(false) };
+        // A column that has been renamed since may be any of them.
+        let is_renamed = table.columns.iter().all(|column| column.name != name);
+        let is_candidate = |column: &&SourceColumn| {
+            column.is_array && (column.name == name || is_renamed && row.iter().all(|(own, _)| *own != column.name))
+        };
+        let terms: Vec<String> =
+            table.columns.iter().filter(is_candidate).map(|column| condition(&identifier(&column.name))).collect();
+        if terms.is_empty() {
+            return Ok(false);
+        }
+        let condition = terms.join(" OR ");
+        // None if there is no such row.
+        let ask = |key: &str, values: &[String]| {
+            let sql = format!("SELECT bool_or(({condition}) IS TRUE) FROM {} WHERE {key}", table.sql_name);
+            let parameters: Vec<_> = values.iter().map(|value| value as _).collect();
+            postgres.value::<Option<bool>>(&sql, &parameters, LONG).context(&table.sql_name)
+        };
+        if let Some((key, values)) = key_condition(table, row).filter(|_| self.row_queries < MAX_ROW_QUERIES) {
+            self.row_queries += 1;
+            // A row that is gone may have a new key, with a large value that the key change did not send again.
+            if let Some(answer) = ask(&key, &values)? {
+                return Ok(answer);
+            }
+        }
+        if let Some(answer) = self.table_answers.get(&condition) {
+            return Ok(*answer);
+        }
+        let answer = ask("true", &[])?.unwrap_or(false);
+        self.table_answers.insert(condition, answer);
+        Ok(answer)
+    }
+}

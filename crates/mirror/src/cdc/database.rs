@@ -1,0 +1,97 @@
+//! Mirrors one database: checks the source, and runs each commit cycle with the state that the last one left.
+
+use std::{sync::Arc, time::Duration};
+
+use coldlog_common::error::Kind;
+use coldlog_core::control::State;
+
+use super::{
+    apply::key_index::KeyStore,
+    checks::CheckedSources,
+    cycle::{DatabaseCycle, DatabaseSession},
+    names::Database,
+    scan::{probe, scanner::BlockedOffsets},
+    tables::DatabaseTables,
+};
+use crate::{
+    commit_cycle::{CycleOutcome, RecordInput},
+    iceberg::lakehouse::Lakehouse,
+    library_errors::is_index_damaged,
+    plan::{TablePlan, planner::Planner},
+    source::PartitionSurvey,
+    status::{AtStage, Failure, Stage},
+};
+
+/// The shared parts that a database's commit cycle uses.
+#[derive(Clone, Copy)]
+pub struct DatabaseContext<'a> {
+    pub input: RecordInput<'a>,
+    pub lakehouse: &'a Arc<Lakehouse>,
+    pub planner: &'a Planner,
+    pub checked_sources: &'a CheckedSources,
+    /// The time between commits.
+    pub interval: Duration,
+}
+
+/// What a database's worker keeps between rounds.
+#[derive(Default)]
+pub struct DatabaseMirror {
+    session: Option<DatabaseSession>,
+    blocked: BlockedOffsets,
+}
+
+impl DatabaseMirror {
+    pub fn run(
+        &mut self,
+        context: DatabaseContext,
+        plan: &TablePlan,
+        database: &Database,
+        survey: &PartitionSurvey,
+        changes: &State,
+    ) -> Result<CycleOutcome, Failure> {
+        let DatabaseContext { input, lakehouse, planner, checked_sources, interval } = context;
+        if self.session.is_none() {
+            probe::refuse_foreign_topics(input, lakehouse, database, survey).at(Stage::Decode)?;
+        }
+        let inspection = checked_sources.inspect(database).at(Stage::Read)?;
+        if let Some(inspection) = &inspection {
+            let problems = inspection.record_problems(lakehouse, database);
+            // It may have changed the properties of tables that the session has read.
+            self.session.take_if(|_| !problems.as_ref().is_ok_and(Vec::is_empty));
+            let problems = problems.at(Stage::Commit)?;
+            if !problems.is_empty() {
+                let failures = problems.into_iter().map(|error| Failure { stage: Stage::Read, error }).collect();
+                return Ok(CycleOutcome { progress: None, is_complete: true, failures });
+            }
+        }
+        let mut session = match self.session.take() {
+            Some(session) => session,
+            None => DatabaseSession::new(DatabaseTables::open(lakehouse, &plan.name, database).at(Stage::Commit)?),
+        };
+        let failures = inspection.iter().filter_map(|inspection| inspection.connector_failure());
+        let cycle = DatabaseCycle {
+            input,
+            lakehouse,
+            planner,
+            interval,
+            plan,
+            database,
+            inspection: inspection.as_ref(),
+            session: &mut session,
+            blocked: &mut self.blocked,
+            failures: failures.map(|error| Failure { stage: Stage::Read, error }).collect(),
+        };
+        let outcome = cycle.run(survey, changes);
+        self.session = Some(session).filter(|session| outcome.is_ok() && !session.is_stale);
+        match outcome {
+            Err(_) if input.stopping.is_cancelled() => {
+                Ok(CycleOutcome { progress: None, is_complete: false, failures: Vec::new() })
+            }
+            Err(Failure { stage: Stage::Write, error }) if is_index_damaged(&error) => {
+                KeyStore::discard(&lakehouse.data_dir, &plan.name).at(Stage::Write)?;
+                Err(error.context("the key index will be built again").with_kind(Kind::Unavailable)).at(Stage::Write)
+            }
+            outcome => outcome,
+        }
+    }
+}

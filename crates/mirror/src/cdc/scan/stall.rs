@@ -1,0 +1,79 @@
+//! Says what keeps a database from going on.
+
+use coldlog_common::error::{Error, Kind};
+
+use super::{
+    cut::{Cut, CutPlanner},
+    partition_scan::{EventOrigin, EventRun, RunKind},
+};
+use crate::cdc::{names, names::Database};
+
+impl CutPlanner<'_> {
+    /// Where waiting will not help.
+    pub fn faults(&self, cut: &Cut, database: &Database) -> Vec<Error> {
+        let blocked = self
+            .partitions
+            .iter()
+            .filter_map(|partition| Some(partition.fault()?.1.clone().context(&partition.extent.id)));
+        let errors: Vec<Error> = blocked.collect();
+        if !errors.is_empty() {
+            return errors;
+        }
+        let has_ends = self.partitions_of(EventOrigin::Transactions).next().is_some();
+        if self.follows_transactions
+            && cut.waiting.is_none()
+            && self.next_changes().any(|run| run.event.order.is_none() || !has_ends)
+        {
+            return vec![Error::new(
+                Kind::Refused,
+                format!(
+                    "{}.{} is missing, or says nothing of the next changes; give Debezium \
+                 provide.transaction.metadata = true, or the mirror --per-table",
+                    database.prefix,
+                    names::TRANSACTIONS
+                ),
+            )];
+        }
+        let overdue = self.awaited(cut, database).filter(|(_, since_ms)| self.is_overdue(*since_ms));
+        overdue.into_iter().map(|(kind, _)| Error::new(Kind::Refused, kind)).collect()
+    }
+
+    fn next_changes(&self) -> impl Iterator<Item = &EventRun> {
+        self.partitions
+            .iter()
+            .filter_map(|partition| partition.runs.front())
+            .filter(|run| matches!(run.kind, RunKind::Changes))
+    }
+
+    /// What it waits for, and since when.
+    pub fn awaited(&self, cut: &Cut, database: &Database) -> Option<(String, i64)> {
+        let topic = |origin: &EventOrigin| match origin {
+            EventOrigin::Table(at) => database.tables[*at].topic.to_string(),
+            EventOrigin::Unseen(topic) => topic.to_string(),
+            EventOrigin::Transactions => format!("{}.{}", database.prefix, names::TRANSACTIONS),
+            EventOrigin::Messages => format!("{}.{}", database.prefix, names::MESSAGES),
+        };
+        if let Some((end, origin)) = cut.waiting.as_ref().and_then(|(end, lacking)| Some((end, lacking.first()?))) {
+            let kind = format!(
+                "it waits for records of {} before LSN {}; if they are lost, take a blocking snapshot or give --skip-gaps",
+                topic(origin),
+                end.lsn
+            );
+            return Some((kind, end.sent_ms));
+        }
+        if let Some(snapshot) = self.snapshots().last() {
+            let remedy = match self.is_live {
+                true => "if Debezium has given it up, take another",
+                false => "if it found a table empty, give --brokers or --skip-gaps",
+            };
+            return Some((
+                format!("it waits for the rest of the snapshot at LSN {}; {remedy}", snapshot.loaded.lsn),
+                snapshot.last_sent_ms,
+            ));
+        }
+        let txid = self.next_changes().min_by_key(|run| run.event.position())?.event.txid?;
+        let since_ms =
+            self.next_changes().filter(|run| run.event.txid == Some(txid)).map(|run| run.last_sent_ms).max()?;
+        Some((format!("it waits for the rest of transaction {txid}"), since_ms))
+    }
+}

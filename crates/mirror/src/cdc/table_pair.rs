@@ -1,0 +1,158 @@
+//! One source table's change log and current state.
+
+use std::sync::Arc;
+
+use coldlog_common::error::{Result, bail};
+use iceberg::spec::{Datum, ManifestContentType, Schema};
+
+use super::{
+    apply::key_index::PendingChanges,
+    checkpoint::{LogCheckpoint, StateCheckpoint},
+    lsn::Lsn,
+    names::{CapturedTable, log_of, view_of},
+    source_schema,
+    source_schema::{LSN, OP, SEQUENCE, TIME, TXID},
+    view,
+};
+use crate::{
+    iceberg::{
+        lakehouse::Lakehouse,
+        layout::TableLayout,
+        progress::Progress,
+        table::{StoredFile, Table},
+    },
+    maintenance::SmallFiles,
+    rows::{Fields, Value},
+    settings::TableRule,
+};
+
+pub const STATE_FORMAT: &str = "debezium";
+const LOG_FORMAT: &str = "debezium-changes";
+
+pub struct TablePair {
+    pub log: Table,
+    pub state: Table,
+    pub pending: PendingChanges,
+    /// Of the log and of the state.
+    pub small_files: [SmallFiles; 2],
+    /// The id of the state's schema, and the key, that the catalog's view is known to have.
+    viewed: Option<(i32, Vec<String>)>,
+}
+
+/// A log's own columns, with room for the source's.
+pub fn log_columns<'a>(
+    sequence: i64,
+    op: &'a str,
+    lsn: Option<Lsn>,
+    txid: Option<i64>,
+    time_us: i64,
+    room: usize,
+) -> Fields<'a> {
+    let mut fields = Vec::with_capacity(5 + room);
+    fields.extend([
+        (SEQUENCE.into(), Value::Long(sequence)),
+        (OP.into(), Value::text(op)),
+        (LSN.into(), lsn.map_or(Value::Null, |lsn| Value::Long(lsn.0))),
+        (TXID.into(), txid.map_or(Value::Null, Value::Long)),
+        (TIME.into(), Value::Timestamptz(time_us)),
+    ]);
+    fields
+}
+
+impl TablePair {
+    pub fn open(lakehouse: &Arc<Lakehouse>, CapturedTable { topic, name, rule }: &CapturedTable) -> Result<Self> {
+        let bare = TableRule { properties: rule.properties.clone(), ..TableRule::default() };
+        let named_for = Some(topic.as_str());
+        let columns = log_columns(0, "", Some(Lsn(0)), Some(0), 0, 0);
+        let whole = TableRule { partition_by: Some(Vec::new()), ..bare.clone() };
+        let state = TableLayout {
+            name: name.clone(),
+            rule: &whole,
+            format: STATE_FORMAT,
+            named_for,
+            columns: columns[..1].into(),
+        };
+        let by_day = TableRule { event_time: Some(TIME.into()), ..bare };
+        let log = TableLayout { name: log_of(name), rule: &by_day, format: LOG_FORMAT, named_for, columns };
+        let state = state.open(lakehouse)?;
+        let log = log.open(lakehouse)?;
+        let pair =
+            Self { log, state, pending: PendingChanges::default(), small_files: Default::default(), viewed: None };
+        pair.check().map(|()| pair)
+    }
+
+    pub fn check(&self) -> Result<()> {
+        let applied = self.applied()?;
+        let log = &self.log;
+        let state = &self.state;
+        let id =
+            |table: &Table| source_schema::required(table.metadata().current_schema(), SEQUENCE).map(|field| field.id);
+        let is_replaced = !applied.log.is_empty() && applied.log != log.metadata().uuid().to_string();
+        if is_replaced || applied.sequence > self.logged()?.sequence || id(log)? != id(state)? {
+            bail!(Refused, "{} was rolled back or replaced, so {} is ahead of it; drop that too", log.name, state.name);
+        }
+        Ok(())
+    }
+
+    pub fn logged(&self) -> Result<LogCheckpoint> {
+        Ok(Progress::extension_of(&self.log)?.unwrap_or_default())
+    }
+
+    pub fn applied(&self) -> Result<StateCheckpoint> {
+        Ok(Progress::extension_of(&self.state)?.unwrap_or_default())
+    }
+
+    /// The index may name files of the log that have been merged since, and those last only until that expires.
+    pub fn forget_expired(&mut self) -> Result<()> {
+        let applied = self.applied()?;
+        if self.log.ancestry().all(|kept| kept.sequence_number() > applied.commit) {
+            self.pending = PendingChanges::default();
+        }
+        Ok(())
+    }
+
+    /// None if the state has the source's columns already.
+    pub fn new_state_schema(&self) -> Result<Option<Schema>> {
+        let schema = self.logged()?.source_schema.state_schema(self.log.metadata().current_schema())?;
+        Ok(Some(schema).filter(|schema| schema.as_struct() != self.state.metadata().current_schema().as_struct()))
+    }
+
+    /// A failure is logged and goes no further, since the tables do not need the view.
+    pub fn register_view(&mut self) -> Result<()> {
+        let applied = self.applied()?;
+        let metadata = self.state.metadata();
+        let wanted = Some((metadata.current_schema_id(), applied.key.clone()));
+        if self.viewed != wanted && !applied.log.is_empty() {
+            let name = view_of(&self.state.name);
+            match view::of(&self.state, &applied.key)
+                .and_then(|view| self.state.lakehouse.catalog.put_view(&name, &view))
+            {
+                Err(error) => {
+                    tracing::warn!("cannot register the view {name}: {error}");
+                    self.viewed = wanted.filter(|_| !error.is_transient());
+                }
+                Ok(()) => self.viewed = wanted,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Those that may have a change after `sequence`, which is not before what is applied.
+pub fn log_files(log: &Table, applied: &StateCheckpoint, sequence: i64) -> Result<Vec<StoredFile>> {
+    let id = source_schema::required(log.metadata().current_schema(), SEQUENCE)?.id;
+    let mut files = Vec::new();
+    for listed in log.current_manifests()? {
+        if listed.content == ManifestContentType::Data && listed.sequence_number > applied.commit {
+            let entries = log.manifest(&listed)?.entries;
+            let alive = entries.iter().filter(|entry| entry.is_alive()).map(|entry| entry.data_file());
+            files.extend(
+                alive
+                    .filter(|file| file.upper_bounds().get(&id).is_none_or(|last| *last > Datum::long(sequence)))
+                    .map(StoredFile::of),
+            );
+        }
+    }
+    files.sort_by(|a, b| a.path.cmp(&b.path));
+    Ok(files)
+}

@@ -1,0 +1,32 @@
+//! The input and the outcome of a commit cycle, which reads records and commits them to tables.
+
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    decode::Registry,
+    iceberg::progress::Progress,
+    settings::MirrorOptions,
+    source::{RecordSource, throttle::Throttle},
+    status::Failure,
+};
+
+/// Everything that is needed to read and decode records.
+#[derive(Clone, Copy)]
+pub struct RecordInput<'a> {
+    pub source: &'a RecordSource,
+    pub registry: Option<&'a Registry>,
+    pub throttle: &'a Throttle,
+    /// The flags, which say among other things how to treat gaps, bad schemas and diverged logs.
+    pub options: &'a MirrorOptions,
+    /// The token that is cancelled when reading should stop.
+    pub stopping: &'a CancellationToken,
+}
+
+/// The result of one commit cycle.
+pub struct CycleOutcome {
+    /// None if another mirror committed first.
+    pub progress: Option<Progress>,
+    /// Whether each partition that could go on has reached its end.
+    pub is_complete: bool,
+    pub failures: Vec<Failure>,
+}

@@ -1,0 +1,158 @@
+//! The errors table: bad records with their bytes, and the offsets that were skipped or replaced.
+//!
+//! Two tables cannot be committed at once on every catalog. So the rows are first written, then named in the main
+//! table's commit, and only then appended, by whoever comes next if this process dies. Each is there exactly once.
+
+mod rollback;
+
+use std::{ops::Range, sync::Arc};
+
+use coldlog_common::{
+    error::{Kind, Result},
+    runtime,
+};
+use coldlog_format::kafka::{PartitionId, records::Record};
+
+pub use self::rollback::oldest_needed;
+use crate::{
+    iceberg::{
+        appender::Appender,
+        catalog::{TableName, files::UncommittedFiles},
+        lakehouse::Lakehouse,
+        layout::{FORMAT, TableLayout},
+        progress::{MainTableCommit, Progress},
+        table::{SnapshotChange, Table, WrittenFiles},
+    },
+    rows::{Fields, RESCUED, Value, transform, transform::Row},
+    settings::TableRule,
+};
+
+const ERRORS_FORMAT: &str = "errors";
+pub const STAGE: &str = "error_stage";
+pub const CAUSE: &str = "error_cause";
+/// The cause of a row that stands for a whole batch begins with this, and goes on with the batch's last offset.
+pub const BATCH_CAUSE: &str = "its batch, up to offset ";
+
+pub struct DeadLetterWriter {
+    lakehouse: Arc<Lakehouse>,
+    main: TableName,
+    appender: Option<Appender>,
+    /// A record that cannot be decoded may hold a dropped field anywhere.
+    keeps_bytes: bool,
+}
+
+fn columns<'a>(value: Option<&'a [u8]>, stage: &'a str, cause: &'a str, until: Option<i64>) -> Fields<'a> {
+    vec![
+        (transform::VALUE.into(), Value::bytes(value)),
+        (STAGE.into(), Value::text(stage)),
+        (CAUSE.into(), Value::text(cause)),
+        ("error_time".into(), Value::Timestamptz(runtime::now_ms().saturating_mul(1000))),
+        ("skipped_until".into(), until.map_or(Value::Null, Value::Long)),
+    ]
+}
+
+pub fn last_offset_of_batch(cause: &str) -> Option<i64> {
+    cause.strip_prefix(BATCH_CAUSE)?.split(':').next()?.parse().ok()
+}
+
+pub fn open(lakehouse: &Arc<Lakehouse>, main: &TableName) -> Result<Table> {
+    let rule = TableRule { partition_by: Some(Vec::new()), ..TableRule::default() };
+    let columns =
+        [transform::kafka_sample(), columns(Some(&[]), "", "", Some(0)), vec![(RESCUED.into(), Value::text(""))]]
+            .concat();
+    TableLayout { name: main.errors(), rule: &rule, format: ERRORS_FORMAT, named_for: None, columns }.open(lakehouse)
+}
+
+/// The table whose errors table this is, if it is one.
+pub fn main_table(errors: &Table) -> Result<Option<Table>> {
+    match errors.name.table.strip_suffix("_errors").filter(|_| errors.property(FORMAT) == Some(ERRORS_FORMAT)) {
+        Some(main) => Table::load(&errors.lakehouse, &TableName { table: main.into(), ..errors.name.clone() }),
+        None => Ok(None),
+    }
+}
+
+impl DeadLetterWriter {
+    pub fn new(main: &Table, rule: &TableRule) -> Self {
+        Self {
+            lakehouse: main.lakehouse.clone(),
+            main: main.name.clone(),
+            appender: None,
+            keeps_bytes: rule.drops.is_empty(),
+        }
+    }
+
+    pub fn add(&mut self, id: &PartitionId, record: &Record, stage: &str, cause: &str) -> Result<()> {
+        let position = Record { key: None, value: None, headers: Default::default(), ..*record };
+        let record = if self.keeps_bytes { record } else { &position };
+        self.push(id, record, columns(record.value.as_deref(), stage, cause, None))
+    }
+
+    pub fn add_range(&mut self, id: &PartitionId, offsets: Range<i64>, stage: &str, cause: &str) -> Result<()> {
+        let record =
+            Record { offset: offsets.start, timestamp: -1, key: None, value: None, headers: Default::default() };
+        self.push(id, &record, columns(None, stage, cause, Some(offsets.end)))
+    }
+
+    fn push(&mut self, id: &PartitionId, record: &Record, columns: Fields) -> Result<()> {
+        let appender = match &mut self.appender {
+            Some(appender) => appender,
+            empty => empty.insert(Appender::new(open(&self.lakehouse, &self.main)?)?),
+        };
+        let fields = Value::Struct([transform::kafka_fields(id, record, 0), columns].concat());
+        appender.push_rescuing(&Row { fields, rescued: transform::rescued_timestamp(record).into_iter().collect() })?;
+        appender.write_if_due()
+    }
+
+    /// The errors table and the files for it, if there are any rows.
+    pub fn finish(self) -> Result<Option<(Table, Vec<WrittenFiles>)>> {
+        self.appender.map(Appender::finish).transpose()
+    }
+
+    /// The manifest for the main table's commit to name.
+    pub fn stage(self) -> Result<Option<(String, UncommittedFiles)>> {
+        let Some((table, mut written)) = self.finish()? else { return Ok(None) };
+        let mut uncommitted = UncommittedFiles::new(table.files());
+        let listed = written.pop().map(|written| written.list(&table, None, &mut uncommitted)).transpose()?;
+        Ok(listed.map(|listed| (listed.manifest_path, uncommitted)))
+    }
+}
+
+/// Appends what the main table's commits have named. Gives the last number that needs naming no more.
+pub fn append_staged(main: &Table, progress: &Progress) -> Result<i64> {
+    rollback::follow(main)?;
+    let Some((&last, _)) = progress.staged_dead_letters.last_key_value() else { return Ok(0) };
+    let mut errors = open(&main.lakehouse, &main.name)?;
+    let uuid = main.metadata().uuid().to_string();
+    let lacks = |progress: &Progress, number: i64| progress.taken_from(&uuid) < number;
+    for (&number, path) in &progress.staged_dead_letters {
+        if !lacks(&Progress::of(&errors)?, number) {
+            continue;
+        }
+        let staged = match errors
+            .files()
+            .key(path)
+            .map_err(|error| error.with_kind(Kind::NotFound))
+            .and_then(|_| errors.manifest_at(path))
+        {
+            Err(error) if error.kind == Kind::NotFound => {
+                errors.reload()?;
+                if lacks(&Progress::of(&errors)?, number) {
+                    tracing::warn!(%error, "{} lacks some rows, since it was replaced or its files were deleted", errors.name);
+                }
+                continue;
+            }
+            staged => staged?,
+        };
+        let mut change = SnapshotChange::new(&errors);
+        let files = staged.entries.into_iter().map(|entry| entry.data_file).collect();
+        // The files are the main commit's now, so no outcome here may delete them.
+        change.add(&errors, WrittenFiles::borrowed(&errors, staged.schema, staged.spec, files))?;
+        errors.publish(change, None, |_, progress| {
+            lacks(progress, number)
+                .then(|| progress.taken = Some(MainTableCommit { table_uuid: uuid.clone(), sequence_number: number }))
+                .is_some()
+        })?;
+        errors.files().discard([path.clone()]);
+    }
+    Ok(last)
+}

@@ -1,0 +1,116 @@
+//! Rolls an errors table back with its table. Otherwise bad records would be in it twice, and retried ones in neither.
+
+use std::collections::HashSet;
+
+use coldlog_common::error::{Result, bail};
+use iceberg::{
+    TableUpdate,
+    spec::{MAIN_BRANCH, Snapshot},
+};
+
+use crate::iceberg::{
+    catalog::CommitProposal,
+    progress::{Progress, progress_in},
+    table::{SnapshotChange, Table},
+};
+
+/// The sequence numbers of the commits in a table's history.
+struct History {
+    uuid: String,
+    kept: HashSet<i64>,
+    oldest: i64,
+    last_assigned: i64,
+}
+
+impl History {
+    fn of(main: &Table) -> Self {
+        let kept: HashSet<i64> = main.ancestry().map(Snapshot::sequence_number).collect();
+        Self {
+            uuid: main.metadata().uuid().to_string(),
+            oldest: kept.iter().copied().min().unwrap_or(1),
+            last_assigned: main.metadata().last_sequence_number(),
+            kept,
+        }
+    }
+
+    /// False if the table is known never to have been rolled back, which spares a look at its errors table.
+    fn may_have_moved(&self, main: &Table) -> bool {
+        let mut seen = HashSet::new();
+        self.last_assigned - self.oldest >= self.kept.len() as i64
+            || main.metadata().history().iter().any(|entry| !seen.insert(entry.snapshot_id))
+    }
+
+    /// A commit that is newer than what is known of the table does not count as undone.
+    fn has_undone(&self, commit: i64) -> bool {
+        (self.oldest..=self.last_assigned).contains(&commit) && !self.kept.contains(&commit)
+    }
+
+    /// The last of the table's commits that this snapshot of its errors table had taken.
+    fn taken_by(&self, errors: &Table, snapshot: &Snapshot) -> Option<i64> {
+        let json = errors.ancestry_of(Some(snapshot.snapshot_id())).find_map(progress_in)?;
+        Some(serde_json::from_str::<Progress>(json).ok()?.taken_from(&self.uuid))
+    }
+}
+
+/// The sequence number from which a table needs its snapshots. An errors table has to follow any rollback of its table.
+pub fn oldest_needed(table: &Table) -> Result<i64> {
+    let Some(main) = super::main_table(table)? else { return Ok(i64::MAX) };
+    let history = History::of(&main);
+    let is_early = |snapshot: &&Snapshot| history.taken_by(table, snapshot).is_some_and(|it| it <= history.oldest);
+    Ok(table.ancestry().find(is_early).map_or(0, Snapshot::sequence_number))
+}
+
+pub fn follow(main: &Table) -> Result<()> {
+    let history = History::of(main);
+    if !history.may_have_moved(main) {
+        return Ok(());
+    }
+    let Some(mut errors) = Table::load(&main.lakehouse, &main.name.errors())? else { return Ok(()) };
+    let is_ahead = |progress: &Progress| history.has_undone(progress.taken_from(&history.uuid));
+    errors.commit(|errors| {
+        if Progress::of(errors)?.taken_from(&history.uuid) > history.last_assigned {
+            return Ok(None);
+        }
+        // A snapshot on another line counts only if it has more, as when the table's rollback is undone.
+        let ancestors: HashSet<i64> = errors.ancestry().map(Snapshot::snapshot_id).collect();
+        let candidates = errors.metadata().snapshots().filter_map(|snapshot| {
+            let taken = history.taken_by(errors, snapshot)?;
+            let is_ancestor = ancestors.contains(&snapshot.snapshot_id());
+            let rank = (taken, is_ancestor, snapshot.sequence_number(), snapshot.snapshot_id());
+            (history.kept.contains(&taken) || is_ancestor && taken < history.oldest).then_some(rank)
+        });
+        let current = errors.metadata().current_snapshot_id();
+        let is_own = errors.metadata().current_snapshot().is_some_and(|it| history.taken_by(errors, it).is_some());
+        Ok(candidates.max().filter(|(.., id)| is_own && Some(*id) != current).map(|(.., snapshot_id)| {
+            let reference = errors.main_branch_at(snapshot_id);
+            CommitProposal::new(
+                errors.fence(),
+                vec![TableUpdate::SetSnapshotRef { ref_name: MAIN_BRANCH.into(), reference }],
+            )
+        }))
+    })?;
+    if !is_ahead(&Progress::of(&errors)?) {
+        return Ok(());
+    }
+    if errors.metadata().snapshots().all(|snapshot| snapshot.sequence_number() > 1) {
+        bail!(
+            Refused,
+            "it was rolled back, and {0} no longer has its snapshot from that time; rename {0} to keep its rows, and run \
+             `coldlog rebuild` to fill a new one with the bad records that the archive still has",
+            errors.name
+        );
+    }
+    // The errors table had no rows then.
+    let mut change = SnapshotChange::new(&errors);
+    change.is_overwrite = true;
+    change.replace(&errors, &errors.current_manifests()?.iter().collect::<Vec<_>>(), &|_| true)?;
+    let parent = errors.metadata().current_snapshot_id();
+    let is_emptied = errors.publish(change, None, |errors, progress| {
+        progress.taken = None;
+        errors.metadata().current_snapshot_id() == parent
+    })?;
+    if !is_emptied && is_ahead(&Progress::of(&errors)?) {
+        bail!(Conflict, "another writer changed {} while it was being rolled back", errors.name);
+    }
+    Ok(())
+}

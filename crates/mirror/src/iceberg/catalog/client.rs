@@ -1,0 +1,225 @@
+//! The connection to a REST catalog: its configuration, its URLs, and authenticated requests.
+
+use std::{
+    sync::OnceLock,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use coldlog_common::error::{Context, Result};
+use serde::Deserialize;
+use serde_json::Value;
+use url::Url;
+use uuid::Uuid;
+
+use super::{
+    TableName,
+    login::Tokens,
+    remedy::checked,
+    sigv4::{Signer, Signing},
+    storage::{Properties, StorageAccess},
+};
+use crate::{
+    http::{Headers, Http, Reply, escape},
+    settings::Settings,
+};
+
+const COMMIT_SEVERAL: &str = "POST /v1/{prefix}/transactions/commit";
+const CREATE_VIEW: &str = "POST /v1/{prefix}/namespaces/{namespace}/views";
+/// A catalog writes each table's metadata in turn, so a commit gets another `request_timeout` for this many tables.
+const TABLES_PER_TIMEOUT: u32 = 10;
+
+pub struct Client {
+    url: String,
+    warehouse: Option<String>,
+    asks_for_credentials: bool,
+    http: Http,
+    tokens: Tokens,
+    signer: Option<Signer>,
+    server: OnceLock<Server>,
+}
+
+/// What `/v1/config` says.
+pub struct Server {
+    properties: Properties,
+    /// With the prefix.
+    pub url: String,
+    /// Escaped.
+    separator: String,
+    key_lifetime: Option<Duration>,
+    pub commits_several: bool,
+    pub has_views: bool,
+    pub is_nessie: bool,
+}
+
+/// Identifies a change to a catalog that can tell a repeat.
+#[derive(Clone, Copy)]
+pub struct IdempotencyKey {
+    id: Uuid,
+    made: Instant,
+}
+
+/// The parts of a loaded table that do not need its metadata to be parsed.
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case")]
+struct Access {
+    metadata_location: Option<String>,
+    config: Option<Properties>,
+    storage_credentials: Option<Vec<Vended>>,
+}
+
+#[derive(Deserialize)]
+struct Vended {
+    prefix: String,
+    config: Properties,
+}
+
+impl IdempotencyKey {
+    pub fn generate() -> Self {
+        Self { id: Uuid::now_v7(), made: Instant::now() }
+    }
+}
+
+impl Client {
+    pub fn new(url: &Url, warehouse: Option<&str>, settings: &Settings) -> Result<Self> {
+        let catalog = &settings.catalog;
+        let has_own_credentials = settings.warehouse.as_ref().is_some_and(|store| store.credentials.is_some());
+        let mut http = Http::new(catalog.ca.as_deref())?;
+        http.timeout = catalog.request_timeout.unwrap_or(http.timeout);
+        http.extra_headers = catalog.headers.clone();
+        Ok(Self {
+            url: url.as_str().trim_end_matches('/').into(),
+            warehouse: warehouse.map(Into::into),
+            asks_for_credentials: catalog.vended_credentials.unwrap_or(!has_own_credentials),
+            tokens: Tokens::new(url, catalog, &http),
+            signer: Signing::of(url, catalog)?.map(Signer::new),
+            http,
+            server: OnceLock::new(),
+        })
+    }
+
+    pub fn server(&self) -> Result<&Server> {
+        if let Some(server) = self.server.get() {
+            return Ok(server);
+        }
+        let query = self.warehouse.as_ref().map(|name| format!("?warehouse={}", escape(name))).unwrap_or_default();
+        let url = format!("{}/v1/config{query}", self.url);
+        let config: Value = checked(self.get(&url)?).and_then(Reply::json).context(&url)?;
+        let given = ["defaults", "overrides"].into_iter().filter_map(|part| config[part].as_object()).flatten();
+        let properties: Properties =
+            given.filter_map(|(name, value)| Some((name.clone(), value.as_str()?.to_owned()))).collect();
+        let is_set = |name: &str| properties.get(name).is_some_and(|value| value == "true");
+        let prefix = properties.get("prefix").filter(|prefix| !prefix.is_empty());
+        // A prefix may come escaped or not.
+        let is_legal = |c: char| c.is_ascii_graphic() && !"\"<>^`{|}?#".contains(c);
+        let prefix: Option<String> = prefix.map(|prefix| {
+            prefix.chars().map(|c| if is_legal(c) { c.to_string() } else { escape(&c.to_string()) }).collect()
+        });
+        let lifetime = config["idempotency-key-lifetime"].as_str().and_then(|text| text.parse::<jiff::Span>().ok());
+        let lifetime = lifetime.and_then(|span| span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok());
+        let endpoints = config["endpoints"].as_array().filter(|endpoints| !endpoints.is_empty());
+        let lists = |endpoint: &str| endpoints.map(|endpoints| endpoints.iter().any(|listed| listed == endpoint));
+        let server = Server {
+            // With no list the API's defaults hold, except that Glue and S3 Tables send none and lack this call.
+            commits_several: lists(COMMIT_SEVERAL).unwrap_or(self.aws().is_none()),
+            has_views: lists(CREATE_VIEW).unwrap_or(is_set("view-endpoints-supported")),
+            is_nessie: is_set("nessie.is-nessie-catalog"),
+            url: format!("{}/v1{}", self.url, prefix.map(|prefix| format!("/{prefix}")).unwrap_or_default()),
+            separator: properties.get("namespace-separator").map_or("%1F".into(), Clone::clone),
+            key_lifetime: lifetime.map(|lifetime| lifetime.unsigned_abs()),
+            properties,
+        };
+        Ok(self.server.get_or_init(|| server))
+    }
+
+    fn aws(&self) -> Option<&Signing> {
+        self.signer.as_ref().map(|signer| &signer.signing).filter(|signing| signing.is_aws_catalog())
+    }
+
+    pub fn namespace_url(&self, namespace: &[String]) -> Result<String> {
+        let server = self.server()?;
+        let parts: Vec<String> = namespace.iter().map(|part| escape(part)).collect();
+        Ok(format!("{}/namespaces/{}", server.url, parts.join(&server.separator)))
+    }
+
+    pub fn table_url(&self, name: &TableName) -> Result<String> {
+        Ok(format!("{}/tables/{}", self.namespace_url(&name.namespace)?, escape(&name.table)))
+    }
+
+    fn load_without_history(&self, name: &TableName, headers: Headers) -> Result<Reply> {
+        let url = format!("{}?snapshots=refs", self.table_url(name)?);
+        self.authenticated(&url, headers, None, |headers| self.http.ask(&url, headers, None))
+    }
+
+    pub fn metadata_file(&self, name: &TableName) -> Result<Option<String>> {
+        match self.load_without_history(name, Headers::new())? {
+            reply if reply.status == 404 => Ok(None),
+            reply => Ok(checked(reply)?.json::<Access>()?.metadata_location),
+        }
+    }
+
+    /// Loading the table renews its credentials on every catalog that vends them.
+    pub fn storage_access(&self, name: &TableName, location: &str) -> Result<StorageAccess> {
+        let wish = self.asks_for_credentials.then(|| ("x-iceberg-access-delegation", "vended-credentials".into()));
+        let access: Access = checked(self.load_without_history(name, wish.into_iter().collect())?)?.json()?;
+        let folder = format!("{location}/");
+        let vended =
+            access.storage_credentials.into_iter().flatten().filter(|vended| folder.starts_with(&vended.prefix));
+        let nearest = vended.max_by_key(|vended| vended.prefix.len()).map(|vended| vended.config);
+        let mut properties = self.server()?.properties.clone();
+        properties.extend([access.config, nearest].into_iter().flatten().flatten());
+        Ok(StorageAccess {
+            properties,
+            metadata_file: access.metadata_location,
+            wants_credentials: self.asks_for_credentials,
+            aws: self.aws().cloned(),
+        })
+    }
+
+    pub fn get(&self, url: &str) -> Result<Reply> {
+        self.authenticated(url, Headers::new(), None, |headers| self.http.ask(url, headers, None))
+    }
+
+    /// One try.
+    pub fn post(&self, url: &str, body: &Value) -> Result<Reply> {
+        self.commit(url, body, IdempotencyKey::generate(), 1)
+    }
+
+    /// One try, with time for this many tables.
+    pub fn commit(&self, url: &str, body: &Value, key: IdempotencyKey, tables: usize) -> Result<Reply> {
+        let mut headers = vec![("content-type", "application/json".into())];
+        if let Some(lifetime) = self.server()?.key_lifetime {
+            let id = if key.made.elapsed() < lifetime { key.id } else { Uuid::now_v7() };
+            headers.push(("idempotency-key", id.to_string()));
+        }
+        let further_tables = u32::try_from(tables.saturating_sub(1)).unwrap_or(u32::MAX);
+        let further_time = (self.http.timeout / TABLES_PER_TIMEOUT).saturating_mul(further_tables);
+        let timeout = self.http.timeout.saturating_add(further_time);
+        let body = Bytes::from(body.to_string());
+        self.authenticated(url, headers, Some(&body), |headers| self.http.post(url, headers, body.clone(), timeout))
+    }
+
+    /// A request whose token was refused has done nothing, so it goes again with a new one.
+    fn authenticated(
+        &self,
+        url: &str,
+        headers: Headers,
+        body: Option<&[u8]>,
+        send: impl Fn(&Headers) -> Result<Reply>,
+    ) -> Result<Reply> {
+        let attempt = || {
+            let proof = match &self.signer {
+                Some(signer) => signer.sign(url, &headers, body)?,
+                None => self.tokens.headers()?,
+            };
+            send(&[headers.clone(), proof].concat()).context(&self.url)
+        };
+        let reply = attempt()?;
+        match (reply.status, &self.signer) {
+            (401 | 419, None) if self.tokens.note_refusal() => return attempt(),
+            (401 | 403, Some(signer)) => signer.note_refusal(),
+            _ => {}
+        }
+        Ok(reply)
+    }
+}

@@ -1,0 +1,42 @@
+//! Something that expires, and is renewed well before it does.
+
+use std::time::{Duration, Instant};
+
+use coldlog_common::error::Result;
+use parking_lot::Mutex;
+
+pub struct CredentialCache<T>(Mutex<Option<Held<T>>>);
+
+struct Held<T> {
+    value: T,
+    since: Instant,
+    lifetime: Duration,
+}
+
+impl<T> Default for CredentialCache<T> {
+    fn default() -> Self {
+        Self(Mutex::new(None))
+    }
+}
+
+impl<T: Clone> CredentialCache<T> {
+    /// Renews it halfway through its life. If that fails, the old one serves while it lasts.
+    pub fn get(&self, obtain: impl FnOnce() -> Result<(T, Duration)>) -> Result<T> {
+        let (mut held, since) = (self.0.lock(), Instant::now());
+        if let Some(held) = held.as_ref().filter(|held| held.since.elapsed() < held.lifetime / 2) {
+            return Ok(held.value.clone());
+        }
+        match (obtain(), held.as_ref().filter(|held| held.since.elapsed() < held.lifetime)) {
+            (Ok((value, lifetime)), _) => Ok(held.insert(Held { value, since, lifetime }).value.clone()),
+            (Err(error), Some(held)) => {
+                tracing::warn!(%error, "cannot renew credentials, which have not expired yet");
+                Ok(held.value.clone())
+            }
+            (Err(error), None) => Err(error),
+        }
+    }
+
+    pub fn end(&self) {
+        *self.0.lock() = None;
+    }
+}

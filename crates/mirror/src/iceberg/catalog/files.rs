@@ -1,0 +1,249 @@
+//! A table's files, reached with the operator's credentials or with those that the catalog vends.
+
+use std::{path::Path, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use coldlog_common::{
+    error::{Context, Kind, Result, bail},
+    runtime::within,
+};
+use coldlog_store::{Location, Store, StoreSettings};
+use futures::{StreamExt, TryStreamExt, stream};
+use moka::{policy::EvictionPolicy, sync::Cache};
+
+use super::{
+    credential_cache::CredentialCache,
+    name::TableName,
+    storage::{Origin, StorageAccess},
+};
+use crate::{blocking_pool::block_on, settings::Config};
+
+const MAX_OPEN_TABLES: u64 = 4096;
+const PARALLEL_DELETES: usize = 16;
+const DISCARD_WITHIN: Duration = Duration::from_secs(20);
+
+/// Asks the catalog how to reach a table's store.
+pub type CredentialVendor = Box<dyn Fn() -> Result<StorageAccess> + Send + Sync>;
+/// A location, with the table that credentials for it are asked for.
+type Owner = (String, Option<TableName>);
+
+pub struct Warehouse {
+    own: Option<StoreSettings>,
+    archive: StoreSettings,
+    open: Cache<Owner, Arc<TableFiles>>,
+}
+
+pub struct TableFiles {
+    location: String,
+    settings: StoreSettings,
+    origin: Origin,
+    vendor: Option<CredentialVendor>,
+    store: CredentialCache<Arc<dyn Store>>,
+}
+
+/// Files that no commit names yet. They are deleted with it, unless they are kept.
+pub struct UncommittedFiles {
+    files: Arc<TableFiles>,
+    paths: Vec<String>,
+}
+
+impl Warehouse {
+    pub fn new(config: &Config) -> Self {
+        Self {
+            own: config.mirror.warehouse.clone(),
+            archive: config.default_store.clone(),
+            open: Cache::builder().max_capacity(MAX_OPEN_TABLES).eviction_policy(EvictionPolicy::lru()).build(),
+        }
+    }
+
+    /// The URL that a catalog with no say of its own puts new tables under.
+    pub fn root(&self, named: Option<&str>, otherwise: &Path) -> Result<String> {
+        let location = match (named, &self.own) {
+            (Some(url), _) => Location::parse(url)?,
+            (None, Some(own)) => own.location.clone(),
+            (None, None) => Location::Directory(otherwise.into()),
+        };
+        self.url_of(location)
+    }
+
+    /// The `url` of `[warehouse]`, as tables' metadata spells it.
+    pub fn own_root(&self) -> Result<Option<String>> {
+        self.own.as_ref().map(|own| self.url_of(own.location.clone())).transpose()
+    }
+
+    fn url_of(&self, location: Location) -> Result<String> {
+        let url = match location {
+            Location::Directory(path) => match std::path::absolute(path)?.to_str() {
+                Some(path) if !path.contains(['?', '#']) => format!("file://{path}"),
+                _ => bail!(Config, "its path should be UTF-8 with no ? or #, since readers take it for a URL"),
+            },
+            location => block_on(coldlog_store::open(&self.settings(location).0))?.to_string(),
+        };
+        Ok(url.trim_end_matches('/').into())
+    }
+
+    pub fn files(&self, location: &str, vendor: Option<(&TableName, CredentialVendor)>) -> Result<Arc<TableFiles>> {
+        let location = location.trim_end_matches('/');
+        let (table, vendor) = vendor.unzip();
+        let open = || {
+            // Iceberg's locations look like URLs, but nothing in them is escaped.
+            let place = match location.starts_with("file:") {
+                true => Location::Directory(Path::new("/").join(bare(location))),
+                false => Location::parse(location).context(location)?,
+            };
+            let (settings, origin) = self.settings(place);
+            Ok(Arc::new(TableFiles {
+                location: location.into(),
+                settings,
+                origin,
+                vendor,
+                store: CredentialCache::default(),
+            }))
+        };
+        self.open.try_get_with((location.into(), table.cloned()), open).map_err(Arc::unwrap_or_clone)
+    }
+
+    /// From `[warehouse]`, or else the way to the archive's store, if that is of the same kind.
+    fn settings(&self, mut location: Location) -> (StoreSettings, Origin) {
+        let is_alike =
+            |known: &&StoreSettings| std::mem::discriminant(&known.location) == std::mem::discriminant(&location);
+        let own = self.own.as_ref().filter(is_alike);
+        let origin = if own.is_some() { Origin::Warehouse } else { Origin::DefaultStore };
+        let Some(known) = own.or(Some(&self.archive).filter(is_alike)) else {
+            return (StoreSettings::at(location), origin);
+        };
+        if let (Location::Hdfs(hdfs), Location::Hdfs(known)) = (&mut location, &known.location) {
+            hdfs.reach_like(known);
+        }
+        let mut settings = StoreSettings { location, ..known.clone() };
+        // A class that suits an archive is too slow and too dear for files that are soon rewritten.
+        settings.s3.storage_class.take_if(|_| own.is_none());
+        (settings, origin)
+    }
+}
+
+/// Without what differs between spellings of one path, as in `file:/a`, `file:///a`, `s3://b` and `s3a://b`.
+fn bare(path: &str) -> &str {
+    path.split_once(":/").map_or(path, |(_, rest)| rest).trim_start_matches('/')
+}
+
+impl TableFiles {
+    pub fn path(&self, key: &str) -> String {
+        format!("{}/{key}", self.location)
+    }
+
+    pub fn key<'a>(&self, path: &'a str) -> Result<&'a str> {
+        let key = bare(path).strip_prefix(bare(&self.location)).and_then(|rest| rest.strip_prefix('/'));
+        match key.filter(|key| !key.split('/').any(|part| matches!(part, "" | "." | ".."))) {
+            Some(key) => Ok(key),
+            None => bail!(Refused, "{path} is outside the table's location, {}", self.location),
+        }
+    }
+
+    /// S3 Tables lets no client list or delete a table's files, and removes the unused ones itself.
+    pub fn is_in_table_bucket(&self) -> bool {
+        matches!(&self.settings.location, Location::S3 { bucket, .. } if bucket.ends_with("--table-s3"))
+    }
+
+    /// With credentials that have half of their life left.
+    pub fn store(&self) -> Result<Arc<dyn Store>> {
+        self.store.get(|| {
+            let Some(vendor) = &self.vendor else {
+                return Ok((block_on(coldlog_store::open(&self.settings))?, Duration::MAX));
+            };
+            let (resolved, access) = vendor()
+                .and_then(|access| Ok((access.resolve(&self.settings, self.origin)?, access)))
+                .context("cannot get storage credentials from the catalog")
+                .map_err(|error| error.with_kind(Kind::Denied))?;
+            let store = block_on(coldlog_store::open(&resolved.settings))?;
+            if resolved.is_guess {
+                self.check_server(&*store, access.metadata_file.as_deref())?;
+            }
+            Ok((store, resolved.lifetime))
+        })
+    }
+
+    /// A bucket of the same name on the archive's server would take files that no reader of the table can find.
+    fn check_server(&self, store: &dyn Store, metadata_file: Option<&str>) -> Result<()> {
+        let is_bucket =
+            matches!(self.settings.location, Location::S3 { .. } | Location::Gcs { .. } | Location::Azure(_));
+        let Some(key) = metadata_file.and_then(|path| self.key(path).ok()).filter(|_| is_bucket) else { return Ok(()) };
+        match block_on(store.status(key)) {
+            Err(error) if !error.is_transient() => {
+                let error = error.context("cannot find the table's metadata where its files would be written");
+                let advice = "give [warehouse] the url, endpoint and credentials_file of the tables' store";
+                Err(error.with_kind(Kind::Refused).with_advice(advice))
+            }
+            status => status.map(drop),
+        }
+    }
+
+    /// Credentials can be revoked before their time, so after a refusal they are asked for again.
+    pub fn judged<T>(&self, outcome: Result<T>) -> Result<T> {
+        outcome.map_err(|error| match error.kind {
+            Kind::Refused if self.vendor.is_some() && !matches!(self.settings.location, Location::Directory(_)) => {
+                self.store.end();
+                error.with_kind(Kind::Denied)
+            }
+            _ => error,
+        })
+    }
+
+    pub fn create_root(&self) -> Result<()> {
+        block_on(self.store()?.create_root())
+    }
+
+    pub fn read(&self, path: &str) -> Result<Bytes> {
+        self.judged(block_on(self.store()?.read(self.key(path)?)))
+    }
+
+    pub fn put(&self, path: &str, body: Bytes) -> Result<()> {
+        self.judged(block_on(self.store()?.put(self.key(path)?, body)))
+    }
+
+    pub fn delete(&self, paths: &[String], limit: Duration) -> Result<()> {
+        let store = self.store()?;
+        let deletes = stream::iter(paths).map(async |path| store.delete(self.key(path)?).await);
+        self.judged(block_on(within(limit, deletes.buffer_unordered(PARALLEL_DELETES).try_collect())))
+    }
+
+    /// For files that nothing needs. Those that cannot be deleted are left to `coldlog orphans`.
+    pub fn discard(&self, paths: impl IntoIterator<Item = String>) {
+        if self.is_in_table_bucket() {
+            return;
+        }
+        let paths: Vec<String> = paths.into_iter().filter(|path| self.key(path).is_ok()).collect();
+        if let Some(error) = paths.chunks(500).find_map(|some| self.delete(some, DISCARD_WITHIN).err()) {
+            tracing::warn!(%error, "left files in {} that nothing uses", self.location);
+        }
+    }
+}
+
+impl UncommittedFiles {
+    pub fn new(files: &Arc<TableFiles>) -> Self {
+        Self { files: files.clone(), paths: Vec::new() }
+    }
+
+    /// Gives the path of a file that is about to be written.
+    pub fn add(&mut self, key: &str) -> String {
+        self.paths.push(self.files.path(key));
+        self.files.path(key)
+    }
+
+    pub fn absorb(&mut self, mut other: Self) {
+        self.paths.append(&mut other.paths);
+    }
+
+    pub fn keep(mut self) {
+        self.paths.clear();
+    }
+}
+
+impl Drop for UncommittedFiles {
+    fn drop(&mut self) {
+        // A panic may have come after a commit.
+        if !std::thread::panicking() {
+            self.files.discard(self.paths.drain(..));
+        }
+    }
+}

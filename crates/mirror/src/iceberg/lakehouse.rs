@@ -1,0 +1,86 @@
+//! Opens the catalog, and holds the resources that the writers of all its tables share.
+
+use std::{
+    fs,
+    fs::File,
+    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
+    path::PathBuf,
+    sync::Arc,
+};
+
+use coldlog_common::{
+    error::{Context, Kind, Result},
+    runtime,
+};
+use coldlog_store::Buffers;
+
+use super::catalog::{Catalog, Rest, Sqlite, files::Warehouse};
+use crate::{
+    library_errors::index_error,
+    settings::{CatalogOptions, CatalogUrl, Config},
+    status::StatusRegistry,
+};
+
+/// A catalog, and what its tables' writers share.
+pub struct Lakehouse {
+    pub catalog: Box<dyn Catalog>,
+    pub status: Arc<StatusRegistry>,
+    pub buffers: Arc<Buffers>,
+    pub data_dir: PathBuf,
+}
+
+impl Lakehouse {
+    /// Sends no request. With `create`, a SQLite file is made if there is none.
+    pub fn open(
+        config: &Config,
+        options: &CatalogOptions,
+        status: Arc<StatusRegistry>,
+        create: bool,
+    ) -> Result<Arc<Self>> {
+        let url = options.catalog_url(&config.mirror);
+        let warehouse = Warehouse::new(config);
+        let named = options.warehouse.as_deref().or(config.mirror.catalog.warehouse.as_deref());
+        let catalog: Result<Box<dyn Catalog>> = match &url {
+            CatalogUrl::Sqlite(path) => {
+                Sqlite::open(path, named, warehouse, create).map(|catalog| Box::new(catalog) as _)
+            }
+            CatalogUrl::Rest(url) => {
+                Rest::new(url, named, &config.mirror, warehouse).map(|catalog| Box::new(catalog) as _)
+            }
+        };
+        let catalog = catalog.context(&url).map_err(|error| error.with_kind(Kind::Config))?;
+        Ok(Arc::new(Self { catalog, status, buffers: Arc::default(), data_dir: options.data_dir.clone() }))
+    }
+
+    /// A file with no name, so that a crash leaves nothing behind.
+    pub fn scratch_file(&self) -> Result<File> {
+        self.open_scratch(|path| Ok(File::options().read(true).write(true).create_new(true).mode(0o600).open(path)?))
+    }
+
+    /// A SQLite database in a file with no name. `layout` creates its tables, in a transaction that is never committed.
+    pub fn scratch_database(&self, layout: &str) -> Result<rusqlite::Connection> {
+        self.open_scratch(|path| {
+            let connection = rusqlite::Connection::open(path).map_err(index_error)?;
+            connection
+                .execute_batch(
+                    "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA locking_mode = EXCLUSIVE; BEGIN",
+                )
+                .map_err(index_error)?;
+            connection.execute_batch(layout).map_err(index_error)?;
+            Ok(connection)
+        })
+    }
+
+    fn open_scratch<T>(&self, open: impl FnOnce(&std::path::Path) -> Result<T>) -> Result<T> {
+        let path = self.data_dir.join(format!("scratch-{:016x}", runtime::random()));
+        let create = || -> Result<T> {
+            fs::DirBuilder::new().recursive(true).mode(0o750).create(&self.data_dir)?;
+            let opened = open(&path);
+            let removed = fs::remove_file(&path);
+            opened.and_then(|opened| Ok(removed.map(|()| opened)?))
+        };
+        create()
+            .context(format_args!("data dir {}", self.data_dir.display()))
+            .map_err(|error| error.with_kind(Kind::Refused))
+    }
+}

@@ -1,0 +1,306 @@
+//! Makes a table, and keeps its columns, partitioning and properties as its rule says.
+
+use std::{collections::HashMap, sync::Arc};
+
+use coldlog_common::error::{Context, Kind, Result, bail};
+use iceberg::{
+    TableRequirement, TableUpdate,
+    spec::{NestedFieldRef, PartitionSpec, PrimitiveType, Schema, TableMetadata},
+};
+
+use super::{
+    catalog::{CommitProposal, NewTable, TableName},
+    lakehouse::Lakehouse,
+    partitioning::{Partitioning, spec},
+    progress::{PROGRESS, Progress},
+    replace,
+    table::Table,
+};
+use crate::{
+    library_errors::iceberg_error,
+    rows::{
+        Columns, Fields, NULLS, Value,
+        evolve::{Limits, SchemaDraft, column_for},
+        nest,
+        paths::below,
+        retype::{NewTypes, holds},
+        transform,
+    },
+    settings::{Format, HISTORY_AGE_MS, HISTORY_LEAST, TARGET_FILE_BYTES, TableRule},
+};
+
+/// What the table's rows are decoded from, or `errors`.
+pub const FORMAT: &str = "coldlog.format";
+/// The topic that gave the table its name.
+pub const NAMED_FOR: &str = "coldlog.named-for";
+/// `unwrap` or `keep`: what a JSON table does with Kafka Connect's envelope.
+const ENVELOPE: &str = "coldlog.connect-envelope";
+/// The paths in the last `drop` that the table was written with, as a JSON list.
+const DROPS: &str = "coldlog.dropped-fields";
+
+const DEFAULTS: [(&str, &str); 6] = [
+    (TARGET_FILE_BYTES, "134217728"),
+    (HISTORY_AGE_MS, "604800000"),
+    (HISTORY_LEAST, "5"),
+    ("write.parquet.compression-codec", "zstd"),
+    ("write.metadata.delete-after-commit.enabled", "true"),
+    ("write.metadata.previous-versions-max", "20"),
+];
+
+pub struct TableLayout<'a> {
+    pub name: TableName,
+    pub rule: &'a TableRule,
+    pub format: &'static str,
+    pub named_for: Option<&'a str>,
+    /// A sample of those that it has whatever the records hold.
+    pub columns: Fields<'static>,
+}
+
+impl TableLayout<'_> {
+    pub fn open(&self, lakehouse: &Arc<Lakehouse>) -> Result<Table> {
+        let mut table = Table::load_or_create(lakehouse, &self.name, || self.new_table().context(&self.name))?;
+        Progress::of(&table)?;
+        for (property, wanted) in self.marks() {
+            if let Some(found) = table.property(property).filter(|found| *found != wanted) {
+                let advice = match property {
+                    FORMAT => format!("give --format {found} or the --config that says so, or name another table"),
+                    _ => "change that property, or name another table".into(),
+                };
+                bail!(Config, "{} has {property} = {found}, not {wanted}; {advice} in [[tables]]", self.name);
+            }
+        }
+        if let Some(path) = missing_drop(&table, self.rule) {
+            tracing::warn!("{}: `drop` no longer names {path}, so new rows have that field", self.name);
+        }
+        self.replace_declared(&mut table)?;
+        table.commit(|table| {
+            let mut draft = self.existing_columns(table)?;
+            self.absorb(&mut draft)?;
+            let mut properties = self.properties();
+            properties
+                .extend(table.property(PROGRESS).is_none().then(|| (PROGRESS.into(), Progress::default().encode())));
+            if !self.rule.drops.is_empty() || table.property(DROPS).is_some() {
+                properties.insert(DROPS.into(), serde_json::json!(self.rule.drops).to_string());
+            }
+            if self.rule.format == Format::Json && table.property(ENVELOPE).is_none() {
+                // Release 0.1.0 kept the envelope, and such a table's queries and rule name its fields through it.
+                let has_rows = table.metadata().current_snapshot().is_some();
+                properties.insert(ENVELOPE.into(), if has_rows { "keep" } else { "unwrap" }.into());
+            }
+            proposal(table, self.rule, draft.schema, properties)
+        })?;
+        Ok(table)
+    }
+
+    /// The table's columns, with the names that the rule gives them.
+    fn existing_columns<'t>(&self, table: &'t Table) -> Result<SchemaDraft<'t>> {
+        let mut draft = draft(table, &[]);
+        // The case has to match: renaming the field `E` must not rename the column `e`.
+        for rename in self.rule.renames.iter().filter(|rename| !rename.path.starts_with("kafka_")) {
+            if draft.schema.field_by_name(&rename.path).is_some()
+                && draft.schema.field_by_name_case_insensitive(&rename.new_path()).is_none()
+            {
+                draft.rename(&rename.path, &rename.name)?;
+            }
+        }
+        Ok(draft)
+    }
+
+    /// Replaces the columns that are declared with a type to which Iceberg cannot promote them.
+    fn replace_declared(&self, table: &mut Table) -> Result<()> {
+        let new_types = |table: &Table| {
+            let draft = self.existing_columns(table)?;
+            let mut types = NewTypes::default();
+            for (path, sample) in self.declarations() {
+                let old = column_at(&draft.schema, path).cloned();
+                let Some((old, wanted)) = old.zip(column_for(&sample)) else { continue };
+                // A timestamp with no zone will do as an event time. A narrower column is promoted in place later.
+                let is_local_time = *old.field_type == PrimitiveType::Timestamp.into()
+                    && self.rule.declared.iter().all(|declared| declared.path != path);
+                if !is_local_time && !holds(&old, &wanted) && !holds(&wanted, &old) {
+                    types.0.insert(old.id, wanted);
+                }
+            }
+            Result::<_>::Ok(types)
+        };
+        if self.declarations().next().is_none() || new_types(table)?.is_empty() {
+            return Ok(());
+        }
+        // The rows may need the rescue column. The rule's partitioning may need the new types, so it comes later.
+        table.commit(|table| {
+            let mut draft = self.existing_columns(table)?;
+            draft.absorb_sample(&self.without_dropped(self.columns.clone()))?;
+            proposal(table, &TableRule::default(), draft.schema, HashMap::new())
+        })?;
+        let types = new_types(table)?;
+        if types.is_empty() { Ok(()) } else { replace::replace_columns(table, self.rule, &types) }
+    }
+
+    /// The paths whose type the rule gives, each with a sample of that type.
+    fn declarations(&self) -> impl Iterator<Item = (&str, Value<'static>)> {
+        let rule = self.rule;
+        let is_declared = |path: &str| rule.declared.iter().any(|declared| declared.path.eq_ignore_ascii_case(path));
+        // JSON has no type for a time, so what is partitioned by one is taken to be one.
+        let by_time = rule.partition_by.iter().flatten().filter(|part| part.is_by_time()).map(|part| &part.column);
+        let by_time = by_time.filter(move |path| rule.format == Format::Json && !is_declared(path));
+        let times = rule.event_time.iter().chain(by_time).filter(|path| *path != transform::TIMESTAMP);
+        let is_event_time = |path: &str| rule.event_time.as_ref().is_some_and(|time| time.eq_ignore_ascii_case(path));
+        let declared = rule.declared.iter().filter(move |declared| !is_event_time(&declared.path));
+        times.map(|path| (&**path, Value::Timestamptz(1))).chain(declared.map(|it| (&*it.path, it.sample.clone())))
+    }
+
+    fn without_dropped<'v>(&self, fields: Fields<'v>) -> Value<'v> {
+        let mut row = Value::Struct(fields);
+        transform::drop_fields(self.rule, &mut row, &mut |_| {});
+        row
+    }
+
+    fn marks(&self) -> impl Iterator<Item = (&str, &str)> {
+        [(FORMAT, self.format)].into_iter().chain(self.named_for.map(|topic| (NAMED_FOR, topic)))
+    }
+
+    fn properties(&self) -> HashMap<String, String> {
+        self.marks().map(|(name, value)| (name.into(), value.into())).chain(self.rule.properties.clone()).collect()
+    }
+
+    fn new_table(&self) -> Result<NewTable> {
+        let mut draft = SchemaDraft::new(&Schema::builder().build().map_err(iceberg_error)?, 0, |_| Ok(()));
+        self.absorb(&mut draft)?;
+        let by_day = [Partitioning::by_day(self.rule.event_time.as_deref().unwrap_or(transform::TIMESTAMP))];
+        let spec = spec(self.rule.partition_by.as_deref().unwrap_or(&by_day), &draft.schema)?;
+        let defaults = DEFAULTS.map(|(name, value)| (name.into(), value.into()));
+        let properties =
+            defaults.into_iter().chain([(PROGRESS.into(), Progress::default().encode())]).chain(self.properties());
+        Ok(NewTable { schema: draft.schema, spec, properties: properties.collect() })
+    }
+
+    fn absorb(&self, draft: &mut SchemaDraft) -> Result<()> {
+        // A string column takes any value as text, so the check below would pass it.
+        let has_foreign_nulls = draft.schema.field_by_name(NULLS).is_some_and(|it| it.field_type.is_primitive());
+        if self.rule.format == Format::Json && has_foreign_nulls {
+            bail!(Config, "the mirror needs a column named {NULLS}, so rename the table's own with another engine");
+        }
+        let declared = self.declarations().map(|(path, sample)| (Some(path), vec![nest(path, sample)]));
+        for (path, fields) in [(None, self.columns.clone())].into_iter().chain(declared) {
+            let row = self.without_dropped(fields);
+            let fitted = draft.absorb_sample(&row).and_then(|()| Columns::new(&draft.schema)?.push(&row));
+            match (path, fitted) {
+                (_, Ok(())) => {}
+                // The column exists, so `replace_declared` has already checked its type.
+                (Some(path), _) if column_at(&draft.schema, path).is_some() => {}
+                (Some(path), _) => bail!(
+                    Config,
+                    "[[tables]] gives {path} a type, but the table has no room for it, or its path goes through a column \
+                     that is no struct; remove the declaration, or declare that whole column as json"
+                ),
+                (None, Err(error)) => {
+                    let advice = "the mirror needs a column of this name, so rename that one with another engine";
+                    return Err(error.with_kind(Kind::Config).with_advice(advice));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The column at a path through structs. The schema's own lookup also passes over lists and maps.
+fn column_at<'s>(schema: &'s Schema, path: &str) -> Option<&'s NestedFieldRef> {
+    let is_named =
+        |field: &&NestedFieldRef| schema.name_by_field_id(field.id).is_some_and(|name| below(path, name) == Some(""));
+    schema.field_by_name_case_insensitive(path).filter(is_named)
+}
+
+/// A field that the table was last written without, and that this rule does not drop.
+pub fn missing_drop(table: &Table, rule: &TableRule) -> Option<String> {
+    let stored: Vec<String> = serde_json::from_str(table.property(DROPS)?).ok()?;
+    stored.into_iter().find(|path| !rule.drops.contains(path))
+}
+
+/// The limits on the number of columns for a table of this format.
+pub fn limits(format: Format) -> Limits {
+    if format == Format::Json { Limits::JSON } else { Limits::TYPED }
+}
+
+/// A draft of the table's columns for new records.
+pub fn draft_for_rows<'a>(table: &'a Table, rule: &'a TableRule) -> SchemaDraft<'a> {
+    let mut draft = draft(table, rule.partition_by.as_deref().unwrap_or_default());
+    draft.limits = limits(rule.format);
+    draft
+}
+
+/// True if a JSON record of the form `{"schema": …, "payload": …}` stands for its payload in this table.
+pub fn unwraps_envelopes(table: &Table) -> bool {
+    table.property(ENVELOPE) == Some("unwrap")
+}
+
+/// It refuses a column that the table's partitioning, present or `wanted`, could not live with.
+fn draft<'a>(table: &'a Table, wanted: &'a [Partitioning]) -> SchemaDraft<'a> {
+    let metadata = table.metadata();
+    SchemaDraft::new(metadata.current_schema(), metadata.last_column_id(), move |schema| {
+        let mut parts = metadata.partition_specs_iter().flat_map(|spec| spec.fields());
+        if let Some(part) =
+            parts.find(|part| schema.field_id_by_name(&part.name).is_some_and(|id| id != part.source_id))
+        {
+            bail!(Invalid, "{}: a partition field has this name; rename it", part.name);
+        }
+        spec(wanted, schema).map(drop).map_err(|error| error.with_kind(Kind::Invalid))
+    })
+}
+
+/// None if the table is like that already. Without `partition_by`, its partitioning is left to whoever changes it.
+pub fn proposal(
+    table: &Table,
+    rule: &TableRule,
+    schema: Schema,
+    mut properties: HashMap<String, String>,
+) -> Result<Option<CommitProposal>> {
+    let metadata = table.metadata();
+    let parts =
+        |spec: &PartitionSpec| spec.fields().iter().map(|field| (field.source_id, field.transform)).collect::<Vec<_>>();
+    let spec = rule.partition_by.as_ref().map(|wanted| spec(wanted, &schema)).transpose()?;
+    let spec = spec.filter(|spec| parts(spec) != parts(metadata.default_partition_spec()));
+    let schema = Some(schema).filter(|schema| schema.as_struct() != metadata.current_schema().as_struct());
+    properties.retain(|name, value| table.property(name) != Some(value));
+    if schema.is_none() && spec.is_none() && properties.is_empty() {
+        return Ok(None);
+    }
+    let mut builder =
+        TableMetadata::clone(metadata).into_builder(None).set_properties(properties).map_err(iceberg_error)?;
+    if let Some(schema) = schema {
+        builder = builder.add_current_schema(schema).map_err(iceberg_error)?;
+    }
+    if let Some(spec) = spec {
+        // Ids are the table's to give, since its earlier specs have used some.
+        let fields = spec
+            .fields()
+            .iter()
+            .map(|field| iceberg::spec::UnboundPartitionField { field_id: None, ..field.clone().into_unbound() });
+        builder = builder
+            .add_default_partition_spec(
+                iceberg::spec::UnboundPartitionSpec::builder()
+                    .add_partition_fields(fields)
+                    .map_err(iceberg_error)?
+                    .build(),
+            )
+            .map_err(iceberg_error)?;
+    }
+    let mut built = builder.build().map_err(iceberg_error)?;
+    for update in &mut built.changes {
+        if let TableUpdate::AddSpec { spec } = update {
+            *spec = PartitionSpec::clone(built.metadata.default_partition_spec()).into_unbound();
+        }
+    }
+    let requirements = vec![
+        TableRequirement::UuidMatch { uuid: metadata.uuid() },
+        TableRequirement::CurrentSchemaIdMatch { current_schema_id: metadata.current_schema_id() },
+        TableRequirement::LastAssignedFieldIdMatch { last_assigned_field_id: metadata.last_column_id() },
+        TableRequirement::DefaultSpecIdMatch { default_spec_id: metadata.default_partition_spec_id() },
+        TableRequirement::LastAssignedPartitionIdMatch { last_assigned_partition_id: metadata.last_partition_id() },
+    ];
+    // The first progress must not replace one that another mirror has just committed.
+    let sets_progress = table.property(PROGRESS).is_none();
+    Ok(Some(CommitProposal::new(
+        requirements.into_iter().chain(table.fence().pop().filter(|_| sets_progress)).collect(),
+        built.changes,
+    )))
+}

@@ -1,0 +1,436 @@
+//! How far each partition is in a table. It is part of each of the mirror's snapshots, and so of the commit itself.
+//!
+//! The same commit puts a copy in a table property, for when other engines have expired all of those snapshots. The
+//! snapshots come first, so a table that is rolled back is filled again from there.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    ops::Range,
+};
+
+use coldlog_common::error::{Error, Kind, Result, bail};
+use coldlog_format::kafka::{PartitionId, Topic};
+use coldlog_kafka_client::ReadEpochs;
+use iceberg::spec::Snapshot;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::Value;
+
+use super::{catalog::TableName, table::Table};
+
+pub const PROGRESS: &str = "coldlog.progress";
+/// The positions' leader epochs have a key of their own, because the first release refuses fields that it does not know.
+pub const EPOCHS: &str = "coldlog.epochs";
+/// The fields of the stored progress that hold a `ProgressExtension`.
+const EXTENSION_KEYS: [&str; 3] = ["logged", "applied", "batch"];
+const SKIPS_KEPT: usize = 64;
+
+/// By topic, topic id and partition.
+type ByPartition<T> = BTreeMap<String, BTreeMap<String, BTreeMap<i32, T>>>;
+
+#[derive(Deserialize)]
+struct StoredEpochs {
+    /// That of the progress which they belong to. A commit by the first release leaves an outdated property behind.
+    commit: i64,
+    topics: ByPartition<ReadEpochs>,
+}
+
+/// A field that this release does not know could change what the others mean.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Progress {
+    /// The sequence number of its commit.
+    pub commit: i64,
+    topics: ByPartition<Stored>,
+    #[serde(skip)]
+    epochs: ByPartition<ReadEpochs>,
+    /// Manifests of rows for the errors table, by the sequence number of the commit that they belong to.
+    #[serde(rename = "rejects", skip_serializing_if = "BTreeMap::is_empty")]
+    pub staged_dead_letters: BTreeMap<i64, String>,
+    /// In an errors table: its table's UUID, and the last of those numbers that it has taken.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub taken: Option<MainTableCommit>,
+    /// The sequence number of the last commit that replaced columns. Release 0.1.0 refuses this field, and so cannot
+    /// commit rows that it has written to the old columns.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replaced_at: Option<i64>,
+    #[serde(flatten)]
+    extensions: Extensions,
+}
+
+/// State that one kind of mirror stores in a table's progress. Other code carries it over without reading it.
+pub trait ProgressExtension: Serialize + DeserializeOwned {
+    /// The name of its field in the stored progress, which must be in `EXTENSION_KEYS`.
+    const KEY: &str;
+}
+
+/// The stored extensions by key. Any field that is neither in `Progress` nor in `EXTENSION_KEYS` is refused.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "BTreeMap<String, Value>")]
+struct Extensions(BTreeMap<String, Value>);
+
+impl TryFrom<BTreeMap<String, Value>> for Extensions {
+    type Error = String;
+
+    fn try_from(fields: BTreeMap<String, Value>) -> Result<Self, String> {
+        match fields.keys().find(|key| !EXTENSION_KEYS.contains(&key.as_str())) {
+            Some(key) => Err(format!("unknown field `{key}`")),
+            None => Ok(Self(fields)),
+        }
+    }
+}
+
+/// The last commit of a main table whose staged rows a dead-letter table has appended.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "(String, i64)", into = "(String, i64)")]
+pub struct MainTableCommit {
+    pub table_uuid: String,
+    pub sequence_number: i64,
+}
+
+impl From<(String, i64)> for MainTableCommit {
+    fn from((table_uuid, sequence_number): (String, i64)) -> Self {
+        Self { table_uuid, sequence_number }
+    }
+}
+
+impl From<MainTableCommit> for (String, i64) {
+    fn from(commit: MainTableCommit) -> Self {
+        (commit.table_uuid, commit.sequence_number)
+    }
+}
+
+/// Parses an extension of the named table's progress.
+pub fn parse_extension<T: DeserializeOwned>(stored: Option<&Value>, table: &TableName) -> Result<Option<T>> {
+    stored.map(T::deserialize).transpose().map_err(|error| unreadable(table, &error))
+}
+
+fn unreadable(table: &TableName, error: &serde_json::Error) -> Error {
+    Error::new(
+        Kind::Refused,
+        format!("cannot read {PROGRESS} of {table} ({error}); a later coldlog may have written it"),
+    )
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+enum Stored {
+    Next(i64),
+    Whole(Position),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Position {
+    pub next: i64,
+    /// Offsets below `next` that are not in the table, and those of them that are to be read after all. Both ascend.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    skipped: Vec<Range<i64>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    owed: Vec<Range<i64>>,
+    /// The id of the last `resume --from` that it has obeyed, or that came before it began.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub resumed: String,
+    /// State that one kind of mirror stores with the position. Other code carries it over without reading it.
+    #[serde(rename = "sieve", skip_serializing_if = "Option::is_none")]
+    pub extension: Option<Value>,
+    /// The leader epochs of the last records before `next`, as far as they are known.
+    #[serde(skip)]
+    pub epochs: ReadEpochs,
+}
+
+fn find<'a, T>(all: &'a ByPartition<T>, id: &PartitionId) -> Option<&'a T> {
+    all.get(id.topic.as_str())?.get(&id.topic_id.to_string())?.get(&id.number)
+}
+
+fn partitions_of<'a, T>(all: &'a mut ByPartition<T>, id: &PartitionId) -> &'a mut BTreeMap<i32, T> {
+    all.entry(id.topic.to_string()).or_default().entry(id.topic_id.to_string()).or_default()
+}
+
+pub fn progress_in(snapshot: &Snapshot) -> Option<&str> {
+    snapshot.summary().additional_properties.get(PROGRESS).map(String::as_str)
+}
+
+impl Progress {
+    pub fn of(table: &Table) -> Result<Self> {
+        if table.metadata().current_snapshot_id().is_none() {
+            return Ok(Self::default());
+        }
+        let in_snapshot = table.ancestry().find_map(progress_in);
+        // The property's commit is in the table only if it came before all that is left of the history.
+        let is_undone = |progress: &Self| {
+            in_snapshot.is_none() && table.ancestry().any(|kept| kept.sequence_number() < progress.commit)
+        };
+        match in_snapshot.or(table.property(PROGRESS)).map(serde_json::from_str::<Self>) {
+            Some(Ok(progress)) if is_undone(&progress) => bail!(
+                Refused,
+                "{} was rolled back to a snapshot whose progress has expired; roll it to one of the mirror's, or drop it",
+                table.name
+            ),
+            Some(Ok(progress)) => Ok(progress.with_epochs_from(table)),
+            Some(Err(error)) => Err(unreadable(&table.name, &error)),
+            None => bail!(
+                Refused,
+                "{} has no {PROGRESS}, so its rows are not known to be a mirror's; use another table",
+                table.name
+            ),
+        }
+    }
+
+    /// Epochs that are absent or unreadable are learnt again from the log.
+    fn with_epochs_from(self, table: &Table) -> Self {
+        let holder = table.ancestry().find(|snapshot| progress_in(snapshot).is_some());
+        let in_snapshot = holder.and_then(|snapshot| snapshot.summary().additional_properties.get(EPOCHS));
+        let json = in_snapshot.map(String::as_str).or(table.property(EPOCHS));
+        match json.and_then(|json| serde_json::from_str::<StoredEpochs>(json).ok()) {
+            Some(stored) if stored.commit == self.commit => Self { epochs: stored.topics, ..self },
+            _ => self,
+        }
+    }
+
+    /// Reads an extension from the table's current progress.
+    pub fn extension_of<T: ProgressExtension>(table: &Table) -> Result<Option<T>> {
+        parse_extension(Self::of(table)?.extensions.0.get(T::KEY), &table.name)
+    }
+
+    /// Stores an extension, in place of its earlier value.
+    pub fn set_extension<T: ProgressExtension>(&mut self, extension: &T) {
+        self.extensions.0.insert(T::KEY.into(), serde_json::json!(extension));
+    }
+
+    pub fn encode(&self) -> String {
+        serde_json::json!(self).to_string()
+    }
+
+    /// What a commit puts in its snapshot's summary, and in the table's properties.
+    pub fn properties(&self) -> HashMap<String, String> {
+        let mut properties = HashMap::from([(PROGRESS.into(), self.encode())]);
+        if !self.epochs.is_empty() {
+            let epochs = serde_json::json!({ "commit": self.commit, "topics": self.epochs });
+            properties.insert(EPOCHS.into(), epochs.to_string());
+        }
+        properties
+    }
+
+    /// Whether only upkeep lies between them.
+    pub fn is_as_far_as(&self, other: &Self) -> bool {
+        Self { commit: other.commit, ..self.clone() } == *other
+    }
+
+    /// In an errors table: the last commit that it has taken of the table with this UUID, or 0.
+    pub fn taken_from(&self, uuid: &str) -> i64 {
+        self.taken.as_ref().filter(|commit| commit.table_uuid == uuid).map_or(0, |commit| commit.sequence_number)
+    }
+
+    pub fn topics(&self) -> Vec<Topic> {
+        self.topics.keys().filter_map(|name| Topic::new(name).ok()).collect()
+    }
+
+    /// True if it has taken this offset of any topic of this name.
+    pub fn has_taken(&self, topic: &str, partition: i32, offset: i64) -> bool {
+        let positions =
+            self.topics.get(topic).into_iter().flat_map(BTreeMap::values).filter_map(|it| it.get(&partition));
+        positions.flat_map(|stored| stored.position().taken()).any(|taken| taken.contains(&offset))
+    }
+
+    /// True if it has taken every offset that the other has.
+    pub fn includes(&self, other: &Self) -> bool {
+        let taken = |stored: &Stored| stored.position().taken();
+        other.topics.iter().all(|(topic, ids)| {
+            ids.iter().all(|(id, partitions)| {
+                let own = self.topics.get(topic).and_then(|ids| ids.get(id));
+                partitions.iter().all(|(number, theirs)| {
+                    let own = own.and_then(|own| own.get(number)).map(taken).unwrap_or_default();
+                    taken(theirs).iter().all(|it| own.iter().any(|own| own.start <= it.start && it.end <= own.end))
+                })
+            })
+        })
+    }
+
+    /// The offsets that it has taken of this partition in the other topics of its name. None if there are no others.
+    pub fn taken_from_other_topics(&self, id: &PartitionId) -> Option<Vec<Range<i64>>> {
+        let own = id.topic_id.to_string();
+        let mut others = self.topics.get(id.topic.as_str())?.iter().filter(|(other, _)| **other != own).peekable();
+        others.peek()?;
+        let positions = others.filter_map(|(_, partitions)| partitions.get(&id.number));
+        Some(positions.flat_map(|stored| stored.position().taken()).collect())
+    }
+
+    pub fn has_topic_of(&self, id: &PartitionId) -> bool {
+        self.topics.get(id.topic.as_str()).is_some_and(|ids| ids.contains_key(&id.topic_id.to_string()))
+    }
+
+    pub fn get(&self, id: &PartitionId) -> Option<Position> {
+        let epochs = find(&self.epochs, id).cloned().unwrap_or_default();
+        Some(Position { epochs, ..find(&self.topics, id)?.position() })
+    }
+
+    pub fn set(&mut self, id: &PartitionId, mut position: Position) {
+        let epochs = std::mem::take(&mut position.epochs);
+        if !epochs.is_empty() || find(&self.epochs, id).is_some() {
+            partitions_of(&mut self.epochs, id).insert(id.number, epochs);
+        }
+        let is_plain = position == Position { next: position.next, ..Position::default() };
+        let stored = if is_plain { Stored::Next(position.next) } else { Stored::Whole(position) };
+        partitions_of(&mut self.topics, id).insert(id.number, stored);
+    }
+}
+
+impl Stored {
+    fn position(&self) -> Position {
+        match self {
+            Self::Next(next) => Position { next: *next, ..Position::default() },
+            Self::Whole(position) => position.clone(),
+        }
+    }
+}
+
+impl Position {
+    pub fn new(resumed: &str) -> Self {
+        Self { resumed: resumed.into(), ..Self::default() }
+    }
+
+    /// Creates a position that has skipped nothing below `next`.
+    pub fn at(next: i64) -> Self {
+        Self { next, ..Self::default() }
+    }
+
+    /// What to read next. Unless it is owed, it has no end.
+    pub fn wanted(&self) -> Range<i64> {
+        self.owed.first().cloned().unwrap_or(self.next..i64::MAX)
+    }
+
+    /// The offsets below `next` that are neither skipped nor owed, ascending.
+    pub fn taken(&self) -> Vec<Range<i64>> {
+        let mut holes: Vec<&Range<i64>> = self.skipped.iter().chain(&self.owed).collect();
+        holes.sort_by_key(|hole| hole.start);
+        let starts = [0].into_iter().chain(holes.iter().map(|hole| hole.end));
+        let ends = holes.iter().map(|hole| hole.start).chain([self.next]);
+        starts.zip(ends).map(|(start, end)| start..end).filter(|range| !range.is_empty()).collect()
+    }
+
+    pub fn is_refilling(&self) -> bool {
+        !self.owed.is_empty()
+    }
+
+    pub fn lag(&self, end: i64) -> u64 {
+        self.owed
+            .iter()
+            .chain([&(self.next..end)])
+            .map(|range| range.end.saturating_sub(range.start).max(0) as u64)
+            .sum()
+    }
+
+    /// Notes that what is wanted has been taken up to `offset`.
+    pub fn pass(&mut self, offset: i64) {
+        self.owed.retain_mut(|range| {
+            range.start = range.start.max(offset);
+            !range.is_empty()
+        });
+        self.next = self.next.max(offset);
+    }
+
+    /// Goes past what is wanted, up to `offset`, without it.
+    pub fn give_up(&mut self, offset: i64) {
+        let wanted = self.wanted();
+        self.remember(wanted.start..offset.min(wanted.end));
+        self.pass(offset.min(wanted.end));
+    }
+
+    /// Skips from `next`, and leaves what is owed.
+    pub fn jump(&mut self, end: i64) {
+        self.remember(self.next..end);
+        self.next = self.next.max(end);
+    }
+
+    /// Goes back to `offset`, so that everything from there on is read again.
+    pub fn rewind(&mut self, offset: i64) {
+        for ranges in [&mut self.skipped, &mut self.owed] {
+            ranges.iter_mut().for_each(|range| range.end = range.end.min(offset));
+            ranges.retain(|range| !range.is_empty());
+        }
+        self.next = self.next.min(offset);
+        self.epochs = self.epochs.before(self.next);
+    }
+
+    /// Whether the record before `next` was read without its epoch being stored, as the first release did.
+    pub fn lacks_last_epoch(&self) -> bool {
+        let is_after_skip = self.skipped.iter().chain(&self.owed).any(|range| range.end == self.next);
+        self.epochs.end() < self.next && !is_after_skip
+    }
+
+    pub fn refill(&mut self) {
+        self.owed.append(&mut self.skipped);
+        self.owed.sort_by_key(|range| range.start);
+    }
+
+    pub fn stop_refilling(&mut self) {
+        std::mem::take(&mut self.owed).into_iter().for_each(|range| self.remember(range));
+    }
+
+    fn remember(&mut self, range: Range<i64>) {
+        self.skipped.extend(Some(range).filter(|range| !range.is_empty()));
+        self.skipped.sort_by_key(|range| range.start);
+        self.skipped.dedup_by(|later, earlier| (earlier.end == later.start).then(|| earlier.end = later.end).is_some());
+        self.skipped.drain(..self.skipped.len().saturating_sub(SKIPS_KEPT));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use coldlog_format::kafka::{Topic, Uuid};
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn the_stored_form_stays_readable() {
+        let stored = r#"{"commit":7,"rejects":{"7":"file:///m.avro"},"taken":["u",3],"topics":{"a":{"AAAAAAAAAAAAAAAAAAAAAA":{"0":5,"1":{"next":9,"owed":[{"end":4,"start":3}],"resumed":"r","skipped":[{"end":2,"start":0}]}}}}}"#;
+        let progress: Progress = serde_json::from_str(stored).unwrap();
+        let position =
+            |number| progress.get(&PartitionId { topic: Topic::new("a").unwrap(), topic_id: Uuid::ZERO, number });
+        assert_eq!(
+            [0, 1, 2].map(|number| position(number).map(|position| position.wanted())),
+            [Some(5..i64::MAX), Some(3..4), None]
+        );
+        assert_eq!(
+            serde_json::from_str::<serde_json::Value>(&progress.encode()).unwrap(),
+            serde_json::from_str::<serde_json::Value>(stored).unwrap()
+        );
+    }
+
+    #[test]
+    fn extensions_are_carried_over_and_unknown_fields_are_refused() {
+        let stored = r#"{"commit":1,"logged":{"x":1},"topics":{"a":{"id":{"0":{"next":9,"sieve":{"y":2}}}}}}"#;
+        assert_eq!(serde_json::from_str::<Progress>(stored).unwrap().encode(), stored);
+        assert!(serde_json::from_str::<Progress>(r#"{"commit":1,"later":{}}"#).is_err());
+    }
+
+    proptest! {
+        #[test]
+        fn however_it_skips_and_refills_each_offset_is_taken_once(steps in prop::collection::vec((0..5, 1..10i64), 0..60)) {
+            let mut position = Position::default();
+            let mut taken = Vec::new();
+            let mut read = |position: &mut Position, count: i64| {
+                let wanted = position.wanted();
+                let end = wanted.end.min(wanted.start + count);
+                taken.extend(wanted.start..end);
+                position.pass(end);
+            };
+            for (step, count) in steps {
+                match step {
+                    0 => read(&mut position, count),
+                    1 => position.give_up(position.wanted().start + count),
+                    2 => position.jump(position.next + count),
+                    3 => position.refill(),
+                    _ => position.stop_refilling(),
+                }
+            }
+            position.refill();
+            while position.is_refilling() {
+                read(&mut position, 7);
+            }
+            taken.sort();
+            prop_assert_eq!(taken, (0..position.next).collect::<Vec<_>>());
+        }
+    }
+}

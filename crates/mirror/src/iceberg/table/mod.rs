@@ -1,0 +1,116 @@
+//! An Iceberg table, and how it is changed.
+//!
+//! The iceberg crate's own commit rebases on whatever it finds, which can add the same records twice. Here each try
+//! is made from the table as it stands, and after any failure the table is read again before anything else is done.
+
+mod bounds;
+mod commit;
+mod deletes;
+mod manifests;
+mod reader;
+mod rewrite;
+mod snapshot;
+mod splitter;
+mod writer;
+
+use std::sync::Arc;
+
+use coldlog_common::error::{Context, Error, Kind, Result, bail};
+use iceberg::{
+    TableRequirement,
+    spec::{FormatVersion, MAIN_BRANCH, TableMetadata},
+};
+
+pub use self::{
+    commit::{CommitOutcome, TableCommit, publish_together},
+    deletes::{DeleteWriter, TableContents},
+    manifests::Manifest,
+    reader::{StoredFile, arrow_schema_of},
+    rewrite::MANIFEST_BYTES,
+    snapshot::SnapshotChange,
+    writer::{DataWriter, WrittenFiles, is_own_file},
+};
+use super::{
+    catalog::{NewTable, TableName, TableVersion, files::TableFiles},
+    lakehouse::Lakehouse,
+};
+
+#[derive(Clone)]
+pub struct Table {
+    pub name: TableName,
+    pub version: TableVersion,
+    pub lakehouse: Arc<Lakehouse>,
+    /// How many of its commits got no answer.
+    unanswered: usize,
+    /// Whether a commit has been sent since `version` was read.
+    is_stale: bool,
+}
+
+impl Table {
+    pub fn load(lakehouse: &Arc<Lakehouse>, name: &TableName) -> Result<Option<Self>> {
+        let Some(version) = lakehouse.catalog.load(name).context(name)? else { return Ok(None) };
+        let format = version.metadata.format_version();
+        if format != FormatVersion::V2 {
+            bail!(Refused, "{name} has Iceberg's format {format}, and the mirror works with v2 only");
+        }
+        lakehouse.status.note_metadata(name, version.metadata_bytes);
+        Ok(Some(Self { name: name.clone(), version, lakehouse: lakehouse.clone(), unanswered: 0, is_stale: false }))
+    }
+
+    pub fn load_or_create(
+        lakehouse: &Arc<Lakehouse>,
+        name: &TableName,
+        new: impl FnOnce() -> Result<NewTable>,
+    ) -> Result<Self> {
+        if let Some(table) = Self::load(lakehouse, name)? {
+            return Ok(table);
+        }
+        let created = lakehouse.catalog.create(name, &new()?).context(format_args!("cannot create {name}"));
+        match Self::load(lakehouse, name)? {
+            Some(table) => Ok(table),
+            None => created.and(Err(Error::new(Kind::Unavailable, format!("{name} was created, and is gone again")))),
+        }
+    }
+
+    pub fn metadata(&self) -> &TableMetadata {
+        &self.version.metadata
+    }
+
+    pub fn files(&self) -> &Arc<TableFiles> {
+        &self.version.files
+    }
+
+    pub fn property(&self, name: &str) -> Option<&str> {
+        self.metadata().properties().get(name).map(String::as_str)
+    }
+
+    pub fn number(&self, name: &str) -> Option<u64> {
+        self.property(name)?.parse().ok()
+    }
+
+    /// For reading those of these top-level columns that it has.
+    pub fn arrow_schema_of<'n>(&self, names: impl Iterator<Item = &'n str>) -> Result<arrow_schema::SchemaRef> {
+        let fields = self.metadata().current_schema().as_struct();
+        arrow_schema_of(names.filter_map(|name| fields.field_by_name(name)).cloned())
+    }
+
+    pub fn reload(&mut self) -> Result<()> {
+        match Self::load(&self.lakehouse, &self.name)? {
+            Some(table) if table.metadata().uuid() == self.metadata().uuid() => {
+                (self.version, self.is_stale) = (table.version, false)
+            }
+            _ => bail!(Conflict, "{} was dropped or replaced meanwhile", self.name),
+        }
+        Ok(())
+    }
+
+    /// Holds while no snapshot is added to the main branch, or taken off it.
+    pub fn fence(&self) -> Vec<TableRequirement> {
+        let uuid = self.metadata().uuid();
+        let snapshot_id = self.metadata().current_snapshot_id();
+        vec![
+            TableRequirement::UuidMatch { uuid },
+            TableRequirement::RefSnapshotIdMatch { r#ref: MAIN_BRANCH.into(), snapshot_id },
+        ]
+    }
+}

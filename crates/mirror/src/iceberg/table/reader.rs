@@ -1,0 +1,254 @@
+//! Reads a Parquet file of a table as rows of a later schema, and fetches only the parts of it that those need.
+
+use std::{fs::File, io, io::Read, ops::Range, os::unix::fs::FileExt, sync::Arc};
+
+use arrow_array::{Array, ArrayRef, ListArray, MapArray, RecordBatch, StructArray, cast::AsArray, new_null_array};
+use arrow_cast::{CastOptions, cast_with_options};
+use arrow_schema::{DataType, Field, Fields, SchemaRef};
+use bytes::Bytes;
+use coldlog_common::error::{Error, Kind, Result, bail};
+use coldlog_store::PART_BYTES;
+use iceberg::{
+    arrow::schema_to_arrow_schema,
+    spec::{DataFile, NestedFieldRef, Schema},
+};
+use parking_lot::Mutex;
+use parquet::{
+    arrow::{
+        PARQUET_FIELD_ID_META_KEY, ProjectionMask,
+        arrow_reader::{ArrowReaderOptions, ParquetRecordBatchReaderBuilder, RowSelection},
+    },
+    errors::ParquetError,
+    file::{
+        metadata::{PageIndexPolicy, RowGroupMetaData},
+        reader::{ChunkReader, Length},
+    },
+};
+
+use super::Table;
+use crate::{
+    blocking_pool::block_on,
+    iceberg::catalog::files::TableFiles,
+    library_errors::{arrow_error, iceberg_error, parquet_error},
+};
+
+const BATCH_BYTES: i64 = 1 << 20;
+/// What is fetched at once, where only some rows are wanted.
+const SPARSE_BYTES: u64 = 256 << 10;
+const RESTORE: &str = "restore that file from a backup, or roll the table back to a snapshot from before it was added";
+
+#[derive(Clone)]
+pub struct StoredFile {
+    pub path: String,
+    pub bytes: u64,
+    pub rows: u64,
+}
+
+/// A local copy that is filled as it is read.
+struct Copy {
+    files: Arc<TableFiles>,
+    stored: StoredFile,
+    block_bytes: u64,
+    local: File,
+    is_fetched: Mutex<Vec<bool>>,
+    /// The parquet crate would pass it on as text, and so as a fault of the file.
+    failure: Mutex<Option<Error>>,
+}
+
+struct Cursor(Arc<Copy>, u64);
+
+pub fn arrow_schema_of(fields: impl IntoIterator<Item = NestedFieldRef>) -> Result<SchemaRef> {
+    Ok(Arc::new(
+        schema_to_arrow_schema(&Schema::builder().with_fields(fields).build().map_err(iceberg_error)?)
+            .map_err(iceberg_error)?,
+    ))
+}
+
+impl StoredFile {
+    pub fn of(file: &DataFile) -> Self {
+        Self { path: file.file_path().into(), bytes: file.file_size_in_bytes(), rows: file.record_count() }
+    }
+
+    /// Gives each batch with the number of rows before it.
+    pub fn read(
+        &self,
+        table: &Table,
+        schema: &SchemaRef,
+        take: impl FnMut(u64, RecordBatch) -> Result<()>,
+    ) -> Result<()> {
+        self.read_some(table, schema, None, take)
+    }
+
+    /// `positions` ascend.
+    pub fn read_some(
+        &self,
+        table: &Table,
+        schema: &SchemaRef,
+        positions: Option<&[u64]>,
+        mut take: impl FnMut(u64, RecordBatch) -> Result<()>,
+    ) -> Result<()> {
+        let block_bytes = if positions.is_some() { SPARSE_BYTES } else { PART_BYTES as u64 };
+        let copy = Arc::new(Copy {
+            files: table.files().clone(),
+            stored: self.clone(),
+            block_bytes,
+            local: table.lakehouse.scratch_file()?,
+            is_fetched: Mutex::new(vec![false; self.bytes.div_ceil(block_bytes) as usize]),
+            failure: Mutex::default(),
+        });
+        // What is wrong with a table's own file is no fault of a record.
+        let blame = |error: Error| match copy.failure.lock().take().unwrap_or(error.with_kind(Kind::DataLoss)) {
+            error if error.kind == Kind::DataLoss => {
+                error.context(format_args!("{} is damaged", self.path)).with_advice(RESTORE)
+            }
+            error => error.context(&self.path),
+        };
+        let mut before = 0;
+        for rows in batches(&copy, schema, positions).map_err(blame)? {
+            let rows = rows.map_err(blame)?;
+            let count = rows.num_rows() as u64;
+            take(before, rows)?;
+            before += count;
+        }
+        Ok(())
+    }
+}
+
+fn batches(
+    copy: &Arc<Copy>,
+    schema: &SchemaRef,
+    positions: Option<&[u64]>,
+) -> Result<impl Iterator<Item = Result<RecordBatch>>> {
+    let policy = if positions.is_some() { PageIndexPolicy::Optional } else { PageIndexPolicy::Skip };
+    let options = ArrowReaderOptions::new().with_offset_index_policy(policy).with_skip_arrow_metadata(true);
+    let mut reader = ParquetRecordBatchReaderBuilder::try_new_with_options(Cursor(copy.clone(), 0), options)
+        .map_err(parquet_error)?;
+    let is_wanted = |found: &Field| id(found).is_none() || schema.fields().iter().any(|field| id(field) == id(found));
+    let wanted = reader.schema().fields().iter().enumerate().filter(|(_, found)| is_wanted(found));
+    let mask = ProjectionMask::roots(reader.parquet_schema(), wanted.map(|(at, _)| at));
+    let widest = reader.metadata().row_groups().iter().map(row_bytes).max().unwrap_or(1);
+    if let Some(positions) = positions {
+        let ranges = positions.iter().map(|position| *position as usize..*position as usize + 1);
+        reader = reader.with_row_selection(RowSelection::from_consecutive_ranges(ranges, copy.stored.rows as usize));
+    }
+    let reader = reader
+        .with_projection(mask)
+        .with_batch_size((BATCH_BYTES / widest).clamp(1, 8192) as usize)
+        .build()
+        .map_err(parquet_error)?;
+    Ok(reader.map(|rows| {
+        RecordBatch::try_new(schema.clone(), conform_fields(&rows.map_err(arrow_error)?.into(), schema.fields())?)
+            .map_err(arrow_error)
+    }))
+}
+
+impl Copy {
+    fn fill(&self, range: Range<u64>) -> Result<()> {
+        let mut is_fetched = self.is_fetched.lock();
+        for block in range.start / self.block_bytes..range.end.div_ceil(self.block_bytes) {
+            if let Some(is_fetched @ false) = is_fetched.get_mut(block as usize) {
+                let files = &self.files;
+                let start = block * self.block_bytes;
+                let range = start..self.stored.bytes.min(start + self.block_bytes);
+                let bytes =
+                    files.judged(block_on(files.store()?.read_range(files.key(&self.stored.path)?, range.clone())))?;
+                if bytes.len() as u64 != range.end - start {
+                    bail!(DataLoss, "it is shorter than its manifest says");
+                }
+                self.local.write_all_at(&bytes, start)?;
+                *is_fetched = true;
+            }
+        }
+        Ok(())
+    }
+
+    fn read_exact(&self, buffer: &mut [u8], start: u64) -> io::Result<()> {
+        self.fill(start..start + buffer.len() as u64)
+            .map_err(|error| io::Error::other(self.failure.lock().insert(error).clone()))?;
+        self.local.read_exact_at(buffer, start)
+    }
+}
+
+impl Length for Cursor {
+    fn len(&self) -> u64 {
+        self.0.stored.bytes
+    }
+}
+
+impl Read for Cursor {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.len().saturating_sub(self.1).min(buffer.len() as u64);
+        self.0.read_exact(&mut buffer[..length as usize], self.1)?;
+        self.1 += length;
+        Ok(length as usize)
+    }
+}
+
+impl ChunkReader for Cursor {
+    type T = io::BufReader<Self>;
+
+    fn get_read(&self, start: u64) -> Result<Self::T, ParquetError> {
+        Ok(io::BufReader::new(Self(self.0.clone(), start)))
+    }
+
+    fn get_bytes(&self, start: u64, length: usize) -> Result<Bytes, ParquetError> {
+        if start.saturating_add(length as u64) > self.len() {
+            return Err(ParquetError::EOF("a part lies past the file's end".into()));
+        }
+        let mut bytes = vec![0; length];
+        self.0.read_exact(&mut bytes, start)?;
+        Ok(bytes.into())
+    }
+}
+
+fn id(field: &Field) -> Option<&String> {
+    field.metadata().get(PARQUET_FIELD_ID_META_KEY)
+}
+
+fn row_bytes(group: &RowGroupMetaData) -> i64 {
+    let sizes = group
+        .columns()
+        .iter()
+        .map(|chunk| chunk.unencoded_byte_array_data_bytes().unwrap_or(0) + 8 * chunk.num_values());
+    (sizes.sum::<i64>() / group.num_rows().max(1)).max(1)
+}
+
+/// By id, so that renamed, added and dropped columns come out right.
+fn conform_fields(old: &StructArray, fields: &Fields) -> Result<Vec<ArrayRef>> {
+    let ids: Vec<_> = old.fields().iter().map(|field| id(field)).collect();
+    if ids.contains(&None) {
+        bail!(Invalid, "a column has no field id");
+    }
+    let column = |field: &Arc<Field>| {
+        let wanted = id(field);
+        match ids.iter().position(|id| *id == wanted) {
+            Some(at) => conform(old.column(at), field.data_type()),
+            None => Ok(new_null_array(field.data_type(), old.len())),
+        }
+    };
+    fields.iter().map(column).collect()
+}
+
+fn conform(old: &ArrayRef, kind: &DataType) -> Result<ArrayRef> {
+    let nulls = old.nulls().cloned();
+    Ok(match (kind, old.as_struct_opt(), old.as_list_opt::<i32>(), old.as_map_opt()) {
+        (DataType::Struct(fields), Some(old), ..) => {
+            Arc::new(StructArray::try_new(fields.clone(), conform_fields(old, fields)?, nulls).map_err(arrow_error)?)
+        }
+        (DataType::List(element), _, Some(old), _) => {
+            let values = conform(old.values(), element.data_type())?;
+            Arc::new(ListArray::try_new(element.clone(), old.offsets().clone(), values, nulls).map_err(arrow_error)?)
+        }
+        (DataType::Map(entry, is_sorted), .., Some(old)) => {
+            let entries = conform(&(Arc::new(old.entries().clone()) as ArrayRef), entry.data_type())?;
+            Arc::new(
+                MapArray::try_new(entry.clone(), old.offsets().clone(), entries.as_struct().clone(), nulls, *is_sorted)
+                    .map_err(arrow_error)?,
+            )
+        }
+        // A safe cast would turn what does not fit into null.
+        _ => {
+            cast_with_options(old, kind, &CastOptions { safe: false, ..CastOptions::default() }).map_err(arrow_error)?
+        }
+    })
+}

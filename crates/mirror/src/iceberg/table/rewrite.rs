@@ -1,0 +1,80 @@
+//! Writes manifests again: small ones as one, and without the files that a change removes.
+
+use coldlog_common::error::Result;
+use iceberg::spec::{ManifestContentType, ManifestEntry, ManifestFile, PartitionSpec, SchemaRef};
+
+use super::{Manifest, SnapshotChange, Table};
+
+pub const MANIFEST_BYTES: u64 = 2 << 20;
+
+type IsRemoved<'a> = &'a dyn Fn(&str) -> bool;
+
+/// Entries on their way into one new manifest.
+struct Merged {
+    schema: SchemaRef,
+    spec: PartitionSpec,
+    content: ManifestContentType,
+    entries: Vec<ManifestEntry>,
+    bytes: u64,
+}
+
+impl SnapshotChange {
+    pub fn replace(&mut self, table: &Table, manifests: &[&ManifestFile], is_removed: IsRemoved) -> Result<()> {
+        let mut manifests = manifests.to_vec();
+        let mut open = None::<Merged>;
+        // Only those of one kind can be joined.
+        manifests.sort_by_key(|listed| listed.content == ManifestContentType::Deletes);
+        for listed in manifests {
+            let Manifest { schema, spec, entries } = table.manifest(listed)?;
+            let content = listed.content;
+            let joins = |open: &Merged| {
+                open.bytes < MANIFEST_BYTES
+                    && (&open.spec, open.content) == (&spec, content)
+                    && spec.partition_type(&open.schema).ok() == spec.partition_type(&schema).ok()
+            };
+            open.take_if(|open| !joins(open)).map_or(Ok(()), |full| full.write(table, is_removed, self))?;
+            let merged = open.get_or_insert_with(|| Merged {
+                schema: schema.clone(),
+                spec,
+                content,
+                entries: Vec::new(),
+                bytes: 0,
+            });
+            if schema.schema_id() > merged.schema.schema_id() {
+                merged.schema = schema;
+            }
+            merged.entries.extend(entries.into_iter().filter(ManifestEntry::is_alive));
+            merged.bytes += listed.manifest_length as u64;
+            self.replaced.insert(listed.manifest_path.clone());
+        }
+        open.map_or(Ok(()), |last| last.write(table, is_removed, self))
+    }
+}
+
+impl Merged {
+    /// Other engines look for the removed files' entries, to see whether their own changes still hold.
+    fn write(self, table: &Table, is_removed: IsRemoved, change: &mut SnapshotChange) -> Result<()> {
+        if self.entries.is_empty() {
+            return Ok(());
+        }
+        let SnapshotChange { uncommitted, snapshot_id, removed: counts, manifests, .. } = change;
+        manifests.push(table.write_manifest(
+            uncommitted,
+            Some(*snapshot_id),
+            (&self.schema, &self.spec, self.content),
+            |manifest| {
+                self.entries.into_iter().try_for_each(|entry| {
+                    let added_by = entry.snapshot_id.unwrap_or_default();
+                    let sequence = entry.sequence_number.unwrap_or_default();
+                    let file_sequence = entry.file_sequence_number.or(Some(sequence));
+                    if !is_removed(entry.file_path()) {
+                        return manifest.add_existing_file(entry.data_file, added_by, sequence, file_sequence);
+                    }
+                    counts.count(&entry.data_file);
+                    manifest.add_delete_file(entry.data_file, sequence, file_sequence)
+                })
+            },
+        )?);
+        Ok(())
+    }
+}

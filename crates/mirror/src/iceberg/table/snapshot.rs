@@ -1,0 +1,257 @@
+//! Adds a snapshot to the main branch, once or not at all, with the mirror's progress in the same commit.
+
+use std::collections::{HashMap, HashSet};
+
+use coldlog_common::{error::Result, runtime};
+use iceberg::{
+    TableRequirement, TableUpdate,
+    spec::{
+        DataContentType, DataFile, MAIN_BRANCH, ManifestContentType, ManifestFile, Operation, Schema, SchemaRef,
+        Snapshot, SnapshotReference, SnapshotRetention, Summary, TableMetadata,
+    },
+};
+
+use super::{Table, WrittenFiles};
+use crate::{
+    iceberg::{
+        catalog::{CommitProposal, files::UncommittedFiles},
+        progress::Progress,
+    },
+    library_errors::iceberg_error,
+};
+
+const MANIFEST_FILES: usize = 2000;
+
+pub struct SnapshotChange {
+    pub snapshot_id: i64,
+    pub manifests: Vec<ManifestFile>,
+    /// The paths of the manifests that those take the place of.
+    pub replaced: HashSet<String>,
+    /// Whether it may take rows out of the table. Otherwise, what it replaces holds the same rows.
+    pub is_overwrite: bool,
+    /// The table's schema from this snapshot on, and the updates that make it so.
+    pub schema: SchemaRef,
+    reshaping: Vec<TableUpdate>,
+    pub uncommitted: UncommittedFiles,
+    pub removed: FileTotals,
+    added: FileTotals,
+    /// The last sequence number when it was begun.
+    since: i64,
+}
+
+/// The totals of the files that a snapshot adds, or of those that it removes.
+#[derive(Default)]
+pub struct FileTotals {
+    bytes: u64,
+    data_files: u64,
+    records: u64,
+    delete_files: u64,
+    position_deletes: u64,
+    equality_deletes: u64,
+}
+
+/// One figure of a snapshot's summary, with the names of its three properties.
+struct SummaryFigure {
+    value: fn(&FileTotals) -> u64,
+    total: &'static str,
+    added: &'static str,
+    removed: &'static str,
+}
+
+const SUMMARY_FIGURES: [SummaryFigure; 6] = [
+    SummaryFigure {
+        value: |totals| totals.bytes,
+        total: "total-files-size",
+        added: "added-files-size",
+        removed: "removed-files-size",
+    },
+    SummaryFigure {
+        value: |totals| totals.data_files,
+        total: "total-data-files",
+        added: "added-data-files",
+        removed: "deleted-data-files",
+    },
+    SummaryFigure {
+        value: |totals| totals.records,
+        total: "total-records",
+        added: "added-records",
+        removed: "deleted-records",
+    },
+    SummaryFigure {
+        value: |totals| totals.delete_files,
+        total: "total-delete-files",
+        added: "added-delete-files",
+        removed: "removed-delete-files",
+    },
+    SummaryFigure {
+        value: |totals| totals.position_deletes,
+        total: "total-position-deletes",
+        added: "added-position-deletes",
+        removed: "removed-position-deletes",
+    },
+    SummaryFigure {
+        value: |totals| totals.equality_deletes,
+        total: "total-equality-deletes",
+        added: "added-equality-deletes",
+        removed: "removed-equality-deletes",
+    },
+];
+
+impl FileTotals {
+    pub fn count(&mut self, file: &DataFile) {
+        let (files, records) = match file.content_type() {
+            DataContentType::Data => (&mut self.data_files, &mut self.records),
+            DataContentType::PositionDeletes => (&mut self.delete_files, &mut self.position_deletes),
+            DataContentType::EqualityDeletes => (&mut self.delete_files, &mut self.equality_deletes),
+        };
+        *files += 1;
+        *records += file.record_count();
+        self.bytes += file.file_size_in_bytes();
+    }
+}
+
+impl SnapshotChange {
+    pub fn new(table: &Table) -> Self {
+        Self {
+            snapshot_id: (runtime::random() >> 1) as i64,
+            manifests: Vec::new(),
+            replaced: HashSet::new(),
+            is_overwrite: false,
+            schema: table.metadata().current_schema().clone(),
+            reshaping: Vec::new(),
+            uncommitted: UncommittedFiles::new(table.files()),
+            removed: FileTotals::default(),
+            added: FileTotals::default(),
+            since: table.metadata().last_sequence_number(),
+        }
+    }
+
+    /// Before any files are added. Only `publish_together` takes such a change, since it is never rebased.
+    pub fn reshape(&mut self, table: &Table, schema: Schema) -> Result<()> {
+        if schema.as_struct() != self.schema.as_struct() {
+            let built = TableMetadata::clone(table.metadata())
+                .into_builder(None)
+                .add_current_schema(schema)
+                .map_err(iceberg_error)?
+                .build()
+                .map_err(iceberg_error)?;
+            (self.schema, self.reshaping) = (built.metadata.current_schema().clone(), built.changes);
+        }
+        Ok(())
+    }
+
+    /// After `reshape`. Sets a table property in the same commit.
+    pub fn set_property(&mut self, name: &str, value: String) {
+        self.reshaping.push(TableUpdate::SetProperties { updates: [(name.into(), value)].into() });
+    }
+
+    pub fn add(&mut self, table: &Table, written: WrittenFiles) -> Result<()> {
+        if !written.files.is_empty() {
+            written.files.iter().for_each(|file| self.added.count(file));
+            self.manifests.push(written.list(table, Some(self.snapshot_id), &mut self.uncommitted)?);
+        }
+        Ok(())
+    }
+
+    /// Adds many sets of files in few manifests.
+    pub fn add_all(&mut self, table: &Table, all: impl Iterator<Item = WrittenFiles>) -> Result<()> {
+        let mut open = None::<WrittenFiles>;
+        for mut next in all {
+            let joins = |open: &WrittenFiles| {
+                open.files.len() < MANIFEST_FILES && (&open.schema, &open.spec) == (&next.schema, &next.spec)
+            };
+            if let Some(open) = open.as_mut().filter(|open| joins(open)) {
+                open.files.append(&mut next.files);
+                open.uncommitted.absorb(next.uncommitted);
+            } else if let Some(full) = open.replace(next) {
+                self.add(table, full)?;
+            }
+        }
+        open.map_or(Ok(()), |last| self.add(table, last))
+    }
+
+    /// Whether the files that it rewrote are still there, with no row of theirs deleted since.
+    pub(super) fn fits(&self, current: &[ManifestFile]) -> bool {
+        let has_new_deletes = |listed: &ManifestFile| {
+            listed.content == ManifestContentType::Deletes && listed.sequence_number > self.since
+        };
+        let still_there = current.iter().filter(|listed| self.replaced.contains(&listed.manifest_path)).count();
+        self.replaced.is_empty() || still_there == self.replaced.len() && !current.iter().any(has_new_deletes)
+    }
+
+    fn summary(&self, parent: Option<&Snapshot>, mut properties: HashMap<String, String>) -> Summary {
+        for SummaryFigure { value, total, added, removed } in SUMMARY_FIGURES {
+            let more = value(&self.added);
+            let fewer = value(&self.removed);
+            let before =
+                parent.map_or(Some(0), |parent| parent.summary().additional_properties.get(total)?.parse::<u64>().ok());
+            let after = before.and_then(|before| before.checked_add(more)?.checked_sub(fewer));
+            let counts =
+                [(total, after), (added, Some(more).filter(|n| *n > 0)), (removed, Some(fewer).filter(|n| *n > 0))];
+            properties.extend(counts.into_iter().filter_map(|(name, count)| Some((name.into(), count?.to_string()))));
+        }
+        let operation = match () {
+            () if self.is_overwrite => Operation::Overwrite,
+            () if self.replaced.is_empty() => Operation::Append,
+            () => Operation::Replace,
+        };
+        Summary { operation, additional_properties: properties }
+    }
+}
+
+impl Table {
+    pub(super) fn proposal(
+        &self,
+        change: &SnapshotChange,
+        current: Vec<ManifestFile>,
+        mut progress: Progress,
+        uncommitted: &mut UncommittedFiles,
+    ) -> Result<CommitProposal> {
+        let metadata = self.metadata();
+        let snapshot_id = change.snapshot_id;
+        progress.commit = metadata.next_sequence_number();
+        let progress = progress.properties();
+        let is_reshaping = !change.reshaping.is_empty();
+        let kept = current.into_iter().filter(|listed| !change.replaced.contains(&listed.manifest_path));
+        let list = self.write_list(uncommitted, snapshot_id, change.manifests.iter().cloned().chain(kept))?;
+        let snapshot = Snapshot::builder()
+            .with_snapshot_id(snapshot_id)
+            .with_parent_snapshot_id(metadata.current_snapshot_id())
+            .with_sequence_number(metadata.next_sequence_number())
+            .with_timestamp_ms(runtime::now_ms().max(metadata.last_updated_ms()))
+            .with_manifest_list(list)
+            .with_schema_id(if is_reshaping { change.schema.schema_id() } else { metadata.current_schema_id() })
+            .with_summary(change.summary(metadata.current_snapshot().map(|parent| &**parent), progress.clone()))
+            .build();
+        let reference = self.main_branch_at(snapshot_id);
+        let updates = vec![
+            TableUpdate::AddSnapshot { snapshot },
+            TableUpdate::SetSnapshotRef { ref_name: MAIN_BRANCH.into(), reference },
+            TableUpdate::SetProperties { updates: progress },
+        ];
+        let mut requirements = self.fence();
+        if is_reshaping {
+            requirements.extend([
+                TableRequirement::CurrentSchemaIdMatch { current_schema_id: metadata.current_schema_id() },
+                TableRequirement::LastAssignedFieldIdMatch { last_assigned_field_id: metadata.last_column_id() },
+            ]);
+        }
+        Ok(CommitProposal::new(requirements, [change.reshaping.clone(), updates].concat()))
+    }
+
+    pub fn main_branch_at(&self, snapshot_id: i64) -> SnapshotReference {
+        let retention = self.version.refs.get(MAIN_BRANCH).map(|main| main.retention.clone());
+        SnapshotReference { snapshot_id, retention: retention.unwrap_or(SnapshotRetention::branch(None, None, None)) }
+    }
+
+    /// From the current snapshot back, as far as they are kept.
+    pub fn ancestry(&self) -> impl Iterator<Item = &Snapshot> {
+        self.ancestry_of(self.metadata().current_snapshot_id())
+    }
+
+    pub fn ancestry_of(&self, id: Option<i64>) -> impl Iterator<Item = &Snapshot> {
+        let find = |id: Option<i64>| self.metadata().snapshot_by_id(id?).map(|snapshot| &**snapshot);
+        std::iter::successors(find(id), move |child| find(child.parent_snapshot_id()))
+            .take(self.metadata().snapshots().len())
+    }
+}

@@ -1,0 +1,312 @@
+//! Rows to Parquet files near the target size, in bounded memory however many partitions they fall in.
+//!
+//! One partition at a time is encoded as its rows come. The others wait in memory, and when that is full the largest
+//! takes its turn. A file grows on the local disk, and is uploaded while the next one is written.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    fs::File,
+    io::{Read, Seek},
+    sync::Arc,
+};
+
+use arrow_array::RecordBatch;
+use coldlog_common::{
+    error::{Error, Kind, Result, bail},
+    runtime::blocking,
+};
+use coldlog_store::{Buffers, Store, cut_into_parts, put_all};
+use futures::{StreamExt, stream};
+use iceberg::{
+    arrow::schema_to_arrow_schema,
+    spec::{
+        DataContentType, DataFile, DataFileBuilder, DataFileFormat, ManifestContentType, ManifestFile, PartitionSpec,
+        SchemaRef, Struct,
+    },
+};
+use parquet::{
+    arrow::{ArrowWriter, arrow_writer::ArrowWriterOptions},
+    basic::{Compression, ZstdLevel},
+    file::properties::{EnabledStatistics, WriterProperties},
+};
+use tokio_util::task::AbortOnDropHandle;
+use uuid::Uuid;
+
+use super::{Table, bounds, splitter::Splitter};
+use crate::{
+    blocking_pool::block_on,
+    iceberg::{
+        catalog::files::{TableFiles, UncommittedFiles},
+        lakehouse::Lakehouse,
+    },
+    library_errors::{iceberg_error, parquet_error},
+    settings::TARGET_FILE_BYTES,
+};
+
+const OWN_PREFIX: &str = "coldlog-";
+const DEFAULT_TARGET_BYTES: u64 = 128 << 20;
+const WAITING_BYTES: usize = 24 << 20;
+const ROW_GROUP_BYTES: usize = 40 << 20;
+const OPEN_FILES: usize = 16;
+const PARALLEL_UPLOADS: usize = 3;
+const READ_BYTES: u64 = 1 << 20;
+/// Of a column's least and greatest value, which every manifest entry repeats.
+const BOUND_BYTES: usize = 32;
+/// A larger one outgrows the processor's cache, and saves little that compression would not.
+const DICTIONARY_BYTES: usize = 128 << 10;
+
+pub struct DataWriter {
+    // First, so that they stop before their files are deleted.
+    uploads: VecDeque<AbortOnDropHandle<Result<()>>>,
+    lakehouse: Arc<Lakehouse>,
+    store: Arc<TableFiles>,
+    pub arrow: arrow_schema::SchemaRef,
+    splitter: Splitter,
+    properties: WriterProperties,
+    target_bytes: usize,
+    waiting: HashMap<Struct, (usize, Vec<RecordBatch>)>,
+    waiting_bytes: usize,
+    open: HashMap<Struct, ArrowWriter<File>>,
+    current: Option<Struct>,
+    pub written: WrittenFiles,
+}
+
+/// Files of one schema and one partition spec.
+pub struct WrittenFiles {
+    pub schema: SchemaRef,
+    pub spec: PartitionSpec,
+    pub content: ManifestContentType,
+    pub files: Vec<DataFile>,
+    pub uncommitted: UncommittedFiles,
+}
+
+/// Another writer's file may lack the field ids that a rewrite goes by.
+pub fn is_own_file(path: &str) -> bool {
+    path.rsplit('/').next().is_some_and(|name| name.starts_with(OWN_PREFIX))
+}
+
+impl Table {
+    pub fn target_file_bytes(&self) -> u64 {
+        self.number(TARGET_FILE_BYTES).filter(|bytes| *bytes > 0).unwrap_or(DEFAULT_TARGET_BYTES)
+    }
+}
+
+impl WrittenFiles {
+    /// Data files that someone else deletes or keeps.
+    pub fn borrowed(table: &Table, schema: SchemaRef, spec: PartitionSpec, files: Vec<DataFile>) -> Self {
+        Self {
+            schema,
+            spec,
+            content: ManifestContentType::Data,
+            files,
+            uncommitted: UncommittedFiles::new(table.files()),
+        }
+    }
+
+    /// For a change that may be tried again with the same files.
+    pub fn without_ownership(&self, table: &Table) -> Self {
+        Self::borrowed(table, self.schema.clone(), self.spec.clone(), self.files.clone())
+    }
+
+    pub fn check_rows(self, expected: u64) -> Result<Self> {
+        let found: u64 = self.files.iter().map(DataFile::record_count).sum();
+        if found != expected {
+            bail!(DataLoss, "files that should hold {expected} rows hold {found}, so they are left as they are");
+        }
+        Ok(self)
+    }
+
+    /// Writes their manifest, and hands them over to `uncommitted`.
+    pub fn list(
+        self,
+        table: &Table,
+        snapshot_id: Option<i64>,
+        uncommitted: &mut UncommittedFiles,
+    ) -> Result<ManifestFile> {
+        const INHERITED: i64 = -1;
+        uncommitted.absorb(self.uncommitted);
+        table.write_manifest(uncommitted, snapshot_id, (&self.schema, &self.spec, self.content), |manifest| {
+            self.files.into_iter().try_for_each(|file| manifest.add_file(file, INHERITED))
+        })
+    }
+}
+
+impl DataWriter {
+    /// For rows of the table's current schema.
+    pub fn new(table: &Table, spec: &PartitionSpec) -> Result<Self> {
+        Self::of_schema(table, table.metadata().current_schema().clone(), spec)
+    }
+
+    pub fn of_schema(table: &Table, schema: SchemaRef, spec: &PartitionSpec) -> Result<Self> {
+        Ok(Self {
+            uploads: VecDeque::new(),
+            lakehouse: table.lakehouse.clone(),
+            store: table.files().clone(),
+            arrow: Arc::new(schema_to_arrow_schema(&schema).map_err(iceberg_error)?),
+            splitter: Splitter::new(&schema, spec)?,
+            properties: properties(table),
+            target_bytes: table.target_file_bytes().try_into().unwrap_or(usize::MAX),
+            waiting: HashMap::new(),
+            waiting_bytes: 0,
+            open: HashMap::new(),
+            current: None,
+            written: WrittenFiles {
+                schema,
+                spec: spec.clone(),
+                content: ManifestContentType::Data,
+                files: Vec::new(),
+                uncommitted: UncommittedFiles::new(table.files()),
+            },
+        })
+    }
+
+    /// For input that is known to be of about the right size, which is better kept in one file.
+    pub fn without_target(self) -> Self {
+        Self { target_bytes: usize::MAX, ..self }
+    }
+
+    /// If it were to finish now.
+    pub fn file_count(&self) -> usize {
+        self.written.files.len() + self.open.len() + self.waiting.len()
+    }
+
+    pub fn write(&mut self, rows: RecordBatch) -> Result<()> {
+        for (partition, rows) in self.splitter.split(rows)? {
+            if self.current.as_ref() == Some(&partition) {
+                self.encode(&partition, &rows)?;
+                continue;
+            }
+            let bytes = rows.get_array_memory_size();
+            let waiting = self.waiting.entry(partition).or_default();
+            (waiting.0, self.waiting_bytes) = (waiting.0 + bytes, self.waiting_bytes + bytes);
+            waiting.1.push(rows);
+        }
+        while self.waiting_bytes > WAITING_BYTES {
+            self.take_largest()?;
+        }
+        Ok(())
+    }
+
+    fn take_largest(&mut self) -> Result<()> {
+        let largest = self.waiting.iter().max_by_key(|(_, (bytes, _))| *bytes).map(|(partition, _)| partition.clone());
+        let Some((partition, (bytes, batches))) = largest.and_then(|partition| self.waiting.remove_entry(&partition))
+        else {
+            return Ok(());
+        };
+        self.waiting_bytes -= bytes;
+        batches.into_iter().try_for_each(|rows| self.encode(&partition, &rows))
+    }
+
+    /// For rows that are all of this partition.
+    pub fn encode(&mut self, partition: &Struct, rows: &RecordBatch) -> Result<()> {
+        let previous = self.current.replace(partition.clone()).filter(|previous| previous != partition);
+        if let Some(file) = previous.and_then(|previous| self.open.get_mut(&previous)) {
+            file.flush().map_err(parquet_error)?;
+        }
+        let mut file = match self.open.remove(partition) {
+            Some(file) => file,
+            None => self.begin()?,
+        };
+        file.write(rows).map_err(parquet_error)?;
+        if file.bytes_written() + file.in_progress_size() >= self.target_bytes {
+            return self.close(partition.clone(), file);
+        }
+        if file.memory_size() >= ROW_GROUP_BYTES {
+            file.flush().map_err(parquet_error)?;
+        }
+        self.open.insert(partition.clone(), file);
+        Ok(())
+    }
+
+    fn begin(&mut self) -> Result<ArrowWriter<File>> {
+        let largest =
+            self.open.iter().max_by_key(|(_, file)| file.bytes_written()).map(|(partition, _)| partition.clone());
+        if let Some((partition, file)) =
+            largest.filter(|_| self.open.len() >= OPEN_FILES).and_then(|largest| self.open.remove_entry(&largest))
+        {
+            self.close(partition, file)?;
+        }
+        let options = ArrowWriterOptions::new().with_properties(self.properties.clone()).with_skip_arrow_metadata(true);
+        ArrowWriter::try_new_with_options(self.lakehouse.scratch_file()?, self.arrow.clone(), options)
+            .map_err(parquet_error)
+    }
+
+    fn close(&mut self, partition: Struct, mut writer: ArrowWriter<File>) -> Result<()> {
+        let footer = writer.finish().map_err(parquet_error)?;
+        let key = format!("data/{OWN_PREFIX}{}.parquet", Uuid::now_v7());
+        let mut file = writer.inner().try_clone()?;
+        let size = file.metadata()?.len();
+        file.rewind()?;
+        let mut described = DataFileBuilder::default();
+        let content = match self.written.content {
+            ManifestContentType::Data => DataContentType::Data,
+            ManifestContentType::Deletes => DataContentType::PositionDeletes,
+        };
+        described.content(content).file_format(DataFileFormat::Parquet).file_size_in_bytes(size);
+        described
+            .file_path(self.written.uncommitted.add(&key))
+            .partition(partition)
+            .partition_spec_id(self.written.spec.spec_id());
+        bounds::describe(&footer, &self.written.schema, &mut described);
+        self.written.files.push(described.build().map_err(|error| Error::new(Kind::Invalid, error))?);
+        self.await_uploads(PARALLEL_UPLOADS - 1)?;
+        let upload = upload(self.store.store()?, key, file, size, self.lakehouse.buffers.clone());
+        self.uploads.push_back(AbortOnDropHandle::new(tokio::spawn(upload)));
+        Ok(())
+    }
+
+    fn await_uploads(&mut self, most_left: usize) -> Result<()> {
+        while self.uploads.len() > most_left
+            && let Some(upload) = self.uploads.pop_front()
+        {
+            self.store.judged(block_on(upload).map_err(|error| Error::new(Kind::Unavailable, error))?)?;
+        }
+        Ok(())
+    }
+
+    /// Of files that should hold this many rows.
+    pub fn finish_rewrite(self, expected: u64) -> Result<WrittenFiles> {
+        self.finish()?.check_rows(expected)
+    }
+
+    pub fn finish(mut self) -> Result<WrittenFiles> {
+        while !self.waiting.is_empty() {
+            self.take_largest()?;
+        }
+        std::mem::take(&mut self.open).into_iter().try_for_each(|(partition, file)| self.close(partition, file))?;
+        self.await_uploads(0)?;
+        Ok(self.written)
+    }
+}
+
+fn properties(table: &Table) -> WriterProperties {
+    let level = table
+        .number("write.parquet.compression-level")
+        .and_then(|level| ZstdLevel::try_new(level.try_into().ok()?).ok());
+    let compression = match table.property("write.parquet.compression-codec") {
+        Some("uncompressed") => Compression::UNCOMPRESSED,
+        Some("snappy") => Compression::SNAPPY,
+        _ => Compression::ZSTD(level.unwrap_or_default()),
+    };
+    WriterProperties::builder()
+        .set_compression(compression)
+        .set_dictionary_page_size_limit(DICTIONARY_BYTES)
+        .set_statistics_truncate_length(Some(BOUND_BYTES))
+        // No reader gains from these, and they cost a pass over most of the bytes.
+        .set_column_statistics_enabled("kafka_value".into(), EnabledStatistics::None)
+        .set_column_dictionary_enabled("kafka_value".into(), false)
+        .set_column_dictionary_enabled("kafka_offset".into(), false)
+        .set_column_dictionary_enabled("kafka_timestamp".into(), false)
+        .build()
+}
+
+async fn upload(store: Arc<dyn Store>, key: String, file: File, size: u64, buffers: Arc<Buffers>) -> Result<()> {
+    let chunks = stream::try_unfold(file, |mut file| {
+        blocking(move || {
+            let mut chunk = Vec::with_capacity(READ_BYTES as usize);
+            Read::by_ref(&mut file).take(READ_BYTES).read_to_end(&mut chunk)?;
+            Ok((!chunk.is_empty()).then(|| (chunk.into(), file)))
+        })
+    });
+    put_all(&*store, &key, cut_into_parts(chunks.boxed(), size, &buffers.share()), size).await
+}

@@ -1,0 +1,203 @@
+//! Merges small data files and small manifests, in one snapshot that changes no row.
+
+use std::collections::{HashMap, HashSet};
+
+use coldlog_common::error::{Result, bail};
+use iceberg::spec::{ManifestContentType, ManifestEntry, ManifestFile, Struct};
+use tokio_util::sync::CancellationToken;
+
+use crate::iceberg::table::{DataWriter, MANIFEST_BYTES, SnapshotChange, StoredFile, Table, is_own_file};
+
+pub const LEAST_MERGED: usize = 5;
+/// A pass stays short, so that little is lost if it cannot be committed.
+const MOST_FILES: usize = 1000;
+pub const MOST_TARGETS: u64 = 4;
+
+/// Of each manifest, by its path. Manifests never change, so each is read once.
+#[derive(Default)]
+pub struct SmallFiles {
+    target_bytes: u64,
+    manifests: HashMap<String, Vec<SmallFile>>,
+}
+
+struct SmallFile {
+    path: String,
+    bytes: u64,
+    rows: u64,
+    /// With its spec's id.
+    partition: (i32, Struct),
+    is_data: bool,
+}
+
+/// How many of these ascending sizes to merge. The largest is at most half of the rest, so what is rewritten at least
+/// triples, and no byte is rewritten more than a few times on its way to the target.
+pub fn ripe(sizes: impl Iterator<Item = u64>, target: u64) -> usize {
+    let mut sum = 0;
+    let mut count = 0;
+    for (at, size) in sizes.enumerate().take(MOST_FILES) {
+        let is_full = sum + size >= target;
+        if at + 1 >= LEAST_MERGED && size <= sum / 2 || at > 0 && is_full {
+            count = at + 1;
+        }
+        if is_full {
+            break;
+        }
+        sum += size;
+    }
+    count
+}
+
+/// Gives whether it committed anything.
+pub fn pass(table: &mut Table, small: &mut SmallFiles, stopping: &CancellationToken) -> Result<bool> {
+    let current = table.current_manifests()?;
+    let mut change = SnapshotChange::new(table);
+    small.refresh(table, &current)?;
+    let mut removed = HashSet::new();
+    let mut bytes = 0;
+    for files in small.groups(table) {
+        if stopping.is_cancelled()
+            || removed.len() >= MOST_FILES
+            || bytes >= small.target_bytes.saturating_mul(MOST_TARGETS)
+        {
+            break;
+        }
+        rewrite(table, &files, &mut change)?;
+        bytes += files.iter().map(|file| file.bytes).sum::<u64>();
+        removed.extend(files.iter().map(|file| file.path.as_str()));
+    }
+    let of_data = current.iter().filter(|listed| listed.content == ManifestContentType::Data);
+    let loses_files = |listed: &&ManifestFile| {
+        small
+            .manifests
+            .get(&listed.manifest_path)
+            .into_iter()
+            .flatten()
+            .any(|file| removed.contains(file.path.as_str()))
+    };
+    let (mut rewritten, mut others): (Vec<_>, Vec<_>) = of_data.partition(loses_files);
+    others.retain(|listed| {
+        listed.partition_spec_id == table.metadata().default_partition_spec_id()
+            && (listed.manifest_length as u64) < MANIFEST_BYTES / 2
+    });
+    others.sort_by_key(|listed| listed.manifest_length);
+    rewritten.extend(&others[..ripe(others.iter().map(|listed| listed.manifest_length as u64), MANIFEST_BYTES)]);
+    if rewritten.is_empty() || stopping.is_cancelled() {
+        return Ok(false);
+    }
+    change.replace(table, &rewritten, &|path| removed.contains(path))?;
+    // Merging manifests that cannot be joined would go on for ever.
+    if removed.is_empty() && change.manifests.len() >= rewritten.len() {
+        return Ok(false);
+    }
+    table.publish(change, None, |_, _| true)
+}
+
+impl SmallFiles {
+    fn refresh(&mut self, table: &Table, current: &[ManifestFile]) -> Result<()> {
+        let target_bytes = table.target_file_bytes();
+        let mut old = std::mem::replace(self, Self { target_bytes, manifests: HashMap::new() });
+        for listed in current {
+            let files = match old.manifests.remove(&listed.manifest_path).filter(|_| old.target_bytes == target_bytes) {
+                Some(files) => files,
+                None => {
+                    let is_data = listed.content == ManifestContentType::Data;
+                    let is_small = |entry: &ManifestEntry| {
+                        is_own_file(entry.file_path()) && entry.file_size_in_bytes() < target_bytes / 2
+                    };
+                    let entries = table
+                        .manifest(listed)?
+                        .entries
+                        .into_iter()
+                        .filter(|entry| entry.is_alive() && (!is_data || is_small(entry)));
+                    let file = |entry: ManifestEntry| SmallFile {
+                        path: entry.file_path().into(),
+                        bytes: entry.file_size_in_bytes(),
+                        rows: entry.record_count(),
+                        partition: (listed.partition_spec_id, entry.data_file.partition().clone()),
+                        is_data,
+                    };
+                    entries.map(file).collect()
+                }
+            };
+            self.manifests.insert(listed.manifest_path.clone(), files);
+        }
+        Ok(())
+    }
+
+    /// A partition with delete files is left to the engine that wrote them, since a rewrite would bring its rows back.
+    fn groups(&self, table: &Table) -> Vec<Vec<&SmallFile>> {
+        let mut partitions = HashMap::<_, Vec<&SmallFile>>::new();
+        self.manifests.values().flatten().for_each(|file| partitions.entry(&file.partition).or_default().push(file));
+        let is_global = |file: &SmallFile| {
+            table.metadata().partition_spec_by_id(file.partition.0).is_none_or(|spec| spec.is_unpartitioned())
+        };
+        // Equal partitions may differ in type, where a column has been widened.
+        let spelling = |file: &SmallFile| (file.partition.0, format!("{:?}", file.partition.1).replace("Long", "Int"));
+        let deletes: Vec<&SmallFile> = self.manifests.values().flatten().filter(|file| !file.is_data).collect();
+        if deletes.iter().any(|file| is_global(file)) {
+            return Vec::new();
+        }
+        let with_deletes: HashSet<_> = deletes.into_iter().map(spelling).collect();
+        let group = |mut files: Vec<_>| {
+            files.sort_by_key(|file: &&SmallFile| file.bytes);
+            files.truncate(ripe(files.iter().map(|file| file.bytes), self.target_bytes / 4 * 3));
+            // By age, which keeps offsets and times close together.
+            files.sort_by_key(|file| &file.path);
+            Some(files).filter(|files| {
+                files.first().is_some_and(|first| !with_deletes.contains(&spelling(first)) && is_writable(table, first))
+            })
+        };
+        partitions.into_values().filter_map(group).collect()
+    }
+}
+
+/// False where its partition's column has since been dropped or widened.
+fn is_writable(table: &Table, file: &SmallFile) -> bool {
+    let metadata = table.metadata();
+    let (spec_id, values) = &file.partition;
+    let kinds =
+        metadata.partition_spec_by_id(*spec_id).and_then(|spec| spec.partition_type(metadata.current_schema()).ok());
+    kinds.is_some_and(|kinds| {
+        let values = values.iter().map(|value| value.and_then(|value| value.as_primitive_literal()));
+        kinds.fields().iter().zip(values).all(|(field, value)| {
+            value.is_none_or(|value| field.field_type.as_primitive_type().is_some_and(|kind| kind.compatible(&value)))
+        })
+    })
+}
+
+fn rewrite(table: &Table, files: &[&SmallFile], change: &mut SnapshotChange) -> Result<()> {
+    let Some((spec_id, partition)) = files.first().map(|file| &file.partition) else { return Ok(()) };
+    let Some(spec) = table.metadata().partition_spec_by_id(*spec_id) else {
+        bail!(Refused, "partition spec {spec_id} is gone")
+    };
+    let mut writer = DataWriter::new(table, spec)?.without_target();
+    let schema = writer.arrow.clone();
+    for file in files {
+        let stored = StoredFile { path: file.path.clone(), bytes: file.bytes, rows: file.rows };
+        stored.read(table, &schema, |_, rows| writer.encode(partition, &rows))?;
+    }
+    change.add(table, writer.finish_rewrite(files.iter().map(|file| file.rows).sum())?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_trickle_ends_in_files_near_the_target_with_few_rewrites() {
+        let target = 10_000;
+        let mut files = Vec::new();
+        let mut rewritten = 0;
+        for _ in 0..50_000 {
+            files.push(1);
+            files.sort();
+            let count = ripe(files.iter().copied().filter(|size| *size < target / 2), target / 4 * 3);
+            let merged: u64 = files.drain(..count).sum();
+            files.extend((merged > 0).then_some(merged));
+            rewritten += merged;
+        }
+        let (large, small): (Vec<u64>, Vec<u64>) = files.iter().partition(|size| **size >= target / 2);
+        assert!(large.iter().all(|size| *size <= target / 4 * 5) && small.len() < 25, "{files:?}");
+        assert!(rewritten < 50_000 * 9, "{rewritten}");
+    }
+}

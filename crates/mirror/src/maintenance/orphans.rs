@@ -1,0 +1,144 @@
+//! Finds the files under a table's location that none of its snapshots uses. Any doubt stops it.
+
+use std::{
+    collections::{BTreeSet, HashSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use coldlog_common::{
+    error::{Context, Result, bail},
+    runtime,
+};
+use coldlog_store::Filter;
+use serde::Serialize;
+
+use crate::{
+    blocking_pool::block_on,
+    dead_letter,
+    iceberg::{
+        catalog::{TableName, version_hint},
+        lakehouse::Lakehouse,
+        layout::FORMAT,
+        progress::Progress,
+        table::Table,
+    },
+};
+
+const METADATA: &str = ".metadata.json";
+/// Anything else is not Iceberg's, and so not ours to delete.
+const ENDINGS: [&str; 6] = [".parquet", ".avro", ".orc", ".puffin", ".stats", METADATA];
+const DELETE_WITHIN: Duration = Duration::from_secs(120);
+
+#[derive(Serialize)]
+pub struct Orphan {
+    pub path: String,
+    pub bytes: u64,
+    pub modified_ms: i64,
+}
+
+pub fn orphans(lakehouse: &Arc<Lakehouse>, name: &TableName, grace: Duration, apply: bool) -> Result<Vec<Orphan>> {
+    let Some(mut table) = Table::load(lakehouse, name)? else { bail!(NotFound, "the catalog has no table {name}") };
+    if table.version.is_in_nessie() {
+        bail!(
+            Refused,
+            "{name} is in Nessie, whose other commits and branches may use any of its files; use `nessie-gc`"
+        );
+    }
+    if table.files().is_in_table_bucket() {
+        bail!(Refused, "{name} is in S3 Tables, which removes unused files itself; see the table bucket's maintenance");
+    }
+    if table.property(FORMAT).is_none() || table.property("gc.enabled") == Some("false") {
+        bail!(Refused, "{name} is not a mirror's table, or has gc.enabled = false");
+    }
+    let files = table.files().clone();
+    let mut keys = BTreeSet::new();
+    let mut folders = vec![String::new()];
+    while let Some(folder) = folders.pop() {
+        for key in
+            block_on(files.store()?.list(&folder, Filter::All))?.into_iter().map(|name| format!("{folder}{name}"))
+        {
+            if key.ends_with('/') {
+                folders.push(key);
+            } else if ENDINGS.iter().any(|ending| key.ends_with(ending)) {
+                keys.insert(key);
+            }
+        }
+    }
+    // Before the reload, so that rows on their way to an errors table are seen in one place or the other.
+    let staged = staged(&table)?;
+    table.reload()?;
+    for path in live(&table)?.into_iter().chain(staged) {
+        keys.remove(files.key(&path).context("cannot tell which files are in use")?);
+    }
+    let mut orphans = Vec::new();
+    let newest_ms = runtime::now_ms().saturating_sub_unsigned(grace.as_millis() as u64);
+    for key in keys {
+        let (path, Some(status)) = (files.path(&key), block_on(files.store()?.status_if_any(&key))?) else { continue };
+        if key.ends_with(METADATA) {
+            let owner =
+                serde_json::from_slice::<serde_json::Value>(&files.read(&path)?).unwrap_or_default()["table-uuid"]
+                    .take();
+            if owner.as_str().is_some_and(|uuid| uuid != table.metadata().uuid().to_string()) {
+                bail!(
+                    Refused,
+                    "{path} is another table's, which may have more files here; if that table is gone, delete its metadata"
+                );
+            }
+        }
+        orphans.extend(status.modified_ms.filter(|ms| *ms <= newest_ms).map(|modified_ms| Orphan {
+            path,
+            bytes: status.size,
+            modified_ms,
+        }));
+    }
+    if apply {
+        // After another engine's commits, the hint may name one of the orphans.
+        version_hint::repair(&*lakehouse.catalog, name, &table.version)?;
+    }
+    let paths: Vec<String> = orphans.iter().filter(|_| apply).map(|orphan| orphan.path.clone()).collect();
+    paths.chunks(500).try_for_each(|some| files.delete(some, DELETE_WITHIN)).map(|()| orphans)
+}
+
+/// Delete files count like data files.
+fn live(table: &Table) -> Result<HashSet<String>> {
+    let Some(current) = table.version.metadata_file.clone() else {
+        bail!(Refused, "the catalog does not name the table's metadata file")
+    };
+    let metadata = table.metadata();
+    let mut live = HashSet::from([current]);
+    live.extend(metadata.metadata_log().iter().map(|old| old.metadata_file.clone()));
+    live.extend(metadata.statistics_iter().map(|file| file.statistics_path.clone()));
+    live.extend(metadata.partition_statistics_iter().map(|file| file.statistics_path.clone()));
+    for snapshot in metadata.snapshots() {
+        live.insert(snapshot.manifest_list().into());
+        for listed in table.manifests_of(snapshot)? {
+            if live.insert(listed.manifest_path.clone()) {
+                live.extend(
+                    table
+                        .manifest(&listed)?
+                        .entries
+                        .iter()
+                        .filter(|entry| entry.is_alive())
+                        .map(|entry| entry.file_path().into()),
+                );
+            }
+        }
+    }
+    Ok(live)
+}
+
+/// Of an errors table: what its main table's commits have named, and it has yet to take.
+fn staged(table: &Table) -> Result<Vec<String>> {
+    let Some(main) = dead_letter::main_table(table)? else { return Ok(Vec::new()) };
+    let mut paths = Vec::new();
+    for path in Progress::of(&main)?.staged_dead_letters.into_values() {
+        if let Ok(key) = table.files().key(&path)
+            && block_on(table.files().store()?.status_if_any(key))?.is_some()
+        {
+            paths.extend(table.manifest_at(&path)?.entries.iter().map(|entry| entry.file_path().to_owned()));
+            paths.push(path);
+        }
+    }
+    Ok(paths)
+}

@@ -1,0 +1,81 @@
+//! Groups Debezium's topics into one plan for each database.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use coldlog_format::kafka::Topic;
+
+use super::TablePlan;
+use crate::{
+    cdc::names::{CapturedTable, Database, HEARTBEAT_PREFIX, MESSAGES, TRANSACTIONS, parts, table_name},
+    iceberg::catalog::TableName,
+    rows::Value,
+    settings::{MirrorOptions, OnError, TableRule},
+};
+
+fn refusal(options: &MirrorOptions, rule: &TableRule) -> Option<String> {
+    let unfit = [
+        ("--share", !options.share.is_whole()),
+        ("--on-error table", options.on_error == Some(OnError::Table)),
+        ("filter", rule.filter.is_some()),
+        ("event_time", rule.event_time.is_some()),
+        ("partition_by", rule.partition_by.is_some()),
+        ("a path inside a column", rule.declared.iter().any(|it| it.path.contains('.'))),
+        (
+            "a unit for timestamptz",
+            rule.declared.iter().any(|it| it.unit.is_some() && matches!(it.sample, Value::Timestamptz(_))),
+        ),
+        ("the type json", rule.declared.iter().any(|it| it.sample == Value::JsonText)),
+    ];
+    unfit
+        .into_iter()
+        .find(|(_, is_used)| *is_used)
+        .map(|(what, _)| format!("{what} does not go with the format debezium"))
+}
+
+/// Of the topics that a glob matches, those that are no table's are left out.
+pub fn plans(
+    options: &MirrorOptions,
+    topics: &[(Topic, TableRule)],
+    is_named: impl Fn(&Topic) -> bool,
+) -> Vec<TablePlan> {
+    let prefixes: BTreeSet<&str> = topics.iter().filter_map(|(topic, _)| Some(parts(topic)?[0])).collect();
+    let is_companion = |topic: &Topic| match topic.as_str().rsplit_once('.') {
+        Some((prefix, TRANSACTIONS | MESSAGES)) => prefixes.contains(prefix),
+        _ => topic.as_str().starts_with(HEARTBEAT_PREFIX),
+    };
+    let mut databases = BTreeMap::<_, Database>::new();
+    let mut plans = Vec::new();
+    for (topic, rule) in topics.iter().filter(|(topic, _)| !is_companion(topic)) {
+        let Some([prefix, schema, table]) = parts(topic) else {
+            let clash = Some(format!("{topic} is not PREFIX.SCHEMA.TABLE, as Debezium names a table's topic"));
+            let plan = TablePlan {
+                name: TableName::of(topic),
+                topics: vec![topic.clone()],
+                rule: rule.clone(),
+                database: None,
+                clash,
+            };
+            plans.extend(is_named(topic).then_some(plan));
+            continue;
+        };
+        let table = if schema == "public" { table.into() } else { format!("{schema}_{table}") };
+        let database = databases.entry((prefix, options.per_table.then_some(topic))).or_insert_with(|| Database {
+            prefix: prefix.into(),
+            tables: Vec::new(),
+            meta: (!options.per_table).then(|| table_name(prefix, "meta_log")),
+        });
+        let name = rule.name.clone().unwrap_or_else(|| table_name(prefix, &table));
+        database.tables.push(CapturedTable { topic: topic.clone(), name, rule: rule.clone() });
+    }
+    plans.extend(databases.into_values().map(|database| TablePlan {
+        name: database.meta.clone().unwrap_or_else(|| database.tables[0].name.clone()),
+        topics: database.tables.iter().map(|table| table.topic.clone()).collect(),
+        rule: TableRule {
+            allows_plaintext: database.tables.iter().any(|table| table.rule.allows_plaintext),
+            ..TableRule::default()
+        },
+        clash: database.tables.iter().find_map(|table| refusal(options, &table.rule)),
+        database: Some(database),
+    }));
+    plans
+}

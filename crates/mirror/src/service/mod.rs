@@ -1,0 +1,293 @@
+//! Runs a mirror: starts a worker for each table, and restarts them when the configuration changes.
+
+mod maintainer;
+mod report;
+mod worker;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use coldlog_common::{
+    error::{Error, Result, bail},
+    runtime::blocking,
+};
+use coldlog_core::{
+    cluster::mirrors::Report, control::Control, index::Archive, metrics::Metrics, node::Node, read::Reader,
+};
+use coldlog_kafka_client::KafkaClient;
+use tokio::{
+    sync::{Notify, watch},
+    task::JoinSet,
+    time::timeout,
+};
+use tokio_util::sync::CancellationToken;
+
+use self::{maintainer::Maintainer, worker::Worker};
+use crate::{
+    blocking_pool::BlockingPool,
+    cdc::checks::CheckedSources,
+    commit_cycle::RecordInput,
+    decode::Registry,
+    iceberg::{catalog::TableName, lakehouse::Lakehouse},
+    plan::{TablePlan, planner::Planner},
+    reprocess,
+    reprocess::{ReprocessReport, Scope},
+    settings::{Config, Format, MirrorOptions},
+    source::{KAFKA_CLIENT_ID, RecordSource, SharedIndex, throttle::Throttle},
+    status::StatusRegistry,
+};
+
+/// Each can hold about 100 MiB.
+const ROUNDS_AT_ONCE: usize = 2;
+const LIVE_INTERVAL: Duration = Duration::from_secs(5);
+const ARCHIVE_INTERVAL: Duration = Duration::from_secs(30);
+/// A round that is cut off after this loses nothing but its work.
+const STOP_WITHIN: Duration = Duration::from_secs(20);
+
+/// The parts of the core that a mirror uses. They are handed to the next mirror after a reload.
+#[derive(Clone)]
+struct CoreParts {
+    archive: Arc<Archive>,
+    index: SharedIndex,
+    reader: Arc<Reader>,
+    control: Arc<Control>,
+    metrics: Arc<Metrics>,
+}
+
+pub struct Mirror {
+    /// Receives the configuration again after each reload.
+    configs: watch::Receiver<Config>,
+    /// The configuration that this mirror was opened with.
+    config: Config,
+    core: CoreParts,
+    planner: Planner,
+    options: MirrorOptions,
+    interval: Duration,
+    source: RecordSource,
+    registry: Option<Registry>,
+    checked_sources: CheckedSources,
+    lakehouse: Arc<Lakehouse>,
+    threads: BlockingPool,
+    maintenance_pool: BlockingPool,
+    throttle: Throttle,
+    /// Changes when an operator has changed anything.
+    news: watch::Sender<()>,
+    new_table: Notify,
+    stopping: CancellationToken,
+}
+
+impl Mirror {
+    /// Refuses what can be seen to be wrong without asking a catalog or a broker.
+    pub async fn open(
+        node: Arc<Node>,
+        configs: watch::Receiver<Config>,
+        options: MirrorOptions,
+        status: Arc<StatusRegistry>,
+        stopping: &CancellationToken,
+    ) -> Result<Arc<Self>> {
+        let core = CoreParts {
+            index: SharedIndex::of(node.clone()),
+            archive: node.archive.clone(),
+            reader: node.reader.clone(),
+            control: node.control.clone(),
+            metrics: node.metrics.clone(),
+        };
+        Self::with_core(core, configs, options, status, stopping).await
+    }
+
+    async fn with_core(
+        core: CoreParts,
+        mut configs: watch::Receiver<Config>,
+        options: MirrorOptions,
+        status: Arc<StatusRegistry>,
+        stopping: &CancellationToken,
+    ) -> Result<Arc<Self>> {
+        let config = configs.borrow_and_update().clone();
+        let stopping = stopping.child_token();
+        blocking(move || {
+            let settings = config.mirror.clone();
+            let bootstrap = if options.brokers.is_empty() { &settings.brokers.bootstrap } else { &options.brokers };
+            let brokers = (!bootstrap.is_empty())
+                .then(|| KafkaClient::new(&settings.brokers, bootstrap, KAFKA_CLIENT_ID))
+                .transpose()?;
+            let registry = options.registry.as_ref().or(settings.registry.url.as_ref());
+            let registry = registry.map(|url| Registry::new(url, &settings.registry)).transpose()?;
+            let mut formats = settings
+                .tables
+                .iter()
+                .map(|rule| rule.format)
+                .filter(|_| options.format.is_none())
+                .chain(options.format);
+            if (options.per_table || options.apply_interval.is_some())
+                && !formats.clone().any(|format| format == Format::Debezium)
+            {
+                bail!(Config, "--per-table and --apply-interval go with --format debezium");
+            }
+            if let Some(format) =
+                formats.find(|format| matches!(format, Format::Avro | Format::Protobuf) && registry.is_none())
+            {
+                bail!(Config, "{} needs a schema registry; give --registry URL, or a url in [registry]", format.name());
+            }
+            let source = RecordSource::new(core.archive.clone(), core.index.clone(), core.reader.clone(), brokers);
+            let planner = Planner::new(options.clone(), settings.tables.clone());
+            for plan in planner.plans(&planner.named_topics()).into_values() {
+                if let Some(why) = plan.clash {
+                    bail!(Config, "{why}");
+                }
+                plan.topics.iter().try_for_each(|topic| source.check_plaintext(topic, plan.rule.allows_plaintext))?;
+            }
+            Ok(Arc::new(Self {
+                interval: options.interval.unwrap_or(if source.has_brokers() {
+                    LIVE_INTERVAL
+                } else {
+                    ARCHIVE_INTERVAL
+                }),
+                checked_sources: CheckedSources::new(&settings, &options)?,
+                lakehouse: Lakehouse::open(&config, &options.catalog, status, true)?,
+                source,
+                core,
+                planner,
+                threads: BlockingPool::new(ROUNDS_AT_ONCE),
+                maintenance_pool: BlockingPool::new(1),
+                throttle: Throttle::default(),
+                configs,
+                config: config.clone(),
+                news: watch::Sender::new(()),
+                new_table: Notify::new(),
+                options,
+                registry,
+                stopping,
+            }))
+        })
+        .await
+    }
+
+    /// Returns the parts that reading and decoding records needs.
+    fn input(&self) -> RecordInput<'_> {
+        RecordInput {
+            source: &self.source,
+            registry: self.registry.as_ref(),
+            throttle: &self.throttle,
+            options: &self.options,
+            stopping: &self.stopping,
+        }
+    }
+
+    /// Returns the tables that are done, and why the others are not.
+    pub async fn reprocess(self: Arc<Self>, scope: Scope) -> Result<(Vec<ReprocessReport>, Vec<Error>)> {
+        let mut done = Vec::new();
+        let mut errors = Vec::new();
+        for (name, plan) in self.plans_now().await? {
+            let mirror = self.clone();
+            match self
+                .threads
+                .run(move || reprocess::run(mirror.input(), &mirror.lakehouse, &mirror.planner, &plan, scope))
+                .await
+            {
+                Ok(table) => done.push(table),
+                Err(error) => errors.push(error.context(name)),
+            }
+        }
+        Ok((done, errors))
+    }
+
+    /// The tables of the topics that match now, of which there has to be one.
+    async fn plans_now(&self) -> Result<BTreeMap<TableName, TablePlan>> {
+        let mut topics = self.planner.named_topics();
+        self.planner.find_topics(&self.source, &mut topics).await.pop().map_or(Ok(()), Err)?;
+        let plans = self.planner.plans(&topics);
+        if plans.is_empty() {
+            bail!(NotFound, "no topic matches; `coldlog ls` lists those in the archive");
+        }
+        Ok(plans)
+    }
+
+    /// Gives what kept any table from being complete.
+    pub async fn once(self: Arc<Self>) -> Result<Vec<Error>> {
+        let plans = self.plans_now().await?;
+        let mut workers = JoinSet::new();
+        for plan in plans.into_values() {
+            let mirror = self.clone();
+            let maintainer = Maintainer::of(&self, &plan);
+            workers.spawn(async move {
+                let mut errors = Worker::new(mirror, Arc::new(plan)).once().await;
+                if let Some(maintainer) = maintainer.filter(|_| errors.is_empty()) {
+                    errors.extend(maintainer.once().await.err());
+                }
+                errors
+            });
+        }
+        tokio::select! {
+            errors = workers.join_all() => Ok(errors.concat()),
+            () = self.poll_control_commands() => Ok(Vec::new()),
+        }
+    }
+
+    /// Until it is stopped. When its settings change, it commits and begins again with the new ones.
+    pub async fn follow(mut self: Arc<Self>, stopping: &CancellationToken) {
+        loop {
+            let mut workers = JoinSet::new();
+            let next = tokio::select! {
+                next = self.successor(stopping) => Some(next),
+                _ = async { tokio::join!(self.poll_control_commands(), self.publish_reports(), self.keep_workers(&mut workers)) } => None,
+                () = stopping.cancelled() => None,
+            };
+            self.stopping.cancel();
+            if timeout(STOP_WITHIN, workers.join_all()).await.is_err() {
+                tracing::warn!("a round did not end in time, and its records will be read again");
+            }
+            let Some(next) = next else { break };
+            self = next;
+        }
+        let _it_then_shows_as_silent =
+            timeout(LIVE_INTERVAL, Report::delete(&self.core.archive, &self.options.name)).await;
+    }
+
+    async fn successor(&self, stopping: &CancellationToken) -> Arc<Self> {
+        let mut configs = self.configs.clone();
+        let mut seen = self.config.clone();
+        loop {
+            if configs.changed().await.is_err() {
+                // Without a configuration file, nothing is ever reloaded.
+                return std::future::pending().await;
+            }
+            let before = std::mem::replace(&mut seen, configs.borrow_and_update().clone());
+            if before != seen {
+                let status = self.lakehouse.status.clone();
+                match Self::with_core(self.core.clone(), configs.clone(), self.options.clone(), status, stopping).await
+                {
+                    Ok(next) => return next,
+                    Err(error) => {
+                        tracing::error!(%error, "the mirror's new settings are refused, and the old ones stay in force")
+                    }
+                }
+            }
+        }
+    }
+
+    /// Never ends.
+    async fn keep_workers(self: &Arc<Self>, workers: &mut JoinSet<()>) {
+        let mut topics = self.planner.named_topics();
+        let mut running = BTreeMap::<TableName, watch::Sender<Arc<TablePlan>>>::new();
+        loop {
+            for error in self.planner.find_topics(&self.source, &mut topics).await {
+                coldlog_core::auth::complain(format_args!("cannot look for new topics: {error}"));
+            }
+            let plans = self.planner.plans(&topics);
+            self.lakehouse.status.retain(|table| plans.contains_key(table));
+            running.retain(|table, _| plans.contains_key(table));
+            for (name, plan) in plans.into_iter().map(|(name, plan)| (name, Arc::new(plan))) {
+                let sender = running.entry(name).or_insert_with(|| {
+                    let (sender, plans) = watch::channel(plan.clone());
+                    workers.spawn(Worker::new(self.clone(), plan.clone()).follow(plans));
+                    if let Some(maintainer) = Maintainer::of(self, &plan) {
+                        workers.spawn(maintainer.follow());
+                    }
+                    self.new_table.notify_one();
+                    sender
+                });
+                sender.send_if_modified(|known| std::mem::replace(known, plan.clone()) != plan);
+            }
+            tokio::time::sleep(self.interval).await;
+        }
+    }
+}

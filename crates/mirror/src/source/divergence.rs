@@ -1,0 +1,67 @@
+//! What a mirror does when an unclean election has replaced records that a table already has.
+//!
+//! The table may hold the only copy of the lost records, so the mirror never removes them. It stops, and the operator
+//! either rolls the table back or accepts that it has both the old records and the new.
+
+use std::ops::Range;
+
+use coldlog_common::error::{Result, bail};
+use coldlog_format::kafka::PartitionId;
+
+use super::{PartitionExtent, RecordSource};
+use crate::{
+    blocking_pool::block_on,
+    iceberg::{
+        progress::{Position, Progress, progress_in},
+        table::Table,
+    },
+};
+
+/// Moves `position` back to where the log diverges from the table, if the operator accepts that, and otherwise fails.
+/// Gives the offsets whose records were replaced. `remedy` ends the error, and is given the first of them.
+pub fn rewind_or_stop(
+    source: &RecordSource,
+    accepts_divergence: bool,
+    extent: &mut PartitionExtent,
+    position: &mut Position,
+    remedy: impl FnOnce(i64) -> String,
+) -> Result<Option<Range<i64>>> {
+    let Some(offset) = block_on(source.divergence(extent))? else { return Ok(None) };
+    let replaced = Some(offset..position.next).filter(|offsets| !offsets.is_empty());
+    if let Some(Range { end, .. }) = replaced {
+        if !accepts_divergence {
+            bail!(
+                Refused,
+                "an unclean leader election replaced offsets {offset} to {}, and the table has the records that were \
+                 lost. To keep those and add the new ones, run the mirror with --accept-divergence. {}",
+                end - 1,
+                remedy(offset)
+            );
+        }
+        tracing::warn!(
+            "an unclean leader election replaced offsets {offset} to {} of {}. The table keeps the records that were \
+             lost, and the mirror reads on from offset {offset}.",
+            end - 1,
+            extent.id
+        );
+        position.rewind(offset);
+    }
+    extent.read_epochs = extent.read_epochs.before(offset);
+    Ok(replaced)
+}
+
+/// Names the newest snapshot that has nothing of the partition from `offset` on.
+pub fn rollback_advice(table: &Table, id: &PartitionId, offset: i64) -> String {
+    let is_unaffected = |json: &str| {
+        serde_json::from_str::<Progress>(json)
+            .is_ok_and(|then| then.get(id).is_none_or(|position| position.next <= offset))
+    };
+    let action = match table.ancestry().find(|snapshot| progress_in(snapshot).is_some_and(is_unaffected)) {
+        Some(snapshot) => format!("roll {} back to snapshot {}", table.name, snapshot.snapshot_id()),
+        None => format!("drop {}", table.name),
+    };
+    format!(
+        "The table may be the only copy of the lost records. To erase them all the same, {action}. The mirror then \
+         fills it again with what the archive and the brokers still have."
+    )
+}

@@ -1,0 +1,288 @@
+//! Takes one round's records, and puts each in the table, in the errors table or nowhere, as the table's rule says.
+
+use std::{collections::HashSet, ops::Range};
+
+use coldlog_common::error::{Error, Kind, Result};
+use coldlog_format::kafka::{PartitionId, records::Record};
+
+use crate::{
+    commit_cycle::RecordInput,
+    dead_letter::DeadLetterWriter,
+    decode::{Decoder, Decoding},
+    iceberg::{
+        appender::Appender,
+        layout,
+        progress::{Position, Progress},
+        replace,
+        table::{SnapshotChange, Table, WrittenFiles},
+    },
+    plan::rule_checks,
+    rows::{RESCUED, Value, evolve, paths, retype::NewTypes, transform, transform::Row},
+    settings::{Format, OnError, TableRule},
+    source::record_size,
+    status::{AtStage, BadRecordCauses, Failure, RecordCounts, SkipCause, Stage},
+};
+
+pub struct Sink<'a> {
+    rule: &'a TableRule,
+    decoder: Decoder<'a>,
+    appender: Appender,
+    dead_letters: DeadLetterWriter,
+    summary: SinkSummary,
+    /// Whether the table has delete files, once that has been asked.
+    has_delete_files: Option<bool>,
+    /// The ids of the columns whose type a record cannot change, with the id of the schema that they are of.
+    fixed_columns: Option<(i32, HashSet<i32>)>,
+    /// If false, a bad record is only counted.
+    pub writes_bad_records: bool,
+    /// The columns that have to be replaced before the next record can be taken.
+    pub new_types: NewTypes,
+}
+
+/// What became of a round's records.
+pub struct SinkSummary {
+    pub counts: RecordCounts,
+    pub causes: BadRecordCauses,
+    /// For each of the rule's drops, whether it matched anything.
+    pub matched_drops: Vec<bool>,
+}
+
+enum Taken {
+    Row {
+        is_rescued: bool,
+    },
+    Filtered,
+    /// The record has to wait until the columns in `Sink::new_types` are replaced.
+    NeedsNewTypes,
+}
+
+/// One partition's way through a round.
+pub struct PositionChange<'a> {
+    pub id: &'a PartitionId,
+    pub from: &'a Option<Position>,
+    pub to: &'a Position,
+}
+
+fn row<'r>(
+    rule: &'r TableRule,
+    decoder: &'r Decoder,
+    id: &'r PartitionId,
+    record: &'r Record,
+    dropped: &mut impl FnMut(usize),
+) -> Result<Option<Row<'r>>, Failure> {
+    let mut decoded = decoder.decode(record).at(Stage::Decode)?;
+    // An envelope is not unwrapped if a program has reordered its keys.
+    if !rule.drops.is_empty() && decoder.unwraps_envelopes() && transform::has_envelope_schema(&decoded) {
+        paths::visit(&mut decoded, "payload", &mut |(_, payload)| transform::drop_fields(rule, payload, dropped));
+    }
+    transform::row(rule, id, record, decoded, decoder.is_json(record), dropped).at(Stage::Transform)
+}
+
+fn fixed_columns(table: &Table, rule: &TableRule) -> HashSet<i32> {
+    let schema = table.metadata().current_schema();
+    let declared = rule.declared.iter().filter_map(|declared| schema.field_by_name_case_insensitive(&declared.path));
+    let own =
+        schema.as_struct().fields().iter().filter(|field| ["kafka_partition", "kafka_offset"].contains(&&*field.name));
+    declared.chain(own).map(|field| field.id).chain(replace::structural_columns(table)).collect()
+}
+
+impl<'a> Sink<'a> {
+    pub fn new(input: RecordInput<'a>, table: Table, rule: &'a TableRule) -> Result<Self> {
+        let decoder = Decoder::new(Decoding {
+            format: rule.format,
+            registry: input.registry,
+            unwraps_envelopes: layout::unwraps_envelopes(&table),
+            path_through_payload: rule_checks::path_through_payload(rule),
+            has_drops: !rule.drops.is_empty(),
+            skips_bad_schemas: input.options.skips_bad_schemas,
+        });
+        let dead_letters = DeadLetterWriter::new(&table, rule);
+        let mut appender = Appender::new(table)?;
+        // In these formats, text meets a column of numbers or times only if a schema has changed the field's type.
+        if matches!(rule.format, Format::Avro | Format::Protobuf) {
+            appender.parse_text_only_in(rule.declared.iter().map(|declared| declared.path.clone()).collect());
+        }
+        Ok(Self {
+            rule,
+            decoder,
+            dead_letters,
+            appender,
+            summary: SinkSummary {
+                counts: RecordCounts::default(),
+                causes: BadRecordCauses::default(),
+                matched_drops: vec![false; rule.drops.len()],
+            },
+            has_delete_files: None,
+            fixed_columns: None,
+            writes_bad_records: true,
+            new_types: NewTypes::default(),
+        })
+    }
+
+    pub fn table(&self) -> &Table {
+        &self.appender.table
+    }
+
+    pub fn bad_records(&self) -> u64 {
+        self.summary.counts.bad_records
+    }
+
+    pub fn file_count(&self) -> usize {
+        self.appender.file_count()
+    }
+
+    /// Goes on under the schema of this later version of the table.
+    pub fn follow(&mut self, table: Table) -> Result<()> {
+        self.appender.table = table;
+        self.appender.follow_schema()
+    }
+
+    /// `passed` is told each record that is taken, and whether it is bad. It stops early once `new_types` is not empty.
+    pub fn take(
+        &mut self,
+        id: &PartitionId,
+        records: &[Record],
+        mut passed: impl FnMut(&Record, bool) -> Result<()>,
+    ) -> Result<(), Failure> {
+        self.decoder.begin(&id.topic);
+        for (at, record) in records.iter().enumerate() {
+            if let Some(fields) = self.decoder.prepare(record).at(Stage::Decode)? {
+                let sample = transform::sample(self.rule, fields, &mut |at| self.summary.matched_drops[at] = true);
+                self.appender.evolve(self.rule, |draft| _ = draft.absorb_fields(&sample)).at(Stage::Commit)?;
+                self.appender.follow_schema().at(Stage::Write)?;
+            }
+            let mut is_bad = false;
+            match self.append(id, record, &records[at..]) {
+                Ok(Taken::Row { is_rescued }) => {
+                    self.summary.counts.rows += 1;
+                    self.summary.counts.rescued += u64::from(is_rescued);
+                }
+                Ok(Taken::Filtered) => self.summary.counts.filtered += 1,
+                Ok(Taken::NeedsNewTypes) => return Ok(()),
+                Err(Failure { stage: stage @ (Stage::Decode | Stage::Transform), error })
+                    if error.kind == Kind::Invalid =>
+                {
+                    is_bad = true;
+                    self.reject(id, record, stage, error)?
+                }
+                Err(failure) => return Err(failure),
+            }
+            self.summary.counts.bytes += record_size(record);
+            passed(record, is_bad).at(Stage::Write)?;
+            self.appender.write_if_due().at(Stage::Write)?;
+        }
+        Ok(())
+    }
+
+    /// Changes to the columns are made for all the records that are `at_hand`, which spares commits and rewrites.
+    fn append(&mut self, id: &PartitionId, record: &Record, at_hand: &[Record]) -> Result<Taken, Failure> {
+        let rule = self.rule;
+        let decoder = &self.decoder;
+        let appender = &mut self.appender;
+        let own = row(rule, decoder, id, record, &mut |at| self.summary.matched_drops[at] = true)?;
+        let Some(own) = own else { return Ok(Taken::Filtered) };
+        if !appender.push_rescuing(&own).at(Stage::Transform)? {
+            return Ok(Taken::Row { is_rescued: false });
+        }
+        let rows = || at_hand.iter().filter_map(|record| row(rule, decoder, id, record, &mut |_| {}).ok()?);
+        let schema = appender.table.metadata().current_schema();
+        if schema.field_by_name(RESCUED).is_none()
+            || evolve::would_grow(schema, layout::limits(rule.format), &own.fields)
+                && layout::draft_for_rows(&appender.table, rule).absorb_fields(&own.fields)
+        {
+            appender.pop();
+            let grow = |draft: &mut evolve::SchemaDraft| {
+                draft.absorb_fields(&Value::Struct(vec![(RESCUED.into(), Value::text(""))]));
+                rows().for_each(|row| _ = draft.absorb_fields(&row.fields));
+            };
+            appender.evolve(rule, grow).at(Stage::Commit)?;
+            appender.follow_schema().at(Stage::Write)?;
+            if !appender.push_rescuing(&own).at(Stage::Transform)? {
+                return Ok(Taken::Row { is_rescued: false });
+            }
+        }
+        let schema = appender.table.metadata().current_schema().clone();
+        if schema.field_by_name(RESCUED).is_none() {
+            appender.pop();
+            let why = format!("the column {RESCUED} cannot be added; remove the partition field of that name");
+            return Err(Error::new(Kind::Refused, why)).at(Stage::Transform);
+        }
+        self.fixed_columns.take_if(|(schema_id, _)| *schema_id != schema.schema_id());
+        let (_, fixed) =
+            self.fixed_columns.get_or_insert_with(|| (schema.schema_id(), fixed_columns(&appender.table, rule)));
+        let limits = layout::limits(rule.format);
+        let mut new_types = NewTypes::default();
+        new_types.widen_for(schema.as_struct(), &own.fields, fixed, limits);
+        if !new_types.is_empty() && self.has_delete_files.is_none() {
+            self.has_delete_files = Some(replace::has_delete_files(&appender.table).at(Stage::Commit)?);
+        }
+        if new_types.is_empty() || self.has_delete_files == Some(true) {
+            return Ok(Taken::Row { is_rescued: true });
+        }
+        appender.pop();
+        rows().for_each(|row| new_types.widen_for(schema.as_struct(), &row.fields, fixed, limits));
+        self.new_types = new_types;
+        Ok(Taken::NeedsNewTypes)
+    }
+
+    pub fn reject(&mut self, id: &PartitionId, record: &Record, stage: Stage, error: Error) -> Result<(), Failure> {
+        if self.rule.on_error == OnError::Stop {
+            return Err(error.context(format_args!("stopped at offset {}", record.offset))).at(stage);
+        }
+        self.summary.counts.add_error(stage);
+        self.summary.counts.bad_records += 1;
+        self.summary.causes.add(error.to_string(), 1);
+        if !self.writes_bad_records {
+            return Ok(());
+        }
+        self.dead_letters.add(id, record, stage.name(), &error.to_string()).at(Stage::Write)
+    }
+
+    pub fn skip(&mut self, id: &PartitionId, offsets: Range<i64>, cause: SkipCause) -> Result<(), Failure> {
+        if offsets.is_empty() {
+            return Ok(());
+        }
+        tracing::warn!(
+            "{} leaves out offsets {} to {} of {id}: {}",
+            self.appender.table.name,
+            offsets.start,
+            offsets.end - 1,
+            cause.explain()
+        );
+        self.summary.counts.add_skipped(cause, offsets.end.abs_diff(offsets.start));
+        self.dead_letters.add_range(id, offsets, "skipped", cause.explain()).at(Stage::Write)
+    }
+
+    pub fn note_replaced(&mut self, id: &PartitionId, offsets: Range<i64>) -> Result<(), Failure> {
+        let cause = "an unclean leader election replaced these records, and the table keeps the lost ones too";
+        self.dead_letters.add_range(id, offsets, "replaced", cause).at(Stage::Write)
+    }
+
+    /// Returns what it has written, for the caller to commit.
+    pub fn finish(self) -> Result<(Table, Vec<WrittenFiles>, DeadLetterWriter, SinkSummary)> {
+        let (table, written) = self.appender.finish()?;
+        Ok((table, written, self.dead_letters, self.summary))
+    }
+
+    /// Gives no summary if another mirror has moved one of these partitions or replaced a column meanwhile. The errors
+    /// table has all that commits up to the sequence number `settled` named.
+    pub fn commit(self, moves: &[PositionChange], settled: i64) -> Result<(Table, Option<SinkSummary>), Failure> {
+        let (mut table, written, dead_letters, summary) = self.finish().at(Stage::Write)?;
+        let mut change = SnapshotChange::new(&table);
+        let schemas = written.iter().filter(|written| !written.files.is_empty()).map(|written| &written.schema);
+        let columns: HashSet<i32> = schemas.flat_map(|schema| schema.field_id_to_fields().keys().copied()).collect();
+        written.into_iter().try_for_each(|written| change.add(&table, written)).at(Stage::Write)?;
+        let (staged, attached) = dead_letters.stage().at(Stage::Write)?.unzip();
+        let advance = |table: &Table, progress: &mut Progress| {
+            let is_unmoved = moves.iter().all(|moved| progress.get(moved.id) == *moved.from);
+            moves.iter().for_each(|moved| progress.set(moved.id, moved.to.clone()));
+            progress.staged_dead_letters.retain(|number, _| *number > settled);
+            progress
+                .staged_dead_letters
+                .extend(staged.clone().map(|path| (table.metadata().next_sequence_number(), path)));
+            is_unmoved && columns.iter().all(|id| table.metadata().current_schema().field_by_id(*id).is_some())
+        };
+        let is_published = table.publish(change, attached, advance).at(Stage::Commit)?;
+        Ok((table, is_published.then_some(summary)))
+    }
+}
