@@ -58,7 +58,6 @@ struct Details {
     advice: Option<String>,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
     is_throttled: bool,
-    is_in_local_index: bool,
     retry_after: Option<Duration>,
 }
 
@@ -127,16 +126,6 @@ impl Error {
     /// Removes the advice from the message, for a caller that shows it separately.
     pub fn take_advice(&mut self) -> Option<String> {
         self.details.as_mut()?.advice.take()
-    }
-
-    /// Marks the failure of a local index, which can be deleted and built again.
-    pub fn in_local_index(mut self) -> Self {
-        self.details.get_or_insert_default().is_in_local_index = true;
-        self
-    }
-
-    pub fn is_damage_in_local_index(&self) -> bool {
-        self.kind == Kind::DataLoss && self.details.as_ref().is_some_and(|details| details.is_in_local_index)
     }
 
     /// Changes the error's kind, and keeps the rest.
