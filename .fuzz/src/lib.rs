@@ -9,8 +9,6 @@ pub mod mirror_checks;
 pub mod replay_checks;
 #[path = "../../crates/replay/src/requests.rs"]
 mod requests;
-#[path = "../../crates/replay/src/room.rs"]
-mod room;
 mod rows;
 mod settings;
 #[path = "../../crates/replay/src/wire.rs"]

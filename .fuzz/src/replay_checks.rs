@@ -1,14 +1,17 @@
-//! What holds of the request parser for any frame: it never panics, and it reserves no memory that the frame only claims.
+//! Checks that the replay endpoint's request parser never panics, and never allocates for data that a frame only claims.
 
 use bytes::Bytes;
-use coldlog_common::error::{Kind, Result};
+use coldlog_common::{
+    error::{Kind, Result},
+    memory_budget::Reservation,
+};
 use kafka_protocol::messages::*;
 
-use super::{requests::Request, room::Space};
+use super::requests::Request;
 
-/// The input is a frame without its size. libFuzzer itself checks the size of each allocation.
+/// Parses a frame that has no length prefix. libFuzzer itself checks the size of each allocation.
 pub fn requests(frame: &[u8]) {
-    let parsed = Request::parse(Bytes::copy_from_slice(frame), Space::default()).and_then(parse_body);
+    let parsed = Request::parse(Bytes::copy_from_slice(frame), Reservation::default()).and_then(parse_body);
     assert!(parsed.err().is_none_or(|error| error.kind == Kind::Invalid));
 }
 
@@ -17,13 +20,13 @@ fn parse_body(mut request: Request) -> Result<()> {
         ($($api:ident $body:ty,)*) => {
             match request.api {
                 $(ApiKey::$api => request.body::<$body>().map(drop),)*
-                // The endpoint does not read their bodies.
+                // The endpoint does not decode the bodies of these requests.
                 ApiKey::ApiVersions | ApiKey::ListGroups | ApiKey::InitProducerId => Ok(()),
-                other => panic!("the endpoint speaks {other:?}, so add it to this list"),
+                other => panic!("the endpoint supports {other:?}, so add it to this list"),
             }
         };
     }
-    request.empty_reply().expect("it cannot be answered");
+    request.empty_reply().expect("a parsed request must have a reply header");
     bodies![
         SaslHandshake SaslHandshakeRequest,
         SaslAuthenticate SaslAuthenticateRequest,

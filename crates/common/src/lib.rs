@@ -2,6 +2,7 @@
 
 pub mod error;
 pub mod host_port;
+pub mod memory_budget;
 pub mod redact;
 pub mod runtime;
 pub mod slow_requests;

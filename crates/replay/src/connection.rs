@@ -1,139 +1,198 @@
-//! One client's connection: its frames, and the limits on them.
+//! Serves a client's connection: the TLS handshake, the loop over its frames, and the limits on their size and timing.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use coldlog_common::{
     error::{Error, Kind, Result, bail},
+    memory_budget::{MemoryBudget, Reservation},
     runtime::within,
 };
-use coldlog_core::auth::Seat;
+use coldlog_core::{auth::Seat, config::Config};
+use kafka_protocol::messages::ApiKey;
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, BufReader},
     net::TcpStream,
     time::{Instant, sleep, timeout_at},
 };
 
-use super::{Endpoint, fetch::Fetcher, login::Login, metrics::Refusal, requests::Request, room::Space};
+use crate::{
+    dispatch::{Dispatcher, Session},
+    login::Login,
+    metrics::{RefusalCause, ReplayMetrics},
+    requests::{Request, api_versions},
+    wire::Reply,
+};
 
-/// Four times a producer's usual limit, so that it is told why it is refused.
-const MAX_FRAME: usize = 4 << 20;
-/// The limit on connections bounds these. A client that has not logged in may send no larger one.
-const SMALL_FRAME: usize = 16 << 10;
-const LOGIN_WITHIN: Duration = Duration::from_secs(10);
-const FRAME_WITHIN: Duration = Duration::from_secs(30);
-/// As on a broker. Clients close theirs after nine.
-const IDLE_LIMIT: Duration = Duration::from_secs(600);
-/// A consumer reads only while it polls. If its unread reply keeps others waiting, it has to connect and ask again.
-const STALL_LIMIT_WHEN_FULL: Duration = Duration::from_secs(2);
+/// Four times a producer's default request limit, so that a producer gets an error response and not a closed socket.
+const MAX_FRAME_BYTES: usize = 4 << 20;
+/// The largest frame that is allowed before a login. Frames up to this size bypass the memory budget, because the
+/// connection limit already bounds their total.
+const SMALL_FRAME_BYTES: usize = 16 << 10;
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(10);
+const FRAME_TIMEOUT: Duration = Duration::from_secs(30);
+/// A broker's default. Clients close an idle connection after nine minutes.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
+/// How long a client may leave a reply unread while others wait for the reply's memory. A consumer reads only while it
+/// polls, so a slow one has to reconnect and fetch again.
+const CONTENDED_WRITE_TIMEOUT: Duration = Duration::from_secs(2);
+/// The first byte of a TLS handshake.
 const TLS_HANDSHAKE: u8 = 0x16;
 
-/// What a connection's requests share.
-pub struct Session {
-    pub endpoint: Arc<Endpoint>,
-    pub peer: SocketAddr,
-    pub login: Login,
-    pub fetcher: Fetcher,
-    pub seat: Seat,
-    pub opened: Instant,
+/// Authenticates connections and passes their requests to the dispatcher. All connections share one.
+pub struct ConnectionServer {
+    /// Returns the configuration in force, which a reload can replace between two requests.
+    pub current_config: Box<dyn Fn() -> Arc<Config> + Send + Sync>,
+    pub allows_anonymous: bool,
+    pub dispatcher: Dispatcher,
+    /// The budget for requests that are larger than `SMALL_FRAME_BYTES`.
+    pub request_memory: MemoryBudget,
+    /// The budget for the record batches in fetch replies.
+    pub reply_memory: Arc<MemoryBudget>,
+    pub metrics: Arc<ReplayMetrics>,
 }
 
-pub async fn serve(endpoint: Arc<Endpoint>, stream: TcpStream, peer: SocketAddr, seat: Seat) {
-    let seat_lost = seat.lost();
-    let ended = tokio::select! {
-        ended = greet(endpoint.clone(), stream, peer, seat) => ended,
-        () = seat_lost => Err(Error::new(Kind::Busy, "--max-connections are open, and it had asked for nothing")),
-    };
-    let Err(error) = ended else { return };
-    let cause = match error.kind {
-        Kind::Denied => Refusal::Login,
-        Kind::Invalid => Refusal::Malformed,
-        Kind::Busy => Refusal::Limit,
-        _ => return tracing::debug!(%peer, %error, "a connection has ended"),
-    };
-    endpoint.metrics.refuse(cause, format_args!("closed the connection of {peer}: {error}"));
-}
+impl ConnectionServer {
+    /// Serves a connection until it closes, and logs why it did.
+    pub async fn serve(self: Arc<Self>, stream: TcpStream, peer: SocketAddr, slot: Seat) {
+        let result = tokio::select! {
+            result = self.handshake_and_serve(stream, peer, &slot) => result,
+            () = slot.lost() => Err(Error::new(
+                Kind::Busy,
+                "the --max-connections limit is reached, and this client had made no authorized request yet",
+            )),
+        };
+        let Err(error) = result else { return };
+        let cause = match error.kind {
+            Kind::Denied => RefusalCause::Login,
+            Kind::Invalid => RefusalCause::Malformed,
+            Kind::Busy => RefusalCause::Limit,
+            _ => return tracing::debug!(%peer, %error, "a connection has ended"),
+        };
+        self.metrics.refuse(cause, format_args!("closed the connection from {peer}: {error}"));
+    }
 
-async fn greet(endpoint: Arc<Endpoint>, stream: TcpStream, peer: SocketAddr, seat: Seat) -> Result<()> {
-    stream.set_nodelay(true)?;
-    let config = endpoint.node.config();
-    let session = |login| Session { endpoint, peer, login, fetcher: Fetcher::new(), seat, opened: Instant::now() };
-    let Some(tls) = &config.access.tls else { return session(Login::plaintext()).converse(stream).await };
-    let handshake = async {
-        let mut first = [0];
-        if stream.peek(&mut first).await? == 0 {
-            bail!(Unavailable, "it only probed the port");
-        }
-        if first != [TLS_HANDSHAKE] {
-            bail!(Denied, "it does not use TLS, and the endpoint has [tls]");
-        }
-        tls.accept(stream, &[])
-            .await
-            .map_err(|error| Error::new(Kind::Denied, format!("the handshake failed: {error}")))
-    };
-    let (stream, certificate) = within(LOGIN_WITHIN, handshake).await?;
-    session(Login::over_tls(certificate)).converse(stream).await
-}
+    async fn handshake_and_serve(&self, stream: TcpStream, peer: SocketAddr, slot: &Seat) -> Result<()> {
+        stream.set_nodelay(true)?;
+        let config = (self.current_config)();
+        let Some(tls) = &config.access.tls else {
+            return self.serve_requests(stream, Login::plaintext(), Session::new(peer), slot).await;
+        };
+        let handshake = async {
+            let mut first = [0];
+            if stream.peek(&mut first).await? == 0 {
+                bail!(Unavailable, "the client closed the connection without sending anything");
+            }
+            if first != [TLS_HANDSHAKE] {
+                bail!(Denied, "the client does not use TLS, but the endpoint has [tls]");
+            }
+            tls.accept(stream, &[])
+                .await
+                .map_err(|error| Error::new(Kind::Denied, format!("the TLS handshake failed: {error}")))
+        };
+        let (stream, certificate) = within(LOGIN_TIMEOUT, handshake).await?;
+        self.serve_requests(stream, Login::over_tls(certificate), Session::new(peer), slot).await
+    }
 
-impl Session {
-    async fn converse(mut self, stream: impl AsyncRead + AsyncWrite + Unpin) -> Result<()> {
+    async fn serve_requests(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Unpin,
+        mut login: Login,
+        mut session: Session,
+        slot: &Seat,
+    ) -> Result<()> {
         let mut stream = BufReader::with_capacity(1024, stream);
-        let login_by = Instant::now() + LOGIN_WITHIN;
-        let endpoint = self.endpoint.clone();
+        let login_deadline = Instant::now() + LOGIN_TIMEOUT;
         loop {
-            let is_known = self.login.permit(endpoint.node.config(), endpoint.settings.allows_anonymous).is_ok();
-            let (deadline, most) =
-                if is_known { (Instant::now() + IDLE_LIMIT, MAX_FRAME) } else { (login_by, SMALL_FRAME) };
+            let is_logged_in = login.permissions((self.current_config)(), self.allows_anonymous).is_ok();
+            let deadline = if is_logged_in { Instant::now() + IDLE_TIMEOUT } else { login_deadline };
+            let max_bytes = if is_logged_in { MAX_FRAME_BYTES } else { SMALL_FRAME_BYTES };
             let Ok(size) = timeout_at(deadline, stream.read_u32()).await else { return Ok(()) };
-            let (frame, space) = within(FRAME_WITHIN, read_frame(&endpoint, &mut stream, size?, most)).await?;
-            let reply = if self.login.expects_bare_frame() {
-                self.log_in_bare(frame).await?
+            let (frame, reservation) = within(FRAME_TIMEOUT, self.read_frame(&mut stream, size?, max_bytes)).await?;
+            let reply = if login.expects_raw_frame() {
+                Reply::raw(login.handle_sasl_message(&(self.current_config)().access, frame).await?)
             } else {
-                let request = Request::parse(frame, space)?;
+                let request = Request::parse(frame, reservation)?;
                 let can_wait_long = request.can_wait_long();
                 tokio::select! {
                     biased;
-                    reply = self.answer(request) => reply?,
-                    () = closed(&mut stream), if can_wait_long => return Ok(()),
+                    reply = self.respond(request, &mut login, &mut session, slot) => reply?,
+                    () = wait_for_close(&mut stream), if can_wait_long => return Ok(()),
                 }
             };
-            let holds_room = reply.space.is_some();
-            reply.send(&mut stream, || stalled(&endpoint, holds_room)).await?;
-            self.login.check_not_failed()?;
+            let holds_memory = reply.reservation.is_some();
+            reply.send(&mut stream, || self.write_timeout(holds_memory)).await?;
+            login.check_not_failed()?;
         }
+    }
+
+    /// Handles the requests that need no login, and dispatches the others. An error closes the connection.
+    async fn respond(
+        &self,
+        mut request: Request,
+        login: &mut Login,
+        session: &mut Session,
+        slot: &Seat,
+    ) -> Result<Reply> {
+        self.metrics.count_request(request.api_name);
+        let config = (self.current_config)();
+        let version = request.version();
+        match request.api {
+            ApiKey::ApiVersions => request.reply(api_versions(version >= 0)),
+            ApiKey::SaslHandshake => {
+                let body = request.body()?;
+                request.reply(login.sasl_handshake(&config.access, body, version))
+            }
+            ApiKey::SaslAuthenticate => {
+                let body = request.body()?;
+                request.reply(login.sasl_authenticate(&config.access, body).await)
+            }
+            _ => {
+                let permissions = login.permissions(config, self.allows_anonymous)?;
+                // A newer connection can no longer evict this one.
+                slot.keep();
+                self.dispatcher.dispatch(request, &permissions, session).await
+            }
+        }
+    }
+
+    /// Reads the `size` bytes that follow a frame's length prefix.
+    async fn read_frame(
+        &self,
+        stream: &mut (impl AsyncRead + Unpin),
+        size: u32,
+        max_bytes: usize,
+    ) -> Result<(Bytes, Reservation)> {
+        let size = match size.to_be_bytes() {
+            [TLS_HANDSHAKE, 3, ..] => bail!(Invalid, "the client uses TLS, but the endpoint has no [tls]"),
+            _ if size as usize > max_bytes => {
+                bail!(Invalid, "a frame of {size} bytes is over the limit of {max_bytes}")
+            }
+            _ => size as usize,
+        };
+        let reservation =
+            if size > SMALL_FRAME_BYTES { self.request_memory.reserve(size).await } else { Reservation::default() };
+        let mut frame = vec![0; size];
+        stream.read_exact(&mut frame).await?;
+        Ok((frame.into(), reservation))
+    }
+
+    /// Completes when a blocked write has waited too long, with the error that closes the connection.
+    async fn write_timeout(&self, holds_memory: bool) -> Error {
+        let started = Instant::now();
+        while started.elapsed() < IDLE_TIMEOUT {
+            sleep(CONTENDED_WRITE_TIMEOUT).await;
+            if holds_memory && self.reply_memory.has_waiters() {
+                return Error::new(Kind::Busy, "the client is not reading its reply, and others need the memory");
+            }
+        }
+        Error::new(Kind::TimedOut, "the client is not reading its reply")
     }
 }
 
-async fn read_frame(
-    endpoint: &Endpoint,
-    stream: &mut (impl AsyncRead + Unpin),
-    size: u32,
-    most: usize,
-) -> Result<(Bytes, Space)> {
-    let size = match size.to_be_bytes() {
-        [TLS_HANDSHAKE, 3, ..] => bail!(Invalid, "it uses TLS, and the endpoint has no [tls]"),
-        _ if size as usize > most => bail!(Invalid, "a frame of {size} bytes is over the limit of {most}"),
-        _ => size as usize,
-    };
-    let space = if size > SMALL_FRAME { endpoint.request_room.take(size).await } else { Space::default() };
-    let mut frame = vec![0; size];
-    stream.read_exact(&mut frame).await?;
-    Ok((frame.into(), space))
-}
-
-async fn closed(stream: &mut BufReader<impl AsyncRead + Unpin>) {
+/// Completes when the client closes the connection. It never completes if the client has sent another request.
+async fn wait_for_close(stream: &mut BufReader<impl AsyncRead + Unpin>) {
     if stream.fill_buf().await.is_ok_and(|next_request| !next_request.is_empty()) {
         std::future::pending().await
     }
-}
-
-async fn stalled(endpoint: &Endpoint, holds_room: bool) -> Error {
-    let began = Instant::now();
-    while began.elapsed() < IDLE_LIMIT {
-        sleep(STALL_LIMIT_WHEN_FULL).await;
-        if holds_room && endpoint.reply_room.is_wanted() {
-            return Error::new(Kind::Busy, "it does not read its reply, and others wait for the memory");
-        }
-    }
-    Error::new(Kind::TimedOut, "it does not read its reply")
 }

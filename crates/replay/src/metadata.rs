@@ -1,8 +1,9 @@
-//! What the endpoint says of its nodes and topics.
+//! Handles Metadata and DescribeConfigs requests.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use coldlog_common::error::Result;
+use coldlog_format::kafka::Uuid;
 use futures::{StreamExt, stream};
 use kafka_protocol::{
     ResponseError,
@@ -13,63 +14,70 @@ use kafka_protocol::{
     },
 };
 
-use super::{
-    Answer, Endpoint, code_of,
-    login::Permit,
-    topics::{FRESH, Shape},
+use crate::{
+    archive_reader::{ArchiveReader, CONCURRENT_LOOKUPS},
+    error_code::{KafkaResult, error_code},
+    nodes::{Broker, Nodes},
+    permissions::Permissions,
+    topic_cache::{METADATA_MAX_AGE, TopicInfo},
 };
 
-pub const PARALLEL_LISTINGS: usize = 64;
-/// Clients that ask about thousands of topics get older answers, so that they cause 50 topics' listings a second.
-const AGE_A_TOPIC: Duration = Duration::from_millis(20);
+/// A request for many topics accepts older listings, so that a client causes at most 50 topic listings a second.
+const MAX_AGE_PER_TOPIC: Duration = Duration::from_millis(20);
+/// The resource type of a topic in DescribeConfigs.
 const TOPIC_RESOURCE: i8 = 2;
 
-impl Endpoint {
-    pub async fn metadata(&self, permit: &Permit, request: MetadataRequest, version: i16) -> Result<MetadataResponse> {
-        let asked = request.topics.filter(|topics| version > 0 || !topics.is_empty());
-        let wants_all = asked.is_none();
-        let mut names: Vec<TopicName> = match asked {
+pub struct MetadataHandler {
+    pub archive: Arc<ArchiveReader>,
+    pub nodes: Arc<Nodes>,
+    pub cluster_id: Uuid,
+}
+
+impl MetadataHandler {
+    /// Describes the nodes and the requested topics. A request for all topics gets those that the client may read.
+    pub async fn metadata(
+        &self,
+        permissions: &Permissions,
+        request: MetadataRequest,
+        version: i16,
+    ) -> Result<MetadataResponse> {
+        let requested = request.topics.filter(|topics| version > 0 || !topics.is_empty());
+        let wants_all = requested.is_none();
+        let mut names: Vec<TopicName> = match requested {
             Some(topics) => topics.into_iter().filter_map(|topic| topic.name).collect(),
             None => {
-                // The reply has no place for an error, and must not pass for an empty archive.
-                let all = self.topics.names().await.inspect_err(|error| _ = self.read_failure(error))?;
-                let readable = all.iter().filter(|topic| permit.topic(topic.as_str()).is_ok());
+                // The response has no top-level error code, and an empty list would look like an empty archive. A
+                // failure therefore closes the connection.
+                let all =
+                    self.archive.topics.names().await.inspect_err(|error| _ = self.archive.report_error(error))?;
+                let readable = all.iter().filter(|topic| permissions.check_topic(topic.as_str()).is_ok());
                 readable.map(|topic| TopicName(topic.to_string().into())).collect()
             }
         };
         names.sort();
         names.dedup();
-        let age = FRESH.max(AGE_A_TOPIC * names.len() as u32);
-        let describe = |name: TopicName| async move { self.describe(self.shape(permit, &name, age).await, name) };
-        let mut topics: Vec<_> = stream::iter(names).map(describe).buffered(PARALLEL_LISTINGS).collect().await;
+        let max_age = METADATA_MAX_AGE.max(MAX_AGE_PER_TOPIC * names.len() as u32);
+        let describe = |name: TopicName| async move {
+            self.describe_topic(self.archive.topic(permissions, &name, max_age).await, name)
+        };
+        let mut topics: Vec<_> = stream::iter(names).map(describe).buffered(CONCURRENT_LOOKUPS).collect().await;
         topics.retain(|topic| !wants_all || topic.error_code != ResponseError::UnknownTopicOrPartition.code());
-        let nodes = &self.settings.nodes;
-        let brokers = nodes.iter().map(|(id, node)| {
+        let brokers = self.nodes.iter().map(|Broker { id, address }| {
             MetadataResponseBroker::default()
                 .with_node_id(id)
-                .with_host(node.host.clone().into())
-                .with_port(node.port.into())
+                .with_host(address.host.clone().into())
+                .with_port(address.port.into())
         });
         Ok(MetadataResponse::default()
             .with_brokers(brokers.collect())
-            .with_cluster_id(Some(self.settings.archive_id.to_string().into()))
-            .with_controller_id(nodes.own().0)
+            .with_cluster_id(Some(self.cluster_id.to_string().into()))
+            .with_controller_id(self.nodes.local().id)
             .with_topics(topics))
     }
 
-    pub(super) async fn shape(&self, permit: &Permit, name: &str, age: Duration) -> Answer<Shape> {
-        match self.topics.shape(&self.permitted_topic(permit, name)?, age).await {
-            Ok(shape) => shape.ok_or(ResponseError::UnknownTopicOrPartition),
-            Err(error) => {
-                self.read_failure(&error);
-                Err(ResponseError::LeaderNotAvailable)
-            }
-        }
-    }
-
-    fn describe(&self, shape: Answer<Shape>, name: TopicName) -> MetadataResponseTopic {
-        let partitions = (0..shape.map_or(0, |shape| shape.partitions)).map(|number| {
-            let leader = self.settings.nodes.leader(&name, number);
+    fn describe_topic(&self, info: KafkaResult<TopicInfo>, name: TopicName) -> MetadataResponseTopic {
+        let partitions = (0..info.map_or(0, |info| info.partition_count)).map(|number| {
+            let leader = self.nodes.leader(&name, number);
             MetadataResponsePartition::default()
                 .with_partition_index(number)
                 .with_leader_id(leader)
@@ -77,19 +85,25 @@ impl Endpoint {
                 .with_isr_nodes(vec![leader])
         });
         let topic =
-            MetadataResponseTopic::default().with_error_code(code_of(&shape)).with_partitions(partitions.collect());
+            MetadataResponseTopic::default().with_error_code(error_code(&info)).with_partitions(partitions.collect());
         topic.with_name(Some(name))
     }
 
-    /// The archive has no settings of Kafka's, but `kafka-topics --describe` asks.
-    pub async fn describe_configs(&self, permit: &Permit, request: DescribeConfigsRequest) -> DescribeConfigsResponse {
+    /// Returns no settings for any resource. The archive stores none, but `kafka-topics --describe` needs a response.
+    pub async fn describe_configs(
+        &self,
+        permissions: &Permissions,
+        request: DescribeConfigsRequest,
+    ) -> DescribeConfigsResponse {
         let mut results = Vec::new();
         for resource in request.resources {
-            let error_code = match resource.resource_type {
-                TOPIC_RESOURCE => code_of(&self.shape(permit, &resource.resource_name, Duration::MAX).await),
+            let code = match resource.resource_type {
+                TOPIC_RESOURCE => {
+                    error_code(&self.archive.topic(permissions, &resource.resource_name, Duration::MAX).await)
+                }
                 _ => 0,
             };
-            let result = DescribeConfigsResult::default().with_error_code(error_code).with_error_message(None);
+            let result = DescribeConfigsResult::default().with_error_code(code).with_error_message(None);
             results.push(result.with_resource_type(resource.resource_type).with_resource_name(resource.resource_name));
         }
         DescribeConfigsResponse::default().with_results(results)

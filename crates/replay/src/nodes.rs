@@ -1,4 +1,6 @@
-//! Which process leads each partition and coordinates each group. All work it out alike, so they never talk.
+//! Assigns each partition and each group to a replay process.
+//!
+//! Every process computes the same assignment from the same list of addresses, so the processes never communicate.
 
 use coldlog_common::{
     error::{Result, bail},
@@ -6,43 +8,60 @@ use coldlog_common::{
 };
 use kafka_protocol::messages::BrokerId;
 
+/// The replay processes that share partitions and groups. Clients see them as the brokers of one cluster.
 pub struct Nodes {
-    /// Sorted, so the order in which they were given does not matter. A node's id is its place.
-    all: Vec<HostPort>,
-    own: usize,
+    /// The addresses, sorted so that the order of `--nodes` does not matter. A node's broker id is its index here.
+    addresses: Vec<HostPort>,
+    local_index: usize,
+}
+
+/// One replay process, as clients see it.
+#[derive(PartialEq)]
+pub(crate) struct Broker<'a> {
+    pub id: BrokerId,
+    pub address: &'a HostPort,
 }
 
 impl Nodes {
-    pub fn new(mut all: Vec<HostPort>, own: &HostPort) -> Result<Self> {
-        if all.is_empty() {
-            all.push(own.clone());
+    /// Checks the advertised addresses of all processes, which must include `local`. An empty list means `local` alone.
+    pub fn new(mut addresses: Vec<HostPort>, local: &HostPort) -> Result<Self> {
+        if addresses.is_empty() {
+            addresses.push(local.clone());
         }
-        all.sort();
-        all.dedup();
-        if let Some(unreachable) = all.iter().find(|node| node.port == 0) {
+        addresses.sort();
+        addresses.dedup();
+        if let Some(unreachable) = addresses.iter().find(|address| address.port == 0) {
             bail!(Config, "clients cannot connect to {unreachable}; give the real port");
         }
-        match all.iter().position(|node| node == own) {
-            Some(own) => Ok(Self { all, own }),
-            None => bail!(Config, "--nodes lacks this process, {own}; add it, or give its name there to --advertise"),
+        match addresses.iter().position(|address| address == local) {
+            Some(local_index) => Ok(Self { addresses, local_index }),
+            None => bail!(
+                Config,
+                "--nodes does not include this process, {local}; add it, or set --advertise to its address in that list"
+            ),
         }
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (BrokerId, &HostPort)> {
-        (0..self.all.len() as u64).map(|place| self.at(place))
+    pub(crate) fn iter(&self) -> impl Iterator<Item = Broker<'_>> {
+        (0..self.addresses.len()).map(|index| self.broker(index))
     }
 
-    pub fn own(&self) -> (BrokerId, &HostPort) {
-        self.at(self.own as u64)
+    /// Returns this process.
+    pub(crate) fn local(&self) -> Broker<'_> {
+        self.broker(self.local_index)
     }
 
-    /// Any node serves any partition that it is asked for. This only spreads the load, and the caches.
-    pub fn leader(&self, topic: &str, partition: i32) -> BrokerId {
-        self.at(u64::from(crc32fast::hash(topic.as_bytes())) + partition as u64).0
+    /// Returns a partition's leader. Any node can serve any partition; leaders only spread the load and the caching.
+    pub(crate) fn leader(&self, topic: &str, partition: i32) -> BrokerId {
+        self.for_hash(u64::from(crc32fast::hash(topic.as_bytes())) + partition as u64).id
     }
 
-    pub fn at(&self, hash: u64) -> (BrokerId, &HostPort) {
-        let place = (hash % self.all.len() as u64) as usize;
-        (BrokerId(place as i32), &self.all[place])
+    /// Returns the node that is responsible for a hash.
+    pub(crate) fn for_hash(&self, hash: u64) -> Broker<'_> {
+        self.broker((hash % self.addresses.len() as u64) as usize)
+    }
+
+    fn broker(&self, index: usize) -> Broker<'_> {
+        Broker { id: BrokerId(index as i32), address: &self.addresses[index] }
     }
 }

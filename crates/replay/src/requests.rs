@@ -1,26 +1,36 @@
-//! The APIs that are spoken, and the parser of their requests.
+//! Lists the supported Kafka APIs, and parses their requests.
 
 use std::ops::RangeInclusive;
 
 use bytes::{Buf, Bytes};
-use coldlog_common::error::{Result, bail};
+use coldlog_common::{
+    error::{Result, bail},
+    memory_budget::Reservation,
+};
 use kafka_protocol::{
     ResponseError,
     messages::{ApiKey, ApiVersionsResponse, RequestHeader, api_versions_response::ApiVersion},
     protocol::{Decodable, Encodable},
 };
 
-use super::{
-    room::Space,
-    wire::{self, Reply},
-};
+use crate::wire::{self, Reply};
 
-macro_rules! spoken {
-    ($($api:ident $versions:expr,)*) => { &[$((ApiKey::$api, stringify!($api), $versions)),*] };
+/// The `isolation_level` of a `read_committed` consumer.
+pub const READ_COMMITTED: i8 = 1;
+
+struct SupportedApi {
+    key: ApiKey,
+    name: &'static str,
+    versions: RangeInclusive<i16>,
 }
 
-/// Each ends before its flexible versions: see `wire`. With Metadata 9, clients would also check leader epochs.
-const SPOKEN: &[(ApiKey, &str, RangeInclusive<i16>)] = spoken![
+macro_rules! supported_apis {
+    ($($api:ident $versions:expr,)*) => { &[$(SupportedApi { key: ApiKey::$api, name: stringify!($api), versions: $versions }),*] };
+}
+
+/// Each range ends before the API's flexible versions, which `wire` cannot decode safely. ApiVersions is exempt, since
+/// its body is never decoded. With Metadata 9, clients would also check leader epochs.
+const SUPPORTED_APIS: &[SupportedApi] = supported_apis![
     ApiVersions 0..=3,
     SaslHandshake 0..=1,
     SaslAuthenticate 0..=1,
@@ -38,7 +48,7 @@ const SPOKEN: &[(ApiKey, &str, RangeInclusive<i16>)] = spoken![
     DescribeGroups 0..=4,
     ListGroups 0..=2,
     DeleteGroups 0..=1,
-    // Always refused. librdkafka reads the present record format only from a server that offers Produce 3.
+    // The rest are always refused. librdkafka reads magic 2 batches only from a server that offers Produce 3.
     Produce 3..=8,
     InitProducerId 0..=1,
     CreateTopics 2..=4,
@@ -49,54 +59,61 @@ const SPOKEN: &[(ApiKey, &str, RangeInclusive<i16>)] = spoken![
     IncrementalAlterConfigs 0..=0,
 ];
 
+/// A request whose header is decoded, and whose body is not yet.
 pub struct Request {
     pub api: ApiKey,
-    pub name: &'static str,
+    pub api_name: &'static str,
     pub header: RequestHeader,
     body: Bytes,
-    space: Space,
+    /// The memory that the frame holds.
+    _reservation: Reservation,
 }
 
 impl Request {
-    pub fn parse(mut frame: Bytes, space: Space) -> Result<Self> {
+    pub fn parse(mut frame: Bytes, reservation: Reservation) -> Result<Self> {
         let Some(mut start) = frame.get(..8) else { bail!(Invalid, "a frame is too short for a request") };
         let key = start.get_i16();
         let version = start.get_i16();
         let correlation_id = start.get_i32();
-        let (api, name, header) = match SPOKEN.iter().find(|(api, ..)| *api as i16 == key) {
-            Some((api, name, versions)) if versions.contains(&version) => {
-                (*api, *name, wire::decode(&mut frame, api.request_header_version(version))?)
-            }
-            // A newer client is told which versions there are.
-            Some((api @ ApiKey::ApiVersions, name, _)) => {
-                (*api, *name, RequestHeader::default().with_correlation_id(correlation_id).with_request_api_version(-1))
-            }
-            _ => bail!(Invalid, "version {version} of API {key} is not spoken here"),
+        let api = SUPPORTED_APIS.iter().find(|api| api.key as i16 == key);
+        let Some(api) = api.filter(|api| api.versions.contains(&version) || api.key == ApiKey::ApiVersions) else {
+            bail!(Invalid, "version {version} of API {key} is not supported");
         };
-        Ok(Self { api, name, header, body: frame, space })
+        let header = if api.versions.contains(&version) {
+            wire::decode(&mut frame, api.key.request_header_version(version))?
+        } else {
+            // A newer client still gets an ApiVersions response, which tells it the versions that it can use.
+            RequestHeader::default().with_correlation_id(correlation_id).with_request_api_version(-1)
+        };
+        Ok(Self { api: api.key, api_name: api.name, header, body: frame, _reservation: reservation })
     }
 
-    /// These are given up when their client leaves.
+    /// Returns true if the handler may wait for a long time, and so must be cancelled when the client disconnects.
     pub fn can_wait_long(&self) -> bool {
         matches!(self.api, ApiKey::Fetch | ApiKey::JoinGroup | ApiKey::SyncGroup)
     }
 
+    /// Returns the API version, or -1 for an ApiVersions request whose version is not supported.
     pub fn version(&self) -> i16 {
         self.header.request_api_version
     }
 
+    /// Decodes the body. It can be called only once.
     pub fn body<T: Decodable>(&mut self) -> Result<T> {
         wire::decode(&mut std::mem::take(&mut self.body), self.version())
     }
 
-    /// For a request that waits on other clients, whose own requests need the room. A group counts what it keeps.
-    pub fn body_for_group<T: Decodable>(&mut self) -> Result<T> {
-        self.space = Space::default();
+    /// Decodes the body and releases the request's memory reservation.
+    ///
+    /// JoinGroup and SyncGroup need this, because they wait for other clients' requests, which need the same budget. The
+    /// coordinator has its own limit on the data that it keeps.
+    pub fn into_body<T: Decodable>(mut self) -> Result<T> {
         self.body()
     }
 
+    /// Returns a reply that has only its header.
     pub fn empty_reply(&self) -> Result<Reply> {
-        Reply::to(self.header.correlation_id, self.version().max(0))
+        Reply::new(self.header.correlation_id, self.version().max(0))
     }
 
     pub fn reply(&self, body: impl Encodable) -> Result<Reply> {
@@ -104,14 +121,15 @@ impl Request {
     }
 }
 
-pub fn api_versions(is_spoken: bool) -> ApiVersionsResponse {
-    let apis = SPOKEN.iter().map(|(api, _, versions)| {
+/// Builds the ApiVersions response, which lists the supported APIs even if the request's own version is not supported.
+pub fn api_versions(is_supported_version: bool) -> ApiVersionsResponse {
+    let apis = SUPPORTED_APIS.iter().map(|api| {
         ApiVersion::default()
-            .with_api_key(*api as i16)
-            .with_min_version(*versions.start())
-            .with_max_version(*versions.end())
+            .with_api_key(api.key as i16)
+            .with_min_version(*api.versions.start())
+            .with_max_version(*api.versions.end())
     });
-    let error_code = if is_spoken { 0 } else { ResponseError::UnsupportedVersion.code() };
+    let error_code = if is_supported_version { 0 } else { ResponseError::UnsupportedVersion.code() };
     ApiVersionsResponse::default().with_error_code(error_code).with_api_keys(apis.collect())
 }
 
@@ -120,8 +138,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_body_that_is_decoded_is_flexible() {
-        for (api, name, versions) in SPOKEN {
+    fn no_decoded_request_has_a_flexible_version() {
+        for SupportedApi { key: api, name, versions } in SUPPORTED_APIS {
             let known = api.valid_versions();
             let newest = *versions.end();
             assert!(known.min <= *versions.start() && newest <= known.max, "{name}");

@@ -1,31 +1,35 @@
-//! Requests out of frames, and replies into them.
+//! Decodes Kafka messages from untrusted bytes, and encodes and sends replies.
 
 use std::{fmt::Display, io::IoSlice, ops::Range};
 
 use bytes::{Buf, BufMut, Bytes, BytesMut, TryGetError};
-use coldlog_common::error::{Error, Kind, Result, bail};
+use coldlog_common::{
+    error::{Error, Kind, Result, bail},
+    memory_budget::Reservation,
+};
 use kafka_protocol::{
     messages::ResponseHeader,
     protocol::{Decodable, Encodable, buf::ByteBuf},
 };
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
-use super::room::Space;
-
-/// A decoded element is up to fifty times its encoded size. This is enough to fetch 40,000 partitions at once.
+/// Limits a request's memory, since a decoded element is up to fifty times its encoded size. The limit is enough to
+/// fetch 40,000 partitions at once.
 const MAX_FIELDS: usize = 250_000;
-/// Linux takes no more in one call.
-const SLICES_A_WRITE: usize = 1024;
+/// Linux's limit for one vectored write.
+const MAX_SLICES_PER_WRITE: usize = 1024;
 
-/// The decoder reserves memory for as many elements as an array claims, and two billion would abort the process. So a
-/// message is first decoded with each 32-bit number cut down to the bytes that are left, which changes no true length.
-/// That does not cover the arrays of flexible versions, and so none with an array is spoken.
-struct Trial {
+/// A buffer that clamps each 32-bit integer to about the number of remaining bytes, which changes no valid length.
+///
+/// The decoder allocates as many elements as an array claims to have, and two billion would abort the process. Each
+/// message is therefore decoded from this buffer first, as a dry run. The array lengths of flexible versions are varints,
+/// which this cannot clamp, so the endpoint decodes no flexible version that has an array.
+struct ClampingBuf {
     bytes: Bytes,
     fields: usize,
 }
 
-impl Trial {
+impl ClampingBuf {
     fn count_field(&mut self) -> Result<(), TryGetError> {
         self.fields += 1;
         if self.fields > MAX_FIELDS {
@@ -36,7 +40,7 @@ impl Trial {
     }
 }
 
-impl Buf for Trial {
+impl Buf for ClampingBuf {
     fn remaining(&self) -> usize {
         self.bytes.len()
     }
@@ -60,7 +64,7 @@ impl Buf for Trial {
     }
 }
 
-impl ByteBuf for Trial {
+impl ByteBuf for ClampingBuf {
     fn peek_bytes(&mut self, range: Range<usize>) -> Bytes {
         self.bytes.slice(range)
     }
@@ -70,88 +74,95 @@ impl ByteBuf for Trial {
     }
 }
 
+/// Decodes a message, without allocating for elements that the bytes do not contain.
 pub fn decode<T: Decodable>(bytes: &mut Bytes, version: i16) -> Result<T> {
-    let mut trial = Trial { bytes: bytes.clone(), fields: 0 };
-    let decoded = T::decode(&mut trial, version).map(drop).and_then(|()| T::decode(bytes, version));
-    if trial.fields > MAX_FIELDS {
+    let mut dry_run = ClampingBuf { bytes: bytes.clone(), fields: 0 };
+    let decoded = T::decode(&mut dry_run, version).map(drop).and_then(|()| T::decode(bytes, version));
+    if dry_run.fields > MAX_FIELDS {
         bail!(Invalid, "a request has over {MAX_FIELDS} fields");
     }
     decoded.map_err(|error| Error::new(Kind::Invalid, format!("a request is malformed: {}", error.to_string().trim())))
 }
 
-/// A frame in pieces, so that batches go from the cache to the socket with no copy.
+/// A response frame, kept in chunks so that batches go from the cache to the socket without being copied.
 #[derive(Default)]
 pub struct Reply {
-    pieces: Vec<Bytes>,
-    open: BytesMut,
+    chunks: Vec<Bytes>,
+    /// The encoded bytes that follow the chunks.
+    tail: BytesMut,
     version: i16,
-    pub space: Option<Space>,
+    /// The memory that the batches hold until the reply is sent.
+    pub reservation: Option<Reservation>,
 }
 
 impl Reply {
-    /// No version that is spoken has a flexible header in its reply.
-    pub fn to(correlation_id: i32, version: i16) -> Result<Self> {
+    /// Starts a reply with its header. No supported version has a flexible response header.
+    pub fn new(correlation_id: i32, version: i16) -> Result<Self> {
         let mut reply = Self { version, ..Self::default() };
         ResponseHeader::default()
             .with_correlation_id(correlation_id)
-            .encode(&mut reply.open, 0)
-            .map_err(unencodable)?;
+            .encode(&mut reply.tail, 0)
+            .map_err(encoding_error)?;
         Ok(reply)
     }
 
-    pub fn bare(bytes: Bytes) -> Self {
-        Self { pieces: vec![bytes], ..Self::default() }
+    /// Creates a frame with no Kafka header, for SASL after version 0 of the handshake.
+    pub fn raw(bytes: Bytes) -> Self {
+        Self { chunks: vec![bytes], ..Self::default() }
     }
 
+    /// Appends a message.
     pub fn with(mut self, body: &impl Encodable) -> Result<Self> {
-        body.encode(&mut self.open, self.version).map_err(unencodable)?;
+        body.encode(&mut self.tail, self.version).map_err(encoding_error)?;
         Ok(self)
     }
 
-    /// For a part whose last field is an array or bytes, given as empty. That field's `length` is added after it.
-    pub fn begin(self, part: &impl Encodable, length: usize) -> Result<Self> {
+    /// Appends a message whose last field is an empty array or empty bytes, and sets that field's length to `length`. The
+    /// caller then appends the field's contents.
+    pub fn with_open_field(self, part: &impl Encodable, length: usize) -> Result<Self> {
         let mut reply = self.with(part)?;
-        reply.open.truncate(reply.open.len() - 4);
-        reply.open.put_i32(length as i32);
+        reply.tail.truncate(reply.tail.len() - 4);
+        reply.tail.put_i32(length as i32);
         Ok(reply)
     }
 
-    pub fn append(&mut self, pieces: impl IntoIterator<Item = Bytes>) {
-        self.pieces.push(self.open.split().freeze());
-        self.pieces.extend(pieces);
+    /// Appends bytes without copying them.
+    pub fn append(&mut self, chunks: impl IntoIterator<Item = Bytes>) {
+        self.chunks.push(self.tail.split().freeze());
+        self.chunks.extend(chunks);
     }
 
-    /// `stalled` is begun anew after each write, and ends the attempt if it comes first.
+    /// Writes the frame. Each write races against a new `write_timeout` future, whose error ends the attempt.
     pub async fn send<F: Future<Output = Error>>(
         self,
-        to: &mut (impl AsyncWrite + Unpin),
-        stalled: impl Fn() -> F,
+        socket: &mut (impl AsyncWrite + Unpin),
+        write_timeout: impl Fn() -> F,
     ) -> Result<()> {
-        let pieces = || self.pieces.iter().map(|piece| &piece[..]).chain([&self.open[..]]);
-        let size = (pieces().map(<[u8]>::len).sum::<usize>() as u32).to_be_bytes();
+        let chunks = || self.chunks.iter().map(|chunk| &chunk[..]).chain([&self.tail[..]]);
+        let size = (chunks().map(<[u8]>::len).sum::<usize>() as u32).to_be_bytes();
         let mut slices: Vec<_> =
-            [&size[..]].into_iter().chain(pieces()).filter(|piece| !piece.is_empty()).map(IoSlice::new).collect();
+            [&size[..]].into_iter().chain(chunks()).filter(|chunk| !chunk.is_empty()).map(IoSlice::new).collect();
         let mut rest = &mut slices[..];
         while !rest.is_empty() {
             let written = tokio::select! {
                 biased;
-                written = to.write_vectored(&rest[..rest.len().min(SLICES_A_WRITE)]) => written?,
-                error = stalled() => return Err(error),
+                written = socket.write_vectored(&rest[..rest.len().min(MAX_SLICES_PER_WRITE)]) => written?,
+                error = write_timeout() => return Err(error),
             };
             if written == 0 {
-                bail!(Unavailable, "the connection takes no more");
+                bail!(Unavailable, "the connection was closed during a write");
             }
             IoSlice::advance_slices(&mut rest, written);
         }
         tokio::select! {
             biased;
-            flushed = to.flush() => Ok(flushed?),
-            error = stalled() => Err(error),
+            flushed = socket.flush() => Ok(flushed?),
+            error = write_timeout() => Err(error),
         }
     }
 }
 
-fn unencodable(error: impl Display) -> Error {
+fn encoding_error(error: impl Display) -> Error {
     Error::new(Kind::Invalid, format!("cannot encode the reply: {error}"))
 }
 
@@ -162,7 +173,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_array_has_to_be_as_long_as_it_claims_and_not_too_long() {
+    fn an_array_with_a_false_or_excessive_length_is_rejected() {
         let names = |claimed: i32, count: usize| {
             let mut bytes = Bytes::from([&claimed.to_be_bytes()[..], &[0, 1, b'a'].repeat(count)].concat());
             decode::<MetadataRequest>(&mut bytes, 1).map(|request| request.topics.unwrap().len())

@@ -1,160 +1,189 @@
-//! Fetch: long polling, the limits on a reply's size, and the sharing of memory between consumers.
+//! Handles Fetch requests: long polling, the limits on a reply's size, and the memory that all consumers share.
 //!
-//! Reads that outlast a fetch are dropped with it. Their downloads go on, so the next fetch finds them in the cache.
+//! A read that is still running when its fetch ends is cancelled. Its downloads continue, so the next fetch finds the
+//! blocks in the cache.
 
-mod slot;
+mod partition;
 
-use std::{collections::HashMap, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use coldlog_common::error::Result;
-use coldlog_format::{
-    kafka::{PartitionId, Topic},
-    segment::BLOCK_BYTES,
+use coldlog_common::{
+    error::Result,
+    memory_budget::{MemoryBudget, Reservation},
 };
+use coldlog_format::segment::BLOCK_BYTES;
 use futures::{StreamExt, stream, stream::FuturesUnordered};
 use kafka_protocol::{
     ResponseError,
     messages::{FetchRequest, FetchResponse, fetch_response::FetchableTopicResponse},
 };
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
-use self::slot::{DeadEnd, Met, Slot};
-use super::{
-    Endpoint, login::Permit, metadata::PARALLEL_LISTINGS, offsets::READ_COMMITTED, room::Space, topics::FRESH,
+use self::partition::{PartitionFetch, PartitionHistory};
+use crate::{
+    archive_reader::{ArchiveReader, CONCURRENT_LOOKUPS},
+    metrics::ReplayMetrics,
+    permissions::Permissions,
+    requests::READ_COMMITTED,
+    topic_cache::METADATA_MAX_AGE,
     wire::Reply,
 };
 
-const LONGEST_POLL: Duration = Duration::from_secs(60);
-const LOOK_EVERY: Duration = Duration::from_millis(500);
-/// For a fetch with nothing to send yet. It may hold memory meanwhile, which others could use.
-const STORE_PATIENCE: Duration = Duration::from_secs(2);
-const ROOM_PATIENCE: Duration = Duration::from_secs(10);
-const MAX_REPLY: usize = 16 << 20;
+/// The upper limit on a request's `max_wait_ms`.
+const MAX_WAIT: Duration = Duration::from_secs(60);
+/// How often a waiting fetch checks for new records.
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+/// How long a fetch that has nothing to send yet waits for the store. It may hold memory that others need meanwhile.
+const STORE_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long the other partitions may take after the first has batches, even if the request's `max_wait_ms` has passed.
+const GRACE_PERIOD: Duration = Duration::from_millis(100);
+const MEMORY_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_REPLY_BYTES: usize = 16 << 20;
 /// A client's metadata can be this much older than the connection that it fetches on.
-const METADATA_BEFORE_CONNECTING: Duration = Duration::from_secs(30);
+const METADATA_AGE_AT_CONNECT: Duration = Duration::from_secs(30);
 
-/// What a connection remembers from one fetch to the next.
-pub struct Fetcher {
-    /// Which partition goes first. It moves on, so that none starves when a reply has no room for all.
-    turn: usize,
-    /// Its client has heard of the changes up to this moment.
-    prodded: Option<Instant>,
-    dead_ends: HashMap<PartitionId, DeadEnd>,
-    met: HashMap<(Topic, i32), Met>,
+pub struct FetchHandler {
+    pub archive: Arc<ArchiveReader>,
+    /// The budget for the record batches in all replies.
+    pub memory: Arc<MemoryBudget>,
+    pub metrics: Arc<ReplayMetrics>,
 }
 
-impl Fetcher {
+/// The state that a connection keeps from one fetch to the next.
+pub struct FetchState {
+    /// The index of the readable partition that goes first. It rotates, so that none starves when replies are full.
+    first_partition: usize,
+    /// The time of the latest topic change that the client is known to have refreshed its metadata for.
+    metadata_current_at: Option<Instant>,
+    history: PartitionHistory,
+}
+
+impl FetchState {
     pub fn new() -> Self {
         Self {
-            turn: 0,
-            prodded: Instant::now().checked_sub(METADATA_BEFORE_CONNECTING),
-            dead_ends: HashMap::new(),
-            met: HashMap::new(),
+            first_partition: 0,
+            metadata_current_at: Instant::now().checked_sub(METADATA_AGE_AT_CONNECT),
+            history: PartitionHistory::default(),
         }
     }
+}
 
+impl FetchHandler {
+    /// Reads the requested partitions, and repeats until it has `min_bytes`, must reply at once, or runs out of time.
     pub async fn fetch(
-        &mut self,
-        endpoint: &Endpoint,
-        permit: &Permit,
+        &self,
+        state: &mut FetchState,
+        permissions: &Permissions,
         request: FetchRequest,
         reply: Reply,
     ) -> Result<Reply> {
-        // Sessions are declined, so a client that has one got it elsewhere.
+        // The endpoint never creates a fetch session, so this one came from another server.
         if request.session_epoch > 0 {
             return reply.with(&FetchResponse::default().with_error_code(ResponseError::FetchSessionIdNotFound.code()));
         }
-        let deadline = Instant::now() + Duration::from_millis(request.max_wait_ms.max(0) as u64).min(LONGEST_POLL);
+        let deadline = Instant::now() + Duration::from_millis(request.max_wait_ms.max(0) as u64).min(MAX_WAIT);
+        let read_committed = request.isolation_level == READ_COMMITTED;
+        let max_bytes = request.max_bytes.max(0) as usize;
         loop {
-            let committed = request.isolation_level == READ_COMMITTED;
-            let mut slots: Vec<Slot> = (request.topics.iter())
-                .flat_map(|topic| topic.partitions.iter().map(|asked| Slot::new(&topic.topic, asked, committed)))
+            let mut partitions: Vec<PartitionFetch> = (request.topics.iter())
+                .flat_map(|topic| {
+                    topic.partitions.iter().map(|query| PartitionFetch::new(&topic.topic, query, read_committed))
+                })
                 .collect();
-            self.look(endpoint, permit, &mut slots).await;
-            let space = self.read(endpoint, permit, &mut slots, request.max_bytes.max(0) as usize, deadline).await;
-            self.dead_ends = slots.iter().filter_map(Slot::dead_end).collect();
-            self.prod(endpoint, &mut slots);
-            self.met.extend(slots.iter().filter_map(Slot::met));
-            let bytes: usize = slots.iter().map(Slot::bytes).sum();
+            self.look_up(&state.history, permissions, &mut partitions).await;
+            let reservation = self.read(state, permissions, &mut partitions, max_bytes, deadline).await;
+            self.announce_topic_changes(state, &mut partitions);
+            state.history.update(&partitions);
+            let bytes: usize = partitions.iter().map(PartitionFetch::bytes).sum();
             if bytes >= request.min_bytes.max(0) as usize
-                || slots.iter().any(Slot::is_urgent)
+                || partitions.iter().any(PartitionFetch::needs_immediate_reply)
                 || Instant::now() >= deadline
             {
-                endpoint.metrics.sent_bytes.inc_by(bytes as u64);
-                return encode(&request, slots, reply, space.filter(|_| bytes > 0));
+                self.metrics.sent_bytes.inc_by(bytes as u64);
+                return encode(&request, partitions, reply, reservation.filter(|_| bytes > 0));
             }
-            drop((slots, space));
-            sleep_until(deadline.min(Instant::now() + LOOK_EVERY)).await;
+            drop((partitions, reservation));
+            sleep_until(deadline.min(Instant::now() + POLL_INTERVAL)).await;
         }
     }
 
-    /// Finds which partitions have something to read.
-    async fn look(&self, endpoint: &Endpoint, permit: &Permit, slots: &mut [Slot]) {
-        let looks: Vec<_> = slots.iter_mut().map(|slot| slot.look(endpoint, permit, self)).collect();
-        let all = stream::iter(looks).buffer_unordered(PARALLEL_LISTINGS).collect::<()>();
-        let _the_rest_have_nothing_yet = tokio::time::timeout(STORE_PATIENCE, all).await;
+    /// Finds out which partitions have records to read.
+    async fn look_up(&self, history: &PartitionHistory, permissions: &Permissions, partitions: &mut [PartitionFetch]) {
+        let lookups: Vec<_> =
+            partitions.iter_mut().map(|partition| partition.look_up(&self.archive, permissions, history)).collect();
+        let all = stream::iter(lookups).buffer_unordered(CONCURRENT_LOOKUPS).collect::<()>();
+        // A partition whose lookup is too slow stays empty in this reply.
+        let _ = timeout(STORE_TIMEOUT, all).await;
     }
 
+    /// Reads as many partitions as fit in `max_bytes` and the memory budget. Returns the memory that their batches hold.
     async fn read(
-        &mut self,
-        endpoint: &Endpoint,
-        permit: &Permit,
-        slots: &mut [Slot],
+        &self,
+        state: &mut FetchState,
+        permissions: &Permissions,
+        partitions: &mut [PartitionFetch],
         max_bytes: usize,
         deadline: Instant,
-    ) -> Option<Space> {
-        let mut waiting: Vec<&mut Slot> = slots.iter_mut().filter(|slot| slot.is_readable()).collect();
-        let first = self.turn.checked_rem(waiting.len())?;
-        waiting.rotate_left(first);
-        // Batches keep their whole blocks in memory, which may begin before them.
-        let cost = |bytes: usize| bytes + BLOCK_BYTES as usize;
-        let mut left = max_bytes.min(MAX_REPLY);
-        let first_room = endpoint.reply_room.take(cost(waiting[0].max_bytes.min(left)));
-        let mut space = tokio::time::timeout(ROOM_PATIENCE, first_room).await.ok()?;
+    ) -> Option<Reservation> {
+        let mut readable: Vec<_> = partitions.iter_mut().filter(|partition| partition.is_readable()).collect();
+        let first = state.first_partition.checked_rem(readable.len())?;
+        readable.rotate_left(first);
+        // A batch keeps its whole block in memory, and the block may begin before the batch.
+        let memory_for = |bytes: usize| bytes + BLOCK_BYTES as usize;
+        let mut remaining = max_bytes.min(MAX_REPLY_BYTES);
+        let reserve = self.memory.reserve(memory_for(readable[0].max_bytes.min(remaining)));
+        let mut reservation = timeout(MEMORY_TIMEOUT, reserve).await.ok()?;
         let mut reads = FuturesUnordered::new();
-        for (place, slot) in waiting.into_iter().enumerate() {
-            let bytes = slot.max_bytes.min(left);
-            let is_first = place == 0;
-            if !is_first && (left == 0 || !endpoint.reply_room.extend(&mut space, cost(bytes))) {
+        for (index, partition) in readable.into_iter().enumerate() {
+            let bytes = partition.max_bytes.min(remaining);
+            let is_first = index == 0;
+            if !is_first && (remaining == 0 || !self.memory.try_grow(&mut reservation, memory_for(bytes))) {
                 break;
             }
-            left -= bytes;
-            reads.push(slot.read(endpoint, permit, bytes, is_first));
+            remaining -= bytes;
+            reads.push(partition.read(&self.archive, permissions, bytes, is_first));
         }
-        // Each must get to be first, since only the first may exceed its limit.
-        self.turn = first + 1;
-        let mut until = Instant::now() + STORE_PATIENCE;
-        while let Ok(Some(has_batches)) = timeout_at(until, reads.next()).await {
+        // Every partition must get a turn at being first, since only the first may exceed its limit.
+        state.first_partition = first + 1;
+        let mut read_deadline = Instant::now() + STORE_TIMEOUT;
+        while let Ok(Some(has_batches)) = timeout_at(read_deadline, reads.next()).await {
             if has_batches {
-                until = until.min(deadline.max(Instant::now() + LOOK_EVERY / 5));
+                read_deadline = read_deadline.min(deadline.max(Instant::now() + GRACE_PERIOD));
             }
         }
-        Some(space)
+        Some(reservation)
     }
 
-    /// Clients ask for metadata every five minutes, or after this error. It waits until every node knows the change.
-    fn prod(&mut self, endpoint: &Endpoint, slots: &mut [Slot]) {
-        for topic in slots.chunk_by_mut(|a, b| a.topic == b.topic) {
-            let Some(name) = topic.iter().find_map(Slot::known_topic) else { continue };
-            let changed = endpoint.topics.watch(name);
-            if changed > self.prodded && changed.is_some_and(|changed| changed.elapsed() > FRESH) {
-                self.prodded = changed;
-                topic[0].prod();
+    /// Makes the client refresh its metadata if a topic has changed. Otherwise it would do so only every five minutes.
+    ///
+    /// This waits until the change is old enough for every node's Metadata response to include it.
+    fn announce_topic_changes(&self, state: &mut FetchState, partitions: &mut [PartitionFetch]) {
+        for same_topic in partitions.chunk_by_mut(|a, b| a.topic == b.topic) {
+            let Some(topic) = same_topic.iter().find_map(PartitionFetch::resolved_topic) else { continue };
+            let changed_at = self.archive.topics.poll_topic_and_names(topic);
+            if changed_at > state.metadata_current_at && changed_at.is_some_and(|at| at.elapsed() > METADATA_MAX_AGE) {
+                state.metadata_current_at = changed_at;
+                same_topic[0].force_metadata_refresh();
             }
         }
     }
 }
 
-fn encode(request: &FetchRequest, slots: Vec<Slot>, reply: Reply, space: Option<Space>) -> Result<Reply> {
-    let mut reply = reply.begin(&FetchResponse::default(), request.topics.len())?;
-    let mut slots = slots.into_iter();
+fn encode(
+    request: &FetchRequest,
+    partitions: Vec<PartitionFetch>,
+    reply: Reply,
+    reservation: Option<Reservation>,
+) -> Result<Reply> {
+    let mut reply = reply.with_open_field(&FetchResponse::default(), request.topics.len())?;
+    let mut partitions = partitions.into_iter();
     for topic in &request.topics {
-        reply =
-            reply.begin(&FetchableTopicResponse::default().with_topic(topic.topic.clone()), topic.partitions.len())?;
-        for slot in slots.by_ref().take(topic.partitions.len()) {
-            reply = slot.encode(reply)?;
+        let response = FetchableTopicResponse::default().with_topic(topic.topic.clone());
+        reply = reply.with_open_field(&response, topic.partitions.len())?;
+        for partition in partitions.by_ref().take(topic.partitions.len()) {
+            reply = partition.encode(reply)?;
         }
     }
-    reply.space = space;
+    reply.reservation = reservation;
     Ok(reply)
 }

@@ -1,7 +1,8 @@
-//! Committing a group's offsets, and reading them back.
+//! Handles OffsetCommit and OffsetFetch requests.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    sync::Arc,
     time::Duration,
 };
 
@@ -22,28 +23,37 @@ use kafka_protocol::{
 use tokio::time::Instant;
 
 use super::{
-    group::{Claim, Group},
-    ledger::{Change, Commit, Offsets},
+    Coordinator,
+    group::{Group, MemberIdentity},
+    offset_store::{CommittedOffset, GroupOffsets, OffsetChange},
 };
-use crate::{Answer, Endpoint, code_of, login::Permit};
+use crate::{
+    error_code::{KafkaResult, error_code},
+    permissions::Permissions,
+};
 
-/// As on a broker.
+/// A broker's default limit on the metadata of a commit.
 const MAX_METADATA_BYTES: usize = 4096;
 
-impl Endpoint {
-    pub async fn commit_offsets(&self, permit: &Permit, request: OffsetCommitRequest) -> OffsetCommitResponse {
-        let allowed = self.check_group(permit, &request.group_id);
-        let mut offsets = Offsets::new();
-        let mut answers = Vec::new();
+impl Coordinator {
+    /// Stores the valid commits of a request, and responds once they are in the store.
+    pub async fn commit_offsets(
+        &self,
+        permissions: &Permissions,
+        request: OffsetCommitRequest,
+    ) -> OffsetCommitResponse {
+        let allowed = self.check_group(permissions, &request.group_id);
+        let mut offsets = GroupOffsets::new();
+        let mut results = Vec::new();
         for topic in &request.topics {
-            for asked in &topic.partitions {
+            for query in &topic.partitions {
                 let commit = async {
                     allowed?;
-                    self.check_commit(permit, &topic.name, asked).await
+                    self.check_commit(permissions, &topic.name, query).await
                 }
                 .await;
-                answers.push(commit.map(|commit| {
-                    offsets.entry(topic.name.to_string()).or_default().insert(asked.partition_index, commit);
+                results.push(commit.map(|commit| {
+                    offsets.entry(topic.name.to_string()).or_default().insert(query.partition_index, commit);
                 }));
             }
         }
@@ -52,65 +62,76 @@ impl Endpoint {
             self.store_commits(&request, offsets).await
         }
         .await;
-        let mut answers = answers.into_iter();
+        let mut results = results.into_iter();
         let topics = request.topics.into_iter().map(|topic| {
-            let partitions = topic.partitions.iter().zip(answers.by_ref()).map(|(asked, answer)| {
-                let partition = OffsetCommitResponsePartition::default().with_partition_index(asked.partition_index);
-                partition.with_error_code(code_of(&answer.and(stored)))
+            let partitions = topic.partitions.iter().zip(results.by_ref()).map(|(query, result)| {
+                let partition = OffsetCommitResponsePartition::default().with_partition_index(query.partition_index);
+                partition.with_error_code(error_code(&result.and(stored)))
             });
             OffsetCommitResponseTopic::default().with_partitions(partitions.collect()).with_name(topic.name)
         });
         OffsetCommitResponse::default().with_topics(topics.collect())
     }
 
-    async fn check_commit(&self, permit: &Permit, topic: &str, asked: &OffsetCommitRequestPartition) -> Answer<Commit> {
-        let partition = self.topics.partition(&permit.topic(topic)?, asked.partition_index).await;
-        let partition =
-            partition.map_err(|error| self.group_failure(&error))?.ok_or(ResponseError::UnknownTopicOrPartition)?;
-        let metadata = asked.committed_metadata.as_deref().unwrap_or_default();
+    async fn check_commit(
+        &self,
+        permissions: &Permissions,
+        topic: &str,
+        query: &OffsetCommitRequestPartition,
+    ) -> KafkaResult<CommittedOffset> {
+        let partition = self.archive.topics.partition(&permissions.check_topic(topic)?, query.partition_index).await;
+        let partition = partition
+            .map_err(|error| self.report_store_error(&error))?
+            .ok_or(ResponseError::UnknownTopicOrPartition)?;
+        let metadata = query.committed_metadata.as_deref().unwrap_or_default();
         if metadata.len() > MAX_METADATA_BYTES {
             return Err(ResponseError::OffsetMetadataTooLarge);
         }
-        Ok(Commit { topic_id: partition.id.topic_id.hex(), offset: asked.committed_offset, metadata: metadata.into() })
+        Ok(CommittedOffset {
+            topic_id: partition.id.topic_id.hex(),
+            offset: query.committed_offset,
+            metadata: metadata.into(),
+        })
     }
 
-    async fn store_commits(&self, request: &OffsetCommitRequest, offsets: Offsets) -> Answer<()> {
+    async fn store_commits(&self, request: &OffsetCommitRequest, offsets: GroupOffsets) -> KafkaResult<()> {
         let instance_id = request.group_instance_id.as_deref();
         let generation = request.generation_id_or_member_epoch;
-        let claim = Claim { member_id: &request.member_id, instance_id, generation };
-        // It is queued under the lock, so that no later generation's commit gets in before it.
+        let identity = MemberIdentity { member_id: &request.member_id, instance_id, generation };
+        // The commit is queued under the lock, so that a later generation's commit cannot overtake it.
         let stored = {
-            let mut groups = self.groups.active.lock();
+            let mut groups = self.active.lock();
             groups
                 .get_mut(request.group_id.as_str())
                 .unwrap_or(&mut Group::default())
-                .check_commit(claim, Instant::now())?;
-            self.groups.ledgers.change(&request.group_id, Change::Commit(offsets))
+                .check_commit(identity, Instant::now())?;
+            self.offset_store.apply(&request.group_id, OffsetChange::Commit(offsets))
         };
-        stored.await.map_err(|error| self.group_failure(&error))
+        stored.await.map_err(|error| self.report_store_error(&error))
     }
 
-    pub async fn fetch_offsets(&self, permit: &Permit, request: OffsetFetchRequest) -> OffsetFetchResponse {
-        let offsets = self.offsets_of(permit, &request.group_id).await;
+    /// Returns a group's committed offsets, except those that belong to an earlier topic with the same name.
+    pub async fn fetch_offsets(&self, permissions: &Permissions, request: OffsetFetchRequest) -> OffsetFetchResponse {
+        let offsets = self.committed_offsets(permissions, &request.group_id).await;
         let wants_all = request.topics.is_none();
-        // Each once, or a small request could ask for one large commit without end.
-        let mut asked = BTreeMap::<TopicName, BTreeSet<i32>>::new();
+        // Partitions are deduplicated, or a small request could repeat one large commit into a huge response.
+        let mut requested = BTreeMap::<TopicName, BTreeSet<i32>>::new();
         for topic in request.topics.into_iter().flatten() {
-            asked.entry(topic.name).or_default().extend(topic.partition_indexes);
+            requested.entry(topic.name).or_default().extend(topic.partition_indexes);
         }
         let stored = offsets.iter().flat_map(|offsets| offsets.iter());
-        for (name, commits) in stored.filter(|(name, _)| wants_all && permit.topic(name).is_ok()) {
-            asked.insert(TopicName(name.clone().into()), commits.keys().copied().collect());
+        for (name, commits) in stored.filter(|(name, _)| wants_all && permissions.check_topic(name).is_ok()) {
+            requested.insert(TopicName(name.clone().into()), commits.keys().copied().collect());
         }
         let mut topics = Vec::new();
-        let mut error_code = code_of(&offsets);
-        for (name, numbers) in asked {
-            let current_id = match (&offsets, self.shape(permit, &name, Duration::MAX).await) {
+        let mut response_code = error_code(&offsets);
+        for (name, numbers) in requested {
+            let current_id = match (&offsets, self.archive.topic(permissions, &name, Duration::MAX).await) {
                 (Err(error), _) => Err(*error),
-                (_, Ok(shape)) => Ok(Some(shape.id.hex())),
+                (_, Ok(info)) => Ok(Some(info.id.hex())),
                 (_, Err(ResponseError::LeaderNotAvailable)) => {
-                    // Only as an error of the whole reply do clients try again.
-                    error_code = ResponseError::CoordinatorLoadInProgress.code();
+                    // Clients retry only if the whole response has this error.
+                    response_code = ResponseError::CoordinatorLoadInProgress.code();
                     Err(ResponseError::CoordinatorLoadInProgress)
                 }
                 (_, Err(error @ ResponseError::TopicAuthorizationFailed)) => Err(error),
@@ -118,37 +139,43 @@ impl Endpoint {
             };
             let commits = offsets.as_ref().ok().and_then(|offsets| offsets.get(name.as_str()));
             let partitions = numbers.into_iter().filter_map(|number| {
-                let is_current =
-                    |commit: &&Commit| current_id.as_ref().is_ok_and(|id| id.as_ref() == Some(&commit.topic_id));
+                let is_current = |commit: &&CommittedOffset| {
+                    current_id.as_ref().is_ok_and(|id| id.as_ref() == Some(&commit.topic_id))
+                };
                 let commit = commits.and_then(|commits| commits.get(&number)).filter(is_current);
                 let partition = OffsetFetchResponsePartition::default()
                     .with_partition_index(number)
-                    .with_error_code(code_of(&current_id))
+                    .with_error_code(error_code(&current_id))
                     .with_committed_offset(commit.map_or(-1, |commit| commit.offset))
                     .with_metadata(Some(commit.map(|commit| commit.metadata.clone()).unwrap_or_default().into()));
                 (commit.is_some() || !wants_all).then_some(partition)
             });
             topics.push(OffsetFetchResponseTopic::default().with_partitions(partitions.collect()).with_name(name));
         }
-        OffsetFetchResponse::default().with_error_code(error_code).with_topics(topics)
+        OffsetFetchResponse::default().with_error_code(response_code).with_topics(topics)
     }
 
-    pub(super) async fn offsets_of(&self, permit: &Permit, group: &str) -> Answer<std::sync::Arc<Offsets>> {
-        self.check_group(permit, group)?;
-        self.groups.ledgers.offsets(group).await.map_err(|error| self.group_failure(&error))
+    pub(super) async fn committed_offsets(
+        &self,
+        permissions: &Permissions,
+        group: &str,
+    ) -> KafkaResult<Arc<GroupOffsets>> {
+        self.check_group(permissions, group)?;
+        self.offset_store.offsets(group).await.map_err(|error| self.report_store_error(&error))
     }
 
-    pub(super) fn group_failure(&self, error: &Error) -> ResponseError {
-        self.node.metrics.note_error(Stage::Groups, None, error);
+    /// Logs and counts a failure of the store, and returns its error code.
+    pub(super) fn report_store_error(&self, error: &Error) -> ResponseError {
+        self.metrics.count_error(Stage::Groups, error);
         let (code, remedy) = match error.kind {
             _ if error.is_transient() => (ResponseError::CoordinatorLoadInProgress, ""),
             Kind::Denied | Kind::Refused => {
-                (ResponseError::GroupAuthorizationFailed, "; allow it, or give --group-store")
+                (ResponseError::GroupAuthorizationFailed, "; allow access to that prefix, or pass --group-store")
             }
             Kind::Invalid => (ResponseError::InvalidCommitOffsetSize, ""),
             _ => (ResponseError::UnknownServerError, ""),
         };
-        let message = format!("cannot keep groups' offsets: {error}{remedy}");
+        let message = format!("cannot read or store committed offsets: {error}{remedy}");
         if error.kind == Kind::DataLoss {
             log_data_loss(message)
         } else {

@@ -1,7 +1,7 @@
-//! One group's members and rebalances, with no I/O and no clock of its own.
+//! The state machine of one consumer group. It does no I/O, and its callers pass in the time.
 //!
-//! A rebalance waits for every member to join again, begins a generation, and then waits for the leader to hand out
-//! the assignments. A member that waits for a reply cannot send heartbeats, so its session does not run meanwhile.
+//! A rebalance waits for every member to rejoin, begins a generation, and then waits for the leader to send the
+//! assignments. A member that is waiting for a reply cannot send heartbeats, so its session does not expire meanwhile.
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
@@ -9,191 +9,227 @@ use bytes::Bytes;
 use kafka_protocol::ResponseError;
 use tokio::{sync::oneshot, time::Instant};
 
-use crate::Answer;
+use crate::error_code::KafkaResult;
 
-/// A new group waits this long after each newcomer, since consumers tend to start together.
-const SETTLE: Duration = Duration::from_millis(500);
-/// With what is kept of each beside its metadata.
-const MEMBER_BYTES: usize = 1024;
+/// How long a new group waits for more members after each one joins, since consumers tend to start together.
+const INITIAL_REBALANCE_DELAY: Duration = Duration::from_millis(500);
+/// An estimate of a member's memory, apart from its names, metadata and assignment.
+const MEMBER_OVERHEAD_BYTES: usize = 1024;
 
-pub type Pending<T> = oneshot::Receiver<Answer<T>>;
+/// A reply that the group sends when the rebalance has got far enough.
+pub type PendingReply<T> = oneshot::Receiver<KafkaResult<T>>;
 
 #[derive(Default)]
 pub struct Group {
     pub members: BTreeMap<String, Member>,
     pub phase: Phase,
+    /// The name of the protocol that the current generation uses.
     pub protocol: String,
     generation: i32,
     generation_began: Option<Instant>,
     leader: String,
-    /// Ids that were handed out, and until when each may join.
-    invited: BTreeMap<String, Instant>,
+    /// The member ids that were issued but have not joined yet, each with its deadline.
+    pending_members: BTreeMap<String, Instant>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Phase {
-    Joining {
-        not_before: Instant,
-        deadline: Instant,
-    },
-    Syncing {
-        deadline: Instant,
-    },
+    /// The group waits for its members' JoinGroup requests.
+    Joining { not_before: Instant, deadline: Instant },
+    /// The group waits for the leader's SyncGroup request.
+    Syncing { deadline: Instant },
+    /// No rebalance is running.
     #[default]
     Stable,
 }
 
+/// The settings that a member sent in its JoinGroup request.
 #[derive(Clone)]
-pub struct Profile {
+pub struct MemberProfile {
+    /// The `group.instance.id` of a static member.
     pub instance_id: Option<String>,
-    pub client: (String, IpAddr),
+    pub client: ClientInfo,
     pub protocol_type: String,
-    /// The preferred first, each with its metadata.
-    pub protocols: Vec<(String, Bytes)>,
+    /// The supported protocols, in order of preference.
+    pub protocols: Vec<Protocol>,
     pub session_timeout: Duration,
     pub rebalance_timeout: Duration,
 }
 
-pub struct Member {
-    pub profile: Profile,
-    pub assignment: Bytes,
-    heard: Instant,
-    joining: Option<oneshot::Sender<Answer<Joined>>>,
-    syncing: Option<oneshot::Sender<Answer<Bytes>>>,
+/// The client behind a member, as DescribeGroups shows it.
+#[derive(Clone)]
+pub struct ClientInfo {
+    /// The `client.id` setting.
+    pub id: String,
+    pub address: IpAddr,
 }
 
+/// An assignment strategy that a member supports, such as `range`.
+#[derive(Clone)]
+pub struct Protocol {
+    pub name: String,
+    /// Opaque data for the leader. A consumer puts its subscription here.
+    pub metadata: Bytes,
+}
+
+pub struct Member {
+    pub profile: MemberProfile,
+    pub assignment: Bytes,
+    last_seen: Instant,
+    join_reply: Option<oneshot::Sender<KafkaResult<JoinResult>>>,
+    sync_reply: Option<oneshot::Sender<KafkaResult<Bytes>>>,
+}
+
+/// The reply to a JoinGroup request.
 #[derive(Debug)]
-pub struct Joined {
+pub struct JoinResult {
     pub generation: i32,
     pub protocol: String,
     pub leader: String,
-    /// For the leader alone: each member's id, instance id and metadata.
-    pub members: Vec<(String, Option<String>, Bytes)>,
+    /// All members if the reply is for the leader, and none otherwise.
+    pub members: Vec<JoinedMember>,
 }
 
-/// Who a request says that it is from.
+/// A member as the group's leader needs it to compute the assignments.
+#[derive(Debug)]
+pub struct JoinedMember {
+    pub id: String,
+    pub instance_id: Option<String>,
+    pub metadata: Bytes,
+}
+
+/// The member and generation that a request claims to come from.
 #[derive(Clone, Copy)]
-pub struct Claim<'a> {
+pub struct MemberIdentity<'a> {
     pub member_id: &'a str,
     pub instance_id: Option<&'a str>,
     pub generation: i32,
 }
 
-impl Profile {
+impl MemberProfile {
+    /// Returns the member's metadata for a protocol, or `None` if it does not support that protocol.
     pub fn metadata(&self, protocol: &str) -> Option<&Bytes> {
-        self.protocols.iter().find(|(name, _)| name == protocol).map(|(_, metadata)| metadata)
+        self.protocols.iter().find(|supported| supported.name == protocol).map(|supported| &supported.metadata)
     }
 
+    /// Estimates the member's memory.
     pub fn bytes(&self) -> usize {
-        let protocols = self.protocols.iter().map(|(name, metadata)| 64 + name.len() + metadata.len());
-        let names = [&self.client.0, &self.protocol_type].into_iter().chain(&self.instance_id).map(String::len);
-        MEMBER_BYTES + protocols.chain(names).sum::<usize>()
+        let protocols = self.protocols.iter().map(|Protocol { name, metadata }| 64 + name.len() + metadata.len());
+        let names = [&self.client.id, &self.protocol_type].into_iter().chain(&self.instance_id).map(String::len);
+        MEMBER_OVERHEAD_BYTES + protocols.chain(names).sum::<usize>()
     }
 }
 
 impl Member {
     fn is_waiting(&self) -> bool {
-        self.is_joining() || self.syncing.as_ref().is_some_and(|reply| !reply.is_closed())
+        self.is_joining() || self.sync_reply.as_ref().is_some_and(|reply| !reply.is_closed())
     }
 
     fn is_joining(&self) -> bool {
-        self.joining.as_ref().is_some_and(|reply| !reply.is_closed())
+        self.join_reply.as_ref().is_some_and(|reply| !reply.is_closed())
     }
 
-    fn end_sync(&mut self, answer: Answer<Bytes>, now: Instant) {
-        if self.syncing.take().is_some_and(|reply| reply.send(answer).is_ok()) {
-            self.heard = now;
+    fn complete_sync(&mut self, result: KafkaResult<Bytes>, now: Instant) {
+        if self.sync_reply.take().is_some_and(|reply| reply.send(result).is_ok()) {
+            self.last_seen = now;
         }
     }
 }
 
 impl Group {
-    pub fn is_over(&self) -> bool {
-        self.members.is_empty() && self.invited.is_empty()
+    pub fn is_empty(&self) -> bool {
+        self.members.is_empty() && self.pending_members.is_empty()
     }
 
+    /// Estimates the group's memory.
     pub fn bytes(&self) -> usize {
         let members = self.members.values().map(|member| member.profile.bytes() + member.assignment.len());
-        members.sum::<usize>() + self.invited.len() * MEMBER_BYTES
+        members.sum::<usize>() + self.pending_members.len() * MEMBER_OVERHEAD_BYTES
     }
 
-    pub fn invite(&mut self, id: String, until: Instant) {
-        self.invited.insert(id, until);
+    /// Registers a newly issued member id, which may join until `deadline`.
+    pub fn add_pending_member(&mut self, id: String, deadline: Instant) {
+        self.pending_members.insert(id, deadline);
     }
 
-    /// A known instance under a new id has restarted, and takes its old self's place.
-    pub fn join(&mut self, id: &str, profile: Profile, now: Instant) -> Answer<Pending<Joined>> {
+    /// Adds or updates a member, and starts a rebalance.
+    ///
+    /// A static member that joins with a new member id has restarted. It replaces and fences its earlier member.
+    pub fn join(&mut self, id: &str, profile: MemberProfile, now: Instant) -> KafkaResult<PendingReply<JoinResult>> {
         let instance_id = profile.instance_id.as_deref();
-        let replaced = match self.invited.remove(id) {
-            Some(_) => self.holder_of(instance_id).map(str::to_owned),
-            None => self.find(id, instance_id).map(|_| None)?,
+        let replaced = match self.pending_members.remove(id) {
+            Some(_) => self.static_member_id(instance_id).map(str::to_owned),
+            None => self.find_member(id, instance_id).map(|_| None)?,
         };
         let others = || self.members.iter().filter(|(other, _)| *other != id && Some(*other) != replaced.as_ref());
         let is_common = |name: &String| others().all(|(_, other)| other.profile.metadata(name).is_some());
         if others().any(|(_, other)| other.profile.protocol_type != profile.protocol_type)
-            || !profile.protocols.iter().any(|(name, _)| is_common(name))
+            || !profile.protocols.iter().any(|protocol| is_common(&protocol.name))
         {
             return Err(ResponseError::InconsistentGroupProtocol);
         }
         if let Some(mut old) = replaced.and_then(|old| self.members.remove(&old)) {
-            old.joining.take().map(|reply| reply.send(Err(ResponseError::FencedInstanceId)));
-            old.end_sync(Err(ResponseError::FencedInstanceId), now);
+            old.join_reply.take().map(|reply| reply.send(Err(ResponseError::FencedInstanceId)));
+            old.complete_sync(Err(ResponseError::FencedInstanceId), now);
         }
         let (reply, pending) = oneshot::channel();
-        let member = Member { profile, assignment: Bytes::new(), heard: now, joining: Some(reply), syncing: None };
+        let member =
+            Member { profile, assignment: Bytes::new(), last_seen: now, join_reply: Some(reply), sync_reply: None };
         self.members.insert(id.into(), member);
         self.rebalance(now);
         if let (Phase::Joining { not_before, .. }, 0) = (&mut self.phase, self.generation) {
-            *not_before = now + SETTLE;
+            *not_before = now + INITIAL_REBALANCE_DELAY;
         }
         self.advance(now);
         Ok(pending)
     }
 
+    /// Asks for a member's assignment. If the member is the leader, its `assignments` end the rebalance.
     pub fn sync(
         &mut self,
-        claim: Claim,
+        identity: MemberIdentity,
         mut assignments: BTreeMap<String, Bytes>,
         now: Instant,
-    ) -> Answer<Pending<Bytes>> {
+    ) -> KafkaResult<PendingReply<Bytes>> {
         let phase = self.phase;
         let (reply, pending) = oneshot::channel();
-        let member = self.hear(claim, now)?;
-        member.syncing = Some(reply);
+        let member = self.renew_session(identity, now)?;
+        member.sync_reply = Some(reply);
         match phase {
-            Phase::Joining { .. } => member.end_sync(Err(ResponseError::RebalanceInProgress), now),
-            Phase::Stable => member.end_sync(Ok(member.assignment.clone()), now),
-            Phase::Syncing { .. } if claim.member_id != self.leader => {}
+            Phase::Joining { .. } => member.complete_sync(Err(ResponseError::RebalanceInProgress), now),
+            Phase::Stable => member.complete_sync(Ok(member.assignment.clone()), now),
+            Phase::Syncing { .. } if identity.member_id != self.leader => {}
             Phase::Syncing { .. } => {
                 self.phase = Phase::Stable;
                 for (id, member) in &mut self.members {
                     member.assignment = assignments.remove(id).unwrap_or_default();
-                    member.end_sync(Ok(member.assignment.clone()), now);
+                    member.complete_sync(Ok(member.assignment.clone()), now);
                 }
             }
         }
         Ok(pending)
     }
 
-    pub fn heartbeat(&mut self, claim: Claim, now: Instant) -> Answer<()> {
-        self.hear(claim, now)?;
+    pub fn heartbeat(&mut self, identity: MemberIdentity, now: Instant) -> KafkaResult<()> {
+        self.renew_session(identity, now)?;
         if matches!(self.phase, Phase::Joining { .. }) { Err(ResponseError::RebalanceInProgress) } else { Ok(()) }
     }
 
-    /// Members commit as a rebalance begins, before they give their partitions up.
-    pub fn check_commit(&mut self, claim: Claim, now: Instant) -> Answer<()> {
-        if claim.generation < 0 && self.members.is_empty() {
+    /// Checks that a member may commit. It may while the group is joining, since members commit before they give up their
+    /// partitions. A consumer that is not a member may commit only to an empty group.
+    pub fn check_commit(&mut self, identity: MemberIdentity, now: Instant) -> KafkaResult<()> {
+        if identity.generation < 0 && self.members.is_empty() {
             return Ok(());
         }
-        self.hear(claim, now)?;
+        self.renew_session(identity, now)?;
         if matches!(self.phase, Phase::Syncing { .. }) { Err(ResponseError::RebalanceInProgress) } else { Ok(()) }
     }
 
-    /// An operator names a static member by its instance id alone.
-    pub fn leave(&mut self, id: &str, instance_id: Option<&str>, now: Instant) -> Answer<()> {
-        let id = self.holder_of(instance_id).filter(|_| id.is_empty()).unwrap_or(id).to_owned();
-        if self.invited.remove(&id).is_none() {
-            self.find(&id, instance_id)?;
+    /// Removes a member. An operator's tool names a static member by its instance id alone, with an empty `id`.
+    pub fn leave(&mut self, id: &str, instance_id: Option<&str>, now: Instant) -> KafkaResult<()> {
+        let id = self.static_member_id(instance_id).filter(|_| id.is_empty()).unwrap_or(id).to_owned();
+        if self.pending_members.remove(&id).is_none() {
+            self.find_member(&id, instance_id)?;
             self.members.remove(&id);
             self.rebalance(now);
             self.advance(now);
@@ -201,15 +237,15 @@ impl Group {
         Ok(())
     }
 
-    /// Does what has become due.
+    /// Removes the members that have timed out, and begins the next generation if all members have joined.
     pub fn advance(&mut self, now: Instant) {
-        self.invited.retain(|_, until| now < *until);
+        self.pending_members.retain(|_, deadline| now < *deadline);
         let phase = self.phase;
         let before = self.members.len();
         self.members.retain(|_, member| {
             let is_late =
                 matches!(phase, Phase::Joining { deadline, .. } | Phase::Syncing { deadline } if now >= deadline);
-            member.is_waiting() || !is_late && now < member.heard + member.profile.session_timeout
+            member.is_waiting() || !is_late && now < member.last_seen + member.profile.session_timeout
         });
         if self.members.len() < before {
             self.rebalance(now);
@@ -222,9 +258,9 @@ impl Group {
         }
     }
 
-    /// Not every client rebalances by itself when it learns of new partitions.
-    pub fn note_new_partitions(&mut self, since: Instant, now: Instant) {
-        if self.generation_began < Some(since) {
+    /// Starts a rebalance if the generation began before a topic changed. Not every client does so for new partitions.
+    pub fn rebalance_if_older_than(&mut self, changed_at: Instant, now: Instant) {
+        if self.generation_began < Some(changed_at) {
             self.rebalance(now);
         }
     }
@@ -232,7 +268,9 @@ impl Group {
     fn rebalance(&mut self, now: Instant) {
         if !matches!(self.phase, Phase::Joining { .. }) {
             self.phase = Phase::Joining { not_before: now, deadline: now + self.rebalance_timeout() };
-            self.members.values_mut().for_each(|member| member.end_sync(Err(ResponseError::RebalanceInProgress), now));
+            self.members
+                .values_mut()
+                .for_each(|member| member.complete_sync(Err(ResponseError::RebalanceInProgress), now));
         }
     }
 
@@ -241,33 +279,38 @@ impl Group {
         if !self.members.contains_key(&self.leader) {
             self.leader = first.clone();
         }
-        (self.generation, self.protocol) = (self.generation % i32::MAX + 1, self.elect_protocol());
+        self.generation = self.generation % i32::MAX + 1;
+        self.protocol = self.elect_protocol();
         self.generation_began = Some(now);
         self.phase = Phase::Syncing { deadline: now + self.rebalance_timeout() };
-        let describe = |(id, Member { profile, .. }): (&String, &Member)| {
-            (id.clone(), profile.instance_id.clone(), profile.metadata(&self.protocol).cloned().unwrap_or_default())
+        let describe = |(id, Member { profile, .. }): (&String, &Member)| JoinedMember {
+            id: id.clone(),
+            instance_id: profile.instance_id.clone(),
+            metadata: profile.metadata(&self.protocol).cloned().unwrap_or_default(),
         };
         let mut all: Vec<_> = self.members.iter().map(describe).collect();
         for (id, member) in &mut self.members {
             let members = if *id == self.leader { std::mem::take(&mut all) } else { Vec::new() };
             let protocol = self.protocol.clone();
             let leader = self.leader.clone();
-            member.heard = now;
+            member.last_seen = now;
             member
-                .joining
+                .join_reply
                 .take()
-                .map(|reply| reply.send(Ok(Joined { generation: self.generation, protocol, leader, members })));
+                .map(|reply| reply.send(Ok(JoinResult { generation: self.generation, protocol, leader, members })));
         }
     }
 
-    /// Each votes for its favourite among those that all have.
+    /// Picks the protocol with the most votes. Each member votes for its first choice among those that all members support.
     fn elect_protocol(&self) -> String {
         let profiles = || self.members.values().map(|member| &member.profile);
-        let first = profiles().take(1).flat_map(|profile| &profile.protocols).map(|(name, _)| name);
+        let first = profiles().take(1).flat_map(|profile| &profile.protocols).map(|protocol| &protocol.name);
         let common = first.filter(|name| profiles().all(|profile| profile.metadata(name).is_some()));
         let mut votes: BTreeMap<&String, usize> = common.map(|name| (name, 0)).collect();
         for profile in profiles() {
-            if let Some((name, _)) = profile.protocols.iter().find(|(name, _)| votes.contains_key(name)) {
+            if let Some(Protocol { name, .. }) =
+                profile.protocols.iter().find(|protocol| votes.contains_key(&protocol.name))
+            {
                 *votes.entry(name).or_default() += 1;
             }
         }
@@ -278,7 +321,8 @@ impl Group {
         self.members.values().map(|member| member.profile.rebalance_timeout).max().unwrap_or_default()
     }
 
-    fn holder_of(&self, instance_id: Option<&str>) -> Option<&str> {
+    /// Returns the member id that currently has this instance id.
+    fn static_member_id(&self, instance_id: Option<&str>) -> Option<&str> {
         instance_id?;
         self.members
             .iter()
@@ -286,20 +330,21 @@ impl Group {
             .map(|(id, _)| &**id)
     }
 
-    fn find(&mut self, id: &str, instance_id: Option<&str>) -> Answer<&mut Member> {
-        if self.holder_of(instance_id).is_some_and(|holder| holder != id) {
+    fn find_member(&mut self, id: &str, instance_id: Option<&str>) -> KafkaResult<&mut Member> {
+        if self.static_member_id(instance_id).is_some_and(|current_id| current_id != id) {
             return Err(ResponseError::FencedInstanceId);
         }
         self.members.get_mut(id).ok_or(ResponseError::UnknownMemberId)
     }
 
-    fn hear(&mut self, claim: Claim, now: Instant) -> Answer<&mut Member> {
+    /// Checks a request's member id and generation, and restarts that member's session timeout.
+    fn renew_session(&mut self, identity: MemberIdentity, now: Instant) -> KafkaResult<&mut Member> {
         let generation = self.generation;
-        let member = self.find(claim.member_id, claim.instance_id)?;
-        if claim.generation != generation {
+        let member = self.find_member(identity.member_id, identity.instance_id)?;
+        if identity.generation != generation {
             return Err(ResponseError::IllegalGeneration);
         }
-        member.heard = now;
+        member.last_seen = now;
         Ok(member)
     }
 }

@@ -1,6 +1,6 @@
-//! The requests by which a consumer joins a group, stays in it and leaves.
+//! Handles JoinGroup, SyncGroup, Heartbeat and LeaveGroup requests.
 
-use std::{net::IpAddr, ops::RangeInclusive, time::Duration};
+use std::{ops::RangeInclusive, time::Duration};
 
 use bytes::Bytes;
 use kafka_protocol::{
@@ -13,40 +13,49 @@ use kafka_protocol::{
 };
 use tokio::time::Instant;
 
-use super::group::{Claim, Group, Joined, Pending, Profile};
-use crate::{Answer, Endpoint, code_of, login::Permit, metrics::Refusal};
+use super::{
+    Coordinator,
+    group::{ClientInfo, Group, JoinResult, JoinedMember, MemberIdentity, MemberProfile, PendingReply, Protocol},
+};
+use crate::{
+    error_code::{KafkaResult, error_code},
+    metrics::RefusalCause,
+    permissions::Permissions,
+};
 
-/// Of all groups' members together.
-const MAX_BYTES: usize = 32 << 20;
+/// The limit on the memory of all groups' members together.
+const MAX_MEMBERSHIP_BYTES: usize = 32 << 20;
 const MAX_PROTOCOLS: usize = 32;
 const SESSION_TIMEOUTS_MS: RangeInclusive<i32> = 1_000..=1_800_000;
-/// From this version on a newcomer is first given its id, so that one which keeps timing out leaves no ghosts.
-const INVITATIONS_SINCE: i16 = 4;
-const BATCHED_LEAVES_SINCE: i16 = 3;
+/// From this version of JoinGroup, a new member first gets its id and then joins with it. A client that keeps timing out
+/// and retrying therefore leaves no abandoned members behind.
+const FIRST_VERSION_REQUIRING_MEMBER_ID: i16 = 4;
+const FIRST_VERSION_WITH_BATCHED_LEAVE: i16 = 3;
 
-/// A member that was dropped while it waited starts again.
-async fn outcome<T>(pending: Answer<Pending<T>>) -> Answer<T> {
+/// Waits for a group's reply. A member that is removed while it waits is told to rejoin.
+async fn await_reply<T>(pending: KafkaResult<PendingReply<T>>) -> KafkaResult<T> {
     pending?.await.unwrap_or(Err(ResponseError::RebalanceInProgress))
 }
 
-impl Endpoint {
+impl Coordinator {
+    /// Adds or updates a member, and responds when the next generation begins.
     pub async fn join_group(
         &self,
-        permit: &Permit,
+        permissions: &Permissions,
         request: JoinGroupRequest,
-        client: (String, IpAddr),
+        client: ClientInfo,
         version: i16,
     ) -> JoinGroupResponse {
         let member_id = match &*request.member_id {
-            "" => format!("{}-{:032x}", &client.0[..client.0.floor_char_boundary(200)], rand::random::<u128>()),
+            "" => format!("{}-{:032x}", &client.id[..client.id.floor_char_boundary(200)], rand::random::<u128>()),
             known => known.to_owned(),
         };
-        let pending = self.join(permit, request, &member_id, client, version);
-        let joined = outcome(pending).await;
-        let response = JoinGroupResponse::default().with_error_code(code_of(&joined)).with_generation_id(-1);
+        let pending = self.join(permissions, request, &member_id, client, version);
+        let joined = await_reply(pending).await;
+        let response = JoinGroupResponse::default().with_error_code(error_code(&joined)).with_generation_id(-1);
         match joined {
-            Ok(Joined { generation, protocol, leader, members }) => {
-                let members = members.into_iter().map(|(id, instance_id, metadata)| {
+            Ok(JoinResult { generation, protocol, leader, members }) => {
+                let members = members.into_iter().map(|JoinedMember { id, instance_id, metadata }| {
                     let member = JoinGroupResponseMember::default().with_member_id(id.into()).with_metadata(metadata);
                     member.with_group_instance_id(instance_id.map(Into::into))
                 });
@@ -64,84 +73,102 @@ impl Endpoint {
 
     fn join(
         &self,
-        permit: &Permit,
+        permissions: &Permissions,
         request: JoinGroupRequest,
         member_id: &str,
-        client: (String, IpAddr),
+        client: ClientInfo,
         version: i16,
-    ) -> Answer<Pending<Joined>> {
-        self.check_group(permit, &request.group_id)?;
+    ) -> KafkaResult<PendingReply<JoinResult>> {
+        self.check_group(permissions, &request.group_id)?;
         if !SESSION_TIMEOUTS_MS.contains(&request.session_timeout_ms) {
             return Err(ResponseError::InvalidSessionTimeout);
         }
         if request.protocols.len() > MAX_PROTOCOLS {
             return Err(ResponseError::InconsistentGroupProtocol);
         }
-        let time = |ms: i32| Duration::from_millis(if ms > 0 { ms } else { request.session_timeout_ms } as u64);
-        let profile = Profile {
+        let timeout = |ms: i32| Duration::from_millis(if ms > 0 { ms } else { request.session_timeout_ms } as u64);
+        let profile = MemberProfile {
             instance_id: request.group_instance_id.as_deref().map(Into::into),
             client,
             protocol_type: request.protocol_type.to_string(),
-            // Copied, or each would keep its whole frame in memory.
+            // The metadata is copied, because a slice would keep the whole frame in memory.
             protocols: request
                 .protocols
                 .iter()
-                .map(|it| (it.name.to_string(), Bytes::copy_from_slice(&it.metadata)))
+                .map(|protocol| Protocol {
+                    name: protocol.name.to_string(),
+                    metadata: Bytes::copy_from_slice(&protocol.metadata),
+                })
                 .collect(),
-            session_timeout: time(request.session_timeout_ms),
-            rebalance_timeout: time(request.rebalance_timeout_ms),
+            session_timeout: timeout(request.session_timeout_ms),
+            rebalance_timeout: timeout(request.rebalance_timeout_ms),
         };
-        self.check_room(profile.bytes())?;
-        let (mut groups, now) = (self.groups.active.lock(), Instant::now());
+        self.check_memory_limit(profile.bytes())?;
+        let mut groups = self.active.lock();
+        let now = Instant::now();
         let group = groups.entry(request.group_id.to_string()).or_default();
         if request.member_id.is_empty() {
-            group.invite(member_id.into(), now + profile.session_timeout);
-            if version >= INVITATIONS_SINCE && profile.instance_id.is_none() {
+            group.add_pending_member(member_id.into(), now + profile.session_timeout);
+            if version >= FIRST_VERSION_REQUIRING_MEMBER_ID && profile.instance_id.is_none() {
                 return Err(ResponseError::MemberIdRequired);
             }
         }
         group.join(member_id, profile, now)
     }
 
-    fn check_room(&self, bytes: usize) -> Answer<()> {
-        if self.groups.active.lock().values().map(Group::bytes).sum::<usize>() + bytes <= MAX_BYTES {
+    fn check_memory_limit(&self, bytes: usize) -> KafkaResult<()> {
+        if self.active.lock().values().map(Group::bytes).sum::<usize>() + bytes <= MAX_MEMBERSHIP_BYTES {
             return Ok(());
         }
-        self.metrics.refuse(Refusal::Limit, format_args!("groups' members take {} MiB; add nodes", MAX_BYTES >> 20));
+        self.metrics.refuse(
+            RefusalCause::Limit,
+            format_args!(
+                "refused a group request: the members of all groups have reached the limit of {} MiB; add nodes",
+                MAX_MEMBERSHIP_BYTES >> 20
+            ),
+        );
         Err(ResponseError::GroupMaxSizeReached)
     }
 
-    pub async fn sync_group(&self, permit: &Permit, request: SyncGroupRequest) -> SyncGroupResponse {
-        let pending = self.sync(permit, request);
-        let assignment = outcome(pending).await;
+    /// Responds with the member's assignment, once the group's leader has sent all assignments.
+    pub async fn sync_group(&self, permissions: &Permissions, request: SyncGroupRequest) -> SyncGroupResponse {
+        let pending = self.sync(permissions, request);
+        let assignment = await_reply(pending).await;
         SyncGroupResponse::default()
-            .with_error_code(code_of(&assignment))
+            .with_error_code(error_code(&assignment))
             .with_assignment(assignment.unwrap_or_default())
     }
 
-    fn sync(&self, permit: &Permit, request: SyncGroupRequest) -> Answer<Pending<Bytes>> {
-        self.check_group(permit, &request.group_id)?;
-        self.check_room(request.assignments.iter().map(|share| share.assignment.len()).sum())?;
+    fn sync(&self, permissions: &Permissions, request: SyncGroupRequest) -> KafkaResult<PendingReply<Bytes>> {
+        self.check_group(permissions, &request.group_id)?;
+        self.check_memory_limit(request.assignments.iter().map(|member| member.assignment.len()).sum())?;
         let instance_id = request.group_instance_id.as_deref();
         let generation = request.generation_id;
-        let claim = Claim { member_id: &request.member_id, instance_id, generation };
-        let shares =
-            request.assignments.iter().map(|it| (it.member_id.to_string(), Bytes::copy_from_slice(&it.assignment)));
-        self.groups.with(&request.group_id, |group| group.sync(claim, shares.collect(), Instant::now()))
+        let identity = MemberIdentity { member_id: &request.member_id, instance_id, generation };
+        let assignments = request
+            .assignments
+            .iter()
+            .map(|member| (member.member_id.to_string(), Bytes::copy_from_slice(&member.assignment)));
+        self.with_group(&request.group_id, |group| group.sync(identity, assignments.collect(), Instant::now()))
     }
 
-    pub fn heartbeat(&self, permit: &Permit, request: HeartbeatRequest) -> HeartbeatResponse {
+    pub fn heartbeat(&self, permissions: &Permissions, request: HeartbeatRequest) -> HeartbeatResponse {
         let instance_id = request.group_instance_id.as_deref();
         let generation = request.generation_id;
-        let claim = Claim { member_id: &request.member_id, instance_id, generation };
-        let beat = || self.groups.with(&request.group_id, |group| group.heartbeat(claim, Instant::now()));
+        let identity = MemberIdentity { member_id: &request.member_id, instance_id, generation };
+        let heartbeat = || self.with_group(&request.group_id, |group| group.heartbeat(identity, Instant::now()));
         HeartbeatResponse::default()
-            .with_error_code(code_of(&self.check_group(permit, &request.group_id).and_then(|()| beat())))
+            .with_error_code(error_code(&self.check_group(permissions, &request.group_id).and_then(|()| heartbeat())))
     }
 
-    pub fn leave_group(&self, permit: &Permit, request: LeaveGroupRequest, version: i16) -> LeaveGroupResponse {
+    pub fn leave_group(
+        &self,
+        permissions: &Permissions,
+        request: LeaveGroupRequest,
+        version: i16,
+    ) -> LeaveGroupResponse {
         let leave = |id: &str, instance_id: Option<&str>| {
-            code_of(&self.groups.with(&request.group_id, |group| group.leave(id, instance_id, Instant::now())))
+            error_code(&self.with_group(&request.group_id, |group| group.leave(id, instance_id, Instant::now())))
         };
         let members = request.members.iter().map(|member| {
             MemberResponse::default()
@@ -149,9 +176,11 @@ impl Endpoint {
                 .with_member_id(member.member_id.clone())
                 .with_group_instance_id(member.group_instance_id.clone())
         });
-        match self.check_group(permit, &request.group_id) {
+        match self.check_group(permissions, &request.group_id) {
             Err(error) => LeaveGroupResponse::default().with_error_code(error.code()),
-            Ok(()) if version >= BATCHED_LEAVES_SINCE => LeaveGroupResponse::default().with_members(members.collect()),
+            Ok(()) if version >= FIRST_VERSION_WITH_BATCHED_LEAVE => {
+                LeaveGroupResponse::default().with_members(members.collect())
+            }
             Ok(()) => LeaveGroupResponse::default().with_error_code(leave(&request.member_id, None)),
         }
     }

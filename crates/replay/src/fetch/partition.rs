@@ -1,0 +1,343 @@
+//! Looks up, reads and encodes one partition of a fetch.
+
+use std::{collections::HashMap, ops::Range, sync::Arc};
+
+use bytes::Bytes;
+use coldlog_common::error::{Kind, Result, bail};
+use coldlog_core::{
+    index::{Lineage, Partition},
+    read::{FetchQuery, Fetched, VIEW_AGE},
+};
+use coldlog_format::kafka::{PartitionId, Topic, Uuid, batch::Header, epochs::Epochs, rewrite::empty_batch};
+use kafka_protocol::{
+    ResponseError,
+    messages::{
+        TopicName,
+        fetch_request::FetchPartition,
+        fetch_response::{AbortedTransaction, PartitionData},
+    },
+};
+use tokio::time::Instant;
+
+use crate::{
+    archive_reader::ArchiveReader,
+    error_code::{KafkaResult, error_code},
+    permissions::Permissions,
+    wire::Reply,
+};
+
+/// One partition of a fetch request, and the result that it has so far.
+pub struct PartitionFetch {
+    pub topic: TopicName,
+    pub max_bytes: usize,
+    number: i32,
+    /// The offset that the consumer asked for.
+    requested_offset: i64,
+    /// The offset where the read begins. It is the log start if the consumer waited at 0 for a log that starts later.
+    read_offset: i64,
+    read_committed: bool,
+    partition: Option<Arc<Partition>>,
+    /// The lineage to read from, or `None` if there is nothing to read.
+    lineage: Option<Arc<Lineage>>,
+    empty_read: Option<EmptyRead>,
+    forces_metadata_refresh: bool,
+    seen: Option<LastSeenPartition>,
+    result: KafkaResult<PartitionRecords>,
+}
+
+#[derive(Clone, Default)]
+struct PartitionRecords {
+    /// The partition's range of offsets, or `None` if it is not known yet.
+    archived: Option<Range<i64>>,
+    /// The offset at which a transaction with no archived outcome stops the consumer.
+    undecided_at: Option<i64>,
+    batches: Vec<Bytes>,
+    bytes: usize,
+    aborted: Vec<AbortedTransaction>,
+    /// Whether the archive already has more records than these, so that waiting for new ones is pointless.
+    has_more: bool,
+}
+
+/// The results of a connection's earlier fetches that affect its next one.
+#[derive(Default)]
+pub struct PartitionHistory {
+    empty_reads: HashMap<PartitionId, EmptyRead>,
+    last_seen: HashMap<TopicPartition, LastSeenPartition>,
+}
+
+/// A partition as a request names it. The supported protocol versions have no topic ids.
+#[derive(PartialEq, Eq, Hash)]
+struct TopicPartition {
+    topic: Topic,
+    number: i32,
+}
+
+/// The state of a partition at a connection's last fetch, which shows when a topic is recreated or gets its first data.
+#[derive(Clone, Copy)]
+struct LastSeenPartition {
+    topic_id: Uuid,
+    /// Whether the consumer saw an empty partition. It then waits at offset 0, wherever the log turns out to start.
+    was_empty: bool,
+}
+
+/// A read that returned no batches. Each such read lists the index, so its result is reused for a while.
+#[derive(Clone)]
+struct EmptyRead {
+    offset: i64,
+    read_committed: bool,
+    lineage: Arc<Lineage>,
+    read_at: Instant,
+    result: KafkaResult<PartitionRecords>,
+}
+
+impl EmptyRead {
+    fn is_reusable_for(&self, fetch: &PartitionFetch, lineage: &Arc<Lineage>) -> bool {
+        self.offset == fetch.read_offset
+            && self.read_committed == fetch.read_committed
+            && Arc::ptr_eq(&self.lineage, lineage)
+            && self.read_at.elapsed() < VIEW_AGE
+    }
+}
+
+impl PartitionHistory {
+    /// Records the results of a fetch.
+    pub fn update(&mut self, fetches: &[PartitionFetch]) {
+        self.empty_reads.clear();
+        for fetch in fetches {
+            let Some(partition) = &fetch.partition else { continue };
+            if let Some(empty_read) = &fetch.empty_read {
+                self.empty_reads.insert(partition.id.clone(), empty_read.clone());
+            }
+            // A forced refresh replaces the result, so the client has not seen it.
+            if let Some(seen) = fetch.seen.filter(|_| !fetch.forces_metadata_refresh) {
+                self.last_seen.insert(TopicPartition { topic: partition.id.topic.clone(), number: fetch.number }, seen);
+            }
+        }
+    }
+}
+
+impl PartitionFetch {
+    pub fn new(topic: &TopicName, query: &FetchPartition, read_committed: bool) -> Self {
+        Self {
+            topic: topic.clone(),
+            max_bytes: query.partition_max_bytes.max(0) as usize,
+            number: query.partition,
+            requested_offset: query.fetch_offset,
+            read_offset: query.fetch_offset,
+            read_committed,
+            partition: None,
+            lineage: None,
+            empty_read: None,
+            forces_metadata_refresh: false,
+            seen: None,
+            result: Ok(PartitionRecords::default()),
+        }
+    }
+
+    /// Finds the partition in the index, and decides whether there is anything to read.
+    pub async fn look_up(&mut self, archive: &ArchiveReader, permissions: &Permissions, history: &PartitionHistory) {
+        let found = async {
+            let partition = archive.partition(permissions, &self.topic, self.number).await?;
+            let lineage = archive.lineage(&partition, VIEW_AGE).await.map_err(|error| archive.report_error(&error))?;
+            Ok((partition, lineage))
+        };
+        let (partition, lineage) = match found.await {
+            Ok(found) => found,
+            Err(error) => return self.result = Err(error),
+        };
+        let offset = self.read_offset;
+        let archived = lineage.as_ref().and_then(|lineage| lineage.offsets());
+        // If Kafka's retention has deleted every segment, a consumer that had read them all keeps its position.
+        let was_at_end = || partition.known().tombstones().iter().any(|tombstone| tombstone.key.end == offset);
+        let archived = archived.unwrap_or_else(|| if was_at_end() { offset..offset } else { 0..0 });
+        let topic_id = partition.id.topic_id;
+        let last_seen =
+            history.last_seen.get(&TopicPartition { topic: partition.id.topic.clone(), number: self.number });
+        let was_empty = offset == 0 && (archived.end == 0 || last_seen.is_some_and(|seen| seen.was_empty));
+        let is_recreated = offset > 0 && last_seen.is_some_and(|seen| seen.topic_id != topic_id);
+        self.seen = Some(LastSeenPartition { topic_id, was_empty });
+        if was_empty {
+            self.read_offset = archived.start;
+        }
+        self.result = match lineage {
+            _ if is_recreated => Err(ResponseError::OffsetOutOfRange),
+            _ if self.read_offset == archived.end => {
+                Ok(PartitionRecords { archived: Some(archived), ..PartitionRecords::default() })
+            }
+            None => Err(ResponseError::OffsetOutOfRange),
+            Some(lineage) => {
+                match history.empty_reads.get(&partition.id).filter(|read| read.is_reusable_for(self, &lineage)) {
+                    Some(read) => self.empty_read.insert(read.clone()).result.clone(),
+                    None => {
+                        self.lineage = Some(lineage);
+                        let archived = archived.contains(&self.read_offset).then_some(archived);
+                        Ok(PartitionRecords { archived, has_more: true, ..PartitionRecords::default() })
+                    }
+                }
+            }
+        };
+        self.partition = Some(partition);
+    }
+
+    pub fn is_readable(&self) -> bool {
+        self.lineage.is_some()
+    }
+
+    /// Reads up to `max_bytes` of batches, and returns whether there are any.
+    ///
+    /// As on a broker, only the first partition of a fetch may return a batch that exceeds the limit.
+    pub async fn read(
+        &mut self,
+        archive: &ArchiveReader,
+        permissions: &Permissions,
+        max_bytes: usize,
+        is_first: bool,
+    ) -> bool {
+        let Some(partition) = &self.partition else { return false };
+        let Some(lineage) = self.lineage.clone() else { return false };
+        let committed = self.read_committed;
+        let history = &Epochs::default();
+        let read =
+            async |offset| archive.reader.fetch(partition, &FetchQuery { offset, max_bytes, committed, history }).await;
+        let mut fetched = read(self.read_offset).await;
+        if archive.skip_gaps
+            && fetched.as_ref().is_err_and(|error| error.kind == Kind::NotFound)
+            && let Some(gap) = lineage.gaps().find(|gap| gap.contains(&self.read_offset))
+        {
+            tracing::warn!(
+                "skipping offsets {} to {} of {}, which are not archived",
+                gap.start,
+                gap.end - 1,
+                partition.id
+            );
+            fetched = read(gap.end).await;
+        }
+        if let Ok(blocked @ Fetched { awaits_gap: true, .. }) = fetched {
+            fetched = handle_marker_in_gap(archive, partition, blocked).await;
+        }
+        let is_transient = fetched.as_ref().is_err_and(|error| error.is_transient());
+        let result = fetched.map_err(|error| archive.report_error(&error)).and_then(|fetched| {
+            archive.check_decryption(permissions, &partition.id.topic, fetched.is_encrypted)?;
+            Ok(self.to_records(fetched))
+        });
+        let bytes = result.as_ref().map_or(0, |records| records.bytes);
+        if bytes == 0 && !is_transient {
+            self.empty_read = Some(EmptyRead {
+                offset: self.read_offset,
+                read_committed: committed,
+                lineage,
+                read_at: Instant::now(),
+                result: result.clone(),
+            });
+        }
+        if is_first || bytes <= max_bytes {
+            self.result = result;
+        }
+        self.bytes() > 0
+    }
+
+    fn to_records(
+        &self,
+        Fetched { batches, next_offset, aborted, undecided, archived, .. }: Fetched,
+    ) -> PartitionRecords {
+        // A consumer drops only the records before its position. If the first batch may begin before the log start, an
+        // empty batch first moves the consumer there. Before magic 2, a compressed batch's header hides its first offset.
+        let start = archived.start;
+        let may_begin_earlier = |header: &Header| header.base_offset < start || header.magic < 2 && header.codec() != 0;
+        if self.requested_offset < start && batches.first().is_some_and(|(batch, _)| may_begin_earlier(&batch.header)) {
+            let batch = Bytes::from(empty_batch(start - 1..start));
+            return PartitionRecords {
+                archived: Some(archived),
+                bytes: batch.len(),
+                batches: vec![batch],
+                has_more: true,
+                ..PartitionRecords::default()
+            };
+        }
+        let mut batches: Vec<Bytes> = batches.into_iter().map(|(batch, _)| batch.bytes).collect();
+        // Only a batch advances a consumer, so it needs an empty one to cross offsets that have no records.
+        if batches.is_empty() && next_offset > self.read_offset {
+            batches.push(empty_batch(self.read_offset..next_offset).into());
+        }
+        let aborted = aborted.into_iter().map(|(producer_id, first_offset)| {
+            AbortedTransaction::default().with_producer_id(producer_id.into()).with_first_offset(first_offset)
+        });
+        PartitionRecords {
+            has_more: !undecided && next_offset < archived.end,
+            archived: Some(archived),
+            undecided_at: undecided.then_some(next_offset),
+            bytes: batches.iter().map(Bytes::len).sum(),
+            batches,
+            aborted: aborted.collect(),
+        }
+    }
+
+    /// Returns the topic if the lookup found the partition.
+    pub fn resolved_topic(&self) -> Option<&Topic> {
+        self.partition.as_ref().map(|partition| &partition.id.topic)
+    }
+
+    /// Replaces the result with an error after which every client refreshes its metadata.
+    pub fn force_metadata_refresh(&mut self) {
+        self.result = Err(ResponseError::NotLeaderOrFollower);
+        self.forces_metadata_refresh = true;
+    }
+
+    /// Returns the size of the batches that were read.
+    pub fn bytes(&self) -> usize {
+        self.result.as_ref().map_or(0, |records| records.bytes)
+    }
+
+    /// Returns true if the result should end a long poll. Other errors wait, because clients retry without a backoff.
+    pub fn needs_immediate_reply(&self) -> bool {
+        use ResponseError::{
+            InvalidTopicException, OffsetOutOfRange, TopicAuthorizationFailed, UnknownTopicOrPartition,
+        };
+        match &self.result {
+            Ok(records) => records.has_more,
+            Err(OffsetOutOfRange | UnknownTopicOrPartition | TopicAuthorizationFailed | InvalidTopicException) => true,
+            Err(_) => self.forces_metadata_refresh,
+        }
+    }
+
+    /// Appends the partition's result to a fetch reply.
+    pub fn encode(self, reply: Reply) -> Result<Reply> {
+        let code = error_code(&self.result);
+        let PartitionRecords { archived, undecided_at, batches, bytes, aborted, .. } = self.result.unwrap_or_default();
+        let Range { start, end } = archived.unwrap_or(-1..-1);
+        let partition = PartitionData::default()
+            .with_partition_index(self.number)
+            .with_error_code(code)
+            .with_log_start_offset(start)
+            .with_high_watermark(end)
+            .with_last_stable_offset(undecided_at.unwrap_or(end))
+            .with_aborted_transactions(self.read_committed.then_some(aborted))
+            .with_records(Some(Bytes::new()));
+        let mut reply = reply.with_open_field(&partition, bytes)?;
+        reply.append(batches);
+        Ok(reply)
+    }
+}
+
+/// Handles a read that stopped at a transaction whose marker may be in a gap.
+///
+/// The transaction counts as part of the gap: the read fails, or skips the batch under `--skip-gaps`. It must not look
+/// like the end of the partition, because no later segment can decide it.
+async fn handle_marker_in_gap(
+    archive: &ArchiveReader,
+    partition: &Arc<Partition>,
+    blocked: Fetched,
+) -> Result<Fetched> {
+    let id = &partition.id;
+    let offset = blocked.next_offset;
+    let mut fetched = Fetched { undecided: false, ..blocked };
+    if fetched.batches.is_empty() {
+        if !archive.skip_gaps {
+            bail!(NotFound, "a gap in the archive hides the outcome of the transaction at offset {offset} of {id}");
+        }
+        fetched.next_offset = archive.reader.batch_end(partition, offset).await?;
+        let last = fetched.next_offset - 1;
+        tracing::warn!("skipping offsets {offset} to {last} of {id}: a gap hides the outcome of their transaction");
+    }
+    Ok(fetched)
+}

@@ -1,0 +1,107 @@
+//! Caches the archive's topic names and partition counts, so that all connections share the same listings.
+
+use std::{num::NonZeroUsize, ops::Deref, sync::Arc, time::Duration};
+
+use coldlog_common::error::Result;
+use coldlog_core::index::{Index, Partition};
+use coldlog_format::kafka::{PartitionId, Topic, Uuid};
+use lru::LruCache;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::cached_listing::CachedListing;
+
+/// The maximum age of the listing behind a Metadata or ListOffsets response.
+pub const METADATA_MAX_AGE: Duration = Duration::from_secs(1);
+/// How often a topic is listed while consumers use it.
+const POLL_INTERVAL: Duration = Duration::from_secs(3);
+/// How long fetches keep the topic names polled after a client asked for all topics. A consumer that subscribes to a
+/// pattern asks every five minutes.
+const POLL_NAMES_FOR: Duration = Duration::from_secs(600);
+const MAX_TOPICS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
+/// Higher partition numbers are ignored, so that a stray directory cannot cause a response of gigabytes.
+const MAX_PARTITIONS: i32 = 200_000;
+
+type SharedIndex = Arc<dyn Deref<Target = Index> + Send + Sync>;
+
+/// The id and size of the newest topic with a given name.
+#[derive(Clone, Copy, PartialEq)]
+pub struct TopicInfo {
+    pub id: Uuid,
+    /// The highest archived partition number plus 1. Lower partitions may be empty.
+    pub partition_count: i32,
+}
+
+pub struct TopicCache {
+    index: SharedIndex,
+    names: Arc<CachedListing<Arc<[Topic]>>>,
+    names_requested_at: Mutex<Option<Instant>>,
+    topics: Mutex<LruCache<Topic, Arc<CachedListing<Option<TopicInfo>>>>>,
+}
+
+impl TopicCache {
+    pub fn new(index: SharedIndex) -> Self {
+        Self {
+            index,
+            names: CachedListing::new(),
+            names_requested_at: Mutex::default(),
+            topics: Mutex::new(LruCache::sparse(MAX_TOPICS)),
+        }
+    }
+
+    /// Returns the names of all topics in the archive.
+    pub async fn names(&self) -> Result<Arc<[Topic]>> {
+        *self.names_requested_at.lock() = Some(Instant::now());
+        self.names.get(METADATA_MAX_AGE, || list_names(self.index.clone()), |_| true).await
+    }
+
+    /// Returns a topic's id and partition count, or `None` if the archive has no such topic.
+    pub async fn info(&self, topic: &Topic, max_age: Duration) -> Result<Option<TopicInfo>> {
+        self.listing(topic).get(max_age, || list_topic(self.index.clone(), topic.clone()), Option::is_some).await
+    }
+
+    /// Returns a partition if it exists. This waits for a listing only if the cache does not have the partition.
+    pub async fn partition(&self, topic: &Topic, number: i32) -> Result<Option<Arc<Partition>>> {
+        let has_partition = |info: &TopicInfo| (0..info.partition_count).contains(&number);
+        let info = match self.listing(topic).cached().flatten().filter(has_partition) {
+            Some(cached) => Some(cached),
+            None => self.info(topic, METADATA_MAX_AGE).await?.filter(has_partition),
+        };
+        Ok(info.map(|info| self.index.partition(&PartitionId { topic: topic.clone(), topic_id: info.id, number })))
+    }
+
+    /// Polls a topic, and the topic names if a client recently asked for them. Returns when either last changed.
+    pub fn poll_topic_and_names(&self, topic: &Topic) -> Option<Instant> {
+        if self.names_requested_at.lock().is_some_and(|requested| requested.elapsed() < POLL_NAMES_FOR) {
+            self.poll_names();
+        }
+        self.poll_topic(topic).max(self.names.changed_at())
+    }
+
+    /// Starts a background listing of a topic if one is due. Returns when its id or partition count last changed.
+    pub fn poll_topic(&self, topic: &Topic) -> Option<Instant> {
+        let listing = self.listing(topic);
+        listing.refresh(POLL_INTERVAL, || list_topic(self.index.clone(), topic.clone()));
+        listing.changed_at()
+    }
+
+    /// Starts a background listing of the topic names if one is due. Returns when they last changed.
+    pub fn poll_names(&self) -> Option<Instant> {
+        self.names.refresh(POLL_INTERVAL, || list_names(self.index.clone()));
+        self.names.changed_at()
+    }
+
+    fn listing(&self, topic: &Topic) -> Arc<CachedListing<Option<TopicInfo>>> {
+        self.topics.lock().get_or_insert_ref(topic, CachedListing::new).clone()
+    }
+}
+
+async fn list_names(index: SharedIndex) -> Result<Arc<[Topic]>> {
+    Ok(index.topic_names().await?.into())
+}
+
+async fn list_topic(index: SharedIndex, topic: Topic) -> Result<Option<TopicInfo>> {
+    let partitions = index.partitions_of_newest(&topic).await?;
+    let last = partitions.iter().rfind(|partition| partition.id.number < MAX_PARTITIONS);
+    Ok(last.map(|last| TopicInfo { id: last.id.topic_id, partition_count: last.id.number + 1 }))
+}
