@@ -1,4 +1,4 @@
-//! Turns sockets into connections that are ready for HTTP/2. Each handshake has its own task and a deadline.
+//! Accepts sockets and prepares them for HTTP/2. Each handshake runs in its own task, with a timeout.
 
 use std::{
     io::{self, ErrorKind, IoSlice},
@@ -22,14 +22,16 @@ use tonic::transport::server::Connected;
 
 use super::listen::{Listener, Socket};
 
-/// Leaves most of the usual 1024 file descriptors to stores and segments.
+/// This limit leaves most of the usual 1024 file descriptors for stores and segment files.
 const MAX_CONNECTIONS: usize = 256;
-const HANDSHAKE_WITHIN: Duration = Duration::from_secs(10);
-const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
-/// A client's first bytes. The HTTP/2 server would wait for them for ever, and pings only afterwards.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const ACCEPT_ERROR_BACKOFF: Duration = Duration::from_millis(100);
+/// The first bytes from an HTTP/2 client. They are read here, because the HTTP/2 server would wait for them without a
+/// timeout: its keepalive pings start only afterwards.
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
-pub enum Link {
+/// The way in which a caller is connected.
+pub enum Transport {
     Unix,
     Plain,
     Tls(Option<PeerCertificate>),
@@ -38,21 +40,23 @@ pub enum Link {
 /// The other end of a connection.
 pub struct Peer {
     pub address: String,
-    pub link: Link,
-    pub seat: Seat,
+    pub transport: Transport,
+    pub slot: Seat,
 }
 
 trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
+/// A connection that has completed its handshake. Its I/O fails if a newer connection evicts it.
 pub struct Connection {
     io: Box<dyn Io>,
-    /// Read from `io`, and still owed to the server.
+    /// The part of the preface that was read from `io` and must still be passed to the HTTP/2 server.
     preface: &'static [u8],
-    seat_lost: Pin<Box<WaitForCancellationFutureOwned>>,
+    evicted: Pin<Box<WaitForCancellationFutureOwned>>,
     peer: Arc<Peer>,
 }
 
+/// Returns the endless stream of connections that complete their handshake.
 pub fn connections(listener: Listener, node: Arc<Node>) -> impl Stream<Item = io::Result<Connection>> {
     let acceptor =
         Acceptor { listener, node, connections: Connections::new(MAX_CONNECTIONS), handshakes: JoinSet::new() };
@@ -71,7 +75,7 @@ impl Acceptor {
         loop {
             let accepted = tokio::select! {
                 biased;
-                Some(ended) = self.handshakes.join_next() => match ended {
+                Some(finished) = self.handshakes.join_next() => match finished {
                     Ok(Some(connection)) => return connection,
                     _ => continue,
                 },
@@ -79,30 +83,32 @@ impl Acceptor {
             };
             match accepted {
                 Ok((socket, address)) => match self.connections.admit() {
-                    Some(seat) => drop(self.handshakes.spawn(greet(socket, address, seat, self.node.clone()))),
+                    Some(slot) => {
+                        drop(self.handshakes.spawn(open_connection(socket, address, slot, self.node.clone())))
+                    }
                     None => complain(format_args!("refused {address}: clients have too many connections open")),
                 },
                 Err(error) => {
                     complain(format_args!("cannot accept a connection: {error}"));
-                    tokio::time::sleep(PAUSE_AFTER_ERROR).await;
+                    tokio::time::sleep(ACCEPT_ERROR_BACKOFF).await;
                 }
             }
         }
     }
 }
 
-async fn greet(socket: Socket, address: String, seat: Seat, node: Arc<Node>) -> Option<Connection> {
-    let mut seat_lost = Box::pin(seat.lost());
-    let greeted = tokio::select! {
-        greeted = handshake(socket, &node) => greeted,
-        () = tokio::time::sleep(HANDSHAKE_WITHIN) => Err(ErrorKind::TimedOut.into()),
-        () = &mut seat_lost => Err(displaced()),
+async fn open_connection(socket: Socket, address: String, slot: Seat, node: Arc<Node>) -> Option<Connection> {
+    let mut evicted = Box::pin(slot.lost());
+    let result = tokio::select! {
+        result = handshake(socket, &node) => result,
+        () = tokio::time::sleep(HANDSHAKE_TIMEOUT) => Err(ErrorKind::TimedOut.into()),
+        () = &mut evicted => Err(eviction_error()),
     };
-    match greeted {
-        Ok((io, link)) => {
-            Some(Connection { io, preface: PREFACE, seat_lost, peer: Arc::new(Peer { address, link, seat }) })
+    match result {
+        Ok((io, transport)) => {
+            Some(Connection { io, preface: PREFACE, evicted, peer: Arc::new(Peer { address, transport, slot }) })
         }
-        // A probe that only sees whether the port is open.
+        // A TCP health check connects and closes at once, which is not worth a log line.
         Err(error) if matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset) => None,
         Err(error) => {
             complain(format_args!("the handshake with {address} failed: {error}"));
@@ -111,37 +117,37 @@ async fn greet(socket: Socket, address: String, seat: Seat, node: Arc<Node>) -> 
     }
 }
 
-async fn handshake(socket: Socket, node: &Node) -> io::Result<(Box<dyn Io>, Link)> {
+async fn handshake(socket: Socket, node: &Node) -> io::Result<(Box<dyn Io>, Transport)> {
     let config = node.config();
-    let (mut io, link): (Box<dyn Io>, _) = match (socket, &config.access.tls) {
-        (Socket::Unix(stream), _) => (Box::new(stream), Link::Unix),
-        (Socket::Tcp(stream), None) => (Box::new(stream), Link::Plain),
+    let (mut io, transport): (Box<dyn Io>, _) = match (socket, &config.access.tls) {
+        (Socket::Unix(stream), _) => (Box::new(stream), Transport::Unix),
+        (Socket::Tcp(stream), None) => (Box::new(stream), Transport::Plain),
         (Socket::Tcp(stream), Some(tls)) => {
             let mut first = [0];
             if stream.peek(&mut first).await? == 1 && first[0] == PREFACE[0] {
-                return Err(io::Error::other("the caller does not use TLS, and the sidecar has [tls]"));
+                return Err(io::Error::other("the caller does not use TLS, but the sidecar has [tls]"));
             }
             let (stream, certificate) = tls.accept(stream, &[b"h2"]).await?;
-            (Box::new(stream), Link::Tls(certificate))
+            (Box::new(stream), Transport::Tls(certificate))
         }
     };
     let mut preface = [0; PREFACE.len()];
     io.read_exact(&mut preface).await?;
     match preface {
-        _ if preface == PREFACE => Ok((io, link)),
-        [0x16, 0x03, ..] => Err(io::Error::other("the caller uses TLS, and this listener does not")),
+        _ if preface == PREFACE => Ok((io, transport)),
+        [0x16, 0x03, ..] => Err(io::Error::other("the caller uses TLS, but this listener does not")),
         _ => Err(io::Error::other("the caller does not speak gRPC")),
     }
 }
 
-fn displaced() -> io::Error {
-    io::Error::other("closed to make room for a newer connection")
+fn eviction_error() -> io::Error {
+    io::Error::other("the connection limit is reached, so this connection was closed in favour of a newer one")
 }
 
 impl Connection {
     fn io(&mut self, context: &mut Context<'_>) -> io::Result<Pin<&mut dyn Io>> {
-        match self.seat_lost.as_mut().poll(context) {
-            Poll::Ready(()) => Err(displaced()),
+        match self.evicted.as_mut().poll(context) {
+            Poll::Ready(()) => Err(eviction_error()),
             Poll::Pending => Ok(Pin::new(&mut *self.io)),
         }
     }

@@ -1,4 +1,4 @@
-//! Where the sidecar listens.
+//! Parses the sidecar's listen address, and binds its TCP or Unix socket.
 
 use std::{
     fmt, fs,
@@ -16,6 +16,7 @@ use tokio::net::{TcpListener, TcpStream, UnixListener, UnixSocket, UnixStream};
 const OWNER_AND_GROUP: u32 = 0o660;
 const BACKLOG: u32 = 1024;
 
+/// An address to listen on, written as `HOST:PORT` or `unix:PATH`.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Address {
     Tcp(String),
@@ -31,7 +32,7 @@ impl FromStr for Address {
                 Ok(Self::Unix(std::path::absolute(path.strip_prefix("//").unwrap_or(path))?))
             }
             (None, Some((host, port))) if !host.is_empty() && port.parse::<u16>().is_ok() => Ok(Self::Tcp(text.into())),
-            _ => bail!(Config, "it should be HOST:PORT or unix:PATH"),
+            _ => bail!(Config, "the address should be HOST:PORT or unix:PATH"),
         }
     }
 }
@@ -56,7 +57,7 @@ pub enum Socket {
 }
 
 impl Listener {
-    /// With the caller's address, for the log.
+    /// Accepts a connection, and returns it with a description of the caller for the log.
     pub async fn accept(&self) -> io::Result<(Socket, String)> {
         match self {
             Self::Tcp(listener) => {
@@ -71,7 +72,7 @@ impl Listener {
     }
 }
 
-/// Removed when dropped.
+/// The path of a Unix socket, whose file is removed on drop.
 pub struct SocketFile(PathBuf);
 
 impl Drop for SocketFile {
@@ -81,7 +82,7 @@ impl Drop for SocketFile {
 }
 
 impl Address {
-    /// Gives the address that was bound too, since the port may have been 0.
+    /// Binds a listener. It also returns the bound address, which has the real port if port 0 was requested.
     pub async fn bind(&self, access: &Access, insecure: bool) -> Result<(Listener, Self)> {
         let bound = match self {
             Self::Tcp(address) => bind_tcp(address, access, insecure).await,
@@ -98,14 +99,15 @@ async fn bind_tcp(address: &str, access: &Access, insecure: bool) -> Result<(Lis
 }
 
 async fn bind_unix(path: PathBuf) -> Result<Listener> {
-    // A socket that nobody answers on was left by a crash.
+    // A socket file that refuses connections was left behind by a crash.
     if tokio::fs::symlink_metadata(&path).await.is_ok_and(|status| status.file_type().is_socket())
         && UnixStream::connect(&path).await.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
     {
         tokio::fs::remove_file(&path).await?;
     }
     let socket = UnixSocket::new_stream()?;
-    // Linux makes the file with this mode less the umask. Elsewhere too, nobody can connect before `listen`.
+    // Linux creates the file with this mode, less the umask. Other systems ignore it, which is safe, because the mode is
+    // set again before `listen` lets anyone connect.
     let _linux_only = rustix::fs::fchmod(&socket, Mode::from_raw_mode(OWNER_AND_GROUP as _));
     socket.bind(&path)?;
     let file = SocketFile(path);

@@ -1,4 +1,4 @@
-//! The calls of `Segments` that Kafka's metadata manager makes.
+//! Implements the lookups of the `Segments` service, which the plugin's remote log metadata manager calls.
 
 use std::{sync::Arc, time::Duration};
 
@@ -13,8 +13,8 @@ use super::{
     translate::{partition_message, required},
 };
 
-const PARALLEL_LOADS: usize = 64;
-const SEGMENTS_A_MESSAGE: usize = 1000;
+const CONCURRENT_LOADS: usize = 64;
+const SEGMENTS_PER_MESSAGE: usize = 1000;
 
 impl Api {
     fn replica(&self, replica: Option<v1::Replica>) -> Result<Replica> {
@@ -23,38 +23,41 @@ impl Api {
         Ok(Replica::new(self.partition(partition)?, since, assignment_id))
     }
 
+    /// Loads the index of each replica's partition. It tries all of them, and returns the first error.
     pub(super) async fn load_replicas(&self, replicas: Vec<v1::Replica>) -> Result<()> {
-        let replicas: Vec<Replica> = replicas.into_iter().map(|one| self.replica(Some(one))).collect::<Result<_>>()?;
-        // The first poll of the hints makes every listing before it stale.
+        let replicas: Vec<Replica> =
+            replicas.into_iter().map(|replica| self.replica(Some(replica))).collect::<Result<_>>()?;
+        // The first poll of the change notifications invalidates all earlier listings, so wait for it before listing.
         if let Some(first) = replicas.first() {
             self.node.hints.last_heard(&first.partition.id).await;
         }
         let load = |replica: Replica| async move { replica.current(&self.node.hints).await.map(drop) };
         stream::iter(replicas)
             .map(load)
-            .buffer_unordered(PARALLEL_LOADS)
-            .fold(Ok(()), |all, one| ready(all.and(one)))
+            .buffer_unordered(CONCURRENT_LOADS)
+            .fold(Ok(()), |all, result| ready(all.and(result)))
             .await
     }
 
     pub(super) async fn find(&self, request: v1::FindSegmentRequest) -> Result<v1::FindSegmentResponse> {
         let v1::FindSegmentRequest { replica, epoch, offset, with_aborts } = request;
-        let asked = Instant::now();
+        let started = Instant::now();
         let replica = self.replica(replica)?;
         let find = |table: Arc<ByEpoch>| {
             let found = if with_aborts { table.find_with_aborts(epoch, offset) } else { table.find(epoch, offset) };
             Ok(v1::FindSegmentResponse {
-                found: found.context(&replica.partition.id)?.map(|found| describe(&replica, &table, found)),
+                found: found.context(&replica.partition.id)?.map(|found| stored_segment(&replica, &table, found)),
                 same_until: if with_aborts { offset } else { table.same_until(epoch, offset) },
             })
         };
         let mut found = find(replica.known().await?);
-        // Most committed reads have no abort ahead, so that answer has to be cheap.
+        // A miss or an error is confirmed with a new listing, except a miss in a search for aborts. Most committed reads
+        // have no abort ahead, so that miss has to be cheap.
         if found.as_ref().map_or(true, |reply| reply.found.is_none() && !with_aborts) {
-            found = find(replica.confirmed_since(asked).await?);
+            found = find(replica.confirmed_since(started).await?);
         }
         self.node.metrics.lookups.inc();
-        self.node.metrics.lookup_seconds.inc_by(asked.elapsed().as_secs_f64());
+        self.node.metrics.lookup_seconds.inc_by(started.elapsed().as_secs_f64());
         found
     }
 
@@ -68,17 +71,17 @@ impl Api {
     ) -> Result<impl Stream<Item = v1::ListSegmentsResponse> + use<>> {
         let replica = self.replica(request.replica)?;
         let table = replica.current(&self.node.hints).await?;
-        let messages = (0..table.count()).step_by(SEGMENTS_A_MESSAGE).map(move |first| {
-            let found = table.list(first..first + SEGMENTS_A_MESSAGE, request.epoch);
-            v1::ListSegmentsResponse { segments: found.map(|found| describe(&replica, &table, found)).collect() }
+        let messages = (0..table.count()).step_by(SEGMENTS_PER_MESSAGE).map(move |first| {
+            let found = table.list(first..first + SEGMENTS_PER_MESSAGE, request.epoch);
+            v1::ListSegmentsResponse { segments: found.map(|found| stored_segment(&replica, &table, found)).collect() }
         });
         Ok(stream::iter(messages.filter(|message| !message.segments.is_empty())))
     }
 }
 
-fn describe(replica: &Replica, table: &ByEpoch, Found { entry, is_duplicate }: Found) -> v1::StoredSegment {
+fn stored_segment(replica: &Replica, table: &ByEpoch, Found { entry, is_duplicate }: Found) -> v1::StoredSegment {
     let epochs = table.epochs_of(entry);
-    let epochs = epochs.entries().iter().map(|own| v1::EpochStart { epoch: own.epoch, start_offset: own.start });
+    let epochs = epochs.entries().iter().map(|entry| v1::EpochStart { epoch: entry.epoch, start_offset: entry.start });
     v1::StoredSegment {
         segment: Some(v1::Segment {
             partition: Some(partition_message(&replica.partition.id)),

@@ -1,21 +1,24 @@
-//! The gRPC services. They translate and call down.
+//! The sidecar's gRPC server. Its services validate and convert messages, and leave the work to the core crate.
 
 mod accept;
 mod admin;
-mod guard;
+mod authorization;
 mod listen;
 mod lookups;
 mod segments;
 mod tiering;
 mod translate;
 
-use std::{future::Future, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use coldlog_common::error::{Error, Kind, Result, with_causes};
+use authorization as guard;
+use coldlog_common::{
+    error::{Error, Kind, Result, with_causes},
+    memory_budget::MemoryBudget,
+};
 use coldlog_core::{cluster::Watch, metrics::Stage, node::Node, upload::LogDirs};
 use coldlog_format::kafka::{ClusterId, Topic};
 pub use listen::{Address, Listener};
-use tokio::sync::Semaphore;
 use tonic::{Code, Status, service::Routes, transport::Server};
 
 use self::generated::{admin_server::AdminServer, segments_server::SegmentsServer, tiering_server::TieringServer};
@@ -26,24 +29,27 @@ mod generated {
 
 const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/api.descriptors"));
 const MAX_REQUEST_BYTES: usize = 128 << 20;
-/// Anyone may send these.
+/// The limit on a health check is small, because it needs no credentials.
 const MAX_HEALTH_REQUEST_BYTES: usize = 1 << 10;
 const MAX_CALLS_PER_CONNECTION: u32 = 512;
-/// What a streamed upload can have in memory while it waits for its turn.
+/// The HTTP/2 window of a stream, which limits the memory of a streamed upload that waits for an upload slot.
 const STREAM_WINDOW: u32 = 2 << 20;
-const PING_EVERY: Duration = Duration::from_secs(60);
+const PING_INTERVAL: Duration = Duration::from_secs(60);
 
 type Reply<T> = Result<tonic::Response<T>, Status>;
 
+/// The state that the `Tiering`, `Segments` and `Admin` services share.
 #[derive(Clone)]
+// RENAME Services
 struct Api {
     node: Arc<Node>,
+    // RENAME monitor
     watch: Arc<Watch>,
     log_dirs: LogDirs,
-    fetch_memory: Arc<Semaphore>,
+    fetch_memory: Arc<MemoryBudget>,
 }
 
-/// Returns once `stop` has come and the calls under way have ended.
+/// Serves gRPC calls until `stop` completes and the calls in flight have finished.
 pub async fn serve(
     watch: Arc<Watch>,
     log_dirs: LogDirs,
@@ -52,8 +58,12 @@ pub async fn serve(
 ) -> Result<()> {
     let failed = |error: &dyn std::error::Error| Error::new(Kind::Unavailable, with_causes(error));
     let node = watch.node.clone();
-    let api =
-        Api { node: node.clone(), watch, log_dirs, fetch_memory: Arc::new(Semaphore::new(tiering::FETCH_MEMORY)) };
+    let api = Api {
+        node: node.clone(),
+        watch,
+        log_dirs,
+        fetch_memory: Arc::new(MemoryBudget::new(tiering::FETCH_MEMORY_BYTES)),
+    };
     let (reporter, health) = tonic_health::server::health_reporter();
     reporter.set_serving::<TieringServer<Api>>().await;
     reporter.set_serving::<SegmentsServer<Api>>().await;
@@ -70,15 +80,15 @@ pub async fn serve(
         .add_service(SegmentsServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
         .add_service(AdminServer::new(api))
         .into_axum_router()
-        .layer(axum::middleware::from_fn_with_state(node.clone(), guard::guard));
+        .layer(axum::middleware::from_fn_with_state(node.clone(), authorization::authorize));
     Server::builder()
         .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
         .initial_stream_window_size(STREAM_WINDOW)
-        // Room for every stream's window, or uploads that wait would starve those that run.
+        // The connection's window must fit every stream's, or waiting uploads would starve the running ones.
         .initial_connection_window_size(STREAM_WINDOW * MAX_CALLS_PER_CONNECTION)
         .max_frame_size(1 << 20)
-        .http2_keepalive_interval(Some(PING_EVERY))
-        .http2_keepalive_timeout(Some(PING_EVERY))
+        .http2_keepalive_interval(Some(PING_INTERVAL))
+        .http2_keepalive_timeout(Some(PING_INTERVAL))
         .add_routes(routes.into())
         .serve_with_incoming_shutdown(accept::connections(listener, node), stop)
         .await
@@ -86,8 +96,10 @@ pub async fn serve(
 }
 
 impl Api {
-    /// By a policy that is up to date, since it says how long deleted data stays.
-    async fn deleting(
+    /// Checks that the caller's cluster may write, runs a delete, and counts a failure.
+    ///
+    /// It first brings the policy up to date, since the policy says how long deleted data is kept.
+    async fn run_delete(
         &self,
         cluster: Option<ClusterId>,
         topic: &Topic,
@@ -101,12 +113,18 @@ impl Api {
         deleted.inspect_err(|error| self.node.metrics.note_error(Stage::Delete, Some(topic), error))
     }
 
-    fn looked_up<T>(&self, outcome: Result<T>) -> Result<T> {
-        outcome.inspect_err(|error| self.node.metrics.note_error(Stage::Lookup, None, error))
+    /// Counts a failed lookup, and returns the result unchanged.
+    fn record_lookup<T>(&self, result: Result<T>) -> Result<T> {
+        result.inspect_err(|error| self.node.metrics.note_error(Stage::Lookup, None, error))
     }
 }
 
-/// Maps an error to its gRPC status.
+/// Runs the body of an RPC, and converts its result to a gRPC response or status.
+async fn respond<T>(body: impl Future<Output = Result<T>>) -> Reply<T> {
+    body.await.map(tonic::Response::new).map_err(to_status)
+}
+
+/// Logs an error, and converts it to its gRPC status.
 fn to_status(error: Error) -> Status {
     let code = match error.kind {
         Kind::Invalid => Code::InvalidArgument,
@@ -121,12 +139,12 @@ fn to_status(error: Error) -> Status {
         Kind::Busy => Code::ResourceExhausted,
     };
     match code {
-        _ if error.kind == Kind::Deferred => tracing::debug!(%error, "an upload was put off"),
+        _ if error.kind == Kind::Deferred => tracing::debug!(%error, "an upload was deferred"),
         Code::DataLoss => tracing::error!(%error, "a call failed"),
         Code::NotFound | Code::OutOfRange | Code::PermissionDenied => tracing::debug!(%error, "a call failed"),
         _ => tracing::warn!(%error, "a call failed"),
     }
-    // Clients drop a reply whose headers pass a few KiB, and the code with it.
+    // Clients discard a response whose headers exceed a few KiB, including its status code.
     let message = error.to_string();
     Status::new(code, &message[..message.floor_char_boundary(2000)])
 }

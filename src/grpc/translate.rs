@@ -1,4 +1,4 @@
-//! Between messages and checked types. Each complaint names its field.
+//! Converts between protobuf messages and validated types. Each validation error names its field.
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
@@ -24,28 +24,35 @@ use tonic::{Code, Request, Status, Streaming};
 
 use super::Api;
 
-/// A caller that stalls would otherwise hold an upload slot until the whole copy times out.
-const WAIT_FOR_MESSAGE: Duration = Duration::from_secs(60);
+/// The time limit for each message of an upload. Without it, a stalled caller would hold an upload slot until the whole
+/// copy timed out.
+const MESSAGE_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// A message of an upload: a header, or else a chunk.
+/// A message in the request stream of an upload, which is one header followed by chunks of the log.
 pub trait UploadMessage: Send + 'static {
     type Header;
 
-    fn into_part(self) -> Option<Result<Self::Header, Bytes>>;
+    /// Returns the message's content, or `None` if it has none.
+    fn into_part(self) -> Option<UploadPart<Self::Header>>;
+}
+
+pub enum UploadPart<H> {
+    Header(H),
+    Chunk(Bytes),
 }
 
 pub fn required<T>(field: &str, value: Option<T>) -> Result<T> {
     value.ok_or_else(|| Error::new(Kind::Invalid, format!("{field} is missing")))
 }
 
-pub fn not_negative<T: Default + PartialOrd + std::fmt::Display>(field: &str, value: T) -> Result<T> {
+pub fn non_negative<T: Default + PartialOrd + std::fmt::Display>(field: &str, value: T) -> Result<T> {
     if value < T::default() {
         bail!(Invalid, "{field} is {value}, and must not be negative");
     }
     Ok(value)
 }
 
-/// The cluster that the caller says it belongs to.
+/// Returns the cluster id in a request's metadata, if there is one.
 pub fn cluster<T>(request: &Request<T>) -> Result<Option<ClusterId>> {
     const HEADER: &str = "coldlog-cluster-id";
     let header = request.metadata().get(HEADER);
@@ -57,7 +64,7 @@ pub fn partition_id(partition: Option<v1::Partition>) -> Result<PartitionId> {
     Ok(PartitionId {
         topic: Topic::new(&partition.topic).context("partition.topic")?,
         topic_id: Uuid::from_bytes(&partition.topic_id).context("partition.topic_id")?,
-        number: not_negative("partition.partition", partition.partition)?,
+        number: non_negative("partition.partition", partition.partition)?,
     })
 }
 
@@ -79,19 +86,22 @@ pub fn partition_message(id: &PartitionId) -> v1::Partition {
     v1::Partition { topic: id.topic.to_string(), topic_id: id.topic_id.0.to_vec().into(), partition: id.number }
 }
 
+/// Reads the first message of an upload.
 pub async fn header<M: UploadMessage>(messages: &mut Streaming<M>) -> Result<M::Header> {
-    let first = next_message(messages).await?;
-    required("the header, which must be the first message,", first.and_then(M::into_part).and_then(Result::ok))
+    match next_message(messages).await?.and_then(M::into_part) {
+        Some(UploadPart::Header(header)) => Ok(header),
+        _ => bail!(Invalid, "the header, which must be the first message, is missing"),
+    }
 }
 
 async fn next_message<M>(messages: &mut Streaming<M>) -> Result<Option<M>> {
-    within(WAIT_FOR_MESSAGE, async { messages.message().await.map_err(broken_request) }).await
+    within(MESSAGE_TIMEOUT, async { messages.message().await.map_err(stream_error) }).await
 }
 
-fn broken_request(status: Status) -> Error {
+fn stream_error(status: Status) -> Error {
     let is_too_large = matches!(status.code(), Code::OutOfRange | Code::ResourceExhausted);
     let kind = if is_too_large { Kind::Invalid } else { Kind::Unavailable };
-    Error::new(kind, format!("the request broke off: {}", status.message()))
+    Error::new(kind, format!("the request stream was interrupted: {}", status.message()))
 }
 
 impl Api {
@@ -99,7 +109,10 @@ impl Api {
         Ok(self.node.index.partition(&partition_id(partition)?))
     }
 
-    /// The file is opened first, since the broker may rename it. A pause comes before any fault of the file.
+    /// Opens an upload's log, and then checks that the upload may start.
+    ///
+    /// The file is opened first, since the broker may rename it. If both steps fail, the error of the check, such as a
+    /// pause, takes precedence.
     pub(super) async fn admitted_source<M: UploadMessage>(
         &self,
         upload: &Upload,
@@ -118,7 +131,7 @@ impl Api {
                 let chunks = stream::try_unfold(rest, |mut rest| async move {
                     match next_message(&mut rest).await?.map(M::into_part) {
                         None => Ok(None),
-                        Some(Some(Err(chunk))) => Ok(Some((chunk, rest))),
+                        Some(Some(UploadPart::Chunk(chunk))) => Ok(Some((chunk, rest))),
                         Some(_) => bail!(Invalid, "only chunks may follow the header"),
                     }
                 });

@@ -1,4 +1,4 @@
-//! Lets a call through only if its caller has the role for it, by the configuration in force at that moment.
+//! Allows a call only if its caller has the required role, under the configuration in force at that moment.
 
 use std::sync::Arc;
 
@@ -15,13 +15,13 @@ use coldlog_core::{
 };
 use tonic::{Status, metadata::MetadataValue};
 
-use super::accept::{Link, Peer};
+use super::accept::{Peer, Transport};
 
-/// Every method of this service is open, since load balancers and kubelets have no credential.
-const HEALTH: &str = "/grpc.health.v1.Health/";
+/// The health service needs no authorization, since load balancers and kubelets have no credentials.
+const HEALTH_SERVICE: &str = "/grpc.health.v1.Health/";
 
-/// No client may call a method that is not here.
-const LEAST_ROLES: &[(&str, Role)] = &[
+/// The lowest role that may call each method. No client may call a method that is not listed.
+const REQUIRED_ROLES: &[(&str, Role)] = &[
     ("/coldlog.v1.Segments/Read", Role::Read),
     ("/coldlog.v1.Segments/ReadIndex", Role::Read),
     ("/coldlog.v1.Segments/Load", Role::Read),
@@ -35,7 +35,7 @@ const LEAST_ROLES: &[(&str, Role)] = &[
     ("/coldlog.v1.Tiering/Fetch", Role::Read),
     ("/coldlog.v1.Tiering/OffsetForTime", Role::Read),
     ("/coldlog.v1.Tiering/GetProgress", Role::Read),
-    (FENCING, Role::Broker),
+    (GET_PROGRESS_WITH_EPOCH, Role::Broker),
     ("/coldlog.v1.Tiering/Roll", Role::Broker),
     ("/coldlog.v1.Tiering/Trim", Role::Broker),
     ("/coldlog.v1.Tiering/DeletePartition", Role::Broker),
@@ -52,13 +52,15 @@ const LEAST_ROLES: &[(&str, Role)] = &[
     ("/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", Role::Read),
 ];
 
-/// It writes the epoch, which shuts out older leaders. Only the handler sees the field, so the handler asks.
-pub const FENCING: &str = "/coldlog.v1.Tiering/GetProgress with a leader_epoch";
+/// GetProgress writes the leader epoch if it is given one, which fences older leaders. The middleware cannot see that
+/// field, so the handler checks this action itself.
+pub const GET_PROGRESS_WITH_EPOCH: &str = "/coldlog.v1.Tiering/GetProgress with a leader_epoch";
 
-fn least_role(action: &str) -> Option<Role> {
-    LEAST_ROLES.iter().find(|(listed, _)| *listed == action).map(|(_, role)| *role)
+fn required_role(action: &str) -> Option<Role> {
+    REQUIRED_ROLES.iter().find(|(listed, _)| *listed == action).map(|(_, role)| *role)
 }
 
+/// The credentials and the method of one call.
 #[derive(Clone)]
 pub struct Caller {
     node: Arc<Node>,
@@ -67,82 +69,86 @@ pub struct Caller {
     method: String,
 }
 
-pub async fn guard(
+/// The middleware that refuses unauthorized calls, and attaches a [`Caller`] to the others.
+pub async fn authorize(
     State(node): State<Arc<Node>>,
     Extension(peer): Extension<Arc<Peer>>,
     mut request: Request,
     next: Next,
 ) -> Response {
-    let token = request.headers_mut().remove(AUTHORIZATION).map(|header| bearer(header.as_bytes()));
-    if !request.uri().path().starts_with(HEALTH) {
+    let token = request.headers_mut().remove(AUTHORIZATION).map(|header| bearer_token(header.as_bytes()));
+    if !request.uri().path().starts_with(HEALTH_SERVICE) {
         let caller = Caller { node, peer, token, method: request.uri().path().into() };
         if let Err(refusal) = caller.check() {
             return refusal.into_http();
         }
-        caller.peer.seat.keep();
+        caller.peer.slot.keep();
         request.extensions_mut().insert(caller);
     }
     next.run(request).await
 }
 
-/// A header of another scheme is taken for the empty token, which no client has.
-fn bearer(header: &[u8]) -> Token {
+/// Parses an `authorization` header. Any other scheme gives the empty token, which no client has.
+fn bearer_token(header: &[u8]) -> Token {
     let parts = header.split_at_checked("bearer ".len()).filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer "));
     Token::new(parts.map_or(&[], |(_, token)| token.trim_ascii()))
 }
 
 impl Caller {
+    /// Returns the caller that the middleware attached to a request.
     pub fn of<T>(request: &tonic::Request<T>) -> Result<Self, Status> {
-        request.extensions().get().cloned().ok_or_else(|| Status::internal("the call did not pass the guard"))
+        request.extensions().get().cloned().ok_or_else(|| Status::internal("the call bypassed authorization"))
     }
 
-    pub fn is_on_socket(&self) -> bool {
-        matches!(self.peer.link, Link::Unix)
+    pub fn is_on_unix_socket(&self) -> bool {
+        matches!(self.peer.transport, Transport::Unix)
     }
 
-    /// The client that its credential shows, or else where it called from.
+    /// Returns the client's name if its credentials identify one, and otherwise its address.
     pub fn name(&self) -> String {
-        let certificate = if let Link::Tls(certificate) = &self.peer.link { certificate.as_ref() } else { None };
+        let certificate =
+            if let Transport::Tls(certificate) = &self.peer.transport { certificate.as_ref() } else { None };
         match self.node.config().access.identify(self.token.as_ref(), certificate) {
-            Ok((name, _)) if !self.is_on_socket() => format!("client {name}"),
+            Ok((name, _)) if !self.is_on_unix_socket() => format!("client {name}"),
             _ => self.peer.address.clone(),
         }
     }
 
-    /// Whether it may still make the call that it is making.
+    /// Checks that the caller may make this call. A long stream repeats the check, since a reload can revoke access.
     pub fn check(&self) -> Result<(), Status> {
-        self.check_for(&self.method)
+        self.check_action(&self.method)
     }
 
-    pub fn check_for(&self, action: &str) -> Result<(), Status> {
-        self.decide(action).map_err(|mut refusal| {
+    /// Checks that the caller may perform an action in `REQUIRED_ROLES`, and logs a refusal.
+    pub fn check_action(&self, action: &str) -> Result<(), Status> {
+        self.check_role(action).map_err(|mut refusal| {
             complain(format_args!("refused a call from {}: {}", self.peer.address, refusal.message()));
             refusal.metadata_mut().insert("coldlog-refused", MetadataValue::from_static("caller"));
             refusal
         })
     }
 
-    fn decide(&self, action: &str) -> Result<(), Status> {
+    fn check_role(&self, action: &str) -> Result<(), Status> {
         let config = self.node.config();
-        let certificate = match &self.peer.link {
-            Link::Unix => return Ok(()),
-            Link::Plain if config.access.tls.is_some() => {
+        let certificate = match &self.peer.transport {
+            Transport::Unix => return Ok(()),
+            Transport::Plain if config.access.tls.is_some() => {
                 return Err(Status::unauthenticated("the sidecar now has [tls]; connect again, with TLS"));
             }
-            Link::Plain => None,
-            Link::Tls(certificate) => certificate.as_ref(),
+            Transport::Plain => None,
+            Transport::Tls(certificate) => certificate.as_ref(),
         };
         if config.access.clients.is_empty() {
             return Ok(());
         }
         let client = config.access.identify(self.token.as_ref(), certificate);
         let (name, role) = client.map_err(|error| Status::unauthenticated(error.to_string()))?;
-        let need = match least_role(action) {
-            Some(least) if role >= least => return Ok(()),
-            Some(least) => format!("{} needs `{}`", &action[1..], least.name()),
+        let requirement = match required_role(action) {
+            Some(required) if role >= required => return Ok(()),
+            Some(required) => format!("{} needs `{}`", &action[1..], required.name()),
             None => "no role may call this method".into(),
         };
-        Err(Status::permission_denied(format!("client `{name}` has the role `{}`, and {need}", role.name())))
+        Err(Status::permission_denied(format!("client `{name}` has the role `{}`, and {requirement}", role.name())))
     }
 }
 
@@ -167,7 +173,7 @@ mod tests {
             }
         }
         assert!(methods.len() > 10);
-        methods.retain(|method| least_role(method).is_none());
-        assert!(methods.is_empty(), "add {methods:?} to LEAST_ROLES");
+        methods.retain(|method| required_role(method).is_none());
+        assert!(methods.is_empty(), "add {methods:?} to REQUIRED_ROLES");
     }
 }
