@@ -1,4 +1,6 @@
-//! Kafka's file formats and coldlog's stored form. Nothing in this crate does I/O.
+//! Reads and writes Kafka's file formats ([`kafka`]) and the objects in a coldlog archive ([`segment`]).
+//!
+//! Nothing in this crate does I/O.
 
 pub mod kafka;
 #[cfg(any(test, feature = "test-support"))]

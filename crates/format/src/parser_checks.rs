@@ -1,5 +1,6 @@
-//! What holds of each parser for any bytes: it never panics, and what it accepts is consistent.
-//! The property tests and the fuzz targets both run these.
+//! Checks that each parser handles any input: it never panics, and the values that it accepts are consistent.
+//!
+//! The property tests and the fuzz targets both run these checks.
 
 use bytes::Bytes;
 
@@ -14,17 +15,18 @@ use crate::{
     segment::{Envelope, IndexName, Keyring, Scanner, layout::DataName},
 };
 
+/// Checks the log scanner and the parsers of batches and records.
 pub fn batches(bytes: &[u8]) {
-    let scan = |piece: usize| {
+    let scan = |chunk: usize| {
         let mut scanner = Scanner::new(0..i64::MAX);
-        bytes.chunks(piece).try_for_each(|piece| scanner.feed(piece).map(drop))?;
+        bytes.chunks(chunk).try_for_each(|chunk| scanner.feed(chunk).map(drop))?;
         scanner.finish().map(|scan| (scan.crc32c, scan.end_offset, scan.max_timestamp, scan.transactions))
     };
     let whole = scan(usize::MAX).ok();
-    assert_eq!(scan(1 + bytes.len() % 67).ok(), whole, "the size of the pieces matters");
+    assert_eq!(scan(1 + bytes.len() % 67).ok(), whole, "the result depends on the chunk size");
     assert!(whole.is_none_or(|(crc, ..)| crc == crc32c(bytes)));
 
-    // Past the CRC, which a producer can make right for any contents.
+    // This part skips the CRC check, since a producer can compute a valid CRC for any contents.
     if let Some(header) = Header::parse(bytes).ok().filter(|header| header.size <= bytes.len()) {
         let batch = Bytes::copy_from_slice(&bytes[..header.size]);
         let walked = records::for_each(&header, &batch, |record| {
@@ -36,7 +38,7 @@ pub fn batches(bytes: &[u8]) {
     }
 }
 
-/// Kafka's index files and checkpoints, and the names in coldlog's own index.
+/// Checks the parsers of Kafka's index and checkpoint files, and of the archive's object names.
 pub fn indexes(bytes: &[u8]) {
     for (layout, entry) in [(IndexLayout::Offset, 8), (IndexLayout::Time, 12), (IndexLayout::Transaction, 34)] {
         let [some, all] = [1 << 20, i64::MAX].map(|end| layout.length_before(bytes, 7, end));
@@ -46,20 +48,22 @@ pub fn indexes(bytes: &[u8]) {
     if let Ok(epochs) = checkpoint::leader_epochs(bytes) {
         assert_eq!(checkpoint::leader_epochs(checkpoint::encode_leader_epochs(&epochs).as_bytes()).unwrap(), epochs);
     }
-    let _need_only_return = (checkpoint::offsets(bytes), checkpoint::topic_id(bytes));
+    // These two only have to return without a panic.
+    let _ = checkpoint::offsets(bytes);
+    let _ = checkpoint::topic_id(bytes);
     let text = String::from_utf8_lossy(bytes);
     assert!(IndexName::parse(&text).is_none_or(|name| name.to_string() == text));
     assert!(DataName::parse(&text).is_none_or(|name| name.to_string() == text));
 }
 
-/// `body` is a `.meta` without its checksum, which would stop every change before the parser.
+/// Checks the `.meta` parser. `body` has no checksum, because a checksum would reject every mutation before the parser.
 pub fn meta(body: &[u8]) {
-    let Ok(envelope) = Envelope::decode(&[body, &crc32c(body).to_be_bytes()].concat().into()) else { return };
-    assert_eq!(Envelope::decode(&envelope.encode()).unwrap(), envelope);
-    let entry = envelope.entry;
-    assert_eq!(envelope.stored_range(0..entry.blocks()), 0..entry.stored_size);
+    let Ok(stored) = Envelope::decode(&[body, &crc32c(body).to_be_bytes()].concat().into()) else { return };
+    assert_eq!(Envelope::decode(&stored.encode()).unwrap(), stored);
+    let entry = stored.entry;
+    assert_eq!(stored.stored_range(0..entry.blocks()), 0..entry.stored_size);
     let partition = PartitionId { topic: Topic::new("t").unwrap(), topic_id: Uuid::ZERO, number: 0 };
-    if let Ok(meta) = envelope.open(&partition, &Keyring::default()) {
+    if let Ok(meta) = stored.open(&partition, &Keyring::default()) {
         for value in [0, entry.key.start, entry.key.end, i64::MAX] {
             assert!(meta.position_of_offset(value).max(meta.position_of_time(value)) <= entry.size);
             meta.transactions.outcome(value, value);

@@ -15,7 +15,7 @@ use crate::{
     segment::{Entry, Envelope, IndexName, Outcome, Scanner},
 };
 
-/// The name and the bytes of each file of the committed archive whose path has `part`.
+/// Returns the name and bytes of each file in the format 1 fixture whose path contains `part`.
 fn samples(part: &str) -> Vec<(String, Vec<u8>)> {
     let mut paths = vec![Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/format-1/archive")];
     let mut found = Vec::new();
@@ -30,7 +30,7 @@ fn samples(part: &str) -> Vec<(String, Vec<u8>)> {
     found
 }
 
-/// One of the inputs, with a few bytes set, put in or taken out, and perhaps cut short.
+/// Picks one of the inputs, replaces, inserts or removes a few bytes, and may truncate it.
 fn damaged(inputs: Vec<Vec<u8>>) -> impl Strategy<Value = Vec<u8>> {
     let byte = prop_oneof![any::<u8>(), select(vec![0, 1, 0x7f, 0x80, 0xff, b'0', b'9', b'-'])];
     (select(inputs), vec((any::<Index>(), byte, 0..8), 0..5)).prop_map(|(mut bytes, changes)| {
@@ -48,7 +48,7 @@ fn damaged(inputs: Vec<Vec<u8>>) -> impl Strategy<Value = Vec<u8>> {
     })
 }
 
-/// Each batch alone, in every magic and codec.
+/// Returns each batch in the fixture, which covers every magic and codec.
 fn batches() -> Vec<Vec<u8>> {
     let mut batches = Vec::new();
     for (_, log) in samples("data/_plain_").into_iter().filter(|(name, _)| name.ends_with(".log")) {
@@ -97,7 +97,7 @@ proptest! {
     }
 
     #[test]
-    fn any_value_comes_back(offset in 0..1i64 << 40, value in vec(any::<u8>(), 0..300)) {
+    fn any_record_value_round_trips(offset in 0..1i64 << 40, value in vec(any::<u8>(), 0..300)) {
         let batch = bytes::Bytes::from(fixtures::plain(offset, &value));
         let mut seen = Vec::new();
         let note = |record: records::Record| {

@@ -1,46 +1,56 @@
-//! The header of a record batch (magic 2) or of a top-level message (magic 0 and 1).
+//! Reads the batch headers in a Kafka `.log` file, and verifies the batches' CRCs.
+//!
+//! A batch is a record batch (magic 2) or a top-level message of the older formats (magic 0 and 1).
 
 use coldlog_common::error::{Result, bail};
 use crc_fast::CrcAlgorithm;
 
+/// The size of the largest batch that coldlog accepts.
 pub const MAX_BATCH_BYTES: usize = 256 << 20;
-/// No header is longer.
+/// The size of a magic 2 header, which is the longest kind.
 pub const HEADER_BYTES: usize = 61;
-/// Enough to tell a batch's size and magic.
+/// The number of bytes at the start of a batch that give its size and magic.
 pub const PREFIX_BYTES: usize = 17;
+/// The value that Kafka uses for a missing timestamp.
 pub const NO_TIMESTAMP: i64 = -1;
 
 const SIZE_FIELD_END: usize = 12;
 
+/// The parsed header of a batch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Header {
-    /// Of the whole batch.
+    /// The size of the whole batch in bytes.
     pub size: usize,
+    /// The version of the record format: 0, 1 or 2.
     pub magic: u8,
-    /// Equal to `last_offset` before magic 2, where the first offset is inside the compressed value.
+    /// The first offset. Before magic 2 it equals `last_offset`, since the first offset is inside the compressed value.
     pub base_offset: i64,
+    /// The last offset, inclusive.
     pub last_offset: i64,
+    /// The newest record timestamp in milliseconds, or [`NO_TIMESTAMP`].
     pub max_timestamp: i64,
-    /// Negative where none is recorded.
+    /// The epoch of the leader that appended the batch, or a negative number if none is recorded.
     pub leader_epoch: i32,
+    /// The id of an idempotent or transactional producer, or -1.
     pub producer_id: i64,
+    /// The epoch of that producer, or -1.
     pub producer_epoch: i16,
     crc: u32,
     attributes: u8,
 }
 
 impl Header {
-    /// How many bytes `parse` needs, which is never more than the batch has.
+    /// Validates a batch's magic and size, and returns the length of its header, which never exceeds that size.
     pub fn length(prefix: &[u8]) -> Result<usize> {
-        let (header, smallest) = match field::<1>(prefix, 16)? {
+        let (header, min_size) = match field::<1>(prefix, 16)? {
             [0] => (18, 26),
             [1] => (26, 34),
             [2] => (HEADER_BYTES, HEADER_BYTES),
             [magic] => bail!(Invalid, "corrupt batch: magic is {magic}, not 0, 1 or 2"),
         };
         let size = Self::declared_size(prefix)?;
-        if size < smallest as i64 {
-            bail!(Invalid, "corrupt batch: its size is {size} bytes, below the least of {smallest}");
+        if size < min_size as i64 {
+            bail!(Invalid, "corrupt batch: its size is {size} bytes, below the minimum of {min_size}");
         }
         if size > MAX_BATCH_BYTES as i64 {
             bail!(Invalid, "a batch of {size} bytes is over the limit of {} MiB", MAX_BATCH_BYTES >> 20);
@@ -48,11 +58,12 @@ impl Header {
         Ok(header)
     }
 
-    /// Unchecked, unless `length` has accepted the prefix.
+    /// Returns the size that a batch declares. It is not validated; [`length`](Self::length) does that.
     pub fn declared_size(prefix: &[u8]) -> Result<i64> {
         Ok(i64::from(i32::from_be_bytes(field(prefix, 8)?)) + SIZE_FIELD_END as i64)
     }
 
+    /// Parses the header at the start of `bytes`, without verifying the CRC.
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         Self::length(bytes)?;
         let long = |at| field(bytes, at).map(i64::from_be_bytes);
@@ -86,7 +97,7 @@ impl Header {
         })
     }
 
-    /// 0 for none.
+    /// Returns the id of the compression codec, which is 0 for an uncompressed batch.
     pub fn codec(&self) -> u8 {
         self.attributes & 0x07
     }
@@ -95,23 +106,29 @@ impl Header {
         self.magic > 0 && self.attributes & 0x08 != 0
     }
 
+    /// Returns true if the batch is part of a transaction.
     pub fn is_transactional(&self) -> bool {
         self.magic == 2 && self.attributes & 0x10 != 0
     }
 
+    /// Returns true if the batch holds control records, such as a transaction marker.
     pub fn is_control(&self) -> bool {
         self.magic == 2 && self.attributes & 0x20 != 0
     }
 
-    /// Some clients leave the newest timestamp at -1, and brokers other than Kafka store the batch as it came.
+    /// Returns true if the header has no timestamp, although the records may have some.
+    ///
+    /// Some clients leave the newest timestamp at -1, and brokers other than Kafka store such a batch unchanged.
     pub fn hides_record_times(&self) -> bool {
         self.max_timestamp == NO_TIMESTAMP
             && !self.is_control()
             && (self.magic == 2 || self.magic == 1 && self.codec() != 0)
     }
 
-    /// If the log cleaner has removed records from this batch or just before it: the offset from which none is missing.
-    /// `bytes` begins with the header, and `expected` is the offset after the batch before.
+    /// Detects records that the log cleaner removed from this batch or just before it. If there are any, returns the offset
+    /// from which no record is missing.
+    ///
+    /// `bytes` begins with the header, and `expected` is the offset after the previous batch.
     pub fn cleaned_until(&self, bytes: &[u8], expected: i64) -> Result<Option<i64>> {
         if self.magic == 2 && i64::from(i32::from_be_bytes(field(bytes, 57)?)) <= self.last_offset - self.base_offset {
             return Ok(Some(self.last_offset + 1));
@@ -120,19 +137,20 @@ impl Header {
         Ok(Some(self.base_offset).filter(|first| *first > expected && !hides_first_offset))
     }
 
-    /// Checks a batch that is all in one piece.
+    /// Verifies the CRC of a complete batch.
     pub fn check(&self, batch: &[u8]) -> Result<()> {
-        let covered = batch.get(self.checked_from()..).unwrap_or_default();
+        let covered = batch.get(self.crc_start()..).unwrap_or_default();
         compare(if self.magic == 2 { crc32c(covered) } else { crc32fast::hash(covered) }, self.crc)
     }
 
-    fn checked_from(&self) -> usize {
+    /// Returns the position of the first byte that the CRC covers.
+    fn crc_start(&self) -> usize {
         if self.magic == 2 { 21 } else { 16 }
     }
 }
 
-/// Checks a batch that arrives in pieces.
-pub struct CrcCheck {
+/// Verifies the CRC of a batch that arrives in chunks.
+pub(crate) struct CrcCheck {
     declared: u32,
     digest: Digest,
 }
@@ -144,14 +162,14 @@ enum Digest {
 }
 
 impl CrcCheck {
-    /// `start` is the batch from its first byte to at least the end of its header.
+    /// Starts a check. `start` is the batch from its first byte to at least the end of its header.
     pub fn begin(header: &Header, start: &[u8]) -> Self {
         let digest = match header.magic {
             2 => Digest::Castagnoli(crc_fast::Digest::new(CrcAlgorithm::Crc32Iscsi)),
             _ => Digest::Legacy(crc32fast::Hasher::new()),
         };
         let mut check = Self { declared: header.crc, digest };
-        check.update(start.get(header.checked_from()..).unwrap_or_default());
+        check.update(start.get(header.crc_start()..).unwrap_or_default());
         check
     }
 
@@ -178,10 +196,12 @@ fn compare(actual: u32, declared: u32) -> Result<()> {
     Ok(())
 }
 
+/// Returns the CRC-32C of `bytes`.
 pub fn crc32c(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(bytes)
 }
 
+/// Returns the `N` bytes of a header field.
 pub(super) fn field<const N: usize>(bytes: &[u8], at: usize) -> Result<[u8; N]> {
     match bytes.get(at..).and_then(|rest| rest.first_chunk()) {
         Some(field) => Ok(*field),

@@ -1,20 +1,26 @@
-//! Leader epoch histories, which tell records that an unclean election replaced from those that replaced them.
+//! Leader epoch histories, as in Kafka's `leader-epoch-checkpoint` file.
+//!
+//! After an unclean leader election, two different records can have the same offset. Their leader epochs tell them apart.
 
 use std::ops::Range;
 
 use coldlog_common::error::{Result, bail};
 
+/// The start of one leader epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct EpochStart {
+    /// The leader epoch.
     pub epoch: i32,
+    /// The offset of the epoch's first record.
     pub start: i64,
 }
 
-/// Epochs and their start offsets both ascend, and neither is negative. The last epoch has no end.
+/// A leader epoch history. Epochs and start offsets both ascend, and neither is negative. The last epoch has no end.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Epochs(Vec<EpochStart>);
 
 impl Epochs {
+    /// Validates a history, and drops the epochs that have no records.
     pub fn new(entries: impl IntoIterator<Item = EpochStart>) -> Result<Self> {
         let mut kept: Vec<EpochStart> = Vec::new();
         for entry in entries {
@@ -25,7 +31,7 @@ impl Epochs {
                 if entry.epoch <= last.epoch || entry.start < last.start {
                     bail!(Invalid, "epoch {} from offset {} is out of order", entry.epoch, entry.start);
                 }
-                // A leader that wrote nothing.
+                // The previous leader wrote nothing, so its epoch is dropped.
                 if entry.start == last.start {
                     kept.pop();
                 }
@@ -35,37 +41,44 @@ impl Epochs {
         Ok(Self(kept))
     }
 
+    /// Returns a history of one epoch.
     pub fn single(epoch: i32, start: i64) -> Self {
         Self(vec![EpochStart { epoch, start }])
     }
 
+    /// Returns the epochs, oldest first.
     pub fn entries(&self) -> &[EpochStart] {
         &self.0
     }
 
+    /// Returns the oldest epoch.
     pub fn first(&self) -> Option<EpochStart> {
         self.0.first().copied()
     }
 
+    /// Returns the newest epoch.
     pub fn last(&self) -> Option<EpochStart> {
         self.0.last().copied()
     }
 
+    /// Returns the offsets of an epoch, if the history has it. The last epoch ends at `i64::MAX`.
     pub fn range_of(&self, epoch: i32) -> Option<Range<i64>> {
         let at = self.0.binary_search_by_key(&epoch, |entry| entry.epoch).ok()?;
         Some(self.0[at].start..self.0.get(at + 1).map_or(i64::MAX, |next| next.start))
     }
 
-    /// The epoch of the record at this offset, if the history reaches back that far.
+    /// Returns the epoch of the record at an offset, if the history reaches back that far.
     pub fn epoch_at(&self, offset: i64) -> Option<i32> {
         self.0.iter().rfind(|entry| entry.start <= offset).map(|entry| entry.epoch)
     }
 
+    /// Returns the epochs that start before `end`.
     pub fn before(&self, end: i64) -> Self {
         Self(self.0.iter().copied().take_while(|entry| entry.start < end).collect())
     }
 
-    /// The epochs of a segment, the first of them starting where it starts. Empty if the history begins after it.
+    /// Returns the epochs of a segment, with the first of them moved to the segment's start. The result is empty if the
+    /// history begins after the segment.
     pub fn within(&self, offsets: Range<i64>) -> Self {
         let mut inside = self.before(offsets.end).0;
         let superseded = inside.partition_point(|entry| entry.start <= offsets.start).saturating_sub(1);
@@ -76,7 +89,7 @@ impl Epochs {
         Self(inside)
     }
 
-    /// Reaches further back with what another history says of the offsets before this one.
+    /// Prepends the part of an older history that precedes this one.
     pub fn extend_back(&mut self, older: &Self) {
         for entry in older.0.iter().rev() {
             match self.0.first_mut() {
@@ -93,7 +106,7 @@ mod tests {
     use crate::kafka::fixtures::epochs;
 
     #[test]
-    fn a_segment_takes_the_epochs_that_touch_it() {
+    fn a_segment_gets_the_epochs_that_overlap_it() {
         let history = epochs(&[(0, 0), (2, 50), (3, 120), (7, 200)]);
         assert_eq!(history.within(100..200), epochs(&[(2, 100), (3, 120)]));
         assert_eq!(history.within(120..121), epochs(&[(3, 120)]));
@@ -106,7 +119,7 @@ mod tests {
     }
 
     #[test]
-    fn reaching_back_keeps_what_is_known() {
+    fn extending_back_keeps_the_known_epochs() {
         let mut history = epochs(&[(3, 100), (5, 200)]);
         history.extend_back(&epochs(&[(1, 0), (3, 40), (4, 150)]));
         assert_eq!(history, epochs(&[(1, 0), (3, 40), (5, 200)]));

@@ -1,19 +1,26 @@
-//! Kafka's offset, time and transaction index files.
+//! Builds Kafka's `.index` and `.timeindex` files, and reads the entries of those and of `.txnindex`.
 
 use super::batch::{Header, NO_TIMESTAMP};
 
-/// Sparser than Kafka's 4 KiB, so that the largest segment's index stays small.
+/// The distance between index entries. It is larger than Kafka's 4 KiB, so that the largest segment's index stays small.
 const INTERVAL_BYTES: u64 = 16 << 10;
 
-/// Builds both files for a segment that came without them.
-pub struct IndexBuilder {
+/// Builds the offset and time indexes for a segment that was uploaded without them.
+pub(crate) struct IndexBuilder {
     base_offset: i64,
     offset_index: Vec<u8>,
     time_index: Vec<u8>,
     last_position: u64,
     indexed_timestamp: i64,
-    /// The newest timestamp so far, and its relative offset.
-    newest: (i64, i32),
+    newest_timestamp: i64,
+    /// The last offset of the batch that has `newest_timestamp`, relative to `base_offset`.
+    newest_offset: i32,
+}
+
+/// The contents of a segment's `.index` and `.timeindex` files.
+pub(crate) struct BuiltIndexes {
+    pub offset_index: Vec<u8>,
+    pub time_index: Vec<u8>,
 }
 
 impl IndexBuilder {
@@ -24,19 +31,19 @@ impl IndexBuilder {
             time_index: Vec::new(),
             last_position: 0,
             indexed_timestamp: NO_TIMESTAMP,
-            newest: (NO_TIMESTAMP, 0),
+            newest_timestamp: NO_TIMESTAMP,
+            newest_offset: 0,
         }
     }
 
+    /// Adds the batch that begins at `position` in the log.
     pub fn add(&mut self, position: u64, batch: &Header) {
-        // Kafka never makes a segment beyond these fields, and a sparse index is still right without the rest.
-        let (Ok(offset), Ok(short_position)) =
-            (i32::try_from(batch.last_offset - self.base_offset), i32::try_from(position))
-        else {
-            return;
-        };
-        if batch.max_timestamp > self.newest.0 {
-            self.newest = (batch.max_timestamp, offset);
+        // No segment of Kafka's overflows these 32-bit fields, and a sparse index stays correct without such a batch.
+        let Ok(offset) = i32::try_from(batch.last_offset - self.base_offset) else { return };
+        let Ok(short_position) = i32::try_from(position) else { return };
+        if batch.max_timestamp > self.newest_timestamp {
+            self.newest_timestamp = batch.max_timestamp;
+            self.newest_offset = offset;
         }
         if position - self.last_position >= INTERVAL_BYTES {
             self.last_position = position;
@@ -46,31 +53,34 @@ impl IndexBuilder {
         }
     }
 
-    /// The offset index and the time index.
-    pub fn finish(mut self) -> (Vec<u8>, Vec<u8>) {
+    pub fn finish(mut self) -> BuiltIndexes {
         self.index_newest();
-        (self.offset_index, self.time_index)
+        BuiltIndexes { offset_index: self.offset_index, time_index: self.time_index }
     }
 
     fn index_newest(&mut self) {
-        let (timestamp, offset) = self.newest;
-        if timestamp > self.indexed_timestamp {
-            self.indexed_timestamp = timestamp;
-            self.time_index.extend(timestamp.to_be_bytes());
-            self.time_index.extend(offset.to_be_bytes());
+        if self.newest_timestamp > self.indexed_timestamp {
+            self.indexed_timestamp = self.newest_timestamp;
+            self.time_index.extend(self.newest_timestamp.to_be_bytes());
+            self.time_index.extend(self.newest_offset.to_be_bytes());
         }
     }
 }
 
+/// The kind of an index file, which determines the layout of its entries.
 #[derive(Clone, Copy)]
 pub enum IndexLayout {
+    /// An `.index` file, which maps offsets to positions.
     Offset,
+    /// A `.timeindex` file, which maps timestamps to offsets.
     Time,
+    /// A `.txnindex` file, which lists aborted transactions.
     Transaction,
 }
 
 impl IndexLayout {
-    /// The length of the entries that name offsets before `end`, without the zeros that pad an active segment's file.
+    /// Returns the length in bytes of the entries for offsets before `end`. It excludes the zeros that pad the file of an
+    /// active segment.
     pub fn length_before(self, index: &[u8], base_offset: i64, end: i64) -> usize {
         let (entry_bytes, offset_field, base_offset) = match self {
             Self::Offset => (8, 0..4, base_offset),
@@ -85,7 +95,7 @@ impl IndexLayout {
     }
 }
 
-/// The last entry of an offset index: an offset, and the position of a batch at or before it.
+/// Returns the last entry of an offset index: an offset, and the position of a batch at or before that offset.
 pub fn last_offset_entry(index: &[u8], base_offset: i64) -> Option<(i64, u64)> {
     let (offset, position) = index.last_chunk::<8>()?.split_at(4);
     Some((base_offset.saturating_add(big_endian(offset)), big_endian(position) as u64))

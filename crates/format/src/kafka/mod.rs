@@ -1,4 +1,4 @@
-//! Kafka's names and file formats, free of I/O.
+//! Kafka's identifiers, and the formats of the files in a broker's log directory.
 
 pub mod batch;
 pub mod checkpoint;

@@ -1,17 +1,18 @@
-//! Names, checked once.
+//! Validated identifiers of Kafka topics, partitions and clusters.
 
 use std::{fmt, sync::Arc};
 
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use coldlog_common::error::{Error, Kind, Result, bail};
 
-/// A name that Kafka accepts, and so one with no separator in it.
+/// A topic name that Kafka accepts. It therefore contains no path separator.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Topic(Arc<str>);
 
 impl Topic {
     const MAX_LENGTH: usize = 249;
 
+    /// Validates a topic name by Kafka's rules.
     pub fn new(name: &str) -> Result<Self> {
         if name.len() > Self::MAX_LENGTH {
             bail!(Invalid, "topic name has {} bytes, and the limit is {}", name.len(), Self::MAX_LENGTH);
@@ -25,6 +26,7 @@ impl Topic {
         Ok(Self(name.into()))
     }
 
+    /// Returns the name.
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -36,13 +38,15 @@ impl fmt::Display for Topic {
     }
 }
 
-/// A topic id or a segment id. It displays as Kafka's tools show it, and is hex in stored names.
+/// A topic id, segment id or archive id. It displays in base64url, as in Kafka's tools. Object names use hex.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Uuid(pub [u8; 16]);
 
 impl Uuid {
+    /// The id of all zeros, which stands for a topic that has no id.
     pub const ZERO: Self = Self([0; 16]);
 
+    /// Converts exactly 16 bytes.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         bytes
             .try_into()
@@ -50,18 +54,23 @@ impl Uuid {
             .map_err(|_| Error::new(Kind::Invalid, format!("must be 16 bytes, not {}", bytes.len())))
     }
 
+    /// Parses exactly 32 lower-case hex digits.
     pub fn from_hex(text: &str) -> Option<Self> {
         let id = Self(u128::from_str_radix(text, 16).ok()?.to_be_bytes());
         (id.hex() == text).then_some(id)
     }
 
-    /// Takes either spelling.
+    /// Parses an id in hex or in base64url.
     pub fn parse(text: &str) -> Result<Self> {
-        Self::from_hex(text)
-            .or_else(|| Self::from_bytes(&URL_SAFE_NO_PAD.decode(text).ok()?).ok())
-            .ok_or_else(|| Error::new(Kind::Invalid, format!("{text:?} is not an id: 22 of base64url, or 32 of hex")))
+        Self::from_hex(text).or_else(|| Self::from_bytes(&URL_SAFE_NO_PAD.decode(text).ok()?).ok()).ok_or_else(|| {
+            Error::new(
+                Kind::Invalid,
+                format!("{text:?} is not an id: expected 22 base64url characters or 32 hex digits"),
+            )
+        })
     }
 
+    /// Returns the id as 32 lower-case hex digits.
     pub fn hex(&self) -> String {
         format!("{:032x}", u128::from_be_bytes(self.0))
     }
@@ -78,9 +87,10 @@ impl fmt::Display for Uuid {
 pub struct ClusterId(String);
 
 impl ClusterId {
-    /// The id in hex has to fit into an object's name.
+    /// The limit keeps the id in hex short enough for an object name.
     const MAX_LENGTH: usize = 100;
 
+    /// Validates a cluster id, after trimming its whitespace.
     pub fn new(text: &str) -> Result<Self> {
         let text = text.trim();
         if !(1..=Self::MAX_LENGTH).contains(&text.len()) || text.contains(char::is_control) {
@@ -89,10 +99,12 @@ impl ClusterId {
         Ok(Self(text.into()))
     }
 
+    /// Parses the form that object names use.
     pub fn from_hex(text: &str) -> Option<Self> {
         Self::new(&String::from_utf8(hex::decode(text).ok()?).ok()?).ok()
     }
 
+    /// Returns the id's bytes in hex, as object names use it.
     pub fn hex(&self) -> String {
         hex::encode(&self.0)
     }
@@ -104,11 +116,14 @@ impl fmt::Display for ClusterId {
     }
 }
 
+/// The identity of a partition. It displays as `topic-number`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PartitionId {
+    /// The topic's name.
     pub topic: Topic,
+    /// The topic's id, which tells apart topics that had the same name.
     pub topic_id: Uuid,
-    /// Never negative.
+    /// The partition's number, which is never negative.
     pub number: i32,
 }
 

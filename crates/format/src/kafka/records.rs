@@ -1,4 +1,4 @@
-//! The records inside a batch, of any magic.
+//! Reads the records inside a batch of a Kafka `.log` file, for magic 0, 1 and 2.
 
 use bytes::{Buf, Bytes};
 use coldlog_common::error::{Error, Kind, Result, bail};
@@ -8,16 +8,23 @@ use super::{
     codec::decompress,
 };
 
+/// One Kafka record.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
+    /// The record's offset in its partition.
     pub offset: i64,
+    /// The timestamp in milliseconds that a consumer would see, or [`NO_TIMESTAMP`].
     pub timestamp: i64,
+    /// The key, or `None` if it is null.
     pub key: Option<Bytes>,
+    /// The value, or `None` if it is null.
     pub value: Option<Bytes>,
+    /// The record's headers.
     pub headers: Headers,
 }
 
-/// Keys and values, left encoded: as a list they could take thirty times the batch's size.
+/// An iterator over a record's header keys and values. They stay encoded, since a list of them could take thirty times
+/// the batch's size.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Headers {
     count: i64,
@@ -54,12 +61,13 @@ impl<'a> FromIterator<(&'a [u8], Option<&'a [u8]>)> for Headers {
 }
 
 impl Headers {
+    /// Returns the encoded size of the remaining headers.
     pub fn encoded_bytes(&self) -> usize {
         self.bytes.len()
     }
 
     fn parse(mut bytes: Bytes) -> Result<Self> {
-        // Most records have none, and this spares them the counting of references.
+        // Most records have no headers, and this shortcut avoids reference counting for them.
         if bytes.first() == Some(&0) {
             return Ok(Self::default());
         }
@@ -71,13 +79,17 @@ impl Headers {
     }
 }
 
+/// The control record that ends a transaction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+// RENAME TransactionMarker
 pub enum Marker {
+    /// The transaction was aborted.
     Abort,
+    /// The transaction was committed.
     Commit,
 }
 
-/// Calls `visit` with each record in order. Records come one at a time because a batch can hold millions.
+/// Calls `visit` with each record in order. Records are decoded one at a time, because a batch can hold millions.
 pub fn for_each(header: &Header, batch: &Bytes, mut visit: impl FnMut(Record) -> Result<()>) -> Result<()> {
     if header.magic < 2 {
         return for_each_message(header, batch, visit);
@@ -102,7 +114,7 @@ pub fn for_each(header: &Header, batch: &Bytes, mut visit: impl FnMut(Record) ->
     Ok(())
 }
 
-/// A compressed message of magic 0 or 1 shows only its last offset in its header.
+/// Returns a batch's first offset. This decompresses a message of magic 0 or 1, whose header has only its last offset.
 pub fn first_offset(header: &Header, batch: &Bytes) -> Result<i64> {
     let mut first = header.base_offset;
     if header.magic < 2 {
@@ -114,7 +126,8 @@ pub fn first_offset(header: &Header, batch: &Bytes) -> Result<i64> {
     Ok(first)
 }
 
-/// What a control batch decides. KRaft's control records, and markers that compaction emptied, decide nothing.
+/// Returns the transaction marker in a control batch. KRaft's control batches, and batches that compaction has emptied,
+/// have none.
 pub fn marker(header: &Header, batch: &Bytes) -> Result<Option<Marker>> {
     let mut marker = None;
     for_each(header, batch, |record| {
@@ -129,13 +142,14 @@ pub fn marker(header: &Header, batch: &Bytes) -> Result<Option<Marker>> {
     Ok(marker)
 }
 
+/// Visits the records of a message of magic 0 or 1.
 fn for_each_message(outer: &Header, batch: &Bytes, mut visit: impl FnMut(Record) -> Result<()>) -> Result<()> {
     let wrapper = message(outer, batch)?;
     if outer.codec() == 0 {
         return visit(wrapper);
     }
     let inner = decompress(outer.codec(), outer.magic, wrapper.value.ok_or_else(malformed)?)?;
-    // From magic 1, inner offsets are relative, and the wrapper has the last one's true offset.
+    // In magic 1, inner offsets are relative, and the wrapper has the absolute offset of the last message.
     let mut last_inner = 0;
     for_each_inner(inner.clone(), |record| {
         last_inner = record.offset;
@@ -158,7 +172,7 @@ fn for_each_inner(mut messages: Bytes, mut visit: impl FnMut(Record) -> Result<(
         if header.magic == 2 || header.codec() != 0 {
             bail!(Invalid, "corrupt batch: a compressed message holds something other than plain messages");
         }
-        let bytes = sized(&mut messages, header.size as i64)?.ok_or_else(malformed)?;
+        let bytes = take_nullable(&mut messages, header.size as i64)?.ok_or_else(malformed)?;
         visit(message(&header, &bytes)?)?;
     }
     Ok(())
@@ -166,10 +180,10 @@ fn for_each_inner(mut messages: Bytes, mut visit: impl FnMut(Record) -> Result<(
 
 fn message(header: &Header, bytes: &Bytes) -> Result<Record> {
     let mut body = bytes.clone();
-    sized(&mut body, Header::length(bytes)? as i64)?;
+    take_nullable(&mut body, Header::length(bytes)? as i64)?;
     let mut next = || {
         let length = body.try_get_i32().map_err(|_| malformed())?;
-        sized(&mut body, length.into())
+        take_nullable(&mut body, length.into())
     };
     let key = next()?;
     let value = next()?;
@@ -185,11 +199,11 @@ fn varint(bytes: &mut Bytes) -> Result<i64> {
 
 fn varint_bytes(bytes: &mut Bytes) -> Result<Option<Bytes>> {
     let length = varint(bytes)?;
-    sized(bytes, length)
+    take_nullable(bytes, length)
 }
 
-/// A negative length is null.
-fn sized(bytes: &mut Bytes, length: i64) -> Result<Option<Bytes>> {
+/// Splits off `length` bytes. A negative length means null.
+fn take_nullable(bytes: &mut Bytes, length: i64) -> Result<Option<Bytes>> {
     match usize::try_from(length) {
         Err(_) => Ok(None),
         Ok(length) if length <= bytes.len() => Ok(Some(bytes.split_to(length))),

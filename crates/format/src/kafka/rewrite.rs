@@ -1,4 +1,4 @@
-//! Writing batches of magic 2.
+//! Writes record batches of magic 2, as they appear in a Kafka `.log` file.
 
 use std::ops::Range;
 
@@ -11,7 +11,8 @@ use super::{
     records::{self, Marker},
 };
 
-/// The same batch without its records below `start`, which lies inside it. An older message becomes a batch of magic 2.
+/// Returns a copy of a batch without the records below `start`, which must be inside the batch. A message of an older
+/// format becomes a batch of magic 2.
 pub fn from_offset(header: &Header, batch: &Bytes, start: i64) -> Result<Vec<u8>> {
     let Ok(last_offset_delta @ 0..) = i32::try_from(header.last_offset - start) else {
         bail!(Invalid, "offset {start} is not inside the batch that ends at offset {}", header.last_offset);
@@ -29,14 +30,14 @@ pub fn from_offset(header: &Header, batch: &Bytes, start: i64) -> Result<Vec<u8>
             let mut body = vec![0];
             put_varint(&mut body, record.timestamp.wrapping_sub(base_timestamp));
             put_varint(&mut body, record.offset - start);
-            put_sized(&mut body, record.key.as_deref());
-            put_sized(&mut body, record.value.as_deref());
+            put_nullable(&mut body, record.key.as_deref());
+            put_nullable(&mut body, record.value.as_deref());
             put_varint(&mut body, record.headers.clone().count() as i64);
             for (name, value) in record.headers {
-                put_sized(&mut body, Some(&name));
-                put_sized(&mut body, value.as_deref());
+                put_nullable(&mut body, Some(&name));
+                put_nullable(&mut body, value.as_deref());
             }
-            put_sized(&mut encoded, Some(&body));
+            put_nullable(&mut encoded, Some(&body));
             count += 1;
             max_timestamp = max_timestamp.max(record.timestamp);
         }
@@ -62,13 +63,14 @@ fn put_varint(out: &mut Vec<u8>, value: i64) {
     prost::encoding::encode_varint((value << 1 ^ value >> 63) as u64, out);
 }
 
-/// Null has the length -1.
-fn put_sized(out: &mut Vec<u8>, bytes: Option<&[u8]>) {
+/// Writes a length and the bytes. Null has the length -1.
+fn put_nullable(out: &mut Vec<u8>, bytes: Option<&[u8]>) {
     put_varint(out, bytes.map_or(-1, |bytes| bytes.len() as i64));
     out.extend(bytes.unwrap_or_default());
 }
 
-/// The same records, as if from another leader and producer. `batch` is whole and checked.
+/// Returns a copy of a batch with another leader epoch and producer id. `batch` must be complete and verified.
+// RENAME with_epoch_and_producer
 pub fn with_origin(batch: &[u8], leader_epoch: i32, producer_id: i64) -> Vec<u8> {
     let mut batch = batch.to_vec();
     batch[12..16].copy_from_slice(&leader_epoch.to_be_bytes());
@@ -78,7 +80,7 @@ pub fn with_origin(batch: &[u8], leader_epoch: i32, producer_id: i64) -> Vec<u8>
     batch
 }
 
-/// Ends the transaction that `last` is the latest batch of.
+/// Returns a marker at `offset` that ends a transaction. `last` is the header of the transaction's last batch.
 pub fn marker_after(last: &Header, offset: i64, marker: Marker) -> Vec<u8> {
     const TRANSACTIONAL_CONTROL: i16 = 0x30;
     let key = [0, 0, 0, u8::from(marker == Marker::Commit)];
@@ -88,34 +90,43 @@ pub fn marker_after(last: &Header, offset: i64, marker: Marker) -> Vec<u8> {
     one_record(&header, TRANSACTIONAL_CONTROL, -1, &key, &version_and_coordinator_epoch)
 }
 
-/// What compaction leaves of a batch: no records, and offsets that a consumer moves past.
+/// Returns a batch that has offsets and no records, like those that compaction leaves. A consumer advances past it.
 pub fn empty_batch(offsets: Range<i64>) -> Vec<u8> {
-    let mut like = Header::default();
-    (like.base_offset, like.max_timestamp, like.leader_epoch) = (offsets.start, NO_TIMESTAMP, -1);
-    (like.producer_id, like.producer_epoch) = (-1, -1);
-    framed(&like, 0, i32::try_from(offsets.end - offsets.start - 1).unwrap_or(i32::MAX), -1, None)
+    let mut template = Header::default();
+    template.base_offset = offsets.start;
+    template.max_timestamp = NO_TIMESTAMP;
+    template.leader_epoch = -1;
+    template.producer_id = -1;
+    template.producer_epoch = -1;
+    encode_batch(&template, 0, i32::try_from(offsets.end - offsets.start - 1).unwrap_or(i32::MAX), -1, None)
 }
 
-/// With the offset, time, leader and producer of `like`.
-pub(super) fn one_record(like: &Header, attributes: i16, sequence: i32, key: &[u8], value: &[u8]) -> Vec<u8> {
+/// Returns a batch of one record, with the offset, timestamp, leader epoch and producer of `template`.
+pub(super) fn one_record(template: &Header, attributes: i16, sequence: i32, key: &[u8], value: &[u8]) -> Vec<u8> {
     let sized = |bytes: &[u8]| {
         let mut out = Vec::new();
-        put_sized(&mut out, Some(bytes));
+        put_nullable(&mut out, Some(bytes));
         out
     };
     let record = sized(&[&[0, 0, 0][..], &sized(key), &sized(value), &[0]].concat());
-    framed(like, attributes, 0, sequence, Some(&record))
+    encode_batch(template, attributes, 0, sequence, Some(&record))
 }
 
-fn framed(like: &Header, attributes: i16, last_offset_delta: i32, sequence: i32, record: Option<&[u8]>) -> Vec<u8> {
-    let timestamp = like.max_timestamp;
+fn encode_batch(
+    template: &Header,
+    attributes: i16,
+    last_offset_delta: i32,
+    sequence: i32,
+    record: Option<&[u8]>,
+) -> Vec<u8> {
+    let timestamp = template.max_timestamp;
     let covered = [
         &attributes.to_be_bytes()[..],
         &last_offset_delta.to_be_bytes(),
         &timestamp.to_be_bytes(),
         &timestamp.to_be_bytes(),
-        &like.producer_id.to_be_bytes(),
-        &like.producer_epoch.to_be_bytes(),
+        &template.producer_id.to_be_bytes(),
+        &template.producer_epoch.to_be_bytes(),
         &sequence.to_be_bytes(),
         &i32::from(record.is_some()).to_be_bytes(),
         record.unwrap_or_default(),
@@ -123,6 +134,13 @@ fn framed(like: &Header, attributes: i16, last_offset_delta: i32, sequence: i32,
     .concat();
     let length = covered.len() as i32 + 9;
     let crc = crc32c(&covered).to_be_bytes();
-    [&like.base_offset.to_be_bytes()[..], &length.to_be_bytes(), &like.leader_epoch.to_be_bytes(), &[2], &crc, &covered]
-        .concat()
+    [
+        &template.base_offset.to_be_bytes()[..],
+        &length.to_be_bytes(),
+        &template.leader_epoch.to_be_bytes(),
+        &[2],
+        &crc,
+        &covered,
+    ]
+    .concat()
 }

@@ -1,17 +1,17 @@
-//! A `.snapshot`: the state of every producer at the end of a segment.
+//! Reads Kafka's `.snapshot` file, which holds the state of every producer at the end of a segment.
 
 use super::batch::{crc32c, field};
 
 const ENTRIES_AT: usize = 10;
 const ENTRY_BYTES: usize = 46;
 
-/// The producer id and first offset of each open transaction. None unless the file is whole, and of version 1.
+/// Returns the producer id and first offset of each open transaction, or `None` unless the file is intact and of version 1.
 pub fn open_transactions(file: &[u8]) -> Option<Vec<(i64, i64)>> {
     let version = field(file, 0).ok()?;
     let crc = field(file, 2).ok()?;
     let count = field(file, 6).ok()?;
     let (entries, rest) = file[ENTRIES_AT..].as_chunks::<ENTRY_BYTES>();
-    let is_sound = i16::from_be_bytes(version) == 1
+    let is_valid = i16::from_be_bytes(version) == 1
         && u32::from_be_bytes(crc) == crc32c(&file[6..])
         && u32::from_be_bytes(count) as usize == entries.len()
         && rest.is_empty();
@@ -20,7 +20,7 @@ pub fn open_transactions(file: &[u8]) -> Option<Vec<(i64, i64)>> {
         let first_offset = entry.last_chunk()?;
         Some((i64::from_be_bytes(*producer_id), i64::from_be_bytes(*first_offset))).filter(|(_, first)| *first >= 0)
     };
-    is_sound.then(|| entries.iter().filter_map(open).collect())
+    is_valid.then(|| entries.iter().filter_map(open).collect())
 }
 
 #[cfg(test)]
@@ -28,7 +28,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_sound_file_counts() {
+    fn a_truncated_or_damaged_snapshot_is_ignored() {
         let entry = |producer: i64, first: i64| [&producer.to_be_bytes()[..], &[9; 30], &first.to_be_bytes()].concat();
         let covered = [2u32.to_be_bytes().to_vec(), entry(7, -1), entry(8, 40)].concat();
         let mut file = [&[0, 1][..], &crc32c(&covered).to_be_bytes(), &covered].concat();

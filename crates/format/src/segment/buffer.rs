@@ -1,35 +1,37 @@
-//! Buffers for whole blocks, which are used again.
+//! A pool of buffers for the blocks of a `.log` object.
 //!
-//! Fresh ones cost page faults. And the allocator keeps what each thread frees for that thread, so a cache filled from
-//! several would take more than twice its size.
+//! New buffers cost page faults. The allocator also keeps the memory that a thread frees for that thread, so without the
+//! pool, a cache that several threads fill would take more than twice its size.
 
 use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::BLOCK_BYTES;
 
-/// With room for the tag of an encrypted block.
+/// The size of a pooled buffer, which fits a block and its encryption tag.
 const CAPACITY: usize = BLOCK_BYTES as usize + 64;
-const MAX_SPARE: usize = 32;
+const MAX_POOLED: usize = 32;
 
-static SPARE: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
+static POOL: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
 
+/// A buffer for one block. A full-size buffer returns to the pool on drop.
 pub struct BlockBuffer {
     bytes: Vec<u8>,
     length: usize,
 }
 
 impl BlockBuffer {
-    /// The contents are arbitrary.
+    /// Returns a buffer of `length` bytes, whose contents are arbitrary.
     pub fn new(length: usize) -> Self {
-        // The cache counts a block by its length, so a short one gets no more than that.
+        // The cache accounts for a block by its length, so a short block must not hold a full-size buffer.
         if !(BLOCK_BYTES as usize..=CAPACITY).contains(&length) {
             return Self { bytes: vec![0; length], length };
         }
-        let spare = SPARE.lock().pop();
-        Self { bytes: spare.unwrap_or_else(|| vec![0; CAPACITY]), length }
+        let pooled = POOL.lock().pop();
+        Self { bytes: pooled.unwrap_or_else(|| vec![0; CAPACITY]), length }
     }
 
+    /// Converts the buffer to `Bytes` without copying it.
     pub fn freeze(self) -> Bytes {
         Bytes::from_owner(self)
     }
@@ -50,10 +52,10 @@ impl AsMut<[u8]> for BlockBuffer {
 impl Drop for BlockBuffer {
     fn drop(&mut self) {
         if self.bytes.len() == CAPACITY
-            && let mut spare = SPARE.lock()
-            && spare.len() < MAX_SPARE
+            && let mut pool = POOL.lock()
+            && pool.len() < MAX_POOLED
         {
-            spare.push(std::mem::take(&mut self.bytes));
+            pool.push(std::mem::take(&mut self.bytes));
         }
     }
 }

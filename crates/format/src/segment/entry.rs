@@ -1,4 +1,6 @@
-//! The names in a partition's index folder. The objects are empty: a name says everything.
+//! Formats and parses the names of the objects in a partition's index directory, such as `.live` and `.gone`.
+//!
+//! The objects are empty. Their names hold all the data, so one listing loads a partition's index.
 
 use std::{
     cmp::{Ordering, Reverse},
@@ -10,12 +12,12 @@ use std::{
 use super::{BLOCK_BYTES, PartitionFact};
 use crate::kafka::Uuid;
 
-/// Named in each store's marker, so that renaming a store or changing its URL strands nothing.
+/// The id by which index entries refer to a store. It is kept in the store's marker, so a store's name or URL can change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct StoreId(pub u32);
 
 impl StoreId {
-    /// The store that holds the index.
+    /// The id of the default store, which holds the index.
     pub const DEFAULT: Self = Self(0);
 }
 
@@ -25,15 +27,19 @@ impl fmt::Display for StoreId {
     }
 }
 
+/// The way in which a segment was uploaded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Origin {
-    /// Kafka owns its retention.
+    /// The Kafka plugin uploaded it, and Kafka controls its retention.
     Plugin,
+    /// A broker uploaded it through the `Tiering` service.
     Api,
+    /// `coldlog tier` uploaded it.
     Tier,
 }
 
 impl Origin {
+    /// Returns the origin's name. Index entries store its first letter.
     pub fn name(self) -> &'static str {
         match self {
             Self::Plugin => "plugin",
@@ -43,60 +49,74 @@ impl Origin {
     }
 }
 
-/// What every copy of a segment shares, and what a tombstone names. Ordered by start offset.
+/// The identity of a segment, which all its copies and its tombstone share. Keys are ordered by start offset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SegmentKey {
+    /// The segment's base offset.
     pub start: i64,
-    /// Exclusive.
+    /// The offset after the segment's last offset.
     pub end: i64,
+    /// The leader epoch at the segment's end.
     pub last_epoch: i32,
+    /// The segment id, which Kafka assigns or coldlog derives.
     pub id: Uuid,
 }
 
 impl SegmentKey {
+    /// Returns the segment's range of offsets.
     pub fn offsets(&self) -> Range<i64> {
         self.start..self.end
     }
 
-    /// How all of the segment's index names begin. Newer segments sort later, so a listing can start after the known.
+    /// Returns the prefix of all the segment's index names. Newer segments sort later, so a listing can start after the
+    /// known ones.
     pub fn prefix(&self) -> String {
         format!("{}-{:020}-{}", Self::prefix_for_end(self.last_epoch, self.end), self.start, self.id.hex())
     }
 
+    /// Returns the prefix of the index names of all segments with this last epoch and exclusive end.
     pub fn prefix_for_end(last_epoch: i32, end: i64) -> String {
         format!("{}{:020}", Self::prefix_for_epoch(last_epoch), end - 1)
     }
 
+    /// Returns the prefix of the index names of all segments with this last epoch.
     pub fn prefix_for_epoch(last_epoch: i32) -> String {
         format!("{last_epoch:010}-")
     }
 }
 
-/// One stored copy of a segment. Of the copies of one key, the greatest is the one in use.
+/// The index entry of one stored copy of a segment. Readers use the greatest entry among those with the same key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Entry {
+    /// The segment that this is a copy of.
     pub key: SegmentKey,
-    /// Rises when the `.log` is written again.
+    /// A counter that starts at 1, and rises when the `.log` is written again.
     pub generation: u32,
-    /// Part of the data's names, so that two tries never share an object.
+    /// A number in the names of the `.log` and `.meta`, which keeps two upload attempts from sharing an object.
     pub attempt: u64,
-    /// Rises when only the `.meta` is written again.
+    /// A counter that starts at 1, and rises when only the `.meta` is written again.
     pub revision: u32,
+    /// The store that holds the `.log` and `.meta`.
     pub store: StoreId,
+    /// The leader epoch at the segment's start.
     pub first_epoch: i32,
-    /// Of the broker's file.
+    /// The size of the broker's file in bytes.
     pub size: u64,
-    /// Of the `.log` object.
+    /// The size of the `.log` object in bytes, after compression and encryption.
     pub stored_size: u64,
-    /// -1 if no record has one.
+    /// The newest record timestamp in milliseconds, or -1 if no record has one.
     pub max_timestamp: i64,
+    /// The time of the upload, in milliseconds since the Unix epoch.
     pub stored_at_ms: i64,
+    /// The way in which the segment was uploaded.
     pub origin: Origin,
+    /// Whether the segment contains an abort marker.
     pub has_aborts: bool,
 }
 
 impl Ord for Entry {
-    /// Of two tries, the earlier wins: it may be acknowledged already. A revision never lifts its `.log` above another.
+    /// Ranks the earlier of two upload attempts higher, since it may already be acknowledged. The revision is compared last,
+    /// so rewriting a `.meta` never changes which `.log` is in use.
     fn cmp(&self, other: &Self) -> Ordering {
         let rank = |e: &Self| (e.key, e.generation, Reverse(e.stored_at_ms), e.attempt, e.revision);
         let rest = |e: &Self| (e.store, e.first_epoch, e.size, e.stored_size, e.max_timestamp, e.origin, e.has_aborts);
@@ -110,26 +130,33 @@ impl PartialOrd for Entry {
     }
 }
 
-/// Beats every copy of the segment, even one that lands later.
+/// The record that a segment is deleted. It overrides every copy of the segment, even one that is written later.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Tombstone {
+    /// The deleted segment.
     pub key: SegmentKey,
+    /// The time of the delete, in milliseconds since the Unix epoch.
     pub at_ms: i64,
+    /// The reason for the delete.
     pub reason: Reason,
-    /// The deleter's `keep_deleted`, so that a process with no policy honours it too.
+    /// The `keep_deleted` setting at the time of the delete, so that a process with no policy also honours it.
     pub keep_ms: i64,
 }
 
+/// The reason why a segment was deleted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+// RENAME DeleteReason
 pub enum Reason {
-    /// Kafka asked, and never says why.
+    /// Kafka deleted the segment through the plugin, which is given no reason.
     Kafka,
-    /// It fell below the log start.
+    /// The segment fell below the log start.
     Trimmed,
+    /// The segment's partition was deleted.
     PartitionDeleted,
 }
 
 impl Reason {
+    /// Returns the name that a tombstone stores.
     pub fn name(self) -> &'static str {
         match self {
             Self::Kafka => "kafka",
@@ -140,27 +167,33 @@ impl Reason {
 }
 
 impl Entry {
-    /// The copy that a move makes. It follows from this one, so a move that is run again writes the same names.
+    /// Returns the entry of this copy after a move to `store`. It is deterministic, so a repeated move writes the same names.
     pub fn moved_to(&self, store: StoreId) -> Self {
         let attempt = twox_hash::XxHash3_128::oneshot(format!("{}>{store}", IndexName::Live(*self)).as_bytes()) as u64;
         Self { generation: self.generation + 1, attempt, revision: 1, store, ..*self }
     }
 
+    /// Returns the number of blocks in the log.
     pub fn blocks(&self) -> u32 {
         self.size.div_ceil(BLOCK_BYTES) as u32
     }
 }
 
+/// The parsed name of an object in a partition's index directory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum IndexName {
+    /// A `.live` name, which records a complete copy of a segment.
     Live(Entry),
+    /// A `.gone` name, which records that a segment is deleted.
     Gone(Tombstone),
-    /// Written before the partition's first data, with the time. Data without it means that the index was lost.
+    /// The time in milliseconds when the partition was first written to. This name is written before any data, so data
+    /// without it means that the index was lost.
     Since(i64),
-    /// A log start. It holds under every epoch, unless a `PartitionFact::Trim` of the same offset says otherwise.
+    /// A log start offset. It applies to every leader epoch, unless a [`PartitionFact::Trim`] of the same offset limits it.
     Start(i64),
-    /// The highest fences older leaders.
+    /// A leader epoch. The highest one fences older leaders.
     Leader(i32),
+    /// A fact about the partition.
     Fact(PartitionFact),
 }
 
@@ -168,7 +201,7 @@ impl IndexName {
     /// The log start of a deleted partition.
     pub const DELETED: i64 = i64::MAX;
 
-    /// Only the exact spelling that `Display` gives.
+    /// Parses a name. It accepts only the exact spelling that `Display` produces.
     pub fn parse(name: &str) -> Option<Self> {
         let parsed = match name.split_once('-')? {
             ("since", time) => Self::Since(number(time)?),
@@ -206,7 +239,6 @@ impl IndexName {
             store: StoreId(u32::from_str_radix(next()?, 16).ok()?),
             first_epoch: number(next()?)?,
             size: number(next()?).filter(|size| *size <= super::MAX_SEGMENT_BYTES)?,
-
             stored_size: number(next()?)?,
             max_timestamp: i64::try_from(number::<i128>(next()?)? - 1).ok()?,
             stored_at_ms: number(next()?)?,
@@ -218,6 +250,7 @@ impl IndexName {
     }
 }
 
+/// Parses a decimal number that has no sign.
 pub(super) fn number<T: FromStr>(text: &str) -> Option<T> {
     text.bytes().all(|byte| byte.is_ascii_digit()).then(|| text.parse().ok())?
 }
@@ -255,6 +288,7 @@ impl fmt::Display for IndexName {
 
 #[cfg(any(test, feature = "test-support"))]
 impl Entry {
+    /// Returns an entry for tests.
     pub fn example(offsets: Range<i64>, first_epoch: i32, last_epoch: i32) -> Self {
         Self {
             key: SegmentKey { start: offsets.start, end: offsets.end, last_epoch, id: Uuid([0xab; 16]) },
@@ -300,7 +334,7 @@ mod tests {
     }
 
     #[test]
-    fn near_misses_are_not_names() {
+    fn malformed_names_do_not_parse() {
         for name in ["start-5", "start--0000000000000000005", ".DS_Store", &LIVE[1..], &format!("{LIVE}.bak")] {
             assert_eq!(IndexName::parse(name), None, "{name}");
         }

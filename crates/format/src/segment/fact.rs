@@ -1,7 +1,7 @@
-//! The names of facts: what brokers and writers know, and the segments do not show.
+//! Formats and parses the names of facts, which record information that the segments do not contain.
 //!
-//! A fact is an empty object whose name says everything. Facts only accumulate, so any process may write one at any
-//! time, and all readers derive the same state from the same names. Releases that predate a name ignore it.
+//! A fact is an empty object whose name holds all its data. Facts only accumulate, so any process may write one at any
+//! time, and all readers derive the same state from the same names. A release ignores the facts that it does not know.
 
 use std::{fmt, ops::Range};
 
@@ -10,28 +10,52 @@ use twox_hash::XxHash3_128;
 use super::{SegmentKey, entry::number};
 use crate::kafka::{ClusterId, Uuid};
 
-/// A fact about one partition. It is stored in the partition's index folder, and beside its data.
+/// A fact about one partition. It is stored in the partition's index directory, and also beside its data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum PartitionFact {
-    /// A trim or retention moved the log start. This qualifies the plain `start-` name of the same offset.
+    /// A trim or retention moved the log start. This fact limits the plain `start-` name of the same offset to some epochs.
     Trim(LogStart),
     /// Kafka's own log start. It hides the records that the plugin stored, and erases nothing.
     KafkaStart(LogStart),
-    /// One entry of the leader epoch history, with the epoch of the entry before it.
-    Epoch { epoch: i32, start: i64, previous: Option<i32> },
+    /// One entry of the leader epoch history.
+    Epoch {
+        /// The leader epoch.
+        epoch: i32,
+        /// The offset of the epoch's first record.
+        start: i64,
+        /// The epoch of the previous entry, if there is one.
+        previous: Option<i32>,
+    },
     /// A segment that the plugin stored lacks records just below this offset, because its topic was once compacted.
     KafkaCleaned(i64),
-    /// The index of the segment with these offsets misses some records' times, and this is the newest record time.
-    RecordTimes { start: i64, end: i64, max_timestamp: i64 },
-    /// A log version is the one to read. Its records begin at `start`, and those before `cleaned_until` are from one
-    /// replica's cleaned log. A partial one is still being uploaded, and gives way to a whole one that has segments.
-    Version { version: LogVersion, start: i64, cleaned_until: i64, is_partial: bool },
+    /// A segment's index entry and seek points miss the timestamps of some records.
+    RecordTimes {
+        /// The segment's base offset.
+        start: i64,
+        /// The offset after the segment's last offset.
+        end: i64,
+        /// The newest record timestamp in the segment.
+        max_timestamp: i64,
+    },
+    /// A log version is available to read.
+    Version {
+        /// The version's identity.
+        version: LogVersion,
+        /// The offset at which the version's records begin.
+        start: i64,
+        /// The records below this offset come from one replica's compacted log.
+        cleaned_until: i64,
+        /// Whether the version is still being uploaded. Readers prefer a complete version that has segments.
+        is_partial: bool,
+    },
 }
 
 /// A log start that covers only the records of leader epochs up to `epoch`. A later leader may reuse the offsets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LogStart {
+    /// The first offset that is kept.
     pub offset: i64,
+    /// The highest leader epoch to which the log start applies.
     pub epoch: i32,
 }
 
@@ -39,31 +63,33 @@ impl LogStart {
     /// The log start of a deleted partition.
     pub const DELETED: Self = Self { offset: i64::MAX, epoch: i32::MAX };
 
-    /// True if this log start covers every record that `other` does.
+    /// Returns true if this log start covers every record that `other` covers.
     pub fn includes(&self, other: &Self) -> bool {
         self.offset >= other.offset && self.epoch >= other.epoch
     }
 
-    /// True if this log start covers every record of the segment.
+    /// Returns true if this log start covers every record of the segment.
     pub fn covers(&self, key: &SegmentKey) -> bool {
         self.includes(&Self { offset: key.end, epoch: key.last_epoch })
     }
 }
 
-/// A set of `tier`'s copies that are read together. A cleaned log that cannot continue the earlier copies is a new one.
+/// A set of segment copies from `coldlog tier` that are read together. A compacted log that cannot continue the earlier
+/// copies starts a new version.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LogVersion {
-    /// The first version is 0.
+    /// The version's number, counted from 0.
     pub number: u32,
-    /// A digest of the source's batch headers, which keeps apart the runs of two replicas that take the same number.
+    /// A digest of the source's batch headers. It tells apart two replicas' uploads that chose the same number.
     pub source: u32,
 }
 
 impl LogVersion {
-    /// The version of every segment whose id names no other.
+    /// The version of every segment whose id does not encode a version.
     pub const FIRST: Self = Self { number: 0, source: 0 };
 
-    /// The key of a segment in a later version. Its id is the version, followed by a checksum that proves this.
+    /// Returns the key of a segment in a version after the first. Its id is the version, followed by a checksum that tells
+    /// it from a random id.
     pub fn key(self, offsets: Range<i64>, last_epoch: i32) -> SegmentKey {
         let version = u64::from(self.number) << 32 | u64::from(self.source);
         let fields = [version as i64, offsets.start, offsets.end, last_epoch.into()].map(i64::to_be_bytes);
@@ -72,7 +98,7 @@ impl LogVersion {
         SegmentKey { start: offsets.start, end: offsets.end, last_epoch, id }
     }
 
-    /// The version that a segment belongs to.
+    /// Returns the version that a segment belongs to.
     pub fn of(key: &SegmentKey) -> Self {
         let id = u128::from_be_bytes(key.id.0);
         let named = Self { number: (id >> 96) as u32, source: (id >> 64) as u32 };
@@ -81,7 +107,7 @@ impl LogVersion {
 }
 
 impl PartitionFact {
-    /// Accepts other spellings than `Display` gives, so the caller compares the two.
+    /// Parses a name. It accepts more spellings than `Display` produces, so the caller must compare the two.
     pub(super) fn parse(name: &str) -> Option<Self> {
         let log_start = |offset, epoch| Some(LogStart { offset: number(offset)?, epoch: number(epoch)? });
         Some(match name.split('-').collect::<Vec<_>>()[..] {
@@ -128,26 +154,43 @@ impl fmt::Display for PartitionFact {
     }
 }
 
-/// A fact about the whole archive.
+/// A fact about the whole archive. It is stored under `control/facts/`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ArchiveFact {
-    /// A cluster claimed the archive. The earliest claim with the highest number holds.
-    Owner { number: u32, at_ms: i64, cluster: ClusterId },
-    /// An operator allowed another cluster to make the claim with this number.
-    Takeover { number: u32, at_ms: i64 },
+    /// A cluster claimed the archive. The earliest claim with the highest number is in force.
+    Owner {
+        /// The claim's number.
+        number: u32,
+        /// The time of the claim, in milliseconds since the Unix epoch.
+        at_ms: i64,
+        /// The cluster that made the claim.
+        cluster: ClusterId,
+    },
+    /// An operator allowed another cluster to claim the archive.
+    Takeover {
+        /// The number of the claim that is allowed.
+        number: u32,
+        /// The time of the permission, in milliseconds since the Unix epoch.
+        at_ms: i64,
+    },
     /// A writer had topic rules that protect data, so a writer with no rules is misconfigured.
     PolicyRequired,
-    /// Segments were encrypted under a key with this name and these bytes.
-    Key { name_digest: u64, fingerprint: String },
+    /// Segments were encrypted with a key.
+    Key {
+        /// The digest of the key's name.
+        name_digest: u64,
+        /// The fingerprint of the key's bytes.
+        fingerprint: String,
+    },
 }
 
 impl ArchiveFact {
-    /// A key's name can be longer than an object's, so a fact holds its digest.
+    /// Returns the digest that a fact stores for a key's name, since the name may be too long for an object name.
     pub fn key_name_digest(name: &str) -> u64 {
         XxHash3_128::oneshot(name.as_bytes()) as u64
     }
 
-    /// Returns None for a name that this release does not know.
+    /// Parses a name, or returns `None` if this release does not know it.
     pub fn parse(name: &str) -> Option<Self> {
         Some(match name.split('-').collect::<Vec<_>>()[..] {
             ["owner", claim, at_ms, cluster] => {

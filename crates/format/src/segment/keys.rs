@@ -1,4 +1,6 @@
-//! The operator's named keys, and the data key of each segment that they wrap.
+//! Wraps and unwraps the data key in a `.meta` object.
+//!
+//! Each encrypted segment has a random data key, which is stored wrapped by one of the operator's named keys.
 
 use std::{collections::BTreeMap, fmt};
 
@@ -10,11 +12,11 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use coldlog_common::error::{Error, Kind, Result, bail};
 use zeroize::Zeroizing;
 
-use super::stored::WrappedKey;
+use super::proto::WrappedKey;
 
 pub const KEY_BYTES: usize = 32;
 
-/// Never shown, and wiped when dropped.
+/// A 256-bit key. `Debug` hides its bytes, and they are zeroed on drop.
 #[derive(Clone, PartialEq)]
 pub struct SecretKey(pub(super) Zeroizing<[u8; KEY_BYTES]>);
 
@@ -25,18 +27,19 @@ impl fmt::Debug for SecretKey {
 }
 
 impl SecretKey {
+    /// Parses a key of 32 bytes in base64.
     pub fn from_base64(text: &str) -> Result<Self> {
         let bytes = Zeroizing::new(STANDARD.decode(text).unwrap_or_default());
         match bytes[..].try_into() {
             Ok(key) => Ok(Self(Zeroizing::new(key))),
-            Err(_) => bail!(Config, "it should hold 32 random bytes in base64, as `openssl rand -base64 32` prints"),
+            Err(_) => bail!(Config, "the key should be 32 random bytes in base64, as `openssl rand -base64 32` prints"),
         }
     }
 
-    /// Tells keys apart, and gives nothing of them away.
+    /// Returns 16 hex digits that identify the key without revealing anything about it.
     pub fn fingerprint(&self) -> String {
         let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &self.0[..]), b"coldlog key fingerprint");
-        tag.as_ref().iter().take(8).map(|byte| format!("{byte:02x}")).collect()
+        hex::encode(&tag.as_ref()[..8])
     }
 
     pub(super) fn random() -> Result<Self> {
@@ -56,11 +59,12 @@ pub(super) fn library_failed(_: aws_lc_rs::error::Unspecified) -> Error {
     Error::new(Kind::Unavailable, "the cryptography library failed")
 }
 
+/// The operator's keys, by name.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Keyring(pub BTreeMap<String, SecretKey>);
 
 impl Keyring {
-    /// AES-KW, which needs no nonce: wrapping again gives the same bytes.
+    /// Wraps a data key with the named key. AES-KW needs no nonce, so wrapping again gives the same bytes.
     pub(super) fn wrap(&self, name: &str, data_key: &SecretKey) -> Result<WrappedKey> {
         let Some(key) = self.0.get(name) else { bail!(Refused, "key `{name}` is not configured") };
         let mut wrapped = vec![0; KEY_BYTES + 8];
@@ -70,17 +74,20 @@ impl Keyring {
         Ok(WrappedKey { key_name: name.into(), data_key: wrapped.into() })
     }
 
-    /// Tries the other keys too, so that renaming one strands nothing.
+    /// Unwraps a data key. It tries the named key and then all others, so that a key can be renamed.
     pub(super) fn unwrap(&self, wrapped: &WrappedKey) -> Result<SecretKey> {
         let name = &wrapped.key_name;
         let named = self.0.get(&wrapped.key_name);
         match named.into_iter().chain(self.0.values()).find_map(|key| key.unwrap(&wrapped.data_key)) {
             Some(data_key) => Ok(data_key),
             None if named.is_some() => {
-                bail!(Refused, "key `{name}` is wrong: this was encrypted under another key of that name")
+                bail!(Refused, "key `{name}` is wrong: the segment was encrypted under another key of that name")
             }
             None => {
-                bail!(Refused, "it is encrypted under key `{name}`, which is not configured; add it as [keys.{name}]")
+                bail!(
+                    Refused,
+                    "the segment is encrypted under key `{name}`, which is not configured; add it as [keys.{name}]"
+                )
             }
         }
     }
@@ -88,6 +95,7 @@ impl Keyring {
 
 #[cfg(any(test, feature = "test-support"))]
 impl Keyring {
+    /// Returns a keyring for tests, in which each key is one repeated byte.
     pub fn example(keys: &[(&str, u8)]) -> Self {
         Self(keys.iter().map(|&(name, byte)| (name.into(), SecretKey(Zeroizing::new([byte; KEY_BYTES])))).collect())
     }

@@ -1,31 +1,46 @@
-//! Which key holds what.
+//! Formats and parses the object keys and prefixes of an archive. docs/format.md shows the whole layout.
 
 use std::fmt;
 
 use super::{Entry, IndexName, SegmentKey};
 use crate::kafka::{PartitionId, Topic, Uuid};
 
+/// The key of the marker at the root of each store.
 pub const MARKER: &str = "archive";
-/// An empty `<id>-<name>` for each further store, so that a missing one can be named.
+/// The prefix of an empty `<id>-<name>` object for each named store, which lets an error name a store that is missing.
 pub const STORES: &str = "control/stores/";
+/// The prefix of the facts about the whole archive.
 pub const FACTS: &str = "control/facts/";
+/// The prefix of the change notifications, which list the partitions whose index has changed.
+// RENAME CHANGE_NOTIFICATIONS
 pub const HINTS: &str = "control/hints/";
+/// The prefix of the control commands, such as a pause or a policy override.
+// RENAME CONTROL_COMMANDS
 pub const RECORDS: &str = "control/changes/";
+/// The prefix of the sidecars' heartbeats.
 pub const HEARTBEATS: &str = "control/sidecars/";
+/// The prefix of the mirrors' reports.
 pub const MIRRORS: &str = "control/mirrors/";
+/// The prefix of the test objects that `coldlog doctor` writes.
 pub const DOCTOR: &str = "control/doctor/";
+/// The prefix of the offsets that consumer groups commit to the replay endpoint.
 pub const GROUPS: &str = "groups/";
 
-/// An empty object beside a topic's partition folders in the index. It takes the topic out of listings once it is empty.
+/// The name of an empty object beside a topic's partition directories in the index. It hides the topic from listings
+/// while the topic has no segments.
 pub const TOPIC_DELETED: &str = "deleted";
 
+/// One of the two directory trees that have a directory for each partition.
 #[derive(Clone, Copy, Debug)]
 pub enum Tree {
+    /// The tree of index entries, which is in the default store only.
     Index,
+    /// The tree of `.log` and `.meta` objects.
     Data,
 }
 
 impl Tree {
+    /// Returns the prefix of the whole tree.
     pub fn root(self) -> &'static str {
         match self {
             Self::Index => "index/",
@@ -33,56 +48,71 @@ impl Tree {
         }
     }
 
-    /// Wrapped, because `.snapshot` is reserved on HDFS and `a.` is unsafe on Azure.
+    /// Returns the prefix of all topics with this name. The name is wrapped in `_`, because `.snapshot` is reserved on HDFS
+    /// and `a.` is unsafe on Azure.
     pub fn topic(self, topic: &Topic) -> String {
         format!("{}_{topic}_/", self.root())
     }
 
+    /// Returns the prefix of one topic.
     pub fn topic_id(self, topic: &Topic, id: Uuid) -> String {
         format!("{}{}/", self.topic(topic), id.hex())
     }
 
+    /// Returns the prefix of a partition.
     pub fn partition(self, partition: &PartitionId) -> String {
         format!("{}{:010}/", self.topic_id(&partition.topic, partition.topic_id), partition.number)
     }
 
+    /// Returns the key of an index name in a partition's directory.
     pub fn name(self, partition: &PartitionId, name: &IndexName) -> String {
         format!("{}{name}", self.partition(partition))
     }
 }
 
-pub fn topic_of(folder: &str) -> Option<Topic> {
-    Topic::new(folder.strip_prefix('_')?.strip_suffix("_/")?).ok()
+/// Parses the name of a topic's directory, including its trailing slash.
+// RENAME parse_topic_directory
+pub fn topic_of(directory: &str) -> Option<Topic> {
+    Topic::new(directory.strip_prefix('_')?.strip_suffix("_/")?).ok()
 }
 
-pub fn topic_id_of(folder: &str) -> Option<Uuid> {
-    Uuid::from_hex(folder.strip_suffix('/')?)
+/// Parses the name of a topic id's directory, including its trailing slash.
+// RENAME parse_topic_id_directory
+pub fn topic_id_of(directory: &str) -> Option<Uuid> {
+    Uuid::from_hex(directory.strip_suffix('/')?)
 }
 
-pub fn partition_of(folder: &str) -> Option<i32> {
-    folder.strip_suffix('/')?.parse().ok().filter(|number| *number >= 0)
+/// Parses the name of a partition's directory, including its trailing slash.
+// RENAME parse_partition_directory
+pub fn partition_of(directory: &str) -> Option<i32> {
+    directory.strip_suffix('/')?.parse().ok().filter(|number| *number >= 0)
 }
 
+/// Returns the key of the `.log` object of an upload attempt.
 pub fn log(partition: &PartitionId, key: &SegmentKey, attempt: u64) -> String {
     DataName { start: key.start, id: key.id, attempt, revision: None }.key(partition)
 }
 
+/// Returns the key of an entry's `.meta` object.
 pub fn meta(partition: &PartitionId, entry: &Entry) -> String {
     DataName::of(entry)[1].key(partition)
 }
 
-/// The name of a `.log` or a `.meta`.
+/// The parsed name of a `.log` or `.meta` object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct DataName {
+    /// The segment's base offset.
     pub start: i64,
+    /// The segment id.
     pub id: Uuid,
+    /// The upload attempt that wrote the object.
     pub attempt: u64,
-    /// None for the `.log`.
+    /// The revision of a `.meta`, or `None` for a `.log`.
     pub revision: Option<u32>,
 }
 
 impl DataName {
-    /// The `.log` and the `.meta`.
+    /// Returns the names of an entry's `.log` and `.meta`, in that order.
     pub fn of(entry: &Entry) -> [Self; 2] {
         [None, Some(entry.revision)].map(|revision| Self {
             start: entry.key.start,
@@ -92,11 +122,13 @@ impl DataName {
         })
     }
 
+    /// Returns true if this is the name of the entry's `.log` or `.meta`.
+    // RENAME belongs_to
     pub fn is_of(&self, entry: &Entry) -> bool {
         Self::of(entry).contains(self)
     }
 
-    /// Only the exact spelling that `Display` gives.
+    /// Parses a name. It accepts only the exact spelling that `Display` produces.
     pub fn parse(name: &str) -> Option<Self> {
         let mut fields = name.split_once('.')?.0.split('-');
         let start = fields.next()?.parse().ok()?;
@@ -106,6 +138,7 @@ impl DataName {
         (parsed.to_string() == name).then_some(parsed)
     }
 
+    /// Returns the object's full key.
     pub fn key(&self, partition: &PartitionId) -> String {
         format!("{}{self}", Tree::Data.partition(partition))
     }

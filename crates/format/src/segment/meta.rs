@@ -1,4 +1,4 @@
-//! A `.meta` object, opened: all that is known of a segment but its records.
+//! Builds and unpacks the contents of a segment's `.meta` object: Kafka's index files, seek points and transactions.
 
 use std::ops::Deref;
 
@@ -7,41 +7,55 @@ use coldlog_common::error::{Context, Error, Kind, Result, bail};
 use prost::Message;
 
 use super::{
-    BLOCK_BYTES, Blocks, Entry, Envelope, Keyring, Scan, Sealer, Transactions, stored,
-    transform::{self, Cipher, Piece},
+    BLOCK_BYTES, Blocks, Entry, Envelope, Keyring, Scan, Sealer, Transactions, proto,
+    transform::{self, Cipher, EncryptedPart},
 };
 use crate::kafka::{PartitionId, epochs::Epochs};
 
+/// The files that Kafka keeps for a segment besides its log. `None` means absent, which is different from empty.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct IndexFiles {
+    /// The `.index` file.
     pub offset: Option<Bytes>,
+    /// The `.timeindex` file.
     pub time: Option<Bytes>,
+    /// The `.txnindex` file.
     pub transaction: Option<Bytes>,
+    /// The `.snapshot` file.
     pub producer_snapshot: Option<Bytes>,
+    /// The `leader-epoch-checkpoint` file.
     pub leader_epochs: Option<Bytes>,
 }
 
-/// What the broker says of a segment.
+/// The metadata that a broker supplies with a segment.
 #[derive(Clone, Debug, PartialEq)]
+// RENAME BrokerMetadata
 pub struct Description {
-    /// Within the segment.
+    /// The leader epochs within the segment.
     pub epochs: Epochs,
-    /// Of the partition, up to the segment's end.
+    /// The partition's leader epochs up to the segment's end.
     pub history: Epochs,
+    /// The broker's id, or -1 if it is not known.
     pub broker_id: i32,
+    /// The segment's index files.
     pub indexes: IndexFiles,
 }
 
+/// A `.meta` object with its contents decrypted and decoded. It describes everything about a segment except its records.
 #[derive(Debug)]
+// RENAME SegmentMeta
 pub struct Meta {
-    envelope: Envelope,
+    stored_meta: Envelope,
+    /// The segment's index files.
     pub indexes: IndexFiles,
+    /// The outcomes of the transactions that end in the segment.
     pub transactions: Transactions,
-    /// Of the broker's file.
+    /// The CRC-32C of the broker's whole file.
     pub crc32c: u32,
-    /// The memory that it takes.
+    /// An estimate of the memory that this value takes.
+    // RENAME memory_bytes
     pub bytes: usize,
-    seek_points: Vec<stored::SeekPoint>,
+    seek_points: Vec<proto::SeekPoint>,
     cipher: Option<Cipher>,
 }
 
@@ -49,14 +63,16 @@ impl Deref for Meta {
     type Target = Envelope;
 
     fn deref(&self) -> &Envelope {
-        &self.envelope
+        &self.stored_meta
     }
 }
 
 impl Envelope {
-    pub fn seal(entry: Entry, description: Description, scan: Scan, blocks: Blocks, sealer: Sealer) -> Result<Self> {
+    /// Builds the `.meta` of an uploaded log. The scan supplies the offset and time indexes if the broker did not.
+    // RENAME build
+    pub fn seal(entry: Entry, description: Description, scan: Scan, blocks: Blocks, encoder: Sealer) -> Result<Self> {
         let Description { epochs, history, broker_id, indexes } = description;
-        let contents = stored::Contents {
+        let contents = proto::Contents {
             offset_index: Some(indexes.offset.unwrap_or(scan.offset_index.into())),
             time_index: Some(indexes.time.unwrap_or(scan.time_index.into())),
             transaction_index: indexes.transaction,
@@ -66,10 +82,12 @@ impl Envelope {
             transactions: Some(scan.transactions.0),
             crc32c: scan.crc32c,
         };
-        let (contents, wrapped_key) = sealer.seal_contents(contents.encode_to_vec())?;
+        let (contents, wrapped_key) = encoder.encode_contents(contents.encode_to_vec())?;
         Ok(Self { entry, epochs, history, broker_id, blocks, wrapped_key, contents: contents.into() })
     }
 
+    /// Decrypts the contents if they are encrypted, and decodes them.
+    // RENAME unpack
     pub fn open(mut self, partition: &PartitionId, keys: &Keyring) -> Result<Meta> {
         let Entry { key, size, .. } = self.entry;
         let mut contents = std::mem::take(&mut self.contents);
@@ -77,10 +95,10 @@ impl Envelope {
         if let Some(wrapped) = &self.wrapped_key {
             contents = cipher
                 .insert(Cipher::new(&keys.unwrap(wrapped)?, partition, &key, size)?)
-                .open(Piece::Contents, &contents)?;
+                .decrypt(EncryptedPart::Contents, &contents)?;
         }
         let encoded_bytes = contents.len();
-        let contents = stored::Contents::decode(contents).map_err(|error| Error::new(Kind::DataLoss, error))?;
+        let contents = proto::Contents::decode(contents).map_err(|error| Error::new(Kind::DataLoss, error))?;
         if contents.seek_points.iter().any(|point| point.position >= size) {
             bail!(DataLoss, "corrupt: its seek points do not fit a log of {size} bytes");
         }
@@ -93,7 +111,7 @@ impl Envelope {
         ];
         Ok(Meta {
             bytes: 1024 + encoded_bytes + self.entry.blocks() as usize * 20 + tables.iter().sum::<usize>(),
-            envelope: self,
+            stored_meta: self,
             indexes: IndexFiles {
                 offset: contents.offset_index,
                 time: contents.time_index,
@@ -110,40 +128,42 @@ impl Envelope {
 }
 
 impl Meta {
+    /// Returns true if the segment is encrypted.
     pub fn is_encrypted(&self) -> bool {
         self.cipher.is_some()
     }
 
-    /// Whether opening a block takes no more than its checksum.
+    /// Returns true if the `.log` object is the broker's file unchanged, with no compression or encryption.
     pub fn is_plain(&self) -> bool {
         self.cipher.is_none() && self.entry.stored_size == self.entry.size
     }
 
-    /// Checks a stored block, and gives the broker's bytes.
+    /// Verifies, decrypts and decompresses a stored block, and returns the broker's bytes.
+    // RENAME decode_block
     pub fn open_block(&self, block: u32, stored: Bytes) -> Result<Bytes> {
         self.check_block(block, &stored)?;
         let size = (self.entry.size - u64::from(block) * BLOCK_BYTES).min(BLOCK_BYTES) as usize;
-        transform::open_block(self.cipher.as_ref(), block, stored, size).context(format_args!("block {block}"))
+        transform::decode_block(self.cipher.as_ref(), block, stored, size).context(format_args!("block {block}"))
     }
 
-    /// A batch boundary with no record at or after `offset` before it.
+    /// Returns the position of a batch from which to search for `offset`. All earlier records have lower offsets.
     pub fn position_of_offset(&self, offset: i64) -> u64 {
         self.last_position_where(|point| point.offset <= offset)
     }
 
-    /// A batch boundary with no record at or after `timestamp` before it.
+    /// Returns the position of a batch from which to search for `timestamp`. All earlier records are older.
     pub fn position_of_time(&self, timestamp: i64) -> u64 {
         self.last_position_where(|point| point.max_timestamp_before < timestamp)
     }
 
-    /// True if a new scan of the log found record times that a lookup by time would pass over.
+    /// Returns true if a new scan of the log found record timestamps that a lookup by time would miss.
     pub fn misses_times_of(&self, scan: &Scan) -> bool {
         // A segment with no time at all is searched from its start.
         self.entry.max_timestamp >= 0
             && (scan.max_timestamp > self.entry.max_timestamp || scan.seek_points != self.seek_points)
     }
 
-    fn last_position_where(&self, holds: impl Fn(&stored::SeekPoint) -> bool) -> u64 {
+    fn last_position_where(&self, holds: impl Fn(&proto::SeekPoint) -> bool) -> u64 {
         self.seek_points[..self.seek_points.partition_point(holds)].last().map_or(0, |point| point.position)
     }
 }
@@ -158,10 +178,10 @@ mod tests {
 
     const SNAPSHOT: &[u8] = b"a producer snapshot";
 
-    struct Stored {
+    struct StoredSegment {
         log: Vec<u8>,
         blocks: Vec<Bytes>,
-        envelope: Envelope,
+        stored_meta: Envelope,
     }
 
     fn partition(number: i32) -> PartitionId {
@@ -172,18 +192,18 @@ mod tests {
         Keyring::example(&[("main", 1)])
     }
 
-    fn store(zstd: bool, encrypt: bool) -> Stored {
+    fn store(zstd: bool, encrypt: bool) -> StoredSegment {
         let log: Vec<u8> = (0..30).flat_map(|offset| fixtures::plain(offset, &[7; 100_000])).collect();
         let entry = Entry { size: log.len() as u64, ..Entry::example(0..30, 0, 0) };
         let mut scanner = Scanner::new(0..30);
-        let mut sealer = Sealer::new(zstd).unwrap();
+        let mut encoder = Sealer::new(zstd).unwrap();
         let mut table = Blocks::default();
         if encrypt {
-            sealer = sealer.encrypting(&keys(), "main", &partition(0), &entry.key, entry.size).unwrap();
+            encoder = encoder.encrypting(&keys(), "main", &partition(0), &entry.key, entry.size).unwrap();
         }
         scanner.feed(&log).unwrap();
-        let seal = |block: &[u8]| Bytes::from(sealer.seal_block(block.to_vec(), 0).unwrap());
-        let blocks: Vec<Bytes> = log.chunks(BLOCK_BYTES as usize).map(seal).collect();
+        let encode = |block: &[u8]| Bytes::from(encoder.seal_block(block.to_vec(), 0).unwrap());
+        let blocks: Vec<Bytes> = log.chunks(BLOCK_BYTES as usize).map(encode).collect();
         blocks.iter().for_each(|block| table.push(block));
         let indexes = IndexFiles {
             transaction: Some(Bytes::new()),
@@ -193,10 +213,10 @@ mod tests {
         let epochs = fixtures::epochs(&[(0, 0)]);
         let description = Description { history: epochs.clone(), epochs, broker_id: -1, indexes };
         let entry = Entry { stored_size: table.bytes(), ..entry };
-        Stored {
+        StoredSegment {
             log,
             blocks,
-            envelope: Envelope::seal(entry, description, scanner.finish().unwrap(), table, sealer).unwrap(),
+            stored_meta: Envelope::seal(entry, description, scanner.finish().unwrap(), table, encoder).unwrap(),
         }
     }
 
@@ -207,12 +227,12 @@ mod tests {
     #[test]
     fn every_transform_round_trips_and_keeps_absent_and_empty_distinct() {
         for (zstd, encrypt) in [(false, false), (true, false), (false, true), (true, true)] {
-            let Stored { log, blocks, envelope } = store(zstd, encrypt);
-            assert_eq!(contains(&envelope.encode(), SNAPSHOT), !encrypt);
+            let StoredSegment { log, blocks, stored_meta } = store(zstd, encrypt);
+            assert_eq!(contains(&stored_meta.encode(), SNAPSHOT), !encrypt);
             assert_eq!(contains(&blocks[1], &[7; 64]), !encrypt && !zstd);
-            assert_eq!(envelope.entry.stored_size < 10_000, zstd);
+            assert_eq!(stored_meta.entry.stored_size < 10_000, zstd);
 
-            let meta = Envelope::decode(&envelope.encode()).unwrap().open(&partition(0), &keys()).unwrap();
+            let meta = Envelope::decode(&stored_meta.encode()).unwrap().open(&partition(0), &keys()).unwrap();
             let opened = blocks.into_iter().zip(0..).map(|(stored, block)| meta.open_block(block, stored).unwrap());
             assert!(opened.collect::<Vec<_>>().concat() == log);
             let IndexFiles { offset, transaction, leader_epochs, .. } = meta.indexes;
@@ -221,15 +241,15 @@ mod tests {
     }
 
     #[test]
-    fn what_a_producer_compressed_or_zstd_cannot_shrink_is_left_alone() {
-        let mut sealer = Sealer::new(true).unwrap();
-        assert_eq!(sealer.seal_block(vec![7; 1000], 900).unwrap(), [7; 1000]);
-        assert_eq!(sealer.seal_block(vec![1, 2, 3], 0).unwrap(), [1, 2, 3]);
+    fn precompressed_and_incompressible_blocks_are_stored_unchanged() {
+        let mut encoder = Sealer::new(true).unwrap();
+        assert_eq!(encoder.seal_block(vec![7; 1000], 900).unwrap(), [7; 1000]);
+        assert_eq!(encoder.seal_block(vec![1, 2, 3], 0).unwrap(), [1, 2, 3]);
     }
 
     #[test]
-    fn any_damage_or_cut_is_data_loss() {
-        let bytes = store(false, false).envelope.encode();
+    fn any_damage_or_truncation_is_data_loss() {
+        let bytes = store(false, false).stored_meta.encode();
         for at in 0..bytes.len() {
             let mut damaged = bytes.to_vec();
             damaged[at] ^= 1;
@@ -240,8 +260,8 @@ mod tests {
 
     #[test]
     fn seeks_land_shortly_before_the_record() {
-        let Stored { log, envelope, .. } = store(false, false);
-        let meta = envelope.open(&partition(0), &keys()).unwrap();
+        let StoredSegment { log, stored_meta, .. } = store(false, false);
+        let meta = stored_meta.open(&partition(0), &keys()).unwrap();
         let batch_bytes = log.len() as u64 / 30;
         for offset in 0..30 {
             let expected = offset as u64 / 3 * 3 * batch_bytes;
@@ -250,23 +270,23 @@ mod tests {
     }
 
     #[test]
-    fn encryption_binds_a_block_to_its_segment_and_position_even_with_the_checksums_mended() {
-        let Stored { mut blocks, mut envelope, .. } = store(false, true);
-        assert_eq!(envelope.clone().open(&partition(1), &keys()).unwrap_err().kind, Kind::DataLoss);
-        let mut elsewhere = envelope.clone();
-        elsewhere.entry.key.id = Uuid::ZERO;
-        assert_eq!(elsewhere.open(&partition(0), &keys()).unwrap_err().kind, Kind::DataLoss);
+    fn encryption_binds_a_block_to_its_segment_and_position_even_with_valid_checksums() {
+        let StoredSegment { mut blocks, mut stored_meta, .. } = store(false, true);
+        assert_eq!(stored_meta.clone().open(&partition(1), &keys()).unwrap_err().kind, Kind::DataLoss);
+        let mut other_segment = stored_meta.clone();
+        other_segment.entry.key.id = Uuid::ZERO;
+        assert_eq!(other_segment.open(&partition(0), &keys()).unwrap_err().kind, Kind::DataLoss);
 
         blocks.swap(0, 1);
-        envelope.blocks = Blocks::default();
-        blocks.iter().for_each(|block| envelope.blocks.push(block));
-        let error = envelope.open(&partition(0), &keys()).unwrap().open_block(0, blocks.remove(0)).unwrap_err();
+        stored_meta.blocks = Blocks::default();
+        blocks.iter().for_each(|block| stored_meta.blocks.push(block));
+        let error = stored_meta.open(&partition(0), &keys()).unwrap().open_block(0, blocks.remove(0)).unwrap_err();
         assert!(error.to_string().contains("does not decrypt"), "{error}");
     }
 
     #[test]
     fn a_missing_or_wrong_key_is_named_and_a_renamed_one_works() {
-        let open = |keys: &[(&str, u8)]| store(false, true).envelope.open(&partition(0), &Keyring::example(keys));
+        let open = |keys: &[(&str, u8)]| store(false, true).stored_meta.open(&partition(0), &Keyring::example(keys));
         assert!(open(&[]).unwrap_err().to_string().contains("key `main`, which is not configured"));
         assert!(open(&[("main", 2)]).unwrap_err().to_string().contains("key `main` is wrong"));
         assert!(open(&[("main", 2), ("old", 1)]).is_ok());
@@ -274,9 +294,9 @@ mod tests {
 
     #[test]
     fn rekeying_leaves_the_blocks_readable_under_the_new_key_alone() {
-        let Stored { blocks, envelope, .. } = store(true, true);
+        let StoredSegment { blocks, stored_meta, .. } = store(true, true);
         let both = Keyring::example(&[("main", 1), ("next", 2)]);
-        let rekeyed = envelope.rekeyed(&both, "next").unwrap().unwrap();
+        let rekeyed = stored_meta.rekeyed(&both, "next").unwrap().unwrap();
         assert_eq!((rekeyed.entry.revision, rekeyed.rekeyed(&both, "next").unwrap()), (2, None));
         assert!(rekeyed.clone().open(&partition(0), &keys()).is_err());
         let meta = rekeyed.open(&partition(0), &Keyring::example(&[("next", 2)])).unwrap();

@@ -1,4 +1,6 @@
-//! Checks every batch of a log as its bytes go by, in pieces of any size, and notes what readers will need.
+//! Verifies every batch of a Kafka `.log` file, and collects the data that its `.meta` object needs.
+//!
+//! The file can arrive in chunks of any size.
 
 use std::ops::Range;
 
@@ -6,40 +8,47 @@ use bytes::Bytes;
 use coldlog_common::error::{Result, bail};
 use crc_fast::{CrcAlgorithm, Digest};
 
-use super::{Transactions, stored::SeekPoint, transactions::TransactionsBuilder};
+use super::{Transactions, proto::SeekPoint, transactions::TransactionsBuilder};
 use crate::kafka::{
     batch::{CrcCheck, HEADER_BYTES, Header, NO_TIMESTAMP, PREFIX_BYTES},
-    indexes::IndexBuilder,
+    indexes::{BuiltIndexes, IndexBuilder},
     records,
 };
 
 const SEEK_INTERVAL_BYTES: u64 = 256 << 10;
-/// A real one has 78.
+/// The size limit of a transaction marker. A real one has 78 bytes.
 const MAX_MARKER_BYTES: usize = 4096;
 
+/// The result of scanning a whole log.
+// RENAME ScanResult
 pub struct Scan {
+    /// The CRC-32C of the whole file.
     pub crc32c: u32,
     /// The offset after the last batch.
     pub end_offset: i64,
+    /// The newest record timestamp, or [`NO_TIMESTAMP`].
     pub max_timestamp: i64,
-    /// If some offsets have no record: the offset from which none is missing.
+    /// The offset from which no record is missing, or `None` if every offset has a record.
     pub cleaned_until: Option<i64>,
+    /// The outcomes of the transactions that end in the log.
     pub transactions: Transactions,
     pub(super) seek_points: Vec<SeekPoint>,
     pub(super) offset_index: Vec<u8>,
     pub(super) time_index: Vec<u8>,
 }
 
+/// Verifies the CRCs and the offset order of a log's batches as its bytes arrive.
+// RENAME LogScanner
 pub struct Scanner {
     /// The offsets that later batches may have.
-    allowed: Range<i64>,
+    remaining_offsets: Range<i64>,
     batch_position: u64,
-    /// The part of a header that the last piece ended in, or a batch whose records have to be read.
-    held: Vec<u8>,
-    inside: Option<Inside>,
-    /// Of the current piece.
+    /// The start of a header that the last chunk ended in, or the start of a batch whose records have to be read.
+    buffered: Vec<u8>,
+    partial: Option<PartialBatch>,
+    /// The number of bytes of the current chunk that are in compressed batches.
     precompressed: usize,
-    whole: Digest,
+    file_crc: Digest,
     max_timestamp: i64,
     cleaned_until: Option<i64>,
     seek_points: Vec<SeekPoint>,
@@ -47,22 +56,24 @@ pub struct Scanner {
     transactions: TransactionsBuilder,
 }
 
-struct Inside {
+/// A batch whose header is parsed, and whose remaining bytes have not arrived yet.
+struct PartialBatch {
     header: Header,
     check: CrcCheck,
     remaining: usize,
 }
 
 impl Scanner {
+    /// Creates a scanner for a log whose batches must lie within `offsets`.
     pub fn new(offsets: Range<i64>) -> Self {
         Self {
             indexes: IndexBuilder::new(offsets.start),
-            allowed: offsets,
+            remaining_offsets: offsets,
             batch_position: 0,
-            held: Vec::new(),
-            inside: None,
+            buffered: Vec::new(),
+            partial: None,
             precompressed: 0,
-            whole: Digest::new(CrcAlgorithm::Crc32Iscsi),
+            file_crc: Digest::new(CrcAlgorithm::Crc32Iscsi),
             max_timestamp: NO_TIMESTAMP,
             cleaned_until: None,
             seek_points: Vec::new(),
@@ -70,29 +81,34 @@ impl Scanner {
         }
     }
 
-    /// Gives the number of these bytes that lie in compressed batches.
+    /// Scans the next chunk. Returns how many of its bytes are in compressed batches.
     pub fn feed(&mut self, mut bytes: &[u8]) -> Result<usize> {
-        self.whole.update(bytes);
+        self.file_crc.update(bytes);
         while !bytes.is_empty() {
             self.step(&mut bytes).map_err(|error| error.context(format_args!("at byte {}", self.batch_position)))?;
         }
         Ok(std::mem::take(&mut self.precompressed))
     }
 
+    /// Ends the scan, and fails if the log ends inside a batch.
     pub fn finish(self) -> Result<Scan> {
         let position = self.batch_position;
-        if let Some(Inside { header, remaining, .. }) = self.inside {
+        if let Some(PartialBatch { header, remaining, .. }) = self.partial {
             bail!(Invalid, "at byte {position}: torn batch: it lacks {remaining} of its {} bytes", header.size);
         }
-        if !self.held.is_empty() {
+        if !self.buffered.is_empty() {
             bail!(Invalid, "at byte {position}: torn batch: it ends inside its header");
         }
-        let (offset_index, time_index) = self.indexes.finish();
+        let BuiltIndexes { offset_index, time_index } = self.indexes.finish();
         Ok(Scan {
-            crc32c: self.whole.finalize() as u32,
-            end_offset: self.allowed.start,
+            crc32c: self.file_crc.finalize() as u32,
+            end_offset: self.remaining_offsets.start,
             max_timestamp: self.max_timestamp,
-            cleaned_until: if self.allowed.is_empty() { self.cleaned_until } else { Some(self.allowed.end) },
+            cleaned_until: if self.remaining_offsets.is_empty() {
+                self.cleaned_until
+            } else {
+                Some(self.remaining_offsets.end)
+            },
             transactions: self.transactions.finish(),
             seek_points: self.seek_points,
             offset_index,
@@ -101,7 +117,7 @@ impl Scanner {
     }
 
     fn step(&mut self, bytes: &mut &[u8]) -> Result<()> {
-        if self.inside.is_none() && self.held.is_empty() && bytes.len() >= HEADER_BYTES {
+        if self.partial.is_none() && self.buffered.is_empty() && bytes.len() >= HEADER_BYTES {
             let header = Header::parse(bytes)?;
             if header.size <= bytes.len() {
                 let batch = take(bytes, header.size);
@@ -110,47 +126,48 @@ impl Scanner {
                 return self.accept(&header, batch);
             }
         }
-        match &mut self.inside {
-            Some(inside) => {
-                let piece = take(bytes, inside.remaining);
-                inside.check.update(piece);
-                inside.remaining -= piece.len();
-                self.precompressed += if inside.header.codec() == 0 { 0 } else { piece.len() };
-                if is_marker(&inside.header) && inside.header.size <= MAX_MARKER_BYTES
-                    || inside.header.hides_record_times()
+        match &mut self.partial {
+            Some(partial) => {
+                let chunk = take(bytes, partial.remaining);
+                partial.check.update(chunk);
+                partial.remaining -= chunk.len();
+                self.precompressed += if partial.header.codec() == 0 { 0 } else { chunk.len() };
+                if is_marker(&partial.header) && partial.header.size <= MAX_MARKER_BYTES
+                    || partial.header.hides_record_times()
                 {
-                    self.held.extend(piece);
+                    self.buffered.extend(chunk);
                 }
             }
-            None => self.gather_header(bytes)?,
+            None => self.buffer_header(bytes)?,
         }
-        if let Some(inside) = self.inside.take_if(|inside| inside.remaining == 0) {
-            inside.check.verify()?;
-            let held = std::mem::take(&mut self.held);
-            self.accept(&inside.header, &held)?;
+        if let Some(partial) = self.partial.take_if(|partial| partial.remaining == 0) {
+            partial.check.verify()?;
+            let buffered = std::mem::take(&mut self.buffered);
+            self.accept(&partial.header, &buffered)?;
         }
         Ok(())
     }
 
-    fn gather_header(&mut self, bytes: &mut &[u8]) -> Result<()> {
-        self.held.extend(take(bytes, PREFIX_BYTES.saturating_sub(self.held.len())));
-        if self.held.len() < PREFIX_BYTES {
+    fn buffer_header(&mut self, bytes: &mut &[u8]) -> Result<()> {
+        self.buffered.extend(take(bytes, PREFIX_BYTES.saturating_sub(self.buffered.len())));
+        if self.buffered.len() < PREFIX_BYTES {
             return Ok(());
         }
-        let length = Header::length(&self.held)?;
-        self.held.extend(take(bytes, length - self.held.len()));
-        if self.held.len() == length {
-            let header = Header::parse(&self.held)?;
-            let check = CrcCheck::begin(&header, &self.held);
-            self.inside = Some(Inside { header, check, remaining: header.size - length });
+        let length = Header::length(&self.buffered)?;
+        self.buffered.extend(take(bytes, length - self.buffered.len()));
+        if self.buffered.len() == length {
+            let header = Header::parse(&self.buffered)?;
+            let check = CrcCheck::begin(&header, &self.buffered);
+            self.partial = Some(PartialBatch { header, check, remaining: header.size - length });
         }
         Ok(())
     }
 
-    /// `batch` is needed whole only for a marker, or where the header has no timestamp.
+    /// Records a batch whose CRC is verified. `batch` has to be complete only for a marker, or if the header has no
+    /// timestamp. Otherwise the header is enough.
     fn accept(&mut self, header: &Header, batch: &[u8]) -> Result<()> {
         // The CRC does not cover a batch's offset, so its order is the only check on it.
-        let Range { start, end } = self.allowed;
+        let Range { start, end } = self.remaining_offsets;
         if header.base_offset < start || header.last_offset >= end {
             let first = header.base_offset;
             let last = header.last_offset;
@@ -177,7 +194,7 @@ impl Scanner {
         self.indexes.add(position, &header);
         self.max_timestamp = self.max_timestamp.max(header.max_timestamp);
         self.cleaned_until = header.cleaned_until(batch, start)?.or(self.cleaned_until);
-        self.allowed.start = header.last_offset + 1;
+        self.remaining_offsets.start = header.last_offset + 1;
         self.batch_position += header.size as u64;
         Ok(())
     }
@@ -197,8 +214,8 @@ fn newest_record_time(header: &Header, batch: &[u8]) -> i64 {
     newest
 }
 
-fn take<'a>(bytes: &mut &'a [u8], most: usize) -> &'a [u8] {
-    let (taken, rest) = bytes.split_at(most.min(bytes.len()));
+fn take<'a>(bytes: &mut &'a [u8], max_bytes: usize) -> &'a [u8] {
+    let (taken, rest) = bytes.split_at(max_bytes.min(bytes.len()));
     *bytes = rest;
     taken
 }
@@ -216,17 +233,17 @@ mod tests {
         [fixtures::plain(5, b"first"), fixtures::transactional(6, 42), abort, fixtures::plain(8, b"last")].concat()
     }
 
-    fn scan(log: &[u8], piece: usize) -> Result<Scan> {
+    fn scan(log: &[u8], chunk: usize) -> Result<Scan> {
         let mut scanner = Scanner::new(5..9);
-        log.chunks(piece).try_for_each(|piece| scanner.feed(piece).map(drop))?;
+        log.chunks(chunk).try_for_each(|chunk| scanner.feed(chunk).map(drop))?;
         scanner.finish()
     }
 
     #[test]
-    fn the_size_of_the_pieces_changes_nothing() {
+    fn the_chunk_size_does_not_change_the_result() {
         let log = log();
-        for piece in 1..=log.len() {
-            let scan = scan(&log, piece).unwrap();
+        for chunk in 1..=log.len() {
+            let scan = scan(&log, chunk).unwrap();
             assert_eq!((scan.crc32c, scan.max_timestamp), (crc32c(&log), 80));
             assert_eq!(scan.transactions.outcome(42, 6), Some(Outcome::Aborted));
             assert_eq!(scan.time_index, [&80i64.to_be_bytes()[..], &3i32.to_be_bytes()].concat());
@@ -234,19 +251,19 @@ mod tests {
     }
 
     #[test]
-    fn the_records_own_times_count_where_the_header_has_none() {
+    fn record_timestamps_are_used_where_the_header_has_none() {
         let mut batch = fixtures::plain(8, b"last");
         batch[35..43].copy_from_slice(&NO_TIMESTAMP.to_be_bytes());
         let crc = crc32c(&batch[21..]);
         batch[17..21].copy_from_slice(&crc.to_be_bytes());
         let log = [fixtures::plain(5, b"first"), batch].concat();
-        for piece in 1..=log.len() {
-            assert_eq!(scan(&log, piece).unwrap().max_timestamp, 80, "pieces of {piece} bytes");
+        for chunk in 1..=log.len() {
+            assert_eq!(scan(&log, chunk).unwrap().max_timestamp, 80, "chunks of {chunk} bytes");
         }
     }
 
     #[test]
-    fn every_cut_inside_a_batch_is_torn() {
+    fn every_truncation_inside_a_batch_is_reported_as_torn() {
         let log = fixtures::plain(5, b"first");
         for length in 1..log.len() {
             assert!(scan(&log[..length], 7).err().unwrap().to_string().contains("torn"), "{length}");
@@ -254,12 +271,12 @@ mod tests {
     }
 
     #[test]
-    fn every_damaged_byte_is_caught_but_for_the_epoch() {
+    fn damage_to_any_byte_except_the_leader_epoch_is_detected() {
         let log = fixtures::plain(5, b"first");
-        for (at, piece) in (0..log.len()).filter(|at| !(12..16).contains(at)).flat_map(|at| [(at, 3), (at, 999)]) {
+        for (at, chunk) in (0..log.len()).filter(|at| !(12..16).contains(at)).flat_map(|at| [(at, 3), (at, 999)]) {
             let mut damaged = log.clone();
             damaged[at] ^= 0x40;
-            assert!(scan(&damaged, piece).is_err(), "byte {at}");
+            assert!(scan(&damaged, chunk).is_err(), "byte {at}");
         }
     }
 

@@ -1,31 +1,40 @@
-//! How a segment's transactions ended, taken from its own markers and never from the broker's index.
+//! Reads and builds the table of transaction outcomes in a `.meta` object.
+//!
+//! The table comes from the markers in the segment itself, and never from the broker's `.txnindex` file.
 
 use std::collections::BTreeMap;
 
-use super::stored;
+use super::proto;
 use crate::kafka::records::Marker;
 
+/// The way in which a transaction ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+// RENAME TransactionOutcome
 pub enum Outcome {
+    /// The transaction's records are visible to every consumer.
     Committed,
+    /// The transaction's records are hidden from `read_committed` consumers.
     Aborted,
 }
 
-/// Commits are not listed, as a segment can hold millions: a marker that is no abort is one.
+/// The outcomes of the transactions that end in one segment.
+///
+/// It lists the aborts and each producer's last marker. Commits are implied, since a segment can hold millions of them.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Transactions(pub(super) stored::Transactions);
+pub struct Transactions(pub(super) proto::Transactions);
 
 impl Transactions {
+    /// Returns true if the segment contains an abort marker.
     pub fn has_aborts(&self) -> bool {
         !self.0.aborts.is_empty()
     }
 
-    /// The producer id and first offset here of each transaction that the segment leaves open.
+    /// Returns each transaction that is open at the segment's end, as its producer id and its first offset in this segment.
     pub fn unfinished(&self) -> impl Iterator<Item = (i64, i64)> {
         self.0.unfinished.iter().map(|open| (open.producer_id, open.first_offset))
     }
 
-    /// What the producer's first marker at or after `offset` says, if this segment holds one.
+    /// Returns the outcome of the producer's first marker at or after `offset`, if this segment contains one.
     pub fn outcome(&self, producer_id: i64, offset: i64) -> Option<Outcome> {
         let last = self.0.last_markers.binary_search_by_key(&producer_id, |marker| marker.producer_id).ok()?;
         if self.0.last_markers[last].offset < offset {
@@ -45,7 +54,7 @@ impl Transactions {
 #[derive(Default)]
 pub(super) struct TransactionsBuilder {
     last_markers: BTreeMap<i64, i64>,
-    aborts: Vec<stored::Abort>,
+    aborts: Vec<proto::Abort>,
     unfinished: BTreeMap<i64, i64>,
 }
 
@@ -58,17 +67,17 @@ impl TransactionsBuilder {
         self.unfinished.remove(&producer_id);
         let previous_marker_offset = self.last_markers.insert(producer_id, marker_offset).unwrap_or(-1);
         if marker == Marker::Abort {
-            self.aborts.push(stored::Abort { producer_id, previous_marker_offset, marker_offset });
+            self.aborts.push(proto::Abort { producer_id, previous_marker_offset, marker_offset });
         }
     }
 
     pub fn finish(mut self) -> Transactions {
         self.aborts.sort_by_key(|abort| (abort.producer_id, abort.marker_offset));
         let last_markers = self.last_markers.into_iter();
-        let last_markers = last_markers.map(|(producer_id, offset)| stored::LastMarker { producer_id, offset });
+        let last_markers = last_markers.map(|(producer_id, offset)| proto::LastMarker { producer_id, offset });
         let unfinished = self.unfinished.into_iter();
-        let unfinished = unfinished.map(|(producer_id, first_offset)| stored::Unfinished { producer_id, first_offset });
-        Transactions(stored::Transactions {
+        let unfinished = unfinished.map(|(producer_id, first_offset)| proto::Unfinished { producer_id, first_offset });
+        Transactions(proto::Transactions {
             last_markers: last_markers.collect(),
             aborts: self.aborts,
             unfinished: unfinished.collect(),

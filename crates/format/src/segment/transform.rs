@@ -1,4 +1,4 @@
-//! Compression and encryption of a segment's blocks, each on its own.
+//! Compresses and encrypts the blocks of a `.log` object. Each block is encoded separately, so any range can be read.
 
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use bytes::Bytes;
@@ -7,25 +7,27 @@ use coldlog_common::error::{Error, Kind, Result, bail};
 use super::{
     BLOCK_BYTES, BlockBuffer, SegmentKey,
     keys::{Keyring, SecretKey, library_failed},
-    stored::WrappedKey,
+    proto::WrappedKey,
 };
 use crate::kafka::PartitionId;
 
 const TAG_BYTES: usize = 16;
-/// The sidecar shares its cores with a broker, and higher levels gain little on records.
+/// The level is low because the sidecar shares its cores with a broker, and higher levels gain little on records.
 const ZSTD_LEVEL: i32 = 1;
 
-/// Each is encrypted once under a data key, so its number can be the nonce.
+/// A part of a segment. Each part is encrypted only once with a data key, so its identity can be the nonce.
 #[derive(Clone, Copy)]
-pub(super) enum Piece {
+pub(super) enum EncryptedPart {
     Block(u32),
+    /// The contents of the `.meta` object.
     Contents,
 }
 
-/// One segment's data key, tied to that segment.
+/// Encrypts and decrypts the parts of one segment with its data key.
 #[derive(Debug)]
 pub(super) struct Cipher {
     key: LessSafeKey,
+    /// The associated data, which identifies the segment.
     segment: String,
 }
 
@@ -39,47 +41,60 @@ impl Cipher {
         })
     }
 
-    fn nonce(piece: Piece) -> Nonce {
+    fn nonce(part: EncryptedPart) -> Nonce {
         let mut nonce = [0; 12];
-        match piece {
-            Piece::Block(block) => nonce[8..].copy_from_slice(&block.to_be_bytes()),
-            Piece::Contents => nonce[0] = 1,
+        match part {
+            EncryptedPart::Block(block) => nonce[8..].copy_from_slice(&block.to_be_bytes()),
+            EncryptedPart::Contents => nonce[0] = 1,
         }
         Nonce::assume_unique_for_key(nonce)
     }
 
-    fn seal(&self, piece: Piece, mut bytes: Vec<u8>) -> Result<Vec<u8>> {
+    fn encrypt(&self, part: EncryptedPart, mut bytes: Vec<u8>) -> Result<Vec<u8>> {
         bytes.reserve_exact(TAG_BYTES);
         self.key
-            .seal_in_place_append_tag(Self::nonce(piece), Aad::from(&self.segment), &mut bytes)
+            .seal_in_place_append_tag(Self::nonce(part), Aad::from(&self.segment), &mut bytes)
             .map_err(library_failed)?;
         Ok(bytes)
     }
 
-    pub fn open(&self, piece: Piece, sealed: &[u8]) -> Result<Bytes> {
-        let forged = || Error::new(Kind::DataLoss, "it does not decrypt: it was altered, or belongs elsewhere");
-        let (encrypted, tag) = sealed.split_last_chunk::<TAG_BYTES>().ok_or_else(forged)?;
+    pub fn decrypt(&self, part: EncryptedPart, ciphertext: &[u8]) -> Result<Bytes> {
+        let failure = || {
+            Error::new(
+                Kind::DataLoss,
+                "the data does not decrypt: it was altered, or belongs to another segment or position",
+            )
+        };
+        let (encrypted, tag) = ciphertext.split_last_chunk::<TAG_BYTES>().ok_or_else(failure)?;
         let mut plain = BlockBuffer::new(encrypted.len());
-        let opened =
-            self.key.open_separate_gather(Self::nonce(piece), Aad::from(&self.segment), encrypted, tag, plain.as_mut());
-        opened.map(|()| plain.freeze()).map_err(|_| forged())
+        let result =
+            self.key.open_separate_gather(Self::nonce(part), Aad::from(&self.segment), encrypted, tag, plain.as_mut());
+        result.map(|()| plain.freeze()).map_err(|_| failure())
     }
 }
 
-/// Writes one attempt at a segment. It must not be used for a second: that would repeat its nonces.
+/// Compresses and encrypts one upload attempt. It must not be used for a second attempt, which would repeat its nonces.
+// RENAME BlockEncoder
 pub struct Sealer {
     compressor: Option<zstd::bulk::Compressor<'static>>,
-    encryption: Option<(Cipher, WrappedKey)>,
+    encryption: Option<Encryption>,
     next_block: u32,
 }
 
+struct Encryption {
+    cipher: Cipher,
+    wrapped_key: WrappedKey,
+}
+
 impl Sealer {
+    /// Creates an encoder that compresses if `zstd` is true, and does not encrypt.
     pub fn new(zstd: bool) -> Result<Self> {
         let compressor = zstd.then(|| zstd::bulk::Compressor::new(ZSTD_LEVEL)).transpose()?;
         Ok(Self { compressor, encryption: None, next_block: 0 })
     }
 
-    /// With a new data key, wrapped by the named one.
+    /// Adds encryption with a new random data key, which the named key wraps.
+    // RENAME with_encryption
     pub fn encrypting(
         self,
         keys: &Keyring,
@@ -89,49 +104,55 @@ impl Sealer {
         size: u64,
     ) -> Result<Self> {
         let data_key = SecretKey::random()?;
-        Ok(Self {
-            encryption: Some((Cipher::new(&data_key, partition, key, size)?, keys.wrap(name, &data_key)?)),
-            ..self
-        })
+        let cipher = Cipher::new(&data_key, partition, key, size)?;
+        let wrapped_key = keys.wrap(name, &data_key)?;
+        Ok(Self { encryption: Some(Encryption { cipher, wrapped_key }), ..self })
     }
 
-    /// Whether blocks are stored as they are, with no need for `seal_block`.
+    /// Returns true if blocks are stored unchanged, so that the caller need not encode them.
     pub fn is_plain(&self) -> bool {
         self.compressor.is_none() && self.encryption.is_none()
     }
 
+    /// Returns the largest possible size of the `.log` object for a file of `size` bytes.
+    // RENAME max_stored_bytes
     pub fn most_stored_bytes(&self, size: u64) -> u64 {
         size + self.encryption.as_ref().map_or(0, |_| size.div_ceil(BLOCK_BYTES) * TAG_BYTES as u64)
     }
 
-    /// Takes the blocks in order. `precompressed` of the block's bytes lie in batches that their producer compressed.
+    /// Encodes the next block. `precompressed` is the number of its bytes in batches that their producer compressed. If
+    /// they are over three quarters of the block, it is not compressed again.
+    // RENAME encode_block
     pub fn seal_block(&mut self, mut block: Vec<u8>, precompressed: usize) -> Result<Vec<u8>> {
         if let Some(compressor) = self.compressor.as_mut().filter(|_| precompressed <= block.len() / 4 * 3) {
             let compressed = compressor.compress(&block)?;
-            // Being shorter than the block is what marks it as compressed.
+            // A reader recognizes a compressed block only by its being shorter than the original.
             if compressed.len() < block.len() {
                 block = compressed;
             }
         }
         self.next_block += 1;
         match &self.encryption {
-            Some((cipher, _)) => cipher.seal(Piece::Block(self.next_block - 1), block),
+            Some(Encryption { cipher, .. }) => cipher.encrypt(EncryptedPart::Block(self.next_block - 1), block),
             None => Ok(block),
         }
     }
 
-    pub(super) fn seal_contents(self, contents: Vec<u8>) -> Result<(Vec<u8>, Option<WrappedKey>)> {
+    /// Encrypts the contents of the `.meta` if encryption is on, and returns them with the wrapped data key.
+    pub(super) fn encode_contents(self, contents: Vec<u8>) -> Result<(Vec<u8>, Option<WrappedKey>)> {
         match self.encryption {
-            Some((cipher, wrapped)) => Ok((cipher.seal(Piece::Contents, contents)?, Some(wrapped))),
+            Some(Encryption { cipher, wrapped_key }) => {
+                Ok((cipher.encrypt(EncryptedPart::Contents, contents)?, Some(wrapped_key)))
+            }
             None => Ok((contents, None)),
         }
     }
 }
 
-/// Undoes `seal_block` for a block of `size` bytes.
-pub(super) fn open_block(cipher: Option<&Cipher>, block: u32, mut stored: Bytes, size: usize) -> Result<Bytes> {
+/// Decrypts and decompresses a block whose original length is `size`.
+pub(super) fn decode_block(cipher: Option<&Cipher>, block: u32, mut stored: Bytes, size: usize) -> Result<Bytes> {
     if let Some(cipher) = cipher {
-        stored = cipher.open(Piece::Block(block), &stored)?;
+        stored = cipher.decrypt(EncryptedPart::Block(block), &stored)?;
     }
     if stored.len() < size {
         let mut plain = BlockBuffer::new(size);
@@ -139,7 +160,7 @@ pub(super) fn open_block(cipher: Option<&Cipher>, block: u32, mut stored: Bytes,
         stored = plain.freeze().slice(..length.map_err(|error| Error::new(Kind::DataLoss, error))?);
     }
     if stored.len() != size {
-        bail!(DataLoss, "it has {} bytes, and should have {size}", stored.len());
+        bail!(DataLoss, "the block has {} bytes, and should have {size}", stored.len());
     }
     Ok(stored)
 }

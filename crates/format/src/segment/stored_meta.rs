@@ -1,4 +1,6 @@
-//! The part of a `.meta` object that needs no key: enough to check, move and rekey a segment.
+//! Encodes and decodes a segment's `.meta` object, without decrypting its contents.
+//!
+//! The unencrypted fields are enough to verify and move a segment with no key, and to rewrap its data key.
 
 use std::ops::Range;
 
@@ -6,7 +8,7 @@ use bytes::Bytes;
 use coldlog_common::error::{Error, Kind, Result, bail};
 use prost::Message;
 
-use super::{BLOCK_BYTES, Entry, IndexName, Keyring, stored};
+use super::{BLOCK_BYTES, Entry, IndexName, Keyring, proto};
 use crate::kafka::{
     batch::crc32c,
     epochs::{EpochStart, Epochs},
@@ -15,44 +17,52 @@ use crate::kafka::{
 const MAGIC: &[u8; 7] = b"coldlog";
 const VERSION: u8 = 1;
 
+/// A `.meta` object as it is stored. Its contents, such as Kafka's index files, are still encoded and may be encrypted.
 #[derive(Clone, Debug, PartialEq)]
+// RENAME StoredMeta
 pub struct Envelope {
+    /// The segment's index entry, from which a lost index can be rebuilt.
     pub entry: Entry,
-    /// Within the segment.
+    /// The leader epochs within the segment.
     pub epochs: Epochs,
-    /// Of the partition, up to the segment's end.
+    /// The partition's leader epochs up to the segment's end.
     pub history: Epochs,
+    /// The id of the broker that uploaded the segment, or -1 if it is not known.
     pub broker_id: i32,
     pub(super) blocks: Blocks,
-    pub(super) wrapped_key: Option<stored::WrappedKey>,
-    /// Encrypted if there is a key.
+    pub(super) wrapped_key: Option<proto::WrappedKey>,
+    /// The encoded `Contents` message, which is encrypted if there is a wrapped key.
     pub(super) contents: Bytes,
 }
 
-/// The blocks of a `.log` object, as stored.
+/// The position and checksum of each block of a `.log` object, as stored.
 #[derive(Clone, Debug, Default, PartialEq)]
+// RENAME BlockTable
 pub struct Blocks {
     ends: Vec<u64>,
     checksums: Vec<u32>,
 }
 
 impl Blocks {
+    /// Adds the next stored block.
     pub fn push(&mut self, stored: &[u8]) {
         self.ends.push(self.bytes() + stored.len() as u64);
         self.checksums.push(crc32c(stored));
     }
 
+    /// Returns the total size of the stored blocks.
     pub fn bytes(&self) -> u64 {
         self.ends.last().copied().unwrap_or(0)
     }
 }
 
 impl Envelope {
+    /// Returns the bytes of the `.meta` object.
     pub fn encode(&self) -> Bytes {
-        let body = stored::Meta {
+        let body = proto::Meta {
             entry: IndexName::Live(self.entry).to_string(),
-            epochs: stored_epochs(&self.epochs),
-            history: stored_epochs(&self.history),
+            epochs: encode_epochs(&self.epochs),
+            history: encode_epochs(&self.history),
             broker_id: self.broker_id,
             block_lengths: (0..self.entry.blocks()).map(|block| self.stored_length(block) as u32).collect(),
             block_checksums: self.blocks.checksums.clone(),
@@ -64,30 +74,37 @@ impl Envelope {
         bytes.into()
     }
 
+    /// Verifies and parses a `.meta` object.
     pub fn decode(bytes: &Bytes) -> Result<Self> {
-        let Some((covered, declared)) = bytes.split_last_chunk() else { bail!(DataLoss, "corrupt: it is cut short") };
+        let Some((covered, declared)) = bytes.split_last_chunk() else {
+            bail!(DataLoss, "corrupt: the object is cut short")
+        };
         if crc32c(covered) != u32::from_be_bytes(*declared) {
             bail!(DataLoss, "corrupt or cut short: its {} bytes fail their checksum", bytes.len());
         }
         let body = match covered.strip_prefix(MAGIC) {
             Some([VERSION, body @ ..]) => bytes.slice_ref(body),
-            Some([version, ..]) => bail!(Refused, "it has format {version}, which needs a later release of coldlog"),
-            _ => bail!(DataLoss, "it is not a .meta object"),
+            Some([version, ..]) => {
+                bail!(Refused, "the object has format {version}, which needs a later release of coldlog")
+            }
+            _ => bail!(DataLoss, "the object is not a .meta object"),
         };
         Self::from_body(body).map_err(|error| error.with_kind(Kind::DataLoss).context("corrupt"))
     }
 
-    /// Refuses one that was stored for another entry.
+    /// Verifies and parses a `.meta` object, and fails unless it belongs to `entry`.
     pub fn decode_for(entry: &Entry, bytes: &Bytes) -> Result<Self> {
         match Self::decode(bytes)? {
             envelope if envelope.entry == *entry => Ok(envelope),
-            _ => bail!(DataLoss, "it describes another segment"),
+            _ => bail!(DataLoss, "the object describes another segment"),
         }
     }
 
     fn from_body(body: Bytes) -> Result<Self> {
-        let body = stored::Meta::decode(body).map_err(|error| Error::new(Kind::DataLoss, error))?;
-        let Some(IndexName::Live(entry)) = IndexName::parse(&body.entry) else { bail!(DataLoss, "it names no entry") };
+        let body = proto::Meta::decode(body).map_err(|error| Error::new(Kind::DataLoss, error))?;
+        let Some(IndexName::Live(entry)) = IndexName::parse(&body.entry) else {
+            bail!(DataLoss, "the object names no index entry")
+        };
         let ends = body.block_lengths.iter().scan(0, |end, length| {
             *end += u64::from(*length);
             Some(*end)
@@ -99,29 +116,32 @@ impl Envelope {
         {
             bail!(DataLoss, "its blocks do not fit a log of {} bytes", entry.size);
         }
-        let epochs = parsed_epochs(&body.epochs)?;
-        let history = parsed_epochs(&body.history)?;
+        let epochs = decode_epochs(&body.epochs)?;
+        let history = decode_epochs(&body.history)?;
         let broker_id = body.broker_id;
         let wrapped_key = body.wrapped_key;
         let contents = body.contents;
         Ok(Self { entry, epochs, history, broker_id, blocks, wrapped_key, contents })
     }
 
-    /// Where some of the segment's blocks lie in the `.log` object.
+    /// Returns the byte range of some blocks in the `.log` object.
     pub fn stored_range(&self, blocks: Range<u32>) -> Range<u64> {
         let boundary = |block: u32| block.checked_sub(1).map_or(0, |before| self.blocks.ends[before as usize]);
         boundary(blocks.start)..boundary(blocks.end)
     }
 
+    /// Returns the size of a block in the `.log` object.
     pub fn stored_length(&self, block: u32) -> usize {
         let range = self.stored_range(block..block + 1);
         (range.end - range.start) as usize
     }
 
+    /// Returns the CRC-32C of a block as stored.
     pub fn stored_checksum(&self, block: u32) -> u32 {
         self.blocks.checksums[block as usize]
     }
 
+    /// Verifies the length and checksum of a stored block.
     pub fn check_block(&self, block: u32, stored: &[u8]) -> Result<()> {
         if stored.len() != self.stored_length(block) || crc32c(stored) != self.stored_checksum(block) {
             bail!(DataLoss, "corrupt: block {block} fails its checksum");
@@ -129,20 +149,23 @@ impl Envelope {
         Ok(())
     }
 
+    /// Returns the size of the encoded contents.
     pub fn contents_bytes(&self) -> u64 {
         self.contents.len() as u64
     }
 
+    /// Returns true if the segment is encrypted.
     pub fn is_encrypted(&self) -> bool {
         self.wrapped_key.is_some()
     }
 
-    /// The name of the key that encrypts the segment.
+    /// Returns the name of the key that wraps the segment's data key, if the segment is encrypted.
     pub fn key_name(&self) -> Option<&str> {
         self.wrapped_key.as_ref().map(|wrapped| wrapped.key_name.as_str())
     }
 
-    /// The next revision, under the named key. None if it is under that key already, or is not encrypted.
+    /// Returns the next revision, with its data key wrapped by the named key. Returns `None` if it already uses that key,
+    /// or is not encrypted.
     pub fn rekeyed(&self, keys: &Keyring, name: &str) -> Result<Option<Self>> {
         let Some(old) = &self.wrapped_key else { return Ok(None) };
         let new = keys.wrap(name, &keys.unwrap(old)?)?;
@@ -151,10 +174,10 @@ impl Envelope {
     }
 }
 
-fn stored_epochs(epochs: &Epochs) -> Vec<stored::Epoch> {
-    epochs.entries().iter().map(|entry| stored::Epoch { epoch: entry.epoch, start_offset: entry.start }).collect()
+fn encode_epochs(epochs: &Epochs) -> Vec<proto::Epoch> {
+    epochs.entries().iter().map(|entry| proto::Epoch { epoch: entry.epoch, start_offset: entry.start }).collect()
 }
 
-fn parsed_epochs(epochs: &[stored::Epoch]) -> Result<Epochs> {
+fn decode_epochs(epochs: &[proto::Epoch]) -> Result<Epochs> {
     Epochs::new(epochs.iter().map(|entry| EpochStart { epoch: entry.epoch, start: entry.start_offset }))
 }
