@@ -217,7 +217,7 @@ impl Segments for Api {
     }
 
     async fn find_segment(&self, request: Request<v1::FindSegmentRequest>) -> Reply<v1::FindSegmentResponse> {
-        self.record_lookup(self.find(request.into_inner()).await).map(Response::new).map_err(to_status)
+        respond(async { self.record_lookup(self.find(request.into_inner()).await) }).await
     }
 
     async fn get_highest_offset(
