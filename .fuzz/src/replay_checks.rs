@@ -1,4 +1,5 @@
-//! Checks that the replay endpoint's request parser never panics, and never allocates for data that a frame only claims.
+//! Checks that the replay endpoint's request parser never panics, and never allocates for data that a frame only
+//! claims.
 
 use bytes::Bytes;
 use coldlog_common::{

@@ -51,8 +51,8 @@ impl Api {
             })
         };
         let mut found = find(replica.known().await?);
-        // A miss or an error is confirmed with a new listing, except a miss in a search for aborts. Most committed reads
-        // have no abort ahead, so that miss has to be cheap.
+        // A miss or an error is confirmed with a new listing, except a miss in a search for aborts. Most committed
+        // reads have no abort ahead, so that miss has to be cheap.
         if found.as_ref().map_or(true, |reply| reply.found.is_none() && !with_aborts) {
             found = find(replica.confirmed_since(started).await?);
         }

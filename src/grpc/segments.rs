@@ -132,7 +132,8 @@ impl Segments for Api {
             let end = position.saturating_add(length.unwrap_or(u64::MAX));
             let delivery = if accepts_files && caller.is_on_unix_socket() { Delivery::Files } else { Delivery::Bytes };
             let pieces = self.node.reader.open(&partition, &key).await?.stream(position..end, delivery)?;
-            // A stream can stay open indefinitely, and a reload may revoke the caller meanwhile, so each message is checked.
+            // A stream can stay open indefinitely, and a reload may revoke the caller meanwhile, so each message is
+            // checked.
             let message = move |piece: Result<Piece>| caller.check().and(Ok(read_response(piece.map_err(to_status)?)));
             Ok(pieces.map(message).boxed())
         })

@@ -92,7 +92,8 @@ async fn find_offset(
         ..0 => bail!(Invalid, "ListOffsets has the timestamp {timestamp}, which its version does not allow"),
         _ => Ok(match reader.offset_for_time(partition, &Epochs::default(), timestamp).await? {
             Some(found) if read_committed && found.offset >= end().await? => NO_OFFSET,
-            // If a gap precedes the record, the true answer may be inside the gap. The consumer must not skip it silently.
+            // If a gap precedes the record, the true answer may be inside the gap. The consumer must not skip it
+            // silently.
             Some(found) => FoundOffset {
                 offset: found.after_gap.map_or(found.offset, |gap| gap.start),
                 timestamp: found.timestamp,

@@ -21,7 +21,8 @@ impl Permissions {
         Self { config, client_name, allows_anonymous }
     }
 
-    /// Checks that the client may read a topic, and parses its name. The error does not reveal whether the topic exists.
+    /// Checks that the client may read a topic, and parses its name. The error does not reveal whether the topic
+    /// exists.
     pub fn check_topic(&self, name: &str) -> KafkaResult<Topic> {
         if self.client().is_some_and(|client| !client.topics.includes(name)) {
             return Err(ResponseError::TopicAuthorizationFailed);

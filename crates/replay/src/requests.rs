@@ -105,8 +105,8 @@ impl Request {
 
     /// Decodes the body and releases the request's memory reservation.
     ///
-    /// JoinGroup and SyncGroup need this, because they wait for other clients' requests, which need the same budget. The
-    /// coordinator has its own limit on the data that it keeps.
+    /// JoinGroup and SyncGroup need this, because they wait for other clients' requests, which need the same budget.
+    /// The coordinator has its own limit on the data that it keeps.
     pub fn into_body<T: Decodable>(mut self) -> Result<T> {
         self.body()
     }

@@ -22,8 +22,8 @@ const MAX_SLICES_PER_WRITE: usize = 1024;
 /// A buffer that clamps each 32-bit integer to about the number of remaining bytes, which changes no valid length.
 ///
 /// The decoder allocates as many elements as an array claims to have, and two billion would abort the process. Each
-/// message is therefore decoded from this buffer first, as a dry run. The array lengths of flexible versions are varints,
-/// which this cannot clamp, so the endpoint decodes no flexible version that has an array.
+/// message is therefore decoded from this buffer first, as a dry run. The array lengths of flexible versions are
+/// varints, which this cannot clamp, so the endpoint decodes no flexible version that has an array.
 struct ClampingBuf {
     bytes: Bytes,
     fields: usize,
@@ -117,8 +117,8 @@ impl Reply {
         Ok(self)
     }
 
-    /// Appends a message whose last field is an empty array or empty bytes, and sets that field's length to `length`. The
-    /// caller then appends the field's contents.
+    /// Appends a message whose last field is an empty array or empty bytes, and sets that field's length to `length`.
+    /// The caller then appends the field's contents.
     pub fn with_open_field(self, part: &impl Encodable, length: usize) -> Result<Self> {
         let mut reply = self.with(part)?;
         reply.tail.truncate(reply.tail.len() - 4);

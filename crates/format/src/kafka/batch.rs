@@ -125,8 +125,8 @@ impl Header {
             && (self.magic == 2 || self.magic == 1 && self.codec() != 0)
     }
 
-    /// Detects records that the log cleaner removed from this batch or just before it. If there are any, returns the offset
-    /// from which no record is missing.
+    /// Detects records that the log cleaner removed from this batch or just before it. If there are any, returns the
+    /// offset from which no record is missing.
     ///
     /// `bytes` begins with the header, and `expected` is the offset after the previous batch.
     pub fn cleaned_until(&self, bytes: &[u8], expected: i64) -> Result<Option<i64>> {

@@ -59,8 +59,8 @@ fn lz4(data: &[u8]) -> io::Result<Vec<u8>> {
     read_limited(lz4_flex::frame::FrameDecoder::new(data))
 }
 
-/// Recomputes an LZ4 frame's header checksum, which producers of magic 0 computed over the wrong bytes. The message's CRC
-/// still protects the header.
+/// Recomputes an LZ4 frame's header checksum, which producers of magic 0 computed over the wrong bytes. The message's
+/// CRC still protects the header.
 fn fix_lz4_header(data: &[u8]) -> Vec<u8> {
     let mut fixed = data.to_vec();
     let has_content_size = data.get(4).is_some_and(|flags| flags & 0x08 != 0);

@@ -1,6 +1,7 @@
 //! Leader epoch histories, as in Kafka's `leader-epoch-checkpoint` file.
 //!
-//! After an unclean leader election, two different records can have the same offset. Their leader epochs tell them apart.
+//! After an unclean leader election, two different records can have the same offset. Their leader epochs tell them
+//! apart.
 
 use std::ops::Range;
 

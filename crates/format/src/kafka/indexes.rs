@@ -2,7 +2,8 @@
 
 use super::batch::{Header, NO_TIMESTAMP};
 
-/// The distance between index entries. It is larger than Kafka's 4 KiB, so that the largest segment's index stays small.
+/// The distance between index entries. It is larger than Kafka's 4 KiB, so that the largest segment's index stays
+/// small.
 const INTERVAL_BYTES: u64 = 16 << 10;
 
 /// Builds the offset and time indexes for a segment that was uploaded without them.
@@ -79,8 +80,8 @@ pub enum IndexLayout {
 }
 
 impl IndexLayout {
-    /// Returns the length in bytes of the entries for offsets before `end`. It excludes the zeros that pad the file of an
-    /// active segment.
+    /// Returns the length in bytes of the entries for offsets before `end`. It excludes the zeros that pad the file of
+    /// an active segment.
     pub fn length_before(self, index: &[u8], base_offset: i64, end: i64) -> usize {
         let (entry_bytes, offset_field, base_offset) = match self {
             Self::Offset => (8, 0..4, base_offset),

@@ -5,7 +5,8 @@ use super::batch::{crc32c, field};
 const ENTRIES_AT: usize = 10;
 const ENTRY_BYTES: usize = 46;
 
-/// Returns the producer id and first offset of each open transaction, or `None` unless the file is intact and of version 1.
+/// Returns the producer id and first offset of each open transaction, or `None` unless the file is intact and of
+/// version 1.
 pub fn open_transactions(file: &[u8]) -> Option<Vec<(i64, i64)>> {
     let version = field(file, 0).ok()?;
     let crc = field(file, 2).ok()?;

@@ -1,7 +1,7 @@
 //! A pool of buffers for the blocks of a `.log` object.
 //!
-//! New buffers cost page faults. The allocator also keeps the memory that a thread frees for that thread, so without the
-//! pool, a cache that several threads fill would take more than twice its size.
+//! New buffers cost page faults. The allocator also keeps the memory that a thread frees for that thread, so without
+//! the pool, a cache that several threads fill would take more than twice its size.
 
 use bytes::Bytes;
 use parking_lot::Mutex;

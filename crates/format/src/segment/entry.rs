@@ -12,7 +12,8 @@ use std::{
 use super::{BLOCK_BYTES, PartitionFact};
 use crate::kafka::Uuid;
 
-/// The id by which index entries refer to a store. It is kept in the store's marker, so a store's name or URL can change.
+/// The id by which index entries refer to a store. It is kept in the store's marker, so a store's name or URL can
+/// change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct StoreId(pub u32);
 
@@ -115,8 +116,8 @@ pub struct Entry {
 }
 
 impl Ord for Entry {
-    /// Ranks the earlier of two upload attempts higher, since it may already be acknowledged. The revision is compared last,
-    /// so rewriting a `.meta` never changes which `.log` is in use.
+    /// Ranks the earlier of two upload attempts higher, since it may already be acknowledged. The revision is compared
+    /// last, so rewriting a `.meta` never changes which `.log` is in use.
     fn cmp(&self, other: &Self) -> Ordering {
         let rank = |e: &Self| (e.key, e.generation, Reverse(e.stored_at_ms), e.attempt, e.revision);
         let rest = |e: &Self| (e.store, e.first_epoch, e.size, e.stored_size, e.max_timestamp, e.origin, e.has_aborts);
@@ -167,7 +168,8 @@ impl Reason {
 }
 
 impl Entry {
-    /// Returns the entry of this copy after a move to `store`. It is deterministic, so a repeated move writes the same names.
+    /// Returns the entry of this copy after a move to `store`. It is deterministic, so a repeated move writes the same
+    /// names.
     pub fn moved_to(&self, store: StoreId) -> Self {
         let attempt = twox_hash::XxHash3_128::oneshot(format!("{}>{store}", IndexName::Live(*self)).as_bytes()) as u64;
         Self { generation: self.generation + 1, attempt, revision: 1, store, ..*self }
@@ -189,7 +191,8 @@ pub enum IndexName {
     /// The time in milliseconds when the partition was first written to. This name is written before any data, so data
     /// without it means that the index was lost.
     Since(i64),
-    /// A log start offset. It applies to every leader epoch, unless a [`PartitionFact::Trim`] of the same offset limits it.
+    /// A log start offset. It applies to every leader epoch, unless a [`PartitionFact::Trim`] of the same offset limits
+    /// it.
     Start(i64),
     /// A leader epoch. The highest one fences older leaders.
     Leader(i32),

@@ -13,7 +13,8 @@ use crate::kafka::{ClusterId, Uuid};
 /// A fact about one partition. It is stored in the partition's index directory, and also beside its data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum PartitionFact {
-    /// A trim or retention moved the log start. This fact limits the plain `start-` name of the same offset to some epochs.
+    /// A trim or retention moved the log start. This fact limits the plain `start-` name of the same offset to some
+    /// epochs.
     Trim(LogStart),
     /// Kafka's own log start. It hides the records that the plugin stored, and erases nothing.
     KafkaStart(LogStart),
@@ -88,8 +89,8 @@ impl LogVersion {
     /// The version of every segment whose id does not encode a version.
     pub const FIRST: Self = Self { number: 0, source: 0 };
 
-    /// Returns the key of a segment in a version after the first. Its id is the version, followed by a checksum that tells
-    /// it from a random id.
+    /// Returns the key of a segment in a version after the first. Its id is the version, followed by a checksum that
+    /// tells it from a random id.
     pub fn key(self, offsets: Range<i64>, last_epoch: i32) -> SegmentKey {
         let version = u64::from(self.number) << 32 | u64::from(self.source);
         let fields = [version as i64, offsets.start, offsets.end, last_epoch.into()].map(i64::to_be_bytes);

@@ -48,8 +48,8 @@ impl Tree {
         }
     }
 
-    /// Returns the prefix of all topics with this name. The name is wrapped in `_`, because `.snapshot` is reserved on HDFS
-    /// and `a.` is unsafe on Azure.
+    /// Returns the prefix of all topics with this name. The name is wrapped in `_`, because `.snapshot` is reserved on
+    /// HDFS and `a.` is unsafe on Azure.
     pub fn topic(self, topic: &Topic) -> String {
         format!("{}_{topic}_/", self.root())
     }

@@ -41,7 +41,8 @@ pub struct Description {
     pub indexes: IndexFiles,
 }
 
-/// A `.meta` object with its contents decrypted and decoded. It describes everything about a segment except its records.
+/// A `.meta` object with its contents decrypted and decoded. It describes everything about a segment except its
+/// records.
 #[derive(Debug)]
 // RENAME SegmentMeta
 pub struct Meta {

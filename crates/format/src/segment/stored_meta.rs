@@ -164,8 +164,8 @@ impl Envelope {
         self.wrapped_key.as_ref().map(|wrapped| wrapped.key_name.as_str())
     }
 
-    /// Returns the next revision, with its data key wrapped by the named key. Returns `None` if it already uses that key,
-    /// or is not encrypted.
+    /// Returns the next revision, with its data key wrapped by the named key. Returns `None` if it already uses that
+    /// key, or is not encrypted.
     pub fn rekeyed(&self, keys: &Keyring, name: &str) -> Result<Option<Self>> {
         let Some(old) = &self.wrapped_key else { return Ok(None) };
         let new = keys.wrap(name, &keys.unwrap(old)?)?;

@@ -29,7 +29,8 @@ impl Transactions {
         !self.0.aborts.is_empty()
     }
 
-    /// Returns each transaction that is open at the segment's end, as its producer id and its first offset in this segment.
+    /// Returns each transaction that is open at the segment's end, as its producer id and its first offset in this
+    /// segment.
     pub fn unfinished(&self) -> impl Iterator<Item = (i64, i64)> {
         self.0.unfinished.iter().map(|open| (open.producer_id, open.first_offset))
     }

@@ -116,7 +116,8 @@ impl FetchHandler {
         let _ = timeout(STORE_TIMEOUT, all).await;
     }
 
-    /// Reads as many partitions as fit in `max_bytes` and the memory budget. Returns the memory that their batches hold.
+    /// Reads as many partitions as fit in `max_bytes` and the memory budget. Returns the memory that their batches
+    /// hold.
     async fn read(
         &self,
         state: &mut FetchState,

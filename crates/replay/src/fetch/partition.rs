@@ -241,7 +241,8 @@ impl PartitionFetch {
         Fetched { batches, next_offset, aborted, undecided, archived, .. }: Fetched,
     ) -> PartitionRecords {
         // A consumer drops only the records before its position. If the first batch may begin before the log start, an
-        // empty batch first moves the consumer there. Before magic 2, a compressed batch's header hides its first offset.
+        // empty batch first moves the consumer there. Before magic 2, a compressed batch's header hides its first
+        // offset.
         let start = archived.start;
         let may_begin_earlier = |header: &Header| header.base_offset < start || header.magic < 2 && header.codec() != 0;
         if self.requested_offset < start && batches.first().is_some_and(|(batch, _)| may_begin_earlier(&batch.header)) {

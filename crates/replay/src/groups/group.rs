@@ -215,8 +215,8 @@ impl Group {
         if matches!(self.phase, Phase::Joining { .. }) { Err(ResponseError::RebalanceInProgress) } else { Ok(()) }
     }
 
-    /// Checks that a member may commit. It may while the group is joining, since members commit before they give up their
-    /// partitions. A consumer that is not a member may commit only to an empty group.
+    /// Checks that a member may commit. It may while the group is joining, since members commit before they give up
+    /// their partitions. A consumer that is not a member may commit only to an empty group.
     pub fn check_commit(&mut self, identity: MemberIdentity, now: Instant) -> KafkaResult<()> {
         if identity.generation < 0 && self.members.is_empty() {
             return Ok(());
@@ -301,7 +301,8 @@ impl Group {
         }
     }
 
-    /// Picks the protocol with the most votes. Each member votes for its first choice among those that all members support.
+    /// Picks the protocol with the most votes. Each member votes for its first choice among those that all members
+    /// support.
     fn elect_protocol(&self) -> String {
         let profiles = || self.members.values().map(|member| &member.profile);
         let first = profiles().take(1).flat_map(|profile| &profile.protocols).map(|protocol| &protocol.name);

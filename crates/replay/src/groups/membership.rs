@@ -27,8 +27,8 @@ use crate::{
 const MAX_MEMBERSHIP_BYTES: usize = 32 << 20;
 const MAX_PROTOCOLS: usize = 32;
 const SESSION_TIMEOUTS_MS: RangeInclusive<i32> = 1_000..=1_800_000;
-/// From this version of JoinGroup, a new member first gets its id and then joins with it. A client that keeps timing out
-/// and retrying therefore leaves no abandoned members behind.
+/// From this version of JoinGroup, a new member first gets its id and then joins with it. A client that keeps timing
+/// out and retrying therefore leaves no abandoned members behind.
 const FIRST_VERSION_REQUIRING_MEMBER_ID: i16 = 4;
 const FIRST_VERSION_WITH_BATCHED_LEAVE: i16 = 3;
 

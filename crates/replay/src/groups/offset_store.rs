@@ -1,8 +1,8 @@
 //! Stores the committed offsets of consumer groups. docs/format.md describes the objects.
 //!
 //! Each write puts all of a group's offsets in a new object, whose name sorts after the earlier ones. A change is
-//! acknowledged only after that write, and the earlier objects are deleted afterwards. Changes that arrive during a write
-//! are batched into the next one.
+//! acknowledged only after that write, and the earlier objects are deleted afterwards. Changes that arrive during a
+//! write are batched into the next one.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -94,7 +94,8 @@ struct StoredOffsets {
     names: Vec<String>,
     /// Whether `names` is incomplete because it overflowed.
     needs_listing: bool,
-    /// Whether the last write failed. It may still have been stored, so the next write is needed even if nothing changed.
+    /// Whether the last write failed. It may still have been stored, so the next write is needed even if nothing
+    /// changed.
     is_write_uncertain: bool,
 }
 
@@ -162,8 +163,8 @@ impl OffsetStore {
         Ok(all.into_iter().flatten().collect())
     }
 
-    /// Queues a change, and returns a future for its result. Changes are stored in the order of the calls, whether or not
-    /// the future is awaited.
+    /// Queues a change, and returns a future for its result. Changes are stored in the order of the calls, whether or
+    /// not the future is awaited.
     pub fn apply(self: &Arc<Self>, group: &str, change: OffsetChange) -> impl Future<Output = Result<()>> + use<> {
         let offset_store = self.clone();
         let group = group.to_owned();

@@ -30,7 +30,8 @@ impl Coordinator {
         let names = subscription.as_deref().and_then(subscribed_topics).unwrap_or_default();
         let changed_at =
             names.into_iter().filter_map(|name| topics.poll_topic(&permissions.check_topic(name).ok()?)).max();
-        // A member with no partitions sends no fetch that could force a metadata refresh, but a disconnect forces one too.
+        // A member with no partitions sends no fetch that could force a metadata refresh, but a disconnect forces one
+        // too.
         let is_unseen = |changed: Instant| changed > connected_at && changed.elapsed() > METADATA_MAX_AGE;
         if is_empty_assignment(&assignment) && changed_at.max(topics.poll_names()).is_some_and(is_unseen) {
             bail!(Unavailable, "disconnecting an idle group member so that it discovers a new topic or partition");
