@@ -3,6 +3,7 @@
 pub mod config;
 pub mod error;
 pub mod host_port;
+pub mod memory_budget;
 pub mod redact;
 pub mod runtime;
 pub mod slow_requests;
