@@ -1,31 +1,19 @@
 //! `coldlog gc`.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::time::Duration;
 
 use clap::Args;
-use coldlog_common::{
-    error::{Context, Error, Result, bail},
-    units,
-};
+use coldlog_common::{error::Result, units};
 use coldlog_core::{
-    cluster::holders::Holders,
     config::Config,
-    index::{ArchivedTopic, View},
-    maintenance,
-    maintenance::{gc, gc::Garbage},
-    node::Node,
+    index::Archive,
+    maintenance::gc::{GarbageCollector, GcEvent, MINIMUM_AGE},
 };
-use coldlog_format::{
-    kafka::{PartitionId, Topic, Uuid},
-    segment::{StoreId, layout},
-};
-use futures::future::join_all;
+use coldlog_format::{kafka::Uuid, segment::StoreId};
 use indicatif::ProgressBar;
 use serde::Serialize;
 
 use super::{Common, Verdict, as_misconfiguration, open_with_overrides, output};
-
-const PARALLEL_PARTITIONS: usize = 8;
 
 #[derive(Args)]
 pub struct Gc {
@@ -40,46 +28,47 @@ pub struct Gc {
     topic_id: Option<Uuid>,
 }
 
+/// The command's JSON output.
 #[derive(Default, Serialize)]
-struct Report {
+struct GcReport {
     applied: bool,
-    garbage: Vec<Item>,
-    unindexed: Vec<Item>,
-    suspects: Vec<Suspect>,
+    garbage: Vec<ReportedObject>,
+    unindexed: Vec<ReportedObject>,
+    suspects: Vec<UnusedTopic>,
     failed: u64,
 }
 
 #[derive(Serialize)]
-struct Item {
+struct ReportedObject {
     store: String,
     key: String,
     reason: &'static str,
 }
 
 #[derive(Serialize)]
-struct Suspect {
+struct UnusedTopic {
     topic: String,
     topic_id: String,
     segments: usize,
     reason: &'static str,
 }
 
-struct Run<'a> {
-    node: &'a Node,
-    gc: gc::Gc<'a>,
+/// Prints each event of a run, and adds it to the report.
+struct EventPrinter<'a> {
+    archive: &'a Archive,
     json: bool,
     bar: ProgressBar,
-    report: Report,
+    report: GcReport,
 }
 
 impl Gc {
     pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
         let node = &open_with_overrides(config).await?;
-        if self.grace < gc::MINIMUM_AGE && self.topic_id.is_none() {
+        if self.grace < MINIMUM_AGE && self.topic_id.is_none() {
             output::note(format_args!(
-                "Unindexed uploads, replaced copies and tombstones stay for {} hours whatever the grace period, because \
-                 work under way may rely on them",
-                gc::MINIMUM_AGE.as_secs() / 3600
+                "Unindexed uploads, replaced copies and tombstones are kept for {} hours regardless of --grace, \
+                 because running operations may rely on them",
+                MINIMUM_AGE.as_secs() / 3600
             ));
         }
         if self.apply {
@@ -87,174 +76,68 @@ impl Gc {
         }
         let partitions = node.archive.all_partitions(None).await?;
         let bar = output::progress_bar(partitions.len() as u64, "{wide_bar} {pos}/{len} partitions");
-        let gc = gc::Gc { index: &node.index, grace: self.grace, is_unattended: false };
-        let report = Report { applied: self.apply, ..Report::default() };
-        let mut run = Run { node, gc, json: common.json, bar, report };
+        let collector = GarbageCollector { index: &node.index, grace: self.grace, is_unattended: false };
+        let report = GcReport { applied: self.apply, ..GcReport::default() };
+        let mut printer = EventPrinter { archive: &node.archive, json: common.json, bar, report };
+        let on_event = &mut |event: GcEvent<'_>| printer.handle(event);
         match self.topic_id {
-            Some(topic_id) => {
-                run.purge(partitions.iter().filter(|partition| partition.topic_id == topic_id).collect()).await?
-            }
-            None => run.collect(&partitions).await?,
+            Some(topic_id) => collector.purge_topic(&partitions, topic_id, self.apply, on_event).await?,
+            None => collector.collect(&partitions, self.apply, on_event).await?,
         }
-        run.bar.finish_and_clear();
-        let Report { garbage, unindexed, failed, .. } = &run.report;
+        printer.bar.finish_and_clear();
+        let GcReport { garbage, unindexed, failed, .. } = &printer.report;
         if common.json {
-            output::print(serde_json::json!(run.report))?;
+            output::print(serde_json::json!(printer.report))?;
         } else if self.apply {
             output::print(format_args!("Deleted: {}, failed: {failed}", garbage.len()))?;
         } else {
-            output::print(format_args!("To delete: {}. Nothing was changed; --apply deletes.", garbage.len()))?;
+            output::print(format_args!("To delete: {}. Nothing was changed; pass --apply to delete.", garbage.len()))?;
         }
         Ok(if *failed == 0 && unindexed.is_empty() { Verdict::Clean } else { Verdict::Findings })
     }
 }
 
-impl Run<'_> {
-    async fn collect(&mut self, partitions: &BTreeSet<PartitionId>) -> Result<()> {
-        let gc = gc::Gc { ..self.gc };
-        let survey = async |partition: &PartitionId| gc.survey(partition).await.context(partition);
-        for group in partitions.iter().collect::<Vec<_>>().chunks(PARALLEL_PARTITIONS) {
-            for survey in join_all(group.iter().map(|partition| survey(partition))).await {
-                self.bar.inc(1);
-                let Ok(survey) = survey.map_err(|error| self.fail(&error)) else { continue };
-                self.remove(survey.garbage).await?;
-                for (store, key) in survey.unindexed {
-                    let item = self.item(
-                        store,
-                        key,
-                        "not in the index, and perhaps the only copy; run `coldlog verify --repair`",
-                    );
-                    self.say(format_args!("kept {}:{}: {}", item.store, item.key, item.reason))?;
-                    self.report.unindexed.push(item);
-                }
+impl EventPrinter<'_> {
+    fn handle(&mut self, event: GcEvent<'_>) -> Result<()> {
+        match event {
+            GcEvent::PartitionScanned => self.bar.inc(1),
+            GcEvent::Garbage { store, key, reason } => {
+                let store = self.store_name(store);
+                let verb = if self.report.applied { "deleted" } else { "would delete" };
+                self.print(format_args!("{verb} {store}:{key}: {reason}"))?;
+                self.report.garbage.push(ReportedObject { store, key, reason });
             }
-        }
-        let leftovers = gc.leftovers().await.map_err(|error| self.fail(&error));
-        self.remove(leftovers.unwrap_or_default()).await?;
-        self.topics(partitions).await
-    }
-
-    async fn remove(&mut self, all: Vec<Garbage>) -> Result<()> {
-        for garbage in all {
-            match if self.report.applied { self.gc.remove(&garbage).await } else { Ok(()) } {
-                Ok(()) => self.found(garbage.store, garbage.key, garbage.reason)?,
-                Err(error) => self.fail(&error),
+            GcEvent::Unindexed { store, key } => {
+                let store = self.store_name(store);
+                let reason = "not in the index, and perhaps the only copy; run `coldlog verify --repair`";
+                self.print(format_args!("kept {store}:{key}: {reason}"))?;
+                self.report.unindexed.push(ReportedObject { store, key, reason });
             }
-        }
-        Ok(())
-    }
-
-    /// Looks at the topics that no broker seems to have. Their records stay: they may be a lost cluster's only copy.
-    async fn topics(&mut self, partitions: &BTreeSet<PartitionId>) -> Result<()> {
-        let Ok(holders) = Holders::read(&self.node.archive).await.map_err(|error| self.fail(&error)) else {
-            return Ok(());
-        };
-        for name in partitions.iter().map(|partition| &partition.topic).collect::<BTreeSet<&Topic>>() {
-            // A topic that cannot be listed has been reported already.
-            let Ok(topics) = self.node.index.topics_named(name).await else { continue };
-            for (age, topic) in topics.iter().rev().enumerate() {
-                let id = topic.id.to_string();
-                let is_on_no_broker = holders.is_on_no_broker(&id, topic.since_ms);
-                let is_kafkas =
-                    |(_, view): &(_, Arc<View>)| view.kafkas().next().is_some() && !view.is_deleted_by_kafka();
-                if topic.is_empty() {
-                    if is_on_no_broker || topic.partitions.is_empty() {
-                        self.mark_deleted(topic).await?;
-                    }
-                } else if age > 0 && !holders.has(&id) {
-                    self.suspect(topic, "a newer topic has its name")?;
-                } else if is_on_no_broker && topic.partitions.iter().any(is_kafkas) {
-                    self.suspect(topic, "no broker has it")?;
-                }
+            GcEvent::UnusedTopic { topic, reason } => {
+                let segments = topic.segments().count();
+                let topic_id = topic.id.to_string();
+                let topic = topic.name.to_string();
+                self.print(format_args!(
+                    "kept {topic}: {reason}; `gc --topic-id {topic_id}` lists its {segments} segments"
+                ))?;
+                self.report.suspects.push(UnusedTopic { topic, topic_id, segments, reason });
+            }
+            GcEvent::Failed(error) => {
+                self.report.failed += 1;
+                self.bar.suspend(|| output::complain(&error));
             }
         }
         Ok(())
     }
 
-    /// Takes an empty topic out of listings. It comes back if a segment is ever added.
-    async fn mark_deleted(&mut self, topic: &ArchivedTopic) -> Result<()> {
-        let archive = &self.node.archive;
-        let folder = layout::Tree::Index.topic_id(&topic.name, topic.id);
-        if archive.default_store().status_if_any(&format!("{folder}{}", layout::TOPIC_DELETED)).await?.is_none() {
-            if self.report.applied {
-                archive.mark_topic_deleted(&topic.name, topic.id).await?;
-            }
-            self.found(StoreId::DEFAULT, folder, "empty topic that no broker has")?;
-        }
-        Ok(())
+    /// Returns the store's name in the configuration, or its id if no configured store has that id.
+    fn store_name(&self, store: StoreId) -> String {
+        let setup = self.archive.setup();
+        let named = setup.sites().find(|named| named.known_id() == Some(store));
+        named.map_or_else(|| store.to_string(), |named| named.name.clone())
     }
 
-    fn suspect(&mut self, topic: &ArchivedTopic, reason: &'static str) -> Result<()> {
-        let name = &topic.name;
-        let id = topic.id;
-        let segments = topic.segments().count();
-        self.say(format_args!("kept {name}: {reason}; `gc --topic-id {id}` lists its {segments} segments"))?;
-        self.report.suspects.push(Suspect { topic: name.to_string(), topic_id: id.to_string(), segments, reason });
-        Ok(())
-    }
-
-    async fn purge(&mut self, partitions: Vec<&PartitionId>) -> Result<()> {
-        if partitions.first().is_some_and(|partition| partition.topic_id == Uuid::ZERO) {
-            bail!(Config, "the zero id is that of every topic that has none, so it cannot be purged");
-        }
-        if partitions.is_empty() {
-            bail!(NotFound, "no topic in the archive has that id");
-        }
-        let mut views = Vec::new();
-        for id in partitions {
-            let partition = self.node.index.partition(id);
-            views.push((id, partition.clone(), partition.confirmed_view().await?));
-        }
-        let (PartitionId { topic, topic_id, .. }, ..) = views[0];
-        let since_ms = views.iter().filter_map(|(.., view)| view.since_ms()).min();
-        let holders = Holders::read(&self.node.archive).await?;
-        holders
-            .check_unheld(&topic_id.to_string(), since_ms)
-            .context(format_args!("cannot purge {topic} ({topic_id})"))?;
-        for (id, _, view) in &views {
-            // A purged topic can never be tiered again.
-            if view.live().any(|entry| !self.gc.is_old(entry.stored_at_ms)) {
-                let remedy = "if the id is right and no broker has the topic, give a shorter --grace";
-                bail!(Refused, "{id} was added to within the grace period, so it may be in use; {remedy}");
-            }
-        }
-        for (id, partition, view) in views {
-            let is_kept = self.node.archive.policy(&id.topic).keep_deleted.is_some_and(|time| !time.is_zero());
-            let reason =
-                if is_kept { "topic purged; its data stays until keep_deleted is over" } else { "topic purged" };
-            if self.report.applied
-                && let Err(error) = maintenance::purge(&self.node.archive, &partition).await.context(id)
-            {
-                self.fail(&error);
-                continue;
-            }
-            for entry in view.live() {
-                self.found(entry.store, layout::log(id, &entry.key, entry.attempt), reason)?;
-            }
-        }
-        Ok(())
-    }
-
-    fn item(&self, store: StoreId, key: String, reason: &'static str) -> Item {
-        let setup = self.node.archive.setup();
-        let name = setup.sites().find(|site| site.known_id() == Some(store)).map(|site| site.name.clone());
-        Item { store: name.unwrap_or_else(|| store.to_string()), key, reason }
-    }
-
-    fn found(&mut self, store: StoreId, key: String, reason: &'static str) -> Result<()> {
-        let item = self.item(store, key, reason);
-        let verb = if self.report.applied { "deleted" } else { "would delete" };
-        self.say(format_args!("{verb} {}:{}: {reason}", item.store, item.key))?;
-        self.report.garbage.push(item);
-        Ok(())
-    }
-
-    fn say(&self, line: std::fmt::Arguments) -> Result<()> {
+    fn print(&self, line: std::fmt::Arguments) -> Result<()> {
         if self.json { Ok(()) } else { self.bar.suspend(|| output::print(line)) }
-    }
-
-    fn fail(&mut self, error: &Error) {
-        self.report.failed += 1;
-        self.bar.suspend(|| output::complain(error));
     }
 }

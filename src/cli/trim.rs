@@ -9,7 +9,7 @@ use coldlog_core::{
     config::Config,
     index::{Partition, View},
     maintenance::Erasure,
-    node::Node,
+    read::Reader,
 };
 use coldlog_format::kafka::{Topic, Uuid, epochs::Epochs};
 use serde_json::json;
@@ -45,7 +45,7 @@ impl Trim {
         // Every partition is checked before any is changed.
         let mut plans = Vec::new();
         for (partition, view) in topic::pick_partitions(topic, &self.partition)? {
-            let erasure = self.plan(&node, &partition, &view).await.context(&partition.id)?;
+            let erasure = self.plan(&node.reader, &partition, &view).await.context(&partition.id)?;
             plans.push((partition, view, erasure));
         }
         if self.yes {
@@ -84,12 +84,12 @@ impl Trim {
         Ok(Verdict::Clean)
     }
 
-    async fn plan(&self, node: &Node, partition: &Arc<Partition>, view: &Arc<View>) -> Result<Erasure> {
-        let lineage = node.reader.lineage(partition, view.clone(), &Epochs::default()).await?;
+    async fn plan(&self, reader: &Arc<Reader>, partition: &Arc<Partition>, view: &Arc<View>) -> Result<Erasure> {
+        let lineage = reader.lineage(partition, view.clone(), &Epochs::default()).await?;
         let Some(before) = self.before else {
             return Ok(Erasure::before_log_version(&lineage, self.before_log_version.unwrap_or(0)));
         };
-        let mut offset = before.offsets(&node.reader, partition).await?.start;
+        let mut offset = before.offsets(reader, partition).await?.start;
         if let Bound::TimeMs(_) = before {
             offset = offset.min(lineage.offsets().map_or(0, |all| all.end));
         }

@@ -3,14 +3,14 @@
 
 use std::{cmp::Reverse, collections::BTreeSet, sync::Arc, time::Duration};
 
-use coldlog_common::error::{Result, bail};
-use coldlog_format::segment::{Entry, IndexName, LogStart, LogVersion, Origin, PartitionFact, Reason, SegmentKey};
+use coldlog_common::error::Result;
+use coldlog_format::segment::{Entry, IndexName, LogStart, Origin, PartitionFact, Reason, SegmentKey};
 
 use super::delete::{delete_all, is_kept, write_tombstone};
-use crate::index::{Archive, Lineage, Partition, View};
+use crate::index::{Archive, Partition, View};
 
 /// Deletes a whole partition on the operator's word, with the plugin's segments.
-pub async fn purge(archive: &Archive, partition: &Arc<Partition>) -> Result<()> {
+pub(super) async fn purge_partition(archive: &Archive, partition: &Arc<Partition>) -> Result<()> {
     expire(archive, partition, LogStart::DELETED).await?;
     let keys = partition.known().live().map(|entry| entry.key).collect();
     delete_all(archive, partition, keys, Reason::PartitionDeleted).await
@@ -87,7 +87,7 @@ pub async fn delete_kafkas_segments(
 }
 
 /// Leaves out the deleted segments that `keep_deleted` holds, for which there is nothing more to do.
-fn keys_to_delete(
+pub(super) fn keys_to_delete(
     archive: &Archive,
     partition: &Partition,
     view: &View,
@@ -96,69 +96,4 @@ fn keys_to_delete(
     let keep_deleted = archive.policy(&partition.id.topic).keep_deleted;
     let is_open = |copy: &&Entry| view.tombstone(&copy.key).is_none_or(|tombstone| !is_kept(tombstone, keep_deleted));
     view.copies().iter().filter(|copy| is_wanted(copy)).filter(is_open).map(|copy| copy.key).collect()
-}
-
-/// What an operator erases from the copies that `tier` and `Tiering` made of one partition.
-#[derive(Clone, Copy, Debug)]
-pub enum Erasure {
-    Records(LogStart),
-    /// The log versions with a lower number than this, and that version's own segments up to `replaced_until`.
-    LogVersions {
-        number: u32,
-        replaced_until: i64,
-    },
-}
-
-impl Erasure {
-    /// Refuses an offset that would hide records that Kafka still serves, or that are not archived yet.
-    pub fn before_offset(view: &View, lineage: &Lineage, offset: i64) -> Result<Self> {
-        let end = lineage.offsets().map_or(0, |all| all.end);
-        if offset > end {
-            bail!(
-                Refused,
-                "the archive ends before offset {end}, so a trim to {offset} would erase records before they are \
-                 archived. Give an offset up to {end}, or name other partitions with --partition"
-            );
-        }
-        let kafka_start = lineage.kafka_start.unwrap_or(0);
-        let served = view.kafkas().find(|entry| entry.key.end > kafka_start && !view.is_deleted_by_kafka());
-        if let Some(served_from) = served.map(|entry| entry.key.start.max(kafka_start)).filter(|from| *from < offset) {
-            bail!(
-                Refused,
-                "Kafka still serves the records from offset {served_from}. Delete them with kafka-delete-records.sh \
-                 first, and repeat this command after 75 seconds"
-            );
-        }
-        Ok(Self::Records(LogStart { offset, epoch: view.highest_epoch() }))
-    }
-
-    /// Never includes a segment that readers see.
-    pub fn before_log_version(lineage: &Lineage, number: u32) -> Self {
-        let current = lineage.version.number;
-        let cleaned_log = lineage.cleaned_log;
-        let is_replaced = number > current && cleaned_log.hides_older_copies;
-        Self::LogVersions {
-            number: number.min(current),
-            replaced_until: if is_replaced { cleaned_log.kafkas_until } else { 0 },
-        }
-    }
-
-    /// True if the erasure deletes this segment.
-    pub fn deletes(&self, entry: &Entry) -> bool {
-        match self {
-            Self::Records(start) => entry.origin != Origin::Plugin && start.covers(&entry.key),
-            Self::LogVersions { number, replaced_until } => {
-                let own = LogVersion::of(&entry.key).number;
-                entry.origin == Origin::Tier && (own < *number || own == *number && entry.key.end <= *replaced_until)
-            }
-        }
-    }
-
-    pub async fn apply(self, archive: &Archive, partition: &Arc<Partition>) -> Result<()> {
-        if let Self::Records(start) = self {
-            return expire(archive, partition, start).await;
-        }
-        let keys = keys_to_delete(archive, partition, &partition.known(), |copy| self.deletes(copy));
-        delete_all(archive, partition, keys, Reason::Trimmed).await
-    }
 }

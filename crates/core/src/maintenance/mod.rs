@@ -1,7 +1,11 @@
-//! Changes to what is already archived. Each step is safe to repeat, and a crash between steps leaks objects but never
-//! loses a segment or brings one back.
+//! Maintenance: every operation that checks, changes, deletes or restores segments after they are archived.
+//!
+//! Any number of processes may run these operations at the same time, without locks. Each step is safe to repeat, so
+//! an operation that fails or is cancelled can be run again. A crash between steps may leak objects, which garbage
+//! collection removes, but never loses a segment or makes a deleted segment reappear.
 
 mod delete;
+mod erasure;
 pub mod gc;
 mod log_start;
 mod progress;
@@ -10,21 +14,14 @@ mod relocate;
 mod repair;
 pub mod restore;
 mod retention;
+mod rewrite;
 pub mod rounds;
 pub mod verify;
 
-pub use delete::{delete_segment, remove_copy};
-pub use log_start::{Erasure, delete_kafkas_segments, purge, trim};
+pub use delete::delete_segment;
+pub(crate) use delete::remove_copy;
+pub use erasure::Erasure;
+pub use log_start::{delete_kafkas_segments, trim};
 pub use progress::{Replica, progress};
-pub use rekey::rekey_segment;
-pub use relocate::move_segment;
 pub use repair::repair;
-
-/// What `move` or `rekey` did with a segment.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Rewritten {
-    As(coldlog_format::segment::Entry),
-    /// Or it was deleted meanwhile.
-    Already,
-    NotEncrypted,
-}
+pub use rewrite::{RewriteEvent, RewriteSummary, TopicRewriter};

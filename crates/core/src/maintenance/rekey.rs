@@ -6,23 +6,22 @@ use coldlog_common::error::Result;
 use coldlog_format::segment::SegmentKey;
 
 use super::{
-    Rewritten,
     delete::remove_unused_copies,
-    relocate::{STALE_AFTER, switch_to},
+    relocate::{RewriteOutcome, STALE_AFTER, switch_to},
 };
 use crate::index::{Archive, Partition};
 
-pub async fn rekey_segment(
+pub(super) async fn rekey_segment(
     archive: &Arc<Archive>,
     partition: &Arc<Partition>,
     key: &SegmentKey,
     name: &str,
-) -> Result<Rewritten> {
+) -> Result<RewriteOutcome> {
     let view = partition.view_within(STALE_AFTER).await?;
     let entry = view.get(key).copied();
     let copies = view.copies_of(key).len();
     drop(view);
-    let Some(entry) = entry else { return Ok(Rewritten::Already) };
+    let Some(entry) = entry else { return Ok(RewriteOutcome::NoChangeNeeded) };
     let envelope = archive.envelope(&partition.id, &entry).await?;
     let setup = archive.setup();
     if let Some(rekeyed) = envelope.rekeyed(&setup.keys, name)? {
@@ -34,5 +33,5 @@ pub async fn rekey_segment(
     if copies > 1 {
         remove_unused_copies(archive, partition, key).await?;
     }
-    Ok(if envelope.is_encrypted() { Rewritten::Already } else { Rewritten::NotEncrypted })
+    Ok(if envelope.is_encrypted() { RewriteOutcome::NoChangeNeeded } else { RewriteOutcome::NotEncrypted })
 }

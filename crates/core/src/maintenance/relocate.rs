@@ -15,7 +15,7 @@ use coldlog_format::segment::{Entry, Envelope, IndexName, PartitionFact, Segment
 use coldlog_store::{Chunks, Share, Store, cut_into_parts, put_all};
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{Rewritten, delete::remove_unused_copies};
+use super::delete::remove_unused_copies;
 use crate::index::{Archive, Partition, Site};
 
 pub(super) const STALE_AFTER: Duration = Duration::from_secs(60);
@@ -25,15 +25,28 @@ const PARALLEL_REQUESTS: usize = 3;
 /// Far below the age at which `gc` takes work for abandoned.
 const LONGEST_MOVE: Duration = Duration::from_secs(3 * 3600);
 
+/// The result of moving or rekeying one segment.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum RewriteOutcome {
+    /// The segment now has this copy.
+    Rewritten(Entry),
+    /// The segment is already in the target store or under the target key, or has been deleted.
+    NoChangeNeeded,
+    /// The segment cannot be rekeyed, because it is not encrypted.
+    NotEncrypted,
+    /// Another process changed or deleted the segment during the operation.
+    ChangedConcurrently,
+}
+
 /// `progress` is told of each stretch of stored bytes that is copied.
-pub async fn move_segment(
+pub(super) async fn move_segment(
     archive: &Archive,
     partition: &Arc<Partition>,
     key: &SegmentKey,
     target: &Site,
     buffers: &Share,
     progress: &(dyn Fn(u64) + Sync),
-) -> Result<Rewritten> {
+) -> Result<RewriteOutcome> {
     within(LONGEST_MOVE, carry(archive, partition, key, target, buffers, progress)).await
 }
 
@@ -44,7 +57,7 @@ async fn carry(
     target: &Site,
     buffers: &Share,
     progress: &(dyn Fn(u64) + Sync),
-) -> Result<Rewritten> {
+) -> Result<RewriteOutcome> {
     let id = &partition.id;
     let target_id = archive.identify(target).await?;
     let view = partition.view_within(STALE_AFTER).await?;
@@ -58,7 +71,7 @@ async fn carry(
         if copies > 1 {
             remove_unused_copies(archive, partition, key).await?;
         }
-        return Ok(Rewritten::Already);
+        return Ok(RewriteOutcome::NoChangeNeeded);
     };
     let new = old.moved_to(target_id);
     let source = archive.store(old.store).await?;
@@ -77,7 +90,7 @@ async fn carry(
     // The new generation would win, and bring the retired key back.
     let is_rekeyed = |now: &Entry| now.attempt == old.attempt && now.revision != old.revision;
     if partition.view_of_segment(key).await?.get(key).is_some_and(is_rekeyed) {
-        bail!(NotFound, "it was rekeyed during its move");
+        return Ok(RewriteOutcome::ChangedConcurrently);
     }
     switch_to(archive, partition, &*target.store, &envelope).await
 }
@@ -88,7 +101,7 @@ pub(super) async fn switch_to(
     partition: &Arc<Partition>,
     store: &dyn Store,
     envelope: &Envelope,
-) -> Result<Rewritten> {
+) -> Result<RewriteOutcome> {
     let entry = envelope.entry;
     let key = layout::meta(&partition.id, &envelope.entry);
     store.put(&key, envelope.encode()).await?;
@@ -99,7 +112,7 @@ pub(super) async fn switch_to(
     partition.record(IndexName::Live(entry)).await?;
     archive.check().await?;
     remove_unused_copies(archive, partition, &entry.key).await?;
-    Ok(Rewritten::As(entry))
+    Ok(RewriteOutcome::Rewritten(entry))
 }
 
 /// All of a `.log` object, each block checked against the envelope.

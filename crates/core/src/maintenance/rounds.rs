@@ -7,7 +7,7 @@ use coldlog_format::kafka::PartitionId;
 
 use super::{
     delete::{finish_deletes, is_kept},
-    gc::Gc,
+    gc::GarbageCollector,
     retention,
     verify::{ProblemKind, Verify},
 };
@@ -56,7 +56,7 @@ pub async fn round(index: &Index, reader: &Arc<Reader>, is_thorough: bool) -> Ve
 /// Removes what is certainly garbage, and returns how much. `is_own` picks this process's share of the partitions, and
 /// is asked with None about what belongs to no partition.
 pub async fn sweep(index: &Index, is_own: impl Fn(Option<&PartitionId>) -> bool) -> (usize, Vec<Error>) {
-    let gc = Gc { index, grace: SWEEP_GRACE, is_unattended: true };
+    let gc = GarbageCollector { index, grace: SWEEP_GRACE, is_unattended: true };
     let mut removed = 0;
     let mut errors = Vec::new();
     // A tombstone must outlast its data, in every store.
@@ -69,8 +69,8 @@ pub async fn sweep(index: &Index, is_own: impl Fn(Option<&PartitionId>) -> bool)
     for part in parts {
         let sweep = async {
             let garbage = match part {
-                Some(id) => gc.survey(id).await.context(id)?.garbage,
-                None => gc.leftovers().await?,
+                Some(id) => gc.scan(id).await.context(id)?.garbage,
+                None => gc.scan_abandoned_writes().await?,
             };
             for garbage in &garbage {
                 gc.remove(garbage).await?;

@@ -3,16 +3,14 @@
 use std::{
     cell::{Cell, RefCell},
     collections::BTreeSet,
-    sync::Arc,
     time::Duration,
 };
 
 use coldlog_common::error::{Kind, Result};
 use coldlog_format::{
-    kafka::{PartitionId, epochs::Epochs},
+    kafka::epochs::Epochs,
     segment::{LogStart, Origin, SegmentKey},
 };
-use coldlog_store::Buffers;
 use tokio::time::sleep;
 
 use super::{
@@ -21,14 +19,9 @@ use super::{
     cluster::{Cluster, GRACE, STORES},
     compacted::CompactedTopic,
     log::Log,
+    operator,
 };
-use crate::{
-    index::Span,
-    maintenance,
-    maintenance::{Replica, gc::Gc},
-    node::Node,
-    read::FetchQuery,
-};
+use crate::{index::Span, maintenance, maintenance::Replica, node::Node, read::FetchQuery};
 
 pub struct Actors<'a> {
     pub cluster: &'a Cluster,
@@ -199,16 +192,17 @@ impl<'a> Actors<'a> {
     async fn operate(&self) {
         let id = one_of(&[&self.cluster.api, &self.cluster.kafka, &self.cluster.compacted]);
         let work = async |node: &Node| match within(0..7) {
-            0 | 1 => move_all(node, id, one_of(&STORES)).await,
-            2 => rekey_all(node, id).await,
-            3 => maintenance::repair(&node.archive, id).await.map(drop),
-            4 => maintenance::rounds::round(&node.index, &node.reader, one_in(2)).await.pop().map_or(Ok(()), Err),
-            5 if one_in(2) => {
-                maintenance::rounds::sweep(&node.index, |it| it == Some(id)).await.1.pop().map_or(Ok(()), Err)
+            0 | 1 => operator::move_topic(&node.index, id, one_of(&STORES)).await,
+            2 => operator::rekey_topic(&node.index, id).await,
+            3 => Vec::from_iter(maintenance::repair(&node.archive, id).await.err()),
+            4 => maintenance::rounds::round(&node.index, &node.reader, one_in(2)).await,
+            5 if one_in(2) => maintenance::rounds::sweep(&node.index, |it| it == Some(id)).await.1,
+            _ => {
+                let grace = one_of(&[Duration::ZERO, Duration::from_secs(30), GRACE]);
+                operator::collect_garbage(&node.index, id, grace).await.errors
             }
-            _ => collect(node, id, one_of(&[Duration::ZERO, Duration::from_secs(30), GRACE])).await.map(drop),
         };
-        if let Some(Err(error)) = self.cluster.call(work).await {
+        for error in self.cluster.call(work).await.unwrap_or_default() {
             self.cluster.check_error(&error);
         }
     }
@@ -219,32 +213,4 @@ async fn repeat<F: Future<Output = ()>>(times: usize, pause_ms: i64, step: impl 
         sleep(millis(0..pause_ms)).await;
         step().await;
     }
-}
-
-pub async fn move_all(node: &Node, id: &PartitionId, to: &str) -> Result<()> {
-    let partition = node.index.partition(id);
-    let target = node.archive.setup().site(to)?.clone();
-    let buffers = Arc::new(Buffers::default()).share();
-    for entry in partition.confirmed_view().await?.live() {
-        maintenance::move_segment(&node.archive, &partition, &entry.key, &target, &buffers, &|_| {}).await?;
-    }
-    Ok(())
-}
-
-pub async fn rekey_all(node: &Node, id: &PartitionId) -> Result<()> {
-    let partition = node.index.partition(id);
-    for entry in partition.confirmed_view().await?.live() {
-        maintenance::rekey_segment(&node.archive, &partition, &entry.key, "new").await?;
-    }
-    Ok(())
-}
-
-/// Gives how much it found, to remove or to repair.
-pub async fn collect(node: &Node, id: &PartitionId, grace: Duration) -> Result<usize> {
-    let gc = Gc { index: &node.index, grace, is_unattended: false };
-    let survey = gc.survey(id).await?;
-    for garbage in &survey.garbage {
-        gc.remove(garbage).await?;
-    }
-    Ok(survey.garbage.len() + survey.unindexed.len())
 }

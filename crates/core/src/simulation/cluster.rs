@@ -3,7 +3,7 @@
 use std::{ops::Range, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use coldlog_common::error::{Kind, Result};
+use coldlog_common::error::{Error, Kind, Result};
 use coldlog_format::{
     kafka::{ClusterId, PartitionId, Topic, Uuid, batch::crc32c, epochs::Epochs},
     segment::{Description, IndexFiles, Keyring, Origin, SegmentKey},
@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     config::Config,
-    index::{Archive, Lineage, Setup, Site},
+    index::{Archive, Lineage, Setup, Site, WriteRefusal},
     node::Node,
     policy::{DEFAULT_STORE, Pattern, Policies, Policy, Rule},
     upload::{Copied, Failure, Source, Upload, derived_key},
@@ -171,12 +171,12 @@ impl Cluster {
     }
 
     /// Nothing is ever damaged and no caller is ever wrong, so only some errors can be true.
-    pub fn check_error(&self, error: &coldlog_common::error::Error) {
-        let text = error.to_string();
+    pub fn check_error(&self, error: &Error) {
+        let refusal = error.source_as::<WriteRefusal>();
         let is_possible = match error.kind {
-            Kind::Refused => text.contains("is fenced") || text.contains("was deleted"),
+            Kind::Refused => matches!(refusal, Some(WriteRefusal::Fenced | WriteRefusal::Deleted)),
             // The other replica may have closed a later segment.
-            Kind::Conflict => text.contains("would end before offset"),
+            Kind::Conflict => refusal == Some(&WriteRefusal::EndsBeforeArchive),
             Kind::NotFound | Kind::OutOfRange => true,
             _ => error.is_transient(),
         };

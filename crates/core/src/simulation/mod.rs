@@ -16,6 +16,7 @@ mod cluster;
 mod compacted;
 mod kafka;
 mod log;
+mod operator;
 mod promises;
 mod recovery;
 mod store;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use coldlog_common::error::{Result, bail};
+use coldlog_common::error::{Error, Kind, Result, bail};
 use coldlog_format::{
     kafka::PartitionId,
     segment::{IndexName, layout::Tree},
@@ -10,9 +10,10 @@ use coldlog_format::{
 use tokio::time::sleep;
 
 use super::{
-    actors::{Actors, collect, move_all, rekey_all},
-    chance::one_in,
-    cluster::{GRACE, STORES},
+    actors::Actors,
+    chance::{one_in, one_of},
+    cluster::{Cluster, GRACE, STORES},
+    operator,
 };
 use crate::{
     maintenance,
@@ -41,23 +42,57 @@ async fn recover(actors: &Actors<'_>) -> Result<()> {
     for id in [&cluster.api, &cluster.kafka, &cluster.compacted] {
         let node = &cluster.new_process().await.node;
         maintenance::repair(&node.archive, id).await?;
-        rekey_all(node, id).await?;
-        // What a killed move has written goes only when the move is run again.
-        for store in STORES {
-            move_all(node, id, store).await?;
+        // `rekey` and `move` refuse a topic that was never archived.
+        if cluster.world.state.lock().view(id).since_ms().is_some() {
+            first_error(operator::rekey_topic(&node.index, id).await)?;
+            // The objects of a killed move are removed only when the same move is run again.
+            for store in STORES {
+                first_error(operator::move_topic(&node.index, id, store).await)?;
+            }
         }
         clean_up(actors, node, id).await?;
         if one_in(3) {
             lose_and_rebuild_the_index(actors, id).await?;
         }
     }
-    read_everything(actors, &cluster.new_process().await.node).await
+    read_everything(actors, &cluster.new_process().await.node).await?;
+    purge(cluster, one_of(&[&cluster.api, &cluster.kafka, &cluster.compacted])).await
+}
+
+fn first_error(errors: Vec<Error>) -> Result<()> {
+    errors.into_iter().next().map_or(Ok(()), Err)
+}
+
+/// Checks that a purge is refused within the grace period, and that a purge that faults interrupt can be finished.
+async fn purge(cluster: &Cluster, id: &PartitionId) -> Result<()> {
+    let world = &cluster.world;
+    let live_keys = || world.state.lock().view(id).live().map(|entry| entry.key).collect::<Vec<_>>();
+    let keys = live_keys();
+    if keys.is_empty() {
+        return Ok(());
+    }
+    let node = &cluster.new_process().await.node;
+    let errors = operator::purge(&node.index, id, 1000 * GRACE).await;
+    let is_refused = matches!(&errors[..], [error] if error.kind == Kind::Refused) && live_keys() == keys;
+    world.expect(is_refused, || format!("{id} was purged within the grace period"));
+
+    world.tell(id, |told| told.stored.clear());
+    world.state.lock().fault_odds = 6;
+    let errors = cluster.call(async |node| operator::purge(&node.index, id, GRACE).await).await;
+    errors.iter().flatten().for_each(|error| cluster.check_error(error));
+    world.state.lock().fault_odds = 0;
+
+    first_error(operator::purge(&node.index, id, GRACE).await)?;
+    world.tell(id, |told| told.deleted.extend(keys));
+    maintenance::repair(&node.archive, id).await.map(drop)
 }
 
 async fn clean_up(actors: &Actors<'_>, node: &Node, id: &PartitionId) -> Result<()> {
     for round in 0.. {
         sleep(2 * GRACE).await;
-        match collect(node, id, GRACE).await? {
+        let collected = operator::collect_garbage(&node.index, id, GRACE).await;
+        first_error(collected.errors)?;
+        match collected.found {
             0 => break,
             _ if round > 4 => bail!(Unavailable, "gc never ends"),
             _ => {}

@@ -5,7 +5,10 @@ use std::sync::{
     atomic::{AtomicBool, Ordering},
 };
 
-use coldlog_common::{error::Result, runtime};
+use coldlog_common::{
+    error::{Error, Kind, Result},
+    runtime,
+};
 use coldlog_format::segment::{Entry, Envelope, Sealer, StoreId, layout};
 use coldlog_store::{Share, Store, put_all};
 use futures::{StreamExt, TryStreamExt};
@@ -29,6 +32,25 @@ pub struct Written {
     pub crc32c: u32,
     /// If some offsets have no record: the offset from which none is missing.
     pub cleaned_until: Option<i64>,
+}
+
+/// An indexed copy whose `.log` is missing or truncated. Its replacement must have the same checksum.
+pub struct DamagedCopy {
+    pub entry: Entry,
+    pub crc32c: u32,
+}
+
+/// The cause of an attempt's failure if the store lost the unfinished upload. A new attempt may succeed.
+#[derive(Debug, thiserror::Error)]
+#[error("the store lost an unfinished upload")]
+pub struct UploadLost(#[source] Error);
+
+/// Translates the `NotFound` with which a store reports that it lost an unfinished upload.
+fn detect_lost_upload(error: Error) -> Error {
+    if error.kind != Kind::NotFound {
+        return error;
+    }
+    error.clone().with_kind(Kind::Unavailable).with_source(UploadLost(error))
 }
 
 #[derive(Clone, Copy)]
@@ -62,11 +84,12 @@ impl<'a> Attempt<'a> {
         mut self,
         source: &mut Source,
         sealer: Sealer,
-        replaces: Option<&(Entry, u32)>,
+        replaces: Option<&DamagedCopy>,
         buffers: &Share,
         Context { control, clock, not_indexed }: Context<'_>,
     ) -> Result<Written> {
-        let (log_key, meta_key) = self.keys();
+        let log_key = self.log_key();
+        let meta_key = layout::meta(&self.upload.partition.id, &self.entry);
         let size = source.size();
         let mut parts = Parts::new(source, self.upload, sealer, buffers);
         let (stream, most) = parts.stream();
@@ -79,10 +102,10 @@ impl<'a> Attempt<'a> {
             clock.stopped_for(control.uploads.admit(id, ticket, demand)).await;
             Ok(part)
         });
-        put_all(&*self.store, &log_key, paced.boxed(), most).await?;
+        put_all(&*self.store, &log_key, paced.boxed(), most).await.map_err(detect_lost_upload)?;
         let (scan, blocks, sealer) = parts.finish()?;
-        if let Some((damaged, _)) = replaces.filter(|(_, crc32c)| *crc32c != scan.crc32c) {
-            return Err(other_bytes(source, damaged));
+        if let Some(damaged) = replaces.filter(|damaged| damaged.crc32c != scan.crc32c) {
+            return Err(other_bytes(source, &damaged.entry));
         }
         let entry = Entry {
             size,
@@ -98,13 +121,12 @@ impl<'a> Attempt<'a> {
             runtime::blocking(move || Ok(Envelope::seal(entry, description, scan, blocks, sealer)?.encode())).await?;
         self.kept = true;
         not_indexed.store(false, Ordering::Relaxed);
-        self.store.put(&meta_key, meta).await?;
+        self.store.put(&meta_key, meta).await.map_err(detect_lost_upload)?;
         Ok(written)
     }
 
-    fn keys(&self) -> (String, String) {
-        let partition = &self.upload.partition.id;
-        (layout::log(partition, &self.entry.key, self.entry.attempt), layout::meta(partition, &self.entry))
+    fn log_key(&self) -> String {
+        layout::log(&self.upload.partition.id, &self.entry.key, self.entry.attempt)
     }
 }
 
@@ -112,7 +134,7 @@ impl Drop for Attempt<'_> {
     fn drop(&mut self) {
         if let (false, Ok(runtime)) = (self.kept, tokio::runtime::Handle::try_current()) {
             let store = self.store.clone();
-            let (log_key, _) = self.keys();
+            let log_key = self.log_key();
             runtime.spawn(async move {
                 if let Err(error) = store.delete(&log_key).await {
                     tracing::debug!(%error, "cannot remove what a failed copy may have written");

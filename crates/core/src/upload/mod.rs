@@ -34,13 +34,13 @@ use tokio::sync::Semaphore;
 use twox_hash::XxHash3_128;
 
 use self::{
-    attempt::{Attempt, Context, Written},
+    attempt::{Attempt, Context, DamagedCopy, UploadLost, Written},
     clock::Clock,
     seats::Seats,
 };
 use crate::{
     control::{Control, Limits},
-    index::{Archive, BrokerState, Hints, Partition, View},
+    index::{Archive, BrokerState, Hints, Partition, View, WriteRefusal},
     maintenance,
     metrics::{Metrics, Stage},
 };
@@ -114,7 +114,8 @@ impl Uploader {
     ) -> Self {
         let slots = Semaphore::new(settings.slots);
         let seats = Seats::new(settings.slots);
-        let (activity, buffers) = Default::default();
+        let activity = Activity::default();
+        let buffers = Arc::default();
         Self { activity, archive, hints, settings, slots, seats, control, buffers, metrics }
     }
 
@@ -184,7 +185,7 @@ impl Uploader {
             tracing::warn!(partition = %partition.id, offsets = ?key.offsets(), "replacing a damaged copy");
         }
         let generation = existing.map_or(1, |existing| existing.generation + 1);
-        let replaces = existing.zip(known_checksum);
+        let replaces = existing.zip(known_checksum).map(|(entry, crc32c)| DamagedCopy { entry, crc32c });
         let context = Context { control: &self.control, clock, not_indexed };
         let Written { entry, crc32c, cleaned_until } =
             self.write_data(upload, generation, replaces.as_ref(), &mut source, &buffers, context).await?;
@@ -223,7 +224,7 @@ impl Uploader {
         &self,
         upload: &Upload,
         generation: u32,
-        replaces: Option<&(Entry, u32)>,
+        replaces: Option<&DamagedCopy>,
         source: &mut Source,
         buffers: &Share,
         context: Context<'_>,
@@ -252,10 +253,8 @@ impl Uploader {
             let attempt = Attempt::new(site.store.clone(), store_id, upload, generation);
             match attempt.write(source, sealer, replaces, buffers, context).await {
                 Ok(written) => return Ok(written),
-                Err(error) if error.kind != Kind::NotFound => return Err(error),
-                Err(error) if attempts.next().is_none() || !source.rewind() => {
-                    return Err(error.with_kind(Kind::Unavailable));
-                }
+                Err(error) if error.source_as::<UploadLost>().is_none() => return Err(error),
+                Err(error) if attempts.next().is_none() || !source.rewind() => return Err(error),
                 Err(error) => tracing::warn!(%error, "the store lost an upload; starting it again"),
             }
         }
@@ -270,7 +269,7 @@ impl Uploader {
         };
         partition.check_not_deleted(&view)?;
         if upload.origin == Origin::Plugin && view.is_deleted_by_kafka() {
-            bail!(Refused, "{} with topic id {} was deleted", partition.id, partition.id.topic_id);
+            return Err(deleted_error(format!("{} with topic id {} was deleted", partition.id, partition.id.topic_id)));
         }
         Ok(view)
     }
@@ -307,9 +306,7 @@ impl Uploader {
             }
         }
         let error = match rival {
-            _ if view.is_gone(key) => {
-                Error::new(Kind::Refused, format!("segment {} was deleted during its copy", key.id))
-            }
+            _ if view.is_gone(key) => deleted_error(format!("segment {} was deleted during its copy", key.id)),
             Some(rival) => other_bytes(source, rival),
             None => return Ok(()),
         };
@@ -329,7 +326,7 @@ fn broker_state(upload: &Upload, source: &Source) -> BrokerState {
 
 fn check_against(view: &View, upload: &Upload) -> Result<()> {
     if view.is_gone(&upload.key) {
-        bail!(Refused, "segment {} was deleted, and its id cannot be used again", upload.key.id);
+        return Err(deleted_error(format!("segment {} was deleted, and its id cannot be used again", upload.key.id)));
     }
     // Stored as epoch 0, it would pass for records that an election replaced.
     let lacks_epochs = upload.origin == Origin::Api && upload.description.history.first().is_none();
@@ -337,6 +334,10 @@ fn check_against(view: &View, upload: &Upload) -> Result<()> {
         bail!(Invalid, "epochs is empty, but the partition was archived with leader epochs");
     }
     Ok(())
+}
+
+fn deleted_error(message: String) -> Error {
+    Error::new(Kind::Refused, message).with_source(WriteRefusal::Deleted)
 }
 
 fn other_bytes(source: &Source, stored: &Entry) -> Error {

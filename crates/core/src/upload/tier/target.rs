@@ -7,7 +7,7 @@
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use coldlog_common::{
-    error::{Result, bail},
+    error::{Error, Kind, Result, bail},
     runtime::blocking,
 };
 use coldlog_format::{
@@ -17,7 +17,7 @@ use coldlog_format::{
 
 use super::{Dir, Tier, survey};
 use crate::{
-    index::{BrokerState, Lineage, Partition, View},
+    index::{BrokerState, Lineage, Partition, View, WriteRefusal},
     log_dir::PartitionDir,
     upload::derived_key,
 };
@@ -185,13 +185,13 @@ fn next_version(dir: &Dir, target: &Target) -> Result<LogVersion> {
         let archived_end = later.map_or(last.offsets.end, |later| later.start.min(last.offsets.end));
         let end = survey::end_of_first(found, dir.planned)?;
         if end < archived_end {
-            bail!(
-                Conflict,
+            let message = format!(
                 "a new log version of {} would end before offset {end}, and so hide the archived records up to offset \
                  {}. Add --include-active, or tier a replica that is in sync. Tier an old copy into another archive",
                 found.id,
                 archived_end - 1
             );
+            return Err(Error::new(Kind::Conflict, message).with_source(WriteRefusal::EndsBeforeArchive));
         }
     }
     // A run that is repeated on the same files takes the same version, and so goes on where the last one stopped.

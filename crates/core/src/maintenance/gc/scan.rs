@@ -18,11 +18,13 @@ use coldlog_format::{
 };
 use coldlog_store::Unfinished;
 
-use super::{
-    delete::{delete_segment, is_kept, remove_copy, remove_replaced, write_tombstone},
-    repair::{entry_of, is_accounted_for, is_deleted, was_retried},
+use crate::{
+    index::{DataObject, Index, Inventory, View},
+    maintenance::{
+        delete::{delete_segment, is_kept, remove_copy, remove_replaced, write_tombstone},
+        repair::{entry_of, is_accounted_for, is_deleted, was_retried},
+    },
 };
-use crate::index::{DataObject, Index, Inventory, View};
 
 /// No upload, move or listing lasts this long, and no request arrives this late.
 pub const MINIMUM_AGE: Duration = Duration::from_secs(12 * 3600);
@@ -56,41 +58,50 @@ enum Removal {
 }
 
 #[derive(Debug, Default)]
-pub struct Survey {
+pub struct PartitionScan {
     /// In the order in which to remove it.
     pub garbage: Vec<Garbage>,
     /// Data that may be the only copy, for `verify --repair`.
-    pub unindexed: Vec<(StoreId, String)>,
+    pub unindexed: Vec<UnindexedObject>,
 }
 
-pub struct Gc<'a> {
+/// A data object that no index entry refers to.
+#[derive(Debug)]
+pub struct UnindexedObject {
+    pub store: StoreId,
+    pub key: String,
+}
+
+pub struct GarbageCollector<'a> {
     pub index: &'a Index,
     pub grace: Duration,
     /// With no operator to look, a lone `.log` or `.meta` stays if it could be the last trace of its records.
     pub is_unattended: bool,
 }
 
-impl Gc<'_> {
-    pub async fn survey(&self, id: &PartitionId) -> Result<Survey> {
+impl GarbageCollector<'_> {
+    pub(in crate::maintenance) async fn scan(&self, id: &PartitionId) -> Result<PartitionScan> {
         let inventory = self.index.archive.inventory(id).await?;
         if inventory.is_index_lost() {
             bail!(Refused, "its index is lost, so nothing of it is collected; run `coldlog verify --repair`");
         }
-        let mut survey = Survey::default();
-        self.copies(&inventory, &mut survey.garbage).await?;
+        let mut scan = PartitionScan::default();
+        self.copies(&inventory, &mut scan.garbage).await?;
         for object in inventory.unindexed() {
-            self.unindexed(&inventory, object, &mut survey).await?;
+            self.unindexed(&inventory, object, &mut scan).await?;
         }
-        self.tombstones(&inventory, &mut survey.garbage);
-        self.outdated(&inventory, &mut survey.garbage).await?;
-        Ok(survey)
+        self.tombstones(&inventory, &mut scan.garbage);
+        self.outdated(&inventory, &mut scan.garbage).await?;
+        Ok(scan)
     }
 
     /// What writes that never ended left in each store, and what a killed `doctor` did.
-    pub async fn leftovers(&self) -> Result<Vec<Garbage>> {
+    pub(in crate::maintenance) async fn scan_abandoned_writes(&self) -> Result<Vec<Garbage>> {
         let mut garbage = Vec::new();
         for (store, site) in self.index.archive.checked_sites().await? {
-            for unfinished in site.store.unfinished().await?.into_iter().filter(|write| self.is_old(write.since_ms)) {
+            for unfinished in
+                site.store.unfinished().await?.into_iter().filter(|write| self.is_past_grace(write.since_ms))
+            {
                 let key = unfinished.key.clone();
                 garbage.push(Garbage {
                     store,
@@ -101,7 +112,7 @@ impl Gc<'_> {
             }
             for name in site.store.list(layout::DOCTOR, coldlog_store::Filter::All).await? {
                 let key = format!("{}{name}", layout::DOCTOR);
-                if self.modified_ms(store, &key).await?.is_some_and(|modified| self.is_old(modified)) {
+                if self.modified_ms(store, &key).await?.is_some_and(|modified| self.is_past_grace(modified)) {
                     garbage.push(Garbage { store, key, reason: "left by doctor", removal: Removal::Object });
                 }
             }
@@ -109,7 +120,7 @@ impl Gc<'_> {
         Ok(garbage)
     }
 
-    pub async fn remove(&self, garbage: &Garbage) -> Result<()> {
+    pub(in crate::maintenance) async fn remove(&self, garbage: &Garbage) -> Result<()> {
         let archive = &self.index.archive;
         let partition = |id| self.index.partition(id);
         match &garbage.removal {
@@ -135,13 +146,15 @@ impl Gc<'_> {
         let keep = self.index.archive.policy(&id.topic).keep_deleted;
         for copy in view.copies() {
             let (reason, removal) = match (view.tombstone(&copy.key), view.get(&copy.key)) {
-                (Some(tombstone), _) if self.is_old(tombstone.at_ms) && !is_kept(tombstone, keep) => {
+                (Some(tombstone), _) if self.is_past_grace(tombstone.at_ms) && !is_kept(tombstone, keep) => {
                     ("unfinished delete", Removal::Copy(id.clone(), *copy))
                 }
                 (_, Some(in_use)) if in_use != copy && self.has_stood(id, in_use).await? => {
                     ("replaced", Removal::Replaced { partition: id.clone(), copy: *copy, by: *in_use })
                 }
-                (_, Some(in_use)) if in_use == copy && is_deleted(view, copy) && self.is_old(copy.stored_at_ms) => {
+                (_, Some(in_use))
+                    if in_use == copy && is_deleted(view, copy) && self.is_past_grace(copy.stored_at_ms) =>
+                {
                     ("below the log start", Removal::Segment(id.clone(), *copy))
                 }
                 _ => continue,
@@ -153,22 +166,23 @@ impl Gc<'_> {
         Ok(())
     }
 
-    async fn unindexed(&self, inventory: &Inventory, object: DataObject, survey: &mut Survey) -> Result<()> {
+    async fn unindexed(&self, inventory: &Inventory, object: DataObject, scan: &mut PartitionScan) -> Result<()> {
         let key = object.name.key(&inventory.partition);
-        let Some(modified_ms) = self.modified_ms(object.store, &key).await?.filter(|time| self.is_old(*time)) else {
+        let Some(modified_ms) = self.modified_ms(object.store, &key).await?.filter(|time| self.is_past_grace(*time))
+        else {
             return Ok(());
         };
         let reason = match self.why_unneeded(inventory, &object).await? {
             Verdict::Deleted => "of a deleted segment",
             Verdict::Erased(segment) => {
                 let removal = Removal::Erased(inventory.partition.clone(), segment);
-                survey.garbage.push(Garbage { store: object.store, key, reason: "below the log start", removal });
+                scan.garbage.push(Garbage { store: object.store, key, reason: "below the log start", removal });
                 return Ok(());
             }
             // Once Kafka deletes the later try, a repair could index this one while it is being removed.
             Verdict::Retried(segment) if self.is_settled(modified_ms) => {
                 let removal = Removal::Erased(inventory.partition.clone(), segment);
-                survey.garbage.push(Garbage { store: object.store, key, reason: "replaced", removal });
+                scan.garbage.push(Garbage { store: object.store, key, reason: "replaced", removal });
                 return Ok(());
             }
             Verdict::Half(_) if self.is_unattended && !is_accounted_for(&inventory.view, object.name.start) => {
@@ -177,12 +191,12 @@ impl Gc<'_> {
             Verdict::Half(reason) if self.is_settled(modified_ms) => reason,
             Verdict::Replaced if self.is_settled(modified_ms) => "replaced",
             Verdict::Repair => {
-                survey.unindexed.push((object.store, key));
+                scan.unindexed.push(UnindexedObject { store: object.store, key });
                 return Ok(());
             }
             _ => return Ok(()),
         };
-        survey.garbage.push(Garbage { store: object.store, key, reason, removal: Removal::Object });
+        scan.garbage.push(Garbage { store: object.store, key, reason, removal: Removal::Object });
         Ok(())
     }
 
@@ -191,7 +205,8 @@ impl Gc<'_> {
         let Inventory { partition: id, view, .. } = inventory;
         let DataName { start, id: segment, attempt, .. } = object.name;
         if let Some(tombstone) = view.tombstones_from(start).iter().find(|tombstone| tombstone.key.id == segment) {
-            let is_due = self.is_old(tombstone.at_ms) && !is_kept(tombstone, archive.policy(&id.topic).keep_deleted);
+            let is_due =
+                self.is_past_grace(tombstone.at_ms) && !is_kept(tombstone, archive.policy(&id.topic).keep_deleted);
             return Ok(if is_due { Verdict::Deleted } else { Verdict::Leave });
         }
         // A move or a rekey that is run again writes the very same names, however old they are.
@@ -289,13 +304,13 @@ impl Gc<'_> {
             && self.index.archive.is_intact(id, entry).await?)
     }
 
-    pub fn is_old(&self, time_ms: i64) -> bool {
+    pub(super) fn is_past_grace(&self, time_ms: i64) -> bool {
         runtime::now_ms().saturating_sub(time_ms) >= self.grace.as_millis() as i64
     }
 
     /// True if something this old is past the grace period, and no work under way can rely on it.
     fn is_settled(&self, time_ms: i64) -> bool {
-        self.is_old(time_ms) && runtime::now_ms().saturating_sub(time_ms) >= MINIMUM_AGE.as_millis() as i64
+        self.is_past_grace(time_ms) && runtime::now_ms().saturating_sub(time_ms) >= MINIMUM_AGE.as_millis() as i64
     }
 
     async fn is_settled_object(&self, store: StoreId, key: &str) -> Result<bool> {

@@ -1,0 +1,15 @@
+//! Garbage collection: finds and deletes the objects that the archive no longer needs.
+//!
+//! An object is garbage only if the index shows that it was deleted or replaced, or if it can never become part of a
+//! segment. That an object is missing from the index, or a topic from the brokers, never proves a deletion.
+//!
+//! Nothing younger than the grace period is deleted. Objects that a running operation could still rely on are kept for
+//! [`MINIMUM_AGE`], however short the grace period is. Each deletion can be repeated, so a run that fails or is killed
+//! only leaves garbage for the next run.
+
+mod collect;
+mod scan;
+mod topics;
+
+pub use collect::GcEvent;
+pub use scan::{GarbageCollector, MINIMUM_AGE};

@@ -1,0 +1,139 @@
+//! Finds the archived topics that no broker appears to have, and purges a topic at an operator's request.
+//!
+//! A topic that no broker has may be the only copy of a lost cluster's data. Its records are therefore deleted only by a
+//! purge, which checks every partition before it changes any.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use coldlog_common::error::{Context, Result, bail};
+use coldlog_format::{
+    kafka::{PartitionId, Topic, Uuid},
+    segment::{StoreId, layout},
+};
+
+use super::{
+    collect::{GcEvent, OnEvent},
+    scan::GarbageCollector,
+};
+use crate::{
+    cluster::holders::Holders,
+    index::{ArchivedTopic, Partition, View},
+    maintenance::log_start::purge_partition,
+};
+
+/// A partition that passed the checks for a purge.
+struct PurgeablePartition {
+    partition: Arc<Partition>,
+    /// The partition's index at the time of the checks.
+    view: Arc<View>,
+}
+
+impl GarbageCollector<'_> {
+    /// Reports the topics that appear to be unused, and removes the empty ones from listings if `apply` is true.
+    pub(super) async fn review_topics(
+        &self,
+        partitions: &BTreeSet<PartitionId>,
+        apply: bool,
+        on_event: OnEvent<'_>,
+    ) -> Result<()> {
+        let holders = match Holders::read(&self.index.archive).await {
+            Ok(holders) => holders,
+            Err(error) => return on_event(GcEvent::Failed(error)),
+        };
+        for name in partitions.iter().map(|partition| &partition.topic).collect::<BTreeSet<&Topic>>() {
+            // If a topic cannot be listed, the scan of its partitions has already reported the error.
+            let Ok(topics) = self.index.topics_named(name).await else { continue };
+            for (newer_topics, topic) in topics.iter().rev().enumerate() {
+                let id = topic.id.to_string();
+                let is_on_no_broker = holders.is_on_no_broker(&id, topic.since_ms);
+                let is_tiered_by_kafka =
+                    |(_, view): &(_, Arc<View>)| view.kafkas().next().is_some() && !view.is_deleted_by_kafka();
+                if topic.is_empty() {
+                    if is_on_no_broker || topic.partitions.is_empty() {
+                        self.hide_empty_topic(topic, apply, on_event).await?;
+                    }
+                } else if newer_topics > 0 && !holders.has(&id) {
+                    on_event(GcEvent::UnusedTopic { topic, reason: "a newer topic has its name" })?;
+                } else if is_on_no_broker && topic.partitions.iter().any(is_tiered_by_kafka) {
+                    on_event(GcEvent::UnusedTopic { topic, reason: "no broker has it" })?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes an empty topic from listings. The topic reappears if a segment is added to it.
+    async fn hide_empty_topic(&self, topic: &ArchivedTopic, apply: bool, on_event: OnEvent<'_>) -> Result<()> {
+        let archive = &self.index.archive;
+        let prefix = layout::Tree::Index.topic_id(&topic.name, topic.id);
+        if archive.default_store().status_if_any(&format!("{prefix}{}", layout::TOPIC_DELETED)).await?.is_some() {
+            return Ok(());
+        }
+        if apply {
+            archive.mark_topic_deleted(&topic.name, topic.id).await?;
+        }
+        on_event(GcEvent::Garbage { store: StoreId::DEFAULT, key: prefix, reason: "empty topic that no broker has" })
+    }
+
+    /// Reports every segment of the partitions that have this topic id, and deletes them if `apply` is true.
+    ///
+    /// Fails without changing anything if a broker may still have the topic, or if a segment was added to it within the
+    /// grace period.
+    pub async fn purge_topic(
+        &self,
+        partitions: &BTreeSet<PartitionId>,
+        topic_id: Uuid,
+        apply: bool,
+        on_event: OnEvent<'_>,
+    ) -> Result<()> {
+        let archive = &self.index.archive;
+        for PurgeablePartition { partition, view } in self.check_purge(partitions, topic_id).await? {
+            let id = &partition.id;
+            let is_kept = archive.policy(&id.topic).keep_deleted.is_some_and(|time| !time.is_zero());
+            let reason =
+                if is_kept { "topic purged; its data stays until keep_deleted is over" } else { "topic purged" };
+            if apply && let Err(error) = purge_partition(archive, &partition).await.context(id) {
+                on_event(GcEvent::Failed(error))?;
+                continue;
+            }
+            for entry in view.live() {
+                let key = layout::log(id, &entry.key, entry.attempt);
+                on_event(GcEvent::Garbage { store: entry.store, key, reason })?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn check_purge(&self, partitions: &BTreeSet<PartitionId>, topic_id: Uuid) -> Result<Vec<PurgeablePartition>> {
+        let ids: Vec<&PartitionId> = partitions.iter().filter(|id| id.topic_id == topic_id).collect();
+        let Some(PartitionId { topic, .. }) = ids.first() else {
+            bail!(NotFound, "no topic in the archive has the id {topic_id}; run `coldlog ls` to list the topics");
+        };
+        if topic_id == Uuid::ZERO {
+            bail!(Config, "the zero id cannot be purged, because all topics that have no id share it");
+        }
+        let mut purgeable = Vec::new();
+        for id in &ids {
+            let partition = self.index.partition(id);
+            let view = partition.confirmed_view().await?;
+            purgeable.push(PurgeablePartition { partition, view });
+        }
+        let since_ms = purgeable.iter().filter_map(|it| it.view.since_ms()).min();
+        Holders::read(&self.index.archive)
+            .await?
+            .check_unheld(&topic_id.to_string(), since_ms)
+            .context(format_args!("cannot purge {topic} ({topic_id})"))?;
+        for PurgeablePartition { partition, view } in &purgeable {
+            // A purged topic can never be tiered again, so any sign of recent use stops the purge.
+            if view.live().any(|entry| !self.is_past_grace(entry.stored_at_ms)) {
+                bail!(
+                    Refused,
+                    "{} received a segment within the grace period, so it may be in use; if the id is correct and no \
+                     broker has the topic, pass a shorter --grace",
+                    partition.id
+                );
+            }
+        }
+        Ok(purgeable)
+    }
+}
