@@ -1,4 +1,4 @@
-//! `coldlog gc`.
+//! The `coldlog gc` command, which lists or deletes garbage, and purges topics.
 
 use std::time::Duration;
 
@@ -17,13 +17,15 @@ use super::{Common, Verdict, as_misconfiguration, open_with_overrides, output};
 
 #[derive(Args)]
 pub struct Gc {
-    /// Spare anything younger than this
+    /// Keep everything that is newer than this, such as 48h or 7d
     #[arg(long, value_name = "TIME", default_value = "24h", value_parser = units::duration)]
     grace: Duration,
-    /// Delete what is found
+    /// Delete the listed objects. Without this flag, nothing is changed
     #[arg(long)]
     apply: bool,
-    /// Delete all of the topic with this id instead
+    /// Instead of garbage, list every segment of the topic with this id, and with --apply delete them. This is refused
+    /// if a broker may still have the topic, or if it received a segment within the grace period. A purged topic id can
+    /// never be tiered again
     #[arg(long, value_name = "ID", value_parser = Uuid::parse, allow_hyphen_values = true)]
     topic_id: Option<Uuid>,
 }

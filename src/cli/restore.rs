@@ -1,4 +1,4 @@
-//! `coldlog restore`.
+//! The `coldlog restore` command, which downloads a topic into partition directories that a broker can start from.
 
 use std::path::PathBuf;
 
@@ -22,13 +22,15 @@ use super::{
 pub struct Restore {
     #[command(flatten)]
     select: Select,
-    /// Where the partition directories go, such as a stopped broker's log dir
+    /// Directory in which to create the partition directories, such as the log directory of a stopped broker. Existing
+    /// partition directories are never overwritten
     #[arg(long, value_name = "DIR")]
     into: PathBuf,
-    /// The id of the topic that has been created to take them, as `kafka-topics.sh --describe` shows it
+    /// Restore into a newly created topic that has this id, as shown by `kafka-topics.sh --describe` [default: keep the
+    /// archived topic's id]
     #[arg(long, value_name = "ID", value_parser = Uuid::parse, allow_hyphen_values = true)]
     new_topic_id: Option<Uuid>,
-    /// That topic's name [default: the same]
+    /// Name of the newly created topic; requires --new-topic-id [default: the archived topic's name]
     #[arg(long, value_name = "NAME", value_parser = Topic::new, requires = "new_topic_id")]
     new_name: Option<Topic>,
 }
@@ -37,31 +39,33 @@ impl Restore {
     pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
         let (reader, selections) = self.select.open(config).await?;
         if selections.iter().all(|selection| selection.offsets.is_empty()) {
-            bail!(NotFound, "the archive has nothing of the topic in that range");
+            bail!(NotFound, "the archive has no records of the topic in that range");
         }
         for selection in &selections {
-            self.check(selection)?;
+            self.check_target(selection)?;
         }
         let mut verdict = select::report_gaps(&selections);
         let bar = select::progress_bar(&selections);
-        let mut described = Vec::new();
+        let mut partitions_json = Vec::new();
         for selection in &selections {
             let id = &selection.partition.id;
             let target = self.target(selection);
             let restored = restore(&reader, selection, &self.into, &target, &|offsets| bar.inc(offsets)).await;
             let restored = restored.context(id).inspect_err(|_| bar.finish_and_clear())?;
-            bar.suspend(|| self.tell(common, selection, &restored))?;
+            bar.suspend(|| self.print_result(common, selection, &restored))?;
             if restored.is_cut_short {
                 verdict = Verdict::Findings;
             }
-            described.push(self.describe(&target, &restored));
+            partitions_json.push(self.to_json(&target, &restored));
         }
         bar.finish_and_clear();
         if common.json {
-            output::print(json!({ "partitions": described }))?;
+            output::print(json!({ "partitions": partitions_json }))?;
         }
         if self.new_topic_id.is_none() {
-            output::note("These keep the old topic id. A topic that has been created again needs --new-topic-id.");
+            output::note(
+                "The restored partitions keep the old topic id. If the topic was created again, pass --new-topic-id.",
+            );
         }
         Ok(verdict)
     }
@@ -76,7 +80,7 @@ impl Restore {
         self.into.join(target.to_string())
     }
 
-    fn check(&self, selection: &Selection) -> Result<()> {
+    fn check_target(&self, selection: &Selection) -> Result<()> {
         let id = &selection.partition.id;
         let directory = self.directory(&self.target(selection));
         if self.new_topic_id.is_some_and(|new| new == id.topic_id || new == Uuid::ZERO) {
@@ -87,30 +91,33 @@ impl Restore {
             );
         }
         if directory.symlink_metadata().is_ok() {
-            let remedy = "move it away, or leave it out with --partition";
-            bail!(Refused, "{} exists, and nothing is ever overwritten; {remedy}", directory.display());
+            let advice = "move it away, or select other partitions with --partition";
+            bail!(Refused, "{} exists, and nothing is ever overwritten; {advice}", directory.display());
         }
         Ok(())
     }
 
-    fn tell(&self, common: &Common, selection: &Selection, restored: &Restored) -> Result<()> {
+    fn print_result(&self, common: &Common, selection: &Selection, restored: &Restored) -> Result<()> {
         let id = &selection.partition.id;
         let Restored { offsets, bytes, .. } = restored;
         if restored.is_cut_short {
-            let why = "a transaction from there on does not end in the archive, or in the range";
-            output::note(format_args!("{id} stops at offset {}: {why}; `cat --uncommitted` reads on", offsets.end));
+            output::note(format_args!(
+                "{id} stops at offset {}: a later transaction does not end in the archive or in the selected range; \
+                 run `cat --uncommitted` to read the remaining records",
+                offsets.end
+            ));
         }
         if common.json {
             return Ok(());
         }
-        let what = match offsets.is_empty() {
+        let contents = match offsets.is_empty() {
             true => "empty".to_owned(),
             false => format!("offsets {} to {}, {}", offsets.start, offsets.end - 1, ByteSize(*bytes)),
         };
-        output::print(format_args!("{}: {what}", self.directory(&self.target(selection)).display()))
+        output::print(format_args!("{}: {contents}", self.directory(&self.target(selection)).display()))
     }
 
-    fn describe(&self, target: &PartitionId, restored: &Restored) -> Value {
+    fn to_json(&self, target: &PartitionId, restored: &Restored) -> Value {
         json!({
             "partition": target.number,
             "directory": self.directory(target).to_string_lossy(),

@@ -1,4 +1,4 @@
-//! `coldlog tier`.
+//! The `coldlog tier` command, which uploads the segments in a broker's log directories and exits.
 
 use std::{collections::BTreeSet, path::PathBuf, pin::pin, sync::Arc};
 
@@ -11,7 +11,7 @@ use coldlog_core::{
     policy::DEFAULT_STORE,
     upload::{
         tier,
-        tier::{Outcome, Tiered},
+        tier::{NewLogVersion, SegmentOutcome, SegmentResult},
     },
 };
 use futures::StreamExt;
@@ -21,19 +21,21 @@ use super::{Common, Verdict, as_misconfiguration, output};
 
 #[derive(Args)]
 pub struct Tier {
-    /// Log dirs or partition directories
+    /// Kafka log directories (log.dirs), or single partition directories such as /var/lib/kafka/orders-0
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
-    /// Take each partition's newest segment too, up to the high watermark
+    /// Also upload each partition's active (newest) segment, up to the high watermark
     #[arg(long)]
     include_active: bool,
-    /// Upload each compacted partition as a new log version, even if it could continue the earlier copies
+    /// Upload each compacted partition as a new log version, which replaces the earlier copies for readers, even if the
+    /// new segments could continue those copies
     #[arg(long)]
     new_log_version: bool,
 }
 
+/// The segment counts of a run. The field names are part of the JSON output.
 #[derive(Default, Serialize)]
-struct Summary {
+struct TierSummary {
     uploaded: u64,
     uploaded_bytes: u64,
     skipped: u64,
@@ -56,8 +58,8 @@ impl Tier {
         };
         let mut plan = tier.plan(self.paths).await?;
         plan.errors.iter().for_each(output::complain);
-        let mut summary = Summary { failed: plan.errors.len() as u64, ..Summary::default() };
-        // A run with nothing but mistyped paths makes no archive.
+        let mut summary = TierSummary { failed: plan.errors.len() as u64, ..TierSummary::default() };
+        // Do not create an archive if every path is wrong.
         if plan.errors.is_empty() || !plan.is_empty() {
             node.archive.create().await.map_err(as_misconfiguration)?;
             node.control.refresh().await?;
@@ -65,7 +67,7 @@ impl Tier {
                 node.archive.admit_writer(cluster).await.map_err(as_misconfiguration)?;
             }
         }
-        let disabled = plan.leave_out_disabled(&node.archive);
+        let disabled = plan.remove_disabled_topics(&node.archive);
         let setup = node.archive.setup();
         node.archive.check_distinct(&setup).await?;
         for name in plan
@@ -75,38 +77,40 @@ impl Tier {
             .filter(|name| name != DEFAULT_STORE)
             .collect::<BTreeSet<_>>()
         {
-            // Its topics fail one by one, and the others go on.
+            // Only the segments that go to this store will fail, so the run continues.
             if let Err(error) = node.archive.create_site(setup.site(&name)?).await {
                 output::complain(&error);
             }
         }
         for topic in &disabled {
-            output::note(format_args!("{topic} is left out: its policy says enabled = false"));
+            output::note(format_args!("{topic} is skipped: its policy has enabled = false"));
         }
         for id in plan.uncommitted() {
             output::note(format_args!(
-                "nothing of {id} is archived, because replication-offset-checkpoint shows no committed record of it"
+                "{id} is skipped: replication-offset-checkpoint shows no committed records in it"
             ));
         }
-        let hint = plan.is_empty() && disabled.is_empty() && !self.include_active && plan.errors.is_empty();
+        let has_no_closed_segments =
+            plan.is_empty() && disabled.is_empty() && !self.include_active && plan.errors.is_empty();
         bar.set_length(plan.bytes());
         let mut results = pin!(tier.run(plan));
         while let Some(result) = results.next().await {
-            if let Ok(Outcome { new_version: Some((id, number)), .. }) = &result {
+            if let Ok(SegmentOutcome { new_version: Some(NewLogVersion { partition, number }), .. }) = &result {
                 let note = format!(
-                    "{id} now has log version {number}, which is this replica's cleaned log. `cat --log-version {}` reads the earlier copies",
+                    "{partition} now has log version {number}, which is this replica's compacted log. To read the \
+                     earlier copies, run `cat --log-version {}`",
                     number - 1
                 );
                 bar.suspend(|| output::note(note));
             }
-            match result.map(|outcome| outcome.tiered) {
-                Ok(Tiered::Uploaded { bytes }) => {
+            match result.map(|outcome| outcome.result) {
+                Ok(SegmentResult::Uploaded { bytes }) => {
                     summary.uploaded += 1;
                     summary.uploaded_bytes += bytes;
                 }
-                Ok(Tiered::AlreadyThere) => summary.skipped += 1,
-                Ok(Tiered::AboveHighWatermark) => summary.above_high_watermark += 1,
-                Ok(Tiered::Empty) => {}
+                Ok(SegmentResult::AlreadyArchived) => summary.skipped += 1,
+                Ok(SegmentResult::AboveHighWatermark) => summary.above_high_watermark += 1,
+                Ok(SegmentResult::Empty) => {}
                 Err(error) => {
                     summary.failed += 1;
                     bar.suspend(|| output::complain(&error));
@@ -114,13 +118,13 @@ impl Tier {
             }
         }
         bar.finish_and_clear();
-        if hint {
-            output::note("No segment is closed yet; --include-active takes the newest one too.");
+        if has_no_closed_segments {
+            output::note("No segment is closed yet; pass --include-active to upload the active segments.");
         }
         if common.json {
             output::print(serde_json::json!(summary))?;
         } else {
-            let Summary { uploaded, uploaded_bytes, skipped, above_high_watermark, failed } = summary;
+            let TierSummary { uploaded, uploaded_bytes, skipped, above_high_watermark, failed } = summary;
             output::print(format_args!(
                 "Segments: {uploaded} uploaded ({}), {skipped} already archived or trimmed, \
                  {above_high_watermark} above the high watermark, {failed} failed",

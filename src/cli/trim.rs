@@ -1,4 +1,4 @@
-//! `coldlog trim`.
+//! The `coldlog trim` command, which erases old records or old log versions from the archive.
 
 use std::sync::Arc;
 
@@ -19,21 +19,23 @@ use super::{Common, Verdict, as_misconfiguration, bound::Bound, open_with_overri
 #[derive(Args)]
 #[command(group = ArgGroup::new("limit").required(true))]
 pub struct Trim {
+    /// Name of the topic to trim
     #[arg(value_parser = Topic::new)]
     topic: Topic,
-    /// An earlier topic of that name [default: the newest]
+    /// Id of an earlier topic that had the same name [default: the newest topic with the name]
     #[arg(long, value_name = "ID", value_parser = Uuid::parse, allow_hyphen_values = true)]
     topic_id: Option<Uuid>,
-    /// Only these partitions [default: all]
+    /// Trim only these partitions, separated by commas [default: all partitions]
     #[arg(long, value_name = "N", value_delimiter = ',')]
     partition: Vec<u32>,
-    /// Erase the records before this offset or RFC 3339 time
+    /// Erase the records before this offset, or before this RFC 3339 time such as 2026-01-31T09:00:00Z
     #[arg(long, value_name = "X", value_parser = Bound::parse, group = "limit")]
     before: Option<Bound>,
-    /// Erase a compacted topic's log versions before this one instead; what readers see always stays
+    /// Erase the log versions of a compacted topic that are numbered below N. The records that readers currently see
+    /// are always kept
     #[arg(long, value_name = "N", group = "limit")]
     before_log_version: Option<u32>,
-    /// Erase them; without this, only the plan is printed
+    /// Erase the data. Without this flag, the command only prints what it would erase
     #[arg(long)]
     yes: bool,
 }
@@ -51,7 +53,7 @@ impl Trim {
         if self.yes {
             node.archive.admit_writer(None).await.map_err(as_misconfiguration)?;
         }
-        let mut described = Vec::new();
+        let mut partitions_json = Vec::new();
         for (partition, view, erasure) in plans {
             let sizes: Vec<u64> = view.live().filter(|entry| erasure.deletes(entry)).map(|entry| entry.size).collect();
             let id = &partition.id;
@@ -60,26 +62,31 @@ impl Trim {
             if self.yes {
                 erasure.apply(&node.archive, &partition).await.context(id)?;
             }
-            let (what, start_offset) = match erasure {
+            let (description, start_offset) = match erasure {
                 Erasure::Records(start) => (format!("the records before offset {}", start.offset), Some(start.offset)),
                 Erasure::LogVersions { number, replaced_until: 1.. } => {
                     (format!("the log versions before {}", number + 1), None)
                 }
-                Erasure::LogVersions { number: 0, .. } => ("nothing, since it has no earlier log version".into(), None),
+                Erasure::LogVersions { number: 0, .. } => {
+                    ("nothing, because it has no earlier log version".into(), None)
+                }
                 Erasure::LogVersions { number, .. } => (format!("the log versions before {number}"), None),
             };
             if !common.json {
                 let verb = if self.yes { "erased" } else { "would erase" };
-                output::print(format_args!("{id}: {verb} {what}; whole segments: {segments} ({})", ByteSize(bytes)))?;
+                output::print(format_args!(
+                    "{id}: {verb} {description}; whole segments: {segments} ({})",
+                    ByteSize(bytes)
+                ))?;
             }
-            described.push(
+            partitions_json.push(
                 json!({ "partition": id.number, "start_offset": start_offset, "segments": segments, "bytes": bytes }),
             );
         }
         if common.json {
-            output::print(json!({ "applied": self.yes, "partitions": described }))?;
+            output::print(json!({ "applied": self.yes, "partitions": partitions_json }))?;
         } else if !self.yes {
-            output::print("Nothing was changed; --yes erases.")?;
+            output::print("Nothing was changed; pass --yes to erase.")?;
         }
         Ok(Verdict::Clean)
     }

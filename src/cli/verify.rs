@@ -1,13 +1,19 @@
-//! `coldlog verify`.
+//! The `coldlog verify` command, which checks the archive against its index and can repair the index.
 
-use std::time::Duration;
+use std::{
+    sync::atomic::{AtomicU64, Ordering},
+    time::Duration,
+};
 
 use bytesize::ByteSize;
 use clap::Args;
 use coldlog_common::error::{Context, Result, bail};
 use coldlog_core::{
     config::Config,
-    maintenance::{repair, verify, verify::Problem},
+    maintenance::{
+        repair,
+        verify::{Problem, Verifier},
+    },
 };
 use coldlog_format::kafka::{PartitionId, Topic, Uuid};
 use futures::{StreamExt, stream};
@@ -17,16 +23,18 @@ use super::{Common, Verdict, open_existing, output};
 
 #[derive(Args)]
 pub struct Verify {
-    /// [default: every topic]
+    /// Name of the topic to check [default: every topic]
     #[arg(value_parser = Topic::new)]
     topic: Option<Topic>,
-    /// Only this topic of that name [default: all that have had it]
+    /// Check only the topic with this id, if the name has been reused [default: every topic that has had the name]
     #[arg(long, value_name = "ID", value_parser = Uuid::parse, requires = "topic", allow_hyphen_values = true)]
     topic_id: Option<Uuid>,
-    /// Read every byte, and check every batch
+    /// Download and decrypt every segment, and validate every record batch. Without this flag, only the metadata and
+    /// the size of each segment are checked
     #[arg(long)]
     deep: bool,
-    /// First add the index entries that are lost, from the data. With --deep, also add the facts that release 0.1.0 left out
+    /// Before checking, rebuild missing index entries from the stored segments. With --deep, also add the metadata that
+    /// release 0.1.0 did not record
     #[arg(long)]
     repair: bool,
 }
@@ -34,42 +42,41 @@ pub struct Verify {
 impl Verify {
     pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
         let node = open_existing(config).await?;
-        // An override can be what encrypts a topic. A check must still run while a change cannot be read.
+        // A policy override may be what encrypts a topic. A check without --repair continues if overrides cannot be
+        // read.
         match node.control.refresh().await {
             Err(error) if self.repair => return Err(error),
-            Err(error) => output::note(format_args!("warning: checking without the run-time changes: {error}")),
+            Err(error) => output::note(format_args!(
+                "warning: checking without the run-time changes (policy overrides), which cannot be read: {error}"
+            )),
             Ok(_) => {}
         }
         let mut partitions = node.archive.all_partitions(self.topic.as_ref()).await?;
         partitions.retain(|partition| self.topic_id.is_none_or(|id| id == partition.topic_id));
         if let Some(topic) = self.topic.as_ref().filter(|_| partitions.is_empty()) {
             let id = self.topic_id.map(|id| format!(" with the id {id}")).unwrap_or_default();
-            bail!(NotFound, "the archive has no topic {topic}{id}; `coldlog ls` lists those that it has");
+            bail!(NotFound, "the archive has no topic {topic}{id}; run `coldlog ls` to list the topics");
         }
         let bar = output::progress_bar(partitions.len() as u64, "{wide_bar} {pos}/{len} partitions  {msg}");
-        let read = std::sync::atomic::AtomicU64::new(0);
+        let bytes_read = AtomicU64::new(0);
         let pace = |bytes| {
-            bar.set_message(format!("{} read", ByteSize(read.fetch_add(bytes, std::sync::atomic::Ordering::Relaxed))));
+            bar.set_message(format!("{} read", ByteSize(bytes_read.fetch_add(bytes, Ordering::Relaxed))));
             Duration::ZERO
         };
-        // A deep check holds 24 MiB for each segment.
-        let (parallel_partitions, parallel_segments) = if self.deep { (2, 3) } else { (4, 8) };
-        let verify = verify::Verify {
-            index: &node.index,
-            reader: &node.reader,
-            deep: self.deep,
-            parallel_segments,
-            pace: &pace,
-        };
+        // A deep check buffers 24 MiB for each segment, so it checks fewer at a time.
+        let parallel_partitions = if self.deep { 2 } else { 4 };
+        let parallel_segments = if self.deep { 3 } else { 8 };
+        let verifier =
+            Verifier { index: &node.index, reader: &node.reader, deep: self.deep, parallel_segments, pace: &pace };
         let check = async |partition: &PartitionId| {
             let repaired =
                 if self.repair { Some(repair(&node.archive, partition).await.context(partition)) } else { None };
-            let mut verified = verify.partition(partition).await;
-            let halves = repaired.iter().flatten().flat_map(|repaired| &repaired.halves);
-            verified.problems.extend(halves.map(|half| Problem::of_half(partition, half)));
+            let mut verified = verifier.partition(partition).await;
+            let unpaired = repaired.iter().flatten().flat_map(|repaired| &repaired.unpaired);
+            verified.problems.extend(unpaired.map(|object| Problem::unpaired_object(partition, object)));
             let added = match repaired {
                 Some(Ok(repaired)) => {
-                    verified.mend(&node.index).await.context(partition).map(|mended| repaired.added + mended)
+                    verified.fix_problems(&node.index).await.context(partition).map(|fixed| repaired.added + fixed)
                 }
                 Some(Err(error)) => Err(error),
                 None => Ok(0),
@@ -98,7 +105,7 @@ impl Verify {
         }
         bar.finish_and_clear();
         if common.json {
-            let problems: Value = problems.iter().map(describe).collect();
+            let problems: Value = problems.iter().map(to_json).collect();
             output::print(
                 json!({ "partitions": partitions.len(), "segments": segments, "repaired": repaired, "problems": problems }),
             )?;
@@ -114,7 +121,7 @@ impl Verify {
     }
 }
 
-fn describe(problem: &Problem) -> Value {
+fn to_json(problem: &Problem) -> Value {
     json!({
         "kind": problem.kind.name(),
         "topic": problem.partition.topic.as_str(),

@@ -1,4 +1,8 @@
-//! Removing segments, and copies that others have replaced.
+//! Deletes segments, and removes the copies that newer copies have replaced.
+//!
+//! A delete writes a tombstone first, which hides the segment from readers. It then removes each copy's `.meta`, `.log`
+//! and index entry, in that order. The entry is removed last because a retry uses it to find the objects. A delete that
+//! is cancelled or crashes after the tombstone leaves objects that a retry, periodic maintenance or `gc` removes.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -14,23 +18,23 @@ use crate::index::{Archive, Partition};
 
 const PARALLEL_DELETES: usize = 16;
 
-/// The tombstone comes first, and is written for an unknown segment too: a copy of it may still be on its way.
+/// Deletes a segment. It writes a tombstone even for an unknown segment, because an upload may still be in progress.
 pub async fn delete_segment(
     archive: &Archive,
     partition: &Arc<Partition>,
     key: &SegmentKey,
     reason: Reason,
 ) -> Result<()> {
-    let note = write_tombstone(archive, partition, key, reason).await?;
-    let (are_kept, _) = tokio::try_join!(remove_unused_copies(archive, partition, key), archive.check())?;
-    if let Some(note) = note.filter(|_| !are_kept) {
-        archive.default_store().delete(&note).await?;
+    let backup_key = write_tombstone(archive, partition, key, reason).await?;
+    let (is_retained, _) = tokio::try_join!(remove_unused_copies(archive, partition, key), archive.check())?;
+    if let Some(backup_key) = backup_key.filter(|_| !is_retained) {
+        archive.default_store().delete(&backup_key).await?;
     }
     tracing::info!(partition = %partition.id, offsets = ?key.offsets(), reason = reason.name(), "deleted a segment");
     Ok(())
 }
 
-/// Hides a segment from readers. Returns the name of the tombstone's copy beside the data, if it needs one.
+/// Hides a segment from readers. Returns the key of the tombstone's backup beside the data, if the reason requires one.
 pub(super) async fn write_tombstone(
     archive: &Archive,
     partition: &Arc<Partition>,
@@ -41,20 +45,21 @@ pub(super) async fn write_tombstone(
     let known = partition.view().await?.tombstone(key).copied();
     let keep_ms = keep_deleted.map_or(0, millis);
     let tombstone = known.unwrap_or(Tombstone { key: *key, at_ms: runtime::now_ms(), reason, keep_ms });
-    // No log start covers one of Kafka's deletes. Until the data is gone, a note keeps a rebuilt index from reviving it.
-    let note = (reason == Reason::Kafka).then(|| Tree::Data.name(&partition.id, &IndexName::Gone(tombstone)));
+    // No log start covers a segment that Kafka deletes. Until its data is removed, a backup of the tombstone keeps a
+    // rebuilt index from bringing it back.
+    let backup_key = (reason == Reason::Kafka).then(|| Tree::Data.name(&partition.id, &IndexName::Gone(tombstone)));
     if known.is_none() {
-        if let Some(note) = &note {
+        if let Some(backup_key) = &backup_key {
             partition.begin().await?;
-            archive.default_store().put(note, Bytes::new()).await?;
+            archive.default_store().put(backup_key, Bytes::new()).await?;
         }
         partition.record(IndexName::Gone(tombstone)).await?;
     }
-    Ok(note)
+    Ok(backup_key)
 }
 
-/// Removes every copy of a deleted segment, or else those that the copy in use has replaced.
-/// Returns true if `keep_deleted` holds the copies instead.
+/// Removes every copy of a deleted segment, or the replaced copies of a live one. Returns true if `keep_deleted`
+/// retains the copies instead.
 pub(super) async fn remove_unused_copies(
     archive: &Archive,
     partition: &Arc<Partition>,
@@ -69,13 +74,13 @@ pub(super) async fn remove_unused_copies(
     let kept = tombstone.filter(|tombstone| is_kept(tombstone, archive.policy(&id.topic).keep_deleted));
     for copy in &copies {
         match (in_use, kept) {
-            // Or an index that is rebuilt from the data would revive it.
+            // Without this backup of the tombstone, an index rebuilt from the data would bring the segment back.
             (_, Some(tombstone)) => {
                 let name = Tree::Data.name(id, &IndexName::Gone(tombstone));
                 archive.checked_store(copy.store).await?.put(&name, Bytes::new()).await?;
             }
             (None, _) => remove_copy(archive, partition, copy).await?,
-            // Of two first uploads, the one in use may yet withdraw.
+            // If both copies are first uploads, the one in use may still fail its final check and be removed.
             (Some(in_use), _) if *copy != in_use && (in_use.generation > 1 || copy.attempt == in_use.attempt) => {
                 remove_replaced(archive, partition, copy, &in_use).await?;
             }
@@ -85,6 +90,8 @@ pub(super) async fn remove_unused_copies(
     Ok(kept.is_some() && !copies.is_empty())
 }
 
+/// Returns true if the deleted segment's data must still be retained. The current `keep_deleted` setting applies, or if
+/// it is unset, the period that was recorded in the tombstone.
 pub(super) fn is_kept(tombstone: &Tombstone, keep_deleted: Option<Duration>) -> bool {
     let keep_ms = keep_deleted.map_or(tombstone.keep_ms, millis);
     keep_ms > 0 && runtime::now_ms().saturating_sub(tombstone.at_ms) < keep_ms
@@ -94,7 +101,7 @@ fn millis(time: Duration) -> i64 {
     time.as_millis().try_into().unwrap_or(i64::MAX)
 }
 
-/// Of the deleted segments in the view, removes the data that is due.
+/// Removes the data of the known deleted segments that `keep_deleted` no longer retains.
 pub(super) async fn finish_deletes(archive: &Archive, partition: &Arc<Partition>) -> Result<()> {
     let view = partition.known();
     let keep_deleted = archive.policy(&partition.id.topic).keep_deleted;
@@ -108,18 +115,28 @@ pub(super) async fn finish_deletes(archive: &Archive, partition: &Arc<Partition>
     Ok(())
 }
 
-pub(super) async fn remove_replaced(archive: &Archive, partition: &Partition, copy: &Entry, by: &Entry) -> Result<()> {
-    if !archive.is_intact(&partition.id, by).await? {
-        bail!(Unavailable, "the newest copy of segment {} is missing or damaged, so the older one stays", by.key.id);
+/// Removes `copy`, after checking that its replacement is intact. If they share a `.log`, that object stays.
+pub(super) async fn remove_replaced(
+    archive: &Archive,
+    partition: &Partition,
+    copy: &Entry,
+    replacement: &Entry,
+) -> Result<()> {
+    if !archive.is_intact(&partition.id, replacement).await? {
+        bail!(
+            Unavailable,
+            "the newest copy of segment {} is missing or damaged, so the older copy is kept",
+            replacement.key.id
+        );
     }
-    if by.attempt != copy.attempt {
+    if replacement.attempt != copy.attempt {
         return remove_copy(archive, partition, copy).await;
     }
     archive.checked_store(copy.store).await?.delete(&layout::meta(&partition.id, copy)).await?;
     partition.erase(copy).await
 }
 
-/// The `.live` name goes last, since it is how the next try finds the rest.
+/// Removes a copy's objects, and then its index entry.
 pub async fn remove_copy(archive: &Archive, partition: &Partition, copy: &Entry) -> Result<()> {
     let store = archive.checked_store(copy.store).await?;
     store.delete(&layout::meta(&partition.id, copy)).await?;
@@ -127,6 +144,7 @@ pub async fn remove_copy(archive: &Archive, partition: &Partition, copy: &Entry)
     partition.erase(copy).await
 }
 
+/// Deletes these segments concurrently, and stops at the first error.
 pub(super) async fn delete_all(
     archive: &Archive,
     partition: &Arc<Partition>,

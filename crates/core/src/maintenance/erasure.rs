@@ -7,30 +7,35 @@ use coldlog_format::segment::{Entry, LogStart, LogVersion, Origin, Reason};
 
 use super::{
     delete::delete_all,
-    log_start::{expire, keys_to_delete},
+    log_start::{advance_log_start, keys_to_delete},
 };
 use crate::index::{Archive, Lineage, Partition, View};
 
-/// What an operator erases from the copies that `tier` and `Tiering` made of one partition.
+/// The data that an operator erases from one partition. It never includes the plugin's segments.
 #[derive(Clone, Copy, Debug)]
 pub enum Erasure {
+    /// The records below this log start.
     Records(LogStart),
-    /// The log versions with a lower number than this, and that version's own segments up to `replaced_until`.
+    /// Earlier log versions of a compacted topic.
     LogVersions {
+        /// Every version with a lower number is erased.
         number: u32,
+        /// The segments of version `number` that end at or before this offset are erased too, because the plugin's
+        /// copies have replaced them.
         replaced_until: i64,
     },
 }
 
 impl Erasure {
-    /// Refuses an offset that would hide records that Kafka still serves, or that are not archived yet.
+    /// Plans the erasure of the records before `offset`. Fails if Kafka still serves some of them, or if some are not
+    /// archived yet.
     pub fn before_offset(view: &View, lineage: &Lineage, offset: i64) -> Result<Self> {
         let end = lineage.offsets().map_or(0, |all| all.end);
         if offset > end {
             bail!(
                 Refused,
                 "the archive ends before offset {end}, so a trim to {offset} would erase records before they are \
-                 archived. Give an offset up to {end}, or name other partitions with --partition"
+                 archived. Pass an offset up to {end}, or name other partitions with --partition"
             );
         }
         let kafka_start = lineage.kafka_start.unwrap_or(0);
@@ -45,7 +50,7 @@ impl Erasure {
         Ok(Self::Records(LogStart { offset, epoch: view.highest_epoch() }))
     }
 
-    /// Never includes a segment that readers see.
+    /// Plans the erasure of the log versions before `number`. The plan never includes a segment that readers see.
     pub fn before_log_version(lineage: &Lineage, number: u32) -> Self {
         let current = lineage.version.number;
         let cleaned_log = lineage.cleaned_log;
@@ -56,20 +61,25 @@ impl Erasure {
         }
     }
 
-    /// True if the erasure deletes this segment.
+    /// Returns true if the erasure deletes this segment.
+    ///
+    /// Erasing log versions deletes only the copies that `tier` made. This differs from the lineage's test for replaced
+    /// copies, which retention uses and which also includes copies from the Tiering API.
     pub fn deletes(&self, entry: &Entry) -> bool {
         match self {
             Self::Records(start) => entry.origin != Origin::Plugin && start.covers(&entry.key),
             Self::LogVersions { number, replaced_until } => {
-                let own = LogVersion::of(&entry.key).number;
-                entry.origin == Origin::Tier && (own < *number || own == *number && entry.key.end <= *replaced_until)
+                let version = LogVersion::of(&entry.key).number;
+                entry.origin == Origin::Tier
+                    && (version < *number || version == *number && entry.key.end <= *replaced_until)
             }
         }
     }
 
+    /// Erases the data. The call can be repeated after a failure.
     pub async fn apply(self, archive: &Archive, partition: &Arc<Partition>) -> Result<()> {
         if let Self::Records(start) = self {
-            return expire(archive, partition, start).await;
+            return advance_log_start(archive, partition, start).await;
         }
         let keys = keys_to_delete(archive, partition, &partition.known(), |copy| self.deletes(copy));
         delete_all(archive, partition, keys, Reason::Trimmed).await

@@ -1,5 +1,7 @@
-//! Deletes whole ranges of a partition. The log start is recorded first, so readers stop at once and a rebuilt index
-//! revives nothing. The segments that it covers go afterwards.
+//! Deletes ranges of a partition, or the whole partition.
+//!
+//! The new log start is recorded first, so readers stop seeing the records immediately and a rebuilt index does not
+//! bring them back. The segments below it are deleted afterwards. If that step is interrupted, `gc` finishes it.
 
 use std::{cmp::Reverse, collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -9,35 +11,36 @@ use coldlog_format::segment::{Entry, IndexName, LogStart, Origin, PartitionFact,
 use super::delete::{delete_all, is_kept, write_tombstone};
 use crate::index::{Archive, Partition, View};
 
-/// Deletes a whole partition on the operator's word, with the plugin's segments.
+/// Deletes a whole partition at an operator's request, including the segments that the plugin uploaded.
 pub(super) async fn purge_partition(archive: &Archive, partition: &Arc<Partition>) -> Result<()> {
-    expire(archive, partition, LogStart::DELETED).await?;
+    advance_log_start(archive, partition, LogStart::DELETED).await?;
     let keys = partition.known().live().map(|entry| entry.key).collect();
     delete_all(archive, partition, keys, Reason::PartitionDeleted).await
 }
 
-/// Moves the log start for a leader. If a later leader takes over meanwhile, its records are not affected.
+/// Advances the log start on behalf of a leader. If a later leader takes over meanwhile, its records are not affected.
 pub async fn trim(archive: &Archive, partition: &Arc<Partition>, leader_epoch: i32, offset: i64) -> Result<()> {
     let view = partition.fence(partition.view_within(Duration::ZERO).await?, leader_epoch).await?;
     if offset == IndexName::DELETED {
-        return expire(archive, partition, LogStart::DELETED).await;
+        return advance_log_start(archive, partition, LogStart::DELETED).await;
     }
     partition.check_not_deleted(&view)?;
-    // A broker may number its leaders apart from the epochs of its records.
+    // A broker's leader epochs may be numbered independently of the epochs in its records.
     let epoch = view.copies().iter().map(|copy| copy.key.last_epoch).fold(leader_epoch, i32::max);
     drop(view);
-    expire(archive, partition, LogStart { offset, epoch }).await
+    advance_log_start(archive, partition, LogStart { offset, epoch }).await
 }
 
-/// Moves the log start up, then deletes the segments that it covers, except those whose retention is Kafka's.
-pub(super) async fn expire(archive: &Archive, partition: &Arc<Partition>, start: LogStart) -> Result<()> {
+/// Advances the log start, and then deletes the segments below it. The plugin's segments stay, because Kafka applies
+/// their retention.
+pub(super) async fn advance_log_start(archive: &Archive, partition: &Arc<Partition>, start: LogStart) -> Result<()> {
     let is_deletion = start == LogStart::DELETED;
-    let is_passed = partition.view().await?.facts().trims().iter().any(|it| it.includes(&start) && *it != start);
-    let plain = IndexName::Start(start.offset);
-    if start.offset > 0 && !is_passed {
-        // The plain name alone would hold under every epoch, so the fact that limits it comes first.
-        let limit = (!is_deletion).then_some(IndexName::Fact(PartitionFact::Trim(start)));
-        for name in limit.into_iter().chain([plain]).filter(|name| !partition.known().knows(name)) {
+    let is_superseded = partition.view().await?.facts().trims().iter().any(|it| it.includes(&start) && *it != start);
+    let plain_start = IndexName::Start(start.offset);
+    if start.offset > 0 && !is_superseded {
+        // The plain log start alone would apply under every epoch, so the fact that limits its epochs is written first.
+        let epoch_limit = (!is_deletion).then_some(IndexName::Fact(PartitionFact::Trim(start)));
+        for name in epoch_limit.into_iter().chain([plain_start]).filter(|name| !partition.known().knows(name)) {
             partition.record_beside_data(name).await?;
             archive.check().await?;
         }
@@ -53,7 +56,11 @@ pub(super) async fn expire(archive: &Archive, partition: &Arc<Partition>, start:
     delete_all(archive, partition, keys, reason).await
 }
 
-/// Deletes every segment that the plugin stored, because Kafka deleted the topic or switched its tiering off.
+/// Deletes every segment that the plugin uploaded, because Kafka deleted the topic or disabled its tiering.
+///
+/// If the topic still exists and a segment was stored after `keep_if_stored_after_ms`, tiering has been enabled again
+/// and nothing is deleted.
+// RENAME delete_plugin_segments
 pub async fn delete_kafkas_segments(
     archive: &Archive,
     partition: &Arc<Partition>,
@@ -69,14 +76,14 @@ pub async fn delete_kafkas_segments(
         archive.mark_topic_deleted(&partition.id.topic, partition.id.topic_id).await?;
         view = partition.confirmed_view().await?;
     } else if view.kafkas().any(|entry| entry.stored_at_ms > keep_if_stored_after_ms) {
-        tracing::warn!(partition = %partition.id, "leaving the segments to Kafka's retention, since tiering is on again");
+        tracing::warn!(partition = %partition.id, "not deleting the segments, because tiering was enabled again");
         return Ok(());
     }
     let keys = keys_to_delete(archive, partition, &view, |copy| copy.origin == Origin::Plugin);
     drop(view);
     if !is_topic_deleted {
-        // Tiering may be switched on again before this ends. Kafka then copies from the end of what is left, which
-        // therefore must have no gap.
+        // Tiering may be enabled again before this finishes. Kafka then resumes from the end of the remaining segments,
+        // so they must have no gap.
         let mut newest_first = Vec::from_iter(&keys);
         newest_first.sort_by_key(|key| Reverse(key.end));
         for key in newest_first {
@@ -86,14 +93,15 @@ pub async fn delete_kafkas_segments(
     delete_all(archive, partition, keys, if is_topic_deleted { Reason::PartitionDeleted } else { Reason::Kafka }).await
 }
 
-/// Leaves out the deleted segments that `keep_deleted` holds, for which there is nothing more to do.
+/// Returns the keys of the selected copies, except those that are already deleted and retained by `keep_deleted`.
 pub(super) fn keys_to_delete(
     archive: &Archive,
     partition: &Partition,
     view: &View,
-    is_wanted: impl Fn(&Entry) -> bool,
+    is_selected: impl Fn(&Entry) -> bool,
 ) -> BTreeSet<SegmentKey> {
     let keep_deleted = archive.policy(&partition.id.topic).keep_deleted;
-    let is_open = |copy: &&Entry| view.tombstone(&copy.key).is_none_or(|tombstone| !is_kept(tombstone, keep_deleted));
-    view.copies().iter().filter(|copy| is_wanted(copy)).filter(is_open).map(|copy| copy.key).collect()
+    let needs_delete =
+        |copy: &&Entry| view.tombstone(&copy.key).is_none_or(|tombstone| !is_kept(tombstone, keep_deleted));
+    view.copies().iter().filter(|copy| is_selected(copy)).filter(needs_delete).map(|copy| copy.key).collect()
 }

@@ -1,4 +1,4 @@
-//! What a broker may delete.
+//! Tells a broker that uses the Tiering API how far its log is archived, and which local segments it may delete.
 
 use std::{sync::Arc, time::Duration};
 
@@ -8,36 +8,46 @@ use coldlog_format::{
     segment::{LogVersion, PartitionFact},
 };
 
-use super::retention::first_kept;
+use super::retention::first_retained_offset;
 use crate::{
     index::{Archive, BrokerState, Lineage, Partition},
     read::Reader,
 };
 
+/// The state of the replica that asks for its progress.
+// RENAME ReplicaState
 pub struct Replica<'a> {
+    /// The replica's leader epoch history.
     pub history: &'a Epochs,
+    /// The first offset that the replica has on its disk.
     pub local_start: i64,
-    /// If it leads, which fences older leaders.
+    /// The replica's leader epoch, if it is the leader. Leaders with earlier epochs are then fenced.
     pub leader_epoch: Option<i32>,
 }
 
-pub struct Progress {
+/// The archived part of a replica's log.
+pub struct TieringProgress {
+    /// The archived segments that belong to the replica's history.
     pub archived: Arc<Lineage>,
+    /// The offset up to which the archive has every record from the replica's local start.
     pub tiered_until: i64,
+    /// The offset before which the replica may delete its local segments. It respects the policy's local retention.
     pub deletable_until: i64,
 }
 
+/// Returns how far the replica's log is archived. For a leader, it first records the leader's epoch and history.
+// RENAME tiering_progress
 pub async fn progress(
     archive: &Archive,
     reader: &Arc<Reader>,
     partition: &Arc<Partition>,
     replica: Replica<'_>,
-) -> Result<Progress> {
+) -> Result<TieringProgress> {
     let Replica { history, local_start, leader_epoch } = replica;
     if let Some(leader_epoch) = leader_epoch {
         let view = partition.fence(partition.view_within(Duration::ZERO).await?, leader_epoch).await?;
         partition.record_broker_state(&BrokerState::of(history.clone()), None).await?;
-        // Rolls can land in any order, and readers must not take a later one for the start of the log.
+        // Uploads can finish in any order, and readers must not mistake a later segment for the start of the log.
         let is_first = view.copies().is_empty() && view.version().start.is_none() && !view.is_deleted();
         if is_first && archive.policy(&partition.id.topic).enabled {
             partition
@@ -58,8 +68,9 @@ pub async fn progress(
     if keep.is_set() {
         let unneeded = lasting.trimmed_until.unwrap_or(0).max(local_start);
         let local = &lasting.spans[lasting.spans.partition_point(|span| span.offsets.end <= local_start)..];
-        deletable_until =
-            first_kept(local, partition.known().facts(), keep, runtime::now_ms()).max(unneeded).min(tiered_until);
+        deletable_until = first_retained_offset(local, partition.known().facts(), keep, runtime::now_ms())
+            .max(unneeded)
+            .min(tiered_until);
     }
-    Ok(Progress { archived, tiered_until, deletable_until })
+    Ok(TieringProgress { archived, tiered_until, deletable_until })
 }

@@ -1,4 +1,7 @@
-//! Wraps a segment's data key with another named key. Only the `.meta` is written again.
+//! Changes a segment's encryption key by wrapping its data key with another named key.
+//!
+//! Only the `.meta` is rewritten. The new `.meta` is stored and indexed before the old one is deleted, so an
+//! interrupted rekey leaves the segment readable, and can be repeated.
 
 use std::sync::Arc;
 
@@ -7,17 +10,18 @@ use coldlog_format::segment::SegmentKey;
 
 use super::{
     delete::remove_unused_copies,
-    relocate::{RewriteOutcome, STALE_AFTER, switch_to},
+    relocate::{MAX_VIEW_AGE, RewriteOutcome, switch_to},
 };
 use crate::index::{Archive, Partition};
 
+/// Wraps one segment's data key with the key called `name`.
 pub(super) async fn rekey_segment(
     archive: &Arc<Archive>,
     partition: &Arc<Partition>,
     key: &SegmentKey,
     name: &str,
 ) -> Result<RewriteOutcome> {
-    let view = partition.view_within(STALE_AFTER).await?;
+    let view = partition.view_within(MAX_VIEW_AGE).await?;
     let entry = view.get(key).copied();
     let copies = view.copies_of(key).len();
     drop(view);
@@ -26,7 +30,7 @@ pub(super) async fn rekey_segment(
     let setup = archive.setup();
     if let Some(rekeyed) = envelope.rekeyed(&setup.keys, name)? {
         archive.admit_key(&setup, name).await?;
-        // The old `.meta` is about to go, so the new one has to be seen to open.
+        // The old `.meta` is about to be deleted, so check first that the new one can be decrypted.
         rekeyed.clone().open(&partition.id, &setup.keys)?;
         return switch_to(archive, partition, &*archive.store(entry.store).await?, &rekeyed).await;
     }

@@ -1,8 +1,21 @@
-//! Carries a segment to another store: copy, verify, switch, then delete.
+//! Moves a segment to another store.
 //!
-//! The stored bytes go as they are, so no key is needed. The new names follow from the old ones, so a move that was
-//! killed, or runs twice at once, writes the same objects again and leaves no orphan. A move back gets new names still,
-//! which a late delete cannot hit.
+//! # Write order
+//!
+//! 1. Copy the `.log`, and read it back to verify it.
+//! 2. Copy the partition's log starts, so that a rebuilt index does not bring erased records back.
+//! 3. Write the `.meta`, and read it back.
+//! 4. Write the new index entry, which switches readers to the new copy.
+//! 5. Delete the old copy.
+//!
+//! The stored bytes are copied unchanged, so no encryption key is needed.
+//!
+//! # Retries and crashes
+//!
+//! The new object names are derived from the old ones. A move that is repeated after a failure, a cancellation or a
+//! crash, or that runs twice at once, therefore writes the same objects and leaves no orphans. Until it is repeated,
+//! the objects of an interrupted move stay in the target store. A move back uses new names again, so a delayed delete
+//! from the first move cannot remove them.
 
 use std::{sync::Arc, time::Duration};
 
@@ -18,12 +31,13 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::delete::remove_unused_copies;
 use crate::index::{Archive, Partition, Site};
 
-pub(super) const STALE_AFTER: Duration = Duration::from_secs(60);
-const BLOCKS_A_REQUEST: u32 = 8;
+/// The maximum age of the index listing from which a move or a rekey starts.
+pub(super) const MAX_VIEW_AGE: Duration = Duration::from_secs(60);
+const BLOCKS_PER_REQUEST: u32 = 8;
 const PARALLEL_REQUESTS: usize = 3;
 
-/// Far below the age at which `gc` takes work for abandoned.
-const LONGEST_MOVE: Duration = Duration::from_secs(3 * 3600);
+/// The deadline for moving one segment. It is far below the age at which `gc` treats objects as abandoned.
+const MOVE_TIMEOUT: Duration = Duration::from_secs(3 * 3600);
 
 /// The result of moving or rekeying one segment.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -38,7 +52,7 @@ pub(super) enum RewriteOutcome {
     ChangedConcurrently,
 }
 
-/// `progress` is told of each stretch of stored bytes that is copied.
+/// Moves one segment to `target`. `progress` is called with the size of each chunk that is copied.
 pub(super) async fn move_segment(
     archive: &Archive,
     partition: &Arc<Partition>,
@@ -47,10 +61,10 @@ pub(super) async fn move_segment(
     buffers: &Share,
     progress: &(dyn Fn(u64) + Sync),
 ) -> Result<RewriteOutcome> {
-    within(LONGEST_MOVE, carry(archive, partition, key, target, buffers, progress)).await
+    within(MOVE_TIMEOUT, copy_and_switch(archive, partition, key, target, buffers, progress)).await
 }
 
-async fn carry(
+async fn copy_and_switch(
     archive: &Archive,
     partition: &Arc<Partition>,
     key: &SegmentKey,
@@ -60,10 +74,10 @@ async fn carry(
 ) -> Result<RewriteOutcome> {
     let id = &partition.id;
     let target_id = archive.identify(target).await?;
-    let view = partition.view_within(STALE_AFTER).await?;
+    let view = partition.view_within(MAX_VIEW_AGE).await?;
     let old = view.get(key).copied();
     let copies = view.copies_of(key).len();
-    // The default store has every fact, so a further one needs only those that keep erased records from coming back.
+    // The default store has every fact. Another store needs only those that keep erased records from reappearing.
     let is_trim = |name: &IndexName| matches!(name, IndexName::Start(_) | IndexName::Fact(PartitionFact::Trim(_)));
     let log_starts: Vec<IndexName> = view.facts().names_in_force().filter(is_trim).collect();
     drop(view);
@@ -87,15 +101,16 @@ async fn carry(
     for name in &log_starts {
         target.store.put(&Tree::Data.name(id, name), Bytes::new()).await?;
     }
-    // The new generation would win, and bring the retired key back.
-    let is_rekeyed = |now: &Entry| now.attempt == old.attempt && now.revision != old.revision;
+    // After a concurrent rekey, the moved copy would take precedence and bring the retired key back into use.
+    let is_rekeyed = |current: &Entry| current.attempt == old.attempt && current.revision != old.revision;
     if partition.view_of_segment(key).await?.get(key).is_some_and(is_rekeyed) {
         return Ok(RewriteOutcome::ChangedConcurrently);
     }
     switch_to(archive, partition, &*target.store, &envelope).await
 }
 
-/// Stores a `.meta` whose `.log` is in place, makes it the copy in use, and removes the one that it replaces.
+/// Writes the `.meta` of a copy whose `.log` is stored, switches readers to that copy, and removes the copy it
+/// replaces.
 pub(super) async fn switch_to(
     archive: &Archive,
     partition: &Arc<Partition>,
@@ -115,11 +130,11 @@ pub(super) async fn switch_to(
     Ok(RewriteOutcome::Rewritten(entry))
 }
 
-/// All of a `.log` object, each block checked against the envelope.
+/// Streams a whole `.log` object, and checks each block against the checksums in the envelope.
 pub(super) fn checked_chunks<'a>(store: &'a dyn Store, key: &'a str, envelope: &'a Envelope) -> Chunks<'a> {
     let count = envelope.entry.blocks();
     let read = move |first: u32| async move {
-        let blocks = first..count.min(first + BLOCKS_A_REQUEST);
+        let blocks = first..count.min(first + BLOCKS_PER_REQUEST);
         let bytes = store.read_range(key, envelope.stored_range(blocks.clone())).await?;
         let mut rest = &bytes[..];
         for block in blocks {
@@ -129,5 +144,5 @@ pub(super) fn checked_chunks<'a>(store: &'a dyn Store, key: &'a str, envelope: &
         }
         Ok(bytes)
     };
-    stream::iter((0..count).step_by(BLOCKS_A_REQUEST as usize)).map(read).buffered(PARALLEL_REQUESTS).boxed()
+    stream::iter((0..count).step_by(BLOCKS_PER_REQUEST as usize)).map(read).buffered(PARALLEL_REQUESTS).boxed()
 }

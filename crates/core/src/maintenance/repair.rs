@@ -1,7 +1,8 @@
-//! Rebuilds a partition's index from its data. It only ever adds names that the data vouches for.
+//! Rebuilds a partition's index from its data objects. It adds an entry only for a copy whose objects are complete.
 //!
-//! Facts and tombstones go back first, so nothing deleted is revived. The partition's marker goes last, so a
-//! repair that is cut short leaves it "not ready".
+//! Facts and tombstones are written first, so that no deleted segment reappears. The marker that declares the
+//! partition's index complete is written last, so an interrupted repair leaves a lost index "not ready". A repair can
+//! be repeated, and can run during uploads.
 
 use bytes::Bytes;
 use coldlog_common::{
@@ -19,17 +20,20 @@ use crate::index::{Archive, DataObject, Inventory, View};
 
 const PARALLEL_REQUESTS: usize = 32;
 
-pub struct Repaired {
+/// The result of repairing one partition.
+pub struct RepairResult {
+    /// The number of segments that were added to the index.
     pub added: usize,
-    /// Of a lost index: each `.log` or `.meta` that lacks the other, and whose offsets no segment has.
-    pub halves: Vec<DataObject>,
+    /// If the index was lost: each `.log` or `.meta` that lacks its counterpart, and whose offsets no segment covers.
+    pub unpaired: Vec<DataObject>,
 }
 
-pub async fn repair(archive: &Archive, partition: &PartitionId) -> Result<Repaired> {
+/// Adds the partition's missing index entries, facts and tombstones.
+pub async fn repair(archive: &Archive, partition: &PartitionId) -> Result<RepairResult> {
     let inventory = archive.inventory(partition).await?;
     let store = archive.default_store();
     if inventory.is_index_lost() {
-        // Or a part of the index would pass for the whole.
+        // With a store missing, the rebuilt index would be incomplete but marked as complete.
         archive.check_has_every_store().await?;
     }
     let key = |name: &IndexName| Tree::Index.name(partition, name);
@@ -41,29 +45,32 @@ pub async fn repair(archive: &Archive, partition: &PartitionId) -> Result<Repair
     }
     let add = async |entry: Entry| -> Result<Option<Entry>> {
         store.put(&key(&IndexName::Live(entry)), Bytes::new()).await?;
-        // An upload that was still running may have withdrawn since.
+        // A concurrent upload may have removed its objects since they were checked.
         if archive.is_intact(partition, &entry).await? {
             return Ok(Some(entry));
         }
         store.delete(&key(&IndexName::Live(entry))).await.map(|()| None)
     };
-    let adds: Vec<_> = candidates(archive, &inventory).await?.into_iter().map(add).collect();
+    let adds: Vec<_> = indexable_copies(archive, &inventory).await?.into_iter().map(add).collect();
     let added: Vec<Option<Entry>> = stream::iter(adds).buffered(PARALLEL_REQUESTS).try_collect().await?;
     let added: Vec<Entry> = added.into_iter().flatten().collect();
-    for entry in being_kept(archive, &inventory).await? {
+    for entry in retained_deleted_copies(archive, &inventory).await? {
         store.put(&key(&IndexName::Live(entry)), Bytes::new()).await?;
     }
-    let mut halves = Vec::new();
+    let mut unpaired = Vec::new();
     if inventory.is_index_lost() {
-        halves = halves_of(&inventory, &added);
+        unpaired = unpaired_objects(&inventory, &added);
         let first = added.iter().chain(inventory.view.copies()).map(|entry| entry.stored_at_ms).min();
         store.put(&key(&IndexName::Since(first.unwrap_or_else(runtime::now_ms))), Bytes::new()).await?;
     }
-    Ok(Repaired { added: added.len(), halves })
+    Ok(RepairResult { added: added.len(), unpaired })
 }
 
-/// With a sound index these are what a crashed upload left. With none, they may be all that is left of a segment.
-fn halves_of(inventory: &Inventory, added: &[Entry]) -> Vec<DataObject> {
+/// Returns the unpaired `.log` and `.meta` objects whose offsets are not accounted for.
+///
+/// While the index is intact, such objects are left over from crashed uploads. After the index is lost, they may be all
+/// that remains of a segment.
+fn unpaired_objects(inventory: &Inventory, added: &[Entry]) -> Vec<DataObject> {
     let view = inventory.view_with_notes();
     let is_lost = |object: &DataObject| {
         let start = object.name.start;
@@ -74,7 +81,7 @@ fn halves_of(inventory: &Inventory, added: &[Entry]) -> Vec<DataObject> {
     inventory.unindexed().into_iter().filter(is_lost).collect()
 }
 
-/// True if a segment has the offset, or a deletion explains why none has.
+/// Returns true if a segment contains the offset, or if a deletion explains why none does.
 pub(super) fn is_accounted_for(view: &View, offset: i64) -> bool {
     let mut log_starts = view.facts().trims().iter().chain(view.facts().kafka_starts());
     log_starts.any(|start| start.offset > offset)
@@ -82,12 +89,13 @@ pub(super) fn is_accounted_for(view: &View, offset: i64) -> bool {
         || view.live().any(|entry| entry.key.offsets().contains(&offset))
 }
 
-/// The whole copies that the index lacks, of segments that it has no sound copy of and that were not deleted.
-pub(super) async fn candidates(archive: &Archive, inventory: &Inventory) -> Result<Vec<Entry>> {
+/// Returns the complete copies that should be added to the index. Their segments were not deleted, and have no intact
+/// copy in the index.
+pub(super) async fn indexable_copies(archive: &Archive, inventory: &Inventory) -> Result<Vec<Entry>> {
     let id = &inventory.partition;
     let view = &inventory.view_with_notes();
-    let judge = |object: DataObject| async move {
-        let Some(entry) = entry_of(archive, id, &object).await?.filter(|entry| !is_deleted(view, entry)) else {
+    let check = |object: DataObject| async move {
+        let Some(entry) = read_entry(archive, id, &object).await?.filter(|entry| !is_deleted(view, entry)) else {
             return Ok(None);
         };
         let is_needed = match view.get(&entry.key) {
@@ -96,20 +104,22 @@ pub(super) async fn candidates(archive: &Archive, inventory: &Inventory) -> Resu
         };
         Result::<_>::Ok((is_needed && archive.has_log(id, &entry).await?).then_some(entry))
     };
-    let judged = stream::iter(inventory.unindexed()).map(judge).buffered(PARALLEL_REQUESTS);
-    Ok(judged.try_collect::<Vec<_>>().await?.into_iter().flatten().collect())
+    let checked = stream::iter(inventory.unindexed()).map(check).buffered(PARALLEL_REQUESTS);
+    Ok(checked.try_collect::<Vec<_>>().await?.into_iter().flatten().collect())
 }
 
-/// The copies of deleted segments that `keep_deleted` still holds. Their tombstones beat their entries.
-async fn being_kept(archive: &Archive, inventory: &Inventory) -> Result<Vec<Entry>> {
+/// Returns the unindexed copies of deleted segments that `keep_deleted` still retains. Indexing them is safe, because a
+/// tombstone takes precedence over an entry.
+async fn retained_deleted_copies(archive: &Archive, inventory: &Inventory) -> Result<Vec<Entry>> {
     let id = &inventory.partition;
     let view = inventory.view_with_notes();
     let mut kept = Vec::new();
     let keep_deleted = archive.policy(&id.topic).keep_deleted;
     for object in inventory.unindexed() {
-        let is_held = |tombstone: &Tombstone| tombstone.key.id == object.name.id && is_kept(tombstone, keep_deleted);
-        if view.tombstones_from(object.name.start).iter().any(is_held)
-            && let Some(entry) = entry_of(archive, id, &object).await?
+        let retains_object =
+            |tombstone: &Tombstone| tombstone.key.id == object.name.id && is_kept(tombstone, keep_deleted);
+        if view.tombstones_from(object.name.start).iter().any(retains_object)
+            && let Some(entry) = read_entry(archive, id, &object).await?
             && view.copies_of(&entry.key).is_empty()
             && archive.has_log(id, &entry).await?
         {
@@ -119,22 +129,29 @@ async fn being_kept(archive: &Archive, inventory: &Inventory) -> Result<Vec<Entr
     Ok(kept)
 }
 
+/// Returns true if a tombstone or a log start covers the copy.
 pub(super) fn is_deleted(view: &View, entry: &Entry) -> bool {
     view.is_gone(&entry.key) || view.is_erased(&entry.key, entry.origin)
 }
 
-/// Whether Kafka has since copied the very same offsets. It takes a new id for each try, and reads the last.
+/// Returns true if Kafka later uploaded the same offsets successfully. Kafka uses a new segment id for each attempt,
+/// and reads only the last.
 pub(super) async fn was_retried(archive: &Archive, id: &PartitionId, view: &View, entry: &Entry) -> Result<bool> {
-    let stretch = |entry: &Entry| (entry.origin, entry.key.end, entry.key.last_epoch);
-    let is_retry = |other: &&Entry| stretch(other) == stretch(entry) && other.stored_at_ms > entry.stored_at_ms;
+    let identity = |entry: &Entry| (entry.origin, entry.key.end, entry.key.last_epoch);
+    let is_retry = |other: &&Entry| identity(other) == identity(entry) && other.stored_at_ms > entry.stored_at_ms;
     match view.live_from(entry.key.start).filter(is_retry).last() {
         Some(retry) if entry.origin == Origin::Plugin => archive.is_intact(id, retry).await,
         _ => Ok(false),
     }
 }
 
-/// The entry that a sound `.meta` names, if that is its own.
-pub(super) async fn entry_of(archive: &Archive, partition: &PartitionId, object: &DataObject) -> Result<Option<Entry>> {
+/// Returns the entry in a `.meta` object. Returns `None` if the object is not a `.meta`, is missing or damaged, or
+/// describes a copy with a different name or store.
+pub(super) async fn read_entry(
+    archive: &Archive,
+    partition: &PartitionId,
+    object: &DataObject,
+) -> Result<Option<Entry>> {
     if object.name.revision.is_none() {
         return Ok(None);
     }

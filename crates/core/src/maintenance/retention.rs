@@ -1,4 +1,4 @@
-//! How much of a partition a policy keeps, in the archive and on the broker.
+//! Applies a policy's retention limits, which decide how much of a partition stays in the archive and on the broker.
 
 use std::sync::Arc;
 
@@ -8,13 +8,14 @@ use coldlog_format::{
     segment::{LogStart, Origin},
 };
 
-use super::log_start::expire;
+use super::log_start::advance_log_start;
 use crate::{
     index::{Archive, Partition, PartitionFacts, Span, View},
     policy::Keep,
     read::Reader,
 };
 
+/// Advances the partition's log start past the segments that exceed the policy's retention, and deletes them.
 pub(super) async fn enforce(
     archive: &Archive,
     reader: &Arc<Reader>,
@@ -22,34 +23,38 @@ pub(super) async fn enforce(
     view: Arc<View>,
 ) -> Result<()> {
     let retention = archive.policy(&partition.id.topic).retention;
-    let is_all_kafkas = view.copies().iter().all(|copy| copy.origin == Origin::Plugin);
-    if view.is_deleted() || !retention.is_set() || is_all_kafkas || view.has_lost_entries() {
+    let has_only_plugin_copies = view.copies().iter().all(|copy| copy.origin == Origin::Plugin);
+    if view.is_deleted() || !retention.is_set() || has_only_plugin_copies || view.has_lost_entries() {
         return Ok(());
     }
-    // The log start holds for every reader, so it stays below all that is Kafka's to keep.
-    let kafkas = view.live().find(|entry| entry.origin == Origin::Plugin).map_or(i64::MAX, |entry| entry.key.start);
+    // The log start applies to every reader, so it must stay below the plugin's segments, whose retention is Kafka's.
+    let plugin_start =
+        view.live().find(|entry| entry.origin == Origin::Plugin).map_or(i64::MAX, |entry| entry.key.start);
     let lineage = reader.lineage(partition, view.clone(), &Epochs::default()).await?;
-    // Kafka may delete the plugin's copies long before the hidden copies that they replace are due.
+    // Hidden copies count too, because Kafka may delete the plugin's copies that replace them long before they expire.
     let replaced = view.live().filter(|entry| lineage.is_replaced(entry));
     let mut spans: Vec<Span> = replaced.map(|entry| Span { offsets: entry.key.offsets(), entry: *entry }).collect();
     spans.extend_from_slice(&lineage.spans);
-    let offset = first_kept(&spans, view.facts(), retention, runtime::now_ms()).min(kafkas);
+    let offset = first_retained_offset(&spans, view.facts(), retention, runtime::now_ms()).min(plugin_start);
     // Records of later epochs are newer than those that expired, whatever their offsets.
     let epoch = lineage.history.epoch_at(offset - 1).unwrap_or(0);
-    expire(archive, partition, LogStart { offset, epoch }).await
+    advance_log_start(archive, partition, LogStart { offset, epoch }).await
 }
 
-/// As in Kafka, whole segments go from the oldest on, and one goes for size only if the rest still reach the limit.
-pub(super) fn first_kept(spans: &[Span], facts: &PartitionFacts, keep: Keep, now_ms: i64) -> i64 {
+/// Returns the first offset that the limits retain, or 0 if nothing expires.
+///
+/// As in Kafka, whole segments expire from the oldest onwards. A segment expires by size only if the remaining segments
+/// still reach the limit.
+pub(super) fn first_retained_offset(spans: &[Span], facts: &PartitionFacts, limits: Keep, now_ms: i64) -> i64 {
     let mut remaining: u64 = spans.iter().map(|span| span.entry.size).sum();
-    let goes = |Span { entry, .. }: &&Span| {
+    let is_expired = |Span { entry, .. }: &&Span| {
         let newest = if entry.max_timestamp < 0 { entry.stored_at_ms } else { entry.max_timestamp };
         let newest = newest.max(facts.corrected_time(&entry.key).unwrap_or(0));
         remaining -= entry.size;
-        keep.age.is_some_and(|age| now_ms.saturating_sub(newest) > age.as_millis() as i64)
-            || keep.bytes.is_some_and(|bytes| remaining >= bytes)
+        limits.age.is_some_and(|age| now_ms.saturating_sub(newest) > age.as_millis() as i64)
+            || limits.bytes.is_some_and(|bytes| remaining >= bytes)
     };
-    spans.iter().take_while(goes).last().map_or(0, |span| span.offsets.end)
+    spans.iter().take_while(is_expired).last().map_or(0, |span| span.offsets.end)
 }
 
 #[cfg(test)]
@@ -60,30 +65,35 @@ mod tests {
 
     use super::*;
 
-    /// Segments of 100 offsets and 1000 bytes, at the time 100.
-    fn kept(timestamps: &[i64], age_ms: Option<u64>, bytes: Option<u64>) -> i64 {
-        let span = |(at, &max_timestamp): (i64, &i64)| {
-            let offsets = at * 100..at * 100 + 100;
+    /// Returns the first retained offset at time 100, for segments of 100 offsets and 1000 bytes each.
+    fn retained_from(timestamps: &[i64], age_ms: Option<u64>, bytes: Option<u64>) -> i64 {
+        let span = |(position, &max_timestamp): (i64, &i64)| {
+            let offsets = position * 100..position * 100 + 100;
             Span { entry: Entry { max_timestamp, stored_at_ms: 90, ..Entry::example(offsets.clone(), 0, 0) }, offsets }
         };
         let spans: Vec<Span> = (0..).zip(timestamps).map(span).collect();
-        first_kept(&spans, &PartitionFacts::default(), Keep { age: age_ms.map(Duration::from_millis), bytes }, 100)
+        first_retained_offset(
+            &spans,
+            &PartitionFacts::default(),
+            Keep { age: age_ms.map(Duration::from_millis), bytes },
+            100,
+        )
     }
 
     #[test]
     fn age_stops_at_the_first_segment_that_is_young() {
-        assert_eq!(kept(&[10, 49, 50, 10], Some(50), None), 200);
-        assert_eq!(kept(&[10, 20], Some(50), None), 200);
-        assert_eq!(kept(&[10, 20], None, None), 0);
+        assert_eq!(retained_from(&[10, 49, 50, 10], Some(50), None), 200);
+        assert_eq!(retained_from(&[10, 20], Some(50), None), 200);
+        assert_eq!(retained_from(&[10, 20], None, None), 0);
     }
 
     #[test]
     fn records_with_no_timestamp_are_as_old_as_their_upload() {
-        assert_eq!((kept(&[-1], Some(50), None), kept(&[-1], Some(5), None)), (0, 100));
+        assert_eq!((retained_from(&[-1], Some(50), None), retained_from(&[-1], Some(5), None)), (0, 100));
     }
 
     #[test]
     fn size_never_leaves_less_than_the_limit() {
-        assert_eq!([1, 1000, 1001, 9000].map(|bytes| kept(&[99; 3], None, Some(bytes))), [200, 200, 100, 0]);
+        assert_eq!([1, 1000, 1001, 9000].map(|bytes| retained_from(&[99; 3], None, Some(bytes))), [200, 200, 100, 0]);
     }
 }

@@ -1,4 +1,6 @@
-//! What a sidecar does by itself. Any number of them may do so at the same time.
+//! The maintenance that a sidecar runs periodically: retention, garbage collection and scrubbing.
+//!
+//! Any number of sidecars may run it at the same time.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -9,7 +11,7 @@ use super::{
     delete::{finish_deletes, is_kept},
     gc::GarbageCollector,
     retention,
-    verify::{ProblemKind, Verify},
+    verify::{ProblemKind, Verifier},
 };
 use crate::{
     index::{Index, Partition},
@@ -18,10 +20,15 @@ use crate::{
     read::Reader,
 };
 
+/// The grace period of automatic garbage collection.
 const SWEEP_GRACE: Duration = Duration::from_secs(24 * 3600);
 
-/// Applies retention, and removes deleted data that is due: whose delete failed, or whose `keep_deleted` is over.
-/// `is_thorough` also looks for what other processes have kept, at the cost of listing every partition that may have some.
+/// Applies retention, and removes the data of deleted segments whose delete failed or whose `keep_deleted` has expired.
+/// Returns the errors of the partitions that failed.
+///
+/// If `is_thorough` is true, it also finds data that other processes retained. That requires listing every partition
+/// whose policy sets `keep_deleted`.
+// RENAME enforce_retention
 pub async fn round(index: &Index, reader: &Arc<Reader>, is_thorough: bool) -> Vec<Error> {
     let setup = index.archive.setup();
     let mut errors = Vec::new();
@@ -30,11 +37,11 @@ pub async fn round(index: &Index, reader: &Arc<Reader>, is_thorough: bool) -> Ve
         let keep_deleted = index.archive.policy(&partition.id.topic).keep_deleted;
         partition.known().tombstones_with_data().any(|tombstone| !is_kept(tombstone, keep_deleted))
     };
-    let undone = index.known_partitions().into_iter().filter(has_data_due);
-    let mut partitions: BTreeMap<_, _> = undone.map(|partition| (partition.id.clone(), partition)).collect();
-    let is_overridden = index.archive.overrides().iter().any(|set| {
+    let with_data_due = index.known_partitions().into_iter().filter(has_data_due);
+    let mut partitions: BTreeMap<_, _> = with_data_due.map(|partition| (partition.id.clone(), partition)).collect();
+    let is_overridden = index.archive.overrides().iter().any(|setting| {
         let mut policy = Policy::default();
-        policy.set(&set.key, &set.value).is_ok() && has_work(&policy)
+        policy.set(&setting.key, &setting.value).is_ok() && has_work(&policy)
     });
     if is_overridden || setup.policies.rules.iter().any(|rule| has_work(&rule.policy)) {
         let names = index.topic_names().await.map_err(|error| errors.push(error)).unwrap_or_default();
@@ -44,31 +51,34 @@ pub async fn round(index: &Index, reader: &Arc<Reader>, is_thorough: bool) -> Ve
         }
     }
     for (id, partition) in &partitions {
-        let tend = async {
+        let maintain = async {
             retention::enforce(&index.archive, reader, partition, partition.confirmed_view().await?).await?;
             finish_deletes(&index.archive, partition).await
         };
-        errors.extend(tend.await.context(id).err());
+        errors.extend(maintain.await.context(id).err());
     }
     errors
 }
 
-/// Removes what is certainly garbage, and returns how much. `is_own` picks this process's share of the partitions, and
-/// is asked with None about what belongs to no partition.
-pub async fn sweep(index: &Index, is_own: impl Fn(Option<&PartitionId>) -> bool) -> (usize, Vec<Error>) {
+/// Runs unattended garbage collection, and returns the number of removed objects and the errors.
+///
+/// `is_assigned` selects this process's share of the partitions. It is called with `None` for the objects that belong
+/// to no partition.
+pub async fn sweep(index: &Index, is_assigned: impl Fn(Option<&PartitionId>) -> bool) -> (usize, Vec<Error>) {
     let gc = GarbageCollector { index, grace: SWEEP_GRACE, is_unattended: true };
     let mut removed = 0;
     let mut errors = Vec::new();
-    // A tombstone must outlast its data, in every store.
+    // Every store must be available, because a tombstone may be removed only after its data is gone from all stores.
     let listed = async { index.archive.check_has_every_store().await.and(index.archive.all_partitions(None).await) };
     let partitions = match listed.await {
         Ok(partitions) => partitions,
         Err(error) => return (0, vec![error]),
     };
-    let parts: Vec<Option<&PartitionId>> = partitions.iter().map(Some).chain([None]).filter(|it| is_own(*it)).collect();
-    for part in parts {
+    let scopes: Vec<Option<&PartitionId>> =
+        partitions.iter().map(Some).chain([None]).filter(|it| is_assigned(*it)).collect();
+    for scope in scopes {
         let sweep = async {
-            let garbage = match part {
+            let garbage = match scope {
                 Some(id) => gc.scan(id).await.context(id)?.garbage,
                 None => gc.scan_abandoned_writes().await?,
             };
@@ -83,18 +93,18 @@ pub async fn sweep(index: &Index, is_own: impl Fn(Option<&PartitionId>) -> bool)
     (removed, errors)
 }
 
-/// Verifies every byte of the archive once, at a gentle rate.
+/// Verifies every byte of the archive once at the given rate, and reports problems in the log and the metrics.
 pub async fn scrub(index: &Index, reader: &Arc<Reader>, bytes_per_second: u64, metrics: &Metrics) -> Result<(), Error> {
-    /// So that small segments do not become a flood of requests.
-    const REQUEST_COSTS_BYTES: u64 = 256 << 10;
-    let pace = |bytes: u64| Duration::from_secs_f64(bytes.max(REQUEST_COSTS_BYTES) as f64 / bytes_per_second as f64);
-    let verify = Verify { index, reader, deep: true, parallel_segments: 1, pace: &pace };
-    let mut found = BTreeMap::<&str, i64>::new();
+    /// Each request counts as at least this many bytes, so that small segments do not cause a flood of requests.
+    const MIN_BYTES_PER_REQUEST: u64 = 256 << 10;
+    let pace = |bytes: u64| Duration::from_secs_f64(bytes.max(MIN_BYTES_PER_REQUEST) as f64 / bytes_per_second as f64);
+    let verify = Verifier { index, reader, deep: true, parallel_segments: 1, pace: &pace };
+    let mut counts = BTreeMap::<&str, i64>::new();
     let gauge = |kind| metrics.scrub_problems.get_or_create_owned(&[("kind", kind)]);
     for partition in index.archive.all_partitions(None).await? {
         for problem in verify.partition(&partition).await.problems {
             tracing::error!("the scrub found a problem: {problem}");
-            let count = found.entry(problem.kind.name()).or_default();
+            let count = counts.entry(problem.kind.name()).or_default();
             let gauge = gauge(problem.kind.name());
             *count += 1;
             gauge.set(gauge.get().max(*count));
@@ -102,7 +112,7 @@ pub async fn scrub(index: &Index, reader: &Arc<Reader>, bytes_per_second: u64, m
         tokio::time::sleep(pace(0)).await;
     }
     for kind in ProblemKind::ALL.map(ProblemKind::name) {
-        gauge(kind).set(found.get(kind).copied().unwrap_or(0));
+        gauge(kind).set(counts.get(kind).copied().unwrap_or(0));
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Checks a partition's index against its objects. The check itself changes nothing.
+//! Checks a partition's index against its data objects. The check itself changes nothing.
 
 use std::{fmt, ops::Range, sync::Arc, time::Duration};
 
@@ -19,34 +19,46 @@ use crate::{
     read::Reader,
 };
 
+/// A problem that a check found in a partition.
 #[derive(Debug)]
 pub struct Problem {
+    /// The affected partition.
     pub partition: PartitionId,
+    /// The category of the problem.
     pub kind: ProblemKind,
+    /// The affected offsets, if they are known.
     pub offsets: Option<Range<i64>>,
+    /// A description for the operator.
     pub detail: String,
-    /// The fact that mends it.
-    remedy: Option<PartitionFact>,
+    /// A fact that fixes the problem when it is recorded.
+    fix: Option<PartitionFact>,
 }
 
+/// The category of a problem.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ProblemKind {
+    /// An object does not exist.
     Missing,
+    /// A `.log` object is smaller than its index entry says.
     Short,
+    /// An object is too large, fails a checksum, or cannot be parsed.
     Corrupt,
+    /// No segment has a range of offsets that readers expect.
     Gap,
-    /// Data that `repair` would put in the index.
+    /// A complete copy is missing from the index. A repair adds it.
     Unindexed,
+    /// The partition has data, but its index is lost.
     IndexLost,
-    /// A segment that an earlier release stored without a fact that readers need.
+    /// An earlier release stored the segment without a fact that readers need.
     Outdated,
-    /// Segments that are stored in the clear, although the topic's policy encrypts.
+    /// Segments are stored unencrypted, although the topic's policy requires encryption.
     Plaintext,
-    /// A store or a key is not to be had, so nothing is known.
+    /// The check could not run, for example because a store or a key is unavailable.
     Unchecked,
 }
 
 impl ProblemKind {
+    /// Every kind of problem.
     pub const ALL: [Self; 9] = [
         Self::Missing,
         Self::Short,
@@ -58,6 +70,8 @@ impl ProblemKind {
         Self::Plaintext,
         Self::Unchecked,
     ];
+
+    /// Returns the name that the JSON output and the metrics use.
     pub fn name(self) -> &'static str {
         match self {
             Self::Missing => "missing",
@@ -74,9 +88,10 @@ impl ProblemKind {
 }
 
 impl Problem {
-    pub fn of_half(id: &PartitionId, half: &DataObject) -> Self {
-        let other = if half.name.revision.is_some() { ".log" } else { ".meta" };
-        let detail = format!("{} has no {other}; copy it elsewhere before `gc` removes it", half.name.key(id));
+    /// Returns the problem for a `.log` or `.meta` object that lacks its counterpart.
+    pub fn unpaired_object(id: &PartitionId, object: &DataObject) -> Self {
+        let other = if object.name.revision.is_some() { ".log" } else { ".meta" };
+        let detail = format!("{} has no {other}; copy it elsewhere before `gc` removes it", object.name.key(id));
         problem(id, ProblemKind::Missing, None, detail)
     }
 }
@@ -91,85 +106,112 @@ impl fmt::Display for Problem {
     }
 }
 
-pub struct Verify<'a> {
+/// Checks partitions of the archive.
+pub struct Verifier<'a> {
+    /// The archive's index.
     pub index: &'a Index,
+    /// Resolves each partition's lineage, to find gaps.
     pub reader: &'a Arc<Reader>,
-    /// Whether to read, decrypt and scan every byte.
+    /// If true, the check reads, decrypts and validates every byte.
     pub deep: bool,
+    /// The number of a partition's segments that are checked at the same time.
     pub parallel_segments: usize,
-    /// Told of each stretch of bytes read, and answers how long to rest.
+    /// Called with the size of each read. It returns how long to sleep, which limits the rate.
     pub pace: &'a (dyn Fn(u64) -> Duration + Sync),
 }
 
+/// The result of checking one partition.
 #[derive(Default)]
-pub struct Verified {
+pub struct VerifyResult {
+    /// The number of segments that were checked.
     pub segments: usize,
+    /// The problems that were found.
     pub problems: Vec<Problem>,
 }
 
-impl Verified {
-    /// Records the facts that mend problems, and returns how many it mended.
-    pub async fn mend(&mut self, index: &Index) -> Result<usize> {
+impl VerifyResult {
+    /// Fixes the problems that only need a fact to be recorded, removes them from the list, and returns their number.
+    pub async fn fix_problems(&mut self, index: &Index) -> Result<usize> {
         let before = self.problems.len();
         for problem in &self.problems {
-            if let Some(fact) = problem.remedy {
+            if let Some(fact) = problem.fix {
                 index.partition(&problem.partition).record_fact(fact).await?;
             }
         }
-        self.problems.retain(|problem| problem.remedy.is_none());
+        self.problems.retain(|problem| problem.fix.is_none());
         Ok(before - self.problems.len())
     }
 }
 
-type Fault = (ProblemKind, Error);
+/// The reason why a copy failed its check.
+struct CheckFailure {
+    kind: ProblemKind,
+    error: Error,
+}
 
-impl Verify<'_> {
-    pub async fn partition(&self, id: &PartitionId) -> Verified {
-        let mut verified = Verified::default();
+/// A copy that passed its check.
+struct CheckedCopy {
+    envelope: Envelope,
+    /// The facts that a deep check derived from the records.
+    facts: Vec<PartitionFact>,
+}
+
+impl Verifier<'_> {
+    /// Checks one partition. An error that stops the check is reported as a problem.
+    pub async fn partition(&self, id: &PartitionId) -> VerifyResult {
+        let mut verified = VerifyResult::default();
         if let Err(error) = self.check_partition(id, &mut verified).await {
             verified.problems.push(problem(id, ProblemKind::Unchecked, None, error));
         }
         verified
     }
 
-    async fn check_partition(&self, id: &PartitionId, verified: &mut Verified) -> Result<()> {
+    async fn check_partition(&self, id: &PartitionId, verified: &mut VerifyResult) -> Result<()> {
         let archive = &self.index.archive;
         let partition = self.index.partition(id);
         let inventory = archive.inventory(id).await?;
         if inventory.is_index_lost() {
-            verified.problems.push(problem(id, ProblemKind::IndexLost, None, "`verify --repair` rebuilds it"));
+            verified.problems.push(problem(
+                id,
+                ProblemKind::IndexLost,
+                None,
+                "run `verify --repair` to rebuild the index",
+            ));
             return Ok(());
         }
-        let unindexed = repair::candidates(archive, &inventory).await?;
-        verified.problems.extend(self.damaged_strays(&inventory).await?);
+        let unindexed = repair::indexable_copies(archive, &inventory).await?;
+        verified.problems.extend(self.find_damaged_unindexed(&inventory).await?);
         drop(inventory);
         let view = partition.confirmed_view().await?;
-        // Those that have been indexed since were uploads under way.
+        // A copy that has been indexed since the first listing was an upload in progress.
         for entry in
             unindexed.iter().filter(|entry| !view.copies_of(&entry.key).contains(entry) && !view.is_gone(&entry.key))
         {
-            let detail =
-                format!("{} is whole but not in the index; `verify --repair` adds it", layout::meta(id, entry));
+            let detail = format!(
+                "{} is complete but not in the index; run `verify --repair` to add it",
+                layout::meta(id, entry)
+            );
             verified.problems.push(problem(id, ProblemKind::Unindexed, Some(entry.key.offsets()), detail));
         }
         let entries: Vec<Entry> = view.live().copied().collect();
         verified.segments = entries.len();
         let partition = &partition;
-        let checks = stream::iter(entries).map(|entry| async move { self.segment(partition, entry).await });
+        let checks = stream::iter(entries).map(|entry| async move { self.check_segment(partition, entry).await });
         let checked = checks.buffered(self.parallel_segments).collect::<Vec<_>>().await.into_iter().flatten();
         let (plaintext, others): (Vec<_>, Vec<_>) = checked.partition(|it| it.kind == ProblemKind::Plaintext);
-        verified.problems.extend(others.into_iter().chain(merged_plaintext(plaintext)));
+        verified.problems.extend(others.into_iter().chain(merge_plaintext_problems(plaintext)));
         if !view.is_deleted() {
             let lineage = self.reader.lineage(partition, view, &Epochs::default()).await?;
-            verified
-                .problems
-                .extend(lineage.gaps().map(|gap| problem(id, ProblemKind::Gap, Some(gap), "no segment has them")));
+            verified.problems.extend(
+                lineage.gaps().map(|gap| problem(id, ProblemKind::Gap, Some(gap), "no segment has these offsets")),
+            );
         }
         Ok(())
     }
 
-    /// Data that the index lacks and a repair cannot add. No crash leaves a `.meta` or a `.log` in part.
-    async fn damaged_strays(&self, inventory: &Inventory) -> Result<Vec<Problem>> {
+    /// Finds unindexed copies that are damaged, which a repair cannot add. A crash never leaves a partial `.meta` or
+    /// `.log`, so these are real problems.
+    async fn find_damaged_unindexed(&self, inventory: &Inventory) -> Result<Vec<Problem>> {
         let id = &inventory.partition;
         let view = inventory.view_with_notes();
         let mut problems = Vec::new();
@@ -183,24 +225,24 @@ impl Verify<'_> {
             let key = name.key(id);
             let check = async {
                 let envelope = store.read(&key).await.and_then(|bytes| Envelope::decode(&bytes));
-                let entry = envelope.context(format_args!("{store}/{key}")).map_err(sort)?.entry;
+                let entry = envelope.context(format_args!("{store}/{key}")).map_err(classify)?.entry;
                 if repair::is_deleted(&view, &entry) { Ok(()) } else { check_size(&*store, id, &entry).await }
             };
             match check.await {
-                Ok(()) | Err((ProblemKind::Missing, _)) => {}
-                Err((kind, error)) => {
-                    problems.push(problem(id, kind, None, format!("{error}; it is not in the index")))
+                Ok(()) | Err(CheckFailure { kind: ProblemKind::Missing, .. }) => {}
+                Err(CheckFailure { kind, error }) => {
+                    problems.push(problem(id, kind, None, format!("{error}; the object is not in the index")))
                 }
             }
         }
         Ok(problems)
     }
 
-    async fn segment(&self, partition: &Arc<Partition>, entry: Entry) -> Vec<Problem> {
+    async fn check_segment(&self, partition: &Arc<Partition>, entry: Entry) -> Vec<Problem> {
         let id = &partition.id;
         let offsets = entry.key.offsets();
-        let (kind, error) = match self.check_copy(id, &entry).await {
-            Ok((envelope, facts)) => {
+        let CheckFailure { kind, error } = match self.check_copy(id, &entry).await {
+            Ok(CheckedCopy { envelope, facts }) => {
                 let view = partition.known();
                 let plaintext = self.index.archive.check_encrypted(&id.topic, &envelope).err();
                 let plaintext = plaintext.map(|error| problem(id, ProblemKind::Plaintext, Some(offsets), error));
@@ -210,9 +252,9 @@ impl Verify<'_> {
                     .chain(plaintext)
                     .collect();
             }
-            Err(fault) => fault,
+            Err(failure) => failure,
         };
-        // It may have been deleted, moved or rekeyed since the listing.
+        // The segment may have been deleted, moved or rekeyed since the listing.
         let is_replaced = |view: Arc<View>| view.get(&entry.key) != Some(&entry);
         if partition.confirmed_view().await.is_ok_and(is_replaced) {
             return Vec::new();
@@ -220,22 +262,23 @@ impl Verify<'_> {
         vec![problem(id, kind, Some(offsets), error)]
     }
 
-    /// With the envelope come the facts that a deep check finds to be true of the segment.
-    async fn check_copy(&self, id: &PartitionId, entry: &Entry) -> Result<(Envelope, Vec<PartitionFact>), Fault> {
+    /// Checks the objects of one copy.
+    async fn check_copy(&self, id: &PartitionId, entry: &Entry) -> Result<CheckedCopy, CheckFailure> {
         let archive = &self.index.archive;
-        check_size(&*archive.store(entry.store).await.map_err(sort)?, id, entry).await?;
-        let envelope = archive.envelope(id, entry).await.map_err(sort)?;
+        check_size(&*archive.store(entry.store).await.map_err(classify)?, id, entry).await?;
+        let envelope = archive.envelope(id, entry).await.map_err(classify)?;
         tokio::time::sleep((self.pace)(envelope.contents_bytes())).await;
         let sealed = envelope.clone();
         let partition = id.clone();
         let setup = archive.setup();
-        let meta = blocking(move || sealed.open(&partition, &setup.keys)).await.map_err(sort)?;
+        let meta = blocking(move || sealed.open(&partition, &setup.keys)).await.map_err(classify)?;
         let facts =
-            if self.deep { self.read_through(id, &envelope, Arc::new(meta)).await.map_err(sort)? } else { Vec::new() };
-        Ok((envelope, facts))
+            if self.deep { self.scan_log(id, &envelope, Arc::new(meta)).await.map_err(classify)? } else { Vec::new() };
+        Ok(CheckedCopy { envelope, facts })
     }
 
-    async fn read_through(&self, id: &PartitionId, envelope: &Envelope, meta: Arc<Meta>) -> Result<Vec<PartitionFact>> {
+    /// Reads and validates a whole `.log`, and returns the facts that its records imply.
+    async fn scan_log(&self, id: &PartitionId, envelope: &Envelope, meta: Arc<Meta>) -> Result<Vec<PartitionFact>> {
         let archive = &self.index.archive;
         let entry = envelope.entry;
         let store = archive.store(entry.store).await?;
@@ -276,21 +319,22 @@ fn facts_of(meta: &Meta, scan: &Scan) -> Vec<PartitionFact> {
     times.into_iter().chain(cleaned).collect()
 }
 
-/// The first release recorded no facts. One is a problem only if readers go wrong without it.
+/// Returns a problem if the fact is not recorded and readers need it. The first release recorded no facts.
 fn missing_fact(id: &PartitionId, view: &View, entry: &Entry, fact: PartitionFact) -> Option<Problem> {
     let name = IndexName::Fact(fact);
     let effect = match fact {
         _ if view.knows(&name) || view.facts().replaces(&name, view.facts()) => return None,
-        PartitionFact::RecordTimes { .. } => "lookups by time pass over some of these records",
+        PartitionFact::RecordTimes { .. } => "lookups by time skip some of these records",
         _ if view.live().all(|other| other.origin == Origin::Plugin) => return None,
         _ => "the log cleaner has removed some of these records, so the copies that `tier` made may show deleted keys",
     };
-    let detail = format!("{effect}; `verify --deep --repair` mends that");
-    Some(Problem { remedy: Some(fact), ..problem(id, ProblemKind::Outdated, Some(entry.key.offsets()), detail) })
+    let detail = format!("{effect}; run `verify --deep --repair` to fix this");
+    Some(Problem { fix: Some(fact), ..problem(id, ProblemKind::Outdated, Some(entry.key.offsets()), detail) })
 }
 
-/// A rule that was added late leaves every older segment in the clear, which is one problem and not thousands.
-fn merged_plaintext(problems: Vec<Problem>) -> Option<Problem> {
+/// Merges a partition's plaintext problems into one. Enabling encryption late leaves every older segment unencrypted,
+/// which would otherwise be thousands of problems.
+fn merge_plaintext_problems(problems: Vec<Problem>) -> Option<Problem> {
     let count = problems.len();
     let end = problems.iter().filter_map(|problem| Some(problem.offsets.as_ref()?.end)).max()?;
     let first = problems.into_iter().next()?;
@@ -298,26 +342,27 @@ fn merged_plaintext(problems: Vec<Problem>) -> Option<Problem> {
     Some(Problem { offsets: Some(first.offsets?.start..end), detail, ..first })
 }
 
-async fn check_size(store: &dyn Store, id: &PartitionId, entry: &Entry) -> Result<(), Fault> {
+async fn check_size(store: &dyn Store, id: &PartitionId, entry: &Entry) -> Result<(), CheckFailure> {
     let key = layout::log(id, &entry.key, entry.attempt);
-    let actual = store.status(&key).await.map_err(sort)?.size;
+    let actual = store.status(&key).await.map_err(classify)?.size;
     let expected = entry.stored_size;
     if actual != expected {
         let error = Error::new(Kind::DataLoss, format!("{store}/{key} has {actual} bytes, and should have {expected}"));
-        return Err((if actual < expected { ProblemKind::Short } else { ProblemKind::Corrupt }, error));
+        let kind = if actual < expected { ProblemKind::Short } else { ProblemKind::Corrupt };
+        return Err(CheckFailure { kind, error });
     }
     Ok(())
 }
 
-fn sort(error: Error) -> Fault {
+fn classify(error: Error) -> CheckFailure {
     let kind = match error.kind {
         Kind::NotFound => ProblemKind::Missing,
         Kind::DataLoss | Kind::Invalid => ProblemKind::Corrupt,
         _ => ProblemKind::Unchecked,
     };
-    (kind, error)
+    CheckFailure { kind, error }
 }
 
 fn problem(partition: &PartitionId, kind: ProblemKind, offsets: Option<Range<i64>>, detail: impl ToString) -> Problem {
-    Problem { partition: partition.clone(), kind, offsets, detail: detail.to_string(), remedy: None }
+    Problem { partition: partition.clone(), kind, offsets, detail: detail.to_string(), fix: None }
 }

@@ -1,4 +1,4 @@
-//! The processes, which crash and start again, and the calls that brokers make on them.
+//! The simulated sidecar processes, which crash and restart, and the calls that brokers make to them.
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
@@ -15,9 +15,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Bug,
-    chance::{one_in, one_of, within},
+    invariants::Environment,
     log::Log,
-    promises::World,
+    random::{one_in, one_of, within},
     store::SimulatedStore,
 };
 use crate::{
@@ -30,18 +30,20 @@ use crate::{
 
 pub const STORES: [&str; 2] = [DEFAULT_STORE, "vault"];
 pub const GRACE: Duration = Duration::from_secs(24 * 3600);
-/// The topic of a second cluster that is pointed at the archive by mistake.
+/// The topic of a second cluster that is configured with this archive by mistake.
 pub const FOREIGN_TOPIC: &str = "foreign";
+/// The id of the cluster that owns the archive.
 pub const OWNER: &str = "first-cluster";
 const PROCESSES: usize = 3;
 
+/// The processes and partitions of one run.
 pub struct Cluster {
-    pub world: Arc<World>,
-    /// Tiered by a broker through the API.
+    pub environment: Arc<Environment>,
+    /// The partition that a broker uploads through the Tiering API.
     pub api: PartitionId,
-    /// Tiered by Kafka's plugin.
+    /// The partition that Kafka uploads through the plugin.
     pub kafka: PartitionId,
-    /// Compacted, and tiered by `tier`.
+    /// The compacted partition that `tier` uploads.
     pub compacted: PartitionId,
     has_retention: bool,
     keep_deleted: Duration,
@@ -50,15 +52,16 @@ pub struct Cluster {
 
 pub struct Process {
     pub node: Node,
-    life: CancellationToken,
+    /// Cancelled when the process crashes.
+    crashed: CancellationToken,
 }
 
 impl Process {
-    /// None if the process crashes meanwhile.
+    /// Runs a call in this process. Returns `None` if the process crashes before the call ends.
     pub async fn call<T>(&self, call: impl AsyncFnOnce(&Node) -> T) -> Option<T> {
         tokio::select! {
             biased;
-            () = self.life.cancelled() => None,
+            () = self.crashed.cancelled() => None,
             outcome = call(&self.node) => Some(outcome),
         }
     }
@@ -71,7 +74,7 @@ pub fn partition_of(topic: &str) -> PartitionId {
 impl Cluster {
     pub async fn start(bug: Option<Bug>) -> Self {
         let cluster = Self {
-            world: Arc::new(World { bug, state: Mutex::default() }),
+            environment: Arc::new(Environment { bug, state: Mutex::default() }),
             api: partition_of("api"),
             kafka: partition_of("kafka"),
             compacted: partition_of("compacted"),
@@ -83,17 +86,17 @@ impl Cluster {
         archive.create().await.unwrap();
         archive.create_site(&archive.setup().others[0]).await.unwrap();
         archive.admit_writer(ClusterId::new(OWNER).ok().as_ref()).await.unwrap();
-        cluster.world.tell(&cluster.compacted, |_| {});
-        cluster.world.tell(&cluster.api, |_| {});
-        cluster.world.tell(&cluster.kafka, |_| {});
+        cluster.environment.update_expected(&cluster.compacted, |_| {});
+        cluster.environment.update_expected(&cluster.api, |_| {});
+        cluster.environment.update_expected(&cluster.kafka, |_| {});
         cluster
     }
 
-    /// Each has a policy of its own, as while a change of configuration is rolled out.
+    /// Starts a process with a random policy. Policies differ between processes during a configuration rollout.
     pub async fn new_process(&self) -> Process {
-        let life = CancellationToken::new();
-        let site = |number: usize| {
-            let store = SimulatedStore { world: self.world.clone(), number, life: life.clone() };
+        let crashed = CancellationToken::new();
+        let named_store = |number: usize| {
+            let store = SimulatedStore { environment: self.environment.clone(), number, crashed: crashed.clone() };
             Arc::new(Site::new(STORES[number], Arc::new(store)))
         };
         let mut policy = Policy {
@@ -106,26 +109,27 @@ impl Cluster {
         policy.retention.bytes = self.has_retention.then_some(1500);
         let policies = Policies { rules: vec![Rule { pattern: Pattern::new("*").unwrap(), line: 1, policy }] };
         let setup = Setup {
-            default: site(0),
-            others: vec![site(1)],
+            default: named_store(0),
+            others: vec![named_store(1)],
             keys: Keyring::example(&[("old", 1), ("new", 2)]),
             policies,
         };
         let mut config = Config::with_store(StoreSettings::at(Location::Directory("unused".into())));
         config.cache.memory = one_of(&[1, 4000, 64 << 20]);
         config.upload.timeout = one_of(&[20, 900].map(Duration::from_secs));
-        Process { node: Node::around(Archive::new(setup, None), &config, Default::default(), None).await, life }
+        Process { node: Node::around(Archive::new(setup, None), &config, Default::default(), None).await, crashed }
     }
 
-    /// Runs a call on any process. None if that crashes meanwhile.
+    /// Runs a call in a random process, restarting it first if it has crashed. Returns `None` if it crashes during the
+    /// call.
     pub async fn call<T>(&self, call: impl AsyncFnOnce(&Node) -> T) -> Option<T> {
-        let at = within(0..PROCESSES as i64) as usize;
-        let running = self.processes.lock()[at].clone().filter(|process| !process.life.is_cancelled());
+        let position = within(0..PROCESSES as i64) as usize;
+        let running = self.processes.lock()[position].clone().filter(|process| !process.crashed.is_cancelled());
         let process = match running {
             Some(process) => process,
             None => {
                 let process = Arc::new(self.new_process().await);
-                self.processes.lock()[at].insert(process).clone()
+                self.processes.lock()[position].insert(process).clone()
             }
         };
         process.call(call).await
@@ -139,7 +143,7 @@ impl Cluster {
         let id = if origin == Origin::Api { &self.api } else { &self.kafka };
         let copied = upload(node, id, Some(OWNER), origin, log, key).await;
         match &copied {
-            Ok(_) => self.world.tell(id, |told| told.stored.insert(key)),
+            Ok(_) => self.environment.update_expected(id, |expected| expected.stored.insert(key)),
             Err(failure) => self.check_error(&failure.error),
         }
         copied
@@ -151,12 +155,13 @@ impl Cluster {
         log.grow_to(3);
         let key = derived_key(&id, 0..3, 0);
         let origin = one_of(&[Origin::Api, Origin::Plugin]);
-        let cluster = (self.world.bug != Some(Bug::SecondClusterSendsNoId)).then_some("second-cluster");
+        let cluster = (self.environment.bug != Some(Bug::SecondClusterSendsNoId)).then_some("second-cluster");
         let copied = self.call(async |node| upload(node, &id, cluster, origin, &log, key).await).await;
-        self.world.expect(!matches!(copied, Some(Ok(_))), || "the upload of a second cluster was acknowledged".into());
+        self.environment
+            .expect(!matches!(copied, Some(Ok(_))), || "the upload of a second cluster was acknowledged".into());
     }
 
-    /// What a reader that starts now, and knows no history, is shown. None if it fails.
+    /// Returns the lineage that a new reader without an epoch history sees, or `None` if the call fails.
     pub async fn lineage_for_reader(&self, id: &PartitionId) -> Option<Arc<Lineage>> {
         let read = async |node: &Node| {
             let partition = node.index.partition(id);
@@ -165,22 +170,22 @@ impl Cluster {
         self.checked(self.call(read).await)
     }
 
-    /// The result of a call, unless it crashed or failed.
+    /// Returns the value of a call that succeeded. If the call failed, checks that its error is permitted.
     pub fn checked<T>(&self, outcome: Option<Result<T>>) -> Option<T> {
         outcome?.inspect_err(|error| self.check_error(error)).ok()
     }
 
-    /// Nothing is ever damaged and no caller is ever wrong, so only some errors can be true.
+    /// Records a violation unless the error can occur with undamaged stores and correct callers, as in this simulation.
     pub fn check_error(&self, error: &Error) {
         let refusal = error.source_as::<WriteRefusal>();
-        let is_possible = match error.kind {
+        let is_permitted = match error.kind {
             Kind::Refused => matches!(refusal, Some(WriteRefusal::Fenced | WriteRefusal::Deleted)),
             // The other replica may have closed a later segment.
             Kind::Conflict => refusal == Some(&WriteRefusal::EndsBeforeArchive),
             Kind::NotFound | Kind::OutOfRange => true,
             _ => error.is_transient(),
         };
-        self.world.expect(is_possible, || format!("a call wrongly said: {error}"));
+        self.environment.expect(is_permitted, || format!("a call wrongly reported: {error}"));
     }
 }
 

@@ -8,8 +8,8 @@ use futures::StreamExt;
 use tempfile::TempDir;
 
 use super::{
-    chance::{one_in, within},
     cluster::{Cluster, OWNER},
+    random::{one_in, within},
 };
 use crate::{
     node::Node,
@@ -35,7 +35,7 @@ pub struct CompactedTopic<'a> {
 struct Replica {
     log_dir: TempDir,
     path: PathBuf,
-    /// The offsets that each segment still has, by base offset. The last is the active one.
+    /// The offsets that each segment still has, by base offset. The last segment is the active one.
     segments: BTreeMap<i64, Vec<i64>>,
     files_replaced: usize,
     has_cleaner_checkpoint: bool,
@@ -59,6 +59,7 @@ impl<'a> CompactedTopic<'a> {
         Self { cluster, produced: RefCell::default(), replicas: [0, 1].map(replica) }
     }
 
+    /// Appends records to both replicas. At random, it also runs a log cleaner or replaces a replica's disk.
     pub fn produce_and_clean(&self) {
         let mut produced = self.produced.borrow_mut();
         let first = produced.len() as i64;
@@ -76,7 +77,7 @@ impl<'a> CompactedTopic<'a> {
         }
     }
 
-    /// Runs `tier` as a command of its own. If it succeeds, readers reach the end of the replica's closed segments.
+    /// Runs `tier` in a new process. If it succeeds, readers must reach the end of the replica's closed segments.
     pub async fn tier(&self, replica: usize) {
         let include_active = one_in(3);
         let (path, closed_end) = {
@@ -98,7 +99,7 @@ impl<'a> CompactedTopic<'a> {
                 .for_each(|error| self.cluster.check_error(error));
             Ok(outcomes.iter().all(Result::is_ok))
         };
-        let version_before = self.cluster.world.state.lock().view(&self.cluster.compacted).version().version;
+        let version_before = self.cluster.environment.state.lock().view(&self.cluster.compacted).version().version;
         let has_succeeded = self.cluster.checked(self.cluster.new_process().await.call(run).await);
         if has_succeeded == Some(true)
             && let Some(lineage) = self.cluster.lineage_for_reader(&self.cluster.compacted).await
@@ -107,12 +108,12 @@ impl<'a> CompactedTopic<'a> {
         {
             let end = lineage.complete_until(0);
             self.cluster
-                .world
+                .environment
                 .expect(end >= closed_end, || format!("readers lack offsets {end} to {closed_end} after `tier`"));
         }
     }
 
-    /// Whoever builds a table from an archive with no gap gets each key's value as of the archive's end.
+    /// Checks that replaying an archive without gaps gives each key the value that it had at the archive's end offset.
     pub async fn read(&self) {
         let read = async |node: &Node| {
             let partition = node.index.partition(&self.cluster.compacted);
@@ -122,8 +123,8 @@ impl<'a> CompactedTopic<'a> {
             let selection = Selection { partition, lineage, offsets: offsets.clone() };
             let mut walk = Walk::new(&node.reader, &selection, true);
             let mut read = Vec::new();
-            while let Some(stretch) = walk.next().await? {
-                for (batch, _) in stretch.batches {
+            while let Some(chunk) = walk.next().await? {
+                for (batch, _) in chunk.batches {
                     read.push(records::first_offset(&batch.header, &batch.bytes)?);
                 }
             }
@@ -137,7 +138,7 @@ impl<'a> CompactedTopic<'a> {
             let expected = offsets.clone().rfind(has_key).filter(is_value);
             let found = read.iter().copied().rfind(has_key).filter(is_value);
             let is_superseded = found.is_none() && (offsets.end..produced.len() as i64).any(|offset| has_key(&offset));
-            self.cluster.world.expect(found == expected || is_superseded, || {
+            self.cluster.environment.expect(found == expected || is_superseded, || {
                 format!("key {key} has the value of offset {found:?}, not {expected:?}, in {offsets:?}")
             });
         }
@@ -149,14 +150,16 @@ impl Replica {
         *self.segments.keys().next_back().unwrap()
     }
 
-    /// Until the cleaner has run here, offsets that are missing between two segments look like a lost file.
+    /// Returns the offset up to which `tier` must archive this replica without a gap. Until the cleaner has run here,
+    /// missing offsets between two segments look like a lost file.
     fn closed_end(&self) -> i64 {
         let ends = self.segments.iter().map(|(base, offsets)| offsets.last().map_or(*base, |last| last + 1));
         let gap = ends.zip(self.segments.keys().skip(1)).find(|(end, next)| end < *next);
         gap.filter(|_| !self.has_cleaner_checkpoint).map_or(self.active(), |(end, _)| end)
     }
 
-    /// Replaces a lost disk. The new log has the leader's records in segments of its own, and no cleaner checkpoint.
+    /// Simulates the replacement of a lost disk. The new log has the leader's records in different segments, and no
+    /// cleaner checkpoint.
     fn copy_from(&mut self, leader: &Self) {
         let mut copied = BTreeMap::from([(0, Vec::new())]);
         for offset in leader.segments.values().flatten() {
@@ -182,7 +185,8 @@ impl Replica {
         self.put(rolls_at, Some((rolls_at..end).collect()));
     }
 
-    /// Removes the superseded records of the closed segments, at times their tombstones too, and merges some of them.
+    /// Removes the superseded records from the closed segments. At random, it also removes tombstones and merges
+    /// segments.
     fn clean(&mut self, produced: &[Record]) {
         let active = self.active();
         let drops_tombstones = one_in(2);
@@ -204,7 +208,8 @@ impl Replica {
         self.has_cleaner_checkpoint = true;
     }
 
-    /// A replaced file is kept under another name, so that its inode is not reused and a seed replays exactly.
+    /// Writes a segment file, or removes it if `offsets` is `None`. The old file is kept under another name, so that
+    /// its inode is not reused and the seed replays exactly.
     fn put(&mut self, base: i64, offsets: Option<Vec<i64>>) {
         let path = self.path.join(format!("{base:020}.log"));
         if self.segments.remove(&base).is_some() {

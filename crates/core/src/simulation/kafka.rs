@@ -1,4 +1,4 @@
-//! The Kafka broker, which tiers through the plugin.
+//! The simulated Kafka broker, which uploads through the plugin.
 
 use std::time::Duration;
 
@@ -14,48 +14,50 @@ use futures::TryStreamExt;
 use tokio::time::Instant;
 
 use super::{
-    actors::Actors,
-    chance::{one_in, within},
+    random::{one_in, within},
+    workload::Workload,
 };
 use crate::{cache::Delivery, index, index::BrokerState, maintenance, node::Node, read::Piece};
 
-impl Actors<'_> {
-    /// As Kafka does: a new id for each try, and a delete after a failure that it is told is certain.
+impl Workload<'_> {
+    /// Uploads the next segment or deletes the oldest. Like Kafka, it uses a new id for each attempt, and deletes a
+    /// segment whose upload certainly failed.
     pub async fn copy_or_delete(&self) {
         let cluster = self.cluster;
         let id = &self.cluster.kafka;
-        let mut doomed = self.kafkas_segments().first().copied().filter(|_| one_in(3));
-        if doomed.is_none() {
+        let mut to_delete = self.plugin_segments().first().copied().filter(|_| one_in(3));
+        if to_delete.is_none() {
             let start = self.kafka_next.get();
-            let random = u128::from(runtime::random());
-            let key = SegmentKey { start, end: start + within(1..8), last_epoch: 0, id: Uuid(random.to_be_bytes()) };
+            let id_bits = u128::from(runtime::random());
+            let key = SegmentKey { start, end: start + within(1..8), last_epoch: 0, id: Uuid(id_bits.to_be_bytes()) };
             match cluster.call(async |node| cluster.upload(node, Origin::Plugin, &self.kafka_log, key).await).await {
                 Some(Ok(_)) => self.kafka_next.set(key.end),
-                Some(Err(failure)) if failure.certainly_not_indexed || one_in(2) => doomed = Some(key),
+                Some(Err(failure)) if failure.certainly_not_indexed || one_in(2) => to_delete = Some(key),
                 _ => {}
             }
         }
-        let Some(key) = doomed else { return };
-        cluster.world.tell(id, |told| told.stored.remove(&key));
+        let Some(key) = to_delete else { return };
+        cluster.environment.update_expected(id, |expected| expected.stored.remove(&key));
         let delete = async |node: &Node| {
             maintenance::delete_segment(&node.archive, &node.index.partition(id), &key, Reason::Kafka).await
         };
         match cluster.call(delete).await {
-            Some(Ok(())) => cluster.world.tell(id, |told| told.deleted.insert(key)),
+            Some(Ok(())) => cluster.environment.update_expected(id, |expected| expected.deleted.insert(key)),
             Some(Err(error)) => cluster.check_error(&error),
             None => {}
         }
     }
 
-    pub fn kafkas_segments(&self) -> Vec<SegmentKey> {
-        self.cluster.world.state.lock().told[&self.cluster.kafka].stored.iter().copied().collect()
+    /// Returns the plugin's segments that must be in the archive.
+    pub fn plugin_segments(&self) -> Vec<SegmentKey> {
+        self.cluster.environment.state.lock().expected[&self.cluster.kafka].stored.iter().copied().collect()
     }
 
-    /// Moves the log start. Once a sidecar has recorded it, every reader begins at exactly that offset.
+    /// Advances the log start, and checks that readers start at that offset once a sidecar has recorded it.
     pub async fn delete_records(&self) {
         let cluster = self.cluster;
         let id = &self.cluster.kafka;
-        let stored = self.kafkas_segments();
+        let stored = self.plugin_segments();
         let start = within(0..self.kafka_next.get() + 1).max(self.kafka_start.get());
         self.kafka_start.set(start);
         let record = async |node: &Node| {
@@ -67,28 +69,31 @@ impl Actors<'_> {
         let Some(()) = cluster.checked(cluster.call(record).await) else { return };
         let Some(lineage) = cluster.lineage_for_reader(id).await else { return };
         let first = lineage.spans.first().filter(|_| !stored.is_empty()).map(|span| span.offsets.start);
-        cluster.world.expect(first.is_none_or(|first| first >= start), || {
+        cluster.environment.expect(first.is_none_or(|first| first >= start), || {
             format!("readers see offset {first:?}, among those before {start} that DeleteRecords erased")
         });
-        for key in self.kafkas_segments().iter().filter(|key| stored.contains(key) && key.end > start) {
+        for key in self.plugin_segments().iter().filter(|key| stored.contains(key) && key.end > start) {
             let is_served = lineage.complete_until(key.start.max(start)) >= key.end;
-            cluster.world.expect(is_served, || format!("readers lack {key:?}, although the log starts at {start}"));
+            cluster
+                .environment
+                .expect(is_served, || format!("readers lack {key:?}, although the log starts at {start}"));
         }
     }
 
-    /// A new leader's metadata manager has to know every copy and every delete that was acknowledged before.
-    pub async fn take_over(&self, node: &Node, stored: Vec<SegmentKey>) -> Result<()> {
+    /// Checks that a new leader's metadata manager knows every upload and delete that was acknowledged before it
+    /// started.
+    pub async fn check_new_leader(&self, node: &Node, stored: Vec<SegmentKey>) -> Result<()> {
         let id = &self.cluster.kafka;
-        let world = &self.cluster.world;
-        let deleted = world.state.lock().told[id].deleted.clone();
+        let environment = &self.cluster.environment;
+        let deleted = environment.state.lock().expected[id].deleted.clone();
         let replica = index::Replica::new(node.index.partition(id), Some(Instant::now()), runtime::random());
         let table = replica.current(&node.hints).await?;
         let listed: Vec<SegmentKey> = table.list(0..table.count(), Some(0)).map(|found| found.entry.key).collect();
         let is_found =
             |key: &SegmentKey| listed.contains(key) && table.find(0, key.start).is_ok_and(|one| one.is_some());
-        let missed = stored.iter().find(|key| self.kafkas_segments().contains(key) && !is_found(key));
+        let missed = stored.iter().find(|key| self.plugin_segments().contains(key) && !is_found(key));
         let wrong = missed.or(listed.iter().find(|key| deleted.contains(key)));
-        world.expect(wrong.is_none(), || format!("a lookup wrongly said what became of {wrong:?}"));
+        environment.expect(wrong.is_none(), || format!("a lookup wrongly reported the state of {wrong:?}"));
         Ok(())
     }
 
@@ -102,13 +107,13 @@ impl Actors<'_> {
             log.stream(0..u64::MAX, Delivery::Bytes)?.map_ok(bytes).try_collect::<Vec<_>>().await
         };
         let read = read.await;
-        let world = &self.cluster.world;
-        let is_denied = read.as_ref().is_err_and(|error| error.kind == Kind::NotFound);
-        world.expect(!is_denied || !self.kafkas_segments().contains(key), || {
-            format!("a read wrongly said that {key:?} is not found")
+        let environment = &self.cluster.environment;
+        let is_reported_missing = read.as_ref().is_err_and(|error| error.kind == Kind::NotFound);
+        environment.expect(!is_reported_missing || !self.plugin_segments().contains(key), || {
+            format!("a read wrongly reported that {key:?} is not found")
         });
         let bytes = read?.concat();
-        world.expect(bytes == self.kafka_log.bytes(key.offsets()), || format!("{key:?} has wrong bytes"));
+        environment.expect(bytes == self.kafka_log.bytes(key.offsets()), || format!("{key:?} has wrong bytes"));
         Ok(())
     }
 }

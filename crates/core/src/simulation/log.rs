@@ -1,4 +1,4 @@
-//! A broker's own log: one record a batch, with transactions and elections.
+//! A model of a broker's local log, with one record in each batch, transactions and leader elections.
 
 use std::ops::Range;
 
@@ -8,18 +8,25 @@ use coldlog_format::kafka::{
     records::Marker,
 };
 
-use super::chance::{one_in, within};
+use super::random::{one_in, within};
 
+/// The role of a batch. The number is the producer id.
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+enum BatchKind {
     Plain,
     Transactional(i64),
-    Ends(i64, Marker),
+    EndMarker(i64, Marker),
+}
+
+#[derive(Clone)]
+struct LogBatch {
+    kind: BatchKind,
+    bytes: Vec<u8>,
 }
 
 #[derive(Clone)]
 pub struct Log {
-    batches: Vec<(Kind, Vec<u8>)>,
+    batches: Vec<LogBatch>,
     epochs: Vec<EpochStart>,
 }
 
@@ -40,19 +47,24 @@ impl Log {
         Epochs::new(self.epochs.iter().copied()).unwrap()
     }
 
+    /// Appends random batches until the log ends at `end`.
     pub fn grow_to(&mut self, end: i64) {
         for offset in self.end()..end {
             let producer = within(0..2);
             let marker = if one_in(2) { Marker::Abort } else { Marker::Commit };
-            self.batches.push(match within(0..5) {
-                0 | 1 => (Kind::Transactional(producer), fixtures::transactional(offset, producer)),
-                2 => (Kind::Ends(producer, marker), fixtures::marker(offset, producer, marker)),
-                _ => (Kind::Plain, fixtures::plain(offset, format!("{offset} of epoch {}", self.epoch()).as_bytes())),
-            });
+            let (kind, bytes) = match within(0..5) {
+                0 | 1 => (BatchKind::Transactional(producer), fixtures::transactional(offset, producer)),
+                2 => (BatchKind::EndMarker(producer, marker), fixtures::marker(offset, producer, marker)),
+                _ => (
+                    BatchKind::Plain,
+                    fixtures::plain(offset, format!("{offset} of epoch {}", self.epoch()).as_bytes()),
+                ),
+            };
+            self.batches.push(LogBatch { kind, bytes });
         }
     }
 
-    /// The new leader has only the offsets before `end`.
+    /// Elects a new leader that has only the offsets before `end`.
     pub fn elect(&mut self, end: i64) {
         let epoch = self.epoch() + 1;
         self.batches.truncate(end as usize);
@@ -63,16 +75,16 @@ impl Log {
     pub fn bytes(&self, offsets: Range<i64>) -> Vec<u8> {
         self.batches[offsets.start as usize..offsets.end as usize]
             .iter()
-            .flat_map(|(_, bytes)| bytes)
+            .flat_map(|batch| &batch.bytes)
             .copied()
             .collect()
     }
 
-    /// None for a transaction that has not ended.
+    /// Returns whether the record at this offset was aborted, or `None` if its transaction has not ended.
     pub fn is_aborted(&self, offset: i64) -> Option<bool> {
-        let Kind::Transactional(producer) = self.batches[offset as usize].0 else { return Some(false) };
-        self.batches[offset as usize..].iter().find_map(|(kind, _)| match kind {
-            Kind::Ends(ended, marker) if *ended == producer => Some(*marker == Marker::Abort),
+        let BatchKind::Transactional(producer) = self.batches[offset as usize].kind else { return Some(false) };
+        self.batches[offset as usize..].iter().find_map(|batch| match &batch.kind {
+            BatchKind::EndMarker(ended, marker) if *ended == producer => Some(*marker == Marker::Abort),
             _ => None,
         })
     }

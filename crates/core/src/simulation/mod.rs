@@ -1,31 +1,33 @@
-//! A seeded simulation of the real upload, `tier`, index, read, retention, move, rekey, repair and gc code.
+//! A deterministic simulation of the real upload, `tier`, index, read, retention, move, rekey, repair, gc and purge
+//! code.
 //!
-//! Several processes share two stores that fail before or after they act, delay, repeat and throttle requests, and list
-//! in pages. A process can crash at any request. Time is simulated, and a seed decides everything, so it replays exactly:
+//! Several processes share two stores. The stores fail before or after a request takes effect, delay, repeat and
+//! throttle requests, and return listings in pages. A process can crash at any request. Time is simulated and all
+//! randomness comes from a seed, so a failure replays exactly:
 //!
 //! ```sh
-//! COLDLOG_SEEDS=4711..4712 RUST_LOG=debug cargo test --bin coldlog simulation::seeds -- --nocapture
+//! COLDLOG_SEEDS=4711..4712 RUST_LOG=debug cargo test --lib simulation::seeds -- --nocapture
 //! ```
 //!
-//! `promises` is checked after every change to a store, and each read against the broker's own log. Then the faults
-//! stop, and the cluster has to make progress and end with a clean archive.
+//! The invariants are checked after every change to a store, and each read is compared with the broker's own log. The
+//! faults then stop, and the cluster must make progress and end with an archive that has no garbage.
 
-mod actors;
-pub mod chance;
 mod cluster;
 mod compacted;
+mod invariants;
 mod kafka;
 mod log;
 mod operator;
-mod promises;
+mod random;
 mod recovery;
 mod store;
+mod workload;
 
 use std::{ops::Range, panic::catch_unwind};
 
-use self::{actors::Actors, cluster::Cluster};
+use self::{cluster::Cluster, workload::Workload};
 
-/// Each breaks one rule that the real code keeps, from outside it.
+/// A deliberate bug, which shows that the simulation detects it. Each one breaks a rule from outside the real code.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Bug {
     AcknowledgeBeforeTheIndexWrite,
@@ -41,20 +43,20 @@ enum Bug {
     BrokerSendsNoHistory,
 }
 
-/// Gives a digest of every request, with its time and outcome.
+/// Runs one seed, and returns a hash of every request with its time and outcome. Panics if an invariant was violated.
 fn run(seed: u64, bug: Option<Bug>) -> u64 {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     runtime.block_on(async {
-        let _chance = coldlog_common::runtime::simulated::begin(seed);
+        let _simulation = coldlog_common::runtime::simulated::begin(seed);
         let cluster = Cluster::start(bug).await;
-        let actors = Actors::new(&cluster);
-        actors.run().await;
-        recovery::run(&actors).await;
-        cluster.world.verdict()
+        let workload = Workload::new(&cluster);
+        workload.run().await;
+        recovery::run(&workload).await;
+        cluster.environment.finish()
     })
 }
 
-fn seeds_asked_for() -> Range<u64> {
+fn selected_seeds() -> Range<u64> {
     let Ok(range) = std::env::var("COLDLOG_SEEDS") else { return 0..200 };
     let (start, end) = range.split_once("..").expect("COLDLOG_SEEDS is START..END");
     start.parse().unwrap()..end.parse().unwrap()
@@ -63,17 +65,17 @@ fn seeds_asked_for() -> Range<u64> {
 #[test]
 fn seeds() {
     if let Ok(filter) = tracing_subscriber::EnvFilter::try_from_default_env() {
-        let _already_set = tracing_subscriber::fmt().with_env_filter(filter).without_time().try_init();
+        let _ = tracing_subscriber::fmt().with_env_filter(filter).without_time().try_init();
     }
-    let seeds = seeds_asked_for();
+    let seeds = selected_seeds();
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     let failures_from = |first| {
-        let share = seeds.clone().skip(first).step_by(threads);
-        share.filter(|seed| catch_unwind(|| run(*seed, None)).is_err()).take(5).collect::<Vec<_>>()
+        let assigned = seeds.clone().skip(first).step_by(threads);
+        assigned.filter(|seed| catch_unwind(|| run(*seed, None)).is_err()).take(5).collect::<Vec<_>>()
     };
     let failed: Vec<u64> = std::thread::scope(|scope| {
-        let shares: Vec<_> = (0..threads).map(|first| scope.spawn(move || failures_from(first))).collect();
-        shares.into_iter().flat_map(|share| share.join().unwrap()).collect()
+        let workers: Vec<_> = (0..threads).map(|first| scope.spawn(move || failures_from(first))).collect();
+        workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
     });
     assert!(!seeds.is_empty() && failed.is_empty(), "these seeds fail: {failed:?}");
 }
@@ -87,11 +89,11 @@ fn a_seed_replays_exactly() {
 
 #[test]
 fn planted_bugs_are_caught() {
-    for (bug, broken_promise) in [
+    for (bug, expected_violation) in [
         (Bug::AcknowledgeBeforeTheIndexWrite, "is not in the index"),
         (Bug::DeleteWithNoTombstone, "lacks an object"),
         (Bug::TrimWithNoLogStart, "log start"),
-        (Bug::FailedListingIsEmpty, "wrongly said"),
+        (Bug::FailedListingIsEmpty, "wrongly reported"),
         (Bug::LogStartIgnoresEpochs, "is not in the index"),
         (Bug::StoreBackdatesObjects, "lacks an object"),
         (Bug::ElectionIsNotRecorded, "that an election replaced"),
@@ -101,9 +103,8 @@ fn planted_bugs_are_caught() {
         (Bug::BrokerSendsNoHistory, "another log"),
     ] {
         let is_caught = |seed| {
-            let complaint =
-                catch_unwind(|| run(seed, Some(bug))).err().and_then(|panic| panic.downcast::<String>().ok());
-            complaint.is_some_and(|complaint| complaint.contains(broken_promise))
+            let message = catch_unwind(|| run(seed, Some(bug))).err().and_then(|panic| panic.downcast::<String>().ok());
+            message.is_some_and(|message| message.contains(expected_violation))
         };
         assert!((0..1000).any(is_caught), "no seed catches {bug:?}");
     }

@@ -1,4 +1,5 @@
-//! Once the faults stop, everything works, and the archive can be made clean.
+//! The fault-free phase at the end of a run. It checks that every operation succeeds and that all garbage can be
+//! removed.
 
 use std::time::Duration;
 
@@ -10,52 +11,53 @@ use coldlog_format::{
 use tokio::time::sleep;
 
 use super::{
-    actors::Actors,
-    chance::{one_in, one_of},
     cluster::{Cluster, GRACE, STORES},
     operator,
+    random::{one_in, one_of},
+    workload::Workload,
 };
 use crate::{
     maintenance,
-    maintenance::verify::{Problem, ProblemKind, Verify},
+    maintenance::verify::{Problem, ProblemKind, Verifier},
     node::Node,
 };
 
-pub async fn run(actors: &Actors<'_>) {
-    let world = &actors.cluster.world;
-    world.state.lock().fault_odds = 0;
-    let recovered = recover(actors).await;
-    world.expect(recovered.is_ok(), || format!("no progress with no faults: {recovered:?}"));
+pub async fn run(workload: &Workload<'_>) {
+    let environment = &workload.cluster.environment;
+    environment.state.lock().fault_odds = 0;
+    let recovered = recover(workload).await;
+    environment
+        .expect(recovered.is_ok(), || format!("recovery failed although the faults have stopped: {recovered:?}"));
 }
 
-async fn recover(actors: &Actors<'_>) -> Result<()> {
-    let cluster = actors.cluster;
-    let before = actors.log.borrow().end();
+async fn recover(workload: &Workload<'_>) -> Result<()> {
+    let cluster = workload.cluster;
+    let before = workload.log.borrow().end();
     for _ in 0..2 {
-        cluster.call(async |node| actors.tier(node).await).await.unwrap()?;
+        cluster.call(async |node| workload.tier(node).await).await.unwrap()?;
     }
-    if actors.local_start.get() <= before {
-        bail!(Unavailable, "the broker cannot delete what it rolled");
+    if workload.local_start.get() <= before {
+        bail!(Unavailable, "the broker is still not allowed to delete its uploaded segments");
     }
-    actors.compacted.tier(0).await;
-    actors.compacted.read().await;
+    workload.compacted.tier(0).await;
+    workload.compacted.read().await;
     for id in [&cluster.api, &cluster.kafka, &cluster.compacted] {
         let node = &cluster.new_process().await.node;
         maintenance::repair(&node.archive, id).await?;
         // `rekey` and `move` refuse a topic that was never archived.
-        if cluster.world.state.lock().view(id).since_ms().is_some() {
+        if cluster.environment.state.lock().view(id).since_ms().is_some() {
             first_error(operator::rekey_topic(&node.index, id).await)?;
             // The objects of a killed move are removed only when the same move is run again.
             for store in STORES {
                 first_error(operator::move_topic(&node.index, id, store).await)?;
             }
         }
-        clean_up(actors, node, id).await?;
+        clean_up(workload, node, id).await?;
         if one_in(3) {
-            lose_and_rebuild_the_index(actors, id).await?;
+            lose_and_rebuild_the_index(workload, id).await?;
         }
     }
-    read_everything(actors, &cluster.new_process().await.node).await?;
+    read_everything(workload, &cluster.new_process().await.node).await?;
     purge(cluster, one_of(&[&cluster.api, &cluster.kafka, &cluster.compacted])).await
 }
 
@@ -65,8 +67,8 @@ fn first_error(errors: Vec<Error>) -> Result<()> {
 
 /// Checks that a purge is refused within the grace period, and that a purge that faults interrupt can be finished.
 async fn purge(cluster: &Cluster, id: &PartitionId) -> Result<()> {
-    let world = &cluster.world;
-    let live_keys = || world.state.lock().view(id).live().map(|entry| entry.key).collect::<Vec<_>>();
+    let environment = &cluster.environment;
+    let live_keys = || environment.state.lock().view(id).live().map(|entry| entry.key).collect::<Vec<_>>();
     let keys = live_keys();
     if keys.is_empty() {
         return Ok(());
@@ -74,20 +76,21 @@ async fn purge(cluster: &Cluster, id: &PartitionId) -> Result<()> {
     let node = &cluster.new_process().await.node;
     let errors = operator::purge(&node.index, id, 1000 * GRACE).await;
     let is_refused = matches!(&errors[..], [error] if error.kind == Kind::Refused) && live_keys() == keys;
-    world.expect(is_refused, || format!("{id} was purged within the grace period"));
+    environment.expect(is_refused, || format!("{id} was purged within the grace period"));
 
-    world.tell(id, |told| told.stored.clear());
-    world.state.lock().fault_odds = 6;
+    environment.update_expected(id, |expected| expected.stored.clear());
+    environment.state.lock().fault_odds = 6;
     let errors = cluster.call(async |node| operator::purge(&node.index, id, GRACE).await).await;
     errors.iter().flatten().for_each(|error| cluster.check_error(error));
-    world.state.lock().fault_odds = 0;
+    environment.state.lock().fault_odds = 0;
 
     first_error(operator::purge(&node.index, id, GRACE).await)?;
-    world.tell(id, |told| told.deleted.extend(keys));
+    environment.update_expected(id, |expected| expected.deleted.extend(keys));
     maintenance::repair(&node.archive, id).await.map(drop)
 }
 
-async fn clean_up(actors: &Actors<'_>, node: &Node, id: &PartitionId) -> Result<()> {
+/// Runs `gc` until it finds nothing, and then checks that only the objects of live segments remain.
+async fn clean_up(workload: &Workload<'_>, node: &Node, id: &PartitionId) -> Result<()> {
     for round in 0.. {
         sleep(2 * GRACE).await;
         let collected = operator::collect_garbage(&node.index, id, GRACE).await;
@@ -98,22 +101,22 @@ async fn clean_up(actors: &Actors<'_>, node: &Node, id: &PartitionId) -> Result<
             _ => {}
         }
     }
-    let verify = Verify {
+    let verify = Verifier {
         index: &node.index,
         reader: &node.reader,
         deep: true,
         parallel_segments: 2,
         pace: &|_| Duration::ZERO,
     };
-    // Kafka's deletes leave true gaps, and only some processes have a policy that encrypts.
+    // Kafka's deletes leave real gaps, and only some processes have a policy that encrypts.
     let is_expected = |problem: &&Problem| matches!(problem.kind, ProblemKind::Gap | ProblemKind::Plaintext);
     if let Some(problem) = verify.partition(id).await.problems.iter().find(|problem| !is_expected(problem)) {
         bail!(DataLoss, "{problem}");
     }
-    let state = actors.cluster.world.state.lock();
-    let folder = Tree::Data.partition(id);
+    let state = workload.cluster.environment.state.lock();
+    let prefix = Tree::Data.partition(id);
     let is_fact = |name: &str| matches!(IndexName::parse(name), Some(IndexName::Start(_) | IndexName::Fact(_)));
-    let objects = (0..2).flat_map(|store| state.names_in(store, &folder)).filter(|name| !is_fact(name));
+    let objects = (0..2).flat_map(|store| state.names_in(store, &prefix)).filter(|name| !is_fact(name));
     let objects = objects.collect::<Vec<_>>();
     let segments = state.view(id).live().count();
     if objects.len() != 2 * segments {
@@ -122,32 +125,30 @@ async fn clean_up(actors: &Actors<'_>, node: &Node, id: &PartitionId) -> Result<
     Ok(())
 }
 
-async fn lose_and_rebuild_the_index(actors: &Actors<'_>, id: &PartitionId) -> Result<()> {
-    let world = &actors.cluster.world;
-    let folder = Tree::Index.partition(id);
-    let (told, before) = {
-        let mut state = world.state.lock();
-        let kept = (state.told.remove(id).unwrap(), state.view(id));
-        state.stores[0].retain(|key, _| !key.starts_with(&folder));
-        kept
-    };
-    maintenance::repair(&actors.cluster.new_process().await.node.archive, id).await?;
-    world.tell(id, |again| *again = told);
-    let after = world.state.lock().view(id);
+/// Deletes the partition's index, and checks that a repair rebuilds the same one.
+async fn lose_and_rebuild_the_index(workload: &Workload<'_>, id: &PartitionId) -> Result<()> {
+    let environment = &workload.cluster.environment;
+    let prefix = Tree::Index.partition(id);
+    let expected = environment.state.lock().expected.remove(id).unwrap();
+    let before = environment.state.lock().view(id);
+    environment.state.lock().stores[0].retain(|key, _| !key.starts_with(&prefix));
+    maintenance::repair(&workload.cluster.new_process().await.node.archive, id).await?;
+    environment.update_expected(id, |current| *current = expected);
+    let after = environment.state.lock().view(id);
     let is_same = after.live().eq(before.live()) && after.facts().names_in_force().eq(before.facts().names_in_force());
-    world.expect(is_same, || format!("the rebuilt index of {id} differs"));
+    environment.expect(is_same, || format!("the rebuilt index of {id} differs"));
     Ok(())
 }
 
-async fn read_everything(actors: &Actors<'_>, node: &Node) -> Result<()> {
-    for key in actors.kafkas_segments() {
-        actors.read_for_kafka(node, &key).await?;
+async fn read_everything(workload: &Workload<'_>, node: &Node) -> Result<()> {
+    for key in workload.plugin_segments() {
+        workload.read_for_kafka(node, &key).await?;
     }
-    actors.compacted.read().await;
-    let mut offset = (0..).find(|offset| !actors.is_erased(*offset)).unwrap();
-    while offset < actors.local_start.get() {
+    workload.compacted.read().await;
+    let mut offset = (0..).find(|offset| !workload.is_erased(*offset)).unwrap();
+    while offset < workload.local_start.get() {
         // A committed fetch may stop at an open transaction.
-        offset = actors.fetch(node, offset).await?.max(offset + 1);
+        offset = workload.fetch(node, offset).await?.max(offset + 1);
     }
     Ok(())
 }

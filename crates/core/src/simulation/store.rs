@@ -1,4 +1,4 @@
-//! One process's way to one store, with everything that can go wrong on it.
+//! One process's client for one simulated store, with fault injection.
 
 use std::{fmt, ops::Range, sync::Arc, time::Duration};
 
@@ -13,91 +13,98 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Bug,
-    chance::{millis, one_in, within},
-    promises::{State, World},
+    invariants::{Environment, EnvironmentState, StoredObject},
+    random::{millis, one_in, within},
 };
 
-const NAMES_A_PAGE: usize = 12;
-/// Far beyond a request's deadline, and far below the grace period.
+const NAMES_PER_PAGE: usize = 12;
+/// The delay of a late request. It can be far longer than a request's deadline, and is far below the grace period.
 const LATE_MS: Range<i64> = 0..120_000;
 
 pub struct SimulatedStore {
-    pub world: Arc<World>,
+    pub environment: Arc<Environment>,
     pub number: usize,
     /// Cancelled when the process crashes.
-    pub life: CancellationToken,
+    pub crashed: CancellationToken,
 }
 
 impl SimulatedStore {
-    /// Once sent, a request acts whether or not anyone still waits for it.
-    async fn request<T: Send + 'static>(&self, act: impl Fn(&mut State) -> T + Clone + Send + 'static) -> Result<T> {
-        if self.life.is_cancelled() {
+    /// Sends a request, possibly with a fault. A request that was sent takes effect even if its caller has stopped
+    /// waiting.
+    async fn request<T: Send + 'static>(
+        &self,
+        effect: impl Fn(&mut EnvironmentState) -> T + Clone + Send + 'static,
+    ) -> Result<T> {
+        if self.crashed.is_cancelled() {
             return std::future::pending().await;
         }
         let send = |delay: Duration| {
-            let world = self.world.clone();
-            let act = act.clone();
+            let environment = self.environment.clone();
+            let effect = effect.clone();
             tokio::spawn(async move {
                 sleep(delay).await;
-                act(&mut world.state.lock())
+                effect(&mut environment.state.lock())
             })
         };
-        let odds = self.world.state.lock().fault_odds;
+        let odds = self.environment.state.lock().fault_odds;
         let fault = if odds > 0 && one_in(odds) { within(0..12) } else { -1 };
-        self.world.state.lock().trace(fault);
+        self.environment.state.lock().trace(fault);
         match fault {
+            // Faults 0 to 2 fail without any effect, 3 and 4 deliver a late duplicate, and 5 crashes the process.
             0 | 1 => bail!(Unavailable, "refused before acting"),
             2 => {
                 sleep(millis(0..3000)).await;
                 bail!(Unavailable, "slow down")
             }
             3 | 4 => drop(send(millis(LATE_MS))),
-            5 => self.life.cancel(),
+            5 => self.crashed.cancel(),
             _ => {}
         }
+        // Faults 6 to 8 delay the request, and the remaining faults lose its reply.
         let reply = send(millis(if matches!(fault, 6..=8) { LATE_MS } else { 1..50 })).await.unwrap();
         sleep(millis(0..20)).await;
-        if fault > 8 || self.life.is_cancelled() {
+        if fault > 8 || self.crashed.is_cancelled() {
             bail!(Unavailable, "the reply was lost");
         }
         Ok(reply)
     }
 
+    /// Writes or deletes an object, unless the planted bug drops this write.
     async fn write(&self, key: &str, body: Option<Bytes>) -> Result<()> {
         let number = self.number;
         let name = key.to_owned();
-        let act = move |state: &mut State| state.write(number, &name, body.clone());
+        let effect = move |state: &mut EnvironmentState| state.write(number, &name, body.clone());
         let fact = match key.rsplit('/').next().and_then(IndexName::parse) {
             Some(IndexName::Fact(fact)) => Some(fact),
             _ => None,
         };
-        match self.world.bug {
+        match self.environment.bug {
             Some(Bug::DeleteWithNoTombstone) if key.ends_with(".gone") => {}
             Some(Bug::TrimWithNoLogStart) if key.contains("/start-") => {}
             Some(Bug::LogStartIgnoresEpochs) if matches!(fact, Some(PartitionFact::Trim(_))) => {}
             Some(Bug::ElectionIsNotRecorded) if matches!(fact, Some(PartitionFact::Epoch { .. })) => {}
             Some(Bug::KafkaStartIsNotRecorded) if matches!(fact, Some(PartitionFact::KafkaStart(_))) => {}
             Some(Bug::LogVersionIsNotRecorded) if matches!(fact, Some(PartitionFact::Version { .. })) => {}
-            _ => return self.patience().retry(|| self.request(act.clone())).await,
+            _ => return self.patience().retry(|| self.request(effect.clone())).await,
         }
         Ok(())
     }
 
-    async fn list_in_pages(&self, folder: &str) -> Result<Vec<String>> {
+    async fn list_in_pages(&self, prefix: &str) -> Result<Vec<String>> {
         let mut names: Vec<String> = Vec::new();
         loop {
             let number = self.number;
-            let folder = folder.to_owned();
+            let prefix = prefix.to_owned();
             let after = names.last().cloned().unwrap_or_default();
-            let read_page = move |state: &mut State| {
+            let read_page = move |state: &mut EnvironmentState| {
                 let direct =
-                    state.names_in(number, &folder).map(|name| name.split_inclusive('/').next().unwrap_or(name));
+                    state.names_in(number, &prefix).map(|name| name.split_inclusive('/').next().unwrap_or(name));
                 let mut page: Vec<&str> = direct.filter(|name| **name > *after).collect();
                 page.dedup();
-                page.into_iter().take(NAMES_A_PAGE).map(String::from).collect::<Vec<_>>()
+                page.into_iter().take(NAMES_PER_PAGE).map(String::from).collect::<Vec<_>>()
             };
             let page = self.patience().retry(|| self.request(read_page.clone())).await?;
-            let is_last = page.len() < NAMES_A_PAGE;
+            let is_last = page.len() < NAMES_PER_PAGE;
             names.extend(page);
             if is_last {
                 return Ok(names);
@@ -111,8 +118,8 @@ impl Store for SimulatedStore {
     async fn put(&self, key: &str, body: Bytes) -> Result<()> {
         // The caller's buffer belongs to a pool.
         let body = Bytes::copy_from_slice(&body);
-        if self.world.bug == Some(Bug::AcknowledgeBeforeTheIndexWrite) && key.ends_with(".live") {
-            let store = Self { world: self.world.clone(), life: self.life.clone(), ..*self };
+        if self.environment.bug == Some(Bug::AcknowledgeBeforeTheIndexWrite) && key.ends_with(".live") {
+            let store = Self { environment: self.environment.clone(), crashed: self.crashed.clone(), ..*self };
             let key = key.to_owned();
             tokio::spawn(async move { store.write(&key, Some(body)).await });
             return Ok(());
@@ -132,26 +139,27 @@ impl Store for SimulatedStore {
         let number = self.number;
         let name = key.to_owned();
         let found = self.request(move |state| state.stores[number].get(&name).cloned()).await?;
-        let (object, modified_ms) = found.ok_or_else(|| Error::new(Kind::NotFound, format!("no such key as {key}")))?;
+        let StoredObject { body: object, modified_ms } =
+            found.ok_or_else(|| Error::new(Kind::NotFound, format!("no such key as {key}")))?;
         let clamp = |position: u64| position.min(object.len() as u64) as usize;
         let mut body = range.map_or(object.clone(), |range| object.slice(clamp(range.start)..clamp(range.end)));
-        let odds = self.world.state.lock().fault_odds;
+        let odds = self.environment.state.lock().fault_odds;
         if odds > 0 && one_in(odds * 4) {
             body.truncate(body.len() / 2);
         }
         Ok(Download {
             object_size: object.len() as u64,
-            modified_ms: Some(if self.world.bug == Some(Bug::StoreBackdatesObjects) { 0 } else { modified_ms }),
+            modified_ms: Some(if self.environment.bug == Some(Bug::StoreBackdatesObjects) { 0 } else { modified_ms }),
             body: stream::iter([Ok(body)]).boxed(),
         })
     }
 
-    async fn list_each(&self, folder: &str, filter: Filter<'_>, take: Take<'_>) -> Result<()> {
-        let has_faults = self.world.state.lock().fault_odds > 0;
-        if self.world.bug == Some(Bug::FailedListingIsEmpty) && has_faults && one_in(2) {
+    async fn list_each(&self, prefix: &str, filter: Filter<'_>, take: Take<'_>) -> Result<()> {
+        let has_faults = self.environment.state.lock().fault_odds > 0;
+        if self.environment.bug == Some(Bug::FailedListingIsEmpty) && has_faults && one_in(2) {
             return Ok(());
         }
-        self.list_in_pages(folder).await?.iter().for_each(|name| filter.offer(name, take));
+        self.list_in_pages(prefix).await?.iter().for_each(|name| filter.offer(name, take));
         Ok(())
     }
 

@@ -1,4 +1,4 @@
-//! Which uploads are under way, and which partitions are failing, so that a stall shows.
+//! Tracks the running uploads and the failing partitions, for `status`, the heartbeat and the metrics.
 
 use std::{
     collections::{BTreeMap, btree_map},
@@ -13,85 +13,110 @@ use coldlog_common::{
 use coldlog_format::kafka::PartitionId;
 use parking_lot::Mutex;
 
-use super::clock::Clock;
+use super::timer::UploadTimer;
 
 const MAX_UPLOADS: usize = 512;
 const MAX_FAILING: usize = 10_000;
 
+/// The running uploads and the failing partitions of one process.
 #[derive(Default)]
-pub struct Activity(Mutex<State>);
+pub struct UploadActivity(Mutex<ActivityState>);
 
 #[derive(Default)]
-struct State {
+struct ActivityState {
     next_number: u64,
-    running: BTreeMap<u64, (PartitionId, i64, Arc<Clock>)>,
-    failing: BTreeMap<PartitionId, Failing>,
+    /// The running uploads by sequence number.
+    running: BTreeMap<u64, TrackedUpload>,
+    failing: BTreeMap<PartitionId, FailingPartition>,
 }
 
-pub struct Running {
+struct TrackedUpload {
+    partition: PartitionId,
+    start_offset: i64,
+    timer: Arc<UploadTimer>,
+}
+
+/// An upload that is waiting or running.
+pub struct RunningUpload {
+    /// The segment's partition.
     pub partition: PartitionId,
+    /// The segment's first offset.
     pub start_offset: i64,
+    /// The time since the upload started, without the time spent waiting for a rate limit.
     pub age: Duration,
 }
 
+/// A partition whose most recent upload failed.
 #[derive(Clone)]
-pub struct Failing {
+pub struct FailingPartition {
+    /// The error of the most recent upload.
     pub last_error: Error,
+    /// The time of the first failure since the last success, in milliseconds since the Unix epoch.
     pub since_ms: i64,
+    /// The time of the most recent failure, in milliseconds since the Unix epoch.
     pub last_ms: i64,
 }
 
-pub struct Ticket<'a> {
-    activity: &'a Activity,
+/// Keeps an upload in the list of running uploads until it is dropped.
+pub struct RunningGuard<'a> {
+    activity: &'a UploadActivity,
     number: u64,
 }
 
-impl Activity {
-    pub(super) fn begin(&self, partition: &PartitionId, start_offset: i64, clock: Arc<Clock>) -> Result<Ticket<'_>> {
+impl UploadActivity {
+    /// Adds an upload to the running ones, or fails with `Kind::Busy` if there are too many.
+    pub(super) fn begin(
+        &self,
+        partition: &PartitionId,
+        start_offset: i64,
+        timer: Arc<UploadTimer>,
+    ) -> Result<RunningGuard<'_>> {
         let mut state = self.0.lock();
         if state.running.len() >= MAX_UPLOADS {
             bail!(Busy, "{MAX_UPLOADS} uploads are already waiting or running");
         }
         state.next_number += 1;
         let number = state.next_number;
-        state.running.insert(number, (partition.clone(), start_offset, clock));
-        Ok(Ticket { activity: self, number })
+        state.running.insert(number, TrackedUpload { partition: partition.clone(), start_offset, timer });
+        Ok(RunningGuard { activity: self, number })
     }
 
-    pub(super) fn note(&self, partition: &PartitionId, error: Option<&Error>) {
+    /// Records a failed upload, or clears the partition's failure if `error` is `None`.
+    pub(super) fn record_result(&self, partition: &PartitionId, error: Option<&Error>) {
         let mut state = self.0.lock();
         let now_ms = runtime::now_ms();
-        let has_room = state.failing.len() < MAX_FAILING;
+        let is_below_limit = state.failing.len() < MAX_FAILING;
         match (state.failing.entry(partition.clone()), error.cloned()) {
             (btree_map::Entry::Occupied(failing), None) => drop(failing.remove()),
             (btree_map::Entry::Occupied(mut failing), Some(last_error)) => {
-                *failing.get_mut() = Failing { last_error, last_ms: now_ms, since_ms: failing.get().since_ms };
+                *failing.get_mut() = FailingPartition { last_error, last_ms: now_ms, since_ms: failing.get().since_ms };
             }
-            (btree_map::Entry::Vacant(place), Some(last_error)) if has_room => {
-                place.insert(Failing { last_error, since_ms: now_ms, last_ms: now_ms });
+            (btree_map::Entry::Vacant(vacant), Some(last_error)) if is_below_limit => {
+                vacant.insert(FailingPartition { last_error, since_ms: now_ms, last_ms: now_ms });
             }
             _ => {}
         }
     }
 
-    /// Oldest first.
-    pub fn running(&self) -> Vec<Running> {
-        let describe = |(partition, start_offset, clock): &(PartitionId, i64, Arc<Clock>)| Running {
+    /// Returns the uploads that are waiting or running, oldest first.
+    pub fn running(&self) -> Vec<RunningUpload> {
+        let describe = |TrackedUpload { partition, start_offset, timer }: &TrackedUpload| RunningUpload {
             partition: partition.clone(),
             start_offset: *start_offset,
-            age: clock.age(),
+            age: timer.age(),
         };
-        let mut running: Vec<Running> = self.0.lock().running.values().map(describe).collect();
+        let mut running: Vec<RunningUpload> = self.0.lock().running.values().map(describe).collect();
         running.sort_by_key(|upload| std::cmp::Reverse(upload.age));
         running
     }
 
-    pub fn failing(&self) -> BTreeMap<PartitionId, Failing> {
+    /// Returns the partitions whose most recent upload failed.
+    pub fn failing(&self) -> BTreeMap<PartitionId, FailingPartition> {
         self.0.lock().failing.clone()
     }
 }
 
-impl Drop for Ticket<'_> {
+impl Drop for RunningGuard<'_> {
     fn drop(&mut self) {
         self.activity.0.lock().running.remove(&self.number);
     }

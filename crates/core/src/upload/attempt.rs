@@ -1,4 +1,4 @@
-//! One try at writing a segment's `.log` and `.meta`, under names that no other try shares.
+//! One attempt to write a segment's `.log` and `.meta` objects, under names that no other attempt uses.
 
 use std::sync::{
     Arc,
@@ -13,24 +13,30 @@ use coldlog_format::segment::{Entry, Envelope, Sealer, StoreId, layout};
 use coldlog_store::{Share, Store, put_all};
 use futures::{StreamExt, TryStreamExt};
 
-use super::{Source, Upload, clock::Clock, other_bytes, parts::Parts};
+use super::{
+    Source, Upload, conflict_error,
+    parts::{PartReader, PartStream, ScannedLog},
+    timer::UploadTimer,
+};
 use crate::control::{Control, Demand};
 
-/// Removes its `.log` when dropped, unless the `.meta` may exist: from then on another process may have indexed it.
+/// An attempt in progress. Dropping it deletes its `.log`, unless the write of the `.meta` has started. From that point
+/// another process may have indexed the copy.
 pub struct Attempt<'a> {
     store: Arc<dyn Store>,
     upload: &'a Upload,
-    /// With the fields that come from the log still to fill.
+    /// The copy's index entry. The fields that depend on the log's contents are filled in after it is written.
     entry: Entry,
-    kept: bool,
+    /// True once the `.log` must no longer be deleted on drop.
+    keep_log: bool,
 }
 
-/// A segment that is stored, and is still to be indexed.
-pub struct Written {
+/// A copy whose objects are stored, but which is not yet in the index.
+pub struct StoredCopy {
     pub entry: Entry,
     /// The checksum of the broker's file.
     pub crc32c: u32,
-    /// If some offsets have no record: the offset from which none is missing.
+    /// The offset from which no record is missing, or `None` if the segment has a record at every offset.
     pub cleaned_until: Option<i64>,
 }
 
@@ -53,11 +59,12 @@ fn detect_lost_upload(error: Error) -> Error {
     error.clone().with_kind(Kind::Unavailable).with_source(UploadLost(error))
 }
 
+/// The state that all attempts of one upload share.
 #[derive(Clone, Copy)]
-pub struct Context<'a> {
+pub struct AttemptContext<'a> {
     pub control: &'a Control,
-    pub clock: &'a Clock,
-    /// Cleared as soon as the copy could be indexed.
+    pub timer: &'a UploadTimer,
+    /// Set to false as soon as the copy may be indexed.
     pub not_indexed: &'a AtomicBool,
 }
 
@@ -77,35 +84,36 @@ impl<'a> Attempt<'a> {
             origin: upload.origin,
             has_aborts: false,
         };
-        Self { store, upload, entry, kept: false }
+        Self { store, upload, entry, keep_log: false }
     }
 
+    /// Writes the `.log` within the rate limits, and then the `.meta`.
     pub async fn write(
         mut self,
         source: &mut Source,
         sealer: Sealer,
         replaces: Option<&DamagedCopy>,
         buffers: &Share,
-        Context { control, clock, not_indexed }: Context<'_>,
-    ) -> Result<Written> {
+        AttemptContext { control, timer, not_indexed }: AttemptContext<'_>,
+    ) -> Result<StoredCopy> {
         let log_key = self.log_key();
         let meta_key = layout::meta(&self.upload.partition.id, &self.entry);
         let size = source.size();
-        let mut parts = Parts::new(source, self.upload, sealer, buffers);
-        let (stream, most) = parts.stream();
+        let mut parts = PartReader::new(source, self.upload, sealer, buffers);
+        let PartStream { parts: stream, max_bytes } = parts.stream();
         let ticket = control.uploads.ticket();
         let id = &self.upload.partition.id;
         let start = self.upload.key.start;
-        let paced = stream.and_then(|part| async move {
+        let rate_limited = stream.and_then(|part| async move {
             let bytes = part.len() as u64;
             let demand = || Demand { limits: control.upload_limits(id, start), bytes, is_urgent: false };
-            clock.stopped_for(control.uploads.admit(id, ticket, demand)).await;
+            timer.pause_during(control.uploads.admit(id, ticket, demand)).await;
             Ok(part)
         });
-        put_all(&*self.store, &log_key, paced.boxed(), most).await.map_err(detect_lost_upload)?;
-        let (scan, blocks, sealer) = parts.finish()?;
+        put_all(&*self.store, &log_key, rate_limited.boxed(), max_bytes).await.map_err(detect_lost_upload)?;
+        let ScannedLog { scan, blocks, sealer } = parts.finish()?;
         if let Some(damaged) = replaces.filter(|damaged| damaged.crc32c != scan.crc32c) {
-            return Err(other_bytes(source, &damaged.entry));
+            return Err(conflict_error(source, &damaged.entry));
         }
         let entry = Entry {
             size,
@@ -115,11 +123,11 @@ impl<'a> Attempt<'a> {
             has_aborts: scan.transactions.has_aborts(),
             ..self.entry
         };
-        let written = Written { entry, crc32c: scan.crc32c, cleaned_until: scan.cleaned_until };
+        let written = StoredCopy { entry, crc32c: scan.crc32c, cleaned_until: scan.cleaned_until };
         let description = self.upload.description.clone();
         let meta =
             runtime::blocking(move || Ok(Envelope::seal(entry, description, scan, blocks, sealer)?.encode())).await?;
-        self.kept = true;
+        self.keep_log = true;
         not_indexed.store(false, Ordering::Relaxed);
         self.store.put(&meta_key, meta).await.map_err(detect_lost_upload)?;
         Ok(written)
@@ -132,12 +140,12 @@ impl<'a> Attempt<'a> {
 
 impl Drop for Attempt<'_> {
     fn drop(&mut self) {
-        if let (false, Ok(runtime)) = (self.kept, tokio::runtime::Handle::try_current()) {
+        if let (false, Ok(runtime)) = (self.keep_log, tokio::runtime::Handle::try_current()) {
             let store = self.store.clone();
             let log_key = self.log_key();
             runtime.spawn(async move {
                 if let Err(error) = store.delete(&log_key).await {
-                    tracing::debug!(%error, "cannot remove what a failed copy may have written");
+                    tracing::debug!(%error, "cannot delete the .log object of a failed upload");
                 }
             });
         }

@@ -1,4 +1,4 @@
-//! Opens the files that callers name, inside the broker's log dirs and nowhere else.
+//! Opens the segment files that clients name by path, and refuses any path outside the broker's log directories.
 
 use std::{
     fs::{self, File},
@@ -15,24 +15,27 @@ use rustix::fs::{CWD, Mode, OFlags};
 
 use super::Source;
 
+/// The broker's log directories, as absolute paths.
 #[derive(Clone)]
 pub struct LogDirs(Arc<[PathBuf]>);
 
 impl LogDirs {
-    /// They need not exist yet, since the broker may start later.
-    pub fn new(folders: &[PathBuf]) -> Result<Self> {
+    /// Makes the paths absolute. The directories need not exist yet, because the broker may start later.
+    pub fn new(directories: &[PathBuf]) -> Result<Self> {
         Ok(Self(
-            folders
+            directories
                 .iter()
-                .map(|folder| std::path::absolute(folder).context(folder.display()))
+                .map(|directory| std::path::absolute(directory).context(directory.display()))
                 .collect::<Result<_>>()?,
         ))
     }
 
+    /// Returns the directories.
     pub fn paths(&self) -> &[PathBuf] {
         &self.0
     }
 
+    /// Opens a regular file inside a log directory, and checks that it has the given size and inode.
     pub async fn open(&self, path: PathBuf, size: u64, inode: Option<u64>) -> Result<Source> {
         let log_dirs = self.clone();
         blocking(move || {
@@ -46,26 +49,30 @@ impl LogDirs {
         if !path.is_absolute() {
             bail!(Invalid, "the path must be absolute");
         }
-        let outside = || Error::new(Kind::Denied, "it is outside the log dirs, which `serve --log-dir` names");
-        let roots: Vec<PathBuf> = self.0.iter().filter_map(|folder| fs::canonicalize(folder).ok()).collect();
-        let inside = |real: &Path| roots.iter().find_map(|root| Some((root, real.strip_prefix(root).ok()?.to_owned())));
-        let (root, below) = match fs::canonicalize(path) {
-            Ok(real) => inside(&real).ok_or_else(outside)?,
-            // Whether a file exists elsewhere is not for callers to learn.
+        let outside =
+            || Error::new(Kind::Denied, "the file is outside the log dirs; add its directory with `serve --log-dir`");
+        let roots: Vec<PathBuf> = self.0.iter().filter_map(|directory| fs::canonicalize(directory).ok()).collect();
+        let inside = |canonical: &Path| {
+            roots.iter().find_map(|root| Some((root, canonical.strip_prefix(root).ok()?.to_owned())))
+        };
+        let (root, relative) = match fs::canonicalize(path) {
+            Ok(canonical) => inside(&canonical).ok_or_else(outside)?,
+            // The error must not reveal whether a file outside the log directories exists.
             Err(error) => {
                 let nearest = path.ancestors().find_map(|ancestor| fs::canonicalize(ancestor).ok());
-                let is_plain = !path.components().any(|part| part == Component::ParentDir);
+                let has_no_parent_component = !path.components().any(|component| component == Component::ParentDir);
                 return Err(nearest
-                    .filter(|_| is_plain)
-                    .and_then(|real| inside(&real))
+                    .filter(|_| has_no_parent_component)
+                    .and_then(|canonical| inside(&canonical))
                     .map_or_else(outside, |_| error.into()));
             }
         };
-        // Step by step, so that a link swapped in since then is refused. A FIFO must not block the open.
+        // Each component is opened without following links, which refuses a symlink that was created after the check
+        // above. NONBLOCK keeps a FIFO from blocking the call.
         let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NONBLOCK;
         let mut opened = rustix::fs::openat(CWD, root, flags, Mode::empty()).map_err(std::io::Error::from)?;
-        for part in &below {
-            opened = rustix::fs::openat(&opened, part, flags, Mode::empty()).map_err(std::io::Error::from)?;
+        for component in &relative {
+            opened = rustix::fs::openat(&opened, component, flags, Mode::empty()).map_err(std::io::Error::from)?;
         }
         Ok(opened.into())
     }
@@ -74,13 +81,13 @@ impl LogDirs {
 fn check_identity(file: File, size: u64, inode: Option<u64>) -> Result<File> {
     let status = file.metadata()?;
     if inode.is_some_and(|inode| inode != status.ino()) {
-        bail!(NotFound, "the file here has another inode, so it is not the caller's");
+        bail!(NotFound, "the file at this path has another inode, so it is not the file that the client opened");
     }
     if !status.is_file() {
-        bail!(Invalid, "it is not a regular file");
+        bail!(Invalid, "the path is not a regular file");
     }
     if status.len() != size {
-        bail!(Invalid, "it has {} bytes, but its declared size is {size}", status.len());
+        bail!(Invalid, "the file has {} bytes, but its declared size is {size}", status.len());
     }
     Ok(file)
 }

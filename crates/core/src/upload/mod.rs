@@ -1,16 +1,34 @@
-//! Copies a segment into the archive.
+//! Uploads a segment to the archive.
 //!
-//! The order is `.log`, `.meta`, `.live`, a last look at the store, and only then the acknowledgement. The log is read
-//! once. A copy that fails or is cancelled before `.meta` removes its `.log`; anything else is left for `gc`.
+//! # Write order
+//!
+//! 1. The `.log` object, which holds the records. The log is validated while it is read, in a single pass.
+//! 2. The `.meta` object, which describes the `.log`.
+//! 3. The partition's facts, such as its log start, so that no reader sees records that the broker has deleted.
+//! 4. The `.live` index entry, which makes the segment visible.
+//!
+//! The uploader then checks that the stores are still the archive's, and that the segment was not deleted or stored
+//! with different bytes in the meantime. Only then does it acknowledge the upload.
+//!
+//! # Retries
+//!
+//! A caller may repeat an upload. The repeat succeeds without writing if the same bytes are stored, replaces a damaged
+//! copy, and fails if the bytes differ. If the store loses an unfinished upload of a file, the uploader starts again
+//! under new object names.
+//!
+//! # Cancellation and crashes
+//!
+//! An upload that fails or is cancelled before it writes `.meta` deletes its `.log`. After that point, or after a
+//! crash, its objects stay in the store until `gc` removes them or a repair indexes them.
 
 mod activity;
+mod admission;
 mod attempt;
-mod clock;
 mod log_dirs;
 mod parts;
-mod seats;
 mod source;
 pub mod tier;
+mod timer;
 
 use std::{
     ops::Range,
@@ -21,7 +39,7 @@ use std::{
     time::Duration,
 };
 
-pub use activity::Activity;
+pub use activity::UploadActivity;
 use coldlog_common::error::{Error, Kind, Result, bail};
 use coldlog_format::{
     kafka::{ClusterId, PartitionId, Uuid},
@@ -34,9 +52,9 @@ use tokio::sync::Semaphore;
 use twox_hash::XxHash3_128;
 
 use self::{
-    attempt::{Attempt, Context, DamagedCopy, UploadLost, Written},
-    clock::Clock,
-    seats::Seats,
+    admission::UploadAdmission,
+    attempt::{Attempt, AttemptContext, DamagedCopy, StoredCopy, UploadLost},
+    timer::UploadTimer,
 };
 use crate::{
     control::{Control, Limits},
@@ -45,59 +63,78 @@ use crate::{
     metrics::{Metrics, Stage},
 };
 
-/// Stores sometimes lose an unfinished upload, and then it has to start again from the file.
-const ATTEMPTS: usize = 3;
+/// How often an upload is attempted if the store keeps losing it before it is finished.
+const MAX_ATTEMPTS: usize = 3;
 
+/// The concurrency limit and the deadline of uploads.
 #[derive(Clone, Debug, PartialEq)]
 pub struct UploadSettings {
+    /// The maximum number of uploads that transfer data at the same time.
     pub slots: usize,
+    /// The deadline of one upload. Time spent waiting for a rate limit does not count.
     pub timeout: Duration,
 }
 
+/// A request to upload one segment.
+// RENAME UploadRequest
 pub struct Upload {
+    /// The partition that the segment belongs to.
     pub partition: Arc<Partition>,
+    /// The segment's offsets, last leader epoch and id.
     pub key: SegmentKey,
+    /// The kind of writer that uploads the segment.
     pub origin: Origin,
-    /// The broker's cluster, if that is known.
+    /// The id of the broker's cluster, if it is known.
     pub cluster: Option<ClusterId>,
-    /// Kafka's log start, if the plugin's broker has made it known.
+    /// Kafka's log start offset, if the plugin has reported it.
     pub log_start: Option<i64>,
+    /// The segment's leader epochs and index files.
     pub description: Description,
-    /// The broker's word for it, which counts where the records have none.
+    /// The largest timestamp according to the broker. It is used if the records have no larger one.
     pub max_timestamp: i64,
-    /// To fence older leaders with.
+    /// The uploading leader's epoch. If it is set, the upload fences leaders with earlier epochs.
     pub leader_epoch: Option<i32>,
-    /// Whether the log may stop short of the key's end.
+    /// True if the topic is compacted, so that the last record may be before the end offset in the key.
     pub compacted: bool,
 }
 
+/// The result of a successful upload.
 #[derive(Clone, Copy, Debug, PartialEq)]
+// RENAME UploadOutcome
 pub enum Copied {
+    /// The segment was written and indexed.
     Stored,
-    /// It was there already, or lies below the log start.
+    /// Nothing was written, because the segment is already stored or is below the log start.
+    // RENAME Skipped
     Unneeded,
 }
 
+/// The result of a failed upload.
 #[derive(Debug)]
+// RENAME UploadFailure
 pub struct Failure {
+    /// The cause of the failure.
     pub error: Error,
-    /// Unless this is set, another broker may already rely on the segment.
+    /// True if the segment cannot be in the index. If false, another broker may already rely on the segment.
     pub certainly_not_indexed: bool,
 }
 
+/// Uploads segments within the configured concurrency limit, rate limits and deadline.
 pub struct Uploader {
-    pub activity: Activity,
+    /// The running uploads and the failing partitions.
+    pub activity: UploadActivity,
     archive: Arc<Archive>,
-    hints: Arc<Hints>,
+    notifications: Arc<Hints>,
     settings: UploadSettings,
     slots: Semaphore,
-    seats: Seats,
+    admission: UploadAdmission,
     control: Arc<Control>,
     buffers: Arc<Buffers>,
     metrics: Arc<Metrics>,
 }
 
-/// The key of a segment whose broker gives it no id. The same offsets under the same epoch are the same segment.
+/// Returns the key for a segment whose broker assigns no id. The id is a hash of the partition, the offsets and the
+/// last leader epoch, so every replica derives the same key for the same segment.
 pub fn derived_key(partition: &PartitionId, offsets: Range<i64>, last_epoch: i32) -> SegmentKey {
     let name = format!("{}/{}/{offsets:?}/{last_epoch}", partition.topic_id.hex(), partition.number);
     let id = Uuid(XxHash3_128::oneshot(name.as_bytes()).to_be_bytes());
@@ -105,48 +142,53 @@ pub fn derived_key(partition: &PartitionId, offsets: Range<i64>, last_epoch: i32
 }
 
 impl Uploader {
+    /// Creates an uploader.
     pub fn new(
         archive: Arc<Archive>,
-        hints: Arc<Hints>,
+        notifications: Arc<Hints>,
         control: Arc<Control>,
         settings: UploadSettings,
         metrics: Arc<Metrics>,
     ) -> Self {
         let slots = Semaphore::new(settings.slots);
-        let seats = Seats::new(settings.slots);
-        let activity = Activity::default();
+        let admission = UploadAdmission::new(settings.slots);
+        let activity = UploadActivity::default();
         let buffers = Arc::default();
-        Self { activity, archive, hints, settings, slots, seats, control, buffers, metrics }
+        Self { activity, archive, notifications, settings, slots, admission, control, buffers, metrics }
     }
 
-    /// A source that could not be opened is passed in too, so that it fails and is reported like any other.
+    /// Uploads a segment, and records the result in the metrics and in the upload activity.
+    ///
+    /// `source` is a `Result` so that a failure to open the log is recorded like any other failed upload.
     pub async fn copy(&self, upload: &Upload, source: Result<Source>) -> Result<Copied, Failure> {
         let partition = &upload.partition.id;
         let not_indexed = AtomicBool::new(false);
         let copy = async {
-            let clock = Arc::new(Clock::start());
-            let _running = self.activity.begin(partition, upload.key.start, clock.clone())?;
-            clock.within(self.settings.timeout, self.copy_unless_there(upload, source, &clock, &not_indexed)).await
+            let timer = Arc::new(UploadTimer::start());
+            let _running = self.activity.begin(partition, upload.key.start, timer.clone())?;
+            timer
+                .with_deadline(self.settings.timeout, self.upload_if_needed(upload, source, &timer, &not_indexed))
+                .await
         };
         let copied =
             copy.await.map_err(|error| error.context(format_args!("{partition} from offset {}", upload.key.start)));
         let error = copied.as_ref().err();
         error.inspect(|error| self.metrics.note_error(Stage::Upload, Some(&partition.topic), error));
         if error.is_none_or(|error| error.kind != Kind::Deferred) {
-            self.activity.note(partition, error);
+            self.activity.record_result(partition, error);
         }
         copied.map_err(|error| Failure { error, certainly_not_indexed: not_indexed.into_inner() })
     }
 
-    async fn copy_unless_there(
+    async fn upload_if_needed(
         &self,
         upload: &Upload,
         source: Result<Source>,
-        clock: &Clock,
+        timer: &UploadTimer,
         not_indexed: &AtomicBool,
     ) -> Result<Copied> {
         let Upload { partition, key, .. } = upload;
-        let mut view = self.view_for(upload).await?;
+        let mut view = self.load_view(upload).await?;
         let find_existing = |view: &View| view.live().find(|entry| entry.key.id == key.id).copied();
         not_indexed.store(find_existing(&view).is_none(), Ordering::Relaxed);
         self.archive.admit_writer(upload.cluster.as_ref()).await?;
@@ -155,16 +197,16 @@ impl Uploader {
         }
         let existing = find_existing(&view);
         if existing.is_none() && !self.archive.policy(&partition.id.topic).enabled {
-            bail!(Refused, "the policy of topic {} says enabled = false", partition.id.topic);
+            bail!(Refused, "uploads of topic {} are disabled: its policy has enabled = false", partition.id.topic);
         }
         let is_limited = self.control.upload_limits(&partition.id, key.start) != Limits::NONE;
-        let _seat =
-            (is_limited && upload.origin != Origin::Tier).then(|| self.seats.take(&partition.id)).transpose()?;
+        let _permit =
+            (is_limited && upload.origin != Origin::Tier).then(|| self.admission.admit(&partition.id)).transpose()?;
         let mut source = source?;
         if upload.origin != Origin::Plugin && view.facts().is_trimmed(key) {
             return Ok(Copied::Unneeded);
         }
-        check_against(&view, upload)?;
+        check_against_index(&view, upload)?;
         self.check_has_policy(&partition.id, &view).await?;
         drop(view);
 
@@ -174,52 +216,58 @@ impl Uploader {
         let mut known_checksum = None;
         if let Some(existing) = &existing {
             if (existing.key, existing.size) != (*key, source.size()) {
-                return Err(other_bytes(&source, existing));
+                return Err(conflict_error(&source, existing));
             }
-            // A repeated call is acknowledged on the same terms as the first, so the objects have to be there.
+            // A repeated upload gives the same guarantee as the first, so the stored objects must be checked.
             known_checksum = self.stored_checksum(partition, existing).await?;
             if known_checksum.is_some() && self.archive.has_log(&partition.id, existing).await? {
                 let is_same = Some(parts::checksum(&mut source, upload, &buffers).await?) == known_checksum;
-                return if is_same { Ok(Copied::Unneeded) } else { Err(other_bytes(&source, existing)) };
+                return if is_same { Ok(Copied::Unneeded) } else { Err(conflict_error(&source, existing)) };
             }
             tracing::warn!(partition = %partition.id, offsets = ?key.offsets(), "replacing a damaged copy");
         }
         let generation = existing.map_or(1, |existing| existing.generation + 1);
         let replaces = existing.zip(known_checksum).map(|(entry, crc32c)| DamagedCopy { entry, crc32c });
-        let context = Context { control: &self.control, clock, not_indexed };
-        let Written { entry, crc32c, cleaned_until } =
+        let context = AttemptContext { control: &self.control, timer, not_indexed };
+        let StoredCopy { entry, crc32c, cleaned_until } =
             self.write_data(upload, generation, replaces.as_ref(), &mut source, &buffers, context).await?;
 
-        // The facts come first, so that no reader sees the segment's erased records.
+        // The facts are written first, so that no reader sees records of this segment that the broker has deleted.
         partition.record_broker_state(&broker_state(upload, &source), Some(upload.origin)).await?;
         if let Some(offset) = cleaned_until.filter(|_| upload.origin == Origin::Plugin) {
             partition.record_fact(PartitionFact::KafkaCleaned(offset)).await?;
         }
         partition.record(IndexName::Live(entry)).await?;
-        let hint = async {
+        let notify = async {
             if upload.origin == Origin::Plugin {
-                self.hints.tell(&partition.id).await;
+                self.notifications.tell(&partition.id).await;
             }
         };
-        tokio::join!(self.confirm(upload, &entry, crc32c, &source), hint).0?;
+        tokio::join!(self.confirm(upload, &entry, crc32c, &source), notify).0?;
         self.metrics.note_upload(&partition.id.topic, entry.size);
         tracing::debug!(partition = %partition.id, offsets = ?key.offsets(), bytes = entry.size, "archived");
         Ok(Copied::Stored)
     }
 
-    /// Protects an encrypted partition in an archive that does not yet know that it needs a policy.
+    /// Refuses to add plaintext to an encrypted partition when no policy is loaded. This protects archives that have
+    /// not yet recorded that they require a policy.
     async fn check_has_policy(&self, id: &PartitionId, view: &View) -> Result<()> {
         let setup = self.archive.setup();
-        let is_bare = setup.keys.0.is_empty() && setup.policies.rules.is_empty();
-        if let Some(newest) = view.live().next_back().filter(|newest| is_bare && newest.stored_size != newest.size)
+        let has_no_policy = setup.keys.0.is_empty() && setup.policies.rules.is_empty();
+        if let Some(newest) =
+            view.live().next_back().filter(|newest| has_no_policy && newest.stored_size != newest.size)
             && self.archive.sound_envelope(id, newest).await?.is_some_and(|envelope| envelope.is_encrypted())
         {
-            bail!(Refused, "its last segment is encrypted, but no policy is loaded. Pass --config instead of --store");
+            bail!(
+                Refused,
+                "refusing to upload plaintext: the partition's last segment is encrypted, but no policy is loaded. Pass \
+                 --config instead of --store"
+            );
         }
         Ok(())
     }
 
-    /// Where and how the topic's policy says, as it stands now.
+    /// Writes the `.log` and `.meta` objects, with the store, compression and key of the topic's current policy.
     async fn write_data(
         &self,
         upload: &Upload,
@@ -227,40 +275,41 @@ impl Uploader {
         replaces: Option<&DamagedCopy>,
         source: &mut Source,
         buffers: &Share,
-        context: Context<'_>,
-    ) -> Result<Written> {
+        context: AttemptContext<'_>,
+    ) -> Result<StoredCopy> {
         let setup = self.archive.setup();
         let id = &upload.partition.id;
         let policy = self.archive.policy(&id.topic);
-        let site = setup.site(&policy.store)?;
+        let target = setup.site(&policy.store)?;
         let identify = async {
-            match site.known_id() {
+            match target.known_id() {
                 Some(StoreId::DEFAULT) => Ok(StoreId::DEFAULT),
-                // Nothing else looks at a further store before it is in the index.
-                _ => self.archive.check_site(site).await,
+                // No earlier step has checked a store other than the default one.
+                _ => self.archive.check_site(target).await,
             }
         };
         if let Some(name) = &policy.encryption_key {
             self.archive.admit_key(&setup, name).await?;
         }
         let (store_id, ()) = tokio::try_join!(identify, upload.partition.begin())?;
-        let mut attempts = 1..ATTEMPTS;
+        let mut retries = 1..MAX_ATTEMPTS;
         loop {
             let mut sealer = Sealer::new(policy.zstd)?;
             if let Some(name) = &policy.encryption_key {
                 sealer = sealer.encrypting(&setup.keys, name, id, &upload.key, source.size())?;
             }
-            let attempt = Attempt::new(site.store.clone(), store_id, upload, generation);
+            let attempt = Attempt::new(target.store.clone(), store_id, upload, generation);
             match attempt.write(source, sealer, replaces, buffers, context).await {
                 Ok(written) => return Ok(written),
                 Err(error) if error.source_as::<UploadLost>().is_none() => return Err(error),
-                Err(error) if attempts.next().is_none() || !source.rewind() => return Err(error),
-                Err(error) => tracing::warn!(%error, "the store lost an upload; starting it again"),
+                Err(error) if retries.next().is_none() || !source.rewind() => return Err(error),
+                Err(error) => tracing::warn!(%error, "the store lost an unfinished upload; retrying it"),
             }
         }
     }
 
-    async fn view_for(&self, upload: &Upload) -> Result<Arc<View>> {
+    /// Returns the partition's index, or fails if the partition was deleted.
+    async fn load_view(&self, upload: &Upload) -> Result<Arc<View>> {
         let partition = &upload.partition;
         // `tier` lists each partition once for all of its segments.
         let view = match upload.origin {
@@ -274,13 +323,14 @@ impl Uploader {
         Ok(view)
     }
 
-    /// None if the `.meta` is missing or damaged.
+    /// Returns the CRC-32C of a stored copy's original log, or `None` if its `.meta` is missing or damaged.
     async fn stored_checksum(&self, partition: &Partition, entry: &Entry) -> Result<Option<u32>> {
         let Some(envelope) = self.archive.sound_envelope(&partition.id, entry).await? else { return Ok(None) };
         Ok(Some(envelope.open(&partition.id, &self.archive.setup().keys)?.crc32c))
     }
 
-    /// The store may have been swapped, or the id deleted or taken, while the copy ran.
+    /// Checks that the stores were not replaced during the upload, and that the segment was neither deleted nor stored
+    /// with different bytes. In the last two cases it removes the new copy.
     async fn confirm(&self, upload: &Upload, entry: &Entry, crc32c: u32, source: &Source) -> Result<()> {
         let partition = &upload.partition;
         let key = &upload.key;
@@ -295,19 +345,19 @@ impl Uploader {
             }
         };
         let (_, (), view) = tokio::try_join!(self.archive.check(), data_store, listing)?;
-        let mut rival = None;
+        let mut conflicting = None;
         for copy in view.copies_of(key).iter().filter(|copy| *copy != entry) {
             if self
                 .stored_checksum(partition, copy)
                 .await?
                 .is_some_and(|other| (copy.size, other) != (entry.size, crc32c))
             {
-                rival = Some(copy);
+                conflicting = Some(copy);
             }
         }
-        let error = match rival {
-            _ if view.is_gone(key) => deleted_error(format!("segment {} was deleted during its copy", key.id)),
-            Some(rival) => other_bytes(source, rival),
+        let error = match conflicting {
+            _ if view.is_gone(key) => deleted_error(format!("segment {} was deleted during its upload", key.id)),
+            Some(conflicting) => conflict_error(source, conflicting),
             None => return Ok(()),
         };
         maintenance::remove_copy(&self.archive, partition, entry).await?;
@@ -315,23 +365,25 @@ impl Uploader {
     }
 }
 
+/// Returns the epoch history and the log start that the upload reveals about its broker.
 fn broker_state(upload: &Upload, source: &Source) -> BrokerState {
     let history = upload.description.history.clone();
-    let proven = source.first_batch().and_then(|batch| BrokerState::log_start_after(&history, batch));
+    let implied_start = source.first_batch().and_then(|batch| BrokerState::log_start_after(&history, batch));
     BrokerState {
-        log_start: upload.log_start.max(proven).filter(|_| upload.origin == Origin::Plugin),
+        log_start: upload.log_start.max(implied_start).filter(|_| upload.origin == Origin::Plugin),
         ..BrokerState::of(history)
     }
 }
 
-fn check_against(view: &View, upload: &Upload) -> Result<()> {
+/// Refuses a deleted segment, and a segment without leader epochs in a partition that has them.
+fn check_against_index(view: &View, upload: &Upload) -> Result<()> {
     if view.is_gone(&upload.key) {
         return Err(deleted_error(format!("segment {} was deleted, and its id cannot be used again", upload.key.id)));
     }
-    // Stored as epoch 0, it would pass for records that an election replaced.
+    // The segment would be stored under epoch 0, and readers would treat it as replaced by a later election.
     let lacks_epochs = upload.origin == Origin::Api && upload.description.history.first().is_none();
     if lacks_epochs && view.live().any(|entry| entry.key.last_epoch > 0) {
-        bail!(Invalid, "epochs is empty, but the partition was archived with leader epochs");
+        bail!(Invalid, "epochs is empty, but the partition was archived with leader epochs; send the segment's epochs");
     }
     Ok(())
 }
@@ -340,7 +392,7 @@ fn deleted_error(message: String) -> Error {
     Error::new(Kind::Refused, message).with_source(WriteRefusal::Deleted)
 }
 
-fn other_bytes(source: &Source, stored: &Entry) -> Error {
+fn conflict_error(source: &Source, stored: &Entry) -> Error {
     let Entry { key: SegmentKey { id, start, end, .. }, size, .. } = stored;
     let stored = format!("offsets {start} to {} in {size} bytes", end - 1);
     Error::new(Kind::Conflict, format!("{source}: segment id {id} is already stored with other bytes ({stored})"))

@@ -1,5 +1,6 @@
-//! Turns a source into the parts of its `.log` object, checking it on the way. The last bytes are given out only once
-//! the whole log has passed, so a bad log never becomes an object.
+//! Reads a log, validates it, and turns it into the parts of its `.log` object.
+//!
+//! The last part is released only after the whole log has passed validation, so an invalid log never becomes an object.
 
 use bytes::Bytes;
 use coldlog_common::{
@@ -12,23 +13,41 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{Source, Upload};
 
-pub struct Parts<'a> {
+/// Reads one log as a stream of parts.
+pub struct PartReader<'a> {
     source: &'a mut Source,
     upload: &'a Upload,
     buffers: &'a Share,
-    /// Absent once the source is used up, or has failed.
-    work: Option<Box<Work>>,
-    done: Option<(Scan, Blocks, Sealer)>,
+    /// `None` once the source has been read to its end, or has failed.
+    encoder: Option<Box<BlockEncoder>>,
+    /// Set once the whole log has passed validation.
+    scanned: Option<ScannedLog>,
 }
 
-struct Work {
+/// The parts of a `.log` object.
+pub struct PartStream<'a> {
+    pub parts: Chunks<'a>,
+    /// An upper bound on the object's size.
+    pub max_bytes: u64,
+}
+
+/// The results of reading a whole log, from which its `.meta` is built.
+pub struct ScannedLog {
+    pub scan: Scan,
+    pub blocks: Blocks,
+    pub sealer: Sealer,
+}
+
+/// Validates, compresses and encrypts the log's blocks on a blocking thread.
+struct BlockEncoder {
     scanner: Scanner,
     sealer: Sealer,
     blocks: Blocks,
 }
 
-impl Work {
-    fn pass(&mut self, part: Bytes) -> Result<Bytes> {
+impl BlockEncoder {
+    /// Validates a part that is stored unchanged.
+    fn scan_plain(&mut self, part: Bytes) -> Result<Bytes> {
         for block in part.chunks(BLOCK_BYTES as usize) {
             self.scanner.feed(block)?;
             self.blocks.push(block);
@@ -36,6 +55,7 @@ impl Work {
         Ok(part)
     }
 
+    /// Validates a block, and returns it compressed and encrypted as the policy requires.
     fn seal(&mut self, block: Vec<u8>) -> Result<Bytes> {
         let precompressed = self.scanner.feed(&block)?;
         let stored = self.sealer.seal_block(block, precompressed)?;
@@ -44,68 +64,72 @@ impl Work {
     }
 }
 
-impl<'a> Parts<'a> {
+impl<'a> PartReader<'a> {
     pub fn new(source: &'a mut Source, upload: &'a Upload, sealer: Sealer, buffers: &'a Share) -> Self {
-        let work = Work { scanner: Scanner::new(upload.key.offsets()), sealer, blocks: Blocks::default() };
-        Self { source, upload, buffers, work: Some(Box::new(work)), done: None }
+        let encoder = BlockEncoder { scanner: Scanner::new(upload.key.offsets()), sealer, blocks: Blocks::default() };
+        Self { source, upload, buffers, encoder: Some(Box::new(encoder)), scanned: None }
     }
 
-    /// With a size that the object will not pass.
-    pub fn stream(&mut self) -> (Chunks<'_>, u64) {
+    /// Returns the stream of parts.
+    pub fn stream(&mut self) -> PartStream<'_> {
         let size = self.source.size();
         let buffers = self.buffers;
-        let transformed = self.work.as_ref().filter(|work| !work.sealer.is_plain());
-        let most = transformed.map(|work| work.sealer.most_stored_bytes(size));
+        let transformed = self.encoder.as_ref().filter(|encoder| !encoder.sealer.is_plain());
+        let max_bytes = transformed.map(|encoder| encoder.sealer.most_stored_bytes(size));
         let chunks = stream::try_unfold(self, |parts| async move {
-            let Some(work) = parts.work.take() else { return Ok(None) };
-            let chunk = parts.next(work).await.context(&parts.source)?;
+            let Some(encoder) = parts.encoder.take() else { return Ok(None) };
+            let chunk = parts.next(encoder).await.context(&parts.source)?;
             Ok(Some((chunk, parts)))
         });
-        match most {
-            Some(most) => (cut_into_parts(chunks.boxed(), most, buffers), most),
-            None => (chunks.boxed(), size),
+        match max_bytes {
+            Some(max_bytes) => PartStream { parts: cut_into_parts(chunks.boxed(), max_bytes, buffers), max_bytes },
+            None => PartStream { parts: chunks.boxed(), max_bytes: size },
         }
     }
 
-    /// A plain log is read straight into a part; any other, a block at a time.
-    async fn next(&mut self, mut work: Box<Work>) -> Result<Bytes> {
+    /// Returns the next chunk: a whole part if the log is stored unchanged, and one block otherwise.
+    async fn next(&mut self, mut encoder: Box<BlockEncoder>) -> Result<Bytes> {
         let remaining = self.source.remaining();
-        let (chunk, work) = if work.sealer.is_plain() {
+        let (chunk, encoder) = if encoder.sealer.is_plain() {
             let buffer = self.buffers.take(remaining.min(PART_BYTES as u64) as usize).await?;
             let part = Bytes::from_owner(self.source.fill(buffer).await?);
-            blocking(move || Ok((work.pass(part)?, work))).await?
+            blocking(move || Ok((encoder.scan_plain(part)?, encoder))).await?
         } else if remaining > 0 {
             let block = self.source.fill(vec![0; remaining.min(BLOCK_BYTES) as usize]).await?;
-            blocking(move || Ok((work.seal(block)?, work))).await?
+            blocking(move || Ok((encoder.seal(block)?, encoder))).await?
         } else {
-            (Bytes::new(), work)
+            (Bytes::new(), encoder)
         };
         if self.source.remaining() > 0 {
-            self.work = Some(work);
+            self.encoder = Some(encoder);
             return Ok(chunk);
         }
-        let scan = work.scanner.finish()?;
+        let scan = encoder.scanner.finish()?;
         self.source.check_end(scan.crc32c).await?;
         let actual = scan.end_offset;
         let declared = self.upload.key.end;
         if actual < declared && !self.upload.compacted {
-            bail!(Invalid, "it stops before offset {actual}, but offsets.end is {declared} and it is not compacted");
+            bail!(
+                Invalid,
+                "the log stops before offset {actual}, but offsets.end is {declared} and the topic is not compacted"
+            );
         }
-        self.done = Some((scan, work.blocks, work.sealer));
+        self.scanned = Some(ScannedLog { scan, blocks: encoder.blocks, sealer: encoder.sealer });
         Ok(chunk)
     }
 
-    pub fn finish(self) -> Result<(Scan, Blocks, Sealer)> {
-        match self.done {
-            Some(done) => Ok(done),
+    /// Returns the results of the scan, or fails if the stream was not read to its end.
+    pub fn finish(self) -> Result<ScannedLog> {
+        match self.scanned {
+            Some(scanned) => Ok(scanned),
             None => bail!(Unavailable, "the store stopped reading before the end of {}", self.source),
         }
     }
 }
 
-/// Checks a source as an upload would, and gives its CRC-32C.
+/// Validates a log as an upload would, and returns its CRC-32C.
 pub async fn checksum(source: &mut Source, upload: &Upload, buffers: &Share) -> Result<u32> {
-    let mut parts = Parts::new(source, upload, Sealer::new(false)?, buffers);
-    parts.stream().0.try_for_each(async |_| Ok(())).await?;
-    Ok(parts.finish()?.0.crc32c)
+    let mut parts = PartReader::new(source, upload, Sealer::new(false)?, buffers);
+    parts.stream().parts.try_for_each(async |_| Ok(())).await?;
+    Ok(parts.finish()?.scan.crc32c)
 }

@@ -1,4 +1,4 @@
-//! Where a log's bytes come from: an open file, or a stream with a declared size and checksum.
+//! The input of an upload: an open file, or a stream with a declared size and checksum.
 
 use std::{
     fmt,
@@ -19,55 +19,60 @@ use coldlog_format::{kafka::batch::Header, segment::MAX_SEGMENT_BYTES};
 use coldlog_store::Chunks;
 use futures::TryStreamExt;
 
+/// The bytes of one log, which are read once from start to end.
+// RENAME LogSource
 pub struct Source {
-    feed: Feed,
+    input: Input,
     size: u64,
     position: u64,
     first_batch: Option<Header>,
-    /// Told how many bytes have been read in all.
+    /// Called after each read with the total number of bytes read.
     progress: Option<Box<dyn Fn(u64) + Send + Sync>>,
 }
 
-enum Feed {
-    // The log is `head`, followed by the file from byte `from`.
+enum Input {
+    // The log consists of `head`, followed by the file's bytes from position `from`.
     File { file: Arc<File>, path: PathBuf, head: Bytes, from: u64 },
-    // The lock only makes the source shareable; it is never contended.
-    Stream { chunks: parking_lot::Mutex<Chunks<'static>>, spare: Bytes, crc32c: u32 },
+    // The mutex only makes the source `Sync`, and is never contended. `unread` is the rest of the last chunk.
+    Stream { chunks: parking_lot::Mutex<Chunks<'static>>, unread: Bytes, crc32c: u32 },
 }
 
 impl Source {
-    /// The first `size` bytes of the file.
+    /// Creates a source that reads the first `size` bytes of a file.
     pub fn file(file: File, path: &Path, size: u64) -> Result<Self> {
         Self::spliced(Bytes::new(), file, path, 0..size)
     }
 
-    /// `head`, followed by a range of the file's bytes.
+    /// Creates a source that reads `head`, followed by a range of a file's bytes.
     pub fn spliced(head: Bytes, file: File, path: &Path, range: Range<u64>) -> Result<Self> {
         let size = head.len() as u64 + range.end.saturating_sub(range.start);
-        Self::new(Feed::File { file: Arc::new(file), path: path.into(), head, from: range.start }, size)
+        Self::new(Input::File { file: Arc::new(file), path: path.into(), head, from: range.start }, size)
     }
 
+    /// Creates a source from a stream, which must have exactly this size and CRC-32C.
     pub fn stream(chunks: Chunks<'static>, size: u64, crc32c: u32) -> Result<Self> {
-        Self::new(Feed::Stream { chunks: chunks.into(), spare: Bytes::new(), crc32c }, size)
+        Self::new(Input::Stream { chunks: chunks.into(), unread: Bytes::new(), crc32c }, size)
     }
 
-    fn new(feed: Feed, size: u64) -> Result<Self> {
-        let source = Self { feed, size, position: 0, first_batch: None, progress: None };
+    fn new(input: Input, size: u64) -> Result<Self> {
+        let source = Self { input, size, position: 0, first_batch: None, progress: None };
         if size > MAX_SEGMENT_BYTES {
             bail!(Invalid, "{source}: a size of {size} bytes is over the limit of {} GiB", MAX_SEGMENT_BYTES >> 30);
         }
         Ok(source)
     }
 
+    /// Sets a callback that receives the total number of bytes read, after each read.
     pub fn reporting_to(self, progress: impl Fn(u64) + Send + Sync + 'static) -> Self {
         Self { progress: Some(Box::new(progress)), ..self }
     }
 
+    /// Returns the size of the log in bytes.
     pub fn size(&self) -> u64 {
         self.size
     }
 
-    /// The header of the log's first batch, once that has been read.
+    /// Returns the header of the log's first batch, once it has been read.
     pub(super) fn first_batch(&self) -> Option<&Header> {
         self.first_batch.as_ref()
     }
@@ -76,23 +81,24 @@ impl Source {
         self.size - self.position
     }
 
-    /// False for a stream, which cannot be read again.
+    /// Returns to the start of the log. Returns false for a stream, which cannot be read again.
     pub(super) fn rewind(&mut self) -> bool {
         self.position = 0;
-        matches!(self.feed, Feed::File { .. })
+        matches!(self.input, Input::File { .. })
     }
 
+    /// Fills the whole buffer with the log's next bytes.
     pub(super) async fn fill<B: AsMut<[u8]> + Send + 'static>(&mut self, mut buffer: B) -> Result<B> {
         let position = self.position;
         let size = self.size;
-        match &mut self.feed {
-            Feed::File { file, head, from, .. } => {
+        match &mut self.input {
+            Input::File { file, head, from, .. } => {
                 let rest_of_head = head.get(position as usize..).unwrap_or_default();
                 let filled = rest_of_head.len().min(buffer.as_mut().len());
                 buffer.as_mut()[..filled].copy_from_slice(&rest_of_head[..filled]);
                 let file = file.clone();
-                let at = *from + position.saturating_sub(head.len() as u64);
-                buffer = blocking(move || match file.read_exact_at(&mut buffer.as_mut()[filled..], at) {
+                let file_position = *from + position.saturating_sub(head.len() as u64);
+                buffer = blocking(move || match file.read_exact_at(&mut buffer.as_mut()[filled..], file_position) {
                     Ok(()) => Ok(buffer),
                     Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
                         bail!(Invalid, "the file became shorter than its {size} bytes while it was read")
@@ -101,22 +107,22 @@ impl Source {
                 })
                 .await?;
             }
-            Feed::Stream { chunks, spare, .. } => {
+            Input::Stream { chunks, unread, .. } => {
                 let mut filled = 0;
-                let room = buffer.as_mut();
-                while filled < room.len() {
-                    if spare.is_empty() {
+                let destination = buffer.as_mut();
+                while filled < destination.len() {
+                    if unread.is_empty() {
                         let Some(chunk) = chunks.get_mut().try_next().await? else {
                             bail!(
                                 Invalid,
-                                "it ended after {} bytes, but its declared size is {size}",
+                                "the stream ended after {} bytes, but its declared size is {size}",
                                 position + filled as u64
                             );
                         };
-                        *spare = chunk;
+                        *unread = chunk;
                     }
-                    let piece = spare.split_to(spare.len().min(room.len() - filled));
-                    room[filled..filled + piece.len()].copy_from_slice(&piece);
+                    let piece = unread.split_to(unread.len().min(destination.len() - filled));
+                    destination[filled..filled + piece.len()].copy_from_slice(&piece);
                     filled += piece.len();
                 }
             }
@@ -131,16 +137,17 @@ impl Source {
         Ok(buffer)
     }
 
-    /// Once every byte is read, with their checksum.
+    /// Checks that a stream ends at its declared size and has its declared checksum. Call it after the last byte is
+    /// read, with the CRC-32C of all bytes.
     pub(super) async fn check_end(&mut self, actual: u32) -> Result<()> {
-        let Feed::Stream { chunks, spare, crc32c } = &mut self.feed else { return Ok(()) };
-        while spare.is_empty()
+        let Input::Stream { chunks, unread, crc32c } = &mut self.input else { return Ok(()) };
+        while unread.is_empty()
             && let Some(chunk) = chunks.get_mut().try_next().await?
         {
-            *spare = chunk;
+            *unread = chunk;
         }
-        if !spare.is_empty() {
-            bail!(Invalid, "it is longer than its declared size of {} bytes", self.size);
+        if !unread.is_empty() {
+            bail!(Invalid, "the stream is longer than its declared size of {} bytes", self.size);
         }
         if actual != *crc32c {
             bail!(Invalid, "its checksum is {actual:08x}, but its declared crc32c is {crc32c:08x}");
@@ -151,9 +158,9 @@ impl Source {
 
 impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.feed {
-            Feed::File { path, .. } => path.display().fmt(f),
-            Feed::Stream { .. } => f.write_str("the streamed log"),
+        match &self.input {
+            Input::File { path, .. } => path.display().fmt(f),
+            Input::Stream { .. } => f.write_str("the streamed log"),
         }
     }
 }

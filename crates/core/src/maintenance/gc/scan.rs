@@ -1,6 +1,4 @@
-//! Finds what a partition no longer needs. Nothing is inferred: each object goes on the word of the index, or because it
-//! can never become a segment. Whatever is younger than the grace period is spared. What work under way
-//! could still rely on is spared for `MINIMUM_AGE`, however short the grace period is.
+//! Decides which objects of a partition are garbage, and removes them one at a time.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -22,46 +20,51 @@ use crate::{
     index::{DataObject, Index, Inventory, View},
     maintenance::{
         delete::{delete_segment, is_kept, remove_copy, remove_replaced, write_tombstone},
-        repair::{entry_of, is_accounted_for, is_deleted, was_retried},
+        repair::{is_accounted_for, is_deleted, read_entry, was_retried},
     },
 };
 
-/// No upload, move or listing lasts this long, and no request arrives this late.
+/// The minimum age of any garbage that a running operation could rely on. No upload, move or listing takes this long,
+/// and no request is delayed this long.
 pub const MINIMUM_AGE: Duration = Duration::from_secs(12 * 3600);
 
+/// An object, or a copy of a segment, that can be deleted.
 #[derive(Debug)]
 pub struct Garbage {
     pub store: StoreId,
     pub key: String,
+    /// A short phrase that explains why it is not needed. It appears in the JSON output.
     pub reason: &'static str,
     removal: Removal,
 }
 
+/// The steps that remove one piece of garbage.
 #[derive(Debug)]
 enum Removal {
+    /// Deletes the object.
     Object,
-    /// A plain log start. Its limit is written again first, so that the limit's age counts from this removal.
-    LogStart {
-        limit_key: String,
-    },
-    /// An object that no entry names. Its segment gets a tombstone first, because the entry may still be on its way.
+    /// Deletes a plain log start. The fact that limits its epochs is rewritten first, so that the fact's age counts
+    /// from this removal.
+    LogStart { limit_key: String },
+    /// Deletes an unindexed object. Its segment gets a tombstone first, because the write of its index entry may still
+    /// be in progress.
     Erased(PartitionId, SegmentKey),
+    /// Discards an unfinished upload.
     Unfinished(Unfinished),
-    /// With its objects and its entry.
+    /// Deletes a copy's objects and its index entry.
     Copy(PartitionId, Entry),
-    Replaced {
-        partition: PartitionId,
-        copy: Entry,
-        by: Entry,
-    },
+    /// Deletes a copy after checking that its replacement is intact.
+    Replaced { partition: PartitionId, copy: Entry, replacement: Entry },
+    /// Deletes a live segment, starting with its tombstone.
     Segment(PartitionId, Entry),
 }
 
+/// The result of scanning one partition.
 #[derive(Debug, Default)]
 pub struct PartitionScan {
-    /// In the order in which to remove it.
+    /// The garbage, in the order in which it must be removed.
     pub garbage: Vec<Garbage>,
-    /// Data that may be the only copy, for `verify --repair`.
+    /// The objects that may be the only copy of their records. `verify --repair` adds them to the index.
     pub unindexed: Vec<UnindexedObject>,
 }
 
@@ -72,35 +75,43 @@ pub struct UnindexedObject {
     pub key: String,
 }
 
+/// Finds and deletes garbage.
 pub struct GarbageCollector<'a> {
+    /// The archive's index.
     pub index: &'a Index,
+    /// The grace period. Nothing younger than this is deleted.
     pub grace: Duration,
-    /// With no operator to look, a lone `.log` or `.meta` stays if it could be the last trace of its records.
+    /// True if no operator reviews the run. A `.log` or `.meta` without its counterpart is then kept if it may be all
+    /// that remains of its records.
     pub is_unattended: bool,
 }
 
 impl GarbageCollector<'_> {
+    /// Finds the garbage of one partition. Fails if the partition's index is lost.
     pub(in crate::maintenance) async fn scan(&self, id: &PartitionId) -> Result<PartitionScan> {
         let inventory = self.index.archive.inventory(id).await?;
         if inventory.is_index_lost() {
-            bail!(Refused, "its index is lost, so nothing of it is collected; run `coldlog verify --repair`");
+            bail!(
+                Refused,
+                "the partition's index is lost, so its garbage is not collected; run `coldlog verify --repair`"
+            );
         }
         let mut scan = PartitionScan::default();
-        self.copies(&inventory, &mut scan.garbage).await?;
+        self.scan_copies(&inventory, &mut scan.garbage).await?;
         for object in inventory.unindexed() {
-            self.unindexed(&inventory, object, &mut scan).await?;
+            self.scan_unindexed(&inventory, object, &mut scan).await?;
         }
-        self.tombstones(&inventory, &mut scan.garbage);
-        self.outdated(&inventory, &mut scan.garbage).await?;
+        self.scan_tombstones(&inventory, &mut scan.garbage);
+        self.scan_superseded_facts(&inventory, &mut scan.garbage).await?;
         Ok(scan)
     }
 
-    /// What writes that never ended left in each store, and what a killed `doctor` did.
+    /// Finds the unfinished uploads in every store, and the test objects that an interrupted `doctor` left.
     pub(in crate::maintenance) async fn scan_abandoned_writes(&self) -> Result<Vec<Garbage>> {
         let mut garbage = Vec::new();
-        for (store, site) in self.index.archive.checked_sites().await? {
+        for (store, named) in self.index.archive.checked_sites().await? {
             for unfinished in
-                site.store.unfinished().await?.into_iter().filter(|write| self.is_past_grace(write.since_ms))
+                named.store.unfinished().await?.into_iter().filter(|write| self.is_past_grace(write.since_ms))
             {
                 let key = unfinished.key.clone();
                 garbage.push(Garbage {
@@ -110,7 +121,7 @@ impl GarbageCollector<'_> {
                     removal: Removal::Unfinished(unfinished),
                 });
             }
-            for name in site.store.list(layout::DOCTOR, coldlog_store::Filter::All).await? {
+            for name in named.store.list(layout::DOCTOR, coldlog_store::Filter::All).await? {
                 let key = format!("{}{name}", layout::DOCTOR);
                 if self.modified_ms(store, &key).await?.is_some_and(|modified| self.is_past_grace(modified)) {
                     garbage.push(Garbage { store, key, reason: "left by doctor", removal: Removal::Object });
@@ -120,6 +131,7 @@ impl GarbageCollector<'_> {
         Ok(garbage)
     }
 
+    /// Deletes one piece of garbage.
     pub(in crate::maintenance) async fn remove(&self, garbage: &Garbage) -> Result<()> {
         let archive = &self.index.archive;
         let partition = |id| self.index.partition(id);
@@ -136,12 +148,15 @@ impl GarbageCollector<'_> {
             }
             Removal::Unfinished(write) => archive.store(garbage.store).await?.discard(write).await,
             Removal::Copy(id, copy) => remove_copy(archive, &partition(id), copy).await,
-            Removal::Replaced { partition: id, copy, by } => remove_replaced(archive, &partition(id), copy, by).await,
+            Removal::Replaced { partition: id, copy, replacement } => {
+                remove_replaced(archive, &partition(id), copy, replacement).await
+            }
             Removal::Segment(id, entry) => delete_segment(archive, &partition(id), &entry.key, Reason::Trimmed).await,
         }
     }
 
-    async fn copies(&self, inventory: &Inventory, garbage: &mut Vec<Garbage>) -> Result<()> {
+    /// Finds the indexed copies that are deleted, replaced or below the log start.
+    async fn scan_copies(&self, inventory: &Inventory, garbage: &mut Vec<Garbage>) -> Result<()> {
         let Inventory { partition: id, view, .. } = inventory;
         let keep = self.index.archive.policy(&id.topic).keep_deleted;
         for copy in view.copies() {
@@ -149,8 +164,8 @@ impl GarbageCollector<'_> {
                 (Some(tombstone), _) if self.is_past_grace(tombstone.at_ms) && !is_kept(tombstone, keep) => {
                     ("unfinished delete", Removal::Copy(id.clone(), *copy))
                 }
-                (_, Some(in_use)) if in_use != copy && self.has_stood(id, in_use).await? => {
-                    ("replaced", Removal::Replaced { partition: id.clone(), copy: *copy, by: *in_use })
+                (_, Some(in_use)) if in_use != copy && self.is_safe_replacement(id, in_use).await? => {
+                    ("replaced", Removal::Replaced { partition: id.clone(), copy: *copy, replacement: *in_use })
                 }
                 (_, Some(in_use))
                     if in_use == copy && is_deleted(view, copy) && self.is_past_grace(copy.stored_at_ms) =>
@@ -159,38 +174,43 @@ impl GarbageCollector<'_> {
                 }
                 _ => continue,
             };
-            let is_revision = matches!(removal, Removal::Replaced { by, .. } if by.attempt == copy.attempt);
+            let is_revision =
+                matches!(removal, Removal::Replaced { replacement, .. } if replacement.attempt == copy.attempt);
             let key = if is_revision { layout::meta(id, copy) } else { layout::log(id, &copy.key, copy.attempt) };
             garbage.push(Garbage { store: copy.store, key, reason, removal });
         }
         Ok(())
     }
 
-    async fn unindexed(&self, inventory: &Inventory, object: DataObject, scan: &mut PartitionScan) -> Result<()> {
+    /// Adds an unindexed object to the scan's result if it is garbage or needs a repair.
+    async fn scan_unindexed(&self, inventory: &Inventory, object: DataObject, scan: &mut PartitionScan) -> Result<()> {
         let key = object.name.key(&inventory.partition);
         let Some(modified_ms) = self.modified_ms(object.store, &key).await?.filter(|time| self.is_past_grace(*time))
         else {
             return Ok(());
         };
-        let reason = match self.why_unneeded(inventory, &object).await? {
-            Verdict::Deleted => "of a deleted segment",
-            Verdict::Erased(segment) => {
+        let reason = match self.classify_unindexed(inventory, &object).await? {
+            UnindexedKind::Deleted => "of a deleted segment",
+            UnindexedKind::Erased(segment) => {
                 let removal = Removal::Erased(inventory.partition.clone(), segment);
                 scan.garbage.push(Garbage { store: object.store, key, reason: "below the log start", removal });
                 return Ok(());
             }
-            // Once Kafka deletes the later try, a repair could index this one while it is being removed.
-            Verdict::Retried(segment) if self.is_settled(modified_ms) => {
+            // The tombstone is needed: once Kafka deletes the later upload, a repair could index this one during its
+            // removal.
+            UnindexedKind::Retried(segment) if self.is_past_minimum_age(modified_ms) => {
                 let removal = Removal::Erased(inventory.partition.clone(), segment);
                 scan.garbage.push(Garbage { store: object.store, key, reason: "replaced", removal });
                 return Ok(());
             }
-            Verdict::Half(_) if self.is_unattended && !is_accounted_for(&inventory.view, object.name.start) => {
+            UnindexedKind::Unpaired(_)
+                if self.is_unattended && !is_accounted_for(&inventory.view, object.name.start) =>
+            {
                 return Ok(());
             }
-            Verdict::Half(reason) if self.is_settled(modified_ms) => reason,
-            Verdict::Replaced if self.is_settled(modified_ms) => "replaced",
-            Verdict::Repair => {
+            UnindexedKind::Unpaired(reason) if self.is_past_minimum_age(modified_ms) => reason,
+            UnindexedKind::Replaced if self.is_past_minimum_age(modified_ms) => "replaced",
+            UnindexedKind::NeedsRepair => {
                 scan.unindexed.push(UnindexedObject { store: object.store, key });
                 return Ok(());
             }
@@ -200,63 +220,65 @@ impl GarbageCollector<'_> {
         Ok(())
     }
 
-    async fn why_unneeded(&self, inventory: &Inventory, object: &DataObject) -> Result<Verdict> {
+    async fn classify_unindexed(&self, inventory: &Inventory, object: &DataObject) -> Result<UnindexedKind> {
         let archive = &self.index.archive;
         let Inventory { partition: id, view, .. } = inventory;
         let DataName { start, id: segment, attempt, .. } = object.name;
         if let Some(tombstone) = view.tombstones_from(start).iter().find(|tombstone| tombstone.key.id == segment) {
             let is_due =
                 self.is_past_grace(tombstone.at_ms) && !is_kept(tombstone, archive.policy(&id.topic).keep_deleted);
-            return Ok(if is_due { Verdict::Deleted } else { Verdict::Leave });
+            return Ok(if is_due { UnindexedKind::Deleted } else { UnindexedKind::Keep });
         }
-        // A move or a rekey that is run again writes the very same names, however old they are.
+        // A repeated move or rekey writes these same names again, so they are never safe to delete, however old.
         let in_use = view.live_from(start).find(|entry| entry.key.id == segment);
         let is_later_revision = |entry: &Entry| entry.attempt == attempt && object.name.revision > Some(entry.revision);
         if in_use.is_some_and(|entry| is_later_revision(entry) || entry.moved_to(object.store).attempt == attempt) {
-            return Ok(Verdict::Leave);
+            return Ok(UnindexedKind::Keep);
         }
         let siblings = inventory.of_attempt(object);
         let has_log = siblings.iter().any(|sibling| sibling.name.revision.is_none());
         let meta = if object.name.revision.is_some() { Some(object) } else { siblings.last() };
         let Some(meta) = meta.filter(|meta| meta.name.revision.is_some()) else {
-            return Ok(Verdict::Half("unfinished upload"));
+            return Ok(UnindexedKind::Unpaired("unfinished upload"));
         };
-        // It may have been written after the listing passed its place.
+        // The `.log` may have been written after the listing passed its name.
         if !has_log && !self.exists(object.store, &DataName { revision: None, ..object.name }.key(id)).await? {
-            return Ok(Verdict::Half("has no log"));
+            return Ok(UnindexedKind::Unpaired("has no log"));
         }
-        Ok(match (entry_of(archive, id, meta).await?, in_use) {
-            (Some(entry), _) if is_deleted(view, &entry) => Verdict::Erased(entry.key),
-            (Some(_), Some(in_use)) if self.has_stood(id, in_use).await? => Verdict::Replaced,
-            (Some(_), Some(_)) => Verdict::Leave,
-            (Some(entry), None) if was_retried(archive, id, view, &entry).await? => Verdict::Retried(entry.key),
-            _ => Verdict::Repair,
+        Ok(match (read_entry(archive, id, meta).await?, in_use) {
+            (Some(entry), _) if is_deleted(view, &entry) => UnindexedKind::Erased(entry.key),
+            (Some(_), Some(in_use)) if self.is_safe_replacement(id, in_use).await? => UnindexedKind::Replaced,
+            (Some(_), Some(_)) => UnindexedKind::Keep,
+            (Some(entry), None) if was_retried(archive, id, view, &entry).await? => UnindexedKind::Retried(entry.key),
+            _ => UnindexedKind::NeedsRepair,
         })
     }
 
-    /// A tombstone goes only when nothing else of its segment was found, so it goes in a later run than the data.
-    fn tombstones(&self, inventory: &Inventory, garbage: &mut Vec<Garbage>) {
+    /// Finds the tombstones of segments that have no objects left. A tombstone is therefore always removed in a later
+    /// run than its data.
+    fn scan_tombstones(&self, inventory: &Inventory, garbage: &mut Vec<Garbage>) {
         let Inventory { partition: id, view, .. } = inventory;
         let with_data: BTreeSet<_> = inventory.data.iter().map(|object| (object.name.start, object.name.id)).collect();
-        let end_mark = end_mark(view);
+        let end_tombstone = end_tombstone(view);
         for (tree, store, name) in inventory.names_and_notes() {
             let IndexName::Gone(tombstone @ Tombstone { key, .. }) = name else { continue };
-            let is_alone = view.copies_of(&key).is_empty() && !with_data.contains(&(key.start, key.id));
-            let is_needed = matches!(tree, Tree::Index) && end_mark == Some(tombstone);
-            if is_alone && !is_needed && self.is_settled(tombstone.at_ms) {
+            let has_no_objects = view.copies_of(&key).is_empty() && !with_data.contains(&(key.start, key.id));
+            let is_needed = matches!(tree, Tree::Index) && end_tombstone == Some(tombstone);
+            if has_no_objects && !is_needed && self.is_past_minimum_age(tombstone.at_ms) {
                 let key = tree.name(id, &name);
                 garbage.push(Garbage { store, key, reason: "old tombstone", removal: Removal::Object });
             }
         }
     }
 
-    /// Log starts and leaders that later ones replace. A listing that missed the later one must still find these.
-    async fn outdated(&self, inventory: &Inventory, garbage: &mut Vec<Garbage>) -> Result<()> {
+    /// Finds the facts and leader epochs that later ones supersede. The later one must be older than the minimum age,
+    /// because a listing that missed it must still find the earlier one.
+    async fn scan_superseded_facts(&self, inventory: &Inventory, garbage: &mut Vec<Garbage>) -> Result<()> {
         let Inventory { partition: id, view, .. } = inventory;
         let with_notes = inventory.view_with_notes();
-        let is_replaced = |by: &View, name: &IndexName| match *name {
-            IndexName::Leader(epoch) => by.leader_epoch() > Some(epoch),
-            _ => by.facts().replaces(name, with_notes.facts()),
+        let is_replaced = |replacement: &View, name: &IndexName| match *name {
+            IndexName::Leader(epoch) => replacement.leader_epoch() > Some(epoch),
+            _ => replacement.facts().replaces(name, with_notes.facts()),
         };
         let candidates: Vec<_> = inventory.names_and_notes().filter(|(.., name)| is_replaced(view, name)).collect();
         if candidates.is_empty() {
@@ -266,28 +288,29 @@ impl GarbageCollector<'_> {
             IndexName::Start(offset) => with_notes.facts().limit_of(offset).map(PartitionFact::Trim),
             _ => None,
         };
-        let mut settled = Vec::new();
+        let mut old_enough = Vec::new();
         for name in inventory.names.iter().filter(|name| !matches!(name, IndexName::Live(_) | IndexName::Gone(_))) {
-            // A plain log start that has a limit counts only through that limit.
-            if limit_of(name).is_none() && self.is_settled_object(StoreId::DEFAULT, &Tree::Index.name(id, name)).await?
+            // If a fact limits a plain log start to certain epochs, only that fact counts.
+            if limit_of(name).is_none()
+                && self.is_object_past_minimum_age(StoreId::DEFAULT, &Tree::Index.name(id, name)).await?
             {
-                settled.push(*name);
+                old_enough.push(*name);
             }
         }
-        let settled = View::of(settled);
+        let old_enough = View::of(old_enough);
         let plain_starts: BTreeSet<i64> = inventory
             .names_and_notes()
             .filter_map(|(.., name)| if let IndexName::Start(offset) = name { Some(offset) } else { None })
             .collect();
         for (tree, store, name) in candidates {
-            if !is_replaced(&settled, &name) {
+            if !is_replaced(&old_enough, &name) {
                 continue;
             }
             let key = tree.name(id, &name);
-            // Without its limit, a plain log start would hold under every epoch. So the limit stays for as long as a
-            // listing that found the plain name on an earlier page can last.
+            // Without the fact that limits it, a plain log start would apply under every epoch. The fact therefore
+            // stays until every listing that could have seen the plain log start has ended.
             if let IndexName::Fact(PartitionFact::Trim(limit)) = name
-                && (plain_starts.contains(&limit.offset) || !self.is_settled_object(store, &key).await?)
+                && (plain_starts.contains(&limit.offset) || !self.is_object_past_minimum_age(store, &key).await?)
             {
                 continue;
             }
@@ -298,26 +321,27 @@ impl GarbageCollector<'_> {
         Ok(())
     }
 
-    /// Whether a copy is old enough, and sound enough, for others to go in its favour.
-    async fn has_stood(&self, id: &PartitionId, entry: &Entry) -> Result<bool> {
-        Ok(self.is_settled_object(entry.store, &layout::meta(id, entry)).await?
+    /// Returns true if a copy is intact and old enough that the copies it replaces can be deleted.
+    async fn is_safe_replacement(&self, id: &PartitionId, entry: &Entry) -> Result<bool> {
+        Ok(self.is_object_past_minimum_age(entry.store, &layout::meta(id, entry)).await?
             && self.index.archive.is_intact(id, entry).await?)
     }
 
+    /// Returns true if this time is at least the grace period ago.
     pub(super) fn is_past_grace(&self, time_ms: i64) -> bool {
         runtime::now_ms().saturating_sub(time_ms) >= self.grace.as_millis() as i64
     }
 
-    /// True if something this old is past the grace period, and no work under way can rely on it.
-    fn is_settled(&self, time_ms: i64) -> bool {
+    /// Returns true if this time is past the grace period, and so long ago that no running operation can rely on it.
+    fn is_past_minimum_age(&self, time_ms: i64) -> bool {
         self.is_past_grace(time_ms) && runtime::now_ms().saturating_sub(time_ms) >= MINIMUM_AGE.as_millis() as i64
     }
 
-    async fn is_settled_object(&self, store: StoreId, key: &str) -> Result<bool> {
-        Ok(self.modified_ms(store, key).await?.is_some_and(|modified| self.is_settled(modified)))
+    async fn is_object_past_minimum_age(&self, store: StoreId, key: &str) -> Result<bool> {
+        Ok(self.modified_ms(store, key).await?.is_some_and(|modified| self.is_past_minimum_age(modified)))
     }
 
-    /// None if the object is not there, or the store does not say.
+    /// Returns the object's modification time, or `None` if it does not exist or the store does not report one.
     async fn modified_ms(&self, store: StoreId, key: &str) -> Result<Option<i64>> {
         let status = self.index.archive.store(store).await?.status_if_any(key).await?;
         Ok(status.and_then(|status| status.modified_ms))
@@ -328,9 +352,11 @@ impl GarbageCollector<'_> {
     }
 }
 
-/// The tombstone to keep after Kafka has deleted all of its segments. Until a log start is recorded, only this shows
-/// where the partition ends, and that the plugin's copies of a cleaned log had replaced the older ones.
-fn end_mark(view: &View) -> Option<Tombstone> {
+/// Returns the tombstone that must stay after Kafka has deleted all of its segments.
+///
+/// Until a log start is recorded, only this tombstone shows where the partition ends, and that the plugin's copies of a
+/// cleaned log had replaced the older copies.
+fn end_tombstone(view: &View) -> Option<Tombstone> {
     let deleted_by_kafka = view.tombstones().iter().filter(|tombstone| tombstone.reason == Reason::Kafka);
     let last = deleted_by_kafka.max_by_key(|tombstone| tombstone.key.end)?;
     let mut log_starts = view.facts().trims().iter().chain(view.facts().kafka_starts());
@@ -339,17 +365,20 @@ fn end_mark(view: &View) -> Option<Tombstone> {
     (is_emptied && !log_starts.any(|start| start.offset >= last.key.end)).then_some(*last)
 }
 
-/// What an object that no entry names is.
-enum Verdict {
-    /// A tombstone covers it, so no upload of it can be acknowledged as stored.
+/// The classification of an object that no index entry refers to.
+enum UnindexedKind {
+    /// A tombstone covers the object, so no upload of it can be acknowledged.
     Deleted,
     /// A log start covers this segment, which has no tombstone yet.
     Erased(SegmentKey),
-    /// Kafka has since copied the offsets of this segment under another id.
+    /// Kafka later uploaded the offsets of this segment under another id.
     Retried(SegmentKey),
-    /// A `.log` or a `.meta` without the other.
-    Half(&'static str),
+    /// The object is a `.log` or a `.meta` without its counterpart. The field is the reason to report.
+    Unpaired(&'static str),
+    /// Another copy of the segment is in use, and is intact and old enough.
     Replaced,
-    Repair,
-    Leave,
+    /// The object may be the only copy of its segment.
+    NeedsRepair,
+    /// The object may still be needed, or is not old enough.
+    Keep,
 }

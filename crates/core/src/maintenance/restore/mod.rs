@@ -1,39 +1,56 @@
-//! Writes archived offsets as a partition directory. The broker builds the indexes and snapshots when it starts.
+//! Restores archived offsets into a partition directory. The broker builds the indexes and snapshots when it starts.
 //!
-//! A broker holds committed readers at a transaction that is open, so the log has to end with none. Under the old topic
-//! id it is a prefix of the original, byte for byte, and is cut back to such a point. Under a new id it is rewritten to
-//! fit a new cluster, and closes with a marker for each open transaction, with the outcome that the archive has.
+//! An open transaction blocks `read_committed` consumers, so the restored log must not end with one:
+//!
+//! - Under the original topic id, the log is a byte-for-byte prefix of the original. It is truncated to the last point
+//!   at which no transaction was open.
+//! - Under a new topic id, the batches are rewritten for a new cluster. Each open transaction gets a commit or abort
+//!   marker at the end, according to its outcome in the archive.
+//!
+//! The directory gets its final name only when it is complete. A restore that fails or is cancelled removes its
+//! temporary directory, and a broker deletes one that a crash leaves behind.
 
-mod draft;
+mod staged_dir;
 
 use std::{collections::BTreeMap, ops::Range, path::Path, sync::Arc};
 
 use coldlog_common::{error::Result, runtime::blocking};
 use coldlog_format::kafka::{PartitionId, batch::Header, records, records::Marker, rewrite};
 
-use self::draft::{Draft, Mark};
+use self::staged_dir::{Savepoint, StagedDir};
 use crate::read::{Batch, Reader, Selection, Walk};
 
-/// A new cluster gives out producer ids from 0 again, and would take its producers' batches for repeats of old ones.
-const RETIRED_PRODUCER: i64 = 1 << 62;
+/// A bit that is set in every restored producer id. A new cluster assigns producer ids from 0 again, and would
+/// otherwise treat its producers' batches as duplicates of the restored ones.
+const RESTORED_PRODUCER_BIT: i64 = 1 << 62;
 
+/// The result of restoring one partition.
 pub struct Restored {
-    /// Without the markers that were added.
+    /// The restored offsets, without any transaction markers that were added.
     pub offsets: Range<i64>,
+    /// The size of the restored log.
     pub bytes: u64,
+    /// True if the log ends early, because a transaction does not end in the archive or in the selected range.
     pub is_cut_short: bool,
 }
 
-struct Restoration {
-    draft: Draft,
+/// The state of a restore in progress.
+struct PartitionWriter {
+    staged: StagedDir,
     is_for_new_topic: bool,
-    /// The last batch of each open transaction, and whether it was aborted.
-    open: BTreeMap<i64, (Header, bool)>,
-    /// Where the log stood before the first of them.
-    settled: Option<Mark>,
+    /// The open transactions by producer id.
+    open_transactions: BTreeMap<i64, OpenTransaction>,
+    /// The last point at which no transaction was open, or `None` if none is open now.
+    last_stable: Option<Savepoint>,
 }
 
-/// `progress` is told of each number of offsets that is done.
+struct OpenTransaction {
+    last_batch: Header,
+    is_aborted: bool,
+}
+
+/// Restores the selected offsets into `log_dir`, as the partition `target`. `progress` is called with each additional
+/// number of restored offsets.
 pub async fn restore(
     reader: &Arc<Reader>,
     selection: &Selection,
@@ -45,72 +62,77 @@ pub async fn restore(
     let log_dir = log_dir.to_owned();
     let target = target.clone();
     let start = selection.offsets.start;
-    let draft = blocking(move || Draft::begin(&log_dir, target, start)).await?;
-    let mut work = Restoration { draft, is_for_new_topic, open: BTreeMap::new(), settled: None };
+    let staged = blocking(move || StagedDir::begin(&log_dir, target, start)).await?;
+    let mut writer =
+        PartitionWriter { staged, is_for_new_topic, open_transactions: BTreeMap::new(), last_stable: None };
     let mut walk = Walk::new(reader, selection, true);
-    while let Some(stretch) = walk.next().await? {
-        // Retention then works in the steps that it did before.
+    while let Some(chunk) = walk.next().await? {
+        // Segments roll at the archived boundaries, so that retention deletes in the same steps as before.
         let spans = &selection.lineage.spans;
-        let rolls = spans.binary_search_by_key(&stretch.offsets.start, |span| span.offsets.start).is_ok();
-        let span = selection.lineage.run_from(stretch.offsets.start).next();
+        let starts_segment = spans.binary_search_by_key(&chunk.offsets.start, |span| span.offsets.start).is_ok();
+        let span = selection.lineage.run_from(chunk.offsets.start).next();
         let span_start = span.map_or(0, |span| span.offsets.start);
-        let length = stretch.offsets.end - stretch.offsets.start;
+        let length = chunk.offsets.end - chunk.offsets.start;
         let append = move || {
-            let mut batches = stretch.batches;
-            // A broker serves all that its first segment holds, so the records below the log start must not be in it.
+            let mut batches = chunk.batches;
+            // A broker serves every record in its first segment, so records below the log start must be removed.
             if let Some((first, _)) = batches.first_mut()
                 && records::first_offset(&first.header, &first.bytes)? < span_start
             {
                 first.bytes = rewrite::from_offset(&first.header, &first.bytes, span_start)?.into();
                 first.header = Header::parse(&first.bytes)?;
             }
-            work.append(batches, rolls).map(|()| work)
+            writer.append(batches, starts_segment).map(|()| writer)
         };
-        work = blocking(append).await?;
+        writer = blocking(append).await?;
         progress(length.unsigned_abs());
     }
     let is_undecided = walk.undecided_at.is_some();
-    blocking(move || work.finish(is_undecided)).await
+    blocking(move || writer.finish(is_undecided)).await
 }
 
-impl Restoration {
-    fn append(&mut self, batches: Vec<(Batch, bool)>, mut rolls: bool) -> Result<()> {
+impl PartitionWriter {
+    fn append(&mut self, batches: Vec<(Batch, bool)>, mut starts_segment: bool) -> Result<()> {
         for (Batch { mut header, mut bytes }, aborted) in batches {
             if self.is_for_new_topic && header.magic == 2 {
-                let producer_id = if header.producer_id < 0 { -1 } else { header.producer_id | RETIRED_PRODUCER };
+                let producer_id = if header.producer_id < 0 { -1 } else { header.producer_id | RESTORED_PRODUCER_BIT };
                 bytes = rewrite::with_origin(&bytes, 0, producer_id).into();
                 header = Header::parse(&bytes)?;
             }
             if header.is_control() {
-                self.open.remove(&header.producer_id);
+                self.open_transactions.remove(&header.producer_id);
             } else if header.is_transactional() {
-                self.settled.get_or_insert_with(|| self.draft.mark());
-                self.open.insert(header.producer_id, (header, aborted));
+                self.last_stable.get_or_insert_with(|| self.staged.savepoint());
+                self.open_transactions
+                    .insert(header.producer_id, OpenTransaction { last_batch: header, is_aborted: aborted });
             }
-            self.settled.take_if(|_| self.open.is_empty());
-            if std::mem::take(&mut rolls) || !self.draft.has_room_for(&header) {
-                self.draft.roll(records::first_offset(&header, &bytes)?)?;
+            self.last_stable.take_if(|_| self.open_transactions.is_empty());
+            if std::mem::take(&mut starts_segment) || !self.staged.can_append(&header) {
+                self.staged.roll(records::first_offset(&header, &bytes)?)?;
             }
-            self.draft.append(&header, &bytes)?;
+            self.staged.append(&header, &bytes)?;
         }
         Ok(())
     }
 
     fn finish(mut self, is_undecided: bool) -> Result<Restored> {
-        let cut = self.settled.filter(|_| !self.is_for_new_topic);
-        if let Some(settled) = cut {
-            self.draft.cut_back(settled)?;
-            self.open.clear();
+        let truncate_at = self.last_stable.filter(|_| !self.is_for_new_topic);
+        if let Some(last_stable) = truncate_at {
+            self.staged.truncate_to(last_stable)?;
+            self.open_transactions.clear();
         }
-        let offsets = self.draft.offsets();
-        for (offset, (last, aborted)) in (offsets.end..).zip(self.open.into_values()) {
-            let marker = rewrite::marker_after(&last, offset, if aborted { Marker::Abort } else { Marker::Commit });
+        let offsets = self.staged.offsets();
+        for (offset, OpenTransaction { last_batch, is_aborted }) in
+            (offsets.end..).zip(self.open_transactions.into_values())
+        {
+            let marker =
+                rewrite::marker_after(&last_batch, offset, if is_aborted { Marker::Abort } else { Marker::Commit });
             let header = Header::parse(&marker)?;
-            if !self.draft.has_room_for(&header) {
-                self.draft.roll(offset)?;
+            if !self.staged.can_append(&header) {
+                self.staged.roll(offset)?;
             }
-            self.draft.append(&header, &marker)?;
+            self.staged.append(&header, &marker)?;
         }
-        Ok(Restored { offsets, bytes: self.draft.publish()?, is_cut_short: is_undecided || cut.is_some() })
+        Ok(Restored { offsets, bytes: self.staged.publish()?, is_cut_short: is_undecided || truncate_at.is_some() })
     }
 }

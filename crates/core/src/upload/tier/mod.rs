@@ -1,8 +1,13 @@
-//! Archives the segments in a broker's directories, once, without the broker's help.
+//! Implements `coldlog tier`, which uploads the segments in a broker's log directories without the broker's help.
+//!
+//! Each segment goes through the [`Uploader`], with its write order, and fails independently of the others. If the
+//! segments form a new log version that replaces earlier copies, the version is recorded last, so readers switch to it
+//! only when it is complete. A run that fails, is cancelled or crashes can be repeated, and skips the segments that are
+//! already archived.
 
 mod compare;
-mod survey;
-mod target;
+mod inspect;
+mod version_plan;
 
 use std::{
     collections::BTreeSet,
@@ -22,10 +27,10 @@ use coldlog_format::{
     segment::Origin,
 };
 use futures::{Stream, StreamExt, stream};
-pub use survey::is_uncleaned;
+pub use inspect::is_uncleaned;
 use tokio::sync::OnceCell;
 
-use self::target::Target;
+use self::version_plan::VersionPlan;
 use super::{Copied, Source, Upload, Uploader};
 use crate::{
     index::{Archive, Index},
@@ -34,154 +39,199 @@ use crate::{
     read::Reader,
 };
 
-pub struct Plan {
-    jobs: Vec<Job>,
-    /// Directories that could not be read.
+/// The segments that a run will process.
+pub struct TierPlan {
+    jobs: Vec<SegmentJob>,
+    /// The errors of the directories that could not be read.
     pub errors: Vec<Error>,
 }
 
-struct Job {
-    dir: Arc<Dir>,
-    /// The segment's place among the directory's.
+/// One segment to process.
+struct SegmentJob {
+    dir: Arc<DirectoryState>,
+    /// The segment's position in its directory.
     index: usize,
     size: u64,
 }
 
-struct Dir {
-    found: PartitionDir,
-    /// How many of its segments this run takes, and how many of those it has dealt with.
+/// The state that the jobs of one partition directory share.
+struct DirectoryState {
+    listing: PartitionDir,
+    /// The number of segments that this run processes, counted from the oldest.
     planned: usize,
+    /// The number of segments that were processed without an error.
     succeeded: AtomicUsize,
-    target: OnceCell<Result<Target>>,
-    /// Set once readers know where the log version begins.
-    begun: OnceCell<()>,
+    /// The directory's log version and segment starts. The first job that needs them computes them.
+    version_plan: OnceCell<Result<VersionPlan>>,
+    /// Set once the start of the log version has been recorded.
+    start_recorded: OnceCell<()>,
 }
 
-pub enum Tiered {
-    Uploaded { bytes: u64 },
-    AlreadyThere,
+/// The result of processing one segment.
+pub enum SegmentResult {
+    /// The segment was uploaded.
+    Uploaded {
+        /// The size of the uploaded log, before compression.
+        bytes: u64,
+    },
+    /// The archive already has the segment's offsets, or they were deleted or trimmed.
+    AlreadyArchived,
+    /// The segment was skipped, because it has records that are not committed yet.
     AboveHighWatermark,
+    /// The segment covers no offsets.
     Empty,
 }
 
-/// What became of one segment.
-pub struct Outcome {
-    pub tiered: Tiered,
-    /// Set if this segment completed a log version that replaces earlier copies: the partition, and the number.
-    pub new_version: Option<(PartitionId, u32)>,
+/// The result of one segment, and its effect on the partition.
+pub struct SegmentOutcome {
+    /// The segment's result.
+    pub result: SegmentResult,
+    /// Set if this segment completed a log version that replaces earlier copies.
+    pub new_version: Option<NewLogVersion>,
 }
 
+/// A log version that readers have just switched to.
+pub struct NewLogVersion {
+    /// The partition that has the new version.
+    pub partition: PartitionId,
+    /// The version's number.
+    pub number: u32,
+}
+
+/// Plans and runs the upload of partition directories.
 pub struct Tier<'a> {
+    /// The archive's index.
     pub index: &'a Index,
+    /// Reads archived records, to compare them with the files.
     pub reader: &'a Arc<Reader>,
+    /// Uploads each segment.
     pub uploader: &'a Uploader,
+    /// If true, each partition's active segment is uploaded too, up to the high watermark.
     pub include_active: bool,
-    /// Starts a log version for each compacted partition, even if it could continue the archived copies.
+    /// If true, each compacted partition starts a new log version, even if it could continue the archived copies.
     pub new_log_version: bool,
-    /// Told of each further stretch of the plan's bytes that is dealt with.
+    /// Called with each additional number of the plan's bytes that has been uploaded or skipped.
     pub progress: Arc<dyn Fn(u64) + Send + Sync>,
 }
 
-impl Plan {
+impl TierPlan {
+    /// Returns true if the plan has no segments.
     pub fn is_empty(&self) -> bool {
         self.jobs.is_empty()
     }
 
-    /// Gives the topics whose policy says so.
-    pub fn leave_out_disabled(&mut self, archive: &Archive) -> BTreeSet<Topic> {
+    /// Removes the topics whose policy has `enabled = false` from the plan, and returns them.
+    pub fn remove_disabled_topics(&mut self, archive: &Archive) -> BTreeSet<Topic> {
         let disabled: BTreeSet<Topic> =
             self.topics().into_iter().filter(|topic| !archive.policy(topic).enabled).cloned().collect();
-        self.jobs.retain(|job| !disabled.contains(&job.dir.found.id.topic));
+        self.jobs.retain(|job| !disabled.contains(&job.dir.listing.id.topic));
         disabled
     }
 
+    /// Returns the topics in the plan.
     pub fn topics(&self) -> BTreeSet<&Topic> {
-        self.jobs.iter().map(|job| &job.dir.found.id.topic).collect()
+        self.jobs.iter().map(|job| &job.dir.listing.id.topic).collect()
     }
 
-    /// The partitions that have a closed segment and no committed record.
+    /// Returns the partitions that have records to upload, but whose high watermark is 0.
     pub fn uncommitted(&self) -> BTreeSet<&PartitionId> {
-        let dirs = self.jobs.iter().filter(|job| job.size > 0).map(|job| &job.dir.found);
+        let dirs = self.jobs.iter().filter(|job| job.size > 0).map(|job| &job.dir.listing);
         dirs.filter(|dir| dir.high_watermark == Some(0)).map(|dir| &dir.id).collect()
     }
 
-    /// The clusters that the directories name.
+    /// Returns the cluster ids that the log directories contain.
     pub fn clusters(&self) -> BTreeSet<&ClusterId> {
-        self.jobs.iter().filter_map(|job| job.dir.found.cluster.as_ref()).collect()
+        self.jobs.iter().filter_map(|job| job.dir.listing.cluster.as_ref()).collect()
     }
 
+    /// Returns the total size of the plan's segment files.
     pub fn bytes(&self) -> u64 {
         self.jobs.iter().map(|job| job.size).sum()
     }
 }
 
 impl Tier<'_> {
-    pub async fn plan(&self, paths: Vec<PathBuf>) -> Result<Plan> {
+    /// Lists the segments in these log directories or partition directories.
+    pub async fn plan(&self, paths: Vec<PathBuf>) -> Result<TierPlan> {
         let (dirs, errors) = blocking(move || Ok(log_dir::discover(&paths))).await?;
         let mut jobs = Vec::new();
-        for found in dirs {
-            let planned = found.segments.len().saturating_sub(usize::from(!self.include_active));
-            let (succeeded, target, begun) = Default::default();
-            let dir = Arc::new(Dir { found, planned, succeeded, target, begun });
-            jobs.extend((0..planned).map(|index| Job {
+        for listing in dirs {
+            let planned = listing.segments.len().saturating_sub(usize::from(!self.include_active));
+            let dir = Arc::new(DirectoryState {
+                listing,
+                planned,
+                succeeded: AtomicUsize::new(0),
+                version_plan: OnceCell::new(),
+                start_recorded: OnceCell::new(),
+            });
+            jobs.extend((0..planned).map(|index| SegmentJob {
                 dir: dir.clone(),
                 index,
-                size: dir.found.segments[index].size,
+                size: dir.listing.segments[index].size,
             }));
         }
-        Ok(Plan { jobs, errors })
+        Ok(TierPlan { jobs, errors })
     }
 
-    /// One result for each segment. A failure is that segment's alone.
-    pub fn run(&self, plan: Plan) -> impl Stream<Item = Result<Outcome>> {
-        let run = move |job: Job| async move {
+    /// Processes the plan, and returns one result for each segment. A failure affects only its own segment.
+    pub fn run(&self, plan: TierPlan) -> impl Stream<Item = Result<SegmentOutcome>> {
+        let run = move |job: SegmentJob| async move {
             let reported = Arc::new(AtomicU64::new(0));
             let progress = self.progress.clone();
             let report = move |done: u64| progress(done.saturating_sub(reported.fetch_max(done, Ordering::Relaxed)));
-            let tiered = self.tier(&job, report.clone()).await;
+            let result = self.upload_segment(&job, report.clone()).await;
             report(job.size);
-            Ok(Outcome { tiered: tiered?, new_version: self.finish(&job.dir).await? })
+            Ok(SegmentOutcome { result: result?, new_version: self.finish(&job.dir).await? })
         };
         stream::iter(plan.jobs).map(run).buffer_unordered(self.uploader.settings.slots)
     }
 
-    async fn tier(&self, job: &Job, report: impl Fn(u64) + Send + Sync + 'static) -> Result<Tiered> {
-        // A long run has to see a pause, or a new key, as a sidecar would.
+    async fn upload_segment(
+        &self,
+        job: &SegmentJob,
+        report: impl Fn(u64) + Send + Sync + 'static,
+    ) -> Result<SegmentResult> {
+        // A long run must notice a pause or a new key, as a sidecar does.
         self.uploader.control.current().await?;
         let dir = job.dir.clone();
         let index = job.index;
-        let survey = blocking(move || survey::survey(&dir.found, index)).await?;
-        if survey.held_back && (!self.include_active || survey.size == 0) {
-            return Ok(Tiered::AboveHighWatermark);
+        let segment_info = blocking(move || inspect::inspect_segment(&dir.listing, index)).await?;
+        if segment_info.exceeds_limit && (!self.include_active || segment_info.size == 0) {
+            return Ok(SegmentResult::AboveHighWatermark);
         }
-        let found = &job.dir.found;
-        let base_offset = survey.base_offset;
-        let has_offsets = survey.end_offset > base_offset;
-        let Some(last) = survey.epochs.last().filter(|_| has_offsets) else { return Ok(Tiered::Empty) };
-        let path = found.file(base_offset, "log");
-        let partition = self.index.partition(&found.id);
-        let target = job.dir.target.get_or_init(|| self.target(&job.dir, &partition)).await;
-        let target = target.as_ref().map_err(Error::clone).context(path.display())?;
-        let offsets = target.start_of(base_offset)?..survey.end_offset;
+        let listing = &job.dir.listing;
+        let base_offset = segment_info.base_offset;
+        let has_offsets = segment_info.end_offset > base_offset;
+        let Some(last) = segment_info.epochs.last().filter(|_| has_offsets) else { return Ok(SegmentResult::Empty) };
+        let path = listing.file(base_offset, "log");
+        let partition = self.index.partition(&listing.id);
+        let version_plan = job.dir.version_plan.get_or_init(|| self.plan_version(&job.dir, &partition)).await;
+        let version_plan = version_plan.as_ref().map_err(Error::clone).context(path.display())?;
+        let offsets = version_plan.start_of(base_offset)?..segment_info.end_offset;
         if offsets.is_empty() {
-            return Ok(Tiered::AlreadyThere);
+            return Ok(SegmentResult::AlreadyArchived);
         }
-        let key = target.key(found, offsets, last.epoch);
-        if self.is_there(found, target, &key, &survey).await.context(path.display())? {
-            return Ok(Tiered::AlreadyThere);
+        let key = version_plan.key(listing, offsets, last.epoch);
+        if self.is_archived(listing, version_plan, &key, &segment_info).await.context(path.display())? {
+            return Ok(SegmentResult::AlreadyArchived);
         }
-        if !target.replaces_copies() {
-            self.uploader.control.check_not_paused(&found.id.topic)?;
-            job.dir.begun.get_or_try_init(|| target.record_version(&partition, false)).await.context(&found.id)?;
+        if !version_plan.replaces_copies() {
+            self.uploader.control.check_not_paused(&listing.id.topic)?;
+            job.dir
+                .start_recorded
+                .get_or_try_init(|| version_plan.record_version(&partition, false))
+                .await
+                .context(&listing.id)?;
         }
         let dir = job.dir.clone();
         let (description, source) = blocking(move || {
-            let description = survey::describe(&dir.found, base_offset, key.offsets(), &survey.epochs)?;
+            let description = inspect::describe(&dir.listing, base_offset, key.offsets(), &segment_info.epochs)?;
             if key.start == base_offset {
-                return Ok((description, Source::file(survey.file, &path, survey.size)));
+                return Ok((description, Source::file(segment_info.file, &path, segment_info.size)));
             }
-            let cut = survey::cut_at(&survey.file, base_offset, key.start).context(path.display())?;
-            Ok((description, Source::spliced(cut.head, survey.file, &path, cut.position..survey.size)))
+            let split =
+                inspect::find_split_point(&segment_info.file, base_offset, key.start).context(path.display())?;
+            Ok((description, Source::spliced(split.head, segment_info.file, &path, split.position..segment_info.size)))
         })
         .await?;
         let bytes = source.as_ref().map_or(0, Source::size);
@@ -189,28 +239,30 @@ impl Tier<'_> {
             partition,
             key,
             origin: Origin::Tier,
-            cluster: found.cluster.clone(),
+            cluster: listing.cluster.clone(),
             log_start: None,
             description,
             max_timestamp: NO_TIMESTAMP,
             leader_epoch: None,
-            compacted: found.compacted,
+            compacted: listing.compacted,
         };
         let source = source.map(|source| source.reporting_to(report));
         match self.uploader.copy(&upload, source).await.map_err(|failure| failure.error)? {
-            Copied::Stored => Ok(Tiered::Uploaded { bytes }),
-            Copied::Unneeded => Ok(Tiered::AlreadyThere),
+            Copied::Stored => Ok(SegmentResult::Uploaded { bytes }),
+            Copied::Unneeded => Ok(SegmentResult::AlreadyArchived),
         }
     }
 
-    /// Counts a segment that has succeeded. After the directory's last one, readers switch to its log version.
-    async fn finish(&self, dir: &Dir) -> Result<Option<(PartitionId, u32)>> {
+    /// Counts a successful segment. After the directory's last one, records that its log version is complete.
+    async fn finish(&self, dir: &DirectoryState) -> Result<Option<NewLogVersion>> {
         let is_last = dir.succeeded.fetch_add(1, Ordering::Relaxed) + 1 == dir.planned;
-        match dir.target.get() {
-            Some(Ok(target)) if is_last && target.is_partial() => {
-                let id = &dir.found.id;
-                target.record_version(&self.index.partition(id), true).await.context(id)?;
-                Ok(target.replaces_copies().then(|| (id.clone(), target.version.number)))
+        match dir.version_plan.get() {
+            Some(Ok(version_plan)) if is_last && version_plan.is_partial() => {
+                let id = &dir.listing.id;
+                version_plan.record_version(&self.index.partition(id), true).await.context(id)?;
+                Ok(version_plan
+                    .replaces_copies()
+                    .then(|| NewLogVersion { partition: id.clone(), number: version_plan.version.number }))
             }
             _ => Ok(None),
         }

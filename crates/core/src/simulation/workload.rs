@@ -1,4 +1,4 @@
-//! Brokers, consumers and operators, all at work at once while the stores misbehave.
+//! The workload of a run: brokers, consumers and operators that work concurrently while the stores inject faults.
 
 use std::{
     cell::{Cell, RefCell},
@@ -15,50 +15,54 @@ use tokio::time::sleep;
 
 use super::{
     Bug,
-    chance::{millis, one_in, one_of, within},
     cluster::{Cluster, GRACE, STORES},
     compacted::CompactedTopic,
     log::Log,
     operator,
+    random::{millis, one_in, one_of, within},
 };
 use crate::{index::Span, maintenance, maintenance::Replica, node::Node, read::FetchQuery};
 
-pub struct Actors<'a> {
+/// The state of the simulated brokers.
+pub struct Workload<'a> {
     pub cluster: &'a Cluster,
-    /// The API broker's log, as its present leader has it.
+    /// The log of the broker that uses the Tiering API, as its current leader has it.
     pub log: RefCell<Log>,
-    /// That leader was told that it may delete what comes before this.
+    /// The offset before which that leader has been allowed to delete its local log.
     pub local_start: Cell<i64>,
+    /// The log of the Kafka broker that uses the plugin.
     pub kafka_log: Log,
+    /// The next offset that the Kafka broker uploads.
     pub kafka_next: Cell<i64>,
+    /// The Kafka broker's log start.
     pub kafka_start: Cell<i64>,
     pub compacted: CompactedTopic<'a>,
 }
 
-impl<'a> Actors<'a> {
+impl<'a> Workload<'a> {
     pub fn new(cluster: &'a Cluster) -> Self {
         let mut kafka_log = Log::new();
         kafka_log.grow_to(100);
-        let [local_start, kafka_next, kafka_start] = Default::default();
+
         Self {
             cluster,
             log: RefCell::new(Log::new()),
-            local_start,
+            local_start: Cell::new(0),
             kafka_log,
-            kafka_next,
-            kafka_start,
+            kafka_next: Cell::new(0),
+            kafka_start: Cell::new(0),
             compacted: CompactedTopic::new(cluster),
         }
     }
 
-    /// In two shifts, with the grace period between, so that `gc` has work while everything else runs.
+    /// Runs the workload twice, a grace period apart, so that `gc` finds garbage while everything else is running.
     pub async fn run(&self) {
-        self.cluster.world.state.lock().fault_odds = one_of(&[6, 15, 40, 200]);
+        self.cluster.environment.state.lock().fault_odds = one_of(&[6, 15, 40, 200]);
         for _ in 0..2 {
             let pause = one_of(&[300, 5000, 60_000]);
             tokio::join!(
-                repeat(6, pause, || self.lead()),
-                repeat(3, pause * 2, || self.lead()),
+                repeat(6, pause, || self.act_as_leader()),
+                repeat(3, pause * 2, || self.act_as_leader()),
                 repeat(5, pause, || self.copy_or_delete()),
                 repeat(2, pause * 2, || self.delete_records()),
                 repeat(2, pause * 2, || self.compacted.tier(0)),
@@ -67,15 +71,16 @@ impl<'a> Actors<'a> {
                 repeat(2, pause * 2, || self.compacted.read()),
                 repeat(1, pause * 4, || self.cluster.upload_for_second_cluster()),
                 repeat(6, pause, || self.consume()),
-                repeat(4, pause * 2, || self.operate()),
-                repeat(4, pause * 2, || self.operate()),
+                repeat(4, pause * 2, || self.run_maintenance()),
+                repeat(4, pause * 2, || self.run_maintenance()),
             );
             sleep(GRACE + Duration::from_secs(600)).await;
         }
     }
 
-    /// Two of these run, so one is often a deposed leader that has not heard yet.
-    async fn lead(&self) {
+    /// Acts as the leader, sometimes after an election. Two of these run at once, so one is often a former leader that
+    /// does not know about the election yet.
+    async fn act_as_leader(&self) {
         if one_in(4) {
             let end = self.log.borrow().end();
             let kept = if one_in(2) { end } else { within((end - 20).max(0)..end + 1) };
@@ -85,6 +90,7 @@ impl<'a> Actors<'a> {
         self.cluster.call(async |node| self.tier(node).await.map_err(|error| self.cluster.check_error(&error))).await;
     }
 
+    /// Appends to the log, uploads the offsets that the archive lacks, and sometimes trims the archive.
     pub async fn tier(&self, node: &Node) -> Result<()> {
         let cluster = self.cluster;
         let partition = node.index.partition(&self.cluster.api);
@@ -93,13 +99,13 @@ impl<'a> Actors<'a> {
         let log = self.log.borrow().clone();
         let local_start = self.local_start.get();
         let replica = Replica { history: &self.history_of(&log), local_start, leader_epoch: Some(log.epoch()) };
-        let stored = cluster.world.state.lock().told[&cluster.api].stored.clone();
+        let stored = cluster.environment.state.lock().expected[&cluster.api].stored.clone();
         let progress = maintenance::progress(&node.archive, &node.reader, &partition, replica).await?;
         if one_in(3) {
             self.check_readers_follow(&log, &stored).await;
         }
-        let leads = self.log.borrow().epoch() == log.epoch();
-        if leads {
+        let is_leader = self.log.borrow().epoch() == log.epoch();
+        if is_leader {
             self.local_start.set(self.local_start.get().max(progress.deletable_until.min(end)));
         }
         if progress.tiered_until < end {
@@ -111,14 +117,16 @@ impl<'a> Actors<'a> {
         if one_in(5) && self.log.borrow().epoch() == log.epoch() {
             let log_start = within(0..end);
             let start = LogStart { offset: log_start, epoch: log.epoch() };
-            cluster.world.tell(&cluster.api, |told| told.asked.insert(start));
+            cluster.environment.update_expected(&cluster.api, |expected| expected.requested.insert(start));
             maintenance::trim(&node.archive, &partition, log.epoch(), log_start).await?;
-            cluster.world.tell(&cluster.api, |told| told.log_starts.extend((log_start > 0).then_some(start)));
+            cluster
+                .environment
+                .update_expected(&cluster.api, |expected| expected.log_starts.extend((log_start > 0).then_some(start)));
         }
         Ok(())
     }
 
-    /// Once a leader has made itself known, readers see none of the records that its election replaced.
+    /// Checks that once a leader has recorded its epoch, readers see none of the records that its election replaced.
     async fn check_readers_follow(&self, log: &Log, stored: &BTreeSet<SegmentKey>) {
         let Some(lineage) = self.cluster.lineage_for_reader(&self.cluster.api).await else { return };
         let is_replaced = |span: &&Span| {
@@ -128,26 +136,26 @@ impl<'a> Actors<'a> {
         let is_known = self.log.borrow().epoch() == log.epoch() && self.history_of(log) == log.history();
         let replaced = lineage.spans.iter().find(is_replaced).filter(|_| is_known);
         self.cluster
-            .world
+            .environment
             .expect(replaced.is_none(), || format!("readers see records that an election replaced: {replaced:?}"));
     }
 
-    /// True if a trim or retention has erased the record that the broker's log has at this offset.
+    /// Returns true if a trim or retention has erased the record that the broker's log has at this offset.
     pub fn is_erased(&self, offset: i64) -> bool {
         let epoch = self.log.borrow().history().epoch_at(offset).unwrap_or(0);
-        self.cluster.world.state.lock().told[&self.cluster.api].is_erased(offset, epoch)
+        self.cluster.environment.state.lock().expected[&self.cluster.api].is_erased(offset, epoch)
     }
 
     fn history_of(&self, log: &Log) -> Epochs {
-        if self.cluster.world.bug == Some(Bug::BrokerSendsNoHistory) { Epochs::default() } else { log.history() }
+        if self.cluster.environment.bug == Some(Bug::BrokerSendsNoHistory) { Epochs::default() } else { log.history() }
     }
 
     async fn consume(&self) {
-        let read = async |node: &Node| match self.kafkas_segments() {
+        let read = async |node: &Node| match self.plugin_segments() {
             segments if segments.is_empty() || one_in(2) => {
                 self.fetch(node, within(0..self.local_start.get() + 2)).await.map(drop)
             }
-            segments if one_in(2) => self.take_over(node, segments).await,
+            segments if one_in(2) => self.check_new_leader(node, segments).await,
             segments => self.read_for_kafka(node, &one_of(&segments)).await,
         };
         if let Some(Err(error)) = self.cluster.call(read).await {
@@ -155,41 +163,46 @@ impl<'a> Actors<'a> {
         }
     }
 
-    /// Gives the next offset.
+    /// Fetches from this offset, compares the result with the broker's log, and returns the next offset.
     pub async fn fetch(&self, node: &Node, offset: i64) -> Result<i64> {
         let log = self.log.borrow().clone();
         let local_start = self.local_start.get();
-        let world = &self.cluster.world;
+        let environment = &self.cluster.environment;
         let history = self.history_of(&log);
         let committed = one_in(2);
         let query = FetchQuery { offset, max_bytes: one_of(&[1, 400, 1 << 20]), committed, history: &history };
         let fetched = node.reader.fetch(&node.index.partition(&self.cluster.api), &query).await;
-        // After an election the log that this reader had is nobody's, and its end may have grown.
-        let now = self.log.borrow().clone();
-        if now.epoch() != log.epoch() {
+        // After an election, no broker has this reader's log any more. Without one, the log may still have grown.
+        let current_log = self.log.borrow().clone();
+        if current_log.epoch() != log.epoch() {
             return fetched.map(|fetched| fetched.next_offset);
         }
-        let is_denied = match &fetched {
+        let is_reported_missing = match &fetched {
             Ok(fetched) => fetched.batches.is_empty() && !fetched.undecided,
             Err(error) => matches!(error.kind, Kind::NotFound | Kind::OutOfRange),
         };
-        world.expect(!is_denied || offset >= local_start || self.is_erased(offset), || {
-            format!("a fetch wrongly said that {offset} is not archived, though all before {local_start} was to be")
+        environment.expect(!is_reported_missing || offset >= local_start || self.is_erased(offset), || {
+            format!("a fetch wrongly reported that {offset} is not archived, although it is below {local_start}")
         });
         let fetched = fetched?;
-        for (at, (batch, aborted)) in (offset..).zip(&fetched.batches) {
-            let is_own = at < now.end() && batch.bytes == now.bytes(at..at + 1);
-            world.expect(is_own, || format!("offset {at} came from another log"));
-            let is_right = !is_own || now.is_aborted(at) == Some(*aborted) || !committed && !aborted;
-            world.expect(is_right, || format!("the transaction at offset {at} has the wrong outcome"));
+        for (batch_offset, (batch, aborted)) in (offset..).zip(&fetched.batches) {
+            let matches_log =
+                batch_offset < current_log.end() && batch.bytes == current_log.bytes(batch_offset..batch_offset + 1);
+            environment.expect(matches_log, || format!("offset {batch_offset} came from another log"));
+            let has_correct_outcome =
+                !matches_log || current_log.is_aborted(batch_offset) == Some(*aborted) || !committed && !aborted;
+            environment.expect(has_correct_outcome, || {
+                format!("the transaction at offset {batch_offset} has the wrong outcome")
+            });
         }
-        world.expect(fetched.next_offset == offset + fetched.batches.len() as i64, || {
+        environment.expect(fetched.next_offset == offset + fetched.batches.len() as i64, || {
             format!("a fetch at {offset} skips")
         });
         Ok(fetched.next_offset)
     }
 
-    async fn operate(&self) {
+    /// Runs one random maintenance operation on a random partition.
+    async fn run_maintenance(&self) {
         let id = one_of(&[&self.cluster.api, &self.cluster.kafka, &self.cluster.compacted]);
         let work = async |node: &Node| match within(0..7) {
             0 | 1 => operator::move_topic(&node.index, id, one_of(&STORES)).await,

@@ -1,4 +1,5 @@
-//! A partition directory that gets its name only once it is whole and durable. Every call blocks.
+//! Writes a partition directory under a temporary name, and renames it once it is complete and durable. Every function
+//! here blocks.
 
 use std::{
     fs::{self, File},
@@ -18,54 +19,64 @@ use coldlog_format::kafka::{
     epochs::{EpochStart, Epochs},
 };
 
-/// Kafka's default. It cannot open a segment of 2 GiB.
+/// The maximum size of a segment file, which is Kafka's default. Kafka cannot open a segment of 2 GiB.
 const SEGMENT_BYTES: u64 = 1 << 30;
 
-pub struct Draft {
+/// A partition directory that is being written. Dropping it before it is published deletes it.
+pub struct StagedDir {
     dir: PathBuf,
     target: PartitionId,
-    /// The base offset and size of each.
-    segments: Vec<(i64, u64)>,
+    segments: Vec<StagedSegment>,
     active: Option<BufWriter<File>>,
     epochs: Vec<EpochStart>,
+    /// The offset after the last appended record.
     end: i64,
 }
 
+struct StagedSegment {
+    base: i64,
+    size: u64,
+}
+
+/// A position in the log, to which it can be truncated later.
 #[derive(Clone, Copy)]
-pub struct Mark {
+pub struct Savepoint {
     segments: usize,
     last_size: u64,
     end: i64,
 }
 
-impl Draft {
+impl StagedDir {
+    /// Creates the temporary directory for a log that starts at offset `start`.
     pub fn begin(log_dir: &Path, target: PartitionId, start: i64) -> Result<Self> {
-        // A broker deletes a directory with such a name, so one that a kill leaves does no harm.
+        // A broker deletes directories whose name ends in `-delete`, so one that a crash leaves behind is harmless.
         let dir = log_dir.join(format!("coldlog-restore-{}.{:032x}-delete", target.number, runtime::random()));
         fs::create_dir_all(&dir).context(log_dir.display())?;
         Ok(Self { dir, target, segments: Vec::new(), active: None, epochs: Vec::new(), end: start })
     }
 
     pub fn offsets(&self) -> Range<i64> {
-        self.segments.first().map_or(self.end, |(base, _)| *base)..self.end
+        self.segments.first().map_or(self.end, |first| first.base)..self.end
     }
 
-    pub fn has_room_for(&self, batch: &Header) -> bool {
-        self.segments.last().is_some_and(|&(base, size)| {
+    /// Returns true if the active segment can take this batch without exceeding Kafka's size and offset limits.
+    pub fn can_append(&self, batch: &Header) -> bool {
+        self.segments.last().is_some_and(|&StagedSegment { base, size }| {
             size + batch.size as u64 <= SEGMENT_BYTES && batch.last_offset - base <= i32::MAX.into()
         })
     }
 
+    /// Closes the active segment, and starts a new one with this base offset.
     pub fn roll(&mut self, base: i64) -> Result<()> {
         self.close()?;
-        let path = self.log(base);
+        let path = self.log_path(base);
         self.active = Some(BufWriter::with_capacity(1 << 20, File::create_new(&path).context(path.display())?));
-        self.segments.push((base, 0));
+        self.segments.push(StagedSegment { base, size: 0 });
         Ok(())
     }
 
     pub fn append(&mut self, header: &Header, batch: &[u8]) -> Result<()> {
-        if let (Some(active), Some((_, size))) = (&mut self.active, self.segments.last_mut()) {
+        if let (Some(active), Some(StagedSegment { size, .. })) = (&mut self.active, self.segments.last_mut()) {
             active.write_all(batch).context(self.dir.display())?;
             *size += batch.len() as u64;
         }
@@ -76,26 +87,28 @@ impl Draft {
         Ok(())
     }
 
-    pub fn mark(&self) -> Mark {
-        let last_size = self.segments.last().map_or(0, |(_, size)| *size);
-        Mark { segments: self.segments.len(), last_size, end: self.end }
+    /// Returns the current end of the log.
+    pub fn savepoint(&self) -> Savepoint {
+        let last_size = self.segments.last().map_or(0, |last| last.size);
+        Savepoint { segments: self.segments.len(), last_size, end: self.end }
     }
 
-    pub fn cut_back(&mut self, mark: Mark) -> Result<()> {
+    /// Removes everything that was appended after `savepoint`.
+    pub fn truncate_to(&mut self, savepoint: Savepoint) -> Result<()> {
         self.close()?;
-        for (base, _) in self.segments.split_off(mark.segments) {
-            fs::remove_file(self.log(base)).context(self.dir.display())?;
+        for StagedSegment { base, .. } in self.segments.split_off(savepoint.segments) {
+            fs::remove_file(self.log_path(base)).context(self.dir.display())?;
         }
-        if let Some((base, _)) = self.segments.pop() {
-            let file = File::options().write(true).open(self.log(base));
-            file.and_then(|file| file.set_len(mark.last_size).and(file.sync_all())).context(self.dir.display())?;
-            self.segments.push((base, mark.last_size));
+        if let Some(StagedSegment { base, .. }) = self.segments.pop() {
+            let file = File::options().write(true).open(self.log_path(base));
+            file.and_then(|file| file.set_len(savepoint.last_size).and(file.sync_all())).context(self.dir.display())?;
+            self.segments.push(StagedSegment { base, size: savepoint.last_size });
         }
-        self.end = mark.end;
+        self.end = savepoint.end;
         Ok(())
     }
 
-    /// Gives the size of the log.
+    /// Writes the metadata files, gives the directory its final name, and returns the size of the log.
     pub fn publish(mut self) -> Result<u64> {
         if self.segments.is_empty() {
             self.roll(self.end)?;
@@ -108,10 +121,10 @@ impl Draft {
         }
         let sync = |dir: &Path| File::open(dir)?.sync_all();
         let name = self.dir.with_file_name(self.target.to_string());
-        // A rename fails where a directory of that name has anything in it.
+        // The rename fails if a directory with that name exists and is not empty.
         let renamed = sync(&self.dir).and_then(|()| fs::rename(&self.dir, &name));
         renamed.and_then(|()| sync(&name.join(".."))).context(name.display())?;
-        Ok(self.segments.iter().map(|(_, size)| size).sum())
+        Ok(self.segments.iter().map(|segment| segment.size).sum())
     }
 
     fn close(&mut self) -> Result<()> {
@@ -124,13 +137,14 @@ impl Draft {
         file.and_then(|mut file| file.write_all(text.as_bytes()).and(file.sync_all())).context(self.dir.display())
     }
 
-    fn log(&self, base: i64) -> PathBuf {
+    fn log_path(&self, base: i64) -> PathBuf {
         self.dir.join(format!("{base:020}.log"))
     }
 }
 
-impl Drop for Draft {
+impl Drop for StagedDir {
     fn drop(&mut self) {
-        let _gone_if_published = fs::remove_dir_all(&self.dir);
+        // After `publish`, the temporary directory no longer exists.
+        let _ = fs::remove_dir_all(&self.dir);
     }
 }
