@@ -47,7 +47,7 @@ impl Verify {
         match node.control.refresh().await {
             Err(error) if self.repair => return Err(error),
             Err(error) => output::note(format_args!(
-                "warning: checking without the run-time changes (policy overrides), which cannot be read: {error}"
+                "warning: checking without the policy overrides, which cannot be read: {error}"
             )),
             Ok(_) => {}
         }

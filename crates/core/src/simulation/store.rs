@@ -116,7 +116,7 @@ impl SimulatedStore {
 #[async_trait]
 impl Store for SimulatedStore {
     async fn put(&self, key: &str, body: Bytes) -> Result<()> {
-        // The caller's buffer belongs to a pool.
+        // The body is copied because the caller's buffer must return to its pool.
         let body = Bytes::copy_from_slice(&body);
         if self.environment.bug == Some(Bug::AcknowledgeBeforeTheIndexWrite) && key.ends_with(".live") {
             let store = Self { environment: self.environment.clone(), crashed: self.crashed.clone(), ..*self };

@@ -1,7 +1,7 @@
 //! Finds the archived topics that no broker appears to have, and purges a topic at an operator's request.
 //!
-//! A topic that no broker has may be the only copy of a lost cluster's data. Its records are therefore deleted only by a
-//! purge, which checks every partition before it changes any.
+//! A topic that no broker has may be the only copy of a lost cluster's data. Its records are therefore deleted only by
+//! a purge, which checks every partition before it changes any.
 
 use std::{collections::BTreeSet, sync::Arc};
 

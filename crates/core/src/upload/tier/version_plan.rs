@@ -29,7 +29,7 @@ pub struct VersionPlan {
     pub view: Arc<View>,
     /// The lineage that readers currently see.
     pub visible: Arc<Lineage>,
-    /// The lineage under the directory's epoch history, of only those copies that the directory can rely on to stay.
+    /// The lineage under the directory's epoch history, without the segments that Kafka may delete at any time.
     pub lasting: Arc<Lineage>,
     /// The log version that the directory's segments belong to.
     pub version: LogVersion,
