@@ -1,4 +1,4 @@
-//! The log, on standard error.
+//! Sets up logging to standard error, with secrets redacted.
 
 use std::io::{self, IsTerminal, Write};
 
@@ -7,14 +7,17 @@ use coldlog_common::redact;
 use coldlog_store::{is_safe_to_log, route_library_logs};
 use tracing_subscriber::{EnvFilter, Layer, filter::filter_fn, fmt, layer::SubscriberExt};
 
+/// The values of `--log-format`.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum LogFormat {
+    /// Plain text
     Text,
-    /// One object a line
+    /// One JSON object per line
     Json,
 }
 
-/// The log writes each event with one call, so a URL is never split between two.
+/// Standard error, with the secrets in URLs redacted. The subscriber writes each event in one call, so a URL is never
+/// split between two writes.
 struct RedactedStderr;
 
 impl Write for RedactedStderr {
@@ -28,15 +31,15 @@ impl Write for RedactedStderr {
     }
 }
 
-/// `RUST_LOG` replaces the level.
-pub fn start(format: LogFormat, level: &str) {
+/// Installs the global subscriber. `default_filter` applies unless `RUST_LOG` is set.
+pub fn start(format: LogFormat, default_filter: &str) {
     let lines = fmt::layer().with_writer(|| RedactedStderr).with_target(false);
     let lines = match format {
         LogFormat::Text => lines.with_ansi(io::stderr().is_terminal()).boxed(),
         LogFormat::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
     };
-    let level = EnvFilter::try_from_default_env().unwrap_or_else(|_| level.into());
-    let subscriber = tracing_subscriber::registry().with(lines).with(level).with(filter_fn(is_safe_to_log));
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| default_filter.into());
+    let subscriber = tracing_subscriber::registry().with(lines).with(filter).with(filter_fn(is_safe_to_log));
     if tracing::subscriber::set_global_default(subscriber).is_ok() {
         route_library_logs();
     }

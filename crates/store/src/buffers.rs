@@ -1,8 +1,9 @@
-//! The memory that parts live in until the store has them.
+//! The buffers that hold an upload's parts until the store has received them.
 //!
-//! Each upload has one buffer of its own, so a stalled one cannot stop the others, and borrows more from a common
-//! pool. Buffers are reused while uploads follow one another, because faulting in fresh pages costs more than reading
-//! the file. They are mapped, since the allocator would keep them when the uploads have ended.
+//! Each upload has one reserved buffer, so that a stalled upload cannot block the others, and borrows more from a
+//! shared pool. Consecutive uploads reuse buffers, because faulting in new pages costs more than reading the file. The
+//! buffers are anonymous memory maps, because the allocator would not return the memory to the system after the uploads
+//! end.
 
 use std::{sync::Arc, time::Duration};
 
@@ -11,80 +12,93 @@ use memmap2::MmapMut;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::PART_BYTES;
+use crate::PART_BYTES;
 
-const COMMON_BUFFERS: usize = 8;
-/// Kafka starts a partition's next copy only when the last has ended.
-const KEEP_SPARE_FOR: Duration = Duration::from_secs(1);
+const SHARED_BUFFERS: usize = 8;
+/// How long idle buffers outlive the last upload. Kafka starts a partition's next copy just after the previous one
+/// ends.
+const KEEP_IDLE_FOR: Duration = Duration::from_secs(1);
 
+/// A pool of part buffers that the uploads of one process share.
+// RENAME BufferPool
 pub struct Buffers {
-    common: Arc<Semaphore>,
-    state: Mutex<State>,
+    shared: Arc<Semaphore>,
+    state: Mutex<PoolState>,
 }
 
 #[derive(Default)]
-struct State {
-    spare: Vec<MmapMut>,
-    shares: usize,
-    /// How many shares there have been.
-    begun: u64,
+struct PoolState {
+    idle: Vec<MmapMut>,
+    active_uploads: usize,
+    /// The number of uploads that have ever started.
+    started_uploads: u64,
 }
 
-/// One upload's claim on the buffers.
+/// One upload's access to the pool: its reserved buffer, and any shared buffers that are free.
+// RENAME UploadBuffers
 pub struct Share {
-    buffers: Arc<Buffers>,
-    own: Arc<Semaphore>,
+    pool: Arc<Buffers>,
+    reserved: Arc<Semaphore>,
 }
 
+/// The memory for one part. It returns to the pool when dropped.
 pub struct Buffer {
-    /// Absent only once it is dropped.
+    /// This is `None` only while the buffer is being dropped.
     bytes: Option<MmapMut>,
     length: usize,
-    buffers: Arc<Buffers>,
+    pool: Arc<Buffers>,
     _permit: OwnedSemaphorePermit,
 }
 
 impl Default for Buffers {
     fn default() -> Self {
-        Self { common: Arc::new(Semaphore::new(COMMON_BUFFERS)), state: Mutex::default() }
+        Self { shared: Arc::new(Semaphore::new(SHARED_BUFFERS)), state: Mutex::default() }
     }
 }
 
 impl Buffers {
+    /// Registers an upload and reserves one buffer for it.
+    // RENAME for_upload
     pub fn share(self: &Arc<Self>) -> Share {
         let mut state = self.state.lock();
-        (state.shares, state.begun) = (state.shares + 1, state.begun + 1);
-        Share { buffers: self.clone(), own: Arc::new(Semaphore::new(1)) }
+        state.active_uploads += 1;
+        state.started_uploads += 1;
+        Share { pool: self.clone(), reserved: Arc::new(Semaphore::new(1)) }
     }
 }
 
 impl Share {
-    /// `length` is at most a part's. The contents are arbitrary.
+    /// Waits for a buffer of `length` bytes, which must not exceed [`PART_BYTES`]. Its contents are arbitrary.
+    // RENAME acquire
     pub async fn take(&self, length: usize) -> Result<Buffer> {
         let permit = tokio::select! {
             biased;
-            permit = self.own.clone().acquire_owned() => permit,
-            permit = self.buffers.common.clone().acquire_owned() => permit,
+            permit = self.reserved.clone().acquire_owned() => permit,
+            permit = self.pool.shared.clone().acquire_owned() => permit,
         };
         let _permit = permit.map_err(|error| Error::new(Kind::Unavailable, error))?;
-        let spare = self.buffers.state.lock().spare.pop();
-        let bytes = Some(spare.map_or_else(|| MmapMut::map_anon(PART_BYTES), Ok)?);
-        Ok(Buffer { bytes, length, buffers: self.buffers.clone(), _permit })
+        let idle = self.pool.state.lock().idle.pop();
+        let bytes = Some(idle.map_or_else(|| MmapMut::map_anon(PART_BYTES), Ok)?);
+        Ok(Buffer { bytes, length, pool: self.pool.clone(), _permit })
     }
 }
 
 impl Drop for Share {
+    /// Frees the idle buffers after the last upload ends, unless another upload starts soon.
     fn drop(&mut self) {
-        let mut state = self.buffers.state.lock();
-        state.shares -= 1;
-        if let (0, false, Ok(runtime)) = (state.shares, state.spare.is_empty(), tokio::runtime::Handle::try_current()) {
-            let buffers = self.buffers.clone();
-            let begun = state.begun;
+        let mut state = self.pool.state.lock();
+        state.active_uploads -= 1;
+        if state.active_uploads == 0
+            && !state.idle.is_empty()
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            let pool = self.pool.clone();
+            let started_uploads = state.started_uploads;
             runtime.spawn(async move {
-                tokio::time::sleep(KEEP_SPARE_FOR).await;
-                let mut state = buffers.state.lock();
-                if state.begun == begun {
-                    state.spare.clear();
+                tokio::time::sleep(KEEP_IDLE_FOR).await;
+                let mut state = pool.state.lock();
+                if state.started_uploads == started_uploads {
+                    state.idle.clear();
                 }
             });
         }
@@ -105,9 +119,9 @@ impl AsMut<[u8]> for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        let mut state = self.buffers.state.lock();
-        if state.shares > 0 {
-            state.spare.extend(self.bytes.take());
+        let mut state = self.pool.state.lock();
+        if state.active_uploads > 0 {
+            state.idle.extend(self.bytes.take());
         }
     }
 }
@@ -117,13 +131,14 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn buffers_serve_the_next_upload_and_are_freed_if_none_comes() {
-        let buffers = Arc::new(Buffers::default());
-        for (pause, expected) in [(KEEP_SPARE_FOR / 2, 1), (KEEP_SPARE_FOR * 3 / 4, 1), (KEEP_SPARE_FOR * 2, 0)] {
-            let share = buffers.share();
-            drop((share.take(PART_BYTES).await.unwrap(), share));
+    async fn buffers_are_reused_by_the_next_upload_or_freed_after_a_delay() {
+        let pool = Arc::new(Buffers::default());
+        for (pause, expected) in [(KEEP_IDLE_FOR / 2, 1), (KEEP_IDLE_FOR * 3 / 4, 1), (KEEP_IDLE_FOR * 2, 0)] {
+            let buffers = pool.share();
+            drop(buffers.take(PART_BYTES).await.unwrap());
+            drop(buffers);
             tokio::time::sleep(pause).await;
-            assert_eq!(buffers.state.lock().spare.len(), expected);
+            assert_eq!(pool.state.lock().idle.len(), expected);
         }
     }
 }

@@ -1,4 +1,5 @@
-//! What every back end must do.
+//! The conformance suite, which checks every back end against the contract of the `Store` trait. A new back end needs a
+//! test that calls `conforms`.
 
 use std::{
     fs::{self, File},
@@ -13,7 +14,7 @@ use coldlog_common::{
 };
 use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
 
-use super::{Filter, Location, PART_BYTES, Store, StoreSettings, open};
+use crate::{Filter, Location, PART_BYTES, Store, StoreFailure, StoreSettings, open};
 
 #[tokio::test]
 async fn a_directory_conforms() {
@@ -21,9 +22,9 @@ async fn a_directory_conforms() {
     conforms(StoreSettings::at(Location::Directory(root.path().join("a store")))).await;
 }
 
-/// A rename would give the name a new directory entry, which a listing that is under way may miss.
+/// A rename would give the name a new directory entry, which a running listing may miss.
 #[tokio::test]
-async fn a_directory_renews_an_empty_object_in_place() {
+async fn a_directory_store_rewrites_an_empty_object_in_place() {
     let root = tempfile::tempdir().unwrap();
     let store = open(&StoreSettings::at(Location::Directory(root.path().to_owned()))).await.unwrap();
     let file = File::create(root.path().join("name")).unwrap();
@@ -38,7 +39,7 @@ async fn a_directory_renews_an_empty_object_in_place() {
 }
 
 #[tokio::test]
-async fn a_directory_that_is_gone_is_neither_empty_nor_made_again() {
+async fn a_missing_root_directory_is_an_error_and_is_not_recreated() {
     let root = tempfile::tempdir().unwrap().path().to_owned();
     let store = open(&StoreSettings::at(Location::Directory(root.clone()))).await.unwrap();
     assert_eq!(store.list("index/", Filter::All).await.unwrap_err().kind, Kind::Refused);
@@ -50,38 +51,38 @@ async fn a_directory_that_is_gone_is_neither_empty_nor_made_again() {
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
 async fn s3_conforms() {
-    let url = format!("s3://{}/{}", from_env("COLDLOG_TEST_S3_BUCKET"), fresh_prefix());
-    let endpoint = Some(from_env("COLDLOG_TEST_S3_ENDPOINT"));
+    let url = format!("s3://{}/{}", required_env("COLDLOG_TEST_S3_BUCKET"), fresh_prefix());
+    let endpoint = Some(required_env("COLDLOG_TEST_S3_ENDPOINT"));
     conforms(StoreSettings { endpoint, ..StoreSettings::at(Location::parse(&url).unwrap()) }).await;
 }
 
 #[tokio::test]
 #[ignore = "needs Azurite: run make test"]
 async fn azure_conforms() {
-    from_env("AZURE_STORAGE_CONNECTION_STRING");
-    let at = |container: &str| Location::parse(&format!("az://{container}/{}/a b+보관", fresh_prefix())).unwrap();
-    a_missing_bucket_is_refused(StoreSettings::at(at("never-made"))).await;
-    conforms(StoreSettings::at(at(&from_env("COLDLOG_TEST_AZURE_CONTAINER")))).await;
+    required_env("AZURE_STORAGE_CONNECTION_STRING");
+    let location = |container: &str| Location::parse(&format!("az://{container}/{}/a b+보관", fresh_prefix())).unwrap();
+    a_missing_bucket_is_refused(StoreSettings::at(location("never-made"))).await;
+    conforms(StoreSettings::at(location(&required_env("COLDLOG_TEST_AZURE_CONTAINER")))).await;
 }
 
 #[tokio::test]
 #[ignore = "needs Azurite: run make test"]
-async fn on_azure_an_overtaken_upload_succeeds_with_the_same_bytes_and_never_mixes_others() {
-    /// Its sender goes when the store is done with the part.
-    struct Watched(Bytes, #[expect(dead_code)] tokio::sync::mpsc::Sender<()>);
-    impl AsRef<[u8]> for Watched {
+async fn concurrent_azure_uploads_succeed_with_the_same_bytes_and_never_mix_different_ones() {
+    /// A part whose channel closes when the store has finished with it.
+    struct NotifyOnDrop(Bytes, #[expect(dead_code)] tokio::sync::mpsc::Sender<()>);
+    impl AsRef<[u8]> for NotifyOnDrop {
         fn as_ref(&self) -> &[u8] {
             &self.0
         }
     }
-    from_env("AZURE_STORAGE_CONNECTION_STRING");
-    let url = format!("az://{}/{}", from_env("COLDLOG_TEST_AZURE_CONTAINER"), fresh_prefix());
+    required_env("AZURE_STORAGE_CONNECTION_STRING");
+    let url = format!("az://{}/{}", required_env("COLDLOG_TEST_AZURE_CONTAINER"), fresh_prefix());
     let store = open(&StoreSettings::at(Location::parse(&url).unwrap())).await.unwrap();
     let first = [pattern(1000, 0), pattern(1000, 1), pattern(10, 2)];
     for (key, seed, expected) in [("same", 0, Ok(())), ("other", 9, Err(Kind::NotFound))] {
         let second = [pattern(1000, seed), first[1].clone(), first[2].clone()];
         let (sender, mut sent) = tokio::sync::mpsc::channel(1);
-        let early = [Bytes::from_owner(Watched(first[0].clone(), sender)), first[1].clone()];
+        let early = [Bytes::from_owner(NotifyOnDrop(first[0].clone(), sender)), first[1].clone()];
         let late = async {
             sent.recv().await;
             store.put_parts(key, stream::iter(second.clone()).map(Ok).boxed()).await.unwrap();
@@ -96,14 +97,14 @@ async fn on_azure_an_overtaken_upload_succeeds_with_the_same_bytes_and_never_mix
 #[tokio::test]
 #[ignore = "needs fake-gcs-server: run make test"]
 async fn gcs_conforms() {
-    from_env("STORAGE_EMULATOR_HOST");
-    let at = |bucket: &str| Location::parse(&format!("gs://{bucket}/{}/a b+보관", fresh_prefix())).unwrap();
-    a_missing_bucket_is_refused(StoreSettings::at(at("never-made"))).await;
-    let fresh = || StoreSettings::at(at(&from_env("COLDLOG_TEST_GCS_BUCKET")));
-    conforms(fresh()).await;
+    required_env("STORAGE_EMULATOR_HOST");
+    let location = |bucket: &str| Location::parse(&format!("gs://{bucket}/{}/a b+보관", fresh_prefix())).unwrap();
+    a_missing_bucket_is_refused(StoreSettings::at(location("never-made"))).await;
+    let new_settings = || StoreSettings::at(location(&required_env("COLDLOG_TEST_GCS_BUCKET")));
+    conforms(new_settings()).await;
 
-    // More parts than one request can join. GCS lets them be small.
-    let store = open(&fresh()).await.unwrap();
+    // This is more parts than one compose request accepts. GCS allows parts to be small.
+    let store = open(&new_settings()).await.unwrap();
     let parts = (0..70).map(|seed| pattern(300, seed)).collect::<Vec<_>>();
     store.put_parts("many", stream::iter(parts.clone()).map(Ok).boxed()).await.unwrap();
     assert!(store.read("many").await.unwrap() == parts.concat());
@@ -122,9 +123,11 @@ async fn a_missing_bucket_is_refused(settings: StoreSettings) {
         let error = result.unwrap_err();
         assert_eq!(error.kind, Kind::Refused, "{error}");
     }
+    let error = store.read("a").await.unwrap_err();
+    assert_eq!(error.source_as(), Some(&StoreFailure::BucketMissing), "{error}");
 }
 
-pub fn from_env(name: &str) -> String {
+pub fn required_env(name: &str) -> String {
     std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set: run this under scripts/with-servers"))
 }
 
@@ -132,14 +135,15 @@ fn fresh_prefix() -> String {
     format!("conformance/{:x}", runtime::random())
 }
 
+/// Runs the whole suite against a new, empty store.
 pub async fn conforms(settings: StoreSettings) {
     let store: Arc<dyn Store> = open(&settings).await.unwrap();
     store.create_root().await.unwrap();
     objects_round_trip(&*store).await;
-    a_heartbeat_is_replaced(&*store).await;
-    ranges_are_cut_at_the_end(&*store).await;
+    an_object_can_be_overwritten(&*store).await;
+    ranges_are_truncated_at_the_end_of_the_object(&*store).await;
     parts_join_in_order(&*store).await;
-    objects_are_dated(&*store).await;
+    status_reports_size_and_modification_time(&*store).await;
     an_abandoned_write_can_be_discarded(&*store).await;
     a_failed_stream_leaves_no_object(&*store).await;
     racing_writes_of_one_content_all_succeed(&*store).await;
@@ -147,13 +151,14 @@ pub async fn conforms(settings: StoreSettings) {
     a_listing_spans_pages(&*store).await;
 }
 
+/// Returns `length` bytes of test data that depend on `seed`.
 pub fn pattern(length: usize, seed: usize) -> Bytes {
-    let period: Vec<u8> = (0..251).map(|at| (at + seed) as u8).collect();
+    let period: Vec<u8> = (0..251).map(|index| (index + seed) as u8).collect();
     Bytes::from(period.repeat(length / period.len() + 1)).slice(..length)
 }
 
-async fn sorted(store: &dyn Store, folder: &str, filter: Filter<'_>) -> Vec<String> {
-    let mut names = store.list(folder, filter).await.unwrap();
+async fn sorted(store: &dyn Store, directory: &str, filter: Filter<'_>) -> Vec<String> {
+    let mut names = store.list(directory, filter).await.unwrap();
     names.sort();
     names
 }
@@ -177,7 +182,7 @@ async fn objects_round_trip(store: &dyn Store) {
     assert_eq!(store.read("round/new").await.unwrap(), "third");
 }
 
-async fn a_heartbeat_is_replaced(store: &dyn Store) {
+async fn an_object_can_be_overwritten(store: &dyn Store) {
     for body in ["first", "later", "the last"] {
         store.put("beats/a", body.into()).await.unwrap();
         assert_eq!(store.read("beats/a").await.unwrap(), body);
@@ -185,20 +190,20 @@ async fn a_heartbeat_is_replaced(store: &dyn Store) {
     store.delete("beats/a").await.unwrap();
 }
 
-async fn ranges_are_cut_at_the_end(store: &dyn Store) {
+async fn ranges_are_truncated_at_the_end_of_the_object(store: &dyn Store) {
     let body = pattern(1000, 2);
     store.put("range/a", body.clone()).await.unwrap();
-    for (asked, given) in
+    for (requested, returned) in
         [(0..1, 0..1), (10..500, 10..500), (990..2000, 990..1000), (1000..1001, 0..0), (5000..6000, 0..0)]
     {
-        let download = store.get("range/a", Some(asked)).await.unwrap();
+        let download = store.get("range/a", Some(requested)).await.unwrap();
         assert_eq!(download.object_size, 1000);
-        assert_eq!(download.body.try_collect::<Vec<_>>().await.unwrap().concat(), body[given]);
+        assert_eq!(download.body.try_collect::<Vec<_>>().await.unwrap().concat(), body[returned]);
     }
     assert_eq!(store.get("range/b", Some(0..1)).await.err().unwrap().kind, Kind::NotFound);
 }
 
-async fn objects_are_dated(store: &dyn Store) {
+async fn status_reports_size_and_modification_time(store: &dyn Store) {
     for (key, size) in [("dated/empty", 0), ("dated/full", 100)] {
         assert_eq!(store.status(key).await.err().unwrap().kind, Kind::NotFound);
         store.put(key, pattern(size, 0)).await.unwrap();
@@ -209,7 +214,7 @@ async fn objects_are_dated(store: &dyn Store) {
 }
 
 async fn an_abandoned_write_can_be_discarded(store: &dyn Store) {
-    // Azure drops blocks that were never committed by itself, and has no way to list them.
+    // Azure removes uncommitted blocks by itself, and has no way to list them.
     if store.to_string().starts_with("az") {
         return;
     }
@@ -227,7 +232,7 @@ async fn an_abandoned_write_can_be_discarded(store: &dyn Store) {
         _ = &mut write => panic!("the write ended"),
         found = runtime::within(std::time::Duration::from_secs(60), appears) => found.unwrap(),
     };
-    // As in a crash, it does not clean up.
+    // Skip the write's clean-up, as a crash would.
     std::mem::forget(write);
     try_join_all(found.iter().map(|write| store.discard(write))).await.unwrap();
     assert_eq!(store.unfinished().await.unwrap().len(), 0);
@@ -270,7 +275,7 @@ async fn listings_are_one_level_deep(store: &dyn Store) {
 }
 
 async fn a_listing_spans_pages(store: &dyn Store) {
-    let names: Vec<String> = (0..1010).map(|at| format!("{at:04}")).collect();
+    let names: Vec<String> = (0..1010).map(|index| format!("{index:04}")).collect();
     let put = |name| async move { store.put(&format!("pages/{name}"), Bytes::new()).await };
     stream::iter(&names).map(put).buffer_unordered(16).try_collect::<()>().await.unwrap();
     assert_eq!(sorted(store, "pages/", Filter::All).await, names);

@@ -1,14 +1,13 @@
-//! Keeps the stores' credentials out of sight.
+//! Validates and holds a store's credentials. No error or `Debug` output in this module quotes them.
 
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
 use coldlog_common::error::{Result, bail};
-use tracing::{Level, Metadata};
 use zeroize::Zeroizing;
 
-use super::{Location, azure, gcs, s3};
+use crate::settings::Location;
 
-/// The text of a `credentials_file`, or what a catalog vended. Never shown, and wiped when dropped.
+/// The text of a `credentials_file`, or credentials that an Iceberg catalog vended. The text is zeroed when dropped.
 #[derive(Clone, PartialEq)]
 pub struct Credentials {
     text: Zeroizing<String>,
@@ -16,27 +15,36 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    /// Checks that the text has the form that this kind of store takes. No error quotes it.
+    /// Checks that `text` has a form that the store at `location` accepts.
     pub fn parse(location: &Location, text: &str) -> Result<Self> {
         match location {
-            Location::S3 { .. } => drop(s3::keys_in(text)?),
-            Location::Azure(_) => drop(azure::Login::parse(text)?),
-            Location::Gcs { .. } => gcs::check_service_account(text)?,
-            _ => bail!(Config, "this kind of store takes none"),
+            Location::S3 { .. } => _ = AwsKeys::parse(text)?,
+            // A build without this back end cannot open the store, and reports that instead.
+            Location::Azure(_) => {
+                #[cfg(feature = "azure")]
+                crate::azure::AzureLogin::parse(text)?;
+            }
+            Location::Gcs { .. } => check_gcs_service_account(text)?,
+            _ => bail!(Config, "this kind of store does not use a credentials file"),
         }
         Ok(Self { text: Zeroizing::new(text.into()), is_bearer_token: false })
     }
 
-    /// For a service other than S3 that takes the same keys.
+    /// Parses AWS keys for a service other than S3, such as Glue.
     pub fn parse_aws_keys(text: &str) -> Result<Self> {
-        s3::keys_in(text).map(|_| Self { text: Zeroizing::new(text.into()), is_bearer_token: false })
+        AwsKeys::parse(text)?;
+        Ok(Self { text: Zeroizing::new(text.into()), is_bearer_token: false })
     }
 
+    /// Returns the keys in the form that the AWS SDK takes. Fails if these credentials are not AWS keys.
+    #[cfg(feature = "s3")]
     pub fn aws_keys(&self) -> Result<aws_sdk_s3::config::Credentials> {
-        s3::keys_in(&self.text)
+        let AwsKeys { id, secret, session_token } = AwsKeys::parse(&self.text)?;
+        let session_token = session_token.map(String::from);
+        Ok(aws_sdk_s3::config::Credentials::new(id, secret, session_token, None, "credentials_file"))
     }
 
-    /// An OAuth2 access token for GCS.
+    /// Creates credentials from an OAuth2 access token for GCS.
     pub fn bearer_token(token: &str) -> Result<Self> {
         if !token.bytes().all(|byte| byte.is_ascii_graphic()) {
             bail!(Config, "the access token has a character that is not printable ASCII");
@@ -44,11 +52,11 @@ impl Credentials {
         Ok(Self { text: Zeroizing::new(token.into()), is_bearer_token: true })
     }
 
-    pub(super) fn is_bearer_token(&self) -> bool {
+    pub(crate) fn is_bearer_token(&self) -> bool {
         self.is_bearer_token
     }
 
-    pub(super) fn text(&self) -> &str {
+    pub(crate) fn text(&self) -> &str {
         &self.text
     }
 }
@@ -59,8 +67,60 @@ impl fmt::Debug for Credentials {
     }
 }
 
-/// Below warnings, the stores' libraries log whole requests and replies, tokens and all. `RUST_LOG` cannot allow that.
-pub fn is_safe_to_log(event: &Metadata) -> bool {
-    const LIBRARIES: [&str; 5] = ["aws_", "hdfs_native", "object_store", "reqwest", "hyper"];
-    *event.level() <= Level::WARN || !LIBRARIES.iter().any(|library| event.target().starts_with(library))
+struct AwsKeys<'a> {
+    id: &'a str,
+    secret: &'a str,
+    session_token: Option<&'a str>,
+}
+
+impl<'a> AwsKeys<'a> {
+    /// Reads the `default` or only profile of a file like `~/.aws/credentials`, or a list of shell `export` lines.
+    fn parse(text: &'a str) -> Result<Self> {
+        let mut profiles: BTreeMap<&str, BTreeMap<String, &str>> = BTreeMap::new();
+        let mut profile_name = "default";
+        for line in text.lines().map(str::trim).filter(|line| !line.starts_with(['#', ';'])) {
+            if let Some((name, _)) = line.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
+                profile_name = name.trim();
+            } else if let Some((name, value)) = line.trim_start_matches("export ").split_once('=') {
+                let value = value.trim().trim_matches(['"', '\'']);
+                profiles.entry(profile_name).or_default().insert(name.trim().to_ascii_lowercase(), value);
+            }
+        }
+        let profile = profiles.get("default").or(profiles.values().next().filter(|_| profiles.len() == 1));
+        let field = |name: &str| profile?.get(name).copied().filter(|value| !value.is_empty());
+        let keys = [field("aws_access_key_id"), field("aws_secret_access_key"), field("aws_session_token")];
+        // The SDK would quote such a key in its own error.
+        if !keys.iter().flatten().all(|key| key.chars().all(|c| c == ' ' || c.is_ascii_graphic())) {
+            bail!(Config, "a key has a character that is not printable ASCII");
+        }
+        let [Some(id), Some(secret), session_token] = keys else {
+            bail!(Config, "the [default] or only profile needs aws_access_key_id and aws_secret_access_key")
+        };
+        Ok(Self { id, secret, session_token })
+    }
+}
+
+fn check_gcs_service_account(text: &str) -> Result<()> {
+    let json: serde_json::Value = serde_json::from_str(text).unwrap_or_default();
+    if !["client_email", "private_key", "private_key_id"].iter().all(|name| json[name].is_string()) {
+        bail!(Config, "expected a service account's JSON key, with client_email, private_key and private_key_id");
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_come_from_the_default_or_only_profile() {
+        let keys = "aws_access_key_id = id\n# aws_session_token = old\naws_secret_access_key = a=b";
+        let other = "[other]\naws_access_key_id = x\naws_secret_access_key = y\naws_session_token = z";
+        let shell = "export AWS_ACCESS_KEY_ID=id\nexport AWS_SECRET_ACCESS_KEY=\"a=b\"";
+        for text in [keys, shell, &format!("[prod]\n{keys}"), &format!("{other}\n[default]\n{keys}")] {
+            let keys = AwsKeys::parse(text).unwrap();
+            assert_eq!((keys.id, keys.secret, keys.session_token), ("id", "a=b", None));
+        }
+        assert!(AwsKeys::parse(&format!("{other}\n[prod]\n{keys}")).is_err());
+    }
 }

@@ -1,4 +1,6 @@
-//! A directory as a store. An object is published by temporary file, sync, rename and directory sync.
+//! The back end for a directory on a local or network file system.
+//!
+//! A write creates a temporary file beside its target, syncs it, renames it, and syncs the directories above it.
 
 use std::{
     fmt,
@@ -14,43 +16,41 @@ use std::{
 use async_trait::async_trait;
 use bytes::Bytes;
 use coldlog_common::{
-    error::{Context, Error, Kind, Result},
-    runtime,
+    error::{Error, Kind, Result},
     runtime::blocking,
 };
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{Chunks, Download, Filter, Patience, Store, Take, Unfinished, leftovers};
+use crate::{Chunks, Download, Filter, Patience, Store, Take, Unfinished, failure::file_system_error, temporary};
 
-pub const TEMPORARY_PREFIX: &str = ".tmp-";
-const READ_BYTES: u64 = 1 << 20;
+const READ_CHUNK_BYTES: u64 = 1 << 20;
 
-pub struct Directory {
+pub struct DirectoryStore {
     root: Arc<Path>,
-    patience: Patience,
+    retry_policy: Patience,
 }
 
-impl Directory {
-    pub fn new(root: &Path, patience: Patience) -> Self {
-        Self { root: root.into(), patience }
+impl DirectoryStore {
+    pub fn new(root: &Path, retry_policy: Patience) -> Self {
+        Self { root: root.into(), retry_policy }
     }
 
-    /// Gives `work` the root and the key's path. A network mount can hang, so this too has a deadline.
-    async fn at<T: Send + 'static>(
+    /// Calls `work` on a blocking thread with the root and the key's path. The timeout applies, because a network mount
+    /// can hang.
+    async fn run_at<T: Send + 'static>(
         &self,
         key: &str,
         work: impl FnOnce(&Path, &Path) -> io::Result<T> + Send + 'static,
     ) -> Result<T> {
         let root = self.root.clone();
         let path = self.root.join(key);
-        let outcome = self.patience.once(blocking(move || Ok(work(&root, &path)?))).await;
-        outcome.context(self.root.join(key).display())
+        self.retry_policy.once(blocking(move || work(&root, &path).map_err(file_system_error))).await
     }
 
-    /// With those of temporary files.
-    async fn names(&self, folder: &str) -> Result<Vec<String>> {
-        let list = |root: &Path, folder: &Path| {
-            let entries = match fs::read_dir(folder) {
+    /// Lists a directory, including its temporary files.
+    async fn list_all(&self, directory: &str) -> Result<Vec<String>> {
+        let list = |root: &Path, directory: &Path| {
+            let entries = match fs::read_dir(directory) {
                 Err(error) if error.kind() == ErrorKind::NotFound && root.is_dir() => return Ok(Vec::new()),
                 entries => entries?,
             };
@@ -58,68 +58,71 @@ impl Directory {
                 .map(|entry| {
                     let entry = entry?;
                     let kind = entry.file_type()?;
-                    let is_folder = kind.is_dir() || kind.is_symlink() && entry.path().is_dir();
-                    Ok(entry.file_name().to_string_lossy().into_owned() + if is_folder { "/" } else { "" })
+                    let is_directory = kind.is_dir() || kind.is_symlink() && entry.path().is_dir();
+                    Ok(entry.file_name().to_string_lossy().into_owned() + if is_directory { "/" } else { "" })
                 })
                 .collect()
         };
-        self.at(folder, list).await.map_err(root_is_gone)
+        self.run_at(directory, list).await.map_err(missing_root_error)
     }
 
     async fn write(&self, key: &str, mut parts: Chunks<'_>, replace: bool) -> Result<()> {
-        let mut draft = self.at(key, Draft::create).await.map_err(root_is_gone)?;
+        let mut pending = self.run_at(key, TemporaryFile::create).await.map_err(missing_root_error)?;
         while let Some(part) = parts.try_next().await? {
-            // Each part is synced under its own deadline, and dirty pages stay few beside the broker's.
+            // Syncing each part gives every sync its own timeout, and keeps dirty pages from competing with the
+            // broker's.
             let append = move |_: &Path, _: &Path| {
-                draft.file.write_all(&part)?;
-                draft.file.sync_data()?;
-                Ok(draft)
+                pending.file.write_all(&part)?;
+                pending.file.sync_data()?;
+                Ok(pending)
             };
-            draft = self.at(key, append).await?;
+            pending = self.run_at(key, append).await?;
         }
-        self.at(key, move |root, path| draft.publish(root, path, replace)).await.map_err(root_is_gone)
+        self.run_at(key, move |root, path| pending.publish(root, path, replace)).await.map_err(missing_root_error)
     }
 }
 
-/// "Not found" from anything but a read is about the root, and must not pass for a missing object.
-fn root_is_gone(error: Error) -> Error {
+/// Changes `NotFound` to `Refused`. Outside a read, `NotFound` means that the root is missing rather than an object.
+fn missing_root_error(error: Error) -> Error {
     if error.kind == Kind::NotFound { error.with_kind(Kind::Refused) } else { error }
 }
 
-/// A file that is removed unless it is published.
-struct Draft {
+/// A temporary file beside its target. Its temporary name is removed when this is dropped.
+struct TemporaryFile {
     file: File,
     path: PathBuf,
 }
 
-impl Draft {
+impl TemporaryFile {
+    /// Creates the file beside `target`, with any missing directories below the root.
     fn create(root: &Path, target: &Path) -> io::Result<Self> {
-        for folder in folders_below(root, target).into_iter().rev() {
-            match fs::create_dir(folder) {
+        for directory in directories_below(root, target).into_iter().rev() {
+            match fs::create_dir(directory) {
                 Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
                 _ => {}
             }
         }
-        let path = target.with_file_name(format!("{TEMPORARY_PREFIX}{:016x}", runtime::random()));
+        let path = target.with_file_name(temporary::new_name());
         Ok(Self { file: File::create_new(&path)?, path })
     }
 
+    /// Durably gives the file the name `target`. If `replace` is false, an existing target is kept.
     fn publish(self, root: &Path, target: &Path, replace: bool) -> io::Result<()> {
         self.file.sync_all()?;
         match (!replace).then(|| fs::hard_link(&self.path, target)) {
-            // A listing that is under way may miss a name that a rename replaces.
+            // An empty file is updated in place, because a running listing may miss a name that a rename replaces.
             None if self.file.metadata()?.len() == 0 && touch_empty(target).is_ok() => {}
             Some(Ok(())) => {}
             Some(Err(_)) if target.exists() => {}
-            // Some file systems have no links.
+            // This also covers file systems that have no hard links.
             _ => fs::rename(&self.path, target)?,
         }
-        // Whoever made a folder on the way may not have synced it yet.
-        folders_below(root, target).into_iter().chain([root]).try_for_each(sync_folder)
+        // Another writer may have created one of these directories and not synced it yet.
+        directories_below(root, target).into_iter().chain([root]).try_for_each(sync_directory)
     }
 }
 
-impl Drop for Draft {
+impl Drop for TemporaryFile {
     fn drop(&mut self) {
         let path = std::mem::take(&mut self.path);
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
@@ -128,7 +131,7 @@ impl Drop for Draft {
     }
 }
 
-/// Sets the modification time of an empty file. It fails on a file that is missing, has content or is another user's.
+/// Sets the modification time of an empty file. Fails if the file is missing, has content or belongs to another user.
 fn touch_empty(path: &Path) -> io::Result<()> {
     let file = File::open(path)?;
     if file.metadata()?.len() > 0 {
@@ -138,21 +141,21 @@ fn touch_empty(path: &Path) -> io::Result<()> {
     file.sync_all()
 }
 
-/// Innermost first.
-fn folders_below<'a>(root: &Path, target: &'a Path) -> Vec<&'a Path> {
-    target.ancestors().skip(1).take_while(|folder| *folder != root).collect()
+/// Returns the directories between `root` and `target`, innermost first.
+fn directories_below<'a>(root: &Path, target: &'a Path) -> Vec<&'a Path> {
+    target.ancestors().skip(1).take_while(|directory| *directory != root).collect()
 }
 
-fn sync_folder(folder: &Path) -> io::Result<()> {
-    File::open(folder)?.sync_all()
+fn sync_directory(directory: &Path) -> io::Result<()> {
+    File::open(directory)?.sync_all()
 }
 
 #[async_trait]
-impl Store for Directory {
+impl Store for DirectoryStore {
     async fn create_root(&self) -> Result<()> {
-        self.at("", |root, _| {
+        self.run_at("", |root, _| {
             fs::DirBuilder::new().recursive(true).mode(0o750).create(root)?;
-            fs::canonicalize(root)?.parent().map_or(Ok(()), sync_folder)
+            fs::canonicalize(root)?.parent().map_or(Ok(()), sync_directory)
         })
         .await
     }
@@ -182,14 +185,14 @@ impl Store for Directory {
                 status.mtime() * 1000 + status.mtime_nsec() / 1_000_000,
             ))
         };
-        let (file, object_size, modified_ms) = self.at(key, open).await?;
+        let (file, object_size, modified_ms) = self.run_at(key, open).await?;
         let body = stream::try_unfold(file, |mut file| async move {
             if file.limit() == 0 {
                 return Ok(None);
             }
             blocking(move || {
-                let mut chunk = Vec::with_capacity(file.limit().min(READ_BYTES) as usize);
-                file.by_ref().take(READ_BYTES).read_to_end(&mut chunk)?;
+                let mut chunk = Vec::with_capacity(file.limit().min(READ_CHUNK_BYTES) as usize);
+                file.by_ref().take(READ_CHUNK_BYTES).read_to_end(&mut chunk).map_err(file_system_error)?;
                 Ok((!chunk.is_empty()).then(|| (chunk.into(), file)))
             })
             .await
@@ -197,32 +200,31 @@ impl Store for Directory {
         Ok(Download { object_size, modified_ms: Some(modified_ms), body: body.boxed() })
     }
 
-    async fn list_each(&self, folder: &str, filter: Filter<'_>, take: Take<'_>) -> Result<()> {
-        let names = self.names(folder).await?;
-        names.iter().filter(|name| !name.starts_with(TEMPORARY_PREFIX)).for_each(|name| filter.offer(name, take));
+    async fn list_each(&self, directory: &str, filter: Filter<'_>, visit: Take<'_>) -> Result<()> {
+        temporary::visit_published(&self.list_all(directory).await?, filter, visit);
         Ok(())
     }
 
     async fn delete(&self, key: &str) -> Result<()> {
-        self.at(key, |root, path| match fs::remove_file(path) {
-            Ok(()) => path.parent().map_or(Ok(()), sync_folder),
+        self.run_at(key, |root, path| match fs::remove_file(path) {
+            Ok(()) => path.parent().map_or(Ok(()), sync_directory),
             Err(error) if error.kind() == ErrorKind::NotFound && root.is_dir() => Ok(()),
             Err(error) => Err(error),
         })
         .await
-        .map_err(root_is_gone)
+        .map_err(missing_root_error)
     }
 
     async fn unfinished(&self) -> Result<Vec<Unfinished>> {
-        leftovers::temporary_files(self, TEMPORARY_PREFIX, |folder| async move { self.names(&folder).await }).await
+        temporary::find_files(self, |directory| async move { self.list_all(&directory).await }).await
     }
 
     fn patience(&self) -> Patience {
-        self.patience
+        self.retry_policy
     }
 }
 
-impl fmt::Display for Directory {
+impl fmt::Display for DirectoryStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.root.display().fmt(f)
     }

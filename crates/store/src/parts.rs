@@ -1,57 +1,59 @@
-//! Writes an object of any size from a stream.
+//! Splits a stream into parts, and uploads the parts as one object.
 
 use bytes::Bytes;
 use coldlog_common::error::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{Chunks, PART_BYTES, Share, Store};
+use crate::{Chunks, PART_BYTES, Share, Store, store::concatenate};
 
-/// `most` is no less than the object's size. Nothing is published unless the stream ends well.
-pub async fn put_all(store: &dyn Store, key: &str, parts: Chunks<'_>, most: u64) -> Result<()> {
-    if most > PART_BYTES as u64 {
+/// Writes an object of at most `max_size` bytes, in one request if it fits in one part and as a multipart upload
+/// otherwise. No object is written if the stream fails.
+// RENAME put_stream
+pub async fn put_all(store: &dyn Store, key: &str, parts: Chunks<'_>, max_size: u64) -> Result<()> {
+    if max_size > PART_BYTES as u64 {
         return store.put_parts(key, parts).await;
     }
-    let mut parts: Vec<Bytes> = parts.try_collect().await?;
-    store.put(key, if parts.len() == 1 { parts.remove(0) } else { parts.concat().into() }).await
+    store.put(key, concatenate(parts).await?).await
 }
 
-/// Sends each part, with its place, as soon as it comes. The results are in the parts' order.
-pub(super) async fn send_in_parallel<T, F: Future<Output = Result<T>>>(
+/// Calls `send` with each part and its index as soon as the part arrives. Returns the results in the parts' order.
+pub(crate) async fn send_in_parallel<T, F: Future<Output = Result<T>>>(
     parts: Chunks<'_>,
     send: impl Fn(usize, Bytes) -> F,
 ) -> Result<Vec<T>> {
-    // A backstop: the memory that the caller gives its parts is the real limit.
+    // The caller's buffer pool normally sets a lower limit.
     const MAX_PARALLEL_PARTS: usize = 64;
-    let sending = parts.enumerate().map(|(at, part)| {
-        let sent = part.map(|part| send(at, part));
-        async move { Result::<_>::Ok((at, sent?.await?)) }
+    let sending = parts.enumerate().map(|(index, part)| {
+        let sent = part.map(|part| send(index, part));
+        async move { Result::<_>::Ok((index, sent?.await?)) }
     });
     let mut sent: Vec<(usize, T)> = sending.buffer_unordered(MAX_PARALLEL_PARTS).try_collect().await?;
-    sent.sort_by_key(|(at, _)| *at);
+    sent.sort_by_key(|(index, _)| *index);
     Ok(sent.into_iter().map(|(_, result)| result).collect())
 }
 
-/// Joins chunks of any size, `most` bytes in all, into parts.
-pub fn cut_into_parts<'a>(chunks: Chunks<'a>, most: u64, buffers: &'a Share) -> Chunks<'a> {
-    let part_bytes = most.clamp(1, PART_BYTES as u64) as usize;
-    let next = move |(mut chunks, mut spare): (stream::Fuse<Chunks<'a>>, Bytes)| async move {
+/// Copies chunks of any size into parts of [`PART_BYTES`]. `max_size` is an upper bound on the total size.
+// RENAME split_into_parts
+pub fn cut_into_parts<'a>(chunks: Chunks<'a>, max_size: u64, buffers: &'a Share) -> Chunks<'a> {
+    let part_bytes = max_size.clamp(1, PART_BYTES as u64) as usize;
+    let next = move |(mut chunks, mut remainder): (stream::Fuse<Chunks<'a>>, Bytes)| async move {
         let mut buffer = None;
         let mut filled = 0;
         while filled < part_bytes {
-            if spare.is_empty() {
+            if remainder.is_empty() {
                 let Some(chunk) = chunks.try_next().await? else { break };
-                spare = chunk;
+                remainder = chunk;
                 continue;
             }
-            let room = match &mut buffer {
+            let part = match &mut buffer {
                 Some(buffer) => buffer,
                 None => buffer.insert(buffers.take(part_bytes).await?),
             };
-            let piece = spare.split_to(spare.len().min(part_bytes - filled));
-            room.as_mut()[filled..filled + piece.len()].copy_from_slice(&piece);
+            let piece = remainder.split_to(remainder.len().min(part_bytes - filled));
+            part.as_mut()[filled..filled + piece.len()].copy_from_slice(&piece);
             filled += piece.len();
         }
-        Ok(buffer.map(|buffer| (Bytes::from_owner(buffer).slice(..filled), (chunks, spare))))
+        Ok(buffer.map(|buffer| (Bytes::from_owner(buffer).slice(..filled), (chunks, remainder))))
     };
     stream::try_unfold((chunks.fuse(), Bytes::new()), next).boxed()
 }
@@ -65,11 +67,11 @@ mod tests {
 
     #[tokio::test]
     async fn every_part_but_the_last_is_full_and_none_is_empty() {
-        let share = Arc::new(Buffers::default()).share();
+        let buffers = Arc::new(Buffers::default()).share();
         for (size, expected) in [(0, vec![]), (PART_BYTES, vec![PART_BYTES]), (PART_BYTES + 5, vec![PART_BYTES, 5])] {
             let bytes: Vec<u8> = b"0123456".repeat(size / 7 + 1)[..size].to_vec();
             let chunks = stream::iter(bytes.chunks(999_999).map(|chunk| Ok(Bytes::copy_from_slice(chunk))));
-            let parts: Vec<Bytes> = cut_into_parts(chunks.boxed(), size as u64, &share).try_collect().await.unwrap();
+            let parts: Vec<Bytes> = cut_into_parts(chunks.boxed(), size as u64, &buffers).try_collect().await.unwrap();
             assert_eq!(parts.iter().map(Bytes::len).collect::<Vec<_>>(), expected);
             assert!(parts.concat() == bytes);
         }

@@ -1,7 +1,8 @@
-//! The HTTP that Azure and GCS share.
+//! The HTTP client that the Azure and GCS back ends share. The mirror also uses it for catalogs and registries.
 //!
-//! object_store finds their credentials, but the requests are our own: it reports a missing bucket as a missing object,
-//! leaves no way to name Azure's blocks, and puts URLs, which can hold a signature, into its errors.
+//! The `object_store` crate finds the credentials, but coldlog builds the requests itself. `object_store` reports a
+//! missing bucket as a missing object, cannot choose the ids of Azure's blocks, and puts URLs into its errors even when
+//! they contain a signature.
 
 use std::{ops::Range, time::Duration};
 
@@ -15,42 +16,48 @@ use object_store::{
 };
 use url::Url;
 
-use super::Download;
+use crate::{
+    Download,
+    failure::external_error,
+    store::{object_size_in_reply, range_header},
+    throttling::parse_http_date_ms,
+};
 
-/// Far more than a page of a listing.
-const MAX_DOCUMENT_BYTES: usize = 64 << 20;
-/// Load balancers drop idle connections without a word.
+/// The limit on a reply that is read into memory. It is far above the size of a listing page.
+const MAX_BODY_BYTES: usize = 64 << 20;
+/// How long an idle connection is kept. Load balancers silently drop connections that stay idle for longer.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(50);
 
+/// An HTTP/1.1 client with a connection pool. It has no timeouts or retries, and does not follow redirects.
 #[derive(Clone)]
 pub struct Client(HttpClient);
 
 impl Client {
-    /// Blocks, to read the system's certificates.
+    /// Creates a client that trusts the PEM certificates in `ca`, or else the system's. This blocks to read them.
     pub fn new(ca: Option<&str>) -> Result<Self> {
-        let wrong = |error: reqwest::Error| Error::new(Kind::Config, with_causes(&error));
+        let invalid = |error: reqwest::Error| external_error(Kind::Config, with_causes(&error));
         // A redirect would turn a write into a GET, whose success proves nothing.
         let builder = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none());
         // HTTP/2 would put all parallel parts on one connection.
         let mut builder = builder.http1_only().pool_idle_timeout(IDLE_TIMEOUT).user_agent("coldlog");
         if let Some(ca) = ca {
-            builder = builder.tls_certs_only(reqwest::Certificate::from_pem_bundle(ca.as_bytes()).map_err(wrong)?);
+            builder = builder.tls_certs_only(reqwest::Certificate::from_pem_bundle(ca.as_bytes()).map_err(invalid)?);
         }
-        Ok(Self(HttpClient::new(builder.build().map_err(wrong)?)))
+        Ok(Self(HttpClient::new(builder.build().map_err(invalid)?)))
     }
 
-    /// Any status is a reply. An error has no URL in it.
+    /// Sends a request and returns the reply, whatever its status. An error does not contain the URL.
     pub async fn send(&self, request: HttpRequest) -> Result<HttpResponse> {
-        self.0.execute(request).await.map_err(broken)
+        self.0.execute(request).await.map_err(transport_error)
     }
 }
 
-fn broken(error: HttpError) -> Error {
-    Error::new(Kind::Unavailable, with_causes(&error))
+fn transport_error(error: HttpError) -> Error {
+    external_error(Kind::Unavailable, with_causes(&error))
 }
 
-/// `base`, with each of `parts` escaped and added to its path.
-pub fn url<'a>(base: &Url, parts: impl IntoIterator<Item = &'a str>, query: &[(&str, &str)]) -> Url {
+/// Returns `base` with the given query, and with each of `parts` escaped and appended to its path.
+pub(crate) fn url<'a>(base: &Url, parts: impl IntoIterator<Item = &'a str>, query: &[(&str, &str)]) -> Url {
     let mut url = base.clone();
     if let Ok(mut path) = url.path_segments_mut() {
         path.pop_if_empty().extend(parts);
@@ -61,54 +68,58 @@ pub fn url<'a>(base: &Url, parts: impl IntoIterator<Item = &'a str>, query: &[(&
     url
 }
 
-pub fn request(method: Method, url: &Url) -> Builder {
+pub(crate) fn request(method: Method, url: &Url) -> Builder {
     http::Request::builder().method(method).uri(url.as_str())
 }
 
-pub fn ranged(url: &Url, range: Option<&Range<u64>>) -> Builder {
+/// Starts a GET request for a whole object or a range of it.
+pub(crate) fn get_request(url: &Url, range: Option<&Range<u64>>) -> Builder {
     let request = request(Method::GET, url);
     match range {
-        Some(range) => request.header(header::RANGE, format!("bytes={}-{}", range.start, range.end.saturating_sub(1))),
+        Some(range) => request.header(header::RANGE, range_header(range)),
         None => request,
     }
 }
 
+/// Completes a request with its body, and sets `Content-Length` for a PUT or a POST.
 pub fn with_body(mut request: Builder, body: HttpRequestBody) -> Result<HttpRequest> {
     if matches!(request.method_ref(), Some(&Method::PUT | &Method::POST)) {
         request = request.header(header::CONTENT_LENGTH, body.content_length());
     }
-    request.body(body).map_err(|error| Error::new(Kind::Config, format!("cannot make the request: {error}")))
+    request.body(body).map_err(|error| Error::new(Kind::Config, format!("cannot build the request: {error}")))
 }
 
-pub fn header<'a>(reply: &'a HttpResponse, name: &str) -> Option<&'a str> {
+pub(crate) fn header<'a>(reply: &'a HttpResponse, name: &str) -> Option<&'a str> {
     reply.headers().get(name)?.to_str().ok()
 }
 
-pub fn download(reply: HttpResponse, range: Option<&Range<u64>>) -> Result<Download> {
+/// Converts the successful reply to a GET into a download.
+pub(crate) fn download(reply: HttpResponse, range: Option<&Range<u64>>) -> Result<Download> {
     let length = header(&reply, "content-length").and_then(|length| length.parse().ok());
-    let object_size = Download::size_in_reply(header(&reply, "content-range"), length, range)?;
-    let modified = header(&reply, "last-modified")
-        .and_then(|time| jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(time).ok());
     Ok(Download {
-        object_size,
-        modified_ms: modified.map(|time| time.as_millisecond()),
-        body: reply.into_body().bytes_stream().map_err(broken).boxed(),
+        object_size: object_size_in_reply(header(&reply, "content-range"), length, range)?,
+        modified_ms: header(&reply, "last-modified").and_then(parse_http_date_ms),
+        body: reply.into_body().bytes_stream().map_err(transport_error).boxed(),
     })
 }
 
+/// Reads a reply's body into memory. Fails if the body is larger than 64 MiB.
+// RENAME read_body
 pub async fn document(reply: HttpResponse) -> Result<Bytes> {
     let mut chunks = reply.into_body().bytes_stream();
-    let mut whole = Vec::new();
-    while let Some(chunk) = chunks.try_next().await.map_err(broken)? {
-        if whole.len() + chunk.len() > MAX_DOCUMENT_BYTES {
-            bail!(Unavailable, "the reply is over {} MiB", MAX_DOCUMENT_BYTES >> 20);
+    let mut body = Vec::new();
+    while let Some(chunk) = chunks.try_next().await.map_err(transport_error)? {
+        if body.len() + chunk.len() > MAX_BODY_BYTES {
+            bail!(Unavailable, "the reply is over {} MiB", MAX_BODY_BYTES >> 20);
         }
-        whole.extend_from_slice(&chunk);
+        body.extend_from_slice(&chunk);
     }
-    Ok(whole.into())
+    Ok(body.into())
 }
 
-/// What a failed request's status alone says. A 404 is no proof that an object is absent.
+/// Returns the error kind for an HTTP error status. A 404 is `Refused`, because the status alone does not prove that an
+/// object is absent.
+// RENAME error_kind_for_status
 pub fn kind_of(status: u16) -> Kind {
     match status {
         408 | 429 => Kind::Unavailable,
@@ -117,22 +128,27 @@ pub fn kind_of(status: u16) -> Kind {
     }
 }
 
-/// For requests for tokens, which `Patience` repeats along with the request that needs them.
-pub fn no_retries() -> RetryConfig {
+/// Turns off `object_store`'s retries of token requests. `RetryPolicy` retries the request that needs the token.
+pub(crate) fn no_retries() -> RetryConfig {
     RetryConfig { max_retries: 0, ..RetryConfig::default() }
 }
 
-pub fn no_token(error: object_store::Error) -> Error {
-    let error = Error::new(Kind::Unavailable, format!("cannot get credentials: {}", with_causes(&error)));
-    error.with_advice("check the store's credentials, and that this machine can reach the service that issues them")
+/// Converts a failure to get an access token.
+pub(crate) fn token_error(error: object_store::Error) -> Error {
+    let message = format!("cannot get credentials: {}", with_causes(&error));
+    external_error(Kind::Unavailable, message)
+        .with_advice("check the store's credentials, and that this machine can reach the service that issues them")
 }
 
-/// A blank variable is an unset one.
-pub fn variable(name: &str) -> Option<String> {
+/// Returns the trimmed value of an environment variable, or `None` if it is unset or blank.
+pub(crate) fn env_var(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
-/// A name in a listing of `folder`. One from elsewhere means that the reply is not to be trusted.
-pub fn inside<'a>(folder: &str, key: &'a str) -> Result<&'a str> {
-    key.strip_prefix(folder).ok_or_else(|| Error::new(Kind::Unavailable, format!("the listing strays to {key:?}")))
+/// Returns the name of a listed key relative to `directory`. A key outside the directory makes the reply invalid.
+pub(crate) fn relative_name<'a>(directory: &str, key: &'a str) -> Result<&'a str> {
+    match key.strip_prefix(directory) {
+        Some(name) => Ok(name),
+        None => bail!(Unavailable, "the listing has the key {key:?}, which is outside the requested prefix"),
+    }
 }

@@ -1,4 +1,4 @@
-//! Tells a store that asks for fewer requests from one that is down.
+//! Distinguishes a store that is throttling requests from a store that is down.
 
 use std::time::Duration;
 
@@ -7,7 +7,10 @@ use coldlog_common::{
     runtime,
 };
 
-/// The error codes of S3 and its clones, Azure and GCS. Codes with "Throttl" in them count too, such as KMS's.
+use crate::failure::external_error;
+
+/// The error codes that mean throttling in S3, S3-compatible servers, Azure and GCS. Any code that contains "Throttl"
+/// also counts, such as those of KMS.
 const THROTTLING_CODES: [&str; 9] = [
     "SlowDown",
     "RequestLimitExceeded",
@@ -19,22 +22,22 @@ const THROTTLING_CODES: [&str; 9] = [
     "rateLimitExceeded",
     "userRateLimitExceeded",
 ];
-/// MinIO sends these when it has lost its quorum or has not started, although it words them like throttling.
+/// MinIO sends these when it has lost its quorum or has not started, although they look like throttling.
 const OUTAGE_CODE_PREFIXES: [&str; 3] = ["SlowDownRead", "SlowDownWrite", "XMinio"];
 
-/// What a store said in a failed reply.
+/// The parts of an HTTP error reply that show whether it is throttling.
 pub struct ErrorReply<'a> {
     pub status: u16,
-    /// Empty if the reply has none.
+    /// The server's error code, which is empty if the reply has none.
     pub code: &'a str,
     pub message: &'a str,
     pub retry_after: Option<Duration>,
 }
 
 impl ErrorReply<'_> {
-    /// `kind` applies unless the reply is throttling.
-    pub fn error(&self, kind: Kind, message: String) -> Error {
-        let error = Error::new(kind, message);
+    /// Creates the error for this reply. It has the given kind unless the reply is throttling.
+    pub fn to_error(&self, kind: Kind, message: String) -> Error {
+        let error = external_error(kind, message);
         if self.is_throttling() { error.throttled(self.retry_after) } else { error }
     }
 
@@ -42,14 +45,14 @@ impl ErrorReply<'_> {
         if self.status == 429 || THROTTLING_CODES.contains(&self.code) || self.code.contains("Throttl") {
             return true;
         }
-        // A bare 503 is also what a load balancer sends when nothing is behind it.
+        // A 503 alone is not enough, because a load balancer also sends it when no server is up.
         let asks_to_wait =
             self.retry_after.is_some() || self.message.to_ascii_lowercase().contains("reduce your request rate");
         self.status == 503 && asks_to_wait && !OUTAGE_CODE_PREFIXES.iter().any(|code| self.code.starts_with(code))
     }
 }
 
-/// How long a reply asks its client to wait. `Retry-After` holds seconds or a date.
+/// Returns the delay that a reply's headers ask for. `Retry-After` holds either seconds or a date.
 pub fn retry_after<'a>(header: impl Fn(&'static str) -> Option<&'a str>) -> Option<Duration> {
     let in_milliseconds = ["x-amz-retry-after", "x-ms-retry-after-ms"];
     if let Some(milliseconds) = in_milliseconds.into_iter().find_map(|name| header(name)?.trim().parse().ok()) {
@@ -59,8 +62,12 @@ pub fn retry_after<'a>(header: impl Fn(&'static str) -> Option<&'a str>) -> Opti
     if let Ok(seconds) = text.parse() {
         return Some(Duration::from_secs(seconds));
     }
-    let date = jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(text).ok()?;
-    Some(Duration::from_millis(u64::try_from(date.as_millisecond() - runtime::now_ms()).unwrap_or(0)))
+    Some(Duration::from_millis(u64::try_from(parse_http_date_ms(text)? - runtime::now_ms()).unwrap_or(0)))
+}
+
+/// Parses the date in an HTTP header into milliseconds since the Unix epoch.
+pub fn parse_http_date_ms(text: &str) -> Option<i64> {
+    Some(jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(text).ok()?.as_millisecond())
 }
 
 #[cfg(test)]
@@ -68,7 +75,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn throttling_is_told_from_an_outage() {
+    fn throttling_is_distinguished_from_an_outage() {
         let a_minute = Some(Duration::from_secs(60));
         for (status, code, message, retry_after, expected) in [
             (503, "SlowDown", "", None, true),
@@ -86,7 +93,7 @@ mod tests {
             (500, "InternalError", "", None, false),
             (403, "AccessDenied", "", a_minute, false),
         ] {
-            let error = ErrorReply { status, code, message, retry_after }.error(Kind::Refused, String::new());
+            let error = ErrorReply { status, code, message, retry_after }.to_error(Kind::Refused, String::new());
             assert_eq!((error.is_throttled(), error.is_transient()), (expected, expected), "{status} {code}");
         }
     }

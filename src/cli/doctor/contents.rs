@@ -12,47 +12,51 @@ use super::Finding;
 const SUBJECT: &str = "archive";
 const PARALLEL_TOPICS: usize = 8;
 
-pub fn keys_and_rules(config: &Config) -> Vec<Finding> {
+/// Warns about encryption keys that are duplicates, and repeats the warnings about the policy rules.
+pub fn check_keys_and_rules(config: &Config) -> Vec<Finding> {
     const CONFIGURATION: &str = "configuration";
     let keys = &config.keys.0;
-    let check_key =
-        |(name, key)| match keys.iter().take_while(|(other, _)| *other != name).find(|(_, other)| *other == key) {
+    let check_key = |(name, key)| {
+        let mut earlier_keys = keys.iter().take_while(|(other, _)| *other != name);
+        match earlier_keys.find(|(_, other)| *other == key) {
             Some((other, _)) => {
                 let detail = format!("`{name}` has the same bytes as `{other}`");
-                Finding::warning(
-                    CONFIGURATION,
-                    "key",
-                    detail,
-                    "to retire a key, make the next with `openssl rand -base64 32`",
-                )
+                let remedy = "to rotate a key, generate a new one with `openssl rand -base64 32`";
+                Finding::warning(CONFIGURATION, "key", detail, remedy)
             }
             None => Finding::ok(CONFIGURATION, "key", format!("`{name}` is a 256-bit key")),
-        };
+        }
+    };
     let rule = |warning| Finding::warning(CONFIGURATION, "rule", warning, "change, move or remove the rule");
     keys.iter().map(check_key).chain(config.policies.warnings().into_values().map(rule)).collect()
 }
 
-/// Whether a sidecar with this configuration and these log dirs would be allowed to write.
-pub async fn admission(node: &Node, log_dirs: &[PathBuf]) -> Finding {
+/// Checks that a sidecar with this configuration and these log directories would be allowed to write to the archive.
+pub async fn check_writable(node: &Node, log_dirs: &[PathBuf]) -> Finding {
     let check = async {
         let facts = node.archive.facts().await?;
         facts.check(&node.archive.setup(), log_dir::cluster_of(log_dirs)?.as_ref())?;
         Result::<_>::Ok(facts.owner().cloned())
     };
     match check.await {
-        Ok(Some(owner)) => Finding::ok(SUBJECT, "writable", format!("Kafka cluster {owner} owns it")),
-        Ok(None) => Finding::ok(SUBJECT, "writable", "no cluster has claimed it yet"),
-        Err(error) => {
-            Finding::failed(SUBJECT, "writable", &error, "nothing can write with these flags until that is mended")
-        }
+        Ok(Some(owner)) => Finding::ok(SUBJECT, "writable", format!("Kafka cluster {owner} owns the archive")),
+        Ok(None) => Finding::ok(SUBJECT, "writable", "no Kafka cluster owns the archive yet"),
+        Err(error) => Finding::failed(
+            SUBJECT,
+            "writable",
+            &error,
+            "fix this error first; a sidecar with these flags cannot write to the archive",
+        ),
     }
 }
 
-pub async fn check(node: &Node) -> Vec<Finding> {
-    // A run-time change can be what encrypts a topic, and `status` reports one that cannot be read.
-    let _the_file_alone_then_counts = node.control.refresh().await;
+/// Checks that a sample of each topic's segments can be opened, and is encrypted if the topic's policy requires it.
+pub async fn check_readable(node: &Node) -> Vec<Finding> {
+    // A control command can turn on encryption for a topic. If the commands cannot be read, only the configuration file
+    // applies here, and `coldlog status` reports the problem.
+    let _ignored = node.control.refresh().await;
     if let Err(error) = node.archive.check_distinct(&node.archive.setup()).await {
-        return vec![Finding::failed(SUBJECT, "stores", &error, "see docs/stores.md, on moving a whole store")];
+        return vec![Finding::failed(SUBJECT, "stores", &error, "see docs/stores.md for how to move a whole store")];
     }
     let topics = match node.index.topic_names().await {
         Ok(topics) => topics,
@@ -62,41 +66,47 @@ pub async fn check(node: &Node) -> Vec<Finding> {
     let mut opened = 0;
     let mut findings = Vec::new();
     let mut checks = checks.buffered(PARALLEL_TOPICS);
-    let mut plaintexts = Vec::new();
+    let mut plaintext_findings = Vec::new();
     while let Some(checked) = checks.next().await {
         match checked {
             Ok((count, plaintext)) => {
                 opened += count;
-                let remedy = "`coldlog verify` lists the offsets; check that every sidecar has this configuration";
-                plaintexts.extend(plaintext.map(|error| Finding::failed(SUBJECT, "encrypted", &error, remedy)));
+                let remedy =
+                    "run `coldlog verify` to list the offsets, and check that every sidecar has this configuration";
+                plaintext_findings.extend(plaintext.map(|error| Finding::failed(SUBJECT, "encrypted", &error, remedy)));
             }
             Err(error) => {
                 let remedy = match error.kind {
-                    Kind::NotFound | Kind::DataLoss => "put the object back from a backup or the store's versions",
-                    _ if error.is_transient() => "mend the store first",
-                    _ => "give the configuration the store or key that this was written with",
+                    Kind::NotFound | Kind::DataLoss => {
+                        "restore the object from a backup or from an earlier version in the store"
+                    }
+                    _ if error.is_transient() => "fix the store first",
+                    _ => "add the store or key that the segment was written with to the configuration",
                 };
                 findings.push(Finding::failed(SUBJECT, "readable", &error, remedy));
             }
         }
     }
     if findings.is_empty() {
-        let detail =
-            format!("{} topics; opened {opened} segments, each partition's first and last in each store", topics.len());
+        let detail = format!(
+            "{} topics; opened {opened} segments (the first and last of each partition in each store)",
+            topics.len()
+        );
         findings.push(Finding::ok(SUBJECT, "readable", detail));
     }
-    findings.extend(plaintexts);
+    findings.extend(plaintext_findings);
     findings
 }
 
-/// Returns how many segments it opened, and an error for one that should be encrypted and is not.
+/// Opens the first and last segment of each partition in each store. Returns the number of segments opened, and an
+/// error for the first one that should be encrypted and is not.
 async fn check_topic(node: &Node, name: &Topic) -> Result<(usize, Option<Error>)> {
     let mut opened = 0;
     let mut plaintext = None;
     for (partition, view) in node.index.topics_named(name).await?.iter().flat_map(|topic| &topic.partitions) {
-        let mut ends: BTreeMap<_, [&Entry; 2]> = BTreeMap::new();
-        view.live().for_each(|entry| ends.entry(entry.store).or_insert([entry; 2])[1] = entry);
-        let mut sample: Vec<&Entry> = ends.into_values().flatten().collect();
+        let mut first_and_last: BTreeMap<_, [&Entry; 2]> = BTreeMap::new();
+        view.live().for_each(|entry| first_and_last.entry(entry.store).or_insert([entry; 2])[1] = entry);
+        let mut sample: Vec<&Entry> = first_and_last.into_values().flatten().collect();
         sample.dedup();
         for entry in sample {
             let envelope = node.archive.envelope(&partition.id, entry).await?;

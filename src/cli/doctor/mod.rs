@@ -1,7 +1,9 @@
-//! `coldlog doctor`. Each check ends in a finding, and none stops the others.
+//! `coldlog doctor`, which checks that this machine and configuration can use the stores, keys and directories.
+//!
+//! Each check produces a finding. A failed check does not stop the others, except those that depend on it.
 
 mod contents;
-mod folders;
+mod directories;
 #[cfg(feature = "mirror")]
 mod mirror;
 mod remedy;
@@ -17,9 +19,11 @@ use serde::Serialize;
 use super::{Common, Verdict, output};
 use crate::config::ConfigFile;
 
+/// The flags of `coldlog doctor`.
 #[derive(Args)]
 pub struct Doctor {
-    /// A broker's log dir, to check that it can be read
+    /// Check that this Kafka log directory is readable, and that its cluster may write to the archive. Repeat the flag
+    /// for each entry in the broker's log.dirs
     #[arg(long, value_name = "DIR")]
     log_dir: Vec<PathBuf>,
     #[cfg(feature = "mirror")]
@@ -27,12 +31,17 @@ pub struct Doctor {
     mirror: mirror::MirrorFlags,
 }
 
+/// The result of one check. The field names appear in the `--json` output.
 #[derive(Serialize)]
 struct Finding {
+    /// The thing that was checked, such as a store. It is the heading in the text output.
     subject: String,
+    /// The name of the check, such as "write".
     check: &'static str,
-    status: Status,
+    status: CheckStatus,
+    /// The measurement or the error.
     detail: String,
+    /// What the operator should do about a warning or a failure.
     remedy: Option<String>,
     latency_ms: Option<f64>,
     bytes_per_second: Option<u64>,
@@ -40,7 +49,7 @@ struct Finding {
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Status {
+enum CheckStatus {
     Ok,
     Warning,
     Failed,
@@ -50,64 +59,71 @@ impl Finding {
     fn ok(subject: &str, check: &'static str, detail: impl ToString) -> Self {
         let subject = subject.into();
         let detail = detail.to_string();
-        Self { subject, check, status: Status::Ok, detail, remedy: None, latency_ms: None, bytes_per_second: None }
+        Self { subject, check, status: CheckStatus::Ok, detail, remedy: None, latency_ms: None, bytes_per_second: None }
     }
 
     fn warning(subject: &str, check: &'static str, detail: impl ToString, remedy: impl ToString) -> Self {
-        Self { status: Status::Warning, remedy: Some(remedy.to_string()), ..Self::ok(subject, check, detail) }
+        Self { status: CheckStatus::Warning, remedy: Some(remedy.to_string()), ..Self::ok(subject, check, detail) }
     }
 
     fn failed(subject: &str, check: &'static str, error: &Error, remedy: impl ToString) -> Self {
-        Self { status: Status::Failed, ..Self::warning(subject, check, error, remedy) }
+        Self { status: CheckStatus::Failed, ..Self::warning(subject, check, error, remedy) }
     }
 
-    fn line(&self) -> String {
+    /// Formats the finding for the text output.
+    fn to_text(&self) -> String {
         let status = match self.status {
-            Status::Ok => "ok",
-            Status::Warning => "warning",
-            Status::Failed => "FAILED",
+            CheckStatus::Ok => "ok",
+            CheckStatus::Warning => "warning",
+            CheckStatus::Failed => "FAILED",
         };
-        let remedy = self.remedy.as_ref().map(|remedy| format!("\n{:10}To mend it: {remedy}", "")).unwrap_or_default();
+        let remedy = self.remedy.as_ref().map(|remedy| format!("\n{:10}To fix it: {remedy}", "")).unwrap_or_default();
         format!("  {status:7} {:14} {}{remedy}", self.check, self.detail)
     }
 }
 
 impl Doctor {
+    /// Runs every check and prints the findings.
     pub async fn run(self, common: &Common, file: &ConfigFile) -> Result<Verdict> {
         let config = &file.node;
         let node = Node::open(config, None).await?;
-        let mut all: Vec<Finding> = Vec::new();
-        // Printed as they come, since a store that is down takes a while to say so.
+        let mut reported: Vec<Finding> = Vec::new();
+        // Findings are printed as they arrive, because a store that is down takes a while to fail.
         let mut report = |findings: Vec<Finding>| {
             for finding in findings {
-                if !common.json && all.last().is_none_or(|last| last.subject != finding.subject) {
+                if !common.json && reported.last().is_none_or(|last| last.subject != finding.subject) {
                     output::print(&finding.subject)?;
                 }
                 if !common.json {
-                    output::print(finding.line())?;
+                    output::print(finding.to_text())?;
                 }
-                all.push(finding);
+                reported.push(finding);
             }
             Result::<()>::Ok(())
         };
-        let mut has_index = true;
-        for site in node.archive.setup().sites() {
-            let findings = if has_index { stores::check(&node.archive, site).await } else { stores::not_checked(site) };
-            has_index &= site.name != coldlog_core::policy::DEFAULT_STORE || findings[0].status == Status::Ok;
+        let mut default_store_is_usable = true;
+        for store in node.archive.setup().sites() {
+            let findings = if default_store_is_usable {
+                stores::check(&node.archive, store).await
+            } else {
+                stores::not_checked(store)
+            };
+            default_store_is_usable &=
+                store.name != coldlog_core::policy::DEFAULT_STORE || findings[0].status == CheckStatus::Ok;
             report(findings)?;
         }
-        report(contents::keys_and_rules(config))?;
-        if has_index {
-            report(vec![contents::admission(&node, &self.log_dir).await])?;
-            report(contents::check(&node).await)?;
+        report(contents::check_keys_and_rules(config))?;
+        if default_store_is_usable {
+            report(vec![contents::check_writable(&node, &self.log_dir).await])?;
+            report(contents::check_readable(&node).await)?;
         }
-        report(folders::data_dir(&common.data_dir, config.cache.disk))?;
-        report(self.log_dir.iter().map(|folder| folders::log_dir(folder)).collect())?;
+        report(directories::check_data_dir(&common.data_dir, config.cache.disk))?;
+        report(self.log_dir.iter().map(|path| directories::check_log_dir(path)).collect())?;
         #[cfg(feature = "mirror")]
         self.mirror.check(&common.data_dir, file, &mut report).await?;
-        let is_healthy = all.iter().all(|finding| finding.status != Status::Failed);
+        let is_healthy = reported.iter().all(|finding| finding.status != CheckStatus::Failed);
         if common.json {
-            output::print(serde_json::json!({ "ok": is_healthy, "checks": all }))?;
+            output::print(serde_json::json!({ "ok": is_healthy, "checks": reported }))?;
         }
         Ok(if is_healthy { Verdict::Clean } else { Verdict::Findings })
     }

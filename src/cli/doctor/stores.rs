@@ -1,98 +1,110 @@
-//! Puts a store through each kind of request, on objects of its own.
+//! Checks a store by sending it each kind of request, on temporary objects.
 
 use std::future::Future;
 
 use bytes::Bytes;
 use bytesize::ByteSize;
 use coldlog_common::{
-    error::{Result, bail},
+    error::{Error, Kind, Result, bail},
     runtime,
 };
 use coldlog_core::index::{Archive, Site};
 use coldlog_format::segment::layout;
-use coldlog_store::{Filter, PART_BYTES};
+use coldlog_store::{Filter, PART_BYTES, StoreFailure};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::time::Instant;
 
-use super::{Finding, Status, remedy};
+use super::{CheckStatus, Finding, remedy};
 
+/// The number of parts in the object that measures throughput.
 const LARGE_PARTS: usize = 4;
 
-/// The first finding is that of the marker.
+/// Checks one store. The first finding is always about the store's archive marker.
 pub async fn check(archive: &Archive, site: &Site) -> Vec<Finding> {
     let store = &*site.store;
     let mut probe = Probe { subject: subject(site), findings: Vec::new() };
-    // Writing to a place that is not the archive's would litter it.
-    if !probe.time("marker", 0, async { archive.check_site(site).await.map(drop) }).await {
+    // Without the right marker, the location may belong to someone else, so nothing is written to it.
+    if !probe.run("marker", 0, async { archive.check_site(site).await.map(drop) }).await {
         return probe.findings;
     }
-    let run = format!("{:016x}", runtime::random());
-    let key = |name| format!("{}{run}-{name}", layout::DOCTOR);
+    let run_id = format!("{:016x}", runtime::random());
+    let key = |name| format!("{}{run_id}-{name}", layout::DOCTOR);
     let small_key = key("small");
     let large_key = key("large");
     let part: Bytes =
         (0..PART_BYTES as u64 / 8).flat_map(|at| at.wrapping_mul(0x9e37_79b9_7f4a_7c15).to_be_bytes()).collect();
-    let listed = async || Result::Ok(store.list(layout::DOCTOR, Filter::StartingWith(&run)).await?.len());
+    let count_listed = async || Result::Ok(store.list(layout::DOCTOR, Filter::StartingWith(&run_id)).await?.len());
 
-    if !probe.time("write", 0, store.put(&small_key, part.slice(..4096))).await {
-        probe.time("list", 0, async { listed().await.map(drop) }).await;
+    if !probe.run("write", 0, store.put(&small_key, part.slice(..4096))).await {
+        probe.run("list", 0, async { count_listed().await.map(drop) }).await;
         return probe.findings;
     }
     probe
-        .time("read by range", 0, async { same(&store.read_range(&small_key, 100..300).await?, &part[100..300]) })
+        .run("read by range", 0, async {
+            check_same_bytes(&store.read_range(&small_key, 100..300).await?, &part[100..300])
+        })
         .await;
     let list = async {
-        if listed().await? != 1 {
-            bail!(Refused, "an object that was just written is not in the listing");
+        if count_listed().await? != 1 {
+            return Err(stale_listing("an object that was just written is not in the listing"));
         }
         Ok(())
     };
-    probe.time("list", 0, list).await;
+    probe.run("list", 0, list).await;
     let parts = stream::repeat(Ok(part.clone())).take(LARGE_PARTS);
     let bytes = (LARGE_PARTS * PART_BYTES) as u64;
-    if probe.time("upload", bytes, store.put_parts(&large_key, parts.boxed())).await {
-        let read = async |start| same(&store.read_range(&large_key, start..start + PART_BYTES as u64).await?, &part);
+    if probe.run("upload", bytes, store.put_parts(&large_key, parts.boxed())).await {
+        let read = async |start| {
+            check_same_bytes(&store.read_range(&large_key, start..start + PART_BYTES as u64).await?, &part)
+        };
         let reads = stream::iter((0..bytes).step_by(PART_BYTES)).map(read);
-        probe.time("download", bytes, reads.buffer_unordered(LARGE_PARTS).try_collect()).await;
+        probe.run("download", bytes, reads.buffer_unordered(LARGE_PARTS).try_collect()).await;
     }
     let delete = async {
         tokio::try_join!(store.delete(&small_key), store.delete(&large_key))?;
-        if listed().await.is_ok_and(|left| left > 0) {
-            bail!(Refused, "an object that was just deleted is still in the listing");
+        if count_listed().await.is_ok_and(|count| count > 0) {
+            return Err(stale_listing("an object that was just deleted is still in the listing"));
         }
         Ok(())
     };
-    probe.time("delete", 0, delete).await;
+    probe.run("delete", 0, delete).await;
     probe.findings
 }
 
+/// Returns the finding for a store that is skipped because the default store's marker check failed.
 pub fn not_checked(site: &Site) -> Vec<Finding> {
-    let detail = "not checked, since only the default store says which archive this is";
-    vec![Finding::warning(&subject(site), "marker", detail.to_owned(), "mend the default store first")]
+    let detail = "not checked, because the default store's marker is needed to identify the archive";
+    vec![Finding::warning(&subject(site), "marker", detail, "fix the default store first")]
 }
 
 fn subject(site: &Site) -> String {
     format!("store `{}`, {}", site.name, site.store)
 }
 
-fn same(read: &[u8], written: &[u8]) -> Result<()> {
+fn stale_listing(message: &str) -> Error {
+    Error::new(Kind::Refused, message).with_source(StoreFailure::StaleListing)
+}
+
+fn check_same_bytes(read: &[u8], written: &[u8]) -> Result<()> {
     if read != written {
-        bail!(DataLoss, "other bytes came back than were written");
+        bail!(DataLoss, "the bytes that were read differ from the bytes that were written");
     }
     Ok(())
 }
 
+/// Collects the findings about one store.
 struct Probe {
     subject: String,
     findings: Vec<Finding>,
 }
 
 impl Probe {
-    /// With `bytes`, the finding is a rate.
-    async fn time(&mut self, check: &'static str, bytes: u64, request: impl Future<Output = Result<()>>) -> bool {
-        let began = Instant::now();
+    /// Times a request and records a finding: the latency if `bytes` is 0, and the throughput otherwise. Returns true
+    /// if the request succeeded.
+    async fn run(&mut self, check: &'static str, bytes: u64, request: impl Future<Output = Result<()>>) -> bool {
+        let started = Instant::now();
         let outcome = request.await;
-        let seconds = began.elapsed().as_secs_f64();
+        let seconds = started.elapsed().as_secs_f64();
         let ms = seconds * 1000.0;
         let rate = (bytes as f64 / seconds) as u64;
         let finding = match outcome {
@@ -105,7 +117,7 @@ impl Probe {
             }
             Err(error) => Finding::failed(&self.subject, check, &error, remedy::for_store(check, &error)),
         };
-        let passed = finding.status == Status::Ok;
+        let passed = finding.status == CheckStatus::Ok;
         self.findings.push(finding);
         passed
     }

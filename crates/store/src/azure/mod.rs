@@ -1,7 +1,7 @@
-//! Azure Blob Storage and ADLS Gen2, both through the Blob API. The store checks each body by CRC-64.
+//! The back end for Azure Blob Storage and ADLS Gen2. Both are reached through the Blob API, and the server checks each
+//! body against a CRC-64.
 
-mod address;
-mod login;
+mod auth;
 mod replies;
 
 use std::{fmt, ops::Range};
@@ -22,92 +22,98 @@ use object_store::{
 };
 use url::Url;
 
-pub use self::{address::Address, login::Login};
+pub use self::auth::AzureLogin;
 use self::{
-    login::Access,
-    replies::{Failure, Page},
+    auth::AzureAccess,
+    replies::{FailedReply, ListingPage},
 };
-use super::{Chunks, Download, Filter, Patience, Store, StoreSettings, Take, parts::send_in_parallel, rest};
+use crate::{
+    AzureLocation, Chunks, Download, Filter, Patience, Store, StoreFailure, StoreSettings, Take,
+    parts::send_in_parallel, rest,
+};
 
-/// The most that Azure gives, except where the conformance suite has to span pages.
-const PAGE_NAMES: &str = if cfg!(test) { "1000" } else { "5000" };
-const CHECKSUM: &str = "x-ms-content-crc64";
+/// Azure's largest page size. Tests use a smaller one, so that the conformance suite's listing spans pages.
+const NAMES_PER_PAGE: &str = if cfg!(test) { "1000" } else { "5000" };
+const CHECKSUM_HEADER: &str = "x-ms-content-crc64";
 
-pub struct Azure {
+pub struct AzureStore {
     client: rest::Client,
-    address: Address,
-    access: Access,
-    patience: Patience,
+    location: AzureLocation,
+    access: AzureAccess,
+    retry_policy: Patience,
 }
 
-impl Azure {
-    pub async fn new(address: &Address, settings: &StoreSettings, patience: Patience) -> Result<Self> {
-        let address = address.clone();
+impl AzureStore {
+    pub async fn new(location: &AzureLocation, settings: &StoreSettings, retry_policy: Patience) -> Result<Self> {
+        let location = location.clone();
         let settings = settings.clone();
         blocking(move || {
-            let login = settings.credentials.map_or_else(Login::from_environment, |file| Login::parse(file.text()))?;
-            let access = login.access(&address, settings.endpoint.as_deref())?;
-            Ok(Self { client: rest::Client::new(settings.ca.as_deref())?, address, access, patience })
+            let login =
+                settings.credentials.map_or_else(AzureLogin::from_environment, |file| AzureLogin::parse(file.text()));
+            let login = login.map_err(|error| error.with_source(StoreFailure::Credentials))?;
+            let access = login.resolve(&location, settings.endpoint.as_deref())?;
+            Ok(Self { client: rest::Client::new(settings.ca.as_deref())?, location, access, retry_policy })
         })
         .await
     }
 
-    fn name(&self, key: &str) -> String {
-        format!("{}{key}", self.address)
-    }
-
-    fn blob(&self, key: &str, query: &[(&str, &str)]) -> Url {
-        let Address { container, prefix, .. } = &self.address;
+    fn blob_url(&self, key: &str, query: &[(&str, &str)]) -> Url {
+        let AzureLocation { container, prefix, .. } = &self.location;
         rest::url(&self.access.endpoint, format!("{container}/{prefix}{key}").split('/'), query)
     }
 
-    /// The outer error is a request that got no reply.
-    async fn send(&self, request: Builder, body: Bytes) -> Result<Result<HttpResponse, Failure>> {
+    /// Signs and sends a request. The outer error means that there was no reply, and the inner one is an error reply.
+    async fn send(&self, request: Builder, body: Bytes) -> Result<Result<HttpResponse, FailedReply>> {
         let mut request = rest::with_body(request, body.into())?;
-        let credential = self.access.credentials.get_credential().await.map_err(rest::no_token)?;
-        // Signing would panic on it.
+        let credential = self.access.credentials.get_credential().await.map_err(rest::token_error)?;
+        // Signing would panic on a token that is not a valid header value.
         if matches!(&*credential, AzureCredential::BearerToken(token) if HeaderValue::from_str(token).is_err()) {
-            bail!(Unavailable, "cannot get credentials: the token is malformed");
+            let error = Error::new(Kind::Unavailable, "cannot get credentials: the token is malformed");
+            return Err(error.with_source(StoreFailure::Credentials));
         }
-        AzureAuthorizer::new(&credential, &self.access.account).try_authorize(&mut request).map_err(rest::no_token)?;
+        AzureAuthorizer::new(&credential, &self.access.account)
+            .try_authorize(&mut request)
+            .map_err(rest::token_error)?;
         let reply = self.client.send(request).await?;
-        Ok(if reply.status().is_success() { Ok(reply) } else { Err(Failure::of(reply).await) })
+        Ok(if reply.status().is_success() { Ok(reply) } else { Err(FailedReply::read(reply).await) })
     }
 
     async fn put_blob(&self, key: &str, body: Bytes, only_if_new: bool) -> Result<()> {
-        let url = self.blob(key, &[]);
+        let url = self.blob_url(key, &[]);
         let checksum = STANDARD.encode(crc64(&body));
         let send = || async {
             let request = rest::request(Method::PUT, &url).header("x-ms-blob-type", "BlockBlob");
             let request = if only_if_new { request.header(header::IF_NONE_MATCH, "*") } else { request };
-            match self.send(request.header(CHECKSUM, &checksum), body.clone()).await? {
+            match self.send(request.header(CHECKSUM_HEADER, &checksum), body.clone()).await? {
                 Err(failure) if only_if_new && matches!(&*failure.code, "BlobAlreadyExists" | "ConditionNotMet") => {
                     Ok(())
                 }
                 reply => expect_status(&reply?, 201),
             }
         };
-        self.patience.retry(send).await.context(self.name(key))
+        self.retry_policy.retry(send).await
     }
 
-    /// Committing a blob discards every other upload's blocks. So a block is named by its place and its content: a
-    /// second upload of the same bytes then finds its blocks among the committed ones, and one of other bytes can
-    /// fail but never mix. Azure itself removes blocks that stay uncommitted for a week.
-    async fn put_block(&self, key: &str, at: usize, body: Bytes) -> Result<String> {
+    /// Uploads one block and returns its id.
+    ///
+    /// Committing a blob discards the blocks of every other upload to it, so a block's id is made of its index and its
+    /// checksum. A concurrent upload of the same bytes then finds its blocks among the committed ones. An upload of
+    /// different bytes can fail, but cannot produce a mixture. Azure removes blocks that stay uncommitted for a week.
+    async fn put_block(&self, key: &str, index: usize, body: Bytes) -> Result<String> {
         let checksum = crc64(&body);
-        let id = STANDARD.encode([&(at as u32).to_be_bytes()[..], &checksum].concat());
-        let url = self.blob(key, &[("comp", "block"), ("blockid", &id)]);
+        let id = STANDARD.encode([&(index as u32).to_be_bytes()[..], &checksum].concat());
+        let url = self.blob_url(key, &[("comp", "block"), ("blockid", &id)]);
         let send = || async {
-            let request = rest::request(Method::PUT, &url).header(CHECKSUM, STANDARD.encode(checksum));
+            let request = rest::request(Method::PUT, &url).header(CHECKSUM_HEADER, STANDARD.encode(checksum));
             expect_status(&self.send(request, body.clone()).await??, 201)
         };
-        self.patience.retry(send).await.context(format!("{}: part {}", self.name(key), at + 1))?;
+        self.retry_policy.retry(send).await.context(format!("part {}", index + 1))?;
         Ok(id)
     }
 
     async fn get_blob(&self, key: &str, range: Option<&Range<u64>>) -> Result<Download> {
-        let url = self.blob(key, &[]);
-        match self.send(rest::ranged(&url, range), Bytes::new()).await? {
+        let url = self.blob_url(key, &[]);
+        match self.send(rest::get_request(&url, range), Bytes::new()).await? {
             Err(failure) if failure.code == "InvalidRange" => {
                 let head = self.send(rest::request(Method::HEAD, &url), Bytes::new()).await??;
                 Ok(Download { body: stream::empty().boxed(), ..rest::download(head, None)? })
@@ -116,30 +122,35 @@ impl Azure {
         }
     }
 
-    async fn list_page(&self, prefix: &str, marker: &str) -> Result<Page> {
+    async fn list_page(&self, prefix: &str, marker: &str) -> Result<ListingPage> {
         let mut query = vec![("restype", "container"), ("comp", "list"), ("delimiter", "/")];
-        query.extend([("maxresults", PAGE_NAMES), ("prefix", prefix), ("marker", marker)]);
+        query.extend([("maxresults", NAMES_PER_PAGE), ("prefix", prefix), ("marker", marker)]);
         query.retain(|(_, value)| !value.is_empty());
-        let url = rest::url(&self.access.endpoint, [self.address.container.as_str()], &query);
+        let url = rest::url(&self.access.endpoint, [self.location.container.as_str()], &query);
         let reply = self.send(rest::request(Method::GET, &url), Bytes::new()).await??;
-        Page::parse(&rest::document(reply).await?)
+        ListingPage::parse(&rest::document(reply).await?)
     }
 
-    /// A hierarchical account has an order of its own, so `Filter::After` cannot skip anything.
-    async fn list_folder(&self, folder: &str, filter: Filter<'_>, take: Take<'_>) -> Result<()> {
-        let full = format!("{}{folder}", self.address.prefix);
-        let prefix = if let Filter::StartingWith(start) = filter { format!("{full}{start}") } else { full.clone() };
+    /// Lists every page. `Filter::After` is applied only on the client, because an account with a hierarchical
+    /// namespace lists names in a different order.
+    async fn list_directory(&self, directory: &str, filter: Filter<'_>, visit: Take<'_>) -> Result<()> {
+        let full_directory = format!("{}{directory}", self.location.prefix);
+        let prefix = if let Filter::StartingWith(start) = filter {
+            format!("{full_directory}{start}")
+        } else {
+            full_directory.clone()
+        };
         let mut marker = String::new();
         loop {
-            let page = self.patience.retry(|| self.list_page(&prefix, &marker)).await?;
+            let page = self.retry_policy.retry(|| self.list_page(&prefix, &marker)).await?;
             let previous = std::mem::replace(&mut marker, page.next_marker.clone());
             for key in page.keys() {
-                filter.offer(rest::inside(&full, &key)?, take);
+                filter.offer(rest::relative_name(&full_directory, &key)?, visit);
             }
             if marker.is_empty() {
                 return Ok(());
             } else if marker == previous {
-                bail!(Unavailable, "the listing does not advance");
+                bail!(Unavailable, "the listing does not advance: the server returned the same page marker twice");
             }
         }
     }
@@ -149,19 +160,16 @@ fn crc64(body: &[u8]) -> [u8; 8] {
     crc_fast::checksum(CrcAlgorithm::Crc64Nvme, body).to_le_bytes()
 }
 
-/// Any other success comes from something that is not the store.
+/// Checks for the exact status that Azure returns. Any other success status comes from another server, such as a proxy.
 fn expect_status(reply: &HttpResponse, status: u16) -> Result<()> {
     if reply.status() == status {
         return Ok(());
     }
-    Err(Error::new(
-        Kind::Unavailable,
-        format!("HTTP {}, where the store would answer {status}", reply.status().as_u16()),
-    ))
+    bail!(Unavailable, "HTTP {}, but Azure would answer {status}", reply.status().as_u16())
 }
 
 #[async_trait]
-impl Store for Azure {
+impl Store for AzureStore {
     async fn put(&self, key: &str, body: Bytes) -> Result<()> {
         self.put_blob(key, body, false).await
     }
@@ -171,40 +179,40 @@ impl Store for Azure {
     }
 
     async fn put_parts(&self, key: &str, parts: Chunks<'_>) -> Result<()> {
-        let ids = send_in_parallel(parts, |at, part| self.put_block(key, at, part)).await?;
+        let ids = send_in_parallel(parts, |index, part| self.put_block(key, index, part)).await?;
         let blocks: String = ids.iter().map(|id| format!("<Latest>{id}</Latest>")).collect();
         let list = Bytes::from(format!("<?xml version=\"1.0\" encoding=\"utf-8\"?><BlockList>{blocks}</BlockList>"));
-        let url = self.blob(key, &[("comp", "blocklist")]);
+        let url = self.blob_url(key, &[("comp", "blocklist")]);
         let send = || async { expect_status(&self.send(rest::request(Method::PUT, &url), list.clone()).await??, 201) };
-        self.patience.retry(send).await.context(format!("{}: completing the upload", self.name(key)))
+        self.retry_policy.retry(send).await.context("completing the upload")
     }
 
     async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Download> {
-        self.get_blob(key, range.as_ref()).await.context(self.name(key))
+        self.get_blob(key, range.as_ref()).await
     }
 
-    async fn list_each(&self, folder: &str, filter: Filter<'_>, take: Take<'_>) -> Result<()> {
-        self.list_folder(folder, filter, take).await.context(self.name(folder))
+    async fn list_each(&self, directory: &str, filter: Filter<'_>, visit: Take<'_>) -> Result<()> {
+        self.list_directory(directory, filter, visit).await
     }
 
     async fn delete(&self, key: &str) -> Result<()> {
-        let url = self.blob(key, &[]);
+        let url = self.blob_url(key, &[]);
         let send = || async {
             match self.send(rest::request(Method::DELETE, &url), Bytes::new()).await? {
                 Err(failure) if failure.is_absent() => Ok(()),
                 reply => expect_status(&reply?, 202),
             }
         };
-        self.patience.retry(send).await.context(self.name(key))
+        self.retry_policy.retry(send).await
     }
 
     fn patience(&self) -> Patience {
-        self.patience
+        self.retry_policy
     }
 }
 
-impl fmt::Display for Azure {
+impl fmt::Display for AzureStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name("").trim_end_matches('/'))
+        f.write_str(self.location.to_string().trim_end_matches('/'))
     }
 }

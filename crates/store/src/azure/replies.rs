@@ -1,4 +1,4 @@
-//! The Blob API's XML.
+//! Parses the XML in the Blob API's error replies and listings.
 
 use std::time::Duration;
 
@@ -12,18 +12,18 @@ use crate::{
 };
 
 /// A reply with a status other than success.
-pub struct Failure {
+pub struct FailedReply {
     status: u16,
     pub code: String,
     message: String,
     retry_after: Option<Duration>,
 }
 
-impl Failure {
-    pub async fn of(reply: HttpResponse) -> Self {
+impl FailedReply {
+    pub async fn read(reply: HttpResponse) -> Self {
         #[derive(Default, Deserialize)]
         #[serde(default, rename_all = "PascalCase")]
-        struct Document {
+        struct ErrorBody {
             code: String,
             message: String,
         }
@@ -31,21 +31,23 @@ impl Failure {
         let code = rest::header(&reply, "x-ms-error-code").map(String::from);
         let retry_after = retry_after(|name| rest::header(&reply, name));
         let body = rest::document(reply).await.unwrap_or_default();
-        // The document's other fields can quote a signature.
-        let document: Document = quick_xml::de::from_reader(&body[..]).unwrap_or_default();
+        // The body's other fields are left out, because they can quote a signature.
+        let document: ErrorBody = quick_xml::de::from_reader(&body[..]).unwrap_or_default();
         let message = document.message.lines().next().unwrap_or("no message").into();
         Self { status, code: code.unwrap_or(document.code), message, retry_after }
     }
 
+    /// Returns true if the reply proves that the blob does not exist.
     pub fn is_absent(&self) -> bool {
         matches!(self.code.as_str(), "BlobNotFound" | "PathNotFound")
     }
 }
 
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Self {
-        let Failure { status, code, message, retry_after } = &failure;
+impl From<FailedReply> for Error {
+    fn from(failure: FailedReply) -> Self {
+        let FailedReply { status, code, message, retry_after } = &failure;
         let kind = match code.as_str() {
+            // A 404 with no error code may come from a proxy.
             "" if *status == 404 => Kind::Unavailable,
             // The store has dropped blocks of the unfinished upload.
             "InvalidBlockList" => Kind::NotFound,
@@ -54,15 +56,16 @@ impl From<Failure> for Error {
             _ => rest::kind_of(*status),
         };
         let reply = ErrorReply { status: *status, code, message, retry_after: *retry_after };
-        reply.error(kind, format!("HTTP {status} {code}: {message}"))
+        reply.to_error(kind, format!("HTTP {status} {code}: {message}"))
     }
 }
 
+/// One page of a listing.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct Page {
+pub struct ListingPage {
     blobs: Blobs,
-    /// Empty on the last page.
+    /// The marker that requests the next page. It is empty on the last page.
     #[serde(default)]
     pub next_marker: String,
 }
@@ -72,7 +75,7 @@ struct Blobs {
     #[serde(default, rename = "Blob")]
     blobs: Vec<Item>,
     #[serde(default, rename = "BlobPrefix")]
-    folders: Vec<Item>,
+    prefixes: Vec<Item>,
 }
 
 #[derive(Deserialize)]
@@ -89,15 +92,16 @@ struct Properties {
     resource_type: String,
 }
 
-impl Page {
+impl ListingPage {
     pub fn parse(body: &[u8]) -> Result<Self> {
         quick_xml::de::from_reader(body)
             .map_err(|error| Error::new(Kind::Unavailable, format!("the reply is not a listing: {error}")))
     }
 
-    /// With a hierarchical namespace a folder is real, and may come as a blob, as a prefix or as both.
+    /// Returns the keys of the blobs and the subdirectories. In a hierarchical namespace, a directory may be listed as
+    /// a blob, as a prefix or as both.
     pub fn keys(self) -> impl Iterator<Item = String> {
-        self.blobs.blobs.into_iter().chain(self.blobs.folders).map(|Item { name, properties }| {
+        self.blobs.blobs.into_iter().chain(self.blobs.prefixes).map(|Item { name, properties }| {
             if properties.resource_type == "directory" && !name.ends_with('/') { name + "/" } else { name }
         })
     }
@@ -114,16 +118,16 @@ mod tests {
         </Blobs><NextMarker /></EnumerationResults>";
 
     #[test]
-    fn a_real_folder_is_listed_as_a_folder() {
-        let page = Page::parse(HIERARCHICAL.as_bytes()).unwrap();
+    fn a_directory_in_a_hierarchical_namespace_is_listed_as_a_prefix() {
+        let page = ListingPage::parse(HIERARCHICAL.as_bytes()).unwrap();
         assert_eq!(page.next_marker, "");
         assert_eq!(page.keys().collect::<Vec<_>>(), ["p/a/", "p/c&d", "p/b/"]);
     }
 
     #[test]
-    fn only_a_whole_listing_is_one() {
+    fn a_truncated_or_foreign_reply_is_not_a_listing() {
         for body in ["", "<html><body>Welcome</body></html>", HIERARCHICAL.split("<NextMarker").next().unwrap()] {
-            assert!(Page::parse(body.as_bytes()).is_err(), "{body}");
+            assert!(ListingPage::parse(body.as_bytes()).is_err(), "{body}");
         }
     }
 }

@@ -1,6 +1,6 @@
-//! A large object, sent as temporary objects in parallel and then joined by the store.
+//! Uploads a large object to GCS as temporary objects in parallel, which the server then composes into one.
 //!
-//! The JSON API's resumable upload takes its parts only one after another.
+//! The JSON API's resumable upload is not used, because it accepts parts only one after another.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -14,66 +14,69 @@ use futures::{StreamExt, TryStreamExt, stream};
 use http::{Method, header};
 use serde_json::json;
 
-use super::{Content, Gcs, failure};
+use super::{Digest, GcsStore, gcs_error};
 use crate::{Chunks, Store, parts::send_in_parallel, rest};
 
-/// Apart from the archive's own trees, so that a lifecycle rule can remove what a crash leaves.
-pub const FOLDER: &str = "uploads/";
-/// The most that one request joins.
+/// The prefix of the temporary objects. It is separate from the archive's other prefixes, so that a lifecycle rule can
+/// delete what a crash leaves behind.
+pub const PARTS_PREFIX: &str = "uploads/";
+/// The largest number of objects that one compose request accepts.
 const MAX_SOURCES: usize = 32;
 const PARALLEL_DELETES: usize = 16;
 
-pub async fn put(gcs: &Gcs, key: &str, parts: Chunks<'_>) -> Result<()> {
-    let mut scratch = Scratch { gcs: gcs.clone(), id: runtime::random(), count: AtomicUsize::new(0) };
-    let mut pieces = send_in_parallel(parts, |at, part| scratch.send(key, at, part)).await?;
-    while pieces.len() > MAX_SOURCES {
-        let mut joined = Vec::new();
-        for group in pieces.chunks(MAX_SOURCES) {
-            joined.push(join(gcs, scratch.next_key(), group).await.context(gcs.name(key))?);
+pub async fn put(gcs: &GcsStore, key: &str, parts: Chunks<'_>) -> Result<()> {
+    let mut temporary = TemporaryObjects { gcs: gcs.clone(), id: runtime::random(), count: AtomicUsize::new(0) };
+    let mut components = send_in_parallel(parts, |index, part| temporary.put_part(index, part)).await?;
+    while components.len() > MAX_SOURCES {
+        let mut composed = Vec::new();
+        for group in components.chunks(MAX_SOURCES) {
+            composed.push(compose(gcs, temporary.next_key(), group).await?);
         }
-        pieces = joined;
+        components = composed;
     }
-    join(gcs, key.into(), &pieces).await.context(gcs.name(key))?;
-    remove(gcs, scratch.keys()).await;
-    *scratch.count.get_mut() = 0;
+    compose(gcs, key.into(), &components).await?;
+    delete_all(gcs, temporary.keys()).await;
+    *temporary.count.get_mut() = 0;
     Ok(())
 }
 
-struct Piece {
+/// A stored object that can be a source of a compose request.
+struct Component {
     key: String,
-    content: Content,
+    digest: Digest,
 }
 
-async fn join(gcs: &Gcs, key: String, pieces: &[Piece]) -> Result<Piece> {
-    let content = pieces.iter().fold(Content::of(&[]), |whole, Piece { content: next, .. }| Content {
+/// Concatenates `components` into the object `key`, and checks the size and checksum of the result.
+async fn compose(gcs: &GcsStore, key: String, components: &[Component]) -> Result<Component> {
+    let digest = components.iter().fold(Digest::of(&[]), |whole, Component { digest: next, .. }| Digest {
         size: whole.size + next.size,
         crc32c: crc_fast::checksum_combine(CrcAlgorithm::Crc32Iscsi, whole.crc32c.into(), next.crc32c.into(), next.size)
             as u32,
     });
-    let sources: Vec<_> = pieces.iter().map(|piece| json!({"name": gcs.full(&piece.key)})).collect();
+    let sources: Vec<_> = components.iter().map(|component| json!({"name": gcs.full_key(&component.key)})).collect();
     let body = json!({"sourceObjects": sources, "destination": {"contentType": "application/octet-stream"}});
-    let url = rest::url(&gcs.object(&key, &[]), ["compose"], &[]);
+    let url = rest::url(&gcs.object_url(&key, &[]), ["compose"], &[]);
     let send = || async {
         let request = rest::request(Method::POST, &url).header(header::CONTENT_TYPE, "application/json");
         match gcs.send(request, body.to_string().into()).await? {
-            reply if reply.status() == 404 => Err(failure(reply).await.with_kind(Kind::NotFound)),
-            reply => content.check(reply).await,
+            reply if reply.status() == 404 => Err(gcs_error(reply).await.with_kind(Kind::NotFound)),
+            reply => digest.check(reply).await,
         }
     };
-    gcs.patience.retry(send).await.context("completing the upload")?;
-    Ok(Piece { key, content })
+    gcs.retry_policy.retry(send).await.context("completing the upload")?;
+    Ok(Component { key, digest })
 }
 
-/// One upload's temporary objects. They go even when its caller is cancelled.
-struct Scratch {
-    gcs: Gcs,
+/// One upload's temporary objects. They are deleted when this is dropped, even if the caller is cancelled.
+struct TemporaryObjects {
+    gcs: GcsStore,
     id: u64,
     count: AtomicUsize,
 }
 
-impl Scratch {
+impl TemporaryObjects {
     fn key(&self, number: usize) -> String {
-        format!("{FOLDER}{:016x}-{number}", self.id)
+        format!("{PARTS_PREFIX}{:016x}-{number}", self.id)
     }
 
     fn next_key(&self) -> String {
@@ -84,26 +87,28 @@ impl Scratch {
         (0..self.count.load(Relaxed)).map(|number| self.key(number)).collect()
     }
 
-    async fn send(&self, whole: &str, at: usize, part: Bytes) -> Result<Piece> {
+    async fn put_part(&self, index: usize, part: Bytes) -> Result<Component> {
         let key = self.next_key();
-        let sent = self.gcs.insert(&key, part, false).await;
-        Ok(Piece { key, content: sent.context(format!("{}: part {}", self.gcs.name(whole), at + 1))? })
+        let digest = self.gcs.insert(&key, part, false).await.context(format!("part {}", index + 1))?;
+        Ok(Component { key, digest })
     }
 }
 
-impl Drop for Scratch {
+impl Drop for TemporaryObjects {
     fn drop(&mut self) {
         let keys = self.keys();
-        if let (false, Ok(runtime)) = (keys.is_empty(), tokio::runtime::Handle::try_current()) {
+        if !keys.is_empty()
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
             let gcs = self.gcs.clone();
-            runtime.spawn(async move { remove(&gcs, keys).await });
+            runtime.spawn(async move { delete_all(&gcs, keys).await });
         }
     }
 }
 
-async fn remove(gcs: &Gcs, keys: Vec<String>) {
-    let delete = |key: String| async move { gcs.delete(&key).await };
+async fn delete_all(gcs: &GcsStore, keys: Vec<String>) {
+    let delete = |key: String| async move { gcs.delete(&key).await.context(format_args!("{gcs}/{key}")) };
     if let Err(error) = stream::iter(keys).map(Ok).try_for_each_concurrent(PARALLEL_DELETES, delete).await {
-        tracing::warn!(%error, "cannot remove the parts of an upload");
+        tracing::warn!(%error, "cannot remove the parts of an upload; `coldlog gc` can remove them later");
     }
 }

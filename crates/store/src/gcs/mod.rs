@@ -1,7 +1,7 @@
-//! Google Cloud Storage, through its JSON API. The store checks each body by CRC-32C.
+//! The back end for Google Cloud Storage, through its JSON API. The server checks each body against a CRC-32C.
 
+mod auth;
 mod compose;
-mod login;
 
 use std::{fmt, ops::Range, sync::Arc};
 
@@ -9,11 +9,10 @@ use async_trait::async_trait;
 use base64::{Engine, engine::general_purpose::STANDARD};
 use bytes::Bytes;
 use coldlog_common::{
-    error::{Context, Error, Kind, Result, bail},
+    error::{Error, Kind, Result, bail},
     runtime,
     runtime::blocking,
 };
-use coldlog_format::kafka::batch::crc32c;
 use futures::{StreamExt, stream};
 use http::{Method, header, request::Builder};
 use object_store::{
@@ -25,26 +24,26 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use url::Url;
 
-pub use self::login::check_service_account;
-use super::{
-    Chunks, Download, Filter, Patience, Status, Store, StoreSettings, Take, Unfinished, leftovers, rest,
+use crate::{
+    Chunks, Download, Filter, ObjectStatus, Patience, Store, StoreFailure, StoreSettings, Take, Unfinished, rest,
+    temporary,
     throttling::{ErrorReply, retry_after},
 };
 
 #[derive(Clone)]
-pub struct Gcs {
+pub struct GcsStore {
     client: rest::Client,
     endpoint: Url,
     credentials: Option<GcpCredentialProvider>,
     bucket: Arc<str>,
     prefix: Arc<str>,
-    patience: Patience,
+    retry_policy: Patience,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Page {
-    /// Required, since nothing else tells an empty listing from any other JSON.
+struct ListingPage {
+    /// This field is required, because nothing else distinguishes an empty listing from unrelated JSON.
     #[serde(rename = "kind")]
     _kind: String,
     #[serde(default)]
@@ -60,105 +59,105 @@ struct Item {
     name: String,
 }
 
-/// What an object has to hold.
+/// The size and checksum that a stored object must have.
 #[derive(Clone, Copy)]
-struct Content {
+struct Digest {
     size: u64,
     crc32c: u32,
 }
 
-impl Content {
+impl Digest {
     fn of(body: &[u8]) -> Self {
-        Self { size: body.len() as u64, crc32c: crc32c(body) }
+        Self { size: body.len() as u64, crc32c: crc_fast::crc32_iscsi(body) }
     }
 
     fn checksum(self) -> String {
         STANDARD.encode(self.crc32c.to_be_bytes())
     }
 
-    /// Against the reply to a write, which describes the new object.
+    /// Checks that the reply to a write describes an object with this size and checksum.
     async fn check(self, reply: HttpResponse) -> Result<()> {
-        let object: Value = parse(reply).await?;
-        if size_of(&object) != Some(self.size) || object["crc32c"] != self.checksum() {
-            bail!(Unavailable, "the stored object's size or checksum is not that of the {} bytes sent", self.size);
+        let object: Value = parse_json(reply).await?;
+        if object_size(&object) != Some(self.size) || object["crc32c"] != self.checksum() {
+            let message = format!("the stored object's size or checksum does not match the {} bytes sent", self.size);
+            return Err(Error::new(Kind::Unavailable, message).with_source(StoreFailure::Checksum));
         }
         Ok(())
     }
 }
 
-impl Gcs {
-    pub async fn new(bucket: &str, prefix: &str, settings: &StoreSettings, patience: Patience) -> Result<Self> {
+impl GcsStore {
+    pub async fn new(bucket: &str, prefix: &str, settings: &StoreSettings, retry_policy: Patience) -> Result<Self> {
         let bucket = Arc::<str>::from(bucket);
         let prefix = prefix.into();
         let settings = settings.clone();
         blocking(move || {
-            let (endpoint, credentials) = login::access(&bucket, &settings)?;
+            let (endpoint, credentials) = auth::resolve(&bucket, &settings)?;
             Ok(Self {
                 client: rest::Client::new(settings.ca.as_deref())?,
                 endpoint,
                 credentials,
                 bucket,
                 prefix,
-                patience,
+                retry_policy,
             })
         })
         .await
     }
 
-    fn full(&self, key: &str) -> String {
+    fn full_key(&self, key: &str) -> String {
         format!("{}{key}", self.prefix)
     }
 
-    fn name(&self, key: &str) -> String {
-        format!("gs://{}/{}", self.bucket, self.full(key))
-    }
-
-    fn objects(&self) -> [&str; 5] {
+    /// Returns the path of the bucket's collection of objects in the JSON API.
+    fn objects_path(&self) -> [&str; 5] {
         ["storage", "v1", "b", &self.bucket, "o"]
     }
 
-    fn object(&self, key: &str, query: &[(&str, &str)]) -> Url {
-        rest::url(&self.endpoint, self.objects().into_iter().chain([self.full(key).as_str()]), query)
+    fn object_url(&self, key: &str, query: &[(&str, &str)]) -> Url {
+        rest::url(&self.endpoint, self.objects_path().into_iter().chain([self.full_key(key).as_str()]), query)
     }
 
     async fn send(&self, mut request: Builder, body: HttpRequestBody) -> Result<HttpResponse> {
         if let Some(credentials) = &self.credentials {
-            let token = credentials.get_credential().await.map_err(rest::no_token)?;
+            let token = credentials.get_credential().await.map_err(rest::token_error)?;
             request = request.header(header::AUTHORIZATION, format!("Bearer {}", token.bearer));
         }
         self.client.send(rest::with_body(request, body)?).await
     }
 
-    async fn ask(&self, method: Method, url: &Url) -> Result<HttpResponse> {
+    async fn send_empty(&self, method: Method, url: &Url) -> Result<HttpResponse> {
         self.send(rest::request(method, url), HttpRequestBody::empty()).await
     }
 
-    async fn insert(&self, key: &str, body: Bytes, only_if_new: bool) -> Result<Content> {
-        let content = Content::of(&body);
+    /// Uploads an object in one request, with retries.
+    async fn insert(&self, key: &str, body: Bytes, only_if_new: bool) -> Result<Digest> {
+        let digest = Digest::of(&body);
         let mut query = vec![("uploadType", "multipart")];
         query.extend(only_if_new.then_some(("ifGenerationMatch", "0")));
-        let url = rest::url(&self.endpoint, ["upload"].into_iter().chain(self.objects()), &query);
+        let url = rest::url(&self.endpoint, ["upload"].into_iter().chain(self.objects_path()), &query);
         let boundary = format!("{:016x}{:016x}", runtime::random(), runtime::random());
-        let metadata = json!({"name": self.full(key), "crc32c": content.checksum()});
+        let metadata = json!({"name": self.full_key(key), "crc32c": digest.checksum()});
         let before = format!(
             "--{boundary}\r\nContent-Type: application/json\r\n\r\n{metadata}\r\n\
              --{boundary}\r\nContent-Type: application/octet-stream\r\n\r\n"
         );
         let payload = PutPayload::from_iter([before.into(), body, Bytes::from(format!("\r\n--{boundary}--\r\n"))]);
         let send = || async {
-            let kind = format!("multipart/related; boundary={boundary}");
-            let request = rest::request(Method::POST, &url).header(header::CONTENT_TYPE, kind);
+            let content_type = format!("multipart/related; boundary={boundary}");
+            let request = rest::request(Method::POST, &url).header(header::CONTENT_TYPE, content_type);
             match self.send(request, payload.clone().into()).await? {
                 reply if only_if_new && reply.status() == 412 => Ok(()),
-                reply => content.check(reply).await,
+                reply => digest.check(reply).await,
             }
         };
-        self.patience.retry(send).await.map(|()| content)
+        self.retry_policy.retry(send).await.map(|()| digest)
     }
 
-    /// A missing bucket and a missing object both give 404, and differ only in their wording. A listing tells for sure.
+    /// Confirms with a listing that a 404 meant a missing object. GCS also answers 404 for a missing bucket, and only
+    /// the wording differs.
     async fn confirm_absent(&self, key: &str) -> Result<()> {
-        let full = self.full(key);
+        let full = self.full_key(key);
         if self.list_page(&[("prefix", &full), ("maxResults", "1")]).await?.items.iter().any(|item| item.name == full) {
             bail!(Unavailable, "HTTP 404, for an object that is listed");
         }
@@ -166,30 +165,35 @@ impl Gcs {
     }
 
     async fn get_object(&self, key: &str, range: Option<&Range<u64>>) -> Result<Download> {
-        let request = rest::ranged(&self.object(key, &[("alt", "media")]), range);
+        let request = rest::get_request(&self.object_url(key, &[("alt", "media")]), range);
         let reply = self.send(request, HttpRequestBody::empty()).await?;
         match reply.status().as_u16() {
             200 | 206 => rest::download(reply, range),
             404 => self.confirm_absent(key).await.and(Err(Error::new(Kind::NotFound, "no such object"))),
-            416 => match size_of(&parse(self.ask(Method::GET, &self.object(key, &[])).await?).await?) {
-                Some(object_size) => Ok(Download { object_size, modified_ms: None, body: stream::empty().boxed() }),
-                None => bail!(Unavailable, "the reply gives no size"),
-            },
-            _ => Err(failure(reply).await),
+            // The range starts beyond the object's end.
+            416 => {
+                match object_size(&parse_json(self.send_empty(Method::GET, &self.object_url(key, &[])).await?).await?) {
+                    Some(object_size) => Ok(Download { object_size, modified_ms: None, body: stream::empty().boxed() }),
+                    None => bail!(Unavailable, "the reply has no object size"),
+                }
+            }
+            _ => Err(gcs_error(reply).await),
         }
     }
 
-    async fn list_page(&self, query: &[(&str, &str)]) -> Result<Page> {
+    async fn list_page(&self, query: &[(&str, &str)]) -> Result<ListingPage> {
         let mut query = [query, &[("fields", "kind,items(name),prefixes,nextPageToken")]].concat();
         query.retain(|(_, value)| !value.is_empty());
-        match self.ask(Method::GET, &rest::url(&self.endpoint, self.objects(), &query)).await? {
-            reply if reply.status() == 404 => Err(failure(reply).await.context("no such bucket")),
-            reply => parse(reply).await,
+        match self.send_empty(Method::GET, &rest::url(&self.endpoint, self.objects_path(), &query)).await? {
+            reply if reply.status() == 404 => {
+                Err(gcs_error(reply).await.context("no such bucket").with_source(StoreFailure::BucketMissing))
+            }
+            reply => parse_json(reply).await,
         }
     }
 
-    async fn list_folder(&self, folder: &str, filter: Filter<'_>, take: Take<'_>) -> Result<()> {
-        let full = self.full(folder);
+    async fn list_directory(&self, directory: &str, filter: Filter<'_>, visit: Take<'_>) -> Result<()> {
+        let full = self.full_key(directory);
         let (prefix, start) = match filter {
             Filter::All => (full.clone(), String::new()),
             Filter::StartingWith(start) => (format!("{full}{start}"), String::new()),
@@ -199,13 +203,15 @@ impl Gcs {
         let mut token = String::new();
         loop {
             let query = [&query[..], &[("pageToken", &token)]].concat();
-            let page = self.patience.retry(|| self.list_page(&query)).await?;
+            let page = self.retry_policy.retry(|| self.list_page(&query)).await?;
             for key in page.items.iter().map(|item| &item.name).chain(&page.prefixes) {
-                filter.offer(rest::inside(&full, key)?, take);
+                filter.offer(rest::relative_name(&full, key)?, visit);
             }
             match page.next_page_token {
                 next if next.is_empty() => break,
-                next if next == token => bail!(Unavailable, "the listing does not advance"),
+                next if next == token => {
+                    bail!(Unavailable, "the listing does not advance: the server returned the same page token twice")
+                }
                 next => token = next,
             }
         }
@@ -213,40 +219,41 @@ impl Gcs {
     }
 }
 
-fn size_of(object: &Value) -> Option<u64> {
+fn object_size(object: &Value) -> Option<u64> {
     object["size"].as_str()?.parse().ok()
 }
 
-async fn parse<T: DeserializeOwned>(reply: HttpResponse) -> Result<T> {
+async fn parse_json<T: DeserializeOwned>(reply: HttpResponse) -> Result<T> {
     if !reply.status().is_success() {
-        return Err(failure(reply).await);
+        return Err(gcs_error(reply).await);
     }
     serde_json::from_slice(&rest::document(reply).await?)
-        .map_err(|error| Error::new(Kind::Unavailable, format!("the reply is not the store's: {error}")))
+        .map_err(|error| Error::new(Kind::Unavailable, format!("the reply is not the JSON that GCS sends: {error}")))
 }
 
-async fn failure(reply: HttpResponse) -> Error {
+/// Converts an error reply.
+async fn gcs_error(reply: HttpResponse) -> Error {
     let status = reply.status().as_u16();
     let retry_after = retry_after(|name| rest::header(&reply, name));
     let body = rest::document(reply).await.unwrap_or_default();
     let document: Value = serde_json::from_slice(&body).unwrap_or_default();
-    // A download's error is plain text. A page from a proxy is left out, since it may quote the request.
+    // The error of a download is plain text. An HTML page from a proxy is left out, because it may quote the request.
     let plain = str::from_utf8(&body).ok().filter(|text| !text.contains('<')).and_then(|text| text.lines().next());
     let message = document["error"]["message"].as_str().or(plain).unwrap_or("no message");
-    let is_damaged = status == 400 && message.to_ascii_lowercase().contains("crc32c");
-    let kind = if is_damaged { Kind::Unavailable } else { rest::kind_of(status) };
+    let is_checksum_mismatch = status == 400 && message.to_ascii_lowercase().contains("crc32c");
+    let kind = if is_checksum_mismatch { Kind::Unavailable } else { rest::kind_of(status) };
     let code = document["error"]["errors"][0]["reason"].as_str().unwrap_or_default();
-    ErrorReply { status, code, message, retry_after }.error(kind, format!("HTTP {status}: {message:.500}"))
+    ErrorReply { status, code, message, retry_after }.to_error(kind, format!("HTTP {status}: {message:.500}"))
 }
 
 #[async_trait]
-impl Store for Gcs {
+impl Store for GcsStore {
     async fn put(&self, key: &str, body: Bytes) -> Result<()> {
-        self.insert(key, body, false).await.map(drop).context(self.name(key))
+        self.insert(key, body, false).await.map(drop)
     }
 
     async fn put_new(&self, key: &str, body: Bytes) -> Result<()> {
-        self.insert(key, body, true).await.map(drop).context(self.name(key))
+        self.insert(key, body, true).await.map(drop)
     }
 
     async fn put_parts(&self, key: &str, parts: Chunks<'_>) -> Result<()> {
@@ -254,51 +261,53 @@ impl Store for Gcs {
     }
 
     async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Download> {
-        self.get_object(key, range.as_ref()).await.context(self.name(key))
+        self.get_object(key, range.as_ref()).await
     }
 
-    async fn list_each(&self, folder: &str, filter: Filter<'_>, take: Take<'_>) -> Result<()> {
-        self.list_folder(folder, filter, take).await.context(self.name(folder))
+    async fn list_each(&self, directory: &str, filter: Filter<'_>, visit: Take<'_>) -> Result<()> {
+        self.list_directory(directory, filter, visit).await
     }
 
     async fn delete(&self, key: &str) -> Result<()> {
-        let url = self.object(key, &[]);
+        let url = self.object_url(key, &[]);
         let send = || async {
-            match self.ask(Method::DELETE, &url).await? {
+            match self.send_empty(Method::DELETE, &url).await? {
                 reply if reply.status().is_success() => Ok(()),
                 reply if reply.status() == 404 => self.confirm_absent(key).await,
-                reply => Err(failure(reply).await),
+                reply => Err(gcs_error(reply).await),
             }
         };
-        self.patience.retry(send).await.context(self.name(key))
+        self.retry_policy.retry(send).await
     }
 
-    async fn status(&self, key: &str) -> Result<Status> {
-        let ask = || async {
-            let reply = self.ask(Method::GET, &self.object(key, &[])).await?;
+    async fn status(&self, key: &str) -> Result<ObjectStatus> {
+        let send = || async {
+            let reply = self.send_empty(Method::GET, &self.object_url(key, &[])).await?;
             if reply.status() == 404 {
                 return self.confirm_absent(key).await.and(Err(Error::new(Kind::NotFound, "no such object")));
             }
-            let object: Value = parse(reply).await?;
+            let object: Value = parse_json(reply).await?;
             let modified = object["updated"].as_str().and_then(|time| time.parse::<jiff::Timestamp>().ok());
-            let size = size_of(&object).ok_or_else(|| Error::new(Kind::Unavailable, "the reply gives no size"))?;
-            Ok(Status { size, modified_ms: modified.map(|time| time.as_millisecond()) })
+            let size =
+                object_size(&object).ok_or_else(|| Error::new(Kind::Unavailable, "the reply has no object size"))?;
+            Ok(ObjectStatus { size, modified_ms: modified.map(|time| time.as_millisecond()) })
         };
-        self.patience.retry(ask).await.context(self.name(key))
+        self.retry_policy.retry(send).await
     }
 
     async fn unfinished(&self) -> Result<Vec<Unfinished>> {
-        let names = self.list(compose::FOLDER, Filter::All).await?;
-        leftovers::dated(self, names.iter().map(|name| format!("{}{name}", compose::FOLDER)).collect()).await
+        let names = self.list(compose::PARTS_PREFIX, Filter::All).await?;
+        let keys = names.iter().map(|name| format!("{}{name}", compose::PARTS_PREFIX)).collect();
+        temporary::with_modification_times(self, keys).await
     }
 
     fn patience(&self) -> Patience {
-        self.patience
+        self.retry_policy
     }
 }
 
-impl fmt::Display for Gcs {
+impl fmt::Display for GcsStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name("").trim_end_matches('/'))
+        f.write_str(format!("gs://{}/{}", self.bucket, self.prefix).trim_end_matches('/'))
     }
 }

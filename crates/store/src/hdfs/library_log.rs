@@ -1,7 +1,7 @@
-//! Reads two facts from hdfs-native's log, because its API gives neither: where a file's blocks are, and that the
-//! NameNode hung up because it is overloaded.
+//! Reads two things from hdfs-native's log, because its API does not expose them: the locations of a file's blocks, and
+//! that the NameNode closed a connection because it is overloaded.
 //!
-//! This depends on the wording of those lines, so Cargo.toml pins the library and `tests::clusters` checks both.
+//! This depends on the wording of those log lines, so Cargo.toml pins the library and `tests::clusters` checks both.
 
 use std::{
     cell::{Cell, OnceCell},
@@ -16,8 +16,7 @@ use hdfs_native::Client;
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use tracing_log::{AsLog, LogTracer};
 
-use super::failure::CALL_QUEUE_FULL;
-use crate::hdfs::failure::hdfs_error;
+use super::error::{CALL_QUEUE_FULL, hdfs_error};
 
 const RPC_TARGET: &str = "hdfs_native::hdfs::protocol";
 const CONNECTION_TARGET: &str = "hdfs_native::hdfs::connection";
@@ -35,7 +34,8 @@ thread_local! {
     static BUSY_REPLIES: OnceCell<BusyReplies> = const { OnceCell::new() };
 }
 
-/// Sends what libraries write to the `log` crate on to `tracing`. Call it after setting the subscriber, if there is one.
+/// Forwards the records of the `log` crate to `tracing`. Call it after the `tracing` subscriber is set, if there is
+/// one.
 pub fn route_library_logs() {
     static ROUTED: Once = Once::new();
     ROUTED.call_once(|| {
@@ -45,7 +45,8 @@ pub fn route_library_logs() {
     });
 }
 
-/// The NameNode's reply to `getBlockLocations`, in its `Debug` form. It holds access tokens, so it must not be shown.
+/// Returns the `Debug` form of the NameNode's reply to `getBlockLocations`. It contains access tokens and must not be
+/// logged.
 pub async fn block_locations(client: &Client, path: &str) -> Result<Option<String>> {
     let open = async {
         client.read(path).await.map_err(hdfs_error)?;
@@ -54,12 +55,12 @@ pub async fn block_locations(client: &Client, path: &str) -> Result<Option<Strin
     BLOCK_LOCATIONS.scope(Cell::new(None), open).await
 }
 
-/// Counts the times that a NameNode has told one client to back off.
+/// Counts the times that a NameNode has asked one client to back off.
 #[derive(Clone, Default)]
 pub struct BusyReplies(Arc<AtomicU64>);
 
 impl BusyReplies {
-    /// Call it on each thread of the client's runtime.
+    /// Counts the replies that are logged on the current thread. Call this on each thread of the client's runtime.
     pub fn count_on_this_thread(&self) {
         BUSY_REPLIES.with(|replies| _ = replies.set(self.clone()));
     }
@@ -69,6 +70,7 @@ impl BusyReplies {
     }
 }
 
+/// Inspects hdfs-native's records, and forwards every record to `tracing`.
 struct Logger(LogTracer);
 
 impl Log for Logger {
@@ -79,7 +81,7 @@ impl Log for Logger {
     fn log(&self, record: &Record) {
         match record.target() {
             RPC_TARGET => {
-                let _no_task_asked_for_it = BLOCK_LOCATIONS.try_with(|reply| {
+                let _outside_block_locations = BLOCK_LOCATIONS.try_with(|reply| {
                     let line = record.args().to_string();
                     if line.starts_with("getBlockLocations response") {
                         reply.set(Some(line));

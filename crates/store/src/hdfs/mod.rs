@@ -1,11 +1,11 @@
-//! HDFS as a store, with no JVM. An object is published by temporary file, close and one atomic rename.
+//! The back end for HDFS, which needs no JVM. A write creates a temporary file, closes it, and renames it atomically.
 
-mod draft;
-mod failure;
+mod error;
 mod library_log;
+mod metadata;
+mod pending_file;
 mod replicas;
 mod session;
-mod settings;
 #[cfg(test)]
 mod tests;
 
@@ -13,40 +13,39 @@ use std::{fmt, ops::Range, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use coldlog_common::error::{Context, Error, Kind, Result, bail};
+use coldlog_common::error::{Kind, Result, bail};
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
-use hdfs_native::{Client, HdfsError, client::FileStatus, file::FileReader};
+use hdfs_native::{Client, file::FileReader};
 pub use library_log::route_library_logs;
-pub use settings::HdfsSettings;
 use tokio::sync::mpsc;
 
 use self::{
-    draft::Draft,
+    error::{hdfs_error, not_found_as_unavailable},
+    metadata::{file_status, list_all, root_status},
+    pending_file::PendingFile,
     session::{Session, Sessions},
 };
-use super::{
-    Chunks, Download, Filter, Patience, Status, Store, Take, Unfinished, directory::TEMPORARY_PREFIX, leftovers,
-};
-use crate::hdfs::failure::hdfs_error;
+use crate::{Chunks, Download, Filter, HdfsSettings, ObjectStatus, Patience, Store, Take, Unfinished, temporary};
 
 const ROOT_MODE: u32 = 0o750;
-const ABOVE_ROOT_MODE: u32 = 0o755;
-/// Of about 64 KiB each.
+const ANCESTOR_MODE: u32 = 0o755;
+/// The number of packets, of about 64 KiB each, that a download reads ahead.
 const QUEUED_PACKETS: usize = 16;
 
-pub struct Hdfs {
+pub struct HdfsStore {
     settings: HdfsSettings,
     sessions: Arc<Sessions>,
-    patience: Patience,
+    retry_policy: Patience,
 }
 
-impl Hdfs {
+impl HdfsStore {
+    /// Reads Hadoop's configuration files, and fails if they are invalid. This sends no request to the NameNode.
     pub async fn new(settings: &HdfsSettings, timeout: Duration) -> Result<Self> {
         let sessions = Arc::new(Sessions::new(settings.clone(), timeout));
-        let patience = Patience::new(timeout);
-        match patience.once(sessions.current()).await {
+        let retry_policy = Patience::new(timeout);
+        match retry_policy.once(sessions.current()).await {
             Err(error) if !error.is_transient() => Err(error.context(settings)),
-            _ => Ok(Self { settings: settings.clone(), sessions, patience }),
+            _ => Ok(Self { settings: settings.clone(), sessions, retry_policy }),
         }
     }
 
@@ -54,68 +53,30 @@ impl Hdfs {
         format!("{}{key}", self.settings.root)
     }
 
-    fn url(&self, key: &str) -> String {
-        format!("{self}/{key}")
-    }
-
-    /// Gives `request` the root and the key's path. It must be safe to repeat.
-    async fn at<T: Send + 'static, F>(&self, key: &str, request: impl Fn(Client, String, String) -> F) -> Result<T>
+    /// Calls `request` with a client, the root and the key's path, under the retry policy. It must be idempotent.
+    async fn run_at<T: Send + 'static, F>(&self, key: &str, request: impl Fn(Client, String, String) -> F) -> Result<T>
     where
         F: Future<Output = Result<T>> + Send + 'static,
     {
         let request = |client| request(client, self.settings.root.clone(), self.path(key)).boxed();
-        self.patience.retry(|| self.sessions.run(request)).await.context(self.url(key))
+        self.retry_policy.retry(|| self.sessions.run(request)).await
     }
 
     async fn write_whole(&self, key: &str, body: Bytes, replace: bool) -> Result<()> {
         let write = || async {
-            let draft = Draft::create(self, key).await?;
-            draft.append(&body).await?;
-            draft.close().await?;
-            Ok(draft)
+            let file = PendingFile::create(self, key).await?;
+            file.append(&body).await?;
+            file.close().await?;
+            Ok(file)
         };
-        let failed = |error| draft_is_gone(error).context(self.url(key));
-        let draft = self.patience.retry(|| async { write().await.map_err(draft_is_gone) }).await.map_err(failed)?;
-        draft.publish(replace).await.map_err(failed)
+        let file = self.retry_policy.retry(|| async { write().await.map_err(not_found_as_unavailable) }).await?;
+        file.publish(replace).await.map_err(not_found_as_unavailable)
     }
 }
 
-/// "Not found" from a write is about the temporary file or its folder, and must not pass for a missing object.
-fn draft_is_gone(error: Error) -> Error {
-    if error.kind == Kind::NotFound { error.with_kind(Kind::Unavailable) } else { error }
-}
-
-async fn status(client: &Client, path: &str) -> Result<Option<FileStatus>> {
-    match client.get_file_info(path).await {
-        Err(HdfsError::FileNotFound(_)) => Ok(None),
-        found => Ok(Some(found.map_err(hdfs_error)?)),
-    }
-}
-
-async fn root_status(client: &Client, root: &str) -> Result<FileStatus> {
-    match status(client, root).await? {
-        Some(found) if found.isdir => Ok(found),
-        _ => bail!(Refused, "there is no folder {root}"),
-    }
-}
-
-async fn names_in(client: Client, root: String, folder: String) -> Result<Vec<String>> {
-    let entries = client.list_status_iter(&folder, false);
-    let mut names = Vec::new();
-    while let Some(entry) = entries.next().await {
-        let entry = match entry {
-            Err(HdfsError::FileNotFound(_)) => return root_status(&client, &root).await.map(|_| Vec::new()),
-            entry => entry.map_err(hdfs_error)?,
-        };
-        // A file lists as itself.
-        let Some(name) = entry.path.strip_prefix(&folder) else { bail!(Refused, "it is a file, not a folder") };
-        names.push(format!("{name}{}", if entry.isdir { "/" } else { "" }));
-    }
-    Ok(names)
-}
-
-/// The range is inside the file. The body ends only once all of it has come, whatever becomes of the library's task.
-fn download(session: Arc<Session>, reader: &FileReader, range: Range<u64>, url: String) -> Chunks<'static> {
+/// Streams a range that lies inside the file. The stream fails if the library's task ends before the whole range
+/// arrives.
+fn download(session: Arc<Session>, reader: &FileReader, range: Range<u64>) -> Chunks<'static> {
     let (sender, receiver) = mpsc::channel(QUEUED_PACKETS);
     let length = (range.end - range.start) as usize;
     let mut packets = reader.read_range_stream(range.start as usize, length).boxed();
@@ -127,30 +88,31 @@ fn download(session: Arc<Session>, reader: &FileReader, range: Range<u64>, url: 
             }
         }
     });
-    let body = stream::try_unfold((receiver, length, (task, session)), |(mut receiver, left, held)| async move {
-        if left == 0 {
-            return Ok(None);
-        }
-        match receiver.recv().await {
-            Some(Ok(packet)) => {
-                let left = left.saturating_sub(packet.len());
-                Ok(Some((packet, (receiver, left, held))))
+    let body =
+        stream::try_unfold((receiver, length, (task, session)), |(mut receiver, remaining, keep_alive)| async move {
+            if remaining == 0 {
+                return Ok(None);
             }
-            // Only the NameNode can say whether the file is gone, and the next try asks it.
-            Some(Err(error)) => Err(hdfs_error(error).with_kind(Kind::Unavailable)),
-            None => bail!(Unavailable, "the download ended {left} bytes early"),
-        }
-    });
-    body.map_err(move |error| error.context(&url)).boxed()
+            match receiver.recv().await {
+                Some(Ok(packet)) => {
+                    let remaining = remaining.saturating_sub(packet.len());
+                    Ok(Some((packet, (receiver, remaining, keep_alive))))
+                }
+                // Only the NameNode knows whether the file was deleted, and the next attempt asks it.
+                Some(Err(error)) => Err(hdfs_error(error).with_kind(Kind::Unavailable)),
+                None => bail!(Unavailable, "the download ended {remaining} bytes early"),
+            }
+        });
+    body.boxed()
 }
 
 #[async_trait]
-impl Store for Hdfs {
+impl Store for HdfsStore {
     async fn create_root(&self) -> Result<()> {
-        self.at("", |client, root, _| async move {
-            // Others' archives may come to share the folders above.
-            if let Some((above, _)) = root.trim_end_matches('/').rsplit_once('/') {
-                client.mkdirs(&format!("{above}/"), ABOVE_ROOT_MODE, true).await.map_err(hdfs_error)?;
+        self.run_at("", |client, root, _| async move {
+            // Other users' archives may later share the parent directories, so everyone may read those.
+            if let Some((parent, _)) = root.trim_end_matches('/').rsplit_once('/') {
+                client.mkdirs(&format!("{parent}/"), ANCESTOR_MODE, true).await.map_err(hdfs_error)?;
             }
             client.mkdirs(&root, ROOT_MODE, false).await.map_err(hdfs_error)
         })
@@ -166,37 +128,35 @@ impl Store for Hdfs {
     }
 
     async fn put_parts(&self, key: &str, mut parts: Chunks<'_>) -> Result<()> {
-        let failed = |error| draft_is_gone(error).context(self.url(key));
-        let draft = self.patience.retry(|| Draft::create(self, key)).await.map_err(failed)?;
+        let file =
+            self.retry_policy.retry(|| PendingFile::create(self, key)).await.map_err(not_found_as_unavailable)?;
         while let Some(part) = parts.try_next().await? {
-            self.patience.retry_only_throttling(|| draft.append(&part)).await.map_err(failed)?;
+            self.retry_policy.retry_only_throttling(|| file.append(&part)).await.map_err(not_found_as_unavailable)?;
         }
-        self.patience.retry_only_throttling(|| draft.close()).await.map_err(failed)?;
-        draft.publish(true).await.map_err(failed)
+        self.retry_policy.retry_only_throttling(|| file.close()).await.map_err(not_found_as_unavailable)?;
+        file.publish(true).await.map_err(not_found_as_unavailable)
     }
 
     async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Download> {
-        let session = self.sessions.current().await.context(self.url(key))?;
+        let session = self.sessions.current().await?;
         let client = session.client.clone();
         let path = self.path(key);
         let open = async move { Ok(Box::new(client.read(&path).await.map_err(hdfs_error)?)) }.boxed();
-        let reader = session.run(open).await.context(self.url(key))?;
+        let reader = session.run(open).await?;
         let object_size = reader.file_length() as u64;
         let range = range.unwrap_or(0..u64::MAX);
         let range = range.start..range.end.min(object_size);
-        let body =
-            if range.is_empty() { stream::empty().boxed() } else { download(session, &reader, range, self.url(key)) };
+        let body = if range.is_empty() { stream::empty().boxed() } else { download(session, &reader, range) };
         Ok(Download { object_size, modified_ms: None, body })
     }
 
-    async fn list_each(&self, folder: &str, filter: Filter<'_>, take: Take<'_>) -> Result<()> {
-        let names = self.at(folder, names_in).await?;
-        names.iter().filter(|name| !name.starts_with(TEMPORARY_PREFIX)).for_each(|name| filter.offer(name, take));
+    async fn list_each(&self, directory: &str, filter: Filter<'_>, visit: Take<'_>) -> Result<()> {
+        temporary::visit_published(&self.run_at(directory, list_all).await?, filter, visit);
         Ok(())
     }
 
     async fn delete(&self, key: &str) -> Result<()> {
-        self.at(key, |client, root, path| async move {
+        self.run_at(key, |client, root, path| async move {
             if !client.delete(&path, false).await.map_err(hdfs_error)? {
                 root_status(&client, &root).await?;
             }
@@ -205,25 +165,24 @@ impl Store for Hdfs {
         .await
     }
 
-    async fn status(&self, key: &str) -> Result<Status> {
-        self.at(key, |client, _, path| async move {
-            let Some(found) = status(&client, &path).await? else { bail!(NotFound, "no such file") };
-            Ok(Status { size: found.length as u64, modified_ms: Some(found.modification_time as i64) })
+    async fn status(&self, key: &str) -> Result<ObjectStatus> {
+        self.run_at(key, |client, _, path| async move {
+            let Some(found) = file_status(&client, &path).await? else { bail!(NotFound, "no such file") };
+            Ok(ObjectStatus { size: found.length as u64, modified_ms: Some(found.modification_time as i64) })
         })
         .await
     }
 
     async fn unfinished(&self) -> Result<Vec<Unfinished>> {
-        leftovers::temporary_files(self, TEMPORARY_PREFIX, |folder| async move { self.at(&folder, names_in).await })
-            .await
+        temporary::find_files(self, |directory| async move { self.run_at(&directory, list_all).await }).await
     }
 
     fn patience(&self) -> Patience {
-        self.patience
+        self.retry_policy
     }
 }
 
-impl fmt::Display for Hdfs {
+impl fmt::Display for HdfsStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.settings.fmt(f)
     }

@@ -8,30 +8,34 @@ use backon::{ExponentialBuilder, Retryable};
 use coldlog_common::error::{Error, Kind, Result};
 use hdfs_native::Client;
 
-use super::{library_log, status};
+use super::{library_log, metadata::file_status};
 
 const REQUIRED_REPLICAS: u64 = 2;
 const BUILT_IN_CELL_BYTES: u64 = 1 << 20;
-const FIRST_PAUSE: Duration = Duration::from_millis(2);
-const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+const FIRST_DELAY: Duration = Duration::from_millis(2);
+const MAX_DELAY: Duration = Duration::from_millis(500);
 
 struct Block {
     bytes: u64,
-    /// How many have reported a whole replica, or with erasure coding a whole part.
+    /// The number of DataNodes that have reported a complete replica, or a complete part of an erasure-coded block.
     data_nodes: u64,
 }
 
-/// For a file that is not empty. It polls, because DataNodes report their replicas a moment after they acknowledge them.
+/// Waits up to `limit` for every block of a non-empty file to have enough replicas. This polls, because DataNodes
+/// report a replica to the NameNode shortly after they acknowledge it to the writer.
 pub async fn wait_for_redundancy(client: Client, path: String, limit: Duration) -> Result<()> {
-    let pauses = ExponentialBuilder::new()
-        .with_min_delay(FIRST_PAUSE)
-        .with_max_delay(LONGEST_PAUSE)
+    let delays = ExponentialBuilder::new()
+        .with_min_delay(FIRST_DELAY)
+        .with_max_delay(MAX_DELAY)
         .with_total_delay(Some(limit))
         .without_max_times();
-    (|| check(&client, &path)).retry(pauses).when(|error: &Error| error.is_transient() && !error.is_throttled()).await
+    (|| check_redundancy(&client, &path))
+        .retry(delays)
+        .when(|error: &Error| error.is_transient() && !error.is_throttled())
+        .await
 }
 
-async fn check(client: &Client, path: &str) -> Result<()> {
+async fn check_redundancy(client: &Client, path: &str) -> Result<()> {
     let reply = library_log::block_locations(client, path).await?.unwrap_or_default();
     let unreadable = || {
         Error::new(
@@ -55,20 +59,21 @@ async fn check(client: &Client, path: &str) -> Result<()> {
     if fewest >= REQUIRED_REPLICAS {
         return Ok(());
     }
-    let replication = status(client, path).await?.and_then(|file| file.replication);
+    let replication = file_status(client, path).await?.and_then(|file| file.replication);
     let required = replication.map_or(REQUIRED_REPLICAS, u64::from).clamp(1, REQUIRED_REPLICAS);
     if fewest < required { Err(too_few(fewest, required, "replicas")) } else { Ok(()) }
 }
 
-fn too_few(found: u64, required: u64, what: &str) -> Error {
-    Error::new(Kind::Unavailable, format!("a block has only {found} of the {required} {what} that a write needs"))
+fn too_few(found: u64, required: u64, unit: &str) -> Error {
+    Error::new(Kind::Unavailable, format!("a block has only {found} of the {required} {unit} that a write needs"))
         .with_advice(
             "bring back the DataNodes that `hdfs dfsadmin -report` shows as dead or full, or on a cluster with one \
              DataNode set dfs.replication to 1 on the NameNode",
         )
 }
 
-/// None if the reply does not have the expected form.
+/// Parses the blocks in a logged `getBlockLocations` reply. Returns `None` if the reply does not have the expected
+/// form.
 fn parse_blocks(reply: &str) -> Option<Vec<Block>> {
     let parse = |text: &str| {
         let is_corrupt = text.contains("corrupt: true");
@@ -79,7 +84,8 @@ fn parse_blocks(reply: &str) -> Option<Vec<Block>> {
     (!blocks.is_empty()).then_some(blocks)
 }
 
-/// The number of data parts, and the size of a cell. The NameNode gives only the id of a built-in policy.
+/// Returns an erasure coding policy's number of data parts and its cell size. For a built-in policy, the NameNode sends
+/// only the id.
 fn parse_coding_policy(policy: &str) -> Option<(u64, u64)> {
     if let Some(data_parts) = number_after(policy, "data_units: ") {
         return Some((data_parts, number_after(policy, "cell_size: Some(")?));

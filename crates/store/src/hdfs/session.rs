@@ -1,8 +1,9 @@
-//! The library's client, kept at arm's length.
+//! Isolates hdfs-native's client from the rest of the process.
 //!
-//! It blocks its thread on the KDC, waits on a silent NameNode without end, may panic on a bad reply, and leaves tasks
-//! and sockets behind a dropped writer. So each client runs on a runtime of its own, and a suspect one is retired: it
-//! gets no new work, and its runtime ends with the last request that holds it.
+//! The client blocks its thread while it calls the KDC, waits forever for a NameNode that does not answer, may panic on
+//! a malformed reply, and leaks tasks and sockets when a writer is dropped. Each client therefore runs on its own Tokio
+//! runtime, and the pair is called a session. A session that may be stuck is retired: it gets no new requests, and its
+//! runtime shuts down when its last request ends.
 
 use std::{
     future::Future,
@@ -30,15 +31,16 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    HdfsSettings,
+    error::hdfs_error,
     library_log::{BusyReplies, route_library_logs},
 };
-use crate::hdfs::failure::hdfs_error;
+use crate::{HdfsSettings, failure::external_error};
 
 const MAX_THREADS: usize = 4;
 
 pub type Work<T> = BoxFuture<'static, Result<T>>;
 
+/// Holds a store's current session, and replaces it once it is retired.
 pub struct Sessions {
     settings: HdfsSettings,
     timeout: Duration,
@@ -50,7 +52,7 @@ impl Sessions {
         Self { settings, timeout, current: Mutex::default() }
     }
 
-    /// Reads Hadoop's files if it needs a new client, and sends no request.
+    /// Returns the current session. Creating a new one reads Hadoop's configuration files, but sends no request.
     pub async fn current(&self) -> Result<Arc<Session>> {
         let mut current = self.current.lock().await;
         if let Some(session) = current.as_ref().filter(|session| !session.retired.load(Ordering::Relaxed)) {
@@ -62,17 +64,18 @@ impl Sessions {
         Ok(current.insert(Arc::new(session)).clone())
     }
 
-    /// One try, with no deadline.
+    /// Runs one attempt at a request in the current session, with no timeout.
     pub async fn run<T: Send + 'static>(&self, request: impl FnOnce(Client) -> Work<T>) -> Result<T> {
         let session = self.current().await?;
         session.run(request(session.client.clone())).await
     }
 }
 
+/// A client and the runtime on which it runs.
 pub struct Session {
     pub client: Client,
     handle: Handle,
-    /// Present until the drop.
+    /// This is `None` only while the session is being dropped.
     runtime: Option<Runtime>,
     retired: AtomicBool,
     busy_replies: BusyReplies,
@@ -93,27 +96,28 @@ impl Session {
             .build()?;
         let handle = runtime.handle().clone();
         let client = client_builder(settings, timeout)?.with_io_runtime(handle.clone()).build();
-        let client = client.map_err(|error| cannot_build(error, settings))?;
+        let client = client.map_err(|error| build_error(error, settings))?;
         Ok(Self { client, handle, runtime: Some(runtime), retired: AtomicBool::new(false), busy_replies, timeout })
     }
 
+    /// Starts a task on the session's runtime.
     pub fn spawn<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> AbortOnDropHandle<T> {
         AbortOnDropHandle::new(self.handle.spawn(work))
     }
 
-    /// One try, with no deadline. The work ends when its caller goes away. It is boxed, because the library's futures
-    /// are large enough to overflow a stack once a few callers have wrapped them.
+    /// Runs `work` on the session's runtime, with no timeout, and cancels it if the caller is cancelled. The work is
+    /// boxed because the library's futures are large enough to overflow a stack once a few callers have wrapped them.
     pub async fn run<T: Send + 'static>(&self, work: Work<T>) -> Result<T> {
-        let mut waiting = Waiting { session: self, since: Some(Instant::now()) };
+        let mut pending = PendingRequest { session: self, since: Some(Instant::now()) };
         let busy_replies = self.busy_replies.count();
         let outcome = self.spawn(work).await;
-        waiting.since = None;
+        pending.since = None;
         let outcome = outcome.map_err(|error| {
             self.retire();
             Error::new(Kind::Unavailable, format!("the HDFS client failed: {error}"))
         })?;
         match outcome {
-            // An overloaded NameNode hangs up, which fails every request on the connection.
+            // An overloaded NameNode closes the connection, which fails every request on it.
             Err(error) if error.is_transient() && self.busy_replies.count() > busy_replies => {
                 Err(Error::new(Kind::Unavailable, "the NameNode is too busy").throttled(None))
             }
@@ -121,6 +125,7 @@ impl Session {
         }
     }
 
+    /// Makes later requests use a new session.
     pub fn retire(&self) {
         self.retired.store(true, Ordering::Relaxed);
     }
@@ -134,13 +139,13 @@ impl Drop for Session {
     }
 }
 
-/// Retires the session if a caller gives up after a long wait, whoever's deadline it was.
-struct Waiting<'a> {
+/// Retires the session if the request is cancelled after a long wait, whichever timeout cancelled it.
+struct PendingRequest<'a> {
     session: &'a Session,
     since: Option<Instant>,
 }
 
-impl Drop for Waiting<'_> {
+impl Drop for PendingRequest<'_> {
     fn drop(&mut self) {
         if self.since.is_some_and(|since| since.elapsed() > self.session.timeout / 2) {
             self.session.retire();
@@ -152,13 +157,17 @@ fn client_builder(settings: &HdfsSettings, timeout: Duration) -> Result<ClientBu
     let mut builder = ClientBuilder::new()
         .with_url(format!("hdfs://{}", settings.authority))
         .with_config(overrides(settings, timeout));
-    let from_env = std::env::var_os("HADOOP_CONF_DIR").filter(|folder| !folder.is_empty()).map(PathBuf::from);
-    if let Some(folder) = settings.conf_dir.as_ref().or(from_env.as_ref()) {
-        // The library would go on with no settings at all.
-        if !folder.is_dir() {
-            bail!(Config, "{} is not a folder; give the one that holds hdfs-site.xml", folder.display());
+    let from_env = std::env::var_os("HADOOP_CONF_DIR").filter(|directory| !directory.is_empty()).map(PathBuf::from);
+    if let Some(directory) = settings.conf_dir.as_ref().or(from_env.as_ref()) {
+        // The library would silently continue with no configuration.
+        if !directory.is_dir() {
+            bail!(
+                Config,
+                "{} is not a directory; set `hadoop_conf_dir` to the one with hdfs-site.xml",
+                directory.display()
+            );
         }
-        builder = builder.with_config_dir(text_of(folder)?);
+        builder = builder.with_config_dir(utf8_path(directory)?);
     }
     if let Some(user) = &settings.user {
         builder = builder.with_user(user);
@@ -167,41 +176,41 @@ fn client_builder(settings: &HdfsSettings, timeout: Duration) -> Result<ClientBu
         builder = builder.with_kerberos_principal(principal);
     }
     if let Some(keytab) = &settings.keytab {
-        builder = builder.with_kerberos_keytab(format!("FILE:{}", text_of(keytab)?));
+        builder = builder.with_kerberos_keytab(format!("FILE:{}", utf8_path(keytab)?));
     }
     Ok(builder)
 }
 
-/// What wins over Hadoop's files.
+/// Returns the properties that override Hadoop's configuration files.
 fn overrides(settings: &HdfsSettings, timeout: Duration) -> Vec<(String, String)> {
-    let mut all = Vec::new();
-    let mut set = |key: &str, value: &str| all.push((key.to_owned(), value.to_owned()));
-    let share_of_timeout = |parts: u32| (timeout / parts).as_millis().max(1).to_string();
-    // A read leaves a silent DataNode in time to try another.
-    set("dfs.client.socket-timeout", &share_of_timeout(3));
+    let mut properties = Vec::new();
+    let mut set = |key: &str, value: &str| properties.push((key.to_owned(), value.to_owned()));
+    let timeout_divided_by = |divisor: u32| (timeout / divisor).as_millis().max(1).to_string();
+    // A read must give up on an unresponsive DataNode early enough to try another.
+    set("dfs.client.socket-timeout", &timeout_divided_by(3));
     if let Some(name) = settings.nameservice() {
-        // An observer lags, so its "not found" is not certain.
+        // An observer NameNode lags behind, so its "not found" cannot be trusted.
         let active_only = "org.apache.hadoop.hdfs.server.namenode.ha.ConfiguredFailoverProxyProvider";
         set(&format!("dfs.client.failover.proxy.provider.{name}"), active_only);
-        // Or every new client would begin with the same silent NameNode.
+        // Without this, every new client would start with the same unresponsive NameNode.
         set(&format!("dfs.client.failover.random.order.{name}"), "true");
-        // The search for the active one ends before the deadline, which would hide the cause.
+        // The search for the active NameNode must end before the timeout, which would hide the cause of the failure.
         set("dfs.client.failover.max.attempts", "20");
-        set("dfs.client.failover.sleep.max.millis", &share_of_timeout(30));
+        set("dfs.client.failover.sleep.max.millis", &timeout_divided_by(30));
     } else {
         set("dfs.client.failover.max.attempts", "0");
     }
     if settings.principal.is_some() {
         set("hadoop.security.authentication", "kerberos");
     }
-    all
+    properties
 }
 
-fn text_of(path: &Path) -> Result<&str> {
+fn utf8_path(path: &Path) -> Result<&str> {
     path.to_str().ok_or_else(|| Error::new(Kind::Config, format!("{} should be a UTF-8 path", path.display())))
 }
 
-fn cannot_build(error: HdfsError, settings: &HdfsSettings) -> Error {
+fn build_error(error: HdfsError, settings: &HdfsSettings) -> Error {
     let name = &settings.authority;
     match &error {
         HdfsError::InvalidArgument(message) if message.contains("No NameNode") => Error::new(
@@ -214,6 +223,6 @@ fn cannot_build(error: HdfsError, settings: &HdfsSettings) -> Error {
         HdfsError::IOError(cause) if !matches!(cause.kind(), ErrorKind::PermissionDenied | ErrorKind::InvalidData) => {
             hdfs_error(error)
         }
-        _ => Error::new(Kind::Config, format!("cannot use core-site.xml and hdfs-site.xml: {error}")),
+        _ => external_error(Kind::Config, format!("cannot use core-site.xml and hdfs-site.xml: {error}")),
     }
 }

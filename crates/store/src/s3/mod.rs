@@ -1,60 +1,63 @@
-//! S3 and its clones. The store checks each body by CRC-32C, which costs far less than signing it with SHA-256.
-//! With `checksums` off, the signature covers the body instead.
+//! The back end for S3 and S3-compatible servers.
+//!
+//! The server checks each body against a CRC-32C, which costs far less than signing the body with SHA-256. If the
+//! `checksums` setting is off, the signature covers the body instead.
 
 mod client;
-mod failure;
+mod error;
 mod multipart;
-mod settings;
 
 use std::{fmt, ops::Range, sync::Arc};
 
 use async_trait::async_trait;
-use aws_sdk_s3::{Client, error::ProvideErrorMetadata};
+use aws_sdk_s3::{Client, error::ProvideErrorMetadata, types};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use bytes::Bytes;
-use coldlog_common::error::{Context, Error, Kind, Result, bail, with_causes};
-use coldlog_format::kafka::batch::crc32c;
+use coldlog_common::error::{Kind, Result, bail, with_causes};
 use futures::{StreamExt, stream};
 
-use self::failure::{failure, status_of};
-pub use self::{client::keys_in, settings::S3Settings};
-use super::{Chunks, Download, Filter, Patience, Status, Store, StoreSettings, Take, Unfinished};
+use self::error::{s3_error, status_of};
+use crate::{
+    Chunks, Download, Filter, ObjectStatus, Patience, S3Settings, Store, StoreSettings, Take, Unfinished,
+    failure::external_error,
+    store::{object_size_in_reply, range_header},
+};
 
 #[derive(Clone)]
-pub struct S3 {
+pub struct S3Store {
     client: Client,
     bucket: Arc<str>,
     prefix: Arc<str>,
     settings: Arc<S3Settings>,
-    patience: Patience,
+    retry_policy: Patience,
 }
 
-impl S3 {
-    pub async fn new(bucket: &str, prefix: &str, settings: &StoreSettings, patience: Patience) -> Result<Self> {
+impl S3Store {
+    pub async fn new(bucket: &str, prefix: &str, settings: &StoreSettings, retry_policy: Patience) -> Result<Self> {
         let client = client::new(settings).await?;
         let settings = Arc::new(settings.s3.clone());
-        Ok(Self { client, bucket: bucket.into(), prefix: prefix.into(), settings, patience })
+        Ok(Self { client, bucket: bucket.into(), prefix: prefix.into(), settings, retry_policy })
     }
 
     fn checksum(&self, body: &[u8]) -> Option<String> {
-        self.settings.checksums.then(|| STANDARD.encode(crc32c(body).to_be_bytes()))
+        self.settings.checksums.then(|| STANDARD.encode(crc_fast::crc32_iscsi(body).to_be_bytes()))
     }
 
-    fn full(&self, key: &str) -> String {
+    fn encryption(&self) -> Option<types::ServerSideEncryption> {
+        self.settings.encryption.clone()
+    }
+
+    fn full_key(&self, key: &str) -> String {
         format!("{}{key}", self.prefix)
     }
 
-    fn url(&self, key: &str) -> String {
-        format!("s3://{}/{}{key}", self.bucket, self.prefix)
-    }
-
     async fn put_object(&self, key: &str, body: &Bytes, only_if_new: bool) -> Result<()> {
-        let request = self.client.put_object().bucket(&*self.bucket).key(self.full(key));
+        let request = self.client.put_object().bucket(&*self.bucket).key(self.full_key(key));
         let request = request
             .set_checksum_crc32_c(self.checksum(body))
             .set_if_none_match(only_if_new.then(|| "*".into()))
-            .set_storage_class(self.settings.class_for(body.len()))
-            .set_server_side_encryption(self.settings.encryption.clone())
+            .set_storage_class(self.settings.storage_class_for(body.len()).map(Into::into))
+            .set_server_side_encryption(self.encryption())
             .set_ssekms_key_id(self.settings.kms_key_id.clone())
             .body(body.clone().into())
             .customize();
@@ -62,63 +65,66 @@ impl S3 {
         match request.send().await {
             Ok(_) => Ok(()),
             Err(error) if only_if_new && status_of(&error) == Some(412) => Ok(()),
+            // The server does not implement conditional writes.
             Err(error) if only_if_new && status_of(&error) == Some(501) => {
                 Box::pin(self.put_object(key, body, false)).await
             }
-            Err(error) => Err(failure(&error)),
+            Err(error) => Err(s3_error(error)),
         }
     }
 
-    async fn head(&self, key: &str) -> Result<Status> {
-        let head = self.client.head_object().bucket(&*self.bucket).key(self.full(key)).send().await;
+    async fn head(&self, key: &str) -> Result<ObjectStatus> {
+        let head = self.client.head_object().bucket(&*self.bucket).key(self.full_key(key)).send().await;
         match head {
-            Ok(head) => Ok(Status {
+            Ok(head) => Ok(ObjectStatus {
                 size: head.content_length.unwrap_or_default() as u64,
-                modified_ms: millis(head.last_modified),
+                modified_ms: to_millis(head.last_modified),
             }),
             Err(error) if status_of(&error) == Some(404) => bail!(NotFound, "no such object"),
-            // The reply has no body to say SlowDown in, and a HEAD only follows a request that the store answered.
+            // A HEAD reply has no body that could say SlowDown. A HEAD only follows a request that the store answered,
+            // so the store is probably up and throttling.
             Err(error) if status_of(&error) == Some(503) => {
-                let error = failure(&error);
+                let error = s3_error(error);
                 let retry_after = error.retry_after();
                 Err(error.throttled(retry_after))
             }
-            Err(error) => Err(failure(&error)),
+            Err(error) => Err(s3_error(error)),
         }
     }
 
     async fn get_object(&self, key: &str, range: Option<Range<u64>>) -> Result<Download> {
-        let header = range.as_ref().map(|range| format!("bytes={}-{}", range.start, range.end.saturating_sub(1)));
-        let request = self.client.get_object().bucket(&*self.bucket).key(self.full(key)).set_range(header);
+        let header = range.as_ref().map(range_header);
+        let request = self.client.get_object().bucket(&*self.bucket).key(self.full_key(key)).set_range(header);
         let object = match request.send().await {
             Err(error) if error.code() == Some("InvalidRange") => {
-                let Status { size, modified_ms } = self.head(key).await?;
+                let ObjectStatus { size, modified_ms } = self.head(key).await?;
                 return Ok(Download { object_size: size, modified_ms, body: stream::empty().boxed() });
             }
-            object => object.map_err(|error| failure(&error))?,
+            object => object.map_err(s3_error)?,
         };
         let length = object.content_length.map(|length| length as u64);
-        let object_size = Download::size_in_reply(object.content_range(), length, range.as_ref())?;
+        let object_size = object_size_in_reply(object.content_range(), length, range.as_ref())?;
         let body = stream::try_unfold(object.body, |mut body| async move {
-            let chunk = body.try_next().await.map_err(|error| Error::new(Kind::Unavailable, with_causes(&error)))?;
+            let chunk =
+                body.try_next().await.map_err(|error| external_error(Kind::Unavailable, with_causes(&error)))?;
             Ok(chunk.map(|chunk| (chunk, body)))
         });
-        Ok(Download { object_size, modified_ms: millis(object.last_modified), body: body.boxed() })
+        Ok(Download { object_size, modified_ms: to_millis(object.last_modified), body: body.boxed() })
     }
 }
 
-fn millis(time: Option<aws_sdk_s3::primitives::DateTime>) -> Option<i64> {
+fn to_millis(time: Option<aws_sdk_s3::primitives::DateTime>) -> Option<i64> {
     time?.to_millis().ok()
 }
 
 #[async_trait]
-impl Store for S3 {
+impl Store for S3Store {
     async fn put(&self, key: &str, body: Bytes) -> Result<()> {
-        self.patience.retry(|| self.put_object(key, &body, false)).await.context(self.url(key))
+        self.retry_policy.retry(|| self.put_object(key, &body, false)).await
     }
 
     async fn put_new(&self, key: &str, body: Bytes) -> Result<()> {
-        self.patience.retry(|| self.put_object(key, &body, true)).await.context(self.url(key))
+        self.retry_policy.retry(|| self.put_object(key, &body, true)).await
     }
 
     async fn put_parts(&self, key: &str, parts: Chunks<'_>) -> Result<()> {
@@ -126,59 +132,59 @@ impl Store for S3 {
     }
 
     async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Download> {
-        self.get_object(key, range).await.context(self.url(key))
+        self.get_object(key, range).await
     }
 
-    async fn list_each(&self, folder: &str, filter: Filter<'_>, take: Take<'_>) -> Result<()> {
-        let full = self.full(folder);
+    async fn list_each(&self, directory: &str, filter: Filter<'_>, visit: Take<'_>) -> Result<()> {
+        let full_directory = self.full_key(directory);
         let request = self.client.list_objects_v2().bucket(&*self.bucket).delimiter("/");
         let mut request = match filter {
-            Filter::All => request.prefix(&full),
-            Filter::StartingWith(prefix) => request.prefix(format!("{full}{prefix}")),
-            Filter::After(last) => request.prefix(&full).start_after(format!("{full}{last}")),
+            Filter::All => request.prefix(&full_directory),
+            Filter::StartingWith(prefix) => request.prefix(format!("{full_directory}{prefix}")),
+            Filter::After(last) => request.prefix(&full_directory).start_after(format!("{full_directory}{last}")),
         };
         loop {
-            let send = || async { request.clone().send().await.map_err(|error| failure(&error)) };
-            let page = self.patience.retry(send).await.context(self.url(folder))?;
+            let send = || async { request.clone().send().await.map_err(s3_error) };
+            let page = self.retry_policy.retry(send).await?;
             let keys = page.contents().iter().filter_map(|object| object.key());
-            let folders = page.common_prefixes().iter().filter_map(|folder| folder.prefix());
-            let inside = keys.chain(folders).filter_map(|key| key.strip_prefix(&full));
-            inside.for_each(|name| filter.offer(name, take));
+            let directories = page.common_prefixes().iter().filter_map(|directory| directory.prefix());
+            let names = keys.chain(directories).filter_map(|key| key.strip_prefix(&full_directory));
+            names.for_each(|name| filter.offer(name, visit));
             match (page.is_truncated, page.next_continuation_token) {
                 (Some(false), _) => return Ok(()),
                 (_, Some(token)) if request.get_continuation_token().as_ref() != Some(&token) => {
                     request = request.continuation_token(token);
                 }
-                _ => bail!(Unavailable, "{}: the listing does not say that it is complete", self.url(folder)),
+                _ => bail!(Unavailable, "the listing is not marked as complete, and has no new continuation token"),
             }
         }
     }
 
     async fn delete(&self, key: &str) -> Result<()> {
         let send = || async {
-            match self.client.delete_object().bucket(&*self.bucket).key(self.full(key)).send().await {
-                Err(error) if error.code() != Some("NoSuchKey") => Err(failure(&error)),
+            match self.client.delete_object().bucket(&*self.bucket).key(self.full_key(key)).send().await {
+                Err(error) if error.code() != Some("NoSuchKey") => Err(s3_error(error)),
                 _ => Ok(()),
             }
         };
-        self.patience.retry(send).await.context(self.url(key))
+        self.retry_policy.retry(send).await
     }
 
     async fn unfinished(&self) -> Result<Vec<Unfinished>> {
-        multipart::list(self).await.context(self)
+        multipart::list(self).await
     }
 
-    async fn discard(&self, write: &Unfinished) -> Result<()> {
-        multipart::abort(self, &write.key, write.upload_id.as_deref().unwrap_or_default()).await
+    async fn discard(&self, upload: &Unfinished) -> Result<()> {
+        multipart::abort(self, &upload.key, upload.upload_id.as_deref().unwrap_or_default()).await
     }
 
     fn patience(&self) -> Patience {
-        self.patience
+        self.retry_policy
     }
 }
 
-impl fmt::Display for S3 {
+impl fmt::Display for S3Store {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.url("").trim_end_matches('/'))
+        f.write_str(format!("s3://{}/{}", self.bucket, self.prefix).trim_end_matches('/'))
     }
 }

@@ -1,4 +1,4 @@
-//! Clusters that a test owns, and a relay that loses a NameNode's messages.
+//! Support for the HDFS tests: clusters that a test starts, and a relay that drops messages to or from a NameNode.
 
 use std::{fs, process::Stdio, sync::Arc, time::Duration};
 
@@ -16,35 +16,35 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Chunks, HdfsSettings, Location, PART_BYTES, Store, conformance::from_env, hdfs::Hdfs};
+use crate::{Chunks, HdfsSettings, Location, PART_BYTES, Store, conformance::required_env, hdfs::HdfsStore};
 
-/// Only turns a hang into a failure.
-const BOUND: Duration = Duration::from_secs(180);
-pub const USUAL: Duration = Duration::from_secs(30);
-/// For tests that wait a deadline out.
-pub const SHORT: Duration = Duration::from_secs(3);
+/// A generous limit, whose only purpose is to turn a hang into a failure.
+const HANG_TIMEOUT: Duration = Duration::from_secs(180);
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+/// The request timeout of tests that wait for a request to time out.
+pub const SHORT_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
+pub async fn wait_until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
     let wait = async {
         while !condition().await {
             sleep(Duration::from_millis(100)).await;
         }
     };
-    timeout(BOUND, wait).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
+    timeout(HANG_TIMEOUT, wait).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
 }
 
-pub fn settings(url: &str) -> HdfsSettings {
+pub fn parse_settings(url: &str) -> HdfsSettings {
     let Location::Hdfs(settings) = Location::parse(url).unwrap() else { panic!("{url} is not HDFS") };
     settings
 }
 
-/// A new root on the cluster that all tests share.
-pub fn shared() -> HdfsSettings {
-    settings(&format!("{}/{:x}/kafka", from_env("COLDLOG_TEST_HDFS_URL"), coldlog_common::runtime::random()))
+/// Returns the settings for a new root on the cluster that all tests share.
+pub fn new_root() -> HdfsSettings {
+    parse_settings(&format!("{}/{:x}/kafka", required_env("COLDLOG_TEST_HDFS_URL"), coldlog_common::runtime::random()))
 }
 
-pub async fn created(settings: &HdfsSettings, timeout: Duration) -> Hdfs {
-    let store = Hdfs::new(settings, timeout).await.unwrap();
+pub async fn create_store(settings: &HdfsSettings, timeout: Duration) -> HdfsStore {
+    let store = HdfsStore::new(settings, timeout).await.unwrap();
     store.create_root().await.unwrap();
     store
 }
@@ -53,30 +53,30 @@ pub fn in_parts(body: &Bytes) -> Chunks<'_> {
     stream::iter(body.chunks(PART_BYTES)).map(|part| Ok(body.slice_ref(part))).boxed()
 }
 
-/// The library alone, to see and do what the store does not.
-pub fn direct(settings: &HdfsSettings) -> Client {
+/// Returns a plain hdfs-native client, for inspecting and changing files without the store.
+pub fn raw_client(settings: &HdfsSettings) -> Client {
     let builder = ClientBuilder::new().with_url(format!("hdfs://{}", settings.authority));
     match &settings.conf_dir {
-        Some(folder) => builder.with_config_dir(folder.to_str().unwrap()),
+        Some(directory) => builder.with_config_dir(directory.to_str().unwrap()),
         None => builder,
     }
     .build()
     .unwrap()
 }
 
-/// Every file below the root, temporary ones too.
+/// Lists every file below the root, including temporary files.
 pub async fn all_files(settings: &HdfsSettings) -> Vec<String> {
-    let entries = direct(settings).list_status(&settings.root, true).await.unwrap();
+    let entries = raw_client(settings).list_status(&settings.root, true).await.unwrap();
     entries.iter().filter(|entry| !entry.isdir).map(|entry| entry.path[settings.root.len()..].to_owned()).collect()
 }
 
-/// A process of `tests/hdfs/cluster`, killed by the drop.
+/// A process of `tests/hdfs/cluster`, which is killed when this is dropped.
 pub struct Cluster {
     process: Child,
-    answers: Lines<BufReader<ChildStdout>>,
+    output: Lines<BufReader<ChildStdout>>,
     log: std::path::PathBuf,
     url: String,
-    pub folder: Arc<TempDir>,
+    pub directory: Arc<TempDir>,
 }
 
 impl Cluster {
@@ -84,43 +84,45 @@ impl Cluster {
         Self::start_in(Arc::new(tempfile::tempdir().unwrap()), kind).await
     }
 
-    pub async fn start_in(folder: Arc<TempDir>, kind: &str) -> Self {
-        // Only then is the launcher built.
-        from_env("COLDLOG_TEST_HDFS_URL");
-        let log = folder.path().join(format!("{kind}.log"));
+    pub async fn start_in(directory: Arc<TempDir>, kind: &str) -> Self {
+        // The launcher is built only when `scripts/with-servers` starts HDFS.
+        required_env("COLDLOG_TEST_HDFS_URL");
+        let log = directory.path().join(format!("{kind}.log"));
         let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/hdfs/cluster"));
-        command.arg(kind).arg(folder.path()).kill_on_drop(true);
+        command.arg(kind).arg(directory.path()).kill_on_drop(true);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(fs::File::create(&log).unwrap());
         let mut process = command.spawn().unwrap();
-        let answers = BufReader::new(process.stdout.take().unwrap()).lines();
-        let mut cluster = Self { process, answers, log, url: String::new(), folder };
-        cluster.url = cluster.answer("ready ").await;
+        let output = BufReader::new(process.stdout.take().unwrap()).lines();
+        let mut cluster = Self { process, output, log, url: String::new(), directory };
+        cluster.url = cluster.wait_for_line("ready ").await;
         cluster
     }
 
     pub fn settings(&self, root: &str) -> HdfsSettings {
-        HdfsSettings { conf_dir: Some(self.folder.path().into()), ..settings(&format!("{}/{root}", self.url)) }
+        HdfsSettings { conf_dir: Some(self.directory.path().into()), ..parse_settings(&format!("{}/{root}", self.url)) }
     }
 
-    pub async fn tell(&mut self, command: &str) {
+    /// Sends a command to the cluster's process, and waits until it is done.
+    pub async fn run(&mut self, command: &str) {
         self.process.stdin.as_mut().unwrap().write_all(format!("{command}\n").as_bytes()).await.unwrap();
-        self.answer("done").await;
+        self.wait_for_line("done").await;
     }
 
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_raw(self.process.id().unwrap() as i32).unwrap(), signal).unwrap();
     }
 
-    async fn answer(&mut self, beginning: &str) -> String {
-        while let Ok(Ok(Some(line))) = timeout(BOUND, self.answers.next_line()).await {
-            if let Some(rest) = line.strip_prefix(beginning) {
+    async fn wait_for_line(&mut self, prefix: &str) -> String {
+        while let Ok(Ok(Some(line))) = timeout(HANG_TIMEOUT, self.output.next_line()).await {
+            if let Some(rest) = line.strip_prefix(prefix) {
                 return rest.into();
             }
         }
-        panic!("the cluster never said {beginning:?}: {}", fs::read_to_string(&self.log).unwrap());
+        panic!("the cluster never printed {prefix:?}: {}", fs::read_to_string(&self.log).unwrap());
     }
 }
 
+/// The messages that a relay drops.
 #[derive(Clone, Copy, Debug)]
 pub enum Loss {
     Request,
@@ -129,7 +131,7 @@ pub enum Loss {
     AllReplies,
 }
 
-/// Stands before a NameNode, and spoils the next rename when told to.
+/// A TCP proxy for a NameNode. It drops messages of the next rename if `next_rename` is set.
 pub struct Relay {
     pub authority: String,
     pub next_rename: Arc<Mutex<Option<Loss>>>,
@@ -137,22 +139,26 @@ pub struct Relay {
 }
 
 impl Relay {
-    pub async fn before(settings: &HdfsSettings) -> Self {
+    pub async fn in_front_of(settings: &HdfsSettings) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let authority = listener.local_addr().unwrap().to_string();
         let next_rename = Arc::default();
         let name_node = settings.authority.clone();
-        let plan = Arc::clone(&next_rename);
+        let loss = Arc::clone(&next_rename);
         let task = tokio::spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
-                tokio::spawn(relay(client, TcpStream::connect(&name_node).await.unwrap(), Arc::clone(&plan)));
+                tokio::spawn(relay(client, TcpStream::connect(&name_node).await.unwrap(), Arc::clone(&loss)));
             }
         });
         Self { authority, next_rename, _task: AbortOnDropHandle::new(task) }
     }
 }
 
-async fn relay(mut client: TcpStream, mut server: TcpStream, plan: Arc<Mutex<Option<Loss>>>) -> std::io::Result<()> {
+async fn relay(
+    mut client: TcpStream,
+    mut server: TcpStream,
+    next_rename: Arc<Mutex<Option<Loss>>>,
+) -> std::io::Result<()> {
     let mut request = vec![0; 1 << 16];
     let mut reply = vec![0; 1 << 16];
     let mut loss = None;
@@ -161,7 +167,7 @@ async fn relay(mut client: TcpStream, mut server: TcpStream, plan: Arc<Mutex<Opt
             length = client.read(&mut request) => {
                 let request = &request[..length?];
                 if loss.is_none() && request.windows(7).any(|word| word == b"rename2") {
-                    loss = plan.lock().take();
+                    loss = next_rename.lock().take();
                 }
                 if request.is_empty() || matches!(loss, Some(Loss::Request)) {
                     return Ok(());

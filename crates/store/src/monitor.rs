@@ -1,7 +1,7 @@
-//! Logs which store a slow request is waiting for, and adds what to check to a request's error.
+//! Logs store requests that are slow, and adds advice to the error of a request that fails.
 //!
-//! `Monitored` names each operation, and `Patience` times each request inside it. So a long upload or listing whose
-//! requests are answered promptly is not reported.
+//! `MonitoredStore` names each operation, and `RetryPolicy` times each request within the operation. A long upload or
+//! listing is therefore not reported as long as each of its requests is answered promptly.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
@@ -12,10 +12,8 @@ use coldlog_common::{
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-use super::{Location, StoreSettings};
-
 const SLOW_AFTER: Duration = Duration::from_secs(3);
-/// For each store, however many requests are waiting.
+/// The shortest time between two warnings about one store, however many requests are waiting.
 const LOG_EVERY: Duration = Duration::from_secs(30);
 const THROTTLING_ADVICE: &str =
     "the store is throttling requests, so lower upload.slots or the rate limits, or have the store's limits raised";
@@ -25,31 +23,24 @@ tokio::task_local! {
     static OPERATION: Arc<Operation>;
 }
 
+/// The state that all operations on one store share.
 pub struct StoreMonitor {
     url: String,
-    /// What to check when the store does not answer.
+    /// What an operator should check when the store does not answer.
     advice: String,
     last_logged: Mutex<Option<Instant>>,
 }
 
+/// One call of a `Store` method, which may send many requests.
 pub struct Operation {
-    pub store: Arc<StoreMonitor>,
+    pub monitor: Arc<StoreMonitor>,
+    /// The verb that completes "waiting for the store to", such as "read".
     pub verb: &'static str,
     pub key: String,
 }
 
 impl StoreMonitor {
-    pub fn new(url: String, settings: &StoreSettings) -> Self {
-        let advice = match (&settings.location, &settings.endpoint) {
-            (Location::Directory(_), _) => "check that its file system is mounted, responding and not full".into(),
-            (Location::Hdfs(_), _) => {
-                "check that the NameNode and the DataNodes are running and that this machine can reach them".into()
-            }
-            (_, Some(endpoint)) => {
-                format!("check that the store is running and that this machine can reach {endpoint}")
-            }
-            (_, None) => "check that the store is running and that this machine can reach its endpoint".into(),
-        };
+    pub fn new(url: String, advice: String) -> Self {
         Self { url, advice, last_logged: Mutex::default() }
     }
 
@@ -57,6 +48,7 @@ impl StoreMonitor {
         if error.is_some_and(Error::is_throttled) { THROTTLING_ADVICE } else { &self.advice }
     }
 
+    /// Returns true at most once in each `LOG_EVERY`.
     fn is_due_to_log(&self) -> bool {
         let mut last_logged = self.last_logged.lock();
         let is_due = last_logged.is_none_or(|at| at.elapsed() >= LOG_EVERY);
@@ -68,40 +60,36 @@ impl StoreMonitor {
 }
 
 impl Operation {
-    /// The requests that `work` sends are reported as part of this operation.
-    pub fn run<F: Future>(self: Arc<Self>, work: F) -> impl Future<Output = F::Output> {
+    /// Runs `work`, and reports its slow requests as part of this operation.
+    pub fn scope<F: Future>(self: Arc<Self>, work: F) -> impl Future<Output = F::Output> {
         OPERATION.scope(self, work)
     }
 
-    /// A timeout or a broken download does not know which object it was for.
-    pub fn name_in(&self, error: Error) -> Error {
-        let url = &self.store.url;
-        if error.is_transient() && !error.to_string().contains(url) {
-            return error.context(format_args!("{url}/{}", self.key));
-        }
-        error
+    pub fn object_url(&self) -> String {
+        format!("{}/{}", self.monitor.url.trim_end_matches('/'), self.key)
     }
 
-    /// For a request that its caller repeats, so that no single try is slow.
+    /// Logs a throttled attempt. This covers requests that the caller retries itself, where no single attempt is slow.
     pub fn log_if_throttled(&self, error: &Error) {
-        if error.is_throttled() && self.store.is_due_to_log() {
-            tracing::warn!("waiting for the store {} to {} {}: {error}", self.store.url, self.verb, self.key);
+        if error.is_throttled() && self.monitor.is_due_to_log() {
+            tracing::warn!("waiting for the store {} to {} {}: {error}", self.monitor.url, self.verb, self.key);
         }
     }
 
+    /// Waits until the request counts as slow, and then reports it repeatedly until this future is dropped.
     async fn report(&self, last_error: impl Fn() -> Option<Error>) -> Infallible {
-        let began = Instant::now();
+        let started = Instant::now();
         sleep(SLOW_AFTER).await;
         let registration = Registration::allocate();
-        let url = &self.store.url;
+        let url = &self.monitor.url;
         loop {
             let last_error = last_error();
-            let advice = self.store.advice_for(last_error.as_ref());
+            let advice = self.monitor.advice_for(last_error.as_ref());
             let cause = last_error.map(|error| format!(" (last error: {error})")).unwrap_or_default();
             let object = if self.key.is_empty() { "its root" } else { &self.key };
             let description = format!("waiting for the store {url} to {} {object}{cause}", self.verb);
-            if self.store.is_due_to_log() {
-                tracing::warn!("{description}, for {} s so far; {advice}", began.elapsed().as_secs());
+            if self.monitor.is_due_to_log() {
+                tracing::warn!("{description}, for {} s so far; {advice}", started.elapsed().as_secs());
             }
             registration.update(SlowRequest { store: url.clone(), description, advice: advice.into() });
             sleep(SLOW_AFTER).await;
@@ -109,7 +97,8 @@ impl Operation {
     }
 }
 
-/// `last_error` gives the failure of the request's latest try, if it has had one.
+/// Runs a request, reports it while it is slow, and adds advice to a transient error. `last_error` returns the error of
+/// the request's latest failed attempt, if there was one.
 pub fn report_if_slow<T>(
     request: impl Future<Output = Result<T>>,
     last_error: impl Fn() -> Option<Error>,
@@ -129,7 +118,7 @@ pub fn report_if_slow<T>(
             never = operation.report(last_error) => match never {},
         };
         outcome.map_err(|error| {
-            let advice = operation.store.advice_for(Some(&error));
+            let advice = operation.monitor.advice_for(Some(&error));
             if error.is_transient() { error.with_advice(advice) } else { error }
         })
     }
@@ -143,12 +132,11 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_request_with_no_answer_is_reported_within_five_seconds() {
-        let settings = StoreSettings::at(Location::Directory("/mnt/logs".into()));
-        let store = Arc::new(StoreMonitor::new("/mnt/logs".into(), &settings));
-        let operation = Arc::new(Operation { store: store.clone(), verb: "read", key: "archive".into() });
-        let request = operation.run(report_if_slow(std::future::pending::<Result<()>>(), || None));
+        let monitor = Arc::new(StoreMonitor::new("/mnt/logs".into(), "check the mount".into()));
+        let operation = Arc::new(Operation { monitor: monitor.clone(), verb: "read", key: "archive".into() });
+        let request = operation.scope(report_if_slow(std::future::pending::<Result<()>>(), || None));
         let error = within(Duration::from_secs(5), request).await.unwrap_err();
         assert!(error.to_string().contains("waiting for the store /mnt/logs to read archive"), "{error}");
-        assert!(store.last_logged.lock().is_some());
+        assert!(monitor.last_logged.lock().is_some());
     }
 }

@@ -1,4 +1,4 @@
-//! A temporary file beside its target, which is removed unless it is published.
+//! Writes one object to HDFS: creates a temporary file beside the target, appends to it, closes it and renames it.
 
 use std::{
     ops::RangeInclusive,
@@ -10,53 +10,57 @@ use std::{
 };
 
 use bytes::Bytes;
-use coldlog_common::{
-    error::{Error, Kind, Result, bail},
-    runtime,
-};
+use coldlog_common::error::{Error, Kind, Result, bail};
 use futures::FutureExt;
 use hdfs_native::{Client, WriteOptions, file::FileWriter};
 use parking_lot::Mutex;
 
 use super::{
-    Hdfs, draft_is_gone, replicas, root_status,
+    HdfsStore,
+    error::{hdfs_error, not_found_as_unavailable},
+    metadata::{file_status, root_status},
+    replicas,
     session::{Session, Sessions},
-    status,
 };
-use crate::{Patience, directory::TEMPORARY_PREFIX, hdfs::failure::hdfs_error};
+use crate::{Patience, temporary};
 
-const PIECE_BYTES: usize = 1 << 20;
+const COPY_BYTES: usize = 1 << 20;
 const RECOVERY_POLL: Duration = Duration::from_millis(500);
-/// The share of `request_timeout` for which each try waits for a file's replicas.
+/// Each attempt waits for a file's replicas for `request_timeout` divided by this number.
 const REPLICA_WAIT_DIVISOR: u32 = 10;
 
-pub struct Draft {
-    file: Temporary,
-    /// None after a failure, which leaves the library's writer unusable.
+/// An object that is being written. Its temporary file is removed unless `publish` succeeds.
+///
+/// `create`, `append` and `close` each make one attempt and have no timeout.
+pub struct PendingFile {
+    file: TemporaryFile,
+    /// This is `None` after a failure, which leaves the library's writer unusable.
     writer: Mutex<Option<Box<FileWriter>>>,
     target: String,
-    /// Of the parts that were appended successfully.
+    /// The total length of the parts that were appended successfully.
     length: AtomicUsize,
 }
 
-struct Temporary {
+/// Removes a temporary file and closes its pipeline when dropped.
+struct TemporaryFile {
     sessions: Arc<Sessions>,
-    patience: Patience,
+    retry_policy: Patience,
     path: String,
     may_exist: bool,
     /// The session whose pipeline to the DataNodes is open.
-    writing: Option<Arc<Session>>,
+    writer_session: Option<Arc<Session>>,
 }
 
-impl Draft {
-    /// One try, with no deadline. Each try has a new name, so a lost reply cannot get in the next one's way.
-    pub async fn create(store: &Hdfs, key: &str) -> Result<Self> {
-        let folder = key[..key.rfind('/').map_or(0, |slash| slash + 1)].to_owned();
-        let path = store.path(&format!("{folder}{TEMPORARY_PREFIX}{:016x}", runtime::random()));
+impl PendingFile {
+    /// Creates the temporary file. Each call uses a new name, so that a lost reply cannot make a retry fail.
+    pub async fn create(store: &HdfsStore, key: &str) -> Result<Self> {
+        let directory = key[..key.rfind('/').map_or(0, |slash| slash + 1)].to_owned();
+        let path = store.path(&format!("{directory}{}", temporary::new_name()));
         let session = store.sessions.current().await?;
         let sessions = store.sessions.clone();
-        let patience = store.patience;
-        let mut file = Temporary { sessions, patience, path: path.clone(), may_exist: true, writing: None };
+        let retry_policy = store.retry_policy;
+        let mut file =
+            TemporaryFile { sessions, retry_policy, path: path.clone(), may_exist: true, writer_session: None };
         let client = session.client.clone();
         let root = store.settings.root.clone();
         let create = async move {
@@ -64,18 +68,18 @@ impl Draft {
             let create =
                 || async { Ok::<_, Error>(Box::new(client.create(&path, &options).await.map_err(hdfs_error)?)) };
             match create().await {
-                Err(error) if error.kind == Kind::NotFound => make_folders(&client, &root, &folder).await?,
+                Err(error) if error.kind == Kind::NotFound => create_directories(&client, &root, &directory).await?,
                 outcome => return outcome,
             }
             create().await
         }
         .boxed();
         let writer = session.run(create).await?;
-        file.writing = Some(session);
+        file.writer_session = Some(session);
         Ok(Self { file, writer: Mutex::new(Some(writer)), target: store.path(key), length: AtomicUsize::new(0) })
     }
 
-    /// One try, with no deadline. After a failure, call it with the same part to go on from what the file holds.
+    /// Appends a part. After a failure, call this again with the same part to resume from the file's current length.
     pub async fn append(&self, part: &Bytes) -> Result<()> {
         let session = self.file.session()?;
         let client = session.client.clone();
@@ -85,15 +89,16 @@ impl Draft {
         let end = start + part.len();
         let part = part.clone();
         let write = async move {
-            let (mut writer, rest) = match writer {
+            let (mut writer, remaining) = match writer {
                 Some(writer) => (writer, part),
                 None => {
                     let length = recover(&client, &path, start..=end).await?;
                     (Box::new(client.append(&path).await.map_err(hdfs_error)?), part.slice(length - start..))
                 }
             };
-            // The library keeps a part's tail until more comes, and the next part may be waiting for that buffer.
-            for piece in rest.chunks(PIECE_BYTES) {
+            // The part is copied because the library holds its tail until more data arrives, while the next part may be
+            // waiting for this part's buffer.
+            for piece in remaining.chunks(COPY_BYTES) {
                 writer.write_bytes(Bytes::copy_from_slice(piece)).await.map_err(hdfs_error)?;
             }
             Ok(writer)
@@ -105,7 +110,7 @@ impl Draft {
         Ok(())
     }
 
-    /// One try, with no deadline. The last packet of each block makes every DataNode sync it before it answers.
+    /// Closes the file. Every DataNode syncs a block before it acknowledges the block's last packet.
     pub async fn close(&self) -> Result<()> {
         let session = self.file.session()?;
         let client = session.client.clone();
@@ -122,89 +127,93 @@ impl Draft {
         session.run(close).await
     }
 
-    /// Renames the closed file, once it has enough replicas.
+    /// Waits until the closed file has enough replicas, and renames it to the target. If `replace` is false, an
+    /// existing target is kept.
     pub async fn publish(mut self, replace: bool) -> Result<()> {
-        self.file.writing = None;
+        self.file.writer_session = None;
         let length = *self.length.get_mut();
         if length > 0 {
-            let limit = self.file.patience.timeout() / REPLICA_WAIT_DIVISOR;
+            let limit = self.file.retry_policy.timeout() / REPLICA_WAIT_DIVISOR;
             let wait = |client| replicas::wait_for_redundancy(client, self.file.path.clone(), limit).boxed();
-            self.file.patience.retry(|| self.file.sessions.run(wait)).await.map_err(draft_is_gone)?;
+            self.file.retry_policy.retry(|| self.file.sessions.run(wait)).await.map_err(not_found_as_unavailable)?;
         }
         let rename = |client| rename(client, self.file.path.clone(), self.target.clone(), length, replace).boxed();
-        if self.file.patience.retry(|| self.file.sessions.run(rename)).await? {
+        if self.file.retry_policy.retry(|| self.file.sessions.run(rename)).await? {
             self.file.may_exist = false;
         } else {
-            // Now, since a command may exit before a drop has done it.
-            self.file.may_exist = remove(&self.file.sessions, self.file.patience, &self.file.path).await.is_err();
+            // Remove the file now, because a command may exit before the background removal in `drop` has run.
+            self.file.may_exist = remove(&self.file.sessions, self.file.retry_policy, &self.file.path).await.is_err();
         }
         Ok(())
     }
 }
 
-/// Has the NameNode close a file whose writer has failed, and returns its length. A throttled request for the next
-/// block, or to close the file, loses no bytes, because the library sends it after the DataNodes have synced them all.
+/// Makes the NameNode close a file whose writer has failed, and returns the file's length.
+///
+/// No bytes are lost if the failure was a throttled request to add a block or to close the file, because the library
+/// sends those requests after the DataNodes have synced all earlier bytes.
 async fn recover(client: &Client, path: &str, expected: RangeInclusive<usize>) -> Result<usize> {
     while !client.recover_lease(path).await.map_err(hdfs_error)? {
         tokio::time::sleep(RECOVERY_POLL).await;
     }
-    match status(client, path).await? {
+    match file_status(client, path).await? {
         Some(file) if expected.contains(&file.length) => Ok(file.length),
         _ => bail!(Unavailable, "the temporary file lost bytes when its write was interrupted"),
     }
 }
 
-/// False if an object that was already there is kept. Safe to repeat.
+/// Renames the file, or returns false if an existing target is kept. This is safe to retry.
 async fn rename(client: Client, from: String, to: String, length: usize, replace: bool) -> Result<bool> {
     let Err(error) = client.rename(&from, &to, replace).await.map_err(hdfs_error) else { return Ok(true) };
     match error.kind {
         Kind::Conflict if !replace => Ok(false),
-        // An earlier try may have done it and lost its reply.
-        Kind::NotFound => match status(&client, &to).await? {
+        // An earlier attempt may have renamed the file and lost its reply.
+        Kind::NotFound => match file_status(&client, &to).await? {
             Some(found) if !found.isdir && found.length == length => Ok(true),
-            _ => bail!(Unavailable, "the temporary file is gone, and the object is not in its place"),
+            _ => bail!(Unavailable, "the temporary file disappeared before it could be renamed"),
         },
         _ => Err(error),
     }
 }
 
-/// One level at a time, or HDFS would make a missing root too. They take the root's mode, as HDFS has no umask here.
-async fn make_folders(client: &Client, root: &str, folder: &str) -> Result<()> {
+/// Creates the directories below the root one level at a time, because HDFS would otherwise create a missing root too.
+/// They get the root's mode, because no umask applies here.
+async fn create_directories(client: &Client, root: &str, directory: &str) -> Result<()> {
     let mode = u32::from(root_status(client, root).await?.permission) & 0o777;
-    for (end, _) in folder.match_indices('/') {
-        client.mkdirs(&format!("{root}{}", &folder[..end]), mode, false).await.map_err(hdfs_error)?;
+    for (end, _) in directory.match_indices('/') {
+        client.mkdirs(&format!("{root}{}", &directory[..end]), mode, false).await.map_err(hdfs_error)?;
     }
     Ok(())
 }
 
-async fn remove(sessions: &Sessions, patience: Patience, path: &str) -> Result<bool> {
+async fn remove(sessions: &Sessions, retry_policy: Patience, path: &str) -> Result<bool> {
     let delete = |client: Client| {
         let path = path.to_owned();
         async move { client.delete(&path, false).await.map_err(hdfs_error) }.boxed()
     };
-    patience.retry(|| sessions.run(delete)).await
+    retry_policy.retry(|| sessions.run(delete)).await
 }
 
-impl Temporary {
+impl TemporaryFile {
     fn session(&self) -> Result<&Session> {
-        self.writing.as_deref().ok_or_else(|| Error::new(Kind::Unavailable, "the temporary file is closed"))
+        self.writer_session.as_deref().ok_or_else(|| Error::new(Kind::Unavailable, "the temporary file is closed"))
     }
 }
 
-impl Drop for Temporary {
+impl Drop for TemporaryFile {
     fn drop(&mut self) {
-        // Nothing else ends an abandoned pipeline, which holds a thread on each of its DataNodes.
-        if let Some(session) = self.writing.take() {
+        // Retiring the session is the only way to close an abandoned pipeline, which holds a thread on each DataNode.
+        if let Some(session) = self.writer_session.take() {
             session.retire();
         }
         if self.may_exist
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
             let sessions = self.sessions.clone();
-            let patience = self.patience;
+            let retry_policy = self.retry_policy;
             let path = std::mem::take(&mut self.path);
             runtime.spawn(async move {
-                if let Err(error) = remove(&sessions, patience, &path).await {
+                if let Err(error) = remove(&sessions, retry_policy, &path).await {
                     tracing::debug!(%error, path, "cannot remove a temporary file");
                 }
             });

@@ -1,4 +1,5 @@
-//! Counts a store's requests in the two classes that the clouds price. Tries that a back end repeats count once.
+//! Counts a store's requests in the two classes that cloud providers bill. A request that a back end retries counts
+//! once.
 
 use std::{fmt, ops::Range, sync::Arc};
 
@@ -8,18 +9,28 @@ use coldlog_common::error::Result;
 use futures::{StreamExt, TryStreamExt};
 use prometheus_client::metrics::counter::Counter;
 
-use super::{Chunks, Download, Filter, Patience, Status, Store, Take, Unfinished};
+use crate::{Chunks, Download, Filter, ObjectStatus, Patience, Store, Take, Unfinished};
 
-const NAMES_A_PAGE: u64 = 1000;
+const NAMES_PER_PAGE: u64 = 1000;
 
+/// The numbers of store requests, by billing class. Deletes are free and are not counted.
 #[derive(Clone, Default)]
+// RENAME RequestCounters
 pub struct Requests {
+    /// The number of requests that are billed as reads.
     pub reads: Counter,
-    /// Listings are priced as these, and deletes are free.
+    /// The number of requests that are billed as writes, which includes listings.
     pub writes: Counter,
 }
 
-pub struct Counted(pub Arc<dyn Store>, pub Requests);
+/// A store that forwards every call to another store and counts the requests.
+// RENAME CountingStore
+pub struct Counted(
+    /// The store that serves the calls.
+    pub Arc<dyn Store>,
+    /// The counters to increase.
+    pub Requests,
+);
 
 impl fmt::Display for Counted {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -44,7 +55,7 @@ impl Store for Counted {
     }
 
     async fn put_parts(&self, key: &str, parts: Chunks<'_>) -> Result<()> {
-        // Its beginning and its end.
+        // One request starts the upload and one completes it.
         self.1.writes.inc_by(2);
         self.0.put_parts(key, parts.inspect_ok(|_| _ = self.1.writes.inc()).boxed()).await
     }
@@ -54,14 +65,14 @@ impl Store for Counted {
         self.0.get(key, range).await
     }
 
-    async fn list_each(&self, folder: &str, filter: Filter<'_>, take: Take<'_>) -> Result<()> {
+    async fn list_each(&self, directory: &str, filter: Filter<'_>, visit: Take<'_>) -> Result<()> {
         let mut names = 0;
         let count = &mut |name: &str| {
             names += 1;
-            take(name);
+            visit(name);
         };
-        let listed = self.0.list_each(folder, filter, count).await;
-        self.1.writes.inc_by(1 + names / NAMES_A_PAGE);
+        let listed = self.0.list_each(directory, filter, count).await;
+        self.1.writes.inc_by(1 + names / NAMES_PER_PAGE);
         listed
     }
 
@@ -77,11 +88,11 @@ impl Store for Counted {
         self.0.unfinished().await
     }
 
-    async fn discard(&self, write: &Unfinished) -> Result<()> {
-        self.0.discard(write).await
+    async fn discard(&self, upload: &Unfinished) -> Result<()> {
+        self.0.discard(upload).await
     }
 
-    async fn status(&self, key: &str) -> Result<Status> {
+    async fn status(&self, key: &str) -> Result<ObjectStatus> {
         self.1.reads.inc();
         self.0.status(key).await
     }

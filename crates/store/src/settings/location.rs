@@ -1,0 +1,102 @@
+//! Parses a store's URL.
+
+use std::path::PathBuf;
+
+use coldlog_common::{
+    error::{Error, Kind, Result, bail},
+    redact,
+};
+use url::Url;
+
+use super::{AzureLocation, HdfsSettings};
+use crate::StoreFailure;
+
+/// The kind of a store and the root of its objects.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Location {
+    /// A directory on a local or network file system.
+    Directory(PathBuf),
+    /// A directory in HDFS, with the settings to reach it.
+    Hdfs(HdfsSettings),
+    /// A prefix in a bucket of S3 or an S3-compatible server.
+    S3 {
+        /// The name of the bucket.
+        bucket: String,
+        /// The prefix of every key. It is empty or ends in `/`.
+        prefix: String,
+    },
+    /// A prefix in a container of Azure Blob Storage or ADLS Gen2.
+    Azure(AzureLocation),
+    /// A prefix in a bucket of Google Cloud Storage.
+    Gcs {
+        /// The name of the bucket.
+        bucket: String,
+        /// The prefix of every key. It is empty or ends in `/`.
+        prefix: String,
+    },
+}
+
+impl Location {
+    /// Parses a path, or a `file`, `s3`, `s3a`, `az`, `abfs`, `abfss`, `gs` or `hdfs` URL.
+    pub fn parse(url: &str) -> Result<Self> {
+        let url = url.trim();
+        reject_secrets(url).map_err(|error| error.with_source(StoreFailure::Credentials))?;
+        let Some((scheme, rest)) = url.split_once("://") else {
+            if url.is_empty() {
+                bail!(Config, "the store's URL is empty; give a path or s3://BUCKET/PREFIX");
+            }
+            // Such a path would create a directory with that literal name, and put the archive on the wrong disk.
+            if url.starts_with(['~', '$']) {
+                bail!(Config, "{url:?} is not expanded; write the full path in place of `~` or the variable");
+            }
+            if url.split('/').next().is_some_and(|first| first.contains(':')) {
+                bail!(
+                    Config,
+                    "a store's URL needs two slashes, as in s3://BUCKET/PREFIX; for a directory, begin with ./"
+                );
+            }
+            return Ok(Self::Directory(url.into()));
+        };
+        let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
+        let prefix: String = path.split('/').filter(|part| !part.is_empty()).map(|part| format!("{part}/")).collect();
+        match scheme.to_ascii_lowercase().as_str() {
+            "hdfs" => HdfsSettings::parse(authority, &prefix).map(Self::Hdfs),
+            "file" => Url::parse(url)
+                .ok()
+                .and_then(|url| url.to_file_path().ok())
+                .map(Self::Directory)
+                .ok_or_else(|| Error::new(Kind::Config, format!("{url:?} should be file:///ABSOLUTE/PATH"))),
+            "s3" | "s3a" | "gs" | "az" | "abfs" | "abfss" if rest.contains('?') || authority.contains(':') => {
+                bail!(Config, "a store's URL must have no port or query; set `endpoint` to the server's address")
+            }
+            "s3" | "s3a" | "gs" if authority.is_empty() => {
+                bail!(Config, "{url:?} has no bucket; write {scheme}://BUCKET/PREFIX")
+            }
+            "gs" | "az" | "abfs" | "abfss" if path.split('/').any(|part| part.ends_with('.')) => {
+                bail!(Config, "no part of the prefix {path:?} may end in a dot")
+            }
+            "az" | "abfs" | "abfss" => AzureLocation::parse(authority, prefix).map(Self::Azure),
+            "gs" => Ok(Self::Gcs { bucket: authority.into(), prefix }),
+            "s3" | "s3a" => Ok(Self::S3 { bucket: authority.into(), prefix }),
+            _ => bail!(
+                Config,
+                "{scheme}:// is not a kind of store; use a path, file://, s3://, az://, abfss://, gs:// or hdfs://"
+            ),
+        }
+    }
+}
+
+/// Rejects a URL that contains a secret, because the URL appears in results, heartbeats and tables' metadata.
+fn reject_secrets(url: &str) -> Result<()> {
+    if ["accountkey=", "sharedaccesssignature="].iter().any(|secret| url.to_ascii_lowercase().contains(secret)) {
+        bail!(Config, "a connection string goes in credentials_file; the URL is az://CONTAINER/PREFIX");
+    }
+    if !url.starts_with(['/', '.']) && redact::value(url) != url {
+        bail!(
+            Config,
+            "a store's URL must have no query or credentials; set credentials_file, or for HDFS set `user` or \
+             `kerberos_principal`"
+        );
+    }
+    Ok(())
+}
