@@ -7,7 +7,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use coldlog_common::{
-    error::{Error, Result, bail},
+    error::{Error, Kind, Result, bail},
     runtime,
 };
 use coldlog_format::{
@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
-    Archive, View, Visibility,
+    Archive, View, Visibility, WriteRefusal,
     objects::WAIT_FOR_OTHER_STORES,
     replica::{LastAssigned, LastBuilt},
 };
@@ -193,7 +193,9 @@ impl Partition {
         }
         match view.leader_epoch() {
             Some(newest) if newest > leader_epoch => {
-                bail!(Refused, "leader_epoch {leader_epoch} of {} is fenced: epoch {newest} has taken over", self.id)
+                let message =
+                    format!("leader_epoch {leader_epoch} of {} is fenced: epoch {newest} has taken over", self.id);
+                Err(Error::new(Kind::Refused, message).with_source(WriteRefusal::Fenced))
             }
             _ => Ok(view),
         }
@@ -201,7 +203,8 @@ impl Partition {
 
     pub fn check_not_deleted(&self, view: &View) -> Result<()> {
         if view.is_deleted() {
-            bail!(Refused, "{} with topic id {} was deleted", self.id, self.id.topic_id);
+            let message = format!("{} with topic id {} was deleted", self.id, self.id.topic_id);
+            return Err(Error::new(Kind::Refused, message).with_source(WriteRefusal::Deleted));
         }
         Ok(())
     }
