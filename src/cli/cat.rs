@@ -51,14 +51,14 @@ impl Cat {
         bar: &ProgressBar,
     ) -> Result<()> {
         let id = &selection.partition.id;
-        let mut walk = Walk::new(reader, selection, !self.uncommitted);
+        let mut cursor = Walk::new(reader, selection, !self.uncommitted);
         while printer.is_open
-            && let Some(stretch) = walk.next().await?
+            && let Some(range) = cursor.next().await?
         {
-            printer.print(id, &stretch, selection.offsets.end)?;
-            bar.inc(stretch.offsets.end.abs_diff(stretch.offsets.start));
+            printer.print(id, &range, selection.offsets.end)?;
+            bar.inc(range.offsets.end.abs_diff(range.offsets.start));
         }
-        if let Some(at) = walk.undecided_at {
+        if let Some(at) = cursor.undecided_at {
             let why = "the outcome of its transaction is not archived; --uncommitted reads on";
             bar.suspend(|| output::note(format_args!("{id} stops at offset {at}: {why}")));
         }

@@ -16,9 +16,9 @@ use crate::grpc::Address;
 const JAR: &str = "share/coldlog/coldlog-kafka-plugin.jar";
 
 /// Beside this binary, as in either package, or else where the .deb has it.
-fn jar() -> String {
-    let beside = std::env::current_exe().ok().and_then(|binary| Some(binary.parent()?.parent()?.join(JAR)));
-    beside.filter(|jar| jar.exists()).map_or(format!("/usr/{JAR}"), |jar| jar.display().to_string())
+fn jar_path() -> String {
+    let packaged = std::env::current_exe().ok().and_then(|binary| Some(binary.parent()?.parent()?.join(JAR)));
+    packaged.filter(|jar| jar.exists()).map_or(format!("/usr/{JAR}"), |jar| jar.display().to_string())
 }
 
 #[derive(Args)]
@@ -35,15 +35,19 @@ impl Init {
     pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
         let archive = Node::open(config, None).await?.archive;
         // A mistyped URL must not become an empty archive that the new cluster then owns.
-        let created = if self.take_over { archive.check().await.map(|_| false) } else { archive.create().await };
+        let created = if self.take_over {
+            archive.stores.check_marker().await.map(|_| false)
+        } else {
+            archive.stores.create_archive().await
+        };
         let created = created.map_err(as_misconfiguration)?;
-        archive.check_distinct(&archive.setup()).await?;
+        archive.stores.check_distinct(&archive.setup.current()).await?;
         if !config.policies.rules.is_empty() {
-            archive.admit_writer(None).await.map_err(as_misconfiguration)?;
+            archive.admission.admit_writer(None).await.map_err(as_misconfiguration)?;
         }
-        for site in &archive.setup().others {
-            if archive.create_site(site).await.map_err(as_misconfiguration)? {
-                output::note(format_args!("Added store `{}`, {}, to the archive", site.name, site.store));
+        for named in &archive.setup.current().others {
+            if archive.stores.add_store(named).await.map_err(as_misconfiguration)? {
+                output::note(format_args!("Added store `{}`, {}, to the archive", named.name, named.store));
             }
         }
         if self.take_over {
@@ -54,7 +58,7 @@ impl Init {
 }
 
 async fn take_over(archive: &Archive, cluster: Option<ClusterId>) -> Result<()> {
-    let former = archive.take_over(cluster.clone()).await?.filter(|former| Some(former) != cluster.as_ref());
+    let former = archive.admission.take_over(cluster.clone()).await?.filter(|former| Some(former) != cluster.as_ref());
     let hours = TAKEOVER_LASTS.as_secs() / 3600;
     output::note(match (cluster, former) {
         (Some(new), Some(former)) => {
@@ -70,10 +74,10 @@ async fn take_over(archive: &Archive, cluster: Option<ClusterId>) -> Result<()> 
 }
 
 async fn print_properties(common: &Common, archive: &Archive, created: bool) -> Result<Verdict> {
-    let id = archive.check().await?.hex();
-    let store = archive.default_store();
+    let id = archive.stores.check_marker().await?.hex();
+    let store = archive.stores.default_store();
     let address = Address::Unix(default_socket(&common.data_dir)?).to_string();
-    let jar = jar();
+    let jar = jar_path();
     let properties = [
         ("remote.log.storage.system.enable", "true"),
         ("remote.log.storage.manager.class.name", "io.coldlog.kafka.ColdlogStorageManager"),

@@ -26,27 +26,28 @@ const PARALLEL_TOPICS: usize = 8;
 pub struct Ls {
     #[arg(value_parser = Topic::new)]
     topic: Option<Topic>,
-    /// An earlier topic of that name [default: the newest]
+    /// An history topic of that name [default: the newest]
     #[arg(long, value_name = "ID", value_parser = Uuid::parse, requires = "topic", allow_hyphen_values = true)]
     topic_id: Option<Uuid>,
     #[command(flatten)]
-    earlier: topic::Earlier,
+    history: topic::HistoryFlags,
 }
 
 impl Ls {
     pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
         let mut node = open_existing(config).await?;
-        node.index = Index::showing(node.archive.clone(), self.earlier.visibility());
+        node.index = Index::showing(node.archive.clone(), self.history.visibility());
         match &self.topic {
             Some(name) => {
-                segments(&node, &topic::find(&node.index, name, self.topic_id).await?, self.earlier, common.json).await
+                list_segments(&node, &topic::find(&node.index, name, self.topic_id).await?, self.history, common.json)
+                    .await
             }
-            None => topics(&node, common.json).await,
+            None => list_topics(&node, common.json).await,
         }
     }
 }
 
-async fn topics(node: &Node, json: bool) -> Result<Verdict> {
+async fn list_topics(node: &Node, json: bool) -> Result<Verdict> {
     let names = node.index.topic_names().await?;
     let mut loads = stream::iter(&names).map(|name| node.index.topics_named(name)).buffered(PARALLEL_TOPICS);
     let mut topics = Vec::new();
@@ -89,13 +90,18 @@ async fn topics(node: &Node, json: bool) -> Result<Verdict> {
     Ok(verdict)
 }
 
-async fn segments(node: &Node, topic: &ArchivedTopic, earlier: topic::Earlier, json: bool) -> Result<Verdict> {
+async fn list_segments(
+    node: &Node,
+    topic: &ArchivedTopic,
+    history: topic::HistoryFlags,
+    json: bool,
+) -> Result<Verdict> {
     let stores = store_names(&node.archive, topic).await;
     let mut described = Vec::new();
     let mut rows = Vec::new();
     for (partition, view) in &topic.partitions {
         let lineage = node.reader.lineage(partition, view.clone(), &Epochs::default()).await?;
-        earlier.explain(&partition.id, &lineage);
+        history.print_notes(&partition.id, &lineage);
         let copies = view.live().filter(|entry| entry.origin == Origin::Tier);
         let versions: BTreeSet<u32> = copies.map(|entry| LogVersion::of(&entry.key).number).collect();
         let id = &partition.id;
@@ -123,7 +129,7 @@ async fn segments(node: &Node, topic: &ArchivedTopic, earlier: topic::Earlier, j
 }
 
 /// Leaves out the copies of the other log versions, and those that the plugin's copies of a cleaned log replace.
-fn of_version<'a>(view: &'a View, lineage: &Lineage) -> impl Iterator<Item = &'a Entry> {
+fn shown_segments<'a>(view: &'a View, lineage: &Lineage) -> impl Iterator<Item = &'a Entry> {
     let is_of_version = |entry: &&Entry| entry.origin != Origin::Tier || LogVersion::of(&entry.key) == lineage.version;
     view.live().filter(is_of_version).filter(|entry| !lineage.is_replaced(entry))
 }
@@ -134,8 +140,8 @@ type StoreNames = BTreeMap<StoreId, String>;
 async fn store_names(archive: &Archive, topic: &ArchivedTopic) -> StoreNames {
     let mut names = StoreNames::new();
     for id in topic.segments().map(|entry| entry.store).collect::<BTreeSet<_>>() {
-        match archive.site_of(id).await {
-            Ok(site) => drop(names.insert(id, site.name.clone())),
+        match archive.stores.named_store(id).await {
+            Ok(named) => drop(names.insert(id, named.name.clone())),
             Err(error) => output::note(format_args!("warning: {error}")),
         }
     }
@@ -163,12 +169,12 @@ fn describe_partition(number: i32, view: &View, lineage: &Lineage, stores: &Stor
         "end_offset": lineage.offsets().map(|offsets| offsets.end),
         "gaps": lineage.gaps().map(|gap| json!({ "start": gap.start, "end": gap.end })).collect::<Value>(),
         "log_version": lineage.version.number,
-        "segments": of_version(view, lineage).map(describe).collect::<Value>(),
+        "segments": shown_segments(view, lineage).map(describe).collect::<Value>(),
     })
 }
 
 fn partition_rows(number: i32, view: &View, lineage: &Lineage, stores: &StoreNames) -> Vec<[String; 9]> {
-    let segments = of_version(view, lineage).map(|entry| {
+    let segments = shown_segments(view, lineage).map(|entry| {
         let first = entry.first_epoch;
         let last = entry.key.last_epoch;
         let epochs = if first == last { first.to_string() } else { format!("{first}-{last}") };

@@ -11,7 +11,7 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use bytes::Bytes;
 use clap::ValueEnum;
 use coldlog_common::error::{Context, Result};
-use coldlog_core::read::{Batch, Stretch};
+use coldlog_core::read::{Batch, FetchedBatch, Stretch};
 use coldlog_format::kafka::{
     PartitionId, records,
     records::{Headers, Record},
@@ -39,40 +39,40 @@ pub struct Printer {
 }
 
 #[derive(Serialize)]
-struct Line<'a> {
+struct JsonRecord<'a> {
     topic: &'a str,
     partition: i32,
     offset: i64,
     timestamp: i64,
-    key: Option<Text<'a>>,
-    value: Option<Text<'a>>,
+    key: Option<JsonBytes<'a>>,
+    value: Option<JsonBytes<'a>>,
     #[serde(serialize_with = "header_list")]
     headers: &'a Headers,
 }
 
 #[derive(Serialize)]
-struct Header<'a> {
-    key: Text<'a>,
-    value: Option<Text<'a>>,
+struct JsonHeader<'a> {
+    key: JsonBytes<'a>,
+    value: Option<JsonBytes<'a>>,
 }
 
 fn header_list<S: Serializer>(headers: &Headers, serializer: S) -> Result<S::Ok, S::Error> {
     let mut list = serializer.serialize_seq(None)?;
     for (key, value) in headers.clone() {
-        list.serialize_element(&Header { key: text(&key), value: value.as_ref().map(text) })?;
+        list.serialize_element(&JsonHeader { key: json_bytes(&key), value: value.as_ref().map(json_bytes) })?;
     }
     list.end()
 }
 
 #[derive(Serialize)]
 #[serde(untagged)]
-enum Text<'a> {
+enum JsonBytes<'a> {
     Utf8(&'a str),
     Binary { base64: String },
 }
 
-fn text(bytes: &Bytes) -> Text<'_> {
-    std::str::from_utf8(bytes).map_or_else(|_| Text::Binary { base64: STANDARD.encode(bytes) }, Text::Utf8)
+fn json_bytes(bytes: &Bytes) -> JsonBytes<'_> {
+    std::str::from_utf8(bytes).map_or_else(|_| JsonBytes::Binary { base64: STANDARD.encode(bytes) }, JsonBytes::Utf8)
 }
 
 impl Printer {
@@ -83,20 +83,26 @@ impl Printer {
     }
 
     /// Records from offset `end` on are left out.
-    pub fn print(&mut self, partition: &PartitionId, stretch: &Stretch, end: i64) -> Result<()> {
+    pub fn print(&mut self, partition: &PartitionId, range: &Stretch, end: i64) -> Result<()> {
         if self.format == Format::Raw {
-            return self.write(|out| write_batches(out, stretch));
+            return self.write(|out| write_batches(out, range));
         }
-        let mut next = stretch.offsets.start;
-        for (batch, aborted) in &stretch.batches {
-            self.print_batch(partition, batch, *aborted, next..end)?;
+        let mut next = range.offsets.start;
+        for FetchedBatch { batch, is_aborted } in &range.batches {
+            self.print_batch(partition, batch, *is_aborted, next..end)?;
             next = batch.header.last_offset + 1;
         }
         Ok(())
     }
 
-    fn print_batch(&mut self, partition: &PartitionId, batch: &Batch, aborted: bool, wanted: Range<i64>) -> Result<()> {
-        if batch.header.is_control() || aborted && !self.show_aborted {
+    fn print_batch(
+        &mut self,
+        partition: &PartitionId,
+        batch: &Batch,
+        is_aborted: bool,
+        wanted: Range<i64>,
+    ) -> Result<()> {
+        if batch.header.is_control() || is_aborted && !self.show_aborted {
             return Ok(());
         }
         let format = self.format;
@@ -121,8 +127,9 @@ impl Printer {
 }
 
 /// Many at once, so that they pass the buffer by.
-fn write_batches(out: &mut impl Write, stretch: &Stretch) -> io::Result<()> {
-    let mut slices: Vec<IoSlice> = stretch.batches.iter().map(|(batch, _)| IoSlice::new(&batch.bytes)).collect();
+fn write_batches(out: &mut impl Write, range: &Stretch) -> io::Result<()> {
+    let mut slices: Vec<IoSlice> =
+        range.batches.iter().map(|FetchedBatch { batch, .. }| IoSlice::new(&batch.bytes)).collect();
     let mut rest = &mut slices[..];
     while !rest.is_empty() {
         match out.write_vectored(rest) {
@@ -139,13 +146,13 @@ fn write_record(out: &mut impl Write, format: Format, partition: &PartitionId, r
     if format == Format::Value {
         out.write_all(record.value.as_deref().unwrap_or_default())?;
     } else {
-        let line = Line {
+        let line = JsonRecord {
             topic: partition.topic.as_str(),
             partition: partition.number,
             offset: record.offset,
             timestamp: record.timestamp,
-            key: record.key.as_ref().map(text),
-            value: record.value.as_ref().map(text),
+            key: record.key.as_ref().map(json_bytes),
+            value: record.value.as_ref().map(json_bytes),
             headers: &record.headers,
         };
         serde_json::to_writer(&mut *out, &line)?;

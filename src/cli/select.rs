@@ -18,7 +18,7 @@ use super::{Verdict, bound::Bound, open_existing, output, topic};
 pub struct Select {
     #[arg(value_parser = Topic::new)]
     topic: Topic,
-    /// An earlier topic of that name [default: the newest]
+    /// An history topic of that name [default: the newest]
     #[arg(long, value_name = "ID", value_parser = Uuid::parse, allow_hyphen_values = true)]
     topic_id: Option<Uuid>,
     /// Only these partitions [default: each in turn]
@@ -31,7 +31,7 @@ pub struct Select {
     #[arg(long, value_name = "X", value_parser = Bound::parse)]
     to: Option<Bound>,
     #[command(flatten)]
-    earlier: topic::Earlier,
+    history: topic::HistoryFlags,
 }
 
 impl Select {
@@ -42,27 +42,32 @@ impl Select {
         }
         let node = open_existing(config).await?;
         let topic =
-            topic::find(&Index::showing(node.archive, self.earlier.visibility()), &self.topic, self.topic_id).await?;
+            topic::find(&Index::showing(node.archive, self.history.visibility()), &self.topic, self.topic_id).await?;
         let mut selections = Vec::new();
         for (partition, view) in topic::pick_partitions(topic, &self.partition)? {
             let lineage = node.reader.lineage(&partition, view, &Epochs::default()).await?;
-            self.earlier.explain(&partition.id, &lineage);
-            let Some(all) = lineage.offsets() else {
+            self.history.print_notes(&partition.id, &lineage);
+            let Some(archived) = lineage.offsets() else {
                 output::note(format_args!("{} has no segments in the archive", partition.id));
                 continue;
             };
-            let offsets = self.offsets(&node.reader, &partition, all).await?;
+            let offsets = self.offsets(&node.reader, &partition, archived).await?;
             selections.push(Selection { partition, lineage, offsets });
         }
         Ok((node.reader, selections))
     }
 
     /// Narrows the archived offsets to the flags, and says why wherever the result is less than they ask for.
-    async fn offsets(&self, reader: &Arc<Reader>, partition: &Arc<Partition>, all: Range<i64>) -> Result<Range<i64>> {
+    async fn offsets(
+        &self,
+        reader: &Arc<Reader>,
+        partition: &Arc<Partition>,
+        archived: Range<i64>,
+    ) -> Result<Range<i64>> {
         let id = &partition.id;
-        let mut offsets = all.clone();
-        let note_end = |flag: &str, bound: Bound| {
-            let end = all.end;
+        let mut offsets = archived.clone();
+        let note_beyond_end = |flag: &str, bound: Bound| {
+            let end = archived.end;
             let hint = bound.hint();
             output::note(format_args!(
                 "{flag} {bound} is beyond the archive of {id}, which ends before offset {end}. Later records may be \
@@ -71,22 +76,22 @@ impl Select {
         };
         if let Some(bound) = self.from {
             let from = bound.offsets(reader, partition).await?.start;
-            if from < all.start {
-                output::note(format_args!("{id} starts at offset {}", all.start));
-            } else if from > all.end {
-                note_end("--from", bound);
+            if from < archived.start {
+                output::note(format_args!("{id} starts at offset {}", archived.start));
+            } else if from > archived.end {
+                note_beyond_end("--from", bound);
             }
-            offsets.start = from.clamp(all.start, all.end);
+            offsets.start = from.clamp(archived.start, archived.end);
         }
         if let Some(bound) = self.to {
             let to = bound.offsets(reader, partition).await?.end;
-            if to > all.end {
-                note_end("--to", bound);
+            if to > archived.end {
+                note_beyond_end("--to", bound);
             } else if to < offsets.start {
                 let start = offsets.start;
                 output::note(format_args!("--to {bound} is before offset {start} of {id}, where the range starts"));
             }
-            offsets.end = to.clamp(offsets.start, all.end);
+            offsets.end = to.clamp(offsets.start, archived.end);
         }
         Ok(offsets)
     }
@@ -99,7 +104,8 @@ pub fn progress_bar(selections: &[Selection]) -> ProgressBar {
 
 pub fn report_gaps(selections: &[Selection]) -> Verdict {
     let mut verdict = Verdict::Clean;
-    for (id, gap) in selections.iter().flat_map(|one| one.gaps().map(|gap| (&one.partition.id, gap))) {
+    for (id, gap) in selections.iter().flat_map(|selection| selection.gaps().map(|gap| (&selection.partition.id, gap)))
+    {
         output::note(format_args!("error: {id} has a gap: offsets {} to {} are not archived", gap.start, gap.end - 1));
         verdict = Verdict::Findings;
     }

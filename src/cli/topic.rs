@@ -11,7 +11,7 @@ use super::output;
 
 /// The flags that show what readers no longer see by default.
 #[derive(Args, Clone, Copy)]
-pub struct Earlier {
+pub struct HistoryFlags {
     /// Include deleted segments, for as long as keep_deleted holds them
     #[arg(long)]
     include_deleted: bool,
@@ -23,16 +23,16 @@ pub struct Earlier {
     leader_epoch: Option<i32>,
 }
 
-impl Earlier {
+impl HistoryFlags {
     pub fn visibility(self) -> Visibility {
         Visibility { deleted: self.include_deleted, log_version: self.log_version, leader_epoch: self.leader_epoch }
     }
 
-    /// Says where a partition is not what the flags asked for, or has replaced records that they could show.
-    pub fn explain(self, id: &PartitionId, lineage: &Lineage) {
+    /// Says where a partition is not what the flags requested for, or has replaced records that they could show.
+    pub fn print_notes(self, id: &PartitionId, lineage: &Lineage) {
         let shown = lineage.version.number;
-        if let Some(asked) = self.log_version.filter(|asked| *asked != shown) {
-            output::note(format_args!("{id} has no log version {asked}, so this is version {shown}"));
+        if let Some(requested) = self.log_version.filter(|requested| *requested != shown) {
+            output::note(format_args!("{id} has no log version {requested}, so this is version {shown}"));
         }
         if lineage.cleaned_log.hides_older_copies {
             output::note(format_args!(

@@ -18,13 +18,13 @@ const LOG_STARTS_FILE: &str = "log-start-offset-checkpoint";
 const CLUSTER_FILE: &str = "meta.properties";
 const TOPIC_ID_FILE: &str = "partition.metadata";
 /// Awaiting deletion, being moved between log dirs, or disowned by the cluster.
-const SET_ASIDE: [&str; 3] = ["-delete", "-future", "-stray"];
+const IGNORED_SUFFIXES: [&str; 3] = ["-delete", "-future", "-stray"];
 /// Kafka compacts or rewrites these, and never tiers them.
-const KAFKAS_OWN_TOPICS: [&str; 5] =
+const INTERNAL_TOPICS: [&str; 5] =
     ["__cluster_metadata", "__consumer_offsets", "__remote_log_metadata", "__share_group_state", "__transaction_state"];
 /// The log cleaner's renames take a few milliseconds.
-const LISTING_TRIES: u32 = 20;
-const WAIT_FOR_RENAMES: Duration = Duration::from_millis(25);
+const MAX_LISTING_ATTEMPTS: u32 = 20;
+const LISTING_RETRY_DELAY: Duration = Duration::from_millis(25);
 
 pub struct PartitionDir {
     pub path: PathBuf,
@@ -60,22 +60,22 @@ impl PartitionDir {
 
 /// What cannot be read is an error of its own, and does not hide the rest.
 pub fn discover(paths: &[PathBuf]) -> (Vec<PartitionDir>, Vec<Error>) {
-    let mut folders = BTreeSet::new();
+    let mut dirs = BTreeSet::new();
     let mut found = Vec::new();
     let mut errors = Vec::new();
     for path in paths {
-        match partition_folders(path).context(path.display()) {
-            Ok(inside) => folders.extend(inside),
+        match partition_dirs(path).context(path.display()) {
+            Ok(inside) => dirs.extend(inside),
             Err(error) => errors.push(error),
         }
     }
     let mut log_dirs: BTreeMap<PathBuf, Result<LogDir>> = BTreeMap::new();
-    for folder in folders {
-        let parent = folder.parent().unwrap_or(&folder).to_owned();
+    for dir in dirs {
+        let parent = dir.parent().unwrap_or(&dir).to_owned();
         let log_dir = log_dirs.entry(parent).or_insert_with_key(|parent| LogDir::read(parent));
-        match log_dir.as_ref().map_err(Error::clone).and_then(|log_dir| read_partition(&folder, log_dir)) {
+        match log_dir.as_ref().map_err(Error::clone).and_then(|log_dir| read_partition(&dir, log_dir)) {
             Ok(partition) => found.push(partition),
-            Err(error) => errors.push(error.context(folder.display())),
+            Err(error) => errors.push(error.context(dir.display())),
         }
     }
     (found, errors)
@@ -84,7 +84,7 @@ pub fn discover(paths: &[PathBuf]) -> (Vec<PartitionDir>, Vec<Error>) {
 /// The cluster that the log dirs belong to. One that cannot be read, such as a failed disk, has no say.
 pub fn cluster_of(log_dirs: &[PathBuf]) -> Result<Option<ClusterId>> {
     let mut ids =
-        log_dirs.iter().filter_map(|dir| Some((dir, parsed(dir, CLUSTER_FILE, checkpoint::cluster_id).ok()???)));
+        log_dirs.iter().filter_map(|dir| Some((dir, parse_file(dir, CLUSTER_FILE, checkpoint::cluster_id).ok()???)));
     let Some((first_dir, first)) = ids.next() else { return Ok(None) };
     if let Some((dir, other)) = ids.find(|(_, id)| *id != first) {
         let first_dir = first_dir.display();
@@ -107,46 +107,47 @@ struct LogDir {
 
 impl LogDir {
     fn read(path: &Path) -> Result<Self> {
-        let offsets = |name| parsed(path, name, checkpoint::offsets).map(Option::unwrap_or_default);
+        let offsets = |name| parse_file(path, name, checkpoint::offsets).map(Option::unwrap_or_default);
         Ok(Self {
-            high_watermarks_ms: fs::metadata(path.join(HIGH_WATERMARKS_FILE)).map_or(0, |status| modified_ms(&status)),
-            high_watermarks: parsed(path, HIGH_WATERMARKS_FILE, checkpoint::offsets)?,
-            cluster: parsed(path, CLUSTER_FILE, checkpoint::cluster_id)?.flatten(),
+            high_watermarks_ms: fs::metadata(path.join(HIGH_WATERMARKS_FILE))
+                .map_or(0, |metadata| modified_ms(&metadata)),
+            high_watermarks: parse_file(path, HIGH_WATERMARKS_FILE, checkpoint::offsets)?,
+            cluster: parse_file(path, CLUSTER_FILE, checkpoint::cluster_id)?.flatten(),
             cleaned: offsets("cleaner-offset-checkpoint")?,
             log_starts: offsets(LOG_STARTS_FILE)?,
         })
     }
 }
 
-fn partition_folders(path: &Path) -> Result<Vec<PathBuf>> {
+fn partition_dirs(path: &Path) -> Result<Vec<PathBuf>> {
     // A link is known by its own name, as the broker knows it.
     let path = if path.file_name().is_some() { std::path::absolute(path)? } else { fs::canonicalize(path)? };
     if is_partition(&path)? {
         return Ok(vec![path]);
     }
-    let mut folders = Vec::new();
+    let mut dirs = Vec::new();
     let mut is_log_dir = false;
     for entry in fs::read_dir(&path)? {
-        let (name, folder) = entry.map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path()))?;
+        let (name, dir) = entry.map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path()))?;
         is_log_dir |= name == CLUSTER_FILE || name.ends_with("-checkpoint");
         let topic = name.rsplit_once('-').filter(|(_, number)| number.parse::<u32>().is_ok()).map(|(topic, _)| topic);
-        let is_wanted = topic.is_some_and(|topic| !KAFKAS_OWN_TOPICS.contains(&topic));
-        let set_aside = SET_ASIDE.iter().any(|suffix| name.ends_with(suffix));
-        if is_wanted && !set_aside && folder.is_dir() && is_partition(&folder).unwrap_or(true) {
-            folders.push(folder);
+        let is_wanted = topic.is_some_and(|topic| !INTERNAL_TOPICS.contains(&topic));
+        let is_ignored = IGNORED_SUFFIXES.iter().any(|suffix| name.ends_with(suffix));
+        if is_wanted && !is_ignored && dir.is_dir() && is_partition(&dir).unwrap_or(true) {
+            dirs.push(dir);
         }
     }
-    if folders.is_empty() && !is_log_dir {
+    if dirs.is_empty() && !is_log_dir {
         bail!(
             Invalid,
             "it is neither a partition directory nor a log dir: no TOPIC-N directory with segments is in it"
         );
     }
-    Ok(folders)
+    Ok(dirs)
 }
 
 fn is_partition(path: &Path) -> Result<bool> {
-    Ok(path.join(TOPIC_ID_FILE).exists() || !list_logs(path)?.0.is_empty())
+    Ok(path.join(TOPIC_ID_FILE).exists() || !list_logs(path)?.logs.is_empty())
 }
 
 fn read_partition(path: &Path, log_dir: &LogDir) -> Result<PartitionDir> {
@@ -156,7 +157,7 @@ fn read_partition(path: &Path, log_dir: &LogDir) -> Result<PartitionDir> {
     };
     // Kafka makes the file empty, and writes the id a moment later.
     let topic_id =
-        parsed(
+        parse_file(
             path,
             TOPIC_ID_FILE,
             |text| if text.is_empty() { Ok(None) } else { checkpoint::topic_id(text).map(Some) },
@@ -164,35 +165,35 @@ fn read_partition(path: &Path, log_dir: &LogDir) -> Result<PartitionDir> {
     Ok(PartitionDir {
         path: path.into(),
         id: PartitionId { topic: Topic::new(topic)?, topic_id: topic_id.flatten().unwrap_or_default(), number },
-        history: parsed(path, EPOCHS_FILE, checkpoint::leader_epochs)?.unwrap_or_default(),
+        history: parse_file(path, EPOCHS_FILE, checkpoint::leader_epochs)?.unwrap_or_default(),
         cluster: log_dir.cluster.clone(),
         high_watermark: log_dir.high_watermarks.as_ref().map(|all| all.get(&*name).copied().unwrap_or(0)),
         high_watermark_ms: log_dir.high_watermarks_ms,
         compacted: log_dir.cleaned.contains_key(&*name),
         log_start: log_dir.log_starts.get(&*name).copied(),
-        segments: segments(path)?,
+        segments: list_segments(path)?,
     })
 }
 
 /// A listing is not atomic, and between the log cleaner's renames it lacks segments. So two listings must agree.
-fn segments(path: &Path) -> Result<Vec<SegmentFile>> {
+fn list_segments(path: &Path) -> Result<Vec<SegmentFile>> {
     let mut swap = None;
-    for _ in 0..LISTING_TRIES {
-        let (first, first_swap) = list_logs(path)?;
-        let describe = |&(base_offset, _): &(i64, u64)| {
+    for _ in 0..MAX_LISTING_ATTEMPTS {
+        let first = list_logs(path)?;
+        let describe = |&LogFile { base_offset, .. }: &LogFile| {
             // One that cannot be read fails, by name, when its turn comes.
-            let status = fs::metadata(path.join(format!("{base_offset:020}.log")));
-            let status = status.map(|status| (status.len(), modified_ms(&status), status.ino()));
-            let (size, modified_ms, inode) = status.unwrap_or_default();
+            let metadata = fs::metadata(path.join(format!("{base_offset:020}.log")));
+            let metadata = metadata.map(|metadata| (metadata.len(), modified_ms(&metadata), metadata.ino()));
+            let (size, modified_ms, inode) = metadata.unwrap_or_default();
             SegmentFile { base_offset, size, modified_ms, inode }
         };
-        let segments = first.iter().map(describe).collect();
-        let (second, second_swap) = list_logs(path)?;
-        swap = second_swap.or(first_swap);
-        if swap.is_none() && second.starts_with(&first) {
+        let segments = first.logs.iter().map(describe).collect();
+        let second = list_logs(path)?;
+        swap = second.pending_swap.or(first.pending_swap);
+        if swap.is_none() && second.logs.starts_with(&first.logs) {
             return Ok(segments);
         }
-        std::thread::sleep(WAIT_FOR_RENAMES);
+        std::thread::sleep(LISTING_RETRY_DELAY);
     }
     match swap {
         Some(base_offset) => bail!(
@@ -203,11 +204,18 @@ fn segments(path: &Path) -> Result<Vec<SegmentFile>> {
     }
 }
 
-type OffsetAndInode = (i64, u64);
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct LogFile {
+    base_offset: i64,
+    inode: u64,
+}
 
-/// Each `.log` file's base offset and directory entry, in order, and that of a `.log.swap` file that stands in
-/// for missing ones.
-fn list_logs(path: &Path) -> Result<(Vec<OffsetAndInode>, Option<i64>)> {
+struct LogListing {
+    logs: Vec<LogFile>,
+    pending_swap: Option<i64>,
+}
+
+fn list_logs(path: &Path) -> Result<LogListing> {
     let mut logs = Vec::new();
     let mut swaps = Vec::new();
     for entry in fs::read_dir(path)? {
@@ -217,21 +225,21 @@ fn list_logs(path: &Path) -> Result<(Vec<OffsetAndInode>, Option<i64>)> {
             let digits = name.strip_suffix(suffix).filter(|digits| digits.len() == 20)?;
             digits.parse::<i64>().ok().filter(|offset| *offset >= 0)
         };
-        logs.extend(base_offset(".log").map(|base_offset| (base_offset, entry.ino())));
+        logs.extend(base_offset(".log").map(|base_offset| LogFile { base_offset, inode: entry.ino() }));
         swaps.extend(base_offset(".log.swap"));
     }
     logs.sort();
     // The cleaner takes away the segment with the same base offset first.
-    let swap = swaps.into_iter().find(|swap| logs.binary_search_by_key(swap, |(base_offset, _)| *base_offset).is_err());
-    Ok((logs, swap))
+    let pending_swap = swaps.into_iter().find(|swap| logs.binary_search_by_key(swap, |log| log.base_offset).is_err());
+    Ok(LogListing { logs, pending_swap })
 }
 
-fn modified_ms(status: &fs::Metadata) -> i64 {
-    status.mtime().saturating_mul(1000)
+fn modified_ms(metadata: &fs::Metadata) -> i64 {
+    metadata.mtime().saturating_mul(1000)
 }
 
-fn parsed<T>(folder: &Path, name: &str, parse: impl Fn(&[u8]) -> Result<T>) -> Result<Option<T>> {
-    let path = folder.join(name);
+fn parse_file<T>(dir: &Path, name: &str, parse: impl Fn(&[u8]) -> Result<T>) -> Result<Option<T>> {
+    let path = dir.join(name);
     read_if_present(&path)?.map(|text| parse(&text).context(path.display())).transpose()
 }
 

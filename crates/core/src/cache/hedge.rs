@@ -1,4 +1,4 @@
-//! Asks the store a second time when its answer is late, since a slow request is mostly bad luck.
+//! Asks the store a second time when its response is late, since a slow request is mostly bad luck.
 
 use std::{
     pin::pin,
@@ -10,28 +10,29 @@ use coldlog_common::error::Result;
 use futures::future::{Either, select};
 
 /// Beyond what a cloud's store takes for 99 requests in 100, and half of what Kafka waits for a remote fetch.
-const LATE: Duration = Duration::from_millis(250);
+const HEDGE_DELAY: Duration = Duration::from_millis(250);
 /// So that a store which is slow because it is overloaded gets little more to do.
-const REQUESTS_A_HEDGE: u32 = 20;
-const MOST_SAVED: u32 = 5 * REQUESTS_A_HEDGE;
+const CREDITS_PER_HEDGE: u32 = 20;
+const MAX_CREDITS: u32 = 5 * CREDITS_PER_HEDGE;
 
 #[derive(Default)]
-pub struct Hedge {
-    saved: AtomicU32,
+pub struct Hedger {
+    credits: AtomicU32,
 }
 
-impl Hedge {
-    /// The first good answer. The first try's failure is final, as it is with no second.
-    pub async fn ask<T, F: Future<Output = Result<T>>>(&self, request: impl Fn() -> F) -> Result<T> {
-        let _at_the_most = self.saved.fetch_update(Relaxed, Relaxed, |saved| (saved < MOST_SAVED).then_some(saved + 1));
+impl Hedger {
+    /// The first good response. The first try's failure is final, as it is with no second.
+    pub async fn send<T, F: Future<Output = Result<T>>>(&self, request: impl Fn() -> F) -> Result<T> {
+        let _fails_at_the_maximum =
+            self.credits.fetch_update(Relaxed, Relaxed, |credits| (credits < MAX_CREDITS).then_some(credits + 1));
         let second = async {
-            tokio::time::sleep(LATE).await;
-            self.saved.fetch_update(Relaxed, Relaxed, |saved| saved.checked_sub(REQUESTS_A_HEDGE)).ok()?;
+            tokio::time::sleep(HEDGE_DELAY).await;
+            self.credits.fetch_update(Relaxed, Relaxed, |credits| credits.checked_sub(CREDITS_PER_HEDGE)).ok()?;
             request().await.ok()
         };
         match select(pin!(request()), pin!(second)).await {
-            Either::Left((answer, _)) => answer,
-            Either::Right((Some(answer), _)) => Ok(answer),
+            Either::Left((response, _)) => response,
+            Either::Right((Some(response), _)) => Ok(response),
             Either::Right((None, first)) => first.await,
         }
     }
@@ -45,7 +46,7 @@ mod tests {
     use super::*;
 
     /// Each try takes its time in ms, and fails if that is odd. Gives the time in all, and the number of tries.
-    async fn ask(hedge: &Hedge, times: [u64; 2]) -> Result<(u128, u32)> {
+    async fn send(hedger: &Hedger, times: [u64; 2]) -> Result<(u128, u32)> {
         let start = Instant::now();
         let tries = AtomicU32::new(0);
         let request = || async {
@@ -53,26 +54,26 @@ mod tests {
             sleep(Duration::from_millis(time)).await;
             if time % 2 == 1 { bail!(Unavailable, "{time}") } else { Ok(()) }
         };
-        hedge.ask(request).await?;
+        hedger.send(request).await?;
         Ok((start.elapsed().as_millis(), tries.into_inner()))
     }
 
     #[tokio::test(start_paused = true)]
     async fn the_first_good_answer_wins() {
-        let hedge = Hedge { saved: MOST_SAVED.into() };
-        assert_eq!(ask(&hedge, [200, 0]).await.unwrap(), (200, 1));
-        assert_eq!(ask(&hedge, [2000, 30]).await.unwrap(), (280, 2));
-        assert_eq!(ask(&hedge, [300, 2000]).await.unwrap(), (300, 2));
-        assert_eq!(ask(&hedge, [2000, 31]).await.unwrap(), (2000, 2));
-        assert_eq!(ask(&hedge, [2001, 31]).await.unwrap_err().to_string(), "2001");
+        let hedger = Hedger { credits: MAX_CREDITS.into() };
+        assert_eq!(send(&hedger, [200, 0]).await.unwrap(), (200, 1));
+        assert_eq!(send(&hedger, [2000, 30]).await.unwrap(), (280, 2));
+        assert_eq!(send(&hedger, [300, 2000]).await.unwrap(), (300, 2));
+        assert_eq!(send(&hedger, [2000, 31]).await.unwrap(), (2000, 2));
+        assert_eq!(send(&hedger, [2001, 31]).await.unwrap_err().to_string(), "2001");
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_store_that_is_always_slow_gets_one_more_request_in_twenty() {
-        let hedge = Hedge::default();
+        let hedger = Hedger::default();
         let mut tries = 0;
         for _ in 0..200 {
-            tries += ask(&hedge, [1000, 1000]).await.unwrap().1;
+            tries += send(&hedger, [1000, 1000]).await.unwrap().1;
         }
         assert_eq!(tries, 210);
     }

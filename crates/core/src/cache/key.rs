@@ -1,4 +1,4 @@
-//! What the cache holds. Stored objects never change, so nothing in it goes stale.
+//! What the cache contains. Stored objects never change, so nothing in it goes stale.
 
 use coldlog_format::{kafka::Uuid, segment::Entry};
 
@@ -6,29 +6,29 @@ use coldlog_format::{kafka::Uuid, segment::Entry};
 pub struct Key {
     segment: Uuid,
     attempt: u64,
-    piece: Piece,
+    part: SegmentPart,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Piece {
+enum SegmentPart {
     Meta { revision: u32 },
     Block(u32),
 }
 
 impl Key {
     pub fn meta(entry: &Entry) -> Self {
-        Self { segment: entry.key.id, attempt: entry.attempt, piece: Piece::Meta { revision: entry.revision } }
+        Self { segment: entry.key.id, attempt: entry.attempt, part: SegmentPart::Meta { revision: entry.revision } }
     }
 
     pub fn block(entry: &Entry, block: u32) -> Self {
-        Self { segment: entry.key.id, attempt: entry.attempt, piece: Piece::Block(block) }
+        Self { segment: entry.key.id, attempt: entry.attempt, part: SegmentPart::Block(block) }
     }
 
     /// With the length in the name, a file that a crash cut short shows without being read.
     pub fn file_name(&self, length: u64) -> String {
-        let (kind, number) = match self.piece {
-            Piece::Meta { revision } => ("meta", revision),
-            Piece::Block(block) => ("block", block),
+        let (kind, number) = match self.part {
+            SegmentPart::Meta { revision } => ("meta", revision),
+            SegmentPart::Block(block) => ("block", block),
         };
         format!("{}-{:016x}-{number}-{length}.{kind}", self.segment.hex(), self.attempt)
     }
@@ -36,12 +36,12 @@ impl Key {
     pub fn from_file_name(name: &str) -> Option<(Self, u64)> {
         let (stem, kind) = name.split_once('.')?;
         let [segment, attempt, number, length] = stem.split('-').collect::<Vec<_>>().try_into().ok()?;
-        let piece = match kind {
-            "meta" => Piece::Meta { revision: number.parse().ok()? },
-            "block" => Piece::Block(number.parse().ok()?),
+        let part = match kind {
+            "meta" => SegmentPart::Meta { revision: number.parse().ok()? },
+            "block" => SegmentPart::Block(number.parse().ok()?),
             _ => return None,
         };
-        let key = Self { segment: Uuid::from_hex(segment)?, attempt: u64::from_str_radix(attempt, 16).ok()?, piece };
+        let key = Self { segment: Uuid::from_hex(segment)?, attempt: u64::from_str_radix(attempt, 16).ok()?, part };
         let length = length.parse().ok()?;
         (key.file_name(length) == name).then_some((key, length))
     }

@@ -16,18 +16,18 @@ use futures::TryStreamExt;
 use tokio::sync::SemaphorePermit;
 
 use super::{
-    Cache, Delivery, Segment,
+    BlockClaim, Cache, Delivery, Segment,
     memory::{Claim, Value},
 };
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Urgency {
-    Wanted,
+pub enum LoadKind {
+    OnDemand,
     ReadAhead(Delivery),
 }
 
 /// Ascending blocks.
-pub(super) type Run = VecDeque<(u32, Claim)>;
+pub(super) type ClaimQueue = VecDeque<BlockClaim>;
 
 impl Cache {
     pub(super) async fn load_segment(&self, partition: &PartitionId, entry: Entry, claim: Claim) {
@@ -41,9 +41,9 @@ impl Cache {
             let (envelope, downloaded) = match on_disk {
                 Some(envelope) => (envelope, None),
                 None => {
-                    let store = self.archive.store(entry.store).await?;
-                    let _slot = self.wanted_slot(&*store).await?;
-                    let bytes = self.hedge.ask(|| store.read(&name)).await?;
+                    let store = self.archive.stores.get(entry.store).await?;
+                    let _slot = self.acquire_on_demand_slot(&*store).await?;
+                    let bytes = self.hedger.send(|| store.read(&name)).await?;
                     self.metrics.downloaded_bytes.inc_by(bytes.len() as u64);
                     self.control.downloads.charge(
                         partition,
@@ -53,7 +53,7 @@ impl Cache {
                     (Envelope::decode_for(&entry, &bytes).context(format_args!("{store}/{name}"))?, Some(bytes))
                 }
             };
-            let meta = envelope.open(partition, &self.archive.setup().keys);
+            let meta = envelope.open(partition, &self.archive.setup.current().keys);
             let meta = meta.context(format_args!("{partition} from offset {}", entry.key.start))?;
             let log_key = layout::log(partition, &entry.key, entry.attempt);
             Ok((
@@ -63,12 +63,12 @@ impl Cache {
         };
         match load.await {
             Ok((segment, downloaded)) => {
-                claim.settle(Ok(Value::Segment(Arc::new(segment))));
+                claim.complete(Ok(Value::Segment(Arc::new(segment))));
                 if let (Some(disk), Some(bytes)) = (&self.disk, downloaded) {
                     disk.write(key, bytes).await;
                 }
             }
-            Err(error) => claim.settle(Err(error)),
+            Err(error) => claim.complete(Err(error)),
         }
     }
 
@@ -76,49 +76,57 @@ impl Cache {
     pub(super) async fn load_blocks(
         self: Arc<Self>,
         segment: Arc<Segment>,
-        claims: Vec<(u32, Claim)>,
-        urgency: Urgency,
+        claims: Vec<BlockClaim>,
+        load_kind: LoadKind,
     ) {
-        let mut run = Run::new();
-        for (block, claim) in claims {
-            let disk = self.disk.as_ref().filter(|disk| disk.holds(&claim.key));
+        let mut queue = ClaimQueue::new();
+        for BlockClaim { block, claim } in claims {
+            let disk = self.disk.as_ref().filter(|disk| disk.contains(&claim.key));
             if disk.is_some() {
-                self.download(&segment, &mut run, urgency).await;
+                self.download(&segment, &mut queue, load_kind).await;
             }
-            let checker = segment.clone();
+            let owned_segment = segment.clone();
             let on_disk = match disk {
-                Some(disk) => disk.read(claim.key, move |stored| checker.meta.open_block(block, stored)).await,
+                Some(disk) => disk.read(claim.key, move |stored| owned_segment.meta.open_block(block, stored)).await,
                 None => None,
             };
             match on_disk {
-                Some(bytes) => claim.settle(Ok(Value::Block(bytes))),
-                None => run.push_back((block, claim)),
+                Some(bytes) => claim.complete(Ok(Value::Block(bytes))),
+                None => queue.push_back(BlockClaim { block, claim }),
             }
         }
-        self.download(&segment, &mut run, urgency).await;
+        self.download(&segment, &mut queue, load_kind).await;
     }
 
-    /// Settles every claim of the run.
-    async fn download(&self, segment: &Arc<Segment>, run: &mut Run, urgency: Urgency) {
+    /// Settles every claim of the queue.
+    async fn download(&self, segment: &Arc<Segment>, queue: &mut ClaimQueue, load_kind: LoadKind) {
         let ticket = self.control.downloads.ticket();
-        while !run.is_empty() {
-            let mut request = self.next_request(segment, run, ticket).await;
-            if let Err(error) = self.download_consecutive(segment, &mut request, urgency).await {
-                request.into_iter().chain(run.drain(..)).for_each(|(_, claim)| claim.settle(Err(error.clone())));
+        while !queue.is_empty() {
+            let mut request = self.next_request(segment, queue, ticket).await;
+            if let Err(error) = self.download_consecutive(segment, &mut request, load_kind).await {
+                request
+                    .into_iter()
+                    .chain(queue.drain(..))
+                    .for_each(|BlockClaim { claim, .. }| claim.complete(Err(error.clone())));
             }
         }
     }
 
     /// Resumes where a broken try left off.
-    async fn download_consecutive(&self, segment: &Arc<Segment>, run: &mut Run, urgency: Urgency) -> Result<()> {
-        let store = self.archive.store(segment.meta.entry.store).await?;
-        let _slot = match urgency {
-            Urgency::Wanted => Some(self.wanted_slot(&*store).await?),
-            Urgency::ReadAhead(_) => None,
+    async fn download_consecutive(
+        &self,
+        segment: &Arc<Segment>,
+        queue: &mut ClaimQueue,
+        load_kind: LoadKind,
+    ) -> Result<()> {
+        let store = self.archive.stores.get(segment.meta.entry.store).await?;
+        let _slot = match load_kind {
+            LoadKind::OnDemand => Some(self.acquire_on_demand_slot(&*store).await?),
+            LoadKind::ReadAhead(_) => None,
         };
         let mut backoff = store.patience().backoff();
         loop {
-            let Err(error) = self.download_once(&*store, segment, run, urgency).await else { return Ok(()) };
+            let Err(error) = self.download_once(&*store, segment, queue, load_kind).await else { return Ok(()) };
             tokio::time::sleep(backoff.pause_after(&error).ok_or(error)?).await;
         }
     }
@@ -127,61 +135,65 @@ impl Cache {
         &self,
         store: &dyn Store,
         segment: &Arc<Segment>,
-        run: &mut Run,
-        urgency: Urgency,
+        queue: &mut ClaimQueue,
+        load_kind: LoadKind,
     ) -> Result<()> {
-        let (Some(&(first, _)), Some(&(last, _))) = (run.front(), run.back()) else { return Ok(()) };
+        let (Some(&BlockClaim { block: first, .. }), Some(&BlockClaim { block: last, .. })) =
+            (queue.front(), queue.back())
+        else {
+            return Ok(());
+        };
         let Segment { meta, log_key, .. } = &**segment;
-        let patience = store.patience();
+        let retry_policy = store.patience();
         let url = format!("{store}/{log_key}");
         let download =
-            patience.once(self.hedge.ask(|| store.get(log_key, Some(meta.stored_range(first..last + 1))))).await;
+            retry_policy.once(self.hedger.send(|| store.get(log_key, Some(meta.stored_range(first..last + 1))))).await;
         let download =
             download.map_err(|error| if error.kind == Kind::TimedOut { error.context(&url) } else { error })?;
-        let mut body = Body { chunks: download.body, spare: Bytes::new() };
+        let mut body = Body { chunks: download.body, buffered: Bytes::new() };
         for block in first..=last {
             if meta.stored_range(block..block + 1).end > download.object_size {
                 let actual = download.object_size;
                 let expected = meta.entry.stored_size;
                 bail!(DataLoss, "{url} is cut short: it has {actual} bytes, and should have {expected}");
             }
-            let stored = patience.once(body.take(meta.stored_length(block))).await.context(&url)?;
+            let stored = retry_policy.once(body.take(meta.stored_length(block))).await.context(&url)?;
             self.metrics.downloaded_bytes.inc_by(stored.len() as u64);
-            let opener = segment.clone();
+            let owned_segment = segment.clone();
             let sealed = stored.clone();
-            let open = move || opener.meta.open_block(block, sealed);
+            let open = move || owned_segment.meta.open_block(block, sealed);
             let opened = if meta.is_plain() { open() } else { blocking(open).await }.context(&url);
-            let Some((_, claim)) = run.pop_front() else { break };
+            let Some(BlockClaim { claim, .. }) = queue.pop_front() else { break };
             match opened {
-                Ok(opened) => self.keep(claim, opened, stored, urgency).await,
-                Err(error) => claim.settle(Err(error)),
+                Ok(opened) => self.cache_block(claim, opened, stored, load_kind).await,
+                Err(error) => claim.complete(Err(error)),
             }
         }
         // Only a body that is read to its end gives its connection back.
-        let _end = patience.once(body.chunks.try_next()).await;
+        let _end = retry_policy.once(body.chunks.try_next()).await;
         Ok(())
     }
 
-    async fn keep(&self, claim: Claim, opened: Bytes, stored: Bytes, urgency: Urgency) {
+    async fn cache_block(&self, claim: Claim, opened: Bytes, stored: Bytes, load_kind: LoadKind) {
         let key = claim.key;
         match &self.disk {
-            Some(disk) if matches!(urgency, Urgency::ReadAhead(delivery) if self.bypasses_memory(delivery)) => {
+            Some(disk) if matches!(load_kind, LoadKind::ReadAhead(delivery) if self.bypasses_memory(delivery)) => {
                 if disk.write_ahead(key, stored).await {
-                    claim.settle_unheld(opened);
+                    claim.complete_without_caching(opened);
                 } else {
-                    claim.settle(Ok(Value::Block(opened)));
+                    claim.complete(Ok(Value::Block(opened)));
                 }
             }
             Some(disk) => {
-                claim.settle(Ok(Value::Block(opened)));
+                claim.complete(Ok(Value::Block(opened)));
                 disk.write(key, stored).await;
             }
-            None => claim.settle(Ok(Value::Block(opened))),
+            None => claim.complete(Ok(Value::Block(opened))),
         }
     }
 
-    async fn wanted_slot(&self, store: &dyn Store) -> Result<SemaphorePermit<'_>> {
-        let wait = async { self.wanted_slots.acquire().await.map_err(|error| Error::new(Kind::Unavailable, error)) };
+    async fn acquire_on_demand_slot(&self, store: &dyn Store) -> Result<SemaphorePermit<'_>> {
+        let wait = async { self.on_demand_slots.acquire().await.map_err(|error| Error::new(Kind::Unavailable, error)) };
         let slot = store.patience().once(wait).await;
         slot.map_err(|error| error.with_kind(Kind::Busy).context(format_args!("waiting to download from {store}")))
     }
@@ -189,23 +201,23 @@ impl Cache {
 
 struct Body {
     chunks: Chunks<'static>,
-    spare: Bytes,
+    buffered: Bytes,
 }
 
 impl Body {
     /// In a buffer of its own, so that a cached block never pins a connection's larger one.
     async fn take(&mut self, length: usize) -> Result<Bytes> {
         let mut block = BlockBuffer::new(length);
-        let mut room = block.as_mut();
-        while !room.is_empty() {
-            if self.spare.is_empty() {
+        let mut unfilled = block.as_mut();
+        while !unfilled.is_empty() {
+            if self.buffered.is_empty() {
                 let Some(chunk) = self.chunks.try_next().await? else { bail!(Unavailable, "the download ended early") };
-                self.spare = chunk;
+                self.buffered = chunk;
             }
-            let piece = self.spare.split_to(self.spare.len().min(room.len()));
-            let (filled, rest) = room.split_at_mut(piece.len());
+            let piece = self.buffered.split_to(self.buffered.len().min(unfilled.len()));
+            let (filled, rest) = unfilled.split_at_mut(piece.len());
             filled.copy_from_slice(&piece);
-            room = rest;
+            unfilled = rest;
         }
         Ok(block.freeze())
     }

@@ -9,10 +9,10 @@ use std::{hash::Hash, time::Duration};
 use lru::LruCache;
 use tokio::time::Instant;
 
-const ONE_USE_LASTS: Duration = Duration::from_secs(2);
+const SINGLE_USE_WINDOW: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Standing {
+pub enum Usage {
     Unused,
     Used,
     Protected,
@@ -49,7 +49,7 @@ impl<K: Hash + Eq, V> SegmentedLru<K, V> {
 
     pub fn get(&mut self, key: &K) -> Option<&V> {
         if let Some(slot) = self.probation.peek_mut(key)
-            && slot.first_used.get_or_insert_with(Instant::now).elapsed() > ONE_USE_LASTS
+            && slot.first_used.get_or_insert_with(Instant::now).elapsed() > SINGLE_USE_WINDOW
             && let Some((key, slot)) = self.probation.pop_entry(key)
         {
             self.protect(key, slot);
@@ -57,11 +57,11 @@ impl<K: Hash + Eq, V> SegmentedLru<K, V> {
         self.protected.get(key).or(self.probation.peek(key)).map(|slot| &slot.value)
     }
 
-    pub fn insert(&mut self, key: K, value: V, bytes: u64, standing: Standing) {
+    pub fn insert(&mut self, key: K, value: V, bytes: u64, usage: Usage) {
         self.remove(&key);
         self.bytes += bytes;
-        let slot = Slot { value, bytes, first_used: (standing != Standing::Unused).then(Instant::now) };
-        if standing == Standing::Protected {
+        let slot = Slot { value, bytes, first_used: (usage != Usage::Unused).then(Instant::now) };
+        if usage == Usage::Protected {
             self.protect(key, slot);
         } else {
             self.probation.put(key, slot);
@@ -105,7 +105,7 @@ mod tests {
     use super::*;
 
     fn add(lru: &mut SegmentedLru<u32, ()>, key: u32) {
-        lru.insert(key, (), 1, Standing::Unused);
+        lru.insert(key, (), 1, Usage::Unused);
         while lru.evict_above(10).is_some() {}
     }
 
@@ -114,7 +114,7 @@ mod tests {
         let mut lru = SegmentedLru::new(3);
         add(&mut lru, 0);
         lru.get(&0);
-        tokio::time::advance(2 * ONE_USE_LASTS).await;
+        tokio::time::advance(2 * SINGLE_USE_WINDOW).await;
         lru.get(&0);
         for key in 1..100 {
             add(&mut lru, key);

@@ -1,4 +1,4 @@
-//! The memory tier, and the loads under way, under one lock: a piece is held, on its way, or for the asker to load.
+//! The memory tier, and the loads under way, under one lock: a piece is entries, on its way, or for the asker to load.
 
 use std::{
     collections::HashMap,
@@ -17,7 +17,7 @@ use tokio::sync::oneshot;
 use super::{
     Segment,
     key::Key,
-    lru::{SegmentedLru, Standing},
+    lru::{SegmentedLru, Usage},
 };
 
 const BOOKKEEPING_BYTES: u64 = 256;
@@ -28,24 +28,24 @@ pub enum Value {
     Block(Bytes),
 }
 
-pub struct Memory {
+pub struct MemoryTier {
     pub limit: u64,
-    state: Mutex<State>,
+    state: Mutex<MemoryState>,
 }
 
-struct State {
-    held: SegmentedLru<Key, Value>,
-    loading: HashMap<Key, Pending>,
+struct MemoryState {
+    entries: SegmentedLru<Key, Value>,
+    loading: HashMap<Key, PendingLoad>,
 }
 
 pub enum Lookup {
-    Held(Value),
-    Loading(Pending),
+    Cached(Value),
+    Loading(PendingLoad),
     Missing(Claim),
 }
 
 #[derive(Clone)]
-pub struct Pending {
+pub struct PendingLoad {
     outcome: Shared<oneshot::Receiver<Result<Value>>>,
     /// It stays set when a reader gives up, since Kafka's comes back.
     is_awaited: Arc<AtomicBool>,
@@ -54,27 +54,30 @@ pub struct Pending {
 /// The duty to load a piece. Dropping it fails those who wait, and lets the next asker try.
 pub struct Claim {
     pub key: Key,
-    memory: Arc<Memory>,
-    pending: Pending,
+    memory: Arc<MemoryTier>,
+    pending: PendingLoad,
     /// Absent once it is settled.
     outcome: Option<oneshot::Sender<Result<Value>>>,
 }
 
-impl Memory {
+impl MemoryTier {
     /// An eighth of `budget` is left for the blocks that are on their way in or out.
     pub fn new(budget: u64) -> Self {
         let limit = budget - budget / 8;
-        Self { limit, state: Mutex::new(State { held: SegmentedLru::new(limit / 4), loading: HashMap::new() }) }
+        Self {
+            limit,
+            state: Mutex::new(MemoryState { entries: SegmentedLru::new(limit / 4), loading: HashMap::new() }),
+        }
     }
 
     pub fn bytes(&self) -> u64 {
-        self.state.lock().held.bytes()
+        self.state.lock().entries.bytes()
     }
 
     pub fn lookup(self: &Arc<Self>, key: Key) -> Lookup {
         let mut state = self.state.lock();
-        if let Some(value) = state.held.get(&key) {
-            return Lookup::Held(value.clone());
+        if let Some(value) = state.entries.get(&key) {
+            return Lookup::Cached(value.clone());
         }
         match state.loading.get(&key) {
             Some(pending) => Lookup::Loading(pending.clone()),
@@ -82,29 +85,29 @@ impl Memory {
         }
     }
 
-    pub fn held(&self, key: Key) -> Option<Value> {
-        self.state.lock().held.get(&key).cloned()
+    pub fn get(&self, key: Key) -> Option<Value> {
+        self.state.lock().entries.get(&key).cloned()
     }
 
-    pub fn holds(&self, key: &Key) -> bool {
-        self.state.lock().held.contains(key)
+    pub fn contains(&self, key: &Key) -> bool {
+        self.state.lock().entries.contains(key)
     }
 
     /// Unlike a lookup, it does not count as a use.
     pub fn claim_if_missing(self: &Arc<Self>, key: Key) -> Option<Claim> {
         let mut state = self.state.lock();
-        (!state.held.contains(&key) && !state.loading.contains_key(&key)).then(|| self.new_claim(&mut state, key))
+        (!state.entries.contains(&key) && !state.loading.contains_key(&key)).then(|| self.new_claim(&mut state, key))
     }
 
-    fn new_claim(self: &Arc<Self>, state: &mut State, key: Key) -> Claim {
+    fn new_claim(self: &Arc<Self>, state: &mut MemoryState, key: Key) -> Claim {
         let (outcome, receiver) = oneshot::channel();
-        let pending = Pending { outcome: receiver.shared(), is_awaited: Arc::default() };
+        let pending = PendingLoad { outcome: receiver.shared(), is_awaited: Arc::default() };
         state.loading.insert(key, pending.clone());
         Claim { key, memory: self.clone(), pending, outcome: Some(outcome) }
     }
 }
 
-impl Pending {
+impl PendingLoad {
     pub async fn wait(self) -> Result<Value> {
         self.is_awaited.store(true, Ordering::Relaxed);
         self.outcome.await.unwrap_or_else(|_| Err(Error::new(Kind::Unavailable, "the download was abandoned")))
@@ -112,7 +115,7 @@ impl Pending {
 }
 
 impl Claim {
-    pub fn pending(&self) -> Pending {
+    pub fn pending(&self) -> PendingLoad {
         self.pending.clone()
     }
 
@@ -121,28 +124,28 @@ impl Claim {
     }
 
     /// For a block that its reader will take from the disk.
-    pub fn settle_unheld(mut self, block: Bytes) {
+    pub fn complete_without_caching(mut self, block: Bytes) {
         self.memory.state.lock().loading.remove(&self.key);
-        let _nobody_waits = self.outcome.take().map(|waiters| waiters.send(Ok(Value::Block(block))));
+        let _best_effort = self.outcome.take().map(|waiters| waiters.send(Ok(Value::Block(block))));
     }
 
-    pub fn settle(mut self, outcome: Result<Value>) {
+    pub fn complete(mut self, outcome: Result<Value>) {
         let mut evicted = Vec::new();
         {
             let mut state = self.memory.state.lock();
             state.loading.remove(&self.key);
-            let (bytes, standing) = match &outcome {
-                Ok(Value::Segment(segment)) => (segment.meta.bytes as u64, Standing::Protected),
-                Ok(Value::Block(block)) => (block.len() as u64 + BOOKKEEPING_BYTES, Standing::Unused),
-                Err(_) => (u64::MAX, Standing::Unused),
+            let (bytes, usage) = match &outcome {
+                Ok(Value::Segment(segment)) => (segment.meta.bytes as u64, Usage::Protected),
+                Ok(Value::Block(block)) => (block.len() as u64 + BOOKKEEPING_BYTES, Usage::Unused),
+                Err(_) => (u64::MAX, Usage::Unused),
             };
             if let (Ok(value), true) = (&outcome, bytes <= self.memory.limit) {
                 // Freed once the lock is released.
-                evicted.extend(std::iter::from_fn(|| state.held.evict_above(self.memory.limit - bytes)));
-                state.held.insert(self.key, value.clone(), bytes, standing);
+                evicted.extend(std::iter::from_fn(|| state.entries.evict_above(self.memory.limit - bytes)));
+                state.entries.insert(self.key, value.clone(), bytes, usage);
             }
         }
-        let _nobody_waits = self.outcome.take().map(|waiters| waiters.send(outcome));
+        let _best_effort = self.outcome.take().map(|waiters| waiters.send(outcome));
     }
 }
 

@@ -9,7 +9,7 @@ mod key;
 mod load;
 mod lru;
 mod memory;
-mod throttle;
+mod rate_limit;
 
 use std::{ops::Range, path::PathBuf, sync::Arc};
 
@@ -22,11 +22,11 @@ use coldlog_format::{
 use tokio::sync::{Mutex, Semaphore};
 
 use self::{
-    disk::Disk,
-    hedge::Hedge,
+    disk::{CacheFile, DiskTier},
+    hedge::Hedger,
     key::Key,
-    load::Urgency,
-    memory::{Claim, Lookup, Memory, Value},
+    load::LoadKind,
+    memory::{Claim, Lookup, MemoryTier, Value},
 };
 use crate::{
     control::{Control, Limits},
@@ -35,12 +35,12 @@ use crate::{
 };
 
 /// Downloads that readers wait for. Read-ahead has its own slots, so it never stands in their way.
-const WANTED_DOWNLOADS: usize = 128;
-const READ_AHEAD_LOADS: usize = 32;
+const MAX_ON_DEMAND_DOWNLOADS: usize = 128;
+const MAX_READ_AHEAD_LOADS: usize = 32;
 /// For topics with a limit of their own, whose slow loads would otherwise take all the others.
-const LIMITED_READ_AHEAD_LOADS: usize = 16;
+const MAX_RATE_LIMITED_READ_AHEAD_LOADS: usize = 16;
 /// Those loads can keep no more than this moving, and it should still be in the page cache when it is read.
-const MOST_AHEAD_ON_DISK: u64 = 1 << 30;
+const MAX_READ_AHEAD_ON_DISK: u64 = 1 << 30;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct CacheSettings {
@@ -68,87 +68,102 @@ pub struct BlockFile {
 pub struct Segment {
     pub meta: Meta,
     /// The transactions before some offset, for a reader whose lineage leaves the segment there.
-    pub transactions_before: Mutex<Option<(i64, Arc<Transactions>)>>,
+    pub transactions_before: Mutex<Option<TransactionsBefore>>,
     partition: PartitionId,
     log_key: String,
 }
 
+pub struct TransactionsBefore {
+    pub end: i64,
+    pub transactions: Arc<Transactions>,
+}
+
+pub struct CacheUsage {
+    pub memory: u64,
+    pub disk: u64,
+}
+
+struct BlockClaim {
+    block: u32,
+    claim: Claim,
+}
+
 /// One load of read-ahead.
-struct Plan {
+struct ReadAheadPlan {
     segment: Arc<Segment>,
     delivery: Delivery,
-    claims: Vec<(u32, Claim)>,
+    claims: Vec<BlockClaim>,
     /// With their lengths.
-    on_disk: Vec<(Key, u64)>,
+    on_disk: Vec<CacheFile>,
 }
 
 pub struct Cache {
     archive: Arc<Archive>,
-    memory: Arc<Memory>,
-    disk: Option<Disk>,
-    wanted_slots: Semaphore,
+    memory: Arc<MemoryTier>,
+    disk: Option<DiskTier>,
+    on_demand_slots: Semaphore,
     read_ahead_slots: Arc<Semaphore>,
-    limited_read_ahead_slots: Arc<Semaphore>,
-    hedge: Hedge,
+    rate_limited_read_ahead_slots: Arc<Semaphore>,
+    hedger: Hedger,
     control: Arc<Control>,
     pub metrics: Arc<Metrics>,
 }
 
 impl Cache {
-    /// With no folder, or one that cannot be used, there is no disk tier.
+    /// With no directory, or one that cannot be used, there is no disk tier.
     pub async fn open(
         archive: Arc<Archive>,
         settings: &CacheSettings,
-        folder: Option<PathBuf>,
+        directory: Option<PathBuf>,
         control: Arc<Control>,
         metrics: Arc<Metrics>,
     ) -> Arc<Self> {
         let mut disk = None;
-        if let Some(folder) = folder {
-            match Disk::open(&folder, settings.disk).await {
+        if let Some(directory) = directory {
+            match DiskTier::open(&directory, settings.disk).await {
                 Ok(opened) => disk = (settings.disk > 0).then_some(opened),
-                Err(error) => tracing::warn!(folder = %folder.display(), %error, "going on with no disk cache"),
+                Err(error) => tracing::warn!(directory = %directory.display(), %error, "going on with no disk cache"),
             }
         }
         Arc::new(Self {
             archive,
-            memory: Arc::new(Memory::new(settings.memory)),
+            memory: Arc::new(MemoryTier::new(settings.memory)),
             disk,
-            wanted_slots: Semaphore::new(WANTED_DOWNLOADS),
-            read_ahead_slots: Arc::new(Semaphore::new(READ_AHEAD_LOADS)),
-            limited_read_ahead_slots: Arc::new(Semaphore::new(LIMITED_READ_AHEAD_LOADS)),
-            hedge: Hedge::default(),
+            on_demand_slots: Semaphore::new(MAX_ON_DEMAND_DOWNLOADS),
+            read_ahead_slots: Arc::new(Semaphore::new(MAX_READ_AHEAD_LOADS)),
+            rate_limited_read_ahead_slots: Arc::new(Semaphore::new(MAX_RATE_LIMITED_READ_AHEAD_LOADS)),
+            hedger: Hedger::default(),
             control,
             metrics,
         })
     }
 
     /// How much all readers together may have read ahead, and still find it.
-    pub fn room_ahead(&self, delivery: Delivery) -> u64 {
+    pub fn read_ahead_budget(&self, delivery: Delivery) -> u64 {
         let in_memory = self.memory.limit / 7 * 4;
         let disk = self.disk.as_ref().filter(|_| delivery == Delivery::Files);
-        disk.map_or(0, Disk::room_ahead).min(MOST_AHEAD_ON_DISK).max(in_memory)
+        disk.map_or(0, DiskTier::read_ahead_budget).min(MAX_READ_AHEAD_ON_DISK).max(in_memory)
     }
 
     /// Only where the disk has more room for it, or blocks would evict each other there before they are read.
     fn bypasses_memory(&self, delivery: Delivery) -> bool {
-        self.room_ahead(delivery) > self.room_ahead(Delivery::Bytes)
+        self.read_ahead_budget(delivery) > self.read_ahead_budget(Delivery::Bytes)
     }
 
     /// `Files` only where files can serve.
-    pub fn delivery(&self, segment: &Segment, asked: Delivery) -> Delivery {
-        if self.disk.is_some() && segment.meta.is_plain() { asked } else { Delivery::Bytes }
+    pub fn supported_delivery(&self, segment: &Segment, requested: Delivery) -> Delivery {
+        if self.disk.is_some() && segment.meta.is_plain() { requested } else { Delivery::Bytes }
     }
 
     /// None unless the block is on disk, as the broker wrote it.
-    pub fn file(&self, Segment { meta, .. }: &Segment, block: u32) -> Option<BlockFile> {
-        let path = self.disk.as_ref().filter(|_| meta.is_plain())?.lend(&Key::block(&meta.entry, block))?;
+    pub fn block_file(&self, Segment { meta, .. }: &Segment, block: u32) -> Option<BlockFile> {
+        let path = self.disk.as_ref().filter(|_| meta.is_plain())?.share_path(&Key::block(&meta.entry, block))?;
         Some(BlockFile { block, length: meta.stored_length(block), crc32c: meta.stored_checksum(block), path })
     }
 
     /// In memory and on disk.
-    pub fn bytes(&self) -> (u64, u64) {
-        (self.memory.bytes(), self.disk.as_ref().map_or(0, Disk::bytes))
+    pub fn bytes(&self) -> CacheUsage {
+        CacheUsage { memory: self.memory.bytes(), disk: self.disk.as_ref().map_or(0, DiskTier::bytes) }
     }
 
     pub async fn segment(self: &Arc<Self>, partition: &PartitionId, entry: &Entry) -> Result<Arc<Segment>> {
@@ -160,23 +175,23 @@ impl Cache {
         };
         match self.get(Key::meta(entry), load).await? {
             Value::Segment(segment) => Ok(segment),
-            Value::Block(_) => bail!(Unavailable, "the cache holds a block under the key of a .meta"),
+            Value::Block(_) => bail!(Unavailable, "the cache has a block under the key of a .meta"),
         }
     }
 
     /// The first of `blocks`. On a miss, the rest come in the same request.
     pub async fn block(self: &Arc<Self>, segment: &Arc<Segment>, blocks: Range<u32>) -> Result<Bytes> {
         let load = |claim| {
-            let mut claims = vec![(blocks.start, claim)];
+            let mut claims = vec![BlockClaim { block: blocks.start, claim }];
             claims.extend(self.claim_missing(segment, blocks.start + 1..blocks.end));
-            tokio::spawn(self.clone().load_blocks(segment.clone(), claims, Urgency::Wanted));
+            tokio::spawn(self.clone().load_blocks(segment.clone(), claims, LoadKind::OnDemand));
         };
         let key = Key::block(&segment.meta.entry, blocks.start);
-        let is_near = self.memory.holds(&key) || self.disk.as_ref().is_some_and(|disk| disk.holds(&key));
-        self.metrics.note_blocks(&segment.partition.topic, is_near.into(), (!is_near).into());
+        let is_cached = self.memory.contains(&key) || self.disk.as_ref().is_some_and(|disk| disk.contains(&key));
+        self.metrics.note_blocks(&segment.partition.topic, is_cached.into(), (!is_cached).into());
         match self.get(key, load).await? {
             Value::Block(block) => Ok(block),
-            Value::Segment(_) => bail!(Unavailable, "the cache holds a .meta under the key of a block"),
+            Value::Segment(_) => bail!(Unavailable, "the cache has a .meta under the key of a block"),
         }
     }
 
@@ -188,18 +203,18 @@ impl Cache {
         blocks: Range<u32>,
         delivery: Delivery,
     ) -> bool {
-        let has_own_limit = Limits { sidecar: 0, ..self.control.download_limits(&partition.topic) } != Limits::NONE;
-        let slots = if has_own_limit { &self.limited_read_ahead_slots } else { &self.read_ahead_slots };
+        let has_topic_limit = Limits { sidecar: 0, ..self.control.download_limits(&partition.topic) } != Limits::NONE;
+        let slots = if has_topic_limit { &self.rate_limited_read_ahead_slots } else { &self.read_ahead_slots };
         let Ok(slot) = slots.clone().try_acquire_owned() else { return false };
         // Where it can, it claims at once, before a reader takes the blocks one request at a time.
-        let planned = self.memory.held(Key::meta(&entry)).and_then(|value| match value {
+        let planned = self.memory.get(Key::meta(&entry)).and_then(|value| match value {
             Value::Segment(segment) => Some(self.plan(segment, blocks.clone(), delivery)),
             Value::Block(_) => None,
         });
         let cache = self.clone();
         let partition = partition.clone();
         tokio::spawn(async move {
-            let Plan { segment, delivery, claims, on_disk } = match planned {
+            let ReadAheadPlan { segment, delivery, claims, on_disk } = match planned {
                 Some(plan) => plan,
                 None => {
                     // The reader that gets there will meet the error itself.
@@ -207,7 +222,7 @@ impl Cache {
                     cache.plan(segment, blocks, delivery)
                 }
             };
-            cache.clone().load_blocks(segment, claims, Urgency::ReadAhead(delivery)).await;
+            cache.clone().load_blocks(segment, claims, LoadKind::ReadAhead(delivery)).await;
             if let (Some(disk), false) = (&cache.disk, on_disk.is_empty()) {
                 disk.prefetch(on_disk).await;
             }
@@ -216,20 +231,23 @@ impl Cache {
         true
     }
 
-    fn plan(&self, segment: Arc<Segment>, blocks: Range<u32>, asked: Delivery) -> Plan {
-        let delivery = self.delivery(&segment, asked);
+    fn plan(&self, segment: Arc<Segment>, blocks: Range<u32>, requested: Delivery) -> ReadAheadPlan {
+        let delivery = self.supported_delivery(&segment, requested);
         let meta = &segment.meta;
         let key = |block| Key::block(&meta.entry, block);
         let disk = self.disk.as_ref().filter(|_| delivery == Delivery::Files);
         let (on_disk, others): (Vec<u32>, _) =
-            blocks.partition(|block| disk.is_some_and(|disk| disk.holds(&key(*block))));
-        let on_disk = on_disk.into_iter().map(|block| (key(block), meta.stored_length(block) as u64)).collect();
-        Plan { claims: self.claim_missing(&segment, others), on_disk, delivery, segment }
+            blocks.partition(|block| disk.is_some_and(|disk| disk.contains(&key(*block))));
+        let on_disk = on_disk
+            .into_iter()
+            .map(|block| CacheFile { key: key(block), length: meta.stored_length(block) as u64 })
+            .collect();
+        ReadAheadPlan { claims: self.claim_missing(&segment, others), on_disk, delivery, segment }
     }
 
     async fn get(&self, key: Key, load: impl FnOnce(Claim)) -> Result<Value> {
         let pending = match self.memory.lookup(key) {
-            Lookup::Held(value) => return Ok(value),
+            Lookup::Cached(value) => return Ok(value),
             Lookup::Loading(pending) => pending,
             Lookup::Missing(claim) => {
                 let pending = claim.pending();
@@ -240,8 +258,10 @@ impl Cache {
         pending.wait().await
     }
 
-    fn claim_missing(&self, segment: &Segment, blocks: impl IntoIterator<Item = u32>) -> Vec<(u32, Claim)> {
-        let claim = |block| Some((block, self.memory.claim_if_missing(Key::block(&segment.meta.entry, block))?));
+    fn claim_missing(&self, segment: &Segment, blocks: impl IntoIterator<Item = u32>) -> Vec<BlockClaim> {
+        let claim = |block| {
+            Some(BlockClaim { block, claim: self.memory.claim_if_missing(Key::block(&segment.meta.entry, block))? })
+        };
         blocks.into_iter().filter_map(claim).collect()
     }
 }

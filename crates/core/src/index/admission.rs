@@ -15,47 +15,52 @@ use coldlog_format::{
     segment::{ArchiveFact, layout},
 };
 use coldlog_store::Filter;
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Archive, Index, Setup};
+use super::{LiveSetup, Setup, Stores};
 
 /// A takeover stops the former owner's writes within this time.
-const LISTING_LASTS: Duration = Duration::from_secs(5);
+const FACTS_TTL: Duration = Duration::from_secs(5);
 /// A takeover that no cluster uses must not leave the archive open to a later mistake.
 pub const TAKEOVER_LASTS: Duration = Duration::from_secs(24 * 3600);
-/// How many segments are tried with a key that has no fingerprint yet.
-const KEY_SAMPLES: usize = 32;
 
 /// What the facts about the whole archive add up to.
 #[derive(Debug, Default)]
 pub struct ArchiveFacts(BTreeSet<ArchiveFact>);
 
+struct Claim<'a> {
+    number: u32,
+    at_ms: i64,
+    cluster: &'a ClusterId,
+}
+
 impl ArchiveFacts {
     /// The cluster that owns the archive, if one has claimed it.
     pub fn owner(&self) -> Option<&ClusterId> {
-        self.claim().map(|(.., cluster)| cluster)
+        self.winning_claim().map(|claim| claim.cluster)
     }
 
     /// When the owner took the archive over from another cluster, if it did.
     pub fn taken_over_ms(&self) -> Option<i64> {
-        self.claim().filter(|(number, ..)| *number > 1).map(|(_, Reverse(at_ms), _)| at_ms)
+        self.winning_claim().filter(|claim| claim.number > 1).map(|claim| claim.at_ms)
     }
 
-    fn claim(&self) -> Option<(u32, Reverse<i64>, &ClusterId)> {
+    fn winning_claim(&self) -> Option<Claim<'_>> {
         let claims = self.0.iter().filter_map(|fact| match fact {
-            ArchiveFact::Owner { number, at_ms, cluster } => Some((*number, Reverse(*at_ms), cluster)),
+            ArchiveFact::Owner { number, at_ms, cluster } => Some(Claim { number: *number, at_ms: *at_ms, cluster }),
             _ => None,
         });
-        claims.max()
+        claims.max_by_key(|claim| (claim.number, Reverse(claim.at_ms), claim.cluster))
     }
 
-    fn next_claim(&self) -> u32 {
-        self.claim().map_or(1, |(number, ..)| number.saturating_add(1))
+    fn next_claim_number(&self) -> u32 {
+        self.winning_claim().map_or(1, |claim| claim.number.saturating_add(1))
     }
 
     fn allows_takeover(&self) -> bool {
         let is_open = |at_ms: i64| runtime::now_ms().saturating_sub(at_ms) < TAKEOVER_LASTS.as_millis() as i64;
-        let next = self.next_claim();
+        let next = self.next_claim_number();
         self.0
             .iter()
             .any(|fact| matches!(*fact, ArchiveFact::Takeover { number, at_ms } if number == next && is_open(at_ms)))
@@ -82,9 +87,8 @@ impl ArchiveFacts {
     pub fn check_cluster(&self, cluster: Option<&ClusterId>) -> Result<Option<ArchiveFact>> {
         let Some(cluster) = cluster.filter(|cluster| self.owner() != Some(cluster)) else { return Ok(None) };
         if let Some(owner) = self.owner().filter(|_| !self.allows_takeover()) {
-            let is_own_claim =
-                |fact: &ArchiveFact| matches!(fact, ArchiveFact::Owner { cluster: it, .. } if it == cluster);
-            if self.taken_over_ms().is_some() && self.0.iter().any(is_own_claim) {
+            let is_claim_by_cluster = |fact: &ArchiveFact| matches!(fact, ArchiveFact::Owner { cluster: claimant, .. } if claimant == cluster);
+            if self.taken_over_ms().is_some() && self.0.iter().any(is_claim_by_cluster) {
                 bail!(
                     Refused,
                     "Kafka cluster {owner} has taken the archive over from cluster {cluster}, which may no longer write \
@@ -98,7 +102,11 @@ impl ArchiveFacts {
                  cluster an archive of its own or, if it replaces the other, run `coldlog init --take-over`"
             );
         }
-        Ok(Some(ArchiveFact::Owner { number: self.next_claim(), at_ms: runtime::now_ms(), cluster: cluster.clone() }))
+        Ok(Some(ArchiveFact::Owner {
+            number: self.next_claim_number(),
+            at_ms: runtime::now_ms(),
+            cluster: cluster.clone(),
+        }))
     }
 
     fn check_policy(&self, setup: &Setup) -> Result<Option<ArchiveFact>> {
@@ -119,16 +127,16 @@ impl ArchiveFacts {
     fn check_keys(&self, setup: &Setup) -> Result<Vec<ArchiveFact>> {
         let configured: Vec<String> = setup.keys.0.values().map(|key| key.fingerprint()).collect();
         let mut missing = Vec::new();
-        for (name, own) in setup.keys.0.keys().zip(&configured) {
+        for (name, fingerprint) in setup.keys.0.keys().zip(&configured) {
             let recorded = self.fingerprints(name);
-            if recorded.is_empty() || recorded.contains(&own.as_str()) {
+            if recorded.is_empty() || recorded.contains(&fingerprint.as_str()) {
                 continue;
             }
             // A name may get new bytes while the old bytes stay configured under another name.
             if !recorded.iter().all(|recorded| configured.iter().any(|configured| configured == recorded)) {
                 return Err(wrong_key(name));
             }
-            missing.push(key_fact(name, own.clone()));
+            missing.push(key_fact(name, fingerprint.clone()));
         }
         Ok(missing)
     }
@@ -138,7 +146,7 @@ fn key_fact(name: &str, fingerprint: String) -> ArchiveFact {
     ArchiveFact::Key { name_digest: ArchiveFact::key_name_digest(name), fingerprint }
 }
 
-fn wrong_key(name: &str) -> coldlog_common::error::Error {
+pub(super) fn wrong_key(name: &str) -> Error {
     Error::new(
         Kind::Refused,
         format!(
@@ -148,48 +156,65 @@ fn wrong_key(name: &str) -> coldlog_common::error::Error {
     )
 }
 
-impl Archive {
+pub struct WriterAdmission {
+    setup: Arc<LiveSetup>,
+    stores: Arc<Stores>,
+    last_listing: Mutex<Option<FactsListing>>,
+}
+
+#[derive(Clone)]
+struct FactsListing {
+    began: Instant,
+    facts: Arc<ArchiveFacts>,
+}
+
+impl WriterAdmission {
+    pub(super) fn new(setup: Arc<LiveSetup>, stores: Arc<Stores>) -> Self {
+        Self { setup, stores, last_listing: Mutex::default() }
+    }
+
     /// Lists the facts about the whole archive.
-    pub async fn facts(&self) -> Result<Arc<ArchiveFacts>> {
+    pub async fn list_facts(&self) -> Result<Arc<ArchiveFacts>> {
         let began = Instant::now();
-        let names = self.list(layout::FACTS, Filter::All).await.context("cannot list the archive's owner and keys")?;
-        let mut listed = self.facts.lock();
+        let names =
+            self.stores.list(layout::FACTS, Filter::All).await.context("cannot list the archive's owner and keys")?;
+        let mut listed = self.last_listing.lock();
         // Facts are never deleted, so those of a listing that overtook this one are kept.
-        let known = listed.iter().flat_map(|(_, known)| known.0.iter().cloned());
+        let known = listed.iter().flat_map(|listing| listing.facts.0.iter().cloned());
         let facts =
             Arc::new(ArchiveFacts(names.iter().filter_map(|name| ArchiveFact::parse(name)).chain(known).collect()));
-        *listed = Some((began, facts.clone()));
+        *listed = Some(FactsListing { began, facts: facts.clone() });
         Ok(facts)
     }
 
     /// The last listing of the facts. A process that only reads has none.
-    pub fn known_facts(&self) -> Option<Arc<ArchiveFacts>> {
-        self.facts.lock().as_ref().map(|(_, facts)| facts.clone())
+    pub fn cached_facts(&self) -> Option<Arc<ArchiveFacts>> {
+        self.last_listing.lock().as_ref().map(|listing| listing.facts.clone())
     }
 
     async fn recent_facts(&self) -> Result<Arc<ArchiveFacts>> {
-        let recent = self.facts.lock().clone().filter(|(listed, _)| listed.elapsed() < LISTING_LASTS);
+        let recent = self.last_listing.lock().clone().filter(|listing| listing.began.elapsed() < FACTS_TTL);
         match recent {
-            Some((_, facts)) => Ok(facts),
-            None => self.facts().await,
+            Some(listing) => Ok(listing.facts),
+            None => self.list_facts().await,
         }
     }
 
     async fn record_facts(&self, facts: &[ArchiveFact]) -> Result<Arc<ArchiveFacts>> {
-        self.check().await?;
+        self.stores.check_marker().await?;
         for fact in facts {
-            self.default_store().put(&format!("{}{fact}", layout::FACTS), Bytes::new()).await?;
+            self.stores.default_store().put(&format!("{}{fact}", layout::FACTS), Bytes::new()).await?;
         }
-        self.facts().await
+        self.list_facts().await
     }
 
     /// Must pass before a process adds or deletes records. `cluster` is the writer's, where that is known.
     pub async fn admit_writer(&self, cluster: Option<&ClusterId>) -> Result<()> {
-        let setup = self.setup();
+        let setup = self.setup.current();
         if self.recent_facts().await?.check(&setup, cluster).is_ok_and(|missing| missing.is_empty()) {
             return Ok(());
         }
-        let missing = self.facts().await?.check(&setup, cluster)?;
+        let missing = self.list_facts().await?.check(&setup, cluster)?;
         if !missing.is_empty() {
             // Another cluster may have made its claim at the same time.
             self.record_facts(&missing).await?.check(&setup, cluster)?;
@@ -198,55 +223,25 @@ impl Archive {
     }
 
     /// Must pass before a data key is wrapped with the named key. The key's first use records its fingerprint.
-    pub async fn admit_key(self: &Arc<Self>, setup: &Setup, name: &str) -> Result<()> {
+    pub(super) async fn admit_key(
+        &self,
+        setup: &Setup,
+        name: &str,
+        check_segments: impl Future<Output = Result<()>>,
+    ) -> Result<()> {
         let Some(key) = setup.keys.0.get(name) else { bail!(Refused, "key `{name}` is not configured") };
         let mut facts = self.recent_facts().await?;
         if facts.fingerprints(name).is_empty() {
-            self.check_key_against_segments(setup, name).await?;
+            check_segments.await?;
             facts = self.record_facts(&[key_fact(name, key.fingerprint())]).await?;
         }
         facts.check_keys(setup).map(drop)
     }
 
-    /// An archive can have encrypted segments and no fingerprint yet. Wrong bytes must not become the recorded ones.
-    async fn check_key_against_segments(self: &Arc<Self>, setup: &Setup, name: &str) -> Result<()> {
-        let index = Index::new(self.clone());
-        let mut topics = index.topic_names().await?;
-        topics.retain(|topic| self.policy(topic).encryption_key.as_deref() == Some(name));
-        let mut has_failed = false;
-        let mut samples = 0;
-        'topics: for topic in topics.iter().take(KEY_SAMPLES) {
-            for partition in index.partitions_named(topic).await? {
-                let view = match partition.view().await {
-                    Err(error) if error.is_transient() => return Err(error),
-                    Err(_) => continue,
-                    Ok(view) => view,
-                };
-                for entry in view.live().next().into_iter().chain(view.live().next_back()) {
-                    match self.envelope(&partition.id, entry).await {
-                        Ok(envelope) if envelope.key_name() == Some(name) => {
-                            if envelope.open(&partition.id, &setup.keys).is_ok() {
-                                return Ok(());
-                            }
-                            has_failed = true;
-                        }
-                        Err(error) if error.is_transient() => return Err(error),
-                        _ => {}
-                    }
-                    samples += 1;
-                    if samples >= KEY_SAMPLES {
-                        break 'topics;
-                    }
-                }
-            }
-        }
-        if has_failed { Err(wrong_key(name)) } else { Ok(()) }
-    }
-
     /// Makes `cluster` the owner. With none, it lets the next other cluster claim the archive. Returns the former owner.
     pub async fn take_over(&self, cluster: Option<ClusterId>) -> Result<Option<ClusterId>> {
-        let facts = self.facts().await?;
-        let number = facts.next_claim();
+        let facts = self.list_facts().await?;
+        let number = facts.next_claim_number();
         let at_ms = runtime::now_ms();
         let fact = match cluster {
             Some(cluster) => ArchiveFact::Owner { number, at_ms, cluster },

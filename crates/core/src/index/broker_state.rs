@@ -63,12 +63,13 @@ impl BrokerState {
         // No record below the log start has a later epoch than this, and every replica names the same one.
         let epoch = self.history.epoch_at(offset).or(self.history.first().map(|first| first.epoch)).unwrap_or(0);
         let start = LogStart { offset, epoch };
-        (!view.facts().kafka_starts().iter().any(|known| known.includes(&start))).then_some(start)
+        (!view.facts().kafka_starts().iter().any(|recorded| recorded.includes(&start))).then_some(start)
     }
 
     fn missing_epochs(&self, view: &View) -> Vec<PartitionFact> {
         let recorded = view.facts().history();
-        let Some(last) = self.history.last().filter(|last| recorded.last().is_none_or(|it| it.epoch < last.epoch))
+        let Some(last) =
+            self.history.last().filter(|last| recorded.last().is_none_or(|newest| newest.epoch < last.epoch))
         else {
             return Vec::new();
         };
@@ -84,7 +85,7 @@ impl BrokerState {
         let is_uncleaned = |entry: &Entry| self.is_uncleaned || Some(entry.key.end) <= tiered_until;
         let segments = view
             .live()
-            .filter(|entry| is_uncleaned(entry) || can_judge(&history, view, entry))
+            .filter(|entry| is_uncleaned(entry) || can_detect_election(&history, view, entry))
             .filter(is_changed)
             .map(|entry| entry.key.start);
         let starts = [view.facts().trims(), view.facts().kafka_starts()].into_iter().flatten().filter_map(|start| {
@@ -95,10 +96,10 @@ impl BrokerState {
 
         let entries = history.entries();
         let first = entries.partition_point(|entry| entry.start <= from).saturating_sub(1);
-        let fact = |at: usize| PartitionFact::Epoch {
-            epoch: entries[at].epoch,
-            start: entries[at].start,
-            previous: at.checked_sub(1).map(|before| entries[before].epoch),
+        let fact = |position: usize| PartitionFact::Epoch {
+            epoch: entries[position].epoch,
+            start: entries[position].start,
+            previous: position.checked_sub(1).map(|before| entries[before].epoch),
         };
         (first..entries.len()).map(fact).collect()
     }
@@ -116,7 +117,7 @@ fn is_tiered_by_kafka(view: &View) -> bool {
 
 /// A replica that copied a cleaned log lacks the epochs whose records were all removed, and starts others late. So for
 /// `tier`'s copies, only a later epoch that starts inside an uncleaned copy proves an unclean election.
-fn can_judge(history: &Epochs, view: &View, entry: &Entry) -> bool {
+fn can_detect_election(history: &Epochs, view: &View, entry: &Entry) -> bool {
     let key = entry.key;
     let current = view.version();
     let is_uncleaned = LogVersion::of(&key) == current.version && key.end > current.cleaned_until;

@@ -12,26 +12,31 @@ use std::{
 use coldlog_common::error::{Result, bail};
 use coldlog_format::{
     kafka::epochs::{EpochStart, Epochs},
-    segment::{Entry, Origin, SegmentKey},
+    segment::{Entry, SegmentKey},
 };
 
 use super::View;
 
 /// The epochs of the segments that have several, which a name does not give. None where the `.meta` is lost.
-pub type Spanning = HashMap<SegmentKey, Option<Epochs>>;
+pub type MultiEpochSegments = HashMap<SegmentKey, Option<Epochs>>;
 
 pub struct ByEpoch {
     view: Arc<View>,
     /// Places in the view's copies, ascending by start.
     segments: Vec<u32>,
-    spanning: Spanning,
-    epochs: BTreeMap<i32, Epoch>,
+    multi_epoch: MultiEpochSegments,
+    epochs: BTreeMap<i32, EpochRuns>,
     /// Offsets that no segment has, each with the last epoch of the segment that follows.
-    gaps: Vec<(Range<i64>, i32)>,
+    gaps: Vec<Gap>,
+}
+
+struct Gap {
+    offsets: Range<i64>,
+    following_epoch: i32,
 }
 
 #[derive(Default)]
-struct Epoch {
+struct EpochRuns {
     /// Ascending and disjoint.
     runs: Vec<Run>,
     with_aborts: Vec<Run>,
@@ -41,7 +46,7 @@ struct Epoch {
 struct Run {
     start: i64,
     end: i64,
-    place: u32,
+    position: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -50,84 +55,84 @@ pub struct Found<'a> {
     pub is_duplicate: bool,
 }
 
-impl View {
-    pub fn kafkas(&self) -> impl Iterator<Item = &Entry> {
-        self.live().filter(|entry| entry.origin == Origin::Plugin)
-    }
-}
-
 impl ByEpoch {
-    pub fn new(view: Arc<View>, spanning: Spanning) -> Self {
+    pub fn new(view: Arc<View>, multi_epoch: MultiEpochSegments) -> Self {
         let mut segments = Vec::with_capacity(view.copies().len());
         segments.extend(view.kafkas().map(|entry| view.copies().partition_point(|copy| copy < entry) as u32));
-        let mut table = Self { view, segments, spanning, epochs: BTreeMap::new(), gaps: Vec::new() };
+        let mut table = Self { view, segments, multi_epoch, epochs: BTreeMap::new(), gaps: Vec::new() };
         let mut parts = BTreeMap::<i32, Vec<Run>>::new();
         let mut gaps = Vec::new();
-        let mut reached = None;
-        for &place in &table.segments {
-            let entry = table.entry(place);
+        let mut covered_until = None;
+        for &position in &table.segments {
+            let entry = table.entry(position);
             let epochs = table.epochs_of(entry);
             for EpochStart { epoch, start } in epochs.entries().iter().copied() {
                 let end = epochs.range_of(epoch).map_or(start, |range| range.end.min(entry.key.end));
-                parts.entry(epoch).or_default().push(Run { start, end, place });
+                parts.entry(epoch).or_default().push(Run { start, end, position });
             }
-            let gap = reached.filter(|reached| *reached < entry.key.start).map(|reached| reached..entry.key.start);
-            gaps.extend(gap.map(|gap| (gap, entry.key.last_epoch)));
-            reached = reached.max(Some(entry.key.end));
+            let gap = covered_until
+                .filter(|covered_until| *covered_until < entry.key.start)
+                .map(|covered_until| covered_until..entry.key.start);
+            gaps.extend(gap.map(|offsets| Gap { offsets, following_epoch: entry.key.last_epoch }));
+            covered_until = covered_until.max(Some(entry.key.end));
         }
         let epochs = parts.into_iter().map(|(epoch, parts)| (epoch, table.overlay(parts))).collect();
-        (table.epochs, table.gaps) = (epochs, gaps);
+        table.epochs = epochs;
+        table.gaps = gaps;
         table
     }
 
-    fn overlay(&self, mut parts: Vec<Run>) -> Epoch {
+    fn overlay(&self, mut parts: Vec<Run>) -> EpochRuns {
         parts.sort_by_key(|part| part.start);
         let mut runs = Vec::<Run>::with_capacity(parts.len());
-        let mut begun = BinaryHeap::new();
-        let mut at = 0;
+        let mut active = BinaryHeap::new();
+        let mut offset = 0;
         let mut parts = parts.into_iter().peekable();
         loop {
-            while let Some(part) = parts.next_if(|part| part.start <= at) {
-                begun.push((rank(self.entry(part.place)), part.end, part.place));
+            while let Some(part) = parts.next_if(|part| part.start <= offset) {
+                active.push((precedence(self.entry(part.position)), part.end, part.position));
             }
-            while begun.peek().is_some_and(|(_, end, _)| *end <= at) {
-                begun.pop();
+            while active.peek().is_some_and(|(_, end, _)| *end <= offset) {
+                active.pop();
             }
-            at = match (begun.peek(), parts.peek()) {
+            offset = match (active.peek(), parts.peek()) {
                 (None, None) => break,
                 (None, Some(next)) => next.start,
-                (Some(&(_, end, place)), next) => {
+                (Some(&(_, end, position)), next) => {
                     let end = next.map_or(end, |next| next.start.min(end));
-                    runs.push(Run { start: at, end, place });
+                    runs.push(Run { start: offset, end, position });
                     end
                 }
             };
         }
-        Epoch { with_aborts: runs.iter().filter(|run| self.entry(run.place).has_aborts).copied().collect(), runs }
+        EpochRuns {
+            with_aborts: runs.iter().filter(|run| self.entry(run.position).has_aborts).copied().collect(),
+            runs,
+        }
     }
 
-    pub fn is_of(&self, view: &Arc<View>) -> bool {
+    pub fn is_built_from(&self, view: &Arc<View>) -> bool {
         Arc::ptr_eq(&self.view, view)
     }
 
-    pub fn spanning(&self) -> &Spanning {
-        &self.spanning
+    pub fn multi_epoch(&self) -> &MultiEpochSegments {
+        &self.multi_epoch
     }
 
     pub fn epochs_of(&self, entry: &Entry) -> Epochs {
         let SegmentKey { start, end, last_epoch, .. } = entry.key;
-        let mut known = Epochs::single(last_epoch, end - 1);
-        match self.spanning.get(&entry.key) {
+        let mut from_name = Epochs::single(last_epoch, end - 1);
+        match self.multi_epoch.get(&entry.key) {
             Some(Some(epochs)) => return epochs.clone(),
-            _ => known.extend_back(&Epochs::single(entry.first_epoch, start)),
+            _ => from_name.extend_back(&Epochs::single(entry.first_epoch, start)),
         }
-        known
+        from_name
     }
 
     pub fn find(&self, epoch: i32, offset: i64) -> Result<Option<Found<'_>>> {
         match self.epochs.get(&epoch).and_then(|epoch| first_after(&epoch.runs, offset)) {
-            Some(run) if run.start <= offset => Ok(Some(self.found(run.place))),
-            _ => self.check_known(epoch, offset, offset).map(|()| None),
+            Some(run) if run.start <= offset => Ok(Some(self.match_at(run.position))),
+            _ => self.check_no_missing_data(epoch, offset, offset).map(|()| None),
         }
     }
 
@@ -141,8 +146,8 @@ impl ByEpoch {
     pub fn find_with_aborts(&self, epoch: i32, offset: i64) -> Result<Option<Found<'_>>> {
         let next = self.epochs.get(&epoch).and_then(|epoch| first_after(&epoch.with_aborts, offset));
         let searched_to = next.map(|run| run.start).or(self.highest(epoch)).unwrap_or(offset);
-        self.check_known(epoch, offset, searched_to.max(offset))?;
-        Ok(next.map(|run| self.found(run.place)))
+        self.check_no_missing_data(epoch, offset, searched_to.max(offset))?;
+        Ok(next.map(|run| self.match_at(run.position)))
     }
 
     pub fn highest(&self, epoch: i32) -> Option<i64> {
@@ -155,43 +160,45 @@ impl ByEpoch {
 
     /// Those in a stretch of all the segments, of one epoch or of any.
     pub fn list(&self, among: Range<usize>, epoch: Option<i32>) -> impl Iterator<Item = Found<'_>> {
-        let has = move |entry: &Entry, epoch: i32| {
+        let has_epoch = move |entry: &Entry, epoch: i32| {
             (entry.first_epoch..=entry.key.last_epoch).contains(&epoch)
                 && self.epochs_of(entry).range_of(epoch).is_some()
         };
-        let places = self.segments[among.start..among.end.min(self.count())].iter();
-        let places = places.filter(move |place| epoch.is_none_or(|epoch| has(self.entry(**place), epoch)));
-        places.map(|place| self.found(*place))
+        let positions = self.segments[among.start..among.end.min(self.count())].iter();
+        let positions =
+            positions.filter(move |position| epoch.is_none_or(|epoch| has_epoch(self.entry(**position), epoch)));
+        positions.map(|position| self.match_at(*position))
     }
 
-    fn check_known(&self, epoch: i32, first: i64, last: i64) -> Result<()> {
+    fn check_no_missing_data(&self, epoch: i32, first: i64, last: i64) -> Result<()> {
         // What follows a gap under an older epoch is what an election replaced.
-        let is_crossed = |(gap, then): &&(Range<i64>, i32)| *then >= epoch && gap.start <= last && first < gap.end;
-        if let Some((gap, _)) = self.gaps.iter().find(is_crossed) {
+        let is_crossed =
+            |gap: &&Gap| gap.following_epoch >= epoch && gap.offsets.start <= last && first < gap.offsets.end;
+        if let Some(Gap { offsets: gap, .. }) = self.gaps.iter().find(is_crossed) {
             bail!(DataLoss, "offsets {} to {} are not in the index; run `coldlog verify`", gap.start, gap.end - 1);
         }
-        let is_in_doubt = |key: &SegmentKey| key.last_epoch >= epoch && key.start <= last && first < key.end;
-        if let Some((key, _)) = self.spanning.iter().find(|(key, epochs)| epochs.is_none() && is_in_doubt(key)) {
+        let may_be_needed = |key: &SegmentKey| key.last_epoch >= epoch && key.start <= last && first < key.end;
+        if let Some((key, _)) = self.multi_epoch.iter().find(|(key, epochs)| epochs.is_none() && may_be_needed(key)) {
             bail!(DataLoss, "the .meta of segment {} is missing or damaged; run `coldlog verify`", key.id);
         }
         Ok(())
     }
 
-    fn entry(&self, place: u32) -> &Entry {
-        &self.view.copies()[place as usize]
+    fn entry(&self, position: u32) -> &Entry {
+        &self.view.copies()[position as usize]
     }
 
-    fn found(&self, place: u32) -> Found<'_> {
-        let entry = self.entry(place);
-        let is_later_twin = |other: &Entry| {
+    fn match_at(&self, position: u32) -> Found<'_> {
+        let entry = self.entry(position);
+        let is_later_duplicate = |other: &Entry| {
             (other.key.end, other.key.last_epoch, other.origin) == (entry.key.end, entry.key.last_epoch, entry.origin)
-                && rank(other) > rank(entry)
+                && precedence(other) > precedence(entry)
         };
-        Found { entry, is_duplicate: self.view.live_from(entry.key.start).any(is_later_twin) }
+        Found { entry, is_duplicate: self.view.live_from(entry.key.start).any(is_later_duplicate) }
     }
 }
 
-fn rank(entry: &Entry) -> impl Ord + use<> {
+fn precedence(entry: &Entry) -> impl Ord + use<> {
     (entry.stored_at_ms, entry.key.last_epoch, entry.key)
 }
 
@@ -204,7 +211,7 @@ mod tests {
     use coldlog_common::error::Kind;
     use coldlog_format::{
         kafka::{Uuid, fixtures::epochs},
-        segment::IndexName,
+        segment::{IndexName, Origin},
     };
 
     use super::*;
@@ -214,14 +221,16 @@ mod tests {
     /// In the order in which they were stored, which is also the time that each is given.
     fn table(segments: &[Segment]) -> ByEpoch {
         let mut names = Vec::new();
-        let mut spanning = Spanning::new();
-        for (number, (offsets, own, has_aborts)) in (0..).zip(segments) {
-            let mut entry = Entry::example(offsets.clone(), own[0].0, own[own.len() - 1].0);
-            (entry.key.id, entry.stored_at_ms) = (Uuid([!number; 16]), number.into());
+        let mut multi_epoch = MultiEpochSegments::new();
+        for (number, (offsets, segment_epochs, has_aborts)) in (0..).zip(segments) {
+            let mut entry =
+                Entry::example(offsets.clone(), segment_epochs[0].0, segment_epochs[segment_epochs.len() - 1].0);
+            entry.key.id = Uuid([!number; 16]);
+            entry.stored_at_ms = number.into();
             names.push(IndexName::Live(Entry { origin: Origin::Plugin, has_aborts: *has_aborts, ..entry }));
-            spanning.extend((own.len() > 1).then(|| (entry.key, Some(epochs(own)))));
+            multi_epoch.extend((segment_epochs.len() > 1).then(|| (entry.key, Some(epochs(segment_epochs)))));
         }
-        ByEpoch::new(Arc::new(View::of(names)), spanning)
+        ByEpoch::new(Arc::new(View::of(names)), multi_epoch)
     }
 
     fn number(found: Result<Option<Found>>) -> Result<Option<i64>, Kind> {
@@ -265,7 +274,7 @@ mod tests {
     #[test]
     fn a_lost_meta_fails_only_the_reads_that_need_it() {
         let whole = table(&[(0..10, &[(0, 0), (1, 3), (2, 6)], false), (10..20, &[(2, 10)], false)]);
-        let table = ByEpoch::new(whole.view, whole.spanning.into_keys().map(|key| (key, None)).collect());
+        let table = ByEpoch::new(whole.view, whole.multi_epoch.into_keys().map(|key| (key, None)).collect());
         let found = [(1, 4), (2, 7), (2, 10)].map(|(epoch, offset)| number(table.find(epoch, offset)));
         assert_eq!(found, [Err(Kind::DataLoss), Err(Kind::DataLoss), Ok(Some(1))]);
     }

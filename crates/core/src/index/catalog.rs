@@ -2,19 +2,18 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use bytes::Bytes;
 use coldlog_common::{error::Result, runtime::within};
 use coldlog_format::{
     kafka::{PartitionId, Topic, Uuid},
-    segment::{Entry, StoreId, layout, layout::Tree},
+    segment::{Entry, layout, layout::Tree},
 };
 use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 use tokio::time::Instant;
 
-use super::{Archive, Index, Partition, View, inventory::folders, objects::WAIT_FOR_OTHER_STORES};
+use super::{Index, Partition, View, objects::list_parsed, stores::UNUSED_STORE_TIMEOUT};
 
 const PARALLEL_LISTINGS: usize = 32;
-const DELETED_LISTING_LASTS: Duration = Duration::from_secs(10);
+const DELETED_TOPIC_LISTING_TTL: Duration = Duration::from_secs(10);
 
 /// A topic under one of its ids.
 pub struct ArchivedTopic {
@@ -36,29 +35,31 @@ impl ArchivedTopic {
     }
 }
 
-/// What the folder of one topic id holds. It has at least one partition.
-struct TopicFolder {
+/// What the directory of one topic id holds. It has at least one partition.
+struct TopicDirectory {
     partitions: Vec<Arc<Partition>>,
     is_marked_deleted: bool,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Child {
+enum TopicChild {
     Partition(i32),
-    DeletedMark,
+    DeletionMarker,
 }
 
-impl Child {
+impl TopicChild {
     fn parse(name: &str) -> Option<Self> {
-        layout::partition_of(name).map(Self::Partition).or((name == layout::TOPIC_DELETED).then_some(Self::DeletedMark))
+        layout::partition_of(name)
+            .map(Self::Partition)
+            .or((name == layout::TOPIC_DELETED).then_some(Self::DeletionMarker))
     }
 }
 
-impl TopicFolder {
+impl TopicDirectory {
     /// The mark alone hides nothing: a backup, or a partition that cannot be listed, keeps the topic in view.
     async fn is_current(&self) -> bool {
         let has_segments = |partition: Arc<Partition>| async move {
-            let view = partition.complete_since(Instant::now().checked_sub(DELETED_LISTING_LASTS)).await;
+            let view = partition.complete_since(Instant::now().checked_sub(DELETED_TOPIC_LISTING_TTL)).await;
             view.map_or(true, |view| view.live().next().is_some())
         };
         let checks = stream::iter(self.partitions.clone()).map(has_segments).buffered(PARALLEL_LISTINGS);
@@ -66,17 +67,9 @@ impl TopicFolder {
     }
 }
 
-impl Archive {
-    /// Takes a topic out of listings for as long as it has no segments. This erases nothing.
-    pub async fn mark_topic_deleted(&self, topic: &Topic, id: Uuid) -> Result<()> {
-        let key = format!("{}{}", Tree::Index.topic_id(topic, id), layout::TOPIC_DELETED);
-        self.checked_store(StoreId::DEFAULT).await?.put(&key, Bytes::new()).await
-    }
-}
-
 impl Index {
     pub async fn topic_names(&self) -> Result<Vec<Topic>> {
-        self.folders(|tree| tree.root().into(), layout::topic_of).await
+        self.list_both_trees(|tree| tree.root().into(), layout::topic_of).await
     }
 
     /// The names of the topics that are not deleted, or still have segments.
@@ -91,15 +84,15 @@ impl Index {
 
     /// Under every id that the name has had, in order, and not yet listed.
     pub async fn partitions_named(&self, name: &Topic) -> Result<Vec<Arc<Partition>>> {
-        Ok(self.topic_folders(name).await?.into_iter().flat_map(|folder| folder.partitions).collect())
+        Ok(self.topic_directories(name).await?.into_iter().flat_map(|directory| directory.partitions).collect())
     }
 
     /// Like `partitions_named`, but without the topics that are deleted and have no segments left.
     pub async fn current_partitions_named(&self, name: &Topic) -> Result<Vec<Arc<Partition>>> {
         let mut partitions = Vec::new();
-        for folder in self.topic_folders(name).await? {
-            if folder.is_current().await {
-                partitions.extend(folder.partitions);
+        for directory in self.topic_directories(name).await? {
+            if directory.is_current().await {
+                partitions.extend(directory.partitions);
             }
         }
         Ok(partitions)
@@ -107,30 +100,34 @@ impl Index {
 
     /// Those of the newest topic of this name, unless it is deleted and has no segments left.
     pub async fn partitions_of_newest(&self, name: &Topic) -> Result<Vec<Arc<Partition>>> {
-        let mut folders = self.topic_folders(name).await?;
-        if folders.len() > 1 {
+        let mut directories = self.topic_directories(name).await?;
+        if directories.len() > 1 {
             let newest = self.topics_named(name).await?.pop().map(|topic| topic.id);
-            folders.retain(|folder| Some(folder.partitions[0].id.topic_id) == newest);
+            directories.retain(|directory| Some(directory.partitions[0].id.topic_id) == newest);
         }
-        match folders.pop() {
-            Some(folder) if folder.is_current().await => Ok(folder.partitions),
+        match directories.pop() {
+            Some(directory) if directory.is_current().await => Ok(directory.partitions),
             _ => Ok(Vec::new()),
         }
     }
 
-    async fn topic_folders(&self, name: &Topic) -> Result<Vec<TopicFolder>> {
+    async fn topic_directories(&self, name: &Topic) -> Result<Vec<TopicDirectory>> {
         let mut found = Vec::new();
-        for topic_id in self.folders(|tree| tree.topic(name), layout::topic_id_of).await? {
-            let mut folder = TopicFolder { partitions: Vec::new(), is_marked_deleted: false };
-            for child in self.folders(|tree| tree.topic_id(name, topic_id), Child::parse).await? {
+        for topic_id in self.list_both_trees(|tree| tree.topic(name), layout::topic_id_of).await? {
+            let mut directory = TopicDirectory { partitions: Vec::new(), is_marked_deleted: false };
+            for child in self.list_both_trees(|tree| tree.topic_id(name, topic_id), TopicChild::parse).await? {
                 match child {
-                    Child::Partition(number) => {
-                        folder.partitions.push(self.partition(&PartitionId { topic: name.clone(), topic_id, number }));
+                    TopicChild::Partition(number) => {
+                        directory.partitions.push(self.partition(&PartitionId {
+                            topic: name.clone(),
+                            topic_id,
+                            number,
+                        }));
                     }
-                    Child::DeletedMark => folder.is_marked_deleted = true,
+                    TopicChild::DeletionMarker => directory.is_marked_deleted = true,
                 }
             }
-            found.extend((!folder.partitions.is_empty()).then_some(folder));
+            found.extend((!directory.partitions.is_empty()).then_some(directory));
         }
         Ok(found)
     }
@@ -152,16 +149,20 @@ impl Index {
     }
 
     /// In the index or in the data, so that a partition whose index is lost is "not ready", and not passed over.
-    async fn folders<T: Ord>(&self, parent: impl Fn(Tree) -> String, parse: fn(&str) -> Option<T>) -> Result<Vec<T>> {
-        let setup = self.archive.setup();
+    async fn list_both_trees<T: Ord>(
+        &self,
+        parent: impl Fn(Tree) -> String,
+        parse: fn(&str) -> Option<T>,
+    ) -> Result<Vec<T>> {
+        let setup = self.archive.setup.current();
         let index = parent(Tree::Index);
         let data = parent(Tree::Data);
         let in_data: Vec<_> =
-            setup.sites().map(|site| within(WAIT_FOR_OTHER_STORES, folders(&*site.store, &data, parse))).collect();
-        let (found, in_data) = tokio::join!(folders(&*setup.default.store, &index, parse), join_all(in_data));
+            setup.sites().map(|named| within(UNUSED_STORE_TIMEOUT, list_parsed(&*named.store, &data, parse))).collect();
+        let (found, in_data) = tokio::join!(list_parsed(&*setup.default.store, &index, parse), join_all(in_data));
         let found: BTreeSet<T> = found?.into_iter().chain(in_data.into_iter().flatten().flatten()).collect();
         if found.is_empty() {
-            self.archive.check().await?;
+            self.archive.stores.check_marker().await?;
         }
         Ok(found.into_iter().collect())
     }

@@ -24,33 +24,33 @@ impl CleanedLog {
         deleted_until: Option<i64>,
         visibility: Visibility,
     ) -> Self {
-        let is_kafkas = |span: &Span| span.entry.origin == Origin::Plugin;
+        let is_from_plugin = |span: &Span| span.entry.origin == Origin::Plugin;
         // Kafka's retention must not undo the choice, so the offsets that it has deleted count as its copies do.
-        let kafkas_end = candidates.iter().filter(|span| is_kafkas(span)).map(|span| span.offsets.end).max();
-        let Some(kafkas_end) = kafkas_end.max(deleted_until) else { return Self::default() };
-        let cleaned_by_kafka = view.facts().kafka_cleaned_until(kafkas_end);
+        let plugin_end = candidates.iter().filter(|span| is_from_plugin(span)).map(|span| span.offsets.end).max();
+        let Some(plugin_end) = plugin_end.max(deleted_until) else { return Self::default() };
+        let cleaned_by_kafka = view.facts().kafka_cleaned_until(plugin_end);
         let cleaned_until = cleaned_by_kafka.unwrap_or(0).max(view.version().cleaned_until);
         let cleaned = &candidates[..candidates.partition_point(|span| span.offsets.start < cleaned_until)];
-        if cleaned_by_kafka.is_none() && !cleaned.iter().any(is_kafkas) {
+        if cleaned_by_kafka.is_none() && !cleaned.iter().any(is_from_plugin) {
             return Self::default();
         }
 
-        let others = || cleaned.iter().filter(|span| !is_kafkas(span)).map(|span| &span.offsets);
+        let others = || cleaned.iter().filter(|span| !is_from_plugin(span)).map(|span| &span.offsets);
         let first = cleaned.first().map_or(0, |span| span.offsets.start);
         let others_end = others().fold(first, |end, next| if next.start <= end { end.max(next.end) } else { end });
         let has_others = others().next().is_some();
-        let takes_kafkas = !has_others || others_end < cleaned_until && kafkas_end >= cleaned_until;
+        let reads_plugin_copies = !has_others || others_end < cleaned_until && plugin_end >= cleaned_until;
         let asks_for_others = visibility.log_version == Some(view.version().version.number);
-        if takes_kafkas && has_others && asks_for_others {
-            candidates.retain(|span| !is_kafkas(span));
+        if reads_plugin_copies && has_others && asks_for_others {
+            candidates.retain(|span| !is_from_plugin(span));
             return Self::default();
         }
-        for span in candidates.iter_mut().filter(|span| is_kafkas(span) != takes_kafkas) {
+        for span in candidates.iter_mut().filter(|span| is_from_plugin(span) != reads_plugin_copies) {
             span.offsets.start = span.offsets.start.max(cleaned_until);
         }
         candidates.retain(|span| !span.offsets.is_empty());
         candidates.sort_by_key(|span| span.offsets.start);
-        match takes_kafkas {
+        match reads_plugin_copies {
             true => Self { kafkas_until: cleaned_until, hides_older_copies: has_others },
             false => Self::default(),
         }

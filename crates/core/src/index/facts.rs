@@ -21,6 +21,12 @@ pub struct PartitionFacts {
     history: Epochs,
 }
 
+#[derive(Clone, Copy)]
+struct RecordedEpoch {
+    start: i64,
+    previous: Option<i32>,
+}
+
 impl PartitionFacts {
     /// Takes the facts and the plain `start-` names out of `names`.
     pub(super) fn add(&mut self, names: &[IndexName]) {
@@ -41,19 +47,19 @@ impl PartitionFacts {
                 PartitionFact::KafkaStart(start) => _ = kafka_starts.insert(start.offset, start.epoch),
                 // Kafka shortens an epoch at the log start, so the lowest start is the true one.
                 PartitionFact::Epoch { epoch, start, previous } => {
-                    let known = epochs.entry(epoch).or_insert((start, previous));
-                    known.1 = known.1.or(previous.filter(|_| known.0 == start));
+                    let recorded = epochs.entry(epoch).or_insert(RecordedEpoch { start, previous });
+                    recorded.previous = recorded.previous.or(previous.filter(|_| recorded.start == start));
                 }
                 PartitionFact::KafkaCleaned(_) | PartitionFact::RecordTimes { .. } | PartitionFact::Version { .. } => {}
             }
         }
-        self.trims = without_included(trims);
-        self.kafka_starts = without_included(kafka_starts);
-        self.history = follow_back(&epochs);
+        self.trims = without_superseded(trims);
+        self.kafka_starts = without_superseded(kafka_starts);
+        self.history = chain_history(&epochs);
     }
 
     /// True if the name is among those that were added.
-    pub(super) fn has(&self, name: &IndexName) -> bool {
+    pub(super) fn contains(&self, name: &IndexName) -> bool {
         match name {
             IndexName::Start(offset) => self.plain_starts.contains(offset),
             IndexName::Fact(fact) => self.facts.contains(fact),
@@ -135,7 +141,7 @@ impl PartitionFacts {
         }
     }
 
-    /// The log version that readers see: the highest whole one or, if that has no segments, a later partial one.
+    /// The log version that readers see: the highest complete one or, if that has no segments, a later partial one.
     pub(super) fn version(&self, has_segments: impl Fn(LogVersion) -> bool) -> CurrentVersion {
         let recorded = self.facts.iter().rev().map_while(|fact| match *fact {
             PartitionFact::Version { version, start, cleaned_until, is_partial } => {
@@ -143,11 +149,15 @@ impl PartitionFacts {
             }
             _ => None,
         });
-        let whole = recorded.clone().filter(|it| !it.is_partial).max_by_key(|it| (it.version, Reverse(it.start)));
-        let whole = whole.unwrap_or_default();
-        let later = recorded.filter(|it| it.version > whole.version);
-        let partial = later.max_by_key(|it| (has_segments(it.version), it.version, Reverse(it.start)));
-        partial.filter(|_| !has_segments(whole.version)).unwrap_or(whole)
+        let complete = recorded
+            .clone()
+            .filter(|candidate| !candidate.is_partial)
+            .max_by_key(|candidate| (candidate.version, Reverse(candidate.start)));
+        let complete = complete.unwrap_or_default();
+        let later = recorded.filter(|candidate| candidate.version > complete.version);
+        let partial = later
+            .max_by_key(|candidate| (has_segments(candidate.version), candidate.version, Reverse(candidate.start)));
+        partial.filter(|_| !has_segments(complete.version)).unwrap_or(complete)
     }
 }
 
@@ -163,14 +173,14 @@ pub struct CurrentVersion {
 
 /// Where a log with this history starts. Each log start reaches only as far as the first record of a later epoch.
 pub fn log_start_under(starts: &[LogStart], history: &Epochs) -> Option<i64> {
-    let reach = |start: &LogStart| {
+    let effective_offset = |start: &LogStart| {
         let later = history.entries().iter().find(|entry| entry.epoch > start.epoch);
         later.map_or(start.offset, |later| later.start.min(start.offset))
     };
-    starts.iter().map(reach).max()
+    starts.iter().map(effective_offset).max()
 }
 
-fn without_included(epoch_by_offset: BTreeMap<i64, i32>) -> Vec<LogStart> {
+fn without_superseded(epoch_by_offset: BTreeMap<i64, i32>) -> Vec<LogStart> {
     let mut starts: Vec<LogStart> = Vec::new();
     for (offset, epoch) in epoch_by_offset.into_iter().rev() {
         if starts.last().is_none_or(|higher| epoch > higher.epoch) {
@@ -181,15 +191,15 @@ fn without_included(epoch_by_offset: BTreeMap<i64, i32>) -> Vec<LogStart> {
 }
 
 /// Follows the entries from the highest epoch to each one's predecessor, which leaves out the epochs that were lost.
-fn follow_back(epochs: &BTreeMap<i32, (i64, Option<i32>)>) -> Epochs {
+fn chain_history(epochs: &BTreeMap<i32, RecordedEpoch>) -> Epochs {
     let mut entries = Vec::new();
     let mut next = epochs.last_key_value().map(|(epoch, entry)| (*epoch, *entry));
-    while let Some((epoch, (start, previous))) = next {
+    while let Some((epoch, RecordedEpoch { start, previous })) = next {
         entries.push(EpochStart { epoch, start });
         next = previous.map(|previous| {
             // Without an entry of its own, the predecessor is known to hold the offset before.
-            let known = epochs.get(&previous).copied().filter(|(earlier, _)| *earlier < start);
-            (previous, known.unwrap_or((start - 1, None)))
+            let recorded = epochs.get(&previous).copied().filter(|earlier| earlier.start < start);
+            (previous, recorded.unwrap_or(RecordedEpoch { start: start - 1, previous: None }))
         });
     }
     Epochs::new(entries.into_iter().rev()).unwrap_or_default()

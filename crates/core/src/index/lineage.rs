@@ -49,11 +49,23 @@ pub struct Lineage {
     start: Option<i64>,
 }
 
+pub struct SegmentEpochs {
+    pub contained: Epochs,
+    pub broker_history: Epochs,
+}
+
+impl SegmentEpochs {
+    fn joined(mut self) -> Epochs {
+        self.contained.extend_back(&self.broker_history);
+        self.contained
+    }
+}
+
 /// The last few that were worked out for a view. A copy of the view is about to change, so it starts with none.
 #[derive(Debug, Default)]
-pub(super) struct Lineages(Mutex<Vec<(Epochs, Arc<Lineage>)>>);
+pub(super) struct LineageCache(Mutex<Vec<(Epochs, Arc<Lineage>)>>);
 
-impl Clone for Lineages {
+impl Clone for LineageCache {
     fn clone(&self) -> Self {
         Self::default()
     }
@@ -70,15 +82,15 @@ impl View {
         epochs_of: impl Fn(Entry) -> F,
     ) -> Result<Arc<Lineage>>
     where
-        F: Future<Output = Result<(Epochs, Epochs)>>,
+        F: Future<Output = Result<SegmentEpochs>>,
     {
-        if let Some((_, known)) = self.lineages.0.lock().iter().find(|(known, _)| known == history) {
-            return Ok(known.clone());
+        if let Some((_, lineage)) = self.lineages.0.lock().iter().find(|(cached_for, _)| cached_for == history) {
+            return Ok(lineage.clone());
         }
         let lineage = Arc::new(Lineage::resolve(self, history, visibility, epochs_of).await?);
-        let mut known = self.lineages.0.lock();
-        known.truncate(1);
-        known.insert(0, (history.clone(), lineage.clone()));
+        let mut cache = self.lineages.0.lock();
+        cache.truncate(1);
+        cache.insert(0, (history.clone(), lineage.clone()));
         Ok(lineage)
     }
 }
@@ -91,7 +103,7 @@ impl Lineage {
         epochs_of: impl Fn(Entry) -> F,
     ) -> Result<Self>
     where
-        F: Future<Output = Result<(Epochs, Epochs)>>,
+        F: Future<Output = Result<SegmentEpochs>>,
     {
         let facts = view.facts();
         let version = view.version().version;
@@ -106,10 +118,10 @@ impl Lineage {
         let history = match visibility.leader_epoch {
             _ if history.first().is_some() => history.clone(),
             Some(last_epoch) => history_until(last_epoch, facts.history(), &entries, &epochs_of).await?,
-            None if facts.history().last().map(|it| it.epoch) >= newest_epoch => facts.history().clone(),
+            None if facts.history().last().map(|entry| entry.epoch) >= newest_epoch => facts.history().clone(),
             None => Epochs::default(),
         };
-        let history = reach_back(history, &entries, &epochs_of).await?;
+        let history = extend_history_back(history, &entries, &epochs_of).await?;
         let trimmed_until = log_start_under(facts.trims(), &history);
         let kafka_start = log_start_under(facts.kafka_starts(), &history).filter(|_| !view.is_deleted_by_kafka());
         let mut candidates = Vec::with_capacity(entries.len());
@@ -117,9 +129,9 @@ impl Lineage {
         for entry in entries {
             let mut end = shared_until(&history, entry.key.last_epoch, entry.key.offsets());
             if end.is_none() && entry.first_epoch != entry.key.last_epoch {
-                let (own, _) = epochs_of(entry).await?;
-                end = own.entries().iter().rev().find_map(|epoch| {
-                    let range = own.range_of(epoch.epoch)?;
+                let contained = epochs_of(entry).await?.contained;
+                end = contained.entries().iter().rev().find_map(|epoch| {
+                    let range = contained.range_of(epoch.epoch)?;
                     shared_until(&history, epoch.epoch, range.start..range.end.min(entry.key.end))
                 });
             }
@@ -137,7 +149,7 @@ impl Lineage {
         let deleted_until = kafka_start.max(expired_until);
         let cleaned_log = CleanedLog::choose(&mut candidates, view, deleted_until, visibility);
         let mut lineage = Self {
-            spans: cover(&candidates),
+            spans: select_spans(&candidates),
             history,
             version,
             cleaned_log,
@@ -158,10 +170,10 @@ impl Lineage {
         // A writer records where it begins, so that segments that are still to come show as a gap.
         let recorded =
             view.version().start.max(self.trimmed_until).filter(|start| *start >= self.cleaned_log.kafkas_until);
-        let is_all_kafkas = self.spans.iter().all(|span| span.entry.origin == Origin::Plugin);
-        let recorded = recorded.filter(|recorded| !is_all_kafkas || Some(*recorded) >= kafka_start);
+        let is_plugin_only = self.spans.iter().all(|span| span.entry.origin == Origin::Plugin);
+        let recorded = recorded.filter(|recorded| !is_plugin_only || Some(*recorded) >= kafka_start);
         let log_start = self.trimmed_until.max(kafka_start).unwrap_or(0);
-        let lost = view.lost.first().map(|entry| entry.key.start.max(log_start));
+        let lost = view.lost_entries.first().map(|entry| entry.key.start.max(log_start));
         [Some(first), recorded, lost].into_iter().flatten().min()
     }
 
@@ -187,9 +199,9 @@ impl Lineage {
     pub fn run_from(&self, offset: i64) -> impl Iterator<Item = &Span> {
         let mut next = offset;
         self.spans[self.spans.partition_point(|span| span.offsets.end <= offset)..].iter().take_while(move |span| {
-            let joins = span.offsets.start <= next;
+            let is_contiguous = span.offsets.start <= next;
             next = span.offsets.end;
-            joins
+            is_contiguous
         })
     }
 
@@ -202,8 +214,8 @@ impl Lineage {
 
 /// Where the segments that Kafka has deleted end. It deletes them up to a minute before it checkpoints its log start.
 fn end_of_expired(view: &View, history: &Epochs) -> Option<i64> {
-    let expired = view.tombstones().iter().filter(|it| it.reason == Reason::Kafka && !view.is_deleted_by_kafka());
-    let starts: Vec<_> = expired.map(|it| LogStart { offset: it.key.end, epoch: it.key.last_epoch }).collect();
+    let expired = view.tombstones().iter().filter(|gone| gone.reason == Reason::Kafka && !view.is_deleted_by_kafka());
+    let starts: Vec<_> = expired.map(|gone| LogStart { offset: gone.key.end, epoch: gone.key.last_epoch }).collect();
     log_start_under(&starts, history)
 }
 
@@ -222,26 +234,30 @@ async fn history_until<F>(
     epochs_of: impl Fn(Entry) -> F,
 ) -> Result<Epochs>
 where
-    F: Future<Output = Result<(Epochs, Epochs)>>,
+    F: Future<Output = Result<SegmentEpochs>>,
 {
-    let (ended, go_on): (Vec<&Entry>, Vec<&Entry>) =
+    let (ended, continuing): (Vec<&Entry>, Vec<&Entry>) =
         entries.iter().partition(|entry| entry.key.last_epoch <= last_epoch);
     let newest = ended.into_iter().max_by_key(|entry| (entry.key.last_epoch, entry.key.end));
     let mut latest = recorded.clone();
-    for entry in go_on.into_iter().chain(newest) {
-        let (mut own, older) = epochs_of(*entry).await?;
-        own.extend_back(&older);
-        let own = Epochs::new(own.entries().iter().copied().take_while(|it| it.epoch <= last_epoch))?;
-        if own.last().map(|it| it.epoch) > latest.last().map(|it| it.epoch) {
-            latest = own;
+    for entry in continuing.into_iter().chain(newest) {
+        let segment_history = epochs_of(*entry).await?.joined();
+        let candidate =
+            Epochs::new(segment_history.entries().iter().copied().take_while(|entry| entry.epoch <= last_epoch))?;
+        if candidate.last().map(|entry| entry.epoch) > latest.last().map(|entry| entry.epoch) {
+            latest = candidate;
         }
     }
     Ok(latest)
 }
 
-async fn reach_back<F>(mut history: Epochs, entries: &[Entry], epochs_of: impl Fn(Entry) -> F) -> Result<Epochs>
+async fn extend_history_back<F>(
+    mut history: Epochs,
+    entries: &[Entry],
+    epochs_of: impl Fn(Entry) -> F,
+) -> Result<Epochs>
 where
-    F: Future<Output = Result<(Epochs, Epochs)>>,
+    F: Future<Output = Result<SegmentEpochs>>,
 {
     let Some(oldest_epoch) = entries.iter().map(|entry| entry.first_epoch).min() else { return Ok(history) };
     let mut newest_first: Vec<&Entry> = entries.iter().collect();
@@ -250,33 +266,32 @@ where
     let rank = |entry: &Entry| if entry.key.last_epoch <= last { entry.key.last_epoch } else { entry.first_epoch };
     newest_first.sort_by_key(|entry| Reverse((rank(entry), entry.key.end)));
     for entry in newest_first {
-        let known = history.first();
-        if known.is_some_and(|known| entry.key.start >= known.start || entry.first_epoch > known.epoch) {
+        let oldest = history.first();
+        if oldest.is_some_and(|oldest| entry.key.start >= oldest.start || entry.first_epoch > oldest.epoch) {
             continue;
         }
         let epoch = entry.key.last_epoch;
-        let continues = epoch == oldest_epoch || known.is_some_and(|known| known.epoch == epoch);
+        let continues = epoch == oldest_epoch || oldest.is_some_and(|oldest| oldest.epoch == epoch);
         if entry.first_epoch == epoch && continues {
             history.extend_back(&Epochs::single(epoch, entry.key.start));
         } else {
-            let (mut own, older) = epochs_of(*entry).await?;
-            own.extend_back(&older);
-            history.extend_back(&own);
+            let segment_history = epochs_of(*entry).await?.joined();
+            history.extend_back(&segment_history);
         }
     }
     Ok(history)
 }
 
 /// At each offset takes the candidate that reaches furthest. Candidates ascend by their start.
-fn cover(candidates: &[Span]) -> Vec<Span> {
+fn select_spans(candidates: &[Span]) -> Vec<Span> {
     let mut spans = Vec::new();
     let mut next = 0;
     let mut rest = candidates;
     while let Some(first) = rest.first() {
         next = next.max(first.offsets.start);
-        let (begun, later) = rest.split_at(rest.partition_point(|span| span.offsets.start <= next));
+        let (started, later) = rest.split_at(rest.partition_point(|span| span.offsets.start <= next));
         rest = later;
-        let best = begun.iter().max_by_key(|span| (span.offsets.end, !span.is_cut_short()));
+        let best = started.iter().max_by_key(|span| (span.offsets.end, !span.is_cut_short()));
         if let Some(best) = best.filter(|best| best.offsets.end > next) {
             spans.push(Span { offsets: next..best.offsets.end, entry: best.entry });
             next = best.offsets.end;
@@ -298,8 +313,8 @@ mod tests {
     /// Segments are given by their offsets and their broker's history. Gives the lineage and the number of `.meta` reads.
     async fn resolve(segments: &[(Range<i64>, History)], caller: History, start: Option<i64>) -> (Lineage, usize) {
         let entry_of = |(offsets, history): &(Range<i64>, History)| {
-            let own = epochs(history).within(offsets.clone());
-            Entry::example(offsets.clone(), own.first().unwrap().epoch, own.last().unwrap().epoch)
+            let contained = epochs(history).within(offsets.clone());
+            Entry::example(offsets.clone(), contained.first().unwrap().epoch, contained.last().unwrap().epoch)
         };
         let mut view = View::default();
         view.add(segments.iter().map(entry_of).map(IndexName::Live).chain(start.map(IndexName::Start)));
@@ -307,7 +322,12 @@ mod tests {
         let epochs_of = |entry: Entry| {
             reads.set(reads.get() + 1);
             let history = epochs(segments.iter().find(|segment| entry_of(segment) == entry).unwrap().1);
-            async move { Ok((history.within(entry.key.offsets()), history.before(entry.key.end))) }
+            async move {
+                Ok(SegmentEpochs {
+                    contained: history.within(entry.key.offsets()),
+                    broker_history: history.before(entry.key.end),
+                })
+            }
         };
         (Lineage::resolve(&view, &epochs(caller), Visibility::default(), epochs_of).await.unwrap(), reads.get())
     }

@@ -12,75 +12,72 @@ use coldlog_format::{
 };
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{Archive, View};
+use super::{StoredObjects, View, objects::DataListing};
 
 const PARALLEL_READS: usize = 16;
 
-impl View {
-    /// True if the data has whole segments below the first entry.
-    pub fn has_lost_entries(&self) -> bool {
-        !self.lost.is_empty()
+/// The offset of the first entry, unless it is 0 or a deletion explains it. With no entry it is `i64::MAX`.
+pub(super) fn unexplained_start(view: &View) -> Option<i64> {
+    let facts = view.facts();
+    if view.since_ms().is_none() || view.is_deleted() {
+        return None;
     }
-
-    /// The offset of the first entry, unless it is 0 or a deletion explains it. With no entry it is `i64::MAX`.
-    pub(super) fn unexplained_start(&self) -> Option<i64> {
-        let facts = self.facts();
-        if self.since_ms().is_none() || self.is_deleted() {
-            return None;
-        }
-        let first_of_kafka = self.kafkas().next();
-        if first_of_kafka.is_none() && facts.kafka_starts().is_empty() {
-            let first = self.live().next().map_or(i64::MAX, |entry| entry.key.start);
-            // With a recorded start, lost entries show as a gap.
-            let has_recorded_start = first < i64::MAX && (!facts.trims().is_empty() || self.version().start.is_some());
-            return (first > 0 && !has_recorded_start).then_some(first);
-        }
-        let first = first_of_kafka.map_or(i64::MAX, |entry| entry.key.start);
-        let is_explained = first == 0
-            || facts.kafka_starts().iter().any(|start| start.offset >= first)
-            || self
-                .tombstones()
-                .iter()
-                .any(|it| it.reason == Reason::Kafka && it.key.start < first && it.key.end >= first);
-        (!is_explained).then_some(first)
+    let first_plugin_segment = view.kafkas().next();
+    if first_plugin_segment.is_none() && facts.kafka_starts().is_empty() {
+        let first = view.live().next().map_or(i64::MAX, |entry| entry.key.start);
+        // With a recorded start, lost entries show as a gap.
+        let has_recorded_start = first < i64::MAX && (!facts.trims().is_empty() || view.version().start.is_some());
+        return (first > 0 && !has_recorded_start).then_some(first);
     }
+    let first = first_plugin_segment.map_or(i64::MAX, |entry| entry.key.start);
+    let is_explained = first == 0
+        || facts.kafka_starts().iter().any(|start| start.offset >= first)
+        || view
+            .tombstones()
+            .iter()
+            .any(|gone| gone.reason == Reason::Kafka && gone.key.start < first && gone.key.end >= first);
+    (!is_explained).then_some(first)
 }
 
-impl Archive {
-    /// The whole segments that begin below `first`, and that have neither an entry nor a tombstone.
-    pub(super) async fn lost_entries(&self, partition: &PartitionId, view: &View, first: i64) -> Result<Vec<Entry>> {
-        let listings = self.data_listings(partition).await?;
-        let notes = View::of(listings.iter().flat_map(|(_, names)| names).filter_map(|name| IndexName::parse(name)));
-        let is_known = |name: &DataName| {
-            let deleted = [view, &notes].into_iter().flat_map(|view| view.tombstones_from(name.start));
-            let mut keys = deleted.map(|it| it.key).chain(view.live_from(name.start).map(|entry| entry.key));
-            keys.any(|key| key.id == name.id)
-        };
-        let mut candidates = Vec::new();
-        for (store, names) in &listings {
-            let objects: BTreeSet<DataName> = names.iter().filter_map(|name| DataName::parse(name)).collect();
-            let is_whole =
-                |meta: &&DataName| meta.revision.is_some() && objects.contains(&DataName { revision: None, ..**meta });
-            let metas = objects.iter().take_while(|name| name.start < first).filter(is_whole);
-            candidates.extend(metas.filter(|meta| !is_known(meta)).map(|meta| (store.clone(), *meta)));
-        }
-        let reads = candidates.into_iter().map(|(store, meta)| {
-            let key = meta.key(partition);
-            async move {
-                match store.read(&key).await.and_then(|bytes| Envelope::decode(&bytes)) {
-                    Err(error) if matches!(error.kind, Kind::NotFound | Kind::DataLoss) => Ok(None),
-                    envelope => Result::<_>::Ok(Some(envelope?.entry).filter(|entry| meta.is_of(entry))),
-                }
-            }
-        });
-        let found: Vec<Option<Entry>> =
-            stream::iter(reads.collect::<Vec<_>>()).buffered(PARALLEL_READS).try_collect().await?;
-        let is_deleted = |entry: &Entry| match entry.origin {
-            Origin::Plugin => view.facts().kafka_starts().iter().any(|start| start.covers(&entry.key)),
-            _ => view.facts().is_trimmed(&entry.key),
-        };
-        let mut lost: Vec<Entry> = found.into_iter().flatten().filter(|entry| !is_deleted(entry)).collect();
-        lost.sort();
-        Ok(lost)
+/// The whole segments that begin below `first`, and that have neither an entry nor a tombstone.
+pub(super) async fn find(
+    objects: &StoredObjects,
+    partition: &PartitionId,
+    view: &View,
+    first: i64,
+) -> Result<Vec<Entry>> {
+    let listings = objects.data_listings(partition).await?;
+    let beside_data =
+        View::of(listings.iter().flat_map(|listing| &listing.names).filter_map(|name| IndexName::parse(name)));
+    let is_indexed = |name: &DataName| {
+        let deleted = [view, &beside_data].into_iter().flat_map(|view| view.tombstones_from(name.start));
+        let mut keys = deleted.map(|tombstone| tombstone.key).chain(view.live_from(name.start).map(|entry| entry.key));
+        keys.any(|key| key.id == name.id)
+    };
+    let mut candidates = Vec::new();
+    for DataListing { store, names } in &listings {
+        let listed: BTreeSet<DataName> = names.iter().filter_map(|name| DataName::parse(name)).collect();
+        let has_log =
+            |meta: &&DataName| meta.revision.is_some() && listed.contains(&DataName { revision: None, ..**meta });
+        let metas = listed.iter().take_while(|name| name.start < first).filter(has_log);
+        candidates.extend(metas.filter(|meta| !is_indexed(meta)).map(|meta| (store.clone(), *meta)));
     }
+    let reads = candidates.into_iter().map(|(store, meta)| {
+        let key = meta.key(partition);
+        async move {
+            match store.read(&key).await.and_then(|bytes| Envelope::decode(&bytes)) {
+                Err(error) if matches!(error.kind, Kind::NotFound | Kind::DataLoss) => Ok(None),
+                envelope => Result::<_>::Ok(Some(envelope?.entry).filter(|entry| meta.is_of(entry))),
+            }
+        }
+    });
+    let found: Vec<Option<Entry>> =
+        stream::iter(reads.collect::<Vec<_>>()).buffered(PARALLEL_READS).try_collect().await?;
+    let is_deleted = |entry: &Entry| match entry.origin {
+        Origin::Plugin => view.facts().kafka_starts().iter().any(|start| start.covers(&entry.key)),
+        _ => view.facts().is_trimmed(&entry.key),
+    };
+    let mut lost: Vec<Entry> = found.into_iter().flatten().filter(|entry| !is_deleted(entry)).collect();
+    lost.sort();
+    Ok(lost)
 }

@@ -1,4 +1,4 @@
-//! What is where. The listing of a partition's folder is its index; this module keeps a copy of it in memory.
+//! What is where. The listing of a partition's prefix is its index; this module keeps a copy of it in memory.
 
 mod admission;
 mod archive;
@@ -7,20 +7,22 @@ mod by_epoch;
 mod catalog;
 mod cleaned_log;
 mod facts;
-mod hints;
 mod inventory;
+mod key_check;
 mod lineage;
 mod lost_entries;
+mod notifications;
 mod objects;
 mod partition;
 mod refusal;
 mod replica;
 mod setup;
+mod stores;
 mod view;
 
 use std::{collections::BTreeMap, sync::Arc};
 
-pub use admission::{ArchiveFacts, TAKEOVER_LASTS};
+pub use admission::{ArchiveFacts, TAKEOVER_LASTS, WriterAdmission};
 pub use archive::Archive;
 pub use broker_state::BrokerState;
 pub use by_epoch::{ByEpoch, Found};
@@ -30,14 +32,16 @@ use coldlog_format::{
     segment::{IndexName, PartitionFact},
 };
 pub use facts::PartitionFacts;
-pub use hints::Hints;
 pub use inventory::{DataObject, Inventory};
-pub use lineage::{Lineage, Span};
+pub use lineage::{Lineage, SegmentEpochs, Span};
+pub use notifications::Hints;
+pub use objects::StoredObjects;
 use parking_lot::Mutex;
 pub use partition::Partition;
 pub use refusal::WriteRefusal;
 pub use replica::Replica;
-pub use setup::{Setup, Site};
+pub use setup::{LiveSetup, Setup, Site};
+pub use stores::Stores;
 pub use view::View;
 
 /// At this many, the idle ones are forgotten, and listed again when next asked for.
@@ -68,7 +72,9 @@ impl Visibility {
             Fact(PartitionFact::Epoch { epoch, .. }) if is_later(epoch) => None,
             Live(entry) if is_later(entry.first_epoch) => None,
             Gone(_) | Start(_) | Fact(PartitionFact::Trim(_) | PartitionFact::KafkaStart(_)) if self.deleted => None,
-            Fact(PartitionFact::Version { version, .. }) if self.log_version.is_some_and(|it| version.number > it) => {
+            Fact(PartitionFact::Version { version, .. })
+                if self.log_version.is_some_and(|last| version.number > last) =>
+            {
                 None
             }
             // Segments that were deleted from its start are no gap.
@@ -96,16 +102,20 @@ impl Index {
     }
 
     pub fn known_partitions_of(&self, topic: &Topic) -> Vec<Arc<Partition>> {
-        let (first, partitions) =
-            (PartitionId { topic: topic.clone(), topic_id: Uuid::ZERO, number: 0 }, self.partitions.lock());
-        partitions.range(first..).take_while(|(id, _)| id.topic == *topic).map(|(_, known)| known.clone()).collect()
+        let first = PartitionId { topic: topic.clone(), topic_id: Uuid::ZERO, number: 0 };
+        let partitions = self.partitions.lock();
+        partitions
+            .range(first..)
+            .take_while(|(id, _)| id.topic == *topic)
+            .map(|(_, partition)| partition.clone())
+            .collect()
     }
 
     /// Sends no request.
     pub fn partition(&self, id: &PartitionId) -> Arc<Partition> {
         let mut partitions = self.partitions.lock();
-        if let Some(known) = partitions.get(id) {
-            return known.clone();
+        if let Some(partition) = partitions.get(id) {
+            return partition.clone();
         }
         if partitions.len() >= MAX_PARTITIONS {
             partitions.retain(|_, partition| Arc::strong_count(partition) > 1);

@@ -3,10 +3,58 @@
 use std::sync::{Arc, OnceLock};
 
 use coldlog_common::error::{Context, Error, Kind, Result, bail};
-use coldlog_format::segment::{Keyring, StoreId, layout, marker::Marker};
+use coldlog_format::{
+    kafka::Topic,
+    segment::{Envelope, Keyring, StoreId, layout, marker::Marker},
+};
 use coldlog_store::Store;
+use parking_lot::Mutex;
 
-use crate::policy::{DEFAULT_STORE, Policies};
+use crate::policy::{DEFAULT_STORE, Overrides, Policies, Policy};
+
+pub struct LiveSetup {
+    current: Mutex<Arc<Setup>>,
+    overrides: Mutex<Arc<Overrides>>,
+}
+
+impl LiveSetup {
+    pub(super) fn new(setup: Setup) -> Self {
+        Self { current: Mutex::new(Arc::new(setup)), overrides: Mutex::default() }
+    }
+
+    pub fn current(&self) -> Arc<Setup> {
+        self.current.lock().clone()
+    }
+
+    pub fn replace(&self, setup: Setup) {
+        *self.current.lock() = Arc::new(setup);
+    }
+
+    pub fn overrides(&self) -> Arc<Overrides> {
+        self.overrides.lock().clone()
+    }
+
+    pub fn replace_overrides(&self, overrides: Overrides) {
+        *self.overrides.lock() = Arc::new(overrides);
+    }
+
+    pub fn policy(&self, topic: &Topic) -> Policy {
+        self.overrides().apply(topic.as_str(), self.current().policies.of(topic))
+    }
+
+    /// Fails for a segment that is stored in the clear, if the topic's policy encrypts.
+    pub fn check_encrypted(&self, topic: &Topic, envelope: &Envelope) -> Result<()> {
+        if let Some(key) = self.policy(topic).encryption_key.filter(|_| !envelope.is_encrypted()) {
+            bail!(
+                Refused,
+                "the topic's policy encrypts with key `{key}`, but records that were uploaded without that rule are \
+                 stored in the clear until their segments are deleted. Use kafka-delete-records.sh for the plugin's \
+                 segments and `coldlog trim` for the others, up to the end of the last such segment"
+            );
+        }
+        Ok(())
+    }
+}
 
 pub struct Setup {
     /// It holds the index.
@@ -30,8 +78,8 @@ impl Setup {
     }
 
     pub fn site(&self, name: &str) -> Result<&Arc<Site>> {
-        self.sites().find(|site| site.name == name).ok_or_else(|| {
-            let names: Vec<&str> = self.sites().map(|site| site.name.as_str()).collect();
+        self.sites().find(|named| named.name == name).ok_or_else(|| {
+            let names: Vec<&str> = self.sites().map(|named| named.name.as_str()).collect();
             Error::new(
                 Kind::Config,
                 format!("no store is named `{name}`; the configuration has `{}`", names.join("`, `")),

@@ -6,7 +6,7 @@ use coldlog_format::segment::{Entry, IndexName, LogStart, LogVersion, Origin, Se
 
 use super::{
     facts::{CurrentVersion, PartitionFacts},
-    lineage::Lineages,
+    lineage::LineageCache,
 };
 
 /// Names only ever add to a view, in any order, with the same result.
@@ -20,9 +20,9 @@ pub struct View {
     facts: PartitionFacts,
     version: CurrentVersion,
     /// Whole segments below the first entry, whose entries are lost. Sorted.
-    pub(super) lost: Vec<Entry>,
+    pub(super) lost_entries: Vec<Entry>,
     leader_epoch: Option<i32>,
-    pub(super) lineages: Lineages,
+    pub(super) lineages: LineageCache,
 }
 
 impl View {
@@ -40,7 +40,7 @@ impl View {
             match name {
                 IndexName::Live(entry) => self.copies.push(entry),
                 IndexName::Gone(tombstone) => self.tombstones.push(tombstone),
-                IndexName::Since(time) => self.since_ms = Some(self.since_ms.map_or(time, |known| known.min(time))),
+                IndexName::Since(time) => self.since_ms = Some(self.since_ms.map_or(time, |since| since.min(time))),
                 IndexName::Start(_) | IndexName::Fact(_) => facts.push(name),
                 IndexName::Leader(epoch) => self.leader_epoch = self.leader_epoch.max(Some(epoch)),
             }
@@ -52,18 +52,18 @@ impl View {
         self.copies.dedup();
         self.tombstones.sort();
         self.tombstones.dedup();
-        let mut lost = std::mem::take(&mut self.lost);
+        let mut lost = std::mem::take(&mut self.lost_entries);
         lost.retain(|entry| !self.knows(&IndexName::Live(*entry)) && !self.is_gone(&entry.key));
-        self.lost = lost;
-        self.derive_again();
+        self.lost_entries = lost;
+        self.update_derived_state();
     }
 
-    fn derive_again(&mut self) {
+    fn update_derived_state(&mut self) {
         self.version = self.facts.version(|version| {
             let is_of_version = |entry: &Entry| entry.origin != Origin::Plugin && LogVersion::of(&entry.key) == version;
             self.live().any(|entry| is_of_version(entry) && !self.facts.is_trimmed(&entry.key))
         });
-        self.lineages = Lineages::default();
+        self.lineages = LineageCache::default();
     }
 
     /// Whether adding the name would change nothing.
@@ -71,34 +71,43 @@ impl View {
         match *name {
             IndexName::Live(entry) => self.copies.binary_search(&entry).is_ok(),
             IndexName::Gone(tombstone) => self.tombstones.binary_search(&tombstone).is_ok(),
-            IndexName::Since(time) => self.since_ms.is_some_and(|known| known <= time),
-            IndexName::Start(_) | IndexName::Fact(_) => self.facts.has(name),
+            IndexName::Since(time) => self.since_ms.is_some_and(|since| since <= time),
+            IndexName::Start(_) | IndexName::Fact(_) => self.facts.contains(name),
             IndexName::Leader(epoch) => self.leader_epoch >= Some(epoch),
         }
     }
 
-    pub(super) fn forget(&mut self, copy: &Entry) {
-        self.copies.retain(|known| known != copy);
-        self.lost.retain(|known| known != copy);
-        self.derive_again();
+    pub(super) fn remove_copy(&mut self, copy: &Entry) {
+        self.copies.retain(|entry| entry != copy);
+        self.lost_entries.retain(|entry| entry != copy);
+        self.update_derived_state();
     }
 
-    pub(super) fn same_names(&self, other: &Self) -> bool {
+    pub(super) fn has_same_names(&self, other: &Self) -> bool {
         let markers = |view: &Self| (view.since_ms, view.leader_epoch);
         self.facts == other.facts
-            && self.lost == other.lost
+            && self.lost_entries == other.lost_entries
             && self.copies == other.copies
             && self.tombstones == other.tombstones
             && markers(self) == markers(other)
     }
 
-    pub(super) fn names(&self) -> usize {
+    pub(super) fn name_count(&self) -> usize {
         self.copies.len() + self.tombstones.len()
     }
 
     /// The copy in use of each segment that is not deleted, by start offset.
     pub fn live(&self) -> impl DoubleEndedIterator<Item = &Entry> {
         self.live_among(&self.copies)
+    }
+
+    pub fn kafkas(&self) -> impl Iterator<Item = &Entry> {
+        self.live().filter(|entry| entry.origin == Origin::Plugin)
+    }
+
+    /// True if the data has whole segments below the first entry.
+    pub fn has_lost_entries(&self) -> bool {
+        !self.lost_entries.is_empty()
     }
 
     fn live_among<'a>(&'a self, copies: &'a [Entry]) -> impl DoubleEndedIterator<Item = &'a Entry> {
@@ -155,18 +164,18 @@ impl View {
         if self.copies.iter().all(|copy| copy.origin != Origin::Plugin) {
             return self;
         }
-        let mut lasting = Arc::unwrap_or_clone(self);
-        lasting.copies.retain(|copy| copy.origin != Origin::Plugin);
-        lasting.lost.clear();
-        lasting.lineages = Lineages::default();
-        Arc::new(lasting)
+        let mut filtered = Arc::unwrap_or_clone(self);
+        filtered.copies.retain(|copy| copy.origin != Origin::Plugin);
+        filtered.lost_entries.clear();
+        filtered.lineages = LineageCache::default();
+        Arc::new(filtered)
     }
 
     /// A guess at the segment that a reader of this one goes on to.
     pub fn successor(&self, key: &SegmentKey) -> Option<&Entry> {
-        const OVERLAPS_CONSIDERED: usize = 8;
+        const MAX_CANDIDATES: usize = 8;
         let candidates = &self.copies[..self.copies.partition_point(|entry| entry.key.start <= key.end)];
-        let nearest = self.live_among(candidates).rev().take(OVERLAPS_CONSIDERED);
+        let nearest = self.live_among(candidates).rev().take(MAX_CANDIDATES);
         nearest.filter(|entry| entry.key.end > key.end).max_by_key(|entry| (entry.key.last_epoch, entry.key.start))
     }
 
@@ -203,7 +212,7 @@ impl View {
 
     /// The highest leader epoch that the archive has seen.
     pub fn highest_epoch(&self) -> i32 {
-        let keys = self.copies.iter().map(|copy| copy.key).chain(self.tombstones.iter().map(|it| it.key));
+        let keys = self.copies.iter().map(|copy| copy.key).chain(self.tombstones.iter().map(|gone| gone.key));
         let recorded = self.facts.history().last().map(|last| last.epoch);
         keys.map(|key| key.last_epoch).chain(recorded).chain(self.leader_epoch).max().unwrap_or(0)
     }

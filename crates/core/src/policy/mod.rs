@@ -70,17 +70,16 @@ impl Policy {
 
 impl Default for Policy {
     fn default() -> Self {
-        let (retention, keep_local, keep_deleted, rates, partition_rates) = Default::default();
         Self {
             enabled: true,
             store: DEFAULT_STORE.into(),
             zstd: false,
             encryption_key: None,
-            retention,
-            keep_local,
-            keep_deleted,
-            rates,
-            partition_rates,
+            retention: Keep::default(),
+            keep_local: Keep::default(),
+            keep_deleted: None,
+            rates: Rates::default(),
+            partition_rates: Rates::default(),
             quota: None,
             pauses_over_quota: false,
             mirror: Mirroring::default(),
@@ -93,8 +92,8 @@ pub struct Pattern(GlobMatcher);
 
 impl Pattern {
     pub fn new(text: &str) -> Result<Self> {
-        let is_stray = |c: &char| !c.is_ascii_alphanumeric() && !"._-*?[]!{},".contains(*c);
-        if text.is_empty() || text.chars().any(|c| is_stray(&c)) || text.contains(',') && !text.contains('{') {
+        let is_invalid = |c: &char| !c.is_ascii_alphanumeric() && !"._-*?[]!{},".contains(*c);
+        if text.is_empty() || text.chars().any(|c| is_invalid(&c)) || text.contains(',') && !text.contains('{') {
             bail!(
                 Config,
                 "{text:?} can match no topic; write a glob, such as \"payments.*\" or \"{{orders,refunds}}\""
@@ -116,12 +115,12 @@ impl Pattern {
 
     /// True only where that is plain to see.
     fn covers(&self, other: &Self) -> bool {
-        let own = self.as_str();
+        let this = self.as_str();
         let other = other.as_str();
         let is_simple = |text: &str| !text.contains(['?', '[', '{']);
-        own == "*"
-            || own == other
-            || (Topic::new(other).is_ok() || is_simple(own) && is_simple(other)) && self.0.is_match(other)
+        this == "*"
+            || this == other
+            || (Topic::new(other).is_ok() || is_simple(this) && is_simple(other)) && self.0.is_match(other)
     }
 }
 
@@ -156,8 +155,8 @@ impl Policies {
 
     /// A warning for each rule that none of the topics gets, which may be mistyped.
     pub fn unmatched(&self, topics: &[Topic]) -> impl Iterator<Item = String> {
-        let is_idle = |rule: &&Rule| !topics.iter().any(|topic| rule.pattern.0.is_match(topic.as_str()));
-        self.rules.iter().filter(|rule| rule.policy.enabled && !topics.is_empty()).filter(is_idle).map(|rule| {
+        let is_unmatched = |rule: &&Rule| !topics.iter().any(|topic| rule.pattern.0.is_match(topic.as_str()));
+        self.rules.iter().filter(|rule| rule.policy.enabled && !topics.is_empty()).filter(is_unmatched).map(|rule| {
             let pattern = rule.pattern.as_str();
             let line = rule.line;
             format!("the rule for {pattern:?} on line {line} matches no archived topic; in a glob, a dot is a dot")
@@ -166,11 +165,11 @@ impl Policies {
 
     /// Settings that can have no effect on any topic, by the line of their rule.
     pub fn warnings(&self) -> BTreeMap<usize, String> {
-        let warning = |(at, rule): (usize, &Rule)| {
+        let warning = |(position, rule): (usize, &Rule)| {
             let Rule { pattern, line, policy } = rule;
-            let earlier = &self.rules[..at];
-            let writes = policy.store != DEFAULT_STORE || policy.zstd || policy.encryption_key.is_some();
-            let why = match earlier.iter().find(|earlier| earlier.pattern.covers(pattern)) {
+            let earlier = &self.rules[..position];
+            let has_upload_settings = policy.store != DEFAULT_STORE || policy.zstd || policy.encryption_key.is_some();
+            let reason = match earlier.iter().find(|earlier| earlier.pattern.covers(pattern)) {
                 Some(earlier) => {
                     format!(
                         "it has no effect, since {:?} on line {} matches first",
@@ -178,12 +177,12 @@ impl Policies {
                         earlier.line
                     )
                 }
-                None if !policy.enabled && writes => {
+                None if !policy.enabled && has_upload_settings => {
                     "store, compression and encryption_key have no effect while enabled = false".into()
                 }
                 None => return None,
             };
-            Some((*line, format!("the rule for {:?} on line {line}: {why}", pattern.as_str())))
+            Some((*line, format!("the rule for {:?} on line {line}: {reason}", pattern.as_str())))
         };
         self.rules.iter().enumerate().filter_map(warning).collect()
     }

@@ -33,7 +33,7 @@ impl Overrides {
     }
 
     pub fn unset(&mut self, pattern: &str, key: &str) {
-        self.0.retain(|set| set.pattern.as_str() != pattern || set.key != key);
+        self.0.retain(|entry| entry.pattern.as_str() != pattern || entry.key != key);
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Override> {
@@ -43,13 +43,13 @@ impl Overrides {
     /// By key. The very name beats a glob, so that a change for all does not undo an exception. Otherwise the later wins.
     pub fn of(&self, name: &str) -> BTreeMap<&str, &Override> {
         let (exact, globs): (Vec<_>, Vec<_>) =
-            self.0.iter().filter(|set| set.pattern.matches(name)).partition(|set| set.pattern.as_str() == name);
-        globs.into_iter().chain(exact).map(|set| (set.key.as_str(), set)).collect()
+            self.0.iter().filter(|entry| entry.pattern.matches(name)).partition(|entry| entry.pattern.as_str() == name);
+        globs.into_iter().chain(exact).map(|entry| (entry.key.as_str(), entry)).collect()
     }
 
     pub fn apply<T: Settings>(&self, name: &str, mut settings: T) -> T {
-        for (key, set) in self.of(name) {
-            let _checked_when_it_was_read = settings.set(key, &set.value);
+        for (key, entry) in self.of(name) {
+            let _validated_when_read = settings.set(key, &entry.value);
         }
         settings
     }

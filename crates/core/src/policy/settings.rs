@@ -65,32 +65,32 @@ impl Settings for Policy {
 
     /// Whether a store or a key exists is for the caller to check.
     fn set(&mut self, key: &str, text: &str) -> Result<()> {
-        const DELETES: &str = "would delete everything at once";
-        const SKIPS: &str = "would skip every record";
+        const ZERO_DELETES: &str = "would delete everything at once";
+        const ZERO_SKIPS: &str = "would skip every record";
         match key {
             _ if text.is_empty() => bail!(Config, "its value is empty"),
             "enabled" => self.enabled = units::boolean(text)?,
             "store" => self.store = text.into(),
-            "compression" => self.zstd = compression(text)?,
+            "compression" => self.zstd = is_zstd(text)?,
             "encryption_key" => self.encryption_key = (text != NO_KEY).then(|| text.into()),
-            "retention" => self.retention.age = unless_unlimited(text, plain_duration, DELETES, "forever")?,
-            "retention_size" => self.retention.bytes = unless_unlimited(text, size_with_unit, DELETES, "forever")?,
+            "retention" => self.retention.age = optional_limit(text, unambiguous_duration, ZERO_DELETES, "forever")?,
+            "retention_size" => self.retention.bytes = optional_limit(text, size_with_unit, ZERO_DELETES, "forever")?,
             "keep_local" => self.keep_local.age = Some(units::duration(text)?),
             "keep_local_size" => self.keep_local.bytes = Some(units::size(text)?),
-            "keep_deleted" => self.keep_deleted = Some(plain_duration(text)?),
+            "keep_deleted" => self.keep_deleted = Some(unambiguous_duration(text)?),
             "upload_rate" | "download_rate" => self.rates.set(key, text)?,
             "partition_upload_rate" => self.partition_rates.upload = units::limit(text)?,
             "partition_download_rate" => self.partition_rates.download = units::limit(text)?,
-            "quota" => self.quota = unless_unlimited(text, size_with_unit, "would allow nothing", "none")?,
-            "over_quota" => self.pauses_over_quota = pauses(text)?,
+            "quota" => self.quota = optional_limit(text, size_with_unit, "would allow nothing", "none")?,
+            "over_quota" => self.pauses_over_quota = is_pause(text)?,
             "mirror_rate" => self.mirror.byte_rate = units::limit(text)?,
             "mirror_record_rate" if ["none", "unlimited"].contains(&text) => self.mirror.record_rate = 0,
             "mirror_record_rate" => self.mirror.record_rate = number(text.trim_end_matches("/s"))?,
             "mirror_skip_after_offsets" => {
-                self.mirror.skip_after_offsets = unless_unlimited(text, number, SKIPS, "never")?
+                self.mirror.skip_after_offsets = optional_limit(text, number, ZERO_SKIPS, "never")?
             }
             "mirror_skip_after_time" => {
-                self.mirror.skip_after_time = unless_unlimited(text, plain_duration, SKIPS, "never")?
+                self.mirror.skip_after_time = optional_limit(text, unambiguous_duration, ZERO_SKIPS, "never")?
             }
             _ => return Err(Self::unknown(key)),
         }
@@ -102,7 +102,7 @@ fn number(text: &str) -> Result<u64> {
     text.replace('_', "").parse().map_err(|_| Error::new(Kind::Config, format!("{text:?} should be a whole number")))
 }
 
-fn compression(text: &str) -> Result<bool> {
+fn is_zstd(text: &str) -> Result<bool> {
     match text.to_lowercase().as_str() {
         "zstd" | "zstandard" => Ok(true),
         "none" | "off" | "false" | "uncompressed" => Ok(false),
@@ -110,7 +110,7 @@ fn compression(text: &str) -> Result<bool> {
     }
 }
 
-fn pauses(text: &str) -> Result<bool> {
+fn is_pause(text: &str) -> Result<bool> {
     match text.to_lowercase().as_str() {
         "pause" => Ok(true),
         "alert" => Ok(false),
@@ -118,10 +118,10 @@ fn pauses(text: &str) -> Result<bool> {
     }
 }
 
-fn unless_unlimited<T: Default + PartialEq>(
+fn optional_limit<T: Default + PartialEq>(
     text: &str,
     parse: fn(&str) -> Result<T>,
-    harm_of_zero: &str,
+    effect_of_zero: &str,
     no_limit: &str,
 ) -> Result<Option<T>> {
     if [no_limit, "unlimited", "infinite", "-1"].contains(&text.to_lowercase().as_str()) {
@@ -129,13 +129,13 @@ fn unless_unlimited<T: Default + PartialEq>(
     }
     match parse(text)? {
         // Elsewhere 0 often means "no limit".
-        limit if limit == T::default() => bail!(Config, "{text:?} {harm_of_zero}; for no limit, write {no_limit:?}"),
+        limit if limit == T::default() => bail!(Config, "{text:?} {effect_of_zero}; for no limit, write {no_limit:?}"),
         limit => Ok(Some(limit)),
     }
 }
 
 /// Someone who means six months and writes 6m would lose the topic.
-fn plain_duration(text: &str) -> Result<Duration> {
+fn unambiguous_duration(text: &str) -> Result<Duration> {
     if text.ends_with('m') { Err(units::minutes_or_months(text)) } else { units::duration(text) }
 }
 

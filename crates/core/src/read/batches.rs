@@ -1,7 +1,7 @@
 //! Walks a log batch by batch, copying only those that straddle blocks.
 
 use bytes::{Bytes, BytesMut};
-use coldlog_common::error::{Kind, Result, bail};
+use coldlog_common::error::{Error, Kind, Result, bail};
 use coldlog_format::kafka::batch::{HEADER_BYTES, Header, PREFIX_BYTES};
 
 use super::Log;
@@ -12,7 +12,7 @@ pub struct Batch {
     pub bytes: Bytes,
 }
 
-pub(super) struct Batches {
+pub(super) struct BatchReader {
     log: Log,
     /// The rest of the current block, and the position after it.
     buffered: Bytes,
@@ -20,10 +20,10 @@ pub(super) struct Batches {
     expected_end: u64,
 }
 
-impl Batches {
-    /// `position` is a batch boundary, and about `expected` bytes will be read.
-    pub fn new(log: Log, position: u64, expected: u64) -> Self {
-        Self { log, buffered: Bytes::new(), position, expected_end: position.saturating_add(expected) }
+impl BatchReader {
+    /// `position` is a batch boundary, and about `expected_bytes` bytes will be read.
+    pub fn new(log: Log, position: u64, expected_bytes: u64) -> Self {
+        Self { log, buffered: Bytes::new(), position, expected_end: position.saturating_add(expected_bytes) }
     }
 
     pub async fn next(&mut self) -> Result<Option<Batch>> {
@@ -34,7 +34,7 @@ impl Batches {
             self.refill(1).await?;
         }
         // The upload checked every header, so a bad one is damage that the checksums missed.
-        let damaged = |error: coldlog_common::error::Error| error.with_kind(Kind::DataLoss);
+        let damaged = |error: Error| error.with_kind(Kind::DataLoss);
         if self.buffered.len() >= HEADER_BYTES {
             let header = Header::parse(&self.buffered).map_err(damaged)?;
             if header.size <= self.buffered.len() {
@@ -51,11 +51,11 @@ impl Batches {
     async fn gather(&mut self, joined: &mut BytesMut, length: usize) -> Result<()> {
         joined.reserve(length - joined.len());
         while joined.len() < length {
-            let lacking = length - joined.len();
+            let missing = length - joined.len();
             if self.buffered.is_empty() {
-                self.refill(lacking).await?;
+                self.refill(missing).await?;
             }
-            joined.extend_from_slice(&self.buffered.split_to(lacking.min(self.buffered.len())));
+            joined.extend_from_slice(&self.buffered.split_to(missing.min(self.buffered.len())));
         }
         Ok(())
     }

@@ -1,13 +1,14 @@
 //! Reads by byte position, by offset and by time. A read gives the right bytes or an error.
 
-mod ahead;
 mod batches;
+mod cursor;
 mod fetch;
-mod log;
+mod miss;
 mod outcomes;
+mod read_ahead;
+mod segment_reader;
 mod stable;
 mod time;
-mod walk;
 
 use std::{sync::Arc, time::Duration};
 
@@ -17,24 +18,24 @@ use coldlog_format::{
     kafka::epochs::Epochs,
     segment::{Entry, Envelope},
 };
-pub use fetch::{FetchQuery, Fetched, VIEW_AGE};
-pub use log::{Log, Piece};
+pub use cursor::{Selection, Stretch, Walk};
+pub use fetch::{AbortedTransaction, FetchQuery, Fetched, FetchedBatch, VIEW_AGE};
+pub use segment_reader::{Log, Piece};
 use tokio::time::Instant;
-pub use walk::{Selection, Stretch, Walk};
 
-use self::ahead::ReadAhead;
+use self::{miss::ReadMiss, read_ahead::ReadAhead};
 use crate::{
     cache::Cache,
-    index::{Archive, Lineage, Partition, View},
+    index::{Archive, Lineage, Partition, SegmentEpochs, View},
 };
 
 /// How often a read starts again because a segment was deleted or moved under it.
-const RESTARTS: usize = 3;
+const MAX_RESTARTS: usize = 3;
 
 pub struct Reader {
     archive: Arc<Archive>,
     cache: Arc<Cache>,
-    ahead: ReadAhead,
+    read_ahead: ReadAhead,
     stable_checkpoints: stable::StableCheckpoints,
     scanned_times: time::ScannedTimes,
 }
@@ -43,7 +44,7 @@ impl Reader {
     pub fn new(archive: Arc<Archive>, cache: Arc<Cache>) -> Arc<Self> {
         Arc::new(Self {
             archive,
-            ahead: ReadAhead::new(cache.clone()),
+            read_ahead: ReadAhead::new(cache.clone()),
             cache,
             stable_checkpoints: Default::default(),
             scanned_times: Default::default(),
@@ -58,12 +59,12 @@ impl Reader {
         history: &Epochs,
         from: i64,
     ) -> Result<Arc<Lineage>> {
-        let asked = Instant::now();
+        let requested_at = Instant::now();
         let lineage = self.lineage(partition, partition.view_within(Duration::ZERO).await?, history).await?;
         if lineage.offsets().is_none_or(|all| lineage.complete_until(from) >= all.end) {
             return Ok(lineage);
         }
-        self.lineage(partition, partition.confirmed_since(asked).await?, history).await
+        self.lineage(partition, partition.confirmed_since(requested_at).await?, history).await
     }
 
     pub async fn lineage(
@@ -73,26 +74,32 @@ impl Reader {
         history: &Epochs,
     ) -> Result<Arc<Lineage>> {
         let epochs_of = |entry: Entry| async move {
-            let epochs = |envelope: &Envelope| (envelope.epochs.clone(), envelope.history.clone());
+            let epochs = |envelope: &Envelope| SegmentEpochs {
+                contained: envelope.epochs.clone(),
+                broker_history: envelope.history.clone(),
+            };
             match self.open(partition, &entry.key).await {
                 // Which offsets there are is no secret, so it needs no key.
                 Err(error) if error.kind == Kind::Refused => {
-                    Ok(epochs(&self.archive.envelope(&partition.id, &entry).await?))
+                    match self.archive.objects.envelope(&partition.id, &entry).await {
+                        Err(error) if error.kind == Kind::NotFound => Err(error.with_source(ReadMiss::SegmentGone)),
+                        envelope => Ok(epochs(&envelope?)),
+                    }
                 }
                 log => Ok(epochs(log?.meta())),
             }
         };
-        for _ in 0..RESTARTS {
+        for _ in 0..MAX_RESTARTS {
             partition.check_not_deleted(&view)?;
             match view.lineage(history, partition.visibility(), epochs_of).await {
-                Err(error) if error.kind == Kind::NotFound => view = partition.known(),
+                Err(error) if ReadMiss::SegmentGone.caused(&error) => view = partition.known(),
                 lineage => return lineage,
             }
         }
-        Err(kept_changing(partition))
+        Err(too_many_restarts(partition))
     }
 }
 
-fn kept_changing(partition: &Partition) -> coldlog_common::error::Error {
+fn too_many_restarts(partition: &Partition) -> Error {
     Error::new(Kind::Unavailable, format!("segments of {} kept being deleted or moved during the read", partition.id))
 }

@@ -14,13 +14,13 @@ use futures::{StreamExt, stream};
 use lru::LruCache;
 use parking_lot::Mutex;
 
-use super::{Batch, Log, Reader, batches::Batches, outcomes::Outcomes};
+use super::{Batch, Log, Reader, batches::BatchReader, outcomes::OutcomeFinder};
 use crate::index::{Lineage, Partition, Span};
 
 /// How many of the newest segments are searched for a producer snapshot, which only saves work.
 const SNAPSHOT_SEARCH_SEGMENTS: usize = 16;
 const PARALLEL_OPENS: usize = 16;
-const REMEMBERED_PARTITIONS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
+const MAX_CACHED_PARTITIONS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
 
 /// For each producer with an open transaction, the first readable offset of that transaction.
 type OpenTransactions = BTreeMap<i64, i64>;
@@ -30,7 +30,7 @@ pub(super) struct StableCheckpoints(Mutex<LruCache<PartitionId, Checkpoint>>);
 
 impl Default for StableCheckpoints {
     fn default() -> Self {
-        Self(Mutex::new(LruCache::sparse(REMEMBERED_PARTITIONS)))
+        Self(Mutex::new(LruCache::sparse(MAX_CACHED_PARTITIONS)))
     }
 }
 
@@ -45,7 +45,7 @@ struct Checkpoint {
 
 impl Checkpoint {
     /// How many of the spans it covers. None if an election, a filled gap or a new log start has outdated it.
-    fn covered(&self, spans: &[Span], start: i64) -> Option<usize> {
+    fn spans_covered(&self, spans: &[Span], start: i64) -> Option<usize> {
         let last = spans.binary_search_by_key(&self.end, |span| span.offsets.end).ok()?;
         let is_current = spans[last].entry.key == self.segment
             && self.start <= start
@@ -62,17 +62,19 @@ impl Reader {
         let spans = &lineage.spans[lineage.spans.partition_point(|span| span.offsets.end <= start)..];
 
         let checkpoint = self.stable_checkpoints.0.lock().get(&partition.id).cloned();
-        let mut known = checkpoint.and_then(|checkpoint| Some((checkpoint.covered(spans, start)?, checkpoint.open)));
-        if known.as_ref().is_none_or(|(covered, _)| spans.len() - covered > SNAPSHOT_SEARCH_SEGMENTS) {
-            known = self.open_in_snapshot(partition, lineage, spans, start).await?.or(known);
+        let mut resume_from =
+            checkpoint.and_then(|checkpoint| Some((checkpoint.spans_covered(spans, start)?, checkpoint.open)));
+        if resume_from.as_ref().is_none_or(|(covered, _)| spans.len() - covered > SNAPSHOT_SEARCH_SEGMENTS) {
+            resume_from = self.resume_from_snapshot(partition, lineage, spans, start).await?.or(resume_from);
         }
-        let (covered, mut open) = known.unwrap_or_default();
+        let (covered, mut open) = resume_from.unwrap_or_default();
 
         let rest = &spans[covered..];
-        let open_log = |at: usize| async move { (&rest[at], self.open(partition, &rest[at].entry.key).await) };
+        let open_log =
+            |position: usize| async move { (&rest[position], self.open(partition, &rest[position].entry.key).await) };
         let mut logs = stream::iter(0..rest.len()).map(open_log).buffered(PARALLEL_OPENS);
         while let Some((span, log)) = logs.next().await {
-            advance(&mut open, span, log?).await?;
+            apply_span(&mut open, span, log?).await?;
             let checkpoint = Checkpoint { start, end: span.offsets.end, segment: span.entry.key, open: open.clone() };
             self.stable_checkpoints.0.lock().put(partition.id.clone(), checkpoint);
         }
@@ -80,35 +82,35 @@ impl Reader {
     }
 
     /// The position of the newest span with a usable producer snapshot, and the transactions that are open at its end.
-    async fn open_in_snapshot(
+    async fn resume_from_snapshot(
         self: &Arc<Self>,
         partition: &Arc<Partition>,
         lineage: &Lineage,
         spans: &[Span],
         start: i64,
     ) -> Result<Option<(usize, OpenTransactions)>> {
-        for at in (spans.len().saturating_sub(SNAPSHOT_SEARCH_SEGMENTS)..spans.len()).rev() {
-            let log = self.open(partition, &spans[at].entry.key).await?;
-            let file = log.meta().indexes.producer_snapshot.as_ref().filter(|_| !spans[at].is_cut_short());
+        for position in (spans.len().saturating_sub(SNAPSHOT_SEARCH_SEGMENTS)..spans.len()).rev() {
+            let log = self.open(partition, &spans[position].entry.key).await?;
+            let file = log.meta().indexes.producer_snapshot.as_ref().filter(|_| !spans[position].is_cut_short());
             let Some(listed) = file.and_then(|file| snapshot::open_transactions(file)) else { continue };
             let mut open = OpenTransactions::new();
             for (producer_id, offset) in listed {
                 // The snapshot does not say where such a transaction has its first readable record, if it has one.
-                if !(start..spans[at].offsets.end).contains(&offset) {
+                if !(start..spans[position].offsets.end).contains(&offset) {
                     return Ok(None);
                 }
-                if Outcomes::new(self, partition, lineage).of(producer_id, offset).await?.is_none() {
+                if OutcomeFinder::new(self, partition, lineage).find(producer_id, offset).await?.is_none() {
                     open.insert(producer_id, offset);
                 }
             }
-            return Ok(Some((at, open)));
+            return Ok(Some((position, open)));
         }
         Ok(None)
     }
 }
 
 /// Applies one span's markers and records, from the segment's summary wherever that is enough.
-async fn advance(open: &mut OpenTransactions, span: &Span, log: Log) -> Result<()> {
+async fn apply_span(open: &mut OpenTransactions, span: &Span, log: Log) -> Result<()> {
     let summary = &log.meta().transactions;
     if *summary == Transactions::default() {
         return Ok(());
@@ -125,7 +127,7 @@ async fn advance(open: &mut OpenTransactions, span: &Span, log: Log) -> Result<(
     }
     // The summary is of the whole segment, and an election or the log start leaves only part of it.
     let position = log.meta().position_of_offset(start);
-    let mut batches = Batches::new(log, position, u64::MAX);
+    let mut batches = BatchReader::new(log, position, u64::MAX);
     while let Some(Batch { header, bytes }) = batches.next().await? {
         if header.base_offset >= span.offsets.end {
             break;

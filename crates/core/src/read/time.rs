@@ -2,10 +2,7 @@
 
 use std::{num::NonZeroUsize, ops::Range, sync::Arc};
 
-use coldlog_common::{
-    error::{Kind, Result},
-    runtime::blocking,
-};
+use coldlog_common::{error::Result, runtime::blocking};
 use coldlog_format::{
     kafka::{PartitionId, batch::NO_TIMESTAMP, epochs::Epochs, records},
     segment::SegmentKey,
@@ -13,10 +10,10 @@ use coldlog_format::{
 use lru::LruCache;
 use parking_lot::Mutex;
 
-use super::{Batch, Log, RESTARTS, Reader, batches::Batches, kept_changing};
+use super::{Batch, Log, MAX_RESTARTS, Reader, batches::BatchReader, miss::ReadMiss, too_many_restarts};
 use crate::index::{Lineage, Partition, Span};
 
-const REMEMBERED_SEGMENTS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
+const MAX_CACHED_SEGMENTS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
 
 pub struct TimedOffset {
     pub offset: i64,
@@ -30,16 +27,21 @@ pub struct TimedOffset {
 /// The newest record time of segments whose index entry has none, so that each is read through only once.
 pub(super) struct ScannedTimes(Mutex<LruCache<SpanKey, i64>>);
 
-type SpanKey = (PartitionId, SegmentKey, Range<i64>);
+#[derive(PartialEq, Eq, Hash)]
+struct SpanKey {
+    partition: PartitionId,
+    segment: SegmentKey,
+    offsets: Range<i64>,
+}
 
 impl Default for ScannedTimes {
     fn default() -> Self {
-        Self(Mutex::new(LruCache::sparse(REMEMBERED_SEGMENTS)))
+        Self(Mutex::new(LruCache::sparse(MAX_CACHED_SEGMENTS)))
     }
 }
 
 /// What a search of some batches saw.
-enum Search {
+enum SearchResult {
     Found { offset: i64, timestamp: i64 },
     AllOlder { newest: i64 },
 }
@@ -51,57 +53,58 @@ impl Reader {
         history: &Epochs,
         timestamp: i64,
     ) -> Result<Option<TimedOffset>> {
-        for _ in 0..RESTARTS {
-            let known = self.lineage(partition, partition.view().await?, history).await?;
-            let from = known.offsets().map_or(0, |offsets| offsets.start);
+        for _ in 0..MAX_RESTARTS {
+            let cached = self.lineage(partition, partition.view().await?, history).await?;
+            let from = cached.offsets().map_or(0, |offsets| offsets.start);
             let lineage = self.current_lineage(partition, history, from).await?;
             match self.search(partition, &lineage, timestamp).await {
-                Err(error) if error.kind == Kind::NotFound => {}
+                Err(error) if ReadMiss::SegmentGone.caused(&error) => {}
                 found => return found,
             }
         }
-        Err(kept_changing(partition))
+        Err(too_many_restarts(partition))
     }
 
     async fn search(
         self: &Arc<Self>,
         partition: &Arc<Partition>,
         lineage: &Lineage,
-        wanted: i64,
+        target_time: i64,
     ) -> Result<Option<TimedOffset>> {
         let view = partition.known();
         for span in &lineage.spans {
             // Earlier releases took a segment's time from its batch headers alone, so its records may still have times.
             let corrected = view.facts().corrected_time(&span.entry.key);
             let is_untimed = span.entry.max_timestamp == NO_TIMESTAMP;
-            let key = || (partition.id.clone(), span.entry.key, span.offsets.clone());
+            let key =
+                || SpanKey { partition: partition.id.clone(), segment: span.entry.key, offsets: span.offsets.clone() };
             let newest = match is_untimed {
                 true => self.scanned_times.0.lock().get(&key()).copied(),
                 false => corrected.max(Some(span.entry.max_timestamp)),
             };
-            if newest.is_some_and(|newest| newest < wanted) {
+            if newest.is_some_and(|newest| newest < target_time) {
                 continue;
             }
             let log = self.open(partition, &span.entry.key).await?;
             let is_encrypted = log.meta().is_encrypted();
-            match search_span(log, span, wanted, is_untimed || corrected.is_some()).await? {
-                Search::Found { offset, timestamp } => {
+            match search_span(log, span, target_time, is_untimed || corrected.is_some()).await? {
+                SearchResult::Found { offset, timestamp } => {
                     let after_gap = lineage.gaps().find(|gap| gap.end == offset);
                     return Ok(Some(TimedOffset { offset, timestamp, after_gap, is_encrypted }));
                 }
-                Search::AllOlder { newest } if is_untimed => _ = self.scanned_times.0.lock().put(key(), newest),
-                Search::AllOlder { .. } => {}
+                SearchResult::AllOlder { newest } if is_untimed => _ = self.scanned_times.0.lock().put(key(), newest),
+                SearchResult::AllOlder { .. } => {}
             }
         }
         Ok(None)
     }
 }
 
-async fn search_span(log: Log, span: &Span, wanted: i64, from_start: bool) -> Result<Search> {
+async fn search_span(log: Log, span: &Span, target_time: i64, from_start: bool) -> Result<SearchResult> {
     let is_untimed = span.entry.max_timestamp == NO_TIMESTAMP;
-    let by_time = if from_start { 0 } else { log.meta().position_of_time(wanted) };
+    let by_time = if from_start { 0 } else { log.meta().position_of_time(target_time) };
     let position = by_time.max(log.meta().position_of_offset(span.offsets.start));
-    let mut batches = Batches::new(log, position, 0);
+    let mut batches = BatchReader::new(log, position, 0);
     let mut newest = NO_TIMESTAMP;
     while let Some(batch) = batches.next().await? {
         let header = batch.header;
@@ -109,10 +112,12 @@ async fn search_span(log: Log, span: &Span, wanted: i64, from_start: bool) -> Re
         if is_untimed && header.magic == 0 {
             break;
         }
-        if header.last_offset >= span.offsets.start && (header.max_timestamp >= wanted || header.hides_record_times()) {
+        if header.last_offset >= span.offsets.start
+            && (header.max_timestamp >= target_time || header.hides_record_times())
+        {
             let offsets = span.offsets.clone();
-            match blocking(move || search_batch(&batch, offsets, wanted)).await? {
-                Search::AllOlder { newest: of_batch } => newest = newest.max(of_batch),
+            match blocking(move || search_batch(&batch, offsets, target_time)).await? {
+                SearchResult::AllOlder { newest: newest_in_batch } => newest = newest.max(newest_in_batch),
                 found => return Ok(found),
             }
         }
@@ -120,18 +125,18 @@ async fn search_span(log: Log, span: &Span, wanted: i64, from_start: bool) -> Re
             break;
         }
     }
-    Ok(Search::AllOlder { newest })
+    Ok(SearchResult::AllOlder { newest })
 }
 
-fn search_batch(Batch { header, bytes }: &Batch, offsets: Range<i64>, wanted: i64) -> Result<Search> {
-    let mut search = Search::AllOlder { newest: NO_TIMESTAMP };
+fn search_batch(Batch { header, bytes }: &Batch, offsets: Range<i64>, target_time: i64) -> Result<SearchResult> {
+    let mut search = SearchResult::AllOlder { newest: NO_TIMESTAMP };
     records::for_each(header, bytes, |record| {
-        if let Search::AllOlder { newest } = search
+        if let SearchResult::AllOlder { newest } = search
             && offsets.contains(&record.offset)
         {
             search = match record.timestamp {
-                timestamp if timestamp >= wanted => Search::Found { offset: record.offset, timestamp },
-                timestamp => Search::AllOlder { newest: newest.max(timestamp) },
+                timestamp if timestamp >= target_time => SearchResult::Found { offset: record.offset, timestamp },
+                timestamp => SearchResult::AllOlder { newest: newest.max(timestamp) },
             };
         }
         Ok(())

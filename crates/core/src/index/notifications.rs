@@ -1,7 +1,7 @@
 //! How sidecars tell each other which partitions Kafka has added to, so that idle partitions are never listed.
 //!
 //! Each process keeps one object that names its latest changes, and replaces it with one of a higher number before it
-//! acknowledges a copy. Others list the folder, and read what is new. A hint that is lost only leaves a follower with
+//! acknowledges a copy. Others list the prefix, and read what is new. A hint that is lost only leaves a follower with
 //! more on its disk, until the partition's next change or daily listing.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
@@ -22,42 +22,47 @@ use tokio::time::Instant;
 
 use super::Archive;
 
-const POLL_EVERY: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_secs(5);
 /// After this the work goes on, but its caller does too.
-const LONGEST_WAIT: Duration = Duration::from_secs(2);
-const PARTITIONS_A_HINT: usize = 512;
+const MAX_CALLER_WAIT: Duration = Duration::from_secs(2);
+const MAX_PARTITIONS_PER_OBJECT: usize = 512;
 const ABANDONED_AFTER_MS: i64 = 24 * 3600 * 1000;
 const PARALLEL_READS: usize = 16;
 
 /// How far each process has got.
-type Numbers = BTreeMap<u64, u64>;
+type SeenChanges = BTreeMap<u64, u64>;
 
 pub struct Hints {
     archive: Arc<Archive>,
     process: u64,
-    own: Mutex<Changes>,
+    local_changes: Mutex<Changes>,
     /// The name of this process's object.
-    published: Arc<tokio::sync::Mutex<Option<Name>>>,
+    published: Arc<tokio::sync::Mutex<Option<ObjectName>>>,
     /// When the last poll began, and what it found.
-    polled: Arc<tokio::sync::Mutex<Option<(Instant, Numbers)>>>,
-    heard: Mutex<Heard>,
+    last_poll: Arc<tokio::sync::Mutex<Option<Poll>>>,
+    remote_changes: Mutex<RemoteChanges>,
+}
+
+struct Poll {
+    began: Instant,
+    seen: SeenChanges,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 struct Changes {
     /// Changes are numbered from 1. Those up to this one are left out.
-    forgotten: u64,
+    omitted_through: u64,
     latest: BTreeMap<PartitionId, u64>,
 }
 
 #[derive(Default)]
-struct Heard {
-    of_all: Option<Instant>,
-    of: BTreeMap<PartitionId, Instant>,
+struct RemoteChanges {
+    all_partitions: Option<Instant>,
+    by_partition: BTreeMap<PartitionId, Instant>,
 }
 
 #[derive(Clone, Copy)]
-struct Name {
+struct ObjectName {
     process: u64,
     number: u64,
     at_ms: i64,
@@ -65,48 +70,56 @@ struct Name {
 
 impl Hints {
     pub fn new(archive: Arc<Archive>) -> Arc<Self> {
-        let (own, published, polled, heard) = Default::default();
-        Arc::new(Self { archive, process: runtime::random(), own, published, polled, heard })
+        Arc::new(Self {
+            archive,
+            process: runtime::random(),
+            local_changes: Mutex::default(),
+            published: Arc::default(),
+            last_poll: Arc::default(),
+            remote_changes: Mutex::default(),
+        })
     }
 
     pub async fn tell(self: &Arc<Self>, partition: &PartitionId) {
-        let (number, hints) = (self.own.lock().note(partition), self.clone());
+        let number = self.local_changes.lock().record(partition);
+        let notifier = self.clone();
         let publish = async {
             let mut published = self.published.clone().lock_owned().await;
             if published.is_some_and(|name| name.number >= number) {
                 return Ok(());
             }
-            detached(async move { hints.publish(&mut published).await }).await
+            detached(async move { notifier.publish(&mut published).await }).await
         };
-        if let Err(error) = within(LONGEST_WAIT, publish).await {
+        if let Err(error) = within(MAX_CALLER_WAIT, publish).await {
             tracing::warn!(%error, "cannot tell other sidecars of a new segment; their brokers keep it for longer");
         }
     }
 
-    /// When another process was last heard to have changed the partition.
+    /// When another process was last remote_changes to have changed the partition.
     pub async fn last_heard(self: &Arc<Self>, partition: &PartitionId) -> Option<Instant> {
-        if let Ok(mut polled) = self.polled.clone().try_lock_owned()
-            && polled.as_ref().is_none_or(|(at, _)| at.elapsed() >= POLL_EVERY)
+        if let Ok(mut last_poll) = self.last_poll.clone().try_lock_owned()
+            && last_poll.as_ref().is_none_or(|poll| poll.began.elapsed() >= POLL_INTERVAL)
         {
-            let hints = self.clone();
+            let notifier = self.clone();
             let poll = detached(async move {
-                let known = polled.take().map(|(_, known)| known);
+                let last_seen = last_poll.take().map(|poll| poll.seen);
                 let began = Instant::now();
-                let latest = hints.poll(known.as_ref()).await;
-                *polled = Some((began, latest.clone().ok().or(known).unwrap_or_default()));
+                let latest = notifier.poll(last_seen.as_ref()).await;
+                *last_poll = Some(Poll { began, seen: latest.clone().ok().or(last_seen).unwrap_or_default() });
                 latest.map(drop)
             });
-            if let Err(error) = within(LONGEST_WAIT, poll).await {
+            if let Err(error) = within(MAX_CALLER_WAIT, poll).await {
                 tracing::debug!(%error, "cannot read the other sidecars' hints");
             }
         }
-        let heard = self.heard.lock();
-        heard.of.get(partition).copied().max(heard.of_all)
+        let remote_changes = self.remote_changes.lock();
+        remote_changes.by_partition.get(partition).copied().max(remote_changes.all_partitions)
     }
 
-    async fn publish(&self, published: &mut Option<Name>) -> Result<()> {
-        let (store, changes) = (self.archive.default_store(), self.own.lock().clone());
-        let name = Name { process: self.process, number: changes.newest(), at_ms: runtime::now_ms() };
+    async fn publish(&self, published: &mut Option<ObjectName>) -> Result<()> {
+        let store = self.archive.stores.default_store();
+        let changes = self.local_changes.lock().clone();
+        let name = ObjectName { process: self.process, number: changes.newest(), at_ms: runtime::now_ms() };
         store.put(&name.key(), changes.encode().into()).await?;
         let outdated = match published.replace(name) {
             Some(previous) => vec![previous],
@@ -114,45 +127,59 @@ impl Hints {
         };
         tokio::spawn(async move {
             for name in outdated {
-                let _left_for_the_next_process = store.delete(&name.key()).await;
+                let _best_effort = store.delete(&name.key()).await;
             }
         });
         Ok(())
     }
 
-    async fn poll(&self, known: Option<&Numbers>) -> Result<Numbers> {
+    async fn poll(&self, last_seen: Option<&SeenChanges>) -> Result<SeenChanges> {
         let mut names = self.list().await?;
         names.sort_by_key(|name| name.number);
-        let newest: BTreeMap<u64, Name> = names.into_iter().map(|name| (name.process, name)).collect();
-        let Some(known) = known else {
-            self.hear(None, 0);
+        let newest: BTreeMap<u64, ObjectName> = names.into_iter().map(|name| (name.process, name)).collect();
+        let Some(last_seen) = last_seen else {
+            self.apply(None, 0);
             return Ok(newest.into_iter().map(|(process, name)| (process, name.number)).collect());
         };
-        let read = |name: Name| async move {
-            let seen = known.get(&name.process).copied().unwrap_or(0);
+        let read = |name: ObjectName| async move {
+            let seen = last_seen.get(&name.process).copied().unwrap_or(0);
             if name.number <= seen || name.process == self.process {
                 return (name.process, seen);
             }
             // One that has been replaced meanwhile is read next time.
-            let Ok(bytes) = self.archive.default_store().read(&name.key()).await else { return (name.process, seen) };
-            self.hear(Changes::decode(&bytes).ok(), seen);
+            let Ok(bytes) = self.archive.stores.default_store().read(&name.key()).await else {
+                return (name.process, seen);
+            };
+            self.apply(Changes::decode(&bytes).ok(), seen);
             (name.process, name.number)
         };
         Ok(stream::iter(newest.into_values()).map(read).buffered(PARALLEL_READS).collect().await)
     }
 
-    fn hear(&self, changes: Option<Changes>, seen: u64) {
-        let (mut heard, now) = (self.heard.lock(), Instant::now());
-        match changes.filter(|changes| changes.forgotten <= seen && heard.of.len() < super::MAX_PARTITIONS) {
+    fn apply(&self, changes: Option<Changes>, seen: u64) {
+        let mut remote_changes = self.remote_changes.lock();
+        let now = Instant::now();
+        match changes.filter(|changes| {
+            changes.omitted_through <= seen && remote_changes.by_partition.len() < super::MAX_PARTITIONS
+        }) {
             Some(Changes { latest, .. }) => {
-                heard.of.extend(latest.into_iter().filter(|(_, number)| *number > seen).map(|(id, _)| (id, now)));
+                remote_changes
+                    .by_partition
+                    .extend(latest.into_iter().filter(|(_, number)| *number > seen).map(|(id, _)| (id, now)));
             }
-            None => *heard = Heard { of_all: Some(now), of: BTreeMap::new() },
+            None => *remote_changes = RemoteChanges { all_partitions: Some(now), by_partition: BTreeMap::new() },
         }
     }
 
-    async fn list(&self) -> Result<Vec<Name>> {
-        Ok(self.archive.list(HINTS, Filter::All).await?.iter().filter_map(|name| Name::parse(name)).collect())
+    async fn list(&self) -> Result<Vec<ObjectName>> {
+        Ok(self
+            .archive
+            .stores
+            .list(HINTS, Filter::All)
+            .await?
+            .iter()
+            .filter_map(|name| ObjectName::parse(name))
+            .collect())
     }
 }
 
@@ -161,12 +188,12 @@ impl Changes {
         self.latest.values().copied().max().unwrap_or(0)
     }
 
-    fn note(&mut self, partition: &PartitionId) -> u64 {
+    fn record(&mut self, partition: &PartitionId) -> u64 {
         let number = self.newest() + 1;
         self.latest.insert(partition.clone(), number);
-        if self.latest.len() > PARTITIONS_A_HINT {
-            self.forgotten = self.latest.values().copied().min().unwrap_or(0);
-            self.latest.retain(|_, number| *number > self.forgotten);
+        if self.latest.len() > MAX_PARTITIONS_PER_OBJECT {
+            self.omitted_through = self.latest.values().copied().min().unwrap_or(0);
+            self.latest.retain(|_, number| *number > self.omitted_through);
         }
         number
     }
@@ -174,7 +201,7 @@ impl Changes {
     fn encode(&self) -> String {
         let line =
             |(id, number): (&PartitionId, _)| format!("{number} {} {} {}\n", id.topic, id.topic_id.hex(), id.number);
-        format!("{}\n{}", self.forgotten, self.latest.iter().map(line).collect::<String>())
+        format!("{}\n{}", self.omitted_through, self.latest.iter().map(line).collect::<String>())
     }
 
     fn decode(bytes: &[u8]) -> Result<Self> {
@@ -187,12 +214,12 @@ impl Changes {
             Some((PartitionId { topic, topic_id, number: partition.parse().ok()? }, number.parse().ok()?))
         };
         let mut lines = text.lines();
-        let forgotten = lines.next().and_then(|line| line.parse().ok()).ok_or_else(malformed)?;
-        Ok(Self { forgotten, latest: lines.map(change).collect::<Option<_>>().ok_or_else(malformed)? })
+        let omitted_through = lines.next().and_then(|line| line.parse().ok()).ok_or_else(malformed)?;
+        Ok(Self { omitted_through, latest: lines.map(change).collect::<Option<_>>().ok_or_else(malformed)? })
     }
 }
 
-impl Name {
+impl ObjectName {
     fn key(&self) -> String {
         format!("{HINTS}{:016x}-{:020}-{:013}", self.process, self.number, self.at_ms)
     }
@@ -212,10 +239,13 @@ mod tests {
     fn a_hint_says_how_much_it_has_left_out() {
         let id = |number| PartitionId { topic: Topic::new("t").unwrap(), topic_id: Uuid([1; 16]), number };
         let mut changes = Changes::default();
-        for number in [0, 1, 0].into_iter().chain(2..=PARTITIONS_A_HINT as i32) {
-            changes.note(&id(number));
+        for number in [0, 1, 0].into_iter().chain(2..=MAX_PARTITIONS_PER_OBJECT as i32) {
+            changes.record(&id(number));
         }
-        assert_eq!((changes.forgotten, changes.latest.get(&id(0)), changes.latest.get(&id(1))), (2, Some(&3), None));
+        assert_eq!(
+            (changes.omitted_through, changes.latest.get(&id(0)), changes.latest.get(&id(1))),
+            (2, Some(&3), None)
+        );
         assert_eq!(Changes::decode(changes.encode().as_bytes()).unwrap(), changes);
     }
 }

@@ -7,7 +7,7 @@ use coldlog_common::error::{Error, Kind, Result, bail};
 use coldlog_format::segment::{BLOCK_BYTES, Entry, Meta, SegmentKey, StoreId};
 use futures::{Stream, stream};
 
-use super::{RESTARTS, Reader, kept_changing};
+use super::{MAX_RESTARTS, Reader, miss::ReadMiss, too_many_restarts};
 use crate::{
     cache::{BlockFile, Delivery, Segment},
     index::Partition,
@@ -35,10 +35,10 @@ pub struct Log {
 impl Reader {
     /// `NotFound` only if a listing made after the call lacks the segment.
     pub async fn open(self: &Arc<Self>, partition: &Arc<Partition>, key: &SegmentKey) -> Result<Log> {
-        self.find(partition, key).await.inspect_err(|error| self.note_error(partition, error))
+        self.find(partition, key).await.inspect_err(|error| self.count_error(partition, error))
     }
 
-    fn note_error(&self, partition: &Partition, error: &Error) {
+    fn count_error(&self, partition: &Partition, error: &Error) {
         self.cache.metrics.note_error(Stage::Read, Some(&partition.id.topic), error);
     }
 
@@ -47,13 +47,13 @@ impl Reader {
             Some(entry) => *entry,
             None => confirmed_entry(partition, key).await?,
         };
-        for _ in 0..RESTARTS {
+        for _ in 0..MAX_RESTARTS {
             match self.cache.segment(&partition.id, &entry).await {
                 Ok(segment) => return Ok(Log { reader: self.clone(), partition: partition.clone(), segment }),
-                Err(error) => entry = relocate(partition, &entry, error).await?,
+                Err(error) => entry = find_moved_copy(partition, &entry, error).await?,
             }
         }
-        Err(kept_changing(partition))
+        Err(too_many_restarts(partition))
     }
 }
 
@@ -61,20 +61,22 @@ async fn confirmed_entry(partition: &Arc<Partition>, key: &SegmentKey) -> Result
     match partition.confirmed_view().await?.get(key) {
         Some(entry) => Ok(*entry),
         None => {
-            bail!(NotFound, "segment {} of {}, from offset {}, is not in the archive", key.id, partition.id, key.start)
+            let message =
+                format!("segment {} of {}, from offset {}, is not in the archive", key.id, partition.id, key.start);
+            Err(Error::new(Kind::NotFound, message).with_source(ReadMiss::SegmentGone))
         }
     }
 }
 
 /// An object that cannot be read may have been deleted, moved or rekeyed, and the index says which.
-async fn relocate(partition: &Arc<Partition>, entry: &Entry, error: Error) -> Result<Entry> {
+async fn find_moved_copy(partition: &Arc<Partition>, entry: &Entry, error: Error) -> Result<Entry> {
     // The index is in the store that just failed.
     if error.is_transient() && entry.store == StoreId::DEFAULT {
         return Err(error);
     }
     match confirmed_entry(partition, &entry.key).await {
         Ok(current) if current != *entry => Ok(current),
-        Err(deleted) if deleted.kind == Kind::NotFound => Err(deleted),
+        Err(deleted) if ReadMiss::SegmentGone.caused(&deleted) => Err(deleted),
         _ if error.kind != Kind::NotFound => Err(error),
         unchanged => unchanged.and(Err(error.with_kind(Kind::DataLoss).context("an indexed object is missing"))),
     }
@@ -94,43 +96,43 @@ impl Log {
         let first = (wanted.start / BLOCK_BYTES) as u32;
         let end = wanted.end.min(self.size());
         let end = if end.saturating_sub(wanted.start) <= EAGER_BYTES { end.div_ceil(BLOCK_BYTES) as u32 } else { 0 };
-        for _ in 0..RESTARTS {
+        for _ in 0..MAX_RESTARTS {
             let entry = self.meta().entry;
             // The wanted block's request leaves before any read-ahead.
             let wanted_block = self.reader.cache.block(&self.segment, first..end.max(first + 1));
             let (block, ()) = tokio::join!(biased; wanted_block, async {
-                self.reader.ahead.follow(&self.partition, entry, first, delivery);
+                self.reader.read_ahead.record_read(&self.partition, entry, first, delivery);
             });
             match block {
                 Ok(block) => return Ok(block.slice((wanted.start % BLOCK_BYTES) as usize..)),
                 Err(error) => {
-                    let moved = relocate(&self.partition, &entry, error).await;
-                    let moved = moved.inspect_err(|error| self.reader.note_error(&self.partition, error))?;
+                    let moved = find_moved_copy(&self.partition, &entry, error).await;
+                    let moved = moved.inspect_err(|error| self.reader.count_error(&self.partition, error))?;
                     *self = self.reader.open(&self.partition, &moved.key).await?;
                 }
             }
         }
-        Err(kept_changing(&self.partition))
+        Err(too_many_restarts(&self.partition))
     }
 
     /// As many blocks as are on disk: those of `wanted`, and for a scan the next few.
     fn files_from(&self, wanted: Range<u64>) -> Option<Vec<BlockFile>> {
-        let Reader { cache, ahead, .. } = &*self.reader;
+        let Reader { cache, read_ahead, .. } = &*self.reader;
         let entry = self.meta().entry;
-        let follow = |block| ahead.follow(&self.partition, entry, block, Delivery::Files);
+        let record_read = |block| read_ahead.record_read(&self.partition, entry, block, Delivery::Files);
         let first = (wanted.start / BLOCK_BYTES) as u32;
-        let mut files = vec![cache.file(&self.segment, first)?];
-        let end = (wanted.end.div_ceil(BLOCK_BYTES) as u32).max(first + follow(first) / 2);
+        let mut files = vec![cache.block_file(&self.segment, first)?];
+        let end = (wanted.end.div_ceil(BLOCK_BYTES) as u32).max(first + record_read(first) / 2);
         let rest = first + 1..end.min(first + MAX_FILES).min(entry.blocks());
-        for file in rest.map_while(|block| cache.file(&self.segment, block)) {
-            follow(file.block);
+        for file in rest.map_while(|block| cache.block_file(&self.segment, block)) {
+            record_read(file.block);
             files.push(file);
         }
         Some(files)
     }
 
-    async fn piece_from(&mut self, wanted: Range<u64>, asked: Delivery) -> Result<Piece> {
-        let delivery = self.reader.cache.delivery(&self.segment, asked);
+    async fn chunk_from(&mut self, wanted: Range<u64>, requested: Delivery) -> Result<Piece> {
+        let delivery = self.reader.cache.supported_delivery(&self.segment, requested);
         let size = self.size();
         let inside = wanted.start..wanted.end.min(size);
         let files = |log: &Self| (delivery == Delivery::Files).then(|| log.files_from(inside.clone()))?;
@@ -158,12 +160,12 @@ impl Log {
             if position >= end {
                 return Ok(None);
             }
-            let piece = log.piece_from(position..range.end, delivery).await?;
-            let next = match &piece {
+            let chunk = log.chunk_from(position..range.end, delivery).await?;
+            let next = match &chunk {
                 Piece::Bytes(bytes) => position + bytes.len() as u64,
                 Piece::Files(_) => end,
             };
-            Ok(Some((piece, (log, next))))
+            Ok(Some((chunk, (log, next))))
         }))
     }
 }

@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc};
 use coldlog_common::error::{Result, bail};
 use coldlog_format::kafka::epochs::Epochs;
 
-use super::{Batch, FetchQuery, Reader};
+use super::{Batch, FetchQuery, FetchedBatch, Reader};
 use crate::index::{Lineage, Partition};
 
 const FETCH_BYTES: usize = 4 << 20;
@@ -32,11 +32,11 @@ pub struct Walk<'a> {
     pub undecided_at: Option<i64>,
 }
 
-/// Batches of one segment. The first and the last may reach beyond the selection.
+/// BatchReader of one segment. The first and the last may reach beyond the selection.
 pub struct Stretch {
     pub offsets: Range<i64>,
     /// Each with whether its transaction was aborted.
-    pub batches: Vec<(Batch, bool)>,
+    pub batches: Vec<FetchedBatch>,
 }
 
 impl<'a> Walk<'a> {
@@ -70,7 +70,7 @@ impl<'a> Walk<'a> {
         if fetched.next_offset == offset && !fetched.undecided {
             bail!(NotFound, "offset {offset} of {} was deleted or replaced during the read", partition.id);
         }
-        fetched.batches.retain(|(Batch { header, .. }, _)| {
+        fetched.batches.retain(|FetchedBatch { batch: Batch { header, .. }, .. }| {
             // A compressed message of magic 0 or 1 shows only its last offset.
             let first = if header.magic < 2 { next } else { header.base_offset };
             next = header.last_offset + 1;

@@ -1,0 +1,275 @@
+//! Read-ahead. Kafka opens a new stream for each fetch, so a reader is known only by the blocks that it touches.
+//!
+//! A reader follows consecutive blocks, from one segment into the next. The longer it gets, the further ahead it loads
+//! and the larger its requests are. A lone seek loads nothing ahead.
+
+use std::{sync::Arc, time::Duration};
+
+use coldlog_format::{
+    kafka::PartitionId,
+    segment::{BLOCK_BYTES, Entry, SegmentKey},
+};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::{
+    cache::{Cache, Delivery},
+    index::Partition,
+};
+
+/// All in blocks. One fetch can touch two or three without being part of a scan.
+const SINGLE_SEEK_BLOCKS: u32 = 2;
+const MAX_WINDOW_BLOCKS: u32 = 256;
+/// Stores charge by the request, so a request grows to this before more than two run side by side.
+const PREFERRED_REQUEST_BLOCKS: u32 = 16;
+const MAX_REQUEST_BLOCKS: u32 = 32;
+/// A fetch starts a little before the last one ended, and readers that travel together share a reader.
+const BLOCKS_TOLERATED_BEHIND: u32 = 16;
+const BLOCKS_TOLERATED_AHEAD: u32 = 2;
+
+/// A reader that pauses for this long lets the files that it was lent expire.
+const PAUSE_THRESHOLD: Duration = Duration::from_secs(1);
+
+const MAX_READERS: usize = 1024;
+/// A reader that is still for this long no longer counts when the room is shared out.
+const IDLE_AFTER: Duration = Duration::from_secs(2);
+/// By then, what it loaded may be evicted.
+const FORGET_AFTER: Duration = Duration::from_secs(60);
+
+pub struct ReadAhead {
+    cache: Arc<Cache>,
+    readers: Mutex<Vec<SequentialReader>>,
+}
+
+struct SequentialReader {
+    partition: PartitionId,
+    /// The furthest block read.
+    furthest: BlockPosition,
+    blocks_read: u32,
+    /// What `blocks_read` was at the last pause.
+    blocks_read_at_pause: u32,
+    /// The first block not yet requested_at for, which may be just past its segment's end.
+    next_to_load: BlockPosition,
+    /// How many blocks lie between `at` and `next_to_load`.
+    blocks_ahead: u32,
+    last_advanced: Instant,
+}
+
+#[derive(Clone, Copy)]
+struct BlockPosition {
+    entry: Entry,
+    block: u32,
+}
+
+impl ReadAhead {
+    pub fn new(cache: Arc<Cache>) -> Self {
+        Self { cache, readers: Mutex::default() }
+    }
+
+    /// Gives for how many blocks the reader has scanned without a pause, or 0 if it is no further than its reader was.
+    pub fn record_read(&self, partition: &Partition, entry: Entry, block: u32, delivery: Delivery) -> u32 {
+        let now = Instant::now();
+        let position = BlockPosition { entry, block };
+        let mut readers = self.readers.lock();
+        let steps_to_here =
+            |reader: &SequentialReader| (reader.partition == partition.id).then(|| reader.steps_to(position))?;
+        let longest = readers
+            .iter()
+            .enumerate()
+            .filter_map(|(index, reader)| Some((reader.blocks_read, index, steps_to_here(reader)?)))
+            .max();
+        let Some((_, index, steps)) = longest else {
+            readers.retain(|reader| now - reader.last_advanced < FORGET_AFTER);
+            if readers.len() >= MAX_READERS
+                && let Some(shortest) =
+                    (0..readers.len()).min_by_key(|index| (readers[*index].blocks_read, readers[*index].last_advanced))
+            {
+                readers.swap_remove(shortest);
+            }
+            readers.push(SequentialReader::new(partition.id.clone(), position, now));
+            return 0;
+        };
+        if steps == 0 {
+            return 0;
+        }
+        readers[index].advance(position, steps, now);
+        let scans = readers
+            .iter()
+            .filter(|reader| reader.blocks_read > SINGLE_SEEK_BLOCKS && now - reader.last_advanced < IDLE_AFTER)
+            .count();
+        let share = self.cache.read_ahead_budget(delivery) / BLOCK_BYTES / scans.max(1) as u64;
+        let view = partition.known();
+        readers[index].load_ahead(
+            share.min(MAX_WINDOW_BLOCKS.into()) as u32,
+            |key| view.successor(key).copied(),
+            |entry, blocks| self.cache.read_ahead(&partition.id, entry, blocks, delivery),
+        );
+        readers[index].blocks_since_pause()
+    }
+}
+
+impl BlockPosition {
+    fn next(self) -> Self {
+        Self { block: self.block + 1, ..self }
+    }
+
+    /// About where a reader comes in from the segment before, which may overlap this one.
+    fn entry_point(entry: Entry, from: &SegmentKey) -> Self {
+        let skipped = i128::from((from.end - entry.key.start).max(0)) * i128::from(entry.blocks());
+        Self { entry, block: (skipped / i128::from(entry.key.end - entry.key.start)) as u32 }
+    }
+}
+
+impl SequentialReader {
+    fn new(partition: PartitionId, start: BlockPosition, now: Instant) -> Self {
+        Self {
+            partition,
+            furthest: start,
+            blocks_read: 1,
+            blocks_read_at_pause: SINGLE_SEEK_BLOCKS,
+            next_to_load: start.next(),
+            blocks_ahead: 0,
+            last_advanced: now,
+        }
+    }
+
+    /// How far forward a read of `position` takes this reader, if it belongs to it.
+    fn steps_to(&self, position: BlockPosition) -> Option<u32> {
+        let current = self.furthest.block;
+        let from = self.furthest.entry.key;
+        let to = position.entry.key;
+        if from == to {
+            return (current.saturating_sub(BLOCKS_TOLERATED_BEHIND)..=current + BLOCKS_TOLERATED_AHEAD)
+                .contains(&position.block)
+                .then(|| position.block.saturating_sub(current));
+        }
+        let blocks_left = self.furthest.entry.blocks().saturating_sub(current);
+        let crosses = blocks_left <= BLOCKS_TOLERATED_AHEAD && to.start <= from.end && to.end > from.end;
+        (crosses && (to.start < from.end || position.block < BLOCKS_TOLERATED_AHEAD)).then_some(blocks_left.max(1))
+    }
+
+    fn sequential_blocks(&self) -> u32 {
+        self.blocks_read.saturating_sub(SINGLE_SEEK_BLOCKS)
+    }
+
+    fn blocks_since_pause(&self) -> u32 {
+        self.blocks_read.saturating_sub(self.blocks_read_at_pause)
+    }
+
+    fn advance(&mut self, position: BlockPosition, steps: u32, now: Instant) {
+        if now - self.last_advanced >= PAUSE_THRESHOLD {
+            self.blocks_read_at_pause = self.blocks_read;
+        }
+        self.furthest = position;
+        self.blocks_read = self.blocks_read.saturating_add(steps);
+        self.last_advanced = now;
+        self.blocks_ahead = self.blocks_ahead.saturating_sub(steps);
+        if self.next_to_load.entry.key == position.entry.key && self.next_to_load.block > position.block {
+            self.blocks_ahead = self.next_to_load.block - position.block - 1;
+        } else if self.next_to_load.entry.key.end <= position.entry.key.end {
+            self.next_to_load = position.next();
+            self.blocks_ahead = 0;
+        }
+    }
+
+    fn load_ahead(
+        &mut self,
+        max_blocks: u32,
+        successor: impl Fn(&SegmentKey) -> Option<Entry>,
+        mut load: impl FnMut(Entry, std::ops::Range<u32>) -> bool,
+    ) {
+        let window = self.sequential_blocks().saturating_pow(2).min(max_blocks);
+        // At least two requests fit, so that one runs while the other is read.
+        let request = (window / 4).clamp(PREFERRED_REQUEST_BLOCKS, MAX_REQUEST_BLOCKS).min(window / 2).max(1);
+        while self.blocks_ahead + request <= window {
+            let BlockPosition { entry, block } = self.next_to_load;
+            if block >= entry.blocks() {
+                let Some(next) = successor(&entry.key) else { return };
+                self.next_to_load = BlockPosition::entry_point(next, &entry.key);
+                continue;
+            }
+            // A short remainder joins the request before it.
+            let end = if entry.blocks() - block <= request + request / 4 { entry.blocks() } else { block + request };
+            if !load(entry, block..end) {
+                return;
+            }
+            self.next_to_load.block = end;
+            self.blocks_ahead += end - block;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use coldlog_format::kafka::{Topic, Uuid};
+
+    use super::*;
+
+    fn segment(number: i64, blocks: u64) -> Entry {
+        Entry { size: blocks * BLOCK_BYTES, ..Entry::example(number * 1000..(number + 1) * 1000, 0, 0) }
+    }
+
+    fn reader_from(start: BlockPosition, now: Instant) -> SequentialReader {
+        SequentialReader::new(
+            PartitionId { topic: Topic::new("t").unwrap(), topic_id: Uuid::ZERO, number: 0 },
+            start,
+            now,
+        )
+    }
+
+    /// Reads the first `read` blocks of eight segments. Gives the requests, and the blocks that were not loaded ahead.
+    fn scan(blocks: u64, read: usize) -> (Vec<u32>, usize) {
+        let mut positions = (0..8).flat_map(|index| {
+            (0..blocks as u32).map(move |block| BlockPosition { entry: segment(index, blocks), block })
+        });
+        let start = positions.next().unwrap();
+        let now = Instant::now();
+        let mut reader = reader_from(start, now);
+        let mut loaded = HashSet::new();
+        let mut requests = Vec::new();
+        let mut missed = 1;
+        for position in positions.take(read - 1) {
+            missed += usize::from(!loaded.contains(&(position.entry.key, position.block)));
+            reader.advance(position, reader.steps_to(position).unwrap(), now);
+            let successor = |key: &SegmentKey| (key.end < 8000).then(|| segment(key.end / 1000, blocks));
+            reader.load_ahead(MAX_WINDOW_BLOCKS, successor, |entry, range| {
+                requests.push(range.len() as u32);
+                assert!(range.into_iter().all(|block| loaded.insert((entry.key, block))), "loaded twice");
+                true
+            });
+            assert!(reader.blocks_ahead <= MAX_WINDOW_BLOCKS + MAX_REQUEST_BLOCKS / 4);
+        }
+        (requests, missed)
+    }
+
+    #[test]
+    fn a_lone_seek_loads_nothing_ahead() {
+        assert_eq!(scan(128, 2), (vec![], 2));
+        assert_eq!(scan(128, 3), (vec![1], 3));
+    }
+
+    #[test]
+    fn a_scan_never_misses_again_and_takes_few_requests() {
+        let (requests, missed) = scan(128, 1024);
+        assert_eq!((requests.iter().sum::<u32>(), missed), (1021, 3));
+        assert!(requests.len() <= 48, "{requests:?}");
+    }
+
+    #[test]
+    fn a_pause_ends_the_lending_ahead_but_not_the_reading_ahead() {
+        let position = |block| BlockPosition { entry: segment(0, 128), block };
+        let now = Instant::now();
+        let mut reader = reader_from(position(0), now);
+        reader.advance(position(20), 20, now + PAUSE_THRESHOLD / 2);
+        assert_eq!((reader.blocks_since_pause(), reader.sequential_blocks()), (19, 19));
+        reader.advance(position(21), 1, now + 2 * PAUSE_THRESHOLD);
+        assert_eq!((reader.blocks_since_pause(), reader.sequential_blocks()), (1, 20));
+    }
+
+    #[test]
+    fn a_scan_runs_ahead_across_small_segments() {
+        assert_eq!(scan(1, 8), (vec![1; 5], 3));
+    }
+}
