@@ -1,4 +1,4 @@
-//! An offset or a time, as a flag gives it.
+//! Parses a flag whose value is an offset or a time, and resolves it to an offset.
 
 use std::{fmt, ops::Range, sync::Arc};
 
@@ -6,9 +6,10 @@ use coldlog_common::error::{Result, bail};
 use coldlog_core::{index::Partition, read::Reader};
 use coldlog_format::kafka::epochs::Epochs;
 
-/// Milliseconds since 1970 that fall between the years 2001 and 2286.
+/// The numbers that, read as milliseconds since 1970, fall between the years 2001 and 2286.
 const LIKELY_TIMES: Range<i64> = 1_000_000_000_000..10_000_000_000_000;
 
+/// A position in a partition, given as an offset or as a time.
 #[derive(Clone, Copy)]
 pub enum Bound {
     Offset(i64),
@@ -16,15 +17,18 @@ pub enum Bound {
 }
 
 impl Bound {
+    /// Parses an offset or an RFC 3339 time.
     pub fn parse(text: &str) -> Result<Self> {
         match (text.parse(), text.parse::<jiff::Timestamp>()) {
             (Ok(offset @ 0..), _) => Ok(Self::Offset(offset)),
             (_, Ok(time)) => Ok(Self::TimeMs(time.as_millisecond().max(0))),
-            _ => bail!(Config, "give an offset, or a time with its zone, such as 2026-01-31T09:00:00Z"),
+            _ => bail!(Config, "expected an offset, or a time with its zone, such as 2026-01-31T09:00:00Z"),
         }
     }
 
-    /// Where a time may lie in a gap, the range is that gap. A time after the newest record gives `i64::MAX`.
+    /// Resolves the bound to an empty range at its offset or, for a time that may fall in a gap, to that gap.
+    ///
+    /// A time after the newest record resolves to `i64::MAX`.
     pub async fn offsets(self, reader: &Arc<Reader>, partition: &Arc<Partition>) -> Result<Range<i64>> {
         Ok(match self {
             Self::Offset(offset) => offset..offset,
@@ -35,16 +39,17 @@ impl Bound {
         })
     }
 
-    /// False if one is an offset and the other a time.
+    /// Returns true if this bound is later than `other`. An offset and a time cannot be compared, and give false.
     pub fn is_after(self, other: Self) -> bool {
         matches!((self, other), (Self::Offset(a), Self::Offset(b)) | (Self::TimeMs(a), Self::TimeMs(b)) if a > b)
     }
 
-    /// A sentence to add when an offset is beyond the archive, and was probably meant as a time.
+    /// Returns a sentence to append to a message if the offset looks like a time in milliseconds, or else an empty
+    /// string.
     pub fn hint(self) -> String {
         match self {
             Self::Offset(number) if LIKELY_TIMES.contains(&number) => {
-                format!(". A number is an offset; write a time as {}", Self::TimeMs(number))
+                format!(". A number is read as an offset; to give a time, write {}", Self::TimeMs(number))
             }
             _ => String::new(),
         }

@@ -1,4 +1,4 @@
-//! `coldlog cat`.
+//! The `cat` command, which prints archived records.
 
 use std::{io::IsTerminal, sync::Arc};
 
@@ -20,9 +20,10 @@ use super::{
 pub struct Cat {
     #[command(flatten)]
     select: Select,
-    /// Show aborted and undecided records too
+    /// Also print the records of aborted transactions, and of transactions whose outcome is not archived
     #[arg(long)]
     uncommitted: bool,
+    /// The output format
     #[arg(long, value_enum, default_value = "json", ignore_case = true)]
     format: Format,
 }
@@ -32,7 +33,7 @@ impl Cat {
         let (reader, selections) = self.select.open(config).await?;
         let verdict = select::report_gaps(&selections);
         let mut printer = Printer::new(self.format, self.uncommitted)?;
-        // Records on the terminal show progress themselves.
+        // A progress bar would be redundant while the records themselves scroll by on the terminal.
         let bar =
             if std::io::stdout().is_terminal() { ProgressBar::hidden() } else { select::progress_bar(&selections) };
         for selection in &selections {
@@ -59,7 +60,7 @@ impl Cat {
             bar.inc(range.offsets.end.abs_diff(range.offsets.start));
         }
         if let Some(at) = cursor.undecided_at {
-            let why = "the outcome of its transaction is not archived; --uncommitted reads on";
+            let why = "the outcome of the transaction there is not archived; pass --uncommitted to read past it";
             bar.suspend(|| output::note(format_args!("{id} stops at offset {at}: {why}")));
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! `coldlog init`.
+//! The `init` command, which creates an archive and prints the broker settings that use it.
 
 use clap::Args;
 use coldlog_common::error::Result;
@@ -15,7 +15,8 @@ use crate::grpc::Address;
 
 const JAR: &str = "share/coldlog/coldlog-kafka-plugin.jar";
 
-/// Beside this binary, as in either package, or else where the .deb has it.
+/// Returns the path of the plugin's jar in the package that contains this binary, or else its path in the Debian
+/// package.
 fn jar_path() -> String {
     let packaged = std::env::current_exe().ok().and_then(|binary| Some(binary.parent()?.parent()?.join(JAR)));
     packaged.filter(|jar| jar.exists()).map_or(format!("/usr/{JAR}"), |jar| jar.display().to_string())
@@ -23,10 +24,11 @@ fn jar_path() -> String {
 
 #[derive(Args)]
 pub struct Init {
-    /// Give the archive to a cluster that replaces its owner: the one with --cluster-id, or else the next to write
+    /// Make another Kafka cluster the archive's owner, which stops the current owner's uploads. The new owner is the
+    /// cluster given by --cluster-id, or else the next other cluster that writes within 24 hours
     #[arg(long)]
     take_over: bool,
-    /// The new owner's id, from its meta.properties
+    /// The id of the cluster that takes the archive over, from cluster.id in its meta.properties
     #[arg(long, value_name = "ID", value_parser = ClusterId::new, requires = "take_over", allow_hyphen_values = true)]
     cluster_id: Option<ClusterId>,
 }
@@ -34,7 +36,7 @@ pub struct Init {
 impl Init {
     pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
         let archive = Node::open(config, None).await?.archive;
-        // A mistyped URL must not become an empty archive that the new cluster then owns.
+        // A takeover never creates the archive, so that a mistyped URL cannot give the new cluster an empty one.
         let created = if self.take_over {
             archive.stores.check_marker().await.map(|_| false)
         } else {
@@ -68,7 +70,7 @@ async fn take_over(archive: &Archive, cluster: Option<ClusterId>) -> Result<()> 
         (None, Some(former)) => {
             format!("The next other cluster that writes within {hours} hours takes the archive over from {former}")
         }
-        (None, None) => "No cluster owns the archive yet, so the first that writes to it will".into(),
+        (None, None) => "No cluster owns the archive yet; the first cluster that writes to it becomes the owner".into(),
     });
     Ok(())
 }
@@ -93,7 +95,7 @@ async fn print_properties(common: &Common, archive: &Archive, created: bool) -> 
         output::print(json!({ "archive": id, "created": created, "broker_properties": properties }))?;
     } else {
         output::note(format_args!("{} archive {id} in {store}", if created { "Made" } else { "Found" }));
-        // The line break is for a file that lacks its last one.
+        // The leading newline makes the output safe to append to a file that does not end in one.
         output::print("\n# For server.properties. Give your own path of the jar and address of the sidecar.")?;
         properties.iter().try_for_each(|(key, value)| output::print(format_args!("{key}={value}")))?;
     }

@@ -1,4 +1,4 @@
-//! `coldlog ls`.
+//! The `ls` command, which lists the archived topics or the segments of one topic.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -24,9 +24,10 @@ const PARALLEL_TOPICS: usize = 8;
 
 #[derive(Args)]
 pub struct Ls {
+    /// The topic whose segments to list [default: list all topics]
     #[arg(value_parser = Topic::new)]
     topic: Option<Topic>,
-    /// An history topic of that name [default: the newest]
+    /// Select an earlier topic that had this name, by its topic id [default: the newest topic]
     #[arg(long, value_name = "ID", value_parser = Uuid::parse, requires = "topic", allow_hyphen_values = true)]
     topic_id: Option<Uuid>,
     #[command(flatten)]
@@ -128,7 +129,7 @@ async fn list_segments(
     Ok(Verdict::Clean)
 }
 
-/// Leaves out the copies of the other log versions, and those that the plugin's copies of a cleaned log replace.
+/// Returns the live segments, except those of other log versions and those replaced by the plugin's cleaned log.
 fn shown_segments<'a>(view: &'a View, lineage: &Lineage) -> impl Iterator<Item = &'a Entry> {
     let is_of_version = |entry: &&Entry| entry.origin != Origin::Tier || LogVersion::of(&entry.key) == lineage.version;
     view.live().filter(is_of_version).filter(|entry| !lineage.is_replaced(entry))
@@ -136,7 +137,7 @@ fn shown_segments<'a>(view: &'a View, lineage: &Lineage) -> impl Iterator<Item =
 
 type StoreNames = BTreeMap<StoreId, String>;
 
-/// Without those that are not configured, or do not answer.
+/// Returns the names of the stores that the topic uses, and warns of any that is unreachable or not configured.
 async fn store_names(archive: &Archive, topic: &ArchivedTopic) -> StoreNames {
     let mut names = StoreNames::new();
     for id in topic.segments().map(|entry| entry.store).collect::<BTreeSet<_>>() {

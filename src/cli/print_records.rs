@@ -1,4 +1,4 @@
-//! The formats of `coldlog cat`.
+//! Writes records in the output formats of `coldlog cat`.
 
 use std::{
     fs::File,
@@ -22,19 +22,20 @@ use super::output::written;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Format {
-    /// One object a line
+    /// One JSON object per record, each on its own line
     Json,
-    /// Each value and a newline
+    /// The value of each record, followed by a newline
     Value,
-    /// The stored batches unchanged, with markers and aborted batches
+    /// The stored batches byte for byte, including transaction markers and aborted batches
     Raw,
 }
 
+/// Writes records to standard output.
 pub struct Printer {
     format: Format,
     show_aborted: bool,
     out: BufWriter<File>,
-    /// False once the reader has gone away.
+    /// False once the process that reads standard output has closed it.
     pub is_open: bool,
 }
 
@@ -64,6 +65,7 @@ fn header_list<S: Serializer>(headers: &Headers, serializer: S) -> Result<S::Ok,
     list.end()
 }
 
+/// Bytes in JSON, written as a string if they are valid UTF-8 and as base64 otherwise.
 #[derive(Serialize)]
 #[serde(untagged)]
 enum JsonBytes<'a> {
@@ -77,12 +79,12 @@ fn json_bytes(bytes: &Bytes) -> JsonBytes<'_> {
 
 impl Printer {
     pub fn new(format: Format, show_aborted: bool) -> Result<Self> {
-        // `Stdout` would search every write for a newline.
+        // Write to the file descriptor directly, because `Stdout` would search every write for a newline.
         let out = File::from(io::stdout().as_fd().try_clone_to_owned().context("standard output")?);
         Ok(Self { format, show_aborted, out: BufWriter::with_capacity(256 << 10, out), is_open: true })
     }
 
-    /// Records from offset `end` on are left out.
+    /// Prints the records of `range` that are below the offset `end`. The raw format prints whole batches.
     pub fn print(&mut self, partition: &PartitionId, range: &Stretch, end: i64) -> Result<()> {
         if self.format == Format::Raw {
             return self.write(|out| write_batches(out, range));
@@ -126,7 +128,7 @@ impl Printer {
     }
 }
 
-/// Many at once, so that they pass the buffer by.
+/// Writes all batches with vectored writes, which are large enough to bypass the output buffer.
 fn write_batches(out: &mut impl Write, range: &Stretch) -> io::Result<()> {
     let mut slices: Vec<IoSlice> =
         range.batches.iter().map(|FetchedBatch { batch, .. }| IoSlice::new(&batch.bytes)).collect();

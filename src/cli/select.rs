@@ -1,4 +1,4 @@
-//! The flags by which `cat` and `restore` pick a topic's offsets.
+//! The flags with which `cat` and `restore` select a topic's partitions and offsets.
 
 use std::{ops::Range, sync::Arc};
 
@@ -16,18 +16,19 @@ use super::{Verdict, bound::Bound, open_existing, output, topic};
 
 #[derive(Args)]
 pub struct Select {
+    /// The topic to read from the archive
     #[arg(value_parser = Topic::new)]
     topic: Topic,
-    /// An history topic of that name [default: the newest]
+    /// Select an earlier topic that had this name, by its topic id [default: the newest topic]
     #[arg(long, value_name = "ID", value_parser = Uuid::parse, allow_hyphen_values = true)]
     topic_id: Option<Uuid>,
-    /// Only these partitions [default: each in turn]
+    /// Read only these partitions, separated by commas [default: all partitions, one after another]
     #[arg(long, value_name = "N", value_delimiter = ',')]
     partition: Vec<u32>,
-    /// Start at this offset or RFC 3339 time
+    /// Start at this offset or RFC 3339 time [default: the first archived record]
     #[arg(long, value_name = "X", value_parser = Bound::parse)]
     from: Option<Bound>,
-    /// Stop before this offset or RFC 3339 time
+    /// Stop before this offset or RFC 3339 time [default: the end of the archive]
     #[arg(long, value_name = "X", value_parser = Bound::parse)]
     to: Option<Bound>,
     #[command(flatten)]
@@ -35,7 +36,9 @@ pub struct Select {
 }
 
 impl Select {
-    /// A partition that has nothing in the range gets an empty one, at its start or its end.
+    /// Opens the archive, and returns a reader and the selected offsets of each partition.
+    ///
+    /// A partition that has no records in the range gets an empty selection at its start or its end.
     pub async fn open(&self, config: &Config) -> Result<(Arc<Reader>, Vec<Selection>)> {
         if let Some((from, to)) = self.from.zip(self.to).filter(|(from, to)| from.is_after(*to)) {
             bail!(Config, "--from {from} is after --to {to}, so the range is empty; swap them");
@@ -57,7 +60,7 @@ impl Select {
         Ok((node.reader, selections))
     }
 
-    /// Narrows the archived offsets to the flags, and says why wherever the result is less than they ask for.
+    /// Narrows the archived offsets to `--from` and `--to`, and prints a note if they ask for more than is archived.
     async fn offsets(
         &self,
         reader: &Arc<Reader>,
@@ -97,11 +100,13 @@ impl Select {
     }
 }
 
+/// Returns a progress bar that counts the selected offsets.
 pub fn progress_bar(selections: &[Selection]) -> ProgressBar {
     let lengths = selections.iter().map(|selection| selection.offsets.end.abs_diff(selection.offsets.start));
     output::progress_bar(lengths.fold(0, u64::saturating_add), "{wide_bar} {human_pos}/{human_len} offsets  {eta} left")
 }
 
+/// Prints an error for each gap in the selections, and returns `Findings` if there is any.
 pub fn report_gaps(selections: &[Selection]) -> Verdict {
     let mut verdict = Verdict::Clean;
     for (id, gap) in selections.iter().flat_map(|selection| selection.gaps().map(|gap| (&selection.partition.id, gap)))

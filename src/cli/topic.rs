@@ -1,4 +1,4 @@
-//! Picking a topic by name, and by id where the name has had several.
+//! Finds the topic and partitions that a command's arguments name, and defines the flags that show earlier records.
 
 use std::sync::Arc;
 
@@ -9,16 +9,17 @@ use coldlog_format::kafka::{PartitionId, Topic, Uuid};
 
 use super::output;
 
-/// The flags that show what readers no longer see by default.
+/// The flags that show deleted or replaced records, which are hidden by default.
 #[derive(Args, Clone, Copy)]
 pub struct HistoryFlags {
-    /// Include deleted segments, for as long as keep_deleted holds them
+    /// Include deleted segments whose data the topic's keep_deleted setting still retains
     #[arg(long)]
     include_deleted: bool,
-    /// Take the copies that `tier` made of a compacted topic before a later log version replaced them
+    /// Read this version of a compacted topic's log, which a later run of `coldlog tier` has replaced. `coldlog ls
+    /// TOPIC` lists the versions
     #[arg(long, value_name = "N", requires = "topic")]
     log_version: Option<u32>,
-    /// Take the log as it was under this leader epoch, before an unclean election replaced records
+    /// Read the log as it was under this leader epoch, before an unclean leader election replaced records
     #[arg(long, value_name = "N", requires = "topic", value_parser = clap::value_parser!(i32).range(0..))]
     leader_epoch: Option<i32>,
 }
@@ -28,15 +29,16 @@ impl HistoryFlags {
         Visibility { deleted: self.include_deleted, log_version: self.log_version, leader_epoch: self.leader_epoch }
     }
 
-    /// Says where a partition is not what the flags requested for, or has replaced records that they could show.
+    /// Prints a note if the requested log version does not exist, or if a flag could show replaced records.
     pub fn print_notes(self, id: &PartitionId, lineage: &Lineage) {
         let shown = lineage.version.number;
         if let Some(requested) = self.log_version.filter(|requested| *requested != shown) {
-            output::note(format_args!("{id} has no log version {requested}, so this is version {shown}"));
+            output::note(format_args!("{id} has no log version {requested}, so version {shown} is shown"));
         }
         if lineage.cleaned_log.hides_older_copies {
             output::note(format_args!(
-                "Kafka has tiered a cleaned log of {id}, which replaces older copies; --log-version {shown} shows those"
+                "Kafka has tiered a compacted log of {id}, which replaces older copies; --log-version {shown} shows \
+                 the older copies"
             ));
         }
         if let Some(epoch) = lineage.replaced_epoch.filter(|_| self.leader_epoch.is_none()) {
@@ -47,6 +49,7 @@ impl HistoryFlags {
     }
 }
 
+/// Returns the topic with this name and id, or the newest with this name. Fails if it has no segments.
 pub async fn find(index: &Index, name: &Topic, id: Option<Uuid>) -> Result<ArchivedTopic> {
     let topics = index.topics_named(name).await?;
     let ids: Vec<String> = topics.iter().map(|topic| topic.id.to_string()).collect();
@@ -55,7 +58,8 @@ pub async fn find(index: &Index, name: &Topic, id: Option<Uuid>) -> Result<Archi
         (Some(topic), _) if ids.len() == 1 => {
             bail!(
                 NotFound,
-                "topic {name} ({}) has no segments in the archive; --include-deleted shows any that are kept",
+                "topic {name} ({}) has no segments in the archive; --include-deleted shows deleted segments that are \
+                 still retained",
                 topic.id
             )
         }
@@ -63,13 +67,13 @@ pub async fn find(index: &Index, name: &Topic, id: Option<Uuid>) -> Result<Archi
             bail!(NotFound, "topic {name} ({}) has no segments; --topic-id takes one of {}", topic.id, ids.join(", "))
         }
         (None, Some(id)) if !ids.is_empty() => {
-            bail!(NotFound, "topic {name} has had the ids {}, not {id}", ids.join(", "))
+            bail!(NotFound, "topic {name} has no id {id} in the archive; its ids are {}", ids.join(", "))
         }
-        (None, _) => bail!(NotFound, "the archive has no topic {name}; `coldlog ls` lists those that it has"),
+        (None, _) => bail!(NotFound, "the archive has no topic {name}; run `coldlog ls` to list the archived topics"),
     }
 }
 
-/// The partitions with these numbers, or all if there are none.
+/// Returns the partitions with these numbers, or all partitions if `numbers` is empty.
 pub fn pick_partitions(topic: ArchivedTopic, numbers: &[u32]) -> Result<Vec<(Arc<Partition>, Arc<View>)>> {
     let mut partitions = topic.partitions;
     let number = |partition: &Partition| partition.id.number.unsigned_abs();

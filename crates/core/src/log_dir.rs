@@ -1,4 +1,4 @@
-//! Finds the partitions and segments in directories as brokers leave them. Everything here blocks.
+//! Finds the partitions and segments in a Kafka broker's log directories. All functions here do blocking I/O.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -17,48 +17,62 @@ const HIGH_WATERMARKS_FILE: &str = "replication-offset-checkpoint";
 const LOG_STARTS_FILE: &str = "log-start-offset-checkpoint";
 const CLUSTER_FILE: &str = "meta.properties";
 const TOPIC_ID_FILE: &str = "partition.metadata";
-/// Awaiting deletion, being moved between log dirs, or disowned by the cluster.
+/// The suffixes of partition directories that await deletion, are being moved, or no longer belong to the cluster.
 const IGNORED_SUFFIXES: [&str; 3] = ["-delete", "-future", "-stray"];
-/// Kafka compacts or rewrites these, and never tiers them.
+/// Kafka's internal topics, which it compacts or rewrites and never tiers.
 const INTERNAL_TOPICS: [&str; 5] =
     ["__cluster_metadata", "__consumer_offsets", "__remote_log_metadata", "__share_group_state", "__transaction_state"];
-/// The log cleaner's renames take a few milliseconds.
+/// How often a listing is tried while the log cleaner renames files, which takes a few milliseconds.
 const MAX_LISTING_ATTEMPTS: u32 = 20;
 const LISTING_RETRY_DELAY: Duration = Duration::from_millis(25);
 
+/// The directory of one partition, with the broker's checkpoints for it.
 pub struct PartitionDir {
+    /// The path of the directory.
     pub path: PathBuf,
+    /// The partition. Its topic id is zero if `partition.metadata` is missing or empty.
     pub id: PartitionId,
+    /// The cluster id from the log directory's `meta.properties`.
     pub cluster: Option<ClusterId>,
+    /// The leader epoch history from `leader-epoch-checkpoint`.
     pub history: Epochs,
-    /// None if the log dir has no checkpoint of them, and 0 if that lacks the partition.
+    /// The checkpointed high watermark. It is `None` if there is no checkpoint file, and 0 if the file lacks the
+    /// partition.
     pub high_watermark: Option<i64>,
-    /// No later than when the broker wrote it.
+    /// A time no later than when the broker wrote the high watermark.
     pub high_watermark_ms: i64,
-    /// The cleaner has worked on it, so offsets missing between segments are no gap.
+    /// True if the log cleaner has processed the partition, in which case missing offsets between segments are not a
+    /// gap.
     pub compacted: bool,
-    /// Where the broker has noted one.
+    /// The checkpointed log start, if the broker has written one.
     pub log_start: Option<i64>,
-    /// Ascending. The last is the active one.
+    /// The segments in ascending order. The last one is the active segment.
     pub segments: Vec<SegmentFile>,
 }
 
+/// The `.log` file of one segment.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SegmentFile {
+    /// The offset in the file's name.
     pub base_offset: i64,
+    /// The file's size in bytes.
     pub size: u64,
+    /// The file's modification time, rounded down to a second.
     pub modified_ms: i64,
-    /// The log cleaner puts another file under the same name.
+    /// The file's inode, which changes when the log cleaner replaces the file under the same name.
     pub inode: u64,
 }
 
 impl PartitionDir {
+    /// Returns the path of a segment's file with the given suffix, such as `log` or `index`.
     pub fn file(&self, base_offset: i64, suffix: &str) -> PathBuf {
         self.path.join(format!("{base_offset:020}.{suffix}"))
     }
 }
 
-/// What cannot be read is an error of its own, and does not hide the rest.
+/// Reads the partitions at `paths`, each of which is a log directory or a partition directory.
+///
+/// Returns the partitions that could be read, and an error for each path or partition that could not.
 pub fn discover(paths: &[PathBuf]) -> (Vec<PartitionDir>, Vec<Error>) {
     let mut dirs = BTreeSet::new();
     let mut found = Vec::new();
@@ -81,7 +95,7 @@ pub fn discover(paths: &[PathBuf]) -> (Vec<PartitionDir>, Vec<Error>) {
     (found, errors)
 }
 
-/// The cluster that the log dirs belong to. One that cannot be read, such as a failed disk, has no say.
+/// Returns the cluster that the log directories belong to, and fails if they disagree. Unreadable ones are ignored.
 pub fn cluster_of(log_dirs: &[PathBuf]) -> Result<Option<ClusterId>> {
     let mut ids =
         log_dirs.iter().filter_map(|dir| Some((dir, parse_file(dir, CLUSTER_FILE, checkpoint::cluster_id).ok()???)));
@@ -91,12 +105,14 @@ pub fn cluster_of(log_dirs: &[PathBuf]) -> Result<Option<ClusterId>> {
         let dir = dir.display();
         bail!(
             Refused,
-            "{first_dir} is of Kafka cluster {first}, and {dir} of {other}; give the log dirs of one broker"
+            "{first_dir} belongs to Kafka cluster {first}, but {dir} belongs to {other}; pass the log directories of \
+             only one broker"
         );
     }
     Ok(Some(first))
 }
 
+/// The cluster id and the checkpoints of one log directory. The maps are keyed by the partition directory's name.
 struct LogDir {
     cluster: Option<ClusterId>,
     high_watermarks_ms: i64,
@@ -120,7 +136,7 @@ impl LogDir {
 }
 
 fn partition_dirs(path: &Path) -> Result<Vec<PathBuf>> {
-    // A link is known by its own name, as the broker knows it.
+    // Do not resolve a symbolic link, because the broker identifies the partition by the link's name.
     let path = if path.file_name().is_some() { std::path::absolute(path)? } else { fs::canonicalize(path)? };
     if is_partition(&path)? {
         return Ok(vec![path]);
@@ -140,7 +156,8 @@ fn partition_dirs(path: &Path) -> Result<Vec<PathBuf>> {
     if dirs.is_empty() && !is_log_dir {
         bail!(
             Invalid,
-            "it is neither a partition directory nor a log dir: no TOPIC-N directory with segments is in it"
+            "the path is neither a partition directory nor a log directory: it contains no TOPIC-N directory with \
+             segments"
         );
     }
     Ok(dirs)
@@ -153,9 +170,13 @@ fn is_partition(path: &Path) -> Result<bool> {
 fn read_partition(path: &Path, log_dir: &LogDir) -> Result<PartitionDir> {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let Some((topic, Ok(number))) = name.rsplit_once('-').map(|(topic, number)| (topic, number.parse())) else {
-        bail!(Invalid, "a partition directory is named TOPIC-N; those that a broker has set aside are not tiered");
+        bail!(
+            Invalid,
+            "a partition directory must be named TOPIC-N; directories that end in -delete, -future or -stray are not \
+             tiered"
+        );
     };
-    // Kafka makes the file empty, and writes the id a moment later.
+    // Kafka creates the file empty, and writes the id a moment later.
     let topic_id =
         parse_file(
             path,
@@ -175,13 +196,15 @@ fn read_partition(path: &Path, log_dir: &LogDir) -> Result<PartitionDir> {
     })
 }
 
-/// A listing is not atomic, and between the log cleaner's renames it lacks segments. So two listings must agree.
+/// Lists a partition's segments, and retries until two consecutive listings agree.
+///
+/// A listing is not atomic, and one that runs between the log cleaner's renames lacks segments.
 fn list_segments(path: &Path) -> Result<Vec<SegmentFile>> {
     let mut swap = None;
     for _ in 0..MAX_LISTING_ATTEMPTS {
         let first = list_logs(path)?;
         let describe = |&LogFile { base_offset, .. }: &LogFile| {
-            // One that cannot be read fails, by name, when its turn comes.
+            // An unreadable file is not an error here. It fails later, with its name, when it is opened.
             let metadata = fs::metadata(path.join(format!("{base_offset:020}.log")));
             let metadata = metadata.map(|metadata| (metadata.len(), modified_ms(&metadata), metadata.ino()));
             let (size, modified_ms, inode) = metadata.unwrap_or_default();
@@ -198,9 +221,10 @@ fn list_segments(path: &Path) -> Result<Vec<SegmentFile>> {
     match swap {
         Some(base_offset) => bail!(
             Unavailable,
-            "the log cleaner is replacing segments with {base_offset:020}.log.swap. Try again, or start the broker if it stopped meanwhile"
+            "the log cleaner is replacing segments with {base_offset:020}.log.swap. Try again or, if the broker \
+             stopped during the replacement, start it first"
         ),
-        None => bail!(Unavailable, "its segments kept changing while they were listed; try again"),
+        None => bail!(Unavailable, "the partition's segments kept changing while they were being listed; try again"),
     }
 }
 
@@ -211,7 +235,9 @@ struct LogFile {
 }
 
 struct LogListing {
+    /// The `.log` files in ascending order.
     logs: Vec<LogFile>,
+    /// The base offset of a `.log.swap` file whose `.log` file is missing.
     pending_swap: Option<i64>,
 }
 
@@ -229,7 +255,7 @@ fn list_logs(path: &Path) -> Result<LogListing> {
         swaps.extend(base_offset(".log.swap"));
     }
     logs.sort();
-    // The cleaner takes away the segment with the same base offset first.
+    // The log cleaner first removes the segment that has the same base offset as the swap file.
     let pending_swap = swaps.into_iter().find(|swap| logs.binary_search_by_key(swap, |log| log.base_offset).is_err());
     Ok(LogListing { logs, pending_swap })
 }
@@ -238,11 +264,13 @@ fn modified_ms(metadata: &fs::Metadata) -> i64 {
     metadata.mtime().saturating_mul(1000)
 }
 
+/// Reads and parses a file in `dir`, or returns `None` if it does not exist.
 fn parse_file<T>(dir: &Path, name: &str, parse: impl Fn(&[u8]) -> Result<T>) -> Result<Option<T>> {
     let path = dir.join(name);
     read_if_present(&path)?.map(|text| parse(&text).context(path.display())).transpose()
 }
 
+/// Reads a file, or returns `None` if it does not exist.
 pub fn read_if_present(path: &Path) -> Result<Option<Vec<u8>>> {
     match fs::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),

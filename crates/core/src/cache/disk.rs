@@ -1,7 +1,7 @@
-//! The disk tier: a file for each block or `.meta`, exactly as the store contains it.
+//! The disk tier of the cache, which has one file for each block or `.meta`, with the same bytes as in the store.
 //!
-//! Nothing here is synced or trusted; callers check what comes out. One thread does all the writing, and makes room
-//! before each file, so the limit contains at every moment. Whatever goes wrong costs a download, never a read.
+//! Files are neither synced nor trusted, so callers verify what they read. One thread does all the writing and evicts
+//! before each write, so the size limit is never exceeded. A disk failure causes a download, and never fails a read.
 
 use std::{
     fs::{self, File},
@@ -29,19 +29,22 @@ use super::{
 };
 
 const QUEUED_WRITES: usize = 16;
-/// A slow disk contains a download back for this long, and then misses the block.
+/// How long a slow disk may delay a download. After that, the block is not written to disk.
 const ENQUEUE_TIMEOUT: Duration = Duration::from_millis(100);
 const WRITE_AHEAD_TIMEOUT: Duration = Duration::from_millis(500);
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
 const ALLOCATION_UNIT: u64 = 4096;
-/// The broker may share the disk, so the cache shrinks rather than take the last of it.
+/// The space to leave free, or 5% of the disk if that is less. The broker may use the same disk, so the cache shrinks
+/// first.
 const MIN_FREE_BYTES: u64 = 1 << 30;
 
+/// The cache files, and the queue of the thread that writes them.
 pub struct DiskTier {
     files: Arc<CacheDirectory>,
     writes: mpsc::Sender<Write>,
 }
 
+/// The key and the length that together name a cache file.
 pub struct CacheFile {
     pub key: Key,
     pub length: u64,
@@ -50,19 +53,21 @@ pub struct CacheFile {
 struct Write {
     key: Key,
     bytes: Bytes,
-    /// Told once the file is there.
+    /// The channel that is notified once the file is written.
     waiter: Option<oneshot::Sender<()>>,
 }
 
 struct CacheDirectory {
     directory: PathBuf,
     limit: u64,
-    /// Each file's length.
+    /// The length of each file.
     entries: Mutex<SegmentedLru<Key, u64>>,
+    /// False while writes fail or are too slow for read-ahead.
     is_keeping_up: AtomicBool,
 }
 
 impl DiskTier {
+    /// Loads the existing files in the directory, and starts the writer thread.
     pub async fn open(directory: &Path, limit: u64) -> Result<Self> {
         let entries = Mutex::new(SegmentedLru::new(limit / 4 * 3));
         let files = Arc::new(CacheDirectory {
@@ -80,7 +85,7 @@ impl DiskTier {
                 while let Some(Write { key, bytes, waiter }) = queue.blocking_recv() {
                     let written = writer.write(key, &bytes, if waiter.is_some() { Usage::Unused } else { Usage::Used });
                     if let (Err(error), false) = (&written, failing) {
-                        tracing::warn!(%error, "cannot write to the disk cache; reads go on from the store");
+                        tracing::warn!(%error, "cannot write to the disk cache; reads continue from the store");
                     }
                     failing = written.is_err();
                     if failing || queue.is_empty() {
@@ -103,18 +108,18 @@ impl DiskTier {
         self.files.entries.lock().contains(key)
     }
 
-    /// How much may be read ahead into it: nothing while it fails or is slow.
+    /// Returns how many bytes may be read ahead to disk, which is 0 while the disk fails or is slow.
     pub fn read_ahead_budget(&self) -> u64 {
         if self.files.is_keeping_up.load(Relaxed) { self.files.limit / 4 } else { 0 }
     }
 
-    /// For another process to read, which counts as a use.
+    /// Returns the path of a file for another process to read. This counts as a use of the file.
     pub fn share_path(&self, key: &Key) -> Option<String> {
         let length = *self.files.entries.lock().get(key)?;
         self.files.path(key, length).into_os_string().into_string().ok()
     }
 
-    /// Has the kernel bring files into its page cache.
+    /// Asks the kernel to load files into its page cache.
     pub async fn prefetch(&self, to_prefetch: Vec<CacheFile>) {
         let files = self.files.clone();
         let advise = move || {
@@ -128,7 +133,7 @@ impl DiskTier {
         let _best_effort = within(READ_TIMEOUT, blocking(advise)).await;
     }
 
-    /// A file that `check` refuses is dropped.
+    /// Reads a file and returns what `check` makes of it. A file that cannot be read or fails the check is deleted.
     pub async fn read<T: Send + 'static>(
         &self,
         key: Key,
@@ -144,7 +149,7 @@ impl DiskTier {
             if let Err(error) = &checked
                 && files.entries.lock().contains(&key)
             {
-                tracing::warn!(path = %path.display(), %error, "dropping a damaged cache file");
+                tracing::warn!(path = %path.display(), %error, "deleting a damaged cache file");
                 files.unlink(&key, length);
                 files.entries.lock().remove(&key);
             }
@@ -153,11 +158,12 @@ impl DiskTier {
         within(READ_TIMEOUT, read).await.ok()
     }
 
+    /// Queues a file for writing, unless the queue stays full for too long.
     pub async fn write(&self, key: Key, bytes: Bytes) {
         let _best_effort = self.writes.send_timeout(Write { key, bytes, waiter: None }, ENQUEUE_TIMEOUT).await;
     }
 
-    /// For a block that nobody has read yet. Gives whether its file is there by now.
+    /// Writes a block that has not been read yet, and waits briefly. Returns true if the write finished in time.
     pub async fn write_ahead(&self, key: Key, bytes: Bytes) -> bool {
         let (waiter, written) = oneshot::channel();
         let write =
@@ -182,7 +188,7 @@ impl CacheDirectory {
             match file.file_name().to_str().and_then(Key::from_file_name) {
                 Some((key, length)) if status.len() == length => found.push((status.modified().ok(), key, length)),
                 Some(_) => fs::remove_file(file.path())?,
-                // The data dir may be a directory that was in use already.
+                // Leave unknown files alone, because the directory may have been in use for something else.
                 None => {}
             }
         }
@@ -205,7 +211,7 @@ impl CacheDirectory {
         if space.f_bavail.saturating_mul(space.f_frsize) < reserve + needed {
             let used = self.entries.lock().bytes();
             self.shrink_to(used.saturating_sub(needed));
-            return Err(io::Error::new(io::ErrorKind::StorageFull, "its disk is nearly full"));
+            return Err(io::Error::new(io::ErrorKind::StorageFull, "the cache's disk is nearly full"));
         }
         self.shrink_to(self.limit - needed);
         fs::write(self.path(&key, length), bytes).inspect_err(|_| self.unlink(&key, length))?;
@@ -223,7 +229,7 @@ impl CacheDirectory {
     fn unlink(&self, key: &Key, length: u64) {
         match fs::remove_file(self.path(key, length)) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                tracing::debug!(%error, "cannot drop a cache file")
+                tracing::debug!(%error, "cannot delete a cache file")
             }
             _ => {}
         }

@@ -1,4 +1,4 @@
-//! Asks the store a second time when its response is late, since a slow request is mostly bad luck.
+//! Hedged requests: a slow request to the store is sent a second time, because the delay is usually random.
 
 use std::{
     pin::pin,
@@ -9,19 +9,21 @@ use std::{
 use coldlog_common::error::Result;
 use futures::future::{Either, select};
 
-/// Beyond what a cloud's store takes for 99 requests in 100, and half of what Kafka waits for a remote fetch.
+/// The delay before the second request. It exceeds a cloud store's 99th percentile latency, and is half of Kafka's wait
+/// for a remote fetch.
 const HEDGE_DELAY: Duration = Duration::from_millis(250);
-/// So that a store which is slow because it is overloaded gets little more to do.
+/// The cost of a second request. Each first request earns one credit, so an overloaded store gets little extra load.
 const CREDITS_PER_HEDGE: u32 = 20;
 const MAX_CREDITS: u32 = 5 * CREDITS_PER_HEDGE;
 
+/// Sends hedged requests within a budget.
 #[derive(Default)]
 pub struct Hedger {
     credits: AtomicU32,
 }
 
 impl Hedger {
-    /// The first good response. The first try's failure is final, as it is with no second.
+    /// Returns the first successful response. A failure of the first request is final, as it would be without hedging.
     pub async fn send<T, F: Future<Output = Result<T>>>(&self, request: impl Fn() -> F) -> Result<T> {
         let _fails_at_the_maximum =
             self.credits.fetch_update(Relaxed, Relaxed, |credits| (credits < MAX_CREDITS).then_some(credits + 1));
@@ -45,7 +47,8 @@ mod tests {
 
     use super::*;
 
-    /// Each try takes its time in ms, and fails if that is odd. Gives the time in all, and the number of tries.
+    /// Sends requests that take the given milliseconds and fail if that is odd. Returns the total time and the
+    /// attempts.
     async fn send(hedger: &Hedger, times: [u64; 2]) -> Result<(u128, u32)> {
         let start = Instant::now();
         let tries = AtomicU32::new(0);
@@ -59,7 +62,7 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn the_first_good_answer_wins() {
+    async fn the_first_successful_response_is_returned() {
         let hedger = Hedger { credits: MAX_CREDITS.into() };
         assert_eq!(send(&hedger, [200, 0]).await.unwrap(), (200, 1));
         assert_eq!(send(&hedger, [2000, 30]).await.unwrap(), (280, 2));

@@ -1,7 +1,8 @@
-//! What the cache contains. Stored objects never change, so nothing in it goes stale.
+//! Cache keys and their file names. Stored objects never change, so a cached value never becomes stale.
 
 use coldlog_format::{kafka::Uuid, segment::Entry};
 
+/// Identifies one block or one `.meta` revision of a segment copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Key {
     segment: Uuid,
@@ -24,7 +25,7 @@ impl Key {
         Self { segment: entry.key.id, attempt: entry.attempt, part: SegmentPart::Block(block) }
     }
 
-    /// With the length in the name, a file that a crash cut short shows without being read.
+    /// Returns the name of the cache file. It includes the length, so that a truncated file is detected without a read.
     pub fn file_name(&self, length: u64) -> String {
         let (kind, number) = match self.part {
             SegmentPart::Meta { revision } => ("meta", revision),
@@ -33,6 +34,7 @@ impl Key {
         format!("{}-{:016x}-{number}-{length}.{kind}", self.segment.hex(), self.attempt)
     }
 
+    /// Parses the name of a cache file into its key and length.
     pub fn from_file_name(name: &str) -> Option<(Self, u64)> {
         let (stem, kind) = name.split_once('.')?;
         let [segment, attempt, number, length] = stem.split('-').collect::<Vec<_>>().try_into().ok()?;

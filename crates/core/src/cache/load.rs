@@ -1,4 +1,6 @@
-//! Fills claims from the disk tier or the store. Each block is handed over as soon as it has arrived and passed.
+//! Loads claimed blocks and `.meta` objects from the disk tier or the store.
+//!
+//! Each block is passed to its waiters as soon as it has arrived and is verified.
 
 use std::{collections::VecDeque, sync::Arc};
 
@@ -20,16 +22,20 @@ use super::{
     memory::{Claim, Value},
 };
 
+/// The reason for a load.
 #[derive(Clone, Copy, PartialEq)]
 pub enum LoadKind {
+    /// A reader is waiting for the data.
     OnDemand,
+    /// A reader is expected to need the data soon.
     ReadAhead(Delivery),
 }
 
-/// Ascending blocks.
+/// The claims that are still to be loaded, in ascending order of block.
 pub(super) type ClaimQueue = VecDeque<BlockClaim>;
 
 impl Cache {
+    /// Loads and decrypts a segment's `.meta`, and completes the claim with the result.
     pub(super) async fn load_segment(&self, partition: &PartitionId, entry: Entry, claim: Claim) {
         let key = claim.key;
         let load = async {
@@ -72,7 +78,7 @@ impl Cache {
         }
     }
 
-    /// `claims` ascend.
+    /// Loads the claimed blocks, which must be in ascending order, and completes every claim.
     pub(super) async fn load_blocks(
         self: Arc<Self>,
         segment: Arc<Segment>,
@@ -98,7 +104,7 @@ impl Cache {
         self.download(&segment, &mut queue, load_kind).await;
     }
 
-    /// Settles every claim of the queue.
+    /// Downloads the queued blocks and completes every claim. A failed request fails all the remaining claims.
     async fn download(&self, segment: &Arc<Segment>, queue: &mut ClaimQueue, load_kind: LoadKind) {
         let ticket = self.control.downloads.ticket();
         while !queue.is_empty() {
@@ -112,7 +118,7 @@ impl Cache {
         }
     }
 
-    /// Resumes where a broken try left off.
+    /// Downloads consecutive blocks with retries. A retry resumes at the first block that has not arrived.
     async fn download_consecutive(
         &self,
         segment: &Arc<Segment>,
@@ -155,7 +161,7 @@ impl Cache {
             if meta.stored_range(block..block + 1).end > download.object_size {
                 let actual = download.object_size;
                 let expected = meta.entry.stored_size;
-                bail!(DataLoss, "{url} is cut short: it has {actual} bytes, and should have {expected}");
+                bail!(DataLoss, "{url} is truncated: it has {actual} bytes, and should have {expected}");
             }
             let stored = retry_policy.once(body.take(meta.stored_length(block))).await.context(&url)?;
             self.metrics.downloaded_bytes.inc_by(stored.len() as u64);
@@ -169,11 +175,12 @@ impl Cache {
                 Err(error) => claim.complete(Err(error)),
             }
         }
-        // Only a body that is read to its end gives its connection back.
+        // The connection returns to the pool only if the body is read to its end.
         let _end = retry_policy.once(body.chunks.try_next()).await;
         Ok(())
     }
 
+    /// Completes a claim with the decoded block, and writes the block's stored form to the disk tier.
     async fn cache_block(&self, claim: Claim, opened: Bytes, stored: Bytes, load_kind: LoadKind) {
         let key = claim.key;
         match &self.disk {
@@ -199,13 +206,14 @@ impl Cache {
     }
 }
 
+/// The body of a download, which is consumed one block at a time.
 struct Body {
     chunks: Chunks<'static>,
     buffered: Bytes,
 }
 
 impl Body {
-    /// In a buffer of its own, so that a cached block never pins a connection's larger one.
+    /// Copies the next `length` bytes to a new buffer, so that a cached block never pins a connection's larger buffer.
     async fn take(&mut self, length: usize) -> Result<Bytes> {
         let mut block = BlockBuffer::new(length);
         let mut unfilled = block.as_mut();

@@ -1,23 +1,29 @@
-//! Eviction that a scan cannot flush.
+//! A segmented LRU, in which a sequential scan cannot evict the entries that are used repeatedly.
 //!
-//! Entries start on probation and leave it in arrival order, so that blocks already read go before blocks read ahead.
-//! One that is used again later is protected. A reader touches a block several times on its way through, so uses in
-//! quick succession count as one.
+//! Entries start on probation and are evicted from it in order of arrival, so blocks that were already read go before
+//! blocks that were read ahead. An entry that is used again later becomes protected. A reader touches a block several
+//! times as it passes through, so uses in quick succession count as one.
 
 use std::{hash::Hash, time::Duration};
 
 use lru::LruCache;
 use tokio::time::Instant;
 
+/// The time after an entry's first use within which further uses do not protect it.
 const SINGLE_USE_WINDOW: Duration = Duration::from_secs(2);
 
+/// The state in which an entry is inserted.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Usage {
+    /// The entry is on probation, and its first use is still to come.
     Unused,
+    /// The entry is on probation, and the insertion counts as its first use.
     Used,
+    /// The entry is protected at once.
     Protected,
 }
 
+/// A map that tracks the size of its entries and chooses which to evict.
 pub struct SegmentedLru<K, V> {
     probation: LruCache<K, Slot<V>>,
     protected: LruCache<K, Slot<V>>,
@@ -47,6 +53,7 @@ impl<K: Hash + Eq, V> SegmentedLru<K, V> {
         self.probation.contains(key) || self.protected.contains(key)
     }
 
+    /// Returns a value and records the use.
     pub fn get(&mut self, key: &K) -> Option<&V> {
         if let Some(slot) = self.probation.peek_mut(key)
             && slot.first_used.get_or_insert_with(Instant::now).elapsed() > SINGLE_USE_WINDOW
@@ -75,7 +82,7 @@ impl<K: Hash + Eq, V> SegmentedLru<K, V> {
         Some(slot.value)
     }
 
-    /// Takes out the next entry to go, while there is more than `limit`.
+    /// Removes and returns the next entry to evict, if the entries total more than `limit` bytes.
     pub fn evict_above(&mut self, limit: u64) -> Option<(K, V)> {
         if self.bytes <= limit {
             return None;
@@ -110,7 +117,7 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_scan_does_not_flush_what_is_in_repeated_use() {
+    async fn a_scan_does_not_evict_entries_in_repeated_use() {
         let mut lru = SegmentedLru::new(3);
         add(&mut lru, 0);
         lru.get(&0);
@@ -125,7 +132,7 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn blocks_already_read_go_before_blocks_read_ahead() {
+    async fn blocks_already_read_are_evicted_before_blocks_read_ahead() {
         let mut lru = SegmentedLru::new(3);
         for key in 0..100 {
             add(&mut lru, key);

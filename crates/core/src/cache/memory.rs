@@ -1,4 +1,6 @@
-//! The memory tier, and the loads under way, under one lock: a piece is entries, on its way, or for the asker to load.
+//! The memory tier of the cache, and the table of running loads.
+//!
+//! One lock covers both, so each key is either cached, being loaded, or claimed by exactly one caller.
 
 use std::{
     collections::HashMap,
@@ -20,6 +22,7 @@ use super::{
     lru::{SegmentedLru, Usage},
 };
 
+/// The overhead that is counted for each cached block.
 const BOOKKEEPING_BYTES: u64 = 256;
 
 #[derive(Clone)]
@@ -28,7 +31,9 @@ pub enum Value {
     Block(Bytes),
 }
 
+/// The cached values and the running loads.
 pub struct MemoryTier {
+    /// The maximum total size of the cached values in bytes.
     pub limit: u64,
     state: Mutex<MemoryState>,
 }
@@ -38,30 +43,34 @@ struct MemoryState {
     loading: HashMap<Key, PendingLoad>,
 }
 
+/// The result of looking up a key.
 pub enum Lookup {
     Cached(Value),
     Loading(PendingLoad),
+    /// The caller must load the value.
     Missing(Claim),
 }
 
+/// A handle for waiting on a running load.
 #[derive(Clone)]
 pub struct PendingLoad {
     outcome: Shared<oneshot::Receiver<Result<Value>>>,
-    /// It stays set when a reader gives up, since Kafka's comes back.
+    /// True once a reader has waited for the load. It stays set if the reader gives up, because Kafka retries its
+    /// reads.
     is_awaited: Arc<AtomicBool>,
 }
 
-/// The duty to load a piece. Dropping it fails those who wait, and lets the next asker try.
+/// The obligation to load one value. Dropping it fails the waiters, and lets the next caller try again.
 pub struct Claim {
     pub key: Key,
     memory: Arc<MemoryTier>,
     pending: PendingLoad,
-    /// Absent once it is settled.
+    /// The channel to the waiters, or `None` once the claim is completed.
     outcome: Option<oneshot::Sender<Result<Value>>>,
 }
 
 impl MemoryTier {
-    /// An eighth of `budget` is left for the blocks that are on their way in or out.
+    /// Creates the tier. An eighth of `budget` is reserved for blocks that are being downloaded or sent.
     pub fn new(budget: u64) -> Self {
         let limit = budget - budget / 8;
         Self {
@@ -93,7 +102,7 @@ impl MemoryTier {
         self.state.lock().entries.contains(key)
     }
 
-    /// Unlike a lookup, it does not count as a use.
+    /// Claims the key unless it is cached or being loaded. Unlike a lookup, this does not count as a use.
     pub fn claim_if_missing(self: &Arc<Self>, key: Key) -> Option<Claim> {
         let mut state = self.state.lock();
         (!state.entries.contains(&key) && !state.loading.contains_key(&key)).then(|| self.new_claim(&mut state, key))
@@ -123,12 +132,13 @@ impl Claim {
         self.pending.is_awaited.load(Ordering::Relaxed)
     }
 
-    /// For a block that its reader will take from the disk.
+    /// Passes a block to the waiters without keeping it in memory, because its reader will take it from disk.
     pub fn complete_without_caching(mut self, block: Bytes) {
         self.memory.state.lock().loading.remove(&self.key);
         let _best_effort = self.outcome.take().map(|waiters| waiters.send(Ok(Value::Block(block))));
     }
 
+    /// Passes the outcome to the waiters, and caches the value if the load succeeded and the value fits.
     pub fn complete(mut self, outcome: Result<Value>) {
         let mut evicted = Vec::new();
         {
@@ -140,7 +150,7 @@ impl Claim {
                 Err(_) => (u64::MAX, Usage::Unused),
             };
             if let (Ok(value), true) = (&outcome, bytes <= self.memory.limit) {
-                // Freed once the lock is released.
+                // The evicted values are freed after the lock is released.
                 evicted.extend(std::iter::from_fn(|| state.entries.evict_above(self.memory.limit - bytes)));
                 state.entries.insert(self.key, value.clone(), bytes, usage);
             }

@@ -1,7 +1,7 @@
-//! What is near: checked blocks and `.meta`s in memory and on disk, loaded from the store on a miss.
+//! The memory and disk cache for segment blocks and `.meta` objects. Everything that it returns as bytes is verified.
 //!
-//! A load belongs to the cache. It goes on when its caller leaves, and everyone who wants a piece shares one load.
-//! A missing object is `NotFound` here; only the index can say whether that is a deletion or a loss.
+//! All callers that need the same block share one load, which continues even if they are cancelled. A missing object is
+//! reported as `NotFound`, because only the index can tell a deletion from a loss.
 
 mod disk;
 mod hedge;
@@ -34,69 +34,89 @@ use crate::{
     metrics::Metrics,
 };
 
-/// Downloads that readers wait for. Read-ahead has its own slots, so it never stands in their way.
+/// The limit on concurrent downloads that readers wait for. Read-ahead has separate slots, so it cannot block them.
 const MAX_ON_DEMAND_DOWNLOADS: usize = 128;
 const MAX_READ_AHEAD_LOADS: usize = 32;
-/// For topics with a limit of their own, whose slow loads would otherwise take all the others.
+/// The separate slots for topics with their own rate limit, whose slow loads would otherwise occupy all the others.
 const MAX_RATE_LIMITED_READ_AHEAD_LOADS: usize = 16;
-/// Those loads can keep no more than this moving, and it should still be in the page cache when it is read.
+/// The limit on read-ahead to disk. The loads cannot keep more in flight, and it should stay in the page cache until it
+/// is read.
 const MAX_READ_AHEAD_ON_DISK: u64 = 1 << 30;
 
+/// The sizes of the cache's tiers.
 #[derive(Clone, Debug, PartialEq)]
 pub struct CacheSettings {
+    /// The size of the memory tier in bytes.
     pub memory: u64,
+    /// The size of the disk tier in bytes. 0 disables it.
     pub disk: u64,
 }
 
-/// How a reader takes its blocks.
+/// The form in which a reader receives blocks.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Delivery {
+    /// The reader receives the bytes.
     Bytes,
-    /// From the disk tier by itself, so what is read ahead for it need not be in memory.
+    /// The reader receives paths in the disk tier and reads the files itself, so its read-ahead needs no memory.
     Files,
 }
 
-/// A file of the disk tier with the broker's own bytes. Whoever reads it has to check it.
+/// A cache file that contains one block of the broker's original bytes. Its reader must verify the checksum.
 pub struct BlockFile {
+    /// The block's number in the segment.
     pub block: u32,
+    /// The block's length in bytes.
     pub length: usize,
+    /// The block's expected checksum.
     pub crc32c: u32,
+    /// The absolute path of the file.
     pub path: String,
 }
 
-/// One copy of a segment, ready to read.
+/// A segment copy whose `.meta` is loaded and decrypted.
+// RENAME CachedSegment
 pub struct Segment {
+    /// The segment's metadata.
     pub meta: Meta,
-    /// The transactions before some offset, for a reader whose lineage leaves the segment there.
+    /// The result of the last scan for a lineage that leaves the segment before its end.
     pub transactions_before: Mutex<Option<TransactionsBefore>>,
     partition: PartitionId,
     log_key: String,
 }
 
+/// The transaction markers in the first part of a segment.
 pub struct TransactionsBefore {
+    /// The offset at which that part ends.
     pub end: i64,
+    /// The summary of the markers before `end`.
     pub transactions: Arc<Transactions>,
 }
 
+/// The number of bytes in each tier of the cache.
 pub struct CacheUsage {
+    /// The bytes in the memory tier.
     pub memory: u64,
+    /// The bytes in the disk tier.
     pub disk: u64,
 }
 
+/// The claim to load one block of a segment.
 struct BlockClaim {
     block: u32,
     claim: Claim,
 }
 
-/// One load of read-ahead.
+/// The work of one read-ahead load.
 struct ReadAheadPlan {
     segment: Arc<Segment>,
     delivery: Delivery,
+    /// The blocks to load.
     claims: Vec<BlockClaim>,
-    /// With their lengths.
+    /// The blocks that are already on disk, and only need to be brought into the page cache.
     on_disk: Vec<CacheFile>,
 }
 
+/// The cache of segment blocks and `.meta` objects, which downloads them on a miss.
 pub struct Cache {
     archive: Arc<Archive>,
     memory: Arc<MemoryTier>,
@@ -106,11 +126,12 @@ pub struct Cache {
     rate_limited_read_ahead_slots: Arc<Semaphore>,
     hedger: Hedger,
     control: Arc<Control>,
+    /// The metrics in which hits, misses and read errors are counted.
     pub metrics: Arc<Metrics>,
 }
 
 impl Cache {
-    /// With no directory, or one that cannot be used, there is no disk tier.
+    /// Opens the cache. It has no disk tier if `directory` is `None` or cannot be used.
     pub async fn open(
         archive: Arc<Archive>,
         settings: &CacheSettings,
@@ -122,7 +143,13 @@ impl Cache {
         if let Some(directory) = directory {
             match DiskTier::open(&directory, settings.disk).await {
                 Ok(opened) => disk = (settings.disk > 0).then_some(opened),
-                Err(error) => tracing::warn!(directory = %directory.display(), %error, "going on with no disk cache"),
+                Err(error) => {
+                    tracing::warn!(
+                        directory = %directory.display(),
+                        %error,
+                        "cannot open the disk cache; continuing without it"
+                    )
+                }
             }
         }
         Arc::new(Self {
@@ -138,34 +165,38 @@ impl Cache {
         })
     }
 
-    /// How much all readers together may have read ahead, and still find it.
+    /// Returns how many bytes all readers together can load ahead without those blocks being evicted before use.
     pub fn read_ahead_budget(&self, delivery: Delivery) -> u64 {
         let in_memory = self.memory.limit / 7 * 4;
         let disk = self.disk.as_ref().filter(|_| delivery == Delivery::Files);
         disk.map_or(0, DiskTier::read_ahead_budget).min(MAX_READ_AHEAD_ON_DISK).max(in_memory)
     }
 
-    /// Only where the disk has more room for it, or blocks would evict each other there before they are read.
+    /// Returns true if read-ahead should go only to disk.
+    ///
+    /// That requires a larger budget on disk than in memory, because the blocks would otherwise evict each other there.
     fn bypasses_memory(&self, delivery: Delivery) -> bool {
         self.read_ahead_budget(delivery) > self.read_ahead_budget(Delivery::Bytes)
     }
 
-    /// `Files` only where files can serve.
+    /// Returns the requested delivery, or `Bytes` if there is no disk tier or the segment is compressed or encrypted.
     pub fn supported_delivery(&self, segment: &Segment, requested: Delivery) -> Delivery {
         if self.disk.is_some() && segment.meta.is_plain() { requested } else { Delivery::Bytes }
     }
 
-    /// None unless the block is on disk, as the broker wrote it.
+    /// Returns the block's cache file, if the block is on disk and is neither compressed nor encrypted.
     pub fn block_file(&self, Segment { meta, .. }: &Segment, block: u32) -> Option<BlockFile> {
         let path = self.disk.as_ref().filter(|_| meta.is_plain())?.share_path(&Key::block(&meta.entry, block))?;
         Some(BlockFile { block, length: meta.stored_length(block), crc32c: meta.stored_checksum(block), path })
     }
 
-    /// In memory and on disk.
+    /// Returns the number of bytes in each tier.
+    // RENAME usage
     pub fn bytes(&self) -> CacheUsage {
         CacheUsage { memory: self.memory.bytes(), disk: self.disk.as_ref().map_or(0, DiskTier::bytes) }
     }
 
+    /// Returns a segment copy with its `.meta`, which is loaded on a miss.
     pub async fn segment(self: &Arc<Self>, partition: &PartitionId, entry: &Entry) -> Result<Arc<Segment>> {
         let load = |claim: Claim| {
             let cache = self.clone();
@@ -179,7 +210,7 @@ impl Cache {
         }
     }
 
-    /// The first of `blocks`. On a miss, the rest come in the same request.
+    /// Returns the first of `blocks`. On a miss, the other blocks are loaded in the same request.
     pub async fn block(self: &Arc<Self>, segment: &Arc<Segment>, blocks: Range<u32>) -> Result<Bytes> {
         let load = |claim| {
             let mut claims = vec![BlockClaim { block: blocks.start, claim }];
@@ -195,7 +226,7 @@ impl Cache {
         }
     }
 
-    /// Starts to load blocks that nobody waits for yet. False if too many such loads are running.
+    /// Starts to load blocks in the background. Returns false, and loads nothing, if too many such loads are running.
     pub fn read_ahead(
         self: &Arc<Self>,
         partition: &PartitionId,
@@ -206,7 +237,7 @@ impl Cache {
         let has_topic_limit = Limits { sidecar: 0, ..self.control.download_limits(&partition.topic) } != Limits::NONE;
         let slots = if has_topic_limit { &self.rate_limited_read_ahead_slots } else { &self.read_ahead_slots };
         let Ok(slot) = slots.clone().try_acquire_owned() else { return false };
-        // Where it can, it claims at once, before a reader takes the blocks one request at a time.
+        // Claim the blocks now if the `.meta` is cached, before a reader requests them one at a time.
         let planned = self.memory.get(Key::meta(&entry)).and_then(|value| match value {
             Value::Segment(segment) => Some(self.plan(segment, blocks.clone(), delivery)),
             Value::Block(_) => None,
@@ -217,7 +248,7 @@ impl Cache {
             let ReadAheadPlan { segment, delivery, claims, on_disk } = match planned {
                 Some(plan) => plan,
                 None => {
-                    // The reader that gets there will meet the error itself.
+                    // The error can be dropped, because the reader gets it too when it reaches this segment.
                     let Ok(segment) = cache.segment(&partition, &entry).await else { return };
                     cache.plan(segment, blocks, delivery)
                 }
@@ -245,6 +276,7 @@ impl Cache {
         ReadAheadPlan { claims: self.claim_missing(&segment, others), on_disk, delivery, segment }
     }
 
+    /// Returns a cached value or waits for its load. Calls `load` if no load is running.
     async fn get(&self, key: Key, load: impl FnOnce(Claim)) -> Result<Value> {
         let pending = match self.memory.lookup(key) {
             Lookup::Cached(value) => return Ok(value),

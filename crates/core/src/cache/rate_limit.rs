@@ -1,6 +1,6 @@
-//! Under a download limit, cuts a queue of blocks into requests that wait their turn, a waiting reader's first.
+//! Applies download rate limits by splitting a load into smaller requests. Blocks that a reader waits for go first.
 //!
-//! The wait comes before a request, since an open one would go on filling its socket's buffer.
+//! The wait comes before each request, because an open request would keep filling its socket's buffer.
 
 use std::ops::Range;
 
@@ -12,7 +12,9 @@ use crate::control::Demand;
 const REQUESTS_PER_SECOND: u64 = 8;
 
 impl Cache {
-    /// Takes consecutive blocks out of a queue that has some. With no limit, that is as many as there are.
+    /// Waits for the rate limit, and then removes the blocks of the next request from a queue that is not empty.
+    ///
+    /// The blocks are consecutive. Without a rate limit, the request takes as many as it can.
     pub(super) async fn next_request(&self, segment: &Segment, queue: &mut ClaimQueue, ticket: u64) -> ClaimQueue {
         let mut positions = 0..0;
         let demand = || {
@@ -31,6 +33,7 @@ impl Cache {
     }
 }
 
+/// Returns the positions of up to `max_blocks` consecutive blocks, starting at the position `from`.
 fn consecutive(queue: &ClaimQueue, from: usize, max_blocks: usize) -> Range<usize> {
     let blocks = || queue.range(from..).map(|BlockClaim { block, .. }| *block);
     let followers = blocks().zip(blocks().skip(1)).take_while(|(block, next)| block + 1 == *next).count();

@@ -1,7 +1,12 @@
-//! Decides whether a process may write to the archive, from the facts that the archive keeps about itself.
+//! Decides whether a process may write to the archive, based on the facts that are recorded about the whole archive.
 //!
-//! A writer must belong to the cluster that owns the archive, have topic rules if the archive needs them, and have the
-//! same bytes for each key as the writers before it. An archive that lacks a fact gains it from its first writer.
+//! # Contract
+//!
+//! - A writer must belong to the cluster that owns the archive, have topic rules if the archive requires them, and have
+//!   the same bytes for each key as earlier writers.
+//! - The first writer records each fact that the archive lacks. It then lists the facts and checks again, so that it
+//!   notices a concurrent claim by another cluster.
+//! - Facts are never deleted. Of several claims, the earliest one with the highest number wins.
 
 use std::{cmp::Reverse, collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -20,15 +25,17 @@ use tokio::time::Instant;
 
 use super::{LiveSetup, Setup, Stores};
 
-/// A takeover stops the former owner's writes within this time.
+/// How long a listing of the facts is reused. A takeover stops the former owner's writes within this time.
 const FACTS_TTL: Duration = Duration::from_secs(5);
-/// A takeover that no cluster uses must not leave the archive open to a later mistake.
+/// How long a takeover stays open. It expires so that an unused one cannot later admit a cluster by mistake.
+// RENAME TAKEOVER_WINDOW
 pub const TAKEOVER_LASTS: Duration = Duration::from_secs(24 * 3600);
 
-/// What the facts about the whole archive add up to.
+/// The facts about the whole archive: its owner, whether it requires topic rules, and the fingerprints of its keys.
 #[derive(Debug, Default)]
 pub struct ArchiveFacts(BTreeSet<ArchiveFact>);
 
+/// A cluster's claim to own the archive.
 struct Claim<'a> {
     number: u32,
     at_ms: i64,
@@ -36,12 +43,12 @@ struct Claim<'a> {
 }
 
 impl ArchiveFacts {
-    /// The cluster that owns the archive, if one has claimed it.
+    /// Returns the cluster that owns the archive, if any cluster has claimed it.
     pub fn owner(&self) -> Option<&ClusterId> {
         self.winning_claim().map(|claim| claim.cluster)
     }
 
-    /// When the owner took the archive over from another cluster, if it did.
+    /// Returns the time at which the owner took the archive over from another cluster, if it did.
     pub fn taken_over_ms(&self) -> Option<i64> {
         self.winning_claim().filter(|claim| claim.number > 1).map(|claim| claim.at_ms)
     }
@@ -75,7 +82,7 @@ impl ArchiveFacts {
         fingerprints.collect()
     }
 
-    /// Refuses a writer, or returns the facts that it has to record first.
+    /// Fails if the writer must be refused, and otherwise returns the facts that it has to record before it writes.
     pub fn check(&self, setup: &Setup, cluster: Option<&ClusterId>) -> Result<Vec<ArchiveFact>> {
         let mut missing = Vec::from_iter(self.check_cluster(cluster)?);
         missing.extend(self.check_policy(setup)?);
@@ -83,23 +90,24 @@ impl ArchiveFacts {
         Ok(missing)
     }
 
-    /// Refuses a cluster that does not own the archive, or returns the claim that it has to record first.
+    /// Fails if another cluster owns the archive, and otherwise returns the claim that this cluster has yet to record.
     pub fn check_cluster(&self, cluster: Option<&ClusterId>) -> Result<Option<ArchiveFact>> {
         let Some(cluster) = cluster.filter(|cluster| self.owner() != Some(cluster)) else { return Ok(None) };
         if let Some(owner) = self.owner().filter(|_| !self.allows_takeover()) {
-            let is_claim_by_cluster = |fact: &ArchiveFact| matches!(fact, ArchiveFact::Owner { cluster: claimant, .. } if claimant == cluster);
+            let is_claim_by_cluster =
+                |fact: &ArchiveFact| matches!(fact, ArchiveFact::Owner { cluster: id, .. } if id == cluster);
             if self.taken_over_ms().is_some() && self.0.iter().any(is_claim_by_cluster) {
                 bail!(
                     Refused,
-                    "Kafka cluster {owner} has taken the archive over from cluster {cluster}, which may no longer write \
-                     to it. Tier what is left of {cluster} into another archive, and restore it from there. \
-                     `coldlog init --take-over` would stop the uploads of {owner}"
+                    "Kafka cluster {owner} has taken the archive over from cluster {cluster}, which may no longer \
+                     write to it. Tier the remaining data of {cluster} into another archive, and restore it from \
+                     there. Running `coldlog init --take-over` would stop the uploads of {owner}"
                 );
             }
             bail!(
                 Refused,
-                "the archive belongs to Kafka cluster {owner}, so cluster {cluster} may not write to it. Give this \
-                 cluster an archive of its own or, if it replaces the other, run `coldlog init --take-over`"
+                "the archive belongs to Kafka cluster {owner}, so cluster {cluster} may not write to it. Use a \
+                 separate archive for this cluster or, if it replaces the owner, run `coldlog init --take-over`"
             );
         }
         Ok(Some(ArchiveFact::Owner {
@@ -115,9 +123,9 @@ impl ArchiveFacts {
         if is_required && rules.is_empty() {
             bail!(
                 Refused,
-                "no topic rules are loaded, but the archive was written with rules that set encryption_key, store \
-                 or keep_deleted. Pass --config with the archive's file instead of --store. If no topic needs a rule any more, \
-                 keep one [[topics]] rule with only match = \"*\""
+                "no topic rules are loaded, but the archive was written with rules that set encryption_key, store or \
+                 keep_deleted. Pass --config with the archive's configuration file instead of --store. If no topic \
+                 needs a rule any more, keep one [[topics]] rule with only match = \"*\""
             );
         }
         Ok((!is_required && rules.iter().any(|rule| rule.policy.protects_data()))
@@ -132,7 +140,7 @@ impl ArchiveFacts {
             if recorded.is_empty() || recorded.contains(&fingerprint.as_str()) {
                 continue;
             }
-            // A name may get new bytes while the old bytes stay configured under another name.
+            // A key name may get new bytes as long as the old bytes stay configured under another name.
             if !recorded.iter().all(|recorded| configured.iter().any(|configured| configured == recorded)) {
                 return Err(wrong_key(name));
             }
@@ -150,18 +158,20 @@ pub(super) fn wrong_key(name: &str) -> Error {
     Error::new(
         Kind::Refused,
         format!(
-            "key `{name}` has other bytes than the key that encrypted the archive's segments under that name. Put the \
-         original bytes back, and give a new key a new name"
+            "key `{name}` has other bytes than the key that encrypted the archive's segments under that name. Restore \
+             the original bytes, and use a new name for a new key"
         ),
     )
 }
 
+/// Checks writers against the archive's facts, and records the facts that are missing.
 pub struct WriterAdmission {
     setup: Arc<LiveSetup>,
     stores: Arc<Stores>,
     last_listing: Mutex<Option<FactsListing>>,
 }
 
+/// The result of a listing of the facts, and the time at which it began.
 #[derive(Clone)]
 struct FactsListing {
     began: Instant,
@@ -173,13 +183,13 @@ impl WriterAdmission {
         Self { setup, stores, last_listing: Mutex::default() }
     }
 
-    /// Lists the facts about the whole archive.
+    /// Lists the facts about the whole archive, and caches them.
     pub async fn list_facts(&self) -> Result<Arc<ArchiveFacts>> {
         let began = Instant::now();
         let names =
             self.stores.list(layout::FACTS, Filter::All).await.context("cannot list the archive's owner and keys")?;
         let mut listed = self.last_listing.lock();
-        // Facts are never deleted, so those of a listing that overtook this one are kept.
+        // Facts are never deleted, so keep those from a newer listing that finished before this one.
         let known = listed.iter().flat_map(|listing| listing.facts.0.iter().cloned());
         let facts =
             Arc::new(ArchiveFacts(names.iter().filter_map(|name| ArchiveFact::parse(name)).chain(known).collect()));
@@ -187,7 +197,7 @@ impl WriterAdmission {
         Ok(facts)
     }
 
-    /// The last listing of the facts. A process that only reads has none.
+    /// Returns the facts from the last listing. A process that only reads has none.
     pub fn cached_facts(&self) -> Option<Arc<ArchiveFacts>> {
         self.last_listing.lock().as_ref().map(|listing| listing.facts.clone())
     }
@@ -208,7 +218,7 @@ impl WriterAdmission {
         self.list_facts().await
     }
 
-    /// Must pass before a process adds or deletes records. `cluster` is the writer's, where that is known.
+    /// Checks that this process may add or delete records. `cluster` is the writer's cluster, if that is known.
     pub async fn admit_writer(&self, cluster: Option<&ClusterId>) -> Result<()> {
         let setup = self.setup.current();
         if self.recent_facts().await?.check(&setup, cluster).is_ok_and(|missing| missing.is_empty()) {
@@ -216,13 +226,13 @@ impl WriterAdmission {
         }
         let missing = self.list_facts().await?.check(&setup, cluster)?;
         if !missing.is_empty() {
-            // Another cluster may have made its claim at the same time.
+            // Check again, because another cluster may have made its claim at the same time.
             self.record_facts(&missing).await?.check(&setup, cluster)?;
         }
         Ok(())
     }
 
-    /// Must pass before a data key is wrapped with the named key. The key's first use records its fingerprint.
+    /// Checks the named key against its fingerprint. If none exists, records one once `check_segments` succeeds.
     pub(super) async fn admit_key(
         &self,
         setup: &Setup,
@@ -238,7 +248,8 @@ impl WriterAdmission {
         facts.check_keys(setup).map(drop)
     }
 
-    /// Makes `cluster` the owner. With none, it lets the next other cluster claim the archive. Returns the former owner.
+    /// Makes `cluster` the owner, or with `None` lets the next other cluster claim the archive. Returns the former
+    /// owner.
     pub async fn take_over(&self, cluster: Option<ClusterId>) -> Result<Option<ClusterId>> {
         let facts = self.list_facts().await?;
         let number = facts.next_claim_number();
@@ -265,7 +276,7 @@ mod tests {
     }
 
     #[test]
-    fn the_earliest_claim_with_the_highest_number_holds() {
+    fn the_earliest_claim_with_the_highest_number_wins() {
         let facts = ArchiveFacts([claim(1, 1, "first"), claim(2, 9, "late"), claim(2, 5, "second")].into());
         assert_eq!(facts.owner(), Some(&cluster("second")));
     }

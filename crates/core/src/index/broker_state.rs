@@ -1,7 +1,8 @@
-//! Records what a broker knows of a partition, wherever the archive would otherwise show readers something else.
+//! Records a broker's log start and leader epoch history wherever readers would otherwise see a different log.
 //!
-//! Every source comes through here: the log dirs, the plugin's reports, uploads, a leader's calls and `tier`. A cluster
-//! with only clean elections records no epochs, since its segments agree with every later history.
+//! All sources of this state use this module: the log directories, the plugin's reports, uploads, a leader's calls and
+//! `tier`. A cluster that has only clean elections records no epochs, because its segments agree with every later
+//! history.
 
 use std::sync::Arc;
 
@@ -13,40 +14,45 @@ use coldlog_format::{
 
 use super::{Partition, View, facts::log_start_under};
 
-/// What one replica knows of its partition.
+/// The state of a partition on one replica.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct BrokerState {
+    /// The replica's leader epoch history.
     pub history: Epochs,
-    /// Kafka's log start, if it is certain.
+    /// Kafka's log start, if it is known for certain.
     pub log_start: Option<i64>,
-    /// True if the log cleaner has certainly removed nothing, so that the history lacks no epoch.
+    /// True if the log cleaner has certainly removed nothing, which means that the history lacks no epoch.
     pub is_uncleaned: bool,
 }
 
 impl BrokerState {
-    /// Takes the broker's epoch file and its entry in `log-start-offset-checkpoint`.
+    /// Builds the state from the broker's epoch file and its entry in `log-start-offset-checkpoint`.
     ///
-    /// That entry is keyed by name, so it can belong to a deleted topic. Kafka also cuts the epoch file at the log
-    /// start, and that file is the topic's own, so the lower of the two is certain.
+    /// The entry is keyed by topic name, so it can belong to a deleted topic. Kafka also truncates the epoch file at
+    /// the log start, and that file belongs to the current topic, so the lower of the two offsets is safe to use.
     pub fn from_checkpoints(history: Epochs, checkpointed_start: Option<i64>) -> Self {
         let log_start = checkpointed_start.map(|start| history.first().map_or(start, |first| first.start.min(start)));
         Self { log_start, ..Self::of(history) }
     }
 
-    /// A replica of which only the history is known.
+    /// Builds the state of a replica of which only the epoch history is known.
+    // RENAME from_history
     pub fn of(history: Epochs) -> Self {
         Self { history, ..Self::default() }
     }
 
-    /// The log start that an epoch file proves, given the header of a batch of the same log.
+    /// Returns the log start that an epoch history proves, given the header of a batch from the same log.
     ///
-    /// The file also begins late if older records have no epochs. Only Kafka's log start cuts an epoch short.
+    /// A history also begins late if older records have no epochs. Only a log start makes an epoch begin after one of
+    /// its own batches.
     pub fn log_start_after(history: &Epochs, batch: &Header) -> Option<i64> {
         let first = history.first()?;
         (batch.leader_epoch == first.epoch && batch.base_offset < first.start).then_some(first.start)
     }
 
-    /// The facts that the view lacks, in the order in which to write them. `adding` is the origin of an upload to come.
+    /// Returns the facts that the view lacks, in the order in which to write them.
+    ///
+    /// `adding` is the origin of the segment that is about to be uploaded, if there is one.
     pub fn missing_facts(&self, view: &View, adding: Option<Origin>) -> Vec<PartitionFact> {
         if view.is_deleted() || view.since_ms().is_none() && adding.is_none() {
             return Vec::new();
@@ -60,12 +66,13 @@ impl BrokerState {
 
     fn missing_log_start(&self, view: &View) -> Option<LogStart> {
         let offset = self.log_start.filter(|offset| (1..i64::MAX).contains(offset))?;
-        // No record below the log start has a later epoch than this, and every replica names the same one.
+        // No record below the log start has a later epoch than this one, and every replica derives the same one.
         let epoch = self.history.epoch_at(offset).or(self.history.first().map(|first| first.epoch)).unwrap_or(0);
         let start = LogStart { offset, epoch };
         (!view.facts().kafka_starts().iter().any(|recorded| recorded.includes(&start))).then_some(start)
     }
 
+    /// Returns the epoch facts to write if this history is the newest and changes which records readers see.
     fn missing_epochs(&self, view: &View) -> Vec<PartitionFact> {
         let recorded = view.facts().history();
         let Some(last) =
@@ -105,7 +112,7 @@ impl BrokerState {
     }
 }
 
-/// Kafka's log start says nothing of a partition that holds only copies from `tier` or `Tiering`.
+/// Returns false if the partition has only copies from `tier` or `Tiering`, to which Kafka's log start does not apply.
 fn is_tiered_by_kafka(view: &View) -> bool {
     let facts = view.facts();
     let has_other_copies = !view.copies().is_empty() || !facts.trims().is_empty() || view.version().start.is_some();
@@ -115,8 +122,10 @@ fn is_tiered_by_kafka(view: &View) -> bool {
     !has_other_copies || had_plugin_copies || view.kafkas().next().is_some()
 }
 
-/// A replica that copied a cleaned log lacks the epochs whose records were all removed, and starts others late. So for
-/// `tier`'s copies, only a later epoch that starts inside an uncleaned copy proves an unclean election.
+/// Returns true if a difference between the history and the segment proves an unclean election.
+///
+/// A replica that copied a cleaned log lacks the epochs whose records were all removed, and starts other epochs late.
+/// For a copy from `tier`, the only proof is therefore a later epoch that starts inside an uncleaned copy.
 fn can_detect_election(history: &Epochs, view: &View, entry: &Entry) -> bool {
     let key = entry.key;
     let current = view.version();
@@ -124,7 +133,9 @@ fn can_detect_election(history: &Epochs, view: &View, entry: &Entry) -> bool {
     entry.origin != Origin::Tier || is_uncleaned && history.epoch_at(key.end - 1) > Some(key.last_epoch)
 }
 
-/// Where the records of a segment's last epoch stop being part of the history. What it does not reach counts as valid.
+/// Returns the offset at which the records of a segment's last epoch leave the history.
+///
+/// Records that the history does not reach count as valid.
 fn valid_until(history: &Epochs, entry: &Entry) -> i64 {
     let key = entry.key;
     match (history.range_of(key.last_epoch), history.first().zip(history.last())) {
@@ -136,7 +147,7 @@ fn valid_until(history: &Epochs, entry: &Entry) -> i64 {
 }
 
 impl Partition {
-    /// Writes the facts that the last listing lacks. The caller has been admitted as a writer.
+    /// Writes the facts about the replica that the cached view lacks. The caller must have been admitted as a writer.
     pub async fn record_broker_state(self: &Arc<Self>, state: &BrokerState, adding: Option<Origin>) -> Result<()> {
         let facts = state.missing_facts(&*self.view().await?, adding);
         for fact in &facts {
@@ -145,7 +156,8 @@ impl Partition {
         if facts.iter().any(|fact| matches!(fact, PartitionFact::Epoch { .. })) {
             tracing::warn!(
                 partition = %self.id,
-                "readers now follow the log of an unclean leader election; `coldlog ls` names the records that it replaced"
+                "an unclean leader election replaced archived records, and readers now follow the new log; \
+                 `coldlog ls` names the replaced records"
             );
         }
         Ok(())
@@ -188,7 +200,7 @@ mod tests {
     }
 
     #[test]
-    fn a_checkpoint_entry_of_an_earlier_topic_is_not_believed() {
+    fn a_checkpoint_entry_of_an_earlier_topic_is_ignored() {
         let view = archived(Origin::Plugin);
         assert_eq!(BrokerState::from_checkpoints(epochs(&[(1, 0)]), Some(5000)).missing_facts(&view, None), []);
         let moved = BrokerState::from_checkpoints(epochs(&[(1, 55)]), Some(55));

@@ -1,7 +1,7 @@
-//! The segments that Kafka's plugin stored, by leader epoch, as its metadata manager asks for them.
+//! Looks up the plugin's segments by leader epoch and offset, as Kafka's remote log metadata manager requires.
 //!
-//! Where segments overlap, the one that was stored last is read: its broker was the later leader, so it is the less
-//! likely to run on into records that an election replaced.
+//! Where segments overlap, the one that was stored last is used. Its broker was the later leader, so it is less likely
+//! to contain records that an election replaced.
 
 use std::{
     collections::{BTreeMap, BinaryHeap, HashMap},
@@ -17,45 +17,59 @@ use coldlog_format::{
 
 use super::View;
 
-/// The epochs of the segments that have several, which a name does not give. None where the `.meta` is lost.
+/// The leader epochs of each segment that has more than one, or `None` if its `.meta` is lost.
+///
+/// An index name contains only the first and the last epoch.
 pub type MultiEpochSegments = HashMap<SegmentKey, Option<Epochs>>;
 
+/// A lookup table of the plugin's segments, built from one view.
+// RENAME SegmentsByEpoch
 pub struct ByEpoch {
     view: Arc<View>,
-    /// Places in the view's copies, ascending by start.
+    /// The positions of the segments in the view's copies, in order of start offset.
     segments: Vec<u32>,
     multi_epoch: MultiEpochSegments,
     epochs: BTreeMap<i32, EpochRuns>,
-    /// Offsets that no segment has, each with the last epoch of the segment that follows.
     gaps: Vec<Gap>,
 }
 
+/// A range of offsets that no segment contains.
 struct Gap {
     offsets: Range<i64>,
+    /// The last leader epoch of the segment after the gap.
     following_epoch: i32,
 }
 
+/// The offsets of one leader epoch.
 #[derive(Default)]
 struct EpochRuns {
-    /// Ascending and disjoint.
+    /// The runs, ascending and disjoint.
     runs: Vec<Run>,
+    /// The runs whose segment contains an abort marker.
     with_aborts: Vec<Run>,
 }
 
+/// A range of offsets that one segment supplies.
 #[derive(Clone, Copy)]
 struct Run {
     start: i64,
     end: i64,
+    /// The segment's position in the view's copies.
     position: u32,
 }
 
+/// A segment that a lookup returned.
 #[derive(Clone, Copy, Debug, PartialEq)]
+// RENAME SegmentMatch
 pub struct Found<'a> {
+    /// The segment's index entry.
     pub entry: &'a Entry,
+    /// True if a segment with the same offsets and last epoch takes precedence over this one.
     pub is_duplicate: bool,
 }
 
 impl ByEpoch {
+    /// Builds the table from a view and the epochs of its multi-epoch segments.
     pub fn new(view: Arc<View>, multi_epoch: MultiEpochSegments) -> Self {
         let mut segments = Vec::with_capacity(view.copies().len());
         segments.extend(view.kafkas().map(|entry| view.copies().partition_point(|copy| copy < entry) as u32));
@@ -82,6 +96,7 @@ impl ByEpoch {
         table
     }
 
+    /// Turns overlapping runs into disjoint ones, using the segment with the highest precedence at each offset.
     fn overlay(&self, mut parts: Vec<Run>) -> EpochRuns {
         parts.sort_by_key(|part| part.start);
         let mut runs = Vec::<Run>::with_capacity(parts.len());
@@ -111,14 +126,17 @@ impl ByEpoch {
         }
     }
 
+    /// Returns true if the table was built from this very view.
     pub fn is_built_from(&self, view: &Arc<View>) -> bool {
         Arc::ptr_eq(&self.view, view)
     }
 
+    /// Returns the epochs of the segments that have more than one.
     pub fn multi_epoch(&self) -> &MultiEpochSegments {
         &self.multi_epoch
     }
 
+    /// Returns a segment's leader epochs. If its `.meta` is lost, only the first and the last are known.
     pub fn epochs_of(&self, entry: &Entry) -> Epochs {
         let SegmentKey { start, end, last_epoch, .. } = entry.key;
         let mut from_name = Epochs::single(last_epoch, end - 1);
@@ -129,6 +147,7 @@ impl ByEpoch {
         from_name
     }
 
+    /// Returns the segment that contains the offset under this epoch. Fails if a gap or a lost `.meta` could hide it.
     pub fn find(&self, epoch: i32, offset: i64) -> Result<Option<Found<'_>>> {
         match self.epochs.get(&epoch).and_then(|epoch| first_after(&epoch.runs, offset)) {
             Some(run) if run.start <= offset => Ok(Some(self.match_at(run.position))),
@@ -136,13 +155,17 @@ impl ByEpoch {
         }
     }
 
-    /// Where `find` stops giving the answer that it has for `offset`. That can be before the segment ends.
+    /// Returns the first later offset for which [`Self::find`] gives another result. That can be before the segment's
+    /// end.
+    // RENAME match_end
     pub fn same_until(&self, epoch: i32, offset: i64) -> i64 {
         let run = self.epochs.get(&epoch).and_then(|epoch| first_after(&epoch.runs, offset));
         run.filter(|run| run.start <= offset).map_or(offset, |run| run.end)
     }
 
-    /// Aborts inside a gap would go unseen, so one on the way is an error.
+    /// Returns the first segment of this epoch, from `offset` on, that contains an abort marker.
+    ///
+    /// Fails if the search crosses a gap, because the gap could contain aborts.
     pub fn find_with_aborts(&self, epoch: i32, offset: i64) -> Result<Option<Found<'_>>> {
         let next = self.epochs.get(&epoch).and_then(|epoch| first_after(&epoch.with_aborts, offset));
         let searched_to = next.map(|run| run.start).or(self.highest(epoch)).unwrap_or(offset);
@@ -150,15 +173,17 @@ impl ByEpoch {
         Ok(next.map(|run| self.match_at(run.position)))
     }
 
+    /// Returns the highest offset that is archived under this epoch.
     pub fn highest(&self, epoch: i32) -> Option<i64> {
         Some(self.epochs.get(&epoch)?.runs.last()?.end - 1)
     }
 
+    /// Returns the number of segments.
     pub fn count(&self) -> usize {
         self.segments.len()
     }
 
-    /// Those in a stretch of all the segments, of one epoch or of any.
+    /// Returns the segments at the positions `among`. If `epoch` is given, only those that contain it are returned.
     pub fn list(&self, among: Range<usize>, epoch: Option<i32>) -> impl Iterator<Item = Found<'_>> {
         let has_epoch = move |entry: &Entry, epoch: i32| {
             (entry.first_epoch..=entry.key.last_epoch).contains(&epoch)
@@ -170,8 +195,9 @@ impl ByEpoch {
         positions.map(|position| self.match_at(*position))
     }
 
+    /// Fails if a gap or a lost `.meta` affects the offsets from `first` to `last`, inclusive, under this epoch.
     fn check_no_missing_data(&self, epoch: i32, first: i64, last: i64) -> Result<()> {
-        // What follows a gap under an older epoch is what an election replaced.
+        // If the segment after a gap has an older epoch, an election replaced it, and the gap does not matter.
         let is_crossed =
             |gap: &&Gap| gap.following_epoch >= epoch && gap.offsets.start <= last && first < gap.offsets.end;
         if let Some(Gap { offsets: gap, .. }) = self.gaps.iter().find(is_crossed) {
@@ -198,6 +224,7 @@ impl ByEpoch {
     }
 }
 
+/// Returns a key that is highest for the segment to use where several overlap.
 fn precedence(entry: &Entry) -> impl Ord + use<> {
     (entry.stored_at_ms, entry.key.last_epoch, entry.key)
 }
@@ -218,7 +245,7 @@ mod tests {
 
     type Segment = (Range<i64>, &'static [(i32, i64)], bool);
 
-    /// In the order in which they were stored, which is also the time that each is given.
+    /// Builds a table from segments in the order of their upload. Each segment's position is also its upload time.
     fn table(segments: &[Segment]) -> ByEpoch {
         let mut names = Vec::new();
         let mut multi_epoch = MultiEpochSegments::new();
@@ -238,7 +265,7 @@ mod tests {
     }
 
     #[test]
-    fn a_later_leader_s_segment_is_read_in_place_of_one_that_runs_into_replaced_records() {
+    fn the_segment_stored_last_is_used_where_segments_overlap() {
         let table = table(&[
             (0..100, &[(0, 0)], false),
             (100..200, &[(0, 100)], false),

@@ -1,4 +1,4 @@
-//! Which topics and partitions the archive has.
+//! Lists the topics and partitions in the archive.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -13,34 +13,40 @@ use tokio::time::Instant;
 use super::{Index, Partition, View, objects::list_parsed, stores::UNUSED_STORE_TIMEOUT};
 
 const PARALLEL_LISTINGS: usize = 32;
+/// How long a listing is reused to decide whether a deleted topic still has segments.
 const DELETED_TOPIC_LISTING_TTL: Duration = Duration::from_secs(10);
 
-/// A topic under one of its ids.
+/// One topic in the archive. A topic that is deleted and created again has a new id, and counts as another topic.
 pub struct ArchivedTopic {
+    /// The topic's name.
     pub name: Topic,
+    /// The topic's id.
     pub id: Uuid,
-    /// When its first partition began to be archived.
+    /// The time at which the first of its partitions was added to the archive.
     pub since_ms: Option<i64>,
-    /// Ascending, without those that were deleted.
+    /// The partitions that are not deleted, in ascending order, each with its view.
     pub partitions: Vec<(Arc<Partition>, Arc<View>)>,
 }
 
 impl ArchivedTopic {
+    /// Returns the live segments of all partitions.
     pub fn segments(&self) -> impl Iterator<Item = &Entry> {
         self.partitions.iter().flat_map(|(_, view)| view.live())
     }
 
+    /// Returns true if no partition has a live segment.
     pub fn is_empty(&self) -> bool {
         self.segments().next().is_none()
     }
 }
 
-/// What the directory of one topic id holds. It has at least one partition.
+/// The contents of the directory of one topic id. It has at least one partition.
 struct TopicDirectory {
     partitions: Vec<Arc<Partition>>,
     is_marked_deleted: bool,
 }
 
+/// An entry in the directory of one topic id.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum TopicChild {
     Partition(i32),
@@ -56,7 +62,9 @@ impl TopicChild {
 }
 
 impl TopicDirectory {
-    /// The mark alone hides nothing: a backup, or a partition that cannot be listed, keeps the topic in view.
+    /// Returns false only if the topic is marked as deleted and is known to have no segments.
+    ///
+    /// A remaining backup copy, or a partition that cannot be listed, keeps the topic visible.
     async fn is_current(&self) -> bool {
         let has_segments = |partition: Arc<Partition>| async move {
             let view = partition.complete_since(Instant::now().checked_sub(DELETED_TOPIC_LISTING_TTL)).await;
@@ -68,11 +76,12 @@ impl TopicDirectory {
 }
 
 impl Index {
+    /// Returns the names of all topics, including deleted ones.
     pub async fn topic_names(&self) -> Result<Vec<Topic>> {
         self.list_both_trees(|tree| tree.root().into(), layout::topic_of).await
     }
 
-    /// The names of the topics that are not deleted, or still have segments.
+    /// Returns the names of the topics that are not deleted or that still have segments.
     pub async fn current_topic_names(&self) -> Result<Vec<Topic>> {
         let is_current = |name: Topic| async move {
             let is_current = !self.current_partitions_named(&name).await?.is_empty();
@@ -82,12 +91,12 @@ impl Index {
         Ok(checked.try_collect::<Vec<_>>().await?.into_iter().flatten().collect())
     }
 
-    /// Under every id that the name has had, in order, and not yet listed.
+    /// Returns the partitions of all topics that have had this name, by topic id and number, without listing them.
     pub async fn partitions_named(&self, name: &Topic) -> Result<Vec<Arc<Partition>>> {
         Ok(self.topic_directories(name).await?.into_iter().flat_map(|directory| directory.partitions).collect())
     }
 
-    /// Like `partitions_named`, but without the topics that are deleted and have no segments left.
+    /// Returns the same as [`Self::partitions_named`], except for deleted topics that have no segments left.
     pub async fn current_partitions_named(&self, name: &Topic) -> Result<Vec<Arc<Partition>>> {
         let mut partitions = Vec::new();
         for directory in self.topic_directories(name).await? {
@@ -98,7 +107,7 @@ impl Index {
         Ok(partitions)
     }
 
-    /// Those of the newest topic of this name, unless it is deleted and has no segments left.
+    /// Returns the partitions of the newest topic with this name, or none if it is deleted and has no segments left.
     pub async fn partitions_of_newest(&self, name: &Topic) -> Result<Vec<Arc<Partition>>> {
         let mut directories = self.topic_directories(name).await?;
         if directories.len() > 1 {
@@ -132,7 +141,7 @@ impl Index {
         Ok(found)
     }
 
-    /// Every topic that has had this name, oldest first.
+    /// Returns every topic that has had this name, oldest first.
     pub async fn topics_named(&self, name: &Topic) -> Result<Vec<ArchivedTopic>> {
         let load = |partition: Arc<Partition>| async move { partition.view().await.map(|view| (partition, view)) };
         let loads = stream::iter(self.partitions_named(name).await?).map(load).buffered(PARALLEL_LISTINGS);
@@ -148,7 +157,9 @@ impl Index {
         Ok(topics)
     }
 
-    /// In the index or in the data, so that a partition whose index is lost is "not ready", and not passed over.
+    /// Lists a directory in both the index and the data, and returns the names that `parse` accepts.
+    ///
+    /// Including the data means that a partition whose index is lost is reported as not ready instead of being skipped.
     async fn list_both_trees<T: Ord>(
         &self,
         parent: impl Fn(Tree) -> String,

@@ -1,23 +1,25 @@
-//! Keeps the plugin's copies of a once-compacted log apart from the copies that `tier` or `Tiering` made.
+//! Prevents readers from mixing the plugin's copies of a compacted log with the copies that `tier` or `Tiering` made.
 //!
-//! Where the log cleaner has worked, one kind may have a record whose tombstone the other lacks. So readers take those
-//! offsets from one kind alone: the other copies if they have them all, and otherwise the plugin's.
+//! In offsets that the log cleaner has compacted, one kind of copy may contain a record whose delete marker the other
+//! kind lacks. Readers therefore take those offsets from one kind only: from the other copies if they cover all of the
+//! offsets, and otherwise from the plugin's.
 
 use coldlog_format::segment::Origin;
 
 use super::{Span, View, Visibility};
 
-/// What became of the offsets on which the log cleaner has worked.
+/// The choice of copies for the offsets that the log cleaner has compacted.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct CleanedLog {
-    /// Below this offset, readers take only the plugin's copies. It is 0 if there is no such offset.
+    /// The offset below which readers take only the plugin's copies, or 0 if there is no such offset.
+    // RENAME plugin_only_until
     pub kafkas_until: i64,
-    /// True if that hides some of the other copies.
+    /// True if that choice hides copies of other origins.
     pub hides_older_copies: bool,
 }
 
 impl CleanedLog {
-    /// Removes the offsets that must not be read from the candidates, which are and stay sorted by their start.
+    /// Makes the choice, and removes the offsets that must not be read from `candidates`, which stay sorted by start.
     pub(super) fn choose(
         candidates: &mut Vec<Span>,
         view: &View,
@@ -25,7 +27,7 @@ impl CleanedLog {
         visibility: Visibility,
     ) -> Self {
         let is_from_plugin = |span: &Span| span.entry.origin == Origin::Plugin;
-        // Kafka's retention must not undo the choice, so the offsets that it has deleted count as its copies do.
+        // Offsets that Kafka has deleted count as covered by its copies, so that retention cannot undo the choice.
         let plugin_end = candidates.iter().filter(|span| is_from_plugin(span)).map(|span| span.offsets.end).max();
         let Some(plugin_end) = plugin_end.max(deleted_until) else { return Self::default() };
         let cleaned_by_kafka = view.facts().kafka_cleaned_until(plugin_end);

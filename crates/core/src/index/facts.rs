@@ -1,4 +1,7 @@
-//! What a partition's facts add up to. Every role reads the log start, the epoch history and the log version from here.
+//! Derives a partition's log starts, leader epoch history and log version from its facts.
+//!
+//! A fact is an index name that records something that the segments do not show. Every role interprets facts through
+//! this module, so all of them reach the same result.
 
 use std::{
     cmp::Reverse,
@@ -10,17 +13,20 @@ use coldlog_format::{
     segment::{IndexName, LogStart, LogVersion, PartitionFact, SegmentKey},
 };
 
-/// The result is the same in whatever order the names arrive.
+/// The facts of one partition and the state that follows from them, which does not depend on their order.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PartitionFacts {
     facts: BTreeSet<PartitionFact>,
+    /// The offsets of the plain `start-` names, which carry no leader epoch.
     plain_starts: BTreeSet<i64>,
-    /// Only the log starts that no other includes.
+    /// The log starts from trims and retention, except those that another one supersedes.
     trims: Vec<LogStart>,
+    /// Kafka's log starts, except those that another one supersedes.
     kafka_starts: Vec<LogStart>,
     history: Epochs,
 }
 
+/// The first offset and the predecessor of a leader epoch, as its facts record them.
 #[derive(Clone, Copy)]
 struct RecordedEpoch {
     start: i64,
@@ -28,7 +34,7 @@ struct RecordedEpoch {
 }
 
 impl PartitionFacts {
-    /// Takes the facts and the plain `start-` names out of `names`.
+    /// Adds the facts and the plain `start-` names among `names`, and ignores the rest.
     pub(super) fn add(&mut self, names: &[IndexName]) {
         for name in names {
             match *name {
@@ -37,7 +43,7 @@ impl PartitionFacts {
                 _ => {}
             }
         }
-        // A plain name with no fact beside it holds under every epoch.
+        // A plain log start applies to every epoch unless a fact with the same offset limits it.
         let mut trims: BTreeMap<i64, i32> = self.plain_starts.iter().map(|offset| (*offset, i32::MAX)).collect();
         let mut kafka_starts = BTreeMap::new();
         let mut epochs = BTreeMap::new();
@@ -45,7 +51,7 @@ impl PartitionFacts {
             match *fact {
                 PartitionFact::Trim(start) => _ = trims.insert(start.offset, start.epoch),
                 PartitionFact::KafkaStart(start) => _ = kafka_starts.insert(start.offset, start.epoch),
-                // Kafka shortens an epoch at the log start, so the lowest start is the true one.
+                // Kafka truncates an epoch at the log start, so the lowest recorded start is the original one.
                 PartitionFact::Epoch { epoch, start, previous } => {
                     let recorded = epochs.entry(epoch).or_insert(RecordedEpoch { start, previous });
                     recorded.previous = recorded.previous.or(previous.filter(|_| recorded.start == start));
@@ -58,7 +64,7 @@ impl PartitionFacts {
         self.history = chain_history(&epochs);
     }
 
-    /// True if the name is among those that were added.
+    /// Returns true if the name was added.
     pub(super) fn contains(&self, name: &IndexName) -> bool {
         match name {
             IndexName::Start(offset) => self.plain_starts.contains(offset),
@@ -67,14 +73,18 @@ impl PartitionFacts {
         }
     }
 
-    /// The names from which a rebuilt index would get the same state, in the order in which to write them.
+    /// Returns the names that a rebuilt index needs to reach the same state, in the order in which to write them.
+    // RENAME effective_names
     pub fn names_in_force(&self) -> impl Iterator<Item = IndexName> {
         let facts = self.facts.iter().copied().map(IndexName::Fact);
         let names = facts.chain(self.plain_starts.iter().copied().map(IndexName::Start));
         names.filter(|name| !self.replaces(name, self))
     }
 
-    /// True if a later log start among these facts makes the name needless. `all` says what a plain name means.
+    /// Returns true if a later log start among these facts makes the name redundant.
+    ///
+    /// The epoch limit of a plain `start-` name is looked up in `all`.
+    // RENAME supersedes
     pub fn replaces(&self, name: &IndexName, all: &Self) -> bool {
         let has_later =
             |starts: &[LogStart], start: LogStart| starts.iter().any(|other| other.includes(&start) && *other != start);
@@ -95,7 +105,8 @@ impl PartitionFacts {
         }
     }
 
-    /// The fact that limits the plain log start at this offset to leader epochs.
+    /// Returns the fact that limits the plain log start at this offset to certain leader epochs.
+    // RENAME epoch_limit_of
     pub fn limit_of(&self, offset: i64) -> Option<LogStart> {
         let bound = |epoch| PartitionFact::Trim(LogStart { offset, epoch });
         match self.facts.range(bound(0)..=bound(i32::MAX)).next_back() {
@@ -104,27 +115,28 @@ impl PartitionFacts {
         }
     }
 
-    /// The log starts from trims and retention that are in force.
+    /// Returns the effective log starts from trims and retention.
     pub fn trims(&self) -> &[LogStart] {
         &self.trims
     }
 
-    /// Kafka's log starts that are in force.
+    /// Returns Kafka's effective log starts.
     pub fn kafka_starts(&self) -> &[LogStart] {
         &self.kafka_starts
     }
 
-    /// True if a trim or retention has erased every record of the segment.
+    /// Returns true if a trim or retention covers every record of the segment.
     pub fn is_trimmed(&self, key: &SegmentKey) -> bool {
         self.trims.iter().any(|start| start.covers(key))
     }
 
-    /// The newest leader epoch history that was recorded. It may be empty, or older than a segment's.
+    /// Returns the newest recorded leader epoch history. It may be empty, or older than the history in a segment.
     pub fn history(&self) -> &Epochs {
         &self.history
     }
 
-    /// The highest offset up to `limit` just below which one of the plugin's segments lacks records.
+    /// Returns the highest offset, up to `limit`, just below which the log cleaner removed records from a plugin
+    /// segment.
     pub fn kafka_cleaned_until(&self, limit: i64) -> Option<i64> {
         match self.facts.range(..=PartitionFact::KafkaCleaned(limit)).next_back() {
             Some(PartitionFact::KafkaCleaned(offset)) => Some(*offset),
@@ -132,7 +144,7 @@ impl PartitionFacts {
         }
     }
 
-    /// The segment's newest record time, if its index is known to miss some records' times.
+    /// Returns the segment's newest record timestamp, if its index entry is known to miss some records' timestamps.
     pub fn corrected_time(&self, key: &SegmentKey) -> Option<i64> {
         let bound = |max_timestamp| PartitionFact::RecordTimes { start: key.start, end: key.end, max_timestamp };
         match self.facts.range(bound(0)..=bound(i64::MAX)).next_back() {
@@ -141,7 +153,7 @@ impl PartitionFacts {
         }
     }
 
-    /// The log version that readers see: the highest complete one or, if that has no segments, a later partial one.
+    /// Returns the highest complete log version or, if that version has no segments, a later partial one.
     pub(super) fn version(&self, has_segments: impl Fn(LogVersion) -> bool) -> CurrentVersion {
         let recorded = self.facts.iter().rev().map_while(|fact| match *fact {
             PartitionFact::Version { version, start, cleaned_until, is_partial } => {
@@ -161,17 +173,22 @@ impl PartitionFacts {
     }
 }
 
-/// What the `PartitionFact::Version` in force says.
+/// The log version that readers see, with the fields of its `PartitionFact::Version`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CurrentVersion {
+    /// The version's number and source.
     pub version: LogVersion,
-    /// None if no writer has recorded where it began.
+    /// The first offset of the version, or `None` if no writer has recorded it.
     pub start: Option<i64>,
+    /// The offset below which the version's records come from one replica's cleaned log.
     pub cleaned_until: i64,
+    /// True if the version was begun but is not yet recorded as complete.
     pub is_partial: bool,
 }
 
-/// Where a log with this history starts. Each log start reaches only as far as the first record of a later epoch.
+/// Returns the first offset of a log with this epoch history.
+///
+/// A log start covers records only up to its own epoch, so it stops at the first record of a later epoch.
 pub fn log_start_under(starts: &[LogStart], history: &Epochs) -> Option<i64> {
     let effective_offset = |start: &LogStart| {
         let later = history.entries().iter().find(|entry| entry.epoch > start.epoch);
@@ -180,6 +197,7 @@ pub fn log_start_under(starts: &[LogStart], history: &Epochs) -> Option<i64> {
     starts.iter().map(effective_offset).max()
 }
 
+/// Drops each log start for which another has a higher offset and an epoch that is at least as high.
 fn without_superseded(epoch_by_offset: BTreeMap<i64, i32>) -> Vec<LogStart> {
     let mut starts: Vec<LogStart> = Vec::new();
     for (offset, epoch) in epoch_by_offset.into_iter().rev() {
@@ -190,14 +208,14 @@ fn without_superseded(epoch_by_offset: BTreeMap<i64, i32>) -> Vec<LogStart> {
     starts
 }
 
-/// Follows the entries from the highest epoch to each one's predecessor, which leaves out the epochs that were lost.
+/// Builds the history by following predecessors back from the highest epoch, which omits the epochs that were lost.
 fn chain_history(epochs: &BTreeMap<i32, RecordedEpoch>) -> Epochs {
     let mut entries = Vec::new();
     let mut next = epochs.last_key_value().map(|(epoch, entry)| (*epoch, *entry));
     while let Some((epoch, RecordedEpoch { start, previous })) = next {
         entries.push(EpochStart { epoch, start });
         next = previous.map(|previous| {
-            // Without an entry of its own, the predecessor is known to hold the offset before.
+            // A predecessor with no usable fact is known only to contain the preceding offset.
             let recorded = epochs.get(&previous).copied().filter(|earlier| earlier.start < start);
             (previous, recorded.unwrap_or(RecordedEpoch { start: start - 1, previous: None }))
         });
@@ -236,7 +254,7 @@ mod tests {
     }
 
     #[test]
-    fn a_plain_start_holds_under_every_epoch() {
+    fn a_plain_log_start_applies_to_every_epoch() {
         let facts = facts(&[IndexName::Start(200), IndexName::Start(120), trim(120, 2)]);
         assert_eq!(log_start_under(facts.trims(), &epochs(&[(7, 0)])), Some(200));
         assert_eq!(facts.names_in_force().collect::<Vec<_>>(), [IndexName::Start(200)]);

@@ -1,4 +1,4 @@
-//! Everything that the stores hold of a partition, listed afresh, whether or not its index can be trusted.
+//! A complete listing of a partition's objects, for the work that cannot rely on the index alone.
 
 use std::collections::BTreeSet;
 
@@ -12,45 +12,58 @@ use coldlog_format::{
 
 use super::View;
 
+/// Everything that the stores held for a partition when they were listed.
 pub struct Inventory {
+    /// The partition that was listed.
     pub partition: PartitionId,
+    /// The names in the partition's index.
     pub names: Vec<IndexName>,
+    /// The view that results from `names`.
     pub view: View,
+    /// The `.log` and `.meta` objects in all stores, in ascending order.
     pub data: Vec<DataObject>,
-    /// The facts and tombstones that are kept beside the data.
+    /// The facts and tombstones that are stored beside the data, each with its store.
+    // RENAME names_beside_data
     pub notes: Vec<(StoreId, IndexName)>,
 }
 
+/// A `.log` or `.meta` object in one store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct DataObject {
+    /// The store that holds the object.
     pub store: StoreId,
+    /// The object's parsed name.
     pub name: DataName,
 }
 
 impl Inventory {
+    /// Returns true if the partition has objects but its index lacks the `since-` marker.
     pub fn is_index_lost(&self) -> bool {
         self.view.since_ms().is_none() && !(self.names.is_empty() && self.data.is_empty() && self.notes.is_empty())
     }
 
-    /// With the deletions that only the data remembers.
+    /// Returns a view of the index and the names beside the data, which may record deletions that the index has lost.
+    // RENAME combined_view
     pub fn view_with_notes(&self) -> View {
         View::of(self.names.iter().copied().chain(self.notes.iter().map(|(_, note)| *note)))
     }
 
-    /// The notes beside the data and then the names in the index, each with where it is stored.
+    /// Returns the names beside the data and then the names in the index, each with its tree and store.
+    // RENAME all_names
     pub fn names_and_notes(&self) -> impl Iterator<Item = (Tree, StoreId, IndexName)> {
         let notes = self.notes.iter().map(|(store, note)| (Tree::Data, *store, *note));
         notes.chain(self.names.iter().map(|name| (Tree::Index, StoreId::DEFAULT, *name)))
     }
 
-    /// The `.log`, if it is there, and then each `.meta`.
+    /// Returns the objects from the same upload attempt as `object`: the `.log`, if it exists, and then each `.meta`.
+    // RENAME objects_of_attempt
     pub fn of_attempt(&self, object: &DataObject) -> &[DataObject] {
         let attempt_of = |object: &DataObject| (object.store, object.name.start, object.name.id, object.name.attempt);
         let from = self.data.partition_point(|other| attempt_of(other) < attempt_of(object));
         &self.data[from..self.data.partition_point(|other| attempt_of(other) <= attempt_of(object))]
     }
 
-    /// The objects that no entry names.
+    /// Returns the data objects that no index entry refers to.
     pub fn unindexed(&self) -> Vec<DataObject> {
         let objects_of = |copy: &Entry| DataName::of(copy).map(|name| DataObject { store: copy.store, name });
         let indexed: BTreeSet<DataObject> = self.view.copies().iter().flat_map(objects_of).collect();

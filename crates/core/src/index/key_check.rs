@@ -1,12 +1,18 @@
-//! x
+//! Tests an encryption key against stored segments before its fingerprint is recorded.
+//!
+//! An archive can contain encrypted segments and have no fingerprint for their key yet. Without this test, a wrong key
+//! could be recorded as the right one.
 
 use coldlog_common::error::Result;
 
 use super::{Index, Setup, admission::wrong_key};
 
+/// The maximum number of topics, and of segments, that are examined.
 const MAX_SAMPLES: usize = 32;
 
-/// An archive can have encrypted segments and no fingerprint yet. Wrong bytes must not become the recorded ones.
+/// Fails if the sample contains segments encrypted under this key name and the key opens none of them.
+///
+/// The sample consists of the first and last segments of the partitions whose policy uses the key.
 pub(super) async fn check_key_against_segments(index: &Index, setup: &Setup, name: &str) -> Result<()> {
     let archive = &index.archive;
     let mut topics = index.topic_names().await?;

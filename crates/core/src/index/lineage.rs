@@ -1,8 +1,8 @@
-//! One segment for each offset, out of segments that overlap and diverge.
+//! Chooses one segment for each offset from segments that may overlap or diverge.
 //!
-//! Replicas roll at different offsets, and an unclean election writes other records under old offsets. Two logs that
-//! have one epoch at one offset agree on everything before it, so a segment counts up to its last offset whose epoch
-//! the history shares.
+//! Replicas roll segments at different offsets, and an unclean leader election writes different records at offsets that
+//! were used before. Two logs that have the same leader epoch at an offset agree on everything before it. A segment is
+//! therefore valid up to its last offset whose epoch matches the chosen epoch history.
 
 use std::{cmp::Reverse, future::Future, ops::Range, sync::Arc};
 
@@ -15,53 +15,63 @@ use parking_lot::Mutex;
 
 use super::{View, Visibility, cleaned_log::CleanedLog, facts::log_start_under};
 
-/// The offsets that one segment supplies.
+/// A range of offsets that one segment supplies.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Span {
+    /// The offsets, which may be only a part of the segment.
     pub offsets: Range<i64>,
+    /// The segment's index entry.
     pub entry: Entry,
 }
 
 impl Span {
-    /// Whether an election replaced the rest of the segment.
+    /// Returns true if an unclean leader election replaced the rest of the segment.
+    // RENAME is_truncated
     pub fn is_cut_short(&self) -> bool {
         self.offsets.end < self.entry.key.end
     }
 }
 
+/// The log that readers see: the segment that supplies each offset under one leader epoch history.
 #[derive(Debug)]
 pub struct Lineage {
-    /// Ascending and disjoint.
+    /// The spans, ascending and disjoint.
     pub spans: Vec<Span>,
     /// The leader epoch history that the spans follow.
     pub history: Epochs,
-    /// The version of `tier`'s copies that the spans are from.
+    /// The log version from which the copies made by `tier` are taken.
     pub version: LogVersion,
-    /// Which copies supply the offsets on which the log cleaner has worked.
+    /// The choice of copies for the offsets that the log cleaner has compacted.
     pub cleaned_log: CleanedLog,
-    /// Where a trim or retention left the log start.
+    /// The log start that a trim or retention has set.
     pub trimmed_until: Option<i64>,
-    /// Where Kafka's own log starts, if that was recorded.
+    /// Kafka's log start, if it was recorded.
     pub kafka_start: Option<i64>,
     /// The highest leader epoch whose archived records an unclean election has replaced.
     pub replaced_epoch: Option<i32>,
-    /// The first offset that readers should find. A gap follows it if no span begins there.
+    /// The first offset that readers should find. If no span begins there, the log starts with a gap.
     start: Option<i64>,
 }
 
+/// The leader epochs that a segment's `.meta` records.
 pub struct SegmentEpochs {
+    /// The epochs of the segment's own records.
     pub contained: Epochs,
+    /// The epoch history of the broker that uploaded the segment.
     pub broker_history: Epochs,
 }
 
 impl SegmentEpochs {
+    /// Returns the segment's epochs, preceded by the older epochs in its broker's history.
     fn joined(mut self) -> Epochs {
         self.contained.extend_back(&self.broker_history);
         self.contained
     }
 }
 
-/// The last few that were worked out for a view. A copy of the view is about to change, so it starts with none.
+/// The last two lineages that were computed for a view, by the history that was requested.
+///
+/// A view is cloned only to be changed, so a clone starts empty.
 #[derive(Debug, Default)]
 pub(super) struct LineageCache(Mutex<Vec<(Epochs, Arc<Lineage>)>>);
 
@@ -72,9 +82,13 @@ impl Clone for LineageCache {
 }
 
 impl View {
-    /// Follows `history` as far back as it goes, and before that the segment with the highest epoch. With no
-    /// history it follows the recorded one, unless a segment is newer, and ignores the epochs that are not visible.
-    /// `epochs_of` gives a segment's own epochs and its broker's history; it is asked only where epochs change.
+    /// Returns the lineage of this view under a leader epoch history.
+    ///
+    /// The lineage follows `history` as far back as that reaches, and before that it follows the segment with the
+    /// highest epoch. If `history` is empty, the recorded history is used unless a segment has a newer epoch, and the
+    /// epochs that `visibility` hides are ignored.
+    ///
+    /// `epochs_of` reads a segment's `.meta`. It is called only for segments at which the epoch changes.
     pub async fn lineage<F>(
         &self,
         history: &Epochs,
@@ -138,13 +152,13 @@ impl Lineage {
             if end != Some(entry.key.end) {
                 replaced_epoch = replaced_epoch.max(Some(entry.key.last_epoch));
             }
-            // Kafka's log start does not say why it moved, so the other copies stay as a backup.
+            // Kafka's log start does not show why it moved, so copies of other origins remain as a backup.
             let log_start = trimmed_until.max(kafka_start.filter(|_| entry.origin == Origin::Plugin));
             let start = entry.key.start.max(log_start.unwrap_or(0));
             candidates.extend(end.filter(|end| *end > start).map(|end| Span { offsets: start..end, entry }));
         }
         candidates.sort_by_key(|span| span.offsets.start);
-        // Retention deletes from the oldest on, so a deleted segment above a live one is a copy that failed.
+        // Retention deletes the oldest segments first, so a tombstone above a live segment is a failed copy.
         let expired_until = end_of_expired(view, &history).filter(|_| view.kafkas().next().is_none());
         let deleted_until = kafka_start.max(expired_until);
         let cleaned_log = CleanedLog::choose(&mut candidates, view, deleted_until, visibility);
@@ -162,12 +176,13 @@ impl Lineage {
         Ok(lineage)
     }
 
+    /// Returns the offset at which the log should start, which is below the first span if segments are missing.
     fn expected_start(&self, view: &View) -> Option<i64> {
         let kafka_start = self.kafka_start;
         let Some(first) = self.spans.first().map(|span| span.offsets.start) else {
             return self.trimmed_until.max(kafka_start).max(end_of_expired(view, &self.history));
         };
-        // A writer records where it begins, so that segments that are still to come show as a gap.
+        // A writer records its first offset, so that segments that are not yet uploaded show as a gap.
         let recorded =
             view.version().start.max(self.trimmed_until).filter(|start| *start >= self.cleaned_log.kafkas_until);
         let is_plugin_only = self.spans.iter().all(|span| span.entry.origin == Origin::Plugin);
@@ -177,25 +192,27 @@ impl Lineage {
         [Some(first), recorded, lost].into_iter().flatten().min()
     }
 
-    /// True if the segment is a copy of this log version that the plugin's copies of a cleaned log replace.
+    /// Returns true if the segment belongs to this log version but is replaced by the plugin's copies of a cleaned log.
     pub fn is_replaced(&self, entry: &Entry) -> bool {
         let is_of_version = entry.origin != Origin::Plugin && LogVersion::of(&entry.key) == self.version;
         is_of_version && entry.key.end <= self.cleaned_log.kafkas_until
     }
 
-    /// From the log start to the end of the last segment.
+    /// Returns the range from the log start to the end of the last span, or `None` if neither is known.
     pub fn offsets(&self) -> Option<Range<i64>> {
         let start = self.start?;
         Some(start..self.spans.last().map_or(start, |span| span.offsets.end))
     }
 
+    /// Returns the ranges within [`Self::offsets`] that no span covers.
     pub fn gaps(&self) -> impl Iterator<Item = Range<i64>> {
         let ends =
             self.offsets().map(|all| all.start).into_iter().chain(self.spans.iter().map(|span| span.offsets.end));
         ends.zip(&self.spans).map(|(end, next)| end..next.offsets.start).filter(|gap| !gap.is_empty())
     }
 
-    /// The spans from the one that holds `offset` up to the next gap.
+    /// Returns the spans from the one that contains `offset` up to the next gap.
+    // RENAME contiguous_from
     pub fn run_from(&self, offset: i64) -> impl Iterator<Item = &Span> {
         let mut next = offset;
         self.spans[self.spans.partition_point(|span| span.offsets.end <= offset)..].iter().take_while(move |span| {
@@ -205,28 +222,30 @@ impl Lineage {
         })
     }
 
-    /// The first offset at or after this one that is neither archived nor trimmed.
+    /// Returns the first offset, at or after `offset`, that is neither archived nor trimmed.
     pub fn complete_until(&self, offset: i64) -> i64 {
         let offset = offset.max(self.trimmed_until.unwrap_or(0));
         self.run_from(offset).last().map_or(offset, |span| span.offsets.end)
     }
 }
 
-/// Where the segments that Kafka has deleted end. It deletes them up to a minute before it checkpoints its log start.
+/// Returns the end of the segments that Kafka has deleted.
+///
+/// Kafka deletes segments up to a minute before it checkpoints its log start.
 fn end_of_expired(view: &View, history: &Epochs) -> Option<i64> {
     let expired = view.tombstones().iter().filter(|gone| gone.reason == Reason::Kafka && !view.is_deleted_by_kafka());
     let starts: Vec<_> = expired.map(|gone| LogStart { offset: gone.key.end, epoch: gone.key.last_epoch }).collect();
     log_start_under(&starts, history)
 }
 
-/// Where the history stops agreeing with offsets that a segment holds under `epoch`, if it agrees on any.
+/// Returns the end of the part of `offsets` that the history also assigns to `epoch`, if there is such a part.
 fn shared_until(history: &Epochs, epoch: i32, offsets: Range<i64>) -> Option<i64> {
     let range = history.range_of(epoch)?;
     let end = range.end.min(offsets.end);
     (end > range.start.max(offsets.start)).then_some(end)
 }
 
-/// The history of the latest leader up to `last_epoch`, out of the recorded one and those of the segments.
+/// Returns the history with the highest epoch up to `last_epoch`, among the recorded history and those of the segments.
 async fn history_until<F>(
     last_epoch: i32,
     recorded: &Epochs,
@@ -251,6 +270,7 @@ where
     Ok(latest)
 }
 
+/// Extends a history to older offsets with the epochs of the segments, preferring segments with higher epochs.
 async fn extend_history_back<F>(
     mut history: Epochs,
     entries: &[Entry],
@@ -261,7 +281,7 @@ where
 {
     let Some(oldest_epoch) = entries.iter().map(|entry| entry.first_epoch).min() else { return Ok(history) };
     let mut newest_first: Vec<&Entry> = entries.iter().collect();
-    // A segment that runs on beyond the history may have branched off at its first epoch.
+    // A segment whose last epoch is beyond the history may have diverged right after its first epoch.
     let last = history.last().map_or(i32::MAX, |last| last.epoch);
     let rank = |entry: &Entry| if entry.key.last_epoch <= last { entry.key.last_epoch } else { entry.first_epoch };
     newest_first.sort_by_key(|entry| Reverse((rank(entry), entry.key.end)));
@@ -282,7 +302,7 @@ where
     Ok(history)
 }
 
-/// At each offset takes the candidate that reaches furthest. Candidates ascend by their start.
+/// Chooses, at each offset, the candidate that reaches furthest. The candidates must be sorted by their start.
 fn select_spans(candidates: &[Span]) -> Vec<Span> {
     let mut spans = Vec::new();
     let mut next = 0;
@@ -310,7 +330,7 @@ mod tests {
 
     type History = &'static [(i32, i64)];
 
-    /// Segments are given by their offsets and their broker's history. Gives the lineage and the number of `.meta` reads.
+    /// Resolves segments given by their offsets and their broker's history, and counts the `.meta` reads.
     async fn resolve(segments: &[(Range<i64>, History)], caller: History, start: Option<i64>) -> (Lineage, usize) {
         let entry_of = |(offsets, history): &(Range<i64>, History)| {
             let contained = epochs(history).within(offsets.clone());
@@ -332,7 +352,7 @@ mod tests {
         (Lineage::resolve(&view, &epochs(caller), Visibility::default(), epochs_of).await.unwrap(), reads.get())
     }
 
-    /// Each span, and the start of its segment.
+    /// Returns the offsets of each span and the first offset of its segment.
     fn spans(lineage: &Lineage) -> Vec<(Range<i64>, i64)> {
         lineage.spans.iter().map(|span| (span.offsets.clone(), span.entry.key.start)).collect()
     }
@@ -362,7 +382,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_dead_epoch_loses_to_an_older_one_that_went_on() {
+    async fn an_abandoned_epoch_is_replaced_by_the_branch_that_continued() {
         let (dead, alive): (History, History) = (&[(0, 0), (1, 100)], &[(0, 0), (2, 300)]);
         let (lineage, _) =
             resolve(&[(0..150, dead), (150..900, dead), (100..300, alive), (300..400, alive)], &[], None).await;
@@ -370,13 +390,13 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_new_leader_is_not_told_that_its_own_records_are_archived() {
+    async fn replaced_records_do_not_count_as_archived_for_a_new_leader() {
         let (lineage, _) = resolve(&[(0..200, ONE)], &[(0, 0), (1, 150)], None).await;
         assert_eq!(lineage.complete_until(0), 150);
     }
 
     #[tokio::test]
-    async fn short_histories_join_up() {
+    async fn partial_epoch_histories_are_joined() {
         let segments: [(_, History); 4] =
             [(0..10, &[(0, 0)]), (10..20, &[(1, 10)]), (20..30, &[(1, 20)]), (30..40, &[(1, 30), (2, 35)])];
         let (lineage, reads) = resolve(&segments, &[(2, 38)], None).await;

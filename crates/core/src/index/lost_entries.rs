@@ -1,7 +1,8 @@
-//! Finds segments whose index entries are lost from the start of a partition.
+//! Finds segments at the start of a partition whose index entries are lost.
 //!
-//! Lost entries in the middle show as a gap. At the start they would look like retention, and Kafka would move its log
-//! start past them for good. So where no fact explains the first entry's offset, the data is listed too.
+//! A lost entry in the middle of a partition shows as a gap. At the start it would look like the effect of retention,
+//! and Kafka would permanently move its log start past the segment. The data is therefore listed too whenever no fact
+//! explains the offset of the first entry.
 
 use std::collections::BTreeSet;
 
@@ -16,7 +17,7 @@ use super::{StoredObjects, View, objects::DataListing};
 
 const PARALLEL_READS: usize = 16;
 
-/// The offset of the first entry, unless it is 0 or a deletion explains it. With no entry it is `i64::MAX`.
+/// Returns the offset of the first entry, unless it is 0 or a deletion explains it. With no entry, it is `i64::MAX`.
 pub(super) fn unexplained_start(view: &View) -> Option<i64> {
     let facts = view.facts();
     if view.since_ms().is_none() || view.is_deleted() {
@@ -25,7 +26,7 @@ pub(super) fn unexplained_start(view: &View) -> Option<i64> {
     let first_plugin_segment = view.kafkas().next();
     if first_plugin_segment.is_none() && facts.kafka_starts().is_empty() {
         let first = view.live().next().map_or(i64::MAX, |entry| entry.key.start);
-        // With a recorded start, lost entries show as a gap.
+        // If a start is recorded, lost entries already show as a gap.
         let has_recorded_start = first < i64::MAX && (!facts.trims().is_empty() || view.version().start.is_some());
         return (first > 0 && !has_recorded_start).then_some(first);
     }
@@ -39,7 +40,7 @@ pub(super) fn unexplained_start(view: &View) -> Option<i64> {
     (!is_explained).then_some(first)
 }
 
-/// The whole segments that begin below `first`, and that have neither an entry nor a tombstone.
+/// Returns the complete segments that begin below `first` and have neither an index entry nor a tombstone.
 pub(super) async fn find(
     objects: &StoredObjects,
     partition: &PartitionId,

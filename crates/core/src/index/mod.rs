@@ -1,4 +1,8 @@
-//! What is where. The listing of a partition's prefix is its index; this module keeps a copy of it in memory.
+//! The index, which records the segments of each partition and the store that holds each segment.
+//!
+//! The index is stored as the names of empty objects under one prefix per partition, so a listing loads it. [`Index`]
+//! caches a [`Partition`] for each partition in use, and a `Partition` caches its latest listing as an [`IndexView`].
+//! [`Lineage`] and [`SegmentsByEpoch`] derive from a view which segment supplies each offset.
 
 mod admission;
 mod archive;
@@ -44,27 +48,30 @@ pub use setup::{LiveSetup, Setup, Site};
 pub use stores::Stores;
 pub use view::View;
 
-/// At this many, the idle ones are forgotten, and listed again when next asked for.
+/// The number of cached partitions at which the unused ones are dropped. They are listed again on their next use.
 const MAX_PARTITIONS: usize = 100_000;
 
+/// The entry point to the topics and partitions of an archive, with a cache of the partitions in use.
 pub struct Index {
+    /// The archive that this index describes.
     pub archive: Arc<Archive>,
     visibility: Visibility,
     partitions: Mutex<BTreeMap<PartitionId, Arc<Partition>>>,
 }
 
-/// What a reader asks to see beyond the current records.
+/// Options that make a reader see deleted or replaced records. The default shows only the current records.
 #[derive(Clone, Copy, Default)]
 pub struct Visibility {
-    /// Ignores tombstones and log starts, to read what `keep_deleted` holds.
+    /// True to ignore tombstones and log starts, which exposes the data that `keep_deleted` retains.
     pub deleted: bool,
-    /// Ignores the log versions after this one.
+    /// The last log version to show. Later versions are ignored.
     pub log_version: Option<u32>,
-    /// Ignores the leader epochs after this one, and the segments that have no other.
+    /// The last leader epoch to show. Later epochs are ignored, as are segments that contain only later epochs.
     pub leader_epoch: Option<i32>,
 }
 
 impl Visibility {
+    /// Returns the name as this reader should see it, or `None` if the reader should ignore it.
     fn apply(self, name: IndexName) -> Option<IndexName> {
         use IndexName::{Fact, Gone, Live, Start};
         let is_later = |epoch| self.leader_epoch.is_some_and(|last| epoch > last);
@@ -77,7 +84,7 @@ impl Visibility {
             {
                 None
             }
-            // Segments that were deleted from its start are no gap.
+            // Clearing the version's start keeps segments that were deleted there from showing as a gap.
             Fact(PartitionFact::Version { version, cleaned_until, is_partial, .. }) if self.deleted => {
                 Some(Fact(PartitionFact::Version { version, start: i64::MAX, cleaned_until, is_partial }))
             }
@@ -87,20 +94,25 @@ impl Visibility {
 }
 
 impl Index {
+    /// Creates an index that shows the current records.
     pub fn new(archive: Arc<Archive>) -> Self {
         Self::showing(archive, Visibility::default())
     }
 
-    /// An index for reading only.
+    /// Creates an index with the given visibility. It may hide names, so it must not be used for writing.
+    // RENAME with_visibility
     pub fn showing(archive: Arc<Archive>, visibility: Visibility) -> Self {
         Self { archive, visibility, partitions: Mutex::default() }
     }
 
-    /// Those that have been asked for.
+    /// Returns the partitions that this process has cached.
+    // RENAME cached_partitions
     pub fn known_partitions(&self) -> Vec<Arc<Partition>> {
         self.partitions.lock().values().cloned().collect()
     }
 
+    /// Returns the cached partitions of all topics with this name.
+    // RENAME cached_partitions_of
     pub fn known_partitions_of(&self, topic: &Topic) -> Vec<Arc<Partition>> {
         let first = PartitionId { topic: topic.clone(), topic_id: Uuid::ZERO, number: 0 };
         let partitions = self.partitions.lock();
@@ -111,7 +123,7 @@ impl Index {
             .collect()
     }
 
-    /// Sends no request.
+    /// Returns the partition with this id, and adds it to the cache if needed. No store is contacted.
     pub fn partition(&self, id: &PartitionId) -> Arc<Partition> {
         let mut partitions = self.partitions.lock();
         if let Some(partition) = partitions.get(id) {

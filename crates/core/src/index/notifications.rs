@@ -1,8 +1,14 @@
-//! How sidecars tell each other which partitions Kafka has added to, so that idle partitions are never listed.
+//! Change notifications, through which sidecars learn which partitions have new segments from Kafka. They make it
+//! unnecessary to list idle partitions.
 //!
-//! Each process keeps one object that names its latest changes, and replaces it with one of a higher number before it
-//! acknowledges a copy. Others list the prefix, and read what is new. A hint that is lost only leaves a follower with
-//! more on its disk, until the partition's next change or daily listing.
+//! # Contract
+//!
+//! - Each process keeps one object under `control/hints/` that names its latest changes. Before it acknowledges a
+//!   segment copy, it writes a new object with a higher number, and then deletes the previous one in the background.
+//! - Other processes list that prefix and read the objects with new numbers. If a process cannot tell which changes it
+//!   missed, it treats every partition as changed.
+//! - Delivery is best-effort. A lost notification only makes a follower keep segments on its disk until the partition's
+//!   next change or its daily listing.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -23,40 +29,49 @@ use tokio::time::Instant;
 use super::Archive;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(5);
-/// After this the work goes on, but its caller does too.
+/// How long a caller waits for a publication or a poll, which then continues in the background.
 const MAX_CALLER_WAIT: Duration = Duration::from_secs(2);
 const MAX_PARTITIONS_PER_OBJECT: usize = 512;
+/// The age at which another process's object may be deleted.
 const ABANDONED_AFTER_MS: i64 = 24 * 3600 * 1000;
 const PARALLEL_READS: usize = 16;
 
-/// How far each process has got.
+/// The number of the last change that was seen, by process id.
 type SeenChanges = BTreeMap<u64, u64>;
 
+/// Publishes the partitions that this process has changed, and polls for the changes of other processes.
+// RENAME ChangeNotifier
 pub struct Hints {
     archive: Arc<Archive>,
+    /// A random id for this process.
     process: u64,
     local_changes: Mutex<Changes>,
-    /// The name of this process's object.
+    /// The name of this process's current object.
     published: Arc<tokio::sync::Mutex<Option<ObjectName>>>,
-    /// When the last poll began, and what it found.
+    /// The last poll. The lock is held while a poll runs.
     last_poll: Arc<tokio::sync::Mutex<Option<Poll>>>,
     remote_changes: Mutex<RemoteChanges>,
 }
 
+/// The start time and the result of a poll.
 struct Poll {
     began: Instant,
     seen: SeenChanges,
 }
 
+/// The contents of a notification object. Each process numbers its changes from 1.
 #[derive(Clone, Debug, Default, PartialEq)]
 struct Changes {
-    /// Changes are numbered from 1. Those up to this one are left out.
+    /// The number of the last change that was dropped to limit the object's size.
     omitted_through: u64,
+    /// The number of the latest change to each partition.
     latest: BTreeMap<PartitionId, u64>,
 }
 
+/// The times at which this process learned of changes by other processes.
 #[derive(Default)]
 struct RemoteChanges {
+    /// The last time at which every partition had to be treated as changed.
     all_partitions: Option<Instant>,
     by_partition: BTreeMap<PartitionId, Instant>,
 }
@@ -69,6 +84,7 @@ struct ObjectName {
 }
 
 impl Hints {
+    /// Creates a notifier with a new process id.
     pub fn new(archive: Arc<Archive>) -> Arc<Self> {
         Arc::new(Self {
             archive,
@@ -80,6 +96,8 @@ impl Hints {
         })
     }
 
+    /// Notifies other processes that the partition has changed. A failure is only logged.
+    // RENAME notify
     pub async fn tell(self: &Arc<Self>, partition: &PartitionId) {
         let number = self.local_changes.lock().record(partition);
         let notifier = self.clone();
@@ -91,11 +109,16 @@ impl Hints {
             detached(async move { notifier.publish(&mut published).await }).await
         };
         if let Err(error) = within(MAX_CALLER_WAIT, publish).await {
-            tracing::warn!(%error, "cannot tell other sidecars of a new segment; their brokers keep it for longer");
+            tracing::warn!(
+                %error,
+                "cannot notify other sidecars of a new segment, so their brokers will keep it on disk for longer"
+            );
         }
     }
 
-    /// When another process was last remote_changes to have changed the partition.
+    /// Returns when this process last learned that another may have changed the partition. Polls first if a poll is
+    /// due.
+    // RENAME last_change
     pub async fn last_heard(self: &Arc<Self>, partition: &PartitionId) -> Option<Instant> {
         if let Ok(mut last_poll) = self.last_poll.clone().try_lock_owned()
             && last_poll.as_ref().is_none_or(|poll| poll.began.elapsed() >= POLL_INTERVAL)
@@ -109,7 +132,7 @@ impl Hints {
                 latest.map(drop)
             });
             if let Err(error) = within(MAX_CALLER_WAIT, poll).await {
-                tracing::debug!(%error, "cannot read the other sidecars' hints");
+                tracing::debug!(%error, "cannot read the other sidecars' change notifications");
             }
         }
         let remote_changes = self.remote_changes.lock();
@@ -146,7 +169,7 @@ impl Hints {
             if name.number <= seen || name.process == self.process {
                 return (name.process, seen);
             }
-            // One that has been replaced meanwhile is read next time.
+            // If the object was just replaced, the next poll reads its successor.
             let Ok(bytes) = self.archive.stores.default_store().read(&name.key()).await else {
                 return (name.process, seen);
             };
@@ -156,6 +179,7 @@ impl Hints {
         Ok(stream::iter(newest.into_values()).map(read).buffered(PARALLEL_READS).collect().await)
     }
 
+    /// Records the changes after number `seen`. If any of them are unknown, every partition counts as changed.
     fn apply(&self, changes: Option<Changes>, seen: u64) {
         let mut remote_changes = self.remote_changes.lock();
         let now = Instant::now();
@@ -206,7 +230,7 @@ impl Changes {
 
     fn decode(bytes: &[u8]) -> Result<Self> {
         let text = String::from_utf8_lossy(bytes);
-        let malformed = || Error::new(Kind::Invalid, "malformed hint");
+        let malformed = || Error::new(Kind::Invalid, "malformed change notification");
         let change = |line: &str| {
             let [number, topic, id, partition] = line.split(' ').collect::<Vec<_>>()[..] else { return None };
             let topic = Topic::new(topic).ok()?;
@@ -236,7 +260,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_hint_says_how_much_it_has_left_out() {
+    fn a_notification_records_which_changes_it_omits() {
         let id = |number| PartitionId { topic: Topic::new("t").unwrap(), topic_id: Uuid([1; 16]), number };
         let mut changes = Changes::default();
         for number in [0, 1, 0].into_iter().chain(2..=MAX_PARTITIONS_PER_OBJECT as i32) {

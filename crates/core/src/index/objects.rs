@@ -1,4 +1,4 @@
-//! What the stores really hold, asked of them and never of the cache.
+//! Reads and lists the objects of segments and partitions directly in the stores, bypassing every cache.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -19,11 +19,13 @@ use futures::future::try_join_all;
 
 use super::{DataObject, Inventory, LiveSetup, Site, Stores, View, stores::UNUSED_STORE_TIMEOUT};
 
+/// Uncached access to the objects of an archive's segments and partitions.
 pub struct StoredObjects {
     setup: Arc<LiveSetup>,
     stores: Arc<Stores>,
 }
 
+/// The names under a partition's data prefix in one store.
 pub(super) struct DataListing {
     pub store: Arc<dyn Store>,
     pub names: Vec<String>,
@@ -34,13 +36,14 @@ impl StoredObjects {
         Self { setup, stores }
     }
 
+    /// Downloads and decodes the `.meta` object of a segment copy, without decrypting it.
     pub async fn envelope(&self, partition: &PartitionId, entry: &Entry) -> Result<Envelope> {
         let store = self.stores.get(entry.store).await?;
         let key = layout::meta(partition, entry);
         Envelope::decode_for(entry, &store.read(&key).await?).context(format_args!("{store}/{key}"))
     }
 
-    /// None if it is missing or damaged.
+    /// Returns the same as [`Self::envelope`], or `None` if the `.meta` object is missing or damaged.
     pub async fn valid_envelope(&self, partition: &PartitionId, entry: &Entry) -> Result<Option<Envelope>> {
         match self.envelope(partition, entry).await {
             Err(error) if matches!(error.kind, Kind::NotFound | Kind::DataLoss) => Ok(None),
@@ -48,37 +51,43 @@ impl StoredObjects {
         }
     }
 
-    /// Whether the `.log` is there, at its size.
+    /// Returns true if the copy's `.log` object exists and has the expected size.
     pub async fn has_log(&self, partition: &PartitionId, entry: &Entry) -> Result<bool> {
         let store = self.stores.get(entry.store).await?;
         let key = layout::log(partition, &entry.key, entry.attempt);
         Ok(store.status_if_any(&key).await?.is_some_and(|status| status.size == entry.stored_size))
     }
 
+    /// Returns true if the copy has a valid `.meta` object and a `.log` object of the expected size.
     pub async fn is_intact(&self, partition: &PartitionId, entry: &Entry) -> Result<bool> {
         let (envelope, has_log) =
             tokio::try_join!(self.valid_envelope(partition, entry), self.has_log(partition, entry))?;
         Ok(envelope.is_some() && has_log)
     }
 
+    /// Lists and parses the names in a partition's index.
     pub(super) async fn index_names(&self, partition: &PartitionId, filter: Filter<'_>) -> Result<Vec<IndexName>> {
         let prefix = Tree::Index.partition(partition);
         let mut names = Vec::new();
         let mut unreadable = None;
         let take = &mut |name: &str| match IndexName::parse(name) {
             Some(name) => names.push(name),
-            // Passing over it could hide a segment, or revive one.
+            // Ignoring such a name could hide a segment, or bring a deleted one back.
             None if name.ends_with(".live") || name.ends_with(".gone") => unreadable = Some(name.to_owned()),
-            None => tracing::debug!(prefix, name, "ignoring a stray object"),
+            None => tracing::debug!(prefix, name, "ignoring an object that is not part of the index"),
         };
         self.stores.default_store().list_each(&prefix, filter, take).await?;
         match unreadable {
-            Some(name) => bail!(Refused, "{prefix}{name} is an index entry that this release cannot read"),
+            Some(name) => bail!(
+                Refused,
+                "{prefix}{name} is an index entry that this release cannot read; check whether a newer release wrote \
+                 it"
+            ),
             None => Ok(names),
         }
     }
 
-    /// The names in the partition's data prefix in each store. A store that the topic does not use may fail.
+    /// Lists a partition's data prefix in every store. A store that the topic does not use counts as empty if it fails.
     pub(super) async fn data_listings(&self, partition: &PartitionId) -> Result<Vec<DataListing>> {
         let setup = self.setup.current();
         let prefix = &Tree::Data.partition(partition);
@@ -96,7 +105,7 @@ impl StoredObjects {
         try_join_all(setup.sites().map(|named| list(named)).collect::<Vec<_>>()).await
     }
 
-    /// Those with an index or with data, of one topic or of all.
+    /// Returns every partition that has an index or data, in one topic or in all topics.
     pub async fn all_partitions(&self, topic: Option<&Topic>) -> Result<BTreeSet<PartitionId>> {
         let mut found = partitions_in(&*self.stores.default_store(), Tree::Index, topic).await?;
         for (_, named) in self.stores.all_checked().await? {
@@ -105,7 +114,9 @@ impl StoredObjects {
         Ok(found)
     }
 
-    /// The data is listed first, so an upload that has ended by then is seen in the index.
+    /// Lists everything that the stores hold for a partition.
+    ///
+    /// The data is listed before the index, so an upload that finished before the data listing appears in both.
     pub async fn inventory(&self, partition: &PartitionId) -> Result<Inventory> {
         let prefix = Tree::Data.partition(partition);
         let stores = self.stores.all_checked().await?;
@@ -121,7 +132,7 @@ impl StoredObjects {
         Ok(Inventory { partition: partition.clone(), view: View::of(names.iter().copied()), names, data, notes })
     }
 
-    /// Takes a topic out of listings for as long as it has no segments. This erases nothing.
+    /// Writes the marker that hides a topic from listings for as long as it has no segments. No data is deleted.
     pub async fn mark_topic_deleted(&self, topic: &Topic, id: Uuid) -> Result<()> {
         let key = format!("{}{}", Tree::Index.topic_id(topic, id), layout::TOPIC_DELETED);
         self.stores.get_checked(StoreId::DEFAULT).await?.put(&key, Bytes::new()).await
@@ -143,6 +154,7 @@ async fn partitions_in(store: &dyn Store, tree: Tree, only: Option<&Topic>) -> R
     Ok(found)
 }
 
+/// Lists a prefix and returns the names that `parse` accepts, in ascending order.
 pub(super) async fn list_parsed<T: Ord>(
     store: &dyn Store,
     parent: &str,

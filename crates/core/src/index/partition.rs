@@ -1,7 +1,16 @@
-//! One partition's index: when it is listed, and what is written to it.
+//! Lists one partition's index, caches the result, and writes new names to it.
 //!
-//! Listings run one at a time, and each serves every caller that arrived before it began. A caller that goes away
-//! does not cancel one. What this process writes shows in the view at once, and survives a listing that missed it.
+//! # Contract
+//!
+//! - Listings run one at a time. Each one serves every caller that arrived before it began, and it runs to its end even
+//!   if those callers are cancelled.
+//! - A name that this process writes appears in the view at once, and stays there even if a concurrent listing missed
+//!   it.
+//! - A tail listing finds only new names. Only a full listing that began after a request can prove that something is
+//!   absent.
+//! - The `since-` marker is written before any other object of the partition. Objects without the marker mean that the
+//!   index is lost, so the partition is refused instead of being shown as empty.
+//! - A fact is written beside the data before it is written to the index, so that a rebuilt index contains it.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -24,37 +33,43 @@ use super::{
     stores::UNUSED_STORE_TIMEOUT,
 };
 
-/// Up to about one page, listing everything costs no more than listing the tail.
+/// The approximate size of one page of a listing. Up to this size, a full listing costs no more than a tail listing.
 const NAMES_PER_PAGE: usize = 900;
 const FULL_LISTING_INTERVAL: Duration = Duration::from_secs(24 * 3600);
-/// Callers that keep asking for what is not there cannot list faster than this.
+/// The minimum time between full listings for callers that keep requesting something that does not exist.
 const MIN_CONFIRM_INTERVAL: Duration = Duration::from_millis(100);
 
 const MAX_MOVES_FOLLOWED: usize = 3;
 
+/// The index of one partition, with its cached view.
 pub struct Partition {
+    /// The partition's topic, topic id and number.
     pub id: PartitionId,
     archive: Arc<Archive>,
     visibility: Visibility,
     state: Mutex<ListingState>,
+    /// The lock that a running listing holds.
     listing_lock: Arc<tokio::sync::Mutex<()>>,
     pub(super) by_epoch: CachedByEpoch,
     pub(super) last_assignment: Mutex<Assignment>,
 }
 
+/// A partition's cached view, and the record of the listings that produced it.
 #[derive(Default)]
 struct ListingState {
     view: Arc<View>,
-    /// When the last good listing of each kind began. A full one counts as a tail too.
+    /// The time at which the last successful full listing began.
     last_full: Option<Instant>,
+    /// The time at which the last successful listing of either kind began.
     last_tail: Option<Instant>,
-    /// Where the next tail begins: before every name that ends where the newest listed segment does.
+    /// The name after which the next tail listing starts. It sorts before every segment that ends where the newest
+    /// listed segment does.
     tail_after_name: String,
-    /// When the last listing failed, and why.
+    /// The failure of the last listing, if it failed.
     failure: Option<ListingFailure>,
-    /// While a listing runs: what was learnt in other ways.
+    /// The names that were added to the view while the current listing ran. It is `None` between listings.
     added_during_listing: Option<Vec<IndexName>>,
-    /// The offset below which the data was last found to hold no segment with a lost entry.
+    /// The offset below which the last search of the data found no segment with a lost index entry.
     checked_below: Option<i64>,
 }
 
@@ -65,15 +80,18 @@ struct ListingFailure {
 
 #[derive(Clone, Copy, PartialEq)]
 enum ListingKind {
-    /// New segments, trims and leaders; but not deletions, nor a late segment that fills a gap.
+    /// A listing of the newest names. It finds new segments, trims and leaders, but neither deletions nor a late
+    /// segment that fills a gap.
     Tail,
+    /// A listing of all names.
     Full,
 }
 
 impl ListingState {
+    /// Returns the view if a listing of this kind began after `moment`.
     fn view_if_listed_since(&self, kind: ListingKind, moment: Option<Instant>) -> Option<Arc<View>> {
         let listed = if kind == ListingKind::Full { self.last_full } else { self.last_tail };
-        // Two things can happen at one reading of the clock, and then the listing may be the earlier.
+        // The comparison is strict because a listing with the same clock reading may have begun earlier.
         (listed.is_some() && listed > moment).then(|| self.view.clone())
     }
 
@@ -101,45 +119,51 @@ impl Partition {
         }
     }
 
-    /// What is in memory, which may be nothing yet.
+    /// Returns the cached view without listing. It is empty if the partition has not been listed yet.
+    // RENAME cached_view
     pub fn known(&self) -> Arc<View> {
         self.state.lock().view.clone()
     }
 
-    /// What the reader requested_at to see beyond the current records.
+    /// Returns the visibility that the partition's views are built with.
     pub fn visibility(&self) -> Visibility {
         self.visibility
     }
 
-    /// When the last good listing began.
+    /// Returns the time at which the last successful listing began.
     pub fn last_listed(&self) -> Option<Instant> {
         self.state.lock().last_tail
     }
 
+    /// Returns true if a successful full listing began after `moment`.
+    // RENAME is_fully_listed_since
     pub fn is_complete_since(&self, moment: Instant) -> bool {
         self.state.lock().last_full > Some(moment)
     }
 
-    /// Listed at least once.
+    /// Returns the cached view, and lists the partition first if it has never been listed.
     pub async fn view(self: &Arc<Self>) -> Result<Arc<View>> {
         self.view_listed_since(ListingKind::Tail, None).await
     }
 
-    /// With every new segment, trim and leader from before `age` ago.
+    /// Returns a view that contains every new segment, trim and leader that was written more than `age` ago.
     pub async fn view_within(self: &Arc<Self>, age: Duration) -> Result<Arc<View>> {
         self.view_since(Instant::now().checked_sub(age)).await
     }
 
+    /// Returns a view that contains every new segment, trim and leader that was written before `moment`.
     pub async fn view_since(self: &Arc<Self>, moment: Option<Instant>) -> Result<Arc<View>> {
         self.view_listed_since(ListingKind::Tail, moment).await
     }
 
-    /// With everything from before `moment`, and from before a day ago.
+    /// Returns a view from a full listing that began after `moment` and is less than a day old.
+    // RENAME full_view_since
     pub async fn complete_since(self: &Arc<Self>, moment: Option<Instant>) -> Result<Arc<View>> {
         self.view_listed_since(ListingKind::Full, moment.max(Instant::now().checked_sub(FULL_LISTING_INTERVAL))).await
     }
 
-    /// None if the segment's `.meta` is lost, or it has been deleted.
+    /// Reads a segment's leader epochs from its `.meta`. Returns `None` if the `.meta` is lost or the segment is
+    /// deleted.
     pub(super) async fn stored_epochs(self: &Arc<Self>, mut entry: Entry) -> Result<Option<Epochs>> {
         for _ in 0..MAX_MOVES_FOLLOWED {
             if let Some(envelope) = self.archive.objects.valid_envelope(&self.id, &entry).await? {
@@ -150,15 +174,20 @@ impl Partition {
                 _ => return Ok(None),
             }
         }
-        bail!(Unavailable, "segment {} of {} keeps being moved", entry.key.id, self.id)
+        bail!(
+            Unavailable,
+            "segment {} of {} was moved repeatedly while it was being read; try again",
+            entry.key.id,
+            self.id
+        )
     }
 
-    /// With everything from before this call: the only ground for saying "not found".
+    /// Returns a view from a full listing that began after this call. Only such a view can justify a `NotFound`.
     pub async fn confirmed_view(self: &Arc<Self>) -> Result<Arc<View>> {
         self.confirmed_since(Instant::now()).await
     }
 
-    /// With everything from before `requested_at`.
+    /// Returns a view from a full listing that began after `requested_at`. Such listings are rate limited.
     pub async fn confirmed_since(self: &Arc<Self>, requested_at: Instant) -> Result<Arc<View>> {
         let last = self.state.lock().last_full;
         if let Some(last) = last.filter(|last| *last <= requested_at) {
@@ -167,7 +196,7 @@ impl Partition {
         self.view_listed_since(ListingKind::Full, Some(requested_at)).await
     }
 
-    /// With everything about one segment from before this call, at the cost of one short listing.
+    /// Returns a view with every name of one segment that was written before this call, using one short listing.
     pub async fn view_of_segment(self: &Arc<Self>, key: &SegmentKey) -> Result<Arc<View>> {
         self.view().await?;
         let names = self.list(Filter::StartingWith(&key.prefix())).await?;
@@ -175,7 +204,7 @@ impl Partition {
         Ok(self.known())
     }
 
-    /// What a writer of `key` must know: the newest trims and leaders, and every copy and tombstone of that segment.
+    /// Returns a view with the newest trims and leaders, and with every copy and tombstone of the segment `key`.
     pub async fn view_for_writing(self: &Arc<Self>, key: &SegmentKey) -> Result<Arc<View>> {
         let requested_at = Instant::now();
         let tail_after_name = self.state.lock().tail_after_name.clone();
@@ -186,10 +215,12 @@ impl Partition {
         self.view_of_segment(key).await
     }
 
-    /// Refuses a deposed leader, and otherwise makes this one known to every sidecar. `view` must be fresh.
+    /// Records a new leader epoch for all sidecars to see, and fails if a later epoch is already recorded.
+    ///
+    /// `view` must come from a fresh listing. The returned view contains the leader epoch.
     pub async fn fence(self: &Arc<Self>, mut view: Arc<View>, leader_epoch: i32) -> Result<Arc<View>> {
         if view.leader_epoch() < Some(leader_epoch) {
-            // A plain log start from before this leader must not cover the records that it writes.
+            // Limit older log starts to the earlier epochs, so that they cannot cover the new leader's records.
             for trim in view.facts().trims().iter().filter(|trim| trim.epoch == i32::MAX && !view.is_deleted()) {
                 let epoch = view.highest_epoch().max(leader_epoch - 1);
                 self.record_fact(PartitionFact::Trim(LogStart { epoch, ..*trim })).await?;
@@ -207,6 +238,7 @@ impl Partition {
         }
     }
 
+    /// Fails if the view shows that the partition was deleted.
     pub fn check_not_deleted(&self, view: &View) -> Result<()> {
         if view.is_deleted() {
             let message = format!("{} with topic id {} was deleted", self.id, self.id.topic_id);
@@ -215,10 +247,11 @@ impl Partition {
         Ok(())
     }
 
-    /// Writes the partition's marker, which must come before anything else of it.
+    /// Writes the partition's `since-` marker unless it exists. The marker must precede every other object.
+    // RENAME ensure_marker
     pub async fn begin(self: &Arc<Self>) -> Result<()> {
         if self.view().await?.since_ms().is_none() {
-            // An earlier "empty" may be old, and a marker would now vouch for whatever was lost since.
+            // The empty view may be stale, and a new marker would conceal an index that was lost since then.
             if self.view_within(Duration::from_secs(1)).await?.since_ms().is_none() {
                 self.write(IndexName::Since(runtime::now_ms())).await?;
             }
@@ -226,17 +259,20 @@ impl Partition {
         Ok(())
     }
 
+    /// Writes a name to the index, after the partition's marker if that is missing.
     pub async fn record(self: &Arc<Self>, name: IndexName) -> Result<()> {
         self.begin().await?;
         self.write(name).await
     }
 
-    /// Writes a fact unless the last listing has it.
+    /// Writes a fact beside the data and to the index, unless the cached view contains it.
     pub async fn record_fact(self: &Arc<Self>, fact: PartitionFact) -> Result<()> {
         self.record_beside_data(IndexName::Fact(fact)).await
     }
 
-    /// Writes a name beside the data and then in the index, so that an index that is rebuilt from the data has it.
+    /// Writes a name beside the data and then to the index, unless the cached view contains it.
+    ///
+    /// An index that is rebuilt from the data therefore contains the name too.
     pub async fn record_beside_data(self: &Arc<Self>, name: IndexName) -> Result<()> {
         let view = self.view().await?;
         if view.knows(&name) {
@@ -249,7 +285,7 @@ impl Partition {
         self.archive.stores.get_checked(StoreId::DEFAULT).await?.put(&key, Bytes::new()).await?;
         for store in stores.into_iter().filter(|store| *store != StoreId::DEFAULT) {
             let put = async { self.archive.stores.get_checked(store).await?.put(&key, Bytes::new()).await };
-            // Readers must learn of a deletion or an election even while a further store is down.
+            // A deletion or an election must reach readers even while an additional store is down.
             match name {
                 IndexName::Fact(PartitionFact::KafkaStart(_) | PartitionFact::Epoch { .. }) => {
                     let _best_effort = runtime::within(UNUSED_STORE_TIMEOUT, put).await;
@@ -260,16 +296,16 @@ impl Partition {
         self.write(name).await
     }
 
-    /// Puts back the lost entries of the plugin's oldest segments. The newest go first, so no gap is left on failure.
+    /// Rewrites the lost index entries of the plugin's oldest segments, newest first so that a failure leaves no gap.
     pub(super) async fn restore_lost_entries(self: &Arc<Self>) -> Result<()> {
         let lost = self.known().lost_entries.clone();
         for entry in lost.iter().rev().filter(|entry| entry.origin == Origin::Plugin) {
             if self.archive.objects.is_intact(&self.id, entry).await? {
                 let offsets = entry.key.offsets();
-                tracing::warn!(partition = %self.id, ?offsets, "restoring the index entry of a whole segment that had none");
+                tracing::warn!(partition = %self.id, ?offsets, "restoring the lost index entry of a complete segment");
                 self.write(IndexName::Live(*entry)).await?;
             }
-            // Its upload may have withdrawn it, or a delete removed it, since it was found.
+            // A failed upload or a delete may have removed the objects since they were found.
             if !self.archive.objects.is_intact(&self.id, entry).await? {
                 self.erase(entry).await?;
             }
@@ -277,7 +313,8 @@ impl Partition {
         Ok(())
     }
 
-    /// Removes the `.live` name of a copy that is tombstoned or superseded.
+    /// Deletes the `.live` name of a copy that has a tombstone or is superseded.
+    // RENAME remove_entry
     pub async fn erase(&self, copy: &Entry) -> Result<()> {
         self.archive.stores.default_store().delete(&Tree::Index.name(&self.id, &IndexName::Live(*copy))).await?;
         Arc::make_mut(&mut self.state.lock().view).remove_copy(copy);
@@ -290,6 +327,7 @@ impl Partition {
         Ok(())
     }
 
+    /// Returns a view from a listing of this kind that began after `since`, and retries if the store throttles.
     async fn view_listed_since(self: &Arc<Self>, kind: ListingKind, since: Option<Instant>) -> Result<Arc<View>> {
         coldlog_store::repeat_if_throttled(|| self.list_if_stale(kind, since)).await
     }
@@ -305,7 +343,7 @@ impl Partition {
             if let Some(view) = state.view_if_listed_since(kind, since) {
                 return Ok(view);
             }
-            // Otherwise each caller in the queue would wait out the same failure in listing_guard.
+            // Share a failure with the queued callers, so that they do not each wait for the same failure in turn.
             if let Some(failure) = state.failure.as_ref().filter(|failure| failure.at > requested_at) {
                 return Err(failure.error.clone());
             }
@@ -322,6 +360,7 @@ impl Partition {
         .await
     }
 
+    /// Lists the partition and updates the cached view. A tail listing becomes a full one if it could miss names.
     async fn refresh(&self, kind: ListingKind) -> Result<()> {
         let began = Instant::now();
         let tail_after = {
@@ -335,14 +374,14 @@ impl Partition {
             Some(last) => self.list(Filter::After(last)).await?,
             None => Vec::new(),
         };
-        // After an unclean election, a new leader's first segments can sort before the tail.
+        // After an unclean election, the new leader's first segments can sort before the start of the tail.
         let has_new_epoch = |last: &String| {
             names
                 .iter()
                 .filter_map(tail_position)
                 .any(|position| SegmentKey::prefix_for_epoch(position.last_epoch) > *last)
         };
-        // A tail holds the partition's marker too, unless something is amiss.
+        // The marker sorts after the segments, so a tail listing without it cannot be trusted.
         let is_tail = has_marker(&names) && !tail_after.as_ref().is_some_and(has_new_epoch);
         if !is_tail {
             names = self.list_in_full().await?;
@@ -369,6 +408,7 @@ impl Partition {
         Ok(())
     }
 
+    /// Builds a view from the names, and searches the data for lost entries if the first offset is unexplained.
     async fn with_lost_entries(&self, names: Vec<IndexName>) -> Result<View> {
         let mut view = View::of(names);
         let first = lost_entries::unexplained_start(&view).filter(|_| !self.visibility.deleted);
@@ -380,6 +420,7 @@ impl Partition {
         Ok(view)
     }
 
+    /// Lists all names, and fails if the partition has objects but no marker.
     async fn list_in_full(&self) -> Result<Vec<IndexName>> {
         let names = self.list(Filter::All).await?;
         if has_marker(&names) {
@@ -390,7 +431,7 @@ impl Partition {
         if names.is_empty() && data.iter().all(|listing| listing.names.is_empty()) {
             return Ok(names);
         }
-        // Another process may have begun the partition between the listings.
+        // Another process may have created the partition between the two listings.
         let names = self.list(Filter::All).await?;
         if !has_marker(&names) {
             bail!(
@@ -412,6 +453,7 @@ fn has_marker(names: &[IndexName]) -> bool {
     names.iter().any(|name| matches!(name, IndexName::Since(_)))
 }
 
+/// The fields by which a segment's name sorts in a listing.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct TailPosition {
     last_epoch: i32,

@@ -1,4 +1,4 @@
-//! A partition's index as fresh as one of Kafka's replicas needs it.
+//! Answers a Kafka replica's metadata lookups from an index that is recent enough for that replica.
 
 use std::sync::Arc;
 
@@ -15,15 +15,19 @@ use super::{
 
 const PARALLEL_READS: usize = 32;
 
+/// A partition's index as one Kafka replica uses it.
+// RENAME ReplicaIndex
 pub struct Replica {
+    /// The partition that the replica belongs to.
     pub partition: Arc<Partition>,
-    /// When its broker last last_change of a change of leader. None if that is longer ago than this clock reaches.
+    /// The time at which the broker learned of the last leader change, or `None` if that predates this clock.
     since: Option<Instant>,
 }
 
-/// Held while the next is built.
+/// A partition's latest lookup table. The lock is held while the next table is built.
 pub(super) type CachedByEpoch = tokio::sync::Mutex<Option<Arc<ByEpoch>>>;
 
+/// The replica assignment that made the last lookup, and the time at which it began.
 #[derive(Default)]
 pub(super) struct Assignment {
     id: u64,
@@ -31,7 +35,10 @@ pub(super) struct Assignment {
 }
 
 impl Replica {
-    /// `since` is late by the call's time on its way, so the first that is last_change for an assignment stands. 0 is no id.
+    /// Creates the index for a replica whose broker learned of the last leader change at `since`.
+    ///
+    /// `since` is too late by the request's transit time, so the first value received for an assignment is kept. An
+    /// `assignment_id` of 0 means that the request has no id.
     pub fn new(partition: Arc<Partition>, since: Option<Instant>, assignment_id: u64) -> Self {
         let mut last = partition.last_assignment.lock();
         if assignment_id == 0 || assignment_id != last.id {
@@ -40,18 +47,22 @@ impl Replica {
         Self { since: last.began, partition: partition.clone() }
     }
 
-    /// Enough for a read: the broker gives up a local segment only once it has seen it here.
+    /// Returns a table from any full listing since the last leader change.
+    ///
+    /// This is enough for a read, because the broker deletes a local segment only after it has seen that segment here.
+    // RENAME cached
     pub async fn known(&self) -> Result<Arc<ByEpoch>> {
         self.by_epoch(self.partition.complete_since(self.since).await?).await
     }
 
-    /// With what other sidecars have lately said that they added.
+    /// Returns a table that also contains the segments that other sidecars have sent change notifications for.
     pub async fn current(&self, notifier: &Arc<Hints>) -> Result<Arc<ByEpoch>> {
         let last_change = notifier.last_heard(&self.partition.id).await;
         self.partition.complete_since(self.since).await?;
         self.by_epoch(self.partition.view_since(last_change).await?).await
     }
 
+    /// Returns a table from a full listing that began after `requested_at`.
     pub async fn confirmed_since(&self, requested_at: Instant) -> Result<Arc<ByEpoch>> {
         self.by_epoch(self.partition.confirmed_since(requested_at).await?).await
     }
@@ -59,9 +70,9 @@ impl Replica {
     async fn by_epoch(&self, view: Arc<View>) -> Result<Arc<ByEpoch>> {
         self.partition.check_not_deleted(&view)?;
         let mut last = self.partition.by_epoch.lock().await;
-        // Kafka would take the first entry for the log start, and delete the older segments once it learnt of them.
+        // Kafka would treat the first entry as the log start, and would later delete the older segments.
         self.partition.restore_lost_entries().await?;
-        // One from before the wait may be older than the last that was built.
+        // The view from before the lock was taken may be older than the cached table.
         let view = self.partition.known();
         if let Some(last) = last.as_ref().filter(|last| last.is_built_from(&view)) {
             return Ok(last.clone());

@@ -1,4 +1,4 @@
-//! The stores, keys and policies in force. A reload replaces them all at once.
+//! The stores, keys and topic policies that an archive is configured with.
 
 use std::sync::{Arc, OnceLock};
 
@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 
 use crate::policy::{DEFAULT_STORE, Overrides, Policies, Policy};
 
+/// The setup that is in effect, together with the policy overrides from control commands. Both can change at run time.
 pub struct LiveSetup {
     current: Mutex<Arc<Setup>>,
     overrides: Mutex<Arc<Overrides>>,
@@ -22,61 +23,78 @@ impl LiveSetup {
         Self { current: Mutex::new(Arc::new(setup)), overrides: Mutex::default() }
     }
 
+    /// Returns the setup that is in effect. A later reload does not change the returned value.
     pub fn current(&self) -> Arc<Setup> {
         self.current.lock().clone()
     }
 
+    /// Replaces the stores, keys and policies in one step.
     pub fn replace(&self, setup: Setup) {
         *self.current.lock() = Arc::new(setup);
     }
 
+    /// Returns the topic overrides that are in effect.
     pub fn overrides(&self) -> Arc<Overrides> {
         self.overrides.lock().clone()
     }
 
+    /// Replaces all topic overrides.
     pub fn replace_overrides(&self, overrides: Overrides) {
         *self.overrides.lock() = Arc::new(overrides);
     }
 
+    /// Returns a topic's effective policy, which is its configured policy with the overrides applied.
     pub fn policy(&self, topic: &Topic) -> Policy {
         self.overrides().apply(topic.as_str(), self.current().policies.of(topic))
     }
 
-    /// Fails for a segment that is stored in the clear, if the topic's policy encrypts.
+    /// Fails if the topic's policy requires encryption and the segment is stored unencrypted.
     pub fn check_encrypted(&self, topic: &Topic, envelope: &Envelope) -> Result<()> {
         if let Some(key) = self.policy(topic).encryption_key.filter(|_| !envelope.is_encrypted()) {
             bail!(
                 Refused,
-                "the topic's policy encrypts with key `{key}`, but records that were uploaded without that rule are \
-                 stored in the clear until their segments are deleted. Use kafka-delete-records.sh for the plugin's \
-                 segments and `coldlog trim` for the others, up to the end of the last such segment"
+                "the topic's policy encrypts with key `{key}`, but segments that were uploaded without that rule are \
+                 stored in the clear until they are deleted. Delete the records up to the end of the last such \
+                 segment, with kafka-delete-records.sh for the plugin's segments and `coldlog trim` for the others"
             );
         }
         Ok(())
     }
 }
 
+/// The stores, keys and topic policies from one version of the configuration.
+// RENAME ArchiveSetup
 pub struct Setup {
-    /// It holds the index.
+    /// The default store, which holds the index.
     pub default: Arc<Site>,
+    /// The additional stores, which hold only segment data.
     pub others: Vec<Arc<Site>>,
+    /// The encryption keys by name.
     pub keys: Keyring,
+    /// The topic rules from the configuration file.
     pub policies: Policies,
 }
 
-/// A store under its name in the configuration.
+/// A store together with its name in the configuration.
+// RENAME NamedStore
 pub struct Site {
+    /// The store's name in the configuration.
     pub name: String,
+    /// The client for the store.
     pub store: Arc<dyn Store>,
-    /// From the first marker that was read.
+    /// The store's id. It is set when the marker is first read, or at creation for the default store.
     pub(super) id: OnceLock<StoreId>,
 }
 
 impl Setup {
+    /// Returns all stores, starting with the default store.
+    // RENAME stores
     pub fn sites(&self) -> impl Iterator<Item = &Arc<Site>> {
         [&self.default].into_iter().chain(&self.others)
     }
 
+    /// Returns the store with this name, or an error that lists the configured names.
+    // RENAME store_named
     pub fn site(&self, name: &str) -> Result<&Arc<Site>> {
         self.sites().find(|named| named.name == name).ok_or_else(|| {
             let names: Vec<&str> = self.sites().map(|named| named.name.as_str()).collect();
@@ -89,11 +107,13 @@ impl Setup {
 }
 
 impl Site {
+    /// Pairs a store with its name.
     pub fn new(name: &str, store: Arc<dyn Store>) -> Self {
         let id = if name == DEFAULT_STORE { StoreId::DEFAULT.into() } else { OnceLock::new() };
         Self { name: name.into(), store, id }
     }
 
+    /// Returns the store's id, or `None` if its marker has to be read first.
     pub fn known_id(&self) -> Option<StoreId> {
         self.id.get().copied()
     }
@@ -108,7 +128,7 @@ impl Site {
 
     pub(super) async fn marker(&self) -> Result<Marker> {
         let Some(marker) = self.marker_if_any().await? else {
-            let remedy = "check the URL and the mount, or run `coldlog init` if it is new";
+            let remedy = "check the URL and the mount, or run `coldlog init` to create a new archive";
             bail!(Refused, "{} has no archive marker; {remedy}", self.store);
         };
         Ok(marker)

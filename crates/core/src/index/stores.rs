@@ -1,7 +1,14 @@
-//! The stores of one archive, and the markers that prove that they are.
+//! The stores of an archive, and the markers that identify them.
 //!
-//! A mistyped prefix or a lost mount lists as empty, and a broker that believes it discards its history. So an empty
-//! listing counts, and a write is acknowledged, only once the marker has been seen again.
+//! # Contract
+//!
+//! Each store holds a marker object with the id of the archive and the id of the store. A mistyped prefix or a lost
+//! mount lists as empty, and a broker that believed such a listing would discard its history. Therefore:
+//!
+//! - An empty listing is trusted, and a write is acknowledged, only after the marker has been read again.
+//! - The ids in the first marker that a process reads are final. A later marker with other ids is refused.
+//! - A store's marker is written before the store is registered in the default store, and is never written again for a
+//!   registered name. After a crash between the two writes, adding the store again completes the registration.
 
 use std::{
     collections::BTreeMap,
@@ -24,10 +31,13 @@ use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
 
 use super::{LiveSetup, Setup, Site};
 
+/// How long to wait for a store that the operation may not need, so that its outage does not block other topics.
 pub(super) const UNUSED_STORE_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// Finds the stores of an archive by id, and verifies their markers.
 pub struct Stores {
     setup: Arc<LiveSetup>,
+    /// The id that every marker must contain. Unless it was given, the first marker that is read sets it.
     archive_id: OnceLock<Uuid>,
 }
 
@@ -36,23 +46,26 @@ impl Stores {
         Self { setup, archive_id: expected_id.map(OnceLock::from).unwrap_or_default() }
     }
 
-    /// The store that holds the index.
+    /// Returns the default store, which holds the index.
     pub fn default_store(&self) -> Arc<dyn Store> {
         self.setup.current().default.store.clone()
     }
 
+    /// Returns the store with this id. Its marker is read only if the id is not yet known.
     pub async fn get(&self, id: StoreId) -> Result<Arc<dyn Store>> {
         Ok(self.named_store(id).await?.store.clone())
     }
 
-    /// For a write or a delete, which a lost mount would take as readily.
+    /// Returns the store with this id after reading its marker again.
+    ///
+    /// Use this for writes and deletes, which would otherwise succeed in the empty directory of a lost mount.
     pub async fn get_checked(&self, id: StoreId) -> Result<Arc<dyn Store>> {
         let named = self.named_store(id).await?;
         self.check_marker_of(&named).await?;
         Ok(named.store.clone())
     }
 
-    /// A store that is down holds this up only if none of the others is the one.
+    /// Returns the configured store with this id. An unreachable store delays the call only if no other store matches.
     pub async fn named_store(&self, id: StoreId) -> Result<Arc<Site>> {
         let setup = self.setup.current();
         if let Some(named) = setup.sites().find(|named| named.known_id() == Some(id)) {
@@ -74,15 +87,18 @@ impl Stores {
         let registered = self.registered_stores().await?;
         let name = registered.into_iter().find(|(known, _)| *known == id).map_or(id.to_string(), |(_, name)| name);
         match failure {
-            Some(error) => Err(error.context(format_args!("looking for the store that was made as `{name}`"))),
+            Some(error) => {
+                Err(error.context(format_args!("cannot find the store that was added to the archive as `{name}`")))
+            }
             None => bail!(
                 Refused,
-                "the data is in the store that was made as `{name}`, which is not configured; add it again"
+                "the data is in the store that was added to the archive as `{name}`, which is not configured; add \
+                 that store to the configuration again"
             ),
         }
     }
 
-    /// Reads the default store's marker, and gives the archive's id.
+    /// Reads and verifies the default store's marker, and returns the archive's id.
     pub async fn check_marker(&self) -> Result<Uuid> {
         let default = self.setup.current().default.clone();
         let marker = default.marker().await?;
@@ -90,7 +106,7 @@ impl Stores {
         Ok(marker.archive)
     }
 
-    /// Reads a store's marker.
+    /// Reads and verifies a store's marker, and returns the store's id.
     pub async fn check_marker_of(&self, named: &Site) -> Result<StoreId> {
         if self.archive_id.get().is_none() && named.known_id() != Some(StoreId::DEFAULT) {
             self.check_marker().await?;
@@ -98,7 +114,7 @@ impl Stores {
         self.accept_marker(named, named.marker().await?)
     }
 
-    /// Reads the marker only if it has not been read.
+    /// Returns a store's id. Its marker is read only if the id is not yet known.
     pub async fn identify(&self, named: &Site) -> Result<StoreId> {
         match named.known_id() {
             Some(id) => Ok(id),
@@ -106,24 +122,37 @@ impl Stores {
         }
     }
 
+    /// Compares a marker with the ids seen so far, and remembers any id that is seen for the first time.
     fn accept_marker(&self, named: &Site, marker: Marker) -> Result<StoreId> {
         let store = &named.store;
         match named.known_id() {
             Some(StoreId::DEFAULT) if marker.store != StoreId::DEFAULT => {
-                bail!(Refused, "the marker of {store} says that it holds data only, so it cannot be the default store")
+                bail!(
+                    Refused,
+                    "the marker of {store} shows that it holds data only, so it cannot be the default store; \
+                     configure the store that holds the index as the default"
+                )
             }
-            Some(known) if known != marker.store => bail!(Refused, "the marker of {store} is now another store's"),
+            Some(known) if known != marker.store => bail!(
+                Refused,
+                "the marker of {store} has changed, and is now another store's; check the URL and the mount"
+            ),
             _ => {}
         }
         let found = marker.archive;
         let expected = *self.archive_id.get_or_init(|| marker.archive);
         if found != expected {
-            bail!(Refused, "the marker of {store} names another archive, {}, not {}", found.hex(), expected.hex());
+            bail!(
+                Refused,
+                "the marker of {store} names another archive, {}, not {}; check the URL and the mount",
+                found.hex(),
+                expected.hex()
+            );
         }
         Ok(*named.id.get_or_init(|| marker.store))
     }
 
-    /// Makes the archive in the default store unless it is there. True if this call made it.
+    /// Creates the archive in the default store unless it exists. Returns true if this call created it.
     pub async fn create_archive(&self) -> Result<bool> {
         let default = self.setup.current().default.clone();
         if self.archive_id.get().is_some() || default.marker_if_any().await?.is_some() {
@@ -135,14 +164,14 @@ impl Stores {
         Ok(self.check_marker().await? == marker.archive)
     }
 
-    /// Joins a further store to the archive, unless it is part of it. True if this call did.
+    /// Adds a store to the archive unless it already belongs to it. Returns true if this call wrote its marker.
     pub async fn add_store(&self, named: &Site) -> Result<bool> {
         let create = async {
             let archive = self.check_marker().await?;
             let registered = self.registered_stores().await?;
             let is_new = named.marker_if_any().await?.is_none();
             if is_new && registered.iter().any(|(_, name)| *name == named.name) {
-                let remedy = "check the URL and the mount, or give a new store a new name";
+                let remedy = "check the URL and the mount, or use a new name if this is a new store";
                 bail!(
                     Refused,
                     "{} has no archive marker, but a store of this name was made before; {remedy}",
@@ -161,7 +190,9 @@ impl Stores {
         create.await.context(format_args!("store `{}`", named.name))
     }
 
-    /// Entries name a store by the id in its marker, so a copy of a store cannot serve beside it.
+    /// Fails if two configured stores have the same id. Unreachable stores are skipped.
+    ///
+    /// Index entries refer to a store by its id, so a store and a copy of it cannot both be in use.
     pub async fn check_distinct(&self, setup: &Setup) -> Result<()> {
         let markers: Vec<_> =
             setup.others.iter().map(|named| within(UNUSED_STORE_TIMEOUT, self.identify(named))).collect();
@@ -169,14 +200,16 @@ impl Stores {
         let mut names = BTreeMap::new();
         for named in setup.sites() {
             if let Some(other) = named.known_id().and_then(|id| names.insert(id, &named.name)) {
-                let remedy = "keep one of them, or give a new store an empty place of its own";
+                let remedy = "remove one from the configuration, or give the new store an empty location";
                 bail!(Config, "stores `{other}` and `{}` have the same marker; {remedy}", named.name);
             }
         }
         Ok(())
     }
 
-    /// Each store once, with its marker seen just now. A judgement on what is missing needs them all.
+    /// Reads the marker of every configured store, and returns each distinct store with its id.
+    ///
+    /// Any unreachable store fails the call, because an object can be called missing only if every store was searched.
     pub async fn all_checked(&self) -> Result<Vec<(StoreId, Arc<Site>)>> {
         let mut stores: Vec<(StoreId, Arc<Site>)> = Vec::new();
         for named in self.setup.current().sites() {
@@ -188,17 +221,23 @@ impl Stores {
         Ok(stores)
     }
 
+    /// Fails if a store that was added to the archive is not in the configuration.
     pub async fn check_all_configured(&self) -> Result<()> {
         let configured = self.all_checked().await?;
         for (id, name) in self.registered_stores().await? {
             if configured.iter().all(|(known, _)| *known != id) {
                 let key = format!("{}/{}{id}-{name}", self.default_store(), layout::STORES);
-                bail!(Refused, "store `{name}` is not configured; add it, or if it is retired and empty, delete {key}");
+                bail!(
+                    Refused,
+                    "store `{name}` is not configured; add it to the configuration or, if it is retired and empty, \
+                     delete {key}"
+                );
             }
         }
         Ok(())
     }
 
+    /// Lists the id and name under which each store was added to the archive.
     async fn registered_stores(&self) -> Result<Vec<(StoreId, String)>> {
         let parse = |name: &String| {
             let (id, name) = name.split_once('-')?;
@@ -207,7 +246,7 @@ impl Stores {
         Ok(self.list(layout::STORES, Filter::All).await?.iter().filter_map(parse).collect())
     }
 
-    /// Lists a prefix of the default store.
+    /// Lists the names under a prefix of the default store.
     pub(super) async fn list(&self, prefix: &str, filter: Filter<'_>) -> Result<Vec<String>> {
         self.default_store().list(prefix, filter).await
     }

@@ -1,4 +1,4 @@
-//! A partition's index at one moment.
+//! An in-memory snapshot of one partition's index.
 
 use std::sync::Arc;
 
@@ -9,23 +9,26 @@ use super::{
     lineage::LineageCache,
 };
 
-/// Names only ever add to a view, in any order, with the same result.
+/// The contents of a partition's index at one moment. The order in which names are added does not affect the result.
 #[derive(Clone, Debug, Default)]
+// RENAME IndexView
 pub struct View {
-    /// Sorted. Superseded and tombstoned copies are here too.
+    /// All segment copies in ascending order, including those that are superseded or have a tombstone.
     copies: Vec<Entry>,
-    /// Sorted.
+    /// The tombstones in ascending order.
     tombstones: Vec<Tombstone>,
     since_ms: Option<i64>,
     facts: PartitionFacts,
     version: CurrentVersion,
-    /// Whole segments below the first entry, whose entries are lost. Sorted.
+    /// The complete segments below the first index entry whose own entries are lost, in ascending order.
     pub(super) lost_entries: Vec<Entry>,
     leader_epoch: Option<i32>,
     pub(super) lineages: LineageCache,
 }
 
 impl View {
+    /// Builds a view from the names in an index.
+    // RENAME from_names
     pub fn of(names: impl IntoIterator<Item = IndexName>) -> Self {
         let names = names.into_iter();
         let mut view = Self { copies: Vec::with_capacity(names.size_hint().0), ..Self::default() };
@@ -66,7 +69,8 @@ impl View {
         self.lineages = LineageCache::default();
     }
 
-    /// Whether adding the name would change nothing.
+    /// Returns true if adding the name would change nothing.
+    // RENAME contains
     pub fn knows(&self, name: &IndexName) -> bool {
         match *name {
             IndexName::Live(entry) => self.copies.binary_search(&entry).is_ok(),
@@ -96,16 +100,18 @@ impl View {
         self.copies.len() + self.tombstones.len()
     }
 
-    /// The copy in use of each segment that is not deleted, by start offset.
+    /// Returns the current copy of each segment that has no tombstone, in order of start offset.
     pub fn live(&self) -> impl DoubleEndedIterator<Item = &Entry> {
         self.live_among(&self.copies)
     }
 
+    /// Returns the live segments that Kafka uploaded through the plugin.
+    // RENAME plugin_segments
     pub fn kafkas(&self) -> impl Iterator<Item = &Entry> {
         self.live().filter(|entry| entry.origin == Origin::Plugin)
     }
 
-    /// True if the data has whole segments below the first entry.
+    /// Returns true if the data contains complete segments below the first index entry.
     pub fn has_lost_entries(&self) -> bool {
         !self.lost_entries.is_empty()
     }
@@ -114,52 +120,62 @@ impl View {
         copies.chunk_by(|a, b| a.key == b.key).filter_map(<[Entry]>::last).filter(|entry| !self.is_gone(&entry.key))
     }
 
+    /// Returns the current copy of a segment, or `None` if the segment is unknown or has a tombstone.
     pub fn get(&self, key: &SegmentKey) -> Option<&Entry> {
         self.live_among(self.copies_of(key)).next()
     }
 
-    /// Every copy that has a `.live` name, deleted or not.
+    /// Returns every copy that has a `.live` name, including superseded and deleted ones.
     pub fn copies(&self) -> &[Entry] {
         &self.copies
     }
 
+    /// Returns every copy of one segment. The current copy is the last.
     pub fn copies_of(&self, key: &SegmentKey) -> &[Entry] {
         let from = self.copies.partition_point(|entry| entry.key < *key);
         &self.copies[from..self.copies.partition_point(|entry| entry.key <= *key)]
     }
 
+    /// Returns true if the segment has a tombstone.
+    // RENAME has_tombstone
     pub fn is_gone(&self, key: &SegmentKey) -> bool {
         self.tombstone(key).is_some()
     }
 
-    /// The earliest, if there are several.
+    /// Returns the segment's earliest tombstone.
     pub fn tombstone(&self, key: &SegmentKey) -> Option<&Tombstone> {
         self.tombstones
             .get(self.tombstones.partition_point(|tombstone| tombstone.key < *key))
             .filter(|found| found.key == *key)
     }
 
-    /// Those of the segments that begin at `start`.
+    /// Returns the tombstones of the segments whose first offset is `start`.
+    // RENAME tombstones_starting_at
     pub fn tombstones_from(&self, start: i64) -> &[Tombstone] {
         let from = self.tombstones.partition_point(|tombstone| tombstone.key.start < start);
         &self.tombstones[from..self.tombstones.partition_point(|tombstone| tombstone.key.start <= start)]
     }
 
-    /// The segments that begin at `start`.
+    /// Returns the live segments whose first offset is `start`.
+    // RENAME live_starting_at
     pub fn live_from(&self, start: i64) -> impl Iterator<Item = &Entry> {
         let from = self.copies.partition_point(|entry| entry.key.start < start);
         self.live_among(&self.copies[from..self.copies.partition_point(|entry| entry.key.start <= start)])
     }
 
+    /// Returns all tombstones in ascending order.
     pub fn tombstones(&self) -> &[Tombstone] {
         &self.tombstones
     }
 
+    /// Returns a tombstone for each copy that is deleted but still has its `.live` name.
     pub fn tombstones_with_data(&self) -> impl Iterator<Item = &Tombstone> {
         self.copies.iter().filter_map(|copy| self.tombstone(&copy.key))
     }
 
-    /// Without the segments that Kafka may delete at any time, which nobody else can count on.
+    /// Returns the view without the plugin's segments. Kafka may delete those at any time, so other writers cannot rely
+    /// on them.
+    // RENAME without_plugin_segments
     pub fn lasting(self: Arc<Self>) -> Arc<Self> {
         if self.copies.iter().all(|copy| copy.origin != Origin::Plugin) {
             return self;
@@ -171,7 +187,7 @@ impl View {
         Arc::new(filtered)
     }
 
-    /// A guess at the segment that a reader of this one goes on to.
+    /// Predicts the segment that a sequential reader will read after this one.
     pub fn successor(&self, key: &SegmentKey) -> Option<&Entry> {
         const MAX_CANDIDATES: usize = 8;
         let candidates = &self.copies[..self.copies.partition_point(|entry| entry.key.start <= key.end)];
@@ -179,30 +195,32 @@ impl View {
         nearest.filter(|entry| entry.key.end > key.end).max_by_key(|entry| (entry.key.last_epoch, entry.key.start))
     }
 
+    /// Returns the time in the partition's earliest `since-` marker, or `None` if it has no marker.
     pub fn since_ms(&self) -> Option<i64> {
         self.since_ms
     }
 
+    /// Returns the partition's log starts, epoch history and other facts.
     pub fn facts(&self) -> &PartitionFacts {
         &self.facts
     }
 
-    /// The log version that readers see.
+    /// Returns the log version that readers see.
     pub fn version(&self) -> CurrentVersion {
         self.version
     }
 
-    /// True after `DeletePartition` or a purge, which delete the copies of every origin.
+    /// Returns true after `DeletePartition` or a purge, both of which delete the copies of every origin.
     pub fn is_deleted(&self) -> bool {
         self.facts.trims().contains(&LogStart::DELETED)
     }
 
-    /// True once Kafka has deleted the topic. The copies that `tier` made stay.
+    /// Returns true if Kafka has deleted the topic. The copies that `tier` made remain.
     pub fn is_deleted_by_kafka(&self) -> bool {
         self.facts.kafka_starts().contains(&LogStart::DELETED)
     }
 
-    /// True if a deletion covers the whole segment, even if it has no tombstone yet.
+    /// Returns true if a deletion covers the whole segment, even if the segment has no tombstone yet.
     pub fn is_erased(&self, key: &SegmentKey, origin: Origin) -> bool {
         match origin {
             Origin::Plugin => self.is_deleted() || self.is_deleted_by_kafka(),
@@ -210,13 +228,14 @@ impl View {
         }
     }
 
-    /// The highest leader epoch that the archive has seen.
+    /// Returns the highest leader epoch in any name of the partition, or 0 if there is none.
     pub fn highest_epoch(&self) -> i32 {
         let keys = self.copies.iter().map(|copy| copy.key).chain(self.tombstones.iter().map(|gone| gone.key));
         let recorded = self.facts.history().last().map(|last| last.epoch);
         keys.map(|key| key.last_epoch).chain(recorded).chain(self.leader_epoch).max().unwrap_or(0)
     }
 
+    /// Returns the highest leader epoch that was recorded for fencing.
     pub fn leader_epoch(&self) -> Option<i32> {
         self.leader_epoch
     }
@@ -227,7 +246,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_highest_generation_wins_and_a_tombstone_beats_them_all() {
+    fn the_highest_generation_is_used_unless_there_is_a_tombstone() {
         let first = Entry::example(0..10, 0, 0);
         let moved = Entry { generation: 2, attempt: 1, ..first };
         let mut view = View::default();
@@ -240,7 +259,7 @@ mod tests {
     }
 
     #[test]
-    fn progress_never_goes_back() {
+    fn log_start_and_leader_epoch_never_decrease() {
         let mut view = View::default();
         view.add([IndexName::Start(9), IndexName::Leader(4), IndexName::Start(3), IndexName::Leader(2)]);
         assert_eq!((view.facts().trims()[0].offset, view.leader_epoch()), (9, Some(4)));

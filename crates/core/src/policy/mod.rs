@@ -1,4 +1,6 @@
-//! What is done with each topic. A policy applies to what is written from now on; what is stored describes itself.
+//! Topic policies, which set how each topic is stored, retained and rate limited.
+//!
+//! A policy's storage settings apply only to new uploads. Each stored segment records how it was written.
 
 mod overrides;
 mod settings;
@@ -11,56 +13,74 @@ use globset::{Glob, GlobMatcher};
 pub use overrides::Overrides;
 pub use settings::{Rates, Settings};
 
+/// The name of the store that holds the index.
 pub const DEFAULT_STORE: &str = "default";
-/// As an override's `encryption_key`.
+/// The value of `encryption_key` that turns encryption off.
 pub const NO_KEY: &str = "none";
 
+/// The settings for one topic.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Policy {
+    /// False if new segments are refused. Archived segments stay readable.
     pub enabled: bool,
+    /// The name of the store that receives new segments.
     pub store: String,
+    /// True if new segments are compressed with zstd.
     pub zstd: bool,
+    /// The name of the key that encrypts new segments.
     pub encryption_key: Option<String>,
-    /// In the archive, for each partition.
+    /// How much of each partition the archive keeps. This does not apply to the plugin's segments.
     pub retention: Keep,
-    /// On the broker, of what is archived.
+    /// How much of the archived data a broker is told to keep on its own disk.
     pub keep_local: Keep,
-    /// How long the data of a deleted segment stays. If unset, as long as was set when it was deleted.
+    /// How long the data of a deleted segment is kept. If unset, each segment keeps the time from its deletion.
     pub keep_deleted: Option<Duration>,
-    /// On each sidecar.
+    /// The topic's rate limits on each sidecar.
     pub rates: Rates,
+    /// The rate limits for each partition of the topic.
     pub partition_rates: Rates,
-    /// In stored bytes, over all of the topic's partitions.
+    /// The limit on the stored bytes of all the topic's partitions together.
     pub quota: Option<u64>,
+    /// True if uploads pause while the topic is over its quota. Otherwise it only raises an alert.
     pub pauses_over_quota: bool,
+    /// The limits on mirroring the topic.
     pub mirror: Mirroring,
 }
 
+/// The limits on mirroring one topic.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+// RENAME MirrorLimits
 pub struct Mirroring {
-    /// A second, on each mirror; 0 is no limit.
+    /// The rate limit on each mirror in bytes per second. 0 means no limit.
     pub byte_rate: u64,
+    /// The rate limit on each mirror in records per second. 0 means no limit.
     pub record_rate: u64,
-    /// A partition's backlog is skipped once it has more offsets than this, or an older record.
+    /// The number of offsets above which a partition's backlog is skipped.
     pub skip_after_offsets: Option<u64>,
+    /// The age of its oldest record above which a partition's backlog is skipped.
     pub skip_after_time: Option<Duration>,
 }
 
-/// What passes either limit goes.
+/// Limits on the data to keep. Data that exceeds either limit may be deleted.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+// RENAME RetentionLimits
 pub struct Keep {
+    /// The maximum age.
     pub age: Option<Duration>,
+    /// The maximum size in bytes.
     pub bytes: Option<u64>,
 }
 
 impl Keep {
+    /// Returns true if either limit is set.
     pub fn is_set(&self) -> bool {
         *self != Self::default()
     }
 }
 
 impl Policy {
-    /// True if a writer that lacked this policy would expose, misplace or erase data.
+    /// Returns true if a writer without this policy would leave data unencrypted, use the wrong store or delete too
+    /// early.
     pub fn protects_data(&self) -> bool {
         self.encryption_key.is_some()
             || self.store != DEFAULT_STORE
@@ -87,16 +107,18 @@ impl Default for Policy {
     }
 }
 
+/// A glob that matches the names of topics or sidecars.
 #[derive(Clone, Debug)]
 pub struct Pattern(GlobMatcher);
 
 impl Pattern {
+    /// Parses a glob. Text that can match no topic, or that looks like a regular expression, is rejected.
     pub fn new(text: &str) -> Result<Self> {
         let is_invalid = |c: &char| !c.is_ascii_alphanumeric() && !"._-*?[]!{},".contains(*c);
         if text.is_empty() || text.chars().any(|c| is_invalid(&c)) || text.contains(',') && !text.contains('{') {
             bail!(
                 Config,
-                "{text:?} can match no topic; write a glob, such as \"payments.*\" or \"{{orders,refunds}}\""
+                "{text:?} cannot match any topic; write a glob, such as \"payments.*\" or \"{{orders,refunds}}\""
             );
         }
         if text.starts_with(".*") {
@@ -105,15 +127,17 @@ impl Pattern {
         Ok(Self(Glob::new(text).map_err(|error| Error::new(Kind::Config, error))?.compile_matcher()))
     }
 
+    /// Returns the glob as it was written.
     pub fn as_str(&self) -> &str {
         self.0.glob().glob()
     }
 
+    /// Returns true if the glob matches the whole name.
     pub fn matches(&self, name: &str) -> bool {
         self.0.is_match(name)
     }
 
-    /// True only where that is plain to see.
+    /// Returns true if this glob matches every name that `other` does. Only simple cases are detected.
     fn covers(&self, other: &Self) -> bool {
         let this = self.as_str();
         let other = other.as_str();
@@ -130,40 +154,50 @@ impl PartialEq for Pattern {
     }
 }
 
+/// One `[[topics]]` rule of the configuration file.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
+    /// The topics that the rule matches.
     pub pattern: Pattern,
-    /// In the configuration file.
+    /// The rule's line number in the configuration file.
     pub line: usize,
+    /// The policy for those topics.
     pub policy: Policy,
 }
 
-/// The first rule that matches wins.
+/// The topic rules of a configuration. The first rule that matches a topic applies.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Policies {
+    /// The rules in the order of the file.
     pub rules: Vec<Rule>,
 }
 
 impl Policies {
+    /// Returns every rule that matches the topic, in order.
     pub fn matching(&self, topic: &Topic) -> impl Iterator<Item = &Rule> {
         self.rules.iter().filter(move |rule| rule.pattern.0.is_match(topic.as_str()))
     }
 
+    /// Returns the policy of the first rule that matches the topic, or the default policy.
+    // RENAME policy_for
     pub fn of(&self, topic: &Topic) -> Policy {
         self.matching(topic).next().map(|rule| rule.policy.clone()).unwrap_or_default()
     }
 
-    /// A warning for each rule that none of the topics gets, which may be mistyped.
+    /// Returns a warning for each enabled rule that matches none of the topics, and may therefore be mistyped.
     pub fn unmatched(&self, topics: &[Topic]) -> impl Iterator<Item = String> {
         let is_unmatched = |rule: &&Rule| !topics.iter().any(|topic| rule.pattern.0.is_match(topic.as_str()));
         self.rules.iter().filter(|rule| rule.policy.enabled && !topics.is_empty()).filter(is_unmatched).map(|rule| {
             let pattern = rule.pattern.as_str();
             let line = rule.line;
-            format!("the rule for {pattern:?} on line {line} matches no archived topic; in a glob, a dot is a dot")
+            format!(
+                "the rule for {pattern:?} on line {line} matches no archived topic; note that a pattern is a glob, in \
+                 which a dot matches only a dot"
+            )
         })
     }
 
-    /// Settings that can have no effect on any topic, by the line of their rule.
+    /// Returns a warning for each rule with settings that can never take effect, by line number.
     pub fn warnings(&self) -> BTreeMap<usize, String> {
         let warning = |(position, rule): (usize, &Rule)| {
             let Rule { pattern, line, policy } = rule;
@@ -202,7 +236,7 @@ mod tests {
     }
 
     #[test]
-    fn the_first_match_wins_and_a_dot_is_a_dot() {
+    fn the_first_matching_rule_applies_and_a_dot_is_literal() {
         let policies = policies(&["payments.eu", "payments.*", "{a,b}-?"]);
         let cases = [("payments.eu", "payments.eu"), ("payments.us.x", "payments.*"), ("b-1", "{a,b}-?")];
         for (topic, store) in cases.into_iter().chain([("payments-eu", "default"), ("Payments.eu", "default")]) {

@@ -1,4 +1,4 @@
-//! Settings by name, read in one way for the configuration file and for overrides.
+//! Parses settings by key. The configuration file and the overrides share this code, so they accept the same values.
 
 use std::time::Duration;
 
@@ -10,18 +10,27 @@ use coldlog_common::{
 
 use super::{NO_KEY, Policy};
 
-/// In stored bytes a second; 0 is no limit.
+/// A pair of rate limits in stored bytes per second. 0 means no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+// RENAME TransferRates
 pub struct Rates {
+    /// The rate limit for uploads.
     pub upload: u64,
+    /// The rate limit for downloads.
     pub download: u64,
 }
 
+/// A group of settings that can be set one key at a time from text.
+// RENAME KeyedSettings
 pub trait Settings: Default {
+    /// The keys that [`Self::set`] accepts.
     const KEYS: &[&str];
 
+    /// Parses `text` and assigns it to the setting `key`.
     fn set(&mut self, key: &str, text: &str) -> Result<()>;
 
+    /// Returns the error for a key that is not in [`Self::KEYS`].
+    // RENAME unknown_key
     fn unknown(key: &str) -> Error {
         Error::new(Kind::Config, format!("unknown key; {}", advice(key, Self::KEYS.iter().copied())))
     }
@@ -63,12 +72,12 @@ impl Settings for Policy {
         "mirror_skip_after_time",
     ];
 
-    /// Whether a store or a key exists is for the caller to check.
+    /// Sets one key. The caller must check that a store or an encryption key with the given name exists.
     fn set(&mut self, key: &str, text: &str) -> Result<()> {
         const ZERO_DELETES: &str = "would delete everything at once";
         const ZERO_SKIPS: &str = "would skip every record";
         match key {
-            _ if text.is_empty() => bail!(Config, "its value is empty"),
+            _ if text.is_empty() => bail!(Config, "the value is empty"),
             "enabled" => self.enabled = units::boolean(text)?,
             "store" => self.store = text.into(),
             "compression" => self.zstd = is_zstd(text)?,
@@ -118,6 +127,7 @@ fn is_pause(text: &str) -> Result<bool> {
     }
 }
 
+/// Parses a limit, or returns `None` for a word that means no limit. Zero is rejected.
 fn optional_limit<T: Default + PartialEq>(
     text: &str,
     parse: fn(&str) -> Result<T>,
@@ -128,18 +138,19 @@ fn optional_limit<T: Default + PartialEq>(
         return Ok(None);
     }
     match parse(text)? {
-        // Elsewhere 0 often means "no limit".
+        // Other software often uses 0 for "no limit", so a zero is probably a mistake.
         limit if limit == T::default() => bail!(Config, "{text:?} {effect_of_zero}; for no limit, write {no_limit:?}"),
         limit => Ok(Some(limit)),
     }
 }
 
-/// Someone who means six months and writes 6m would lose the topic.
+/// Parses a duration but rejects the unit `m`, because writing `6m` for six months would delete the topic's data.
 fn unambiguous_duration(text: &str) -> Result<Duration> {
     if text.ends_with('m') { Err(units::minutes_or_months(text)) } else { units::duration(text) }
 }
 
-/// Someone who means 500 GB and writes 500 would lose the topic.
+/// Parses a size but rejects a small number with no unit, because writing `500` for 500 GB would delete the topic's
+/// data.
 fn size_with_unit(text: &str) -> Result<u64> {
     match units::size(text)? {
         1..1_000_000 if text.ends_with(|c: char| c.is_ascii_digit()) => {

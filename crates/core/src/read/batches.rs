@@ -1,4 +1,4 @@
-//! Walks a log batch by batch, copying only those that straddle blocks.
+//! Splits the bytes of a segment into record batches. Only a batch that crosses a block boundary is copied.
 
 use bytes::{Bytes, BytesMut};
 use coldlog_common::error::{Error, Kind, Result, bail};
@@ -7,25 +7,31 @@ use coldlog_format::kafka::batch::{HEADER_BYTES, Header, PREFIX_BYTES};
 use super::Log;
 use crate::cache::Delivery;
 
+/// One Kafka record batch.
 pub struct Batch {
+    /// The parsed header.
     pub header: Header,
+    /// The whole batch as it is stored, including the header.
     pub bytes: Bytes,
 }
 
+/// Reads the batches of one segment in order.
 pub(super) struct BatchReader {
     log: Log,
-    /// The rest of the current block, and the position after it.
+    /// The unread part of the current block.
     buffered: Bytes,
+    /// The byte position just after `buffered`.
     position: u64,
     expected_end: u64,
 }
 
 impl BatchReader {
-    /// `position` is a batch boundary, and about `expected_bytes` bytes will be read.
+    /// Starts at `position`, which must be a batch boundary. `expected_bytes` estimates how much will be read.
     pub fn new(log: Log, position: u64, expected_bytes: u64) -> Self {
         Self { log, buffered: Bytes::new(), position, expected_end: position.saturating_add(expected_bytes) }
     }
 
+    /// Returns the next batch, or `None` at the end of the segment.
     pub async fn next(&mut self) -> Result<Option<Batch>> {
         if self.buffered.is_empty() {
             if self.position >= self.log.size() {
@@ -33,7 +39,7 @@ impl BatchReader {
             }
             self.refill(1).await?;
         }
-        // The upload checked every header, so a bad one is damage that the checksums missed.
+        // The upload validated every header, so an invalid one is damage that the checksums missed.
         let damaged = |error: Error| error.with_kind(Kind::DataLoss);
         if self.buffered.len() >= HEADER_BYTES {
             let header = Header::parse(&self.buffered).map_err(damaged)?;
@@ -48,6 +54,7 @@ impl BatchReader {
         Ok(Some(Batch { header: Header::parse(&joined).map_err(damaged)?, bytes: joined.freeze() }))
     }
 
+    /// Appends bytes from the segment to `joined` until it is `length` bytes long.
     async fn gather(&mut self, joined: &mut BytesMut, length: usize) -> Result<()> {
         joined.reserve(length - joined.len());
         while joined.len() < length {
@@ -62,7 +69,7 @@ impl BatchReader {
 
     async fn refill(&mut self, needed: usize) -> Result<()> {
         if self.position >= self.log.size() {
-            bail!(DataLoss, "the log ends inside a batch");
+            bail!(DataLoss, "the segment ends in the middle of a batch; run `coldlog verify`");
         }
         let end = self.expected_end.max(self.position + needed as u64);
         self.buffered = self.log.block_from(self.position..end, Delivery::Bytes).await?;

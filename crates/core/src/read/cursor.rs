@@ -1,4 +1,4 @@
-//! Every batch of a range of offsets, in order and over gaps.
+//! Reads every batch in a range of offsets in order, skipping gaps.
 
 use std::{ops::Range, sync::Arc};
 
@@ -10,42 +10,53 @@ use crate::index::{Lineage, Partition};
 
 const FETCH_BYTES: usize = 4 << 20;
 
+/// A range of offsets in one partition.
 pub struct Selection {
+    /// The partition to read.
     pub partition: Arc<Partition>,
+    /// The partition's lineage at the time when the range was chosen.
     pub lineage: Arc<Lineage>,
+    /// The offsets to read.
     pub offsets: Range<i64>,
 }
 
 impl Selection {
+    /// Returns the gaps that overlap the range.
     pub fn gaps(&self) -> impl Iterator<Item = Range<i64>> {
         self.lineage.gaps().filter(|gap| gap.start < self.offsets.end && gap.end > self.offsets.start)
     }
 }
 
+/// Reads a [`Selection`] from start to end.
+// RENAME Cursor
 pub struct Walk<'a> {
     reader: &'a Arc<Reader>,
     selection: &'a Selection,
     committed: bool,
     gaps: Vec<Range<i64>>,
     offset: i64,
-    /// Where it stopped, at a transaction whose outcome is not archived.
+    /// The offset at which the cursor stopped because the outcome of the transaction there is not archived.
     pub undecided_at: Option<i64>,
 }
 
-/// BatchReader of one segment. The first and the last may reach beyond the selection.
+/// Consecutive batches from one segment.
+// RENAME BatchRange
 pub struct Stretch {
+    /// The offsets of the selection that the batches cover.
     pub offsets: Range<i64>,
-    /// Each with whether its transaction was aborted.
+    /// The batches. The first and the last may contain records outside the selection.
     pub batches: Vec<FetchedBatch>,
 }
 
 impl<'a> Walk<'a> {
+    /// Creates a cursor at the start of the selection. With `committed`, it stops at the first undecided transaction.
     pub fn new(reader: &'a Arc<Reader>, selection: &'a Selection, committed: bool) -> Self {
         let gaps = selection.gaps().collect();
         let offset = selection.offsets.start;
         Self { reader, selection, committed, gaps, offset, undecided_at: None }
     }
 
+    /// Returns the next batches, or `None` at the end. Fails if the records are deleted or replaced during the read.
     pub async fn next(&mut self) -> Result<Option<Stretch>> {
         let Selection { partition, offsets: Range { end, .. }, .. } = self.selection;
         let offset = self.gaps.iter().find(|gap| gap.contains(&self.offset)).map_or(self.offset, |gap| gap.end);
@@ -71,7 +82,7 @@ impl<'a> Walk<'a> {
             bail!(NotFound, "offset {offset} of {} was deleted or replaced during the read", partition.id);
         }
         fetched.batches.retain(|FetchedBatch { batch: Batch { header, .. }, .. }| {
-            // A compressed message of magic 0 or 1 shows only its last offset.
+            // A compressed message with magic 0 or 1 has only its last offset in its header.
             let first = if header.magic < 2 { next } else { header.base_offset };
             next = header.last_offset + 1;
             first < *end

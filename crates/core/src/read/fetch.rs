@@ -1,4 +1,4 @@
-//! Whole batches from an offset on, with what became of their transactions.
+//! Fetches whole batches from an offset, together with the outcomes of their transactions.
 
 use std::{collections::HashMap, ops::Range, sync::Arc, time::Duration};
 
@@ -10,46 +10,65 @@ use super::{
 };
 use crate::index::{Lineage, Partition, Span};
 
-/// How long a trim or an election through another process can go unseen.
+/// The longest time for which a fetch can miss a trim or an election that another process recorded.
+// RENAME MAX_VIEW_AGE
 pub const VIEW_AGE: Duration = Duration::from_secs(5);
 
+/// The parameters of a fetch.
 pub struct FetchQuery<'a> {
+    /// The offset to read from. The first batch may begin before it.
     pub offset: i64,
-    /// The first batch comes even if it is larger.
+    /// The size limit for all batches together. The first batch is returned even if it is larger.
     pub max_bytes: usize,
-    /// Whether to stop before a transaction with no known outcome.
+    /// True to stop before a transaction whose outcome is unknown.
     pub committed: bool,
+    /// The caller's leader epoch history. If it is empty, the archive's newest history is used.
     pub history: &'a Epochs,
 }
 
+/// The result of a fetch.
 #[derive(Default)]
+// RENAME FetchResult
 pub struct Fetched {
-    /// Each with whether its transaction was aborted.
+    /// Consecutive batches from one segment, including control batches and aborted batches.
     pub batches: Vec<FetchedBatch>,
+    /// The offset at which the next fetch continues.
     pub next_offset: i64,
-    /// The producer id, and the first offset in `batches`, of each aborted transaction.
+    /// The aborted transactions that have records in `batches`.
     pub aborted: Vec<AbortedTransaction>,
-    /// The batch at `next_offset` has no known outcome.
+    /// True if the fetch stopped because the transaction at `next_offset` has no known outcome.
     pub undecided: bool,
-    /// That outcome lies in or beyond a gap, so waiting for new segments would never tell it.
+    /// True if that outcome lies in or beyond a gap, so that waiting for new segments would never reveal it.
+    // RENAME is_outcome_behind_gap
     pub awaits_gap: bool,
+    /// The range of offsets that the archive has for the partition.
     pub archived: Range<i64>,
-    /// Whether any segment that was read is stored encrypted.
+    /// True if any segment that was read is stored encrypted.
     pub is_encrypted: bool,
 }
 
+/// A batch and the outcome of its transaction.
 pub struct FetchedBatch {
+    /// The batch.
     pub batch: Batch,
+    /// True if the batch belongs to a transaction that is known to be aborted.
     pub is_aborted: bool,
 }
 
+/// An aborted transaction, in the form that a Kafka fetch response reports it.
 #[derive(Clone, Copy)]
 pub struct AbortedTransaction {
+    /// The id of the transaction's producer.
     pub producer_id: i64,
+    /// The base offset of the transaction's first batch in this fetch.
     pub first_offset: i64,
 }
 
 impl Reader {
+    /// Returns batches from `query.offset` on.
+    ///
+    /// Fails with `OutOfRange` for an offset outside the archive, and with `NotFound` for an offset in a gap. The first
+    /// attempt uses a cached view. If it finds nothing, the partition is listed and the fetch is repeated.
     pub async fn fetch(self: &Arc<Self>, partition: &Arc<Partition>, query: &FetchQuery<'_>) -> Result<Fetched> {
         let requested_at = tokio::time::Instant::now();
         let mut view = partition.view_within(VIEW_AGE).await?;
@@ -58,13 +77,13 @@ impl Reader {
             let lineage = self.lineage(partition, view, query.history).await?;
             let fetched = self.fetch_from_lineage(partition, &lineage, query).await;
             view = match &fetched {
-                // The segment was deleted under the read, and the view knows by now.
+                // The failed read has already listed the partition, so the cached view shows the deletion.
                 Err(error) if ReadMiss::SegmentGone.caused(error) => partition.known(),
                 _ if has_retried => return fetched,
                 Err(error) if ReadMiss::InGap.caused(error) || error.kind == Kind::OutOfRange => {
                     partition.confirmed_since(requested_at).await?
                 }
-                // The outcome may lie in a gap that has been filled since.
+                // The gap that hides the outcome may have been filled since the last listing.
                 Ok(fetched) if fetched.awaits_gap => partition.confirmed_since(requested_at).await?,
                 Ok(fetched) if fetched.next_offset == query.offset => {
                     partition.view_within(requested_at.elapsed()).await?
@@ -76,7 +95,7 @@ impl Reader {
         Err(too_many_restarts(partition))
     }
 
-    /// Where the batch at `offset` ends, whatever became of its transaction.
+    /// Returns the offset after the batch that contains `offset`, regardless of the outcome of its transaction.
     pub async fn batch_end(self: &Arc<Self>, partition: &Arc<Partition>, offset: i64) -> Result<i64> {
         let query = FetchQuery { offset, max_bytes: 1, committed: false, history: &Epochs::default() };
         Ok(self.fetch(partition, &query).await?.next_offset)
@@ -90,9 +109,9 @@ impl Reader {
     ) -> Result<Fetched> {
         let id = &partition.id;
         let offset = query.offset;
-        let Some(archived) = lineage.offsets() else { bail!(OutOfRange, "nothing of {id} is archived") };
+        let Some(archived) = lineage.offsets() else { bail!(OutOfRange, "the archive has no records of {id}") };
         if offset < archived.start || offset > archived.end {
-            bail!(OutOfRange, "offset {offset} of {id} is outside the archive, which has {archived:?}");
+            bail!(OutOfRange, "offset {offset} of {id} is outside the archived offsets {archived:?}");
         }
         let mut spans = lineage.run_from(offset).peekable();
         if spans.peek().is_none()
@@ -103,7 +122,7 @@ impl Reader {
             return Err(Error::new(Kind::NotFound, message).with_source(ReadMiss::InGap));
         }
         let mut fetched = Fetched { next_offset: offset, archived, ..Fetched::default() };
-        // More than one only where compaction emptied the rest of a segment.
+        // The loop reaches a second span only if compaction emptied the rest of the first.
         while fetched.batches.is_empty()
             && !fetched.undecided
             && let Some(span) = spans.next()
@@ -114,6 +133,7 @@ impl Reader {
         Ok(fetched)
     }
 
+    /// Adds batches from one span to `fetched`, until the size limit, an undecided transaction or the span's end.
     async fn fetch_span(
         self: &Arc<Self>,
         partition: &Arc<Partition>,
@@ -128,7 +148,7 @@ impl Reader {
         let position = log.meta().position_of_offset(from);
         let mut batches = BatchReader::new(log, position, query.max_bytes as u64);
         let mut outcomes = OutcomeFinder::new(self, partition, lineage);
-        // Each producer's transaction so far, until its marker goes by.
+        // This caches the outcome of each producer's current transaction until its marker is read.
         let mut open_transactions: HashMap<i64, Option<Outcome>> = HashMap::new();
         let mut bytes = 0;
         while let Some(batch) = batches.next().await?.filter(|batch| batch.header.base_offset < span.offsets.end) {

@@ -1,4 +1,8 @@
-//! Reads by byte position, by offset and by time. A read gives the right bytes or an error.
+//! Reads archived records by byte position, by offset and by time. A read returns the correct bytes or an error.
+//!
+//! [`Reader::open`] gives access to the bytes of one segment. [`Reader::fetch`] returns batches from an offset, and
+//! every reader of records is built on it. [`Cursor`] repeats it over a range of offsets. If a segment is moved or
+//! deleted during a read, the read restarts with a newer view of the index.
 
 mod batches;
 mod cursor;
@@ -29,9 +33,10 @@ use crate::{
     index::{Archive, Lineage, Partition, SegmentEpochs, View},
 };
 
-/// How often a read starts again because a segment was deleted or moved under it.
+/// The limit on how often a read restarts because a segment was deleted or moved.
 const MAX_RESTARTS: usize = 3;
 
+/// Reads the segments of an archive through the cache.
 pub struct Reader {
     archive: Arc<Archive>,
     cache: Arc<Cache>,
@@ -41,6 +46,7 @@ pub struct Reader {
 }
 
 impl Reader {
+    /// Creates a reader for the archive.
     pub fn new(archive: Arc<Archive>, cache: Arc<Cache>) -> Arc<Self> {
         Arc::new(Self {
             archive,
@@ -51,8 +57,9 @@ impl Reader {
         })
     }
 
-    /// The lineage now, for a caller with this epoch history, which may be empty. Anything that it lacks from offset
-    /// `from` on, short of its end, is confirmed by a full listing.
+    /// Lists the partition and returns its lineage under the epoch history, which may be empty.
+    ///
+    /// If the lineage has a gap at or after the offset `from`, a full listing confirms that gap first.
     pub async fn current_lineage(
         self: &Arc<Self>,
         partition: &Arc<Partition>,
@@ -67,6 +74,7 @@ impl Reader {
         self.lineage(partition, partition.confirmed_since(requested_at).await?, history).await
     }
 
+    /// Returns the lineage of a view under the epoch history, which may be empty. Fails if the partition is deleted.
     pub async fn lineage(
         self: &Arc<Self>,
         partition: &Arc<Partition>,
@@ -79,7 +87,7 @@ impl Reader {
                 broker_history: envelope.history.clone(),
             };
             match self.open(partition, &entry.key).await {
-                // Which offsets there are is no secret, so it needs no key.
+                // Leader epochs are stored unencrypted, so a lineage can be computed without the key.
                 Err(error) if error.kind == Kind::Refused => {
                     match self.archive.objects.envelope(&partition.id, &entry).await {
                         Err(error) if error.kind == Kind::NotFound => Err(error.with_source(ReadMiss::SegmentGone)),
@@ -101,5 +109,8 @@ impl Reader {
 }
 
 fn too_many_restarts(partition: &Partition) -> Error {
-    Error::new(Kind::Unavailable, format!("segments of {} kept being deleted or moved during the read", partition.id))
+    Error::new(
+        Kind::Unavailable,
+        format!("segments of {} were repeatedly deleted or moved during the read; try again", partition.id),
+    )
 }

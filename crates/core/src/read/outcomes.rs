@@ -1,4 +1,4 @@
-//! How a transaction ended, which a later segment may be the one to say.
+//! Finds out whether a transaction was committed or aborted. Its marker may be in a later segment.
 
 use std::sync::Arc;
 
@@ -11,16 +11,20 @@ use crate::{
     index::{Lineage, Partition, Span},
 };
 
-/// Answers for batches of one span, keeping what it had to open.
+/// Finds the outcomes of transactions that have batches in one span.
 pub(super) struct OutcomeFinder<'a> {
     reader: &'a Arc<Reader>,
     partition: &'a Arc<Partition>,
     lineage: &'a Lineage,
+    /// The markers of that span, which are loaded on first use.
     first_markers: Option<Markers>,
 }
 
+/// The transaction markers that are valid in one span.
 enum Markers {
+    /// The span reaches the end of its segment, so the summary in the segment's `.meta` applies.
     WholeSegment(Log),
+    /// An election replaced the end of the segment, so the markers before that point were read from its batches.
     BeforeDivergence(Arc<Transactions>),
 }
 
@@ -38,7 +42,8 @@ impl<'a> OutcomeFinder<'a> {
         Self { reader, partition, lineage, first_markers: None }
     }
 
-    /// None if the marker lies beyond a gap or the end of the archive.
+    /// Returns the outcome of the producer's transaction at `offset`, or `None` if a gap or the archive's end comes
+    /// first.
     pub async fn find(&mut self, producer_id: i64, offset: i64) -> Result<Option<Outcome>> {
         let lineage = self.lineage;
         let mut spans = lineage.run_from(offset);
@@ -60,7 +65,7 @@ impl<'a> OutcomeFinder<'a> {
         if !span.is_cut_short() {
             return Ok(Markers::WholeSegment(log));
         }
-        // Markers that an election replaced decide nothing, and the summary does not say where each commit lies.
+        // Markers that an election replaced must be ignored, and the summary lacks the offset of each commit.
         let mut cached = log.segment.transactions_before.lock().await;
         if let Some(TransactionsBefore { transactions, .. }) =
             cached.as_ref().filter(|cached| cached.end == span.offsets.end)

@@ -1,7 +1,8 @@
-//! Read-ahead. Kafka opens a new stream for each fetch, so a reader is known only by the blocks that it touches.
+//! Detects sequential reads and loads the blocks that they will need next.
 //!
-//! A reader follows consecutive blocks, from one segment into the next. The longer it gets, the further ahead it loads
-//! and the larger its requests are. A lone seek loads nothing ahead.
+//! Kafka opens a new stream for each fetch, so a sequential reader can be recognized only by the blocks that it reads.
+//! It is tracked across consecutive blocks and from one segment into the next. The more it has read, the further ahead
+//! blocks are loaded and the larger the requests become. A single seek loads nothing ahead.
 
 use std::{sync::Arc, time::Duration};
 
@@ -17,40 +18,45 @@ use crate::{
     index::Partition,
 };
 
-/// All in blocks. One fetch can touch two or three without being part of a scan.
+/// The number of blocks that a single fetch can touch. Read-ahead begins only after this many.
 const SINGLE_SEEK_BLOCKS: u32 = 2;
+/// The furthest that blocks are loaded ahead of one reader.
 const MAX_WINDOW_BLOCKS: u32 = 256;
-/// Stores charge by the request, so a request grows to this before more than two run side by side.
+/// The size that requests reach before more than two run in parallel, because stores charge for each request.
 const PREFERRED_REQUEST_BLOCKS: u32 = 16;
 const MAX_REQUEST_BLOCKS: u32 = 32;
-/// A fetch starts a little before the last one ended, and readers that travel together share a reader.
+/// How far behind a reader's position a read still counts as that reader's.
+///
+/// A fetch starts slightly before the end of the previous one, and consumers at nearby positions count as one reader.
 const BLOCKS_TOLERATED_BEHIND: u32 = 16;
 const BLOCKS_TOLERATED_AHEAD: u32 = 2;
 
-/// A reader that pauses for this long lets the files that it was lent expire.
+/// The pause after which the cache file paths that a reader was given have expired.
 const PAUSE_THRESHOLD: Duration = Duration::from_secs(1);
 
 const MAX_READERS: usize = 1024;
-/// A reader that is still for this long no longer counts when the room is shared out.
+/// The idle time after which a reader no longer gets a share of the read-ahead budget.
 const IDLE_AFTER: Duration = Duration::from_secs(2);
-/// By then, what it loaded may be evicted.
+/// The idle time after which a reader is forgotten. Its blocks may have been evicted by then.
 const FORGET_AFTER: Duration = Duration::from_secs(60);
 
+/// Tracks the sequential readers of all partitions, and starts their read-ahead.
 pub struct ReadAhead {
     cache: Arc<Cache>,
     readers: Mutex<Vec<SequentialReader>>,
 }
 
+/// A series of reads of consecutive blocks.
 struct SequentialReader {
     partition: PartitionId,
-    /// The furthest block read.
+    /// The furthest block that was read.
     furthest: BlockPosition,
     blocks_read: u32,
-    /// What `blocks_read` was at the last pause.
+    /// The value of `blocks_read` at the last pause.
     blocks_read_at_pause: u32,
-    /// The first block not yet requested_at for, which may be just past its segment's end.
+    /// The first block that has not been requested. It may be just past the end of its segment.
     next_to_load: BlockPosition,
-    /// How many blocks lie between `at` and `next_to_load`.
+    /// The number of blocks between `furthest` and `next_to_load`.
     blocks_ahead: u32,
     last_advanced: Instant,
 }
@@ -66,7 +72,10 @@ impl ReadAhead {
         Self { cache, readers: Mutex::default() }
     }
 
-    /// Gives for how many blocks the reader has scanned without a pause, or 0 if it is no further than its reader was.
+    /// Records the read of a block, and starts read-ahead if the read is sequential.
+    ///
+    /// Returns the number of blocks that the reader has read since its last pause, or 0 if this read did not advance
+    /// it.
     pub fn record_read(&self, partition: &Partition, entry: Entry, block: u32, delivery: Delivery) -> u32 {
         let now = Instant::now();
         let position = BlockPosition { entry, block };
@@ -113,7 +122,7 @@ impl BlockPosition {
         Self { block: self.block + 1, ..self }
     }
 
-    /// About where a reader comes in from the segment before, which may overlap this one.
+    /// Estimates the block at which a reader enters `entry` from the previous segment, which may overlap it.
     fn entry_point(entry: Entry, from: &SegmentKey) -> Self {
         let skipped = i128::from((from.end - entry.key.start).max(0)) * i128::from(entry.blocks());
         Self { entry, block: (skipped / i128::from(entry.key.end - entry.key.start)) as u32 }
@@ -133,7 +142,7 @@ impl SequentialReader {
         }
     }
 
-    /// How far forward a read of `position` takes this reader, if it belongs to it.
+    /// Returns by how many blocks a read at `position` advances this reader, or `None` if the read is unrelated.
     fn steps_to(&self, position: BlockPosition) -> Option<u32> {
         let current = self.furthest.block;
         let from = self.furthest.entry.key;
@@ -172,6 +181,7 @@ impl SequentialReader {
         }
     }
 
+    /// Requests blocks until the window is full, no segment follows, or `load` returns false.
     fn load_ahead(
         &mut self,
         max_blocks: u32,
@@ -179,7 +189,7 @@ impl SequentialReader {
         mut load: impl FnMut(Entry, std::ops::Range<u32>) -> bool,
     ) {
         let window = self.sequential_blocks().saturating_pow(2).min(max_blocks);
-        // At least two requests fit, so that one runs while the other is read.
+        // At least two requests fit in the window, so that one downloads while the other is being read.
         let request = (window / 4).clamp(PREFERRED_REQUEST_BLOCKS, MAX_REQUEST_BLOCKS).min(window / 2).max(1);
         while self.blocks_ahead + request <= window {
             let BlockPosition { entry, block } = self.next_to_load;
@@ -188,7 +198,7 @@ impl SequentialReader {
                 self.next_to_load = BlockPosition::entry_point(next, &entry.key);
                 continue;
             }
-            // A short remainder joins the request before it.
+            // A short remainder of the segment is added to this request.
             let end = if entry.blocks() - block <= request + request / 4 { entry.blocks() } else { block + request };
             if !load(entry, block..end) {
                 return;
@@ -219,7 +229,7 @@ mod tests {
         )
     }
 
-    /// Reads the first `read` blocks of eight segments. Gives the requests, and the blocks that were not loaded ahead.
+    /// Reads the first `read` blocks of eight segments. Returns the request sizes and the number of blocks that missed.
     fn scan(blocks: u64, read: usize) -> (Vec<u32>, usize) {
         let mut positions = (0..8).flat_map(|index| {
             (0..blocks as u32).map(move |block| BlockPosition { entry: segment(index, blocks), block })
@@ -245,7 +255,7 @@ mod tests {
     }
 
     #[test]
-    fn a_lone_seek_loads_nothing_ahead() {
+    fn a_single_seek_loads_nothing_ahead() {
         assert_eq!(scan(128, 2), (vec![], 2));
         assert_eq!(scan(128, 3), (vec![1], 3));
     }
@@ -258,7 +268,7 @@ mod tests {
     }
 
     #[test]
-    fn a_pause_ends_the_lending_ahead_but_not_the_reading_ahead() {
+    fn a_pause_resets_file_sharing_but_not_read_ahead() {
         let position = |block| BlockPosition { entry: segment(0, 128), block };
         let now = Instant::now();
         let mut reader = reader_from(position(0), now);

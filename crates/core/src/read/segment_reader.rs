@@ -1,4 +1,4 @@
-//! One segment's bytes, wherever its copy is now.
+//! Reads the bytes of one segment, and follows the segment if it is moved or rekeyed during the read.
 
 use std::{ops::Range, sync::Arc};
 
@@ -14,18 +14,24 @@ use crate::{
     metrics::Stage,
 };
 
-/// A range up to this long is fetched in one request. A longer one may never be read, and is left to read-ahead.
+/// The longest range that is downloaded in one request. A longer range may not be read to its end, so it is left to
+/// read-ahead.
 const EAGER_BYTES: u64 = 4 << 20;
-/// A scan is told of up to this many files at once, so that most of its fetches need no call.
+/// The most cache files that are returned at once. Returning several saves a sequential reader most of its calls.
 const MAX_FILES: u32 = 12;
 
+/// A part of a segment's bytes.
+// RENAME SegmentChunk
 pub enum Piece {
+    /// The bytes themselves.
     Bytes(Bytes),
-    /// Consecutive, from the block that holds the next byte.
+    /// The cache files of consecutive blocks, starting with the block that contains the next byte.
     Files(Vec<BlockFile>),
 }
 
+/// Reads the `.log` of one segment.
 #[derive(Clone)]
+// RENAME SegmentReader
 pub struct Log {
     reader: Arc<Reader>,
     partition: Arc<Partition>,
@@ -33,7 +39,7 @@ pub struct Log {
 }
 
 impl Reader {
-    /// `NotFound` only if a listing made after the call lacks the segment.
+    /// Opens a segment. Fails with `NotFound` only if a listing that began after this call lacks the segment.
     pub async fn open(self: &Arc<Self>, partition: &Arc<Partition>, key: &SegmentKey) -> Result<Log> {
         self.find(partition, key).await.inspect_err(|error| self.count_error(partition, error))
     }
@@ -57,6 +63,7 @@ impl Reader {
     }
 }
 
+/// Returns the segment's entry from a new full listing.
 async fn confirmed_entry(partition: &Arc<Partition>, key: &SegmentKey) -> Result<Entry> {
     match partition.confirmed_view().await?.get(key) {
         Some(entry) => Ok(*entry),
@@ -68,9 +75,11 @@ async fn confirmed_entry(partition: &Arc<Partition>, key: &SegmentKey) -> Result
     }
 }
 
-/// An object that cannot be read may have been deleted, moved or rekeyed, and the index says which.
+/// Consults the index after a failed read, and returns the new entry if the segment was moved or rekeyed.
+///
+/// Otherwise the read fails. A missing object that the index still lists is reported as `DataLoss`.
 async fn find_moved_copy(partition: &Arc<Partition>, entry: &Entry, error: Error) -> Result<Entry> {
-    // The index is in the store that just failed.
+    // The index is in the store that just failed, so listing it would not help.
     if error.is_transient() && entry.store == StoreId::DEFAULT {
         return Err(error);
     }
@@ -83,22 +92,24 @@ async fn find_moved_copy(partition: &Arc<Partition>, entry: &Entry, error: Error
 }
 
 impl Log {
+    /// Returns the segment's metadata.
     pub fn meta(&self) -> &Meta {
         &self.segment.meta
     }
 
+    /// Returns the size in bytes of the broker's original file.
     pub fn size(&self) -> u64 {
         self.meta().entry.size
     }
 
-    /// From the start of `wanted`, which must be inside the log, to the end of its block.
+    /// Returns the bytes from the start of `wanted`, which must be inside the segment, to the end of that block.
     pub(super) async fn block_from(&mut self, wanted: Range<u64>, delivery: Delivery) -> Result<Bytes> {
         let first = (wanted.start / BLOCK_BYTES) as u32;
         let end = wanted.end.min(self.size());
         let end = if end.saturating_sub(wanted.start) <= EAGER_BYTES { end.div_ceil(BLOCK_BYTES) as u32 } else { 0 };
         for _ in 0..MAX_RESTARTS {
             let entry = self.meta().entry;
-            // The wanted block's request leaves before any read-ahead.
+            // The biased join sends the request for the wanted block before any read-ahead.
             let wanted_block = self.reader.cache.block(&self.segment, first..end.max(first + 1));
             let (block, ()) = tokio::join!(biased; wanted_block, async {
                 self.reader.read_ahead.record_read(&self.partition, entry, first, delivery);
@@ -115,7 +126,9 @@ impl Log {
         Err(too_many_restarts(&self.partition))
     }
 
-    /// As many blocks as are on disk: those of `wanted`, and for a scan the next few.
+    /// Returns the cache files for the blocks of `wanted`, and for a sequential reader those of the next few blocks.
+    ///
+    /// The list ends at the first block that is not on disk.
     fn files_from(&self, wanted: Range<u64>) -> Option<Vec<BlockFile>> {
         let Reader { cache, read_ahead, .. } = &*self.reader;
         let entry = self.meta().entry;
@@ -142,11 +155,13 @@ impl Log {
         }
         let mut bytes = self.block_from(wanted, delivery).await?;
         bytes.truncate((inside.end - inside.start) as usize);
-        // A block that was being read ahead is on disk by now.
+        // If read-ahead was loading the block, it is on disk by now.
         Ok(files(self).map_or(Piece::Bytes(bytes), Piece::Files))
     }
 
-    /// Reads nothing until it is polled. `range` is cut short at the end of the log, and files end the stream.
+    /// Streams a byte range, which is clamped to the end of the segment. Nothing is read until the stream is polled.
+    ///
+    /// The stream ends after its first [`SegmentChunk::Files`].
     pub fn stream(
         self,
         range: Range<u64>,

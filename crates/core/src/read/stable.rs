@@ -1,7 +1,7 @@
-//! The last stable offset: where a committed read of the archive's end has to stop.
+//! Computes the last stable offset, at which a read of committed records has to stop.
 //!
-//! The open transactions are carried forward from segment to segment. The work starts at a recent producer snapshot,
-//! or where an earlier call left off, or else at the first segment after the last gap.
+//! The set of open transactions is carried forward from segment to segment. The computation starts at a recent producer
+//! snapshot, at the checkpoint of an earlier call, or else at the first segment after the last gap.
 
 use std::{collections::BTreeMap, num::NonZeroUsize, sync::Arc};
 
@@ -17,15 +17,15 @@ use parking_lot::Mutex;
 use super::{Batch, Log, Reader, batches::BatchReader, outcomes::OutcomeFinder};
 use crate::index::{Lineage, Partition, Span};
 
-/// How many of the newest segments are searched for a producer snapshot, which only saves work.
+/// The number of newest segments that are searched for a producer snapshot. A snapshot only saves work.
 const SNAPSHOT_SEARCH_SEGMENTS: usize = 16;
 const PARALLEL_OPENS: usize = 16;
 const MAX_CACHED_PARTITIONS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
 
-/// For each producer with an open transaction, the first readable offset of that transaction.
+/// The first readable offset of each open transaction, by producer id.
 type OpenTransactions = BTreeMap<i64, i64>;
 
-/// How far each partition has been worked through. A call that times out leaves its progress here for the next.
+/// The latest checkpoint of each partition. It also lets a call continue where one that timed out has stopped.
 pub(super) struct StableCheckpoints(Mutex<LruCache<PartitionId, Checkpoint>>);
 
 impl Default for StableCheckpoints {
@@ -34,17 +34,19 @@ impl Default for StableCheckpoints {
     }
 }
 
-/// The transactions that are open in the offsets from `start` to `end`, the last of which `segment` supplies.
+/// The transactions that remain open after the offsets from `start` to `end`.
 #[derive(Clone)]
 struct Checkpoint {
     start: i64,
     end: i64,
+    /// The segment that supplies the last of those offsets.
     segment: SegmentKey,
     open: OpenTransactions,
 }
 
 impl Checkpoint {
-    /// How many of the spans it covers. None if an election, a filled gap or a new log start has outdated it.
+    /// Returns how many spans the checkpoint covers, or `None` if an election, a filled gap or a new log start voids
+    /// it.
     fn spans_covered(&self, spans: &[Span], start: i64) -> Option<usize> {
         let last = spans.binary_search_by_key(&self.end, |span| span.offsets.end).ok()?;
         let is_current = spans[last].entry.key == self.segment
@@ -55,7 +57,9 @@ impl Checkpoint {
 }
 
 impl Reader {
-    /// The first offset after the last gap whose transaction has no archived outcome, or else the end.
+    /// Returns the first offset after the last gap whose transaction has no archived outcome, or else the archive's
+    /// end.
+    // RENAME last_stable_offset
     pub async fn stable_end(self: &Arc<Self>, partition: &Arc<Partition>, lineage: &Lineage) -> Result<i64> {
         let Some(archived) = lineage.offsets() else { return Ok(0) };
         let start = lineage.gaps().last().map_or(archived.start, |gap| gap.end);
@@ -81,7 +85,7 @@ impl Reader {
         Ok(open.into_values().min().unwrap_or(archived.end))
     }
 
-    /// The position of the newest span with a usable producer snapshot, and the transactions that are open at its end.
+    /// Returns the position of the newest span with a usable producer snapshot, and the transactions open at its end.
     async fn resume_from_snapshot(
         self: &Arc<Self>,
         partition: &Arc<Partition>,
@@ -95,7 +99,7 @@ impl Reader {
             let Some(listed) = file.and_then(|file| snapshot::open_transactions(file)) else { continue };
             let mut open = OpenTransactions::new();
             for (producer_id, offset) in listed {
-                // The snapshot does not say where such a transaction has its first readable record, if it has one.
+                // The snapshot does not show whether or where such a transaction has a readable record.
                 if !(start..spans[position].offsets.end).contains(&offset) {
                     return Ok(None);
                 }
@@ -109,7 +113,7 @@ impl Reader {
     }
 }
 
-/// Applies one span's markers and records, from the segment's summary wherever that is enough.
+/// Updates the open transactions with one span. Its batches are read only if the segment's summary is not enough.
 async fn apply_span(open: &mut OpenTransactions, span: &Span, log: Log) -> Result<()> {
     let summary = &log.meta().transactions;
     if *summary == Transactions::default() {
@@ -125,7 +129,7 @@ async fn apply_span(open: &mut OpenTransactions, span: &Span, log: Log) -> Resul
             return Ok(());
         }
     }
-    // The summary is of the whole segment, and an election or the log start leaves only part of it.
+    // The summary describes the whole segment, but an election or the log start leaves only a part of it.
     let position = log.meta().position_of_offset(start);
     let mut batches = BatchReader::new(log, position, u64::MAX);
     while let Some(Batch { header, bytes }) = batches.next().await? {

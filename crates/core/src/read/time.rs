@@ -1,4 +1,4 @@
-//! The first readable record at or after a time.
+//! Finds the first readable record at or after a timestamp.
 
 use std::{num::NonZeroUsize, ops::Range, sync::Arc};
 
@@ -15,16 +15,19 @@ use crate::index::{Lineage, Partition, Span};
 
 const MAX_CACHED_SEGMENTS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
 
+/// The record that a search by timestamp found.
 pub struct TimedOffset {
+    /// The record's offset.
     pub offset: i64,
+    /// The record's timestamp.
     pub timestamp: i64,
-    /// A gap just before the record, where an earlier one may have been the answer.
+    /// The gap just before the record, if there is one. A missing record in it may have been the true result.
     pub after_gap: Option<Range<i64>>,
-    /// Whether the record's segment is stored encrypted.
+    /// True if the record's segment is stored encrypted.
     pub is_encrypted: bool,
 }
 
-/// The newest record time of segments whose index entry has none, so that each is read through only once.
+/// The newest timestamp of each scanned span whose index entry has none, so that no span is scanned twice.
 pub(super) struct ScannedTimes(Mutex<LruCache<SpanKey, i64>>);
 
 #[derive(PartialEq, Eq, Hash)]
@@ -40,13 +43,14 @@ impl Default for ScannedTimes {
     }
 }
 
-/// What a search of some batches saw.
+/// The result of searching some batches for a timestamp.
 enum SearchResult {
     Found { offset: i64, timestamp: i64 },
     AllOlder { newest: i64 },
 }
 
 impl Reader {
+    /// Returns the first record whose timestamp is at least `timestamp`, or `None` if all records are older.
     pub async fn offset_for_time(
         self: &Arc<Self>,
         partition: &Arc<Partition>,
@@ -73,7 +77,7 @@ impl Reader {
     ) -> Result<Option<TimedOffset>> {
         let view = partition.known();
         for span in &lineage.spans {
-            // Earlier releases took a segment's time from its batch headers alone, so its records may still have times.
+            // Earlier releases took a segment's timestamp from batch headers only, so its records may have later ones.
             let corrected = view.facts().corrected_time(&span.entry.key);
             let is_untimed = span.entry.max_timestamp == NO_TIMESTAMP;
             let key =
@@ -100,6 +104,7 @@ impl Reader {
     }
 }
 
+/// Searches one span. With `from_start`, the seek points are not used to skip older records.
 async fn search_span(log: Log, span: &Span, target_time: i64, from_start: bool) -> Result<SearchResult> {
     let is_untimed = span.entry.max_timestamp == NO_TIMESTAMP;
     let by_time = if from_start { 0 } else { log.meta().position_of_time(target_time) };
@@ -108,7 +113,7 @@ async fn search_span(log: Log, span: &Span, target_time: i64, from_start: bool) 
     let mut newest = NO_TIMESTAMP;
     while let Some(batch) = batches.next().await? {
         let header = batch.header;
-        // Magic 0 has no times. A later batch with a time in its header would have given the segment one.
+        // Magic 0 has no timestamps, and a later batch with one in its header would have given the segment one.
         if is_untimed && header.magic == 0 {
             break;
         }
