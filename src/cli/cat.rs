@@ -1,4 +1,4 @@
-//! `coldlog cat`.
+//! The `cat` command, which prints archived records.
 
 use std::{io::IsTerminal, sync::Arc};
 
@@ -20,9 +20,10 @@ use super::{
 pub struct Cat {
     #[command(flatten)]
     select: Select,
-    /// Show aborted and undecided records too
+    /// Also print the records of aborted transactions, and of transactions whose outcome is not archived
     #[arg(long)]
     uncommitted: bool,
+    /// The output format
     #[arg(long, value_enum, default_value = "json", ignore_case = true)]
     format: Format,
 }
@@ -32,7 +33,7 @@ impl Cat {
         let (reader, selections) = self.select.open(config).await?;
         let verdict = select::report_gaps(&selections);
         let mut printer = Printer::new(self.format, self.uncommitted)?;
-        // Records on the terminal show progress themselves.
+        // A progress bar would be redundant while the records themselves scroll by on the terminal.
         let bar =
             if std::io::stdout().is_terminal() { ProgressBar::hidden() } else { select::progress_bar(&selections) };
         for selection in &selections {
@@ -51,15 +52,15 @@ impl Cat {
         bar: &ProgressBar,
     ) -> Result<()> {
         let id = &selection.partition.id;
-        let mut walk = Walk::new(reader, selection, !self.uncommitted);
+        let mut cursor = Walk::new(reader, selection, !self.uncommitted);
         while printer.is_open
-            && let Some(stretch) = walk.next().await?
+            && let Some(range) = cursor.next().await?
         {
-            printer.print(id, &stretch, selection.offsets.end)?;
-            bar.inc(stretch.offsets.end.abs_diff(stretch.offsets.start));
+            printer.print(id, &range, selection.offsets.end)?;
+            bar.inc(range.offsets.end.abs_diff(range.offsets.start));
         }
-        if let Some(at) = walk.undecided_at {
-            let why = "the outcome of its transaction is not archived; --uncommitted reads on";
+        if let Some(at) = cursor.undecided_at {
+            let why = "the outcome of the transaction there is not archived; pass --uncommitted to read past it";
             bar.suspend(|| output::note(format_args!("{id} stops at offset {at}: {why}")));
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! `coldlog init`.
+//! The `init` command, which creates an archive and prints the broker settings that use it.
 
 use clap::Args;
 use coldlog_common::error::Result;
@@ -15,18 +15,20 @@ use crate::grpc::Address;
 
 const JAR: &str = "share/coldlog/coldlog-kafka-plugin.jar";
 
-/// Beside this binary, as in either package, or else where the .deb has it.
-fn jar() -> String {
-    let beside = std::env::current_exe().ok().and_then(|binary| Some(binary.parent()?.parent()?.join(JAR)));
-    beside.filter(|jar| jar.exists()).map_or(format!("/usr/{JAR}"), |jar| jar.display().to_string())
+/// Returns the path of the plugin's jar in the package that contains this binary, or else its path in the Debian
+/// package.
+fn jar_path() -> String {
+    let packaged = std::env::current_exe().ok().and_then(|binary| Some(binary.parent()?.parent()?.join(JAR)));
+    packaged.filter(|jar| jar.exists()).map_or(format!("/usr/{JAR}"), |jar| jar.display().to_string())
 }
 
 #[derive(Args)]
 pub struct Init {
-    /// Give the archive to a cluster that replaces its owner: the one with --cluster-id, or else the next to write
+    /// Make another Kafka cluster the archive's owner, which stops the current owner's uploads. The new owner is the
+    /// cluster given by --cluster-id, or else the next other cluster that writes within 24 hours
     #[arg(long)]
     take_over: bool,
-    /// The new owner's id, from its meta.properties
+    /// The id of the cluster that takes the archive over, from cluster.id in its meta.properties
     #[arg(long, value_name = "ID", value_parser = ClusterId::new, requires = "take_over", allow_hyphen_values = true)]
     cluster_id: Option<ClusterId>,
 }
@@ -34,16 +36,20 @@ pub struct Init {
 impl Init {
     pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
         let archive = Node::open(config, None).await?.archive;
-        // A mistyped URL must not become an empty archive that the new cluster then owns.
-        let created = if self.take_over { archive.check().await.map(|_| false) } else { archive.create().await };
+        // A takeover never creates the archive, so that a mistyped URL cannot give the new cluster an empty one.
+        let created = if self.take_over {
+            archive.stores.check_marker().await.map(|_| false)
+        } else {
+            archive.stores.create_archive().await
+        };
         let created = created.map_err(as_misconfiguration)?;
-        archive.check_distinct(&archive.setup()).await?;
+        archive.stores.check_distinct(&archive.setup.current()).await?;
         if !config.policies.rules.is_empty() {
-            archive.admit_writer(None).await.map_err(as_misconfiguration)?;
+            archive.admission.admit_writer(None).await.map_err(as_misconfiguration)?;
         }
-        for site in &archive.setup().others {
-            if archive.create_site(site).await.map_err(as_misconfiguration)? {
-                output::note(format_args!("Added store `{}`, {}, to the archive", site.name, site.store));
+        for named in &archive.setup.current().others {
+            if archive.stores.add_store(named).await.map_err(as_misconfiguration)? {
+                output::note(format_args!("Added store `{}`, {}, to the archive", named.name, named.store));
             }
         }
         if self.take_over {
@@ -54,7 +60,7 @@ impl Init {
 }
 
 async fn take_over(archive: &Archive, cluster: Option<ClusterId>) -> Result<()> {
-    let former = archive.take_over(cluster.clone()).await?.filter(|former| Some(former) != cluster.as_ref());
+    let former = archive.admission.take_over(cluster.clone()).await?.filter(|former| Some(former) != cluster.as_ref());
     let hours = TAKEOVER_LASTS.as_secs() / 3600;
     output::note(match (cluster, former) {
         (Some(new), Some(former)) => {
@@ -64,16 +70,16 @@ async fn take_over(archive: &Archive, cluster: Option<ClusterId>) -> Result<()> 
         (None, Some(former)) => {
             format!("The next other cluster that writes within {hours} hours takes the archive over from {former}")
         }
-        (None, None) => "No cluster owns the archive yet, so the first that writes to it will".into(),
+        (None, None) => "No cluster owns the archive yet; the first cluster that writes to it becomes the owner".into(),
     });
     Ok(())
 }
 
 async fn print_properties(common: &Common, archive: &Archive, created: bool) -> Result<Verdict> {
-    let id = archive.check().await?.hex();
-    let store = archive.default_store();
+    let id = archive.stores.check_marker().await?.hex();
+    let store = archive.stores.default_store();
     let address = Address::Unix(default_socket(&common.data_dir)?).to_string();
-    let jar = jar();
+    let jar = jar_path();
     let properties = [
         ("remote.log.storage.system.enable", "true"),
         ("remote.log.storage.manager.class.name", "io.coldlog.kafka.ColdlogStorageManager"),
@@ -89,7 +95,7 @@ async fn print_properties(common: &Common, archive: &Archive, created: bool) -> 
         output::print(json!({ "archive": id, "created": created, "broker_properties": properties }))?;
     } else {
         output::note(format_args!("{} archive {id} in {store}", if created { "Made" } else { "Found" }));
-        // The line break is for a file that lacks its last one.
+        // The leading newline makes the output safe to append to a file that does not end in one.
         output::print("\n# For server.properties. Give your own path of the jar and address of the sidecar.")?;
         properties.iter().try_for_each(|(key, value)| output::print(format_args!("{key}={value}")))?;
     }

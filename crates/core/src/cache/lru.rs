@@ -1,23 +1,29 @@
-//! Eviction that a scan cannot flush.
+//! A segmented LRU, in which a sequential scan cannot evict the entries that are used repeatedly.
 //!
-//! Entries start on probation and leave it in arrival order, so that blocks already read go before blocks read ahead.
-//! One that is used again later is protected. A reader touches a block several times on its way through, so uses in
-//! quick succession count as one.
+//! Entries start on probation and are evicted from it in order of arrival, so blocks that were already read go before
+//! blocks that were read ahead. An entry that is used again later becomes protected. A reader touches a block several
+//! times as it passes through, so uses in quick succession count as one.
 
 use std::{hash::Hash, time::Duration};
 
 use lru::LruCache;
 use tokio::time::Instant;
 
-const ONE_USE_LASTS: Duration = Duration::from_secs(2);
+/// The time after an entry's first use within which further uses do not protect it.
+const SINGLE_USE_WINDOW: Duration = Duration::from_secs(2);
 
+/// The state in which an entry is inserted.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Standing {
+pub enum Usage {
+    /// The entry is on probation, and its first use is still to come.
     Unused,
+    /// The entry is on probation, and the insertion counts as its first use.
     Used,
+    /// The entry is protected at once.
     Protected,
 }
 
+/// A map that tracks the size of its entries and chooses which to evict.
 pub struct SegmentedLru<K, V> {
     probation: LruCache<K, Slot<V>>,
     protected: LruCache<K, Slot<V>>,
@@ -47,9 +53,10 @@ impl<K: Hash + Eq, V> SegmentedLru<K, V> {
         self.probation.contains(key) || self.protected.contains(key)
     }
 
+    /// Returns a value and records the use.
     pub fn get(&mut self, key: &K) -> Option<&V> {
         if let Some(slot) = self.probation.peek_mut(key)
-            && slot.first_used.get_or_insert_with(Instant::now).elapsed() > ONE_USE_LASTS
+            && slot.first_used.get_or_insert_with(Instant::now).elapsed() > SINGLE_USE_WINDOW
             && let Some((key, slot)) = self.probation.pop_entry(key)
         {
             self.protect(key, slot);
@@ -57,11 +64,11 @@ impl<K: Hash + Eq, V> SegmentedLru<K, V> {
         self.protected.get(key).or(self.probation.peek(key)).map(|slot| &slot.value)
     }
 
-    pub fn insert(&mut self, key: K, value: V, bytes: u64, standing: Standing) {
+    pub fn insert(&mut self, key: K, value: V, bytes: u64, usage: Usage) {
         self.remove(&key);
         self.bytes += bytes;
-        let slot = Slot { value, bytes, first_used: (standing != Standing::Unused).then(Instant::now) };
-        if standing == Standing::Protected {
+        let slot = Slot { value, bytes, first_used: (usage != Usage::Unused).then(Instant::now) };
+        if usage == Usage::Protected {
             self.protect(key, slot);
         } else {
             self.probation.put(key, slot);
@@ -75,7 +82,7 @@ impl<K: Hash + Eq, V> SegmentedLru<K, V> {
         Some(slot.value)
     }
 
-    /// Takes out the next entry to go, while there is more than `limit`.
+    /// Removes and returns the next entry to evict, if the entries total more than `limit` bytes.
     pub fn evict_above(&mut self, limit: u64) -> Option<(K, V)> {
         if self.bytes <= limit {
             return None;
@@ -105,16 +112,16 @@ mod tests {
     use super::*;
 
     fn add(lru: &mut SegmentedLru<u32, ()>, key: u32) {
-        lru.insert(key, (), 1, Standing::Unused);
+        lru.insert(key, (), 1, Usage::Unused);
         while lru.evict_above(10).is_some() {}
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_scan_does_not_flush_what_is_in_repeated_use() {
+    async fn a_scan_does_not_evict_entries_in_repeated_use() {
         let mut lru = SegmentedLru::new(3);
         add(&mut lru, 0);
         lru.get(&0);
-        tokio::time::advance(2 * ONE_USE_LASTS).await;
+        tokio::time::advance(2 * SINGLE_USE_WINDOW).await;
         lru.get(&0);
         for key in 1..100 {
             add(&mut lru, key);
@@ -125,7 +132,7 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn blocks_already_read_go_before_blocks_read_ahead() {
+    async fn blocks_already_read_are_evicted_before_blocks_read_ahead() {
         let mut lru = SegmentedLru::new(3);
         for key in 0..100 {
             add(&mut lru, key);

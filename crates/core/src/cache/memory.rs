@@ -1,4 +1,6 @@
-//! The memory tier, and the loads under way, under one lock: a piece is held, on its way, or for the asker to load.
+//! The memory tier of the cache, and the table of running loads.
+//!
+//! One lock covers both, so each key is either cached, being loaded, or claimed by exactly one caller.
 
 use std::{
     collections::HashMap,
@@ -17,9 +19,10 @@ use tokio::sync::oneshot;
 use super::{
     Segment,
     key::Key,
-    lru::{SegmentedLru, Standing},
+    lru::{SegmentedLru, Usage},
 };
 
+/// The overhead that is counted for each cached block.
 const BOOKKEEPING_BYTES: u64 = 256;
 
 #[derive(Clone)]
@@ -28,53 +31,62 @@ pub enum Value {
     Block(Bytes),
 }
 
-pub struct Memory {
+/// The cached values and the running loads.
+pub struct MemoryTier {
+    /// The maximum total size of the cached values in bytes.
     pub limit: u64,
-    state: Mutex<State>,
+    state: Mutex<MemoryState>,
 }
 
-struct State {
-    held: SegmentedLru<Key, Value>,
-    loading: HashMap<Key, Pending>,
+struct MemoryState {
+    entries: SegmentedLru<Key, Value>,
+    loading: HashMap<Key, PendingLoad>,
 }
 
+/// The result of looking up a key.
 pub enum Lookup {
-    Held(Value),
-    Loading(Pending),
+    Cached(Value),
+    Loading(PendingLoad),
+    /// The caller must load the value.
     Missing(Claim),
 }
 
+/// A handle for waiting on a running load.
 #[derive(Clone)]
-pub struct Pending {
+pub struct PendingLoad {
     outcome: Shared<oneshot::Receiver<Result<Value>>>,
-    /// It stays set when a reader gives up, since Kafka's comes back.
+    /// True once a reader has waited for the load. It stays set if the reader gives up, because Kafka retries its
+    /// reads.
     is_awaited: Arc<AtomicBool>,
 }
 
-/// The duty to load a piece. Dropping it fails those who wait, and lets the next asker try.
+/// The obligation to load one value. Dropping it fails the waiters, and lets the next caller try again.
 pub struct Claim {
     pub key: Key,
-    memory: Arc<Memory>,
-    pending: Pending,
-    /// Absent once it is settled.
+    memory: Arc<MemoryTier>,
+    pending: PendingLoad,
+    /// The channel to the waiters, or `None` once the claim is completed.
     outcome: Option<oneshot::Sender<Result<Value>>>,
 }
 
-impl Memory {
-    /// An eighth of `budget` is left for the blocks that are on their way in or out.
+impl MemoryTier {
+    /// Creates the tier. An eighth of `budget` is reserved for blocks that are being downloaded or sent.
     pub fn new(budget: u64) -> Self {
         let limit = budget - budget / 8;
-        Self { limit, state: Mutex::new(State { held: SegmentedLru::new(limit / 4), loading: HashMap::new() }) }
+        Self {
+            limit,
+            state: Mutex::new(MemoryState { entries: SegmentedLru::new(limit / 4), loading: HashMap::new() }),
+        }
     }
 
     pub fn bytes(&self) -> u64 {
-        self.state.lock().held.bytes()
+        self.state.lock().entries.bytes()
     }
 
     pub fn lookup(self: &Arc<Self>, key: Key) -> Lookup {
         let mut state = self.state.lock();
-        if let Some(value) = state.held.get(&key) {
-            return Lookup::Held(value.clone());
+        if let Some(value) = state.entries.get(&key) {
+            return Lookup::Cached(value.clone());
         }
         match state.loading.get(&key) {
             Some(pending) => Lookup::Loading(pending.clone()),
@@ -82,29 +94,29 @@ impl Memory {
         }
     }
 
-    pub fn held(&self, key: Key) -> Option<Value> {
-        self.state.lock().held.get(&key).cloned()
+    pub fn get(&self, key: Key) -> Option<Value> {
+        self.state.lock().entries.get(&key).cloned()
     }
 
-    pub fn holds(&self, key: &Key) -> bool {
-        self.state.lock().held.contains(key)
+    pub fn contains(&self, key: &Key) -> bool {
+        self.state.lock().entries.contains(key)
     }
 
-    /// Unlike a lookup, it does not count as a use.
+    /// Claims the key unless it is cached or being loaded. Unlike a lookup, this does not count as a use.
     pub fn claim_if_missing(self: &Arc<Self>, key: Key) -> Option<Claim> {
         let mut state = self.state.lock();
-        (!state.held.contains(&key) && !state.loading.contains_key(&key)).then(|| self.new_claim(&mut state, key))
+        (!state.entries.contains(&key) && !state.loading.contains_key(&key)).then(|| self.new_claim(&mut state, key))
     }
 
-    fn new_claim(self: &Arc<Self>, state: &mut State, key: Key) -> Claim {
+    fn new_claim(self: &Arc<Self>, state: &mut MemoryState, key: Key) -> Claim {
         let (outcome, receiver) = oneshot::channel();
-        let pending = Pending { outcome: receiver.shared(), is_awaited: Arc::default() };
+        let pending = PendingLoad { outcome: receiver.shared(), is_awaited: Arc::default() };
         state.loading.insert(key, pending.clone());
         Claim { key, memory: self.clone(), pending, outcome: Some(outcome) }
     }
 }
 
-impl Pending {
+impl PendingLoad {
     pub async fn wait(self) -> Result<Value> {
         self.is_awaited.store(true, Ordering::Relaxed);
         self.outcome.await.unwrap_or_else(|_| Err(Error::new(Kind::Unavailable, "the download was abandoned")))
@@ -112,7 +124,7 @@ impl Pending {
 }
 
 impl Claim {
-    pub fn pending(&self) -> Pending {
+    pub fn pending(&self) -> PendingLoad {
         self.pending.clone()
     }
 
@@ -120,29 +132,30 @@ impl Claim {
         self.pending.is_awaited.load(Ordering::Relaxed)
     }
 
-    /// For a block that its reader will take from the disk.
-    pub fn settle_unheld(mut self, block: Bytes) {
+    /// Passes a block to the waiters without keeping it in memory, because its reader will take it from disk.
+    pub fn complete_without_caching(mut self, block: Bytes) {
         self.memory.state.lock().loading.remove(&self.key);
-        let _nobody_waits = self.outcome.take().map(|waiters| waiters.send(Ok(Value::Block(block))));
+        let _best_effort = self.outcome.take().map(|waiters| waiters.send(Ok(Value::Block(block))));
     }
 
-    pub fn settle(mut self, outcome: Result<Value>) {
+    /// Passes the outcome to the waiters, and caches the value if the load succeeded and the value fits.
+    pub fn complete(mut self, outcome: Result<Value>) {
         let mut evicted = Vec::new();
         {
             let mut state = self.memory.state.lock();
             state.loading.remove(&self.key);
-            let (bytes, standing) = match &outcome {
-                Ok(Value::Segment(segment)) => (segment.meta.bytes as u64, Standing::Protected),
-                Ok(Value::Block(block)) => (block.len() as u64 + BOOKKEEPING_BYTES, Standing::Unused),
-                Err(_) => (u64::MAX, Standing::Unused),
+            let (bytes, usage) = match &outcome {
+                Ok(Value::Segment(segment)) => (segment.meta.bytes as u64, Usage::Protected),
+                Ok(Value::Block(block)) => (block.len() as u64 + BOOKKEEPING_BYTES, Usage::Unused),
+                Err(_) => (u64::MAX, Usage::Unused),
             };
             if let (Ok(value), true) = (&outcome, bytes <= self.memory.limit) {
-                // Freed once the lock is released.
-                evicted.extend(std::iter::from_fn(|| state.held.evict_above(self.memory.limit - bytes)));
-                state.held.insert(self.key, value.clone(), bytes, standing);
+                // The evicted values are freed after the lock is released.
+                evicted.extend(std::iter::from_fn(|| state.entries.evict_above(self.memory.limit - bytes)));
+                state.entries.insert(self.key, value.clone(), bytes, usage);
             }
         }
-        let _nobody_waits = self.outcome.take().map(|waiters| waiters.send(outcome));
+        let _best_effort = self.outcome.take().map(|waiters| waiters.send(outcome));
     }
 }
 

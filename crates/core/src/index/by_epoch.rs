@@ -1,7 +1,7 @@
-//! The segments that Kafka's plugin stored, by leader epoch, as its metadata manager asks for them.
+//! Looks up the plugin's segments by leader epoch and offset, as Kafka's remote log metadata manager requires.
 //!
-//! Where segments overlap, the one that was stored last is read: its broker was the later leader, so it is the less
-//! likely to run on into records that an election replaced.
+//! Where segments overlap, the one that was stored last is used. Its broker was the later leader, so it is less likely
+//! to contain records that an election replaced.
 
 use std::{
     collections::{BTreeMap, BinaryHeap, HashMap},
@@ -12,186 +12,220 @@ use std::{
 use coldlog_common::error::{Result, bail};
 use coldlog_format::{
     kafka::epochs::{EpochStart, Epochs},
-    segment::{Entry, Origin, SegmentKey},
+    segment::{Entry, SegmentKey},
 };
 
 use super::View;
 
-/// The epochs of the segments that have several, which a name does not give. None where the `.meta` is lost.
-pub type Spanning = HashMap<SegmentKey, Option<Epochs>>;
+/// The leader epochs of each segment that has more than one, or `None` if its `.meta` is lost.
+///
+/// An index name contains only the first and the last epoch.
+pub type MultiEpochSegments = HashMap<SegmentKey, Option<Epochs>>;
 
+/// A lookup table of the plugin's segments, built from one view.
+// RENAME SegmentsByEpoch
 pub struct ByEpoch {
     view: Arc<View>,
-    /// Places in the view's copies, ascending by start.
+    /// The positions of the segments in the view's copies, in order of start offset.
     segments: Vec<u32>,
-    spanning: Spanning,
-    epochs: BTreeMap<i32, Epoch>,
-    /// Offsets that no segment has, each with the last epoch of the segment that follows.
-    gaps: Vec<(Range<i64>, i32)>,
+    multi_epoch: MultiEpochSegments,
+    epochs: BTreeMap<i32, EpochRuns>,
+    gaps: Vec<Gap>,
 }
 
+/// A range of offsets that no segment contains.
+struct Gap {
+    offsets: Range<i64>,
+    /// The last leader epoch of the segment after the gap.
+    following_epoch: i32,
+}
+
+/// The offsets of one leader epoch.
 #[derive(Default)]
-struct Epoch {
-    /// Ascending and disjoint.
+struct EpochRuns {
+    /// The runs, ascending and disjoint.
     runs: Vec<Run>,
+    /// The runs whose segment contains an abort marker.
     with_aborts: Vec<Run>,
 }
 
+/// A range of offsets that one segment supplies.
 #[derive(Clone, Copy)]
 struct Run {
     start: i64,
     end: i64,
-    place: u32,
+    /// The segment's position in the view's copies.
+    position: u32,
 }
 
+/// A segment that a lookup returned.
 #[derive(Clone, Copy, Debug, PartialEq)]
+// RENAME SegmentMatch
 pub struct Found<'a> {
+    /// The segment's index entry.
     pub entry: &'a Entry,
+    /// True if a segment with the same offsets and last epoch takes precedence over this one.
     pub is_duplicate: bool,
 }
 
-impl View {
-    pub fn kafkas(&self) -> impl Iterator<Item = &Entry> {
-        self.live().filter(|entry| entry.origin == Origin::Plugin)
-    }
-}
-
 impl ByEpoch {
-    pub fn new(view: Arc<View>, spanning: Spanning) -> Self {
+    /// Builds the table from a view and the epochs of its multi-epoch segments.
+    pub fn new(view: Arc<View>, multi_epoch: MultiEpochSegments) -> Self {
         let mut segments = Vec::with_capacity(view.copies().len());
         segments.extend(view.kafkas().map(|entry| view.copies().partition_point(|copy| copy < entry) as u32));
-        let mut table = Self { view, segments, spanning, epochs: BTreeMap::new(), gaps: Vec::new() };
+        let mut table = Self { view, segments, multi_epoch, epochs: BTreeMap::new(), gaps: Vec::new() };
         let mut parts = BTreeMap::<i32, Vec<Run>>::new();
         let mut gaps = Vec::new();
-        let mut reached = None;
-        for &place in &table.segments {
-            let entry = table.entry(place);
+        let mut covered_until = None;
+        for &position in &table.segments {
+            let entry = table.entry(position);
             let epochs = table.epochs_of(entry);
             for EpochStart { epoch, start } in epochs.entries().iter().copied() {
                 let end = epochs.range_of(epoch).map_or(start, |range| range.end.min(entry.key.end));
-                parts.entry(epoch).or_default().push(Run { start, end, place });
+                parts.entry(epoch).or_default().push(Run { start, end, position });
             }
-            let gap = reached.filter(|reached| *reached < entry.key.start).map(|reached| reached..entry.key.start);
-            gaps.extend(gap.map(|gap| (gap, entry.key.last_epoch)));
-            reached = reached.max(Some(entry.key.end));
+            let gap = covered_until
+                .filter(|covered_until| *covered_until < entry.key.start)
+                .map(|covered_until| covered_until..entry.key.start);
+            gaps.extend(gap.map(|offsets| Gap { offsets, following_epoch: entry.key.last_epoch }));
+            covered_until = covered_until.max(Some(entry.key.end));
         }
         let epochs = parts.into_iter().map(|(epoch, parts)| (epoch, table.overlay(parts))).collect();
-        (table.epochs, table.gaps) = (epochs, gaps);
+        table.epochs = epochs;
+        table.gaps = gaps;
         table
     }
 
-    fn overlay(&self, mut parts: Vec<Run>) -> Epoch {
+    /// Turns overlapping runs into disjoint ones, using the segment with the highest precedence at each offset.
+    fn overlay(&self, mut parts: Vec<Run>) -> EpochRuns {
         parts.sort_by_key(|part| part.start);
         let mut runs = Vec::<Run>::with_capacity(parts.len());
-        let mut begun = BinaryHeap::new();
-        let mut at = 0;
+        let mut active = BinaryHeap::new();
+        let mut offset = 0;
         let mut parts = parts.into_iter().peekable();
         loop {
-            while let Some(part) = parts.next_if(|part| part.start <= at) {
-                begun.push((rank(self.entry(part.place)), part.end, part.place));
+            while let Some(part) = parts.next_if(|part| part.start <= offset) {
+                active.push((precedence(self.entry(part.position)), part.end, part.position));
             }
-            while begun.peek().is_some_and(|(_, end, _)| *end <= at) {
-                begun.pop();
+            while active.peek().is_some_and(|(_, end, _)| *end <= offset) {
+                active.pop();
             }
-            at = match (begun.peek(), parts.peek()) {
+            offset = match (active.peek(), parts.peek()) {
                 (None, None) => break,
                 (None, Some(next)) => next.start,
-                (Some(&(_, end, place)), next) => {
+                (Some(&(_, end, position)), next) => {
                     let end = next.map_or(end, |next| next.start.min(end));
-                    runs.push(Run { start: at, end, place });
+                    runs.push(Run { start: offset, end, position });
                     end
                 }
             };
         }
-        Epoch { with_aborts: runs.iter().filter(|run| self.entry(run.place).has_aborts).copied().collect(), runs }
+        EpochRuns {
+            with_aborts: runs.iter().filter(|run| self.entry(run.position).has_aborts).copied().collect(),
+            runs,
+        }
     }
 
-    pub fn is_of(&self, view: &Arc<View>) -> bool {
+    /// Returns true if the table was built from this very view.
+    pub fn is_built_from(&self, view: &Arc<View>) -> bool {
         Arc::ptr_eq(&self.view, view)
     }
 
-    pub fn spanning(&self) -> &Spanning {
-        &self.spanning
+    /// Returns the epochs of the segments that have more than one.
+    pub fn multi_epoch(&self) -> &MultiEpochSegments {
+        &self.multi_epoch
     }
 
+    /// Returns a segment's leader epochs. If its `.meta` is lost, only the first and the last are known.
     pub fn epochs_of(&self, entry: &Entry) -> Epochs {
         let SegmentKey { start, end, last_epoch, .. } = entry.key;
-        let mut known = Epochs::single(last_epoch, end - 1);
-        match self.spanning.get(&entry.key) {
+        let mut from_name = Epochs::single(last_epoch, end - 1);
+        match self.multi_epoch.get(&entry.key) {
             Some(Some(epochs)) => return epochs.clone(),
-            _ => known.extend_back(&Epochs::single(entry.first_epoch, start)),
+            _ => from_name.extend_back(&Epochs::single(entry.first_epoch, start)),
         }
-        known
+        from_name
     }
 
+    /// Returns the segment that contains the offset under this epoch. Fails if a gap or a lost `.meta` could hide it.
     pub fn find(&self, epoch: i32, offset: i64) -> Result<Option<Found<'_>>> {
         match self.epochs.get(&epoch).and_then(|epoch| first_after(&epoch.runs, offset)) {
-            Some(run) if run.start <= offset => Ok(Some(self.found(run.place))),
-            _ => self.check_known(epoch, offset, offset).map(|()| None),
+            Some(run) if run.start <= offset => Ok(Some(self.match_at(run.position))),
+            _ => self.check_no_missing_data(epoch, offset, offset).map(|()| None),
         }
     }
 
-    /// Where `find` stops giving the answer that it has for `offset`. That can be before the segment ends.
+    /// Returns the first later offset for which [`Self::find`] gives another result. That can be before the segment's
+    /// end.
+    // RENAME match_end
     pub fn same_until(&self, epoch: i32, offset: i64) -> i64 {
         let run = self.epochs.get(&epoch).and_then(|epoch| first_after(&epoch.runs, offset));
         run.filter(|run| run.start <= offset).map_or(offset, |run| run.end)
     }
 
-    /// Aborts inside a gap would go unseen, so one on the way is an error.
+    /// Returns the first segment of this epoch, from `offset` on, that contains an abort marker.
+    ///
+    /// Fails if the search crosses a gap, because the gap could contain aborts.
     pub fn find_with_aborts(&self, epoch: i32, offset: i64) -> Result<Option<Found<'_>>> {
         let next = self.epochs.get(&epoch).and_then(|epoch| first_after(&epoch.with_aborts, offset));
         let searched_to = next.map(|run| run.start).or(self.highest(epoch)).unwrap_or(offset);
-        self.check_known(epoch, offset, searched_to.max(offset))?;
-        Ok(next.map(|run| self.found(run.place)))
+        self.check_no_missing_data(epoch, offset, searched_to.max(offset))?;
+        Ok(next.map(|run| self.match_at(run.position)))
     }
 
+    /// Returns the highest offset that is archived under this epoch.
     pub fn highest(&self, epoch: i32) -> Option<i64> {
         Some(self.epochs.get(&epoch)?.runs.last()?.end - 1)
     }
 
+    /// Returns the number of segments.
     pub fn count(&self) -> usize {
         self.segments.len()
     }
 
-    /// Those in a stretch of all the segments, of one epoch or of any.
+    /// Returns the segments at the positions `among`. If `epoch` is given, only those that contain it are returned.
     pub fn list(&self, among: Range<usize>, epoch: Option<i32>) -> impl Iterator<Item = Found<'_>> {
-        let has = move |entry: &Entry, epoch: i32| {
+        let has_epoch = move |entry: &Entry, epoch: i32| {
             (entry.first_epoch..=entry.key.last_epoch).contains(&epoch)
                 && self.epochs_of(entry).range_of(epoch).is_some()
         };
-        let places = self.segments[among.start..among.end.min(self.count())].iter();
-        let places = places.filter(move |place| epoch.is_none_or(|epoch| has(self.entry(**place), epoch)));
-        places.map(|place| self.found(*place))
+        let positions = self.segments[among.start..among.end.min(self.count())].iter();
+        let positions =
+            positions.filter(move |position| epoch.is_none_or(|epoch| has_epoch(self.entry(**position), epoch)));
+        positions.map(|position| self.match_at(*position))
     }
 
-    fn check_known(&self, epoch: i32, first: i64, last: i64) -> Result<()> {
-        // What follows a gap under an older epoch is what an election replaced.
-        let is_crossed = |(gap, then): &&(Range<i64>, i32)| *then >= epoch && gap.start <= last && first < gap.end;
-        if let Some((gap, _)) = self.gaps.iter().find(is_crossed) {
+    /// Fails if a gap or a lost `.meta` affects the offsets from `first` to `last`, inclusive, under this epoch.
+    fn check_no_missing_data(&self, epoch: i32, first: i64, last: i64) -> Result<()> {
+        // If the segment after a gap has an older epoch, an election replaced it, and the gap does not matter.
+        let is_crossed =
+            |gap: &&Gap| gap.following_epoch >= epoch && gap.offsets.start <= last && first < gap.offsets.end;
+        if let Some(Gap { offsets: gap, .. }) = self.gaps.iter().find(is_crossed) {
             bail!(DataLoss, "offsets {} to {} are not in the index; run `coldlog verify`", gap.start, gap.end - 1);
         }
-        let is_in_doubt = |key: &SegmentKey| key.last_epoch >= epoch && key.start <= last && first < key.end;
-        if let Some((key, _)) = self.spanning.iter().find(|(key, epochs)| epochs.is_none() && is_in_doubt(key)) {
+        let may_be_needed = |key: &SegmentKey| key.last_epoch >= epoch && key.start <= last && first < key.end;
+        if let Some((key, _)) = self.multi_epoch.iter().find(|(key, epochs)| epochs.is_none() && may_be_needed(key)) {
             bail!(DataLoss, "the .meta of segment {} is missing or damaged; run `coldlog verify`", key.id);
         }
         Ok(())
     }
 
-    fn entry(&self, place: u32) -> &Entry {
-        &self.view.copies()[place as usize]
+    fn entry(&self, position: u32) -> &Entry {
+        &self.view.copies()[position as usize]
     }
 
-    fn found(&self, place: u32) -> Found<'_> {
-        let entry = self.entry(place);
-        let is_later_twin = |other: &Entry| {
+    fn match_at(&self, position: u32) -> Found<'_> {
+        let entry = self.entry(position);
+        let is_later_duplicate = |other: &Entry| {
             (other.key.end, other.key.last_epoch, other.origin) == (entry.key.end, entry.key.last_epoch, entry.origin)
-                && rank(other) > rank(entry)
+                && precedence(other) > precedence(entry)
         };
-        Found { entry, is_duplicate: self.view.live_from(entry.key.start).any(is_later_twin) }
+        Found { entry, is_duplicate: self.view.live_from(entry.key.start).any(is_later_duplicate) }
     }
 }
 
-fn rank(entry: &Entry) -> impl Ord + use<> {
+/// Returns a key that is highest for the segment to use where several overlap.
+fn precedence(entry: &Entry) -> impl Ord + use<> {
     (entry.stored_at_ms, entry.key.last_epoch, entry.key)
 }
 
@@ -204,24 +238,26 @@ mod tests {
     use coldlog_common::error::Kind;
     use coldlog_format::{
         kafka::{Uuid, fixtures::epochs},
-        segment::IndexName,
+        segment::{IndexName, Origin},
     };
 
     use super::*;
 
     type Segment = (Range<i64>, &'static [(i32, i64)], bool);
 
-    /// In the order in which they were stored, which is also the time that each is given.
+    /// Builds a table from segments in the order of their upload. Each segment's position is also its upload time.
     fn table(segments: &[Segment]) -> ByEpoch {
         let mut names = Vec::new();
-        let mut spanning = Spanning::new();
-        for (number, (offsets, own, has_aborts)) in (0..).zip(segments) {
-            let mut entry = Entry::example(offsets.clone(), own[0].0, own[own.len() - 1].0);
-            (entry.key.id, entry.stored_at_ms) = (Uuid([!number; 16]), number.into());
+        let mut multi_epoch = MultiEpochSegments::new();
+        for (number, (offsets, segment_epochs, has_aborts)) in (0..).zip(segments) {
+            let mut entry =
+                Entry::example(offsets.clone(), segment_epochs[0].0, segment_epochs[segment_epochs.len() - 1].0);
+            entry.key.id = Uuid([!number; 16]);
+            entry.stored_at_ms = number.into();
             names.push(IndexName::Live(Entry { origin: Origin::Plugin, has_aborts: *has_aborts, ..entry }));
-            spanning.extend((own.len() > 1).then(|| (entry.key, Some(epochs(own)))));
+            multi_epoch.extend((segment_epochs.len() > 1).then(|| (entry.key, Some(epochs(segment_epochs)))));
         }
-        ByEpoch::new(Arc::new(View::of(names)), spanning)
+        ByEpoch::new(Arc::new(View::of(names)), multi_epoch)
     }
 
     fn number(found: Result<Option<Found>>) -> Result<Option<i64>, Kind> {
@@ -229,7 +265,7 @@ mod tests {
     }
 
     #[test]
-    fn a_later_leader_s_segment_is_read_in_place_of_one_that_runs_into_replaced_records() {
+    fn the_segment_stored_last_is_used_where_segments_overlap() {
         let table = table(&[
             (0..100, &[(0, 0)], false),
             (100..200, &[(0, 100)], false),
@@ -265,7 +301,7 @@ mod tests {
     #[test]
     fn a_lost_meta_fails_only_the_reads_that_need_it() {
         let whole = table(&[(0..10, &[(0, 0), (1, 3), (2, 6)], false), (10..20, &[(2, 10)], false)]);
-        let table = ByEpoch::new(whole.view, whole.spanning.into_keys().map(|key| (key, None)).collect());
+        let table = ByEpoch::new(whole.view, whole.multi_epoch.into_keys().map(|key| (key, None)).collect());
         let found = [(1, 4), (2, 7), (2, 10)].map(|(epoch, offset)| number(table.find(epoch, offset)));
         assert_eq!(found, [Err(Kind::DataLoss), Err(Kind::DataLoss), Ok(Some(1))]);
     }

@@ -1,4 +1,4 @@
-//! A partition's index as fresh as one of Kafka's replicas needs it.
+//! Answers a Kafka replica's metadata lookups from an index that is recent enough for that replica.
 
 use std::sync::Arc;
 
@@ -9,68 +9,83 @@ use tokio::time::Instant;
 
 use super::{
     Partition, View,
-    by_epoch::{ByEpoch, Spanning},
-    hints::Hints,
+    by_epoch::{ByEpoch, MultiEpochSegments},
+    notifications::Hints,
 };
 
 const PARALLEL_READS: usize = 32;
 
+/// A partition's index as one Kafka replica uses it.
+// RENAME ReplicaIndex
 pub struct Replica {
+    /// The partition that the replica belongs to.
     pub partition: Arc<Partition>,
-    /// When its broker last heard of a change of leader. None if that is longer ago than this clock reaches.
+    /// The time at which the broker learned of the last leader change, or `None` if that predates this clock.
     since: Option<Instant>,
 }
 
-/// Held while the next is built.
-pub(super) type LastBuilt = tokio::sync::Mutex<Option<Arc<ByEpoch>>>;
+/// A partition's latest lookup table. The lock is held while the next table is built.
+pub(super) type CachedByEpoch = tokio::sync::Mutex<Option<Arc<ByEpoch>>>;
 
-/// The id of the last assignment that asked, and when it began.
-pub(super) type LastAssigned = parking_lot::Mutex<(u64, Option<Instant>)>;
+/// The replica assignment that made the last lookup, and the time at which it began.
+#[derive(Default)]
+pub(super) struct Assignment {
+    id: u64,
+    began: Option<Instant>,
+}
 
 impl Replica {
-    /// `since` is late by the call's time on its way, so the first that is heard for an assignment stands. 0 is no id.
+    /// Creates the index for a replica whose broker learned of the last leader change at `since`.
+    ///
+    /// `since` is too late by the request's transit time, so the first value received for an assignment is kept. An
+    /// `assignment_id` of 0 means that the request has no id.
     pub fn new(partition: Arc<Partition>, since: Option<Instant>, assignment_id: u64) -> Self {
-        let mut last = partition.assigned.lock();
-        if assignment_id == 0 || assignment_id != last.0 {
-            *last = (assignment_id, since);
+        let mut last = partition.last_assignment.lock();
+        if assignment_id == 0 || assignment_id != last.id {
+            *last = Assignment { id: assignment_id, began: since };
         }
-        Self { since: last.1, partition: partition.clone() }
+        Self { since: last.began, partition: partition.clone() }
     }
 
-    /// Enough for a read: the broker gives up a local segment only once it has seen it here.
+    /// Returns a table from any full listing since the last leader change.
+    ///
+    /// This is enough for a read, because the broker deletes a local segment only after it has seen that segment here.
+    // RENAME cached
     pub async fn known(&self) -> Result<Arc<ByEpoch>> {
         self.by_epoch(self.partition.complete_since(self.since).await?).await
     }
 
-    /// With what other sidecars have lately said that they added.
-    pub async fn current(&self, hints: &Arc<Hints>) -> Result<Arc<ByEpoch>> {
-        let heard = hints.last_heard(&self.partition.id).await;
+    /// Returns a table that also contains the segments that other sidecars have sent change notifications for.
+    pub async fn current(&self, notifier: &Arc<Hints>) -> Result<Arc<ByEpoch>> {
+        let last_change = notifier.last_heard(&self.partition.id).await;
         self.partition.complete_since(self.since).await?;
-        self.by_epoch(self.partition.view_since(heard).await?).await
+        self.by_epoch(self.partition.view_since(last_change).await?).await
     }
 
-    pub async fn confirmed_since(&self, asked: Instant) -> Result<Arc<ByEpoch>> {
-        self.by_epoch(self.partition.confirmed_since(asked).await?).await
+    /// Returns a table from a full listing that began after `requested_at`.
+    pub async fn confirmed_since(&self, requested_at: Instant) -> Result<Arc<ByEpoch>> {
+        self.by_epoch(self.partition.confirmed_since(requested_at).await?).await
     }
 
     async fn by_epoch(&self, view: Arc<View>) -> Result<Arc<ByEpoch>> {
         self.partition.check_not_deleted(&view)?;
         let mut last = self.partition.by_epoch.lock().await;
-        // Kafka would take the first entry for the log start, and delete the older segments once it learnt of them.
+        // Kafka would treat the first entry as the log start, and would later delete the older segments.
         self.partition.restore_lost_entries().await?;
-        // One from before the wait may be older than the last that was built.
+        // The view from before the lock was taken may be older than the cached table.
         let view = self.partition.known();
-        if let Some(last) = last.as_ref().filter(|last| last.is_of(&view)) {
+        if let Some(last) = last.as_ref().filter(|last| last.is_built_from(&view)) {
             return Ok(last.clone());
         }
-        let known = |entry: &Entry| last.as_ref()?.spanning().get(&entry.key)?.clone();
-        let spanning = view.kafkas().filter(|entry| entry.first_epoch != entry.key.last_epoch);
-        let spanning: Vec<_> = spanning.map(|entry| (*entry, known(entry))).collect();
-        let complete = |(entry, known): (Entry, Option<_>)| async move {
-            let epochs = if known.is_some() { known } else { self.partition.stored_epochs(entry).await? };
+        let cached = |entry: &Entry| last.as_ref()?.multi_epoch().get(&entry.key)?.clone();
+        let multi_epoch = view.kafkas().filter(|entry| entry.first_epoch != entry.key.last_epoch);
+        let multi_epoch: Vec<_> = multi_epoch.map(|entry| (*entry, cached(entry))).collect();
+        let load_epochs = |(entry, cached): (Entry, Option<_>)| async move {
+            let epochs = if cached.is_some() { cached } else { self.partition.stored_epochs(entry).await? };
             Result::<_>::Ok((entry.key, epochs))
         };
-        let spanning: Spanning = stream::iter(spanning).map(complete).buffered(PARALLEL_READS).try_collect().await?;
-        Ok(last.insert(blocking(|| Ok(Arc::new(ByEpoch::new(view, spanning)))).await?).clone())
+        let multi_epoch: MultiEpochSegments =
+            stream::iter(multi_epoch).map(load_epochs).buffered(PARALLEL_READS).try_collect().await?;
+        Ok(last.insert(blocking(|| Ok(Arc::new(ByEpoch::new(view, multi_epoch)))).await?).clone())
     }
 }

@@ -1,31 +1,37 @@
-//! Walks a log batch by batch, copying only those that straddle blocks.
+//! Splits the bytes of a segment into record batches. Only a batch that crosses a block boundary is copied.
 
 use bytes::{Bytes, BytesMut};
-use coldlog_common::error::{Kind, Result, bail};
+use coldlog_common::error::{Error, Kind, Result, bail};
 use coldlog_format::kafka::batch::{HEADER_BYTES, Header, PREFIX_BYTES};
 
 use super::Log;
 use crate::cache::Delivery;
 
+/// One Kafka record batch.
 pub struct Batch {
+    /// The parsed header.
     pub header: Header,
+    /// The whole batch as it is stored, including the header.
     pub bytes: Bytes,
 }
 
-pub(super) struct Batches {
+/// Reads the batches of one segment in order.
+pub(super) struct BatchReader {
     log: Log,
-    /// The rest of the current block, and the position after it.
+    /// The unread part of the current block.
     buffered: Bytes,
+    /// The byte position just after `buffered`.
     position: u64,
     expected_end: u64,
 }
 
-impl Batches {
-    /// `position` is a batch boundary, and about `expected` bytes will be read.
-    pub fn new(log: Log, position: u64, expected: u64) -> Self {
-        Self { log, buffered: Bytes::new(), position, expected_end: position.saturating_add(expected) }
+impl BatchReader {
+    /// Starts at `position`, which must be a batch boundary. `expected_bytes` estimates how much will be read.
+    pub fn new(log: Log, position: u64, expected_bytes: u64) -> Self {
+        Self { log, buffered: Bytes::new(), position, expected_end: position.saturating_add(expected_bytes) }
     }
 
+    /// Returns the next batch, or `None` at the end of the segment.
     pub async fn next(&mut self) -> Result<Option<Batch>> {
         if self.buffered.is_empty() {
             if self.position >= self.log.size() {
@@ -33,8 +39,8 @@ impl Batches {
             }
             self.refill(1).await?;
         }
-        // The upload checked every header, so a bad one is damage that the checksums missed.
-        let damaged = |error: coldlog_common::error::Error| error.with_kind(Kind::DataLoss);
+        // The upload validated every header, so an invalid one is damage that the checksums missed.
+        let damaged = |error: Error| error.with_kind(Kind::DataLoss);
         if self.buffered.len() >= HEADER_BYTES {
             let header = Header::parse(&self.buffered).map_err(damaged)?;
             if header.size <= self.buffered.len() {
@@ -48,21 +54,22 @@ impl Batches {
         Ok(Some(Batch { header: Header::parse(&joined).map_err(damaged)?, bytes: joined.freeze() }))
     }
 
+    /// Appends bytes from the segment to `joined` until it is `length` bytes long.
     async fn gather(&mut self, joined: &mut BytesMut, length: usize) -> Result<()> {
         joined.reserve(length - joined.len());
         while joined.len() < length {
-            let lacking = length - joined.len();
+            let missing = length - joined.len();
             if self.buffered.is_empty() {
-                self.refill(lacking).await?;
+                self.refill(missing).await?;
             }
-            joined.extend_from_slice(&self.buffered.split_to(lacking.min(self.buffered.len())));
+            joined.extend_from_slice(&self.buffered.split_to(missing.min(self.buffered.len())));
         }
         Ok(())
     }
 
     async fn refill(&mut self, needed: usize) -> Result<()> {
         if self.position >= self.log.size() {
-            bail!(DataLoss, "the log ends inside a batch");
+            bail!(DataLoss, "the segment ends in the middle of a batch; run `coldlog verify`");
         }
         let end = self.expected_end.max(self.position + needed as u64);
         self.buffered = self.log.block_from(self.position..end, Delivery::Bytes).await?;

@@ -1,13 +1,18 @@
-//! Reads by byte position, by offset and by time. A read gives the right bytes or an error.
+//! Reads archived records by byte position, by offset and by time. A read returns the correct bytes or an error.
+//!
+//! [`Reader::open`] gives access to the bytes of one segment. [`Reader::fetch`] returns batches from an offset, and
+//! every reader of records is built on it. [`Cursor`] repeats it over a range of offsets. If a segment is moved or
+//! deleted during a read, the read restarts with a newer view of the index.
 
-mod ahead;
 mod batches;
+mod cursor;
 mod fetch;
-mod log;
+mod miss;
 mod outcomes;
+mod read_ahead;
+mod segment_reader;
 mod stable;
 mod time;
-mod walk;
 
 use std::{sync::Arc, time::Duration};
 
@@ -17,55 +22,59 @@ use coldlog_format::{
     kafka::epochs::Epochs,
     segment::{Entry, Envelope},
 };
-pub use fetch::{FetchQuery, Fetched, VIEW_AGE};
-pub use log::{Log, Piece};
+pub use cursor::{Selection, Stretch, Walk};
+pub use fetch::{AbortedTransaction, FetchQuery, Fetched, FetchedBatch, VIEW_AGE};
+pub use segment_reader::{Log, Piece};
 use tokio::time::Instant;
-pub use walk::{Selection, Stretch, Walk};
 
-use self::ahead::ReadAhead;
+use self::{miss::ReadMiss, read_ahead::ReadAhead};
 use crate::{
     cache::Cache,
-    index::{Archive, Lineage, Partition, View},
+    index::{Archive, Lineage, Partition, SegmentEpochs, View},
 };
 
-/// How often a read starts again because a segment was deleted or moved under it.
-const RESTARTS: usize = 3;
+/// The limit on how often a read restarts because a segment was deleted or moved.
+const MAX_RESTARTS: usize = 3;
 
+/// Reads the segments of an archive through the cache.
 pub struct Reader {
     archive: Arc<Archive>,
     cache: Arc<Cache>,
-    ahead: ReadAhead,
+    read_ahead: ReadAhead,
     stable_checkpoints: stable::StableCheckpoints,
     scanned_times: time::ScannedTimes,
 }
 
 impl Reader {
+    /// Creates a reader for the archive.
     pub fn new(archive: Arc<Archive>, cache: Arc<Cache>) -> Arc<Self> {
         Arc::new(Self {
             archive,
-            ahead: ReadAhead::new(cache.clone()),
+            read_ahead: ReadAhead::new(cache.clone()),
             cache,
             stable_checkpoints: Default::default(),
             scanned_times: Default::default(),
         })
     }
 
-    /// The lineage now, for a caller with this epoch history, which may be empty. Anything that it lacks from offset
-    /// `from` on, short of its end, is confirmed by a full listing.
+    /// Lists the partition and returns its lineage under the epoch history, which may be empty.
+    ///
+    /// If the lineage has a gap at or after the offset `from`, a full listing confirms that gap first.
     pub async fn current_lineage(
         self: &Arc<Self>,
         partition: &Arc<Partition>,
         history: &Epochs,
         from: i64,
     ) -> Result<Arc<Lineage>> {
-        let asked = Instant::now();
+        let requested_at = Instant::now();
         let lineage = self.lineage(partition, partition.view_within(Duration::ZERO).await?, history).await?;
         if lineage.offsets().is_none_or(|all| lineage.complete_until(from) >= all.end) {
             return Ok(lineage);
         }
-        self.lineage(partition, partition.confirmed_since(asked).await?, history).await
+        self.lineage(partition, partition.confirmed_since(requested_at).await?, history).await
     }
 
+    /// Returns the lineage of a view under the epoch history, which may be empty. Fails if the partition is deleted.
     pub async fn lineage(
         self: &Arc<Self>,
         partition: &Arc<Partition>,
@@ -73,26 +82,35 @@ impl Reader {
         history: &Epochs,
     ) -> Result<Arc<Lineage>> {
         let epochs_of = |entry: Entry| async move {
-            let epochs = |envelope: &Envelope| (envelope.epochs.clone(), envelope.history.clone());
+            let epochs = |envelope: &Envelope| SegmentEpochs {
+                contained: envelope.epochs.clone(),
+                broker_history: envelope.history.clone(),
+            };
             match self.open(partition, &entry.key).await {
-                // Which offsets there are is no secret, so it needs no key.
+                // Leader epochs are stored unencrypted, so a lineage can be computed without the key.
                 Err(error) if error.kind == Kind::Refused => {
-                    Ok(epochs(&self.archive.envelope(&partition.id, &entry).await?))
+                    match self.archive.objects.envelope(&partition.id, &entry).await {
+                        Err(error) if error.kind == Kind::NotFound => Err(error.with_source(ReadMiss::SegmentGone)),
+                        envelope => Ok(epochs(&envelope?)),
+                    }
                 }
                 log => Ok(epochs(log?.meta())),
             }
         };
-        for _ in 0..RESTARTS {
+        for _ in 0..MAX_RESTARTS {
             partition.check_not_deleted(&view)?;
             match view.lineage(history, partition.visibility(), epochs_of).await {
-                Err(error) if error.kind == Kind::NotFound => view = partition.known(),
+                Err(error) if ReadMiss::SegmentGone.caused(&error) => view = partition.known(),
                 lineage => return lineage,
             }
         }
-        Err(kept_changing(partition))
+        Err(too_many_restarts(partition))
     }
 }
 
-fn kept_changing(partition: &Partition) -> coldlog_common::error::Error {
-    Error::new(Kind::Unavailable, format!("segments of {} kept being deleted or moved during the read", partition.id))
+fn too_many_restarts(partition: &Partition) -> Error {
+    Error::new(
+        Kind::Unavailable,
+        format!("segments of {} were repeatedly deleted or moved during the read; try again", partition.id),
+    )
 }
