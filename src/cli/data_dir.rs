@@ -1,4 +1,4 @@
-//! The sidecar's local state: a lock, the cache, and the id of the archive that it serves.
+//! A server's data dir, which holds a lock file, the disk cache, and the id of the sidecar's archive.
 
 use std::{
     fs::{self, File, TryLockError},
@@ -7,49 +7,53 @@ use std::{
 };
 
 use coldlog_common::error::{Context, Kind, Result, bail};
-use coldlog_format::kafka::Uuid;
+use coldlog_core::sidecar::ArchiveIdFile;
 
+use super::operator::host_name;
+
+/// A data dir that this process has locked. The lock is released when the value is dropped.
 pub struct DataDir {
     path: PathBuf,
     _lock: File,
 }
 
+/// Returns the path of the socket that a sidecar listens on without `--listen`.
 pub fn default_socket(data_dir: &Path) -> Result<PathBuf> {
     Ok(std::path::absolute(data_dir.join("coldlog.sock"))?)
 }
 
+/// Returns a name for a sidecar or mirror that stays the same after a restart, and is unique on its machine.
+///
+/// `role` tells apart processes that share a data dir.
+pub fn default_name(data_dir: &Path, role: &str) -> Result<String> {
+    let path = std::path::absolute(data_dir)?;
+    let digest = crc32fast::hash(&[path.as_os_str().as_encoded_bytes(), role.as_bytes()].concat());
+    Ok(format!("{}-{:06x}", host_name(), digest >> 8))
+}
+
 impl DataDir {
+    /// Creates the directory if necessary, and locks it. Fails if another process has the lock.
     pub fn lock(path: &Path) -> Result<Self> {
         let lock = || {
-            // The cache holds records.
+            // Other users get no access, because the cache contains records.
             fs::DirBuilder::new().recursive(true).mode(0o750).create(path)?;
             let file = File::create(path.join("lock"))?;
             match file.try_lock() {
-                Err(TryLockError::WouldBlock) => bail!(Config, "another coldlog is using it; give each its own"),
-                // A file system with no locks is the operator's own risk, and the cache is checked anyway.
+                Err(TryLockError::WouldBlock) => {
+                    bail!(Config, "another coldlog is using it; give each process its own --data-dir")
+                }
+                // A file system that does not support locks is accepted, since cached data is verified anyway.
                 _ => Ok(Self { path: path.into(), _lock: file }),
             }
         };
         lock().context(format_args!("data dir {}", path.display())).map_err(|error| error.with_kind(Kind::Config))
     }
 
-    pub fn cache(&self) -> PathBuf {
+    pub fn cache_dir(&self) -> PathBuf {
         self.path.join("cache")
     }
 
-    pub fn archive_id_file(&self) -> PathBuf {
-        self.path.join("archive-id")
-    }
-
-    pub fn archive_id(&self) -> Option<Uuid> {
-        Uuid::from_hex(fs::read_to_string(self.archive_id_file()).ok()?.trim())
-    }
-
-    pub fn remember_archive(&self, id: Uuid) {
-        if self.archive_id() != Some(id)
-            && let Err(error) = fs::write(self.archive_id_file(), id.hex() + "\n")
-        {
-            tracing::warn!(%error, "cannot note the archive's id in the data dir");
-        }
+    pub fn archive_id_file(&self) -> ArchiveIdFile {
+        ArchiveIdFile(self.path.join("archive-id"))
     }
 }

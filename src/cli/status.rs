@@ -1,37 +1,35 @@
-//! `coldlog status` and `coldlog forget`.
+//! `coldlog status`, which shows the state of the cluster, and `coldlog forget`, which removes a process from it.
 
 use clap::Args;
 use coldlog_api::v1;
 use coldlog_common::error::{Result, bail};
-use coldlog_core::{
-    cluster::{operate, status, words},
-    config::Config,
-};
+use coldlog_core::{admin::forget_process, config::Config};
 use coldlog_format::kafka::Topic;
 
 use super::{Common, Verdict, open_existing, output};
+use crate::format;
 
 #[derive(Args)]
 pub struct Status {
-    /// Show this topic alone, with its partitions
+    /// Show only this topic, and list its partitions [default: every topic]
     #[arg(value_parser = Topic::new)]
     topic: Option<Topic>,
 }
 
 #[derive(Args)]
 pub struct Forget {
-    /// A sidecar or a mirror, as `status` names it
+    /// The name of the stopped sidecar or mirror, as `coldlog status` shows it
     #[arg(value_name = "NAME")]
-    sidecar: String,
+    name: String,
 }
 
 impl Status {
     pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
-        let mut cluster = status::cluster(&open_existing(config).await?, None).await;
+        let mut cluster = open_existing(config).await?.status().collect(None).await;
         if let Some(name) = &self.topic {
             cluster.topics.retain(|topic| topic.topic == name.as_str());
             if cluster.topics.is_empty() && cluster.problems.is_empty() {
-                bail!(NotFound, "neither the archive nor any sidecar's log dirs have a topic {name}");
+                bail!(NotFound, "topic {name} is neither in the archive nor in any sidecar's log dirs");
             }
         }
         output::show(common.json, &cluster, |cluster| describe(cluster, self.topic.is_some()))?;
@@ -41,61 +39,86 @@ impl Status {
 
 impl Forget {
     pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
-        operate::forget(&open_existing(config).await?, &self.sidecar).await?;
-        let text = format!("Forgot {}.", self.sidecar);
-        output::show(common.json, &serde_json::json!({ "forgotten": self.sidecar }), |_| text).map(|()| Verdict::Clean)
+        forget_process(&open_existing(config).await?.archive, &self.name).await?;
+        let text = format!("Forgot {}.", self.name);
+        output::show(common.json, &serde_json::json!({ "forgotten": self.name }), |_| text).map(|()| Verdict::Clean)
     }
+}
+
+/// A sidecar, a store or a topic, as one row of a table of figures.
+struct FigureRow<'a> {
+    name: &'a str,
+    state: String,
+    figures: Option<&'a v1::Figures>,
 }
 
 fn describe(cluster: &v1::Cluster, with_partitions: bool) -> String {
     let now_ms = cluster.at_ms;
+    let sidecars = cluster.sidecars.iter().map(|sidecar| FigureRow {
+        name: &sidecar.name,
+        state: format::sidecar_state(sidecar),
+        figures: sidecar.figures.as_ref(),
+    });
+    let stores = cluster.stores.iter().map(|store| FigureRow {
+        name: &store.name,
+        state: format::store_state(store),
+        figures: store.figures.as_ref(),
+    });
+    let topics = cluster.topics.iter().map(|topic| FigureRow {
+        name: &topic.topic,
+        state: topic.state.clone(),
+        figures: topic.figures.as_ref(),
+    });
     let mut parts = Vec::new();
-    let sidecars =
-        cluster.sidecars.iter().map(|sidecar| (&sidecar.name, words::sidecar_state(sidecar), &sidecar.figures));
-    let stores = cluster.stores.iter().map(|store| (&store.name, words::store_state(store), &store.figures));
-    let topics = cluster.topics.iter().map(|topic| (&topic.topic, topic.state.clone(), &topic.figures));
-    let kinds: [(_, Vec<_>); 3] =
-        [("SIDECAR", sidecars.collect()), ("STORE", stores.collect()), ("TOPIC", topics.collect())];
     let mut errors = Vec::new();
-    for (kind, rows) in kinds {
-        let headings = words::FIGURES.map(|heading| format!(">{}", heading.to_uppercase()));
-        let row = |(name, state, figures): &(&String, String, &Option<v1::Figures>)| {
-            let [a, b, c, d, e, f] = words::figures(figures.as_ref(), now_ms);
-            [name.to_string(), state.clone(), a, b, c, d, e, f]
-        };
-        let [a, b, c, d, e, f] = headings.each_ref().map(String::as_str);
-        parts.push(match rows.is_empty() {
-            true => format!("No {} is known.", kind.to_lowercase()),
-            false => output::table([kind, "STATE", a, b, c, d, e, f], rows.iter().map(row)),
-        });
-        for (name, _, figures) in rows {
-            let error = words::last_error(figures.as_ref(), now_ms);
-            errors.extend(error.map(|error| format!("Last error of {} {name}, {error}", kind.to_lowercase())));
+    let tables: [(_, Vec<_>); 3] =
+        [("sidecar", sidecars.collect()), ("store", stores.collect()), ("topic", topics.collect())];
+    for (kind, rows) in tables {
+        parts.push(if rows.is_empty() { format!("No {kind} is known.") } else { figure_table(kind, &rows, now_ms) });
+        for FigureRow { name, figures, .. } in rows {
+            errors.extend(
+                format::last_error(figures, now_ms).map(|error| format!("Last error of {kind} {name}, {error}")),
+            );
         }
-        if kind == "SIDECAR" && !cluster.sidecars.is_empty() {
-            parts.push(machines(&cluster.sidecars, now_ms));
+        if kind == "sidecar" && !cluster.sidecars.is_empty() {
+            parts.push(sidecar_details(&cluster.sidecars, now_ms));
         }
     }
     if with_partitions {
-        parts.extend(cluster.topics.iter().map(partitions));
+        parts.extend(cluster.topics.iter().map(partition_table));
     }
     if !cluster.mirrors.is_empty() {
         let columns = ["MIRROR", "TABLE", "STATE", ">LAG OFFSETS", ">LAG TIME", ">LAST COMMIT"];
-        parts.push(output::table(columns, words::mirrored_tables(cluster)));
+        parts.push(output::table(columns, format::mirrored_tables(cluster)));
     }
-    let pauses = words::pauses(cluster).collect();
+    let pauses = format::pauses(cluster).collect();
     let problems = cluster.problems.iter().map(|problem| format!("Problem: {problem}")).collect();
     parts
         .extend([errors, pauses, problems].into_iter().filter(|lines| !lines.is_empty()).map(|lines| lines.join("\n")));
     parts.join("\n\n")
 }
 
-fn machines(sidecars: &[v1::SidecarStatus], now_ms: i64) -> String {
+fn figure_table(kind: &str, rows: &[FigureRow], now_ms: i64) -> String {
+    let cells = |row: &FigureRow| {
+        let [archived, lag, lag_offsets, lag_time, last_upload, cache_hits] = format::figures(row.figures, now_ms);
+        [row.name.into(), row.state.clone(), archived, lag, lag_offsets, lag_time, last_upload, cache_hits]
+    };
+    let [archived, lag, lag_offsets, lag_time, last_upload, cache_hits] =
+        &format::FIGURE_HEADINGS.map(|heading| format!(">{}", heading.to_uppercase()));
+    let kind = kind.to_uppercase();
+    output::table(
+        [&kind, "STATE", archived, lag, lag_offsets, lag_time, last_upload, cache_hits],
+        rows.iter().map(cells),
+    )
+}
+
+fn sidecar_details(sidecars: &[v1::SidecarStatus], now_ms: i64) -> String {
     let row = |sidecar: &v1::SidecarStatus| {
-        let [free, full_in] = words::disk(&sidecar.disks);
-        let seen = words::ago(sidecar.seen_ms, now_ms);
-        let [upload, download] = [sidecar.upload_rate, sidecar.download_rate].map(words::limit);
-        let running = words::known(sidecar.running_uploads, |running| running.to_string());
+        let format::DiskCells { free, full_in } = format::fullest_disk(&sidecar.disks);
+        let seen = format::age(sidecar.seen_ms, now_ms);
+        let upload = format::rate_limit(sidecar.upload_rate);
+        let download = format::rate_limit(sidecar.download_rate);
+        let running = format::or_unknown(sidecar.running_uploads, |running| running.to_string());
         [sidecar.name.clone(), sidecar.version.clone(), seen, running, upload, download, free, full_in]
     };
     let columns =
@@ -103,7 +126,7 @@ fn machines(sidecars: &[v1::SidecarStatus], now_ms: i64) -> String {
     output::table(columns, sidecars.iter().map(row))
 }
 
-fn partitions(topic: &v1::TopicStatus) -> String {
+fn partition_table(topic: &v1::TopicStatus) -> String {
     let offsets = |range: v1::OffsetRange| match range.start < range.end {
         true => format!("{} to {}", range.start, range.end - 1),
         false => "none".into(),
@@ -114,15 +137,16 @@ fn partitions(topic: &v1::TopicStatus) -> String {
         [
             format!("{}-{}", topic.topic, partition.partition),
             partition.state.clone(),
-            words::known(archived, offsets),
-            words::known(archived, |_| partition.gaps.len().to_string()),
-            words::known(partition.local, offsets),
-            words::known(partition.lag, |lag| words::bytes(lag.bytes)),
-            words::known(partition.lag, |lag| lag.offsets.to_string()),
-            words::known(partition.lag, |lag| words::span(lag.age_ms)),
+            format::or_unknown(archived, offsets),
+            format::or_unknown(archived, |_| partition.gaps.len().to_string()),
+            format::or_unknown(partition.local, offsets),
+            format::or_unknown(partition.lag, |lag| format::bytes(lag.bytes)),
+            format::or_unknown(partition.lag, |lag| lag.offsets.to_string()),
+            format::or_unknown(partition.lag, |lag| format::duration(lag.age_ms)),
         ]
     };
     let columns = ["PARTITION", "STATE", "ARCHIVED", ">GAPS", "LOCAL", ">LAG", ">LAG OFFSETS", ">LAG TIME"];
-    let quota = topic.quota_bytes.map(|quota| format!("\nIts quota is {}.", words::bytes(quota))).unwrap_or_default();
+    let quota =
+        topic.quota_bytes.map(|quota| format!("\nThe topic's quota is {}.", format::bytes(quota))).unwrap_or_default();
     output::table(columns, topic.partitions.iter().map(row)) + &quota
 }

@@ -1,11 +1,11 @@
-//! `Admin`, for operators.
+//! The `Admin` gRPC service, which offers the operator's commands to programs.
 
 use std::time::Duration;
 
 use coldlog_api::v1;
 use coldlog_common::error::{Context, Error, Kind, Result};
 use coldlog_core::{
-    cluster::{job::job, operate::Operator, status},
+    admin::{Operator, flush_job_status},
     control::{Seek, Target},
 };
 use coldlog_format::kafka::Topic;
@@ -15,18 +15,19 @@ use tonic::{Request, Response, Status};
 use super::{Api, Reply, generated::admin_server::Admin, guard::Caller, to_status, translate::partition_message};
 
 impl Api {
+    /// Returns a handle that issues control commands in the name of the authenticated client.
     fn operator<T>(&self, request: &Request<T>, comment: &str) -> Result<Operator<'_>, Status> {
-        let name = format!("{} through {}", Caller::of(request)?.name(), self.watch.name());
-        Ok(Operator { node: &self.node, name, comment: comment.into(), mirror: false })
+        let author = format!("{} through {}", Caller::of(request)?.name(), self.watch.name());
+        Ok(self.node.operator(author, comment.into()))
     }
 }
 
-fn topic(name: Option<String>) -> Result<Option<Topic>> {
+fn parse_topic(name: Option<String>) -> Result<Option<Topic>> {
     name.as_deref().map(Topic::new).transpose().context("topic")
 }
 
-/// What is a wrong flag on the command line is a wrong field here.
-fn changed(change: Result<v1::Change>) -> Reply<v1::Change> {
+/// Converts the outcome of a command. An error that means a bad flag on the command line means an invalid field here.
+fn to_reply(change: Result<v1::Change>) -> Reply<v1::Change> {
     let as_invalid = |error: Error| if error.kind == Kind::Config { error.with_kind(Kind::Invalid) } else { error };
     Ok(Response::new(change.map_err(as_invalid).map_err(to_status)?))
 }
@@ -52,64 +53,77 @@ impl Admin for Api {
             version,
             uploads: uploads.collect(),
             failing: failing.collect(),
-            config_error: self.node.config_error.lock().as_ref().map(ToString::to_string),
+            config_error: self.node.config_error().map(|error| error.to_string()),
         }))
     }
 
     async fn get_cluster(&self, _: Request<v1::GetClusterRequest>) -> Reply<v1::Cluster> {
-        Ok(Response::new(status::cluster(&self.node, Some(self.watch.heartbeat())).await))
+        Ok(Response::new(self.node.status().collect(Some(self.watch.heartbeat())).await))
     }
 
     async fn set_policy(&self, request: Request<v1::SetPolicyRequest>) -> Reply<v1::Change> {
         let operator = self.operator(&request, &request.get_ref().comment)?;
         let request = request.into_inner();
-        changed(operator.set(Target::of(request.sidecars), &request.r#match, request.settings, request.confirmed).await)
+        to_reply(
+            operator
+                .set_overrides(
+                    Target::from_sidecars_flag(request.sidecars),
+                    &request.r#match,
+                    request.settings,
+                    request.confirmed,
+                )
+                .await,
+        )
     }
 
     async fn unset_policy(&self, request: Request<v1::UnsetPolicyRequest>) -> Reply<v1::Change> {
         let operator = self.operator(&request, &request.get_ref().comment)?;
         let request = request.into_inner();
-        changed(operator.unset(Target::of(request.sidecars), &request.r#match, request.keys, request.confirmed).await)
+        to_reply(
+            operator
+                .unset_overrides(
+                    Target::from_sidecars_flag(request.sidecars),
+                    &request.r#match,
+                    request.keys,
+                    request.confirmed,
+                )
+                .await,
+        )
     }
 
     async fn get_history(&self, _: Request<v1::GetHistoryRequest>) -> Reply<Self::GetHistoryStream> {
         let state = self.node.control.refresh().await.map_err(to_status)?;
-        let changes: Vec<_> = state.records.iter().map(|(id, record)| Ok(record.message(id))).collect();
-        Ok(Response::new(stream::iter(changes).boxed()))
+        Ok(Response::new(stream::iter(state.history()).map(Ok).boxed()))
     }
 
     async fn pause(&self, request: Request<v1::PauseRequest>) -> Reply<v1::Change> {
         let operator = self.operator(&request, &request.get_ref().comment)?;
         let request = request.into_inner();
-        changed(
-            operator
-                .of_mirrors(request.mirror)
-                .pause(
-                    topic(request.topic).map_err(to_status)?,
-                    &request.reason,
-                    request.duration_ms.map(Duration::from_millis),
-                )
-                .await,
-        )
+        let topic = parse_topic(request.topic).map_err(to_status)?;
+        let duration = request.duration_ms.map(Duration::from_millis);
+        to_reply(operator.for_mirrors(request.mirror).pause(topic, &request.reason, duration).await)
     }
 
     async fn resume(&self, request: Request<v1::ResumeRequest>) -> Reply<v1::Change> {
         let operator = self.operator(&request, &request.get_ref().comment)?;
         let request = request.into_inner();
         let from = Some(&request.from).filter(|from| !from.is_empty()).map(|from| Seek::parse(from)).transpose();
-        changed(
-            async { operator.of_mirrors(request.mirror).resume(topic(request.topic)?, from.context("from")?).await }
-                .await,
+        to_reply(
+            async {
+                operator.for_mirrors(request.mirror).resume(parse_topic(request.topic)?, from.context("from")?).await
+            }
+            .await,
         )
     }
 
     async fn flush(&self, request: Request<v1::FlushRequest>) -> Reply<v1::Change> {
         let operator = self.operator(&request, &request.get_ref().comment)?;
         let request = request.into_inner();
-        changed(operator.of_mirrors(request.mirror).flush(topic(request.topic).map_err(to_status)?).await)
+        to_reply(operator.for_mirrors(request.mirror).flush(parse_topic(request.topic).map_err(to_status)?).await)
     }
 
     async fn get_job(&self, request: Request<v1::GetJobRequest>) -> Reply<v1::Job> {
-        Ok(Response::new(job(&self.node, &request.into_inner().id).await.map_err(to_status)?))
+        let job = flush_job_status(&self.node.archive, &self.node.control, &request.into_inner().id).await;
+        Ok(Response::new(job.map_err(to_status)?))
     }
 }

@@ -1,27 +1,32 @@
-//! The status page's drawings, in SVG.
+//! Draws the charts of the status page as SVG.
 
 use coldlog_api::v1;
-use coldlog_core::cluster::words;
 use maud::{Markup, html};
 
-/// In percent. A gap of one offset has to show.
-const THINNEST: f64 = 0.4;
+use crate::format;
+
+/// The minimum width of a bar, so that a gap of one offset is still visible.
+const MIN_BAR_WIDTH_PERCENT: f64 = 0.4;
 const MAX_GAPS: usize = 100;
 
+/// Selects one direction of a throughput sample.
+type Rate = fn(&v1::Throughput) -> f64;
+
+/// Draws a bar that shows which of a partition's offsets are archived, only on the brokers, or missing.
 pub fn offsets(partition: &v1::PartitionStatus) -> Markup {
     let v1::PartitionStatus { archived, local, gaps, .. } = partition;
     let ranges = || archived.iter().chain(local);
     let start = ranges().map(|range| range.start).min();
     let end = ranges().map(|range| range.end).max();
-    let share = |offset: i64| match start.zip(end) {
+    let percent = |offset: i64| match start.zip(end) {
         Some((start, end)) if start < end => 100.0 * (offset as f64 - start as f64) / (end as f64 - start as f64),
         _ => 0.0,
     };
-    let stretch = |class: &str, label: &str, range: &v1::OffsetRange, y: u32, height: u32| {
-        let width = (share(range.end) - share(range.start)).max(THINNEST);
+    let bar = |class: &str, label: &str, range: &v1::OffsetRange, y: u32, height: u32| {
+        let width = (percent(range.end) - percent(range.start)).max(MIN_BAR_WIDTH_PERCENT);
         html! {
             @if range.start < range.end {
-                rect class=(class) x=(format!("{:.2}%", share(range.start).min(100.0 - width))) width=(format!("{width:.2}%")) y=(y) height=(height) {
+                rect class=(class) x=(format!("{:.2}%", percent(range.start).min(100.0 - width))) width=(format!("{width:.2}%")) y=(y) height=(height) {
                     title { (label) ": " (range.start) " to " (range.end - 1) }
                 }
             }
@@ -32,11 +37,11 @@ pub fn offsets(partition: &v1::PartitionStatus) -> Markup {
             span.number { (partition.partition) }
             svg role="img" aria-label=(partition.state) {
                 @if let Some(local) = local {
-                    (stretch("local", "only on brokers", local, 0, 10))
-                    (stretch("kept", "still local", local, 12, 3))
+                    (bar("local", "only on brokers", local, 0, 10))
+                    (bar("kept", "still local", local, 12, 3))
                 }
-                @if let Some(archived) = archived { (stretch("archived", "archived", archived, 0, 10)) }
-                @for gap in gaps.iter().take(MAX_GAPS) { (stretch("gap", "gap", gap, 0, 10)) }
+                @if let Some(archived) = archived { (bar("archived", "archived", archived, 0, 10)) }
+                @for gap in gaps.iter().take(MAX_GAPS) { (bar("gap", "gap", gap, 0, 10)) }
             }
             span.number.quiet { @if let Some((start, end)) = start.zip(end) { (start) " – " (end) } }
             span class={ "word " (partition.state) } { (partition.state) }
@@ -44,32 +49,35 @@ pub fn offsets(partition: &v1::PartitionStatus) -> Markup {
     }
 }
 
+/// Draws the upload and download rates over time.
 pub fn throughput(steps: &[v1::Throughput], now_ms: i64) -> Markup {
-    let rates = |step: &v1::Throughput| [step.upload_bytes_per_second, step.download_bytes_per_second];
-    let peak = steps.iter().flat_map(rates).fold(1.0, f64::max);
-    let line = |at: usize| {
-        let level = |(number, step): (usize, &v1::Throughput)| {
-            let y = 99.0 - 98.0 * rates(step)[at] / peak;
+    let upload: Rate = |step| step.upload_bytes_per_second;
+    let download: Rate = |step| step.download_bytes_per_second;
+    let peak = steps.iter().flat_map(|step| [upload(step), download(step)]).fold(1.0, f64::max);
+    let line = |rate: Rate| {
+        let points = |(number, step): (usize, &v1::Throughput)| {
+            let y = 99.0 - 98.0 * rate(step) / peak;
             format!("{number},{y:.1} {},{y:.1} ", number + 1)
         };
-        steps.iter().enumerate().map(level).collect::<String>()
+        steps.iter().enumerate().map(points).collect::<String>()
     };
-    let latest = |at: usize| words::known(steps.last(), |step| format!("{}/s", words::bytes(rates(step)[at] as u64)));
+    let latest =
+        |rate: Rate| format::or_unknown(steps.last(), |step| format!("{}/s", format::bytes(rate(step) as u64)));
     html! {
         figure #throughput {
             figcaption {
                 "Throughput"
-                span.legend { i.archived {} "upload " (latest(0)) i.download {} "download " (latest(1)) }
+                span.legend { i.archived {} "upload " (latest(upload)) i.download {} "download " (latest(download)) }
             }
             svg role="img" aria-label="Throughput over time" viewBox={ "0 0 " (steps.len().max(1)) " 100" } preserveAspectRatio="none" {
-                polyline.download points=(line(1)) {}
-                polyline.upload points=(line(0)) {}
+                polyline.download points=(line(download)) {}
+                polyline.upload points=(line(upload)) {}
             }
             @if let Some((first, last)) = steps.first().zip(steps.last()) {
                 div.axis.quiet {
-                    span { (words::ago(first.at_ms, now_ms)) }
-                    span { "the top is " (words::bytes(peak as u64)) "/s" }
-                    span { (words::ago(last.at_ms, now_ms)) }
+                    span { (format::age(first.at_ms, now_ms)) }
+                    span { "peak " (format::bytes(peak as u64)) "/s" }
+                    span { (format::age(last.at_ms, now_ms)) }
                 }
             }
         }

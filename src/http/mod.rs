@@ -1,4 +1,6 @@
-//! The HTTP routes. Only the page asks a store anything, and it answers with every store down.
+//! The HTTP server: metrics, health probes and the status page.
+//!
+//! Only the status page contacts the stores, and it still responds when all of them are down.
 
 mod charts;
 mod metrics;
@@ -21,34 +23,37 @@ use coldlog_common::{
     error::{Context, Kind, Result},
     runtime::{blocking, detached},
 };
-use coldlog_core::{
-    cluster::{Watch, status},
-    gauges::Gauges,
-};
+use coldlog_core::{gauges::Gauges, sidecar::Watch};
 use tokio::{net::TcpListener, sync::Mutex, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-/// However many look at the page, the index is listed no more often than this.
-const PAGE_LASTS_INTERVALS: u32 = 6;
+/// The number of control intervals for which the page is cached. It limits how often visitors cause a listing of the
+/// index.
+const PAGE_MAX_AGE_INTERVALS: u32 = 6;
 
 #[derive(Clone)]
-struct Site {
-    watch: Arc<Watch>,
-    page: Arc<Mutex<Option<(Instant, Bytes)>>>,
+struct StatusPage {
+    monitor: Arc<Watch>,
+    cached: Arc<Mutex<Option<RenderedPage>>>,
 }
 
-/// A sidecar's.
-pub fn routes(watch: Arc<Watch>, stopping: CancellationToken) -> Router {
-    let site = Site { watch: watch.clone(), page: Arc::default() };
-    probes(move || metrics::gauges(&watch), stopping).route("/", get(show_page).with_state(site))
+struct RenderedPage {
+    rendered_at: Instant,
+    html: Bytes,
 }
 
-/// Those that every role has.
+/// Returns a sidecar's routes: the status page, and those of [`probes`].
+pub fn routes(monitor: Arc<Watch>, stopping: CancellationToken) -> Router {
+    let page = StatusPage { monitor: monitor.clone(), cached: Arc::default() };
+    probes(move || metrics::gauges(&monitor), stopping).route("/", get(show_page).with_state(page))
+}
+
+/// Returns the routes that every server has: `/metrics`, `/healthz` and `/readyz`.
 pub fn probes(gauges: impl Fn() -> Gauges + Clone + Send + Sync + 'static, stopping: CancellationToken) -> Router {
     let show_metrics = async move || {
         let text = blocking(move || Ok(gauges().text())).await;
-        or_failure(text.map(|text| ([(CONTENT_TYPE, OPEN_METRICS)], text)))
+        or_internal_error(text.map(|text| ([(CONTENT_TYPE, OPEN_METRICS)], text)))
     };
     let show_readiness = async move || match stopping.is_cancelled() {
         true => (StatusCode::SERVICE_UNAVAILABLE, "stopping\n"),
@@ -60,7 +65,7 @@ pub fn probes(gauges: impl Fn() -> Gauges + Clone + Send + Sync + 'static, stopp
         .route("/readyz", get(show_readiness))
 }
 
-/// Gives the address that was bound.
+/// Starts serving the routes in the background, and returns the address that was bound.
 pub async fn serve(address: &str, routes: Router) -> Result<String> {
     let listener = TcpListener::bind(address).await.context(format_args!("cannot listen on {address}"));
     let listener = listener.map_err(|error| error.with_kind(Kind::Config))?;
@@ -69,17 +74,17 @@ pub async fn serve(address: &str, routes: Router) -> Result<String> {
     Ok(bound)
 }
 
-async fn show_page(State(Site { watch, page }): State<Site>) -> impl IntoResponse {
-    let mut last = page.lock_owned().await;
-    // A visitor who leaves does not waste the listing.
+async fn show_page(State(StatusPage { monitor, cached }): State<StatusPage>) -> impl IntoResponse {
+    let mut cached = cached.lock_owned().await;
+    // The work continues if the client disconnects, so that the next request can use its result.
     let html = detached(async move {
-        let lasts = watch.node.control.settings().interval * PAGE_LASTS_INTERVALS;
-        if let Some((_, html)) = last.as_ref().filter(|(made, _)| made.elapsed() < lasts) {
-            return Ok(html.clone());
+        let max_age = monitor.node.control.settings().interval * PAGE_MAX_AGE_INTERVALS;
+        if let Some(page) = cached.as_ref().filter(|page| page.rendered_at.elapsed() < max_age) {
+            return Ok(page.html.clone());
         }
-        let cluster = status::cluster(&watch.node, Some(watch.heartbeat())).await;
-        let html = blocking(move || Ok(Bytes::from(page::page(&cluster, watch.name()).into_string()))).await?;
-        Ok(last.insert((Instant::now(), html)).1.clone())
+        let cluster = monitor.node.status().collect(Some(monitor.heartbeat())).await;
+        let html = blocking(move || Ok(Bytes::from(page::render(&cluster, monitor.name()).into_string()))).await?;
+        Ok(cached.insert(RenderedPage { rendered_at: Instant::now(), html }).html.clone())
     });
     let headers = [
         (CONTENT_TYPE, "text/html; charset=utf-8"),
@@ -87,9 +92,9 @@ async fn show_page(State(Site { watch, page }): State<Site>) -> impl IntoRespons
         (X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (CACHE_CONTROL, "no-store"),
     ];
-    or_failure(html.await.map(|html| (headers, html)))
+    or_internal_error(html.await.map(|html| (headers, html)))
 }
 
-fn or_failure<T>(reply: Result<T>) -> Result<T, (StatusCode, String)> {
+fn or_internal_error<T>(reply: Result<T>) -> Result<T, (StatusCode, String)> {
     reply.map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))
 }

@@ -1,16 +1,20 @@
-//! The status page. It has no script, and the template escapes everything that it is given.
+//! Renders the status page. The page has no scripts, and the template escapes every value.
 
 use coldlog_api::v1;
-use coldlog_core::cluster::{status::figures::total_lag, words};
+use coldlog_core::cluster::status::total_lag;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::charts;
+use crate::format;
 
+/// The maximum number of partitions that the page draws.
 const MAX_BARS: usize = 5000;
-/// With more, topics that are well start folded.
-const UNFOLDED_BARS: usize = 64;
+/// If the cluster has more partitions than this, healthy topics start collapsed.
+const MAX_EXPANDED_BARS: usize = 64;
 
-pub fn page(cluster: &v1::Cluster, sidecar: &str) -> Markup {
+/// Renders the whole page. `sidecar` is the name of the sidecar that serves it.
+pub fn render(cluster: &v1::Cluster, sidecar: &str) -> Markup {
+    let summary = summarize(cluster);
     html! {
         (DOCTYPE)
         html lang="en" {
@@ -19,17 +23,17 @@ pub fn page(cluster: &v1::Cluster, sidecar: &str) -> Markup {
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 meta http-equiv="refresh" content="60";
                 link rel="icon" href="data:,";
-                title { "coldlog: " (verdict(cluster).1) }
+                title { "coldlog: " (summary.text) }
                 style { (PreEscaped(include_str!("page.css"))) }
             }
             body {
                 header {
                     h1 { "coldlog" }
-                    span #verdict class={ "state " (verdict(cluster).0) } { (verdict(cluster).1) }
-                    span.quiet { "as " (sidecar) " saw it at " (words::time(cluster.at_ms)) }
+                    span #verdict class={ "state " (summary.css_class) } { (summary.text) }
+                    span.quiet { "reported by " (sidecar) " at " (format::time(cluster.at_ms)) }
                 }
                 @for problem in &cluster.problems { p.notice.problem { (problem) } }
-                @for pause in words::pauses(cluster) { p.notice.pause { (pause) } }
+                @for pause in format::pauses(cluster) { p.notice.pause { (pause) } }
                 (overview(cluster))
                 (topics(cluster))
                 (sidecars(cluster))
@@ -44,30 +48,41 @@ fn partitions(cluster: &v1::Cluster) -> impl Iterator<Item = &v1::PartitionStatu
     cluster.topics.iter().flat_map(|topic| &topic.partitions)
 }
 
-fn verdict(cluster: &v1::Cluster) -> (&'static str, String) {
+/// The state of the whole cluster in a few words, for the page's title and header.
+struct Summary {
+    css_class: &'static str,
+    text: String,
+}
+
+fn summarize(cluster: &v1::Cluster) -> Summary {
     let count = |state: &str| partitions(cluster).filter(|partition| partition.state == state).count();
-    let of = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
-    match (cluster.problems.len(), count("unknown"), count("behind"), count("ok")) {
-        (problems @ 1.., ..) => ("failing", of(problems, "problem")),
-        (_, _, behind @ 1.., _) => ("behind", format!("{} behind", of(behind, "partition"))),
-        (_, unknown @ 1.., ..) => ("unknown", format!("lag unknown for {}", of(unknown, "partition"))),
-        (.., 0) => ("unknown", "nothing to archive yet".into()),
-        _ => ("ok", "every closed segment is archived".into()),
+    let plural = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+    let summary = |css_class, text| Summary { css_class, text };
+    if !cluster.problems.is_empty() {
+        summary("failing", plural(cluster.problems.len(), "problem"))
+    } else if count("behind") > 0 {
+        summary("behind", format!("{} behind", plural(count("behind"), "partition")))
+    } else if count("unknown") > 0 {
+        summary("unknown", format!("lag unknown for {}", plural(count("unknown"), "partition")))
+    } else if count("ok") == 0 {
+        summary("unknown", "nothing to archive yet".into())
+    } else {
+        summary("ok", "every closed segment is archived".into())
     }
 }
 
 fn overview(cluster: &v1::Cluster) -> Markup {
-    let of_stores = || cluster.stores.iter().map(|store| store.figures.clone().unwrap_or_default());
-    let archived: Option<u64> = of_stores().map(|figures| figures.archived_bytes).sum();
-    let lag = total_lag(of_stores().map(|figures| figures.lag));
-    let money = |cost| words::known(cost, |cost: f64| format!("${cost:.2}"));
+    let store_figures = || cluster.stores.iter().map(|store| store.figures.clone().unwrap_or_default());
+    let archived: Option<u64> = store_figures().map(|figures| figures.archived_bytes).sum();
+    let lag = total_lag(store_figures().map(|figures| figures.lag));
+    let money = |cost| format::or_unknown(cost, |cost: f64| format!("${cost:.2}"));
     html! {
         section.overview {
             dl {
-                div { dt { "Archived" } dd { (words::known(archived, words::bytes)) } }
-                div { dt { "Lag" } dd { (words::known(lag, |lag| words::bytes(lag.bytes))) } }
-                div { dt { "Storage a month, estimated" } dd #storage-cost { (money(cluster.monthly_storage_cost)) } }
-                div { dt { "Requests a month, estimated" } dd #request-cost { (money(cluster.monthly_request_cost)) } }
+                div { dt { "Archived" } dd { (format::or_unknown(archived, format::bytes)) } }
+                div { dt { "Lag" } dd { (format::or_unknown(lag, |lag| format::bytes(lag.bytes))) } }
+                div { dt { "Estimated monthly storage cost" } dd #storage-cost { (money(cluster.monthly_storage_cost)) } }
+                div { dt { "Estimated monthly request cost" } dd #request-cost { (money(cluster.monthly_request_cost)) } }
             }
             (charts::throughput(&cluster.throughput, cluster.at_ms))
         }
@@ -75,13 +90,13 @@ fn overview(cluster: &v1::Cluster) -> Markup {
 }
 
 fn topics(cluster: &v1::Cluster) -> Markup {
-    let is_well = |topic: &v1::TopicStatus| ["ok", "off"].contains(&topic.state.as_str());
+    let is_healthy = |topic: &v1::TopicStatus| ["ok", "off"].contains(&topic.state.as_str());
     let mut topics: Vec<&v1::TopicStatus> = cluster.topics.iter().collect();
-    topics.sort_by_key(|topic| is_well(topic));
-    let is_small = partitions(cluster).count() <= UNFOLDED_BARS;
-    let bars = topics.iter().scan(MAX_BARS, |room, topic| {
-        let shown = topic.partitions.len().min(*room);
-        *room -= shown;
+    topics.sort_by_key(|topic| is_healthy(topic));
+    let is_small = partitions(cluster).count() <= MAX_EXPANDED_BARS;
+    let bars = topics.iter().scan(MAX_BARS, |bars_left, topic| {
+        let shown = topic.partitions.len().min(*bars_left);
+        *bars_left -= shown;
         Some((topic, shown))
     });
     html! {
@@ -98,14 +113,14 @@ fn topics(cluster: &v1::Cluster) -> Markup {
                             th { (topic.topic) }
                             td { (state(&topic.state)) }
                             (figures(topic.figures.as_ref(), cluster.at_ms))
-                            td.number { (topic.quota_bytes.map_or("none".into(), words::bytes)) }
+                            td.number { (topic.quota_bytes.map_or("none".into(), format::bytes)) }
                         }
                         (last_error(topic.figures.as_ref(), cluster.at_ms))
                         tr { td colspan="9" {
-                            details open[is_small || !is_well(topic)] {
+                            details open[is_small || !is_healthy(topic)] {
                                 summary { (topic.partitions.len()) @if topic.partitions.len() == 1 { " partition" } @else { " partitions" } }
                                 @for partition in topic.partitions.iter().take(shown) { (charts::offsets(partition)) }
-                                @if shown < topic.partitions.len() { p.quiet { "The rest are in coldlog status " (topic.topic) } }
+                                @if shown < topic.partitions.len() { p.quiet { "To see the other partitions, run coldlog status " (topic.topic) } }
                             }
                         } }
                     }
@@ -125,9 +140,11 @@ fn sidecars(cluster: &v1::Cluster) -> Markup {
                     tbody.sidecar {
                         tr {
                             th { (sidecar.name) }
-                            td { span class={ "state " (sidecar.state) } { (words::sidecar_state(sidecar)) } }
+                            td { span class={ "state " (sidecar.state) } { (format::sidecar_state(sidecar)) } }
                             (figures(sidecar.figures.as_ref(), cluster.at_ms))
-                            @for cell in words::disk(&sidecar.disks) { (number(&cell)) }
+                            @let disk = format::fullest_disk(&sidecar.disks);
+                            (number(&disk.free))
+                            (number(&disk.full_in))
                             td.number { (sidecar.version) }
                         }
                         (last_error(sidecar.figures.as_ref(), cluster.at_ms))
@@ -148,7 +165,7 @@ fn stores(cluster: &v1::Cluster) -> Markup {
                     tbody.store {
                         tr {
                             th { (store.name) " " span.quiet { (store.url) } }
-                            td { (state(&words::store_state(store))) }
+                            td { (state(&format::store_state(store))) }
                             (figures(store.figures.as_ref(), cluster.at_ms))
                         }
                         (last_error(store.figures.as_ref(), cluster.at_ms))
@@ -168,11 +185,11 @@ fn mirrors(cluster: &v1::Cluster) -> Markup {
                     @for heading in ["Mirror", "Table", "State"] { th { (heading) } }
                     @for heading in ["Lag offsets", "Lag time", "Last commit"] { th.number { (heading) } }
                 } }
-                @for [mirror, table, how, figures @ ..] in words::mirrored_tables(cluster) {
+                @for [mirror, table, table_state, figures @ ..] in format::mirrored_tables(cluster) {
                     tbody { tr {
                         th { (mirror) }
                         td { (table) }
-                        td { (state(&how)) }
+                        td { (state(&table_state)) }
                         @for figure in &figures { (number(figure)) }
                     } }
                 }
@@ -181,11 +198,12 @@ fn mirrors(cluster: &v1::Cluster) -> Markup {
     }
 }
 
+/// Renders a table's header, with the given headings before and after those of the figures.
 fn headings(before: &[&str], after: &[&str]) -> Markup {
     html! {
         thead { tr {
             @for heading in before { th { (heading) } }
-            @for heading in words::FIGURES.iter().chain(after) { th.number { (heading) } }
+            @for heading in format::FIGURE_HEADINGS.iter().chain(after) { th.number { (heading) } }
         } }
     }
 }
@@ -195,13 +213,13 @@ fn state(state: &str) -> Markup {
 }
 
 fn number(text: &str) -> Markup {
-    html! { td.number.quiet[text == words::UNKNOWN] { (text) } }
+    html! { td.number.quiet[text == format::UNKNOWN] { (text) } }
 }
 
 fn figures(figures: Option<&v1::Figures>, now_ms: i64) -> Markup {
-    html! { @for cell in words::figures(figures, now_ms) { (number(&cell)) } }
+    html! { @for cell in format::figures(figures, now_ms) { (number(&cell)) } }
 }
 
 fn last_error(figures: Option<&v1::Figures>, now_ms: i64) -> Markup {
-    html! { @if let Some(error) = words::last_error(figures, now_ms) { tr { td.error colspan="11" { "Last error " (error) } } } }
+    html! { @if let Some(error) = format::last_error(figures, now_ms) { tr { td.error colspan="11" { "Last error " (error) } } } }
 }

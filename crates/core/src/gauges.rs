@@ -1,4 +1,4 @@
-//! A page of metrics: a process's counters, and gauges that are worked out for each scrape.
+//! Builds the response of `/metrics`: a process's counters, and gauges that are computed for each scrape.
 
 use std::sync::atomic::AtomicU64;
 
@@ -9,31 +9,43 @@ use prometheus_client::{
 
 use crate::node::Node;
 
+/// The names and escaped values of the labels of one series.
 pub type Labels = Vec<(&'static str, String)>;
 
+/// The metrics of one scrape.
 #[derive(Default)]
 pub struct Gauges(pub Registry);
 
-/// The encoder writes values as they are.
+/// Builds a set of labels. It escapes the values, because the encoder does not.
 pub fn labels<const N: usize>(pairs: [(&'static str, &str); N]) -> Labels {
     let escape = |value: &str| value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
     pairs.into_iter().map(|(name, value)| (name, escape(value))).collect()
 }
 
 impl Gauges {
-    /// What every role has.
+    /// Starts with the metrics that sidecars, replay endpoints and mirrors all have. `name` is the process's name.
+    // RENAME for_node
     pub fn of_node(node: &Node, name: &str) -> Self {
         let mut gauges = Self(node.metrics.registry());
-        let about = labels([("version", env!("CARGO_PKG_VERSION")), ("name", name)]);
-        gauges.add("build_info", "1, with the process's version and name", [(about, 1.0)]);
-        let is_refused = node.config_error.lock().is_some();
-        gauges.add_one("config_refused", "1 while the file is not in force", u8::from(is_refused).into());
+        let identity = labels([("version", env!("CARGO_PKG_VERSION")), ("name", name)]);
+        gauges.add(
+            "build_info",
+            "Always 1. The labels give the version and the name of the process",
+            [(identity, 1.0)],
+        );
+        let is_rejected = node.config_error().is_some();
+        gauges.add_one(
+            "config_refused",
+            "1 if the configuration file was rejected and the previous settings still apply, otherwise 0",
+            u8::from(is_rejected).into(),
+        );
         let (memory, disk) = node.cache.bytes();
         let tiers = [("memory", memory), ("disk", disk)].map(|(tier, bytes)| (labels([("tier", tier)]), bytes as f64));
-        gauges.add("cache_bytes", "Bytes in each tier of the cache", tiers);
+        gauges.add("cache_bytes", "Bytes in the memory cache and in the disk cache", tiers);
         gauges
     }
 
+    /// Adds a gauge with one series for each set of labels.
     pub fn add(&mut self, name: &str, help: &str, series: impl IntoIterator<Item = (Labels, f64)>) {
         let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
         for (labels, value) in series {
@@ -42,6 +54,7 @@ impl Gauges {
         self.0.register(name, help, family);
     }
 
+    /// Adds a counter with one series for each set of labels.
     pub fn add_counters(&mut self, name: &str, help: &str, series: impl IntoIterator<Item = (Labels, u64)>) {
         let family = Family::<Labels, Counter>::default();
         for (labels, value) in series {
@@ -50,15 +63,19 @@ impl Gauges {
         self.0.register(name, help, family);
     }
 
+    /// Adds a gauge that has no labels.
+    // RENAME add_unlabelled
     pub fn add_one(&mut self, name: &str, help: &str, value: f64) {
         let gauge = Gauge::<f64, AtomicU64>::default();
         gauge.set(value);
         self.0.register(name, help, gauge);
     }
 
+    /// Encodes the metrics in the OpenMetrics text format.
     pub fn text(&self) -> String {
         let mut text = String::new();
-        let _cannot_fail = prometheus_client::encoding::text::encode(&mut text, &self.0);
+        // Writing to a `String` cannot fail.
+        _ = prometheus_client::encoding::text::encode(&mut text, &self.0);
         text
     }
 }

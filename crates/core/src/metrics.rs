@@ -1,4 +1,4 @@
-//! What a process counts as it works.
+//! The counters that a process updates as it works. They feed both `/metrics` and the heartbeat.
 
 use std::{collections::BTreeMap, sync::atomic::AtomicU64};
 
@@ -16,45 +16,73 @@ use prometheus_client::{
 };
 use serde::{Deserialize, Serialize};
 
-const MAX_TALLIES: usize = 10_000;
+const MAX_TRACKED_TOPICS: usize = 10_000;
 const MAX_MESSAGE_BYTES: usize = 500;
 
-type ByLabel<M> = Family<[(&'static str, &'static str); 1], M>;
+type SingleLabelFamily<M> = Family<[(&'static str, &'static str); 1], M>;
 
+/// The counters of one process.
 #[derive(Default)]
 pub struct Metrics {
+    /// The bytes of log segments that were archived.
     pub uploaded_bytes: Counter,
+    /// The bytes of segments that were read from stores.
     pub downloaded_bytes: Counter,
-    pub scrub_problems: ByLabel<Gauge>,
+    /// The number of problems that the latest scrub found, by kind.
+    pub scrub_problems: SingleLabelFamily<Gauge>,
+    /// The number of segments that Kafka's metadata manager looked up.
     pub lookups: Counter,
+    /// The total time spent on those lookups.
     pub lookup_seconds: Counter<f64, AtomicU64>,
+    /// The numbers of requests to stores.
     pub requests: Requests,
     deferred_uploads: Counter,
     cache_hits: Counter,
     cache_misses: Counter,
-    errors: ByLabel<Counter>,
-    /// Of the whole process, and of each topic.
-    tallies: Mutex<(Tally, BTreeMap<Topic, Tally>)>,
+    errors: SingleLabelFamily<Counter>,
+    activity: Mutex<ActivityByTopic>,
 }
 
+/// The activity of the whole process, and of each topic.
+#[derive(Clone, Default)]
+pub(crate) struct ActivityByTopic {
+    pub process: ActivityStats,
+    pub topics: BTreeMap<Topic, ActivityStats>,
+}
+
+/// The recent activity of a process or a topic, in the form that heartbeats store.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Tally {
+pub struct ActivityStats {
+    /// The number of blocks that were read without waiting for a store.
     pub cache_hits: u64,
+    /// The number of blocks that were read after waiting for a store.
     pub cache_misses: u64,
+    /// The time of the latest successful upload.
     pub last_upload_ms: Option<i64>,
+    /// The latest failure.
     pub last_error: Option<v1::Failure>,
 }
 
+/// The kind of work in which an error occurred. It is the `stage` label of `coldlog_errors_total`.
 #[derive(Clone, Copy)]
 pub enum Stage {
+    /// Uploading a segment.
     Upload,
+    /// Reading archived data.
     Read,
+    /// Looking up segments or offsets in the index.
     Lookup,
+    /// Deleting archived data for a caller.
     Delete,
+    /// Applying retention or sweeping garbage. Its label is `upkeep`.
+    // RENAME Maintenance
     Upkeep,
+    /// Handling control commands, heartbeats, quotas or facts.
     Control,
+    /// Reading the broker's log dirs.
     LogDirs,
+    /// Reading or storing consumer groups' offsets.
     Groups,
 }
 
@@ -83,8 +111,9 @@ impl Stage {
         }
     }
 
+    /// Converts an error to the one-line form that the status shows, with this stage and the current time.
     pub fn failure(self, error: &Error) -> v1::Failure {
-        // It may quote a store, and is shown on terminals.
+        // The message may quote a store's response, and is printed to terminals.
         let mut message = error.to_string().replace(char::is_control, " ");
         message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
         v1::Failure { at_ms: runtime::now_ms(), stage: self.name().into(), message }
@@ -92,63 +121,82 @@ impl Stage {
 }
 
 impl Metrics {
+    /// Counts a successful upload.
+    // RENAME record_upload
     pub fn note_upload(&self, topic: &Topic, bytes: u64) {
         self.uploaded_bytes.inc_by(bytes);
-        self.tally(Some(topic), |tally| tally.last_upload_ms = Some(runtime::now_ms()));
+        self.update_activity(Some(topic), |stats| stats.last_upload_ms = Some(runtime::now_ms()));
     }
 
+    /// Counts cache hits and misses, in blocks.
+    // RENAME record_cache_reads
     pub fn note_blocks(&self, topic: &Topic, hits: u64, misses: u64) {
         self.cache_hits.inc_by(hits);
         self.cache_misses.inc_by(misses);
-        self.tally(Some(topic), |tally| {
-            tally.cache_hits += hits;
-            tally.cache_misses += misses;
+        self.update_activity(Some(topic), |stats| {
+            stats.cache_hits += hits;
+            stats.cache_misses += misses;
         });
     }
 
+    /// Counts an error, and remembers it as the latest one. A deferred upload is counted separately.
+    // RENAME record_error
     pub fn note_error(&self, stage: Stage, topic: Option<&Topic>, error: &Error) {
         match (stage, error.kind) {
             (_, Kind::Deferred) => _ = self.deferred_uploads.inc(),
-            // These are answers.
+            // These are valid answers to a read or a lookup, and not failures.
             (Stage::Read | Stage::Lookup, Kind::NotFound | Kind::OutOfRange) => {}
             _ => {
                 self.errors.get_or_create(&[("stage", stage.name())]).inc();
-                self.tally(topic, |tally| tally.last_error = Some(stage.failure(error)));
+                self.update_activity(topic, |stats| stats.last_error = Some(stage.failure(error)));
             }
         }
     }
 
-    fn tally(&self, topic: Option<&Topic>, change: impl Fn(&mut Tally)) {
-        let (all, topics) = &mut *self.tallies.lock();
-        change(all);
-        if let Some(topic) = topic.filter(|topic| topics.len() < MAX_TALLIES || topics.contains_key(topic)) {
+    fn update_activity(&self, topic: Option<&Topic>, change: impl Fn(&mut ActivityStats)) {
+        let ActivityByTopic { process, topics } = &mut *self.activity.lock();
+        change(process);
+        if let Some(topic) = topic.filter(|topic| topics.len() < MAX_TRACKED_TOPICS || topics.contains_key(topic)) {
             change(topics.entry(topic.clone()).or_default());
         }
     }
 
-    pub fn tallies(&self) -> (Tally, BTreeMap<Topic, Tally>) {
-        self.tallies.lock().clone()
+    pub(crate) fn activity(&self) -> ActivityByTopic {
+        self.activity.lock().clone()
     }
 
+    /// Returns a Prometheus registry with all the counters.
     pub fn registry(&self) -> Registry {
-        // A series that appears with its first error would hide that error from `increase`.
+        // Every series starts at zero, because Prometheus's `increase` would miss the error that creates a series.
         Stage::ALL.iter().for_each(|stage| drop(self.errors.get_or_create(&[("stage", stage.name())])));
         let mut registry = Registry::with_prefix("coldlog");
         for (name, help, counter) in [
-            ("uploaded_bytes", "Log bytes archived", &self.uploaded_bytes),
-            ("downloaded_bytes", "Bytes of segments read from stores", &self.downloaded_bytes),
-            ("deferred_uploads", "Uploads turned away by a pause, a quota or a limit", &self.deferred_uploads),
-            ("cache_hits", "Blocks read with no wait for a store", &self.cache_hits),
-            ("cache_misses", "Blocks read after a wait for a store", &self.cache_misses),
+            ("uploaded_bytes", "Bytes of log segments that were archived", &self.uploaded_bytes),
+            ("downloaded_bytes", "Bytes of segments that were read from stores", &self.downloaded_bytes),
+            (
+                "deferred_uploads",
+                "Uploads that were deferred by a pause, a quota or a rate limit",
+                &self.deferred_uploads,
+            ),
+            ("cache_hits", "Blocks that were read without waiting for a store", &self.cache_hits),
+            ("cache_misses", "Blocks that were read after waiting for a store", &self.cache_misses),
             ("store_reads", "Requests to stores that are priced as reads", &self.requests.reads),
-            ("store_writes", "Requests to stores that are priced as writes, with listings", &self.requests.writes),
+            ("store_writes", "Requests to stores that are priced as writes, including listings", &self.requests.writes),
             ("lookups", "Segments that Kafka's metadata manager looked up", &self.lookups),
         ] {
             registry.register(name, help, counter.clone());
         }
-        registry.register("lookup_seconds", "Time that those lookups took", self.lookup_seconds.clone());
-        registry.register("errors", "Failures, by stage", self.errors.clone());
-        registry.register("scrub_problems", "What the latest scrub found, by kind", self.scrub_problems.clone());
+        registry.register(
+            "lookup_seconds",
+            "Total time spent on segment lookups for Kafka's metadata manager",
+            self.lookup_seconds.clone(),
+        );
+        registry.register("errors", "Failed operations, by stage", self.errors.clone());
+        registry.register(
+            "scrub_problems",
+            "Problems that the latest scrub found, by kind",
+            self.scrub_problems.clone(),
+        );
         registry
     }
 }

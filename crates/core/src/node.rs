@@ -1,4 +1,4 @@
-//! The parts of a running coldlog, put together, and changed by a reload.
+//! Builds the parts that every coldlog process has, and applies a reloaded configuration to them.
 
 use std::{collections::BTreeSet, path::PathBuf, sync::Arc};
 
@@ -8,7 +8,9 @@ use coldlog_store::{Counted, Requests, StoreSettings};
 use parking_lot::Mutex;
 
 use crate::{
+    admin::Operator,
     cache::Cache,
+    cluster::status::StatusCollector,
     config::Config,
     control::Control,
     index::{Archive, Hints, Index, Setup, Site, View},
@@ -18,57 +20,70 @@ use crate::{
     upload::Uploader,
 };
 
+/// The parts of one coldlog process: a sidecar, a replay endpoint, a mirror or a single command.
 pub struct Node {
+    /// The archive's stores, keys and policies.
     pub archive: Arc<Archive>,
+    /// The cached listings of the archived partitions.
     pub index: Index,
+    /// The change notifications, through which sidecars learn that a partition must be listed again.
+    // RENAME notifications
     pub hints: Arc<Hints>,
+    /// The control commands, and the pauses and rate limits that result from them.
     pub control: Arc<Control>,
+    /// The memory and disk cache of segment blocks.
     pub cache: Arc<Cache>,
+    /// The reader of archived segments.
     pub reader: Arc<Reader>,
+    /// The uploader of segments.
     pub uploader: Uploader,
+    /// The process's counters.
     pub metrics: Arc<Metrics>,
-    /// Why the configuration file is not in force.
-    pub config_error: Mutex<Option<Error>>,
+    config_error: Mutex<Option<Error>>,
     config: Mutex<Arc<Config>>,
 }
 
-/// What a sidecar has, and a command has not.
-pub struct Home {
+/// The settings that only a server has: a sidecar or a replay endpoint.
+pub struct ServerOptions {
+    /// The server's name, which overrides of its rate limits match.
     pub name: String,
-    pub cache_folder: PathBuf,
-    /// The one that it served before.
-    pub archive: Option<Uuid>,
+    /// The directory of the disk cache.
+    pub cache_dir: PathBuf,
+    /// The id of the archive that the server used before. It refuses any other archive.
+    pub expected_archive: Option<Uuid>,
 }
 
 impl Node {
-    /// Asks no store anything.
-    pub async fn open(config: &Config, home: Option<Home>) -> Result<Self> {
+    /// Builds a node without sending a request to any store.
+    pub async fn open(config: &Config, server: Option<ServerOptions>) -> Result<Self> {
         let metrics = Metrics::default();
-        let setup = setup(config, &metrics.requests, |_, _| None).await?;
-        let archive = Archive::new(setup, home.as_ref().and_then(|home| home.archive));
-        Ok(Self::around(archive, config, metrics, home).await)
+        let setup = build_setup(config, &metrics.requests, |_, _| None).await?;
+        let archive = Archive::new(setup, server.as_ref().and_then(|server| server.expected_archive));
+        Ok(Self::around(archive, config, metrics, server).await)
     }
 
-    pub async fn around(archive: Archive, config: &Config, metrics: Metrics, home: Option<Home>) -> Self {
+    /// Builds a node for an archive whose stores are already open.
+    // RENAME with_archive
+    pub async fn around(archive: Archive, config: &Config, metrics: Metrics, server: Option<ServerOptions>) -> Self {
         let archive = Arc::new(archive);
         let metrics = Arc::new(metrics);
-        let (name, cache_folder) = home.map(|home| (home.name, home.cache_folder)).unzip();
-        let hints = Hints::new(archive.clone());
+        let (name, cache_dir) = server.map(|server| (server.name, server.cache_dir)).unzip();
+        let notifications = Hints::new(archive.clone());
         let control = Control::new(archive.clone(), config.control, name);
-        let cache = Cache::open(archive.clone(), &config.cache, cache_folder, control.clone(), metrics.clone()).await;
+        let cache = Cache::open(archive.clone(), &config.cache, cache_dir, control.clone(), metrics.clone()).await;
         Self {
             index: Index::new(archive.clone()),
             reader: Reader::new(archive.clone(), cache.clone()),
             uploader: Uploader::new(
                 archive.clone(),
-                hints.clone(),
+                notifications.clone(),
                 control.clone(),
                 config.upload.clone(),
                 metrics.clone(),
             ),
             control,
             archive,
-            hints,
+            hints: notifications,
             cache,
             metrics,
             config_error: Mutex::default(),
@@ -76,53 +91,87 @@ impl Node {
         }
     }
 
-    /// The one in force.
+    /// Returns the current configuration.
     pub fn config(&self) -> Arc<Config> {
         self.config.lock().clone()
     }
 
-    /// Checks that a store is part of the archive, or with `create` makes it so.
-    pub async fn admit(&self, site: &Site, create: bool) -> Result<()> {
-        if create && site.name != DEFAULT_STORE {
-            return self.archive.create_site(site).await.map(drop);
-        }
-        self.archive.check_site(site).await.map(drop).context(format_args!("store `{}`", site.name))
+    /// Returns the reason why the latest reload of the configuration file was rejected, if it was.
+    pub fn config_error(&self) -> Option<Error> {
+        self.config_error.lock().clone()
     }
 
-    /// All of it or none. A store whose settings changed has to answer first.
+    /// Records the outcome of a reload, and returns the previous error.
+    pub fn replace_config_error(&self, error: Option<Error>) -> Option<Error> {
+        std::mem::replace(&mut self.config_error.lock(), error)
+    }
+
+    /// Returns a handle that issues control commands with this author and comment.
+    pub fn operator(&self, author: String, comment: String) -> Operator<'_> {
+        Operator {
+            archive: &self.archive,
+            index: &self.index,
+            control: &self.control,
+            config: self.config(),
+            author,
+            comment,
+            targets_mirrors: false,
+        }
+    }
+
+    /// Returns a handle that collects the cluster's status.
+    pub fn status(&self) -> StatusCollector<'_> {
+        let prices = self.config().prices;
+        StatusCollector { archive: &self.archive, control: &self.control, reader: &self.reader, prices }
+    }
+
+    /// Checks that a store belongs to the archive. With `create`, it adds a store other than the default to the
+    /// archive.
+    // RENAME check_or_add_store
+    pub async fn admit(&self, store: &Site, create: bool) -> Result<()> {
+        if create && store.name != DEFAULT_STORE {
+            return self.archive.create_site(store).await.map(drop);
+        }
+        self.archive.check_site(store).await.map(drop).context(format_args!("store `{}`", store.name))
+    }
+
+    /// Applies a new configuration, either completely or not at all.
+    ///
+    /// A new or changed store must be reachable. The call also fails if the change would cut off archived data, or
+    /// remove a store or a key that an override uses.
     pub async fn reconfigure(&self, config: Config, create: bool) -> Result<()> {
         let old_config = self.config();
         let old = self.archive.setup();
         let unchanged = |name: &str, settings: &StoreSettings| {
             old.site(name).ok().filter(|_| old_config.store(name) == Some(settings)).cloned()
         };
-        let new = setup(&config, &self.metrics.requests, unchanged).await?;
-        for site in new.sites().filter(|site| !old.sites().any(|old| Arc::ptr_eq(old, site))) {
-            self.admit(site, create).await?;
+        let new = build_setup(&config, &self.metrics.requests, unchanged).await?;
+        for store in new.sites().filter(|store| !old.sites().any(|old| Arc::ptr_eq(old, store))) {
+            self.admit(store, create).await?;
         }
         self.archive.check_distinct(&new).await?;
         let is_lost = |key| new.keys.0.values().all(|kept| kept != key);
         if let Some((name, _)) = old.keys.0.iter().find(|(name, key)| new.keys.0.contains_key(*name) && is_lost(*key)) {
-            let remedy = "put the old bytes back, and give a new key a new name; or restart, if the old were wrong";
-            bail!(Config, "key `{name}` has changed, which would strand what it has encrypted; {remedy}");
+            let advice = "restore the old key and give the new key a new name, or restart if the old key was wrong";
+            bail!(Config, "key `{name}` has changed, which would make the data that it encrypted unreadable; {advice}");
         }
-        for set in self.archive.overrides().iter() {
-            let has_it = |setup: &Setup| {
-                set.store().is_none_or(|name| setup.site(name).is_ok())
-                    && set.key_name().is_none_or(|name| setup.keys.0.contains_key(name))
+        for setting in self.archive.overrides().iter() {
+            let can_satisfy = |setup: &Setup| {
+                setting.store().is_none_or(|name| setup.site(name).is_ok())
+                    && setting.key_name().is_none_or(|name| setup.keys.0.contains_key(name))
             };
-            if has_it(&old) && !has_it(&new) {
-                let remedy = format!("run `coldlog policy unset '{}' {}` first", set.pattern.as_str(), set.key);
-                bail!(Config, "`{}` cannot be removed, since an override names it; {remedy}", set.value);
+            if can_satisfy(&old) && !can_satisfy(&new) {
+                let advice = format!("run `coldlog policy unset '{}' {}` first", setting.pattern.as_str(), setting.key);
+                bail!(Config, "`{}` cannot be removed, because an override uses it; {advice}", setting.value);
             }
         }
-        let kept: BTreeSet<StoreId> = new.sites().filter_map(|site| site.known_id()).collect();
-        for site in old.sites() {
-            if let Some(id) = site.known_id().filter(|id| !kept.contains(id)) {
-                self.check_unused(id).await.context(format_args!("store `{}` cannot be removed", site.name))?;
+        let kept: BTreeSet<StoreId> = new.sites().filter_map(|store| store.known_id()).collect();
+        for store in old.sites() {
+            if let Some(id) = store.known_id().filter(|id| !kept.contains(id)) {
+                self.check_unused(id).await.context(format_args!("store `{}` cannot be removed", store.name))?;
             }
         }
-        // A process that could not write before loses nothing by the change.
+        // The new setup must satisfy the archive's facts, unless the old one did not either.
         if let Some(facts) = self.archive.known_facts().filter(|facts| facts.check(&old, None).is_ok()) {
             facts.check(&new, None)?;
         }
@@ -132,11 +181,11 @@ impl Node {
         Ok(())
     }
 
-    /// Among the partitions that this process has served. `doctor` looks at them all.
+    /// Fails if the store holds a segment of a partition that this process has served. `doctor` checks all partitions.
     async fn check_unused(&self, store: StoreId) -> Result<()> {
         for partition in self.index.known_partitions() {
-            let uses_it = |view: Arc<View>| view.copies().iter().any(|copy| copy.store == store);
-            if uses_it(partition.known()) && uses_it(partition.confirmed_view().await?) {
+            let uses_store = |view: Arc<View>| view.copies().iter().any(|copy| copy.store == store);
+            if uses_store(partition.known()) && uses_store(partition.confirmed_view().await?) {
                 bail!(Config, "it holds segments of {}; run `coldlog move {}` first", partition.id, partition.id.topic);
             }
         }
@@ -144,23 +193,29 @@ impl Node {
     }
 }
 
-async fn setup(
+/// Opens the configured stores. `reuse` may return a store that is already open.
+async fn build_setup(
     config: &Config,
     requests: &Requests,
     reuse: impl Fn(&str, &StoreSettings) -> Option<Arc<Site>>,
 ) -> Result<Setup> {
     let default =
-        site(DEFAULT_STORE, &config.default_store, requests, reuse(DEFAULT_STORE, &config.default_store)).await?;
+        open_store(DEFAULT_STORE, &config.default_store, requests, reuse(DEFAULT_STORE, &config.default_store)).await?;
     let mut others = Vec::new();
     for (name, settings) in &config.other_stores {
-        others.push(site(name, settings, requests, reuse(name, settings)).await?);
+        others.push(open_store(name, settings, requests, reuse(name, settings)).await?);
     }
     Ok(Setup { default, others, keys: config.keys.clone(), policies: config.policies.clone() })
 }
 
-async fn site(name: &str, settings: &StoreSettings, requests: &Requests, open: Option<Arc<Site>>) -> Result<Arc<Site>> {
-    if let Some(site) = open {
-        return Ok(site);
+async fn open_store(
+    name: &str,
+    settings: &StoreSettings,
+    requests: &Requests,
+    reused: Option<Arc<Site>>,
+) -> Result<Arc<Site>> {
+    if let Some(store) = reused {
+        return Ok(store);
     }
     let store = coldlog_store::open(settings).await.context(format_args!("store `{name}`"))?;
     Ok(Arc::new(Site::new(name, Arc::new(Counted(store, requests.clone())))))

@@ -1,4 +1,4 @@
-//! `coldlog policy [TOPIC]`.
+//! `coldlog policy [TOPIC]`, which shows the policy that each topic gets, and where it comes from.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -8,10 +8,9 @@ use std::{
 use bytesize::ByteSize;
 use coldlog_common::error::Result;
 use coldlog_core::{
-    cluster::words,
     config::Config,
     control::Target,
-    index::Archive,
+    index::{Archive, Index},
     node::Node,
     policy::{Keep, Rule},
 };
@@ -19,17 +18,21 @@ use coldlog_format::{kafka::Topic, segment::Origin};
 use futures::{StreamExt, stream};
 use serde::Serialize;
 
-use crate::cli::{Common, Verdict, output};
+use crate::{
+    cli::{Common, Verdict, output},
+    format,
+};
 
 const PARALLEL_TOPICS: usize = 8;
 
+/// One topic's effective policy. Its fields are the JSON output.
 #[derive(Serialize)]
 struct Explanation {
     topic: String,
-    /// None if the defaults apply.
-    rule: Option<RuleName>,
-    /// Later rules that match, and lose.
-    also_matches: Vec<RuleName>,
+    /// The first rule that matches, or `None` if the defaults apply.
+    rule: Option<RuleReference>,
+    /// The later rules that also match, and so have no effect.
+    also_matches: Vec<RuleReference>,
     enabled: bool,
     store: String,
     compression: &'static str,
@@ -49,17 +52,19 @@ struct Explanation {
     mirror_record_rate: u64,
     mirror_skip_after_offsets: Option<u64>,
     mirror_skip_after_ms: Option<u64>,
-    /// The keys that `policy set` has overridden, each with the match that it was given.
+    /// The keys that `policy set` has overridden, each with the pattern of its override.
     overridden: BTreeMap<String, String>,
-    /// None until something is archived, or if the archive cannot be read.
-    retention_owner: Option<Owner>,
+    /// This is `None` if nothing is archived yet, or if the archive cannot be read.
+    retention_owner: Option<RetentionOwner>,
     warnings: Vec<String>,
     #[serde(skip)]
-    limits: (Keep, Keep),
+    retention: Keep,
+    #[serde(skip)]
+    keep_local: Keep,
 }
 
 #[derive(Serialize)]
-struct Override<'a> {
+struct OverrideRow<'a> {
     target: Target,
     r#match: &'a str,
     key: &'a str,
@@ -67,14 +72,15 @@ struct Override<'a> {
 }
 
 #[derive(Serialize)]
-struct RuleName {
+struct RuleReference {
     r#match: String,
     line: usize,
 }
 
+/// The system that decides when a topic's archived segments are deleted.
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Owner {
+enum RetentionOwner {
     Kafka,
     Coldlog,
     Both,
@@ -82,24 +88,28 @@ enum Owner {
 
 pub async fn run(topic: Option<Topic>, common: &Common, config: &Config) -> Result<Verdict> {
     let node = Node::open(config, None).await?;
-    // The rules can be explained with no archive, as before `init`.
-    let cannot_read = |error| output::note(format_args!("warning: cannot read the archive: {error}"));
-    let changes = node.control.refresh().await.map_err(cannot_read).unwrap_or_default();
+    // The rules can be explained without an archive, for example before `init`.
+    let warn_unreadable = |error| output::note(format_args!("warning: cannot read the archive: {error}"));
+    let control_state = node.control.refresh().await.map_err(warn_unreadable).unwrap_or_default();
     let overrides = [Target::Topics, Target::Sidecars].into_iter().flat_map(|target| {
-        changes.overrides(target).iter().map(move |set| Override {
+        control_state.overrides(target).iter().map(move |setting| OverrideRow {
             target,
-            r#match: set.pattern.as_str(),
-            key: &set.key,
-            value: &set.value,
+            r#match: setting.pattern.as_str(),
+            key: &setting.key,
+            value: &setting.value,
         })
     });
-    let overrides: Vec<Override> = overrides.collect();
+    let overrides: Vec<OverrideRow> = overrides.collect();
     let topics = match &topic {
         Some(topic) => vec![topic.clone()],
-        None => node.index.current_topic_names().await.map_err(cannot_read).unwrap_or_default(),
+        None => node.index.current_topic_names().await.map_err(warn_unreadable).unwrap_or_default(),
     };
     let explain = async |topic| {
-        explain(&node.archive, topic, origins(&node, topic).await.map_err(cannot_read).unwrap_or_default())
+        explain(
+            &node.archive,
+            topic,
+            segment_origins(&node.index, topic).await.map_err(warn_unreadable).unwrap_or_default(),
+        )
     };
     let explained: Vec<Explanation> = stream::iter(&topics).map(explain).buffered(PARALLEL_TOPICS).collect().await;
     let mut warnings: Vec<String> = config.policies.warnings().into_values().collect();
@@ -109,14 +119,14 @@ pub async fn run(topic: Option<Topic>, common: &Common, config: &Config) -> Resu
         return Ok(Verdict::Clean);
     }
     if topic.is_some() {
-        explained.iter().try_for_each(|topic| output::print(in_full(topic)))?;
+        explained.iter().try_for_each(|topic| output::print(detail_table(topic)))?;
     } else {
         let columns = ["TOPIC", "RULE", "ENABLED", "STORE", "COMPRESSION", "KEY", "RETENTION", "RETAINED BY"];
-        output::print(output::table(columns, explained.iter().map(in_brief)))?;
+        output::print(output::table(columns, explained.iter().map(summary_row)))?;
         if !overrides.is_empty() {
-            let row = |set: &Override| {
-                let target = if set.target == Target::Topics { "topics" } else { "sidecars" };
-                [target, set.r#match, set.key, set.value].map(String::from)
+            let row = |setting: &OverrideRow| {
+                let target = if setting.target == Target::Topics { "topics" } else { "sidecars" };
+                [target, setting.r#match, setting.key, setting.value].map(String::from)
             };
             output::print(format_args!(
                 "\n{}",
@@ -130,38 +140,32 @@ pub async fn run(topic: Option<Topic>, common: &Common, config: &Config) -> Resu
     Ok(Verdict::Clean)
 }
 
-async fn origins(node: &Node, topic: &Topic) -> Result<BTreeSet<Origin>> {
-    Ok(node
-        .index
-        .topics_named(topic)
-        .await?
-        .iter()
-        .flat_map(|topic| topic.segments())
-        .map(|entry| entry.origin)
-        .collect())
+/// Returns the kinds of writer that uploaded a topic's segments.
+async fn segment_origins(index: &Index, topic: &Topic) -> Result<BTreeSet<Origin>> {
+    Ok(index.topics_named(topic).await?.iter().flat_map(|topic| topic.segments()).map(|entry| entry.origin).collect())
 }
 
 fn explain(archive: &Archive, topic: &Topic, origins: BTreeSet<Origin>) -> Explanation {
-    let name = |rule: &Rule| RuleName { r#match: rule.pattern.as_str().into(), line: rule.line };
+    let name = |rule: &Rule| RuleReference { r#match: rule.pattern.as_str().into(), line: rule.line };
     let setup = archive.setup();
     let overrides = archive.overrides();
     let mut matches = setup.policies.matching(topic).map(name);
     let policy = archive.policy(topic);
     let owner = match (origins.contains(&Origin::Plugin), origins.len()) {
         (_, 0) => None,
-        (true, 1) => Some(Owner::Kafka),
-        (true, _) => Some(Owner::Both),
-        (false, _) => Some(Owner::Coldlog),
+        (true, 1) => Some(RetentionOwner::Kafka),
+        (true, _) => Some(RetentionOwner::Both),
+        (false, _) => Some(RetentionOwner::Coldlog),
     };
     let mut warnings = Vec::new();
     if policy.retention.is_set() && origins.contains(&Origin::Plugin) {
         warnings.push(format!(
-            "{topic}: retention has no effect on what Kafka tiers; set retention.ms or retention.bytes on the topic"
+            "{topic}: retention has no effect on segments that Kafka tiers; set retention.ms or retention.bytes on the topic"
         ));
     }
     if policy.keep_local.is_set() && !origins.is_empty() && !origins.contains(&Origin::Api) {
         warnings.push(format!(
-            "{topic}: keep_local has no effect unless a broker calls Tiering; in Kafka, set local.retention.ms"
+            "{topic}: keep_local has no effect unless a broker uses the Tiering API; in Kafka, set local.retention.ms"
         ));
     }
     let ms = |age: Duration| age.as_millis() as u64;
@@ -191,57 +195,58 @@ fn explain(archive: &Archive, topic: &Topic, origins: BTreeSet<Origin>) -> Expla
         overridden: overrides
             .of(topic.as_str())
             .into_iter()
-            .map(|(key, set)| (key.into(), set.pattern.as_str().into()))
+            .map(|(key, setting)| (key.into(), setting.pattern.as_str().into()))
             .collect(),
         retention_owner: owner,
         warnings,
-        limits: (policy.retention, policy.keep_local),
+        retention: policy.retention,
+        keep_local: policy.keep_local,
     }
 }
 
-fn in_brief(topic: &Explanation) -> [String; 8] {
+fn summary_row(topic: &Explanation) -> [String; 8] {
     let owner = match topic.retention_owner {
-        Some(Owner::Kafka) => "Kafka",
-        Some(Owner::Coldlog) => "coldlog",
-        Some(Owner::Both) => "both",
+        Some(RetentionOwner::Kafka) => "Kafka",
+        Some(RetentionOwner::Coldlog) => "coldlog",
+        Some(RetentionOwner::Both) => "both",
         None => "-",
     };
     [
         topic.topic.clone(),
-        topic.rule.as_ref().map_or("defaults".into(), RuleName::to_string),
+        topic.rule.as_ref().map_or("defaults".into(), RuleReference::to_string),
         if topic.enabled { "yes" } else { "no" }.into(),
         topic.store.clone(),
         topic.compression.into(),
         topic.encryption_key.clone().unwrap_or("none".into()),
-        limit(topic.limits.0, "forever"),
+        format_retention(topic.retention, "forever"),
         owner.into(),
     ]
 }
 
-fn in_full(topic: &Explanation) -> String {
-    let [name, rule, enabled, store, compression, key, retention, _] = in_brief(topic);
-    let losers: Vec<String> = topic.also_matches.iter().map(RuleName::to_string).collect();
-    let why = match (&topic.rule, losers.is_empty()) {
-        (None, _) => "as no rule matches".into(),
+fn detail_table(topic: &Explanation) -> String {
+    let [name, rule, enabled, store, compression, key, retention, _] = summary_row(topic);
+    let later_matches: Vec<String> = topic.also_matches.iter().map(RuleReference::to_string).collect();
+    let reason = match (&topic.rule, later_matches.is_empty()) {
+        (None, _) => "because no rule matches".into(),
         (_, true) => "the only match".into(),
-        (_, false) => format!("the first match, before {}", losers.join(" and ")),
+        (_, false) => format!("the first match, before {}", later_matches.join(" and ")),
     };
     let owner = match topic.retention_owner {
-        Some(Owner::Kafka) => "Kafka, by the topic's retention.ms and retention.bytes",
-        Some(Owner::Coldlog) => "coldlog, by this policy",
-        Some(Owner::Both) => "Kafka for its own segments, and coldlog for those before them",
+        Some(RetentionOwner::Kafka) => "Kafka, according to the topic's retention.ms and retention.bytes",
+        Some(RetentionOwner::Coldlog) => "coldlog, according to this policy",
+        Some(RetentionOwner::Both) => "Kafka for the segments that it tiered, and coldlog for the earlier ones",
         None => "Kafka if its plugin tiers the topic, and otherwise coldlog",
     };
     let overridden: Vec<String> =
         topic.overridden.iter().map(|(key, pattern)| format!("{key}, for {pattern:?}")).collect();
-    let rates = |all, each| format!("{}; a partition, {}", words::limit(all), words::limit(each));
+    let rates = |all, each| format!("{}; per partition: {}", format::rate_limit(all), format::rate_limit(each));
     let either = |limits: [Option<String>; 2], unset: &str| {
         limits.into_iter().flatten().reduce(|a, b| format!("{a} or {b}")).unwrap_or(unset.into())
     };
     let records = (topic.mirror_record_rate > 0).then(|| format!("{} records/s", topic.mirror_record_rate));
     let backlog = topic.mirror_skip_after_offsets.map(|offsets| format!("{offsets} offsets"));
     let rows = [
-        ("rule", format!("{rule}, {why}")),
+        ("rule", format!("{rule}, {reason}")),
         ("overridden", if overridden.is_empty() { "nothing".into() } else { overridden.join("; ") }),
         ("enabled", enabled),
         ("store", store),
@@ -249,10 +254,10 @@ fn in_full(topic: &Explanation) -> String {
         ("encryption key", key),
         ("retention", retention),
         ("retained by", owner.into()),
-        ("keep local", limit(topic.limits.1, "nothing that is archived")),
+        ("keep local", format_retention(topic.keep_local, "nothing that is archived")),
         (
             "keep deleted",
-            limit(
+            format_retention(
                 Keep {
                     age: Some(Duration::from_millis(topic.keep_deleted_ms)).filter(|age| !age.is_zero()),
                     bytes: None,
@@ -266,24 +271,28 @@ fn in_full(topic: &Explanation) -> String {
             "quota",
             topic.quota_bytes.map_or("none".into(), |quota| format!("{}, then {}", ByteSize(quota), topic.over_quota)),
         ),
-        ("mirror limit", either([(topic.mirror_rate > 0).then(|| words::limit(topic.mirror_rate)), records], "none")),
-        ("mirror skips past", either([backlog, topic.mirror_skip_after_ms.map(words::span)], "nothing")),
+        (
+            "mirror limit",
+            either([(topic.mirror_rate > 0).then(|| format::rate_limit(topic.mirror_rate)), records], "none"),
+        ),
+        ("mirror max backlog", either([backlog, topic.mirror_skip_after_ms.map(format::duration)], "unlimited")),
     ];
     output::table(["topic", &name], rows.map(|(label, value)| [label.into(), value]))
 }
 
-fn limit(keep: Keep, unset: &str) -> String {
+/// Formats the age and size limits, or returns `unset` if there are none.
+fn format_retention(keep: Keep, unset: &str) -> String {
     let age = keep.age.map(|age| {
         let units = [("y", 366 * 86_400_000), ("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1000)];
         let (unit, ms) = units.into_iter().find(|(_, ms)| age.as_millis() % ms == 0).unwrap_or(("ms", 1));
         format!("{}{unit}", age.as_millis() / ms)
     });
     let limits: Vec<String> =
-        age.into_iter().chain(keep.bytes.map(|bytes| format!("{} a partition", ByteSize(bytes)))).collect();
+        age.into_iter().chain(keep.bytes.map(|bytes| format!("{} per partition", ByteSize(bytes)))).collect();
     if limits.is_empty() { unset.into() } else { limits.join(" or ") }
 }
 
-impl std::fmt::Display for RuleName {
+impl std::fmt::Display for RuleReference {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{:?} on line {}", self.r#match, self.line)
     }

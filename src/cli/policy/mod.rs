@@ -1,4 +1,4 @@
-//! `coldlog policy`, and its subcommands.
+//! `coldlog policy`, and its subcommands that set, remove and list overrides.
 
 mod explain;
 
@@ -8,7 +8,8 @@ use clap::{Args, Subcommand};
 use coldlog_api::v1;
 use coldlog_common::error::{Result, bail};
 use coldlog_core::{
-    cluster::{heartbeat::Heartbeat, operate::known_topics, words},
+    admin::known_topics,
+    cluster::{Heartbeat, StatusObject},
     config::Config,
     control::Target,
     policy::Pattern,
@@ -16,58 +17,59 @@ use coldlog_core::{
 use coldlog_format::kafka::Topic;
 
 use super::{Common, Verdict, open_existing, operator::Comment, output};
+use crate::format;
 
 #[derive(Args)]
 pub struct Policy {
-    /// It need not exist yet [default: every topic in the archive]
+    /// The topic to explain, which need not exist yet [default: every topic in the archive]
     #[arg(value_parser = Topic::new)]
     topic: Option<Topic>,
     #[command(subcommand)]
-    change: Option<Change>,
+    subcommand: Option<PolicyCommand>,
 }
 
 #[derive(Subcommand)]
-enum Change {
-    /// Override the file's settings on every sidecar, with no restart
+enum PolicyCommand {
+    /// Override settings of the configuration file on every sidecar, without a restart
     #[command(after_help = "Examples:\n  coldlog policy set 'payments.*' quota=10TiB over_quota=pause\n  \
         coldlog policy set --sidecars '*' upload_rate=50MiB/s --comment 'the network is busy'")]
     Set {
         #[command(flatten)]
-        subject: Subject,
-        /// Any key of a [[topics]] rule; with --sidecars, upload_rate or download_rate
-        #[arg(required = true, value_name = "KEY=VALUE", value_parser = setting)]
+        args: OverrideArgs,
+        /// The settings to override: any key of a [[topics]] rule or, with --sidecars, upload_rate or download_rate
+        #[arg(required = true, value_name = "KEY=VALUE", value_parser = parse_setting)]
         settings: Vec<(String, String)>,
     },
-    /// Go back to the file's settings
+    /// Remove overrides, so that the configuration file applies again
     #[command(after_help = "Example:\n  coldlog policy unset 'payments.*' quota")]
     Unset {
         #[command(flatten)]
-        subject: Subject,
-        /// [default: all]
+        args: OverrideArgs,
+        /// The keys whose overrides to remove [default: every key that is set for MATCH]
         #[arg(value_name = "KEY")]
         keys: Vec<String>,
     },
-    /// Show who changed what and when, with pauses and flushes
+    /// List every override, pause and flush, with its author and time
     #[command(after_help = "Example:\n  coldlog policy history")]
     History,
 }
 
 #[derive(Args)]
-struct Subject {
-    /// A topic, or a glob in quotes
+struct OverrideArgs {
+    /// A topic name, or a glob in quotes
     #[arg(value_name = "MATCH", value_parser = Pattern::new)]
     pattern: Pattern,
-    /// MATCH names sidecars, not topics
+    /// Match the names of sidecars instead of topics
     #[arg(long)]
     sidecars: bool,
-    /// Confirm a change that can delete archived data, or end its encryption
+    /// Confirm a change that can delete archived data or turn off its encryption
     #[arg(long)]
     yes: bool,
     #[command(flatten)]
     comment: Comment,
 }
 
-fn setting(text: &str) -> Result<(String, String)> {
+fn parse_setting(text: &str) -> Result<(String, String)> {
     let Some((key, value)) = text.split_once('=') else {
         bail!(Config, "write KEY=VALUE, such as upload_rate=50MiB/s, and put a glob in quotes");
     };
@@ -76,21 +78,21 @@ fn setting(text: &str) -> Result<(String, String)> {
 
 impl Policy {
     pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
-        let Some(change) = self.change else { return explain::run(self.topic, common, config).await };
+        let Some(subcommand) = self.subcommand else { return explain::run(self.topic, common, config).await };
         if let Some(topic) = self.topic {
             bail!(Config, "the topic comes after the subcommand, as in `coldlog policy set {topic} KEY=VALUE`");
         }
         let node = open_existing(config).await?;
-        let changed = match change {
-            Change::Set { subject: Subject { pattern, sidecars, yes, comment }, settings } => {
+        let changed = match subcommand {
+            PolicyCommand::Set { args: OverrideArgs { pattern, sidecars, yes, comment }, settings } => {
                 let count = settings.len();
                 let settings: BTreeMap<String, String> = settings.into_iter().collect();
                 if settings.len() < count {
-                    bail!(Config, "a key is given twice");
+                    bail!(Config, "a key is given twice; give each key once");
                 }
                 let known = match sidecars {
                     true => Heartbeat::read_all(&node.archive).await?.into_keys().collect(),
-                    false => known_topics(&node).await?,
+                    false => known_topics(&node.archive, &node.index).await?,
                 };
                 if !known.iter().any(|name| pattern.matches(name)) {
                     output::note(format_args!(
@@ -98,14 +100,19 @@ impl Policy {
                         pattern.as_str()
                     ));
                 }
-                comment.operator(&node).set(Target::of(sidecars), pattern.as_str(), settings, yes).await?
+                comment
+                    .operator(&node)
+                    .set_overrides(Target::from_sidecars_flag(sidecars), pattern.as_str(), settings, yes)
+                    .await?
             }
-            Change::Unset { subject: Subject { pattern, sidecars, yes, comment }, keys } => {
-                comment.operator(&node).unset(Target::of(sidecars), pattern.as_str(), keys, yes).await?
+            PolicyCommand::Unset { args: OverrideArgs { pattern, sidecars, yes, comment }, keys } => {
+                comment
+                    .operator(&node)
+                    .unset_overrides(Target::from_sidecars_flag(sidecars), pattern.as_str(), keys, yes)
+                    .await?
             }
-            Change::History => {
-                let state = node.control.refresh().await?;
-                let changes: Vec<_> = state.records.iter().map(|(id, record)| record.message(id)).collect();
+            PolicyCommand::History => {
+                let changes = node.control.refresh().await?.history();
                 return output::show(common.json, &changes, |changes| history(changes)).map(|()| Verdict::Clean);
             }
         };
@@ -115,11 +122,12 @@ impl Policy {
 
 fn history(changes: &[v1::Change]) -> String {
     let row = |change: &v1::Change| {
-        [change.id.clone(), words::time(change.at_ms), change.by.clone(), describe(change), change.comment.clone()]
+        [change.id.clone(), format::time(change.at_ms), change.by.clone(), describe(change), change.comment.clone()]
     };
     output::table(["ID", "TIME", "BY", "CHANGE", "COMMENT"], changes.iter().map(row))
 }
 
+/// Formats a control command roughly as it would be typed.
 fn describe(change: &v1::Change) -> String {
     let mut parts = vec![change.action.clone()];
     parts.extend(change.sidecars.then(|| "--sidecars".into()));
@@ -130,6 +138,6 @@ fn describe(change: &v1::Change) -> String {
     parts
         .extend(change.settings.iter().map(|(key, value)| if is_set { format!("{key}={value}") } else { key.clone() }));
     parts.extend((!change.reason.is_empty()).then(|| format!("({})", change.reason)));
-    parts.extend(change.until_ms.map(|until| format!("until {}", words::time(until))));
+    parts.extend(change.until_ms.map(|until| format!("until {}", format::time(until))));
     parts.join(" ")
 }

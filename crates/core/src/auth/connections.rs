@@ -1,73 +1,84 @@
-//! The limit on connections. At the limit a newcomer takes the seat of the oldest stranger, which is a connection
-//! that has made no permitted call, so connections that stall or idle cannot keep a client out.
+//! Limits the number of connections.
+//!
+//! At the limit, a new connection evicts the oldest one that has not yet made an authorized request. Connections that
+//! stall or idle therefore cannot lock out a real client.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use parking_lot::Mutex;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
+/// The connection slots of one listener. Clones share the slots.
 #[derive(Clone)]
-pub struct Connections(Arc<Mutex<Seats>>);
+// RENAME ConnectionLimiter
+pub struct Connections(Arc<Mutex<SlotTable>>);
 
 #[derive(Default)]
-struct Seats {
-    most: usize,
-    issued: u64,
-    strangers: BTreeMap<u64, CancellationToken>,
-    kept: usize,
+struct SlotTable {
+    limit: usize,
+    last_number: u64,
+    /// The connections that have made no authorized request, oldest first.
+    evictable: BTreeMap<u64, CancellationToken>,
+    /// The number of connections that can no longer be evicted.
+    protected: usize,
 }
 
-/// Given back when dropped.
+/// One connection's slot, which is released when it is dropped.
+// RENAME ConnectionSlot
 pub struct Seat {
     connections: Connections,
     number: u64,
-    lost: CancellationToken,
+    evicted: CancellationToken,
 }
 
 impl Connections {
-    pub fn new(most: usize) -> Self {
-        Self(Arc::new(Mutex::new(Seats { most, ..Seats::default() })))
+    /// Creates a limiter with this many slots.
+    pub fn new(limit: usize) -> Self {
+        Self(Arc::new(Mutex::new(SlotTable { limit, ..SlotTable::default() })))
     }
 
+    /// Returns the number of slots in use.
     pub fn count(&self) -> usize {
-        let seats = self.0.lock();
-        seats.strangers.len() + seats.kept
+        let slots = self.0.lock();
+        slots.evictable.len() + slots.protected
     }
 
-    /// `None` if every seat is kept.
+    /// Returns a slot for a new connection, evicting another if necessary. Returns `None` if all slots are protected.
     pub fn admit(&self) -> Option<Seat> {
-        let mut seats = self.0.lock();
-        if seats.strangers.len() + seats.kept >= seats.most {
-            seats.strangers.pop_first()?.1.cancel();
+        let mut slots = self.0.lock();
+        if slots.evictable.len() + slots.protected >= slots.limit {
+            slots.evictable.pop_first()?.1.cancel();
         }
-        seats.issued += 1;
-        let number = seats.issued;
-        let lost = CancellationToken::new();
-        seats.strangers.insert(number, lost.clone());
-        Some(Seat { connections: self.clone(), number, lost })
+        slots.last_number += 1;
+        let number = slots.last_number;
+        let evicted = CancellationToken::new();
+        slots.evictable.insert(number, evicted.clone());
+        Some(Seat { connections: self.clone(), number, evicted })
     }
 }
 
 impl Seat {
-    /// No newcomer takes it from now on.
+    /// Protects the connection from eviction. Call it after an authorized request.
+    // RENAME protect
     pub fn keep(&self) {
-        let mut seats = self.connections.0.lock();
-        if seats.strangers.remove(&self.number).is_some() {
-            seats.kept += 1;
+        let mut slots = self.connections.0.lock();
+        if slots.evictable.remove(&self.number).is_some() {
+            slots.protected += 1;
         }
     }
 
-    /// The connection has to close then.
+    /// Returns a future that completes when the connection is evicted, and must close.
+    // RENAME evicted
     pub fn lost(&self) -> WaitForCancellationFutureOwned {
-        self.lost.clone().cancelled_owned()
+        self.evicted.clone().cancelled_owned()
     }
 }
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        let mut seats = self.connections.0.lock();
-        if seats.strangers.remove(&self.number).is_none() && !self.lost.is_cancelled() {
-            seats.kept -= 1;
+        let mut slots = self.connections.0.lock();
+        if slots.evictable.remove(&self.number).is_none() && !self.evicted.is_cancelled() {
+            slots.protected -= 1;
         }
     }
 }
@@ -77,18 +88,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_strangers_make_room_and_the_oldest_first() {
+    fn only_unprotected_connections_are_evicted_and_the_oldest_first() {
         let connections = Connections::new(4);
-        let mut seats: Vec<_> = (0..4).map(|_| connections.admit().unwrap()).collect();
-        seats[0].keep();
-        seats.push(connections.admit().unwrap());
-        let lost: Vec<_> = (0..seats.len()).filter(|at| seats[*at].lost.is_cancelled()).collect();
-        assert_eq!(lost, [1]);
+        let mut slots: Vec<_> = (0..4).map(|_| connections.admit().unwrap()).collect();
+        slots[0].keep();
+        slots.push(connections.admit().unwrap());
+        let evicted: Vec<_> = (0..slots.len()).filter(|at| slots[*at].evicted.is_cancelled()).collect();
+        assert_eq!(evicted, [1]);
 
-        seats.iter().for_each(Seat::keep);
-        seats.remove(1);
+        slots.iter().for_each(Seat::keep);
+        slots.remove(1);
         assert!(connections.admit().is_none());
-        seats.pop();
+        slots.pop();
         assert!(connections.admit().is_some());
     }
 }

@@ -1,8 +1,7 @@
-//! Who may call over TCP, whatever the protocol. docs/security.md is its reference.
+//! Authenticates and authorizes the clients of TCP listeners, for every protocol. See docs/security.md.
 
 mod connections;
 pub mod scram;
-mod throttled_log;
 mod tls;
 
 use std::{collections::BTreeMap, fmt, net::SocketAddr};
@@ -10,25 +9,30 @@ use std::{collections::BTreeMap, fmt, net::SocketAddr};
 use aws_lc_rs::{constant_time::verify_slices_are_equal, digest};
 use coldlog_common::error::{Result, bail};
 pub use connections::{Connections, Seat};
-pub use throttled_log::{complain, log_data_loss};
 pub use tls::{PeerCertificate, Tls};
 use tokio::net::TcpListener;
 use zeroize::Zeroizing;
 
 use crate::policy::Pattern;
 
-/// Each may do all that those before it may.
+/// A client's permissions. Each role includes the permissions of the roles before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
+    /// The client may use the replay endpoint.
     Replay,
+    /// The client may also make the gRPC calls that only read.
     Read,
+    /// The client may also upload and delete, as a broker does.
     Broker,
+    /// The client may also make the operators' calls.
     Admin,
 }
 
 impl Role {
+    /// Every role, from the least to the most privileged.
     pub const ALL: [Self; 4] = [Self::Replay, Self::Read, Self::Broker, Self::Admin];
 
+    /// Returns the role's name in the configuration file.
     pub fn name(self) -> &'static str {
         match self {
             Self::Replay => "replay",
@@ -39,15 +43,17 @@ impl Role {
     }
 }
 
+/// A client's secret. It is compared in constant time, and `Debug` does not print it.
 #[derive(Clone)]
 pub struct Token {
-    /// What is compared, so that the time taken does not tell a token's length either.
+    /// The digest that is compared, so that timing does not reveal the token's length either.
     digest: digest::Digest,
-    /// For SCRAM.
+    /// The token itself, which SCRAM needs.
     secret: Zeroizing<Vec<u8>>,
 }
 
 impl Token {
+    /// Creates a token from its secret bytes.
     pub fn new(secret: &[u8]) -> Self {
         Self { digest: digest::digest(&digest::SHA256, secret), secret: Zeroizing::new(secret.to_vec()) }
     }
@@ -65,40 +71,55 @@ impl fmt::Debug for Token {
     }
 }
 
+/// The means by which a client proves its identity.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Credential {
+    /// A secret that the client sends, or uses as its SCRAM password.
     Token(Token),
-    /// A URI, or a DNS name in lower case.
+    /// A subject alternative name in the client's certificate: a URI, or a DNS name in lower case.
     CertificateName(String),
 }
 
+/// One `[clients.NAME]` section of the configuration.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Client {
+    /// The client's permissions.
     pub role: Role,
+    /// The client's proof of identity.
     pub credential: Credential,
+    /// The topics that the client may use.
     pub topics: Allowed,
+    /// The consumer groups that the client may use.
     pub groups: Allowed,
 }
 
-/// With no list, all names.
+/// The patterns of the names that a client may use. `None` allows every name.
 #[derive(Clone, Debug, Default, PartialEq)]
+// RENAME AllowList
 pub struct Allowed(pub Option<Vec<Pattern>>);
 
 impl Allowed {
+    /// Returns true if the name is allowed.
     pub fn includes(&self, name: &str) -> bool {
         self.0.as_ref().is_none_or(|patterns| patterns.iter().any(|pattern| pattern.matches(name)))
     }
 }
 
+/// The TLS settings and the clients of the TCP listeners.
 #[derive(Clone, Debug, Default, PartialEq)]
+// RENAME AccessConfig
 pub struct Access {
+    /// The server's TLS settings, or `None` for plaintext connections.
     pub tls: Option<Tls>,
-    /// With none, whoever can connect may do everything.
+    /// The clients, by name. If there are none, anyone who can connect may do everything.
     pub clients: BTreeMap<String, Client>,
 }
 
 impl Access {
-    /// A token decides if there is one. A certificate that names several clients is the one that may do most.
+    /// Returns the name and the role of the client that has these credentials.
+    ///
+    /// A token takes precedence over a certificate. If a certificate matches several clients, the most privileged one
+    /// is chosen.
     pub fn identify(&self, token: Option<&Token>, certificate: Option<&PeerCertificate>) -> Result<(&str, Role)> {
         let find = |matches: &dyn Fn(&Credential) -> bool| {
             let clients = self.clients.iter().filter(|(_, client)| matches(&client.credential));
@@ -122,15 +143,15 @@ impl Access {
         }
     }
 
-    /// Refuses to listen beyond this machine without both TLS and clients, unless the operator insists.
+    /// Refuses a non-loopback address unless both TLS and clients are configured. With `insecure`, it only warns.
     fn check_exposure(&self, addresses: &[SocketAddr], insecure: bool) -> Result<()> {
         let Some(address) = addresses.iter().find(|address| !address.ip().to_canonical().is_loopback()) else {
             return Ok(());
         };
         let (missing, danger) = match (&self.tls, self.clients.is_empty()) {
             (Some(_), false) => return Ok(()),
-            (Some(_), true) => ("[clients.NAME]", "use the archive as they please"),
-            (None, true) => ("[tls] and [clients.NAME]", "use the archive as they please"),
+            (Some(_), true) => ("[clients.NAME]", "use the archive without authentication"),
+            (None, true) => ("[tls] and [clients.NAME]", "use the archive without authentication"),
             (None, false) => ("[tls]", "see records and tokens in transit"),
         };
         let risk = format!("{} is not loopback, so others on the network could {danger}", address.ip());
@@ -141,22 +162,26 @@ impl Access {
         Ok(())
     }
 
-    /// Gives a TCP listener, if `check_exposure` allows one there.
+    /// Binds a TCP listener. A non-loopback address needs both TLS and clients, or `insecure`.
     pub async fn bind(&self, address: &str, insecure: bool) -> Result<TcpListener> {
-        // Resolved once, so that what is checked is what is bound.
+        // The name is resolved only once, so that the checked addresses are also the bound ones.
         let addresses: Vec<SocketAddr> = tokio::net::lookup_host(address).await?.collect();
         self.check_exposure(&addresses, insecure)?;
         Ok(TcpListener::bind(&addresses[..]).await?)
     }
 
-    /// A reload never opens a TCP listener up. That holds on loopback too, where removing the last client would
-    /// otherwise let it do everything.
+    /// Checks that a reload turns off neither TLS nor authentication.
+    ///
+    /// This also applies on loopback, where removing the last client would give that client every permission.
     pub fn check_replacement(&self, new: &Self) -> Result<()> {
         if self.tls.is_some() && new.tls.is_none() {
-            bail!(Config, "removing [tls] takes a restart");
+            bail!(Config, "removing [tls] requires a restart");
         }
         if !self.clients.is_empty() && new.clients.is_empty() {
-            bail!(Config, "removing the last client would let anyone call; to shut it out, change its credential");
+            bail!(
+                Config,
+                "removing the last client would turn off authentication; to lock that client out, change its credential"
+            );
         }
         Ok(())
     }
@@ -174,7 +199,7 @@ mod tests {
     }
 
     #[test]
-    fn beyond_loopback_it_takes_tls_and_clients_or_insecure() {
+    fn a_non_loopback_address_needs_tls_and_clients_or_insecure() {
         let parse = |texts: &[&str]| texts.iter().map(|text| text.parse().unwrap()).collect::<Vec<SocketAddr>>();
         for (tls, clients) in [(false, false), (true, false), (false, true), (true, true)] {
             let access = access(tls, clients);
@@ -187,7 +212,7 @@ mod tests {
     }
 
     #[test]
-    fn a_reload_may_tighten_and_not_loosen() {
+    fn a_reload_may_add_but_not_remove_tls_and_clients() {
         access(false, false).check_replacement(&access(true, true)).unwrap();
         access(true, true).check_replacement(&access(true, true)).unwrap();
         access(true, true).check_replacement(&access(false, true)).unwrap_err();

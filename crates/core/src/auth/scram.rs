@@ -1,5 +1,6 @@
-//! SCRAM (RFC 5802) as Kafka's clients speak it, which a strict library would refuse: librdkafka
-//! before 2.6.1 sends its own nonce twice.
+//! SCRAM authentication (RFC 5802), as Kafka's clients implement it.
+//!
+//! A strict library would reject some of them, because librdkafka before 2.6.1 sends its own nonce twice.
 
 use std::{num::NonZeroU32, sync::LazyLock};
 
@@ -9,69 +10,84 @@ use coldlog_common::error::{Error, Kind, Result, bail};
 
 use super::Token;
 
-/// The least that clients accept. Tokens are random, so more would add nothing.
+/// The lowest count that clients accept. Tokens are random, so a higher count would add no security.
 const ITERATIONS: NonZeroU32 = NonZeroU32::new(4096).unwrap();
 
+/// The hash function of a SCRAM mechanism.
 #[derive(Clone, Copy, Debug, PartialEq)]
+// RENAME ScramHash
 pub enum Hash {
+    /// The mechanism `SCRAM-SHA-256`.
     Sha256,
+    /// The mechanism `SCRAM-SHA-512`.
     Sha512,
 }
 
-/// After the client's first message. It looks the same whether or not the user exists.
+/// The server's side of an exchange, after the client's first message. It does not reveal whether the user exists.
+// RENAME ServerExchange
 pub struct Challenge {
+    /// The user name that the client sent.
     pub user: String,
+    /// The server's first message, to send to the client.
     pub message: String,
     hash: Hash,
-    header: String,
-    client_first: String,
+    gs2_header: String,
+    client_first_bare: String,
     nonce: String,
     salt: Vec<u8>,
 }
 
 impl Challenge {
+    /// Parses the client's first message, and prepares the reply.
     pub fn new(hash: Hash, client_first: &[u8]) -> Result<Self> {
         static SALT: LazyLock<[u8; 16]> = LazyLock::new(rand::random);
-        Self::with(hash, client_first, &format!("{:032x}", rand::random::<u128>()), &*SALT)
+        Self::with_nonce_and_salt(hash, client_first, &format!("{:032x}", rand::random::<u128>()), &*SALT)
     }
 
-    fn with(hash: Hash, client_first: &[u8], own_nonce: &str, salt: &[u8]) -> Result<Self> {
+    fn with_nonce_and_salt(hash: Hash, client_first: &[u8], server_nonce: &str, salt: &[u8]) -> Result<Self> {
         let parts: Vec<&str> = text(client_first)?.splitn(3, ',').collect();
-        let [binding @ ("n" | "y"), acting_as, bare] = parts[..] else { return Err(malformed()) };
-        let user = attribute(bare, "n=")?;
-        let nonce = format!("{}{own_nonce}", attribute(bare, "r=")?);
-        if !acting_as.is_empty() && acting_as.strip_prefix("a=") != Some(user) {
-            bail!(Denied, "a client cannot act as another");
+        let [binding @ ("n" | "y"), authorization_id, client_first_bare] = parts[..] else { return Err(malformed()) };
+        let user = attribute(client_first_bare, "n=")?;
+        let nonce = format!("{}{server_nonce}", attribute(client_first_bare, "r=")?);
+        if !authorization_id.is_empty() && authorization_id.strip_prefix("a=") != Some(user) {
+            bail!(Denied, "the SCRAM authorization identity must be the same as the user name");
         }
         Ok(Self {
             user: user.into(),
             message: format!("r={nonce},s={},i={ITERATIONS}", BASE64_STANDARD.encode(salt)),
             hash,
-            header: format!("{binding},{acting_as},"),
-            client_first: bare.into(),
+            gs2_header: format!("{binding},{authorization_id},"),
+            client_first_bare: client_first_bare.into(),
             nonce,
             salt: salt.into(),
         })
     }
 
-    /// Gives the server's last message, if the client has proved that it knows the token. Takes milliseconds.
+    /// Returns the server's final message if the client has proved that it knows the token, and `None` if the proof is
+    /// wrong. The key derivation takes milliseconds.
     pub fn verify(&self, client_final: &[u8], token: &Token) -> Result<Option<String>> {
         let (signed, proof) = text(client_final)?.rsplit_once(",p=").ok_or_else(malformed)?;
         let proof = BASE64_STANDARD.decode(proof).map_err(|_| malformed())?;
-        if attribute(signed, "c=")? != BASE64_STANDARD.encode(&self.header)
+        if attribute(signed, "c=")? != BASE64_STANDARD.encode(&self.gs2_header)
             || !attribute(signed, "r=")?.ends_with(&self.nonce)
         {
             return Err(malformed());
         }
-        let exchange = format!("{},{},{signed}", self.client_first, self.message);
-        let (expected, last) = self.hash.prove(&token.secret, &self.salt, ITERATIONS, &exchange);
-        Ok(verify_slices_are_equal(&expected, &proof).is_ok().then_some(last))
+        let exchange = format!("{},{},{signed}", self.client_first_bare, self.message);
+        let expected = self.hash.prove(&token.secret, &self.salt, ITERATIONS, &exchange);
+        Ok(verify_slices_are_equal(&expected.client_proof, &proof).is_ok().then_some(expected.server_final))
     }
 }
 
+/// The values with which each side proves that it knows the password.
+struct Proofs {
+    client_proof: Vec<u8>,
+    server_final: String,
+}
+
 impl Hash {
-    /// The client's proof, and the server's last message.
-    fn prove(self, secret: &[u8], salt: &[u8], iterations: NonZeroU32, exchange: &str) -> (Vec<u8>, String) {
+    /// Computes both proofs for the messages in `exchange`.
+    fn prove(self, secret: &[u8], salt: &[u8], iterations: NonZeroU32, exchange: &str) -> Proofs {
         let (derivation, mac) = match self {
             Self::Sha256 => (pbkdf2::PBKDF2_HMAC_SHA256, hmac::HMAC_SHA256),
             Self::Sha512 => (pbkdf2::PBKDF2_HMAC_SHA512, hmac::HMAC_SHA512),
@@ -81,42 +97,52 @@ impl Hash {
         pbkdf2::derive(derivation, iterations, salt, secret, &mut salted);
         let client_key = sign(&salted, "Client Key");
         let signature = sign(digest::digest(mac.digest_algorithm(), &client_key).as_ref(), exchange);
-        let proof = client_key.iter().zip(signature).map(|(key, signed)| key ^ signed).collect();
-        (proof, format!("v={}", BASE64_STANDARD.encode(sign(&sign(&salted, "Server Key"), exchange))))
+        Proofs {
+            client_proof: client_key.iter().zip(signature).map(|(key, signed)| key ^ signed).collect(),
+            server_final: format!("v={}", BASE64_STANDARD.encode(sign(&sign(&salted, "Server Key"), exchange))),
+        }
     }
 }
 
-/// The client's side.
+/// The client's side of an exchange.
+// RENAME ClientExchange
 pub struct Greeting {
     hash: Hash,
-    bare: String,
+    client_first_bare: String,
     nonce: String,
 }
 
 impl Greeting {
+    /// Starts an exchange with a random nonce.
     pub fn new(hash: Hash, user: &str) -> Self {
         let user = user.replace('=', "=3D").replace(',', "=2C");
         let nonce = format!("{:032x}", rand::random::<u128>());
-        Self { hash, bare: format!("n={user},r={nonce}"), nonce }
+        Self { hash, client_first_bare: format!("n={user},r={nonce}"), nonce }
     }
 
+    /// Returns the client's first message.
     pub fn message(&self) -> String {
-        format!("n,,{}", self.bare)
+        format!("n,,{}", self.client_first_bare)
     }
 
-    /// The client's last message, and the reply that a server which knows the password gives. Takes milliseconds.
+    /// Returns the client's final message, and then the reply to expect from a server that knows the password. The key
+    /// derivation takes milliseconds.
     pub fn answer(&self, challenge: &[u8], password: &str) -> Result<(String, String)> {
-        const MOST_ITERATIONS: u32 = 1 << 20;
+        const MAX_ITERATIONS: u32 = 1 << 20;
         let challenge = text(challenge)?;
         let salt = BASE64_STANDARD.decode(attribute(challenge, "s=")?).map_err(|_| malformed())?;
         let nonce = attribute(challenge, "r=")?;
         let iterations = attribute(challenge, "i=")?.parse::<NonZeroU32>().ok();
-        let iterations = iterations.filter(|count| *count >= ITERATIONS && count.get() <= MOST_ITERATIONS);
+        let iterations = iterations.filter(|count| *count >= ITERATIONS && count.get() <= MAX_ITERATIONS);
         let iterations = iterations.filter(|_| nonce.starts_with(&self.nonce)).ok_or_else(malformed)?;
         let signed = format!("c=biws,r={nonce}");
-        let (proof, last) =
-            self.hash.prove(password.as_bytes(), &salt, iterations, &format!("{},{challenge},{signed}", self.bare));
-        Ok((format!("{signed},p={}", BASE64_STANDARD.encode(proof)), last))
+        let Proofs { client_proof, server_final } = self.hash.prove(
+            password.as_bytes(),
+            &salt,
+            iterations,
+            &format!("{},{challenge},{signed}", self.client_first_bare),
+        );
+        Ok((format!("{signed},p={}", BASE64_STANDARD.encode(client_proof)), server_final))
     }
 }
 
@@ -128,7 +154,7 @@ fn attribute<'a>(message: &'a str, prefix: &str) -> Result<&'a str> {
     message.split(',').find_map(|part| part.strip_prefix(prefix)).ok_or_else(malformed)
 }
 
-fn malformed() -> coldlog_common::error::Error {
+fn malformed() -> Error {
     Error::new(Kind::Denied, "the SCRAM message is malformed")
 }
 
@@ -138,13 +164,15 @@ mod tests {
 
     /// The values are the example of RFC 7677.
     #[test]
-    fn a_proof_holds_for_its_own_password_and_nonce_only() {
+    fn a_proof_is_valid_only_for_its_password_and_nonce() {
         let salt = BASE64_STANDARD.decode("W22ZaJ0SNY7soEsUEjb6gQ==").unwrap();
         let first = b"n,,n=user,r=rOprNGfwEbeRWgbNEkqO";
         let nonce = "%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0";
         let last = format!("c=biws,r=rOprNGfwEbeRWgbNEkqO{nonce},p=dHzbZapWIk4jUhN+Ute9ytag9zjfMHgsqmmiz7AndVQ=");
         let verify = |nonce, password: &[u8]| {
-            Challenge::with(Hash::Sha256, first, nonce, &salt).unwrap().verify(last.as_bytes(), &Token::new(password))
+            Challenge::with_nonce_and_salt(Hash::Sha256, first, nonce, &salt)
+                .unwrap()
+                .verify(last.as_bytes(), &Token::new(password))
         };
         assert_eq!(verify(nonce, b"pencil").unwrap().unwrap(), "v=6rriTRBi23WpRR/wtup+mMhUZUn/dB5nLTJRsjl95G4=");
         assert_eq!(verify(nonce, b"pen").unwrap(), None);

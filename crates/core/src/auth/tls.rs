@@ -1,4 +1,4 @@
-//! The server's side of TLS, for any protocol.
+//! The server side of TLS, with optional client certificates, for every protocol.
 
 use std::{fmt, sync::Arc};
 
@@ -19,6 +19,7 @@ use webpki::EndEntityCert;
 
 type Certificates = Vec<CertificateDer<'static>>;
 
+/// A server's certificate and key, and the issuers that it trusts for client certificates.
 #[derive(Clone)]
 pub struct Tls {
     chain: Certificates,
@@ -27,20 +28,26 @@ pub struct Tls {
     server: ServerConfig,
 }
 
-/// What a client proved in its handshake.
+/// The certificate that a client presented in a successful handshake.
 pub struct PeerCertificate {
-    /// URIs, and DNS names in lower case. They are compared whole, so a wildcard stands for no other name.
+    /// The certificate's URIs, and its DNS names in lower case. They are compared literally, so a wildcard matches no
+    /// other name.
     pub names: Vec<String>,
     chain: Certificates,
-    shown_at: UnixTime,
-    /// The issuers that it was last checked against, and whether it passed.
-    verdict: Mutex<(Certificates, bool)>,
+    handshake_time: UnixTime,
+    last_check: Mutex<TrustCheck>,
 }
 
-/// The key belongs to the certificate, so it cannot change alone.
+/// The result of verifying a client's certificate against one set of issuers.
+struct TrustCheck {
+    issuers: Certificates,
+    is_trusted: bool,
+}
+
+/// The private key is not compared, because it cannot change unless the certificate does.
 impl PartialEq for Tls {
     fn eq(&self, other: &Self) -> bool {
-        (&self.chain, &self.client_ca) == (&other.chain, &other.client_ca)
+        self.chain == other.chain && self.client_ca == other.client_ca
     }
 }
 
@@ -51,19 +58,22 @@ impl fmt::Debug for Tls {
 }
 
 impl Tls {
-    // The parser's own errors quote the file, which may hold a key.
+    /// Parses one or more PEM certificates. The parser's errors are dropped, because they quote the file, which may
+    /// hold a key.
     pub fn certificates(pem: &str) -> Result<Certificates> {
         match CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>() {
             Ok(certificates) if !certificates.is_empty() => Ok(certificates),
-            _ => bail!(Config, "it should hold certificates in PEM, each begun by -----BEGIN CERTIFICATE-----"),
+            _ => bail!(Config, "it should hold certificates in PEM, each starting with -----BEGIN CERTIFICATE-----"),
         }
     }
 
+    /// Parses an unencrypted PEM private key.
     pub fn private_key(pem: &str) -> Result<PrivateKeyDer<'static>> {
         PrivateKeyDer::from_pem_slice(pem.as_bytes())
             .map_err(|_| Error::new(Kind::Config, "it should hold a private key in PEM, with no passphrase"))
     }
 
+    /// Builds the server's settings. If `client_ca` is empty, clients are not asked for a certificate.
     pub fn new(chain: Certificates, key: PrivateKeyDer<'static>, client_ca: Certificates) -> Result<Self> {
         let bad_ca = |error: &dyn fmt::Display| Error::new(Kind::Config, format!("client_ca cannot be used: {error}"));
         let provider = Arc::new(default_provider());
@@ -72,7 +82,7 @@ impl Tls {
         let verifier = if roots.is_empty() {
             WebPkiClientVerifier::no_client_auth()
         } else {
-            // Health checks and clients with a token bring no certificate.
+            // Health checks and clients with a token send no certificate.
             let builder = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
             builder.allow_unauthenticated().build().map_err(|error| bad_ca(&error))?
         };
@@ -93,11 +103,13 @@ impl Tls {
         Ok(Self { chain, client_ca, verifier, server })
     }
 
+    /// Returns true if clients can authenticate with a certificate.
     pub fn has_client_ca(&self) -> bool {
         !self.client_ca.is_empty()
     }
 
-    /// `protocols` are offered by ALPN. The caller sets the deadline.
+    /// Performs the handshake, offering `protocols` through ALPN, and returns the stream and the client's certificate.
+    /// The caller must set a timeout.
     pub async fn accept(
         &self,
         stream: TcpStream,
@@ -112,30 +124,30 @@ impl Tls {
             Some(PeerCertificate {
                 names: hosts.chain(leaf.valid_uri_names().map(String::from)).collect(),
                 chain: chain.to_vec(),
-                shown_at: UnixTime::now(),
-                verdict: Mutex::new((self.client_ca.clone(), true)),
+                handshake_time: UnixTime::now(),
+                last_check: Mutex::new(TrustCheck { issuers: self.client_ca.clone(), is_trusted: true }),
             })
         });
         Ok((stream, certificate))
     }
 
-    /// Whether the handshake would have passed under these settings, which may be newer than the connection.
+    /// Returns true if the handshake would have passed with these settings, which may be newer than the connection.
     pub(super) fn trusts(&self, certificate: &PeerCertificate) -> bool {
-        let mut verdict = certificate.verdict.lock();
-        if verdict.0 != self.client_ca {
-            let passes = self.has_client_ca()
+        let mut last_check = certificate.last_check.lock();
+        if last_check.issuers != self.client_ca {
+            let is_trusted = self.has_client_ca()
                 && certificate.chain.split_first().is_some_and(|(leaf, issuers)| {
-                    self.verifier.verify_client_cert(leaf, issuers, certificate.shown_at).is_ok()
+                    self.verifier.verify_client_cert(leaf, issuers, certificate.handshake_time).is_ok()
                 });
-            *verdict = (self.client_ca.clone(), passes);
+            *last_check = TrustCheck { issuers: self.client_ca.clone(), is_trusted };
         }
-        verdict.1
+        last_check.is_trusted
     }
 
     #[cfg(test)]
     pub(super) fn example() -> Self {
-        let made = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
-        let key = Self::private_key(&made.signing_key.serialize_pem()).unwrap();
-        Self::new(vec![made.cert.der().clone()], key, Vec::new()).unwrap()
+        let generated = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
+        let key = Self::private_key(&generated.signing_key.serialize_pem()).unwrap();
+        Self::new(vec![generated.cert.der().clone()], key, Vec::new()).unwrap()
     }
 }

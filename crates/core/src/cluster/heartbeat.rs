@@ -1,229 +1,280 @@
-//! What one sidecar tells the others and the commands. It is the one object that is written again under its name.
+//! The stored form of a sidecar's heartbeat, which the other sidecars and the commands read.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    io::Read,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use coldlog_api::v1;
-use coldlog_common::{
-    error::{Context, Error, Kind, Result, bail},
-    runtime::blocking,
-};
+use coldlog_common::error::Result;
 use coldlog_format::{
     kafka::{PartitionId, Topic, Uuid},
     segment::layout::HEARTBEATS,
 };
-use coldlog_store::Filter;
-use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 
-use crate::{index::Archive, metrics::Tally};
+use super::StatusObject;
+use crate::{control::State, index::Archive, metrics::ActivityStats};
 
-const SUFFIX: &str = ".json.zst";
-const MAX_JSON_BYTES: u64 = 256 << 20;
-const PARALLEL_READS: usize = 16;
-
-/// Fields may be added, so that releases can read each other's.
+/// Everything that one sidecar reports about itself and its broker.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Heartbeat {
+    /// The sidecar's name.
     pub name: String,
-    /// Random for each run.
-    pub process: u64,
-    /// Whether another process has lately written under this name.
-    pub has_namesake: bool,
+    /// A random number that changes each time the sidecar starts.
+    #[serde(rename = "process")]
+    pub run_id: u64,
+    /// True if another process has recently written a heartbeat under the same name.
+    #[serde(rename = "has_namesake")]
+    pub has_name_conflict: bool,
+    /// The time at which the heartbeat was built.
     pub at_ms: i64,
+    /// The age at which this heartbeat no longer shows that the sidecar is running.
     pub silent_after_ms: i64,
+    /// True in the last heartbeat before a clean shutdown.
     pub has_stopped: bool,
-    /// What should be the same on every sidecar, or a digest of it.
-    pub setup: BTreeMap<String, String>,
+    /// The version, and a digest of each part of the configuration that all sidecars should share.
+    #[serde(rename = "setup")]
+    pub config_digests: BTreeMap<String, String>,
+    /// The reason why the latest reload of the configuration file was rejected.
     pub config_error: Option<String>,
-    /// Why the archive does not admit it as a writer.
+    /// The reason why this sidecar may not upload to the archive or delete from it.
     pub write_refusal: Option<String>,
+    /// The configured stores, by name.
     pub stores: BTreeMap<String, StoreReport>,
-    /// Fingerprints, by name.
-    pub keys: BTreeMap<String, String>,
-    /// How many records it has taken up, and the ids of the pauses among them that are in force.
-    pub changes: usize,
+    /// The fingerprints of the configured encryption keys, by name.
+    #[serde(rename = "keys")]
+    pub key_fingerprints: BTreeMap<String, String>,
+    /// The number of control commands that the sidecar has applied.
+    #[serde(rename = "changes")]
+    pub command_count: usize,
+    /// The ids of the active pauses that the sidecar has applied.
     pub pauses: Vec<String>,
-    /// The ids of the records that no later one has superseded. None from a release that does not prune them.
-    pub changes_in_effect: Option<BTreeSet<String>>,
+    /// The ids of the applied commands that are not superseded. A release that does not prune commands omits this.
+    #[serde(rename = "changes_in_effect")]
+    pub commands_in_effect: Option<BTreeSet<String>>,
+    /// The sidecar's upload rate limit in bytes per second, or 0 for none.
     pub upload_rate: u64,
+    /// The sidecar's download rate limit in bytes per second, or 0 for none.
     pub download_rate: u64,
+    /// The number of uploads that are waiting or running.
     pub running_uploads: u32,
-    pub tally: Tally,
+    /// The activity of the whole sidecar.
+    #[serde(rename = "tally")]
+    pub activity: ActivityStats,
+    /// The topics that are in the broker's log dirs or that the sidecar has served, by name.
     pub topics: BTreeMap<String, TopicReport>,
-    /// Whose uploads have just failed, with why.
-    pub failing: Vec<(PartitionName, String)>,
+    /// The partitions whose latest upload failed recently.
+    #[serde(rename = "failing")]
+    pub failing_uploads: Vec<FailingUpload>,
+    /// True if the sidecar was started with `--log-dir`.
     pub has_log_dirs: bool,
+    /// The first error from the latest read of the log dirs.
     pub log_dir_error: Option<String>,
-    /// None if the log dirs have not been read lately.
+    /// The partitions in the log dirs, or `None` if the log dirs have not been read recently.
     pub partitions: Option<Vec<PartitionReport>>,
-    pub held: Option<HeldTopics>,
+    /// The topics that the broker has. Earlier releases omit this, so use [`Self::broker_topics`].
+    #[serde(rename = "held")]
+    pub reported_broker_topics: Option<BrokerTopics>,
+    /// The file systems that hold the log dirs.
     pub disks: Vec<v1::Disk>,
-    pub jobs: BTreeMap<String, Progress>,
-    pub samples: Vec<Sample>,
+    /// The sidecar's progress with each flush, by job id.
+    #[serde(rename = "jobs")]
+    pub flushes: BTreeMap<String, FlushProgress>,
+    /// Recent samples of the traffic counters, oldest first.
+    pub samples: Vec<TrafficSample>,
 }
 
-/// The topics that a sidecar's broker has a replica of.
+/// The topics of which a sidecar's broker has a replica.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct HeldTopics {
+pub struct BrokerTopics {
+    /// The id of the broker's cluster, if the sidecar knows it.
     pub cluster: Option<String>,
+    /// The ids of the topics.
     pub ids: BTreeSet<String>,
-    /// When the sidecar last saw all of them. None if it cannot tell.
+    /// The last time at which the sidecar saw all of the broker's topics, or `None` if it cannot tell.
     pub complete_at_ms: Option<i64>,
 }
 
+/// One sidecar's view of a store.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct StoreReport {
+    /// The store's location.
     pub url: String,
-    /// From its marker.
+    /// The id in the store's marker, once that has been read.
     pub id: Option<u32>,
+    /// Whether the latest probe could read the marker. It is `None` before the first probe.
     pub is_up: Option<bool>,
+    /// The error of the latest probe.
     pub error: Option<v1::Failure>,
 }
 
+/// One sidecar's view of a topic.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TopicReport {
+    /// True if the topic's policy enables archiving.
     pub is_enabled: bool,
+    /// The name of the store that receives the topic's uploads.
     pub store: String,
-    pub tally: Tally,
+    /// The sidecar's activity for this topic.
+    #[serde(rename = "tally")]
+    pub activity: ActivityStats,
+    /// The topic's quota in stored bytes.
     pub quota: Option<u64>,
+    /// The stored bytes that count towards the quota, if they are known.
     pub quota_used: Option<u64>,
+    /// The time at which the quota paused the topic's uploads, while they are paused.
     pub paused_by_quota_since_ms: Option<i64>,
 }
 
+/// A partition id in the form that heartbeats store.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct PartitionName {
+    /// The topic's name.
     pub topic: String,
+    /// The topic's id, as Kafka prints it.
     pub topic_id: String,
+    /// The partition's number.
     pub number: i32,
 }
 
+/// A partition whose latest upload failed, and the error message. It is stored as an array of two elements.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct FailingUpload(pub PartitionName, pub String);
+
+/// One replica in a broker's log dirs, compared with the archive.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PartitionReport {
+    /// The partition.
     pub name: PartitionName,
-    pub start: i64,
-    /// Where the active segment begins.
-    pub closed_until: i64,
+    /// The first offset that the replica has.
+    #[serde(rename = "start")]
+    pub start_offset: i64,
+    /// The base offset of the active segment.
+    #[serde(rename = "closed_until")]
+    pub active_segment_start: i64,
+    /// The high watermark in the broker's latest checkpoint.
     pub high_watermark: Option<i64>,
-    /// None if the index could not be read, or the topic is switched off.
+    /// The closed, committed data that is not archived. It is `None` if it is unknown or the topic is disabled.
     pub lag: Option<v1::Lag>,
-    /// The first local offset that is not known to be archived, and the size of the segments from there that are not.
+    /// The first local offset that is not known to be archived.
     pub unarchived_from: i64,
+    /// The size of the local segments that are not known to be archived, including the active one.
     pub unarchived_bytes: u64,
 }
 
-/// One sidecar's part of a flush.
+/// One sidecar's progress with a flush.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Progress {
+pub struct FlushProgress {
+    /// The time at which the sidecar began to track the flush.
     pub since_ms: i64,
-    pub left: Vec<Left>,
+    /// The offsets that are not archived yet. The sidecar's part is done when this is empty.
+    #[serde(rename = "left")]
+    pub remaining: Vec<UnflushedRange>,
 }
 
+/// The offsets of one replica that a flush is still waiting for.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Left {
-    pub name: PartitionName,
-    pub from: i64,
-    pub until: i64,
+pub struct UnflushedRange {
+    /// The partition.
+    #[serde(rename = "name")]
+    pub partition: PartitionName,
+    /// The first offset that is not known to be archived.
+    #[serde(rename = "from")]
+    pub start: i64,
+    /// The offset after the last one that the flush covers.
+    #[serde(rename = "until")]
+    pub end: i64,
+    /// The size of the local segments in the range that are not archived.
     pub bytes: u64,
-    /// Whether what was not committed at the call has been taken out.
-    pub is_settled: bool,
+    /// True once `end` excludes the segments that were not committed when the flush began.
+    #[serde(rename = "is_settled")]
+    pub is_end_final: bool,
 }
 
-/// Totals since the sidecar started.
+/// The traffic counters of a sidecar at one time. Each counts from the sidecar's start.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Sample {
+pub struct TrafficSample {
+    /// The time of the sample.
     pub at_ms: i64,
+    /// The bytes of log that were archived.
     pub uploaded: u64,
+    /// The bytes of segments that were read from stores.
     pub downloaded: u64,
+    /// The store requests that are priced as reads.
     pub reads: u64,
+    /// The store requests that are priced as writes.
     pub writes: u64,
 }
 
-/// By name. One that is damaged is an error of its own.
-pub type Heartbeats = BTreeMap<String, Result<Heartbeat>>;
+impl StatusObject for Heartbeat {
+    const PREFIX: &'static str = HEARTBEATS;
+    const IS_COMPRESSED: bool = true;
 
-pub fn sidecar_name(text: &str) -> Result<String> {
-    if text.len() > 200 || Topic::new(text).is_err() {
-        bail!(Config, "a sidecar's name has 1 to 200 of `a-z A-Z 0-9 . _ -`");
+    fn process_name(&self) -> &str {
+        &self.name
     }
-    Ok(text.into())
 }
 
 impl Heartbeat {
-    pub fn state(&self, now_ms: i64) -> &'static str {
-        match now_ms.saturating_sub(self.at_ms) > self.silent_after_ms {
-            _ if self.has_stopped => "stopped",
-            true => "silent",
-            false => "live",
+    /// Returns true if the sidecar has not stopped, and this heartbeat is recent.
+    pub fn is_live(&self, now_ms: i64) -> bool {
+        !self.has_stopped && now_ms.saturating_sub(self.at_ms) <= self.silent_after_ms
+    }
+
+    /// Returns `live`, `silent` or `stopped`.
+    pub(crate) fn state_name(&self, now_ms: i64) -> &'static str {
+        match self.is_live(now_ms) {
+            true => "live",
+            false if self.has_stopped => "stopped",
+            false => "silent",
         }
     }
 
-    pub fn is_live(&self, now_ms: i64) -> bool {
-        self.state(now_ms) == "live"
-    }
-
-    /// A sidecar of an earlier release lists only the partitions in its log dirs.
-    pub fn held_topics(&self) -> HeldTopics {
-        self.held.clone().unwrap_or_else(|| HeldTopics {
+    /// Returns the topics that the broker has. For an earlier release, they come from the partitions in its log dirs.
+    pub fn broker_topics(&self) -> BrokerTopics {
+        self.reported_broker_topics.clone().unwrap_or_else(|| BrokerTopics {
             cluster: None,
-            ids: self.partitions.iter().flatten().map(|found| found.name.topic_id.clone()).collect(),
+            ids: self.partitions.iter().flatten().map(|replica| replica.name.topic_id.clone()).collect(),
             complete_at_ms: (self.partitions.is_some() && self.log_dir_error.is_none()).then_some(self.at_ms),
         })
     }
 
-    pub(super) async fn write(self, archive: &Archive) -> Result<()> {
-        let key = key(&self.name);
-        let encode = move || {
-            let json = serde_json::to_vec(&self).map_err(|error| Error::new(Kind::Invalid, error))?;
-            Ok(zstd::encode_all(&json[..], 1)?)
-        };
-        // A place that has lost its marker is not ours to write to.
-        let (bytes, _) = tokio::try_join!(blocking(encode), archive.check())?;
-        archive.default_store().put(&key, bytes.into()).await
+    /// Returns true if the sidecar has applied every command in `state`. An earlier release reports only a count.
+    pub(super) fn has_applied(&self, state: &State) -> bool {
+        match &self.commands_in_effect {
+            Some(ids) => state.in_effect.is_subset(ids),
+            None => self.command_count >= state.records.len(),
+        }
     }
 
-    pub async fn read(archive: &Archive, name: &str) -> Result<Option<Result<Self>>> {
-        let store = archive.default_store();
-        let key = key(name);
-        let bytes = match store.read(&key).await {
-            Err(error) if error.kind == Kind::NotFound => return Ok(None),
-            bytes => bytes?,
-        };
-        let decode = move || {
-            let mut json = Vec::new();
-            zstd::Decoder::new(&bytes[..])?.take(MAX_JSON_BYTES).read_to_end(&mut json)?;
-            serde_json::from_slice(&json).map_err(|error| Error::new(Kind::DataLoss, error))
-        };
-        Ok(Some(blocking(decode).await.context(format_args!("cannot read {store}/{key}"))))
-    }
-
-    pub async fn read_all(archive: &Archive) -> Result<Heartbeats> {
-        let objects = archive.default_store().list(HEARTBEATS, Filter::All).await?;
-        let names: Vec<String> =
-            objects.iter().filter_map(|object| sidecar_name(object.strip_suffix(SUFFIX)?).ok()).collect();
-        let read =
-            |name: String| async move { Result::<_>::Ok(Self::read(archive, &name).await?.map(|beat| (name, beat))) };
-        let all: Vec<_> = stream::iter(names).map(read).buffered(PARALLEL_READS).try_collect().await?;
-        Ok(all.into_iter().flatten().collect())
-    }
-
-    pub async fn delete(archive: &Archive, name: &str) -> Result<()> {
-        archive.default_store().delete(&key(name)).await
+    /// Returns true if the sidecar still acts on a command that `state` lacks, because it was deleted from the store.
+    pub(super) fn applies_deleted_command(&self, state: &State) -> bool {
+        match &self.commands_in_effect {
+            Some(ids) => ids.iter().any(|id| !state.records.contains_key(id)),
+            None => self.command_count > state.records.len(),
+        }
     }
 }
 
-fn key(name: &str) -> String {
-    format!("{HEARTBEATS}{name}{SUFFIX}")
+/// Returns true if control commands may be pruned, because no sidecar of an earlier release can be running.
+///
+/// An earlier release reports only how many commands it has ever read. After pruning, `status` could no longer tell
+/// from that number whether the sidecar is up to date.
+pub async fn all_sidecars_support_pruning(archive: &Archive) -> Result<bool> {
+    let heartbeats = Heartbeat::read_all(archive).await?;
+    let is_upgraded_or_stopped =
+        |heartbeat: &Heartbeat| heartbeat.has_stopped || heartbeat.commands_in_effect.is_some();
+    let outdated = heartbeats.iter().find(|(_, heartbeat)| !heartbeat.as_ref().is_ok_and(is_upgraded_or_stopped));
+    if let Some((name, _)) = outdated {
+        tracing::info!("not pruning the history of control commands until sidecar {name} is upgraded or forgotten");
+    }
+    Ok(outdated.is_none())
 }
 
 impl From<&PartitionId> for PartitionName {
@@ -233,9 +284,44 @@ impl From<&PartitionId> for PartitionName {
 }
 
 impl PartitionName {
-    pub fn id(&self) -> Option<PartitionId> {
+    /// Parses the name, or returns `None` if it is not valid.
+    pub(crate) fn to_id(&self) -> Option<PartitionId> {
         let topic = Topic::new(&self.topic).ok()?;
         let topic_id = Uuid::parse(&self.topic_id).ok()?;
         (self.number >= 0).then_some(PartitionId { topic, topic_id, number: self.number })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_field_keeps_its_stored_name() {
+        let stored = r#"{
+            "name": "a", "process": 1, "has_namesake": true, "at_ms": 2, "silent_after_ms": 3, "has_stopped": true,
+            "setup": {"version": "0.1.0"}, "config_error": "b", "write_refusal": "c",
+            "stores": {"default": {"url": "d", "id": 4, "is_up": true, "error": null}}, "keys": {"main": "e"},
+            "changes": 5, "pauses": ["f"], "changes_in_effect": ["f"],
+            "upload_rate": 6, "download_rate": 7, "running_uploads": 8, "tally": TALLY,
+            "topics": {"t": {
+                "is_enabled": true, "store": "default", "tally": TALLY,
+                "quota": 9, "quota_used": 10, "paused_by_quota_since_ms": 11
+            }},
+            "failing": [[NAME, "g"]], "has_log_dirs": true, "log_dir_error": "h",
+            "partitions": [{
+                "name": NAME, "start": 12, "closed_until": 13, "high_watermark": 14, "lag": null,
+                "unarchived_from": 15, "unarchived_bytes": 16
+            }],
+            "held": {"cluster": "i", "ids": ["j"], "complete_at_ms": 17}, "disks": [],
+            "jobs": {"k": {
+                "since_ms": 18, "left": [{"name": NAME, "from": 19, "until": 20, "bytes": 21, "is_settled": true}]
+            }},
+            "samples": [{"at_ms": 22, "uploaded": 23, "downloaded": 24, "reads": 25, "writes": 26}]
+        }"#
+        .replace("NAME", r#"{"topic": "t", "topic_id": "j", "number": 0}"#)
+        .replace("TALLY", r#"{"cache_hits": 1, "cache_misses": 2, "last_upload_ms": 3, "last_error": null}"#);
+        let heartbeat: Heartbeat = serde_json::from_str(&stored).unwrap();
+        assert_eq!(serde_json::to_value(heartbeat).unwrap(), stored.parse::<serde_json::Value>().unwrap());
     }
 }

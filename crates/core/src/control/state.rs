@@ -1,63 +1,69 @@
-//! What the records add up to. Every process that has the same records gets the same.
+//! The state that results from applying the control commands in order. The same commands always give the same state.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use coldlog_api::v1;
+use coldlog_common::runtime;
 
-use super::{Action, Record, Seek, Target, history};
+use super::{Action, ControlCommand, Seek, Target, pruning};
 use crate::policy::{Overrides, Pattern};
 
+/// The overrides, pauses and flushes that operators have issued.
 #[derive(Default)]
+// RENAME ControlState
 pub struct State {
-    /// By id.
-    pub records: BTreeMap<String, Record>,
-    /// The ids of the records that no later one has superseded. Pruning never changes this set.
+    /// Every command that this process has read, by id.
+    // RENAME commands
+    pub records: BTreeMap<String, ControlCommand>,
+    /// The ids of the commands that no later command has superseded. Pruning never changes this set.
     pub in_effect: BTreeSet<String>,
-    pub topics: Overrides,
-    pub sidecars: Overrides,
-    /// What the history last said.
-    pub paused_by_quota: BTreeSet<String>,
-    pub uploads: Pauses,
+    pub(crate) topic_overrides: Overrides,
+    pub(crate) sidecar_overrides: Overrides,
+    /// The topics that are paused by their quota, according to the history.
+    pub(crate) paused_by_quota: BTreeSet<String>,
+    /// The pauses of uploads that operators have issued.
+    pub upload_pauses: Pauses,
+    /// The pauses of mirrors that operators have issued.
+    // RENAME mirror_pauses
     pub mirrors: Pauses,
 }
 
+/// A list of pauses, oldest first. It has at most one pause for each topic, and one pause of all topics.
 #[derive(Default)]
 pub struct Pauses(Vec<Pause>);
 
+/// A pause that an operator has issued and not resumed.
 #[derive(Clone, Debug)]
 pub struct Pause {
+    /// The id of the command that began the pause.
     pub id: String,
+    /// The paused topic, or `None` for every topic.
     pub topic: Option<String>,
-    /// Topics that were resumed from a pause of all.
+    /// The topics that were resumed individually from a pause of every topic.
     pub except: BTreeSet<String>,
+    /// A code for scripts and alerts, such as `ADMINISTRATIVE`.
     pub reason: String,
+    /// The operator's explanation.
     pub comment: String,
+    /// The author of the command.
     pub by: String,
+    /// The time of the command.
     pub since_ms: i64,
+    /// The time at which the pause ends by itself, if it does.
     pub until_ms: Option<i64>,
 }
 
 impl State {
-    pub fn of(records: BTreeMap<String, Record>) -> Self {
+    pub(super) fn from_commands(commands: BTreeMap<String, ControlCommand>) -> Self {
         let mut state = Self::default();
-        records.iter().for_each(|(id, record)| state.apply(id, record.clone()));
-        let superseded = history::superseded(records.iter().rev());
-        let in_effect = records.keys().filter(|id| !superseded.contains(*id)).cloned().collect();
-        Self { records, in_effect, ..state }
+        commands.iter().for_each(|(id, command)| state.apply(id, command.clone()));
+        let superseded = pruning::superseded(commands.iter().rev());
+        let in_effect = commands.keys().filter(|id| !superseded.contains(*id)).cloned().collect();
+        Self { records: commands, in_effect, ..state }
     }
 
-    /// Whether a sidecar that reports these has taken up every change. An earlier release reports only the count.
-    pub fn is_taken_up_by(&self, count: usize, in_effect: Option<&BTreeSet<String>>) -> bool {
-        in_effect.map_or(count >= self.records.len(), |ids| self.in_effect.is_subset(ids))
-    }
-
-    /// Whether a sidecar that reports these still acts on a change that has been deleted from the store.
-    pub fn lacks_a_change_of(&self, count: usize, in_effect: Option<&BTreeSet<String>>) -> bool {
-        in_effect.map_or(count > self.records.len(), |ids| ids.iter().any(|id| !self.records.contains_key(id)))
-    }
-
-    fn apply(&mut self, id: &str, Record { at_ms, by, comment, mirror, action }: Record) {
-        let Pauses(pauses) = if mirror { &mut self.mirrors } else { &mut self.uploads };
+    fn apply(&mut self, id: &str, ControlCommand { at_ms, by, comment, mirror, action }: ControlCommand) {
+        let Pauses(pauses) = if mirror { &mut self.mirrors } else { &mut self.upload_pauses };
         match action {
             Action::Set { target, r#match, settings } => {
                 let Ok(pattern) = Pattern::new(&r#match) else { return };
@@ -74,8 +80,8 @@ impl State {
             Action::Resume { topic: None, .. } => pauses.clear(),
             Action::Resume { topic: Some(topic), .. } => {
                 pauses.retain(|pause| pause.topic.as_ref() != Some(&topic));
-                if let Some(of_all) = pauses.iter_mut().find(|pause| pause.topic.is_none()) {
-                    of_all.except.insert(topic);
+                if let Some(global_pause) = pauses.iter_mut().find(|pause| pause.topic.is_none()) {
+                    global_pause.except.insert(topic);
                 }
             }
             Action::Quota { topic, paused: true } => _ = self.paused_by_quota.insert(topic),
@@ -84,30 +90,62 @@ impl State {
         }
     }
 
+    /// Returns every command, oldest first.
+    pub fn history(&self) -> Vec<v1::Change> {
+        self.records.iter().map(|(id, command)| command.to_proto(id)).collect()
+    }
+
+    /// Returns the overrides for topics or for sidecars.
     pub fn overrides(&self, target: Target) -> &Overrides {
-        if target == Target::Topics { &self.topics } else { &self.sidecars }
+        if target == Target::Topics { &self.topic_overrides } else { &self.sidecar_overrides }
     }
 
     fn overrides_mut(&mut self, target: Target) -> &mut Overrides {
-        if target == Target::Topics { &mut self.topics } else { &mut self.sidecars }
+        if target == Target::Topics { &mut self.topic_overrides } else { &mut self.sidecar_overrides }
     }
 
-    /// The last resume of this topic's mirrors that said where from, with its id.
-    pub fn seek_of(&self, name: &str) -> Option<(&str, Seek)> {
-        self.records.iter().rev().find_map(|(id, record)| match &record.action {
-            Action::Resume { topic, from } if topic.as_deref().is_none_or(|topic| topic == name) => {
+    /// Returns the id and the position of the latest `resume --from` command that covers a topic.
+    // RENAME last_seek
+    pub fn seek_of(&self, topic_name: &str) -> Option<(&str, Seek)> {
+        self.records.iter().rev().find_map(|(id, command)| match &command.action {
+            Action::Resume { topic, from } if topic.as_deref().is_none_or(|topic| topic == topic_name) => {
                 Some((id.as_str(), (*from)?))
             }
             _ => None,
         })
     }
+
+    /// Returns the flushes of uploads that have not expired: the id of each, and its topic if it has only one.
+    pub(crate) fn open_upload_flushes(&self) -> BTreeMap<String, Option<String>> {
+        self.open_flushes(false)
+    }
+
+    /// Returns the flushes of mirrors that have not expired: the id of each, and its topic if it has only one.
+    pub fn open_mirror_flushes(&self) -> BTreeMap<String, Option<String>> {
+        self.open_flushes(true)
+    }
+
+    fn open_flushes(&self, mirror: bool) -> BTreeMap<String, Option<String>> {
+        let now_ms = runtime::now_ms();
+        let as_open_flush = |(id, command): (&String, &ControlCommand)| match &command.action {
+            Action::Flush { topic, .. } if command.mirror == mirror && !command.is_past_flush_lifetime(now_ms) => {
+                Some((id.clone(), topic.clone()))
+            }
+            _ => None,
+        };
+        self.records.iter().filter_map(as_open_flush).collect()
+    }
 }
 
 impl Pauses {
+    /// Returns the pauses that have not expired, oldest first.
+    // RENAME active
     pub fn all(&self, now_ms: i64) -> impl DoubleEndedIterator<Item = &Pause> {
         self.0.iter().filter(move |pause| pause.until_ms.is_none_or(|until| now_ms < until))
     }
 
+    /// Returns the newest active pause that covers a topic.
+    // RENAME for_topic
     pub fn of(&self, topic: &str, now_ms: i64) -> Option<&Pause> {
         self.all(now_ms).rfind(|pause| match &pause.topic {
             Some(paused) => paused == topic,
@@ -117,12 +155,15 @@ impl Pauses {
 }
 
 impl Pause {
-    /// `processes` has each one's name, and the ids of the pauses that it has taken up.
-    pub fn message<'a>(&self, processes: impl Iterator<Item = (&'a String, &'a Vec<String>)>) -> v1::Pause {
-        let (have, have_not): (Vec<_>, Vec<_>) = processes.partition(|(_, pauses)| pauses.contains(&self.id));
-        let [taken_up_by, waiting_for] =
-            [have, have_not].map(|some| some.into_iter().map(|(name, _)| name.clone()).collect());
-        let Self { topic, except, reason, comment, by, since_ms, until_ms, .. } = self.clone();
+    /// Converts the pause for `status`. `processes` yields each process's name and the ids of the pauses it has applied.
+    pub(crate) fn to_proto<'a>(&self, processes: impl Iterator<Item = (&'a String, &'a Vec<String>)>) -> v1::Pause {
+        let Self { id, topic, except, reason, comment, by, since_ms, until_ms } = self.clone();
+        let mut taken_up_by = Vec::new();
+        let mut waiting_for = Vec::new();
+        for (name, applied) in processes {
+            let names = if applied.contains(&id) { &mut taken_up_by } else { &mut waiting_for };
+            names.push(name.clone());
+        }
         let except = except.into_iter().collect();
         v1::Pause { topic, except, reason, comment, by, since_ms, until_ms, taken_up_by, waiting_for }
     }
@@ -140,15 +181,16 @@ mod tests {
         Action::Resume { topic: topic.map(Into::into), from: None }
     }
 
-    /// Which of the topics a and b are paused at time 100.
+    /// Returns which of the topics `a` and `b` are paused at time 100.
     fn paused(actions: &[Action]) -> String {
-        let record = |(at, action): (usize, &Action)| (at.to_string(), Record::new("me", "", action.clone()).unwrap());
-        let state = State::of(actions.iter().enumerate().map(record).collect());
-        ["a", "b"].into_iter().filter(|topic| state.uploads.of(topic, 100).is_some()).collect()
+        let command =
+            |(at, action): (usize, &Action)| (at.to_string(), ControlCommand::new("me", "", action.clone()).unwrap());
+        let state = State::from_commands(actions.iter().enumerate().map(command).collect());
+        ["a", "b"].into_iter().filter(|topic| state.upload_pauses.of(topic, 100).is_some()).collect()
     }
 
     #[test]
-    fn the_last_word_on_a_topic_stands() {
+    fn the_latest_command_for_a_topic_wins() {
         let all = || pause(None, None);
         let a = || pause(Some("a"), None);
         assert_eq!(paused(&[a()]), "a");
@@ -159,7 +201,7 @@ mod tests {
     }
 
     #[test]
-    fn a_pause_that_runs_out_leaves_the_others() {
+    fn an_expired_pause_does_not_end_other_pauses() {
         assert_eq!(paused(&[pause(Some("a"), None), pause(None, Some(101))]), "ab");
         assert_eq!(paused(&[pause(Some("a"), None), pause(None, Some(100))]), "a");
     }

@@ -1,11 +1,11 @@
-//! Adds up what several sidecars or partitions say.
+//! Combines the figures of several sidecars or partitions.
 
 use coldlog_api::v1;
 
-use super::archived::Total;
-use crate::metrics::Tally;
+use super::archive_summary::StoredTotal;
+use crate::metrics::ActivityStats;
 
-/// Unknown if any part is.
+/// Adds up the offsets and bytes of several lags, and takes the greatest age. Returns `None` if any lag is unknown.
 pub fn total_lag(parts: impl IntoIterator<Item = Option<v1::Lag>>) -> Option<v1::Lag> {
     parts.into_iter().try_fold(v1::Lag::default(), |total, part| {
         let v1::Lag { offsets, bytes, age_ms } = part?;
@@ -15,17 +15,19 @@ pub fn total_lag(parts: impl IntoIterator<Item = Option<v1::Lag>>) -> Option<v1:
     })
 }
 
-pub fn figures<'a>(
-    archived: Option<Total>,
+/// Builds the figures of one row of the status, with the overall cache hit rate and the newest error.
+pub fn combine_figures<'a>(
+    archived: Option<StoredTotal>,
     lag: Option<v1::Lag>,
-    tallies: impl Iterator<Item = &'a Tally>,
+    activities: impl Iterator<Item = &'a ActivityStats>,
 ) -> v1::Figures {
     let mut hits = 0.0;
     let mut misses = 0.0;
     let mut errors = Vec::new();
-    for tally in tallies {
-        (hits, misses) = (hits + tally.cache_hits as f64, misses + tally.cache_misses as f64);
-        errors.extend(&tally.last_error);
+    for activity in activities {
+        hits += activity.cache_hits as f64;
+        misses += activity.cache_misses as f64;
+        errors.extend(&activity.last_error);
     }
     v1::Figures {
         archived_bytes: archived.map(|total| total.bytes),

@@ -1,21 +1,25 @@
+//! Tests that pruning never changes the state, whatever else happens at the same time.
+
 use std::{collections::BTreeMap, fs, sync::Arc};
 
 use coldlog_store::{Location, StoreSettings};
+use futures::future::ready;
 use proptest::{collection::vec, prelude::*, sample::select};
 use tempfile::TempDir;
 
 use super::*;
 use crate::{
+    cluster::all_sidecars_support_pruning,
     config::Config,
     control::{Seek, State},
     node::Node,
 };
 
-fn any_record() -> impl Strategy<Value = Record> {
+fn any_command() -> impl Strategy<Value = ControlCommand> {
     let topic = || select(vec![None, Some("a".to_owned()), Some("b".to_owned())]);
     let keys = proptest::sample::subsequence(vec!["upload_rate".to_owned(), "download_rate".to_owned()], 1..=2);
     let setting = (any::<bool>(), select(vec!["a", "*"]), keys, 0..3).prop_map(|(sidecars, pattern, keys, rate)| {
-        let target = Target::of(sidecars);
+        let target = Target::from_sidecars_flag(sidecars);
         if rate == 0 {
             return Action::Unset { target, r#match: pattern.into(), keys };
         }
@@ -34,83 +38,83 @@ fn any_record() -> impl Strategy<Value = Record> {
         (select(vec!["a", "b"]), any::<bool>())
             .prop_map(|(topic, paused)| Action::Quota { topic: topic.into(), paused }),
     ];
-    (action, any::<bool>()).prop_map(|(action, mirror)| Record { mirror, ..record(0, action) })
+    (action, any::<bool>()).prop_map(|(action, mirror)| ControlCommand { mirror, ..command(0, action) })
 }
 
-fn record(at_ms: i64, action: Action) -> Record {
-    Record { at_ms, ..Record::new("me", "", action).unwrap() }
+fn command(at_ms: i64, action: Action) -> ControlCommand {
+    ControlCommand { at_ms, ..ControlCommand::new("me", "", action).unwrap() }
 }
 
 fn id(number: usize) -> String {
     format!("{number:010}-00000000")
 }
 
-/// All that a process acts on.
+/// Returns every part of the state that a process acts on, as text to compare.
 fn effects(state: &State) -> String {
-    let overrides = [&state.topics, &state.sidecars]
+    let overrides = [&state.topic_overrides, &state.sidecar_overrides]
         .map(|overrides| overrides.iter().map(|set| (set.pattern.as_str(), &set.key, &set.value)).collect::<Vec<_>>());
-    let pauses = [&state.uploads, &state.mirrors].map(|pauses| pauses.all(0).collect::<Vec<_>>());
+    let pauses = [&state.upload_pauses, &state.mirrors].map(|pauses| pauses.all(0).collect::<Vec<_>>());
     let seeks = ["a", "b", "c"].map(|topic| state.seek_of(topic));
     format!("{overrides:?} {pauses:?} {seeks:?} {:?} {:?}", state.paused_by_quota, state.in_effect)
 }
 
 proptest! {
     #[test]
-    fn the_state_is_the_same_without_any_superseded_changes_even_if_others_land_late(
-        changes in vec((any_record(), prop::bool::weighted(0.2), prop::bool::weighted(0.8)), 0..40),
+    fn removing_superseded_commands_keeps_the_state_even_if_others_arrive_late(
+        commands in vec((any_command(), prop::bool::weighted(0.2), prop::bool::weighted(0.8)), 0..40),
     ) {
-        let all: BTreeMap<_, _> = changes.iter().enumerate().map(|(at, (record, ..))| (id(at), record.clone())).collect();
-        let seen = all.iter().zip(&changes).filter(|(_, (_, is_late, _))| !is_late).map(|(change, _)| change);
-        let prunable = superseded(seen.rev());
-        let kept = all.clone().into_iter().zip(&changes);
+        let all: BTreeMap<_, _> = commands.iter().enumerate().map(|(at, (command, ..))| (id(at), command.clone())).collect();
+        let visible = all.iter().zip(&commands).filter(|(_, (_, is_late, _))| !is_late).map(|(command, _)| command);
+        let prunable = superseded(visible.rev());
+        let kept = all.clone().into_iter().zip(&commands);
         let kept = kept.filter(|((id, _), (.., is_deleted))| !(*is_deleted && prunable.contains(id)));
-        let kept = State::of(kept.map(|(change, _)| change).collect());
-        prop_assert_eq!(effects(&kept), effects(&State::of(all)));
+        let kept = State::from_commands(kept.map(|(command, _)| command).collect());
+        prop_assert_eq!(effects(&kept), effects(&State::from_commands(all)));
     }
 }
 
 struct TestArchive(TempDir);
 
 impl TestArchive {
-    /// An old override, then pauses and resumes by turns: 200 that are old, and `recent` that are not.
+    /// Stores one old override, and then alternating pauses and resumes: 200 old ones and `recent` new ones.
     async fn with_history(recent: usize) -> Self {
         let archive = Self(TempDir::new().unwrap());
-        archive.process().await.archive.create().await.unwrap();
+        archive.open_node().await.archive.create().await.unwrap();
         fs::create_dir_all(archive.0.path().join(RECORDS)).unwrap();
         let settings = [("quota".into(), "1GB".into())].into();
-        archive.write(0, &record(0, Action::Set { target: Target::Topics, r#match: "a".into(), settings }));
+        archive.write(0, &command(0, Action::Set { target: Target::Topics, r#match: "a".into(), settings }));
         for number in 1..=200 + recent {
             let action = match number % 2 {
                 1 => Action::Pause { topic: None, reason: "R".into(), until_ms: None },
                 _ => Action::Resume { topic: None, from: None },
             };
-            archive.write(number, &record(if number > 200 { runtime::now_ms() } else { 0 }, action));
+            archive.write(number, &command(if number > 200 { runtime::now_ms() } else { 0 }, action));
         }
         archive
     }
 
-    fn write(&self, number: usize, record: &Record) {
-        fs::write(self.0.path().join(RECORDS).join(id(number)), serde_json::to_vec(record).unwrap()).unwrap();
+    fn write(&self, number: usize, command: &ControlCommand) {
+        fs::write(self.0.path().join(RECORDS).join(id(number)), serde_json::to_vec(command).unwrap()).unwrap();
     }
 
-    async fn process(&self) -> Node {
+    async fn open_node(&self) -> Node {
         let config = Config::with_store(StoreSettings::at(Location::Directory(self.0.path().into())));
         Node::open(&config, None).await.unwrap()
     }
 
     async fn state(&self) -> Arc<State> {
-        self.process().await.control.refresh().await.unwrap()
+        self.open_node().await.control.refresh().await.unwrap()
     }
 }
 
 #[tokio::test]
-async fn pruning_keeps_what_is_in_effect_the_newest_and_the_recent() {
+async fn pruning_keeps_the_effective_the_newest_and_the_recent_commands() {
     for (recent, last_old) in [(0, 100), (150, 200)] {
         let archive = TestArchive::with_history(recent).await;
-        let control = archive.process().await.control;
+        let control = archive.open_node().await.control;
         let before = control.refresh().await.unwrap();
-        assert_eq!(control.prune().await.unwrap(), last_old - 1);
-        assert_eq!(control.prune().await.unwrap(), 0);
+        assert_eq!(control.prune(ready(Ok(true))).await.unwrap(), last_old - 1);
+        assert_eq!(control.prune(ready(Ok(true))).await.unwrap(), 0);
 
         let after = archive.state().await;
         let expected: Vec<_> = [0].into_iter().chain(last_old..=200 + recent).map(id).collect();
@@ -124,49 +128,49 @@ async fn pruning_keeps_what_is_in_effect_the_newest_and_the_recent() {
 #[tokio::test]
 async fn processes_prune_read_and_append_at_the_same_time() {
     let archive = TestArchive::with_history(150).await;
-    let prune = async || archive.process().await.control.prune().await.unwrap();
+    let prune = async || archive.open_node().await.control.prune(ready(Ok(true))).await.unwrap();
     let read = async {
         for _ in 0..5 {
             let state = archive.state().await;
-            assert_eq!((state.topics.iter().count(), state.uploads.all(0).count()), (1, 0));
+            assert_eq!((state.topic_overrides.iter().count(), state.upload_pauses.all(0).count()), (1, 0));
         }
     };
     let append = async {
-        let quota = record(runtime::now_ms(), Action::Quota { topic: "a".into(), paused: true });
-        archive.process().await.control.append(quota).await.unwrap()
+        let quota = command(runtime::now_ms(), Action::Quota { topic: "a".into(), paused: true });
+        archive.open_node().await.control.append(quota).await.unwrap()
     };
-    let (_, _, (), change) = tokio::join!(prune(), prune(), read, append);
-    assert!(change.id.starts_with("0000000351-"), "{}", change.id);
+    let (_, _, (), command) = tokio::join!(prune(), prune(), read, append);
+    assert!(command.id.starts_with("0000000351-"), "{}", command.id);
     assert_eq!(archive.state().await.records.len(), 153);
 }
 
 #[tokio::test]
-async fn a_change_that_was_deleted_by_hand_is_remembered_and_supersedes_nothing() {
+async fn a_command_that_was_deleted_by_hand_is_remembered_and_supersedes_nothing() {
     let archive = TestArchive::with_history(150).await;
     archive.write(
         1,
-        &record(0, Action::Unset { target: Target::Topics, r#match: "a".into(), keys: vec!["quota".into()] }),
+        &command(0, Action::Unset { target: Target::Topics, r#match: "a".into(), keys: vec!["quota".into()] }),
     );
-    let control = archive.process().await.control;
+    let control = archive.open_node().await.control;
     control.refresh().await.unwrap();
     fs::remove_file(archive.0.path().join(RECORDS).join(id(1))).unwrap();
 
-    control.prune().await.unwrap();
-    assert_eq!(control.refresh().await.unwrap().topics.iter().count(), 0);
-    assert_eq!(archive.state().await.topics.iter().count(), 1);
+    control.prune(ready(Ok(true))).await.unwrap();
+    assert_eq!(control.refresh().await.unwrap().topic_overrides.iter().count(), 0);
+    assert_eq!(archive.state().await.topic_overrides.iter().count(), 1);
 }
 
 #[tokio::test]
 async fn nothing_is_pruned_while_a_sidecar_of_an_earlier_release_runs() {
     let archive = TestArchive::with_history(0).await;
-    let node = archive.process().await;
+    let node = archive.open_node().await;
     let write_heartbeat = async |json: &str| {
         let bytes = zstd::encode_all(json.as_bytes(), 1).unwrap();
         node.archive.default_store().put("control/sidecars/kafka-1.json.zst", bytes.into()).await.unwrap();
     };
     write_heartbeat(r#"{"name":"kafka-1","changes":201}"#).await;
-    assert_eq!(node.control.prune().await.unwrap(), 0);
+    assert_eq!(node.control.prune(all_sidecars_support_pruning(&node.archive)).await.unwrap(), 0);
 
     write_heartbeat(r#"{"name":"kafka-1","changes":201,"changes_in_effect":[]}"#).await;
-    assert_eq!(node.control.prune().await.unwrap(), 99);
+    assert_eq!(node.control.prune(all_sidecars_support_pruning(&node.archive)).await.unwrap(), 99);
 }

@@ -1,4 +1,4 @@
-//! One change by an operator, as it is stored. Records are never rewritten, so changes at one moment all count.
+//! The stored form of a control command. Commands are never rewritten, so concurrent commands all take effect.
 
 use std::collections::BTreeMap;
 
@@ -12,93 +12,103 @@ use serde::{Deserialize, Serialize};
 
 use crate::policy::{Pattern, Policy, Rates, Settings};
 
+/// The reason code of a pause for which the operator gave none.
 pub const ADMINISTRATIVE: &str = "ADMINISTRATIVE";
+/// The reason code of a pause that a quota caused. Operators cannot use it.
 pub const QUOTA_EXCEEDED: &str = "STORAGE_QUOTA_EXCEEDED";
 const MAX_TEXT_BYTES: usize = 1000;
+const FLUSH_LIFETIME_MS: i64 = 24 * 3600 * 1000;
 
+/// One control command, with its author and time.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Record {
+pub struct ControlCommand {
     pub at_ms: i64,
+    /// The author, as the caller named it.
     pub by: String,
     pub comment: String,
-    /// Whether a pause, a resume or a flush is for the mirrors.
+    /// True if a pause, resume or flush applies to the mirrors instead of the uploads.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub mirror: bool,
     #[serde(flatten)]
     pub action: Action,
 }
 
-/// No topic means all.
+/// The effect of a control command. A `topic` of `None` means every topic.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "action", rename_all = "snake_case")]
 pub enum Action {
+    /// Overrides settings of the configuration file.
     Set {
         target: Target,
+        /// The name or glob that selects the topics or sidecars.
         r#match: String,
         settings: BTreeMap<String, String>,
     },
+    /// Removes overrides.
     Unset {
         target: Target,
+        /// The name or glob that selects the topics or sidecars.
         r#match: String,
         keys: Vec<String>,
     },
-    Pause {
-        topic: Option<String>,
-        reason: String,
-        until_ms: Option<i64>,
-    },
+    /// Pauses uploads or mirrors, until `until_ms` if that is set.
+    Pause { topic: Option<String>, reason: String, until_ms: Option<i64> },
+    /// Ends a pause. With `from`, it also moves the mirrors to another offset.
     Resume {
         topic: Option<String>,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         from: Option<Seek>,
     },
-    /// With the sidecars or mirrors that have to report.
-    Flush {
-        topic: Option<String>,
-        sidecars: Vec<String>,
-    },
-    /// For the history alone: each sidecar judges a quota by the index.
-    Quota {
-        topic: String,
-        paused: bool,
-    },
+    /// Starts a flush. `sidecars` names the sidecars or mirrors that must report before the flush is done.
+    Flush { topic: Option<String>, sidecars: Vec<String> },
+    /// Notes in the history that a quota's pause began or ended. It pauses nothing, because each sidecar enforces
+    /// quotas from its own listing of the index.
+    Quota { topic: String, paused: bool },
 }
 
+/// The kind of name that an override matches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Target {
+    /// The override changes topics' policies.
     Topics,
+    /// The override changes sidecars' rate limits.
     Sidecars,
 }
 
-/// Where a mirror resumes.
+/// The offset from which a mirror resumes.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Seek {
+    /// The mirror goes back for the records that it skipped.
     Earliest,
+    /// The mirror skips its backlog.
     Latest,
 }
 
 impl Seek {
+    /// Parses `earliest` or `latest`, ignoring case.
     pub fn parse(text: &str) -> Result<Self> {
         match [Self::Earliest, Self::Latest].into_iter().find(|seek| seek.name().eq_ignore_ascii_case(text)) {
             Some(seek) => Ok(seek),
-            None => bail!(Config, "{text:?} should be \"earliest\" or \"latest\""),
+            None => bail!(Config, "{text:?} must be \"earliest\" or \"latest\""),
         }
     }
 
+    /// Returns `earliest` or `latest`.
     pub fn name(self) -> &'static str {
         if self == Self::Earliest { "earliest" } else { "latest" }
     }
 }
 
-/// `<highest seen + 1>-<random>`, so a change sorts after every one that its author could know of.
+/// Returns the id for a new command: `<highest sequence number + 1>-<random>`. A command therefore sorts after every
+/// command that its author could have seen.
 pub fn next_id(highest: Option<&str>) -> String {
-    format!("{:010}-{:08x}", highest.and_then(number_of).unwrap_or(0) + 1, runtime::random() as u32)
+    format!("{:010}-{:08x}", highest.and_then(sequence_number).unwrap_or(0) + 1, runtime::random() as u32)
 }
 
-/// None if it is no record's name.
-pub fn number_of(id: &str) -> Option<u64> {
+/// Returns the sequence number in a command id, or `None` if the text is not a command id.
+pub fn sequence_number(id: &str) -> Option<u64> {
     let (number, random) = id.split_once('-')?;
     let number = number.parse::<u32>().ok()?;
     let random = u32::from_str_radix(random, 16).ok()?;
@@ -106,23 +116,31 @@ pub fn number_of(id: &str) -> Option<u64> {
 }
 
 impl Target {
-    pub fn of(is_sidecars: bool) -> Self {
+    /// Returns the target that the `--sidecars` flag, or the gRPC field of that name, selects.
+    pub fn from_sidecars_flag(is_sidecars: bool) -> Self {
         if is_sidecars { Self::Sidecars } else { Self::Topics }
     }
 }
 
-impl Record {
+impl ControlCommand {
+    /// Creates and validates a command with the current time.
     pub fn new(by: &str, comment: &str, action: Action) -> Result<Self> {
-        let record = Self { at_ms: runtime::now_ms(), by: by.into(), comment: comment.into(), mirror: false, action };
-        record.check().map(|()| record)
+        let command = Self { at_ms: runtime::now_ms(), by: by.into(), comment: comment.into(), mirror: false, action };
+        command.validate().map(|()| command)
     }
 
+    /// Parses and validates a stored command.
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        let record: Self = serde_json::from_slice(bytes).map_err(|error| Error::new(Kind::Invalid, error))?;
-        record.check().map(|()| record)
+        let command: Self = serde_json::from_slice(bytes).map_err(|error| Error::new(Kind::Invalid, error))?;
+        command.validate().map(|()| command)
     }
 
-    fn check(&self) -> Result<()> {
+    /// Returns true if a flush that began with this command is too old to be tracked any longer.
+    pub fn is_past_flush_lifetime(&self, now_ms: i64) -> bool {
+        now_ms.saturating_sub(self.at_ms) > FLUSH_LIFETIME_MS
+    }
+
+    fn validate(&self) -> Result<()> {
         check_text(&self.by).context("the author")?;
         check_text(&self.comment).context("the comment")?;
         match &self.action {
@@ -141,7 +159,8 @@ impl Record {
                 if !(1..=64).contains(&reason.len()) || !reason.chars().all(is_code) {
                     bail!(
                         Config,
-                        "a reason is a code of 1 to 64 of `A-Z 0-9 _`, such as MAINTENANCE; words go in the comment"
+                        "the reason must be a code of 1 to 64 characters from `A-Z 0-9 _`, such as MAINTENANCE; put \
+                         free text in the comment"
                     );
                 }
             }
@@ -150,11 +169,12 @@ impl Record {
         self.action.topic().map(Topic::new).transpose().map(drop)
     }
 
-    pub fn message(&self, id: &str) -> v1::Change {
+    /// Converts the command to the message that the history shows.
+    pub fn to_proto(&self, id: &str) -> v1::Change {
         let Self { at_ms, by, comment, mirror, action } = self.clone();
         let r#match = action.topic().unwrap_or("*").into();
         let base = v1::Change { id: id.into(), at_ms, by, comment, mirror, r#match, ..Default::default() };
-        let of_policy = |action: &str, target, r#match, settings| v1::Change {
+        let override_change = |action: &str, target, r#match, settings| v1::Change {
             action: action.into(),
             sidecars: target == Target::Sidecars,
             r#match,
@@ -162,9 +182,9 @@ impl Record {
             ..base.clone()
         };
         match action {
-            Action::Set { target, r#match, settings } => of_policy("set", target, r#match, settings),
+            Action::Set { target, r#match, settings } => override_change("set", target, r#match, settings),
             Action::Unset { target, r#match, keys } => {
-                of_policy("unset", target, r#match, keys.into_iter().map(|key| (key, String::new())).collect())
+                override_change("unset", target, r#match, keys.into_iter().map(|key| (key, String::new())).collect())
             }
             Action::Pause { reason, until_ms, .. } => v1::Change { action: "pause".into(), reason, until_ms, ..base },
             Action::Resume { from, .. } => {
@@ -189,10 +209,10 @@ impl Action {
     }
 }
 
-/// It is printed to terminals and logs.
+/// Checks that text is safe to print to terminals and logs.
 fn check_text(text: &str) -> Result<()> {
     if text.len() > MAX_TEXT_BYTES || text.contains(char::is_control) {
-        bail!(Config, "it should be one line of at most {MAX_TEXT_BYTES} bytes, with no control characters");
+        bail!(Config, "the text must be one line of at most {MAX_TEXT_BYTES} bytes, with no control characters");
     }
     Ok(())
 }
@@ -213,18 +233,18 @@ mod tests {
             (r#""action":"quota","topic":"a","paused":true"#, "pause", "a"),
         ] {
             let stored = format!(r#"{{"at_ms":1,"by":"me","comment":"",{stored}}}"#);
-            let record = Record::decode(stored.as_bytes()).unwrap();
-            assert_eq!(serde_json::to_string(&record).unwrap(), stored);
-            let message = record.message("id");
+            let command = ControlCommand::decode(stored.as_bytes()).unwrap();
+            assert_eq!(serde_json::to_string(&command).unwrap(), stored);
+            let message = command.to_proto("id");
             assert_eq!((&*message.action, &*message.r#match), (action, subject));
         }
     }
 
     #[test]
-    fn ids_ascend_and_strays_are_no_ids() {
-        assert_eq!(number_of(&next_id(Some("0000000009-00c0ffee"))), Some(10));
-        for stray in ["", "9-00c0ffee", "0000000009-00C0FFEE", "0000000009-00c0ffee.tmp", "+000000009-00c0ffee"] {
-            assert_eq!(number_of(stray), None, "{stray}");
+    fn ids_ascend_and_other_object_names_are_not_ids() {
+        assert_eq!(sequence_number(&next_id(Some("0000000009-00c0ffee"))), Some(10));
+        for name in ["", "9-00c0ffee", "0000000009-00C0FFEE", "0000000009-00c0ffee.tmp", "+000000009-00c0ffee"] {
+            assert_eq!(sequence_number(name), None, "{name}");
         }
     }
 }

@@ -1,8 +1,8 @@
-//! Finds the changes that later ones have superseded, and deletes those that are old.
+//! Finds the control commands that later ones have superseded, and deletes the old ones among them.
 //!
-//! The last change to each setting, pause or quota is always kept, even if it only undoes an earlier one. So the state
-//! is the same with any subset of the deleted changes: it does not matter in which order they go, which of them a
-//! process has already read, or whether a change lands late among them.
+//! The last command for each setting, pause or quota is always kept, even if it only undoes an earlier one. The state
+//! is therefore the same with or without any of the deleted commands. It does not matter in which order they are
+//! deleted, which of them a process has already read, or whether a delayed command is stored among them.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -13,15 +13,14 @@ use coldlog_common::{
 use coldlog_format::segment::layout::RECORDS;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{Action, Control, Record, Target};
-use crate::cluster::heartbeat::Heartbeat;
+use super::{Action, Control, ControlCommand, Target};
 
 const KEEP_NEWEST: usize = 100;
-/// Far longer than a flush stays open.
+/// The minimum age of a pruned command. It is far longer than a flush stays open.
 const KEEP_FOR_MS: i64 = 30 * 24 * 3600 * 1000;
 const PARALLEL_DELETES: usize = 8;
 
-/// A part of the state that a change overwrites. No topic means all topics.
+/// The part of the state that a command overwrites. A `topic` of `None` means every topic.
 #[derive(PartialEq, Eq, Hash)]
 enum Subject<'a> {
     Override { target: Target, pattern: &'a str, key: &'a str },
@@ -33,17 +32,18 @@ enum Subject<'a> {
 }
 
 impl Control {
-    /// Deletes the changes that were superseded over 30 days ago, apart from the newest 100. Returns how many.
-    /// Any number of processes may do this at once.
-    pub async fn prune(&self) -> Result<usize> {
+    /// Deletes the commands that were superseded over 30 days ago, except the newest 100, and returns their number.
+    ///
+    /// `is_allowed` is awaited only if there is something to delete. Any number of processes may prune at once.
+    pub(crate) async fn prune(&self, is_allowed: impl Future<Output = Result<bool>>) -> Result<usize> {
         let state = self.refresh().await?;
-        // A change that only this process remembers supersedes nothing for the others.
-        let listed = self.list_changes().await?;
+        // A command that only this process remembers supersedes nothing for the other processes.
+        let listed = self.list_command_ids().await?;
         let cutoff_ms = runtime::now_ms().saturating_sub(KEEP_FOR_MS);
         let stored = state.records.iter().rev().filter(|(id, _)| listed.contains(*id));
-        let old = stored.skip(KEEP_NEWEST).filter(|(_, record)| record.at_ms < cutoff_ms);
+        let old = stored.skip(KEEP_NEWEST).filter(|(_, command)| command.at_ms < cutoff_ms);
         let ids = superseded(old);
-        if ids.is_empty() || self.has_sidecar_that_counts_changes().await? {
+        if ids.is_empty() || !is_allowed.await? {
             return Ok(0);
         }
         self.archive.check().await?;
@@ -53,30 +53,18 @@ impl Control {
             async move { store.delete(&format!("{RECORDS}{id}")).await }
         };
         let deletes = stream::iter(ids).map(delete).buffer_unordered(PARALLEL_DELETES);
-        deletes.try_collect::<()>().await.context("cannot prune the history of run-time changes")?;
+        deletes.try_collect::<()>().await.context("cannot prune the history of control commands")?;
         Ok(count)
-    }
-
-    /// An earlier release reports only how many changes it has ever read. After a prune, `status` could no longer
-    /// tell from that number whether it is up to date.
-    async fn has_sidecar_that_counts_changes(&self) -> Result<bool> {
-        let heartbeats = Heartbeat::read_all(&self.archive).await?;
-        let is_upgraded_or_stopped = |beat: &Heartbeat| beat.has_stopped || beat.changes_in_effect.is_some();
-        let found = heartbeats.iter().find(|(_, beat)| !beat.as_ref().is_ok_and(is_upgraded_or_stopped));
-        if let Some((name, _)) = found {
-            tracing::info!("not pruning the history of run-time changes until sidecar {name} is upgraded or forgotten");
-        }
-        Ok(found.is_some())
     }
 }
 
-/// The ids of the changes that later ones among them have wholly overwritten. A flush that a later one has superseded
+/// Returns the ids of the commands that later commands in the sequence have completely overwritten. A superseded flush
 /// still runs until it expires.
-pub fn superseded<'a>(newest_first: impl Iterator<Item = (&'a String, &'a Record)>) -> BTreeSet<String> {
+pub fn superseded<'a>(newest_first: impl Iterator<Item = (&'a String, &'a ControlCommand)>) -> BTreeSet<String> {
     let mut written_later = HashSet::new();
     let mut ids = BTreeSet::new();
-    for (id, record) in newest_first {
-        let subjects = subjects(record);
+    for (id, command) in newest_first {
+        let subjects = subjects(command);
         if subjects.iter().all(|subject| subject.is_overwritten_by(&written_later)) {
             ids.insert(id.clone());
         }
@@ -85,9 +73,9 @@ pub fn superseded<'a>(newest_first: impl Iterator<Item = (&'a String, &'a Record
     ids
 }
 
-fn subjects(record: &Record) -> Vec<Subject<'_>> {
-    let mirror = record.mirror;
-    match &record.action {
+fn subjects(command: &ControlCommand) -> Vec<Subject<'_>> {
+    let mirror = command.mirror;
+    match &command.action {
         Action::Set { target, r#match, settings } => {
             settings.keys().map(|key| Subject::Override { target: *target, pattern: r#match, key }).collect()
         }

@@ -1,0 +1,162 @@
+//! Lists the index, and summarizes what the archive has of each partition.
+
+use std::{collections::BTreeMap, ops::Range, sync::Arc, time::Duration};
+
+use coldlog_api::v1;
+use coldlog_common::{
+    error::{Context, Result},
+    runtime::within,
+};
+use coldlog_format::kafka::{Topic, epochs::Epochs};
+use futures::{StreamExt, stream};
+
+use crate::{
+    cluster::PartitionName,
+    index::{Archive, Index, Partition},
+    read::Reader,
+};
+
+const PARALLEL_TOPICS: usize = 4;
+const PARALLEL_LISTINGS: usize = 16;
+const LISTING_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// The summaries of all archived partitions. At each level, `None` means that the listing failed.
+#[derive(Default)]
+pub struct ArchiveSummary {
+    topics: Option<BTreeMap<String, Option<TopicSummary>>>,
+}
+
+/// The partitions of all topics with one name. A partition that could not be listed has `None`.
+pub type TopicSummary = BTreeMap<PartitionName, Option<PartitionSummary>>;
+
+#[derive(Clone, Default)]
+pub struct PartitionSummary {
+    /// The time at which the partition was first archived.
+    pub since_ms: Option<i64>,
+    pub offsets: Option<v1::OffsetRange>,
+    pub gaps: Vec<v1::OffsetRange>,
+    /// The last time at which the plugin stored one of the segments that readers see.
+    pub last_plugin_upload_ms: Option<i64>,
+    totals_by_store_id: BTreeMap<u32, StoredTotal>,
+}
+
+/// The stored size of a set of segments, and the time of the newest upload among them.
+#[derive(Clone, Copy, Default)]
+pub struct StoredTotal {
+    pub bytes: u64,
+    pub last_upload_ms: Option<i64>,
+}
+
+impl ArchiveSummary {
+    /// Lists the whole archive. Each failure is added to `problems`, and leaves its part unknown.
+    pub async fn list(archive: &Arc<Archive>, reader: &Arc<Reader>, problems: &mut Vec<String>) -> Self {
+        let mut summary = Self::default();
+        let list_all = async {
+            let names = Index::new(archive.clone()).topic_names().await?;
+            let topics = summary.topics.insert(names.iter().map(|name| (name.to_string(), None)).collect());
+            let list = |name: Topic| async move { (name.to_string(), list_topic(archive, reader, &name).await) };
+            let mut listings = stream::iter(names).map(list).buffer_unordered(PARALLEL_TOPICS);
+            while let Some((name, listed)) = listings.next().await {
+                let mut add_problem = |error| problems.push(format!("cannot list {name}: {error}"));
+                let Ok(partitions) = listed.map_err(&mut add_problem) else { continue };
+                if partitions.is_empty() {
+                    topics.remove(&name);
+                    continue;
+                }
+                let partitions =
+                    partitions.into_iter().map(|(id, summary)| (id, summary.map_err(&mut add_problem).ok())).collect();
+                topics.insert(name, Some(partitions));
+            }
+            Ok(())
+        };
+        if let Err(error) = within(LISTING_TIMEOUT, list_all).await {
+            problems.push(format!("cannot list the archive: {error}"));
+        }
+        summary
+    }
+
+    pub fn topic_names(&self) -> impl Iterator<Item = &String> {
+        self.topics.iter().flat_map(BTreeMap::keys)
+    }
+
+    /// Returns every partition that could be listed, in order.
+    pub fn listed_partitions(&self) -> impl Iterator<Item = (&PartitionName, &PartitionSummary)> {
+        let partitions = self.topics.iter().flat_map(BTreeMap::values).flatten().flatten();
+        partitions.filter_map(|(name, summary)| Some((name, summary.as_ref()?)))
+    }
+
+    /// Returns a topic's summary, which is empty if the topic is not archived, or `None` if it is unknown.
+    pub fn topic(&self, name: &str) -> Option<&TopicSummary> {
+        static EMPTY: TopicSummary = BTreeMap::new();
+        self.topics.as_ref()?.get(name).map_or(Some(&EMPTY), Option::as_ref)
+    }
+
+    /// Returns a partition's summary, which is empty if the partition is not archived, or `None` if it is unknown.
+    pub fn partition(&self, name: &PartitionName) -> Option<&PartitionSummary> {
+        static EMPTY: PartitionSummary = PartitionSummary {
+            since_ms: None,
+            offsets: None,
+            gaps: Vec::new(),
+            last_plugin_upload_ms: None,
+            totals_by_store_id: BTreeMap::new(),
+        };
+        self.topic(&name.topic)?.get(name).map_or(Some(&EMPTY), Option::as_ref)
+    }
+
+    /// Returns the total of all topics in the selected stores, or `None` if any part is unknown.
+    pub fn total(&self, includes_store: impl Fn(u32) -> bool) -> Option<StoredTotal> {
+        let topics: Vec<&TopicSummary> = self.topics.as_ref()?.values().map(Option::as_ref).collect::<Option<_>>()?;
+        stored_total(topics.into_iter().flat_map(BTreeMap::values).map(Option::as_ref), includes_store)
+    }
+}
+
+/// Returns the total of these partitions in the selected stores, or `None` if any partition is unknown.
+pub fn stored_total<'a>(
+    partitions: impl Iterator<Item = Option<&'a PartitionSummary>>,
+    includes_store: impl Fn(u32) -> bool,
+) -> Option<StoredTotal> {
+    let mut total = StoredTotal::default();
+    for partition in partitions {
+        let parts = partition?.totals_by_store_id.iter().filter(|(store_id, _)| includes_store(**store_id));
+        parts.for_each(|(_, part)| total.add(*part));
+    }
+    Some(total)
+}
+
+impl StoredTotal {
+    fn add(&mut self, other: Self) {
+        self.bytes += other.bytes;
+        self.last_upload_ms = self.last_upload_ms.max(other.last_upload_ms);
+    }
+}
+
+async fn list_topic(
+    archive: &Arc<Archive>,
+    reader: &Arc<Reader>,
+    topic: &Topic,
+) -> Result<Vec<(PartitionName, Result<PartitionSummary>)>> {
+    // A temporary index has no cached listings, and keeps none in memory afterwards.
+    let partitions = Index::new(archive.clone()).current_partitions_named(topic).await?;
+    let list = |partition: Arc<Partition>| async move {
+        ((&partition.id).into(), summarize(reader, &partition).await.context(&partition.id))
+    };
+    Ok(stream::iter(partitions).map(list).buffer_unordered(PARALLEL_LISTINGS).collect().await)
+}
+
+async fn summarize(reader: &Arc<Reader>, partition: &Arc<Partition>) -> Result<PartitionSummary> {
+    let view = partition.view().await?;
+    let mut summary = PartitionSummary { since_ms: view.since_ms(), ..PartitionSummary::default() };
+    for entry in view.live() {
+        let stored = StoredTotal { bytes: entry.stored_size, last_upload_ms: Some(entry.stored_at_ms) };
+        summary.totals_by_store_id.entry(entry.store.0).or_default().add(stored);
+    }
+    if !view.is_deleted() {
+        summary.last_plugin_upload_ms =
+            view.kafkas().map(|entry| entry.stored_at_ms).max().filter(|_| !view.is_deleted_by_kafka());
+        let lineage = reader.lineage(partition, view, &Epochs::default()).await?;
+        let to_proto = |offsets: Range<i64>| v1::OffsetRange { start: offsets.start, end: offsets.end };
+        summary.offsets = lineage.offsets().map(to_proto);
+        summary.gaps = lineage.gaps().map(to_proto).collect();
+    }
+    Ok(summary)
+}

@@ -1,0 +1,145 @@
+//! Reads everything that the status needs from the store, and assembles the status.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use coldlog_api::v1;
+use coldlog_common::{error::Error, runtime, runtime::within};
+
+use super::{archive_summary::ArchiveSummary, mirrors, traffic};
+use crate::{
+    cluster::{Heartbeat, Report, StatusObject, holders::Holders},
+    config::Prices,
+    control::{Control, State},
+    index::{Archive, ArchiveFacts},
+    read::Reader,
+};
+
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
+const CONTROL_REFRESH_TIMEOUT: Duration = Duration::from_secs(30);
+const GIB: f64 = (1u64 << 30) as f64;
+
+/// Collects the status of the cluster.
+pub struct StatusCollector<'a> {
+    pub(crate) archive: &'a Arc<Archive>,
+    pub(crate) control: &'a Control,
+    pub(crate) reader: &'a Arc<Reader>,
+    pub(crate) prices: Prices,
+}
+
+/// The data from which each part of the status is computed.
+pub(super) struct ClusterSnapshot<'a> {
+    pub archive: &'a Archive,
+    pub now_ms: i64,
+    pub heartbeats: Vec<Heartbeat>,
+    /// True if the heartbeat of some sidecar may be missing.
+    pub lacks_heartbeats: bool,
+    /// The control state, or `None` if it could not be refreshed.
+    pub control_state: Option<Arc<State>>,
+    pub facts: Option<Arc<ArchiveFacts>>,
+    pub archived: ArchiveSummary,
+}
+
+impl StatusCollector<'_> {
+    /// Returns the cluster's status. Whatever cannot be read is left unknown, and is listed as a problem.
+    ///
+    /// A sidecar passes its current heartbeat, so that it can describe itself while the store is down.
+    pub async fn collect(&self, own_heartbeat: Option<Heartbeat>) -> v1::Cluster {
+        let mut problems = Vec::new();
+        let mut add_problem = |what: &str, error: Error| problems.push(format!("{what}: {error}"));
+        // The heartbeats are read before the control commands, so that none can mention a command that is not seen here.
+        let stored = within(READ_TIMEOUT, Heartbeat::read_all(self.archive)).await;
+        let is_store_up = stored.is_ok();
+        let stored = stored.map_err(|error| add_problem("cannot read the heartbeats", error)).unwrap_or_default();
+        let mut heartbeats = BTreeMap::new();
+        let mut lacks_heartbeats = !is_store_up;
+        for (name, heartbeat) in stored {
+            match heartbeat {
+                Ok(heartbeat) => drop(heartbeats.insert(name, heartbeat)),
+                Err(error) => {
+                    lacks_heartbeats = true;
+                    add_problem(&format!("sidecar {name}"), error);
+                }
+            }
+        }
+        heartbeats.extend(own_heartbeat.map(|heartbeat| (heartbeat.name.clone(), heartbeat)));
+
+        let mut control_state = None;
+        let mut archived = ArchiveSummary::default();
+        let mut mirror_reports = BTreeMap::new();
+        let mut facts = None;
+        if is_store_up {
+            let read = within(READ_TIMEOUT, self.archive.facts()).await;
+            facts = read.map_err(|error| add_problem("cannot read the archive's owner", error)).ok();
+            let read = within(READ_TIMEOUT, Report::read_all_or_empty(self.archive)).await;
+            mirror_reports =
+                read.map_err(|error| add_problem("cannot read the mirrors' reports", error)).unwrap_or_default();
+            let read = within(CONTROL_REFRESH_TIMEOUT, self.control.refresh()).await;
+            control_state = read.map_err(|error| add_problem("cannot read the control commands", error)).ok();
+            archived = ArchiveSummary::list(self.archive, self.reader, &mut problems).await;
+        }
+        let snapshot = ClusterSnapshot {
+            archive: self.archive,
+            now_ms: runtime::now_ms(),
+            heartbeats: heartbeats.into_values().collect(),
+            lacks_heartbeats,
+            control_state,
+            facts,
+            archived,
+        };
+        let mut cluster = self.assemble(&snapshot, problems);
+        mirrors::add_to_status(mirror_reports, &self.control.known(), &mut cluster);
+        cluster
+    }
+
+    fn assemble(&self, snapshot: &ClusterSnapshot, mut problems: Vec<String>) -> v1::Cluster {
+        let sidecars = snapshot.sidecars(&mut problems);
+        let pauses = snapshot.pauses(&snapshot.control_state.clone().unwrap_or_else(|| self.control.known()));
+        let topics = snapshot.topics(&pauses, &mut problems);
+        problems.extend(snapshot.topics_on_no_broker());
+        let live: Vec<_> = snapshot.live_heartbeats().collect();
+        let stored = snapshot.archived.total(|_| true);
+        v1::Cluster {
+            at_ms: snapshot.now_ms,
+            stores: snapshot.stores(&topics, &mut problems),
+            throughput: traffic::throughput(&live),
+            monthly_storage_cost: stored.map(|total| total.bytes as f64 / GIB * self.prices.gib_month),
+            monthly_request_cost: traffic::monthly_cost(&live, self.prices).filter(|_| !snapshot.lacks_heartbeats),
+            sidecars,
+            topics,
+            pauses,
+            problems,
+            ..Default::default()
+        }
+    }
+}
+
+impl ClusterSnapshot<'_> {
+    pub fn live_heartbeats(&self) -> impl Iterator<Item = &Heartbeat> + Clone {
+        self.heartbeats.iter().filter(|heartbeat| heartbeat.is_live(self.now_ms))
+    }
+
+    /// Returns a problem for each topic that Kafka tiered and that no broker has.
+    ///
+    /// Topics from before a takeover are left out, because they are in the archive on purpose.
+    fn topics_on_no_broker(&self) -> Vec<String> {
+        let Some(facts) = self.facts.as_deref().filter(|_| !self.lacks_heartbeats) else { return Vec::new() };
+        let holders = Holders::from_heartbeats(&self.heartbeats, facts);
+        let partitions: Vec<_> = self.archived.listed_partitions().collect();
+        let mut problems = Vec::new();
+        for topic in partitions.chunk_by(|(a, _), (b, _)| a.topic == b.topic && a.topic_id == b.topic_id) {
+            let (first_partition, _) = topic[0];
+            let name = &first_partition.topic;
+            let id = &first_partition.topic_id;
+            let since_ms = topic.iter().filter_map(|(_, summary)| summary.since_ms).min();
+            let is_tiered_since_takeover =
+                topic.iter().any(|(_, summary)| summary.last_plugin_upload_ms > facts.taken_over_ms());
+            if is_tiered_since_takeover && holders.is_on_no_broker(id, since_ms) {
+                problems.push(format!(
+                    "no broker has topic {name} ({id}), but its records are still readable. If the cluster lost it, \
+                     run `coldlog restore`; if it was deleted, `coldlog gc --topic-id {id}` lists what to erase"
+                ));
+            }
+        }
+        problems
+    }
+}

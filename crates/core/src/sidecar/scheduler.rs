@@ -1,0 +1,120 @@
+//! Starts a sidecar's background tasks, and decides when it applies retention, sweeps garbage and scrubs.
+
+use std::{sync::Arc, time::Duration};
+
+use coldlog_common::{
+    error::{Error, Result},
+    runtime::{self, spawn_essential},
+};
+use coldlog_format::kafka::PartitionId;
+use tokio::time::{Instant, sleep};
+use twox_hash::XxHash32;
+
+use super::Watch;
+use crate::{
+    cluster::{Heartbeat, StatusObject, all_sidecars_support_pruning},
+    maintenance,
+    metrics::{Metrics, Stage},
+    node::Node,
+};
+
+const DAY: Duration = Duration::from_secs(24 * 3600);
+/// How often a running scrub checks whether a reload has changed its rate.
+const SCRUB_RATE_POLL_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Starts every background task of a sidecar. The tasks run until the process exits, and a panic in one ends the process.
+pub fn spawn_background_tasks(monitor: &Arc<Watch>) {
+    spawn_essential("retention", run_retention(monitor.clone()));
+    spawn_essential("sweep", run_sweeps(monitor.clone()));
+    spawn_essential("scrub", run_scrubs(monitor.node.clone()));
+    spawn_essential("control command", monitor.clone().poll_control_commands());
+    spawn_essential("heartbeat", monitor.clone().publish_heartbeats());
+    spawn_essential("log start", monitor.clone().record_broker_facts());
+}
+
+/// Applies retention and finishes deletes in every maintenance interval. One pass a day is thorough.
+async fn run_retention(monitor: Arc<Watch>) {
+    let node = &monitor.node;
+    let mut next_thorough_pass = Instant::now();
+    loop {
+        let errors = match wait_for_next_pass(&monitor).await {
+            Ok(()) => {
+                let is_thorough = Instant::now() >= next_thorough_pass;
+                next_thorough_pass += if is_thorough { DAY } else { Duration::ZERO };
+                maintenance::rounds::round(&node.index, &node.reader, is_thorough).await
+            }
+            Err(error) => vec![error],
+        };
+        log_errors(&node.metrics, errors, "cannot apply retention, or finish a delete");
+    }
+}
+
+/// Deletes garbage once a day. The live sidecars divide the partitions among themselves, and it does no harm if they
+/// disagree on the division.
+async fn run_sweeps(monitor: Arc<Watch>) {
+    let node = &monitor.node;
+    let name = monitor.name();
+    loop {
+        // The retention task makes the same check, and reports its failures.
+        let Ok(()) = wait_for_next_pass(&monitor).await else { continue };
+        let Ok(heartbeats) = Heartbeat::read_all(&node.archive).await else { continue };
+        // A sidecar with read-only access has no heartbeat, and gets no partitions.
+        if !heartbeats.contains_key(name) {
+            continue;
+        }
+        let live = heartbeats.values().flatten().filter(|heartbeat| heartbeat.is_live(runtime::now_ms()));
+        let peers: Vec<&str> = live.map(|heartbeat| heartbeat.name.as_str()).filter(|peer| *peer != name).collect();
+        let rank = peers.iter().filter(|peer| **peer < name).count();
+        // `None` stands for the objects that belong to no partition.
+        let is_assigned_here = |id: Option<&PartitionId>| {
+            let hash = id.map_or(0, |id| XxHash32::oneshot(0, id.to_string().as_bytes()));
+            hash as usize % (peers.len() + 1) == rank
+        };
+        let (mut removed, mut errors) = maintenance::rounds::sweep(&node.index, is_assigned_here).await;
+        if is_assigned_here(None) {
+            let pruned = node.control.prune(all_sidecars_support_pruning(&node.archive)).await;
+            removed += pruned.map_err(|error| errors.push(error)).unwrap_or(0);
+        }
+        tracing::info!(removed, "swept the archive for garbage");
+        log_errors(&node.metrics, errors, "cannot sweep garbage; retrying in a day");
+        sleep(DAY).await;
+    }
+}
+
+/// Verifies the whole archive repeatedly, while a scrub rate is configured. A change of the rate cancels the pass.
+async fn run_scrubs(node: Arc<Node>) {
+    loop {
+        let config = node.config();
+        if config.scrub_rate > 0 {
+            let rate_changed = async {
+                while node.config().scrub_rate == config.scrub_rate {
+                    sleep(SCRUB_RATE_POLL_INTERVAL).await;
+                }
+            };
+            tokio::select! {
+                pass = maintenance::rounds::scrub(&node.index, &node.reader, config.scrub_rate, &node.metrics) => {
+                    pass.unwrap_or_else(|error| tracing::warn!(%error, "cannot scrub the archive"));
+                }
+                () = rate_changed => {}
+            }
+        }
+        sleep(config.upkeep_interval).await;
+    }
+}
+
+/// Waits until the next maintenance pass is due, and checks that this sidecar may delete.
+async fn wait_for_next_pass(monitor: &Watch) -> Result<()> {
+    // The jitter spreads out sidecars that started at the same time.
+    let jitter = 0.5 + (runtime::random() % 1000) as f64 / 2000.0;
+    sleep(monitor.node.config().upkeep_interval.mul_f64(jitter)).await;
+    // An override may be the only setting that retains a topic's data.
+    monitor.node.control.refresh().await?;
+    monitor.admit_writer(None).await
+}
+
+fn log_errors(metrics: &Metrics, errors: Vec<Error>, message: &str) {
+    for error in errors {
+        metrics.note_error(Stage::Upkeep, None, &error);
+        tracing::warn!(%error, "{message}");
+    }
+}

@@ -1,0 +1,87 @@
+//! Checks at startup that a sidecar's stores hold the right archive, and retries while they are unavailable.
+
+use std::{fs, path::PathBuf, time::Duration};
+
+use coldlog_common::error::{Error, Kind, Result};
+use coldlog_format::{kafka::Uuid, segment::layout};
+use futures::future::try_join_all;
+
+use super::Watch;
+use crate::index::Site;
+
+const RETRY_INTERVAL: Duration = Duration::from_secs(5);
+
+/// The local file in which a sidecar remembers the id of its archive, so that it refuses to serve a different one.
+pub struct ArchiveIdFile(pub PathBuf);
+
+impl ArchiveIdFile {
+    /// Returns the remembered id, or `None` if the file is missing or invalid.
+    pub fn read(&self) -> Option<Uuid> {
+        Uuid::from_hex(fs::read_to_string(&self.0).ok()?.trim())
+    }
+
+    fn write(&self, id: Uuid) {
+        if self.read() != Some(id)
+            && let Err(error) = fs::write(&self.0, id.hex() + "\n")
+        {
+            tracing::warn!(%error, "cannot save the archive's id in the data dir");
+        }
+    }
+}
+
+/// The checks that a sidecar makes of its archive when it starts.
+pub struct Startup<'a> {
+    /// The sidecar that is starting.
+    pub monitor: &'a Watch,
+    /// The file that remembers the archive between runs.
+    pub archive_id_file: ArchiveIdFile,
+    /// True if the archive should be created in any store that has none.
+    pub create: bool,
+}
+
+impl Startup<'_> {
+    /// Checks that every store belongs to the expected archive, and that the archive belongs to the broker's cluster.
+    pub async fn check_archive(&self) -> Result<()> {
+        let node = &self.monitor.node;
+        let archive = &node.archive;
+        let read_id = async {
+            if self.create {
+                archive.create().await?;
+            }
+            archive.check().await
+        };
+        match read_id.await {
+            Ok(id) => self.archive_id_file.write(id),
+            Err(error) if error.kind == Kind::Refused && self.archive_id_file.read().is_some() => {
+                let file = self.archive_id_file.0.display();
+                return Err(Error::new(Kind::Refused, format!("{error} (to serve another archive, delete {file})")));
+            }
+            Err(error) => return Err(error),
+        }
+        let cluster = self.monitor.broker.cluster(None).await?;
+        archive.facts().await?.check_cluster(cluster.as_ref())?;
+        // A sidecar with the wrong rules or keys can still serve the broker's reads, so this is not fatal.
+        if let Err(error) = archive.admit_writer(cluster.as_ref()).await {
+            tracing::error!(%error, "this sidecar cannot upload or delete");
+        }
+        let check_store = async |store: &Site| match store.store.read(layout::MARKER).await {
+            // The error is made transient, because one store's expired credential must not stop the other stores' topics.
+            Err(error) if error.kind != Kind::NotFound => {
+                Err(error.with_kind(Kind::Unavailable).context(format_args!("store `{}`", store.name)))
+            }
+            _ => node.admit(store, self.create).await,
+        };
+        let setup = archive.setup();
+        let check_stores = try_join_all(setup.others.iter().map(|store| check_store(store)));
+        tokio::try_join!(check_stores, archive.check_distinct(&setup)).map(drop)
+    }
+
+    /// Logs the outcome of a failed check, and repeats the check until it passes.
+    pub async fn retry_until_usable(&self, mut outcome: Result<()>) {
+        while let Err(error) = outcome {
+            tracing::warn!(%error, "cannot use the archive; requests that need it will fail until this is fixed");
+            tokio::time::sleep(RETRY_INTERVAL).await;
+            outcome = self.check_archive().await;
+        }
+    }
+}
