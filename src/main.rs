@@ -4,6 +4,7 @@
 
 mod cli;
 mod config;
+mod format;
 mod grpc;
 mod http;
 

@@ -74,9 +74,9 @@ impl Gc {
             ));
         }
         if self.apply {
-            node.archive.admit_writer(None).await.map_err(as_misconfiguration)?;
+            node.archive.admission.admit_writer(None).await.map_err(as_misconfiguration)?;
         }
-        let partitions = node.archive.all_partitions(None).await?;
+        let partitions = node.archive.objects.all_partitions(None).await?;
         let bar = output::progress_bar(partitions.len() as u64, "{wide_bar} {pos}/{len} partitions");
         let collector = GarbageCollector { index: &node.index, grace: self.grace, is_unattended: false };
         let report = GcReport { applied: self.apply, ..GcReport::default() };
@@ -134,7 +134,7 @@ impl EventPrinter<'_> {
 
     /// Returns the store's name in the configuration, or its id if no configured store has that id.
     fn store_name(&self, store: StoreId) -> String {
-        let setup = self.archive.setup();
+        let setup = self.archive.setup.current();
         let named = setup.sites().find(|named| named.known_id() == Some(store));
         named.map_or_else(|| store.to_string(), |named| named.name.clone())
     }

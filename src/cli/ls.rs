@@ -6,7 +6,6 @@ use bytesize::ByteSize;
 use clap::Args;
 use coldlog_common::error::Result;
 use coldlog_core::{
-    cluster::words,
     config::Config,
     index::{Archive, ArchivedTopic, Index, Lineage, View},
     node::Node,
@@ -19,6 +18,7 @@ use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 
 use super::{Common, Verdict, open_existing, output, topic};
+use crate::format;
 
 const PARALLEL_TOPICS: usize = 8;
 
@@ -37,7 +37,7 @@ pub struct Ls {
 impl Ls {
     pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
         let mut node = open_existing(config).await?;
-        node.index = Index::showing(node.archive.clone(), self.history.visibility());
+        node.index = Index::showing(node.archive.clone(), self.history.visibility()).into();
         match &self.topic {
             Some(name) => {
                 list_segments(&node, &topic::find(&node.index, name, self.topic_id).await?, self.history, common.json)
@@ -82,7 +82,7 @@ async fn list_topics(node: &Node, json: bool) -> Result<Verdict> {
                 topic.partitions.len().to_string(),
                 topic.segments().count().to_string(),
                 ByteSize(bytes(topic)).to_string(),
-                words::time(topic.segments().map(|entry| entry.max_timestamp).max().unwrap_or(-1)),
+                format::time(topic.segments().map(|entry| entry.max_timestamp).max().unwrap_or(-1)),
             ]
         };
         let columns = ["TOPIC", "ID", ">PARTITIONS", ">SEGMENTS", ">SIZE", "NEWEST RECORD"];
@@ -180,7 +180,7 @@ fn partition_rows(number: i32, view: &View, lineage: &Lineage, stores: &StoreNam
         let last = entry.key.last_epoch;
         let epochs = if first == last { first.to_string() } else { format!("{first}-{last}") };
         let size = ByteSize(entry.size).to_string();
-        let newest = words::time(entry.max_timestamp);
+        let newest = format::time(entry.max_timestamp);
         let store = stores.get(&entry.store).cloned().unwrap_or_else(|| format!("unknown ({})", entry.store));
         (
             entry.key.offsets(),

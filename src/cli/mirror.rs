@@ -9,24 +9,17 @@ use coldlog_common::{
     runtime::{blocking, spawn_essential},
     units,
 };
-use coldlog_core::{
-    cluster::{heartbeat::sidecar_name, words},
-    gauges::Gauges,
-    node::Node,
-    policy::Pattern,
-};
+use coldlog_core::{cluster::sidecar_name, gauges::Gauges, node::Node, policy::Pattern};
 use coldlog_mirror::{
     CauseCount, Lakehouse, StatusRegistry, TableName,
     settings::{CatalogOptions, CatalogUrl, Dialect, Format, MirrorOptions, OnError, Share},
 };
 use coldlog_store::parse_endpoint;
 use serde_json::json;
-use tokio::signal::unix::{SignalKind, signal};
-use tokio_util::sync::CancellationToken;
 use url::Url;
 
-use super::{Common, Verdict, open_existing, output, reload, serve::default_name};
-use crate::{config::ConfigFile, http};
+use super::{Common, Verdict, data_dir::default_name, open_existing, output, reload, signals::ServerSignals};
+use crate::{config::ConfigFile, format, http};
 
 /// It reads each block once, so the cache only holds what is read ahead.
 const MOST_CACHE_BYTES: u64 = 64 << 20;
@@ -200,25 +193,10 @@ pub(super) async fn open_node(config: &coldlog_core::config::Config) -> Result<A
     Ok(node)
 }
 
-pub(super) fn cancel_on_signal(stopping: &CancellationToken) -> Result<()> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let stopping = stopping.clone();
-    tokio::spawn(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-        stopping.cancel();
-    });
-    Ok(())
-}
-
 impl Mirror {
     pub async fn run(self, common: &Common, config: &ConfigFile) -> Result<Verdict> {
-        let stopping = CancellationToken::new();
-        cancel_on_signal(&stopping)?;
-        let hangup = signal(SignalKind::hangup())?;
+        let ServerSignals { shutdown, hangup } = ServerSignals::install()?;
+        let stopping = shutdown.into_token();
         let http = self.http.clone();
         let options = self.options(common, config)?;
         let node = open_node(&config.node).await?;
@@ -256,7 +234,9 @@ impl Mirror {
             };
         }
         let started = json!({ "name": options.name, "catalog": catalog, "http": bound });
-        output::show(common.json, &started, |_| format!("Mirroring {} into {catalog}", node.archive.default_store()))?;
+        output::show(common.json, &started, |_| {
+            format!("Mirroring {} into {catalog}", node.archive.stores.default_store())
+        })?;
         if let Some(path) = &common.config {
             spawn_essential(
                 "configuration reload",
@@ -330,7 +310,7 @@ impl Orphans {
             .with_lakehouse(common, config, move |lakehouse| coldlog_mirror::orphans(lakehouse, &table, grace, apply))
             .await?;
         output::show(common.json, &json!({ "orphans": orphans, "applied": apply }), |_| {
-            let bytes = words::bytes(orphans.iter().map(|orphan| orphan.bytes).sum());
+            let bytes = format::bytes(orphans.iter().map(|orphan| orphan.bytes).sum());
             let verdict = match (orphans.len(), apply) {
                 (0, _) => "No orphans are older than the grace period.".into(),
                 (count, true) => format!("Files deleted: {count}, {bytes}."),

@@ -12,7 +12,6 @@ mod generate;
 mod init;
 mod logs;
 mod ls;
-mod maintenance;
 #[cfg(feature = "mirror")]
 mod mirror;
 mod operator;
@@ -31,6 +30,7 @@ mod rewrite;
 mod select;
 mod serve;
 mod shared;
+mod signals;
 mod status;
 mod tier;
 mod topic;

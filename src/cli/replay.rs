@@ -72,7 +72,7 @@ impl Replay {
         let options =
             ServerOptions { name: advertise.to_string(), cache_dir: data_dir.cache_dir(), expected_archive: None };
         let node = Arc::new(Node::open(config, Some(options)).await?);
-        let archive_id = node.archive.check().await.map_err(as_misconfiguration)?;
+        let archive_id = node.archive.stores.check_marker().await.map_err(as_misconfiguration)?;
         let group_store = self
             .open_group_store(&node.metrics.requests)
             .await
@@ -96,7 +96,10 @@ impl Replay {
         if common.json {
             output::print(json!({ "listen": bound.to_string(), "advertise": advertise.to_string(), "http": http }))?;
         } else {
-            output::print(format_args!("Replaying {}: bootstrap.servers={advertise}", node.archive.default_store()))?;
+            output::print(format_args!(
+                "Replaying {}: bootstrap.servers={advertise}",
+                node.archive.stores.default_store()
+            ))?;
         }
         if let Some(path) = &common.config {
             spawn_essential(

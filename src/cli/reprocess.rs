@@ -3,20 +3,19 @@
 use coldlog_common::error::{Kind, Result, bail};
 use coldlog_mirror::{Mirror, ReprocessReport, Scope, settings::MirrorOptions};
 use serde_json::json;
-use tokio_util::sync::CancellationToken;
 
 use super::{
     Common, Verdict,
-    mirror::{TableFlags, cancel_on_signal, explain_bad_records, open_node},
+    mirror::{TableFlags, explain_bad_records, open_node},
     output,
+    signals::ShutdownSignals,
 };
 use crate::config::ConfigFile;
 
 impl TableFlags {
     /// Runs `coldlog retry` or `coldlog rebuild`, depending on `scope`.
     pub async fn run(self, common: &Common, config: &ConfigFile, scope: Scope) -> Result<Verdict> {
-        let stopping = CancellationToken::new();
-        cancel_on_signal(&stopping)?;
+        let stopping = ShutdownSignals::install()?.into_token();
         // Debezium's tables are refused here, so their source does not matter.
         let options = MirrorOptions { unchecked_source: true, ..self.options(common, config)? };
         let node = open_node(&config.node).await?;

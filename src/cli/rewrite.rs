@@ -45,13 +45,13 @@ pub struct Rekey {
 impl Move {
     pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
         let node = open_with_overrides(config).await?;
-        let target = node.archive.setup().site(&self.to)?.clone();
-        let target_id = node.archive.check_site(&target).await.map_err(as_misconfiguration)?;
+        let target = node.archive.setup.current().site(&self.to)?.clone();
+        let target_id = node.archive.stores.check_marker_of(&target).await.map_err(as_misconfiguration)?;
         let bar = output::bytes_bar(0);
         let on_event = |event| show_event(&bar, event);
         let summary = self.selected.rewriter(&node.index, &on_event).move_to(&target, target_id).await?;
         let topic = &self.selected.topic;
-        let store = node.archive.policy(topic).store;
+        let store = node.archive.setup.policy(topic).store;
         if store != self.to {
             output::note(format_args!("warning: the policy of {topic} still sends new segments to `{store}`"));
         }
@@ -75,7 +75,7 @@ impl Rekey {
             ));
         }
         let topic = &self.selected.topic;
-        if let Some(key) = node.archive.policy(topic).encryption_key.filter(|key| *key != self.to) {
+        if let Some(key) = node.archive.setup.policy(topic).encryption_key.filter(|key| *key != self.to) {
             output::note(format_args!("warning: the policy of {topic} still encrypts new segments under `{key}`"));
         }
         print_summary(common, &summary, &format!("rekeyed to `{}`", self.to), "already using that key")

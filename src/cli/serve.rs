@@ -89,7 +89,7 @@ impl Serve {
             output::print(json!({ "listen": address.to_string(), "http": http, "name": monitor.name() }))?;
         } else {
             let page = http.map(|http| format!(", with its status at http://{http}/")).unwrap_or_default();
-            output::print(format_args!("Serving {} on {address}{page}", node.archive.default_store()))?;
+            output::print(format_args!("Serving {} on {address}{page}", node.archive.stores.default_store()))?;
         }
 
         config.policies.warnings().values().for_each(|warning| tracing::warn!("{warning}"));

@@ -65,7 +65,7 @@ impl Common {
 /// Opens an archive that must already exist, for a command that keeps no local state.
 pub async fn open_existing(config: &Config) -> Result<Node> {
     let node = Node::open(config, None).await?;
-    node.archive.check().await.map_err(as_misconfiguration)?;
+    node.archive.stores.check_marker().await.map_err(as_misconfiguration)?;
     Ok(node)
 }
 

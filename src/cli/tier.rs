@@ -61,24 +61,24 @@ impl Tier {
         let mut summary = TierSummary { failed: plan.errors.len() as u64, ..TierSummary::default() };
         // Do not create an archive if every path is wrong.
         if plan.errors.is_empty() || !plan.is_empty() {
-            node.archive.create().await.map_err(as_misconfiguration)?;
+            node.archive.stores.create_archive().await.map_err(as_misconfiguration)?;
             node.control.refresh().await?;
             for cluster in plan.clusters().into_iter().map(Some).chain([None]) {
-                node.archive.admit_writer(cluster).await.map_err(as_misconfiguration)?;
+                node.archive.admission.admit_writer(cluster).await.map_err(as_misconfiguration)?;
             }
         }
         let disabled = plan.remove_disabled_topics(&node.archive);
-        let setup = node.archive.setup();
-        node.archive.check_distinct(&setup).await?;
+        let setup = node.archive.setup.current();
+        node.archive.stores.check_distinct(&setup).await?;
         for name in plan
             .topics()
             .into_iter()
-            .map(|topic| node.archive.policy(topic).store)
+            .map(|topic| node.archive.setup.policy(topic).store)
             .filter(|name| name != DEFAULT_STORE)
             .collect::<BTreeSet<_>>()
         {
             // Only the segments that go to this store will fail, so the run continues.
-            if let Err(error) = node.archive.create_site(setup.site(&name)?).await {
+            if let Err(error) = node.archive.stores.add_store(setup.site(&name)?).await {
                 output::complain(&error);
             }
         }

@@ -51,7 +51,7 @@ impl Trim {
             plans.push((partition, view, erasure));
         }
         if self.yes {
-            node.archive.admit_writer(None).await.map_err(as_misconfiguration)?;
+            node.archive.admission.admit_writer(None).await.map_err(as_misconfiguration)?;
         }
         let mut partitions_json = Vec::new();
         for (partition, view, erasure) in plans {

@@ -51,7 +51,7 @@ impl Verify {
             )),
             Ok(_) => {}
         }
-        let mut partitions = node.archive.all_partitions(self.topic.as_ref()).await?;
+        let mut partitions = node.archive.objects.all_partitions(self.topic.as_ref()).await?;
         partitions.retain(|partition| self.topic_id.is_none_or(|id| id == partition.topic_id));
         if let Some(topic) = self.topic.as_ref().filter(|_| partitions.is_empty()) {
             let id = self.topic_id.map(|id| format!(" with the id {id}")).unwrap_or_default();

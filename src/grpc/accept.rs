@@ -9,8 +9,9 @@ use std::{
 };
 
 use coldlog_core::{
-    auth::{Connections, PeerCertificate, Seat, complain},
+    auth::{Connections, PeerCertificate, Seat},
     node::Node,
+    throttled_log::complain,
 };
 use futures::{Stream, stream};
 use tokio::{

@@ -12,7 +12,9 @@ use coldlog_format::kafka::Topic;
 use futures::{StreamExt, stream, stream::BoxStream};
 use tonic::{Request, Response, Status};
 
-use super::{Api, Reply, generated::admin_server::Admin, guard::Caller, to_status, translate::partition_message};
+use super::{
+    Api, Reply, authorization::Caller, generated::admin_server::Admin, to_status, translate::partition_message,
+};
 
 impl Api {
     /// Returns a handle that issues control commands in the name of the authenticated client.

@@ -10,8 +10,9 @@ use axum::{
     response::Response,
 };
 use coldlog_core::{
-    auth::{Role, Token, complain},
+    auth::{Role, Token},
     node::Node,
+    throttled_log::complain,
 };
 use tonic::{Status, metadata::MetadataValue};
 

@@ -11,12 +11,11 @@ mod translate;
 
 use std::{sync::Arc, time::Duration};
 
-use authorization as guard;
 use coldlog_common::{
     error::{Error, Kind, Result, with_causes},
     memory_budget::MemoryBudget,
 };
-use coldlog_core::{cluster::Watch, metrics::Stage, node::Node, upload::LogDirs};
+use coldlog_core::{metrics::Stage, node::Node, sidecar::Watch, upload::LogDirs};
 use coldlog_format::kafka::{ClusterId, Topic};
 pub use listen::{Address, Listener};
 use tonic::{Code, Status, service::Routes, transport::Server};

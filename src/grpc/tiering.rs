@@ -10,7 +10,7 @@ use coldlog_common::{
 };
 use coldlog_core::{
     maintenance,
-    read::FetchQuery,
+    read::{AbortedTransaction, FetchQuery},
     upload::{Copied, Upload, derived_key},
 };
 use coldlog_format::{
@@ -135,9 +135,12 @@ impl Tiering for Api {
             };
             let _reservation = self.reserve_for_fetch(max_bytes).await?;
             let fetched = self.node.reader.fetch(&self.partition(request.partition)?, &query).await?;
-            let aborted = |&(producer_id, first_offset)| v1::AbortedTransaction { producer_id, first_offset };
+            let aborted = |&AbortedTransaction { producer_id, first_offset }| v1::AbortedTransaction {
+                producer_id,
+                first_offset,
+            };
             Ok(v1::FetchResponse {
-                batches: fetched.batches.iter().map(|(batch, _)| &batch.bytes[..]).collect::<Vec<_>>().concat().into(),
+                batches: fetched.batches.iter().map(|item| &item.batch.bytes[..]).collect::<Vec<_>>().concat().into(),
                 next_offset: fetched.next_offset,
                 aborted: fetched.aborted.iter().map(aborted).collect(),
                 undecided: fetched.undecided,

@@ -52,6 +52,27 @@ async fn doctor_reports_every_failed_check_with_its_remedy() {
 }
 
 #[tokio::test]
+async fn each_problem_with_a_marker_has_its_remedy() {
+    let marker = |format: u32, store: &str| {
+        format!(r#"{{"coldlog_format":{format},"archive":"{}","store":"{store}"}}"#, "a".repeat(32))
+    };
+    for (contents, remedy) in [
+        (None, "the store is new, run `coldlog init`"),
+        (Some("junk".into()), "this archive's store"),
+        (Some(marker(1, "00000007")), "this archive's store"),
+        (Some(marker(2, "00000000")), "release that the other sidecars run"),
+    ] {
+        let root = tempfile::tempdir().unwrap();
+        if let Some(contents) = contents {
+            std::fs::write(root.path().join("archive"), contents).unwrap();
+        }
+        let node = crate::support::node::Node::new().set("stores.default", "url", root.path().to_str().unwrap());
+        let failures = failures(&node.run(&["doctor", "--json"]).await.exited(1, &[]).json());
+        assert_mentions(&failures.concat(), &["marker", remedy]);
+    }
+}
+
+#[tokio::test]
 #[ignore = "needs MinIO: run make test"]
 async fn doctor_finds_a_missing_permission() {
     let (archive, proxy) = Archive::behind_proxy().await;

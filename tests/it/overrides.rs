@@ -111,8 +111,8 @@ async fn a_sidecar_that_cannot_read_the_control_commands_neither_uploads_nor_del
 
     let outage = proxy.always(any("control/changes/"), Fault::ERROR);
     let sidecar = archive.sidecar().await;
-    assert_fails(sidecar.copy(&new).await, Code::Unavailable, &["run-time changes"]);
-    assert_fails(sidecar.delete(&old).await, Code::Unavailable, &["run-time changes"]);
+    assert_fails(sidecar.copy(&new).await, Code::Unavailable, &["control commands"]);
+    assert_fails(sidecar.delete(&old).await, Code::Unavailable, &["control commands"]);
     sidecar.assert_reads(&old).await;
     outage.lift();
     sidecar.delete(&old).await.unwrap();

@@ -68,7 +68,7 @@ async fn status_names_the_sidecar_that_has_not_applied_a_pause() {
     );
     assert_mentions(
         operator.run(&["status"]).await.text(),
-        &["every topic is paused (ADMINISTRATIVE)", "not yet by slow"],
+        &["every topic is paused (ADMINISTRATIVE)", "not yet applied by slow"],
     );
 }
 
@@ -97,7 +97,7 @@ async fn an_invalid_pause_is_refused_and_stores_nothing() {
         (["pause", "--reason", "two words"], "comment"),
         (["pause", "--reason", "STORAGE_QUOTA_EXCEEDED"], "only a quota"),
         (["pause", "--comment", "\u{1b}[2J"], "control characters"),
-        (["pause", "--for", "0"], "no time"),
+        (["pause", "--for", "0"], "longer than zero"),
         (["pause", "--json", "orders*"], "'*'"),
     ] {
         archive.node().run(&args).await.exited(2, &[word]);

@@ -186,5 +186,5 @@ async fn nodes_agree_on_leaders_and_coordinators_whatever_the_order_of_their_lis
     }
     assert!(!coordinated.contains(&0));
     let stranger = ["replay", "--listen", "127.0.0.1:0", "--nodes", "a.test:1"];
-    archive.node().run(&stranger).await.exited(2, &["--nodes lacks this process"]);
+    archive.node().run(&stranger).await.exited(2, &["--nodes does not include this process"]);
 }

@@ -135,7 +135,8 @@ async fn assert_permissions_suffice(remote: &Remote, reader: Login, writer: Logi
 #[ignore = "needs MinIO and Azurite: run make test"]
 async fn the_documented_permissions_suffice() {
     let remote = Remote::new(Cloud::S3).await;
-    let documented = include_str!("../../docs/reference/stores.md").split("```json").nth(1).unwrap().split("```").next().unwrap();
+    let documented =
+        include_str!("../../docs/reference/stores.md").split("```json").nth(1).unwrap().split("```").next().unwrap();
     let root = remote.url.trim_start_matches("s3://");
     let policy = documented.replace("BUCKET/PREFIX", root).replace("BUCKET", root.split('/').next().unwrap());
     let writing: Value = serde_json::from_str(&policy).unwrap();

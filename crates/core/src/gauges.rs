@@ -39,7 +39,7 @@ impl Gauges {
             "1 if the configuration file was rejected and the previous settings still apply, otherwise 0",
             u8::from(is_rejected).into(),
         );
-        let (memory, disk) = node.cache.bytes();
+        let crate::cache::CacheUsage { memory, disk } = node.cache.bytes();
         let tiers = [("memory", memory), ("disk", disk)].map(|(tier, bytes)| (labels([("tier", tier)]), bytes as f64));
         gauges.add("cache_bytes", "Bytes in the memory cache and in the disk cache", tiers);
         gauges

@@ -25,7 +25,7 @@ pub struct Node {
     /// The archive's stores, keys and policies.
     pub archive: Arc<Archive>,
     /// The cached listings of the archived partitions.
-    pub index: Index,
+    pub index: Arc<Index>,
     /// The change notifications, through which sidecars learn that a partition must be listed again.
     // RENAME notifications
     pub hints: Arc<Hints>,
@@ -72,7 +72,7 @@ impl Node {
         let control = Control::new(archive.clone(), config.control, name);
         let cache = Cache::open(archive.clone(), &config.cache, cache_dir, control.clone(), metrics.clone()).await;
         Self {
-            index: Index::new(archive.clone()),
+            index: Arc::new(Index::new(archive.clone())),
             reader: Reader::new(archive.clone(), cache.clone()),
             uploader: Uploader::new(
                 archive.clone(),
@@ -130,9 +130,9 @@ impl Node {
     // RENAME check_or_add_store
     pub async fn admit(&self, store: &Site, create: bool) -> Result<()> {
         if create && store.name != DEFAULT_STORE {
-            return self.archive.create_site(store).await.map(drop);
+            return self.archive.stores.add_store(store).await.map(drop);
         }
-        self.archive.check_site(store).await.map(drop).context(format_args!("store `{}`", store.name))
+        self.archive.stores.check_marker_of(store).await.map(drop).context(format_args!("store `{}`", store.name))
     }
 
     /// Applies a new configuration, either completely or not at all.
@@ -141,7 +141,7 @@ impl Node {
     /// remove a store or a key that an override uses.
     pub async fn reconfigure(&self, config: Config, create: bool) -> Result<()> {
         let old_config = self.config();
-        let old = self.archive.setup();
+        let old = self.archive.setup.current();
         let unchanged = |name: &str, settings: &StoreSettings| {
             old.site(name).ok().filter(|_| old_config.store(name) == Some(settings)).cloned()
         };
@@ -149,13 +149,13 @@ impl Node {
         for store in new.sites().filter(|store| !old.sites().any(|old| Arc::ptr_eq(old, store))) {
             self.admit(store, create).await?;
         }
-        self.archive.check_distinct(&new).await?;
+        self.archive.stores.check_distinct(&new).await?;
         let is_lost = |key| new.keys.0.values().all(|kept| kept != key);
         if let Some((name, _)) = old.keys.0.iter().find(|(name, key)| new.keys.0.contains_key(*name) && is_lost(*key)) {
             let advice = "restore the old key and give the new key a new name, or restart if the old key was wrong";
             bail!(Config, "key `{name}` has changed, which would make the data that it encrypted unreadable; {advice}");
         }
-        for setting in self.archive.overrides().iter() {
+        for setting in self.archive.setup.overrides().iter() {
             let can_satisfy = |setup: &Setup| {
                 setting.store().is_none_or(|name| setup.site(name).is_ok())
                     && setting.key_name().is_none_or(|name| setup.keys.0.contains_key(name))
@@ -172,10 +172,10 @@ impl Node {
             }
         }
         // The new setup must satisfy the archive's facts, unless the old one did not either.
-        if let Some(facts) = self.archive.known_facts().filter(|facts| facts.check(&old, None).is_ok()) {
+        if let Some(facts) = self.archive.admission.cached_facts().filter(|facts| facts.check(&old, None).is_ok()) {
             facts.check(&new, None)?;
         }
-        self.archive.replace_setup(new);
+        self.archive.setup.replace(new);
         self.control.replace_settings(config.control);
         *self.config.lock() = Arc::new(config);
         Ok(())

@@ -11,7 +11,7 @@ use coldlog_common::{
 };
 use coldlog_format::kafka::Topic;
 use coldlog_kafka_client::KafkaClient;
-use coldlog_store::Filter;
+use coldlog_store::{Filter, StoreFailure};
 use url::Url;
 
 use crate::{
@@ -183,7 +183,7 @@ fn try_files(subject: String, files: Result<Arc<TableFiles>>, metadata_file: Opt
         return checks.all;
     }
     let key = probe_name();
-    let is_missing = |error: Error| error.kind == Kind::Refused && error.to_string().contains("there is no folder");
+    let is_missing = |error: Error| error.source_as() == Some(&StoreFailure::RootMissing);
     // HDFS writes nothing under a root that does not exist.
     if files.path("").starts_with("hdfs:")
         && block_on(store.list("", Filter::StartingWith(&key))).is_err_and(is_missing)
@@ -207,7 +207,8 @@ fn try_files(subject: String, files: Result<Arc<TableFiles>>, metadata_file: Opt
     checks.note("read", read, |()| "the same bytes came back".into());
     let listed = block_on(store.list("", Filter::StartingWith(&key))).and_then(|names| {
         if names.is_empty() {
-            bail!(Refused, "an object that was just written is not in the listing");
+            return Err(Error::new(Kind::Refused, "an object that was just written is not in the listing")
+                .with_source(StoreFailure::StaleListing));
         }
         Ok(())
     });

@@ -7,10 +7,10 @@ use std::{sync::Arc, time::Duration};
 
 use coldlog_common::error::{Error, Kind, Result};
 use coldlog_core::{
-    auth::{complain, log_data_loss},
     index::{Lineage, Partition},
     metrics::Stage,
     read::Reader,
+    throttled_log::{complain, log_data_loss},
 };
 use coldlog_format::kafka::{Topic, epochs::Epochs};
 use kafka_protocol::ResponseError;

@@ -1,13 +1,13 @@
 //! Builds the endpoint from its parts, accepts connections and exports the metrics.
 
-use std::{ops::Deref, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use coldlog_common::memory_budget::MemoryBudget;
 use coldlog_core::{
-    auth::{Connections, complain},
+    auth::Connections,
     gauges::{Gauges, labels},
-    index::Index,
     node::Node,
+    throttled_log::complain,
 };
 use coldlog_format::kafka::Uuid;
 use coldlog_store::Store;
@@ -58,17 +58,6 @@ pub struct Endpoint {
     metrics: Arc<ReplayMetrics>,
 }
 
-/// Shares the node's index without exposing the rest of the node.
-struct NodeIndex(Arc<Node>);
-
-impl Deref for NodeIndex {
-    type Target = Index;
-
-    fn deref(&self) -> &Index {
-        &self.0.index
-    }
-}
-
 impl Endpoint {
     /// Creates an endpoint, and raises the process's limit on open files if `max_connections` needs that.
     pub fn new(node: Arc<Node>, settings: Settings) -> Arc<Self> {
@@ -76,7 +65,7 @@ impl Endpoint {
         let nodes = Arc::new(nodes);
         let metrics = Arc::new(ReplayMetrics::new(node.metrics.clone()));
         let reply_memory = Arc::new(MemoryBudget::new(node.config().cache.memory / 4));
-        let topics = TopicCache::new(Arc::new(NodeIndex(node.clone())));
+        let topics = TopicCache::new(node.index.clone());
         let archive = Arc::new(ArchiveReader::new(topics, node.reader.clone(), skip_gaps, metrics.clone()));
         let offset_store = OffsetStore::new(node.archive.clone(), archive_id, group_store);
         let coordinator = Arc::new(Coordinator::new(offset_store, archive.clone(), nodes.clone(), metrics.clone()));

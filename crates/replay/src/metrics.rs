@@ -4,9 +4,9 @@ use std::{fmt::Display, sync::Arc};
 
 use coldlog_common::error::Error;
 use coldlog_core::{
-    auth::complain,
     gauges::Gauges,
     metrics::{Metrics, Stage},
+    throttled_log::complain,
 };
 use prometheus_client::metrics::{counter::Counter, family::Family};
 

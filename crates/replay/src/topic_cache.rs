@@ -1,6 +1,6 @@
 //! Caches the archive's topic names and partition counts, so that all connections share the same listings.
 
-use std::{num::NonZeroUsize, ops::Deref, sync::Arc, time::Duration};
+use std::{num::NonZeroUsize, sync::Arc, time::Duration};
 
 use coldlog_common::error::Result;
 use coldlog_core::index::{Index, Partition};
@@ -22,8 +22,6 @@ const MAX_TOPICS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
 /// Higher partition numbers are ignored, so that a stray directory cannot cause a response of gigabytes.
 const MAX_PARTITIONS: i32 = 200_000;
 
-type SharedIndex = Arc<dyn Deref<Target = Index> + Send + Sync>;
-
 /// The id and size of the newest topic with a given name.
 #[derive(Clone, Copy, PartialEq)]
 pub struct TopicInfo {
@@ -33,14 +31,14 @@ pub struct TopicInfo {
 }
 
 pub struct TopicCache {
-    index: SharedIndex,
+    index: Arc<Index>,
     names: Arc<CachedListing<Arc<[Topic]>>>,
     names_requested_at: Mutex<Option<Instant>>,
     topics: Mutex<LruCache<Topic, Arc<CachedListing<Option<TopicInfo>>>>>,
 }
 
 impl TopicCache {
-    pub fn new(index: SharedIndex) -> Self {
+    pub fn new(index: Arc<Index>) -> Self {
         Self {
             index,
             names: CachedListing::new(),
@@ -96,11 +94,11 @@ impl TopicCache {
     }
 }
 
-async fn list_names(index: SharedIndex) -> Result<Arc<[Topic]>> {
+async fn list_names(index: Arc<Index>) -> Result<Arc<[Topic]>> {
     Ok(index.topic_names().await?.into())
 }
 
-async fn list_topic(index: SharedIndex, topic: Topic) -> Result<Option<TopicInfo>> {
+async fn list_topic(index: Arc<Index>, topic: Topic) -> Result<Option<TopicInfo>> {
     let partitions = index.partitions_of_newest(&topic).await?;
     let last = partitions.iter().rfind(|partition| partition.id.number < MAX_PARTITIONS);
     Ok(last.map(|last| TopicInfo { id: last.id.topic_id, partition_count: last.id.number + 1 }))

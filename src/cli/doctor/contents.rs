@@ -34,8 +34,8 @@ pub fn check_keys_and_rules(config: &Config) -> Vec<Finding> {
 /// Checks that a sidecar with this configuration and these log directories would be allowed to write to the archive.
 pub async fn check_writable(node: &Node, log_dirs: &[PathBuf]) -> Finding {
     let check = async {
-        let facts = node.archive.facts().await?;
-        facts.check(&node.archive.setup(), log_dir::cluster_of(log_dirs)?.as_ref())?;
+        let facts = node.archive.admission.list_facts().await?;
+        facts.check(&node.archive.setup.current(), log_dir::cluster_of(log_dirs)?.as_ref())?;
         Result::<_>::Ok(facts.owner().cloned())
     };
     match check.await {
@@ -55,7 +55,7 @@ pub async fn check_readable(node: &Node) -> Vec<Finding> {
     // A control command can turn on encryption for a topic. If the commands cannot be read, only the configuration file
     // applies here, and `coldlog status` reports the problem.
     let _ignored = node.control.refresh().await;
-    if let Err(error) = node.archive.check_distinct(&node.archive.setup()).await {
+    if let Err(error) = node.archive.stores.check_distinct(&node.archive.setup.current()).await {
         return vec![Finding::failed(SUBJECT, "stores", &error, "see docs/stores.md for how to move a whole store")];
     }
     let topics = match node.index.topic_names().await {
@@ -109,9 +109,9 @@ async fn check_topic(node: &Node, name: &Topic) -> Result<(usize, Option<Error>)
         let mut sample: Vec<&Entry> = first_and_last.into_values().flatten().collect();
         sample.dedup();
         for entry in sample {
-            let envelope = node.archive.envelope(&partition.id, entry).await?;
-            plaintext = plaintext.or(node.archive.check_encrypted(name, &envelope).context(&partition.id).err());
-            envelope.open(&partition.id, &node.archive.setup().keys)?;
+            let envelope = node.archive.objects.envelope(&partition.id, entry).await?;
+            plaintext = plaintext.or(node.archive.setup.check_encrypted(name, &envelope).context(&partition.id).err());
+            envelope.open(&partition.id, &node.archive.setup.current().keys)?;
             opened += 1;
         }
     }

@@ -102,7 +102,7 @@ impl Doctor {
             Result::<()>::Ok(())
         };
         let mut default_store_is_usable = true;
-        for store in node.archive.setup().sites() {
+        for store in node.archive.setup.current().sites() {
             let findings = if default_store_is_usable {
                 stores::check(&node.archive, store).await
             } else {

@@ -1,28 +1,23 @@
 //! Chooses the remedy that `coldlog doctor` prints for a store's error.
 
 use coldlog_common::error::{Error, Kind};
+use coldlog_format::segment::marker::MarkerError;
 use coldlog_store::StoreFailure;
 
 /// Returns what an operator should do about `error`. `check` is the name of the check that failed.
 pub fn for_store(check: &str, error: &Error) -> String {
-    let known = for_marker(error).or_else(|| error.source_as().copied().and_then(for_failure));
+    let known = error.source_as().copied().map(for_marker).or_else(|| error.source_as().copied().and_then(for_failure));
     match known.or_else(|| for_kind(error.kind)) {
         Some(remedy) => remedy.into(),
         None => format!("look for the {check} request in the store's own log, and check the url and endpoint settings"),
     }
 }
 
-fn for_marker(error: &Error) -> Option<&'static str> {
-    let text = error.to_string();
-    if text.contains("no archive marker") {
-        Some("if the URL and the mount are correct and the store is new, run `coldlog init`")
-    } else if ["another archive", "data only", "another store's", "marker is not"]
-        .iter()
-        .any(|word| text.contains(word))
-    {
-        Some("set url to the location of this archive's store")
-    } else {
-        text.contains("upgrade coldlog").then_some("install the coldlog release that the other sidecars run")
+fn for_marker(error: MarkerError) -> &'static str {
+    match error {
+        MarkerError::Missing => "if the URL and the mount are correct and the store is new, run `coldlog init`",
+        MarkerError::Invalid | MarkerError::WrongStore => "set url to the location of this archive's store",
+        MarkerError::UnsupportedFormat => "install the coldlog release that the other sidecars run",
     }
 }
 
@@ -77,7 +72,12 @@ mod tests {
     #[test]
     fn each_cause_has_its_remedy() {
         let store = |failure| error(Kind::Refused).with_source(failure);
+        let marker = |problem| error(Kind::Refused).with_source(problem);
         for (error, expected) in [
+            (marker(MarkerError::Missing), "coldlog init"),
+            (marker(MarkerError::Invalid), "this archive's store"),
+            (marker(MarkerError::WrongStore), "this archive's store"),
+            (marker(MarkerError::UnsupportedFormat), "the coldlog release"),
             (store(StoreFailure::BucketMissing), "create the bucket"),
             (store(StoreFailure::Certificate), "set ca_file"),
             (store(StoreFailure::Kerberos), "krb5.conf"),

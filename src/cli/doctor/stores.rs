@@ -24,7 +24,7 @@ pub async fn check(archive: &Archive, site: &Site) -> Vec<Finding> {
     let store = &*site.store;
     let mut probe = Probe { subject: subject(site), findings: Vec::new() };
     // Without the right marker, the location may belong to someone else, so nothing is written to it.
-    if !probe.run("marker", 0, async { archive.check_site(site).await.map(drop) }).await {
+    if !probe.run("marker", 0, async { archive.stores.check_marker_of(site).await.map(drop) }).await {
         return probe.findings;
     }
     let run_id = format!("{:016x}", runtime::random());

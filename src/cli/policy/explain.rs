@@ -147,10 +147,10 @@ async fn segment_origins(index: &Index, topic: &Topic) -> Result<BTreeSet<Origin
 
 fn explain(archive: &Archive, topic: &Topic, origins: BTreeSet<Origin>) -> Explanation {
     let name = |rule: &Rule| RuleReference { r#match: rule.pattern.as_str().into(), line: rule.line };
-    let setup = archive.setup();
-    let overrides = archive.overrides();
+    let setup = archive.setup.current();
+    let overrides = archive.setup.overrides();
     let mut matches = setup.policies.matching(topic).map(name);
-    let policy = archive.policy(topic);
+    let policy = archive.setup.policy(topic);
     let owner = match (origins.contains(&Origin::Plugin), origins.len()) {
         (_, 0) => None,
         (true, 1) => Some(RetentionOwner::Kafka),

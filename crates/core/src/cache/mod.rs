@@ -28,11 +28,7 @@ use self::{
     load::LoadKind,
     memory::{Claim, Lookup, MemoryTier, Value},
 };
-use crate::{
-    control::{Control, Limits},
-    index::Archive,
-    metrics::Metrics,
-};
+use crate::{control::Control, index::Archive, metrics::Metrics, rate_limit::Limits};
 
 /// The limit on concurrent downloads that readers wait for. Read-ahead has separate slots, so it cannot block them.
 const MAX_ON_DEMAND_DOWNLOADS: usize = 128;

@@ -7,7 +7,7 @@ use std::ops::Range;
 use coldlog_format::segment::BLOCK_BYTES;
 
 use super::{BlockClaim, Cache, Segment, load::ClaimQueue};
-use crate::control::Demand;
+use crate::rate_limit::Demand;
 
 const REQUESTS_PER_SECOND: u64 = 8;
 

@@ -26,7 +26,7 @@ struct SidecarTopics {
 impl Holders {
     /// Reads all heartbeats. Fails if one cannot be read, because its broker could have any topic.
     pub async fn read(archive: &Archive) -> Result<Self> {
-        let (heartbeats, facts) = tokio::try_join!(Heartbeat::read_all(archive), archive.facts())?;
+        let (heartbeats, facts) = tokio::try_join!(Heartbeat::read_all(archive), archive.admission.list_facts())?;
         Ok(Self::from_heartbeats(&heartbeats.into_values().collect::<Result<Vec<_>>>()?, &facts))
     }
 

@@ -40,13 +40,13 @@ pub trait StatusObject: Serialize + DeserializeOwned + Send + 'static {
             Ok(if Self::IS_COMPRESSED { zstd::encode_all(&json[..], 1)? } else { json })
         };
         // A location that has lost its archive marker must not be written to.
-        let (bytes, _) = tokio::try_join!(blocking(encode), archive.check())?;
-        archive.default_store().put(&key, bytes.into()).await
+        let (bytes, _) = tokio::try_join!(blocking(encode), archive.stores.check_marker())?;
+        archive.stores.default_store().put(&key, bytes.into()).await
     }
 
     /// Reads one process's object, if it has one. The inner error means that the object is damaged.
     async fn read(archive: &Archive, name: &str) -> Result<Option<Result<Self>>> {
-        let store = archive.default_store();
+        let store = archive.stores.default_store();
         let key = key::<Self>(name);
         let bytes = match store.read(&key).await {
             Err(error) if error.kind == Kind::NotFound => return Ok(None),
@@ -65,7 +65,7 @@ pub trait StatusObject: Serialize + DeserializeOwned + Send + 'static {
 
     /// Reads every process's object, by name. A damaged object gives an error for its name only.
     async fn read_all(archive: &Archive) -> Result<BTreeMap<String, Result<Self>>> {
-        let objects = archive.default_store().list(Self::PREFIX, Filter::All).await?;
+        let objects = archive.stores.default_store().list(Self::PREFIX, Filter::All).await?;
         let names: Vec<String> =
             objects.iter().filter_map(|object| sidecar_name(object.strip_suffix(suffix::<Self>())?).ok()).collect();
         let read = |name: String| async move {
@@ -77,7 +77,7 @@ pub trait StatusObject: Serialize + DeserializeOwned + Send + 'static {
 
     /// Deletes one process's object.
     async fn delete(archive: &Archive, name: &str) -> Result<()> {
-        archive.default_store().delete(&key::<Self>(name)).await
+        archive.stores.default_store().delete(&key::<Self>(name)).await
     }
 }
 

@@ -16,7 +16,7 @@ impl Control {
 
     /// Returns the limits on a topic's transfers. `direction` selects the upload or the download rate.
     pub fn topic_limits(&self, topic: &Topic, direction: fn(Rates) -> u64) -> Limits {
-        let policy = self.archive.policy(topic);
+        let policy = self.archive.setup.policy(topic);
         Limits {
             sidecar: direction(self.process_rates()),
             topic: direction(policy.rates),

@@ -107,7 +107,7 @@ impl Control {
         let CachedState { state: previous, listed_at } = self.cached.lock().clone();
         let listed = self.list_command_ids().await?;
         if listed_at.is_none() {
-            self.archive.check().await?;
+            self.archive.stores.check_marker().await?;
         }
         let new_ids = listed.iter().filter(|id| !previous.records.contains_key(*id)).cloned().collect();
         let new = self.read_commands(new_ids).await?;
@@ -117,7 +117,7 @@ impl Control {
         if !new.is_empty() || previous.records.keys().any(is_pruned) {
             let kept = cached.state.records.clone().into_iter().filter(|(id, _)| !is_pruned(id));
             cached.state = Arc::new(State::from_commands(kept.chain(new).collect()));
-            self.archive.replace_overrides(cached.state.topic_overrides.clone());
+            self.archive.setup.replace_overrides(cached.state.topic_overrides.clone());
         }
         cached.listed_at = cached.listed_at.max(Some(began));
         Ok(cached.state.clone())
@@ -125,14 +125,14 @@ impl Control {
 
     /// Lists every command and not only the newest, because a command can be stored after one with a higher id.
     pub(super) async fn list_command_ids(&self) -> Result<BTreeSet<String>> {
-        let names = self.archive.default_store().list(RECORDS, Filter::All).await;
+        let names = self.archive.stores.default_store().list(RECORDS, Filter::All).await;
         let names = names.context("cannot list the control commands")?;
         Ok(names.into_iter().filter(|name| command::sequence_number(name).is_some()).collect())
     }
 
     /// Reads the given commands, and skips any that were pruned after they were listed.
     async fn read_commands(&self, ids: Vec<String>) -> Result<Vec<(String, ControlCommand)>> {
-        let store = self.archive.default_store();
+        let store = self.archive.stores.default_store();
         let read = |id: String| {
             let store = store.clone();
             async move {
@@ -164,8 +164,8 @@ impl Control {
     pub(crate) async fn append(&self, command: ControlCommand) -> Result<v1::Change> {
         let id = command::next_id(self.refresh().await?.records.keys().next_back().map(String::as_str));
         let body = serde_json::to_vec(&command).map_err(|error| Error::new(Kind::Invalid, error))?;
-        self.archive.check().await?;
-        self.archive.default_store().put(&format!("{RECORDS}{id}"), body.into()).await?;
+        self.archive.stores.check_marker().await?;
+        self.archive.stores.default_store().put(&format!("{RECORDS}{id}"), body.into()).await?;
         self.refresh().await.context(format_args!("control command {id} was stored, but could not be read back"))?;
         Ok(command.to_proto(&id))
     }

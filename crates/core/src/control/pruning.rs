@@ -46,10 +46,10 @@ impl Control {
         if ids.is_empty() || !is_allowed.await? {
             return Ok(0);
         }
-        self.archive.check().await?;
+        self.archive.stores.check_marker().await?;
         let count = ids.len();
         let delete = |id: String| {
-            let store = self.archive.default_store();
+            let store = self.archive.stores.default_store();
             async move { store.delete(&format!("{RECORDS}{id}")).await }
         };
         let deletes = stream::iter(ids).map(delete).buffer_unordered(PARALLEL_DELETES);

@@ -5,7 +5,10 @@ use std::sync::{Arc, OnceLock};
 use coldlog_common::error::{Context, Error, Kind, Result, bail};
 use coldlog_format::{
     kafka::Topic,
-    segment::{Envelope, Keyring, StoreId, layout, marker::Marker},
+    segment::{
+        Envelope, Keyring, StoreId, layout,
+        marker::{Marker, MarkerError},
+    },
 };
 use coldlog_store::Store;
 use parking_lot::Mutex;
@@ -129,7 +132,8 @@ impl Site {
     pub(super) async fn marker(&self) -> Result<Marker> {
         let Some(marker) = self.marker_if_any().await? else {
             let remedy = "check the URL and the mount, or run `coldlog init` to create a new archive";
-            bail!(Refused, "{} has no archive marker; {remedy}", self.store);
+            return Err(Error::new(Kind::Refused, format!("{} has no archive marker; {remedy}", self.store))
+                .with_source(MarkerError::Missing));
         };
         Ok(marker)
     }

@@ -18,13 +18,16 @@ use std::{
 
 use bytes::Bytes;
 use coldlog_common::{
-    error::{Context, Result, bail},
+    error::{Context, Error, Kind, Result, bail},
     runtime,
     runtime::within,
 };
 use coldlog_format::{
     kafka::Uuid,
-    segment::{StoreId, layout, marker::Marker},
+    segment::{
+        StoreId, layout,
+        marker::{Marker, MarkerError},
+    },
 };
 use coldlog_store::{Filter, Store};
 use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
@@ -127,27 +130,38 @@ impl Stores {
         let store = &named.store;
         match named.known_id() {
             Some(StoreId::DEFAULT) if marker.store != StoreId::DEFAULT => {
-                bail!(
-                    Refused,
-                    "the marker of {store} shows that it holds data only, so it cannot be the default store; \
+                return Err(Error::new(
+                    Kind::Refused,
+                    format!(
+                        "the marker of {store} shows that it holds data only, so it cannot be the default store; \
                      configure the store that holds the index as the default"
+                    ),
                 )
+                .with_source(MarkerError::WrongStore));
             }
-            Some(known) if known != marker.store => bail!(
-                Refused,
-                "the marker of {store} has changed, and is now another store's; check the URL and the mount"
-            ),
+            Some(known) if known != marker.store => {
+                return Err(Error::new(
+                    Kind::Refused,
+                    format!(
+                        "the marker of {store} has changed, and is now another store's; check the URL and the mount"
+                    ),
+                )
+                .with_source(MarkerError::WrongStore));
+            }
             _ => {}
         }
         let found = marker.archive;
         let expected = *self.archive_id.get_or_init(|| marker.archive);
         if found != expected {
-            bail!(
-                Refused,
-                "the marker of {store} names another archive, {}, not {}; check the URL and the mount",
-                found.hex(),
-                expected.hex()
-            );
+            return Err(Error::new(
+                Kind::Refused,
+                format!(
+                    "the marker of {store} names another archive, {}, not {}; check the URL and the mount",
+                    found.hex(),
+                    expected.hex()
+                ),
+            )
+            .with_source(MarkerError::WrongStore));
         }
         Ok(*named.id.get_or_init(|| marker.store))
     }

@@ -26,9 +26,10 @@ pub async fn delete_segment(
     reason: Reason,
 ) -> Result<()> {
     let backup_key = write_tombstone(archive, partition, key, reason).await?;
-    let (is_retained, _) = tokio::try_join!(remove_unused_copies(archive, partition, key), archive.check())?;
+    let (is_retained, _) =
+        tokio::try_join!(remove_unused_copies(archive, partition, key), archive.stores.check_marker())?;
     if let Some(backup_key) = backup_key.filter(|_| !is_retained) {
-        archive.default_store().delete(&backup_key).await?;
+        archive.stores.default_store().delete(&backup_key).await?;
     }
     tracing::info!(partition = %partition.id, offsets = ?key.offsets(), reason = reason.name(), "deleted a segment");
     Ok(())
@@ -41,7 +42,7 @@ pub(super) async fn write_tombstone(
     key: &SegmentKey,
     reason: Reason,
 ) -> Result<Option<String>> {
-    let keep_deleted = archive.policy(&partition.id.topic).keep_deleted;
+    let keep_deleted = archive.setup.policy(&partition.id.topic).keep_deleted;
     let known = partition.view().await?.tombstone(key).copied();
     let keep_ms = keep_deleted.map_or(0, millis);
     let tombstone = known.unwrap_or(Tombstone { key: *key, at_ms: runtime::now_ms(), reason, keep_ms });
@@ -51,7 +52,7 @@ pub(super) async fn write_tombstone(
     if known.is_none() {
         if let Some(backup_key) = &backup_key {
             partition.begin().await?;
-            archive.default_store().put(backup_key, Bytes::new()).await?;
+            archive.stores.default_store().put(backup_key, Bytes::new()).await?;
         }
         partition.record(IndexName::Gone(tombstone)).await?;
     }
@@ -71,13 +72,13 @@ pub(super) async fn remove_unused_copies(
     let tombstone = view.tombstone(key).copied();
     let copies = view.copies_of(key).to_vec();
     drop(view);
-    let kept = tombstone.filter(|tombstone| is_kept(tombstone, archive.policy(&id.topic).keep_deleted));
+    let kept = tombstone.filter(|tombstone| is_kept(tombstone, archive.setup.policy(&id.topic).keep_deleted));
     for copy in &copies {
         match (in_use, kept) {
             // Without this backup of the tombstone, an index rebuilt from the data would bring the segment back.
             (_, Some(tombstone)) => {
                 let name = Tree::Data.name(id, &IndexName::Gone(tombstone));
-                archive.checked_store(copy.store).await?.put(&name, Bytes::new()).await?;
+                archive.stores.get_checked(copy.store).await?.put(&name, Bytes::new()).await?;
             }
             (None, _) => remove_copy(archive, partition, copy).await?,
             // If both copies are first uploads, the one in use may still fail its final check and be removed.
@@ -104,7 +105,7 @@ fn millis(time: Duration) -> i64 {
 /// Removes the data of the known deleted segments that `keep_deleted` no longer retains.
 pub(super) async fn finish_deletes(archive: &Archive, partition: &Arc<Partition>) -> Result<()> {
     let view = partition.known();
-    let keep_deleted = archive.policy(&partition.id.topic).keep_deleted;
+    let keep_deleted = archive.setup.policy(&partition.id.topic).keep_deleted;
     for copy in view.copies() {
         if let Some(tombstone) = view.tombstone(&copy.key).filter(|tombstone| !is_kept(tombstone, keep_deleted)) {
             remove_copy(archive, partition, copy).await?;
@@ -122,7 +123,7 @@ pub(super) async fn remove_replaced(
     copy: &Entry,
     replacement: &Entry,
 ) -> Result<()> {
-    if !archive.is_intact(&partition.id, replacement).await? {
+    if !archive.objects.is_intact(&partition.id, replacement).await? {
         bail!(
             Unavailable,
             "the newest copy of segment {} is missing or damaged, so the older copy is kept",
@@ -132,13 +133,13 @@ pub(super) async fn remove_replaced(
     if replacement.attempt != copy.attempt {
         return remove_copy(archive, partition, copy).await;
     }
-    archive.checked_store(copy.store).await?.delete(&layout::meta(&partition.id, copy)).await?;
+    archive.stores.get_checked(copy.store).await?.delete(&layout::meta(&partition.id, copy)).await?;
     partition.erase(copy).await
 }
 
 /// Removes a copy's objects, and then its index entry.
 pub async fn remove_copy(archive: &Archive, partition: &Partition, copy: &Entry) -> Result<()> {
-    let store = archive.checked_store(copy.store).await?;
+    let store = archive.stores.get_checked(copy.store).await?;
     store.delete(&layout::meta(&partition.id, copy)).await?;
     store.delete(&layout::log(&partition.id, &copy.key, copy.attempt)).await?;
     partition.erase(copy).await

@@ -42,11 +42,11 @@ pub(super) async fn advance_log_start(archive: &Archive, partition: &Arc<Partiti
         let epoch_limit = (!is_deletion).then_some(IndexName::Fact(PartitionFact::Trim(start)));
         for name in epoch_limit.into_iter().chain([plain_start]).filter(|name| !partition.known().knows(name)) {
             partition.record_beside_data(name).await?;
-            archive.check().await?;
+            archive.stores.check_marker().await?;
         }
     }
     if is_deletion {
-        archive.mark_topic_deleted(&partition.id.topic, partition.id.topic_id).await?;
+        archive.objects.mark_topic_deleted(&partition.id.topic, partition.id.topic_id).await?;
     }
     let view = if is_deletion { partition.confirmed_view().await? } else { partition.known() };
     let is_expired = |copy: &Entry| copy.origin != Origin::Plugin && view.facts().is_trimmed(&copy.key);
@@ -73,7 +73,7 @@ pub async fn delete_kafkas_segments(
     }
     if is_topic_deleted {
         partition.record_fact(PartitionFact::KafkaStart(LogStart::DELETED)).await?;
-        archive.mark_topic_deleted(&partition.id.topic, partition.id.topic_id).await?;
+        archive.objects.mark_topic_deleted(&partition.id.topic, partition.id.topic_id).await?;
         view = partition.confirmed_view().await?;
     } else if view.kafkas().any(|entry| entry.stored_at_ms > keep_if_stored_after_ms) {
         tracing::warn!(partition = %partition.id, "not deleting the segments, because tiering was enabled again");
@@ -100,7 +100,7 @@ pub(super) fn keys_to_delete(
     view: &View,
     is_selected: impl Fn(&Entry) -> bool,
 ) -> BTreeSet<SegmentKey> {
-    let keep_deleted = archive.policy(&partition.id.topic).keep_deleted;
+    let keep_deleted = archive.setup.policy(&partition.id.topic).keep_deleted;
     let needs_delete =
         |copy: &&Entry| view.tombstone(&copy.key).is_none_or(|tombstone| !is_kept(tombstone, keep_deleted));
     view.copies().iter().filter(|copy| is_selected(copy)).filter(needs_delete).map(|copy| copy.key).collect()

@@ -8,6 +8,7 @@ mod delete;
 mod erasure;
 pub mod gc;
 mod log_start;
+pub mod periodic;
 mod progress;
 mod rekey;
 mod relocate;
@@ -15,7 +16,6 @@ mod repair;
 pub mod restore;
 mod retention;
 mod rewrite;
-pub mod rounds;
 pub mod verify;
 
 pub use delete::delete_segment;

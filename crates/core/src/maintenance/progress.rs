@@ -49,7 +49,7 @@ pub async fn progress(
         partition.record_broker_state(&BrokerState::of(history.clone()), None).await?;
         // Uploads can finish in any order, and readers must not mistake a later segment for the start of the log.
         let is_first = view.copies().is_empty() && view.version().start.is_none() && !view.is_deleted();
-        if is_first && archive.policy(&partition.id.topic).enabled {
+        if is_first && archive.setup.policy(&partition.id.topic).enabled {
             partition
                 .record_fact(PartitionFact::Version {
                     version: LogVersion::FIRST,
@@ -63,7 +63,7 @@ pub async fn progress(
     let archived = reader.current_lineage(partition, history, local_start).await?;
     let lasting = reader.lineage(partition, partition.known().lasting(), history).await?;
     let tiered_until = lasting.complete_until(local_start);
-    let keep = archive.policy(&partition.id.topic).keep_local;
+    let keep = archive.setup.policy(&partition.id.topic).keep_local;
     let mut deletable_until = tiered_until;
     if keep.is_set() {
         let unneeded = lasting.trimmed_until.unwrap_or(0).max(local_start);

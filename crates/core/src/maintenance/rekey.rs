@@ -26,13 +26,13 @@ pub(super) async fn rekey_segment(
     let copies = view.copies_of(key).len();
     drop(view);
     let Some(entry) = entry else { return Ok(RewriteOutcome::NoChangeNeeded) };
-    let envelope = archive.envelope(&partition.id, &entry).await?;
-    let setup = archive.setup();
+    let envelope = archive.objects.envelope(&partition.id, &entry).await?;
+    let setup = archive.setup.current();
     if let Some(rekeyed) = envelope.rekeyed(&setup.keys, name)? {
         archive.admit_key(&setup, name).await?;
         // The old `.meta` is about to be deleted, so check first that the new one can be decrypted.
         rekeyed.clone().open(&partition.id, &setup.keys)?;
-        return switch_to(archive, partition, &*archive.store(entry.store).await?, &rekeyed).await;
+        return switch_to(archive, partition, &*archive.stores.get(entry.store).await?, &rekeyed).await;
     }
     if copies > 1 {
         remove_unused_copies(archive, partition, key).await?;

@@ -73,7 +73,7 @@ async fn copy_and_switch(
     progress: &(dyn Fn(u64) + Sync),
 ) -> Result<RewriteOutcome> {
     let id = &partition.id;
-    let target_id = archive.identify(target).await?;
+    let target_id = archive.stores.identify(target).await?;
     let view = partition.view_within(MAX_VIEW_AGE).await?;
     let old = view.get(key).copied();
     let copies = view.copies_of(key).len();
@@ -88,8 +88,8 @@ async fn copy_and_switch(
         return Ok(RewriteOutcome::NoChangeNeeded);
     };
     let new = old.moved_to(target_id);
-    let source = archive.store(old.store).await?;
-    let mut envelope = archive.envelope(id, &old).await?;
+    let source = archive.stores.get(old.store).await?;
+    let mut envelope = archive.objects.envelope(id, &old).await?;
     envelope.entry = new;
     let old_log = layout::log(id, key, old.attempt);
     let new_log = layout::log(id, key, new.attempt);
@@ -120,12 +120,12 @@ pub(super) async fn switch_to(
     let entry = envelope.entry;
     let key = layout::meta(&partition.id, &envelope.entry);
     store.put(&key, envelope.encode()).await?;
-    if archive.envelope(&partition.id, &entry).await? != *envelope {
+    if archive.objects.envelope(&partition.id, &entry).await? != *envelope {
         bail!(Unavailable, "{store}/{key} does not read back as it was written");
     }
-    archive.checked_store(entry.store).await?;
+    archive.stores.get_checked(entry.store).await?;
     partition.record(IndexName::Live(entry)).await?;
-    archive.check().await?;
+    archive.stores.check_marker().await?;
     remove_unused_copies(archive, partition, &entry.key).await?;
     Ok(RewriteOutcome::Rewritten(entry))
 }

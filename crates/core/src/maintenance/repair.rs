@@ -30,11 +30,11 @@ pub struct RepairResult {
 
 /// Adds the partition's missing index entries, facts and tombstones.
 pub async fn repair(archive: &Archive, partition: &PartitionId) -> Result<RepairResult> {
-    let inventory = archive.inventory(partition).await?;
-    let store = archive.default_store();
+    let inventory = archive.objects.inventory(partition).await?;
+    let store = archive.stores.default_store();
     if inventory.is_index_lost() {
         // With a store missing, the rebuilt index would be incomplete but marked as complete.
-        archive.check_has_every_store().await?;
+        archive.stores.check_all_configured().await?;
     }
     let key = |name: &IndexName| Tree::Index.name(partition, name);
     let with_notes = inventory.view_with_notes();
@@ -46,7 +46,7 @@ pub async fn repair(archive: &Archive, partition: &PartitionId) -> Result<Repair
     let add = async |entry: Entry| -> Result<Option<Entry>> {
         store.put(&key(&IndexName::Live(entry)), Bytes::new()).await?;
         // A concurrent upload may have removed its objects since they were checked.
-        if archive.is_intact(partition, &entry).await? {
+        if archive.objects.is_intact(partition, &entry).await? {
             return Ok(Some(entry));
         }
         store.delete(&key(&IndexName::Live(entry))).await.map(|()| None)
@@ -99,10 +99,10 @@ pub(super) async fn indexable_copies(archive: &Archive, inventory: &Inventory) -
             return Ok(None);
         };
         let is_needed = match view.get(&entry.key) {
-            Some(in_use) => entry > *in_use && !archive.is_intact(id, in_use).await?,
+            Some(in_use) => entry > *in_use && !archive.objects.is_intact(id, in_use).await?,
             None => !was_retried(archive, id, view, &entry).await?,
         };
-        Result::<_>::Ok((is_needed && archive.has_log(id, &entry).await?).then_some(entry))
+        Result::<_>::Ok((is_needed && archive.objects.has_log(id, &entry).await?).then_some(entry))
     };
     let checked = stream::iter(inventory.unindexed()).map(check).buffered(PARALLEL_REQUESTS);
     Ok(checked.try_collect::<Vec<_>>().await?.into_iter().flatten().collect())
@@ -114,14 +114,14 @@ async fn retained_deleted_copies(archive: &Archive, inventory: &Inventory) -> Re
     let id = &inventory.partition;
     let view = inventory.view_with_notes();
     let mut kept = Vec::new();
-    let keep_deleted = archive.policy(&id.topic).keep_deleted;
+    let keep_deleted = archive.setup.policy(&id.topic).keep_deleted;
     for object in inventory.unindexed() {
         let retains_object =
             |tombstone: &Tombstone| tombstone.key.id == object.name.id && is_kept(tombstone, keep_deleted);
         if view.tombstones_from(object.name.start).iter().any(retains_object)
             && let Some(entry) = read_entry(archive, id, &object).await?
             && view.copies_of(&entry.key).is_empty()
-            && archive.has_log(id, &entry).await?
+            && archive.objects.has_log(id, &entry).await?
         {
             kept.push(entry);
         }
@@ -140,7 +140,7 @@ pub(super) async fn was_retried(archive: &Archive, id: &PartitionId, view: &View
     let identity = |entry: &Entry| (entry.origin, entry.key.end, entry.key.last_epoch);
     let is_retry = |other: &&Entry| identity(other) == identity(entry) && other.stored_at_ms > entry.stored_at_ms;
     match view.live_from(entry.key.start).filter(is_retry).last() {
-        Some(retry) if entry.origin == Origin::Plugin => archive.is_intact(id, retry).await,
+        Some(retry) if entry.origin == Origin::Plugin => archive.objects.is_intact(id, retry).await,
         _ => Ok(false),
     }
 }
@@ -155,7 +155,7 @@ pub(super) async fn read_entry(
     if object.name.revision.is_none() {
         return Ok(None);
     }
-    let bytes = archive.store(object.store).await?.read(&object.name.key(partition)).await;
+    let bytes = archive.stores.get(object.store).await?.read(&object.name.key(partition)).await;
     match bytes.and_then(|bytes| Envelope::decode(&bytes)) {
         Err(error) if matches!(error.kind, Kind::NotFound | Kind::DataLoss) => Ok(None),
         envelope => Ok(Some(envelope?.entry).filter(|entry| entry.store == object.store && object.name.is_of(entry))),

@@ -22,7 +22,7 @@ pub(super) async fn enforce(
     partition: &Arc<Partition>,
     view: Arc<View>,
 ) -> Result<()> {
-    let retention = archive.policy(&partition.id.topic).retention;
+    let retention = archive.setup.policy(&partition.id.topic).retention;
     let has_only_plugin_copies = view.copies().iter().all(|copy| copy.origin == Origin::Plugin);
     if view.is_deleted() || !retention.is_set() || has_only_plugin_copies || view.has_lost_entries() {
         return Ok(());

@@ -97,7 +97,7 @@ impl TopicRewriter<'_> {
     /// Moves the topic's segments to `target`. The caller gets `target_id` by checking that store.
     pub async fn move_to(&self, target: &Site, target_id: StoreId) -> Result<RewriteSummary> {
         let archive = &self.index.archive;
-        archive.check_distinct(&archive.setup()).await?;
+        archive.stores.check_distinct(&archive.setup.current()).await?;
         let buffers = Arc::new(Buffers::default());
         let on_event = self.on_event;
         let progress = |bytes| on_event(RewriteEvent::WorkDone(bytes));
@@ -119,9 +119,9 @@ impl TopicRewriter<'_> {
             Ok(outcome)
         };
         let mut summary = self.rewrite_all(PARALLEL_REKEYS, |_| 1, rekey_one).await?;
-        let setup = archive.setup();
+        let setup = archive.setup.current();
         let has_other_key = async |id: &PartitionId, copy: &Entry| {
-            let envelope = archive.sound_envelope(id, copy).await?;
+            let envelope = archive.objects.valid_envelope(id, copy).await?;
             Ok(envelope.is_some_and(|envelope| !matches!(envelope.rekeyed(&setup.keys, key_name), Ok(None))))
         };
         summary.kept = self.count_deleted(has_other_key).await?;

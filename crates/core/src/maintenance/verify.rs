@@ -169,7 +169,7 @@ impl Verifier<'_> {
     async fn check_partition(&self, id: &PartitionId, verified: &mut VerifyResult) -> Result<()> {
         let archive = &self.index.archive;
         let partition = self.index.partition(id);
-        let inventory = archive.inventory(id).await?;
+        let inventory = archive.objects.inventory(id).await?;
         if inventory.is_index_lost() {
             verified.problems.push(problem(
                 id,
@@ -221,7 +221,7 @@ impl Verifier<'_> {
             if name.revision.is_none() || view.is_deleted() || known.any(|key| key.id == name.id) {
                 continue;
             }
-            let store = self.index.archive.store(store).await?;
+            let store = self.index.archive.stores.get(store).await?;
             let key = name.key(id);
             let check = async {
                 let envelope = store.read(&key).await.and_then(|bytes| Envelope::decode(&bytes));
@@ -244,7 +244,7 @@ impl Verifier<'_> {
         let CheckFailure { kind, error } = match self.check_copy(id, &entry).await {
             Ok(CheckedCopy { envelope, facts }) => {
                 let view = partition.known();
-                let plaintext = self.index.archive.check_encrypted(&id.topic, &envelope).err();
+                let plaintext = self.index.archive.setup.check_encrypted(&id.topic, &envelope).err();
                 let plaintext = plaintext.map(|error| problem(id, ProblemKind::Plaintext, Some(offsets), error));
                 return facts
                     .into_iter()
@@ -265,12 +265,12 @@ impl Verifier<'_> {
     /// Checks the objects of one copy.
     async fn check_copy(&self, id: &PartitionId, entry: &Entry) -> Result<CheckedCopy, CheckFailure> {
         let archive = &self.index.archive;
-        check_size(&*archive.store(entry.store).await.map_err(classify)?, id, entry).await?;
-        let envelope = archive.envelope(id, entry).await.map_err(classify)?;
+        check_size(&*archive.stores.get(entry.store).await.map_err(classify)?, id, entry).await?;
+        let envelope = archive.objects.envelope(id, entry).await.map_err(classify)?;
         tokio::time::sleep((self.pace)(envelope.contents_bytes())).await;
         let sealed = envelope.clone();
         let partition = id.clone();
-        let setup = archive.setup();
+        let setup = archive.setup.current();
         let meta = blocking(move || sealed.open(&partition, &setup.keys)).await.map_err(classify)?;
         let facts =
             if self.deep { self.scan_log(id, &envelope, Arc::new(meta)).await.map_err(classify)? } else { Vec::new() };
@@ -281,7 +281,7 @@ impl Verifier<'_> {
     async fn scan_log(&self, id: &PartitionId, envelope: &Envelope, meta: Arc<Meta>) -> Result<Vec<PartitionFact>> {
         let archive = &self.index.archive;
         let entry = envelope.entry;
-        let store = archive.store(entry.store).await?;
+        let store = archive.stores.get(entry.store).await?;
         let key = layout::log(id, &entry.key, entry.attempt);
         let url = format!("{store}/{key}");
         let mut scanner = Box::new(Scanner::new(entry.key.offsets()));

@@ -7,7 +7,10 @@ use std::{collections::BTreeMap, num::NonZeroUsize, sync::Arc};
 
 use coldlog_common::error::Result;
 use coldlog_format::{
-    kafka::{PartitionId, records, snapshot},
+    kafka::{
+        PartitionId, records,
+        snapshot::{self, OpenTransaction},
+    },
     segment::{SegmentKey, Transactions},
 };
 use futures::{StreamExt, stream};
@@ -98,7 +101,7 @@ impl Reader {
             let file = log.meta().indexes.producer_snapshot.as_ref().filter(|_| !spans[position].is_cut_short());
             let Some(listed) = file.and_then(|file| snapshot::open_transactions(file)) else { continue };
             let mut open = OpenTransactions::new();
-            for (producer_id, offset) in listed {
+            for OpenTransaction { producer_id, first_offset: offset } in listed {
                 // The snapshot does not show whether or where such a transaction has a readable record.
                 if !(start..spans[position].offsets.end).contains(&offset) {
                     return Ok(None);
@@ -122,8 +125,10 @@ async fn apply_span(open: &mut OpenTransactions, span: &Span, log: Log) -> Resul
     let start = span.offsets.start;
     if !span.is_cut_short() {
         open.retain(|producer_id, offset| summary.outcome(*producer_id, start.max(*offset)).is_none());
-        if summary.unfinished().all(|(producer_id, offset)| offset >= start || open.contains_key(&producer_id)) {
-            for (producer_id, offset) in summary.unfinished() {
+        if summary.unfinished().all(|OpenTransaction { producer_id, first_offset: offset }| {
+            offset >= start || open.contains_key(&producer_id)
+        }) {
+            for OpenTransaction { producer_id, first_offset: offset } in summary.unfinished() {
                 open.entry(producer_id).or_insert(offset);
             }
             return Ok(());

@@ -80,7 +80,7 @@ impl FactRecorder<'_> {
                     let since =
                         if has_new_leader { Some(Instant::now()) } else { self.notifications.last_heard(id).await };
                     if !state.missing_facts(&*partition.view_since(since).await?, None).is_empty() {
-                        self.archive.admit_writer(snapshot.cluster.as_ref()).await?;
+                        self.archive.admission.admit_writer(snapshot.cluster.as_ref()).await?;
                         partition.record_broker_state(state, None).await?;
                     }
                     Result::<_>::Ok((id, leader_epoch(state)))
@@ -126,7 +126,7 @@ impl FactRecorder<'_> {
     async fn record_if_uncleaned(&self, path: PathBuf) -> Result<()> {
         let uncleaned = blocking(move || Ok(log_dir::discover(&[path]).0.into_iter().find(is_uncleaned))).await?;
         let Some(dir) = uncleaned.filter(|dir| dir.id.topic_id != Uuid::ZERO) else { return Ok(()) };
-        self.archive.admit_writer(dir.cluster.as_ref()).await?;
+        self.archive.admission.admit_writer(dir.cluster.as_ref()).await?;
         let state = BrokerState { is_uncleaned: true, ..BrokerState::of(dir.history) };
         self.index.partition(&dir.id).record_broker_state(&state, None).await
     }

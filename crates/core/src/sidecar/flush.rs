@@ -56,7 +56,7 @@ impl FlushTracker<'_> {
         for flush in flushes.values_mut() {
             for range in &mut flush.remaining {
                 let Some(id) = range.partition.to_id() else { continue };
-                if !self.archive.policy(&id.topic).enabled {
+                if !self.archive.setup.policy(&id.topic).enabled {
                     range.end = range.start;
                 } else if let Some(replica) = measurement.replicas.get(&id) {
                     shrink_range(range, replica, flush.since_ms);

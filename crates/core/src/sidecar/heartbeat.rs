@@ -26,7 +26,7 @@ impl Watch {
         let node = &self.node;
         let now_ms = runtime::now_ms();
         let config = node.config();
-        let setup = node.archive.setup();
+        let setup = node.archive.setup.current();
         let control_state = node.control.known();
         let silent_after = config.control.interval * INTERVALS_PER_HEARTBEAT * 2 + SILENCE_MARGIN;
         let mut activity = node.metrics.activity();
@@ -36,7 +36,8 @@ impl Watch {
 
         let broker_topics = self.broker.topics();
         let cluster = broker_topics.cluster.as_deref().and_then(|id| ClusterId::new(id).ok());
-        let refusal = node.archive.known_facts().and_then(|facts| facts.check(&setup, cluster.as_ref()).err());
+        let refusal =
+            node.archive.admission.cached_facts().and_then(|facts| facts.check(&setup, cluster.as_ref()).err());
 
         let observed = self.observed.lock();
         let partitions = observed
@@ -87,7 +88,7 @@ impl Watch {
         let local = heartbeat.partitions.iter().flatten().filter_map(|replica| Topic::new(&replica.name.topic).ok());
         let served = node.index.known_partitions().into_iter().map(|partition| partition.id.topic.clone());
         for topic in local.chain(served).collect::<BTreeSet<_>>() {
-            let policy = node.archive.policy(&topic);
+            let policy = node.archive.setup.policy(&topic);
             let usage = self.quotas.usage(&topic);
             let report = TopicReport {
                 is_enabled: policy.enabled,

@@ -74,7 +74,7 @@ impl LagMeter<'_> {
     /// Compares the scanned replicas with the index. With `flush_seen_at`, it needs listings that are newer than that.
     pub async fn measure(&self, scan: LogDirScan, flush_seen_at: Option<Instant>) -> LagMeasurement {
         let to_replica = |dir: PartitionDir| {
-            let is_enabled = self.archive.policy(&dir.id.topic).enabled;
+            let is_enabled = self.archive.setup.policy(&dir.id.topic).enabled;
             (dir.id.clone(), LocalReplica { dir, is_enabled, archived: None, is_listed_since_flush: false })
         };
         let replicas = scan.partitions.into_iter().map(to_replica).collect();

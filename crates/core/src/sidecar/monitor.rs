@@ -112,7 +112,7 @@ impl Watch {
     ///
     /// `cluster` is the cluster id in the request, if it has one.
     pub async fn admit_writer(&self, cluster: Option<ClusterId>) -> Result<()> {
-        self.node.archive.admit_writer(self.broker.cluster(cluster).await?.as_ref()).await
+        self.node.archive.admission.admit_writer(self.broker.cluster(cluster).await?.as_ref()).await
     }
 
     /// Checks that an upload of the topic may begin. A pause or a quota gives a `Deferred` error.
@@ -231,9 +231,9 @@ impl Watch {
     }
 
     async fn probe_stores(&self) {
-        let setup = self.node.archive.setup();
+        let setup = self.node.archive.setup.current();
         let probe = |store: Arc<Site>| async move {
-            let error = within(STEP_TIMEOUT, self.node.archive.check_site(&store)).await.err();
+            let error = within(STEP_TIMEOUT, self.node.archive.stores.check_marker_of(&store)).await.err();
             (store.name.clone(), error.map(|error| Stage::Control.failure(&error)))
         };
         let probes: Vec<_> = setup.sites().cloned().map(probe).collect();

@@ -69,7 +69,7 @@ impl Quotas {
 
     /// Fails with `Deferred` if the topic's quota pauses its uploads.
     pub async fn admit_upload(&self, index: &Index, topic: &Topic) -> Result<()> {
-        let policy = self.archive.policy(topic);
+        let policy = self.archive.setup.policy(topic);
         if let Some(quota) = policy.quota.filter(|_| policy.pauses_over_quota) {
             let usage = self.measure(index, topic, ACTIVE_MAX_AGE_INTERVALS).await;
             if let Some(used) = usage.used.filter(|_| usage.paused_since_ms.is_some()) {
@@ -86,7 +86,7 @@ impl Quotas {
     /// If a deadline cancels the call, the next call continues with the listings that are still missing.
     pub async fn update(&self, index: &Index, topics: BTreeSet<Topic>) -> Result<()> {
         for topic in &topics {
-            let policy = self.archive.policy(topic);
+            let policy = self.archive.setup.policy(topic);
             let before = self.usage(topic);
             let is_over = match policy.quota {
                 Some(quota) => {
@@ -122,7 +122,7 @@ impl Quotas {
     /// A partition that cannot be listed counts with its last known size, so that it does not block the others.
     async fn measure(&self, index: &Index, topic: &Topic, max_age_intervals: u32) -> QuotaUsage {
         let settings = self.control.settings();
-        let policy = self.archive.policy(topic);
+        let policy = self.archive.setup.policy(topic);
         let oldest_allowed = Instant::now().checked_sub(settings.interval * max_age_intervals);
         let listing = match self.usage(topic).listing.filter(|listing| Some(listing.began) > oldest_allowed) {
             Some(listing) => listing,

@@ -41,7 +41,7 @@ async fn run_retention(monitor: Arc<Watch>) {
             Ok(()) => {
                 let is_thorough = Instant::now() >= next_thorough_pass;
                 next_thorough_pass += if is_thorough { DAY } else { Duration::ZERO };
-                maintenance::rounds::round(&node.index, &node.reader, is_thorough).await
+                maintenance::periodic::round(&node.index, &node.reader, is_thorough).await
             }
             Err(error) => vec![error],
         };
@@ -70,7 +70,8 @@ async fn run_sweeps(monitor: Arc<Watch>) {
             let hash = id.map_or(0, |id| XxHash32::oneshot(0, id.to_string().as_bytes()));
             hash as usize % (peers.len() + 1) == rank
         };
-        let (mut removed, mut errors) = maintenance::rounds::sweep(&node.index, is_assigned_here).await;
+        let maintenance::periodic::SweepResult { mut removed, mut errors } =
+            maintenance::periodic::sweep(&node.index, is_assigned_here).await;
         if is_assigned_here(None) {
             let pruned = node.control.prune(all_sidecars_support_pruning(&node.archive)).await;
             removed += pruned.map_err(|error| errors.push(error)).unwrap_or(0);
@@ -92,7 +93,7 @@ async fn run_scrubs(node: Arc<Node>) {
                 }
             };
             tokio::select! {
-                pass = maintenance::rounds::scrub(&node.index, &node.reader, config.scrub_rate, &node.metrics) => {
+                pass = maintenance::periodic::scrub(&node.index, &node.reader, config.scrub_rate, &node.metrics) => {
                     pass.unwrap_or_else(|error| tracing::warn!(%error, "cannot scrub the archive"));
                 }
                 () = rate_changed => {}

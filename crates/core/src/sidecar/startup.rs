@@ -46,9 +46,9 @@ impl Startup<'_> {
         let archive = &node.archive;
         let read_id = async {
             if self.create {
-                archive.create().await?;
+                archive.stores.create_archive().await?;
             }
-            archive.check().await
+            archive.stores.check_marker().await
         };
         match read_id.await {
             Ok(id) => self.archive_id_file.write(id),
@@ -59,9 +59,9 @@ impl Startup<'_> {
             Err(error) => return Err(error),
         }
         let cluster = self.monitor.broker.cluster(None).await?;
-        archive.facts().await?.check_cluster(cluster.as_ref())?;
+        archive.admission.list_facts().await?.check_cluster(cluster.as_ref())?;
         // A sidecar with the wrong rules or keys can still serve the broker's reads, so this is not fatal.
-        if let Err(error) = archive.admit_writer(cluster.as_ref()).await {
+        if let Err(error) = archive.admission.admit_writer(cluster.as_ref()).await {
             tracing::error!(%error, "this sidecar cannot upload or delete");
         }
         let check_store = async |store: &Site| match store.store.read(layout::MARKER).await {
@@ -71,9 +71,9 @@ impl Startup<'_> {
             }
             _ => node.admit(store, self.create).await,
         };
-        let setup = archive.setup();
+        let setup = archive.setup.current();
         let check_stores = try_join_all(setup.others.iter().map(|store| check_store(store)));
-        tokio::try_join!(check_stores, archive.check_distinct(&setup)).map(drop)
+        tokio::try_join!(check_stores, archive.stores.check_distinct(&setup)).map(drop)
     }
 
     /// Logs the outcome of a failed check, and repeats the check until it passes.

@@ -83,9 +83,9 @@ impl Cluster {
             processes: Mutex::default(),
         };
         let archive = cluster.new_process().await.node.archive;
-        archive.create().await.unwrap();
-        archive.create_site(&archive.setup().others[0]).await.unwrap();
-        archive.admit_writer(ClusterId::new(OWNER).ok().as_ref()).await.unwrap();
+        archive.stores.create_archive().await.unwrap();
+        archive.stores.add_store(&archive.setup.current().others[0]).await.unwrap();
+        archive.admission.admit_writer(ClusterId::new(OWNER).ok().as_ref()).await.unwrap();
         cluster.environment.update_expected(&cluster.compacted, |_| {});
         cluster.environment.update_expected(&cluster.api, |_| {});
         cluster.environment.update_expected(&cluster.kafka, |_| {});

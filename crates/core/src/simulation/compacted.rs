@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     node::Node,
-    read::{Selection, Walk},
+    read::{FetchedBatch, Selection, Walk},
     upload::tier::Tier,
 };
 
@@ -124,7 +124,7 @@ impl<'a> CompactedTopic<'a> {
             let mut walk = Walk::new(&node.reader, &selection, true);
             let mut read = Vec::new();
             while let Some(chunk) = walk.next().await? {
-                for (batch, _) in chunk.batches {
+                for FetchedBatch { batch, .. } in chunk.batches {
                     read.push(records::first_offset(&batch.header, &batch.bytes)?);
                 }
             }

@@ -19,8 +19,8 @@ use crate::{
 /// Runs `coldlog move` on the partition's topic.
 pub async fn move_topic(index: &Index, id: &PartitionId, store: &str) -> Vec<Error> {
     rewrite(index, id, async |rewriter| {
-        let target = index.archive.setup().site(store)?.clone();
-        rewriter.move_to(&target, index.archive.check_site(&target).await?).await
+        let target = index.archive.setup.current().site(store)?.clone();
+        rewriter.move_to(&target, index.archive.stores.check_marker_of(&target).await?).await
     })
     .await
 }

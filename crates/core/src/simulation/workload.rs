@@ -21,7 +21,13 @@ use super::{
     operator,
     random::{millis, one_in, one_of, within},
 };
-use crate::{index::Span, maintenance, maintenance::Replica, node::Node, read::FetchQuery};
+use crate::{
+    index::Span,
+    maintenance,
+    maintenance::Replica,
+    node::Node,
+    read::{FetchQuery, FetchedBatch},
+};
 
 /// The state of the simulated brokers.
 pub struct Workload<'a> {
@@ -185,7 +191,7 @@ impl<'a> Workload<'a> {
             format!("a fetch wrongly reported that {offset} is not archived, although it is below {local_start}")
         });
         let fetched = fetched?;
-        for (batch_offset, (batch, aborted)) in (offset..).zip(&fetched.batches) {
+        for (batch_offset, FetchedBatch { batch, is_aborted: aborted }) in (offset..).zip(&fetched.batches) {
             let matches_log =
                 batch_offset < current_log.end() && batch.bytes == current_log.bytes(batch_offset..batch_offset + 1);
             environment.expect(matches_log, || format!("offset {batch_offset} came from another log"));
@@ -208,8 +214,8 @@ impl<'a> Workload<'a> {
             0 | 1 => operator::move_topic(&node.index, id, one_of(&STORES)).await,
             2 => operator::rekey_topic(&node.index, id).await,
             3 => Vec::from_iter(maintenance::repair(&node.archive, id).await.err()),
-            4 => maintenance::rounds::round(&node.index, &node.reader, one_in(2)).await,
-            5 if one_in(2) => maintenance::rounds::sweep(&node.index, |it| it == Some(id)).await.1,
+            4 => maintenance::periodic::round(&node.index, &node.reader, one_in(2)).await,
+            5 if one_in(2) => maintenance::periodic::sweep(&node.index, |it| it == Some(id)).await.errors,
             _ => {
                 let grace = one_of(&[Duration::ZERO, Duration::from_secs(30), GRACE]);
                 operator::collect_garbage(&node.index, id, grace).await.errors

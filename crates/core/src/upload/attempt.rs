@@ -18,7 +18,7 @@ use super::{
     parts::{PartReader, PartStream, ScannedLog},
     timer::UploadTimer,
 };
-use crate::control::{Control, Demand};
+use crate::{control::Control, rate_limit::Demand};
 
 /// An attempt in progress. Dropping it deletes its `.log`, unless the write of the `.meta` has started. From that point
 /// another process may have indexed the copy.

@@ -57,10 +57,11 @@ use self::{
     timer::UploadTimer,
 };
 use crate::{
-    control::{Control, Limits},
+    control::Control,
     index::{Archive, BrokerState, Hints, Partition, View, WriteRefusal},
     maintenance,
     metrics::{Metrics, Stage},
+    rate_limit::Limits,
 };
 
 /// How often an upload is attempted if the store keeps losing it before it is finished.
@@ -191,12 +192,12 @@ impl Uploader {
         let mut view = self.load_view(upload).await?;
         let find_existing = |view: &View| view.live().find(|entry| entry.key.id == key.id).copied();
         not_indexed.store(find_existing(&view).is_none(), Ordering::Relaxed);
-        self.archive.admit_writer(upload.cluster.as_ref()).await?;
+        self.archive.admission.admit_writer(upload.cluster.as_ref()).await?;
         if let Some(leader_epoch) = upload.leader_epoch {
             view = partition.fence(view, leader_epoch).await?;
         }
         let existing = find_existing(&view);
-        if existing.is_none() && !self.archive.policy(&partition.id.topic).enabled {
+        if existing.is_none() && !self.archive.setup.policy(&partition.id.topic).enabled {
             bail!(Refused, "uploads of topic {} are disabled: its policy has enabled = false", partition.id.topic);
         }
         let is_limited = self.control.upload_limits(&partition.id, key.start) != Limits::NONE;
@@ -220,7 +221,7 @@ impl Uploader {
             }
             // A repeated upload gives the same guarantee as the first, so the stored objects must be checked.
             known_checksum = self.stored_checksum(partition, existing).await?;
-            if known_checksum.is_some() && self.archive.has_log(&partition.id, existing).await? {
+            if known_checksum.is_some() && self.archive.objects.has_log(&partition.id, existing).await? {
                 let is_same = Some(parts::checksum(&mut source, upload, &buffers).await?) == known_checksum;
                 return if is_same { Ok(Copied::Unneeded) } else { Err(conflict_error(&source, existing)) };
             }
@@ -252,11 +253,11 @@ impl Uploader {
     /// Refuses to add plaintext to an encrypted partition when no policy is loaded. This protects archives that have
     /// not yet recorded that they require a policy.
     async fn check_has_policy(&self, id: &PartitionId, view: &View) -> Result<()> {
-        let setup = self.archive.setup();
+        let setup = self.archive.setup.current();
         let has_no_policy = setup.keys.0.is_empty() && setup.policies.rules.is_empty();
         if let Some(newest) =
             view.live().next_back().filter(|newest| has_no_policy && newest.stored_size != newest.size)
-            && self.archive.sound_envelope(id, newest).await?.is_some_and(|envelope| envelope.is_encrypted())
+            && self.archive.objects.valid_envelope(id, newest).await?.is_some_and(|envelope| envelope.is_encrypted())
         {
             bail!(
                 Refused,
@@ -277,15 +278,15 @@ impl Uploader {
         buffers: &Share,
         context: AttemptContext<'_>,
     ) -> Result<StoredCopy> {
-        let setup = self.archive.setup();
+        let setup = self.archive.setup.current();
         let id = &upload.partition.id;
-        let policy = self.archive.policy(&id.topic);
+        let policy = self.archive.setup.policy(&id.topic);
         let target = setup.site(&policy.store)?;
         let identify = async {
             match target.known_id() {
                 Some(StoreId::DEFAULT) => Ok(StoreId::DEFAULT),
                 // No earlier step has checked a store other than the default one.
-                _ => self.archive.check_site(target).await,
+                _ => self.archive.stores.check_marker_of(target).await,
             }
         };
         if let Some(name) = &policy.encryption_key {
@@ -325,8 +326,8 @@ impl Uploader {
 
     /// Returns the CRC-32C of a stored copy's original log, or `None` if its `.meta` is missing or damaged.
     async fn stored_checksum(&self, partition: &Partition, entry: &Entry) -> Result<Option<u32>> {
-        let Some(envelope) = self.archive.sound_envelope(&partition.id, entry).await? else { return Ok(None) };
-        Ok(Some(envelope.open(&partition.id, &self.archive.setup().keys)?.crc32c))
+        let Some(envelope) = self.archive.objects.valid_envelope(&partition.id, entry).await? else { return Ok(None) };
+        Ok(Some(envelope.open(&partition.id, &self.archive.setup.current().keys)?.crc32c))
     }
 
     /// Checks that the stores were not replaced during the upload, and that the segment was neither deleted nor stored
@@ -341,10 +342,10 @@ impl Uploader {
             if entry.store == StoreId::DEFAULT {
                 Ok(())
             } else {
-                self.archive.checked_store(entry.store).await.map(drop)
+                self.archive.stores.get_checked(entry.store).await.map(drop)
             }
         };
-        let (_, (), view) = tokio::try_join!(self.archive.check(), data_store, listing)?;
+        let (_, (), view) = tokio::try_join!(self.archive.stores.check_marker(), data_store, listing)?;
         let mut conflicting = None;
         for copy in view.copies_of(key).iter().filter(|copy| *copy != entry) {
             if self

@@ -96,10 +96,22 @@ impl IndexLayout {
     }
 }
 
-/// Returns the last entry of an offset index: an offset, and the position of a batch at or before that offset.
-pub fn last_offset_entry(index: &[u8], base_offset: i64) -> Option<(i64, u64)> {
+/// An entry of an offset index.
+#[derive(Clone, Copy)]
+pub struct OffsetIndexEntry {
+    /// An absolute offset.
+    pub offset: i64,
+    /// The position in the log of a batch at or before `offset`.
+    pub position: u64,
+}
+
+/// Returns the last entry of an offset index.
+pub fn last_offset_entry(index: &[u8], base_offset: i64) -> Option<OffsetIndexEntry> {
     let (offset, position) = index.last_chunk::<8>()?.split_at(4);
-    Some((base_offset.saturating_add(big_endian(offset)), big_endian(position) as u64))
+    Some(OffsetIndexEntry {
+        offset: base_offset.saturating_add(big_endian(offset)),
+        position: big_endian(position) as u64,
+    })
 }
 
 fn big_endian(bytes: &[u8]) -> i64 {

@@ -5,9 +5,18 @@ use super::batch::{crc32c, field};
 const ENTRIES_AT: usize = 10;
 const ENTRY_BYTES: usize = 46;
 
-/// Returns the producer id and first offset of each open transaction, or `None` unless the file is intact and of
+/// A transaction that has records and no marker yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OpenTransaction {
+    /// The producer that runs the transaction.
+    pub producer_id: i64,
+    /// The offset of the transaction's first known record.
+    pub first_offset: i64,
+}
+
+/// Returns the open transactions, or `None` unless the file is intact and of
 /// version 1.
-pub fn open_transactions(file: &[u8]) -> Option<Vec<(i64, i64)>> {
+pub fn open_transactions(file: &[u8]) -> Option<Vec<OpenTransaction>> {
     let version = field(file, 0).ok()?;
     let crc = field(file, 2).ok()?;
     let count = field(file, 6).ok()?;
@@ -17,9 +26,9 @@ pub fn open_transactions(file: &[u8]) -> Option<Vec<(i64, i64)>> {
         && u32::from_be_bytes(count) as usize == entries.len()
         && rest.is_empty();
     let open = |entry: &[u8; ENTRY_BYTES]| {
-        let producer_id = entry.first_chunk()?;
-        let first_offset = entry.last_chunk()?;
-        Some((i64::from_be_bytes(*producer_id), i64::from_be_bytes(*first_offset))).filter(|(_, first)| *first >= 0)
+        let producer_id = i64::from_be_bytes(*entry.first_chunk()?);
+        let first_offset = i64::from_be_bytes(*entry.last_chunk()?);
+        (first_offset >= 0).then_some(OpenTransaction { producer_id, first_offset })
     };
     is_valid.then(|| entries.iter().filter_map(open).collect())
 }
@@ -33,7 +42,7 @@ mod tests {
         let entry = |producer: i64, first: i64| [&producer.to_be_bytes()[..], &[9; 30], &first.to_be_bytes()].concat();
         let covered = [2u32.to_be_bytes().to_vec(), entry(7, -1), entry(8, 40)].concat();
         let mut file = [&[0, 1][..], &crc32c(&covered).to_be_bytes(), &covered].concat();
-        assert_eq!(open_transactions(&file), Some(vec![(8, 40)]));
+        assert_eq!(open_transactions(&file), Some(vec![OpenTransaction { producer_id: 8, first_offset: 40 }]));
         assert!((0..file.len()).all(|length| open_transactions(&file[..length]).is_none()));
         file[20] ^= 1;
         assert_eq!(open_transactions(&file), None);

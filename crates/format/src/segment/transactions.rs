@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use super::proto;
-use crate::kafka::records::Marker;
+use crate::kafka::{records::Marker, snapshot::OpenTransaction};
 
 /// The way in which a transaction ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,10 +29,13 @@ impl Transactions {
         !self.0.aborts.is_empty()
     }
 
-    /// Returns each transaction that is open at the segment's end, as its producer id and its first offset in this
+    /// Returns each transaction that is open at the segment's end, with its first offset in this
     /// segment.
-    pub fn unfinished(&self) -> impl Iterator<Item = (i64, i64)> {
-        self.0.unfinished.iter().map(|open| (open.producer_id, open.first_offset))
+    pub fn unfinished(&self) -> impl Iterator<Item = OpenTransaction> {
+        self.0
+            .unfinished
+            .iter()
+            .map(|open| OpenTransaction { producer_id: open.producer_id, first_offset: open.first_offset })
     }
 
     /// Returns the outcome of the producer's first marker at or after `offset`, if this segment contains one.

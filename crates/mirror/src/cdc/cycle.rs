@@ -10,7 +10,7 @@ use coldlog_common::{
     error::{Context, Result},
     runtime,
 };
-use coldlog_core::{cluster::flush, control::State};
+use coldlog_core::control::State;
 use coldlog_format::kafka::Topic;
 
 use super::{
@@ -137,11 +137,8 @@ impl DatabaseCycle<'_> {
         let is_asked = |topic: &Option<String>| {
             topic.as_ref().is_none_or(|topic| plan.topics.iter().any(|own| own.as_str() == topic))
         };
-        let jobs: BTreeSet<String> = flush::open_jobs(changes, true)
-            .into_iter()
-            .filter(|(_, topic)| is_asked(topic))
-            .map(|(id, _)| id)
-            .collect();
+        let jobs: BTreeSet<String> =
+            changes.open_mirror_flushes().into_iter().filter(|(_, topic)| is_asked(topic)).map(|(id, _)| id).collect();
         let is_flushing = input.options.once || !jobs.is_subset(&self.session.flushed);
         let is_paused = plan.topics.iter().any(|topic| changes.mirrors.of(topic.as_str(), runtime::now_ms()).is_some());
         let is_surveyed = self.survey(survey).at(Stage::Read)?;

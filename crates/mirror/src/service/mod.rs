@@ -11,7 +11,12 @@ use coldlog_common::{
     runtime::blocking,
 };
 use coldlog_core::{
-    cluster::mirrors::Report, control::Control, index::Archive, metrics::Metrics, node::Node, read::Reader,
+    cluster::{Report, StatusObject},
+    control::Control,
+    index::Archive,
+    metrics::Metrics,
+    node::Node,
+    read::Reader,
 };
 use coldlog_kafka_client::KafkaClient;
 use tokio::{
@@ -270,7 +275,7 @@ impl Mirror {
         let mut running = BTreeMap::<TableName, watch::Sender<Arc<TablePlan>>>::new();
         loop {
             for error in self.planner.find_topics(&self.source, &mut topics).await {
-                coldlog_core::auth::complain(format_args!("cannot look for new topics: {error}"));
+                coldlog_core::throttled_log::complain(format_args!("cannot look for new topics: {error}"));
             }
             let plans = self.planner.plans(&topics);
             self.lakehouse.status.retain(|table| plans.contains_key(table));

@@ -3,7 +3,7 @@
 use coldlog_api::v1;
 use coldlog_common::{runtime, runtime::within};
 use coldlog_core::{
-    cluster::{flush, mirrors::Report},
+    cluster::{Report, StatusObject},
     metrics::Stage,
 };
 use tokio::time::{sleep, timeout};
@@ -69,7 +69,8 @@ impl Mirror {
             silent_after_ms: LEAST_SILENCE_MS
                 .max((control.settings().interval * SILENT_AFTER_INTERVALS).as_millis() as i64),
             pauses: obeyed.map(|pause| pause.id.clone()).collect(),
-            flushed: flush::open_jobs(&changes, true)
+            flushed: changes
+                .open_mirror_flushes()
                 .into_iter()
                 .filter(|job| !table_statuses.is_empty() && is_done(job))
                 .map(|(id, _)| id)

@@ -10,7 +10,7 @@ use coldlog_common::{
     error::{Error, Kind},
     runtime,
 };
-use coldlog_core::{cluster::flush, control};
+use coldlog_core::control;
 use coldlog_format::kafka::{PartitionId, Topic};
 use parking_lot::Mutex;
 use tokio::{
@@ -188,7 +188,7 @@ impl Worker {
             let is_done = |id: &String| {
                 table_status.flushed.contains(id) || matches!(state, TableState::Ok | TableState::Waiting)
             };
-            table_status.flushed = flush::open_jobs(&changes, true).into_keys().filter(is_done).collect();
+            table_status.flushed = changes.open_mirror_flushes().into_keys().filter(is_done).collect();
         });
         Turn { state, has_more, errors: failures.into_iter().map(|failure| failure.error).collect() }
     }

@@ -22,7 +22,7 @@ use coldlog_core::{
     index::{Archive, Index, Lineage, Partition},
     node::Node,
     policy::Mirroring,
-    read::{Batch, FetchQuery, Reader},
+    read::{Batch, FetchQuery, FetchedBatch, Reader},
 };
 use coldlog_format::kafka::{PartitionId, Topic, epochs::Epochs};
 use coldlog_kafka_client::{EpochEnd, EpochRange, Fetched, KafkaClient, LivePartition, ReadEpochs};
@@ -170,7 +170,7 @@ impl RecordSource {
 
     /// Returns the topic's rate limits and backlog thresholds.
     pub fn mirror_policy(&self, topic: &Topic) -> Mirroring {
-        self.archive.policy(topic).mirror
+        self.archive.setup.policy(topic).mirror
     }
 
     /// Lists the topics of the archive, and those of the brokers if there are any.
@@ -183,7 +183,7 @@ impl RecordSource {
     }
 
     pub fn check_plaintext(&self, topic: &Topic, is_allowed: bool) -> Result<()> {
-        if !is_allowed && self.archive.policy(topic).encryption_key.is_some() {
+        if !is_allowed && self.archive.setup.policy(topic).encryption_key.is_some() {
             return Err(plaintext_refused(topic));
         }
         Ok(())
@@ -355,11 +355,11 @@ impl RecordSource {
         }
         let next = fetched.next_offset.min(end);
         extent.read_epochs.record_history(&lineage.history, offset..next);
-        let is_wanted = |(batch, is_aborted): &(Batch, bool)| {
+        let is_wanted = |FetchedBatch { batch, is_aborted }: &FetchedBatch| {
             !is_aborted && !batch.header.is_control() && batch.header.base_offset < end
         };
         Ok(ReadResult::Batches {
-            batches: fetched.batches.into_iter().filter(is_wanted).map(|(batch, _)| batch).collect(),
+            batches: fetched.batches.into_iter().filter(is_wanted).map(|item| item.batch).collect(),
             next,
         })
     }

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use coldlog_core::{
-    control::{Demand, Limiter, Limits},
     policy::Mirroring,
+    rate_limit::{Demand, Limiter, Limits},
 };
 use coldlog_format::kafka::PartitionId;
 

@@ -245,7 +245,8 @@ impl PartitionFetch {
         // offset.
         let start = archived.start;
         let may_begin_earlier = |header: &Header| header.base_offset < start || header.magic < 2 && header.codec() != 0;
-        if self.requested_offset < start && batches.first().is_some_and(|(batch, _)| may_begin_earlier(&batch.header)) {
+        if self.requested_offset < start && batches.first().is_some_and(|first| may_begin_earlier(&first.batch.header))
+        {
             let batch = Bytes::from(empty_batch(start - 1..start));
             return PartitionRecords {
                 archived: Some(archived),
@@ -255,13 +256,15 @@ impl PartitionFetch {
                 ..PartitionRecords::default()
             };
         }
-        let mut batches: Vec<Bytes> = batches.into_iter().map(|(batch, _)| batch.bytes).collect();
+        let mut batches: Vec<Bytes> = batches.into_iter().map(|item| item.batch.bytes).collect();
         // Only a batch advances a consumer, so it needs an empty one to cross offsets that have no records.
         if batches.is_empty() && next_offset > self.read_offset {
             batches.push(empty_batch(self.read_offset..next_offset).into());
         }
-        let aborted = aborted.into_iter().map(|(producer_id, first_offset)| {
-            AbortedTransaction::default().with_producer_id(producer_id.into()).with_first_offset(first_offset)
+        let aborted = aborted.into_iter().map(|transaction| {
+            AbortedTransaction::default()
+                .with_producer_id(transaction.producer_id.into())
+                .with_first_offset(transaction.first_offset)
         });
         PartitionRecords {
             has_more: !undecided && next_offset < archived.end,

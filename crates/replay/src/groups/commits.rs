@@ -8,8 +8,8 @@ use std::{
 
 use coldlog_common::error::{Error, Kind};
 use coldlog_core::{
-    auth::{complain, log_data_loss},
     metrics::Stage,
+    throttled_log::{complain, log_data_loss},
 };
 use kafka_protocol::{
     ResponseError,

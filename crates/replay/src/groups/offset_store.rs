@@ -14,7 +14,7 @@ use coldlog_common::{
     error::{Context, Error, Kind, Result, bail},
     runtime,
 };
-use coldlog_core::{auth::log_data_loss, index::Archive};
+use coldlog_core::{index::Archive, throttled_log::log_data_loss};
 use coldlog_format::{kafka::Uuid, segment::layout::GROUPS};
 use coldlog_store::{Filter, Store};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -197,7 +197,7 @@ impl OffsetStore {
     }
 
     fn store(&self) -> Arc<dyn Store> {
-        self.group_store.clone().unwrap_or_else(|| self.archive.default_store())
+        self.group_store.clone().unwrap_or_else(|| self.archive.stores.default_store())
     }
 
     async fn list(&self, filter: Filter<'_>) -> Result<Vec<String>> {
@@ -205,7 +205,7 @@ impl OffsetStore {
         names.retain(|name| parse_name(name).is_some());
         if names.is_empty() && self.group_store.is_none() {
             // An empty listing must not hide that the whole archive is missing.
-            self.archive.check().await?;
+            self.archive.stores.check_marker().await?;
         }
         Ok(names)
     }

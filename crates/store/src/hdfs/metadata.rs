@@ -18,9 +18,8 @@ pub async fn file_status(client: &Client, path: &str) -> Result<Option<FileStatu
 pub async fn root_status(client: &Client, root: &str) -> Result<FileStatus> {
     match file_status(client, root).await? {
         Some(found) if found.isdir => Ok(found),
-        _ => {
-            Err(Error::new(Kind::Refused, format!("there is no folder {root}")).with_source(StoreFailure::RootMissing))
-        }
+        _ => Err(Error::new(Kind::Refused, format!("the root directory {root} does not exist"))
+            .with_source(StoreFailure::RootMissing)),
     }
 }
 

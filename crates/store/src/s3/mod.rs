@@ -18,7 +18,8 @@ use futures::{StreamExt, stream};
 
 use self::error::{s3_error, status_of};
 use crate::{
-    Chunks, Download, Filter, ObjectStatus, Patience, S3Settings, Store, StoreSettings, Take, Unfinished,
+    Chunks, Download, Filter, ObjectStatus, Patience, S3Settings, ServerSideEncryption, Store, StoreSettings, Take,
+    Unfinished,
     failure::external_error,
     store::{object_size_in_reply, range_header},
 };
@@ -44,7 +45,11 @@ impl S3Store {
     }
 
     fn encryption(&self) -> Option<types::ServerSideEncryption> {
-        self.settings.encryption.clone()
+        self.settings.encryption.as_ref().map(|encryption| match encryption {
+            ServerSideEncryption::Aes256 => types::ServerSideEncryption::Aes256,
+            ServerSideEncryption::AwsKms => types::ServerSideEncryption::AwsKms,
+            ServerSideEncryption::AwsKmsDsse => types::ServerSideEncryption::AwsKmsDsse,
+        })
     }
 
     fn full_key(&self, key: &str) -> String {

@@ -1,7 +1,5 @@
 //! The settings that apply only to S3.
 
-#[cfg(feature = "s3")]
-pub use aws_sdk_s3::types::ServerSideEncryption;
 use coldlog_common::error::{Result, bail};
 
 /// The settings that apply only to S3 and S3-compatible servers.
@@ -20,7 +18,6 @@ pub struct S3Settings {
 }
 
 /// A kind of server-side encryption in S3.
-#[cfg(not(feature = "s3"))]
 #[derive(Clone, Debug, PartialEq)]
 pub enum ServerSideEncryption {
     /// SSE-S3, with keys that S3 manages.

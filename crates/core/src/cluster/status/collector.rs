@@ -68,7 +68,7 @@ impl StatusCollector<'_> {
         let mut mirror_reports = BTreeMap::new();
         let mut facts = None;
         if is_store_up {
-            let read = within(READ_TIMEOUT, self.archive.facts()).await;
+            let read = within(READ_TIMEOUT, self.archive.admission.list_facts()).await;
             facts = read.map_err(|error| add_problem("cannot read the archive's owner", error)).ok();
             let read = within(READ_TIMEOUT, Report::read_all_or_empty(self.archive)).await;
             mirror_reports =

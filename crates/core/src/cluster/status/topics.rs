@@ -63,7 +63,7 @@ impl ClusterSnapshot<'_> {
         let reports: Vec<&TopicReport> =
             self.live_heartbeats().filter_map(|heartbeat| heartbeat.topics.get(name)).collect();
         // The sidecars' policies take precedence, because this process may have no configuration file.
-        let policy = Topic::new(name).map(|topic| self.archive.policy(&topic)).unwrap_or_default();
+        let policy = Topic::new(name).map(|topic| self.archive.setup.policy(&topic)).unwrap_or_default();
         let is_enabled =
             if reports.is_empty() { policy.enabled } else { reports.iter().any(|report| report.is_enabled) };
         let quota =

@@ -79,7 +79,7 @@ impl TestArchive {
     /// Stores one old override, and then alternating pauses and resumes: 200 old ones and `recent` new ones.
     async fn with_history(recent: usize) -> Self {
         let archive = Self(TempDir::new().unwrap());
-        archive.open_node().await.archive.create().await.unwrap();
+        archive.open_node().await.archive.stores.create_archive().await.unwrap();
         fs::create_dir_all(archive.0.path().join(RECORDS)).unwrap();
         let settings = [("quota".into(), "1GB".into())].into();
         archive.write(0, &command(0, Action::Set { target: Target::Topics, r#match: "a".into(), settings }));
@@ -166,7 +166,7 @@ async fn nothing_is_pruned_while_a_sidecar_of_an_earlier_release_runs() {
     let node = archive.open_node().await;
     let write_heartbeat = async |json: &str| {
         let bytes = zstd::encode_all(json.as_bytes(), 1).unwrap();
-        node.archive.default_store().put("control/sidecars/kafka-1.json.zst", bytes.into()).await.unwrap();
+        node.archive.stores.default_store().put("control/sidecars/kafka-1.json.zst", bytes.into()).await.unwrap();
     };
     write_heartbeat(r#"{"name":"kafka-1","changes":201}"#).await;
     assert_eq!(node.control.prune(all_sidecars_support_pruning(&node.archive)).await.unwrap(), 0);

@@ -89,7 +89,7 @@ pub struct GarbageCollector<'a> {
 impl GarbageCollector<'_> {
     /// Finds the garbage of one partition. Fails if the partition's index is lost.
     pub(in crate::maintenance) async fn scan(&self, id: &PartitionId) -> Result<PartitionScan> {
-        let inventory = self.index.archive.inventory(id).await?;
+        let inventory = self.index.archive.objects.inventory(id).await?;
         if inventory.is_index_lost() {
             bail!(
                 Refused,
@@ -109,7 +109,7 @@ impl GarbageCollector<'_> {
     /// Finds the unfinished uploads in every store, and the test objects that an interrupted `doctor` left.
     pub(in crate::maintenance) async fn scan_abandoned_writes(&self) -> Result<Vec<Garbage>> {
         let mut garbage = Vec::new();
-        for (store, named) in self.index.archive.checked_sites().await? {
+        for (store, named) in self.index.archive.stores.all_checked().await? {
             for unfinished in
                 named.store.unfinished().await?.into_iter().filter(|write| self.is_past_grace(write.since_ms))
             {
@@ -136,17 +136,17 @@ impl GarbageCollector<'_> {
         let archive = &self.index.archive;
         let partition = |id| self.index.partition(id);
         match &garbage.removal {
-            Removal::Object => archive.checked_store(garbage.store).await?.delete(&garbage.key).await,
+            Removal::Object => archive.stores.get_checked(garbage.store).await?.delete(&garbage.key).await,
             Removal::LogStart { limit_key } => {
-                let store = archive.checked_store(garbage.store).await?;
+                let store = archive.stores.get_checked(garbage.store).await?;
                 store.put(limit_key, Bytes::new()).await?;
                 store.delete(&garbage.key).await
             }
             Removal::Erased(id, key) => {
                 write_tombstone(archive, &partition(id), key, Reason::Trimmed).await?;
-                archive.checked_store(garbage.store).await?.delete(&garbage.key).await
+                archive.stores.get_checked(garbage.store).await?.delete(&garbage.key).await
             }
-            Removal::Unfinished(write) => archive.store(garbage.store).await?.discard(write).await,
+            Removal::Unfinished(write) => archive.stores.get(garbage.store).await?.discard(write).await,
             Removal::Copy(id, copy) => remove_copy(archive, &partition(id), copy).await,
             Removal::Replaced { partition: id, copy, replacement } => {
                 remove_replaced(archive, &partition(id), copy, replacement).await
@@ -158,7 +158,7 @@ impl GarbageCollector<'_> {
     /// Finds the indexed copies that are deleted, replaced or below the log start.
     async fn scan_copies(&self, inventory: &Inventory, garbage: &mut Vec<Garbage>) -> Result<()> {
         let Inventory { partition: id, view, .. } = inventory;
-        let keep = self.index.archive.policy(&id.topic).keep_deleted;
+        let keep = self.index.archive.setup.policy(&id.topic).keep_deleted;
         for copy in view.copies() {
             let (reason, removal) = match (view.tombstone(&copy.key), view.get(&copy.key)) {
                 (Some(tombstone), _) if self.is_past_grace(tombstone.at_ms) && !is_kept(tombstone, keep) => {
@@ -225,8 +225,8 @@ impl GarbageCollector<'_> {
         let Inventory { partition: id, view, .. } = inventory;
         let DataName { start, id: segment, attempt, .. } = object.name;
         if let Some(tombstone) = view.tombstones_from(start).iter().find(|tombstone| tombstone.key.id == segment) {
-            let is_due =
-                self.is_past_grace(tombstone.at_ms) && !is_kept(tombstone, archive.policy(&id.topic).keep_deleted);
+            let is_due = self.is_past_grace(tombstone.at_ms)
+                && !is_kept(tombstone, archive.setup.policy(&id.topic).keep_deleted);
             return Ok(if is_due { UnindexedKind::Deleted } else { UnindexedKind::Keep });
         }
         // A repeated move or rekey writes these same names again, so they are never safe to delete, however old.
@@ -324,7 +324,7 @@ impl GarbageCollector<'_> {
     /// Returns true if a copy is intact and old enough that the copies it replaces can be deleted.
     async fn is_safe_replacement(&self, id: &PartitionId, entry: &Entry) -> Result<bool> {
         Ok(self.is_object_past_minimum_age(entry.store, &layout::meta(id, entry)).await?
-            && self.index.archive.is_intact(id, entry).await?)
+            && self.index.archive.objects.is_intact(id, entry).await?)
     }
 
     /// Returns true if this time is at least the grace period ago.
@@ -343,12 +343,12 @@ impl GarbageCollector<'_> {
 
     /// Returns the object's modification time, or `None` if it does not exist or the store does not report one.
     async fn modified_ms(&self, store: StoreId, key: &str) -> Result<Option<i64>> {
-        let status = self.index.archive.store(store).await?.status_if_any(key).await?;
+        let status = self.index.archive.stores.get(store).await?.status_if_any(key).await?;
         Ok(status.and_then(|status| status.modified_ms))
     }
 
     async fn exists(&self, store: StoreId, key: &str) -> Result<bool> {
-        Ok(self.index.archive.store(store).await?.status_if_any(key).await?.is_some())
+        Ok(self.index.archive.stores.get(store).await?.status_if_any(key).await?.is_some())
     }
 }
 

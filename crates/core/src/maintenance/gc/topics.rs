@@ -66,11 +66,12 @@ impl GarbageCollector<'_> {
     async fn hide_empty_topic(&self, topic: &ArchivedTopic, apply: bool, on_event: OnEvent<'_>) -> Result<()> {
         let archive = &self.index.archive;
         let prefix = layout::Tree::Index.topic_id(&topic.name, topic.id);
-        if archive.default_store().status_if_any(&format!("{prefix}{}", layout::TOPIC_DELETED)).await?.is_some() {
+        if archive.stores.default_store().status_if_any(&format!("{prefix}{}", layout::TOPIC_DELETED)).await?.is_some()
+        {
             return Ok(());
         }
         if apply {
-            archive.mark_topic_deleted(&topic.name, topic.id).await?;
+            archive.objects.mark_topic_deleted(&topic.name, topic.id).await?;
         }
         on_event(GcEvent::Garbage { store: StoreId::DEFAULT, key: prefix, reason: "empty topic that no broker has" })
     }
@@ -89,7 +90,7 @@ impl GarbageCollector<'_> {
         let archive = &self.index.archive;
         for PurgeablePartition { partition, view } in self.check_purge(partitions, topic_id).await? {
             let id = &partition.id;
-            let is_kept = archive.policy(&id.topic).keep_deleted.is_some_and(|time| !time.is_zero());
+            let is_kept = archive.setup.policy(&id.topic).keep_deleted.is_some_and(|time| !time.is_zero());
             let reason =
                 if is_kept { "topic purged; its data stays until keep_deleted is over" } else { "topic purged" };
             if apply && let Err(error) = purge_partition(archive, &partition).await.context(id) {

@@ -18,7 +18,7 @@ use coldlog_common::{error::Result, runtime::blocking};
 use coldlog_format::kafka::{PartitionId, batch::Header, records, records::Marker, rewrite};
 
 use self::staged_dir::{Savepoint, StagedDir};
-use crate::read::{Batch, Reader, Selection, Walk};
+use crate::read::{Batch, FetchedBatch, Reader, Selection, Walk};
 
 /// A bit that is set in every restored producer id. A new cluster assigns producer ids from 0 again, and would
 /// otherwise treat its producers' batches as duplicates of the restored ones.
@@ -76,7 +76,7 @@ pub async fn restore(
         let append = move || {
             let mut batches = chunk.batches;
             // A broker serves every record in its first segment, so records below the log start must be removed.
-            if let Some((first, _)) = batches.first_mut()
+            if let Some(FetchedBatch { batch: first, .. }) = batches.first_mut()
                 && records::first_offset(&first.header, &first.bytes)? < span_start
             {
                 first.bytes = rewrite::from_offset(&first.header, &first.bytes, span_start)?.into();
@@ -92,8 +92,8 @@ pub async fn restore(
 }
 
 impl PartitionWriter {
-    fn append(&mut self, batches: Vec<(Batch, bool)>, mut starts_segment: bool) -> Result<()> {
-        for (Batch { mut header, mut bytes }, aborted) in batches {
+    fn append(&mut self, batches: Vec<FetchedBatch>, mut starts_segment: bool) -> Result<()> {
+        for FetchedBatch { batch: Batch { mut header, mut bytes }, is_aborted: aborted } in batches {
             if self.is_for_new_topic && header.magic == 2 {
                 let producer_id = if header.producer_id < 0 { -1 } else { header.producer_id | RESTORED_PRODUCER_BIT };
                 bytes = rewrite::with_origin(&bytes, 0, producer_id).into();

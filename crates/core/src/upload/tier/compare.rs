@@ -44,7 +44,7 @@ impl Tier<'_> {
                 return Ok(false);
             }
             // A move or a rekey may have replaced the copy since the listing.
-            let is_usable = self.index.archive.is_intact(&partition.id, stored).await?
+            let is_usable = self.index.archive.objects.is_intact(&partition.id, stored).await?
                 || partition.view_of_segment(key).await?.get(key) != Some(stored);
             if !is_usable && was_cleaned && size_from(segment_info, key.start).await? != stored.size {
                 bail!(
@@ -99,7 +99,7 @@ impl Tier<'_> {
             let query = FetchQuery { offset, max_bytes: COMPARE_BYTES, committed: false, history: &Epochs::default() };
             let fetched = self.reader.fetch(partition, &query).await?;
             let inside =
-                fetched.batches.iter().map(|(batch, _)| batch).filter(|batch| batch.header.base_offset < offsets.end);
+                fetched.batches.iter().map(|item| &item.batch).filter(|batch| batch.header.base_offset < offsets.end);
             let archived = inside.map(|batch| &batch.bytes[..]).collect::<Vec<_>>().concat();
             let file = file.clone();
             let length = archived.len();

@@ -16,7 +16,7 @@ use coldlog_format::{
         batch::{HEADER_BYTES, Header},
         checkpoint,
         epochs::{EpochStart, Epochs},
-        indexes::{IndexLayout, last_offset_entry},
+        indexes::{IndexLayout, OffsetIndexEntry, last_offset_entry},
         records, rewrite,
     },
     segment::{Description, IndexFiles},
@@ -54,11 +54,12 @@ pub fn inspect_segment(dir: &PartitionDir, index: usize) -> Result<SegmentInfo> 
     // If the offset index is valid and the epochs are known, only the batches after its last entry need reading.
     let last_index_entry = index_file(dir, base_offset, limit, IndexLayout::Offset)?
         .and_then(|index| last_offset_entry(&index, base_offset));
-    let tail_scan = last_index_entry.filter(|_| history_covers_segment).and_then(|(offset, position)| {
-        scan_headers(&file, position, base_offset, limit)
-            .ok()
-            .filter(|scan| scan.size > position && scan.end_offset > offset)
-    });
+    let tail_scan =
+        last_index_entry.filter(|_| history_covers_segment).and_then(|OffsetIndexEntry { offset, position }| {
+            scan_headers(&file, position, base_offset, limit)
+                .ok()
+                .filter(|scan| scan.size > position && scan.end_offset > offset)
+        });
     let mut scan = tail_scan.map_or_else(|| scan_headers(&file, 0, base_offset, limit), Ok).context(path.display())?;
     if scan.size == 0 && !scan.exceeds_limit && next_base_offset.is_some() && file.metadata()?.len() > 0 {
         bail!(Invalid, "{}: the segment is closed, but holds nothing but zeros", path.display());

@@ -123,7 +123,7 @@ impl TierPlan {
     /// Removes the topics whose policy has `enabled = false` from the plan, and returns them.
     pub fn remove_disabled_topics(&mut self, archive: &Archive) -> BTreeSet<Topic> {
         let disabled: BTreeSet<Topic> =
-            self.topics().into_iter().filter(|topic| !archive.policy(topic).enabled).cloned().collect();
+            self.topics().into_iter().filter(|topic| !archive.setup.policy(topic).enabled).cloned().collect();
         self.jobs.retain(|job| !disabled.contains(&job.dir.listing.id.topic));
         disabled
     }

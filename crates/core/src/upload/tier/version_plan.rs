@@ -95,7 +95,7 @@ impl Tier<'_> {
         partition: &Arc<Partition>,
     ) -> Result<VersionPlan> {
         let listing = &dir.listing;
-        self.index.archive.admit_writer(listing.cluster.as_ref()).await?;
+        self.index.archive.admission.admit_writer(listing.cluster.as_ref()).await?;
         let mut state = BrokerState::of(listing.history.clone());
         let if_uncleaned = BrokerState { is_uncleaned: true, ..state.clone() };
         // This check reads every batch header, so it runs only if its result can change anything.

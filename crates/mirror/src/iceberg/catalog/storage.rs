@@ -5,12 +5,11 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use aws_sdk_s3::types::ServerSideEncryption;
 use coldlog_common::{
     error::{Context, Error, Kind, Result, bail},
     runtime,
 };
-use coldlog_store::{Credentials, Location, S3Settings, StoreSettings, parse_endpoint};
+use coldlog_store::{Credentials, Location, S3Settings, ServerSideEncryption, StoreSettings, parse_endpoint};
 
 use super::{remedy::USE_OWN_CREDENTIALS, sigv4::Signing};
 

@@ -30,22 +30,22 @@ const SWEEP_GRACE: Duration = Duration::from_secs(24 * 3600);
 /// whose policy sets `keep_deleted`.
 // RENAME enforce_retention
 pub async fn round(index: &Index, reader: &Arc<Reader>, is_thorough: bool) -> Vec<Error> {
-    let setup = index.archive.setup();
+    let setup = index.archive.setup.current();
     let mut errors = Vec::new();
     let has_work = |policy: &Policy| policy.retention.is_set() || is_thorough && policy.keep_deleted.is_some();
     let has_data_due = |partition: &Arc<Partition>| {
-        let keep_deleted = index.archive.policy(&partition.id.topic).keep_deleted;
+        let keep_deleted = index.archive.setup.policy(&partition.id.topic).keep_deleted;
         partition.known().tombstones_with_data().any(|tombstone| !is_kept(tombstone, keep_deleted))
     };
     let with_data_due = index.known_partitions().into_iter().filter(has_data_due);
     let mut partitions: BTreeMap<_, _> = with_data_due.map(|partition| (partition.id.clone(), partition)).collect();
-    let is_overridden = index.archive.overrides().iter().any(|setting| {
+    let is_overridden = index.archive.setup.overrides().iter().any(|setting| {
         let mut policy = Policy::default();
         policy.set(&setting.key, &setting.value).is_ok() && has_work(&policy)
     });
     if is_overridden || setup.policies.rules.iter().any(|rule| has_work(&rule.policy)) {
         let names = index.topic_names().await.map_err(|error| errors.push(error)).unwrap_or_default();
-        for name in names.iter().filter(|name| has_work(&index.archive.policy(name))) {
+        for name in names.iter().filter(|name| has_work(&index.archive.setup.policy(name))) {
             let named = index.partitions_named(name).await.map_err(|error| errors.push(error)).unwrap_or_default();
             partitions.extend(named.into_iter().map(|partition| (partition.id.clone(), partition)));
         }
@@ -60,19 +60,29 @@ pub async fn round(index: &Index, reader: &Arc<Reader>, is_thorough: bool) -> Ve
     errors
 }
 
-/// Runs unattended garbage collection, and returns the number of removed objects and the errors.
+/// The result of one unattended garbage collection.
+pub struct SweepResult {
+    /// The number of objects that were removed.
+    pub removed: usize,
+    /// The errors of the steps that failed.
+    pub errors: Vec<Error>,
+}
+
+/// Runs unattended garbage collection.
 ///
 /// `is_assigned` selects this process's share of the partitions. It is called with `None` for the objects that belong
 /// to no partition.
-pub async fn sweep(index: &Index, is_assigned: impl Fn(Option<&PartitionId>) -> bool) -> (usize, Vec<Error>) {
+pub async fn sweep(index: &Index, is_assigned: impl Fn(Option<&PartitionId>) -> bool) -> SweepResult {
     let gc = GarbageCollector { index, grace: SWEEP_GRACE, is_unattended: true };
     let mut removed = 0;
     let mut errors = Vec::new();
     // Every store must be available, because a tombstone may be removed only after its data is gone from all stores.
-    let listed = async { index.archive.check_has_every_store().await.and(index.archive.all_partitions(None).await) };
+    let listed = async {
+        index.archive.stores.check_all_configured().await.and(index.archive.objects.all_partitions(None).await)
+    };
     let partitions = match listed.await {
         Ok(partitions) => partitions,
-        Err(error) => return (0, vec![error]),
+        Err(error) => return SweepResult { removed: 0, errors: vec![error] },
     };
     let scopes: Vec<Option<&PartitionId>> =
         partitions.iter().map(Some).chain([None]).filter(|it| is_assigned(*it)).collect();
@@ -90,7 +100,7 @@ pub async fn sweep(index: &Index, is_assigned: impl Fn(Option<&PartitionId>) -> 
         };
         errors.extend(sweep.await.err());
     }
-    (removed, errors)
+    SweepResult { removed, errors }
 }
 
 /// Verifies every byte of the archive once at the given rate, and reports problems in the log and the metrics.
@@ -101,7 +111,7 @@ pub async fn scrub(index: &Index, reader: &Arc<Reader>, bytes_per_second: u64, m
     let verify = Verifier { index, reader, deep: true, parallel_segments: 1, pace: &pace };
     let mut counts = BTreeMap::<&str, i64>::new();
     let gauge = |kind| metrics.scrub_problems.get_or_create_owned(&[("kind", kind)]);
-    for partition in index.archive.all_partitions(None).await? {
+    for partition in index.archive.objects.all_partitions(None).await? {
         for problem in verify.partition(&partition).await.problems {
             tracing::error!("the scrub found a problem: {problem}");
             let count = counts.entry(problem.kind.name()).or_default();
