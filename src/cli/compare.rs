@@ -1,4 +1,4 @@
-//! `coldlog compare`.
+//! The `coldlog compare` command, which compares a mirrored table with its source database.
 
 use std::time::Duration;
 
@@ -11,20 +11,21 @@ use crate::config::ConfigFile;
 
 #[derive(Args)]
 pub struct Compare {
-    /// A current-state table, such as bank.accounts
+    /// Current-state table to compare with its PostgreSQL source table, such as bank.accounts
     #[arg(value_parser = TableName::parse)]
     table: TableName,
     #[command(flatten)]
     catalog: CatalogFlags,
-    /// If rows differ, wait this long for a running mirror to log their changes
+    /// How long to wait for a running mirror to catch up before reporting rows as different
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = units::duration)]
     wait: Duration,
-    /// List at most this many rows
+    /// Maximum number of differing rows to list
     #[arg(long, value_name = "ROWS", default_value = "100")]
     limit: usize,
 }
 
 impl Compare {
+    /// Runs the comparison and prints the result.
     pub async fn run(self, common: &Common, config: &ConfigFile) -> Result<Verdict> {
         let Self { table, catalog, wait, limit } = self;
         let settings = config.mirror.clone();
@@ -53,10 +54,13 @@ fn describe(comparison: &Comparison) -> String {
         "Rows: {table_rows} in {table}, and {source_rows} in {source}. Rows that differ: {differing_rows}."
     ));
     if *pending_rows > 0 {
-        lines.push(format!("Rows that are right in the change log, and were not applied yet: {pending_rows}."));
+        lines.push(format!("Rows that match in the change log but are not applied yet: {pending_rows}."));
     }
     if !comparison.partly_compared_columns.is_empty() {
-        lines.push(format!("Only nulls were compared in {}.", comparison.partly_compared_columns.join(", ")));
+        lines.push(format!(
+            "These columns were compared only for null or not null: {}.",
+            comparison.partly_compared_columns.join(", ")
+        ));
     }
     if *differing_rows > 0 {
         lines.push("If the mirror is running and is not behind, take a blocking snapshot of the table.".into());

@@ -1,4 +1,6 @@
-//! What a database's tables keep in their progress. docs/format.md has each field's meaning.
+//! The checkpoints that a database's Iceberg tables store with their progress. docs/format.md defines each field.
+//!
+//! These types are serialized into users' tables, so their stored names must not change.
 
 use std::collections::BTreeMap;
 
@@ -10,73 +12,98 @@ use super::{
 };
 use crate::iceberg::progress::ProgressExtension;
 
-/// Of a change log.
+/// The checkpoint of a change log.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct LogCheckpoint {
+    /// The sequence number of the last row in the change log.
     pub sequence: i64,
-    /// The sequence of the last truncation.
-    pub cleared: i64,
-    /// Where that was in the stream, unless a snapshot has come since.
-    pub cleared_at: StreamPosition,
-    /// The furthest of the stream's events, its transaction, and its order in that.
-    pub high: StreamPosition,
+    /// The sequence number of the last truncation.
+    #[serde(rename = "cleared")]
+    pub truncated_sequence: i64,
+    /// The stream position of the last truncation. A later complete snapshot resets it.
+    #[serde(rename = "cleared_at")]
+    pub truncated_at: StreamPosition,
+    /// The highest position of any streamed event in the change log.
+    #[serde(rename = "high")]
+    pub high_position: StreamPosition,
+    /// The transaction of the event at `high_position`.
     pub txid: Option<i64>,
+    /// The order of that event within its transaction.
     pub order: Option<i64>,
+    /// The latest record timestamp of any streamed event in the change log.
     pub sent_ms: i64,
+    /// The last Debezium snapshot that was loaded.
     pub snapshot: Option<SourceSnapshot>,
+    /// The current schema of the source table.
     #[serde(rename = "shape")]
     pub source_schema: SourceSchema,
 }
 
-/// The source table, as the latest event showed it.
+/// The schema of a source table, as of its latest event.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct SourceSchema {
-    /// Its schema and its name.
+    /// The PostgreSQL schema name and table name.
     pub table: [String; 2],
+    /// The column names, in the source's order.
     pub columns: Vec<String>,
+    /// The names of the key columns, sorted.
     pub key: Vec<String>,
+    /// The LSN of the event that last changed the schema.
     pub lsn: Lsn,
-    /// The present name of each column that was renamed.
+    /// Maps the old name of each renamed column to its current name.
     pub renamed: BTreeMap<String, String>,
 }
 
-/// One of Debezium's snapshots.
+/// A snapshot that Debezium took of source tables. Its LSN and transaction ID identify it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SourceSnapshot {
     pub lsn: Lsn,
     pub txid: Option<i64>,
+    /// The time of the snapshot, by the database's clock.
     pub time_us: i64,
-    /// Of the first of its records that was in sight.
+    /// The timestamp of the snapshot's earliest scanned record.
     pub sent_ms: i64,
-    /// Whether the stream goes on from before it, and so repeats some of it.
-    pub is_ahead: bool,
+    /// True if the stream resumes from before the snapshot, and so repeats changes that the snapshot contains.
+    #[serde(rename = "is_ahead")]
+    pub is_ahead_of_stream: bool,
 }
 
-/// Of a current-state table.
+/// The checkpoint of a current-state table.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct StateCheckpoint {
-    /// Its log's UUID, the last change that it has, and the log's own sequence number at the time.
+    /// The UUID of the change log that the table is built from.
     pub log: String,
+    /// The sequence number of the last applied change.
     pub sequence: i64,
-    pub commit: i64,
+    /// The change log's Iceberg sequence number at the last apply.
+    #[serde(rename = "commit")]
+    pub log_sequence_number: i64,
+    /// The names of the key columns.
     pub key: Vec<String>,
+    /// The time of the last apply.
     pub at_ms: i64,
 }
 
-/// Of a meta log.
+/// The checkpoint of a whole database, which is stored with its meta log.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct DatabaseCheckpoint {
+    /// The number of the last commit, which is the meta log's `batch` column.
     pub number: i64,
+    /// The LSN of the last transaction or database snapshot in the change logs.
     pub lsn: Option<Lsn>,
+    /// The source time of that transaction or snapshot.
     pub time_us: Option<i64>,
+    /// The LSN that the current-state tables have reached.
     pub applied_lsn: Option<Lsn>,
-    /// While the logs are not all at one transaction's end: the time that the stream has to pass before they are.
-    pub uneven_until_us: Option<i64>,
+    /// The source time that the stream must pass before all change logs end at the same transaction. `None` if they
+    /// already do.
+    #[serde(rename = "uneven_until_us")]
+    pub inconsistent_until_us: Option<i64>,
     /// The last snapshot of the whole database.
     pub snapshot: Option<SourceSnapshot>,
 }
@@ -94,28 +121,32 @@ impl ProgressExtension for DatabaseCheckpoint {
 }
 
 impl LogCheckpoint {
+    /// Returns true if no row has been logged since the last truncation.
     pub fn is_empty(&self) -> bool {
-        self.cleared == self.sequence
+        self.truncated_sequence == self.sequence
     }
 }
 
 impl SourceSnapshot {
-    pub fn of(row: &EventMetadata, is_ahead: bool) -> Self {
-        Self { lsn: row.lsn, txid: row.txid, time_us: row.time_us, sent_ms: row.sent_ms, is_ahead }
+    /// Describes the snapshot that `row` belongs to.
+    pub fn of(row: &EventMetadata, is_ahead_of_stream: bool) -> Self {
+        Self { lsn: row.lsn, txid: row.txid, time_us: row.time_us, sent_ms: row.sent_ms, is_ahead_of_stream }
     }
 
-    pub fn has(&self, row: &EventMetadata) -> bool {
+    /// Returns true if the event is a row of this snapshot.
+    pub fn contains(&self, row: &EventMetadata) -> bool {
         matches!(row.op, Op::Snapshot(_)) && (self.lsn, self.txid) == (row.lsn, row.txid)
     }
 
-    /// It sees what was committed until a moment after the time that it names.
+    /// Returns the latest commit time that the snapshot may include, which is slightly after its reported time.
     pub fn read_until_us(&self) -> i64 {
         self.time_us + 1_000_000
     }
 
-    /// By Debezium's clock and by the database's, so that one of them going back loses nothing.
+    /// Returns true if the event predates this snapshot. Debezium's clock and the database's must agree, so that no
+    /// event is lost if one of them goes backwards.
     pub fn supersedes(&self, event: &EventMetadata) -> bool {
-        event.sent_ms < self.sent_ms && event.time_us <= self.time_us && !self.has(event)
+        event.sent_ms < self.sent_ms && event.time_us <= self.time_us && !self.contains(event)
     }
 }
 

@@ -1,4 +1,4 @@
-//! One round of one database: scan ahead, log up to a cut, apply if that is due.
+//! One commit cycle of one database: scan ahead, write the change logs up to a consistent cut, and apply them if due.
 
 use std::{
     collections::BTreeSet,
@@ -16,7 +16,7 @@ use coldlog_format::kafka::Topic;
 use super::{
     changelog::{ingest, ingest::IngestError},
     checkpoint::{LogCheckpoint, SourceSnapshot},
-    checks::{Inspection, Review, RowCounts, Verdict},
+    checks::{Inspection, Review, ReviewOutcome, RowCounts},
     lsn::Lsn,
     names,
     names::Database,
@@ -24,7 +24,7 @@ use super::{
     scan::{
         cut::{Cut, CutPlanner},
         partition_scan::{EventOrigin, PartitionScan, RunKind},
-        scanner::{BlockedOffsets, ScanSettings, Scanner},
+        scanner::{BlockedOffsets, PartitionScanOptions, Scanner},
     },
     table_pair::TablePair,
     tables::DatabaseTables,
@@ -40,30 +40,32 @@ use crate::{
     status::{AtStage, Failure, Stage},
 };
 
-const LONGEST_SCAN: Duration = Duration::from_secs(10);
-/// In all of a database's lanes, at about 200 bytes each.
-const MOST_RUNS: usize = 200_000;
-const LEAST_RUNS: usize = 200;
+const MAX_SCAN_TIME: Duration = Duration::from_secs(10);
+/// The limit on buffered event runs across all of a database's partitions. Each takes about 200 bytes.
+const MAX_RUNS_PER_DATABASE: usize = 200_000;
+const MIN_RUNS_PER_PARTITION: usize = 200;
 const QUIET_AFTER_MS: i64 = 5000;
-/// For rows that were sent before a snapshot's last, and are still on their way to other partitions.
-const SETTLE: Duration = Duration::from_secs(1);
+/// The wait for rows that were sent before a snapshot's last row and are still in flight to other partitions.
+const SNAPSHOT_SETTLE_TIME: Duration = Duration::from_secs(1);
 
-/// What one round leaves for the next. It only saves work, and is dropped after any failure.
+/// The state that one commit cycle leaves for the next. It is only a cache, and is dropped after any failure.
 pub struct DatabaseSession {
     tables: DatabaseTables,
     partitions: Vec<PartitionScan>,
     listings: ListingCache,
-    /// The snapshot that has been given time to settle.
-    settled: Option<SnapshotId>,
-    flushed: BTreeSet<String>,
-    kept: Instant,
-    /// The time of the last record of any topic, and of the last heartbeat.
+    /// The snapshot for which `SNAPSHOT_SETTLE_TIME` has already been waited.
+    settled_snapshot: Option<SnapshotId>,
+    /// The IDs of the flush jobs that have been completed.
+    completed_flushes: BTreeSet<String>,
+    last_maintenance: Instant,
+    /// The latest timestamp of any scanned record.
     sent_ms: i64,
-    beat_ms: Option<i64>,
-    /// Whether the tables may have moved since the lanes were read from them.
+    /// The timestamp of Debezium's latest heartbeat.
+    heartbeat_ms: Option<i64>,
+    /// True if the tables may have changed since the partitions' checkpoints were read from them.
     pub is_stale: bool,
-    /// Whether a check has found that no change log is waiting for a snapshot to make it right.
-    is_sound: bool,
+    /// True once a source check has found that no change log needs a snapshot to become correct.
+    is_verified: bool,
     row_counts: RowCounts,
 }
 
@@ -74,6 +76,7 @@ struct SnapshotId {
     txid: Option<i64>,
 }
 
+/// The inputs and state of one commit cycle.
 pub struct DatabaseCycle<'a> {
     pub input: RecordInput<'a>,
     pub lakehouse: &'a Arc<Lakehouse>,
@@ -82,34 +85,38 @@ pub struct DatabaseCycle<'a> {
     pub interval: Duration,
     pub plan: &'a TablePlan,
     pub database: &'a Database,
-    /// None with `--unchecked-source`.
+    /// The result of the source check, or `None` with `--unchecked-source`.
     pub inspection: Option<&'a Inspection>,
     pub session: &'a mut DatabaseSession,
     pub blocked: &'a mut BlockedOffsets,
+    /// The failures to report that do not abort the cycle.
     pub failures: Vec<Failure>,
 }
 
 impl DatabaseSession {
     pub fn new(tables: DatabaseTables) -> Self {
-        let (partitions, listings, flushed) = Default::default();
         Self {
             tables,
-            partitions,
-            listings,
-            settled: None,
-            flushed,
-            kept: Instant::now(),
+            partitions: Vec::new(),
+            listings: ListingCache::default(),
+            settled_snapshot: None,
+            completed_flushes: BTreeSet::new(),
+            last_maintenance: Instant::now(),
             sent_ms: 0,
-            beat_ms: None,
+            heartbeat_ms: None,
             is_stale: false,
-            is_sound: false,
+            is_verified: false,
             row_counts: RowCounts::default(),
         }
     }
 }
 
-/// Forgets what was scanned if an unclean election has replaced it, and stops if that was logged already.
-fn follow_election(input: RecordInput, partition: &mut PartitionScan, blocked: &mut BlockedOffsets) -> Result<()> {
+/// Discards scanned events that an unclean leader election has replaced. Fails if they are already in a change log.
+fn handle_unclean_election(
+    input: RecordInput,
+    partition: &mut PartitionScan,
+    blocked: &mut BlockedOffsets,
+) -> Result<()> {
     let read_until = partition.extent.read_epochs.end();
     let remedy = |_| {
         "Then take a blocking snapshot of the tables, since the election may also have lost changes that were not \
@@ -131,31 +138,32 @@ fn follow_election(input: RecordInput, partition: &mut PartitionScan, blocked: &
 }
 
 impl DatabaseCycle<'_> {
-    pub fn run(mut self, survey: &PartitionSurvey, changes: &State) -> Result<CycleOutcome, Failure> {
+    /// Runs the cycle, and table maintenance if that is due.
+    pub fn run(mut self, survey: &PartitionSurvey, control: &State) -> Result<CycleOutcome, Failure> {
         let input = self.input;
         let plan = self.plan;
-        let is_asked = |topic: &Option<String>| {
-            topic.as_ref().is_none_or(|topic| plan.topics.iter().any(|own| own.as_str() == topic))
+        let applies_to_database = |topic: &Option<String>| {
+            topic.as_ref().is_none_or(|topic| plan.topics.iter().any(|planned| planned.as_str() == topic))
         };
-        let jobs: BTreeSet<String> = flush::open_jobs(changes, true)
+        let jobs: BTreeSet<String> = flush::open_jobs(control, true)
             .into_iter()
-            .filter(|(_, topic)| is_asked(topic))
+            .filter(|(_, topic)| applies_to_database(topic))
             .map(|(id, _)| id)
             .collect();
-        let is_flushing = input.options.once || !jobs.is_subset(&self.session.flushed);
-        let is_paused = plan.topics.iter().any(|topic| changes.mirrors.of(topic.as_str(), runtime::now_ms()).is_some());
+        let is_flushing = input.options.once || !jobs.is_subset(&self.session.completed_flushes);
+        let is_paused = plan.topics.iter().any(|topic| control.mirrors.of(topic.as_str(), runtime::now_ms()).is_some());
         let is_surveyed = self.survey(survey).at(Stage::Read)?;
-        let is_complete = is_paused || !is_surveyed || self.log(is_flushing)?;
+        let is_complete = is_paused || !is_surveyed || self.write_change_logs(is_flushing)?;
         let is_drained = is_surveyed && self.cut_planner(&[], is_flushing).is_drained();
         let session = &mut *self.session;
-        let is_sound = session.is_sound || self.inspection.is_none();
-        if !session.is_stale && is_sound && !is_paused && !input.stopping.is_cancelled() {
+        let is_verified = session.is_verified || self.inspection.is_none();
+        if !session.is_stale && is_verified && !is_paused && !input.stopping.is_cancelled() {
             let published =
                 session.tables.apply(input, &plan.name, is_flushing && is_complete, is_drained).at(Stage::Write)?;
             session.is_stale = published != CommitOutcome::Committed;
             session.tables.pairs.iter_mut().try_for_each(|pair| pair.register_view()).at(Stage::Commit)?;
             if is_complete && is_surveyed {
-                session.flushed = jobs;
+                session.completed_flushes = jobs;
             }
         }
         let mut progress = Progress::default();
@@ -163,34 +171,38 @@ impl DatabaseCycle<'_> {
         let is_complete = is_complete && !session.is_stale;
         if !session.is_stale
             && (input.options.once && is_complete
-                || session.kept.elapsed() >= self.interval * MAINTENANCE_PERIOD_IN_INTERVALS)
+                || session.last_maintenance.elapsed() >= self.interval * MAINTENANCE_PERIOD_IN_INTERVALS)
         {
-            self.keep().at(Stage::Maintenance)?;
+            self.maintain().at(Stage::Maintenance)?;
         }
-        self.session.tables.keys.rest().at(Stage::Write)?;
+        self.session.tables.keys.release_memory().at(Stage::Write)?;
         Ok(CycleOutcome { progress: Some(progress), is_complete, failures: self.failures })
     }
 
-    /// Gives whether every partition is known. No cut can be trusted otherwise.
-    fn survey(&mut self, of_tables: &PartitionSurvey) -> Result<bool> {
+    /// Refreshes the list of partitions and their offset ranges. Returns true if every partition is known, which a
+    /// consistent cut requires.
+    fn survey(&mut self, table_survey: &PartitionSurvey) -> Result<bool> {
         let database = self.database;
         let source = self.input.source;
         let session = &mut *self.session;
-        let own = [(names::TRANSACTIONS, EventOrigin::Transactions), (names::MESSAGES, EventOrigin::Messages)];
-        let own: Vec<(Topic, EventOrigin)> = own
+        let metadata_topics =
+            [(names::TRANSACTIONS, EventOrigin::Transactions), (names::MESSAGES, EventOrigin::Messages)];
+        let metadata_topics: Vec<(Topic, EventOrigin)> = metadata_topics
             .into_iter()
             .filter_map(|(name, origin)| Some((database.topic(name)?, origin)))
             .filter(|_| database.meta.is_some())
             .collect();
-        let topics: Vec<Topic> = own.iter().map(|(topic, _)| topic.clone()).collect();
-        let of_own = block_on(source.survey(&topics, self.input.options.share, &mut session.listings));
+        let topics: Vec<Topic> = metadata_topics.iter().map(|(topic, _)| topic.clone()).collect();
+        let metadata_survey = block_on(source.survey(&topics, self.input.options.share, &mut session.listings));
         let mut known = std::mem::take(&mut session.partitions);
         let tables = database
             .tables
             .iter()
             .enumerate()
-            .map(|(at, table)| (of_tables, table.topic.clone(), EventOrigin::Table(at)));
-        for (survey, topic, origin) in tables.chain(own.into_iter().map(|(topic, origin)| (&of_own, topic, origin))) {
+            .map(|(at, table)| (table_survey, table.topic.clone(), EventOrigin::Table(at)));
+        for (survey, topic, origin) in
+            tables.chain(metadata_topics.into_iter().map(|(topic, origin)| (&metadata_survey, topic, origin)))
+        {
             let progress = session.tables.progress_of(&origin)?;
             for mut extent in survey.followed(&progress).filter(|extent| extent.id.topic == topic).cloned() {
                 let mut partition = match known.iter().position(|partition| partition.extent.id == extent.id) {
@@ -209,11 +221,12 @@ impl DatabaseCycle<'_> {
                     }
                 };
                 extent.read_epochs = std::mem::take(&mut partition.extent.read_epochs);
-                (partition.is_at_end, partition.extent) = (false, extent);
+                partition.is_at_end = false;
+                partition.extent = extent;
                 if partition.runs.is_empty() {
                     let followed = survey.followed(&progress);
                     let allows_plaintext = self.plan.rule.allows_plaintext;
-                    let own = restored::end_of_duplicates(
+                    let duplicates_end = restored::end_of_duplicates(
                         source,
                         self.input.stopping,
                         followed,
@@ -221,29 +234,30 @@ impl DatabaseCycle<'_> {
                         partition.next,
                         allows_plaintext,
                     );
-                    let own = own.context(&partition.extent.id)?;
-                    if own > partition.next {
-                        partition.start.position.pass(own);
+                    let duplicates_end = duplicates_end.context(&partition.extent.id)?;
+                    if duplicates_end > partition.next {
+                        partition.start.position.pass(duplicates_end);
                         partition = partition.unscanned();
                     }
                 }
-                follow_election(self.input, &mut partition, self.blocked).context(&partition.extent.id)?;
+                handle_unclean_election(self.input, &mut partition, self.blocked).context(&partition.extent.id)?;
                 session.partitions.push(partition);
             }
         }
-        self.failures.extend(of_own.errors.iter().map(|error| Failure { stage: Stage::Read, error: error.clone() }));
+        self.failures
+            .extend(metadata_survey.errors.iter().map(|error| Failure { stage: Stage::Read, error: error.clone() }));
         if let Some(topic) = database.heartbeats().filter(|_| source.has_brokers()) {
-            let of_beats = block_on(source.survey(&[topic], self.input.options.share, &mut session.listings));
+            let heartbeat_survey = block_on(source.survey(&[topic], self.input.options.share, &mut session.listings));
             let last = |extent| cursor::last_time(source, extent);
-            session.beat_ms = session.beat_ms.max(of_beats.extents.iter().filter_map(last).max());
+            session.heartbeat_ms = session.heartbeat_ms.max(heartbeat_survey.extents.iter().filter_map(last).max());
         }
-        let heard_ms = session.beat_ms.map(|beat_ms| beat_ms.max(session.sent_ms));
-        self.lakehouse.status.update(&self.plan.name, |table_status| table_status.heard_ms = heard_ms);
-        Ok(of_tables.errors.is_empty() && of_own.errors.is_empty())
+        let last_heard_ms = session.heartbeat_ms.map(|heartbeat_ms| heartbeat_ms.max(session.sent_ms));
+        self.lakehouse.status.update(&self.plan.name, |table_status| table_status.heard_ms = last_heard_ms);
+        Ok(table_survey.errors.is_empty() && metadata_survey.errors.is_empty())
     }
 
-    /// Gives whether there is no more to log.
-    fn log(&mut self, is_flushing: bool) -> Result<bool, Failure> {
+    /// Scans ahead, chooses a cut and commits it to the change logs. Returns true if nothing more can be logged now.
+    fn write_change_logs(&mut self, is_flushing: bool) -> Result<bool, Failure> {
         let pairs = &self.session.tables.pairs;
         let logs: Vec<LogCheckpoint> =
             pairs.iter().map(|pair| pair.logged()).collect::<Result<_>>().at(Stage::Commit)?;
@@ -251,59 +265,60 @@ impl DatabaseCycle<'_> {
             partition.runs.front().is_some_and(|run| matches!(run.kind, RunKind::Blocked(_)))
         };
         let mut is_scanned = self.scan(&logs, is_stuck).at(Stage::Read)?;
-        let mut verdict = self.review(&logs, |review, pairs, _| review.run(pairs)).at(Stage::Read)?;
-        // The snapshot that it waits for may be further ahead than there is room to keep changes.
-        if !verdict.errors.is_empty() && is_scanned {
+        let mut outcome = self.review(&logs, |review, pairs, _| review.run(pairs)).at(Stage::Read)?;
+        // The required snapshot may lie beyond the limit on buffered runs.
+        if !outcome.errors.is_empty() && is_scanned {
             is_scanned = self.scan(&logs, |_| true).at(Stage::Read)?;
-            verdict = self.review(&logs, |review, pairs, _| review.run(pairs)).at(Stage::Read)?;
+            outcome = self.review(&logs, |review, pairs, _| review.run(pairs)).at(Stage::Read)?;
         }
-        self.session.is_sound = verdict.errors.is_empty() && verdict.wrong_until_us.is_none();
-        if !verdict.errors.is_empty() || self.session.is_stale {
-            return Ok(self.stop(verdict, is_scanned));
+        self.session.is_verified = outcome.errors.is_empty() && outcome.incorrect_until_us.is_none();
+        if !outcome.errors.is_empty() || self.session.is_stale {
+            return Ok(self.report_review_errors(outcome, is_scanned));
         }
         let mut cut = self.cut_planner(&logs, is_flushing).cut();
-        let room = self.room();
-        if cut.is_empty() && is_scanned && self.session.partitions.iter().any(|partition| partition.is_full(room)) {
+        let max_runs = self.max_runs();
+        if cut.is_empty() && is_scanned && self.session.partitions.iter().any(|partition| partition.is_full(max_runs)) {
             is_scanned = self.scan(&logs, |_| true).at(Stage::Read)?;
             cut = self.cut_planner(&logs, is_flushing).cut();
         }
         if cut.is_empty() {
-            self.explain(&cut, &logs);
+            self.report_stall(&cut, &logs);
             return Ok(is_scanned);
         }
         if let Some(SourceSnapshot { lsn, txid, .. }) =
             cut.reload.as_ref().map(|reload| reload.snapshot).filter(|_| self.input.source.has_brokers())
         {
             let id = SnapshotId { lsn, txid };
-            if self.session.settled.replace(id) != Some(id) {
-                std::thread::sleep(SETTLE);
+            if self.session.settled_snapshot.replace(id) != Some(id) {
+                std::thread::sleep(SNAPSHOT_SETTLE_TIME);
                 return Ok(false);
             }
-            if !self.input.options.once && self.lacks_topics().at(Stage::Read)? {
+            if !self.input.options.once && self.has_unplanned_topics().at(Stage::Read)? {
                 return Ok(true);
             }
         }
         let start = self.review(&logs, |review, pairs, counts| review.check_start(&cut, pairs, counts));
         let start = start.at(Stage::Read)?;
         if !start.errors.is_empty() || self.session.is_stale {
-            // A later snapshot that comes into sight now is taken in the next round.
+            // If this scan finds a later snapshot, the next commit cycle loads it.
             let was_scanned = self.session.partitions.iter().all(|partition| partition.is_at_end);
             self.scan(&logs, |_| true).at(Stage::Read)?;
-            return Ok(self.stop(start, was_scanned));
+            return Ok(self.report_review_errors(start, was_scanned));
         }
-        let wrong_until_us = verdict.wrong_until_us.max(start.wrong_until_us);
+        let incorrect_until_us = outcome.incorrect_until_us.max(start.incorrect_until_us);
         let loaded_us = cut.reload.as_ref().map(|reload| reload.snapshot.time_us);
-        let reached_us = cut.through.map(|end| end.time_us + 999).max(loaded_us);
-        cut.uneven_until_us = cut.uneven_until_us.max(wrong_until_us.filter(|until_us| Some(*until_us) > reached_us));
-        self.session.is_sound = wrong_until_us.is_none();
+        let reached_us = cut.last_end.map(|end| end.time_us + 999).max(loaded_us);
+        cut.inconsistent_until_us =
+            cut.inconsistent_until_us.max(incorrect_until_us.filter(|until_us| Some(*until_us) > reached_us));
+        self.session.is_verified = incorrect_until_us.is_none();
         let session = &mut *self.session;
-        let logged = session.tables.log(self.input, self.database, &session.partitions, &cut, self.inspection);
+        let logged = session.tables.commit_cut(self.input, self.database, &session.partitions, &cut, self.inspection);
         let (published, positions, counts) = match logged {
             Ok(done) => done,
             Err(IngestError::Failed(error)) => return Err(error).at(Stage::Write),
-            Err(halt) => {
-                // One that was known already would be met again at once.
-                if let IngestError::Blocked(id, offset, error) = halt
+            Err(interruption) => {
+                // If the offset was already blocked, a retry would fail on it again immediately.
+                if let IngestError::Blocked(id, offset, error) = interruption
                     && let Some(error) = self.blocked.entry(id).or_default().insert(offset, error)
                 {
                     return Err(error).at(Stage::Decode);
@@ -317,10 +332,10 @@ impl DatabaseCycle<'_> {
             return Ok(false);
         }
         self.lakehouse.status.note_counts(&self.plan.name, &counts);
-        let is_all = is_scanned
-            && session.is_sound
+        let is_caught_up = is_scanned
+            && session.is_verified
             && cut.reload.is_none()
-            && session.partitions.iter().all(|partition| partition.is_at_end && !partition.is_full(room));
+            && session.partitions.iter().all(|partition| partition.is_at_end && !partition.is_full(max_runs));
         for ((partition, taken), checkpoint) in session.partitions.iter_mut().zip(&cut.taken).zip(positions) {
             self.blocked
                 .entry(partition.extent.id.clone())
@@ -332,85 +347,97 @@ impl DatabaseCycle<'_> {
             }
         }
         let has_snapshot = session.partitions.iter().any(|partition| partition.runs.iter().any(|run| run.blocks()));
-        if is_all && !has_snapshot {
-            self.explain(&cut, &logs);
+        if is_caught_up && !has_snapshot {
+            self.report_stall(&cut, &logs);
         }
-        Ok(is_all && !has_snapshot)
+        Ok(is_caught_up && !has_snapshot)
     }
 
-    /// Runs a check that may store what it finds with the change logs.
+    /// Runs a source check, and marks the session stale if a change log's current snapshot changed meanwhile.
     fn review(
         &mut self,
         logs: &[LogCheckpoint],
-        check: impl FnOnce(&Review, &mut [TablePair], &mut RowCounts) -> Result<Verdict>,
-    ) -> Result<Verdict> {
-        let Some(inspection) = self.inspection else { return Ok(Verdict::default()) };
+        check: impl FnOnce(&Review, &mut [TablePair], &mut RowCounts) -> Result<ReviewOutcome>,
+    ) -> Result<ReviewOutcome> {
+        let Some(inspection) = self.inspection else { return Ok(ReviewOutcome::default()) };
         let snapshots = self.cut_planner(logs, false).snapshots();
-        let whole = snapshots.iter().filter(|snapshot| snapshot.is_of_database()).map(|snapshot| snapshot.loaded);
+        let database_wide =
+            snapshots.iter().filter(|snapshot| snapshot.covers_database()).map(|snapshot| snapshot.loaded);
         let DatabaseSession { tables, partitions, row_counts, is_stale, .. } = &mut *self.session;
-        let review = Review { inspection, database: self.database, partitions, logs, whole_snapshots: whole.collect() };
+        let review = Review {
+            inspection,
+            database: self.database,
+            partitions,
+            logs,
+            database_snapshots: database_wide.collect(),
+        };
         let snapshot_ids = |pairs: &[TablePair]| -> Vec<_> {
             pairs.iter().map(|pair| pair.log.metadata().current_snapshot_id()).collect()
         };
         let before = snapshot_ids(&tables.pairs);
-        let verdict = check(&review, &mut tables.pairs, row_counts)?;
+        let outcome = check(&review, &mut tables.pairs, row_counts)?;
         *is_stale |= snapshot_ids(&tables.pairs) != before;
-        Ok(verdict)
+        Ok(outcome)
     }
 
-    /// Reports why nothing is committed, once all that might lead on is in sight. Gives whether that is so.
-    fn stop(&mut self, verdict: Verdict, is_scanned: bool) -> bool {
+    /// Reports the review's errors, unless scanning further might resolve them. Returns true if they are final.
+    fn report_review_errors(&mut self, outcome: ReviewOutcome, is_scanned: bool) -> bool {
         let is_certain = is_scanned && !self.session.is_stale;
-        let errors = verdict.errors.into_iter().filter(|_| is_certain);
+        let errors = outcome.errors.into_iter().filter(|_| is_certain);
         self.failures.extend(errors.map(|error| Failure { stage: Stage::Read, error }));
         is_certain
     }
 
-    fn room(&self) -> usize {
-        (MOST_RUNS / self.session.partitions.len().max(1)).max(LEAST_RUNS)
+    /// Returns the limit on buffered event runs for each partition.
+    fn max_runs(&self) -> usize {
+        (MAX_RUNS_PER_DATABASE / self.session.partitions.len().max(1)).max(MIN_RUNS_PER_PARTITION)
     }
 
-    fn settings(&self, logs: &[LogCheckpoint], is_far: impl Fn(&PartitionScan) -> bool) -> Result<Vec<ScanSettings>> {
+    fn all_scan_options(
+        &self,
+        logs: &[LogCheckpoint],
+        scans_past_limit: impl Fn(&PartitionScan) -> bool,
+    ) -> Result<Vec<PartitionScanOptions>> {
         let partitions = &self.session.partitions;
-        let batch = self.session.tables.database_checkpoint()?;
-        let setting = |partition: &PartitionScan| {
+        let checkpoint = self.session.tables.database_checkpoint()?;
+        let scan_options = |partition: &PartitionScan| {
             let table = if let EventOrigin::Table(at) = partition.origin { Some(&logs[at]) } else { None };
-            ScanSettings {
-                loaded: table.map_or(batch.snapshot, |log| log.snapshot),
-                room: self.room(),
-                is_far: table.is_some() && is_far(partition),
+            PartitionScanOptions {
+                loaded: table.map_or(checkpoint.snapshot, |log| log.snapshot),
+                max_runs: self.max_runs(),
+                scans_past_limit: table.is_some() && scans_past_limit(partition),
             }
         };
-        Ok(partitions.iter().map(setting).collect())
+        Ok(partitions.iter().map(scan_options).collect())
     }
 
-    /// Gives whether each lane got as far as it could.
-    fn scan(&mut self, logs: &[LogCheckpoint], is_far: impl Fn(&PartitionScan) -> bool) -> Result<bool> {
-        let settings = self.settings(logs, is_far)?;
+    /// Scans the partitions for up to `MAX_SCAN_TIME`. Returns true if each got as far as it could.
+    fn scan(&mut self, logs: &[LogCheckpoint], scans_past_limit: impl Fn(&PartitionScan) -> bool) -> Result<bool> {
+        let all_scan_options = self.all_scan_options(logs, scans_past_limit)?;
         let began = Instant::now();
         let input = self.input;
-        let is_over = || began.elapsed() > LONGEST_SCAN || input.stopping.is_cancelled();
+        let should_stop = || began.elapsed() > MAX_SCAN_TIME || input.stopping.is_cancelled();
         let mut scanner = Scanner::new(input, self.planner, self.database, self.blocked);
         let partitions = &mut self.session.partitions;
-        let mut wanting: Vec<usize> = (0..partitions.len()).filter(|at| !partitions[*at].is_at_end).collect();
-        // The one that is furthest behind in time, since no cut can pass it.
+        let mut unfinished: Vec<usize> = (0..partitions.len()).filter(|at| !partitions[*at].is_at_end).collect();
+        // Scan the partition that is furthest behind in time first, because no cut can pass it.
         while let Some(next) =
-            (0..wanting.len()).min_by_key(|at| partitions[wanting[*at]].last.sent_ms).filter(|_| !is_over())
+            (0..unfinished.len()).min_by_key(|at| partitions[unfinished[*at]].last.sent_ms).filter(|_| !should_stop())
         {
-            let partition = &mut partitions[wanting[next]];
-            let setting = &settings[wanting[next]];
-            if !scanner.take_turn(partition, setting, &is_over).context(&partition.extent.id)? {
-                wanting.swap_remove(next);
+            let partition = &mut partitions[unfinished[next]];
+            let scan_options = &all_scan_options[unfinished[next]];
+            if !scanner.scan_chunk(partition, scan_options, &should_stop).context(&partition.extent.id)? {
+                unfinished.swap_remove(next);
             }
             self.session.sent_ms = self.session.sent_ms.max(partition.last.sent_ms);
         }
-        Ok(wanting.is_empty())
+        Ok(unfinished.is_empty())
     }
 
     fn cut_planner<'s>(&'s self, logs: &'s [LogCheckpoint], is_flushing: bool) -> CutPlanner<'s> {
-        let DatabaseSession { partitions, sent_ms, beat_ms, .. } = &*self.session;
-        // Where there are heartbeats, the silence of a Debezium that has died does not count.
-        let now_ms = beat_ms.map_or(runtime::now_ms(), |beat_ms| beat_ms.max(*sent_ms));
+        let DatabaseSession { partitions, sent_ms, heartbeat_ms, .. } = &*self.session;
+        // Use heartbeats as the clock if there are any, so that a dead connector is not mistaken for an idle one.
+        let now_ms = heartbeat_ms.map_or(runtime::now_ms(), |heartbeat_ms| heartbeat_ms.max(*sent_ms));
         CutPlanner {
             partitions,
             logs,
@@ -420,42 +447,44 @@ impl DatabaseCycle<'_> {
             skips_gaps: self.input.options.skip_gaps,
             is_quiet: partitions.iter().all(|partition| partition.is_at_end)
                 && (is_flushing || now_ms - sent_ms >= QUIET_AFTER_MS),
-            room: self.room(),
+            max_runs: self.max_runs(),
             now_ms,
         }
     }
 
-    /// Whether the database has a topic that is newer than the plan.
-    fn lacks_topics(&self) -> Result<bool> {
+    /// Returns true if the database has a topic that was created after the plan was made.
+    fn has_unplanned_topics(&self) -> Result<bool> {
         let mut topics = BTreeSet::new();
         block_on(self.planner.find_topics(self.input.source, &mut topics)).pop().map_or(Ok(()), Err)?;
-        let is_own = |topic: &Topic| names::parts(topic).is_some_and(|[prefix, ..]| prefix == self.database.prefix);
+        let has_prefix = |topic: &Topic| names::parts(topic).is_some_and(|[prefix, ..]| prefix == self.database.prefix);
         Ok(self.database.meta.is_some()
             && topics
                 .iter()
-                .any(|topic| is_own(topic) && self.planner.captures(topic) && !self.plan.topics.contains(topic)))
+                .any(|topic| has_prefix(topic) && self.planner.captures(topic) && !self.plan.topics.contains(topic)))
     }
 
-    fn explain(&mut self, cut: &Cut, logs: &[LogCheckpoint]) {
+    /// Reports why the cut could not go further.
+    fn report_stall(&mut self, cut: &Cut, logs: &[LogCheckpoint]) {
         let cut_planner = self.cut_planner(logs, false);
-        let errors = cut_planner.faults(cut, self.database);
-        if let Some((kind, _)) =
-            cut_planner.awaited(cut, self.database).filter(|_| errors.is_empty() && self.input.options.once)
+        let errors = cut_planner.stall_errors(cut, self.database);
+        if let Some((message, _)) =
+            cut_planner.wait_reason(cut, self.database).filter(|_| errors.is_empty() && self.input.options.once)
         {
-            tracing::warn!("{}: {kind}", self.plan.name);
+            tracing::warn!("{}: {message}", self.plan.name);
         }
         self.failures.extend(errors.into_iter().map(|error| Failure { stage: Stage::Decode, error }));
     }
 
-    fn keep(&mut self) -> Result<()> {
+    /// Maintains the tables, and rescans blocked partitions in case they can now continue.
+    fn maintain(&mut self) -> Result<()> {
         let mut errors = Vec::new();
-        self.session.is_stale = !self.session.tables.keep(self.input.stopping, &mut errors)?;
-        self.session.kept = Instant::now();
-        for error in errors.into_iter().map(|error| error.context(format_args!("upkeep of {}", self.plan.name))) {
+        self.session.is_stale = !self.session.tables.maintain(self.input.stopping, &mut errors)?;
+        self.session.last_maintenance = Instant::now();
+        for error in errors.into_iter().map(|error| error.context(format_args!("maintenance of {}", self.plan.name))) {
             tracing::warn!("{error}");
             self.lakehouse.status.note_failure(&self.plan.name, &Failure { stage: Stage::Maintenance, error });
         }
-        // A gap may have been mended, a schema registered, or the table dropped.
+        // A gap may have been repaired, a schema registered, or the table dropped.
         let partitions = &self.session.partitions;
         for partition in partitions
             .iter()
@@ -465,15 +494,16 @@ impl DatabaseCycle<'_> {
         }
         let logs: Vec<LogCheckpoint> =
             self.session.tables.pairs.iter().map(|pair| pair.logged()).collect::<Result<_>>()?;
-        let settings = self.settings(&logs, |_| false)?;
+        let all_scan_options = self.all_scan_options(&logs, |_| false)?;
         let mut scanner = Scanner::new(self.input, self.planner, self.database, self.blocked);
-        for (partition, setting) in self.session.partitions.iter_mut().zip(&settings) {
-            let place = |partition: &PartitionScan| partition.fault().map(|(at, _)| partition.offset_of(at));
-            if place(partition).is_some() {
-                let mut again = partition.unscanned();
-                scanner.take_turn(&mut again, setting, &|| self.input.stopping.is_cancelled())?;
-                if place(&again) != place(partition) {
-                    *partition = again;
+        for (partition, scan_options) in self.session.partitions.iter_mut().zip(&all_scan_options) {
+            let error_offset =
+                |partition: &PartitionScan| partition.first_error().map(|(at, _)| partition.offset_of(at));
+            if error_offset(partition).is_some() {
+                let mut rescanned = partition.unscanned();
+                scanner.scan_chunk(&mut rescanned, scan_options, &|| self.input.stopping.is_cancelled())?;
+                if error_offset(&rescanned) != error_offset(partition) {
+                    *partition = rescanned;
                 }
             }
         }

@@ -1,4 +1,4 @@
-//! Mirrors one database: checks the source, and runs each commit cycle with the state that the last one left.
+//! Mirrors one database: checks the source, and runs each commit cycle with the state from the previous one.
 
 use std::{sync::Arc, time::Duration};
 
@@ -33,7 +33,7 @@ pub struct DatabaseContext<'a> {
     pub interval: Duration,
 }
 
-/// What a database's worker keeps between rounds.
+/// The state that a database's worker keeps between commit cycles.
 #[derive(Default)]
 pub struct DatabaseMirror {
     session: Option<DatabaseSession>,
@@ -41,13 +41,14 @@ pub struct DatabaseMirror {
 }
 
 impl DatabaseMirror {
+    /// Checks the source and runs one commit cycle.
     pub fn run(
         &mut self,
         context: DatabaseContext,
         plan: &TablePlan,
         database: &Database,
         survey: &PartitionSurvey,
-        changes: &State,
+        control: &State,
     ) -> Result<CycleOutcome, Failure> {
         let DatabaseContext { input, lakehouse, planner, checked_sources, interval } = context;
         if self.session.is_none() {
@@ -56,7 +57,7 @@ impl DatabaseMirror {
         let inspection = checked_sources.inspect(database).at(Stage::Read)?;
         if let Some(inspection) = &inspection {
             let problems = inspection.record_problems(lakehouse, database);
-            // It may have changed the properties of tables that the session has read.
+            // Recording a problem may change the properties of tables that the session has cached.
             self.session.take_if(|_| !problems.as_ref().is_ok_and(Vec::is_empty));
             let problems = problems.at(Stage::Commit)?;
             if !problems.is_empty() {
@@ -81,7 +82,7 @@ impl DatabaseMirror {
             blocked: &mut self.blocked,
             failures: failures.map(|error| Failure { stage: Stage::Read, error }).collect(),
         };
-        let outcome = cycle.run(survey, changes);
+        let outcome = cycle.run(survey, control);
         self.session = Some(session).filter(|session| outcome.is_ok() && !session.is_stale);
         match outcome {
             Err(_) if input.stopping.is_cancelled() => {
@@ -89,7 +90,7 @@ impl DatabaseMirror {
             }
             Err(Failure { stage: Stage::Write, error }) if is_index_damaged(&error) => {
                 KeyStore::discard(&lakehouse.data_dir, &plan.name).at(Stage::Write)?;
-                Err(error.context("the key index will be built again").with_kind(Kind::Unavailable)).at(Stage::Write)
+                Err(error.context("the key index will be rebuilt").with_kind(Kind::Unavailable)).at(Stage::Write)
             }
             outcome => outcome,
         }

@@ -1,4 +1,7 @@
-//! Drops the events that Debezium sends again after a restart, in one partition.
+//! Deduplicates the events that Debezium resends to a partition after a restart.
+//!
+//! Debezium resumes from its last stored position and sends the same events in the same order, so any event that is not
+//! past the highest position so far is a duplicate.
 //!
 //! It goes back to the last position that it stored and sends the same events in the same order, so whatever is not
 //! past the furthest place so far has been seen.
@@ -8,31 +11,35 @@ use serde::{Deserialize, Serialize};
 
 use super::{checkpoint::SourceSnapshot, event::EventMetadata, lsn::StreamPosition};
 
-/// The rows of one WAL record are those of one page.
-const MOST_AT_ONE_LSN: usize = 10_000;
+/// Rows that share a WAL record come from one page, so real streams stay far below this limit.
+const MAX_EVENTS_PER_LSN: usize = 10_000;
 
+/// The deduplication state of one partition. It is stored in the partition's checkpoint.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Deduplicator {
-    pub high: StreamPosition,
+    /// The highest position of any admitted event.
+    #[serde(rename = "high")]
+    pub high_position: StreamPosition,
+    /// The transaction of the event at `high_position`.
     pub txid: Option<i64>,
     /// The latest commit time.
     pub time_us: i64,
-    /// Of the events at `high`. The rows of a COPY share an LSN, as do the halves of a key change.
+    /// The digests of the events at `high_position`. The rows of a COPY share an LSN, as do the two events of a key change.
     digests: Vec<u64>,
 }
 
 impl Deduplicator {
-    /// Gives whether the event is new.
+    /// Records the event, and returns true if it is not a duplicate.
     pub fn admit(&mut self, event: &EventMetadata) -> Result<bool> {
         if event.op.is_read() {
             return Ok(true);
         }
         let digest = event.digest;
         let is_same_transaction = self.txid.is_some() && event.txid == self.txid;
-        if is_same_transaction && event.lsn == self.high.lsn {
-            if self.digests.len() >= MOST_AT_ONE_LSN {
-                bail!(Invalid, "over {MOST_AT_ONE_LSN} events have its LSN, which PostgreSQL's never do");
+        if is_same_transaction && event.lsn == self.high_position.lsn {
+            if self.digests.len() >= MAX_EVENTS_PER_LSN {
+                bail!(Invalid, "over {MAX_EVENTS_PER_LSN} events have the same LSN, which PostgreSQL never produces");
             }
             let is_new = !self.digests.contains(&digest);
             self.digests.extend(is_new.then_some(digest));
@@ -40,20 +47,23 @@ impl Deduplicator {
         }
         let is_later = event.time_us > self.time_us;
         let is_new = match () {
-            () if is_same_transaction => event.lsn > self.high.lsn,
-            () if event.position() > self.high => true,
-            // Where Debezium has missed the commit before it, the place of a transaction that began long ago is too low.
-            () if is_later && event.last_commit.is_none_or(|lsn| lsn == self.high.last_commit) => true,
+            () if is_same_transaction => event.lsn > self.high_position.lsn,
+            () if event.position() > self.high_position => true,
+            // If Debezium missed the previous commit, a long-running transaction has a position that is too low.
+            () if is_later && event.last_commit.is_none_or(|lsn| lsn == self.high_position.last_commit) => true,
             () if is_later => bail!(
                 Invalid,
-                "its LSN, {}, has gone back, as after a restore of the database; have Debezium take a new snapshot",
+                "the event's LSN, {}, has gone back, as it does after a database restore; have Debezium take a new snapshot",
                 event.lsn
             ),
             () => false,
         };
         if is_new {
-            (self.high, self.txid) =
-                (StreamPosition { last_commit: event.floor().max(self.high.last_commit), lsn: event.lsn }, event.txid);
+            self.high_position = StreamPosition {
+                last_commit: event.commit_floor().max(self.high_position.last_commit),
+                lsn: event.lsn,
+            };
+            self.txid = event.txid;
             self.time_us = self.time_us.max(event.time_us);
             self.digests.clear();
             self.digests.push(digest);
@@ -61,9 +71,10 @@ impl Deduplicator {
         Ok(is_new)
     }
 
-    /// For a snapshot of the whole database, after which its LSNs may be lower than before.
-    pub fn begin_again(&mut self, snapshot: &SourceSnapshot) {
-        if snapshot.time_us > self.time_us && snapshot.lsn < self.high.last_commit.max(self.high.lsn) {
+    /// Resets the state if a snapshot of the whole database shows that LSNs have gone backwards, as after a restore.
+    pub fn reset_if_lsn_went_back(&mut self, snapshot: &SourceSnapshot) {
+        if snapshot.time_us > self.time_us && snapshot.lsn < self.high_position.last_commit.max(self.high_position.lsn)
+        {
             *self = Self::default();
         }
     }
@@ -76,7 +87,7 @@ mod tests {
     use super::*;
     use crate::cdc::{event::Op, lsn::Lsn};
 
-    /// Each transaction began some way back in the WAL, and has some events at each of some LSNs.
+    /// Builds a stream. Each transaction is given as how far back in the WAL it began, and its event count at each LSN.
     fn stream(transactions: &[(i64, Vec<u8>)]) -> Vec<EventMetadata> {
         let mut events = Vec::new();
         for (number, (began, rows)) in (0..).zip(transactions) {
@@ -102,7 +113,7 @@ mod tests {
 
     proptest! {
         #[test]
-        fn wherever_debezium_goes_back_to_each_event_passes_once(
+        fn each_event_is_admitted_once_wherever_debezium_restarts(
             transactions in prop::collection::vec((0..500i64, prop::collection::vec(1..4u8, 1..5)), 1..12),
             restarts in prop::collection::vec((1..30usize, 0..30usize), 0..8),
         ) {

@@ -1,4 +1,4 @@
-//! The meta log: a row for each commit of a database, with the snapshots that belong together.
+//! The meta log: a table with a row for each commit of a database, listing the Iceberg snapshots that belong together.
 
 use std::sync::Arc;
 
@@ -24,41 +24,48 @@ use crate::{
 const FORMAT: &str = "debezium-meta";
 
 impl DatabaseCheckpoint {
-    /// `whole` is the snapshot that the cut loads, if that is of the whole database.
-    pub fn pass(&mut self, cut: &Cut, whole: Option<SourceSnapshot>) {
-        match (cut.through, whole) {
+    /// Advances the checkpoint past a cut. `database_snapshot` is the snapshot that the cut loads, if it covers the whole database.
+    pub fn advance(&mut self, cut: &Cut, database_snapshot: Option<SourceSnapshot>) {
+        match (cut.last_end, database_snapshot) {
             (Some(end), _) => {
-                (self.lsn, self.time_us) = (Some(end.lsn), Some(end.time_us));
-                self.uneven_until_us.take_if(|until_us| *until_us < end.time_us);
+                self.lsn = Some(end.lsn);
+                self.time_us = Some(end.time_us);
+                self.inconsistent_until_us.take_if(|until_us| *until_us < end.time_us);
             }
-            // A table that is new to the mirror brings a snapshot of long ago.
-            (_, Some(snapshot)) if self.time_us > Some(snapshot.time_us) => self.uneven_until_us = self.time_us,
+            // A newly mirrored table can bring a snapshot that is older than the checkpoint.
+            (_, Some(snapshot)) if self.time_us > Some(snapshot.time_us) => self.inconsistent_until_us = self.time_us,
             (_, Some(snapshot)) => {
-                (self.lsn, self.time_us) = (Some(snapshot.lsn), Some(snapshot.time_us));
-                (self.snapshot, self.uneven_until_us) = (whole, None);
+                self.lsn = Some(snapshot.lsn);
+                self.time_us = Some(snapshot.time_us);
+                self.snapshot = database_snapshot;
+                self.inconsistent_until_us = None;
             }
             _ => {}
         }
-        self.uneven_until_us = self.uneven_until_us.max(cut.uneven_until_us);
+        self.inconsistent_until_us = self.inconsistent_until_us.max(cut.inconsistent_until_us);
     }
 }
 
-fn row<'a>(batch: &DatabaseCheckpoint, kind: &'a str, snapshots: Vec<(String, i64)>) -> Fields<'a> {
+fn row<'a>(checkpoint: &DatabaseCheckpoint, kind: &'a str, snapshots: Vec<(String, i64)>) -> Fields<'a> {
     let snapshots = snapshots.into_iter().map(|(name, id)| (Value::Text(name.into()), Value::Long(id)));
     vec![
-        ("batch".into(), Value::Long(batch.number)),
+        ("batch".into(), Value::Long(checkpoint.number)),
         ("kind".into(), Value::text(kind)),
         (
             "lsn".into(),
-            batch.lsn.filter(|_| batch.uneven_until_us.is_none()).map_or(Value::Null, |lsn| Value::Long(lsn.0)),
+            checkpoint
+                .lsn
+                .filter(|_| checkpoint.inconsistent_until_us.is_none())
+                .map_or(Value::Null, |lsn| Value::Long(lsn.0)),
         ),
-        ("applied_lsn".into(), batch.applied_lsn.map_or(Value::Null, |lsn| Value::Long(lsn.0))),
-        ("source_time".into(), batch.time_us.map_or(Value::Null, Value::Timestamptz)),
+        ("applied_lsn".into(), checkpoint.applied_lsn.map_or(Value::Null, |lsn| Value::Long(lsn.0))),
+        ("source_time".into(), checkpoint.time_us.map_or(Value::Null, Value::Timestamptz)),
         ("commit_time".into(), Value::Timestamptz(runtime::now_ms() * 1000)),
         ("snapshots".into(), Value::Map(snapshots.collect())),
     ]
 }
 
+/// Opens the meta log, and creates it if needed.
 pub fn open(lakehouse: &Arc<Lakehouse>, name: &TableName, prefix: &str) -> Result<Table> {
     let sample = DatabaseCheckpoint {
         lsn: Some(Lsn(0)),
@@ -71,10 +78,10 @@ pub fn open(lakehouse: &Arc<Lakehouse>, name: &TableName, prefix: &str) -> Resul
     TableLayout { name: name.clone(), rule: &rule, format: FORMAT, named_for: Some(prefix), columns }.open(lakehouse)
 }
 
-/// `snapshots` has each table's, as they will be after the commit.
+/// Writes the meta log's row for a commit. `snapshots` has each table's Iceberg snapshot ID after that commit.
 pub fn entry<'a>(
     meta: &Table,
-    batch: &DatabaseCheckpoint,
+    checkpoint: &DatabaseCheckpoint,
     kind: &str,
     snapshots: impl Iterator<Item = (&'a TableName, i64)>,
 ) -> Result<SnapshotChange> {
@@ -82,7 +89,7 @@ pub fn entry<'a>(
         |name: &TableName| if name.namespace == meta.name.namespace { name.table.clone() } else { name.to_string() };
     let mut appender = Appender::new(meta.clone())?;
     let mut change = SnapshotChange::new(meta);
-    appender.push(&Value::Struct(row(batch, kind, snapshots.map(|(table, id)| (name(table), id)).collect())))?;
+    appender.push(&Value::Struct(row(checkpoint, kind, snapshots.map(|(table, id)| (name(table), id)).collect())))?;
     appender.finish()?.1.into_iter().try_for_each(|written| change.add(meta, written))?;
     Ok(change)
 }

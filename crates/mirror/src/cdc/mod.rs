@@ -1,4 +1,13 @@
-//! Keeps tables equal to a database, from Debezium's topics. docs/debezium.md is its reference.
+//! Change data capture: mirrors a PostgreSQL database from Debezium's topics. docs/debezium.md is its reference.
+//!
+//! Each partition is read twice. `scan` locates transactions and snapshots, and chooses a cut at which all tables are
+//! consistent. `changelog` then reads up to the cut and writes each table's change log. Rows therefore never wait in
+//! memory, however large their transaction is. `apply` later merges each change log into its current-state table.
+//!
+//! Offsets are part of each commit, as for any mirrored table. An event that cannot be logged blocks its partition:
+//! everything before its transaction is committed, and only new settings or a later snapshot unblock it.
+//!
+//! `checks` queries the database and Kafka Connect before each commit cycle, for problems that events do not reveal.
 //!
 //! Each partition is read twice. `scan` notes where transactions and snapshots lie, `cut` chooses a place where all
 //! the tables are consistent, and `ingest` reads up to it into their change logs. So no row waits in memory, however

@@ -8,7 +8,7 @@ use crate::iceberg::{
     progress::{Position, parse_extension},
 };
 
-/// A partition's position, with the state that detects repeated events from there on.
+/// A partition's position, with the state needed to deduplicate the events after it.
 #[derive(Clone)]
 pub struct PartitionCheckpoint {
     pub position: Position,
@@ -35,7 +35,7 @@ impl PartitionCheckpoint {
     }
 
     /// Returns the last commit of the database that the partition is known to have passed.
-    pub fn floor(&self) -> Lsn {
-        self.dedup.high.last_commit
+    pub fn commit_floor(&self) -> Lsn {
+        self.dedup.high_position.last_commit
     }
 }

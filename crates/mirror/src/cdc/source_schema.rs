@@ -1,4 +1,7 @@
-//! Follows a source table's columns, which only its events show.
+//! Tracks a source table's schema from its events, and evolves the Iceberg schemas to match.
+//!
+//! A column has the same field ID in the change log and in the current-state table. A dropped column is removed from
+//! the current-state table, but stays in the change log with its old values.
 //!
 //! A column has one id in the change log and in the current state. One that is dropped leaves the state, and stays in
 //! the log with what it held.
@@ -20,24 +23,25 @@ pub const OP: &str = "cdc_op";
 pub const LSN: &str = "cdc_lsn";
 pub const TXID: &str = "cdc_txid";
 pub const TIME: &str = "cdc_time";
-/// In the live view.
+/// A column that only the live view's query uses.
 pub const RANK: &str = "cdc_rank";
 const RESERVED: [&str; 7] = [SEQUENCE, OP, LSN, TXID, TIME, RANK, "cdc_time_by_day"];
 pub const TAKE_A_SNAPSHOT: &str = "take a blocking snapshot of the table";
 
-/// A source table as one event shows it.
+/// The schema of a source table according to one event.
 pub struct EventSchema<'a> {
-    /// Each with a sample of its type, or null if the event names none.
+    /// Each column with a sample value of its type, or null if the event has no schema.
     pub columns: Fields<'a>,
     pub key: Vec<String>,
     pub lsn: Lsn,
 }
 
-/// By its very name, which may have a dot in it.
+/// Finds a top-level column by its exact name, which may contain a dot.
 pub fn column<'a>(schema: &'a Schema, name: &str) -> Option<&'a NestedFieldRef> {
     schema.as_struct().fields().iter().find(|field| field.name == name)
 }
 
+/// Finds a column that the mirror depends on, and fails if it is missing.
 pub fn required<'a>(schema: &'a Schema, name: &str) -> Result<&'a NestedFieldRef> {
     match column(schema, name) {
         Some(field) => Ok(field),
@@ -46,11 +50,13 @@ pub fn required<'a>(schema: &'a Schema, name: &str) -> Result<&'a NestedFieldRef
 }
 
 impl SourceSchema {
-    /// A column with no type yet has had only nulls, and is left out.
+    /// Returns the change log's fields for the current columns. It omits a column that has had only nulls and so has no
+    /// type yet.
     pub fn fields(&self, log: &Schema) -> impl Iterator<Item = NestedFieldRef> {
         self.columns.iter().filter_map(|name| column(log, name)).cloned()
     }
 
+    /// Returns the schema that the current-state table should have.
     pub fn state_schema(&self, log: &Schema) -> Result<Schema> {
         Schema::builder()
             .with_fields(self.fields(log).chain([required(log, SEQUENCE)?.clone()]))
@@ -58,53 +64,60 @@ impl SourceSchema {
             .map_err(iceberg_error)
     }
 
-    /// Nothing has to carry over in a table that `is_empty`, so there any change can be made.
+    /// Updates this schema and the change log's to match an event. If the table `is_empty`, no values need to be
+    /// preserved, so any change is allowed.
     pub fn follow(
         &mut self,
         log: &mut SchemaDraft,
-        shown: EventSchema,
+        event_schema: EventSchema,
         rule: &TableRule,
         is_empty: bool,
     ) -> Result<()> {
-        let names: Vec<String> = shown.columns.iter().map(|(name, _)| name.to_string()).collect();
+        let names: Vec<String> = event_schema.columns.iter().map(|(name, _)| name.to_string()).collect();
         if let Some(name) = names.iter().find(|name| RESERVED.contains(&name.to_lowercase().as_str())) {
-            bail!(Invalid, "column {name}: the mirror has a column of this name; put it in `drop`");
+            bail!(Invalid, "column {name}: the mirror reserves this name; add the column to `drop` in [[tables]]");
         }
         let mut lower = HashSet::new();
         if let Some(name) = names.iter().find(|name| !lower.insert(name.to_lowercase())) {
-            bail!(Invalid, "column {name}: engines cannot tell its name from another's; put one in `drop`");
+            bail!(
+                Invalid,
+                "column {name}: its name differs from another column's only in case, so query engines cannot tell them apart; add one to `drop` in [[tables]]"
+            );
         }
-        if let Some(name) = shown.key.iter().find(|name| !names.contains(name)) {
+        if let Some(name) = event_schema.key.iter().find(|name| !names.contains(name)) {
             bail!(Invalid, "column {name} is in the key, so it cannot be left out");
         }
         self.columns.retain(|name| !is_dropped(rule, name));
-        for hint in &rule.renames {
-            if self.columns.contains(&hint.path) && !names.contains(&hint.path) && names.contains(&hint.name) {
-                self.rename(log, &hint.path, &hint.name)?;
+        for rename in &rule.renames {
+            if self.columns.contains(&rename.path) && !names.contains(&rename.path) && names.contains(&rename.name) {
+                self.rename(log, &rename.path, &rename.name)?;
             }
         }
         if !is_empty {
             renames(&self.columns, &names)?.iter().try_for_each(|(old, new)| self.rename(log, old, new))?;
-            if self.key != shown.key {
-                let [old, new] = [&self.key, &shown.key].map(|key| key.join(", "));
+            if self.key != event_schema.key {
+                let [old, new] = [&self.key, &event_schema.key].map(|key| key.join(", "));
                 bail!(Invalid, "the key has changed from ({old}) to ({new}); {TAKE_A_SNAPSHOT}");
             }
         }
-        for (name, sample) in shown.columns {
-            let (name, is_new) = (name.to_string(), !self.columns.iter().any(|known| *known == name));
+        for (name, sample) in event_schema.columns {
+            let name = name.to_string();
+            let is_new = !self.columns.contains(&name);
             if is_new {
-                retire(log, &name)?;
+                free_column_name(log, &name)?;
             }
             retype(log, &name, sample, is_empty)?;
         }
         self.renamed.retain(|old, new| !names.contains(old) && names.contains(new));
-        (self.columns, self.key, self.lsn) = (names, shown.key, shown.lsn);
+        self.columns = names;
+        self.key = event_schema.key;
+        self.lsn = event_schema.lsn;
         Ok(())
     }
 
     fn rename(&mut self, log: &mut SchemaDraft, old: &str, new: &str) -> Result<()> {
         if old.to_lowercase() != new.to_lowercase() {
-            retire(log, new)?;
+            free_column_name(log, new)?;
         }
         log.rename(old, new)?;
         self.columns.retain(|name| name != new);
@@ -116,54 +129,59 @@ impl SourceSchema {
     }
 }
 
+/// Returns true if the rule's `drop` setting lists the column.
 pub fn is_dropped(rule: &TableRule, name: &str) -> bool {
     rule.drops.iter().any(|dropped| dropped == name)
 }
 
-/// PostgreSQL keeps its columns in order and adds at the end, so a new name before one that stays is a renamed column.
+/// Infers which columns were renamed. PostgreSQL keeps columns in order and adds new ones at the end, so a new name
+/// that precedes a retained column must be a rename.
 fn renames(old: &[String], new: &[String]) -> Result<Vec<(String, String)>> {
-    let staying =
+    let retained =
         new.iter().enumerate().filter_map(|(at, name)| Some((old.iter().position(|known| known == name)?, at)));
     let mut renames = Vec::new();
     let mut from = (0, 0);
-    for until in staying.chain([(old.len(), new.len())]) {
+    for until in retained.chain([(old.len(), new.len())]) {
         if until.0 < from.0 {
             bail!(Invalid, "column {} has moved, so it may not be the same column; {TAKE_A_SNAPSHOT}", new[until.1]);
         }
         let between = |names: &[String], range: Range<usize>| names[range].to_vec();
-        let mut gone = between(old, from.0..until.0);
-        let come = between(new, from.1..until.1);
-        gone.retain(|name| !new.contains(name));
-        if let (Some(first_gone), Some(first_come)) = (gone.first(), come.first())
-            && (until.1 == new.len() || gone.len() != come.len())
+        let mut removed = between(old, from.0..until.0);
+        let added = between(new, from.1..until.1);
+        removed.retain(|name| !new.contains(name));
+        if let (Some(first_removed), Some(first_added)) = (removed.first(), added.first())
+            && (until.1 == new.len() || removed.len() != added.len())
         {
             bail!(
                 Invalid,
-                "column {} is gone and {} is new; in [[tables]], say `rename = {{ {first_gone:?} = {first_come:?} }}` if it \
-                 was renamed, or `drop = [{first_gone:?}]` if it was dropped",
-                gone.join(", "),
-                come.join(", ")
+                "column {} is gone and {} is new; in [[tables]], write `rename = {{ {first_removed:?} = {first_added:?} }}` if it \
+                 was renamed, or `drop = [{first_removed:?}]` if it was dropped",
+                removed.join(", "),
+                added.join(", ")
             );
         }
-        renames.extend(gone.into_iter().zip(come));
+        renames.extend(removed.into_iter().zip(added));
         from = (until.0 + 1, until.1 + 1);
     }
     Ok(renames)
 }
 
-/// Frees a name that the log has from an earlier column.
-fn retire(log: &mut SchemaDraft, name: &str) -> Result<()> {
+/// Renames an earlier column of the change log, if there is one with this name, so that the name can be reused.
+fn free_column_name(log: &mut SchemaDraft, name: &str) -> Result<()> {
     let fields = log.schema.as_struct().fields();
     let earlier = fields.iter().find(|field| field.name.to_lowercase() == name.to_lowercase()).cloned();
     earlier.map_or(Ok(()), |field| log.rename(&field.name, &format!("{}_{}", field.name, field.id)))
 }
 
+/// Adds the column or widens its type. An incompatible type is an error unless the table is empty.
 fn retype(log: &mut SchemaDraft, name: &str, sample: Value, is_empty: bool) -> Result<()> {
     let row = Value::Struct(vec![(name.into(), sample)]);
-    let mut alone = SchemaDraft::new(&Schema::builder().build().map_err(iceberg_error)?, 0, |_| Ok(()));
-    alone.absorb_sample(&row).and_then(|()| log.absorb_sample(&row)).context(format_args!("column {name}"))?;
-    let (Some(wanted), Some(own)) = (column(&alone.schema, name), column(&log.schema, name)) else { return Ok(()) };
-    if holds(own, wanted) {
+    let mut standalone = SchemaDraft::new(&Schema::builder().build().map_err(iceberg_error)?, 0, |_| Ok(()));
+    standalone.absorb_sample(&row).and_then(|()| log.absorb_sample(&row)).context(format_args!("column {name}"))?;
+    let (Some(wanted), Some(current)) = (column(&standalone.schema, name), column(&log.schema, name)) else {
+        return Ok(());
+    };
+    if holds(current, wanted) {
         return Ok(());
     }
     if !is_empty {
@@ -171,11 +189,11 @@ fn retype(log: &mut SchemaDraft, name: &str, sample: Value, is_empty: bool) -> R
             Invalid,
             "column {name} has changed from {} to {}, which Iceberg cannot express; {TAKE_A_SNAPSHOT}, or put the column in \
              `drop`",
-            own.field_type,
+            current.field_type,
             wanted.field_type
         );
     }
-    retire(log, name).and_then(|()| log.absorb_sample(&row))
+    free_column_name(log, name).and_then(|()| log.absorb_sample(&row))
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! A database's tables, and the commits that move them together.
+//! The Iceberg tables of one database, and the multi-table commits that advance them together.
 
 use std::{
     sync::Arc,
@@ -40,32 +40,33 @@ use crate::{
 
 const DEFAULT_APPLY_INTERVAL: Duration = Duration::from_secs(60);
 
-/// As they were last read or committed. Every commit is fenced on that.
+/// A database's tables as last read or committed. A commit fails if they have changed since.
 pub struct DatabaseTables {
     pub pairs: Vec<TablePair>,
     pub meta: Option<(Table, SmallFiles)>,
     pub keys: KeyStore,
 }
 
-/// For one member's log, or for its state.
-type Part = Option<(SnapshotChange, Progress)>;
+/// The uncommitted change to one change log or current-state table, if there is one.
+type PendingCommit = Option<(SnapshotChange, Progress)>;
 
 impl DatabaseTables {
     pub fn open(lakehouse: &Arc<Lakehouse>, name: &TableName, database: &Database) -> Result<Self> {
         if database.meta.is_some() && !lakehouse.catalog.commits_several()? {
             bail!(
                 Config,
-                "the catalog cannot commit several tables at once; give --per-table, and each advances by itself"
+                "the catalog cannot commit several tables at once; pass --per-table to commit each table separately"
             );
         }
         let keys = KeyStore::open(&lakehouse.data_dir, name)?;
-        // First, so that a rival's commit after it cannot go unnoticed.
+        // Open the meta log first, so that any later commit by another mirror causes a commit conflict.
         let meta = database.meta.as_ref().map(|name| meta_log::open(lakehouse, name, &database.prefix)).transpose()?;
         let pairs = database.tables.iter().map(|table| TablePair::open(lakehouse, table)).collect::<Result<_>>()?;
         Ok(Self { pairs, meta: meta.map(|meta| (meta, SmallFiles::default())), keys })
     }
 
-    /// The meta log's has the positions in Debezium's own topics.
+    /// Returns the progress that holds an origin's offsets. The meta log holds those of the transaction and message
+    /// topics.
     pub fn progress_of(&self, origin: &EventOrigin) -> Result<Progress> {
         match (origin, &self.meta) {
             (EventOrigin::Table(at), _) => Progress::of(&self.pairs[*at].log),
@@ -80,8 +81,9 @@ impl DatabaseTables {
         Ok(Progress::extension_of(meta)?.unwrap_or_default())
     }
 
-    /// Commits what the cut takes to the change logs. Gives each lane's new position, unless a rival came first.
-    pub fn log(
+    /// Commits a cut's events to the change logs. Also returns each partition's new checkpoint, which is valid unless
+    /// the commit lost a conflict.
+    pub fn commit_cut(
         &mut self,
         input: RecordInput,
         database: &Database,
@@ -89,9 +91,10 @@ impl DatabaseTables {
         cut: &Cut,
         inspection: Option<&Inspection>,
     ) -> Result<(CommitOutcome, Vec<PartitionCheckpoint>, RecordCounts), IngestError> {
-        let (mut checkpoints, mut counts): (Vec<PartitionCheckpoint>, _) =
-            (partitions.iter().map(|partition| partition.start.clone()).collect(), RecordCounts::default());
-        let mut parts: Vec<Part> = Vec::new();
+        let mut checkpoints: Vec<PartitionCheckpoint> =
+            partitions.iter().map(|partition| partition.start.clone()).collect();
+        let mut counts = RecordCounts::default();
+        let mut commits: Vec<PendingCommit> = Vec::new();
         for (at, (pair, table)) in self.pairs.iter_mut().zip(&database.tables).enumerate() {
             let has_runs = partitions
                 .iter()
@@ -99,7 +102,7 @@ impl DatabaseTables {
                 .any(|(partition, taken)| partition.origin == EventOrigin::Table(at) && *taken > 0);
             let is_loaded = cut.reload.as_ref().is_some_and(|reload| reload.tables.contains_key(&at));
             if !has_runs && !is_loaded && ingest::drops(partitions, cut, at).is_empty() {
-                parts.push(None);
+                commits.push(None);
                 continue;
             }
             let mut progress = Progress::of(&pair.log)?;
@@ -114,28 +117,33 @@ impl DatabaseTables {
             }
             progress.set_extension(&ingested.logged);
             counts.add(&ingested.counts);
-            parts.push(Some((ingested.change, progress)));
+            commits.push(Some((ingested.change, progress)));
         }
         let mut progress = self.progress_of(&EventOrigin::Transactions)?;
-        let whole = cut.reload.as_ref().map(|reload| reload.snapshot).filter(|snapshot| !snapshot.is_ahead);
+        let database_snapshot =
+            cut.reload.as_ref().map(|reload| reload.snapshot).filter(|snapshot| !snapshot.is_ahead_of_stream);
         for (at, partition) in
             partitions.iter().enumerate().filter(|(_, partition)| !matches!(partition.origin, EventOrigin::Table(_)))
         {
             let mut dedup = partition.start.dedup.clone();
-            for run in partition.runs.range(..cut.taken[at]).filter(|run| !matches!(run.kind, RunKind::Free)) {
+            for run in partition.runs.range(..cut.taken[at]).filter(|run| !matches!(run.kind, RunKind::Skippable)) {
                 dedup.admit(&run.event)?;
             }
-            whole.iter().for_each(|snapshot| dedup.begin_again(snapshot));
+            database_snapshot.iter().for_each(|snapshot| dedup.reset_if_lsn_went_back(snapshot));
             checkpoints[at] = PartitionCheckpoint::new(partition.offset_of(cut.taken[at]), dedup);
             checkpoints[at].position.epochs = partition.extent.read_epochs.before(checkpoints[at].position.next);
             progress.set(&partition.extent.id, checkpoints[at].to_stored());
         }
-        let mut batch = self.database_checkpoint()?;
-        batch.pass(cut, whole);
-        Ok((publish(&mut self.pairs, &mut self.meta, parts, progress, batch, false)?, checkpoints, counts))
+        let mut database_checkpoint = self.database_checkpoint()?;
+        database_checkpoint.advance(cut, database_snapshot);
+        Ok((
+            publish(&mut self.pairs, &mut self.meta, commits, progress, database_checkpoint, false)?,
+            checkpoints,
+            counts,
+        ))
     }
 
-    /// Brings every current state to its log's end, if one of them is due and the logs are even.
+    /// Applies the change logs to all current-state tables, if an apply is due and the change logs are consistent.
     pub fn apply(
         &mut self,
         input: RecordInput,
@@ -149,29 +157,31 @@ impl DatabaseTables {
         let mut changes = 0;
         let mut behind = Vec::new();
         for pair in &self.pairs {
-            // Until then, the live view would not have the source's columns.
-            let is_reshaped = pair.new_state_schema()?.is_some();
-            (is_due, last_ms) = (is_due || is_reshaped, last_ms.max(pair.applied()?.at_ms));
+            // A schema change is applied immediately, because the live view would otherwise lack the source's columns.
+            let has_new_schema = pair.new_state_schema()?.is_some();
+            is_due = is_due || has_new_schema;
+            last_ms = last_ms.max(pair.applied()?.at_ms);
             let unapplied = pair.unapplied()?;
             changes += unapplied;
-            behind.push(is_reshaped || unapplied > 0);
+            behind.push(has_new_schema || unapplied > 0);
         }
         let apply_interval = input.options.apply_interval.unwrap_or(DEFAULT_APPLY_INTERVAL);
         is_due |= u128::from(runtime::now_ms().abs_diff(last_ms)) >= apply_interval.as_millis();
         let progress = self.progress_of(&EventOrigin::Transactions)?;
-        let mut batch = self.database_checkpoint()?;
-        if !is_due || !behind.contains(&true) || batch.uneven_until_us.is_some() && !is_drained {
+        let mut database_checkpoint = self.database_checkpoint()?;
+        if !is_due || !behind.contains(&true) || database_checkpoint.inconsistent_until_us.is_some() && !is_drained {
             return Ok(CommitOutcome::Committed);
         }
-        (batch.applied_lsn, batch.uneven_until_us) = (batch.lsn, None);
+        database_checkpoint.applied_lsn = database_checkpoint.lsn;
+        database_checkpoint.inconsistent_until_us = None;
         let Self { pairs, meta, keys } = self;
         keys.begin()?;
-        let parts = pairs
+        let commits = pairs
             .iter_mut()
             .zip(behind)
             .map(|(pair, is_behind)| is_behind.then(|| pair.apply(keys, input.stopping)).transpose());
-        let parts = parts.collect::<Result<_>>()?;
-        let published = publish(pairs, meta, parts, progress, batch, true)?;
+        let commits = commits.collect::<Result<_>>()?;
+        let published = publish(pairs, meta, commits, progress, database_checkpoint, true)?;
         if published != CommitOutcome::LostConflict {
             keys.commit()?;
             tracing::info!(table = %name, changes, seconds = began.elapsed().as_secs_f64(), "applied");
@@ -179,52 +189,53 @@ impl DatabaseTables {
         Ok(published)
     }
 
-    /// Gives whether no other mirror has moved them.
-    pub fn keep(&mut self, stopping: &CancellationToken, errors: &mut Vec<Error>) -> Result<bool> {
-        let mut is_unmoved = true;
-        let mut keep = |table: &mut Table, small_files: &mut SmallFiles, has_deletes: bool| {
+    /// Reloads and maintains every table. Returns true if no other mirror has advanced any of them.
+    pub fn maintain(&mut self, stopping: &CancellationToken, errors: &mut Vec<Error>) -> Result<bool> {
+        let mut is_unchanged = true;
+        let mut maintain = |table: &mut Table, small_files: &mut SmallFiles, has_deletes: bool| {
             let before = Progress::of(table)?;
             table.reload()?;
             if !stopping.is_cancelled() {
                 errors.extend(has_deletes.then(|| purge::pass(table, stopping).err()).flatten());
                 errors.extend(maintenance::compact_and_expire(table, small_files, stopping).err());
             }
-            is_unmoved &= Progress::of(table)?.is_as_far_as(&before);
+            is_unchanged &= Progress::of(table)?.is_as_far_as(&before);
             Result::<()>::Ok(())
         };
         for pair in &mut self.pairs {
-            let TablePair { log, state, small_files: [of_log, of_state], .. } = pair;
-            keep(log, of_log, false).and_then(|()| keep(state, of_state, true))?;
-            pair.forget_expired()?;
+            let TablePair { log, state, small_files: [log_small_files, state_small_files], .. } = pair;
+            maintain(log, log_small_files, false).and_then(|()| maintain(state, state_small_files, true))?;
+            pair.reset_pending_if_expired()?;
         }
-        self.meta.iter_mut().try_for_each(|(meta, small_files)| keep(meta, small_files, false))?;
-        Ok(is_unmoved)
+        self.meta.iter_mut().try_for_each(|(meta, small_files)| maintain(meta, small_files, false))?;
+        Ok(is_unchanged)
     }
 }
 
-/// The meta log comes last, for a catalog that checks all the tables and then commits them in turn.
+/// Commits the changes together with a row in the meta log. The meta log comes last, because some catalogs validate all
+/// tables and then commit them one by one.
 fn publish(
     pairs: &mut [TablePair],
     meta: &mut Option<(Table, SmallFiles)>,
-    parts: Vec<Part>,
+    commits: Vec<PendingCommit>,
     mut progress: Progress,
-    mut batch: DatabaseCheckpoint,
+    mut database_checkpoint: DatabaseCheckpoint,
     is_apply: bool,
 ) -> Result<CommitOutcome> {
     let mut steps = Vec::new();
     let mut snapshots = Vec::new();
-    for (TablePair { log, state, .. }, part) in pairs.iter_mut().zip(parts) {
+    for (TablePair { log, state, .. }, commit) in pairs.iter_mut().zip(commits) {
         let (table, other) = if is_apply { (state, log) } else { (log, state) };
-        let id = part.as_ref().map(|(change, _)| change.snapshot_id).or(table.metadata().current_snapshot_id());
+        let id = commit.as_ref().map(|(change, _)| change.snapshot_id).or(table.metadata().current_snapshot_id());
         snapshots.extend([(table.name.clone(), id), (other.name.clone(), other.metadata().current_snapshot_id())]);
-        steps.extend(part.map(|(change, progress)| TableCommit { table, change, progress }));
+        steps.extend(commit.map(|(change, progress)| TableCommit { table, change, progress }));
     }
     if let Some((table, _)) = meta {
-        batch.number += 1;
-        progress.set_extension(&batch);
+        database_checkpoint.number += 1;
+        progress.set_extension(&database_checkpoint);
         snapshots.sort();
         let snapshots = snapshots.iter().filter_map(|(name, id)| Some((name, (*id)?)));
-        let change = meta_log::entry(table, &batch, if is_apply { "apply" } else { "log" }, snapshots)?;
+        let change = meta_log::entry(table, &database_checkpoint, if is_apply { "apply" } else { "log" }, snapshots)?;
         steps.push(TableCommit { table, change, progress });
     }
     publish_together(steps)

@@ -1,4 +1,8 @@
-//! The live view: a current-state table with the changes that it has yet to take.
+//! The live view: a current-state table merged with the changes that are not applied yet.
+//!
+//! The view reads the changes after the highest sequence number in the current-state table. That number is lower than
+//! the checkpoint if the last applied changes were deletes, but repeating those has no effect. The view is therefore
+//! correct even if the two tables are read at different times.
 //!
 //! The state's own highest sequence says where those begin. It can be below what is applied, where the last changes
 //! were deletes, and taking those again changes nothing. So the view holds whenever each table was read.
@@ -26,13 +30,15 @@ use crate::{
     settings::Dialect,
 };
 
-pub fn of(state: &Table, key: &[String]) -> Result<View> {
+/// Returns the view's schema and its query in every dialect.
+pub fn definition(state: &Table, key: &[String]) -> Result<View> {
     let columns = state.metadata().current_schema().as_struct().fields().iter().filter(|field| field.name != SEQUENCE);
     let schema = Schema::builder().with_fields(columns.cloned()).build().map_err(iceberg_error)?;
     let queries = Dialect::ALL.map(|dialect| (dialect.name(), query(&state.name, &schema, key, dialect))).into();
     Ok(View { schema, queries })
 }
 
+/// Returns the SQL query for the live view of a current-state table.
 pub fn live_view(lakehouse: &Arc<Lakehouse>, name: &TableName, dialect: Dialect) -> Result<String> {
     let Some(state) = Table::load(lakehouse, name)? else { bail!(NotFound, "there is no table {name}") };
     if state.property(FORMAT) != Some(STATE_FORMAT) {
@@ -41,7 +47,7 @@ pub fn live_view(lakehouse: &Arc<Lakehouse>, name: &TableName, dialect: Dialect)
     let Some(applied) = Progress::extension_of::<StateCheckpoint>(&state)? else {
         bail!(Refused, "{name} has had no rows yet, so its columns are not known")
     };
-    Ok(query(name, &of(&state, &applied.key)?.schema, &applied.key, dialect))
+    Ok(query(name, &definition(&state, &applied.key)?.schema, &applied.key, dialect))
 }
 
 fn query(name: &TableName, schema: &Schema, key: &[String], dialect: Dialect) -> String {

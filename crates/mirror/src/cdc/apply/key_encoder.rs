@@ -1,4 +1,4 @@
-//! A row's key as bytes.
+//! Encodes a row's key as bytes for the key index.
 
 use std::fmt::Write;
 
@@ -13,11 +13,11 @@ use crate::{
     library_errors::arrow_error,
 };
 
-/// Its columns.
+/// An encoder for the given key columns.
 pub struct KeyEncoder(pub Vec<NestedFieldRef>);
 
 impl KeyEncoder {
-    /// None if the table has no key.
+    /// Returns the encoder for a table's key, or `None` if the table has no key.
     pub fn of(source_schema: &SourceSchema, log: &Schema) -> Result<Option<Self>> {
         let mut fields = source_schema
             .key
@@ -28,14 +28,15 @@ impl KeyEncoder {
         Ok((!fields.is_empty()).then_some(Self(fields)))
     }
 
-    /// Keys that were made under another cannot be compared with these.
+    /// Identifies the table and its key columns. Keys that were encoded under different signatures are not comparable.
     pub fn signature(&self, table: &Table) -> String {
         let columns = self.0.iter().map(|field| format!(" {} {}", field.id, field.field_type));
         [table.metadata().uuid().to_string()].into_iter().chain(columns).collect()
     }
 
-    /// Each value's length comes first, which also puts whole numbers in order.
-    pub fn each(&self, rows: &RecordBatch, mut take: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
+    /// Calls `visit` with each row's index and encoded key. Each value has a length prefix, which also sorts
+    /// non-negative integers numerically.
+    pub fn each(&self, rows: &RecordBatch, mut visit: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
         let options = FormatOptions::new().with_null("\0").with_display_error(false);
         let formatter = |field: &NestedFieldRef| {
             ArrayFormatter::try_new(
@@ -52,11 +53,11 @@ impl KeyEncoder {
             for column in &columns {
                 text.clear();
                 write!(text, "{}", column.value(row))
-                    .map_err(|_| Error::new(Kind::DataLoss, "a key cannot be read"))?;
+                    .map_err(|_| Error::new(Kind::DataLoss, "cannot encode the value of a key column"))?;
                 prost::encoding::encode_varint(text.len() as u64, &mut key);
                 key.extend_from_slice(text.as_bytes());
             }
-            take(row, &key)?;
+            visit(row, &key)?;
         }
         Ok(())
     }

@@ -1,4 +1,8 @@
-//! The key index: where each row of a current-state table is, and each key's latest change that is not applied.
+//! The key index, which locates each row of a current-state table and each key's latest unapplied change.
+//!
+//! The index is a SQLite file and only a cache. It is stamped with the Iceberg snapshot that it describes, and is
+//! rebuilt from the table if the stamp does not match. Its `row_number` columns hold row numbers (see `RowNumbering`), and
+//! its `doomed` table holds the rows that the current apply deletes.
 //!
 //! It is a SQLite file that only saves work. It is stamped with the snapshot that it describes, and is made again from
 //! the table wherever that does not hold.
@@ -29,25 +33,27 @@ use crate::{
     library_errors::{LocalIndexError, index_error},
 };
 
-const LAYOUT: &str = "
+const SCHEMA_SQL: &str = "
     PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
     PRAGMA cache_size = -65536; PRAGMA journal_size_limit = 134217728; PRAGMA temp_store = MEMORY;
     CREATE TABLE IF NOT EXISTS stamps (name TEXT PRIMARY KEY, signature TEXT, snapshot INTEGER, next_place INTEGER);
     CREATE TABLE IF NOT EXISTS files (name TEXT, path TEXT, base INTEGER, PRIMARY KEY (name, path)) WITHOUT ROWID;
     CREATE TABLE IF NOT EXISTS doomed (place INTEGER PRIMARY KEY);";
 
+/// The SQLite database that holds the key indexes of one source database.
 pub struct KeyStore(Connection);
 
-/// How much of a change log the index has. It is not stored, since it can include files that are never committed.
+/// The range of a change log that is indexed. It is kept in memory, because it can include files that are never
+/// committed.
 #[derive(Default)]
 pub struct PendingChanges {
     signature: String,
     from: i64,
     until: i64,
-    pub places: RowNumbering,
+    pub numbering: RowNumbering,
 }
 
-/// One table's part.
+/// The key index of one table.
 pub struct KeyIndex<'a> {
     connection: &'a Connection,
     name: String,
@@ -59,22 +65,23 @@ fn path_of(data_dir: &Path, name: &TableName) -> PathBuf {
 }
 
 impl KeyStore {
+    /// Opens or creates the file, and replaces it if it is corrupt.
     pub fn open(data_dir: &Path, name: &TableName) -> Result<Self> {
         let path = path_of(data_dir, name);
         let open = || {
             fs::DirBuilder::new().recursive(true).mode(0o750).create(data_dir.join("keys"))?;
             let connection = Connection::open(&path).map_err(index_error)?;
-            connection.execute_batch(LAYOUT).map_err(index_error)?;
+            connection.execute_batch(SCHEMA_SQL).map_err(index_error)?;
             Result::<_>::Ok(Self(connection))
         };
         match open() {
             Err(error) if error.kind == Kind::DataLoss => Self::discard(data_dir, name).and_then(|()| open()),
             opened => opened,
         }
-        .context(format_args!("the key index {}, which one mirror uses at a time", path.display()))
+        .context(format_args!("the key index {}, which only one mirror can use at a time", path.display()))
     }
 
-    /// While it is closed.
+    /// Deletes the file, which must not be open.
     pub fn discard(data_dir: &Path, name: &TableName) -> Result<()> {
         let path = path_of(data_dir, name);
         [path.with_extension("db-wal"), path]
@@ -83,7 +90,8 @@ impl KeyStore {
             .try_for_each(|path| Ok(fs::remove_file(path)?))
     }
 
-    /// Until `commit`, closing it undoes all that follows. After any error it must be closed.
+    /// Begins a transaction. Closing the store before `commit` rolls it back, and the store must be closed after any
+    /// error.
     pub fn begin(&self) -> Result<()> {
         self.0.execute_batch("BEGIN").map_err(index_error)
     }
@@ -92,10 +100,12 @@ impl KeyStore {
         self.0.execute_batch("COMMIT").map_err(index_error)
     }
 
-    pub fn rest(&self) -> Result<()> {
+    /// Frees SQLite's cache between commit cycles.
+    pub fn release_memory(&self) -> Result<()> {
         self.0.execute_batch("PRAGMA shrink_memory").map_err(index_error)
     }
 
+    /// Opens or creates the index of one current-state table.
     pub fn index(&self, state: &TableName, key: KeyEncoder) -> Result<KeyIndex<'_>> {
         let name = format!("{:032x}", XxHash3_128::oneshot(state.to_string().as_bytes()));
         self.0.execute_batch(&format!(
@@ -107,18 +117,19 @@ impl KeyStore {
     }
 }
 
+/// Runs `work` in a transaction, unless one is already open.
 fn atomically<T>(connection: &Connection, work: impl FnOnce() -> Result<T>) -> Result<T> {
     if !connection.is_autocommit() {
         return work();
     }
     connection.execute_batch("BEGIN").map_err(index_error)?;
-    let done = work()?;
+    let output = work()?;
     connection.execute_batch("COMMIT").map_err(index_error)?;
-    Ok(done)
+    Ok(output)
 }
 
 impl KeyIndex<'_> {
-    /// Brings it to the table's current snapshot. Gives the table's files, and the first place that none has had.
+    /// Updates the index to the table's current snapshot. Returns the files' numbering and the first unused row number.
     pub fn sync(&self, state: &Table, contents: &TableContents) -> Result<(RowNumbering, i64)> {
         let connection = self.connection;
         let name = &self.name;
@@ -127,14 +138,14 @@ impl KeyIndex<'_> {
             (name, self.key.signature(state)),
             |row| Ok((row.get::<_, Option<i64>>(0)?, row.get::<_, i64>(1)?)),
         );
-        // A rewrite moves rows and changes none, so only its new files need reading.
-        let is_only_moved = |(id, _): &(Option<i64>, i64)| {
+        // Compaction moves rows without changing them, so only its new files need to be read.
+        let is_reusable = |(id, _): &(Option<i64>, i64)| {
             let mut rewrites =
                 state.ancestry().take_while(|snapshot| snapshot.summary().operation == Operation::Replace);
             state.metadata().current_snapshot_id() == *id
                 || rewrites.any(|rewrite| id.is_some() && rewrite.parent_snapshot_id() == *id)
         };
-        let stamp = stamp.optional().map_err(index_error)?.filter(is_only_moved);
+        let stamp = stamp.optional().map_err(index_error)?.filter(is_reusable);
         atomically(connection, || {
             if stamp.is_none() {
                 self.clear()?;
@@ -145,18 +156,18 @@ impl KeyIndex<'_> {
                 .map_err(index_error)?
                 .collect::<Result<_, _>>()
                 .map_err(index_error)?;
-            let mut places = RowNumbering::default();
+            let mut numbering = RowNumbering::default();
             let mut new = Vec::new();
             for (file, _) in &contents.data {
                 match known.get(&file.path) {
-                    Some(base) => places.0.push((*base, file.clone())),
+                    Some(base) => numbering.0.push((*base, file.clone())),
                     None => new.push(file),
                 }
             }
             if stamp.is_none() && !new.is_empty() {
                 tracing::info!("{}: building the key index from {} files", state.name, new.len());
             }
-            places.0.sort_by_key(|(base, file)| (*base, file.rows));
+            numbering.0.sort_by_key(|(base, file)| (*base, file.rows));
             let mut next = stamp.map_or(0, |(_, next)| next);
             let schema = arrow_schema_of(self.key.0.clone())?;
             for (file, living) in new.iter().zip(contents.living(state, &new)?) {
@@ -165,18 +176,18 @@ impl KeyIndex<'_> {
                         |row: usize| before as usize + row < living.len() && living.value(before as usize + row);
                     self.put(&rows, next + before as i64, is_living)
                 })?;
-                places.0.push((next, (*file).clone()));
+                numbering.0.push((next, (*file).clone()));
                 next += file.rows as i64;
             }
             if stamp.is_none_or(|(id, _)| id != state.metadata().current_snapshot_id()) {
                 connection.execute("DELETE FROM files WHERE name = ?1", [name]).map_err(index_error)?;
-                self.stamp(state, state.metadata().current_snapshot_id(), &places, next)?;
+                self.stamp(state, state.metadata().current_snapshot_id(), &numbering, next)?;
             }
-            Ok((places, next))
+            Ok((numbering, next))
         })
     }
 
-    /// Whether it describes the table's current snapshot, which takes no file of the table to tell.
+    /// Returns true if the index describes the table's current snapshot. This reads none of the table's files.
     pub fn is_synced(&self, state: &Table) -> Result<bool> {
         let stamp = (&self.name, self.key.signature(state), state.metadata().current_snapshot_id());
         let query = "SELECT 1 FROM stamps WHERE name = ?1 AND signature = ?2 AND snapshot IS ?3";
@@ -188,19 +199,19 @@ impl KeyIndex<'_> {
         self.connection.execute("DELETE FROM files WHERE name = ?1", [&self.name]).map(drop).map_err(index_error)
     }
 
-    /// The first row is at `place`.
-    pub fn put(&self, rows: &RecordBatch, place: i64, is_wanted: impl Fn(usize) -> bool) -> Result<()> {
+    /// Indexes the rows that `is_wanted` selects. The batch's first row has the number `row_number`.
+    pub fn put(&self, rows: &RecordBatch, row_number: i64, is_wanted: impl Fn(usize) -> bool) -> Result<()> {
         let upsert = format!("INSERT INTO rows_{} VALUES (?1, ?2) ON CONFLICT DO UPDATE SET place = ?2", self.name);
         let mut upsert = self.connection.prepare_cached(&upsert).map_err(index_error)?;
         self.key.each(rows, |row, key| {
             if is_wanted(row) {
-                upsert.execute((key, place + row as i64)).map_err(index_error)?;
+                upsert.execute((key, row_number + row as i64)).map_err(index_error)?;
             }
             Ok(())
         })
     }
 
-    /// `added` are the files that it has not been told of yet.
+    /// Records the snapshot that the index describes. `added` lists the files that are not recorded yet.
     pub fn stamp(&self, state: &Table, snapshot: Option<i64>, added: &RowNumbering, next: i64) -> Result<()> {
         let mut add = self.connection.prepare_cached("INSERT INTO files VALUES (?1, ?2, ?3)").map_err(index_error)?;
         added
@@ -212,7 +223,8 @@ impl KeyIndex<'_> {
         self.connection.execute("REPLACE INTO stamps VALUES (?1, ?2, ?3, ?4)", stamp).map(drop).map_err(index_error)
     }
 
-    /// Makes `pending` the changes after `from` and up to `until`. `files` gives those that have any after a sequence.
+    /// Indexes the changes after `from` and up to `until`. `files` returns the files with changes after a sequence
+    /// number.
     pub fn catch_up(
         &self,
         pending: &mut PendingChanges,
@@ -226,17 +238,18 @@ impl KeyIndex<'_> {
             "INSERT INTO pending_{name} VALUES (?1, ?2, ?3, ?4)
              ON CONFLICT DO UPDATE SET sequence = ?3, place = ?4 WHERE sequence < ?3"
         );
-        let own = [source_schema::required(schema, SEQUENCE)?.clone(), source_schema::required(schema, OP)?.clone()];
-        let schema = arrow_schema_of(own.into_iter().chain(self.key.0.clone()))?;
+        let cdc_columns =
+            [source_schema::required(schema, SEQUENCE)?.clone(), source_schema::required(schema, OP)?.clone()];
+        let schema = arrow_schema_of(cdc_columns.into_iter().chain(self.key.0.clone()))?;
         atomically(self.connection, || {
             if (&pending.signature, pending.from) != (&signature, from) {
                 self.connection.execute(&format!("DELETE FROM pending_{name}"), ()).map_err(index_error)?;
-                *pending = PendingChanges { signature, from, until: from, places: RowNumbering::default() };
+                *pending = PendingChanges { signature, from, until: from, numbering: RowNumbering::default() };
             }
             let mut upsert = self.connection.prepare_cached(&upsert).map_err(index_error)?;
             let mut found = 0;
             for file in if pending.until < until { files(pending.until)? } else { Vec::new() } {
-                let base = pending.places.end();
+                let base = pending.numbering.end();
                 file.read(log, &schema, |before, rows| {
                     let sequences = rows.column(0).as_primitive::<Int64Type>();
                     let ops = rows.column(1).as_string::<i32>();
@@ -255,30 +268,31 @@ impl KeyIndex<'_> {
                         Ok(())
                     })
                 })?;
-                pending.places.0.push((base, file));
+                pending.numbering.0.push((base, file));
             }
-            check_whole(log, found, pending.until, until)?;
+            check_row_count(log, found, pending.until, until)?;
             pending.until = until;
             Ok(())
         })
     }
 
-    /// The place of a key's last row among the pending changes, even if it was then deleted.
-    pub fn pending_place(&self, key: &[u8]) -> Result<Option<i64>> {
-        self.place(&format!("SELECT place FROM pending_{} WHERE key = ?1 AND is_delete = 0", self.name), key)
+    /// Returns the number of a key's last row among the pending changes, even if the key was later deleted.
+    pub fn pending_row_number(&self, key: &[u8]) -> Result<Option<i64>> {
+        self.row_number(&format!("SELECT place FROM pending_{} WHERE key = ?1 AND is_delete = 0", self.name), key)
     }
 
-    /// Whether a key's latest pending change leaves it a row, if it has one.
+    /// Returns whether a key exists after its latest pending change, or `None` if it has no pending change.
     pub fn is_live_in_pending(&self, key: &[u8]) -> Result<Option<bool>> {
         let query = format!("SELECT is_delete FROM pending_{} WHERE key = ?1 ORDER BY sequence DESC", self.name);
-        Ok(self.place(&query, key)?.map(|is_delete| is_delete == 0))
+        Ok(self.row_number(&query, key)?.map(|is_delete| is_delete == 0))
     }
 
-    pub fn state_place(&self, key: &[u8]) -> Result<Option<i64>> {
-        self.place(&format!("SELECT place FROM rows_{} WHERE key = ?1", self.name), key)
+    /// Returns the number of a key's row in the current-state table.
+    pub fn state_row_number(&self, key: &[u8]) -> Result<Option<i64>> {
+        self.row_number(&format!("SELECT place FROM rows_{} WHERE key = ?1", self.name), key)
     }
 
-    fn place(&self, query: &str, key: &[u8]) -> Result<Option<i64>> {
+    fn row_number(&self, query: &str, key: &[u8]) -> Result<Option<i64>> {
         self.connection
             .prepare_cached(query)
             .map_err(index_error)?
@@ -287,8 +301,8 @@ impl KeyIndex<'_> {
             .map_err(index_error)
     }
 
-    /// Gives the sequence of each key's latest pending change, unless that deletes it.
-    pub fn survivors(&self, mut take: impl FnMut(i64)) -> Result<()> {
+    /// Calls `visit` with the sequence number of each key's latest pending change, unless that change is a delete.
+    pub fn each_surviving_sequence(&self, mut visit: impl FnMut(i64)) -> Result<()> {
         // SQLite takes a bare column from the row that has the maximum.
         let mut latest = self
             .connection
@@ -297,22 +311,23 @@ impl KeyIndex<'_> {
         let mut rows = latest.query(()).map_err(index_error)?;
         while let Some(row) = rows.next().map_err(index_error)? {
             if !row.get::<_, bool>(1).map_err(index_error)? {
-                take(row.get(0).map_err(index_error)?);
+                visit(row.get(0).map_err(index_error)?);
             }
         }
         Ok(())
     }
 
-    /// Finds the rows that the pending changes replace or delete, and gives each file's positions in turn, by path.
+    /// Finds the rows that the pending changes replace or delete, and calls `visit` with each file's positions, in path
+    /// order.
     pub fn collect_position_deletes(
         &self,
-        places: &RowNumbering,
-        mut take: impl FnMut(&str, &mut dyn Iterator<Item = Result<i64>>) -> Result<()>,
+        numbering: &RowNumbering,
+        mut visit: impl FnMut(&str, &mut dyn Iterator<Item = Result<i64>>) -> Result<()>,
     ) -> Result<()> {
         let connection = self.connection;
         let name = &self.name;
         connection.execute("DELETE FROM doomed", ()).map_err(index_error)?;
-        let mut left = connection.execute(
+        let mut unmatched = connection.execute(
             &format!("INSERT OR IGNORE INTO doomed SELECT r.place FROM pending_{name} p CROSS JOIN rows_{name} r ON r.key = p.key"),
             (),
         ).map_err(index_error)?;
@@ -324,28 +339,34 @@ impl KeyIndex<'_> {
             .map_err(index_error)?
             .try_for_each(|key| delete.execute([key?]).map(drop))
             .map_err(index_error)?;
-        let mut files: Vec<_> = places.0.iter().collect();
+        let mut files: Vec<_> = numbering.0.iter().collect();
         files.sort_by_key(|(_, file)| &file.path);
-        let mut inside = connection
+        let mut positions_in_file = connection
             .prepare("SELECT place - ?1 FROM doomed WHERE place >= ?1 AND place < ?2 ORDER BY place")
             .map_err(index_error)?;
         for (base, file) in files {
-            let positions = inside.query_map((base, base + file.rows as i64), |row| row.get(0)).map_err(index_error)?;
-            take(&file.path, &mut positions.inspect(|_| left -= 1).map(|position| position.map_err(index_error)))?;
+            let positions =
+                positions_in_file.query_map((base, base + file.rows as i64), |row| row.get(0)).map_err(index_error)?;
+            visit(
+                &file.path,
+                &mut positions.inspect(|_| unmatched -= 1).map(|position| position.map_err(index_error)),
+            )?;
         }
-        if left > 0 {
-            let error = Error::new(Kind::DataLoss, format!("the key index names {left} rows that are in no file"));
+        if unmatched > 0 {
+            let error =
+                Error::new(Kind::DataLoss, format!("the key index refers to {unmatched} rows that are in no file"));
             return Err(error.with_source(LocalIndexError::DanglingRows));
         }
         Ok(())
     }
 }
 
-pub fn check_whole(log: &Table, found: i64, from: i64, until: i64) -> Result<()> {
+/// Fails unless one row was found for each sequence number after `from` and up to `until`.
+pub fn check_row_count(log: &Table, found: i64, from: i64, until: i64) -> Result<()> {
     if found != until - from {
         bail!(
             Refused,
-            "{} has {found} rows from {SEQUENCE} {} to {until}, so another engine has changed it; roll that back",
+            "{} has {found} rows from {SEQUENCE} {} to {until}, so another engine has changed it; roll back that change",
             log.name,
             from + 1
         );

@@ -19,15 +19,15 @@ struct InlineField {
     fields: Vec<InlineField>,
 }
 
-/// The nullable columns that have a default, if the record is JSON with its schema.
+/// Returns the nullable columns that have a default, or `None` unless the record is JSON with an inline schema.
 pub fn nullable_defaults(record: &[u8]) -> Option<Vec<String>> {
     let envelope = serde_json::from_slice::<InlineRecord>(record).ok()?.schema;
     let columns = envelope.fields.into_iter().find(|part| part.field == "after")?.fields;
     Some(columns.into_iter().filter(|it| it.optional && it.default.is_some()).map(|it| it.field).collect())
 }
 
-/// With no schema, a timestamp is a count of milliseconds or of microseconds, by its column's precision. A count is
-/// taken as microseconds only if it is too large to be milliseconds.
+/// Fails if a schemaless timestamp has an ambiguous unit. Debezium sends milliseconds or microseconds depending on the
+/// column's precision, so a value is accepted as microseconds only if it is too large to be milliseconds.
 pub fn check_unit(declared: &Declared, value: &Value) -> Result<()> {
     let counts = if let Value::List(items) = value { &items[..] } else { std::slice::from_ref(value) };
     let sample = if let Value::List(items) = &declared.sample { items.first() } else { Some(&declared.sample) };

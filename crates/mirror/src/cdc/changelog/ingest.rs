@@ -1,4 +1,4 @@
-//! The second pass: reads one table's partitions up to a cut, in the stream's order, into its change log.
+//! The second pass, which reads one table's partitions up to a cut and writes them to its change log in stream order.
 
 use std::collections::VecDeque;
 
@@ -6,7 +6,7 @@ use coldlog_common::error::{Error, Kind, Result};
 use coldlog_format::kafka::{PartitionId, records::Record};
 
 use super::{
-    event_converter::{EventConverter, Refusal, Stream},
+    event_converter::{ConversionError, EventConverter, StreamProperties},
     nested_arrays::NestedArrayCheck,
     writer::ChangeLogWriter,
 };
@@ -34,18 +34,21 @@ use crate::{
     status::{RecordCounts, SkipCause},
 };
 
-pub struct Ingested {
+/// The uncommitted result of ingesting one table.
+pub struct IngestOutput {
     pub change: SnapshotChange,
     pub logged: LogCheckpoint,
-    /// By the lane's place.
+    /// The new checkpoints, by partition index.
     pub positions: Vec<(usize, PartitionCheckpoint)>,
     pub counts: RecordCounts,
 }
 
+/// The reason why ingestion stopped before the cut.
 pub enum IngestError {
-    /// At a record that cannot be logged.
+    /// The record at this partition and offset cannot be logged.
     Blocked(PartitionId, i64, Error),
     Failed(Error),
+    /// The mirror is shutting down.
     Stopping,
 }
 
@@ -55,17 +58,18 @@ impl From<Error> for IngestError {
     }
 }
 
-struct Reader<'a> {
-    /// Its lane's place.
+struct PartitionReader<'a> {
+    /// The partition's index.
     at: usize,
     cursor: RecordCursor<'a>,
     dedup: Deduplicator,
     end: i64,
+    /// The next event to merge.
     head: Option<(EventMetadata, Record)>,
 }
 
-/// A message that drops the table, with where it is.
-type Drop<'a> = (EventMetadata, &'a PartitionId, i64);
+/// A drop message, with its partition and offset.
+type DropMessage<'a> = (EventMetadata, &'a PartitionId, i64);
 
 struct Ingest<'a> {
     input: RecordInput<'a>,
@@ -75,12 +79,13 @@ struct Ingest<'a> {
     counts: RecordCounts,
 }
 
-pub fn drops<'a>(partitions: &'a [PartitionScan], cut: &Cut, table: usize) -> VecDeque<Drop<'a>> {
+/// Returns the table's drop messages within the cut, in stream order.
+pub fn drops<'a>(partitions: &'a [PartitionScan], cut: &Cut, table: usize) -> VecDeque<DropMessage<'a>> {
     let of_messages =
         partitions.iter().zip(&cut.taken).filter(|(partition, _)| partition.origin == EventOrigin::Messages);
     let runs =
         of_messages.flat_map(|(partition, taken)| partition.runs.range(..taken).map(move |run| (partition, run)));
-    let mut drops: Vec<Drop> = runs
+    let mut drops: Vec<DropMessage> = runs
         .filter(|(_, run)| matches!(run.kind, RunKind::Message(Some(dropped)) if dropped == table))
         .map(|(partition, run)| (run.event, &partition.extent.id, run.offset))
         .collect();
@@ -88,7 +93,7 @@ pub fn drops<'a>(partitions: &'a [PartitionScan], cut: &Cut, table: usize) -> Ve
     drops.into()
 }
 
-/// The last in sight, whether or not a cut takes it.
+/// Returns the position of the table's last scanned drop message, even if it is beyond the cut.
 pub fn last_drop(partitions: &[PartitionScan], table: usize) -> Option<StreamPosition> {
     let runs = partitions
         .iter()
@@ -99,6 +104,7 @@ pub fn last_drop(partitions: &[PartitionScan], table: usize) -> Option<StreamPos
         .max()
 }
 
+/// Writes the files for one table's part of a cut, without committing them.
 pub fn run(
     input: RecordInput,
     partitions: &[PartitionScan],
@@ -107,13 +113,13 @@ pub fn run(
     rule: &TableRule,
     source: Option<(&Postgres, &SourceTable)>,
     log_writer: ChangeLogWriter,
-) -> Result<Ingested, IngestError> {
+) -> Result<IngestOutput, IngestError> {
     let first = log_writer.logged.sequence;
     let mut drops = drops(partitions, cut, table);
     let has_siblings = partitions
         .iter()
         .any(|partition| partition.origin == EventOrigin::Table(table) && partition.extent.id.number > 0);
-    let stream = Stream {
+    let stream = StreamProperties {
         is_in_order: !input.options.per_table || !has_siblings,
         dropped_at: last_drop(partitions, table),
         may_lack_events: input.options.skip_gaps || input.options.accepts_divergence,
@@ -127,9 +133,10 @@ pub fn run(
     let cursor = |partition: &PartitionScan, offset: i64| {
         RecordCursor::new(input.source, partition.extent.clone(), offset, rule.allows_plaintext)
     };
-    let own = partitions.iter().enumerate().filter(|(_, partition)| partition.origin == EventOrigin::Table(table));
-    let mut readers: Vec<Reader> = own
-        .map(|(at, partition)| Reader {
+    let table_partitions =
+        partitions.iter().enumerate().filter(|(_, partition)| partition.origin == EventOrigin::Table(table));
+    let mut readers: Vec<PartitionReader> = table_partitions
+        .map(|(at, partition)| PartitionReader {
             at,
             cursor: cursor(partition, partition.start.position.next),
             dedup: partition.start.dedup.clone(),
@@ -141,29 +148,30 @@ pub fn run(
     {
         for reader in &mut readers {
             let partition = &partitions[reader.at];
-            reader.end = partition
-                .offset_of(partition.runs.range(..reload.splits[reader.at]).take_while(|run| !run.blocks()).count());
+            reader.end = partition.offset_of(
+                partition.runs.range(..reload.runs_before_snapshot[reader.at]).take_while(|run| !run.blocks()).count(),
+            );
         }
         let earlier = drops.iter().take_while(|(event, ..)| event.sent_ms < reload.snapshot.sent_ms).count();
         ingest.merge(&mut readers, drops.drain(..earlier).collect())?;
         for reader in &mut readers {
             let partition = &partitions[reader.at];
-            let split = partitions[reader.at].offset_of(reload.splits[reader.at]);
+            let split = partitions[reader.at].offset_of(reload.runs_before_snapshot[reader.at]);
             if split > reader.end {
                 ingest.skip(&partition.extent.id, reader.end, split, SkipCause::Snapshot);
                 reader.cursor = cursor(partition, split);
             }
-            if !reload.snapshot.is_ahead {
-                reader.dedup.begin_again(&reload.snapshot);
+            if !reload.snapshot.is_ahead_of_stream {
+                reader.dedup.reset_if_lsn_went_back(&reload.snapshot);
             }
         }
         let topic = readers.first().map_or("a table", |reader| partitions[reader.at].extent.id.topic.as_str());
         if !is_whole {
-            tracing::warn!("a snapshot of {} is cut short, or late, so it removes no row", topic);
+            tracing::warn!("a snapshot of {} is incomplete or late, so it removes no rows", topic);
         }
-        let has_rows = |reader: &Reader| cut.taken[reader.at] > reload.splits[reader.at];
+        let has_rows = |reader: &PartitionReader| cut.taken[reader.at] > reload.runs_before_snapshot[reader.at];
         if !readers.iter().any(has_rows) && !ingest.converter.log_writer.logged.is_empty() {
-            tracing::warn!("a snapshot has no row of {}, so its table is emptied", topic);
+            tracing::warn!("a snapshot has no rows for {}, so its table is emptied", topic);
         }
         ingest.converter.load(reload.snapshot, is_whole)?;
     }
@@ -173,11 +181,12 @@ pub fn run(
     let positions =
         readers.into_iter().map(|reader| (reader.at, PartitionCheckpoint::new(reader.end, reader.dedup))).collect();
     let counts = RecordCounts { rows: logged.sequence.abs_diff(first), ..ingest.counts };
-    Ok(Ingested { change, logged, positions, counts })
+    Ok(IngestOutput { change, logged, positions, counts })
 }
 
-/// A snapshot's rows come before all that follows it, and the old half of a key change before the new.
-fn rank(event: &EventMetadata) -> (StreamPosition, Option<i64>, bool) {
+/// Returns the sort key for merging partitions. Snapshot rows come first, and a key change's delete precedes its
+/// create.
+fn merge_key(event: &EventMetadata) -> (StreamPosition, Option<i64>, bool) {
     (
         if matches!(event.op, Op::Snapshot(_)) { StreamPosition::MIN } else { event.position() },
         event.order,
@@ -186,8 +195,8 @@ fn rank(event: &EventMetadata) -> (StreamPosition, Option<i64>, bool) {
 }
 
 impl Ingest<'_> {
-    /// Leaves no row unwritten, so that each has been checked.
-    fn merge(&mut self, readers: &mut [Reader], drops: VecDeque<Drop>) -> Result<(), IngestError> {
+    /// Merges the partitions into the change log, and flushes the last batch so that every row is validated.
+    fn merge(&mut self, readers: &mut [PartitionReader], drops: VecDeque<DropMessage>) -> Result<(), IngestError> {
         let merged = self.take_in_order(readers, drops).and_then(|()| Ok(self.converter.log_writer.write()?));
         match (merged, self.converter.log_writer.refused) {
             (Err(IngestError::Failed(error)), Some(record)) => {
@@ -197,43 +206,47 @@ impl Ingest<'_> {
         }
     }
 
-    fn take_in_order(&mut self, readers: &mut [Reader], mut drops: VecDeque<Drop>) -> Result<(), IngestError> {
-        let halt = |id: &PartitionId, offset: i64, refusal| match refusal {
-            Refusal::Event(error) => IngestError::Blocked(id.clone(), offset, error),
-            Refusal::Other(error) => IngestError::Failed(error),
+    fn take_in_order(
+        &mut self,
+        readers: &mut [PartitionReader],
+        mut drops: VecDeque<DropMessage>,
+    ) -> Result<(), IngestError> {
+        let to_ingest_error = |id: &PartitionId, offset: i64, refusal| match refusal {
+            ConversionError::Event(error) => IngestError::Blocked(id.clone(), offset, error),
+            ConversionError::Other(error) => IngestError::Failed(error),
         };
         readers.iter_mut().try_for_each(|reader| self.advance(reader))?;
         loop {
             if self.input.stopping.is_cancelled() {
                 return Err(IngestError::Stopping);
             }
-            let heads = readers.iter_mut().filter_map(|reader| Some((rank(&reader.head.as_ref()?.0), reader)));
-            let next = heads.min_by_key(|(rank, _)| *rank);
-            // A message has the LSN of its own end, which the next change may share.
-            if let Some((event, id, offset)) =
-                drops.pop_front_if(|(drop, ..)| next.as_ref().is_none_or(|((place, ..), _)| drop.position() <= *place))
+            let heads = readers.iter_mut().filter_map(|reader| Some((merge_key(&reader.head.as_ref()?.0), reader)));
+            let next = heads.min_by_key(|(merge_key, _)| *merge_key);
+            // A message carries the LSN at which it ends, which the next change may share.
+            if let Some((event, id, offset)) = drops
+                .pop_front_if(|(drop, ..)| next.as_ref().is_none_or(|((position, ..), _)| drop.position() <= *position))
             {
-                self.converter.truncate(&event).map_err(|refusal| halt(id, offset, refusal))?;
+                self.converter.truncate(&event).map_err(|refusal| to_ingest_error(id, offset, refusal))?;
                 continue;
             }
             let Some((_, reader)) = next else { return Ok(()) };
             if let Some((event, record)) = reader.head.take() {
-                let taken = self.converter.take(
+                let taken = self.converter.convert(
                     &event,
                     reader.at,
                     &reader.cursor.extent.id.topic,
                     &record,
                     &mut self.envelopes,
                 );
-                taken.map_err(|refusal| halt(&reader.cursor.extent.id, record.offset, refusal))?;
+                taken.map_err(|refusal| to_ingest_error(&reader.cursor.extent.id, record.offset, refusal))?;
             }
             self.advance(reader)?;
         }
     }
 
-    /// To its next new event.
-    fn advance(&mut self, reader: &mut Reader) -> Result<()> {
-        let vanished = |cursor: &RecordCursor| {
+    /// Advances the reader to its next event that is not a duplicate.
+    fn advance(&mut self, reader: &mut PartitionReader) -> Result<()> {
+        let changed_error = |cursor: &RecordCursor| {
             Error::new(Kind::Unavailable, format!("{} has changed since it was scanned", cursor.extent.id))
         };
         while reader.head.is_none() && reader.cursor.next < reader.end {
@@ -241,28 +254,29 @@ impl Ingest<'_> {
             match reader.cursor.take(reader.end)? {
                 Some(CursorItem::Record(record)) => {
                     self.counts.bytes += record_size(&record);
-                    reader.head = self.sift(reader, &record)?.map(|event| (event, record));
+                    reader.head = self.decode_if_new(reader, &record)?.map(|event| (event, record));
                 }
                 Some(CursorItem::Missing(cause)) if self.input.options.skip_gaps => {
                     self.skip(&reader.cursor.extent.id, from, reader.cursor.next, cause)
                 }
                 None if reader.cursor.next >= reader.end => {}
-                _ => return Err(vanished(&reader.cursor)),
+                _ => return Err(changed_error(&reader.cursor)),
             }
         }
         Ok(())
     }
 
-    fn sift(&mut self, reader: &mut Reader, record: &Record) -> Result<Option<EventMetadata>> {
+    fn decode_if_new(&mut self, reader: &mut PartitionReader, record: &Record) -> Result<Option<EventMetadata>> {
         let Some(value) = &record.value else { return Ok(None) };
-        let mut sift = || {
+        let mut decode_if_new = || {
             let envelope = self.envelopes.of(&reader.cursor.extent.id.topic, record, Part::Value)?;
-            let event = EventMetadata::of_change(&envelope.decode(value)?, record)?;
+            let event = EventMetadata::from_change(&envelope.decode(value)?, record)?;
             Ok((event.op != Op::Message && reader.dedup.admit(&event)?).then_some(event))
         };
-        let is_moot =
+        let is_obsolete =
             self.converter.log_writer.logged.snapshot.is_some_and(|snapshot| record.timestamp < snapshot.sent_ms);
-        sift().or_else(|error: Error| if error.kind == Kind::Invalid && is_moot { Ok(None) } else { Err(error) })
+        decode_if_new()
+            .or_else(|error: Error| if error.kind == Kind::Invalid && is_obsolete { Ok(None) } else { Err(error) })
     }
 
     fn skip(&mut self, id: &PartitionId, from: i64, until: i64, cause: SkipCause) {

@@ -1,4 +1,7 @@
-//! Finds arrays of several dimensions, which PostgreSQL allows in any array column and Debezium cannot send.
+//! Detects multidimensional arrays, which PostgreSQL allows in any array column but Debezium cannot send.
+//!
+//! In place of each inner array, Debezium sends the Java object's name if the items are text, and otherwise null. A
+//! one-dimensional array could hold the same items, so the check queries the source if it is available.
 //!
 //! In place of each inner array, Debezium sends Java's name for the object if the items are text, and otherwise null.
 //! An array of one dimension can have the same items, so the source is asked where it is checked.
@@ -9,27 +12,27 @@ use coldlog_common::error::{Context, Result, bail};
 
 use crate::{
     cdc::{
-        checks::{LONG, Postgres, SourceColumn, SourceTable, identifier},
+        checks::{Postgres, SourceColumn, SourceTable, TABLE_SCAN_TIMEOUT, identifier},
         source_schema::TAKE_A_SNAPSHOT,
     },
     rows::{Fields, Value},
 };
 
-/// After this many queries for single rows in one commit, one query of the whole table answers for the rest.
+/// The limit on single-row queries in one commit. After that, one query of the whole table covers the remaining rows.
 const MAX_ROW_QUERIES: usize = 1000;
-/// Types whose values Debezium writes as PostgreSQL reads them.
+/// The key types whose values in an event are valid PostgreSQL input.
 const PLAIN_KEY_TYPES: [&str; 6] = ["int2", "int4", "int8", "text", "varchar", "uuid"];
 
 /// Checks the rows of one table in one commit.
 pub struct NestedArrayCheck<'a> {
-    /// None if the source is not checked, or no longer has the table.
+    /// The source table, or `None` if the source is not checked or no longer has the table.
     source: Option<(&'a Postgres, &'a SourceTable)>,
     row_queries: usize,
-    /// Whether any row of the source meets a condition.
+    /// A cache of whether any source row meets each condition.
     table_answers: HashMap<String, bool>,
 }
 
-/// As in `[Ljava.lang.String;@37c3a16f`.
+/// Returns true for text such as `[Ljava.lang.String;@37c3a16f`.
 fn is_java_array_name(item: &Value) -> bool {
     let Value::Text(text) = item else { return false };
     let Some((class, hash)) = text.split_once(";@") else { return false };
@@ -38,7 +41,7 @@ fn is_java_array_name(item: &Value) -> bool {
         && u32::from_str_radix(hash, 16).is_ok()
 }
 
-/// The condition that finds this row in the source, with its parameters. None if its key is not that simple.
+/// Returns the SQL condition and parameters that find this row in the source, or `None` if its key is unsupported.
 fn key_condition(table: &SourceTable, row: &Fields) -> Option<(String, Vec<String>)> {
     let key = table.keys.iter().find(|key| key.is_primary)?;
     let mut terms = Vec::new();
@@ -46,7 +49,7 @@ fn key_condition(table: &SourceTable, row: &Fields) -> Option<(String, Vec<Strin
     for name in &key.columns {
         let column = table.columns.iter().find(|column| column.name == *name && !column.is_array)?;
         let type_name = PLAIN_KEY_TYPES.into_iter().find(|plain| *plain == column.type_name)?;
-        let (_, value) = row.iter().find(|(own, _)| own == name)?;
+        let (_, value) = row.iter().find(|(field_name, _)| field_name == name)?;
         // The key may have had another type when the event was sent.
         let fits = match type_name {
             "text" | "varchar" => matches!(value, Value::Text(_)),
@@ -65,7 +68,7 @@ impl<'a> NestedArrayCheck<'a> {
         Self { source, row_queries: 0, table_answers: HashMap::new() }
     }
 
-    /// Takes a row before its schema's types are applied.
+    /// Fails if the row has a multidimensional array. Call it before applying the schema's types to the row.
     pub fn check(&mut self, row: &Fields) -> Result<()> {
         for (name, value) in row {
             let Value::List(items) = value else { continue };
@@ -95,13 +98,14 @@ impl<'a> NestedArrayCheck<'a> {
         self.source_has(name, row, |column| format!("array_ndims({column}) > 1"))
     }
 
-    /// Whether the source's row, or failing that any row, meets a condition on the column.
+    /// Returns true if the source row meets a condition on the column. If the row cannot be found, tests all rows.
     fn source_has(&mut self, name: &str, row: &Fields, condition: impl Fn(&str) -> String) -> Result<bool> {
         let Some((postgres, table)) = self.source else { return Ok(false) };
-        // A column that has been renamed since may be any of them.
+        // If the column has since been renamed, it could be any array column that the row lacks.
         let is_renamed = table.columns.iter().all(|column| column.name != name);
         let is_candidate = |column: &&SourceColumn| {
-            column.is_array && (column.name == name || is_renamed && row.iter().all(|(own, _)| *own != column.name))
+            column.is_array
+                && (column.name == name || is_renamed && row.iter().all(|(field_name, _)| *field_name != column.name))
         };
         let terms: Vec<String> =
             table.columns.iter().filter(is_candidate).map(|column| condition(&identifier(&column.name))).collect();
@@ -109,23 +113,23 @@ impl<'a> NestedArrayCheck<'a> {
             return Ok(false);
         }
         let condition = terms.join(" OR ");
-        // None if there is no such row.
-        let ask = |key: &str, values: &[String]| {
+        // The result is `None` if there is no such row.
+        let query = |key: &str, values: &[String]| {
             let sql = format!("SELECT bool_or(({condition}) IS TRUE) FROM {} WHERE {key}", table.sql_name);
             let parameters: Vec<_> = values.iter().map(|value| value as _).collect();
-            postgres.value::<Option<bool>>(&sql, &parameters, LONG).context(&table.sql_name)
+            postgres.value::<Option<bool>>(&sql, &parameters, TABLE_SCAN_TIMEOUT).context(&table.sql_name)
         };
         if let Some((key, values)) = key_condition(table, row).filter(|_| self.row_queries < MAX_ROW_QUERIES) {
             self.row_queries += 1;
-            // A row that is gone may have a new key, with a large value that the key change did not send again.
-            if let Some(answer) = ask(&key, &values)? {
+            // A missing row may have a new key, with a large value that the key change did not resend.
+            if let Some(answer) = query(&key, &values)? {
                 return Ok(answer);
             }
         }
         if let Some(answer) = self.table_answers.get(&condition) {
             return Ok(*answer);
         }
-        let answer = ask("true", &[])?.unwrap_or(false);
+        let answer = query("true", &[])?.unwrap_or(false);
         self.table_answers.insert(condition, answer);
         Ok(answer)
     }

@@ -1,4 +1,7 @@
-//! Finds a create of a key that the table already has.
+//! Detects an insert of a key that the table already has.
+//!
+//! PostgreSQL allows that briefly under a deferrable key. The later delete of the old row then has the same key, and
+//! would remove the new row too.
 //!
 //! PostgreSQL allows that for a moment under a deferrable key. The later delete of the old row then names the same key,
 //! and would remove the new row too.
@@ -9,37 +12,38 @@ use arrow_array::RecordBatch;
 use coldlog_common::error::Result;
 use twox_hash::XxHash3_128;
 
-use super::toast::Row;
+use super::toast::RowMetadata;
 use crate::cdc::apply::key_encoder::KeyEncoder;
 
-/// About 16 MiB of them.
-const MOST_KEYS: usize = 400_000;
+/// The limit on tracked keys, which take about 16 MiB.
+const MAX_KEYS: usize = 400_000;
 
-/// Whether each key is live, by its digest, for the rows since the key index last caught up.
+/// Maps the digest of each key written since the key index was last updated to whether that key exists.
 #[derive(Default)]
 pub struct RecentKeys(HashMap<u128, bool>);
 
 impl RecentKeys {
     pub fn is_full(&self) -> bool {
-        self.0.len() >= MOST_KEYS
+        self.0.len() >= MAX_KEYS
     }
 
-    /// Takes a batch's rows, and gives the place of the first that creates a live key. `was_live` asks the key index.
-    pub fn first_clash(
+    /// Records a batch's keys, and returns the index of the first row that inserts an existing key. `was_live` looks a
+    /// key up in the key index.
+    pub fn first_duplicate(
         &mut self,
         batch: &RecordBatch,
-        rows: &[Row],
+        rows: &[RowMetadata],
         key: &KeyEncoder,
         mut was_live: impl FnMut(&[u8]) -> Result<bool>,
     ) -> Result<Option<usize>> {
-        let mut clash = None;
+        let mut duplicate = None;
         key.each(batch, |at, key| {
             let recent = self.0.insert(XxHash3_128::oneshot(key), !rows[at].is_delete);
-            if rows[at].has_new_key && clash.is_none() && recent.map_or_else(|| was_live(key), Ok)? {
-                clash = Some(at);
+            if rows[at].requires_new_key && duplicate.is_none() && recent.map_or_else(|| was_live(key), Ok)? {
+                duplicate = Some(at);
             }
             Ok(())
         })?;
-        Ok(clash)
+        Ok(duplicate)
     }
 }

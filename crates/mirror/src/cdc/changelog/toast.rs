@@ -1,4 +1,4 @@
-//! Fills in the values that an update left out: PostgreSQL does not log a large value that has not changed.
+//! Fills in unchanged TOAST values. PostgreSQL does not log a large value that an update leaves unchanged.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -14,46 +14,48 @@ use crate::{
     rows::Value,
 };
 
+/// The text that Debezium sends in place of an unchanged TOAST value.
 pub const PLACEHOLDER: &str = "__debezium_unavailable_value";
 const PLACEHOLDER_BASE64: &str = "X19kZWJleml1bV91bmF2YWlsYWJsZV92YWx1ZQ==";
 const PLACEHOLDER_UUID: uuid::Uuid = uuid::uuid!("b68a35a7-17ad-35b3-af2a-ae46edb4545a");
 
-/// What is known of each row of a batch.
+/// The metadata of one row in a batch.
 #[derive(Default)]
-pub struct Row {
-    pub record: RecordPlace,
+pub struct RowMetadata {
+    pub record: RecordLocation,
     pub is_delete: bool,
-    /// Whether it is the row before under a new key.
-    pub is_moved: bool,
-    /// The places of the columns that it left out.
-    pub holes: Vec<usize>,
-    /// Whether the table is wrong unless it has an earlier version of the row to take those from.
-    pub needs_earlier: bool,
-    /// Whether the table is wrong if it has the key already.
-    pub has_new_key: bool,
+    /// True if the row is the preceding deleted row under a new key.
+    pub is_rekeyed: bool,
+    /// The indexes of the columns that the event left out.
+    pub missing_columns: Vec<usize>,
+    /// True if it is an error when no previous version of the row supplies the missing values.
+    pub requires_previous_row: bool,
+    /// True if it is an error when the table already has the row's key.
+    pub requires_new_key: bool,
 }
 
-/// Which record a row came from.
+/// The partition index and offset of the record that a row came from.
 #[derive(Clone, Copy, Default)]
-pub struct RecordPlace {
+pub struct RecordLocation {
     pub partition: usize,
     pub offset: i64,
 }
 
-/// A value that was left out and not found, by its places in the batch.
+/// The row and column, within a batch, of a missing value that could not be filled in.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Unfilled {
+pub struct UnfilledValue {
     pub row: usize,
     pub column: usize,
 }
 
-/// Earlier rows of some keys: batches, and for each key its batch and row.
+/// The previous versions of some rows. `found` maps each key's number to a batch index and a row index.
 #[derive(Default)]
-pub struct Earlier {
+pub struct PreviousRows {
     batches: Vec<RecordBatch>,
     found: HashMap<usize, (usize, usize)>,
 }
 
+/// Returns true if the value is Debezium's placeholder, in any of its encodings.
 pub fn is_placeholder(value: &Value) -> bool {
     match value {
         Value::Text(text) => {
@@ -73,23 +75,23 @@ pub fn is_placeholder(value: &Value) -> bool {
     }
 }
 
-impl Earlier {
-    /// `wanted` has each key's number, and its row's place in these files.
+impl PreviousRows {
+    /// Reads previous rows from a table. `wanted` pairs each key's number with its row number.
     pub fn read(
         &mut self,
         table: &Table,
-        places: &RowNumbering,
+        numbering: &RowNumbering,
         schema: &SchemaRef,
         wanted: &[(usize, i64)],
     ) -> Result<()> {
         let mut files = BTreeMap::<usize, BTreeMap<u64, usize>>::new();
-        for (number, place) in wanted {
-            let (file, position) = places.find(*place)?;
+        for (number, row_number) in wanted {
+            let (file, position) = numbering.find(*row_number)?;
             files.entry(file).or_default().insert(position, *number);
         }
         for (file, rows) in files {
-            let (file, (positions, numbers)): (_, (Vec<u64>, Vec<usize>)) =
-                (&places.0[file].1, rows.into_iter().unzip());
+            let file = &numbering.0[file].1;
+            let (positions, numbers): (Vec<u64>, Vec<usize>) = rows.into_iter().unzip();
             let mut numbers = numbers.into_iter();
             file.read_some(table, schema, Some(&positions), |_, rows| {
                 self.found.extend(
@@ -106,27 +108,30 @@ impl Earlier {
     }
 }
 
-/// `look_up` is given the keys with no earlier row in the batch, and the columns wanted of them. A value that is not
-/// found becomes null, and the first such value of a row that `needs_earlier` is given too.
+/// Fills in a batch's missing values from the previous version of each row.
+///
+/// `look_up` receives the keys that have no previous row in the batch, and the columns to read. A value that is not
+/// found becomes null. The first such value in a row with `requires_previous_row` is also returned.
 pub fn fill(
     batch: RecordBatch,
-    rows: &[Row],
+    rows: &[RowMetadata],
     key: &KeyEncoder,
-    look_up: impl FnOnce(&[&[u8]], &SchemaRef) -> Result<Earlier>,
-) -> Result<(RecordBatch, Option<Unfilled>)> {
+    look_up: impl FnOnce(&[&[u8]], &SchemaRef) -> Result<PreviousRows>,
+) -> Result<(RecordBatch, Option<UnfilledValue>)> {
     let mut keys = Vec::with_capacity(rows.len());
     key.each(&batch, |_, key| {
         keys.push(key.to_vec());
         Ok(())
     })?;
-    // For each row, where its earlier version may be: in the batch, or else under the number of a key to look up.
+    // Each row's candidate previous versions: `Ok` is a row in the batch, and `Err` is the number of a key to look up.
     let mut before = Vec::<Vec<Result<usize, usize>>>::new();
     let mut wanted = Vec::new();
     let mut last = HashMap::<&[u8], usize>::new();
     let mut outside = HashMap::<&[u8], usize>::new();
     for (at, row) in rows.iter().enumerate() {
-        // A snapshot that is ahead of the stream has a moved row under its new key already.
-        let candidates = keys[at.saturating_sub(row.is_moved.into())..=at].iter().filter(|_| !row.holes.is_empty());
+        // A snapshot that is ahead of the stream already has a rekeyed row under its new key.
+        let candidates =
+            keys[at.saturating_sub(row.is_rekeyed.into())..=at].iter().filter(|_| !row.missing_columns.is_empty());
         let sources = candidates.map(|key| {
             last.get(&key[..]).copied().ok_or_else(|| {
                 *outside.entry(key).or_insert_with(|| {
@@ -140,25 +145,27 @@ pub fn fill(
             last.insert(&keys[at], at);
         }
     }
-    let mut holed: Vec<usize> = rows.iter().flat_map(|row| row.holes.clone()).collect();
-    holed.sort();
-    holed.dedup();
+    let mut columns_to_fill: Vec<usize> = rows.iter().flat_map(|row| row.missing_columns.clone()).collect();
+    columns_to_fill.sort();
+    columns_to_fill.dedup();
     let earlier = if wanted.is_empty() {
-        Earlier::default()
+        PreviousRows::default()
     } else {
-        look_up(&wanted, &batch.schema().project(&holed).map_err(arrow_error)?.into())?
+        look_up(&wanted, &batch.schema().project(&columns_to_fill).map_err(arrow_error)?.into())?
     };
     let mut columns = batch.columns().to_vec();
     let mut unfilled = Vec::new();
     let null_pick = (earlier.batches.len() + 1, 0);
-    for (projected, column) in holed.into_iter().enumerate() {
+    for (projected, column) in columns_to_fill.into_iter().enumerate() {
         let mut picks: Vec<(usize, usize)> = (0..rows.len()).map(|at| (0, at)).collect();
-        for at in (0..rows.len()).filter(|at| rows[*at].holes.contains(&column)) {
+        for at in (0..rows.len()).filter(|at| rows[*at].missing_columns.contains(&column)) {
             let pick = before[at].iter().find_map(|source| match source {
                 Ok(row) => Some(picks[*row]).filter(|pick| *pick != null_pick),
                 Err(number) => earlier.found.get(number).map(|(batch, row)| (batch + 1, *row)),
             });
-            unfilled.extend((pick.is_none() && rows[at].needs_earlier).then_some(Unfilled { row: at, column }));
+            unfilled.extend(
+                (pick.is_none() && rows[at].requires_previous_row).then_some(UnfilledValue { row: at, column }),
+            );
             picks[at] = pick.unwrap_or(null_pick);
         }
         let null = new_null_array(batch.column(column).data_type(), 1);

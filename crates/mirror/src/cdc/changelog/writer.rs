@@ -1,4 +1,4 @@
-//! Rows on their way into a change log's next snapshot.
+//! Buffers, validates and writes the rows of a change log's next Iceberg snapshot.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use iceberg::spec::{Schema, SchemaRef};
 use super::{
     recent_keys::RecentKeys,
     toast,
-    toast::{Earlier, RecordPlace, Row, Unfilled},
+    toast::{PreviousRows, RecordLocation, RowMetadata, UnfilledValue},
 };
 use crate::{
     cdc::{
@@ -26,28 +26,30 @@ use crate::{
 };
 
 const BATCH_BYTES: usize = 4 << 20;
-/// A batch grows when its holes are filled, so it takes as many as came to about this last time.
+/// The target size of a batch after its missing values are filled in. The previous batch's growth sets how many missing
+/// values the next one may have.
 const FILLED_BYTES: usize = 16 << 20;
-const FIRST_HOLES: usize = 64;
+const INITIAL_MAX_MISSING_VALUES: usize = 64;
 
+/// The writer for one change log in one commit.
 pub struct ChangeLogWriter<'a> {
     pair: &'a mut TablePair,
     keys: &'a KeyStore,
     applied: StateCheckpoint,
-    /// With the rows so far.
+    /// The checkpoint, including the rows added so far.
     pub logged: LogCheckpoint,
     pub schema: SchemaRef,
     columns: Columns,
-    rows: Vec<Row>,
-    holes: usize,
-    most_holes: usize,
+    rows: Vec<RowMetadata>,
+    missing_values: usize,
+    max_missing_values: usize,
     writer: DataWriter,
-    /// Each with the last sequence in it.
+    /// The finished files, each group with its last sequence number.
     written: Vec<(i64, WrittenFiles)>,
-    /// None where the key index has to catch up before it is asked.
+    /// The recently written keys, or `None` if the key index must be updated before the next lookup.
     recent_keys: Option<RecentKeys>,
-    /// The record to blame for the last error. A row is checked only when its batch is written.
-    pub refused: Option<RecordPlace>,
+    /// The record that caused the last error. Rows are validated only when their batch is written.
+    pub refused: Option<RecordLocation>,
 }
 
 fn writer(log: &Table, schema: &SchemaRef) -> Result<DataWriter> {
@@ -63,8 +65,8 @@ impl<'a> ChangeLogWriter<'a> {
             logged: pair.logged()?,
             columns: Columns::new(&schema)?,
             rows: Vec::new(),
-            holes: 0,
-            most_holes: FIRST_HOLES,
+            missing_values: 0,
+            max_missing_values: INITIAL_MAX_MISSING_VALUES,
             writer: writer(&pair.log, &schema)?,
             written: Vec::new(),
             recent_keys: None,
@@ -74,6 +76,7 @@ impl<'a> ChangeLogWriter<'a> {
         })
     }
 
+    /// Returns an editable copy of the schema.
     pub fn draft(&self) -> SchemaDraft<'static> {
         SchemaDraft::new(
             &self.schema,
@@ -82,50 +85,57 @@ impl<'a> ChangeLogWriter<'a> {
         )
     }
 
-    /// While `logged` still has the shape of the rows so far.
-    pub fn adopt(&mut self, schema: Schema) -> Result<()> {
+    /// Switches to a new schema. Call it while `logged` still has the source schema of the buffered rows.
+    pub fn set_schema(&mut self, schema: Schema) -> Result<()> {
         if schema.as_struct() != self.schema.as_struct() {
             self.write()?;
-            (self.columns, self.schema) = (Columns::new(&schema)?, Arc::new(schema));
+            self.columns = Columns::new(&schema)?;
+            self.schema = Arc::new(schema);
             self.close_files(self.logged.sequence)?;
         }
         self.recent_keys = None;
         Ok(())
     }
 
-    /// For a row that empties the table, and was pushed last.
-    pub fn count_truncation(&mut self) -> Result<()> {
-        self.count(Row { is_delete: true, ..Row::default() });
+    /// Registers the row that was just pushed as a truncation.
+    pub fn register_truncation(&mut self) -> Result<()> {
+        self.register_row(RowMetadata { is_delete: true, ..RowMetadata::default() });
         self.write()?;
-        self.logged.cleared = self.logged.sequence;
+        self.logged.truncated_sequence = self.logged.sequence;
         self.recent_keys = None;
         Ok(())
     }
 
-    /// An error means that the row does not fit, and nothing has changed.
+    /// Buffers a row's values. If the row does not fit the schema, returns an error and changes nothing.
     pub fn push(&mut self, row: &Value) -> Result<()> {
         self.columns.push(row)
     }
 
-    /// For the row that was pushed last.
-    pub fn count(&mut self, row: Row) {
-        self.holes += row.holes.len();
+    /// Registers the metadata of the row that was just pushed, and advances the sequence number.
+    pub fn register_row(&mut self, row: RowMetadata) {
+        self.missing_values += row.missing_columns.len();
         self.rows.push(row);
         self.logged.sequence += 1;
     }
 
     pub fn write_if_due(&mut self) -> Result<()> {
-        if self.columns.bytes() >= BATCH_BYTES || self.holes >= self.most_holes { self.write() } else { Ok(()) }
+        if self.columns.bytes() >= BATCH_BYTES || self.missing_values >= self.max_missing_values {
+            self.write()
+        } else {
+            Ok(())
+        }
     }
 
+    /// Validates the buffered rows, fills in their missing values and writes them.
     pub fn write(&mut self) -> Result<()> {
         let Some(mut batch) = self.columns.take()? else { return Ok(()) };
         let rows = std::mem::take(&mut self.rows);
-        let holes = std::mem::take(&mut self.holes);
+        let missing_values = std::mem::take(&mut self.missing_values);
         self.check_new_keys(&batch, &rows)?;
-        if holes > 0 {
+        if missing_values > 0 {
             batch = self.fill(batch, &rows)?;
-            self.most_holes = (FILLED_BYTES * holes / batch.get_array_memory_size().max(1)).clamp(1, holes * 8);
+            self.max_missing_values =
+                (FILLED_BYTES * missing_values / batch.get_array_memory_size().max(1)).clamp(1, missing_values * 8);
         }
         self.writer.write(batch)
     }
@@ -136,11 +146,11 @@ impl<'a> ChangeLogWriter<'a> {
         Ok(())
     }
 
-    /// Brings the index up to a sequence, with the rows that are written and not committed.
+    /// Updates the key index up to a sequence number, including rows that are written but not committed.
     fn catch_up(&mut self, index: &KeyIndex, sequence: i64) -> Result<()> {
         self.close_files(sequence)?;
         let TablePair { log, pending, .. } = &mut *self.pair;
-        let from = self.applied.sequence.max(self.logged.cleared);
+        let from = self.applied.sequence.max(self.logged.truncated_sequence);
         index.catch_up(pending, (log, &self.schema), (from, sequence), |after| {
             let uncommitted =
                 self.written.iter().filter(|(last, _)| *last > after).flat_map(|(_, written)| &written.files);
@@ -148,20 +158,20 @@ impl<'a> ChangeLogWriter<'a> {
         })
     }
 
-    fn refuse(&mut self, row: &Row, why: String) -> Error {
+    fn refuse(&mut self, row: &RowMetadata, message: String) -> Error {
         self.refused = Some(row.record);
-        Error::new(Kind::Invalid, why)
+        Error::new(Kind::Invalid, message)
     }
 
-    fn check_new_keys(&mut self, batch: &RecordBatch, rows: &[Row]) -> Result<()> {
+    fn check_new_keys(&mut self, batch: &RecordBatch, rows: &[RowMetadata]) -> Result<()> {
         self.recent_keys.take_if(|recent| recent.is_full());
-        let has_new_keys = rows.iter().any(|row| row.has_new_key);
+        let has_new_keys = rows.iter().any(|row| row.requires_new_key);
         if self.recent_keys.is_none() && !has_new_keys {
             return Ok(());
         }
         let Some(key) = KeyEncoder::of(&self.logged.source_schema, &self.schema)? else { return Ok(()) };
         let index = self.keys.index(&self.pair.state.name, key)?;
-        let has_state = self.logged.cleared <= self.applied.sequence;
+        let has_state = self.logged.truncated_sequence <= self.applied.sequence;
         if self.recent_keys.is_none() {
             self.catch_up(&index, self.logged.sequence - rows.len() as i64)?;
             let state = &self.pair.state;
@@ -171,58 +181,61 @@ impl<'a> ChangeLogWriter<'a> {
         }
         let was_live = |key: &[u8]| match index.is_live_in_pending(key)? {
             Some(is_live) => Ok(is_live),
-            None => Ok(has_state && index.state_place(key)?.is_some()),
+            None => Ok(has_state && index.state_row_number(key)?.is_some()),
         };
-        let Some(at) = self.recent_keys.get_or_insert_default().first_clash(batch, rows, &index.key, was_live)? else {
+        let Some(at) = self.recent_keys.get_or_insert_default().first_duplicate(batch, rows, &index.key, was_live)?
+        else {
             return Ok(());
         };
-        let why = format!(
-            "it creates a row whose key ({}) the table already has, so the key is deferrable or not unique, or a delete \
-             or a truncation was not sent; give the table a primary key that is NOT DEFERRABLE and Debezium \
+        let message = format!(
+            "the event creates a row whose key ({}) the table already has, so the key is deferrable or not unique, or a delete \
+             or a truncation was not sent; give the table a primary key that is NOT DEFERRABLE, set Debezium's \
              skipped.operations=none, and {TAKE_A_SNAPSHOT}",
             self.logged.source_schema.key.join(", ")
         );
-        Err(self.refuse(&rows[at], why))
+        Err(self.refuse(&rows[at], message))
     }
 
-    fn fill(&mut self, batch: RecordBatch, rows: &[Row]) -> Result<RecordBatch> {
+    fn fill(&mut self, batch: RecordBatch, rows: &[RowMetadata]) -> Result<RecordBatch> {
         let Some(key) = KeyEncoder::of(&self.logged.source_schema, &self.schema)? else { return Ok(batch) };
         let index = self.keys.index(&self.pair.state.name, key)?;
         let (batch, unfilled) = toast::fill(batch, rows, &index.key, |keys, columns| {
             self.catch_up(&index, self.logged.sequence - rows.len() as i64)?;
             let TablePair { log, state, pending, .. } = &*self.pair;
-            let mut earlier = Earlier::default();
+            let mut earlier = PreviousRows::default();
             let mut in_log = Vec::new();
             let mut elsewhere = Vec::new();
             for (number, key) in keys.iter().enumerate() {
-                match index.pending_place(key)? {
-                    Some(place) => in_log.push((number, place)),
+                match index.pending_row_number(key)? {
+                    Some(row_number) => in_log.push((number, row_number)),
                     None => elsewhere.push(number),
                 }
             }
-            earlier.read(log, &pending.places, columns, &in_log)?;
-            if !elsewhere.is_empty() && self.logged.cleared <= self.applied.sequence {
-                let (places, _) = index.sync(state, &TableContents::of(state)?)?;
-                let place =
-                    |number: usize| index.state_place(keys[number]).map(|place| Some((number, place?))).transpose();
+            earlier.read(log, &pending.numbering, columns, &in_log)?;
+            if !elsewhere.is_empty() && self.logged.truncated_sequence <= self.applied.sequence {
+                let (numbering, _) = index.sync(state, &TableContents::of(state)?)?;
+                let row_number = |number: usize| {
+                    index.state_row_number(keys[number]).map(|row_number| Some((number, row_number?))).transpose()
+                };
                 earlier.read(
                     state,
-                    &places,
+                    &numbering,
                     columns,
-                    &elsewhere.into_iter().filter_map(place).collect::<Result<Vec<_>>>()?,
+                    &elsewhere.into_iter().filter_map(row_number).collect::<Result<Vec<_>>>()?,
                 )?;
             }
             Ok(earlier)
         })?;
-        let Some(Unfilled { row, column }) = unfilled else { return Ok(batch) };
-        let why = format!(
-            "it leaves out the unchanged value of column {}, and the table has no earlier version of the row to take it \
+        let Some(UnfilledValue { row, column }) = unfilled else { return Ok(batch) };
+        let message = format!(
+            "the event leaves out the unchanged value of column {}, and the table has no earlier version of the row to take it \
              from; {TAKE_A_SNAPSHOT}",
             batch.schema().field(column).name()
         );
-        Err(self.refuse(&rows[row], why))
+        Err(self.refuse(&rows[row], message))
     }
 
+    /// Closes the files, and returns the change to commit with its checkpoint.
     pub fn finish(mut self) -> Result<(SnapshotChange, LogCheckpoint)> {
         self.write()?;
         self.close_files(self.logged.sequence)?;

@@ -1,4 +1,7 @@
-//! What a change log remembers of its source table, to notice statements that change rows and send no event for them.
+//! The last known definition of a source table, used to detect statements that change rows without sending events.
+//!
+//! It is stored in a property of the change log rather than in the progress, because it also changes while the mirror
+//! commits no rows.
 //!
 //! It is a table property and no part of the progress, since it changes while the mirror commits nothing.
 
@@ -7,7 +10,7 @@ use std::collections::{BTreeMap, HashMap};
 use coldlog_common::error::{Error, Kind, Result};
 use serde::{Deserialize, Serialize};
 
-use super::catalog::{Moment, SourceCatalog, SourceColumn, SourceTable};
+use super::catalog::{SourceCatalog, SourceColumn, SourceInstant, SourceTable};
 use crate::{
     iceberg::{layout, table::Table},
     settings::TableRule,
@@ -15,28 +18,30 @@ use crate::{
 
 const PROPERTY: &str = "coldlog.source";
 
+/// A source table's definition at the last check, and the snapshots that it still needs.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Baseline {
-    /// None until the table has been checked, and after it was dropped.
+    /// The definition, or `None` before the first check and after the table is dropped.
     pub definition: Option<Definition>,
-    pub needs: Vec<SnapshotNeed>,
+    pub needs: Vec<SnapshotRequirement>,
 }
 
+/// The parts of a table's definition that reveal changes without events.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Definition {
     pub oid: i64,
     has_key: bool,
-    /// The file of the table, or of each partition, by oid.
+    /// The file node of the table, or of each partition, by OID.
     files: BTreeMap<i64, i64>,
-    /// The transaction that attached each partition which was a table of its own first, by oid.
+    /// The transaction that attached each partition that began as a standalone table, by OID.
     attached: BTreeMap<i64, i64>,
-    /// The oid of what puts the table in the publication.
+    /// The OID of the catalog entry that puts the table in the publication.
     membership: Option<i64>,
-    /// True if it was inferred from the present catalog, and not seen by a check.
+    /// True if the definition was inferred from the current catalog rather than observed by a check.
     #[serde(skip)]
     is_inferred: bool,
-    /// With dropped columns that the change log may still have.
+    /// The columns, including dropped ones that the change log may still have.
     columns: BTreeMap<String, ColumnDefinition>,
 }
 
@@ -50,25 +55,29 @@ struct ColumnDefinition {
     labels: BTreeMap<String, String>,
 }
 
-/// A reason why the table is right only after a later snapshot.
+/// A reason why a mirrored table is incorrect until a later snapshot is loaded.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct SnapshotNeed {
+pub struct SnapshotRequirement {
+    /// The explanation for the user. It is stored, and also identifies the requirement.
     pub reason: String,
-    /// The need ends if this column is left out.
+    /// The column that caused the requirement. Leaving it out of the mirror removes the requirement.
     pub column: Option<String>,
-    pub noticed: Moment,
+    /// When a check detected the cause.
+    pub noticed: SourceInstant,
     /// The transaction that caused it, if that came before the table's first check.
     pub xid: Option<i64>,
-    /// True while the problem that causes it lasts. No snapshot from that time meets it.
+    /// True while the underlying problem persists. A snapshot taken during that time does not meet the requirement.
     pub is_open: bool,
 }
 
 impl Baseline {
+    /// Reads the baseline from a change log's properties.
     pub fn of(log: &Table) -> Result<Self> {
         let unreadable = |error| Error::new(Kind::Refused, format!("cannot read {PROPERTY} of {}: {error}", log.name));
         log.property(PROPERTY).map_or(Ok(Self::default()), |json| serde_json::from_str(json).map_err(unreadable))
     }
 
+    /// Commits the baseline to a change log's properties, if it has changed.
     pub fn store(&self, log: &mut Table) -> Result<()> {
         if Self::of(log)? == *self {
             return Ok(());
@@ -80,7 +89,8 @@ impl Baseline {
         })
     }
 
-    pub fn add(&mut self, need: SnapshotNeed) {
+    /// Adds a requirement, or renews the one with the same reason.
+    pub fn add(&mut self, need: SnapshotRequirement) {
         match self.needs.iter_mut().find(|known| known.reason == need.reason) {
             Some(known) if known.is_open && need.is_open || known.noticed.time_us == need.noticed.time_us => {}
             Some(known) => *known = need,
@@ -89,24 +99,24 @@ impl Baseline {
     }
 }
 
-impl SnapshotNeed {
-    pub fn new(reason: impl Into<String>, now: Moment, xid: Option<i64>) -> Self {
+impl SnapshotRequirement {
+    pub fn new(reason: impl Into<String>, now: SourceInstant, xid: Option<i64>) -> Self {
         Self { reason: reason.into(), column: None, noticed: now, xid: xid.map(|xid| now.widen(xid)), is_open: false }
     }
 
-    fn of_column(column: &SourceColumn, what: &str, now: Moment, xid: Option<i64>) -> Self {
-        let reason = format!("column {} {what}, which changes rows with no event for them", column.name);
+    fn of_column(column: &SourceColumn, change_description: &str, now: SourceInstant, xid: Option<i64>) -> Self {
+        let reason = format!("column {} {change_description}, which changes rows with no event for them", column.name);
         Self { column: Some(column.name.clone()), ..Self::new(reason, now, xid) }
     }
 
-    /// Whether rows that were read at this time, in this transaction, are new enough.
-    pub fn is_met_by(&self, time_us: i64, txid: Option<i64>, now: Moment) -> bool {
+    /// Returns true if a snapshot taken at this time, in this transaction, meets the requirement.
+    pub fn is_met_by(&self, time_us: i64, txid: Option<i64>, now: SourceInstant) -> bool {
         time_us > self.noticed.time_us || self.xid.zip(txid).is_some_and(|(cause, txid)| now.widen(txid) >= cause)
     }
 }
 
 impl Definition {
-    /// `logged` says whether the change log may still have a column.
+    /// Captures the table's current definition. `logged` returns true if the change log may still have a column.
     pub fn new(table: &SourceTable, rule: &TableRule, earlier: Option<&Self>, logged: impl Fn(&str) -> bool) -> Self {
         let earlier = earlier.filter(|earlier| earlier.oid == table.oid).into_iter().flat_map(|it| it.columns.clone());
         let present = table.columns.iter().map(|column| {
@@ -125,31 +135,38 @@ impl Definition {
         }
     }
 
-    /// The earliest state that the catalog still shows traces of, for a table that has not been checked before.
+    /// Infers the earliest definition that the catalog has traces of, for a table that has never been checked.
+    ///
+    /// Each later change has a transaction ID, so a change that preceded the table's snapshot needs no new snapshot.
     ///
     /// Each change since then has a transaction id, so one that came before the table's snapshot needs no other.
     pub fn as_created(table: &SourceTable, rule: &TableRule, had_key: bool) -> Self {
         let mut created = Self::new(table, rule, None, |_| false);
         created.has_key |= had_key;
         created.is_inferred = true;
-        let own = table.storage.iter().filter(|storage| storage.attached_xid.is_none());
-        created.files = own.map(|storage| (storage.oid, storage.oid)).collect();
+        let native_storage = table.storage.iter().filter(|storage| storage.attached_xid.is_none());
+        created.files = native_storage.map(|storage| (storage.oid, storage.oid)).collect();
         created.columns.retain(|_, column| Some(column.changed_xid) == table.created_xid);
         created
     }
 
-    /// What has happened since to the same table's columns. It matters only if the table has rows.
-    pub fn column_changes(&self, table: &SourceTable, rule: &TableRule, now: Moment) -> Vec<SnapshotNeed> {
+    /// Returns the column changes since this definition that need a snapshot. They matter only if the table has rows.
+    pub fn column_changes(
+        &self,
+        table: &SourceTable,
+        rule: &TableRule,
+        now: SourceInstant,
+    ) -> Vec<SnapshotRequirement> {
         let rewrites = table.storage.iter().filter(|it| self.files.get(&it.oid).is_some_and(|file| *file != it.file));
         let rewritten_xid = rewrites.map(|storage| now.widen(storage.changed_xid)).max();
         let change = |column: &SourceColumn| {
             let xid = Some(column.changed_xid);
-            // A later statement such as SET NOT NULL hides the order, which counts only where nothing else dates the change.
+            // A later statement such as SET NOT NULL hides the order, so use the order only for an inferred definition.
             let is_rewritten =
                 rewritten_xid.is_some_and(|xid| !self.is_inferred || xid >= now.widen(column.changed_xid));
             let earlier = self.columns.values().find(|earlier| earlier.number == column.number);
             let is_name_taken = self.columns.get(&column.name).is_some_and(|named| named.number != column.number);
-            let (what, xid) = match earlier {
+            let (change_description, xid) = match earlier {
                 _ if is_name_taken => ("took the name of another", xid),
                 Some(earlier) if earlier.is_left_out => ("is no longer left out", None),
                 None if column.has_backfill => ("was added with a default", xid),
@@ -163,14 +180,14 @@ impl Definition {
                 }
                 _ => return None,
             };
-            Some(SnapshotNeed::of_column(column, what, now, xid))
+            Some(SnapshotRequirement::of_column(column, change_description, now, xid))
         };
         table.mirrored_columns(rule).filter_map(change).collect()
     }
 
-    /// What has happened since to the same table's key, publication and partitions.
-    pub fn table_changes(&self, table: &SourceTable, catalog: &SourceCatalog) -> Vec<SnapshotNeed> {
-        let need = |reason: &str, xid| SnapshotNeed::new(reason, catalog.now, xid);
+    /// Returns the changes to the key, publication and partitions since this definition that need a snapshot.
+    pub fn table_changes(&self, table: &SourceTable, catalog: &SourceCatalog) -> Vec<SnapshotRequirement> {
+        let need = |reason: &str, xid| SnapshotRequirement::new(reason, catalog.now, xid);
         let mut needs = Vec::new();
         if self.has_key && !table.has_key() {
             needs.push(need("its key was dropped, so rows may no longer be told apart", None));

@@ -1,4 +1,4 @@
-//! What PostgreSQL's catalog says of the tables that a connector reads.
+//! Reads the definitions of a connector's tables from PostgreSQL's catalog.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     connector::Connector,
-    postgres::{BRIEF, Postgres},
+    postgres::{CATALOG_TIMEOUT, Postgres},
 };
 use crate::{
     cdc::{lsn::Lsn, names, source_schema},
@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// The connector's settings that hold regular expressions, in the order of the query's parameters.
-pub const LISTS: [&str; 6] = [
+pub const FILTER_LISTS: [&str; 6] = [
     "schema.include.list",
     "schema.exclude.list",
     "table.include.list",
@@ -24,12 +24,13 @@ pub const LISTS: [&str; 6] = [
     "column.include.list",
     "column.exclude.list",
 ];
-/// A transaction that is still running can have an id above those that have ended.
+/// The margin for running transactions, whose IDs can exceed those of all finished transactions.
 const XIDS_AHEAD: i64 = 1 << 24;
 
+/// The result of `catalog.sql`.
 #[derive(Deserialize)]
 pub struct SourceCatalog {
-    pub now: Moment,
+    pub now: SourceInstant,
     pub has_slot: bool,
     /// Whether an event trigger sends a `coldlog.drop` message for each dropped table.
     pub announces_drops: bool,
@@ -39,13 +40,14 @@ pub struct SourceCatalog {
 
 /// A point in the database's history, by its own clock.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Moment {
+pub struct SourceInstant {
     pub time_us: i64,
     pub lsn: Lsn,
     /// The next transaction id, in 64 bits.
     pub xid: i64,
 }
 
+/// A row of `pg_publication`.
 #[derive(Deserialize)]
 pub struct Publication {
     pub puballtables: bool,
@@ -53,35 +55,36 @@ pub struct Publication {
     pub pubupdate: bool,
     pub pubdelete: bool,
     pub pubtruncate: bool,
-    /// From PostgreSQL 18. It is `s` if stored generated columns are published.
+    /// Set from PostgreSQL 18. The value is `s` if stored generated columns are published.
     pub pubgencols: Option<String>,
 }
 
-/// Transaction ids have 32 bits here, as the catalog stores them.
+/// A table in the source database. Its transaction IDs have 32 bits, as in the catalog.
 #[derive(Deserialize)]
 pub struct SourceTable {
     pub oid: i64,
     pub schema: String,
     pub name: String,
+    /// The qualified name, quoted for SQL.
     pub sql_name: String,
     pub is_partitioned: bool,
     pub is_unlogged: bool,
     /// Whether other tables inherit from it.
     pub has_children: bool,
-    /// For a partition: the table at the top, as SQL names it.
+    /// The SQL name of the root table, if this table is a partition.
     pub root: Option<String>,
-    /// Whether the connector's include and exclude lists take it.
+    /// Whether the connector's include and exclude lists select the table.
     pub is_captured: bool,
-    /// Its entry of `message.key.columns`.
+    /// The index of the table's entry in `message.key.columns`.
     pub custom_key: Option<usize>,
     pub published: Option<PublishedTable>,
-    /// The oid of its entry in the publication or of its root's, or of the publication if it has none.
+    /// The OID of the publication's entry for the table or its root, or of the publication if there is no entry.
     pub membership: Option<i64>,
     pub has_column_list: bool,
     pub created_xid: Option<i64>,
-    /// The transaction that created, renamed or moved it, or that changed its owner.
+    /// The last transaction that created, renamed or moved the table, or changed its owner.
     pub named_xid: Option<i64>,
-    /// Whether it and all of its partitions have `REPLICA IDENTITY FULL`.
+    /// Whether the table and all of its partitions have `REPLICA IDENTITY FULL`.
     pub logs_whole_rows: bool,
     /// The table itself, or its partitions.
     pub storage: Vec<Storage>,
@@ -89,23 +92,25 @@ pub struct SourceTable {
     pub columns: Vec<SourceColumn>,
 }
 
-/// Both are from PostgreSQL 15.
+/// A row of `pg_publication_tables`. Both fields exist from PostgreSQL 15.
 #[derive(Deserialize)]
 pub struct PublishedTable {
     pub attnames: Option<Vec<String>>,
     pub rowfilter: Option<String>,
 }
 
+/// The physical storage of a table or partition.
 #[derive(Deserialize)]
 pub struct Storage {
     pub oid: i64,
-    /// It begins equal to `oid`, and changes with each truncation or rewrite.
+    /// The file node. It starts equal to `oid`, and changes with each truncation or rewrite.
     pub file: i64,
     pub changed_xid: i64,
-    /// For a partition that was a table of its own first.
+    /// The transaction that attached the partition, if it began as a standalone table.
     pub attached_xid: Option<i64>,
 }
 
+/// A primary key or unique index.
 #[derive(Deserialize)]
 pub struct UniqueKey {
     pub is_primary: bool,
@@ -115,19 +120,20 @@ pub struct UniqueKey {
     pub columns: Vec<String>,
 }
 
+/// A column of a source table.
 #[derive(Deserialize)]
 pub struct SourceColumn {
     pub number: i32,
     pub name: String,
     pub changed_xid: i64,
     pub is_captured: bool,
-    /// Of the type beneath any domains and arrays.
+    /// The name of the base type, beneath any domains and arrays.
     pub type_name: String,
     pub is_enum: bool,
     pub is_array: bool,
-    /// As declared. PostgreSQL does not hold an array's values to it.
+    /// The declared number of array dimensions, which PostgreSQL does not enforce.
     pub dimensions: i32,
-    /// Such as a timestamp's precision, or -1.
+    /// The type modifier, such as a timestamp's precision, or -1.
     pub modifier: i32,
     /// An enum's labels, by their oids.
     pub labels: BTreeMap<String, String>,
@@ -140,33 +146,35 @@ pub struct SourceColumn {
 }
 
 impl SourceCatalog {
-    /// Reads the tables whose topics these may be, or all tables.
+    /// Reads the tables that may belong to these topics, or all tables if `topics` is `None`.
     pub fn read(postgres: &Postgres, connector: &Connector, topics: Option<&[Topic]>) -> Result<Self> {
         let signals = || connector.signal_tables().filter_map(|name| names::topic("prefix", name));
         let names =
             |topics: &[Topic]| topics.iter().cloned().chain(signals()).filter_map(|it| loose_name(&it)).collect();
         let tables: Option<Vec<String>> = topics.map(names);
-        let lists = LISTS.map(|name| connector.pattern(name));
+        let lists = FILTER_LISTS.map(|name| connector.pattern(name));
         let keyed: Vec<String> = connector.custom_keys().into_iter().map(|(tables, _)| tables).collect();
         let publication = connector.publication();
         let slot = connector.slot();
         let mut parameters: Vec<&(dyn tokio_postgres::types::ToSql + Sync)> = vec![&publication, &slot, &tables];
         lists.iter().for_each(|list| parameters.push(list));
         parameters.push(&keyed);
-        let document: String = postgres.value(include_str!("catalog.sql"), &parameters, BRIEF)?;
-        serde_json::from_str(&document)
-            .map_err(|error| Error::new(Kind::Refused, format!("unexpected catalog: {error}")))
+        let document: String = postgres.value(include_str!("catalog.sql"), &parameters, CATALOG_TIMEOUT)?;
+        serde_json::from_str(&document).map_err(|error| {
+            Error::new(Kind::Refused, format!("cannot parse the result of the PostgreSQL catalog query: {error}"))
+        })
     }
 
-    /// Each table's place, by its topic. Two names can give one topic, and the connector may then leave one out.
-    pub fn places(&self, prefix: &str) -> HashMap<Topic, usize> {
+    /// Maps each topic to its table's index. If two tables map to one topic, the captured table wins.
+    pub fn indexes_by_topic(&self, prefix: &str) -> HashMap<Topic, usize> {
         let mut tables: Vec<_> = self.tables.iter().enumerate().collect();
         tables.sort_by_key(|(_, table)| table.is_captured);
         tables.into_iter().filter_map(|(at, table)| Some((table.topic(prefix)?, at))).collect()
     }
 }
 
-/// Debezium replaces the characters that a topic cannot have, so the query matches names without them.
+/// Returns the name by which the query matches a topic's table. Debezium replaces illegal characters with underscores,
+/// so each run of underscores is collapsed to one.
 fn loose_name(topic: &Topic) -> Option<String> {
     let [_, schema, table] = names::parts(topic)?;
     let mut characters: Vec<char> = format!("{schema}.{table}").chars().collect();
@@ -174,8 +182,8 @@ fn loose_name(topic: &Topic) -> Option<String> {
     Some(characters.into_iter().collect())
 }
 
-impl Moment {
-    /// Gives the latest 64-bit transaction id that has these low 32 bits.
+impl SourceInstant {
+    /// Returns the latest 64-bit transaction ID that has these low 32 bits.
     pub fn widen(&self, xid: i64) -> i64 {
         let ceiling = self.xid.saturating_add(XIDS_AHEAD);
         ceiling - (ceiling.wrapping_sub(xid) & 0xffff_ffff)
@@ -183,7 +191,7 @@ impl Moment {
 }
 
 impl SourceTable {
-    /// As Debezium's settings and signals name it.
+    /// Returns `SCHEMA.TABLE`, as Debezium's settings and signals write it.
     pub fn full_name(&self) -> String {
         format!("{}.{}", self.schema, self.name)
     }
@@ -192,7 +200,7 @@ impl SourceTable {
         names::topic(prefix, &self.full_name())
     }
 
-    /// The columns that neither the connector nor the table's rule leaves out.
+    /// Returns the columns that neither the connector nor the table's rule leaves out.
     pub fn mirrored_columns(&self, rule: &TableRule) -> impl Iterator<Item = &SourceColumn> {
         self.columns.iter().filter(|column| column.is_mirrored(rule))
     }
@@ -214,7 +222,7 @@ mod tests {
 
     #[test]
     fn a_transaction_id_is_widened_across_a_wraparound() {
-        let now = Moment { time_us: 0, lsn: Lsn(0), xid: (3 << 32) + 5 };
+        let now = SourceInstant { time_us: 0, lsn: Lsn(0), xid: (3 << 32) + 5 };
         assert_eq!([4, 9, 0xffff_fffe].map(|xid| now.widen(xid) - now.xid), [-1, 4, -7]);
         assert_eq!(now.widen(now.xid), now.xid);
     }

@@ -10,38 +10,39 @@ use crate::{
     settings::ConnectSettings,
 };
 
+/// A client of Kafka Connect's REST API.
 pub struct Connect {
     http: Http,
     pub url: String,
     headers: Headers,
 }
 
-/// It holds the connector's secrets, so it cannot be printed.
+/// A connector's settings and status. It has no `Debug` implementation because the settings include secrets.
 pub struct Connector {
     pub name: String,
     settings: BTreeMap<String, Option<String>>,
     /// The root cause, if the connector or its task has failed.
     pub failure: Option<String>,
-    /// The array column that it failed to convert, as `SCHEMA.TABLE.COLUMN`.
+    /// The array column that the connector failed to convert, as `SCHEMA.TABLE.COLUMN`.
     pub failed_array: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Listed {
-    info: Info,
-    status: Status,
+struct ConnectorListing {
+    info: ConnectorInfo,
+    status: ConnectorStatus,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Info {
+struct ConnectorInfo {
     config: BTreeMap<String, Option<String>>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Status {
+struct ConnectorStatus {
     connector: TaskStatus,
     tasks: Vec<TaskStatus>,
 }
@@ -66,35 +67,36 @@ impl Connect {
     pub fn connector(&self, prefix: &str) -> Result<Connector> {
         let advise = |error: Error| error.with_advice("check url and credentials_file in [sources.connect]");
         let reply = self.http.ask(&format!("{}/connectors?expand=info&expand=status", self.url), &self.headers, None);
-        let listed: BTreeMap<String, Listed> = reply.and_then(|reply| reply.json()).map_err(advise)?;
+        let listed: BTreeMap<String, ConnectorListing> = reply.and_then(|reply| reply.json()).map_err(advise)?;
         let connectors = listed.into_iter().map(|(name, listed)| Connector::new(name, listed));
-        let mut own = connectors.filter(|connector| connector.get("topic.prefix") == Some(prefix));
-        match (own.next(), own.next()) {
+        let mut matching = connectors.filter(|connector| connector.get("topic.prefix") == Some(prefix));
+        match (matching.next(), matching.next()) {
             (Some(only), None) => Ok(only),
             (Some(first), Some(second)) => {
                 bail!(Refused, "{} and {} both have topic.prefix={prefix}; delete one of them", first.name, second.name)
             }
             (None, _) => Err(Error::new(Kind::Refused, format!("no connector has topic.prefix={prefix}"))
-                .with_advice("create it, or give the url of the Connect cluster that has it in [sources.connect]")),
+                .with_advice("create it, or set url in [sources.connect] to the Connect cluster that runs it")),
         }
     }
 }
 
 impl Connector {
-    fn new(name: String, listed: Listed) -> Self {
+    fn new(name: String, listed: ConnectorListing) -> Self {
         let mut tasks = listed.status.tasks.into_iter().chain([listed.status.connector]);
         let trace = tasks.find(|task| task.state == "FAILED").map(|task| task.trace.unwrap_or_default());
         let failed_array = trace.as_deref().and_then(failed_array);
         Self { name, failed_array, settings: listed.info.config, failure: trace.as_deref().map(root_cause) }
     }
 
-    /// None if it is absent or blank.
+    /// Returns a setting, or `None` if it is absent or blank.
     pub fn get(&self, name: &str) -> Option<&str> {
         self.settings.get(name)?.as_deref().map(str::trim).filter(|value| !value.is_empty())
     }
 
+    /// Returns true if the setting has this value, ignoring case.
     pub fn is(&self, name: &str, value: &str) -> bool {
-        self.get(name).is_some_and(|own| own.eq_ignore_ascii_case(value))
+        self.get(name).is_some_and(|actual| actual.eq_ignore_ascii_case(value))
     }
 
     pub fn publication(&self) -> &str {
@@ -105,7 +107,7 @@ impl Connector {
         self.get("slot.name").unwrap_or("debezium")
     }
 
-    /// The tables to which one can write to ask for a snapshot, as `SCHEMA.TABLE`.
+    /// Returns the signal tables, through which a snapshot is requested, as `SCHEMA.TABLE`.
     pub fn signal_tables(&self) -> impl Iterator<Item = &str> {
         self.get("signal.data.collection").into_iter().flat_map(|list| list.split(',')).map(str::trim)
     }
@@ -115,7 +117,7 @@ impl Connector {
         self.get(name).map(whole_name_pattern)
     }
 
-    /// The entries of `message.key.columns`: a pattern for tables, and the columns of their key.
+    /// Returns each entry of `message.key.columns` as a table pattern and its key columns.
     pub fn custom_keys(&self) -> Vec<(String, Vec<String>)> {
         let entries = self.get("message.key.columns").into_iter().flat_map(|list| list.split(';'));
         let key = |(tables, columns): (&str, &str)| {
@@ -125,7 +127,8 @@ impl Connector {
     }
 }
 
-/// A comma separates two expressions unless it is escaped or in brackets.
+/// Joins a comma-separated list of regular expressions into one. A comma that is escaped or in brackets does not
+/// separate expressions.
 fn whole_name_pattern(list: &str) -> String {
     let mut parts = vec![String::new()];
     let mut depth = 0usize;
@@ -147,7 +150,7 @@ fn whole_name_pattern(list: &str) -> String {
     format!("^(?:{})$", parts.iter().map(|part| part.trim()).collect::<Vec<_>>().join("|"))
 }
 
-/// The names of PostgreSQL's array types begin with an underscore.
+/// Finds the array column that a stack trace blames. PostgreSQL's array type names begin with an underscore.
 fn failed_array(trace: &str) -> Option<String> {
     let (_, rest) = trace.split_once("Failed to properly convert data value for '")?;
     rest.lines().next()?.split_once("' of type _").map(|(column, _)| column.into())
@@ -156,8 +159,8 @@ fn failed_array(trace: &str) -> Option<String> {
 fn root_cause(trace: &str) -> String {
     const CHARACTERS_AT_EACH_END: usize = 200;
     let cause = trace.lines().rev().find_map(|line| line.strip_prefix("Caused by: ")).or(trace.lines().next());
-    // Debezium prints its offsets in the middle, and what is wrong with them at the end.
-    let mut characters: Vec<char> = cause.unwrap_or("no cause is given").chars().collect();
+    // Cut the middle, where Debezium prints its offsets. The explanation is at the end.
+    let mut characters: Vec<char> = cause.unwrap_or("Kafka Connect reports no cause").chars().collect();
     if characters.len() > 2 * CHARACTERS_AT_EACH_END {
         characters.splice(CHARACTERS_AT_EACH_END..characters.len() - CHARACTERS_AT_EACH_END, ['…']);
     }

@@ -1,27 +1,27 @@
-//! Finds the settings of a connector and its publication that would make every table wrong.
+//! Finds connector and publication settings that would make every mirrored table incorrect.
 
 use super::{
-    catalog::{LISTS, SourceCatalog},
+    catalog::{FILTER_LISTS, SourceCatalog},
     connector::Connector,
     postgres::identifier,
     problem::Problem,
 };
 use crate::cdc::changelog::toast::PLACEHOLDER;
 
-/// The connector is of a kind whose tables the other checks cannot judge.
+/// Returns a problem if the other checks cannot evaluate this kind of connector.
 pub fn unsupported(connector: &Connector) -> Option<Problem> {
     let name = &connector.name;
     if !connector.get("connector.class").is_some_and(|class| class.trim_end_matches("Connector").ends_with("Postgres"))
     {
         return Some(Problem::new(
             format!(
-                "the connector {name} is not Debezium's for PostgreSQL, which is the only one that the mirror knows"
+                "the connector {name} is not a Debezium PostgreSQL connector, and the mirror supports no other kind"
             ),
             "mirror its topics with --format json or --format avro",
         ));
     }
-    // PostgreSQL matches the lists, and reads these parts of Java's expressions otherwise or not at all.
-    for list in LISTS.into_iter().chain(["message.key.columns"]) {
+    // PostgreSQL evaluates the lists, and these parts of Java's syntax are unsupported or mean something else there.
+    for list in FILTER_LISTS.into_iter().chain(["message.key.columns"]) {
         let value = connector.get(list).unwrap_or_default();
         if let Some(part) = ["(?i", r"\Q", r"\p", r"\P", r"\b", r"\B"].into_iter().find(|part| value.contains(part)) {
             let cause = format!("the connector {name} has {part} in {list}, which the mirror cannot match");
@@ -36,8 +36,8 @@ pub fn unsupported(connector: &Connector) -> Option<Problem> {
     })
 }
 
-/// The mirror cannot tell what the connector reads.
-pub fn unconnected(connector: &Connector, catalog: &SourceCatalog) -> Option<Problem> {
+/// Returns a problem if the database lacks the connector's replication slot or publication.
+pub fn missing_slot_or_publication(connector: &Connector, catalog: &SourceCatalog) -> Option<Problem> {
     let missing = match &catalog.publication {
         _ if !catalog.has_slot => format!("replication slot {}", connector.slot()),
         None => format!("publication {}", connector.publication()),
@@ -45,11 +45,11 @@ pub fn unconnected(connector: &Connector, catalog: &SourceCatalog) -> Option<Pro
     };
     Some(Problem::new(
         format!("the database has no {missing}, which the connector {} reads", connector.name),
-        "start the connector, or give the server and database that it reads in [sources.database]",
+        "start the connector, or point [sources.database] at the server and database that it reads",
     ))
 }
 
-/// What it has sent is still right, so the mirror goes on with that.
+/// Returns a problem if the connector has failed. The events that it already sent are valid, so mirroring continues.
 pub fn failure(connector: &Connector) -> Option<Problem> {
     let cause = connector.failure.as_ref()?;
     let remedy = match &connector.failed_array {
@@ -59,11 +59,12 @@ pub fn failure(connector: &Connector) -> Option<Problem> {
         Some(column) => format!(
             "for an array of arrays, which Debezium cannot send, add {column} to column.exclude.list and restart it"
         ),
-        None => "correct that, and restart it".into(),
+        None => "fix the cause and restart the connector".into(),
     };
     Some(Problem::new(format!("the connector {} has failed, so no changes arrive ({cause})", connector.name), remedy))
 }
 
+/// Returns the settings of the connector and its publication that lose or alter changes.
 pub fn problems(connector: &Connector, catalog: &SourceCatalog) -> Vec<Problem> {
     let is_set = |name: &str| connector.get(name).is_some();
     let is_other_than = |name: &str, value: &str| is_set(name) && !connector.is(name, value);
@@ -122,7 +123,7 @@ pub fn problems(connector: &Connector, catalog: &SourceCatalog) -> Vec<Problem> 
         let name = connector.publication();
         problems.push(Problem::of_all_tables(
             format!("the publication {name} leaves out some kinds of change"),
-            &format!("first see that every table in it has a primary key or a replica identity, without which PostgreSQL \
+            &format!("first make sure that every table in it has a primary key or a replica identity, without which PostgreSQL \
                 would refuse its updates, and then run `ALTER PUBLICATION {} SET (publish = 'insert, update, delete, truncate')`", identifier(name)),
         ));
     }

@@ -1,7 +1,14 @@
-//! Checks a database's catalog and its Debezium connector for what the stream of events cannot show.
+//! Checks a database's catalog and its Debezium connector for problems that the event stream does not reveal.
+//!
+//! There are two kinds of finding. A `Problem` is in the current settings, and stops mirroring until they change. A
+//! `SnapshotRequirement` records past damage: it is stored with the change log, and stops mirroring until the stream has a
+//! later snapshot of the table. Most problems also create a requirement, so fixing the setting is not enough.
+//!
+//! The source is inspected after the topics' end offsets are read, so no commit includes a change that is newer than
+//! its inspection.
 //!
 //! There are two kinds of finding. A `Problem` is in the present settings, and stops the database until they change. A
-//! `SnapshotNeed` is in the past: it is stored with the change log, and stops the database until a later snapshot of
+//! `SnapshotRequirement` is in the past: it is stored with the change log, and stops the database until a later snapshot of
 //! the table is in the stream. Most problems leave such a need behind, so fixing a setting alone is not enough.
 //!
 //! The source is inspected after the ends of the topics have been read, so no commit has a change that came after it.
@@ -22,14 +29,14 @@ use coldlog_format::kafka::Topic;
 use parking_lot::Mutex;
 
 use self::{
-    baseline::{Baseline, SnapshotNeed},
+    baseline::{Baseline, SnapshotRequirement},
     connector::{Connect, Connector},
-    problem::{Damage, Problem},
+    problem::{AffectedTables, Problem},
 };
 pub use self::{
     catalog::{SourceCatalog, SourceColumn, SourceTable},
-    postgres::{LONG, Postgres, identifier},
-    review::{Review, RowCounts, Verdict},
+    postgres::{Postgres, TABLE_SCAN_TIMEOUT, identifier},
+    review::{Review, ReviewOutcome, RowCounts},
 };
 use super::{
     names::{CapturedTable, Database},
@@ -40,33 +47,34 @@ use crate::{
     settings::{Format, MirrorOptions, Settings, SourceSettings, TableRule, matching_rule},
 };
 
-/// The databases that a mirror checks, by their topics' prefix. None with `--unchecked-source`.
+/// The databases that a mirror checks, by topic prefix. The map is `None` with `--unchecked-source`.
 pub struct CheckedSources(Option<HashMap<String, CheckedSource>>);
 
+/// The connections to one source database and its Kafka Connect cluster.
 pub struct CheckedSource {
     settings: SourceSettings,
     connect: Connect,
-    /// Kept from one check to the next.
+    /// The connection, which is reused between checks.
     postgres: Mutex<Option<Arc<Postgres>>>,
 }
 
-/// A database and its connector at one moment.
+/// The state of a database and its connector at one point in time.
 pub struct Inspection {
     pub postgres: Arc<Postgres>,
     pub catalog: SourceCatalog,
     connector: Connector,
-    places: HashMap<Topic, usize>,
+    indexes_by_topic: HashMap<Topic, usize>,
 }
 
 fn unconfigured(what: &str) -> Error {
     Error::new(Kind::Config, format!("the configuration has no [[sources]] for {what}")).with_advice(
-        "Debezium's events do not show all that makes a table wrong, so give it a read-only login to the database and \
-         Kafka Connect's URL there, or give --unchecked-source to go without the checks",
+        "Debezium's events do not reveal every problem, so add one with a read-only database login and \
+         Kafka Connect's URL, or pass --unchecked-source to skip the checks",
     )
 }
 
 impl CheckedSources {
-    /// Sends no request.
+    /// Validates the settings and creates the clients, without sending any request.
     pub fn new(settings: &Settings, options: &MirrorOptions) -> Result<Self> {
         if options.unchecked_source {
             return Ok(Self(None));
@@ -79,7 +87,7 @@ impl CheckedSources {
         settings.sources.iter().map(source).collect::<Result<_>>().map(|sources| Self(Some(sources)))
     }
 
-    /// None if sources are not checked.
+    /// Inspects a database, or returns `None` with `--unchecked-source`.
     pub fn inspect(&self, database: &Database) -> Result<Option<Inspection>> {
         let Some(sources) = &self.0 else { return Ok(None) };
         let source =
@@ -94,18 +102,23 @@ impl CheckedSource {
         Ok(Self { settings: settings.clone(), connect: Connect::new(&settings.connect)?, postgres: Mutex::default() })
     }
 
-    /// Reads the tables of these topics, or all tables.
+    /// Reads the connector and the tables of these topics, or all tables if `topics` is `None`.
     pub fn inspect(&self, topics: Option<&[Topic]>) -> Result<Inspection> {
         let connector = self.connector()?;
-        let mut kept = self.postgres.lock();
+        let mut cached = self.postgres.lock();
         // After a failure the connection may be stuck in a query, so it is put back only on success.
-        let postgres = match kept.take().filter(|postgres| !postgres.is_closed()) {
+        let postgres = match cached.take().filter(|postgres| !postgres.is_closed()) {
             Some(postgres) => postgres,
             None => Arc::new(self.log_in()?),
         };
         let catalog = SourceCatalog::read(&postgres, &connector, topics).context(&self.settings.database.address)?;
-        *kept = Some(postgres.clone());
-        Ok(Inspection { places: catalog.places(&self.settings.prefix), postgres, catalog, connector })
+        *cached = Some(postgres.clone());
+        Ok(Inspection {
+            indexes_by_topic: catalog.indexes_by_topic(&self.settings.prefix),
+            postgres,
+            catalog,
+            connector,
+        })
     }
 
     fn connector(&self) -> Result<Connector> {
@@ -120,27 +133,28 @@ impl CheckedSource {
 }
 
 impl Inspection {
+    /// Returns the source table of a topic.
     pub fn table(&self, topic: &Topic) -> Option<&SourceTable> {
-        self.catalog.tables.get(*self.places.get(topic)?)
+        self.catalog.tables.get(*self.indexes_by_topic.get(topic)?)
     }
 
-    /// Debezium treats this table as its own, and leaves it out of some snapshots.
+    /// Returns true for a signal table, which Debezium treats specially and omits from some snapshots.
     fn is_signal_table(&self, table: &SourceTable) -> bool {
         self.connector.signal_tables().any(|name| name == table.full_name())
     }
 
-    /// Whether the table's rows are expected in its topic.
+    /// Returns true if the table's rows are expected in its topic.
     fn is_followed(&self, table: &SourceTable) -> bool {
         table_rules::exclusion(table).is_none() && !self.is_signal_table(table)
     }
 
-    /// The connector's failure, which does not stop the mirror from committing what was sent before it.
+    /// Returns the connector's failure, if any. The mirror still commits the events that were sent before it.
     pub fn connector_failure(&self) -> Option<Error> {
         connector_rules::failure(&self.connector).map(|problem| problem.to_error())
     }
 
     fn problems<'a>(&self, tables: impl Iterator<Item = (&'a SourceTable, &'a TableRule)>) -> Vec<Problem> {
-        if let Some(problem) = connector_rules::unconnected(&self.connector, &self.catalog) {
+        if let Some(problem) = connector_rules::missing_slot_or_publication(&self.connector, &self.catalog) {
             return vec![problem];
         }
         let of_tables = tables
@@ -149,22 +163,26 @@ impl Inspection {
         connector_rules::problems(&self.connector, &self.catalog).into_iter().chain(of_tables).collect()
     }
 
-    /// Gives the problems of the present settings, and stores the need for a snapshot with each table that they harm.
+    /// Returns the problems in the current settings, and stores a snapshot requirement with each affected table.
     pub fn record_problems(&self, lakehouse: &Arc<Lakehouse>, database: &Database) -> Result<Vec<Error>> {
         let found = database.tables.iter().filter_map(|captured| Some((captured, self.table(&captured.topic)?)));
         let found: Vec<(&CapturedTable, &SourceTable)> = found.filter(|(_, table)| self.is_followed(table)).collect();
         let problems = self.problems(found.iter().map(|(captured, table)| (*table, &captured.rule)));
         for (captured, table) in found {
             let need = |problem: &Problem| {
-                let column = match &problem.damage {
-                    Damage::AllTables => None,
-                    Damage::Table { oid, column } if *oid == table.oid => column.clone(),
+                let column = match &problem.affected {
+                    AffectedTables::AllTables => None,
+                    AffectedTables::Table { oid, column } if *oid == table.oid => column.clone(),
                     _ => return None,
                 };
                 let reason = format!("a check found that {}", problem.cause);
-                Some(SnapshotNeed { column, is_open: true, ..SnapshotNeed::new(reason, self.catalog.now, None) })
+                Some(SnapshotRequirement {
+                    column,
+                    is_open: true,
+                    ..SnapshotRequirement::new(reason, self.catalog.now, None)
+                })
             };
-            let needs: Vec<SnapshotNeed> = problems.iter().filter_map(need).collect();
+            let needs: Vec<SnapshotRequirement> = problems.iter().filter_map(need).collect();
             if !needs.is_empty() {
                 let mut log = TablePair::open(lakehouse, captured)?.log;
                 let mut baseline = Baseline::of(&log)?;
@@ -184,7 +202,9 @@ pub fn source_of(settings: &Settings, prefix: &str) -> Result<CheckedSource> {
     }
 }
 
-/// Tries each `[[sources]]`, and gives its prefix with what is wrong in its database and its connector.
+/// Checks every table that the connector of each `[[sources]]` entry captures, and returns the errors by prefix.
+///
+/// This function blocks, so it must run on one of the runtime's blocking threads.
 ///
 /// It covers every table that the connector captures. It blocks, so it has to run on one of the runtime's blocking threads.
 pub fn check_sources(settings: &Settings) -> Vec<(String, Vec<Error>)> {

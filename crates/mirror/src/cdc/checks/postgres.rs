@@ -19,14 +19,14 @@ use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto::aws_lc_rs::defau
 
 use crate::{blocking_pool::block_on, settings::DatabaseSettings};
 
-const CONNECT_WITHIN: Duration = Duration::from_secs(10);
-/// For a query of the catalog.
-pub const BRIEF: Duration = Duration::from_secs(60);
-/// For a query that reads a whole table.
-pub const LONG: Duration = Duration::from_secs(3600);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// The timeout for a catalog query.
+pub const CATALOG_TIMEOUT: Duration = Duration::from_secs(60);
+/// The timeout for a query that reads a whole table.
+pub const TABLE_SCAN_TIMEOUT: Duration = Duration::from_secs(3600);
 
-/// With row security off, a policy that would hide rows is an error.
-const SESSION: &str = "
+/// The session's settings. With row security off, a policy that would hide rows causes an error instead.
+const SESSION_SETUP: &str = "
     SET default_transaction_read_only = on; SET search_path = pg_catalog; SET row_security = off;
     SET lock_timeout = '10s'; SET TimeZone = 'UTC'; SET DateStyle = 'ISO'; SET extra_float_digits = 3; SET jit = off";
 
@@ -43,21 +43,21 @@ fn tls(settings: &DatabaseSettings) -> Result<MakeRustlsConnect> {
     Ok(MakeRustlsConnect::new(builder.with_root_certificates(roots).with_no_client_auth()))
 }
 
-fn explain(error: tokio_postgres::Error, user: &str) -> Error {
-    let Some(refusal) = error.as_db_error() else {
+fn convert_error(error: tokio_postgres::Error, user: &str) -> Error {
+    let Some(db_error) = error.as_db_error() else {
         return Error::new(Kind::Unavailable, with_causes(&error))
             .with_advice("check url and tls in [sources.database]");
     };
-    let message = refusal.message();
-    match refusal.code().code().get(..2) {
-        _ if *refusal.code() == SqlState::INSUFFICIENT_PRIVILEGE => {
+    let message = db_error.message();
+    match db_error.code().code().get(..2) {
+        _ if *db_error.code() == SqlState::INSUFFICIENT_PRIVILEGE => {
             Error::new(Kind::Denied, message).with_advice(&format!(
                 "run `GRANT pg_read_all_data TO {0}`, and if a table has row security, `ALTER ROLE {0} BYPASSRLS`",
                 identifier(user)
             ))
         }
-        _ if *refusal.code() == SqlState::LOCK_NOT_AVAILABLE => Error::new(Kind::Unavailable, message).with_advice(
-            "a statement such as VACUUM FULL has locked a published table, and the mirror goes on when that ends",
+        _ if *db_error.code() == SqlState::LOCK_NOT_AVAILABLE => Error::new(Kind::Unavailable, message).with_advice(
+            "a statement such as VACUUM FULL has locked a published table, and the mirror resumes when the statement ends",
         ),
         Some("28") => {
             Error::new(Kind::Denied, message).with_advice("check credentials_file and tls in [sources.database]")
@@ -68,11 +68,12 @@ fn explain(error: tokio_postgres::Error, user: &str) -> Error {
     }
 }
 
+/// Quotes an SQL identifier.
 pub fn identifier(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
 
-/// For SQL that is printed. Queries take parameters instead.
+/// Quotes a string literal for SQL that is shown to the user. Queries use parameters instead.
 pub fn literal(text: &str) -> String {
     format!("'{}'", text.replace('\'', "''"))
 }
@@ -85,11 +86,11 @@ impl Postgres {
         config.user(&login.user).password(login.password.text());
         config.ssl_mode(if settings.tls { SslMode::Require } else { SslMode::Disable });
         let tls = tls(settings)?;
-        block_on(within(CONNECT_WITHIN, async {
-            let (client, connection) = config.connect(tls).await.map_err(|error| explain(error, &login.user))?;
-            // It ends when the client is dropped, and its failure reaches the client's next call.
+        block_on(within(CONNECT_TIMEOUT, async {
+            let (client, connection) = config.connect(tls).await.map_err(|error| convert_error(error, &login.user))?;
+            // The task ends when the client is dropped, and the client's next call reports any failure.
             tokio::spawn(connection);
-            client.batch_execute(SESSION).await.map_err(|error| explain(error, &login.user))?;
+            client.batch_execute(SESSION_SETUP).await.map_err(|error| convert_error(error, &login.user))?;
             Ok(Self { client, user: login.user.clone() })
         }))
     }
@@ -98,29 +99,32 @@ impl Postgres {
         self.client.is_closed()
     }
 
-    /// The server would otherwise go on with a query that the mirror has given up. Zero means no limit.
+    /// Sets the statement timeout, so that the server stops a query that the mirror has abandoned. Zero means no limit.
     async fn set_timeout(&self, limit: Duration) -> Result<()> {
         let statement = format!("SET statement_timeout = {}", limit.as_millis());
-        self.client.batch_execute(&statement).await.map_err(|error| explain(error, &self.user))
+        self.client.batch_execute(&statement).await.map_err(|error| convert_error(error, &self.user))
     }
 
-    /// Runs a query that gives one value.
+    /// Runs a query that returns one value.
     pub fn value<T: FromSqlOwned>(&self, sql: &str, parameters: &[&(dyn ToSql + Sync)], limit: Duration) -> Result<T> {
-        block_on(within(limit + CONNECT_WITHIN, async {
+        block_on(within(limit + CONNECT_TIMEOUT, async {
             self.set_timeout(limit).await?;
             let row = self.client.query_one(sql, parameters).await;
-            row.and_then(|row| row.try_get(0)).map_err(|error| explain(error, &self.user))
+            row.and_then(|row| row.try_get(0)).map_err(|error| convert_error(error, &self.user))
         }))
     }
 
-    /// The rows are of one moment, and only a few of them are in memory at a time.
-    pub fn each_row(&self, sql: &str, mut take: impl FnMut(Row) -> Result<()>) -> Result<()> {
-        let explain = |error| explain(error, &self.user);
-        block_on(within(BRIEF, self.set_timeout(Duration::ZERO)))?;
-        let start = async { self.client.query_raw(sql, [0i32; 0]).await.map_err(explain) };
-        let mut rows = pin!(block_on(within(LONG, start))?);
-        while let Some(row) = block_on(within(LONG, async { rows.try_next().await.map_err(explain) }))? {
-            take(row)?;
+    /// Streams a query's rows to `visit`. The rows come from one database snapshot, and only a few are in memory at a
+    /// time.
+    pub fn each_row(&self, sql: &str, mut visit: impl FnMut(Row) -> Result<()>) -> Result<()> {
+        let convert_error = |error| convert_error(error, &self.user);
+        block_on(within(CATALOG_TIMEOUT, self.set_timeout(Duration::ZERO)))?;
+        let start = async { self.client.query_raw(sql, [0i32; 0]).await.map_err(convert_error) };
+        let mut rows = pin!(block_on(within(TABLE_SCAN_TIMEOUT, start))?);
+        while let Some(row) =
+            block_on(within(TABLE_SCAN_TIMEOUT, async { rows.try_next().await.map_err(convert_error) }))?
+        {
+            visit(row)?;
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Something in a database or its connector that would make a table wrong, and the SQL that remedies have in common.
+//! Problems in a database or its connector, and the SQL statements that their remedies share.
 
 use coldlog_common::error::{Error, Kind};
 
@@ -8,18 +8,20 @@ use super::{
     postgres::{identifier, literal},
 };
 
+/// A setting or definition that would make a mirrored table incorrect.
 #[derive(Clone, Debug)]
 pub struct Problem {
+    /// What is wrong. The text is also stored in the reason of a snapshot requirement.
     pub cause: String,
     pub remedy: String,
-    pub damage: Damage,
+    pub affected: AffectedTables,
 }
 
 /// The tables for which Debezium may already have sent wrong events. They need a snapshot once the problem is fixed.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Damage {
+pub enum AffectedTables {
     None,
-    /// With the column to blame, if there is one. Leaving that out also makes the table right.
+    /// One table, and the column at fault if there is one. Leaving that column out also corrects the table.
     Table {
         oid: i64,
         column: Option<String>,
@@ -29,23 +31,23 @@ pub enum Damage {
 
 impl Problem {
     pub fn new(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self { cause: cause.into(), remedy: remedy.into(), damage: Damage::None }
+        Self { cause: cause.into(), remedy: remedy.into(), affected: AffectedTables::None }
     }
 
     pub fn of_all_tables(cause: impl Into<String>, remedy: &str) -> Self {
         let remedy = format!("{remedy}; the mirror then asks for a snapshot of every table");
-        Self { cause: cause.into(), remedy, damage: Damage::AllTables }
+        Self { cause: cause.into(), remedy, affected: AffectedTables::AllTables }
     }
 
     pub fn of_table(table: &SourceTable, cause: &str, remedy: &str) -> Self {
         Self {
             cause: format!("{} {cause}", table.full_name()),
             remedy: format!("{remedy}; the mirror then asks for a snapshot"),
-            damage: Damage::Table { oid: table.oid, column: None },
+            affected: AffectedTables::Table { oid: table.oid, column: None },
         }
     }
 
-    /// With no remedy, the column can only be left out.
+    /// Creates a problem with one column. If `remedy` is `None`, the only fix is to leave the column out.
     pub fn of_column(table: &SourceTable, column: &str, cause: &str, remedy: Option<&str>) -> Self {
         let leave_out = format!("leave the column out with `drop = [{column:?}]` in [[tables]]");
         Self {
@@ -54,7 +56,7 @@ impl Problem {
                 Some(remedy) => format!("{remedy}, and the mirror then asks for a snapshot; or {leave_out}"),
                 None => leave_out,
             },
-            damage: Damage::Table { oid: table.oid, column: Some(column.into()) },
+            affected: AffectedTables::Table { oid: table.oid, column: Some(column.into()) },
         }
     }
 
@@ -63,7 +65,7 @@ impl Problem {
     }
 }
 
-/// Says how to ask Debezium for a blocking snapshot of these tables.
+/// Returns instructions for requesting a blocking snapshot of these tables from Debezium.
 pub fn snapshot_remedy(connector: &Connector, catalog: &SourceCatalog, tables: &[&SourceTable]) -> String {
     let patterns: Vec<String> = tables.iter().map(|table| name_pattern(table)).collect();
     let data = serde_json::json!({ "type": "blocking", "data-collections": patterns }).to_string();
@@ -95,17 +97,17 @@ pub fn snapshot_remedy(connector: &Connector, catalog: &SourceCatalog, tables: &
     steps.join(", then ")
 }
 
-/// `SCHEMA.TABLE` as SQL names it.
+/// Quotes `SCHEMA.TABLE` for SQL.
 fn quoted(name: &str) -> String {
     name.splitn(2, '.').map(identifier).collect::<Vec<_>>().join(".")
 }
 
-/// The statement that tells the mirror to empty its copy of a table.
+/// Returns the statement that makes the mirror empty its copy of a table.
 pub fn drop_message(full_name: &str) -> String {
     format!("SELECT pg_logical_emit_message(true, 'coldlog.drop', {})", literal(full_name))
 }
 
-/// A regular expression for the table's name, as Debezium's lists and signals take it.
+/// Returns a regular expression for the table's name, for use in Debezium's lists and signals.
 pub fn name_pattern(table: &SourceTable) -> String {
     let plain = |character: char| if character.is_alphanumeric() || character == '_' { character } else { '.' };
     table.full_name().chars().map(plain).collect()

@@ -1,4 +1,4 @@
-//! Decides whether a database may go on, from what has happened to its tables and from what lies ahead in its topics.
+//! Decides whether a database can be committed, given the changes to its table definitions and the scanned events.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -6,9 +6,9 @@ use coldlog_common::error::{Context, Error, Kind, Result};
 
 use super::{
     Inspection,
-    baseline::{Baseline, Definition, SnapshotNeed},
+    baseline::{Baseline, Definition, SnapshotRequirement},
     catalog::{SourceColumn, SourceTable},
-    postgres::{BRIEF, LONG},
+    postgres::{CATALOG_TIMEOUT, TABLE_SCAN_TIMEOUT},
     problem::{drop_message, snapshot_remedy},
     table_rules,
 };
@@ -26,130 +26,138 @@ use crate::{
     iceberg::table::{StoredFile, TableContents},
 };
 
-const LACKS_ROWS: &str = "it has rows that Debezium has not sent, as after a snapshot that was skipped or filtered";
-const REPLACED: &str = "another table may have had its name";
+const REASON_MISSING_ROWS: &str =
+    "it has rows that Debezium has not sent, as after a snapshot that was skipped or filtered";
+const REASON_REPLACED: &str = "another table may have had its name";
 
+/// The inputs of that decision. A `table_index` is an index into the database's tables.
 pub struct Review<'a> {
     pub inspection: &'a Inspection,
     pub database: &'a Database,
     pub partitions: &'a [PartitionScan],
     pub logs: &'a [LogCheckpoint],
-    /// The snapshots of the whole database that have been read.
-    pub whole_snapshots: Vec<SourceSnapshot>,
+    /// The scanned snapshots that cover the whole database.
+    pub database_snapshots: Vec<SourceSnapshot>,
 }
 
+/// The result of a review.
 #[derive(Default)]
-pub struct Verdict {
-    /// Why nothing may be committed.
+pub struct ReviewOutcome {
+    /// The reasons why nothing can be committed.
     pub errors: Vec<Error>,
-    /// Set if a table is wrong until a snapshot or a message that has been read: the time of the last of those.
-    pub wrong_until_us: Option<i64>,
+    /// The time of the last scanned snapshot or drop message that a table needs in order to become correct.
+    pub incorrect_until_us: Option<i64>,
 }
 
-/// For each table's place: the arguments of the last `rows_before`, and its count.
+/// A cache of the last `rows_before` call for each table index: its arguments and its result.
 #[derive(Default)]
 pub struct RowCounts(HashMap<usize, ((i64, Vec<i64>), i64)>);
 
 impl Inspection {
     pub(super) fn has_rows(&self, table: &SourceTable) -> Result<bool> {
         self.postgres
-            .value(&format!("SELECT EXISTS (SELECT FROM {})", table.sql_name), &[], BRIEF)
+            .value(&format!("SELECT EXISTS (SELECT FROM {})", table.sql_name), &[], CATALOG_TIMEOUT)
             .context(&table.sql_name)
     }
 
     fn has_relation(&self, oid: i64) -> Result<bool> {
-        self.postgres.value("SELECT EXISTS (SELECT FROM pg_class WHERE oid = $1::bigint::oid)", &[&oid], BRIEF)
+        self.postgres.value(
+            "SELECT EXISTS (SELECT FROM pg_class WHERE oid = $1::bigint::oid)",
+            &[&oid],
+            CATALOG_TIMEOUT,
+        )
     }
 
-    /// Counts the rows that a transaction before this one wrote, unless it is one of `others`. It reads the whole table.
+    /// Counts the rows written by transactions before `xid`, except those in `others`. This reads the whole table.
     fn rows_before(&self, table: &SourceTable, xid: i64, others: &[i64]) -> Result<i64> {
         let sql = format!(
             "SELECT count(*) FROM {}, txid_snapshot_xmax(txid_current_snapshot()) next_xid
              WHERE next_xid - ((next_xid - xmin::text::bigint) & 4294967295) < $1 AND xmin::text::bigint <> ALL ($2)",
             table.sql_name
         );
-        self.postgres.value(&sql, &[&xid, &others], LONG).context(&table.sql_name)
+        self.postgres.value(&sql, &[&xid, &others], TABLE_SCAN_TIMEOUT).context(&table.sql_name)
     }
 }
 
 impl Review<'_> {
-    /// Updates the baseline of each member's change log.
-    pub fn run(&self, pairs: &mut [TablePair]) -> Result<Verdict> {
-        let mut verdict = Verdict::default();
+    /// Updates each change log's baseline, and reports the snapshot requirements that no scanned event meets.
+    pub fn run(&self, pairs: &mut [TablePair]) -> Result<ReviewOutcome> {
+        let mut outcome = ReviewOutcome::default();
         let mut unmet = BTreeMap::<String, Vec<&SourceTable>>::new();
-        for (at, pair) in pairs.iter_mut().enumerate() {
+        for (table_index, pair) in pairs.iter_mut().enumerate() {
             let mut baseline = Baseline::of(&pair.log)?;
-            let found = self.inspection.table(&self.database.tables[at].topic);
+            let found = self.inspection.table(&self.database.tables[table_index].topic);
             match found.filter(|table| table_rules::exclusion(table).is_none()) {
-                // Debezium sends its signals whatever its lists say.
+                // Debezium sends the signal table's events regardless of its include and exclude lists.
                 _ if found.is_some_and(|table| self.inspection.is_signal_table(table)) => {}
                 Some(table) => {
-                    self.update(at, table, &mut baseline)?;
-                    // By itself, a table takes no message, and a snapshot that finds it empty sends nothing.
+                    self.update(table_index, table, &mut baseline)?;
+                    // With --per-table, drop messages are not read, and a snapshot of an empty table sends nothing.
                     let cannot_be_emptied = self.database.meta.is_none() && !self.inspection.has_rows(table)?;
-                    if cannot_be_emptied && self.keeps_rows(at, pair)? {
+                    if cannot_be_emptied && self.has_remaining_rows(table_index, pair)? {
                         let cause = format!("{} is empty, and its copy is not", table.full_name());
                         let remedy = format!("if it stays so, run `TRUNCATE {}`", table.sql_name);
-                        verdict.errors.push(Error::new(Kind::Refused, cause).with_advice(&remedy));
+                        outcome.errors.push(Error::new(Kind::Refused, cause).with_advice(&remedy));
                     }
                     for need in baseline.needs.iter().filter(|_| !cannot_be_emptied) {
-                        match self.remedy_time(at, need) {
-                            Some(time_us) => verdict.wrong_until_us = verdict.wrong_until_us.max(Some(time_us)),
+                        match self.remedy_time(table_index, need) {
+                            Some(time_us) => outcome.incorrect_until_us = outcome.incorrect_until_us.max(Some(time_us)),
                             None => unmet.entry(need.reason.clone()).or_default().push(table),
                         }
                     }
                 }
-                None if self.is_empty(at) => baseline = Baseline::default(),
-                None => match self.emptied_at(at) {
-                    Some(time_us) => verdict.wrong_until_us = verdict.wrong_until_us.max(Some(time_us)),
-                    None => verdict.errors.push(self.abandoned(at, found)),
+                None if self.is_empty(table_index) => baseline = Baseline::default(),
+                None => match self.emptied_at(table_index) {
+                    Some(time_us) => outcome.incorrect_until_us = outcome.incorrect_until_us.max(Some(time_us)),
+                    None => outcome.errors.push(self.abandoned_table_error(table_index, found)),
                 },
             }
             baseline.store(&mut pair.log)?;
         }
         for (reason, tables) in unmet {
-            verdict.errors.push(self.unmet(&reason, &tables)?);
+            outcome.errors.push(self.unmet(&reason, &tables)?);
         }
-        Ok(verdict)
+        Ok(outcome)
     }
 
-    fn runs(&self, at: usize) -> impl Iterator<Item = &EventRun> {
+    fn runs(&self, table_index: usize) -> impl Iterator<Item = &EventRun> {
         self.partitions
             .iter()
-            .filter(move |partition| partition.origin == EventOrigin::Table(at))
+            .filter(move |partition| partition.origin == EventOrigin::Table(table_index))
             .flat_map(|partition| &partition.runs)
     }
 
-    fn events(&self, at: usize) -> impl Iterator<Item = &EventRun> {
-        self.runs(at).filter(|run| matches!(run.kind, RunKind::Changes | RunKind::Rows(_) | RunKind::Incremental))
+    fn events(&self, table_index: usize) -> impl Iterator<Item = &EventRun> {
+        self.runs(table_index)
+            .filter(|run| matches!(run.kind, RunKind::Changes | RunKind::Rows(_) | RunKind::Incremental))
     }
 
-    /// The table's snapshots that have been read, with those that found it empty.
-    fn snapshots(&self, at: usize) -> impl Iterator<Item = SourceSnapshot> {
-        let own = self
-            .runs(at)
+    /// Returns the table's scanned snapshots, including database snapshots that found it empty.
+    fn snapshots(&self, table_index: usize) -> impl Iterator<Item = SourceSnapshot> {
+        let table_snapshots = self
+            .runs(table_index)
             .filter(|run| matches!(run.kind, RunKind::Rows(_)))
             .map(|run| SourceSnapshot::of(&run.event, false));
-        own.chain(self.whole_snapshots.iter().copied())
+        table_snapshots.chain(self.database_snapshots.iter().copied())
     }
 
-    /// The messages read so far that empty the table.
-    fn drops(&self, at: usize) -> impl Iterator<Item = &EventRun> {
+    /// Returns the scanned drop messages for the table.
+    fn drops(&self, table_index: usize) -> impl Iterator<Item = &EventRun> {
         let runs = self
             .partitions
             .iter()
             .filter(|partition| partition.origin == EventOrigin::Messages)
             .flat_map(|partition| &partition.runs);
-        runs.filter(move |run| matches!(run.kind, RunKind::Message(Some(dropped)) if dropped == at))
+        runs.filter(move |run| matches!(run.kind, RunKind::Message(Some(dropped)) if dropped == table_index))
     }
 
-    fn is_empty(&self, at: usize) -> bool {
-        self.logs[at].is_empty() && self.events(at).next().is_none()
+    fn is_empty(&self, table_index: usize) -> bool {
+        self.logs[table_index].is_empty() && self.events(table_index).next().is_none()
     }
 
-    /// Whether the current state has rows, with no change waiting that could remove them.
-    fn keeps_rows(&self, at: usize, pair: &TablePair) -> Result<bool> {
-        if self.events(at).next().is_some() || pair.unapplied()? > 0 {
+    /// Returns true if the current-state table has rows and no pending change could remove them.
+    fn has_remaining_rows(&self, table_index: usize, pair: &TablePair) -> Result<bool> {
+        if self.events(table_index).next().is_some() || pair.unapplied()? > 0 {
             return Ok(false);
         }
         let contents = TableContents::of(&pair.state)?;
@@ -157,66 +165,75 @@ impl Review<'_> {
         Ok(contents.living(&pair.state, &files)?.iter().any(|living| living.count_set_bits() > 0))
     }
 
-    /// The time of a message or a snapshot that leaves the table empty for good, as far as can be seen.
-    fn emptied_at(&self, at: usize) -> Option<i64> {
-        let last_us = self.events(at).map(|run| run.event.time_us).max();
-        let by_message = self.drops(at).map(|run| run.event.time_us).filter(|time_us| Some(*time_us) >= last_us);
-        let by_snapshot = self.whole_snapshots.iter().map(|it| it.time_us).filter(|time_us| Some(*time_us) > last_us);
+    /// Returns the time of a drop message or snapshot that empties the table and has no scanned event after it.
+    fn emptied_at(&self, table_index: usize) -> Option<i64> {
+        let last_us = self.events(table_index).map(|run| run.event.time_us).max();
+        let by_message =
+            self.drops(table_index).map(|run| run.event.time_us).filter(|time_us| Some(*time_us) >= last_us);
+        let by_snapshot =
+            self.database_snapshots.iter().map(|it| it.time_us).filter(|time_us| Some(*time_us) > last_us);
         by_message.chain(by_snapshot).max()
     }
 
-    /// The transaction of the first event that is to go into an empty table.
-    fn first_xid(&self, at: usize) -> Option<i64> {
-        let txids = self.events(at).filter(|_| self.logs[at].is_empty()).filter_map(|run| run.event.txid);
+    /// Returns the earliest transaction among the scanned events, if the change log is empty.
+    fn first_xid(&self, table_index: usize) -> Option<i64> {
+        let txids =
+            self.events(table_index).filter(|_| self.logs[table_index].is_empty()).filter_map(|run| run.event.txid);
         txids.map(|txid| self.inspection.catalog.now.widen(txid)).min()
     }
 
-    /// Adds the needs that have arisen since the last check, and removes those that are met.
-    fn update(&self, at: usize, table: &SourceTable, baseline: &mut Baseline) -> Result<()> {
-        let log = &self.logs[at];
+    /// Adds the snapshot requirements that have arisen since the last check, and removes those that are met.
+    fn update(&self, table_index: usize, table: &SourceTable, baseline: &mut Baseline) -> Result<()> {
+        let log = &self.logs[table_index];
         let now = self.inspection.catalog.now;
         let earlier = baseline.definition.take();
-        let arisen = match &earlier {
+        let new_needs = match &earlier {
             Some(earlier) => {
-                // A transaction's id does not show when it committed, so only a snapshot from now on is sure to have these.
-                let from_now = |need: SnapshotNeed| SnapshotNeed { xid: None, ..need };
-                self.changes_since(earlier, at, table)?.into_iter().map(from_now).collect()
+                // A transaction ID does not show the commit time, so only a future snapshot is sure to include these.
+                let from_now = |need: SnapshotRequirement| SnapshotRequirement { xid: None, ..need };
+                self.changes_since(earlier, table_index, table)?.into_iter().map(from_now).collect()
             }
-            None => self.changes_before_first_check(at, table)?,
+            None => self.changes_before_first_check(table_index, table)?,
         };
-        arisen.into_iter().for_each(|need| baseline.add(need));
-        // There is a review only when the settings have no problem.
+        new_needs.into_iter().for_each(|need| baseline.add(need));
+        // A review runs only when the settings have no problems, so every open problem has been fixed.
         for need in baseline.needs.iter_mut().filter(|need| need.is_open) {
             need.noticed = now;
             need.is_open = false;
         }
-        let may_be_logged =
-            |name: &str| self.events(at).next().is_some() || log.source_schema.columns.iter().any(|own| own == name);
-        let rule = &self.database.tables[at].rule;
+        let may_be_logged = |name: &str| {
+            self.events(table_index).next().is_some() || log.source_schema.columns.iter().any(|current| current == name)
+        };
+        let rule = &self.database.tables[table_index].rule;
         baseline.definition = Some(Definition::new(table, rule, earlier.as_ref(), may_be_logged));
         baseline.needs.retain(|need| {
-            let is_to_blame = |column: &&SourceColumn| need.column.as_ref() == Some(&column.name);
-            let is_left_out = table.columns.iter().find(is_to_blame).is_some_and(|column| !column.is_mirrored(rule));
+            let is_cause = |column: &&SourceColumn| need.column.as_ref() == Some(&column.name);
+            let is_left_out = table.columns.iter().find(is_cause).is_some_and(|column| !column.is_mirrored(rule));
             let is_loaded = log.snapshot.is_some_and(|loaded| need.is_met_by(loaded.time_us, loaded.txid, now));
-            !is_left_out && !is_loaded && log.cleared_at.lsn < need.noticed.lsn
+            !is_left_out && !is_loaded && log.truncated_at.lsn < need.noticed.lsn
         });
-        if !baseline.needs.is_empty() && self.is_empty(at) && !self.inspection.has_rows(table)? {
+        if !baseline.needs.is_empty() && self.is_empty(table_index) && !self.inspection.has_rows(table)? {
             baseline.needs.clear();
         }
         Ok(())
     }
 
-    fn changes_since(&self, earlier: &Definition, at: usize, table: &SourceTable) -> Result<Vec<SnapshotNeed>> {
+    fn changes_since(
+        &self,
+        earlier: &Definition,
+        table_index: usize,
+        table: &SourceTable,
+    ) -> Result<Vec<SnapshotRequirement>> {
         let catalog = &self.inspection.catalog;
         if earlier.oid != table.oid {
-            // A table that was made after the old one's drop was announced has all of its rows in the stream.
+            // If the old table's drop was announced, all rows of the new table are in the stream.
             let is_announced = self.are_drops_announced()
                 && table.named_xid == table.created_xid
                 && !self.inspection.has_relation(earlier.oid)?;
-            let need = SnapshotNeed::new(REPLACED, catalog.now, table.named_xid);
+            let need = SnapshotRequirement::new(REASON_REPLACED, catalog.now, table.named_xid);
             return Ok(Vec::from_iter((!is_announced).then_some(need)));
         }
-        let mut needs = earlier.column_changes(table, &self.database.tables[at].rule, catalog.now);
+        let mut needs = earlier.column_changes(table, &self.database.tables[table_index].rule, catalog.now);
         if !needs.is_empty() && !self.inspection.has_rows(table)? {
             needs.clear();
         }
@@ -228,17 +245,17 @@ impl Review<'_> {
         self.inspection.catalog.announces_drops && self.database.meta.is_some()
     }
 
-    fn changes_before_first_check(&self, at: usize, table: &SourceTable) -> Result<Vec<SnapshotNeed>> {
-        let log = &self.logs[at];
+    fn changes_before_first_check(&self, table_index: usize, table: &SourceTable) -> Result<Vec<SnapshotRequirement>> {
+        let log = &self.logs[table_index];
         let had_key = !log.is_empty() && !log.source_schema.key.is_empty();
-        let created = Definition::as_created(table, &self.database.tables[at].rule, had_key);
-        let mut needs = self.changes_since(&created, at, table)?;
+        let created = Definition::as_created(table, &self.database.tables[table_index].rule, had_key);
+        let mut needs = self.changes_since(&created, table_index, table)?;
         if log.is_empty() && !self.are_drops_announced() {
-            needs.push(SnapshotNeed::new(REPLACED, self.inspection.catalog.now, table.created_xid));
+            needs.push(SnapshotRequirement::new(REASON_REPLACED, self.inspection.catalog.now, table.created_xid));
         }
         // A change matters only if it came after the mirror's rows were read. That time is known from the first event of
         // an empty log, or from the last snapshot of a log that has rows.
-        needs.retain(|need| match (need.xid, self.first_xid(at)) {
+        needs.retain(|need| match (need.xid, self.first_xid(table_index)) {
             (None, _) => true,
             (Some(xid), Some(first_xid)) => xid > first_xid,
             (Some(_), None) => log.snapshot.is_some() && !log.is_empty(),
@@ -246,14 +263,17 @@ impl Review<'_> {
         Ok(needs)
     }
 
-    /// The time of the first snapshot or message read so far that meets a need.
-    fn remedy_time(&self, at: usize, need: &SnapshotNeed) -> Option<i64> {
+    /// Returns the time of the first scanned snapshot or drop message that meets a requirement.
+    fn remedy_time(&self, table_index: usize, need: &SnapshotRequirement) -> Option<i64> {
         let now = self.inspection.catalog.now;
-        let snapshots = self.snapshots(at).filter(|it| need.is_met_by(it.time_us, it.txid, now)).map(|it| it.time_us);
-        let drops = self.drops(at).filter(|run| run.event.lsn >= need.noticed.lsn).map(|run| run.event.time_us);
+        let snapshots =
+            self.snapshots(table_index).filter(|it| need.is_met_by(it.time_us, it.txid, now)).map(|it| it.time_us);
+        let drops =
+            self.drops(table_index).filter(|run| run.event.lsn >= need.noticed.lsn).map(|run| run.event.time_us);
         snapshots.chain(drops).min()
     }
 
+    /// Builds the error for tables with an unmet snapshot requirement.
     fn unmet(&self, reason: &str, tables: &[&SourceTable]) -> Result<Error> {
         let mut with_rows = Vec::new();
         let mut remedies = Vec::new();
@@ -276,9 +296,9 @@ impl Review<'_> {
         Ok(error.with_advice(&remedies.join(", and ")))
     }
 
-    /// For a topic with rows, whose table will get no more changes.
-    fn abandoned(&self, at: usize, table: Option<&SourceTable>) -> Error {
-        let topic = &self.database.tables[at].topic;
+    /// Builds the error for a mirrored table that has rows but will receive no more changes.
+    fn abandoned_table_error(&self, table_index: usize, table: Option<&SourceTable>) -> Error {
+        let topic = &self.database.tables[table_index].topic;
         let of_topic = || names::parts(topic).map(|[_, schema, table]| format!("{schema}.{table}")).unwrap_or_default();
         let name = table.map_or_else(of_topic, SourceTable::full_name);
         let cause = table.and_then(table_rules::exclusion).unwrap_or_else(|| "has been dropped or renamed".into());
@@ -289,75 +309,82 @@ impl Review<'_> {
         Error::new(Kind::Refused, format!("{name} {cause}")).with_advice(&remedy)
     }
 
-    /// Counts the source's rows that a snapshot in this transaction has to have.
-    fn older_rows(&self, at: usize, table: &SourceTable, xid: i64, counts: &mut RowCounts) -> Result<u64> {
-        // A transaction that was open then commits later, and its rows come as changes.
+    /// Counts the source rows that a snapshot taken in transaction `xid` must contain.
+    fn older_rows(&self, table_index: usize, table: &SourceTable, xid: i64, counts: &mut RowCounts) -> Result<u64> {
+        // A transaction that was open during the snapshot commits later, and its rows arrive as changes.
         let streamed =
-            self.runs(at).filter(|run| matches!(run.kind, RunKind::Changes)).filter_map(|run| run.event.txid);
+            self.runs(table_index).filter(|run| matches!(run.kind, RunKind::Changes)).filter_map(|run| run.event.txid);
         let streamed = streamed.filter(|txid| self.inspection.catalog.now.widen(*txid) < xid);
         let arguments = (xid, streamed.map(|txid| txid & 0xffff_ffff).collect::<Vec<_>>());
-        let count = match counts.0.get(&at) {
+        let count = match counts.0.get(&table_index) {
             Some((known, count)) if *known == arguments => *count,
             _ => self.inspection.rows_before(table, xid, &arguments.1)?,
         };
-        counts.0.insert(at, (arguments, count));
+        counts.0.insert(table_index, (arguments, count));
         Ok(count.unsigned_abs())
     }
 
-    /// Finds the tables that the cut would begin, or begin again, without some of their rows.
+    /// Finds the tables that the cut would load or reload without some of their rows.
+    ///
+    /// A snapshot must contain every row that is older than it and still in the source. Without a snapshot, no row may
+    /// be older than the table's first event.
     ///
     /// A row that the source still has, and that is older than a snapshot, has to be in that snapshot. With no snapshot,
     /// no row can be older than the table's first event.
-    pub fn check_start(&self, cut: &Cut, pairs: &mut [TablePair], counts: &mut RowCounts) -> Result<Verdict> {
+    pub fn check_start(&self, cut: &Cut, pairs: &mut [TablePair], counts: &mut RowCounts) -> Result<ReviewOutcome> {
         let now = self.inspection.catalog.now;
-        let mut verdict = Verdict::default();
+        let mut outcome = ReviewOutcome::default();
         let mut lacking_rows = Vec::new();
-        for (at, pair) in pairs.iter_mut().enumerate() {
-            let table = self.inspection.table(&self.database.tables[at].topic);
+        for (table_index, pair) in pairs.iter_mut().enumerate() {
+            let table = self.inspection.table(&self.database.tables[table_index].topic);
             let Some(table) = table.filter(|table| self.inspection.is_followed(table)) else { continue };
-            let loading = cut.reload.as_ref().filter(|reload| reload.tables.contains_key(&at)).map(|it| it.snapshot);
+            let loading =
+                cut.reload.as_ref().filter(|reload| reload.tables.contains_key(&table_index)).map(|it| it.snapshot);
             let has_runs = self
                 .partitions
                 .iter()
                 .zip(&cut.taken)
-                .any(|(partition, taken)| partition.origin == EventOrigin::Table(at) && *taken > 0);
+                .any(|(partition, taken)| partition.origin == EventOrigin::Table(table_index) && *taken > 0);
             let xid = match loading {
                 Some(snapshot) => snapshot.txid.map(|txid| now.widen(txid)),
-                None if has_runs => self.first_xid(at),
+                None if has_runs => self.first_xid(table_index),
                 None => None,
             };
-            let is_whole = match xid {
+            let is_complete = match xid {
                 Some(xid) => {
                     let is_loaded = |run: &&EventRun| {
-                        matches!(run.kind, RunKind::Rows(_)) && loading.is_some_and(|snapshot| snapshot.has(&run.event))
+                        matches!(run.kind, RunKind::Rows(_))
+                            && loading.is_some_and(|snapshot| snapshot.contains(&run.event))
                     };
-                    let sent: u64 = self.runs(at).filter(is_loaded).map(EventRun::events).sum();
-                    self.older_rows(at, table, xid, counts)? <= sent
+                    let sent: u64 = self.runs(table_index).filter(is_loaded).map(EventRun::events).sum();
+                    self.older_rows(table_index, table, xid, counts)? <= sent
                 }
                 // An incremental snapshot has no transaction by which to count, and may have been filtered.
-                None if has_runs && self.logs[at].is_empty() => !self.inspection.has_rows(table)?,
+                None if has_runs && self.logs[table_index].is_empty() => !self.inspection.has_rows(table)?,
                 None => true,
             };
-            if is_whole {
+            if is_complete {
                 continue;
             }
             let is_later = |later: &SourceSnapshot| {
-                loading.is_none_or(|own| later.sent_ms > own.sent_ms && (later.lsn, later.txid) != (own.lsn, own.txid))
+                loading.is_none_or(|current| {
+                    later.sent_ms > current.sent_ms && (later.lsn, later.txid) != (current.lsn, current.txid)
+                })
             };
-            let Some(time_us) = self.snapshots(at).filter(is_later).map(|later| later.time_us).min() else {
+            let Some(time_us) = self.snapshots(table_index).filter(is_later).map(|later| later.time_us).min() else {
                 lacking_rows.push(table);
                 continue;
             };
             let mut baseline = Baseline::of(&pair.log)?;
-            let mut need = SnapshotNeed::new(LACKS_ROWS, now, None);
+            let mut need = SnapshotRequirement::new(REASON_MISSING_ROWS, now, None);
             need.noticed.time_us = time_us - 1;
             baseline.add(need);
             baseline.store(&mut pair.log)?;
-            verdict.wrong_until_us = verdict.wrong_until_us.max(Some(time_us));
+            outcome.incorrect_until_us = outcome.incorrect_until_us.max(Some(time_us));
         }
         if !lacking_rows.is_empty() {
-            verdict.errors.push(self.unmet(LACKS_ROWS, &lacking_rows)?);
+            outcome.errors.push(self.unmet(REASON_MISSING_ROWS, &lacking_rows)?);
         }
-        Ok(verdict)
+        Ok(outcome)
     }
 }

@@ -1,4 +1,4 @@
-//! Finds what Debezium would send wrongly, or not at all, for one table as it is defined now.
+//! Finds the parts of a table's current definition that Debezium would send incorrectly or not at all.
 
 use super::{
     catalog::{SourceCatalog, SourceColumn, SourceTable},
@@ -15,36 +15,36 @@ use crate::{
 const KNOWN_TYPES: &str = "bool int2 int4 int8 oid float4 float8 numeric text varchar bpchar char bytea uuid json jsonb \
     date time timetz timestamp timestamptz inet cidr macaddr macaddr8 int4range int8range numrange tsrange tstzrange \
     daterange citext hstore ltree geometry geography isbn";
-/// Types that it sends only outside arrays.
+/// Types that Debezium sends only outside arrays.
 const KNOWN_SCALARS: &str =
     "bit varbit interval money name xml tsvector point box lseg line circle path polygon vector halfvec sparsevec";
 /// When an update leaves a large value unchanged, Debezium sends null for these types instead of its placeholder.
-const UNMARKED_SCALARS: &str = "varbit bit path polygon geometry geography vector halfvec sparsevec";
-/// The only arrays that get the placeholder.
-const MARKED_ARRAYS: &str = "text varchar bpchar json jsonb bytea int4 int8 uuid";
+const SCALARS_WITHOUT_PLACEHOLDER: &str = "varbit bit path polygon geometry geography vector halfvec sparsevec";
+/// The only array element types for which Debezium sends its placeholder.
+const ARRAYS_WITH_PLACEHOLDER: &str = "text varchar bpchar json jsonb bytea int4 int8 uuid";
 
 const USE_JSON_CONVERTER: &str = "set `value.converter=org.apache.kafka.connect.json.JsonConverter` and \
     `value.converter.replace.null.with.default=false`";
 
-fn is_among(column: &SourceColumn, types: &str) -> bool {
+fn has_type_in(column: &SourceColumn, types: &str) -> bool {
     types.split_whitespace().any(|name| name == column.type_name)
 }
 
-/// Says why none of a table's changes are sent under its name, where the remedy is not to mirror it.
+/// Explains why none of a table's changes are sent under its name, in the cases where it should not be mirrored.
 pub fn exclusion(table: &SourceTable) -> Option<String> {
     match table.is_captured {
-        true => Some(format!("{}; {}", unstreamed(table)?, exclude(table))),
+        true => Some(format!("{}; {}", unstreamed_reason(table)?, exclusion_advice(table))),
         false => Some("is left out by the connector's include and exclude lists".into()),
     }
 }
 
-/// The connector would take snapshots of the table, and not send the changes of those rows.
+/// Returns a problem if the connector would snapshot the table's rows but not stream their changes.
 pub fn needs_excluding(table: &SourceTable) -> Option<Problem> {
-    let cause = unstreamed(table).filter(|_| table.is_captured)?;
-    Some(Problem::new(format!("{} {cause}", table.full_name()), exclude(table)))
+    let cause = unstreamed_reason(table).filter(|_| table.is_captured)?;
+    Some(Problem::new(format!("{} {cause}", table.full_name()), exclusion_advice(table)))
 }
 
-fn unstreamed(table: &SourceTable) -> Option<String> {
+fn unstreamed_reason(table: &SourceTable) -> Option<String> {
     match &table.root {
         Some(root) if table.published.is_none() => {
             Some(format!("is a partition whose changes are published as those of {root}, or not at all"))
@@ -56,22 +56,24 @@ fn unstreamed(table: &SourceTable) -> Option<String> {
     }
 }
 
-fn exclude(table: &SourceTable) -> String {
+fn exclusion_advice(table: &SourceTable) -> String {
     format!("add `{}` to table.exclude.list, or take it out of table.include.list", name_pattern(table))
 }
 
+/// Returns the problems of a table and of its mirrored columns.
 pub fn problems(connector: &Connector, catalog: &SourceCatalog, table: &SourceTable, rule: &TableRule) -> Vec<Problem> {
     let of_columns = table.mirrored_columns(rule).flat_map(|column| {
         let found = [
             unpublished_column(connector, catalog, table, column),
             unknown_type(connector, column),
-            unmarked_value(connector, catalog, table, column),
+            missing_placeholder(connector, catalog, table, column),
             inexact_value(connector, column),
             replaced_null(connector, column),
             untyped_value(connector, column, rule),
             misread_unit(connector, column, rule),
         ];
-        let problem = |(cause, remedy): Flaw| Problem::of_column(table, &column.name, &cause, remedy.as_deref());
+        let problem =
+            |(cause, remedy): ColumnProblem| Problem::of_column(table, &column.name, &cause, remedy.as_deref());
         found.into_iter().flatten().map(problem)
     });
     let of_table =
@@ -79,10 +81,10 @@ pub fn problems(connector: &Connector, catalog: &SourceCatalog, table: &SourceTa
     of_table.map(|(cause, remedy)| Problem::of_table(table, cause, &remedy)).chain(of_columns).collect()
 }
 
-/// A column's cause, and its remedy if it has any but to leave the column out.
-type Flaw = (String, Option<String>);
+/// The cause of a column's problem, and its remedy if there is one besides leaving the column out.
+type ColumnProblem = (String, Option<String>);
 
-fn flaw(cause: impl Into<String>, remedy: impl Into<String>) -> Option<Flaw> {
+fn column_problem(cause: impl Into<String>, remedy: impl Into<String>) -> Option<ColumnProblem> {
     Some((cause.into(), Some(remedy.into())))
 }
 
@@ -91,7 +93,7 @@ fn unpublished(connector: &Connector, catalog: &SourceCatalog, table: &SourceTab
     let name = &table.sql_name;
     Some(match &table.published {
         Some(published) if published.rowfilter.is_none() => return None,
-        Some(_) => ("has a row filter in the publication", publish_again(connector, table)),
+        Some(_) => ("has a row filter in the publication", republish_advice(connector, table)),
         None if !table.logs_whole_rows && !table.keys.iter().any(|key| key.is_identity) => (
             "is not in the publication, and PostgreSQL would refuse its updates and deletes there, since it has no key",
             "give it a primary key that is not deferrable, or leave it out of the connector's lists".into(),
@@ -111,7 +113,7 @@ fn unpublished(connector: &Connector, catalog: &SourceCatalog, table: &SourceTab
         None if table.is_partitioned => (
             "is partitioned, and its changes are not published under its name",
             format!(
-                "run `ALTER PUBLICATION {publication} SET (publish_via_partition_root = true)`, and see that the \
+                "run `ALTER PUBLICATION {publication} SET (publish_via_partition_root = true)`, and make sure that the \
                  publication has the table"
             ),
         ),
@@ -119,19 +121,20 @@ fn unpublished(connector: &Connector, catalog: &SourceCatalog, table: &SourceTab
     })
 }
 
-/// False before PostgreSQL 18, which is the first to mind.
+/// Returns true if a generated column is unpublished. It returns false before PostgreSQL 18, where that is harmless.
 fn has_unpublished_generated_column(catalog: &SourceCatalog, table: &SourceTable) -> bool {
     let setting = catalog.publication.as_ref().and_then(|publication| publication.pubgencols.as_deref());
     setting.is_some_and(|setting| table.columns.iter().any(|it| !it.generated.is_empty() && it.generated != setting))
 }
 
-fn publish_again(connector: &Connector, table: &SourceTable) -> String {
+fn republish_advice(connector: &Connector, table: &SourceTable) -> String {
     let alter = format!("ALTER PUBLICATION {}", identifier(connector.publication()));
     format!("run `{alter} DROP TABLE {0}; {alter} ADD TABLE {0}`", table.sql_name)
 }
 
-/// With this identity PostgreSQL refuses updates unless every column is published. None if one cannot be.
-fn log_whole_rows(connector: &Connector, catalog: &SourceCatalog, table: &SourceTable) -> Option<String> {
+/// Returns instructions for setting `REPLICA IDENTITY FULL`. PostgreSQL then refuses updates unless every column is
+/// published, so the result is `None` if a column cannot be.
+fn full_identity_advice(connector: &Connector, catalog: &SourceCatalog, table: &SourceTable) -> Option<String> {
     let alter = format!("ALTER PUBLICATION {}", identifier(connector.publication()));
     let has_generated = |kind: &str| table.columns.iter().any(|column| column.generated == kind);
     let mut statements = Vec::new();
@@ -155,10 +158,10 @@ fn unreliable_key(
     table: &SourceTable,
 ) -> Option<(&'static str, String)> {
     let custom = table.custom_key.and_then(|at| connector.custom_keys().into_iter().nth(at)).map(|(_, key)| key);
-    // With no primary key, Debezium takes any unique index.
+    // Without a primary key, Debezium uses any unique index.
     let has_primary = table.keys.iter().any(|key| key.is_primary);
-    let mut own = table.keys.iter().filter(|key| key.is_primary || !has_primary);
-    if custom.is_none() && own.any(|key| key.is_deferrable) {
+    let mut candidates = table.keys.iter().filter(|key| key.is_primary || !has_primary);
+    if custom.is_none() && candidates.any(|key| key.is_deferrable) {
         return Some((
             "has a deferrable key, so two rows can have the same key within a transaction",
             "replace the constraint with one that is NOT DEFERRABLE".into(),
@@ -166,12 +169,12 @@ fn unreliable_key(
     }
     let primary = table.keys.iter().find(|key| key.is_primary).map(|key| &key.columns);
     let key = custom.as_ref().or(primary)?;
-    // With no identity at all, PostgreSQL refuses updates and deletes.
+    // A table without a replica identity is safe, because PostgreSQL refuses its updates and deletes.
     let identity = table.keys.iter().find(|key| key.is_identity)?;
-    let is_logged = |name: &String| identity.columns.iter().any(|own| own.eq_ignore_ascii_case(name));
+    let is_logged = |name: &String| identity.columns.iter().any(|column| column.eq_ignore_ascii_case(name));
     (!table.logs_whole_rows && !key.iter().all(is_logged)).then(|| {
         let by_index = || "make a unique index of the key's columns its replica identity".into();
-        let remedy = log_whole_rows(connector, catalog, table).unwrap_or_else(by_index);
+        let remedy = full_identity_advice(connector, catalog, table).unwrap_or_else(by_index);
         ("has a replica identity that lacks columns of its key, so deletes name no row", remedy)
     })
 }
@@ -181,7 +184,7 @@ fn unpublished_column(
     catalog: &SourceCatalog,
     table: &SourceTable,
     column: &SourceColumn,
-) -> Option<Flaw> {
+) -> Option<ColumnProblem> {
     let listed = table.published.as_ref().and_then(|published| published.attnames.as_ref());
     let is_listed = listed.map(|names| names.contains(&column.name));
     let generated_columns = catalog.publication.as_ref().and_then(|publication| publication.pubgencols.as_deref());
@@ -189,26 +192,29 @@ fn unpublished_column(
     match (&*column.generated, generated_columns) {
         ("s", Some(setting)) if setting != "s" && is_listed != Some(true) => {
             let publication = identifier(connector.publication());
-            flaw(cause, format!("run `ALTER PUBLICATION {publication} SET (publish_generated_columns = stored)`"))
+            column_problem(
+                cause,
+                format!("run `ALTER PUBLICATION {publication} SET (publish_generated_columns = stored)`"),
+            )
         }
         ("s", None) | ("v", _) => Some((cause.into(), None)),
         _ if is_listed == Some(false) => {
-            flaw("is not in the publication's column list", publish_again(connector, table))
+            column_problem("is not in the publication's column list", republish_advice(connector, table))
         }
         _ => None,
     }
 }
 
-fn unknown_type(connector: &Connector, column: &SourceColumn) -> Option<Flaw> {
+fn unknown_type(connector: &Connector, column: &SourceColumn) -> Option<ColumnProblem> {
     let cause = format!("has a type that Debezium leaves out ({})", type_of(column));
-    match is_among(column, KNOWN_SCALARS) {
+    match has_type_in(column, KNOWN_SCALARS) {
         _ if column.dimensions > 1 => Some(("is an array of arrays, which Debezium cannot convert".into(), None)),
-        _ if column.is_enum || is_among(column, KNOWN_TYPES) => None,
+        _ if column.is_enum || has_type_in(column, KNOWN_TYPES) => None,
         true if column.is_array => Some((cause, None)),
-        // A name is in snapshots, and is unknown in changes.
+        // Debezium sends the `name` type in snapshots, but treats it as unknown in changes.
         true if column.type_name != "name" => None,
         _ if connector.is("include.unknown.datatypes", "true") => None,
-        _ => flaw(cause, "set `include.unknown.datatypes=true`"),
+        _ => column_problem(cause, "set `include.unknown.datatypes=true`"),
     }
 }
 
@@ -216,42 +222,42 @@ fn type_of(column: &SourceColumn) -> String {
     format!("{}{}", column.type_name, if column.is_array { "[]" } else { "" })
 }
 
-fn unmarked_value(
+fn missing_placeholder(
     connector: &Connector,
     catalog: &SourceCatalog,
     table: &SourceTable,
     column: &SourceColumn,
-) -> Option<Flaw> {
+) -> Option<ColumnProblem> {
     // PostgreSQL never moves a value of 24 bytes or fewer out of its row.
     let is_tiny = matches!(&*column.type_name, "bit" | "varbit") && (0..=128).contains(&column.modifier);
-    let is_unmarked = match column.is_array {
-        true => !is_among(column, MARKED_ARRAYS),
-        false => is_among(column, UNMARKED_SCALARS) && !is_tiny,
+    let lacks_placeholder = match column.is_array {
+        true => !has_type_in(column, ARRAYS_WITH_PLACEHOLDER),
+        false => has_type_in(column, SCALARS_WITHOUT_PLACEHOLDER) && !is_tiny,
     };
-    if !is_unmarked || !column.is_toastable || table.logs_whole_rows {
+    if !lacks_placeholder || !column.is_toastable || table.logs_whole_rows {
         return None;
     }
     let cause =
         format!("has a type ({}) whose large values become null when another column is updated", type_of(column));
-    Some((cause, log_whole_rows(connector, catalog, table)))
+    Some((cause, full_identity_advice(connector, catalog, table)))
 }
 
-fn inexact_value(connector: &Connector, column: &SourceColumn) -> Option<Flaw> {
+fn inexact_value(connector: &Connector, column: &SourceColumn) -> Option<ColumnProblem> {
     match &*column.type_name {
         "numeric" | "money" if connector.is("decimal.handling.mode", "double") => {
-            flaw("is rounded to a double", "set `decimal.handling.mode=precise`")
+            column_problem("is rounded to a double", "set `decimal.handling.mode=precise`")
         }
         "numeric"
             if !connector.is("decimal.handling.mode", "string")
                 && !connector.is("event.converting.failure.handling.mode", "fail") =>
         {
-            flaw(
+            column_problem(
                 "is a numeric, which becomes null if it is NaN, infinite, or very large and unchanged",
                 "set `event.converting.failure.handling.mode=fail`",
             )
         }
         "time" | "timestamp" if !has_only_milliseconds(column) && connector.is("time.precision.mode", "connect") => {
-            flaw("is cut to milliseconds", "set `time.precision.mode=microseconds`")
+            column_problem("is cut to milliseconds", "set `time.precision.mode=microseconds`")
         }
         _ => None,
     }
@@ -261,10 +267,10 @@ fn has_only_milliseconds(column: &SourceColumn) -> bool {
     (0..=3).contains(&column.modifier)
 }
 
-fn replaced_null(connector: &Connector, column: &SourceColumn) -> Option<Flaw> {
+fn replaced_null(connector: &Connector, column: &SourceColumn) -> Option<ColumnProblem> {
     let remedy = match connector.get("value.converter") {
         _ if !column.has_nullable_default => return None,
-        // The worker's own converter has settings that the REST API does not show.
+        // The REST API does not show the settings of the worker's default converter.
         None => USE_JSON_CONVERTER,
         Some(class)
             if class.ends_with("JsonConverter")
@@ -281,11 +287,11 @@ fn replaced_null(connector: &Connector, column: &SourceColumn) -> Option<Flaw> {
         Some(class) if class.starts_with("io.apicurio.") => USE_JSON_CONVERTER,
         Some(_) => return None,
     };
-    flaw("has a default, which the converter may send in place of null", remedy)
+    column_problem("has a default, which the converter may send in place of null", remedy)
 }
 
-/// In JSON with no schemas, a value means what the table's rule declares it to mean.
-fn untyped_value(connector: &Connector, column: &SourceColumn, rule: &TableRule) -> Option<Flaw> {
+/// Finds a column whose type is lost in schemaless JSON and is not declared in the table's rule.
+fn untyped_value(connector: &Connector, column: &SourceColumn, rule: &TableRule) -> Option<ColumnProblem> {
     if !connector.is("value.converter.schemas.enable", "false") {
         return None;
     }
@@ -294,16 +300,16 @@ fn untyped_value(connector: &Connector, column: &SourceColumn, rule: &TableRule)
     let or_schemas = |remedy: &str| format!("set `value.converter.schemas.enable=true` (or {remedy})");
     match &*column.type_name {
         "numeric" | "money" if !connector.is("decimal.handling.mode", "string") => {
-            flaw(cause, or_schemas("decimal.handling.mode=string"))
+            column_problem(cause, or_schemas("decimal.handling.mode=string"))
         }
         "date" | "time" | "timestamp" | "bytea" if !is_declared => {
-            flaw(cause, or_schemas("declare its type in `schema`"))
+            column_problem(cause, or_schemas("declare its type in `schema`"))
         }
         _ => None,
     }
 }
 
-/// What Debezium counts a time or a timestamp in. None if it sends text.
+/// Returns the unit in which Debezium sends a time or timestamp, or `None` if it sends text.
 fn sent_unit(connector: &Connector, column: &SourceColumn) -> Option<TimeUnit> {
     let mode = connector.get("time.precision.mode").unwrap_or("adaptive").to_ascii_lowercase();
     Some(match &*mode {
@@ -317,12 +323,13 @@ fn sent_unit(connector: &Connector, column: &SourceColumn) -> Option<TimeUnit> {
     })
 }
 
-/// With no schema, a time or a timestamp is read in its declared unit, or else in microseconds.
-fn misread_unit(connector: &Connector, column: &SourceColumn, rule: &TableRule) -> Option<Flaw> {
-    // The worker's own converter has settings that the REST API does not show.
+/// Finds a time column whose unit would be misread. Without a schema, the mirror assumes the declared unit, or else
+/// microseconds.
+fn misread_unit(connector: &Connector, column: &SourceColumn, rule: &TableRule) -> Option<ColumnProblem> {
+    // The REST API does not show the settings of the worker's default converter.
     let may_lack_schemas =
         connector.get("value.converter").is_none() || connector.is("value.converter.schemas.enable", "false");
-    if !may_lack_schemas || !is_among(column, "time timestamp") {
+    if !may_lack_schemas || !has_type_in(column, "time timestamp") {
         return None;
     }
     let declared = rule.declared.iter().find(|declared| declared.path == column.name)?;
@@ -339,7 +346,7 @@ fn misread_unit(connector: &Connector, column: &SourceColumn, rule: &TableRule) 
     };
     let cause = format!("comes as a count of {unit}, and with no schema would be read in another unit");
     match declared.unit {
-        Some(_) => flaw(cause, format!("declare it in `schema` as \"timestamp({symbol})\"")),
-        None => flaw(cause, "set `time.precision.mode=microseconds`"),
+        Some(_) => column_problem(cause, format!("declare it in `schema` as \"timestamp({symbol})\"")),
+        None => column_problem(cause, "set `time.precision.mode=microseconds`"),
     }
 }

@@ -1,4 +1,5 @@
-//! The rows that only one side of a comparison has. They are in a SQLite file, so memory does not grow with the table.
+//! Tracks the rows that only one side of a comparison has, in a SQLite file so that memory does not grow with the
+//! table.
 
 use coldlog_common::error::Result;
 use rusqlite::Connection;
@@ -6,45 +7,49 @@ use serde::Serialize;
 
 use crate::{iceberg::lakehouse::Lakehouse, library_errors::index_error};
 
-/// `surplus` is how many more times the table has the row than the source.
-const LAYOUT: &str = "
+/// The scratch table. `surplus` is the row's count in the Iceberg table minus its count in the source.
+const SCHEMA_SQL: &str = "
     PRAGMA cache_size = -65536;
     CREATE TABLE rows (key TEXT, cells BLOB, surplus INTEGER, PRIMARY KEY (key, cells)) WITHOUT ROWID";
 pub const DIGEST_BYTES: usize = 8;
 
+/// The rows that have no match on the other side so far.
 pub struct Differences(Connection);
 
+/// A row reduced to its key and hashes.
 pub struct RowDigest {
-    /// As it is printed. With no key, it is the start of the row.
+    /// The key as printed, or the start of the row if the table has no key.
     pub key: String,
     /// A digest of each value.
     pub cells: Vec<u8>,
 }
 
+/// The way in which a row differs between the source and the Iceberg table.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum DifferenceKind {
     /// Only the source has the row.
     Missing,
-    /// Only the table has it, or has it more often.
+    /// Only the Iceberg table has the row, or it has more copies.
     Extra,
+    /// Both sides have the key, with different values.
     Changed,
 }
 
 pub struct Difference {
     pub key: String,
     pub kind: DifferenceKind,
-    /// The places of the columns that differ.
+    /// The indexes of the columns that differ.
     pub columns: Vec<usize>,
     pub rows: u64,
 }
 
 impl Differences {
     pub fn new(lakehouse: &Lakehouse) -> Result<Self> {
-        lakehouse.scratch_database(LAYOUT).map(Self)
+        lakehouse.scratch_database(SCHEMA_SQL).map(Self)
     }
 
-    /// `surplus` is 1 for a row of the table, and -1 for one of the source.
+    /// Counts a row. `surplus` is 1 for a row of the Iceberg table, and -1 for a row of the source.
     pub fn add(&self, row: &RowDigest, surplus: i64) -> Result<()> {
         let upsert = "INSERT INTO rows VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET surplus = surplus + ?3";
         self.0
@@ -61,8 +66,9 @@ impl Differences {
             .map_err(index_error)
     }
 
-    /// Takes a later version of a row from the change log. Gives whether it is the one that the source had.
-    pub fn take_version(&self, row: &RowDigest, has_key: bool) -> Result<bool> {
+    /// Resolves a difference if this row from the change log is the version that the source had, and returns true if
+    /// so.
+    pub fn resolve_version(&self, row: &RowDigest, has_key: bool) -> Result<bool> {
         let mut find = self
             .0
             .prepare_cached("SELECT 1 FROM rows WHERE key = ?1 AND cells = ?2 AND surplus < 0")
@@ -80,15 +86,15 @@ impl Differences {
         Ok(is_awaited)
     }
 
-    /// Takes a delete from the change log. Gives how many rows it explains.
-    pub fn take_delete(&self, key: &str) -> Result<usize> {
+    /// Resolves the differences that a delete in the change log explains, and returns their number.
+    pub fn resolve_delete(&self, key: &str) -> Result<usize> {
         let delete =
             "DELETE FROM rows WHERE key = ?1 AND NOT EXISTS (SELECT 1 FROM rows WHERE key = ?1 AND surplus < 0)";
         self.0.prepare_cached(delete).map_err(index_error)?.execute([key]).map_err(index_error)
     }
 
-    /// Takes a truncation from the change log, which explains every row that only the table has.
-    pub fn take_truncation(&self) -> Result<usize> {
+    /// Resolves every row that only the Iceberg table has, after a truncation in the change log. Returns their number.
+    pub fn resolve_truncation(&self) -> Result<usize> {
         self.0.execute("DELETE FROM rows WHERE surplus > 0", ()).map_err(index_error)
     }
 
@@ -96,7 +102,8 @@ impl Differences {
         Ok(!self.0.prepare("SELECT 1 FROM rows").map_err(index_error)?.exists(()).map_err(index_error)?)
     }
 
-    pub fn each(&self, has_key: bool, mut take: impl FnMut(Difference)) -> Result<()> {
+    /// Calls `visit` with each remaining difference, in key order.
+    pub fn each(&self, has_key: bool, mut visit: impl FnMut(Difference)) -> Result<()> {
         let mut query = self.0.prepare("SELECT key, cells, surplus FROM rows ORDER BY key").map_err(index_error)?;
         let read =
             |row: &rusqlite::Row| Ok((row.get::<_, String>(0)?, row.get::<_, Vec<u8>>(1)?, row.get::<_, i64>(2)?));
@@ -113,7 +120,7 @@ impl Differences {
                 None if surplus > 0 => (DifferenceKind::Extra, Vec::new()),
                 None => (DifferenceKind::Missing, Vec::new()),
             };
-            take(Difference { key, kind, columns, rows: surplus.unsigned_abs() });
+            visit(Difference { key, kind, columns, rows: surplus.unsigned_abs() });
         }
         Ok(())
     }

@@ -1,4 +1,7 @@
-//! Compares a current-state table with its source, row for row.
+//! Compares a current-state table with its source, row by row.
+//!
+//! The Iceberg snapshot is pinned before the source is read, so the source can only be ahead of it. A row that changed
+//! in between counts as equal once the change log has the exact version that was read from the source.
 //!
 //! The table is pinned before the source is read, so the source can only be ahead of it. A row that has changed in
 //! between is looked for in the change log: it counts as equal once the log has the very version that the source had.
@@ -20,7 +23,7 @@ use twox_hash::XxHash3_128;
 
 pub use self::differences::DifferenceKind;
 use self::{
-    cells::Cell,
+    cells::ComparedColumn,
     differences::{DIGEST_BYTES, Differences, RowDigest},
 };
 use super::{
@@ -42,46 +45,58 @@ use crate::{
     settings::{Settings, TableRule, matching_rule},
 };
 
-const POLL: Duration = Duration::from_millis(500);
-const MOST_PRINTED_CHARACTERS: usize = 200;
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+const MAX_PRINTED_CHARACTERS: usize = 200;
 
+/// The result of comparing a current-state table with its source.
 #[derive(Default, Serialize)]
 pub struct Comparison {
+    /// The name of the Iceberg table.
     pub table: String,
+    /// The name of the source table, as `SCHEMA.TABLE`.
     pub source: String,
+    /// The number of rows in the Iceberg table.
     pub table_rows: u64,
+    /// The number of rows in the source table.
     pub source_rows: u64,
-    /// Rows that the table is behind on, and whose version in the source is in the change log.
+    /// The number of rows that match the source in the change log, but are not applied yet.
     pub pending_rows: u64,
+    /// The number of rows that differ.
     pub differing_rows: u64,
-    /// The first of them.
+    /// The first differing rows, up to the requested limit.
     pub differences: Vec<RowDifference>,
-    /// Columns of which only the nulls were compared.
+    /// The columns that were compared only for null or not null.
     pub partly_compared_columns: Vec<String>,
 }
 
+/// A row that differs.
 #[derive(Serialize)]
 pub struct RowDifference {
+    /// The row's key, or the start of the row if the table has no key.
     pub key: String,
+    /// The way in which the row differs.
     pub kind: DifferenceKind,
+    /// The columns whose values differ, for a changed row.
     pub columns: Vec<String>,
 }
 
 /// The columns that are compared, with the fields that the Iceberg table has for them.
-struct Layout {
-    cells: Vec<Cell>,
+struct RowLayout {
+    cells: Vec<ComparedColumn>,
     fields: Vec<NestedFieldRef>,
-    /// The places of the key's columns among the cells.
+    /// The indexes of the key columns in `cells`.
     key: Vec<usize>,
 }
 
-/// Waits up to `longest_wait` for the mirror to log the changes that explain a difference, and lists `most_listed` rows.
+/// Compares a current-state table with its source, and lists at most `max_listed` differing rows.
+///
+/// If rows differ, it waits up to `max_wait` for a running mirror to log the changes that explain them.
 pub fn compare(
     lakehouse: &Arc<Lakehouse>,
     settings: &Settings,
     name: &TableName,
-    longest_wait: Duration,
-    most_listed: usize,
+    max_wait: Duration,
+    max_listed: usize,
 ) -> Result<Comparison> {
     let Some(state) = Table::load(lakehouse, name)? else { bail!(NotFound, "there is no table {name}") };
     let topic = state.property(NAMED_FOR).filter(|_| state.property(FORMAT) == Some(STATE_FORMAT));
@@ -96,7 +111,7 @@ pub fn compare(
     let rule = matching_rule(&settings.tables, topic);
     let applied = Progress::extension_of::<StateCheckpoint>(&state)?.unwrap_or_default();
     let layout =
-        Layout::new(source, rule.unwrap_or(&TableRule::default()), state.metadata().current_schema(), &applied);
+        RowLayout::new(source, rule.unwrap_or(&TableRule::default()), state.metadata().current_schema(), &applied);
 
     let differences = Differences::new(lakehouse)?;
     let mut comparison = Comparison { table: name.to_string(), source: source.full_name(), ..Comparison::default() };
@@ -105,16 +120,16 @@ pub fn compare(
     let query = format!("SELECT {} FROM {}", expressions.join(", "), source.sql_name);
     let read_source = inspection.postgres.each_row(&query, |row| {
         let text = |at: usize| row.try_get(at).map_err(|error| Error::new(Kind::Unavailable, error));
-        let values = layout.cells.iter().enumerate().map(|(at, cell)| cell.of_source(text(at)?));
+        let values = layout.cells.iter().enumerate().map(|(at, cell)| cell.source_text(text(at)?));
         comparison.source_rows += 1;
         differences.add(&layout.digest(&values.collect::<Result<Vec<_>>>()?), -1)
     });
     read_source.context(&source.sql_name)?;
-    comparison.pending_rows = layout.follow_log(&state, &applied, &differences, longest_wait)?;
+    comparison.pending_rows = layout.follow_log(&state, &applied, &differences, max_wait)?;
 
     differences.each(!layout.key.is_empty(), |difference| {
         comparison.differing_rows += difference.rows;
-        if comparison.differences.len() < most_listed {
+        if comparison.differences.len() < max_listed {
             let columns = difference.columns.iter().map(|at| layout.cells[*at].name.clone()).collect();
             comparison.differences.push(RowDifference { key: difference.key, kind: difference.kind, columns });
         }
@@ -124,11 +139,12 @@ pub fn compare(
     Ok(comparison)
 }
 
-impl Layout {
+impl RowLayout {
     fn new(source: &checks::SourceTable, rule: &TableRule, schema: &Schema, applied: &StateCheckpoint) -> Self {
         let field = |name: &str| source_schema::column(schema, name);
-        let cell = |column: &checks::SourceColumn| Cell::new(column, field(&column.name).map(|it| &*it.field_type));
-        let cells: Vec<Cell> = source.mirrored_columns(rule).map(cell).collect();
+        let cell =
+            |column: &checks::SourceColumn| ComparedColumn::new(column, field(&column.name).map(|it| &*it.field_type));
+        let cells: Vec<ComparedColumn> = source.mirrored_columns(rule).map(cell).collect();
         let key = applied.key.iter().map(|name| cells.iter().position(|cell| cell.name == *name));
         Self {
             fields: cells.iter().filter_map(|cell| field(&cell.name).cloned()).collect(),
@@ -143,7 +159,7 @@ impl Layout {
             false => self.key.iter().map(|at| pair(*at)).collect::<Vec<_>>().join(" "),
             true => (0..values.len())
                 .flat_map(|at| (pair(at) + " ").chars().collect::<Vec<_>>())
-                .take(MOST_PRINTED_CHARACTERS)
+                .take(MAX_PRINTED_CHARACTERS)
                 .collect::<String>()
                 .trim_end()
                 .into(),
@@ -153,13 +169,15 @@ impl Layout {
         RowDigest { key, cells: cells.collect() }
     }
 
-    /// A column that the table lacks is null.
+    /// Digests a row of an Iceberg table. A column that the table lacks counts as null.
     fn digest_of_table(&self, rows: &RecordBatch, row: usize) -> Result<RowDigest> {
-        let value = |cell: &Cell| rows.column_by_name(&cell.name).map_or(Ok(None), |column| cell.of_table(column, row));
+        let value = |cell: &ComparedColumn| {
+            rows.column_by_name(&cell.name).map_or(Ok(None), |column| cell.table_text(column, row))
+        };
         Ok(self.digest(&self.cells.iter().map(value).collect::<Result<Vec<_>>>()?))
     }
 
-    /// Gives the number of rows.
+    /// Adds the table's live rows to `differences`, and returns their number.
     fn read_table(&self, state: &Table, differences: &Differences) -> Result<u64> {
         let sequence = source_schema::required(state.metadata().current_schema(), SEQUENCE)?;
         let schema = arrow_schema_of(self.fields.iter().chain([sequence]).cloned())?;
@@ -180,13 +198,13 @@ impl Layout {
         Ok(count)
     }
 
-    /// Removes the differences that later changes explain, and gives their number.
+    /// Removes the differences that later changes explain, and returns their number.
     fn follow_log(
         &self,
         state: &Table,
         applied: &StateCheckpoint,
         differences: &Differences,
-        longest: Duration,
+        max_wait: Duration,
     ) -> Result<u64> {
         let began = Instant::now();
         let mut sequence = applied.sequence;
@@ -195,18 +213,20 @@ impl Layout {
             let Some(log) = Table::load(&state.lakehouse, &log_of(&state.name))? else { break };
             explained += self.read_log(&log, applied, sequence, differences)?;
             sequence = Progress::extension_of::<LogCheckpoint>(&log)?.map_or(sequence, |logged| logged.sequence);
-            if began.elapsed() >= longest || differences.is_empty()? {
+            if began.elapsed() >= max_wait || differences.is_empty()? {
                 break;
             }
-            std::thread::sleep(POLL);
+            std::thread::sleep(POLL_INTERVAL);
         }
         Ok(explained)
     }
 
     fn read_log(&self, log: &Table, applied: &StateCheckpoint, after: i64, differences: &Differences) -> Result<u64> {
-        let own = [SEQUENCE, OP].map(|name| source_schema::required(log.metadata().current_schema(), name).cloned());
-        let schema =
-            arrow_schema_of(own.into_iter().collect::<Result<Vec<_>>>()?.into_iter().chain(self.fields.clone()))?;
+        let cdc_columns =
+            [SEQUENCE, OP].map(|name| source_schema::required(log.metadata().current_schema(), name).cloned());
+        let schema = arrow_schema_of(
+            cdc_columns.into_iter().collect::<Result<Vec<_>>>()?.into_iter().chain(self.fields.clone()),
+        )?;
         let mut explained = 0;
         for file in log_files(log, applied, after)? {
             file.read(log, &schema, |_, rows| {
@@ -215,9 +235,9 @@ impl Layout {
                 for row in (0..rows.num_rows()).filter(|row| sequences.value(*row) > after) {
                     let digest = self.digest_of_table(&rows, row)?;
                     explained += match operations.value(row) {
-                        "t" => differences.take_truncation()?,
-                        "d" => differences.take_delete(&digest.key)?,
-                        _ => differences.take_version(&digest, !self.key.is_empty())?.into(),
+                        "t" => differences.resolve_truncation()?,
+                        "d" => differences.resolve_delete(&digest.key)?,
+                        _ => differences.resolve_version(&digest, !self.key.is_empty())?.into(),
                     };
                 }
                 Ok(())

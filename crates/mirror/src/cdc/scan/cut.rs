@@ -1,4 +1,4 @@
-//! Chooses how far each partition goes in the next commit.
+//! Chooses a consistent cut: how far each partition advances in the next commit.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -9,45 +9,51 @@ use crate::cdc::{
     lsn::Lsn,
 };
 
-/// What has not come this long after it was due is taken to be lost.
+/// The delay after which an expected event is considered lost.
 const OVERDUE_MS: i64 = 60_000;
 
-/// All that is known when a cut is chosen.
+/// The inputs from which a cut is chosen.
 pub struct CutPlanner<'a> {
     pub partitions: &'a [PartitionScan],
+    /// The checkpoint of each table's change log.
     pub logs: &'a [LogCheckpoint],
+    /// True if cuts must end at transaction boundaries.
     pub follows_transactions: bool,
     /// Whether every table of the database is mirrored.
     pub has_every_table: bool,
-    /// With brokers, every partition is known, and its end is the present.
+    /// True if the mirror reads from brokers, so every partition is known and its end offset is current.
     pub is_live: bool,
+    /// True with `--skip-gaps`.
     pub skips_gaps: bool,
     /// Whether Debezium has had nothing to send for a while.
     pub is_quiet: bool,
-    /// For runs, in each lane.
-    pub room: usize,
+    /// The limit on buffered runs in each partition.
+    pub max_runs: usize,
     pub now_ms: i64,
 }
 
+/// The events that go into one commit.
 #[derive(Default)]
 pub struct Cut {
-    /// How many runs of each lane.
+    /// The number of runs to take from each partition.
     pub taken: Vec<usize>,
+    /// The snapshot that the cut loads.
     pub reload: Option<SnapshotLoad>,
-    /// The last end of a transaction among them.
-    pub through: Option<EventMetadata>,
-    /// The first end that could not be taken, and whose events it waits for.
+    /// The last END event in the cut.
+    pub last_end: Option<EventMetadata>,
+    /// The first END event that could not be included, and the origins whose events it is waiting for.
     pub waiting: Option<(EventMetadata, Vec<EventOrigin>)>,
-    /// If it leaves the tables at different points: the time that the stream has to pass before they are even.
-    pub uneven_until_us: Option<i64>,
+    /// The source time that the stream must pass before the tables are consistent, if the cut leaves them inconsistent.
+    pub inconsistent_until_us: Option<i64>,
 }
 
+/// A snapshot that a cut loads.
 pub struct SnapshotLoad {
     pub snapshot: SourceSnapshot,
-    /// With whether the snapshot takes the place of all its rows.
+    /// Maps the index of each loaded table to whether the snapshot replaces all of its rows.
     pub tables: HashMap<usize, bool>,
-    /// For each lane, how many of its runs came before the snapshot.
-    pub splits: Vec<usize>,
+    /// The number of runs in each partition that precede the snapshot.
+    pub runs_before_snapshot: Vec<usize>,
 }
 
 impl Cut {
@@ -57,6 +63,7 @@ impl Cut {
 }
 
 impl CutPlanner<'_> {
+    /// Returns the changes before the next snapshot. If there are none, returns the first snapshot that can be loaded.
     pub fn cut(&self) -> Cut {
         let snapshots = self.snapshots();
         let mut cut = Cut { taken: vec![0; self.partitions.len()], ..Cut::default() };
@@ -71,48 +78,52 @@ impl CutPlanner<'_> {
         self.partitions.iter().filter(move |partition| partition.origin == origin)
     }
 
-    /// Whether Debezium has nothing more to send, and all that it has sent is taken.
+    /// Returns true if Debezium is idle and everything that it sent has been committed.
     pub fn is_drained(&self) -> bool {
         self.is_quiet && self.partitions.iter().all(|partition| partition.runs.is_empty())
     }
 
-    /// Of what should have come with a record that was sent at this time.
+    /// Returns true if the events that should accompany a record sent at this time are over 60 s late.
     pub fn is_overdue(&self, sent_ms: i64) -> bool {
         self.is_live
             && self.now_ms.saturating_sub(sent_ms) > OVERDUE_MS
-            && self.partitions.iter().all(|partition| partition.is_at_end || partition.is_full(self.room))
+            && self.partitions.iter().all(|partition| partition.is_at_end || partition.is_full(self.max_runs))
     }
 
-    /// Adds all that can be taken of what was sent before the next snapshot.
+    /// Extends the cut as far as possible with events sent before `before_ms`, the start of the next snapshot.
     pub fn extend(&self, cut: &mut Cut, before_ms: i64) {
-        let reach = |(partition, taken): (&PartitionScan, &usize)| {
+        let reachable = |(partition, taken): (&PartitionScan, &usize)| {
             taken + partition.runs.range(taken..).take_while(|run| !run.blocks()).count()
         };
-        let reaches: Vec<usize> = self.partitions.iter().zip(&cut.taken).map(reach).collect();
+        let reaches: Vec<usize> = self.partitions.iter().zip(&cut.taken).map(reachable).collect();
         if self.follows_transactions {
             self.extend_by_transaction(cut, &reaches, before_ms)
         } else {
-            self.extend_alone(cut, &reaches, before_ms)
+            self.extend_without_transactions(cut, &reaches, before_ms)
         }
     }
 
-    fn extend_alone(&self, cut: &mut Cut, reaches: &[usize], before_ms: i64) {
-        // No partition may get ahead of a truncation or a change of columns that another has yet to show.
-        let limit = |(partition, reach): (&PartitionScan, &usize)| match partition.runs.get(*reach) {
-            Some(EventRun { kind: RunKind::Blocked(_), event, .. }) => event.floor().max(partition.start.floor()),
-            None if !partition.is_at_end => partition.last.floor(),
+    fn extend_without_transactions(&self, cut: &mut Cut, reaches: &[usize], before_ms: i64) {
+        // No partition may pass a truncation or schema change that could still appear in another partition.
+        let limit = |(partition, reachable): (&PartitionScan, &usize)| match partition.runs.get(*reachable) {
+            Some(EventRun { kind: RunKind::Blocked(_), event, .. }) => {
+                event.commit_floor().max(partition.start.commit_floor())
+            }
+            None if !partition.is_at_end => partition.last.commit_floor(),
             _ => Lsn::MAX,
         };
         let limits: Vec<Lsn> = self.partitions.iter().zip(reaches).map(limit).collect();
-        // The new half of a key change takes its unchanged values from the old, so they go in together.
-        let mut lone = BTreeSet::new();
+        // The create of a key change takes its unchanged values from the deleted row, so both go into one cut.
+        let mut unpaired = BTreeSet::new();
         for EventRun { event, .. } in
-            self.partitions.iter().zip(reaches).flat_map(|(partition, reach)| partition.runs.range(..reach))
+            self.partitions.iter().zip(reaches).flat_map(|(partition, reachable)| partition.runs.range(..reachable))
         {
-            let is_awaited = event.is_half && !self.skips_gaps && !self.is_overdue(event.sent_ms);
-            if is_awaited && self.logs.iter().all(|log| log.high < event.position()) && !lone.remove(&event.position())
+            let is_awaited = event.is_key_change && !self.skips_gaps && !self.is_overdue(event.sent_ms);
+            if is_awaited
+                && self.logs.iter().all(|log| log.high_position < event.position())
+                && !unpaired.remove(&event.position())
             {
-                lone.insert(event.position());
+                unpaired.insert(event.position());
             }
         }
         for (at, partition) in self.partitions.iter().enumerate() {
@@ -121,10 +132,10 @@ impl CutPlanner<'_> {
             let has_rows_behind =
                 partition.runs.get(reaches[at]).is_some_and(|run| matches!(run.kind, RunKind::Rows(_)));
             let is_due = |EventRun { kind, event, .. }: &&EventRun| {
-                matches!(kind, RunKind::Free)
-                    || event.floor() <= limit
+                matches!(kind, RunKind::Skippable)
+                    || event.commit_floor() <= limit
                         && (has_rows_behind || event.sent_ms < before_ms)
-                        && lone.first().is_none_or(|first| event.position() < *first)
+                        && unpaired.first().is_none_or(|first| event.position() < *first)
             };
             cut.taken[at] += partition.runs.range(cut.taken[at]..reaches[at]).take_while(is_due).count();
         }

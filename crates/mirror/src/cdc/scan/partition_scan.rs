@@ -1,4 +1,4 @@
-//! What lies ahead in one partition, as runs of events that can only be taken together.
+//! The scanned, uncommitted events of one partition, grouped into runs that must be committed whole.
 
 use std::{
     collections::VecDeque,
@@ -17,79 +17,91 @@ use crate::{
     source::PartitionExtent,
 };
 
-const MOST_DOUBTS: usize = 1000;
+const MAX_SUSPECT_RANGES: usize = 1000;
 
-/// Whose events a partition holds, or a transaction counts.
+/// The source of the events that a partition holds or that a transaction counts.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum EventOrigin {
-    /// By its place among the database's.
+    /// A table, by its index among the database's tables.
     Table(usize),
+    /// The transaction topic.
     Transactions,
+    /// The topic of logical decoding messages.
     Messages,
     /// A table that is to be mirrored, whose topic has not been found yet.
-    Unseen(Box<Topic>),
+    Undiscovered(Box<Topic>),
 }
 
+/// The number of events from each origin in a transaction.
 pub type EventCounts = Vec<(EventOrigin, u64)>;
 
+/// The contents of an event run.
 pub enum RunKind {
-    /// Of one transaction.
+    /// Changes from one transaction.
     Changes,
-    /// With the table that it drops.
+    /// A logical decoding message, with the index of the table that it drops, if any.
     Message(Option<usize>),
-    /// Of a transaction, with how many events each origin had in it.
+    /// A transaction's END event, with its event counts.
     End(EventCounts),
     /// Rows of an incremental snapshot.
     Incremental,
-    /// Rows of a snapshot that the table has yet to load, with the edges among them.
+    /// Rows of a snapshot that is not loaded yet, with the start and end markers among them.
     Rows(Vec<SnapshotEdge>),
-    /// Records that wait for nothing: repeats, tombstones, and the rest of a snapshot that is loaded.
-    Free,
-    /// It cannot be taken, and only a snapshot leads past it. With no error, it is more than there was room for.
+    /// Records that can always be committed: duplicates, tombstones, and the rest of a snapshot that is loaded.
+    Skippable,
+    /// Records that cannot be committed, and that only a snapshot can skip. If there is no error, they exceeded the
+    /// limit on buffered runs.
     Blocked(Option<Error>),
 }
 
+/// Consecutive events of one partition that are committed together.
 pub struct EventRun {
     pub kind: RunKind,
-    /// Of its first event.
+    /// The first event.
     pub event: EventMetadata,
     pub last_sent_ms: i64,
-    /// Of its events, but for changes with no key. Those are counted by their orders in their transaction.
+    /// The number of events, excluding keyless changes.
     pub count: u64,
+    /// The keyless changes, as ranges of their order in the transaction, so that duplicates are counted once.
     pub orders: Vec<Range<i64>>,
-    /// Whether Debezium started again in its transaction, after which its own count may be too high.
+    /// True if Debezium restarted during the transaction, which can make the count in its END event too high.
     pub has_repeats: bool,
-    /// Of its first event, and after all of it.
+    /// The offset of the first event.
     pub offset: i64,
+    /// The offset after the run's last record.
     pub end: i64,
 }
 
+/// The scan state of one partition.
 pub struct PartitionScan {
     pub extent: PartitionExtent,
     pub origin: EventOrigin,
-    /// As committed.
+    /// The committed checkpoint, where the first run begins.
     pub start: PartitionCheckpoint,
     pub runs: VecDeque<EventRun>,
-    /// How far it has been scanned, and the sieve there.
+    /// The next offset to scan.
     pub next: i64,
+    /// The deduplication state at `next`.
     pub dedup: Deduplicator,
     pub is_at_end: bool,
-    /// The last event scanned, and the time of the last that was no snapshot's.
+    /// The last event scanned.
     pub last: EventMetadata,
+    /// The latest timestamp of any scanned event that is not a snapshot row.
     pub streamed_ms: i64,
-    /// The transaction that began last.
-    pub begun: Option<i64>,
-    /// When records were sent that are lost or unreadable, and might have been rows of a snapshot.
-    pub doubts: Vec<RangeInclusive<i64>>,
+    /// The transaction of the last BEGIN event.
+    pub last_begun_txid: Option<i64>,
+    /// The timestamp ranges of lost or unreadable records that might have been snapshot rows.
+    pub suspect_times: Vec<RangeInclusive<i64>>,
     has_blocked: bool,
 }
 
 impl EventRun {
-    /// Whether it keeps all behind it from being taken in the usual way.
+    /// Returns true if later runs cannot be committed until a snapshot is loaded.
     pub fn blocks(&self) -> bool {
         matches!(self.kind, RunKind::Rows(_) | RunKind::Blocked(_))
     }
 
+    /// Returns the number of events in the run.
     pub fn events(&self) -> u64 {
         self.count + self.orders.iter().map(|range| range.end.abs_diff(range.start)).sum::<u64>()
     }
@@ -116,34 +128,36 @@ impl PartitionScan {
             is_at_end: false,
             last: EventMetadata::default(),
             streamed_ms: 0,
-            begun: None,
-            doubts: Vec::new(),
+            last_begun_txid: None,
+            suspect_times: Vec::new(),
             has_blocked: false,
         }
     }
 
+    /// Returns a new scan that starts at the committed checkpoint.
     pub fn unscanned(&self) -> Self {
         Self::new(self.extent.clone(), self.origin.clone(), self.start.clone())
     }
 
-    pub fn is_full(&self, room: usize) -> bool {
-        self.has_blocked || self.runs.len() >= room
+    /// Returns true if the partition is blocked or has reached the limit on buffered runs.
+    pub fn is_full(&self, max_runs: usize) -> bool {
+        self.has_blocked || self.runs.len() >= max_runs
     }
 
-    /// The offset at which the run at this place begins.
+    /// Returns the offset at which the run with this index begins.
     pub fn offset_of(&self, at: usize) -> i64 {
         at.checked_sub(1).and_then(|before| self.runs.get(before)).map_or(self.start.position.next, |run| run.end)
     }
 
-    /// The first bad record or gap, with its run's place.
-    pub fn fault(&self) -> Option<(usize, &Error)> {
+    /// Returns the first bad record or gap, as its run's index and its error.
+    pub fn first_error(&self) -> Option<(usize, &Error)> {
         self.runs.iter().enumerate().filter(|_| self.has_blocked).find_map(|(at, run)| match &run.kind {
             RunKind::Blocked(error) => Some((at, error.as_ref()?)),
             _ => None,
         })
     }
 
-    /// After a commit.
+    /// Removes the runs that have been committed.
     pub fn advance(&mut self, runs: usize, position: PartitionCheckpoint) {
         self.runs.drain(..runs);
         self.start = position;
@@ -152,14 +166,15 @@ impl PartitionScan {
         }
     }
 
-    /// For records that hold nothing new.
-    pub fn pass(&mut self, end: i64) {
+    /// Skips records that hold no new event, up to the offset `end`.
+    pub fn skip_to(&mut self, end: i64) {
         match self.runs.back_mut() {
             Some(run) => run.end = end,
-            None => self.push(RunKind::Free, self.last, end),
+            None => self.push(RunKind::Skippable, self.last, end),
         }
     }
 
+    /// Flags the last run if this duplicate belongs to its transaction.
     pub fn note_repeat(&mut self, event: &EventMetadata) {
         self.runs
             .back_mut()
@@ -168,9 +183,10 @@ impl PartitionScan {
             .for_each(|run| run.has_repeats = true);
     }
 
-    /// Once it is full, it keeps apart only what could lead past a barrier.
-    pub fn add(&mut self, kind: RunKind, event: EventMetadata, end: i64, room: usize) {
-        let is_kept = matches!(kind, RunKind::Rows(_)) || !self.is_full(room);
+    /// Appends an event. Once the partition is full, only snapshot rows get separate runs, because only they can
+    /// unblock it.
+    pub fn add(&mut self, kind: RunKind, event: EventMetadata, end: i64, max_runs: usize) {
+        let is_kept = matches!(kind, RunKind::Rows(_)) || !self.is_full(max_runs);
         let kind = match kind {
             RunKind::Blocked(error) if !self.has_blocked => RunKind::Blocked(error),
             kind if is_kept => kind,
@@ -179,17 +195,18 @@ impl PartitionScan {
         let Some(run) = self.runs.back_mut() else { return self.push(kind, event, end) };
         match (&mut run.kind, kind) {
             (RunKind::Changes, RunKind::Changes)
-                if run.event.txid == event.txid && !run.event.is_half && !event.is_half => {}
-            (RunKind::Incremental, RunKind::Incremental) if run.event.floor() == event.floor() => {}
+                if run.event.txid == event.txid && !run.event.is_key_change && !event.is_key_change => {}
+            (RunKind::Incremental, RunKind::Incremental) if run.event.commit_floor() == event.commit_floor() => {}
             (RunKind::Rows(edges), RunKind::Rows(more))
                 if (run.event.lsn, run.event.txid) == (event.lsn, event.txid) =>
             {
                 edges.extend(more.into_iter().filter(|edge| !edges.contains(edge)).collect::<Vec<_>>())
             }
-            (RunKind::Free, RunKind::Free) | (RunKind::Blocked(_), RunKind::Blocked(_)) => {}
+            (RunKind::Skippable, RunKind::Skippable) | (RunKind::Blocked(_), RunKind::Blocked(_)) => {}
             (_, kind) => return self.push(kind, event, end),
         }
-        (run.last_sent_ms, run.end) = (run.last_sent_ms.max(event.sent_ms), end);
+        run.last_sent_ms = run.last_sent_ms.max(event.sent_ms);
+        run.end = end;
         run.count(&event);
     }
 
@@ -203,22 +220,24 @@ impl PartitionScan {
         self.runs.push_back(run);
     }
 
-    pub fn doubt(&mut self, times: RangeInclusive<i64>) {
-        let earlier = (self.doubts.len() >= MOST_DOUBTS).then(|| self.doubts.pop()).flatten();
-        self.doubts.push(*earlier.as_ref().unwrap_or(&times).start()..=*times.end());
+    /// Records that snapshot rows with timestamps in this range may be lost.
+    pub fn mark_suspect(&mut self, times: RangeInclusive<i64>) {
+        let earlier = (self.suspect_times.len() >= MAX_SUSPECT_RANGES).then(|| self.suspect_times.pop()).flatten();
+        self.suspect_times.push(*earlier.as_ref().unwrap_or(&times).start()..=*times.end());
     }
 
-    /// Its end is in doubt until the next event.
-    pub fn doubt_gap(&mut self) {
+    /// Records a gap as a suspect range, which stays open until the next event.
+    pub fn mark_gap_suspect(&mut self) {
         let is_inside = matches!(
             self.last.op,
             Op::Snapshot(SnapshotEdge::First | SnapshotEdge::FirstOfTable | SnapshotEdge::Inside)
         );
-        self.doubt(self.last.sent_ms + i64::from(!is_inside)..=i64::MAX);
+        self.mark_suspect(self.last.sent_ms + i64::from(!is_inside)..=i64::MAX);
     }
 
-    pub fn note(&mut self, event: EventMetadata) {
-        if let Some(gap) = self.doubts.last_mut().filter(|gap| *gap.end() == i64::MAX) {
+    /// Updates the scan state with an event, and closes any open suspect range.
+    pub fn observe(&mut self, event: EventMetadata) {
+        if let Some(gap) = self.suspect_times.last_mut().filter(|gap| *gap.end() == i64::MAX) {
             let is_inside =
                 matches!(event.op, Op::Snapshot(SnapshotEdge::Inside | SnapshotEdge::LastOfTable | SnapshotEdge::Last));
             *gap = *gap.start()..=event.sent_ms - i64::from(!is_inside);

@@ -1,4 +1,4 @@
-//! Refuses topics that Debezium's PostgreSQL connector did not write as it is, before tables are made for them.
+//! Refuses topics that do not hold untransformed events from Debezium's PostgreSQL connector, before creating tables.
 
 use std::sync::Arc;
 
@@ -19,9 +19,10 @@ use crate::{
     },
 };
 
-/// Enough to get past tombstones and transaction markers.
+/// The number of offsets to probe at the end of a partition, enough to get past tombstones and transaction markers.
 const LAST_OFFSETS: i64 = 16;
 
+/// Probes the topic of each table that has no change log yet.
 pub fn refuse_foreign_topics(
     input: RecordInput,
     lakehouse: &Arc<Lakehouse>,
@@ -36,8 +37,8 @@ pub fn refuse_foreign_topics(
     Ok(())
 }
 
-/// One good record is enough, since a snapshot after a change of settings leads past the older ones. The scan reports
-/// whatever cannot be read here.
+/// Checks a topic's latest records. One valid record is enough, because a snapshot after a change of settings skips the
+/// older ones. Unreadable records are left for the scan to report.
 fn check_latest_records(input: RecordInput, table: &CapturedTable, survey: &PartitionSurvey) -> Result<()> {
     let mut envelopes = Envelopes::new(input.registry);
     let mut refusal = None;
@@ -49,7 +50,7 @@ fn check_latest_records(input: RecordInput, table: &CapturedTable, survey: &Part
             let Some(value) = &record.value else { continue };
             let Ok(envelope) = envelopes.of(&table.topic, &record, Part::Value) else { continue };
             let Ok(fields) = envelope.decode(value) else { continue };
-            if EventMetadata::of_change(&fields, &record).is_ok() {
+            if EventMetadata::from_change(&fields, &record).is_ok() {
                 return Ok(());
             }
             refusal = event::check_origin(&fields).err().or(refusal);

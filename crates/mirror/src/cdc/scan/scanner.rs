@@ -1,4 +1,4 @@
-//! The first of two passes over a partition: it learns what lies ahead, and keeps no row.
+//! The first of two passes over a partition, which groups events into runs and keeps no row data.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -25,30 +25,32 @@ use crate::{
     status::SkipCause,
 };
 
-const TURN_BYTES: u64 = 64 << 20;
+const CHUNK_BYTES: u64 = 64 << 20;
 /// Debezium counts a transaction's messages under the name of a Java class.
 const MESSAGES_COUNTED_AS: &str = "LogicalDecodingMessage";
 
 /// The errors of the records that could not be logged, by partition and offset.
 pub type BlockedOffsets = HashMap<PartitionId, BTreeMap<i64, Error>>;
 
+/// Reads partitions and adds their events to each `PartitionScan`.
 pub struct Scanner<'a> {
     planner: &'a Planner,
     input: RecordInput<'a>,
     database: &'a Database,
     blocked: &'a BlockedOffsets,
     envelopes: Envelopes<'a>,
-    /// By the name that a transaction counts it under. None for a table that is not mirrored.
+    /// A cache of origins by the table name in END events. The value is `None` for a table that is not mirrored.
     origins: HashMap<String, Option<EventOrigin>>,
 }
 
-/// Of one lane.
-pub struct ScanSettings {
-    /// The last snapshot of its table, or of its database.
+/// The options for scanning one partition.
+pub struct PartitionScanOptions {
+    /// The last loaded snapshot of the partition's table or database.
     pub loaded: Option<SourceSnapshot>,
-    pub room: usize,
-    /// Whether to go on when it is full.
-    pub is_far: bool,
+    /// The limit on buffered runs.
+    pub max_runs: usize,
+    /// True to keep scanning for snapshots after the partition is full.
+    pub scans_past_limit: bool,
 }
 
 impl<'a> Scanner<'a> {
@@ -61,12 +63,12 @@ impl<'a> Scanner<'a> {
         Self { planner, input, database, blocked, envelopes: Envelopes::new(input.registry), origins: HashMap::new() }
     }
 
-    /// Gives whether the lane wants another.
-    pub fn take_turn(
+    /// Scans up to about `CHUNK_BYTES` of a partition. Returns true if there is more to scan.
+    pub fn scan_chunk(
         &mut self,
         partition: &mut PartitionScan,
-        setting: &ScanSettings,
-        is_over: &dyn Fn() -> bool,
+        scan_options: &PartitionScanOptions,
+        should_stop: &dyn Fn() -> bool,
     ) -> Result<bool> {
         let source = self.input.source;
         let id = partition.extent.id.clone();
@@ -81,136 +83,147 @@ impl<'a> Scanner<'a> {
         partition.extent.check_reaches(partition.next)?;
         let mut cursor = RecordCursor::new(source, partition.extent.clone(), partition.next, allows_plaintext);
         let limit = throttle::chunk_limit(&policy);
-        let mut due = Amount::default();
+        let mut unthrottled = Amount::default();
         let mut bytes = 0;
-        while setting.is_far || !partition.is_full(setting.room) {
+        while scan_options.scans_past_limit || !partition.is_full(scan_options.max_runs) {
             let Some(item) = cursor.take(end)? else {
                 if cursor.next > partition.next && partition.origin != EventOrigin::Transactions {
-                    partition.pass(cursor.next);
+                    partition.skip_to(cursor.next);
                 }
-                (partition.next, partition.is_at_end) = (cursor.next, true);
+                partition.next = cursor.next;
+                partition.is_at_end = true;
                 break;
             };
             match item {
                 CursorItem::Record(record) => {
-                    due.add_record(record_size(&record));
-                    self.take(partition, setting, &record)?;
+                    unthrottled.add_record(record_size(&record));
+                    self.scan_record(partition, scan_options, &record)?;
                 }
                 CursorItem::Missing(_) if !is_table => {
-                    partition.doubt_gap();
-                    partition.pass(cursor.next);
+                    partition.mark_gap_suspect();
+                    partition.skip_to(cursor.next);
                 }
-                CursorItem::Missing(_) if self.input.options.skip_gaps => partition.pass(cursor.next),
+                CursorItem::Missing(_) if self.input.options.skip_gaps => partition.skip_to(cursor.next),
                 CursorItem::Missing(cause) => {
-                    partition.doubt_gap();
+                    partition.mark_gap_suspect();
                     partition.add(
-                        RunKind::Blocked(Some(missing(partition.next, cursor.next, cause))),
+                        RunKind::Blocked(Some(missing_offsets(partition.next, cursor.next, cause))),
                         partition.last,
                         cursor.next,
-                        setting.room,
+                        scan_options.max_runs,
                     );
                 }
                 CursorItem::Corrupt(error) => {
-                    partition.doubt_gap();
+                    partition.mark_gap_suspect();
                     partition.add(
-                        RunKind::Blocked(Some(stopped(partition.next, error))),
+                        RunKind::Blocked(Some(stopped_at(partition.next, error))),
                         partition.last,
                         cursor.next,
-                        setting.room,
+                        scan_options.max_runs,
                     );
                 }
             }
             partition.next = cursor.next;
-            if due.reaches(limit) {
-                bytes += due.bytes;
-                let is_admitted = self.input.throttle.admit(&id, &policy, std::mem::take(&mut due), is_over);
-                if !is_admitted || is_over() || bytes >= TURN_BYTES {
+            if unthrottled.reaches(limit) {
+                bytes += unthrottled.bytes;
+                let is_admitted =
+                    self.input.throttle.admit(&id, &policy, std::mem::take(&mut unthrottled), should_stop);
+                if !is_admitted || should_stop() || bytes >= CHUNK_BYTES {
                     partition.extent.read_epochs = cursor.extent.read_epochs;
                     return Ok(true);
                 }
             }
         }
         partition.extent.read_epochs = cursor.extent.read_epochs;
-        self.input.throttle.admit(&id, &policy, due, is_over);
+        self.input.throttle.admit(&id, &policy, unthrottled, should_stop);
         Ok(false)
     }
 
-    fn take(&mut self, partition: &mut PartitionScan, setting: &ScanSettings, record: &Record) -> Result<()> {
+    /// Adds a record to the partition's runs. An invalid record blocks the partition unless it can be skipped.
+    fn scan_record(
+        &mut self,
+        partition: &mut PartitionScan,
+        scan_options: &PartitionScanOptions,
+        record: &Record,
+    ) -> Result<()> {
         let end = record.offset + 1;
-        let mut known = None;
-        let error = match self.sort(partition, setting, record, &mut known) {
+        let mut decoded = None;
+        let error = match self.classify(partition, scan_options, record, &mut decoded) {
             Err(error) if error.kind != Kind::Invalid => return Err(error),
-            Ok(_) if known.is_some_and(|event| event.op == Op::Begin) => return Ok(()),
+            Ok(_) if decoded.is_some_and(|event| event.op == Op::Begin) => return Ok(()),
             Ok(Some(kind)) => {
-                // A cut that ends with a transaction never parts the halves of a key change.
-                let is_half = partition.last.is_half && self.database.meta.is_none();
-                partition.add(kind, EventMetadata { is_half, ..partition.last }, end, setting.room);
+                // A cut that ends at a transaction boundary never splits a key change.
+                let is_key_change = partition.last.is_key_change && self.database.meta.is_none();
+                partition.add(kind, EventMetadata { is_key_change, ..partition.last }, end, scan_options.max_runs);
                 return Ok(());
             }
             Ok(None) => {
-                partition.pass(end);
+                partition.skip_to(end);
                 return Ok(());
             }
             Err(error) => error,
         };
         let is_table = matches!(partition.origin, EventOrigin::Table(_));
-        let is_loaded = setting.loaded.zip(known).is_some_and(|(loaded, row)| loaded.has(&row));
-        let is_moot = !is_loaded && setting.loaded.is_some_and(|loaded| record.timestamp < loaded.sent_ms);
-        if is_moot || !is_table && self.input.options.skip_gaps {
-            partition.pass(end);
+        let is_loaded = scan_options.loaded.zip(decoded).is_some_and(|(loaded, row)| loaded.contains(&row));
+        let is_obsolete = !is_loaded && scan_options.loaded.is_some_and(|loaded| record.timestamp < loaded.sent_ms);
+        if is_obsolete || !is_table && self.input.options.skip_gaps {
+            partition.skip_to(end);
             return Ok(());
         }
-        if known.is_none_or(|event| matches!(event.op, Op::Snapshot(_))) {
-            partition.doubt(record.timestamp..=record.timestamp);
+        if decoded.is_none_or(|event| matches!(event.op, Op::Snapshot(_))) {
+            partition.mark_suspect(record.timestamp..=record.timestamp);
         }
-        // Its snapshot must not be taken to begin after it.
-        if let Some(row) = known.filter(|row| matches!(row.op, Op::Snapshot(_)) && !is_loaded) {
-            partition.add(RunKind::Rows(Vec::new()), row, record.offset, setting.room);
+        // Register the bad row's snapshot, so that the snapshot does not appear to start after that row.
+        if let Some(row) = decoded.filter(|row| matches!(row.op, Op::Snapshot(_)) && !is_loaded) {
+            partition.add(RunKind::Rows(Vec::new()), row, record.offset, scan_options.max_runs);
         }
-        let error = match known {
-            _ if !is_table => Error::new(error.kind, format!("{error}; --skip-gaps leads past it")),
-            None => error.with_advice("a blocking snapshot of the table leads past it"),
+        let error = match decoded {
+            _ if !is_table => Error::new(error.kind, format!("{error}; pass --skip-gaps to skip the record")),
+            None => error.with_advice("take a blocking snapshot of the table to get past the record"),
             Some(_) => error,
         };
         let event = EventMetadata { sent_ms: record.timestamp, ..partition.last };
-        partition.add(RunKind::Blocked(Some(stopped(record.offset, error))), event, end, setting.room);
+        partition.add(RunKind::Blocked(Some(stopped_at(record.offset, error))), event, end, scan_options.max_runs);
         Ok(())
     }
 
-    /// None if it holds nothing new.
-    fn sort(
+    /// Returns the kind of run that a record belongs to, or `None` if it holds no new event. Sets `decoded` once the
+    /// event is parsed, even if an error follows.
+    fn classify(
         &mut self,
         partition: &mut PartitionScan,
-        setting: &ScanSettings,
+        scan_options: &PartitionScanOptions,
         record: &Record,
-        known: &mut Option<EventMetadata>,
+        decoded: &mut Option<EventMetadata>,
     ) -> Result<Option<RunKind>> {
         let Some(value) = &record.value else { return Ok(None) };
         let envelope = self.envelopes.of(&partition.extent.id.topic, record, Part::Value)?;
         let fields = envelope.decode(value)?;
-        let event = *known.insert(match partition.origin {
-            EventOrigin::Transactions => EventMetadata::of_boundary(&fields, record.timestamp)?,
-            _ => EventMetadata::of_change(&fields, record)?,
+        let event = *decoded.insert(match partition.origin {
+            EventOrigin::Transactions => EventMetadata::from_transaction_boundary(&fields, record.timestamp)?,
+            _ => EventMetadata::from_change(&fields, record)?,
         });
-        partition.note(event);
+        partition.observe(event);
         if let Some(error) = self.blocked.get(&partition.extent.id).and_then(|blocked| blocked.get(&record.offset)) {
             return Err(error.clone());
         }
-        let is_superseded = setting.loaded.is_some_and(|loaded| loaded.supersedes(&event));
+        let is_superseded = scan_options.loaded.is_some_and(|loaded| loaded.supersedes(&event));
         let kind = match (&partition.origin, event.op) {
             (_, Op::Begin) => {
-                partition.begun = event.txid;
+                partition.last_begun_txid = event.txid;
                 return Ok(None);
             }
             (EventOrigin::Transactions | EventOrigin::Messages, _) if is_superseded => return Ok(None),
             (_, Op::End) => RunKind::End(self.counts(&fields)),
             (EventOrigin::Messages, Op::Message) if event.txid.is_some() => {
-                let topic = event::dropped(&fields).and_then(|name| self.database.topic(&name));
+                let topic = event::dropped_table(&fields).and_then(|name| self.database.topic(&name));
                 RunKind::Message(self.database.tables.iter().position(|table| Some(&table.topic) == topic.as_ref()))
             }
             (EventOrigin::Messages, _) | (_, Op::Message) => return Ok(None),
-            (_, Op::Snapshot(_)) if is_superseded || setting.loaded.is_some_and(|loaded| loaded.has(&event)) => {
-                RunKind::Free
+            (_, Op::Snapshot(_))
+                if is_superseded || scan_options.loaded.is_some_and(|loaded| loaded.contains(&event)) =>
+            {
+                RunKind::Skippable
             }
             (_, Op::Snapshot(edge)) => {
                 RunKind::Rows(Vec::from_iter((edge != event::SnapshotEdge::Inside).then_some(edge)))
@@ -233,10 +246,10 @@ impl<'a> Scanner<'a> {
             match database.tables.iter().position(|table| table.topic == topic) {
                 Some(at) => Some(EventOrigin::Table(at)),
                 None => (name.matches('.').count() == 1 && planner.captures(&topic))
-                    .then(|| EventOrigin::Unseen(topic.into())),
+                    .then(|| EventOrigin::Undiscovered(topic.into())),
             }
         };
-        let counts = event::counts(fields).filter_map(|(name, count)| {
+        let counts = event::event_counts(fields).filter_map(|(name, count)| {
             if name.contains(MESSAGES_COUNTED_AS) {
                 return Some((EventOrigin::Messages, count));
             }
@@ -247,7 +260,7 @@ impl<'a> Scanner<'a> {
         });
         let mut summed: Vec<(EventOrigin, u64)> = Vec::new();
         for (origin, count) in counts {
-            match summed.iter_mut().find(|(known, _)| *known == origin) {
+            match summed.iter_mut().find(|(existing, _)| *existing == origin) {
                 Some((_, sum)) => *sum = sum.saturating_add(count),
                 None => summed.push((origin, count)),
             }
@@ -256,15 +269,15 @@ impl<'a> Scanner<'a> {
     }
 }
 
-fn stopped(offset: i64, error: Error) -> Error {
+fn stopped_at(offset: i64, error: Error) -> Error {
     error.context(format_args!("stopped at offset {offset}"))
 }
 
-fn missing(from: i64, until: i64, cause: SkipCause) -> Error {
+fn missing_offsets(from: i64, until: i64, cause: SkipCause) -> Error {
     Error::new(
         Kind::Refused,
         format!(
-            "offsets {from} to {} are missing, as {}; take a blocking snapshot of the table, or give --skip-gaps",
+            "offsets {from} to {} are missing, as {}; take a blocking snapshot of the table, or pass --skip-gaps",
             until - 1,
             cause.explain()
         ),

@@ -1,4 +1,7 @@
-//! Finds where one of Debezium's snapshots is whole, and can take the place of its tables' rows.
+//! Decides when a Debezium snapshot is complete and can replace the rows of its tables.
+//!
+//! A snapshot has no event counts and no END event. The only evidence is the markers on some of its rows, and the
+//! timestamps of its records.
 //!
 //! A snapshot has no counts and no end in the transaction topic: only marks on some rows, and the times of its records.
 
@@ -10,16 +13,17 @@ use super::{
 };
 use crate::cdc::{checkpoint::SourceSnapshot, event::SnapshotEdge};
 
-pub struct Snapshot {
+/// A snapshot whose rows have been scanned but not loaded.
+pub struct ScannedSnapshot {
     pub loaded: SourceSnapshot,
     pub last_sent_ms: i64,
-    /// Each table's edges, and its rows.
+    /// The markers and the row count of each table, by table index.
     tables: BTreeMap<usize, (Vec<SnapshotEdge>, u64)>,
 }
 
-impl Snapshot {
-    pub fn is_of_database(&self) -> bool {
-        !self.loaded.is_ahead
+impl ScannedSnapshot {
+    pub fn covers_database(&self) -> bool {
+        !self.loaded.is_ahead_of_stream
     }
 
     fn lacks_start_of(&self, table: usize) -> bool {
@@ -39,30 +43,30 @@ impl Snapshot {
         })
     }
 
-    fn owns(&self, run: &EventRun) -> bool {
-        matches!(run.kind, RunKind::Rows(_)) && self.loaded.has(&run.event)
+    fn contains_run(&self, run: &EventRun) -> bool {
+        matches!(run.kind, RunKind::Rows(_)) && self.loaded.contains(&run.event)
     }
 
-    /// How many of the lane's runs came before it.
+    /// Returns the number of the partition's runs that precede the snapshot.
     fn split(&self, partition: &PartitionScan) -> usize {
         let by_time = || partition.runs.iter().take_while(|run| run.event.sent_ms < self.loaded.sent_ms).count();
-        partition.runs.iter().position(|run| self.owns(run)).unwrap_or_else(by_time)
+        partition.runs.iter().position(|run| self.contains_run(run)).unwrap_or_else(by_time)
     }
 }
 
 impl CutPlanner<'_> {
-    /// Those in sight that some table has yet to load, the earliest first.
-    pub fn snapshots(&self) -> Vec<Snapshot> {
-        let mut snapshots: Vec<Snapshot> = Vec::new();
+    /// Returns the scanned snapshots that some table has not loaded yet, earliest first.
+    pub fn snapshots(&self) -> Vec<ScannedSnapshot> {
+        let mut snapshots: Vec<ScannedSnapshot> = Vec::new();
         for (partition, run) in
             self.partitions.iter().flat_map(|partition| partition.runs.iter().map(move |run| (partition, run)))
         {
             let (EventOrigin::Table(table), RunKind::Rows(edges)) = (&partition.origin, &run.kind) else { continue };
-            let at = snapshots.iter().position(|known| known.owns(run)).unwrap_or_else(|| {
-                // One that begins Debezium's stream is of the whole database. Any other was asked for, of some tables.
-                let is_ahead = run.event.last_commit.is_some() || self.has_streamed(run.event.txid);
-                snapshots.push(Snapshot {
-                    loaded: SourceSnapshot::of(&run.event, is_ahead),
+            let at = snapshots.iter().position(|known| known.contains_run(run)).unwrap_or_else(|| {
+                // A snapshot that starts the stream covers the whole database. Any other was requested for some tables.
+                let is_ahead_of_stream = run.event.last_commit.is_some() || self.has_streamed(run.event.txid);
+                snapshots.push(ScannedSnapshot {
+                    loaded: SourceSnapshot::of(&run.event, is_ahead_of_stream),
                     last_sent_ms: 0,
                     tables: BTreeMap::new(),
                 });
@@ -79,41 +83,44 @@ impl CutPlanner<'_> {
         snapshots
     }
 
-    /// A snapshot that was asked for names the transaction that the stream was in, even if that is its first.
+    /// Returns true if the stream has reached this transaction. A requested snapshot carries the ID of the stream's
+    /// current transaction, even if that is the first one.
     fn has_streamed(&self, txid: Option<i64>) -> bool {
         let is_streamed =
             |run: &EventRun| matches!(run.kind, RunKind::End(_) | RunKind::Changes) && run.event.txid == txid;
         self.partitions.iter().any(|partition| {
             let taken = partition.start.dedup.txid;
-            txid.is_some() && ([partition.begun, taken].contains(&txid) || partition.runs.iter().any(is_streamed))
+            txid.is_some()
+                && ([partition.last_begun_txid, taken].contains(&txid) || partition.runs.iter().any(is_streamed))
         })
     }
 
-    /// None while it cannot be loaded. `stuck` is the empty cut that was the best without it.
-    pub fn reload(&self, snapshots: &[Snapshot], at: usize, stuck: &Cut) -> Option<Cut> {
+    /// Returns the cut that loads `snapshots[at]`, or `None` if it cannot be loaded yet. `empty_cut` is the cut that was
+    /// possible without a snapshot.
+    pub fn reload(&self, snapshots: &[ScannedSnapshot], at: usize, empty_cut: &Cut) -> Option<Cut> {
         let snapshot = &snapshots[at];
         let next = snapshots.get(at + 1);
         let tables = self.tables_to_load(snapshot, next)?;
-        if !snapshot.is_of_database() && !self.is_in_turn(snapshot, &snapshots[..at], stuck) {
+        if !snapshot.covers_database() && !self.is_next_to_load(snapshot, &snapshots[..at], empty_cut) {
             return None;
         }
         let is_loaded = |partition: &PartitionScan| matches!(partition.origin, EventOrigin::Table(table) if tables.contains_key(&table));
-        let splits: Vec<usize> = self
+        let runs_before_snapshot: Vec<usize> = self
             .partitions
             .iter()
             .map(|partition| if is_loaded(partition) { snapshot.split(partition) } else { 0 })
             .collect();
-        let taken = self.partitions.iter().zip(&splits).map(|(partition, split)| {
-            let ahead = partition.runs.range(split..).take_while(|run| !run.blocks() || snapshot.owns(run));
-            split + ahead.enumerate().filter(|(_, run)| snapshot.owns(run)).last().map_or(0, |(at, _)| at + 1)
+        let taken = self.partitions.iter().zip(&runs_before_snapshot).map(|(partition, split)| {
+            let ahead = partition.runs.range(split..).take_while(|run| !run.blocks() || snapshot.contains_run(run));
+            split + ahead.enumerate().filter(|(_, run)| snapshot.contains_run(run)).last().map_or(0, |(at, _)| at + 1)
         });
         let taken = taken.collect();
-        let reload = SnapshotLoad { snapshot: snapshot.loaded, tables, splits };
+        let reload = SnapshotLoad { snapshot: snapshot.loaded, tables, runs_before_snapshot };
         let mut cut = Cut { taken, reload: Some(reload), ..Cut::default() };
-        if snapshot.is_of_database() {
+        if snapshot.covers_database() {
             return Some(cut);
         }
-        // Its rows are ahead of the stream, so it goes in with the transactions that catch up with it.
+        // The snapshot is ahead of the stream, so commit it with the transactions that catch up with it.
         self.extend(&mut cut, next.map_or(i64::MAX, |next| next.loaded.sent_ms));
         let partitions = || self.partitions.iter().zip(&cut.taken);
         let streamed = partitions().filter_map(|(partition, taken)| {
@@ -121,25 +128,33 @@ impl CutPlanner<'_> {
         });
         let has_caught_up = streamed.into_iter().any(|run| run.event.time_us > snapshot.loaded.read_until_us())
             || self.is_quiet && partitions().all(|(partition, taken)| partition.runs.len() == *taken);
-        let sees_no_further = next.is_some() || self.partitions.iter().any(|partition| partition.is_full(self.room));
-        cut.uneven_until_us = cut.uneven_until_us.max((!has_caught_up).then(|| snapshot.loaded.read_until_us()));
-        (has_caught_up || sees_no_further).then_some(cut)
+        let cannot_scan_further =
+            next.is_some() || self.partitions.iter().any(|partition| partition.is_full(self.max_runs));
+        cut.inconsistent_until_us =
+            cut.inconsistent_until_us.max((!has_caught_up).then(|| snapshot.loaded.read_until_us()));
+        (has_caught_up || cannot_scan_further).then_some(cut)
     }
 
-    /// With whether each is whole. None until the snapshot is over, or if it is of no use.
-    fn tables_to_load(&self, snapshot: &Snapshot, next: Option<&Snapshot>) -> Option<HashMap<usize, bool>> {
+    /// Maps each table to load to whether the snapshot replaces all of its rows. Returns `None` if the snapshot is
+    /// unfinished or unusable.
+    fn tables_to_load(
+        &self,
+        snapshot: &ScannedSnapshot,
+        next: Option<&ScannedSnapshot>,
+    ) -> Option<HashMap<usize, bool>> {
         let first_ms = snapshot.loaded.sent_ms;
         let last_ms = snapshot.last_sent_ms;
         let of_tables = || self.partitions.iter().filter(|partition| matches!(partition.origin, EventOrigin::Table(_)));
-        let is_in_sight = |partition: &PartitionScan| partition.is_at_end || partition.last.sent_ms > last_ms;
-        let is_in_doubt = |partition: &PartitionScan| {
+        let is_scanned_past = |partition: &PartitionScan| partition.is_at_end || partition.last.sent_ms > last_ms;
+        let may_lack_rows = |partition: &PartitionScan| {
             let EventOrigin::Table(table) = partition.origin else { return false };
             let before = snapshot.split(partition).checked_sub(1).and_then(|at| partition.runs.get(at));
-            let overlaps = partition.doubts.iter().any(|times| *times.start() <= last_ms && *times.end() >= first_ms);
-            overlaps && (snapshot.is_of_database() || snapshot.tables.contains_key(&table))
+            let overlaps =
+                partition.suspect_times.iter().any(|times| *times.start() <= last_ms && *times.end() >= first_ms);
+            overlaps && (snapshot.covers_database() || snapshot.tables.contains_key(&table))
                 || snapshot.lacks_start_of(table) && before.is_some_and(|run| matches!(run.kind, RunKind::Blocked(_)))
         };
-        if !of_tables().all(is_in_sight) || of_tables().any(is_in_doubt) {
+        if !of_tables().all(is_scanned_past) || of_tables().any(may_lack_rows) {
             return None;
         }
         let has_ends = snapshot.tables.keys().all(|table| snapshot.has_end_of(*table));
@@ -147,13 +162,13 @@ impl CutPlanner<'_> {
             matches!(run.kind, RunKind::End(_) | RunKind::Changes)
                 && (last_ms..next.map_or(0, |next| next.loaded.sent_ms)).contains(&run.event.sent_ms)
         };
-        let is_begun_again = next.is_some_and(|next| next.is_of_database())
+        let was_restarted = next.is_some_and(|next| next.covers_database())
             && !snapshot.has_last()
             && !self.partitions.iter().any(|partition| partition.runs.iter().any(is_between));
         let has_moved_on = self.partitions.iter().any(|partition| partition.streamed_ms > last_ms);
         let is_over = snapshot.has_last() || has_moved_on || !self.follows_transactions && has_ends;
         // The last row may be in a topic that is not mirrored.
-        if is_begun_again || !(is_over || has_ends && self.is_quiet && !self.has_every_table) {
+        if was_restarted || !(is_over || has_ends && self.is_quiet && !self.has_every_table) {
             return None;
         }
         let mut tables = HashMap::new();
@@ -169,13 +184,14 @@ impl CutPlanner<'_> {
                     return None;
                 }
                 tables.insert(table, snapshot.has_end_of(table) && is_behind);
-            } else if snapshot.is_of_database()
+            } else if snapshot.covers_database()
                 && is_behind
-                && log.snapshot.is_none_or(|own| {
-                    own.sent_ms < first_ms && (own.lsn, own.txid) != (snapshot.loaded.lsn, snapshot.loaded.txid)
+                && log.snapshot.is_none_or(|previous| {
+                    previous.sent_ms < first_ms
+                        && (previous.lsn, previous.txid) != (snapshot.loaded.lsn, snapshot.loaded.txid)
                 })
             {
-                // An empty table has no row to say so, and nor has one whose rows are not archived yet.
+                // A table without snapshot rows may be empty, or its rows may not be archived yet.
                 let is_known = self.is_live
                     || self.skips_gaps
                     || partitions().all(|partition| partition.last.sent_ms > last_ms || !partition.extent.is_current);
@@ -192,17 +208,17 @@ impl CutPlanner<'_> {
     fn knows_transactions_until(&self, sent_ms: i64) -> bool {
         self.partitions_of(EventOrigin::Transactions).all(|partition| {
             partition.streamed_ms >= sent_ms
-                || partition.is_full(self.room)
+                || partition.is_full(self.max_runs)
                 || partition.is_at_end && (self.is_live || !partition.extent.is_current)
         })
     }
 
-    /// Whether all that came before it has been taken, or it is the way past what cannot be.
-    fn is_in_turn(&self, snapshot: &Snapshot, earlier: &[Snapshot], stuck: &Cut) -> bool {
+    /// Returns true if nothing earlier is held up, or if the snapshot covers a table that is holding it up.
+    fn is_next_to_load(&self, snapshot: &ScannedSnapshot, earlier: &[ScannedSnapshot], empty_cut: &Cut) -> bool {
         let is_blocked = |partition: &&PartitionScan| {
             partition.runs.range(..snapshot.split(partition)).any(|run| matches!(run.kind, RunKind::Blocked(_)))
         };
-        let waiting = stuck.waiting.iter().filter(|(end, _)| end.sent_ms < snapshot.loaded.sent_ms);
+        let waiting = empty_cut.waiting.iter().filter(|(end, _)| end.sent_ms < snapshot.loaded.sent_ms);
         let obstacles: Vec<EventOrigin> =
             (self.partitions.iter().filter(is_blocked).map(|partition| partition.origin.clone()))
                 .chain(waiting.flat_map(|(_, lacking)| lacking.clone()))

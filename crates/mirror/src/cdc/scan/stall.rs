@@ -1,4 +1,4 @@
-//! Says what keeps a database from going on.
+//! Explains why a database's cut cannot advance.
 
 use coldlog_common::error::{Error, Kind};
 
@@ -9,12 +9,12 @@ use super::{
 use crate::cdc::{names, names::Database};
 
 impl CutPlanner<'_> {
-    /// Where waiting will not help.
-    pub fn faults(&self, cut: &Cut, database: &Database) -> Vec<Error> {
+    /// Returns the errors that waiting will not resolve.
+    pub fn stall_errors(&self, cut: &Cut, database: &Database) -> Vec<Error> {
         let blocked = self
             .partitions
             .iter()
-            .filter_map(|partition| Some(partition.fault()?.1.clone().context(&partition.extent.id)));
+            .filter_map(|partition| Some(partition.first_error()?.1.clone().context(&partition.extent.id)));
         let errors: Vec<Error> = blocked.collect();
         if !errors.is_empty() {
             return errors;
@@ -27,15 +27,15 @@ impl CutPlanner<'_> {
             return vec![Error::new(
                 Kind::Refused,
                 format!(
-                    "{}.{} is missing, or says nothing of the next changes; give Debezium \
-                 provide.transaction.metadata = true, or the mirror --per-table",
+                    "{}.{} is missing, or has no metadata for the next changes; set Debezium's \
+                 provide.transaction.metadata = true, or run the mirror with --per-table",
                     database.prefix,
                     names::TRANSACTIONS
                 ),
             )];
         }
-        let overdue = self.awaited(cut, database).filter(|(_, since_ms)| self.is_overdue(*since_ms));
-        overdue.into_iter().map(|(kind, _)| Error::new(Kind::Refused, kind)).collect()
+        let overdue = self.wait_reason(cut, database).filter(|(_, since_ms)| self.is_overdue(*since_ms));
+        overdue.into_iter().map(|(message, _)| Error::new(Kind::Refused, message)).collect()
     }
 
     fn next_changes(&self) -> impl Iterator<Item = &EventRun> {
@@ -45,35 +45,35 @@ impl CutPlanner<'_> {
             .filter(|run| matches!(run.kind, RunKind::Changes))
     }
 
-    /// What it waits for, and since when.
-    pub fn awaited(&self, cut: &Cut, database: &Database) -> Option<(String, i64)> {
+    /// Describes the events that the cut is waiting for, and returns the time at which the wait began.
+    pub fn wait_reason(&self, cut: &Cut, database: &Database) -> Option<(String, i64)> {
         let topic = |origin: &EventOrigin| match origin {
             EventOrigin::Table(at) => database.tables[*at].topic.to_string(),
-            EventOrigin::Unseen(topic) => topic.to_string(),
+            EventOrigin::Undiscovered(topic) => topic.to_string(),
             EventOrigin::Transactions => format!("{}.{}", database.prefix, names::TRANSACTIONS),
             EventOrigin::Messages => format!("{}.{}", database.prefix, names::MESSAGES),
         };
         if let Some((end, origin)) = cut.waiting.as_ref().and_then(|(end, lacking)| Some((end, lacking.first()?))) {
-            let kind = format!(
-                "it waits for records of {} before LSN {}; if they are lost, take a blocking snapshot or give --skip-gaps",
+            let message = format!(
+                "the mirror waits for records of {} before LSN {}; if they are lost, take a blocking snapshot or pass --skip-gaps",
                 topic(origin),
                 end.lsn
             );
-            return Some((kind, end.sent_ms));
+            return Some((message, end.sent_ms));
         }
         if let Some(snapshot) = self.snapshots().last() {
             let remedy = match self.is_live {
-                true => "if Debezium has given it up, take another",
-                false => "if it found a table empty, give --brokers or --skip-gaps",
+                true => "if Debezium has abandoned it, take a new snapshot",
+                false => "if the snapshot found a table empty, pass --brokers or --skip-gaps",
             };
             return Some((
-                format!("it waits for the rest of the snapshot at LSN {}; {remedy}", snapshot.loaded.lsn),
+                format!("the mirror waits for the rest of the snapshot at LSN {}; {remedy}", snapshot.loaded.lsn),
                 snapshot.last_sent_ms,
             ));
         }
         let txid = self.next_changes().min_by_key(|run| run.event.position())?.event.txid?;
         let since_ms =
             self.next_changes().filter(|run| run.event.txid == Some(txid)).map(|run| run.last_sent_ms).max()?;
-        Some((format!("it waits for the rest of transaction {txid}"), since_ms))
+        Some((format!("the mirror waits for the rest of transaction {txid}"), since_ms))
     }
 }

@@ -1,4 +1,7 @@
-//! Ends a cut where a transaction does.
+//! Extends a cut to a transaction boundary.
+//!
+//! A transaction's END event has the event count of each table. The transaction can be committed once all of those
+//! events have been scanned.
 //!
 //! The end of a transaction says how many events each table had in it. Once all of them are in sight, it can be taken.
 
@@ -13,65 +16,70 @@ use super::{
 };
 use crate::cdc::{event::EventMetadata, lsn::Lsn};
 
-/// Of the runs that can be reached.
-struct Tally<'a> {
-    seen: HashMap<(&'a EventOrigin, Option<i64>), Seen>,
-    /// For each lane, the last commit that it is known to have passed.
-    floors: Vec<Lsn>,
-    /// In the order of their commits, each with its lane.
+/// A summary of the transactions in the runs that a cut can reach.
+struct TransactionTally<'a> {
+    seen: HashMap<(&'a EventOrigin, Option<i64>), SeenEvents>,
+    /// The last commit that each partition is known to have passed.
+    commit_floors: Vec<Lsn>,
+    /// The END events in commit order, each with its partition's index and its event counts.
     ends: Vec<(usize, &'a EventMetadata, &'a EventCounts)>,
 }
 
-/// Of one transaction in one table.
+/// The scanned events of one transaction from one origin.
 #[derive(Default)]
-struct Seen {
+struct SeenEvents {
     count: u64,
     orders: Vec<Range<i64>>,
     has_repeats: bool,
 }
 
 impl CutPlanner<'_> {
+    /// Extends the cut by every complete transaction. `reaches` has the number of reachable runs in each partition.
     pub fn extend_by_transaction(&self, cut: &mut Cut, reaches: &[usize], before_ms: i64) {
-        let tally = Tally::of(self, reaches);
+        let tally = TransactionTally::of(self, reaches);
         let dedups = self.partitions_of(EventOrigin::Transactions).map(|partition| &partition.start.dedup);
-        let committed = dedups.map(|dedup| (dedup.high.last_commit, dedup.time_us)).max().unwrap_or_default();
+        let committed = dedups.map(|dedup| (dedup.high_position.last_commit, dedup.time_us)).max().unwrap_or_default();
         let horizon = self.horizon(&tally, reaches, committed.0);
         let mut count = 0;
         for (at, end, counts) in tally.ends.iter().take_while(|(_, end, _)| end.sent_ms <= before_ms) {
-            let lacking = counts.iter().filter(|(origin, count)| !self.has_all(&tally, cut, end, origin, *count));
+            let lacking =
+                counts.iter().filter(|(origin, count)| !self.has_all_events(&tally, cut, end, origin, *count));
             let mut lacking: Vec<EventOrigin> = lacking.map(|(origin, _)| origin.clone()).collect();
             lacking.extend((end.lsn > horizon).then_some(EventOrigin::Transactions));
             if !lacking.is_empty() {
                 cut.waiting = Some((**end, lacking));
                 break;
             }
-            let is_it = |run: &EventRun| run.event.lsn == end.lsn && matches!(run.kind, RunKind::End(_));
-            cut.taken[*at] += self.partitions[*at].runs.range(cut.taken[*at]..).position(is_it).map_or(0, |at| at + 1);
-            (cut.through, count) = (Some(**end), count + 1);
+            let is_this_end = |run: &EventRun| run.event.lsn == end.lsn && matches!(run.kind, RunKind::End(_));
+            cut.taken[*at] +=
+                self.partitions[*at].runs.range(cut.taken[*at]..).position(is_this_end).map_or(0, |at| at + 1);
+            cut.last_end = Some(**end);
+            count += 1;
         }
         let [ended, open] = [&tally.ends[..count], &tally.ends[count..]]
             .map(|ends| ends.iter().map(|(_, end, _)| end.txid).collect::<HashSet<_>>());
-        // Events whose ends are lost could otherwise fill a lane, and hide those of the first end that is not.
+        // Events whose END is lost could otherwise fill a partition's buffer and hide the next transaction's events.
         let hidden = cut.waiting.as_ref().filter(|(_, lacking)| {
             count == 0
                 && self
                     .partitions
                     .iter()
-                    .any(|partition| lacking.contains(&partition.origin) && partition.runs.len() >= self.room)
+                    .any(|partition| lacking.contains(&partition.origin) && partition.runs.len() >= self.max_runs)
         });
-        let last = hidden.map(|(end, _)| *end).or(cut.through);
+        let last = hidden.map(|(end, _)| *end).or(cut.last_end);
         let (lsn, time_us) = last.map_or(committed, |end| committed.max((end.lsn, end.time_us)));
         let mut has_late = false;
         let mut is_due = |EventRun { kind, event, .. }: &&EventRun| match kind {
-            RunKind::Free => true,
+            RunKind::Skippable => true,
             RunKind::End(_) => false,
             RunKind::Incremental => {
-                event.sent_ms <= before_ms && (event.floor() <= lsn || self.is_quiet && open.is_empty())
+                event.sent_ms <= before_ms && (event.commit_floor() <= lsn || self.is_quiet && open.is_empty())
             }
             _ if ended.contains(&event.txid) => true,
-            // Its end has passed: the table is new to the mirror, or that end was lost. An end's time is in milliseconds.
+            // The END event has passed: the table is newly mirrored, or the END was lost. END times are in
+            // milliseconds.
             _ => {
-                let is_late = event.floor() < lsn && event.time_us < time_us + 1000 && event.sent_ms < before_ms;
+                let is_late = event.commit_floor() < lsn && event.time_us < time_us + 1000 && event.sent_ms < before_ms;
                 has_late |= is_late && !open.contains(&event.txid);
                 is_late && !open.contains(&event.txid)
             }
@@ -80,19 +88,21 @@ impl CutPlanner<'_> {
             cut.taken[at] += partition.runs.range(cut.taken[at]..reaches[at]).take_while(&mut is_due).count();
         }
         if has_late && (hidden.is_some() || self.partitions.iter().any(|partition| !partition.is_at_end)) {
-            cut.uneven_until_us = Some(time_us);
+            cut.inconsistent_until_us = Some(time_us);
         }
     }
 
-    /// The LSN up to which every end is in sight. In a transaction topic of several partitions, one may be yet to come.
-    fn horizon(&self, tally: &Tally, reaches: &[usize], committed: Lsn) -> Lsn {
-        let own = || {
+    /// Returns the LSN up to which every END event has been scanned. If the transaction topic has several partitions,
+    /// an earlier END may still arrive.
+    fn horizon(&self, tally: &TransactionTally, reaches: &[usize], committed: Lsn) -> Lsn {
+        let transaction_partitions = || {
             self.partitions.iter().enumerate().filter(|(_, partition)| partition.origin == EventOrigin::Transactions)
         };
-        if own().all(|(_, partition)| partition.extent.id.number == 0 && partition.extent.is_current) {
+        if transaction_partitions().all(|(_, partition)| partition.extent.id.number == 0 && partition.extent.is_current)
+        {
             return Lsn::MAX;
         }
-        let unfinished = own().filter(|(at, partition)| {
+        let unfinished = transaction_partitions().filter(|(at, partition)| {
             reaches[*at] < partition.runs.len() || !partition.is_at_end || partition.extent.is_current && !self.is_live
         });
         let ended: HashSet<_> = tally.ends.iter().map(|(_, end, _)| end.txid).collect();
@@ -100,20 +110,30 @@ impl CutPlanner<'_> {
             self.skips_gaps
                 || event.order.is_none()
                 || self.is_overdue(event.sent_ms)
-                || own().any(|(_, partition)| partition.doubts.iter().any(|times| times.contains(&event.sent_ms)))
+                || transaction_partitions()
+                    .any(|(_, partition)| partition.suspect_times.iter().any(|times| times.contains(&event.sent_ms)))
         };
         let changes = self
             .partitions
             .iter()
             .flat_map(|partition| &partition.runs)
             .filter(|run| matches!(run.kind, RunKind::Changes));
-        let unended =
-            changes.map(|run| &run.event).filter(|event| event.floor() >= committed && !ended.contains(&event.txid));
-        let floors = unended.filter(|event| !is_lost(event)).map(EventMetadata::floor);
-        unfinished.map(|(at, _)| tally.floors[at]).chain(floors).min().unwrap_or(Lsn::MAX)
+        let unended = changes
+            .map(|run| &run.event)
+            .filter(|event| event.commit_floor() >= committed && !ended.contains(&event.txid));
+        let commit_floors = unended.filter(|event| !is_lost(event)).map(EventMetadata::commit_floor);
+        unfinished.map(|(at, _)| tally.commit_floors[at]).chain(commit_floors).min().unwrap_or(Lsn::MAX)
     }
 
-    fn has_all(&self, tally: &Tally, cut: &Cut, end: &EventMetadata, origin: &EventOrigin, count: u64) -> bool {
+    /// Returns true if a transaction need not wait for more events from this origin.
+    fn has_all_events(
+        &self,
+        tally: &TransactionTally,
+        cut: &Cut,
+        end: &EventMetadata,
+        origin: &EventOrigin,
+        count: u64,
+    ) -> bool {
         let seen = tally.seen.get(&(origin, end.txid));
         if seen.is_some_and(|seen| seen.count >= count) {
             return true;
@@ -122,8 +142,8 @@ impl CutPlanner<'_> {
             let log = &self.logs[*at];
             let loading =
                 cut.reload.as_ref().filter(|reload| reload.tables.contains_key(at)).map(|reload| reload.snapshot);
-            // The log has them already, or a snapshot that stands for them.
-            if end.lsn <= log.high.last_commit
+            // The change log already has the events, or a snapshot that supersedes them.
+            if end.lsn <= log.high_position.last_commit
                 || end.txid == log.txid
                 || loading.or(log.snapshot).is_some_and(|loaded| loaded.supersedes(end))
             {
@@ -132,39 +152,40 @@ impl CutPlanner<'_> {
         }
         let may_lack = self.skips_gaps || *origin == EventOrigin::Messages || seen.is_some_and(|seen| seen.has_repeats);
         let partitions =
-            || self.partitions.iter().zip(&tally.floors).filter(|(partition, _)| partition.origin == *origin);
-        let is_full = |partition: &PartitionScan| partition.is_full(self.room);
+            || self.partitions.iter().zip(&tally.commit_floors).filter(|(partition, _)| partition.origin == *origin);
+        let is_full = |partition: &PartitionScan| partition.is_full(self.max_runs);
         // The archive alone may lack a whole partition.
         let is_passed = (self.is_live || self.skips_gaps)
             && partitions().next().is_some()
-            && partitions().all(|(partition, floor)| {
-                *floor >= end.lsn || !partition.extent.is_current && partition.is_at_end && !is_full(partition)
+            && partitions().all(|(partition, commit_floor)| {
+                *commit_floor >= end.lsn || !partition.extent.is_current && partition.is_at_end && !is_full(partition)
             });
-        let is_blocked = partitions().any(|(partition, floor)| *floor < end.lsn && is_full(partition));
+        let is_blocked = partitions().any(|(partition, commit_floor)| *commit_floor < end.lsn && is_full(partition));
         may_lack && (is_passed || self.is_overdue(end.sent_ms) && !is_blocked)
     }
 }
 
-impl<'a> Tally<'a> {
+impl<'a> TransactionTally<'a> {
     fn of(cut_planner: &CutPlanner<'a>, reaches: &[usize]) -> Self {
-        let mut tally = Self { seen: HashMap::new(), floors: Vec::new(), ends: Vec::new() };
-        for (at, (partition, reach)) in cut_planner.partitions.iter().zip(reaches).enumerate() {
-            let mut floor = partition.start.floor();
-            for run in partition.runs.range(..reach) {
+        let mut tally = Self { seen: HashMap::new(), commit_floors: Vec::new(), ends: Vec::new() };
+        for (at, (partition, reachable)) in cut_planner.partitions.iter().zip(reaches).enumerate() {
+            let mut commit_floor = partition.start.commit_floor();
+            for run in partition.runs.range(..reachable) {
                 match &run.kind {
                     RunKind::Changes | RunKind::Message(_) => {
                         let seen = tally.seen.entry((&partition.origin, run.event.txid)).or_default();
-                        (seen.count, seen.has_repeats) = (seen.count + run.count, seen.has_repeats || run.has_repeats);
+                        seen.count += run.count;
+                        seen.has_repeats = seen.has_repeats || run.has_repeats;
                         seen.orders.extend_from_slice(&run.orders);
                     }
                     RunKind::End(counts) => tally.ends.push((at, &run.event, counts)),
                     _ => continue,
                 }
-                floor = floor.max(run.event.floor());
+                commit_floor = commit_floor.max(run.event.commit_floor());
             }
-            tally.floors.push(floor);
+            tally.commit_floors.push(commit_floor);
         }
-        for Seen { count, orders, .. } in tally.seen.values_mut() {
+        for SeenEvents { count, orders, .. } in tally.seen.values_mut() {
             orders.sort_by_key(|range| range.start);
             orders.iter().fold(i64::MIN, |counted, range| {
                 *count += range.end.max(counted).abs_diff(range.start.max(counted));
