@@ -1,4 +1,4 @@
-//! Stands in for the mirror's HTTP client. It opens no socket, and gives one document in reply to every request.
+//! Replaces the mirror's HTTP client for fuzzing. It opens no socket, and answers every request with the same document.
 
 use std::cell::RefCell;
 

@@ -1,4 +1,4 @@
-//! `coldlog retry` and `coldlog rebuild`.
+//! Runs `coldlog retry` and `coldlog rebuild`, and prints their reports.
 
 use coldlog_common::error::{Kind, Result, bail};
 use coldlog_mirror::{Mirror, ReprocessReport, Scope, settings::MirrorOptions};

@@ -1,4 +1,4 @@
-//! Tries the systems that a mirror depends on, for `coldlog doctor`. It creates no catalog, namespace or table, and
+//! Tests the systems that a mirror depends on, for `coldlog doctor`. It creates no catalog, namespace or table, and
 //! deletes the one file that it writes.
 
 use std::{collections::BTreeSet, path::Path, sync::Arc};
@@ -34,24 +34,38 @@ const MOST_TABLES: usize = 50;
 const MOST_TOPICS: usize = 10;
 const MIRROR_FIRST: &str = "run `coldlog mirror --once`, and then this again";
 
+/// A system that a mirror depends on.
 #[derive(Clone, Copy)]
 pub enum System {
+    /// The Iceberg catalog.
     Catalog,
+    /// The store that holds the tables' files.
     Warehouse,
+    /// The schema registry.
     Registry,
+    /// The Kafka brokers.
     Brokers,
+    /// A Debezium connector and its database.
     Source,
 }
 
+/// One check of a system, with its outcome.
 pub struct Check {
+    /// The kind of system that was checked.
     pub system: System,
+    /// The system's name in the report, such as `catalog URL`.
     pub subject: String,
+    /// The operation that was checked, such as `write`.
     pub name: &'static str,
+    /// The result of the check.
     pub outcome: Outcome,
 }
 
+/// The result of a check.
 pub enum Outcome {
+    /// The check ran, and gave a description of its success or an error.
     Tried(Result<String>),
+    /// The check could not run.
     Skipped { why: &'static str, remedy: &'static str },
 }
 
@@ -71,14 +85,14 @@ impl Checks {
         self.all.push(Check { system: self.system, subject: self.subject.clone(), name, outcome });
     }
 
-    /// Returns the value if the check passed.
+    /// Records a check's result, and returns its value if the check passed.
     fn note<T>(&mut self, name: &'static str, outcome: Result<T>, detail: impl FnOnce(&T) -> String) -> Option<T> {
         self.add(name, Outcome::Tried(outcome.as_ref().map(detail).map_err(Clone::clone)));
         outcome.ok()
     }
 }
 
-/// Blocks.
+/// Checks the catalog, and access to the store that holds its tables. This call blocks.
 pub fn catalog_and_warehouse(config: &Config, options: &CatalogOptions) -> Vec<Check> {
     let url = options.catalog_url(&config.mirror);
     let mut checks = Checks::of(System::Catalog, format!("catalog {url}"));
@@ -135,7 +149,8 @@ pub fn catalog_and_warehouse(config: &Config, options: &CatalogOptions) -> Vec<C
     all
 }
 
-/// A local folder that does not exist is tried through its nearest parent that does, so that none is created.
+/// Opens a directory's files. A missing local directory is replaced by its nearest existing parent, so that none is
+/// created.
 fn folder_files(config: &Config, url: &str) -> Result<Arc<TableFiles>> {
     let existing = url.strip_prefix("file://").and_then(|path| Path::new(path).ancestors().find(|path| path.exists()));
     // The dot keeps the path of `/` from being trimmed away.
@@ -160,7 +175,7 @@ fn find_mirrored_table(lakehouse: &Lakehouse, settings: &Settings) -> Result<Opt
             return Ok(Some((name, version)));
         }
     }
-    // Some catalogs give their settings to anyone. Some answer 403 for a table that does not exist, so only 401 counts.
+    // Some catalogs serve their configuration without a login. Some answer 403 for a missing table, so only 401 counts.
     let absent = lakehouse.catalog.load(&TableName::parse(&probe_name().replace('-', "_"))?);
     absent.err().filter(|error| error.source_as() == Some(&HttpStatus(401))).map_or(Ok(()), Err)?;
     // These may be other people's tables, which the mirror need not be able to load.
@@ -216,7 +231,7 @@ fn try_files(subject: String, files: Result<Arc<TableFiles>>, metadata_file: Opt
     checks.all
 }
 
-/// Blocks.
+/// Checks that the schema registry lists its subjects. This call blocks.
 pub fn registry(url: &Url, settings: &RegistrySettings) -> Vec<Check> {
     let url = url.as_str().trim_end_matches('/');
     let headers = basic_auth(settings.login.as_ref());
@@ -227,7 +242,7 @@ pub fn registry(url: &Url, settings: &RegistrySettings) -> Vec<Check> {
     checks.all
 }
 
-/// Blocks.
+/// Checks that every broker is reachable and that the configured topics can be read. This call blocks.
 pub fn brokers(bootstrap: &[HostPort], settings: &Settings) -> Vec<Check> {
     let addresses: Vec<String> = bootstrap.iter().map(ToString::to_string).collect();
     let mut checks = Checks::of(System::Brokers, format!("brokers {}", addresses.join(",")));
@@ -252,7 +267,7 @@ pub fn brokers(bootstrap: &[HostPort], settings: &Settings) -> Vec<Check> {
     checks.all
 }
 
-/// Blocks.
+/// Checks each Debezium source's database and connector. This call blocks.
 pub fn sources(settings: &Settings) -> Vec<Check> {
     let of_source = |(prefix, problems): (String, Vec<Error>)| {
         let mut checks = Checks::of(System::Source, format!("source {prefix}"));

@@ -1,4 +1,4 @@
-//! JSON over HTTP, for catalogs and registries.
+//! A blocking JSON-over-HTTP client for catalogs and schema registries.
 
 use std::time::Duration;
 
@@ -15,15 +15,17 @@ use crate::blocking_pool::block_on;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
+/// An HTTP client with a timeout and fixed extra headers.
 #[derive(Clone)]
 pub struct Http {
     client: rest::Client,
-    /// Of one try.
+    /// The timeout of each attempt.
     pub timeout: Duration,
-    /// Sent with every request.
+    /// The headers that are sent with every request.
     pub extra_headers: HeaderMap,
 }
 
+/// The status and the whole body of an HTTP response.
 pub struct Reply {
     pub status: u16,
     pub body: Bytes,
@@ -37,11 +39,13 @@ pub struct HttpStatus(pub u16);
 pub type Headers = Vec<(&'static str, String)>;
 
 impl Http {
+    /// Creates a client, with the certificate authority in `ca` if it is given.
     pub fn new(ca: Option<&str>) -> Result<Self> {
         Ok(Self { client: rest::Client::new(ca)?, timeout: TIMEOUT, extra_headers: HeaderMap::new() })
     }
 
-    /// For what may be sent again: a server that is busy or down gets a few tries.
+    /// Sends a request that is safe to repeat, and retries if the server is busy or down. A request with a body is a
+    /// POST.
     pub fn ask(&self, url: &str, headers: &Headers, body: Option<Bytes>) -> Result<Reply> {
         block_on(Patience::new(self.timeout).retry(|| async {
             let reply = self.exchange(url, headers, body.clone()).await?;
@@ -49,7 +53,7 @@ impl Http {
         }))
     }
 
-    /// One try.
+    /// Sends a POST request once.
     pub fn post(&self, url: &str, headers: &Headers, body: Bytes, timeout: Duration) -> Result<Reply> {
         block_on(Patience::new(timeout).once(self.exchange(url, headers, Some(body))))
     }
@@ -64,11 +68,12 @@ impl Http {
 }
 
 impl Reply {
-    /// Null if it is not JSON.
+    /// Returns the body as JSON, or null if it is not JSON.
     pub fn document(&self) -> Value {
         serde_json::from_slice(&self.body).unwrap_or_default()
     }
 
+    /// Returns the error that the status and body describe, or `None` if the request succeeded.
     pub fn failure(&self) -> Option<Error> {
         let kind = match self.status {
             200..=299 => return None,
@@ -87,11 +92,12 @@ impl Reply {
         Some(Error::new(kind, format!("{status}{detail}")).with_source(status))
     }
 
+    /// Returns the reply if the request succeeded, and its error otherwise.
     pub fn checked(self) -> Result<Self> {
         self.failure().map_or(Ok(self), Err)
     }
 
-    /// An error does not quote the reply, which may hold a secret.
+    /// Parses a successful reply. A parse error does not quote the body, which may hold a secret.
     pub fn json<T: DeserializeOwned>(self) -> Result<T> {
         let wrong = |error: serde_json::Error| {
             Error::new(
@@ -107,7 +113,7 @@ impl Reply {
     }
 }
 
-/// For a part of a path, or a query's value. Servers disagree on what `+` is, so it never appears.
+/// Escapes a path segment or a query value. Servers disagree on the meaning of `+`, so the result never contains it.
 pub fn escape(text: &str) -> String {
     url::form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>().replace('+', "%20")
 }

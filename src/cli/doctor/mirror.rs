@@ -1,4 +1,4 @@
-//! Checks the mirror's catalog, warehouse, registry, brokers and sources, where the file or a flag names them.
+//! Checks the mirror's catalog, warehouse, registry, brokers and sources, if the configuration or a flag names them.
 
 use std::path::Path;
 
@@ -22,15 +22,16 @@ use crate::{cli::mirror::CatalogFlags, config::ConfigFile};
 pub struct MirrorFlags {
     #[command(flatten)]
     catalog: CatalogFlags,
-    /// A schema registry to check, in place of the one in [registry]
+    /// URL of a schema registry to check. Overrides the url in [registry]
     #[arg(long, value_name = "URL", value_parser = parse_endpoint)]
     registry: Option<Url>,
-    /// Brokers to check, in place of those in [brokers]
+    /// Comma-separated Kafka brokers to check. Overrides bootstrap in [brokers]
     #[arg(long, value_name = "HOST:PORT,…", value_delimiter = ',')]
     brokers: Vec<HostPort>,
 }
 
 impl MirrorFlags {
+    /// Runs the checks of each configured system, and passes the findings to `report`.
     pub async fn check(
         self,
         data_dir: &Path,

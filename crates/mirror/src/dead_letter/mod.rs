@@ -1,7 +1,9 @@
-//! The errors table: bad records with their bytes, and the offsets that were skipped or replaced.
+//! Writes the dead-letter table, which holds bad records with their bytes, and the offsets that were skipped or
+//! replaced.
 //!
-//! Two tables cannot be committed at once on every catalog. So the rows are first written, then named in the main
-//! table's commit, and only then appended, by whoever comes next if this process dies. Each is there exactly once.
+//! Not every catalog can commit two tables at once. The rows are therefore written first, then staged by listing them
+//! in the main table's commit, and only then appended. If this process dies, the next writer appends them. Each row is
+//! appended exactly once.
 
 mod rollback;
 
@@ -28,16 +30,19 @@ use crate::{
 };
 
 const ERRORS_FORMAT: &str = "errors";
+/// The column that names the stage at which a record failed.
 pub const STAGE: &str = "error_stage";
+/// The column that explains why a record failed.
 pub const CAUSE: &str = "error_cause";
-/// The cause of a row that stands for a whole batch begins with this, and goes on with the batch's last offset.
+/// The prefix of the cause in a row that represents a whole batch. The batch's last offset follows it.
 pub const BATCH_CAUSE: &str = "its batch, up to offset ";
 
+/// Writes dead-letter rows, and opens the dead-letter table when the first one arrives.
 pub struct DeadLetterWriter {
     lakehouse: Arc<Lakehouse>,
     main: TableName,
     appender: Option<Appender>,
-    /// A record that cannot be decoded may hold a dropped field anywhere.
+    /// False if the rule drops fields, since the bytes of an undecodable record may hold a dropped field anywhere.
     keeps_bytes: bool,
 }
 
@@ -51,10 +56,12 @@ fn columns<'a>(value: Option<&'a [u8]>, stage: &'a str, cause: &'a str, until: O
     ]
 }
 
+/// Returns the batch's last offset, if this is the cause of a row that represents a whole batch.
 pub fn last_offset_of_batch(cause: &str) -> Option<i64> {
     cause.strip_prefix(BATCH_CAUSE)?.split(':').next()?.parse().ok()
 }
 
+/// Loads or creates the dead-letter table of `main`.
 pub fn open(lakehouse: &Arc<Lakehouse>, main: &TableName) -> Result<Table> {
     let rule = TableRule { partition_by: Some(Vec::new()), ..TableRule::default() };
     let columns =
@@ -63,7 +70,7 @@ pub fn open(lakehouse: &Arc<Lakehouse>, main: &TableName) -> Result<Table> {
     TableLayout { name: main.errors(), rule: &rule, format: ERRORS_FORMAT, named_for: None, columns }.open(lakehouse)
 }
 
-/// The table whose errors table this is, if it is one.
+/// Loads the main table of a dead-letter table. Returns `None` for any other table.
 pub fn main_table(errors: &Table) -> Result<Option<Table>> {
     match errors.name.table.strip_suffix("_errors").filter(|_| errors.property(FORMAT) == Some(ERRORS_FORMAT)) {
         Some(main) => Table::load(&errors.lakehouse, &TableName { table: main.into(), ..errors.name.clone() }),
@@ -81,12 +88,14 @@ impl DeadLetterWriter {
         }
     }
 
+    /// Adds a row for a bad record.
     pub fn add(&mut self, id: &PartitionId, record: &Record, stage: &str, cause: &str) -> Result<()> {
         let position = Record { key: None, value: None, headers: Default::default(), ..*record };
         let record = if self.keeps_bytes { record } else { &position };
         self.push(id, record, columns(record.value.as_deref(), stage, cause, None))
     }
 
+    /// Adds a row for offsets that were skipped or replaced.
     pub fn add_range(&mut self, id: &PartitionId, offsets: Range<i64>, stage: &str, cause: &str) -> Result<()> {
         let record =
             Record { offset: offsets.start, timestamp: -1, key: None, value: None, headers: Default::default() };
@@ -103,12 +112,12 @@ impl DeadLetterWriter {
         appender.write_if_due()
     }
 
-    /// The errors table and the files for it, if there are any rows.
+    /// Returns the dead-letter table and its new files, or `None` if there are no rows.
     pub fn finish(self) -> Result<Option<(Table, Vec<WrittenFiles>)>> {
         self.appender.map(Appender::finish).transpose()
     }
 
-    /// The manifest for the main table's commit to name.
+    /// Writes a manifest of the rows, and returns its path for the main table's commit to list.
     pub fn stage(self) -> Result<Option<(String, UncommittedFiles)>> {
         let Some((table, mut written)) = self.finish()? else { return Ok(None) };
         let mut uncommitted = UncommittedFiles::new(table.files());
@@ -117,7 +126,8 @@ impl DeadLetterWriter {
     }
 }
 
-/// Appends what the main table's commits have named. Gives the last number that needs naming no more.
+/// Appends the rows that the main table's commits have staged. Returns the last sequence number whose staged manifest
+/// the progress no longer needs to list.
 pub fn append_staged(main: &Table, progress: &Progress) -> Result<i64> {
     rollback::follow(main)?;
     let Some((&last, _)) = progress.staged_dead_letters.last_key_value() else { return Ok(0) };
@@ -145,7 +155,7 @@ pub fn append_staged(main: &Table, progress: &Progress) -> Result<i64> {
         };
         let mut change = SnapshotChange::new(&errors);
         let files = staged.entries.into_iter().map(|entry| entry.data_file).collect();
-        // The files are the main commit's now, so no outcome here may delete them.
+        // The main table's commit owns the files now, so no failure here may delete them.
         change.add(&errors, WrittenFiles::borrowed(&errors, staged.schema, staged.spec, files))?;
         errors.publish(change, None, |_, progress| {
             lacks(progress, number)

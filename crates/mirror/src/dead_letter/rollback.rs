@@ -1,4 +1,5 @@
-//! Rolls an errors table back with its table. Otherwise bad records would be in it twice, and retried ones in neither.
+//! Rolls a dead-letter table back with its main table. Otherwise it would get bad records twice, and retried records
+//! would be in neither table.
 
 use std::collections::HashSet;
 
@@ -33,26 +34,27 @@ impl History {
         }
     }
 
-    /// False if the table is known never to have been rolled back, which spares a look at its errors table.
+    /// Returns false if the main table was certainly never rolled back, which avoids loading its dead-letter table.
     fn may_have_moved(&self, main: &Table) -> bool {
         let mut seen = HashSet::new();
         self.last_assigned - self.oldest >= self.kept.len() as i64
             || main.metadata().history().iter().any(|entry| !seen.insert(entry.snapshot_id))
     }
 
-    /// A commit that is newer than what is known of the table does not count as undone.
+    /// Returns true if a rollback has undone the commit. A commit that is newer than this history does not count.
     fn has_undone(&self, commit: i64) -> bool {
         (self.oldest..=self.last_assigned).contains(&commit) && !self.kept.contains(&commit)
     }
 
-    /// The last of the table's commits that this snapshot of its errors table had taken.
+    /// Returns the last commit of the main table that this snapshot of the dead-letter table had appended.
     fn taken_by(&self, errors: &Table, snapshot: &Snapshot) -> Option<i64> {
         let json = errors.ancestry_of(Some(snapshot.snapshot_id())).find_map(progress_in)?;
         Some(serde_json::from_str::<Progress>(json).ok()?.taken_from(&self.uuid))
     }
 }
 
-/// The sequence number from which a table needs its snapshots. An errors table has to follow any rollback of its table.
+/// Returns the sequence number of the oldest snapshot that must not expire. A dead-letter table keeps enough snapshots
+/// to follow any rollback of its main table.
 pub fn oldest_needed(table: &Table) -> Result<i64> {
     let Some(main) = super::main_table(table)? else { return Ok(i64::MAX) };
     let history = History::of(&main);
@@ -60,6 +62,7 @@ pub fn oldest_needed(table: &Table) -> Result<i64> {
     Ok(table.ancestry().find(is_early).map_or(0, Snapshot::sequence_number))
 }
 
+/// Moves the dead-letter table to the snapshot that matches the main table, if that was rolled back.
 pub fn follow(main: &Table) -> Result<()> {
     let history = History::of(main);
     if !history.may_have_moved(main) {
@@ -71,7 +74,7 @@ pub fn follow(main: &Table) -> Result<()> {
         if Progress::of(errors)?.taken_from(&history.uuid) > history.last_assigned {
             return Ok(None);
         }
-        // A snapshot on another line counts only if it has more, as when the table's rollback is undone.
+        // A snapshot that is not an ancestor wins only if it has appended more, as when a rollback is undone.
         let ancestors: HashSet<i64> = errors.ancestry().map(Snapshot::snapshot_id).collect();
         let candidates = errors.metadata().snapshots().filter_map(|snapshot| {
             let taken = history.taken_by(errors, snapshot)?;
@@ -100,7 +103,7 @@ pub fn follow(main: &Table) -> Result<()> {
             errors.name
         );
     }
-    // The errors table had no rows then.
+    // The dead-letter table had no rows at the restored snapshot, so it is emptied.
     let mut change = SnapshotChange::new(&errors);
     change.is_overwrite = true;
     change.replace(&errors, &errors.current_manifests()?.iter().collect::<Vec<_>>(), &|_| true)?;

@@ -1,4 +1,4 @@
-//! Rows on their way into one table's next snapshot.
+//! Writes rows to the data files of a table's next snapshot.
 
 use std::collections::HashMap;
 
@@ -23,13 +23,13 @@ pub struct RowWriter {
     writer: DataWriter,
 }
 
-/// Writes rows under a schema that changes as they come.
+/// Writes rows to a table whose schema may evolve between rows.
 pub struct Appender {
     pub table: Table,
     rows: RowWriter,
-    /// Under earlier schemas.
+    /// The files that were written under earlier schemas.
     written: Vec<WrittenFiles>,
-    /// The only columns in which text stands for a number or a time, unless it does in all.
+    /// The columns in which text is parsed as a number or a time. `None` means all columns.
     parsing_paths: Option<Vec<String>>,
 }
 
@@ -39,6 +39,7 @@ impl RowWriter {
         Ok(Self { columns: Columns::new(schema)?, writer })
     }
 
+    /// Writes the buffered rows if they fill a batch.
     pub fn write_if_due(&mut self) -> Result<()> {
         if self.columns.bytes() >= BATCH_BYTES { self.write() } else { Ok(()) }
     }
@@ -59,23 +60,24 @@ impl Appender {
         Ok(Self { table, rows, written: Vec::new(), parsing_paths: None })
     }
 
-    /// In any other column, text that is not stored as text is rescued as well.
+    /// Parses text as a number or a time only in these columns. In any other column, text that is not stored as text is
+    /// rescued as well.
     pub fn parse_text_only_in(&mut self, paths: Vec<String>) {
         self.rows.columns.parse_text_only_in(self.table.metadata().current_schema(), &paths);
         self.parsing_paths = Some(paths);
     }
 
-    /// An error means that the row does not fit, and nothing has changed.
+    /// Adds a row. If the row does not fit the schema, returns an error and changes nothing.
     pub fn push(&mut self, row: &Value) -> Result<()> {
         self.rows.columns.push(row)
     }
 
-    /// Returns true if the row has rescued values.
+    /// Adds a row, and rescues the values that do not fit. Returns true if there were any.
     pub fn push_rescuing(&mut self, row: &Row) -> Result<bool> {
         self.rows.columns.push_rescuing(row)
     }
 
-    /// Takes back the row that was just pushed.
+    /// Removes the row that was just pushed.
     pub fn pop(&mut self) {
         self.rows.columns.pop();
     }
@@ -84,11 +86,12 @@ impl Appender {
         self.rows.write_if_due()
     }
 
+    /// Returns the number of files that finishing now would produce.
     pub fn file_count(&self) -> usize {
         self.rows.writer.file_count() + self.written.iter().map(|written| written.files.len()).sum::<usize>()
     }
 
-    /// Commits a schema of its own, so that no file ever has a column id which the table has not given.
+    /// Commits a schema change by itself, so that no file ever has a column id that the table has not assigned.
     pub fn evolve(&mut self, rule: &TableRule, change: impl Fn(&mut SchemaDraft)) -> Result<()> {
         self.table.commit(|table| {
             let mut draft = layout::draft_for_rows(table, rule);
@@ -97,7 +100,7 @@ impl Appender {
         })
     }
 
-    /// After `evolve`.
+    /// Switches to the table's current schema. Call this after `evolve`.
     pub fn follow_schema(&mut self) -> Result<()> {
         let schema = self.table.metadata().current_schema();
         if schema.schema_id() != self.rows.writer.written.schema.schema_id() {
@@ -108,6 +111,7 @@ impl Appender {
         Ok(())
     }
 
+    /// Closes all files, and returns them with the table.
     pub fn finish(mut self) -> Result<(Table, Vec<WrittenFiles>)> {
         self.written.push(self.rows.finish()?);
         Ok((self.table, self.written))

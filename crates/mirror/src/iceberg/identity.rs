@@ -1,6 +1,6 @@
-//! Says which record a row is of.
+//! Identifies the Kafka record that a row came from.
 //!
-//! An offset alone does not name a record: a topic can be made again under its name, and an unclean election can reuse
+//! An offset alone does not identify a record: a topic can be recreated, and an unclean leader election can reuse
 //! offsets. The table may hold the only copy of the earlier record, so the timestamp and the key have to match as well.
 
 use std::{collections::HashMap, ops::RangeInclusive};
@@ -15,17 +15,17 @@ use twox_hash::XxHash3_128;
 use super::table::Table;
 use crate::rows::{transform, transform::TIMESTAMP};
 
-/// The columns that say which record a row is of.
+/// The columns that identify a row's record.
 pub const IDENTITY_COLUMNS: [&str; 5] = ["kafka_topic", "kafka_partition", "kafka_offset", TIMESTAMP, "kafka_key"];
 
-/// What a row says of its record.
+/// The values that identify a row's record.
 #[derive(Clone, Copy)]
 pub struct Identity<'a> {
     pub topic: &'a str,
     pub partition: i32,
     pub offset: i64,
     pub time_ms: Option<i64>,
-    /// A row may lack its record's key, if that was dropped.
+    /// The record's key. A row lacks it if the key is a dropped field.
     pub key: Option<&'a [u8]>,
     /// True for the row of a whole batch that could not be read, whose timestamp is that of its newest record.
     pub is_batch: bool,
@@ -40,6 +40,7 @@ pub struct Identities<'a> {
     keys: Option<&'a LargeBinaryArray>,
 }
 
+/// Returns a column as an array of type `T`.
 pub fn column<'a, T: 'static>(rows: &'a RecordBatch, name: &str) -> Result<&'a T> {
     rows.column_by_name(name).and_then(|column| column.as_any().downcast_ref()).ok_or_else(|| {
         Error::new(
@@ -61,7 +62,7 @@ impl<'a> Identities<'a> {
         })
     }
 
-    /// None for a row that another engine has added without a position.
+    /// Returns a row's identity, or `None` if another engine added the row without a topic, partition and offset.
     pub fn get(&self, at: usize) -> Option<Identity<'a>> {
         let has_position = self.topics.is_valid(at) && self.partitions.is_valid(at) && self.offsets.is_valid(at);
         has_position.then(|| Identity {
@@ -79,12 +80,13 @@ pub fn key_hash(key: &[u8]) -> i32 {
     XxHash3_128::oneshot(key) as i32
 }
 
-/// A timestamp that no column holds counts as none.
+/// Returns the timestamp, or `None` if it is outside the range of a timestamp column.
+// RENAME storable_timestamp
 pub fn held_time(time_ms: i64) -> Option<i64> {
     transform::timestamp_micros(time_ms).map(|_| time_ms)
 }
 
-/// The values that a data file can have in a column of offsets or timestamps.
+/// Returns the range of values that a data file can have in a column of offsets or timestamps.
 pub fn bounds(table: &Table, file: &DataFile, column: &str) -> RangeInclusive<i64> {
     let id = table.metadata().current_schema().field_id_by_name(column);
     let bound = |bounds: &HashMap<i32, Datum>| match bounds.get(&id?)?.literal() {

@@ -21,7 +21,7 @@ use crate::{
     status::StatusRegistry,
 };
 
-/// A catalog, and what its tables' writers share.
+/// A catalog, and the resources that its tables' writers share.
 pub struct Lakehouse {
     pub catalog: Box<dyn Catalog>,
     pub status: Arc<StatusRegistry>,
@@ -30,7 +30,7 @@ pub struct Lakehouse {
 }
 
 impl Lakehouse {
-    /// Sends no request. With `create`, a SQLite file is made if there is none.
+    /// Opens the catalog without sending a request. With `create`, a missing SQLite file is created.
     pub fn open(
         config: &Config,
         options: &CatalogOptions,
@@ -52,12 +52,13 @@ impl Lakehouse {
         Ok(Arc::new(Self { catalog, status, buffers: Arc::default(), data_dir: options.data_dir.clone() }))
     }
 
-    /// A file with no name, so that a crash leaves nothing behind.
+    /// Creates a temporary file that is already unlinked, so that a crash leaves nothing behind.
     pub fn scratch_file(&self) -> Result<File> {
         self.open_scratch(|path| Ok(File::options().read(true).write(true).create_new(true).mode(0o600).open(path)?))
     }
 
-    /// A SQLite database in a file with no name. `layout` creates its tables, in a transaction that is never committed.
+    /// Creates a SQLite database in an unlinked file. `layout` creates its tables, in a transaction that is never
+    /// committed.
     pub fn scratch_database(&self, layout: &str) -> Result<rusqlite::Connection> {
         self.open_scratch(|path| {
             let connection = rusqlite::Connection::open(path).map_err(index_error)?;

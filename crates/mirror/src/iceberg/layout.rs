@@ -1,4 +1,4 @@
-//! Makes a table, and keeps its columns, partitioning and properties as its rule says.
+//! Creates a table, and keeps its columns, partitioning and properties in line with its rule.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -29,13 +29,13 @@ use crate::{
     settings::{Format, HISTORY_AGE_MS, HISTORY_LEAST, TARGET_FILE_BYTES, TableRule},
 };
 
-/// What the table's rows are decoded from, or `errors`.
+/// The property that holds the format of the table's records, or `errors` for a dead-letter table.
 pub const FORMAT: &str = "coldlog.format";
-/// The topic that gave the table its name.
+/// The property that holds the topic that the table is named after.
 pub const NAMED_FOR: &str = "coldlog.named-for";
-/// `unwrap` or `keep`: what a JSON table does with Kafka Connect's envelope.
+/// The property that says whether a JSON table unwraps Kafka Connect's envelope: `unwrap` or `keep`.
 const ENVELOPE: &str = "coldlog.connect-envelope";
-/// The paths in the last `drop` that the table was written with, as a JSON list.
+/// The property that holds the `drop` paths that the table was last written with, as a JSON list.
 const DROPS: &str = "coldlog.dropped-fields";
 
 const DEFAULTS: [(&str, &str); 6] = [
@@ -47,16 +47,18 @@ const DEFAULTS: [(&str, &str); 6] = [
     ("write.metadata.previous-versions-max", "20"),
 ];
 
+/// The name, fixed columns and settings that a table should have.
 pub struct TableLayout<'a> {
     pub name: TableName,
     pub rule: &'a TableRule,
     pub format: &'static str,
     pub named_for: Option<&'a str>,
-    /// A sample of those that it has whatever the records hold.
+    /// Sample values for the columns that the table has regardless of its records.
     pub columns: Fields<'static>,
 }
 
 impl TableLayout<'_> {
+    /// Loads or creates the table, and updates it to match this layout.
     pub fn open(&self, lakehouse: &Arc<Lakehouse>) -> Result<Table> {
         let mut table = Table::load_or_create(lakehouse, &self.name, || self.new_table().context(&self.name))?;
         Progress::of(&table)?;
@@ -92,7 +94,7 @@ impl TableLayout<'_> {
         Ok(table)
     }
 
-    /// The table's columns, with the names that the rule gives them.
+    /// Returns a draft of the table's columns, with the rule's renames applied.
     fn existing_columns<'t>(&self, table: &'t Table) -> Result<SchemaDraft<'t>> {
         let mut draft = draft(table, &[]);
         // The case has to match: renaming the field `E` must not rename the column `e`.
@@ -114,7 +116,8 @@ impl TableLayout<'_> {
             for (path, sample) in self.declarations() {
                 let old = column_at(&draft.schema, path).cloned();
                 let Some((old, wanted)) = old.zip(column_for(&sample)) else { continue };
-                // A timestamp with no zone will do as an event time. A narrower column is promoted in place later.
+                // A timestamp with no zone is acceptable as an event time. A narrower column is promoted in place
+                // later.
                 let is_local_time = *old.field_type == PrimitiveType::Timestamp.into()
                     && self.rule.declared.iter().all(|declared| declared.path != path);
                 if !is_local_time && !holds(&old, &wanted) && !holds(&wanted, &old) {
@@ -136,11 +139,11 @@ impl TableLayout<'_> {
         if types.is_empty() { Ok(()) } else { replace::replace_columns(table, self.rule, &types) }
     }
 
-    /// The paths whose type the rule gives, each with a sample of that type.
+    /// Returns the paths whose type the rule declares, each with a sample value of that type.
     fn declarations(&self) -> impl Iterator<Item = (&str, Value<'static>)> {
         let rule = self.rule;
         let is_declared = |path: &str| rule.declared.iter().any(|declared| declared.path.eq_ignore_ascii_case(path));
-        // JSON has no type for a time, so what is partitioned by one is taken to be one.
+        // JSON has no time type, so a column that is partitioned by time is assumed to hold timestamps.
         let by_time = rule.partition_by.iter().flatten().filter(|part| part.is_by_time()).map(|part| &part.column);
         let by_time = by_time.filter(move |path| rule.format == Format::Json && !is_declared(path));
         let times = rule.event_time.iter().chain(by_time).filter(|path| *path != transform::TIMESTAMP);
@@ -155,6 +158,7 @@ impl TableLayout<'_> {
         row
     }
 
+    /// Returns the properties that must not differ between an existing table and this layout.
     fn marks(&self) -> impl Iterator<Item = (&str, &str)> {
         [(FORMAT, self.format)].into_iter().chain(self.named_for.map(|topic| (NAMED_FOR, topic)))
     }
@@ -174,6 +178,7 @@ impl TableLayout<'_> {
         Ok(NewTable { schema: draft.schema, spec, properties: properties.collect() })
     }
 
+    /// Adds the fixed and the declared columns to the draft.
     fn absorb(&self, draft: &mut SchemaDraft) -> Result<()> {
         // A string column takes any value as text, so the check below would pass it.
         let has_foreign_nulls = draft.schema.field_by_name(NULLS).is_some_and(|it| it.field_type.is_primitive());
@@ -203,37 +208,37 @@ impl TableLayout<'_> {
     }
 }
 
-/// The column at a path through structs. The schema's own lookup also passes over lists and maps.
+/// Returns the column at a path through structs only. The schema's own lookup also passes through lists and maps.
 fn column_at<'s>(schema: &'s Schema, path: &str) -> Option<&'s NestedFieldRef> {
     let is_named =
         |field: &&NestedFieldRef| schema.name_by_field_id(field.id).is_some_and(|name| below(path, name) == Some(""));
     schema.field_by_name_case_insensitive(path).filter(is_named)
 }
 
-/// A field that the table was last written without, and that this rule does not drop.
+/// Returns a field that was dropped when the table was last written, and that this rule does not drop.
 pub fn missing_drop(table: &Table, rule: &TableRule) -> Option<String> {
     let stored: Vec<String> = serde_json::from_str(table.property(DROPS)?).ok()?;
     stored.into_iter().find(|path| !rule.drops.contains(path))
 }
 
-/// The limits on the number of columns for a table of this format.
+/// Returns the limits on the number of columns for a table of this format.
 pub fn limits(format: Format) -> Limits {
     if format == Format::Json { Limits::JSON } else { Limits::TYPED }
 }
 
-/// A draft of the table's columns for new records.
+/// Returns a draft of the table's schema, to be extended for new records.
 pub fn draft_for_rows<'a>(table: &'a Table, rule: &'a TableRule) -> SchemaDraft<'a> {
     let mut draft = draft(table, rule.partition_by.as_deref().unwrap_or_default());
     draft.limits = limits(rule.format);
     draft
 }
 
-/// True if a JSON record of the form `{"schema": …, "payload": …}` stands for its payload in this table.
+/// Returns true if the table stores only the payload of a JSON record of the form `{"schema": …, "payload": …}`.
 pub fn unwraps_envelopes(table: &Table) -> bool {
     table.property(ENVELOPE) == Some("unwrap")
 }
 
-/// It refuses a column that the table's partitioning, present or `wanted`, could not live with.
+/// Returns a draft that rejects columns which conflict with the table's existing or `wanted` partitioning.
 fn draft<'a>(table: &'a Table, wanted: &'a [Partitioning]) -> SchemaDraft<'a> {
     let metadata = table.metadata();
     SchemaDraft::new(metadata.current_schema(), metadata.last_column_id(), move |schema| {
@@ -247,7 +252,8 @@ fn draft<'a>(table: &'a Table, wanted: &'a [Partitioning]) -> SchemaDraft<'a> {
     })
 }
 
-/// None if the table is like that already. Without `partition_by`, its partitioning is left to whoever changes it.
+/// Proposes this schema, these properties and the rule's partitioning, or returns `None` if the table already has them.
+/// A rule without `partition_by` leaves the partitioning unchanged.
 pub fn proposal(
     table: &Table,
     rule: &TableRule,
@@ -270,7 +276,7 @@ pub fn proposal(
         builder = builder.add_current_schema(schema).map_err(iceberg_error)?;
     }
     if let Some(spec) = spec {
-        // Ids are the table's to give, since its earlier specs have used some.
+        // The table must assign the ids, since its earlier specs have used some.
         let fields = spec
             .fields()
             .iter()

@@ -1,4 +1,4 @@
-//! How a table is partitioned, as the configuration writes it.
+//! Parses the `partition_by` setting, and builds a table's partition spec from it.
 
 use arrow_array::new_empty_array;
 use coldlog_common::error::{Error, Kind, Result, bail};
@@ -11,12 +11,15 @@ use iceberg::{
 
 use crate::library_errors::iceberg_error;
 
+/// One entry of `partition_by`: a column and its transform.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Partitioning {
+    /// The path of the source column.
     pub column: String,
     transform: Transform,
 }
 
+/// Parses an entry such as `region`, `day(created)` or `bucket(16, id)`.
 impl Partitioning {
     pub fn parse(text: &str) -> Result<Self> {
         let Some((name, inside)) = text.strip_suffix(')').and_then(|call| call.split_once('(')) else {
@@ -43,15 +46,17 @@ impl Partitioning {
         }
     }
 
+    /// Partitions by the day of a column.
     pub fn by_day(column: &str) -> Self {
         Self { column: column.into(), transform: Transform::Day }
     }
 
+    /// Returns true for the year, month, day and hour transforms.
     pub fn is_by_time(&self) -> bool {
         matches!(self.transform, Transform::Year | Transform::Month | Transform::Day | Transform::Hour)
     }
 
-    /// The iceberg crate accepts some that it then cannot write.
+    /// Checks that the transform works on this type. The iceberg crate accepts some combinations that it cannot write.
     fn check(&self, kind: &Type) -> iceberg::Result<()> {
         if self.transform == Transform::Identity
             && matches!(kind.as_primitive_type(), Some(PrimitiveType::Uuid | PrimitiveType::Fixed(_)))
@@ -62,7 +67,8 @@ impl Partitioning {
         create_transform_function(&self.transform)?.transform(new_empty_array(&type_to_arrow_type(kind)?)).map(drop)
     }
 
-    /// Manifests make it an Avro name, and no column may have it.
+    /// Returns the partition field's name. It must be a valid Avro name for manifests, and must differ from other
+    /// columns' names.
     fn name(&self, id: i32) -> String {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '_';
         let column = Some(&self.column)
@@ -75,7 +81,7 @@ impl Partitioning {
     }
 }
 
-/// A column that no record has brought yet is left out until one does.
+/// Builds the partition spec. A column that the schema does not have yet is left out until a record adds it.
 pub fn spec(wanted: &[Partitioning], schema: &Schema) -> Result<PartitionSpec> {
     let mut spec = PartitionSpec::builder(schema.clone());
     for (part, field) in

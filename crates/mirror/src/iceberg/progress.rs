@@ -1,7 +1,8 @@
-//! How far each partition is in a table. It is part of each of the mirror's snapshots, and so of the commit itself.
+//! Tracks which offsets of each partition are in a table. The progress is stored in each of the mirror's snapshots, so
+//! it is committed atomically with the rows.
 //!
-//! The same commit puts a copy in a table property, for when other engines have expired all of those snapshots. The
-//! snapshots come first, so a table that is rolled back is filled again from there.
+//! The same commit stores a copy in a table property, in case other engines expire all of those snapshots. The
+//! snapshots take precedence, so after a rollback the mirror resumes from the restored snapshot.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -17,37 +18,41 @@ use serde_json::Value;
 
 use super::{catalog::TableName, table::Table};
 
+/// The key of the progress in snapshot summaries and table properties.
 pub const PROGRESS: &str = "coldlog.progress";
-/// The positions' leader epochs have a key of their own, because the first release refuses fields that it does not know.
+/// The key of the positions' leader epochs. It is separate because release 0.1.0 rejects unknown fields in the
+/// progress.
 pub const EPOCHS: &str = "coldlog.epochs";
 /// The fields of the stored progress that hold a `ProgressExtension`.
 const EXTENSION_KEYS: [&str; 3] = ["logged", "applied", "batch"];
 const SKIPS_KEPT: usize = 64;
 
-/// By topic, topic id and partition.
+/// A map keyed by topic name, topic id and partition.
 type ByPartition<T> = BTreeMap<String, BTreeMap<String, BTreeMap<i32, T>>>;
 
 #[derive(Deserialize)]
 struct StoredEpochs {
-    /// That of the progress which they belong to. A commit by the first release leaves an outdated property behind.
+    /// The commit of the progress that these epochs belong to. A commit by release 0.1.0 leaves an outdated property
+    /// behind.
     commit: i64,
     topics: ByPartition<ReadEpochs>,
 }
 
-/// A field that this release does not know could change what the others mean.
+/// A table's position in each partition. Parsing rejects unknown fields, which could change the meaning of the others.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Progress {
-    /// The sequence number of its commit.
+    /// The sequence number of the commit that stored this progress.
     pub commit: i64,
     topics: ByPartition<Stored>,
     #[serde(skip)]
     epochs: ByPartition<ReadEpochs>,
-    /// Manifests of rows for the errors table, by the sequence number of the commit that they belong to.
+    /// The manifests of rows staged for the dead-letter table, by the sequence number of the commit that staged them.
     #[serde(rename = "rejects", skip_serializing_if = "BTreeMap::is_empty")]
     pub staged_dead_letters: BTreeMap<i64, String>,
-    /// In an errors table: its table's UUID, and the last of those numbers that it has taken.
+    /// The last commit of the main table whose staged rows are appended. Only a dead-letter table has this field.
     #[serde(skip_serializing_if = "Option::is_none")]
+    // RENAME last_appended
     pub taken: Option<MainTableCommit>,
     /// The sequence number of the last commit that replaced columns. Release 0.1.0 refuses this field, and so cannot
     /// commit rows that it has written to the old columns.
@@ -118,16 +123,20 @@ enum Stored {
     Whole(Position),
 }
 
+/// The mirror's position in one partition.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Position {
+    /// The first offset that has been neither read nor skipped.
     pub next: i64,
-    /// Offsets below `next` that are not in the table, and those of them that are to be read after all. Both ascend.
+    /// The ascending ranges below `next` that were skipped, and so are not in the table.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     skipped: Vec<Range<i64>>,
+    /// The ascending ranges below `next` that were skipped and are now to be read after all.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     owed: Vec<Range<i64>>,
-    /// The id of the last `resume --from` that it has obeyed, or that came before it began.
+    /// The id of the last `resume --from` command that was applied, or that was issued before this position was
+    /// created.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub resumed: String,
     /// State that one kind of mirror stores with the position. Other code carries it over without reading it.
@@ -151,12 +160,13 @@ pub fn progress_in(snapshot: &Snapshot) -> Option<&str> {
 }
 
 impl Progress {
+    /// Reads the table's current progress.
     pub fn of(table: &Table) -> Result<Self> {
         if table.metadata().current_snapshot_id().is_none() {
             return Ok(Self::default());
         }
         let in_snapshot = table.ancestry().find_map(progress_in);
-        // The property's commit is in the table only if it came before all that is left of the history.
+        // The property's commit is still in the table only if it precedes all of the remaining history.
         let is_undone = |progress: &Self| {
             in_snapshot.is_none() && table.ancestry().any(|kept| kept.sequence_number() < progress.commit)
         };
@@ -176,7 +186,7 @@ impl Progress {
         }
     }
 
-    /// Epochs that are absent or unreadable are learnt again from the log.
+    /// Adds the stored leader epochs. Epochs that are absent or unreadable are read from the log again later.
     fn with_epochs_from(self, table: &Table) -> Self {
         let holder = table.ancestry().find(|snapshot| progress_in(snapshot).is_some());
         let in_snapshot = holder.and_then(|snapshot| snapshot.summary().additional_properties.get(EPOCHS));
@@ -197,11 +207,12 @@ impl Progress {
         self.extensions.0.insert(T::KEY.into(), serde_json::json!(extension));
     }
 
+    /// Returns the stored JSON form.
     pub fn encode(&self) -> String {
         serde_json::json!(self).to_string()
     }
 
-    /// What a commit puts in its snapshot's summary, and in the table's properties.
+    /// Returns the entries that a commit stores in its snapshot's summary and in the table's properties.
     pub fn properties(&self) -> HashMap<String, String> {
         let mut properties = HashMap::from([(PROGRESS.into(), self.encode())]);
         if !self.epochs.is_empty() {
@@ -211,28 +222,32 @@ impl Progress {
         properties
     }
 
-    /// Whether only upkeep lies between them.
+    /// Returns true if the two differ only in their commit, as they do after maintenance.
+    // RENAME equals_ignoring_commit
     pub fn is_as_far_as(&self, other: &Self) -> bool {
         Self { commit: other.commit, ..self.clone() } == *other
     }
 
-    /// In an errors table: the last commit that it has taken of the table with this UUID, or 0.
+    /// Returns the last commit of the main table with this UUID that this dead-letter table has appended, or 0.
+    // RENAME last_appended_from
     pub fn taken_from(&self, uuid: &str) -> i64 {
         self.taken.as_ref().filter(|commit| commit.table_uuid == uuid).map_or(0, |commit| commit.sequence_number)
     }
 
+    /// Returns the topics that have a position.
     pub fn topics(&self) -> Vec<Topic> {
         self.topics.keys().filter_map(|name| Topic::new(name).ok()).collect()
     }
 
-    /// True if it has taken this offset of any topic of this name.
+    /// Returns true if this offset is mirrored from any topic of this name.
+    // RENAME has_mirrored
     pub fn has_taken(&self, topic: &str, partition: i32, offset: i64) -> bool {
         let positions =
             self.topics.get(topic).into_iter().flat_map(BTreeMap::values).filter_map(|it| it.get(&partition));
         positions.flat_map(|stored| stored.position().taken()).any(|taken| taken.contains(&offset))
     }
 
-    /// True if it has taken every offset that the other has.
+    /// Returns true if every offset that is mirrored in `other` is mirrored here too.
     pub fn includes(&self, other: &Self) -> bool {
         let taken = |stored: &Stored| stored.position().taken();
         other.topics.iter().all(|(topic, ids)| {
@@ -246,7 +261,9 @@ impl Progress {
         })
     }
 
-    /// The offsets that it has taken of this partition in the other topics of its name. None if there are no others.
+    /// Returns this partition's mirrored offsets in other topics of the same name, or `None` if there are no such
+    /// topics.
+    // RENAME mirrored_from_other_topics
     pub fn taken_from_other_topics(&self, id: &PartitionId) -> Option<Vec<Range<i64>>> {
         let own = id.topic_id.to_string();
         let mut others = self.topics.get(id.topic.as_str())?.iter().filter(|(other, _)| **other != own).peekable();
@@ -255,6 +272,7 @@ impl Progress {
         Some(positions.flat_map(|stored| stored.position().taken()).collect())
     }
 
+    /// Returns true if any partition of the same topic name and id has a position.
     pub fn has_topic_of(&self, id: &PartitionId) -> bool {
         self.topics.get(id.topic.as_str()).is_some_and(|ids| ids.contains_key(&id.topic_id.to_string()))
     }
@@ -285,6 +303,7 @@ impl Stored {
 }
 
 impl Position {
+    /// Creates a position at offset 0 that treats the `resume --from` command with this id as applied.
     pub fn new(resumed: &str) -> Self {
         Self { resumed: resumed.into(), ..Self::default() }
     }
@@ -294,12 +313,14 @@ impl Position {
         Self { next, ..Self::default() }
     }
 
-    /// What to read next. Unless it is owed, it has no end.
+    /// Returns the offsets to read next: the first range to refill, or else everything from `next` on.
+    // RENAME next_range
     pub fn wanted(&self) -> Range<i64> {
         self.owed.first().cloned().unwrap_or(self.next..i64::MAX)
     }
 
-    /// The offsets below `next` that are neither skipped nor owed, ascending.
+    /// Returns the ascending ranges below `next` that are neither skipped nor waiting to be refilled.
+    // RENAME mirrored_ranges
     pub fn taken(&self) -> Vec<Range<i64>> {
         let mut holes: Vec<&Range<i64>> = self.skipped.iter().chain(&self.owed).collect();
         holes.sort_by_key(|hole| hole.start);
@@ -308,10 +329,12 @@ impl Position {
         starts.zip(ends).map(|(start, end)| start..end).filter(|range| !range.is_empty()).collect()
     }
 
+    /// Returns true if skipped offsets are waiting to be read.
     pub fn is_refilling(&self) -> bool {
         !self.owed.is_empty()
     }
 
+    /// Returns the number of offsets left to read before `end`, including those to refill.
     pub fn lag(&self, end: i64) -> u64 {
         self.owed
             .iter()
@@ -320,7 +343,8 @@ impl Position {
             .sum()
     }
 
-    /// Notes that what is wanted has been taken up to `offset`.
+    /// Records that the offsets to read have been mirrored up to `offset`.
+    // RENAME advance_to
     pub fn pass(&mut self, offset: i64) {
         self.owed.retain_mut(|range| {
             range.start = range.start.max(offset);
@@ -329,14 +353,16 @@ impl Position {
         self.next = self.next.max(offset);
     }
 
-    /// Goes past what is wanted, up to `offset`, without it.
+    /// Skips the next range to read, up to `offset`.
+    // RENAME skip_unavailable
     pub fn give_up(&mut self, offset: i64) {
         let wanted = self.wanted();
         self.remember(wanted.start..offset.min(wanted.end));
         self.pass(offset.min(wanted.end));
     }
 
-    /// Skips from `next`, and leaves what is owed.
+    /// Skips from `next` to `end`. The ranges to refill are unchanged.
+    // RENAME skip_to
     pub fn jump(&mut self, end: i64) {
         self.remember(self.next..end);
         self.next = self.next.max(end);
@@ -352,21 +378,24 @@ impl Position {
         self.epochs = self.epochs.before(self.next);
     }
 
-    /// Whether the record before `next` was read without its epoch being stored, as the first release did.
+    /// Returns true if the record before `next` was read without storing its epoch, as release 0.1.0 did.
     pub fn lacks_last_epoch(&self) -> bool {
         let is_after_skip = self.skipped.iter().chain(&self.owed).any(|range| range.end == self.next);
         self.epochs.end() < self.next && !is_after_skip
     }
 
+    /// Schedules all skipped ranges to be read.
     pub fn refill(&mut self) {
         self.owed.append(&mut self.skipped);
         self.owed.sort_by_key(|range| range.start);
     }
 
+    /// Marks the ranges that are not refilled yet as skipped again.
     pub fn stop_refilling(&mut self) {
         std::mem::take(&mut self.owed).into_iter().for_each(|range| self.remember(range));
     }
 
+    /// Records a skipped range. Only the last `MAX_SKIPPED_RANGES` ranges are kept.
     fn remember(&mut self, range: Range<i64>) {
         self.skipped.extend(Some(range).filter(|range| !range.is_empty()));
         self.skipped.sort_by_key(|range| range.start);

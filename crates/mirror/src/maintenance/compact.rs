@@ -8,12 +8,14 @@ use tokio_util::sync::CancellationToken;
 
 use crate::iceberg::table::{DataWriter, MANIFEST_BYTES, SnapshotChange, StoredFile, Table, is_own_file};
 
+/// The number of files that makes a merge worthwhile even if the result is below the target size.
 pub const LEAST_MERGED: usize = 5;
 /// A pass stays short, so that little is lost if it cannot be committed.
 const MOST_FILES: usize = 1000;
+/// A pass stops choosing files once they add up to this multiple of the target file size.
 pub const MOST_TARGETS: u64 = 4;
 
-/// Of each manifest, by its path. Manifests never change, so each is read once.
+/// A cache of the small data files and the delete files in each manifest. Manifests never change, so each is read once.
 #[derive(Default)]
 pub struct SmallFiles {
     target_bytes: u64,
@@ -24,13 +26,14 @@ struct SmallFile {
     path: String,
     bytes: u64,
     rows: u64,
-    /// With its spec's id.
+    /// The id of the partition spec, and the partition's values.
     partition: (i32, Struct),
     is_data: bool,
 }
 
-/// How many of these ascending sizes to merge. The largest is at most half of the rest, so what is rewritten at least
-/// triples, and no byte is rewritten more than a few times on its way to the target.
+/// Returns how many of these ascending sizes to merge. Unless the result reaches the target, the largest is at most
+/// half the sum of the rest. Each merge thus at least triples a file's size, and no byte is rewritten more than a few
+/// times.
 pub fn ripe(sizes: impl Iterator<Item = u64>, target: u64) -> usize {
     let mut sum = 0;
     let mut count = 0;
@@ -47,7 +50,7 @@ pub fn ripe(sizes: impl Iterator<Item = u64>, target: u64) -> usize {
     count
 }
 
-/// Gives whether it committed anything.
+/// Runs one compaction pass. Returns true if it committed a snapshot.
 pub fn pass(table: &mut Table, small: &mut SmallFiles, stopping: &CancellationToken) -> Result<bool> {
     let current = table.current_manifests()?;
     let mut change = SnapshotChange::new(table);
@@ -85,7 +88,7 @@ pub fn pass(table: &mut Table, small: &mut SmallFiles, stopping: &CancellationTo
         return Ok(false);
     }
     change.replace(table, &rewritten, &|path| removed.contains(path))?;
-    // Merging manifests that cannot be joined would go on for ever.
+    // Without this check, manifests that cannot be merged would be rewritten forever.
     if removed.is_empty() && change.manifests.len() >= rewritten.len() {
         return Ok(false);
     }
@@ -124,7 +127,8 @@ impl SmallFiles {
         Ok(())
     }
 
-    /// A partition with delete files is left to the engine that wrote them, since a rewrite would bring its rows back.
+    /// Returns the groups of files to merge. Partitions with delete files are skipped, since a rewrite would bring
+    /// their deleted rows back.
     fn groups(&self, table: &Table) -> Vec<Vec<&SmallFile>> {
         let mut partitions = HashMap::<_, Vec<&SmallFile>>::new();
         self.manifests.values().flatten().for_each(|file| partitions.entry(&file.partition).or_default().push(file));
@@ -141,7 +145,7 @@ impl SmallFiles {
         let group = |mut files: Vec<_>| {
             files.sort_by_key(|file: &&SmallFile| file.bytes);
             files.truncate(ripe(files.iter().map(|file| file.bytes), self.target_bytes / 4 * 3));
-            // By age, which keeps offsets and times close together.
+            // Paths sort by age, which keeps offsets and times close together.
             files.sort_by_key(|file| &file.path);
             Some(files).filter(|files| {
                 files.first().is_some_and(|first| !with_deletes.contains(&spelling(first)) && is_writable(table, first))
@@ -151,7 +155,7 @@ impl SmallFiles {
     }
 }
 
-/// False where its partition's column has since been dropped or widened.
+/// Returns false if the file's partition column has since been dropped or widened.
 fn is_writable(table: &Table, file: &SmallFile) -> bool {
     let metadata = table.metadata();
     let (spec_id, values) = &file.partition;

@@ -20,12 +20,14 @@ use crate::{
 
 const DEFAULT_AGE_MS: u64 = 7 * 24 * 3600 * 1000;
 const DEFAULT_LEAST: u64 = 5;
-/// A commit every 5 s for 7 days would be about 100 MB, to be read and written again at each commit.
+/// The default limit on metadata size. A commit every 5 s for 7 days would make about 100 MB, which each commit would
+/// read and rewrite.
 const DEFAULT_BYTES: u64 = 2 << 20;
-/// The size limit leaves a running query this long.
+/// The size limit never expires a snapshot younger than this, so that running queries can finish.
 const SAFE_FOR_MS: i64 = 3600 * 1000;
 const MOST_AT_ONCE: usize = 500;
 
+/// Expires the snapshots that are due, and repairs the version hint.
 pub fn pass(table: &mut Table) -> Result<()> {
     let keep_from = dead_letter::oldest_needed(table)?;
     let mut expired = Vec::new();
@@ -47,7 +49,8 @@ pub fn pass(table: &mut Table) -> Result<()> {
         Ok((!updates.is_empty())
             .then(|| CommitProposal::new(table.fence().into_iter().take(1).chain(refs).collect(), updates)))
     })?;
-    // The hint comes first, so that it does not lead to deleted files. If it is stuck, an error is better than old rows.
+    // Repair the hint first, so that it does not lead to deleted files. If that fails, an error is better than old
+    // rows.
     let repaired = version_hint::repair(&*table.lakehouse.catalog, &table.name, &table.version);
     if are_gone(table, &expired) {
         table.files().discard(unused);
@@ -59,7 +62,7 @@ fn are_gone(table: &Table, ids: &[i64]) -> bool {
     !ids.is_empty() && ids.iter().all(|id| table.metadata().snapshot_by_id(*id).is_none())
 }
 
-/// Oldest first.
+/// Returns the snapshots to expire, oldest first.
 fn due(table: &Table) -> Vec<&Snapshot> {
     let now_ms = runtime::now_ms();
     let mut all = table.metadata().snapshots().map(|snapshot| &**snapshot).collect::<Vec<_>>();
@@ -102,9 +105,10 @@ fn due(table: &Table) -> Vec<&Snapshot> {
         .collect()
 }
 
-/// Where history is one line and these are its start, a manifest that the next snapshot lacks is in no later one.
-/// The same holds for a file that the mirror has merged, unless another engine has added files since. Any other history
-/// would have to be read in full, so its files are left to `coldlog orphans`.
+/// Returns the files that only the expired snapshots use. If the history is linear and they are its oldest snapshots, a
+/// manifest that the next snapshot lacks is in no later one. The same holds for a file that the mirror has merged,
+/// unless another engine has added files since. Any other history would have to be read in full, so its files are left
+/// to `coldlog orphans`.
 fn used_only_by(table: &Table, expired: &[&Snapshot]) -> Result<Vec<String>> {
     let mut unused: HashSet<String> = expired.iter().map(|snapshot| snapshot.manifest_list().into()).collect();
     let mut line: Vec<&Snapshot> = table.ancestry().collect();
@@ -116,7 +120,7 @@ fn used_only_by(table: &Table, expired: &[&Snapshot]) -> Result<Vec<String>> {
             && !matches!(snapshot.summary().operation, Operation::Replace | Operation::Delete)
     };
     let safe_from = line.iter().rfind(may_add_back).map_or(0, |snapshot| snapshot.sequence_number());
-    // The oldest that is kept comes last.
+    // The last snapshot in this loop is the oldest one that is kept.
     for snapshot in line.into_iter().take(expired.len() + 1).filter(|_| is_simple) {
         let id = snapshot.snapshot_id();
         let is_kept = !expired.contains(&snapshot);

@@ -1,4 +1,4 @@
-//! Keeps a table and its errors table quick to read and small to store, beside the rounds that fill them.
+//! Compacts tables and expires their snapshots, alongside the commit cycles that fill them.
 
 mod compact;
 mod expire;
@@ -11,15 +11,17 @@ use tokio_util::sync::CancellationToken;
 pub use self::{compact::SmallFiles, orphans::orphans};
 use crate::iceberg::{replace, table::Table};
 
+/// The time between maintenance runs, as a number of commit intervals.
 pub const MAINTENANCE_PERIOD_IN_INTERVALS: u32 = 12;
 const MOST_PASSES: usize = 100;
 
+/// Merges the table's small files, and then expires its old snapshots.
 pub fn compact_and_expire(table: &mut Table, small_files: &mut SmallFiles, stopping: &CancellationToken) -> Result<()> {
     // A merge would drop the old columns of such files, and expiry may remove the last snapshot that has them.
     if replace::has_outdated_files(table)? {
         return Ok(());
     }
-    // One that fails must not keep the other from being done.
+    // Expiry runs even if compaction fails.
     let mut passes = (0..MOST_PASSES).map(|_| compact::pass(table, small_files, stopping));
     let compacted = passes.find(|did_work| !matches!(did_work, Ok(true))).transpose();
     expire::pass(table).and(compacted).map(drop)

@@ -1,4 +1,5 @@
-//! Finds the files under a table's location that none of its snapshots uses. Any doubt stops it.
+//! Finds the files under a table's location that no snapshot uses. It fails if it cannot be sure which files are in
+//! use.
 
 use std::{
     collections::{BTreeSet, HashSet},
@@ -26,17 +27,22 @@ use crate::{
 };
 
 const METADATA: &str = ".metadata.json";
-/// Anything else is not Iceberg's, and so not ours to delete.
+/// Files with other extensions do not belong to Iceberg, and are never deleted.
 const ENDINGS: [&str; 6] = [".parquet", ".avro", ".orc", ".puffin", ".stats", METADATA];
 const DELETE_WITHIN: Duration = Duration::from_secs(120);
 
+/// A file under a table's location that the table does not use.
 #[derive(Serialize)]
 pub struct Orphan {
+    /// The file's full path.
     pub path: String,
+    /// The file's size.
     pub bytes: u64,
+    /// The time of the last modification, in milliseconds since the Unix epoch.
     pub modified_ms: i64,
 }
 
+/// Returns the table's orphan files that are older than `grace`. With `apply`, it also deletes them.
 pub fn orphans(lakehouse: &Arc<Lakehouse>, name: &TableName, grace: Duration, apply: bool) -> Result<Vec<Orphan>> {
     let Some(mut table) = Table::load(lakehouse, name)? else { bail!(NotFound, "the catalog has no table {name}") };
     if table.version.is_in_nessie() {
@@ -65,7 +71,7 @@ pub fn orphans(lakehouse: &Arc<Lakehouse>, name: &TableName, grace: Duration, ap
             }
         }
     }
-    // Before the reload, so that rows on their way to an errors table are seen in one place or the other.
+    // List staged files before the reload, so that dead-letter rows are seen either as staged or as committed.
     let staged = staged(&table)?;
     table.reload()?;
     for path in live(&table)?.into_iter().chain(staged) {
@@ -100,7 +106,7 @@ pub fn orphans(lakehouse: &Arc<Lakehouse>, name: &TableName, grace: Duration, ap
     paths.chunks(500).try_for_each(|some| files.delete(some, DELETE_WITHIN)).map(|()| orphans)
 }
 
-/// Delete files count like data files.
+/// Returns the paths of all files that the table uses, including delete files.
 fn live(table: &Table) -> Result<HashSet<String>> {
     let Some(current) = table.version.metadata_file.clone() else {
         bail!(Refused, "the catalog does not name the table's metadata file")
@@ -128,7 +134,7 @@ fn live(table: &Table) -> Result<HashSet<String>> {
     Ok(live)
 }
 
-/// Of an errors table: what its main table's commits have named, and it has yet to take.
+/// Returns the files that the main table's commits have staged for this dead-letter table.
 fn staged(table: &Table) -> Result<Vec<String>> {
     let Some(main) = dead_letter::main_table(table)? else { return Ok(Vec::new()) };
     let mut paths = Vec::new();

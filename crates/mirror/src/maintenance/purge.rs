@@ -20,10 +20,10 @@ use crate::{
     library_errors::arrow_error,
 };
 
-/// A file is rewritten once one of this many rows is deleted.
+/// A file is rewritten once at least one in this many of its rows is deleted.
 const DEAD_AMONG: usize = 4;
 
-/// For a table with no partitions. Gives whether it committed anything.
+/// Runs one purge pass on an unpartitioned table. Returns true if it committed a snapshot.
 pub fn pass(table: &mut Table, stopping: &CancellationToken) -> Result<bool> {
     let has_deletes = |listed: &iceberg::spec::ManifestFile| {
         listed.content == ManifestContentType::Deletes && (listed.has_added_files() || listed.has_existing_files())

@@ -1,4 +1,4 @@
-//! Reads the bad records of an errors table.
+//! Reads the bad records of a dead-letter table.
 
 use std::collections::HashMap;
 
@@ -23,7 +23,7 @@ use crate::{
     status::Stage,
 };
 
-/// One row of an errors table that stands for a record or a batch, and not for skipped offsets.
+/// A row of a dead-letter table that represents a record or a batch, rather than skipped offsets.
 pub struct BadRecord<'a> {
     pub identity: Identity<'a>,
     pub last_offset: i64,
@@ -31,7 +31,7 @@ pub struct BadRecord<'a> {
     at: usize,
 }
 
-/// The bad records among these rows of an errors table, each with its position in the batch.
+/// Returns the bad records among these dead-letter rows, each with its row index.
 pub fn in_batch(rows: &RecordBatch) -> Result<impl Iterator<Item = (usize, BadRecord<'_>)>> {
     let identities = Identities::of(rows)?;
     let stages: &StringArray = column(rows, STAGE)?;
@@ -44,7 +44,7 @@ pub fn in_batch(rows: &RecordBatch) -> Result<impl Iterator<Item = (usize, BadRe
     }))
 }
 
-/// Visits each of the table's bad records. Their bytes are read only `with_bytes`.
+/// Visits each of the table's bad records. Their values and headers are read only if `with_bytes` is set.
 pub fn for_each(errors: &Table, with_bytes: bool, mut visit: impl FnMut(BadRecord) -> Result<()>) -> Result<()> {
     let bytes = [VALUE, "kafka_headers", RESCUED].into_iter().filter(|_| with_bytes);
     let schema = errors.arrow_schema_of(IDENTITY_COLUMNS.into_iter().chain([STAGE, CAUSE]).chain(bytes))?;
@@ -57,7 +57,7 @@ pub fn for_each(errors: &Table, with_bytes: bool, mut visit: impl FnMut(BadRecor
     Ok(())
 }
 
-/// The offsets of the table's bad records, by topic and partition.
+/// Returns the offsets of the table's bad records, by topic and partition.
 pub fn offsets(errors: &Table) -> Result<HashMap<(Topic, i32), RoaringTreemap>> {
     let mut all = HashMap::<_, RoaringTreemap>::new();
     for_each(errors, false, |BadRecord { identity, last_offset, .. }| {
@@ -71,7 +71,7 @@ pub fn offsets(errors: &Table) -> Result<HashMap<(Topic, i32), RoaringTreemap>> 
 }
 
 impl BadRecord<'_> {
-    /// None if the row does not hold one record's bytes.
+    /// Rebuilds the Kafka record, or returns `None` if the row does not hold a single record's bytes.
     pub fn record(&self) -> Result<Option<Record>> {
         let values: &LargeBinaryArray = column(self.rows, VALUE)?;
         if self.identity.is_batch || values.is_null(self.at) {

@@ -1,8 +1,8 @@
 //! Reprocesses records that are already mirrored: `coldlog retry` and `coldlog rebuild`.
 //!
 //! The new rows are written first. One commit then adds them and removes every older row of the same records, and a
-//! second commit does the same in the errors table. So running it again, as after a crash, never repeats a row. The
-//! table's progress does not change, and its mirrors can go on meanwhile.
+//! second commit does the same in the dead-letter table. Running the command again, as after a crash, therefore never
+//! duplicates a row. The table's progress does not change, and its mirrors can keep running.
 
 mod bad_records;
 mod reader;
@@ -36,29 +36,38 @@ use crate::{
 
 const TRIES: usize = 5;
 
+/// The records to reprocess.
 #[derive(Clone, Copy, PartialEq)]
 // RENAME ReprocessScope
 pub enum Scope {
-    /// The records in the errors table.
+    /// The records in the dead-letter table, for `coldlog retry`.
     BadRecords,
+    /// Every mirrored record, for `coldlog rebuild`.
     AllRecords,
 }
 
+/// The result of reprocessing one table.
 #[derive(Serialize)]
 pub struct ReprocessReport {
+    /// The table's name.
     pub table: String,
+    /// The number of new rows.
     pub rows: u64,
+    /// The number of new rows that have rescued values.
     pub rescued_rows: u64,
+    /// The number of records that the table's filter left out.
     pub filtered_rows: u64,
+    /// The number of reprocessed records that are bad.
     pub bad_records: u64,
+    /// The most common causes of those bad records.
     pub bad_record_causes: Vec<CauseCount>,
-    /// Rows of the errors table whose records could not be read again.
+    /// The number of dead-letter rows whose records could not be read again.
     pub missing_records: u64,
-    /// The table's rows that no new row has replaced.
+    /// The number of existing rows that no new row replaced.
     pub kept_rows: u64,
-    /// The paths in `drop` that may mean a field which a kept row still has.
+    /// The paths in `drop` that may match a field that a kept row still has.
     pub unresolved_drops: BTreeSet<String>,
-    /// The snapshot that the table had before, if it has a new one.
+    /// The table's previous snapshot, if a new one was committed.
     pub previous_snapshot: Option<i64>,
 }
 
@@ -133,11 +142,11 @@ pub fn run(
     };
     let drops_fields = scope == Scope::AllRecords && !plan.rule.drops.is_empty();
     let mut swap = Swap::new(&index, &plan.rule, Target::Rows { drops_fields });
-    // Filtered records leave the errors table, and only a rollback of a snapshot of this table can undo that.
+    // Filtered records leave the dead-letter table, and only rolling back a snapshot of the main table can undo that.
     swap.always_commits = summary.counts.filtered > 0;
     let swapped = swap.commit(&mut table, rows, check_progress)?;
 
-    // The errors table says which commit it goes with, so that it follows a rollback past this one.
+    // The dead-letter table records the main table's commit, so that it follows a rollback past that commit.
     let committed = Progress::of(&table)?;
     let uuid = table.metadata().uuid().to_string();
     let note_commit = |own: &mut Progress| {

@@ -1,4 +1,4 @@
-//! Reads records again, and writes their rows to files that no commit names yet.
+//! Reads records again, and writes their rows to uncommitted files.
 
 use std::{collections::HashMap, ops::Range};
 
@@ -26,6 +26,7 @@ use crate::{
     topic::sink::{Sink, SinkSummary},
 };
 
+/// Reads one table's records again, and indexes each record that it reads.
 pub struct Reader<'a> {
     input: RecordInput<'a>,
     rule: &'a TableRule,
@@ -35,16 +36,17 @@ pub struct Reader<'a> {
     first_ids: HashMap<(Topic, i32), Uuid>,
 }
 
+/// The files and the index that reading the records produced.
 pub struct Reread {
     pub table: Table,
     pub index: RecordIndex,
     pub rows: Vec<WrittenFiles>,
-    /// Rows for the errors table.
+    /// The rows for the dead-letter table.
     pub bad_records: Vec<WrittenFiles>,
     pub summary: SinkSummary,
 }
 
-/// The first wanted offset from `offset` on. With no set, every offset is wanted.
+/// Returns the first wanted offset at or after `offset`. Without a set, every offset is wanted.
 fn next_wanted(wanted: Option<&RoaringTreemap>, offset: i64) -> Option<i64> {
     let Some(mut later) = wanted.map(RoaringTreemap::iter) else { return Some(offset) };
     later.advance_to(offset as u64);
@@ -57,7 +59,7 @@ impl<'a> Reader<'a> {
         Ok(Self { input, rule, sink: Sink::new(input, table, rule)?, index, first_ids: HashMap::new() })
     }
 
-    /// Reads the `wanted` records among those that the table has passed, as far as the archive or the brokers have them.
+    /// Reads the `wanted` records that are already mirrored, as far as the archive or the brokers still have them.
     pub fn read_source(
         &mut self,
         extent: &PartitionExtent,
@@ -80,7 +82,7 @@ impl<'a> Reader<'a> {
                 };
             }
         }
-        // The mirror would add the records that took the place of the lost ones a second time.
+        // After a divergence, the mirror would add the replacement records a second time.
         match block_on(source.divergence(&reading.resuming_at(position)))? {
             Some(offset) if offset < position.next => bail!(
                 Refused,
@@ -123,7 +125,8 @@ impl<'a> Reader<'a> {
         take(chunker.take_chunk())
     }
 
-    /// Takes the bad records that the source lacks from their rows. Returns how many it had to leave.
+    /// Reprocesses the bad records that the source no longer has, from their dead-letter rows. Returns the number that
+    /// could not be reprocessed.
     pub fn read_errors_table(&mut self, errors: &Table, topics: &[Topic], progress: &Progress) -> Result<u64> {
         let mut missing = 0;
         let bad_before = self.sink.bad_records();
@@ -133,7 +136,8 @@ impl<'a> Reader<'a> {
             if !self.index.find(&bad.identity)?.is_empty() {
                 return Ok(());
             }
-            // An errors table outlives a table that is dropped, and the new table's mirror may have yet to read this record.
+            // A dead-letter table outlives a dropped table, and the new table's mirror may not have read this record
+            // yet.
             let Identity { topic, partition, offset, .. } = bad.identity;
             let topic = topics.iter().find(|it| it.as_str() == topic && progress.has_taken(topic, partition, offset));
             let Some((topic, record)) = topic.cloned().zip(bad.record()?) else {
@@ -153,6 +157,7 @@ impl<'a> Reader<'a> {
         Ok(missing)
     }
 
+    /// Writes the records' rows, and replaces columns whenever a record needs another type.
     fn take(&mut self, id: &PartitionId, mut records: &[Record], indexes_bad_records: bool) -> Result<()> {
         loop {
             if self.input.stopping.is_cancelled() {

@@ -21,7 +21,7 @@ const LAYOUT: &str = "
         partition INTEGER, offset INTEGER, id INTEGER, time_ms INTEGER, key_hash INTEGER, content_hash INTEGER, is_bad INTEGER,
         PRIMARY KEY (partition, offset, id)) WITHOUT ROWID";
 
-/// A SQLite file with no name, since a table can have more records than memory holds.
+/// An index of records in a temporary SQLite file, since a table can have more records than fit in memory.
 pub struct RecordIndex {
     connection: Connection,
     /// A short number for each topic's name and partition.
@@ -70,7 +70,8 @@ impl RecordIndex {
         insert.execute(values).map(drop).map_err(index_error).context("cannot write to the data dir")
     }
 
-    /// If an earlier topic of this name had the very same record, adds this one like that and returns true.
+    /// Returns true if an earlier topic of this name had an identical record, and then indexes this one with the same
+    /// result.
     pub fn add_if_copy(&mut self, id: &PartitionId, record: &Record) -> Result<bool> {
         let Some(number) = self.number_of(id.topic.as_str(), id.number) else { return Ok(false) };
         let query = "SELECT is_bad FROM records WHERE partition = ?1 AND offset = ?2 AND content_hash = ?3";
@@ -93,7 +94,7 @@ impl RecordIndex {
         self.partitions.values().flat_map(HashMap::values).copied()
     }
 
-    /// The records that this row could be of.
+    /// Returns the records that this row could have come from.
     pub fn find(&self, row: &Identity) -> Result<Vec<IndexedRecord>> {
         let Some(number) = self.number_of(row.topic, row.partition) else { return Ok(Vec::new()) };
         let mut query = self
@@ -110,7 +111,7 @@ impl RecordIndex {
         found.collect::<Result<_, _>>().map_err(index_error)
     }
 
-    /// True if any partition has a record at one of these offsets.
+    /// Returns true if any partition has a record at one of these offsets.
     pub fn has_any(&self, offsets: RangeInclusive<i64>) -> Result<bool> {
         let mut query = self
             .connection

@@ -1,6 +1,7 @@
 //! Adds new rows to a table and removes the older rows of the same records, in one commit.
 //!
-//! Mirrors may append and merge files meanwhile. Each file is searched once, so a later try reads only the new files.
+//! Mirrors may append and merge files meanwhile. Each file is searched once, so a later attempt reads only the new
+//! files.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -27,42 +28,45 @@ use crate::{
 
 const TRIES: usize = 20;
 
+/// The kind of table whose rows are replaced.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Target {
-    /// With `drops_fields`, the rows that stay lose the fields that the rule drops.
+    /// The main table. With `drops_fields`, the remaining rows lose the fields that the rule drops.
     Rows {
         drops_fields: bool,
     },
     Errors,
 }
 
+/// Replaces the rows of the indexed records in one table.
 pub struct Swap<'a> {
     index: &'a RecordIndex,
     rule: &'a TableRule,
     target: Target,
-    /// Whether it adds a snapshot even if no row changes.
+    /// Whether to add a snapshot even if no row changes.
     pub always_commits: bool,
-    /// By the path of a data file.
+    /// The search results, by the path of the data file.
     searches: HashMap<String, Search>,
     /// The live data files, by the path of their manifest.
     manifests: HashMap<String, Vec<DataFile>>,
     unresolved_drops: BTreeSet<String>,
 }
 
+/// The result of a committed swap.
 pub struct Swapped {
     pub unresolved_drops: BTreeSet<String>,
     pub kept_rows: u64,
     pub previous_snapshot: Option<i64>,
 }
 
-/// What was found in one data file.
+/// The rows to replace in one data file.
 #[derive(Default)]
 struct Search {
-    /// The positions of the rows that are to go.
+    /// The positions of the rows to remove.
     removed_rows: RoaringTreemap,
     /// The ids of their records.
     records: RoaringTreemap,
-    /// The file's other rows, once they are written again.
+    /// The file's other rows, once they are rewritten.
     kept: Option<WrittenFiles>,
 }
 
@@ -79,7 +83,8 @@ impl<'a> Swap<'a> {
         }
     }
 
-    /// `advance` is given the table's progress before each try. Its error ends the swap.
+    /// Commits the swap, and retries after conflicts. `advance` updates the table's progress before each attempt, and
+    /// an error from it ends the swap.
     pub fn commit(
         mut self,
         table: &mut Table,
@@ -99,7 +104,7 @@ impl<'a> Swap<'a> {
             let replaced_at = Progress::of(table)?.replaced_at;
             let mut previous_snapshot = None;
             has_sent_a_commit = true;
-            // Whatever fails here fails again at the start of the next try, which reports it.
+            // Any failure here recurs at the start of the next attempt, which reports it.
             let is_published = table.publish(change, None, |table, progress| {
                 previous_snapshot = table.metadata().current_snapshot_id();
                 let has_old_rows =
@@ -193,7 +198,7 @@ impl<'a> Swap<'a> {
         Ok(manifests)
     }
 
-    /// `matched` are the records whose older row has been found.
+    /// Finds the rows to replace in one file. `matched` holds the records whose older row has already been found.
     fn search_file(&self, table: &Table, file: &DataFile, matched: &mut RoaringTreemap) -> Result<Search> {
         let mut search = Search::default();
         if !self.index.has_any(identity::bounds(table, file, "kafka_offset"))? {
@@ -204,7 +209,7 @@ impl<'a> Swap<'a> {
         StoredFile::of(file).read(table, &schema, |before, rows| {
             for (at, row) in self.identities(&rows)? {
                 let mut records = self.index.find(&row)?;
-                // A record that has turned bad keeps the row that it has.
+                // A record that is now bad keeps its existing row.
                 records.retain(|record| !record.is_bad || self.target == Target::Errors);
                 if records.is_empty() {
                     continue;
@@ -239,7 +244,8 @@ impl<'a> Swap<'a> {
     }
 }
 
-/// A rebuild can outlast the grace period after which files that no commit names are deleted as orphans.
+/// Checks that the new files still exist. A rebuild can outlast the grace period after which uncommitted files are
+/// deleted as orphans.
 fn check_present(table: &Table, new_rows: &[WrittenFiles]) -> Result<()> {
     let files = table.files();
     for path in new_rows.iter().flat_map(|written| &written.files).map(DataFile::file_path) {

@@ -29,6 +29,7 @@ const CREATE_VIEW: &str = "POST /v1/{prefix}/namespaces/{namespace}/views";
 /// A catalog writes each table's metadata in turn, so a commit gets another `request_timeout` for this many tables.
 const TABLES_PER_TIMEOUT: u32 = 10;
 
+/// An HTTP client for one REST catalog.
 pub struct Client {
     url: String,
     warehouse: Option<String>,
@@ -39,20 +40,21 @@ pub struct Client {
     server: OnceLock<Server>,
 }
 
-/// What `/v1/config` says.
+/// The catalog's configuration and capabilities, from `/v1/config`.
 pub struct Server {
     properties: Properties,
-    /// With the prefix.
+    /// The base URL of the API, including the catalog's prefix.
     pub url: String,
-    /// Escaped.
+    /// The URL-escaped separator between the levels of a namespace.
     separator: String,
     key_lifetime: Option<Duration>,
+    /// Whether the catalog can commit several tables in one transaction.
     pub commits_several: bool,
     pub has_views: bool,
     pub is_nessie: bool,
 }
 
-/// Identifies a change to a catalog that can tell a repeat.
+/// Identifies a commit, so that a catalog that supports idempotency keys can recognize a retry.
 #[derive(Clone, Copy)]
 pub struct IdempotencyKey {
     id: Uuid,
@@ -98,6 +100,7 @@ impl Client {
         })
     }
 
+    /// Returns the catalog's configuration, which is fetched on first use.
     pub fn server(&self) -> Result<&Server> {
         if let Some(server) = self.server.get() {
             return Ok(server);
@@ -151,6 +154,7 @@ impl Client {
         self.authenticated(&url, headers, None, |headers| self.http.ask(&url, headers, None))
     }
 
+    /// Returns the path of the table's current metadata file, or `None` if the table does not exist.
     pub fn metadata_file(&self, name: &TableName) -> Result<Option<String>> {
         match self.load_without_history(name, Headers::new())? {
             reply if reply.status == 404 => Ok(None),
@@ -158,7 +162,8 @@ impl Client {
         }
     }
 
-    /// Loading the table renews its credentials on every catalog that vends them.
+    /// Fetches the properties and credentials for the table's store. Loading the table renews vended credentials on
+    /// every catalog.
     pub fn storage_access(&self, name: &TableName, location: &str) -> Result<StorageAccess> {
         let wish = self.asks_for_credentials.then(|| ("x-iceberg-access-delegation", "vended-credentials".into()));
         let access: Access = checked(self.load_without_history(name, wish.into_iter().collect())?)?.json()?;
@@ -176,16 +181,17 @@ impl Client {
         })
     }
 
+    /// Sends a GET request, and retries after transient failures.
     pub fn get(&self, url: &str) -> Result<Reply> {
         self.authenticated(url, Headers::new(), None, |headers| self.http.ask(url, headers, None))
     }
 
-    /// One try.
+    /// Sends a POST request, without retrying after transient failures.
     pub fn post(&self, url: &str, body: &Value) -> Result<Reply> {
         self.commit(url, body, IdempotencyKey::generate(), 1)
     }
 
-    /// One try, with time for this many tables.
+    /// Sends a commit, without retrying after transient failures. The timeout grows with the number of tables.
     pub fn commit(&self, url: &str, body: &Value, key: IdempotencyKey, tables: usize) -> Result<Reply> {
         let mut headers = vec![("content-type", "application/json".into())];
         if let Some(lifetime) = self.server()?.key_lifetime {
@@ -199,7 +205,8 @@ impl Client {
         self.authenticated(url, headers, Some(&body), |headers| self.http.post(url, headers, body.clone(), timeout))
     }
 
-    /// A request whose token was refused has done nothing, so it goes again with a new one.
+    /// Sends a request with a token or a signature. If the token is rejected, the request has had no effect, and is
+    /// sent once more with a new token.
     fn authenticated(
         &self,
         url: &str,

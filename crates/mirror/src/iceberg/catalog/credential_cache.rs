@@ -1,4 +1,4 @@
-//! Something that expires, and is renewed well before it does.
+//! Caches a value that expires, such as a token, and renews it well before it does.
 
 use std::time::{Duration, Instant};
 
@@ -20,7 +20,8 @@ impl<T> Default for CredentialCache<T> {
 }
 
 impl<T: Clone> CredentialCache<T> {
-    /// Renews it halfway through its life. If that fails, the old one serves while it lasts.
+    /// Returns the value, renewing it after half of its lifetime. If renewal fails, the old value is used until it
+    /// expires.
     pub fn get(&self, obtain: impl FnOnce() -> Result<(T, Duration)>) -> Result<T> {
         let (mut held, since) = (self.0.lock(), Instant::now());
         if let Some(held) = held.as_ref().filter(|held| held.since.elapsed() < held.lifetime / 2) {
@@ -36,6 +37,7 @@ impl<T: Clone> CredentialCache<T> {
         }
     }
 
+    /// Discards the cached value, so that the next `get` obtains a new one.
     pub fn end(&self) {
         *self.0.lock() = None;
     }

@@ -1,4 +1,4 @@
-//! A table's files, reached with the operator's credentials or with those that the catalog vends.
+//! Accesses a table's files, with the operator's credentials or with those that the catalog vends.
 
 use std::{path::Path, sync::Arc, time::Duration};
 
@@ -22,17 +22,19 @@ const MAX_OPEN_TABLES: u64 = 4096;
 const PARALLEL_DELETES: usize = 16;
 const DISCARD_WITHIN: Duration = Duration::from_secs(20);
 
-/// Asks the catalog how to reach a table's store.
+/// Fetches the properties and credentials for a table's store from the catalog.
 pub type CredentialVendor = Box<dyn Fn() -> Result<StorageAccess> + Send + Sync>;
-/// A location, with the table that credentials for it are asked for.
+/// A location, and the table whose vended credentials are used for it.
 type Owner = (String, Option<TableName>);
 
+/// Opens and caches the stores that hold tables' files.
 pub struct Warehouse {
     own: Option<StoreSettings>,
     archive: StoreSettings,
     open: Cache<Owner, Arc<TableFiles>>,
 }
 
+/// The files under one table's location.
 pub struct TableFiles {
     location: String,
     settings: StoreSettings,
@@ -41,7 +43,7 @@ pub struct TableFiles {
     store: CredentialCache<Arc<dyn Store>>,
 }
 
-/// Files that no commit names yet. They are deleted with it, unless they are kept.
+/// Files that no commit refers to yet. They are deleted when this value is dropped, unless `keep` is called.
 pub struct UncommittedFiles {
     files: Arc<TableFiles>,
     paths: Vec<String>,
@@ -56,7 +58,7 @@ impl Warehouse {
         }
     }
 
-    /// The URL that a catalog with no say of its own puts new tables under.
+    /// Returns the URL for new tables in a catalog that does not choose their locations.
     pub fn root(&self, named: Option<&str>, otherwise: &Path) -> Result<String> {
         let location = match (named, &self.own) {
             (Some(url), _) => Location::parse(url)?,
@@ -66,7 +68,7 @@ impl Warehouse {
         self.url_of(location)
     }
 
-    /// The `url` of `[warehouse]`, as tables' metadata spells it.
+    /// Returns the `url` of `[warehouse]`, in the form that table metadata uses.
     pub fn own_root(&self) -> Result<Option<String>> {
         self.own.as_ref().map(|own| self.url_of(own.location.clone())).transpose()
     }
@@ -82,6 +84,7 @@ impl Warehouse {
         Ok(url.trim_end_matches('/').into())
     }
 
+    /// Returns the files under `location`. With a `vendor`, they are accessed as the catalog directs.
     pub fn files(&self, location: &str, vendor: Option<(&TableName, CredentialVendor)>) -> Result<Arc<TableFiles>> {
         let location = location.trim_end_matches('/');
         let (table, vendor) = vendor.unzip();
@@ -103,7 +106,8 @@ impl Warehouse {
         self.open.try_get_with((location.into(), table.cloned()), open).map_err(Arc::unwrap_or_clone)
     }
 
-    /// From `[warehouse]`, or else the way to the archive's store, if that is of the same kind.
+    /// Returns the settings for a location. They come from `[warehouse]`, or else from the default store, provided that
+    /// it is the same kind of store.
     fn settings(&self, mut location: Location) -> (StoreSettings, Origin) {
         let is_alike =
             |known: &&StoreSettings| std::mem::discriminant(&known.location) == std::mem::discriminant(&location);
@@ -116,22 +120,24 @@ impl Warehouse {
             hdfs.reach_like(known);
         }
         let mut settings = StoreSettings { location, ..known.clone() };
-        // A class that suits an archive is too slow and too dear for files that are soon rewritten.
+        // An archive's storage class is too slow and too expensive for files that are soon rewritten.
         settings.s3.storage_class.take_if(|_| own.is_none());
         (settings, origin)
     }
 }
 
-/// Without what differs between spellings of one path, as in `file:/a`, `file:///a`, `s3://b` and `s3a://b`.
+/// Strips the scheme and leading slashes, so that `file:/a` equals `file:///a` and `s3://b` equals `s3a://b`.
 fn bare(path: &str) -> &str {
     path.split_once(":/").map_or(path, |(_, rest)| rest).trim_start_matches('/')
 }
 
 impl TableFiles {
+    /// Returns the full path of a key.
     pub fn path(&self, key: &str) -> String {
         format!("{}/{key}", self.location)
     }
 
+    /// Returns a path's key, relative to the table's location. Fails if the path is outside that location.
     pub fn key<'a>(&self, path: &'a str) -> Result<&'a str> {
         let key = bare(path).strip_prefix(bare(&self.location)).and_then(|rest| rest.strip_prefix('/'));
         match key.filter(|key| !key.split('/').any(|part| matches!(part, "" | "." | ".."))) {
@@ -140,12 +146,12 @@ impl TableFiles {
         }
     }
 
-    /// S3 Tables lets no client list or delete a table's files, and removes the unused ones itself.
+    /// Returns true for a table in S3 Tables, which lets no client list or delete files and removes unused ones itself.
     pub fn is_in_table_bucket(&self) -> bool {
         matches!(&self.settings.location, Location::S3 { bucket, .. } if bucket.ends_with("--table-s3"))
     }
 
-    /// With credentials that have half of their life left.
+    /// Returns the table's store, after renewing credentials that are past half of their lifetime.
     pub fn store(&self) -> Result<Arc<dyn Store>> {
         self.store.get(|| {
             let Some(vendor) = &self.vendor else {
@@ -163,7 +169,8 @@ impl TableFiles {
         })
     }
 
-    /// A bucket of the same name on the archive's server would take files that no reader of the table can find.
+    /// Checks that the store holds the table's metadata. Otherwise files could be written to a bucket of the same name
+    /// on the archive's server, where no reader of the table would find them.
     fn check_server(&self, store: &dyn Store, metadata_file: Option<&str>) -> Result<()> {
         let is_bucket =
             matches!(self.settings.location, Location::S3 { .. } | Location::Gcs { .. } | Location::Azure(_));
@@ -178,7 +185,9 @@ impl TableFiles {
         }
     }
 
-    /// Credentials can be revoked before their time, so after a refusal they are asked for again.
+    /// Discards vended credentials if the store refused a request, since they may have been revoked. Such an error is
+    /// returned as `Denied`.
+    // RENAME invalidate_if_refused
     pub fn judged<T>(&self, outcome: Result<T>) -> Result<T> {
         outcome.map_err(|error| match error.kind {
             Kind::Refused if self.vendor.is_some() && !matches!(self.settings.location, Location::Directory(_)) => {
@@ -201,13 +210,14 @@ impl TableFiles {
         self.judged(block_on(self.store()?.put(self.key(path)?, body)))
     }
 
+    /// Deletes the files in parallel, within the time limit.
     pub fn delete(&self, paths: &[String], limit: Duration) -> Result<()> {
         let store = self.store()?;
         let deletes = stream::iter(paths).map(async |path| store.delete(self.key(path)?).await);
         self.judged(block_on(within(limit, deletes.buffer_unordered(PARALLEL_DELETES).try_collect())))
     }
 
-    /// For files that nothing needs. Those that cannot be deleted are left to `coldlog orphans`.
+    /// Deletes unused files. A failure is only logged, and `coldlog orphans` can delete the files later.
     pub fn discard(&self, paths: impl IntoIterator<Item = String>) {
         if self.is_in_table_bucket() {
             return;
@@ -224,16 +234,18 @@ impl UncommittedFiles {
         Self { files: files.clone(), paths: Vec::new() }
     }
 
-    /// Gives the path of a file that is about to be written.
+    /// Registers a file that is about to be written, and returns its path.
     pub fn add(&mut self, key: &str) -> String {
         self.paths.push(self.files.path(key));
         self.files.path(key)
     }
 
+    /// Takes over the files of `other`.
     pub fn absorb(&mut self, mut other: Self) {
         self.paths.append(&mut other.paths);
     }
 
+    /// Keeps the files, because a commit refers to them or still may.
     pub fn keep(mut self) {
         self.paths.clear();
     }

@@ -1,4 +1,4 @@
-//! A REST catalog's bearer token: a fixed one, or one from OAuth2's client credentials grant.
+//! Provides a REST catalog's bearer token, which is either fixed or obtained by OAuth2's client credentials grant.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use crate::{
     settings::{CatalogSettings, Login, Secret},
 };
 
-/// The specification's, and the one that Polaris asks for instead.
+/// The scope in the Iceberg specification, and the scope that Polaris requires instead.
 const USUAL_SCOPES: [&str; 2] = ["catalog", "PRINCIPAL_ROLE:ALL"];
 const USUAL_LIFETIME_SECONDS: u32 = 3600;
 
@@ -61,7 +61,7 @@ impl Tokens {
             .map_err(|error| error.with_kind(Kind::Denied))
     }
 
-    /// Whether another can be had.
+    /// Discards the rejected token. Returns true if a new token can be requested.
     pub fn note_refusal(&self) -> bool {
         self.cache.end();
         self.settings.client.is_some()

@@ -1,4 +1,4 @@
-//! Where tables are found, and where a commit takes effect.
+//! Iceberg catalogs, which find tables by name and commit changes to them atomically.
 
 mod client;
 mod credential_cache;
@@ -29,52 +29,57 @@ use serde::Deserialize;
 use self::{client::IdempotencyKey, files::TableFiles};
 pub use self::{name::TableName, rest::Rest, sqlite::Sqlite};
 
-/// With its suffix, a folder's name stays within 255 bytes.
+/// The limit keeps a table directory's name, with its suffix, within 255 bytes.
 const MAX_FOLDER_BYTES: usize = 200;
 
+/// The operations that the mirror needs from a catalog.
 pub trait Catalog: Send + Sync {
+    /// Loads a table, or returns `None` if it does not exist.
     fn load(&self, name: &TableName) -> Result<Option<TableVersion>>;
 
-    /// The path of the table's current metadata, at less cost than `load`.
+    /// Returns the path of the table's current metadata file. This is cheaper than `load`.
     fn metadata_file(&self, name: &TableName) -> Result<Option<String>>;
 
-    /// It is no error if the table exists. The catalog may give the columns other ids.
+    /// Creates a table, unless it exists. The catalog may assign other ids to the columns.
     fn create(&self, name: &TableName, table: &NewTable) -> Result<()>;
 
-    /// One try, for all of the tables or none. After a transient error the outcome is unknown, and after any other
-    /// nothing has changed. Gives each table as it was then or later.
+    /// Makes one attempt to commit to all of the tables atomically, and returns their versions as of that commit or
+    /// later. After a transient error the outcome is unknown. After any other error nothing has changed.
     fn commit(&self, commits: &[Commit]) -> Result<Vec<TableVersion>>;
 
-    /// An error of the kind `Config` explains why a catalog that has such commits cannot be used for them.
+    /// Returns true if several tables can be committed atomically. Fails with `Config` if the catalog has such commits
+    /// but the mirror cannot use them.
     fn commits_several(&self) -> Result<bool>;
 
-    /// Makes it, or brings it up to date. A catalog with no views does nothing.
+    /// Creates or updates a view. Does nothing if the catalog does not support views.
     fn put_view(&self, name: &TableName, view: &View) -> Result<()>;
 
-    /// Tries the catalog without changing it, and describes what it can do.
+    /// Tests the catalog without changing it, and describes what it supports.
     fn check(&self) -> Result<String>;
 
     /// Lists up to `limit` tables, not necessarily from every namespace.
     fn some_tables(&self, limit: usize) -> Result<Vec<TableName>>;
 }
 
+/// One table's part of a commit: a proposal, and the version that it is based on.
 pub struct Commit<'a> {
     pub name: &'a TableName,
     pub base: &'a TableVersion,
     pub proposal: &'a CommitProposal,
 }
 
+/// The definition of a SQL view.
 pub struct View {
     pub schema: Schema,
-    /// Each dialect's name, with the query in it.
+    /// The name of each SQL dialect, with the query in that dialect.
     pub queries: Vec<(&'static str, String)>,
 }
 
-/// A table at one moment.
+/// A table's metadata at one point in time.
 #[derive(Clone)]
 pub struct TableVersion {
     pub metadata: Arc<TableMetadata>,
-    /// The iceberg crate keeps its own copy private.
+    /// The table's branches and tags, which the iceberg crate does not expose.
     pub refs: BTreeMap<String, SnapshotReference>,
     pub metadata_file: Option<String>,
     pub metadata_bytes: usize,
@@ -86,12 +91,14 @@ struct Refs {
     refs: Option<BTreeMap<String, SnapshotReference>>,
 }
 
+/// The definition of a table to create.
 pub struct NewTable {
     pub schema: Schema,
     pub spec: PartitionSpec,
     pub properties: HashMap<String, String>,
 }
 
+/// Metadata updates, and the requirements that must hold for the catalog to apply them.
 pub struct CommitProposal {
     pub requirements: Vec<TableRequirement>,
     pub updates: Vec<TableUpdate>,
@@ -105,13 +112,13 @@ impl CommitProposal {
 }
 
 impl TableVersion {
-    /// Nessie's other branches and commits use files in the table's folder that this metadata does not show.
+    /// Returns true for a table in Nessie, whose other branches and commits use files that this metadata does not show.
     pub fn is_in_nessie(&self) -> bool {
         self.metadata.properties().contains_key("nessie.commit.id")
     }
 }
 
-/// The name is unique, so that a table that is dropped and made again does not take the old one's files for orphans.
+/// Returns a unique directory name, so that a recreated table does not mistake the dropped table's files for orphans.
 fn new_folder(name: &TableName) -> String {
     format!("{}-{:08x}", &name.table[..name.table.floor_char_boundary(MAX_FOLDER_BYTES)], runtime::random() as u32)
 }

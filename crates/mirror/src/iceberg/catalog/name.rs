@@ -1,4 +1,4 @@
-//! A table's name.
+//! Parses and derives the names of tables.
 
 use std::fmt;
 
@@ -7,14 +7,17 @@ use coldlog_format::kafka::Topic;
 
 const DEFAULT_NAMESPACE: &str = "kafka";
 
+/// A table's namespace and name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TableName {
-    /// Never empty.
+    /// The levels of the namespace, of which there is at least one.
     pub namespace: Vec<String>,
+    /// The name within the namespace.
     pub table: String,
 }
 
 impl TableName {
+    /// Parses `NAMESPACE.TABLE`. The namespace defaults to `kafka`.
     pub fn parse(text: &str) -> Result<Self> {
         let (namespace, table) = text.rsplit_once('.').unwrap_or((DEFAULT_NAMESPACE, text));
         let is_bad = |part: &str| part.is_empty() || part.len() > 200 || part.trim() != part;
@@ -25,14 +28,18 @@ impl TableName {
         Ok(Self { namespace: namespace.split('.').map(Into::into).collect(), table: table.into() })
     }
 
+    /// Returns the default name of a topic's table.
     pub fn of(topic: &Topic) -> Self {
         Self { namespace: vec![DEFAULT_NAMESPACE.into()], table: topic.as_str().replace(['.', '-'], "_") }
     }
 
+    /// Returns the name of this table's dead-letter table.
+    // RENAME dead_letter_table
     pub fn errors(&self) -> Self {
         self.with_suffix("errors")
     }
 
+    /// Returns the name with `_` and the suffix appended.
     pub fn with_suffix(&self, suffix: &str) -> Self {
         Self { namespace: self.namespace.clone(), table: format!("{}_{suffix}", self.table) }
     }

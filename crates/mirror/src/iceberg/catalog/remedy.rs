@@ -1,4 +1,4 @@
-//! Turns a REST catalog's refusal into an error that says what to do next.
+//! Adds advice to the errors that REST catalogs are known to return.
 
 use coldlog_common::error::{Kind, Result};
 
@@ -7,7 +7,7 @@ use crate::http::Reply;
 pub const USE_OWN_CREDENTIALS: &str = "turn on STS in the catalog's storage settings, or set vended_credentials = false \
      in [catalog] and give [warehouse] the store's url and credentials_file";
 
-/// A part of the reply's body, the kind of failure that it shows, and the remedy.
+/// Each entry holds text to find in the reply's body, the kind of failure that it indicates, and the advice.
 const KNOWN_REFUSALS: [(&str, Kind, &str); 5] = [
     // Polaris, for a store with no STS.
     ("Credential vending was requested", Kind::Denied, USE_OWN_CREDENTIALS),
@@ -19,6 +19,7 @@ const KNOWN_REFUSALS: [(&str, Kind, &str); 5] = [
     ("Missing Authentication Token", Kind::Denied, "set signing_name and signing_region in [catalog]"),
 ];
 
+/// Returns a successful reply, or else its error, with advice if the error is a known one.
 pub fn checked(reply: Reply) -> Result<Reply> {
     let Some(error) = reply.failure() else { return Ok(reply) };
     let body = String::from_utf8_lossy(&reply.body);

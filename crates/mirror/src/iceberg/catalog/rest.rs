@@ -21,6 +21,7 @@ use crate::{
     settings::Settings,
 };
 
+/// A catalog that is accessed through Iceberg's REST API.
 pub struct Rest {
     client: Arc<Client>,
     warehouse: Warehouse,
@@ -88,7 +89,7 @@ impl Rest {
         }
     }
 
-    /// For a catalog that does not choose one, such as Glue.
+    /// Chooses a new table's location, for a catalog such as Glue that does not choose one.
     fn new_location(&self, name: &TableName) -> Result<String> {
         if let Some(root) = self.warehouse.own_root()? {
             return Ok(format!("{root}/{}/{}", name.namespace.join("."), new_folder(name)));
@@ -103,7 +104,7 @@ impl Rest {
         }
     }
 
-    /// The reply has no tables in it, so they are loaded again.
+    /// Commits several tables in one transaction, and then reloads them because the reply does not include them.
     fn commit_several(&self, first: &Commit, commits: &[Commit]) -> Result<Vec<TableVersion>> {
         let url = format!("{}/transactions/commit", self.client.server()?.url);
         let body = json!({ "table-changes": commits.iter().map(change).collect::<Vec<_>>() });

@@ -20,17 +20,19 @@ use crate::{blocking_pool::block_on, http::Headers, settings::CatalogSettings};
 /// The signing names of AWS's own catalogs, which also begin their host names.
 const AWS_CATALOGS: [&str; 2] = ["glue", "s3tables"];
 const FIND_CREDENTIALS_WITHIN: Duration = Duration::from_secs(30);
-/// For credentials with no expiry, so that a changed profile takes effect.
+/// The lifetime of credentials that have no expiry. It is finite so that a changed profile takes effect.
 const ASSUMED_LIFETIME: Duration = Duration::from_secs(900);
 
+/// The service name, region and credentials with which requests are signed.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Signing {
     name: String,
     pub region: String,
-    /// With none, they come from AWS's usual places.
+    /// The configured keys. If there are none, AWS's default credential chain is used.
     pub credentials: Option<coldlog_store::Credentials>,
 }
 
+/// Signs requests, and caches the credentials for doing so.
 pub struct Signer {
     pub signing: Signing,
     keys: CredentialCache<Credentials>,
@@ -59,7 +61,7 @@ impl Signing {
         Ok(Some(Self { name: name.into(), region: region.into(), credentials: settings.signing_credentials.clone() }))
     }
 
-    /// False for another catalog behind a gateway that checks signatures.
+    /// Returns true for Glue and S3 Tables, and false for another catalog behind a gateway that checks signatures.
     pub fn is_aws_catalog(&self) -> bool {
         AWS_CATALOGS.contains(&self.name.as_str())
     }
@@ -100,7 +102,7 @@ impl Signer {
         Ok(added.iter().map(|header| (header.name(), header.value().into())).collect())
     }
 
-    /// The next request looks for credentials again, in case these were revoked.
+    /// Discards the cached credentials, in case they were revoked.
     pub fn note_refusal(&self) {
         self.keys.end();
     }

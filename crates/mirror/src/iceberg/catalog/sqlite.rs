@@ -29,6 +29,7 @@ const LAYOUT: &str = "
         PRIMARY KEY (catalog_name, namespace, property_key));";
 const THIS_TABLE: &str = "catalog_name = 'coldlog' AND table_namespace = ?1 AND table_name = ?2";
 
+/// A catalog that is stored in a local SQLite file.
 pub struct Sqlite {
     connection: Mutex<Connection>,
     /// The URL that new tables go under.
@@ -37,6 +38,7 @@ pub struct Sqlite {
 }
 
 impl Sqlite {
+    /// Opens the catalog. With `create`, the file and its tables are created if they are missing.
     pub fn open(path: &Path, root: Option<&str>, warehouse: Warehouse, create: bool) -> Result<Self> {
         let mut flags = OpenFlags::default();
         flags.set(OpenFlags::SQLITE_OPEN_CREATE, create);
@@ -60,7 +62,7 @@ impl Sqlite {
         self.version(path, &json, Some(metadata.clone()))
     }
 
-    /// Writes the table's next metadata. Gives the files that are of no use once that takes effect, too.
+    /// Writes the table's next metadata file. Also returns the old metadata files to delete once the commit succeeds.
     fn prepare(&self, Commit { base, proposal, .. }: &Commit) -> Result<(TableVersion, Vec<String>)> {
         let builder = TableMetadata::clone(&base.metadata).into_builder(base.metadata_file.clone());
         let built = proposal
@@ -81,7 +83,8 @@ impl Sqlite {
         Ok((next, expired.map(|old| old.metadata_file).collect()))
     }
 
-    /// It asks for the very versions that were read, which is more than any requirement does.
+    /// Points each table to its new metadata file, or returns false if any table has changed since it was read. That
+    /// check is stricter than any requirement of a proposal.
     fn swap(&self, commits: &[Commit], versions: &[TableVersion]) -> rusqlite::Result<bool> {
         let swap = format!(
             "UPDATE iceberg_tables SET metadata_location = ?3, previous_metadata_location = ?4
@@ -175,7 +178,7 @@ impl Catalog for Sqlite {
             versions.into_iter().for_each(|next| next.files.discard(next.metadata_file));
             bail!(Conflict, "another writer committed first");
         }
-        // Before the old metadata is deleted, since the hint may name it.
+        // The hint may name an old metadata file, so it is updated before those are deleted.
         version_hint::write_after_commit(self, commits, &versions);
         commits.iter().zip(expired).for_each(|(commit, old)| commit.base.files.discard(old));
         Ok(versions)

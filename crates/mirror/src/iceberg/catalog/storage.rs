@@ -1,7 +1,8 @@
-//! Combines what a REST catalog says about a table's store with the operator's settings.
+//! Combines a REST catalog's properties for a table's store with the operator's settings.
 //!
-//! `[warehouse]` beats the catalog. The default store's settings are only a guess, so they are dropped once the catalog
-//! vends credentials or is one of AWS's: the table may then be in another account, or on another server.
+//! `[warehouse]` takes precedence over the catalog. The default store's settings are only a fallback. They are ignored
+//! if the catalog vends credentials or is one of AWS's, since the table may then be in another account or on another
+//! server.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -14,18 +15,19 @@ use coldlog_store::{Credentials, Location, S3Settings, StoreSettings, parse_endp
 
 use super::{remedy::USE_OWN_CREDENTIALS, sigv4::Signing};
 
-/// For credentials that name no expiry.
+/// The lifetime of credentials that have no stated expiry.
 const ASSUMED_LIFETIME: Duration = Duration::from_secs(900);
 const ENDPOINT_VARIABLES: [&str; 2] = ["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"];
 
 pub type Properties = BTreeMap<String, String>;
 
+/// The catalog's description of how to access a table's store.
 pub struct StorageAccess {
     pub properties: Properties,
     pub metadata_file: Option<String>,
-    /// Some catalogs send credentials that were not asked for.
+    /// Whether credentials were requested. Some catalogs send them regardless.
     pub wants_credentials: bool,
-    /// Set for Glue and S3 Tables.
+    /// The signing settings, if the catalog is Glue or S3 Tables.
     pub aws: Option<Signing>,
 }
 
@@ -36,6 +38,7 @@ pub enum Origin {
     DefaultStore,
 }
 
+/// The combined settings for a table's store, and how long they stay valid.
 pub struct Resolved {
     pub settings: StoreSettings,
     pub lifetime: Duration,
@@ -88,7 +91,7 @@ impl StorageAccess {
         self.properties.get(name).map(String::as_str).filter(|value| !value.is_empty())
     }
 
-    /// Azure's properties end in the account's name.
+    /// Finds a property by prefix, since the names of Azure's properties end in the account name.
     fn get_by_prefix(&self, prefix: &str) -> Option<&str> {
         self.properties.iter().find(|(name, _)| name.starts_with(prefix)).map(|(_, value)| value.as_str())
     }

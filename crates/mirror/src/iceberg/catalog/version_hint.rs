@@ -1,19 +1,19 @@
-//! Keeps `metadata/version-hint.text`, by which DuckDB and PyIceberg open a table from its folder with no catalog.
+//! Maintains `metadata/version-hint.text`, which lets DuckDB and PyIceberg open a table's directory without a catalog.
 //!
-//! The hint is the name of the current metadata file without its ending. It is written only after a commit, so it never
-//! shows uncommitted rows. Stores have no conditional write, so a slow writer can replace a newer hint. Each writer
-//! therefore asks the catalog again after its write, and writes again if the table has moved. Whoever writes last leaves
-//! the current version. `repair` covers a crash, a lost reply and another engine's commit.
+//! The hint is the name of the current metadata file without its extension. It is written only after a commit, so it
+//! never exposes uncommitted rows. Stores have no conditional write, so a slow writer can overwrite a newer hint. Each
+//! writer therefore checks the catalog after its write, and writes again if the table has changed. The last writer thus
+//! leaves the current version. `repair` handles a crash, a lost reply and another engine's commit.
 
 use coldlog_common::error::{Kind, Result};
 
 use super::{Catalog, Commit, TableName, TableVersion, parallel};
 
 const KEY: &str = "metadata/version-hint.text";
-/// A table that moves faster than this has a writer that will write the hint next.
+/// If a table keeps changing for this many writes, its other writer will update the hint.
 const MOST_WRITES: usize = 5;
 
-/// A failure is only logged, since the commit has taken effect.
+/// Updates the hints of the committed tables. A failure is only logged, since the commit has taken effect.
 pub fn write_after_commit(catalog: &dyn Catalog, commits: &[Commit], versions: &[TableVersion]) {
     let tables: Vec<_> = commits.iter().zip(versions).collect();
     parallel::map(&tables, |(commit, version)| {
@@ -23,7 +23,8 @@ pub fn write_after_commit(catalog: &dyn Catalog, commits: &[Commit], versions: &
     });
 }
 
-/// Fails only if an outdated hint stays, since readers would then get old rows and no error.
+/// Rewrites a missing or outdated hint. Fails only if an outdated hint remains, since readers would silently get old
+/// rows.
 pub fn repair(catalog: &dyn Catalog, name: &TableName, version: &TableVersion) -> Result<()> {
     let Some(wanted) = text_for(version, version.metadata_file.as_deref()) else { return Ok(()) };
     // `version` may be older than the hint.
@@ -57,7 +58,7 @@ fn write(catalog: &dyn Catalog, name: &TableName, version: &TableVersion, mut fi
     Ok(())
 }
 
-/// Returns `None` if the table should have no hint of ours, or if no hint can name the file.
+/// Returns the hint's contents, or `None` if coldlog should write no hint or no hint can name the file.
 fn text_for(version: &TableVersion, metadata_file: Option<&str>) -> Option<String> {
     if version.is_in_nessie() || version.files.is_in_table_bucket() {
         return None;

@@ -1,4 +1,4 @@
-//! The REST API's requests for a view.
+//! Builds the REST API's requests to create and replace a view.
 
 use coldlog_common::{
     error::{Result, bail},
@@ -9,7 +9,7 @@ use twox_hash::XxHash3_128;
 
 use super::{TableName, View};
 
-/// A digest of what the mirror last made it.
+/// The view property that holds a digest of the definition that the mirror last wrote.
 const DEFINITION: &str = "coldlog.definition";
 const JUST_ADDED: i32 = -1;
 
@@ -29,6 +29,7 @@ fn version(name: &TableName, view: &View, schema_id: i32) -> Value {
     })
 }
 
+/// Returns the body of a request that creates the view.
 pub fn creation(name: &TableName, view: &View) -> Value {
     json!({
         "name": name.table,
@@ -38,7 +39,7 @@ pub fn creation(name: &TableName, view: &View) -> Value {
     })
 }
 
-/// None if it is up to date.
+/// Returns the body of a request that replaces the view, or `None` if the view is up to date.
 pub fn replacement(name: &TableName, view: &View, metadata: &Value) -> Result<Option<Value>> {
     match metadata["properties"][DEFINITION].as_str() {
         None => bail!(Refused, "there is a view of this name that is not a mirror's"),

@@ -1,4 +1,4 @@
-//! Writes the rows of one data file again, under another schema or without some of them.
+//! Rewrites one data file, under another schema or without some of its rows.
 
 use std::collections::HashSet;
 
@@ -16,13 +16,14 @@ use crate::{
     settings::TableRule,
 };
 
+/// The settings and results of rewriting data files.
 pub struct FileRewrite<'a> {
     rule: &'a TableRule,
     old: &'a Schema,
     new: &'a SchemaRef,
     /// The positions of the rows to leave out.
     pub removed_rows: Option<&'a RoaringTreemap>,
-    /// Set if the rows lose the fields that the rule drops.
+    /// Removes the rule's dropped fields from the rows, if it is set.
     pub drops: Option<StoredDrops<'a>>,
     pub rescued_rows: u64,
 }
@@ -32,6 +33,7 @@ impl<'a> FileRewrite<'a> {
         Self { rule, old, new, removed_rows: None, drops: None, rescued_rows: 0 }
     }
 
+    /// Rewrites the file, and returns the new, uncommitted files.
     pub fn run(&mut self, table: &Table, stored: &StoredFile) -> Result<WrittenFiles> {
         let mut writer = RowWriter::new(table, self.new)?;
         let fields = self.old.as_struct().fields();

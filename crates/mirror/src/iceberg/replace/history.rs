@@ -1,7 +1,7 @@
-//! Remembers which columns were replaced, and when.
+//! Records which columns were replaced, and in which commits.
 //!
 //! A rollback keeps a table's schema, so it can bring back files that have only the old columns. The progress in the
-//! table's snapshots shows that, whatever has been committed since.
+//! table's snapshots reveals this, regardless of later commits.
 
 use coldlog_common::error::{Error, Kind, Result};
 use iceberg::spec::{NestedField, Operation, Schema, Snapshot};
@@ -32,7 +32,7 @@ pub fn replacements(table: &Table) -> Result<Vec<Replacement>> {
     table.property(PROPERTY).map_or(Ok(Vec::new()), serde_json::from_str).map_err(damaged)
 }
 
-/// The sequence number of the first replacement that a rollback has undone, if there is one.
+/// Returns the sequence number of the first replacement that a rollback has undone.
 fn first_undone(table: &Table) -> Result<Option<i64>> {
     let mut sequences = replacements(table)?.into_iter().map(|replacement| replacement.sequence).peekable();
     if sequences.peek().is_none() {
@@ -42,12 +42,12 @@ fn first_undone(table: &Table) -> Result<Option<i64>> {
     Ok(sequences.find(|sequence| Some(*sequence) > replaced_at))
 }
 
-/// True if the table may have files from before a replacement.
+/// Returns true if the table may have files from before a replacement.
 pub fn has_outdated_files(table: &Table) -> Result<bool> {
     Ok(first_undone(table)?.is_some())
 }
 
-/// The first snapshot in which another writer has written outdated files again, and so without their old columns.
+/// Returns the first snapshot in which another writer rewrote outdated files, and so lost their old columns.
 pub fn lossy_snapshot(table: &Table) -> Result<Option<&Snapshot>> {
     let Some(undone) = first_undone(table)? else { return Ok(None) };
     let rewrites_files = |snapshot: &&Snapshot| {
@@ -58,7 +58,7 @@ pub fn lossy_snapshot(table: &Table) -> Result<Option<&Snapshot>> {
     Ok(table.ancestry().take_while(|snapshot| snapshot.sequence_number() > undone).filter(rewrites_files).last())
 }
 
-/// The current schema, with the columns that a file of this sequence number has in place of their replacements.
+/// Returns the schema for reading a file of this sequence number: the current one, with later replacements undone.
 pub fn schema_of_file(table: &Table, sequence: i64) -> Result<Schema> {
     let metadata = table.metadata();
     let mut schema = Schema::clone(metadata.current_schema());

@@ -1,7 +1,7 @@
-//! Replaces columns by ones of another type, and carries every row over, in one commit.
+//! Replaces columns with columns of another type, and converts every row, in one commit.
 //!
-//! Each data file is written again. Readers see the old table until the commit, and a crash leaves only orphan files.
-//! A mirror that has written rows to a replaced column meanwhile gives its round up (see `Sink::commit`).
+//! Every data file is rewritten. Readers see the old table until the commit, and a crash leaves only orphan files. A
+//! mirror that has meanwhile written rows to a replaced column abandons its commit cycle (see `Sink::commit`).
 
 mod file_rewrite;
 mod history;
@@ -24,10 +24,10 @@ use crate::{
     settings::TableRule,
 };
 
-/// Each try writes only the files that other writers have added since the last one.
+/// Each attempt rewrites only the files that other writers have added since the previous one.
 const TRIES: usize = 20;
 
-/// The ids of the columns that the table's partitioning, sort order or identifier depends on.
+/// Returns the ids of the columns that the table's partitioning, sort order or identifier depends on.
 pub fn structural_columns(table: &Table) -> HashSet<i32> {
     let metadata = table.metadata();
     let partitioned = metadata.partition_specs_iter().flat_map(|spec| spec.fields()).map(|field| field.source_id);
@@ -35,13 +35,14 @@ pub fn structural_columns(table: &Table) -> HashSet<i32> {
     partitioned.chain(sorted).chain(metadata.current_schema().identifier_field_ids()).collect()
 }
 
-/// True if another engine has deleted rows with delete files. Writing the data files again would bring those rows back.
+/// Returns true if the table has delete files. Rewriting its data files would bring the deleted rows back.
 pub fn has_delete_files(table: &Table) -> Result<bool> {
     let manifests = table.current_manifests()?;
     let mut of_deletes = manifests.iter().filter(|listed| listed.content == ManifestContentType::Deletes);
     Ok(of_deletes.any(|listed| listed.has_added_files() || listed.has_existing_files()))
 }
 
+/// Fails if the table has delete files.
 pub fn refuse_delete_files(table: &Table) -> Result<()> {
     if has_delete_files(table)? {
         bail!(Refused, "another engine has written delete files; compact the table with that engine first");
@@ -49,7 +50,7 @@ pub fn refuse_delete_files(table: &Table) -> Result<()> {
     Ok(())
 }
 
-/// Writes uncommitted files again if some of their columns have been replaced since.
+/// Rewrites uncommitted files whose columns have been replaced since they were written.
 pub fn with_current_columns(table: &Table, rule: &TableRule, all: Vec<WrittenFiles>) -> Result<Vec<WrittenFiles>> {
     let replacements = history::replacements(table)?;
     let mut current = Vec::new();
@@ -69,7 +70,8 @@ pub fn with_current_columns(table: &Table, rule: &TableRule, all: Vec<WrittenFil
     Ok(current)
 }
 
-/// Fails as `Conflict` if another writer changes the table's schema first.
+/// Changes the types of columns by rewriting the table. Fails with `Conflict` if another writer changes the schema
+/// first.
 pub fn replace_columns(table: &mut Table, rule: &TableRule, types: &NewTypes) -> Result<()> {
     repair_after_rollback(table, rule)?;
     let old = table.metadata().current_schema().clone();
@@ -88,7 +90,7 @@ pub fn replace_columns(table: &mut Table, rule: &TableRule, types: &NewTypes) ->
     rewrite_table(table, rule, &retyped, &purpose)
 }
 
-/// Gives the replaced columns their values again, if a rollback has brought back files that lack them.
+/// Rewrites the table if a rollback has restored files that have only the old columns.
 pub fn repair_after_rollback(table: &mut Table, rule: &TableRule) -> Result<()> {
     if !has_outdated_files(table)? {
         return Ok(());
@@ -182,7 +184,7 @@ impl TableRewrite<'_> {
         bail!(Conflict, "another writer has changed the table meanwhile")
     }
 
-    /// Writes the files that are not done yet, and returns the paths of all of the table's files.
+    /// Rewrites the files that are not rewritten yet, and returns the paths of all of the table's files.
     fn rewrite_new_files(&mut self, table: &Table, schema: &SchemaRef) -> Result<Vec<String>> {
         if has_delete_files(table)? {
             bail!(Conflict, "another engine has written delete files meanwhile");

@@ -1,7 +1,8 @@
 //! Removes dropped fields from a row that was stored before they were dropped.
 //!
-//! The row may be its record's only copy, and it no longer shows which names stood beside each other, or which structs
-//! are unions. So only a path's exact spelling is removed. A field that a path could also mean is reported.
+//! The row may be its record's only copy, and it no longer shows which names were siblings or which structs are unions.
+//! Only a field that matches a path exactly is therefore removed. A path that could also match another field is
+//! reported.
 
 use std::collections::BTreeSet;
 
@@ -12,10 +13,11 @@ use crate::{
     settings::{Format, TableRule},
 };
 
+/// Applies a rule's `drop` paths to stored rows.
 pub struct StoredDrops<'a> {
     rule: &'a TableRule,
     unwraps_envelopes: bool,
-    /// The paths that may mean a field which a row still has.
+    /// The paths that may match a field that a row still has.
     pub unresolved: BTreeSet<String>,
 }
 
@@ -24,6 +26,7 @@ impl<'a> StoredDrops<'a> {
         Self { rule, unwraps_envelopes, unresolved: BTreeSet::new() }
     }
 
+    /// Removes the dropped fields from the row's columns, rescued values and list of null fields.
     pub fn apply<'r>(&mut self, row: &mut Row<'r>)
     where
         'a: 'r,
@@ -40,7 +43,7 @@ impl<'a> StoredDrops<'a> {
             left.is_none_or(|left| left.map(|left| *value = left).is_some())
         });
         remove_all(rule, &mut row.fields, &all);
-        // A rescued null says that its cell is a copy of a value with another spelling, which has just lost a field.
+        // A rescued null marks its cell as a copy of a differently spelled field, from which a field was just removed.
         row.rescued.retain(|(pointer, value)| {
             let is_copy = *value == Value::Null && !is_own_column(rule, pointer);
             !(is_copy && reached.contains(&pointer.to_lowercase()) && remove_field(&mut row.fields, pointer))
@@ -93,9 +96,10 @@ fn as_unknown_field<'a>(pointer: &str, value: &Value<'a>) -> Value<'a> {
     if is_unknown { Value::inexact(Value::Null, value.clone()) } else { value.clone() }
 }
 
-/// The value inside the fields that its JSON Pointer goes through.
+/// Wraps a value in the fields that its JSON Pointer passes through.
 ///
-/// A number is a list's index, which a path leaves out, only where the row's `cells` have a list. With none it may be either.
+/// A numeric step is a list index, which paths omit, only where the row's `cells` have a list. Without `cells`, it may
+/// be an index or a name.
 fn nested<'a>(pointer: &str, value: &Value<'a>, cells: Option<&Value>) -> Value<'a> {
     let mut cell = cells;
     let mut steps = Vec::new();
@@ -117,7 +121,8 @@ fn nested<'a>(pointer: &str, value: &Value<'a>, cells: Option<&Value>) -> Value<
     })
 }
 
-/// None if no path reaches the value that is nested in `outer`. Otherwise, what is left of that value, if anything.
+/// Applies the paths to the value that is nested in `outer`. Returns `None` if no path matches, and otherwise the
+/// remainder of the value, if there is one.
 fn remove_at<'a>(
     rule: &'a TableRule,
     all: &[String],
@@ -143,7 +148,7 @@ fn remove_all(rule: &TableRule, value: &mut Value, all: &[String]) -> bool {
     all.iter().filter(|path| remove_exact(value, path, rule.format != Format::Json)).count() > 0
 }
 
-/// Returns true if it removed anything.
+/// Removes the field that matches the path exactly. Returns true if it removed anything.
 fn remove_exact(value: &mut Value, path: &str, skips_keys: bool) -> bool {
     let mut is_found = false;
     let mut stays = |name: &str, inner: &mut Value, is_map: bool| {

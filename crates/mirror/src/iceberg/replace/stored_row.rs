@@ -66,7 +66,7 @@ pub fn read<'a>(
     Ok(row)
 }
 
-/// Returns false if the JSON Pointer does not name a field of an object.
+/// Removes the field that a JSON Pointer names. Returns false if the pointer's parent is not an object.
 pub fn remove_field(row: &mut Value, pointer: &str) -> bool {
     let Some((parent, _)) = pointer.rsplit_once('/') else { return false };
     let Some(Value::Struct(fields)) = place_of(row, parent) else { return false };
@@ -100,13 +100,13 @@ struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    /// Null fields are left out, as in a record that lacks them.
+    /// Reads a struct's fields. Null fields are left out, as in a record that lacks them.
     fn fields(&self, fields: &'a [NestedFieldRef], arrays: &'a [ArrayRef], at: usize) -> Result<Fields<'a>> {
         let present = fields.iter().zip(arrays).filter(|(_, array)| array.is_valid(at));
         present.map(|(field, array)| Ok((field.name.as_str().into(), self.value(field, array, at)?))).collect()
     }
 
-    /// The arrays have the types that the old schema gives them, since `Stored::read` casts them.
+    /// Reads one value. The arrays have the old schema's types, since `StoredFile::read` casts them.
     fn value(&self, field: &'a NestedField, array: &'a ArrayRef, at: usize) -> Result<Value<'a>> {
         let items = |offsets: &[i32]| offsets[at] as usize..offsets[at + 1] as usize;
         Ok(match &*field.field_type {
@@ -133,7 +133,8 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// Release 0.1.0 put objects and lists in string columns as JSON, which they stay when the column is declared `json`.
+    /// Reads a string. Release 0.1.0 stored objects and lists in string columns as JSON text, which is parsed when the
+    /// column is declared `json`.
     fn text(&self, field: &NestedField, text: &'a str) -> Value<'a> {
         let becomes_json = || {
             let successor = self.old.name_by_field_id(field.id).and_then(|name| self.new.field_by_name(name));

@@ -1,15 +1,17 @@
-//! What a manifest says of a file's columns, from its footer. Readers skip files by it, so it is right or absent.
+//! Computes a data file's column statistics for its manifest entry, from the Parquet footer. Readers skip files by
+//! these statistics, so a bound is either correct or omitted.
 //!
-//! The iceberg crate passes over a row group whose bounds were cut short, and so gives bounds that leave rows out.
+//! The iceberg crate ignores a row group whose bounds were truncated, and so produces bounds that exclude some rows.
 
 use std::collections::HashMap;
 
 use iceberg::spec::{DataFileBuilder, Datum, PrimitiveType, Schema};
 use parquet::file::{metadata::ParquetMetaData, statistics::Statistics};
 
-/// As in Iceberg's own writers.
+/// The number of columns that get statistics, which is the same as in Iceberg's own writers.
 const COLUMNS_DESCRIBED: usize = 100;
 
+/// Sets the file's row count, split offsets and column statistics.
 pub fn describe(footer: &ParquetMetaData, schema: &Schema, file: &mut DataFileBuilder) {
     let mut sizes = HashMap::new();
     let mut values = HashMap::new();
@@ -37,15 +39,15 @@ pub fn describe(footer: &ParquetMetaData, schema: &Schema, file: &mut DataFileBu
     file.column_sizes(sizes).value_counts(values).null_value_counts(nulls).lower_bounds(lower).upper_bounds(upper);
 }
 
-/// A string that Parquet has cut short is still a bound.
+/// Returns a column chunk's lower and upper bound. A string that Parquet has truncated is still a valid bound.
 fn range(statistics: &Statistics, kind: &PrimitiveType) -> Option<(Datum, Datum)> {
     let datum = |bytes: &[u8]| {
         let mut bytes = bytes.to_vec();
         match (kind, statistics) {
             (PrimitiveType::Decimal { .. }, Statistics::Int32(_) | Statistics::Int64(_)) => bytes.reverse(),
-            // They leave NaN out, and an engine that is not told of one may delete a whole file by them.
+            // Parquet's bounds exclude NaN, so an engine that trusts them might delete a whole file that has one.
             (PrimitiveType::Float | PrimitiveType::Double, _) => return None,
-            // Engines disagree on their order, or need their full length.
+            // Engines disagree on the order of these types, or need untruncated values.
             (PrimitiveType::Uuid | PrimitiveType::Fixed(_), _) => return None,
             _ => {}
         }

@@ -16,7 +16,7 @@ use crate::iceberg::{
 };
 
 const MAX_RETRIES: usize = 20;
-/// A catalog that does not answer gets fewer than one that is contended.
+/// The limit on attempts that get no answer, which is lower than the limit on conflicts.
 const MAX_UNANSWERED: usize = 3;
 const MIN_BACKOFF: Duration = Duration::from_millis(20);
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
@@ -87,10 +87,10 @@ impl Table {
         (self.version.metadata_file.clone(), self.metadata().last_updated_ms())
     }
 
-    /// A try is dead only if it was refused, and its place is seen to be empty or another's. Its own absence proves
-    /// nothing, since it may have expired, or be on its way yet.
+    /// Returns true if a rejected snapshot cannot be in the table: its parent is still current, or has another child.
+    /// The snapshot's absence alone proves nothing, since it may have expired or may still be committed.
     fn rules_out(&self, id: i64, parent: Option<i64>) -> bool {
-        // Nessie leaves out every snapshot's parent, so only its number shows that a snapshot was the first.
+        // Nessie omits every snapshot's parent, so only the sequence number shows that a snapshot was the first.
         let is_in_place = |other: &Snapshot| {
             other.parent_snapshot_id() == parent && (parent.is_some() || other.sequence_number() == 1)
         };
@@ -114,7 +114,7 @@ pub fn publish_together(steps: Vec<TableCommit>) -> Result<CommitOutcome> {
         changes.push(change);
         progresses.push(progress);
     }
-    // The first attempt uses up the progresses, which abandons the changes after a conflict.
+    // Only one attempt is made, so each table's progress is taken once.
     let mut progresses = progresses.into_iter();
     add_snapshots(&mut tables, &changes, files, Retry::Never, |_, _| Ok(progresses.next()))
 }

@@ -1,4 +1,4 @@
-//! Position deletes, in a table with no partitions.
+//! Reads and writes the position deletes of an unpartitioned table.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -17,21 +17,22 @@ const BATCH_ROWS: usize = 8192;
 /// The files of a table's current snapshot.
 pub struct TableContents {
     pub manifests: Vec<ManifestFile>,
-    /// By path, each with the place of its manifest.
+    /// The data files, sorted by path, each with the index of its manifest.
     pub data: Vec<(StoredFile, usize)>,
     pub deletes: Vec<StoredFile>,
 }
 
-/// Takes rows by ascending path and position.
+/// Writes position delete files. Rows must arrive in ascending order of path and position.
 pub struct DeleteWriter(DataWriter);
 
-/// As Iceberg's specification reserves them.
+/// Returns the columns of a position delete file, with the ids that Iceberg's specification reserves.
 fn fields() -> [NestedFieldRef; 2] {
     [(2_147_483_546, "file_path", PrimitiveType::String), (2_147_483_545, "pos", PrimitiveType::Long)]
         .map(|(id, name, kind)| NestedField::required(id, name, kind.into()).into())
 }
 
 impl TableContents {
+    /// Lists the table's files. Fails if another engine has added partitions or equality deletes.
     pub fn of(table: &Table) -> Result<Self> {
         let manifests = table.current_manifests()?;
         let mut data = Vec::new();
@@ -58,7 +59,8 @@ impl TableContents {
         Ok(Self { manifests, data, deletes })
     }
 
-    /// For each of `files`, which of its rows are not deleted.
+    /// Returns a bitmap for each of `files`, in which the rows that are not deleted are set.
+    // RENAME live_rows
     pub fn living(&self, table: &Table, files: &[&StoredFile]) -> Result<Vec<BooleanBuffer>> {
         let places: HashMap<&str, usize> = files.iter().enumerate().map(|(at, file)| (&*file.path, at)).collect();
         let all = |file: &&StoredFile| {
@@ -93,6 +95,7 @@ impl DeleteWriter {
         Ok(Self(writer))
     }
 
+    /// Marks these positions of one data file as deleted.
     pub fn write(&mut self, path: &str, positions: impl Iterator<Item = Result<i64>>) -> Result<()> {
         let mut positions = positions.peekable();
         while positions.peek().is_some() {
@@ -106,7 +109,7 @@ impl DeleteWriter {
         Ok(())
     }
 
-    /// Gives whether it wrote any.
+    /// Adds the delete files to `change`. Returns true if there were any.
     pub fn finish(self, table: &Table, change: &mut SnapshotChange) -> Result<bool> {
         let mut written = self.0.finish()?;
         let has_any = !written.files.is_empty();

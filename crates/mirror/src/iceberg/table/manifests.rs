@@ -1,4 +1,4 @@
-//! Manifests and their lists, to and from a table's files.
+//! Reads and writes a table's manifests and manifest lists.
 
 use std::sync::Arc;
 
@@ -16,6 +16,7 @@ use uuid::Uuid;
 use super::Table;
 use crate::{blocking_pool::block_on, iceberg::catalog::files::UncommittedFiles, library_errors::iceberg_error};
 
+/// The contents of a manifest file.
 pub struct Manifest {
     pub schema: SchemaRef,
     pub spec: PartitionSpec,
@@ -27,6 +28,7 @@ fn damaged(path: &str) -> impl Fn(iceberg::Error) -> Error {
 }
 
 impl Table {
+    /// Reads a snapshot's manifest list.
     pub fn manifests_of(&self, snapshot: &Snapshot) -> Result<Vec<ManifestFile>> {
         let path = snapshot.manifest_list();
         let list =
@@ -38,7 +40,7 @@ impl Table {
         self.metadata().current_snapshot().map_or(Ok(Vec::new()), |snapshot| self.manifests_of(snapshot))
     }
 
-    /// As it is written, so without what its entries inherit from the list.
+    /// Reads a manifest as it is stored, without the values that its entries inherit from the manifest list.
     pub fn manifest_at(&self, path: &str) -> Result<Manifest> {
         let (entries, about) =
             spec::Manifest::parse_avro(&self.files().read(path)?).map_err(damaged(path))?.into_parts();
@@ -49,6 +51,7 @@ impl Table {
         })
     }
 
+    /// Reads a manifest, and fills in the snapshot ids and sequence numbers that its entries inherit.
     pub fn manifest(&self, listed: &ManifestFile) -> Result<Manifest> {
         let mut manifest = self.manifest_at(&listed.manifest_path)?;
         for entry in &mut manifest.entries {
@@ -61,11 +64,13 @@ impl Table {
         Ok(manifest)
     }
 
+    /// Returns the files that a manifest adds or keeps.
     pub fn live_files(&self, listed: &ManifestFile) -> Result<Vec<DataFile>> {
         let entries = self.manifest(listed)?.entries.into_iter();
         Ok(entries.filter(ManifestEntry::is_alive).map(|entry| entry.data_file).collect())
     }
 
+    /// Writes a manifest with the entries that `fill` adds.
     pub fn write_manifest(
         &self,
         uncommitted: &mut UncommittedFiles,
@@ -73,7 +78,7 @@ impl Table {
         (schema, spec, content): (&SchemaRef, &PartitionSpec, ManifestContentType),
         fill: impl FnOnce(&mut ManifestWriter) -> iceberg::Result<()>,
     ) -> Result<ManifestFile> {
-        // The crate writes only through its own file system.
+        // The iceberg crate writes only through its own `FileIO`, so the manifest is built in memory.
         let memory = FileIO::new_with_memory();
         let path = uncommitted.add(&format!("metadata/{}-m0.avro", Uuid::now_v7()));
         let builder = ManifestWriterBuilder::new(
@@ -93,7 +98,7 @@ impl Table {
         Ok(listed)
     }
 
-    /// For the snapshot after the current one.
+    /// Writes the manifest list of the next snapshot, and returns its path.
     pub(super) fn write_list(
         &self,
         uncommitted: &mut UncommittedFiles,

@@ -1,7 +1,7 @@
-//! An Iceberg table, and how it is changed.
+//! Loads, reads and changes one Iceberg table.
 //!
-//! The iceberg crate's own commit rebases on whatever it finds, which can add the same records twice. Here each try
-//! is made from the table as it stands, and after any failure the table is read again before anything else is done.
+//! The iceberg crate's own commit rebases onto any concurrent change, which can add the same records twice. Here each
+//! attempt is built from the table's latest version, and the table is reloaded after every failure.
 
 mod bounds;
 mod commit;
@@ -35,18 +35,20 @@ use super::{
     lakehouse::Lakehouse,
 };
 
+/// An Iceberg table, at the version that was last loaded or committed.
 #[derive(Clone)]
 pub struct Table {
     pub name: TableName,
     pub version: TableVersion,
     pub lakehouse: Arc<Lakehouse>,
-    /// How many of its commits got no answer.
+    /// The number of commits to this table that got no answer.
     unanswered: usize,
     /// Whether a commit has been sent since `version` was read.
     is_stale: bool,
 }
 
 impl Table {
+    /// Loads a table, or returns `None` if it does not exist.
     pub fn load(lakehouse: &Arc<Lakehouse>, name: &TableName) -> Result<Option<Self>> {
         let Some(version) = lakehouse.catalog.load(name).context(name)? else { return Ok(None) };
         let format = version.metadata.format_version();
@@ -57,6 +59,7 @@ impl Table {
         Ok(Some(Self { name: name.clone(), version, lakehouse: lakehouse.clone(), unanswered: 0, is_stale: false }))
     }
 
+    /// Loads a table, after creating it from `new` if it does not exist.
     pub fn load_or_create(
         lakehouse: &Arc<Lakehouse>,
         name: &TableName,
@@ -84,16 +87,19 @@ impl Table {
         self.metadata().properties().get(name).map(String::as_str)
     }
 
+    /// Returns a property as a number, or `None` if it is absent or not a number.
+    // RENAME numeric_property
     pub fn number(&self, name: &str) -> Option<u64> {
         self.property(name)?.parse().ok()
     }
 
-    /// For reading those of these top-level columns that it has.
+    /// Returns an Arrow schema of the named top-level columns, leaving out those that the table lacks.
     pub fn arrow_schema_of<'n>(&self, names: impl Iterator<Item = &'n str>) -> Result<arrow_schema::SchemaRef> {
         let fields = self.metadata().current_schema().as_struct();
         arrow_schema_of(names.filter_map(|name| fields.field_by_name(name)).cloned())
     }
 
+    /// Loads the latest version. Fails with `Conflict` if the table was dropped or replaced.
     pub fn reload(&mut self) -> Result<()> {
         match Self::load(&self.lakehouse, &self.name)? {
             Some(table) if table.metadata().uuid() == self.metadata().uuid() => {
@@ -104,7 +110,8 @@ impl Table {
         Ok(())
     }
 
-    /// Holds while no snapshot is added to the main branch, or taken off it.
+    /// Returns the requirements that the table's UUID and the head of its main branch are unchanged.
+    // RENAME unchanged_requirements
     pub fn fence(&self) -> Vec<TableRequirement> {
         let uuid = self.metadata().uuid();
         let snapshot_id = self.metadata().current_snapshot_id();

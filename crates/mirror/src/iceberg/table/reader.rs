@@ -1,4 +1,4 @@
-//! Reads a Parquet file of a table as rows of a later schema, and fetches only the parts of it that those need.
+//! Reads a table's Parquet file as rows of a later schema, and fetches only the byte ranges that are needed.
 
 use std::{fs::File, io, io::Read, ops::Range, os::unix::fs::FileExt, sync::Arc};
 
@@ -33,10 +33,11 @@ use crate::{
 };
 
 const BATCH_BYTES: i64 = 1 << 20;
-/// What is fetched at once, where only some rows are wanted.
+/// The size of each fetch when only some rows are read.
 const SPARSE_BYTES: u64 = 256 << 10;
 const RESTORE: &str = "restore that file from a backup, or roll the table back to a snapshot from before it was added";
 
+/// The path, size and row count of a Parquet file in a table.
 #[derive(Clone)]
 pub struct StoredFile {
     pub path: String,
@@ -44,14 +45,14 @@ pub struct StoredFile {
     pub rows: u64,
 }
 
-/// A local copy that is filled as it is read.
+/// A local copy of a file, whose blocks are fetched when they are first read.
 struct Copy {
     files: Arc<TableFiles>,
     stored: StoredFile,
     block_bytes: u64,
     local: File,
     is_fetched: Mutex<Vec<bool>>,
-    /// The parquet crate would pass it on as text, and so as a fault of the file.
+    /// The last fetch error. The parquet crate would turn it into text, which would make the file look damaged.
     failure: Mutex<Option<Error>>,
 }
 
@@ -69,7 +70,7 @@ impl StoredFile {
         Self { path: file.file_path().into(), bytes: file.file_size_in_bytes(), rows: file.record_count() }
     }
 
-    /// Gives each batch with the number of rows before it.
+    /// Calls `take` with each batch, and the number of rows before that batch.
     pub fn read(
         &self,
         table: &Table,
@@ -79,7 +80,7 @@ impl StoredFile {
         self.read_some(table, schema, None, take)
     }
 
-    /// `positions` ascend.
+    /// Reads like `read`, but only the rows at `positions` if they are given. The positions must ascend.
     pub fn read_some(
         &self,
         table: &Table,
@@ -96,7 +97,7 @@ impl StoredFile {
             is_fetched: Mutex::new(vec![false; self.bytes.div_ceil(block_bytes) as usize]),
             failure: Mutex::default(),
         });
-        // What is wrong with a table's own file is no fault of a record.
+        // A decoding error here means that the file is damaged, and must not be attributed to a record.
         let blame = |error: Error| match copy.failure.lock().take().unwrap_or(error.with_kind(Kind::DataLoss)) {
             error if error.kind == Kind::DataLoss => {
                 error.context(format_args!("{} is damaged", self.path)).with_advice(RESTORE)
@@ -213,7 +214,7 @@ fn row_bytes(group: &RowGroupMetaData) -> i64 {
     (sizes.sum::<i64>() / group.num_rows().max(1)).max(1)
 }
 
-/// By id, so that renamed, added and dropped columns come out right.
+/// Converts columns to `fields`. It matches them by id, which handles renamed, added and dropped columns.
 fn conform_fields(old: &StructArray, fields: &Fields) -> Result<Vec<ArrayRef>> {
     let ids: Vec<_> = old.fields().iter().map(|field| id(field)).collect();
     if ids.contains(&None) {

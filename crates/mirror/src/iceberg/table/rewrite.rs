@@ -1,15 +1,16 @@
-//! Writes manifests again: small ones as one, and without the files that a change removes.
+//! Rewrites manifests, to merge small ones and to remove files from a table.
 
 use coldlog_common::error::Result;
 use iceberg::spec::{ManifestContentType, ManifestEntry, ManifestFile, PartitionSpec, SchemaRef};
 
 use super::{Manifest, SnapshotChange, Table};
 
+/// The target size of a merged manifest.
 pub const MANIFEST_BYTES: u64 = 2 << 20;
 
 type IsRemoved<'a> = &'a dyn Fn(&str) -> bool;
 
-/// Entries on their way into one new manifest.
+/// The entries that are collected for one new manifest.
 struct Merged {
     schema: SchemaRef,
     spec: PartitionSpec,
@@ -19,10 +20,11 @@ struct Merged {
 }
 
 impl SnapshotChange {
+    /// Replaces the manifests with merged ones, in which the files that match `is_removed` are marked as deleted.
     pub fn replace(&mut self, table: &Table, manifests: &[&ManifestFile], is_removed: IsRemoved) -> Result<()> {
         let mut manifests = manifests.to_vec();
         let mut open = None::<Merged>;
-        // Only those of one kind can be joined.
+        // Data manifests and delete manifests cannot be merged with each other.
         manifests.sort_by_key(|listed| listed.content == ManifestContentType::Deletes);
         for listed in manifests {
             let Manifest { schema, spec, entries } = table.manifest(listed)?;
@@ -52,7 +54,8 @@ impl SnapshotChange {
 }
 
 impl Merged {
-    /// Other engines look for the removed files' entries, to see whether their own changes still hold.
+    /// Writes the manifest. Removed files keep an entry, which other engines use to detect conflicts with their
+    /// changes.
     fn write(self, table: &Table, is_removed: IsRemoved, change: &mut SnapshotChange) -> Result<()> {
         if self.entries.is_empty() {
             return Ok(());

@@ -1,4 +1,4 @@
-//! Adds a snapshot to the main branch, once or not at all, with the mirror's progress in the same commit.
+//! Builds a snapshot for the main branch, with the mirror's progress in the same commit.
 
 use std::collections::{HashMap, HashSet};
 
@@ -22,20 +22,22 @@ use crate::{
 
 const MANIFEST_FILES: usize = 2000;
 
+/// The files that a new snapshot adds and removes, and any schema change that goes with it.
 pub struct SnapshotChange {
     pub snapshot_id: i64,
     pub manifests: Vec<ManifestFile>,
-    /// The paths of the manifests that those take the place of.
+    /// The paths of the manifests that the new `manifests` replace.
     pub replaced: HashSet<String>,
-    /// Whether it may take rows out of the table. Otherwise, what it replaces holds the same rows.
+    /// Whether the change may remove rows. Otherwise, the new files hold the same rows as those that they replace.
     pub is_overwrite: bool,
-    /// The table's schema from this snapshot on, and the updates that make it so.
+    /// The table's schema from this snapshot on.
     pub schema: SchemaRef,
+    /// The updates to the schema and properties that are committed with the snapshot.
     reshaping: Vec<TableUpdate>,
     pub uncommitted: UncommittedFiles,
     pub removed: FileTotals,
     added: FileTotals,
-    /// The last sequence number when it was begun.
+    /// The table's last sequence number when this change was created.
     since: i64,
 }
 
@@ -126,7 +128,9 @@ impl SnapshotChange {
         }
     }
 
-    /// Before any files are added. Only `publish_together` takes such a change, since it is never rebased.
+    /// Changes the schema in the same commit. Call this before adding files, and commit with `publish_together`, since
+    /// such a change cannot be rebased.
+    // RENAME set_schema
     pub fn reshape(&mut self, table: &Table, schema: Schema) -> Result<()> {
         if schema.as_struct() != self.schema.as_struct() {
             let built = TableMetadata::clone(table.metadata())
@@ -140,11 +144,12 @@ impl SnapshotChange {
         Ok(())
     }
 
-    /// After `reshape`. Sets a table property in the same commit.
+    /// Sets a table property in the same commit. Call this after `set_schema`.
     pub fn set_property(&mut self, name: &str, value: String) {
         self.reshaping.push(TableUpdate::SetProperties { updates: [(name.into(), value)].into() });
     }
 
+    /// Adds the files in one new manifest.
     pub fn add(&mut self, table: &Table, written: WrittenFiles) -> Result<()> {
         if !written.files.is_empty() {
             written.files.iter().for_each(|file| self.added.count(file));
@@ -170,7 +175,7 @@ impl SnapshotChange {
         open.map_or(Ok(()), |last| self.add(table, last))
     }
 
-    /// Whether the files that it rewrote are still there, with no row of theirs deleted since.
+    /// Returns true if the manifests that this change replaces are still current, and no rows were deleted since.
     pub(super) fn fits(&self, current: &[ManifestFile]) -> bool {
         let has_new_deletes = |listed: &ManifestFile| {
             listed.content == ManifestContentType::Deletes && listed.sequence_number > self.since
@@ -200,6 +205,7 @@ impl SnapshotChange {
 }
 
 impl Table {
+    /// Writes the manifest list, and returns the proposal that adds the snapshot with its progress.
     pub(super) fn proposal(
         &self,
         change: &SnapshotChange,
@@ -239,16 +245,18 @@ impl Table {
         Ok(CommitProposal::new(requirements, [change.reshaping.clone(), updates].concat()))
     }
 
+    /// Returns a reference that moves the main branch to a snapshot and keeps its retention settings.
     pub fn main_branch_at(&self, snapshot_id: i64) -> SnapshotReference {
         let retention = self.version.refs.get(MAIN_BRANCH).map(|main| main.retention.clone());
         SnapshotReference { snapshot_id, retention: retention.unwrap_or(SnapshotRetention::branch(None, None, None)) }
     }
 
-    /// From the current snapshot back, as far as they are kept.
+    /// Returns the current snapshot and its unexpired ancestors, newest first.
     pub fn ancestry(&self) -> impl Iterator<Item = &Snapshot> {
         self.ancestry_of(self.metadata().current_snapshot_id())
     }
 
+    /// Returns a snapshot and its unexpired ancestors, newest first.
     pub fn ancestry_of(&self, id: Option<i64>) -> impl Iterator<Item = &Snapshot> {
         let find = |id: Option<i64>| self.metadata().snapshot_by_id(id?).map(|snapshot| &**snapshot);
         std::iter::successors(find(id), move |child| find(child.parent_snapshot_id()))

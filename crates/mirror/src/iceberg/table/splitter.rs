@@ -1,4 +1,4 @@
-//! Sorts rows into a table's partitions.
+//! Splits batches of rows by table partition.
 
 use std::sync::Arc;
 
@@ -27,13 +27,13 @@ impl Splitter {
         Ok(Self::Parts(Box::new((PartitionValueCalculator::try_new(spec, schema).map_err(iceberg_error)?, splitter))))
     }
 
-    /// There is at least one row.
+    /// Returns the rows of each partition. The batch must not be empty.
     pub fn split(&self, rows: RecordBatch) -> Result<Vec<(Struct, RecordBatch)>> {
         let (calculator, splitter) = match self {
             Self::Whole(partition) => return Ok(vec![(partition.clone(), rows)]),
             Self::Parts(parts) => &**parts,
         };
-        // The crate hashes each row, and nearly every batch is all of one partition.
+        // The iceberg crate hashes each row, which is wasteful since nearly every batch has only one partition.
         let is_constant = |values: &ArrayRef| *values.slice(0, values.len() - 1) == *values.slice(1, values.len() - 1);
         if calculator
             .calculate(&rows)

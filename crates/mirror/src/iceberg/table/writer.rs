@@ -1,7 +1,8 @@
-//! Rows to Parquet files near the target size, in bounded memory however many partitions they fall in.
+//! Writes rows to Parquet files near the target size, in bounded memory regardless of the number of partitions.
 //!
-//! One partition at a time is encoded as its rows come. The others wait in memory, and when that is full the largest
-//! takes its turn. A file grows on the local disk, and is uploaded while the next one is written.
+//! The rows of one partition are encoded as they arrive. Other partitions are buffered, and when the buffer is full,
+//! the largest becomes the one that is encoded. Each file is written to local disk, and uploaded while the next is
+//! written.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -50,13 +51,14 @@ const ROW_GROUP_BYTES: usize = 40 << 20;
 const OPEN_FILES: usize = 16;
 const PARALLEL_UPLOADS: usize = 3;
 const READ_BYTES: u64 = 1 << 20;
-/// Of a column's least and greatest value, which every manifest entry repeats.
+/// The length to which a column's lower and upper bounds are truncated, since every manifest entry repeats them.
 const BOUND_BYTES: usize = 32;
-/// A larger one outgrows the processor's cache, and saves little that compression would not.
+/// A larger dictionary outgrows the CPU cache, and saves little beyond what compression does.
 const DICTIONARY_BYTES: usize = 128 << 10;
 
+/// Writes and uploads Parquet files of one schema and one partition spec.
 pub struct DataWriter {
-    // First, so that they stop before their files are deleted.
+    // This field is dropped first, so that uploads stop before their files are deleted.
     uploads: VecDeque<AbortOnDropHandle<Result<()>>>,
     lakehouse: Arc<Lakehouse>,
     store: Arc<TableFiles>,
@@ -80,7 +82,7 @@ pub struct WrittenFiles {
     pub uncommitted: UncommittedFiles,
 }
 
-/// Another writer's file may lack the field ids that a rewrite goes by.
+/// Returns true if coldlog wrote the file. Another writer's file may lack the field ids that a rewrite relies on.
 pub fn is_own_file(path: &str) -> bool {
     path.rsplit('/').next().is_some_and(|name| name.starts_with(OWN_PREFIX))
 }
@@ -92,7 +94,7 @@ impl Table {
 }
 
 impl WrittenFiles {
-    /// Data files that someone else deletes or keeps.
+    /// Wraps data files without taking ownership, so that dropping the result does not delete them.
     pub fn borrowed(table: &Table, schema: SchemaRef, spec: PartitionSpec, files: Vec<DataFile>) -> Self {
         Self {
             schema,
@@ -103,11 +105,12 @@ impl WrittenFiles {
         }
     }
 
-    /// For a change that may be tried again with the same files.
+    /// Returns a copy that does not own the files, for a change that may be retried with them.
     pub fn without_ownership(&self, table: &Table) -> Self {
         Self::borrowed(table, self.schema.clone(), self.spec.clone(), self.files.clone())
     }
 
+    /// Fails unless the files hold exactly `expected` rows.
     pub fn check_rows(self, expected: u64) -> Result<Self> {
         let found: u64 = self.files.iter().map(DataFile::record_count).sum();
         if found != expected {
@@ -116,7 +119,8 @@ impl WrittenFiles {
         Ok(self)
     }
 
-    /// Writes their manifest, and hands them over to `uncommitted`.
+    /// Writes a manifest of the files, and transfers their ownership to `uncommitted`.
+    // RENAME write_manifest
     pub fn list(
         self,
         table: &Table,
@@ -132,7 +136,7 @@ impl WrittenFiles {
 }
 
 impl DataWriter {
-    /// For rows of the table's current schema.
+    /// Creates a writer for the table's current schema.
     pub fn new(table: &Table, spec: &PartitionSpec) -> Result<Self> {
         Self::of_schema(table, table.metadata().current_schema().clone(), spec)
     }
@@ -160,16 +164,17 @@ impl DataWriter {
         })
     }
 
-    /// For input that is known to be of about the right size, which is better kept in one file.
+    /// Disables the target size, so that input which is known to be about the right size stays in one file.
     pub fn without_target(self) -> Self {
         Self { target_bytes: usize::MAX, ..self }
     }
 
-    /// If it were to finish now.
+    /// Returns the number of files that finishing now would produce.
     pub fn file_count(&self) -> usize {
         self.written.files.len() + self.open.len() + self.waiting.len()
     }
 
+    /// Splits the rows by partition, and encodes or buffers them.
     pub fn write(&mut self, rows: RecordBatch) -> Result<()> {
         for (partition, rows) in self.splitter.split(rows)? {
             if self.current.as_ref() == Some(&partition) {
@@ -197,7 +202,7 @@ impl DataWriter {
         batches.into_iter().try_for_each(|rows| self.encode(&partition, &rows))
     }
 
-    /// For rows that are all of this partition.
+    /// Encodes rows that all belong to one partition.
     pub fn encode(&mut self, partition: &Struct, rows: &RecordBatch) -> Result<()> {
         let previous = self.current.replace(partition.clone()).filter(|previous| previous != partition);
         if let Some(file) = previous.and_then(|previous| self.open.get_mut(&previous)) {
@@ -264,11 +269,12 @@ impl DataWriter {
         Ok(())
     }
 
-    /// Of files that should hold this many rows.
+    /// Finishes, and checks that the files hold `expected` rows.
     pub fn finish_rewrite(self, expected: u64) -> Result<WrittenFiles> {
         self.finish()?.check_rows(expected)
     }
 
+    /// Closes all files, and waits for their uploads.
     pub fn finish(mut self) -> Result<WrittenFiles> {
         while !self.waiting.is_empty() {
             self.take_largest()?;
