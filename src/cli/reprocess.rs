@@ -37,7 +37,7 @@ impl TableFlags {
             explain_bad_records(&table.table, &table.bad_record_causes);
             for path in &table.unresolved_drops {
                 output::note(format_args!(
-                    "{}: the dropped {path} may mean a field that kept rows still have. That field differs \
+                    "{}: the dropped path {path} may match a field that kept rows still have. That field differs \
                      in case, is inside a union, or has a number that its schema lacks. To remove it too, spell it in \
                      `drop` and `rename` exactly as the table does, and rebuild again.",
                     table.table
@@ -46,7 +46,7 @@ impl TableFlags {
             if table.missing_records > 0 {
                 output::note(format_args!(
                     "{0}: some rows of {0}_errors ({1}) could not be retried, since their records could not be read. If the \
-                     brokers still have them, give --brokers; if the mirror has yet to reach them, run it first.",
+                     brokers still have them, pass --brokers. If the mirror has not reached them yet, run it first.",
                     table.table, table.missing_records
                 ));
             }

@@ -30,9 +30,9 @@ use crate::{
     source::KAFKA_CLIENT_ID,
 };
 
-const MOST_TABLES: usize = 50;
-const MOST_TOPICS: usize = 10;
-const MIRROR_FIRST: &str = "run `coldlog mirror --once`, and then this again";
+const MAX_TABLES: usize = 50;
+const MAX_TOPICS: usize = 10;
+const RUN_MIRROR_FIRST: &str = "run `coldlog mirror --once`, and then run `coldlog doctor` again";
 
 /// A system that a mirror depends on.
 #[derive(Clone, Copy)]
@@ -66,17 +66,22 @@ pub enum Outcome {
     /// The check ran, and gave a description of its success or an error.
     Tried(Result<String>),
     /// The check could not run.
-    Skipped { why: &'static str, remedy: &'static str },
+    Skipped {
+        /// The reason that the check was skipped.
+        why: &'static str,
+        /// Advice on how to get the check to run.
+        remedy: &'static str,
+    },
 }
 
 /// The checks of one subject.
-struct Checks {
+struct SubjectChecks {
     system: System,
     subject: String,
     all: Vec<Check>,
 }
 
-impl Checks {
+impl SubjectChecks {
     fn of(system: System, subject: String) -> Self {
         Self { system, subject, all: Vec::new() }
     }
@@ -86,7 +91,7 @@ impl Checks {
     }
 
     /// Records a check's result, and returns its value if the check passed.
-    fn note<T>(&mut self, name: &'static str, outcome: Result<T>, detail: impl FnOnce(&T) -> String) -> Option<T> {
+    fn record<T>(&mut self, name: &'static str, outcome: Result<T>, detail: impl FnOnce(&T) -> String) -> Option<T> {
         self.add(name, Outcome::Tried(outcome.as_ref().map(detail).map_err(Clone::clone)));
         outcome.ok()
     }
@@ -95,29 +100,29 @@ impl Checks {
 /// Checks the catalog, and access to the store that holds its tables. This call blocks.
 pub fn catalog_and_warehouse(config: &Config, options: &CatalogOptions) -> Vec<Check> {
     let url = options.catalog_url(&config.mirror);
-    let mut checks = Checks::of(System::Catalog, format!("catalog {url}"));
+    let mut checks = SubjectChecks::of(System::Catalog, format!("catalog {url}"));
     let table = match &url {
         CatalogUrl::Sqlite(path) if !path.exists() => {
-            let folder = folder_files(config, &format!("file://{}", path.display()));
-            let written = folder.and_then(|files| {
+            let directory = directory_files(config, &format!("file://{}", path.display()));
+            let written = directory.and_then(|files| {
                 let path = files.path(&probe_name());
                 files.put(&path, Bytes::new())?;
                 files.judged(block_on(files.store()?.delete(files.key(&path)?)))
             });
-            checks.note("create", written, |()| "the mirror can create it".into());
+            checks.record("create", written, |()| "the mirror can create it".into());
             None
         }
         _ => {
             let opened = Lakehouse::open(config, options, Arc::default(), false);
             let checked = opened.and_then(|lakehouse| Ok((lakehouse.catalog.check()?, lakehouse)));
-            let Some((_, lakehouse)) = checks.note("connect", checked, |(description, _)| description.clone()) else {
+            let Some((_, lakehouse)) = checks.record("connect", checked, |(description, _)| description.clone()) else {
                 return checks.all;
             };
             let detail = |table: &Option<(TableName, TableVersion)>| match table {
                 Some((name, version)) => format!("{name}, in {}", version.metadata.location()),
                 None => "no mirrored table was found".into(),
             };
-            checks.note("load a table", find_mirrored_table(&lakehouse, &config.mirror), detail).flatten()
+            checks.record("load a table", find_mirrored_table(&lakehouse, &config.mirror), detail).flatten()
         }
     };
     let warehouse = Warehouse::new(config);
@@ -133,16 +138,16 @@ pub fn catalog_and_warehouse(config: &Config, options: &CatalogOptions) -> Vec<C
     match (root, table) {
         (Some(root), _) => {
             let subject = root.as_ref().map_or("warehouse".into(), |root| format!("warehouse {root}"));
-            all.extend(try_files(subject, root.and_then(|root| folder_files(config, &root)), None));
+            all.extend(check_files(subject, root.and_then(|root| directory_files(config, &root)), None));
         }
         (None, Some((name, version))) => {
-            let subject = format!("warehouse, in the folder of {name}, {}", version.metadata.location());
-            all.extend(try_files(subject, Ok(version.files), version.metadata_file));
+            let subject = format!("warehouse, in the directory of {name}, {}", version.metadata.location());
+            all.extend(check_files(subject, Ok(version.files), version.metadata_file));
         }
         (None, None) => {
-            let mut checks = Checks::of(System::Warehouse, "warehouse".into());
+            let mut checks = SubjectChecks::of(System::Warehouse, "warehouse".into());
             let why = "not checked, since the catalog gives a location and credentials only for a table";
-            checks.add("write", Outcome::Skipped { why, remedy: MIRROR_FIRST });
+            checks.add("write", Outcome::Skipped { why, remedy: RUN_MIRROR_FIRST });
             all.extend(checks.all);
         }
     }
@@ -151,10 +156,10 @@ pub fn catalog_and_warehouse(config: &Config, options: &CatalogOptions) -> Vec<C
 
 /// Opens a directory's files. A missing local directory is replaced by its nearest existing parent, so that none is
 /// created.
-fn folder_files(config: &Config, url: &str) -> Result<Arc<TableFiles>> {
+fn directory_files(config: &Config, url: &str) -> Result<Arc<TableFiles>> {
     let existing = url.strip_prefix("file://").and_then(|path| Path::new(path).ancestors().find(|path| path.exists()));
     // The dot keeps the path of `/` from being trimmed away.
-    let url = existing.map_or(url.into(), |folder| format!("file://{}", folder.join(".").display()));
+    let url = existing.map_or(url.into(), |directory| format!("file://{}", directory.join(".").display()));
     Warehouse::new(config).files(&url, None)
 }
 
@@ -169,7 +174,7 @@ fn find_mirrored_table(lakehouse: &Lakehouse, settings: &Settings) -> Result<Opt
         rule.name.clone().into_iter().chain(topics.filter(|_| rule.name.is_none()).map(|topic| TableName::of(&topic)))
     });
     let is_mirrored = |version: &TableVersion| version.metadata.properties().contains_key(FORMAT);
-    for name in named.take(MOST_TABLES) {
+    for name in named.take(MAX_TABLES) {
         if let Some(version) = lakehouse.catalog.load(&name).map_err(|error| error.context(&name))?.filter(is_mirrored)
         {
             return Ok(Some((name, version)));
@@ -180,18 +185,18 @@ fn find_mirrored_table(lakehouse: &Lakehouse, settings: &Settings) -> Result<Opt
     absent.err().filter(|error| error.source_as() == Some(&HttpStatus(401))).map_or(Ok(()), Err)?;
     // These may be other people's tables, which the mirror need not be able to load.
     let load = |name: TableName| lakehouse.catalog.load(&name).ok()?.filter(is_mirrored).map(|version| (name, version));
-    Ok(lakehouse.catalog.some_tables(MOST_TABLES).unwrap_or_default().into_iter().find_map(load))
+    Ok(lakehouse.catalog.some_tables(MAX_TABLES).unwrap_or_default().into_iter().find_map(load))
 }
 
-fn try_files(subject: String, files: Result<Arc<TableFiles>>, metadata_file: Option<String>) -> Vec<Check> {
-    let mut checks = Checks::of(System::Warehouse, subject);
+fn check_files(subject: String, files: Result<Arc<TableFiles>>, metadata_file: Option<String>) -> Vec<Check> {
+    let mut checks = SubjectChecks::of(System::Warehouse, subject);
     let opened = files.and_then(|files| Ok((files.store()?, files)));
-    let Some((store, files)) = checks.note("open", opened, |_| "the settings are complete".into()) else {
+    let Some((store, files)) = checks.record("open", opened, |_| "the settings are complete".into()) else {
         return checks.all;
     };
     if files.is_in_table_bucket() {
         if let Some(path) = metadata_file {
-            checks.note("read", files.read(&path), |_| path.clone());
+            checks.record("read", files.read(&path), |_| path.clone());
         }
         let why = "not checked, since S3 Tables would not let the file be deleted";
         checks.add("write", Outcome::Skipped { why, remedy: "run `coldlog mirror --once` to see that it can write" });
@@ -205,29 +210,29 @@ fn try_files(subject: String, files: Result<Arc<TableFiles>>, metadata_file: Opt
     {
         checks.add(
             "write",
-            Outcome::Skipped { why: "not checked, since the folder does not exist yet", remedy: MIRROR_FIRST },
+            Outcome::Skipped { why: "not checked, since the directory does not exist yet", remedy: RUN_MIRROR_FIRST },
         );
         return checks.all;
     }
     let body = Bytes::from(key.clone());
-    if checks.note("write", block_on(store.put(&key, body.clone())), |()| key.clone()).is_none() {
+    if checks.record("write", block_on(store.put(&key, body.clone())), |()| key.clone()).is_none() {
         return checks.all;
     }
     let read = block_on(store.read(&key)).and_then(|read| {
         if read != body {
-            bail!(DataLoss, "other bytes came back than were written");
+            bail!(DataLoss, "the bytes that were read differ from those that were written");
         }
         Ok(())
     });
-    checks.note("read", read, |()| "the same bytes came back".into());
+    checks.record("read", read, |()| "the contents match".into());
     let listed = block_on(store.list("", Filter::StartingWith(&key))).and_then(|names| {
         if names.is_empty() {
             bail!(Refused, "an object that was just written is not in the listing");
         }
         Ok(())
     });
-    checks.note("list", listed, |()| "the file is listed".into());
-    checks.note("delete", block_on(store.delete(&key)), |()| "the file is deleted".into());
+    checks.record("list", listed, |()| "the file is listed".into());
+    checks.record("delete", block_on(store.delete(&key)), |()| "the file is deleted".into());
     checks.all
 }
 
@@ -237,29 +242,29 @@ pub fn registry(url: &Url, settings: &RegistrySettings) -> Vec<Check> {
     let headers = basic_auth(settings.login.as_ref());
     let reply = Http::new(settings.ca.as_deref()).and_then(|http| http.ask(&format!("{url}/subjects"), &headers, None));
     let subjects = reply.and_then(|reply| reply.json::<Vec<String>>());
-    let mut checks = Checks::of(System::Registry, format!("registry {url}"));
-    checks.note("list subjects", subjects, |subjects| format!("{} found", subjects.len()));
+    let mut checks = SubjectChecks::of(System::Registry, format!("registry {url}"));
+    checks.record("list subjects", subjects, |subjects| format!("{} found", subjects.len()));
     checks.all
 }
 
 /// Checks that every broker is reachable and that the configured topics can be read. This call blocks.
 pub fn brokers(bootstrap: &[HostPort], settings: &Settings) -> Vec<Check> {
     let addresses: Vec<String> = bootstrap.iter().map(ToString::to_string).collect();
-    let mut checks = Checks::of(System::Brokers, format!("brokers {}", addresses.join(",")));
+    let mut checks = SubjectChecks::of(System::Brokers, format!("brokers {}", addresses.join(",")));
     let listed = KafkaClient::new(&settings.brokers, bootstrap, KAFKA_CLIENT_ID)
         .and_then(|brokers| Ok((block_on(brokers.topic_names())?, brokers)));
-    let Some((topics, brokers)) = checks.note("list topics", listed, |(topics, _)| format!("{} found", topics.len()))
+    let Some((topics, brokers)) = checks.record("list topics", listed, |(topics, _)| format!("{} found", topics.len()))
     else {
         return checks.all;
     };
-    checks.note("each broker", block_on(brokers.connect_to_each_broker()), |count| format!("{count} reached"));
+    checks.record("each broker", block_on(brokers.connect_to_each_broker()), |count| format!("{count} reached"));
     let patterns: Vec<_> = settings.tables.iter().flat_map(|rule| &rule.topics).collect();
     // A topic that this user may not describe is left out of the listing.
     let named = patterns.iter().filter_map(|pattern| Topic::new(pattern.as_str()).ok());
     let matched = topics.into_iter().filter(|topic| patterns.iter().any(|pattern| pattern.matches(topic.as_str())));
-    for topic in named.chain(matched).collect::<BTreeSet<_>>().into_iter().take(MOST_TOPICS) {
+    for topic in named.chain(matched).collect::<BTreeSet<_>>().into_iter().take(MAX_TOPICS) {
         let fetched = block_on(brokers.check_read_access(&topic)).map_err(|error| error.context(&topic));
-        checks.note("fetch", fetched, |exists| match exists {
+        checks.record("fetch", fetched, |exists| match exists {
             true => topic.to_string(),
             false => format!("{topic} is not on the brokers, so only its archive is mirrored"),
         });
@@ -269,13 +274,13 @@ pub fn brokers(bootstrap: &[HostPort], settings: &Settings) -> Vec<Check> {
 
 /// Checks each Debezium source's database and connector. This call blocks.
 pub fn sources(settings: &Settings) -> Vec<Check> {
-    let of_source = |(prefix, problems): (String, Vec<Error>)| {
-        let mut checks = Checks::of(System::Source, format!("source {prefix}"));
+    let source_checks = |(prefix, problems): (String, Vec<Error>)| {
+        let mut checks = SubjectChecks::of(System::Source, format!("source {prefix}"));
         if problems.is_empty() {
             checks.add("check", Outcome::Tried(Ok("the database and the connector can be mirrored".into())));
         }
         problems.into_iter().for_each(|problem| checks.add("check", Outcome::Tried(Err(problem))));
         checks.all
     };
-    check_sources(settings).into_iter().flat_map(of_source).collect()
+    check_sources(settings).into_iter().flat_map(source_checks).collect()
 }

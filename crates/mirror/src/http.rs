@@ -46,6 +46,7 @@ impl Http {
 
     /// Sends a request that is safe to repeat, and retries if the server is busy or down. A request with a body is a
     /// POST.
+    // RENAME send_with_retries
     pub fn ask(&self, url: &str, headers: &Headers, body: Option<Bytes>) -> Result<Reply> {
         block_on(Patience::new(self.timeout).retry(|| async {
             let reply = self.exchange(url, headers, body.clone()).await?;
@@ -99,7 +100,7 @@ impl Reply {
 
     /// Parses a successful reply. A parse error does not quote the body, which may hold a secret.
     pub fn json<T: DeserializeOwned>(self) -> Result<T> {
-        let wrong = |error: serde_json::Error| {
+        let invalid = |error: serde_json::Error| {
             Error::new(
                 Kind::Unavailable,
                 format!(
@@ -109,7 +110,7 @@ impl Reply {
                 ),
             )
         };
-        serde_json::from_slice(&self.checked()?.body).map_err(wrong)
+        serde_json::from_slice(&self.checked()?.body).map_err(invalid)
     }
 }
 

@@ -72,13 +72,13 @@ fn finding(Check { system, subject, name, outcome }: Check) -> Finding {
             let advice = error.take_advice();
             let remedy = match (system, advice) {
                 (_, Some(advice)) => advice,
-                (System::Catalog, None) => for_catalog(&subject, &error).into(),
+                (System::Catalog, None) => catalog_advice(&subject, &error).into(),
                 (System::Warehouse, None) => {
                     format!("{}; the settings for the tables' store go in [warehouse]", remedy::for_store(name, &error))
                 }
-                (System::Registry, None) => for_registry(&error).into(),
+                (System::Registry, None) => registry_advice(&error).into(),
                 (System::Source, None) => "check the url and the login of each part of [[sources]]".into(),
-                (System::Brokers, None) => for_brokers(name, &error).into(),
+                (System::Brokers, None) => broker_advice(name, &error).into(),
             };
             Finding::failed(&subject, name, &error, remedy)
         }
@@ -89,20 +89,20 @@ fn is_about_certificates(error: &Error) -> bool {
     error.to_string().to_lowercase().contains("certificate")
 }
 
-fn for_catalog(subject: &str, error: &Error) -> &'static str {
+fn catalog_advice(subject: &str, error: &Error) -> &'static str {
     match error.kind {
         _ if subject.contains("sqlite:///") => {
-            "check that the path names a SQLite catalog, and that the mirror's user may write to it and to its folder"
+            "check that the path names a SQLite catalog, and that the mirror's user may write to it and its directory"
         }
         _ if is_about_certificates(error) => "set ca_file in [catalog] to the catalog's certificate authority",
         Kind::Denied => "check the login in [catalog], and that it may create, load and commit to tables",
         Kind::Config => "correct the settings in [catalog]",
-        _ if error.is_transient() => "check the catalog's url, that it is running, and any firewall between",
+        _ if error.is_transient() => "check the catalog's url, that it is running, and that no firewall blocks it",
         _ => "check the warehouse's name, and that the url is the part before /v1, such as https://HOST/api/catalog",
     }
 }
 
-fn for_registry(error: &Error) -> &'static str {
+fn registry_advice(error: &Error) -> &'static str {
     match error.kind {
         _ if is_about_certificates(error) => "set ca_file in [registry] to the registry's certificate authority",
         Kind::Denied => "set credentials_file in [registry] to a login that may read schemas",
@@ -110,7 +110,7 @@ fn for_registry(error: &Error) -> &'static str {
     }
 }
 
-fn for_brokers(check: &str, error: &Error) -> &'static str {
+fn broker_advice(check: &str, error: &Error) -> &'static str {
     match (check, error.kind) {
         _ if is_about_certificates(error) => "check ca_file, certificate and private_key in [brokers]",
         ("fetch", Kind::Denied) => "grant this user Describe and Read on the topic",

@@ -29,7 +29,7 @@ use crate::{
     settings::TableRule,
 };
 
-const ERRORS_FORMAT: &str = "errors";
+const DEAD_LETTER_FORMAT: &str = "errors";
 /// The column that names the stage at which a record failed.
 pub const STAGE: &str = "error_stage";
 /// The column that explains why a record failed.
@@ -67,13 +67,22 @@ pub fn open(lakehouse: &Arc<Lakehouse>, main: &TableName) -> Result<Table> {
     let columns =
         [transform::kafka_sample(), columns(Some(&[]), "", "", Some(0)), vec![(RESCUED.into(), Value::text(""))]]
             .concat();
-    TableLayout { name: main.errors(), rule: &rule, format: ERRORS_FORMAT, named_for: None, columns }.open(lakehouse)
+    TableLayout { name: main.errors(), rule: &rule, format: DEAD_LETTER_FORMAT, named_for: None, columns }
+        .open(lakehouse)
 }
 
 /// Loads the main table of a dead-letter table. Returns `None` for any other table.
-pub fn main_table(errors: &Table) -> Result<Option<Table>> {
-    match errors.name.table.strip_suffix("_errors").filter(|_| errors.property(FORMAT) == Some(ERRORS_FORMAT)) {
-        Some(main) => Table::load(&errors.lakehouse, &TableName { table: main.into(), ..errors.name.clone() }),
+pub fn main_table(dead_letter_table: &Table) -> Result<Option<Table>> {
+    match dead_letter_table
+        .name
+        .table
+        .strip_suffix("_errors")
+        .filter(|_| dead_letter_table.property(FORMAT) == Some(DEAD_LETTER_FORMAT))
+    {
+        Some(main) => Table::load(
+            &dead_letter_table.lakehouse,
+            &TableName { table: main.into(), ..dead_letter_table.name.clone() },
+        ),
         None => Ok(None),
     }
 }
@@ -121,8 +130,8 @@ impl DeadLetterWriter {
     pub fn stage(self) -> Result<Option<(String, UncommittedFiles)>> {
         let Some((table, mut written)) = self.finish()? else { return Ok(None) };
         let mut uncommitted = UncommittedFiles::new(table.files());
-        let listed = written.pop().map(|written| written.list(&table, None, &mut uncommitted)).transpose()?;
-        Ok(listed.map(|listed| (listed.manifest_path, uncommitted)))
+        let manifest_file = written.pop().map(|written| written.list(&table, None, &mut uncommitted)).transpose()?;
+        Ok(manifest_file.map(|manifest_file| (manifest_file.manifest_path, uncommitted)))
     }
 }
 
@@ -131,38 +140,40 @@ impl DeadLetterWriter {
 pub fn append_staged(main: &Table, progress: &Progress) -> Result<i64> {
     rollback::follow(main)?;
     let Some((&last, _)) = progress.staged_dead_letters.last_key_value() else { return Ok(0) };
-    let mut errors = open(&main.lakehouse, &main.name)?;
+    let mut dead_letter_table = open(&main.lakehouse, &main.name)?;
     let uuid = main.metadata().uuid().to_string();
     let lacks = |progress: &Progress, number: i64| progress.taken_from(&uuid) < number;
     for (&number, path) in &progress.staged_dead_letters {
-        if !lacks(&Progress::of(&errors)?, number) {
+        if !lacks(&Progress::of(&dead_letter_table)?, number) {
             continue;
         }
-        let staged = match errors
+        let staged = match dead_letter_table
             .files()
             .key(path)
             .map_err(|error| error.with_kind(Kind::NotFound))
-            .and_then(|_| errors.manifest_at(path))
+            .and_then(|_| dead_letter_table.manifest_at(path))
         {
             Err(error) if error.kind == Kind::NotFound => {
-                errors.reload()?;
-                if lacks(&Progress::of(&errors)?, number) {
-                    tracing::warn!(%error, "{} lacks some rows, since it was replaced or its files were deleted", errors.name);
+                dead_letter_table.reload()?;
+                if lacks(&Progress::of(&dead_letter_table)?, number) {
+                    let name = &dead_letter_table.name;
+                    tracing::warn!(%error, "{name} lacks some rows, since it was replaced or its files were deleted");
                 }
                 continue;
             }
             staged => staged?,
         };
-        let mut change = SnapshotChange::new(&errors);
+        let mut change = SnapshotChange::new(&dead_letter_table);
         let files = staged.entries.into_iter().map(|entry| entry.data_file).collect();
         // The main table's commit owns the files now, so no failure here may delete them.
-        change.add(&errors, WrittenFiles::borrowed(&errors, staged.schema, staged.spec, files))?;
-        errors.publish(change, None, |_, progress| {
+        change
+            .add(&dead_letter_table, WrittenFiles::borrowed(&dead_letter_table, staged.schema, staged.spec, files))?;
+        dead_letter_table.publish(change, None, |_, progress| {
             lacks(progress, number)
                 .then(|| progress.taken = Some(MainTableCommit { table_uuid: uuid.clone(), sequence_number: number }))
                 .is_some()
         })?;
-        errors.files().discard([path.clone()]);
+        dead_letter_table.files().discard([path.clone()]);
     }
     Ok(last)
 }

@@ -16,14 +16,14 @@ use crate::iceberg::{
 };
 
 /// The sequence numbers of the commits in a table's history.
-struct History {
+struct MainTableHistory {
     uuid: String,
     kept: HashSet<i64>,
     oldest: i64,
     last_assigned: i64,
 }
 
-impl History {
+impl MainTableHistory {
     fn of(main: &Table) -> Self {
         let kept: HashSet<i64> = main.ancestry().map(Snapshot::sequence_number).collect();
         Self {
@@ -35,7 +35,7 @@ impl History {
     }
 
     /// Returns false if the main table was certainly never rolled back, which avoids loading its dead-letter table.
-    fn may_have_moved(&self, main: &Table) -> bool {
+    fn may_be_rolled_back(&self, main: &Table) -> bool {
         let mut seen = HashSet::new();
         self.last_assigned - self.oldest >= self.kept.len() as i64
             || main.metadata().history().iter().any(|entry| !seen.insert(entry.snapshot_id))
@@ -47,8 +47,8 @@ impl History {
     }
 
     /// Returns the last commit of the main table that this snapshot of the dead-letter table had appended.
-    fn taken_by(&self, errors: &Table, snapshot: &Snapshot) -> Option<i64> {
-        let json = errors.ancestry_of(Some(snapshot.snapshot_id())).find_map(progress_in)?;
+    fn last_appended_by(&self, dead_letter_table: &Table, snapshot: &Snapshot) -> Option<i64> {
+        let json = dead_letter_table.ancestry_of(Some(snapshot.snapshot_id())).find_map(progress_in)?;
         Some(serde_json::from_str::<Progress>(json).ok()?.taken_from(&self.uuid))
     }
 }
@@ -57,63 +57,68 @@ impl History {
 /// to follow any rollback of its main table.
 pub fn oldest_needed(table: &Table) -> Result<i64> {
     let Some(main) = super::main_table(table)? else { return Ok(i64::MAX) };
-    let history = History::of(&main);
-    let is_early = |snapshot: &&Snapshot| history.taken_by(table, snapshot).is_some_and(|it| it <= history.oldest);
+    let history = MainTableHistory::of(&main);
+    let is_early =
+        |snapshot: &&Snapshot| history.last_appended_by(table, snapshot).is_some_and(|it| it <= history.oldest);
     Ok(table.ancestry().find(is_early).map_or(0, Snapshot::sequence_number))
 }
 
 /// Moves the dead-letter table to the snapshot that matches the main table, if that was rolled back.
 pub fn follow(main: &Table) -> Result<()> {
-    let history = History::of(main);
-    if !history.may_have_moved(main) {
+    let history = MainTableHistory::of(main);
+    if !history.may_be_rolled_back(main) {
         return Ok(());
     }
-    let Some(mut errors) = Table::load(&main.lakehouse, &main.name.errors())? else { return Ok(()) };
+    let Some(mut dead_letter_table) = Table::load(&main.lakehouse, &main.name.errors())? else { return Ok(()) };
     let is_ahead = |progress: &Progress| history.has_undone(progress.taken_from(&history.uuid));
-    errors.commit(|errors| {
-        if Progress::of(errors)?.taken_from(&history.uuid) > history.last_assigned {
+    dead_letter_table.commit(|dead_letter_table| {
+        if Progress::of(dead_letter_table)?.taken_from(&history.uuid) > history.last_assigned {
             return Ok(None);
         }
         // A snapshot that is not an ancestor wins only if it has appended more, as when a rollback is undone.
-        let ancestors: HashSet<i64> = errors.ancestry().map(Snapshot::snapshot_id).collect();
-        let candidates = errors.metadata().snapshots().filter_map(|snapshot| {
-            let taken = history.taken_by(errors, snapshot)?;
+        let ancestors: HashSet<i64> = dead_letter_table.ancestry().map(Snapshot::snapshot_id).collect();
+        let candidates = dead_letter_table.metadata().snapshots().filter_map(|snapshot| {
+            let taken = history.last_appended_by(dead_letter_table, snapshot)?;
             let is_ancestor = ancestors.contains(&snapshot.snapshot_id());
             let rank = (taken, is_ancestor, snapshot.sequence_number(), snapshot.snapshot_id());
             (history.kept.contains(&taken) || is_ancestor && taken < history.oldest).then_some(rank)
         });
-        let current = errors.metadata().current_snapshot_id();
-        let is_own = errors.metadata().current_snapshot().is_some_and(|it| history.taken_by(errors, it).is_some());
+        let current = dead_letter_table.metadata().current_snapshot_id();
+        let is_own = dead_letter_table
+            .metadata()
+            .current_snapshot()
+            .is_some_and(|it| history.last_appended_by(dead_letter_table, it).is_some());
         Ok(candidates.max().filter(|(.., id)| is_own && Some(*id) != current).map(|(.., snapshot_id)| {
-            let reference = errors.main_branch_at(snapshot_id);
+            let reference = dead_letter_table.main_branch_at(snapshot_id);
             CommitProposal::new(
-                errors.fence(),
+                dead_letter_table.fence(),
                 vec![TableUpdate::SetSnapshotRef { ref_name: MAIN_BRANCH.into(), reference }],
             )
         }))
     })?;
-    if !is_ahead(&Progress::of(&errors)?) {
+    if !is_ahead(&Progress::of(&dead_letter_table)?) {
         return Ok(());
     }
-    if errors.metadata().snapshots().all(|snapshot| snapshot.sequence_number() > 1) {
+    if dead_letter_table.metadata().snapshots().all(|snapshot| snapshot.sequence_number() > 1) {
         bail!(
             Refused,
-            "it was rolled back, and {0} no longer has its snapshot from that time; rename {0} to keep its rows, and run \
-             `coldlog rebuild` to fill a new one with the bad records that the archive still has",
-            errors.name
+            "the table was rolled back, and {0} no longer has its snapshot from that time; rename {0} to keep \
+             its rows, and run `coldlog rebuild` to fill a new one with the bad records that the archive still has",
+            dead_letter_table.name
         );
     }
     // The dead-letter table had no rows at the restored snapshot, so it is emptied.
-    let mut change = SnapshotChange::new(&errors);
+    let mut change = SnapshotChange::new(&dead_letter_table);
     change.is_overwrite = true;
-    change.replace(&errors, &errors.current_manifests()?.iter().collect::<Vec<_>>(), &|_| true)?;
-    let parent = errors.metadata().current_snapshot_id();
-    let is_emptied = errors.publish(change, None, |errors, progress| {
+    change
+        .replace(&dead_letter_table, &dead_letter_table.current_manifests()?.iter().collect::<Vec<_>>(), &|_| true)?;
+    let parent = dead_letter_table.metadata().current_snapshot_id();
+    let is_emptied = dead_letter_table.publish(change, None, |dead_letter_table, progress| {
         progress.taken = None;
-        errors.metadata().current_snapshot_id() == parent
+        dead_letter_table.metadata().current_snapshot_id() == parent
     })?;
-    if !is_emptied && is_ahead(&Progress::of(&errors)?) {
-        bail!(Conflict, "another writer changed {} while it was being rolled back", errors.name);
+    if !is_emptied && is_ahead(&Progress::of(&dead_letter_table)?) {
+        bail!(Conflict, "another writer changed {} while it was being rolled back", dead_letter_table.name);
     }
     Ok(())
 }

@@ -23,9 +23,13 @@ use crate::{
 
 /// A catalog, and the resources that its tables' writers share.
 pub struct Lakehouse {
+    /// The catalog that holds the tables.
     pub catalog: Box<dyn Catalog>,
+    /// The registry in which the tables' status and metrics are recorded.
     pub status: Arc<StatusRegistry>,
+    /// The memory buffers for uploading data files.
     pub buffers: Arc<Buffers>,
+    /// The local directory for temporary files.
     pub data_dir: PathBuf,
 }
 

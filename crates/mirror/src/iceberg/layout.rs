@@ -38,7 +38,7 @@ const ENVELOPE: &str = "coldlog.connect-envelope";
 /// The property that holds the `drop` paths that the table was last written with, as a JSON list.
 const DROPS: &str = "coldlog.dropped-fields";
 
-const DEFAULTS: [(&str, &str); 6] = [
+const DEFAULT_PROPERTIES: [(&str, &str); 6] = [
     (TARGET_FILE_BYTES, "134217728"),
     (HISTORY_AGE_MS, "604800000"),
     (HISTORY_LEAST, "5"),
@@ -62,10 +62,10 @@ impl TableLayout<'_> {
     pub fn open(&self, lakehouse: &Arc<Lakehouse>) -> Result<Table> {
         let mut table = Table::load_or_create(lakehouse, &self.name, || self.new_table().context(&self.name))?;
         Progress::of(&table)?;
-        for (property, wanted) in self.marks() {
+        for (property, wanted) in self.identifying_properties() {
             if let Some(found) = table.property(property).filter(|found| *found != wanted) {
                 let advice = match property {
-                    FORMAT => format!("give --format {found} or the --config that says so, or name another table"),
+                    FORMAT => format!("pass --format {found} or a --config with that format, or name another table"),
                     _ => "change that property, or name another table".into(),
                 };
                 bail!(Config, "{} has {property} = {found}, not {wanted}; {advice} in [[tables]]", self.name);
@@ -77,7 +77,7 @@ impl TableLayout<'_> {
         self.replace_declared(&mut table)?;
         table.commit(|table| {
             let mut draft = self.existing_columns(table)?;
-            self.absorb(&mut draft)?;
+            self.add_columns(&mut draft)?;
             let mut properties = self.properties();
             properties
                 .extend(table.property(PROGRESS).is_none().then(|| (PROGRESS.into(), Progress::default().encode())));
@@ -159,31 +159,34 @@ impl TableLayout<'_> {
     }
 
     /// Returns the properties that must not differ between an existing table and this layout.
-    fn marks(&self) -> impl Iterator<Item = (&str, &str)> {
+    fn identifying_properties(&self) -> impl Iterator<Item = (&str, &str)> {
         [(FORMAT, self.format)].into_iter().chain(self.named_for.map(|topic| (NAMED_FOR, topic)))
     }
 
     fn properties(&self) -> HashMap<String, String> {
-        self.marks().map(|(name, value)| (name.into(), value.into())).chain(self.rule.properties.clone()).collect()
+        self.identifying_properties()
+            .map(|(name, value)| (name.into(), value.into()))
+            .chain(self.rule.properties.clone())
+            .collect()
     }
 
     fn new_table(&self) -> Result<NewTable> {
         let mut draft = SchemaDraft::new(&Schema::builder().build().map_err(iceberg_error)?, 0, |_| Ok(()));
-        self.absorb(&mut draft)?;
+        self.add_columns(&mut draft)?;
         let by_day = [Partitioning::by_day(self.rule.event_time.as_deref().unwrap_or(transform::TIMESTAMP))];
         let spec = spec(self.rule.partition_by.as_deref().unwrap_or(&by_day), &draft.schema)?;
-        let defaults = DEFAULTS.map(|(name, value)| (name.into(), value.into()));
+        let defaults = DEFAULT_PROPERTIES.map(|(name, value)| (name.into(), value.into()));
         let properties =
             defaults.into_iter().chain([(PROGRESS.into(), Progress::default().encode())]).chain(self.properties());
         Ok(NewTable { schema: draft.schema, spec, properties: properties.collect() })
     }
 
     /// Adds the fixed and the declared columns to the draft.
-    fn absorb(&self, draft: &mut SchemaDraft) -> Result<()> {
+    fn add_columns(&self, draft: &mut SchemaDraft) -> Result<()> {
         // A string column takes any value as text, so the check below would pass it.
         let has_foreign_nulls = draft.schema.field_by_name(NULLS).is_some_and(|it| it.field_type.is_primitive());
         if self.rule.format == Format::Json && has_foreign_nulls {
-            bail!(Config, "the mirror needs a column named {NULLS}, so rename the table's own with another engine");
+            bail!(Config, "the mirror needs a column named {NULLS}, so rename the existing column with another engine");
         }
         let declared = self.declarations().map(|(path, sample)| (Some(path), vec![nest(path, sample)]));
         for (path, fields) in [(None, self.columns.clone())].into_iter().chain(declared) {
@@ -195,8 +198,9 @@ impl TableLayout<'_> {
                 (Some(path), _) if column_at(&draft.schema, path).is_some() => {}
                 (Some(path), _) => bail!(
                     Config,
-                    "[[tables]] gives {path} a type, but the table has no room for it, or its path goes through a column \
-                     that is no struct; remove the declaration, or declare that whole column as json"
+                    "[[tables]] declares a type for {path}, but the table has reached its column limit, or the path \
+                     goes through a column that is not a struct; remove the declaration, or declare that whole column \
+                     as json"
                 ),
                 (None, Err(error)) => {
                     let advice = "the mirror needs a column of this name, so rename that one with another engine";

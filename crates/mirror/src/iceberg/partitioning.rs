@@ -61,7 +61,7 @@ impl Partitioning {
         if self.transform == Transform::Identity
             && matches!(kind.as_primitive_type(), Some(PrimitiveType::Uuid | PrimitiveType::Fixed(_)))
         {
-            return Err(iceberg::Error::new(ErrorKind::FeatureUnsupported, "use a bucket of it"));
+            return Err(iceberg::Error::new(ErrorKind::FeatureUnsupported, "use bucket(N, COLUMN) instead"));
         }
         self.transform.result_type(kind)?;
         create_transform_function(&self.transform)?.transform(new_empty_array(&type_to_arrow_type(kind)?)).map(drop)

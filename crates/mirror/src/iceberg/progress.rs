@@ -25,7 +25,7 @@ pub const PROGRESS: &str = "coldlog.progress";
 pub const EPOCHS: &str = "coldlog.epochs";
 /// The fields of the stored progress that hold a `ProgressExtension`.
 const EXTENSION_KEYS: [&str; 3] = ["logged", "applied", "batch"];
-const SKIPS_KEPT: usize = 64;
+const MAX_SKIPPED_RANGES: usize = 64;
 
 /// A map keyed by topic name, topic id and partition.
 type ByPartition<T> = BTreeMap<String, BTreeMap<String, BTreeMap<i32, T>>>;
@@ -44,14 +44,14 @@ struct StoredEpochs {
 pub struct Progress {
     /// The sequence number of the commit that stored this progress.
     pub commit: i64,
-    topics: ByPartition<Stored>,
+    topics: ByPartition<StoredPosition>,
     #[serde(skip)]
     epochs: ByPartition<ReadEpochs>,
     /// The manifests of rows staged for the dead-letter table, by the sequence number of the commit that staged them.
     #[serde(rename = "rejects", skip_serializing_if = "BTreeMap::is_empty")]
     pub staged_dead_letters: BTreeMap<i64, String>,
     /// The last commit of the main table whose staged rows are appended. Only a dead-letter table has this field.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(rename = "taken", skip_serializing_if = "Option::is_none")]
     // RENAME last_appended
     pub taken: Option<MainTableCommit>,
     /// The sequence number of the last commit that replaced columns. Release 0.1.0 refuses this field, and so cannot
@@ -118,9 +118,9 @@ fn unreadable(table: &TableName, error: &serde_json::Error) -> Error {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
-enum Stored {
+enum StoredPosition {
     Next(i64),
-    Whole(Position),
+    Full(Position),
 }
 
 /// The mirror's position in one partition.
@@ -133,8 +133,8 @@ pub struct Position {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     skipped: Vec<Range<i64>>,
     /// The ascending ranges below `next` that were skipped and are now to be read after all.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    owed: Vec<Range<i64>>,
+    #[serde(rename = "owed", skip_serializing_if = "Vec::is_empty")]
+    to_refill: Vec<Range<i64>>,
     /// The id of the last `resume --from` command that was applied, or that was issued before this position was
     /// created.
     #[serde(skip_serializing_if = "String::is_empty")]
@@ -173,14 +173,15 @@ impl Progress {
         match in_snapshot.or(table.property(PROGRESS)).map(serde_json::from_str::<Self>) {
             Some(Ok(progress)) if is_undone(&progress) => bail!(
                 Refused,
-                "{} was rolled back to a snapshot whose progress has expired; roll it to one of the mirror's, or drop it",
+                "{} was rolled back to a snapshot whose progress has expired; restore a snapshot that the mirror \
+                 wrote, or drop the table",
                 table.name
             ),
             Some(Ok(progress)) => Ok(progress.with_epochs_from(table)),
             Some(Err(error)) => Err(unreadable(&table.name, &error)),
             None => bail!(
                 Refused,
-                "{} has no {PROGRESS}, so its rows are not known to be a mirror's; use another table",
+                "{} has no {PROGRESS}, so its rows may not have been written by a mirror; use another table",
                 table.name
             ),
         }
@@ -188,8 +189,9 @@ impl Progress {
 
     /// Adds the stored leader epochs. Epochs that are absent or unreadable are read from the log again later.
     fn with_epochs_from(self, table: &Table) -> Self {
-        let holder = table.ancestry().find(|snapshot| progress_in(snapshot).is_some());
-        let in_snapshot = holder.and_then(|snapshot| snapshot.summary().additional_properties.get(EPOCHS));
+        let snapshot_with_progress = table.ancestry().find(|snapshot| progress_in(snapshot).is_some());
+        let in_snapshot =
+            snapshot_with_progress.and_then(|snapshot| snapshot.summary().additional_properties.get(EPOCHS));
         let json = in_snapshot.map(String::as_str).or(table.property(EPOCHS));
         match json.and_then(|json| serde_json::from_str::<StoredEpochs>(json).ok()) {
             Some(stored) if stored.commit == self.commit => Self { epochs: stored.topics, ..self },
@@ -249,7 +251,7 @@ impl Progress {
 
     /// Returns true if every offset that is mirrored in `other` is mirrored here too.
     pub fn includes(&self, other: &Self) -> bool {
-        let taken = |stored: &Stored| stored.position().taken();
+        let taken = |stored: &StoredPosition| stored.position().taken();
         other.topics.iter().all(|(topic, ids)| {
             ids.iter().all(|(id, partitions)| {
                 let own = self.topics.get(topic).and_then(|ids| ids.get(id));
@@ -288,16 +290,16 @@ impl Progress {
             partitions_of(&mut self.epochs, id).insert(id.number, epochs);
         }
         let is_plain = position == Position { next: position.next, ..Position::default() };
-        let stored = if is_plain { Stored::Next(position.next) } else { Stored::Whole(position) };
+        let stored = if is_plain { StoredPosition::Next(position.next) } else { StoredPosition::Full(position) };
         partitions_of(&mut self.topics, id).insert(id.number, stored);
     }
 }
 
-impl Stored {
+impl StoredPosition {
     fn position(&self) -> Position {
         match self {
             Self::Next(next) => Position { next: *next, ..Position::default() },
-            Self::Whole(position) => position.clone(),
+            Self::Full(position) => position.clone(),
         }
     }
 }
@@ -316,27 +318,27 @@ impl Position {
     /// Returns the offsets to read next: the first range to refill, or else everything from `next` on.
     // RENAME next_range
     pub fn wanted(&self) -> Range<i64> {
-        self.owed.first().cloned().unwrap_or(self.next..i64::MAX)
+        self.to_refill.first().cloned().unwrap_or(self.next..i64::MAX)
     }
 
     /// Returns the ascending ranges below `next` that are neither skipped nor waiting to be refilled.
     // RENAME mirrored_ranges
     pub fn taken(&self) -> Vec<Range<i64>> {
-        let mut holes: Vec<&Range<i64>> = self.skipped.iter().chain(&self.owed).collect();
-        holes.sort_by_key(|hole| hole.start);
-        let starts = [0].into_iter().chain(holes.iter().map(|hole| hole.end));
-        let ends = holes.iter().map(|hole| hole.start).chain([self.next]);
+        let mut gaps: Vec<&Range<i64>> = self.skipped.iter().chain(&self.to_refill).collect();
+        gaps.sort_by_key(|gap| gap.start);
+        let starts = [0].into_iter().chain(gaps.iter().map(|gap| gap.end));
+        let ends = gaps.iter().map(|gap| gap.start).chain([self.next]);
         starts.zip(ends).map(|(start, end)| start..end).filter(|range| !range.is_empty()).collect()
     }
 
     /// Returns true if skipped offsets are waiting to be read.
     pub fn is_refilling(&self) -> bool {
-        !self.owed.is_empty()
+        !self.to_refill.is_empty()
     }
 
     /// Returns the number of offsets left to read before `end`, including those to refill.
     pub fn lag(&self, end: i64) -> u64 {
-        self.owed
+        self.to_refill
             .iter()
             .chain([&(self.next..end)])
             .map(|range| range.end.saturating_sub(range.start).max(0) as u64)
@@ -346,7 +348,7 @@ impl Position {
     /// Records that the offsets to read have been mirrored up to `offset`.
     // RENAME advance_to
     pub fn pass(&mut self, offset: i64) {
-        self.owed.retain_mut(|range| {
+        self.to_refill.retain_mut(|range| {
             range.start = range.start.max(offset);
             !range.is_empty()
         });
@@ -357,20 +359,20 @@ impl Position {
     // RENAME skip_unavailable
     pub fn give_up(&mut self, offset: i64) {
         let wanted = self.wanted();
-        self.remember(wanted.start..offset.min(wanted.end));
+        self.record_skip(wanted.start..offset.min(wanted.end));
         self.pass(offset.min(wanted.end));
     }
 
     /// Skips from `next` to `end`. The ranges to refill are unchanged.
     // RENAME skip_to
     pub fn jump(&mut self, end: i64) {
-        self.remember(self.next..end);
+        self.record_skip(self.next..end);
         self.next = self.next.max(end);
     }
 
     /// Goes back to `offset`, so that everything from there on is read again.
     pub fn rewind(&mut self, offset: i64) {
-        for ranges in [&mut self.skipped, &mut self.owed] {
+        for ranges in [&mut self.skipped, &mut self.to_refill] {
             ranges.iter_mut().for_each(|range| range.end = range.end.min(offset));
             ranges.retain(|range| !range.is_empty());
         }
@@ -380,27 +382,27 @@ impl Position {
 
     /// Returns true if the record before `next` was read without storing its epoch, as release 0.1.0 did.
     pub fn lacks_last_epoch(&self) -> bool {
-        let is_after_skip = self.skipped.iter().chain(&self.owed).any(|range| range.end == self.next);
+        let is_after_skip = self.skipped.iter().chain(&self.to_refill).any(|range| range.end == self.next);
         self.epochs.end() < self.next && !is_after_skip
     }
 
     /// Schedules all skipped ranges to be read.
     pub fn refill(&mut self) {
-        self.owed.append(&mut self.skipped);
-        self.owed.sort_by_key(|range| range.start);
+        self.to_refill.append(&mut self.skipped);
+        self.to_refill.sort_by_key(|range| range.start);
     }
 
     /// Marks the ranges that are not refilled yet as skipped again.
     pub fn stop_refilling(&mut self) {
-        std::mem::take(&mut self.owed).into_iter().for_each(|range| self.remember(range));
+        std::mem::take(&mut self.to_refill).into_iter().for_each(|range| self.record_skip(range));
     }
 
     /// Records a skipped range. Only the last `MAX_SKIPPED_RANGES` ranges are kept.
-    fn remember(&mut self, range: Range<i64>) {
+    fn record_skip(&mut self, range: Range<i64>) {
         self.skipped.extend(Some(range).filter(|range| !range.is_empty()));
         self.skipped.sort_by_key(|range| range.start);
         self.skipped.dedup_by(|later, earlier| (earlier.end == later.start).then(|| earlier.end = later.end).is_some());
-        self.skipped.drain(..self.skipped.len().saturating_sub(SKIPS_KEPT));
+        self.skipped.drain(..self.skipped.len().saturating_sub(MAX_SKIPPED_RANGES));
     }
 }
 

@@ -9,11 +9,11 @@ use tokio_util::sync::CancellationToken;
 use crate::iceberg::table::{DataWriter, MANIFEST_BYTES, SnapshotChange, StoredFile, Table, is_own_file};
 
 /// The number of files that makes a merge worthwhile even if the result is below the target size.
-pub const LEAST_MERGED: usize = 5;
+pub const MIN_FILES_TO_MERGE: usize = 5;
 /// A pass stays short, so that little is lost if it cannot be committed.
-const MOST_FILES: usize = 1000;
+const MAX_FILES_PER_PASS: usize = 1000;
 /// A pass stops choosing files once they add up to this multiple of the target file size.
-pub const MOST_TARGETS: u64 = 4;
+pub const MAX_TARGET_SIZES_PER_PASS: u64 = 4;
 
 /// A cache of the small data files and the delete files in each manifest. Manifests never change, so each is read once.
 #[derive(Default)]
@@ -34,12 +34,12 @@ struct SmallFile {
 /// Returns how many of these ascending sizes to merge. Unless the result reaches the target, the largest is at most
 /// half the sum of the rest. Each merge thus at least triples a file's size, and no byte is rewritten more than a few
 /// times.
-pub fn ripe(sizes: impl Iterator<Item = u64>, target: u64) -> usize {
+pub fn count_to_merge(sizes: impl Iterator<Item = u64>, target: u64) -> usize {
     let mut sum = 0;
     let mut count = 0;
-    for (at, size) in sizes.enumerate().take(MOST_FILES) {
+    for (at, size) in sizes.enumerate().take(MAX_FILES_PER_PASS) {
         let is_full = sum + size >= target;
-        if at + 1 >= LEAST_MERGED && size <= sum / 2 || at > 0 && is_full {
+        if at + 1 >= MIN_FILES_TO_MERGE && size <= sum / 2 || at > 0 && is_full {
             count = at + 1;
         }
         if is_full {
@@ -59,8 +59,8 @@ pub fn pass(table: &mut Table, small: &mut SmallFiles, stopping: &CancellationTo
     let mut bytes = 0;
     for files in small.groups(table) {
         if stopping.is_cancelled()
-            || removed.len() >= MOST_FILES
-            || bytes >= small.target_bytes.saturating_mul(MOST_TARGETS)
+            || removed.len() >= MAX_FILES_PER_PASS
+            || bytes >= small.target_bytes.saturating_mul(MAX_TARGET_SIZES_PER_PASS)
         {
             break;
         }
@@ -68,22 +68,25 @@ pub fn pass(table: &mut Table, small: &mut SmallFiles, stopping: &CancellationTo
         bytes += files.iter().map(|file| file.bytes).sum::<u64>();
         removed.extend(files.iter().map(|file| file.path.as_str()));
     }
-    let of_data = current.iter().filter(|listed| listed.content == ManifestContentType::Data);
-    let loses_files = |listed: &&ManifestFile| {
+    let data_manifests = current.iter().filter(|manifest_file| manifest_file.content == ManifestContentType::Data);
+    let loses_files = |manifest_file: &&ManifestFile| {
         small
             .manifests
-            .get(&listed.manifest_path)
+            .get(&manifest_file.manifest_path)
             .into_iter()
             .flatten()
             .any(|file| removed.contains(file.path.as_str()))
     };
-    let (mut rewritten, mut others): (Vec<_>, Vec<_>) = of_data.partition(loses_files);
-    others.retain(|listed| {
-        listed.partition_spec_id == table.metadata().default_partition_spec_id()
-            && (listed.manifest_length as u64) < MANIFEST_BYTES / 2
+    let (mut rewritten, mut others): (Vec<_>, Vec<_>) = data_manifests.partition(loses_files);
+    others.retain(|manifest_file| {
+        manifest_file.partition_spec_id == table.metadata().default_partition_spec_id()
+            && (manifest_file.manifest_length as u64) < MANIFEST_BYTES / 2
     });
-    others.sort_by_key(|listed| listed.manifest_length);
-    rewritten.extend(&others[..ripe(others.iter().map(|listed| listed.manifest_length as u64), MANIFEST_BYTES)]);
+    others.sort_by_key(|manifest_file| manifest_file.manifest_length);
+    rewritten.extend(
+        &others
+            [..count_to_merge(others.iter().map(|manifest_file| manifest_file.manifest_length as u64), MANIFEST_BYTES)],
+    );
     if rewritten.is_empty() || stopping.is_cancelled() {
         return Ok(false);
     }
@@ -99,30 +102,31 @@ impl SmallFiles {
     fn refresh(&mut self, table: &Table, current: &[ManifestFile]) -> Result<()> {
         let target_bytes = table.target_file_bytes();
         let mut old = std::mem::replace(self, Self { target_bytes, manifests: HashMap::new() });
-        for listed in current {
-            let files = match old.manifests.remove(&listed.manifest_path).filter(|_| old.target_bytes == target_bytes) {
-                Some(files) => files,
-                None => {
-                    let is_data = listed.content == ManifestContentType::Data;
-                    let is_small = |entry: &ManifestEntry| {
-                        is_own_file(entry.file_path()) && entry.file_size_in_bytes() < target_bytes / 2
-                    };
-                    let entries = table
-                        .manifest(listed)?
-                        .entries
-                        .into_iter()
-                        .filter(|entry| entry.is_alive() && (!is_data || is_small(entry)));
-                    let file = |entry: ManifestEntry| SmallFile {
-                        path: entry.file_path().into(),
-                        bytes: entry.file_size_in_bytes(),
-                        rows: entry.record_count(),
-                        partition: (listed.partition_spec_id, entry.data_file.partition().clone()),
-                        is_data,
-                    };
-                    entries.map(file).collect()
-                }
-            };
-            self.manifests.insert(listed.manifest_path.clone(), files);
+        for manifest_file in current {
+            let files =
+                match old.manifests.remove(&manifest_file.manifest_path).filter(|_| old.target_bytes == target_bytes) {
+                    Some(files) => files,
+                    None => {
+                        let is_data = manifest_file.content == ManifestContentType::Data;
+                        let is_small = |entry: &ManifestEntry| {
+                            is_own_file(entry.file_path()) && entry.file_size_in_bytes() < target_bytes / 2
+                        };
+                        let entries = table
+                            .manifest(manifest_file)?
+                            .entries
+                            .into_iter()
+                            .filter(|entry| entry.is_alive() && (!is_data || is_small(entry)));
+                        let file = |entry: ManifestEntry| SmallFile {
+                            path: entry.file_path().into(),
+                            bytes: entry.file_size_in_bytes(),
+                            rows: entry.record_count(),
+                            partition: (manifest_file.partition_spec_id, entry.data_file.partition().clone()),
+                            is_data,
+                        };
+                        entries.map(file).collect()
+                    }
+                };
+            self.manifests.insert(manifest_file.manifest_path.clone(), files);
         }
         Ok(())
     }
@@ -136,19 +140,22 @@ impl SmallFiles {
             table.metadata().partition_spec_by_id(file.partition.0).is_none_or(|spec| spec.is_unpartitioned())
         };
         // Equal partitions may differ in type, where a column has been widened.
-        let spelling = |file: &SmallFile| (file.partition.0, format!("{:?}", file.partition.1).replace("Long", "Int"));
+        let partition_key =
+            |file: &SmallFile| (file.partition.0, format!("{:?}", file.partition.1).replace("Long", "Int"));
         let deletes: Vec<&SmallFile> = self.manifests.values().flatten().filter(|file| !file.is_data).collect();
         if deletes.iter().any(|file| is_global(file)) {
             return Vec::new();
         }
-        let with_deletes: HashSet<_> = deletes.into_iter().map(spelling).collect();
+        let with_deletes: HashSet<_> = deletes.into_iter().map(partition_key).collect();
         let group = |mut files: Vec<_>| {
             files.sort_by_key(|file: &&SmallFile| file.bytes);
-            files.truncate(ripe(files.iter().map(|file| file.bytes), self.target_bytes / 4 * 3));
+            files.truncate(count_to_merge(files.iter().map(|file| file.bytes), self.target_bytes / 4 * 3));
             // Paths sort by age, which keeps offsets and times close together.
             files.sort_by_key(|file| &file.path);
             Some(files).filter(|files| {
-                files.first().is_some_and(|first| !with_deletes.contains(&spelling(first)) && is_writable(table, first))
+                files
+                    .first()
+                    .is_some_and(|first| !with_deletes.contains(&partition_key(first)) && is_writable(table, first))
             })
         };
         partitions.into_values().filter_map(group).collect()
@@ -172,7 +179,7 @@ fn is_writable(table: &Table, file: &SmallFile) -> bool {
 fn rewrite(table: &Table, files: &[&SmallFile], change: &mut SnapshotChange) -> Result<()> {
     let Some((spec_id, partition)) = files.first().map(|file| &file.partition) else { return Ok(()) };
     let Some(spec) = table.metadata().partition_spec_by_id(*spec_id) else {
-        bail!(Refused, "partition spec {spec_id} is gone")
+        bail!(Refused, "partition spec {spec_id} no longer exists")
     };
     let mut writer = DataWriter::new(table, spec)?.without_target();
     let schema = writer.arrow.clone();
@@ -195,7 +202,7 @@ mod tests {
         for _ in 0..50_000 {
             files.push(1);
             files.sort();
-            let count = ripe(files.iter().copied().filter(|size| *size < target / 2), target / 4 * 3);
+            let count = count_to_merge(files.iter().copied().filter(|size| *size < target / 2), target / 4 * 3);
             let merged: u64 = files.drain(..count).sum();
             files.extend((merged > 0).then_some(merged));
             rewritten += merged;

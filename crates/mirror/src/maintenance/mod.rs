@@ -13,7 +13,7 @@ use crate::iceberg::{replace, table::Table};
 
 /// The time between maintenance runs, as a number of commit intervals.
 pub const MAINTENANCE_PERIOD_IN_INTERVALS: u32 = 12;
-const MOST_PASSES: usize = 100;
+const MAX_PASSES: usize = 100;
 
 /// Merges the table's small files, and then expires its old snapshots.
 pub fn compact_and_expire(table: &mut Table, small_files: &mut SmallFiles, stopping: &CancellationToken) -> Result<()> {
@@ -22,7 +22,7 @@ pub fn compact_and_expire(table: &mut Table, small_files: &mut SmallFiles, stopp
         return Ok(());
     }
     // Expiry runs even if compaction fails.
-    let mut passes = (0..MOST_PASSES).map(|_| compact::pass(table, small_files, stopping));
+    let mut passes = (0..MAX_PASSES).map(|_| compact::pass(table, small_files, stopping));
     let compacted = passes.find(|did_work| !matches!(did_work, Ok(true))).transpose();
     expire::pass(table).and(compacted).map(drop)
 }

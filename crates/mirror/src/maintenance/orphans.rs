@@ -28,8 +28,8 @@ use crate::{
 
 const METADATA: &str = ".metadata.json";
 /// Files with other extensions do not belong to Iceberg, and are never deleted.
-const ENDINGS: [&str; 6] = [".parquet", ".avro", ".orc", ".puffin", ".stats", METADATA];
-const DELETE_WITHIN: Duration = Duration::from_secs(120);
+const EXTENSIONS: [&str; 6] = [".parquet", ".avro", ".orc", ".puffin", ".stats", METADATA];
+const DELETE_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A file under a table's location that the table does not use.
 #[derive(Serialize)]
@@ -59,14 +59,14 @@ pub fn orphans(lakehouse: &Arc<Lakehouse>, name: &TableName, grace: Duration, ap
     }
     let files = table.files().clone();
     let mut keys = BTreeSet::new();
-    let mut folders = vec![String::new()];
-    while let Some(folder) = folders.pop() {
+    let mut directories = vec![String::new()];
+    while let Some(directory) = directories.pop() {
         for key in
-            block_on(files.store()?.list(&folder, Filter::All))?.into_iter().map(|name| format!("{folder}{name}"))
+            block_on(files.store()?.list(&directory, Filter::All))?.into_iter().map(|name| format!("{directory}{name}"))
         {
             if key.ends_with('/') {
-                folders.push(key);
-            } else if ENDINGS.iter().any(|ending| key.ends_with(ending)) {
+                directories.push(key);
+            } else if EXTENSIONS.iter().any(|extension| key.ends_with(extension)) {
                 keys.insert(key);
             }
         }
@@ -80,7 +80,8 @@ pub fn orphans(lakehouse: &Arc<Lakehouse>, name: &TableName, grace: Duration, ap
     let mut orphans = Vec::new();
     let newest_ms = runtime::now_ms().saturating_sub_unsigned(grace.as_millis() as u64);
     for key in keys {
-        let (path, Some(status)) = (files.path(&key), block_on(files.store()?.status_if_any(&key))?) else { continue };
+        let path = files.path(&key);
+        let Some(status) = block_on(files.store()?.status_if_any(&key))? else { continue };
         if key.ends_with(METADATA) {
             let owner =
                 serde_json::from_slice::<serde_json::Value>(&files.read(&path)?).unwrap_or_default()["table-uuid"]
@@ -88,7 +89,8 @@ pub fn orphans(lakehouse: &Arc<Lakehouse>, name: &TableName, grace: Duration, ap
             if owner.as_str().is_some_and(|uuid| uuid != table.metadata().uuid().to_string()) {
                 bail!(
                     Refused,
-                    "{path} is another table's, which may have more files here; if that table is gone, delete its metadata"
+                    "{path} belongs to another table, which may have more files here; if that table is gone, delete \
+                     its metadata"
                 );
             }
         }
@@ -103,7 +105,7 @@ pub fn orphans(lakehouse: &Arc<Lakehouse>, name: &TableName, grace: Duration, ap
         version_hint::repair(&*lakehouse.catalog, name, &table.version)?;
     }
     let paths: Vec<String> = orphans.iter().filter(|_| apply).map(|orphan| orphan.path.clone()).collect();
-    paths.chunks(500).try_for_each(|some| files.delete(some, DELETE_WITHIN)).map(|()| orphans)
+    paths.chunks(500).try_for_each(|chunk| files.delete(chunk, DELETE_TIMEOUT)).map(|()| orphans)
 }
 
 /// Returns the paths of all files that the table uses, including delete files.
@@ -118,11 +120,11 @@ fn live(table: &Table) -> Result<HashSet<String>> {
     live.extend(metadata.partition_statistics_iter().map(|file| file.statistics_path.clone()));
     for snapshot in metadata.snapshots() {
         live.insert(snapshot.manifest_list().into());
-        for listed in table.manifests_of(snapshot)? {
-            if live.insert(listed.manifest_path.clone()) {
+        for manifest_file in table.manifests_of(snapshot)? {
+            if live.insert(manifest_file.manifest_path.clone()) {
                 live.extend(
                     table
-                        .manifest(&listed)?
+                        .manifest(&manifest_file)?
                         .entries
                         .iter()
                         .filter(|entry| entry.is_alive())

@@ -8,7 +8,7 @@ use coldlog_common::error::{Result, bail};
 use iceberg::spec::{ManifestContentType, Struct};
 use tokio_util::sync::CancellationToken;
 
-use super::compact::{LEAST_MERGED, MOST_TARGETS, ripe};
+use super::compact::{MAX_TARGET_SIZES_PER_PASS, MIN_FILES_TO_MERGE, count_to_merge};
 use crate::{
     iceberg::{
         progress::Progress,
@@ -21,12 +21,13 @@ use crate::{
 };
 
 /// A file is rewritten once at least one in this many of its rows is deleted.
-const DEAD_AMONG: usize = 4;
+const ROWS_PER_DELETED_ROW: usize = 4;
 
 /// Runs one purge pass on an unpartitioned table. Returns true if it committed a snapshot.
 pub fn pass(table: &mut Table, stopping: &CancellationToken) -> Result<bool> {
-    let has_deletes = |listed: &iceberg::spec::ManifestFile| {
-        listed.content == ManifestContentType::Deletes && (listed.has_added_files() || listed.has_existing_files())
+    let has_deletes = |manifest_file: &iceberg::spec::ManifestFile| {
+        manifest_file.content == ManifestContentType::Deletes
+            && (manifest_file.has_added_files() || manifest_file.has_existing_files())
     };
     if !table.current_manifests()?.iter().any(has_deletes) {
         return Ok(false);
@@ -35,18 +36,19 @@ pub fn pass(table: &mut Table, stopping: &CancellationToken) -> Result<bool> {
     let files: Vec<&StoredFile> = contents.data.iter().map(|(file, _)| file).collect();
     let living = contents.living(table, &files)?;
     let target = table.target_file_bytes();
-    let is_worn = |at: &usize| (living[*at].len() - living[*at].count_set_bits()) * DEAD_AMONG >= living[*at].len();
+    let has_many_deletes =
+        |at: &usize| (living[*at].len() - living[*at].count_set_bits()) * ROWS_PER_DELETED_ROW >= living[*at].len();
     let mut small: Vec<usize> = (0..files.len()).filter(|at| files[*at].bytes < target / 2).collect();
     small.sort_by_key(|at| files[*at].bytes);
-    small.truncate(ripe(small.iter().map(|at| files[*at].bytes), target / 4 * 3));
+    small.truncate(count_to_merge(small.iter().map(|at| files[*at].bytes), target / 4 * 3));
     let mut chosen = BTreeSet::new();
     let mut bytes = 0;
-    for at in small.into_iter().chain((0..files.len()).filter(is_worn)) {
-        if bytes < target.saturating_mul(MOST_TARGETS) && chosen.insert(at) {
+    for at in small.into_iter().chain((0..files.len()).filter(has_many_deletes)) {
+        if bytes < target.saturating_mul(MAX_TARGET_SIZES_PER_PASS) && chosen.insert(at) {
             bytes += files[at].bytes;
         }
     }
-    if chosen.is_empty() && contents.deletes.len() < LEAST_MERGED {
+    if chosen.is_empty() && contents.deletes.len() < MIN_FILES_TO_MERGE {
         return Ok(false);
     }
     let mut change = SnapshotChange::new(table);
@@ -77,8 +79,8 @@ pub fn pass(table: &mut Table, stopping: &CancellationToken) -> Result<bool> {
         chosen.iter().map(|at| files[*at]).chain(&contents.deletes).map(|file| file.path.as_str()).collect();
     let touched: HashSet<usize> = chosen.iter().map(|at| contents.data[*at].1).collect();
     let manifests: Vec<_> = (contents.manifests.iter().enumerate())
-        .filter(|(at, listed)| touched.contains(at) || listed.content == ManifestContentType::Deletes)
-        .map(|(_, listed)| listed)
+        .filter(|(at, manifest_file)| touched.contains(at) || manifest_file.content == ManifestContentType::Deletes)
+        .map(|(_, manifest_file)| manifest_file)
         .collect();
     change.replace(table, &manifests, &|path| removed.contains(path))?;
     let progress = Progress::of(table)?;

@@ -45,22 +45,26 @@ pub fn in_batch(rows: &RecordBatch) -> Result<impl Iterator<Item = (usize, BadRe
 }
 
 /// Visits each of the table's bad records. Their values and headers are read only if `with_bytes` is set.
-pub fn for_each(errors: &Table, with_bytes: bool, mut visit: impl FnMut(BadRecord) -> Result<()>) -> Result<()> {
+pub fn for_each(
+    dead_letter_table: &Table,
+    with_bytes: bool,
+    mut visit: impl FnMut(BadRecord) -> Result<()>,
+) -> Result<()> {
     let bytes = [VALUE, "kafka_headers", RESCUED].into_iter().filter(|_| with_bytes);
-    let schema = errors.arrow_schema_of(IDENTITY_COLUMNS.into_iter().chain([STAGE, CAUSE]).chain(bytes))?;
-    for listed in errors.current_manifests()? {
-        for file in errors.live_files(&listed)? {
+    let schema = dead_letter_table.arrow_schema_of(IDENTITY_COLUMNS.into_iter().chain([STAGE, CAUSE]).chain(bytes))?;
+    for manifest_file in dead_letter_table.current_manifests()? {
+        for file in dead_letter_table.live_files(&manifest_file)? {
             let visit_batch = |_, rows| in_batch(&rows)?.try_for_each(|(_, record)| visit(record));
-            StoredFile::of(&file).read(errors, &schema, visit_batch)?;
+            StoredFile::of(&file).read(dead_letter_table, &schema, visit_batch)?;
         }
     }
     Ok(())
 }
 
 /// Returns the offsets of the table's bad records, by topic and partition.
-pub fn offsets(errors: &Table) -> Result<HashMap<(Topic, i32), RoaringTreemap>> {
+pub fn offsets(dead_letter_table: &Table) -> Result<HashMap<(Topic, i32), RoaringTreemap>> {
     let mut all = HashMap::<_, RoaringTreemap>::new();
-    for_each(errors, false, |BadRecord { identity, last_offset, .. }| {
+    for_each(dead_letter_table, false, |BadRecord { identity, last_offset, .. }| {
         let first = identity.offset.max(0) as u64;
         // A batch spans no more offsets than this.
         let last = (last_offset.max(0) as u64).min(first + i32::MAX as u64);

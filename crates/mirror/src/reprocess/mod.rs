@@ -15,8 +15,8 @@ use coldlog_common::error::{Context, Kind, Result, bail};
 use serde::Serialize;
 
 use self::{
-    reader::{Reader, Reread},
-    swap::{Swap, Target},
+    reader::{RecordReader, ReprocessedFiles},
+    swap::{Swap, SwapTarget},
 };
 use crate::{
     blocking_pool::block_on,
@@ -34,7 +34,7 @@ use crate::{
     status::CauseCount,
 };
 
-const TRIES: usize = 5;
+const MAX_ATTEMPTS: usize = 5;
 
 /// The records to reprocess.
 #[derive(Clone, Copy, PartialEq)]
@@ -79,13 +79,13 @@ fn open(lakehouse: &Arc<Lakehouse>, plan: &TablePlan) -> Result<Table> {
         bail!(Config, "Debezium's tables cannot be retried or rebuilt; have Debezium take a new snapshot instead");
     }
     let Some(table) = Table::load(lakehouse, &plan.name)? else {
-        bail!(NotFound, "the catalog has no such table; check --catalog, or make the table with `coldlog mirror`")
+        bail!(NotFound, "the catalog has no such table; check --catalog, or create the table with `coldlog mirror`")
     };
     if let Some(path) = layout::missing_drop(&table, &plan.rule) {
         bail!(
             Config,
-            "it is mirrored without {path}, and these settings would put that field in its rows; give the mirror's \
-             --config. To stop dropping the field, first run `coldlog mirror` with the new settings."
+            "the table is mirrored without {path}, but these settings would add that field to its rows; pass the \
+             mirror's --config. To stop dropping the field, first run `coldlog mirror` with the new settings."
         );
     }
     let open = || {
@@ -95,7 +95,7 @@ fn open(lakehouse: &Arc<Lakehouse>, plan: &TablePlan) -> Result<Table> {
         Ok(table)
     };
     // A running mirror may be making the same changes.
-    let mut outcomes = (1..TRIES).map(|_| open());
+    let mut outcomes = (1..MAX_ATTEMPTS).map(|_| open());
     outcomes
         .find(|outcome: &Result<_>| !matches!(outcome, Err(error) if error.kind == Kind::Conflict))
         .unwrap_or_else(open)
@@ -111,8 +111,8 @@ pub fn run(
 ) -> Result<ReprocessReport> {
     let table = open(lakehouse, plan)?;
     let progress = Progress::of(&table)?;
-    let mut errors = dead_letter::open(lakehouse, &plan.name)?;
-    replace::refuse_delete_files(&errors).context(&errors.name)?;
+    let mut dead_letter_table = dead_letter::open(lakehouse, &plan.name)?;
+    replace::refuse_delete_files(&dead_letter_table).context(&dead_letter_table.name)?;
     if scope == Scope::AllRecords {
         replace::refuse_delete_files(&table)?;
     }
@@ -122,8 +122,8 @@ pub fn run(
     topics.retain(|topic| planner.rule_of(topic) == plan.rule);
     let mut survey = block_on(input.source.survey(&topics, input.options.share, &mut ListingCache::default()));
     survey.errors.pop().map_or(Ok(()), Err)?;
-    let bad_offsets = (scope == Scope::BadRecords).then(|| bad_records::offsets(&errors)).transpose()?;
-    let mut reader = Reader::new(input, table, &plan.rule)?;
+    let bad_offsets = (scope == Scope::BadRecords).then(|| bad_records::offsets(&dead_letter_table)).transpose()?;
+    let mut reader = RecordReader::new(input, table, &plan.rule)?;
     for extent in &survey.extents {
         let Some(position) = progress.get(&extent.id) else { continue };
         let wanted = bad_offsets.as_ref().map(|all| all.get(&(extent.id.topic.clone(), extent.id.number)));
@@ -131,17 +131,17 @@ pub fn run(
             reader.read_source(extent, &position, wanted.flatten()).context(&extent.id)?;
         }
     }
-    let missing_records = reader.read_errors_table(&errors, &topics, &progress)?;
-    let Reread { mut table, index, rows, bad_records, summary } = reader.finish()?;
+    let missing_records = reader.read_dead_letters(&dead_letter_table, &topics, &progress)?;
+    let ReprocessedFiles { mut table, index, rows, bad_records, summary } = reader.finish()?;
 
     let check_progress = |now: &mut Progress| {
         if !now.includes(&progress) {
-            bail!(Conflict, "it was rolled back meanwhile, and is left as it is; run the command again");
+            bail!(Conflict, "the table was rolled back meanwhile, so nothing was changed; run the command again");
         }
         Ok(())
     };
     let drops_fields = scope == Scope::AllRecords && !plan.rule.drops.is_empty();
-    let mut swap = Swap::new(&index, &plan.rule, Target::Rows { drops_fields });
+    let mut swap = Swap::new(&index, &plan.rule, SwapTarget::Rows { drops_fields });
     // Filtered records leave the dead-letter table, and only rolling back a snapshot of the main table can undo that.
     swap.always_commits = summary.counts.filtered > 0;
     let swapped = swap.commit(&mut table, rows, check_progress)?;
@@ -156,10 +156,14 @@ pub fn run(
     };
     dead_letter::append_staged(&table, &committed)
         .and_then(|_| {
-            Swap::new(&index, &Default::default(), Target::Errors).commit(&mut errors, bad_records, note_commit)
+            Swap::new(&index, &Default::default(), SwapTarget::DeadLetters).commit(
+                &mut dead_letter_table,
+                bad_records,
+                note_commit,
+            )
         })
-        .context(format_args!("it has its new rows, but {} still has the old ones", plan.name.errors()))
-        .map_err(|error| error.with_advice("run the command again, which repeats no row"))?;
+        .context(format_args!("the table has its new rows, but {} still has the old ones", plan.name.errors()))
+        .map_err(|error| error.with_advice("run the command again; it will not duplicate any row"))?;
 
     Ok(ReprocessReport {
         table: plan.name.to_string(),

@@ -27,7 +27,7 @@ use crate::{
 };
 
 /// Reads one table's records again, and indexes each record that it reads.
-pub struct Reader<'a> {
+pub struct RecordReader<'a> {
     input: RecordInput<'a>,
     rule: &'a TableRule,
     sink: Sink<'a>,
@@ -37,7 +37,7 @@ pub struct Reader<'a> {
 }
 
 /// The files and the index that reading the records produced.
-pub struct Reread {
+pub struct ReprocessedFiles {
     pub table: Table,
     pub index: RecordIndex,
     pub rows: Vec<WrittenFiles>,
@@ -53,7 +53,7 @@ fn next_wanted(wanted: Option<&RoaringTreemap>, offset: i64) -> Option<i64> {
     later.next().and_then(|offset| offset.try_into().ok())
 }
 
-impl<'a> Reader<'a> {
+impl<'a> RecordReader<'a> {
     pub fn new(input: RecordInput<'a>, table: Table, rule: &'a TableRule) -> Result<Self> {
         let index = RecordIndex::new(&table.lakehouse)?;
         Ok(Self { input, rule, sink: Sink::new(input, table, rule)?, index, first_ids: HashMap::new() })
@@ -127,12 +127,17 @@ impl<'a> Reader<'a> {
 
     /// Reprocesses the bad records that the source no longer has, from their dead-letter rows. Returns the number that
     /// could not be reprocessed.
-    pub fn read_errors_table(&mut self, errors: &Table, topics: &[Topic], progress: &Progress) -> Result<u64> {
+    pub fn read_dead_letters(
+        &mut self,
+        dead_letter_table: &Table,
+        topics: &[Topic],
+        progress: &Progress,
+    ) -> Result<u64> {
         let mut missing = 0;
         let bad_before = self.sink.bad_records();
         // Such a row is its record's only copy, so it stays as it is while the record is bad.
         self.sink.writes_bad_records = false;
-        bad_records::for_each(errors, true, |bad| {
+        bad_records::for_each(dead_letter_table, true, |bad| {
             if !self.index.find(&bad.identity)?.is_empty() {
                 return Ok(());
             }
@@ -151,7 +156,7 @@ impl<'a> Reader<'a> {
             tracing::warn!(
                 "{} holds the only copy of bad records ({still_bad}), whose bytes may have dropped fields; to erase \
                  those, delete their rows with another engine",
-                errors.name
+                dead_letter_table.name
             );
         }
         Ok(missing)
@@ -161,7 +166,7 @@ impl<'a> Reader<'a> {
     fn take(&mut self, id: &PartitionId, mut records: &[Record], indexes_bad_records: bool) -> Result<()> {
         loop {
             if self.input.stopping.is_cancelled() {
-                bail!(Deferred, "it was stopped before its new rows were committed");
+                bail!(Deferred, "the command was stopped before the new rows were committed");
             }
             let mut taken = 0;
             let index = |record: &Record, is_bad: bool| {
@@ -184,10 +189,10 @@ impl<'a> Reader<'a> {
         }
     }
 
-    pub fn finish(self) -> Result<Reread> {
+    pub fn finish(self) -> Result<ReprocessedFiles> {
         let (table, rows, dead_letters, summary) = self.sink.finish()?;
         let bad_records = dead_letters.finish()?.map(|(_, written)| written).unwrap_or_default();
-        Ok(Reread { table, index: self.index, rows, bad_records, summary })
+        Ok(ReprocessedFiles { table, index: self.index, rows, bad_records, summary })
     }
 }
 

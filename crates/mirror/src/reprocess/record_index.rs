@@ -16,7 +16,7 @@ use crate::{
     library_errors::index_error,
 };
 
-const LAYOUT: &str = "
+const CREATE_TABLE: &str = "
     CREATE TABLE records (
         partition INTEGER, offset INTEGER, id INTEGER, time_ms INTEGER, key_hash INTEGER, content_hash INTEGER, is_bad INTEGER,
         PRIMARY KEY (partition, offset, id)) WITHOUT ROWID";
@@ -46,7 +46,7 @@ fn content_hash(record: &Record) -> i64 {
 
 impl RecordIndex {
     pub fn new(lakehouse: &Lakehouse) -> Result<Self> {
-        let connection = lakehouse.scratch_database(LAYOUT)?;
+        let connection = lakehouse.scratch_database(CREATE_TABLE)?;
         Ok(Self { connection, partitions: HashMap::new(), record_count: 0 })
     }
 

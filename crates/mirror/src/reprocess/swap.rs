@@ -26,34 +26,34 @@ use crate::{
     settings::TableRule,
 };
 
-const TRIES: usize = 20;
+const MAX_ATTEMPTS: usize = 20;
 
 /// The kind of table whose rows are replaced.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Target {
+pub enum SwapTarget {
     /// The main table. With `drops_fields`, the remaining rows lose the fields that the rule drops.
     Rows {
         drops_fields: bool,
     },
-    Errors,
+    DeadLetters,
 }
 
 /// Replaces the rows of the indexed records in one table.
 pub struct Swap<'a> {
     index: &'a RecordIndex,
     rule: &'a TableRule,
-    target: Target,
+    target: SwapTarget,
     /// Whether to add a snapshot even if no row changes.
     pub always_commits: bool,
     /// The search results, by the path of the data file.
-    searches: HashMap<String, Search>,
+    searches: HashMap<String, FileMatches>,
     /// The live data files, by the path of their manifest.
     manifests: HashMap<String, Vec<DataFile>>,
     unresolved_drops: BTreeSet<String>,
 }
 
 /// The result of a committed swap.
-pub struct Swapped {
+pub struct SwapOutcome {
     pub unresolved_drops: BTreeSet<String>,
     pub kept_rows: u64,
     pub previous_snapshot: Option<i64>,
@@ -61,7 +61,7 @@ pub struct Swapped {
 
 /// The rows to replace in one data file.
 #[derive(Default)]
-struct Search {
+struct FileMatches {
     /// The positions of the rows to remove.
     removed_rows: RoaringTreemap,
     /// The ids of their records.
@@ -71,7 +71,7 @@ struct Search {
 }
 
 impl<'a> Swap<'a> {
-    pub fn new(index: &'a RecordIndex, rule: &'a TableRule, target: Target) -> Self {
+    pub fn new(index: &'a RecordIndex, rule: &'a TableRule, target: SwapTarget) -> Self {
         Self {
             index,
             rule,
@@ -90,10 +90,10 @@ impl<'a> Swap<'a> {
         table: &mut Table,
         mut new_rows: Vec<WrittenFiles>,
         advance: impl Fn(&mut Progress) -> Result<()>,
-    ) -> Result<Swapped> {
+    ) -> Result<SwapOutcome> {
         check_present(table, &new_rows)?;
         let mut has_sent_a_commit = false;
-        let mut try_once = || {
+        let mut attempt = || {
             table.reload()?;
             advance(&mut Progress::of(table)?)?;
             new_rows = replace::with_current_columns(table, self.rule, std::mem::take(&mut new_rows))?;
@@ -107,8 +107,9 @@ impl<'a> Swap<'a> {
             // Any failure here recurs at the start of the next attempt, which reports it.
             let is_published = table.publish(change, None, |table, progress| {
                 previous_snapshot = table.metadata().current_snapshot_id();
-                let has_old_rows =
-                    |(path, search): (&String, &Search)| !search.removed_rows.is_empty() && !removed.contains(path);
+                let has_old_rows = |(path, search): (&String, &FileMatches)| {
+                    !search.removed_rows.is_empty() && !removed.contains(path)
+                };
                 progress.replaced_at == replaced_at
                     && advance(progress).is_ok()
                     && self.search_table(table).is_ok()
@@ -116,28 +117,30 @@ impl<'a> Swap<'a> {
             })?;
             Ok(is_published.then(|| self.outcome(previous_snapshot)))
         };
-        let outcome = (0..TRIES).find_map(|_| try_once().transpose());
+        let outcome = (0..MAX_ATTEMPTS).find_map(|_| attempt().transpose());
         // A commit that got no answer may still take effect.
         if has_sent_a_commit {
             let kept = self.searches.into_values().filter_map(|search| search.kept);
             new_rows.into_iter().chain(kept).for_each(|written| written.uncommitted.keep());
         }
-        outcome.unwrap_or_else(|| bail!(Conflict, "other writers kept changing it; pause its mirrors, and try again"))
+        outcome.unwrap_or_else(|| {
+            bail!(Conflict, "other writers kept changing the table; pause its mirrors, and try again")
+        })
     }
 
-    fn outcome(&self, previous_snapshot: Option<i64>) -> Swapped {
+    fn outcome(&self, previous_snapshot: Option<i64>) -> SwapOutcome {
         let all: u64 = self.manifests.values().flatten().map(DataFile::record_count).sum();
         let removed: u64 = self.searches.values().map(|search| search.removed_rows.len()).sum();
-        Swapped { unresolved_drops: self.unresolved_drops.clone(), kept_rows: all - removed, previous_snapshot }
+        SwapOutcome { unresolved_drops: self.unresolved_drops.clone(), kept_rows: all - removed, previous_snapshot }
     }
 
     /// Returns the change, and the paths of the files that it removes.
     fn plan(&mut self, table: &Table, new_rows: &[WrittenFiles]) -> Result<(SnapshotChange, HashSet<String>)> {
         if replace::has_outdated_files(table)? {
-            bail!(Conflict, "it was rolled back meanwhile, and is left as it is; run the command again");
+            bail!(Conflict, "the table was rolled back meanwhile, so nothing was changed; run the command again");
         }
         let manifests = self.search_table(table)?;
-        let drops_fields = self.target == Target::Rows { drops_fields: true };
+        let drops_fields = self.target == SwapTarget::Rows { drops_fields: true };
         let has_delete_files = replace::has_delete_files(table)?;
         let schema = table.metadata().current_schema();
         let mut change = SnapshotChange::new(table);
@@ -163,11 +166,15 @@ impl<'a> Swap<'a> {
                 kept.extend(search.kept.as_ref().map(|written| written.without_ownership(table)));
             }
         }
-        let loses_files = |listed: &&ManifestFile| {
-            self.manifests.get(&listed.manifest_path).into_iter().flatten().any(|it| removed.contains(it.file_path()))
+        let loses_files = |manifest_file: &&ManifestFile| {
+            self.manifests
+                .get(&manifest_file.manifest_path)
+                .into_iter()
+                .flatten()
+                .any(|it| removed.contains(it.file_path()))
         };
-        let losing: Vec<&ManifestFile> = manifests.iter().filter(loses_files).collect();
-        change.replace(table, &losing, &|path| removed.contains(path))?;
+        let affected: Vec<&ManifestFile> = manifests.iter().filter(loses_files).collect();
+        change.replace(table, &affected, &|path| removed.contains(path))?;
         change.is_overwrite = !removed.is_empty();
         change.add_all(table, new_rows.iter().map(|written| written.without_ownership(table)).chain(kept))?;
         Ok((change, removed))
@@ -176,14 +183,14 @@ impl<'a> Swap<'a> {
     /// Searches the files that are new since the last call, and forgets those that are gone. Returns the manifests.
     fn search_table(&mut self, table: &Table) -> Result<Vec<ManifestFile>> {
         let mut manifests = table.current_manifests()?;
-        manifests.retain(|listed| listed.content == ManifestContentType::Data);
+        manifests.retain(|manifest_file| manifest_file.content == ManifestContentType::Data);
         let mut known = std::mem::take(&mut self.manifests);
-        for listed in &manifests {
-            let files = match known.remove(&listed.manifest_path) {
+        for manifest_file in &manifests {
+            let files = match known.remove(&manifest_file.manifest_path) {
                 Some(files) => files,
-                None => table.live_files(listed)?,
+                None => table.live_files(manifest_file)?,
             };
-            self.manifests.insert(listed.manifest_path.clone(), files);
+            self.manifests.insert(manifest_file.manifest_path.clone(), files);
         }
         let live: HashSet<&str> = self.manifests.values().flatten().map(DataFile::file_path).collect();
         self.searches.retain(|path, _| live.contains(&**path));
@@ -199,28 +206,28 @@ impl<'a> Swap<'a> {
     }
 
     /// Finds the rows to replace in one file. `matched` holds the records whose older row has already been found.
-    fn search_file(&self, table: &Table, file: &DataFile, matched: &mut RoaringTreemap) -> Result<Search> {
-        let mut search = Search::default();
+    fn search_file(&self, table: &Table, file: &DataFile, matched: &mut RoaringTreemap) -> Result<FileMatches> {
+        let mut search = FileMatches::default();
         if !self.index.has_any(identity::bounds(table, file, "kafka_offset"))? {
             return Ok(search);
         }
-        let of_errors = [STAGE, CAUSE].into_iter().filter(|_| self.target == Target::Errors);
-        let schema = table.arrow_schema_of(IDENTITY_COLUMNS.into_iter().chain(of_errors))?;
+        let dead_letter_columns = [STAGE, CAUSE].into_iter().filter(|_| self.target == SwapTarget::DeadLetters);
+        let schema = table.arrow_schema_of(IDENTITY_COLUMNS.into_iter().chain(dead_letter_columns))?;
         StoredFile::of(file).read(table, &schema, |before, rows| {
             for (at, row) in self.identities(&rows)? {
                 let mut records = self.index.find(&row)?;
                 // A record that is now bad keeps its existing row.
-                records.retain(|record| !record.is_bad || self.target == Target::Errors);
+                records.retain(|record| !record.is_bad || self.target == SwapTarget::DeadLetters);
                 if records.is_empty() {
                     continue;
                 }
-                if self.target != Target::Errors {
+                if self.target != SwapTarget::DeadLetters {
                     let Some(record) = records.iter().find(|record| matched.insert(record.id)) else {
                         bail!(
                             Refused,
-                            "it has several rows for offset {} of {}-{} with one timestamp and key, and one of them may be \
-                             the only copy of another record; delete the extra rows with another engine, or mirror into \
-                             a new table",
+                            "the table has several rows for offset {} of {}-{} with one timestamp and key, and one of \
+                             them may be the only copy of another record; delete the extra rows with another engine, \
+                             or mirror into a new table",
                             row.offset,
                             row.topic,
                             row.partition
@@ -236,7 +243,7 @@ impl<'a> Swap<'a> {
     }
 
     fn identities<'r>(&self, rows: &'r RecordBatch) -> Result<Vec<(usize, Identity<'r>)>> {
-        if self.target == Target::Errors {
+        if self.target == SwapTarget::DeadLetters {
             return Ok(bad_records::in_batch(rows)?.map(|(at, record)| (at, record.identity)).collect());
         }
         let identities = Identities::of(rows)?;
@@ -250,7 +257,7 @@ fn check_present(table: &Table, new_rows: &[WrittenFiles]) -> Result<()> {
     let files = table.files();
     for path in new_rows.iter().flat_map(|written| &written.files).map(DataFile::file_path) {
         if block_on(files.store()?.status_if_any(files.key(path)?))?.is_none() {
-            bail!(Conflict, "its new file {path} was deleted; run the command again, and delete no orphans meanwhile");
+            bail!(Conflict, "the new file {path} was deleted; run the command again, and delete no orphans meanwhile");
         }
     }
     Ok(())

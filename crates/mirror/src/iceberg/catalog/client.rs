@@ -14,9 +14,9 @@ use uuid::Uuid;
 
 use super::{
     TableName,
-    login::Tokens,
+    login::TokenProvider,
     remedy::checked,
-    sigv4::{Signer, Signing},
+    sigv4::{Signer, SigningConfig},
     storage::{Properties, StorageAccess},
 };
 use crate::{
@@ -24,8 +24,8 @@ use crate::{
     settings::Settings,
 };
 
-const COMMIT_SEVERAL: &str = "POST /v1/{prefix}/transactions/commit";
-const CREATE_VIEW: &str = "POST /v1/{prefix}/namespaces/{namespace}/views";
+const TRANSACTION_ENDPOINT: &str = "POST /v1/{prefix}/transactions/commit";
+const CREATE_VIEW_ENDPOINT: &str = "POST /v1/{prefix}/namespaces/{namespace}/views";
 /// A catalog writes each table's metadata in turn, so a commit gets another `request_timeout` for this many tables.
 const TABLES_PER_TIMEOUT: u32 = 10;
 
@@ -35,13 +35,13 @@ pub struct Client {
     warehouse: Option<String>,
     asks_for_credentials: bool,
     http: Http,
-    tokens: Tokens,
+    tokens: TokenProvider,
     signer: Option<Signer>,
-    server: OnceLock<Server>,
+    server: OnceLock<ServerConfig>,
 }
 
 /// The catalog's configuration and capabilities, from `/v1/config`.
-pub struct Server {
+pub struct ServerConfig {
     properties: Properties,
     /// The base URL of the API, including the catalog's prefix.
     pub url: String,
@@ -58,27 +58,27 @@ pub struct Server {
 #[derive(Clone, Copy)]
 pub struct IdempotencyKey {
     id: Uuid,
-    made: Instant,
+    created_at: Instant,
 }
 
 /// The parts of a loaded table that do not need its metadata to be parsed.
 #[derive(Deserialize)]
 #[serde(rename_all = "kebab-case")]
-struct Access {
+struct TableAccess {
     metadata_location: Option<String>,
     config: Option<Properties>,
-    storage_credentials: Option<Vec<Vended>>,
+    storage_credentials: Option<Vec<VendedCredentials>>,
 }
 
 #[derive(Deserialize)]
-struct Vended {
+struct VendedCredentials {
     prefix: String,
     config: Properties,
 }
 
 impl IdempotencyKey {
     pub fn generate() -> Self {
-        Self { id: Uuid::now_v7(), made: Instant::now() }
+        Self { id: Uuid::now_v7(), created_at: Instant::now() }
     }
 }
 
@@ -93,15 +93,15 @@ impl Client {
             url: url.as_str().trim_end_matches('/').into(),
             warehouse: warehouse.map(Into::into),
             asks_for_credentials: catalog.vended_credentials.unwrap_or(!has_own_credentials),
-            tokens: Tokens::new(url, catalog, &http),
-            signer: Signing::of(url, catalog)?.map(Signer::new),
+            tokens: TokenProvider::new(url, catalog, &http),
+            signer: SigningConfig::of(url, catalog)?.map(Signer::new),
             http,
             server: OnceLock::new(),
         })
     }
 
     /// Returns the catalog's configuration, which is fetched on first use.
-    pub fn server(&self) -> Result<&Server> {
+    pub fn server(&self) -> Result<&ServerConfig> {
         if let Some(server) = self.server.get() {
             return Ok(server);
         }
@@ -121,11 +121,11 @@ impl Client {
         let lifetime = config["idempotency-key-lifetime"].as_str().and_then(|text| text.parse::<jiff::Span>().ok());
         let lifetime = lifetime.and_then(|span| span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok());
         let endpoints = config["endpoints"].as_array().filter(|endpoints| !endpoints.is_empty());
-        let lists = |endpoint: &str| endpoints.map(|endpoints| endpoints.iter().any(|listed| listed == endpoint));
-        let server = Server {
+        let is_listed = |endpoint: &str| endpoints.map(|endpoints| endpoints.iter().any(|listed| listed == endpoint));
+        let server = ServerConfig {
             // With no list the API's defaults hold, except that Glue and S3 Tables send none and lack this call.
-            commits_several: lists(COMMIT_SEVERAL).unwrap_or(self.aws().is_none()),
-            has_views: lists(CREATE_VIEW).unwrap_or(is_set("view-endpoints-supported")),
+            commits_several: is_listed(TRANSACTION_ENDPOINT).unwrap_or(self.aws().is_none()),
+            has_views: is_listed(CREATE_VIEW_ENDPOINT).unwrap_or(is_set("view-endpoints-supported")),
             is_nessie: is_set("nessie.is-nessie-catalog"),
             url: format!("{}/v1{}", self.url, prefix.map(|prefix| format!("/{prefix}")).unwrap_or_default()),
             separator: properties.get("namespace-separator").map_or("%1F".into(), Clone::clone),
@@ -135,7 +135,7 @@ impl Client {
         Ok(self.server.get_or_init(|| server))
     }
 
-    fn aws(&self) -> Option<&Signing> {
+    fn aws(&self) -> Option<&SigningConfig> {
         self.signer.as_ref().map(|signer| &signer.signing).filter(|signing| signing.is_aws_catalog())
     }
 
@@ -158,21 +158,23 @@ impl Client {
     pub fn metadata_file(&self, name: &TableName) -> Result<Option<String>> {
         match self.load_without_history(name, Headers::new())? {
             reply if reply.status == 404 => Ok(None),
-            reply => Ok(checked(reply)?.json::<Access>()?.metadata_location),
+            reply => Ok(checked(reply)?.json::<TableAccess>()?.metadata_location),
         }
     }
 
     /// Fetches the properties and credentials for the table's store. Loading the table renews vended credentials on
     /// every catalog.
     pub fn storage_access(&self, name: &TableName, location: &str) -> Result<StorageAccess> {
-        let wish = self.asks_for_credentials.then(|| ("x-iceberg-access-delegation", "vended-credentials".into()));
-        let access: Access = checked(self.load_without_history(name, wish.into_iter().collect())?)?.json()?;
-        let folder = format!("{location}/");
+        let delegation_header =
+            self.asks_for_credentials.then(|| ("x-iceberg-access-delegation", "vended-credentials".into()));
+        let access: TableAccess =
+            checked(self.load_without_history(name, delegation_header.into_iter().collect())?)?.json()?;
+        let directory = format!("{location}/");
         let vended =
-            access.storage_credentials.into_iter().flatten().filter(|vended| folder.starts_with(&vended.prefix));
-        let nearest = vended.max_by_key(|vended| vended.prefix.len()).map(|vended| vended.config);
+            access.storage_credentials.into_iter().flatten().filter(|vended| directory.starts_with(&vended.prefix));
+        let most_specific = vended.max_by_key(|vended| vended.prefix.len()).map(|vended| vended.config);
         let mut properties = self.server()?.properties.clone();
-        properties.extend([access.config, nearest].into_iter().flatten().flatten());
+        properties.extend([access.config, most_specific].into_iter().flatten().flatten());
         Ok(StorageAccess {
             properties,
             metadata_file: access.metadata_location,
@@ -195,12 +197,12 @@ impl Client {
     pub fn commit(&self, url: &str, body: &Value, key: IdempotencyKey, tables: usize) -> Result<Reply> {
         let mut headers = vec![("content-type", "application/json".into())];
         if let Some(lifetime) = self.server()?.key_lifetime {
-            let id = if key.made.elapsed() < lifetime { key.id } else { Uuid::now_v7() };
+            let id = if key.created_at.elapsed() < lifetime { key.id } else { Uuid::now_v7() };
             headers.push(("idempotency-key", id.to_string()));
         }
-        let further_tables = u32::try_from(tables.saturating_sub(1)).unwrap_or(u32::MAX);
-        let further_time = (self.http.timeout / TABLES_PER_TIMEOUT).saturating_mul(further_tables);
-        let timeout = self.http.timeout.saturating_add(further_time);
+        let extra_tables = u32::try_from(tables.saturating_sub(1)).unwrap_or(u32::MAX);
+        let extra_time = (self.http.timeout / TABLES_PER_TIMEOUT).saturating_mul(extra_tables);
+        let timeout = self.http.timeout.saturating_add(extra_time);
         let body = Bytes::from(body.to_string());
         self.authenticated(url, headers, Some(&body), |headers| self.http.post(url, headers, body.clone(), timeout))
     }
@@ -215,16 +217,16 @@ impl Client {
         send: impl Fn(&Headers) -> Result<Reply>,
     ) -> Result<Reply> {
         let attempt = || {
-            let proof = match &self.signer {
+            let auth_headers = match &self.signer {
                 Some(signer) => signer.sign(url, &headers, body)?,
                 None => self.tokens.headers()?,
             };
-            send(&[headers.clone(), proof].concat()).context(&self.url)
+            send(&[headers.clone(), auth_headers].concat()).context(&self.url)
         };
         let reply = attempt()?;
         match (reply.status, &self.signer) {
-            (401 | 419, None) if self.tokens.note_refusal() => return attempt(),
-            (401 | 403, Some(signer)) => signer.note_refusal(),
+            (401 | 419, None) if self.tokens.invalidate_credentials() => return attempt(),
+            (401 | 403, Some(signer)) => signer.invalidate_credentials(),
             _ => {}
         }
         Ok(reply)

@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 use coldlog_common::error::Result;
 use parking_lot::Mutex;
 
-pub struct CredentialCache<T>(Mutex<Option<Held<T>>>);
+pub struct CredentialCache<T>(Mutex<Option<CachedValue<T>>>);
 
-struct Held<T> {
+struct CachedValue<T> {
     value: T,
-    since: Instant,
+    obtained_at: Instant,
     lifetime: Duration,
 }
 
@@ -23,22 +23,23 @@ impl<T: Clone> CredentialCache<T> {
     /// Returns the value, renewing it after half of its lifetime. If renewal fails, the old value is used until it
     /// expires.
     pub fn get(&self, obtain: impl FnOnce() -> Result<(T, Duration)>) -> Result<T> {
-        let (mut held, since) = (self.0.lock(), Instant::now());
-        if let Some(held) = held.as_ref().filter(|held| held.since.elapsed() < held.lifetime / 2) {
-            return Ok(held.value.clone());
+        let mut cached = self.0.lock();
+        let obtained_at = Instant::now();
+        if let Some(cached) = cached.as_ref().filter(|cached| cached.obtained_at.elapsed() < cached.lifetime / 2) {
+            return Ok(cached.value.clone());
         }
-        match (obtain(), held.as_ref().filter(|held| held.since.elapsed() < held.lifetime)) {
-            (Ok((value, lifetime)), _) => Ok(held.insert(Held { value, since, lifetime }).value.clone()),
-            (Err(error), Some(held)) => {
+        match (obtain(), cached.as_ref().filter(|cached| cached.obtained_at.elapsed() < cached.lifetime)) {
+            (Ok((value, lifetime)), _) => Ok(cached.insert(CachedValue { value, obtained_at, lifetime }).value.clone()),
+            (Err(error), Some(cached)) => {
                 tracing::warn!(%error, "cannot renew credentials, which have not expired yet");
-                Ok(held.value.clone())
+                Ok(cached.value.clone())
             }
             (Err(error), None) => Err(error),
         }
     }
 
     /// Discards the cached value, so that the next `get` obtains a new one.
-    pub fn end(&self) {
+    pub fn invalidate(&self) {
         *self.0.lock() = None;
     }
 }

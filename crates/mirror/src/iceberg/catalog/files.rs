@@ -14,31 +14,31 @@ use moka::{policy::EvictionPolicy, sync::Cache};
 use super::{
     credential_cache::CredentialCache,
     name::TableName,
-    storage::{Origin, StorageAccess},
+    storage::{SettingsOrigin, StorageAccess},
 };
 use crate::{blocking_pool::block_on, settings::Config};
 
 const MAX_OPEN_TABLES: u64 = 4096;
 const PARALLEL_DELETES: usize = 16;
-const DISCARD_WITHIN: Duration = Duration::from_secs(20);
+const DISCARD_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Fetches the properties and credentials for a table's store from the catalog.
 pub type CredentialVendor = Box<dyn Fn() -> Result<StorageAccess> + Send + Sync>;
 /// A location, and the table whose vended credentials are used for it.
-type Owner = (String, Option<TableName>);
+type TableKey = (String, Option<TableName>);
 
 /// Opens and caches the stores that hold tables' files.
 pub struct Warehouse {
-    own: Option<StoreSettings>,
+    configured: Option<StoreSettings>,
     archive: StoreSettings,
-    open: Cache<Owner, Arc<TableFiles>>,
+    open: Cache<TableKey, Arc<TableFiles>>,
 }
 
 /// The files under one table's location.
 pub struct TableFiles {
     location: String,
     settings: StoreSettings,
-    origin: Origin,
+    origin: SettingsOrigin,
     vendor: Option<CredentialVendor>,
     store: CredentialCache<Arc<dyn Store>>,
 }
@@ -52,32 +52,33 @@ pub struct UncommittedFiles {
 impl Warehouse {
     pub fn new(config: &Config) -> Self {
         Self {
-            own: config.mirror.warehouse.clone(),
+            configured: config.mirror.warehouse.clone(),
             archive: config.default_store.clone(),
             open: Cache::builder().max_capacity(MAX_OPEN_TABLES).eviction_policy(EvictionPolicy::lru()).build(),
         }
     }
 
     /// Returns the URL for new tables in a catalog that does not choose their locations.
-    pub fn root(&self, named: Option<&str>, otherwise: &Path) -> Result<String> {
-        let location = match (named, &self.own) {
+    pub fn root(&self, named: Option<&str>, default_directory: &Path) -> Result<String> {
+        let location = match (named, &self.configured) {
             (Some(url), _) => Location::parse(url)?,
-            (None, Some(own)) => own.location.clone(),
-            (None, None) => Location::Directory(otherwise.into()),
+            (None, Some(configured)) => configured.location.clone(),
+            (None, None) => Location::Directory(default_directory.into()),
         };
         self.url_of(location)
     }
 
     /// Returns the `url` of `[warehouse]`, in the form that table metadata uses.
+    // RENAME configured_root
     pub fn own_root(&self) -> Result<Option<String>> {
-        self.own.as_ref().map(|own| self.url_of(own.location.clone())).transpose()
+        self.configured.as_ref().map(|configured| self.url_of(configured.location.clone())).transpose()
     }
 
     fn url_of(&self, location: Location) -> Result<String> {
         let url = match location {
             Location::Directory(path) => match std::path::absolute(path)?.to_str() {
                 Some(path) if !path.contains(['?', '#']) => format!("file://{path}"),
-                _ => bail!(Config, "its path should be UTF-8 with no ? or #, since readers take it for a URL"),
+                _ => bail!(Config, "the path must be UTF-8 with no ? or #, since readers parse it as a URL"),
             },
             location => block_on(coldlog_store::open(&self.settings(location).0))?.to_string(),
         };
@@ -91,7 +92,7 @@ impl Warehouse {
         let open = || {
             // Iceberg's locations look like URLs, but nothing in them is escaped.
             let place = match location.starts_with("file:") {
-                true => Location::Directory(Path::new("/").join(bare(location))),
+                true => Location::Directory(Path::new("/").join(strip_scheme(location))),
                 false => Location::parse(location).context(location)?,
             };
             let (settings, origin) = self.settings(place);
@@ -108,12 +109,12 @@ impl Warehouse {
 
     /// Returns the settings for a location. They come from `[warehouse]`, or else from the default store, provided that
     /// it is the same kind of store.
-    fn settings(&self, mut location: Location) -> (StoreSettings, Origin) {
-        let is_alike =
+    fn settings(&self, mut location: Location) -> (StoreSettings, SettingsOrigin) {
+        let is_same_kind =
             |known: &&StoreSettings| std::mem::discriminant(&known.location) == std::mem::discriminant(&location);
-        let own = self.own.as_ref().filter(is_alike);
-        let origin = if own.is_some() { Origin::Warehouse } else { Origin::DefaultStore };
-        let Some(known) = own.or(Some(&self.archive).filter(is_alike)) else {
+        let configured = self.configured.as_ref().filter(is_same_kind);
+        let origin = if configured.is_some() { SettingsOrigin::Warehouse } else { SettingsOrigin::DefaultStore };
+        let Some(known) = configured.or(Some(&self.archive).filter(is_same_kind)) else {
             return (StoreSettings::at(location), origin);
         };
         if let (Location::Hdfs(hdfs), Location::Hdfs(known)) = (&mut location, &known.location) {
@@ -121,13 +122,13 @@ impl Warehouse {
         }
         let mut settings = StoreSettings { location, ..known.clone() };
         // An archive's storage class is too slow and too expensive for files that are soon rewritten.
-        settings.s3.storage_class.take_if(|_| own.is_none());
+        settings.s3.storage_class.take_if(|_| configured.is_none());
         (settings, origin)
     }
 }
 
 /// Strips the scheme and leading slashes, so that `file:/a` equals `file:///a` and `s3://b` equals `s3a://b`.
-fn bare(path: &str) -> &str {
+fn strip_scheme(path: &str) -> &str {
     path.split_once(":/").map_or(path, |(_, rest)| rest).trim_start_matches('/')
 }
 
@@ -139,7 +140,7 @@ impl TableFiles {
 
     /// Returns a path's key, relative to the table's location. Fails if the path is outside that location.
     pub fn key<'a>(&self, path: &'a str) -> Result<&'a str> {
-        let key = bare(path).strip_prefix(bare(&self.location)).and_then(|rest| rest.strip_prefix('/'));
+        let key = strip_scheme(path).strip_prefix(strip_scheme(&self.location)).and_then(|rest| rest.strip_prefix('/'));
         match key.filter(|key| !key.split('/').any(|part| matches!(part, "" | "." | ".."))) {
             Some(key) => Ok(key),
             None => bail!(Refused, "{path} is outside the table's location, {}", self.location),
@@ -162,7 +163,7 @@ impl TableFiles {
                 .context("cannot get storage credentials from the catalog")
                 .map_err(|error| error.with_kind(Kind::Denied))?;
             let store = block_on(coldlog_store::open(&resolved.settings))?;
-            if resolved.is_guess {
+            if resolved.uses_archive_settings {
                 self.check_server(&*store, access.metadata_file.as_deref())?;
             }
             Ok((store, resolved.lifetime))
@@ -178,7 +179,7 @@ impl TableFiles {
         match block_on(store.status(key)) {
             Err(error) if !error.is_transient() => {
                 let error = error.context("cannot find the table's metadata where its files would be written");
-                let advice = "give [warehouse] the url, endpoint and credentials_file of the tables' store";
+                let advice = "set url, endpoint and credentials_file in [warehouse] for the tables' store";
                 Err(error.with_kind(Kind::Refused).with_advice(advice))
             }
             status => status.map(drop),
@@ -191,7 +192,7 @@ impl TableFiles {
     pub fn judged<T>(&self, outcome: Result<T>) -> Result<T> {
         outcome.map_err(|error| match error.kind {
             Kind::Refused if self.vendor.is_some() && !matches!(self.settings.location, Location::Directory(_)) => {
-                self.store.end();
+                self.store.invalidate();
                 error.with_kind(Kind::Denied)
             }
             _ => error,
@@ -223,8 +224,8 @@ impl TableFiles {
             return;
         }
         let paths: Vec<String> = paths.into_iter().filter(|path| self.key(path).is_ok()).collect();
-        if let Some(error) = paths.chunks(500).find_map(|some| self.delete(some, DISCARD_WITHIN).err()) {
-            tracing::warn!(%error, "left files in {} that nothing uses", self.location);
+        if let Some(error) = paths.chunks(500).find_map(|chunk| self.delete(chunk, DISCARD_TIMEOUT).err()) {
+            tracing::warn!(%error, "cannot delete unused files in {}; run `coldlog orphans`", self.location);
         }
     }
 }

@@ -14,10 +14,10 @@ use crate::{
 };
 
 /// The scope in the Iceberg specification, and the scope that Polaris requires instead.
-const USUAL_SCOPES: [&str; 2] = ["catalog", "PRINCIPAL_ROLE:ALL"];
-const USUAL_LIFETIME_SECONDS: u32 = 3600;
+const DEFAULT_SCOPES: [&str; 2] = ["catalog", "PRINCIPAL_ROLE:ALL"];
+const DEFAULT_LIFETIME_SECONDS: u32 = 3600;
 
-pub struct Tokens {
+pub struct TokenProvider {
     settings: CatalogSettings,
     url: String,
     http: Http,
@@ -26,24 +26,24 @@ pub struct Tokens {
 }
 
 #[derive(Deserialize)]
-struct Grant {
+struct TokenResponse {
     access_token: String,
     expires_in: Option<u32>,
 }
 
-impl Tokens {
+impl TokenProvider {
     pub fn new(catalog: &Url, settings: &CatalogSettings, http: &Http) -> Self {
-        let own_endpoint = format!("{}/v1/oauth/tokens", catalog.as_str().trim_end_matches('/'));
+        let default_endpoint = format!("{}/v1/oauth/tokens", catalog.as_str().trim_end_matches('/'));
         let mut http = http.clone();
         // Polaris needs its realm here too, but another server must not see the catalog's headers.
         if settings.oauth_url.as_ref().is_some_and(|url| url.origin() != catalog.origin()) {
             http.extra_headers.clear();
         }
         Self {
-            url: settings.oauth_url.as_ref().map_or(own_endpoint, ToString::to_string),
+            url: settings.oauth_url.as_ref().map_or(default_endpoint, ToString::to_string),
             http,
             cache: CredentialCache::default(),
-            scope: Mutex::new(settings.scope.clone().unwrap_or(USUAL_SCOPES[0].into())),
+            scope: Mutex::new(settings.scope.clone().unwrap_or(DEFAULT_SCOPES[0].into())),
             settings: settings.clone(),
         }
     }
@@ -62,8 +62,8 @@ impl Tokens {
     }
 
     /// Discards the rejected token. Returns true if a new token can be requested.
-    pub fn note_refusal(&self) -> bool {
-        self.cache.end();
+    pub fn invalidate_credentials(&self) -> bool {
+        self.cache.invalidate();
         self.settings.client.is_some()
     }
 
@@ -80,10 +80,10 @@ impl Tokens {
         let mut scope = self.scope.lock();
         let mut reply = ask(&scope)?;
         if self.settings.scope.is_none() && reply.document()["error"] == "invalid_scope" {
-            *scope = USUAL_SCOPES[usize::from(*scope == USUAL_SCOPES[0])].into();
+            *scope = DEFAULT_SCOPES[usize::from(*scope == DEFAULT_SCOPES[0])].into();
             reply = ask(&scope)?;
         }
-        let Grant { access_token, expires_in } = checked(reply)?.json()?;
-        Ok((Secret::token(&access_token)?, Duration::from_secs(expires_in.unwrap_or(USUAL_LIFETIME_SECONDS).into())))
+        let TokenResponse { access_token, expires_in } = checked(reply)?.json()?;
+        Ok((Secret::token(&access_token)?, Duration::from_secs(expires_in.unwrap_or(DEFAULT_LIFETIME_SECONDS).into())))
     }
 }

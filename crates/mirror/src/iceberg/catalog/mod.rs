@@ -30,7 +30,7 @@ use self::{client::IdempotencyKey, files::TableFiles};
 pub use self::{name::TableName, rest::Rest, sqlite::Sqlite};
 
 /// The limit keeps a table directory's name, with its suffix, within 255 bytes.
-const MAX_FOLDER_BYTES: usize = 200;
+const MAX_DIRECTORY_NAME_BYTES: usize = 200;
 
 /// The operations that the mirror needs from a catalog.
 pub trait Catalog: Send + Sync {
@@ -49,6 +49,7 @@ pub trait Catalog: Send + Sync {
 
     /// Returns true if several tables can be committed atomically. Fails with `Config` if the catalog has such commits
     /// but the mirror cannot use them.
+    // RENAME supports_multi_table_commits
     fn commits_several(&self) -> Result<bool>;
 
     /// Creates or updates a view. Does nothing if the catalog does not support views.
@@ -119,6 +120,10 @@ impl TableVersion {
 }
 
 /// Returns a unique directory name, so that a recreated table does not mistake the dropped table's files for orphans.
-fn new_folder(name: &TableName) -> String {
-    format!("{}-{:08x}", &name.table[..name.table.floor_char_boundary(MAX_FOLDER_BYTES)], runtime::random() as u32)
+fn new_directory_name(name: &TableName) -> String {
+    format!(
+        "{}-{:08x}",
+        &name.table[..name.table.floor_char_boundary(MAX_DIRECTORY_NAME_BYTES)],
+        runtime::random() as u32
+    )
 }

@@ -12,13 +12,13 @@ pub fn map<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<
         return items.iter().map(work).collect();
     }
     let runtime = Handle::current();
-    let run = |share: &[T]| {
+    let run = |chunk: &[T]| {
         let _context = runtime.enter();
-        share.iter().map(&work).collect::<Vec<R>>()
+        chunk.iter().map(&work).collect::<Vec<R>>()
     };
     thread::scope(|scope| {
-        let shares = items.chunks(items.len().div_ceil(THREADS));
-        let threads: Vec<_> = shares.map(|share| scope.spawn(move || run(share))).collect();
+        let chunks = items.chunks(items.len().div_ceil(THREADS));
+        let threads: Vec<_> = chunks.map(|chunk| scope.spawn(move || run(chunk))).collect();
         threads.into_iter().flat_map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic))).collect()
     })
 }

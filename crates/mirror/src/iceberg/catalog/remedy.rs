@@ -4,13 +4,13 @@ use coldlog_common::error::{Kind, Result};
 
 use crate::http::Reply;
 
-pub const USE_OWN_CREDENTIALS: &str = "turn on STS in the catalog's storage settings, or set vended_credentials = false \
-     in [catalog] and give [warehouse] the store's url and credentials_file";
+pub const USE_OPERATOR_CREDENTIALS: &str = "turn on STS in the catalog's storage settings, or set \
+    vended_credentials = false in [catalog] and give [warehouse] the store's url and credentials_file";
 
 /// Each entry holds text to find in the reply's body, the kind of failure that it indicates, and the advice.
-const KNOWN_REFUSALS: [(&str, Kind, &str); 5] = [
+const KNOWN_ERRORS: [(&str, Kind, &str); 5] = [
     // Polaris, for a store with no STS.
-    ("Credential vending was requested", Kind::Denied, USE_OWN_CREDENTIALS),
+    ("Credential vending was requested", Kind::Denied, USE_OPERATOR_CREDENTIALS),
     ("MissingOrInvalidRealm", Kind::Denied, "name the realm in [catalog], as in headers.Polaris-Realm = \"POLARIS\""),
     // Lakekeeper sends these two with 409, which otherwise means that another writer came first.
     ("FailedToSetProperties", Kind::Config, "remove that property from the table's properties in [[tables]]"),
@@ -23,7 +23,7 @@ const KNOWN_REFUSALS: [(&str, Kind, &str); 5] = [
 pub fn checked(reply: Reply) -> Result<Reply> {
     let Some(error) = reply.failure() else { return Ok(reply) };
     let body = String::from_utf8_lossy(&reply.body);
-    match KNOWN_REFUSALS.into_iter().find(|(words, ..)| !error.is_transient() && body.contains(words)) {
+    match KNOWN_ERRORS.into_iter().find(|(words, ..)| !error.is_transient() && body.contains(words)) {
         Some((_, kind, advice)) => Err(error.with_kind(kind).with_advice(advice)),
         None => Err(error),
     }

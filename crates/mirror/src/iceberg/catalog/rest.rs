@@ -12,7 +12,7 @@ use super::{
     Catalog, Commit, NewTable, Refs, TableName, TableVersion, View,
     client::Client,
     files::{CredentialVendor, Warehouse},
-    new_folder, parallel,
+    new_directory_name, parallel,
     remedy::checked,
     version_hint, views,
 };
@@ -29,18 +29,18 @@ pub struct Rest {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "kebab-case")]
-struct Loaded<M> {
+struct LoadTableResponse<M> {
     metadata: M,
     metadata_location: Option<String>,
 }
 
 #[derive(Deserialize)]
-struct Namespaces {
+struct ListNamespacesResponse {
     namespaces: Vec<Vec<String>>,
 }
 
 #[derive(Deserialize)]
-struct Tables {
+struct ListTablesResponse {
     identifiers: Vec<Identifier>,
 }
 
@@ -57,9 +57,13 @@ impl Rest {
     fn version(&self, name: &TableName, reply: Reply) -> Result<TableVersion> {
         let body = checked(reply)?.body;
         let unreadable = |error| Error::new(Kind::Unavailable, format!("cannot read the table's metadata: {error}"));
-        let Loaded::<TableMetadata> { metadata, metadata_location } =
+        let LoadTableResponse::<TableMetadata> { metadata, metadata_location } =
             serde_json::from_slice(&body).map_err(unreadable)?;
-        let refs = serde_json::from_slice::<Loaded<Refs>>(&body).map_err(unreadable)?.metadata.refs.unwrap_or_default();
+        let refs = serde_json::from_slice::<LoadTableResponse<Refs>>(&body)
+            .map_err(unreadable)?
+            .metadata
+            .refs
+            .unwrap_or_default();
         let client = self.client.clone();
         let table = name.clone();
         let location = metadata.location().to_owned();
@@ -92,11 +96,11 @@ impl Rest {
     /// Chooses a new table's location, for a catalog such as Glue that does not choose one.
     fn new_location(&self, name: &TableName) -> Result<String> {
         if let Some(root) = self.warehouse.own_root()? {
-            return Ok(format!("{root}/{}/{}", name.namespace.join("."), new_folder(name)));
+            return Ok(format!("{root}/{}/{}", name.namespace.join("."), new_directory_name(name)));
         }
         let namespace: Value = checked(self.client.get(&self.client.namespace_url(&name.namespace)?)?)?.json()?;
-        match namespace["properties"]["location"].as_str().filter(|folder| !folder.is_empty()) {
-            Some(folder) => Ok(format!("{}/{}", folder.trim_end_matches('/'), new_folder(name))),
+        match namespace["properties"]["location"].as_str().filter(|directory| !directory.is_empty()) {
+            Some(directory) => Ok(format!("{}/{}", directory.trim_end_matches('/'), new_directory_name(name))),
             None => bail!(
                 Config,
                 "the catalog does not choose a table's location; set url in [warehouse], or give the namespace a location"
@@ -107,15 +111,15 @@ impl Rest {
     /// Commits several tables in one transaction, and then reloads them because the reply does not include them.
     fn commit_several(&self, first: &Commit, commits: &[Commit]) -> Result<Vec<TableVersion>> {
         let url = format!("{}/transactions/commit", self.client.server()?.url);
-        let body = json!({ "table-changes": commits.iter().map(change).collect::<Vec<_>>() });
+        let body = json!({ "table-changes": commits.iter().map(commit_body).collect::<Vec<_>>() });
         checked(self.client.commit(&url, &body, first.proposal.key, commits.len())?)?;
         let reload = |commit: &Commit| match self.load(commit.name)? {
-            None => bail!(NotFound, "{} is gone", commit.name),
+            None => bail!(NotFound, "{} no longer exists", commit.name),
             // Glue answers 200 to a call that it does not have.
             Some(version) if version.metadata == commit.base.metadata => bail!(
                 Unavailable,
-                "the catalog accepted a commit of several tables, but {} has not changed; if the catalog has no such \
-                 commits, give --per-table",
+                "the catalog accepted a commit of several tables, but {} has not changed; if the catalog does not \
+                 support such commits, pass --per-table",
                 commit.name
             ),
             Some(version) => Ok(version),
@@ -125,7 +129,7 @@ impl Rest {
     }
 }
 
-fn change(Commit { name, proposal, .. }: &Commit) -> Value {
+fn commit_body(Commit { name, proposal, .. }: &Commit) -> Value {
     json!({
         "identifier": { "namespace": name.namespace, "name": name.table },
         "requirements": proposal.requirements,
@@ -184,7 +188,7 @@ impl Catalog for Rest {
             [] => Vec::new(),
             [only] => {
                 let url = self.client.table_url(only.name)?;
-                vec![self.version(only.name, self.client.commit(&url, &change(only), only.proposal.key, 1)?)?]
+                vec![self.version(only.name, self.client.commit(&url, &commit_body(only), only.proposal.key, 1)?)?]
             }
             [first, ..] => self.commit_several(first, commits)?,
         };
@@ -197,8 +201,8 @@ impl Catalog for Rest {
         if server.is_nessie {
             bail!(
                 Config,
-                "Nessie shows only a table's current snapshot, so those that the meta log names could not be read; give \
-                 --per-table, and each table advances by itself"
+                "Nessie shows only a table's current snapshot, so the snapshots in the meta log could not be read; \
+                 pass --per-table to commit each table separately"
             );
         }
         Ok(server.commits_several)
@@ -209,11 +213,11 @@ impl Catalog for Rest {
         if !client.server()?.has_views {
             return Ok(());
         }
-        let all = format!("{}/views", client.namespace_url(&name.namespace)?);
-        let own = format!("{all}/{}", escape(&name.table));
-        let (url, body) = match client.get(&own)? {
-            reply if reply.status == 404 => (all, Some(views::creation(name, view))),
-            reply => (own, views::replacement(name, view, &reply.json::<Value>()?["metadata"])?),
+        let views_url = format!("{}/views", client.namespace_url(&name.namespace)?);
+        let view_url = format!("{views_url}/{}", escape(&name.table));
+        let (url, body) = match client.get(&view_url)? {
+            reply if reply.status == 404 => (views_url, Some(views::creation(name, view))),
+            reply => (view_url, views::replacement(name, view, &reply.json::<Value>()?["metadata"])?),
         };
         body.map_or(Ok(()), |body| checked(client.post(&url, &body)?).map(drop))
     }
@@ -221,17 +225,18 @@ impl Catalog for Rest {
     fn check(&self) -> Result<String> {
         let server = self.client.server()?;
         Ok(match server.commits_several && !server.is_nessie {
-            true => "it can commit several tables at once".into(),
+            true => "the catalog can commit several tables at once".into(),
             false => "Debezium's tables need --per-table here".into(),
         })
     }
 
     fn some_tables(&self, limit: usize) -> Result<Vec<TableName>> {
         let client = &self.client;
-        let Namespaces { namespaces } = client.get(&format!("{}/namespaces", client.server()?.url))?.json()?;
+        let ListNamespacesResponse { namespaces } =
+            client.get(&format!("{}/namespaces", client.server()?.url))?.json()?;
         let tables_in = |namespace: Vec<String>| {
             let url = format!("{}/tables", client.namespace_url(&namespace).ok()?);
-            let Tables { identifiers } = client.get(&url).and_then(Reply::json).ok()?;
+            let ListTablesResponse { identifiers } = client.get(&url).and_then(Reply::json).ok()?;
             Some(
                 identifiers.into_iter().map(move |table| TableName { namespace: namespace.clone(), table: table.name }),
             )

@@ -19,13 +19,13 @@ use crate::{blocking_pool::block_on, http::Headers, settings::CatalogSettings};
 
 /// The signing names of AWS's own catalogs, which also begin their host names.
 const AWS_CATALOGS: [&str; 2] = ["glue", "s3tables"];
-const FIND_CREDENTIALS_WITHIN: Duration = Duration::from_secs(30);
+const CREDENTIALS_TIMEOUT: Duration = Duration::from_secs(30);
 /// The lifetime of credentials that have no expiry. It is finite so that a changed profile takes effect.
 const ASSUMED_LIFETIME: Duration = Duration::from_secs(900);
 
 /// The service name, region and credentials with which requests are signed.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Signing {
+pub struct SigningConfig {
     name: String,
     pub region: String,
     /// The configured keys. If there are none, AWS's default credential chain is used.
@@ -34,11 +34,11 @@ pub struct Signing {
 
 /// Signs requests, and caches the credentials for doing so.
 pub struct Signer {
-    pub signing: Signing,
+    pub signing: SigningConfig,
     keys: CredentialCache<Credentials>,
 }
 
-impl Signing {
+impl SigningConfig {
     /// Returns `None` for a catalog whose requests are not signed.
     pub fn of(url: &Url, settings: &CatalogSettings) -> Result<Option<Self>> {
         let (name_in_host, region_in_host) = url.host_str().and_then(service_and_region).unzip();
@@ -55,7 +55,7 @@ impl Signing {
             bail!(
                 Config,
                 "requests to this catalog are signed with AWS credentials; remove credentials_file and token_file from \
-                 [catalog], and give any keys in signing_credentials_file"
+                 [catalog], and put any keys in signing_credentials_file"
             );
         }
         Ok(Some(Self { name: name.into(), region: region.into(), credentials: settings.signing_credentials.clone() }))
@@ -75,7 +75,7 @@ fn service_and_region(host: &str) -> Option<(&str, &str)> {
 }
 
 impl Signer {
-    pub fn new(signing: Signing) -> Self {
+    pub fn new(signing: SigningConfig) -> Self {
         Self { signing, keys: CredentialCache::default() }
     }
 
@@ -103,8 +103,8 @@ impl Signer {
     }
 
     /// Discards the cached credentials, in case they were revoked.
-    pub fn note_refusal(&self) {
-        self.keys.end();
+    pub fn invalidate_credentials(&self) {
+        self.keys.invalidate();
     }
 
     fn find_keys(&self) -> Result<(Credentials, Duration)> {
@@ -120,7 +120,7 @@ impl Signer {
                 .await
                 .map_err(|error| Error::new(Kind::Denied, with_causes(&error)))
         };
-        let keys = block_on(within(FIND_CREDENTIALS_WITHIN, find)).map_err(|error| {
+        let keys = block_on(within(CREDENTIALS_TIMEOUT, find)).map_err(|error| {
             let advice = "set signing_credentials_file in [catalog], or AWS's usual environment variables";
             error.context("cannot find AWS credentials to sign with").with_kind(Kind::Denied).with_advice(advice)
         })?;

@@ -11,14 +11,14 @@ use uuid::Uuid;
 use super::{
     Catalog, Commit, NewTable, Refs, TableName, TableVersion, View,
     files::{TableFiles, Warehouse},
-    new_folder, version_hint,
+    new_directory_name, version_hint,
 };
 use crate::library_errors::{iceberg_error, sqlite_error};
 
-const WAIT_FOR_LOCK: Duration = Duration::from_secs(30);
+const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_METADATA_BYTES: u64 = 256 << 20;
 
-const LAYOUT: &str = "
+const CREATE_TABLES: &str = "
     CREATE TABLE IF NOT EXISTS iceberg_tables (
         catalog_name VARCHAR(255) NOT NULL, table_namespace VARCHAR(255) NOT NULL, table_name VARCHAR(255) NOT NULL,
         metadata_location VARCHAR(1000), previous_metadata_location VARCHAR(1000), iceberg_type VARCHAR(5),
@@ -27,7 +27,7 @@ const LAYOUT: &str = "
         catalog_name VARCHAR(255) NOT NULL, namespace VARCHAR(255) NOT NULL,
         property_key VARCHAR(255) NOT NULL, property_value VARCHAR(1000),
         PRIMARY KEY (catalog_name, namespace, property_key));";
-const THIS_TABLE: &str = "catalog_name = 'coldlog' AND table_namespace = ?1 AND table_name = ?2";
+const TABLE_CONDITION: &str = "catalog_name = 'coldlog' AND table_namespace = ?1 AND table_name = ?2";
 
 /// A catalog that is stored in a local SQLite file.
 pub struct Sqlite {
@@ -42,14 +42,14 @@ impl Sqlite {
     pub fn open(path: &Path, root: Option<&str>, warehouse: Warehouse, create: bool) -> Result<Self> {
         let mut flags = OpenFlags::default();
         flags.set(OpenFlags::SQLITE_OPEN_CREATE, create);
-        if let Some(folder) = path.parent().filter(|_| create) {
-            std::fs::create_dir_all(folder)?;
+        if let Some(directory) = path.parent().filter(|_| create) {
+            std::fs::create_dir_all(directory)?;
         }
         let connection = Connection::open_with_flags(path, flags).map_err(sqlite_error)?;
-        connection.busy_timeout(WAIT_FOR_LOCK).map_err(sqlite_error)?;
+        connection.busy_timeout(BUSY_TIMEOUT).map_err(sqlite_error)?;
         connection.execute_batch("PRAGMA synchronous = EXTRA").map_err(sqlite_error)?;
         if create {
-            connection.execute_batch(LAYOUT).map_err(sqlite_error)?;
+            connection.execute_batch(CREATE_TABLES).map_err(sqlite_error)?;
         }
         let root = warehouse.root(root, &path.with_file_name("warehouse")).context("the warehouse")?;
         Ok(Self { connection: Mutex::new(connection), root, warehouse })
@@ -85,16 +85,16 @@ impl Sqlite {
 
     /// Points each table to its new metadata file, or returns false if any table has changed since it was read. That
     /// check is stricter than any requirement of a proposal.
-    fn swap(&self, commits: &[Commit], versions: &[TableVersion]) -> rusqlite::Result<bool> {
-        let swap = format!(
+    fn compare_and_swap(&self, commits: &[Commit], versions: &[TableVersion]) -> rusqlite::Result<bool> {
+        let compare_and_swap = format!(
             "UPDATE iceberg_tables SET metadata_location = ?3, previous_metadata_location = ?4
-             WHERE {THIS_TABLE} AND metadata_location = ?4"
+             WHERE {TABLE_CONDITION} AND metadata_location = ?4"
         );
         let mut connection = self.connection.lock();
         let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
         for (Commit { name, base, .. }, next) in commits.iter().zip(versions) {
             let values = (name.namespace.join("."), &name.table, &next.metadata_file, &base.metadata_file);
-            if transaction.execute(&swap, values)? == 0 {
+            if transaction.execute(&compare_and_swap, values)? == 0 {
                 return Ok(false);
             }
         }
@@ -120,8 +120,8 @@ impl Sqlite {
 impl Catalog for Sqlite {
     fn load(&self, name: &TableName) -> Result<Option<TableVersion>> {
         let Some(path) = self.metadata_file(name)? else { return Ok(None) };
-        let folder = path.rsplit_once("/metadata/").or(path.rsplit_once('/')).map_or("", |(folder, _)| folder);
-        let mut json = self.warehouse.files(folder, None)?.read(&path)?;
+        let directory = path.rsplit_once("/metadata/").or(path.rsplit_once('/')).map_or("", |(directory, _)| directory);
+        let mut json = self.warehouse.files(directory, None)?.read(&path)?;
         if json.starts_with(&[0x1f, 0x8b]) {
             let mut plain = Vec::new();
             flate2::read::GzDecoder::new(&json[..]).take(MAX_METADATA_BYTES).read_to_end(&mut plain).context(&path)?;
@@ -131,14 +131,14 @@ impl Catalog for Sqlite {
     }
 
     fn metadata_file(&self, name: &TableName) -> Result<Option<String>> {
-        let query = format!("SELECT metadata_location FROM iceberg_tables WHERE {THIS_TABLE}");
+        let query = format!("SELECT metadata_location FROM iceberg_tables WHERE {TABLE_CONDITION}");
         let found = self.connection.lock().query_row(&query, (name.namespace.join("."), &name.table), |row| row.get(0));
         found.optional().map_err(sqlite_error)
     }
 
     fn create(&self, name: &TableName, NewTable { schema, spec, properties }: &NewTable) -> Result<()> {
         let namespace = name.namespace.join(".");
-        let location = format!("{}/{namespace}/{}", self.root, new_folder(name));
+        let location = format!("{}/{namespace}/{}", self.root, new_directory_name(name));
         let files = self.warehouse.files(&location, None)?;
         let order = SortOrder::unsorted_order();
         let table = TableMetadataBuilder::new(
@@ -174,7 +174,7 @@ impl Catalog for Sqlite {
     fn commit(&self, commits: &[Commit]) -> Result<Vec<TableVersion>> {
         let prepared = commits.iter().map(|commit| self.prepare(commit)).collect::<Result<Vec<_>>>()?;
         let (versions, expired): (Vec<_>, Vec<_>) = prepared.into_iter().unzip();
-        if !self.swap(commits, &versions).map_err(sqlite_error)? {
+        if !self.compare_and_swap(commits, &versions).map_err(sqlite_error)? {
             versions.into_iter().for_each(|next| next.files.discard(next.metadata_file));
             bail!(Conflict, "another writer committed first");
         }
@@ -198,7 +198,7 @@ impl Catalog for Sqlite {
         let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate).map_err(sqlite_error)?;
         let insert = "INSERT OR IGNORE INTO iceberg_namespace_properties VALUES ('coldlog', '', 'exists', 'true')";
         transaction.execute(insert, ()).map_err(sqlite_error)?;
-        Ok("it can be read and written".into())
+        Ok("the catalog can be read and written".into())
     }
 
     fn some_tables(&self, limit: usize) -> Result<Vec<TableName>> {

@@ -13,7 +13,7 @@ use coldlog_common::{
 };
 use coldlog_store::{Credentials, Location, S3Settings, StoreSettings, parse_endpoint};
 
-use super::{remedy::USE_OWN_CREDENTIALS, sigv4::Signing};
+use super::{remedy::USE_OPERATOR_CREDENTIALS, sigv4::SigningConfig};
 
 /// The lifetime of credentials that have no stated expiry.
 const ASSUMED_LIFETIME: Duration = Duration::from_secs(900);
@@ -28,36 +28,37 @@ pub struct StorageAccess {
     /// Whether credentials were requested. Some catalogs send them regardless.
     pub wants_credentials: bool,
     /// The signing settings, if the catalog is Glue or S3 Tables.
-    pub aws: Option<Signing>,
+    pub aws: Option<SigningConfig>,
 }
 
 /// Where the operator's settings for a table's store come from.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Origin {
+pub enum SettingsOrigin {
     Warehouse,
     DefaultStore,
 }
 
 /// The combined settings for a table's store, and how long they stay valid.
-pub struct Resolved {
+pub struct ResolvedStore {
     pub settings: StoreSettings,
     pub lifetime: Duration,
     /// True if the server or the login comes from the archive's settings, and may not be the table's.
-    pub is_guess: bool,
+    pub uses_archive_settings: bool,
 }
 
 impl StorageAccess {
-    pub fn resolve(&self, known: &StoreSettings, origin: Origin) -> Result<Resolved> {
+    pub fn resolve(&self, known: &StoreSettings, origin: SettingsOrigin) -> Result<ResolvedStore> {
         let vended = self.credentials(&known.location)?;
         let endpoint = self.endpoint(&known.location)?;
         let is_same_server = endpoint.is_some() && endpoint == known.endpoint;
         let is_independent = vended.is_some() || self.aws.is_some();
-        // These may be set for the archive's server, and they apply wherever no endpoint is named.
+        // These variables may be set for the archive's server, and they apply wherever no endpoint is named.
         let is_redirected =
             endpoint.is_none() && ENDPOINT_VARIABLES.iter().any(|name| std::env::var_os(name).is_some());
-        let is_guess = origin == Origin::DefaultStore && if is_independent { is_redirected } else { !is_same_server };
+        let uses_archive_settings =
+            origin == SettingsOrigin::DefaultStore && if is_independent { is_redirected } else { !is_same_server };
         let mut settings = known.clone();
-        if origin == Origin::DefaultStore && is_independent {
+        if origin == SettingsOrigin::DefaultStore && is_independent {
             settings.credentials = None;
             settings.s3.encryption = None;
             settings.s3.kms_key_id = None;
@@ -66,7 +67,7 @@ impl StorageAccess {
                     StoreSettings { request_timeout: known.request_timeout, ..StoreSettings::at(settings.location) };
             }
         }
-        if endpoint.is_some() && (origin == Origin::DefaultStore || known.endpoint.is_none()) {
+        if endpoint.is_some() && (origin == SettingsOrigin::DefaultStore || known.endpoint.is_none()) {
             let path_style = self.get("s3.path-style-access").map(is_true);
             settings.s3.path_style = path_style.or(settings.s3.path_style.filter(|_| is_same_server));
             settings.endpoint = endpoint;
@@ -78,13 +79,13 @@ impl StorageAccess {
                 settings.region.get_or_insert_with(|| aws.region.clone());
                 settings.credentials = settings.credentials.or(aws.credentials.clone());
             }
-            if origin == Origin::DefaultStore || known.s3.encryption.is_none() {
+            if origin == SettingsOrigin::DefaultStore || known.s3.encryption.is_none() {
                 self.set_encryption(&mut settings.s3)?;
             }
         }
         let lifetime = vended.as_ref().and_then(|_| self.time_left()).unwrap_or(ASSUMED_LIFETIME);
         settings.credentials = vended.or(settings.credentials);
-        Ok(Resolved { settings, lifetime, is_guess })
+        Ok(ResolvedStore { settings, lifetime, uses_archive_settings })
     }
 
     fn get(&self, name: &str) -> Option<&str> {
@@ -118,7 +119,7 @@ impl StorageAccess {
             Location::S3 { .. } if self.get("s3.remote-signing-enabled").is_some_and(is_true) => {
                 let error =
                     Error::new(Kind::Denied, "the catalog offers only remote signing, which coldlog does not support");
-                Err(error.with_advice(USE_OWN_CREDENTIALS))
+                Err(error.with_advice(USE_OPERATOR_CREDENTIALS))
             }
             Location::Azure(_) => {
                 self.get_by_prefix("adls.sas-token.").map(|token| Credentials::parse(location, token)).transpose()
@@ -178,7 +179,7 @@ mod tests {
         }
     }
 
-    fn resolve(known: &StoreSettings, origin: Origin, properties: &[(&str, &str)]) -> Result<StoreSettings> {
+    fn resolve(known: &StoreSettings, origin: SettingsOrigin, properties: &[(&str, &str)]) -> Result<StoreSettings> {
         let properties = properties.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
         let access = StorageAccess { properties, metadata_file: None, wants_credentials: true, aws: None };
         access.resolve(known, origin).map(|resolved| resolved.settings)
@@ -192,7 +193,7 @@ mod tests {
             ("abfss://lake@a.dfs.core.windows.net/t", &[("adls.sas-token.a.dfs.core.windows.net", "sv=1&sig=2")]),
         ] {
             let known = on_premises(url);
-            let mut settings = resolve(&known, Origin::DefaultStore, vended).unwrap();
+            let mut settings = resolve(&known, SettingsOrigin::DefaultStore, vended).unwrap();
             assert!(settings.credentials.take().is_some());
             assert_eq!(settings, StoreSettings::at(known.location));
         }
@@ -201,16 +202,16 @@ mod tests {
     #[test]
     fn the_default_stores_own_server_keeps_its_certificate_authority_but_not_its_key() {
         let properties = [KEYS[0], KEYS[1], ("s3.endpoint", "https://store.example/")];
-        let settings = resolve(&on_premises("s3://lake/t"), Origin::DefaultStore, &properties).unwrap();
+        let settings = resolve(&on_premises("s3://lake/t"), SettingsOrigin::DefaultStore, &properties).unwrap();
         assert!(settings.ca.is_some() && !settings.s3.checksums);
         assert_eq!((settings.s3.encryption, settings.s3.kms_key_id), (None, None));
     }
 
     #[test]
-    fn the_warehouse_section_beats_the_catalog() {
+    fn the_warehouse_section_overrides_the_catalog() {
         let known = on_premises("s3://lake/t");
         let properties = [KEYS[0], KEYS[1], ("s3.endpoint", "http://other.example"), ("s3.sse.type", "s3")];
-        let settings = resolve(&known, Origin::Warehouse, &properties).unwrap();
+        let settings = resolve(&known, SettingsOrigin::Warehouse, &properties).unwrap();
         assert_eq!(StoreSettings { credentials: None, ..settings }, known);
     }
 
@@ -218,7 +219,7 @@ mod tests {
     fn each_kind_of_encryption_is_followed_or_refused() {
         let with = |kind| {
             let properties = [KEYS[0], KEYS[1], ("s3.sse.type", kind), ("s3.sse.key", "hush")];
-            let settings = resolve(&on_premises("s3://lake/t"), Origin::DefaultStore, &properties);
+            let settings = resolve(&on_premises("s3://lake/t"), SettingsOrigin::DefaultStore, &properties);
             settings.map(|settings| (settings.s3.encryption, settings.s3.kms_key_id))
         };
         assert_eq!(with("none").unwrap(), (None, None));

@@ -11,7 +11,7 @@ use super::{Catalog, Commit, TableName, TableVersion, parallel};
 
 const KEY: &str = "metadata/version-hint.text";
 /// If a table keeps changing for this many writes, its other writer will update the hint.
-const MOST_WRITES: usize = 5;
+const MAX_WRITES: usize = 5;
 
 /// Updates the hints of the committed tables. A failure is only logged, since the commit has taken effect.
 pub fn write_after_commit(catalog: &dyn Catalog, commits: &[Commit], versions: &[TableVersion]) {
@@ -32,7 +32,7 @@ pub fn repair(catalog: &dyn Catalog, name: &TableName, version: &TableVersion) -
     match version.files.read(&version.files.path(KEY)) {
         Ok(found) if found == wanted => Ok(()),
         Ok(_) => write_current().map_err(|error| {
-            let advice = "let the mirror overwrite that file, since readers that open the folder get old rows";
+            let advice = "let the mirror overwrite that file, since readers that open the directory get old rows";
             error.context("cannot update the version hint").with_advice(advice)
         }),
         Err(error) => {
@@ -46,7 +46,7 @@ pub fn repair(catalog: &dyn Catalog, name: &TableName, version: &TableVersion) -
 }
 
 fn write(catalog: &dyn Catalog, name: &TableName, version: &TableVersion, mut file: Option<String>) -> Result<()> {
-    for _ in 0..MOST_WRITES {
+    for _ in 0..MAX_WRITES {
         let Some(text) = text_for(version, file.as_deref()) else { break };
         version.files.put(&version.files.path(KEY), text.into())?;
         let current = catalog.metadata_file(name)?;
@@ -66,6 +66,6 @@ fn text_for(version: &TableVersion, metadata_file: Option<&str>) -> Option<Strin
     let key = version.files.key(metadata_file?).ok()?;
     let stem = key.strip_prefix("metadata/")?.strip_suffix(".metadata.json")?;
     // Hadoop's catalog names its files like this, and needs its own hint to stay a number.
-    let is_hadoops = stem.strip_prefix('v').is_some_and(|rest| rest.trim_end_matches(".gz").parse::<u64>().is_ok());
-    (!is_hadoops && !stem.contains('/')).then(|| stem.into())
+    let is_hadoop_name = stem.strip_prefix('v').is_some_and(|rest| rest.trim_end_matches(".gz").parse::<u64>().is_ok());
+    (!is_hadoop_name && !stem.contains('/')).then(|| stem.into())
 }

@@ -42,7 +42,7 @@ pub fn creation(name: &TableName, view: &View) -> Value {
 /// Returns the body of a request that replaces the view, or `None` if the view is up to date.
 pub fn replacement(name: &TableName, view: &View, metadata: &Value) -> Result<Option<Value>> {
     match metadata["properties"][DEFINITION].as_str() {
-        None => bail!(Refused, "there is a view of this name that is not a mirror's"),
+        None => bail!(Refused, "a view of this name exists that the mirror did not create; rename or drop it"),
         Some(known) if known == definition(view) => Ok(None),
         Some(_) => Ok(Some(json!({
             "requirements": [{ "type": "assert-view-uuid", "uuid": metadata["view-uuid"] }],

@@ -28,7 +28,8 @@ pub struct Replacement {
 
 /// Returns the table's replacements, oldest first.
 pub fn replacements(table: &Table) -> Result<Vec<Replacement>> {
-    let damaged = |error| Error::new(Kind::Refused, format!("its property {PROPERTY} is damaged: {error}; remove it"));
+    let damaged =
+        |error| Error::new(Kind::Refused, format!("the table property {PROPERTY} is damaged: {error}; remove it"));
     table.property(PROPERTY).map_or(Ok(Vec::new()), serde_json::from_str).map_err(damaged)
 }
 
@@ -67,7 +68,7 @@ pub fn schema_of_file(table: &Table, sequence: i64) -> Result<Schema> {
             Error::new(
                 Kind::Refused,
                 format!(
-                    "its schema {} is gone; if the table is a copy, remove its property {PROPERTY}",
+                    "the table's schema {} no longer exists; if the table is a copy, remove its property {PROPERTY}",
                     replacement.schema
                 ),
             )

@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// Each attempt rewrites only the files that other writers have added since the previous one.
-const TRIES: usize = 20;
+const MAX_ATTEMPTS: usize = 20;
 
 /// Returns the ids of the columns that the table's partitioning, sort order or identifier depends on.
 pub fn structural_columns(table: &Table) -> HashSet<i32> {
@@ -38,8 +38,9 @@ pub fn structural_columns(table: &Table) -> HashSet<i32> {
 /// Returns true if the table has delete files. Rewriting its data files would bring the deleted rows back.
 pub fn has_delete_files(table: &Table) -> Result<bool> {
     let manifests = table.current_manifests()?;
-    let mut of_deletes = manifests.iter().filter(|listed| listed.content == ManifestContentType::Deletes);
-    Ok(of_deletes.any(|listed| listed.has_added_files() || listed.has_existing_files()))
+    let mut delete_manifests =
+        manifests.iter().filter(|manifest_file| manifest_file.content == ManifestContentType::Deletes);
+    Ok(delete_manifests.any(|manifest_file| manifest_file.has_added_files() || manifest_file.has_existing_files()))
 }
 
 /// Fails if the table has delete files.
@@ -98,7 +99,7 @@ pub fn repair_after_rollback(table: &mut Table, rule: &TableRule) -> Result<()> 
     if let Some(lossy) = history::lossy_snapshot(table)? {
         bail!(
             Refused,
-            "a rollback has undone a change of type, and another engine has since written files again without the old \
+            "a rollback has undone a change of type, and another engine has since rewritten files without the old \
              column, in snapshot {}; roll back to snapshot {}, and repeat that change once the mirror has run",
             lossy.snapshot_id(),
             lossy.parent_snapshot_id().unwrap_or_default()
@@ -116,18 +117,14 @@ pub fn repair_after_rollback(table: &mut Table, rule: &TableRule) -> Result<()> 
 }
 
 fn rewrite_table(table: &mut Table, rule: &TableRule, retyped: &Retyped, purpose: &str) -> Result<()> {
-    tracing::warn!("{}: writing its files again, to {purpose}", table.name);
-    let mut rewrite = TableRewrite { rule, rescued_rows: 0, done: HashMap::new(), has_sent_a_commit: false };
+    tracing::warn!("{}: rewriting its files to {purpose}", table.name);
+    let mut rewrite = TableRewrite { rule, rescued_rows: 0, rewritten: HashMap::new(), has_sent_a_commit: false };
     let outcome = rewrite.run(table, retyped).context(format_args!("cannot {purpose}"));
     if rewrite.has_sent_a_commit {
-        rewrite.done.into_values().for_each(|written| written.uncommitted.keep());
+        rewrite.rewritten.into_values().for_each(|written| written.uncommitted.keep());
     }
     if outcome.is_ok() && rewrite.rescued_rows > 0 {
-        tracing::warn!(
-            "{}: {} of the rows that were written again have rescued values",
-            table.name,
-            rewrite.rescued_rows
-        );
+        tracing::warn!("{}: {} of the rewritten rows have rescued values", table.name, rewrite.rescued_rows);
     }
     outcome
 }
@@ -136,7 +133,7 @@ struct TableRewrite<'a> {
     rule: &'a TableRule,
     rescued_rows: u64,
     /// The new files, by the path of the old file whose rows they hold.
-    done: HashMap<String, WrittenFiles>,
+    rewritten: HashMap<String, WrittenFiles>,
     /// A commit that got no answer may still take effect, so from then on no file is deleted.
     has_sent_a_commit: bool,
 }
@@ -148,7 +145,7 @@ impl TableRewrite<'_> {
             (metadata.current_schema_id(), metadata.last_column_id(), metadata.default_partition_spec_id())
         };
         let first_layout = layout(table);
-        for _ in 0..TRIES {
+        for _ in 0..MAX_ATTEMPTS {
             let snapshot_id = table.metadata().current_snapshot_id();
             let mut change = SnapshotChange::new(table);
             change.reshape(table, retyped.schema.clone())?;
@@ -161,7 +158,7 @@ impl TableRewrite<'_> {
                 continue;
             }
             change.replace(table, &table.current_manifests()?.iter().collect::<Vec<_>>(), &|_| true)?;
-            let files = paths.iter().filter_map(|path| self.done.get(path));
+            let files = paths.iter().filter_map(|path| self.rewritten.get(path));
             change.add_all(table, files.map(|written| written.without_ownership(table)))?;
             if !retyped.ids.is_empty() {
                 let mut all = history::replacements(table)?;
@@ -190,20 +187,21 @@ impl TableRewrite<'_> {
             bail!(Conflict, "another engine has written delete files meanwhile");
         }
         if history::lossy_snapshot(table)?.is_some() {
-            bail!(Conflict, "another engine has written files again meanwhile");
+            bail!(Conflict, "another engine has rewritten files meanwhile");
         }
         let mut paths = Vec::new();
-        for listed in table.current_manifests()? {
-            for entry in table.manifest(&listed)?.entries.iter().filter(|entry| entry.is_alive()) {
+        for manifest_file in table.current_manifests()? {
+            for entry in table.manifest(&manifest_file)?.entries.iter().filter(|entry| entry.is_alive()) {
                 let stored = StoredFile::of(entry.data_file());
-                if !self.done.contains_key(&stored.path) {
-                    let old = history::schema_of_file(table, entry.sequence_number.unwrap_or(listed.sequence_number))?;
+                if !self.rewritten.contains_key(&stored.path) {
+                    let old =
+                        history::schema_of_file(table, entry.sequence_number.unwrap_or(manifest_file.sequence_number))?;
                     let mut rewrite = FileRewrite::new(self.rule, &old, schema);
                     let written = rewrite.run(table, &stored).map_err(|error| {
                         error.with_advice("to keep a column as it is, declare its present type in `schema`")
                     })?;
                     self.rescued_rows += rewrite.rescued_rows;
-                    self.done.insert(stored.path.clone(), written);
+                    self.rewritten.insert(stored.path.clone(), written);
                 }
                 paths.push(stored.path);
             }

@@ -36,17 +36,17 @@ impl<'a> StoredDrops<'a> {
         let in_payload = rule.drops.iter().filter(|_| is_envelope).map(|path| format!("payload.{path}"));
         let all: Vec<String> = rule.drops.iter().cloned().chain(in_payload).collect();
 
-        let mut reached = Vec::new();
+        let mut matched = Vec::new();
         row.rescued.retain_mut(|(pointer, value)| {
-            let left = remove_at(rule, &all, nested(pointer, value, Some(&row.fields)), pointer);
-            reached.extend(left.is_some().then(|| pointer.to_lowercase()));
-            left.is_none_or(|left| left.map(|left| *value = left).is_some())
+            let remainder = remove_at(rule, &all, nested(pointer, value, Some(&row.fields)), pointer);
+            matched.extend(remainder.is_some().then(|| pointer.to_lowercase()));
+            remainder.is_none_or(|remainder| remainder.map(|remainder| *value = remainder).is_some())
         });
         remove_all(rule, &mut row.fields, &all);
         // A rescued null marks its cell as a copy of a differently spelled field, from which a field was just removed.
         row.rescued.retain(|(pointer, value)| {
-            let is_copy = *value == Value::Null && !is_own_column(rule, pointer);
-            !(is_copy && reached.contains(&pointer.to_lowercase()) && remove_field(&mut row.fields, pointer))
+            let is_copy = *value == Value::Null && !is_mirror_column(rule, pointer);
+            !(is_copy && matched.contains(&pointer.to_lowercase()) && remove_field(&mut row.fields, pointer))
         });
         if let Value::Struct(fields) = &mut row.fields
             && let Some((_, nulls)) = fields.iter_mut().find(|(name, _)| name == NULLS)
@@ -64,20 +64,21 @@ impl<'a> StoredDrops<'a> {
 
         let rescued =
             row.rescued.iter().map(|(pointer, value)| nested(pointer, &as_unknown_field(pointer, value), None));
-        for left in [row.fields.clone()].into_iter().chain(rescued) {
-            let mut left = transform::renamed(rule, left);
+        for remainder in [row.fields.clone()].into_iter().chain(rescued) {
+            let mut remainder = transform::renamed(rule, remainder);
             if rule.format == Format::Avro {
-                as_unions(&mut left);
+                mark_possible_unions(&mut remainder);
             }
             let is_unresolved = |path: &&String| {
-                paths::remove(&mut left, path) || unknown_fields::check(&left, std::slice::from_ref(path)).is_err()
+                paths::remove(&mut remainder, path)
+                    || unknown_fields::check(&remainder, std::slice::from_ref(path)).is_err()
             };
             self.unresolved.extend(all.iter().filter(is_unresolved).cloned());
         }
     }
 }
 
-fn is_own_column(rule: &TableRule, pointer: &str) -> bool {
+fn is_mirror_column(rule: &TableRule, pointer: &str) -> bool {
     transform::own_columns(rule.format).iter().any(|(name, _)| pointer.strip_prefix('/') == Some(name))
 }
 
@@ -151,7 +152,7 @@ fn remove_all(rule: &TableRule, value: &mut Value, all: &[String]) -> bool {
 /// Removes the field that matches the path exactly. Returns true if it removed anything.
 fn remove_exact(value: &mut Value, path: &str, skips_keys: bool) -> bool {
     let mut is_found = false;
-    let mut stays = |name: &str, inner: &mut Value, is_map: bool| {
+    let mut is_kept = |name: &str, inner: &mut Value, is_map: bool| {
         let rest = paths::below(path, name).filter(|_| path.starts_with(name));
         is_found |= rest == Some("")
             || rest.is_some_and(|rest| remove_exact(inner, rest, skips_keys))
@@ -159,16 +160,16 @@ fn remove_exact(value: &mut Value, path: &str, skips_keys: bool) -> bool {
         rest != Some("")
     };
     match value {
-        Value::Struct(fields) => fields.retain_mut(|(name, inner)| stays(name, inner, false)),
-        Value::Map(pairs) => pairs.retain_mut(|(key, inner)| stays(&key.plain(), inner, skips_keys)),
+        Value::Struct(fields) => fields.retain_mut(|(name, inner)| is_kept(name, inner, false)),
+        Value::Map(pairs) => pairs.retain_mut(|(key, inner)| is_kept(&key.plain(), inner, skips_keys)),
         Value::List(items) => items.iter_mut().for_each(|item| is_found |= remove_exact(item, path, skips_keys)),
         // An object in a string column is stored as JSON text.
         Value::Text(text) if text.trim_start().starts_with(['{', '[']) => {
-            let left = stored_json(text.as_bytes()).ok();
-            if let Some(left) =
-                left.and_then(|mut json| remove_exact(&mut json, path, skips_keys).then(|| json.to_string()))
+            let remainder = stored_json(text.as_bytes()).ok();
+            if let Some(remainder) =
+                remainder.and_then(|mut json| remove_exact(&mut json, path, skips_keys).then(|| json.to_string()))
             {
-                *text = left.into();
+                *text = remainder.into();
                 is_found = true;
             }
         }
@@ -178,7 +179,7 @@ fn remove_exact(value: &mut Value, path: &str, skips_keys: bool) -> bool {
 }
 
 /// Marks each struct inside the value that could be a union, since it has one field.
-fn as_unions(value: &mut Value) {
+fn mark_possible_unions(value: &mut Value) {
     let inside: Vec<&mut Value> = match value {
         Value::Struct(fields) => fields.iter_mut().map(|(_, inner)| inner).collect(),
         Value::Map(pairs) => pairs.iter_mut().map(|(_, inner)| inner).collect(),
@@ -186,7 +187,7 @@ fn as_unions(value: &mut Value) {
         _ => return,
     };
     for inner in inside {
-        as_unions(inner);
+        mark_possible_unions(inner);
         if matches!(inner, Value::Struct(fields) if fields.len() == 1) {
             *inner = Value::Branch(std::mem::take(inner).into());
         }

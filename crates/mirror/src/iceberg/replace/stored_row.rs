@@ -25,7 +25,7 @@ pub fn read<'a>(
     rows: &'a RecordBatch,
     at: usize,
 ) -> Result<Row<'a>> {
-    let reader = Reader { old, new };
+    let reader = RowReader { old, new };
     let mut fields = reader.fields(old.as_struct().fields(), rows.columns(), at)?;
     let rescued = fields.extract_if(.., |(name, _)| name == RESCUED).next();
     let rescued = match rescued {
@@ -52,7 +52,7 @@ pub fn read<'a>(
             row.rescued.push((pointer, value));
         } else if value == Value::Null && remove_field(&mut row.fields, &pointer) {
             // The record had spelled the field's name in another case.
-        } else if let Some(place) = place_of(&mut row.fields, &pointer) {
+        } else if let Some(place) = find_or_insert(&mut row.fields, &pointer) {
             *place = value;
         } else {
             row.rescued.push((pointer, value));
@@ -60,7 +60,7 @@ pub fn read<'a>(
     }
     // A column that becomes a map or JSON text can hold the null fields.
     for pointer in nulls.iter().map(Value::plain).filter(|pointer| is_changed(pointer)) {
-        place_of(&mut row.fields, &pointer);
+        find_or_insert(&mut row.fields, &pointer);
     }
     transform::read_times(rule, &mut row.fields);
     Ok(row)
@@ -69,7 +69,7 @@ pub fn read<'a>(
 /// Removes the field that a JSON Pointer names. Returns false if the pointer's parent is not an object.
 pub fn remove_field(row: &mut Value, pointer: &str) -> bool {
     let Some((parent, _)) = pointer.rsplit_once('/') else { return false };
-    let Some(Value::Struct(fields)) = place_of(row, parent) else { return false };
+    let Some(Value::Struct(fields)) = find_or_insert(row, parent) else { return false };
     let name = pointer_steps(pointer).last().unwrap_or_default();
     if let Some(at) = fields.iter().take(MAX_COLUMNS).position(|(own, _)| *own == name) {
         fields.remove(at);
@@ -78,7 +78,7 @@ pub fn remove_field(row: &mut Value, pointer: &str) -> bool {
 }
 
 /// Finds the value that a JSON Pointer names, and adds it as null if it is an object's missing field.
-fn place_of<'v, 'a>(row: &'v mut Value<'a>, pointer: &str) -> Option<&'v mut Value<'a>> {
+fn find_or_insert<'v, 'a>(row: &'v mut Value<'a>, pointer: &str) -> Option<&'v mut Value<'a>> {
     pointer_steps(pointer).try_fold(row, |parent, step| match parent {
         Value::List(items) => items.get_mut(step.parse::<usize>().ok()?),
         Value::Map(pairs) => pairs.iter_mut().find(|(key, _)| key.plain() == step).map(|(_, value)| value),
@@ -94,12 +94,12 @@ fn place_of<'v, 'a>(row: &'v mut Value<'a>, pointer: &str) -> Option<&'v mut Val
     })
 }
 
-struct Reader<'a> {
+struct RowReader<'a> {
     old: &'a Schema,
     new: &'a Schema,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> RowReader<'a> {
     /// Reads a struct's fields. Null fields are left out, as in a record that lacks them.
     fn fields(&self, fields: &'a [NestedFieldRef], arrays: &'a [ArrayRef], at: usize) -> Result<Fields<'a>> {
         let present = fields.iter().zip(arrays).filter(|(_, array)| array.is_valid(at));

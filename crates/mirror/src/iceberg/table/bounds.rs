@@ -9,27 +9,27 @@ use iceberg::spec::{DataFileBuilder, Datum, PrimitiveType, Schema};
 use parquet::file::{metadata::ParquetMetaData, statistics::Statistics};
 
 /// The number of columns that get statistics, which is the same as in Iceberg's own writers.
-const COLUMNS_DESCRIBED: usize = 100;
+const MAX_COLUMNS_WITH_STATISTICS: usize = 100;
 
 /// Sets the file's row count, split offsets and column statistics.
-pub fn describe(footer: &ParquetMetaData, schema: &Schema, file: &mut DataFileBuilder) {
+pub fn set_statistics(footer: &ParquetMetaData, schema: &Schema, file: &mut DataFileBuilder) {
     let mut sizes = HashMap::new();
     let mut values = HashMap::new();
     let mut nulls = HashMap::new();
     let mut lower = HashMap::new();
     let mut upper = HashMap::new();
     let columns = footer.file_metadata().schema_descr().columns().iter().enumerate();
-    for (at, column) in columns.filter(|(_, column)| column.max_rep_level() == 0).take(COLUMNS_DESCRIBED) {
-        let about = column.self_type().get_basic_info();
-        let Some(field) = about.has_id().then(|| schema.field_by_id(about.id())).flatten() else { continue };
+    for (at, column) in columns.filter(|(_, column)| column.max_rep_level() == 0).take(MAX_COLUMNS_WITH_STATISTICS) {
+        let info = column.self_type().get_basic_info();
+        let Some(field) = info.has_id().then(|| schema.field_by_id(info.id())).flatten() else { continue };
         let chunks = || footer.row_groups().iter().map(move |group| group.column(at));
         sizes.insert(field.id, chunks().map(|chunk| chunk.compressed_size() as u64).sum());
         values.insert(field.id, chunks().map(|chunk| chunk.num_values() as u64).sum());
         let null_counts = chunks().map(|chunk| chunk.statistics()?.null_count_opt());
         nulls.extend(null_counts.clone().sum::<Option<u64>>().map(|count| (field.id, count)));
-        let filled = chunks().zip(null_counts).filter(|(chunk, nulls)| *nulls != Some(chunk.num_values() as u64));
+        let non_null = chunks().zip(null_counts).filter(|(chunk, nulls)| *nulls != Some(chunk.num_values() as u64));
         let ranges: Option<Vec<_>> =
-            filled.map(|(chunk, _)| range(chunk.statistics()?, field.field_type.as_primitive_type()?)).collect();
+            non_null.map(|(chunk, _)| range(chunk.statistics()?, field.field_type.as_primitive_type()?)).collect();
         let (least, greatest): (Vec<_>, Vec<_>) = ranges.into_iter().flatten().unzip();
         lower.extend(least.into_iter().reduce(|a, b| if b < a { b } else { a }).map(|bound| (field.id, bound)));
         upper.extend(greatest.into_iter().reduce(|a, b| if b > a { b } else { a }).map(|bound| (field.id, bound)));

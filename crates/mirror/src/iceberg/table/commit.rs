@@ -77,7 +77,7 @@ impl Table {
         let outcome =
             add_snapshots(&mut [self], std::slice::from_ref(&change), files, Retry::WithBackoff, |table, manifests| {
                 let mut progress = Progress::of(table)?;
-                Ok((change.fits(manifests) && advance(table, &mut progress)).then_some(progress))
+                Ok((change.can_rebase_onto(manifests) && advance(table, &mut progress)).then_some(progress))
             });
         Ok(outcome? != CommitOutcome::LostConflict)
     }
@@ -89,13 +89,13 @@ impl Table {
 
     /// Returns true if a rejected snapshot cannot be in the table: its parent is still current, or has another child.
     /// The snapshot's absence alone proves nothing, since it may have expired or may still be committed.
-    fn rules_out(&self, id: i64, parent: Option<i64>) -> bool {
+    fn proves_not_committed(&self, id: i64, parent: Option<i64>) -> bool {
         // Nessie omits every snapshot's parent, so only the sequence number shows that a snapshot was the first.
-        let is_in_place = |other: &Snapshot| {
+        let has_same_parent = |other: &Snapshot| {
             other.parent_snapshot_id() == parent && (parent.is_some() || other.sequence_number() == 1)
         };
-        let is_rival = |other: &Snapshot| is_in_place(other) && other.snapshot_id() != id;
-        self.metadata().current_snapshot_id() == parent || self.ancestry().any(is_rival)
+        let is_sibling = |other: &Snapshot| has_same_parent(other) && other.snapshot_id() != id;
+        self.metadata().current_snapshot_id() == parent || self.ancestry().any(is_sibling)
     }
 }
 
@@ -103,12 +103,12 @@ impl Table {
 ///
 /// It makes a single attempt, from the versions at which the tables were read, because such a change depends on the
 /// contents of all of them.
-pub fn publish_together(steps: Vec<TableCommit>) -> Result<CommitOutcome> {
+pub fn publish_together(commits: Vec<TableCommit>) -> Result<CommitOutcome> {
     let mut tables = Vec::new();
     let mut changes = Vec::new();
     let mut files = Vec::new();
     let mut progresses = Vec::new();
-    for TableCommit { table, mut change, progress } in steps {
+    for TableCommit { table, mut change, progress } in commits {
         files.push(std::mem::replace(&mut change.uncommitted, UncommittedFiles::new(table.files())));
         tables.push(table);
         changes.push(change);
@@ -139,6 +139,10 @@ fn add_snapshots(
         if pairs.all(|(table, change)| table.metadata().snapshot_by_id(change.snapshot_id).is_some()) {
             return Ok(None);
         }
+        if retry == Retry::Never && !attempts.is_empty() {
+            is_abandoned = true;
+            return Ok(None);
+        }
         let mut attempt = Attempt { parents: Vec::new(), manifest_lists: Vec::new() };
         let mut proposals = Vec::new();
         for (table, change) in tables.iter().zip(changes) {
@@ -159,7 +163,7 @@ fn add_snapshots(
     let is_known = unanswered(tables) == unanswered_before && tables.iter().all(|table| !table.is_stale);
     let has_failed = |attempt: &Attempt| {
         let mut parts = tables.iter().zip(changes).zip(&attempt.parents);
-        is_known && parts.all(|((table, change), parent)| table.rules_out(change.snapshot_id, *parent))
+        is_known && parts.all(|((table, change), parent)| table.proves_not_committed(change.snapshot_id, *parent))
     };
     let committed = attempts.pop_if(|_| outcome.is_ok() && !is_abandoned);
     attempts.retain(|attempt| !has_failed(attempt));

@@ -37,10 +37,10 @@ impl TableContents {
         let manifests = table.current_manifests()?;
         let mut data = Vec::new();
         let mut deletes = Vec::new();
-        for (at, listed) in manifests.iter().enumerate() {
-            let manifest = table.manifest(listed)?;
+        for (at, manifest_file) in manifests.iter().enumerate() {
+            let manifest = table.manifest(manifest_file)?;
             for file in manifest.entries.iter().filter(|entry| entry.is_alive()).map(|entry| entry.data_file()) {
-                let what = match file.content_type() {
+                let unsupported = match file.content_type() {
                     _ if manifest.spec.spec_id() != table.metadata().default_partition_spec_id() => "partitions",
                     DataContentType::EqualityDeletes => "equality deletes",
                     DataContentType::Data => {
@@ -52,7 +52,11 @@ impl TableContents {
                         continue;
                     }
                 };
-                bail!(Refused, "another engine gave {} {what}; rewrite its files without them, or drop it", table.name);
+                bail!(
+                    Refused,
+                    "another engine added {unsupported} to {}; rewrite its files without them, or drop it",
+                    table.name
+                );
             }
         }
         data.sort_by(|a, b| a.0.path.cmp(&b.0.path));
@@ -62,7 +66,7 @@ impl TableContents {
     /// Returns a bitmap for each of `files`, in which the rows that are not deleted are set.
     // RENAME live_rows
     pub fn living(&self, table: &Table, files: &[&StoredFile]) -> Result<Vec<BooleanBuffer>> {
-        let places: HashMap<&str, usize> = files.iter().enumerate().map(|(at, file)| (&*file.path, at)).collect();
+        let indexes: HashMap<&str, usize> = files.iter().enumerate().map(|(at, file)| (&*file.path, at)).collect();
         let all = |file: &&StoredFile| {
             let mut bits = BooleanBufferBuilder::new(file.rows as usize);
             bits.append_n(file.rows as usize, true);
@@ -75,7 +79,7 @@ impl TableContents {
                 let paths = rows.column(0).as_string::<i32>();
                 let positions = rows.column(1).as_primitive::<Int64Type>();
                 for (path, position) in paths.iter().flatten().zip(positions.values()) {
-                    let bits = places.get(path).map(|at| &mut living[*at]);
+                    let bits = indexes.get(path).map(|at| &mut living[*at]);
                     if let Some(bits) = bits.filter(|bits| (0..bits.len() as i64).contains(position)) {
                         bits.set_bit(*position as usize, false);
                     }
@@ -99,10 +103,10 @@ impl DeleteWriter {
     pub fn write(&mut self, path: &str, positions: impl Iterator<Item = Result<i64>>) -> Result<()> {
         let mut positions = positions.peekable();
         while positions.peek().is_some() {
-            let some: Vec<i64> = positions.by_ref().take(BATCH_ROWS).collect::<Result<_>>()?;
-            let paths = StringArray::from_iter_values(std::iter::repeat_n(path, some.len()));
+            let batch: Vec<i64> = positions.by_ref().take(BATCH_ROWS).collect::<Result<_>>()?;
+            let paths = StringArray::from_iter_values(std::iter::repeat_n(path, batch.len()));
             let rows =
-                RecordBatch::try_new(self.0.arrow.clone(), vec![Arc::new(paths), Arc::new(Int64Array::from(some))])
+                RecordBatch::try_new(self.0.arrow.clone(), vec![Arc::new(paths), Arc::new(Int64Array::from(batch))])
                     .map_err(arrow_error)?;
             self.0.encode(&Struct::empty(), &rows)?;
         }

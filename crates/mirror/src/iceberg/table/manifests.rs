@@ -42,31 +42,31 @@ impl Table {
 
     /// Reads a manifest as it is stored, without the values that its entries inherit from the manifest list.
     pub fn manifest_at(&self, path: &str) -> Result<Manifest> {
-        let (entries, about) =
+        let (entries, metadata) =
             spec::Manifest::parse_avro(&self.files().read(path)?).map_err(damaged(path))?.into_parts();
         Ok(Manifest {
-            schema: about.schema,
-            spec: about.partition_spec,
+            schema: metadata.schema,
+            spec: metadata.partition_spec,
             entries: entries.into_iter().map(Arc::unwrap_or_clone).collect(),
         })
     }
 
     /// Reads a manifest, and fills in the snapshot ids and sequence numbers that its entries inherit.
-    pub fn manifest(&self, listed: &ManifestFile) -> Result<Manifest> {
-        let mut manifest = self.manifest_at(&listed.manifest_path)?;
+    pub fn manifest(&self, manifest_file: &ManifestFile) -> Result<Manifest> {
+        let mut manifest = self.manifest_at(&manifest_file.manifest_path)?;
         for entry in &mut manifest.entries {
-            entry.snapshot_id.get_or_insert(listed.added_snapshot_id);
-            if entry.status == ManifestStatus::Added || listed.sequence_number == 0 {
-                entry.sequence_number.get_or_insert(listed.sequence_number);
-                entry.file_sequence_number.get_or_insert(listed.sequence_number);
+            entry.snapshot_id.get_or_insert(manifest_file.added_snapshot_id);
+            if entry.status == ManifestStatus::Added || manifest_file.sequence_number == 0 {
+                entry.sequence_number.get_or_insert(manifest_file.sequence_number);
+                entry.file_sequence_number.get_or_insert(manifest_file.sequence_number);
             }
         }
         Ok(manifest)
     }
 
     /// Returns the files that a manifest adds or keeps.
-    pub fn live_files(&self, listed: &ManifestFile) -> Result<Vec<DataFile>> {
-        let entries = self.manifest(listed)?.entries.into_iter();
+    pub fn live_files(&self, manifest_file: &ManifestFile) -> Result<Vec<DataFile>> {
+        let entries = self.manifest(manifest_file)?.entries.into_iter();
         Ok(entries.filter(ManifestEntry::is_alive).map(|entry| entry.data_file).collect())
     }
 
@@ -92,14 +92,14 @@ impl Table {
             ManifestContentType::Deletes => builder.build_v2_deletes(),
         };
         fill(&mut writer).map_err(iceberg_error)?;
-        let listed = block_on(writer.write_manifest_file()).map_err(iceberg_error)?;
+        let manifest_file = block_on(writer.write_manifest_file()).map_err(iceberg_error)?;
         self.files()
             .put(&path, block_on(memory.new_input(&path).map_err(iceberg_error)?.read()).map_err(iceberg_error)?)?;
-        Ok(listed)
+        Ok(manifest_file)
     }
 
     /// Writes the manifest list of the next snapshot, and returns its path.
-    pub(super) fn write_list(
+    pub(super) fn write_manifest_list(
         &self,
         uncommitted: &mut UncommittedFiles,
         snapshot_id: i64,

@@ -53,7 +53,7 @@ impl Table {
         let Some(version) = lakehouse.catalog.load(name).context(name)? else { return Ok(None) };
         let format = version.metadata.format_version();
         if format != FormatVersion::V2 {
-            bail!(Refused, "{name} has Iceberg's format {format}, and the mirror works with v2 only");
+            bail!(Refused, "{name} uses Iceberg format {format}, but the mirror supports only v2");
         }
         lakehouse.status.note_metadata(name, version.metadata_bytes);
         Ok(Some(Self { name: name.clone(), version, lakehouse: lakehouse.clone(), unanswered: 0, is_stale: false }))
@@ -71,7 +71,10 @@ impl Table {
         let created = lakehouse.catalog.create(name, &new()?).context(format_args!("cannot create {name}"));
         match Self::load(lakehouse, name)? {
             Some(table) => Ok(table),
-            None => created.and(Err(Error::new(Kind::Unavailable, format!("{name} was created, and is gone again")))),
+            None => created.and(Err(Error::new(
+                Kind::Unavailable,
+                format!("{name} was created, but the catalog does not have it"),
+            ))),
         }
     }
 
@@ -103,7 +106,8 @@ impl Table {
     pub fn reload(&mut self) -> Result<()> {
         match Self::load(&self.lakehouse, &self.name)? {
             Some(table) if table.metadata().uuid() == self.metadata().uuid() => {
-                (self.version, self.is_stale) = (table.version, false)
+                self.version = table.version;
+                self.is_stale = false;
             }
             _ => bail!(Conflict, "{} was dropped or replaced meanwhile", self.name),
         }

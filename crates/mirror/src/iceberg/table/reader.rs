@@ -34,8 +34,9 @@ use crate::{
 
 const BATCH_BYTES: i64 = 1 << 20;
 /// The size of each fetch when only some rows are read.
-const SPARSE_BYTES: u64 = 256 << 10;
-const RESTORE: &str = "restore that file from a backup, or roll the table back to a snapshot from before it was added";
+const SPARSE_FETCH_BYTES: u64 = 256 << 10;
+const RESTORE_ADVICE: &str =
+    "restore that file from a backup, or roll the table back to a snapshot from before it was added";
 
 /// The path, size and row count of a Parquet file in a table.
 #[derive(Clone)]
@@ -46,7 +47,7 @@ pub struct StoredFile {
 }
 
 /// A local copy of a file, whose blocks are fetched when they are first read.
-struct Copy {
+struct LocalCopy {
     files: Arc<TableFiles>,
     stored: StoredFile,
     block_bytes: u64,
@@ -56,7 +57,7 @@ struct Copy {
     failure: Mutex<Option<Error>>,
 }
 
-struct Cursor(Arc<Copy>, u64);
+struct Cursor(Arc<LocalCopy>, u64);
 
 pub fn arrow_schema_of(fields: impl IntoIterator<Item = NestedFieldRef>) -> Result<SchemaRef> {
     Ok(Arc::new(
@@ -88,8 +89,8 @@ impl StoredFile {
         positions: Option<&[u64]>,
         mut take: impl FnMut(u64, RecordBatch) -> Result<()>,
     ) -> Result<()> {
-        let block_bytes = if positions.is_some() { SPARSE_BYTES } else { PART_BYTES as u64 };
-        let copy = Arc::new(Copy {
+        let block_bytes = if positions.is_some() { SPARSE_FETCH_BYTES } else { PART_BYTES as u64 };
+        let copy = Arc::new(LocalCopy {
             files: table.files().clone(),
             stored: self.clone(),
             block_bytes,
@@ -98,15 +99,16 @@ impl StoredFile {
             failure: Mutex::default(),
         });
         // A decoding error here means that the file is damaged, and must not be attributed to a record.
-        let blame = |error: Error| match copy.failure.lock().take().unwrap_or(error.with_kind(Kind::DataLoss)) {
+        let attribute_error = |error: Error| match copy.failure.lock().take().unwrap_or(error.with_kind(Kind::DataLoss))
+        {
             error if error.kind == Kind::DataLoss => {
-                error.context(format_args!("{} is damaged", self.path)).with_advice(RESTORE)
+                error.context(format_args!("{} is damaged", self.path)).with_advice(RESTORE_ADVICE)
             }
             error => error.context(&self.path),
         };
         let mut before = 0;
-        for rows in batches(&copy, schema, positions).map_err(blame)? {
-            let rows = rows.map_err(blame)?;
+        for rows in batches(&copy, schema, positions).map_err(attribute_error)? {
+            let rows = rows.map_err(attribute_error)?;
             let count = rows.num_rows() as u64;
             take(before, rows)?;
             before += count;
@@ -116,7 +118,7 @@ impl StoredFile {
 }
 
 fn batches(
-    copy: &Arc<Copy>,
+    copy: &Arc<LocalCopy>,
     schema: &SchemaRef,
     positions: Option<&[u64]>,
 ) -> Result<impl Iterator<Item = Result<RecordBatch>>> {
@@ -143,7 +145,7 @@ fn batches(
     }))
 }
 
-impl Copy {
+impl LocalCopy {
     fn fill(&self, range: Range<u64>) -> Result<()> {
         let mut is_fetched = self.is_fetched.lock();
         for block in range.start / self.block_bytes..range.end.div_ceil(self.block_bytes) {
@@ -154,7 +156,7 @@ impl Copy {
                 let bytes =
                     files.judged(block_on(files.store()?.read_range(files.key(&self.stored.path)?, range.clone())))?;
                 if bytes.len() as u64 != range.end - start {
-                    bail!(DataLoss, "it is shorter than its manifest says");
+                    bail!(DataLoss, "the file is shorter than its manifest says");
                 }
                 self.local.write_all_at(&bytes, start)?;
                 *is_fetched = true;
@@ -194,7 +196,7 @@ impl ChunkReader for Cursor {
 
     fn get_bytes(&self, start: u64, length: usize) -> Result<Bytes, ParquetError> {
         if start.saturating_add(length as u64) > self.len() {
-            return Err(ParquetError::EOF("a part lies past the file's end".into()));
+            return Err(ParquetError::EOF("a byte range extends past the end of the file".into()));
         }
         let mut bytes = vec![0; length];
         self.0.read_exact(&mut bytes, start)?;

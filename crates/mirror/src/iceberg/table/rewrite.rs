@@ -11,7 +11,7 @@ pub const MANIFEST_BYTES: u64 = 2 << 20;
 type IsRemoved<'a> = &'a dyn Fn(&str) -> bool;
 
 /// The entries that are collected for one new manifest.
-struct Merged {
+struct MergedManifest {
     schema: SchemaRef,
     spec: PartitionSpec,
     content: ManifestContentType,
@@ -23,19 +23,19 @@ impl SnapshotChange {
     /// Replaces the manifests with merged ones, in which the files that match `is_removed` are marked as deleted.
     pub fn replace(&mut self, table: &Table, manifests: &[&ManifestFile], is_removed: IsRemoved) -> Result<()> {
         let mut manifests = manifests.to_vec();
-        let mut open = None::<Merged>;
+        let mut open = None::<MergedManifest>;
         // Data manifests and delete manifests cannot be merged with each other.
-        manifests.sort_by_key(|listed| listed.content == ManifestContentType::Deletes);
-        for listed in manifests {
-            let Manifest { schema, spec, entries } = table.manifest(listed)?;
-            let content = listed.content;
-            let joins = |open: &Merged| {
+        manifests.sort_by_key(|manifest_file| manifest_file.content == ManifestContentType::Deletes);
+        for manifest_file in manifests {
+            let Manifest { schema, spec, entries } = table.manifest(manifest_file)?;
+            let content = manifest_file.content;
+            let can_merge = |open: &MergedManifest| {
                 open.bytes < MANIFEST_BYTES
                     && (&open.spec, open.content) == (&spec, content)
                     && spec.partition_type(&open.schema).ok() == spec.partition_type(&schema).ok()
             };
-            open.take_if(|open| !joins(open)).map_or(Ok(()), |full| full.write(table, is_removed, self))?;
-            let merged = open.get_or_insert_with(|| Merged {
+            open.take_if(|open| !can_merge(open)).map_or(Ok(()), |full| full.write(table, is_removed, self))?;
+            let merged = open.get_or_insert_with(|| MergedManifest {
                 schema: schema.clone(),
                 spec,
                 content,
@@ -46,14 +46,14 @@ impl SnapshotChange {
                 merged.schema = schema;
             }
             merged.entries.extend(entries.into_iter().filter(ManifestEntry::is_alive));
-            merged.bytes += listed.manifest_length as u64;
-            self.replaced.insert(listed.manifest_path.clone());
+            merged.bytes += manifest_file.manifest_length as u64;
+            self.replaced.insert(manifest_file.manifest_path.clone());
         }
         open.map_or(Ok(()), |last| last.write(table, is_removed, self))
     }
 }
 
-impl Merged {
+impl MergedManifest {
     /// Writes the manifest. Removed files keep an entry, which other engines use to detect conflicts with their
     /// changes.
     fn write(self, table: &Table, is_removed: IsRemoved, change: &mut SnapshotChange) -> Result<()> {

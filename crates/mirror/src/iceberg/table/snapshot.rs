@@ -20,7 +20,7 @@ use crate::{
     library_errors::iceberg_error,
 };
 
-const MANIFEST_FILES: usize = 2000;
+const MAX_FILES_PER_MANIFEST: usize = 2000;
 
 /// The files that a new snapshot adds and removes, and any schema change that goes with it.
 pub struct SnapshotChange {
@@ -33,12 +33,12 @@ pub struct SnapshotChange {
     /// The table's schema from this snapshot on.
     pub schema: SchemaRef,
     /// The updates to the schema and properties that are committed with the snapshot.
-    reshaping: Vec<TableUpdate>,
+    metadata_updates: Vec<TableUpdate>,
     pub uncommitted: UncommittedFiles,
     pub removed: FileTotals,
     added: FileTotals,
     /// The table's last sequence number when this change was created.
-    since: i64,
+    base_sequence_number: i64,
 }
 
 /// The totals of the files that a snapshot adds, or of those that it removes.
@@ -120,11 +120,11 @@ impl SnapshotChange {
             replaced: HashSet::new(),
             is_overwrite: false,
             schema: table.metadata().current_schema().clone(),
-            reshaping: Vec::new(),
+            metadata_updates: Vec::new(),
             uncommitted: UncommittedFiles::new(table.files()),
             removed: FileTotals::default(),
             added: FileTotals::default(),
-            since: table.metadata().last_sequence_number(),
+            base_sequence_number: table.metadata().last_sequence_number(),
         }
     }
 
@@ -139,14 +139,15 @@ impl SnapshotChange {
                 .map_err(iceberg_error)?
                 .build()
                 .map_err(iceberg_error)?;
-            (self.schema, self.reshaping) = (built.metadata.current_schema().clone(), built.changes);
+            self.schema = built.metadata.current_schema().clone();
+            self.metadata_updates = built.changes;
         }
         Ok(())
     }
 
     /// Sets a table property in the same commit. Call this after `set_schema`.
     pub fn set_property(&mut self, name: &str, value: String) {
-        self.reshaping.push(TableUpdate::SetProperties { updates: [(name.into(), value)].into() });
+        self.metadata_updates.push(TableUpdate::SetProperties { updates: [(name.into(), value)].into() });
     }
 
     /// Adds the files in one new manifest.
@@ -162,10 +163,10 @@ impl SnapshotChange {
     pub fn add_all(&mut self, table: &Table, all: impl Iterator<Item = WrittenFiles>) -> Result<()> {
         let mut open = None::<WrittenFiles>;
         for mut next in all {
-            let joins = |open: &WrittenFiles| {
-                open.files.len() < MANIFEST_FILES && (&open.schema, &open.spec) == (&next.schema, &next.spec)
+            let can_merge = |open: &WrittenFiles| {
+                open.files.len() < MAX_FILES_PER_MANIFEST && (&open.schema, &open.spec) == (&next.schema, &next.spec)
             };
-            if let Some(open) = open.as_mut().filter(|open| joins(open)) {
+            if let Some(open) = open.as_mut().filter(|open| can_merge(open)) {
                 open.files.append(&mut next.files);
                 open.uncommitted.absorb(next.uncommitted);
             } else if let Some(full) = open.replace(next) {
@@ -176,23 +177,28 @@ impl SnapshotChange {
     }
 
     /// Returns true if the manifests that this change replaces are still current, and no rows were deleted since.
-    pub(super) fn fits(&self, current: &[ManifestFile]) -> bool {
-        let has_new_deletes = |listed: &ManifestFile| {
-            listed.content == ManifestContentType::Deletes && listed.sequence_number > self.since
+    pub(super) fn can_rebase_onto(&self, current: &[ManifestFile]) -> bool {
+        let has_new_deletes = |manifest_file: &ManifestFile| {
+            manifest_file.content == ManifestContentType::Deletes
+                && manifest_file.sequence_number > self.base_sequence_number
         };
-        let still_there = current.iter().filter(|listed| self.replaced.contains(&listed.manifest_path)).count();
+        let still_there =
+            current.iter().filter(|manifest_file| self.replaced.contains(&manifest_file.manifest_path)).count();
         self.replaced.is_empty() || still_there == self.replaced.len() && !current.iter().any(has_new_deletes)
     }
 
     fn summary(&self, parent: Option<&Snapshot>, mut properties: HashMap<String, String>) -> Summary {
         for SummaryFigure { value, total, added, removed } in SUMMARY_FIGURES {
-            let more = value(&self.added);
-            let fewer = value(&self.removed);
+            let added_count = value(&self.added);
+            let removed_count = value(&self.removed);
             let before =
                 parent.map_or(Some(0), |parent| parent.summary().additional_properties.get(total)?.parse::<u64>().ok());
-            let after = before.and_then(|before| before.checked_add(more)?.checked_sub(fewer));
-            let counts =
-                [(total, after), (added, Some(more).filter(|n| *n > 0)), (removed, Some(fewer).filter(|n| *n > 0))];
+            let after = before.and_then(|before| before.checked_add(added_count)?.checked_sub(removed_count));
+            let counts = [
+                (total, after),
+                (added, Some(added_count).filter(|n| *n > 0)),
+                (removed, Some(removed_count).filter(|n| *n > 0)),
+            ];
             properties.extend(counts.into_iter().filter_map(|(name, count)| Some((name.into(), count?.to_string()))));
         }
         let operation = match () {
@@ -217,16 +223,16 @@ impl Table {
         let snapshot_id = change.snapshot_id;
         progress.commit = metadata.next_sequence_number();
         let progress = progress.properties();
-        let is_reshaping = !change.reshaping.is_empty();
-        let kept = current.into_iter().filter(|listed| !change.replaced.contains(&listed.manifest_path));
-        let list = self.write_list(uncommitted, snapshot_id, change.manifests.iter().cloned().chain(kept))?;
+        let has_metadata_updates = !change.metadata_updates.is_empty();
+        let kept = current.into_iter().filter(|manifest_file| !change.replaced.contains(&manifest_file.manifest_path));
+        let list = self.write_manifest_list(uncommitted, snapshot_id, change.manifests.iter().cloned().chain(kept))?;
         let snapshot = Snapshot::builder()
             .with_snapshot_id(snapshot_id)
             .with_parent_snapshot_id(metadata.current_snapshot_id())
             .with_sequence_number(metadata.next_sequence_number())
             .with_timestamp_ms(runtime::now_ms().max(metadata.last_updated_ms()))
             .with_manifest_list(list)
-            .with_schema_id(if is_reshaping { change.schema.schema_id() } else { metadata.current_schema_id() })
+            .with_schema_id(if has_metadata_updates { change.schema.schema_id() } else { metadata.current_schema_id() })
             .with_summary(change.summary(metadata.current_snapshot().map(|parent| &**parent), progress.clone()))
             .build();
         let reference = self.main_branch_at(snapshot_id);
@@ -236,13 +242,13 @@ impl Table {
             TableUpdate::SetProperties { updates: progress },
         ];
         let mut requirements = self.fence();
-        if is_reshaping {
+        if has_metadata_updates {
             requirements.extend([
                 TableRequirement::CurrentSchemaIdMatch { current_schema_id: metadata.current_schema_id() },
                 TableRequirement::LastAssignedFieldIdMatch { last_assigned_field_id: metadata.last_column_id() },
             ]);
         }
-        Ok(CommitProposal::new(requirements, [change.reshaping.clone(), updates].concat()))
+        Ok(CommitProposal::new(requirements, [change.metadata_updates.clone(), updates].concat()))
     }
 
     /// Returns a reference that moves the main branch to a snapshot and keeps its retention settings.

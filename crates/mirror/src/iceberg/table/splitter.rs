@@ -12,26 +12,29 @@ use iceberg::{
 use crate::library_errors::iceberg_error;
 
 pub enum Splitter {
-    Whole(Struct),
-    Parts(Box<(PartitionValueCalculator, RecordBatchPartitionSplitter)>),
+    Unpartitioned(Struct),
+    Partitioned(Box<(PartitionValueCalculator, RecordBatchPartitionSplitter)>),
 }
 
 impl Splitter {
     pub fn new(schema: &SchemaRef, spec: &PartitionSpec) -> Result<Self> {
         if spec.is_unpartitioned() {
-            return Ok(Self::Whole(spec.fields().iter().map(|_| None).collect()));
+            return Ok(Self::Unpartitioned(spec.fields().iter().map(|_| None).collect()));
         }
         let splitter =
             RecordBatchPartitionSplitter::try_new_with_computed_values(schema.clone(), Arc::new(spec.clone()))
                 .map_err(iceberg_error)?;
-        Ok(Self::Parts(Box::new((PartitionValueCalculator::try_new(spec, schema).map_err(iceberg_error)?, splitter))))
+        Ok(Self::Partitioned(Box::new((
+            PartitionValueCalculator::try_new(spec, schema).map_err(iceberg_error)?,
+            splitter,
+        ))))
     }
 
     /// Returns the rows of each partition. The batch must not be empty.
     pub fn split(&self, rows: RecordBatch) -> Result<Vec<(Struct, RecordBatch)>> {
         let (calculator, splitter) = match self {
-            Self::Whole(partition) => return Ok(vec![(partition.clone(), rows)]),
-            Self::Parts(parts) => &**parts,
+            Self::Unpartitioned(partition) => return Ok(vec![(partition.clone(), rows)]),
+            Self::Partitioned(parts) => &**parts,
         };
         // The iceberg crate hashes each row, which is wasteful since nearly every batch has only one partition.
         let is_constant = |values: &ArrayRef| *values.slice(0, values.len() - 1) == *values.slice(1, values.len() - 1);

@@ -44,11 +44,11 @@ use crate::{
     settings::TARGET_FILE_BYTES,
 };
 
-const OWN_PREFIX: &str = "coldlog-";
+const FILE_NAME_PREFIX: &str = "coldlog-";
 const DEFAULT_TARGET_BYTES: u64 = 128 << 20;
-const WAITING_BYTES: usize = 24 << 20;
+const MAX_BUFFERED_BYTES: usize = 24 << 20;
 const ROW_GROUP_BYTES: usize = 40 << 20;
-const OPEN_FILES: usize = 16;
+const MAX_OPEN_FILES: usize = 16;
 const PARALLEL_UPLOADS: usize = 3;
 const READ_BYTES: u64 = 1 << 20;
 /// The length to which a column's lower and upper bounds are truncated, since every manifest entry repeats them.
@@ -66,8 +66,8 @@ pub struct DataWriter {
     splitter: Splitter,
     properties: WriterProperties,
     target_bytes: usize,
-    waiting: HashMap<Struct, (usize, Vec<RecordBatch>)>,
-    waiting_bytes: usize,
+    buffered: HashMap<Struct, (usize, Vec<RecordBatch>)>,
+    buffered_bytes: usize,
     open: HashMap<Struct, ArrowWriter<File>>,
     current: Option<Struct>,
     pub written: WrittenFiles,
@@ -84,7 +84,7 @@ pub struct WrittenFiles {
 
 /// Returns true if coldlog wrote the file. Another writer's file may lack the field ids that a rewrite relies on.
 pub fn is_own_file(path: &str) -> bool {
-    path.rsplit('/').next().is_some_and(|name| name.starts_with(OWN_PREFIX))
+    path.rsplit('/').next().is_some_and(|name| name.starts_with(FILE_NAME_PREFIX))
 }
 
 impl Table {
@@ -114,7 +114,10 @@ impl WrittenFiles {
     pub fn check_rows(self, expected: u64) -> Result<Self> {
         let found: u64 = self.files.iter().map(DataFile::record_count).sum();
         if found != expected {
-            bail!(DataLoss, "files that should hold {expected} rows hold {found}, so they are left as they are");
+            bail!(
+                DataLoss,
+                "the rewritten files should hold {expected} rows but hold {found}, so the originals are kept"
+            );
         }
         Ok(self)
     }
@@ -150,8 +153,8 @@ impl DataWriter {
             splitter: Splitter::new(&schema, spec)?,
             properties: properties(table),
             target_bytes: table.target_file_bytes().try_into().unwrap_or(usize::MAX),
-            waiting: HashMap::new(),
-            waiting_bytes: 0,
+            buffered: HashMap::new(),
+            buffered_bytes: 0,
             open: HashMap::new(),
             current: None,
             written: WrittenFiles {
@@ -171,7 +174,7 @@ impl DataWriter {
 
     /// Returns the number of files that finishing now would produce.
     pub fn file_count(&self) -> usize {
-        self.written.files.len() + self.open.len() + self.waiting.len()
+        self.written.files.len() + self.open.len() + self.buffered.len()
     }
 
     /// Splits the rows by partition, and encodes or buffers them.
@@ -182,23 +185,24 @@ impl DataWriter {
                 continue;
             }
             let bytes = rows.get_array_memory_size();
-            let waiting = self.waiting.entry(partition).or_default();
-            (waiting.0, self.waiting_bytes) = (waiting.0 + bytes, self.waiting_bytes + bytes);
-            waiting.1.push(rows);
+            let buffered = self.buffered.entry(partition).or_default();
+            buffered.0 += bytes;
+            self.buffered_bytes += bytes;
+            buffered.1.push(rows);
         }
-        while self.waiting_bytes > WAITING_BYTES {
-            self.take_largest()?;
+        while self.buffered_bytes > MAX_BUFFERED_BYTES {
+            self.encode_largest_buffer()?;
         }
         Ok(())
     }
 
-    fn take_largest(&mut self) -> Result<()> {
-        let largest = self.waiting.iter().max_by_key(|(_, (bytes, _))| *bytes).map(|(partition, _)| partition.clone());
-        let Some((partition, (bytes, batches))) = largest.and_then(|partition| self.waiting.remove_entry(&partition))
+    fn encode_largest_buffer(&mut self) -> Result<()> {
+        let largest = self.buffered.iter().max_by_key(|(_, (bytes, _))| *bytes).map(|(partition, _)| partition.clone());
+        let Some((partition, (bytes, batches))) = largest.and_then(|partition| self.buffered.remove_entry(&partition))
         else {
             return Ok(());
         };
-        self.waiting_bytes -= bytes;
+        self.buffered_bytes -= bytes;
         batches.into_iter().try_for_each(|rows| self.encode(&partition, &rows))
     }
 
@@ -210,7 +214,7 @@ impl DataWriter {
         }
         let mut file = match self.open.remove(partition) {
             Some(file) => file,
-            None => self.begin()?,
+            None => self.open_file()?,
         };
         file.write(rows).map_err(parquet_error)?;
         if file.bytes_written() + file.in_progress_size() >= self.target_bytes {
@@ -223,11 +227,11 @@ impl DataWriter {
         Ok(())
     }
 
-    fn begin(&mut self) -> Result<ArrowWriter<File>> {
+    fn open_file(&mut self) -> Result<ArrowWriter<File>> {
         let largest =
             self.open.iter().max_by_key(|(_, file)| file.bytes_written()).map(|(partition, _)| partition.clone());
         if let Some((partition, file)) =
-            largest.filter(|_| self.open.len() >= OPEN_FILES).and_then(|largest| self.open.remove_entry(&largest))
+            largest.filter(|_| self.open.len() >= MAX_OPEN_FILES).and_then(|largest| self.open.remove_entry(&largest))
         {
             self.close(partition, file)?;
         }
@@ -238,30 +242,30 @@ impl DataWriter {
 
     fn close(&mut self, partition: Struct, mut writer: ArrowWriter<File>) -> Result<()> {
         let footer = writer.finish().map_err(parquet_error)?;
-        let key = format!("data/{OWN_PREFIX}{}.parquet", Uuid::now_v7());
+        let key = format!("data/{FILE_NAME_PREFIX}{}.parquet", Uuid::now_v7());
         let mut file = writer.inner().try_clone()?;
         let size = file.metadata()?.len();
         file.rewind()?;
-        let mut described = DataFileBuilder::default();
+        let mut builder = DataFileBuilder::default();
         let content = match self.written.content {
             ManifestContentType::Data => DataContentType::Data,
             ManifestContentType::Deletes => DataContentType::PositionDeletes,
         };
-        described.content(content).file_format(DataFileFormat::Parquet).file_size_in_bytes(size);
-        described
+        builder.content(content).file_format(DataFileFormat::Parquet).file_size_in_bytes(size);
+        builder
             .file_path(self.written.uncommitted.add(&key))
             .partition(partition)
             .partition_spec_id(self.written.spec.spec_id());
-        bounds::describe(&footer, &self.written.schema, &mut described);
-        self.written.files.push(described.build().map_err(|error| Error::new(Kind::Invalid, error))?);
+        bounds::set_statistics(&footer, &self.written.schema, &mut builder);
+        self.written.files.push(builder.build().map_err(|error| Error::new(Kind::Invalid, error))?);
         self.await_uploads(PARALLEL_UPLOADS - 1)?;
         let upload = upload(self.store.store()?, key, file, size, self.lakehouse.buffers.clone());
         self.uploads.push_back(AbortOnDropHandle::new(tokio::spawn(upload)));
         Ok(())
     }
 
-    fn await_uploads(&mut self, most_left: usize) -> Result<()> {
-        while self.uploads.len() > most_left
+    fn await_uploads(&mut self, max_pending: usize) -> Result<()> {
+        while self.uploads.len() > max_pending
             && let Some(upload) = self.uploads.pop_front()
         {
             self.store.judged(block_on(upload).map_err(|error| Error::new(Kind::Unavailable, error))?)?;
@@ -276,8 +280,8 @@ impl DataWriter {
 
     /// Closes all files, and waits for their uploads.
     pub fn finish(mut self) -> Result<WrittenFiles> {
-        while !self.waiting.is_empty() {
-            self.take_largest()?;
+        while !self.buffered.is_empty() {
+            self.encode_largest_buffer()?;
         }
         std::mem::take(&mut self.open).into_iter().try_for_each(|(partition, file)| self.close(partition, file))?;
         self.await_uploads(0)?;
