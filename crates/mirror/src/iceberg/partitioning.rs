@@ -19,8 +19,8 @@ pub struct Partitioning {
     transform: Transform,
 }
 
-/// Parses an entry such as `region`, `day(created)` or `bucket(16, id)`.
 impl Partitioning {
+    /// Parses an entry such as `region`, `day(created)` or `bucket(16, id)`.
     pub fn parse(text: &str) -> Result<Self> {
         let Some((name, inside)) = text.strip_suffix(')').and_then(|call| call.split_once('(')) else {
             return Ok(Self { column: text.into(), transform: Transform::Identity });
