@@ -1,4 +1,4 @@
-//! Stands in for the mirror's HTTP client. It opens no socket, and gives one document in reply to every request.
+//! Replaces the mirror's HTTP client for fuzzing. It opens no socket, and answers every request with the same document.
 
 use std::cell::RefCell;
 
@@ -26,6 +26,7 @@ impl Http {
         Ok(Self)
     }
 
+    // RENAME send_with_retries
     pub fn ask(&self, _url: &str, _headers: &Headers, _body: Option<Bytes>) -> Result<Reply> {
         Ok(Reply { status: 200 })
     }

@@ -1,4 +1,5 @@
-//! Finds the files under a table's location that none of its snapshots uses. Any doubt stops it.
+//! Finds the files under a table's location that no snapshot uses. It fails if it cannot be sure which files are in
+//! use.
 
 use std::{
     collections::{BTreeSet, HashSet},
@@ -26,17 +27,22 @@ use crate::{
 };
 
 const METADATA: &str = ".metadata.json";
-/// Anything else is not Iceberg's, and so not ours to delete.
-const ENDINGS: [&str; 6] = [".parquet", ".avro", ".orc", ".puffin", ".stats", METADATA];
-const DELETE_WITHIN: Duration = Duration::from_secs(120);
+/// Files with other extensions do not belong to Iceberg, and are never deleted.
+const EXTENSIONS: [&str; 6] = [".parquet", ".avro", ".orc", ".puffin", ".stats", METADATA];
+const DELETE_TIMEOUT: Duration = Duration::from_secs(120);
 
+/// A file under a table's location that the table does not use.
 #[derive(Serialize)]
 pub struct Orphan {
+    /// The file's full path.
     pub path: String,
+    /// The file's size.
     pub bytes: u64,
+    /// The time of the last modification, in milliseconds since the Unix epoch.
     pub modified_ms: i64,
 }
 
+/// Returns the table's orphan files that are older than `grace`. With `apply`, it also deletes them.
 pub fn orphans(lakehouse: &Arc<Lakehouse>, name: &TableName, grace: Duration, apply: bool) -> Result<Vec<Orphan>> {
     let Some(mut table) = Table::load(lakehouse, name)? else { bail!(NotFound, "the catalog has no table {name}") };
     if table.version.is_in_nessie() {
@@ -53,19 +59,19 @@ pub fn orphans(lakehouse: &Arc<Lakehouse>, name: &TableName, grace: Duration, ap
     }
     let files = table.files().clone();
     let mut keys = BTreeSet::new();
-    let mut folders = vec![String::new()];
-    while let Some(folder) = folders.pop() {
+    let mut directories = vec![String::new()];
+    while let Some(directory) = directories.pop() {
         for key in
-            block_on(files.store()?.list(&folder, Filter::All))?.into_iter().map(|name| format!("{folder}{name}"))
+            block_on(files.store()?.list(&directory, Filter::All))?.into_iter().map(|name| format!("{directory}{name}"))
         {
             if key.ends_with('/') {
-                folders.push(key);
-            } else if ENDINGS.iter().any(|ending| key.ends_with(ending)) {
+                directories.push(key);
+            } else if EXTENSIONS.iter().any(|extension| key.ends_with(extension)) {
                 keys.insert(key);
             }
         }
     }
-    // Before the reload, so that rows on their way to an errors table are seen in one place or the other.
+    // List staged files before the reload, so that dead-letter rows are seen either as staged or as committed.
     let staged = staged(&table)?;
     table.reload()?;
     for path in live(&table)?.into_iter().chain(staged) {
@@ -74,7 +80,8 @@ pub fn orphans(lakehouse: &Arc<Lakehouse>, name: &TableName, grace: Duration, ap
     let mut orphans = Vec::new();
     let newest_ms = runtime::now_ms().saturating_sub_unsigned(grace.as_millis() as u64);
     for key in keys {
-        let (path, Some(status)) = (files.path(&key), block_on(files.store()?.status_if_any(&key))?) else { continue };
+        let path = files.path(&key);
+        let Some(status) = block_on(files.store()?.status_if_any(&key))? else { continue };
         if key.ends_with(METADATA) {
             let owner =
                 serde_json::from_slice::<serde_json::Value>(&files.read(&path)?).unwrap_or_default()["table-uuid"]
@@ -82,7 +89,8 @@ pub fn orphans(lakehouse: &Arc<Lakehouse>, name: &TableName, grace: Duration, ap
             if owner.as_str().is_some_and(|uuid| uuid != table.metadata().uuid().to_string()) {
                 bail!(
                     Refused,
-                    "{path} is another table's, which may have more files here; if that table is gone, delete its metadata"
+                    "{path} belongs to another table, which may have more files here; if that table is gone, delete \
+                     its metadata"
                 );
             }
         }
@@ -97,10 +105,10 @@ pub fn orphans(lakehouse: &Arc<Lakehouse>, name: &TableName, grace: Duration, ap
         version_hint::repair(&*lakehouse.catalog, name, &table.version)?;
     }
     let paths: Vec<String> = orphans.iter().filter(|_| apply).map(|orphan| orphan.path.clone()).collect();
-    paths.chunks(500).try_for_each(|some| files.delete(some, DELETE_WITHIN)).map(|()| orphans)
+    paths.chunks(500).try_for_each(|chunk| files.delete(chunk, DELETE_TIMEOUT)).map(|()| orphans)
 }
 
-/// Delete files count like data files.
+/// Returns the paths of all files that the table uses, including delete files.
 fn live(table: &Table) -> Result<HashSet<String>> {
     let Some(current) = table.version.metadata_file.clone() else {
         bail!(Refused, "the catalog does not name the table's metadata file")
@@ -112,11 +120,11 @@ fn live(table: &Table) -> Result<HashSet<String>> {
     live.extend(metadata.partition_statistics_iter().map(|file| file.statistics_path.clone()));
     for snapshot in metadata.snapshots() {
         live.insert(snapshot.manifest_list().into());
-        for listed in table.manifests_of(snapshot)? {
-            if live.insert(listed.manifest_path.clone()) {
+        for manifest_file in table.manifests_of(snapshot)? {
+            if live.insert(manifest_file.manifest_path.clone()) {
                 live.extend(
                     table
-                        .manifest(&listed)?
+                        .manifest(&manifest_file)?
                         .entries
                         .iter()
                         .filter(|entry| entry.is_alive())
@@ -128,7 +136,7 @@ fn live(table: &Table) -> Result<HashSet<String>> {
     Ok(live)
 }
 
-/// Of an errors table: what its main table's commits have named, and it has yet to take.
+/// Returns the files that the main table's commits have staged for this dead-letter table.
 fn staged(table: &Table) -> Result<Vec<String>> {
     let Some(main) = dead_letter::main_table(table)? else { return Ok(Vec::new()) };
     let mut paths = Vec::new();

@@ -1,7 +1,7 @@
-//! Replaces columns by ones of another type, and carries every row over, in one commit.
+//! Replaces columns with columns of another type, and converts every row, in one commit.
 //!
-//! Each data file is written again. Readers see the old table until the commit, and a crash leaves only orphan files.
-//! A mirror that has written rows to a replaced column meanwhile gives its round up (see `Sink::commit`).
+//! Every data file is rewritten. Readers see the old table until the commit, and a crash leaves only orphan files. A
+//! mirror that has meanwhile written rows to a replaced column abandons its commit cycle (see `Sink::commit`).
 
 mod file_rewrite;
 mod history;
@@ -24,10 +24,10 @@ use crate::{
     settings::TableRule,
 };
 
-/// Each try writes only the files that other writers have added since the last one.
-const TRIES: usize = 20;
+/// Each attempt rewrites only the files that other writers have added since the previous one.
+const MAX_ATTEMPTS: usize = 20;
 
-/// The ids of the columns that the table's partitioning, sort order or identifier depends on.
+/// Returns the ids of the columns that the table's partitioning, sort order or identifier depends on.
 pub fn structural_columns(table: &Table) -> HashSet<i32> {
     let metadata = table.metadata();
     let partitioned = metadata.partition_specs_iter().flat_map(|spec| spec.fields()).map(|field| field.source_id);
@@ -35,13 +35,15 @@ pub fn structural_columns(table: &Table) -> HashSet<i32> {
     partitioned.chain(sorted).chain(metadata.current_schema().identifier_field_ids()).collect()
 }
 
-/// True if another engine has deleted rows with delete files. Writing the data files again would bring those rows back.
+/// Returns true if the table has delete files. Rewriting its data files would bring the deleted rows back.
 pub fn has_delete_files(table: &Table) -> Result<bool> {
     let manifests = table.current_manifests()?;
-    let mut of_deletes = manifests.iter().filter(|listed| listed.content == ManifestContentType::Deletes);
-    Ok(of_deletes.any(|listed| listed.has_added_files() || listed.has_existing_files()))
+    let mut delete_manifests =
+        manifests.iter().filter(|manifest_file| manifest_file.content == ManifestContentType::Deletes);
+    Ok(delete_manifests.any(|manifest_file| manifest_file.has_added_files() || manifest_file.has_existing_files()))
 }
 
+/// Fails if the table has delete files.
 pub fn refuse_delete_files(table: &Table) -> Result<()> {
     if has_delete_files(table)? {
         bail!(Refused, "another engine has written delete files; compact the table with that engine first");
@@ -49,7 +51,7 @@ pub fn refuse_delete_files(table: &Table) -> Result<()> {
     Ok(())
 }
 
-/// Writes uncommitted files again if some of their columns have been replaced since.
+/// Rewrites uncommitted files whose columns have been replaced since they were written.
 pub fn with_current_columns(table: &Table, rule: &TableRule, all: Vec<WrittenFiles>) -> Result<Vec<WrittenFiles>> {
     let replacements = history::replacements(table)?;
     let mut current = Vec::new();
@@ -69,7 +71,8 @@ pub fn with_current_columns(table: &Table, rule: &TableRule, all: Vec<WrittenFil
     Ok(current)
 }
 
-/// Fails as `Conflict` if another writer changes the table's schema first.
+/// Changes the types of columns by rewriting the table. Fails with `Conflict` if another writer changes the schema
+/// first.
 pub fn replace_columns(table: &mut Table, rule: &TableRule, types: &NewTypes) -> Result<()> {
     repair_after_rollback(table, rule)?;
     let old = table.metadata().current_schema().clone();
@@ -88,7 +91,7 @@ pub fn replace_columns(table: &mut Table, rule: &TableRule, types: &NewTypes) ->
     rewrite_table(table, rule, &retyped, &purpose)
 }
 
-/// Gives the replaced columns their values again, if a rollback has brought back files that lack them.
+/// Rewrites the table if a rollback has restored files that have only the old columns.
 pub fn repair_after_rollback(table: &mut Table, rule: &TableRule) -> Result<()> {
     if !has_outdated_files(table)? {
         return Ok(());
@@ -96,7 +99,7 @@ pub fn repair_after_rollback(table: &mut Table, rule: &TableRule) -> Result<()> 
     if let Some(lossy) = history::lossy_snapshot(table)? {
         bail!(
             Refused,
-            "a rollback has undone a change of type, and another engine has since written files again without the old \
+            "a rollback has undone a change of type, and another engine has since rewritten files without the old \
              column, in snapshot {}; roll back to snapshot {}, and repeat that change once the mirror has run",
             lossy.snapshot_id(),
             lossy.parent_snapshot_id().unwrap_or_default()
@@ -114,18 +117,14 @@ pub fn repair_after_rollback(table: &mut Table, rule: &TableRule) -> Result<()> 
 }
 
 fn rewrite_table(table: &mut Table, rule: &TableRule, retyped: &Retyped, purpose: &str) -> Result<()> {
-    tracing::warn!("{}: writing its files again, to {purpose}", table.name);
-    let mut rewrite = TableRewrite { rule, rescued_rows: 0, done: HashMap::new(), has_sent_a_commit: false };
+    tracing::warn!("{}: rewriting its files to {purpose}", table.name);
+    let mut rewrite = TableRewrite { rule, rescued_rows: 0, rewritten: HashMap::new(), has_sent_a_commit: false };
     let outcome = rewrite.run(table, retyped).context(format_args!("cannot {purpose}"));
     if rewrite.has_sent_a_commit {
-        rewrite.done.into_values().for_each(|written| written.uncommitted.keep());
+        rewrite.rewritten.into_values().for_each(|written| written.uncommitted.keep());
     }
     if outcome.is_ok() && rewrite.rescued_rows > 0 {
-        tracing::warn!(
-            "{}: {} of the rows that were written again have rescued values",
-            table.name,
-            rewrite.rescued_rows
-        );
+        tracing::warn!("{}: {} of the rewritten rows have rescued values", table.name, rewrite.rescued_rows);
     }
     outcome
 }
@@ -134,7 +133,7 @@ struct TableRewrite<'a> {
     rule: &'a TableRule,
     rescued_rows: u64,
     /// The new files, by the path of the old file whose rows they hold.
-    done: HashMap<String, WrittenFiles>,
+    rewritten: HashMap<String, WrittenFiles>,
     /// A commit that got no answer may still take effect, so from then on no file is deleted.
     has_sent_a_commit: bool,
 }
@@ -146,7 +145,7 @@ impl TableRewrite<'_> {
             (metadata.current_schema_id(), metadata.last_column_id(), metadata.default_partition_spec_id())
         };
         let first_layout = layout(table);
-        for _ in 0..TRIES {
+        for _ in 0..MAX_ATTEMPTS {
             let snapshot_id = table.metadata().current_snapshot_id();
             let mut change = SnapshotChange::new(table);
             change.reshape(table, retyped.schema.clone())?;
@@ -159,7 +158,7 @@ impl TableRewrite<'_> {
                 continue;
             }
             change.replace(table, &table.current_manifests()?.iter().collect::<Vec<_>>(), &|_| true)?;
-            let files = paths.iter().filter_map(|path| self.done.get(path));
+            let files = paths.iter().filter_map(|path| self.rewritten.get(path));
             change.add_all(table, files.map(|written| written.without_ownership(table)))?;
             if !retyped.ids.is_empty() {
                 let mut all = history::replacements(table)?;
@@ -182,26 +181,27 @@ impl TableRewrite<'_> {
         bail!(Conflict, "another writer has changed the table meanwhile")
     }
 
-    /// Writes the files that are not done yet, and returns the paths of all of the table's files.
+    /// Rewrites the files that are not rewritten yet, and returns the paths of all of the table's files.
     fn rewrite_new_files(&mut self, table: &Table, schema: &SchemaRef) -> Result<Vec<String>> {
         if has_delete_files(table)? {
             bail!(Conflict, "another engine has written delete files meanwhile");
         }
         if history::lossy_snapshot(table)?.is_some() {
-            bail!(Conflict, "another engine has written files again meanwhile");
+            bail!(Conflict, "another engine has rewritten files meanwhile");
         }
         let mut paths = Vec::new();
-        for listed in table.current_manifests()? {
-            for entry in table.manifest(&listed)?.entries.iter().filter(|entry| entry.is_alive()) {
+        for manifest_file in table.current_manifests()? {
+            for entry in table.manifest(&manifest_file)?.entries.iter().filter(|entry| entry.is_alive()) {
                 let stored = StoredFile::of(entry.data_file());
-                if !self.done.contains_key(&stored.path) {
-                    let old = history::schema_of_file(table, entry.sequence_number.unwrap_or(listed.sequence_number))?;
+                if !self.rewritten.contains_key(&stored.path) {
+                    let old =
+                        history::schema_of_file(table, entry.sequence_number.unwrap_or(manifest_file.sequence_number))?;
                     let mut rewrite = FileRewrite::new(self.rule, &old, schema);
                     let written = rewrite.run(table, &stored).map_err(|error| {
                         error.with_advice("to keep a column as it is, declare its present type in `schema`")
                     })?;
                     self.rescued_rows += rewrite.rescued_rows;
-                    self.done.insert(stored.path.clone(), written);
+                    self.rewritten.insert(stored.path.clone(), written);
                 }
                 paths.push(stored.path);
             }

@@ -1,33 +1,35 @@
-//! What a manifest says of a file's columns, from its footer. Readers skip files by it, so it is right or absent.
+//! Computes a data file's column statistics for its manifest entry, from the Parquet footer. Readers skip files by
+//! these statistics, so a bound is either correct or omitted.
 //!
-//! The iceberg crate passes over a row group whose bounds were cut short, and so gives bounds that leave rows out.
+//! The iceberg crate ignores a row group whose bounds were truncated, and so produces bounds that exclude some rows.
 
 use std::collections::HashMap;
 
 use iceberg::spec::{DataFileBuilder, Datum, PrimitiveType, Schema};
 use parquet::file::{metadata::ParquetMetaData, statistics::Statistics};
 
-/// As in Iceberg's own writers.
-const COLUMNS_DESCRIBED: usize = 100;
+/// The number of columns that get statistics, which is the same as in Iceberg's own writers.
+const MAX_COLUMNS_WITH_STATISTICS: usize = 100;
 
-pub fn describe(footer: &ParquetMetaData, schema: &Schema, file: &mut DataFileBuilder) {
+/// Sets the file's row count, split offsets and column statistics.
+pub fn set_statistics(footer: &ParquetMetaData, schema: &Schema, file: &mut DataFileBuilder) {
     let mut sizes = HashMap::new();
     let mut values = HashMap::new();
     let mut nulls = HashMap::new();
     let mut lower = HashMap::new();
     let mut upper = HashMap::new();
     let columns = footer.file_metadata().schema_descr().columns().iter().enumerate();
-    for (at, column) in columns.filter(|(_, column)| column.max_rep_level() == 0).take(COLUMNS_DESCRIBED) {
-        let about = column.self_type().get_basic_info();
-        let Some(field) = about.has_id().then(|| schema.field_by_id(about.id())).flatten() else { continue };
+    for (at, column) in columns.filter(|(_, column)| column.max_rep_level() == 0).take(MAX_COLUMNS_WITH_STATISTICS) {
+        let info = column.self_type().get_basic_info();
+        let Some(field) = info.has_id().then(|| schema.field_by_id(info.id())).flatten() else { continue };
         let chunks = || footer.row_groups().iter().map(move |group| group.column(at));
         sizes.insert(field.id, chunks().map(|chunk| chunk.compressed_size() as u64).sum());
         values.insert(field.id, chunks().map(|chunk| chunk.num_values() as u64).sum());
         let null_counts = chunks().map(|chunk| chunk.statistics()?.null_count_opt());
         nulls.extend(null_counts.clone().sum::<Option<u64>>().map(|count| (field.id, count)));
-        let filled = chunks().zip(null_counts).filter(|(chunk, nulls)| *nulls != Some(chunk.num_values() as u64));
+        let non_null = chunks().zip(null_counts).filter(|(chunk, nulls)| *nulls != Some(chunk.num_values() as u64));
         let ranges: Option<Vec<_>> =
-            filled.map(|(chunk, _)| range(chunk.statistics()?, field.field_type.as_primitive_type()?)).collect();
+            non_null.map(|(chunk, _)| range(chunk.statistics()?, field.field_type.as_primitive_type()?)).collect();
         let (least, greatest): (Vec<_>, Vec<_>) = ranges.into_iter().flatten().unzip();
         lower.extend(least.into_iter().reduce(|a, b| if b < a { b } else { a }).map(|bound| (field.id, bound)));
         upper.extend(greatest.into_iter().reduce(|a, b| if b > a { b } else { a }).map(|bound| (field.id, bound)));
@@ -37,15 +39,15 @@ pub fn describe(footer: &ParquetMetaData, schema: &Schema, file: &mut DataFileBu
     file.column_sizes(sizes).value_counts(values).null_value_counts(nulls).lower_bounds(lower).upper_bounds(upper);
 }
 
-/// A string that Parquet has cut short is still a bound.
+/// Returns a column chunk's lower and upper bound. A string that Parquet has truncated is still a valid bound.
 fn range(statistics: &Statistics, kind: &PrimitiveType) -> Option<(Datum, Datum)> {
     let datum = |bytes: &[u8]| {
         let mut bytes = bytes.to_vec();
         match (kind, statistics) {
             (PrimitiveType::Decimal { .. }, Statistics::Int32(_) | Statistics::Int64(_)) => bytes.reverse(),
-            // They leave NaN out, and an engine that is not told of one may delete a whole file by them.
+            // Parquet's bounds exclude NaN, so an engine that trusts them might delete a whole file that has one.
             (PrimitiveType::Float | PrimitiveType::Double, _) => return None,
-            // Engines disagree on their order, or need their full length.
+            // Engines disagree on the order of these types, or need untruncated values.
             (PrimitiveType::Uuid | PrimitiveType::Fixed(_), _) => return None,
             _ => {}
         }

@@ -1,4 +1,4 @@
-//! Position deletes, in a table with no partitions.
+//! Reads and writes the position deletes of an unpartitioned table.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -17,29 +17,30 @@ const BATCH_ROWS: usize = 8192;
 /// The files of a table's current snapshot.
 pub struct TableContents {
     pub manifests: Vec<ManifestFile>,
-    /// By path, each with the place of its manifest.
+    /// The data files, sorted by path, each with the index of its manifest.
     pub data: Vec<(StoredFile, usize)>,
     pub deletes: Vec<StoredFile>,
 }
 
-/// Takes rows by ascending path and position.
+/// Writes position delete files. Rows must arrive in ascending order of path and position.
 pub struct DeleteWriter(DataWriter);
 
-/// As Iceberg's specification reserves them.
+/// Returns the columns of a position delete file, with the ids that Iceberg's specification reserves.
 fn fields() -> [NestedFieldRef; 2] {
     [(2_147_483_546, "file_path", PrimitiveType::String), (2_147_483_545, "pos", PrimitiveType::Long)]
         .map(|(id, name, kind)| NestedField::required(id, name, kind.into()).into())
 }
 
 impl TableContents {
+    /// Lists the table's files. Fails if another engine has added partitions or equality deletes.
     pub fn of(table: &Table) -> Result<Self> {
         let manifests = table.current_manifests()?;
         let mut data = Vec::new();
         let mut deletes = Vec::new();
-        for (at, listed) in manifests.iter().enumerate() {
-            let manifest = table.manifest(listed)?;
+        for (at, manifest_file) in manifests.iter().enumerate() {
+            let manifest = table.manifest(manifest_file)?;
             for file in manifest.entries.iter().filter(|entry| entry.is_alive()).map(|entry| entry.data_file()) {
-                let what = match file.content_type() {
+                let unsupported = match file.content_type() {
                     _ if manifest.spec.spec_id() != table.metadata().default_partition_spec_id() => "partitions",
                     DataContentType::EqualityDeletes => "equality deletes",
                     DataContentType::Data => {
@@ -51,16 +52,21 @@ impl TableContents {
                         continue;
                     }
                 };
-                bail!(Refused, "another engine gave {} {what}; rewrite its files without them, or drop it", table.name);
+                bail!(
+                    Refused,
+                    "another engine added {unsupported} to {}; rewrite its files without them, or drop it",
+                    table.name
+                );
             }
         }
         data.sort_by(|a, b| a.0.path.cmp(&b.0.path));
         Ok(Self { manifests, data, deletes })
     }
 
-    /// For each of `files`, which of its rows are not deleted.
+    /// Returns a bitmap for each of `files`, in which the rows that are not deleted are set.
+    // RENAME live_rows
     pub fn living(&self, table: &Table, files: &[&StoredFile]) -> Result<Vec<BooleanBuffer>> {
-        let places: HashMap<&str, usize> = files.iter().enumerate().map(|(at, file)| (&*file.path, at)).collect();
+        let indexes: HashMap<&str, usize> = files.iter().enumerate().map(|(at, file)| (&*file.path, at)).collect();
         let all = |file: &&StoredFile| {
             let mut bits = BooleanBufferBuilder::new(file.rows as usize);
             bits.append_n(file.rows as usize, true);
@@ -73,7 +79,7 @@ impl TableContents {
                 let paths = rows.column(0).as_string::<i32>();
                 let positions = rows.column(1).as_primitive::<Int64Type>();
                 for (path, position) in paths.iter().flatten().zip(positions.values()) {
-                    let bits = places.get(path).map(|at| &mut living[*at]);
+                    let bits = indexes.get(path).map(|at| &mut living[*at]);
                     if let Some(bits) = bits.filter(|bits| (0..bits.len() as i64).contains(position)) {
                         bits.set_bit(*position as usize, false);
                     }
@@ -93,20 +99,21 @@ impl DeleteWriter {
         Ok(Self(writer))
     }
 
+    /// Marks these positions of one data file as deleted.
     pub fn write(&mut self, path: &str, positions: impl Iterator<Item = Result<i64>>) -> Result<()> {
         let mut positions = positions.peekable();
         while positions.peek().is_some() {
-            let some: Vec<i64> = positions.by_ref().take(BATCH_ROWS).collect::<Result<_>>()?;
-            let paths = StringArray::from_iter_values(std::iter::repeat_n(path, some.len()));
+            let batch: Vec<i64> = positions.by_ref().take(BATCH_ROWS).collect::<Result<_>>()?;
+            let paths = StringArray::from_iter_values(std::iter::repeat_n(path, batch.len()));
             let rows =
-                RecordBatch::try_new(self.0.arrow.clone(), vec![Arc::new(paths), Arc::new(Int64Array::from(some))])
+                RecordBatch::try_new(self.0.arrow.clone(), vec![Arc::new(paths), Arc::new(Int64Array::from(batch))])
                     .map_err(arrow_error)?;
             self.0.encode(&Struct::empty(), &rows)?;
         }
         Ok(())
     }
 
-    /// Gives whether it wrote any.
+    /// Adds the delete files to `change`. Returns true if there were any.
     pub fn finish(self, table: &Table, change: &mut SnapshotChange) -> Result<bool> {
         let mut written = self.0.finish()?;
         let has_any = !written.files.is_empty();

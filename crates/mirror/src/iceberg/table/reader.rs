@@ -1,4 +1,4 @@
-//! Reads a Parquet file of a table as rows of a later schema, and fetches only the parts of it that those need.
+//! Reads a table's Parquet file as rows of a later schema, and fetches only the byte ranges that are needed.
 
 use std::{fs::File, io, io::Read, ops::Range, os::unix::fs::FileExt, sync::Arc};
 
@@ -33,10 +33,12 @@ use crate::{
 };
 
 const BATCH_BYTES: i64 = 1 << 20;
-/// What is fetched at once, where only some rows are wanted.
-const SPARSE_BYTES: u64 = 256 << 10;
-const RESTORE: &str = "restore that file from a backup, or roll the table back to a snapshot from before it was added";
+/// The size of each fetch when only some rows are read.
+const SPARSE_FETCH_BYTES: u64 = 256 << 10;
+const RESTORE_ADVICE: &str =
+    "restore that file from a backup, or roll the table back to a snapshot from before it was added";
 
+/// The path, size and row count of a Parquet file in a table.
 #[derive(Clone)]
 pub struct StoredFile {
     pub path: String,
@@ -44,18 +46,18 @@ pub struct StoredFile {
     pub rows: u64,
 }
 
-/// A local copy that is filled as it is read.
-struct Copy {
+/// A local copy of a file, whose blocks are fetched when they are first read.
+struct LocalCopy {
     files: Arc<TableFiles>,
     stored: StoredFile,
     block_bytes: u64,
     local: File,
     is_fetched: Mutex<Vec<bool>>,
-    /// The parquet crate would pass it on as text, and so as a fault of the file.
+    /// The last fetch error. The parquet crate would turn it into text, which would make the file look damaged.
     failure: Mutex<Option<Error>>,
 }
 
-struct Cursor(Arc<Copy>, u64);
+struct Cursor(Arc<LocalCopy>, u64);
 
 pub fn arrow_schema_of(fields: impl IntoIterator<Item = NestedFieldRef>) -> Result<SchemaRef> {
     Ok(Arc::new(
@@ -69,7 +71,7 @@ impl StoredFile {
         Self { path: file.file_path().into(), bytes: file.file_size_in_bytes(), rows: file.record_count() }
     }
 
-    /// Gives each batch with the number of rows before it.
+    /// Calls `take` with each batch, and the number of rows before that batch.
     pub fn read(
         &self,
         table: &Table,
@@ -79,7 +81,7 @@ impl StoredFile {
         self.read_some(table, schema, None, take)
     }
 
-    /// `positions` ascend.
+    /// Reads like `read`, but only the rows at `positions` if they are given. The positions must ascend.
     pub fn read_some(
         &self,
         table: &Table,
@@ -87,8 +89,8 @@ impl StoredFile {
         positions: Option<&[u64]>,
         mut take: impl FnMut(u64, RecordBatch) -> Result<()>,
     ) -> Result<()> {
-        let block_bytes = if positions.is_some() { SPARSE_BYTES } else { PART_BYTES as u64 };
-        let copy = Arc::new(Copy {
+        let block_bytes = if positions.is_some() { SPARSE_FETCH_BYTES } else { PART_BYTES as u64 };
+        let copy = Arc::new(LocalCopy {
             files: table.files().clone(),
             stored: self.clone(),
             block_bytes,
@@ -96,16 +98,17 @@ impl StoredFile {
             is_fetched: Mutex::new(vec![false; self.bytes.div_ceil(block_bytes) as usize]),
             failure: Mutex::default(),
         });
-        // What is wrong with a table's own file is no fault of a record.
-        let blame = |error: Error| match copy.failure.lock().take().unwrap_or(error.with_kind(Kind::DataLoss)) {
+        // A decoding error here means that the file is damaged, and must not be attributed to a record.
+        let attribute_error = |error: Error| match copy.failure.lock().take().unwrap_or(error.with_kind(Kind::DataLoss))
+        {
             error if error.kind == Kind::DataLoss => {
-                error.context(format_args!("{} is damaged", self.path)).with_advice(RESTORE)
+                error.context(format_args!("{} is damaged", self.path)).with_advice(RESTORE_ADVICE)
             }
             error => error.context(&self.path),
         };
         let mut before = 0;
-        for rows in batches(&copy, schema, positions).map_err(blame)? {
-            let rows = rows.map_err(blame)?;
+        for rows in batches(&copy, schema, positions).map_err(attribute_error)? {
+            let rows = rows.map_err(attribute_error)?;
             let count = rows.num_rows() as u64;
             take(before, rows)?;
             before += count;
@@ -115,7 +118,7 @@ impl StoredFile {
 }
 
 fn batches(
-    copy: &Arc<Copy>,
+    copy: &Arc<LocalCopy>,
     schema: &SchemaRef,
     positions: Option<&[u64]>,
 ) -> Result<impl Iterator<Item = Result<RecordBatch>>> {
@@ -142,7 +145,7 @@ fn batches(
     }))
 }
 
-impl Copy {
+impl LocalCopy {
     fn fill(&self, range: Range<u64>) -> Result<()> {
         let mut is_fetched = self.is_fetched.lock();
         for block in range.start / self.block_bytes..range.end.div_ceil(self.block_bytes) {
@@ -153,7 +156,7 @@ impl Copy {
                 let bytes =
                     files.judged(block_on(files.store()?.read_range(files.key(&self.stored.path)?, range.clone())))?;
                 if bytes.len() as u64 != range.end - start {
-                    bail!(DataLoss, "it is shorter than its manifest says");
+                    bail!(DataLoss, "the file is shorter than its manifest says");
                 }
                 self.local.write_all_at(&bytes, start)?;
                 *is_fetched = true;
@@ -193,7 +196,7 @@ impl ChunkReader for Cursor {
 
     fn get_bytes(&self, start: u64, length: usize) -> Result<Bytes, ParquetError> {
         if start.saturating_add(length as u64) > self.len() {
-            return Err(ParquetError::EOF("a part lies past the file's end".into()));
+            return Err(ParquetError::EOF("a byte range extends past the end of the file".into()));
         }
         let mut bytes = vec![0; length];
         self.0.read_exact(&mut bytes, start)?;
@@ -213,7 +216,7 @@ fn row_bytes(group: &RowGroupMetaData) -> i64 {
     (sizes.sum::<i64>() / group.num_rows().max(1)).max(1)
 }
 
-/// By id, so that renamed, added and dropped columns come out right.
+/// Converts columns to `fields`. It matches them by id, which handles renamed, added and dropped columns.
 fn conform_fields(old: &StructArray, fields: &Fields) -> Result<Vec<ArrayRef>> {
     let ids: Vec<_> = old.fields().iter().map(|field| id(field)).collect();
     if ids.contains(&None) {

@@ -1,7 +1,8 @@
-//! Rows to Parquet files near the target size, in bounded memory however many partitions they fall in.
+//! Writes rows to Parquet files near the target size, in bounded memory regardless of the number of partitions.
 //!
-//! One partition at a time is encoded as its rows come. The others wait in memory, and when that is full the largest
-//! takes its turn. A file grows on the local disk, and is uploaded while the next one is written.
+//! The rows of one partition are encoded as they arrive. Other partitions are buffered, and when the buffer is full,
+//! the largest becomes the one that is encoded. Each file is written to local disk, and uploaded while the next is
+//! written.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -43,20 +44,21 @@ use crate::{
     settings::TARGET_FILE_BYTES,
 };
 
-const OWN_PREFIX: &str = "coldlog-";
+const FILE_NAME_PREFIX: &str = "coldlog-";
 const DEFAULT_TARGET_BYTES: u64 = 128 << 20;
-const WAITING_BYTES: usize = 24 << 20;
+const MAX_BUFFERED_BYTES: usize = 24 << 20;
 const ROW_GROUP_BYTES: usize = 40 << 20;
-const OPEN_FILES: usize = 16;
+const MAX_OPEN_FILES: usize = 16;
 const PARALLEL_UPLOADS: usize = 3;
 const READ_BYTES: u64 = 1 << 20;
-/// Of a column's least and greatest value, which every manifest entry repeats.
+/// The length to which a column's lower and upper bounds are truncated, since every manifest entry repeats them.
 const BOUND_BYTES: usize = 32;
-/// A larger one outgrows the processor's cache, and saves little that compression would not.
+/// A larger dictionary outgrows the CPU cache, and saves little beyond what compression does.
 const DICTIONARY_BYTES: usize = 128 << 10;
 
+/// Writes and uploads Parquet files of one schema and one partition spec.
 pub struct DataWriter {
-    // First, so that they stop before their files are deleted.
+    // This field is dropped first, so that uploads stop before their files are deleted.
     uploads: VecDeque<AbortOnDropHandle<Result<()>>>,
     lakehouse: Arc<Lakehouse>,
     store: Arc<TableFiles>,
@@ -64,8 +66,8 @@ pub struct DataWriter {
     splitter: Splitter,
     properties: WriterProperties,
     target_bytes: usize,
-    waiting: HashMap<Struct, (usize, Vec<RecordBatch>)>,
-    waiting_bytes: usize,
+    buffered: HashMap<Struct, (usize, Vec<RecordBatch>)>,
+    buffered_bytes: usize,
     open: HashMap<Struct, ArrowWriter<File>>,
     current: Option<Struct>,
     pub written: WrittenFiles,
@@ -80,9 +82,9 @@ pub struct WrittenFiles {
     pub uncommitted: UncommittedFiles,
 }
 
-/// Another writer's file may lack the field ids that a rewrite goes by.
+/// Returns true if coldlog wrote the file. Another writer's file may lack the field ids that a rewrite relies on.
 pub fn is_own_file(path: &str) -> bool {
-    path.rsplit('/').next().is_some_and(|name| name.starts_with(OWN_PREFIX))
+    path.rsplit('/').next().is_some_and(|name| name.starts_with(FILE_NAME_PREFIX))
 }
 
 impl Table {
@@ -92,7 +94,7 @@ impl Table {
 }
 
 impl WrittenFiles {
-    /// Data files that someone else deletes or keeps.
+    /// Wraps data files without taking ownership, so that dropping the result does not delete them.
     pub fn borrowed(table: &Table, schema: SchemaRef, spec: PartitionSpec, files: Vec<DataFile>) -> Self {
         Self {
             schema,
@@ -103,20 +105,25 @@ impl WrittenFiles {
         }
     }
 
-    /// For a change that may be tried again with the same files.
+    /// Returns a copy that does not own the files, for a change that may be retried with them.
     pub fn without_ownership(&self, table: &Table) -> Self {
         Self::borrowed(table, self.schema.clone(), self.spec.clone(), self.files.clone())
     }
 
+    /// Fails unless the files hold exactly `expected` rows.
     pub fn check_rows(self, expected: u64) -> Result<Self> {
         let found: u64 = self.files.iter().map(DataFile::record_count).sum();
         if found != expected {
-            bail!(DataLoss, "files that should hold {expected} rows hold {found}, so they are left as they are");
+            bail!(
+                DataLoss,
+                "the rewritten files should hold {expected} rows but hold {found}, so the originals are kept"
+            );
         }
         Ok(self)
     }
 
-    /// Writes their manifest, and hands them over to `uncommitted`.
+    /// Writes a manifest of the files, and transfers their ownership to `uncommitted`.
+    // RENAME write_manifest
     pub fn list(
         self,
         table: &Table,
@@ -132,7 +139,7 @@ impl WrittenFiles {
 }
 
 impl DataWriter {
-    /// For rows of the table's current schema.
+    /// Creates a writer for the table's current schema.
     pub fn new(table: &Table, spec: &PartitionSpec) -> Result<Self> {
         Self::of_schema(table, table.metadata().current_schema().clone(), spec)
     }
@@ -146,8 +153,8 @@ impl DataWriter {
             splitter: Splitter::new(&schema, spec)?,
             properties: properties(table),
             target_bytes: table.target_file_bytes().try_into().unwrap_or(usize::MAX),
-            waiting: HashMap::new(),
-            waiting_bytes: 0,
+            buffered: HashMap::new(),
+            buffered_bytes: 0,
             open: HashMap::new(),
             current: None,
             written: WrittenFiles {
@@ -160,16 +167,17 @@ impl DataWriter {
         })
     }
 
-    /// For input that is known to be of about the right size, which is better kept in one file.
+    /// Disables the target size, so that input which is known to be about the right size stays in one file.
     pub fn without_target(self) -> Self {
         Self { target_bytes: usize::MAX, ..self }
     }
 
-    /// If it were to finish now.
+    /// Returns the number of files that finishing now would produce.
     pub fn file_count(&self) -> usize {
-        self.written.files.len() + self.open.len() + self.waiting.len()
+        self.written.files.len() + self.open.len() + self.buffered.len()
     }
 
+    /// Splits the rows by partition, and encodes or buffers them.
     pub fn write(&mut self, rows: RecordBatch) -> Result<()> {
         for (partition, rows) in self.splitter.split(rows)? {
             if self.current.as_ref() == Some(&partition) {
@@ -177,27 +185,28 @@ impl DataWriter {
                 continue;
             }
             let bytes = rows.get_array_memory_size();
-            let waiting = self.waiting.entry(partition).or_default();
-            (waiting.0, self.waiting_bytes) = (waiting.0 + bytes, self.waiting_bytes + bytes);
-            waiting.1.push(rows);
+            let buffered = self.buffered.entry(partition).or_default();
+            buffered.0 += bytes;
+            self.buffered_bytes += bytes;
+            buffered.1.push(rows);
         }
-        while self.waiting_bytes > WAITING_BYTES {
-            self.take_largest()?;
+        while self.buffered_bytes > MAX_BUFFERED_BYTES {
+            self.encode_largest_buffer()?;
         }
         Ok(())
     }
 
-    fn take_largest(&mut self) -> Result<()> {
-        let largest = self.waiting.iter().max_by_key(|(_, (bytes, _))| *bytes).map(|(partition, _)| partition.clone());
-        let Some((partition, (bytes, batches))) = largest.and_then(|partition| self.waiting.remove_entry(&partition))
+    fn encode_largest_buffer(&mut self) -> Result<()> {
+        let largest = self.buffered.iter().max_by_key(|(_, (bytes, _))| *bytes).map(|(partition, _)| partition.clone());
+        let Some((partition, (bytes, batches))) = largest.and_then(|partition| self.buffered.remove_entry(&partition))
         else {
             return Ok(());
         };
-        self.waiting_bytes -= bytes;
+        self.buffered_bytes -= bytes;
         batches.into_iter().try_for_each(|rows| self.encode(&partition, &rows))
     }
 
-    /// For rows that are all of this partition.
+    /// Encodes rows that all belong to one partition.
     pub fn encode(&mut self, partition: &Struct, rows: &RecordBatch) -> Result<()> {
         let previous = self.current.replace(partition.clone()).filter(|previous| previous != partition);
         if let Some(file) = previous.and_then(|previous| self.open.get_mut(&previous)) {
@@ -205,7 +214,7 @@ impl DataWriter {
         }
         let mut file = match self.open.remove(partition) {
             Some(file) => file,
-            None => self.begin()?,
+            None => self.open_file()?,
         };
         file.write(rows).map_err(parquet_error)?;
         if file.bytes_written() + file.in_progress_size() >= self.target_bytes {
@@ -218,11 +227,11 @@ impl DataWriter {
         Ok(())
     }
 
-    fn begin(&mut self) -> Result<ArrowWriter<File>> {
+    fn open_file(&mut self) -> Result<ArrowWriter<File>> {
         let largest =
             self.open.iter().max_by_key(|(_, file)| file.bytes_written()).map(|(partition, _)| partition.clone());
         if let Some((partition, file)) =
-            largest.filter(|_| self.open.len() >= OPEN_FILES).and_then(|largest| self.open.remove_entry(&largest))
+            largest.filter(|_| self.open.len() >= MAX_OPEN_FILES).and_then(|largest| self.open.remove_entry(&largest))
         {
             self.close(partition, file)?;
         }
@@ -233,30 +242,30 @@ impl DataWriter {
 
     fn close(&mut self, partition: Struct, mut writer: ArrowWriter<File>) -> Result<()> {
         let footer = writer.finish().map_err(parquet_error)?;
-        let key = format!("data/{OWN_PREFIX}{}.parquet", Uuid::now_v7());
+        let key = format!("data/{FILE_NAME_PREFIX}{}.parquet", Uuid::now_v7());
         let mut file = writer.inner().try_clone()?;
         let size = file.metadata()?.len();
         file.rewind()?;
-        let mut described = DataFileBuilder::default();
+        let mut builder = DataFileBuilder::default();
         let content = match self.written.content {
             ManifestContentType::Data => DataContentType::Data,
             ManifestContentType::Deletes => DataContentType::PositionDeletes,
         };
-        described.content(content).file_format(DataFileFormat::Parquet).file_size_in_bytes(size);
-        described
+        builder.content(content).file_format(DataFileFormat::Parquet).file_size_in_bytes(size);
+        builder
             .file_path(self.written.uncommitted.add(&key))
             .partition(partition)
             .partition_spec_id(self.written.spec.spec_id());
-        bounds::describe(&footer, &self.written.schema, &mut described);
-        self.written.files.push(described.build().map_err(|error| Error::new(Kind::Invalid, error))?);
+        bounds::set_statistics(&footer, &self.written.schema, &mut builder);
+        self.written.files.push(builder.build().map_err(|error| Error::new(Kind::Invalid, error))?);
         self.await_uploads(PARALLEL_UPLOADS - 1)?;
         let upload = upload(self.store.store()?, key, file, size, self.lakehouse.buffers.clone());
         self.uploads.push_back(AbortOnDropHandle::new(tokio::spawn(upload)));
         Ok(())
     }
 
-    fn await_uploads(&mut self, most_left: usize) -> Result<()> {
-        while self.uploads.len() > most_left
+    fn await_uploads(&mut self, max_pending: usize) -> Result<()> {
+        while self.uploads.len() > max_pending
             && let Some(upload) = self.uploads.pop_front()
         {
             self.store.judged(block_on(upload).map_err(|error| Error::new(Kind::Unavailable, error))?)?;
@@ -264,14 +273,15 @@ impl DataWriter {
         Ok(())
     }
 
-    /// Of files that should hold this many rows.
+    /// Finishes, and checks that the files hold `expected` rows.
     pub fn finish_rewrite(self, expected: u64) -> Result<WrittenFiles> {
         self.finish()?.check_rows(expected)
     }
 
+    /// Closes all files, and waits for their uploads.
     pub fn finish(mut self) -> Result<WrittenFiles> {
-        while !self.waiting.is_empty() {
-            self.take_largest()?;
+        while !self.buffered.is_empty() {
+            self.encode_largest_buffer()?;
         }
         std::mem::take(&mut self.open).into_iter().try_for_each(|(partition, file)| self.close(partition, file))?;
         self.await_uploads(0)?;
