@@ -1,5 +1,5 @@
-//! What holds of the decoders and the filter for any bytes: they never panic, bad input is an error of the right kind,
-//! and what they accept can be stored as JSON and read again.
+//! Checks properties of the decoders and the filter on arbitrary bytes: they never panic, bad input gives an error of
+//! the right kind, and accepted input can be stored as JSON and read again.
 
 use std::sync::LazyLock;
 
@@ -22,10 +22,10 @@ use super::{
     settings::{Format, RegistrySettings},
 };
 
-/// Between the parts of an input. UTF-8 has neither byte.
+/// The separator between the parts of an input. Neither byte occurs in UTF-8.
 const SEPARATOR: &[u8] = b"\xfe\xfd";
 
-/// The input is a record's value.
+/// Checks the JSON decoder. The input is a record's value.
 pub fn json(input: &[u8]) {
     let record = record(input, None);
     decode(Format::Json, None, &record);
@@ -35,22 +35,23 @@ pub fn json(input: &[u8]) {
     }
 }
 
-/// The input is a value, a schema and a header with the schema id. The last two can be left out.
+/// Checks the Avro decoder. The input is a value, and optionally a schema and a header with the schema id.
 pub fn avro(input: &[u8]) {
-    static USUAL: LazyLock<Registry> = LazyLock::new(new_registry);
+    static DEFAULT_REGISTRY: LazyLock<Registry> = LazyLock::new(new_registry);
     let [value, schema, header] = parts(input);
     let text = schema.map_or(include_str!("../seeds/usual.avsc").into(), String::from_utf8_lossy);
     DOCUMENT.set(json!({ "schema": text }));
-    let own = schema.map(|_| new_registry());
-    let registry = own.as_ref().unwrap_or(&USUAL);
+    let custom_registry = schema.map(|_| new_registry());
+    let registry = custom_registry.as_ref().unwrap_or(&DEFAULT_REGISTRY);
     let record = record(value.unwrap_or_default(), header);
     decode(Format::Avro, Some(registry), &record);
     change_event(Some(registry), &record);
 }
 
-/// As for Avro. A schema that begins with a descriptor's first byte is served as one, in base64.
+/// Checks the Protobuf decoder, with input like that of `avro`. A schema that starts with a descriptor's first byte is
+/// served as a descriptor, in base64.
 pub fn protobuf(input: &[u8]) {
-    static USUAL: LazyLock<Registry> = LazyLock::new(new_registry);
+    static DEFAULT_REGISTRY: LazyLock<Registry> = LazyLock::new(new_registry);
     let [value, schema, header] = parts(input);
     let text = match schema {
         None => include_str!("../seeds/usual.proto").into(),
@@ -58,11 +59,11 @@ pub fn protobuf(input: &[u8]) {
         Some(source) => String::from_utf8_lossy(source),
     };
     DOCUMENT.set(json!({ "schemaType": "PROTOBUF", "schema": text }));
-    let own = schema.map(|_| new_registry());
-    decode(Format::Protobuf, Some(own.as_ref().unwrap_or(&USUAL)), &record(value.unwrap_or_default(), header));
+    let custom_registry = schema.map(|_| new_registry());
+    decode(Format::Protobuf, Some(custom_registry.as_ref().unwrap_or(&DEFAULT_REGISTRY)), &record(value.unwrap_or_default(), header));
 }
 
-/// The input is a filter, and a JSON record to try it on.
+/// Checks the filter. The input is a filter and a JSON record to apply it to.
 pub fn filter(input: &[u8]) {
     let [text, record, _] = parts(input);
     let filter = match Filter::parse(&String::from_utf8_lossy(text.unwrap_or_default())) {
@@ -105,7 +106,7 @@ fn topic() -> Topic {
     Topic::new("t").unwrap()
 }
 
-/// Headers can only be had by parsing a batch.
+/// Builds a record by encoding and parsing a batch, which is the only way to create headers.
 fn record(value: &[u8], schema_header: Option<&[u8]>) -> Record {
     fn put_sized(into: &mut Vec<u8>, bytes: &[u8]) {
         encode_varint(2 * bytes.len() as u64, into);
@@ -155,7 +156,7 @@ fn decode(format: Format, registry: Option<&Registry>, record: &Record) {
     }
 }
 
-/// Debezium's tables read a record in their own way.
+/// Checks the separate decoding path for Debezium's change events.
 fn change_event(registry: Option<&Registry>, record: &Record) {
     let read = Envelopes::new(registry)
         .of(&topic(), record, Part::Value)

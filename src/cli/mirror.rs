@@ -28,41 +28,41 @@ use url::Url;
 use super::{Common, Verdict, open_existing, output, reload, serve::default_name};
 use crate::{config::ConfigFile, http};
 
-/// It reads each block once, so the cache only holds what is read ahead.
-const MOST_CACHE_BYTES: u64 = 64 << 20;
-const LEAST_GRACE: Duration = Duration::from_secs(24 * 3600);
+/// The mirror reads each block once, so the cache only needs to hold read-ahead.
+const MAX_CACHE_BYTES: u64 = 64 << 20;
+const MIN_GRACE: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Args)]
 pub(super) struct CatalogFlags {
-    /// sqlite:///PATH, or a REST catalog's http[s]:// URL [default: catalog.db in the data dir]
+    /// Iceberg catalog: sqlite:///PATH, or the URL of a REST catalog [default: catalog.db in the data directory]
     #[arg(long, value_name = "URL", value_parser = |text: &str| CatalogUrl::parse(text, Path::new("")))]
     catalog: Option<CatalogUrl>,
-    /// Where new tables go, or a REST catalog's name for its warehouse [default: beside the SQLite file]
+    /// Location of new tables, or the warehouse name in a REST catalog [default: next to the SQLite file]
     #[arg(long, value_name = "URL")]
     warehouse: Option<String>,
 }
 
-/// The flags that say which tables are meant, and how their records are read.
+/// The flags that select tables and say how their records are read.
 #[derive(Args)]
 pub struct TableFlags {
-    /// Names or globs [default: the topics of each [[tables]] in the configuration]
+    /// Topic names or globs [default: the topics of all [[tables]] in the configuration file]
     #[arg(value_name = "TOPIC", value_parser = Pattern::new)]
     topics: Vec<Pattern>,
     #[command(flatten)]
     catalog: CatalogFlags,
-    /// Of records' values: raw, json, avro, protobuf or debezium [default: raw]
+    /// Format of record values: raw, json, avro, protobuf or debezium [default: raw]
     #[arg(long, value_parser = Format::parse)]
     format: Option<Format>,
-    /// The schema registry, for avro, protobuf, and Debezium's Avro
+    /// Schema registry URL, required for Avro and Protobuf records, including Debezium's Avro
     #[arg(long, value_name = "URL", value_parser = parse_endpoint)]
     registry: Option<Url>,
-    /// Read from these brokers what the archive does not have
+    /// Kafka brokers from which to read records that are not in the archive
     #[arg(long, value_name = "HOST:PORT,…", value_delimiter = ',')]
     brokers: Vec<HostPort>,
-    /// Write an encrypted topic's records to Parquet files that are not encrypted
+    /// Allow writing an encrypted topic's records to unencrypted Parquet files
     #[arg(long)]
     allow_plaintext: bool,
-    /// Treat a record as bad if the registry lacks its schema or the schema does not compile, instead of halting
+    /// Treat a record whose schema is missing or does not compile as a bad record, instead of stopping its partition
     #[arg(long)]
     skip_bad_schemas: bool,
 }
@@ -71,37 +71,37 @@ pub struct TableFlags {
 pub struct Mirror {
     #[command(flatten)]
     tables: TableFlags,
-    /// Mirror what is there now, and exit; with 1 if a table is incomplete or a record was bad
+    /// Mirror the existing records and exit. The exit status is 1 if a table is incomplete or a record was bad
     #[arg(long)]
     pub once: bool,
-    /// Between commits, when it is not behind [default: 5s with brokers, and otherwise 30s]
+    /// Time between commits once the mirror has caught up [default: 5s with brokers, otherwise 30s]
     #[arg(long, value_name = "TIME", value_parser = units::timeout)]
     interval: Option<Duration>,
-    /// For debezium: between updates of the current-state tables [default: 1m]
+    /// Time between updates of the current-state tables (debezium only) [default: 1m]
     #[arg(long, value_name = "TIME", value_parser = units::timeout)]
     apply_interval: Option<Duration>,
-    /// For debezium: let each table advance by itself, where transactions cannot be followed
+    /// Update each table independently, without consistency across tables (debezium only)
     #[arg(long)]
     per_table: bool,
-    /// For debezium: do not check the database and the connector, and so accept tables that may be wrong
+    /// Skip the checks of the source database and its connector, at the risk of wrong tables (debezium only)
     #[arg(long)]
     unchecked_source: bool,
-    /// `table` puts a bad record in the errors table; `stop` halts its partition there [default: table]
+    /// Action on a bad record: `table` writes it to the dead-letter table, `stop` stops its partition [default: table]
     #[arg(long, value_name = "ACTION", value_parser = OnError::parse)]
     on_error: Option<OnError>,
-    /// Take the Kth of N shares of each topic's partitions
+    /// Split each topic's partitions among N mirrors, and run as mirror number K
     #[arg(long, value_name = "K/N", default_value = "1/1", value_parser = Share::parse)]
     share: Share,
-    /// Record a gap in the archive and go on, where it would otherwise wait for a repair
+    /// Record and skip a gap in the archive, instead of waiting for it to be repaired
     #[arg(long)]
     skip_gaps: bool,
     /// After an unclean leader election, keep the rows of the lost records and add their replacements
     #[arg(long)]
     accept_divergence: bool,
-    /// In `status` [default: the host's name and a digest]
+    /// Name of this mirror in `coldlog status` [default: the host name and a hash]
     #[arg(long, value_parser = sidecar_name)]
     name: Option<String>,
-    /// Serve /metrics, /healthz and /readyz here, with no TLS or credentials
+    /// Address on which to serve /metrics, /healthz and /readyz, without TLS or authentication
     #[arg(long, value_name = "HOST:PORT")]
     http: Option<String>,
 }
@@ -113,22 +113,22 @@ pub struct View {
     table: TableName,
     #[command(flatten)]
     catalog: CatalogFlags,
-    /// spark or duckdb
+    /// SQL dialect: spark or duckdb
     #[arg(long, default_value = "spark", value_parser = Dialect::parse)]
     dialect: Dialect,
 }
 
 #[derive(Args)]
 pub struct Orphans {
-    /// Such as kafka.orders
+    /// Table to check, such as kafka.orders
     #[arg(value_parser = TableName::parse)]
     table: TableName,
     #[command(flatten)]
     catalog: CatalogFlags,
-    /// Leave files that are younger than this
+    /// Ignore files that are newer than this (at least 24h)
     #[arg(long, value_name = "TIME", default_value = "24h", value_parser = units::duration)]
     grace: Duration,
-    /// Delete them
+    /// Delete the orphan files instead of only listing them
     #[arg(long)]
     apply: bool,
 }
@@ -144,7 +144,7 @@ impl CatalogFlags {
         let options = self.options(&common.data_dir);
         if options.catalog.is_none() && config.mirror.catalog.url.is_none() {
             output::note(format_args!(
-                "warning: with no --catalog, the catalog is {}, in the data dir; this is for trying things out",
+                "warning: with no --catalog, the catalog is {}, in the data directory. Use it only for testing.",
                 options.catalog_url(&config.mirror)
             ));
         }
@@ -164,10 +164,10 @@ impl CatalogFlags {
 }
 
 impl TableFlags {
-    /// The options of a single run over all partitions.
+    /// Returns the options for a single run over all partitions.
     pub(super) fn options(self, common: &Common, config: &ConfigFile) -> Result<MirrorOptions> {
         if self.topics.is_empty() && config.mirror.tables.is_empty() {
-            bail!(Config, "name a topic, or give the configuration file some [[tables]]");
+            bail!(Config, "no topics are selected; name a topic, or add [[tables]] to the configuration file");
         }
         Ok(MirrorOptions {
             name: String::new(),
@@ -191,15 +191,17 @@ impl TableFlags {
     }
 }
 
+/// Opens the archive with a small memory cache, and loads the control commands.
 pub(super) async fn open_node(config: &coldlog_core::config::Config) -> Result<Arc<Node>> {
-    let mut frugal = config.clone();
-    frugal.cache.memory = config.cache.memory.min(MOST_CACHE_BYTES);
-    let node = Arc::new(open_existing(&frugal).await?);
+    let mut with_small_cache = config.clone();
+    with_small_cache.cache.memory = config.cache.memory.min(MAX_CACHE_BYTES);
+    let node = Arc::new(open_existing(&with_small_cache).await?);
     node.reconfigure(config.clone(), false).await?;
     node.control.refresh().await?;
     Ok(node)
 }
 
+/// Cancels the token on SIGTERM or SIGINT.
 pub(super) fn cancel_on_signal(stopping: &CancellationToken) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
@@ -250,7 +252,7 @@ impl Mirror {
             failures.iter().for_each(output::complain);
             tables.iter().for_each(|totals| explain_bad_records(&totals.table, &totals.bad_record_causes));
             return match failures.into_iter().find(|error| error.kind == coldlog_common::error::Kind::Config) {
-                Some(_) => bail!(Config, "a table's settings keep it from being mirrored"),
+                Some(_) => bail!(Config, "a table cannot be mirrored because of its settings; see the errors above"),
                 None if tables.iter().all(|table| table.complete && table.bad_records == 0) => Ok(Verdict::Clean),
                 None => Ok(Verdict::Findings),
             };
@@ -304,7 +306,7 @@ pub(super) fn explain_bad_records(table: &str, causes: &[CauseCount]) {
         let causes: String = causes.iter().map(|count| format!("\n{:>9}  {}", count.records, count.cause)).collect();
         output::note(format_args!(
             "{table}: some records could not be mirrored; see {table}_errors, and run `coldlog retry` once their causes \
-             are fixed. Their commonest causes:{causes}"
+             are fixed. The most frequent causes:{causes}"
         ));
     }
 }
@@ -322,8 +324,8 @@ impl View {
 
 impl Orphans {
     pub async fn run(self, common: &Common, config: &ConfigFile) -> Result<Verdict> {
-        if self.grace < LEAST_GRACE {
-            bail!(Config, "--grace is at least 24h, since a writer's files are orphans until it commits them");
+        if self.grace < MIN_GRACE {
+            bail!(Config, "--grace must be at least 24h, since a writer's files are orphans until it commits them");
         }
         let Self { table, catalog, grace, apply } = self;
         let orphans = catalog

@@ -1,10 +1,11 @@
-//! A few threads for work that blocks and takes much memory, shared in turn by any number of tables.
+//! Limits how many blocking, memory-heavy jobs run at once across all tables.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use coldlog_common::{error::Result, runtime::blocking};
 use tokio::sync::Semaphore;
 
+/// A fixed number of slots for blocking jobs.
 pub struct BlockingPool {
     free: Semaphore,
     waiting: AtomicUsize,
@@ -15,11 +16,13 @@ impl BlockingPool {
         Self { free: Semaphore::new(count), waiting: AtomicUsize::new(0) }
     }
 
+    /// Returns true if a job is waiting for a slot.
+    // RENAME has_waiters
     pub fn is_wanted(&self) -> bool {
         self.waiting.load(Relaxed) > 0
     }
 
-    /// It must not be dropped before it ends.
+    /// Waits for a slot and runs `work` on a blocking thread. The future must not be dropped before it completes.
     pub async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
         self.waiting.fetch_add(1, Relaxed);
         let _permit = self.free.acquire().await;
@@ -28,7 +31,7 @@ impl BlockingPool {
     }
 }
 
-/// On one of those threads.
+/// Runs a future to completion from a blocking thread.
 pub fn block_on<T>(work: impl Future<Output = T>) -> T {
     tokio::runtime::Handle::current().block_on(work)
 }

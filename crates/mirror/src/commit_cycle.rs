@@ -24,9 +24,10 @@ pub struct RecordInput<'a> {
 
 /// The result of one commit cycle.
 pub struct CycleOutcome {
-    /// None if another mirror committed first.
+    /// The table's progress after the cycle, or None if another mirror committed first.
     pub progress: Option<Progress>,
-    /// Whether each partition that could go on has reached its end.
+    /// True if every partition that did not fail has been read to its end.
     pub is_complete: bool,
+    /// The failures that did not end the cycle.
     pub failures: Vec<Failure>,
 }

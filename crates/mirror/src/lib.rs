@@ -1,8 +1,18 @@
-//! Keeps Iceberg tables of topics. docs/mirror.md is its reference.
+//! Mirrors Kafka topics into Iceberg tables. docs/mirror.md is its reference.
 //!
-//! A table's progress is part of each commit, and each commit is fenced on the snapshot before it. That is the whole of
-//! "exactly once": there is no lock, no leader and no local state. Decoding, Parquet and catalogs are blocking code,
-//! which runs on a `BlockingPool`.
+//! Each commit stores the table's progress, and succeeds only if the table's snapshot is still the one it was based on.
+//! This gives exactly-once delivery with no lock, leader or local state. Decoding, Parquet and catalog calls block, so
+//! they run on a `BlockingPool`.
+//!
+//! # Modules
+//!
+//! - `config` parses the configuration into `settings`, and `plan` assigns topics to tables.
+//! - `service` runs a worker for each plan. Start reading at [`Mirror`].
+//! - `topic` runs the commit cycles of ordinary topics, and `cdc` those of Debezium databases.
+//! - `source` reads records, `restored` deduplicates them, `decode` parses them, and `rows` turns them into columns.
+//! - `iceberg` reads and writes tables and catalogs, and `maintenance` compacts files and expires snapshots.
+//! - `dead_letter` stores bad records, and `reprocess` mirrors records again.
+//! - `status` keeps counts and metrics, and `diagnosis` checks a setup.
 
 mod blocking_pool;
 mod cdc;

@@ -1,4 +1,4 @@
-//! Avro's binary encoding. A union of several types becomes a struct with a field for each.
+//! Decodes Avro's binary encoding. A union of several types becomes a struct with a field for each.
 
 use coldlog_common::error::{Context, Error, Kind, Result, bail};
 
@@ -15,10 +15,11 @@ struct Reader<'a> {
     budget: Budget,
 }
 
+/// Decodes one value, which must use all the bytes.
 pub fn decode<'a>(schema: &'a Schema, bytes: &'a [u8]) -> Result<Value<'a>> {
     let mut reader = Reader { schema, rest: bytes, budget: Budget(MAX_VALUES) };
     let value = match schema.root {
-        // A registry's serializer writes these bare.
+        // A registry's serializer writes top-level bytes without a length.
         Node::Bytes => return Ok(Value::bytes(Some(bytes))),
         _ => reader.value(&schema.root, 0)?,
     };
@@ -32,7 +33,7 @@ fn malformed() -> Error {
     Error::new(Kind::Invalid, "it is cut short, or does not match its schema")
 }
 
-fn types_in(branches: &[(String, Node)]) -> impl Iterator<Item = &(String, Node)> {
+fn non_null_branches(branches: &[(String, Node)]) -> impl Iterator<Item = &(String, Node)> {
     branches.iter().filter(|(_, node)| !matches!(node, Node::Null))
 }
 
@@ -64,7 +65,7 @@ impl<'a> Reader<'a> {
         loop {
             let count = match self.long()? {
                 0 => return Ok(items),
-                // Its size in bytes follows.
+                // A negative count is followed by the block's size in bytes.
                 count @ ..0 => self.long().map(|_| count.unsigned_abs())?,
                 count => count.unsigned_abs(),
             };
@@ -100,12 +101,12 @@ impl<'a> Reader<'a> {
             Node::Union(branches) => {
                 let (name, node) = branches.get(self.size()?).ok_or_else(malformed)?;
                 match self.value(node, depth)? {
-                    value if value == Value::Null || types_in(branches).count() == 1 => value,
+                    value if value == Value::Null || non_null_branches(branches).count() == 1 => value,
                     value => Value::Branch(Value::Struct(vec![(name.as_str().into(), value)]).into()),
                 }
             }
             Node::Named(at) => self.value(&self.schema.named[*at].1, depth)?,
-            Node::Connect(meaning, node) => meaning.read(self.value(node, depth)?),
+            Node::Connect(connect_type, node) => connect_type.read(self.value(node, depth)?),
             Node::Logical(logical, node) => read_logical(*logical, self.value(node, depth)?),
         })
     }
@@ -114,8 +115,8 @@ impl<'a> Reader<'a> {
 fn read_logical(logical: Logical, value: Value) -> Value {
     let Some(read) = interpret(logical, &value).filter(is_in_range) else { return Value::inexact(Value::Null, value) };
     let is_exact = match (logical, &value) {
-        (Logical::Time(digits) | Logical::Timestamp(digits) | Logical::LocalTimestamp(digits), _) => {
-            is_same_time(&value, digits, &read)
+        (Logical::Time(unit_exponent) | Logical::Timestamp(unit_exponent) | Logical::LocalTimestamp(unit_exponent), _) => {
+            is_same_time(&value, unit_exponent, &read)
         }
         // The same UUID can be written in capitals, or without hyphens.
         (Logical::Uuid, Value::Text(text)) => read.plain() == *text,
@@ -124,7 +125,8 @@ fn read_logical(logical: Logical, value: Value) -> Value {
     if is_exact { read } else { Value::inexact(read, value) }
 }
 
-/// False for a time that no column holds. It is rescued as the record's own count, since another unit would be ambiguous.
+/// Returns false for a time that no column can hold. Such a time is rescued as the record's original number, since
+/// another unit would be ambiguous.
 fn is_in_range(read: &Value) -> bool {
     match read {
         Value::Date(_) => read.as_date().is_some(),
@@ -135,8 +137,8 @@ fn is_in_range(read: &Value) -> bool {
 }
 
 fn interpret(logical: Logical, value: &Value) -> Option<Value<'static>> {
-    let micros = |digits: i32| match (value.as_long()?, 10i64.pow(digits.unsigned_abs())) {
-        (count, factor) if digits < 0 => Some(count.div_euclid(factor)),
+    let micros = |unit_exponent: i32| match (value.as_long()?, 10i64.pow(unit_exponent.unsigned_abs())) {
+        (count, factor) if unit_exponent < 0 => Some(count.div_euclid(factor)),
         (count, factor) => count.checked_mul(factor),
     };
     Some(match logical {
@@ -150,26 +152,27 @@ fn interpret(logical: Logical, value: &Value) -> Option<Value<'static>> {
         Logical::Uuid if let Value::Bytes(bytes) = value => Value::Uuid((**bytes).try_into().ok()?),
         Logical::Uuid => Value::Uuid(value.as_uuid()?),
         Logical::Date => Value::Date(value.as_int()?),
-        Logical::Time(digits) => Value::Time(micros(digits)?),
-        Logical::Timestamp(digits) => Value::Timestamptz(micros(digits)?),
-        Logical::LocalTimestamp(digits) => Value::Timestamp(micros(digits)?),
+        Logical::Time(unit_exponent) => Value::Time(micros(unit_exponent)?),
+        Logical::Timestamp(unit_exponent) => Value::Timestamptz(micros(unit_exponent)?),
+        Logical::LocalTimestamp(unit_exponent) => Value::Timestamp(micros(unit_exponent)?),
     })
 }
 
+/// Returns a sample value of the schema's type.
 pub fn sample(schema: &Schema) -> Result<Value<'static>> {
     sample_of(schema, &schema.root, &mut Vec::new(), &mut Budget(MAX_SAMPLE_VALUES), 0)
 }
 
-/// A record inside itself is kept as JSON text.
+/// Returns a sample of the node. A recursive record becomes JSON text where it recurs.
 fn sample_of(
     schema: &Schema,
     node: &Node,
-    within: &mut Vec<usize>,
+    ancestors: &mut Vec<usize>,
     budget: &mut Budget,
     depth: usize,
 ) -> Result<Value<'static>> {
     budget.spend(depth)?;
-    let mut inner = |node: &Node| sample_of(schema, node, within, budget, depth + 1);
+    let mut inner = |node: &Node| sample_of(schema, node, ancestors, budget, depth + 1);
     Ok(match node {
         Node::Null => Value::Null,
         Node::Boolean => Value::Boolean(false),
@@ -181,22 +184,22 @@ fn sample_of(
         Node::String | Node::Enum(_) => Value::text(""),
         Node::Array(item) => Value::List(vec![inner(item)?]),
         Node::Map(item) => Value::Map(vec![(Value::text(""), inner(item)?)]),
-        Node::Union(branches) if let [(_, only)] = types_in(branches).collect::<Vec<_>>()[..] => inner(only)?,
+        Node::Union(branches) if let [(_, only)] = non_null_branches(branches).collect::<Vec<_>>()[..] => inner(only)?,
         Node::Record(fields) | Node::Union(fields) => {
             let fields = fields.iter().map(|(name, node)| Ok((name.clone().into(), inner(node)?)));
             let fields = Value::Struct(fields.collect::<Result<_>>()?);
             if let Node::Union(_) = node { Value::Branch(fields.into()) } else { fields }
         }
-        Node::Connect(meaning, _) => meaning.sample(),
+        Node::Connect(connect_type, _) => connect_type.sample(),
         Node::Logical(Logical::Uuid, _) => Value::Uuid([0; 16]),
         Node::Logical(logical, node) => interpret(*logical, &inner(node)?).unwrap_or_default(),
         Node::Named(at) => {
-            if within.contains(at) {
+            if ancestors.contains(at) {
                 return Ok(Value::JsonText);
             }
-            within.push(*at);
-            let sample = sample_of(schema, &schema.named[*at].1, within, budget, depth);
-            within.pop();
+            ancestors.push(*at);
+            let sample = sample_of(schema, &schema.named[*at].1, ancestors, budget, depth);
+            ancestors.pop();
             sample?
         }
     })

@@ -1,22 +1,24 @@
-//! An Avro schema, as far as decoding needs it.
+//! Parses the parts of an Avro schema that decoding needs.
 //!
-//! The apache-avro crate forgets whether a UUID is text or bytes, reads a record that is cut short as nulls, and
-//! allocates whatever a length says.
+//! The apache-avro crate is not used because it does not keep whether a UUID is text or bytes, reads a truncated record
+//! as nulls, and allocates any length that the input claims.
 
 use std::collections::{HashMap, HashSet};
 
 use coldlog_common::error::{Error, Kind, Result, bail};
 use serde_json::Value as Json;
 
-use super::connect::Meaning;
+use super::connect::ConnectType;
 use crate::rows::paths::NAMESPACE_END;
 
+/// A parsed Avro schema.
 pub struct Schema {
     pub root: Node,
     /// Records, enums and fixed types, each with its full name.
     pub named: Vec<(String, Node)>,
 }
 
+/// One type in a schema.
 pub enum Node {
     Null,
     Boolean,
@@ -31,14 +33,15 @@ pub enum Node {
     Record(Vec<(String, Node)>),
     Array(Box<Node>),
     Map(Box<Node>),
-    /// Each branch with its name.
+    /// The branches of a union, each with its name.
     Union(Vec<(String, Node)>),
+    /// An index into `Schema::named`.
     Named(usize),
     Logical(Logical, Box<Node>),
-    Connect(Meaning, Box<Node>),
+    Connect(ConnectType, Box<Node>),
 }
 
-/// A time has the digits that its unit lacks, down to a microsecond.
+/// An Avro logical type. A time carries the power of ten that converts its unit to microseconds.
 #[derive(Clone, Copy)]
 pub enum Logical {
     Decimal { precision: u8, scale: u8 },
@@ -52,7 +55,7 @@ pub enum Logical {
 #[derive(Default)]
 struct Parser {
     named: Vec<(String, Node)>,
-    places: HashMap<String, usize>,
+    index_by_name: HashMap<String, usize>,
 }
 
 fn malformed(what: &str) -> Error {
@@ -60,7 +63,7 @@ fn malformed(what: &str) -> Error {
 }
 
 impl Schema {
-    /// The last text is the schema, and those before it are what it refers to.
+    /// Parses the last text as the schema. The texts before it define the types that it references.
     pub fn parse<'a>(texts: impl Iterator<Item = &'a str>) -> Result<Self> {
         let mut parser = Parser::default();
         let mut root = Node::Null;
@@ -74,7 +77,7 @@ impl Schema {
 impl Parser {
     fn node(&mut self, json: &Json, namespace: &str) -> Result<Node> {
         let node = match (json, json["type"].as_str()) {
-            (Json::String(name), _) => self.known(name, namespace)?,
+            (Json::String(name), _) => self.resolve(name, namespace)?,
             (Json::Array(branches), _) => {
                 union(branches.iter().map(|branch| self.branch(branch, namespace)).collect::<Result<_>>()?)
             }
@@ -97,7 +100,7 @@ impl Parser {
         Ok((name.unwrap_or("union").into(), node))
     }
 
-    fn known(&self, name: &str, namespace: &str) -> Result<Node> {
+    fn resolve(&self, name: &str, namespace: &str) -> Result<Node> {
         Ok(match name {
             "null" => Node::Null,
             "boolean" => Node::Boolean,
@@ -109,7 +112,7 @@ impl Parser {
             "string" => Node::String,
             _ => match [format!("{namespace}.{name}"), name.into(), format!(".{name}")]
                 .iter()
-                .find_map(|full| self.places.get(full))
+                .find_map(|full| self.index_by_name.get(full))
             {
                 Some(at) => Node::Named(*at),
                 None => bail!(Invalid, "its type {name} is not defined"),
@@ -123,9 +126,9 @@ impl Parser {
         let at = self.named.len();
         let list = |key: &str| json[key].as_array().ok_or_else(|| malformed(&format!("{name} has no {key}")));
         let text = |json: &Json| json.as_str().map(String::from).ok_or_else(|| malformed("a name is missing"));
-        // Before its fields, which may refer to it.
+        // The name is registered before the fields are parsed, because they may refer to it.
         self.named.push((format!("{namespace}.{name}"), Node::Null));
-        self.places.insert(format!("{namespace}.{name}"), at);
+        self.index_by_name.insert(format!("{namespace}.{name}"), at);
         self.named[at].1 = match json["type"].as_str() {
             Some("enum") => Node::Enum(list("symbols")?.iter().map(text).collect::<Result<_>>()?),
             Some("fixed") => with_logical(
@@ -135,14 +138,14 @@ impl Parser {
             _ => {
                 let field = |field: &Json| Ok((text(&field["name"])?, self.node(&field["type"], namespace)?));
                 let record = Node::Record(list("fields")?.iter().map(field).collect::<Result<_>>()?);
-                Meaning::given(&format!("{namespace}.{name}"), &Json::Null, record)
+                ConnectType::annotate(&format!("{namespace}.{name}"), &Json::Null, record)
             }
         };
         Ok(Node::Named(at))
     }
 }
 
-/// Gives each branch a name that no other has in any case: its short name, its full name, or that with its position.
+/// Gives each branch a name that is unique ignoring case: its short name, its full name, or that with its position.
 fn union(mut branches: Vec<(String, Node)>) -> Node {
     let spellings = |(at, (full, _)): (usize, &(String, Node))| {
         let (namespace, short) = full.rsplit_once('.').unwrap_or(("", full));
@@ -152,26 +155,26 @@ fn union(mut branches: Vec<(String, Node)>) -> Node {
     };
     let spellings: Vec<[String; 3]> = branches.iter().enumerate().map(spellings).collect();
     let mut uses = HashMap::<String, HashSet<usize>>::new();
-    for (at, own) in spellings.iter().enumerate() {
-        own.iter().for_each(|name| _ = uses.entry(name.to_lowercase()).or_default().insert(at));
+    for (at, candidates) in spellings.iter().enumerate() {
+        candidates.iter().for_each(|name| _ = uses.entry(name.to_lowercase()).or_default().insert(at));
     }
-    for ((name, _), own) in branches.iter_mut().zip(spellings) {
-        *name = own.into_iter().find(|name| uses[&name.to_lowercase()].len() == 1).unwrap_or_default();
+    for ((name, _), candidates) in branches.iter_mut().zip(spellings) {
+        *name = candidates.into_iter().find(|name| uses[&name.to_lowercase()].len() == 1).unwrap_or_default();
     }
     Node::Union(branches)
 }
 
-/// One that is unknown, or that Iceberg cannot hold, leaves the type beneath it.
+/// Wraps `node` in its logical type, unless that is unknown or Iceberg cannot represent it.
 fn with_logical(json: &Json, node: Node) -> Node {
-    let node = Meaning::given(json["connect.name"].as_str().unwrap_or_default(), &json["connect.parameters"], node);
+    let node = ConnectType::annotate(json["connect.name"].as_str().unwrap_or_default(), &json["connect.parameters"], node);
     let name = json["logicalType"].as_str().unwrap_or_default();
-    let digits = [("-millis", 3), ("-micros", 0), ("-nanos", -3)]
+    let unit_exponent = [("-millis", 3), ("-micros", 0), ("-nanos", -3)]
         .into_iter()
-        .find_map(|(unit, digits)| Some((name.strip_suffix(unit)?, digits)));
-    let logical = match (name, digits, &node) {
+        .find_map(|(unit, unit_exponent)| Some((name.strip_suffix(unit)?, unit_exponent)));
+    let logical = match (name, unit_exponent, &node) {
         ("decimal", _, Node::Bytes | Node::Fixed(_)) => {
             match (json["precision"].as_u64(), json["scale"].as_u64().unwrap_or(0)) {
-                // Kafka Connect says 64 where it does not know.
+                // Kafka Connect writes a precision of 64 when the precision is unknown.
                 (Some(precision @ 1..), scale) if scale <= precision.min(38) => {
                     Logical::Decimal { precision: precision.min(38) as u8, scale: scale as u8 }
                 }
@@ -180,9 +183,9 @@ fn with_logical(json: &Json, node: Node) -> Node {
         }
         ("uuid", _, Node::String | Node::Fixed(16)) => Logical::Uuid,
         ("date", _, Node::Int) => Logical::Date,
-        (_, Some(("time", digits)), Node::Int | Node::Long) => Logical::Time(digits),
-        (_, Some(("timestamp", digits)), Node::Long) => Logical::Timestamp(digits),
-        (_, Some(("local-timestamp", digits)), Node::Long) => Logical::LocalTimestamp(digits),
+        (_, Some(("time", unit_exponent)), Node::Int | Node::Long) => Logical::Time(unit_exponent),
+        (_, Some(("timestamp", unit_exponent)), Node::Long) => Logical::Timestamp(unit_exponent),
+        (_, Some(("local-timestamp", unit_exponent)), Node::Long) => Logical::LocalTimestamp(unit_exponent),
         _ => return node,
     };
     Node::Logical(logical, node.into())

@@ -1,4 +1,6 @@
-//! The types of Kafka Connect and Debezium. Avro names them beside its own, and JSON in the schema of each record.
+//! Interprets the logical types of Kafka Connect and Debezium.
+//!
+//! An Avro schema names them in extra properties, and a JSON record names them in its inline schema.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use coldlog_common::error::{Context, Error, Kind, Result, bail};
@@ -13,14 +15,14 @@ const MAX_PRECISION: u8 = 38;
 const MAX_NUMERAL_BYTES: usize = 64 << 10;
 const MAX_SCALE: u32 = 1 << 17;
 
-/// A time has the digits that its unit lacks, down to a microsecond.
+/// A logical type of Kafka Connect or Debezium. A time carries the power of ten that converts its unit to microseconds.
 #[derive(Clone, Copy)]
-pub enum Meaning {
+pub enum ConnectType {
     Decimal {
         precision: u8,
         scale: u8,
     },
-    /// A number that Iceberg's decimal cannot hold, and so text. With no scale here, each value has its own.
+    /// A number that Iceberg's decimal cannot hold, which becomes text. If the scale is None, each value has its own.
     Numeral(Option<i32>),
     Uuid,
     Date,
@@ -29,17 +31,17 @@ pub enum Meaning {
     Zoned,
 }
 
-/// It does not quote the value, which may be in a dropped field.
-fn misfit() -> Error {
+/// Returns the error for a value of the wrong type. It does not quote the value, which may be in a dropped field.
+fn type_mismatch() -> Error {
     Error::new(Kind::Invalid, "it is not in its schema, or not of the type that its schema names")
 }
 
-impl Meaning {
-    /// A name that is unknown leaves the type beneath it.
-    pub fn given(name: &str, parameters: &Json, node: Node) -> Node {
+impl ConnectType {
+    /// Wraps `node` in the logical type of this name. Returns it unchanged if the name is unknown.
+    pub fn annotate(name: &str, parameters: &Json, node: Node) -> Node {
         let number = |name: &str| parameters[name].as_str().and_then(|text| text.parse::<i32>().ok());
         let short = ["io.debezium.time.", "io.debezium.data.", "org.apache.kafka.connect.data."];
-        let meaning = match (short.iter().find_map(|prefix| name.strip_prefix(prefix)), &node) {
+        let connect_type = match (short.iter().find_map(|prefix| name.strip_prefix(prefix)), &node) {
             (Some("Decimal"), Node::Bytes) if let Some(scale) = number("scale") => {
                 match number("connect.decimal.precision").unwrap_or(MAX_PRECISION.into()) {
                     precision
@@ -62,9 +64,10 @@ impl Meaning {
             (Some("ZonedTimestamp"), Node::String) => Self::Zoned,
             _ => return node,
         };
-        Node::Connect(meaning, node.into())
+        Node::Connect(connect_type, node.into())
     }
 
+    /// Returns a sample value of the type.
     pub fn sample(self) -> Value<'static> {
         match self {
             Self::Decimal { precision, scale } => Value::Decimal { unscaled: 0, precision, scale },
@@ -77,10 +80,11 @@ impl Meaning {
         }
     }
 
+    /// Converts a value of the underlying type. The result is `Value::Inexact` if the conversion loses information.
     pub fn read<'a>(self, value: Value<'a>) -> Value<'a> {
         let Some(read) = self.interpret(&value) else { return Value::inexact(Value::Null, value) };
         let is_exact = match (self, &read, &value) {
-            (Self::Time(digits) | Self::Timestamp(digits), ..) => is_same_time(&value, digits, &read),
+            (Self::Time(unit_exponent) | Self::Timestamp(unit_exponent), ..) => is_same_time(&value, unit_exponent, &read),
             (Self::Date, Value::Date(days), _) => value.as_int() == Some(*days),
             (Self::Zoned, _, Value::Text(text)) => value.as_timestamp(0).is_some() && is_whole_micros(text),
             _ => true,
@@ -88,10 +92,10 @@ impl Meaning {
         if is_exact { read } else { Value::inexact(read, value) }
     }
 
-    /// Infinity, and any other time that readers cannot hold, becomes the nearest that they can.
+    /// Converts a value. Infinity and other times that readers cannot represent are clamped to the nearest valid time.
     fn interpret(self, value: &Value) -> Option<Value<'static>> {
-        let micros = |digits: i32| match (value.as_long()?, 10i64.pow(digits.unsigned_abs())) {
-            (count, factor) if digits < 0 => Some(count.div_euclid(factor)),
+        let micros = |unit_exponent: i32| match (value.as_long()?, 10i64.pow(unit_exponent.unsigned_abs())) {
+            (count, factor) if unit_exponent < 0 => Some(count.div_euclid(factor)),
             (count, factor) => Some(count.saturating_mul(factor)),
         };
         let nearest = |micros: i64| micros.clamp(TIMESTAMPS.start, TIMESTAMPS.end - 1);
@@ -112,8 +116,8 @@ impl Meaning {
             (Self::Date, _) => {
                 Value::Date(nearest(value.as_long()?.saturating_mul(DAY_MICROS)).div_euclid(DAY_MICROS) as i32)
             }
-            (Self::Time(digits), _) => Value::Time(micros(digits)?.min(DAY_MICROS - 1)),
-            (Self::Timestamp(digits), _) => Value::Timestamp(nearest(micros(digits)?)),
+            (Self::Time(unit_exponent), _) => Value::Time(micros(unit_exponent)?.min(DAY_MICROS - 1)),
+            (Self::Timestamp(unit_exponent), _) => Value::Timestamp(nearest(micros(unit_exponent)?)),
             (Self::Zoned, Value::Text(text)) => Value::Timestamptz(match value.as_timestamp(0) {
                 Some(micros) => micros,
                 None if text.starts_with('-') || text.starts_with("0000") => nearest(i64::MIN),
@@ -125,17 +129,18 @@ impl Meaning {
     }
 }
 
-/// False if reading a count, in a unit that lacks these digits of a microsecond, has cut or clamped it.
-pub fn is_same_time(count: &Value, digits: i32, read: &Value) -> bool {
+/// Returns false if converting `count` to the time `read` has truncated or clamped it.
+pub fn is_same_time(count: &Value, unit_exponent: i32, read: &Value) -> bool {
     let (Value::Time(micros) | Value::Timestamp(micros) | Value::Timestamptz(micros)) = read else { return true };
-    let nanos = count.as_long().map(|count| i128::from(count) * 10i128.pow((digits + 3).unsigned_abs()));
+    let nanos = count.as_long().map(|count| i128::from(count) * 10i128.pow((unit_exponent + 3).unsigned_abs()));
     nanos == Some(i128::from(*micros) * 1000)
 }
 
-/// For a table with no rescue column. Keeps the nearest of each inexact value, and fails if one has none.
+/// Replaces each inexact value with its approximation, and fails if it has none. Tables without a rescue column need
+/// this.
 pub fn keep_nearest(value: &mut Value) -> Result<()> {
     match value {
-        Value::Inexact(pair) if pair[0] == Value::Null => return Err(misfit()),
+        Value::Inexact(pair) if pair[0] == Value::Null => return Err(type_mismatch()),
         Value::Inexact(pair) => *value = std::mem::take(&mut pair[0]),
         Value::List(items) => items.iter_mut().try_for_each(keep_nearest)?,
         Value::Map(pairs) => pairs.iter_mut().try_for_each(|(_, item)| keep_nearest(item))?,
@@ -163,7 +168,7 @@ pub fn numeral(unscaled: &[u8], scale: i32) -> Option<Value<'static>> {
     Some(Value::Text(if number.sign() == Sign::Minus { format!("-{text}") } else { text }.into()))
 }
 
-/// From a schema as Connect's JSON converter writes it.
+/// Converts a schema that Connect's JSON converter wrote.
 pub fn node(schema: &Json) -> Result<Node> {
     let plain = match schema["type"].as_str().unwrap_or_default() {
         "boolean" => Node::Boolean,
@@ -186,16 +191,16 @@ pub fn node(schema: &Json) -> Result<Node> {
         }
         other => bail!(Invalid, "its schema has the type {other:?}, which is not one of Kafka Connect's"),
     };
-    Ok(Meaning::given(schema["name"].as_str().unwrap_or_default(), &schema["parameters"], plain))
+    Ok(ConnectType::annotate(schema["name"].as_str().unwrap_or_default(), &schema["parameters"], plain))
 }
 
-/// Gives a JSON value the type that its schema names. What is not of that type is left to be rescued.
+/// Converts a JSON value to the type in its schema. A value of another type is marked to be rescued.
 pub fn typed<'a>(node: &Node, value: Value<'a>) -> Value<'a> {
     let scalar = match (node, value) {
         (_, Value::Null) => return Value::Null,
-        // With decimal.format = NUMERIC, a decimal is no bytes.
-        (Node::Connect(meaning, _), value @ Value::Number(_)) => return meaning.read(value),
-        (Node::Connect(meaning, node), value) => return meaning.read(typed(node, value)),
+        // With decimal.format = NUMERIC, a decimal is a JSON number instead of bytes.
+        (Node::Connect(connect_type, _), value @ Value::Number(_)) => return connect_type.read(value),
+        (Node::Connect(connect_type, node), value) => return connect_type.read(typed(node, value)),
         (Node::Array(item), Value::List(items)) => {
             return Value::List(items.into_iter().map(|value| typed(item, value)).collect());
         }
@@ -234,20 +239,22 @@ pub fn typed<'a>(node: &Node, value: Value<'a>) -> Value<'a> {
     read.unwrap_or_else(|| Value::inexact(Value::Null, scalar))
 }
 
-/// For JSON with no schema. What is not as Debezium writes that type is left for its column to take or refuse.
-/// A timestamp counts a unit that lacks these digits of a microsecond.
-pub fn as_declared<'a>(sample: &Value, digits: i32, value: Value<'a>) -> Value<'a> {
+/// Converts a value from schemaless JSON to the declared type of `sample`.
+///
+/// A value that is not in Debezium's encoding of that type is returned unchanged, for its column to accept or reject.
+/// `unit_exponent` is the power of ten that converts a timestamp's unit to microseconds.
+pub fn as_declared<'a>(sample: &Value, unit_exponent: i32, value: Value<'a>) -> Value<'a> {
     let node = match (sample, value) {
         (Value::List(item), Value::List(items)) if let [item] = &item[..] => {
-            return Value::List(items.into_iter().map(|value| as_declared(item, digits, value)).collect());
+            return Value::List(items.into_iter().map(|value| as_declared(item, unit_exponent, value)).collect());
         }
         (Value::Float(_), value) => (Node::Float, value),
         (Value::Double(_), value) => (Node::Double, value),
         (Value::Bytes(_), value) => (Node::Bytes, value),
-        (Value::Date(_), value) => (Node::Connect(Meaning::Date, Node::Int.into()), value),
-        (Value::Time(_), value) => (Node::Connect(Meaning::Time(0), Node::Long.into()), value),
-        (Value::Timestamp(_), value) => (Node::Connect(Meaning::Timestamp(digits), Node::Long.into()), value),
-        (Value::Timestamptz(_), value) => (Node::Connect(Meaning::Zoned, Node::String.into()), value),
+        (Value::Date(_), value) => (Node::Connect(ConnectType::Date, Node::Int.into()), value),
+        (Value::Time(_), value) => (Node::Connect(ConnectType::Time(0), Node::Long.into()), value),
+        (Value::Timestamp(_), value) => (Node::Connect(ConnectType::Timestamp(unit_exponent), Node::Long.into()), value),
+        (Value::Timestamptz(_), value) => (Node::Connect(ConnectType::Zoned, Node::String.into()), value),
         (_, value) => return value,
     };
     let (node, value) = node;

@@ -1,4 +1,4 @@
-//! Where a registry's serializers put the schema id: before the payload, or in a record header.
+//! Finds a record's schema id, which serializers put before the payload or in a header.
 
 use std::fmt;
 
@@ -17,7 +17,7 @@ pub enum Part {
     Value,
 }
 
-/// A number is unique within one context of a registry, and a GUID everywhere.
+/// The id of a schema. A number is unique within one context of a registry, and a GUID is globally unique.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum SchemaId {
     Number(u32),
@@ -28,7 +28,7 @@ pub enum SchemaId {
 pub struct Frame<'r> {
     pub id: SchemaId,
     pub payload: &'r [u8],
-    /// What follows the id in its header. None if the id came before the payload.
+    /// The bytes after the id in its header, or None if the id came before the payload.
     header_rest: Option<Bytes>,
 }
 
@@ -41,7 +41,7 @@ impl Part {
         }
     }
 
-    /// The subject under which serializers register a topic's schemas by default.
+    /// Returns the subject under which serializers register a topic's schemas by default.
     pub fn subject(self, topic: &Topic) -> String {
         match self {
             Self::Key => format!("{topic}-key"),
@@ -66,7 +66,7 @@ impl fmt::Display for SchemaId {
     }
 }
 
-/// Splits a schema id off the start of the bytes, if they begin with one. No JSON text does.
+/// Splits a schema id off the start of the bytes, if they start with one. JSON text never does.
 pub fn split_id(bytes: &[u8]) -> Option<(SchemaId, &[u8])> {
     match bytes.split_first()? {
         // An id is a positive signed integer.
@@ -79,7 +79,7 @@ pub fn split_id(bytes: &[u8]) -> Option<(SchemaId, &[u8])> {
 }
 
 impl<'r> Frame<'r> {
-    /// Returns None if the part names no schema. As in Confluent's deserializers, a header comes first.
+    /// Returns None if the part has no schema id. A header takes precedence, as in Confluent's deserializers.
     pub fn of(record: &'r Record, part: Part) -> Result<Option<Self>> {
         let Some(bytes) = part.of(record) else { return Ok(None) };
         let header = record.headers.clone().filter(|(name, _)| name == part.header()).last();
@@ -92,7 +92,7 @@ impl<'r> Frame<'r> {
         Ok(Some(Self { id, payload: bytes, header_rest: Some(header.slice_ref(rest)) }))
     }
 
-    /// Takes the path to a Protobuf message among those of its file, which follows the id.
+    /// Consumes the message indexes that follow the id. They locate a Protobuf message within its file.
     pub fn take_message_indexes(&mut self) -> Result<Vec<usize>> {
         match &mut self.header_rest {
             Some(rest) => message_indexes(rest),

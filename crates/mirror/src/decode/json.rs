@@ -1,4 +1,4 @@
-//! JSON objects. Numbers stay as they were written, and text is not copied unless it has escapes.
+//! Decodes JSON. Numbers keep their original text, and strings are copied only if they have escapes.
 
 use std::borrow::Cow;
 
@@ -32,7 +32,7 @@ pub fn value(bytes: &[u8]) -> Result<Value<'_>> {
     parse(bytes, 0)
 }
 
-/// Decodes JSON that the mirror wrote. It is nested deeper than its record was, by a union's branches or a wrapper.
+/// Decodes JSON that the mirror wrote. It allows more depth, because union branches and wrappers add levels.
 pub fn stored_json(bytes: &[u8]) -> Result<Value<'_>> {
     parse(bytes, 2 * MAX_DEPTH)
 }
@@ -47,10 +47,11 @@ fn parse(bytes: &[u8], extra_depth: usize) -> Result<Value<'_>> {
     Ok(value)
 }
 
-/// The parser lends each string only until its next call, though most of them lie in `text`.
-fn kept<'a>(text: &'a str, lent: &str) -> Cow<'a, str> {
-    let start = lent.as_ptr().addr().wrapping_sub(text.as_ptr().addr());
-    text.get(start..).and_then(|rest| rest.get(..lent.len())).map_or_else(|| lent.to_owned().into(), Cow::Borrowed)
+/// Borrows `parsed` from `text` if it lies there, and otherwise copies it. The parser's strings are valid only until its
+/// next call.
+fn borrow_or_copy<'a>(text: &'a str, parsed: &str) -> Cow<'a, str> {
+    let start = parsed.as_ptr().addr().wrapping_sub(text.as_ptr().addr());
+    text.get(start..).and_then(|rest| rest.get(..parsed.len())).map_or_else(|| parsed.to_owned().into(), Cow::Borrowed)
 }
 
 impl<'a> Parser<'a> {
@@ -60,7 +61,7 @@ impl<'a> Parser<'a> {
         Ok(match first {
             Peek::Null => self.jiter.known_null().map(|()| Value::Null).map_err(json_error)?,
             Peek::True | Peek::False => Value::Boolean(self.jiter.known_bool(first).map_err(json_error)?),
-            Peek::String => Value::Text(kept(text, self.jiter.known_str().map_err(json_error)?)),
+            Peek::String => Value::Text(borrow_or_copy(text, self.jiter.known_str().map_err(json_error)?)),
             Peek::Array => {
                 let mut items = Vec::new();
                 let mut next = self.jiter.known_array().map_err(json_error)?;
@@ -72,11 +73,11 @@ impl<'a> Parser<'a> {
             }
             Peek::Object => {
                 let mut fields = Vec::with_capacity(if depth == 0 { 16 } else { 0 });
-                let mut next = self.jiter.known_object().map_err(json_error)?.map(|name| kept(text, name));
+                let mut next = self.jiter.known_object().map_err(json_error)?.map(|name| borrow_or_copy(text, name));
                 while let Some(name) = next {
                     let first = self.jiter.peek().map_err(json_error)?;
                     fields.push((name, self.value(first, depth + 1)?));
-                    next = self.jiter.next_key().map_err(json_error)?.map(|name| kept(text, name));
+                    next = self.jiter.next_key().map_err(json_error)?.map(|name| borrow_or_copy(text, name));
                 }
                 Value::Struct(fields)
             }

@@ -2,14 +2,18 @@
 
 use coldlog_common::error::{Error, Kind, Result, bail};
 
+/// The deepest nesting of a value.
 pub const MAX_DEPTH: usize = 100;
-/// In one record, and in the sample of one schema.
+/// The maximum number of values in one record.
 pub const MAX_VALUES: usize = 2_000_000;
+/// The maximum number of values in the sample of one schema.
 pub const MAX_SAMPLE_VALUES: usize = 10_000;
-/// Keeps a small record or schema from unfolding into all of memory.
+
+/// The number of values that may still be decoded. It keeps a small record or schema from exhausting memory.
 pub struct Budget(pub usize);
 
 impl Budget {
+    /// Counts one value at this depth, and fails if a limit is exceeded.
     pub fn spend(&mut self, depth: usize) -> Result<()> {
         if depth > MAX_DEPTH {
             bail!(Invalid, "it is nested over {MAX_DEPTH} deep");

@@ -1,6 +1,6 @@
 //! Decodes a record's bytes into its fields.
 //!
-//! An error of the kind `Invalid` means that the record is bad. With any other error, the record must wait.
+//! An error of the kind `Invalid` means that the record is bad. After any other error, the record is retried later.
 
 mod avro;
 mod avro_schema;
@@ -31,22 +31,22 @@ pub use self::{
 use self::{
     envelope::InlineSchemas,
     frame::{Frame, SchemaId},
-    registry::Registered,
+    registry::RegisteredSchema,
 };
 use crate::{
     rows::{Fields, Value, transform},
     settings::Format,
 };
 
-/// Junk can name any number of them.
+/// The cache of schemas and layouts is limited because bad input can contain any number of schema ids.
 const MAX_LAYOUTS: usize = 10_000;
 
-/// How one table's records are decoded.
+/// The options for decoding one table's records.
 #[derive(Clone, Copy)]
 pub struct Decoding<'a> {
     pub format: Format,
     pub registry: Option<&'a Registry>,
-    /// True if a JSON record of the form `{"schema": …, "payload": …}` stands for its payload.
+    /// True if a JSON record of the form `{"schema": …, "payload": …}` is replaced by its payload.
     pub unwraps_envelopes: bool,
     /// A path in the table's rule that begins with `payload.`, which may be meant for the envelope.
     pub path_through_payload: Option<&'a str>,
@@ -56,16 +56,16 @@ pub struct Decoding<'a> {
     pub skips_bad_schemas: bool,
 }
 
-/// Decodes the records of one topic for one round, so that a schema which was missing is asked for again.
+/// A decoder for one topic at a time. It lasts one commit cycle, so a missing schema is requested again in the next.
 pub struct Decoder<'a> {
     decoding: Decoding<'a>,
     topic: Option<Topic>,
-    schemas: HashMap<SchemaId, Result<Arc<Registered>>>,
+    schemas: HashMap<SchemaId, Result<Arc<RegisteredSchema>>>,
     layouts: HashMap<LayoutId, Result<Layout>>,
     inline: InlineSchemas,
 }
 
-/// A schema, with the message indexes if it is Protobuf.
+/// A schema id, with the message indexes if the schema is Protobuf.
 type LayoutId = (SchemaId, Vec<usize>);
 
 enum Layout {
@@ -85,7 +85,7 @@ impl<'a> Decoder<'a> {
         }
     }
 
-    /// Begins a run of one topic's records. The same schema id can mean another schema in another topic.
+    /// Selects the topic of the following records. The same schema id can mean another schema in another topic.
     pub fn begin(&mut self, topic: &Topic) {
         if self.topic.as_ref() != Some(topic) || self.layouts.len().max(self.schemas.len()) > MAX_LAYOUTS {
             *self = Self { topic: Some(topic.clone()), ..Self::new(self.decoding) };
@@ -104,11 +104,11 @@ impl<'a> Decoder<'a> {
     fn prepare_registered(&mut self, record: &Record) -> Result<Option<Fields<'static>>> {
         let (Some(registry), Some(topic)) = (self.decoding.registry, &self.topic) else { return Ok(None) };
         let Ok(Some(Frame { id, .. })) = Frame::of(record, Part::Value) else { return Ok(None) };
-        if let Entry::Vacant(place) = self.schemas.entry(id) {
+        if let Entry::Vacant(entry) = self.schemas.entry(id) {
             match registry.schema(id, &Part::Value.subject(topic)).context(id) {
                 Err(error) if error.kind != Kind::Invalid => return Err(error),
                 Err(error) if !self.decoding.skips_bad_schemas => return Err(halt_at(record, error)),
-                schema => _ = place.insert(schema),
+                schema => _ = entry.insert(schema),
             }
         }
         let Ok((layout_id, schema, _)) = self.split(record) else { return Ok(None) };
@@ -116,9 +116,9 @@ impl<'a> Decoder<'a> {
             return Ok(None);
         }
         let layout = match &**schema {
-            Registered::Avro(schema) => Ok(Layout::Avro(schema.clone())),
-            Registered::Protobuf(file) => protobuf::message(file, &layout_id.1).map(Layout::Protobuf),
-            Registered::Json => Ok(Layout::Json),
+            RegisteredSchema::Avro(schema) => Ok(Layout::Avro(schema.clone())),
+            RegisteredSchema::Protobuf(file) => protobuf::message(file, &layout_id.1).map(Layout::Protobuf),
+            RegisteredSchema::Json => Ok(Layout::Json),
         };
         let sample = match &layout {
             Ok(Layout::Avro(schema)) => avro::sample(schema).ok(),
@@ -130,16 +130,18 @@ impl<'a> Decoder<'a> {
     }
 
     /// Returns the record's layout, its schema and its payload.
-    fn split<'r>(&self, record: &'r Record) -> Result<(LayoutId, &Arc<Registered>, &'r [u8])> {
+    fn split<'r>(&self, record: &'r Record) -> Result<(LayoutId, &Arc<RegisteredSchema>, &'r [u8])> {
         let Some(mut frame) = Frame::of(record, Part::Value)? else {
             bail!(Invalid, "it has no schema id, neither before its value nor in the header __value_schema_id")
         };
         let schema = prepared(self.schemas.get(&frame.id))?;
-        let indexes = if let Registered::Protobuf(_) = **schema { frame.take_message_indexes()? } else { Vec::new() };
+        let indexes = if let RegisteredSchema::Protobuf(_) = **schema { frame.take_message_indexes()? } else { Vec::new() };
         Ok(((frame.id, indexes), schema, frame.payload))
     }
 
-    /// Returns a struct, unless the record is other JSON. Fails as `Unavailable` if `prepare` has not seen its schema.
+    /// Decodes the record's value. Returns a struct, unless the value is an Avro null or JSON that is not an object.
+    ///
+    /// Fails as `Unavailable` if `prepare` has not loaded the record's schema.
     pub fn decode<'r>(&'r self, record: &'r Record) -> Result<Value<'r>> {
         let fields = match (self.decoding.format, record.value.as_deref()) {
             (Format::Raw, value) => vec![(transform::VALUE.into(), Value::bytes(value))],
@@ -170,7 +172,7 @@ impl<'a> Decoder<'a> {
         self.check_encoded_once(json::value(bytes)?)
     }
 
-    /// A producer that encodes twice writes the whole object as text, with any field that is to be dropped.
+    /// Rejects double-encoded JSON if the rule has drops, since the text would still contain the fields to drop.
     fn check_encoded_once<'r>(&self, decoded: Value<'r>) -> Result<Value<'r>> {
         match &decoded {
             Value::Text(text) if self.decoding.has_drops && text.trim_start().starts_with(['{', '[']) => {
@@ -180,11 +182,11 @@ impl<'a> Decoder<'a> {
         }
     }
 
-    /// True if the record is JSON, which it can be by its schema in the registry too.
+    /// Returns true if the record is JSON, either by the table's format or by its schema in the registry.
     pub fn is_json(&self, record: &Record) -> bool {
         match self.decoding.format {
             Format::Avro | Format::Protobuf => {
-                self.split(record).is_ok_and(|(_, it, _)| matches!(**it, Registered::Json))
+                self.split(record).is_ok_and(|(_, it, _)| matches!(**it, RegisteredSchema::Json))
             }
             format => format == Format::Json,
         }
@@ -194,7 +196,8 @@ impl<'a> Decoder<'a> {
         self.decoding.unwraps_envelopes
     }
 
-    /// A path that was written for the whole envelope would match nothing, and a dropped field would reach the table.
+    /// Fails if a path of the rule includes the envelope. It would match nothing, so a dropped field would reach the
+    /// table.
     fn check_payload_path<'r>(&self, unwrapped: Fields<'r>) -> Result<Fields<'r>> {
         match self.decoding.path_through_payload {
             Some(path) if !unwrapped.is_empty() && unwrapped.iter().all(|(name, _)| name != "payload") => bail!(
@@ -206,11 +209,11 @@ impl<'a> Decoder<'a> {
     }
 }
 
-/// The record may well be sound, so it must not be passed over as a bad one.
-fn halt_at(record: &Record, schema_fault: Error) -> Error {
-    schema_fault.context(format_args!("stopped at offset {}", record.offset)).with_advice(
-        "check that --registry is the producers' registry, and restore or mend the schema there. \
-         To put such records in the errors table instead, give --skip-bad-schemas",
+/// Returns the error that stops a partition at a schema problem. The record may be valid, so it is not skipped as bad.
+fn halt_at(record: &Record, schema_error: Error) -> Error {
+    schema_error.context(format_args!("stopped at offset {}", record.offset)).with_advice(
+        "check that --registry is the producers' registry, and restore or fix the schema there. \
+         To put such records in the dead-letter table instead, pass --skip-bad-schemas",
     )
 }
 
@@ -222,7 +225,7 @@ fn prepared<T>(found: Option<&Result<T>>) -> Result<&T> {
     found.ok_or_else(unprepared)?.as_ref().map_err(Clone::clone)
 }
 
-/// What is no struct becomes the column `value`.
+/// Returns a struct's fields. Any other value becomes the column `value`.
 fn fields(value: Value) -> Fields {
     match value {
         Value::Struct(fields) => fields,

@@ -1,4 +1,4 @@
-//! Schemas by id, from a registry that speaks Confluent's API.
+//! Fetches schemas from a registry that implements Confluent's API.
 
 use std::sync::Arc;
 
@@ -18,17 +18,19 @@ const MAX_CACHED_SCHEMAS: u64 = 1000;
 const MAX_REFERENCES: usize = 200;
 /// Confluent's codes for a subject, a version and a schema that the registry does not have.
 const NOT_FOUND_CODES: [u64; 3] = [40401, 40402, 40403];
-const OWN_FILE: &str = "<schema>.proto";
+const ROOT_FILE: &str = "<schema>.proto";
 
+/// A schema registry client with a cache of compiled schemas.
 pub struct Registry {
     url: String,
     http: Http,
     headers: Headers,
-    /// By id and subject.
-    schemas: Cache<(SchemaId, String), Arc<Registered>>,
+    /// The cache, keyed by schema id and subject.
+    schemas: Cache<(SchemaId, String), Arc<RegisteredSchema>>,
 }
 
-pub enum Registered {
+/// A compiled schema from the registry.
+pub enum RegisteredSchema {
     Avro(Arc<avro_schema::Schema>),
     Protobuf(FileDescriptor),
     Json,
@@ -38,7 +40,7 @@ pub enum Registered {
 #[serde(rename_all = "camelCase")]
 struct Document {
     schema: String,
-    /// It begins with `:.NAME:` if the schema is not in the default context.
+    /// The subject, which starts with `:.NAME:` if the schema is not in the default context.
     subject: Option<String>,
     schema_type: Option<String>,
     references: Option<Vec<Reference>>,
@@ -61,23 +63,23 @@ impl Registry {
         })
     }
 
-    /// An error of the kind `Invalid` means that the registry lacks the schema, or that it does not compile.
-    pub fn schema(&self, id: SchemaId, subject: &str) -> Result<Arc<Registered>> {
+    /// Returns a compiled schema. Fails with `Kind::Invalid` if the registry lacks it or it does not compile.
+    pub fn schema(&self, id: SchemaId, subject: &str) -> Result<Arc<RegisteredSchema>> {
         self.schemas.try_get_with((id, subject.to_owned()), || self.load(id, subject)).map_err(Arc::unwrap_or_clone)
     }
 
     /// Fetches a schema with its references, and compiles it.
-    fn load(&self, id: SchemaId, subject: &str) -> Result<Arc<Registered>> {
+    fn load(&self, id: SchemaId, subject: &str) -> Result<Arc<RegisteredSchema>> {
         let document = self.find(id, subject)?;
         let mut sources = Vec::new();
         let kind = document.schema_type.clone();
-        self.gather(OWN_FILE, document, &mut Vec::new(), &mut sources)?;
+        self.collect_sources(ROOT_FILE, document, &mut Vec::new(), &mut sources)?;
         Ok(Arc::new(match kind.as_deref() {
             None | Some("AVRO") => {
-                Registered::Avro(Arc::new(avro_schema::Schema::parse(sources.iter().map(|(_, text)| text.as_str()))?))
+                RegisteredSchema::Avro(Arc::new(avro_schema::Schema::parse(sources.iter().map(|(_, text)| text.as_str()))?))
             }
-            Some("PROTOBUF") => Registered::Protobuf(protobuf::compile(OWN_FILE, sources.into_iter().collect())?),
-            Some("JSON") => Registered::Json,
+            Some("PROTOBUF") => RegisteredSchema::Protobuf(protobuf::compile(ROOT_FILE, sources.into_iter().collect())?),
+            Some("JSON") => RegisteredSchema::Json,
             Some(other) => bail!(Invalid, "its type, {other}, is unknown"),
         }))
     }
@@ -87,15 +89,15 @@ impl Registry {
             SchemaId::Guid(guid) => return self.fetch(&format!("schemas/guids/{guid}")),
             SchemaId::Number(number) => number,
         };
-        // The subject picks the context. Under another naming strategy, a registry may not know the id by it.
+        // The subject selects the context. With another naming strategy, the id may not exist under this subject.
         match self.fetch(&format!("schemas/ids/{number}?subject={}", escape(subject))) {
             Err(error) if error.kind == Kind::Invalid => self.fetch(&format!("schemas/ids/{number}")),
             found => found,
         }
     }
 
-    /// Each text comes after those that it refers to.
-    fn gather(
+    /// Appends the texts of the document and its references to `sources`, each after the texts that it references.
+    fn collect_sources(
         &self,
         name: &str,
         document: Document,
@@ -115,7 +117,7 @@ impl Registry {
                 seen.push(name.clone());
                 let referred = self.fetch(&format!("subjects/{}/versions/{version}?deleted=true", escape(&subject)));
                 let referred = referred.context(format_args!("its reference {name}"))?;
-                self.gather(&name, referred, seen, sources)?;
+                self.collect_sources(&name, referred, seen, sources)?;
             }
         }
         sources.push((name.into(), document.schema));

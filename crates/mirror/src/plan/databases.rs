@@ -12,8 +12,8 @@ use crate::{
     settings::{MirrorOptions, OnError, TableRule},
 };
 
-fn refusal(options: &MirrorOptions, rule: &TableRule) -> Option<String> {
-    let unfit = [
+fn unsupported_setting(options: &MirrorOptions, rule: &TableRule) -> Option<String> {
+    let unsupported = [
         ("--share", !options.share.is_whole()),
         ("--on-error table", options.on_error == Some(OnError::Table)),
         ("filter", rule.filter.is_some()),
@@ -26,13 +26,13 @@ fn refusal(options: &MirrorOptions, rule: &TableRule) -> Option<String> {
         ),
         ("the type json", rule.declared.iter().any(|it| it.sample == Value::JsonText)),
     ];
-    unfit
+    unsupported
         .into_iter()
         .find(|(_, is_used)| *is_used)
-        .map(|(what, _)| format!("{what} does not go with the format debezium"))
+        .map(|(setting, _)| format!("{setting} cannot be used with the format debezium"))
 }
 
-/// Of the topics that a glob matches, those that are no table's are left out.
+/// Returns the plans for Debezium's topics. A topic that belongs to no table is ignored if only a glob matches it.
 pub fn plans(
     options: &MirrorOptions,
     topics: &[(Topic, TableRule)],
@@ -74,7 +74,7 @@ pub fn plans(
             allows_plaintext: database.tables.iter().any(|table| table.rule.allows_plaintext),
             ..TableRule::default()
         },
-        clash: database.tables.iter().find_map(|table| refusal(options, &table.rule)),
+        clash: database.tables.iter().find_map(|table| unsupported_setting(options, &table.rule)),
         database: Some(database),
     }));
     plans

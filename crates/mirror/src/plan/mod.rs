@@ -1,4 +1,4 @@
-//! Which topics go to which table.
+//! Assigns topics to tables.
 
 mod databases;
 pub mod planner;
@@ -14,20 +14,23 @@ use crate::{
     status::RecordCounts,
 };
 
+/// The topics and the rule of one table, or of one Debezium database.
 #[derive(Clone, PartialEq)]
 pub struct TablePlan {
     pub name: TableName,
     pub topics: Vec<Topic>,
-    /// With the flags laid over it.
+    /// The table's rule, with the flags applied.
     pub rule: TableRule,
-    /// For Debezium's topics. It then has many tables, and goes by the name of its meta log.
+    /// The database, if the topics are Debezium's. The plan then has many tables, and `name` is that of its meta log.
     pub database: Option<Database>,
-    /// Why it cannot be carried out.
+    /// The reason why the plan cannot be run, if there is one.
+    // RENAME config_error
     pub clash: Option<String>,
 }
 
 impl TablePlan {
-    /// Signs of a misspelt field, in a table's first commit.
+    /// Returns warnings that suggest a misspelled field, for a table's first commit.
+    // RENAME spelling_warnings
     pub fn doubts(&self, table: &Table, counts: &RecordCounts) -> impl Iterator<Item = String> {
         let schema = table.metadata().current_schema();
         let has_rows = counts.rows > 0;
@@ -42,6 +45,7 @@ impl TablePlan {
         absent.chain((!has_rows && counts.filtered > 0).then(|| "the filter has left out every record so far".into()))
     }
 
+    /// Returns the description from which the table is opened or created.
     pub fn layout(&self) -> TableLayout<'_> {
         let named_for = self.topics.first().filter(|_| self.rule.name.is_none()).map(Topic::as_str);
         TableLayout {

@@ -27,8 +27,8 @@ impl Planner {
 
     /// Returns the topic patterns of the command line, or those of the rules if the command line has none.
     fn patterns(&self) -> impl Iterator<Item = &Pattern> {
-        let of_rules = self.rules.iter().flat_map(|rule| &rule.topics).filter(|_| self.options.topics.is_empty());
-        self.options.topics.iter().chain(of_rules)
+        let from_rules = self.rules.iter().flat_map(|rule| &rule.topics).filter(|_| self.options.topics.is_empty());
+        self.options.topics.iter().chain(from_rules)
     }
 
     fn is_wanted(&self, topic: &Topic) -> bool {
@@ -67,8 +67,8 @@ impl Planner {
     /// Returns one plan for each table or database that the topics go to.
     pub fn plans(&self, topics: &BTreeSet<Topic>) -> BTreeMap<TableName, TablePlan> {
         let mut plans = BTreeMap::<TableName, TablePlan>::new();
-        let ruled = topics.iter().map(|topic| (topic.clone(), self.rule_of(topic)));
-        let (captured, others): (Vec<_>, Vec<_>) = ruled.partition(|(_, rule)| rule.format == Format::Debezium);
+        let with_rules = topics.iter().map(|topic| (topic.clone(), self.rule_of(topic)));
+        let (captured, others): (Vec<_>, Vec<_>) = with_rules.partition(|(_, rule)| rule.format == Format::Debezium);
         for (topic, rule) in others {
             let name = rule.name.clone().unwrap_or_else(|| TableName::of(&topic));
             let plan = plans.entry(name.clone()).or_insert_with(|| TablePlan {
@@ -76,7 +76,7 @@ impl Planner {
                 topics: Vec::new(),
                 rule: rule.clone(),
                 database: None,
-                clash: rule_checks::refusal(&rule).map(|why| format!("[[tables]] for {topic}: {why}")),
+                clash: rule_checks::refusal(&rule).map(|reason| format!("[[tables]] for {topic}: {reason}")),
             });
             if let Some(other) = plan.topics.first().filter(|_| rule.name.is_none() || plan.rule != rule) {
                 plan.clash =
@@ -87,7 +87,7 @@ impl Planner {
         for name in plans.keys().cloned().collect::<Vec<_>>() {
             if let Some(plan) = plans.get_mut(&name.errors()) {
                 plan.clash = Some(format!(
-                    "{} is the errors table of {name}; give {} another name in [[tables]]",
+                    "{} is the dead-letter table of {name}; give {} another name in [[tables]]",
                     plan.name, plan.topics[0]
                 ));
             }

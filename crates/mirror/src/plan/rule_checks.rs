@@ -1,4 +1,4 @@
-//! Finds the parts of a table's rule that cannot do what they say. A `drop` that does nothing would leak its field.
+//! Validates a table's rule. A `drop` that has no effect would leak its field into the table.
 
 use crate::{
     rows::paths::below,
@@ -8,13 +8,15 @@ use crate::{
 /// The fields of a raw table that can be dropped.
 const RAW_FIELDS: [&str; 3] = ["kafka_key", "kafka_headers", "kafka_value"];
 
-/// Says why the rule is refused, if it is. The format can come from a flag, so the configuration file cannot tell.
+/// Returns the reason why the rule is invalid, if it is. The format can come from a flag, so this cannot be checked
+/// when the configuration file is parsed.
+// RENAME validation_error
 pub fn refusal(rule: &TableRule) -> Option<String> {
-    let of_drops = rule.drops.iter().find_map(|path| raw_drop(rule, path).or_else(|| renamed_drop(rule, path)));
-    of_drops.or_else(|| nested_declaration(rule))
+    let drop_error = rule.drops.iter().find_map(|path| check_raw_drop(rule, path).or_else(|| check_renamed_drop(rule, path)));
+    drop_error.or_else(|| check_nested_declarations(rule))
 }
 
-fn raw_drop(rule: &TableRule, path: &str) -> Option<String> {
+fn check_raw_drop(rule: &TableRule, path: &str) -> Option<String> {
     let can_apply = RAW_FIELDS.iter().any(|name| path.eq_ignore_ascii_case(name))
         || below(path, "kafka_headers").is_some_and(|rest| ["key", "value"].contains(&rest));
     (rule.format == Format::Raw && !can_apply).then(|| {
@@ -24,8 +26,8 @@ fn raw_drop(rule: &TableRule, path: &str) -> Option<String> {
     })
 }
 
-/// Renames come first, inner ones before outer ones, so a drop has to use the names that they leave.
-fn renamed_drop(rule: &TableRule, path: &str) -> Option<String> {
+/// Checks that a drop uses the new names. Renames are applied before drops, and inner ones before outer ones.
+fn check_renamed_drop(rule: &TableRule, path: &str) -> Option<String> {
     let renamed = |path: &str, from: usize| {
         rule.renames[from..].iter().fold(path.to_owned(), |path, rename| match below(&path, &rename.path) {
             Some("") => rename.new_path(),
@@ -38,11 +40,11 @@ fn renamed_drop(rule: &TableRule, path: &str) -> Option<String> {
         let rest = below(path, &renamed(&rename.path, at + 1))?;
         Some([renamed(&rename.path, at), rest.into()].join(".").trim_end_matches('.').to_owned())
     });
-    let right = Some(renamed(path, 0)).filter(|right| right != path).or(half_renamed)?;
-    Some(format!("drop names {path}, which `rename` turns into {right} first; drop {right}"))
+    let correct = Some(renamed(path, 0)).filter(|correct| correct != path).or(half_renamed)?;
+    Some(format!("drop names {path}, which `rename` turns into {correct} first; drop {correct}"))
 }
 
-fn nested_declaration(rule: &TableRule) -> Option<String> {
+fn check_nested_declarations(rule: &TableRule) -> Option<String> {
     let paths = || rule.declared.iter().map(|declared| &declared.path);
     paths().find_map(|outer| {
         let is_inside = |inner: &&String| below(inner, outer).is_some_and(|rest| !rest.is_empty() || *inner != outer);
@@ -51,7 +53,7 @@ fn nested_declaration(rule: &TableRule) -> Option<String> {
     })
 }
 
-/// A path of the rule that reaches through Kafka Connect's envelope, if there is one.
+/// Returns a path of the rule that starts with `payload.`, as if it went through Kafka Connect's envelope.
 pub fn path_through_payload(rule: &TableRule) -> Option<&str> {
     let paths = rule.drops.iter().chain(rule.renames.iter().map(|rename| &rename.path));
     let paths = paths.chain(rule.declared.iter().map(|declared| &declared.path)).chain(&rule.event_time);

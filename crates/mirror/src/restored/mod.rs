@@ -1,7 +1,7 @@
-//! Finds the records of a restored topic that a table already takes from the topic which it was restored from.
+//! Deduplicates a restored topic against the original topic, which the table also mirrors.
 //!
-//! `coldlog restore` keeps offsets and gives the topic a new id. Each record is compared on its own, since a topic that
-//! was produced again with corrections can have most of the same records too.
+//! `coldlog restore` keeps offsets and gives the topic a new id. Each record is compared separately, because a topic
+//! that was produced again with corrections can also have mostly the same records.
 
 mod originals;
 mod rows;
@@ -22,6 +22,7 @@ use crate::{
     },
 };
 
+/// Whether a record repeats a record of an earlier topic.
 #[derive(Clone, Copy, PartialEq)]
 pub enum DuplicateStatus {
     Unique,
@@ -31,26 +32,26 @@ pub enum DuplicateStatus {
     ProbableDuplicate,
 }
 
-/// Judges the records of one partition, which have to come by ascending offset.
+/// A detector of duplicates in one partition. Records must be passed in ascending order of offset.
 pub struct DuplicateDetector<'a> {
     originals: Originals<'a>,
     rows: EarlierRows,
 }
 
 impl<'a> DuplicateDetector<'a> {
-    /// None if the table has no other topic of this name.
+    /// Returns None if the table has no other topic of this name.
     pub fn of(
         source: &'a RecordSource,
         table: &Table,
         survey: &PartitionSurvey,
         progress: &Progress,
-        own: &PartitionExtent,
+        current: &PartitionExtent,
         allows_plaintext: bool,
     ) -> Option<Self> {
-        let taken = progress.taken_from_other_topics(&own.id)?;
+        let mirrored = progress.taken_from_other_topics(&current.id)?;
         Some(Self {
-            originals: Originals::of(source, survey.followed(progress), own, allows_plaintext),
-            rows: EarlierRows::new(table, own, taken),
+            originals: Originals::of(source, survey.followed(progress), current, allows_plaintext),
+            rows: EarlierRows::new(table, current, mirrored),
         })
     }
 
@@ -64,34 +65,35 @@ impl<'a> DuplicateDetector<'a> {
         })
     }
 
-    /// Frees what it has read, since a round has any number of partitions.
+    /// Frees the data that has been read, because a commit cycle can have any number of partitions.
     pub fn release(&mut self) {
         self.originals.release();
         self.rows.release();
     }
 }
 
-/// Returns the offset, from `next` on, at which a partition of Debezium's stops repeating an earlier topic.
+/// Returns the offset, at or after `next`, at which a Debezium partition stops repeating an earlier topic.
 ///
-/// Debezium's records have the time at which they were sent, so one that is as old as the earlier topic's is a copy.
+/// A Debezium record's timestamp is the time when it was sent, so a record that is as old as the earlier topic is a
+/// copy.
 pub fn end_of_duplicates<'e>(
     source: &RecordSource,
     stopping: &CancellationToken,
     followed: impl Iterator<Item = &'e PartitionExtent>,
-    own: &PartitionExtent,
+    current: &PartitionExtent,
     mut next: i64,
     allows_plaintext: bool,
 ) -> Result<i64> {
-    let mut originals = Originals::of(source, followed, own, allows_plaintext);
+    let mut originals = Originals::of(source, followed, current, allows_plaintext);
     let end = originals.end();
-    let mut copies = RecordCursor::new(source, own.clone(), next, allows_plaintext);
+    let mut copies = RecordCursor::new(source, current.clone(), next, allows_plaintext);
     while let Some(item) = copies.take(end)? {
         match item {
             _ if stopping.is_cancelled() => bail!(Deferred, "it was stopped"),
             CursorItem::Record(copy) if matches!(originals.compare(&copy)?, Comparison::Same | Comparison::Gone) => {
                 next = copy.offset + 1
             }
-            // A restore may begin at any offset. The gap is passed only if a copy follows it.
+            // A restore may start at any offset. The gap is skipped only if a copy follows it.
             CursorItem::Missing(_) => {}
             _ => break,
         }

@@ -8,16 +8,17 @@ use crate::source::{
     cursor::{CursorItem, RecordCursor},
 };
 
+/// The result of comparing a record with the earlier topics' records at its offset.
 pub enum Comparison {
     Same,
-    Other,
-    /// An earlier topic reaches this offset and this time, but no longer has a record there.
+    Different,
+    /// An earlier topic covers this offset and timestamp, but no longer has a record there.
     Gone,
-    /// No earlier topic reaches this offset and this time.
+    /// No earlier topic covers this offset and timestamp.
     NotArchived,
 }
 
-/// The earlier topics of one partition's name.
+/// The same partition in the earlier topics of the same name.
 pub struct Originals<'a> {
     source: &'a RecordSource,
     allows_plaintext: bool,
@@ -31,15 +32,15 @@ struct Original<'a> {
 }
 
 impl<'a> Originals<'a> {
-    /// `followed` are all the partitions that the table reads, with a name's earlier topics first.
+    /// Selects the partitions that precede `current`. `followed` must list all that the table reads, older topics first.
     pub fn of<'e>(
         source: &'a RecordSource,
         followed: impl Iterator<Item = &'e PartitionExtent>,
-        own: &PartitionExtent,
+        current: &PartitionExtent,
         allows_plaintext: bool,
     ) -> Self {
-        let earlier = followed.take_while(|extent| extent.id != own.id);
-        let earlier = earlier.filter(|extent| extent.id.topic == own.id.topic && extent.id.number == own.id.number);
+        let earlier = followed.take_while(|extent| extent.id != current.id);
+        let earlier = earlier.filter(|extent| extent.id.topic == current.id.topic && extent.id.number == current.id.number);
         let original = |extent: &PartitionExtent| {
             Some(Original { newest_ms: extent.newest_archived_ms()?, extent: extent.clone(), cursor: None })
         };
@@ -52,7 +53,7 @@ impl<'a> Originals<'a> {
 
     pub fn compare(&mut self, record: &Record) -> Result<Comparison> {
         let mut comparison = Comparison::NotArchived;
-        // A topic that was merely made again has newer records, and so costs no reads.
+        // A topic that was only recreated has newer records, so it causes no reads.
         let could_have = |it: &&mut Original| record.offset < it.extent.end() && record.timestamp <= it.newest_ms;
         for Original { extent, cursor, .. } in self.topics.iter_mut().filter(could_have) {
             // A topic is read again from an earlier offset after an unclean election.
@@ -68,7 +69,7 @@ impl<'a> Originals<'a> {
             });
             match found.context("cannot compare it with the earlier topic of its name")? {
                 Some(original) if is_same(&original, record) => return Ok(Comparison::Same),
-                Some(_) if matches!(comparison, Comparison::NotArchived) => comparison = Comparison::Other,
+                Some(_) if matches!(comparison, Comparison::NotArchived) => comparison = Comparison::Different,
                 Some(_) => {}
                 None => comparison = Comparison::Gone,
             }
@@ -76,12 +77,13 @@ impl<'a> Originals<'a> {
         Ok(comparison)
     }
 
+    /// Frees the records that have been read.
     pub fn release(&mut self) {
         self.topics.iter_mut().for_each(|original| original.cursor = None);
     }
 }
 
-/// Passes over earlier records, which compaction may have removed from the copy.
+/// Returns the record at `offset`. Skips earlier records, which compaction may have removed from the restored topic.
 fn record_at(cursor: &mut RecordCursor, offset: i64) -> Result<Option<Record>> {
     while let Some(item) = cursor.take(offset + 1)? {
         if let CursorItem::Record(record) = item

@@ -19,19 +19,20 @@ use crate::{
     source::PartitionExtent,
 };
 
-/// How many offsets' rows are in memory at once.
+/// The number of offsets whose rows are in memory at once.
 const WINDOW: i64 = 500_000;
 
+/// A lookup of the rows that a table has from earlier topics, which loads one window of offsets at a time.
 pub struct EarlierRows {
     id: PartitionId,
-    /// The offsets that the table has taken of those topics.
-    taken: Vec<Range<i64>>,
-    /// When the table had this topic already. A later record is no copy, so a live topic costs no reads.
+    /// The offsets of the earlier topics that the table has mirrored.
+    mirrored: Vec<Range<i64>>,
+    /// The time when the table first had this topic. A later record cannot be a copy, so a live topic causes no reads.
     known_since_ms: i64,
     window: Range<i64>,
     /// The files with offsets in the window that have not been read yet.
     unread: Vec<Candidate>,
-    /// The offset, timestamp and key hash of the partition's rows in the window, from the other files.
+    /// The offset, timestamp and key hash of the partition's rows in the window, from the files that have been read.
     rows: HashSet<(i64, Option<i64>, Option<i32>)>,
 }
 
@@ -42,16 +43,16 @@ struct Candidate {
 }
 
 impl EarlierRows {
-    pub fn new(table: &Table, own: &PartitionExtent, taken: Vec<Range<i64>>) -> Self {
-        let topic_id = own.id.topic_id.to_string();
+    pub fn new(table: &Table, extent: &PartitionExtent, mirrored: Vec<Range<i64>>) -> Self {
+        let topic_id = extent.id.topic_id.to_string();
         let with_topic = table.ancestry().filter(|it| progress_in(it).is_some_and(|json| json.contains(&topic_id)));
         let known_since_ms = with_topic.last().map_or(i64::MAX, |snapshot| snapshot.timestamp_ms());
-        Self { id: own.id.clone(), taken, known_since_ms, window: 0..0, unread: Vec::new(), rows: HashSet::new() }
+        Self { id: extent.id.clone(), mirrored, known_since_ms, window: 0..0, unread: Vec::new(), rows: HashSet::new() }
     }
 
-    /// True if a row has the record's offset, timestamp and key.
+    /// Returns true if a row has the record's offset, timestamp and key.
     pub fn has(&mut self, table: &Table, record: &Record) -> Result<bool> {
-        if record.timestamp > self.known_since_ms || !self.taken.iter().any(|taken| taken.contains(&record.offset)) {
+        if record.timestamp > self.known_since_ms || !self.mirrored.iter().any(|mirrored| mirrored.contains(&record.offset)) {
             return Ok(false);
         }
         if !self.window.contains(&record.offset) {
@@ -64,7 +65,7 @@ impl EarlierRows {
         for candidate in self.unread.extract_if(.., may_have).collect::<Vec<_>>() {
             self.read(table, &candidate.file)?;
         }
-        // A row lacks its key if that is dropped.
+        // A row has no key if the rule drops it.
         let keys = [record.key.as_deref().map(identity::key_hash), None];
         Ok(keys.into_iter().any(|key| self.rows.contains(&(record.offset, time_ms, key))))
     }
@@ -87,12 +88,12 @@ impl EarlierRows {
     fn read(&mut self, table: &Table, file: &StoredFile) -> Result<()> {
         file.read(table, &table.arrow_schema_of(IDENTITY_COLUMNS.into_iter())?, |_, rows| {
             let identities = Identities::of(&rows)?;
-            let own = (0..rows.num_rows()).filter_map(|at| identities.get(at)).filter(|row| {
+            let in_window = (0..rows.num_rows()).filter_map(|at| identities.get(at)).filter(|row| {
                 row.topic == self.id.topic.as_str()
                     && row.partition == self.id.number
                     && self.window.contains(&row.offset)
             });
-            self.rows.extend(own.map(|row| (row.offset, row.time_ms, row.key.map(identity::key_hash))));
+            self.rows.extend(in_window.map(|row| (row.offset, row.time_ms, row.key.map(identity::key_hash))));
             Ok(())
         })
     }

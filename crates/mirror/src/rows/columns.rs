@@ -1,4 +1,4 @@
-//! Builds Arrow arrays row by row. Arrow's own builders cannot take back half of a row that does not fit.
+//! Builds Arrow arrays row by row. Arrow's own builders cannot roll back a partly written row that does not fit.
 
 use std::{borrow::Cow, collections::HashMap, mem::take, sync::Arc};
 
@@ -16,41 +16,42 @@ use iceberg::{
 
 use super::{
     RESCUED, Rescued, Value,
-    evolve::{is_json, natural},
+    evolve::{is_json, inferred_type},
     paths::below,
     rescue::Fidelity,
     transform::Row,
 };
 use crate::library_errors::{arrow_error, iceberg_error};
 
-/// With a batch's own limit, this keeps offsets within 32 bits.
+/// The size limit of a row. Together with the limit of a batch, it keeps offsets within 32 bits.
 const MAX_ROW_BYTES: usize = 256 << 20;
 const CELL_BYTES: usize = 16;
 const MILLISECONDS: i32 = 3;
 
+/// A builder of Arrow record batches for one Iceberg schema.
 pub struct Columns {
     schema: SchemaRef,
-    group: Group,
+    group: ColumnGroup,
     rows: usize,
     bytes: usize,
 }
 
-struct Group {
+struct ColumnGroup {
     columns: Vec<Column>,
-    /// In lower case, since engines cannot tell names apart by case alone.
-    places: HashMap<String, usize>,
+    /// The index of each column by its lowercase name, since query engines ignore case.
+    index_by_name: HashMap<String, usize>,
 }
 
 struct Column {
     field: NestedFieldRef,
     is_json: bool,
-    /// Whether text such as `1.50` stands for its number or time. Otherwise its spelling is rescued.
+    /// True if text such as `1.50` counts as an exact number or time. Otherwise the original text is also rescued.
     parses_text: bool,
     is_valid: Vec<bool>,
-    data: Data,
+    data: ColumnData,
 }
 
-enum Data {
+enum ColumnData {
     Boolean(Vec<bool>),
     Int(Vec<i32>),
     Long(Vec<i64>),
@@ -58,21 +59,21 @@ enum Data {
     Double(Vec<f64>),
     Decimal(Vec<i128>),
     Fixed(usize, Vec<u8>),
-    /// With each value's length.
+    /// The length of each value, and the concatenated values.
     Bytes(Vec<usize>, Vec<u8>),
-    Struct(Group),
-    /// Of a list, its element; of a map, its key and its value.
+    Struct(ColumnGroup),
+    /// The length of each value, and the columns of a list's element or of a map's key and value.
     Repeated(Vec<usize>, Vec<Column>),
 }
 
-/// One row on its way into the columns.
-struct Push {
+/// The size and the rescued values of the row that is being added.
+struct RowContext {
     bytes: usize,
-    /// None if a value that does not fit is an error.
+    /// The rescued values, or None if a value that does not fit is an error.
     rescued: Option<Rescued>,
 }
 
-impl Push {
+impl RowContext {
     fn rescued_count(&self) -> usize {
         self.rescued.as_ref().map_or(0, Rescued::len)
     }
@@ -92,7 +93,7 @@ impl Push {
         let before = self.rescued_count();
         work(self)?;
         if let Some(rescued) = self.rescued.as_mut().filter(|rescued| rescued.len() > before) {
-            // Each value has its whole pointer, so a long name over many values takes much more room than the record.
+            // Each value has a full pointer, so the pointers can be much larger than the record.
             let name = name();
             self.bytes += (rescued.len() - before) * name.len();
             check_size(self.bytes)?;
@@ -106,71 +107,72 @@ impl Columns {
     pub fn new(schema: &Schema) -> Result<Self> {
         Ok(Self {
             schema: Arc::new(schema_to_arrow_schema(schema).map_err(iceberg_error)?),
-            group: Group::new(schema.as_struct().fields())?,
+            group: ColumnGroup::new(schema.as_struct().fields())?,
             rows: 0,
             bytes: 0,
         })
     }
 
-    /// The paths include the columns inside them.
+    /// Limits `parses_text` to the columns at these paths and those nested in them.
     pub fn parse_text_only_in(&mut self, schema: &Schema, paths: &[String]) {
         let mut columns: Vec<&mut Column> = self.group.columns.iter_mut().collect();
         while let Some(column) = columns.pop() {
             let name = schema.name_by_field_id(column.field.id).unwrap_or_default();
             column.parses_text = paths.iter().any(|path| below(name, path).is_some());
-            if let Data::Struct(Group { columns: inner, .. }) | Data::Repeated(_, inner) = &mut column.data {
+            if let ColumnData::Struct(ColumnGroup { columns: inner, .. }) | ColumnData::Repeated(_, inner) = &mut column.data {
                 columns.extend(inner);
             }
         }
     }
 
+    /// Returns the estimated memory that the buffered rows use.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
 
-    /// Adds all of the row, or none of it. A column takes the nearest value that it can hold.
+    /// Adds the whole row, or nothing if it fails. Each column stores the closest value that it can hold.
     pub fn push(&mut self, row: &Value) -> Result<()> {
-        let mut push = Push { bytes: 0, rescued: None };
+        let mut push = RowContext { bytes: 0, rescued: None };
         let pushed = self.push_fields(row, &mut push);
         self.finish_row(pushed, &push)
     }
 
-    /// Adds the row, and returns true if its columns do not hold all of it exactly. The rest is in the rescue column,
-    /// unless there is none; the caller then has to take the row back.
+    /// Adds the row, and returns true if any value had to be rescued. If the schema has no rescue column, the caller
+    /// must then remove the row with `pop`.
     pub fn push_rescuing(&mut self, row: &Row) -> Result<bool> {
-        let mut push = Push { bytes: 0, rescued: Some(Rescued::default()) };
+        let mut push = RowContext { bytes: 0, rescued: Some(Rescued::default()) };
         let pushed = self.push_fields(&row.fields, &mut push);
         let mut rescued = push.rescued.take().unwrap_or_default();
         row.rescue_into(&mut rescued);
         let pushed = pushed.and_then(|()| {
-            let place = (!rescued.is_empty()).then(|| self.group.places.get(RESCUED)).flatten();
-            let Some(column) = place.map(|at| &mut self.group.columns[*at]) else { return Ok(()) };
+            let index = (!rescued.is_empty()).then(|| self.group.index_by_name.get(RESCUED)).flatten();
+            let Some(column) = index.map(|at| &mut self.group.columns[*at]) else { return Ok(()) };
             column.truncate(self.rows);
             column.push(&Value::Text(rescued.to_json().into()), &mut push).map_err(|error| error.context(RESCUED))
         });
         self.finish_row(pushed, &push).map(|()| !rescued.is_empty())
     }
 
-    fn push_fields(&mut self, row: &Value, push: &mut Push) -> Result<()> {
+    fn push_fields(&mut self, row: &Value, push: &mut RowContext) -> Result<()> {
         let Value::Struct(fields) = row else { bail!(Invalid, "a row is not a struct") };
         self.group.push(fields, self.rows, push)
     }
 
-    fn finish_row(&mut self, pushed: Result<()>, push: &Push) -> Result<()> {
+    fn finish_row(&mut self, pushed: Result<()>, push: &RowContext) -> Result<()> {
         match pushed {
-            Ok(()) => (self.rows, self.bytes) = (self.rows + 1, self.bytes + push.bytes),
+            Ok(()) => { self.rows += 1; self.bytes += push.bytes; }
             Err(_) => self.group.truncate(self.rows),
         }
         pushed
     }
 
-    /// Takes the last row back.
+    /// Removes the last row.
     pub fn pop(&mut self) {
         self.rows = self.rows.saturating_sub(1);
         self.group.truncate(self.rows);
     }
 
-    /// None if it is empty.
+    /// Removes the buffered rows and returns them as a batch, or None if there are none.
     pub fn take(&mut self) -> Result<Option<RecordBatch>> {
         self.bytes = 0;
         if take(&mut self.rows) == 0 {
@@ -183,25 +185,25 @@ impl Columns {
     }
 }
 
-impl Group {
+impl ColumnGroup {
     fn new(fields: &[NestedFieldRef]) -> Result<Self> {
-        let places = fields.iter().enumerate().map(|(at, field)| (field.name.to_lowercase(), at)).collect();
-        Ok(Self { columns: fields.iter().map(Column::new).collect::<Result<_>>()?, places })
+        let index_by_name = fields.iter().enumerate().map(|(at, field)| (field.name.to_lowercase(), at)).collect();
+        Ok(Self { columns: fields.iter().map(Column::new).collect::<Result<_>>()?, index_by_name })
     }
 
-    fn push(&mut self, fields: &[(Cow<str>, Value)], row: usize, push: &mut Push) -> Result<()> {
+    fn push(&mut self, fields: &[(Cow<str>, Value)], row: usize, push: &mut RowContext) -> Result<()> {
         let mut next = 0;
         let mut found = 0;
-        let mut respelled = Vec::new();
+        let mut case_mismatches = Vec::new();
         for (name, value) in fields {
             // Fields nearly always come in the columns' order.
             let guess = self.columns.get(next).filter(|column| column.field.name == *name).map(|_| next);
-            match guess.or_else(|| self.places.get(&name.to_lowercase()).copied()) {
+            match guess.or_else(|| self.index_by_name.get(&name.to_lowercase()).copied()) {
                 None if *value == Value::Null || push.rescued.is_none() && value.is_blank() => {}
                 None => push
                     .under(|| name.clone(), |push| push.rescue(value, || format!("{name}: there is no such column")))?,
                 Some(at) if guess.is_none() && push.rescued.is_some() && self.columns[at].field.name != *name => {
-                    respelled.push((at, name, value));
+                    case_mismatches.push((at, name, value));
                 }
                 Some(at) if self.columns[at].is_valid.len() > row => {
                     let cause = || format!("{name}: two fields have this name; rename one");
@@ -211,12 +213,13 @@ impl Group {
                     let column = &mut self.columns[at];
                     push.under(|| name.clone(), |push| column.push(value, push))
                         .map_err(|error| error.context(name))?;
-                    (next, found) = (at + 1, found + 1);
+                    next = at + 1;
+found += 1;
                 }
             }
         }
-        // A name in another case fills its column if that is still free, and the rescue column says how it was spelled.
-        for (at, name, value) in respelled.into_iter().filter(|(.., value)| **value != Value::Null) {
+        // A name that differs in case fills its column if that is still empty. The rescue column keeps the spelling.
+        for (at, name, value) in case_mismatches.into_iter().filter(|(.., value)| **value != Value::Null) {
             let column = &mut self.columns[at];
             if column.is_valid.len() == row {
                 column.push_inexact(value, &Value::Null, push)?;
@@ -245,26 +248,26 @@ impl Column {
     fn new(field: &NestedFieldRef) -> Result<Self> {
         use PrimitiveType::*;
         let data = match &*field.field_type {
-            Type::Primitive(Boolean) => Data::Boolean(Vec::new()),
-            Type::Primitive(Int | Date) => Data::Int(Vec::new()),
-            Type::Primitive(Long | Time | Timestamp | Timestamptz) => Data::Long(Vec::new()),
-            Type::Primitive(Float) => Data::Float(Vec::new()),
-            Type::Primitive(Double) => Data::Double(Vec::new()),
-            Type::Primitive(Decimal { .. }) => Data::Decimal(Vec::new()),
-            Type::Primitive(Uuid) => Data::Fixed(16, Vec::new()),
-            Type::Primitive(Fixed(width @ 1..=65_536)) => Data::Fixed(*width as usize, Vec::new()),
-            Type::Primitive(String | Binary) => Data::Bytes(Vec::new(), Vec::new()),
-            Type::Struct(inner) => Data::Struct(Group::new(inner.fields())?),
-            Type::List(list) => Data::Repeated(Vec::new(), vec![Self::new(&list.element_field)?]),
+            Type::Primitive(Boolean) => ColumnData::Boolean(Vec::new()),
+            Type::Primitive(Int | Date) => ColumnData::Int(Vec::new()),
+            Type::Primitive(Long | Time | Timestamp | Timestamptz) => ColumnData::Long(Vec::new()),
+            Type::Primitive(Float) => ColumnData::Float(Vec::new()),
+            Type::Primitive(Double) => ColumnData::Double(Vec::new()),
+            Type::Primitive(Decimal { .. }) => ColumnData::Decimal(Vec::new()),
+            Type::Primitive(Uuid) => ColumnData::Fixed(16, Vec::new()),
+            Type::Primitive(Fixed(width @ 1..=65_536)) => ColumnData::Fixed(*width as usize, Vec::new()),
+            Type::Primitive(String | Binary) => ColumnData::Bytes(Vec::new(), Vec::new()),
+            Type::Struct(inner) => ColumnData::Struct(ColumnGroup::new(inner.fields())?),
+            Type::List(list) => ColumnData::Repeated(Vec::new(), vec![Self::new(&list.element_field)?]),
             Type::Map(map) => {
-                Data::Repeated(Vec::new(), vec![Self::new(&map.key_field)?, Self::new(&map.value_field)?])
+                ColumnData::Repeated(Vec::new(), vec![Self::new(&map.key_field)?, Self::new(&map.value_field)?])
             }
             other => bail!(Refused, "column {} has the type {other}, which the mirror cannot write", field.name),
         };
         Ok(Self { field: field.clone(), is_json: is_json(field), parses_text: true, is_valid: Vec::new(), data })
     }
 
-    fn push(&mut self, value: &Value, push: &mut Push) -> Result<()> {
+    fn push(&mut self, value: &Value, push: &mut RowContext) -> Result<()> {
         let row = self.is_valid.len();
         let NestedField { required, field_type, .. } = &*self.field;
         let bare = if self.is_json { value } else { value.unbranched(field_type.is_struct()) };
@@ -281,18 +284,18 @@ impl Column {
                 return self.push_inexact(bare, value, push);
             }
             (Value::Inexact(pair), ..) => return self.push_inexact(&pair[0], &pair[1], push),
-            (Value::Struct(fields), Data::Struct(group), _) => group.push(fields, row, push)?,
-            (Value::List(items), Data::Repeated(lengths, parts), Type::List(_)) => {
+            (Value::Struct(fields), ColumnData::Struct(group), _) => group.push(fields, row, push)?,
+            (Value::List(items), ColumnData::Repeated(lengths, parts), Type::List(_)) => {
                 for (at, item) in items.iter().enumerate() {
                     push.under(|| at.to_string().into(), |push| parts[0].push(item, push))?;
                 }
                 lengths.push(items.len());
             }
-            (Value::Map(pairs), Data::Repeated(lengths, parts), Type::Map(_)) if takes_keys(&parts[0], pairs) => {
+            (Value::Map(pairs), ColumnData::Repeated(lengths, parts), Type::Map(_)) if accepts_keys(&parts[0], pairs) => {
                 pairs.iter().try_for_each(|(key, value)| push_pair(parts, key, value, push))?;
                 lengths.push(pairs.len());
             }
-            (Value::Struct(fields), Data::Repeated(lengths, parts), Type::Map(_)) if parts[0].is_string() => {
+            (Value::Struct(fields), ColumnData::Repeated(lengths, parts), Type::Map(_)) if parts[0].is_string() => {
                 fields.iter().try_for_each(|(key, value)| push_pair(parts, &Value::text(key), value, push))?;
                 lengths.push(fields.len());
             }
@@ -318,8 +321,8 @@ impl Column {
         check_size(push.bytes)
     }
 
-    /// Puts `nearest` in the column as well as it fits, and rescues `exact` alone.
-    fn push_inexact(&mut self, nearest: &Value, exact: &Value, push: &mut Push) -> Result<()> {
+    /// Stores `nearest` in the column as far as it fits, and rescues only `exact`.
+    fn push_inexact(&mut self, nearest: &Value, exact: &Value, push: &mut RowContext) -> Result<()> {
         let before = push.rescued_count();
         self.push(nearest, push)?;
         if let Some(rescued) = &mut push.rescued {
@@ -333,22 +336,22 @@ impl Column {
         *self.field.field_type == Type::Primitive(PrimitiveType::String)
     }
 
-    /// Gives the memory that it took.
+    /// Appends a null, and returns the bytes of memory that it uses.
     fn push_null(&mut self) -> usize {
         self.is_valid.push(false);
         match &mut self.data {
-            Data::Boolean(values) => values.push(false),
-            Data::Int(values) => values.push(0),
-            Data::Long(values) => values.push(0),
-            Data::Float(values) => values.push(0.0),
-            Data::Double(values) => values.push(0.0),
-            Data::Decimal(values) => values.push(0),
-            Data::Bytes(lengths, _) | Data::Repeated(lengths, _) => lengths.push(0),
-            Data::Fixed(width, bytes) => {
+            ColumnData::Boolean(values) => values.push(false),
+            ColumnData::Int(values) => values.push(0),
+            ColumnData::Long(values) => values.push(0),
+            ColumnData::Float(values) => values.push(0.0),
+            ColumnData::Double(values) => values.push(0.0),
+            ColumnData::Decimal(values) => values.push(0),
+            ColumnData::Bytes(lengths, _) | ColumnData::Repeated(lengths, _) => lengths.push(0),
+            ColumnData::Fixed(width, bytes) => {
                 bytes.resize(bytes.len() + *width, 0);
                 return *width;
             }
-            Data::Struct(group) => return group.columns.iter_mut().map(Self::push_null).sum(),
+            ColumnData::Struct(group) => return group.columns.iter_mut().map(Self::push_null).sum(),
         }
         CELL_BYTES
     }
@@ -356,16 +359,16 @@ impl Column {
     fn truncate(&mut self, rows: usize) {
         self.is_valid.truncate(rows);
         match &mut self.data {
-            Data::Boolean(values) => values.truncate(rows),
-            Data::Int(values) => values.truncate(rows),
-            Data::Long(values) => values.truncate(rows),
-            Data::Float(values) => values.truncate(rows),
-            Data::Double(values) => values.truncate(rows),
-            Data::Decimal(values) => values.truncate(rows),
-            Data::Fixed(width, bytes) => bytes.truncate(rows * *width),
-            Data::Bytes(lengths, bytes) => bytes.truncate(bytes.len() - lengths.drain(rows..).sum::<usize>()),
-            Data::Struct(group) => group.truncate(rows),
-            Data::Repeated(lengths, parts) => {
+            ColumnData::Boolean(values) => values.truncate(rows),
+            ColumnData::Int(values) => values.truncate(rows),
+            ColumnData::Long(values) => values.truncate(rows),
+            ColumnData::Float(values) => values.truncate(rows),
+            ColumnData::Double(values) => values.truncate(rows),
+            ColumnData::Decimal(values) => values.truncate(rows),
+            ColumnData::Fixed(width, bytes) => bytes.truncate(rows * *width),
+            ColumnData::Bytes(lengths, bytes) => bytes.truncate(bytes.len() - lengths.drain(rows..).sum::<usize>()),
+            ColumnData::Struct(group) => group.truncate(rows),
+            ColumnData::Repeated(lengths, parts) => {
                 lengths.truncate(rows);
                 let items = lengths.iter().sum();
                 parts.iter_mut().for_each(|part| part.truncate(items));
@@ -380,45 +383,45 @@ impl Column {
             kind: &DataType,
         ) -> Result<ArrayRef> {
             Ok(Arc::new(
-                PrimitiveArray::<T>::try_new(renew(values).into(), nulls)
+                PrimitiveArray::<T>::try_new(take_and_reserve(values).into(), nulls)
                     .map_err(arrow_error)?
                     .with_data_type(kind.clone()),
             ))
         }
-        let nulls = Some(renew(&mut self.is_valid)).filter(|is_valid| is_valid.contains(&false)).map(NullBuffer::from);
+        let nulls = Some(take_and_reserve(&mut self.is_valid)).filter(|is_valid| is_valid.contains(&false)).map(NullBuffer::from);
         Ok(match (&mut self.data, kind) {
-            (Data::Boolean(values), _) => Arc::new(BooleanArray::new(renew(values).into(), nulls)),
-            (Data::Int(values), DataType::Date32) => array::<Date32Type>(values, nulls, kind)?,
-            (Data::Int(values), _) => array::<Int32Type>(values, nulls, kind)?,
-            (Data::Long(values), DataType::Time64(_)) => array::<Time64MicrosecondType>(values, nulls, kind)?,
-            (Data::Long(values), DataType::Timestamp(..)) => array::<TimestampMicrosecondType>(values, nulls, kind)?,
-            (Data::Long(values), _) => array::<Int64Type>(values, nulls, kind)?,
-            (Data::Float(values), _) => array::<Float32Type>(values, nulls, kind)?,
-            (Data::Double(values), _) => array::<Float64Type>(values, nulls, kind)?,
-            (Data::Decimal(values), _) => array::<Decimal128Type>(values, nulls, kind)?,
-            (Data::Fixed(width, bytes), _) => {
-                Arc::new(FixedSizeBinaryArray::try_new(*width as i32, renew(bytes).into(), nulls).map_err(arrow_error)?)
+            (ColumnData::Boolean(values), _) => Arc::new(BooleanArray::new(take_and_reserve(values).into(), nulls)),
+            (ColumnData::Int(values), DataType::Date32) => array::<Date32Type>(values, nulls, kind)?,
+            (ColumnData::Int(values), _) => array::<Int32Type>(values, nulls, kind)?,
+            (ColumnData::Long(values), DataType::Time64(_)) => array::<Time64MicrosecondType>(values, nulls, kind)?,
+            (ColumnData::Long(values), DataType::Timestamp(..)) => array::<TimestampMicrosecondType>(values, nulls, kind)?,
+            (ColumnData::Long(values), _) => array::<Int64Type>(values, nulls, kind)?,
+            (ColumnData::Float(values), _) => array::<Float32Type>(values, nulls, kind)?,
+            (ColumnData::Double(values), _) => array::<Float64Type>(values, nulls, kind)?,
+            (ColumnData::Decimal(values), _) => array::<Decimal128Type>(values, nulls, kind)?,
+            (ColumnData::Fixed(width, bytes), _) => {
+                Arc::new(FixedSizeBinaryArray::try_new(*width as i32, take_and_reserve(bytes).into(), nulls).map_err(arrow_error)?)
             }
-            (Data::Bytes(lengths, bytes), DataType::Utf8) => Arc::new(
-                StringArray::try_new(OffsetBuffer::from_lengths(lengths.drain(..)), renew(bytes).into(), nulls)
+            (ColumnData::Bytes(lengths, bytes), DataType::Utf8) => Arc::new(
+                StringArray::try_new(OffsetBuffer::from_lengths(lengths.drain(..)), take_and_reserve(bytes).into(), nulls)
                     .map_err(arrow_error)?,
             ),
-            (Data::Bytes(lengths, bytes), _) => Arc::new(
-                LargeBinaryArray::try_new(OffsetBuffer::from_lengths(lengths.drain(..)), renew(bytes).into(), nulls)
+            (ColumnData::Bytes(lengths, bytes), _) => Arc::new(
+                LargeBinaryArray::try_new(OffsetBuffer::from_lengths(lengths.drain(..)), take_and_reserve(bytes).into(), nulls)
                     .map_err(arrow_error)?,
             ),
-            (Data::Struct(group), DataType::Struct(fields)) => Arc::new(
+            (ColumnData::Struct(group), DataType::Struct(fields)) => Arc::new(
                 StructArray::try_new(fields.clone(), take_all(&mut group.columns, fields)?, nulls)
                     .map_err(arrow_error)?,
             ),
-            (Data::Repeated(lengths, parts), DataType::List(element)) => {
+            (ColumnData::Repeated(lengths, parts), DataType::List(element)) => {
                 let values = parts[0].take(element.data_type())?;
                 Arc::new(
                     ListArray::try_new(element.clone(), OffsetBuffer::from_lengths(lengths.drain(..)), values, nulls)
                         .map_err(arrow_error)?,
                 )
             }
-            (Data::Repeated(lengths, parts), DataType::Map(entry, _))
+            (ColumnData::Repeated(lengths, parts), DataType::Map(entry, _))
                 if let DataType::Struct(fields) = entry.data_type() =>
             {
                 let entries =
@@ -439,8 +442,8 @@ impl Column {
     }
 }
 
-/// True if a column that is older than its union would not show which branch the value is of. It shows one branch only,
-/// that of its own type. An enum or a fixed type looks like a string or bytes.
+/// Returns true if a column that predates its union would lose which branch the value has. Such a column represents
+/// only the branch of its own type, and an enum or a fixed type looks like a string or bytes.
 fn hides_branch(kind: &Type, value: &Value) -> bool {
     let Value::Branch(inner) = value else { return false };
     let Value::Struct(fields) = &**inner else { return false };
@@ -448,42 +451,42 @@ fn hides_branch(kind: &Type, value: &Value) -> bool {
     match (kind, &**name) {
         (Type::Struct(_), _) | (Type::List(_), "array") | (Type::Map(_), "map") => false,
         (Type::Primitive(kind), "boolean" | "int" | "long" | "float" | "double" | "bytes" | "string") => {
-            natural(bare).as_ref() != Some(kind)
+            inferred_type(bare).as_ref() != Some(kind)
         }
         _ => true,
     }
 }
 
-/// True for text in a column that holds neither text nor bytes.
+/// Returns true for text in a column that holds neither text nor bytes.
 fn is_parsed(kind: &PrimitiveType, value: &Value) -> bool {
     use PrimitiveType::*;
     matches!(value, Value::Text(_)) && !matches!(kind, String | Binary | Fixed(_) | Uuid)
 }
 
-/// A string column takes any key, as text.
-fn takes_keys(keys: &Column, pairs: &[(Value, Value)]) -> bool {
+/// Returns true if the key column can hold every key. A string column accepts any key, as text.
+fn accepts_keys(keys: &Column, pairs: &[(Value, Value)]) -> bool {
     let fits = |(key, _): &(Value, Value)| match keys.data {
-        Data::Boolean(_) => matches!(key, Value::Boolean(_)),
-        Data::Int(_) => key.as_int().is_some(),
-        Data::Long(_) => key.as_long().is_some(),
+        ColumnData::Boolean(_) => matches!(key, Value::Boolean(_)),
+        ColumnData::Int(_) => key.as_int().is_some(),
+        ColumnData::Long(_) => key.as_long().is_some(),
         _ => key.is_number(),
     };
     keys.is_string() || pairs.iter().all(fits)
 }
 
-/// `parts` are a map's keys and its values.
-fn push_pair(parts: &mut [Column], key: &Value, value: &Value, push: &mut Push) -> Result<()> {
+/// Appends one map entry. `parts` holds the key column and the value column.
+fn push_pair(parts: &mut [Column], key: &Value, value: &Value, push: &mut RowContext) -> Result<()> {
     let rescued = push.rescued.take();
     let pushed = parts[0].push(key, push);
     push.rescued = rescued;
     pushed.and_then(|()| push.under(|| key.plain(), |push| parts[1].push(value, push)))
 }
 
-impl Data {
-    /// Gives the bytes that it took beyond a cell's.
+impl ColumnData {
+    /// Appends a scalar. Returns the bytes that it uses beyond `CELL_BYTES`, or None if it does not fit.
     fn push(&mut self, kind: &PrimitiveType, value: &Value) -> Option<usize> {
         match (self, kind, value) {
-            (Self::Boolean(values), _, Value::Boolean(truth)) => values.push(*truth),
+            (Self::Boolean(values), _, Value::Boolean(flag)) => values.push(*flag),
             (Self::Int(values), PrimitiveType::Date, _) => values.push(value.as_date()?),
             (Self::Int(values), ..) => values.push(value.as_int()?),
             (Self::Long(values), PrimitiveType::Long, _) => values.push(value.as_long()?),
@@ -515,8 +518,8 @@ impl Data {
     }
 }
 
-/// Leaves room for a batch like the last, which then grows with no copying.
-fn renew<T>(values: &mut Vec<T>) -> Vec<T> {
+/// Takes the values, and reserves capacity for a similar batch so that the vector does not have to grow.
+fn take_and_reserve<T>(values: &mut Vec<T>) -> Vec<T> {
     std::mem::replace(values, Vec::with_capacity(values.len() + values.len() / 8))
 }
 

@@ -1,4 +1,4 @@
-//! A column's type as the configuration writes it.
+//! Parses the column types that the configuration declares.
 
 use coldlog_common::{
     error::{Result, bail},
@@ -10,7 +10,7 @@ use crate::settings::TimeUnit;
 
 const MAX_LENGTH: usize = 200;
 
-/// None of them fits a narrower column by chance.
+/// A sample of each scalar type. The values are chosen so that none also fits a narrower column.
 const SCALARS: [(&str, Value); 13] = [
     ("boolean", Value::Boolean(true)),
     ("int", Value::Int(1)),
@@ -27,17 +27,19 @@ const SCALARS: [(&str, Value); 13] = [
     ("binary", Value::Bytes(std::borrow::Cow::Borrowed(&[0xff]))),
 ];
 
-/// A column whose type the configuration gives.
+/// A column whose type is declared in the configuration.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Declared {
+    /// The dotted path of the field.
     pub path: String,
-    /// A value of the type.
+    /// A sample value of the type.
     pub sample: Value<'static>,
-    /// For a timestamp: what a number in the field counts.
+    /// The unit of a number in a timestamp field.
     pub unit: Option<TimeUnit>,
 }
 
 impl Declared {
+    /// Parses a type name such as `long` or `list<string>` for the field at `path`.
     pub fn parse(path: &str, kind: &str) -> Result<Self> {
         if path.split('.').any(str::is_empty) || path.starts_with("kafka_") || kind.len() > MAX_LENGTH {
             bail!(Config, "it should name a field of the record, and give a type such as \"long\"");
@@ -77,7 +79,7 @@ fn sample(kind: &str) -> Result<Value<'static>> {
     }
 }
 
-/// The field that has `value` at `path`.
+/// Returns a top-level field that has `value` nested at `path`.
 pub fn nest<'a>(path: &'a str, value: Value<'a>) -> (std::borrow::Cow<'a, str>, Value<'a>) {
     match path.split_once('.') {
         Some((name, rest)) => (name.into(), Value::Struct(vec![nest(rest, value)])),

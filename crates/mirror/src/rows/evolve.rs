@@ -1,4 +1,4 @@
-//! Grows a schema to hold a value: new fields add columns, and types widen where Iceberg allows it.
+//! Evolves a schema to hold a value: new fields add columns, and types widen where Iceberg allows it.
 
 use std::sync::Arc;
 
@@ -8,16 +8,17 @@ use iceberg::spec::{ListType, MapType, NestedField, NestedFieldRef, PrimitiveTyp
 use super::{Columns, NULLS, RESCUED, Value, retype::replace_fields, transform::TOMBSTONE};
 use crate::library_errors::iceberg_error;
 
-/// An object whose keys are data would otherwise add columns without end.
+/// The column limit of a table. Without it, an object whose keys are data would add columns indefinitely.
 pub const MAX_COLUMNS: usize = 1000;
-/// What lies deeper is kept as JSON text. Readers limit the depth of the table's metadata.
+/// Values nested deeper than this are stored as JSON text, because readers limit the depth of table metadata.
 const MAX_DEPTH: usize = 16;
 pub(super) const MAX_PRECISION: u32 = 38;
-/// The doc of a string column in which every value is JSON, so that text has quotes.
+/// The doc string that marks a column whose values are all JSON, so that strings in it are quoted.
 const JSON_DOC: &str = "JSON text";
 
-/// Where growth stops short of the most columns that a table can have, which leaves room for top-level fields.
+/// The limits on nested columns. They are below the table's limit, which reserves columns for top-level fields.
 #[derive(Clone, Copy)]
+// RENAME ColumnLimits
 pub struct Limits {
     /// A struct that reaches this many fields becomes JSON text.
     pub(super) struct_fields: usize,
@@ -28,26 +29,28 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// For a table with no rescue column, in which what does not fit is an error.
+    /// The limits of a table without a rescue column, where a value that does not fit is an error.
     const NONE: Self =
         Self { struct_fields: MAX_COLUMNS, columns_before_json: MAX_COLUMNS, nested_columns: MAX_COLUMNS };
-    /// For records with a schema, whose field names are never data.
+    /// The limits for records with a schema, whose field names are never data.
     pub const TYPED: Self = Self { columns_before_json: 800, nested_columns: 900, ..Self::NONE };
+    /// The limits for schemaless JSON.
     pub const JSON: Self = Self { struct_fields: 200, ..Self::TYPED };
 }
 
+/// Returns true if the column holds JSON text.
 pub fn is_json(field: &NestedField) -> bool {
     field.doc.as_deref() == Some(JSON_DOC) && *field.field_type == Type::Primitive(PrimitiveType::String)
 }
 
-/// True if the row has a field that the schema lacks and has room for, or a value that promotes its column.
+/// Returns true if the row would add a column to the schema or widen one.
 pub fn would_grow(schema: &Schema, limits: Limits, row: &Value) -> bool {
-    Growth::of(schema, schema.highest_field_id(), limits).row(schema, row).is_some()
+    SchemaEvolver::of(schema, schema.highest_field_id(), limits).row(schema, row).is_some()
 }
 
-/// The column that a value of this type would get in a new table. None if the value shows no type.
+/// Returns the column that the value would get in a new table, or None if no type can be inferred.
 pub fn column_for(sample: &Value) -> Option<NestedFieldRef> {
-    Growth { last_id: 0, next_id: 1, columns: 0, limits: Limits::NONE }.field(None, "", [sample], 0)
+    SchemaEvolver { last_id: 0, next_id: 1, columns: 0, limits: Limits::NONE }.field(None, "", [sample], 0)
 }
 
 /// A schema that is being changed.
@@ -55,13 +58,13 @@ pub struct SchemaDraft<'a> {
     pub schema: Schema,
     /// The table's last column id. No row has been written to a column above it.
     last_id: i32,
-    check: Check<'a>,
+    check: SchemaCheck<'a>,
     pub limits: Limits,
 }
 
-type Check<'a> = Box<dyn Fn(&Schema) -> Result<()> + 'a>;
+type SchemaCheck<'a> = Box<dyn Fn(&Schema) -> Result<()> + 'a>;
 
-struct Growth {
+struct SchemaEvolver {
     last_id: i32,
     next_id: i32,
     columns: usize,
@@ -69,19 +72,19 @@ struct Growth {
 }
 
 impl<'a> SchemaDraft<'a> {
-    /// Each schema that it grows to has to pass `check`.
+    /// Starts a draft from `schema`. Every evolved schema must pass `check`.
     pub fn new(schema: &Schema, last_id: i32, check: impl Fn(&Schema) -> Result<()> + 'a) -> Self {
         Self { schema: schema.clone(), last_id, check: Box::new(check), limits: Limits::NONE }
     }
 
-    /// For a value that stands for a type. Fields that clash with their columns are left for each row to find.
+    /// Adds the columns for a sample. Type conflicts are ignored here, and are detected when a row is written.
     pub fn absorb_sample(&mut self, sample: &Value) -> Result<()> {
-        self.grown(sample).map(|grown| grown.into_iter().for_each(|schema| self.schema = schema))
+        self.evolved(sample).map(|evolved| evolved.into_iter().for_each(|schema| self.schema = schema))
     }
 
-    /// Only if the row then fits, so that a bad record leaves no column behind. Gives whether anything changed.
+    /// Adds the row's columns only if the row then fits, so that a bad record adds none. Returns true if any changed.
     pub fn absorb_row(&mut self, row: &Value) -> Result<bool> {
-        let Some(schema) = self.grown(row)? else { return Ok(false) };
+        let Some(schema) = self.evolved(row)? else { return Ok(false) };
         Columns::new(&schema)?.push(row)?;
         self.schema = schema;
         Ok(true)
@@ -89,8 +92,8 @@ impl<'a> SchemaDraft<'a> {
 
     /// Adds the columns for each of the row's fields that passes the check. Returns true if anything changed.
     pub fn absorb_fields(&mut self, row: &Value) -> bool {
-        match (self.grown(row), row) {
-            (Ok(grown), _) => grown.map(|schema| self.schema = schema).is_some(),
+        match (self.evolved(row), row) {
+            (Ok(evolved), _) => evolved.map(|schema| self.schema = schema).is_some(),
             (_, Value::Struct(fields)) if fields.len() > 1 => {
                 let halves = fields.chunks(fields.len().div_ceil(2));
                 halves.filter(|half| self.absorb_fields(&Value::Struct(half.to_vec()))).count() > 0
@@ -99,8 +102,8 @@ impl<'a> SchemaDraft<'a> {
         }
     }
 
-    fn grown(&self, row: &Value) -> Result<Option<Schema>> {
-        let Some(fields) = Growth::of(&self.schema, self.last_id, self.limits).row(&self.schema, row) else {
+    fn evolved(&self, row: &Value) -> Result<Option<Schema>> {
+        let Some(fields) = SchemaEvolver::of(&self.schema, self.last_id, self.limits).row(&self.schema, row) else {
             return Ok(None);
         };
         let schema = self.with_fields(fields)?;
@@ -115,7 +118,7 @@ impl<'a> SchemaDraft<'a> {
             .map_err(iceberg_error)
     }
 
-    /// The column keeps its id, and so its rows.
+    /// Renames a column. It keeps its id, and therefore its data.
     pub fn rename(&mut self, path: &str, name: &str) -> Result<()> {
         if let Some(id) = self.schema.field_by_name_case_insensitive(path).map(|field| field.id) {
             self.schema = self.with_fields(replace_fields(self.schema.as_struct(), &mut |field| {
@@ -130,13 +133,13 @@ fn retyped(field: &NestedField, kind: Type) -> NestedField {
     NestedField { field_type: Box::new(kind), ..field.clone() }
 }
 
-impl Growth {
+impl SchemaEvolver {
     fn of(schema: &Schema, last_id: i32, limits: Limits) -> Self {
         let next_id = last_id.max(schema.highest_field_id()) + 1;
         Self { last_id, next_id, columns: schema.field_id_to_fields().len(), limits }
     }
 
-    /// Throughout, none means no change.
+    /// Returns the schema's new fields. Here and in the methods below, None means that nothing changes.
     fn row(&mut self, schema: &Schema, row: &Value) -> Option<Vec<NestedFieldRef>> {
         let Value::Struct(fields) = row else { return None };
         self.fields(schema.as_struct().fields(), fields, 0)
@@ -146,13 +149,13 @@ impl Growth {
         let mut new: Option<Vec<NestedFieldRef>> = None;
         for (name, value) in values.iter().filter(|(name, value)| !name.is_empty() && !value.is_blank()) {
             let fields = new.as_deref().unwrap_or(old);
-            let has_room = match depth {
+            let can_add = match depth {
                 // Release 0.1.0 filled tables to the limit without these.
                 0 => self.columns < MAX_COLUMNS || [RESCUED, TOMBSTONE, NULLS].contains(&&**name),
                 _ => self.columns < self.limits.nested_columns && fields.len() < self.limits.struct_fields,
             };
             let mut at = fields.iter().position(|field| field.name == *name);
-            if at.is_none() && has_room {
+            if at.is_none() && can_add {
                 let lower = name.to_lowercase();
                 at = fields.iter().position(|field| field.name.to_lowercase() == lower);
             } else if at.is_none() {
@@ -178,13 +181,13 @@ impl Growth {
         let mut new = None;
         let columns_before = self.columns;
         let is_empty = old.is_none_or(|old| old.id > self.last_id);
-        let is_out_of_room = depth + 1 >= MAX_DEPTH || self.columns >= self.limits.columns_before_json && name != NULLS;
+        let is_at_limit = depth + 1 >= MAX_DEPTH || self.columns >= self.limits.columns_before_json && name != NULLS;
         for value in values.into_iter().filter(|_| old.is_none_or(|old| !is_json(old))) {
             let kind = new.as_ref().or(old.map(|old| &*old.field_type));
             let mut becomes_json = match (kind, value.unbranched(true)) {
-                // The text that a column already has would be taken for JSON.
+                // Text that the column already holds would be misread as JSON.
                 (None | Some(Type::Primitive(PrimitiveType::String)), Value::JsonText) => is_empty,
-                (None, value) => is_out_of_room && value.is_nested() && !value.is_blank(),
+                (None, value) => is_at_limit && value.is_nested() && !value.is_blank(),
                 _ => false,
             };
             if !becomes_json {
@@ -222,41 +225,41 @@ impl Growth {
     }
 
     fn kind(&mut self, old: Option<&Type>, is_empty: bool, value: &Value, depth: usize) -> Option<Type> {
-        let of_struct = |fields: Vec<NestedFieldRef>| Type::Struct(StructType::new(fields));
-        let of_list = |element: NestedFieldRef| Type::List(ListType::new(element));
-        let of_map = |key: NestedFieldRef, value: NestedFieldRef| Type::Map(MapType::new(key, value));
+        let struct_type = |fields: Vec<NestedFieldRef>| Type::Struct(StructType::new(fields));
+        let list_type = |element: NestedFieldRef| Type::List(ListType::new(element));
+        let map_type = |key: NestedFieldRef, value: NestedFieldRef| Type::Map(MapType::new(key, value));
         match (old, value.unbranched(old.is_none_or(Type::is_struct)).nearest()) {
-            // A column that is older than its union stands for one branch, so its type must not become another's.
+            // A column that predates its union represents one branch, so it must not take another branch's type.
             (Some(Type::Primitive(_)), _) if matches!(value, Value::Branch(_)) => None,
-            (None, Value::Struct(fields)) => self.fields(&[], fields, depth).map(of_struct),
-            (Some(Type::Struct(old)), Value::Struct(fields)) => self.fields(old.fields(), fields, depth).map(of_struct),
-            (None, Value::List(items)) => self.field(None, "element", items, depth).map(of_list),
+            (None, Value::Struct(fields)) => self.fields(&[], fields, depth).map(struct_type),
+            (Some(Type::Struct(old)), Value::Struct(fields)) => self.fields(old.fields(), fields, depth).map(struct_type),
+            (None, Value::List(items)) => self.field(None, "element", items, depth).map(list_type),
             (Some(Type::List(old)), Value::List(items)) => {
-                self.field(Some(&old.element_field), "element", items, depth).map(of_list)
+                self.field(Some(&old.element_field), "element", items, depth).map(list_type)
             }
             (None, Value::Map(pairs)) => {
-                let key = natural(&pairs.first()?.0)?;
+                let key = inferred_type(&pairs.first()?.0)?;
                 let value = self.field(None, "value", pairs.iter().map(|(_, value)| value), depth)?;
-                Some(of_map(Arc::new(NestedField::map_key_element(self.id(), key.into())), value))
+                Some(map_type(Arc::new(NestedField::map_key_element(self.id(), key.into())), value))
             }
             (Some(Type::Map(old)), Value::Map(pairs)) => {
                 let value = self.field(Some(&old.value_field), "value", pairs.iter().map(|(_, value)| value), depth)?;
-                Some(of_map(old.key_field.clone(), value))
+                Some(map_type(old.key_field.clone(), value))
             }
             (Some(Type::Map(old)), Value::Struct(fields)) => {
                 let value =
                     self.field(Some(&old.value_field), "value", fields.iter().map(|(_, value)| value), depth)?;
-                Some(of_map(old.key_field.clone(), value))
+                Some(map_type(old.key_field.clone(), value))
             }
-            (None, value) => natural(value).map(Into::into),
+            (None, value) => inferred_type(value).map(Into::into),
             (Some(Type::Primitive(old)), value) => widened(old, is_empty, value).map(Into::into),
             _ => None,
         }
     }
 }
 
-/// The type that a scalar gives to a new column.
-pub(super) fn natural(value: &Value) -> Option<PrimitiveType> {
+/// Returns the type of a new column for a scalar.
+pub(super) fn inferred_type(value: &Value) -> Option<PrimitiveType> {
     Some(match value {
         Value::Boolean(_) => PrimitiveType::Boolean,
         Value::Int(_) => PrimitiveType::Int,
@@ -288,10 +291,10 @@ pub(super) fn natural(value: &Value) -> Option<PrimitiveType> {
     })
 }
 
-/// A column with no rows yet can change in ways that Iceberg would not allow later.
+/// Returns the wider type that the value needs. A column without rows can change in ways that Iceberg forbids later.
 fn widened(old: &PrimitiveType, is_empty: bool, value: &Value) -> Option<PrimitiveType> {
     use PrimitiveType::*;
-    let new = natural(value)?;
+    let new = inferred_type(value)?;
     let is_untyped = matches!(value, Value::Number(_));
     match (old, &new) {
         (Int, Long) if !is_untyped || value.as_int().is_none() => Some(Long),

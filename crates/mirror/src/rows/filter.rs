@@ -1,4 +1,4 @@
-//! Which rows a table takes: comparisons joined by `and` and `or`, as in SQL.
+//! Parses and evaluates a row filter, which has comparisons joined by `and` and `or`, as in SQL.
 
 use std::{cmp::Ordering, iter::Peekable, vec::IntoIter};
 
@@ -6,7 +6,7 @@ use coldlog_common::error::{Error, Kind, Result, bail};
 
 use super::{Value, paths::find};
 
-/// Any of them, each with all of its conditions.
+/// A row filter. It matches if all the conditions in any one of its groups hold.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Filter(Vec<Vec<Condition>>);
 
@@ -20,7 +20,7 @@ struct Condition {
 #[derive(Clone, Debug, PartialEq)]
 enum Test {
     Null,
-    /// Whether the field stands in this order to any of the literals.
+    /// True if comparing the field with any of the literals gives this ordering.
     Compares(Ordering, Vec<Token>),
 }
 
@@ -28,7 +28,7 @@ enum Test {
 enum Token {
     Word(String),
     Text(String),
-    Sign(&'static str),
+    Symbol(&'static str),
 }
 
 type Tokens = Peekable<IntoIter<Token>>;
@@ -41,15 +41,15 @@ fn malformed() -> Error {
 }
 
 fn tokens(mut text: &str) -> Result<Tokens> {
-    const SIGNS: [&str; 11] = ["<=", ">=", "!=", "<>", "==", "=", "<", ">", "(", ")", ","];
+    const SYMBOLS: [&str; 11] = ["<=", ">=", "!=", "<>", "==", "=", "<", ">", "(", ")", ","];
     let mut tokens = Vec::new();
     while let Some(first) = text.chars().next() {
-        let (token, rest) = if let Some(sign) = SIGNS.into_iter().find(|sign| text.starts_with(sign)) {
-            (Token::Sign(sign), &text[sign.len()..])
+        let (token, rest) = if let Some(symbol) = SYMBOLS.into_iter().find(|symbol| text.starts_with(symbol)) {
+            (Token::Symbol(symbol), &text[symbol.len()..])
         } else if "'\"`".contains(first) {
             let mut inside = String::new();
             let mut rest = text;
-            // A doubled quote stands for itself.
+            // A doubled quote is an escaped quote.
             while let Some(quoted) = rest.strip_prefix(first) {
                 let part;
                 (part, rest) = quoted.split_once(first).ok_or_else(malformed)?;
@@ -69,10 +69,10 @@ fn tokens(mut text: &str) -> Result<Tokens> {
     Ok(tokens.into_iter().peekable())
 }
 
-fn eat(tokens: &mut Tokens, wanted: &str) -> bool {
+fn consume(tokens: &mut Tokens, wanted: &str) -> bool {
     let is_wanted = |token: &Token| match token {
         Token::Word(word) => word.eq_ignore_ascii_case(wanted),
-        Token::Sign(sign) => *sign == wanted,
+        Token::Symbol(symbol) => *symbol == wanted,
         Token::Text(_) => false,
     };
     tokens.next_if(is_wanted).is_some()
@@ -86,7 +86,7 @@ fn literal(tokens: &mut Tokens) -> Result<Token> {
         Some(Token::Word(word)) if Value::Number(&word).as_double().is_none() => {
             bail!(Config, "{word} is not a number; put text in single quotes, and test for null with `is null`")
         }
-        Some(Token::Sign(_)) | None => Err(malformed()),
+        Some(Token::Symbol(_)) | None => Err(malformed()),
         Some(token) => Ok(token),
     }
 }
@@ -94,51 +94,54 @@ fn literal(tokens: &mut Tokens) -> Result<Token> {
 fn condition(tokens: &mut Tokens) -> Result<Condition> {
     use Ordering::*;
     let Some(Token::Word(path)) = tokens.next() else { return Err(malformed()) };
-    let asks_is = eat(tokens, "is");
-    let is_negated = eat(tokens, "not");
-    if asks_is && eat(tokens, "null") {
+    let has_is = consume(tokens, "is");
+    let is_negated = consume(tokens, "not");
+    if has_is && consume(tokens, "null") {
         return Ok(Condition { path, test: Test::Null, is_negated });
     }
-    if !asks_is && eat(tokens, "in") && eat(tokens, "(") {
+    if !has_is && consume(tokens, "in") && consume(tokens, "(") {
         let mut literals = vec![literal(tokens)?];
-        while eat(tokens, ",") {
+        while consume(tokens, ",") {
             literals.push(literal(tokens)?);
         }
-        return eat(tokens, ")")
+        return consume(tokens, ")")
             .then_some(Condition { path, test: Test::Compares(Equal, literals), is_negated })
             .ok_or_else(malformed);
     }
-    let (order, is_negated) = match tokens.next().filter(|_| !asks_is && !is_negated) {
-        Some(Token::Sign("=" | "==")) => (Equal, false),
-        Some(Token::Sign("!=" | "<>")) => (Equal, true),
-        Some(Token::Sign(sign @ ("<" | ">="))) => (Less, sign == ">="),
-        Some(Token::Sign(sign @ (">" | "<="))) => (Greater, sign == "<="),
+    let (order, is_negated) = match tokens.next().filter(|_| !has_is && !is_negated) {
+        Some(Token::Symbol("=" | "==")) => (Equal, false),
+        Some(Token::Symbol("!=" | "<>")) => (Equal, true),
+        Some(Token::Symbol(symbol @ ("<" | ">="))) => (Less, symbol == ">="),
+        Some(Token::Symbol(symbol @ (">" | "<="))) => (Greater, symbol == "<="),
         _ => return Err(malformed()),
     };
     Ok(Condition { path, test: Test::Compares(order, vec![literal(tokens)?]), is_negated })
 }
 
 impl Filter {
+    /// Parses a filter such as `amount >= 10 and note is not null`.
     pub fn parse(text: &str) -> Result<Self> {
         let mut tokens = tokens(text.trim())?;
         let mut any = Vec::new();
         let mut all = Vec::new();
         loop {
             all.push(condition(&mut tokens)?);
-            if !eat(&mut tokens, "and") {
+            if !consume(&mut tokens, "and") {
                 any.push(std::mem::take(&mut all));
-                if !eat(&mut tokens, "or") {
+                if !consume(&mut tokens, "or") {
                     return tokens.next().map_or(Ok(Self(any)), |_| Err(malformed()));
                 }
             }
         }
     }
 
+    /// Returns the paths of the fields that the filter tests.
     pub fn paths(&self) -> impl Iterator<Item = &str> {
         self.0.iter().flatten().map(|condition| &*condition.path)
     }
 
-    /// A field that cannot be compared is an error, since leaving its row out would lose it in silence.
+    /// Returns true if the row matches. A field that cannot be compared is an error, so that its row is not lost
+    /// silently.
     pub fn admits(&self, row: &Value) -> Result<bool> {
         for all in &self.0 {
             if all
@@ -164,7 +167,7 @@ impl Condition {
         };
         let Some(orders) = literals.iter().map(|literal| compare(value, literal)).collect::<Option<Vec<_>>>() else {
             // The value is not quoted, since the field may be a dropped one.
-            bail!(Invalid, "{}: the filter cannot compare it, since it is of another type", self.path)
+            bail!(Invalid, "{}: the filter cannot compare it, since it has another type", self.path)
         };
         Ok(orders.contains(order) != self.is_negated)
     }
@@ -176,12 +179,12 @@ fn compare(value: &Value, literal: &Token) -> Option<Ordering> {
         value => value.nearest(),
     };
     match (value, literal) {
-        (Value::Boolean(truth), Token::Word(word)) => Some(truth.cmp(&word.parse().ok()?)),
+        (Value::Boolean(flag), Token::Word(word)) => Some(flag.cmp(&word.parse().ok()?)),
         (_, Token::Word(word)) if value.is_number() => {
             let number = Value::Number(word);
             match (value, value.as_unscaled(9).zip(number.as_unscaled(9))) {
-                (Value::Float(own), _) => own.partial_cmp(&number.as_float()?),
-                (_, Some((own, other))) => Some(own.cmp(&other)),
+                (Value::Float(actual), _) => actual.partial_cmp(&number.as_float()?),
+                (_, Some((actual, other))) => Some(actual.cmp(&other)),
                 _ => value.as_double()?.partial_cmp(&number.as_double()?),
             }
         }
@@ -212,7 +215,7 @@ mod tests {
     }
 
     #[test]
-    fn it_means_what_sql_would() {
+    fn filters_follow_sql_semantics() {
         for filter in [
             "id > 9007199254740992",
             "id>=1 AND user.name = 'O''Neil'",
@@ -230,7 +233,7 @@ mod tests {
     }
 
     #[test]
-    fn what_it_cannot_read_is_refused() {
+    fn malformed_filters_are_rejected() {
         for filter in [
             "",
             "a",

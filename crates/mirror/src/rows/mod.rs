@@ -1,4 +1,4 @@
-//! From decoded values to a table's columns. Free of I/O.
+//! Converts decoded values to a table's columns, without any I/O.
 
 mod columns;
 mod declared;

@@ -1,4 +1,4 @@
-//! Lists the fields that a JSON record sets to null, since a column cannot tell those from absent ones.
+//! Lists the fields that a JSON record sets to null, since a column cannot distinguish them from absent fields.
 
 use std::fmt::Write;
 
@@ -7,11 +7,11 @@ use coldlog_common::error::{Result, bail};
 use super::{Value, rescue::pointer_step};
 
 pub const NULLS: &str = "kafka_nulls";
-/// Each null has its whole pointer, so a long name over many nulls takes much more room than the record.
+/// The limit on one row's pointers. Each null has a full pointer, so they can be much larger than the record.
 const MAX_BYTES: usize = 64 << 20;
 
 #[derive(Default)]
-struct Search<'v> {
+struct NullCollector<'v> {
     path: Vec<Step<'v>>,
     pointers: Vec<Value<'static>>,
     bytes: usize,
@@ -26,19 +26,19 @@ pub fn sample() -> Value<'static> {
     Value::List(vec![Value::text("")])
 }
 
-/// Sets the row's own field of that name to the JSON Pointers of the nulls in the fields that follow it.
+/// Sets the row's `kafka_nulls` to the JSON Pointers of the nulls in the fields that follow it.
 pub fn fill(row: &mut Value) -> Result<()> {
     let Value::Struct(fields) = row else { return Ok(()) };
     let Some(at) = fields.iter().position(|(name, _)| name == NULLS) else { return Ok(()) };
-    let mut search = Search::default();
-    fields[at + 1..].iter().try_for_each(|(name, value)| search.visit(Step::Field(name), value))?;
-    if !search.pointers.is_empty() {
-        fields[at].1 = Value::List(search.pointers);
+    let mut collector = NullCollector::default();
+    fields[at + 1..].iter().try_for_each(|(name, value)| collector.visit(Step::Field(name), value))?;
+    if !collector.pointers.is_empty() {
+        fields[at].1 = Value::List(collector.pointers);
     }
     Ok(())
 }
 
-impl<'v> Search<'v> {
+impl<'v> NullCollector<'v> {
     fn visit(&mut self, step: Step<'v>, value: &'v Value) -> Result<()> {
         if !matches!((&step, value), (Step::Field(_), Value::Null) | (_, Value::Struct(_) | Value::List(_))) {
             return Ok(());

@@ -1,15 +1,16 @@
 //! Finds the fields that a table's rule names by a dotted path.
 //!
-//! A path matches a name in any case, unless the same object has a field with exactly its spelling.
+//! A path matches names ignoring case, unless the same object has a field that matches exactly.
 
 use std::borrow::Cow;
 
 use super::{Fields, Value};
 
-/// In the name of a union's branch, this stands between the type's namespace and its short name.
+/// The separator between a type's namespace and its short name, in the name of a union's branch.
 pub const NAMESPACE_END: &str = "__";
 
-/// What is left of `path` below a field, which is empty at its end. A field's own name may have dots in it.
+/// Returns the rest of `path` after the field `name`, or None if it does not start with that field. The rest is empty
+/// if the path ends there. A field's name may contain dots.
 pub fn below<'p>(path: &'p str, name: &str) -> Option<&'p str> {
     let (head, rest) = path.split_at_checked(name.len())?;
     let is_same = head.eq_ignore_ascii_case(name) || !head.is_ascii() && head.to_lowercase() == name.to_lowercase();
@@ -35,7 +36,7 @@ pub fn visit<'a>(value: &mut Value<'a>, path: &str, found: &mut impl FnMut(&mut 
     }
 }
 
-/// The positions of the fields that the path goes through, each with what is left of it.
+/// Returns the index of each field that the path starts with, and the rest of the path.
 fn matches<'p>(fields: &Fields, path: &'p str) -> Vec<(usize, &'p str)> {
     let mut found: Vec<_> =
         fields.iter().enumerate().filter_map(|(at, (name, _))| Some((at, below(path, name)?))).collect();
@@ -86,7 +87,7 @@ pub fn remove(value: &mut Value, path: &str) -> bool {
     is_found
 }
 
-/// The value at `path`, which goes through no list or map.
+/// Returns the value at `path`, without looking inside lists or maps.
 pub fn find<'a>(value: &'a Value<'a>, path: &str) -> Option<&'a Value<'a>> {
     let Value::Struct(fields) = value.unbranched(true) else { return None };
     let inside =

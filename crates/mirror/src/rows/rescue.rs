@@ -1,7 +1,7 @@
 //! Keeps the values that a row's columns do not hold exactly.
 //!
 //! The rescue column is a JSON object whose keys are JSON Pointers (RFC 6901). Setting each of them in the row, in
-//! order, gives the record back.
+//! order, reconstructs the record.
 
 use std::collections::HashSet;
 
@@ -36,13 +36,13 @@ impl Rescued {
         self.0.truncate(count);
     }
 
-    /// Puts the values from the index `from` on under one more field name, list index or map key.
+    /// Prefixes the pointers from the index `from` on with a field name, list index or map key.
     pub fn nest(&mut self, from: usize, name: &str) {
         let step = pointer_step(name);
         self.0[from..].iter_mut().for_each(|(pointer, _)| pointer.insert_str(0, &step));
     }
 
-    /// The text of the rescue column.
+    /// Returns the text of the rescue column.
     pub fn to_json(&self) -> String {
         let members: Vec<String> =
             self.0.iter().map(|(pointer, json)| format!("{}:{json}", Value::text(pointer))).collect();
@@ -50,23 +50,23 @@ impl Rescued {
     }
 }
 
-/// The part of a JSON Pointer that stands for one name.
+/// Returns the escaped segment of a JSON Pointer for one name.
 pub fn pointer_step(name: &str) -> String {
     format!("/{}", name.replace('~', "~0").replace('/', "~1"))
 }
 
-/// The field names, list indexes and map keys that a JSON Pointer is made of.
+/// Splits a JSON Pointer into its field names, list indexes and map keys.
 pub fn pointer_steps(pointer: &str) -> impl Iterator<Item = String> {
     pointer.split('/').skip(1).map(|step| step.replace("~1", "/").replace("~0", "~"))
 }
 
-/// How well a column holds a value, if it can read that value at all.
+/// How accurately a column represents a value that it can convert.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fidelity {
     Exact,
-    /// Another value would give the same cell.
+    /// The column holds an approximation, which another value could also produce.
     Nearest,
-    /// The column would have to guess, as at the unit of a number in a timestamp column.
+    /// The conversion would need a guess, such as the unit of a number in a timestamp column.
     Guess,
 }
 
@@ -77,12 +77,12 @@ impl Fidelity {
             (String, _) => matches!(value, Value::Text(_) | Value::Bytes(_)),
             (Float | Double, Value::Float(_) | Value::Double(_)) => true,
             (Float, Value::Number(_)) => round_trips(value, f32::DIGITS, |value| value.as_float().map(Value::Float)),
-            // A later schema can promote the column to double, which shows each digit that the float had lost.
+            // A later schema can promote the column to double, which exposes the float's rounding error.
             (Float, _) => round_trips(value, 0, |value| value.as_float().map(|float| Value::Double(float.into()))),
             (Double, _) => round_trips(value, f64::DIGITS, |value| value.as_double().map(Value::Double)),
             (Int | Long | Decimal { .. }, Value::Float(_) | Value::Double(_)) => value.plain() != "-0.0",
             (Uuid, Value::Text(text)) => value.as_uuid().is_some_and(|uuid| Value::Uuid(uuid).plain() == *text),
-            // Large integers get this type by inference, and then nobody has said that text stands for a number.
+            // This type is inferred for large integers, so text in it was not declared to be a number.
             (Decimal { precision: 38, scale: 0 }, Value::Text(_)) => false,
             (Timestamp | Timestamptz | Date, _) if value.is_count() => return Self::Guess,
             // A time of day has no date and no offset.
@@ -94,14 +94,14 @@ impl Fidelity {
     }
 }
 
-/// True if the shortest numeral for the floating-point value is the same number again.
+/// Returns true if converting the number to floating point and printing it gives the same number.
 fn round_trips(value: &Value, safe_digits: u32, read: impl Fn(&Value) -> Option<Value<'static>>) -> bool {
     let numeral = value.plain();
     numeral.len() <= safe_digits as usize && !numeral.contains(['e', 'E'])
         || read(value).is_some_and(|read| significand(&read.plain()) == significand(&numeral))
 }
 
-/// A numeral's digits without the zeros at either end, and the position of its point among them.
+/// Returns a numeral's digits without leading or trailing zeros, and the position of its decimal point.
 fn significand(numeral: &str) -> Option<(String, i64)> {
     let unsigned = numeral.trim_start_matches('-');
     let (mantissa, exponent) = unsigned.split_once(['e', 'E']).unwrap_or((unsigned, "0"));

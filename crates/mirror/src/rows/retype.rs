@@ -1,4 +1,4 @@
-//! Plans the changes of type that Iceberg cannot make in place. Such a column is replaced by one with a new id.
+//! Plans the type changes that Iceberg cannot make in place. Such a column is replaced by one with a new id.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -10,11 +10,11 @@ use iceberg::spec::{ListType, MapType, NestedField, NestedFieldRef, PrimitiveTyp
 
 use super::{
     Value,
-    evolve::{Limits, MAX_PRECISION, column_for, is_json, natural},
+    evolve::{Limits, MAX_PRECISION, column_for, is_json, inferred_type},
 };
 use crate::library_errors::iceberg_error;
 
-/// By the id of a field, a list's element or a map's value: a field that has the type and the doc that it is to get.
+/// The planned type changes. The id of a field, list element or map value maps to a field with its new type and doc.
 #[derive(Clone, Default)]
 pub struct NewTypes(pub BTreeMap<i32, NestedFieldRef>);
 
@@ -45,7 +45,7 @@ impl NewTypes {
         match (&*kind.field_type, value.unbranched(kind.field_type.is_struct())) {
             _ if fixed.contains(&field.id) => {}
             (Type::Primitive(_), _) if matches!(value, Value::Branch(_)) => {}
-            // A wider struct is one of release 0.1.0, whose queries rely on its fields.
+            // A struct with more fields than the limit was written by release 0.1.0, and queries rely on its fields.
             (Type::Struct(fields), Value::Struct(values))
                 if fields.fields().len() == limits.struct_fields
                     && values.iter().any(|(name, value)| !value.is_blank() && fields.field_by_name(name).is_none())
@@ -67,7 +67,7 @@ impl NewTypes {
         }
     }
 
-    /// `last_id` is the highest column id that the table has ever given.
+    /// Returns the schema with the columns replaced. `last_id` is the highest column id that the table has assigned.
     pub fn apply(&self, schema: &Schema, last_id: i32) -> Result<Retyped> {
         let mut last_id = last_id;
         let mut ids = Vec::new();
@@ -103,28 +103,28 @@ impl NewTypes {
     }
 }
 
-/// True if the field, or one inside it, has one of these ids.
+/// Returns true if the field, or one inside it, has one of these ids.
 fn has_any(field: &NestedField, ids: &HashSet<i32>) -> bool {
     ids.contains(&field.id)
         || matches!(&*field.field_type, Type::Struct(inner) if inner.fields().iter().any(|field| has_any(field, ids)))
 }
 
-/// The type that holds both a column's numbers and this one. Integers come before decimals, and those before doubles.
+/// Returns a type that holds both the column's numbers and this value. Integers widen to decimals, and both to doubles.
 fn wider(old: &PrimitiveType, value: &Value) -> Option<PrimitiveType> {
     use PrimitiveType::*;
-    match (old, natural(value)?) {
+    match (old, inferred_type(value)?) {
         (Int | Long, _) if value.as_long().is_some() => None,
         (Decimal { precision, scale }, _) if value.as_decimal(*precision as u8, *scale as u8).is_some() => None,
         (Int | Long | Decimal { .. }, Float | Double) if value.as_double().is_some() => Some(Double),
         (Int | Long, Decimal { scale, .. }) => Some(Decimal { precision: MAX_PRECISION, scale }),
-        (Decimal { scale: less, .. }, Decimal { scale, .. }) if scale > *less => {
+        (Decimal { scale: smaller, .. }, Decimal { scale, .. }) if scale > *smaller => {
             Some(Decimal { precision: MAX_PRECISION, scale })
         }
         _ => None,
     }
 }
 
-/// Returns the fields, with those that `replace` has another for replaced, at any depth.
+/// Returns the fields after applying `replace` at every depth. A field is kept where `replace` returns None.
 pub fn replace_fields(
     fields: &StructType,
     replace: &mut impl FnMut(&NestedFieldRef) -> Option<NestedFieldRef>,
@@ -161,19 +161,20 @@ fn renumbered(field: &NestedFieldRef, last_id: &mut i32) -> NestedFieldRef {
     Arc::new(NestedField { id, field_type: kind.into(), ..NestedField::clone(field) })
 }
 
-/// True if a column holds every value of the wanted one as that would.
-pub fn holds(own: &NestedField, wanted: &NestedField) -> bool {
+/// Returns true if the column `actual` can represent every value of `wanted` in the same way.
+// RENAME can_hold
+pub fn holds(actual: &NestedField, wanted: &NestedField) -> bool {
     use PrimitiveType::*;
-    match (&*own.field_type, &*wanted.field_type) {
+    match (&*actual.field_type, &*wanted.field_type) {
         (Type::Primitive(Long), Type::Primitive(Int)) | (Type::Primitive(Double), Type::Primitive(Float)) => true,
-        (Type::Primitive(Decimal { precision, scale }), Type::Primitive(Decimal { precision: less, scale: same })) => {
-            precision >= less && scale == same
+        (Type::Primitive(Decimal { precision, scale }), Type::Primitive(Decimal { precision: smaller, scale: same })) => {
+            precision >= smaller && scale == same
         }
-        (Type::List(own), Type::List(wanted)) => holds(&own.element_field, &wanted.element_field),
-        (Type::Map(own), Type::Map(wanted)) => holds(&own.value_field, &wanted.value_field),
-        (Type::Struct(own), Type::Struct(wanted)) => {
-            wanted.fields().iter().all(|wanted| own.field_by_name(&wanted.name).is_some_and(|own| holds(own, wanted)))
+        (Type::List(actual), Type::List(wanted)) => holds(&actual.element_field, &wanted.element_field),
+        (Type::Map(actual), Type::Map(wanted)) => holds(&actual.value_field, &wanted.value_field),
+        (Type::Struct(actual), Type::Struct(wanted)) => {
+            wanted.fields().iter().all(|wanted| actual.field_by_name(&wanted.name).is_some_and(|actual| holds(actual, wanted)))
         }
-        (own_type, wanted_type) => own_type == wanted_type && is_json(own) == is_json(wanted),
+        (actual_type, wanted_type) => actual_type == wanted_type && is_json(actual) == is_json(wanted),
     }
 }

@@ -1,4 +1,4 @@
-//! Reads a value as a column's type. None means that it does not fit.
+//! Converts a value to a column's type. Each conversion returns None if the value does not fit.
 
 use std::ops::Range;
 
@@ -10,7 +10,7 @@ pub const DAY_MICROS: i64 = 86_400_000_000;
 /// The years 1 to 9999, which every reader and partition transform can handle.
 pub const TIMESTAMPS: Range<i64> = -719_162 * DAY_MICROS..2_932_897 * DAY_MICROS;
 
-/// A decimal numeral times ten to the `scale`, cut toward zero, with whether that is exact.
+/// Returns a decimal numeral times ten to the `scale`, truncated toward zero, and whether that is exact.
 fn scale_numeral(text: &str, scale: i32) -> Option<(i128, bool)> {
     let (mantissa, exponent) =
         text.split_once(['e', 'E']).map_or(Some((text, 0)), |(head, tail)| Some((head, tail.parse::<i32>().ok()?)))?;
@@ -34,14 +34,14 @@ fn scale_numeral(text: &str, scale: i32) -> Option<(i128, bool)> {
     (count > 0).then_some((sign * number, is_exact))
 }
 
-/// False for the text of a time that has digits below a microsecond, or a leap second.
+/// Returns false if the text of a time has digits below a microsecond, or a leap second.
 pub fn is_whole_micros(text: &str) -> bool {
     let fraction = text.split_once(['.', ',']).map_or("", |(_, fraction)| fraction);
     !text.contains(":59:60") && fraction.bytes().take_while(u8::is_ascii_digit).skip(6).all(|digit| digit == b'0')
 }
 
 impl Value<'_> {
-    /// True if, as a time, the value could only be a count from 1970.
+    /// Returns true if the value, read as a time, can only be a number of units since 1970.
     pub fn is_count(&self) -> bool {
         self.is_number() || matches!(self, Self::Text(text) if !text.contains([':', '-']))
     }
@@ -50,10 +50,12 @@ impl Value<'_> {
         matches!(self, Self::Int(_) | Self::Long(_) | Self::Number(_) | Self::Decimal { .. })
     }
 
+    /// Returns true for a number of any type.
     pub fn is_number(&self) -> bool {
         self.is_exact_number() || matches!(self, Self::Float(_) | Self::Double(_))
     }
 
+    /// Converts a whole number to 64 bits.
     pub fn as_long(&self) -> Option<i64> {
         match self {
             Self::Int(number) => Some((*number).into()),
@@ -64,10 +66,12 @@ impl Value<'_> {
         }
     }
 
+    /// Converts a whole number to 32 bits.
     pub fn as_int(&self) -> Option<i32> {
         self.as_long()?.try_into().ok()
     }
 
+    /// Converts a number other than a double to the nearest float.
     pub fn as_float(&self) -> Option<f32> {
         match self {
             Self::Float(number) => Some(*number),
@@ -76,6 +80,7 @@ impl Value<'_> {
         }
     }
 
+    /// Converts a number to the nearest double.
     pub fn as_double(&self) -> Option<f64> {
         match self {
             Self::Float(number) => Some((*number).into()),
@@ -85,7 +90,7 @@ impl Value<'_> {
         }
     }
 
-    /// Never rounded.
+    /// Returns the number times ten to the power of `wanted`, if that is a whole number. It never rounds.
     pub fn as_unscaled(&self, wanted: u8) -> Option<i128> {
         match self {
             Self::Decimal { unscaled, scale, .. } if *scale == wanted => Some(*unscaled),
@@ -96,11 +101,13 @@ impl Value<'_> {
         }
     }
 
+    /// Returns the unscaled value, if the number fits the precision and scale exactly.
     pub fn as_decimal(&self, precision: u8, scale: u8) -> Option<i128> {
         self.as_unscaled(scale)
             .filter(|number| 10u128.checked_pow(precision.into()).is_some_and(|limit| number.unsigned_abs() < limit))
     }
 
+    /// Converts a date, its text or a number to days since 1970.
     pub fn as_date(&self) -> Option<i32> {
         let days = match self {
             Self::Date(days) => *days,
@@ -112,6 +119,7 @@ impl Value<'_> {
         TIMESTAMPS.contains(&i64::from(days).checked_mul(DAY_MICROS)?).then_some(days)
     }
 
+    /// Converts a time of day or its text to microseconds since midnight.
     pub fn as_time(&self) -> Option<i64> {
         let micros = match self {
             Self::Time(micros) => *micros,
@@ -123,18 +131,19 @@ impl Value<'_> {
         (0..DAY_MICROS).contains(&micros).then_some(micros)
     }
 
-    /// A text with no offset is in UTC. A number counts from 1970, in units that have `digits` down to a microsecond.
-    pub fn as_timestamp(&self, digits: i32) -> Option<i64> {
-        self.read_timestamp(digits).map(|(micros, _)| micros)
+    /// Converts the value to microseconds since 1970. Text without an offset is in UTC. A number is multiplied by ten
+    /// to the power of `unit_exponent`.
+    pub fn as_timestamp(&self, unit_exponent: i32) -> Option<i64> {
+        self.read_timestamp(unit_exponent).map(|(micros, _)| micros)
     }
 
-    /// As `as_timestamp`, with whether the result is exact.
-    pub fn read_timestamp(&self, digits: i32) -> Option<(i64, bool)> {
+    /// Converts like `as_timestamp`, and also returns whether the result is exact.
+    pub fn read_timestamp(&self, unit_exponent: i32) -> Option<(i64, bool)> {
         let (micros, is_exact) = match self {
             Self::Timestamp(micros) | Self::Timestamptz(micros) => (*micros, true),
             Self::Date(days) => (i64::from(*days).checked_mul(DAY_MICROS)?, true),
             _ if self.is_count() => {
-                let (micros, is_exact) = scale_numeral(&self.plain(), digits)?;
+                let (micros, is_exact) = scale_numeral(&self.plain(), unit_exponent)?;
                 (micros.try_into().ok()?, is_exact)
             }
             Self::Text(text) => {
@@ -150,6 +159,7 @@ impl Value<'_> {
         TIMESTAMPS.contains(&micros).then_some((micros, is_exact))
     }
 
+    /// Returns the bytes of a byte string or of text.
     pub fn as_bytes(&self) -> Option<&[u8]> {
         match self {
             Self::Bytes(bytes) => Some(bytes),
@@ -158,6 +168,7 @@ impl Value<'_> {
         }
     }
 
+    /// Converts a UUID or its text to bytes.
     pub fn as_uuid(&self) -> Option<[u8; 16]> {
         match self {
             Self::Uuid(bytes) => Some(*bytes),
@@ -186,7 +197,7 @@ mod tests {
     }
 
     #[test]
-    fn times_are_read_as_people_write_them() {
+    fn timestamps_parse_from_common_notations() {
         let same = ["1970-01-01T00:00:01.5Z", "1970-01-01T09:00:01.5+09:00", "1970-01-01 00:00:01.5", "1500"];
         assert_eq!(same.map(|text| Value::text(text).as_timestamp(3)), [Some(1_500_000); 4]);
         assert_eq!(Value::Number("1.5").as_timestamp(6), Some(1_500_000));

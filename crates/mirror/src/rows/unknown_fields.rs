@@ -7,7 +7,7 @@ use coldlog_common::error::{Result, bail};
 
 use super::{Value, paths::below};
 
-/// Kafka's columns that a rule can drop. They are not among the record's fields.
+/// The `kafka_*` columns that a rule can drop. They are not among the record's fields.
 const KAFKA_COLUMNS: [&str; 3] = ["kafka_key", "kafka_headers", "kafka_timestamp"];
 
 /// Fails if a row, from which these paths have been dropped, has an unknown field that may hold one of them.
@@ -25,13 +25,13 @@ pub fn check(row: &Value, drops: &[String]) -> Result<()> {
     Ok(())
 }
 
-/// A path that ends in a field's number drops that one unknown field, and no other.
+/// Returns false for a Kafka column, and for a path that ends in a field number and so drops only that field.
 fn may_be_in_an_unknown_field(path: &str) -> bool {
     let ends_in_number = path.rsplit_once('#').is_some_and(|(_, number)| number.parse::<u32>().is_ok());
     !ends_in_number && KAFKA_COLUMNS.iter().all(|column| below(path, column).is_none())
 }
 
-/// Follows the path as `paths::remove` does. Returns what is left of it at the first unknown field, and that field's name.
+/// Follows the path as `paths::remove` does. Returns the rest of the path at the first unknown field, and its name.
 fn unknown_field_on<'v, 'p>(value: &'v Value, path: &'p str) -> Option<(&'p str, &'v str)> {
     let inside = |name: &str, value: &'v Value| unknown_field_on(value, below(path, name)?);
     match value {

@@ -1,4 +1,6 @@
-//! What every format is decoded to. A value with each field filled in also stands for its type.
+//! Defines the value that every format is decoded to.
+//!
+//! A *sample* is a value with every field filled in, which is used to describe a type.
 
 use std::{borrow::Cow, fmt};
 
@@ -7,62 +9,88 @@ use jiff::{SignedDuration, civil};
 
 pub const EPOCH: civil::DateTime = civil::datetime(1970, 1, 1, 0, 0, 0, 0);
 
+/// The names and values of a struct's fields, in order.
 pub type Fields<'a> = Vec<(Cow<'a, str>, Value<'a>)>;
 
-/// Times are in microseconds, and dates in days.
+/// A decoded value. Times are in microseconds, and dates in days.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Value<'a> {
+    /// A null or absent value.
     #[default]
     Null,
+    /// A boolean.
     Boolean(bool),
+    /// A 32-bit integer.
     Int(i32),
+    /// A 64-bit integer.
     Long(i64),
+    /// A 32-bit floating-point number.
     Float(f32),
+    /// A 64-bit floating-point number.
     Double(f64),
+    /// A fixed-point number.
     Decimal {
+        /// The number multiplied by ten to the power of `scale`.
         unscaled: i128,
+        /// The maximum number of digits.
         precision: u8,
+        /// The number of digits after the point.
         scale: u8,
     },
-    /// As JSON wrote it, so that its column decides how it is read.
+    /// The original text of a JSON number. The type of its column decides how it is parsed.
     Number(&'a str),
+    /// The days since 1970-01-01.
     Date(i32),
+    /// The microseconds since midnight.
     Time(i64),
+    /// The microseconds since 1970, without a time zone.
     Timestamp(i64),
+    /// The microseconds since 1970 in UTC.
     Timestamptz(i64),
+    /// A string.
     Text(Cow<'a, str>),
+    /// A byte string.
     Bytes(Cow<'a, [u8]>),
+    /// A UUID.
     Uuid([u8; 16]),
+    /// A list.
     List(Vec<Self>),
+    /// The keys and values of a map.
     Map(Vec<(Self, Self)>),
+    /// A struct or JSON object.
     Struct(Fields<'a>),
     /// One of a union's several types, as a struct with that one field.
     Branch(Box<Self>),
-    /// A value that no column holds exactly: first the nearest that one holds, which may be null, then the value itself.
+    /// A value that no column holds exactly: the closest value that a column can hold (possibly null), and the
+    /// original.
     Inexact(Box<[Self; 2]>),
-    /// Only in a sample, where it stands for a column of JSON text.
+    /// A placeholder in a sample for a column of JSON text.
     JsonText,
 }
 
 impl<'a> Value<'a> {
+    /// Returns a borrowed string.
     pub fn text(text: &'a str) -> Self {
         Self::Text(text.into())
     }
 
+    /// Returns borrowed bytes, or null.
     pub fn bytes(bytes: Option<&'a [u8]>) -> Self {
         bytes.map_or(Self::Null, |bytes| Self::Bytes(bytes.into()))
     }
 
+    /// Pairs an approximation with the original value.
     pub fn inexact(nearest: Self, exact: Self) -> Self {
         Self::Inexact([nearest, exact].into())
     }
 
-    /// What a column holds of the value.
+    /// Returns the approximation of an inexact value, and any other value unchanged.
     pub fn nearest(&self) -> &Self {
         if let Self::Inexact(pair) = self { &pair[0] } else { self }
     }
 
-    /// A column that was made when its union had one type goes on taking that type bare.
+    /// Unwraps a union branch to its one-field struct or, if `as_struct` is false, to the value inside. A column that
+    /// was created when its union had one type keeps taking the value inside.
     pub fn unbranched(&self, as_struct: bool) -> &Self {
         match self {
             Self::Branch(inner)
@@ -77,7 +105,7 @@ impl<'a> Value<'a> {
         }
     }
 
-    /// Whether it holds nothing that a type could be told from.
+    /// Returns true if no type can be inferred from the value, because it holds only nulls and empty containers.
     pub fn is_blank(&self) -> bool {
         match self {
             Self::Null => true,
@@ -90,11 +118,12 @@ impl<'a> Value<'a> {
         }
     }
 
+    /// Returns true for a list, a map or a struct.
     pub fn is_nested(&self) -> bool {
         matches!(self, Self::List(_) | Self::Map(_) | Self::Struct(_))
     }
 
-    /// A scalar without quotes, and anything else as JSON.
+    /// Returns a scalar as text without quotes, and any other value as JSON.
     pub fn plain(&self) -> Cow<'_, str> {
         let moment = |micros: i64| EPOCH.checked_add(SignedDuration::from_micros(micros)).ok();
         let or_count = |text: Option<String>, count: i64| text.unwrap_or_else(|| count.to_string());
@@ -103,7 +132,7 @@ impl<'a> Value<'a> {
             Self::Number(text) => return Cow::Borrowed(text),
             Self::Inexact(pair) => return pair[1].plain(),
             Self::Null | Self::JsonText => "null".into(),
-            Self::Boolean(truth) => truth.to_string(),
+            Self::Boolean(flag) => flag.to_string(),
             Self::Int(number) => number.to_string(),
             Self::Long(number) => number.to_string(),
             Self::Float(number) => format!("{number:?}"),
@@ -127,15 +156,15 @@ impl<'a> Value<'a> {
         })
     }
 
-    /// For a message.
+    /// Returns the start of the value's JSON, for an error message.
     pub fn excerpt(&self) -> String {
-        const MOST_BYTES: usize = 60;
+        const MAX_BYTES: usize = 60;
         let json = self.to_string();
-        if json.len() > MOST_BYTES { format!("{}…", &json[..json.floor_char_boundary(MOST_BYTES)]) } else { json }
+        if json.len() > MAX_BYTES { format!("{}…", &json[..json.floor_char_boundary(MAX_BYTES)]) } else { json }
     }
 }
 
-/// As JSON.
+/// Formats the value as JSON.
 impl fmt::Display for Value<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let quoted = |text: &str| serde_json::Value::from(text);

@@ -13,6 +13,7 @@ use crate::{
     status::{Failure, Stage},
 };
 
+/// The task that compacts a table and its dead-letter table and expires their snapshots.
 #[derive(Clone)]
 pub struct Maintainer {
     mirror: Arc<Mirror>,
@@ -21,7 +22,7 @@ pub struct Maintainer {
 }
 
 impl Maintainer {
-    /// None for a database, whose rounds do their own upkeep, since they know where its rows are.
+    /// Returns None for a database. Its commit cycles do their own maintenance, because they track where each row is.
     pub fn of(mirror: &Arc<Mirror>, plan: &TablePlan) -> Option<Self> {
         plan.database.is_none().then(|| Self {
             mirror: mirror.clone(),
@@ -30,6 +31,7 @@ impl Maintainer {
         })
     }
 
+    /// Runs maintenance periodically until the mirror stops.
     pub async fn follow(self) {
         let mirror = &self.mirror;
         while mirror
@@ -45,7 +47,7 @@ impl Maintainer {
         }
     }
 
-    /// Mirrors that share a table leave this to the first, since they would all pick the same files.
+    /// Runs maintenance once. If mirrors share a table, only the first share does, since all would pick the same files.
     pub async fn once(&self) -> Result<()> {
         if !self.mirror.options.share.has(0) {
             return Ok(());
@@ -53,12 +55,12 @@ impl Maintainer {
         let maintainer = self.clone();
         self.mirror
             .maintenance_pool
-            .run(move || maintainer.keep())
+            .run(move || maintainer.maintain_tables())
             .await
-            .context(format_args!("upkeep of {}", self.name))
+            .context(format_args!("maintenance of {}", self.name))
     }
 
-    fn keep(&self) -> Result<()> {
+    fn maintain_tables(&self) -> Result<()> {
         let stopping = &self.mirror.stopping;
         for (name, small_files) in [self.name.clone(), self.name.errors()].iter().zip(&mut *self.small_files.lock()) {
             if stopping.is_cancelled() {

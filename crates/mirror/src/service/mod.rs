@@ -36,12 +36,12 @@ use crate::{
     status::StatusRegistry,
 };
 
-/// Each can hold about 100 MiB.
-const ROUNDS_AT_ONCE: usize = 2;
+/// Each commit cycle can use about 100 MiB of memory.
+const MAX_CONCURRENT_CYCLES: usize = 2;
 const LIVE_INTERVAL: Duration = Duration::from_secs(5);
 const ARCHIVE_INTERVAL: Duration = Duration::from_secs(30);
-/// A round that is cut off after this loses nothing but its work.
-const STOP_WITHIN: Duration = Duration::from_secs(20);
+/// A commit cycle that is abandoned after this time loses no data, since its records are read again.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The parts of the core that a mirror uses. They are handed to the next mirror after a reload.
 #[derive(Clone)]
@@ -53,6 +53,7 @@ struct CoreParts {
     metrics: Arc<Metrics>,
 }
 
+/// A service that mirrors topics into Iceberg tables.
 pub struct Mirror {
     /// Receives the configuration again after each reload.
     configs: watch::Receiver<Config>,
@@ -69,14 +70,14 @@ pub struct Mirror {
     threads: BlockingPool,
     maintenance_pool: BlockingPool,
     throttle: Throttle,
-    /// Changes when an operator has changed anything.
-    news: watch::Sender<()>,
+    /// Notifies the workers when the control commands in effect change.
+    command_updates: watch::Sender<()>,
     new_table: Notify,
     stopping: CancellationToken,
 }
 
 impl Mirror {
-    /// Refuses what can be seen to be wrong without asking a catalog or a broker.
+    /// Creates a mirror. Fails on configuration errors that can be detected without contacting a catalog or a broker.
     pub async fn open(
         node: Arc<Node>,
         configs: watch::Receiver<Config>,
@@ -120,18 +121,18 @@ impl Mirror {
             if (options.per_table || options.apply_interval.is_some())
                 && !formats.clone().any(|format| format == Format::Debezium)
             {
-                bail!(Config, "--per-table and --apply-interval go with --format debezium");
+                bail!(Config, "--per-table and --apply-interval require --format debezium");
             }
             if let Some(format) =
                 formats.find(|format| matches!(format, Format::Avro | Format::Protobuf) && registry.is_none())
             {
-                bail!(Config, "{} needs a schema registry; give --registry URL, or a url in [registry]", format.name());
+                bail!(Config, "{} needs a schema registry. Pass --registry URL, or set url in [registry].", format.name());
             }
             let source = RecordSource::new(core.archive.clone(), core.index.clone(), core.reader.clone(), brokers);
             let planner = Planner::new(options.clone(), settings.tables.clone());
             for plan in planner.plans(&planner.named_topics()).into_values() {
-                if let Some(why) = plan.clash {
-                    bail!(Config, "{why}");
+                if let Some(reason) = plan.clash {
+                    bail!(Config, "{reason}");
                 }
                 plan.topics.iter().try_for_each(|topic| source.check_plaintext(topic, plan.rule.allows_plaintext))?;
             }
@@ -146,12 +147,12 @@ impl Mirror {
                 source,
                 core,
                 planner,
-                threads: BlockingPool::new(ROUNDS_AT_ONCE),
+                threads: BlockingPool::new(MAX_CONCURRENT_CYCLES),
                 maintenance_pool: BlockingPool::new(1),
                 throttle: Throttle::default(),
                 configs,
                 config: config.clone(),
-                news: watch::Sender::new(()),
+                command_updates: watch::Sender::new(()),
                 new_table: Notify::new(),
                 options,
                 registry,
@@ -172,11 +173,11 @@ impl Mirror {
         }
     }
 
-    /// Returns the tables that are done, and why the others are not.
+    /// Reprocesses each table. Returns the reports of those that succeeded, and the errors of the others.
     pub async fn reprocess(self: Arc<Self>, scope: Scope) -> Result<(Vec<ReprocessReport>, Vec<Error>)> {
         let mut done = Vec::new();
         let mut errors = Vec::new();
-        for (name, plan) in self.plans_now().await? {
+        for (name, plan) in self.current_plans().await? {
             let mirror = self.clone();
             match self
                 .threads
@@ -190,8 +191,8 @@ impl Mirror {
         Ok((done, errors))
     }
 
-    /// The tables of the topics that match now, of which there has to be one.
-    async fn plans_now(&self) -> Result<BTreeMap<TableName, TablePlan>> {
+    /// Returns the plans for the topics that match now. Fails if there are none.
+    async fn current_plans(&self) -> Result<BTreeMap<TableName, TablePlan>> {
         let mut topics = self.planner.named_topics();
         self.planner.find_topics(&self.source, &mut topics).await.pop().map_or(Ok(()), Err)?;
         let plans = self.planner.plans(&topics);
@@ -201,9 +202,9 @@ impl Mirror {
         Ok(plans)
     }
 
-    /// Gives what kept any table from being complete.
+    /// Mirrors the records that exist now. Returns the errors that left any table incomplete.
     pub async fn once(self: Arc<Self>) -> Result<Vec<Error>> {
-        let plans = self.plans_now().await?;
+        let plans = self.current_plans().await?;
         let mut workers = JoinSet::new();
         for plan in plans.into_values() {
             let mirror = self.clone();
@@ -222,27 +223,29 @@ impl Mirror {
         }
     }
 
-    /// Until it is stopped. When its settings change, it commits and begins again with the new ones.
+    /// Mirrors until `stopping` is cancelled. When the settings change, it commits and restarts with the new ones.
     pub async fn follow(mut self: Arc<Self>, stopping: &CancellationToken) {
         loop {
             let mut workers = JoinSet::new();
             let next = tokio::select! {
-                next = self.successor(stopping) => Some(next),
-                _ = async { tokio::join!(self.poll_control_commands(), self.publish_reports(), self.keep_workers(&mut workers)) } => None,
+                next = self.reopen_on_reload(stopping) => Some(next),
+                _ = async { tokio::join!(self.poll_control_commands(), self.publish_reports(), self.supervise_workers(&mut workers)) } => None,
                 () = stopping.cancelled() => None,
             };
             self.stopping.cancel();
-            if timeout(STOP_WITHIN, workers.join_all()).await.is_err() {
-                tracing::warn!("a round did not end in time, and its records will be read again");
+            if timeout(SHUTDOWN_TIMEOUT, workers.join_all()).await.is_err() {
+                tracing::warn!("a commit cycle did not end in time, and its records will be read again");
             }
             let Some(next) = next else { break };
             self = next;
         }
-        let _it_then_shows_as_silent =
+        // If the report cannot be deleted, `coldlog status` shows the mirror as silent.
+let _best_effort =
             timeout(LIVE_INTERVAL, Report::delete(&self.core.archive, &self.options.name)).await;
     }
 
-    async fn successor(&self, stopping: &CancellationToken) -> Arc<Self> {
+    /// Waits for a valid change of the configuration, and returns a mirror that uses it.
+    async fn reopen_on_reload(&self, stopping: &CancellationToken) -> Arc<Self> {
         let mut configs = self.configs.clone();
         let mut seen = self.config.clone();
         loop {
@@ -264,8 +267,8 @@ impl Mirror {
         }
     }
 
-    /// Never ends.
-    async fn keep_workers(self: &Arc<Self>, workers: &mut JoinSet<()>) {
+    /// Looks for new topics, and starts, updates and stops workers to match. Never returns.
+    async fn supervise_workers(self: &Arc<Self>, workers: &mut JoinSet<()>) {
         let mut topics = self.planner.named_topics();
         let mut running = BTreeMap::<TableName, watch::Sender<Arc<TablePlan>>>::new();
         loop {

@@ -1,4 +1,4 @@
-//! Decides when one table has a round, and keeps its standing on the board.
+//! Schedules the commit cycles of one table, and updates its status.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -28,27 +28,28 @@ use crate::{
     topic::{cycle, cycle::CycleLimits},
 };
 
-/// An idle table is read again this often, in case it has been rolled back or dropped.
-const TRUSTED_FOR_INTERVALS: u32 = 12;
-const FIRST_PAUSE: Duration = Duration::from_millis(500);
-const TRIES_OF_ONCE: u32 = 3;
+/// An idle table's progress is reloaded after this many intervals, in case the table was rolled back or dropped.
+const PROGRESS_TTL_INTERVALS: u32 = 12;
+const INITIAL_BACKOFF: Duration = Duration::from_millis(500);
+const MAX_ATTEMPTS_WITH_ONCE: u32 = 3;
 
+/// The task that mirrors one plan.
 pub struct Worker {
     mirror: Arc<Mirror>,
     plan: Arc<TablePlan>,
     listings: ListingCache,
-    /// How many run-time changes were known when the listings were made.
-    known_changes: usize,
-    /// Only ever a reason to do nothing: each round reads the table's own.
+    /// The number of control commands that were known when the listings were made.
+    known_commands: usize,
+    /// The last progress and when it was read. It is never used to write: each cycle reloads it from the table.
     progress: Option<(Instant, Progress)>,
-    /// The time of the record that each partition waits at.
-    times: HashMap<PartitionId, OldestRecord>,
-    /// So that a failure which lasts is logged once.
-    said: Vec<String>,
-    memory: Arc<Mutex<DatabaseMirror>>,
+    /// The oldest record of each partition that is not mirrored yet.
+    oldest_records: HashMap<PartitionId, OldestRecord>,
+    /// The warnings of the last poll, so that a lasting failure is logged only once.
+    logged_warnings: Vec<String>,
+    database_mirror: Arc<Mutex<DatabaseMirror>>,
 }
 
-struct Turn {
+struct PollOutcome {
     state: TableState,
     has_more: bool,
     errors: Vec<Error>,
@@ -61,23 +62,23 @@ impl Worker {
             mirror,
             plan,
             listings: ListingCache::default(),
-            known_changes: 0,
+            known_commands: 0,
             progress: None,
-            times: HashMap::new(),
-            said: Vec::new(),
-            memory: Arc::default(),
+            oldest_records: HashMap::new(),
+            logged_warnings: Vec::new(),
+            database_mirror: Arc::default(),
         }
     }
 
-    /// Until all that can be read is in the table. Gives what stood in the way.
+    /// Runs commit cycles until every readable record is in the table. Returns the errors that prevented that.
     pub async fn once(mut self) -> Vec<Error> {
         let mut failed = 0;
         loop {
-            let Turn { state, has_more, mut errors } = self.turn().await;
-            let is_hopeful = errors.iter().any(|error| error.is_transient() || error.kind == Kind::Conflict);
+            let PollOutcome { state, has_more, mut errors } = self.poll().await;
+            let is_retryable = errors.iter().any(|error| error.is_transient() || error.kind == Kind::Conflict);
             failed = if has_more { 0 } else { failed + 1 };
-            if !self.mirror.stopping.is_cancelled() && (has_more || is_hopeful && failed < TRIES_OF_ONCE) {
-                tokio::time::sleep(FIRST_PAUSE * failed).await;
+            if !self.mirror.stopping.is_cancelled() && (has_more || is_retryable && failed < MAX_ATTEMPTS_WITH_ONCE) {
+                tokio::time::sleep(INITIAL_BACKOFF * failed).await;
                 continue;
             }
             errors.extend(match state {
@@ -92,37 +93,39 @@ impl Worker {
         }
     }
 
+    /// Runs commit cycles until the mirror stops or the plan is removed.
     pub async fn follow(mut self, mut plans: watch::Receiver<Arc<TablePlan>>) {
         let mirror = self.mirror.clone();
-        let mut pause = FIRST_PAUSE;
-        let mut news = mirror.news.subscribe();
+        let mut backoff = INITIAL_BACKOFF;
+        let mut command_updates = mirror.command_updates.subscribe();
         while !mirror.stopping.is_cancelled() {
             if *plans.borrow() != self.plan {
                 self = Self::new(mirror.clone(), plans.borrow().clone());
             }
             let began = Instant::now();
-            let turn = self.turn().await;
-            let rest = match (turn.has_more, turn.errors.is_empty()) {
+            let poll = self.poll().await;
+            let next_poll = match (poll.has_more, poll.errors.is_empty()) {
                 (true, _) => continue,
                 (_, true) => began + mirror.interval,
-                (_, false) => Instant::now() + pause.min(mirror.interval),
+                (_, false) => Instant::now() + backoff.min(mirror.interval),
             };
-            pause = if turn.errors.is_empty() { FIRST_PAUSE } else { mirror.interval.min(pause * 2) };
+            backoff = if poll.errors.is_empty() { INITIAL_BACKOFF } else { mirror.interval.min(backoff * 2) };
             tokio::select! {
-                () = sleep_until(rest) => {}
+                () = sleep_until(next_poll) => {}
                 () = mirror.stopping.cancelled() => {}
-                _ = news.changed() => {}
+                _ = command_updates.changed() => {}
                 changed = plans.changed() => if changed.is_err() { return },
             }
         }
     }
 
-    async fn turn(&mut self) -> Turn {
+    /// Lists the partitions, runs a commit cycle if there is work, and updates the table's status.
+    async fn poll(&mut self) -> PollOutcome {
         let mirror = self.mirror.clone();
         let plan = self.plan.clone();
-        let changes = mirror.core.control.known();
+        let commands = mirror.core.control.known();
         // `resume --from latest` and `flush` refer to what the archive held when they were given.
-        if std::mem::replace(&mut self.known_changes, changes.records.len()) != changes.records.len() {
+        if std::mem::replace(&mut self.known_commands, commands.records.len()) != commands.records.len() {
             self.listings.forget();
         }
         let survey = match &plan.clash {
@@ -133,12 +136,12 @@ impl Worker {
             survey.errors.iter().map(|error| Failure { stage: Stage::Read, error: error.clone() }).collect();
         let survey = Arc::new(survey);
         let mut has_more = false;
-        if self.has_work(&survey, &changes).await {
+        if self.has_work(&survey, &commands).await {
             let shared = mirror.clone();
             let plan = plan.clone();
             let survey = survey.clone();
-            let changes = changes.clone();
-            let memory = self.memory.clone();
+            let commands = commands.clone();
+            let database_mirror = self.database_mirror.clone();
             let cycle = move || match &plan.database {
                 Some(database) => {
                     let context = DatabaseContext {
@@ -148,7 +151,7 @@ impl Worker {
                         checked_sources: &shared.checked_sources,
                         interval: shared.interval,
                     };
-                    Ok(memory.lock().run(context, &plan, database, &survey, &changes))
+                    Ok(database_mirror.lock().run(context, &plan, database, &survey, &commands))
                 }
                 None => {
                     let limits = CycleLimits {
@@ -156,20 +159,20 @@ impl Worker {
                         threads: &shared.threads,
                         control: &shared.core.control,
                     };
-                    Ok(cycle::run(shared.input(), &shared.lakehouse, limits, &plan, &survey, &changes))
+                    Ok(cycle::run(shared.input(), &shared.lakehouse, limits, &plan, &survey, &commands))
                 }
             };
             let outcome = mirror.threads.run(cycle).await;
             match outcome.unwrap_or_else(|error| Err(Failure { stage: Stage::Write, error })) {
                 Ok(mut outcome) => {
-                    (self.progress, has_more) =
-                        (outcome.progress.map(|progress| (Instant::now(), progress)), !outcome.is_complete);
+                    self.progress = outcome.progress.map(|progress| (Instant::now(), progress));
+                        has_more = !outcome.is_complete;
                     failures.append(&mut outcome.failures);
                 }
                 Err(failure) => failures.push(failure),
             }
         }
-        let is_paused = |topic: &Topic| changes.mirrors.of(topic.as_str(), runtime::now_ms()).is_some();
+        let is_paused = |topic: &Topic| commands.mirrors.of(topic.as_str(), runtime::now_ms()).is_some();
         let state = match () {
             () if !failures.is_empty() => TableState::Failing,
             () if plan.topics.iter().any(is_paused) => TableState::Paused,
@@ -183,33 +186,34 @@ impl Worker {
         }
         self.report(&survey, &failures);
         mirror.lakehouse.status.update(&plan.name, |table_status| {
-            (table_status.state, table_status.lag) = (state, lag.or(table_status.lag.take()));
-            table_status.pauses = changes.mirrors.all(runtime::now_ms()).map(|pause| pause.id.clone()).collect();
+            table_status.state = state;
+table_status.lag = lag.or(table_status.lag.take());
+            table_status.pauses = commands.mirrors.all(runtime::now_ms()).map(|pause| pause.id.clone()).collect();
             let is_done = |id: &String| {
                 table_status.flushed.contains(id) || matches!(state, TableState::Ok | TableState::Waiting)
             };
-            table_status.flushed = flush::open_jobs(&changes, true).into_keys().filter(is_done).collect();
+            table_status.flushed = flush::open_jobs(&commands, true).into_keys().filter(is_done).collect();
         });
-        Turn { state, has_more, errors: failures.into_iter().map(|failure| failure.error).collect() }
+        PollOutcome { state, has_more, errors: failures.into_iter().map(|failure| failure.error).collect() }
     }
 
-    async fn has_work(&self, survey: &PartitionSurvey, changes: &control::State) -> bool {
-        // Heartbeats, applies and upkeep come with no new record.
+    async fn has_work(&self, survey: &PartitionSurvey, commands: &control::State) -> bool {
+        // A database has work even without new records: heartbeats, applying changes, and maintenance.
         if self.plan.database.is_some() {
             return !survey.extents.is_empty();
         }
-        let is_trusted = |(read, _): &&(Instant, Progress)| {
-            read.elapsed() < self.mirror.interval * TRUSTED_FOR_INTERVALS && self.said.is_empty()
+        let is_fresh = |(read, _): &&(Instant, Progress)| {
+            read.elapsed() < self.mirror.interval * PROGRESS_TTL_INTERVALS && self.logged_warnings.is_empty()
         };
-        let Some((_, progress)) = self.progress.as_ref().filter(is_trusted) else { return !survey.extents.is_empty() };
+        let Some((_, progress)) = self.progress.as_ref().filter(is_fresh) else { return !survey.extents.is_empty() };
         for extent in survey.followed(progress).collect::<Vec<_>>() {
             let Some(position) = progress.get(&extent.id) else { return true };
-            if changes.mirrors.of(extent.id.topic.as_str(), runtime::now_ms()).is_some() {
+            if commands.mirrors.of(extent.id.topic.as_str(), runtime::now_ms()).is_some() {
                 continue;
             }
             if position.lag(extent.end()) > 0
                 || extent.ends_before(position.next)
-                || cycle::due_seek(changes, &extent.id, &position).is_some()
+                || cycle::due_seek(commands, &extent.id, &position).is_some()
                 || !matches!(self.mirror.source.divergence(&extent.resuming_at(&position)).await, Ok(None))
             {
                 return true;
@@ -220,42 +224,42 @@ impl Worker {
 
     async fn lag(&mut self, survey: &PartitionSurvey) -> Option<BTreeMap<Topic, Lag>> {
         let mut lags = BTreeMap::<Topic, Lag>::new();
-        let mut times = HashMap::new();
+        let mut oldest_records = HashMap::new();
         let (_, progress) = self.progress.as_ref()?;
         for extent in survey.followed(progress).cloned().collect::<Vec<PartitionExtent>>() {
             let id = extent.id.clone();
             let position = progress.get(&extent.id).unwrap_or_default();
             let offsets = position.lag(extent.end());
             let offset = position.wanted().start;
-            let oldest_ms = match self.times.get(&id) {
+            let oldest_ms = match self.oldest_records.get(&id) {
                 _ if offsets == 0 => None,
                 Some(known) if known.offset == offset && known.time_ms.is_some() => known.time_ms,
                 _ => self.mirror.source.oldest(&extent, offset).await.ok().flatten().and_then(|oldest| oldest.time_ms),
             };
             lags.entry(id.topic.clone()).or_default().add(Lag { offsets, oldest_ms });
-            times.insert(id, OldestRecord { offset, time_ms: oldest_ms });
+            oldest_records.insert(id, OldestRecord { offset, time_ms: oldest_ms });
         }
-        self.times = times;
+        self.oldest_records = oldest_records;
         Some(lags)
     }
 
     fn report(&mut self, survey: &PartitionSurvey, failures: &[Failure]) {
         let name = &self.plan.name;
-        // A bad record that it has stopped at is one error, however often it is tried.
+        // A bad record that stops a partition counts as one error, however often it is retried.
         let is_new =
-            |failure: &&Failure| failure.error.kind != Kind::Invalid || !self.said.contains(&failure.error.to_string());
+            |failure: &&Failure| failure.error.kind != Kind::Invalid || !self.logged_warnings.contains(&failure.error.to_string());
         failures.iter().filter(is_new).for_each(|failure| self.mirror.lakehouse.status.note_failure(name, failure));
         let absent = survey.absent.iter().map(|topic| format!("there is no topic {topic} yet"));
-        // `--once` gives these as its outcome.
-        let told = match (self.mirror.options.once, survey.extents.is_empty()) {
+        // With `--once`, the caller prints these errors, so they are not logged.
+        let left_to_caller = match (self.mirror.options.once, survey.extents.is_empty()) {
             (false, _) => 0,
             (true, false) => failures.len(),
             (true, true) => usize::MAX,
         };
-        let news: Vec<String> = failures.iter().map(|failure| failure.error.to_string()).chain(absent).collect();
-        for text in news.iter().skip(told).filter(|text| !self.said.contains(text)) {
+        let warnings: Vec<String> = failures.iter().map(|failure| failure.error.to_string()).chain(absent).collect();
+        for text in warnings.iter().skip(left_to_caller).filter(|text| !self.logged_warnings.contains(text)) {
             tracing::warn!("{name}: {text}");
         }
-        self.said = news;
+        self.logged_warnings = warnings;
     }
 }

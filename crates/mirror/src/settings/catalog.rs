@@ -1,4 +1,4 @@
-//! Which catalog to use, and how to log in to it.
+//! The settings that select an Iceberg catalog and authenticate to it.
 
 use std::{
     fmt,
@@ -12,39 +12,55 @@ use coldlog_store::{Credentials, parse_endpoint};
 use http::HeaderMap;
 use url::Url;
 
+/// The `[catalog]` section.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct CatalogSettings {
+    /// The location of the catalog.
     pub url: Option<CatalogUrl>,
+    /// The location of new tables, or a REST catalog's name for its warehouse.
     pub warehouse: Option<String>,
+    /// The OAuth client id and secret.
     pub client: Option<Login>,
+    /// A fixed bearer token.
     pub token: Option<Secret>,
+    /// The OAuth token endpoint.
     pub oauth_url: Option<Url>,
+    /// The OAuth scope to request.
     pub scope: Option<String>,
+    /// The CA certificates that verify the server.
     pub ca: Option<String>,
+    /// Whether to ask the catalog for storage credentials.
     pub vended_credentials: Option<bool>,
-    /// Their values are marked as sensitive, so `Debug` hides them.
+    /// Extra request headers. Their values are marked as sensitive, so `Debug` hides them.
     pub headers: HeaderMap,
+    /// The timeout of each request.
     pub request_timeout: Option<Duration>,
+    /// The service name for AWS Signature Version 4.
     pub signing_name: Option<String>,
+    /// The region for AWS Signature Version 4.
     pub signing_region: Option<String>,
+    /// The credentials for AWS Signature Version 4.
     pub signing_credentials: Option<Credentials>,
 }
 
+/// The location of a catalog.
 #[derive(Clone, Debug, PartialEq)]
 pub enum CatalogUrl {
+    /// The absolute path of a SQLite catalog.
     Sqlite(PathBuf),
+    /// The URL of a REST catalog.
     Rest(Url),
 }
 
 impl CatalogUrl {
-    /// A relative path is taken from `folder`.
-    pub fn parse(text: &str, folder: &Path) -> Result<Self> {
+    /// Parses `sqlite:///PATH` or an HTTP URL. A relative path is resolved against `directory`.
+    pub fn parse(text: &str, directory: &Path) -> Result<Self> {
         if let Some(path) = text.strip_prefix("sqlite:///").filter(|path| !path.is_empty()) {
             // By SQLAlchemy's rule three slashes begin a relative path, but nobody means that by sqlite:///var/lib/a.db.
             let is_rooted = |(top, _): (&str, &str)| {
-                !top.starts_with('.') && !folder.join(top).exists() && Path::new("/").join(top).is_dir()
+                !top.starts_with('.') && !directory.join(top).exists() && Path::new("/").join(top).is_dir()
             };
-            let base = if path.split_once('/').is_some_and(is_rooted) { Path::new("/") } else { folder };
+            let base = if path.split_once('/').is_some_and(is_rooted) { Path::new("/") } else { directory };
             return Ok(Self::Sqlite(std::path::absolute(base.join(path))?));
         }
         if !text.starts_with("http") {
@@ -54,7 +70,7 @@ impl CatalogUrl {
     }
 }
 
-/// As PyIceberg takes it.
+/// Formats the URL in the form that PyIceberg accepts.
 impl fmt::Display for CatalogUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

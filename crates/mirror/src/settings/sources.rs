@@ -1,4 +1,4 @@
-//! Where a database and its Debezium connector are: one `[[sources]]` of the configuration.
+//! The settings of one `[[sources]]` section, which locates a database and its Debezium connector.
 
 use coldlog_common::error::{Result, bail};
 use coldlog_kafka_client::Login;
@@ -6,38 +6,54 @@ use url::Url;
 
 const DEFAULT_PORT: u16 = 5432;
 
+/// One `[[sources]]` section.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SourceSettings {
     /// Debezium's `topic.prefix`.
     pub prefix: String,
+    /// The connection to PostgreSQL.
     pub database: DatabaseSettings,
+    /// The connection to Kafka Connect.
     pub connect: ConnectSettings,
 }
 
+/// The settings for connecting to a source database.
 #[derive(Clone, Debug, PartialEq)]
 pub struct DatabaseSettings {
+    /// The host, port and name of the database.
     pub address: DatabaseAddress,
+    /// The user name and password.
     pub login: Login,
+    /// True if the connection uses TLS.
     pub tls: bool,
+    /// The CA certificates that verify the server.
     pub ca: Option<String>,
 }
 
+/// The location of a PostgreSQL database.
 #[derive(Clone, Debug, PartialEq)]
 pub struct DatabaseAddress {
+    /// The host name or IP address, without brackets.
     pub host: String,
+    /// The TCP port.
     pub port: u16,
+    /// The name of the database.
     pub name: String,
 }
 
+/// The settings for connecting to Kafka Connect's REST API.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ConnectSettings {
+    /// The URL of the API.
     pub url: Url,
+    /// The credentials for basic authentication.
     pub login: Option<Login>,
+    /// The CA certificates that verify the server.
     pub ca: Option<String>,
 }
 
 impl DatabaseAddress {
-    /// An error does not quote the text, which may hold a password.
+    /// Parses `postgresql://HOST[:PORT]/DATABASE`. An error does not quote the text, which may contain a password.
     pub fn parse(text: &str) -> Result<Self> {
         let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "postgresql" | "postgres"));
         if text.contains(['@', '?', '#']) {

@@ -1,4 +1,4 @@
-//! One partition's records, one at a time.
+//! Iterates over one partition's records.
 
 use std::collections::VecDeque;
 
@@ -9,22 +9,25 @@ use coldlog_format::kafka::records::Record;
 use super::{FETCH_BYTES, PartitionExtent, ReadResult, RecordSource, each_record};
 use crate::{blocking_pool::block_on, status::SkipCause};
 
+/// A blocking iterator over one partition's records.
 pub struct RecordCursor<'a> {
     source: &'a RecordSource,
     pub extent: PartitionExtent,
     allows_plaintext: bool,
-    /// All before it has been given, or holds nothing.
+    /// The next offset to read. Every record before it has been returned.
     pub next: i64,
-    /// Where the last fetch ended.
+    /// The offset at which the last fetch ended.
     fetched: i64,
     batches: VecDeque<Batch>,
     records: VecDeque<Record>,
 }
 
+/// The result of one step of a `RecordCursor`.
 pub enum CursorItem {
     Record(Record),
-    /// The feed has passed them.
+    /// The cursor has skipped offsets that no source has.
     Missing(SkipCause),
+    /// The cursor has skipped a corrupt batch.
     Corrupt(Error),
 }
 
@@ -41,7 +44,7 @@ impl<'a> RecordCursor<'a> {
         }
     }
 
-    /// None at `end`, or where there is no more to read yet.
+    /// Returns the next item, or None at `end` or if there is no more to read yet.
     pub fn take(&mut self, end: i64) -> Result<Option<CursorItem>> {
         while self.next < end {
             if let Some(offset) = self.records.front().map(|record| record.offset) {
@@ -79,9 +82,10 @@ impl<'a> RecordCursor<'a> {
     }
 }
 
-/// Of a partition's last record, if that can be read.
+/// Returns the timestamp of the partition's last record, if that can be read.
+// RENAME last_timestamp
 pub fn last_time(source: &RecordSource, extent: &PartitionExtent) -> Option<i64> {
-    // Its last offset may be a transaction's marker.
+    // The last offset may be a transaction marker.
     let mut cursor = RecordCursor::new(source, extent.clone(), (extent.end() - 2).max(0), true);
     let mut last = None;
     while let Ok(Some(item)) = cursor.take(extent.end()) {

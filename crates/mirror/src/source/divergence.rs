@@ -1,4 +1,4 @@
-//! What a mirror does when an unclean election has replaced records that a table already has.
+//! Handles an unclean leader election that has replaced records which a table already has.
 //!
 //! The table may hold the only copy of the lost records, so the mirror never removes them. It stops, and the operator
 //! either rolls the table back or accepts that it has both the old records and the new.
@@ -17,8 +17,9 @@ use crate::{
     },
 };
 
-/// Moves `position` back to where the log diverges from the table, if the operator accepts that, and otherwise fails.
-/// Gives the offsets whose records were replaced. `remedy` ends the error, and is given the first of them.
+/// Moves `position` back to where the log diverges from the table, or fails if `accepts_divergence` is false.
+///
+/// Returns the offsets whose records were replaced. `remedy` takes the first of them and returns advice for the error.
 pub fn rewind_or_stop(
     source: &RecordSource,
     accepts_divergence: bool,
@@ -40,7 +41,7 @@ pub fn rewind_or_stop(
         }
         tracing::warn!(
             "an unclean leader election replaced offsets {offset} to {} of {}. The table keeps the records that were \
-             lost, and the mirror reads on from offset {offset}.",
+             lost, and the mirror continues from offset {offset}.",
             end - 1,
             extent.id
         );
@@ -50,7 +51,7 @@ pub fn rewind_or_stop(
     Ok(replaced)
 }
 
-/// Names the newest snapshot that has nothing of the partition from `offset` on.
+/// Returns advice that names the newest snapshot without any record of the partition at or after `offset`.
 pub fn rollback_advice(table: &Table, id: &PartitionId, offset: i64) -> String {
     let is_unaffected = |json: &str| {
         serde_json::from_str::<Progress>(json)
@@ -61,7 +62,7 @@ pub fn rollback_advice(table: &Table, id: &PartitionId, offset: i64) -> String {
         None => format!("drop {}", table.name),
     };
     format!(
-        "The table may be the only copy of the lost records. To erase them all the same, {action}. The mirror then \
+        "The table may be the only copy of the lost records. To erase them anyway, {action}. The mirror then \
          fills it again with what the archive and the brokers still have."
     )
 }

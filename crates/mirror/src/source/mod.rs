@@ -1,6 +1,6 @@
-//! Committed records by offset: from the archive wherever it has them, and otherwise from a broker.
+//! Reads committed records by offset, from the archive if it has them and otherwise from a broker.
 //!
-//! The choice is made afresh for each read, so there is no hand-over that could leave a gap or a repeat. Each read
+//! The source is chosen again for each read, so there is no switchover that could skip or repeat a record. Each read
 //! first checks that the log still has the records that were read before it.
 
 pub mod cursor;
@@ -57,6 +57,7 @@ impl Deref for SharedIndex {
     }
 }
 
+/// A reader of committed records that uses the archive and, optionally, the brokers.
 pub struct RecordSource {
     archive: Arc<Archive>,
     index: SharedIndex,
@@ -64,31 +65,32 @@ pub struct RecordSource {
     brokers: Option<KafkaClient>,
 }
 
-/// Where one partition's records are.
+/// The offsets that one partition has in the archive and on the brokers.
 #[derive(Clone)]
 pub struct PartitionExtent {
     pub id: PartitionId,
-    /// False for an earlier topic of the same name, which is followed only by a table that has begun on it.
+    /// False for an older topic of the same name. A table reads such a topic only if it has already started on it.
     pub is_current: bool,
     partition: Arc<Partition>,
     archived: Option<Arc<Lineage>>,
     live: Option<LivePartition>,
-    /// Whether the brokers have said what they hold of it, or there are none.
+    /// True if the brokers have reported their offsets for the partition, or if no brokers are configured.
     is_certain: bool,
-    /// The leader epochs of what has been read. Each read adds to them.
+    /// The leader epochs of the records that have been read. Each read adds to them.
     pub read_epochs: ReadEpochs,
 }
 
+/// The result of one read from a partition.
 pub enum ReadResult {
-    /// With no marker and nothing aborted. The first may begin before the offset that was asked for.
+    /// Batches without transaction markers or aborted records. The first may start before the requested offset.
     Batches { batches: Vec<Batch>, next: i64 },
-    /// Nothing has the offsets up to this one.
+    /// Neither the archive nor the brokers have the offsets before `until`.
     Missing { until: i64, cause: SkipCause },
-    /// The end, or a transaction that is still open.
+    /// The read has reached the end of the log or an open transaction.
     Nothing,
 }
 
-/// The first record that can be read from some offset on.
+/// The first readable record at or after a given offset.
 #[derive(Clone, Copy)]
 pub struct OldestRecord {
     pub offset: i64,
@@ -96,9 +98,10 @@ pub struct OldestRecord {
     pub time_ms: Option<i64>,
 }
 
+/// The number of bytes that one fetch requests.
 pub const FETCH_BYTES: usize = 1 << 20;
 
-/// The next round finds the same divergence before it reads, and deals with it.
+/// Returns the error for a divergence during a read. The next commit cycle detects and handles it before it reads.
 fn diverged(offset: i64) -> Error {
     Error::new(
         Kind::Conflict,
@@ -110,31 +113,34 @@ fn diverged(offset: i64) -> Error {
 }
 
 impl PartitionExtent {
-    /// A copy for a reader that goes on from `position`.
+    /// Returns a copy for a reader that continues from `position`.
     pub fn resuming_at(&self, position: &Position) -> Self {
         Self { read_epochs: position.epochs.clone(), ..self.clone() }
     }
 
+    /// Returns the end offset of the archive or of the brokers, whichever is higher.
     pub fn end(&self) -> i64 {
         let archived = self.archived.as_ref().and_then(|lineage| lineage.offsets()).map(|offsets| offsets.end);
         archived.max(self.live.as_ref().map(|live| live.offsets.end)).unwrap_or(0)
     }
 
-    /// The newest timestamp that its archived records can have. None if it has none.
+    /// Returns an upper bound on the timestamps of the archived records, or None if nothing is archived.
     pub fn newest_archived_ms(&self) -> Option<i64> {
         let times = self.archived.as_ref()?.spans.iter().map(|span| span.entry.max_timestamp);
         times.map(|time_ms| if time_ms < 0 { i64::MAX } else { time_ms }).max()
     }
 
+    /// Returns false if the brokers may have offsets that they have not reported.
     pub fn is_certain(&self) -> bool {
         self.is_certain
     }
 
-    /// Whether the brokers' log ends before `offset`, which only an unclean election or a restore can bring about.
+    /// Returns true if the brokers' log ends before `offset`. Only an unclean leader election or a restore causes that.
     pub fn ends_before(&self, offset: i64) -> bool {
         self.live.as_ref().is_some_and(|live| live.offsets.end < offset) && self.end() < offset
     }
 
+    /// Fails if the log ends before `offset`, the position of the table.
     pub fn check_reaches(&self, offset: i64) -> Result<()> {
         if self.ends_before(offset) {
             let end = self.end();
@@ -147,7 +153,7 @@ impl PartitionExtent {
         Ok(())
     }
 
-    /// The leader, unless the archive has heard of a later one.
+    /// Returns the leader, unless the archive has a later leader epoch.
     fn current_leader(&self) -> Option<&LivePartition> {
         let archived_epoch = self.archived.as_ref().and_then(|lineage| lineage.history.last()).map(|last| last.epoch);
         self.live.as_ref().filter(|live| Some(live.leader_epoch) >= archived_epoch)
@@ -182,6 +188,7 @@ impl RecordSource {
         listings
     }
 
+    /// Fails if the topic is encrypted and plaintext tables are not allowed.
     pub fn check_plaintext(&self, topic: &Topic, is_allowed: bool) -> Result<()> {
         if !is_allowed && self.archive.policy(topic).encryption_key.is_some() {
             return Err(plaintext_refused(topic));
@@ -189,6 +196,7 @@ impl RecordSource {
         Ok(())
     }
 
+    /// Reads about `max_bytes` from `offset`. Refreshes the extent from the archive if it does not cover the offset.
     pub async fn read(
         &self,
         extent: &mut PartitionExtent,
@@ -196,7 +204,7 @@ impl RecordSource {
         max_bytes: usize,
         allows_plaintext: bool,
     ) -> Result<ReadResult> {
-        match self.read_known(extent, offset, max_bytes, allows_plaintext).await {
+        match self.read_from_extent(extent, offset, max_bytes, allows_plaintext).await {
             Ok(Some(found)) => return Ok(found),
             Ok(None) if offset >= extent.end() => return Ok(ReadResult::Nothing),
             Ok(None) => {}
@@ -204,17 +212,17 @@ impl RecordSource {
             Err(error) if matches!(error.kind, Kind::OutOfRange | Kind::NotFound) => {}
             Err(error) => return Err(error),
         }
-        // After the brokers' answer, so that a segment cannot slip from them to the archive between the two.
+        // The archive is refreshed after the brokers reply, so a segment that moves between them is not missed.
         let view = extent.partition.confirmed_view().await?;
         let lineage =
             extent.archived.insert(self.reader.lineage(&extent.partition, view, &Epochs::default()).await?).clone();
-        if let Some(found) = self.read_known(extent, offset, max_bytes, allows_plaintext).await? {
+        if let Some(found) = self.read_from_extent(extent, offset, max_bytes, allows_plaintext).await? {
             return Ok(found);
         }
         if !extent.is_certain {
             bail!(
                 Unavailable,
-                "offset {offset} is not in the archive, and the brokers have not said whether they have it"
+                "offset {offset} is not in the archive, and the brokers have not reported whether they have it"
             );
         }
         let archived =
@@ -231,19 +239,19 @@ impl RecordSource {
             .map_or(ReadResult::Nothing, |until| ReadResult::Missing { until, cause }))
     }
 
-    /// The offset from which an unclean election has replaced what was read of the partition, if one has.
+    /// Returns the offset from which an unclean leader election has replaced records that were already read, if any.
     pub async fn divergence(&self, extent: &PartitionExtent) -> Result<Option<i64>> {
         match (self.brokers.as_ref().zip(extent.current_leader()), &extent.archived) {
             (Some((brokers, leader)), _) => brokers.divergence(&extent.id, leader, &extent.read_epochs).await,
             (None, Some(lineage)) => {
-                let ask = |range| std::future::ready(Ok(epoch_end_in_archive(lineage, range)));
-                extent.read_epochs.divergence(ask).await
+                let epoch_end = |range| std::future::ready(Ok(epoch_end_in_archive(lineage, range)));
+                extent.read_epochs.divergence(epoch_end).await
             }
             (None, None) => Ok(None),
         }
     }
 
-    /// Takes the log's word for the epoch of a position that has none stored, so that later elections are noticed.
+    /// Takes the last leader epoch from the log if the position has none stored, so that later elections are detected.
     pub async fn learn_last_epoch(&self, extent: &mut PartitionExtent, position: &Position) -> Result<()> {
         if !position.lacks_last_epoch() {
             return Ok(());
@@ -260,7 +268,7 @@ impl RecordSource {
         Ok(())
     }
 
-    /// The first offset from this one on that can be read, with about when its record was written.
+    /// Returns the first readable offset at or after `offset`, with the approximate time of its record.
     pub async fn oldest(&self, extent: &PartitionExtent, mut offset: i64) -> Result<Option<OldestRecord>> {
         const TRIES: usize = 8;
         let mut extent = extent.clone();
@@ -277,7 +285,8 @@ impl RecordSource {
         Ok(Some(OldestRecord { offset, time_ms: None }))
     }
 
-    async fn read_known(
+    /// Reads from the source that has the offset according to the extent. Returns None if neither has it.
+    async fn read_from_extent(
         &self,
         extent: &mut PartitionExtent,
         offset: i64,
@@ -315,7 +324,8 @@ impl RecordSource {
         }
     }
 
-    /// The archive hears of an election later than the brokers, and until then it still has the records that were lost.
+    /// Returns the offset up to which the archive agrees with the current leader. The archive records an election later
+    /// than the brokers do, and until then it still has the lost records.
     async fn archive_valid_until(&self, extent: &PartitionExtent, lineage: &Lineage) -> Result<i64> {
         let mut end = lineage.history.last().and_then(|last| extent.read_epochs.start_after(last.epoch));
         if let Some(((brokers, leader), offsets)) =
@@ -336,7 +346,7 @@ impl RecordSource {
         max_bytes: usize,
         allows_plaintext: bool,
     ) -> Result<ReadResult> {
-        // The read follows the history that was checked, even if the archive has heard of an election since.
+        // The read follows the history that was checked, even if the archive has recorded an election since.
         let query = FetchQuery { offset, max_bytes, committed: true, history: &lineage.history };
         let reader = &self.reader;
         let fetched = reader.fetch(&extent.partition, &query).await?;
@@ -349,7 +359,7 @@ impl RecordSource {
             }
             return Ok(ReadResult::Nothing);
         }
-        // The policy says nothing of what an earlier one encrypted.
+        // An earlier policy may have encrypted the segment, even if the current one does not.
         if fetched.is_encrypted && !allows_plaintext {
             return Err(plaintext_refused(&extent.id.topic));
         }
@@ -369,7 +379,7 @@ async fn newest_time(batch: Batch) -> Result<Option<i64>> {
     let mut time_ms = batch.header.max_timestamp;
     if batch.header.hides_record_times() {
         time_ms = blocking(move || {
-            // A malformed batch is reported when its turn comes.
+            // A malformed batch is reported later, when it is mirrored.
             let _ = each_record(&batch, |record| {
                 time_ms = time_ms.max(record.timestamp);
                 Ok(())
@@ -381,7 +391,8 @@ async fn newest_time(batch: Batch) -> Result<Option<i64>> {
     Ok(Some(time_ms).filter(|time_ms| *time_ms >= 0))
 }
 
-/// The archive's answer. It knows less than a broker, so it calls an epoch lost only where it has the evidence.
+/// Returns where an epoch ends according to the archive. The archive has less information than a broker, so an epoch is
+/// reported as lost only if there is proof.
 fn epoch_end_in_archive(lineage: &Lineage, range: EpochRange) -> Option<EpochEnd> {
     let entries = lineage.history.entries();
     // A segment's first epoch is stretched back to its first offset, so epochs below the log start prove nothing.
@@ -400,6 +411,6 @@ fn epoch_end_in_archive(lineage: &Lineage, range: EpochRange) -> Option<EpochEnd
 fn plaintext_refused(topic: &Topic) -> Error {
     Error::new(
         Kind::Config,
-        format!("{topic} is encrypted, and its table's files would not be; to allow that, give --allow-plaintext"),
+        format!("{topic} is encrypted, but its table's files would not be. To allow that, pass --allow-plaintext."),
     )
 }

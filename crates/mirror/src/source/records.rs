@@ -8,7 +8,7 @@ use coldlog_format::kafka::{records, records::Record};
 
 use super::throttle::Amount;
 
-/// A batch whose offsets do not ascend within its own range is corrupt.
+/// Calls `visit` for each record. Fails if the offsets do not ascend within the batch's range.
 pub fn each_record(Batch { header, bytes }: &Batch, mut visit: impl FnMut(Record) -> Result<()>) -> Result<()> {
     let mut previous = -1;
     records::for_each(header, bytes, |record| {
@@ -69,7 +69,7 @@ impl Chunker {
             if self.chunk.amount.reaches(self.limit) {
                 consumed = consume(self.take_chunk());
             }
-            // Only an error ends the iteration early. The caller gets that of `consume` instead of this one.
+            // Only an error ends the iteration early. The caller gets the error of `consume` instead of this one.
             if consumed.is_ok() { Ok(()) } else { Err(Error::new(Kind::Deferred, "stopped")) }
         });
         consumed.map(|()| parsed.err())

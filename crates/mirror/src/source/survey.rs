@@ -1,4 +1,4 @@
-//! Which partitions some topics have, and how far each goes in the archive and on the brokers.
+//! Finds the partitions of a set of topics, and the offsets that each has in the archive and on the brokers.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -11,19 +11,23 @@ use tokio::time::Instant;
 use super::{PartitionExtent, RecordSource};
 use crate::{iceberg::progress::Progress, settings::Share};
 
-/// For a mirror that keeps up with the brokers, and so has no use for the archive.
-const LISTING_LASTS: Duration = Duration::from_secs(60);
+/// How long a listing of the archive is reused. Only a mirror with brokers reuses one, since it gets new records from
+/// them.
+const LISTING_TTL: Duration = Duration::from_secs(60);
 const PARALLEL_LISTINGS: usize = 16;
 
+/// The partitions that a table's topics have at one moment.
 #[derive(Clone, Default)]
 pub struct PartitionSurvey {
-    /// Of this mirror's share. A name's earlier topics come first.
+    /// The partitions in this mirror's share. If a topic was recreated, those of the older topic come first.
     pub extents: Vec<PartitionExtent>,
+    /// The topics that neither the archive nor the brokers have.
     pub absent: Vec<Topic>,
+    /// The errors of the topics and partitions that could not be listed.
     pub errors: Vec<Error>,
 }
 
-/// What the archive had lately.
+/// The recent listings of the archive, by topic.
 #[derive(Default)]
 pub struct ListingCache(BTreeMap<Topic, Listing>);
 
@@ -34,13 +38,15 @@ struct Listing {
 }
 
 impl ListingCache {
+    // RENAME clear
     pub fn forget(&mut self) {
         self.0.clear();
     }
 }
 
 impl PartitionSurvey {
-    /// Without the earlier topics of a name from before the first that the table has.
+    /// Returns the partitions that the table reads. Older topics of a name are skipped, up to the first one that the
+    /// table has read from.
     pub fn followed(&self, progress: &Progress) -> impl Iterator<Item = &PartitionExtent> {
         let names = self.extents.chunk_by(|a, b| a.id.topic == b.id.topic);
         names.flat_map(|extents| {
@@ -50,16 +56,16 @@ impl PartitionSurvey {
 }
 
 impl RecordSource {
-    /// One partition's trouble is in `errors`, and leaves the others.
+    /// Lists the topics' partitions. A failure of one partition is added to `errors` and does not affect the others.
     pub async fn survey(&self, topics: &[Topic], share: Share, listings: &mut ListingCache) -> PartitionSurvey {
         let mut survey = PartitionSurvey::default();
-        listings.0.retain(|_, listing| self.brokers.is_some() && listing.at.elapsed() < LISTING_LASTS);
+        listings.0.retain(|_, listing| self.brokers.is_some() && listing.at.elapsed() < LISTING_TTL);
         for topic in topics {
             let errors = survey.errors.len();
             if !listings.0.contains_key(topic) {
                 match self.list(topic, share, &mut survey.errors).await {
                     Ok(listing) => drop(listings.0.insert(topic.clone(), listing)),
-                    // Without the archive's ids, the brokers' topic could be taken for a new one.
+                    // Without the archive's topic ids, the brokers' topic could be mistaken for a new one.
                     Err(error) => {
                         survey.errors.push(error.context(topic));
                         continue;
@@ -68,12 +74,12 @@ impl RecordSource {
             }
             let Some(Listing { ids, extents, .. }) = listings.0.get(topic) else { continue };
             let mut extents = extents.clone();
-            let is_whole = survey.errors.len() == errors;
-            let is_live = self.add_live(topic, share, ids, &mut extents, &mut survey.errors).await;
+            let is_complete = survey.errors.len() == errors;
+            let is_live = self.add_live_partitions(topic, share, ids, &mut extents, &mut survey.errors).await;
             if !is_live && ids.is_empty() && survey.errors.len() == errors {
                 survey.absent.push(topic.clone());
             }
-            if !is_whole {
+            if !is_complete {
                 listings.0.remove(topic);
             }
             survey.extents.append(&mut extents);
@@ -120,8 +126,8 @@ impl RecordSource {
         })
     }
 
-    /// Gives whether the brokers have the topic.
-    async fn add_live(
+    /// Adds the brokers' offsets to `extents`. Returns true if the brokers have the topic.
+    async fn add_live_partitions(
         &self,
         topic: &Topic,
         share: Share,

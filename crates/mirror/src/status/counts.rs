@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Stage;
 
+/// The counts of one commit cycle, or their totals for a table.
 #[derive(Clone, Default)]
 pub struct RecordCounts {
     pub rows: u64,
@@ -41,7 +42,7 @@ impl RecordCounts {
     }
 }
 
-/// Why offsets are not in a table.
+/// The reason why offsets were left out of a table.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum SkipCause {
     Start,
@@ -79,7 +80,7 @@ impl SkipCause {
             Self::Gap => "the archive has a gap",
             Self::Backlog => "the backlog was past its threshold",
             Self::Resume => "an operator resumed from the latest offset",
-            Self::Snapshot => "they could not be taken, and a later snapshot stands for them",
+            Self::Snapshot => "they could not be mirrored, and a later snapshot replaces them",
             Self::Restore => {
                 "the table has rows of an earlier topic of this name with the same offsets, timestamps and keys"
             }

@@ -1,4 +1,4 @@
-//! The board as a page of metrics.
+//! Exports the tables' status as Prometheus metrics.
 
 use coldlog_core::gauges::{Gauges, labels};
 
@@ -16,17 +16,17 @@ impl StatusRegistry {
         gauges.add_counters("mirror_rows", "Rows committed", each(|table_status| table_status.counts.rows));
         gauges.add_counters(
             "mirror_bytes",
-            "Bytes of the keys, values and headers taken",
+            "Bytes of record keys, values and headers processed",
             each(|table_status| table_status.counts.bytes),
         );
         gauges.add_counters(
             "mirror_filtered_rows",
-            "Rows that a filter left out",
+            "Rows excluded by a filter",
             each(|table_status| table_status.counts.filtered),
         );
         gauges.add_counters(
             "mirror_rescued_rows",
-            "Rows with a value in the rescue column",
+            "Rows with a value in kafka_rescued",
             each(|table_status| table_status.counts.rescued),
         );
         let errors = tables.iter().flat_map(|(table, table_status)| {
@@ -46,12 +46,12 @@ impl StatusRegistry {
         let as_gauge = |(labels, value)| (labels, value as f64);
         gauges.add(
             "mirror_failing",
-            "1 while some partition cannot go on",
+            "1 while an error blocks any of the table's partitions",
             each(|table_status| u64::from(table_status.state == TableState::Failing)).map(as_gauge),
         );
         gauges.add(
             "mirror_paused",
-            "1 while some topic is paused",
+            "1 while any of the table's topics is paused",
             each(|table_status| u64::from(table_status.state == TableState::Paused)).map(as_gauge),
         );
         let lags = || {
@@ -70,12 +70,12 @@ impl StatusRegistry {
         );
         gauges.add(
             "mirror_lag_seconds",
-            "The age of the oldest of them",
+            "Age of the oldest record that is not mirrored yet",
             lags().map(|(labels, lag)| (labels, lag.age_ms() as f64 / 1000.0)),
         );
         gauges.add(
             "mirror_source_silence_seconds",
-            "Since Debezium last sent a change or a heartbeat",
+            "Time since Debezium last sent a change or a heartbeat",
             tables.iter().filter_map(|(table, table_status)| {
                 Some((labels([("table", table)]), age_ms(table_status.heard_ms?) as f64 / 1000.0))
             }),
@@ -88,12 +88,12 @@ impl StatusRegistry {
         );
         gauges.add_counters(
             "mirror_commit_conflicts",
-            "Commits that another writer beat",
+            "Commits that lost a conflict with another writer",
             commits().map(|(labels, stats)| (labels, stats.conflicts)),
         );
         gauges.0.register(
             "mirror_commit_seconds",
-            "How long the catalog took over each commit",
+            "Duration of each commit in the catalog",
             self.commit_seconds.clone(),
         );
         gauges

@@ -1,4 +1,4 @@
-//! How each table stands, for metrics and for `status`.
+//! Tracks the status of each table, for metrics and for `coldlog status`.
 
 mod causes;
 mod counts;
@@ -29,6 +29,7 @@ use crate::iceberg::catalog::TableName;
 
 const COMMIT_SECONDS: [f64; 10] = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0];
 
+/// The amount by which a table is behind its topics.
 #[derive(Clone, Copy, Default)]
 pub struct Lag {
     pub offsets: u64,
@@ -36,28 +37,36 @@ pub struct Lag {
     pub oldest_ms: Option<i64>,
 }
 
+/// The state of a table, as `coldlog status` shows it.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum TableState {
+    /// There are more records to read.
     #[default]
     Behind,
+    /// Every readable record is in the table.
     Ok,
+    /// None of the topics exists yet.
     Waiting,
+    /// A topic is paused.
     Paused,
+    /// The last attempt had a failure.
     Failing,
 }
 
+/// The state, lag and counts of one table.
 #[derive(Clone, Default)]
 pub struct TableStatus {
     pub topics: Vec<Topic>,
     pub state: TableState,
     pub lag: Option<BTreeMap<Topic, Lag>>,
-    /// The ids of the flushes that it has done.
+    /// The ids of the flush commands that the table has completed.
     pub flushed: BTreeSet<String>,
-    /// The ids of the pauses that its last finished turn obeyed.
+    /// The ids of the pause commands that applied to the worker's last completed poll.
     pub pauses: BTreeSet<String>,
-    /// When Debezium last sent anything, if it sends heartbeats.
+    /// The time of Debezium's last change event or heartbeat, if it sends heartbeats.
+    // RENAME last_source_event_ms
     pub heard_ms: Option<i64>,
-    /// Each of the rule's drops that has met a row, and whether it has matched any.
+    /// The rule's drops that have been applied to a row, each with whether it has ever matched.
     pub drops: BTreeMap<String, bool>,
     pub causes: BadRecordCauses,
     counts: RecordCounts,
@@ -65,18 +74,26 @@ pub struct TableStatus {
     last_error: Option<v1::Failure>,
 }
 
+/// The totals of one table since the mirror started.
 #[derive(Serialize)]
 pub struct TableTotals {
+    /// The name of the table.
     pub table: String,
+    /// The number of rows committed.
     pub rows: u64,
+    /// The number of bad records.
     pub bad_records: u64,
-    /// The commonest first.
+    /// The most frequent causes of bad records, in descending order.
     pub bad_record_causes: Vec<CauseCount>,
+    /// The number of rows that the filter excluded.
     pub filtered_rows: u64,
+    /// The number of rows with a value in `kafka_rescued`.
     pub rescued_rows: u64,
+    /// The paths in `drop` that have matched no field.
     pub unmatched_drops: Vec<String>,
+    /// The number of offsets that were left out.
     pub skipped_offsets: u64,
-    /// Whether all that could be read is in the table.
+    /// True if every readable record is in the table.
     pub complete: bool,
 }
 
@@ -86,9 +103,10 @@ struct CommitStats {
     conflicts: u64,
 }
 
+/// The status of all tables of a mirror, shared by its workers.
 pub struct StatusRegistry {
     tables: Mutex<BTreeMap<TableName, TableStatus>>,
-    /// Metadata size and conflicts, of errors tables too.
+    /// The metadata size and commit conflicts of each table, including dead-letter tables.
     commits: Mutex<BTreeMap<TableName, CommitStats>>,
     commit_seconds: Histogram,
 }
@@ -130,28 +148,34 @@ impl Default for StatusRegistry {
 }
 
 impl StatusRegistry {
+    /// Changes a table's status, and creates it first if necessary.
     pub fn update(&self, table: &TableName, change: impl FnOnce(&mut TableStatus)) {
         change(self.tables.lock().entry(table.clone()).or_default());
     }
 
+    /// Removes the status of each table that `is_kept` rejects.
     pub fn retain(&self, is_kept: impl Fn(&TableName) -> bool) {
         self.tables.lock().retain(|table, _| is_kept(table));
     }
 
+    /// Returns a copy of every table's status.
     pub fn table_statuses(&self) -> BTreeMap<TableName, TableStatus> {
         self.tables.lock().clone()
     }
 
+    /// Records the size of a table's metadata.
     pub fn note_metadata(&self, table: &TableName, bytes: usize) {
         self.commits.lock().entry(table.clone()).or_default().metadata_bytes = bytes;
     }
 
+    /// Records the duration of a commit attempt, and whether it lost a conflict.
     pub fn note_commit(&self, table: &TableName, took: Duration, error: Option<&Error>) {
         self.commit_seconds.observe(took.as_secs_f64());
         self.commits.lock().entry(table.clone()).or_default().conflicts +=
             u64::from(error.is_some_and(|error| error.kind == Kind::Conflict));
     }
 
+    /// Adds the counts of a commit, and sets the time of the last commit.
     pub fn note_counts(&self, table: &TableName, more: &RecordCounts) {
         self.update(table, |TableStatus { counts, last_commit_ms, .. }| {
             counts.add(more);
@@ -159,6 +183,7 @@ impl StatusRegistry {
         });
     }
 
+    /// Counts a failure, and keeps it as the table's last error.
     pub fn note_failure(&self, table: &TableName, Failure { stage, error }: &Failure) {
         let stage = if error.kind == Kind::Denied { Stage::Credentials } else { *stage };
         self.update(table, |table_status| {
@@ -168,6 +193,7 @@ impl StatusRegistry {
         });
     }
 
+    /// Returns the totals of every table.
     pub fn totals(&self) -> Vec<TableTotals> {
         let totals =
             |(table, TableStatus { counts, state, causes, drops, .. }): (TableName, TableStatus)| TableTotals {
@@ -189,6 +215,8 @@ impl StatusRegistry {
 }
 
 impl TableStatus {
+    /// Returns the status as a protobuf message.
+    // RENAME to_proto
     pub fn message(&self, table: &TableName) -> v1::MirroredTable {
         let lag = self.lag.as_ref().map(|topics| {
             let mut total = Lag::default();

@@ -2,6 +2,7 @@
 
 use coldlog_common::error::{Error, Result};
 
+/// The step of mirroring in which an error happened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
     Read,
@@ -32,12 +33,14 @@ impl Stage {
     }
 }
 
+/// An error and the stage in which it happened.
 #[derive(Clone, Debug)]
 pub struct Failure {
     pub stage: Stage,
     pub error: Error,
 }
 
+/// Attaches a stage to the error of a result.
 pub trait AtStage<T> {
     fn at(self, stage: Stage) -> Result<T, Failure>;
 }

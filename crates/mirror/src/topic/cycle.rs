@@ -1,6 +1,8 @@
-//! One round of one table: read its progress, take records from there, and commit them with the new progress.
+//! Runs one commit cycle of a table: loads its progress, reads records from there, and commits them with the new
+//! progress.
 //!
-//! Nothing is carried from one round to the next, so a crash, a rival or a failed commit costs at most a round's work.
+//! No state is carried between cycles, so a crash, a concurrent writer or a failed commit costs at most one cycle's
+//! work.
 
 use std::{
     sync::Arc,
@@ -39,11 +41,11 @@ use crate::{
     status::{AtStage, Failure, SkipCause, Stage, StatusRegistry},
 };
 
-const LONGEST: Duration = Duration::from_secs(30);
-/// While another table waits for its thread.
-const LONGEST_IF_WANTED: Duration = Duration::from_secs(2);
-const MOST_FILES: usize = 1000;
-/// What one partition gets before the next has its turn. Reading ahead pays only over a long run.
+const MAX_DURATION: Duration = Duration::from_secs(30);
+/// The time limit of a cycle while another table waits for its thread.
+const MAX_DURATION_IF_CONTENDED: Duration = Duration::from_secs(2);
+const MAX_FILES: usize = 1000;
+/// The bytes that are read from one partition before the next has its turn. Read-ahead only helps over a long run.
 const TURN_BYTES: u64 = 256 << 20;
 
 /// The signals that end a commit cycle before it has read everything.
@@ -63,52 +65,55 @@ struct TopicCycle<'a> {
     plan: &'a TablePlan,
     sink: Sink<'a>,
     began: Instant,
-    /// What operators had said when it began. Any news ends it.
-    changes: &'a State,
+    /// The control commands that were known when the cycle started. A new command ends the cycle.
+    commands: &'a State,
 }
 
-struct Cursor<'a> {
-    /// Set if the table has another topic of this name.
-    copies: Option<DuplicateDetector<'a>>,
+struct PartitionCursor<'a> {
+    /// The detector of restored records, if the table has another topic of this name.
+    duplicates: Option<DuplicateDetector<'a>>,
     extent: PartitionExtent,
+    /// The position in the table's progress when the cycle started.
     before: Option<Position>,
+    /// The position that the cycle has reached.
     now: Position,
     policy: Mirroring,
     is_done: bool,
 }
 
-enum Stop {
-    /// The round is over.
-    Over,
+enum Interruption {
+    /// The cycle has reached a limit, and commits what it has read.
+    CycleEnded,
     Failed(Failure),
 }
 
-impl From<Failure> for Stop {
+impl From<Failure> for Interruption {
     fn from(failure: Failure) -> Self {
         Self::Failed(failure)
     }
 }
 
+/// Runs one commit cycle of the plan's table.
 pub fn run(
     input: RecordInput,
     lakehouse: &Arc<Lakehouse>,
     limits: CycleLimits,
     plan: &TablePlan,
     survey: &PartitionSurvey,
-    changes: &State,
+    commands: &State,
 ) -> Result<CycleOutcome, Failure> {
     let mut table = plan.layout().open(lakehouse).at(Stage::Commit)?;
     replace::repair_after_rollback(&mut table, &plan.rule).at(Stage::Write)?;
     let mut progress = Progress::of(&table).at(Stage::Commit)?;
-    let settled = dead_letter::append_staged(&table, &progress).at(Stage::Commit)?;
+    let appended_through = dead_letter::append_staged(&table, &progress).at(Stage::Commit)?;
     let is_first = table.metadata().current_snapshot_id().is_none();
-    // So that a query for bad records finds none, and not no table.
+    // The dead-letter table is created now, so that a query on it returns no rows instead of failing.
     if plan.rule.format != Format::Raw && is_first {
         dead_letter::open(lakehouse, &plan.name).at(Stage::Commit)?;
     }
     let sink = Sink::new(input, table, &plan.rule).at(Stage::Write)?;
-    let mut cycle = TopicCycle { limits, input, plan, sink, began: Instant::now(), changes };
-    let mut cursors: Vec<Cursor> =
+    let mut cycle = TopicCycle { limits, input, plan, sink, began: Instant::now(), commands };
+    let mut cursors: Vec<PartitionCursor> =
         survey.followed(&progress).map(|extent| cycle.cursor(survey, extent, &progress)).collect();
     let mut failures = cycle.read_all(&mut cursors)?;
     cursors.iter_mut().for_each(|cursor| cursor.now.epochs = cursor.extent.read_epochs.before(cursor.now.next));
@@ -118,12 +123,12 @@ pub fn run(
     let mut table = cycle.sink.table().clone();
     let new_types = std::mem::take(&mut cycle.sink.new_types);
     if !moves.is_empty() {
-        let (committed, Some(summary)) = cycle.sink.commit(&moves, settled)? else {
+        let (committed, Some(summary)) = cycle.sink.commit(&moves, appended_through)? else {
             return Ok(CycleOutcome { progress: None, is_complete: false, failures });
         };
         table = committed;
         if is_first {
-            plan.doubts(&table, &summary.counts).for_each(|doubt| tracing::warn!("{}: {doubt}", plan.name));
+            plan.doubts(&table, &summary.counts).for_each(|warning| tracing::warn!("{}: {warning}", plan.name));
         }
         report(&lakehouse.status, plan, summary);
         progress = Progress::of(&table).at(Stage::Commit)?;
@@ -131,7 +136,7 @@ pub fn run(
     }
     if !new_types.is_empty() {
         match replace::replace_columns(&mut table, &plan.rule, &new_types) {
-            // The next round finds out whether the other writer has made the same change.
+            // The next cycle detects whether the other writer has made the same change.
             Err(error) if error.kind == Kind::Conflict => {}
             replaced => replaced.at(Stage::Write)?,
         }
@@ -139,7 +144,7 @@ pub fn run(
     Ok(CycleOutcome { progress: Some(progress), is_complete: cursors.iter().all(|cursor| cursor.is_done), failures })
 }
 
-/// Puts a committed round on the board, and warns once of each drop that has matched nothing.
+/// Adds a committed cycle to the table's status, and warns once about each `drop` that has matched nothing.
 fn report(status: &StatusRegistry, plan: &TablePlan, SinkSummary { counts, causes, matched_drops }: SinkSummary) {
     status.note_counts(&plan.name, &counts);
     status.update(&plan.name, |table_status| {
@@ -153,22 +158,23 @@ fn report(status: &StatusRegistry, plan: &TablePlan, SinkSummary { counts, cause
     });
 }
 
-/// The last `resume --from`, unless the position has obeyed it.
-pub fn due_seek<'a>(changes: &'a State, id: &PartitionId, position: &Position) -> Option<(&'a str, Seek)> {
-    changes.seek_of(id.topic.as_str()).filter(|(change, _)| **change > *position.resumed)
+/// Returns the last `resume --from` command and its id, unless it has already been applied to the position.
+// RENAME pending_seek
+pub fn due_seek<'a>(commands: &'a State, id: &PartitionId, position: &Position) -> Option<(&'a str, Seek)> {
+    commands.seek_of(id.topic.as_str()).filter(|(command_id, _)| **command_id > *position.resumed)
 }
 
 impl<'a> TopicCycle<'a> {
-    fn cursor(&self, survey: &PartitionSurvey, extent: &PartitionExtent, progress: &Progress) -> Cursor<'a> {
+    fn cursor(&self, survey: &PartitionSurvey, extent: &PartitionExtent, progress: &Progress) -> PartitionCursor<'a> {
         let before = progress.get(&extent.id);
         let topic = &extent.id.topic;
         let now = before
             .clone()
-            .unwrap_or_else(|| Position::new(self.changes.seek_of(topic.as_str()).map_or("", |(id, _)| id)));
-        let is_paused = self.changes.mirrors.of(topic.as_str(), runtime::now_ms()).is_some();
+            .unwrap_or_else(|| Position::new(self.commands.seek_of(topic.as_str()).map_or("", |(id, _)| id)));
+        let is_paused = self.commands.mirrors.of(topic.as_str(), runtime::now_ms()).is_some();
         let allows_plaintext = self.plan.rule.allows_plaintext;
-        Cursor {
-            copies: DuplicateDetector::of(
+        PartitionCursor {
+            duplicates: DuplicateDetector::of(
                 self.input.source,
                 self.sink.table(),
                 survey,
@@ -184,28 +190,29 @@ impl<'a> TopicCycle<'a> {
         }
     }
 
-    /// A partition that cannot be read or decoded is left where it is. Any other failure is the whole round's.
-    fn read_all(&mut self, cursors: &mut [Cursor]) -> Result<Vec<Failure>, Failure> {
+    /// Reads the partitions in turn. A partition that cannot be read, decoded or transformed keeps its position, and
+    /// its failure is returned. Any other failure fails the whole cycle.
+    fn read_all(&mut self, cursors: &mut [PartitionCursor]) -> Result<Vec<Failure>, Failure> {
         let mut failures = Vec::new();
         let mut is_first_turn = true;
-        // No partition is always last.
+        // A random start keeps the same partition from always being last.
         cursors.rotate_left(runtime::random() as usize % cursors.len().max(1));
         while cursors.iter().any(|cursor| !cursor.is_done) {
             for cursor in cursors.iter_mut().filter(|cursor| !cursor.is_done) {
-                let steered = if is_first_turn { self.steer(cursor) } else { Ok(()) };
-                let outcome = steered.map_err(Stop::from).and_then(|()| self.take_turn(cursor));
-                cursor.copies.iter_mut().for_each(DuplicateDetector::release);
+                let adjusted = if is_first_turn { self.adjust_position(cursor) } else { Ok(()) };
+                let outcome = adjusted.map_err(Interruption::from).and_then(|()| self.read_partition(cursor));
+                cursor.duplicates.iter_mut().for_each(DuplicateDetector::release);
                 match outcome {
                     Ok(()) => {}
-                    Err(Stop::Over) => return Ok(failures),
-                    Err(Stop::Failed(Failure {
+                    Err(Interruption::CycleEnded) => return Ok(failures),
+                    Err(Interruption::Failed(Failure {
                         stage: stage @ (Stage::Read | Stage::Decode | Stage::Transform),
                         error,
                     })) => {
                         failures.push(Failure { stage, error: error.context(&cursor.extent.id) });
                         cursor.is_done = true;
                     }
-                    Err(Stop::Failed(failure)) => return Err(failure),
+                    Err(Interruption::Failed(failure)) => return Err(failure),
                 }
             }
             is_first_turn = false;
@@ -213,8 +220,8 @@ impl<'a> TopicCycle<'a> {
         Ok(failures)
     }
 
-    /// Checks that the log still has what the table has. Then obeys `resume --from`, and the rule that skips a backlog.
-    fn steer(&mut self, Cursor { extent, now, policy, .. }: &mut Cursor) -> Result<(), Failure> {
+    /// Checks that the log still has the table's records. Then applies `resume --from` and the backlog thresholds.
+    fn adjust_position(&mut self, PartitionCursor { extent, now, policy, .. }: &mut PartitionCursor) -> Result<(), Failure> {
         let source = self.input.source;
         let end = extent.end();
         source.check_plaintext(&extent.id.topic, self.plan.rule.allows_plaintext).at(Stage::Read)?;
@@ -229,7 +236,7 @@ impl<'a> TopicCycle<'a> {
         }
         extent.check_reaches(now.next).at(Stage::Read)?;
         block_on(source.learn_last_epoch(extent, now)).at(Stage::Read)?;
-        match due_seek(self.changes, &extent.id, now) {
+        match due_seek(self.commands, &extent.id, now) {
             Some((_, Seek::Latest)) if !extent.is_certain() => {
                 return Err(Error::new(Kind::Unavailable, "its latest offset is not known")).at(Stage::Read);
             }
@@ -248,16 +255,16 @@ impl<'a> TopicCycle<'a> {
         if policy.skip_after_offsets.is_none() && policy.skip_after_time.is_none() || now.next >= end {
             return Ok(());
         }
-        // What retention has taken is no backlog.
+        // Records that retention has removed do not count as backlog.
         let Some(OldestRecord { offset: first, time_ms }) =
             block_on(source.oldest(extent, now.next)).at(Stage::Read)?
         else {
             return Ok(());
         };
-        let is_too_old = |most: Duration| {
-            time_ms.is_some_and(|time_ms| i128::from(runtime::now_ms() - time_ms) > most.as_millis() as i128)
+        let is_too_old = |threshold: Duration| {
+            time_ms.is_some_and(|time_ms| i128::from(runtime::now_ms() - time_ms) > threshold.as_millis() as i128)
         };
-        if policy.skip_after_offsets.is_some_and(|most| end.abs_diff(first) > most)
+        if policy.skip_after_offsets.is_some_and(|threshold| end.abs_diff(first) > threshold)
             || policy.skip_after_time.is_some_and(is_too_old)
         {
             self.sink.skip(&extent.id, now.next..end, SkipCause::Backlog)?;
@@ -266,19 +273,19 @@ impl<'a> TopicCycle<'a> {
         Ok(())
     }
 
-    fn check_not_over(&self) -> Result<(), Stop> {
-        let longest =
-            if self.limits.threads.is_wanted() { LONGEST_IF_WANTED } else { LONGEST.max(self.limits.interval) };
-        let has_news = self.limits.control.known().in_effect != self.changes.in_effect;
-        let is_over = has_news
+    fn check_not_over(&self) -> Result<(), Interruption> {
+        let max_duration =
+            if self.limits.threads.is_wanted() { MAX_DURATION_IF_CONTENDED } else { MAX_DURATION.max(self.limits.interval) };
+        let has_new_command = self.limits.control.known().in_effect != self.commands.in_effect;
+        let is_over = has_new_command
             || !self.sink.new_types.is_empty()
             || self.input.stopping.is_cancelled()
-            || self.began.elapsed() > longest
-            || self.sink.file_count() > MOST_FILES;
-        if is_over { Err(Stop::Over) } else { Ok(()) }
+            || self.began.elapsed() > max_duration
+            || self.sink.file_count() > MAX_FILES;
+        if is_over { Err(Interruption::CycleEnded) } else { Ok(()) }
     }
 
-    fn take_turn(&mut self, cursor: &mut Cursor) -> Result<(), Stop> {
+    fn read_partition(&mut self, cursor: &mut PartitionCursor) -> Result<(), Interruption> {
         let mut bytes = 0;
         while bytes < TURN_BYTES && !cursor.is_done {
             let wanted = cursor.now.wanted();
@@ -287,18 +294,18 @@ impl<'a> TopicCycle<'a> {
                 self.input.source.read(&mut cursor.extent, wanted.start, FETCH_BYTES, self.plan.rule.allows_plaintext);
             match block_on(found).at(Stage::Read)? {
                 ReadResult::Batches { batches, next } => {
-                    self.take_batches(cursor, &batches, next.min(wanted.end))?;
+                    self.write_batches(cursor, &batches, next.min(wanted.end))?;
                     bytes += batches.iter().map(|batch| batch.bytes.len() as u64).sum::<u64>();
                 }
-                // They were reported when they were first skipped.
+                // These offsets were reported when they were first skipped.
                 ReadResult::Missing { until, .. } if is_refilling => cursor.now.give_up(until),
                 ReadResult::Missing { until, cause: SkipCause::Gap } if !self.input.options.skip_gaps => {
-                    let why = format!(
-                        "a gap in the archive hides offsets {} to {}; mend it, or give --skip-gaps",
+                    let message = format!(
+                        "a gap in the archive hides offsets {} to {}. Repair the gap, or pass --skip-gaps.",
                         wanted.start,
                         until - 1
                     );
-                    Err(Error::new(Kind::NotFound, why)).at(Stage::Read)?;
+                    Err(Error::new(Kind::NotFound, message)).at(Stage::Read)?;
                 }
                 ReadResult::Missing { until, cause } => {
                     self.sink.skip(&cursor.extent.id, wanted.start..until, cause)?;
@@ -313,8 +320,8 @@ impl<'a> TopicCycle<'a> {
         Ok(())
     }
 
-    /// Takes their records from what is wanted up to `end`.
-    fn take_batches(&mut self, cursor: &mut Cursor, batches: &[Batch], end: i64) -> Result<(), Stop> {
+    /// Passes the batches' records to the sink, from the cursor's next wanted offset up to `end`.
+    fn write_batches(&mut self, cursor: &mut PartitionCursor, batches: &[Batch], end: i64) -> Result<(), Interruption> {
         let mut chunker = Chunker::new(cursor.now.wanted().start..end, throttle::chunk_limit(&cursor.policy));
         for batch in batches {
             let header = &batch.header;
@@ -324,7 +331,7 @@ impl<'a> TopicCycle<'a> {
             if let Some(error) = corruption.filter(|_| next < batch_end) {
                 self.take_chunk(cursor, chunker.take_chunk())?;
                 let offset = if header.magic == 2 { next.max(header.base_offset) } else { next };
-                let whole = Record {
+                let batch_as_record = Record {
                     offset,
                     timestamp: header.max_timestamp,
                     key: None,
@@ -333,7 +340,7 @@ impl<'a> TopicCycle<'a> {
                 };
                 self.sink.reject(
                     &cursor.extent.id,
-                    &whole,
+                    &batch_as_record,
                     Stage::Decode,
                     error.context(format_args!("{}{}", dead_letter::BATCH_CAUSE, batch_end - 1)),
                 )?;
@@ -348,19 +355,19 @@ impl<'a> TopicCycle<'a> {
 
     fn take_chunk(
         &mut self,
-        Cursor { extent, now, policy, copies, .. }: &mut Cursor,
+        PartitionCursor { extent, now, policy, duplicates, .. }: &mut PartitionCursor,
         Chunk { records: chunk, amount }: Chunk,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), Interruption> {
         if chunk.is_empty() {
             return Ok(());
         }
 
         if !self.input.throttle.admit(&extent.id, policy, amount, &|| self.check_not_over().is_err()) {
-            return Err(Stop::Over);
+            return Err(Interruption::CycleEnded);
         }
 
         let classify = |record: &Record| {
-            copies.as_mut().map_or(Ok(DuplicateStatus::Unique), |it| it.classify(self.sink.table(), record))
+            duplicates.as_mut().map_or(Ok(DuplicateStatus::Unique), |it| it.classify(self.sink.table(), record))
         };
         let statuses = chunk.iter().map(classify).collect::<Result<Vec<_>>>().at(Stage::Read)?;
         let mut rest = &chunk[..];

@@ -1,4 +1,5 @@
-//! Takes one round's records, and puts each in the table, in the errors table or nowhere, as the table's rule says.
+//! Applies a table's rule to the records of one commit cycle, and writes each to the table or the dead-letter table
+//! unless it is filtered out.
 
 use std::{collections::HashSet, ops::Range};
 
@@ -23,31 +24,32 @@ use crate::{
     status::{AtStage, BadRecordCauses, Failure, RecordCounts, SkipCause, Stage},
 };
 
+/// The writer of one commit cycle's rows and bad records.
 pub struct Sink<'a> {
     rule: &'a TableRule,
     decoder: Decoder<'a>,
     appender: Appender,
     dead_letters: DeadLetterWriter,
     summary: SinkSummary,
-    /// Whether the table has delete files, once that has been asked.
+    /// Whether the table has delete files. None until it is first checked.
     has_delete_files: Option<bool>,
-    /// The ids of the columns whose type a record cannot change, with the id of the schema that they are of.
+    /// A schema id, and the ids of that schema's columns whose type a record cannot change.
     fixed_columns: Option<(i32, HashSet<i32>)>,
     /// If false, a bad record is only counted.
     pub writes_bad_records: bool,
-    /// The columns that have to be replaced before the next record can be taken.
+    /// The columns that must be replaced before the next record can be written.
     pub new_types: NewTypes,
 }
 
-/// What became of a round's records.
+/// The outcome of a commit cycle's records.
 pub struct SinkSummary {
     pub counts: RecordCounts,
     pub causes: BadRecordCauses,
-    /// For each of the rule's drops, whether it matched anything.
+    /// One flag for each of the rule's drops, which is true if the drop matched a field.
     pub matched_drops: Vec<bool>,
 }
 
-enum Taken {
+enum AppendOutcome {
     Row {
         is_rescued: bool,
     },
@@ -56,7 +58,7 @@ enum Taken {
     NeedsNewTypes,
 }
 
-/// One partition's way through a round.
+/// A partition's position before and after a commit cycle.
 pub struct PositionChange<'a> {
     pub id: &'a PartitionId,
     pub from: &'a Option<Position>,
@@ -81,9 +83,9 @@ fn row<'r>(
 fn fixed_columns(table: &Table, rule: &TableRule) -> HashSet<i32> {
     let schema = table.metadata().current_schema();
     let declared = rule.declared.iter().filter_map(|declared| schema.field_by_name_case_insensitive(&declared.path));
-    let own =
+    let position_columns =
         schema.as_struct().fields().iter().filter(|field| ["kafka_partition", "kafka_offset"].contains(&&*field.name));
-    declared.chain(own).map(|field| field.id).chain(replace::structural_columns(table)).collect()
+    declared.chain(position_columns).map(|field| field.id).chain(replace::structural_columns(table)).collect()
 }
 
 impl<'a> Sink<'a> {
@@ -131,18 +133,20 @@ impl<'a> Sink<'a> {
         self.appender.file_count()
     }
 
-    /// Goes on under the schema of this later version of the table.
+    /// Continues with this later version of the table and its schema.
+    // RENAME switch_table
     pub fn follow(&mut self, table: Table) -> Result<()> {
         self.appender.table = table;
         self.appender.follow_schema()
     }
 
-    /// `passed` is told each record that is taken, and whether it is bad. It stops early once `new_types` is not empty.
+    /// Writes the records, and calls `on_record` with each one and whether it is bad. Stops early if `new_types` is set.
+    // RENAME write_records
     pub fn take(
         &mut self,
         id: &PartitionId,
         records: &[Record],
-        mut passed: impl FnMut(&Record, bool) -> Result<()>,
+        mut on_record: impl FnMut(&Record, bool) -> Result<()>,
     ) -> Result<(), Failure> {
         self.decoder.begin(&id.topic);
         for (at, record) in records.iter().enumerate() {
@@ -153,12 +157,12 @@ impl<'a> Sink<'a> {
             }
             let mut is_bad = false;
             match self.append(id, record, &records[at..]) {
-                Ok(Taken::Row { is_rescued }) => {
+                Ok(AppendOutcome::Row { is_rescued }) => {
                     self.summary.counts.rows += 1;
                     self.summary.counts.rescued += u64::from(is_rescued);
                 }
-                Ok(Taken::Filtered) => self.summary.counts.filtered += 1,
-                Ok(Taken::NeedsNewTypes) => return Ok(()),
+                Ok(AppendOutcome::Filtered) => self.summary.counts.filtered += 1,
+                Ok(AppendOutcome::NeedsNewTypes) => return Ok(()),
                 Err(Failure { stage: stage @ (Stage::Decode | Stage::Transform), error })
                     if error.kind == Kind::Invalid =>
                 {
@@ -168,27 +172,27 @@ impl<'a> Sink<'a> {
                 Err(failure) => return Err(failure),
             }
             self.summary.counts.bytes += record_size(record);
-            passed(record, is_bad).at(Stage::Write)?;
+            on_record(record, is_bad).at(Stage::Write)?;
             self.appender.write_if_due().at(Stage::Write)?;
         }
         Ok(())
     }
 
-    /// Changes to the columns are made for all the records that are `at_hand`, which spares commits and rewrites.
-    fn append(&mut self, id: &PartitionId, record: &Record, at_hand: &[Record]) -> Result<Taken, Failure> {
+    /// Appends one record. A schema change covers all the records in `lookahead`, which saves commits and rewrites.
+    fn append(&mut self, id: &PartitionId, record: &Record, lookahead: &[Record]) -> Result<AppendOutcome, Failure> {
         let rule = self.rule;
         let decoder = &self.decoder;
         let appender = &mut self.appender;
-        let own = row(rule, decoder, id, record, &mut |at| self.summary.matched_drops[at] = true)?;
-        let Some(own) = own else { return Ok(Taken::Filtered) };
-        if !appender.push_rescuing(&own).at(Stage::Transform)? {
-            return Ok(Taken::Row { is_rescued: false });
+        let new_row = row(rule, decoder, id, record, &mut |at| self.summary.matched_drops[at] = true)?;
+        let Some(new_row) = new_row else { return Ok(AppendOutcome::Filtered) };
+        if !appender.push_rescuing(&new_row).at(Stage::Transform)? {
+            return Ok(AppendOutcome::Row { is_rescued: false });
         }
-        let rows = || at_hand.iter().filter_map(|record| row(rule, decoder, id, record, &mut |_| {}).ok()?);
+        let rows = || lookahead.iter().filter_map(|record| row(rule, decoder, id, record, &mut |_| {}).ok()?);
         let schema = appender.table.metadata().current_schema();
         if schema.field_by_name(RESCUED).is_none()
-            || evolve::would_grow(schema, layout::limits(rule.format), &own.fields)
-                && layout::draft_for_rows(&appender.table, rule).absorb_fields(&own.fields)
+            || evolve::would_grow(schema, layout::limits(rule.format), &new_row.fields)
+                && layout::draft_for_rows(&appender.table, rule).absorb_fields(&new_row.fields)
         {
             appender.pop();
             let grow = |draft: &mut evolve::SchemaDraft| {
@@ -197,34 +201,35 @@ impl<'a> Sink<'a> {
             };
             appender.evolve(rule, grow).at(Stage::Commit)?;
             appender.follow_schema().at(Stage::Write)?;
-            if !appender.push_rescuing(&own).at(Stage::Transform)? {
-                return Ok(Taken::Row { is_rescued: false });
+            if !appender.push_rescuing(&new_row).at(Stage::Transform)? {
+                return Ok(AppendOutcome::Row { is_rescued: false });
             }
         }
         let schema = appender.table.metadata().current_schema().clone();
         if schema.field_by_name(RESCUED).is_none() {
             appender.pop();
-            let why = format!("the column {RESCUED} cannot be added; remove the partition field of that name");
-            return Err(Error::new(Kind::Refused, why)).at(Stage::Transform);
+            let message = format!("the column {RESCUED} cannot be added; remove the partition field of that name");
+            return Err(Error::new(Kind::Refused, message)).at(Stage::Transform);
         }
         self.fixed_columns.take_if(|(schema_id, _)| *schema_id != schema.schema_id());
         let (_, fixed) =
             self.fixed_columns.get_or_insert_with(|| (schema.schema_id(), fixed_columns(&appender.table, rule)));
         let limits = layout::limits(rule.format);
         let mut new_types = NewTypes::default();
-        new_types.widen_for(schema.as_struct(), &own.fields, fixed, limits);
+        new_types.widen_for(schema.as_struct(), &new_row.fields, fixed, limits);
         if !new_types.is_empty() && self.has_delete_files.is_none() {
             self.has_delete_files = Some(replace::has_delete_files(&appender.table).at(Stage::Commit)?);
         }
         if new_types.is_empty() || self.has_delete_files == Some(true) {
-            return Ok(Taken::Row { is_rescued: true });
+            return Ok(AppendOutcome::Row { is_rescued: true });
         }
         appender.pop();
         rows().for_each(|row| new_types.widen_for(schema.as_struct(), &row.fields, fixed, limits));
         self.new_types = new_types;
-        Ok(Taken::NeedsNewTypes)
+        Ok(AppendOutcome::NeedsNewTypes)
     }
 
+    /// Counts a bad record and adds it to the dead-letter table. Fails instead if `on_error` is `stop`.
     pub fn reject(&mut self, id: &PartitionId, record: &Record, stage: Stage, error: Error) -> Result<(), Failure> {
         if self.rule.on_error == OnError::Stop {
             return Err(error.context(format_args!("stopped at offset {}", record.offset))).at(stage);
@@ -238,6 +243,7 @@ impl<'a> Sink<'a> {
         self.dead_letters.add(id, record, stage.name(), &error.to_string()).at(Stage::Write)
     }
 
+    /// Logs and counts offsets that are left out of the table, and records them in the dead-letter table.
     pub fn skip(&mut self, id: &PartitionId, offsets: Range<i64>, cause: SkipCause) -> Result<(), Failure> {
         if offsets.is_empty() {
             return Ok(());
@@ -253,20 +259,23 @@ impl<'a> Sink<'a> {
         self.dead_letters.add_range(id, offsets, "skipped", cause.explain()).at(Stage::Write)
     }
 
+    /// Records in the dead-letter table that an unclean leader election replaced these offsets.
     pub fn note_replaced(&mut self, id: &PartitionId, offsets: Range<i64>) -> Result<(), Failure> {
         let cause = "an unclean leader election replaced these records, and the table keeps the lost ones too";
         self.dead_letters.add_range(id, offsets, "replaced", cause).at(Stage::Write)
     }
 
-    /// Returns what it has written, for the caller to commit.
+    /// Returns the written files and the summary, for the caller to commit.
     pub fn finish(self) -> Result<(Table, Vec<WrittenFiles>, DeadLetterWriter, SinkSummary)> {
         let (table, written) = self.appender.finish()?;
         Ok((table, written, self.dead_letters, self.summary))
     }
 
-    /// Gives no summary if another mirror has moved one of these partitions or replaced a column meanwhile. The errors
-    /// table has all that commits up to the sequence number `settled` named.
-    pub fn commit(self, moves: &[PositionChange], settled: i64) -> Result<(Table, Option<SinkSummary>), Failure> {
+    /// Commits the written files with the new positions. Returns no summary if another mirror has moved one of these
+    /// partitions or replaced a column in the meantime.
+    ///
+    /// The dead-letter table must already have the files staged by commits up to the sequence number `appended_through`.
+    pub fn commit(self, moves: &[PositionChange], appended_through: i64) -> Result<(Table, Option<SinkSummary>), Failure> {
         let (mut table, written, dead_letters, summary) = self.finish().at(Stage::Write)?;
         let mut change = SnapshotChange::new(&table);
         let schemas = written.iter().filter(|written| !written.files.is_empty()).map(|written| &written.schema);
@@ -276,7 +285,7 @@ impl<'a> Sink<'a> {
         let advance = |table: &Table, progress: &mut Progress| {
             let is_unmoved = moves.iter().all(|moved| progress.get(moved.id) == *moved.from);
             moves.iter().for_each(|moved| progress.set(moved.id, moved.to.clone()));
-            progress.staged_dead_letters.retain(|number, _| *number > settled);
+            progress.staged_dead_letters.retain(|number, _| *number > appended_through);
             progress
                 .staged_dead_letters
                 .extend(staged.clone().map(|path| (table.metadata().next_sequence_number(), path)));

@@ -1,11 +1,11 @@
-//! The imports that Confluent's serializers never register, because its registry has them built in.
+//! Provides the imports that Confluent's serializers never register, because its registry has them built in.
 //!
 //! Only the names, numbers and types of their fields matter for decoding, so nothing else is declared here.
 
 /// Returns the source of a built-in file.
 pub fn source(name: &str) -> Option<String> {
     let (package, declarations) = match name {
-        // These declare options alone, and options are ignored.
+        // These files declare only options, which are ignored.
         "confluent/meta.proto" => ("confluent", String::new()),
         _ if name.starts_with("google/protobuf/") && name.ends_with("_features.proto") => ("pb", String::new()),
         "confluent/type/decimal.proto" => {
@@ -72,7 +72,7 @@ fn message(name: &str, fields: &str) -> String {
     format!("message {name} {{ {} }}", numbered(fields))
 }
 
-/// All of these messages number their fields from 1, with no gaps.
+/// Numbers the fields from 1 without gaps, as all the built-in messages do.
 fn numbered(fields: &str) -> String {
     fields.split(',').zip(1..).map(|(field, number)| format!("{field} = {number};")).collect()
 }

@@ -1,7 +1,7 @@
 //! Reads a schema that is a compiled file descriptor in base64.
 //!
-//! Confluent's serializers for languages other than Java register that form. Confluent's registry turns it into text, and
-//! others serve it as it came.
+//! Confluent's serializers for languages other than Java register that form. Confluent's registry converts it to text,
+//! and other registries serve it unchanged.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use coldlog_common::error::{Error, Kind, Result, bail};
@@ -12,7 +12,7 @@ use prost_reflect::prost_types::{
 
 use super::editions;
 
-/// The way to the features in a descriptor. The types of `prost_types` are older than editions, and lose them.
+/// The parts of a file descriptor that hold features. The types in `prost_types` predate editions and discard them.
 #[derive(Message)]
 struct FileFeatures {
     #[prost(message, repeated, tag = 4)]
@@ -61,12 +61,12 @@ struct FeatureSet {
     message_encoding: u32,
 }
 
-/// The number by which a descriptor names the edition 2023. The later ones follow it.
+/// The number that identifies edition 2023 in a descriptor. Later editions follow consecutively.
 const EDITION_2023: i64 = 1000;
 
-/// Returns the file and whether it has an edition, or None if the schema is not in base64, as no `.proto` text is.
+/// Returns the file and whether it has an edition, or None if the schema is not base64. `.proto` text never is.
 ///
-/// A file that has an edition is returned as `editions::as_proto3` and the parser would leave its text.
+/// A file with an edition is returned as if its text had been rewritten by `editions::as_proto3` and then parsed.
 pub fn parse(schema: &str) -> Result<Option<(FileDescriptorProto, bool)>> {
     let Ok(bytes) = BASE64_STANDARD.decode(schema.trim()) else { return Ok(None) };
     let malformed =
@@ -102,7 +102,7 @@ fn copy_to_fields(features: Vec<FieldFeatures>, fields: &mut [FieldDescriptorPro
     }
 }
 
-/// The option `features = { … }`.
+/// Converts the features to the option `features = { … }`.
 fn as_option(features: Option<FeatureSet>) -> Vec<UninterpretedOption> {
     let Some(features) = features else { return Vec::new() };
     let presence = ["", "EXPLICIT", "IMPLICIT", "LEGACY_REQUIRED"].get(features.field_presence as usize).unwrap_or(&"");

@@ -1,4 +1,4 @@
-//! Reads a file of Protobuf's editions as proto3, since the protox crate knows no editions.
+//! Rewrites a file that uses Protobuf editions as proto3, because the protox crate does not support editions.
 //!
 //! The two have nearly the same grammar. Of an edition's features, only field presence and message encoding change
 //! how bytes are decoded.
@@ -13,20 +13,20 @@ use prost_reflect::prost_types::{
 };
 
 const KNOWN_EDITIONS: [&str; 2] = ["2023", "2024"];
-/// The parser is recursive.
+/// Nesting is limited because the parser is recursive.
 const MAX_NESTING: usize = 100;
 
 /// Returns the file with proto3's syntax and the same line numbers, or None if it has no edition.
 pub fn as_proto3(source: &str) -> Result<Option<String>> {
-    let places: Vec<Range<usize>> = tokens(source).collect();
-    let tokens: Vec<&str> = places.iter().map(|place| &source[place.clone()]).collect();
+    let spans: Vec<Range<usize>> = tokens(source).collect();
+    let tokens: Vec<&str> = spans.iter().map(|span| &source[span.clone()]).collect();
     check_nesting(&tokens)?;
     let ["edition", "=", edition, ..] = tokens[..] else { return Ok(None) };
     check_known(edition.trim_matches(['"', '\'']))?;
     let mut rewritten = String::new();
     let mut copied_until = 0;
     let mut is_in_dropped_statement = false;
-    for (at, place) in places.iter().enumerate() {
+    for (at, span) in spans.iter().enumerate() {
         let begins_statement = at > 0 && [";", "{", "}"].contains(&tokens[at - 1]);
         // The names that a file reserves, and the files that its options come from, do not affect decoding.
         is_in_dropped_statement |=
@@ -42,15 +42,16 @@ pub fn as_proto3(source: &str) -> Result<Option<String>> {
             ["default", "=", ..] if ["[", ","].contains(&tokens[at - 1]) => "(default)",
             _ => continue,
         };
-        rewritten.extend([&source[copied_until..place.start], replacement]);
-        copied_until = place.end;
+        rewritten.extend([&source[copied_until..span.start], replacement]);
+        copied_until = span.end;
     }
     Ok(Some(rewritten + &source[copied_until..]))
 }
 
+/// Fails if the edition is not supported.
 pub fn check_known(edition: &str) -> Result<()> {
     if !KNOWN_EDITIONS.contains(&edition) {
-        bail!(Invalid, "it is of the Protobuf edition {edition}, which this release does not know");
+        bail!(Invalid, "it uses the Protobuf edition {edition}, which this release does not know");
     }
     Ok(())
 }
@@ -71,7 +72,7 @@ fn check_nesting(tokens: &[&str]) -> Result<()> {
     Ok(())
 }
 
-/// Where the words, strings and signs are, without comments.
+/// Returns the byte ranges of the words, strings and symbols, skipping comments.
 fn tokens(source: &str) -> impl Iterator<Item = Range<usize>> {
     let is_word = |c: char| c.is_ascii_alphanumeric() || c == '_';
     let mut end = 0;
@@ -138,16 +139,16 @@ impl Features {
 pub struct DelimitedFields(HashSet<String>);
 
 impl DelimitedFields {
-    /// Gives a parsed file's fields their presence, and notes those that are delimited.
+    /// Sets the presence of a parsed file's fields, and records which fields are delimited.
     pub fn apply_features(&mut self, file: &mut FileDescriptorProto) {
         let features = Features::default().overridden_by(file.options.as_ref().map(|it| &*it.uninterpreted_option));
         begin_enums_with_zero(&mut file.enum_type, &mut file.message_type);
         each_field(file, &mut |name, field, is_in_map| {
-            let own = features.overridden_by(field.options.as_ref().map(|it| &*it.uninterpreted_option));
-            if !own.has_implicit_presence && !is_in_map && field.label() != Label::Repeated {
+            let field_features = features.overridden_by(field.options.as_ref().map(|it| &*it.uninterpreted_option));
+            if !field_features.has_implicit_presence && !is_in_map && field.label() != Label::Repeated {
                 field.proto3_optional = Some(true);
             }
-            if own.is_delimited && !is_in_map {
+            if field_features.is_delimited && !is_in_map {
                 self.0.insert(name);
             }
         });
@@ -157,7 +158,7 @@ impl DelimitedFields {
         self.0.is_empty()
     }
 
-    /// Changes a compiled file, in which each field's type is known. `is_map` is asked about a type's full name.
+    /// Turns the delimited message fields of a compiled file into groups. `is_map` takes a type's full name.
     pub fn make_groups(&self, file: &mut FileDescriptorProto, is_map: impl Fn(&str) -> bool) {
         each_field(file, &mut |name, field, _| {
             if self.0.contains(&name) && field.r#type() == Type::Message && !is_map(field.type_name()) {
@@ -167,7 +168,7 @@ impl DelimitedFields {
     }
 }
 
-/// proto3 asks for that, and an edition's closed enums do not.
+/// Makes zero the first value of each enum. proto3 requires that, and an edition's closed enums do not.
 fn begin_enums_with_zero(enums: &mut [EnumDescriptorProto], messages: &mut [DescriptorProto]) {
     for symbols in enums {
         symbols.value.sort_by_key(|symbol| symbol.number() != 0);
@@ -179,7 +180,7 @@ fn begin_enums_with_zero(enums: &mut [EnumDescriptorProto], messages: &mut [Desc
     messages.iter_mut().for_each(|message| begin_enums_with_zero(&mut message.enum_type, &mut message.nested_type));
 }
 
-/// Gives each field with its full name, and whether it is a map's key or value.
+/// Calls `visit` with each field's full name, the field, and whether it is a map's key or value.
 fn each_field(file: &mut FileDescriptorProto, visit: &mut impl FnMut(String, &mut FieldDescriptorProto, bool)) {
     fn walk(
         scope: &str,

@@ -1,4 +1,4 @@
-//! Protobuf messages, by a `.proto` file from the registry.
+//! Decodes Protobuf messages with a `.proto` file from the schema registry.
 
 mod built_in;
 mod descriptor;
@@ -19,37 +19,37 @@ use super::{
 use crate::rows::{TIMESTAMPS, Value};
 
 const TIMESTAMP: &str = "google.protobuf.Timestamp";
-/// Each value has its own scale, so it becomes text.
+/// Confluent's decimal type. It becomes text, because each value has its own scale.
 const DECIMAL: &str = "confluent.type.Decimal";
 
-/// A field that the schema lacks is rescued by its number, with its encoding.
+/// Decodes a message. A field that the schema lacks is rescued as its encoded bytes, under its number.
 pub fn decode(message: &MessageDescriptor, bytes: &[u8]) -> Result<Value<'static>> {
     let decoded = DynamicMessage::decode(message.clone(), bytes).map_err(|error| Error::new(Kind::Invalid, error))?;
-    of_message(&decoded, &mut Budget(MAX_VALUES), 0)
+    convert_message(&decoded, &mut Budget(MAX_VALUES), 0)
 }
 
-/// The field of `StringValue` and its kin, which stand for a scalar that may be null.
-fn wrapped(message: &MessageDescriptor) -> Option<FieldDescriptor> {
+/// Returns the only field of a wrapper type such as `StringValue`, which represents a nullable scalar.
+fn wrapped_field(message: &MessageDescriptor) -> Option<FieldDescriptor> {
     let is_wrapper = message.parent_file().name() == "google/protobuf/wrappers.proto";
     is_wrapper.then(|| message.get_field(1)).flatten()
 }
 
-fn of_message(message: &DynamicMessage, budget: &mut Budget, depth: usize) -> Result<Value<'static>> {
+fn convert_message(message: &DynamicMessage, budget: &mut Budget, depth: usize) -> Result<Value<'static>> {
     let descriptor = message.descriptor();
-    if let Some(field) = wrapped(&descriptor).filter(|_| message.unknown_fields().next().is_none()) {
-        return of_value(&message.get_field(&field), &field.kind(), budget, depth);
+    if let Some(field) = wrapped_field(&descriptor).filter(|_| message.unknown_fields().next().is_none()) {
+        return convert_value(&message.get_field(&field), &field.kind(), budget, depth);
     }
     let fields = descriptor.fields().filter(|field| !field.supports_presence() || message.has_field(field));
     let field = |field: FieldDescriptor| {
         Ok((
             field_name(&field).to_owned().into(),
-            of_value(&message.get_field(&field), &field.kind(), budget, depth + 1)?,
+            convert_value(&message.get_field(&field), &field.kind(), budget, depth + 1)?,
         ))
     };
     let mut fields: Vec<_> = fields.map(field).collect::<Result<_>>()?;
     for (extension, value) in message.extensions() {
         let name = extension.full_name().replace('.', "_");
-        fields.push((name.into(), of_value(value, &extension.kind(), budget, depth + 1)?));
+        fields.push((name.into(), convert_value(value, &extension.kind(), budget, depth + 1)?));
     }
     let mut unknown = BTreeMap::<u32, Vec<u8>>::new();
     message.unknown_fields().for_each(|field| field.encode(unknown.entry(field.number()).or_default()));
@@ -74,13 +74,13 @@ fn of_message(message: &DynamicMessage, budget: &mut Budget, depth: usize) -> Re
     })
 }
 
-/// Confluent's deserializers round a decimal to its precision, unless that is 0.
+/// Returns true if Confluent's deserializers would round the decimal to its precision. A precision of 0 never rounds.
 fn is_rounded(numeral: &str, precision: i64) -> bool {
     let digits = numeral.trim_start_matches(['-', '0', '.']).bytes().filter(u8::is_ascii_digit).count();
     precision != 0 && precision < digits as i64
 }
 
-fn of_value(value: &Proto, kind: &Type, budget: &mut Budget, depth: usize) -> Result<Value<'static>> {
+fn convert_value(value: &Proto, kind: &Type, budget: &mut Budget, depth: usize) -> Result<Value<'static>> {
     budget.spend(depth)?;
     Ok(match value {
         Proto::Bool(truth) => Value::Boolean(*truth),
@@ -96,15 +96,15 @@ fn of_value(value: &Proto, kind: &Type, budget: &mut Budget, depth: usize) -> Re
             let symbol = kind.as_enum().and_then(|symbols| symbols.get_value(*number));
             Value::Text(symbol.map_or_else(|| number.to_string(), |symbol| symbol.name().into()).into())
         }
-        Proto::Message(message) => of_message(message, budget, depth)?,
+        Proto::Message(message) => convert_message(message, budget, depth)?,
         Proto::List(items) => {
-            Value::List(items.iter().map(|item| of_value(item, kind, budget, depth)).collect::<Result<_>>()?)
+            Value::List(items.iter().map(|item| convert_value(item, kind, budget, depth)).collect::<Result<_>>()?)
         }
         Proto::Map(map) => {
             let mut pairs = map.iter().collect::<Vec<_>>();
             let inner = kind.as_message().map(|entry| entry.map_entry_value_field().kind());
             pairs.sort_by_key(|(key, _)| *key);
-            let mut convert = |value: &Proto| of_value(value, inner.as_ref().unwrap_or(kind), budget, depth);
+            let mut convert = |value: &Proto| convert_value(value, inner.as_ref().unwrap_or(kind), budget, depth);
             Value::Map(
                 pairs
                     .into_iter()
@@ -115,24 +115,25 @@ fn of_value(value: &Proto, kind: &Type, budget: &mut Budget, depth: usize) -> Re
     })
 }
 
+/// Returns a sample value of the message's type.
 pub fn sample(message: &MessageDescriptor) -> Result<Value<'static>> {
     sample_of(&Type::Message(message.clone()), &[], &mut Budget(MAX_SAMPLE_VALUES))
 }
 
-/// A message inside itself is kept as JSON text.
-fn sample_of(kind: &Type, within: &[&MessageDescriptor], budget: &mut Budget) -> Result<Value<'static>> {
+/// Returns a sample of the type. A recursive message becomes JSON text where it recurs.
+fn sample_of(kind: &Type, ancestors: &[&MessageDescriptor], budget: &mut Budget) -> Result<Value<'static>> {
     let Some(message) = kind
         .as_message()
-        .filter(|message| ![TIMESTAMP, DECIMAL].contains(&message.full_name()) && wrapped(message).is_none())
+        .filter(|message| ![TIMESTAMP, DECIMAL].contains(&message.full_name()) && wrapped_field(message).is_none())
     else {
-        return of_value(&Proto::default_value(kind), kind, budget, within.len());
+        return convert_value(&Proto::default_value(kind), kind, budget, ancestors.len());
     };
-    budget.spend(within.len())?;
-    if within.contains(&message) {
+    budget.spend(ancestors.len())?;
+    if ancestors.contains(&message) {
         return Ok(Value::JsonText);
     }
-    let within = [within, &[message]].concat();
-    let mut inner = |field: FieldDescriptor| sample_of(&field.kind(), &within, budget);
+    let ancestors = [ancestors, &[message]].concat();
+    let mut inner = |field: FieldDescriptor| sample_of(&field.kind(), &ancestors, budget);
     if message.is_map_entry() {
         return Ok(Value::Map(vec![(inner(message.map_entry_key_field())?, inner(message.map_entry_value_field())?)]));
     }

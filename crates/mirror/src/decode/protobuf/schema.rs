@@ -14,10 +14,10 @@ use protox::file::{ChainFileResolver, File, FileResolver, GoogleFileResolver};
 
 use super::{built_in, descriptor, editions, editions::DelimitedFields};
 
-/// Begins a JSON name that is really the field's own name.
-const OWN_NAME_MARK: char = '=';
+/// The prefix of a JSON name that holds the field's original name.
+const ORIGINAL_NAME_PREFIX: char = '=';
 
-/// The registered files, parsed, and behind them the built-in ones.
+/// A resolver for the parsed files from the registry, which falls back to the built-in files.
 struct Files(HashMap<String, FileDescriptorProto>);
 
 impl FileResolver for Files {
@@ -31,7 +31,7 @@ impl FileResolver for Files {
     }
 }
 
-fn uncompiled(error: impl std::fmt::Display) -> Error {
+fn compile_error(error: impl std::fmt::Display) -> Error {
     Error::new(Kind::Invalid, format!("it does not compile: {error}"))
 }
 
@@ -48,16 +48,16 @@ pub fn compile(name: &str, sources: HashMap<String, String>) -> Result<FileDescr
     resolver.add(google);
     resolver.add(Files(files));
     let mut compiler = protox::Compiler::with_file_resolver(resolver);
-    let mut pool = compiler.open_file(name).map_err(uncompiled)?.descriptor_pool();
+    let mut pool = compiler.open_file(name).map_err(compile_error)?.descriptor_pool();
     if !delimited.is_empty() {
         let is_map =
             |name: &str| pool.get_message_by_name(name.trim_start_matches('.')).is_some_and(|it| it.is_map_entry());
         let mut files: Vec<_> = pool.file_descriptor_protos().cloned().collect();
         files.iter_mut().for_each(|file| delimited.make_groups(file, is_map));
         pool = DescriptorPool::new();
-        pool.add_file_descriptor_protos(files).map_err(uncompiled)?;
+        pool.add_file_descriptor_protos(files).map_err(compile_error)?;
     }
-    pool.get_file_by_name(name).ok_or_else(|| uncompiled("it is missing"))
+    pool.get_file_by_name(name).ok_or_else(|| compile_error("it is missing"))
 }
 
 fn parse(name: &str, source: &str, delimited: &mut DelimitedFields) -> Result<FileDescriptorProto> {
@@ -68,7 +68,7 @@ fn parse(name: &str, source: &str, delimited: &mut DelimitedFields) -> Result<Fi
     file.name = Some(name.into());
     (file.source_code_info, file.service) = Default::default();
     file.message_type.iter_mut().for_each(mark_map_entries);
-    file.message_type.iter_mut().for_each(tell_names_apart);
+    file.message_type.iter_mut().for_each(disambiguate_field_names);
     if has_edition {
         delimited.apply_features(&mut file);
     }
@@ -81,60 +81,61 @@ fn parse(name: &str, source: &str, delimited: &mut DelimitedFields) -> Result<Fi
 /// Returns the file, and whether it has an edition.
 fn parse_text(name: &str, source: &str) -> Result<(FileDescriptorProto, bool)> {
     let proto3 = editions::as_proto3(source)?;
-    let parsed = File::from_source(name, proto3.as_deref().unwrap_or(source)).map_err(uncompiled)?;
+    let parsed = File::from_source(name, proto3.as_deref().unwrap_or(source)).map_err(compile_error)?;
     let mut file = parsed.file_descriptor_proto().clone();
-    file.message_type.iter_mut().for_each(put_made_up_entries_last);
+    file.message_type.iter_mut().for_each(put_generated_entries_last);
     Ok((file, proto3.is_some()))
 }
 
-/// Message indexes count the map entries that the text spells out, as Confluent's serializers register them by default,
-/// and not those that the parser makes up for `map<K, V>`.
-fn put_made_up_entries_last(message: &mut DescriptorProto) {
+/// Moves the map entries that the parser generates for `map<K, V>` to the end. Message indexes count only the entries
+/// that are written out in the text, which is how Confluent's serializers register them by default.
+fn put_generated_entries_last(message: &mut DescriptorProto) {
     message.nested_type.sort_by_key(|nested| nested.options.as_ref().is_some_and(MessageOptions::map_entry));
-    message.nested_type.iter_mut().for_each(put_made_up_entries_last);
+    message.nested_type.iter_mut().for_each(put_generated_entries_last);
 }
 
-/// A message is a map's entry if it says so, and has the fields of one.
+/// Marks a message as a map entry if it has the `map_entry` option and valid key and value fields.
 fn mark_map_entries(message: &mut DescriptorProto) {
     message.nested_type.iter_mut().for_each(mark_map_entries);
     let has_key_and_value = matches!(&message.field[..], [key, value] if is_map_key(key) && is_single(value, 2));
     if let Some(options) = &mut message.options {
         let mut given = options.uninterpreted_option.iter().filter(|option| option.identifier_value() == "true");
-        let is_spelled_out = given.any(|option| matches!(&option.name[..], [name] if name.name_part == "map_entry"));
-        options.map_entry = Some(has_key_and_value && (is_spelled_out || options.map_entry()));
+        let is_explicit = given.any(|option| matches!(&option.name[..], [name] if name.name_part == "map_entry"));
+        options.map_entry = Some(has_key_and_value && (is_explicit || options.map_entry()));
     }
 }
 
-/// Unlike protoc, the prost-reflect crate refuses fields whose names differ only in case or in underscores. So the later
-/// ones get other names, and each field keeps its own in place of its JSON name.
-fn tell_names_apart(message: &mut DescriptorProto) {
-    message.nested_type.iter_mut().for_each(tell_names_apart);
+/// Renames fields whose names differ only in case or underscores, which protoc accepts and the prost-reflect crate
+/// rejects. Each field's original name is stored as its JSON name.
+fn disambiguate_field_names(message: &mut DescriptorProto) {
+    message.nested_type.iter_mut().for_each(disambiguate_field_names);
     let mut taken = HashSet::new();
     for field in &mut message.field {
-        field.json_name = Some(format!("{OWN_NAME_MARK}{}", field.name()));
+        field.json_name = Some(format!("{ORIGINAL_NAME_PREFIX}{}", field.name()));
         if !taken.insert(field.name().replace('_', "").to_lowercase()) {
             field.name = Some(format!("{}-{}", field.name(), field.number()));
         }
     }
 }
 
-/// The field's name in its `.proto` file.
+/// Returns the field's name in its `.proto` file.
 pub fn field_name(field: &FieldDescriptor) -> &str {
-    field.json_name().strip_prefix(OWN_NAME_MARK).unwrap_or(field.name())
+    field.json_name().strip_prefix(ORIGINAL_NAME_PREFIX).unwrap_or(field.name())
 }
 
 fn is_single(field: &FieldDescriptorProto, number: i32) -> bool {
     field.number() == number && field.label() != Label::Repeated
 }
 
-/// The decoder panics on a map whose key has any other type.
+/// Returns true if the field is a valid map key. The decoder panics on a key of any other type.
 fn is_map_key(field: &FieldDescriptorProto) -> bool {
     is_single(field, 1)
         && field.type_name().is_empty()
         && !matches!(field.r#type(), Type::Double | Type::Float | Type::Bytes | Type::Group)
 }
 
-/// No other option changes how bytes are decoded, and a custom one may be declared in a file that was never registered.
+/// Removes all options except `map_entry`. No other option affects decoding, and a custom one may be declared in a file
+/// that was never registered.
 fn remove_options(message: &mut DescriptorProto) {
     let map_entry = message.options.as_ref().and_then(|options| options.map_entry);
     message.options = Some(MessageOptions { map_entry, ..MessageOptions::default() });
