@@ -60,7 +60,11 @@ pub fn protobuf(input: &[u8]) {
     };
     DOCUMENT.set(json!({ "schemaType": "PROTOBUF", "schema": text }));
     let custom_registry = schema.map(|_| new_registry());
-    decode(Format::Protobuf, Some(custom_registry.as_ref().unwrap_or(&DEFAULT_REGISTRY)), &record(value.unwrap_or_default(), header));
+    decode(
+        Format::Protobuf,
+        Some(custom_registry.as_ref().unwrap_or(&DEFAULT_REGISTRY)),
+        &record(value.unwrap_or_default(), header),
+    );
 }
 
 /// Checks the filter. The input is a filter and a JSON record to apply it to.

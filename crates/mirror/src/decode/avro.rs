@@ -115,9 +115,10 @@ impl<'a> Reader<'a> {
 fn read_logical(logical: Logical, value: Value) -> Value {
     let Some(read) = interpret(logical, &value).filter(is_in_range) else { return Value::inexact(Value::Null, value) };
     let is_exact = match (logical, &value) {
-        (Logical::Time(unit_exponent) | Logical::Timestamp(unit_exponent) | Logical::LocalTimestamp(unit_exponent), _) => {
-            is_same_time(&value, unit_exponent, &read)
-        }
+        (
+            Logical::Time(unit_exponent) | Logical::Timestamp(unit_exponent) | Logical::LocalTimestamp(unit_exponent),
+            _,
+        ) => is_same_time(&value, unit_exponent, &read),
         // The same UUID can be written in capitals, or without hyphens.
         (Logical::Uuid, Value::Text(text)) => read.plain() == *text,
         _ => true,

@@ -166,7 +166,8 @@ fn union(mut branches: Vec<(String, Node)>) -> Node {
 
 /// Wraps `node` in its logical type, unless that is unknown or Iceberg cannot represent it.
 fn with_logical(json: &Json, node: Node) -> Node {
-    let node = ConnectType::annotate(json["connect.name"].as_str().unwrap_or_default(), &json["connect.parameters"], node);
+    let node =
+        ConnectType::annotate(json["connect.name"].as_str().unwrap_or_default(), &json["connect.parameters"], node);
     let name = json["logicalType"].as_str().unwrap_or_default();
     let unit_exponent = [("-millis", 3), ("-micros", 0), ("-nanos", -3)]
         .into_iter()

@@ -84,7 +84,9 @@ impl ConnectType {
     pub fn read<'a>(self, value: Value<'a>) -> Value<'a> {
         let Some(read) = self.interpret(&value) else { return Value::inexact(Value::Null, value) };
         let is_exact = match (self, &read, &value) {
-            (Self::Time(unit_exponent) | Self::Timestamp(unit_exponent), ..) => is_same_time(&value, unit_exponent, &read),
+            (Self::Time(unit_exponent) | Self::Timestamp(unit_exponent), ..) => {
+                is_same_time(&value, unit_exponent, &read)
+            }
             (Self::Date, Value::Date(days), _) => value.as_int() == Some(*days),
             (Self::Zoned, _, Value::Text(text)) => value.as_timestamp(0).is_some() && is_whole_micros(text),
             _ => true,
@@ -198,7 +200,7 @@ pub fn node(schema: &Json) -> Result<Node> {
 pub fn typed<'a>(node: &Node, value: Value<'a>) -> Value<'a> {
     let scalar = match (node, value) {
         (_, Value::Null) => return Value::Null,
-        // With decimal.format = NUMERIC, a decimal is a JSON number instead of bytes.
+        // A decimal is a JSON number instead of bytes if decimal.format is NUMERIC.
         (Node::Connect(connect_type, _), value @ Value::Number(_)) => return connect_type.read(value),
         (Node::Connect(connect_type, node), value) => return connect_type.read(typed(node, value)),
         (Node::Array(item), Value::List(items)) => {
@@ -253,7 +255,9 @@ pub fn as_declared<'a>(sample: &Value, unit_exponent: i32, value: Value<'a>) -> 
         (Value::Bytes(_), value) => (Node::Bytes, value),
         (Value::Date(_), value) => (Node::Connect(ConnectType::Date, Node::Int.into()), value),
         (Value::Time(_), value) => (Node::Connect(ConnectType::Time(0), Node::Long.into()), value),
-        (Value::Timestamp(_), value) => (Node::Connect(ConnectType::Timestamp(unit_exponent), Node::Long.into()), value),
+        (Value::Timestamp(_), value) => {
+            (Node::Connect(ConnectType::Timestamp(unit_exponent), Node::Long.into()), value)
+        }
         (Value::Timestamptz(_), value) => (Node::Connect(ConnectType::Zoned, Node::String.into()), value),
         (_, value) => return value,
     };

@@ -61,7 +61,10 @@ impl<'a> Envelopes<'a> {
     pub fn of(&mut self, topic: &Topic, record: &Record, part: Part) -> Result<Arc<Envelope>> {
         let bytes = part.of(record).unwrap_or_default();
         let Some(Frame { id, payload, .. }) = Frame::of(record, part)? else {
-            return self.inline.get_or_insert(bytes).map_or_else(|| Ok(self.schemaless.clone()), |(envelope, _)| envelope.clone());
+            return self
+                .inline
+                .get_or_insert(bytes)
+                .map_or_else(|| Ok(self.schemaless.clone()), |(envelope, _)| envelope.clone());
         };
         let start = bytes.len() - payload.len();
         let key = (topic.clone(), part, id, start);

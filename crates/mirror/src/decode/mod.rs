@@ -135,7 +135,8 @@ impl<'a> Decoder<'a> {
             bail!(Invalid, "it has no schema id, neither before its value nor in the header __value_schema_id")
         };
         let schema = prepared(self.schemas.get(&frame.id))?;
-        let indexes = if let RegisteredSchema::Protobuf(_) = **schema { frame.take_message_indexes()? } else { Vec::new() };
+        let indexes =
+            if let RegisteredSchema::Protobuf(_) = **schema { frame.take_message_indexes()? } else { Vec::new() };
         Ok(((frame.id, indexes), schema, frame.payload))
     }
 
@@ -156,7 +157,7 @@ impl<'a> Decoder<'a> {
                 let (layout_id, _, payload) = self.split(record)?;
                 match prepared(self.layouts.get(&layout_id))? {
                     Layout::Avro(schema) => match avro::decode(schema, payload)? {
-                        // As a struct, it would look like a record whose fields are all null.
+                        // A struct would be mistaken for a record whose fields are all null.
                         Value::Null => return Ok(Value::Null),
                         decoded => fields(decoded),
                     },

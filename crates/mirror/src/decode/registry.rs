@@ -75,10 +75,12 @@ impl Registry {
         let kind = document.schema_type.clone();
         self.collect_sources(ROOT_FILE, document, &mut Vec::new(), &mut sources)?;
         Ok(Arc::new(match kind.as_deref() {
-            None | Some("AVRO") => {
-                RegisteredSchema::Avro(Arc::new(avro_schema::Schema::parse(sources.iter().map(|(_, text)| text.as_str()))?))
+            None | Some("AVRO") => RegisteredSchema::Avro(Arc::new(avro_schema::Schema::parse(
+                sources.iter().map(|(_, text)| text.as_str()),
+            )?)),
+            Some("PROTOBUF") => {
+                RegisteredSchema::Protobuf(protobuf::compile(ROOT_FILE, sources.into_iter().collect())?)
             }
-            Some("PROTOBUF") => RegisteredSchema::Protobuf(protobuf::compile(ROOT_FILE, sources.into_iter().collect())?),
             Some("JSON") => RegisteredSchema::Json,
             Some(other) => bail!(Invalid, "its type, {other}, is unknown"),
         }))

@@ -12,7 +12,8 @@ const RAW_FIELDS: [&str; 3] = ["kafka_key", "kafka_headers", "kafka_value"];
 /// when the configuration file is parsed.
 // RENAME validation_error
 pub fn refusal(rule: &TableRule) -> Option<String> {
-    let drop_error = rule.drops.iter().find_map(|path| check_raw_drop(rule, path).or_else(|| check_renamed_drop(rule, path)));
+    let drop_error =
+        rule.drops.iter().find_map(|path| check_raw_drop(rule, path).or_else(|| check_renamed_drop(rule, path)));
     drop_error.or_else(|| check_nested_declarations(rule))
 }
 

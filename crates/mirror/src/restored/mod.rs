@@ -22,7 +22,7 @@ use crate::{
     },
 };
 
-/// Whether a record repeats a record of an earlier topic.
+/// The result of checking whether a record repeats a record of an earlier topic.
 #[derive(Clone, Copy, PartialEq)]
 pub enum DuplicateStatus {
     Unique,

@@ -40,7 +40,8 @@ impl<'a> Originals<'a> {
         allows_plaintext: bool,
     ) -> Self {
         let earlier = followed.take_while(|extent| extent.id != current.id);
-        let earlier = earlier.filter(|extent| extent.id.topic == current.id.topic && extent.id.number == current.id.number);
+        let earlier =
+            earlier.filter(|extent| extent.id.topic == current.id.topic && extent.id.number == current.id.number);
         let original = |extent: &PartitionExtent| {
             Some(Original { newest_ms: extent.newest_archived_ms()?, extent: extent.clone(), cursor: None })
         };

@@ -52,7 +52,9 @@ impl EarlierRows {
 
     /// Returns true if a row has the record's offset, timestamp and key.
     pub fn has(&mut self, table: &Table, record: &Record) -> Result<bool> {
-        if record.timestamp > self.known_since_ms || !self.mirrored.iter().any(|mirrored| mirrored.contains(&record.offset)) {
+        if record.timestamp > self.known_since_ms
+            || !self.mirrored.iter().any(|mirrored| mirrored.contains(&record.offset))
+        {
             return Ok(false);
         }
         if !self.window.contains(&record.offset) {

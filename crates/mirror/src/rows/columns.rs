@@ -16,7 +16,7 @@ use iceberg::{
 
 use super::{
     RESCUED, Rescued, Value,
-    evolve::{is_json, inferred_type},
+    evolve::{inferred_type, is_json},
     paths::below,
     rescue::Fidelity,
     transform::Row,
@@ -119,7 +119,9 @@ impl Columns {
         while let Some(column) = columns.pop() {
             let name = schema.name_by_field_id(column.field.id).unwrap_or_default();
             column.parses_text = paths.iter().any(|path| below(name, path).is_some());
-            if let ColumnData::Struct(ColumnGroup { columns: inner, .. }) | ColumnData::Repeated(_, inner) = &mut column.data {
+            if let ColumnData::Struct(ColumnGroup { columns: inner, .. }) | ColumnData::Repeated(_, inner) =
+                &mut column.data
+            {
                 columns.extend(inner);
             }
         }
@@ -160,7 +162,10 @@ impl Columns {
 
     fn finish_row(&mut self, pushed: Result<()>, push: &RowContext) -> Result<()> {
         match pushed {
-            Ok(()) => { self.rows += 1; self.bytes += push.bytes; }
+            Ok(()) => {
+                self.rows += 1;
+                self.bytes += push.bytes;
+            }
             Err(_) => self.group.truncate(self.rows),
         }
         pushed
@@ -214,7 +219,7 @@ impl ColumnGroup {
                     push.under(|| name.clone(), |push| column.push(value, push))
                         .map_err(|error| error.context(name))?;
                     next = at + 1;
-found += 1;
+                    found += 1;
                 }
             }
         }
@@ -291,7 +296,9 @@ impl Column {
                 }
                 lengths.push(items.len());
             }
-            (Value::Map(pairs), ColumnData::Repeated(lengths, parts), Type::Map(_)) if accepts_keys(&parts[0], pairs) => {
+            (Value::Map(pairs), ColumnData::Repeated(lengths, parts), Type::Map(_))
+                if accepts_keys(&parts[0], pairs) =>
+            {
                 pairs.iter().try_for_each(|(key, value)| push_pair(parts, key, value, push))?;
                 lengths.push(pairs.len());
             }
@@ -388,27 +395,40 @@ impl Column {
                     .with_data_type(kind.clone()),
             ))
         }
-        let nulls = Some(take_and_reserve(&mut self.is_valid)).filter(|is_valid| is_valid.contains(&false)).map(NullBuffer::from);
+        let nulls = Some(take_and_reserve(&mut self.is_valid))
+            .filter(|is_valid| is_valid.contains(&false))
+            .map(NullBuffer::from);
         Ok(match (&mut self.data, kind) {
             (ColumnData::Boolean(values), _) => Arc::new(BooleanArray::new(take_and_reserve(values).into(), nulls)),
             (ColumnData::Int(values), DataType::Date32) => array::<Date32Type>(values, nulls, kind)?,
             (ColumnData::Int(values), _) => array::<Int32Type>(values, nulls, kind)?,
             (ColumnData::Long(values), DataType::Time64(_)) => array::<Time64MicrosecondType>(values, nulls, kind)?,
-            (ColumnData::Long(values), DataType::Timestamp(..)) => array::<TimestampMicrosecondType>(values, nulls, kind)?,
+            (ColumnData::Long(values), DataType::Timestamp(..)) => {
+                array::<TimestampMicrosecondType>(values, nulls, kind)?
+            }
             (ColumnData::Long(values), _) => array::<Int64Type>(values, nulls, kind)?,
             (ColumnData::Float(values), _) => array::<Float32Type>(values, nulls, kind)?,
             (ColumnData::Double(values), _) => array::<Float64Type>(values, nulls, kind)?,
             (ColumnData::Decimal(values), _) => array::<Decimal128Type>(values, nulls, kind)?,
-            (ColumnData::Fixed(width, bytes), _) => {
-                Arc::new(FixedSizeBinaryArray::try_new(*width as i32, take_and_reserve(bytes).into(), nulls).map_err(arrow_error)?)
-            }
-            (ColumnData::Bytes(lengths, bytes), DataType::Utf8) => Arc::new(
-                StringArray::try_new(OffsetBuffer::from_lengths(lengths.drain(..)), take_and_reserve(bytes).into(), nulls)
+            (ColumnData::Fixed(width, bytes), _) => Arc::new(
+                FixedSizeBinaryArray::try_new(*width as i32, take_and_reserve(bytes).into(), nulls)
                     .map_err(arrow_error)?,
             ),
+            (ColumnData::Bytes(lengths, bytes), DataType::Utf8) => Arc::new(
+                StringArray::try_new(
+                    OffsetBuffer::from_lengths(lengths.drain(..)),
+                    take_and_reserve(bytes).into(),
+                    nulls,
+                )
+                .map_err(arrow_error)?,
+            ),
             (ColumnData::Bytes(lengths, bytes), _) => Arc::new(
-                LargeBinaryArray::try_new(OffsetBuffer::from_lengths(lengths.drain(..)), take_and_reserve(bytes).into(), nulls)
-                    .map_err(arrow_error)?,
+                LargeBinaryArray::try_new(
+                    OffsetBuffer::from_lengths(lengths.drain(..)),
+                    take_and_reserve(bytes).into(),
+                    nulls,
+                )
+                .map_err(arrow_error)?,
             ),
             (ColumnData::Struct(group), DataType::Struct(fields)) => Arc::new(
                 StructArray::try_new(fields.clone(), take_all(&mut group.columns, fields)?, nulls)

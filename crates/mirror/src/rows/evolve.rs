@@ -232,7 +232,9 @@ impl SchemaEvolver {
             // A column that predates its union represents one branch, so it must not take another branch's type.
             (Some(Type::Primitive(_)), _) if matches!(value, Value::Branch(_)) => None,
             (None, Value::Struct(fields)) => self.fields(&[], fields, depth).map(struct_type),
-            (Some(Type::Struct(old)), Value::Struct(fields)) => self.fields(old.fields(), fields, depth).map(struct_type),
+            (Some(Type::Struct(old)), Value::Struct(fields)) => {
+                self.fields(old.fields(), fields, depth).map(struct_type)
+            }
             (None, Value::List(items)) => self.field(None, "element", items, depth).map(list_type),
             (Some(Type::List(old)), Value::List(items)) => {
                 self.field(Some(&old.element_field), "element", items, depth).map(list_type)

@@ -10,7 +10,7 @@ use iceberg::spec::{ListType, MapType, NestedField, NestedFieldRef, PrimitiveTyp
 
 use super::{
     Value,
-    evolve::{Limits, MAX_PRECISION, column_for, is_json, inferred_type},
+    evolve::{Limits, MAX_PRECISION, column_for, inferred_type, is_json},
 };
 use crate::library_errors::iceberg_error;
 
@@ -167,14 +167,16 @@ pub fn holds(actual: &NestedField, wanted: &NestedField) -> bool {
     use PrimitiveType::*;
     match (&*actual.field_type, &*wanted.field_type) {
         (Type::Primitive(Long), Type::Primitive(Int)) | (Type::Primitive(Double), Type::Primitive(Float)) => true,
-        (Type::Primitive(Decimal { precision, scale }), Type::Primitive(Decimal { precision: smaller, scale: same })) => {
-            precision >= smaller && scale == same
-        }
+        (
+            Type::Primitive(Decimal { precision, scale }),
+            Type::Primitive(Decimal { precision: smaller, scale: same }),
+        ) => precision >= smaller && scale == same,
         (Type::List(actual), Type::List(wanted)) => holds(&actual.element_field, &wanted.element_field),
         (Type::Map(actual), Type::Map(wanted)) => holds(&actual.value_field, &wanted.value_field),
-        (Type::Struct(actual), Type::Struct(wanted)) => {
-            wanted.fields().iter().all(|wanted| actual.field_by_name(&wanted.name).is_some_and(|actual| holds(actual, wanted)))
-        }
+        (Type::Struct(actual), Type::Struct(wanted)) => wanted
+            .fields()
+            .iter()
+            .all(|wanted| actual.field_by_name(&wanted.name).is_some_and(|actual| holds(actual, wanted))),
         (actual_type, wanted_type) => actual_type == wanted_type && is_json(actual) == is_json(wanted),
     }
 }

@@ -126,7 +126,11 @@ impl Mirror {
             if let Some(format) =
                 formats.find(|format| matches!(format, Format::Avro | Format::Protobuf) && registry.is_none())
             {
-                bail!(Config, "{} needs a schema registry. Pass --registry URL, or set url in [registry].", format.name());
+                bail!(
+                    Config,
+                    "{} needs a schema registry. Pass --registry URL, or set url in [registry].",
+                    format.name()
+                );
             }
             let source = RecordSource::new(core.archive.clone(), core.index.clone(), core.reader.clone(), brokers);
             let planner = Planner::new(options.clone(), settings.tables.clone());
@@ -240,8 +244,7 @@ impl Mirror {
             self = next;
         }
         // If the report cannot be deleted, `coldlog status` shows the mirror as silent.
-let _best_effort =
-            timeout(LIVE_INTERVAL, Report::delete(&self.core.archive, &self.options.name)).await;
+        let _best_effort = timeout(LIVE_INTERVAL, Report::delete(&self.core.archive, &self.options.name)).await;
     }
 
     /// Waits for a valid change of the configuration, and returns a mirror that uses it.

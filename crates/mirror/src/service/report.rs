@@ -50,15 +50,17 @@ impl Mirror {
         let commands = control.known();
         let tables = table_statuses.iter().map(|(table, table_status)| table_status.message(table)).collect();
         let is_done = |(id, topic): &(String, Option<String>)| {
-            let is_targeted =
-                |mirrored: &coldlog_format::kafka::Topic| topic.as_deref().is_none_or(|topic| topic == mirrored.as_str());
+            let is_targeted = |mirrored: &coldlog_format::kafka::Topic| {
+                topic.as_deref().is_none_or(|topic| topic == mirrored.as_str())
+            };
             table_statuses
                 .values()
                 .all(|table_status| table_status.flushed.contains(id) || !table_status.topics.iter().any(is_targeted))
         };
         // A cycle that started before a pause can still commit, so each worker must confirm the pause.
         let is_applied = |id: &String, topic: Option<&str>| {
-            let is_targeted = |mirrored: &coldlog_format::kafka::Topic| topic.is_none_or(|topic| topic == mirrored.as_str());
+            let is_targeted =
+                |mirrored: &coldlog_format::kafka::Topic| topic.is_none_or(|topic| topic == mirrored.as_str());
             table_statuses
                 .values()
                 .all(|table_status| table_status.pauses.contains(id) || !table_status.topics.iter().any(is_targeted))

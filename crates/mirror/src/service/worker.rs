@@ -166,7 +166,7 @@ impl Worker {
             match outcome.unwrap_or_else(|error| Err(Failure { stage: Stage::Write, error })) {
                 Ok(mut outcome) => {
                     self.progress = outcome.progress.map(|progress| (Instant::now(), progress));
-                        has_more = !outcome.is_complete;
+                    has_more = !outcome.is_complete;
                     failures.append(&mut outcome.failures);
                 }
                 Err(failure) => failures.push(failure),
@@ -187,7 +187,7 @@ impl Worker {
         self.report(&survey, &failures);
         mirror.lakehouse.status.update(&plan.name, |table_status| {
             table_status.state = state;
-table_status.lag = lag.or(table_status.lag.take());
+            table_status.lag = lag.or(table_status.lag.take());
             table_status.pauses = commands.mirrors.all(runtime::now_ms()).map(|pause| pause.id.clone()).collect();
             let is_done = |id: &String| {
                 table_status.flushed.contains(id) || matches!(state, TableState::Ok | TableState::Waiting)
@@ -246,11 +246,12 @@ table_status.lag = lag.or(table_status.lag.take());
     fn report(&mut self, survey: &PartitionSurvey, failures: &[Failure]) {
         let name = &self.plan.name;
         // A bad record that stops a partition counts as one error, however often it is retried.
-        let is_new =
-            |failure: &&Failure| failure.error.kind != Kind::Invalid || !self.logged_warnings.contains(&failure.error.to_string());
+        let is_new = |failure: &&Failure| {
+            failure.error.kind != Kind::Invalid || !self.logged_warnings.contains(&failure.error.to_string())
+        };
         failures.iter().filter(is_new).for_each(|failure| self.mirror.lakehouse.status.note_failure(name, failure));
         let absent = survey.absent.iter().map(|topic| format!("there is no topic {topic} yet"));
-        // With `--once`, the caller prints these errors, so they are not logged.
+        // The caller prints these errors under `--once`, so they are not logged.
         let left_to_caller = match (self.mirror.options.once, survey.extents.is_empty()) {
             (false, _) => 0,
             (true, false) => failures.len(),

@@ -56,7 +56,7 @@ impl CatalogUrl {
     /// Parses `sqlite:///PATH` or an HTTP URL. A relative path is resolved against `directory`.
     pub fn parse(text: &str, directory: &Path) -> Result<Self> {
         if let Some(path) = text.strip_prefix("sqlite:///").filter(|path| !path.is_empty()) {
-            // By SQLAlchemy's rule three slashes begin a relative path, but nobody means that by sqlite:///var/lib/a.db.
+            // SQLAlchemy reads three slashes as a relative path, but sqlite:///var/lib/a.db is meant to be absolute.
             let is_rooted = |(top, _): (&str, &str)| {
                 !top.starts_with('.') && !directory.join(top).exists() && Path::new("/").join(top).is_dir()
             };

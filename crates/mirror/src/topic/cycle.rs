@@ -221,7 +221,10 @@ impl<'a> TopicCycle<'a> {
     }
 
     /// Checks that the log still has the table's records. Then applies `resume --from` and the backlog thresholds.
-    fn adjust_position(&mut self, PartitionCursor { extent, now, policy, .. }: &mut PartitionCursor) -> Result<(), Failure> {
+    fn adjust_position(
+        &mut self,
+        PartitionCursor { extent, now, policy, .. }: &mut PartitionCursor,
+    ) -> Result<(), Failure> {
         let source = self.input.source;
         let end = extent.end();
         source.check_plaintext(&extent.id.topic, self.plan.rule.allows_plaintext).at(Stage::Read)?;
@@ -274,8 +277,11 @@ impl<'a> TopicCycle<'a> {
     }
 
     fn check_not_over(&self) -> Result<(), Interruption> {
-        let max_duration =
-            if self.limits.threads.is_wanted() { MAX_DURATION_IF_CONTENDED } else { MAX_DURATION.max(self.limits.interval) };
+        let max_duration = if self.limits.threads.is_wanted() {
+            MAX_DURATION_IF_CONTENDED
+        } else {
+            MAX_DURATION.max(self.limits.interval)
+        };
         let has_new_command = self.limits.control.known().in_effect != self.commands.in_effect;
         let is_over = has_new_command
             || !self.sink.new_types.is_empty()

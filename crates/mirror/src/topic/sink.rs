@@ -275,7 +275,11 @@ impl<'a> Sink<'a> {
     /// partitions or replaced a column in the meantime.
     ///
     /// The dead-letter table must already have the files staged by commits up to the sequence number `appended_through`.
-    pub fn commit(self, moves: &[PositionChange], appended_through: i64) -> Result<(Table, Option<SinkSummary>), Failure> {
+    pub fn commit(
+        self,
+        moves: &[PositionChange],
+        appended_through: i64,
+    ) -> Result<(Table, Option<SinkSummary>), Failure> {
         let (mut table, written, dead_letters, summary) = self.finish().at(Stage::Write)?;
         let mut change = SnapshotChange::new(&table);
         let schemas = written.iter().filter(|written| !written.files.is_empty()).map(|written| &written.schema);
