@@ -7,7 +7,7 @@
 #
 #   kubectl create secret generic coldlog --from-file=tls.crt --from-file=tls.key --from-file=kafka.token
 #
-# Build coldlog-kafka-plugin.jar into the brokers' image, set them up as docs/kafka.md says, and give broker N:
+# Build coldlog-kafka-plugin.jar into the brokers' image, set them up as docs/guides/kafka.md says, and give broker N:
 #
 #   rsm.config.address=coldlog-N.coldlog:7070
 #   rsm.config.tls.ca.file=/mnt/coldlog/ca.crt

@@ -1,4 +1,4 @@
-# Prometheus alerting rules for coldlog. docs/operations.md says what to do about each alert.
+# Prometheus alerting rules for coldlog. docs/reference/monitoring.md says what to do about each alert.
 groups:
   - name: coldlog
     rules:

@@ -25,7 +25,7 @@ async fn every_metric_that_is_named_exists_and_every_metric_and_alert_is_documen
     let node = archive.node().with("[[topics]]\nmatch = '*'\nquota = '1GB'\nupload_rate = '1GB/s'").lively("a");
     let sidecar = node.set("upkeep", "scrub_rate", "1GB/s").serve().await;
     archive.node().run(&["pause", "orders"]).await.succeeded();
-    let documented = words_beginning("coldlog_", &text("docs/operations.md"));
+    let documented = words_beginning("coldlog_", &text("docs/reference/monitoring.md"));
     let mut log = Log::with_records("orders", 20);
     // This metric needs a broker and Debezium, so a test in tests/kafka checks that it is served.
     let mut served = BTreeSet::from(["coldlog_mirror_source_silence_seconds".to_owned()]);
@@ -47,7 +47,7 @@ async fn every_metric_that_is_named_exists_and_every_metric_and_alert_is_documen
     for file in files_under(&Path::new(env!("CARGO_MANIFEST_DIR")).join("deploy")) {
         assert_eq!(&words_beginning("coldlog_", &text(&file)) - &served, [].into(), "{file:?}");
     }
-    let alerts = ["deploy/prometheus/alerts.yaml", "docs/operations.md", "tests/deploy/alerts.yaml"];
+    let alerts = ["deploy/prometheus/alerts.yaml", "docs/reference/monitoring.md", "tests/deploy/alerts.yaml"];
     let [shipped, remedied, tested] = alerts.map(|file| words_beginning("Coldlog", &text(file)));
     assert!(shipped.len() > 4 && shipped == remedied && shipped == tested);
 }

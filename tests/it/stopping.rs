@@ -53,7 +53,7 @@ async fn every_line_of_a_json_log_is_json() {
     let lines = |log: &str| log.lines().map(|line| serde_json::from_str(line).unwrap()).collect::<Vec<Value>>();
     let node = Sidecar::start(Node::new(), &["--log-format", "json"]).await.stop().await;
     let log = lines(&std::fs::read_to_string(node.root().join("serve.stderr")).unwrap());
-    assert!(log[0]["message"].as_str().unwrap().contains("trying things out"));
+    assert!(log[0]["message"].as_str().unwrap().contains("only for testing"));
     assert!(
         log.iter()
             .any(|line| line["message"] == "stopping" && line["level"] == "INFO" && line["timestamp"].is_string())

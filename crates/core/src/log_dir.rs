@@ -216,6 +216,10 @@ fn list_segments(path: &Path) -> Result<Vec<SegmentFile>> {
         if swap.is_none() && second.logs.starts_with(&first.logs) {
             return Ok(segments);
         }
+        #[expect(
+            clippy::disallowed_methods,
+            reason = "this runs on a blocking thread, and waits for the broker's real disk"
+        )]
         std::thread::sleep(LISTING_RETRY_DELAY);
     }
     match swap {

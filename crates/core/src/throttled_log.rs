@@ -1,16 +1,10 @@
 //! Rate-limited logging, for messages that clients can trigger repeatedly. Each kind of message has its own limit.
 
-use std::{
-    collections::BTreeMap,
-    fmt::Display,
-    num::NonZeroUsize,
-    panic::Location,
-    sync::LazyLock,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, fmt::Display, num::NonZeroUsize, panic::Location, sync::LazyLock, time::Duration};
 
 use lru::LruCache;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 const WARNING_INTERVAL: Duration = Duration::from_secs(1);
 const DATA_LOSS_INTERVAL: Duration = Duration::from_secs(60);

@@ -1,4 +1,4 @@
-//! Mirrors Kafka topics into Iceberg tables. docs/mirror.md is its reference.
+//! Mirrors Kafka topics into Iceberg tables. docs/reference/mirror.md is its reference.
 //!
 //! Each commit stores the table's progress, and succeeds only if the table's snapshot is still the one it was based on.
 //! This gives exactly-once delivery with no lock, leader or local state. Decoding, Parquet and catalog calls block, so

@@ -1,4 +1,4 @@
-//! The replay endpoint: a read-only Kafka server for the archive. docs/replay.md is its reference.
+//! The replay endpoint: a read-only Kafka server for the archive. docs/guides/replay.md is its reference.
 //!
 //! The endpoint writes nothing except the committed offsets of consumer groups. Like a broker, it handles one request
 //! at a time on each connection.

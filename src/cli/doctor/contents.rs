@@ -56,7 +56,12 @@ pub async fn check_readable(node: &Node) -> Vec<Finding> {
     // applies here, and `coldlog status` reports the problem.
     let _ignored = node.control.refresh().await;
     if let Err(error) = node.archive.stores.check_distinct(&node.archive.setup.current()).await {
-        return vec![Finding::failed(SUBJECT, "stores", &error, "see docs/stores.md for how to move a whole store")];
+        return vec![Finding::failed(
+            SUBJECT,
+            "stores",
+            &error,
+            "see docs/guides/maintenance.md for how to move a whole store",
+        )];
     }
     let topics = match node.index.topic_names().await {
         Ok(topics) => topics,

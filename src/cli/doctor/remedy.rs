@@ -39,7 +39,7 @@ fn for_failure(failure: StoreFailure) -> Option<&'static str> {
         StoreFailure::Credentials => {
             "provide valid credentials in credentials_file or in the cloud's usual environment variables"
         }
-        StoreFailure::AccessDenied => "grant the permissions that docs/stores.md lists for this role",
+        StoreFailure::AccessDenied => "grant the permissions that docs/reference/stores.md lists for this role",
         StoreFailure::NotWritable => "free some space in the store, or mount it as writable",
         StoreFailure::StaleListing => {
             "use a store whose listings reflect writes and deletes immediately; coldlog's index depends on that"

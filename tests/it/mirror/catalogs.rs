@@ -142,7 +142,9 @@ async fn with_vended_credentials_a_table_uses_the_catalogs_encryption_and_not_th
 async fn without_vended_credentials_nothing_is_written_to_the_archives_server_unless_it_has_the_table() {
     let mut rest = RestFixture::with_archive(Archive::minio().await, MockCatalog::default()).await;
     rest.keep_tables_in(&rest.fixture.archive);
-    rest.mirror(&rest.node("")).await.exited(1, &["cannot find the table's metadata", "give [warehouse] the url"]);
+    rest.mirror(&rest.node(""))
+        .await
+        .exited(1, &["cannot find the table's metadata", "set url, endpoint and credentials_file in [warehouse]"]);
     rest.fixture.archive.assert_no("lake/").await;
 
     let tables_server = Proxy::start(&minio_endpoint()).await;

@@ -88,7 +88,7 @@ impl MirrorFixture {
     /// complete, and that the exit code is 1 if there were bad records and 0 otherwise.
     pub async fn mirror(&self, tables: &str, args: &[&str]) -> Value {
         let outcome = self.try_mirror(tables, args).await;
-        let has_bad_records = outcome.stderr.contains("commonest causes");
+        let has_bad_records = outcome.stderr.contains("most frequent causes");
         let totals = outcome.exited(has_bad_records.into(), &[]).json()["tables"][0].take();
         assert!(totals["complete"] == true && (totals["bad_records"] != 0) == has_bad_records, "{totals}");
         totals

@@ -181,5 +181,5 @@ async fn only_old_orphans_are_deleted_and_only_with_apply() {
     table.assert_offsets(0..10).await;
 
     create_file("0.metadata.json", r#"{"table-uuid": "another"}"#);
-    fixture.node("").run(&["orphans", "kafka.orders", "--apply"]).await.exited(1, &["another table's"]);
+    fixture.node("").run(&["orphans", "kafka.orders", "--apply"]).await.exited(1, &["belongs to another table"]);
 }

@@ -1,4 +1,4 @@
-//! Reconstructs the original JSON records from a table's rows, by the method in docs/mirror.md.
+//! Reconstructs the original JSON records from a table's rows, by the method in docs/reference/mirror.md.
 
 use std::{collections::BTreeMap, fs::File};
 

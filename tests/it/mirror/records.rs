@@ -223,7 +223,7 @@ async fn arguments_that_would_mix_topics_or_formats_in_one_table_are_refused() {
     }
     fixture.try_mirror("", &["a.b", "a-b"]).await.exited(2, &["would both be kafka.a_b"]);
     fixture.try_mirror("", &["a?b"]).await.exited(2, &["would both be kafka.a_b"]);
-    fixture.try_mirror("", &["a.b", "a.b.errors"]).await.exited(2, &["errors table"]);
+    fixture.try_mirror("", &["a.b", "a.b.errors"]).await.exited(2, &["dead-letter table"]);
     fixture.mirror("", &["a.b"]).await;
     fixture.try_mirror("", &["a-b"]).await.exited(2, &["coldlog.named-for = a.b"]);
     fixture.try_mirror("", &["a.b", "--format", "json"]).await.exited(2, &["coldlog.format = raw"]);
@@ -242,6 +242,6 @@ async fn an_encrypted_topic_requires_allow_plaintext_even_after_its_policy_has_c
         node.run(&["mirror", "payments.eu", "--once"]).await.exited(2, &["encrypted", "--allow-plaintext"]);
         let allowed = node.run(&["mirror", "payments.eu", "--once", "--json", "--allow-plaintext"]).await.succeeded();
         assert_eq!(allowed.json()["tables"][0]["rows"], 10);
-        assert_mentions(&allowed.stderr, &["trying things out"]);
+        assert_mentions(&allowed.stderr, &["only for testing"]);
     }
 }

@@ -52,7 +52,7 @@ async fn mirrored_with_bad_records(rule: &str) -> (MirrorFixture, Log) {
 #[tokio::test]
 async fn a_retry_moves_the_records_that_now_succeed_once_and_the_mirror_continues() {
     let (fixture, mut log) = mirrored_with_bad_records("").await;
-    assert_eq!(counts(&run(&fixture, "retry", STRICT).await.exited(1, &["commonest causes"])), [0, 2, 3, 0]);
+    assert_eq!(counts(&run(&fixture, "retry", STRICT).await.exited(1, &["most frequent causes"])), [0, 2, 3, 0]);
     assert_offsets(&fixture, &[0, 2], &[1, 3, 4]).await;
 
     for expected in [[2, 2, 1, 0], [0, 4, 1, 0]] {
@@ -378,7 +378,7 @@ async fn a_record_that_is_bad_under_the_new_rule_keeps_its_row() {
     let fixture = MirrorFixture::new().await;
     fixture.add_values(&mut Log::new("orders"), [r#"{"qty": 1}"#, r#"{"qty": "a"}"#]).await;
     fixture.mirror(&rules(""), &[]).await;
-    assert_eq!(counts(&run(&fixture, "rebuild", STRICT).await.exited(1, &["commonest causes"])), [1, 1, 1, 0]);
+    assert_eq!(counts(&run(&fixture, "rebuild", STRICT).await.exited(1, &["most frequent causes"])), [1, 1, 1, 0]);
     assert_offsets(&fixture, &[0, 1], &[1]).await;
     run(&fixture, "retry", "").await.succeeded();
     assert_offsets(&fixture, &[0, 1], &[]).await;

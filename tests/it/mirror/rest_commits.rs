@@ -116,7 +116,7 @@ async fn a_bad_record_reaches_the_dead_letter_table_once_even_if_that_tables_com
     let found = rest.node().run(&["orphans", "a.b.주문 +_errors", "--apply", "--json"]).await.succeeded().json();
     assert_eq!(found["orphans"], json!([]));
 
-    rest.mirror_with_faults(&["junk", "{}"], &[Fault::ApplyAndRespond(504)]).await.exited(1, &["commonest causes"]);
+    rest.mirror_with_faults(&["junk", "{}"], &[Fault::ApplyAndRespond(504)]).await.exited(1, &["most frequent causes"]);
     rest.mirror_with_faults(&[], &[]).await.succeeded();
     rest.table("").assert_offsets([0, 3]).await;
     rest.table("_errors").assert_offsets([1, 2]).await;

@@ -1,4 +1,4 @@
-//! Authenticates and authorizes the clients of TCP listeners, for every protocol. See docs/security.md.
+//! Authenticates and authorizes the clients of TCP listeners, for every protocol. See docs/guides/security.md.
 
 mod connections;
 pub mod scram;

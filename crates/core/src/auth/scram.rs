@@ -39,6 +39,7 @@ pub struct Challenge {
 
 impl Challenge {
     /// Parses the client's first message, and prepares the reply.
+    #[expect(clippy::disallowed_methods, reason = "a nonce must be unpredictable, and logins are not simulated")]
     pub fn new(hash: Hash, client_first: &[u8]) -> Result<Self> {
         static SALT: LazyLock<[u8; 16]> = LazyLock::new(rand::random);
         Self::with_nonce_and_salt(hash, client_first, &format!("{:032x}", rand::random::<u128>()), &*SALT)
@@ -114,6 +115,7 @@ pub struct Greeting {
 
 impl Greeting {
     /// Starts an exchange with a random nonce.
+    #[expect(clippy::disallowed_methods, reason = "a nonce must be unpredictable, and logins are not simulated")]
     pub fn new(hash: Hash, user: &str) -> Self {
         let user = user.replace('=', "=3D").replace(',', "=2C");
         let nonce = format!("{:032x}", rand::random::<u128>());

@@ -1,4 +1,4 @@
-//! Formats and parses the object keys and prefixes of an archive. docs/format.md shows the whole layout.
+//! Formats and parses the object keys and prefixes of an archive. docs/internals/format.md shows the whole layout.
 
 use std::fmt;
 

@@ -1,4 +1,4 @@
-//! Reads and writes the objects of a coldlog archive, and their names. docs/format.md specifies them.
+//! Reads and writes the objects of a coldlog archive, and their names. docs/internals/format.md specifies them.
 //!
 //! A segment is stored as a `.log` object, a `.meta` object and an empty `.live` object whose name is its index entry.
 

@@ -145,7 +145,8 @@ impl DatabaseCycle<'_> {
         let applies_to_database = |topic: &Option<String>| {
             topic.as_ref().is_none_or(|topic| plan.topics.iter().any(|planned| planned.as_str() == topic))
         };
-        let jobs: BTreeSet<String> = control.open_mirror_flushes()
+        let jobs: BTreeSet<String> = control
+            .open_mirror_flushes()
             .into_iter()
             .filter(|(_, topic)| applies_to_database(topic))
             .map(|(id, _)| id)

@@ -1,4 +1,4 @@
-//! Change data capture: mirrors a PostgreSQL database from Debezium's topics. docs/debezium.md is its reference.
+//! Change data capture: mirrors a PostgreSQL database from Debezium's topics. docs/guides/debezium.md is its reference.
 //!
 //! Each partition is read twice. `scan` locates transactions and snapshots, and chooses a cut at which all tables are
 //! consistent. `changelog` then reads up to the cut and writes each table's change log. Rows therefore never wait in

@@ -73,7 +73,8 @@ impl Mirror {
             silent_after_ms: MIN_SILENCE_MS
                 .max((control.settings().interval * SILENT_AFTER_INTERVALS).as_millis() as i64),
             pauses: applied.map(|pause| pause.id.clone()).collect(),
-            flushed: commands.open_mirror_flushes()
+            flushed: commands
+                .open_mirror_flushes()
                 .into_iter()
                 .filter(|job| !table_statuses.is_empty() && is_done(job))
                 .map(|(id, _)| id)

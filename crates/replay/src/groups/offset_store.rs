@@ -1,4 +1,4 @@
-//! Stores the committed offsets of consumer groups. docs/format.md describes the objects.
+//! Stores the committed offsets of consumer groups. docs/internals/format.md describes the objects.
 //!
 //! Each write puts all of a group's offsets in a new object, whose name sorts after the earlier ones. A change is
 //! acknowledged only after that write, and the earlier objects are deleted afterwards. Changes that arrive during a

@@ -70,7 +70,7 @@ async fn a_change_log_that_is_rolled_back_behind_its_current_state_table_is_refu
     commit_change(&mut cdc, 1);
     cdc.mirror().await;
     cdc.fixture.roll_back("a_changes", first[1]);
-    cdc.run().await.exited(1, &["bank.a_changes was rolled back", "drop that too"]);
+    cdc.run().await.exited(1, &["bank.a_changes was rolled back", "drop the current-state table too"]);
     cdc.fixture.roll_back("a", first[0]);
     cdc.mirror().await;
 }

@@ -1,4 +1,4 @@
-//! Reads a table's rows, and puts their rescued values back in place by the method in docs/mirror.md.
+//! Reads a table's rows, and puts their rescued values back in place by the method in docs/reference/mirror.md.
 
 use std::{collections::BTreeMap, fs::File};
 

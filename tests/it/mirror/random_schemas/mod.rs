@@ -97,7 +97,7 @@ async fn check(dialect: Dialect, seed: u64) {
             let format = format!("{dialect:?}").to_lowercase();
             let args = ["orders", "--format", &format, "--registry", &apicurio::url()];
             let outcome = fixture.try_mirror("", &args).await;
-            assert!(!outcome.stderr.contains("commonest causes"), "seed {seed}: {}", outcome.stderr);
+            assert!(!outcome.stderr.contains("most frequent causes"), "seed {seed}: {}", outcome.stderr);
             outcome.succeeded();
         }
     }
