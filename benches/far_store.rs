@@ -43,6 +43,6 @@ async fn main() -> ExitCode {
         request.op == Op::Get && gets.fetch_add(1, Ordering::Relaxed) % 100 == 50
     };
     let _tail = proxy.always(is_slow, Fault::Delay(Duration::from_secs(2)));
-    let _far = proxy.make_far();
+    let _far = proxy.simulate_cloud_network();
     if command.status().await.unwrap().success() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

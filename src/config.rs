@@ -34,7 +34,7 @@ pub struct ConfigFile {
     pub node: Config,
     /// The mirror's settings.
     #[cfg(feature = "mirror")]
-    pub mirror: coldlog_mirror::Settings,
+    pub mirror: coldlog_mirror::MirrorSettings,
 }
 
 type Named<Section> = BTreeMap<Spanned<String>, Spanned<Section>>;
@@ -130,11 +130,11 @@ impl Tables {
     }
 
     #[cfg(feature = "mirror")]
-    fn mirror_settings(&self, directory: &Path) -> Result<coldlog_mirror::Settings, Mistake> {
+    fn mirror_settings(&self, directory: &Path) -> Result<coldlog_mirror::MirrorSettings, Mistake> {
         use mirror_tables::{brokers, catalog, registry, sources, table_rules};
 
         let warehouse = self.warehouse.as_ref().filter(|table| !table.get_ref().is_empty());
-        Ok(coldlog_mirror::Settings {
+        Ok(coldlog_mirror::MirrorSettings {
             catalog: self.catalog.as_ref().map(|table| catalog(table, directory)).transpose()?.unwrap_or_default(),
             warehouse: warehouse.map(|table| store_settings(table, directory)).transpose()?,
             registry: self.registry.as_ref().map(|table| registry(table, directory)).transpose()?.unwrap_or_default(),

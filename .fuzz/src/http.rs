@@ -26,8 +26,7 @@ impl Http {
         Ok(Self)
     }
 
-    // RENAME send_with_retries
-    pub fn ask(&self, _url: &str, _headers: &Headers, _body: Option<Bytes>) -> Result<Reply> {
+    pub fn send_with_retries(&self, _url: &str, _headers: &Headers, _body: Option<Bytes>) -> Result<Reply> {
         Ok(Reply { status: 200 })
     }
 }

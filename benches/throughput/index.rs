@@ -33,14 +33,14 @@ pub async fn run() -> Vec<Target> {
     let many: Vec<Partition> = (0..PARTITIONS).map(|number| partition("many", number)).collect();
     let keys = entries(&partition("long", 0), SEGMENTS).chain(many.iter().flat_map(|partition| entries(partition, 5)));
     stream::iter(keys).for_each_concurrent(16, async |key| archive.put(&key, Bytes::new()).await).await;
-    let _far = proxy.make_far();
+    let _far = proxy.simulate_cloud_network();
 
     let sidecar = archive.sidecar().await;
     // This warm-up keeps the first connection and call from counting as the long partition's memory.
     sidecar.load(&[sidecar.replica(&many[0])]).await.unwrap();
     let before = Usage::of(sidecar.pid()).memory;
     let long = [sidecar.replica(&partition("long", 0))];
-    proxy.forget();
+    proxy.reset_traffic();
     let load_time = timed(sidecar.load(&long)).await;
     let gets = proxy.traffic().count(on(Op::Get, ""));
     let lists = proxy.traffic().count(on(Op::List, ""));
@@ -125,7 +125,7 @@ async fn start_with(archive: &Archive, proxy: &Proxy, partitions: &[Partition]) 
     sidecar.load(&replicas).await.unwrap();
     let ready = start.elapsed().as_secs_f64();
     let idle = Instant::now();
-    proxy.forget();
+    proxy.reset_traffic();
     for replica in replicas.iter().cycle().take_while(|_| idle.elapsed() < IDLE) {
         assert_eq!(replica.highest(0).await.unwrap(), Some(5 * OFFSETS_PER_SEGMENT - 1));
         assert_eq!(replica.list(None).await.unwrap().len(), 5);

@@ -7,7 +7,7 @@ use crate::{
         MIB,
         archive::{Archive, s3_client},
         kafka::log::Log,
-        wait::bounded,
+        wait::with_timeout,
     },
     workload::{SEGMENT_BYTES, Workload},
 };
@@ -27,7 +27,7 @@ pub async fn run(bytes: usize) -> Vec<Target> {
     let one = Workload::write(bytes, bytes, Log::fill);
     let near = measure(Archive::minio().await, &many, &one).await;
     let (archive, proxy) = Archive::behind_proxy().await;
-    let _far = proxy.make_far();
+    let _far = proxy.simulate_cloud_network();
     let far = measure(archive, &many, &one).await;
 
     let rows = [("Near", &near), ("Far", &far)].into_iter().flat_map(|(network, results)| {
@@ -78,8 +78,8 @@ async fn one_connection(archive: &Archive) -> Measured {
         let mut bytes = 0;
         for key in keys.iter().take(4) {
             let request = client.get_object().bucket(&bucket.name).key(format!("{}{key}", bucket.prefix));
-            let mut body = bounded(key, request.send()).await.unwrap().body;
-            while let Some(piece) = bounded(key, body.try_next()).await.unwrap() {
+            let mut body = with_timeout(key, request.send()).await.unwrap().body;
+            while let Some(piece) = with_timeout(key, body.try_next()).await.unwrap() {
                 bytes += piece.len();
             }
         }

@@ -11,7 +11,7 @@ use crate::{
     report::{Target, figure, print_table},
     support::{
         MIB,
-        archive::{minio_endpoint, required},
+        archive::{minio_endpoint, required_env},
         kafka::log::Log,
         node::Node,
     },
@@ -32,16 +32,16 @@ struct Case {
 pub async fn run(bytes: usize) -> Vec<Target> {
     let workload = Workload::write(bytes, SEGMENT_BYTES, fill_with_json);
     let directory = TempDir::new().unwrap();
-    let minio = format!("s3://{}", required("COLDLOG_TEST_S3_BUCKET"));
+    let minio = format!("s3://{}", required_env("COLDLOG_TEST_S3_BUCKET"));
     let mut cases = [
         ("MinIO", "none", minio.clone()),
         ("MinIO", "AES-256-GCM", minio.clone()),
         ("MinIO", "zstd", minio.clone()),
         ("MinIO", "zstd, AES-256-GCM", minio),
         ("A directory", "none", directory.path().display().to_string()),
-        ("HDFS", "none", required("COLDLOG_TEST_HDFS_URL")),
-        ("Azurite", "none", format!("az://{}", required("COLDLOG_TEST_AZURE_CONTAINER"))),
-        ("fake-gcs-server", "none", format!("gs://{}", required("COLDLOG_TEST_GCS_BUCKET"))),
+        ("HDFS", "none", required_env("COLDLOG_TEST_HDFS_URL")),
+        ("Azurite", "none", format!("az://{}", required_env("COLDLOG_TEST_AZURE_CONTAINER"))),
+        ("fake-gcs-server", "none", format!("gs://{}", required_env("COLDLOG_TEST_GCS_BUCKET"))),
     ]
     .map(|(store, transform, root)| {
         let url = format!("{root}/{:016x}", rand::random::<u64>());
@@ -91,7 +91,7 @@ impl Case {
         }
         let node = Node::new().key("main", 1).with(&rule).set("stores.default", "url", self.url.as_str());
         let servers = ["AZURE_STORAGE_CONNECTION_STRING", "STORAGE_EMULATOR_HOST", "AWS_REGION"];
-        let node = servers.into_iter().fold(node, |node, name| node.env(name, &required(name)));
+        let node = servers.into_iter().fold(node, |node, name| node.env(name, &required_env(name)));
         node.env("AWS_ENDPOINT_URL", &minio_endpoint())
     }
 

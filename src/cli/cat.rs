@@ -6,12 +6,12 @@ use clap::Args;
 use coldlog_common::error::Result;
 use coldlog_core::{
     config::Config,
-    read::{Reader, Selection, Walk},
+    read::{Cursor, Reader, Selection},
 };
 use indicatif::ProgressBar;
 
 use super::{
-    Verdict, output,
+    CommandOutcome, output,
     print_records::{Format, Printer},
     select::{self, Select},
 };
@@ -29,7 +29,7 @@ pub struct Cat {
 }
 
 impl Cat {
-    pub async fn run(self, config: &Config) -> Result<Verdict> {
+    pub async fn run(self, config: &Config) -> Result<CommandOutcome> {
         let (reader, selections) = self.select.open(config).await?;
         let verdict = select::report_gaps(&selections);
         let mut printer = Printer::new(self.format, self.uncommitted)?;
@@ -52,7 +52,7 @@ impl Cat {
         bar: &ProgressBar,
     ) -> Result<()> {
         let id = &selection.partition.id;
-        let mut cursor = Walk::new(reader, selection, !self.uncommitted);
+        let mut cursor = Cursor::new(reader, selection, !self.uncommitted);
         while printer.is_open
             && let Some(range) = cursor.next().await?
         {
@@ -61,7 +61,7 @@ impl Cat {
         }
         if let Some(at) = cursor.undecided_at {
             let why = "the outcome of the transaction there is not archived; pass --uncommitted to read past it";
-            bar.suspend(|| output::note(format_args!("{id} stops at offset {at}: {why}")));
+            bar.suspend(|| output::print_note(format_args!("{id} stops at offset {at}: {why}")));
         }
         Ok(())
     }

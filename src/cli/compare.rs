@@ -6,7 +6,7 @@ use clap::Args;
 use coldlog_common::{error::Result, units};
 use coldlog_mirror::{Comparison, DifferenceKind, TableName};
 
-use super::{Common, Verdict, mirror::CatalogFlags, output};
+use super::{CommandOutcome, GlobalOptions, mirror::CatalogFlags, output};
 use crate::config::ConfigFile;
 
 #[derive(Args)]
@@ -26,13 +26,13 @@ pub struct Compare {
 
 impl Compare {
     /// Runs the comparison and prints the result.
-    pub async fn run(self, common: &Common, config: &ConfigFile) -> Result<Verdict> {
+    pub async fn run(self, common: &GlobalOptions, config: &ConfigFile) -> Result<CommandOutcome> {
         let Self { table, catalog, wait, limit } = self;
         let settings = config.mirror.clone();
         let work = move |lakehouse: &_| coldlog_mirror::compare(lakehouse, &settings, &table, wait, limit);
         let comparison = catalog.with_lakehouse(common, config, work).await?;
-        output::show(common.json, &comparison, describe)?;
-        Ok(if comparison.differing_rows == 0 { Verdict::Clean } else { Verdict::Findings })
+        output::print_result(common.json, &comparison, describe)?;
+        Ok(if comparison.differing_rows == 0 { CommandOutcome::Success } else { CommandOutcome::ProblemsFound })
     }
 }
 

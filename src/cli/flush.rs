@@ -9,7 +9,7 @@ use coldlog_core::{admin::flush_job_status, config::Config, control::Control, in
 use coldlog_format::kafka::Topic;
 use tokio::time::{Instant, sleep};
 
-use super::{Common, Verdict, open_existing, operator::Comment, output};
+use super::{CommandOutcome, GlobalOptions, open_existing, operator::Comment, output};
 use crate::format;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
@@ -48,19 +48,19 @@ struct Wait {
 }
 
 impl Flush {
-    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+    pub async fn run(self, common: &GlobalOptions, config: &Config) -> Result<CommandOutcome> {
         let node = open_existing(config).await?;
         let change = self.comment.operator(&node).for_mirrors(self.mirror).flush(self.topic).await?;
-        output::note(format_args!("Started job {0}; `coldlog job {0}` shows its progress.", change.id));
+        output::print_note(format_args!("Started job {0}; `coldlog job {0}` shows its progress.", change.id));
         if self.wait.wait {
             return self.wait.show_job(common, &node.archive, &node.control, &change.id).await;
         }
-        output::show(common.json, &change, |change| change.id.clone()).map(|()| Verdict::Clean)
+        output::print_result(common.json, &change, |change| change.id.clone()).map(|()| CommandOutcome::Success)
     }
 }
 
 impl Job {
-    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+    pub async fn run(self, common: &GlobalOptions, config: &Config) -> Result<CommandOutcome> {
         let node = open_existing(config).await?;
         self.wait.show_job(common, &node.archive, &node.control, &self.id).await
     }
@@ -68,7 +68,13 @@ impl Job {
 
 impl Wait {
     /// Prints a job's status. With `--wait`, it first polls until the job ends or the timeout passes.
-    async fn show_job(&self, common: &Common, archive: &Archive, control: &Control, id: &str) -> Result<Verdict> {
+    async fn show_job(
+        &self,
+        common: &GlobalOptions,
+        archive: &Archive,
+        control: &Control,
+        id: &str,
+    ) -> Result<CommandOutcome> {
         let began = Instant::now();
         let mut last_printed = String::new();
         let mut job = flush_job_status(archive, control, id).await?;
@@ -80,12 +86,12 @@ impl Wait {
                 status => job = status?,
             }
             if line != last_printed {
-                output::note(&line);
+                output::print_note(&line);
                 last_printed = line;
             }
         }
-        output::show(common.json, &job, describe)?;
-        Ok(if job.state == "done" { Verdict::Clean } else { Verdict::Findings })
+        output::print_result(common.json, &job, describe)?;
+        Ok(if job.state == "done" { CommandOutcome::Success } else { CommandOutcome::ProblemsFound })
     }
 }
 

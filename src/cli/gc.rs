@@ -13,7 +13,7 @@ use coldlog_format::{kafka::Uuid, segment::StoreId};
 use indicatif::ProgressBar;
 use serde::Serialize;
 
-use super::{Common, Verdict, as_misconfiguration, open_with_overrides, output};
+use super::{CommandOutcome, GlobalOptions, as_misconfiguration, open_with_overrides, output};
 
 #[derive(Args)]
 pub struct Gc {
@@ -64,10 +64,10 @@ struct EventPrinter<'a> {
 }
 
 impl Gc {
-    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+    pub async fn run(self, common: &GlobalOptions, config: &Config) -> Result<CommandOutcome> {
         let node = &open_with_overrides(config).await?;
         if self.grace < MINIMUM_AGE && self.topic_id.is_none() {
-            output::note(format_args!(
+            output::print_note(format_args!(
                 "Unindexed uploads, replaced copies and tombstones are kept for {} hours regardless of --grace, \
                  because running operations may rely on them",
                 MINIMUM_AGE.as_secs() / 3600
@@ -95,7 +95,7 @@ impl Gc {
         } else {
             output::print(format_args!("To delete: {}. Nothing was changed; pass --apply to delete.", garbage.len()))?;
         }
-        Ok(if *failed == 0 && unindexed.is_empty() { Verdict::Clean } else { Verdict::Findings })
+        Ok(if *failed == 0 && unindexed.is_empty() { CommandOutcome::Success } else { CommandOutcome::ProblemsFound })
     }
 }
 
@@ -126,7 +126,7 @@ impl EventPrinter<'_> {
             }
             GcEvent::Failed(error) => {
                 self.report.failed += 1;
-                self.bar.suspend(|| output::complain(&error));
+                self.bar.suspend(|| output::print_error(&error));
             }
         }
         Ok(())
@@ -135,7 +135,7 @@ impl EventPrinter<'_> {
     /// Returns the store's name in the configuration, or its id if no configured store has that id.
     fn store_name(&self, store: StoreId) -> String {
         let setup = self.archive.setup.current();
-        let named = setup.sites().find(|named| named.known_id() == Some(store));
+        let named = setup.stores().find(|named| named.known_id() == Some(store));
         named.map_or_else(|| store.to_string(), |named| named.name.clone())
     }
 

@@ -4,13 +4,13 @@ use clap::Args;
 use coldlog_common::error::Result;
 use coldlog_core::{
     config::Config,
-    index::{Archive, TAKEOVER_LASTS},
+    index::{Archive, TAKEOVER_WINDOW},
     node::Node,
 };
 use coldlog_format::kafka::ClusterId;
 use serde_json::json;
 
-use super::{Common, Verdict, as_misconfiguration, data_dir::default_socket, output};
+use super::{CommandOutcome, GlobalOptions, as_misconfiguration, data_dir::default_socket, output};
 use crate::grpc::Address;
 
 const JAR: &str = "share/coldlog/coldlog-kafka-plugin.jar";
@@ -34,7 +34,7 @@ pub struct Init {
 }
 
 impl Init {
-    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+    pub async fn run(self, common: &GlobalOptions, config: &Config) -> Result<CommandOutcome> {
         let archive = Node::open(config, None).await?.archive;
         // A takeover never creates the archive, so that a mistyped URL cannot give the new cluster an empty one.
         let created = if self.take_over {
@@ -49,7 +49,7 @@ impl Init {
         }
         for named in &archive.setup.current().others {
             if archive.stores.add_store(named).await.map_err(as_misconfiguration)? {
-                output::note(format_args!("Added store `{}`, {}, to the archive", named.name, named.store));
+                output::print_note(format_args!("Added store `{}`, {}, to the archive", named.name, named.store));
             }
         }
         if self.take_over {
@@ -61,8 +61,8 @@ impl Init {
 
 async fn take_over(archive: &Archive, cluster: Option<ClusterId>) -> Result<()> {
     let former = archive.admission.take_over(cluster.clone()).await?.filter(|former| Some(former) != cluster.as_ref());
-    let hours = TAKEOVER_LASTS.as_secs() / 3600;
-    output::note(match (cluster, former) {
+    let hours = TAKEOVER_WINDOW.as_secs() / 3600;
+    output::print_note(match (cluster, former) {
         (Some(new), Some(former)) => {
             format!("Cluster {new} now owns the archive, and {former} can no longer write to it")
         }
@@ -75,7 +75,7 @@ async fn take_over(archive: &Archive, cluster: Option<ClusterId>) -> Result<()> 
     Ok(())
 }
 
-async fn print_properties(common: &Common, archive: &Archive, created: bool) -> Result<Verdict> {
+async fn print_properties(common: &GlobalOptions, archive: &Archive, created: bool) -> Result<CommandOutcome> {
     let id = archive.stores.check_marker().await?.hex();
     let store = archive.stores.default_store();
     let address = Address::Unix(default_socket(&common.data_dir)?).to_string();
@@ -94,10 +94,10 @@ async fn print_properties(common: &Common, archive: &Archive, created: bool) -> 
             properties.iter().map(|(key, value)| (key.to_string(), json!(value))).collect();
         output::print(json!({ "archive": id, "created": created, "broker_properties": properties }))?;
     } else {
-        output::note(format_args!("{} archive {id} in {store}", if created { "Made" } else { "Found" }));
+        output::print_note(format_args!("{} archive {id} in {store}", if created { "Made" } else { "Found" }));
         // The leading newline makes the output safe to append to a file that does not end in one.
         output::print("\n# For server.properties. Give your own path of the jar and address of the sidecar.")?;
         properties.iter().try_for_each(|(key, value)| output::print(format_args!("{key}={value}")))?;
     }
-    Ok(Verdict::Clean)
+    Ok(CommandOutcome::Success)
 }

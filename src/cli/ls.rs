@@ -7,7 +7,7 @@ use clap::Args;
 use coldlog_common::error::Result;
 use coldlog_core::{
     config::Config,
-    index::{Archive, ArchivedTopic, Index, Lineage, View},
+    index::{Archive, ArchivedTopic, Index, IndexView, Lineage},
     node::Node,
 };
 use coldlog_format::{
@@ -17,7 +17,7 @@ use coldlog_format::{
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 
-use super::{Common, Verdict, open_existing, output, topic};
+use super::{CommandOutcome, GlobalOptions, open_existing, output, topic};
 use crate::format;
 
 const PARALLEL_TOPICS: usize = 8;
@@ -35,9 +35,9 @@ pub struct Ls {
 }
 
 impl Ls {
-    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+    pub async fn run(self, common: &GlobalOptions, config: &Config) -> Result<CommandOutcome> {
         let mut node = open_existing(config).await?;
-        node.index = Index::showing(node.archive.clone(), self.history.visibility()).into();
+        node.index = Index::with_visibility(node.archive.clone(), self.history.visibility()).into();
         match &self.topic {
             Some(name) => {
                 list_segments(&node, &topic::find(&node.index, name, self.topic_id).await?, self.history, common.json)
@@ -48,17 +48,17 @@ impl Ls {
     }
 }
 
-async fn list_topics(node: &Node, json: bool) -> Result<Verdict> {
+async fn list_topics(node: &Node, json: bool) -> Result<CommandOutcome> {
     let names = node.index.topic_names().await?;
     let mut loads = stream::iter(&names).map(|name| node.index.topics_named(name)).buffered(PARALLEL_TOPICS);
     let mut topics = Vec::new();
-    let mut verdict = Verdict::Clean;
+    let mut verdict = CommandOutcome::Success;
     while let Some(loaded) = loads.next().await {
         match loaded {
             Ok(loaded) => topics.extend(loaded.into_iter().filter(|topic| !topic.is_empty())),
             Err(error) => {
-                output::complain(&error);
-                verdict = Verdict::Findings;
+                output::print_error(&error);
+                verdict = CommandOutcome::ProblemsFound;
             }
         }
     }
@@ -96,7 +96,7 @@ async fn list_segments(
     topic: &ArchivedTopic,
     history: topic::HistoryFlags,
     json: bool,
-) -> Result<Verdict> {
+) -> Result<CommandOutcome> {
     let stores = store_names(&node.archive, topic).await;
     let mut described = Vec::new();
     let mut rows = Vec::new();
@@ -109,7 +109,7 @@ async fn list_segments(
         let shown = lineage.version.number;
         if versions.iter().any(|number| *number != shown) {
             let all = versions.iter().map(u32::to_string).collect::<Vec<_>>().join(", ");
-            output::note(format_args!("{id} is shown at log version {shown}; --log-version takes one of {all}"));
+            output::print_note(format_args!("{id} is shown at log version {shown}; --log-version takes one of {all}"));
         }
         if json {
             described.push(describe_partition(partition.id.number, view, &lineage, &stores));
@@ -126,11 +126,11 @@ async fn list_segments(
             [">PARTITION", ">FIRST", ">LAST", ">SIZE", "NEWEST RECORD", "EPOCH", "ORIGIN", "STORE", ">STORED"];
         output::print(output::table(columns, rows))?;
     }
-    Ok(Verdict::Clean)
+    Ok(CommandOutcome::Success)
 }
 
 /// Returns the live segments, except those of other log versions and those replaced by the plugin's cleaned log.
-fn shown_segments<'a>(view: &'a View, lineage: &Lineage) -> impl Iterator<Item = &'a Entry> {
+fn shown_segments<'a>(view: &'a IndexView, lineage: &Lineage) -> impl Iterator<Item = &'a Entry> {
     let is_of_version = |entry: &&Entry| entry.origin != Origin::Tier || LogVersion::of(&entry.key) == lineage.version;
     view.live().filter(is_of_version).filter(|entry| !lineage.is_replaced(entry))
 }
@@ -143,13 +143,13 @@ async fn store_names(archive: &Archive, topic: &ArchivedTopic) -> StoreNames {
     for id in topic.segments().map(|entry| entry.store).collect::<BTreeSet<_>>() {
         match archive.stores.named_store(id).await {
             Ok(named) => drop(names.insert(id, named.name.clone())),
-            Err(error) => output::note(format_args!("warning: {error}")),
+            Err(error) => output::print_note(format_args!("warning: {error}")),
         }
     }
     names
 }
 
-fn describe_partition(number: i32, view: &View, lineage: &Lineage, stores: &StoreNames) -> Value {
+fn describe_partition(number: i32, view: &IndexView, lineage: &Lineage, stores: &StoreNames) -> Value {
     let describe = |entry: &Entry| {
         json!({
             "id": entry.key.id.to_string(),
@@ -174,7 +174,7 @@ fn describe_partition(number: i32, view: &View, lineage: &Lineage, stores: &Stor
     })
 }
 
-fn partition_rows(number: i32, view: &View, lineage: &Lineage, stores: &StoreNames) -> Vec<[String; 9]> {
+fn partition_rows(number: i32, view: &IndexView, lineage: &Lineage, stores: &StoreNames) -> Vec<[String; 9]> {
     let segments = shown_segments(view, lineage).map(|entry| {
         let first = entry.first_epoch;
         let last = entry.key.last_epoch;

@@ -9,7 +9,7 @@ use coldlog_common::{
     runtime::{blocking, spawn_essential},
     units,
 };
-use coldlog_core::{cluster::sidecar_name, gauges::Gauges, node::Node, policy::Pattern};
+use coldlog_core::{cluster::parse_process_name, gauges::Gauges, node::Node, policy::Pattern};
 use coldlog_mirror::{
     CauseCount, Lakehouse, StatusRegistry, TableName,
     settings::{CatalogOptions, CatalogUrl, Dialect, Format, MirrorOptions, OnError, Share},
@@ -18,7 +18,9 @@ use coldlog_store::parse_endpoint;
 use serde_json::json;
 use url::Url;
 
-use super::{Common, Verdict, data_dir::default_name, open_existing, output, reload, signals::ServerSignals};
+use super::{
+    CommandOutcome, GlobalOptions, data_dir::default_name, open_existing, output, reload, signals::ServerSignals,
+};
 use crate::{config::ConfigFile, format, http};
 
 /// The mirror reads each block once, so the cache only needs to hold read-ahead.
@@ -92,7 +94,7 @@ pub struct Mirror {
     #[arg(long)]
     accept_divergence: bool,
     /// Name of this mirror in `coldlog status` [default: the host name and a hash]
-    #[arg(long, value_parser = sidecar_name)]
+    #[arg(long, value_parser = parse_process_name)]
     name: Option<String>,
     /// Address on which to serve /metrics, /healthz and /readyz, without TLS or authentication
     #[arg(long, value_name = "HOST:PORT")]
@@ -133,10 +135,10 @@ impl CatalogFlags {
     }
 
     /// Returns the options, and warns if they fall back to the default catalog.
-    fn options_with_warning(self, common: &Common, config: &ConfigFile) -> CatalogOptions {
+    fn options_with_warning(self, common: &GlobalOptions, config: &ConfigFile) -> CatalogOptions {
         let options = self.options(&common.data_dir);
         if options.catalog.is_none() && config.mirror.catalog.url.is_none() {
-            output::note(format_args!(
+            output::print_note(format_args!(
                 "warning: with no --catalog, the catalog is {}, in the data directory. Use it only for testing.",
                 options.catalog_url(&config.mirror)
             ));
@@ -146,7 +148,7 @@ impl CatalogFlags {
 
     pub(super) async fn with_lakehouse<T: Send + 'static>(
         self,
-        common: &Common,
+        common: &GlobalOptions,
         config: &ConfigFile,
         work: impl FnOnce(&Arc<Lakehouse>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
@@ -158,7 +160,7 @@ impl CatalogFlags {
 
 impl TableFlags {
     /// Returns the options for a single run over all partitions.
-    pub(super) fn options(self, common: &Common, config: &ConfigFile) -> Result<MirrorOptions> {
+    pub(super) fn options(self, common: &GlobalOptions, config: &ConfigFile) -> Result<MirrorOptions> {
         if self.topics.is_empty() && config.mirror.tables.is_empty() {
             bail!(Config, "no topics are selected; name a topic, or add [[tables]] to the configuration file");
         }
@@ -195,7 +197,7 @@ pub(super) async fn open_node(config: &coldlog_core::config::Config) -> Result<A
 }
 
 impl Mirror {
-    pub async fn run(self, common: &Common, config: &ConfigFile) -> Result<Verdict> {
+    pub async fn run(self, common: &GlobalOptions, config: &ConfigFile) -> Result<CommandOutcome> {
         let ServerSignals { shutdown, hangup } = ServerSignals::install()?;
         let stopping = shutdown.into_token();
         let http = self.http.clone();
@@ -214,7 +216,7 @@ impl Mirror {
             bound = Some(
                 http::serve(
                     address,
-                    http::probes(move || status.add_metrics(Gauges::of_node(&node, &name)), stopping.clone()),
+                    http::probes(move || status.add_metrics(Gauges::for_node(&node, &name)), stopping.clone()),
                 )
                 .await?,
             );
@@ -223,34 +225,36 @@ impl Mirror {
         if options.once {
             let failures = mirror.once().await?;
             let tables = status.totals();
-            output::show(common.json, &json!({ "catalog": catalog, "tables": tables }), |_| {
+            output::print_result(common.json, &json!({ "catalog": catalog, "tables": tables }), |_| {
                 describe(&tables, &catalog)
             })?;
-            failures.iter().for_each(output::complain);
+            failures.iter().for_each(output::print_error);
             tables.iter().for_each(|totals| explain_bad_records(&totals.table, &totals.bad_record_causes));
             return match failures.into_iter().find(|error| error.kind == coldlog_common::error::Kind::Config) {
                 Some(_) => bail!(Config, "a table cannot be mirrored because of its settings; see the errors above"),
-                None if tables.iter().all(|table| table.complete && table.bad_records == 0) => Ok(Verdict::Clean),
-                None => Ok(Verdict::Findings),
+                None if tables.iter().all(|table| table.complete && table.bad_records == 0) => {
+                    Ok(CommandOutcome::Success)
+                }
+                None => Ok(CommandOutcome::ProblemsFound),
             };
         }
         let started = json!({ "name": options.name, "catalog": catalog, "http": bound });
-        output::show(common.json, &started, |_| {
+        output::print_result(common.json, &started, |_| {
             format!("Mirroring {} into {catalog}", node.archive.stores.default_store())
         })?;
         if let Some(path) = &common.config {
             spawn_essential(
                 "configuration reload",
-                reload::follow(node, path.clone(), config.clone(), false, false, hangup, move |file| {
+                reload::reload_on_change(node, path.clone(), config.clone(), false, false, hangup, move |file| {
                     drop(reloaded.send_replace(file.mirror_config()))
                 }),
             );
         }
         mirror.follow(&stopping).await;
-        Ok(Verdict::Clean)
+        Ok(CommandOutcome::Success)
     }
 
-    fn options(self, common: &Common, config: &ConfigFile) -> Result<MirrorOptions> {
+    fn options(self, common: &GlobalOptions, config: &ConfigFile) -> Result<MirrorOptions> {
         let tables = self.tables.options(common, config)?;
         let role = format!("{:?} {:?}", tables.topics.iter().map(Pattern::as_str).collect::<Vec<_>>(), self.share);
         Ok(MirrorOptions {
@@ -283,7 +287,7 @@ fn describe(tables: &[coldlog_mirror::TableTotals], catalog: &str) -> String {
 pub(super) fn explain_bad_records(table: &str, causes: &[CauseCount]) {
     if !causes.is_empty() {
         let causes: String = causes.iter().map(|count| format!("\n{:>9}  {}", count.records, count.cause)).collect();
-        output::note(format_args!(
+        output::print_note(format_args!(
             "{table}: some records could not be mirrored; see {table}_errors, and run `coldlog retry` once their causes \
              are fixed. The most frequent causes:{causes}"
         ));
@@ -291,18 +295,18 @@ pub(super) fn explain_bad_records(table: &str, causes: &[CauseCount]) {
 }
 
 impl View {
-    pub async fn run(self, common: &Common, config: &ConfigFile) -> Result<Verdict> {
+    pub async fn run(self, common: &GlobalOptions, config: &ConfigFile) -> Result<CommandOutcome> {
         let Self { table, catalog, dialect } = self;
         let sql = catalog
             .with_lakehouse(common, config, move |lakehouse| coldlog_mirror::live_view(lakehouse, &table, dialect))
             .await?;
-        output::show(common.json, &json!({ "sql": sql }), |_| sql.clone())?;
-        Ok(Verdict::Clean)
+        output::print_result(common.json, &json!({ "sql": sql }), |_| sql.clone())?;
+        Ok(CommandOutcome::Success)
     }
 }
 
 impl Orphans {
-    pub async fn run(self, common: &Common, config: &ConfigFile) -> Result<Verdict> {
+    pub async fn run(self, common: &GlobalOptions, config: &ConfigFile) -> Result<CommandOutcome> {
         if self.grace < MIN_GRACE {
             bail!(Config, "--grace must be at least 24h, since a writer's files are orphans until it commits them");
         }
@@ -310,7 +314,7 @@ impl Orphans {
         let orphans = catalog
             .with_lakehouse(common, config, move |lakehouse| coldlog_mirror::orphans(lakehouse, &table, grace, apply))
             .await?;
-        output::show(common.json, &json!({ "orphans": orphans, "applied": apply }), |_| {
+        output::print_result(common.json, &json!({ "orphans": orphans, "applied": apply }), |_| {
             let bytes = format::bytes(orphans.iter().map(|orphan| orphan.bytes).sum());
             let verdict = match (orphans.len(), apply) {
                 (0, _) => "No orphans are older than the grace period.".into(),
@@ -319,6 +323,6 @@ impl Orphans {
             };
             orphans.iter().map(|orphan| format!("{}\n", orphan.path)).chain([verdict]).collect()
         })?;
-        Ok(Verdict::Clean)
+        Ok(CommandOutcome::Success)
     }
 }

@@ -43,7 +43,7 @@ use std::{process::ExitCode, time::Duration};
 use clap::{Parser, Subcommand, parser::ValueSource};
 use coldlog_common::error::{Kind, Result};
 
-use self::shared::{Common, Verdict, as_misconfiguration, open_existing, open_with_overrides};
+use self::shared::{CommandOutcome, GlobalOptions, as_misconfiguration, open_existing, open_with_overrides};
 
 /// Tiered storage for Kafka-compatible brokers.
 #[derive(Parser)]
@@ -54,7 +54,7 @@ use self::shared::{Common, Verdict, as_misconfiguration, open_existing, open_wit
 )]
 struct Cli {
     #[command(flatten)]
-    common: Common,
+    common: GlobalOptions,
     #[command(subcommand)]
     command: Command,
 }
@@ -178,20 +178,20 @@ pub fn main() -> ExitCode {
     };
     logs::start(cli.common.log_format, default_level);
     match run(cli) {
-        Ok(Verdict::Clean) => ExitCode::SUCCESS,
-        Ok(Verdict::Findings) => ExitCode::FAILURE,
+        Ok(CommandOutcome::Success) => ExitCode::SUCCESS,
+        Ok(CommandOutcome::ProblemsFound) => ExitCode::FAILURE,
         Err(error) => {
-            output::complain(&error);
+            output::print_error(&error);
             ExitCode::from(if error.kind == Kind::Config { 2 } else { 1 })
         }
     }
 }
 
-fn run(Cli { common, command }: Cli) -> Result<Verdict> {
+fn run(Cli { common, command }: Cli) -> Result<CommandOutcome> {
     if let Command::Generate(generate) = &command {
-        return generate.run().map(|()| Verdict::Clean);
+        return generate.run().map(|()| CommandOutcome::Success);
     }
-    let file = common.config()?;
+    let file = common.load_config()?;
     let config = &file.node;
     let runtime = tokio::runtime::Runtime::new()?;
     // Commands run on this thread, which is not one of the runtime's, so they may block on their own output.
@@ -203,9 +203,9 @@ fn run(Cli { common, command }: Cli) -> Result<Verdict> {
             #[cfg(feature = "mirror")]
             Command::Mirror(mirror) => mirror.run(&common, &file).await,
             #[cfg(feature = "mirror")]
-            Command::Retry(retry) => retry.run(&common, &file, coldlog_mirror::Scope::BadRecords).await,
+            Command::Retry(retry) => retry.run(&common, &file, coldlog_mirror::ReprocessScope::BadRecords).await,
             #[cfg(feature = "mirror")]
-            Command::Rebuild(rebuild) => rebuild.run(&common, &file, coldlog_mirror::Scope::AllRecords).await,
+            Command::Rebuild(rebuild) => rebuild.run(&common, &file, coldlog_mirror::ReprocessScope::AllRecords).await,
             #[cfg(feature = "mirror")]
             Command::View(view) => view.run(&common, &file).await,
             #[cfg(feature = "mirror")]
@@ -222,7 +222,7 @@ fn run(Cli { common, command }: Cli) -> Result<Verdict> {
             Command::Flush(flush) => flush.run(&common, config).await,
             Command::Job(job) => job.run(&common, config).await,
             Command::Forget(forget) => forget.run(&common, config).await,
-            Command::Generate(_) => Ok(Verdict::Clean),
+            Command::Generate(_) => Ok(CommandOutcome::Success),
             Command::Move(moving) => moving.run(&common, config).await,
             Command::Rekey(rekey) => rekey.run(&common, config).await,
             Command::Verify(verify) => verify.run(&common, config).await,

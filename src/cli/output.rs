@@ -16,8 +16,7 @@ use serde::Serialize;
 static NOTES_ARE_LOGGED: AtomicBool = AtomicBool::new(false);
 
 /// Checks a write to standard output. Returns false if the reader, such as `head`, has closed the pipe.
-// RENAME check_write
-pub fn written(outcome: io::Result<()>) -> Result<bool> {
+pub fn check_write(outcome: io::Result<()>) -> Result<bool> {
     match outcome {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
         outcome => outcome.map(|()| true).context("standard output"),
@@ -26,12 +25,11 @@ pub fn written(outcome: io::Result<()>) -> Result<bool> {
 
 /// Prints a line to standard output.
 pub fn print(text: impl Display) -> Result<()> {
-    written(writeln!(io::stdout(), "{text}")).map(drop)
+    check_write(writeln!(io::stdout(), "{text}")).map(drop)
 }
 
 /// Prints `result` as JSON if `json` is set, and otherwise as the text that `describe` returns.
-// RENAME print_result
-pub fn show<T: Serialize>(json: bool, result: &T, describe: impl FnOnce(&T) -> String) -> Result<()> {
+pub fn print_result<T: Serialize>(json: bool, result: &T, describe: impl FnOnce(&T) -> String) -> Result<()> {
     if json { print(serde_json::json!(result)) } else { print(describe(result)) }
 }
 
@@ -41,8 +39,7 @@ pub fn log_notes() {
 }
 
 /// Prints a warning or a progress message to standard error.
-// RENAME print_note
-pub fn note(text: impl Display) {
+pub fn print_note(text: impl Display) {
     if NOTES_ARE_LOGGED.load(Ordering::Relaxed) {
         return tracing::warn!("{text}");
     }
@@ -51,12 +48,11 @@ pub fn note(text: impl Display) {
 }
 
 /// Prints an error to standard error.
-// RENAME print_error
-pub fn complain(error: &Error) {
+pub fn print_error(error: &Error) {
     if NOTES_ARE_LOGGED.load(Ordering::Relaxed) {
         return tracing::error!("{error}");
     }
-    note(format_args!("error: {error}"));
+    print_note(format_args!("error: {error}"));
 }
 
 /// Formats rows as aligned columns. A column whose heading begins with `>` is right-aligned.

@@ -11,7 +11,7 @@ use coldlog_core::{
 };
 use coldlog_format::kafka::Topic;
 
-use super::{Common, Verdict, open_existing, operator::Comment, output};
+use super::{CommandOutcome, GlobalOptions, open_existing, operator::Comment, output};
 use crate::format;
 
 #[derive(Args)]
@@ -49,7 +49,7 @@ pub struct Resume {
 }
 
 impl Pause {
-    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+    pub async fn run(self, common: &GlobalOptions, config: &Config) -> Result<CommandOutcome> {
         let node = open_existing(config).await?;
         let operator = self.comment.operator(&node).for_mirrors(self.mirror);
         let change = operator.pause(self.topic.clone(), &self.reason, self.duration).await?;
@@ -61,31 +61,31 @@ impl Pause {
                 "Paused the uploads of {subject}{until}. The brokers' disks fill during the pause; watch them with `coldlog status`."
             ),
         };
-        output::show(common.json, &change, |_| text)?;
+        output::print_result(common.json, &change, |_| text)?;
         if let Some(topic) = &self.topic
             && node.index.partitions_named(topic).await.is_ok_and(|partitions| partitions.is_empty())
         {
-            output::note(format_args!("warning: the archive has no topic {topic} yet"));
+            output::print_note(format_args!("warning: the archive has no topic {topic} yet"));
         }
-        Ok(Verdict::Clean)
+        Ok(CommandOutcome::Success)
     }
 }
 
 impl Resume {
-    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+    pub async fn run(self, common: &GlobalOptions, config: &Config) -> Result<CommandOutcome> {
         let node = open_existing(config).await?;
         let now_ms = runtime::now_ms();
         let before = node.control.refresh().await?;
         let name = self.topic.as_ref().map(Topic::as_str);
-        let pauses = if self.mirror { &before.mirrors } else { &before.upload_pauses };
+        let pauses = if self.mirror { &before.mirror_pauses } else { &before.upload_pauses };
         let work = if self.mirror { "mirrors" } else { "uploads" };
         let ended: Vec<&str> = match name {
-            Some(name) => pauses.of(name, now_ms).map(|_| name).into_iter().collect(),
-            None => pauses.all(now_ms).map(|pause| pause.topic.as_deref().unwrap_or("every topic")).collect(),
+            Some(name) => pauses.for_topic(name, now_ms).map(|_| name).into_iter().collect(),
+            None => pauses.active(now_ms).map(|pause| pause.topic.as_deref().unwrap_or("every topic")).collect(),
         };
         let change =
             self.comment.operator(&node).for_mirrors(self.mirror).resume(self.topic.clone(), self.from).await?;
-        output::show(common.json, &change, |_| match (&ended[..], self.from) {
+        output::print_result(common.json, &change, |_| match (&ended[..], self.from) {
             (_, Some(from)) => {
                 format!("The mirrors of {} continue from the {} offset.", name.unwrap_or("every topic"), from.name())
             }
@@ -93,7 +93,7 @@ impl Resume {
             (ended, _) => format!("Resumed the {work} of {}.", ended.join(", ")),
         })?;
         if self.mirror {
-            return Ok(Verdict::Clean);
+            return Ok(CommandOutcome::Success);
         }
         let heartbeats = Heartbeat::read_all(&node.archive).await.unwrap_or_default();
         let topics = heartbeats
@@ -105,10 +105,10 @@ impl Resume {
             report.paused_by_quota_since_ms.is_some() && name.is_none_or(|name| name == *topic)
         });
         for topic in paused_by_quota.map(|(topic, _)| topic).collect::<BTreeSet<_>>() {
-            output::note(format_args!(
+            output::print_note(format_args!(
                 "warning: {topic} stays paused by its quota; raise the quota with `coldlog policy set`"
             ));
         }
-        Ok(Verdict::Clean)
+        Ok(CommandOutcome::Success)
     }
 }

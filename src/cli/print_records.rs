@@ -11,14 +11,14 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use bytes::Bytes;
 use clap::ValueEnum;
 use coldlog_common::error::{Context, Result};
-use coldlog_core::read::{Batch, FetchedBatch, Stretch};
+use coldlog_core::read::{Batch, BatchRange, FetchedBatch};
 use coldlog_format::kafka::{
     PartitionId, records,
     records::{Headers, Record},
 };
 use serde::{Serialize, Serializer, ser::SerializeSeq};
 
-use super::output::written;
+use super::output::check_write;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Format {
@@ -85,7 +85,7 @@ impl Printer {
     }
 
     /// Prints the records of `range` that are below the offset `end`. The raw format prints whole batches.
-    pub fn print(&mut self, partition: &PartitionId, range: &Stretch, end: i64) -> Result<()> {
+    pub fn print(&mut self, partition: &PartitionId, range: &BatchRange, end: i64) -> Result<()> {
         if self.format == Format::Raw {
             return self.write(|out| write_batches(out, range));
         }
@@ -123,13 +123,13 @@ impl Printer {
     }
 
     fn write(&mut self, write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>) -> Result<()> {
-        self.is_open = self.is_open && written(write(&mut self.out))?;
+        self.is_open = self.is_open && check_write(write(&mut self.out))?;
         Ok(())
     }
 }
 
 /// Writes all batches with vectored writes, which are large enough to bypass the output buffer.
-fn write_batches(out: &mut impl Write, range: &Stretch) -> io::Result<()> {
+fn write_batches(out: &mut impl Write, range: &BatchRange) -> io::Result<()> {
     let mut slices: Vec<IoSlice> =
         range.batches.iter().map(|FetchedBatch { batch, .. }| IoSlice::new(&batch.bytes)).collect();
     let mut rest = &mut slices[..];

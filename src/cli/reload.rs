@@ -19,8 +19,7 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 ///
 /// SIGHUP forces an immediate reload. With `create`, a new store is added to the archive. With `listens_on_tcp`, a
 /// reload may not turn off TLS or authentication.
-// RENAME reload_on_change
-pub async fn follow(
+pub async fn reload_on_change(
     node: Arc<Node>,
     path: PathBuf,
     mut applied: ConfigFile,

@@ -10,12 +10,14 @@ use coldlog_common::{
     units,
 };
 use coldlog_core::node::{Node, ServerOptions};
-use coldlog_replay::{Endpoint, Nodes, Settings};
-use coldlog_store::{Counted, Location, Requests, Store, StoreSettings};
+use coldlog_replay::{Endpoint, EndpointSettings, Nodes};
+use coldlog_store::{CountingStore, Location, RequestCounters, Store, StoreSettings};
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
-use super::{Common, Verdict, as_misconfiguration, data_dir::DataDir, output, reload, signals::ServerSignals};
+use super::{
+    CommandOutcome, GlobalOptions, as_misconfiguration, data_dir::DataDir, output, reload, signals::ServerSignals,
+};
 use crate::{config::ConfigFile, http};
 
 #[derive(Args)]
@@ -51,7 +53,7 @@ pub struct Replay {
 }
 
 impl Replay {
-    pub async fn run(self, common: &Common, file: &ConfigFile) -> Result<Verdict> {
+    pub async fn run(self, common: &GlobalOptions, file: &ConfigFile) -> Result<CommandOutcome> {
         let config = &file.node;
         let ServerSignals { mut shutdown, hangup } = ServerSignals::install()?;
         let listener = config.access.bind(&self.listen.to_string(), self.insecure).await;
@@ -78,7 +80,7 @@ impl Replay {
             .await
             .context("--group-store")
             .map_err(as_misconfiguration)?;
-        let settings = Settings {
+        let settings = EndpointSettings {
             archive_id,
             nodes,
             group_store,
@@ -104,21 +106,21 @@ impl Replay {
         if let Some(path) = &common.config {
             spawn_essential(
                 "configuration reload",
-                reload::follow(node, path.clone(), file.clone(), false, true, hangup, |_| ()),
+                reload::reload_on_change(node, path.clone(), file.clone(), false, true, hangup, |_| ()),
             );
         }
         // Shutdown needs no drain. An offset commit is acknowledged only after it is stored, and clients retry the rest.
         spawn_essential("listener", endpoint.serve(listener));
         shutdown.wait().await;
-        Ok(Verdict::Clean)
+        Ok(CommandOutcome::Success)
     }
 
-    async fn open_group_store(&self, requests: &Requests) -> Result<Option<Arc<dyn Store>>> {
+    async fn open_group_store(&self, requests: &RequestCounters) -> Result<Option<Arc<dyn Store>>> {
         let Some(url) = &self.group_store else { return Ok(None) };
         let store = coldlog_store::open(&StoreSettings::at(Location::parse(url)?)).await?;
         store.create_root().await?;
         // The listing reveals a wrong URL or credential now, instead of at the first offset commit.
         store.list("", coldlog_store::Filter::All).await?;
-        Ok(Some(Arc::new(Counted(store, requests.clone()))))
+        Ok(Some(Arc::new(CountingStore(store, requests.clone()))))
     }
 }

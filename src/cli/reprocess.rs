@@ -1,11 +1,11 @@
 //! Runs `coldlog retry` and `coldlog rebuild`, and prints their reports.
 
 use coldlog_common::error::{Kind, Result, bail};
-use coldlog_mirror::{Mirror, ReprocessReport, Scope, settings::MirrorOptions};
+use coldlog_mirror::{Mirror, ReprocessReport, ReprocessScope, settings::MirrorOptions};
 use serde_json::json;
 
 use super::{
-    Common, Verdict,
+    CommandOutcome, GlobalOptions,
     mirror::{TableFlags, explain_bad_records, open_node},
     output,
     signals::ShutdownSignals,
@@ -14,7 +14,12 @@ use crate::config::ConfigFile;
 
 impl TableFlags {
     /// Runs `coldlog retry` or `coldlog rebuild`, depending on `scope`.
-    pub async fn run(self, common: &Common, config: &ConfigFile, scope: Scope) -> Result<Verdict> {
+    pub async fn run(
+        self,
+        common: &GlobalOptions,
+        config: &ConfigFile,
+        scope: ReprocessScope,
+    ) -> Result<CommandOutcome> {
         let stopping = ShutdownSignals::install()?.into_token();
         // Debezium's tables are refused here, so their source does not matter.
         let options = MirrorOptions { unchecked_source: true, ..self.options(common, config)? };
@@ -29,13 +34,13 @@ impl TableFlags {
         .await?;
         let (tables, failures) = mirror.reprocess(scope).await?;
         if common.json || !tables.is_empty() {
-            output::show(common.json, &json!({ "tables": tables }), |_| describe(&tables))?;
+            output::print_result(common.json, &json!({ "tables": tables }), |_| describe(&tables))?;
         }
-        failures.iter().for_each(output::complain);
+        failures.iter().for_each(output::print_error);
         for table in &tables {
             explain_bad_records(&table.table, &table.bad_record_causes);
             for path in &table.unresolved_drops {
-                output::note(format_args!(
+                output::print_note(format_args!(
                     "{}: the dropped path {path} may match a field that kept rows still have. That field differs \
                      in case, is inside a union, or has a number that its schema lacks. To remove it too, spell it in \
                      `drop` and `rename` exactly as the table does, and rebuild again.",
@@ -43,7 +48,7 @@ impl TableFlags {
                 ));
             }
             if table.missing_records > 0 {
-                output::note(format_args!(
+                output::print_note(format_args!(
                     "{0}: some rows of {0}_errors ({1}) could not be retried, since their records could not be read. If the \
                      brokers still have them, pass --brokers. If the mirror has not reached them yet, run it first.",
                     table.table, table.missing_records
@@ -57,7 +62,7 @@ impl TableFlags {
             table.bad_records + table.missing_records == 0 && table.unresolved_drops.is_empty()
         };
         let is_clean = failures.is_empty() && tables.iter().all(is_done);
-        Ok(if is_clean { Verdict::Clean } else { Verdict::Findings })
+        Ok(if is_clean { CommandOutcome::Success } else { CommandOutcome::ProblemsFound })
     }
 }
 

@@ -14,7 +14,7 @@ use coldlog_format::kafka::{PartitionId, Topic, Uuid};
 use serde_json::{Value, json};
 
 use super::{
-    Common, Verdict, output,
+    CommandOutcome, GlobalOptions, output,
     select::{self, Select},
 };
 
@@ -36,7 +36,7 @@ pub struct Restore {
 }
 
 impl Restore {
-    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+    pub async fn run(self, common: &GlobalOptions, config: &Config) -> Result<CommandOutcome> {
         let (reader, selections) = self.select.open(config).await?;
         if selections.iter().all(|selection| selection.offsets.is_empty()) {
             bail!(NotFound, "the archive has no records of the topic in that range");
@@ -54,7 +54,7 @@ impl Restore {
             let restored = restored.context(id).inspect_err(|_| bar.finish_and_clear())?;
             bar.suspend(|| self.print_result(common, selection, &restored))?;
             if restored.is_cut_short {
-                verdict = Verdict::Findings;
+                verdict = CommandOutcome::ProblemsFound;
             }
             partitions_json.push(self.to_json(&target, &restored));
         }
@@ -63,7 +63,7 @@ impl Restore {
             output::print(json!({ "partitions": partitions_json }))?;
         }
         if self.new_topic_id.is_none() {
-            output::note(
+            output::print_note(
                 "The restored partitions keep the old topic id. If the topic was created again, pass --new-topic-id.",
             );
         }
@@ -97,11 +97,11 @@ impl Restore {
         Ok(())
     }
 
-    fn print_result(&self, common: &Common, selection: &Selection, restored: &Restored) -> Result<()> {
+    fn print_result(&self, common: &GlobalOptions, selection: &Selection, restored: &Restored) -> Result<()> {
         let id = &selection.partition.id;
         let Restored { offsets, bytes, .. } = restored;
         if restored.is_cut_short {
-            output::note(format_args!(
+            output::print_note(format_args!(
                 "{id} stops at offset {}: a later transaction does not end in the archive or in the selected range; \
                  run `cat --uncommitted` to read the remaining records",
                 offsets.end

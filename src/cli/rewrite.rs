@@ -10,7 +10,7 @@ use coldlog_core::{
 use coldlog_format::kafka::{Topic, Uuid};
 use indicatif::ProgressBar;
 
-use super::{Common, Verdict, as_misconfiguration, open_with_overrides, output};
+use super::{CommandOutcome, GlobalOptions, as_misconfiguration, open_with_overrides, output};
 
 #[derive(Args)]
 struct TopicArgs {
@@ -43,9 +43,9 @@ pub struct Rekey {
 }
 
 impl Move {
-    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+    pub async fn run(self, common: &GlobalOptions, config: &Config) -> Result<CommandOutcome> {
         let node = open_with_overrides(config).await?;
-        let target = node.archive.setup.current().site(&self.to)?.clone();
+        let target = node.archive.setup.current().store_named(&self.to)?.clone();
         let target_id = node.archive.stores.check_marker_of(&target).await.map_err(as_misconfiguration)?;
         let bar = output::bytes_bar(0);
         let on_event = |event| show_event(&bar, event);
@@ -53,14 +53,14 @@ impl Move {
         let topic = &self.selected.topic;
         let store = node.archive.setup.policy(topic).store;
         if store != self.to {
-            output::note(format_args!("warning: the policy of {topic} still sends new segments to `{store}`"));
+            output::print_note(format_args!("warning: the policy of {topic} still sends new segments to `{store}`"));
         }
         print_summary(common, &summary, &format!("moved to `{}`", self.to), "already in that store")
     }
 }
 
 impl Rekey {
-    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+    pub async fn run(self, common: &GlobalOptions, config: &Config) -> Result<CommandOutcome> {
         if !config.keys.0.contains_key(&self.to) {
             bail!(Config, "no key is named `{0}`; add it as [keys.{0}] to the configuration of every sidecar", self.to);
         }
@@ -70,13 +70,15 @@ impl Rekey {
         let summary = self.selected.rewriter(&node.index, &on_event).rekey_to(&self.to).await?;
         if summary.not_encrypted > 0 {
             let count = summary.not_encrypted;
-            output::note(format_args!(
+            output::print_note(format_args!(
                 "error: {count} segments were stored without encryption, and rekey cannot encrypt them"
             ));
         }
         let topic = &self.selected.topic;
         if let Some(key) = node.archive.setup.policy(topic).encryption_key.filter(|key| *key != self.to) {
-            output::note(format_args!("warning: the policy of {topic} still encrypts new segments under `{key}`"));
+            output::print_note(format_args!(
+                "warning: the policy of {topic} still encrypts new segments under `{key}`"
+            ));
         }
         print_summary(common, &summary, &format!("rekeyed to `{}`", self.to), "already using that key")
     }
@@ -92,11 +94,11 @@ fn show_event(bar: &ProgressBar, event: RewriteEvent) {
     match event {
         RewriteEvent::WorkFound(work) => bar.inc_length(work),
         RewriteEvent::WorkDone(work) => bar.inc(work),
-        RewriteEvent::Failed(error) => bar.suspend(|| output::complain(&error)),
+        RewriteEvent::Failed(error) => bar.suspend(|| output::print_error(&error)),
         RewriteEvent::Finished { is_complete } => {
             bar.finish_and_clear();
             if !is_complete {
-                output::note(
+                output::print_note(
                     "warning: segments are still arriving, and the newest were not checked; run this command again",
                 );
             }
@@ -104,10 +106,15 @@ fn show_event(bar: &ProgressBar, event: RewriteEvent) {
     }
 }
 
-fn print_summary(common: &Common, summary: &RewriteSummary, changed_text: &str, skipped_text: &str) -> Result<Verdict> {
+fn print_summary(
+    common: &GlobalOptions,
+    summary: &RewriteSummary,
+    changed_text: &str,
+    skipped_text: &str,
+) -> Result<CommandOutcome> {
     let RewriteSummary { changed, skipped, failed, not_encrypted, kept } = *summary;
     if kept > 0 {
-        output::note(format_args!(
+        output::print_note(format_args!(
             "error: {kept} deleted segments are still kept, and were not {changed_text}; keep their old store and key \
              until keep_deleted expires and they are removed"
         ));
@@ -117,5 +124,5 @@ fn print_summary(common: &Common, summary: &RewriteSummary, changed_text: &str, 
     } else {
         output::print(format_args!("Segments: {changed} {changed_text}, {skipped} {skipped_text}, {failed} failed"))?;
     }
-    Ok(if failed + not_encrypted + kept == 0 { Verdict::Clean } else { Verdict::Findings })
+    Ok(if failed + not_encrypted + kept == 0 { CommandOutcome::Success } else { CommandOutcome::ProblemsFound })
 }

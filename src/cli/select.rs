@@ -12,7 +12,7 @@ use coldlog_core::{
 use coldlog_format::kafka::{Topic, Uuid, epochs::Epochs};
 use indicatif::ProgressBar;
 
-use super::{Verdict, bound::Bound, open_existing, output, topic};
+use super::{CommandOutcome, bound::Bound, open_existing, output, topic};
 
 #[derive(Args)]
 pub struct Select {
@@ -45,13 +45,14 @@ impl Select {
         }
         let node = open_existing(config).await?;
         let topic =
-            topic::find(&Index::showing(node.archive, self.history.visibility()), &self.topic, self.topic_id).await?;
+            topic::find(&Index::with_visibility(node.archive, self.history.visibility()), &self.topic, self.topic_id)
+                .await?;
         let mut selections = Vec::new();
         for (partition, view) in topic::pick_partitions(topic, &self.partition)? {
             let lineage = node.reader.lineage(&partition, view, &Epochs::default()).await?;
             self.history.print_notes(&partition.id, &lineage);
             let Some(archived) = lineage.offsets() else {
-                output::note(format_args!("{} has no segments in the archive", partition.id));
+                output::print_note(format_args!("{} has no segments in the archive", partition.id));
                 continue;
             };
             let offsets = self.offsets(&node.reader, &partition, archived).await?;
@@ -72,7 +73,7 @@ impl Select {
         let note_beyond_end = |flag: &str, bound: Bound| {
             let end = archived.end;
             let hint = bound.hint();
-            output::note(format_args!(
+            output::print_note(format_args!(
                 "{flag} {bound} is beyond the archive of {id}, which ends before offset {end}. Later records may be \
                  only on the brokers{hint}"
             ));
@@ -80,7 +81,7 @@ impl Select {
         if let Some(bound) = self.from {
             let from = bound.offsets(reader, partition).await?.start;
             if from < archived.start {
-                output::note(format_args!("{id} starts at offset {}", archived.start));
+                output::print_note(format_args!("{id} starts at offset {}", archived.start));
             } else if from > archived.end {
                 note_beyond_end("--from", bound);
             }
@@ -92,7 +93,9 @@ impl Select {
                 note_beyond_end("--to", bound);
             } else if to < offsets.start {
                 let start = offsets.start;
-                output::note(format_args!("--to {bound} is before offset {start} of {id}, where the range starts"));
+                output::print_note(format_args!(
+                    "--to {bound} is before offset {start} of {id}, where the range starts"
+                ));
             }
             offsets.end = to.clamp(offsets.start, archived.end);
         }
@@ -107,12 +110,16 @@ pub fn progress_bar(selections: &[Selection]) -> ProgressBar {
 }
 
 /// Prints an error for each gap in the selections, and returns `Findings` if there is any.
-pub fn report_gaps(selections: &[Selection]) -> Verdict {
-    let mut verdict = Verdict::Clean;
+pub fn report_gaps(selections: &[Selection]) -> CommandOutcome {
+    let mut verdict = CommandOutcome::Success;
     for (id, gap) in selections.iter().flat_map(|selection| selection.gaps().map(|gap| (&selection.partition.id, gap)))
     {
-        output::note(format_args!("error: {id} has a gap: offsets {} to {} are not archived", gap.start, gap.end - 1));
-        verdict = Verdict::Findings;
+        output::print_note(format_args!(
+            "error: {id} has a gap: offsets {} to {} are not archived",
+            gap.start,
+            gap.end - 1
+        ));
+        verdict = CommandOutcome::ProblemsFound;
     }
     verdict
 }

@@ -5,20 +5,20 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 use clap::Args;
 use coldlog_common::{
     error::{Error, Kind, Result},
-    runtime::{spawn_essential, within},
+    runtime::{spawn_essential, with_timeout},
     units,
 };
 use coldlog_core::{
-    cluster::sidecar_name,
+    cluster::parse_process_name,
     node::{Node, ServerOptions},
-    sidecar::{Startup, Watch, spawn_background_tasks},
+    sidecar::{SidecarMonitor, Startup, spawn_background_tasks},
     upload::LogDirs,
 };
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Common, Verdict, as_misconfiguration,
+    CommandOutcome, GlobalOptions, as_misconfiguration,
     data_dir::{DataDir, default_name, default_socket},
     output, reload,
     signals::ServerSignals,
@@ -48,7 +48,7 @@ pub struct Serve {
     create: bool,
     /// The sidecar's name in `coldlog status`, which must be unique [default: the host name and a digest of the data
     /// dir's path]
-    #[arg(long, env = "COLDLOG_NAME", value_parser = sidecar_name)]
+    #[arg(long, env = "COLDLOG_NAME", value_parser = parse_process_name)]
     name: Option<String>,
     /// How long to wait for running requests to finish after SIGTERM
     #[arg(long, value_name = "TIME", default_value = "20s", value_parser = units::duration)]
@@ -56,7 +56,7 @@ pub struct Serve {
 }
 
 impl Serve {
-    pub async fn run(self, common: &Common, file: &ConfigFile) -> Result<Verdict> {
+    pub async fn run(self, common: &GlobalOptions, file: &ConfigFile) -> Result<CommandOutcome> {
         let config = &file.node;
         let ServerSignals { mut shutdown, hangup } = ServerSignals::install()?;
         let data_dir = DataDir::lock(&common.data_dir)?;
@@ -65,11 +65,12 @@ impl Serve {
         let options = ServerOptions { name, cache_dir: data_dir.cache_dir(), expected_archive: archive_id_file.read() };
         let node = Arc::new(Node::open(config, Some(options)).await?);
         let log_dirs = LogDirs::new(&self.log_dir)?;
-        let monitor = Watch::new(node.clone(), log_dirs.paths().into());
+        let monitor = SidecarMonitor::new(node.clone(), log_dirs.paths().into());
         let stop = CancellationToken::new();
-        let startup = Startup { monitor: &monitor, archive_id_file, create: self.create || common.is_trial() };
+        let startup =
+            Startup { monitor: &monitor, archive_id_file, create: self.create || common.uses_default_archive() };
         // The broker serves its local data without the store, so the sidecar starts even if the store is down.
-        let first_check = match within(STARTUP_STORE_TIMEOUT, startup.check_archive()).await {
+        let first_check = match with_timeout(STARTUP_STORE_TIMEOUT, startup.check_archive()).await {
             Err(error) if error.is_transient() => Err(error),
             outcome => Ok(outcome.map_err(as_misconfiguration)?),
         };
@@ -81,7 +82,7 @@ impl Serve {
             None => None,
         };
         if first_check.is_ok()
-            && let Err(error) = within(STARTUP_STORE_TIMEOUT, monitor.publish_first_heartbeat()).await
+            && let Err(error) = with_timeout(STARTUP_STORE_TIMEOUT, monitor.publish_first_heartbeat()).await
         {
             tracing::warn!(%error, "cannot read the control commands or write the first heartbeat; retrying in the background");
         }
@@ -97,7 +98,7 @@ impl Serve {
             let on_tcp = matches!(address, Address::Tcp(_));
             spawn_essential(
                 "configuration reload",
-                reload::follow(node.clone(), path.clone(), file.clone(), self.create, on_tcp, hangup, |_| ()),
+                reload::reload_on_change(node.clone(), path.clone(), file.clone(), self.create, on_tcp, hangup, |_| ()),
             );
         }
         spawn_background_tasks(&monitor);
@@ -108,7 +109,7 @@ impl Serve {
             std::future::pending::<()>().await
         };
         tokio::select! {
-            ended = &mut server => return ended.map_err(|error| Error::new(Kind::Unavailable, error))?.map(|()| Verdict::Clean),
+            ended = &mut server => return ended.map_err(|error| Error::new(Kind::Unavailable, error))?.map(|()| CommandOutcome::Success),
             () = retry_archive => {}
             () = shutdown.wait() => {}
         }
@@ -122,9 +123,9 @@ impl Serve {
             }
             () = shutdown.wait_for_interrupt() => {}
         }
-        if let Err(error) = within(FINAL_HEARTBEAT_TIMEOUT, monitor.publish_final_heartbeat()).await {
+        if let Err(error) = with_timeout(FINAL_HEARTBEAT_TIMEOUT, monitor.publish_final_heartbeat()).await {
             tracing::warn!(%error, "cannot write the final heartbeat, so `status` will show this sidecar as silent instead of stopped");
         }
-        Ok(Verdict::Clean)
+        Ok(CommandOutcome::Success)
     }
 }

@@ -14,8 +14,7 @@ const DEFAULT_DATA_DIR: &str = "coldlog-data";
 
 #[derive(Args)]
 #[command(next_help_heading = "Global options")]
-// RENAME GlobalOptions
-pub struct Common {
+pub struct GlobalOptions {
     /// Path of the TOML configuration file
     #[arg(long, global = true, env = "COLDLOG_CONFIG", value_name = "FILE")]
     pub config: Option<PathBuf>,
@@ -35,23 +34,21 @@ pub struct Common {
     pub log_format: LogFormat,
 }
 
-impl Common {
+impl GlobalOptions {
     /// Returns true if no archive was named, so that the archive is in the data directory.
-    // RENAME uses_default_archive
-    pub fn is_trial(&self) -> bool {
+    pub fn uses_default_archive(&self) -> bool {
         self.config.is_none() && self.store.is_none()
     }
 
     /// Loads the configuration from --config, or builds the default one from --store. This call blocks.
-    // RENAME load_config
-    pub fn config(&self) -> Result<ConfigFile> {
+    pub fn load_config(&self) -> Result<ConfigFile> {
         let location = match (&self.config, &self.store) {
             (Some(_), Some(_)) => bail!(Config, "give --config or --store, not both"),
             (Some(path), None) => return ConfigFile::load(path),
             (None, Some(url)) => Location::parse(url)?,
             (None, None) => {
                 let path = self.data_dir.join("store");
-                output::note(format_args!(
+                output::print_note(format_args!(
                     "warning: with no --config or --store, the archive is {}; this is for trying things out",
                     path.display()
                 ));
@@ -83,12 +80,9 @@ pub fn as_misconfiguration(error: Error) -> Error {
 
 /// The outcome of a command that ran to its end. The command has already printed the details.
 #[derive(Clone, Copy, PartialEq)]
-// RENAME CommandOutcome
-pub enum Verdict {
+pub enum CommandOutcome {
     /// The command found nothing wrong. The exit status is 0.
-    // RENAME Success
-    Clean,
+    Success,
     /// The command found or had a problem. The exit status is 1.
-    // RENAME ProblemsFound
-    Findings,
+    ProblemsFound,
 }

@@ -6,7 +6,7 @@ use coldlog_common::error::{Result, bail};
 use coldlog_core::{admin::forget_process, config::Config};
 use coldlog_format::kafka::Topic;
 
-use super::{Common, Verdict, open_existing, output};
+use super::{CommandOutcome, GlobalOptions, open_existing, output};
 use crate::format;
 
 #[derive(Args)]
@@ -24,7 +24,7 @@ pub struct Forget {
 }
 
 impl Status {
-    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+    pub async fn run(self, common: &GlobalOptions, config: &Config) -> Result<CommandOutcome> {
         let mut cluster = open_existing(config).await?.status().collect(None).await;
         if let Some(name) = &self.topic {
             cluster.topics.retain(|topic| topic.topic == name.as_str());
@@ -32,16 +32,17 @@ impl Status {
                 bail!(NotFound, "topic {name} is neither in the archive nor in any sidecar's log dirs");
             }
         }
-        output::show(common.json, &cluster, |cluster| describe(cluster, self.topic.is_some()))?;
-        Ok(if cluster.problems.is_empty() { Verdict::Clean } else { Verdict::Findings })
+        output::print_result(common.json, &cluster, |cluster| describe(cluster, self.topic.is_some()))?;
+        Ok(if cluster.problems.is_empty() { CommandOutcome::Success } else { CommandOutcome::ProblemsFound })
     }
 }
 
 impl Forget {
-    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+    pub async fn run(self, common: &GlobalOptions, config: &Config) -> Result<CommandOutcome> {
         forget_process(&open_existing(config).await?.archive, &self.name).await?;
         let text = format!("Forgot {}.", self.name);
-        output::show(common.json, &serde_json::json!({ "forgotten": self.name }), |_| text).map(|()| Verdict::Clean)
+        output::print_result(common.json, &serde_json::json!({ "forgotten": self.name }), |_| text)
+            .map(|()| CommandOutcome::Success)
     }
 }
 

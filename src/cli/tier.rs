@@ -17,7 +17,7 @@ use coldlog_core::{
 use futures::StreamExt;
 use serde::Serialize;
 
-use super::{Common, Verdict, as_misconfiguration, output};
+use super::{CommandOutcome, GlobalOptions, as_misconfiguration, output};
 
 #[derive(Args)]
 pub struct Tier {
@@ -44,7 +44,7 @@ struct TierSummary {
 }
 
 impl Tier {
-    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+    pub async fn run(self, common: &GlobalOptions, config: &Config) -> Result<CommandOutcome> {
         let node = Node::open(config, None).await?;
         let bar = output::bytes_bar(0);
         let progress = bar.clone();
@@ -57,7 +57,7 @@ impl Tier {
             progress: Arc::new(move |bytes| progress.inc(bytes)),
         };
         let mut plan = tier.plan(self.paths).await?;
-        plan.errors.iter().for_each(output::complain);
+        plan.errors.iter().for_each(output::print_error);
         let mut summary = TierSummary { failed: plan.errors.len() as u64, ..TierSummary::default() };
         // Do not create an archive if every path is wrong.
         if plan.errors.is_empty() || !plan.is_empty() {
@@ -78,15 +78,15 @@ impl Tier {
             .collect::<BTreeSet<_>>()
         {
             // Only the segments that go to this store will fail, so the run continues.
-            if let Err(error) = node.archive.stores.add_store(setup.site(&name)?).await {
-                output::complain(&error);
+            if let Err(error) = node.archive.stores.add_store(setup.store_named(&name)?).await {
+                output::print_error(&error);
             }
         }
         for topic in &disabled {
-            output::note(format_args!("{topic} is skipped: its policy has enabled = false"));
+            output::print_note(format_args!("{topic} is skipped: its policy has enabled = false"));
         }
         for id in plan.uncommitted() {
-            output::note(format_args!(
+            output::print_note(format_args!(
                 "{id} is skipped: replication-offset-checkpoint shows no committed records in it"
             ));
         }
@@ -101,7 +101,7 @@ impl Tier {
                      earlier copies, run `cat --log-version {}`",
                     number - 1
                 );
-                bar.suspend(|| output::note(note));
+                bar.suspend(|| output::print_note(note));
             }
             match result.map(|outcome| outcome.result) {
                 Ok(SegmentResult::Uploaded { bytes }) => {
@@ -113,13 +113,13 @@ impl Tier {
                 Ok(SegmentResult::Empty) => {}
                 Err(error) => {
                     summary.failed += 1;
-                    bar.suspend(|| output::complain(&error));
+                    bar.suspend(|| output::print_error(&error));
                 }
             }
         }
         bar.finish_and_clear();
         if has_no_closed_segments {
-            output::note("No segment is closed yet; pass --include-active to upload the active segments.");
+            output::print_note("No segment is closed yet; pass --include-active to upload the active segments.");
         }
         if common.json {
             output::print(serde_json::json!(summary))?;
@@ -131,6 +131,6 @@ impl Tier {
                 ByteSize(uploaded_bytes)
             ))?;
         }
-        Ok(if summary.failed == 0 { Verdict::Clean } else { Verdict::Findings })
+        Ok(if summary.failed == 0 { CommandOutcome::Success } else { CommandOutcome::ProblemsFound })
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use clap::Args;
 use coldlog_common::error::{Result, bail};
-use coldlog_core::index::{ArchivedTopic, Index, Lineage, Partition, View, Visibility};
+use coldlog_core::index::{ArchivedTopic, Index, IndexView, Lineage, Partition, Visibility};
 use coldlog_format::kafka::{PartitionId, Topic, Uuid};
 
 use super::output;
@@ -33,16 +33,16 @@ impl HistoryFlags {
     pub fn print_notes(self, id: &PartitionId, lineage: &Lineage) {
         let shown = lineage.version.number;
         if let Some(requested) = self.log_version.filter(|requested| *requested != shown) {
-            output::note(format_args!("{id} has no log version {requested}, so version {shown} is shown"));
+            output::print_note(format_args!("{id} has no log version {requested}, so version {shown} is shown"));
         }
         if lineage.cleaned_log.hides_older_copies {
-            output::note(format_args!(
+            output::print_note(format_args!(
                 "Kafka has tiered a compacted log of {id}, which replaces older copies; --log-version {shown} shows \
                  the older copies"
             ));
         }
         if let Some(epoch) = lineage.replaced_epoch.filter(|_| self.leader_epoch.is_none()) {
-            output::note(format_args!(
+            output::print_note(format_args!(
                 "an unclean leader election replaced archived records of {id}; --leader-epoch {epoch} shows them"
             ));
         }
@@ -74,7 +74,7 @@ pub async fn find(index: &Index, name: &Topic, id: Option<Uuid>) -> Result<Archi
 }
 
 /// Returns the partitions with these numbers, or all partitions if `numbers` is empty.
-pub fn pick_partitions(topic: ArchivedTopic, numbers: &[u32]) -> Result<Vec<(Arc<Partition>, Arc<View>)>> {
+pub fn pick_partitions(topic: ArchivedTopic, numbers: &[u32]) -> Result<Vec<(Arc<Partition>, Arc<IndexView>)>> {
     let mut partitions = topic.partitions;
     let number = |partition: &Partition| partition.id.number.unsigned_abs();
     for wanted in numbers {

@@ -7,14 +7,14 @@ use clap::{ArgGroup, Args};
 use coldlog_common::error::{Context, Error, Result};
 use coldlog_core::{
     config::Config,
-    index::{Partition, View},
+    index::{IndexView, Partition},
     maintenance::Erasure,
     read::Reader,
 };
 use coldlog_format::kafka::{Topic, Uuid, epochs::Epochs};
 use serde_json::json;
 
-use super::{Common, Verdict, as_misconfiguration, bound::Bound, open_with_overrides, output, topic};
+use super::{CommandOutcome, GlobalOptions, as_misconfiguration, bound::Bound, open_with_overrides, output, topic};
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("limit").required(true))]
@@ -41,7 +41,7 @@ pub struct Trim {
 }
 
 impl Trim {
-    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+    pub async fn run(self, common: &GlobalOptions, config: &Config) -> Result<CommandOutcome> {
         let node = open_with_overrides(config).await?;
         let topic = topic::find(&node.index, &self.topic, self.topic_id).await?;
         // Every partition is checked before any is changed.
@@ -88,10 +88,10 @@ impl Trim {
         } else if !self.yes {
             output::print("Nothing was changed; pass --yes to erase.")?;
         }
-        Ok(Verdict::Clean)
+        Ok(CommandOutcome::Success)
     }
 
-    async fn plan(&self, reader: &Arc<Reader>, partition: &Arc<Partition>, view: &Arc<View>) -> Result<Erasure> {
+    async fn plan(&self, reader: &Arc<Reader>, partition: &Arc<Partition>, view: &Arc<IndexView>) -> Result<Erasure> {
         let lineage = reader.lineage(partition, view.clone(), &Epochs::default()).await?;
         let Some(before) = self.before else {
             return Ok(Erasure::before_log_version(&lineage, self.before_log_version.unwrap_or(0)));

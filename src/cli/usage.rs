@@ -14,7 +14,7 @@ pub fn report(error: &clap::Error, command: Command) -> ExitCode {
     if text == error.to_string() {
         let _printed_in_colour = error.print();
     } else if error.use_stderr() {
-        output::note(text.trim_end());
+        output::print_note(text.trim_end());
     } else {
         let _printed = output::print(text.trim_end());
     }

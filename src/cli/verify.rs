@@ -19,7 +19,7 @@ use coldlog_format::kafka::{PartitionId, Topic, Uuid};
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 
-use super::{Common, Verdict, open_existing, output};
+use super::{CommandOutcome, GlobalOptions, open_existing, output};
 
 #[derive(Args)]
 pub struct Verify {
@@ -40,13 +40,13 @@ pub struct Verify {
 }
 
 impl Verify {
-    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+    pub async fn run(self, common: &GlobalOptions, config: &Config) -> Result<CommandOutcome> {
         let node = open_existing(config).await?;
         // A policy override may be what encrypts a topic. A check without --repair continues if overrides cannot be
         // read.
         match node.control.refresh().await {
             Err(error) if self.repair => return Err(error),
-            Err(error) => output::note(format_args!(
+            Err(error) => output::print_note(format_args!(
                 "warning: checking without the policy overrides, which cannot be read: {error}"
             )),
             Ok(_) => {}
@@ -94,7 +94,7 @@ impl Verify {
                 Ok(added) => repaired += added,
                 Err(error) => {
                     failed = true;
-                    bar.suspend(|| output::complain(&error.context("cannot repair")));
+                    bar.suspend(|| output::print_error(&error.context("cannot repair")));
                 }
             }
             segments += verified.segments;
@@ -117,7 +117,7 @@ impl Verify {
                 problems.len()
             ))?;
         }
-        Ok(if problems.is_empty() && !failed { Verdict::Clean } else { Verdict::Findings })
+        Ok(if problems.is_empty() && !failed { CommandOutcome::Success } else { CommandOutcome::ProblemsFound })
     }
 }
 

@@ -9,9 +9,9 @@ use std::{
 };
 
 use coldlog_core::{
-    auth::{Connections, PeerCertificate, Seat},
+    auth::{ConnectionLimiter, ConnectionSlot, PeerCertificate},
     node::Node,
-    throttled_log::complain,
+    throttled_log::warn_throttled,
 };
 use futures::{Stream, stream};
 use tokio::{
@@ -42,7 +42,7 @@ pub enum Transport {
 pub struct Peer {
     pub address: String,
     pub transport: Transport,
-    pub slot: Seat,
+    pub slot: ConnectionSlot,
 }
 
 trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -60,14 +60,14 @@ pub struct Connection {
 /// Returns the endless stream of connections that complete their handshake.
 pub fn connections(listener: Listener, node: Arc<Node>) -> impl Stream<Item = io::Result<Connection>> {
     let acceptor =
-        Acceptor { listener, node, connections: Connections::new(MAX_CONNECTIONS), handshakes: JoinSet::new() };
+        Acceptor { listener, node, connections: ConnectionLimiter::new(MAX_CONNECTIONS), handshakes: JoinSet::new() };
     stream::unfold(acceptor, |mut acceptor| async move { Some((Ok(acceptor.next().await), acceptor)) })
 }
 
 struct Acceptor {
     listener: Listener,
     node: Arc<Node>,
-    connections: Connections,
+    connections: ConnectionLimiter,
     handshakes: JoinSet<Option<Connection>>,
 }
 
@@ -87,10 +87,10 @@ impl Acceptor {
                     Some(slot) => {
                         drop(self.handshakes.spawn(open_connection(socket, address, slot, self.node.clone())))
                     }
-                    None => complain(format_args!("refused {address}: clients have too many connections open")),
+                    None => warn_throttled(format_args!("refused {address}: clients have too many connections open")),
                 },
                 Err(error) => {
-                    complain(format_args!("cannot accept a connection: {error}"));
+                    warn_throttled(format_args!("cannot accept a connection: {error}"));
                     tokio::time::sleep(ACCEPT_ERROR_BACKOFF).await;
                 }
             }
@@ -98,8 +98,8 @@ impl Acceptor {
     }
 }
 
-async fn open_connection(socket: Socket, address: String, slot: Seat, node: Arc<Node>) -> Option<Connection> {
-    let mut evicted = Box::pin(slot.lost());
+async fn open_connection(socket: Socket, address: String, slot: ConnectionSlot, node: Arc<Node>) -> Option<Connection> {
+    let mut evicted = Box::pin(slot.evicted());
     let result = tokio::select! {
         result = handshake(socket, &node) => result,
         () = tokio::time::sleep(HANDSHAKE_TIMEOUT) => Err(ErrorKind::TimedOut.into()),
@@ -112,7 +112,7 @@ async fn open_connection(socket: Socket, address: String, slot: Seat, node: Arc<
         // A TCP health check connects and closes at once, which is not worth a log line.
         Err(error) if matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset) => None,
         Err(error) => {
-            complain(format_args!("the handshake with {address} failed: {error}"));
+            warn_throttled(format_args!("the handshake with {address} failed: {error}"));
             None
         }
     }

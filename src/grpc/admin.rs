@@ -13,13 +13,13 @@ use futures::{StreamExt, stream, stream::BoxStream};
 use tonic::{Request, Response, Status};
 
 use super::{
-    Api, Reply, authorization::Caller, generated::admin_server::Admin, to_status, translate::partition_message,
+    Reply, Services, authorization::Caller, generated::admin_server::Admin, to_status, translate::partition_message,
 };
 
-impl Api {
+impl Services {
     /// Returns a handle that issues control commands in the name of the authenticated client.
     fn operator<T>(&self, request: &Request<T>, comment: &str) -> Result<Operator<'_>, Status> {
-        let author = format!("{} through {}", Caller::of(request)?.name(), self.watch.name());
+        let author = format!("{} through {}", Caller::of(request)?.name(), self.monitor.name());
         Ok(self.node.operator(author, comment.into()))
     }
 }
@@ -35,7 +35,7 @@ fn to_reply(change: Result<v1::Change>) -> Reply<v1::Change> {
 }
 
 #[tonic::async_trait]
-impl Admin for Api {
+impl Admin for Services {
     type GetHistoryStream = BoxStream<'static, Result<v1::Change, Status>>;
 
     async fn get_status(&self, _: Request<v1::GetStatusRequest>) -> Reply<v1::GetStatusResponse> {
@@ -60,7 +60,7 @@ impl Admin for Api {
     }
 
     async fn get_cluster(&self, _: Request<v1::GetClusterRequest>) -> Reply<v1::Cluster> {
-        Ok(Response::new(self.node.status().collect(Some(self.watch.heartbeat())).await))
+        Ok(Response::new(self.node.status().collect(Some(self.monitor.heartbeat())).await))
     }
 
     async fn set_policy(&self, request: Request<v1::SetPolicyRequest>) -> Reply<v1::Change> {

@@ -12,7 +12,7 @@ use axum::{
 use coldlog_core::{
     auth::{Role, Token},
     node::Node,
-    throttled_log::complain,
+    throttled_log::warn_throttled,
 };
 use tonic::{Status, metadata::MetadataValue};
 
@@ -83,7 +83,7 @@ pub async fn authorize(
         if let Err(refusal) = caller.check() {
             return refusal.into_http();
         }
-        caller.peer.slot.keep();
+        caller.peer.slot.protect();
         request.extensions_mut().insert(caller);
     }
     next.run(request).await
@@ -123,7 +123,7 @@ impl Caller {
     /// Checks that the caller may perform an action in `REQUIRED_ROLES`, and logs a refusal.
     pub fn check_action(&self, action: &str) -> Result<(), Status> {
         self.check_role(action).map_err(|mut refusal| {
-            complain(format_args!("refused a call from {}: {}", self.peer.address, refusal.message()));
+            warn_throttled(format_args!("refused a call from {}: {}", self.peer.address, refusal.message()));
             refusal.metadata_mut().insert("coldlog-refused", MetadataValue::from_static("caller"));
             refusal
         })

@@ -9,7 +9,7 @@ use std::{
 };
 
 use coldlog_common::error::{Context, Error, Kind, Result, bail};
-use coldlog_core::auth::Access;
+use coldlog_core::auth::AccessConfig;
 use rustix::fs::Mode;
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixSocket, UnixStream};
 
@@ -83,7 +83,7 @@ impl Drop for SocketFile {
 
 impl Address {
     /// Binds a listener. It also returns the bound address, which has the real port if port 0 was requested.
-    pub async fn bind(&self, access: &Access, insecure: bool) -> Result<(Listener, Self)> {
+    pub async fn bind(&self, access: &AccessConfig, insecure: bool) -> Result<(Listener, Self)> {
         let bound = match self {
             Self::Tcp(address) => bind_tcp(address, access, insecure).await,
             Self::Unix(path) => bind_unix(path.clone()).await.map(|listener| (listener, self.clone())),
@@ -92,7 +92,7 @@ impl Address {
     }
 }
 
-async fn bind_tcp(address: &str, access: &Access, insecure: bool) -> Result<(Listener, Address)> {
+async fn bind_tcp(address: &str, access: &AccessConfig, insecure: bool) -> Result<(Listener, Address)> {
     let listener = access.bind(address, insecure).await?;
     let bound = Address::Tcp(listener.local_addr()?.to_string());
     Ok((Listener::Tcp(listener), bound))

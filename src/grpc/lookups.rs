@@ -4,34 +4,34 @@ use std::{sync::Arc, time::Duration};
 
 use coldlog_api::v1;
 use coldlog_common::error::{Context, Result};
-use coldlog_core::index::{ByEpoch, Found, Replica};
+use coldlog_core::index::{ReplicaIndex, SegmentMatch, SegmentsByEpoch};
 use futures::{Stream, StreamExt, future::ready, stream};
 use tokio::time::Instant;
 
 use super::{
-    Api,
+    Services,
     translate::{partition_message, required},
 };
 
 const CONCURRENT_LOADS: usize = 64;
 const SEGMENTS_PER_MESSAGE: usize = 1000;
 
-impl Api {
-    fn replica(&self, replica: Option<v1::Replica>) -> Result<Replica> {
+impl Services {
+    fn replica(&self, replica: Option<v1::Replica>) -> Result<ReplicaIndex> {
         let v1::Replica { partition, max_age_ms, assignment_id } = required("replica", replica)?;
         let since = Instant::now().checked_sub(Duration::from_millis(max_age_ms));
-        Ok(Replica::new(self.partition(partition)?, since, assignment_id))
+        Ok(ReplicaIndex::new(self.partition(partition)?, since, assignment_id))
     }
 
     /// Loads the index of each replica's partition. It tries all of them, and returns the first error.
     pub(super) async fn load_replicas(&self, replicas: Vec<v1::Replica>) -> Result<()> {
-        let replicas: Vec<Replica> =
+        let replicas: Vec<ReplicaIndex> =
             replicas.into_iter().map(|replica| self.replica(Some(replica))).collect::<Result<_>>()?;
         // The first poll of the change notifications invalidates all earlier listings, so wait for it before listing.
         if let Some(first) = replicas.first() {
-            self.node.hints.last_heard(&first.partition.id).await;
+            self.node.notifications.last_change(&first.partition.id).await;
         }
-        let load = |replica: Replica| async move { replica.current(&self.node.hints).await.map(drop) };
+        let load = |replica: ReplicaIndex| async move { replica.current(&self.node.notifications).await.map(drop) };
         stream::iter(replicas)
             .map(load)
             .buffer_unordered(CONCURRENT_LOADS)
@@ -43,14 +43,14 @@ impl Api {
         let v1::FindSegmentRequest { replica, epoch, offset, with_aborts } = request;
         let started = Instant::now();
         let replica = self.replica(replica)?;
-        let find = |table: Arc<ByEpoch>| {
+        let find = |table: Arc<SegmentsByEpoch>| {
             let found = if with_aborts { table.find_with_aborts(epoch, offset) } else { table.find(epoch, offset) };
             Ok(v1::FindSegmentResponse {
                 found: found.context(&replica.partition.id)?.map(|found| stored_segment(&replica, &table, found)),
-                same_until: if with_aborts { offset } else { table.same_until(epoch, offset) },
+                same_until: if with_aborts { offset } else { table.match_end(epoch, offset) },
             })
         };
-        let mut found = find(replica.known().await?);
+        let mut found = find(replica.cached().await?);
         // A miss or an error is confirmed with a new listing, except a miss in a search for aborts. Most committed
         // reads have no abort ahead, so that miss has to be cheap.
         if found.as_ref().map_or(true, |reply| reply.found.is_none() && !with_aborts) {
@@ -62,7 +62,7 @@ impl Api {
     }
 
     pub(super) async fn highest_offset(&self, request: v1::GetHighestOffsetRequest) -> Result<Option<i64>> {
-        Ok(self.replica(request.replica)?.current(&self.node.hints).await?.highest(request.epoch))
+        Ok(self.replica(request.replica)?.current(&self.node.notifications).await?.highest(request.epoch))
     }
 
     pub(super) async fn list(
@@ -70,7 +70,7 @@ impl Api {
         request: v1::ListSegmentsRequest,
     ) -> Result<impl Stream<Item = v1::ListSegmentsResponse> + use<>> {
         let replica = self.replica(request.replica)?;
-        let table = replica.current(&self.node.hints).await?;
+        let table = replica.current(&self.node.notifications).await?;
         let messages = (0..table.count()).step_by(SEGMENTS_PER_MESSAGE).map(move |first| {
             let found = table.list(first..first + SEGMENTS_PER_MESSAGE, request.epoch);
             v1::ListSegmentsResponse { segments: found.map(|found| stored_segment(&replica, &table, found)).collect() }
@@ -79,7 +79,11 @@ impl Api {
     }
 }
 
-fn stored_segment(replica: &Replica, table: &ByEpoch, Found { entry, is_duplicate }: Found) -> v1::StoredSegment {
+fn stored_segment(
+    replica: &ReplicaIndex,
+    table: &SegmentsByEpoch,
+    SegmentMatch { entry, is_duplicate }: SegmentMatch,
+) -> v1::StoredSegment {
     let epochs = table.epochs_of(entry);
     let epochs = epochs.entries().iter().map(|entry| v1::EpochStart { epoch: entry.epoch, start_offset: entry.start });
     v1::StoredSegment {

@@ -15,7 +15,7 @@ use coldlog_common::{
     error::{Error, Kind, Result, with_causes},
     memory_budget::MemoryBudget,
 };
-use coldlog_core::{metrics::Stage, node::Node, sidecar::Watch, upload::LogDirs};
+use coldlog_core::{metrics::Stage, node::Node, sidecar::SidecarMonitor, upload::LogDirs};
 use coldlog_format::kafka::{ClusterId, Topic};
 pub use listen::{Address, Listener};
 use tonic::{Code, Status, service::Routes, transport::Server};
@@ -39,34 +39,32 @@ type Reply<T> = Result<tonic::Response<T>, Status>;
 
 /// The state that the `Tiering`, `Segments` and `Admin` services share.
 #[derive(Clone)]
-// RENAME Services
-struct Api {
+struct Services {
     node: Arc<Node>,
-    // RENAME monitor
-    watch: Arc<Watch>,
+    monitor: Arc<SidecarMonitor>,
     log_dirs: LogDirs,
     fetch_memory: Arc<MemoryBudget>,
 }
 
 /// Serves gRPC calls until `stop` completes and the calls in flight have finished.
 pub async fn serve(
-    watch: Arc<Watch>,
+    watch: Arc<SidecarMonitor>,
     log_dirs: LogDirs,
     listener: Listener,
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
     let failed = |error: &dyn std::error::Error| Error::new(Kind::Unavailable, with_causes(error));
     let node = watch.node.clone();
-    let api = Api {
+    let api = Services {
         node: node.clone(),
-        watch,
+        monitor: watch,
         log_dirs,
         fetch_memory: Arc::new(MemoryBudget::new(tiering::FETCH_MEMORY_BYTES)),
     };
     let (reporter, health) = tonic_health::server::health_reporter();
-    reporter.set_serving::<TieringServer<Api>>().await;
-    reporter.set_serving::<SegmentsServer<Api>>().await;
-    reporter.set_serving::<AdminServer<Api>>().await;
+    reporter.set_serving::<TieringServer<Services>>().await;
+    reporter.set_serving::<SegmentsServer<Services>>().await;
+    reporter.set_serving::<AdminServer<Services>>().await;
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(DESCRIPTORS)
@@ -94,7 +92,7 @@ pub async fn serve(
         .map_err(|error| failed(&error))
 }
 
-impl Api {
+impl Services {
     /// Checks that the caller's cluster may write, runs a delete, and counts a failure.
     ///
     /// It first brings the policy up to date, since the policy says how long deleted data is kept.
@@ -105,16 +103,16 @@ impl Api {
         delete: impl Future<Output = Result<()>>,
     ) -> Result<()> {
         let deleted = async {
-            tokio::try_join!(self.node.control.current(), self.watch.admit_writer(cluster))?;
+            tokio::try_join!(self.node.control.recent_state(), self.monitor.admit_writer(cluster))?;
             delete.await
         };
         let deleted = deleted.await;
-        deleted.inspect_err(|error| self.node.metrics.note_error(Stage::Delete, Some(topic), error))
+        deleted.inspect_err(|error| self.node.metrics.record_error(Stage::Delete, Some(topic), error))
     }
 
     /// Counts a failed lookup, and returns the result unchanged.
     fn record_lookup<T>(&self, result: Result<T>) -> Result<T> {
-        result.inspect_err(|error| self.node.metrics.note_error(Stage::Lookup, None, error))
+        result.inspect_err(|error| self.node.metrics.record_error(Stage::Lookup, None, error))
     }
 }
 

@@ -15,18 +15,18 @@ use coldlog_core::{
     cache::{BlockFile, Delivery},
     index::{BrokerState, Partition},
     maintenance,
-    read::Piece,
-    upload::{Source, Upload},
+    read::SegmentChunk,
+    upload::{LogSource, UploadRequest},
 };
 use coldlog_format::{
     kafka::{Uuid, batch::NO_TIMESTAMP, checkpoint, epochs::Epochs},
-    segment::{BLOCK_BYTES, Description, Origin, Reason, SegmentKey},
+    segment::{BLOCK_BYTES, BrokerMetadata, DeleteReason, Origin, SegmentKey},
 };
 use futures::{StreamExt, stream, stream::BoxStream};
 use tonic::{Request, Response, Status, Streaming, metadata::MetadataValue};
 
 use super::{
-    Api, Reply,
+    Reply, Services,
     authorization::Caller,
     generated::segments_server::Segments,
     respond, to_status,
@@ -51,7 +51,7 @@ struct RequestedSegment {
     epochs: Epochs,
 }
 
-impl Api {
+impl Services {
     fn segment(&self, segment: Option<v1::Segment>) -> Result<RequestedSegment> {
         let segment = required("segment", segment)?;
         let start = non_negative("segment.start_offset", segment.start_offset)?;
@@ -65,7 +65,10 @@ impl Api {
     }
 
     /// Reads the header of a Copy call, and returns the upload with its source. The uploader reports a source's error.
-    async fn begin_copy(&self, request: Request<Streaming<v1::CopyRequest>>) -> Result<(Upload, Result<Source>)> {
+    async fn begin_copy(
+        &self,
+        request: Request<Streaming<v1::CopyRequest>>,
+    ) -> Result<(UploadRequest, Result<LogSource>)> {
         let cluster = translate::cluster(&request)?;
         let mut messages = request.into_inner();
         let header = translate::header(&mut messages).await?;
@@ -74,13 +77,13 @@ impl Api {
         // The file is stored unchanged, so a parse error only leaves the epoch history incomplete.
         let history = indexes.leader_epochs.as_ref().and_then(|file| checkpoint::leader_epochs(file).ok());
         let history = history.unwrap_or_default().before(key.end);
-        let upload = Upload {
-            cluster: self.watch.broker.cluster(cluster).await?,
-            log_start: self.watch.broker.log_start(&partition.id),
+        let upload = UploadRequest {
+            cluster: self.monitor.broker.cluster_id(cluster).await?,
+            log_start: self.monitor.broker.log_start(&partition.id),
             partition,
             key,
             origin: Origin::Plugin,
-            description: Description { epochs, history, broker_id: header.broker_id, indexes },
+            description: BrokerMetadata { epochs, history, broker_id: header.broker_id, indexes },
             max_timestamp: header.max_timestamp_ms.max(NO_TIMESTAMP),
             leader_epoch: None,
             // Kafka does not report whether a topic was ever compacted, so assume that it was.
@@ -91,7 +94,7 @@ impl Api {
     }
 }
 
-fn read_response(piece: Piece) -> v1::ReadResponse {
+fn read_response(piece: SegmentChunk) -> v1::ReadResponse {
     let describe = |BlockFile { block, length, crc32c, path }| v1::BlockFile {
         position: u64::from(block) * BLOCK_BYTES,
         length: length as u32,
@@ -99,15 +102,15 @@ fn read_response(piece: Piece) -> v1::ReadResponse {
         path,
     };
     match piece {
-        Piece::Bytes(data) => v1::ReadResponse { data, files: Vec::new() },
-        Piece::Files(files) => {
+        SegmentChunk::Bytes(data) => v1::ReadResponse { data, files: Vec::new() },
+        SegmentChunk::Files(files) => {
             v1::ReadResponse { data: Bytes::new(), files: files.into_iter().map(describe).collect() }
         }
     }
 }
 
 #[tonic::async_trait]
-impl Segments for Api {
+impl Segments for Services {
     type ReadStream = BoxStream<'static, Result<v1::ReadResponse, Status>>;
     type ReadIndexStream = BoxStream<'static, Result<v1::ReadIndexResponse, Status>>;
     type ListSegmentsStream = BoxStream<'static, Result<v1::ListSegmentsResponse, Status>>;
@@ -134,7 +137,8 @@ impl Segments for Api {
             let pieces = self.node.reader.open(&partition, &key).await?.stream(position..end, delivery)?;
             // A stream can stay open indefinitely, and a reload may revoke the caller meanwhile, so each message is
             // checked.
-            let message = move |piece: Result<Piece>| caller.check().and(Ok(read_response(piece.map_err(to_status)?)));
+            let message =
+                move |piece: Result<SegmentChunk>| caller.check().and(Ok(read_response(piece.map_err(to_status)?)));
             Ok(pieces.map(message).boxed())
         })
         .await
@@ -169,7 +173,7 @@ impl Segments for Api {
         respond(async {
             let cluster = translate::cluster(&request)?;
             let RequestedSegment { partition, key, .. } = self.segment(request.into_inner().segment)?;
-            let delete = maintenance::delete_segment(&self.node.archive, &partition, &key, Reason::Kafka);
+            let delete = maintenance::delete_segment(&self.node.archive, &partition, &key, DeleteReason::Kafka);
             self.run_delete(cluster, &partition.id.topic, delete).await?;
             Ok(v1::DeleteResponse {})
         })
@@ -181,7 +185,7 @@ impl Segments for Api {
             let cluster = translate::cluster(&request)?;
             let v1::DeleteAllRequest { partition, topic_deleted, keep_if_stored_after_ms } = request.into_inner();
             let partition = self.partition(partition)?;
-            let delete = maintenance::delete_kafkas_segments(
+            let delete = maintenance::delete_plugin_segments(
                 &self.node.archive,
                 &partition,
                 topic_deleted,
@@ -203,7 +207,7 @@ impl Segments for Api {
                 Ok((translate::partition_id(replica.partition)?, state.unwrap_or_default()))
             };
             let replicas = blocking(move || request.into_inner().replicas.into_iter().map(state).collect()).await?;
-            self.watch.broker.report(cluster, replicas);
+            self.monitor.broker.set_plugin_report(cluster, replicas);
             Ok(v1::ReportResponse::default())
         })
         .await

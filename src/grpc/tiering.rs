@@ -6,21 +6,21 @@ use coldlog_api::{v1, v1::roll_request::Part};
 use coldlog_common::{
     error::{Kind, Result, bail},
     memory_budget::Reservation,
-    runtime::within,
+    runtime::with_timeout,
 };
 use coldlog_core::{
     maintenance,
     read::{AbortedTransaction, FetchQuery},
-    upload::{Copied, Upload, derived_key},
+    upload::{UploadOutcome, UploadRequest, derived_key},
 };
 use coldlog_format::{
     kafka::{ClusterId, batch::NO_TIMESTAMP, epochs::Epochs},
-    segment::{Description, IndexName, Origin},
+    segment::{BrokerMetadata, IndexName, Origin},
 };
 use tonic::{Request, Streaming};
 
 use super::{
-    Api, Reply,
+    Reply, Services,
     authorization::{Caller, GET_PROGRESS_WITH_EPOCH},
     generated::tiering_server::Tiering,
     respond,
@@ -44,16 +44,16 @@ impl UploadMessage for v1::RollRequest {
     }
 }
 
-impl Api {
+impl Services {
     async fn reserve_for_fetch(&self, bytes: u32) -> Result<Reservation> {
         let reserve = async { Ok(self.fetch_memory.reserve(bytes as usize).await) };
-        within(MEMORY_TIMEOUT, reserve)
+        with_timeout(MEMORY_TIMEOUT, reserve)
             .await
             .map_err(|error| error.with_kind(Kind::Busy).context("waiting for other fetches to release memory"))
     }
 
     /// Validates the header of a Roll call, and describes its upload.
-    fn roll_upload(&self, header: v1::RollHeader, cluster: Option<ClusterId>) -> Result<Upload> {
+    fn roll_upload(&self, header: v1::RollHeader, cluster: Option<ClusterId>) -> Result<UploadRequest> {
         let partition = self.partition(header.partition)?;
         let v1::OffsetRange { start, end } = required("offsets", header.offsets)?;
         if non_negative("offsets.start", start)? >= end {
@@ -63,13 +63,13 @@ impl Api {
         let epochs = if header.epochs.is_empty() { Epochs::single(0, start) } else { history.within(start..end) };
         let last_epoch = required("epochs, with an epoch that begins before offsets.end,", epochs.last())?.epoch;
         let leader_epoch = non_negative("leader_epoch", header.leader_epoch)?;
-        Ok(Upload {
+        Ok(UploadRequest {
             key: derived_key(&partition.id, start..end, last_epoch),
             partition,
             origin: Origin::Api,
             cluster,
             log_start: None,
-            description: Description { epochs, history, broker_id: -1, indexes: translate::indexes(header.indexes) },
+            description: BrokerMetadata { epochs, history, broker_id: -1, indexes: translate::indexes(header.indexes) },
             max_timestamp: NO_TIMESTAMP,
             leader_epoch: Some(leader_epoch),
             compacted: header.compacted,
@@ -78,17 +78,17 @@ impl Api {
 }
 
 #[tonic::async_trait]
-impl Tiering for Api {
+impl Tiering for Services {
     async fn roll(&self, request: Request<Streaming<v1::RollRequest>>) -> Reply<v1::RollResponse> {
         respond(async {
             let cluster = translate::cluster(&request)?;
             let mut messages = request.into_inner();
             let mut header = translate::header(&mut messages).await?;
             let log = header.log.take();
-            let upload = self.roll_upload(header, self.watch.broker.cluster(cluster).await?)?;
+            let upload = self.roll_upload(header, self.monitor.broker.cluster_id(cluster).await?)?;
             let source = self.admitted_source(&upload, log, messages).await;
             let copied = self.node.uploader.copy(&upload, source).await.map_err(|failure| failure.error)?;
-            Ok(v1::RollResponse { stored: copied == Copied::Stored })
+            Ok(v1::RollResponse { stored: copied == UploadOutcome::Stored })
         })
         .await
     }
@@ -104,13 +104,13 @@ impl Tiering for Api {
             let history = translate::epochs(&request.epochs)?;
             let local_start = non_negative("local_start_offset", request.local_start_offset)?;
             let leader_epoch = request.leader_epoch.map(|epoch| non_negative("leader_epoch", epoch)).transpose()?;
-            let replica = maintenance::Replica { history: &history, local_start, leader_epoch };
-            self.record_lookup(self.node.control.current().await)?;
+            let replica = maintenance::ReplicaState { history: &history, local_start, leader_epoch };
+            self.record_lookup(self.node.control.recent_state().await)?;
             if leader_epoch.is_some() {
-                self.record_lookup(self.watch.admit_writer(cluster).await)?;
+                self.record_lookup(self.monitor.admit_writer(cluster).await)?;
             }
             let progress = self.record_lookup(
-                maintenance::progress(&self.node.archive, &self.node.reader, &partition, replica).await,
+                maintenance::tiering_progress(&self.node.archive, &self.node.reader, &partition, replica).await,
             )?;
             Ok(v1::GetProgressResponse {
                 archived: progress.archived.offsets().map(offset_range),

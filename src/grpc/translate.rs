@@ -6,11 +6,11 @@ use bytes::Bytes;
 use coldlog_api::v1;
 use coldlog_common::{
     error::{Context, Error, Kind, Result, bail},
-    runtime::within,
+    runtime::with_timeout,
 };
 use coldlog_core::{
     index::Partition,
-    upload::{Source, Upload},
+    upload::{LogSource, UploadRequest},
 };
 use coldlog_format::{
     kafka::{
@@ -22,7 +22,7 @@ use coldlog_format::{
 use futures::{StreamExt, stream};
 use tonic::{Code, Request, Status, Streaming};
 
-use super::Api;
+use super::Services;
 
 /// The time limit for each message of an upload. Without it, a stalled caller would hold an upload slot until the whole
 /// copy timed out.
@@ -95,7 +95,7 @@ pub async fn header<M: UploadMessage>(messages: &mut Streaming<M>) -> Result<M::
 }
 
 async fn next_message<M>(messages: &mut Streaming<M>) -> Result<Option<M>> {
-    within(MESSAGE_TIMEOUT, async { messages.message().await.map_err(stream_error) }).await
+    with_timeout(MESSAGE_TIMEOUT, async { messages.message().await.map_err(stream_error) }).await
 }
 
 fn stream_error(status: Status) -> Error {
@@ -104,7 +104,7 @@ fn stream_error(status: Status) -> Error {
     Error::new(kind, format!("the request stream was interrupted: {}", status.message()))
 }
 
-impl Api {
+impl Services {
     pub(super) fn partition(&self, partition: Option<v1::Partition>) -> Result<Arc<Partition>> {
         Ok(self.node.index.partition(&partition_id(partition)?))
     }
@@ -115,15 +115,15 @@ impl Api {
     /// pause, takes precedence.
     pub(super) async fn admitted_source<M: UploadMessage>(
         &self,
-        upload: &Upload,
+        upload: &UploadRequest,
         log: Option<v1::LogSource>,
         rest: Streaming<M>,
-    ) -> Result<Source> {
+    ) -> Result<LogSource> {
         let source = self.source(log, rest).await;
-        self.watch.admit_upload(&upload.partition.id.topic).await.and(source)
+        self.monitor.admit_upload(&upload.partition.id.topic).await.and(source)
     }
 
-    async fn source<M: UploadMessage>(&self, log: Option<v1::LogSource>, rest: Streaming<M>) -> Result<Source> {
+    async fn source<M: UploadMessage>(&self, log: Option<v1::LogSource>, rest: Streaming<M>) -> Result<LogSource> {
         let log = required("log", log)?;
         match required("log.file or log.streamed", log.from)? {
             v1::log_source::From::File(file) => self.log_dirs.open(file.path.into(), log.size, file.inode).await,
@@ -135,7 +135,7 @@ impl Api {
                         Some(_) => bail!(Invalid, "only chunks may follow the header"),
                     }
                 });
-                Source::stream(chunks.boxed(), log.size, streamed.crc32c)
+                LogSource::stream(chunks.boxed(), log.size, streamed.crc32c)
             }
         }
     }

@@ -7,9 +7,9 @@ use coldlog_core::{
     cluster::{Heartbeat, status::total_lag},
     control::{Control, QUOTA_EXCEEDED},
     gauges::{Gauges, Labels, labels},
-    policy::Rates,
+    policy::TransferRates,
     rate_limit::LimitScope,
-    sidecar::Watch,
+    sidecar::SidecarMonitor,
     upload::Uploader,
 };
 use coldlog_format::kafka::Topic;
@@ -30,9 +30,9 @@ struct RateLimitSeries {
 }
 
 /// Returns all metrics of a sidecar.
-pub fn gauges(monitor: &Watch) -> Gauges {
+pub fn gauges(monitor: &SidecarMonitor) -> Gauges {
     let heartbeat = monitor.heartbeat();
-    let mut gauges = Gauges::of_node(&monitor.node, &heartbeat.name);
+    let mut gauges = Gauges::for_node(&monitor.node, &heartbeat.name);
     add_process(&mut gauges, &monitor.node.uploader, &heartbeat);
     add_lag(&mut gauges, &heartbeat);
     add_pauses_and_quotas(&mut gauges, &monitor.node.control, &heartbeat);
@@ -50,7 +50,7 @@ fn split_highest<T>(series: impl IntoIterator<Item = T>, value: impl Fn(&T) -> f
 
 fn add_process(gauges: &mut Gauges, uploader: &Uploader, heartbeat: &Heartbeat) {
     let oldest = uploader.activity.running().first().map_or(0.0, |upload| upload.age.as_secs_f64());
-    gauges.add_one(
+    gauges.add_unlabelled(
         "oldest_upload_age_seconds",
         "Age of the oldest upload, excluding time spent waiting for a rate limit; 0 if there is no upload",
         oldest,
@@ -94,10 +94,10 @@ fn add_lag(gauges: &mut Gauges, heartbeat: &Heartbeat) {
 }
 
 fn add_pauses_and_quotas(gauges: &mut Gauges, control: &Control, heartbeat: &Heartbeat) {
-    let state = control.known();
+    let state = control.cached_state();
     let by_operator = state
         .upload_pauses
-        .all(runtime::now_ms())
+        .active(runtime::now_ms())
         .map(|pause| (pause.topic.as_deref().unwrap_or("*"), pause.reason.as_str()));
     let by_quota = heartbeat.topics.iter().filter(|(_, topic)| topic.paused_by_quota_since_ms.is_some());
     let pauses = by_operator.chain(by_quota.map(|(name, _)| (name.as_str(), QUOTA_EXCEEDED))).take(MAX_SERIES);
@@ -116,9 +116,10 @@ fn add_pauses_and_quotas(gauges: &mut Gauges, control: &Control, heartbeat: &Hea
 
 fn add_limits(gauges: &mut Gauges, control: &Control, heartbeat: &Heartbeat) {
     let mut limits = Vec::new();
-    let upload: fn(Rates) -> u64 = |rates| rates.upload;
-    let download: fn(Rates) -> u64 = |rates| rates.download;
-    for (direction, limiter, rate) in [("upload", &control.uploads, upload), ("download", &control.downloads, download)]
+    let upload: fn(TransferRates) -> u64 = |rates| rates.upload;
+    let download: fn(TransferRates) -> u64 = |rates| rates.download;
+    for (direction, limiter, rate) in
+        [("upload", &control.upload_limiter, upload), ("download", &control.download_limiter, download)]
     {
         let usage = limiter.usage();
         let mut busiest = BTreeMap::<&Topic, f64>::new();

@@ -23,7 +23,7 @@ use coldlog_common::{
     error::{Context, Kind, Result},
     runtime::{blocking, detached},
 };
-use coldlog_core::{gauges::Gauges, sidecar::Watch};
+use coldlog_core::{gauges::Gauges, sidecar::SidecarMonitor};
 use tokio::{net::TcpListener, sync::Mutex, time::Instant};
 use tokio_util::sync::CancellationToken;
 
@@ -34,7 +34,7 @@ const PAGE_MAX_AGE_INTERVALS: u32 = 6;
 
 #[derive(Clone)]
 struct StatusPage {
-    monitor: Arc<Watch>,
+    monitor: Arc<SidecarMonitor>,
     cached: Arc<Mutex<Option<RenderedPage>>>,
 }
 
@@ -44,7 +44,7 @@ struct RenderedPage {
 }
 
 /// Returns a sidecar's routes: the status page, and those of [`probes`].
-pub fn routes(monitor: Arc<Watch>, stopping: CancellationToken) -> Router {
+pub fn routes(monitor: Arc<SidecarMonitor>, stopping: CancellationToken) -> Router {
     let page = StatusPage { monitor: monitor.clone(), cached: Arc::default() };
     probes(move || metrics::gauges(&monitor), stopping).route("/", get(show_page).with_state(page))
 }

@@ -18,13 +18,13 @@ use tonic_prost::ProstCodec;
 use crate::support::{
     KIB, MIB,
     archive::Archive,
-    certificates::{Authority, Issued},
+    certificates::{Authority, IssuedCertificate},
     client::{Client, reply},
     expect::{assert_fails, assert_same_bytes},
     kafka::{log::Log, segment::Segment},
     node::Node,
     sidecar::Sidecar,
-    wait::{bounded, until},
+    wait::{until, with_timeout},
 };
 
 const ROLES: [&str; 3] = ["read", "broker", "admin"];
@@ -72,7 +72,7 @@ fn secured(archive: &Archive, authority: &Authority) -> Node {
         .set("clients.spark", "certificate_name", "spiffe://example.test/spark")
 }
 
-fn connect(sidecar: &Sidecar, trusted: &Authority, identity: Option<Issued>) -> Client {
+fn connect(sidecar: &Sidecar, trusted: &Authority, identity: Option<IssuedCertificate>) -> Client {
     let mut tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(trusted.pem()));
     if let Some(issued) = identity {
         tls = tls.identity(Identity::from_pem(issued.certificate, issued.key));
@@ -157,9 +157,9 @@ async fn the_read_role_can_read_segments_but_cannot_delete_or_fence() {
 
     let log = Log::new("events");
     reader.progress(&log, 0).await.unwrap();
-    assert_fails(reader.lead(&log, 0).await, Code::PermissionDenied, &["leader_epoch", "needs `broker`"]);
+    assert_fails(reader.progress_as_leader(&log, 0).await, Code::PermissionDenied, &["leader_epoch", "needs `broker`"]);
     archive.assert_no("events").await;
-    broker.lead(&log, 0).await.unwrap();
+    broker.progress_as_leader(&log, 0).await.unwrap();
 }
 
 #[tokio::test]
@@ -283,11 +283,11 @@ async fn stalled_and_idle_connections_do_not_lock_out_clients() {
     for _ in 0..260 {
         stalled.push(TcpStream::connect(&sidecar.addresses.listen).await.unwrap());
     }
-    bounded("the unauthenticated connection to be closed", idle.message()).await.unwrap_err();
+    with_timeout("the unauthenticated connection to be closed", idle.message()).await.unwrap_err();
     call(&connect(&sidecar, &authority, None), STATUS, Some(&token("admin"))).await.unwrap();
     assert_same_bytes(&running.rest().await.unwrap(), &segment.bytes);
     for mut connection in stalled {
-        assert_eq!(bounded("the deadline", connection.read(&mut [0])).await.unwrap(), 0);
+        assert_eq!(with_timeout("the deadline", connection.read(&mut [0])).await.unwrap(), 0);
     }
 }
 

@@ -36,7 +36,7 @@ async fn archive_some(archive: &Archive) -> Log {
 
 #[tokio::test]
 async fn init_makes_the_archive_once_and_prints_the_brokers_properties() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let properties = ["ColdlogStorageManager", "rsm.config.address=", "ColdlogMetadataManager", "rlmm.config.address="];
     assert_mentions(archive.node().run(&["init"]).await.succeeded().text(), &properties);
     let marker = archive.get("archive").await;
@@ -47,7 +47,7 @@ async fn init_makes_the_archive_once_and_prints_the_brokers_properties() {
 
 #[tokio::test]
 async fn a_store_with_no_archive_is_refused_unless_create_is_given() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     for command in [&SERVE[..], &["ls"], &["cat", "orders"]] {
         archive.node().run(command).await.exited(2, &["archive", "init"]);
     }

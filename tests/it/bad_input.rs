@@ -12,7 +12,7 @@ use crate::support::{
     KIB, MIB,
     archive::Archive,
     client::{committed, reply},
-    expect::{assert_fails, assert_same_bytes, says_not_indexed},
+    expect::{assert_fails, assert_same_bytes, has_not_indexed_trailer},
     kafka::{
         batch::Format,
         log::Log,
@@ -56,7 +56,7 @@ async fn a_torn_or_corrupt_batch_is_refused_in_every_magic() {
 
             let words = [cause, &last.to_string(), path.to_str().unwrap()];
             let by_path = sidecar.copy_file(&segment, file_source(&path)).await;
-            assert!(says_not_indexed(&assert_fails(by_path, Code::InvalidArgument, &words)));
+            assert!(has_not_indexed_trailer(&assert_fails(by_path, Code::InvalidArgument, &words)));
             let streamed = sidecar.send_roll(segment.roll_header(0, segment.streamed()), segment.bytes.clone()).await;
             assert_fails(streamed, Code::InvalidArgument, &words[..2]);
             assert_same_bytes(&fs::read(path).unwrap(), &segment.bytes);
@@ -213,7 +213,7 @@ async fn different_bytes_under_a_stored_segment_id_are_refused() {
 
         let impostor = Segment { bytes: other.bytes(0..10), ..segment.clone() };
         for result in [sidecar.copy(&impostor).await, sidecar.copy_file(&impostor, sidecar.on_disk(&impostor)).await] {
-            assert!(!says_not_indexed(&assert_fails(result, Code::AlreadyExists, &["other bytes"])));
+            assert!(!has_not_indexed_trailer(&assert_fails(result, Code::AlreadyExists, &["other bytes"])));
         }
         assert_fails(sidecar.roll(&other, 0..10).await, Code::AlreadyExists, &["other bytes"]);
     }

@@ -14,7 +14,7 @@ use crate::support::{
     node::Node,
     proxy::{Op, on},
     sidecar::Sidecar,
-    wait::{bounded, until},
+    wait::{until, with_timeout},
 };
 
 async fn on_socket(node: Node) -> Sidecar {
@@ -22,17 +22,17 @@ async fn on_socket(node: Node) -> Sidecar {
 }
 
 async fn start_read(sidecar: &Sidecar, segment: &Segment, position: usize) -> Streaming<ReadResponse> {
-    let name = Some(segment.name());
+    let name = Some(segment.to_proto());
     let length = Some(MIB as u64);
     let request = ReadRequest { segment: name, position: position as u64, length, accepts_files: true };
-    bounded("a read", sidecar.segments().read(request)).await.unwrap().into_inner()
+    with_timeout("a read", sidecar.segments().read(request)).await.unwrap().into_inner()
 }
 
 /// Requests 1 MiB and checks all the data and files in the response. Returns the next position and the files.
 async fn read(sidecar: &Sidecar, segment: &Segment, mut position: usize) -> (usize, Vec<BlockFile>) {
     let mut replies = start_read(sidecar, segment, position).await;
     let mut files = Vec::new();
-    while let Some(reply) = bounded("a reply", replies.message()).await.unwrap() {
+    while let Some(reply) = with_timeout("a reply", replies.message()).await.unwrap() {
         assert!(files.is_empty() && reply.data.is_empty() != reply.files.is_empty());
         assert_same_bytes(&reply.data, &segment.bytes[position..][..reply.data.len()]);
         position += reply.data.len();
@@ -122,7 +122,7 @@ async fn a_disk_cache_smaller_than_the_memory_costs_no_second_download() {
         let sidecar = on_socket(archive.node().cache("256MiB", disk)).await;
         // The test does not open the files, because such a small cache may have evicted them already.
         for position in (0..segment.bytes.len()).step_by(MIB) {
-            bounded("a reply", start_read(&sidecar, &segment, position).await.message()).await.unwrap();
+            with_timeout("a reply", start_read(&sidecar, &segment, position).await.message()).await.unwrap();
         }
         let downloaded = sidecar.metric("coldlog_downloaded_bytes_total").await as usize;
         assert!(downloaded < 97 * MIB, "{downloaded} bytes with {disk}");

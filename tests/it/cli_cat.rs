@@ -15,7 +15,7 @@ use crate::support::{
         log::{Log, time_of},
     },
     node::Outcome,
-    wait::bounded,
+    wait::with_timeout,
 };
 
 async fn archive_of(log: &Log, boundaries: &[i64]) -> Archive {
@@ -138,8 +138,8 @@ async fn cat_exits_quietly_when_its_output_is_closed() {
     let mut process = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
 
     // The test reads one byte and closes the pipe, like `| head -c 1`.
-    bounded("the first byte", process.stdout.take().unwrap().read_u8()).await.unwrap();
-    let output = bounded("cat to exit", process.wait_with_output()).await.unwrap();
+    with_timeout("the first byte", process.stdout.take().unwrap().read_u8()).await.unwrap();
+    let output = with_timeout("cat to exit", process.wait_with_output()).await.unwrap();
     assert_eq!((output.status.code(), str::from_utf8(&output.stderr).unwrap()), (Some(0), ""));
 }
 

@@ -28,7 +28,7 @@ fn resize(path: &Path, size: u64) {
 
 #[tokio::test]
 async fn tier_uploads_closed_segments_once_and_the_active_one_on_request() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let mut log = Log::with_records("orders", 150);
     log.elect().append(100);
     let node = archive.node();

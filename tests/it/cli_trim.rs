@@ -9,7 +9,7 @@ use crate::support::{
 
 #[tokio::test]
 async fn trim_erases_up_to_the_exact_offset_and_tier_does_not_upload_it_again() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let log = Log::with_records("orders", 300);
     let node = archive.node();
     write_partition(&node.log_dir(), &log, &[0, 100, 200, 300]);

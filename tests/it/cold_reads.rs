@@ -36,7 +36,7 @@ async fn a_sequential_read_uses_large_concurrent_requests() {
 
     sidecar.assert_reads_in_steps(&segment, MIB).await;
     let traffic = proxy.settled_traffic().await;
-    assert!(traffic.most_at_once(log_reads()) > 1);
+    assert!(traffic.max_concurrent(log_reads()) > 1);
     assert!(traffic.count(log_reads()) <= 32, "{} requests for 128 blocks", traffic.count(log_reads()));
     assert_eq!(traffic.downloaded(log_reads()), segment.bytes.len());
 }
@@ -67,7 +67,7 @@ async fn a_seek_in_a_loaded_partition_costs_two_requests() {
     let sidecar = archive.sidecar().await;
     sidecar.assert_reads(&first).await;
     proxy.settled_traffic().await;
-    proxy.forget();
+    proxy.reset_traffic();
 
     // Like Kafka, the test reads three indexes and then the log.
     for kind in [IndexKind::Offset, IndexKind::Time, IndexKind::Transaction] {
@@ -119,7 +119,7 @@ async fn a_download_continues_after_its_callers_cancel() {
 async fn readers_of_one_cold_segment_share_each_download() {
     let (archive, proxy, segment) = cold_segment(3 * MIB).await;
     let sidecar = archive.sidecar().await;
-    proxy.forget();
+    proxy.reset_traffic();
 
     join_all((0..32).map(|_| sidecar.assert_reads_in_steps(&segment, 64 * KIB))).await;
     let traffic = proxy.settled_traffic().await;

@@ -42,7 +42,7 @@ async fn offsets(node: &Node, flags: &[&str]) -> Vec<i64> {
 
 #[tokio::test]
 async fn a_record_whose_tombstone_was_never_archived_does_not_come_back() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let log = log_of(6);
     let node = archive.node();
     write_partition(&node.log_dir(), &log, &[0, 3]);
@@ -70,7 +70,7 @@ async fn a_record_whose_tombstone_was_never_archived_does_not_come_back() {
 
 #[tokio::test]
 async fn an_aborted_record_is_not_committed_by_its_producers_next_marker() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let mut log = log_of(1);
     let node = archive.node();
     log.transact(7, 1).abort(7).transact(7, 1).commit(7);
@@ -83,7 +83,7 @@ async fn an_aborted_record_is_not_committed_by_its_producers_next_marker() {
 
 #[tokio::test]
 async fn the_whole_history_stays_while_the_cleaner_removes_only_what_is_archived() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let log = log_of(6);
     let node = archive.node();
     write_partition(&node.log_dir(), &log, &[0, 3]);
@@ -96,7 +96,7 @@ async fn the_whole_history_stays_while_the_cleaner_removes_only_what_is_archived
 
 #[tokio::test]
 async fn readers_switch_only_once_the_new_log_version_is_complete() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let log = log_of(9);
     let node = archive.node();
     let cleaned = log.without(&[1, 4]);
@@ -136,7 +136,7 @@ async fn an_emptied_segment_is_not_a_gap_even_without_an_epoch_checkpoint() {
     log.elect().append(10).append(10).elect().append(10).append(10);
     for emptied in [0, 20] {
         let expected = (0..40).filter(|offset| !(emptied..emptied + 10).contains(offset));
-        let archive = Archive::absent();
+        let archive = Archive::uninitialized();
         let node = archive.node();
         let dir = write_cleaned(&node, &log.without(&[emptied]), &[0, 10, 20, 30, 40]);
         fs::remove_file(dir.join("leader-epoch-checkpoint")).unwrap();
@@ -148,7 +148,7 @@ async fn an_emptied_segment_is_not_a_gap_even_without_an_epoch_checkpoint() {
 
 #[tokio::test]
 async fn a_replica_rebuilt_from_a_cleaned_log_is_not_mistaken_for_an_election() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let mut log = log_of(10);
     log.elect().append(10).elect().append(5).append(5);
     let node = archive.node();
@@ -173,7 +173,7 @@ async fn a_replica_rebuilt_from_a_cleaned_log_is_not_mistaken_for_an_election() 
 
 #[tokio::test]
 async fn an_old_copy_of_a_cleaned_log_does_not_replace_a_newer_archive() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let log = log_of(9);
     let node = archive.node();
     write_partition(&node.log_dir(), &log, &[3, 6, 9]);
@@ -199,7 +199,7 @@ async fn an_old_copy_of_a_cleaned_log_does_not_replace_a_newer_archive() {
 
 #[tokio::test]
 async fn the_new_log_version_flag_starts_a_log_version() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let log = log_of(6);
     let node = archive.node();
     write_partition(&node.log_dir(), &log, &[0, 3, 6]);
@@ -213,7 +213,7 @@ async fn the_new_log_version_flag_starts_a_log_version() {
 
 #[tokio::test]
 async fn a_lost_copy_is_not_repaired_from_a_segment_that_was_cleaned_since() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let log = log_of(6);
     let node = archive.node();
     write_partition(&node.log_dir(), &log, &[0, 3, 6]);
@@ -228,7 +228,7 @@ async fn a_lost_copy_is_not_repaired_from_a_segment_that_was_cleaned_since() {
 
 #[tokio::test]
 async fn an_uncleaned_replica_does_not_fill_the_log_version_of_a_cleaned_one() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let log = log_of(6);
     let cleaned = archive.node();
     let uncleaned = archive.node();
@@ -245,7 +245,7 @@ async fn an_uncleaned_replica_does_not_fill_the_log_version_of_a_cleaned_one() {
 
 #[tokio::test]
 async fn a_lost_copy_that_began_at_the_log_start_is_not_repaired_from_a_cleaned_segment() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let log = log_of(6);
     let node = archive.node();
     write_partition(&node.log_dir(), &log, &[0, 6]);
@@ -262,7 +262,7 @@ async fn a_lost_copy_that_began_at_the_log_start_is_not_repaired_from_a_cleaned_
 
 #[tokio::test]
 async fn a_lost_copy_of_a_cleaned_log_is_replaced_from_an_uncleaned_replica_on_request() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let log = log_of(6);
     let cleaned = archive.node();
     let uncleaned = archive.node();
@@ -278,7 +278,7 @@ async fn a_lost_copy_of_a_cleaned_log_is_replaced_from_an_uncleaned_replica_on_r
 
 #[tokio::test]
 async fn a_replica_that_copied_a_cleaned_log_is_not_joined_to_an_uncleaned_one() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let log = log_of(6);
     let rebuilt = archive.node();
     let uncleaned = archive.node();
@@ -291,7 +291,7 @@ async fn a_replica_that_copied_a_cleaned_log_is_not_joined_to_an_uncleaned_one()
 
 #[tokio::test]
 async fn a_rebuilt_replicas_segment_does_not_conflict_with_the_uncleaned_copy() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let log = log_of(6);
     let uncleaned = archive.node();
     let rebuilt = archive.node();
@@ -310,7 +310,7 @@ async fn a_segment_with_different_bytes_conflicts_unless_it_is_smaller_and_lacks
     one_batch.push(Format::PLAIN, &one_batch.next_records(20));
     let cleaned = many_batches.without(&[1]);
     for (stored, other, was_cleaned) in [(&many_batches, &one_batch, false), (&one_batch, &cleaned, true)] {
-        let archive = Archive::absent();
+        let archive = Archive::uninitialized();
         let first = archive.node();
         let second = archive.node();
         write_partition(&first.log_dir(), stored, &[0, 20]);
@@ -328,7 +328,7 @@ async fn a_segment_with_different_bytes_conflicts_unless_it_is_smaller_and_lacks
 
 #[tokio::test]
 async fn a_gap_between_a_rebuilt_replicas_segments_closes_once_its_log_cleaner_has_run() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let log = log_of(6).without(&[2]);
     let node = archive.node();
     write_partition(&node.log_dir(), &log, &[0, 3, 6]);
@@ -342,7 +342,7 @@ async fn a_gap_between_a_rebuilt_replicas_segments_closes_once_its_log_cleaner_h
 
 #[tokio::test]
 async fn a_rebuilt_replica_with_a_stale_high_watermark_is_not_mistaken_for_an_election() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let mut log = log_of(10);
     log.elect().append(10).elect().append(5).append(5);
     let whole = archive.node();
@@ -362,7 +362,7 @@ async fn a_rebuilt_replica_with_a_stale_high_watermark_is_not_mistaken_for_an_el
 
 #[tokio::test]
 async fn an_active_segment_that_lacks_records_is_not_joined_to_another_replicas_copies() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let log = log_of(10);
     let rebuilt = archive.node();
     let uncleaned = archive.node();
@@ -378,7 +378,7 @@ async fn an_active_segment_that_lacks_records_is_not_joined_to_another_replicas_
 
 #[tokio::test]
 async fn another_replica_does_not_join_a_log_version_whose_active_segment_lacks_records_and_is_not_stored_yet() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let log = log_of(10);
     let rebuilt = archive.node();
     let uncleaned = archive.node();
@@ -395,7 +395,7 @@ async fn another_replica_does_not_join_a_log_version_whose_active_segment_lacks_
 
 #[tokio::test]
 async fn a_damaged_active_segment_does_not_stop_the_closed_ones() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let log = log_of(10);
     let node = archive.node();
     let active = segment_file(&write_cleaned(&node, &log.without(&[1, 4]), &[0, 3, 6]), 6, "log");
@@ -408,7 +408,7 @@ async fn a_damaged_active_segment_does_not_stop_the_closed_ones() {
 
 #[tokio::test]
 async fn a_log_version_is_recorded_even_if_all_its_segments_are_stored_already() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let log = log_of(6);
     let node = archive.node();
     write_cleaned(&node, &log.without(&[1, 4]), &[0, 3, 6]);
@@ -423,7 +423,7 @@ async fn a_log_version_is_recorded_even_if_all_its_segments_are_stored_already()
 #[tokio::test]
 async fn a_run_that_crashed_does_not_hide_the_log_version_that_another_finished() {
     for is_cleaned in [true, false] {
-        let archive = Archive::absent();
+        let archive = Archive::uninitialized();
         let log = log_of(6);
         let node = archive.node();
         match is_cleaned {
@@ -434,7 +434,7 @@ async fn a_run_that_crashed_does_not_hide_the_log_version_that_another_finished(
         let expected = offsets(&node, &[]).await;
 
         // The crashed run listed the partition while it was still empty, and stored only its log version.
-        let other = Archive::absent();
+        let other = Archive::uninitialized();
         let crashed = other.node();
         write_cleaned(&crashed, &log.without(&[1]), &[0, 3, 6]);
         crashed.tier(&[]).await.succeeded();
@@ -448,7 +448,7 @@ async fn a_run_that_crashed_does_not_hide_the_log_version_that_another_finished(
 
 #[tokio::test]
 async fn a_first_log_version_is_readable_while_it_is_partial_and_a_second_run_finishes_it() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let cleaned = log_of(6).without(&[1, 4]);
     let node = archive.node();
     let last = segment_file(&write_cleaned(&node, &cleaned, &[0, 3, 6]), 3, "log");
@@ -540,7 +540,7 @@ async fn older_copies_stay_hidden_after_kafkas_log_start_passes_the_cleaned_offs
     }
     sidecar.stop().await;
 
-    let aged = archive.aged().await;
+    let aged = archive.aged_copy().await;
     let node = aged.node();
     node.run(&["gc", "--apply"]).await.succeeded();
     assert_eq!(aged.keys("kafka-cleaned-").await.len(), 2, "one fact stays, in the index and beside the data");
@@ -581,12 +581,12 @@ async fn older_copies_stay_hidden_after_kafka_deletes_all_of_the_plugins_copies(
     let (archive, sidecar, log) = expired_by_kafka().await;
     let node = archive.node();
     assert_eq!(offsets(&node, &[]).await, [0; 0]);
-    let before_the_report = archive.aged().await;
+    let before_the_report = archive.aged_copy().await;
     sidecar.report(&[&log.starting_at(9)]).await;
     until("Kafka's log start", async || archive.keys("kafka-start-").await.len() == 2).await;
     sidecar.stop().await;
 
-    for (aged, tombstones) in [(before_the_report, 1), (archive.aged().await, 0)] {
+    for (aged, tombstones) in [(before_the_report, 1), (archive.aged_copy().await, 0)] {
         let node = aged.node();
         node.run(&["gc", "--apply"]).await.succeeded();
         assert_eq!(aged.keys(".gone").await.len(), tombstones);
@@ -669,7 +669,7 @@ async fn tier_does_not_hide_records_that_only_the_plugin_has() {
     write_partition(&node.log_dir(), &log, &[0, 3]);
     node.tier(&[]).await.succeeded();
     sidecar.copy(&cleaned.segment(0..3)).await.unwrap();
-    let other = Archive::absent();
+    let other = Archive::uninitialized();
     let elsewhere = other.node();
     for node in [&node, &elsewhere] {
         write_cleaned(node, &cleaned, &[3, 6, 9]);
@@ -728,7 +728,7 @@ async fn a_cleaned_copy_that_the_first_release_stored_is_reported_and_repaired()
 
 #[tokio::test]
 async fn a_partial_log_version_is_not_hidden_by_a_complete_one_that_has_no_segments_left() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let log = log_of(9);
     let node = archive.node();
     let cleaned = log.without(&[4]);

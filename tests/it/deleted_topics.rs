@@ -38,7 +38,7 @@ async fn assert_unlisted(archive: &Archive) {
 async fn a_topic_that_a_broker_has_is_not_purged() {
     let archive = Archive::directory().await;
     let log = Log::with_records("orders", 10);
-    let broker = archive.node().lively("one");
+    let broker = archive.node().fast_polling("one");
     let node = archive.node();
     write_partition(&broker.log_dir(), &log, &[0, 10]);
     let sidecar = broker.serve().await;
@@ -58,7 +58,7 @@ async fn a_topic_that_a_broker_has_is_not_purged() {
 async fn a_sidecar_with_no_log_dir_learns_its_brokers_topics_from_the_plugin() {
     let archive = Archive::directory().await;
     let log = Log::with_records("orders", 10);
-    let sidecar = Sidecar::start(archive.node().lively("one"), &["--listen", "127.0.0.1:0"]).await;
+    let sidecar = Sidecar::start(archive.node().fast_polling("one"), &["--listen", "127.0.0.1:0"]).await;
     let node = archive.node();
     sidecar.copy(&log.segment(0..10)).await.unwrap();
     purge(&node, &log).await.exited(1, &["cannot tell", "--log-dir"]);
@@ -77,7 +77,7 @@ async fn a_sidecar_with_no_log_dir_learns_its_brokers_topics_from_the_plugin() {
 async fn reformatting_a_cluster_with_the_same_id_deletes_nothing() {
     let archive = Archive::directory().await;
     let log = Log::with_records("orders", 10);
-    let broker = archive.node().lively("one").set("upkeep", "interval", "100ms");
+    let broker = archive.node().fast_polling("one").set("upkeep", "interval", "100ms");
     write_cluster_id(&broker.log_dir(), "same-id");
     let dir = write_partition(&broker.log_dir(), &log, &[0, 10]);
     let sidecar = broker.serve().await;
@@ -128,7 +128,7 @@ async fn a_topic_that_kafka_deleted_is_gone_and_refuses_late_copies() {
 async fn a_topic_that_was_deleted_segment_by_segment_is_gone_after_gc() {
     let archive = Archive::directory().await;
     let segment = Log::with_records("orders", 10).roll();
-    let sidecar = archive.node().lively("one").serve().await;
+    let sidecar = archive.node().fast_polling("one").serve().await;
     let node = archive.node();
     write_cluster_id(&sidecar.node.log_dir(), "cluster");
     sidecar.copy(&segment).await.unwrap();

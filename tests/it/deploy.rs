@@ -22,7 +22,7 @@ fn words_beginning(prefix: &str, text: &str) -> BTreeSet<String> {
 #[tokio::test]
 async fn every_metric_that_is_named_exists_and_every_metric_and_alert_is_documented() {
     let archive = Archive::directory().await;
-    let node = archive.node().with("[[topics]]\nmatch = '*'\nquota = '1GB'\nupload_rate = '1GB/s'").lively("a");
+    let node = archive.node().with("[[topics]]\nmatch = '*'\nquota = '1GB'\nupload_rate = '1GB/s'").fast_polling("a");
     let sidecar = node.set("upkeep", "scrub_rate", "1GB/s").serve().await;
     archive.node().run(&["pause", "orders"]).await.succeeded();
     let documented = words_beginning("coldlog_", &text("docs/reference/monitoring.md"));

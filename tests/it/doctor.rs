@@ -7,7 +7,7 @@ use crate::support::{
     expect::assert_mentions,
     kafka::{log::Log, log_dir::write_partition},
     proxy::{Fault, Op, on},
-    stores::{SEALED, Stores},
+    stores::{ENCRYPTED_RULE, Stores},
 };
 
 /// Returns each failed check, with its detail and its remedy.
@@ -20,7 +20,7 @@ fn failures(report: &Value) -> Vec<String> {
 async fn doctor_measures_a_healthy_setup_and_leaves_nothing_behind() {
     let stores = Stores::directories().await;
     let log = Log::with_records("payments.eu", 110);
-    let node = stores.node(SEALED);
+    let node = stores.node(ENCRYPTED_RULE);
     write_partition(&node.log_dir(), &log, &[0, 100]);
     node.tier(&[]).await.succeeded();
     let report = node.run(&["doctor", "--json", "--log-dir", "logs"]).await.succeeded().json();
@@ -40,8 +40,8 @@ async fn doctor_measures_a_healthy_setup_and_leaves_nothing_behind() {
 #[tokio::test]
 async fn doctor_reports_every_failed_check_with_its_remedy() {
     let stores = Stores::directories().await;
-    let uninitialized = Archive::absent();
-    stores.node(SEALED).serve().await.roll_at(&Log::with_records("payments.eu", 10), &[0, 10]).await;
+    let uninitialized = Archive::uninitialized();
+    stores.node(ENCRYPTED_RULE).serve().await.roll_at(&Log::with_records("payments.eu", 10), &[0, 10]).await;
     let node = uninitialized.add_to(stores.node("").without("keys.main"), "new");
     let failures = failures(&node.run(&["doctor", "--json", "--log-dir", "nowhere"]).await.exited(1, &[]).json());
     let expected =

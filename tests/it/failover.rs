@@ -36,14 +36,14 @@ async fn a_new_leader_continues_where_the_old_one_stopped_in_s3() {
 async fn assert_new_leader_continues(archive: Archive) {
     let (old_sidecar, new_sidecar) = tokio::join!(archive.sidecar(), archive.sidecar());
     let old = Log::with_records("orders", 250);
-    assert_eq!(old_sidecar.lead(&old, 0).await.unwrap(), Default::default());
+    assert_eq!(old_sidecar.progress_as_leader(&old, 0).await.unwrap(), Default::default());
     old_sidecar.roll_at(&old, &[0, 100, 200]).await;
     assert_eq!(new_sidecar.progress(&old, 0).await.unwrap().deletable_until, 200);
     let old_node = old_sidecar.kill().await;
 
     // The new leader rolled at 150 and 300, so its first segment overlaps the archive and spans the election.
     let new = successor(&old, 150);
-    assert_eq!(new_sidecar.lead(&new, 150).await.unwrap().tiered_until, 200);
+    assert_eq!(new_sidecar.progress_as_leader(&new, 150).await.unwrap().tiered_until, 200);
     new_sidecar.roll_at(&new, &[150, 300, 400]).await;
 
     for sidecar in [new_sidecar, old_node.serve().await] {
@@ -85,14 +85,14 @@ async fn a_deposed_leader_is_refused() {
     let old = Log::with_records("orders", 300);
     old_sidecar.roll_at(&old, &[0, 100, 200]).await;
     let new = successor(&old, 0);
-    new_sidecar.lead(&new, 0).await.unwrap();
+    new_sidecar.progress_as_leader(&new, 0).await.unwrap();
     let stored = archive.keys("").await;
 
     // The old leader's sidecar has not been informed of the election.
     assert_fails(old_sidecar.trim(&old, 200).await, Code::FailedPrecondition, &["epoch"]);
     assert_fails(old_sidecar.delete_partition(&old).await, Code::FailedPrecondition, &["epoch"]);
     assert_fails(old_sidecar.roll(&old, 200..300).await, Code::FailedPrecondition, &["epoch"]);
-    assert_fails(old_sidecar.lead(&old, 0).await, Code::FailedPrecondition, &["epoch"]);
+    assert_fails(old_sidecar.progress_as_leader(&old, 0).await, Code::FailedPrecondition, &["epoch"]);
     assert_eq!(archive.keys("").await, stored);
 
     old_sidecar.assert_fetches(&old, 0..200).await;
@@ -104,7 +104,7 @@ async fn a_deposed_leaders_roll_is_refused_even_with_a_stale_listing() {
     let (_archive, old_sidecar, new_sidecar) = two_sidecars().await;
     let old = Log::with_records("orders", 200);
     old_sidecar.roll_at(&old, &[0, 100]).await;
-    new_sidecar.lead(&successor(&old, 0), 0).await.unwrap();
+    new_sidecar.progress_as_leader(&successor(&old, 0), 0).await.unwrap();
     assert_fails(old_sidecar.roll(&old, 100..200).await, Code::FailedPrecondition, &["epoch"]);
 }
 
@@ -122,13 +122,13 @@ async fn after_an_unclean_election_the_new_leader_does_not_see_the_lost_records(
     let (old, new) = diverged();
     old_sidecar.roll_at(&old, &[0, 100, 200, 300]).await;
 
-    let progress = new_sidecar.lead(&new, 0).await.unwrap();
+    let progress = new_sidecar.progress_as_leader(&new, 0).await.unwrap();
     assert_eq!((progress.tiered_until, progress.deletable_until), (150, 150));
     new_sidecar.assert_fetches(&new, 0..150).await;
     assert_eq!(new_sidecar.offset_for_time(&new, time_of(170)).await.unwrap(), None);
 
     new_sidecar.roll_at(&new, &[100, 200, 250]).await;
-    assert_eq!(new_sidecar.lead(&new, 0).await.unwrap().tiered_until, 250);
+    assert_eq!(new_sidecar.progress_as_leader(&new, 0).await.unwrap().tiered_until, 250);
     old_sidecar.assert_fetches(&new, 0..250).await;
 }
 

@@ -15,9 +15,9 @@ use crate::support::{
         segment::Segment,
     },
     node::Node,
-    pair::Pair,
+    pair::SidecarPair,
     sidecar::Sidecar,
-    wait::{abandon, bounded, until},
+    wait::{abandon, until, with_timeout},
 };
 
 async fn flush(operator: &Node) -> String {
@@ -26,7 +26,7 @@ async fn flush(operator: &Node) -> String {
 
 /// Polls `coldlog job` until `condition` holds. It also checks that the exit code is 0 exactly when the job is done.
 async fn job_when(operator: &Node, id: &str, condition: impl Fn(&Job) -> bool) -> Job {
-    bounded("the job", async {
+    with_timeout("the job", async {
         loop {
             let outcome = operator.run(&["job", id, "--json"]).await;
             let job: Job = serde_json::from_value(outcome.json()).unwrap();
@@ -46,7 +46,7 @@ fn remaining_ranges(job: &Job) -> Vec<(&str, i64, i64)> {
 #[tokio::test]
 async fn a_job_is_done_only_when_every_brokers_closed_segments_are_archived() {
     let archive = Archive::directory().await;
-    let pair = Pair::on(&archive).await;
+    let pair = SidecarPair::on(&archive).await;
     let log = Log::with_records("orders", 400);
     for (sidecar, bases) in pair.sidecars.iter().zip([&[0, 100, 200][..], &[0, 250]]) {
         write_partition(&sidecar.node.log_dir(), &log, bases);
@@ -71,12 +71,12 @@ async fn a_job_is_done_only_when_every_brokers_closed_segments_are_archived() {
 #[tokio::test]
 async fn a_job_is_not_done_while_a_sidecar_cannot_report_or_a_segment_is_missing() {
     let archive = Archive::directory().await;
-    let operator = archive.node().lively("unused");
+    let operator = archive.node().fast_polling("unused");
     let log = Log::with_records("orders", 200);
     operator.run(&["flush"]).await.exited(1, &["no sidecar"]);
     operator.run(&["job", "7"]).await.exited(1, &["no job"]);
 
-    let blind = Sidecar::start(archive.node().lively("blind"), &["--listen", "127.0.0.1:0"]).await;
+    let blind = Sidecar::start(archive.node().fast_polling("blind"), &["--listen", "127.0.0.1:0"]).await;
     assert_mentions(
         operator.run(&["flush", "--wait"]).await.exited(1, &[]).text(),
         &["cannot be finished", "no --log-dir"],
@@ -85,7 +85,7 @@ async fn a_job_is_not_done_while_a_sidecar_cannot_report_or_a_segment_is_missing
     blind.stop().await;
     operator.run(&["forget", "blind"]).await.succeeded();
 
-    let node = archive.node().lively("a").serve().await.stop().await;
+    let node = archive.node().fast_polling("a").serve().await.stop().await;
     let id = flush(&operator).await;
     assert_eq!(job_when(&operator, &id, |_| true).await.unreported["a"], "it is stopped");
     // An empty log dir may be a disk that is not mounted.
@@ -110,7 +110,7 @@ async fn a_job_is_not_done_if_the_index_is_emptied_or_two_sidecars_share_a_name(
     let archive = Archive::directory().await;
     let operator = archive.node();
     let log = Log::with_records("orders", 200);
-    let sidecar = archive.node().lively("a").serve().await;
+    let sidecar = archive.node().fast_polling("a").serve().await;
     write_partition(&sidecar.node.log_dir(), &log, &[0, 100]);
     sidecar.copy(&log.segment(0..100)).await.unwrap();
     operator.status_when("no lag", |status| status.topics[0].state == "ok").await;
@@ -119,7 +119,7 @@ async fn a_job_is_not_done_if_the_index_is_emptied_or_two_sidecars_share_a_name(
     let id = flush(&operator).await;
     assert_eq!(remaining_ranges(&job_when(&operator, &id, |job| job.unreported.is_empty()).await), [("a", 0, 100)]);
 
-    let _same_name = archive.node().lively("a").serve().await;
+    let _same_name = archive.node().fast_polling("a").serve().await;
     operator.status_when("a clash", |status| status.problems.concat().contains("name of two sidecars")).await;
     job_when(&operator, &id, |job| job.unreported.get("a").is_some_and(|why| why.contains("--name"))).await;
 }
@@ -127,7 +127,7 @@ async fn a_job_is_not_done_if_the_index_is_emptied_or_two_sidecars_share_a_name(
 #[tokio::test]
 async fn a_flush_lifts_rate_limits_only_for_segments_that_were_already_closed() {
     let archive = Archive::directory().await;
-    let sidecar = archive.node().set("upload", "rate", "100KB/s").lively("a").serve().await;
+    let sidecar = archive.node().set("upload", "rate", "100KB/s").fast_polling("a").serve().await;
     let mut log = Log::new("orders");
     let closed_until = log.fill(32 * MIB).end;
     write_partition(&sidecar.node.log_dir(), log.append(20), &[0, closed_until]);

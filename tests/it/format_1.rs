@@ -63,7 +63,7 @@ async fn kafka_gets_its_metadata_and_its_index_files_back() {
     let sidecar = node().serve().await;
     for log in ["plain", "both"].map(log) {
         let segment = Segment { id: vec![2; 16].into(), ..log.segment(150..200) };
-        assert_eq!(sidecar.replica(&log.partition).search(1, 160, true).await.unwrap(), Some(segment.name()));
+        assert_eq!(sidecar.replica(&log.partition).search(1, 160, true).await.unwrap(), Some(segment.to_proto()));
         for (kind, file) in [
             (IndexKind::Time, &segment.indexes.time),
             (IndexKind::Transaction, &segment.indexes.transaction),

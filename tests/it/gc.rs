@@ -56,7 +56,7 @@ async fn gc_lists_garbage_before_deleting_it_and_keeps_a_running_upload() {
 
     node.run(&["verify"]).await.succeeded();
     assert_eq!(reasons(&collect(&node).await), ["abandoned upload"].into());
-    let archive = archive.aged().await;
+    let archive = archive.aged_copy().await;
     let node = archive.node();
     let before = archive.keys("").await;
     let listed = node.run(&NO_GRACE).await.succeeded().json();
@@ -143,7 +143,7 @@ async fn a_tombstone_outlasts_the_data_of_an_unfinished_delete() {
     assert_eq!(reasons(&collect(&node).await), ["unfinished delete"].into());
     assert!(archive.keys(&segment.hex_id()).await.iter().all(|key| key.ends_with(".gone")));
     assert_eq!(reasons(&collect(&node).await), BTreeSet::new());
-    let archive = archive.aged().await;
+    let archive = archive.aged_copy().await;
     assert_eq!(reasons(&collect(&archive.node()).await), ["old tombstone"].into());
     archive.assert_no(&segment.hex_id()).await;
 }
@@ -175,7 +175,7 @@ async fn a_failed_upload_that_gc_removes_is_not_indexed_by_a_concurrent_repair()
     archive.remove(".live").await;
     archive.sidecar().await.copy(&log.segment(0..10)).await.unwrap();
 
-    let aged = archive.aged().await;
+    let aged = archive.aged_copy().await;
     let node = aged.node();
     node.run(&["gc", "--apply"]).await.succeeded();
     assert_eq!(aged.keys(".log").await.len(), 1);
@@ -241,7 +241,7 @@ async fn a_sidecar_sweeps_what_is_certainly_garbage_and_nothing_else() {
     }
     sidecar.stop().await;
 
-    let archive = archive.aged().await;
+    let archive = archive.aged_copy().await;
     let sidecar = archive.node().set("upkeep", "interval", "100ms").serve().await;
     until("the sweep", async || sidecar.stderr.text().contains("swept the archive")).await;
     for garbage in [".gone", &abandoned.hex_id()] {
@@ -265,7 +265,7 @@ async fn the_epoch_limit_of_a_replaced_log_start_outlasts_every_listing() {
     }
     sidecar.stop().await;
 
-    let archive = archive.aged().await;
+    let archive = archive.aged_copy().await;
     let replaced = "/start-00000000000000000010";
     for _ in 0..2 {
         collect(&archive.node()).await;
@@ -273,7 +273,7 @@ async fn the_epoch_limit_of_a_replaced_log_start_outlasts_every_listing() {
     let limits = archive.keys(&format!("{replaced}-")).await;
     assert_eq!((limits.len(), archive.keys(replaced).await), (2, limits));
 
-    let archive = archive.aged().await;
+    let archive = archive.aged_copy().await;
     collect(&archive.node()).await;
     archive.assert_no(replaced).await;
 }

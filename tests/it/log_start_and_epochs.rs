@@ -21,7 +21,7 @@ use crate::support::{
 
 /// Restores the topic, and returns the records in the restored directory.
 async fn restored_records(node: &Node, topic: &str) -> Vec<serde_json::Value> {
-    let reader = Archive::absent();
+    let reader = Archive::uninitialized();
     let other = reader.node();
     node.run(&["restore", topic, "--into", other.log_dir().to_str().unwrap()]).await.succeeded();
     other.tier(&["--include-active"]).await.succeeded();
@@ -32,7 +32,7 @@ async fn restored_records(node: &Node, topic: &str) -> Vec<serde_json::Value> {
 async fn every_reader_starts_at_the_log_start_that_delete_records_set() {
     let archive = Archive::directory().await;
     let log = Log::with_records("orders", 200);
-    let sidecar = archive.node().lively("one").serve().await;
+    let sidecar = archive.node().fast_polling("one").serve().await;
     let reader = archive.node();
     write_partition(&sidecar.node.log_dir(), &log, &[200]);
     for offsets in [0..100, 100..200] {
@@ -72,7 +72,7 @@ async fn an_epoch_file_that_begins_after_old_messages_hides_nothing() {
     log.push(Format { magic: 1, ..Format::PLAIN }, &log.next_records(10)).append(10);
     let log = log.starting_at(10);
     archive.seed([&log.segment(0..20)]).await;
-    let other = Archive::absent();
+    let other = Archive::uninitialized();
     let tiered = other.node();
     write_partition(&tiered.log_dir(), &log, &[0, 20]);
     tiered.tier(&[]).await.succeeded();
@@ -84,8 +84,8 @@ async fn an_epoch_file_that_begins_after_old_messages_hides_nothing() {
 #[tokio::test]
 async fn tier_stores_no_record_below_the_log_start_in_any_format() {
     for format in Format::all() {
-        let whole = Archive::absent();
-        let cut = Archive::absent();
+        let whole = Archive::uninitialized();
+        let cut = Archive::uninitialized();
         let mut log = Log::with_records("orders", 10);
         let mut records = log.next_records(10);
         if format.magic == 2 {
@@ -114,7 +114,7 @@ async fn tier_stores_no_record_below_the_log_start_in_any_format() {
 
 #[tokio::test]
 async fn tier_prefers_the_epoch_file_to_a_stale_log_start_checkpoint() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let log = Log::with_records("orders", 100);
     let node = archive.node();
     write_partition(&node.log_dir(), &log.starting_at(55), &[0, 100]);
@@ -151,7 +151,7 @@ async fn an_emptied_partition_keeps_its_end_after_its_tombstones_are_collected()
         sidecar.delete(&segment).await.unwrap();
     }
     archive.remove("control/sidecars/").await;
-    let aged = archive.aged().await;
+    let aged = archive.aged_copy().await;
     aged.node().run(&["gc", "--apply"]).await.succeeded();
     assert_eq!(aged.keys(".gone").await.len(), 1);
     for archive in [archive, aged] {
@@ -171,7 +171,7 @@ async fn readers_follow_an_unclean_election_before_its_first_segment_closes() {
         let mut winner = Log::with_records("orders", 150);
         let mut loser = winner.clone();
         archive.seed([&loser.append(50).segment(0..200)]).await;
-        let sidecar = archive.node().lively("one").serve().await;
+        let sidecar = archive.node().fast_polling("one").serve().await;
         winner.elect().append(10);
         if is_reported {
             sidecar.report(&[&winner]).await;
@@ -184,7 +184,7 @@ async fn readers_follow_an_unclean_election_before_its_first_segment_closes() {
 
 #[tokio::test]
 async fn records_lost_to_a_leader_with_an_empty_disk_stay_readable_by_epoch() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let log = Log::with_records("orders", 50);
     let node = archive.node();
     write_partition(&node.log_dir(), &log, &[0, 50]);
@@ -205,7 +205,7 @@ async fn records_lost_to_a_leader_with_an_empty_disk_stay_readable_by_epoch() {
 
 #[tokio::test]
 async fn tier_detects_the_reelection_of_a_former_leader() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let mut winner = Log::with_records("orders", 10);
     let node = archive.node();
     let mut loser = winner.clone();
@@ -224,14 +224,14 @@ async fn tier_detects_the_reelection_of_a_former_leader() {
 
 #[tokio::test]
 async fn a_sidecar_detects_the_reelection_of_a_former_leader() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let mut winner = Log::with_records("orders", 10);
     let node = archive.node();
     let mut loser = winner.clone();
     write_partition(&node.log_dir(), loser.elect().append(10), &[0, 10, 20]);
     node.tier(&[]).await.succeeded();
 
-    let sidecar = archive.node().lively("one").serve().await;
+    let sidecar = archive.node().fast_polling("one").serve().await;
     winner.append(15).elect().epochs[1].epoch = 2;
     write_partition(&sidecar.node.log_dir(), &winner, &[0]);
     node.await_offsets("orders", 0..10).await;
@@ -293,9 +293,9 @@ async fn retention_does_not_hide_the_records_of_a_later_leader() {
 
     let sidecar = archive.sidecar().await;
     winner.elect().append(80);
-    assert_eq!(sidecar.lead(&winner, 100).await.unwrap().deletable_until, 100);
+    assert_eq!(sidecar.progress_as_leader(&winner, 100).await.unwrap().deletable_until, 100);
     assert!(sidecar.roll(&winner, 100..180).await.unwrap());
-    assert_eq!(sidecar.lead(&winner, 100).await.unwrap().deletable_until, 180);
+    assert_eq!(sidecar.progress_as_leader(&winner, 100).await.unwrap().deletable_until, 180);
     sidecar.assert_fetches(&winner, 100..180).await;
     archive.node().run(&["gc", "--grace", "0s", "--apply"]).await.succeeded();
     assert_eq!(archive.node().run(&["cat", "orders"]).await.succeeded().offsets(), Vec::from_iter(100..180));
@@ -320,7 +320,7 @@ async fn a_trim_that_finishes_after_an_election_keeps_the_new_leaders_records() 
 
 #[tokio::test]
 async fn a_late_first_segment_is_a_gap_and_not_the_start() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let log = Log::with_records("orders", 300);
     let node = archive.node();
     let first = segment_file(&write_partition(&node.log_dir(), &log, &[0, 100, 200, 300]), 0, "log");
@@ -339,14 +339,14 @@ async fn a_leaders_first_segment_is_a_gap_until_it_is_stored() {
     let archive = Archive::directory().await;
     let log = Log::with_records("orders", 200);
     let sidecar = archive.sidecar().await;
-    sidecar.lead(&log, 0).await.unwrap();
+    sidecar.progress_as_leader(&log, 0).await.unwrap();
     sidecar.roll_at(&log, &[100, 200]).await;
     archive.node().run(&["cat", "orders"]).await.exited(1, &["gap", "0 to 99"]);
 }
 
 #[tokio::test]
 async fn tier_uploads_nothing_for_a_partition_with_no_high_watermark_entry() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     let log = Log::with_records("orders", 200);
     let node = archive.node();
     write_partition(&node.log_dir(), &log, &[0, 100, 200]);

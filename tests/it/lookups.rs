@@ -39,7 +39,7 @@ async fn a_new_segment_is_visible_at_once_to_reads_and_new_leaders_and_soon_to_f
 
     let read = log.append(10).elect().append(10).roll();
     leader.copy(&read).await.unwrap();
-    assert_eq!(follower.find(0, 9).await.unwrap(), Some(read.name()));
+    assert_eq!(follower.find(0, 9).await.unwrap(), Some(read.to_proto()));
 
     leader.copy(&log.append(10).roll()).await.unwrap();
     assert_eq!(other.replica(&log.partition).highest(1).await.unwrap(), Some(29));
@@ -62,14 +62,14 @@ async fn a_lost_index_or_entry_is_an_error_and_never_an_empty_answer() {
     let replica = sidecar.replica(&log.partition);
     assert_fails(replica.find(0, 15).await, Code::DataLoss, &["orders-0", "10 to 19"]);
     assert_fails(replica.search(0, 5, true).await, Code::DataLoss, &["10 to 19"]);
-    assert_eq!(replica.find(0, 25).await.unwrap(), Some(segments[2].name()));
+    assert_eq!(replica.find(0, 25).await.unwrap(), Some(segments[2].to_proto()));
 
     archive.remove("index/").await;
     let replica = sidecar.replica(&log.partition);
     assert_fails(replica.list(None).await, Code::FailedPrecondition, &["not ready"]);
     assert_fails(replica.highest(0).await, Code::FailedPrecondition, &["not ready"]);
     archive.node().run(&["verify", "--repair"]).await.succeeded();
-    assert_eq!(replica.find(0, 15).await.unwrap(), Some(segments[1].name()));
+    assert_eq!(replica.find(0, 15).await.unwrap(), Some(segments[1].to_proto()));
 }
 
 #[tokio::test]
@@ -84,7 +84,7 @@ async fn a_deleted_segment_that_is_being_kept_is_not_listed() {
     sidecar.delete(&segments[0]).await.unwrap();
 
     let listed = sidecar.replica(&log.partition).list(None).await.unwrap();
-    assert_eq!(listed.into_iter().map(|stored| stored.segment).collect::<Vec<_>>(), [Some(segments[1].name())]);
+    assert_eq!(listed.into_iter().map(|stored| stored.segment).collect::<Vec<_>>(), [Some(segments[1].to_proto())]);
 }
 
 #[tokio::test]
@@ -100,12 +100,12 @@ async fn lookups_in_loaded_partitions_need_no_store_request() {
     sidecar.load(&replicas).await.unwrap();
     replicas.iter_mut().for_each(Replica::delay_calls);
 
-    proxy.forget();
+    proxy.reset_traffic();
     let _outage = proxy.always(any(""), Fault::Reply(403, ""));
     for replica in &replicas[1..] {
         assert_eq!(replica.highest(0).await.unwrap(), None);
     }
-    assert_eq!(replicas[0].find(0, 5).await.unwrap(), Some(segment.name()));
+    assert_eq!(replicas[0].find(0, 5).await.unwrap(), Some(segment.to_proto()));
     assert_eq!(replicas[0].search(0, 5, true).await.unwrap(), None);
     assert_eq!(proxy.traffic().count(any("index")), 0);
     assert!(replicas[0].find(0, 10).await.is_err(), "the sidecar reported an absent segment without listing the index");

@@ -20,7 +20,7 @@ async fn losing_the_oldest_index_entries_does_not_move_kafkas_log_start() {
 
         let sidecar = archive.sidecar().await;
         let listed = sidecar.replica(&log.partition).list(None).await.unwrap();
-        assert_eq!(Vec::from_iter(listed.into_iter().map(|it| it.segment.unwrap())), segments.map(|it| it.name()));
+        assert_eq!(Vec::from_iter(listed.into_iter().map(|it| it.segment.unwrap())), segments.map(|it| it.to_proto()));
         assert_eq!(archive.node().run(&["cat", "orders"]).await.succeeded().offsets(), Vec::from_iter(0..60));
     }
 }

@@ -10,7 +10,7 @@ use crate::support::{
     expect::assert_fails,
     kafka::{log::Log, segment::Segment},
     proxy::{Fault, Op, on},
-    stores::{SEALED, Stores},
+    stores::{ENCRYPTED_RULE, Stores},
     wait::abandon,
 };
 
@@ -39,7 +39,7 @@ async fn assert_only_in(store: &Archive, other: &Archive, stores: &Stores, segme
 #[tokio::test]
 async fn a_topic_moves_between_stores_during_a_read_and_without_its_key() {
     let stores = Stores::directories().await;
-    let segments = seed(&stores, SEALED, &[20 * MIB, 1000]).await;
+    let segments = seed(&stores, ENCRYPTED_RULE, &[20 * MIB, 1000]).await;
     let first_names = stores.vault.keys("data/").await;
     let reader = stores.node("").cache("4MiB", "0").serve().await;
     let mut halfway = reader.open(&segments[0], 0, None).await.unwrap();
@@ -80,8 +80,8 @@ async fn a_move_that_is_killed_at_any_step_resumes_and_leaves_no_orphan() {
     let steps = [(Op::Get, ".log"), (Op::Put, ".meta"), (Op::Put, ".live"), (Op::Delete, ".live")];
     for (op, part) in steps {
         let (default, proxy) = Archive::behind_proxy().await;
-        let stores = Stores::around(default).await;
-        let segments = seed(&stores, SEALED, &[9 * MIB, 5000]).await;
+        let stores = Stores::with_default_store(default).await;
+        let segments = seed(&stores, ENCRYPTED_RULE, &[9 * MIB, 5000]).await;
         let node = stores.node("");
         let hang = proxy.always(on(op, part), Fault::Hold);
         abandon(node.run(&["move", TOPIC, "--to", "default"]), hang.await_hits(1)).await;
@@ -97,8 +97,8 @@ async fn a_move_that_is_killed_at_any_step_resumes_and_leaves_no_orphan() {
 #[ignore = "needs MinIO: run make test"]
 async fn a_copy_that_arrives_damaged_never_replaces_the_good_one() {
     let (default, proxy) = Archive::behind_proxy().await;
-    let stores = Stores::around(default).await;
-    let segments = seed(&stores, SEALED, &[5000]).await;
+    let stores = Stores::with_default_store(default).await;
+    let segments = seed(&stores, ENCRYPTED_RULE, &[5000]).await;
     let node = stores.node("");
     let damage = async { stores.default.put(&stores.default.key(".log").await, vec![0; 9000].into()).await };
     let moving = node.run(&["move", TOPIC, "--to", "default"]);
@@ -110,8 +110,8 @@ async fn a_copy_that_arrives_damaged_never_replaces_the_good_one() {
 #[ignore = "needs MinIO: run make test"]
 async fn a_rekey_that_finishes_after_a_move_loses_nothing_and_still_retires_the_key() {
     let (default, proxy) = Archive::behind_proxy().await;
-    let stores = Stores::around(default).await;
-    let segments = seed(&stores, SEALED, &[5000]).await;
+    let stores = Stores::with_default_store(default).await;
+    let segments = seed(&stores, ENCRYPTED_RULE, &[5000]).await;
     let node = stores.node("");
     let moving = async { drop(stores.node("").run(&["move", TOPIC, "--to", "default"]).await.succeeded()) };
     let rekeying = node.run(&["rekey", TOPIC, "--to", "next"]);
@@ -124,8 +124,8 @@ async fn a_rekey_that_finishes_after_a_move_loses_nothing_and_still_retires_the_
 #[ignore = "needs MinIO: run make test"]
 async fn a_running_move_does_not_undo_a_rekey() {
     let (default, proxy) = Archive::behind_proxy().await;
-    let stores = Stores::around(default).await;
-    let segments = seed(&stores, SEALED, &[5000]).await;
+    let stores = Stores::with_default_store(default).await;
+    let segments = seed(&stores, ENCRYPTED_RULE, &[5000]).await;
     let node = stores.node("");
     let rekeying = async { drop(stores.node("").run(&["rekey", TOPIC, "--to", "next"]).await.succeeded()) };
     let moving = node.run(&["move", TOPIC, "--to", "default"]);
@@ -137,8 +137,8 @@ async fn a_running_move_does_not_undo_a_rekey() {
 #[tokio::test]
 async fn deleted_segments_that_are_kept_still_need_their_store_and_key() {
     let stores = Stores::directories().await;
-    let segments = seed(&stores, SEALED, &[5000, 5000]).await;
-    stores.node(&format!("{SEALED}\nkeep_deleted = '1d'")).serve().await.delete(&segments[0]).await.unwrap();
+    let segments = seed(&stores, ENCRYPTED_RULE, &[5000, 5000]).await;
+    stores.node(&format!("{ENCRYPTED_RULE}\nkeep_deleted = '1d'")).serve().await.delete(&segments[0]).await.unwrap();
     for [command, to] in [["rekey", "next"], ["move", "default"]] {
         let report = stores.node("").run(&[command, TOPIC, "--to", to, "--json"]).await.exited(1, &["keep_deleted"]);
         assert_eq!(report.json(), json!({ "changed": 1, "skipped": 0, "failed": 0, "kept": 1 }));
@@ -149,7 +149,7 @@ async fn deleted_segments_that_are_kept_still_need_their_store_and_key() {
 #[ignore = "needs MinIO: run make test"]
 async fn a_segment_deleted_during_its_move_does_not_come_back() {
     let (default, proxy) = Archive::behind_proxy().await;
-    let stores = Stores::around(default).await;
+    let stores = Stores::with_default_store(default).await;
     let segments = seed(&stores, "", &[5000]).await;
     let node = stores.node("");
     let sidecar = stores.node("").serve().await;
@@ -163,15 +163,18 @@ async fn a_segment_deleted_during_its_move_does_not_come_back() {
 #[tokio::test]
 async fn a_rekey_retires_the_old_key_without_rewriting_any_log() {
     let stores = Stores::directories().await;
-    let segments = seed(&stores, SEALED, &[2 * MIB, 5000]).await;
+    let segments = seed(&stores, ENCRYPTED_RULE, &[2 * MIB, 5000]).await;
     let logs = stores.vault.keys(".log").await;
     let before = stores.vault.get(&logs[0]).await;
     // This reader lists the partition before the rekey, so it has the old index entries cached.
     let reader = stores.node("").without("keys.main").serve().await;
     assert_fails(reader.read_all(&segments[0]).await, Code::FailedPrecondition, &["key `main`"]);
 
-    let rekeyed =
-        stores.node(SEALED).run(&["rekey", TOPIC, "--to", "next", "--json"]).await.exited(0, &["still encrypts"]);
+    let rekeyed = stores
+        .node(ENCRYPTED_RULE)
+        .run(&["rekey", TOPIC, "--to", "next", "--json"])
+        .await
+        .exited(0, &["still encrypts"]);
     assert_eq!(rekeyed.json(), json!({ "changed": 2, "skipped": 0, "failed": 0 }));
     assert_eq!((&stores.vault.keys(".log").await, stores.vault.get(&logs[0]).await), (&logs, before));
     assert_only_in(&stores.vault, &stores.default, &stores, &segments).await;
@@ -185,7 +188,7 @@ async fn a_rekey_retires_the_old_key_without_rewriting_any_log() {
 async fn rekey_reports_the_segments_that_it_could_not_rekey() {
     let stores = Stores::directories().await;
     seed(&stores, "", &[5000]).await;
-    seed(&stores, SEALED, &[5000]).await;
+    seed(&stores, ENCRYPTED_RULE, &[5000]).await;
     let node = stores.node("").without("keys.main");
     let rekeyed =
         node.run(&["rekey", TOPIC, "--to", "next", "--json"]).await.exited(1, &["without encryption", "key `main`"]);

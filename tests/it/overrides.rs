@@ -10,7 +10,7 @@ use crate::support::{
     client::reply,
     expect::{assert_fails, assert_mentions},
     kafka::{log::Log, log_dir::write_partition, segment::Segment},
-    pair::Pair,
+    pair::SidecarPair,
     proxy::{Fault, Op, any, on},
     stores::Stores,
     wait::until,
@@ -19,8 +19,10 @@ use crate::support::{
 #[tokio::test]
 async fn an_override_takes_precedence_over_the_file_until_it_is_unset() {
     let stores = Stores::directories().await;
-    let pair = Pair::of(|| stores.node("[[topics]]\nmatch = '*'\ncompression = 'zstd'")).await;
-    pair.operator.change(&["policy", "set", "pay*", "store=vault", "encryption_key=main", "--comment", "audit"]).await;
+    let pair = SidecarPair::of(|| stores.node("[[topics]]\nmatch = '*'\ncompression = 'zstd'")).await;
+    pair.operator
+        .run_until_applied(&["policy", "set", "pay*", "store=vault", "encryption_key=main", "--comment", "audit"])
+        .await;
     for sidecar in &pair.sidecars {
         sidecar.copy(&Segment::of_size("payments", KIB)).await.unwrap();
     }
@@ -34,12 +36,15 @@ async fn an_override_takes_precedence_over_the_file_until_it_is_unset() {
     );
 
     let [a, _] = &pair.sidecars;
-    std::fs::write(a.node.root().join("coldlog.toml"), stores.node("").without("keys.main").lively("a").config_text())
-        .unwrap();
+    std::fs::write(
+        a.node.root().join("coldlog.toml"),
+        stores.node("").without("keys.main").fast_polling("a").config_text(),
+    )
+    .unwrap();
     until("a refusal", async || a.status().await.config_error.is_some_and(|error| error.contains("policy unset")))
         .await;
 
-    pair.operator.change(&["policy", "unset", "pay*", "store"]).await;
+    pair.operator.run_until_applied(&["policy", "unset", "pay*", "store"]).await;
     a.copy(&Segment::of_size("payments", KIB)).await.unwrap();
     assert_eq!(stores.default.keys(".log").await.len(), 1);
     let history = pair.operator.run(&["policy", "history"]).await;
@@ -50,8 +55,9 @@ async fn an_override_takes_precedence_over_the_file_until_it_is_unset() {
 async fn a_store_or_key_that_a_live_sidecar_lacks_and_a_wrong_value_are_refused() {
     let stores = Stores::directories().await;
     let operator = stores.node("");
-    let _whole = stores.node("").lively("whole").serve().await;
-    let odd = stores.node("").without("stores.vault").without("keys.main").key("next", 9).lively("odd").serve().await;
+    let _whole = stores.node("").fast_polling("whole").serve().await;
+    let odd =
+        stores.node("").without("stores.vault").without("keys.main").key("next", 9).fast_polling("odd").serve().await;
     for (setting, code, words) in [
         ("store=vault", 1, "not configured on odd"),
         ("encryption_key=main", 1, "not configured on odd"),
@@ -84,12 +90,12 @@ async fn a_store_or_key_that_a_live_sidecar_lacks_and_a_wrong_value_are_refused(
 #[ignore = "needs MinIO: run make test"]
 async fn concurrent_and_late_control_commands_are_all_applied() {
     let (archive, proxy) = Archive::behind_proxy().await;
-    let sidecar = archive.node().lively("a").serve().await;
+    let sidecar = archive.node().fast_polling("a").serve().await;
     let set = async |setting| drop(archive.node().run(&["policy", "set", "orders", setting]).await.succeeded());
     let hold = proxy.once(on(Op::Put, "control/changes/"), Fault::Hold);
     let others = async {
         join_all(["compression=zstd", "upload_rate=1MB/s", "download_rate=2MB/s"].map(set)).await;
-        archive.node().change(&["pause"]).await;
+        archive.node().run_until_applied(&["pause"]).await;
     };
     hold.interpose(set("quota=1GB"), others).await;
 

@@ -5,7 +5,7 @@ use tonic::{Code, Request};
 use crate::support::{
     archive::Archive,
     client::reply,
-    expect::{assert_fails, assert_mentions, says_not_indexed},
+    expect::{assert_fails, assert_mentions, has_not_indexed_trailer},
     kafka::{
         log::Log,
         log_dir::{topic_id_text, write_cluster_id, write_partition},
@@ -67,18 +67,18 @@ async fn every_write_of_a_broker_in_another_cluster_is_refused() {
     sidecar.copy(&segment).await.unwrap();
     let before = archive.contents().await;
 
-    let mut delete = Request::new(coldlog::v1::DeleteRequest { segment: Some(segment.name()) });
+    let mut delete = Request::new(coldlog::v1::DeleteRequest { segment: Some(segment.to_proto()) });
     delete.metadata_mut().insert("coldlog-cluster-id", "named-cluster".parse().unwrap());
     assert_fails(reply(sidecar.segments().delete(delete)).await, Code::FailedPrecondition, &["named-cluster"]);
 
     // The broker is formatted again while its sidecar runs.
     write_cluster_id(&sidecar.node.log_dir(), "second-cluster");
     let refused = |result| assert_fails(result, Code::FailedPrecondition, &["first-cluster", "second-cluster"]);
-    assert!(says_not_indexed(&refused(sidecar.copy(&log.segment(10..20)).await)));
+    assert!(has_not_indexed_trailer(&refused(sidecar.copy(&log.segment(10..20)).await)));
     refused(sidecar.delete(&segment).await);
     refused(sidecar.delete_all(&log, true, 0).await);
     refused(sidecar.roll(&log, 10..20).await.map(drop));
-    refused(sidecar.lead(&log, 0).await.map(drop));
+    refused(sidecar.progress_as_leader(&log, 0).await.map(drop));
     refused(sidecar.trim(&log, 10).await);
     refused(sidecar.delete_partition(&log).await);
     assert_eq!(archive.contents().await, before);
@@ -86,7 +86,7 @@ async fn every_write_of_a_broker_in_another_cluster_is_refused() {
 
 #[tokio::test]
 async fn take_over_does_not_create_an_archive() {
-    let archive = Archive::absent();
+    let archive = Archive::uninitialized();
     archive.node().run(&["init", "--take-over"]).await.exited(2, &["no archive marker"]);
     archive.assert_no("").await;
 }

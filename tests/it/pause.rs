@@ -7,9 +7,9 @@ use crate::support::{
     KIB,
     archive::Archive,
     client::reply,
-    expect::{assert_fails, assert_mentions, says_not_indexed},
+    expect::{assert_fails, assert_mentions, has_not_indexed_trailer},
     kafka::{log::Log, log_dir::write_partition, segment::Segment},
-    pair::Pair,
+    pair::SidecarPair,
     wait::until,
 };
 
@@ -17,13 +17,14 @@ use crate::support::{
 #[ignore = "needs MinIO: run make test"]
 async fn a_pause_stops_uploads_on_both_sidecars_survives_a_restart_and_allows_reads() {
     let archive = Archive::minio().await;
-    let mut pair = Pair::on(&archive).await;
+    let mut pair = SidecarPair::on(&archive).await;
     let log = Log::with_records("orders", 300);
     let old = log.segment(0..100);
     let new = log.segment(100..200);
     pair.sidecars[0].copy(&old).await.unwrap();
 
-    let status = pair.operator.change(&["pause", "orders", "--reason", "MOVING", "--comment", "new bucket"]).await;
+    let status =
+        pair.operator.run_until_applied(&["pause", "orders", "--reason", "MOVING", "--comment", "new bucket"]).await;
     let [pause] = &status.pauses[..] else { panic!("{status:?}") };
     assert_eq!(
         (&*pause.reason, &*pause.comment, &pause.taken_up_by[..]),
@@ -32,7 +33,7 @@ async fn a_pause_stops_uploads_on_both_sidecars_survives_a_restart_and_allows_re
     assert!(pause.by.starts_with("ops@") && pause.since_ms <= status.at_ms && status.topics[0].state == "paused");
     for _ in 0..2 {
         for sidecar in &pair.sidecars {
-            assert!(says_not_indexed(&assert_fails(
+            assert!(has_not_indexed_trailer(&assert_fails(
                 sidecar.copy(&new).await,
                 Code::Unavailable,
                 &["MOVING", "new bucket"]
@@ -49,7 +50,7 @@ async fn a_pause_stops_uploads_on_both_sidecars_survives_a_restart_and_allows_re
     write_partition(&pair.operator.log_dir(), &log, &[0, 100, 200]);
     pair.operator.tier(&[]).await.exited(1, &["paused"]);
 
-    assert_eq!(pair.operator.change(&["resume", "orders"]).await.pauses, []);
+    assert_eq!(pair.operator.run_until_applied(&["resume", "orders"]).await.pauses, []);
     pair.sidecars[0].copy(&new).await.unwrap();
     pair.sidecars[1].copy(&log.segment(200..300)).await.unwrap();
 }
@@ -59,7 +60,7 @@ async fn status_names_the_sidecar_that_has_not_applied_a_pause() {
     let archive = Archive::directory().await;
     let operator = archive.node();
     let _slow = archive.node().env("COLDLOG_NAME", "slow").serve().await;
-    let _quick = archive.node().lively("quick").serve().await;
+    let _quick = archive.node().fast_polling("quick").serve().await;
     operator.run(&["pause"]).await.succeeded();
     let status = operator.status_when("one to pause", |status| !status.pauses[0].taken_up_by.is_empty()).await;
     assert_eq!(

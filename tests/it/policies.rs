@@ -10,7 +10,7 @@ use crate::support::{
     MIB,
     archive::{Archive, files_under},
     client::committed,
-    expect::{assert_fails, assert_mentions, assert_same_bytes, says_not_indexed},
+    expect::{assert_fails, assert_mentions, assert_same_bytes, has_not_indexed_trailer},
     kafka::{
         batch::Format,
         log::{Log, time_of},
@@ -20,14 +20,14 @@ use crate::support::{
     node::Node,
     proxy::{Fault, any},
     sidecar::Sidecar,
-    stores::{SEALED, Stores, contains},
+    stores::{ENCRYPTED_RULE, Stores, contains},
     wait::until,
 };
 
 #[tokio::test]
 async fn each_topic_is_stored_where_and_how_its_rule_says() {
     let stores = Stores::directories().await;
-    let rules = format!("{SEALED}\n[[topics]]\nmatch = 'logs-*'\ncompression = 'ZSTD'");
+    let rules = format!("{ENCRYPTED_RULE}\n[[topics]]\nmatch = 'logs-*'\ncompression = 'ZSTD'");
     let sidecar = stores.node(&rules).serve().await;
     let logs = ["payments.eu", "logs-web", "orders"].map(|topic| Log::with_records(topic, 40_000));
     for log in &logs {
@@ -53,7 +53,7 @@ async fn neither_the_store_nor_the_disk_cache_holds_plaintext() {
     let stores = Stores::directories().await;
     let mut segment = Segment::of_size("payments.eu", 10 * MIB);
     segment.indexes.producer_snapshot = Some(SNAPSHOT.into());
-    let sidecar = stores.node(SEALED).serve().await;
+    let sidecar = stores.node(ENCRYPTED_RULE).serve().await;
     sidecar.copy(&segment).await.unwrap();
     sidecar.assert_reads(&segment).await;
     assert_eq!(sidecar.read_index(&segment, IndexKind::ProducerSnapshot).await.unwrap().unwrap(), SNAPSHOT);
@@ -87,7 +87,7 @@ async fn a_missing_or_wrong_key_is_named_and_a_listing_needs_none() {
     let stores = Stores::directories().await;
     let mut log = Log::with_records("payments.eu", 50);
     log.elect().append(50);
-    stores.node(SEALED).serve().await.roll_at(&log, &[0, 100]).await;
+    stores.node(ENCRYPTED_RULE).serve().await.roll_at(&log, &[0, 100]).await;
 
     let keyless = stores.node("").without("keys");
     keyless.run(&["cat", "payments.eu"]).await.exited(1, &["key `main`", "not configured"]);
@@ -100,7 +100,7 @@ async fn a_missing_or_wrong_key_is_named_and_a_listing_needs_none() {
 async fn segments_written_under_every_earlier_policy_stay_readable() {
     let stores = Stores::directories().await;
     let log = Log::with_records("payments.eu", 400);
-    for (rules, start) in [("", 0), (SEALED, 100), ("[[topics]]\nmatch = '*'\ncompression = 'zstd'", 200)] {
+    for (rules, start) in [("", 0), (ENCRYPTED_RULE, 100), ("[[topics]]\nmatch = '*'\ncompression = 'zstd'", 200)] {
         stores.node(rules).serve().await.roll_at(&log, &[start, start + 100]).await;
     }
     let renamed =
@@ -111,7 +111,7 @@ async fn segments_written_under_every_earlier_policy_stay_readable() {
     sidecar.assert_fetches(&log, 0..300).await;
     let refused =
         assert_fails(sidecar.copy(&log.segment(300..400)).await, Code::FailedPrecondition, &["enabled = false"]);
-    assert!(says_not_indexed(&refused));
+    assert!(has_not_indexed_trailer(&refused));
 
     stores
         .node("")
@@ -125,7 +125,7 @@ async fn segments_written_under_every_earlier_policy_stay_readable() {
 async fn a_secondary_store_that_lost_its_marker_refuses_uploads_and_init() {
     let stores = Stores::directories().await;
     let log = Log::with_records("payments.eu", 100);
-    let sidecar = stores.node(SEALED).serve().await;
+    let sidecar = stores.node(ENCRYPTED_RULE).serve().await;
     stores.vault.remove("archive").await;
     assert_fails(sidecar.roll(&log, 0..100).await, Code::FailedPrecondition, &["no archive marker"]);
     sidecar.roll_at(&Log::with_records("orders", 10), &[0, 10]).await;
@@ -166,7 +166,7 @@ async fn an_encrypted_topic_refuses_uploads_from_a_sidecar_with_no_policy() {
 async fn policy_warns_of_a_rule_that_matches_nothing() {
     let stores = Stores::directories().await;
     stores.node("").serve().await.copy(&Segment::of_size("payments_eu", 1000)).await.unwrap();
-    stores.node(SEALED).run(&["policy"]).await.exited(0, &["\"payments.*\"", "matches no archived topic"]);
+    stores.node(ENCRYPTED_RULE).run(&["policy"]).await.exited(0, &["\"payments.*\"", "matches no archived topic"]);
 }
 
 #[tokio::test]
@@ -194,7 +194,7 @@ async fn a_secondary_store_that_denies_access_stops_only_its_own_topics() {
 async fn a_lost_index_is_not_an_empty_partition_whichever_store_has_the_data() {
     let stores = Stores::directories().await;
     let log = Log::with_records("payments.eu", 100);
-    stores.node(SEALED).serve().await.roll_at(&log, &[0, 100]).await;
+    stores.node(ENCRYPTED_RULE).serve().await.roll_at(&log, &[0, 100]).await;
     stores.default.remove("index/").await;
     assert_fails(stores.node("").serve().await.progress(&log, 0).await, Code::FailedPrecondition, &["not ready"]);
 }
@@ -263,8 +263,8 @@ async fn keep_local_limits_what_a_broker_may_delete() {
 #[tokio::test]
 async fn policy_explains_a_topic_that_does_not_exist_yet() {
     let stores = Stores::directories().await;
-    let node =
-        stores.node(&format!("{SEALED}\nretention = '7 days'\n[[topics]]\nmatch = 'payments.eu'\nenabled = false"));
+    let node = stores
+        .node(&format!("{ENCRYPTED_RULE}\nretention = '7 days'\n[[topics]]\nmatch = 'payments.eu'\nenabled = false"));
     let shown =
         node.run(&["policy", "payments.eu"]).await.exited(0, &["\"payments.eu\"", "no effect", "matches first"]);
     assert_mentions(shown.text(), &["\"payments.*\" on line", "before \"payments.eu\"", "vault", "zstd", "main", "7d"]);

@@ -7,7 +7,7 @@ use crate::support::{
     archive::Archive,
     expect::{assert_fails, assert_mentions},
     kafka::{log::Log, segment::Segment},
-    pair::Pair,
+    pair::SidecarPair,
     wait::until,
 };
 
@@ -22,9 +22,9 @@ fn segments<const N: usize>() -> [Segment; N] {
 #[ignore = "needs MinIO: run make test"]
 async fn a_quota_pauses_both_sidecars_across_a_restart_until_usage_drops() {
     let archive = Archive::minio().await;
-    let mut pair = Pair::of(|| archive.node().set("control", "disk_floor", 0)).await;
+    let mut pair = SidecarPair::of(|| archive.node().set("control", "disk_floor", 0)).await;
     let [first, second, third] = segments();
-    pair.operator.change(&["policy", "set", "orders", "quota=150KiB", "over_quota=pause"]).await;
+    pair.operator.run_until_applied(&["policy", "set", "orders", "quota=150KiB", "over_quota=pause"]).await;
     pair.sidecars[0].copy(&first).await.unwrap();
     pair.sidecars[1].copy(&second).await.unwrap();
 
@@ -59,7 +59,7 @@ async fn a_quota_does_not_pause_by_default_or_below_the_disk_floor() {
     for (rule, floor) in [("", "0%"), ("over_quota = 'pause'", "100%")] {
         let archive = Archive::directory().await;
         let node = archive.node().with(&format!("[[topics]]\nmatch = '*'\nquota = '50KiB'\n{rule}"));
-        let sidecar = node.set("control", "disk_floor", floor).lively("a").serve().await;
+        let sidecar = node.set("control", "disk_floor", floor).fast_polling("a").serve().await;
         let segments = segments::<2>();
         for segment in &segments {
             sidecar.copy(segment).await.unwrap();

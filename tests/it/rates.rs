@@ -9,12 +9,12 @@ use tonic::Code;
 use crate::support::{
     KIB, MIB,
     archive::Archive,
-    expect::{assert_fails, says_not_indexed},
+    expect::{assert_fails, has_not_indexed_trailer},
     kafka::{
         log::{Log, random_id},
         segment::Segment,
     },
-    pair::Pair,
+    pair::SidecarPair,
     sidecar::Sidecar,
     wait::until,
 };
@@ -67,9 +67,9 @@ async fn a_300_mib_backlog_keeps_to_the_rate_limit_and_does_not_count_as_stalled
 #[tokio::test]
 async fn rate_limits_set_at_run_time_apply_to_both_sidecars_across_a_restart() {
     let archive = Archive::directory().await;
-    let mut pair = Pair::on(&archive).await;
-    pair.operator.change(&["policy", "set", "orders", "upload_rate=1MiB/s"]).await;
-    let status = pair.operator.change(&["policy", "set", "--sidecars", "*", "download_rate=1MiB/s"]).await;
+    let mut pair = SidecarPair::on(&archive).await;
+    pair.operator.run_until_applied(&["policy", "set", "orders", "upload_rate=1MiB/s"]).await;
+    let status = pair.operator.run_until_applied(&["policy", "set", "--sidecars", "*", "download_rate=1MiB/s"]).await;
     assert!(status.sidecars.iter().all(|sidecar| (sidecar.upload_rate, sidecar.download_rate) == (0, MIB as u64)));
     for _ in 0..2 {
         join_all(pair.sidecars.iter().map(async |sidecar| {
@@ -98,16 +98,16 @@ async fn partition_rate_limits_apply_to_uploads_and_downloads() {
 #[tokio::test]
 async fn rate_limited_partitions_leave_upload_slots_free_and_resume_when_the_limit_is_unset() {
     let archive = Archive::directory().await;
-    let sidecar = archive.node().lively("a").serve().await;
+    let sidecar = archive.node().fast_polling("a").serve().await;
     let operator = archive.node();
-    operator.change(&["policy", "set", "busy", "upload_rate=100KB/s"]).await;
+    operator.run_until_applied(&["policy", "set", "busy", "upload_rate=100KB/s"]).await;
     // This upload uses 80 s of the rate limit, and each of the others uses 10 s.
     sidecar.copy(&Segment::of_size("busy", 8 * MIB)).await.unwrap();
 
     let busy = partitions("busy", 20, MIB);
     let mut copies: FuturesUnordered<_> = busy.iter().map(|segment| sidecar.copy(segment)).collect();
     for _ in 0..12 {
-        assert!(says_not_indexed(&assert_fails(copies.next().await.unwrap(), Code::Unavailable, &["limit"])));
+        assert!(has_not_indexed_trailer(&assert_fails(copies.next().await.unwrap(), Code::Unavailable, &["limit"])));
     }
     let meanwhile = async {
         sidecar.copy(&Segment::of_size("quiet", KIB)).await.unwrap();

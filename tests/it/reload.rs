@@ -10,7 +10,7 @@ use crate::support::{
     kafka::log::Log,
     node::Node,
     sidecar::Sidecar,
-    stores::{SEALED, Stores},
+    stores::{ENCRYPTED_RULE, Stores},
     wait::until,
 };
 
@@ -35,14 +35,14 @@ async fn a_valid_change_takes_effect_and_an_invalid_one_keeps_the_old_configurat
     let sidecar = stores.node("").without("stores.vault").serve().await;
     sidecar.roll_at(&log, &[0, 100]).await;
 
-    let good = stores.node(SEALED);
+    let good = stores.node(ENCRYPTED_RULE);
     rewrite(&sidecar, &good.config_text());
     await_reloads(&sidecar, 1).await;
     sidecar.roll_at(&log, &[100, 200]).await;
     assert_eq!(stores.vault.keys(".log").await.len(), 1);
 
     fs::write(sidecar.node.root().join("other.key"), "BwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwc=").unwrap();
-    let uninitialized = Archive::absent();
+    let uninitialized = Archive::uninitialized();
     let foreign = Archive::directory().await;
     for (bad, words) in [
         (stores.node("[[topics]]\nmatch = '*'\nstor = 'vault'"), ["topics.stor", "did you mean `store`"]),

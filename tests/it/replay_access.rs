@@ -16,7 +16,7 @@ use crate::support::{
     kafka::log::{Log, time_of},
     node::Node,
     replay::{LATEST, frame},
-    stores::{SEALED, Stores},
+    stores::{ENCRYPTED_RULE, Stores},
     wait::until,
 };
 
@@ -104,19 +104,19 @@ async fn an_address_beyond_loopback_is_refused_without_tls_and_clients() {
     let beyond = ["replay", "--listen", "192.0.2.1:9192"];
     archive.node().run(&beyond).await.exited(2, &["[tls] and [clients.NAME]", "--insecure"]);
     with_clients(archive.node()).run(&beyond).await.exited(2, &["add [tls] to"]);
-    Archive::absent().node().run(&["replay", "--listen", "127.0.0.1:0"]).await.exited(2, &["no archive"]);
+    Archive::uninitialized().node().run(&["replay", "--listen", "127.0.0.1:0"]).await.exited(2, &["no archive"]);
 }
 
 #[tokio::test]
 async fn an_encrypted_topic_needs_a_login_even_once_its_policy_has_changed() {
     let stores = Stores::directories().await;
     let [secret, public] = ["payments.eu", "orders"].map(|topic| Log::with_records(topic, 10));
-    let sidecar = stores.node(SEALED).serve().await;
+    let sidecar = stores.node(ENCRYPTED_RULE).serve().await;
     sidecar.roll_at(&secret, &[0, 10]).await;
     sidecar.roll_at(&public, &[0, 10]).await;
     let whole = (secret.bytes(0..10).to_vec(), Ok(10));
 
-    for rules in [SEALED, ""] {
+    for rules in [ENCRYPTED_RULE, ""] {
         let endpoint = stores.node(rules).replay(&[]).await;
         let mut anyone = endpoint.connect().await;
         assert_eq!(anyone.fetch("payments.eu", 0).await.err(), Some(TopicAuthorizationFailed));

@@ -13,7 +13,7 @@ use serde_json::json;
 
 use crate::support::{
     archive::{Archive, files_under},
-    clouds::{Cloud, Remote, minio_session, s3_login},
+    clouds::{Cloud, CloudArchive, minio_session, s3_login},
     expect::assert_mentions,
     kafka::log::Log,
     proxy::{Fault, Op, on},
@@ -138,7 +138,7 @@ async fn a_commit_is_acknowledged_only_when_stored_and_an_uncertain_one_is_overw
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
 async fn credentials_that_cannot_write_suffice_with_a_group_store() {
-    let remote = Remote::new(Cloud::S3).await;
+    let remote = CloudArchive::new(Cloud::S3).await;
     let log = Log::with_records("orders", 10);
     remote.node().await.serve().await.roll_at(&log, &[0, 10]).await;
     let allowed = json!({"Effect": "Allow", "Action": ["s3:GetObject", "s3:ListBucket"], "Resource": "arn:aws:s3:::*"});
@@ -148,7 +148,7 @@ async fn credentials_that_cannot_write_suffice_with_a_group_store() {
     assert_eq!(endpoint.connect().await.commit("backfill", "orders", 5).await, Err(GroupAuthorizationFailed));
     assert_mentions(&endpoint.stderr.text(), &["--group-store"]);
 
-    remote.proxy.forget();
+    remote.proxy.reset_traffic();
     let flags = ["--group-store", "offsets"];
     let endpoint = endpoint.stop().await.replay(&flags).await;
     let mut client = endpoint.connect().await;

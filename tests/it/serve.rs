@@ -15,7 +15,7 @@ use crate::support::{
     kafka::segment::Segment,
     node::{Node, Outcome},
     sidecar::Sidecar,
-    wait::bounded,
+    wait::with_timeout,
 };
 
 #[tokio::test]
@@ -58,7 +58,7 @@ async fn reflection_lists_the_services() {
     let mut reflection = ServerReflectionClient::new(sidecar.channel.clone());
     let mut responses = reply(reflection.server_reflection_info(tokio_stream::once(request))).await.unwrap();
 
-    let response = bounded("the list", responses.message()).await.unwrap().unwrap().message_response;
+    let response = with_timeout("the list", responses.message()).await.unwrap().unwrap().message_response;
     let Some(MessageResponse::ListServicesResponse(list)) = response else { panic!("{response:?}") };
     for service in ["coldlog.v1.Admin", "coldlog.v1.Segments", "coldlog.v1.Tiering", "grpc.health.v1.Health"] {
         assert!(list.service.iter().any(|listed| listed.name == service), "{service} is not in {list:?}");

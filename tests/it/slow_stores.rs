@@ -12,7 +12,7 @@ use crate::support::{
     kafka::{log::Log, log_dir::write_partition, segment::Segment},
     node::Node,
     proxy::{Fault, any},
-    wait::bounded,
+    wait::with_timeout,
 };
 
 /// A server that behaves as if it had received SIGSTOP: the kernel accepts connections, but nothing answers.
@@ -52,7 +52,7 @@ async fn waiting_line(node: &Node, command: &str) -> String {
     let mut process = node.command(&arguments).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(process.stderr.take().unwrap()).lines();
     let mut earlier = Vec::new();
-    while let Some(line) = bounded(command, lines.next_line()).await.unwrap() {
+    while let Some(line) = with_timeout(command, lines.next_line()).await.unwrap() {
         if line.contains("waiting for the store") {
             return line;
         }

@@ -14,10 +14,10 @@ use crate::support::{
         log_dir::{segment_file, write_high_watermark, write_partition},
         segment::Segment,
     },
-    pair::Pair,
+    pair::SidecarPair,
     proxy::{Fault, any},
     sidecar::Sidecar,
-    stores::{SEALED, Stores},
+    stores::{ENCRYPTED_RULE, Stores},
     wait::until,
 };
 
@@ -28,7 +28,7 @@ fn lag_offsets(status: &Cluster) -> Option<u64> {
 #[tokio::test]
 async fn lag_follows_the_log_dir_and_clears_when_another_sidecar_uploads() {
     let archive = Archive::directory().await;
-    let Pair { sidecars: [leader, follower], operator } = Pair::on(&archive).await;
+    let SidecarPair { sidecars: [leader, follower], operator } = SidecarPair::on(&archive).await;
     let log = Log::with_records("orders", 400);
     let log_dir = follower.node.log_dir();
     fs::write(leader.node.log_dir().join("meta.properties"), "").unwrap();
@@ -74,7 +74,7 @@ async fn unknown_figures_are_not_reported_as_zero() {
     let operator = archive.node();
     let log = Log::with_records("orders", 200);
     let flags = ["--listen", "127.0.0.1:0", "--http", "127.0.0.1:0"];
-    let blind = Sidecar::start(archive.node().lively("blind"), &flags).await;
+    let blind = Sidecar::start(archive.node().fast_polling("blind"), &flags).await;
     blind.roll_at(&log, &[0, 100]).await;
     let status = operator.run(&["status", "--json"]).await.succeeded().json();
     for figures in ["sidecars", "stores", "topics"].map(|kind| &status[kind][0]["figures"]) {
@@ -83,7 +83,7 @@ async fn unknown_figures_are_not_reported_as_zero() {
     assert!(!operator.run(&["status"]).await.text().contains(" 0 B"));
     assert!(!blind.page("/metrics").await.contains("coldlog_lag_bytes{"));
 
-    let node = archive.node().lively("retired");
+    let node = archive.node().fast_polling("retired");
     write_partition(&node.log_dir(), &log, &[0, 100]);
     let sidecar = node.serve().await;
     operator.status_when("a known lag", |status| lag_offsets(status) == Some(0)).await;
@@ -100,8 +100,8 @@ async fn unknown_figures_are_not_reported_as_zero() {
 #[tokio::test]
 async fn a_sidecar_with_another_version_or_configuration_is_flagged() {
     let stores = Stores::directories().await;
-    let pair = Pair::of(|| stores.node(SEALED)).await;
-    let _odd = stores.node("").key("next", 9).lively("odd").serve().await;
+    let pair = SidecarPair::of(|| stores.node(ENCRYPTED_RULE)).await;
+    let _odd = stores.node("").key("next", 9).fast_polling("odd").serve().await;
     let key = "control/sidecars/a.json.zst";
     let json = String::from_utf8(zstd::decode_all(&stores.default.get(key).await[..]).unwrap()).unwrap();
     let newer =
@@ -116,7 +116,7 @@ async fn a_sidecar_with_another_version_or_configuration_is_flagged() {
 #[tokio::test]
 async fn a_gap_a_failing_upload_and_a_damaged_heartbeat_are_problems() {
     let archive = Archive::directory().await;
-    let sidecar = archive.node().lively("a").serve().await;
+    let sidecar = archive.node().fast_polling("a").serve().await;
     let log = Log::with_records("orders", 300);
     for offsets in [0..100, 200..300] {
         sidecar.roll(&log, offsets).await.unwrap();
@@ -141,7 +141,7 @@ async fn a_sidecar_starts_answers_probes_and_measures_lag_while_the_store_is_dow
     const LAG: &str = "coldlog_lag_offsets{topic=\"orders\"}";
     const UP: &str = "coldlog_store_up{store=\"default\"}";
     let (archive, proxy) = Archive::behind_proxy().await;
-    let node = archive.node().lively("a");
+    let node = archive.node().fast_polling("a");
     let log = Log::with_records("orders", 300);
     write_partition(&node.log_dir(), &log, &[0, 100]);
 

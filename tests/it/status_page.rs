@@ -5,7 +5,7 @@ use std::fs;
 use tokio::process::Command;
 
 use crate::support::{
-    archive::{Archive, required},
+    archive::{Archive, required_env},
     expect::assert_mentions,
     kafka::{
         log::Log,
@@ -17,7 +17,7 @@ use crate::support::{
 
 async fn browse(sidecar: &Sidecar, flags: &[&str]) -> String {
     let profile = tempfile::tempdir().unwrap();
-    let mut chromium = Command::new(required("COLDLOG_TEST_CHROMIUM"));
+    let mut chromium = Command::new(required_env("COLDLOG_TEST_CHROMIUM"));
     chromium.args(["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--no-proxy-server"]);
     chromium.args(["--disable-background-networking", "--disable-component-update", "--disable-sync"]);
     chromium.arg("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1");
@@ -32,7 +32,7 @@ async fn browse(sidecar: &Sidecar, flags: &[&str]) -> String {
 #[ignore = "needs Chromium: run make test"]
 async fn the_page_draws_offsets_in_light_and_dark_mode_and_escapes_comments() {
     let archive = Archive::directory().await;
-    let node = archive.node().lively("a");
+    let node = archive.node().fast_polling("a");
     let log = Log::with_records("orders", 400);
     write_partition(&node.log_dir(), &log, &[200, 300]);
     write_high_watermark(&node.log_dir(), &log.partition, 400);
@@ -41,7 +41,7 @@ async fn the_page_draws_offsets_in_light_and_dark_mode_and_escapes_comments() {
         sidecar.roll(&log, offsets).await.unwrap();
     }
     let operator = archive.node();
-    operator.change(&["pause", "--comment", "<img src=x><script>document.title='run'</script>"]).await;
+    operator.run_until_applied(&["pause", "--comment", "<img src=x><script>document.title='run'</script>"]).await;
     operator
         .status_when("a survey", |status| status.topics[0].partitions[0].local.is_some() && status.throughput.len() > 1)
         .await;

@@ -24,7 +24,7 @@ async fn shutdown_finishes_a_running_upload_and_fails_the_readiness_probe() {
     let stop = async {
         sidecar.terminate();
         let address = sidecar.addresses.http.as_ref().unwrap();
-        until("it to be unready", async || http::ask(address, "/readyz").await.0 == 503).await;
+        until("it to be unready", async || http::get_with_status(address, "/readyz").await.0 == 503).await;
         sidecar.page("/healthz").await;
     };
     proxy.always(on(Op::Put, ".log"), Fault::Hold).interpose(sidecar.copy(&segment), stop).await.unwrap();

@@ -17,7 +17,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::support::{
     KIB, MIB,
-    clouds::{Cloud, Login, Remote, azure_sas, minio_session, s3_login},
+    clouds::{Cloud, CloudArchive, Login, azure_sas, minio_session, s3_login},
     expect::assert_mentions,
     kafka::segment::Segment,
     proxy::{Fault, Request, any},
@@ -31,7 +31,7 @@ fn credential_of(request: &Request) -> String {
     header("x-amz-security-token").or(sas).or(header("authorization")).unwrap().into()
 }
 
-fn credentials_seen(remote: &Remote) -> BTreeSet<String> {
+fn credentials_seen(remote: &CloudArchive) -> BTreeSet<String> {
     remote.proxy.traffic().matching(any("")).map(|exchange| credential_of(&exchange.request)).collect()
 }
 
@@ -42,7 +42,7 @@ fn assert_hidden(shown: &str, secrets: impl IntoIterator<Item = String>) {
 }
 
 async fn assert_credentials_file_is_reloaded(cloud: Cloud) {
-    let remote = Remote::new(cloud).await;
+    let remote = CloudArchive::new(cloud).await;
     let old = remote.login().await;
     let new = remote.login().await;
     let sidecar = remote.node_with(&old.text).env("RUST_LOG", "trace").serve().await;
@@ -99,7 +99,7 @@ async fn token_service(cloud: Cloud) -> (String, AbortOnDropHandle<()>) {
 }
 
 async fn assert_provider_credentials_are_renewed(cloud: Cloud) {
-    let remote = Remote::new(cloud).await;
+    let remote = CloudArchive::new(cloud).await;
     let (service, _running) = token_service(cloud).await;
     // Azurite accepts a bearer token only over TLS, so the proxy fails Azure's requests after recording the token.
     let _outage = (cloud == Cloud::Azure).then(|| remote.proxy.always(any(""), Fault::ERROR));
@@ -121,7 +121,7 @@ async fn credentials_from_a_metadata_service_are_renewed_and_never_shown() {
     futures::future::join_all([Cloud::S3, Cloud::Azure, Cloud::Gcs].map(assert_provider_credentials_are_renewed)).await;
 }
 
-async fn assert_permissions_suffice(remote: &Remote, reader: Login, writer: Login) {
+async fn assert_permissions_suffice(remote: &CloudArchive, reader: Login, writer: Login) {
     let segment = Segment::of_size("orders", 9 * MIB);
     let writer = remote.node_with(&writer.text).serve().await;
     writer.copy(&segment).await.unwrap();
@@ -134,7 +134,7 @@ async fn assert_permissions_suffice(remote: &Remote, reader: Login, writer: Logi
 #[tokio::test]
 #[ignore = "needs MinIO and Azurite: run make test"]
 async fn the_documented_permissions_suffice() {
-    let remote = Remote::new(Cloud::S3).await;
+    let remote = CloudArchive::new(Cloud::S3).await;
     let documented =
         include_str!("../../docs/reference/stores.md").split("```json").nth(1).unwrap().split("```").next().unwrap();
     let root = remote.url.trim_start_matches("s3://");
@@ -146,5 +146,5 @@ async fn the_documented_permissions_suffice() {
     let writer = minio_session(Some(writing)).await;
     assert_permissions_suffice(&remote, s3_login(&reader), s3_login(&writer)).await;
 
-    assert_permissions_suffice(&Remote::new(Cloud::Azure).await, azure_sas("rl"), azure_sas("rwdl")).await;
+    assert_permissions_suffice(&CloudArchive::new(Cloud::Azure).await, azure_sas("rl"), azure_sas("rwdl")).await;
 }

@@ -2,7 +2,7 @@
 
 use crate::support::{
     KIB, MIB,
-    clouds::{Cloud, Remote},
+    clouds::{Cloud, CloudArchive},
     expect::assert_mentions,
     kafka::segment::Segment,
     node::Outcome,
@@ -18,8 +18,9 @@ fn is_completion(request: &Request) -> bool {
     request.query.get("comp").is_some_and(|comp| comp == "blocklist") || request.key.ends_with("/compose")
 }
 
-async fn on_both(test: impl AsyncFn(Remote)) {
-    futures::future::join_all([Cloud::Azure, Cloud::Gcs].map(async |cloud| test(Remote::new(cloud).await).await)).await;
+async fn on_both(test: impl AsyncFn(CloudArchive)) {
+    futures::future::join_all([Cloud::Azure, Cloud::Gcs].map(async |cloud| test(CloudArchive::new(cloud).await).await))
+        .await;
 }
 
 #[tokio::test]

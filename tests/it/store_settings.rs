@@ -21,7 +21,7 @@ use crate::support::{
     KIB, MIB,
     archive::Archive,
     certificates::Authority,
-    clouds::{Cloud, Remote},
+    clouds::{Cloud, CloudArchive},
     expect::assert_mentions,
     kafka::segment::Segment,
     node::Node,
@@ -46,7 +46,7 @@ async fn an_s3_compatible_store_that_rejects_checksums_works_with_checksums_off(
     let refused = archive.sidecar().await.copy(&Segment::of_size("orders", KIB)).await.unwrap_err();
     assert_mentions(refused.message(), &["InvalidArgument", "this clone has no checksums"]);
 
-    proxy.forget();
+    proxy.reset_traffic();
     let sidecar = archive.node().set(STORE, "checksums", false).serve().await;
     sidecar.copy(&segment).await.unwrap();
     assert!(archive.get(&archive.key(".log").await).await == segment.bytes);
@@ -109,10 +109,10 @@ async fn tls_front(server: &str, authority: &Authority) -> (String, AbortOnDropH
 #[ignore = "needs MinIO, Azurite and fake-gcs-server: run make test"]
 async fn a_private_certificate_authority_is_trusted_only_when_configured() {
     futures::future::join_all([Cloud::S3, Cloud::Azure, Cloud::Gcs].map(async |cloud| {
-        let remote = Remote::new(cloud).await;
+        let remote = CloudArchive::new(cloud).await;
         let authority = Authority::new("private");
         let (origin, _running) = tls_front(&remote.server, &authority).await;
-        let node = remote.by_way_of(&origin, remote.node().await);
+        let node = remote.with_endpoint(&origin, remote.node().await);
         node.run(&["ls"]).await.exited(1, &["certificate"]);
         let node = node.set(STORE, "ca_file", "ca.pem");
         fs::write(node.root().join("ca.pem"), Authority::new("another").pem()).unwrap();

@@ -6,7 +6,7 @@ use tonic::Code;
 use crate::support::{
     KIB, MIB,
     archive::Archive,
-    clouds::{Cloud, Remote},
+    clouds::{Cloud, CloudArchive},
     expect::assert_fails,
     kafka::segment::Segment,
     proxy::{Fault, Injection, Op, Request, any, on},
@@ -37,7 +37,7 @@ async fn one_throttled_part_is_sent_again_and_the_others_are_kept() {
     let cases =
         [(Cloud::S3, SLOW_DOWN), (Cloud::S3, KMS_THROTTLING), (Cloud::Azure, SERVER_BUSY), (Cloud::Gcs, RATE_LIMIT)];
     join_all(cases.map(async |(cloud, reply)| {
-        let remote = Remote::new(cloud).await;
+        let remote = CloudArchive::new(cloud).await;
         let sidecar = remote.node().await.serve().await;
         let segment = Segment::of_size("orders", 9 * MIB);
         let is_last_part = |request: &Request| (MIB / 2..4 * MIB).contains(&length(request));

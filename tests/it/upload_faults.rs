@@ -5,7 +5,7 @@ use tonic::Code;
 use crate::support::{
     KIB, MIB,
     archive::Archive,
-    expect::{assert_fails, says_not_indexed},
+    expect::{assert_fails, has_not_indexed_trailer},
     kafka::{log::Log, segment::Segment},
     proxy::{ERROR_DOCUMENT, Fault, Op, Proxy, Request, any, on},
 };
@@ -124,7 +124,10 @@ async fn a_copy_that_fails_before_the_index_says_that_it_may_be_cleaned_up() {
     // Once the `.meta` object may exist, another sidecar may find the complete segment and index it.
     for (object, is_certain) in [(".log", true), (".meta", false)] {
         let outage = proxy.always(on(Op::Put, object), Fault::ERROR);
-        assert_eq!(says_not_indexed(&assert_fails(sidecar.copy(&segment).await, Code::Unavailable, &[])), is_certain);
+        assert_eq!(
+            has_not_indexed_trailer(&assert_fails(sidecar.copy(&segment).await, Code::Unavailable, &[])),
+            is_certain
+        );
         outage.lift();
     }
     archive.assert_no(".live").await;
@@ -138,12 +141,12 @@ async fn a_copy_that_may_be_live_never_says_that_it_may_be_cleaned_up() {
     let segment = Segment::of_size("orders", KIB);
 
     let loss = proxy.always(on(Op::Put, ".live"), Fault::DropReply);
-    assert!(!says_not_indexed(&assert_fails(sidecar.copy(&segment).await, Code::Unavailable, &[])));
+    assert!(!has_not_indexed_trailer(&assert_fails(sidecar.copy(&segment).await, Code::Unavailable, &[])));
     loss.lift();
 
     // The retry fails too, before it has written anything, but the first attempt is live.
     let outage = proxy.always(any(""), Fault::ERROR);
-    assert!(!says_not_indexed(&assert_fails(sidecar.copy(&segment).await, Code::Unavailable, &[])));
+    assert!(!has_not_indexed_trailer(&assert_fails(sidecar.copy(&segment).await, Code::Unavailable, &[])));
     outage.lift();
     archive.sidecar().await.assert_reads(&segment).await;
 }

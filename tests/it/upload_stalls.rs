@@ -85,7 +85,7 @@ async fn a_failing_partition_is_named_starves_no_other_and_catches_up() {
     let mut results = join_all(segments.iter().map(|segment| sidecar.copy(segment))).await;
     assert_fails(results.remove(0), Code::Unavailable, &[]);
     results.into_iter().for_each(Result::unwrap);
-    assert!(proxy.traffic().most_at_once(on(Op::Put, ".log")) <= 2);
+    assert!(proxy.traffic().max_concurrent(on(Op::Put, ".log")) <= 2);
     let failing = sidecar.status().await.failing;
     assert_eq!(failing.len(), 1, "{failing:?}");
     assert_eq!(failing[0].partition.as_ref(), Some(&unlucky.partition));

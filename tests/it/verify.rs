@@ -8,7 +8,7 @@ use crate::support::{
     expect::assert_mentions,
     kafka::{log::Log, segment::Segment},
     node::Node,
-    stores::{SEALED, Stores},
+    stores::{ENCRYPTED_RULE, Stores},
     wait::until,
 };
 
@@ -68,7 +68,7 @@ async fn each_fault_is_named_in_minio() {
 #[tokio::test]
 async fn a_deep_verify_decrypts_and_decompresses_and_any_verify_names_a_missing_key() {
     let stores = Stores::directories().await;
-    stores.node(SEALED).serve().await.copy(&Segment::of_size("payments.eu", 3 * MIB)).await.unwrap();
+    stores.node(ENCRYPTED_RULE).serve().await.copy(&Segment::of_size("payments.eu", 3 * MIB)).await.unwrap();
     stores.node("").run(&["verify", "--deep"]).await.succeeded();
 
     let report = stores.node("").without("keys.main").run(&["verify", "--json"]).await.exited(1, &[]).json();
@@ -79,7 +79,7 @@ async fn a_deep_verify_decrypts_and_decompresses_and_any_verify_names_a_missing_
 #[tokio::test]
 async fn repair_rebuilds_a_lost_index_without_restoring_deleted_segments() {
     let stores = Stores::directories().await;
-    let node = || stores.node(&format!("{SEALED}\nkeep_deleted = '1d'"));
+    let node = || stores.node(&format!("{ENCRYPTED_RULE}\nkeep_deleted = '1d'"));
     let sidecar = node().serve().await;
     let trimmed = Log::with_records("payments.a", 200);
     let mut from_plugin = Log::new("payments.b");
@@ -109,8 +109,8 @@ async fn repair_rebuilds_a_lost_index_without_restoring_deleted_segments() {
 #[tokio::test]
 async fn a_lost_index_is_named_by_every_reader_and_not_rebuilt_without_every_store() {
     let stores = Stores::directories().await;
-    stores.node(SEALED).serve().await.copy(&Segment::of_size("payments.eu", 1000)).await.unwrap();
-    stores.node(SEALED).serve().await.copy(&Segment::of_size("orders", 1000)).await.unwrap();
+    stores.node(ENCRYPTED_RULE).serve().await.copy(&Segment::of_size("payments.eu", 1000)).await.unwrap();
+    stores.node(ENCRYPTED_RULE).serve().await.copy(&Segment::of_size("orders", 1000)).await.unwrap();
     stores.default.remove("index/").await;
 
     for command in [&["ls"][..], &["cat", "payments.eu"], &["restore", "orders", "--into", "out"]] {

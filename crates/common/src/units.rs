@@ -5,8 +5,7 @@ use std::time::Duration;
 use crate::error::{Error, Kind, Result, bail};
 
 /// The longest value that any timeout setting may have.
-// RENAME MAX_TIMEOUT
-pub const LONGEST_TIMEOUT: Duration = Duration::from_secs(6 * 3600);
+pub const MAX_TIMEOUT: Duration = Duration::from_secs(6 * 3600);
 
 /// Parses a size in bytes. `KB`, `MB` and so on are powers of 1000; `KiB` and a bare `K` are powers of 1024.
 pub fn size(text: &str) -> Result<u64> {
@@ -29,8 +28,7 @@ pub fn rate(text: &str) -> Result<u64> {
 }
 
 /// Parses a rate limit in bytes per second. 0 means no limit. A limit too low to upload a segment is refused.
-// RENAME rate_limit
-pub fn limit(text: &str) -> Result<u64> {
+pub fn rate_limit(text: &str) -> Result<u64> {
     if ["none", "unlimited"].contains(&text.to_lowercase().as_str()) {
         return Ok(0);
     }
@@ -88,7 +86,7 @@ pub fn minutes_or_months(text: &str) -> Error {
 /// Parses a duration that is above zero and at most [`MAX_TIMEOUT`].
 pub fn timeout(text: &str) -> Result<Duration> {
     match duration(text)? {
-        time if time.is_zero() || time > LONGEST_TIMEOUT => {
+        time if time.is_zero() || time > MAX_TIMEOUT => {
             bail!(Config, "{text:?} should be between 1ms and 6h")
         }
         time => Ok(time),
@@ -111,8 +109,7 @@ pub fn boolean(text: &str) -> Result<bool> {
 }
 
 /// Returns a suggestion for a misspelled word: the most similar choice, or else the list of all choices.
-// RENAME suggestion
-pub fn advice<'c>(wrong: &str, choices: impl IntoIterator<Item = &'c str>) -> String {
+pub fn suggestion<'c>(wrong: &str, choices: impl IntoIterator<Item = &'c str>) -> String {
     let choices: Vec<&str> = choices.into_iter().collect();
     let similarity = |choice: &str| strsim::jaro_winkler(&wrong.to_lowercase(), &choice.to_lowercase());
     match choices.iter().max_by(|a, b| similarity(a).total_cmp(&similarity(b))) {

@@ -24,8 +24,7 @@ pub fn labels<const N: usize>(pairs: [(&'static str, &str); N]) -> Labels {
 
 impl Gauges {
     /// Starts with the metrics that sidecars, replay endpoints and mirrors all have. `name` is the process's name.
-    // RENAME for_node
-    pub fn of_node(node: &Node, name: &str) -> Self {
+    pub fn for_node(node: &Node, name: &str) -> Self {
         let mut gauges = Self(node.metrics.registry());
         let identity = labels([("version", env!("CARGO_PKG_VERSION")), ("name", name)]);
         gauges.add(
@@ -34,12 +33,12 @@ impl Gauges {
             [(identity, 1.0)],
         );
         let is_rejected = node.config_error().is_some();
-        gauges.add_one(
+        gauges.add_unlabelled(
             "config_refused",
             "1 if the configuration file was rejected and the previous settings still apply, otherwise 0",
             u8::from(is_rejected).into(),
         );
-        let crate::cache::CacheUsage { memory, disk } = node.cache.bytes();
+        let crate::cache::CacheUsage { memory, disk } = node.cache.usage();
         let tiers = [("memory", memory), ("disk", disk)].map(|(tier, bytes)| (labels([("tier", tier)]), bytes as f64));
         gauges.add("cache_bytes", "Bytes in the memory cache and in the disk cache", tiers);
         gauges
@@ -64,8 +63,7 @@ impl Gauges {
     }
 
     /// Adds a gauge that has no labels.
-    // RENAME add_unlabelled
-    pub fn add_one(&mut self, name: &str, help: &str, value: f64) {
+    pub fn add_unlabelled(&mut self, name: &str, help: &str, value: f64) {
         let gauge = Gauge::<f64, AtomicU64>::default();
         gauge.set(value);
         self.0.register(name, help, gauge);

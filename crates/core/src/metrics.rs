@@ -8,7 +8,7 @@ use coldlog_common::{
     runtime,
 };
 use coldlog_format::kafka::Topic;
-use coldlog_store::Requests;
+use coldlog_store::RequestCounters;
 use parking_lot::Mutex;
 use prometheus_client::{
     metrics::{counter::Counter, family::Family, gauge::Gauge},
@@ -35,7 +35,7 @@ pub struct Metrics {
     /// The total time spent on those lookups.
     pub lookup_seconds: Counter<f64, AtomicU64>,
     /// The numbers of requests to stores.
-    pub requests: Requests,
+    pub requests: RequestCounters,
     deferred_uploads: Counter,
     cache_hits: Counter,
     cache_misses: Counter,
@@ -76,8 +76,7 @@ pub enum Stage {
     /// Deleting archived data for a caller.
     Delete,
     /// Applying retention or sweeping garbage. Its label is `upkeep`.
-    // RENAME Maintenance
-    Upkeep,
+    Maintenance,
     /// Handling control commands, heartbeats, quotas or facts.
     Control,
     /// Reading the broker's log dirs.
@@ -92,7 +91,7 @@ impl Stage {
         Self::Read,
         Self::Lookup,
         Self::Delete,
-        Self::Upkeep,
+        Self::Maintenance,
         Self::Control,
         Self::LogDirs,
         Self::Groups,
@@ -104,7 +103,7 @@ impl Stage {
             Self::Read => "read",
             Self::Lookup => "lookup",
             Self::Delete => "delete",
-            Self::Upkeep => "upkeep",
+            Self::Maintenance => "upkeep",
             Self::Control => "control",
             Self::LogDirs => "log_dirs",
             Self::Groups => "groups",
@@ -122,15 +121,13 @@ impl Stage {
 
 impl Metrics {
     /// Counts a successful upload.
-    // RENAME record_upload
-    pub fn note_upload(&self, topic: &Topic, bytes: u64) {
+    pub fn record_upload(&self, topic: &Topic, bytes: u64) {
         self.uploaded_bytes.inc_by(bytes);
         self.update_activity(Some(topic), |stats| stats.last_upload_ms = Some(runtime::now_ms()));
     }
 
     /// Counts cache hits and misses, in blocks.
-    // RENAME record_cache_reads
-    pub fn note_blocks(&self, topic: &Topic, hits: u64, misses: u64) {
+    pub fn record_cache_reads(&self, topic: &Topic, hits: u64, misses: u64) {
         self.cache_hits.inc_by(hits);
         self.cache_misses.inc_by(misses);
         self.update_activity(Some(topic), |stats| {
@@ -140,8 +137,7 @@ impl Metrics {
     }
 
     /// Counts an error, and remembers it as the latest one. A deferred upload is counted separately.
-    // RENAME record_error
-    pub fn note_error(&self, stage: Stage, topic: Option<&Topic>, error: &Error) {
+    pub fn record_error(&self, stage: Stage, topic: Option<&Topic>, error: &Error) {
         match (stage, error.kind) {
             (_, Kind::Deferred) => _ = self.deferred_uploads.inc(),
             // These are valid answers to a read or a lookup, and not failures.

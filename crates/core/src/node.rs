@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, path::PathBuf, sync::Arc};
 
 use coldlog_common::error::{Context, Error, Result, bail};
 use coldlog_format::{kafka::Uuid, segment::StoreId};
-use coldlog_store::{Counted, Requests, StoreSettings};
+use coldlog_store::{CountingStore, RequestCounters, StoreSettings};
 use parking_lot::Mutex;
 
 use crate::{
@@ -13,7 +13,7 @@ use crate::{
     cluster::status::StatusCollector,
     config::Config,
     control::Control,
-    index::{Archive, Hints, Index, Setup, Site, View},
+    index::{Archive, ArchiveSetup, ChangeNotifier, Index, IndexView, NamedStore},
     metrics::Metrics,
     policy::DEFAULT_STORE,
     read::Reader,
@@ -27,8 +27,7 @@ pub struct Node {
     /// The cached listings of the archived partitions.
     pub index: Arc<Index>,
     /// The change notifications, through which sidecars learn that a partition must be listed again.
-    // RENAME notifications
-    pub hints: Arc<Hints>,
+    pub notifications: Arc<ChangeNotifier>,
     /// The control commands, and the pauses and rate limits that result from them.
     pub control: Arc<Control>,
     /// The memory and disk cache of segment blocks.
@@ -59,16 +58,20 @@ impl Node {
         let metrics = Metrics::default();
         let setup = build_setup(config, &metrics.requests, |_, _| None).await?;
         let archive = Archive::new(setup, server.as_ref().and_then(|server| server.expected_archive));
-        Ok(Self::around(archive, config, metrics, server).await)
+        Ok(Self::with_archive(archive, config, metrics, server).await)
     }
 
     /// Builds a node for an archive whose stores are already open.
-    // RENAME with_archive
-    pub async fn around(archive: Archive, config: &Config, metrics: Metrics, server: Option<ServerOptions>) -> Self {
+    pub async fn with_archive(
+        archive: Archive,
+        config: &Config,
+        metrics: Metrics,
+        server: Option<ServerOptions>,
+    ) -> Self {
         let archive = Arc::new(archive);
         let metrics = Arc::new(metrics);
         let (name, cache_dir) = server.map(|server| (server.name, server.cache_dir)).unzip();
-        let notifications = Hints::new(archive.clone());
+        let notifications = ChangeNotifier::new(archive.clone());
         let control = Control::new(archive.clone(), config.control, name);
         let cache = Cache::open(archive.clone(), &config.cache, cache_dir, control.clone(), metrics.clone()).await;
         Self {
@@ -83,7 +86,7 @@ impl Node {
             ),
             control,
             archive,
-            hints: notifications,
+            notifications,
             cache,
             metrics,
             config_error: Mutex::default(),
@@ -127,8 +130,7 @@ impl Node {
 
     /// Checks that a store belongs to the archive. With `create`, it adds a store other than the default to the
     /// archive.
-    // RENAME check_or_add_store
-    pub async fn admit(&self, store: &Site, create: bool) -> Result<()> {
+    pub async fn check_or_add_store(&self, store: &NamedStore, create: bool) -> Result<()> {
         if create && store.name != DEFAULT_STORE {
             return self.archive.stores.add_store(store).await.map(drop);
         }
@@ -143,11 +145,11 @@ impl Node {
         let old_config = self.config();
         let old = self.archive.setup.current();
         let unchanged = |name: &str, settings: &StoreSettings| {
-            old.site(name).ok().filter(|_| old_config.store(name) == Some(settings)).cloned()
+            old.store_named(name).ok().filter(|_| old_config.store(name) == Some(settings)).cloned()
         };
         let new = build_setup(&config, &self.metrics.requests, unchanged).await?;
-        for store in new.sites().filter(|store| !old.sites().any(|old| Arc::ptr_eq(old, store))) {
-            self.admit(store, create).await?;
+        for store in new.stores().filter(|store| !old.stores().any(|old| Arc::ptr_eq(old, store))) {
+            self.check_or_add_store(store, create).await?;
         }
         self.archive.stores.check_distinct(&new).await?;
         let is_lost = |key| new.keys.0.values().all(|kept| kept != key);
@@ -156,8 +158,8 @@ impl Node {
             bail!(Config, "key `{name}` has changed, which would make the data that it encrypted unreadable; {advice}");
         }
         for setting in self.archive.setup.overrides().iter() {
-            let can_satisfy = |setup: &Setup| {
-                setting.store().is_none_or(|name| setup.site(name).is_ok())
+            let can_satisfy = |setup: &ArchiveSetup| {
+                setting.store().is_none_or(|name| setup.store_named(name).is_ok())
                     && setting.key_name().is_none_or(|name| setup.keys.0.contains_key(name))
             };
             if can_satisfy(&old) && !can_satisfy(&new) {
@@ -165,8 +167,8 @@ impl Node {
                 bail!(Config, "`{}` cannot be removed, because an override uses it; {advice}", setting.value);
             }
         }
-        let kept: BTreeSet<StoreId> = new.sites().filter_map(|store| store.known_id()).collect();
-        for store in old.sites() {
+        let kept: BTreeSet<StoreId> = new.stores().filter_map(|store| store.known_id()).collect();
+        for store in old.stores() {
             if let Some(id) = store.known_id().filter(|id| !kept.contains(id)) {
                 self.check_unused(id).await.context(format_args!("store `{}` cannot be removed", store.name))?;
             }
@@ -183,9 +185,9 @@ impl Node {
 
     /// Fails if the store holds a segment of a partition that this process has served. `doctor` checks all partitions.
     async fn check_unused(&self, store: StoreId) -> Result<()> {
-        for partition in self.index.known_partitions() {
-            let uses_store = |view: Arc<View>| view.copies().iter().any(|copy| copy.store == store);
-            if uses_store(partition.known()) && uses_store(partition.confirmed_view().await?) {
+        for partition in self.index.cached_partitions() {
+            let uses_store = |view: Arc<IndexView>| view.copies().iter().any(|copy| copy.store == store);
+            if uses_store(partition.cached_view()) && uses_store(partition.confirmed_view().await?) {
                 bail!(Config, "it holds segments of {}; run `coldlog move {}` first", partition.id, partition.id.topic);
             }
         }
@@ -196,27 +198,27 @@ impl Node {
 /// Opens the configured stores. `reuse` may return a store that is already open.
 async fn build_setup(
     config: &Config,
-    requests: &Requests,
-    reuse: impl Fn(&str, &StoreSettings) -> Option<Arc<Site>>,
-) -> Result<Setup> {
+    requests: &RequestCounters,
+    reuse: impl Fn(&str, &StoreSettings) -> Option<Arc<NamedStore>>,
+) -> Result<ArchiveSetup> {
     let default =
         open_store(DEFAULT_STORE, &config.default_store, requests, reuse(DEFAULT_STORE, &config.default_store)).await?;
     let mut others = Vec::new();
     for (name, settings) in &config.other_stores {
         others.push(open_store(name, settings, requests, reuse(name, settings)).await?);
     }
-    Ok(Setup { default, others, keys: config.keys.clone(), policies: config.policies.clone() })
+    Ok(ArchiveSetup { default, others, keys: config.keys.clone(), policies: config.policies.clone() })
 }
 
 async fn open_store(
     name: &str,
     settings: &StoreSettings,
-    requests: &Requests,
-    reused: Option<Arc<Site>>,
-) -> Result<Arc<Site>> {
+    requests: &RequestCounters,
+    reused: Option<Arc<NamedStore>>,
+) -> Result<Arc<NamedStore>> {
     if let Some(store) = reused {
         return Ok(store);
     }
     let store = coldlog_store::open(settings).await.context(format_args!("store `{name}`"))?;
-    Ok(Arc::new(Site::new(name, Arc::new(Counted(store, requests.clone())))))
+    Ok(Arc::new(NamedStore::new(name, Arc::new(CountingStore(store, requests.clone())))))
 }

@@ -23,8 +23,7 @@ const BUCKET_IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// The rate limits that apply to one transfer, in bytes per second. Zero means no limit.
 #[derive(Clone, Copy, Debug, PartialEq)]
-// RENAME RateLimits
-pub struct Limits {
+pub struct RateLimits {
     /// The limit on all transfers of this process.
     pub sidecar: u64,
     /// The limit on the transfers of the topic.
@@ -35,10 +34,9 @@ pub struct Limits {
 
 /// A request for permission to transfer some bytes.
 #[derive(Clone, Copy)]
-// RENAME TransferRequest
-pub struct Demand {
+pub struct TransferRequest {
     /// The limits that apply now.
-    pub limits: Limits,
+    pub limits: RateLimits,
     /// The number of bytes to charge.
     pub bytes: u64,
     /// True if a reader is waiting for these bytes, which puts them ahead of read-ahead.
@@ -58,8 +56,7 @@ pub enum LimitScope {
 
 /// The token buckets and the queue of waiting transfers, for one direction.
 #[derive(Default)]
-// RENAME RateLimiter
-pub struct Limiter {
+pub struct RateLimiter {
     state: Mutex<LimiterState>,
     waiter_removed: Notify,
 }
@@ -95,17 +92,16 @@ struct Waiter {
 
 /// Removes a waiter from the queue when it proceeds or is cancelled.
 struct WaiterGuard<'a> {
-    limiter: &'a Limiter,
+    limiter: &'a RateLimiter,
     ticket: u64,
 }
 
-impl Limits {
+impl RateLimits {
     /// No limit in any scope.
     pub const NONE: Self = Self { sidecar: 0, topic: 0, partition: 0 };
 
     /// Returns the lowest of the limits that are set.
-    // RENAME lowest
-    pub fn tightest(self) -> Option<u64> {
+    pub fn lowest(self) -> Option<u64> {
         [self.sidecar, self.topic, self.partition].into_iter().filter(|rate| *rate > 0).min()
     }
 
@@ -119,7 +115,7 @@ impl Limits {
     }
 }
 
-impl Limiter {
+impl RateLimiter {
     /// Returns a ticket for a new transfer. Within a topic, transfers with earlier tickets go first.
     pub fn ticket(&self) -> u64 {
         let mut state = self.state.lock();
@@ -131,13 +127,12 @@ impl Limiter {
     ///
     /// `request` is called again during the wait, and its last result is charged. Only one call may use a ticket at a
     /// time.
-    // RENAME acquire
-    pub async fn admit(&self, partition: &PartitionId, ticket: u64, mut request: impl FnMut() -> Demand) {
+    pub async fn acquire(&self, partition: &PartitionId, ticket: u64, mut request: impl FnMut() -> TransferRequest) {
         let mut guard = None;
         loop {
-            let Demand { limits, bytes, is_urgent } = request();
+            let TransferRequest { limits, bytes, is_urgent } = request();
             let now = Instant::now();
-            if limits == Limits::NONE {
+            if limits == RateLimits::NONE {
                 return;
             }
             let waiter_removed = self.waiter_removed.notified();
@@ -158,8 +153,8 @@ impl Limiter {
     }
 
     /// Charges bytes that were transferred without waiting.
-    pub fn charge(&self, partition: &PartitionId, limits: Limits, bytes: u64) {
-        if limits != Limits::NONE {
+    pub fn charge(&self, partition: &PartitionId, limits: RateLimits, bytes: u64) {
+        if limits != RateLimits::NONE {
             self.state.lock().charge(limits.scoped_to(partition), bytes, Instant::now());
         }
     }
@@ -239,21 +234,21 @@ mod tests {
 
     use super::*;
 
-    const SIDECAR: Limits = Limits { sidecar: 1000, ..Limits::NONE };
+    const SIDECAR: RateLimits = RateLimits { sidecar: 1000, ..RateLimits::NONE };
 
     /// Transfers parts of 1000 bytes, and returns the seconds that passed until the last part was admitted.
     async fn transfer(
-        limiter: &Limiter,
+        limiter: &RateLimiter,
         name: (&str, i32),
         parts: usize,
-        limits_and_urgency: impl Fn() -> (Limits, bool),
+        limits_and_urgency: impl Fn() -> (RateLimits, bool),
     ) -> u64 {
         let id = PartitionId { topic: Topic::new(name.0).unwrap(), topic_id: Uuid::ZERO, number: name.1 };
         let ticket = limiter.ticket();
         let start = Instant::now();
         for _ in 0..parts {
             limiter
-                .admit(&id, ticket, || Demand {
+                .acquire(&id, ticket, || TransferRequest {
                     limits: limits_and_urgency().0,
                     bytes: 1000,
                     is_urgent: limits_and_urgency().1,
@@ -263,17 +258,17 @@ mod tests {
         start.elapsed().as_secs_f64().round() as u64
     }
 
-    async fn finish_times(limits: Limits, names: &[(&str, i32)]) -> Vec<u64> {
-        let limiter = Limiter::default();
+    async fn finish_times(limits: RateLimits, names: &[(&str, i32)]) -> Vec<u64> {
+        let limiter = RateLimiter::default();
         join_all(names.iter().map(|name| transfer(&limiter, *name, 3, || (limits, false)))).await
     }
 
     #[tokio::test(start_paused = true)]
     async fn each_scope_has_its_own_limit_and_the_oldest_transfer_goes_first() {
         let names = [("a", 0), ("a", 0), ("a", 1), ("b", 0)];
-        assert_eq!(finish_times(Limits::NONE, &names).await, [0; 4]);
-        assert_eq!(finish_times(Limits { partition: 1000, ..Limits::NONE }, &names).await, [2, 5, 2, 2]);
-        assert_eq!(finish_times(Limits { topic: 1000, ..Limits::NONE }, &names).await, [2, 5, 8, 2]);
+        assert_eq!(finish_times(RateLimits::NONE, &names).await, [0; 4]);
+        assert_eq!(finish_times(RateLimits { partition: 1000, ..RateLimits::NONE }, &names).await, [2, 5, 2, 2]);
+        assert_eq!(finish_times(RateLimits { topic: 1000, ..RateLimits::NONE }, &names).await, [2, 5, 8, 2]);
     }
 
     #[tokio::test(start_paused = true)]
@@ -283,7 +278,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_transfer_that_becomes_urgent_overtakes_read_ahead() {
-        let limiter = Limiter::default();
+        let limiter = RateLimiter::default();
         let is_awaited = Cell::new(false);
         let (ahead, awaited, ()) = tokio::join!(
             biased;
@@ -299,8 +294,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_changed_limit_applies_to_waiting_transfers() {
-        let limiter = Limiter::default();
-        let limits = Cell::new(Limits { sidecar: 1, ..Limits::NONE });
+        let limiter = RateLimiter::default();
+        let limits = Cell::new(RateLimits { sidecar: 1, ..RateLimits::NONE });
         let change = async {
             sleep(Duration::from_secs(5)).await;
             limits.set(SIDECAR);
@@ -310,7 +305,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn idle_time_earns_no_burst_and_a_cancelled_waiter_blocks_no_other() {
-        let limiter = Limiter::default();
+        let limiter = RateLimiter::default();
         let move_parts = |parts| transfer(&limiter, ("a", 0), parts, || (SIDECAR, false));
         move_parts(1).await;
         sleep(Duration::from_secs(60)).await;
@@ -321,7 +316,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn usage_tracks_recent_throughput() {
-        let limiter = Limiter::default();
+        let limiter = RateLimiter::default();
         transfer(&limiter, ("a", 0), 300, || (SIDECAR, false)).await;
         assert!((990.0..1030.0).contains(&limiter.usage()[&LimitScope::Sidecar]));
         sleep(Duration::from_secs(300)).await;

@@ -13,8 +13,7 @@ const REMEMBERED_MESSAGES: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 
 /// Logs a warning, at most once a second for each call site. The other calls log at debug level.
 #[track_caller]
-// RENAME warn_throttled
-pub fn complain(message: impl Display) {
+pub fn warn_throttled(message: impl Display) {
     static LAST_LOGGED: Mutex<BTreeMap<&Location, Option<Instant>>> = Mutex::new(BTreeMap::new());
     let call_site = Location::caller();
     if mark_if_due(LAST_LOGGED.lock().entry(call_site).or_default(), WARNING_INTERVAL) {

@@ -12,13 +12,13 @@ use crate::{
         indexes::{IndexLayout, last_offset_entry},
         records,
     },
-    segment::{Envelope, IndexName, Keyring, Scanner, layout::DataName},
+    segment::{IndexName, Keyring, LogScanner, StoredMeta, layout::DataName},
 };
 
 /// Checks the log scanner and the parsers of batches and records.
 pub fn batches(bytes: &[u8]) {
     let scan = |chunk: usize| {
-        let mut scanner = Scanner::new(0..i64::MAX);
+        let mut scanner = LogScanner::new(0..i64::MAX);
         bytes.chunks(chunk).try_for_each(|chunk| scanner.feed(chunk).map(drop))?;
         scanner.finish().map(|scan| (scan.crc32c, scan.end_offset, scan.max_timestamp, scan.transactions))
     };
@@ -58,12 +58,12 @@ pub fn indexes(bytes: &[u8]) {
 
 /// Checks the `.meta` parser. `body` has no checksum, because a checksum would reject every mutation before the parser.
 pub fn meta(body: &[u8]) {
-    let Ok(stored) = Envelope::decode(&[body, &crc32c(body).to_be_bytes()].concat().into()) else { return };
-    assert_eq!(Envelope::decode(&stored.encode()).unwrap(), stored);
+    let Ok(stored) = StoredMeta::decode(&[body, &crc32c(body).to_be_bytes()].concat().into()) else { return };
+    assert_eq!(StoredMeta::decode(&stored.encode()).unwrap(), stored);
     let entry = stored.entry;
     assert_eq!(stored.stored_range(0..entry.blocks()), 0..entry.stored_size);
     let partition = PartitionId { topic: Topic::new("t").unwrap(), topic_id: Uuid::ZERO, number: 0 };
-    if let Ok(meta) = stored.open(&partition, &Keyring::default()) {
+    if let Ok(meta) = stored.unpack(&partition, &Keyring::default()) {
         for value in [0, entry.key.start, entry.key.end, i64::MAX] {
             assert!(meta.position_of_offset(value).max(meta.position_of_time(value)) <= entry.size);
             meta.transactions.outcome(value, value);

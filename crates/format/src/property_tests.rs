@@ -10,9 +10,9 @@ use proptest::{
 };
 
 use crate::{
-    kafka::{batch::Header, fixtures, records, records::Marker},
+    kafka::{batch::Header, fixtures, records, records::TransactionMarker},
     parser_checks as checks,
-    segment::{Entry, Envelope, IndexName, Outcome, Scanner},
+    segment::{Entry, IndexName, LogScanner, StoredMeta, TransactionOutcome},
 };
 
 /// Returns the name and bytes of each file in the format 1 fixture whose path contains `part`.
@@ -82,7 +82,7 @@ proptest! {
 
     #[test]
     fn damaged_metas(bytes in damaged(METAS.clone())) {
-        prop_assert_eq!(Envelope::decode(&bytes.clone().into()).is_ok(), METAS.contains(&bytes));
+        prop_assert_eq!(StoredMeta::decode(&bytes.clone().into()).is_ok(), METAS.contains(&bytes));
         checks::meta(&bytes[..bytes.len().saturating_sub(4)]);
     }
 
@@ -110,13 +110,13 @@ proptest! {
 
     #[test]
     fn a_scan_gives_each_transaction_its_next_marker(markers in vec((0..3i64, any::<bool>()), 1..20), at in any::<Index>()) {
-        let mut scanner = Scanner::new(0..100);
+        let mut scanner = LogScanner::new(0..100);
         for (offset, &(producer, aborts)) in (0..).zip(&markers) {
-            scanner.feed(&fixtures::marker(offset, producer, if aborts { Marker::Abort } else { Marker::Commit })).unwrap();
+            scanner.feed(&fixtures::marker(offset, producer, if aborts { TransactionMarker::Abort } else { TransactionMarker::Commit })).unwrap();
         }
         let at = at.index(markers.len());
         let next = markers[at..].iter().find(|(producer, _)| *producer == 1);
-        let expected = next.map(|(_, aborts)| if *aborts { Outcome::Aborted } else { Outcome::Committed });
+        let expected = next.map(|(_, aborts)| if *aborts { TransactionOutcome::Aborted } else { TransactionOutcome::Committed });
         prop_assert_eq!(scanner.finish().unwrap().transactions.outcome(1, at as i64), expected);
     }
 }

@@ -9,7 +9,7 @@ use std::{
 use coldlog_common::{
     error::{Context, Error, Kind, Result, bail},
     host_port::HostPort,
-    runtime::within,
+    runtime::with_timeout,
 };
 use coldlog_core::read::Batch;
 use coldlog_format::kafka::{PartitionId, Topic, Uuid};
@@ -152,7 +152,7 @@ impl KafkaClient {
             }
             exchange(self.connector.connect(broker).await?).await
         };
-        within(REQUEST_TIMEOUT, call).await.context(format_args!("broker {broker}"))
+        with_timeout(REQUEST_TIMEOUT, call).await.context(format_args!("broker {broker}"))
     }
 
     /// Requests the metadata of one topic, or of all topics, from the first broker that answers.

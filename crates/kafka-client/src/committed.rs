@@ -7,7 +7,7 @@ use coldlog_common::error::Result;
 use coldlog_core::read::Batch;
 use coldlog_format::kafka::{
     batch::{Header, PREFIX_BYTES},
-    records::{self, Marker},
+    records::{self, TransactionMarker},
 };
 use kafka_protocol::messages::fetch_response::AbortedTransaction;
 
@@ -37,7 +37,7 @@ pub(crate) fn committed_batches(
         epochs.record(header.leader_epoch, next_offset.max(header.base_offset)..header.last_offset + 1);
         next_offset = next_offset.max(header.last_offset + 1);
         if header.is_control() {
-            if records::marker(&header, &batch.bytes)? == Some(Marker::Abort) {
+            if records::marker(&header, &batch.bytes)? == Some(TransactionMarker::Abort) {
                 aborting_producers.remove(&header.producer_id);
             }
         } else if !header.is_transactional() || !aborting_producers.contains(&header.producer_id) {

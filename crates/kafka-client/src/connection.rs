@@ -6,9 +6,9 @@ use bytes::{BufMut, Bytes, BytesMut};
 use coldlog_common::{
     error::{Context, Error, Kind, Result, bail},
     host_port::HostPort,
-    runtime::{blocking, within},
+    runtime::{blocking, with_timeout},
 };
-use coldlog_core::auth::scram::Greeting;
+use coldlog_core::auth::scram::ClientExchange;
 use coldlog_format::kafka::batch::MAX_BATCH_BYTES;
 use kafka_protocol::{
     messages::{
@@ -69,8 +69,9 @@ impl Connector {
 
     /// Connects to a broker, asks for its API versions, and logs in if SASL is configured.
     pub async fn connect(&self, broker: &HostPort) -> Result<Connection> {
-        let tcp = within(CONNECT_TIMEOUT, async { Ok(TcpStream::connect((broker.host.as_str(), broker.port)).await?) })
-            .await?;
+        let tcp =
+            with_timeout(CONNECT_TIMEOUT, async { Ok(TcpStream::connect((broker.host.as_str(), broker.port)).await?) })
+                .await?;
         tcp.set_nodelay(true)?;
         let stream = match &self.tls {
             Some(tls) => Either::Right(Box::new(
@@ -146,7 +147,7 @@ impl Connection {
         let Mechanism::Scram(hash) = mechanism else {
             return self.authenticate(format!("\0{}\0{}", login.user, login.password.text())).await.map(drop);
         };
-        let greeting = Greeting::new(hash, &login.user);
+        let greeting = ClientExchange::new(hash, &login.user);
         let password = login.password.clone();
         let challenge = self.authenticate(greeting.message()).await?;
         let (answer, expected) = blocking(move || greeting.answer(&challenge, password.text())).await?;

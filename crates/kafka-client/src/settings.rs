@@ -5,9 +5,9 @@ use std::fmt;
 use coldlog_common::{
     error::{Result, bail},
     host_port::HostPort,
-    units::advice,
+    units::suggestion,
 };
-use coldlog_core::auth::scram::Hash;
+use coldlog_core::auth::scram::ScramHash;
 use zeroize::Zeroizing;
 
 /// The `[brokers]` section of the configuration file.
@@ -31,7 +31,7 @@ pub enum Mechanism {
     /// PLAIN, which sends the password itself.
     Plain,
     /// SCRAM with the given hash function.
-    Scram(Hash),
+    Scram(ScramHash),
 }
 
 /// A user name and a password.
@@ -48,13 +48,13 @@ pub struct Login {
 pub struct Secret(Zeroizing<String>);
 
 impl Mechanism {
-    const ALL: [Self; 3] = [Self::Plain, Self::Scram(Hash::Sha256), Self::Scram(Hash::Sha512)];
+    const ALL: [Self; 3] = [Self::Plain, Self::Scram(ScramHash::Sha256), Self::Scram(ScramHash::Sha512)];
 
     /// Parses a mechanism's name, ignoring case.
     pub fn parse(text: &str) -> Result<Self> {
         match Self::ALL.into_iter().find(|mechanism| mechanism.name().eq_ignore_ascii_case(text)) {
             Some(mechanism) => Ok(mechanism),
-            None => bail!(Config, "{text:?} is unknown; {}", advice(text, Self::ALL.into_iter().map(Self::name))),
+            None => bail!(Config, "{text:?} is unknown; {}", suggestion(text, Self::ALL.into_iter().map(Self::name))),
         }
     }
 
@@ -62,8 +62,8 @@ impl Mechanism {
     pub fn name(self) -> &'static str {
         match self {
             Self::Plain => "PLAIN",
-            Self::Scram(Hash::Sha256) => "SCRAM-SHA-256",
-            Self::Scram(Hash::Sha512) => "SCRAM-SHA-512",
+            Self::Scram(ScramHash::Sha256) => "SCRAM-SHA-256",
+            Self::Scram(ScramHash::Sha512) => "SCRAM-SHA-512",
         }
     }
 }

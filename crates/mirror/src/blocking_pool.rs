@@ -17,8 +17,7 @@ impl BlockingPool {
     }
 
     /// Returns true if a job is waiting for a slot.
-    // RENAME has_waiters
-    pub fn is_wanted(&self) -> bool {
+    pub fn has_waiters(&self) -> bool {
         self.waiting.load(Relaxed) > 0
     }
 

@@ -26,7 +26,7 @@ use crate::{
         lakehouse::Lakehouse,
         layout::FORMAT,
     },
-    settings::{CatalogOptions, CatalogUrl, Config, RegistrySettings, Settings},
+    settings::{CatalogOptions, CatalogUrl, Config, MirrorSettings, RegistrySettings},
     source::KAFKA_CLIENT_ID,
 };
 
@@ -107,7 +107,7 @@ pub fn catalog_and_warehouse(config: &Config, options: &CatalogOptions) -> Vec<C
             let written = directory.and_then(|files| {
                 let path = files.path(&probe_name());
                 files.put(&path, Bytes::new())?;
-                files.judged(block_on(files.store()?.delete(files.key(&path)?)))
+                files.invalidate_if_refused(block_on(files.store()?.delete(files.key(&path)?)))
             });
             checks.record("create", written, |()| "the mirror can create it".into());
             None
@@ -132,7 +132,7 @@ pub fn catalog_and_warehouse(config: &Config, options: &CatalogOptions) -> Vec<C
             Some(warehouse.root(named, &path.with_file_name("warehouse")))
         }
         // Only a table shows where a REST catalog keeps files, and which credentials it vends.
-        CatalogUrl::Rest(_) => warehouse.own_root().transpose().filter(|_| table.is_none()),
+        CatalogUrl::Rest(_) => warehouse.configured_root().transpose().filter(|_| table.is_none()),
     };
     let mut all = checks.all;
     match (root, table) {
@@ -168,7 +168,7 @@ fn probe_name() -> String {
 }
 
 /// Tries the tables that the configuration names first, since the catalog may not allow listing.
-fn find_mirrored_table(lakehouse: &Lakehouse, settings: &Settings) -> Result<Option<(TableName, TableVersion)>> {
+fn find_mirrored_table(lakehouse: &Lakehouse, settings: &MirrorSettings) -> Result<Option<(TableName, TableVersion)>> {
     let named = settings.tables.iter().flat_map(|rule| {
         let topics = rule.topics.iter().filter_map(|pattern| Topic::new(pattern.as_str()).ok());
         rule.name.clone().into_iter().chain(topics.filter(|_| rule.name.is_none()).map(|topic| TableName::of(&topic)))
@@ -241,7 +241,8 @@ fn check_files(subject: String, files: Result<Arc<TableFiles>>, metadata_file: O
 pub fn registry(url: &Url, settings: &RegistrySettings) -> Vec<Check> {
     let url = url.as_str().trim_end_matches('/');
     let headers = basic_auth(settings.login.as_ref());
-    let reply = Http::new(settings.ca.as_deref()).and_then(|http| http.ask(&format!("{url}/subjects"), &headers, None));
+    let reply = Http::new(settings.ca.as_deref())
+        .and_then(|http| http.send_with_retries(&format!("{url}/subjects"), &headers, None));
     let subjects = reply.and_then(|reply| reply.json::<Vec<String>>());
     let mut checks = SubjectChecks::of(System::Registry, format!("registry {url}"));
     checks.record("list subjects", subjects, |subjects| format!("{} found", subjects.len()));
@@ -249,7 +250,7 @@ pub fn registry(url: &Url, settings: &RegistrySettings) -> Vec<Check> {
 }
 
 /// Checks that every broker is reachable and that the configured topics can be read. This call blocks.
-pub fn brokers(bootstrap: &[HostPort], settings: &Settings) -> Vec<Check> {
+pub fn brokers(bootstrap: &[HostPort], settings: &MirrorSettings) -> Vec<Check> {
     let addresses: Vec<String> = bootstrap.iter().map(ToString::to_string).collect();
     let mut checks = SubjectChecks::of(System::Brokers, format!("brokers {}", addresses.join(",")));
     let listed = KafkaClient::new(&settings.brokers, bootstrap, KAFKA_CLIENT_ID)
@@ -274,7 +275,7 @@ pub fn brokers(bootstrap: &[HostPort], settings: &Settings) -> Vec<Check> {
 }
 
 /// Checks each Debezium source's database and connector. This call blocks.
-pub fn sources(settings: &Settings) -> Vec<Check> {
+pub fn sources(settings: &MirrorSettings) -> Vec<Check> {
     let source_checks = |(prefix, problems): (String, Vec<Error>)| {
         let mut checks = SubjectChecks::of(System::Source, format!("source {prefix}"));
         if problems.is_empty() {

@@ -6,7 +6,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use coldlog_common::error::{Error, Kind, Result};
 use coldlog_kafka_client::Login;
-use coldlog_store::{Patience, rest};
+use coldlog_store::{RetryPolicy, rest};
 use http::{HeaderMap, Method};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -46,9 +46,8 @@ impl Http {
 
     /// Sends a request that is safe to repeat, and retries if the server is busy or down. A request with a body is a
     /// POST.
-    // RENAME send_with_retries
-    pub fn ask(&self, url: &str, headers: &Headers, body: Option<Bytes>) -> Result<Reply> {
-        block_on(Patience::new(self.timeout).retry(|| async {
+    pub fn send_with_retries(&self, url: &str, headers: &Headers, body: Option<Bytes>) -> Result<Reply> {
+        block_on(RetryPolicy::new(self.timeout).retry(|| async {
             let reply = self.exchange(url, headers, body.clone()).await?;
             reply.failure().filter(Error::is_transient).map_or(Ok(reply), Err)
         }))
@@ -56,7 +55,7 @@ impl Http {
 
     /// Sends a POST request once.
     pub fn post(&self, url: &str, headers: &Headers, body: Bytes, timeout: Duration) -> Result<Reply> {
-        block_on(Patience::new(timeout).once(self.exchange(url, headers, Some(body))))
+        block_on(RetryPolicy::new(timeout).once(self.exchange(url, headers, Some(body))))
     }
 
     async fn exchange(&self, url: &str, headers: &Headers, body: Option<Bytes>) -> Result<Reply> {
@@ -64,7 +63,7 @@ impl Http {
         let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, value));
         let request = self.extra_headers.iter().fold(request, |request, (name, value)| request.header(name, value));
         let reply = self.client.send(rest::with_body(request, body.unwrap_or_default().into())?).await?;
-        Ok(Reply { status: reply.status().as_u16(), body: rest::document(reply).await? })
+        Ok(Reply { status: reply.status().as_u16(), body: rest::read_body(reply).await? })
     }
 }
 
@@ -81,7 +80,7 @@ impl Reply {
             401 | 403 | 419 => Kind::Denied,
             404 => Kind::NotFound,
             409 => Kind::Conflict,
-            status => rest::kind_of(status),
+            status => rest::error_kind_for_status(status),
         };
         let document = self.document();
         let places = ["/error/message", "/message", "/Message", "/error_description", "/error"];

@@ -39,9 +39,9 @@ pub use self::{
     cdc::{Comparison, DifferenceKind, compare, live_view},
     iceberg::{catalog::TableName, lakehouse::Lakehouse, partitioning::Partitioning},
     maintenance::orphans,
-    reprocess::{ReprocessReport, Scope},
+    reprocess::{ReprocessReport, ReprocessScope},
     rows::{Declared, Filter},
     service::Mirror,
-    settings::{Config, Settings},
+    settings::{Config, MirrorSettings},
     status::{CauseCount, StatusRegistry, TableTotals},
 };

@@ -10,7 +10,7 @@ use coldlog_core::{
     index::{Lineage, Partition},
     metrics::Stage,
     read::Reader,
-    throttled_log::{complain, log_data_loss},
+    throttled_log::{log_data_loss, warn_throttled},
 };
 use coldlog_format::kafka::{Topic, epochs::Epochs};
 use kafka_protocol::ResponseError;
@@ -88,8 +88,10 @@ impl ArchiveReader {
             }
             // A lost index and a missing encryption key both have the kind `Refused`.
             Kind::DataLoss | Kind::Refused => log_data_loss(format_args!("a client's read failed: {error}")),
-            _ if error.is_transient() => complain(format_args!("a client's read failed, and can be retried: {error}")),
-            _ => complain(format_args!("a client's read failed: {error}")),
+            _ if error.is_transient() => {
+                warn_throttled(format_args!("a client's read failed, and can be retried: {error}"))
+            }
+            _ => warn_throttled(format_args!("a client's read failed: {error}")),
         }
         code
     }

@@ -6,9 +6,9 @@ use bytes::Bytes;
 use coldlog_common::{
     error::{Error, Kind, Result, bail},
     memory_budget::{MemoryBudget, Reservation},
-    runtime::within,
+    runtime::with_timeout,
 };
-use coldlog_core::{auth::Seat, config::Config};
+use coldlog_core::{auth::ConnectionSlot, config::Config};
 use kafka_protocol::messages::ApiKey;
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, BufReader},
@@ -54,10 +54,10 @@ pub struct ConnectionServer {
 
 impl ConnectionServer {
     /// Serves a connection until it closes, and logs why it did.
-    pub async fn serve(self: Arc<Self>, stream: TcpStream, peer: SocketAddr, slot: Seat) {
+    pub async fn serve(self: Arc<Self>, stream: TcpStream, peer: SocketAddr, slot: ConnectionSlot) {
         let result = tokio::select! {
             result = self.handshake_and_serve(stream, peer, &slot) => result,
-            () = slot.lost() => Err(Error::new(
+            () = slot.evicted() => Err(Error::new(
                 Kind::Busy,
                 "the --max-connections limit is reached, and this client had made no authorized request yet",
             )),
@@ -72,7 +72,7 @@ impl ConnectionServer {
         self.metrics.refuse(cause, format_args!("closed the connection from {peer}: {error}"));
     }
 
-    async fn handshake_and_serve(&self, stream: TcpStream, peer: SocketAddr, slot: &Seat) -> Result<()> {
+    async fn handshake_and_serve(&self, stream: TcpStream, peer: SocketAddr, slot: &ConnectionSlot) -> Result<()> {
         stream.set_nodelay(true)?;
         let config = (self.current_config)();
         let Some(tls) = &config.access.tls else {
@@ -90,7 +90,7 @@ impl ConnectionServer {
                 .await
                 .map_err(|error| Error::new(Kind::Denied, format!("the TLS handshake failed: {error}")))
         };
-        let (stream, certificate) = within(LOGIN_TIMEOUT, handshake).await?;
+        let (stream, certificate) = with_timeout(LOGIN_TIMEOUT, handshake).await?;
         self.serve_requests(stream, Login::over_tls(certificate), Session::new(peer), slot).await
     }
 
@@ -99,7 +99,7 @@ impl ConnectionServer {
         stream: impl AsyncRead + AsyncWrite + Unpin,
         mut login: Login,
         mut session: Session,
-        slot: &Seat,
+        slot: &ConnectionSlot,
     ) -> Result<()> {
         let mut stream = BufReader::with_capacity(1024, stream);
         let login_deadline = Instant::now() + LOGIN_TIMEOUT;
@@ -108,7 +108,8 @@ impl ConnectionServer {
             let deadline = if is_logged_in { Instant::now() + IDLE_TIMEOUT } else { login_deadline };
             let max_bytes = if is_logged_in { MAX_FRAME_BYTES } else { SMALL_FRAME_BYTES };
             let Ok(size) = timeout_at(deadline, stream.read_u32()).await else { return Ok(()) };
-            let (frame, reservation) = within(FRAME_TIMEOUT, self.read_frame(&mut stream, size?, max_bytes)).await?;
+            let (frame, reservation) =
+                with_timeout(FRAME_TIMEOUT, self.read_frame(&mut stream, size?, max_bytes)).await?;
             let reply = if login.expects_raw_frame() {
                 Reply::raw(login.handle_sasl_message(&(self.current_config)().access, frame).await?)
             } else {
@@ -132,7 +133,7 @@ impl ConnectionServer {
         mut request: Request,
         login: &mut Login,
         session: &mut Session,
-        slot: &Seat,
+        slot: &ConnectionSlot,
     ) -> Result<Reply> {
         self.metrics.count_request(request.api_name);
         let config = (self.current_config)();
@@ -150,7 +151,7 @@ impl ConnectionServer {
             _ => {
                 let permissions = login.permissions(config, self.allows_anonymous)?;
                 // A newer connection can no longer evict this one.
-                slot.keep();
+                slot.protect();
                 self.dispatcher.dispatch(request, &permissions, session).await
             }
         }

@@ -4,10 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use coldlog_common::memory_budget::MemoryBudget;
 use coldlog_core::{
-    auth::Connections,
+    auth::ConnectionLimiter,
     gauges::{Gauges, labels},
     node::Node,
-    throttled_log::complain,
+    throttled_log::warn_throttled,
 };
 use coldlog_format::kafka::Uuid;
 use coldlog_store::Store;
@@ -32,8 +32,7 @@ const REQUEST_MEMORY_BYTES: u64 = 16 << 20;
 const RESERVED_DESCRIPTORS: u64 = 512;
 
 /// The settings of a replay endpoint, which are fixed until it restarts.
-// RENAME EndpointSettings
-pub struct Settings {
+pub struct EndpointSettings {
     /// The archive's id, which clients see as the cluster id.
     pub archive_id: Uuid,
     /// The replay processes that share partitions and groups, including this one.
@@ -52,7 +51,7 @@ pub struct Settings {
 pub struct Endpoint {
     node: Arc<Node>,
     nodes: Arc<Nodes>,
-    connections: Connections,
+    connections: ConnectionLimiter,
     server: Arc<ConnectionServer>,
     coordinator: Arc<Coordinator>,
     metrics: Arc<ReplayMetrics>,
@@ -60,8 +59,9 @@ pub struct Endpoint {
 
 impl Endpoint {
     /// Creates an endpoint, and raises the process's limit on open files if `max_connections` needs that.
-    pub fn new(node: Arc<Node>, settings: Settings) -> Arc<Self> {
-        let Settings { archive_id, nodes, group_store, skip_gaps, allows_anonymous, max_connections } = settings;
+    pub fn new(node: Arc<Node>, settings: EndpointSettings) -> Arc<Self> {
+        let EndpointSettings { archive_id, nodes, group_store, skip_gaps, allows_anonymous, max_connections } =
+            settings;
         let nodes = Arc::new(nodes);
         let metrics = Arc::new(ReplayMetrics::new(node.metrics.clone()));
         let reply_memory = Arc::new(MemoryBudget::new(node.config().cache.memory / 4));
@@ -85,7 +85,7 @@ impl Endpoint {
             reply_memory,
             metrics: metrics.clone(),
         });
-        let connections = Connections::new(raise_open_file_limit(max_connections));
+        let connections = ConnectionLimiter::new(raise_open_file_limit(max_connections));
         Arc::new(Self { node, nodes, connections, server, coordinator, metrics })
     }
 
@@ -102,7 +102,7 @@ impl Endpoint {
                         ),
                     },
                     Err(error) => {
-                        complain(format_args!("cannot accept a connection: {error}"));
+                        warn_throttled(format_args!("cannot accept a connection: {error}"));
                         tokio::time::sleep(ACCEPT_ERROR_BACKOFF).await;
                     }
                 }
@@ -113,11 +113,15 @@ impl Endpoint {
 
     /// Returns the current value of every metric of this process.
     pub fn gauges(&self) -> Gauges {
-        let mut gauges = Gauges::of_node(&self.node, &self.nodes.local().address.to_string());
+        let mut gauges = Gauges::for_node(&self.node, &self.nodes.local().address.to_string());
         self.metrics.register(&mut gauges);
-        gauges.add_one("replay_connections", "Open client connections", self.connections.count() as f64);
+        gauges.add_unlabelled("replay_connections", "Open client connections", self.connections.count() as f64);
         let members = self.coordinator.member_count() as f64;
-        gauges.add_one("replay_group_members", "Members of the consumer groups that this node coordinates", members);
+        gauges.add_unlabelled(
+            "replay_group_members",
+            "Members of the consumer groups that this node coordinates",
+            members,
+        );
         let budgets = [("requests", &self.server.request_memory), ("replies", &*self.server.reply_memory)];
         let reserved = budgets.map(|(kind, budget)| (labels([("kind", kind)]), budget.reserved_bytes() as f64));
         gauges.add("replay_buffered_bytes", "Bytes reserved for requests and replies in flight", reserved);

@@ -29,5 +29,5 @@ mod requests;
 mod topic_cache;
 mod wire;
 
-pub use endpoint::{Endpoint, Settings};
+pub use endpoint::{Endpoint, EndpointSettings};
 pub use nodes::Nodes;

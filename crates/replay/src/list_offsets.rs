@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use coldlog_common::{
     error::{Result, bail},
-    runtime::within,
+    runtime::with_timeout,
 };
 use coldlog_core::index::Partition;
 use coldlog_format::kafka::{batch::NO_TIMESTAMP, epochs::Epochs};
@@ -51,7 +51,7 @@ pub async fn list_offsets(
         let result = async {
             let partition = archive.partition(permissions, topic, query.partition_index).await?;
             let search = find_offset(archive, &partition, query.timestamp, read_committed);
-            let found = within(TIMEOUT.saturating_sub(started.elapsed()), search).await;
+            let found = with_timeout(TIMEOUT.saturating_sub(started.elapsed()), search).await;
             let found = found.map_err(|error| archive.report_error(&error))?;
             archive.check_decryption(permissions, &partition.id.topic, found.is_from_encrypted_record)?;
             Ok(found)
@@ -85,7 +85,8 @@ async fn find_offset(
     let Some((archived, lineage)) = lineage.and_then(|lineage| Some((lineage.offsets()?, lineage))) else {
         return Ok(if timestamp < 0 { FoundOffset { offset: 0, ..NO_OFFSET } } else { NO_OFFSET });
     };
-    let end = async || if read_committed { reader.stable_end(partition, &lineage).await } else { Ok(archived.end) };
+    let end =
+        async || if read_committed { reader.last_stable_offset(partition, &lineage).await } else { Ok(archived.end) };
     match timestamp {
         EARLIEST => Ok(FoundOffset { offset: archived.start, ..NO_OFFSET }),
         LATEST => Ok(FoundOffset { offset: end().await?, ..NO_OFFSET }),

@@ -11,8 +11,8 @@ use coldlog_common::{
 };
 use coldlog_core::{
     auth::{
-        Access, Client, Credential, PeerCertificate, Token,
-        scram::{Challenge, Hash},
+        AccessConfig, Client, Credential, PeerCertificate, Token,
+        scram::{ScramHash, ServerExchange},
     },
     config::Config,
 };
@@ -24,8 +24,8 @@ use kafka_protocol::{
 use crate::permissions::Permissions;
 
 const MECHANISMS: [(&str, Mechanism); 3] = [
-    ("SCRAM-SHA-512", Mechanism::Scram(Hash::Sha512)),
-    ("SCRAM-SHA-256", Mechanism::Scram(Hash::Sha256)),
+    ("SCRAM-SHA-512", Mechanism::Scram(ScramHash::Sha512)),
+    ("SCRAM-SHA-256", Mechanism::Scram(ScramHash::Sha256)),
     ("PLAIN", Mechanism::Plain),
 ];
 /// Slows down password guessing, and clients that retry without a backoff.
@@ -43,13 +43,13 @@ pub struct Login {
 #[derive(Clone, Copy)]
 enum Mechanism {
     Plain,
-    Scram(Hash),
+    Scram(ScramHash),
 }
 
 enum SaslState {
     NotStarted,
     MechanismChosen(Mechanism),
-    Challenged(Box<Challenge>),
+    Challenged(Box<ServerExchange>),
     Authenticated(Token),
     Failed(Error),
 }
@@ -93,7 +93,7 @@ impl Login {
 
     pub fn sasl_handshake(
         &mut self,
-        access: &Access,
+        access: &AccessConfig,
         request: SaslHandshakeRequest,
         version: i16,
     ) -> SaslHandshakeResponse {
@@ -121,7 +121,7 @@ impl Login {
 
     pub async fn sasl_authenticate(
         &mut self,
-        access: &Access,
+        access: &AccessConfig,
         request: SaslAuthenticateRequest,
     ) -> SaslAuthenticateResponse {
         match self.handle_sasl_message(access, request.auth_bytes).await {
@@ -133,7 +133,7 @@ impl Login {
     }
 
     /// Processes one SASL message, and returns the server's response.
-    pub async fn handle_sasl_message(&mut self, access: &Access, message: Bytes) -> Result<Bytes> {
+    pub async fn handle_sasl_message(&mut self, access: &AccessConfig, message: Bytes) -> Result<Bytes> {
         match next_state(std::mem::replace(&mut self.state, SaslState::NotStarted), access, message).await {
             Ok((state, response)) => {
                 self.state = state;
@@ -149,7 +149,7 @@ impl Login {
 }
 
 /// Returns the state that follows a SASL message, and the server's response.
-async fn next_state(state: SaslState, access: &Access, message: Bytes) -> Result<(SaslState, String)> {
+async fn next_state(state: SaslState, access: &AccessConfig, message: Bytes) -> Result<(SaslState, String)> {
     // An unknown user gets a random token, so that the exchange does not reveal which users exist.
     let token_of = |user: &str| match access.clients.get(user) {
         Some(Client { credential: Credential::Token(token), .. }) => token.clone(),
@@ -166,7 +166,7 @@ async fn next_state(state: SaslState, access: &Access, message: Bytes) -> Result
             }
         }
         SaslState::MechanismChosen(Mechanism::Scram(hash)) => {
-            let challenge = Challenge::new(hash, &message)?;
+            let challenge = ServerExchange::new(hash, &message)?;
             let response = challenge.message.clone();
             return Ok((SaslState::Challenged(challenge.into()), response));
         }

@@ -6,7 +6,7 @@ use coldlog_common::error::Error;
 use coldlog_core::{
     gauges::Gauges,
     metrics::{Metrics, Stage},
-    throttled_log::complain,
+    throttled_log::warn_throttled,
 };
 use prometheus_client::metrics::{counter::Counter, family::Family};
 
@@ -52,7 +52,7 @@ impl ReplayMetrics {
     }
 
     pub fn count_error(&self, stage: Stage, error: &Error) {
-        self.general.note_error(stage, None, error);
+        self.general.record_error(stage, None, error);
     }
 
     pub fn count_refusal(&self, cause: RefusalCause) {
@@ -63,7 +63,7 @@ impl ReplayMetrics {
     #[track_caller]
     pub fn refuse(&self, cause: RefusalCause, message: impl Display) {
         self.count_refusal(cause);
-        complain(message);
+        warn_throttled(message);
     }
 
     /// Adds the counters to a scrape.

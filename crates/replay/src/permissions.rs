@@ -28,7 +28,7 @@ impl Permissions {
             return Err(ResponseError::TopicAuthorizationFailed);
         }
         let topic = Topic::new(name).map_err(|_| ResponseError::InvalidTopicException)?;
-        if !self.may_decrypt() && self.config.policies.of(&topic).encryption_key.is_some() {
+        if !self.may_decrypt() && self.config.policies.policy_for(&topic).encryption_key.is_some() {
             return Err(ResponseError::TopicAuthorizationFailed);
         }
         Ok(topic)

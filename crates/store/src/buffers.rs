@@ -20,8 +20,7 @@ const SHARED_BUFFERS: usize = 8;
 const KEEP_IDLE_FOR: Duration = Duration::from_secs(1);
 
 /// A pool of part buffers that the uploads of one process share.
-// RENAME BufferPool
-pub struct Buffers {
+pub struct BufferPool {
     shared: Arc<Semaphore>,
     state: Mutex<PoolState>,
 }
@@ -35,9 +34,8 @@ struct PoolState {
 }
 
 /// One upload's access to the pool: its reserved buffer, and any shared buffers that are free.
-// RENAME UploadBuffers
-pub struct Share {
-    pool: Arc<Buffers>,
+pub struct UploadBuffers {
+    pool: Arc<BufferPool>,
     reserved: Arc<Semaphore>,
 }
 
@@ -46,31 +44,29 @@ pub struct Buffer {
     /// This is `None` only while the buffer is being dropped.
     bytes: Option<MmapMut>,
     length: usize,
-    pool: Arc<Buffers>,
+    pool: Arc<BufferPool>,
     _permit: OwnedSemaphorePermit,
 }
 
-impl Default for Buffers {
+impl Default for BufferPool {
     fn default() -> Self {
         Self { shared: Arc::new(Semaphore::new(SHARED_BUFFERS)), state: Mutex::default() }
     }
 }
 
-impl Buffers {
+impl BufferPool {
     /// Registers an upload and reserves one buffer for it.
-    // RENAME for_upload
-    pub fn share(self: &Arc<Self>) -> Share {
+    pub fn for_upload(self: &Arc<Self>) -> UploadBuffers {
         let mut state = self.state.lock();
         state.active_uploads += 1;
         state.started_uploads += 1;
-        Share { pool: self.clone(), reserved: Arc::new(Semaphore::new(1)) }
+        UploadBuffers { pool: self.clone(), reserved: Arc::new(Semaphore::new(1)) }
     }
 }
 
-impl Share {
+impl UploadBuffers {
     /// Waits for a buffer of `length` bytes, which must not exceed [`PART_BYTES`]. Its contents are arbitrary.
-    // RENAME acquire
-    pub async fn take(&self, length: usize) -> Result<Buffer> {
+    pub async fn acquire(&self, length: usize) -> Result<Buffer> {
         let permit = tokio::select! {
             biased;
             permit = self.reserved.clone().acquire_owned() => permit,
@@ -83,7 +79,7 @@ impl Share {
     }
 }
 
-impl Drop for Share {
+impl Drop for UploadBuffers {
     /// Frees the idle buffers after the last upload ends, unless another upload starts soon.
     fn drop(&mut self) {
         let mut state = self.pool.state.lock();
@@ -132,10 +128,10 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn buffers_are_reused_by_the_next_upload_or_freed_after_a_delay() {
-        let pool = Arc::new(Buffers::default());
+        let pool = Arc::new(BufferPool::default());
         for (pause, expected) in [(KEEP_IDLE_FOR / 2, 1), (KEEP_IDLE_FOR * 3 / 4, 1), (KEEP_IDLE_FOR * 2, 0)] {
-            let buffers = pool.share();
-            drop(buffers.take(PART_BYTES).await.unwrap());
+            let buffers = pool.for_upload();
+            drop(buffers.acquire(PART_BYTES).await.unwrap());
             drop(buffers);
             tokio::time::sleep(pause).await;
             assert_eq!(pool.state.lock().idle.len(), expected);

@@ -222,7 +222,7 @@ async fn an_abandoned_write_can_be_discarded(store: &dyn Store) {
     let mut write = store.put_parts("data/_a_/abandoned.log", stalled.boxed());
     let appears = async {
         loop {
-            match store.unfinished().await.unwrap() {
+            match store.list_unfinished().await.unwrap() {
                 found if found.is_empty() => tokio::time::sleep(std::time::Duration::from_millis(20)).await,
                 found => return Ok(found),
             }
@@ -230,12 +230,12 @@ async fn an_abandoned_write_can_be_discarded(store: &dyn Store) {
     };
     let found = tokio::select! {
         _ = &mut write => panic!("the write ended"),
-        found = runtime::within(std::time::Duration::from_secs(60), appears) => found.unwrap(),
+        found = runtime::with_timeout(std::time::Duration::from_secs(60), appears) => found.unwrap(),
     };
     // Skip the write's clean-up, as a crash would.
     std::mem::forget(write);
-    try_join_all(found.iter().map(|write| store.discard(write))).await.unwrap();
-    assert_eq!(store.unfinished().await.unwrap().len(), 0);
+    try_join_all(found.iter().map(|write| store.discard_unfinished(write))).await.unwrap();
+    assert_eq!(store.list_unfinished().await.unwrap().len(), 0);
 }
 
 fn parts() -> Vec<Bytes> {

@@ -9,14 +9,13 @@ use coldlog_common::error::Result;
 use futures::{StreamExt, TryStreamExt};
 use prometheus_client::metrics::counter::Counter;
 
-use crate::{Chunks, Download, Filter, ObjectStatus, Patience, Store, Take, Unfinished};
+use crate::{Chunks, Download, Filter, NameVisitor, ObjectStatus, RetryPolicy, Store, UnfinishedUpload};
 
 const NAMES_PER_PAGE: u64 = 1000;
 
 /// The numbers of store requests, by billing class. Deletes are free and are not counted.
 #[derive(Clone, Default)]
-// RENAME RequestCounters
-pub struct Requests {
+pub struct RequestCounters {
     /// The number of requests that are billed as reads.
     pub reads: Counter,
     /// The number of requests that are billed as writes, which includes listings.
@@ -24,22 +23,21 @@ pub struct Requests {
 }
 
 /// A store that forwards every call to another store and counts the requests.
-// RENAME CountingStore
-pub struct Counted(
+pub struct CountingStore(
     /// The store that serves the calls.
     pub Arc<dyn Store>,
     /// The counters to increase.
-    pub Requests,
+    pub RequestCounters,
 );
 
-impl fmt::Display for Counted {
+impl fmt::Display for CountingStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }
 }
 
 #[async_trait]
-impl Store for Counted {
+impl Store for CountingStore {
     async fn create_root(&self) -> Result<()> {
         self.0.create_root().await
     }
@@ -65,7 +63,7 @@ impl Store for Counted {
         self.0.get(key, range).await
     }
 
-    async fn list_each(&self, directory: &str, filter: Filter<'_>, visit: Take<'_>) -> Result<()> {
+    async fn list_each(&self, directory: &str, filter: Filter<'_>, visit: NameVisitor<'_>) -> Result<()> {
         let mut names = 0;
         let count = &mut |name: &str| {
             names += 1;
@@ -80,16 +78,16 @@ impl Store for Counted {
         self.0.delete(key).await
     }
 
-    fn patience(&self) -> Patience {
-        self.0.patience()
+    fn retry_policy(&self) -> RetryPolicy {
+        self.0.retry_policy()
     }
 
-    async fn unfinished(&self) -> Result<Vec<Unfinished>> {
-        self.0.unfinished().await
+    async fn list_unfinished(&self) -> Result<Vec<UnfinishedUpload>> {
+        self.0.list_unfinished().await
     }
 
-    async fn discard(&self, upload: &Unfinished) -> Result<()> {
-        self.0.discard(upload).await
+    async fn discard_unfinished(&self, upload: &UnfinishedUpload) -> Result<()> {
+        self.0.discard_unfinished(upload).await
     }
 
     async fn status(&self, key: &str) -> Result<ObjectStatus> {

@@ -21,17 +21,19 @@ use coldlog_common::{
 };
 use futures::{StreamExt, TryStreamExt, stream};
 
-use crate::{Chunks, Download, Filter, Patience, Store, Take, Unfinished, failure::file_system_error, temporary};
+use crate::{
+    Chunks, Download, Filter, NameVisitor, RetryPolicy, Store, UnfinishedUpload, failure::file_system_error, temporary,
+};
 
 const READ_CHUNK_BYTES: u64 = 1 << 20;
 
 pub struct DirectoryStore {
     root: Arc<Path>,
-    retry_policy: Patience,
+    retry_policy: RetryPolicy,
 }
 
 impl DirectoryStore {
-    pub fn new(root: &Path, retry_policy: Patience) -> Self {
+    pub fn new(root: &Path, retry_policy: RetryPolicy) -> Self {
         Self { root: root.into(), retry_policy }
     }
 
@@ -200,7 +202,7 @@ impl Store for DirectoryStore {
         Ok(Download { object_size, modified_ms: Some(modified_ms), body: body.boxed() })
     }
 
-    async fn list_each(&self, directory: &str, filter: Filter<'_>, visit: Take<'_>) -> Result<()> {
+    async fn list_each(&self, directory: &str, filter: Filter<'_>, visit: NameVisitor<'_>) -> Result<()> {
         temporary::visit_published(&self.list_all(directory).await?, filter, visit);
         Ok(())
     }
@@ -215,11 +217,11 @@ impl Store for DirectoryStore {
         .map_err(missing_root_error)
     }
 
-    async fn unfinished(&self) -> Result<Vec<Unfinished>> {
+    async fn list_unfinished(&self) -> Result<Vec<UnfinishedUpload>> {
         temporary::find_files(self, |directory| async move { self.list_all(&directory).await }).await
     }
 
-    fn patience(&self) -> Patience {
+    fn retry_policy(&self) -> RetryPolicy {
         self.retry_policy
     }
 }

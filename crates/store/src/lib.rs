@@ -36,16 +36,16 @@ mod store;
 mod temporary;
 mod throttling;
 
-pub use buffers::{Buffer, Buffers, Share};
-pub use counting::{Counted, Requests};
+pub use buffers::{Buffer, BufferPool, UploadBuffers};
+pub use counting::{CountingStore, RequestCounters};
 pub use credentials::Credentials;
 pub use failure::StoreFailure;
 pub use logging::{is_safe_to_log, route_library_logs};
 pub use open::open;
-pub use parts::{cut_into_parts, put_all};
-pub use retry::{Backoff, Patience, repeat_if_throttled, wait_out_throttling};
+pub use parts::{put_stream, split_into_parts};
+pub use retry::{Backoff, RetryPolicy, retry_if_throttled, wait_out_throttling};
 pub use settings::{
     AzureAccount, AzureLocation, HdfsSettings, Location, S3Settings, ServerSideEncryption, StoreSettings, parse_ca,
     parse_endpoint,
 };
-pub use store::{Chunks, Download, Filter, ObjectStatus, PART_BYTES, Store, Take, Unfinished};
+pub use store::{Chunks, Download, Filter, NameVisitor, ObjectStatus, PART_BYTES, Store, UnfinishedUpload};

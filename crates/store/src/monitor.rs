@@ -126,7 +126,7 @@ pub fn report_if_slow<T>(
 
 #[cfg(test)]
 mod tests {
-    use coldlog_common::runtime::within;
+    use coldlog_common::runtime::with_timeout;
 
     use super::*;
 
@@ -135,7 +135,7 @@ mod tests {
         let monitor = Arc::new(StoreMonitor::new("/mnt/logs".into(), "check the mount".into()));
         let operation = Arc::new(Operation { monitor: monitor.clone(), verb: "read", key: "archive".into() });
         let request = operation.scope(report_if_slow(std::future::pending::<Result<()>>(), || None));
-        let error = within(Duration::from_secs(5), request).await.unwrap_err();
+        let error = with_timeout(Duration::from_secs(5), request).await.unwrap_err();
         assert!(error.to_string().contains("waiting for the store /mnt/logs to read archive"), "{error}");
         assert!(monitor.last_logged.lock().is_some());
     }

@@ -16,7 +16,7 @@ use coldlog_common::error::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::{
-    Chunks, Download, Filter, Location, ObjectStatus, Patience, Store, StoreSettings, Take, Unfinished,
+    Chunks, Download, Filter, Location, NameVisitor, ObjectStatus, RetryPolicy, Store, StoreSettings, UnfinishedUpload,
     monitor::{Operation, StoreMonitor, report_if_slow},
 };
 
@@ -95,7 +95,7 @@ impl Store for MonitoredStore {
         Ok(Download { body: body.boxed(), ..download })
     }
 
-    async fn list_each(&self, directory: &str, filter: Filter<'_>, visit: Take<'_>) -> Result<()> {
+    async fn list_each(&self, directory: &str, filter: Filter<'_>, visit: NameVisitor<'_>) -> Result<()> {
         run(self.operation("list", directory), self.store.list_each(directory, filter, visit)).await
     }
 
@@ -103,16 +103,16 @@ impl Store for MonitoredStore {
         run(self.operation("delete", key), self.store.delete(key)).await
     }
 
-    fn patience(&self) -> Patience {
-        self.store.patience()
+    fn retry_policy(&self) -> RetryPolicy {
+        self.store.retry_policy()
     }
 
-    async fn unfinished(&self) -> Result<Vec<Unfinished>> {
-        run(self.operation("list the unfinished uploads under", ""), self.store.unfinished()).await
+    async fn list_unfinished(&self) -> Result<Vec<UnfinishedUpload>> {
+        run(self.operation("list the unfinished uploads under", ""), self.store.list_unfinished()).await
     }
 
-    async fn discard(&self, upload: &Unfinished) -> Result<()> {
-        run(self.operation("discard the unfinished upload", &upload.key), self.store.discard(upload)).await
+    async fn discard_unfinished(&self, upload: &UnfinishedUpload) -> Result<()> {
+        run(self.operation("discard the unfinished upload", &upload.key), self.store.discard_unfinished(upload)).await
     }
 
     async fn status(&self, key: &str) -> Result<ObjectStatus> {

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use coldlog_common::error::{Error, Kind, Result};
 
-use crate::{Location, Patience, Store, StoreSettings, directory::DirectoryStore, monitored::MonitoredStore};
+use crate::{Location, RetryPolicy, Store, StoreSettings, directory::DirectoryStore, monitored::MonitoredStore};
 
 /// Opens a store. This sends no request to the store, so it succeeds while the store is down.
 ///
 /// Fails with `Kind::Config` if this build does not include the store's back end.
 pub async fn open(settings: &StoreSettings) -> Result<Arc<dyn Store>> {
-    let retry_policy = Patience::new(settings.request_timeout);
+    let retry_policy = RetryPolicy::new(settings.request_timeout);
     let store: Arc<dyn Store> = match &settings.location {
         Location::Directory(root) => Arc::new(DirectoryStore::new(root, retry_policy)),
         #[cfg(feature = "s3")]

@@ -4,12 +4,11 @@ use bytes::Bytes;
 use coldlog_common::error::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use crate::{Chunks, PART_BYTES, Share, Store, store::concatenate};
+use crate::{Chunks, PART_BYTES, Store, UploadBuffers, store::concatenate};
 
 /// Writes an object of at most `max_size` bytes, in one request if it fits in one part and as a multipart upload
 /// otherwise. No object is written if the stream fails.
-// RENAME put_stream
-pub async fn put_all(store: &dyn Store, key: &str, parts: Chunks<'_>, max_size: u64) -> Result<()> {
+pub async fn put_stream(store: &dyn Store, key: &str, parts: Chunks<'_>, max_size: u64) -> Result<()> {
     if max_size > PART_BYTES as u64 {
         return store.put_parts(key, parts).await;
     }
@@ -33,8 +32,7 @@ pub(crate) async fn send_in_parallel<T, F: Future<Output = Result<T>>>(
 }
 
 /// Copies chunks of any size into parts of [`PART_BYTES`]. `max_size` is an upper bound on the total size.
-// RENAME split_into_parts
-pub fn cut_into_parts<'a>(chunks: Chunks<'a>, max_size: u64, buffers: &'a Share) -> Chunks<'a> {
+pub fn split_into_parts<'a>(chunks: Chunks<'a>, max_size: u64, buffers: &'a UploadBuffers) -> Chunks<'a> {
     let part_bytes = max_size.clamp(1, PART_BYTES as u64) as usize;
     let next = move |(mut chunks, mut remainder): (stream::Fuse<Chunks<'a>>, Bytes)| async move {
         let mut buffer = None;
@@ -47,7 +45,7 @@ pub fn cut_into_parts<'a>(chunks: Chunks<'a>, max_size: u64, buffers: &'a Share)
             }
             let part = match &mut buffer {
                 Some(buffer) => buffer,
-                None => buffer.insert(buffers.take(part_bytes).await?),
+                None => buffer.insert(buffers.acquire(part_bytes).await?),
             };
             let piece = remainder.split_to(remainder.len().min(part_bytes - filled));
             part.as_mut()[filled..filled + piece.len()].copy_from_slice(&piece);
@@ -63,15 +61,16 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::Buffers;
+    use crate::BufferPool;
 
     #[tokio::test]
     async fn every_part_but_the_last_is_full_and_none_is_empty() {
-        let buffers = Arc::new(Buffers::default()).share();
+        let buffers = Arc::new(BufferPool::default()).for_upload();
         for (size, expected) in [(0, vec![]), (PART_BYTES, vec![PART_BYTES]), (PART_BYTES + 5, vec![PART_BYTES, 5])] {
             let bytes: Vec<u8> = b"0123456".repeat(size / 7 + 1)[..size].to_vec();
             let chunks = stream::iter(bytes.chunks(999_999).map(|chunk| Ok(Bytes::copy_from_slice(chunk))));
-            let parts: Vec<Bytes> = cut_into_parts(chunks.boxed(), size as u64, &buffers).try_collect().await.unwrap();
+            let parts: Vec<Bytes> =
+                split_into_parts(chunks.boxed(), size as u64, &buffers).try_collect().await.unwrap();
             assert_eq!(parts.iter().map(Bytes::len).collect::<Vec<_>>(), expected);
             assert!(parts.concat() == bytes);
         }

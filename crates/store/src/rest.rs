@@ -104,8 +104,7 @@ pub(crate) fn download(reply: HttpResponse, range: Option<&Range<u64>>) -> Resul
 }
 
 /// Reads a reply's body into memory. Fails if the body is larger than 64 MiB.
-// RENAME read_body
-pub async fn document(reply: HttpResponse) -> Result<Bytes> {
+pub async fn read_body(reply: HttpResponse) -> Result<Bytes> {
     let mut chunks = reply.into_body().bytes_stream();
     let mut body = Vec::new();
     while let Some(chunk) = chunks.try_next().await.map_err(transport_error)? {
@@ -119,8 +118,7 @@ pub async fn document(reply: HttpResponse) -> Result<Bytes> {
 
 /// Returns the error kind for an HTTP error status. A 404 is `Refused`, because the status alone does not prove that an
 /// object is absent.
-// RENAME error_kind_for_status
-pub fn kind_of(status: u16) -> Kind {
+pub fn error_kind_for_status(status: u16) -> Kind {
     match status {
         408 | 429 => Kind::Unavailable,
         300..=499 | 501 => Kind::Refused,

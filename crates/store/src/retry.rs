@@ -10,7 +10,7 @@ use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use coldlog_common::{
     error::{Error, Kind, Result},
     runtime,
-    units::LONGEST_TIMEOUT,
+    units::MAX_TIMEOUT,
 };
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
@@ -36,15 +36,14 @@ pub fn wait_out_throttling<F: Future>(work: F) -> impl Future<Output = F::Output
 ///
 /// Use this for work that runs in a separate task because callers share it, such as a listing. That task is outside the
 /// caller's `wait_out_throttling`, so it gives up at the usual time.
-// RENAME retry_if_throttled
-pub async fn repeat_if_throttled<T, F: Future<Output = Result<T>>>(mut shared_work: impl FnMut() -> F) -> Result<T> {
+pub async fn retry_if_throttled<T, F: Future<Output = Result<T>>>(mut shared_work: impl FnMut() -> F) -> Result<T> {
     if !caller_has_deadline() {
         return shared_work().await;
     }
-    let mut backoff = Backoff::new(LONGEST_TIMEOUT);
+    let mut backoff = Backoff::new(MAX_TIMEOUT);
     loop {
         match shared_work().await {
-            Err(error) if error.is_throttled() => sleep(backoff.pause_after(&error).ok_or(error)?).await,
+            Err(error) if error.is_throttled() => sleep(backoff.delay_after(&error).ok_or(error)?).await,
             outcome => return outcome,
         }
     }
@@ -56,12 +55,11 @@ fn caller_has_deadline() -> bool {
 
 /// The timeout and retry policy of a store's requests. It also reports slow requests to the log.
 #[derive(Clone, Copy, Debug)]
-// RENAME RetryPolicy
-pub struct Patience {
+pub struct RetryPolicy {
     timeout: Duration,
 }
 
-impl Patience {
+impl RetryPolicy {
     /// Creates a policy in which each attempt times out after `timeout`.
     pub fn new(timeout: Duration) -> Self {
         Self { timeout }
@@ -103,7 +101,7 @@ impl Patience {
                     Err(error) if may_retry(&error) => error,
                     outcome => return outcome,
                 };
-                let Some(delay) = backoff.pause_after(&error) else { return Err(error) };
+                let Some(delay) = backoff.delay_after(&error) else { return Err(error) };
                 tracing::debug!(%error, ?delay, "retrying a store request");
                 *last_error.lock() = Some(error);
                 sleep(delay).await;
@@ -114,7 +112,7 @@ impl Patience {
 
     /// Returns the delays for a caller that has its own retry loop.
     pub fn backoff(self) -> Backoff {
-        Backoff::new(if caller_has_deadline() { LONGEST_TIMEOUT } else { self.timeout.saturating_mul(MAX_ATTEMPTS) })
+        Backoff::new(if caller_has_deadline() { MAX_TIMEOUT } else { self.timeout.saturating_mul(MAX_ATTEMPTS) })
     }
 
     async fn attempt<T>(self, request: impl Future<Output = Result<T>>) -> Result<T> {
@@ -145,8 +143,7 @@ impl Backoff {
     }
 
     /// Returns how long to wait before the next attempt, or `None` if the request should not be retried.
-    // RENAME delay_after
-    pub fn pause_after(&mut self, error: &Error) -> Option<Duration> {
+    pub fn delay_after(&mut self, error: &Error) -> Option<Duration> {
         if !error.is_throttled() {
             return self.after_failure.next().filter(|_| error.is_transient());
         }
@@ -182,7 +179,7 @@ mod tests {
             attempts += 1;
             std::future::ready(if Instant::now() < until { Err(failure(attempts)) } else { Ok(()) })
         };
-        let outcome = Patience::new(MINUTE / 2).retry(send).await;
+        let outcome = RetryPolicy::new(MINUTE / 2).retry(send).await;
         (outcome, attempts)
     }
 
@@ -224,7 +221,7 @@ mod tests {
     async fn shared_work_is_repeated_only_for_a_caller_with_a_deadline() {
         let until = Instant::now() + 14 * MINUTE;
         let shared = || runtime::detached(async move { request(until, |_| throttled(None)).await.0 });
-        assert!(repeat_if_throttled(shared).await.is_err());
-        wait_out_throttling(repeat_if_throttled(shared)).await.unwrap();
+        assert!(retry_if_throttled(shared).await.is_err());
+        wait_out_throttling(retry_if_throttled(shared)).await.unwrap();
     }
 }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use coldlog_common::error::{Error, Kind, Result, bail};
 use futures::{TryStreamExt, stream::BoxStream};
 
-use crate::Patience;
+use crate::RetryPolicy;
 
 /// The size of every part of a multipart upload except the last.
 pub const PART_BYTES: usize = 8 << 20;
@@ -86,7 +86,7 @@ pub trait Store: fmt::Display + Send + Sync {
     /// Names are relative to the directory, and a subdirectory's name ends in `/`. They come in no particular order,
     /// and a name may come twice. `Ok` means that the listing was complete. A directory that was never written to is
     /// empty.
-    async fn list_each(&self, directory: &str, filter: Filter<'_>, visit: Take<'_>) -> Result<()>;
+    async fn list_each(&self, directory: &str, filter: Filter<'_>, visit: NameVisitor<'_>) -> Result<()>;
 
     /// Returns the names that `list_each` finds, sorted and without duplicates.
     async fn list(&self, directory: &str, filter: Filter<'_>) -> Result<Vec<String>> {
@@ -99,34 +99,30 @@ pub trait Store: fmt::Display + Send + Sync {
     async fn delete(&self, key: &str) -> Result<()>;
 
     /// Returns the timeout and retry policy of this store's requests.
-    // RENAME retry_policy
-    fn patience(&self) -> Patience;
+    fn retry_policy(&self) -> RetryPolicy;
 
     /// Lists the uploads that any process has started and not finished, including those still running. The list is
     /// empty for a server that removes abandoned uploads by itself.
-    // RENAME list_unfinished
-    async fn unfinished(&self) -> Result<Vec<Unfinished>> {
+    async fn list_unfinished(&self) -> Result<Vec<UnfinishedUpload>> {
         Ok(Vec::new())
     }
 
     /// Deletes the data of an upload that `list_unfinished` returned.
-    // RENAME discard_unfinished
-    async fn discard(&self, upload: &Unfinished) -> Result<()> {
+    async fn discard_unfinished(&self, upload: &UnfinishedUpload) -> Result<()> {
         self.delete(&upload.key).await
     }
 
     /// Returns an object's size and modification time.
     async fn status(&self, key: &str) -> Result<ObjectStatus> {
-        let download = self.patience().retry(|| self.get(key, Some(0..1))).await?;
+        let download = self.retry_policy().retry(|| self.get(key, Some(0..1))).await?;
         let status = ObjectStatus { size: download.object_size, modified_ms: download.modified_ms };
         // The connection returns to the pool only if the body is read to its end.
-        let _byte = self.patience().once(download.collect(0..1)).await;
+        let _byte = self.retry_policy().once(download.collect(0..1)).await;
         Ok(status)
     }
 
     /// Returns an object's size and modification time, or `None` if the object does not exist.
-    // RENAME status_if_exists
-    async fn status_if_any(&self, key: &str) -> Result<Option<ObjectStatus>> {
+    async fn status_if_exists(&self, key: &str) -> Result<Option<ObjectStatus>> {
         match self.status(key).await {
             Err(error) if error.kind == Kind::NotFound => Ok(None),
             status => status.map(Some),
@@ -135,12 +131,14 @@ pub trait Store: fmt::Display + Send + Sync {
 
     /// Reads a whole object into memory.
     async fn read(&self, key: &str) -> Result<Bytes> {
-        self.patience().retry(|| async { self.get(key, None).await?.collect(0..u64::MAX).await }).await
+        self.retry_policy().retry(|| async { self.get(key, None).await?.collect(0..u64::MAX).await }).await
     }
 
     /// Reads a range of an object into memory. The part of the range beyond the object's end is ignored.
     async fn read_range(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
-        self.patience().retry(|| async { self.get(key, Some(range.clone())).await?.collect(range.clone()).await }).await
+        self.retry_policy()
+            .retry(|| async { self.get(key, Some(range.clone())).await?.collect(range.clone()).await })
+            .await
     }
 }
 
@@ -157,13 +155,11 @@ pub enum Filter<'a> {
 
 /// A callback that receives each name in a listing. Listings use a callback because all the names of a large directory
 /// would take more memory than the index that is built from them.
-// RENAME NameVisitor
-pub type Take<'a> = &'a mut (dyn FnMut(&str) + Send);
+pub type NameVisitor<'a> = &'a mut (dyn FnMut(&str) + Send);
 
 impl Filter<'_> {
     /// Calls `visit` with `name` if the name is not empty and the filter selects it.
-    // RENAME visit_if_selected
-    pub fn offer(self, name: &str, visit: Take<'_>) {
+    pub fn visit_if_selected(self, name: &str, visit: NameVisitor<'_>) {
         let is_selected = match self {
             Self::All => true,
             Self::StartingWith(prefix) => name.starts_with(prefix),
@@ -185,8 +181,7 @@ pub struct ObjectStatus {
 
 /// An upload that has started and not finished.
 #[derive(Debug)]
-// RENAME UnfinishedUpload
-pub struct Unfinished {
+pub struct UnfinishedUpload {
     /// The key of the temporary object, or the key that an S3 multipart upload would create.
     pub key: String,
     /// The id of an S3 multipart upload.

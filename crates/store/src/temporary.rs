@@ -5,7 +5,7 @@ use coldlog_common::{
     runtime,
 };
 
-use crate::{Filter, Store, Take, Unfinished};
+use crate::{Filter, NameVisitor, Store, UnfinishedUpload};
 
 const TEMPORARY_PREFIX: &str = ".tmp-";
 
@@ -15,13 +15,16 @@ pub fn new_name() -> String {
 }
 
 /// Visits the names that the filter selects, except those of temporary files.
-pub fn visit_published(names: &[String], filter: Filter<'_>, visit: Take<'_>) {
-    names.iter().filter(|name| !name.starts_with(TEMPORARY_PREFIX)).for_each(|name| filter.offer(name, visit));
+pub fn visit_published(names: &[String], filter: Filter<'_>, visit: NameVisitor<'_>) {
+    names
+        .iter()
+        .filter(|name| !name.starts_with(TEMPORARY_PREFIX))
+        .for_each(|name| filter.visit_if_selected(name, visit));
 }
 
 /// Finds the temporary files anywhere in the archive's directories. `list_all` must list one directory, including the
 /// temporary files that `Store::list` hides.
-pub async fn find_files<F>(store: &dyn Store, list_all: impl Fn(String) -> F) -> Result<Vec<Unfinished>>
+pub async fn find_files<F>(store: &dyn Store, list_all: impl Fn(String) -> F) -> Result<Vec<UnfinishedUpload>>
 where
     F: Future<Output = Result<Vec<String>>>,
 {
@@ -40,11 +43,11 @@ where
 }
 
 /// Looks up when each temporary object was last written, and skips the objects that no longer exist.
-pub async fn with_modification_times(store: &dyn Store, keys: Vec<String>) -> Result<Vec<Unfinished>> {
+pub async fn with_modification_times(store: &dyn Store, keys: Vec<String>) -> Result<Vec<UnfinishedUpload>> {
     let mut uploads = Vec::new();
     for key in keys {
-        let modified_ms = store.status_if_any(&key).await.context(&key)?.and_then(|status| status.modified_ms);
-        uploads.extend(modified_ms.map(|since_ms| Unfinished { key, upload_id: None, since_ms }));
+        let modified_ms = store.status_if_exists(&key).await.context(&key)?.and_then(|status| status.modified_ms);
+        uploads.extend(modified_ms.map(|since_ms| UnfinishedUpload { key, upload_id: None, since_ms }));
     }
     Ok(uploads)
 }

@@ -116,7 +116,7 @@ async fn check_topic(node: &Node, name: &Topic) -> Result<(usize, Option<Error>)
         for entry in sample {
             let envelope = node.archive.objects.envelope(&partition.id, entry).await?;
             plaintext = plaintext.or(node.archive.setup.check_encrypted(name, &envelope).context(&partition.id).err());
-            envelope.open(&partition.id, &node.archive.setup.current().keys)?;
+            envelope.unpack(&partition.id, &node.archive.setup.current().keys)?;
             opened += 1;
         }
     }

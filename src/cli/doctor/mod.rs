@@ -16,7 +16,7 @@ use coldlog_common::error::{Error, Result};
 use coldlog_core::node::Node;
 use serde::Serialize;
 
-use super::{Common, Verdict, output};
+use super::{CommandOutcome, GlobalOptions, output};
 use crate::config::ConfigFile;
 
 /// The flags of `coldlog doctor`.
@@ -84,7 +84,7 @@ impl Finding {
 
 impl Doctor {
     /// Runs every check and prints the findings.
-    pub async fn run(self, common: &Common, file: &ConfigFile) -> Result<Verdict> {
+    pub async fn run(self, common: &GlobalOptions, file: &ConfigFile) -> Result<CommandOutcome> {
         let config = &file.node;
         let node = Node::open(config, None).await?;
         let mut reported: Vec<Finding> = Vec::new();
@@ -102,7 +102,7 @@ impl Doctor {
             Result::<()>::Ok(())
         };
         let mut default_store_is_usable = true;
-        for store in node.archive.setup.current().sites() {
+        for store in node.archive.setup.current().stores() {
             let findings = if default_store_is_usable {
                 stores::check(&node.archive, store).await
             } else {
@@ -125,6 +125,6 @@ impl Doctor {
         if common.json {
             output::print(serde_json::json!({ "ok": is_healthy, "checks": reported }))?;
         }
-        Ok(if is_healthy { Verdict::Clean } else { Verdict::Findings })
+        Ok(if is_healthy { CommandOutcome::Success } else { CommandOutcome::ProblemsFound })
     }
 }

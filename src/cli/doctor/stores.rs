@@ -8,7 +8,7 @@ use coldlog_common::{
     error::{Error, Kind, Result, bail},
     runtime,
 };
-use coldlog_core::index::{Archive, Site};
+use coldlog_core::index::{Archive, NamedStore};
 use coldlog_format::segment::layout;
 use coldlog_store::{Filter, PART_BYTES, StoreFailure};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -20,11 +20,11 @@ use super::{CheckStatus, Finding, remedy};
 const LARGE_PARTS: usize = 4;
 
 /// Checks one store. The first finding is always about the store's archive marker.
-pub async fn check(archive: &Archive, site: &Site) -> Vec<Finding> {
-    let store = &*site.store;
-    let mut probe = Probe { subject: subject(site), findings: Vec::new() };
+pub async fn check(archive: &Archive, named_store: &NamedStore) -> Vec<Finding> {
+    let store = &*named_store.store;
+    let mut probe = Probe { subject: subject(named_store), findings: Vec::new() };
     // Without the right marker, the location may belong to someone else, so nothing is written to it.
-    if !probe.run("marker", 0, async { archive.stores.check_marker_of(site).await.map(drop) }).await {
+    if !probe.run("marker", 0, async { archive.stores.check_marker_of(named_store).await.map(drop) }).await {
         return probe.findings;
     }
     let run_id = format!("{:016x}", runtime::random());
@@ -72,13 +72,13 @@ pub async fn check(archive: &Archive, site: &Site) -> Vec<Finding> {
 }
 
 /// Returns the finding for a store that is skipped because the default store's marker check failed.
-pub fn not_checked(site: &Site) -> Vec<Finding> {
+pub fn not_checked(named_store: &NamedStore) -> Vec<Finding> {
     let detail = "not checked, because the default store's marker is needed to identify the archive";
-    vec![Finding::warning(&subject(site), "marker", detail, "fix the default store first")]
+    vec![Finding::warning(&subject(named_store), "marker", detail, "fix the default store first")]
 }
 
-fn subject(site: &Site) -> String {
-    format!("store `{}`, {}", site.name, site.store)
+fn subject(named_store: &NamedStore) -> String {
+    format!("store `{}`, {}", named_store.name, named_store.store)
 }
 
 fn stale_listing(message: &str) -> Error {

@@ -12,14 +12,14 @@ use coldlog_core::{
     control::Target,
     index::{Archive, Index},
     node::Node,
-    policy::{Keep, Rule},
+    policy::{RetentionLimits, Rule},
 };
 use coldlog_format::{kafka::Topic, segment::Origin};
 use futures::{StreamExt, stream};
 use serde::Serialize;
 
 use crate::{
-    cli::{Common, Verdict, output},
+    cli::{CommandOutcome, GlobalOptions, output},
     format,
 };
 
@@ -58,9 +58,9 @@ struct Explanation {
     retention_owner: Option<RetentionOwner>,
     warnings: Vec<String>,
     #[serde(skip)]
-    retention: Keep,
+    retention: RetentionLimits,
     #[serde(skip)]
-    keep_local: Keep,
+    keep_local: RetentionLimits,
 }
 
 #[derive(Serialize)]
@@ -86,10 +86,10 @@ enum RetentionOwner {
     Both,
 }
 
-pub async fn run(topic: Option<Topic>, common: &Common, config: &Config) -> Result<Verdict> {
+pub async fn run(topic: Option<Topic>, common: &GlobalOptions, config: &Config) -> Result<CommandOutcome> {
     let node = Node::open(config, None).await?;
     // The rules can be explained without an archive, for example before `init`.
-    let warn_unreadable = |error| output::note(format_args!("warning: cannot read the archive: {error}"));
+    let warn_unreadable = |error| output::print_note(format_args!("warning: cannot read the archive: {error}"));
     let control_state = node.control.refresh().await.map_err(warn_unreadable).unwrap_or_default();
     let overrides = [Target::Topics, Target::Sidecars].into_iter().flat_map(|target| {
         control_state.overrides(target).iter().map(move |setting| OverrideRow {
@@ -116,7 +116,7 @@ pub async fn run(topic: Option<Topic>, common: &Common, config: &Config) -> Resu
     warnings.extend(config.policies.unmatched(&topics).filter(|_| topic.is_none()));
     if common.json {
         output::print(serde_json::json!({ "topics": explained, "overrides": overrides, "warnings": warnings }))?;
-        return Ok(Verdict::Clean);
+        return Ok(CommandOutcome::Success);
     }
     if topic.is_some() {
         explained.iter().try_for_each(|topic| output::print(detail_table(topic)))?;
@@ -135,9 +135,9 @@ pub async fn run(topic: Option<Topic>, common: &Common, config: &Config) -> Resu
         }
     }
     for warning in warnings.iter().chain(explained.iter().flat_map(|topic| &topic.warnings)) {
-        output::note(format_args!("warning: {warning}"));
+        output::print_note(format_args!("warning: {warning}"));
     }
-    Ok(Verdict::Clean)
+    Ok(CommandOutcome::Success)
 }
 
 /// Returns the kinds of writer that uploaded a topic's segments.
@@ -193,7 +193,7 @@ fn explain(archive: &Archive, topic: &Topic, origins: BTreeSet<Origin>) -> Expla
         mirror_skip_after_offsets: policy.mirror.skip_after_offsets,
         mirror_skip_after_ms: policy.mirror.skip_after_time.map(ms),
         overridden: overrides
-            .of(topic.as_str())
+            .effective_for(topic.as_str())
             .into_iter()
             .map(|(key, setting)| (key.into(), setting.pattern.as_str().into()))
             .collect(),
@@ -258,7 +258,7 @@ fn detail_table(topic: &Explanation) -> String {
         (
             "keep deleted",
             format_retention(
-                Keep {
+                RetentionLimits {
                     age: Some(Duration::from_millis(topic.keep_deleted_ms)).filter(|age| !age.is_zero()),
                     bytes: None,
                 },
@@ -281,7 +281,7 @@ fn detail_table(topic: &Explanation) -> String {
 }
 
 /// Formats the age and size limits, or returns `unset` if there are none.
-fn format_retention(keep: Keep, unset: &str) -> String {
+fn format_retention(keep: RetentionLimits, unset: &str) -> String {
     let age = keep.age.map(|age| {
         let units = [("y", 366 * 86_400_000), ("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1000)];
         let (unit, ms) = units.into_iter().find(|(_, ms)| age.as_millis() % ms == 0).unwrap_or(("ms", 1));

@@ -16,7 +16,7 @@ use coldlog_core::{
 };
 use coldlog_format::kafka::Topic;
 
-use super::{Common, Verdict, open_existing, operator::Comment, output};
+use super::{CommandOutcome, GlobalOptions, open_existing, operator::Comment, output};
 use crate::format;
 
 #[derive(Args)]
@@ -77,7 +77,7 @@ fn parse_setting(text: &str) -> Result<(String, String)> {
 }
 
 impl Policy {
-    pub async fn run(self, common: &Common, config: &Config) -> Result<Verdict> {
+    pub async fn run(self, common: &GlobalOptions, config: &Config) -> Result<CommandOutcome> {
         let Some(subcommand) = self.subcommand else { return explain::run(self.topic, common, config).await };
         if let Some(topic) = self.topic {
             bail!(Config, "the topic comes after the subcommand, as in `coldlog policy set {topic} KEY=VALUE`");
@@ -95,7 +95,7 @@ impl Policy {
                     false => known_topics(&node.archive, &node.index).await?,
                 };
                 if !known.iter().any(|name| pattern.matches(name)) {
-                    output::note(format_args!(
+                    output::print_note(format_args!(
                         "warning: {:?} matches no name in `coldlog status` yet",
                         pattern.as_str()
                     ));
@@ -113,10 +113,12 @@ impl Policy {
             }
             PolicyCommand::History => {
                 let changes = node.control.refresh().await?.history();
-                return output::show(common.json, &changes, |changes| history(changes)).map(|()| Verdict::Clean);
+                return output::print_result(common.json, &changes, |changes| history(changes))
+                    .map(|()| CommandOutcome::Success);
             }
         };
-        output::show(common.json, &changed, |change| format!("Stored: {}", describe(change))).map(|()| Verdict::Clean)
+        output::print_result(common.json, &changed, |change| format!("Stored: {}", describe(change)))
+            .map(|()| CommandOutcome::Success)
     }
 }
 

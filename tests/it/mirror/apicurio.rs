@@ -7,7 +7,7 @@ use tokio::{process::Command, sync::Mutex};
 
 use super::fixture::MirrorFixture;
 use crate::support::{
-    archive::required,
+    archive::required_env,
     kafka::{
         batch::{Format, Record},
         log::Log,
@@ -18,7 +18,7 @@ use crate::support::{
 static REGISTERING: Mutex<()> = Mutex::const_new(());
 
 pub fn url() -> String {
-    required("COLDLOG_TEST_REGISTRY_URL")
+    required_env("COLDLOG_TEST_REGISTRY_URL")
 }
 
 /// Registers a schema and returns its id. `document` is the body of the API request.
@@ -53,7 +53,7 @@ pub async fn add_serialized(fixture: &MirrorFixture, log: &mut Log, registry_url
         value: String,
         headers: HashMap<String, String>,
     }
-    let mut command = Command::new(required("COLDLOG_TEST_SERIALIZERS"));
+    let mut command = Command::new(required_env("COLDLOG_TEST_SERIALIZERS"));
     command.args([concat!(env!("CARGO_MANIFEST_DIR"), "/tests/python/serialize.py"), registry_url, "orders"]);
     let output = {
         let _guard = REGISTERING.lock().await;

@@ -15,7 +15,7 @@ use super::{
     mock_server::{MockServer, header},
 };
 use crate::support::{
-    archive::{Archive, minio_endpoint, required, s3_client},
+    archive::{Archive, minio_endpoint, required_env, s3_client},
     clouds::{minio_session, s3_login},
     kafka::log::Log,
     node::{Node, Outcome},
@@ -158,16 +158,16 @@ async fn without_vended_credentials_nothing_is_written_to_the_archives_server_un
 #[ignore = "needs fake-gcs-server"]
 async fn a_vended_gcs_token_is_sent_with_every_request() {
     let mut rest = RestFixture::new(MockCatalog::default()).await;
-    let gcs = Proxy::start(&required("STORAGE_EMULATOR_HOST")).await;
+    let gcs = Proxy::start(&required_env("STORAGE_EMULATOR_HOST")).await;
     rest.catalog.handler().location =
-        format!("gs://{}/{:x}", required("COLDLOG_TEST_GCS_BUCKET"), rand::random::<u64>());
+        format!("gs://{}/{:x}", required_env("COLDLOG_TEST_GCS_BUCKET"), rand::random::<u64>());
     set_vended_properties(
         &rest.catalog,
         json!({ "gcs.oauth2.token": "ya29.vended", "gcs.service.host": gcs.endpoint() }),
     );
     let (requests, _recording) = record_headers(&gcs, proxy::any(""));
     // The variable keeps a mirror that ignored the token from looking for Google's metadata service.
-    let node = rest.node("").env("STORAGE_EMULATOR_HOST", &required("STORAGE_EMULATOR_HOST"));
+    let node = rest.node("").env("STORAGE_EMULATOR_HOST", &required_env("STORAGE_EMULATOR_HOST"));
     rest.mirror(&node).await.succeeded();
     let requests: Vec<HeaderMap> = requests.try_iter().collect();
     assert!(requests.len() >= 3 && requests.iter().all(|headers| headers["authorization"] == "Bearer ya29.vended"));
@@ -320,7 +320,7 @@ async fn in_glue_a_table_goes_under_its_databases_location() {
 #[tokio::test]
 #[ignore = "needs MinIO"]
 async fn in_s3_tables_files_are_neither_listed_nor_deleted() {
-    let secret = required("AWS_SECRET_ACCESS_KEY");
+    let secret = required_env("AWS_SECRET_ACCESS_KEY");
     let mut rest = RestFixture::with_archive(Archive::minio().await, imitated_catalogs::s3_tables(&secret)).await;
     let bucket = format!("{:016x}--table-s3", rand::random::<u64>());
     s3_client(&minio_endpoint()).create_bucket().bucket(&bucket).send().await.unwrap();

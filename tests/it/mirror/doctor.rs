@@ -14,7 +14,7 @@ use super::{
     mock_server::{Handler, MockServer, header},
 };
 use crate::support::{
-    archive::{Archive, files_under, required},
+    archive::{Archive, files_under, required_env},
     expect::assert_mentions,
     kafka::log::Log,
     node::{Node, Outcome},
@@ -160,7 +160,7 @@ async fn a_missing_warehouse_permission_is_reported() {
 async fn a_warehouse_in_hdfs_is_checked_once_the_mirror_has_created_its_directory() {
     let fixture = MirrorFixture::new().await;
     fixture.add(&mut Log::new("orders"), 1).await;
-    let url = format!("{}/{:x}", required("COLDLOG_TEST_HDFS_URL"), rand::random::<u64>());
+    let url = format!("{}/{:x}", required_env("COLDLOG_TEST_HDFS_URL"), rand::random::<u64>());
     let node = fixture.node(ORDERS).set("warehouse", "url", url).set("warehouse", "user", "broker");
     let warnings = checks_with_status("warning", &doctor(&node, &[]).await.succeeded()).concat();
     assert_mentions(&warnings, &["warehouse write", "does not exist yet"]);

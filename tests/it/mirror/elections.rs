@@ -89,7 +89,7 @@ async fn a_running_mirror_detects_a_divergence_when_the_new_log_ends_where_the_t
 async fn a_divergence_is_detected_before_the_new_leader_has_closed_a_segment() {
     let fixture = MirrorFixture::new().await;
     let mut replica = mirror_past_a_replica(&fixture).await;
-    let node = fixture.archive.node().lively("broker-2");
+    let node = fixture.archive.node().fast_polling("broker-2");
     write_partition(&node.log_dir(), replica.elect().append(5), &[0, 20]);
     let _sidecar = node.serve().await;
 

@@ -21,7 +21,7 @@ async fn records_below_a_log_start_inside_a_batch_are_not_mirrored() {
 async fn a_table_starts_at_the_log_start_that_delete_records_set_on_the_broker() {
     let fixture = MirrorFixture::new().await;
     let log = Log::with_records("orders", 40);
-    let sidecar = fixture.archive.node().lively("broker-1").serve().await;
+    let sidecar = fixture.archive.node().fast_polling("broker-1").serve().await;
     sidecar.copy(&log.segment(0..40)).await.unwrap();
     sidecar.report(&[&log.starting_at(25)]).await;
     fixture.archive.node().await_offsets("orders", 25..40).await;

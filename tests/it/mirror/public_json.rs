@@ -8,11 +8,11 @@ use super::{
     fixture::MirrorFixture,
     reconstruct::{Json, reconstruct_records},
 };
-use crate::support::{archive::required, kafka::log::Log};
+use crate::support::{archive::required_env, kafka::log::Log};
 
 /// Reads a file of the npm package that this variable names.
 fn read(variable: &str, file: &str) -> Value {
-    serde_json::from_slice(&std::fs::read(Path::new(&required(variable)).join(file)).unwrap()).unwrap()
+    serde_json::from_slice(&std::fs::read(Path::new(&required_env(variable)).join(file)).unwrap()).unwrap()
 }
 
 /// Asserts that every record becomes a row from which it can be reconstructed. The first run sees only the first

@@ -8,7 +8,7 @@ use crate::support::{
     MIB,
     expect::assert_mentions,
     kafka::{batch::Format, log::Log},
-    stores::{SEALED, Stores},
+    stores::{ENCRYPTED_RULE, Stores},
 };
 
 #[tokio::test]
@@ -236,8 +236,8 @@ async fn arguments_that_would_mix_topics_or_formats_in_one_table_are_refused() {
 #[tokio::test]
 async fn an_encrypted_topic_requires_allow_plaintext_even_after_its_policy_has_changed() {
     let stores = Stores::directories().await;
-    stores.node(SEALED).serve().await.roll(&Log::with_records("payments.eu", 10), 0..10).await.unwrap();
-    for rules in [SEALED, ""] {
+    stores.node(ENCRYPTED_RULE).serve().await.roll(&Log::with_records("payments.eu", 10), 0..10).await.unwrap();
+    for rules in [ENCRYPTED_RULE, ""] {
         let node = stores.node(rules);
         node.run(&["mirror", "payments.eu", "--once"]).await.exited(2, &["encrypted", "--allow-plaintext"]);
         let allowed = node.run(&["mirror", "payments.eu", "--once", "--json", "--allow-plaintext"]).await.succeeded();

@@ -160,7 +160,7 @@ async fn vended_credentials_are_used_and_renewed_before_they_expire() {
             "s3.endpoint": endpoint, "s3.path-style-access": "true", "client.region": "us-east-1",
         })
     }));
-    proxy.forget();
+    proxy.reset_traffic();
     let (sender, used) = std::sync::mpsc::channel();
     let recorder = move |request: &crate::support::proxy::Request| {
         sender.send(request.headers["x-amz-security-token"].to_str().unwrap().to_owned()).is_err()

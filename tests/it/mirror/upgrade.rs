@@ -1,13 +1,13 @@
 //! Tests upgrading tables that the last release wrote. `scripts/with-released` provides its binary.
 
 use super::fixture::MirrorFixture;
-use crate::support::{archive::required, kafka::log::Log, node::Outcome};
+use crate::support::{archive::required_env, kafka::log::Log, node::Outcome};
 
 const RULES: &str = "[[tables]]\ntopics = 'orders'\nformat = 'json'";
 
 async fn mirror_with_the_release(fixture: &MirrorFixture) -> Outcome {
     let node = fixture.node(RULES);
-    Outcome::of(node.command_of(&required("COLDLOG_RELEASED_BIN"), &["mirror", "--once"])).await
+    Outcome::of(node.command_of(&required_env("COLDLOG_RELEASED_BIN"), &["mirror", "--once"])).await
 }
 
 #[tokio::test]

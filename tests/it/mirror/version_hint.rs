@@ -12,11 +12,11 @@ use super::{
     mock_catalog::MockCatalog,
 };
 use crate::support::{
-    archive::{Archive, minio_endpoint, required},
+    archive::{Archive, minio_endpoint, required_env},
     kafka::log::Log,
     process::Running,
     proxy::{Fault, Op, on},
-    wait::{bounded, until},
+    wait::{until, with_timeout},
 };
 
 const SHORT_HISTORY: &str = "[[tables]]\ntopics = 'orders'\nproperties.history.expire.max-snapshot-age-ms = 0\n\
@@ -39,8 +39,8 @@ async fn offsets_in_pyiceberg(dir: &str) -> String {
 from pyiceberg.table import StaticTable
 table = StaticTable.from_metadata(sys.argv[1], {'s3.endpoint': sys.argv[2], 's3.region': os.environ['AWS_REGION']})
 print(sorted(table.scan().to_arrow()['kafka_offset'].to_pylist()))";
-    let mut python = Command::new(required("COLDLOG_TEST_PYICEBERG"));
-    let output = bounded("PyIceberg", python.args(["-c", script, dir, &minio_endpoint()]).output()).await.unwrap();
+    let mut python = Command::new(required_env("COLDLOG_TEST_PYICEBERG"));
+    let output = with_timeout("PyIceberg", python.args(["-c", script, dir, &minio_endpoint()]).output()).await.unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap().trim().into()
 }
@@ -132,7 +132,7 @@ async fn pyiceberg_opens_the_directory_of_a_table_in_sqlite_or_in_a_rest_catalog
     let mut log = Log::new("orders");
     let name = format!("folders_{:x}.orders", rand::random::<u64>());
     let rest_node = fixture.node(&format!("[[tables]]\ntopics = 'orders'\nname = '{name}'"));
-    let rest_node = rest_node.set("catalog", "url", required("COLDLOG_TEST_ICEBERG_URL"));
+    let rest_node = rest_node.set("catalog", "url", required_env("COLDLOG_TEST_ICEBERG_URL"));
     let rest_node = rest_node.env("AWS_ENDPOINT_URL_S3", &minio_endpoint());
     for _ in 0..2 {
         fixture.add(&mut log, 2).await;

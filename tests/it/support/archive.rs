@@ -10,7 +10,7 @@ use aws_sdk_s3::config::{BehaviorVersion, Credentials, Region};
 use bytes::Bytes;
 use tempfile::TempDir;
 
-use super::{kafka::segment::Segment, node::Node, proxy::Proxy, sidecar::Sidecar, wait::bounded};
+use super::{kafka::segment::Segment, node::Node, proxy::Proxy, sidecar::Sidecar, wait::with_timeout};
 
 /// The store that holds a test's archive: a temporary directory, or a random prefix in MinIO.
 pub enum Archive {
@@ -32,12 +32,11 @@ pub struct Bucket {
 impl Archive {
     /// Creates an initialized archive in a temporary directory.
     pub async fn directory() -> Self {
-        Self::absent().init().await
+        Self::uninitialized().init().await
     }
 
     /// Creates an empty directory store on which `coldlog init` has not run.
-    // RENAME uninitialized
-    pub fn absent() -> Self {
+    pub fn uninitialized() -> Self {
         Self::Directory(TempDir::new().unwrap())
     }
 
@@ -53,7 +52,7 @@ impl Archive {
     }
 
     async fn minio_at(endpoint: String) -> Self {
-        let name = required("COLDLOG_TEST_S3_BUCKET");
+        let name = required_env("COLDLOG_TEST_S3_BUCKET");
         let prefix = format!("{:016x}/", rand::random::<u64>());
         Self::S3(Bucket { client: s3_client(&minio_endpoint()), name, prefix, endpoint }).init().await
     }
@@ -77,7 +76,7 @@ impl Archive {
             Self::S3(bucket) => node
                 .set(table, "url", format!("s3://{}/{}", bucket.name, bucket.prefix.trim_end_matches('/')))
                 .set(table, "endpoint", bucket.endpoint.as_str())
-                .set(table, "region", required("AWS_REGION")),
+                .set(table, "region", required_env("AWS_REGION")),
         }
     }
 
@@ -110,7 +109,7 @@ impl Archive {
             }
             Self::S3(Bucket { client, name, prefix, .. }) => {
                 let pages = client.list_objects_v2().bucket(name).prefix(prefix).into_paginator().send();
-                let pages = bounded("a listing", pages.try_collect()).await.unwrap();
+                let pages = with_timeout("a listing", pages.try_collect()).await.unwrap();
                 let objects = pages.iter().flat_map(|page| page.contents());
                 objects.map(|object| object.key().unwrap()[prefix.len()..].into()).collect()
             }
@@ -138,7 +137,8 @@ impl Archive {
             Self::Directory(root) => fs::read(root.path().join(key)).unwrap().into(),
             Self::S3(Bucket { client, name, prefix, .. }) => {
                 let request = client.get_object().bucket(name).key(format!("{prefix}{key}"));
-                bounded(key, async { request.send().await.unwrap().body.collect().await.unwrap().into_bytes() }).await
+                with_timeout(key, async { request.send().await.unwrap().body.collect().await.unwrap().into_bytes() })
+                    .await
             }
         }
     }
@@ -149,7 +149,7 @@ impl Archive {
             Self::Directory(root) => fs::write(root.path().join(key), bytes).unwrap(),
             Self::S3(Bucket { client, name, prefix, .. }) => {
                 let request = client.put_object().bucket(name).key(format!("{prefix}{key}")).body(bytes.into());
-                bounded(key, request.send()).await.unwrap();
+                with_timeout(key, request.send()).await.unwrap();
             }
         }
     }
@@ -163,15 +163,14 @@ impl Archive {
                 Self::Directory(root) => fs::remove_file(root.path().join(key)).unwrap(),
                 Self::S3(Bucket { client, name, prefix, .. }) => {
                     let request = client.delete_object().bucket(name).key(format!("{prefix}{key}"));
-                    bounded(&key, request.send()).await.unwrap();
+                    with_timeout(&key, request.send()).await.unwrap();
                 }
             }
         }
     }
 
     /// Copies the archive into a directory, and backdates every object and tombstone by two days.
-    // RENAME aged_copy
-    pub async fn aged(&self) -> Self {
+    pub async fn aged_copy(&self) -> Self {
         const AGE: Duration = Duration::from_secs(2 * 24 * 3600);
         let root = TempDir::new().unwrap();
         for key in self.keys("").await {
@@ -202,12 +201,12 @@ pub fn files_under(dir: &Path) -> Vec<PathBuf> {
 
 /// Returns an S3 client for `endpoint`, with the test credentials.
 pub fn s3_client(endpoint: &str) -> aws_sdk_s3::Client {
-    let key = required("AWS_ACCESS_KEY_ID");
-    let secret = required("AWS_SECRET_ACCESS_KEY");
+    let key = required_env("AWS_ACCESS_KEY_ID");
+    let secret = required_env("AWS_SECRET_ACCESS_KEY");
     let config = aws_sdk_s3::Config::builder()
         .behavior_version(BehaviorVersion::latest())
         .credentials_provider(Credentials::new(key, secret, None, None, "environment"))
-        .region(Region::new(required("AWS_REGION")))
+        .region(Region::new(required_env("AWS_REGION")))
         .endpoint_url(endpoint)
         .force_path_style(true);
     aws_sdk_s3::Client::from_conf(config.build())
@@ -215,11 +214,10 @@ pub fn s3_client(endpoint: &str) -> aws_sdk_s3::Client {
 
 /// Returns the address of the MinIO server that `scripts/with-servers` started.
 pub fn minio_endpoint() -> String {
-    required("COLDLOG_TEST_S3_ENDPOINT")
+    required_env("COLDLOG_TEST_S3_ENDPOINT")
 }
 
 /// Returns an environment variable that `scripts/with-servers` sets. Panics if it is not set.
-// RENAME required_env
-pub fn required(variable: &str) -> String {
+pub fn required_env(variable: &str) -> String {
     env::var(variable).unwrap_or_else(|_| panic!("{variable} is not set: run this under scripts/with-servers"))
 }

@@ -6,8 +6,7 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, 
 pub struct Authority(CertifiedIssuer<'static, KeyPair>);
 
 /// A certificate and its private key, both in PEM.
-// RENAME IssuedCertificate
-pub struct Issued {
+pub struct IssuedCertificate {
     pub certificate: String,
     pub key: String,
 }
@@ -26,18 +25,18 @@ impl Authority {
     }
 
     /// Issues a certificate for a DNS name, an IP address or a URI.
-    pub fn issue(&self, name: &str) -> Issued {
+    pub fn issue(&self, name: &str) -> IssuedCertificate {
         self.issue_until(name, 4000)
     }
 
     /// Issues a certificate that expires at the start of `year`.
-    pub fn issue_until(&self, name: &str, year: i32) -> Issued {
+    pub fn issue_until(&self, name: &str, year: i32) -> IssuedCertificate {
         let mut params = CertificateParams::new([name.to_owned()]).unwrap();
         if name.contains("://") {
             params.subject_alt_names = vec![SanType::URI(name.try_into().unwrap())];
         }
         params.not_after = rcgen::date_time_ymd(year, 1, 1);
         let key = KeyPair::generate().unwrap();
-        Issued { certificate: params.signed_by(&key, &self.0).unwrap().pem(), key: key.serialize_pem() }
+        IssuedCertificate { certificate: params.signed_by(&key, &self.0).unwrap().pem(), key: key.serialize_pem() }
     }
 }

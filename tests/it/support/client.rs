@@ -24,7 +24,7 @@ use super::{
         log::Log,
         segment::{Segment, epoch_checkpoint},
     },
-    wait::bounded,
+    wait::with_timeout,
 };
 
 type Result<T> = std::result::Result<T, Status>;
@@ -39,7 +39,7 @@ impl Client {
     pub async fn connect(address: String) -> Self {
         // The default frames of 16 KiB would make this client, not the sidecar, the slow side.
         let endpoint = Endpoint::from_shared(address).unwrap().max_frame_size(MIB as u32);
-        Self { channel: bounded("a connection", endpoint.connect()).await.unwrap() }
+        Self { channel: with_timeout("a connection", endpoint.connect()).await.unwrap() }
     }
 
     pub fn admin(&self) -> AdminClient<Channel> {
@@ -82,7 +82,7 @@ impl Client {
     pub async fn open(&self, segment: &Segment, position: usize, length: Option<usize>) -> Result<Reader> {
         let length = length.map(|length| length as u64);
         let request =
-            ReadRequest { segment: Some(segment.name()), position: position as u64, length, accepts_files: false };
+            ReadRequest { segment: Some(segment.to_proto()), position: position as u64, length, accepts_files: false };
         reply(self.segments().read(request)).await.map(Reader)
     }
 
@@ -114,11 +114,11 @@ impl Client {
 
     /// Reads an index file. Returns `None` if the segment has no such file.
     pub async fn read_index(&self, segment: &Segment, kind: IndexKind) -> Result<Option<Bytes>> {
-        let request = ReadIndexRequest { segment: Some(segment.name()), kind: kind.into() };
+        let request = ReadIndexRequest { segment: Some(segment.to_proto()), kind: kind.into() };
         let mut stream = reply(self.segments().read_index(request)).await?;
-        let first = bounded("an index", stream.message()).await?.expect("at least one message");
+        let first = with_timeout("an index", stream.message()).await?.expect("at least one message");
         let mut file = first.data.to_vec();
-        while let Some(message) = bounded("an index", stream.message()).await? {
+        while let Some(message) = with_timeout("an index", stream.message()).await? {
             assert_eq!(message.size, first.size);
             file.extend_from_slice(&message.data);
         }
@@ -127,7 +127,7 @@ impl Client {
     }
 
     pub async fn delete(&self, segment: &Segment) -> Result<()> {
-        reply(self.segments().delete(DeleteRequest { segment: Some(segment.name()) })).await.map(drop)
+        reply(self.segments().delete(DeleteRequest { segment: Some(segment.to_proto()) })).await.map(drop)
     }
 }
 
@@ -155,7 +155,7 @@ pub struct Reader(Streaming<ReadResponse>);
 
 impl Reader {
     pub async fn next(&mut self) -> Result<Option<Bytes>> {
-        let data = bounded("a read", self.0.message()).await?.map(|message| message.data);
+        let data = with_timeout("a read", self.0.message()).await?.map(|message| message.data);
         Ok(data.inspect(|data| assert!((1..=MIB).contains(&data.len()), "a message of {} bytes", data.len())))
     }
 
@@ -201,8 +201,7 @@ impl Client {
     }
 
     /// Calls `GetProgress` as the leader, which fences older leaders.
-    // RENAME progress_as_leader
-    pub async fn lead(&self, log: &Log, local_start_offset: i64) -> Result<GetProgressResponse> {
+    pub async fn progress_as_leader(&self, log: &Log, local_start_offset: i64) -> Result<GetProgressResponse> {
         let leader_epoch = Some(log.epoch());
         self.send_progress(GetProgressRequest { leader_epoch, ..progress_request(log, local_start_offset) }).await
     }
@@ -219,7 +218,7 @@ impl Client {
     pub async fn fetch_all(&self, mut request: FetchRequest) -> Result<FetchResponse> {
         let mut batches = Vec::new();
         let mut aborted = Vec::new();
-        bounded("the last fetch", async {
+        with_timeout("the last fetch", async {
             loop {
                 let response = self.fetch(request.clone()).await?;
                 if response.next_offset == request.offset {
@@ -278,7 +277,7 @@ pub fn uncommitted(log: &Log, offset: i64) -> FetchRequest {
 
 /// Awaits a call with a timeout, and returns its response message.
 pub async fn reply<T>(call: impl Future<Output = Result<Response<T>>>) -> Result<T> {
-    bounded("the sidecar's reply", call).await.map(Response::into_inner)
+    with_timeout("the sidecar's reply", call).await.map(Response::into_inner)
 }
 
 fn chunks(bytes: Bytes) -> impl Iterator<Item = Bytes> {

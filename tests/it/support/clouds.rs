@@ -9,7 +9,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 
 use super::{
-    archive::{minio_endpoint, required},
+    archive::{minio_endpoint, required_env},
     node::Node,
     proxy::Proxy,
 };
@@ -23,8 +23,7 @@ pub enum Cloud {
 }
 
 /// An initialized archive on one cloud's test server, behind a proxy.
-// RENAME CloudArchive
-pub struct Remote {
+pub struct CloudArchive {
     pub cloud: Cloud,
     pub proxy: Proxy,
     /// The `http://HOST:PORT` of the server behind the proxy.
@@ -38,24 +37,26 @@ pub struct Login {
     pub secret: String,
 }
 
-impl Remote {
+impl CloudArchive {
     pub async fn new(cloud: Cloud) -> Self {
         let (server, root) = match cloud {
-            Cloud::S3 => (minio_endpoint(), format!("s3://{}", required("COLDLOG_TEST_S3_BUCKET"))),
+            Cloud::S3 => (minio_endpoint(), format!("s3://{}", required_env("COLDLOG_TEST_S3_BUCKET"))),
             Cloud::Azure => (
                 azure_field("BlobEndpoint").rsplit_once('/').unwrap().0.into(),
                 format!(
                     "abfss://{}@{}.dfs.core.windows.net",
-                    required("COLDLOG_TEST_AZURE_CONTAINER"),
+                    required_env("COLDLOG_TEST_AZURE_CONTAINER"),
                     azure_field("AccountName")
                 ),
             ),
-            Cloud::Gcs => (required("STORAGE_EMULATOR_HOST"), format!("gs://{}", required("COLDLOG_TEST_GCS_BUCKET"))),
+            Cloud::Gcs => {
+                (required_env("STORAGE_EMULATOR_HOST"), format!("gs://{}", required_env("COLDLOG_TEST_GCS_BUCKET")))
+            }
         };
         let url = format!("{root}/{:016x}", rand::random::<u64>());
         let remote = Self { cloud, proxy: Proxy::start(&server).await, server, url };
         remote.node().await.run(&["init"]).await.succeeded();
-        remote.proxy.forget();
+        remote.proxy.reset_traffic();
         remote
     }
 
@@ -75,12 +76,11 @@ impl Remote {
     /// service.
     pub fn node_without_credentials(&self) -> Node {
         let node = Node::new().env("AWS_ACCESS_KEY_ID", "").env("AWS_SECRET_ACCESS_KEY", "");
-        self.by_way_of(&self.proxy.endpoint(), node.set("stores.default", "url", self.url.as_str()))
+        self.with_endpoint(&self.proxy.endpoint(), node.set("stores.default", "url", self.url.as_str()))
     }
 
     /// Points the node's store at `origin`.
-    // RENAME with_endpoint
-    pub fn by_way_of(&self, origin: &str, node: Node) -> Node {
+    pub fn with_endpoint(&self, origin: &str, node: Node) -> Node {
         let path = if self.cloud == Cloud::Azure { azure_field("AccountName") } else { String::new() };
         node.set("stores.default", "endpoint", format!("{origin}/{path}"))
     }
@@ -101,10 +101,11 @@ impl Remote {
 
 /// Returns temporary keys from MinIO's STS, restricted by `policy` if one is given.
 pub async fn minio_session(policy: Option<Value>) -> Credentials {
-    let root = Credentials::new(required("AWS_ACCESS_KEY_ID"), required("AWS_SECRET_ACCESS_KEY"), None, None, "root");
+    let root =
+        Credentials::new(required_env("AWS_ACCESS_KEY_ID"), required_env("AWS_SECRET_ACCESS_KEY"), None, None, "root");
     let config: SdkConfig = aws_config::defaults(BehaviorVersion::latest())
         .credentials_provider(root)
-        .region(Region::new(required("AWS_REGION")))
+        .region(Region::new(required_env("AWS_REGION")))
         .endpoint_url(minio_endpoint())
         .load()
         .await;
@@ -127,7 +128,7 @@ pub fn s3_login(keys: &Credentials) -> Login {
 /// Returns a shared access signature (SAS) for the test container.
 pub fn azure_sas(permissions: &str) -> Login {
     let expiry = format!("{}-01-01T00:00:00Z", rand::random_range(3000..9999));
-    let container = format!("/blob/{}/{}", azure_field("AccountName"), required("COLDLOG_TEST_AZURE_CONTAINER"));
+    let container = format!("/blob/{}/{}", azure_field("AccountName"), required_env("COLDLOG_TEST_AZURE_CONTAINER"));
     let signed = format!("{permissions}\n\n{expiry}\n{container}\n\n\n\n2020-12-06\nc\n\n\n\n\n\n\n");
     let key = hmac::Key::new(hmac::HMAC_SHA256, &BASE64_STANDARD.decode(azure_field("AccountKey")).unwrap());
     let signature = BASE64_STANDARD.encode(hmac::sign(&key, signed.as_bytes()));
@@ -136,6 +137,6 @@ pub fn azure_sas(permissions: &str) -> Login {
 }
 
 fn azure_field(name: &str) -> String {
-    let text = required("AZURE_STORAGE_CONNECTION_STRING");
+    let text = required_env("AZURE_STORAGE_CONNECTION_STRING");
     text.split(';').find_map(|field| field.strip_prefix(name)?.strip_prefix('=')).unwrap().into()
 }

@@ -29,7 +29,6 @@ pub fn assert_same_bytes(actual: &[u8], expected: &[u8]) {
 }
 
 /// Returns true if a failed copy has the trailer `coldlog-indexed: no`, which lets the broker delete the attempt.
-// RENAME has_not_indexed_trailer
-pub fn says_not_indexed(status: &Status) -> bool {
+pub fn has_not_indexed_trailer(status: &Status) -> bool {
     status.metadata().get("coldlog-indexed").is_some_and(|value| value == "no")
 }

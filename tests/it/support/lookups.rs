@@ -7,7 +7,7 @@ use tonic::Status;
 
 use super::{
     client::{Client, reply},
-    wait::bounded,
+    wait::with_timeout,
 };
 
 /// A partition as it is assigned to a broker, counted from its last leader change.
@@ -25,7 +25,7 @@ impl Client {
     }
 
     pub async fn load(&self, replicas: &[Replica]) -> Result<(), Status> {
-        let replicas = replicas.iter().filter_map(Replica::name).collect();
+        let replicas = replicas.iter().filter_map(Replica::to_proto).collect();
         reply(self.segments().load(v1::LoadRequest { replicas })).await.map(drop)
     }
 }
@@ -36,8 +36,7 @@ impl Replica {
         self.since = Instant::now();
     }
 
-    // RENAME to_proto
-    fn name(&self) -> Option<v1::Replica> {
+    fn to_proto(&self) -> Option<v1::Replica> {
         Some(v1::Replica {
             partition: Some(self.partition.clone()),
             max_age_ms: self.since.elapsed().as_millis() as u64,
@@ -50,20 +49,20 @@ impl Replica {
     }
 
     pub async fn search(&self, epoch: i32, offset: i64, with_aborts: bool) -> Result<Option<v1::Segment>, Status> {
-        let request = v1::FindSegmentRequest { replica: self.name(), epoch, offset, with_aborts };
+        let request = v1::FindSegmentRequest { replica: self.to_proto(), epoch, offset, with_aborts };
         Ok(reply(self.client.segments().find_segment(request)).await?.found.and_then(|found| found.segment))
     }
 
     pub async fn highest(&self, epoch: i32) -> Result<Option<i64>, Status> {
-        let request = v1::GetHighestOffsetRequest { replica: self.name(), epoch };
+        let request = v1::GetHighestOffsetRequest { replica: self.to_proto(), epoch };
         Ok(reply(self.client.segments().get_highest_offset(request)).await?.offset)
     }
 
     pub async fn list(&self, epoch: Option<i32>) -> Result<Vec<StoredSegment>, Status> {
-        let request = v1::ListSegmentsRequest { replica: self.name(), epoch };
+        let request = v1::ListSegmentsRequest { replica: self.to_proto(), epoch };
         let mut stream = reply(self.client.segments().list_segments(request)).await?;
         let mut segments = Vec::new();
-        while let Some(message) = bounded("a listing", stream.message()).await? {
+        while let Some(message) = with_timeout("a listing", stream.message()).await? {
             segments.extend(message.segments);
         }
         Ok(segments)

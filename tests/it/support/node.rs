@@ -15,7 +15,7 @@ use tokio::process::Command;
 use super::{
     expect::assert_mentions,
     sidecar::Sidecar,
-    wait::{bounded, until},
+    wait::{until, with_timeout},
 };
 
 /// One machine's configuration, environment variables, data dir and log dir.
@@ -72,8 +72,7 @@ impl Node {
     }
 
     /// Names the node's sidecar, and makes it apply control commands and write heartbeats every 100 ms.
-    // RENAME fast_polling
-    pub fn lively(self, name: &str) -> Self {
+    pub fn fast_polling(self, name: &str) -> Self {
         self.set("control", "interval", "100ms").env("COLDLOG_NAME", name)
     }
 
@@ -141,7 +140,7 @@ impl Node {
 
     /// Waits until `status` satisfies a condition, whatever its exit code.
     pub async fn status_when(&self, what: &str, condition: impl Fn(&Cluster) -> bool) -> Cluster {
-        bounded(what, async {
+        with_timeout(what, async {
             loop {
                 let cluster = serde_json::from_value(self.run(&["status", "--json"]).await.json()).unwrap();
                 if condition(&cluster) {
@@ -153,8 +152,7 @@ impl Node {
     }
 
     /// Runs a control command, waits until every live sidecar has applied it, and returns the status at that point.
-    // RENAME run_until_applied
-    pub async fn change(&self, args: &[&str]) -> Cluster {
+    pub async fn run_until_applied(&self, args: &[&str]) -> Cluster {
         self.run(args).await.succeeded();
         let is_ready = |sidecar: &SidecarStatus| sidecar.up_to_date || sidecar.state != "live";
         self.status_when("the control command to be applied", |cluster| cluster.sidecars.iter().all(is_ready)).await
@@ -177,7 +175,7 @@ pub struct Outcome {
 
 impl Outcome {
     pub async fn of(mut command: Command) -> Self {
-        let output = bounded("coldlog to exit", command.output()).await.unwrap();
+        let output = with_timeout("coldlog to exit", command.output()).await.unwrap();
         Self { code: output.status.code(), stdout: output.stdout, stderr: String::from_utf8(output.stderr).unwrap() }
     }
 

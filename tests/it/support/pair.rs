@@ -3,20 +3,19 @@
 use super::{archive::Archive, node::Node, sidecar::Sidecar};
 
 /// Two sidecars, named `a` and `b`, that share only their archive, and a third node for an operator's commands.
-// RENAME SidecarPair
-pub struct Pair {
+pub struct SidecarPair {
     pub sidecars: [Sidecar; 2],
     pub operator: Node,
 }
 
-impl Pair {
+impl SidecarPair {
     pub async fn on(archive: &Archive) -> Self {
         Self::of(|| archive.node()).await
     }
 
     pub async fn of(node: impl Fn() -> Node) -> Self {
-        let sidecars = [node().lively("a").serve().await, node().lively("b").serve().await];
-        Self { sidecars, operator: node().lively("unused").env("USER", "ops") }
+        let sidecars = [node().fast_polling("a").serve().await, node().fast_polling("b").serve().await];
+        Self { sidecars, operator: node().fast_polling("unused").env("USER", "ops") }
     }
 
     /// Kills both sidecars, and restarts them with empty data dirs.

@@ -12,7 +12,7 @@ use tokio::{
 use super::{
     http,
     node::Node,
-    wait::{bounded, until},
+    wait::{until, with_timeout},
 };
 
 /// A running `coldlog serve`, `replay` or `mirror`. It dereferences to its client of type `C`. Dropping it kills the
@@ -58,7 +58,7 @@ impl Running {
         let mut process = command.stdout(Stdio::piped()).stderr(fs::File::create(&stderr.0).unwrap()).spawn().unwrap();
         let mut line = String::new();
         let mut stdout = BufReader::new(process.stdout.as_mut().unwrap());
-        bounded("coldlog to start", stdout.read_line(&mut line)).await.unwrap();
+        with_timeout("coldlog to start", stdout.read_line(&mut line)).await.unwrap();
         let addresses =
             serde_json::from_str(&line).unwrap_or_else(|_| panic!("{role} did not start: {}", stderr.text()));
         Self { process, client: (), addresses, stderr, node }
@@ -83,7 +83,7 @@ impl<C> Running<C> {
     /// Stops the process with SIGTERM, and asserts that it exits cleanly.
     pub async fn stop(mut self) -> Node {
         self.terminate();
-        let status = bounded("coldlog to stop", self.process.wait()).await.unwrap();
+        let status = with_timeout("coldlog to stop", self.process.wait()).await.unwrap();
         assert!(status.success(), "{status}");
         self.node
     }

@@ -20,7 +20,7 @@ use tokio::{
     net::TcpStream,
 };
 
-use super::{MIB, node::Node, process::Running, wait::bounded};
+use super::{MIB, node::Node, process::Running, wait::with_timeout};
 
 pub const LATEST: i64 = -1;
 pub const EARLIEST: i64 = -2;
@@ -97,7 +97,7 @@ impl Connection {
     }
 
     pub async fn receive<T: Decodable + HeaderVersion>(&mut self, version: i16) -> T {
-        let mut reply = vec![0; bounded("a reply", self.stream.read_u32()).await.unwrap() as usize];
+        let mut reply = vec![0; with_timeout("a reply", self.stream.read_u32()).await.unwrap() as usize];
         self.stream.read_exact(&mut reply).await.unwrap();
         let mut reply = Bytes::from(reply);
         assert_eq!(ResponseHeader::decode(&mut reply, T::header_version(version)).unwrap().correlation_id, 7);
@@ -114,7 +114,7 @@ impl Connection {
     /// Waits for the endpoint to close the connection, and returns the number of bytes that arrived first.
     pub async fn await_close(mut self) -> usize {
         let mut rest = Vec::new();
-        let _a_reset_is_a_close = bounded("the connection to close", self.stream.read_to_end(&mut rest)).await;
+        let _a_reset_is_a_close = with_timeout("the connection to close", self.stream.read_to_end(&mut rest)).await;
         rest.len()
     }
 
@@ -153,7 +153,7 @@ impl Connection {
     /// Fetches from partition 0. Like a real client, it retries after NOT_LEADER_OR_FOLLOWER, and after an empty reply
     /// while the endpoint is still reading the store.
     pub async fn fetch(&mut self, topic: &str, offset: i64) -> Answer<PartitionData> {
-        bounded("a fetch", async {
+        with_timeout("a fetch", async {
             loop {
                 let found = self.fetch_with(fetch_request(topic, &[offset], MIB)).await.remove(0);
                 let is_pending = batches(&found).is_empty() && found.last_stable_offset != offset;

@@ -8,8 +8,7 @@ use tempfile::TempDir;
 use super::{archive::Archive, node::Node};
 
 /// A topic rule that compresses and encrypts `payments.*`, and stores it in `vault`.
-// RENAME ENCRYPTED_RULE
-pub const SEALED: &str =
+pub const ENCRYPTED_RULE: &str =
     "[[topics]]\nmatch = 'payments.*'\nstore = 'vault'\ncompression = 'zstd'\nencryption_key = 'main'";
 
 /// An archive with the stores `default` and `vault`, and the keys `main` and `next`.
@@ -22,13 +21,12 @@ pub struct Stores {
 impl Stores {
     /// Creates the archive with both stores in directories.
     pub async fn directories() -> Self {
-        Self::around(Archive::absent()).await
+        Self::with_default_store(Archive::uninitialized()).await
     }
 
     /// Creates the archive with the given default store, and a directory as `vault`.
-    // RENAME with_default_store
-    pub async fn around(default: Archive) -> Self {
-        let stores = Self { default, vault: Archive::absent(), keys: TempDir::new().unwrap() };
+    pub async fn with_default_store(default: Archive) -> Self {
+        let stores = Self { default, vault: Archive::uninitialized(), keys: TempDir::new().unwrap() };
         fs::write(stores.keys.path().join("main"), BASE64_STANDARD.encode([1; 32])).unwrap();
         fs::write(stores.keys.path().join("next"), BASE64_STANDARD.encode([2; 32])).unwrap();
         stores.node("").run(&["init"]).await.succeeded();

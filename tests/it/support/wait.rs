@@ -7,14 +7,13 @@ use tokio::time::{sleep, timeout};
 const WAIT_LIMIT: Duration = Duration::from_secs(120);
 
 /// Awaits `work`, and panics with `what` in the message if it times out.
-// RENAME with_timeout
-pub async fn bounded<T>(what: &str, work: impl Future<Output = T>) -> T {
+pub async fn with_timeout<T>(what: &str, work: impl Future<Output = T>) -> T {
     timeout(WAIT_LIMIT, work).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
 }
 
 /// Polls `condition` until it is true, and panics with `what` in the message if that times out.
 pub async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
-    bounded(what, async {
+    with_timeout(what, async {
         while !condition().await {
             sleep(Duration::from_millis(20)).await;
         }

@@ -11,7 +11,7 @@ use toml::Spanned;
 use super::document::{may_be_secret, read_text};
 use crate::{
     error::{Context, Result, bail},
-    units::advice,
+    units::suggestion,
 };
 
 /// A mistake in the configuration file. [`Document`](super::Document) adds the file, the line and the key.
@@ -138,7 +138,7 @@ pub fn named<Section, T>(
 /// Returns the message for an unknown key, which suggests the nearest of `choices`.
 pub fn unknown_key<'a>(key: &str, choices: impl IntoIterator<Item = &'a str>) -> String {
     // Kafka's settings end in `bytes` where ours end in `size`.
-    format!("unknown key; {}", advice(&key.replace("bytes", "size"), choices))
+    format!("unknown key; {}", suggestion(&key.replace("bytes", "size"), choices))
 }
 
 impl<'de> Deserialize<'de> for Value {

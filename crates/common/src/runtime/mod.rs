@@ -57,8 +57,7 @@ pub fn spawn_essential(name: &'static str, task: impl Future<Output: Send> + Sen
 }
 
 /// Runs `work` with a deadline. The timeout error names the store requests that are slow at that moment.
-// RENAME with_timeout
-pub async fn within<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+pub async fn with_timeout<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
     let mut work = std::pin::pin!(tokio::time::timeout(limit, work));
     work.as_mut().await.unwrap_or_else(|_| Err(crate::slow_requests::timed_out(limit)))
 }

@@ -9,8 +9,8 @@ use coldlog_common::{
 };
 
 use crate::{
-    cluster::{FailingUpload, FlushProgress, Heartbeat, PartitionReport, Report, StatusObject, UnflushedRange},
-    control::{Action, Control, ControlCommand, State},
+    cluster::{FailingUpload, FlushProgress, Heartbeat, MirrorReport, PartitionReport, StatusObject, UnflushedRange},
+    control::{Action, Control, ControlCommand, ControlState},
     index::Archive,
 };
 
@@ -20,7 +20,8 @@ use crate::{
 pub async fn flush_job_status(archive: &Archive, control: &Control, id: &str) -> Result<v1::Job> {
     let state = control.refresh().await?;
     let now_ms = runtime::now_ms();
-    let Some(command @ ControlCommand { action: Action::Flush { topic, sidecars }, .. }) = state.records.get(id) else {
+    let Some(command @ ControlCommand { action: Action::Flush { topic, sidecars }, .. }) = state.commands.get(id)
+    else {
         bail!(NotFound, "there is no job {id:?}; `coldlog policy history` shows the id of each flush");
     };
     let mut job = v1::Job { id: id.into(), state: "expired".into(), mirror: command.mirror, ..Default::default() };
@@ -28,7 +29,7 @@ pub async fn flush_job_status(archive: &Archive, control: &Control, id: &str) ->
         return Ok(job);
     }
     if command.mirror {
-        return Ok(add_mirror_progress(job, sidecars, &Report::read_all_or_empty(archive).await?, now_ms));
+        return Ok(add_mirror_progress(job, sidecars, &MirrorReport::read_all_or_empty(archive).await?, now_ms));
     }
     let heartbeats = Heartbeat::read_all(archive).await?;
     let live: Vec<&Heartbeat> = heartbeats.values().flatten().filter(|heartbeat| heartbeat.is_live(now_ms)).collect();
@@ -72,7 +73,12 @@ pub async fn flush_job_status(archive: &Archive, control: &Control, id: &str) ->
     Ok(job)
 }
 
-fn add_mirror_progress(mut job: v1::Job, names: &[String], reports: &BTreeMap<String, Report>, now_ms: i64) -> v1::Job {
+fn add_mirror_progress(
+    mut job: v1::Job,
+    names: &[String],
+    reports: &BTreeMap<String, MirrorReport>,
+    now_ms: i64,
+) -> v1::Job {
     for name in names {
         let reason = match reports.get(name) {
             Some(report) if report.flushed.contains(&job.id) => continue,
@@ -127,7 +133,7 @@ fn uncovered_tail(heartbeat: &Heartbeat, progress: &FlushProgress, topic: Option
 
 /// Returns the reason why a range that `reporter` is waiting for has not been archived, if the heartbeats show one.
 fn explain_delay(
-    state: &State,
+    state: &ControlState,
     live: &[&Heartbeat],
     reporter: &Heartbeat,
     range: &UnflushedRange,
@@ -141,7 +147,7 @@ fn explain_delay(
         return Some(format!("its sidecar is {}", reporter.state_name(now_ms)));
     }
     let mut topic_reports = live.iter().filter_map(|heartbeat| heartbeat.topics.get(topic));
-    if state.upload_pauses.of(topic, now_ms).is_some()
+    if state.upload_pauses.for_topic(topic, now_ms).is_some()
         || topic_reports.any(|topic| topic.paused_by_quota_since_ms.is_some())
     {
         return Some("the topic is paused".into());

@@ -3,25 +3,25 @@
 use coldlog_common::{
     error::{Result, bail},
     runtime,
-    units::advice,
+    units::suggestion,
 };
 
 use crate::{
-    cluster::{Heartbeat, Report, StatusObject},
+    cluster::{Heartbeat, MirrorReport, StatusObject},
     index::Archive,
 };
 
 /// Deletes a mirror's report or a sidecar's heartbeat. Fails if that process is still running.
 pub async fn forget_process(archive: &Archive, name: &str) -> Result<()> {
-    match Report::read_all_or_empty(archive).await?.get(name) {
+    match MirrorReport::read_all_or_empty(archive).await?.get(name) {
         Some(report) if report.is_live(runtime::now_ms()) => bail!(Refused, "mirror {name} is live; stop it first"),
-        Some(_) => return Report::delete(archive, name).await,
+        Some(_) => return MirrorReport::delete(archive, name).await,
         None => {}
     }
     let heartbeats = Heartbeat::read_all(archive).await?;
     match heartbeats.get(name) {
         None => {
-            let suggestion = advice(name, heartbeats.keys().map(String::as_str));
+            let suggestion = suggestion(name, heartbeats.keys().map(String::as_str));
             bail!(NotFound, "no sidecar or mirror is named {name:?}; {suggestion}")
         }
         Some(Ok(heartbeat)) if heartbeat.is_live(runtime::now_ms()) => {

@@ -10,16 +10,16 @@ use coldlog_api::v1;
 use coldlog_common::{
     error::{Result, bail},
     runtime,
-    units::advice,
+    units::suggestion,
 };
 use coldlog_format::kafka::Topic;
 
 use crate::{
-    cluster::{Heartbeat, Report, StatusObject},
+    cluster::{Heartbeat, MirrorReport, StatusObject},
     config::Config,
     control::{ADMINISTRATIVE, Action, Control, ControlCommand, QUOTA_EXCEEDED, Seek, Target},
     index::{Archive, Index},
-    policy::{NO_KEY, Pattern, Policy, Settings},
+    policy::{KeyedSettings, NO_KEY, Pattern, Policy},
 };
 
 /// Changing one of these settings can delete archived data or turn off its encryption.
@@ -84,7 +84,7 @@ impl Operator<'_> {
     }
 
     async fn flush_mirrors(&self, topic: Option<String>) -> Result<v1::Change> {
-        let mut reports = Report::read_all_or_empty(self.archive).await?;
+        let mut reports = MirrorReport::read_all_or_empty(self.archive).await?;
         reports.retain(|_, report| topic.as_deref().is_none_or(|topic| report.has_topic(topic)));
         if reports.is_empty() {
             let topic = topic.as_deref().unwrap_or("any topic");
@@ -142,7 +142,7 @@ impl Operator<'_> {
             bail!(NotFound, "{pattern:?} has no override; `coldlog policy` lists all overrides");
         }
         if let Some(key) = keys.iter().find(|key| !overridden.contains(&key.as_str())) {
-            bail!(NotFound, "{pattern:?} has no override of {key:?}; {}", advice(key, overridden));
+            bail!(NotFound, "{pattern:?} has no override of {key:?}; {}", suggestion(key, overridden));
         }
         let keys: Vec<String> = if keys.is_empty() { overridden.into_iter().map(Into::into).collect() } else { keys };
         let risk = keys.iter().find(|key| RISKY_SETTINGS.contains(&key.as_str())).map(|key| format!("unsetting {key}"));

@@ -10,8 +10,7 @@ use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
 /// The connection slots of one listener. Clones share the slots.
 #[derive(Clone)]
-// RENAME ConnectionLimiter
-pub struct Connections(Arc<Mutex<SlotTable>>);
+pub struct ConnectionLimiter(Arc<Mutex<SlotTable>>);
 
 #[derive(Default)]
 struct SlotTable {
@@ -24,14 +23,13 @@ struct SlotTable {
 }
 
 /// One connection's slot, which is released when it is dropped.
-// RENAME ConnectionSlot
-pub struct Seat {
-    connections: Connections,
+pub struct ConnectionSlot {
+    connections: ConnectionLimiter,
     number: u64,
     evicted: CancellationToken,
 }
 
-impl Connections {
+impl ConnectionLimiter {
     /// Creates a limiter with this many slots.
     pub fn new(limit: usize) -> Self {
         Self(Arc::new(Mutex::new(SlotTable { limit, ..SlotTable::default() })))
@@ -44,7 +42,7 @@ impl Connections {
     }
 
     /// Returns a slot for a new connection, evicting another if necessary. Returns `None` if all slots are protected.
-    pub fn admit(&self) -> Option<Seat> {
+    pub fn admit(&self) -> Option<ConnectionSlot> {
         let mut slots = self.0.lock();
         if slots.evictable.len() + slots.protected >= slots.limit {
             slots.evictable.pop_first()?.1.cancel();
@@ -53,14 +51,13 @@ impl Connections {
         let number = slots.last_number;
         let evicted = CancellationToken::new();
         slots.evictable.insert(number, evicted.clone());
-        Some(Seat { connections: self.clone(), number, evicted })
+        Some(ConnectionSlot { connections: self.clone(), number, evicted })
     }
 }
 
-impl Seat {
+impl ConnectionSlot {
     /// Protects the connection from eviction. Call it after an authorized request.
-    // RENAME protect
-    pub fn keep(&self) {
+    pub fn protect(&self) {
         let mut slots = self.connections.0.lock();
         if slots.evictable.remove(&self.number).is_some() {
             slots.protected += 1;
@@ -68,13 +65,12 @@ impl Seat {
     }
 
     /// Returns a future that completes when the connection is evicted, and must close.
-    // RENAME evicted
-    pub fn lost(&self) -> WaitForCancellationFutureOwned {
+    pub fn evicted(&self) -> WaitForCancellationFutureOwned {
         self.evicted.clone().cancelled_owned()
     }
 }
 
-impl Drop for Seat {
+impl Drop for ConnectionSlot {
     fn drop(&mut self) {
         let mut slots = self.connections.0.lock();
         if slots.evictable.remove(&self.number).is_none() && !self.evicted.is_cancelled() {
@@ -89,14 +85,14 @@ mod tests {
 
     #[test]
     fn only_unprotected_connections_are_evicted_and_the_oldest_first() {
-        let connections = Connections::new(4);
+        let connections = ConnectionLimiter::new(4);
         let mut slots: Vec<_> = (0..4).map(|_| connections.admit().unwrap()).collect();
-        slots[0].keep();
+        slots[0].protect();
         slots.push(connections.admit().unwrap());
         let evicted: Vec<_> = (0..slots.len()).filter(|at| slots[*at].evicted.is_cancelled()).collect();
         assert_eq!(evicted, [1]);
 
-        slots.iter().for_each(Seat::keep);
+        slots.iter().for_each(ConnectionSlot::protect);
         slots.remove(1);
         assert!(connections.admit().is_none());
         slots.pop();

@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, fmt, net::SocketAddr};
 
 use aws_lc_rs::{constant_time::verify_slices_are_equal, digest};
 use coldlog_common::error::{Result, bail};
-pub use connections::{Connections, Seat};
+pub use connections::{ConnectionLimiter, ConnectionSlot};
 pub use tls::{PeerCertificate, Tls};
 use tokio::net::TcpListener;
 use zeroize::Zeroizing;
@@ -88,17 +88,16 @@ pub struct Client {
     /// The client's proof of identity.
     pub credential: Credential,
     /// The topics that the client may use.
-    pub topics: Allowed,
+    pub topics: AllowList,
     /// The consumer groups that the client may use.
-    pub groups: Allowed,
+    pub groups: AllowList,
 }
 
 /// The patterns of the names that a client may use. `None` allows every name.
 #[derive(Clone, Debug, Default, PartialEq)]
-// RENAME AllowList
-pub struct Allowed(pub Option<Vec<Pattern>>);
+pub struct AllowList(pub Option<Vec<Pattern>>);
 
-impl Allowed {
+impl AllowList {
     /// Returns true if the name is allowed.
     pub fn includes(&self, name: &str) -> bool {
         self.0.as_ref().is_none_or(|patterns| patterns.iter().any(|pattern| pattern.matches(name)))
@@ -107,15 +106,14 @@ impl Allowed {
 
 /// The TLS settings and the clients of the TCP listeners.
 #[derive(Clone, Debug, Default, PartialEq)]
-// RENAME AccessConfig
-pub struct Access {
+pub struct AccessConfig {
     /// The server's TLS settings, or `None` for plaintext connections.
     pub tls: Option<Tls>,
     /// The clients, by name. If there are none, anyone who can connect may do everything.
     pub clients: BTreeMap<String, Client>,
 }
 
-impl Access {
+impl AccessConfig {
     /// Returns the name and the role of the client that has these credentials.
     ///
     /// A token takes precedence over a certificate. If a certificate matches several clients, the most privileged one
@@ -191,11 +189,14 @@ impl Access {
 mod tests {
     use super::*;
 
-    fn access(tls: bool, clients: bool) -> Access {
+    fn access(tls: bool, clients: bool) -> AccessConfig {
         let credential = Credential::Token(Token::new(b"secret"));
-        let all = Allowed::default();
+        let all = AllowList::default();
         let client = Client { role: Role::Read, credential, topics: all.clone(), groups: all };
-        Access { tls: tls.then(Tls::example), clients: clients.then(|| ("a".into(), client)).into_iter().collect() }
+        AccessConfig {
+            tls: tls.then(Tls::example),
+            clients: clients.then(|| ("a".into(), client)).into_iter().collect(),
+        }
     }
 
     #[test]

@@ -15,8 +15,7 @@ const ITERATIONS: NonZeroU32 = NonZeroU32::new(4096).unwrap();
 
 /// The hash function of a SCRAM mechanism.
 #[derive(Clone, Copy, Debug, PartialEq)]
-// RENAME ScramHash
-pub enum Hash {
+pub enum ScramHash {
     /// The mechanism `SCRAM-SHA-256`.
     Sha256,
     /// The mechanism `SCRAM-SHA-512`.
@@ -24,28 +23,27 @@ pub enum Hash {
 }
 
 /// The server's side of an exchange, after the client's first message. It does not reveal whether the user exists.
-// RENAME ServerExchange
-pub struct Challenge {
+pub struct ServerExchange {
     /// The user name that the client sent.
     pub user: String,
     /// The server's first message, to send to the client.
     pub message: String,
-    hash: Hash,
+    hash: ScramHash,
     gs2_header: String,
     client_first_bare: String,
     nonce: String,
     salt: Vec<u8>,
 }
 
-impl Challenge {
+impl ServerExchange {
     /// Parses the client's first message, and prepares the reply.
     #[expect(clippy::disallowed_methods, reason = "a nonce must be unpredictable, and logins are not simulated")]
-    pub fn new(hash: Hash, client_first: &[u8]) -> Result<Self> {
+    pub fn new(hash: ScramHash, client_first: &[u8]) -> Result<Self> {
         static SALT: LazyLock<[u8; 16]> = LazyLock::new(rand::random);
         Self::with_nonce_and_salt(hash, client_first, &format!("{:032x}", rand::random::<u128>()), &*SALT)
     }
 
-    fn with_nonce_and_salt(hash: Hash, client_first: &[u8], server_nonce: &str, salt: &[u8]) -> Result<Self> {
+    fn with_nonce_and_salt(hash: ScramHash, client_first: &[u8], server_nonce: &str, salt: &[u8]) -> Result<Self> {
         let parts: Vec<&str> = text(client_first)?.splitn(3, ',').collect();
         let [binding @ ("n" | "y"), authorization_id, client_first_bare] = parts[..] else { return Err(malformed()) };
         let user = attribute(client_first_bare, "n=")?;
@@ -86,7 +84,7 @@ struct Proofs {
     server_final: String,
 }
 
-impl Hash {
+impl ScramHash {
     /// Computes both proofs for the messages in `exchange`.
     fn prove(self, secret: &[u8], salt: &[u8], iterations: NonZeroU32, exchange: &str) -> Proofs {
         let (derivation, mac) = match self {
@@ -106,17 +104,16 @@ impl Hash {
 }
 
 /// The client's side of an exchange.
-// RENAME ClientExchange
-pub struct Greeting {
-    hash: Hash,
+pub struct ClientExchange {
+    hash: ScramHash,
     client_first_bare: String,
     nonce: String,
 }
 
-impl Greeting {
+impl ClientExchange {
     /// Starts an exchange with a random nonce.
     #[expect(clippy::disallowed_methods, reason = "a nonce must be unpredictable, and logins are not simulated")]
-    pub fn new(hash: Hash, user: &str) -> Self {
+    pub fn new(hash: ScramHash, user: &str) -> Self {
         let user = user.replace('=', "=3D").replace(',', "=2C");
         let nonce = format!("{:032x}", rand::random::<u128>());
         Self { hash, client_first_bare: format!("n={user},r={nonce}"), nonce }
@@ -172,7 +169,7 @@ mod tests {
         let nonce = "%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0";
         let last = format!("c=biws,r=rOprNGfwEbeRWgbNEkqO{nonce},p=dHzbZapWIk4jUhN+Ute9ytag9zjfMHgsqmmiz7AndVQ=");
         let verify = |nonce, password: &[u8]| {
-            Challenge::with_nonce_and_salt(Hash::Sha256, first, nonce, &salt)
+            ServerExchange::with_nonce_and_salt(ScramHash::Sha256, first, nonce, &salt)
                 .unwrap()
                 .verify(last.as_bytes(), &Token::new(password))
         };
@@ -184,7 +181,7 @@ mod tests {
     #[test]
     fn a_malformed_first_message_is_refused() {
         for first in ["", "n,,", "n,,n=a", "p=tls-unique,,n=a,r=b", "n,a=b,n=a,r=c"] {
-            assert!(Challenge::new(Hash::Sha512, first.as_bytes()).is_err(), "{first}");
+            assert!(ServerExchange::new(ScramHash::Sha512, first.as_bytes()).is_err(), "{first}");
         }
     }
 }

@@ -17,7 +17,7 @@ use std::{
 use bytes::Bytes;
 use coldlog_common::{
     error::Result,
-    runtime::{blocking, within},
+    runtime::{blocking, with_timeout},
 };
 use coldlog_format::segment::BlockBuffer;
 use parking_lot::Mutex;
@@ -130,7 +130,7 @@ impl DiskTier {
             }
             Ok(())
         };
-        let _best_effort = within(READ_TIMEOUT, blocking(advise)).await;
+        let _best_effort = with_timeout(READ_TIMEOUT, blocking(advise)).await;
     }
 
     /// Reads a file and returns what `check` makes of it. A file that cannot be read or fails the check is deleted.
@@ -155,7 +155,7 @@ impl DiskTier {
             }
             checked
         });
-        within(READ_TIMEOUT, read).await.ok()
+        with_timeout(READ_TIMEOUT, read).await.ok()
     }
 
     /// Queues a file for writing, unless the queue stays full for too long.

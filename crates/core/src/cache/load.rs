@@ -11,14 +11,14 @@ use coldlog_common::{
 };
 use coldlog_format::{
     kafka::PartitionId,
-    segment::{BlockBuffer, Entry, Envelope, layout},
+    segment::{BlockBuffer, Entry, StoredMeta, layout},
 };
 use coldlog_store::{Chunks, Store};
 use futures::TryStreamExt;
 use tokio::sync::SemaphorePermit;
 
 use super::{
-    BlockClaim, Cache, Delivery, Segment,
+    BlockClaim, Cache, CachedSegment, Delivery,
     memory::{Claim, Value},
 };
 
@@ -40,7 +40,7 @@ impl Cache {
         let key = claim.key;
         let load = async {
             let on_disk = match &self.disk {
-                Some(disk) => disk.read(key, move |bytes| Envelope::decode_for(&entry, &bytes)).await,
+                Some(disk) => disk.read(key, move |bytes| StoredMeta::decode_for(&entry, &bytes)).await,
                 None => None,
             };
             let name = layout::meta(partition, &entry);
@@ -51,19 +51,19 @@ impl Cache {
                     let _slot = self.acquire_on_demand_slot(&*store).await?;
                     let bytes = self.hedger.send(|| store.read(&name)).await?;
                     self.metrics.downloaded_bytes.inc_by(bytes.len() as u64);
-                    self.control.downloads.charge(
+                    self.control.download_limiter.charge(
                         partition,
                         self.control.download_limits(&partition.topic),
                         bytes.len() as u64,
                     );
-                    (Envelope::decode_for(&entry, &bytes).context(format_args!("{store}/{name}"))?, Some(bytes))
+                    (StoredMeta::decode_for(&entry, &bytes).context(format_args!("{store}/{name}"))?, Some(bytes))
                 }
             };
-            let meta = envelope.open(partition, &self.archive.setup.current().keys);
+            let meta = envelope.unpack(partition, &self.archive.setup.current().keys);
             let meta = meta.context(format_args!("{partition} from offset {}", entry.key.start))?;
             let log_key = layout::log(partition, &entry.key, entry.attempt);
             Ok((
-                Segment { meta, transactions_before: Default::default(), partition: partition.clone(), log_key },
+                CachedSegment { meta, transactions_before: Default::default(), partition: partition.clone(), log_key },
                 downloaded,
             ))
         };
@@ -81,7 +81,7 @@ impl Cache {
     /// Loads the claimed blocks, which must be in ascending order, and completes every claim.
     pub(super) async fn load_blocks(
         self: Arc<Self>,
-        segment: Arc<Segment>,
+        segment: Arc<CachedSegment>,
         claims: Vec<BlockClaim>,
         load_kind: LoadKind,
     ) {
@@ -93,7 +93,7 @@ impl Cache {
             }
             let owned_segment = segment.clone();
             let on_disk = match disk {
-                Some(disk) => disk.read(claim.key, move |stored| owned_segment.meta.open_block(block, stored)).await,
+                Some(disk) => disk.read(claim.key, move |stored| owned_segment.meta.decode_block(block, stored)).await,
                 None => None,
             };
             match on_disk {
@@ -105,8 +105,8 @@ impl Cache {
     }
 
     /// Downloads the queued blocks and completes every claim. A failed request fails all the remaining claims.
-    async fn download(&self, segment: &Arc<Segment>, queue: &mut ClaimQueue, load_kind: LoadKind) {
-        let ticket = self.control.downloads.ticket();
+    async fn download(&self, segment: &Arc<CachedSegment>, queue: &mut ClaimQueue, load_kind: LoadKind) {
+        let ticket = self.control.download_limiter.ticket();
         while !queue.is_empty() {
             let mut request = self.next_request(segment, queue, ticket).await;
             if let Err(error) = self.download_consecutive(segment, &mut request, load_kind).await {
@@ -121,7 +121,7 @@ impl Cache {
     /// Downloads consecutive blocks with retries. A retry resumes at the first block that has not arrived.
     async fn download_consecutive(
         &self,
-        segment: &Arc<Segment>,
+        segment: &Arc<CachedSegment>,
         queue: &mut ClaimQueue,
         load_kind: LoadKind,
     ) -> Result<()> {
@@ -130,17 +130,17 @@ impl Cache {
             LoadKind::OnDemand => Some(self.acquire_on_demand_slot(&*store).await?),
             LoadKind::ReadAhead(_) => None,
         };
-        let mut backoff = store.patience().backoff();
+        let mut backoff = store.retry_policy().backoff();
         loop {
             let Err(error) = self.download_once(&*store, segment, queue, load_kind).await else { return Ok(()) };
-            tokio::time::sleep(backoff.pause_after(&error).ok_or(error)?).await;
+            tokio::time::sleep(backoff.delay_after(&error).ok_or(error)?).await;
         }
     }
 
     async fn download_once(
         &self,
         store: &dyn Store,
-        segment: &Arc<Segment>,
+        segment: &Arc<CachedSegment>,
         queue: &mut ClaimQueue,
         load_kind: LoadKind,
     ) -> Result<()> {
@@ -149,8 +149,8 @@ impl Cache {
         else {
             return Ok(());
         };
-        let Segment { meta, log_key, .. } = &**segment;
-        let retry_policy = store.patience();
+        let CachedSegment { meta, log_key, .. } = &**segment;
+        let retry_policy = store.retry_policy();
         let url = format!("{store}/{log_key}");
         let download =
             retry_policy.once(self.hedger.send(|| store.get(log_key, Some(meta.stored_range(first..last + 1))))).await;
@@ -167,7 +167,7 @@ impl Cache {
             self.metrics.downloaded_bytes.inc_by(stored.len() as u64);
             let owned_segment = segment.clone();
             let sealed = stored.clone();
-            let open = move || owned_segment.meta.open_block(block, sealed);
+            let open = move || owned_segment.meta.decode_block(block, sealed);
             let opened = if meta.is_plain() { open() } else { blocking(open).await }.context(&url);
             let Some(BlockClaim { claim, .. }) = queue.pop_front() else { break };
             match opened {
@@ -201,7 +201,7 @@ impl Cache {
 
     async fn acquire_on_demand_slot(&self, store: &dyn Store) -> Result<SemaphorePermit<'_>> {
         let wait = async { self.on_demand_slots.acquire().await.map_err(|error| Error::new(Kind::Unavailable, error)) };
-        let slot = store.patience().once(wait).await;
+        let slot = store.retry_policy().once(wait).await;
         slot.map_err(|error| error.with_kind(Kind::Busy).context(format_args!("waiting to download from {store}")))
     }
 }

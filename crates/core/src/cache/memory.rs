@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::{
-    Segment,
+    CachedSegment,
     key::Key,
     lru::{SegmentedLru, Usage},
 };
@@ -27,7 +27,7 @@ const BOOKKEEPING_BYTES: u64 = 256;
 
 #[derive(Clone)]
 pub enum Value {
-    Segment(Arc<Segment>),
+    Segment(Arc<CachedSegment>),
     Block(Bytes),
 }
 
@@ -145,7 +145,7 @@ impl Claim {
             let mut state = self.memory.state.lock();
             state.loading.remove(&self.key);
             let (bytes, usage) = match &outcome {
-                Ok(Value::Segment(segment)) => (segment.meta.bytes as u64, Usage::Protected),
+                Ok(Value::Segment(segment)) => (segment.meta.memory_bytes as u64, Usage::Protected),
                 Ok(Value::Block(block)) => (block.len() as u64 + BOOKKEEPING_BYTES, Usage::Unused),
                 Err(_) => (u64::MAX, Usage::Unused),
             };

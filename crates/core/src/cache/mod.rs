@@ -17,7 +17,7 @@ use bytes::Bytes;
 use coldlog_common::error::{Result, bail};
 use coldlog_format::{
     kafka::PartitionId,
-    segment::{Entry, Meta, Transactions},
+    segment::{Entry, SegmentMeta, Transactions},
 };
 use tokio::sync::{Mutex, Semaphore};
 
@@ -28,7 +28,7 @@ use self::{
     load::LoadKind,
     memory::{Claim, Lookup, MemoryTier, Value},
 };
-use crate::{control::Control, index::Archive, metrics::Metrics, rate_limit::Limits};
+use crate::{control::Control, index::Archive, metrics::Metrics, rate_limit::RateLimits};
 
 /// The limit on concurrent downloads that readers wait for. Read-ahead has separate slots, so it cannot block them.
 const MAX_ON_DEMAND_DOWNLOADS: usize = 128;
@@ -70,10 +70,9 @@ pub struct BlockFile {
 }
 
 /// A segment copy whose `.meta` is loaded and decrypted.
-// RENAME CachedSegment
-pub struct Segment {
+pub struct CachedSegment {
     /// The segment's metadata.
-    pub meta: Meta,
+    pub meta: SegmentMeta,
     /// The result of the last scan for a lineage that leaves the segment before its end.
     pub transactions_before: Mutex<Option<TransactionsBefore>>,
     partition: PartitionId,
@@ -104,7 +103,7 @@ struct BlockClaim {
 
 /// The work of one read-ahead load.
 struct ReadAheadPlan {
-    segment: Arc<Segment>,
+    segment: Arc<CachedSegment>,
     delivery: Delivery,
     /// The blocks to load.
     claims: Vec<BlockClaim>,
@@ -176,24 +175,23 @@ impl Cache {
     }
 
     /// Returns the requested delivery, or `Bytes` if there is no disk tier or the segment is compressed or encrypted.
-    pub fn supported_delivery(&self, segment: &Segment, requested: Delivery) -> Delivery {
+    pub fn supported_delivery(&self, segment: &CachedSegment, requested: Delivery) -> Delivery {
         if self.disk.is_some() && segment.meta.is_plain() { requested } else { Delivery::Bytes }
     }
 
     /// Returns the block's cache file, if the block is on disk and is neither compressed nor encrypted.
-    pub fn block_file(&self, Segment { meta, .. }: &Segment, block: u32) -> Option<BlockFile> {
+    pub fn block_file(&self, CachedSegment { meta, .. }: &CachedSegment, block: u32) -> Option<BlockFile> {
         let path = self.disk.as_ref().filter(|_| meta.is_plain())?.share_path(&Key::block(&meta.entry, block))?;
         Some(BlockFile { block, length: meta.stored_length(block), crc32c: meta.stored_checksum(block), path })
     }
 
     /// Returns the number of bytes in each tier.
-    // RENAME usage
-    pub fn bytes(&self) -> CacheUsage {
+    pub fn usage(&self) -> CacheUsage {
         CacheUsage { memory: self.memory.bytes(), disk: self.disk.as_ref().map_or(0, DiskTier::bytes) }
     }
 
     /// Returns a segment copy with its `.meta`, which is loaded on a miss.
-    pub async fn segment(self: &Arc<Self>, partition: &PartitionId, entry: &Entry) -> Result<Arc<Segment>> {
+    pub async fn segment(self: &Arc<Self>, partition: &PartitionId, entry: &Entry) -> Result<Arc<CachedSegment>> {
         let load = |claim: Claim| {
             let cache = self.clone();
             let partition = partition.clone();
@@ -207,7 +205,7 @@ impl Cache {
     }
 
     /// Returns the first of `blocks`. On a miss, the other blocks are loaded in the same request.
-    pub async fn block(self: &Arc<Self>, segment: &Arc<Segment>, blocks: Range<u32>) -> Result<Bytes> {
+    pub async fn block(self: &Arc<Self>, segment: &Arc<CachedSegment>, blocks: Range<u32>) -> Result<Bytes> {
         let load = |claim| {
             let mut claims = vec![BlockClaim { block: blocks.start, claim }];
             claims.extend(self.claim_missing(segment, blocks.start + 1..blocks.end));
@@ -215,7 +213,7 @@ impl Cache {
         };
         let key = Key::block(&segment.meta.entry, blocks.start);
         let is_cached = self.memory.contains(&key) || self.disk.as_ref().is_some_and(|disk| disk.contains(&key));
-        self.metrics.note_blocks(&segment.partition.topic, is_cached.into(), (!is_cached).into());
+        self.metrics.record_cache_reads(&segment.partition.topic, is_cached.into(), (!is_cached).into());
         match self.get(key, load).await? {
             Value::Block(block) => Ok(block),
             Value::Segment(_) => bail!(Unavailable, "the cache has a .meta under the key of a block"),
@@ -230,7 +228,8 @@ impl Cache {
         blocks: Range<u32>,
         delivery: Delivery,
     ) -> bool {
-        let has_topic_limit = Limits { sidecar: 0, ..self.control.download_limits(&partition.topic) } != Limits::NONE;
+        let has_topic_limit =
+            RateLimits { sidecar: 0, ..self.control.download_limits(&partition.topic) } != RateLimits::NONE;
         let slots = if has_topic_limit { &self.rate_limited_read_ahead_slots } else { &self.read_ahead_slots };
         let Ok(slot) = slots.clone().try_acquire_owned() else { return false };
         // Claim the blocks now if the `.meta` is cached, before a reader requests them one at a time.
@@ -258,7 +257,7 @@ impl Cache {
         true
     }
 
-    fn plan(&self, segment: Arc<Segment>, blocks: Range<u32>, requested: Delivery) -> ReadAheadPlan {
+    fn plan(&self, segment: Arc<CachedSegment>, blocks: Range<u32>, requested: Delivery) -> ReadAheadPlan {
         let delivery = self.supported_delivery(&segment, requested);
         let meta = &segment.meta;
         let key = |block| Key::block(&meta.entry, block);
@@ -286,7 +285,7 @@ impl Cache {
         pending.wait().await
     }
 
-    fn claim_missing(&self, segment: &Segment, blocks: impl IntoIterator<Item = u32>) -> Vec<BlockClaim> {
+    fn claim_missing(&self, segment: &CachedSegment, blocks: impl IntoIterator<Item = u32>) -> Vec<BlockClaim> {
         let claim = |block| {
             Some(BlockClaim { block, claim: self.memory.claim_if_missing(Key::block(&segment.meta.entry, block))? })
         };

@@ -6,8 +6,8 @@ use std::ops::Range;
 
 use coldlog_format::segment::BLOCK_BYTES;
 
-use super::{BlockClaim, Cache, Segment, load::ClaimQueue};
-use crate::rate_limit::Demand;
+use super::{BlockClaim, Cache, CachedSegment, load::ClaimQueue};
+use crate::rate_limit::TransferRequest;
 
 const REQUESTS_PER_SECOND: u64 = 8;
 
@@ -15,20 +15,25 @@ impl Cache {
     /// Waits for the rate limit, and then removes the blocks of the next request from a queue that is not empty.
     ///
     /// The blocks are consecutive. Without a rate limit, the request takes as many as it can.
-    pub(super) async fn next_request(&self, segment: &Segment, queue: &mut ClaimQueue, ticket: u64) -> ClaimQueue {
+    pub(super) async fn next_request(
+        &self,
+        segment: &CachedSegment,
+        queue: &mut ClaimQueue,
+        ticket: u64,
+    ) -> ClaimQueue {
         let mut positions = 0..0;
         let demand = || {
             let limits = self.control.download_limits(&segment.partition.topic);
-            let max_blocks = limits.tightest().map(|rate| (rate / REQUESTS_PER_SECOND / BLOCK_BYTES).max(1) as usize);
+            let max_blocks = limits.lowest().map(|rate| (rate / REQUESTS_PER_SECOND / BLOCK_BYTES).max(1) as usize);
             let awaited = max_blocks.and_then(|_| queue.iter().position(|pending| pending.claim.is_awaited()));
             positions = consecutive(queue, awaited.unwrap_or(0), max_blocks.unwrap_or(usize::MAX));
             let bytes = queue
                 .range(positions.clone())
                 .map(|BlockClaim { block, .. }| segment.meta.stored_length(*block) as u64)
                 .sum();
-            Demand { limits, bytes, is_urgent: awaited.is_some() }
+            TransferRequest { limits, bytes, is_urgent: awaited.is_some() }
         };
-        self.control.downloads.admit(&segment.partition, ticket, demand).await;
+        self.control.download_limiter.acquire(&segment.partition, ticket, demand).await;
         queue.drain(positions).collect()
     }
 }

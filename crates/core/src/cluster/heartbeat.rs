@@ -11,7 +11,7 @@ use coldlog_format::{
 use serde::{Deserialize, Serialize};
 
 use super::StatusObject;
-use crate::{control::State, index::Archive, metrics::ActivityStats};
+use crate::{control::ControlState, index::Archive, metrics::ActivityStats};
 
 /// Everything that one sidecar reports about itself and its broker.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -246,18 +246,18 @@ impl Heartbeat {
     }
 
     /// Returns true if the sidecar has applied every command in `state`. An earlier release reports only a count.
-    pub(super) fn has_applied(&self, state: &State) -> bool {
+    pub(super) fn has_applied(&self, state: &ControlState) -> bool {
         match &self.commands_in_effect {
             Some(ids) => state.in_effect.is_subset(ids),
-            None => self.command_count >= state.records.len(),
+            None => self.command_count >= state.commands.len(),
         }
     }
 
     /// Returns true if the sidecar still acts on a command that `state` lacks, because it was deleted from the store.
-    pub(super) fn applies_deleted_command(&self, state: &State) -> bool {
+    pub(super) fn applies_deleted_command(&self, state: &ControlState) -> bool {
         match &self.commands_in_effect {
-            Some(ids) => ids.iter().any(|id| !state.records.contains_key(id)),
-            None => self.command_count > state.records.len(),
+            Some(ids) => ids.iter().any(|id| !state.commands.contains_key(id)),
+            None => self.command_count > state.commands.len(),
         }
     }
 }

@@ -12,8 +12,7 @@ use super::{BrokerTopics, Heartbeat, StatusObject};
 use crate::index::{Archive, ArchiveFacts};
 
 /// The topics that each broker has, according to its sidecar.
-// RENAME TopicHolders
-pub struct Holders {
+pub struct TopicHolders {
     sidecars: Vec<SidecarTopics>,
 }
 
@@ -23,7 +22,7 @@ struct SidecarTopics {
     topics: BrokerTopics,
 }
 
-impl Holders {
+impl TopicHolders {
     /// Reads all heartbeats. Fails if one cannot be read, because its broker could have any topic.
     pub async fn read(archive: &Archive) -> Result<Self> {
         let (heartbeats, facts) = tokio::try_join!(Heartbeat::read_all(archive), archive.admission.list_facts())?;
@@ -46,14 +45,12 @@ impl Holders {
     }
 
     /// Returns true if any heartbeat lists the topic.
-    // RENAME any_has
-    pub fn has(&self, topic_id: &str) -> bool {
+    pub fn any_has(&self, topic_id: &str) -> bool {
         self.sidecars.iter().any(|sidecar| sidecar.topics.ids.contains(topic_id))
     }
 
     /// Fails unless every sidecar can rule out that its broker has the topic, which was first archived at `since_ms`.
-    // RENAME check_no_broker_has
-    pub fn check_unheld(&self, topic_id: &str, since_ms: Option<i64>) -> Result<()> {
+    pub fn check_no_broker_has(&self, topic_id: &str, since_ms: Option<i64>) -> Result<()> {
         let mut sidecars: Vec<_> = self.sidecars.iter().collect();
         // The strongest objection comes first, since only one is reported.
         sidecars.sort_by_key(|sidecar| (!sidecar.topics.ids.contains(topic_id), !sidecar.is_live));
@@ -99,6 +96,6 @@ impl Holders {
     pub fn is_on_no_broker(&self, topic_id: &str, since_ms: Option<i64>) -> bool {
         self.sidecars.iter().any(|sidecar| sidecar.is_live)
             && self.sidecars.iter().all(|sidecar| sidecar.topics.complete_at_ms.is_some())
-            && self.check_unheld(topic_id, since_ms).is_ok()
+            && self.check_no_broker_has(topic_id, since_ms).is_ok()
     }
 }

@@ -13,8 +13,7 @@ use crate::index::Archive;
 /// Everything that one mirror reports about itself and its tables.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-// RENAME MirrorReport
-pub struct Report {
+pub struct MirrorReport {
     /// The mirror's name and version, the time of the report, and the state of each table.
     pub status: v1::MirrorStatus,
     /// The age at which this report no longer shows that the mirror is running.
@@ -25,7 +24,7 @@ pub struct Report {
     pub flushed: Vec<String>,
 }
 
-impl StatusObject for Report {
+impl StatusObject for MirrorReport {
     const PREFIX: &'static str = MIRRORS;
     const IS_COMPRESSED: bool = false;
 
@@ -34,7 +33,7 @@ impl StatusObject for Report {
     }
 }
 
-impl Report {
+impl MirrorReport {
     /// Reads every mirror's report, by name. A damaged report becomes an empty one, so its mirror shows as silent.
     pub(crate) async fn read_all_or_empty(archive: &Archive) -> Result<BTreeMap<String, Self>> {
         let reports = Self::read_all(archive).await?;

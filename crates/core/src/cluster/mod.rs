@@ -14,6 +14,6 @@ pub(crate) use self::heartbeat::{
 };
 pub use self::{
     heartbeat::{Heartbeat, PartitionName, PartitionReport, StoreReport, TopicReport},
-    mirror_report::Report,
-    status_object::{StatusObject, sidecar_name},
+    mirror_report::MirrorReport,
+    status_object::{StatusObject, parse_process_name},
 };

@@ -66,8 +66,10 @@ pub trait StatusObject: Serialize + DeserializeOwned + Send + 'static {
     /// Reads every process's object, by name. A damaged object gives an error for its name only.
     async fn read_all(archive: &Archive) -> Result<BTreeMap<String, Result<Self>>> {
         let objects = archive.stores.default_store().list(Self::PREFIX, Filter::All).await?;
-        let names: Vec<String> =
-            objects.iter().filter_map(|object| sidecar_name(object.strip_suffix(suffix::<Self>())?).ok()).collect();
+        let names: Vec<String> = objects
+            .iter()
+            .filter_map(|object| parse_process_name(object.strip_suffix(suffix::<Self>())?).ok())
+            .collect();
         let read = |name: String| async move {
             Result::<_>::Ok(Self::read(archive, &name).await?.map(|object| (name, object)))
         };
@@ -82,8 +84,7 @@ pub trait StatusObject: Serialize + DeserializeOwned + Send + 'static {
 }
 
 /// Validates the name of a sidecar or a mirror, which becomes part of an object's key.
-// RENAME parse_process_name
-pub fn sidecar_name(text: &str) -> Result<String> {
+pub fn parse_process_name(text: &str) -> Result<String> {
     if text.len() > 200 || Topic::new(text).is_err() {
         bail!(Config, "the name of a sidecar or mirror must have 1 to 200 characters from `a-z A-Z 0-9 . _ -`");
     }

@@ -5,12 +5,12 @@ use std::{collections::BTreeMap, path::Path};
 use coldlog_common::{
     config::{Mistake, Setting, Spanned, named},
     error::{Result, bail},
-    units::advice,
+    units::suggestion,
 };
 use serde::Deserialize;
 
 use crate::{
-    auth::{Access, Allowed, Client, Credential, Role, Tls, Token},
+    auth::{AccessConfig, AllowList, Client, Credential, Role, Tls, Token},
     policy::Pattern,
 };
 
@@ -39,10 +39,10 @@ pub fn access(
     tls_table: Option<&Spanned<TlsSection>>,
     client_tables: &BTreeMap<Spanned<String>, Spanned<ClientSection>>,
     directory: &Path,
-) -> Result<Access, Mistake> {
+) -> Result<AccessConfig, Mistake> {
     let tls = tls_table.map(|table| tls(table, directory)).transpose()?.flatten();
     let has_client_ca = tls.as_ref().is_some_and(Tls::has_client_ca);
-    let mut access = Access { tls, ..Access::default() };
+    let mut access = AccessConfig { tls, ..AccessConfig::default() };
     let clients = named(client_tables, |table| client(table, directory))?;
     for ((name, client), table) in clients.into_iter().zip(client_tables.values()) {
         if matches!(client.credential, Credential::CertificateName(_)) && !has_client_ca {
@@ -90,8 +90,8 @@ fn client(table: &Spanned<ClientSection>, directory: &Path) -> Result<Client, Mi
             "only the replay endpoint enforces this setting, so it needs role = \"replay\"",
         )?;
     }
-    let topics = Allowed(section.topics.parse_list(Pattern::new)?);
-    let groups = Allowed(section.groups.parse_list(Pattern::new)?);
+    let topics = AllowList(section.topics.parse_list(Pattern::new)?);
+    let groups = AllowList(section.groups.parse_list(Pattern::new)?);
     let role = role
         .ok_or_else(|| Mistake::at(table, "the table needs a role: \"replay\", \"read\", \"broker\" or \"admin\""))?;
     match (token, name) {
@@ -103,7 +103,7 @@ fn client(table: &Spanned<ClientSection>, directory: &Path) -> Result<Client, Mi
 fn role(text: &str) -> Result<Role> {
     match Role::ALL.into_iter().find(|role| role.name().eq_ignore_ascii_case(text)) {
         Some(role) => Ok(role),
-        None => bail!(Config, "{text:?} is not a role; {}", advice(text, Role::ALL.map(Role::name))),
+        None => bail!(Config, "{text:?} is not a role; {}", suggestion(text, Role::ALL.map(Role::name))),
     }
 }
 

@@ -10,10 +10,10 @@ use coldlog_format::segment::Keyring;
 use coldlog_store::StoreSettings;
 
 use crate::{
-    auth::Access,
+    auth::AccessConfig,
     cache::CacheSettings,
     control::ControlSettings,
-    policy::{DEFAULT_STORE, Policies, Rates},
+    policy::{DEFAULT_STORE, Policies, TransferRates},
     upload::UploadSettings,
 };
 
@@ -31,7 +31,7 @@ pub struct Config {
     /// The per-topic policies.
     pub policies: Policies,
     /// The TLS settings, and the clients that may connect.
-    pub access: Access,
+    pub access: AccessConfig,
     /// The sizes of the memory and disk caches.
     pub cache: CacheSettings,
     /// The number of concurrent uploads, and their deadline.
@@ -41,8 +41,7 @@ pub struct Config {
     /// The prices for the status page's cost estimate.
     pub prices: Prices,
     /// The longest pause between two maintenance runs.
-    // RENAME maintenance_interval
-    pub upkeep_interval: Duration,
+    pub maintenance_interval: Duration,
     /// The read rate of the background scrub, in bytes per second. 0 turns the scrub off.
     pub scrub_rate: u64,
 }
@@ -66,12 +65,16 @@ impl Config {
             other_stores: BTreeMap::new(),
             keys: Keyring::default(),
             policies: Policies::default(),
-            access: Access::default(),
+            access: AccessConfig::default(),
             cache: CacheSettings { memory: 256 << 20, disk: 10 << 30 },
             upload: UploadSettings { slots: 10, timeout: Duration::from_secs(15 * 60) },
-            control: ControlSettings { interval: Duration::from_secs(5), disk_floor: 10.0, rates: Rates::default() },
+            control: ControlSettings {
+                interval: Duration::from_secs(5),
+                disk_floor: 10.0,
+                rates: TransferRates::default(),
+            },
             prices: Prices { gib_month: 0.023, thousand_writes: 0.005, thousand_reads: 0.0004 },
-            upkeep_interval: Duration::from_secs(10 * 60),
+            maintenance_interval: Duration::from_secs(10 * 60),
             scrub_rate: 0,
         }
     }

@@ -42,7 +42,7 @@ impl UploadSection {
     pub fn apply(&self, config: &mut Config) -> Result<(), Mistake> {
         self.slots.parse_into(&mut config.upload.slots, |text| units::count(text, 256))?;
         self.timeout.parse_into(&mut config.upload.timeout, units::timeout)?;
-        self.rate.parse_into(&mut config.control.rates.upload, units::limit)
+        self.rate.parse_into(&mut config.control.rates.upload, units::rate_limit)
     }
 }
 
@@ -56,7 +56,7 @@ pub struct DownloadSection {
 impl DownloadSection {
     /// Replaces the defaults in `config` with the table's values.
     pub fn apply(&self, config: &mut Config) -> Result<(), Mistake> {
-        self.rate.parse_into(&mut config.control.rates.download, units::limit)
+        self.rate.parse_into(&mut config.control.rates.download, units::rate_limit)
     }
 }
 
@@ -105,7 +105,7 @@ pub struct MaintenanceSection {
 impl MaintenanceSection {
     /// Replaces the defaults in `config` with the table's values.
     pub fn apply(&self, config: &mut Config) -> Result<(), Mistake> {
-        self.interval.parse_into(&mut config.upkeep_interval, units::timeout)?;
+        self.interval.parse_into(&mut config.maintenance_interval, units::timeout)?;
         self.scrub_rate.parse_into(&mut config.scrub_rate, units::rate)
     }
 }

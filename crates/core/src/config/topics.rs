@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use coldlog_common::{
     config::{Document, Mistake, Setting, Spanned, unknown_key},
     error::{Result, bail},
-    units::advice,
+    units::suggestion,
 };
 
 use super::Config;
-use crate::policy::{DEFAULT_STORE, Pattern, Policy, Rule, Settings};
+use crate::policy::{DEFAULT_STORE, KeyedSettings, Pattern, Policy, Rule};
 
 /// A `[[topics]]` table. It is a map, because `coldlog policy set` shares the parser of its keys.
 pub type TopicSection = BTreeMap<Spanned<String>, Setting>;
@@ -37,7 +37,7 @@ pub fn topic_rule(table: &Spanned<TopicSection>, config: &Config, document: &Doc
 
 fn existing_name(kind: &str, name: &str, names: &[&str]) -> Result<String> {
     if !names.contains(&name) {
-        bail!(Config, "no {kind} is named {name:?}; {}", advice(name, names.iter().copied()));
+        bail!(Config, "no {kind} is named {name:?}; {}", suggestion(name, names.iter().copied()));
     }
     Ok(name.into())
 }

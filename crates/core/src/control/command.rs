@@ -10,7 +10,7 @@ use coldlog_common::{
 use coldlog_format::kafka::Topic;
 use serde::{Deserialize, Serialize};
 
-use crate::policy::{Pattern, Policy, Rates, Settings};
+use crate::policy::{KeyedSettings, Pattern, Policy, TransferRates};
 
 /// The reason code of a pause for which the operator gave none.
 pub const ADMINISTRATIVE: &str = "ADMINISTRATIVE";
@@ -149,7 +149,7 @@ impl ControlCommand {
                 for (key, value) in settings {
                     let set = check_text(value).and_then(|()| match target {
                         Target::Topics => Policy::default().set(key, value),
-                        Target::Sidecars => Rates::default().set(key, value),
+                        Target::Sidecars => TransferRates::default().set(key, value),
                     });
                     set.context(key.escape_debug())?;
                 }

@@ -5,19 +5,19 @@ use std::collections::BTreeMap;
 use coldlog_format::kafka::{PartitionId, Topic};
 
 use super::Control;
-use crate::{policy::Rates, rate_limit::Limits};
+use crate::{policy::TransferRates, rate_limit::RateLimits};
 
 impl Control {
     /// Returns the rate limits of the whole process, with any overrides for this server applied.
-    pub fn process_rates(&self) -> Rates {
+    pub fn process_rates(&self) -> TransferRates {
         let rates = self.settings().rates;
-        self.server_name.as_ref().map_or(rates, |name| self.known().sidecar_overrides.apply(name, rates))
+        self.server_name.as_ref().map_or(rates, |name| self.cached_state().sidecar_overrides.apply(name, rates))
     }
 
     /// Returns the limits on a topic's transfers. `direction` selects the upload or the download rate.
-    pub fn topic_limits(&self, topic: &Topic, direction: fn(Rates) -> u64) -> Limits {
+    pub fn topic_limits(&self, topic: &Topic, direction: fn(TransferRates) -> u64) -> RateLimits {
         let policy = self.archive.setup.policy(topic);
-        Limits {
+        RateLimits {
             sidecar: direction(self.process_rates()),
             topic: direction(policy.rates),
             partition: direction(policy.partition_rates),
@@ -25,9 +25,9 @@ impl Control {
     }
 
     /// Returns the limits on uploading the segment that starts at `start_offset`. A segment in a flush has none.
-    pub fn upload_limits(&self, partition: &PartitionId, start_offset: i64) -> Limits {
+    pub fn upload_limits(&self, partition: &PartitionId, start_offset: i64) -> RateLimits {
         if self.flush_end_offsets.lock().get(partition).is_some_and(|end| start_offset < *end) {
-            return Limits::NONE;
+            return RateLimits::NONE;
         }
         self.topic_limits(&partition.topic, |rates| rates.upload)
     }
@@ -35,8 +35,8 @@ impl Control {
     /// Returns the limits on a topic's downloads.
     ///
     /// The limits keep a server from taking its broker's bandwidth, so they do not apply to commands such as `restore`.
-    pub fn download_limits(&self, topic: &Topic) -> Limits {
-        if self.server_name.is_some() { self.topic_limits(topic, |rates| rates.download) } else { Limits::NONE }
+    pub fn download_limits(&self, topic: &Topic) -> RateLimits {
+        if self.server_name.is_some() { self.topic_limits(topic, |rates| rates.download) } else { RateLimits::NONE }
     }
 
     /// Lifts the upload limits from the segments that start below these offsets, and restores them for all others.

@@ -13,15 +13,15 @@ use coldlog_common::{
 };
 use coldlog_format::{
     kafka::{PartitionId, Topic},
-    segment::layout::RECORDS,
+    segment::layout::CONTROL_COMMANDS,
 };
 use coldlog_store::Filter;
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{ControlCommand, State, command};
-use crate::{index::Archive, policy::Rates, rate_limit::Limiter};
+use super::{ControlCommand, ControlState, command};
+use crate::{index::Archive, policy::TransferRates, rate_limit::RateLimiter};
 
 const PARALLEL_READS: usize = 32;
 /// After this many control intervals, the cached state is too old for an upload or a delete.
@@ -35,17 +35,15 @@ pub struct ControlSettings {
     /// The percentage of free disk space below which a quota no longer pauses uploads.
     pub disk_floor: f64,
     /// The rate limits of the whole process.
-    pub rates: Rates,
+    pub rates: TransferRates,
 }
 
 /// A process's access to the control commands, and to the pauses and rate limits that result from them.
 pub struct Control {
     /// The rate limiter that all uploads of this process share.
-    // RENAME upload_limiter
-    pub uploads: Limiter,
+    pub upload_limiter: RateLimiter,
     /// The rate limiter that all downloads of this process share.
-    // RENAME download_limiter
-    pub downloads: Limiter,
+    pub download_limiter: RateLimiter,
     /// The name of this sidecar or replay endpoint. Other commands have none.
     pub(crate) server_name: Option<String>,
     pub(super) archive: Arc<Archive>,
@@ -57,7 +55,7 @@ pub struct Control {
 
 #[derive(Clone, Default)]
 struct CachedState {
-    state: Arc<State>,
+    state: Arc<ControlState>,
     /// The time at which the latest successful listing began.
     listed_at: Option<Instant>,
 }
@@ -66,8 +64,8 @@ impl Control {
     /// Creates an instance with no commands. It reads the store on the first refresh.
     pub fn new(archive: Arc<Archive>, settings: ControlSettings, server_name: Option<String>) -> Arc<Self> {
         Arc::new(Self {
-            uploads: Limiter::default(),
-            downloads: Limiter::default(),
+            upload_limiter: RateLimiter::default(),
+            download_limiter: RateLimiter::default(),
             server_name,
             archive,
             flush_end_offsets: Mutex::default(),
@@ -86,14 +84,12 @@ impl Control {
     }
 
     /// Returns the state without contacting the store. It is empty until the first refresh.
-    // RENAME cached_state
-    pub fn known(&self) -> Arc<State> {
+    pub fn cached_state(&self) -> Arc<ControlState> {
         self.cached.lock().state.clone()
     }
 
     /// Returns a state that is recent enough for an upload or a delete, and refreshes it if necessary.
-    // RENAME recent_state
-    pub async fn current(&self) -> Result<Arc<State>> {
+    pub async fn recent_state(&self) -> Result<Arc<ControlState>> {
         let CachedState { state, listed_at } = self.cached.lock().clone();
         if listed_at.is_some_and(|at| at.elapsed() < self.settings().interval * STALE_AFTER_INTERVALS) {
             return Ok(state);
@@ -102,21 +98,22 @@ impl Control {
     }
 
     /// Reads the store, and returns a state that includes every command stored before this call.
-    pub async fn refresh(&self) -> Result<Arc<State>> {
+    pub async fn refresh(&self) -> Result<Arc<ControlState>> {
         let began = Instant::now();
         let CachedState { state: previous, listed_at } = self.cached.lock().clone();
         let listed = self.list_command_ids().await?;
         if listed_at.is_none() {
             self.archive.stores.check_marker().await?;
         }
-        let new_ids = listed.iter().filter(|id| !previous.records.contains_key(*id)).cloned().collect();
+        let new_ids = listed.iter().filter(|id| !previous.commands.contains_key(*id)).cloned().collect();
         let new = self.read_commands(new_ids).await?;
-        let is_pruned =
-            |id: &String| previous.records.contains_key(id) && !previous.in_effect.contains(id) && !listed.contains(id);
+        let is_pruned = |id: &String| {
+            previous.commands.contains_key(id) && !previous.in_effect.contains(id) && !listed.contains(id)
+        };
         let mut cached = self.cached.lock();
-        if !new.is_empty() || previous.records.keys().any(is_pruned) {
-            let kept = cached.state.records.clone().into_iter().filter(|(id, _)| !is_pruned(id));
-            cached.state = Arc::new(State::from_commands(kept.chain(new).collect()));
+        if !new.is_empty() || previous.commands.keys().any(is_pruned) {
+            let kept = cached.state.commands.clone().into_iter().filter(|(id, _)| !is_pruned(id));
+            cached.state = Arc::new(ControlState::from_commands(kept.chain(new).collect()));
             self.archive.setup.replace_overrides(cached.state.topic_overrides.clone());
         }
         cached.listed_at = cached.listed_at.max(Some(began));
@@ -125,7 +122,7 @@ impl Control {
 
     /// Lists every command and not only the newest, because a command can be stored after one with a higher id.
     pub(super) async fn list_command_ids(&self) -> Result<BTreeSet<String>> {
-        let names = self.archive.stores.default_store().list(RECORDS, Filter::All).await;
+        let names = self.archive.stores.default_store().list(CONTROL_COMMANDS, Filter::All).await;
         let names = names.context("cannot list the control commands")?;
         Ok(names.into_iter().filter(|name| command::sequence_number(name).is_some()).collect())
     }
@@ -136,7 +133,7 @@ impl Control {
         let read = |id: String| {
             let store = store.clone();
             async move {
-                let bytes = match store.read(&format!("{RECORDS}{id}")).await {
+                let bytes = match store.read(&format!("{CONTROL_COMMANDS}{id}")).await {
                     Err(error) if error.kind == Kind::NotFound => return Ok((id, None)),
                     bytes => bytes.map_err(|error| error.with_kind(Kind::Unavailable))?,
                 };
@@ -144,7 +141,7 @@ impl Control {
                     Ok(command) => Ok((id, Some(command))),
                     Err(error) => bail!(
                         Refused,
-                        "cannot read the control command {store}/{RECORDS}{id} ({error}); upgrade this coldlog or, if \
+                        "cannot read the control command {store}/{CONTROL_COMMANDS}{id} ({error}); upgrade this coldlog or, if \
                          the object is damaged, delete it and run the command again"
                     ),
                 }
@@ -154,7 +151,10 @@ impl Control {
         if found.iter().any(|(_, command)| command.is_none()) {
             let listed = self.list_command_ids().await?;
             if let Some((id, _)) = found.iter().find(|(id, command)| command.is_none() && listed.contains(id)) {
-                bail!(Unavailable, "the control command {store}/{RECORDS}{id} is listed but was not found; try again");
+                bail!(
+                    Unavailable,
+                    "the control command {store}/{CONTROL_COMMANDS}{id} is listed but was not found; try again"
+                );
             }
         }
         Ok(found.into_iter().filter_map(|(id, command)| Some((id, command?))).collect())
@@ -162,17 +162,17 @@ impl Control {
 
     /// Stores a command under an id that sorts after all existing ones, and applies it to this process.
     pub(crate) async fn append(&self, command: ControlCommand) -> Result<v1::Change> {
-        let id = command::next_id(self.refresh().await?.records.keys().next_back().map(String::as_str));
+        let id = command::next_id(self.refresh().await?.commands.keys().next_back().map(String::as_str));
         let body = serde_json::to_vec(&command).map_err(|error| Error::new(Kind::Invalid, error))?;
         self.archive.stores.check_marker().await?;
-        self.archive.stores.default_store().put(&format!("{RECORDS}{id}"), body.into()).await?;
+        self.archive.stores.default_store().put(&format!("{CONTROL_COMMANDS}{id}"), body.into()).await?;
         self.refresh().await.context(format_args!("control command {id} was stored, but could not be read back"))?;
         Ok(command.to_proto(&id))
     }
 
     /// Fails with `Deferred` if, in the cached state, an operator has paused the topic's uploads.
     pub fn check_not_paused(&self, topic: &Topic) -> Result<()> {
-        match self.known().upload_pauses.of(topic.as_str(), runtime::now_ms()) {
+        match self.cached_state().upload_pauses.for_topic(topic.as_str(), runtime::now_ms()) {
             Some(pause) if pause.comment.is_empty() => bail!(Deferred, "uploads are paused ({})", pause.reason),
             Some(pause) => bail!(Deferred, "uploads are paused ({}: {})", pause.reason, pause.comment),
             None => Ok(()),

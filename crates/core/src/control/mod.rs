@@ -17,5 +17,5 @@ pub(crate) use self::command::{Action, ControlCommand};
 pub use self::{
     command::{ADMINISTRATIVE, QUOTA_EXCEEDED, Seek, Target},
     log::{Control, ControlSettings},
-    state::{Pause, Pauses, State},
+    state::{ControlState, Pause, Pauses},
 };

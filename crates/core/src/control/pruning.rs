@@ -10,7 +10,7 @@ use coldlog_common::{
     error::{Context, Result},
     runtime,
 };
-use coldlog_format::segment::layout::RECORDS;
+use coldlog_format::segment::layout::CONTROL_COMMANDS;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{Action, Control, ControlCommand, Target};
@@ -40,7 +40,7 @@ impl Control {
         // A command that only this process remembers supersedes nothing for the other processes.
         let listed = self.list_command_ids().await?;
         let cutoff_ms = runtime::now_ms().saturating_sub(KEEP_FOR_MS);
-        let stored = state.records.iter().rev().filter(|(id, _)| listed.contains(*id));
+        let stored = state.commands.iter().rev().filter(|(id, _)| listed.contains(*id));
         let old = stored.skip(KEEP_NEWEST).filter(|(_, command)| command.at_ms < cutoff_ms);
         let ids = superseded(old);
         if ids.is_empty() || !is_allowed.await? {
@@ -50,7 +50,7 @@ impl Control {
         let count = ids.len();
         let delete = |id: String| {
             let store = self.archive.stores.default_store();
-            async move { store.delete(&format!("{RECORDS}{id}")).await }
+            async move { store.delete(&format!("{CONTROL_COMMANDS}{id}")).await }
         };
         let deletes = stream::iter(ids).map(delete).buffer_unordered(PARALLEL_DELETES);
         deletes.try_collect::<()>().await.context("cannot prune the history of control commands")?;

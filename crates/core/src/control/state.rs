@@ -10,11 +10,9 @@ use crate::policy::{Overrides, Pattern};
 
 /// The overrides, pauses and flushes that operators have issued.
 #[derive(Default)]
-// RENAME ControlState
-pub struct State {
+pub struct ControlState {
     /// Every command that this process has read, by id.
-    // RENAME commands
-    pub records: BTreeMap<String, ControlCommand>,
+    pub commands: BTreeMap<String, ControlCommand>,
     /// The ids of the commands that no later command has superseded. Pruning never changes this set.
     pub in_effect: BTreeSet<String>,
     pub(crate) topic_overrides: Overrides,
@@ -24,8 +22,7 @@ pub struct State {
     /// The pauses of uploads that operators have issued.
     pub upload_pauses: Pauses,
     /// The pauses of mirrors that operators have issued.
-    // RENAME mirror_pauses
-    pub mirrors: Pauses,
+    pub mirror_pauses: Pauses,
 }
 
 /// A list of pauses, oldest first. It has at most one pause for each topic, and one pause of all topics.
@@ -53,17 +50,17 @@ pub struct Pause {
     pub until_ms: Option<i64>,
 }
 
-impl State {
+impl ControlState {
     pub(super) fn from_commands(commands: BTreeMap<String, ControlCommand>) -> Self {
         let mut state = Self::default();
         commands.iter().for_each(|(id, command)| state.apply(id, command.clone()));
         let superseded = pruning::superseded(commands.iter().rev());
         let in_effect = commands.keys().filter(|id| !superseded.contains(*id)).cloned().collect();
-        Self { records: commands, in_effect, ..state }
+        Self { commands, in_effect, ..state }
     }
 
     fn apply(&mut self, id: &str, ControlCommand { at_ms, by, comment, mirror, action }: ControlCommand) {
-        let Pauses(pauses) = if mirror { &mut self.mirrors } else { &mut self.upload_pauses };
+        let Pauses(pauses) = if mirror { &mut self.mirror_pauses } else { &mut self.upload_pauses };
         match action {
             Action::Set { target, r#match, settings } => {
                 let Ok(pattern) = Pattern::new(&r#match) else { return };
@@ -92,7 +89,7 @@ impl State {
 
     /// Returns every command, oldest first.
     pub fn history(&self) -> Vec<v1::Change> {
-        self.records.iter().map(|(id, command)| command.to_proto(id)).collect()
+        self.commands.iter().map(|(id, command)| command.to_proto(id)).collect()
     }
 
     /// Returns the overrides for topics or for sidecars.
@@ -105,9 +102,8 @@ impl State {
     }
 
     /// Returns the id and the position of the latest `resume --from` command that covers a topic.
-    // RENAME last_seek
-    pub fn seek_of(&self, topic_name: &str) -> Option<(&str, Seek)> {
-        self.records.iter().rev().find_map(|(id, command)| match &command.action {
+    pub fn last_seek(&self, topic_name: &str) -> Option<(&str, Seek)> {
+        self.commands.iter().rev().find_map(|(id, command)| match &command.action {
             Action::Resume { topic, from } if topic.as_deref().is_none_or(|topic| topic == topic_name) => {
                 Some((id.as_str(), (*from)?))
             }
@@ -133,21 +129,19 @@ impl State {
             }
             _ => None,
         };
-        self.records.iter().filter_map(as_open_flush).collect()
+        self.commands.iter().filter_map(as_open_flush).collect()
     }
 }
 
 impl Pauses {
     /// Returns the pauses that have not expired, oldest first.
-    // RENAME active
-    pub fn all(&self, now_ms: i64) -> impl DoubleEndedIterator<Item = &Pause> {
+    pub fn active(&self, now_ms: i64) -> impl DoubleEndedIterator<Item = &Pause> {
         self.0.iter().filter(move |pause| pause.until_ms.is_none_or(|until| now_ms < until))
     }
 
     /// Returns the newest active pause that covers a topic.
-    // RENAME for_topic
-    pub fn of(&self, topic: &str, now_ms: i64) -> Option<&Pause> {
-        self.all(now_ms).rfind(|pause| match &pause.topic {
+    pub fn for_topic(&self, topic: &str, now_ms: i64) -> Option<&Pause> {
+        self.active(now_ms).rfind(|pause| match &pause.topic {
             Some(paused) => paused == topic,
             None => !pause.except.contains(topic),
         })
@@ -185,8 +179,8 @@ mod tests {
     fn paused(actions: &[Action]) -> String {
         let command =
             |(at, action): (usize, &Action)| (at.to_string(), ControlCommand::new("me", "", action.clone()).unwrap());
-        let state = State::from_commands(actions.iter().enumerate().map(command).collect());
-        ["a", "b"].into_iter().filter(|topic| state.upload_pauses.of(topic, 100).is_some()).collect()
+        let state = ControlState::from_commands(actions.iter().enumerate().map(command).collect());
+        ["a", "b"].into_iter().filter(|topic| state.upload_pauses.for_topic(topic, 100).is_some()).collect()
     }
 
     #[test]

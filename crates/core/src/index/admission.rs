@@ -23,13 +23,12 @@ use coldlog_store::Filter;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{LiveSetup, Setup, Stores};
+use super::{ArchiveSetup, LiveSetup, Stores};
 
 /// How long a listing of the facts is reused. A takeover stops the former owner's writes within this time.
 const FACTS_TTL: Duration = Duration::from_secs(5);
 /// How long a takeover stays open. It expires so that an unused one cannot later admit a cluster by mistake.
-// RENAME TAKEOVER_WINDOW
-pub const TAKEOVER_LASTS: Duration = Duration::from_secs(24 * 3600);
+pub const TAKEOVER_WINDOW: Duration = Duration::from_secs(24 * 3600);
 
 /// The facts about the whole archive: its owner, whether it requires topic rules, and the fingerprints of its keys.
 #[derive(Debug, Default)]
@@ -66,7 +65,7 @@ impl ArchiveFacts {
     }
 
     fn allows_takeover(&self) -> bool {
-        let is_open = |at_ms: i64| runtime::now_ms().saturating_sub(at_ms) < TAKEOVER_LASTS.as_millis() as i64;
+        let is_open = |at_ms: i64| runtime::now_ms().saturating_sub(at_ms) < TAKEOVER_WINDOW.as_millis() as i64;
         let next = self.next_claim_number();
         self.0
             .iter()
@@ -83,7 +82,7 @@ impl ArchiveFacts {
     }
 
     /// Fails if the writer must be refused, and otherwise returns the facts that it has to record before it writes.
-    pub fn check(&self, setup: &Setup, cluster: Option<&ClusterId>) -> Result<Vec<ArchiveFact>> {
+    pub fn check(&self, setup: &ArchiveSetup, cluster: Option<&ClusterId>) -> Result<Vec<ArchiveFact>> {
         let mut missing = Vec::from_iter(self.check_cluster(cluster)?);
         missing.extend(self.check_policy(setup)?);
         missing.extend(self.check_keys(setup)?);
@@ -117,7 +116,7 @@ impl ArchiveFacts {
         }))
     }
 
-    fn check_policy(&self, setup: &Setup) -> Result<Option<ArchiveFact>> {
+    fn check_policy(&self, setup: &ArchiveSetup) -> Result<Option<ArchiveFact>> {
         let rules = &setup.policies.rules;
         let is_required = self.0.contains(&ArchiveFact::PolicyRequired);
         if is_required && rules.is_empty() {
@@ -132,7 +131,7 @@ impl ArchiveFacts {
             .then_some(ArchiveFact::PolicyRequired))
     }
 
-    fn check_keys(&self, setup: &Setup) -> Result<Vec<ArchiveFact>> {
+    fn check_keys(&self, setup: &ArchiveSetup) -> Result<Vec<ArchiveFact>> {
         let configured: Vec<String> = setup.keys.0.values().map(|key| key.fingerprint()).collect();
         let mut missing = Vec::new();
         for (name, fingerprint) in setup.keys.0.keys().zip(&configured) {
@@ -235,7 +234,7 @@ impl WriterAdmission {
     /// Checks the named key against its fingerprint. If none exists, records one once `check_segments` succeeds.
     pub(super) async fn admit_key(
         &self,
-        setup: &Setup,
+        setup: &ArchiveSetup,
         name: &str,
         check_segments: impl Future<Output = Result<()>>,
     ) -> Result<()> {
@@ -290,7 +289,7 @@ mod tests {
             |age: Duration| ArchiveFact::Takeover { number: 2, at_ms: runtime::now_ms() - age.as_millis() as i64 };
         assert!(!admits_other(&[claim(1, 1, "first")]));
         assert!(admits_other(&[claim(1, 1, "first"), takeover(Duration::ZERO)]));
-        assert!(!admits_other(&[claim(1, 1, "first"), takeover(TAKEOVER_LASTS)]));
+        assert!(!admits_other(&[claim(1, 1, "first"), takeover(TAKEOVER_WINDOW)]));
         assert!(!admits_other(&[claim(1, 1, "first"), takeover(Duration::ZERO), claim(2, 2, "second")]));
     }
 }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use coldlog_common::error::Result;
 use coldlog_format::kafka::Uuid;
 
-use super::{Index, LiveSetup, Setup, StoredObjects, Stores, WriterAdmission, key_check::check_key_against_segments};
+use super::{
+    ArchiveSetup, Index, LiveSetup, StoredObjects, Stores, WriterAdmission, key_check::check_key_against_segments,
+};
 
 /// An open archive, made up of its setup, its stores, the objects in them, and the checks on writers.
 pub struct Archive {
@@ -24,7 +26,7 @@ impl Archive {
     ///
     /// `expected_id` is the id of the archive that this process served before, if that is known. A store with another
     /// archive's marker is then refused.
-    pub fn new(setup: Setup, expected_id: Option<Uuid>) -> Self {
+    pub fn new(setup: ArchiveSetup, expected_id: Option<Uuid>) -> Self {
         let setup = Arc::new(LiveSetup::new(setup));
         let stores = Arc::new(Stores::new(setup.clone(), expected_id));
         let objects = StoredObjects::new(setup.clone(), stores.clone());
@@ -35,7 +37,7 @@ impl Archive {
     /// Checks that the named key is the same key that encrypted earlier segments under that name.
     ///
     /// This must succeed before a data key is wrapped with the key. The first use of a key records its fingerprint.
-    pub async fn admit_key(self: &Arc<Self>, setup: &Setup, name: &str) -> Result<()> {
+    pub async fn admit_key(self: &Arc<Self>, setup: &ArchiveSetup, name: &str) -> Result<()> {
         let index = Index::new(self.clone());
         self.admission.admit_key(setup, name, check_key_against_segments(&index, setup, name)).await
     }

@@ -9,10 +9,10 @@ use std::sync::Arc;
 use coldlog_common::error::Result;
 use coldlog_format::{
     kafka::{batch::Header, epochs::Epochs},
-    segment::{Entry, LogStart, LogVersion, Origin, PartitionFact, Reason},
+    segment::{DeleteReason, Entry, LogStart, LogVersion, Origin, PartitionFact},
 };
 
-use super::{Partition, View, facts::log_start_under};
+use super::{IndexView, Partition, facts::log_start_under};
 
 /// The state of a partition on one replica.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -32,12 +32,11 @@ impl BrokerState {
     /// the log start, and that file belongs to the current topic, so the lower of the two offsets is safe to use.
     pub fn from_checkpoints(history: Epochs, checkpointed_start: Option<i64>) -> Self {
         let log_start = checkpointed_start.map(|start| history.first().map_or(start, |first| first.start.min(start)));
-        Self { log_start, ..Self::of(history) }
+        Self { log_start, ..Self::from_history(history) }
     }
 
     /// Builds the state of a replica of which only the epoch history is known.
-    // RENAME from_history
-    pub fn of(history: Epochs) -> Self {
+    pub fn from_history(history: Epochs) -> Self {
         Self { history, ..Self::default() }
     }
 
@@ -53,7 +52,7 @@ impl BrokerState {
     /// Returns the facts that the view lacks, in the order in which to write them.
     ///
     /// `adding` is the origin of the segment that is about to be uploaded, if there is one.
-    pub fn missing_facts(&self, view: &View, adding: Option<Origin>) -> Vec<PartitionFact> {
+    pub fn missing_facts(&self, view: &IndexView, adding: Option<Origin>) -> Vec<PartitionFact> {
         if view.is_deleted() || view.since_ms().is_none() && adding.is_none() {
             return Vec::new();
         }
@@ -64,7 +63,7 @@ impl BrokerState {
         facts
     }
 
-    fn missing_log_start(&self, view: &View) -> Option<LogStart> {
+    fn missing_log_start(&self, view: &IndexView) -> Option<LogStart> {
         let offset = self.log_start.filter(|offset| (1..i64::MAX).contains(offset))?;
         // No record below the log start has a later epoch than this one, and every replica derives the same one.
         let epoch = self.history.epoch_at(offset).or(self.history.first().map(|first| first.epoch)).unwrap_or(0);
@@ -73,7 +72,7 @@ impl BrokerState {
     }
 
     /// Returns the epoch facts to write if this history is the newest and changes which records readers see.
-    fn missing_epochs(&self, view: &View) -> Vec<PartitionFact> {
+    fn missing_epochs(&self, view: &IndexView) -> Vec<PartitionFact> {
         let recorded = view.facts().history();
         let Some(last) =
             self.history.last().filter(|last| recorded.last().is_none_or(|newest| newest.epoch < last.epoch))
@@ -88,7 +87,7 @@ impl BrokerState {
 
         let is_changed = |entry: &&Entry| valid_until(&history, entry) != valid_until(recorded, entry);
         // Kafka does not tier compacted topics, but a topic can become one after its tiering is switched off.
-        let tiered_until = view.kafkas().map(|entry| entry.key.end).max();
+        let tiered_until = view.plugin_segments().map(|entry| entry.key.end).max();
         let is_uncleaned = |entry: &Entry| self.is_uncleaned || Some(entry.key.end) <= tiered_until;
         let segments = view
             .live()
@@ -113,20 +112,20 @@ impl BrokerState {
 }
 
 /// Returns false if the partition has only copies from `tier` or `Tiering`, to which Kafka's log start does not apply.
-fn is_tiered_by_kafka(view: &View) -> bool {
+fn is_tiered_by_kafka(view: &IndexView) -> bool {
     let facts = view.facts();
     let has_other_copies = !view.copies().is_empty() || !facts.trims().is_empty() || view.version().start.is_some();
     let had_plugin_copies = !facts.kafka_starts().is_empty()
         || facts.kafka_cleaned_until(i64::MAX).is_some()
-        || view.tombstones().iter().any(|tombstone| tombstone.reason == Reason::Kafka);
-    !has_other_copies || had_plugin_copies || view.kafkas().next().is_some()
+        || view.tombstones().iter().any(|tombstone| tombstone.reason == DeleteReason::Kafka);
+    !has_other_copies || had_plugin_copies || view.plugin_segments().next().is_some()
 }
 
 /// Returns true if a difference between the history and the segment proves an unclean election.
 ///
 /// A replica that copied a cleaned log lacks the epochs whose records were all removed, and starts other epochs late.
 /// For a copy from `tier`, the only proof is therefore a later epoch that starts inside an uncleaned copy.
-fn can_detect_election(history: &Epochs, view: &View, entry: &Entry) -> bool {
+fn can_detect_election(history: &Epochs, view: &IndexView, entry: &Entry) -> bool {
     let key = entry.key;
     let current = view.version();
     let is_uncleaned = LogVersion::of(&key) == current.version && key.end > current.cleaned_until;
@@ -170,15 +169,15 @@ mod tests {
 
     use super::*;
 
-    fn archived(origin: Origin) -> View {
+    fn archived(origin: Origin) -> IndexView {
         let entries = [0..100, 100..200].map(|offsets| Entry { origin, ..Entry::example(offsets, 1, 1) });
-        View::of(entries.map(IndexName::Live).into_iter().chain([IndexName::Since(0)]))
+        IndexView::from_names(entries.map(IndexName::Live).into_iter().chain([IndexName::Since(0)]))
     }
 
     #[test]
     fn only_an_unclean_election_is_recorded_and_only_once() {
         let mut view = archived(Origin::Plugin);
-        let elected_at = |offset| BrokerState::of(epochs(&[(1, 0), (2, offset)]));
+        let elected_at = |offset| BrokerState::from_history(epochs(&[(1, 0), (2, offset)]));
         assert_eq!(elected_at(200).missing_facts(&view, None), []);
         view.add(elected_at(150).missing_facts(&view, None).into_iter().map(IndexName::Fact));
         assert_eq!(*view.facts().history(), elected_at(150).history);
@@ -192,9 +191,9 @@ mod tests {
                 Entry { origin: Origin::Plugin, ..Entry::example(0..tiered_until, 0, 0) },
                 Entry { origin: Origin::Tier, ..Entry::example(100..200, 1, 1) },
             ];
-            View::of(entries.map(IndexName::Live).into_iter().chain([IndexName::Since(0)]))
+            IndexView::from_names(entries.map(IndexName::Live).into_iter().chain([IndexName::Since(0)]))
         };
-        let state = BrokerState::of(epochs(&[(0, 0), (2, 200)]));
+        let state = BrokerState::from_history(epochs(&[(0, 0), (2, 200)]));
         assert_eq!(state.missing_facts(&view(100), None), []);
         assert_ne!(state.missing_facts(&view(200), None), []);
     }

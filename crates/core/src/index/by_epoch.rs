@@ -15,7 +15,7 @@ use coldlog_format::{
     segment::{Entry, SegmentKey},
 };
 
-use super::View;
+use super::IndexView;
 
 /// The leader epochs of each segment that has more than one, or `None` if its `.meta` is lost.
 ///
@@ -23,9 +23,8 @@ use super::View;
 pub type MultiEpochSegments = HashMap<SegmentKey, Option<Epochs>>;
 
 /// A lookup table of the plugin's segments, built from one view.
-// RENAME SegmentsByEpoch
-pub struct ByEpoch {
-    view: Arc<View>,
+pub struct SegmentsByEpoch {
+    view: Arc<IndexView>,
     /// The positions of the segments in the view's copies, in order of start offset.
     segments: Vec<u32>,
     multi_epoch: MultiEpochSegments,
@@ -60,19 +59,18 @@ struct Run {
 
 /// A segment that a lookup returned.
 #[derive(Clone, Copy, Debug, PartialEq)]
-// RENAME SegmentMatch
-pub struct Found<'a> {
+pub struct SegmentMatch<'a> {
     /// The segment's index entry.
     pub entry: &'a Entry,
     /// True if a segment with the same offsets and last epoch takes precedence over this one.
     pub is_duplicate: bool,
 }
 
-impl ByEpoch {
+impl SegmentsByEpoch {
     /// Builds the table from a view and the epochs of its multi-epoch segments.
-    pub fn new(view: Arc<View>, multi_epoch: MultiEpochSegments) -> Self {
+    pub fn new(view: Arc<IndexView>, multi_epoch: MultiEpochSegments) -> Self {
         let mut segments = Vec::with_capacity(view.copies().len());
-        segments.extend(view.kafkas().map(|entry| view.copies().partition_point(|copy| copy < entry) as u32));
+        segments.extend(view.plugin_segments().map(|entry| view.copies().partition_point(|copy| copy < entry) as u32));
         let mut table = Self { view, segments, multi_epoch, epochs: BTreeMap::new(), gaps: Vec::new() };
         let mut parts = BTreeMap::<i32, Vec<Run>>::new();
         let mut gaps = Vec::new();
@@ -127,7 +125,7 @@ impl ByEpoch {
     }
 
     /// Returns true if the table was built from this very view.
-    pub fn is_built_from(&self, view: &Arc<View>) -> bool {
+    pub fn is_built_from(&self, view: &Arc<IndexView>) -> bool {
         Arc::ptr_eq(&self.view, view)
     }
 
@@ -148,7 +146,7 @@ impl ByEpoch {
     }
 
     /// Returns the segment that contains the offset under this epoch. Fails if a gap or a lost `.meta` could hide it.
-    pub fn find(&self, epoch: i32, offset: i64) -> Result<Option<Found<'_>>> {
+    pub fn find(&self, epoch: i32, offset: i64) -> Result<Option<SegmentMatch<'_>>> {
         match self.epochs.get(&epoch).and_then(|epoch| first_after(&epoch.runs, offset)) {
             Some(run) if run.start <= offset => Ok(Some(self.match_at(run.position))),
             _ => self.check_no_missing_data(epoch, offset, offset).map(|()| None),
@@ -157,8 +155,7 @@ impl ByEpoch {
 
     /// Returns the first later offset for which [`Self::find`] gives another result. That can be before the segment's
     /// end.
-    // RENAME match_end
-    pub fn same_until(&self, epoch: i32, offset: i64) -> i64 {
+    pub fn match_end(&self, epoch: i32, offset: i64) -> i64 {
         let run = self.epochs.get(&epoch).and_then(|epoch| first_after(&epoch.runs, offset));
         run.filter(|run| run.start <= offset).map_or(offset, |run| run.end)
     }
@@ -166,7 +163,7 @@ impl ByEpoch {
     /// Returns the first segment of this epoch, from `offset` on, that contains an abort marker.
     ///
     /// Fails if the search crosses a gap, because the gap could contain aborts.
-    pub fn find_with_aborts(&self, epoch: i32, offset: i64) -> Result<Option<Found<'_>>> {
+    pub fn find_with_aborts(&self, epoch: i32, offset: i64) -> Result<Option<SegmentMatch<'_>>> {
         let next = self.epochs.get(&epoch).and_then(|epoch| first_after(&epoch.with_aborts, offset));
         let searched_to = next.map(|run| run.start).or(self.highest(epoch)).unwrap_or(offset);
         self.check_no_missing_data(epoch, offset, searched_to.max(offset))?;
@@ -184,7 +181,7 @@ impl ByEpoch {
     }
 
     /// Returns the segments at the positions `among`. If `epoch` is given, only those that contain it are returned.
-    pub fn list(&self, among: Range<usize>, epoch: Option<i32>) -> impl Iterator<Item = Found<'_>> {
+    pub fn list(&self, among: Range<usize>, epoch: Option<i32>) -> impl Iterator<Item = SegmentMatch<'_>> {
         let has_epoch = move |entry: &Entry, epoch: i32| {
             (entry.first_epoch..=entry.key.last_epoch).contains(&epoch)
                 && self.epochs_of(entry).range_of(epoch).is_some()
@@ -214,13 +211,13 @@ impl ByEpoch {
         &self.view.copies()[position as usize]
     }
 
-    fn match_at(&self, position: u32) -> Found<'_> {
+    fn match_at(&self, position: u32) -> SegmentMatch<'_> {
         let entry = self.entry(position);
         let is_later_duplicate = |other: &Entry| {
             (other.key.end, other.key.last_epoch, other.origin) == (entry.key.end, entry.key.last_epoch, entry.origin)
                 && precedence(other) > precedence(entry)
         };
-        Found { entry, is_duplicate: self.view.live_from(entry.key.start).any(is_later_duplicate) }
+        SegmentMatch { entry, is_duplicate: self.view.live_starting_at(entry.key.start).any(is_later_duplicate) }
     }
 }
 
@@ -246,7 +243,7 @@ mod tests {
     type Segment = (Range<i64>, &'static [(i32, i64)], bool);
 
     /// Builds a table from segments in the order of their upload. Each segment's position is also its upload time.
-    fn table(segments: &[Segment]) -> ByEpoch {
+    fn table(segments: &[Segment]) -> SegmentsByEpoch {
         let mut names = Vec::new();
         let mut multi_epoch = MultiEpochSegments::new();
         for (number, (offsets, segment_epochs, has_aborts)) in (0..).zip(segments) {
@@ -257,10 +254,10 @@ mod tests {
             names.push(IndexName::Live(Entry { origin: Origin::Plugin, has_aborts: *has_aborts, ..entry }));
             multi_epoch.extend((segment_epochs.len() > 1).then(|| (entry.key, Some(epochs(segment_epochs)))));
         }
-        ByEpoch::new(Arc::new(View::of(names)), multi_epoch)
+        SegmentsByEpoch::new(Arc::new(IndexView::from_names(names)), multi_epoch)
     }
 
-    fn number(found: Result<Option<Found>>) -> Result<Option<i64>, Kind> {
+    fn number(found: Result<Option<SegmentMatch>>) -> Result<Option<i64>, Kind> {
         found.map(|found| found.map(|found| found.entry.stored_at_ms)).map_err(|error| error.kind)
     }
 
@@ -275,7 +272,7 @@ mod tests {
         let expected = [Some(0), Some(2), Some(2), Some(1), None, Some(2), None];
         assert_eq!(found.map(|(epoch, offset)| number(table.find(epoch, offset))), expected.map(Ok));
         let asked = [(0, 0), (0, 100), (0, 150), (1, 149), (1, 150)];
-        assert_eq!(asked.map(|(epoch, offset)| table.same_until(epoch, offset)), [50, 150, 200, 149, 250]);
+        assert_eq!(asked.map(|(epoch, offset)| table.match_end(epoch, offset)), [50, 150, 200, 149, 250]);
         assert_eq!([0, 1, 2].map(|epoch| table.highest(epoch)), [Some(199), Some(249), None]);
     }
 
@@ -301,7 +298,7 @@ mod tests {
     #[test]
     fn a_lost_meta_fails_only_the_reads_that_need_it() {
         let whole = table(&[(0..10, &[(0, 0), (1, 3), (2, 6)], false), (10..20, &[(2, 10)], false)]);
-        let table = ByEpoch::new(whole.view, whole.multi_epoch.into_keys().map(|key| (key, None)).collect());
+        let table = SegmentsByEpoch::new(whole.view, whole.multi_epoch.into_keys().map(|key| (key, None)).collect());
         let found = [(1, 4), (2, 7), (2, 10)].map(|(epoch, offset)| number(table.find(epoch, offset)));
         assert_eq!(found, [Err(Kind::DataLoss), Err(Kind::DataLoss), Ok(Some(1))]);
     }

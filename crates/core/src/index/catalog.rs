@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use coldlog_common::{error::Result, runtime::within};
+use coldlog_common::{error::Result, runtime::with_timeout};
 use coldlog_format::{
     kafka::{PartitionId, Topic, Uuid},
     segment::{Entry, layout, layout::Tree},
@@ -10,7 +10,7 @@ use coldlog_format::{
 use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 use tokio::time::Instant;
 
-use super::{Index, Partition, View, objects::list_parsed, stores::UNUSED_STORE_TIMEOUT};
+use super::{Index, IndexView, Partition, objects::list_parsed, stores::UNUSED_STORE_TIMEOUT};
 
 const PARALLEL_LISTINGS: usize = 32;
 /// How long a listing is reused to decide whether a deleted topic still has segments.
@@ -25,7 +25,7 @@ pub struct ArchivedTopic {
     /// The time at which the first of its partitions was added to the archive.
     pub since_ms: Option<i64>,
     /// The partitions that are not deleted, in ascending order, each with its view.
-    pub partitions: Vec<(Arc<Partition>, Arc<View>)>,
+    pub partitions: Vec<(Arc<Partition>, Arc<IndexView>)>,
 }
 
 impl ArchivedTopic {
@@ -55,7 +55,7 @@ enum TopicChild {
 
 impl TopicChild {
     fn parse(name: &str) -> Option<Self> {
-        layout::partition_of(name)
+        layout::parse_partition_directory(name)
             .map(Self::Partition)
             .or((name == layout::TOPIC_DELETED).then_some(Self::DeletionMarker))
     }
@@ -67,7 +67,7 @@ impl TopicDirectory {
     /// A remaining backup copy, or a partition that cannot be listed, keeps the topic visible.
     async fn is_current(&self) -> bool {
         let has_segments = |partition: Arc<Partition>| async move {
-            let view = partition.complete_since(Instant::now().checked_sub(DELETED_TOPIC_LISTING_TTL)).await;
+            let view = partition.full_view_since(Instant::now().checked_sub(DELETED_TOPIC_LISTING_TTL)).await;
             view.map_or(true, |view| view.live().next().is_some())
         };
         let checks = stream::iter(self.partitions.clone()).map(has_segments).buffered(PARALLEL_LISTINGS);
@@ -78,7 +78,7 @@ impl TopicDirectory {
 impl Index {
     /// Returns the names of all topics, including deleted ones.
     pub async fn topic_names(&self) -> Result<Vec<Topic>> {
-        self.list_both_trees(|tree| tree.root().into(), layout::topic_of).await
+        self.list_both_trees(|tree| tree.root().into(), layout::parse_topic_directory).await
     }
 
     /// Returns the names of the topics that are not deleted or that still have segments.
@@ -122,7 +122,7 @@ impl Index {
 
     async fn topic_directories(&self, name: &Topic) -> Result<Vec<TopicDirectory>> {
         let mut found = Vec::new();
-        for topic_id in self.list_both_trees(|tree| tree.topic(name), layout::topic_id_of).await? {
+        for topic_id in self.list_both_trees(|tree| tree.topic(name), layout::parse_topic_id_directory).await? {
             let mut directory = TopicDirectory { partitions: Vec::new(), is_marked_deleted: false };
             for child in self.list_both_trees(|tree| tree.topic_id(name, topic_id), TopicChild::parse).await? {
                 match child {
@@ -145,8 +145,8 @@ impl Index {
     pub async fn topics_named(&self, name: &Topic) -> Result<Vec<ArchivedTopic>> {
         let load = |partition: Arc<Partition>| async move { partition.view().await.map(|view| (partition, view)) };
         let loads = stream::iter(self.partitions_named(name).await?).map(load).buffered(PARALLEL_LISTINGS);
-        let all: Vec<(Arc<Partition>, Arc<View>)> = loads.try_collect().await?;
-        let topic = |partitions: &[(Arc<Partition>, Arc<View>)]| ArchivedTopic {
+        let all: Vec<(Arc<Partition>, Arc<IndexView>)> = loads.try_collect().await?;
+        let topic = |partitions: &[(Arc<Partition>, Arc<IndexView>)]| ArchivedTopic {
             name: name.clone(),
             id: partitions[0].0.id.topic_id,
             since_ms: partitions.iter().filter_map(|(_, view)| view.since_ms()).min(),
@@ -168,8 +168,10 @@ impl Index {
         let setup = self.archive.setup.current();
         let index = parent(Tree::Index);
         let data = parent(Tree::Data);
-        let in_data: Vec<_> =
-            setup.sites().map(|named| within(UNUSED_STORE_TIMEOUT, list_parsed(&*named.store, &data, parse))).collect();
+        let in_data: Vec<_> = setup
+            .stores()
+            .map(|named| with_timeout(UNUSED_STORE_TIMEOUT, list_parsed(&*named.store, &data, parse)))
+            .collect();
         let (found, in_data) = tokio::join!(list_parsed(&*setup.default.store, &index, parse), join_all(in_data));
         let found: BTreeSet<T> = found?.into_iter().chain(in_data.into_iter().flatten().flatten()).collect();
         if found.is_empty() {

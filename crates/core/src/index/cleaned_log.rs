@@ -6,14 +6,13 @@
 
 use coldlog_format::segment::Origin;
 
-use super::{Span, View, Visibility};
+use super::{IndexView, Span, Visibility};
 
 /// The choice of copies for the offsets that the log cleaner has compacted.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct CleanedLog {
     /// The offset below which readers take only the plugin's copies, or 0 if there is no such offset.
-    // RENAME plugin_only_until
-    pub kafkas_until: i64,
+    pub plugin_only_until: i64,
     /// True if that choice hides copies of other origins.
     pub hides_older_copies: bool,
 }
@@ -22,7 +21,7 @@ impl CleanedLog {
     /// Makes the choice, and removes the offsets that must not be read from `candidates`, which stay sorted by start.
     pub(super) fn choose(
         candidates: &mut Vec<Span>,
-        view: &View,
+        view: &IndexView,
         deleted_until: Option<i64>,
         visibility: Visibility,
     ) -> Self {
@@ -53,7 +52,7 @@ impl CleanedLog {
         candidates.retain(|span| !span.offsets.is_empty());
         candidates.sort_by_key(|span| span.offsets.start);
         match reads_plugin_copies {
-            true => Self { kafkas_until: cleaned_until, hides_older_copies: has_others },
+            true => Self { plugin_only_until: cleaned_until, hides_older_copies: has_others },
             false => Self::default(),
         }
     }

@@ -74,18 +74,16 @@ impl PartitionFacts {
     }
 
     /// Returns the names that a rebuilt index needs to reach the same state, in the order in which to write them.
-    // RENAME effective_names
-    pub fn names_in_force(&self) -> impl Iterator<Item = IndexName> {
+    pub fn effective_names(&self) -> impl Iterator<Item = IndexName> {
         let facts = self.facts.iter().copied().map(IndexName::Fact);
         let names = facts.chain(self.plain_starts.iter().copied().map(IndexName::Start));
-        names.filter(|name| !self.replaces(name, self))
+        names.filter(|name| !self.supersedes(name, self))
     }
 
     /// Returns true if a later log start among these facts makes the name redundant.
     ///
     /// The epoch limit of a plain `start-` name is looked up in `all`.
-    // RENAME supersedes
-    pub fn replaces(&self, name: &IndexName, all: &Self) -> bool {
+    pub fn supersedes(&self, name: &IndexName, all: &Self) -> bool {
         let has_later =
             |starts: &[LogStart], start: LogStart| starts.iter().any(|other| other.includes(&start) && *other != start);
         match *name {
@@ -98,7 +96,7 @@ impl PartitionFacts {
                 self.trims.iter().any(|start| start.offset >= end)
             }
             IndexName::Start(offset) => {
-                let start = all.limit_of(offset).unwrap_or(LogStart { offset, epoch: i32::MAX });
+                let start = all.epoch_limit_of(offset).unwrap_or(LogStart { offset, epoch: i32::MAX });
                 self.trims.iter().any(|other| other.includes(&start) && other.offset > offset)
             }
             _ => false,
@@ -106,8 +104,7 @@ impl PartitionFacts {
     }
 
     /// Returns the fact that limits the plain log start at this offset to certain leader epochs.
-    // RENAME epoch_limit_of
-    pub fn limit_of(&self, offset: i64) -> Option<LogStart> {
+    pub fn epoch_limit_of(&self, offset: i64) -> Option<LogStart> {
         let bound = |epoch| PartitionFact::Trim(LogStart { offset, epoch });
         match self.facts.range(bound(0)..=bound(i32::MAX)).next_back() {
             Some(PartitionFact::Trim(start)) => Some(*start),
@@ -250,14 +247,14 @@ mod tests {
         assert_eq!(start_under(&[(1, 0), (2, 250)]), Some(200));
         assert_eq!(start_under(&[(1, 0), (2, 100)]), Some(120));
         assert_eq!(start_under(&[(1, 0), (3, 50)]), Some(50));
-        assert_eq!(facts.names_in_force().count(), 4);
+        assert_eq!(facts.effective_names().count(), 4);
     }
 
     #[test]
     fn a_plain_log_start_applies_to_every_epoch() {
         let facts = facts(&[IndexName::Start(200), IndexName::Start(120), trim(120, 2)]);
         assert_eq!(log_start_under(facts.trims(), &epochs(&[(7, 0)])), Some(200));
-        assert_eq!(facts.names_in_force().collect::<Vec<_>>(), [IndexName::Start(200)]);
+        assert_eq!(facts.effective_names().collect::<Vec<_>>(), [IndexName::Start(200)]);
     }
 
     #[test]

@@ -10,7 +10,7 @@ use coldlog_format::{
     },
 };
 
-use super::View;
+use super::IndexView;
 
 /// Everything that the stores held for a partition when they were listed.
 pub struct Inventory {
@@ -19,12 +19,11 @@ pub struct Inventory {
     /// The names in the partition's index.
     pub names: Vec<IndexName>,
     /// The view that results from `names`.
-    pub view: View,
+    pub view: IndexView,
     /// The `.log` and `.meta` objects in all stores, in ascending order.
     pub data: Vec<DataObject>,
     /// The facts and tombstones that are stored beside the data, each with its store.
-    // RENAME names_beside_data
-    pub notes: Vec<(StoreId, IndexName)>,
+    pub names_beside_data: Vec<(StoreId, IndexName)>,
 }
 
 /// A `.log` or `.meta` object in one store.
@@ -39,25 +38,23 @@ pub struct DataObject {
 impl Inventory {
     /// Returns true if the partition has objects but its index lacks the `since-` marker.
     pub fn is_index_lost(&self) -> bool {
-        self.view.since_ms().is_none() && !(self.names.is_empty() && self.data.is_empty() && self.notes.is_empty())
+        self.view.since_ms().is_none()
+            && !(self.names.is_empty() && self.data.is_empty() && self.names_beside_data.is_empty())
     }
 
     /// Returns a view of the index and the names beside the data, which may record deletions that the index has lost.
-    // RENAME combined_view
-    pub fn view_with_notes(&self) -> View {
-        View::of(self.names.iter().copied().chain(self.notes.iter().map(|(_, note)| *note)))
+    pub fn combined_view(&self) -> IndexView {
+        IndexView::from_names(self.names.iter().copied().chain(self.names_beside_data.iter().map(|(_, note)| *note)))
     }
 
     /// Returns the names beside the data and then the names in the index, each with its tree and store.
-    // RENAME all_names
-    pub fn names_and_notes(&self) -> impl Iterator<Item = (Tree, StoreId, IndexName)> {
-        let notes = self.notes.iter().map(|(store, note)| (Tree::Data, *store, *note));
+    pub fn all_names(&self) -> impl Iterator<Item = (Tree, StoreId, IndexName)> {
+        let notes = self.names_beside_data.iter().map(|(store, note)| (Tree::Data, *store, *note));
         notes.chain(self.names.iter().map(|name| (Tree::Index, StoreId::DEFAULT, *name)))
     }
 
     /// Returns the objects from the same upload attempt as `object`: the `.log`, if it exists, and then each `.meta`.
-    // RENAME objects_of_attempt
-    pub fn of_attempt(&self, object: &DataObject) -> &[DataObject] {
+    pub fn objects_of_attempt(&self, object: &DataObject) -> &[DataObject] {
         let attempt_of = |object: &DataObject| (object.store, object.name.start, object.name.id, object.name.attempt);
         let from = self.data.partition_point(|other| attempt_of(other) < attempt_of(object));
         &self.data[from..self.data.partition_point(|other| attempt_of(other) <= attempt_of(object))]

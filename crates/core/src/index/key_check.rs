@@ -5,7 +5,7 @@
 
 use coldlog_common::error::Result;
 
-use super::{Index, Setup, admission::wrong_key};
+use super::{ArchiveSetup, Index, admission::wrong_key};
 
 /// The maximum number of topics, and of segments, that are examined.
 const MAX_SAMPLES: usize = 32;
@@ -13,7 +13,7 @@ const MAX_SAMPLES: usize = 32;
 /// Fails if the sample contains segments encrypted under this key name and the key opens none of them.
 ///
 /// The sample consists of the first and last segments of the partitions whose policy uses the key.
-pub(super) async fn check_key_against_segments(index: &Index, setup: &Setup, name: &str) -> Result<()> {
+pub(super) async fn check_key_against_segments(index: &Index, setup: &ArchiveSetup, name: &str) -> Result<()> {
     let archive = &index.archive;
     let mut topics = index.topic_names().await?;
     topics.retain(|topic| archive.setup.policy(topic).encryption_key.as_deref() == Some(name));
@@ -29,7 +29,7 @@ pub(super) async fn check_key_against_segments(index: &Index, setup: &Setup, nam
             for entry in view.live().next().into_iter().chain(view.live().next_back()) {
                 match archive.objects.envelope(&partition.id, entry).await {
                     Ok(envelope) if envelope.key_name() == Some(name) => {
-                        if envelope.open(&partition.id, &setup.keys).is_ok() {
+                        if envelope.unpack(&partition.id, &setup.keys).is_ok() {
                             return Ok(());
                         }
                         has_failed = true;

@@ -9,11 +9,11 @@ use std::{cmp::Reverse, future::Future, ops::Range, sync::Arc};
 use coldlog_common::error::Result;
 use coldlog_format::{
     kafka::epochs::Epochs,
-    segment::{Entry, LogStart, LogVersion, Origin, Reason},
+    segment::{DeleteReason, Entry, LogStart, LogVersion, Origin},
 };
 use parking_lot::Mutex;
 
-use super::{View, Visibility, cleaned_log::CleanedLog, facts::log_start_under};
+use super::{IndexView, Visibility, cleaned_log::CleanedLog, facts::log_start_under};
 
 /// A range of offsets that one segment supplies.
 #[derive(Clone, Debug, PartialEq)]
@@ -26,8 +26,7 @@ pub struct Span {
 
 impl Span {
     /// Returns true if an unclean leader election replaced the rest of the segment.
-    // RENAME is_truncated
-    pub fn is_cut_short(&self) -> bool {
+    pub fn is_truncated(&self) -> bool {
         self.offsets.end < self.entry.key.end
     }
 }
@@ -81,7 +80,7 @@ impl Clone for LineageCache {
     }
 }
 
-impl View {
+impl IndexView {
     /// Returns the lineage of this view under a leader epoch history.
     ///
     /// The lineage follows `history` as far back as that reaches, and before that it follows the segment with the
@@ -111,7 +110,7 @@ impl View {
 
 impl Lineage {
     async fn resolve<F>(
-        view: &View,
+        view: &IndexView,
         history: &Epochs,
         visibility: Visibility,
         epochs_of: impl Fn(Entry) -> F,
@@ -159,7 +158,7 @@ impl Lineage {
         }
         candidates.sort_by_key(|span| span.offsets.start);
         // Retention deletes the oldest segments first, so a tombstone above a live segment is a failed copy.
-        let expired_until = end_of_expired(view, &history).filter(|_| view.kafkas().next().is_none());
+        let expired_until = end_of_expired(view, &history).filter(|_| view.plugin_segments().next().is_none());
         let deleted_until = kafka_start.max(expired_until);
         let cleaned_log = CleanedLog::choose(&mut candidates, view, deleted_until, visibility);
         let mut lineage = Self {
@@ -177,14 +176,14 @@ impl Lineage {
     }
 
     /// Returns the offset at which the log should start, which is below the first span if segments are missing.
-    fn expected_start(&self, view: &View) -> Option<i64> {
+    fn expected_start(&self, view: &IndexView) -> Option<i64> {
         let kafka_start = self.kafka_start;
         let Some(first) = self.spans.first().map(|span| span.offsets.start) else {
             return self.trimmed_until.max(kafka_start).max(end_of_expired(view, &self.history));
         };
         // A writer records its first offset, so that segments that are not yet uploaded show as a gap.
         let recorded =
-            view.version().start.max(self.trimmed_until).filter(|start| *start >= self.cleaned_log.kafkas_until);
+            view.version().start.max(self.trimmed_until).filter(|start| *start >= self.cleaned_log.plugin_only_until);
         let is_plugin_only = self.spans.iter().all(|span| span.entry.origin == Origin::Plugin);
         let recorded = recorded.filter(|recorded| !is_plugin_only || Some(*recorded) >= kafka_start);
         let log_start = self.trimmed_until.max(kafka_start).unwrap_or(0);
@@ -195,7 +194,7 @@ impl Lineage {
     /// Returns true if the segment belongs to this log version but is replaced by the plugin's copies of a cleaned log.
     pub fn is_replaced(&self, entry: &Entry) -> bool {
         let is_of_version = entry.origin != Origin::Plugin && LogVersion::of(&entry.key) == self.version;
-        is_of_version && entry.key.end <= self.cleaned_log.kafkas_until
+        is_of_version && entry.key.end <= self.cleaned_log.plugin_only_until
     }
 
     /// Returns the range from the log start to the end of the last span, or `None` if neither is known.
@@ -212,8 +211,7 @@ impl Lineage {
     }
 
     /// Returns the spans from the one that contains `offset` up to the next gap.
-    // RENAME contiguous_from
-    pub fn run_from(&self, offset: i64) -> impl Iterator<Item = &Span> {
+    pub fn contiguous_from(&self, offset: i64) -> impl Iterator<Item = &Span> {
         let mut next = offset;
         self.spans[self.spans.partition_point(|span| span.offsets.end <= offset)..].iter().take_while(move |span| {
             let is_contiguous = span.offsets.start <= next;
@@ -225,15 +223,16 @@ impl Lineage {
     /// Returns the first offset, at or after `offset`, that is neither archived nor trimmed.
     pub fn complete_until(&self, offset: i64) -> i64 {
         let offset = offset.max(self.trimmed_until.unwrap_or(0));
-        self.run_from(offset).last().map_or(offset, |span| span.offsets.end)
+        self.contiguous_from(offset).last().map_or(offset, |span| span.offsets.end)
     }
 }
 
 /// Returns the end of the segments that Kafka has deleted.
 ///
 /// Kafka deletes segments up to a minute before it checkpoints its log start.
-fn end_of_expired(view: &View, history: &Epochs) -> Option<i64> {
-    let expired = view.tombstones().iter().filter(|gone| gone.reason == Reason::Kafka && !view.is_deleted_by_kafka());
+fn end_of_expired(view: &IndexView, history: &Epochs) -> Option<i64> {
+    let expired =
+        view.tombstones().iter().filter(|gone| gone.reason == DeleteReason::Kafka && !view.is_deleted_by_kafka());
     let starts: Vec<_> = expired.map(|gone| LogStart { offset: gone.key.end, epoch: gone.key.last_epoch }).collect();
     log_start_under(&starts, history)
 }
@@ -311,7 +310,7 @@ fn select_spans(candidates: &[Span]) -> Vec<Span> {
         next = next.max(first.offsets.start);
         let (started, later) = rest.split_at(rest.partition_point(|span| span.offsets.start <= next));
         rest = later;
-        let best = started.iter().max_by_key(|span| (span.offsets.end, !span.is_cut_short()));
+        let best = started.iter().max_by_key(|span| (span.offsets.end, !span.is_truncated()));
         if let Some(best) = best.filter(|best| best.offsets.end > next) {
             spans.push(Span { offsets: next..best.offsets.end, entry: best.entry });
             next = best.offsets.end;
@@ -336,7 +335,7 @@ mod tests {
             let contained = epochs(history).within(offsets.clone());
             Entry::example(offsets.clone(), contained.first().unwrap().epoch, contained.last().unwrap().epoch)
         };
-        let mut view = View::default();
+        let mut view = IndexView::default();
         view.add(segments.iter().map(entry_of).map(IndexName::Live).chain(start.map(IndexName::Start)));
         let reads = Cell::new(0);
         let epochs_of = |entry: Entry| {

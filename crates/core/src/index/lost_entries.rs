@@ -9,21 +9,21 @@ use std::collections::BTreeSet;
 use coldlog_common::error::{Kind, Result};
 use coldlog_format::{
     kafka::PartitionId,
-    segment::{Entry, Envelope, IndexName, Origin, Reason, layout::DataName},
+    segment::{DeleteReason, Entry, IndexName, Origin, StoredMeta, layout::DataName},
 };
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{StoredObjects, View, objects::DataListing};
+use super::{IndexView, StoredObjects, objects::DataListing};
 
 const PARALLEL_READS: usize = 16;
 
 /// Returns the offset of the first entry, unless it is 0 or a deletion explains it. With no entry, it is `i64::MAX`.
-pub(super) fn unexplained_start(view: &View) -> Option<i64> {
+pub(super) fn unexplained_start(view: &IndexView) -> Option<i64> {
     let facts = view.facts();
     if view.since_ms().is_none() || view.is_deleted() {
         return None;
     }
-    let first_plugin_segment = view.kafkas().next();
+    let first_plugin_segment = view.plugin_segments().next();
     if first_plugin_segment.is_none() && facts.kafka_starts().is_empty() {
         let first = view.live().next().map_or(i64::MAX, |entry| entry.key.start);
         // If a start is recorded, lost entries already show as a gap.
@@ -36,7 +36,7 @@ pub(super) fn unexplained_start(view: &View) -> Option<i64> {
         || view
             .tombstones()
             .iter()
-            .any(|gone| gone.reason == Reason::Kafka && gone.key.start < first && gone.key.end >= first);
+            .any(|gone| gone.reason == DeleteReason::Kafka && gone.key.start < first && gone.key.end >= first);
     (!is_explained).then_some(first)
 }
 
@@ -44,15 +44,17 @@ pub(super) fn unexplained_start(view: &View) -> Option<i64> {
 pub(super) async fn find(
     objects: &StoredObjects,
     partition: &PartitionId,
-    view: &View,
+    view: &IndexView,
     first: i64,
 ) -> Result<Vec<Entry>> {
     let listings = objects.data_listings(partition).await?;
-    let beside_data =
-        View::of(listings.iter().flat_map(|listing| &listing.names).filter_map(|name| IndexName::parse(name)));
+    let beside_data = IndexView::from_names(
+        listings.iter().flat_map(|listing| &listing.names).filter_map(|name| IndexName::parse(name)),
+    );
     let is_indexed = |name: &DataName| {
-        let deleted = [view, &beside_data].into_iter().flat_map(|view| view.tombstones_from(name.start));
-        let mut keys = deleted.map(|tombstone| tombstone.key).chain(view.live_from(name.start).map(|entry| entry.key));
+        let deleted = [view, &beside_data].into_iter().flat_map(|view| view.tombstones_starting_at(name.start));
+        let mut keys =
+            deleted.map(|tombstone| tombstone.key).chain(view.live_starting_at(name.start).map(|entry| entry.key));
         keys.any(|key| key.id == name.id)
     };
     let mut candidates = Vec::new();
@@ -66,9 +68,9 @@ pub(super) async fn find(
     let reads = candidates.into_iter().map(|(store, meta)| {
         let key = meta.key(partition);
         async move {
-            match store.read(&key).await.and_then(|bytes| Envelope::decode(&bytes)) {
+            match store.read(&key).await.and_then(|bytes| StoredMeta::decode(&bytes)) {
                 Err(error) if matches!(error.kind, Kind::NotFound | Kind::DataLoss) => Ok(None),
-                envelope => Result::<_>::Ok(Some(envelope?.entry).filter(|entry| meta.is_of(entry))),
+                envelope => Result::<_>::Ok(Some(envelope?.entry).filter(|entry| meta.belongs_to(entry))),
             }
         }
     });

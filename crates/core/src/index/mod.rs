@@ -26,10 +26,10 @@ mod view;
 
 use std::{collections::BTreeMap, sync::Arc};
 
-pub use admission::{ArchiveFacts, TAKEOVER_LASTS, WriterAdmission};
+pub use admission::{ArchiveFacts, TAKEOVER_WINDOW, WriterAdmission};
 pub use archive::Archive;
 pub use broker_state::BrokerState;
-pub use by_epoch::{ByEpoch, Found};
+pub use by_epoch::{SegmentMatch, SegmentsByEpoch};
 pub use catalog::ArchivedTopic;
 use coldlog_format::{
     kafka::{PartitionId, Topic, Uuid},
@@ -38,15 +38,15 @@ use coldlog_format::{
 pub use facts::PartitionFacts;
 pub use inventory::{DataObject, Inventory};
 pub use lineage::{Lineage, SegmentEpochs, Span};
-pub use notifications::Hints;
+pub use notifications::ChangeNotifier;
 pub use objects::StoredObjects;
 use parking_lot::Mutex;
 pub use partition::Partition;
 pub use refusal::WriteRefusal;
-pub use replica::Replica;
-pub use setup::{LiveSetup, Setup, Site};
+pub use replica::ReplicaIndex;
+pub use setup::{ArchiveSetup, LiveSetup, NamedStore};
 pub use stores::Stores;
-pub use view::View;
+pub use view::IndexView;
 
 /// The number of cached partitions at which the unused ones are dropped. They are listed again on their next use.
 const MAX_PARTITIONS: usize = 100_000;
@@ -96,24 +96,21 @@ impl Visibility {
 impl Index {
     /// Creates an index that shows the current records.
     pub fn new(archive: Arc<Archive>) -> Self {
-        Self::showing(archive, Visibility::default())
+        Self::with_visibility(archive, Visibility::default())
     }
 
     /// Creates an index with the given visibility. It may hide names, so it must not be used for writing.
-    // RENAME with_visibility
-    pub fn showing(archive: Arc<Archive>, visibility: Visibility) -> Self {
+    pub fn with_visibility(archive: Arc<Archive>, visibility: Visibility) -> Self {
         Self { archive, visibility, partitions: Mutex::default() }
     }
 
     /// Returns the partitions that this process has cached.
-    // RENAME cached_partitions
-    pub fn known_partitions(&self) -> Vec<Arc<Partition>> {
+    pub fn cached_partitions(&self) -> Vec<Arc<Partition>> {
         self.partitions.lock().values().cloned().collect()
     }
 
     /// Returns the cached partitions of all topics with this name.
-    // RENAME cached_partitions_of
-    pub fn known_partitions_of(&self, topic: &Topic) -> Vec<Arc<Partition>> {
+    pub fn cached_partitions_of(&self, topic: &Topic) -> Vec<Arc<Partition>> {
         let first = PartitionId { topic: topic.clone(), topic_id: Uuid::ZERO, number: 0 };
         let partitions = self.partitions.lock();
         partitions

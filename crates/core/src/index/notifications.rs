@@ -15,11 +15,11 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use coldlog_common::{
     error::{Error, Kind, Result},
     runtime,
-    runtime::{detached, within},
+    runtime::{detached, with_timeout},
 };
 use coldlog_format::{
     kafka::{PartitionId, Topic, Uuid},
-    segment::layout::HINTS,
+    segment::layout::CHANGE_NOTIFICATIONS,
 };
 use coldlog_store::Filter;
 use futures::{StreamExt, stream};
@@ -40,8 +40,7 @@ const PARALLEL_READS: usize = 16;
 type SeenChanges = BTreeMap<u64, u64>;
 
 /// Publishes the partitions that this process has changed, and polls for the changes of other processes.
-// RENAME ChangeNotifier
-pub struct Hints {
+pub struct ChangeNotifier {
     archive: Arc<Archive>,
     /// A random id for this process.
     process: u64,
@@ -83,7 +82,7 @@ struct ObjectName {
     at_ms: i64,
 }
 
-impl Hints {
+impl ChangeNotifier {
     /// Creates a notifier with a new process id.
     pub fn new(archive: Arc<Archive>) -> Arc<Self> {
         Arc::new(Self {
@@ -97,8 +96,7 @@ impl Hints {
     }
 
     /// Notifies other processes that the partition has changed. A failure is only logged.
-    // RENAME notify
-    pub async fn tell(self: &Arc<Self>, partition: &PartitionId) {
+    pub async fn notify(self: &Arc<Self>, partition: &PartitionId) {
         let number = self.local_changes.lock().record(partition);
         let notifier = self.clone();
         let publish = async {
@@ -108,7 +106,7 @@ impl Hints {
             }
             detached(async move { notifier.publish(&mut published).await }).await
         };
-        if let Err(error) = within(MAX_CALLER_WAIT, publish).await {
+        if let Err(error) = with_timeout(MAX_CALLER_WAIT, publish).await {
             tracing::warn!(
                 %error,
                 "cannot notify other sidecars of a new segment, so their brokers will keep it on disk for longer"
@@ -118,8 +116,7 @@ impl Hints {
 
     /// Returns when this process last learned that another may have changed the partition. Polls first if a poll is
     /// due.
-    // RENAME last_change
-    pub async fn last_heard(self: &Arc<Self>, partition: &PartitionId) -> Option<Instant> {
+    pub async fn last_change(self: &Arc<Self>, partition: &PartitionId) -> Option<Instant> {
         if let Ok(mut last_poll) = self.last_poll.clone().try_lock_owned()
             && last_poll.as_ref().is_none_or(|poll| poll.began.elapsed() >= POLL_INTERVAL)
         {
@@ -131,7 +128,7 @@ impl Hints {
                 *last_poll = Some(Poll { began, seen: latest.clone().ok().or(last_seen).unwrap_or_default() });
                 latest.map(drop)
             });
-            if let Err(error) = within(MAX_CALLER_WAIT, poll).await {
+            if let Err(error) = with_timeout(MAX_CALLER_WAIT, poll).await {
                 tracing::debug!(%error, "cannot read the other sidecars' change notifications");
             }
         }
@@ -199,7 +196,7 @@ impl Hints {
         Ok(self
             .archive
             .stores
-            .list(HINTS, Filter::All)
+            .list(CHANGE_NOTIFICATIONS, Filter::All)
             .await?
             .iter()
             .filter_map(|name| ObjectName::parse(name))
@@ -245,7 +242,7 @@ impl Changes {
 
 impl ObjectName {
     fn key(&self) -> String {
-        format!("{HINTS}{:016x}-{:020}-{:013}", self.process, self.number, self.at_ms)
+        format!("{CHANGE_NOTIFICATIONS}{:016x}-{:020}-{:013}", self.process, self.number, self.at_ms)
     }
 
     fn parse(name: &str) -> Option<Self> {

@@ -5,19 +5,19 @@ use std::{collections::BTreeSet, sync::Arc};
 use bytes::Bytes;
 use coldlog_common::{
     error::{Context, Kind, Result, bail},
-    runtime::within,
+    runtime::with_timeout,
 };
 use coldlog_format::{
     kafka::{PartitionId, Topic, Uuid},
     segment::{
-        Entry, Envelope, IndexName, StoreId, layout,
+        Entry, IndexName, StoreId, StoredMeta, layout,
         layout::{DataName, Tree},
     },
 };
 use coldlog_store::{Filter, Store};
 use futures::future::try_join_all;
 
-use super::{DataObject, Inventory, LiveSetup, Site, Stores, View, stores::UNUSED_STORE_TIMEOUT};
+use super::{DataObject, IndexView, Inventory, LiveSetup, NamedStore, Stores, stores::UNUSED_STORE_TIMEOUT};
 
 /// Uncached access to the objects of an archive's segments and partitions.
 pub struct StoredObjects {
@@ -37,14 +37,14 @@ impl StoredObjects {
     }
 
     /// Downloads and decodes the `.meta` object of a segment copy, without decrypting it.
-    pub async fn envelope(&self, partition: &PartitionId, entry: &Entry) -> Result<Envelope> {
+    pub async fn envelope(&self, partition: &PartitionId, entry: &Entry) -> Result<StoredMeta> {
         let store = self.stores.get(entry.store).await?;
         let key = layout::meta(partition, entry);
-        Envelope::decode_for(entry, &store.read(&key).await?).context(format_args!("{store}/{key}"))
+        StoredMeta::decode_for(entry, &store.read(&key).await?).context(format_args!("{store}/{key}"))
     }
 
     /// Returns the same as [`Self::envelope`], or `None` if the `.meta` object is missing or damaged.
-    pub async fn valid_envelope(&self, partition: &PartitionId, entry: &Entry) -> Result<Option<Envelope>> {
+    pub async fn valid_envelope(&self, partition: &PartitionId, entry: &Entry) -> Result<Option<StoredMeta>> {
         match self.envelope(partition, entry).await {
             Err(error) if matches!(error.kind, Kind::NotFound | Kind::DataLoss) => Ok(None),
             envelope => envelope.map(Some),
@@ -55,7 +55,7 @@ impl StoredObjects {
     pub async fn has_log(&self, partition: &PartitionId, entry: &Entry) -> Result<bool> {
         let store = self.stores.get(entry.store).await?;
         let key = layout::log(partition, &entry.key, entry.attempt);
-        Ok(store.status_if_any(&key).await?.is_some_and(|status| status.size == entry.stored_size))
+        Ok(store.status_if_exists(&key).await?.is_some_and(|status| status.size == entry.stored_size))
     }
 
     /// Returns true if the copy has a valid `.meta` object and a `.log` object of the expected size.
@@ -92,17 +92,20 @@ impl StoredObjects {
         let setup = self.setup.current();
         let prefix = &Tree::Data.partition(partition);
         let in_use = [&setup.default.name, &self.setup.policy(&partition.topic).store];
-        let list = |named: &Site| {
+        let list = |named: &NamedStore| {
             let store = named.store.clone();
             let is_in_use = in_use.contains(&&named.name);
             async move {
                 let list = store.list(prefix, Filter::All);
-                let names =
-                    if is_in_use { list.await? } else { within(UNUSED_STORE_TIMEOUT, list).await.unwrap_or_default() };
+                let names = if is_in_use {
+                    list.await?
+                } else {
+                    with_timeout(UNUSED_STORE_TIMEOUT, list).await.unwrap_or_default()
+                };
                 Ok(DataListing { store, names })
             }
         };
-        try_join_all(setup.sites().map(|named| list(named)).collect::<Vec<_>>()).await
+        try_join_all(setup.stores().map(|named| list(named)).collect::<Vec<_>>()).await
     }
 
     /// Returns every partition that has an index or data, in one topic or in all topics.
@@ -129,7 +132,13 @@ impl StoredObjects {
         }
         data.sort();
         let names = self.index_names(partition, Filter::All).await?;
-        Ok(Inventory { partition: partition.clone(), view: View::of(names.iter().copied()), names, data, notes })
+        Ok(Inventory {
+            partition: partition.clone(),
+            view: IndexView::from_names(names.iter().copied()),
+            names,
+            data,
+            names_beside_data: notes,
+        })
     }
 
     /// Writes the marker that hides a topic from listings for as long as it has no segments. No data is deleted.
@@ -142,12 +151,13 @@ impl StoredObjects {
 async fn partitions_in(store: &dyn Store, tree: Tree, only: Option<&Topic>) -> Result<BTreeSet<PartitionId>> {
     let topics = match only {
         Some(topic) => vec![topic.clone()],
-        None => list_parsed(store, tree.root(), layout::topic_of).await?,
+        None => list_parsed(store, tree.root(), layout::parse_topic_directory).await?,
     };
     let mut found = BTreeSet::new();
     for topic in topics {
-        for topic_id in list_parsed(store, &tree.topic(&topic), layout::topic_id_of).await? {
-            let numbers = list_parsed(store, &tree.topic_id(&topic, topic_id), layout::partition_of).await?;
+        for topic_id in list_parsed(store, &tree.topic(&topic), layout::parse_topic_id_directory).await? {
+            let numbers =
+                list_parsed(store, &tree.topic_id(&topic, topic_id), layout::parse_partition_directory).await?;
             found.extend(numbers.into_iter().map(|number| PartitionId { topic: topic.clone(), topic_id, number }));
         }
     }

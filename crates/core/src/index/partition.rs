@@ -28,7 +28,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
-    Archive, View, Visibility, WriteRefusal, lost_entries,
+    Archive, IndexView, Visibility, WriteRefusal, lost_entries,
     replica::{Assignment, CachedByEpoch},
     stores::UNUSED_STORE_TIMEOUT,
 };
@@ -57,7 +57,7 @@ pub struct Partition {
 /// A partition's cached view, and the record of the listings that produced it.
 #[derive(Default)]
 struct ListingState {
-    view: Arc<View>,
+    view: Arc<IndexView>,
     /// The time at which the last successful full listing began.
     last_full: Option<Instant>,
     /// The time at which the last successful listing of either kind began.
@@ -89,7 +89,7 @@ enum ListingKind {
 
 impl ListingState {
     /// Returns the view if a listing of this kind began after `moment`.
-    fn view_if_listed_since(&self, kind: ListingKind, moment: Option<Instant>) -> Option<Arc<View>> {
+    fn view_if_listed_since(&self, kind: ListingKind, moment: Option<Instant>) -> Option<Arc<IndexView>> {
         let listed = if kind == ListingKind::Full { self.last_full } else { self.last_tail };
         // The comparison is strict because a listing with the same clock reading may have begun earlier.
         (listed.is_some() && listed > moment).then(|| self.view.clone())
@@ -99,7 +99,7 @@ impl ListingState {
         if let Some(added_during_listing) = &mut self.added_during_listing {
             added_during_listing.extend(&names);
         }
-        names.retain(|name| !self.view.knows(name));
+        names.retain(|name| !self.view.contains(name));
         if !names.is_empty() {
             Arc::make_mut(&mut self.view).add(names);
         }
@@ -120,8 +120,7 @@ impl Partition {
     }
 
     /// Returns the cached view without listing. It is empty if the partition has not been listed yet.
-    // RENAME cached_view
-    pub fn known(&self) -> Arc<View> {
+    pub fn cached_view(&self) -> Arc<IndexView> {
         self.state.lock().view.clone()
     }
 
@@ -136,29 +135,27 @@ impl Partition {
     }
 
     /// Returns true if a successful full listing began after `moment`.
-    // RENAME is_fully_listed_since
-    pub fn is_complete_since(&self, moment: Instant) -> bool {
+    pub fn is_fully_listed_since(&self, moment: Instant) -> bool {
         self.state.lock().last_full > Some(moment)
     }
 
     /// Returns the cached view, and lists the partition first if it has never been listed.
-    pub async fn view(self: &Arc<Self>) -> Result<Arc<View>> {
+    pub async fn view(self: &Arc<Self>) -> Result<Arc<IndexView>> {
         self.view_listed_since(ListingKind::Tail, None).await
     }
 
     /// Returns a view that contains every new segment, trim and leader that was written more than `age` ago.
-    pub async fn view_within(self: &Arc<Self>, age: Duration) -> Result<Arc<View>> {
+    pub async fn view_within(self: &Arc<Self>, age: Duration) -> Result<Arc<IndexView>> {
         self.view_since(Instant::now().checked_sub(age)).await
     }
 
     /// Returns a view that contains every new segment, trim and leader that was written before `moment`.
-    pub async fn view_since(self: &Arc<Self>, moment: Option<Instant>) -> Result<Arc<View>> {
+    pub async fn view_since(self: &Arc<Self>, moment: Option<Instant>) -> Result<Arc<IndexView>> {
         self.view_listed_since(ListingKind::Tail, moment).await
     }
 
     /// Returns a view from a full listing that began after `moment` and is less than a day old.
-    // RENAME full_view_since
-    pub async fn complete_since(self: &Arc<Self>, moment: Option<Instant>) -> Result<Arc<View>> {
+    pub async fn full_view_since(self: &Arc<Self>, moment: Option<Instant>) -> Result<Arc<IndexView>> {
         self.view_listed_since(ListingKind::Full, moment.max(Instant::now().checked_sub(FULL_LISTING_INTERVAL))).await
     }
 
@@ -183,12 +180,12 @@ impl Partition {
     }
 
     /// Returns a view from a full listing that began after this call. Only such a view can justify a `NotFound`.
-    pub async fn confirmed_view(self: &Arc<Self>) -> Result<Arc<View>> {
+    pub async fn confirmed_view(self: &Arc<Self>) -> Result<Arc<IndexView>> {
         self.confirmed_since(Instant::now()).await
     }
 
     /// Returns a view from a full listing that began after `requested_at`. Such listings are rate limited.
-    pub async fn confirmed_since(self: &Arc<Self>, requested_at: Instant) -> Result<Arc<View>> {
+    pub async fn confirmed_since(self: &Arc<Self>, requested_at: Instant) -> Result<Arc<IndexView>> {
         let last = self.state.lock().last_full;
         if let Some(last) = last.filter(|last| *last <= requested_at) {
             tokio::time::sleep_until(last + MIN_CONFIRM_INTERVAL).await;
@@ -197,15 +194,15 @@ impl Partition {
     }
 
     /// Returns a view with every name of one segment that was written before this call, using one short listing.
-    pub async fn view_of_segment(self: &Arc<Self>, key: &SegmentKey) -> Result<Arc<View>> {
+    pub async fn view_of_segment(self: &Arc<Self>, key: &SegmentKey) -> Result<Arc<IndexView>> {
         self.view().await?;
         let names = self.list(Filter::StartingWith(&key.prefix())).await?;
         self.state.lock().add_names(names);
-        Ok(self.known())
+        Ok(self.cached_view())
     }
 
     /// Returns a view with the newest trims and leaders, and with every copy and tombstone of the segment `key`.
-    pub async fn view_for_writing(self: &Arc<Self>, key: &SegmentKey) -> Result<Arc<View>> {
+    pub async fn view_for_writing(self: &Arc<Self>, key: &SegmentKey) -> Result<Arc<IndexView>> {
         let requested_at = Instant::now();
         let tail_after_name = self.state.lock().tail_after_name.clone();
         let view = self.view_listed_since(ListingKind::Tail, Some(requested_at)).await?;
@@ -218,7 +215,7 @@ impl Partition {
     /// Records a new leader epoch for all sidecars to see, and fails if a later epoch is already recorded.
     ///
     /// `view` must come from a fresh listing. The returned view contains the leader epoch.
-    pub async fn fence(self: &Arc<Self>, mut view: Arc<View>, leader_epoch: i32) -> Result<Arc<View>> {
+    pub async fn fence(self: &Arc<Self>, mut view: Arc<IndexView>, leader_epoch: i32) -> Result<Arc<IndexView>> {
         if view.leader_epoch() < Some(leader_epoch) {
             // Limit older log starts to the earlier epochs, so that they cannot cover the new leader's records.
             for trim in view.facts().trims().iter().filter(|trim| trim.epoch == i32::MAX && !view.is_deleted()) {
@@ -239,7 +236,7 @@ impl Partition {
     }
 
     /// Fails if the view shows that the partition was deleted.
-    pub fn check_not_deleted(&self, view: &View) -> Result<()> {
+    pub fn check_not_deleted(&self, view: &IndexView) -> Result<()> {
         if view.is_deleted() {
             let message = format!("{} with topic id {} was deleted", self.id, self.id.topic_id);
             return Err(Error::new(Kind::Refused, message).with_source(WriteRefusal::Deleted));
@@ -248,8 +245,7 @@ impl Partition {
     }
 
     /// Writes the partition's `since-` marker unless it exists. The marker must precede every other object.
-    // RENAME ensure_marker
-    pub async fn begin(self: &Arc<Self>) -> Result<()> {
+    pub async fn ensure_marker(self: &Arc<Self>) -> Result<()> {
         if self.view().await?.since_ms().is_none() {
             // The empty view may be stale, and a new marker would conceal an index that was lost since then.
             if self.view_within(Duration::from_secs(1)).await?.since_ms().is_none() {
@@ -261,7 +257,7 @@ impl Partition {
 
     /// Writes a name to the index, after the partition's marker if that is missing.
     pub async fn record(self: &Arc<Self>, name: IndexName) -> Result<()> {
-        self.begin().await?;
+        self.ensure_marker().await?;
         self.write(name).await
     }
 
@@ -275,12 +271,12 @@ impl Partition {
     /// An index that is rebuilt from the data therefore contains the name too.
     pub async fn record_beside_data(self: &Arc<Self>, name: IndexName) -> Result<()> {
         let view = self.view().await?;
-        if view.knows(&name) {
+        if view.contains(&name) {
             return Ok(());
         }
         let stores: BTreeSet<StoreId> = view.copies().iter().map(|copy| copy.store).collect();
         drop(view);
-        self.begin().await?;
+        self.ensure_marker().await?;
         let key = Tree::Data.name(&self.id, &name);
         self.archive.stores.get_checked(StoreId::DEFAULT).await?.put(&key, Bytes::new()).await?;
         for store in stores.into_iter().filter(|store| *store != StoreId::DEFAULT) {
@@ -288,7 +284,7 @@ impl Partition {
             // A deletion or an election must reach readers even while an additional store is down.
             match name {
                 IndexName::Fact(PartitionFact::KafkaStart(_) | PartitionFact::Epoch { .. }) => {
-                    let _best_effort = runtime::within(UNUSED_STORE_TIMEOUT, put).await;
+                    let _best_effort = runtime::with_timeout(UNUSED_STORE_TIMEOUT, put).await;
                 }
                 _ => put.await?,
             }
@@ -298,7 +294,7 @@ impl Partition {
 
     /// Rewrites the lost index entries of the plugin's oldest segments, newest first so that a failure leaves no gap.
     pub(super) async fn restore_lost_entries(self: &Arc<Self>) -> Result<()> {
-        let lost = self.known().lost_entries.clone();
+        let lost = self.cached_view().lost_entries.clone();
         for entry in lost.iter().rev().filter(|entry| entry.origin == Origin::Plugin) {
             if self.archive.objects.is_intact(&self.id, entry).await? {
                 let offsets = entry.key.offsets();
@@ -307,15 +303,14 @@ impl Partition {
             }
             // A failed upload or a delete may have removed the objects since they were found.
             if !self.archive.objects.is_intact(&self.id, entry).await? {
-                self.erase(entry).await?;
+                self.remove_entry(entry).await?;
             }
         }
         Ok(())
     }
 
     /// Deletes the `.live` name of a copy that has a tombstone or is superseded.
-    // RENAME remove_entry
-    pub async fn erase(&self, copy: &Entry) -> Result<()> {
+    pub async fn remove_entry(&self, copy: &Entry) -> Result<()> {
         self.archive.stores.default_store().delete(&Tree::Index.name(&self.id, &IndexName::Live(*copy))).await?;
         Arc::make_mut(&mut self.state.lock().view).remove_copy(copy);
         Ok(())
@@ -328,11 +323,11 @@ impl Partition {
     }
 
     /// Returns a view from a listing of this kind that began after `since`, and retries if the store throttles.
-    async fn view_listed_since(self: &Arc<Self>, kind: ListingKind, since: Option<Instant>) -> Result<Arc<View>> {
-        coldlog_store::repeat_if_throttled(|| self.list_if_stale(kind, since)).await
+    async fn view_listed_since(self: &Arc<Self>, kind: ListingKind, since: Option<Instant>) -> Result<Arc<IndexView>> {
+        coldlog_store::retry_if_throttled(|| self.list_if_stale(kind, since)).await
     }
 
-    async fn list_if_stale(self: &Arc<Self>, kind: ListingKind, since: Option<Instant>) -> Result<Arc<View>> {
+    async fn list_if_stale(self: &Arc<Self>, kind: ListingKind, since: Option<Instant>) -> Result<Arc<IndexView>> {
         if let Some(view) = self.state.lock().view_if_listed_since(kind, since) {
             return Ok(view);
         }
@@ -409,8 +404,8 @@ impl Partition {
     }
 
     /// Builds a view from the names, and searches the data for lost entries if the first offset is unexplained.
-    async fn with_lost_entries(&self, names: Vec<IndexName>) -> Result<View> {
-        let mut view = View::of(names);
+    async fn with_lost_entries(&self, names: Vec<IndexName>) -> Result<IndexView> {
+        let mut view = IndexView::from_names(names);
         let first = lost_entries::unexplained_start(&view).filter(|_| !self.visibility.deleted);
         let checked_below = self.state.lock().checked_below;
         if let Some(first) = first.filter(|first| checked_below != Some(*first)) {

@@ -8,16 +8,15 @@ use futures::{StreamExt, TryStreamExt, stream};
 use tokio::time::Instant;
 
 use super::{
-    Partition, View,
-    by_epoch::{ByEpoch, MultiEpochSegments},
-    notifications::Hints,
+    IndexView, Partition,
+    by_epoch::{MultiEpochSegments, SegmentsByEpoch},
+    notifications::ChangeNotifier,
 };
 
 const PARALLEL_READS: usize = 32;
 
 /// A partition's index as one Kafka replica uses it.
-// RENAME ReplicaIndex
-pub struct Replica {
+pub struct ReplicaIndex {
     /// The partition that the replica belongs to.
     pub partition: Arc<Partition>,
     /// The time at which the broker learned of the last leader change, or `None` if that predates this clock.
@@ -25,7 +24,7 @@ pub struct Replica {
 }
 
 /// A partition's latest lookup table. The lock is held while the next table is built.
-pub(super) type CachedByEpoch = tokio::sync::Mutex<Option<Arc<ByEpoch>>>;
+pub(super) type CachedByEpoch = tokio::sync::Mutex<Option<Arc<SegmentsByEpoch>>>;
 
 /// The replica assignment that made the last lookup, and the time at which it began.
 #[derive(Default)]
@@ -34,7 +33,7 @@ pub(super) struct Assignment {
     began: Option<Instant>,
 }
 
-impl Replica {
+impl ReplicaIndex {
     /// Creates the index for a replica whose broker learned of the last leader change at `since`.
     ///
     /// `since` is too late by the request's transit time, so the first value received for an assignment is kept. An
@@ -50,35 +49,34 @@ impl Replica {
     /// Returns a table from any full listing since the last leader change.
     ///
     /// This is enough for a read, because the broker deletes a local segment only after it has seen that segment here.
-    // RENAME cached
-    pub async fn known(&self) -> Result<Arc<ByEpoch>> {
-        self.by_epoch(self.partition.complete_since(self.since).await?).await
+    pub async fn cached(&self) -> Result<Arc<SegmentsByEpoch>> {
+        self.by_epoch(self.partition.full_view_since(self.since).await?).await
     }
 
     /// Returns a table that also contains the segments that other sidecars have sent change notifications for.
-    pub async fn current(&self, notifier: &Arc<Hints>) -> Result<Arc<ByEpoch>> {
-        let last_change = notifier.last_heard(&self.partition.id).await;
-        self.partition.complete_since(self.since).await?;
+    pub async fn current(&self, notifier: &Arc<ChangeNotifier>) -> Result<Arc<SegmentsByEpoch>> {
+        let last_change = notifier.last_change(&self.partition.id).await;
+        self.partition.full_view_since(self.since).await?;
         self.by_epoch(self.partition.view_since(last_change).await?).await
     }
 
     /// Returns a table from a full listing that began after `requested_at`.
-    pub async fn confirmed_since(&self, requested_at: Instant) -> Result<Arc<ByEpoch>> {
+    pub async fn confirmed_since(&self, requested_at: Instant) -> Result<Arc<SegmentsByEpoch>> {
         self.by_epoch(self.partition.confirmed_since(requested_at).await?).await
     }
 
-    async fn by_epoch(&self, view: Arc<View>) -> Result<Arc<ByEpoch>> {
+    async fn by_epoch(&self, view: Arc<IndexView>) -> Result<Arc<SegmentsByEpoch>> {
         self.partition.check_not_deleted(&view)?;
         let mut last = self.partition.by_epoch.lock().await;
         // Kafka would treat the first entry as the log start, and would later delete the older segments.
         self.partition.restore_lost_entries().await?;
         // The view from before the lock was taken may be older than the cached table.
-        let view = self.partition.known();
+        let view = self.partition.cached_view();
         if let Some(last) = last.as_ref().filter(|last| last.is_built_from(&view)) {
             return Ok(last.clone());
         }
         let cached = |entry: &Entry| last.as_ref()?.multi_epoch().get(&entry.key)?.clone();
-        let multi_epoch = view.kafkas().filter(|entry| entry.first_epoch != entry.key.last_epoch);
+        let multi_epoch = view.plugin_segments().filter(|entry| entry.first_epoch != entry.key.last_epoch);
         let multi_epoch: Vec<_> = multi_epoch.map(|entry| (*entry, cached(entry))).collect();
         let load_epochs = |(entry, cached): (Entry, Option<_>)| async move {
             let epochs = if cached.is_some() { cached } else { self.partition.stored_epochs(entry).await? };
@@ -86,6 +84,6 @@ impl Replica {
         };
         let multi_epoch: MultiEpochSegments =
             stream::iter(multi_epoch).map(load_epochs).buffered(PARALLEL_READS).try_collect().await?;
-        Ok(last.insert(blocking(|| Ok(Arc::new(ByEpoch::new(view, multi_epoch)))).await?).clone())
+        Ok(last.insert(blocking(|| Ok(Arc::new(SegmentsByEpoch::new(view, multi_epoch)))).await?).clone())
     }
 }

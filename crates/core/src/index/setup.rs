@@ -6,8 +6,8 @@ use coldlog_common::error::{Context, Error, Kind, Result, bail};
 use coldlog_format::{
     kafka::Topic,
     segment::{
-        Envelope, Keyring, StoreId, layout,
-        marker::{Marker, MarkerError},
+        Keyring, StoreId, StoredMeta, layout,
+        marker::{ArchiveMarker, MarkerError},
     },
 };
 use coldlog_store::Store;
@@ -17,22 +17,22 @@ use crate::policy::{DEFAULT_STORE, Overrides, Policies, Policy};
 
 /// The setup that is in effect, together with the policy overrides from control commands. Both can change at run time.
 pub struct LiveSetup {
-    current: Mutex<Arc<Setup>>,
+    current: Mutex<Arc<ArchiveSetup>>,
     overrides: Mutex<Arc<Overrides>>,
 }
 
 impl LiveSetup {
-    pub(super) fn new(setup: Setup) -> Self {
+    pub(super) fn new(setup: ArchiveSetup) -> Self {
         Self { current: Mutex::new(Arc::new(setup)), overrides: Mutex::default() }
     }
 
     /// Returns the setup that is in effect. A later reload does not change the returned value.
-    pub fn current(&self) -> Arc<Setup> {
+    pub fn current(&self) -> Arc<ArchiveSetup> {
         self.current.lock().clone()
     }
 
     /// Replaces the stores, keys and policies in one step.
-    pub fn replace(&self, setup: Setup) {
+    pub fn replace(&self, setup: ArchiveSetup) {
         *self.current.lock() = Arc::new(setup);
     }
 
@@ -48,11 +48,11 @@ impl LiveSetup {
 
     /// Returns a topic's effective policy, which is its configured policy with the overrides applied.
     pub fn policy(&self, topic: &Topic) -> Policy {
-        self.overrides().apply(topic.as_str(), self.current().policies.of(topic))
+        self.overrides().apply(topic.as_str(), self.current().policies.policy_for(topic))
     }
 
     /// Fails if the topic's policy requires encryption and the segment is stored unencrypted.
-    pub fn check_encrypted(&self, topic: &Topic, envelope: &Envelope) -> Result<()> {
+    pub fn check_encrypted(&self, topic: &Topic, envelope: &StoredMeta) -> Result<()> {
         if let Some(key) = self.policy(topic).encryption_key.filter(|_| !envelope.is_encrypted()) {
             bail!(
                 Refused,
@@ -66,12 +66,11 @@ impl LiveSetup {
 }
 
 /// The stores, keys and topic policies from one version of the configuration.
-// RENAME ArchiveSetup
-pub struct Setup {
+pub struct ArchiveSetup {
     /// The default store, which holds the index.
-    pub default: Arc<Site>,
+    pub default: Arc<NamedStore>,
     /// The additional stores, which hold only segment data.
-    pub others: Vec<Arc<Site>>,
+    pub others: Vec<Arc<NamedStore>>,
     /// The encryption keys by name.
     pub keys: Keyring,
     /// The topic rules from the configuration file.
@@ -79,8 +78,7 @@ pub struct Setup {
 }
 
 /// A store together with its name in the configuration.
-// RENAME NamedStore
-pub struct Site {
+pub struct NamedStore {
     /// The store's name in the configuration.
     pub name: String,
     /// The client for the store.
@@ -89,18 +87,16 @@ pub struct Site {
     pub(super) id: OnceLock<StoreId>,
 }
 
-impl Setup {
+impl ArchiveSetup {
     /// Returns all stores, starting with the default store.
-    // RENAME stores
-    pub fn sites(&self) -> impl Iterator<Item = &Arc<Site>> {
+    pub fn stores(&self) -> impl Iterator<Item = &Arc<NamedStore>> {
         [&self.default].into_iter().chain(&self.others)
     }
 
     /// Returns the store with this name, or an error that lists the configured names.
-    // RENAME store_named
-    pub fn site(&self, name: &str) -> Result<&Arc<Site>> {
-        self.sites().find(|named| named.name == name).ok_or_else(|| {
-            let names: Vec<&str> = self.sites().map(|named| named.name.as_str()).collect();
+    pub fn store_named(&self, name: &str) -> Result<&Arc<NamedStore>> {
+        self.stores().find(|named| named.name == name).ok_or_else(|| {
+            let names: Vec<&str> = self.stores().map(|named| named.name.as_str()).collect();
             Error::new(
                 Kind::Config,
                 format!("no store is named `{name}`; the configuration has `{}`", names.join("`, `")),
@@ -109,7 +105,7 @@ impl Setup {
     }
 }
 
-impl Site {
+impl NamedStore {
     /// Pairs a store with its name.
     pub fn new(name: &str, store: Arc<dyn Store>) -> Self {
         let id = if name == DEFAULT_STORE { StoreId::DEFAULT.into() } else { OnceLock::new() };
@@ -121,15 +117,15 @@ impl Site {
         self.id.get().copied()
     }
 
-    pub(super) async fn marker_if_any(&self) -> Result<Option<Marker>> {
+    pub(super) async fn marker_if_any(&self) -> Result<Option<ArchiveMarker>> {
         match self.store.read(layout::MARKER).await {
-            Ok(bytes) => Marker::decode(&bytes).map(Some).context(&self.store),
+            Ok(bytes) => ArchiveMarker::decode(&bytes).map(Some).context(&self.store),
             Err(error) if error.kind == Kind::NotFound => Ok(None),
             Err(error) => Err(error),
         }
     }
 
-    pub(super) async fn marker(&self) -> Result<Marker> {
+    pub(super) async fn marker(&self) -> Result<ArchiveMarker> {
         let Some(marker) = self.marker_if_any().await? else {
             let remedy = "check the URL and the mount, or run `coldlog init` to create a new archive";
             return Err(Error::new(Kind::Refused, format!("{} has no archive marker; {remedy}", self.store))

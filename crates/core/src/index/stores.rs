@@ -20,19 +20,19 @@ use bytes::Bytes;
 use coldlog_common::{
     error::{Context, Error, Kind, Result, bail},
     runtime,
-    runtime::within,
+    runtime::with_timeout,
 };
 use coldlog_format::{
     kafka::Uuid,
     segment::{
         StoreId, layout,
-        marker::{Marker, MarkerError},
+        marker::{ArchiveMarker, MarkerError},
     },
 };
 use coldlog_store::{Filter, Store};
 use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
 
-use super::{LiveSetup, Setup, Site};
+use super::{ArchiveSetup, LiveSetup, NamedStore};
 
 /// How long to wait for a store that the operation may not need, so that its outage does not block other topics.
 pub(super) const UNUSED_STORE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -69,16 +69,16 @@ impl Stores {
     }
 
     /// Returns the configured store with this id. An unreachable store delays the call only if no other store matches.
-    pub async fn named_store(&self, id: StoreId) -> Result<Arc<Site>> {
+    pub async fn named_store(&self, id: StoreId) -> Result<Arc<NamedStore>> {
         let setup = self.setup.current();
-        if let Some(named) = setup.sites().find(|named| named.known_id() == Some(id)) {
+        if let Some(named) = setup.stores().find(|named| named.known_id() == Some(id)) {
             return Ok(named.clone());
         }
-        let identify = |named: &Arc<Site>| {
+        let identify = |named: &Arc<NamedStore>| {
             let named = named.clone();
             async move { self.identify(&named).await.map(|id| (id, named)) }
         };
-        let mut markers: FuturesUnordered<_> = setup.sites().map(identify).collect();
+        let mut markers: FuturesUnordered<_> = setup.stores().map(identify).collect();
         let mut failure = None;
         while let Some(identified) = markers.next().await {
             match identified {
@@ -110,7 +110,7 @@ impl Stores {
     }
 
     /// Reads and verifies a store's marker, and returns the store's id.
-    pub async fn check_marker_of(&self, named: &Site) -> Result<StoreId> {
+    pub async fn check_marker_of(&self, named: &NamedStore) -> Result<StoreId> {
         if self.archive_id.get().is_none() && named.known_id() != Some(StoreId::DEFAULT) {
             self.check_marker().await?;
         }
@@ -118,7 +118,7 @@ impl Stores {
     }
 
     /// Returns a store's id. Its marker is read only if the id is not yet known.
-    pub async fn identify(&self, named: &Site) -> Result<StoreId> {
+    pub async fn identify(&self, named: &NamedStore) -> Result<StoreId> {
         match named.known_id() {
             Some(id) => Ok(id),
             None => self.check_marker_of(named).await,
@@ -126,7 +126,7 @@ impl Stores {
     }
 
     /// Compares a marker with the ids seen so far, and remembers any id that is seen for the first time.
-    fn accept_marker(&self, named: &Site, marker: Marker) -> Result<StoreId> {
+    fn accept_marker(&self, named: &NamedStore, marker: ArchiveMarker) -> Result<StoreId> {
         let store = &named.store;
         match named.known_id() {
             Some(StoreId::DEFAULT) if marker.store != StoreId::DEFAULT => {
@@ -173,13 +173,13 @@ impl Stores {
             return self.check_marker().await.map(|_| false);
         }
         let random = u128::from(runtime::random()) << 64 | u128::from(runtime::random());
-        let marker = Marker { archive: Uuid(random.to_be_bytes()), store: StoreId::DEFAULT };
+        let marker = ArchiveMarker { archive: Uuid(random.to_be_bytes()), store: StoreId::DEFAULT };
         write_marker(&default, marker).await?;
         Ok(self.check_marker().await? == marker.archive)
     }
 
     /// Adds a store to the archive unless it already belongs to it. Returns true if this call wrote its marker.
-    pub async fn add_store(&self, named: &Site) -> Result<bool> {
+    pub async fn add_store(&self, named: &NamedStore) -> Result<bool> {
         let create = async {
             let archive = self.check_marker().await?;
             let registered = self.registered_stores().await?;
@@ -193,7 +193,8 @@ impl Stores {
                 );
             }
             if is_new {
-                write_marker(named, Marker { archive, store: StoreId((runtime::random() as u32).max(1)) }).await?;
+                write_marker(named, ArchiveMarker { archive, store: StoreId((runtime::random() as u32).max(1)) })
+                    .await?;
             }
             let id = self.check_marker_of(named).await?;
             if id != StoreId::DEFAULT && !registered.contains(&(id, named.name.clone())) {
@@ -207,12 +208,12 @@ impl Stores {
     /// Fails if two configured stores have the same id. Unreachable stores are skipped.
     ///
     /// Index entries refer to a store by its id, so a store and a copy of it cannot both be in use.
-    pub async fn check_distinct(&self, setup: &Setup) -> Result<()> {
+    pub async fn check_distinct(&self, setup: &ArchiveSetup) -> Result<()> {
         let markers: Vec<_> =
-            setup.others.iter().map(|named| within(UNUSED_STORE_TIMEOUT, self.identify(named))).collect();
+            setup.others.iter().map(|named| with_timeout(UNUSED_STORE_TIMEOUT, self.identify(named))).collect();
         let _a_store_that_is_down_is_not_in_use = join_all(markers).await;
         let mut names = BTreeMap::new();
-        for named in setup.sites() {
+        for named in setup.stores() {
             if let Some(other) = named.known_id().and_then(|id| names.insert(id, &named.name)) {
                 let remedy = "remove one from the configuration, or give the new store an empty location";
                 bail!(Config, "stores `{other}` and `{}` have the same marker; {remedy}", named.name);
@@ -224,9 +225,9 @@ impl Stores {
     /// Reads the marker of every configured store, and returns each distinct store with its id.
     ///
     /// Any unreachable store fails the call, because an object can be called missing only if every store was searched.
-    pub async fn all_checked(&self) -> Result<Vec<(StoreId, Arc<Site>)>> {
-        let mut stores: Vec<(StoreId, Arc<Site>)> = Vec::new();
-        for named in self.setup.current().sites() {
+    pub async fn all_checked(&self) -> Result<Vec<(StoreId, Arc<NamedStore>)>> {
+        let mut stores: Vec<(StoreId, Arc<NamedStore>)> = Vec::new();
+        for named in self.setup.current().stores() {
             let id = self.check_marker_of(named).await.context(format_args!("store `{}`", named.name))?;
             if stores.iter().all(|(known, _)| *known != id) {
                 stores.push((id, named.clone()));
@@ -266,7 +267,7 @@ impl Stores {
     }
 }
 
-async fn write_marker(named: &Site, marker: Marker) -> Result<()> {
+async fn write_marker(named: &NamedStore, marker: ArchiveMarker) -> Result<()> {
     named.store.create_root().await?;
     named.store.put_new(layout::MARKER, marker.encode()).await
 }

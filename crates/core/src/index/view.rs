@@ -11,8 +11,7 @@ use super::{
 
 /// The contents of a partition's index at one moment. The order in which names are added does not affect the result.
 #[derive(Clone, Debug, Default)]
-// RENAME IndexView
-pub struct View {
+pub struct IndexView {
     /// All segment copies in ascending order, including those that are superseded or have a tombstone.
     copies: Vec<Entry>,
     /// The tombstones in ascending order.
@@ -26,10 +25,9 @@ pub struct View {
     pub(super) lineages: LineageCache,
 }
 
-impl View {
+impl IndexView {
     /// Builds a view from the names in an index.
-    // RENAME from_names
-    pub fn of(names: impl IntoIterator<Item = IndexName>) -> Self {
+    pub fn from_names(names: impl IntoIterator<Item = IndexName>) -> Self {
         let names = names.into_iter();
         let mut view = Self { copies: Vec::with_capacity(names.size_hint().0), ..Self::default() };
         view.add(names);
@@ -56,7 +54,7 @@ impl View {
         self.tombstones.sort();
         self.tombstones.dedup();
         let mut lost = std::mem::take(&mut self.lost_entries);
-        lost.retain(|entry| !self.knows(&IndexName::Live(*entry)) && !self.is_gone(&entry.key));
+        lost.retain(|entry| !self.contains(&IndexName::Live(*entry)) && !self.has_tombstone(&entry.key));
         self.lost_entries = lost;
         self.update_derived_state();
     }
@@ -70,8 +68,7 @@ impl View {
     }
 
     /// Returns true if adding the name would change nothing.
-    // RENAME contains
-    pub fn knows(&self, name: &IndexName) -> bool {
+    pub fn contains(&self, name: &IndexName) -> bool {
         match *name {
             IndexName::Live(entry) => self.copies.binary_search(&entry).is_ok(),
             IndexName::Gone(tombstone) => self.tombstones.binary_search(&tombstone).is_ok(),
@@ -106,8 +103,7 @@ impl View {
     }
 
     /// Returns the live segments that Kafka uploaded through the plugin.
-    // RENAME plugin_segments
-    pub fn kafkas(&self) -> impl Iterator<Item = &Entry> {
+    pub fn plugin_segments(&self) -> impl Iterator<Item = &Entry> {
         self.live().filter(|entry| entry.origin == Origin::Plugin)
     }
 
@@ -117,7 +113,10 @@ impl View {
     }
 
     fn live_among<'a>(&'a self, copies: &'a [Entry]) -> impl DoubleEndedIterator<Item = &'a Entry> {
-        copies.chunk_by(|a, b| a.key == b.key).filter_map(<[Entry]>::last).filter(|entry| !self.is_gone(&entry.key))
+        copies
+            .chunk_by(|a, b| a.key == b.key)
+            .filter_map(<[Entry]>::last)
+            .filter(|entry| !self.has_tombstone(&entry.key))
     }
 
     /// Returns the current copy of a segment, or `None` if the segment is unknown or has a tombstone.
@@ -137,8 +136,7 @@ impl View {
     }
 
     /// Returns true if the segment has a tombstone.
-    // RENAME has_tombstone
-    pub fn is_gone(&self, key: &SegmentKey) -> bool {
+    pub fn has_tombstone(&self, key: &SegmentKey) -> bool {
         self.tombstone(key).is_some()
     }
 
@@ -150,15 +148,13 @@ impl View {
     }
 
     /// Returns the tombstones of the segments whose first offset is `start`.
-    // RENAME tombstones_starting_at
-    pub fn tombstones_from(&self, start: i64) -> &[Tombstone] {
+    pub fn tombstones_starting_at(&self, start: i64) -> &[Tombstone] {
         let from = self.tombstones.partition_point(|tombstone| tombstone.key.start < start);
         &self.tombstones[from..self.tombstones.partition_point(|tombstone| tombstone.key.start <= start)]
     }
 
     /// Returns the live segments whose first offset is `start`.
-    // RENAME live_starting_at
-    pub fn live_from(&self, start: i64) -> impl Iterator<Item = &Entry> {
+    pub fn live_starting_at(&self, start: i64) -> impl Iterator<Item = &Entry> {
         let from = self.copies.partition_point(|entry| entry.key.start < start);
         self.live_among(&self.copies[from..self.copies.partition_point(|entry| entry.key.start <= start)])
     }
@@ -175,8 +171,7 @@ impl View {
 
     /// Returns the view without the plugin's segments. Kafka may delete those at any time, so other writers cannot rely
     /// on them.
-    // RENAME without_plugin_segments
-    pub fn lasting(self: Arc<Self>) -> Arc<Self> {
+    pub fn without_plugin_segments(self: Arc<Self>) -> Arc<Self> {
         if self.copies.iter().all(|copy| copy.origin != Origin::Plugin) {
             return self;
         }
@@ -249,18 +244,19 @@ mod tests {
     fn the_highest_generation_is_used_unless_there_is_a_tombstone() {
         let first = Entry::example(0..10, 0, 0);
         let moved = Entry { generation: 2, attempt: 1, ..first };
-        let mut view = View::default();
+        let mut view = IndexView::default();
         view.add([IndexName::Live(moved), IndexName::Live(first)]);
         assert_eq!(view.live().collect::<Vec<_>>(), [&moved]);
 
-        let gone = Tombstone { key: first.key, at_ms: 0, reason: coldlog_format::segment::Reason::Kafka, keep_ms: 0 };
+        let gone =
+            Tombstone { key: first.key, at_ms: 0, reason: coldlog_format::segment::DeleteReason::Kafka, keep_ms: 0 };
         view.add([IndexName::Gone(gone), IndexName::Live(Entry { generation: 3, ..first })]);
         assert_eq!((view.get(&first.key), view.copies_of(&first.key).len()), (None, 3));
     }
 
     #[test]
     fn log_start_and_leader_epoch_never_decrease() {
-        let mut view = View::default();
+        let mut view = IndexView::default();
         view.add([IndexName::Start(9), IndexName::Leader(4), IndexName::Start(3), IndexName::Leader(2)]);
         assert_eq!((view.facts().trims()[0].offset, view.leader_epoch()), (9, Some(4)));
     }

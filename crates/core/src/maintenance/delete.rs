@@ -11,7 +11,7 @@ use coldlog_common::{
     error::{Result, bail},
     runtime,
 };
-use coldlog_format::segment::{Entry, IndexName, Reason, SegmentKey, Tombstone, layout, layout::Tree};
+use coldlog_format::segment::{DeleteReason, Entry, IndexName, SegmentKey, Tombstone, layout, layout::Tree};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::index::{Archive, Partition};
@@ -23,7 +23,7 @@ pub async fn delete_segment(
     archive: &Archive,
     partition: &Arc<Partition>,
     key: &SegmentKey,
-    reason: Reason,
+    reason: DeleteReason,
 ) -> Result<()> {
     let backup_key = write_tombstone(archive, partition, key, reason).await?;
     let (is_retained, _) =
@@ -40,7 +40,7 @@ pub(super) async fn write_tombstone(
     archive: &Archive,
     partition: &Arc<Partition>,
     key: &SegmentKey,
-    reason: Reason,
+    reason: DeleteReason,
 ) -> Result<Option<String>> {
     let keep_deleted = archive.setup.policy(&partition.id.topic).keep_deleted;
     let known = partition.view().await?.tombstone(key).copied();
@@ -48,10 +48,11 @@ pub(super) async fn write_tombstone(
     let tombstone = known.unwrap_or(Tombstone { key: *key, at_ms: runtime::now_ms(), reason, keep_ms });
     // No log start covers a segment that Kafka deletes. Until its data is removed, a backup of the tombstone keeps a
     // rebuilt index from bringing it back.
-    let backup_key = (reason == Reason::Kafka).then(|| Tree::Data.name(&partition.id, &IndexName::Gone(tombstone)));
+    let backup_key =
+        (reason == DeleteReason::Kafka).then(|| Tree::Data.name(&partition.id, &IndexName::Gone(tombstone)));
     if known.is_none() {
         if let Some(backup_key) = &backup_key {
-            partition.begin().await?;
+            partition.ensure_marker().await?;
             archive.stores.default_store().put(backup_key, Bytes::new()).await?;
         }
         partition.record(IndexName::Gone(tombstone)).await?;
@@ -104,7 +105,7 @@ fn millis(time: Duration) -> i64 {
 
 /// Removes the data of the known deleted segments that `keep_deleted` no longer retains.
 pub(super) async fn finish_deletes(archive: &Archive, partition: &Arc<Partition>) -> Result<()> {
-    let view = partition.known();
+    let view = partition.cached_view();
     let keep_deleted = archive.setup.policy(&partition.id.topic).keep_deleted;
     for copy in view.copies() {
         if let Some(tombstone) = view.tombstone(&copy.key).filter(|tombstone| !is_kept(tombstone, keep_deleted)) {
@@ -134,7 +135,7 @@ pub(super) async fn remove_replaced(
         return remove_copy(archive, partition, copy).await;
     }
     archive.stores.get_checked(copy.store).await?.delete(&layout::meta(&partition.id, copy)).await?;
-    partition.erase(copy).await
+    partition.remove_entry(copy).await
 }
 
 /// Removes a copy's objects, and then its index entry.
@@ -142,7 +143,7 @@ pub async fn remove_copy(archive: &Archive, partition: &Partition, copy: &Entry)
     let store = archive.stores.get_checked(copy.store).await?;
     store.delete(&layout::meta(&partition.id, copy)).await?;
     store.delete(&layout::log(&partition.id, &copy.key, copy.attempt)).await?;
-    partition.erase(copy).await
+    partition.remove_entry(copy).await
 }
 
 /// Deletes these segments concurrently, and stops at the first error.
@@ -150,7 +151,7 @@ pub(super) async fn delete_all(
     archive: &Archive,
     partition: &Arc<Partition>,
     keys: BTreeSet<SegmentKey>,
-    reason: Reason,
+    reason: DeleteReason,
 ) -> Result<()> {
     let delete = |key| async move { delete_segment(archive, partition, &key, reason).await };
     stream::iter(keys).map(delete).buffer_unordered(PARALLEL_DELETES).try_collect().await

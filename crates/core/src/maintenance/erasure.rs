@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use coldlog_common::error::{Result, bail};
-use coldlog_format::segment::{Entry, LogStart, LogVersion, Origin, Reason};
+use coldlog_format::segment::{DeleteReason, Entry, LogStart, LogVersion, Origin};
 
 use super::{
     delete::delete_all,
     log_start::{advance_log_start, keys_to_delete},
 };
-use crate::index::{Archive, Lineage, Partition, View};
+use crate::index::{Archive, IndexView, Lineage, Partition};
 
 /// The data that an operator erases from one partition. It never includes the plugin's segments.
 #[derive(Clone, Copy, Debug)]
@@ -29,7 +29,7 @@ pub enum Erasure {
 impl Erasure {
     /// Plans the erasure of the records before `offset`. Fails if Kafka still serves some of them, or if some are not
     /// archived yet.
-    pub fn before_offset(view: &View, lineage: &Lineage, offset: i64) -> Result<Self> {
+    pub fn before_offset(view: &IndexView, lineage: &Lineage, offset: i64) -> Result<Self> {
         let end = lineage.offsets().map_or(0, |all| all.end);
         if offset > end {
             bail!(
@@ -39,7 +39,7 @@ impl Erasure {
             );
         }
         let kafka_start = lineage.kafka_start.unwrap_or(0);
-        let served = view.kafkas().find(|entry| entry.key.end > kafka_start && !view.is_deleted_by_kafka());
+        let served = view.plugin_segments().find(|entry| entry.key.end > kafka_start && !view.is_deleted_by_kafka());
         if let Some(served_from) = served.map(|entry| entry.key.start.max(kafka_start)).filter(|from| *from < offset) {
             bail!(
                 Refused,
@@ -57,7 +57,7 @@ impl Erasure {
         let is_replaced = number > current && cleaned_log.hides_older_copies;
         Self::LogVersions {
             number: number.min(current),
-            replaced_until: if is_replaced { cleaned_log.kafkas_until } else { 0 },
+            replaced_until: if is_replaced { cleaned_log.plugin_only_until } else { 0 },
         }
     }
 
@@ -81,7 +81,7 @@ impl Erasure {
         if let Self::Records(start) = self {
             return advance_log_start(archive, partition, start).await;
         }
-        let keys = keys_to_delete(archive, partition, &partition.known(), |copy| self.deletes(copy));
-        delete_all(archive, partition, keys, Reason::Trimmed).await
+        let keys = keys_to_delete(archive, partition, &partition.cached_view(), |copy| self.deletes(copy));
+        delete_all(archive, partition, keys, DeleteReason::Trimmed).await
     }
 }

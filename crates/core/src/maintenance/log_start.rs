@@ -6,16 +6,16 @@
 use std::{cmp::Reverse, collections::BTreeSet, sync::Arc, time::Duration};
 
 use coldlog_common::error::Result;
-use coldlog_format::segment::{Entry, IndexName, LogStart, Origin, PartitionFact, Reason, SegmentKey};
+use coldlog_format::segment::{DeleteReason, Entry, IndexName, LogStart, Origin, PartitionFact, SegmentKey};
 
 use super::delete::{delete_all, is_kept, write_tombstone};
-use crate::index::{Archive, Partition, View};
+use crate::index::{Archive, IndexView, Partition};
 
 /// Deletes a whole partition at an operator's request, including the segments that the plugin uploaded.
 pub(super) async fn purge_partition(archive: &Archive, partition: &Arc<Partition>) -> Result<()> {
     advance_log_start(archive, partition, LogStart::DELETED).await?;
-    let keys = partition.known().live().map(|entry| entry.key).collect();
-    delete_all(archive, partition, keys, Reason::PartitionDeleted).await
+    let keys = partition.cached_view().live().map(|entry| entry.key).collect();
+    delete_all(archive, partition, keys, DeleteReason::PartitionDeleted).await
 }
 
 /// Advances the log start on behalf of a leader. If a later leader takes over meanwhile, its records are not affected.
@@ -40,7 +40,8 @@ pub(super) async fn advance_log_start(archive: &Archive, partition: &Arc<Partiti
     if start.offset > 0 && !is_superseded {
         // The plain log start alone would apply under every epoch, so the fact that limits its epochs is written first.
         let epoch_limit = (!is_deletion).then_some(IndexName::Fact(PartitionFact::Trim(start)));
-        for name in epoch_limit.into_iter().chain([plain_start]).filter(|name| !partition.known().knows(name)) {
+        for name in epoch_limit.into_iter().chain([plain_start]).filter(|name| !partition.cached_view().contains(name))
+        {
             partition.record_beside_data(name).await?;
             archive.stores.check_marker().await?;
         }
@@ -48,10 +49,10 @@ pub(super) async fn advance_log_start(archive: &Archive, partition: &Arc<Partiti
     if is_deletion {
         archive.objects.mark_topic_deleted(&partition.id.topic, partition.id.topic_id).await?;
     }
-    let view = if is_deletion { partition.confirmed_view().await? } else { partition.known() };
+    let view = if is_deletion { partition.confirmed_view().await? } else { partition.cached_view() };
     let is_expired = |copy: &Entry| copy.origin != Origin::Plugin && view.facts().is_trimmed(&copy.key);
     let keys = keys_to_delete(archive, partition, &view, is_expired);
-    let reason = if view.is_deleted() { Reason::PartitionDeleted } else { Reason::Trimmed };
+    let reason = if view.is_deleted() { DeleteReason::PartitionDeleted } else { DeleteReason::Trimmed };
     drop(view);
     delete_all(archive, partition, keys, reason).await
 }
@@ -60,8 +61,7 @@ pub(super) async fn advance_log_start(archive: &Archive, partition: &Arc<Partiti
 ///
 /// If the topic still exists and a segment was stored after `keep_if_stored_after_ms`, tiering has been enabled again
 /// and nothing is deleted.
-// RENAME delete_plugin_segments
-pub async fn delete_kafkas_segments(
+pub async fn delete_plugin_segments(
     archive: &Archive,
     partition: &Arc<Partition>,
     is_topic_deleted: bool,
@@ -75,7 +75,7 @@ pub async fn delete_kafkas_segments(
         partition.record_fact(PartitionFact::KafkaStart(LogStart::DELETED)).await?;
         archive.objects.mark_topic_deleted(&partition.id.topic, partition.id.topic_id).await?;
         view = partition.confirmed_view().await?;
-    } else if view.kafkas().any(|entry| entry.stored_at_ms > keep_if_stored_after_ms) {
+    } else if view.plugin_segments().any(|entry| entry.stored_at_ms > keep_if_stored_after_ms) {
         tracing::warn!(partition = %partition.id, "not deleting the segments, because tiering was enabled again");
         return Ok(());
     }
@@ -87,17 +87,23 @@ pub async fn delete_kafkas_segments(
         let mut newest_first = Vec::from_iter(&keys);
         newest_first.sort_by_key(|key| Reverse(key.end));
         for key in newest_first {
-            write_tombstone(archive, partition, key, Reason::Kafka).await?;
+            write_tombstone(archive, partition, key, DeleteReason::Kafka).await?;
         }
     }
-    delete_all(archive, partition, keys, if is_topic_deleted { Reason::PartitionDeleted } else { Reason::Kafka }).await
+    delete_all(
+        archive,
+        partition,
+        keys,
+        if is_topic_deleted { DeleteReason::PartitionDeleted } else { DeleteReason::Kafka },
+    )
+    .await
 }
 
 /// Returns the keys of the selected copies, except those that are already deleted and retained by `keep_deleted`.
 pub(super) fn keys_to_delete(
     archive: &Archive,
     partition: &Partition,
-    view: &View,
+    view: &IndexView,
     is_selected: impl Fn(&Entry) -> bool,
 ) -> BTreeSet<SegmentKey> {
     let keep_deleted = archive.setup.policy(&partition.id.topic).keep_deleted;

@@ -16,7 +16,7 @@ use super::{
 use crate::{
     index::{Index, Partition},
     metrics::Metrics,
-    policy::{Policy, Settings},
+    policy::{KeyedSettings, Policy},
     read::Reader,
 };
 
@@ -28,16 +28,15 @@ const SWEEP_GRACE: Duration = Duration::from_secs(24 * 3600);
 ///
 /// If `is_thorough` is true, it also finds data that other processes retained. That requires listing every partition
 /// whose policy sets `keep_deleted`.
-// RENAME enforce_retention
-pub async fn round(index: &Index, reader: &Arc<Reader>, is_thorough: bool) -> Vec<Error> {
+pub async fn enforce_retention(index: &Index, reader: &Arc<Reader>, is_thorough: bool) -> Vec<Error> {
     let setup = index.archive.setup.current();
     let mut errors = Vec::new();
     let has_work = |policy: &Policy| policy.retention.is_set() || is_thorough && policy.keep_deleted.is_some();
     let has_data_due = |partition: &Arc<Partition>| {
         let keep_deleted = index.archive.setup.policy(&partition.id.topic).keep_deleted;
-        partition.known().tombstones_with_data().any(|tombstone| !is_kept(tombstone, keep_deleted))
+        partition.cached_view().tombstones_with_data().any(|tombstone| !is_kept(tombstone, keep_deleted))
     };
-    let with_data_due = index.known_partitions().into_iter().filter(has_data_due);
+    let with_data_due = index.cached_partitions().into_iter().filter(has_data_due);
     let mut partitions: BTreeMap<_, _> = with_data_due.map(|partition| (partition.id.clone(), partition)).collect();
     let is_overridden = index.archive.setup.overrides().iter().any(|setting| {
         let mut policy = Policy::default();

@@ -15,8 +15,7 @@ use crate::{
 };
 
 /// The state of the replica that asks for its progress.
-// RENAME ReplicaState
-pub struct Replica<'a> {
+pub struct ReplicaState<'a> {
     /// The replica's leader epoch history.
     pub history: &'a Epochs,
     /// The first offset that the replica has on its disk.
@@ -36,17 +35,16 @@ pub struct TieringProgress {
 }
 
 /// Returns how far the replica's log is archived. For a leader, it first records the leader's epoch and history.
-// RENAME tiering_progress
-pub async fn progress(
+pub async fn tiering_progress(
     archive: &Archive,
     reader: &Arc<Reader>,
     partition: &Arc<Partition>,
-    replica: Replica<'_>,
+    replica: ReplicaState<'_>,
 ) -> Result<TieringProgress> {
-    let Replica { history, local_start, leader_epoch } = replica;
+    let ReplicaState { history, local_start, leader_epoch } = replica;
     if let Some(leader_epoch) = leader_epoch {
         let view = partition.fence(partition.view_within(Duration::ZERO).await?, leader_epoch).await?;
-        partition.record_broker_state(&BrokerState::of(history.clone()), None).await?;
+        partition.record_broker_state(&BrokerState::from_history(history.clone()), None).await?;
         // Uploads can finish in any order, and readers must not mistake a later segment for the start of the log.
         let is_first = view.copies().is_empty() && view.version().start.is_none() && !view.is_deleted();
         if is_first && archive.setup.policy(&partition.id.topic).enabled {
@@ -61,14 +59,14 @@ pub async fn progress(
         }
     }
     let archived = reader.current_lineage(partition, history, local_start).await?;
-    let lasting = reader.lineage(partition, partition.known().lasting(), history).await?;
+    let lasting = reader.lineage(partition, partition.cached_view().without_plugin_segments(), history).await?;
     let tiered_until = lasting.complete_until(local_start);
     let keep = archive.setup.policy(&partition.id.topic).keep_local;
     let mut deletable_until = tiered_until;
     if keep.is_set() {
         let unneeded = lasting.trimmed_until.unwrap_or(0).max(local_start);
         let local = &lasting.spans[lasting.spans.partition_point(|span| span.offsets.end <= local_start)..];
-        deletable_until = first_retained_offset(local, partition.known().facts(), keep, runtime::now_ms())
+        deletable_until = first_retained_offset(local, partition.cached_view().facts(), keep, runtime::now_ms())
             .max(unneeded)
             .min(tiered_until);
     }

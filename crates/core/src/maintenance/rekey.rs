@@ -31,7 +31,7 @@ pub(super) async fn rekey_segment(
     if let Some(rekeyed) = envelope.rekeyed(&setup.keys, name)? {
         archive.admit_key(&setup, name).await?;
         // The old `.meta` is about to be deleted, so check first that the new one can be decrypted.
-        rekeyed.clone().open(&partition.id, &setup.keys)?;
+        rekeyed.clone().unpack(&partition.id, &setup.keys)?;
         return switch_to(archive, partition, &*archive.stores.get(entry.store).await?, &rekeyed).await;
     }
     if copies > 1 {

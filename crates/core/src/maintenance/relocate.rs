@@ -22,14 +22,14 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use coldlog_common::{
     error::{Context, Result, bail},
-    runtime::within,
+    runtime::with_timeout,
 };
-use coldlog_format::segment::{Entry, Envelope, IndexName, PartitionFact, SegmentKey, layout, layout::Tree};
-use coldlog_store::{Chunks, Share, Store, cut_into_parts, put_all};
+use coldlog_format::segment::{Entry, IndexName, PartitionFact, SegmentKey, StoredMeta, layout, layout::Tree};
+use coldlog_store::{Chunks, Store, UploadBuffers, put_stream, split_into_parts};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::delete::remove_unused_copies;
-use crate::index::{Archive, Partition, Site};
+use crate::index::{Archive, NamedStore, Partition};
 
 /// The maximum age of the index listing from which a move or a rekey starts.
 pub(super) const MAX_VIEW_AGE: Duration = Duration::from_secs(60);
@@ -57,19 +57,19 @@ pub(super) async fn move_segment(
     archive: &Archive,
     partition: &Arc<Partition>,
     key: &SegmentKey,
-    target: &Site,
-    buffers: &Share,
+    target: &NamedStore,
+    buffers: &UploadBuffers,
     progress: &(dyn Fn(u64) + Sync),
 ) -> Result<RewriteOutcome> {
-    within(MOVE_TIMEOUT, copy_and_switch(archive, partition, key, target, buffers, progress)).await
+    with_timeout(MOVE_TIMEOUT, copy_and_switch(archive, partition, key, target, buffers, progress)).await
 }
 
 async fn copy_and_switch(
     archive: &Archive,
     partition: &Arc<Partition>,
     key: &SegmentKey,
-    target: &Site,
-    buffers: &Share,
+    target: &NamedStore,
+    buffers: &UploadBuffers,
     progress: &(dyn Fn(u64) + Sync),
 ) -> Result<RewriteOutcome> {
     let id = &partition.id;
@@ -79,7 +79,7 @@ async fn copy_and_switch(
     let copies = view.copies_of(key).len();
     // The default store has every fact. Another store needs only those that keep erased records from reappearing.
     let is_trim = |name: &IndexName| matches!(name, IndexName::Start(_) | IndexName::Fact(PartitionFact::Trim(_)));
-    let log_starts: Vec<IndexName> = view.facts().names_in_force().filter(is_trim).collect();
+    let log_starts: Vec<IndexName> = view.facts().effective_names().filter(is_trim).collect();
     drop(view);
     let Some(old) = old.filter(|old| old.store != target_id) else {
         if copies > 1 {
@@ -95,7 +95,7 @@ async fn copy_and_switch(
     let new_log = layout::log(id, key, new.attempt);
 
     let chunks = checked_chunks(&*source, &old_log, &envelope).inspect_ok(|chunk| progress(chunk.len() as u64));
-    put_all(&*target.store, &new_log, cut_into_parts(chunks.boxed(), new.stored_size, buffers), new.stored_size)
+    put_stream(&*target.store, &new_log, split_into_parts(chunks.boxed(), new.stored_size, buffers), new.stored_size)
         .await?;
     checked_chunks(&*target.store, &new_log, &envelope).try_for_each(async |_| Ok(())).await?;
     for name in &log_starts {
@@ -115,7 +115,7 @@ pub(super) async fn switch_to(
     archive: &Archive,
     partition: &Arc<Partition>,
     store: &dyn Store,
-    envelope: &Envelope,
+    envelope: &StoredMeta,
 ) -> Result<RewriteOutcome> {
     let entry = envelope.entry;
     let key = layout::meta(&partition.id, &envelope.entry);
@@ -131,7 +131,7 @@ pub(super) async fn switch_to(
 }
 
 /// Streams a whole `.log` object, and checks each block against the checksums in the envelope.
-pub(super) fn checked_chunks<'a>(store: &'a dyn Store, key: &'a str, envelope: &'a Envelope) -> Chunks<'a> {
+pub(super) fn checked_chunks<'a>(store: &'a dyn Store, key: &'a str, envelope: &'a StoredMeta) -> Chunks<'a> {
     let count = envelope.entry.blocks();
     let read = move |first: u32| async move {
         let blocks = first..count.min(first + BLOCKS_PER_REQUEST);

@@ -11,12 +11,12 @@ use coldlog_common::{
 };
 use coldlog_format::{
     kafka::PartitionId,
-    segment::{Entry, Envelope, IndexName, Origin, Tombstone, layout::Tree},
+    segment::{Entry, IndexName, Origin, StoredMeta, Tombstone, layout::Tree},
 };
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::delete::is_kept;
-use crate::index::{Archive, DataObject, Inventory, View};
+use crate::index::{Archive, DataObject, IndexView, Inventory};
 
 const PARALLEL_REQUESTS: usize = 32;
 
@@ -37,10 +37,10 @@ pub async fn repair(archive: &Archive, partition: &PartitionId) -> Result<Repair
         archive.stores.check_all_configured().await?;
     }
     let key = |name: &IndexName| Tree::Index.name(partition, name);
-    let with_notes = inventory.view_with_notes();
+    let with_notes = inventory.combined_view();
     let tombstones = with_notes.tombstones().iter().copied().map(IndexName::Gone);
-    let notes: Vec<IndexName> = with_notes.facts().names_in_force().chain(tombstones).collect();
-    for note in notes.iter().filter(|note| !inventory.view.knows(note)) {
+    let notes: Vec<IndexName> = with_notes.facts().effective_names().chain(tombstones).collect();
+    for note in notes.iter().filter(|note| !inventory.view.contains(note)) {
         store.put(&key(note), Bytes::new()).await?;
     }
     let add = async |entry: Entry| -> Result<Option<Entry>> {
@@ -71,10 +71,10 @@ pub async fn repair(archive: &Archive, partition: &PartitionId) -> Result<Repair
 /// While the index is intact, such objects are left over from crashed uploads. After the index is lost, they may be all
 /// that remains of a segment.
 fn unpaired_objects(inventory: &Inventory, added: &[Entry]) -> Vec<DataObject> {
-    let view = inventory.view_with_notes();
+    let view = inventory.combined_view();
     let is_lost = |object: &DataObject| {
         let start = object.name.start;
-        inventory.of_attempt(object).len() == 1
+        inventory.objects_of_attempt(object).len() == 1
             && !is_accounted_for(&view, start)
             && !added.iter().any(|entry| entry.key.offsets().contains(&start))
     };
@@ -82,10 +82,10 @@ fn unpaired_objects(inventory: &Inventory, added: &[Entry]) -> Vec<DataObject> {
 }
 
 /// Returns true if a segment contains the offset, or if a deletion explains why none does.
-pub(super) fn is_accounted_for(view: &View, offset: i64) -> bool {
+pub(super) fn is_accounted_for(view: &IndexView, offset: i64) -> bool {
     let mut log_starts = view.facts().trims().iter().chain(view.facts().kafka_starts());
     log_starts.any(|start| start.offset > offset)
-        || !view.tombstones_from(offset).is_empty()
+        || !view.tombstones_starting_at(offset).is_empty()
         || view.live().any(|entry| entry.key.offsets().contains(&offset))
 }
 
@@ -93,7 +93,7 @@ pub(super) fn is_accounted_for(view: &View, offset: i64) -> bool {
 /// copy in the index.
 pub(super) async fn indexable_copies(archive: &Archive, inventory: &Inventory) -> Result<Vec<Entry>> {
     let id = &inventory.partition;
-    let view = &inventory.view_with_notes();
+    let view = &inventory.combined_view();
     let check = |object: DataObject| async move {
         let Some(entry) = read_entry(archive, id, &object).await?.filter(|entry| !is_deleted(view, entry)) else {
             return Ok(None);
@@ -112,13 +112,13 @@ pub(super) async fn indexable_copies(archive: &Archive, inventory: &Inventory) -
 /// tombstone takes precedence over an entry.
 async fn retained_deleted_copies(archive: &Archive, inventory: &Inventory) -> Result<Vec<Entry>> {
     let id = &inventory.partition;
-    let view = inventory.view_with_notes();
+    let view = inventory.combined_view();
     let mut kept = Vec::new();
     let keep_deleted = archive.setup.policy(&id.topic).keep_deleted;
     for object in inventory.unindexed() {
         let retains_object =
             |tombstone: &Tombstone| tombstone.key.id == object.name.id && is_kept(tombstone, keep_deleted);
-        if view.tombstones_from(object.name.start).iter().any(retains_object)
+        if view.tombstones_starting_at(object.name.start).iter().any(retains_object)
             && let Some(entry) = read_entry(archive, id, &object).await?
             && view.copies_of(&entry.key).is_empty()
             && archive.objects.has_log(id, &entry).await?
@@ -130,16 +130,16 @@ async fn retained_deleted_copies(archive: &Archive, inventory: &Inventory) -> Re
 }
 
 /// Returns true if a tombstone or a log start covers the copy.
-pub(super) fn is_deleted(view: &View, entry: &Entry) -> bool {
-    view.is_gone(&entry.key) || view.is_erased(&entry.key, entry.origin)
+pub(super) fn is_deleted(view: &IndexView, entry: &Entry) -> bool {
+    view.has_tombstone(&entry.key) || view.is_erased(&entry.key, entry.origin)
 }
 
 /// Returns true if Kafka later uploaded the same offsets successfully. Kafka uses a new segment id for each attempt,
 /// and reads only the last.
-pub(super) async fn was_retried(archive: &Archive, id: &PartitionId, view: &View, entry: &Entry) -> Result<bool> {
+pub(super) async fn was_retried(archive: &Archive, id: &PartitionId, view: &IndexView, entry: &Entry) -> Result<bool> {
     let identity = |entry: &Entry| (entry.origin, entry.key.end, entry.key.last_epoch);
     let is_retry = |other: &&Entry| identity(other) == identity(entry) && other.stored_at_ms > entry.stored_at_ms;
-    match view.live_from(entry.key.start).filter(is_retry).last() {
+    match view.live_starting_at(entry.key.start).filter(is_retry).last() {
         Some(retry) if entry.origin == Origin::Plugin => archive.objects.is_intact(id, retry).await,
         _ => Ok(false),
     }
@@ -156,8 +156,10 @@ pub(super) async fn read_entry(
         return Ok(None);
     }
     let bytes = archive.stores.get(object.store).await?.read(&object.name.key(partition)).await;
-    match bytes.and_then(|bytes| Envelope::decode(&bytes)) {
+    match bytes.and_then(|bytes| StoredMeta::decode(&bytes)) {
         Err(error) if matches!(error.kind, Kind::NotFound | Kind::DataLoss) => Ok(None),
-        envelope => Ok(Some(envelope?.entry).filter(|entry| entry.store == object.store && object.name.is_of(entry))),
+        envelope => {
+            Ok(Some(envelope?.entry).filter(|entry| entry.store == object.store && object.name.belongs_to(entry)))
+        }
     }
 }

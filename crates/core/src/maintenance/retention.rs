@@ -10,8 +10,8 @@ use coldlog_format::{
 
 use super::log_start::advance_log_start;
 use crate::{
-    index::{Archive, Partition, PartitionFacts, Span, View},
-    policy::Keep,
+    index::{Archive, IndexView, Partition, PartitionFacts, Span},
+    policy::RetentionLimits,
     read::Reader,
 };
 
@@ -20,7 +20,7 @@ pub(super) async fn enforce(
     archive: &Archive,
     reader: &Arc<Reader>,
     partition: &Arc<Partition>,
-    view: Arc<View>,
+    view: Arc<IndexView>,
 ) -> Result<()> {
     let retention = archive.setup.policy(&partition.id.topic).retention;
     let has_only_plugin_copies = view.copies().iter().all(|copy| copy.origin == Origin::Plugin);
@@ -45,7 +45,12 @@ pub(super) async fn enforce(
 ///
 /// As in Kafka, whole segments expire from the oldest onwards. A segment expires by size only if the remaining segments
 /// still reach the limit.
-pub(super) fn first_retained_offset(spans: &[Span], facts: &PartitionFacts, limits: Keep, now_ms: i64) -> i64 {
+pub(super) fn first_retained_offset(
+    spans: &[Span],
+    facts: &PartitionFacts,
+    limits: RetentionLimits,
+    now_ms: i64,
+) -> i64 {
     let mut remaining: u64 = spans.iter().map(|span| span.entry.size).sum();
     let is_expired = |Span { entry, .. }: &&Span| {
         let newest = if entry.max_timestamp < 0 { entry.stored_at_ms } else { entry.max_timestamp };
@@ -75,7 +80,7 @@ mod tests {
         first_retained_offset(
             &spans,
             &PartitionFacts::default(),
-            Keep { age: age_ms.map(Duration::from_millis), bytes },
+            RetentionLimits { age: age_ms.map(Duration::from_millis), bytes },
             100,
         )
     }

@@ -11,7 +11,7 @@ use coldlog_format::{
     kafka::{PartitionId, Topic, Uuid},
     segment::{Entry, SegmentKey, StoreId},
 };
-use coldlog_store::Buffers;
+use coldlog_store::BufferPool;
 use futures::{StreamExt, stream};
 use serde::Serialize;
 
@@ -19,7 +19,7 @@ use super::{
     rekey::rekey_segment,
     relocate::{RewriteOutcome, move_segment},
 };
-use crate::index::{Index, Partition, Site};
+use crate::index::{Index, NamedStore, Partition};
 
 const MAX_PASSES: usize = 5;
 const PARALLEL_MOVES: usize = 3;
@@ -95,15 +95,15 @@ impl CopyId {
 
 impl TopicRewriter<'_> {
     /// Moves the topic's segments to `target`. The caller gets `target_id` by checking that store.
-    pub async fn move_to(&self, target: &Site, target_id: StoreId) -> Result<RewriteSummary> {
+    pub async fn move_to(&self, target: &NamedStore, target_id: StoreId) -> Result<RewriteSummary> {
         let archive = &self.index.archive;
         archive.stores.check_distinct(&archive.setup.current()).await?;
-        let buffers = Arc::new(Buffers::default());
+        let buffers = Arc::new(BufferPool::default());
         let on_event = self.on_event;
         let progress = |bytes| on_event(RewriteEvent::WorkDone(bytes));
         let bytes_to_move = |entry: &Entry| if entry.store == target_id { 0 } else { entry.stored_size };
         let move_one = async |partition: &Arc<Partition>, key: &SegmentKey| {
-            move_segment(archive, partition, key, target, &buffers.share(), &progress).await
+            move_segment(archive, partition, key, target, &buffers.for_upload(), &progress).await
         };
         let mut summary = self.rewrite_all(PARALLEL_MOVES, bytes_to_move, move_one).await?;
         summary.kept = self.count_deleted(async |_, copy| Ok(copy.store != target_id)).await?;
@@ -192,7 +192,7 @@ impl TopicRewriter<'_> {
         let mut count = 0;
         for partition in self.partitions().await? {
             let view = partition.view().await?;
-            for copy in view.copies().iter().filter(|copy| view.is_gone(&copy.key)) {
+            for copy in view.copies().iter().filter(|copy| view.has_tombstone(&copy.key)) {
                 count += u64::from(is_counted(&partition.id, copy).await?);
             }
         }

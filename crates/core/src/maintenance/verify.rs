@@ -8,14 +8,14 @@ use coldlog_common::{
 };
 use coldlog_format::{
     kafka::{PartitionId, epochs::Epochs},
-    segment::{Entry, Envelope, IndexName, Meta, Origin, PartitionFact, Scan, Scanner, layout},
+    segment::{Entry, IndexName, LogScanner, Origin, PartitionFact, ScanResult, SegmentMeta, StoredMeta, layout},
 };
 use coldlog_store::Store;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{relocate::checked_chunks, repair};
 use crate::{
-    index::{DataObject, Index, Inventory, Partition, View},
+    index::{DataObject, Index, IndexView, Inventory, Partition},
     read::Reader,
 };
 
@@ -151,7 +151,7 @@ struct CheckFailure {
 
 /// A copy that passed its check.
 struct CheckedCopy {
-    envelope: Envelope,
+    envelope: StoredMeta,
     /// The facts that a deep check derived from the records.
     facts: Vec<PartitionFact>,
 }
@@ -184,8 +184,9 @@ impl Verifier<'_> {
         drop(inventory);
         let view = partition.confirmed_view().await?;
         // A copy that has been indexed since the first listing was an upload in progress.
-        for entry in
-            unindexed.iter().filter(|entry| !view.copies_of(&entry.key).contains(entry) && !view.is_gone(&entry.key))
+        for entry in unindexed
+            .iter()
+            .filter(|entry| !view.copies_of(&entry.key).contains(entry) && !view.has_tombstone(&entry.key))
         {
             let detail = format!(
                 "{} is complete but not in the index; run `verify --repair` to add it",
@@ -213,18 +214,18 @@ impl Verifier<'_> {
     /// `.log`, so these are real problems.
     async fn find_damaged_unindexed(&self, inventory: &Inventory) -> Result<Vec<Problem>> {
         let id = &inventory.partition;
-        let view = inventory.view_with_notes();
+        let view = inventory.combined_view();
         let mut problems = Vec::new();
         for DataObject { store, name } in inventory.unindexed() {
-            let deleted = view.tombstones_from(name.start).iter().map(|tombstone| tombstone.key);
-            let mut known = deleted.chain(view.live_from(name.start).map(|entry| entry.key));
+            let deleted = view.tombstones_starting_at(name.start).iter().map(|tombstone| tombstone.key);
+            let mut known = deleted.chain(view.live_starting_at(name.start).map(|entry| entry.key));
             if name.revision.is_none() || view.is_deleted() || known.any(|key| key.id == name.id) {
                 continue;
             }
             let store = self.index.archive.stores.get(store).await?;
             let key = name.key(id);
             let check = async {
-                let envelope = store.read(&key).await.and_then(|bytes| Envelope::decode(&bytes));
+                let envelope = store.read(&key).await.and_then(|bytes| StoredMeta::decode(&bytes));
                 let entry = envelope.context(format_args!("{store}/{key}")).map_err(classify)?.entry;
                 if repair::is_deleted(&view, &entry) { Ok(()) } else { check_size(&*store, id, &entry).await }
             };
@@ -243,7 +244,7 @@ impl Verifier<'_> {
         let offsets = entry.key.offsets();
         let CheckFailure { kind, error } = match self.check_copy(id, &entry).await {
             Ok(CheckedCopy { envelope, facts }) => {
-                let view = partition.known();
+                let view = partition.cached_view();
                 let plaintext = self.index.archive.setup.check_encrypted(&id.topic, &envelope).err();
                 let plaintext = plaintext.map(|error| problem(id, ProblemKind::Plaintext, Some(offsets), error));
                 return facts
@@ -255,7 +256,7 @@ impl Verifier<'_> {
             Err(failure) => failure,
         };
         // The segment may have been deleted, moved or rekeyed since the listing.
-        let is_replaced = |view: Arc<View>| view.get(&entry.key) != Some(&entry);
+        let is_replaced = |view: Arc<IndexView>| view.get(&entry.key) != Some(&entry);
         if partition.confirmed_view().await.is_ok_and(is_replaced) {
             return Vec::new();
         }
@@ -271,20 +272,25 @@ impl Verifier<'_> {
         let sealed = envelope.clone();
         let partition = id.clone();
         let setup = archive.setup.current();
-        let meta = blocking(move || sealed.open(&partition, &setup.keys)).await.map_err(classify)?;
+        let meta = blocking(move || sealed.unpack(&partition, &setup.keys)).await.map_err(classify)?;
         let facts =
             if self.deep { self.scan_log(id, &envelope, Arc::new(meta)).await.map_err(classify)? } else { Vec::new() };
         Ok(CheckedCopy { envelope, facts })
     }
 
     /// Reads and validates a whole `.log`, and returns the facts that its records imply.
-    async fn scan_log(&self, id: &PartitionId, envelope: &Envelope, meta: Arc<Meta>) -> Result<Vec<PartitionFact>> {
+    async fn scan_log(
+        &self,
+        id: &PartitionId,
+        envelope: &StoredMeta,
+        meta: Arc<SegmentMeta>,
+    ) -> Result<Vec<PartitionFact>> {
         let archive = &self.index.archive;
         let entry = envelope.entry;
         let store = archive.stores.get(entry.store).await?;
         let key = layout::log(id, &entry.key, entry.attempt);
         let url = format!("{store}/{key}");
-        let mut scanner = Box::new(Scanner::new(entry.key.offsets()));
+        let mut scanner = Box::new(LogScanner::new(entry.key.offsets()));
         let mut block = 0;
         let mut chunks = checked_chunks(&*store, &key, envelope);
         while let Some(mut chunk) = chunks.try_next().await? {
@@ -292,7 +298,7 @@ impl Verifier<'_> {
             let meta = meta.clone();
             let scan = blocking(move || {
                 while !chunk.is_empty() {
-                    scanner.feed(&meta.open_block(block, chunk.split_to(meta.stored_length(block)))?)?;
+                    scanner.feed(&meta.decode_block(block, chunk.split_to(meta.stored_length(block)))?)?;
                     block += 1;
                 }
                 Ok((scanner, block))
@@ -307,7 +313,7 @@ impl Verifier<'_> {
     }
 }
 
-fn facts_of(meta: &Meta, scan: &Scan) -> Vec<PartitionFact> {
+fn facts_of(meta: &SegmentMeta, scan: &ScanResult) -> Vec<PartitionFact> {
     let Entry { key, origin, .. } = meta.entry;
     let max_timestamp = scan.max_timestamp.max(meta.entry.max_timestamp);
     let times = meta.misses_times_of(scan).then_some(PartitionFact::RecordTimes {
@@ -320,10 +326,10 @@ fn facts_of(meta: &Meta, scan: &Scan) -> Vec<PartitionFact> {
 }
 
 /// Returns a problem if the fact is not recorded and readers need it. The first release recorded no facts.
-fn missing_fact(id: &PartitionId, view: &View, entry: &Entry, fact: PartitionFact) -> Option<Problem> {
+fn missing_fact(id: &PartitionId, view: &IndexView, entry: &Entry, fact: PartitionFact) -> Option<Problem> {
     let name = IndexName::Fact(fact);
     let effect = match fact {
-        _ if view.knows(&name) || view.facts().replaces(&name, view.facts()) => return None,
+        _ if view.contains(&name) || view.facts().supersedes(&name, view.facts()) => return None,
         PartitionFact::RecordTimes { .. } => "lookups by time skip some of these records",
         _ if view.live().all(|other| other.origin == Origin::Plugin) => return None,
         _ => "the log cleaner has removed some of these records, so the copies that `tier` made may show deleted keys",

@@ -11,7 +11,7 @@ use coldlog_common::error::{Error, Kind, Result, bail};
 use coldlog_format::kafka::Topic;
 use globset::{Glob, GlobMatcher};
 pub use overrides::Overrides;
-pub use settings::{Rates, Settings};
+pub use settings::{KeyedSettings, TransferRates};
 
 /// The name of the store that holds the index.
 pub const DEFAULT_STORE: &str = "default";
@@ -30,27 +30,26 @@ pub struct Policy {
     /// The name of the key that encrypts new segments.
     pub encryption_key: Option<String>,
     /// How much of each partition the archive keeps. This does not apply to the plugin's segments.
-    pub retention: Keep,
+    pub retention: RetentionLimits,
     /// How much of the archived data a broker is told to keep on its own disk.
-    pub keep_local: Keep,
+    pub keep_local: RetentionLimits,
     /// How long the data of a deleted segment is kept. If unset, each segment keeps the time from its deletion.
     pub keep_deleted: Option<Duration>,
     /// The topic's rate limits on each sidecar.
-    pub rates: Rates,
+    pub rates: TransferRates,
     /// The rate limits for each partition of the topic.
-    pub partition_rates: Rates,
+    pub partition_rates: TransferRates,
     /// The limit on the stored bytes of all the topic's partitions together.
     pub quota: Option<u64>,
     /// True if uploads pause while the topic is over its quota. Otherwise it only raises an alert.
     pub pauses_over_quota: bool,
     /// The limits on mirroring the topic.
-    pub mirror: Mirroring,
+    pub mirror: MirrorLimits,
 }
 
 /// The limits on mirroring one topic.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-// RENAME MirrorLimits
-pub struct Mirroring {
+pub struct MirrorLimits {
     /// The rate limit on each mirror in bytes per second. 0 means no limit.
     pub byte_rate: u64,
     /// The rate limit on each mirror in records per second. 0 means no limit.
@@ -63,15 +62,14 @@ pub struct Mirroring {
 
 /// Limits on the data to keep. Data that exceeds either limit may be deleted.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-// RENAME RetentionLimits
-pub struct Keep {
+pub struct RetentionLimits {
     /// The maximum age.
     pub age: Option<Duration>,
     /// The maximum size in bytes.
     pub bytes: Option<u64>,
 }
 
-impl Keep {
+impl RetentionLimits {
     /// Returns true if either limit is set.
     pub fn is_set(&self) -> bool {
         *self != Self::default()
@@ -95,14 +93,14 @@ impl Default for Policy {
             store: DEFAULT_STORE.into(),
             zstd: false,
             encryption_key: None,
-            retention: Keep::default(),
-            keep_local: Keep::default(),
+            retention: RetentionLimits::default(),
+            keep_local: RetentionLimits::default(),
             keep_deleted: None,
-            rates: Rates::default(),
-            partition_rates: Rates::default(),
+            rates: TransferRates::default(),
+            partition_rates: TransferRates::default(),
             quota: None,
             pauses_over_quota: false,
-            mirror: Mirroring::default(),
+            mirror: MirrorLimits::default(),
         }
     }
 }
@@ -179,8 +177,7 @@ impl Policies {
     }
 
     /// Returns the policy of the first rule that matches the topic, or the default policy.
-    // RENAME policy_for
-    pub fn of(&self, topic: &Topic) -> Policy {
+    pub fn policy_for(&self, topic: &Topic) -> Policy {
         self.matching(topic).next().map(|rule| rule.policy.clone()).unwrap_or_default()
     }
 
@@ -240,7 +237,7 @@ mod tests {
         let policies = policies(&["payments.eu", "payments.*", "{a,b}-?"]);
         let cases = [("payments.eu", "payments.eu"), ("payments.us.x", "payments.*"), ("b-1", "{a,b}-?")];
         for (topic, store) in cases.into_iter().chain([("payments-eu", "default"), ("Payments.eu", "default")]) {
-            assert_eq!(policies.of(&Topic::new(topic).unwrap()).store, store);
+            assert_eq!(policies.policy_for(&Topic::new(topic).unwrap()).store, store);
         }
         assert!(policies.warnings().is_empty());
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{NO_KEY, Pattern, Settings};
+use super::{KeyedSettings, NO_KEY, Pattern};
 
 /// A value for one setting of the topics or sidecars that match a pattern.
 #[derive(Clone, Debug)]
@@ -52,16 +52,15 @@ impl Overrides {
     ///
     /// An exact name takes precedence over a glob, so that a change for all names does not undo an exception. Among
     /// globs, the latest takes precedence.
-    // RENAME effective_for
-    pub fn of(&self, name: &str) -> BTreeMap<&str, &Override> {
+    pub fn effective_for(&self, name: &str) -> BTreeMap<&str, &Override> {
         let (exact, globs): (Vec<_>, Vec<_>) =
             self.0.iter().filter(|entry| entry.pattern.matches(name)).partition(|entry| entry.pattern.as_str() == name);
         globs.into_iter().chain(exact).map(|entry| (entry.key.as_str(), entry)).collect()
     }
 
     /// Returns `settings` with the overrides for this name applied.
-    pub fn apply<T: Settings>(&self, name: &str, mut settings: T) -> T {
-        for (key, entry) in self.of(name) {
+    pub fn apply<T: KeyedSettings>(&self, name: &str, mut settings: T) -> T {
+        for (key, entry) in self.effective_for(name) {
             let _validated_when_read = settings.set(key, &entry.value);
         }
         settings
@@ -71,7 +70,7 @@ impl Overrides {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::policy::Rates;
+    use crate::policy::TransferRates;
 
     #[test]
     fn exact_names_and_then_later_globs_take_precedence_for_each_key() {
@@ -85,7 +84,8 @@ mod tests {
             overrides.set(&Pattern::new(pattern).unwrap(), key, value);
         }
         let rates = |overrides: &Overrides, name| {
-            let Rates { upload, download } = overrides.apply(name, Rates { upload: 0, download: 9_000_000 });
+            let TransferRates { upload, download } =
+                overrides.apply(name, TransferRates { upload: 0, download: 9_000_000 });
             (upload / 1_000_000, download / 1_000_000)
         };
         assert_eq!(["orders", "offers", "users"].map(|name| rates(&overrides, name)), [(1, 3), (4, 3), (4, 9)]);

@@ -5,15 +5,14 @@ use std::time::Duration;
 use coldlog_common::{
     error::{Error, Kind, Result, bail},
     units,
-    units::advice,
+    units::suggestion,
 };
 
 use super::{NO_KEY, Policy};
 
 /// A pair of rate limits in stored bytes per second. 0 means no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-// RENAME TransferRates
-pub struct Rates {
+pub struct TransferRates {
     /// The rate limit for uploads.
     pub upload: u64,
     /// The rate limit for downloads.
@@ -21,8 +20,7 @@ pub struct Rates {
 }
 
 /// A group of settings that can be set one key at a time from text.
-// RENAME KeyedSettings
-pub trait Settings: Default {
+pub trait KeyedSettings: Default {
     /// The keys that [`Self::set`] accepts.
     const KEYS: &[&str];
 
@@ -30,26 +28,25 @@ pub trait Settings: Default {
     fn set(&mut self, key: &str, text: &str) -> Result<()>;
 
     /// Returns the error for a key that is not in [`Self::KEYS`].
-    // RENAME unknown_key
-    fn unknown(key: &str) -> Error {
-        Error::new(Kind::Config, format!("unknown key; {}", advice(key, Self::KEYS.iter().copied())))
+    fn unknown_key(key: &str) -> Error {
+        Error::new(Kind::Config, format!("unknown key; {}", suggestion(key, Self::KEYS.iter().copied())))
     }
 }
 
-impl Settings for Rates {
+impl KeyedSettings for TransferRates {
     const KEYS: &[&str] = &["upload_rate", "download_rate"];
 
     fn set(&mut self, key: &str, text: &str) -> Result<()> {
         match key {
-            "upload_rate" => self.upload = units::limit(text)?,
-            "download_rate" => self.download = units::limit(text)?,
-            _ => return Err(Self::unknown(key)),
+            "upload_rate" => self.upload = units::rate_limit(text)?,
+            "download_rate" => self.download = units::rate_limit(text)?,
+            _ => return Err(Self::unknown_key(key)),
         }
         Ok(())
     }
 }
 
-impl Settings for Policy {
+impl KeyedSettings for Policy {
     const KEYS: &[&str] = &[
         "enabled",
         "store",
@@ -88,11 +85,11 @@ impl Settings for Policy {
             "keep_local_size" => self.keep_local.bytes = Some(units::size(text)?),
             "keep_deleted" => self.keep_deleted = Some(unambiguous_duration(text)?),
             "upload_rate" | "download_rate" => self.rates.set(key, text)?,
-            "partition_upload_rate" => self.partition_rates.upload = units::limit(text)?,
-            "partition_download_rate" => self.partition_rates.download = units::limit(text)?,
+            "partition_upload_rate" => self.partition_rates.upload = units::rate_limit(text)?,
+            "partition_download_rate" => self.partition_rates.download = units::rate_limit(text)?,
             "quota" => self.quota = optional_limit(text, size_with_unit, "would allow nothing", "none")?,
             "over_quota" => self.pauses_over_quota = is_pause(text)?,
-            "mirror_rate" => self.mirror.byte_rate = units::limit(text)?,
+            "mirror_rate" => self.mirror.byte_rate = units::rate_limit(text)?,
             "mirror_record_rate" if ["none", "unlimited"].contains(&text) => self.mirror.record_rate = 0,
             "mirror_record_rate" => self.mirror.record_rate = number(text.trim_end_matches("/s"))?,
             "mirror_skip_after_offsets" => {
@@ -101,7 +98,7 @@ impl Settings for Policy {
             "mirror_skip_after_time" => {
                 self.mirror.skip_after_time = optional_limit(text, unambiguous_duration, ZERO_SKIPS, "never")?
             }
-            _ => return Err(Self::unknown(key)),
+            _ => return Err(Self::unknown_key(key)),
         }
         Ok(())
     }

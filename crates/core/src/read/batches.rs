@@ -4,7 +4,7 @@ use bytes::{Bytes, BytesMut};
 use coldlog_common::error::{Error, Kind, Result, bail};
 use coldlog_format::kafka::batch::{HEADER_BYTES, Header, PREFIX_BYTES};
 
-use super::Log;
+use super::SegmentReader;
 use crate::cache::Delivery;
 
 /// One Kafka record batch.
@@ -17,7 +17,7 @@ pub struct Batch {
 
 /// Reads the batches of one segment in order.
 pub(super) struct BatchReader {
-    log: Log,
+    log: SegmentReader,
     /// The unread part of the current block.
     buffered: Bytes,
     /// The byte position just after `buffered`.
@@ -27,7 +27,7 @@ pub(super) struct BatchReader {
 
 impl BatchReader {
     /// Starts at `position`, which must be a batch boundary. `expected_bytes` estimates how much will be read.
-    pub fn new(log: Log, position: u64, expected_bytes: u64) -> Self {
+    pub fn new(log: SegmentReader, position: u64, expected_bytes: u64) -> Self {
         Self { log, buffered: Bytes::new(), position, expected_end: position.saturating_add(expected_bytes) }
     }
 

@@ -28,8 +28,7 @@ impl Selection {
 }
 
 /// Reads a [`Selection`] from start to end.
-// RENAME Cursor
-pub struct Walk<'a> {
+pub struct Cursor<'a> {
     reader: &'a Arc<Reader>,
     selection: &'a Selection,
     committed: bool,
@@ -40,15 +39,14 @@ pub struct Walk<'a> {
 }
 
 /// Consecutive batches from one segment.
-// RENAME BatchRange
-pub struct Stretch {
+pub struct BatchRange {
     /// The offsets of the selection that the batches cover.
     pub offsets: Range<i64>,
     /// The batches. The first and the last may contain records outside the selection.
     pub batches: Vec<FetchedBatch>,
 }
 
-impl<'a> Walk<'a> {
+impl<'a> Cursor<'a> {
     /// Creates a cursor at the start of the selection. With `committed`, it stops at the first undecided transaction.
     pub fn new(reader: &'a Arc<Reader>, selection: &'a Selection, committed: bool) -> Self {
         let gaps = selection.gaps().collect();
@@ -57,7 +55,7 @@ impl<'a> Walk<'a> {
     }
 
     /// Returns the next batches, or `None` at the end. Fails if the records are deleted or replaced during the read.
-    pub async fn next(&mut self) -> Result<Option<Stretch>> {
+    pub async fn next(&mut self) -> Result<Option<BatchRange>> {
         let Selection { partition, offsets: Range { end, .. }, .. } = self.selection;
         let offset = self.gaps.iter().find(|gap| gap.contains(&self.offset)).map_or(self.offset, |gap| gap.end);
         if offset >= *end || self.undecided_at.is_some() {
@@ -68,7 +66,7 @@ impl<'a> Walk<'a> {
         let query = FetchQuery { offset, max_bytes: FETCH_BYTES, committed, history };
         let mut fetched = self.reader.fetch(partition, &query).await?;
         let mut next = offset;
-        let now = self.reader.lineage(partition, partition.known(), history).await?;
+        let now = self.reader.lineage(partition, partition.cached_view(), history).await?;
         let before = &self.selection.lineage;
         if (now.version, now.cleaned_log.hides_older_copies) != (before.version, before.cleaned_log.hides_older_copies)
         {
@@ -89,6 +87,6 @@ impl<'a> Walk<'a> {
         });
         self.offset = fetched.next_offset;
         self.undecided_at = (fetched.undecided && self.offset < *end).then_some(self.offset);
-        Ok(Some(Stretch { offsets: offset..self.offset.min(*end), batches: fetched.batches }))
+        Ok(Some(BatchRange { offsets: offset..self.offset.min(*end), batches: fetched.batches }))
     }
 }

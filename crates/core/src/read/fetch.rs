@@ -3,7 +3,7 @@
 use std::{collections::HashMap, ops::Range, sync::Arc, time::Duration};
 
 use coldlog_common::error::{Error, Kind, Result, bail};
-use coldlog_format::{kafka::epochs::Epochs, segment::Outcome};
+use coldlog_format::{kafka::epochs::Epochs, segment::TransactionOutcome};
 
 use super::{
     Batch, MAX_RESTARTS, Reader, batches::BatchReader, miss::ReadMiss, outcomes::OutcomeFinder, too_many_restarts,
@@ -11,8 +11,7 @@ use super::{
 use crate::index::{Lineage, Partition, Span};
 
 /// The longest time for which a fetch can miss a trim or an election that another process recorded.
-// RENAME MAX_VIEW_AGE
-pub const VIEW_AGE: Duration = Duration::from_secs(5);
+pub const MAX_VIEW_AGE: Duration = Duration::from_secs(5);
 
 /// The parameters of a fetch.
 pub struct FetchQuery<'a> {
@@ -28,8 +27,7 @@ pub struct FetchQuery<'a> {
 
 /// The result of a fetch.
 #[derive(Default)]
-// RENAME FetchResult
-pub struct Fetched {
+pub struct FetchResult {
     /// Consecutive batches from one segment, including control batches and aborted batches.
     pub batches: Vec<FetchedBatch>,
     /// The offset at which the next fetch continues.
@@ -39,8 +37,7 @@ pub struct Fetched {
     /// True if the fetch stopped because the transaction at `next_offset` has no known outcome.
     pub undecided: bool,
     /// True if that outcome lies in or beyond a gap, so that waiting for new segments would never reveal it.
-    // RENAME is_outcome_behind_gap
-    pub awaits_gap: bool,
+    pub is_outcome_behind_gap: bool,
     /// The range of offsets that the archive has for the partition.
     pub archived: Range<i64>,
     /// True if any segment that was read is stored encrypted.
@@ -69,22 +66,22 @@ impl Reader {
     ///
     /// Fails with `OutOfRange` for an offset outside the archive, and with `NotFound` for an offset in a gap. The first
     /// attempt uses a cached view. If it finds nothing, the partition is listed and the fetch is repeated.
-    pub async fn fetch(self: &Arc<Self>, partition: &Arc<Partition>, query: &FetchQuery<'_>) -> Result<Fetched> {
+    pub async fn fetch(self: &Arc<Self>, partition: &Arc<Partition>, query: &FetchQuery<'_>) -> Result<FetchResult> {
         let requested_at = tokio::time::Instant::now();
-        let mut view = partition.view_within(VIEW_AGE).await?;
+        let mut view = partition.view_within(MAX_VIEW_AGE).await?;
         let mut has_retried = false;
         for _ in 0..=MAX_RESTARTS {
             let lineage = self.lineage(partition, view, query.history).await?;
             let fetched = self.fetch_from_lineage(partition, &lineage, query).await;
             view = match &fetched {
                 // The failed read has already listed the partition, so the cached view shows the deletion.
-                Err(error) if ReadMiss::SegmentGone.caused(error) => partition.known(),
+                Err(error) if ReadMiss::SegmentGone.caused(error) => partition.cached_view(),
                 _ if has_retried => return fetched,
                 Err(error) if ReadMiss::InGap.caused(error) || error.kind == Kind::OutOfRange => {
                     partition.confirmed_since(requested_at).await?
                 }
                 // The gap that hides the outcome may have been filled since the last listing.
-                Ok(fetched) if fetched.awaits_gap => partition.confirmed_since(requested_at).await?,
+                Ok(fetched) if fetched.is_outcome_behind_gap => partition.confirmed_since(requested_at).await?,
                 Ok(fetched) if fetched.next_offset == query.offset => {
                     partition.view_within(requested_at.elapsed()).await?
                 }
@@ -106,14 +103,14 @@ impl Reader {
         partition: &Arc<Partition>,
         lineage: &Lineage,
         query: &FetchQuery<'_>,
-    ) -> Result<Fetched> {
+    ) -> Result<FetchResult> {
         let id = &partition.id;
         let offset = query.offset;
         let Some(archived) = lineage.offsets() else { bail!(OutOfRange, "the archive has no records of {id}") };
         if offset < archived.start || offset > archived.end {
             bail!(OutOfRange, "offset {offset} of {id} is outside the archived offsets {archived:?}");
         }
-        let mut spans = lineage.run_from(offset).peekable();
+        let mut spans = lineage.contiguous_from(offset).peekable();
         if spans.peek().is_none()
             && let Some(gap) = lineage.gaps().find(|gap| gap.contains(&offset))
         {
@@ -121,7 +118,7 @@ impl Reader {
                 format!("offset {offset} of {id} is in a gap: {} to {} are not archived", gap.start, gap.end - 1);
             return Err(Error::new(Kind::NotFound, message).with_source(ReadMiss::InGap));
         }
-        let mut fetched = Fetched { next_offset: offset, archived, ..Fetched::default() };
+        let mut fetched = FetchResult { next_offset: offset, archived, ..FetchResult::default() };
         // The loop reaches a second span only if compaction emptied the rest of the first.
         while fetched.batches.is_empty()
             && !fetched.undecided
@@ -129,7 +126,7 @@ impl Reader {
         {
             self.fetch_span(partition, lineage, span, query, &mut fetched).await?;
         }
-        fetched.awaits_gap = fetched.undecided && lineage.complete_until(offset) < fetched.archived.end;
+        fetched.is_outcome_behind_gap = fetched.undecided && lineage.complete_until(offset) < fetched.archived.end;
         Ok(fetched)
     }
 
@@ -140,7 +137,7 @@ impl Reader {
         lineage: &Lineage,
         span: &Span,
         query: &FetchQuery<'_>,
-        fetched: &mut Fetched,
+        fetched: &mut FetchResult,
     ) -> Result<()> {
         let from = fetched.next_offset;
         let log = self.open(partition, &span.entry.key).await?;
@@ -149,7 +146,7 @@ impl Reader {
         let mut batches = BatchReader::new(log, position, query.max_bytes as u64);
         let mut outcomes = OutcomeFinder::new(self, partition, lineage);
         // This caches the outcome of each producer's current transaction until its marker is read.
-        let mut open_transactions: HashMap<i64, Option<Outcome>> = HashMap::new();
+        let mut open_transactions: HashMap<i64, Option<TransactionOutcome>> = HashMap::new();
         let mut bytes = 0;
         while let Some(batch) = batches.next().await?.filter(|batch| batch.header.base_offset < span.offsets.end) {
             let header = batch.header;
@@ -174,7 +171,7 @@ impl Reader {
                     return Ok(());
                 }
                 open_transactions.insert(header.producer_id, outcome);
-                is_aborted = matches!(outcome, Some(Outcome::Aborted));
+                is_aborted = matches!(outcome, Some(TransactionOutcome::Aborted));
                 if is_aborted && cached.is_none() {
                     fetched
                         .aborted

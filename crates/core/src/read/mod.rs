@@ -20,17 +20,17 @@ pub use batches::Batch;
 use coldlog_common::error::{Error, Kind, Result};
 use coldlog_format::{
     kafka::epochs::Epochs,
-    segment::{Entry, Envelope},
+    segment::{Entry, StoredMeta},
 };
-pub use cursor::{Selection, Stretch, Walk};
-pub use fetch::{AbortedTransaction, FetchQuery, Fetched, FetchedBatch, VIEW_AGE};
-pub use segment_reader::{Log, Piece};
+pub use cursor::{BatchRange, Cursor, Selection};
+pub use fetch::{AbortedTransaction, FetchQuery, FetchResult, FetchedBatch, MAX_VIEW_AGE};
+pub use segment_reader::{SegmentChunk, SegmentReader};
 use tokio::time::Instant;
 
 use self::{miss::ReadMiss, read_ahead::ReadAhead};
 use crate::{
     cache::Cache,
-    index::{Archive, Lineage, Partition, SegmentEpochs, View},
+    index::{Archive, IndexView, Lineage, Partition, SegmentEpochs},
 };
 
 /// The limit on how often a read restarts because a segment was deleted or moved.
@@ -78,11 +78,11 @@ impl Reader {
     pub async fn lineage(
         self: &Arc<Self>,
         partition: &Arc<Partition>,
-        mut view: Arc<View>,
+        mut view: Arc<IndexView>,
         history: &Epochs,
     ) -> Result<Arc<Lineage>> {
         let epochs_of = |entry: Entry| async move {
-            let epochs = |envelope: &Envelope| SegmentEpochs {
+            let epochs = |envelope: &StoredMeta| SegmentEpochs {
                 contained: envelope.epochs.clone(),
                 broker_history: envelope.history.clone(),
             };
@@ -100,7 +100,7 @@ impl Reader {
         for _ in 0..MAX_RESTARTS {
             partition.check_not_deleted(&view)?;
             match view.lineage(history, partition.visibility(), epochs_of).await {
-                Err(error) if ReadMiss::SegmentGone.caused(&error) => view = partition.known(),
+                Err(error) if ReadMiss::SegmentGone.caused(&error) => view = partition.cached_view(),
                 lineage => return lineage,
             }
         }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use coldlog_common::error::Result;
-use coldlog_format::segment::{Outcome, Scanner, Transactions};
+use coldlog_format::segment::{LogScanner, TransactionOutcome, Transactions};
 
-use super::{Log, Reader, batches::BatchReader};
+use super::{Reader, SegmentReader, batches::BatchReader};
 use crate::{
     cache::TransactionsBefore,
     index::{Lineage, Partition, Span},
@@ -23,13 +23,13 @@ pub(super) struct OutcomeFinder<'a> {
 /// The transaction markers that are valid in one span.
 enum Markers {
     /// The span reaches the end of its segment, so the summary in the segment's `.meta` applies.
-    WholeSegment(Log),
+    WholeSegment(SegmentReader),
     /// An election replaced the end of the segment, so the markers before that point were read from its batches.
     BeforeDivergence(Arc<Transactions>),
 }
 
 impl Markers {
-    fn outcome(&self, producer_id: i64, offset: i64) -> Option<Outcome> {
+    fn outcome(&self, producer_id: i64, offset: i64) -> Option<TransactionOutcome> {
         match self {
             Self::WholeSegment(log) => log.meta().transactions.outcome(producer_id, offset),
             Self::BeforeDivergence(transactions) => transactions.outcome(producer_id, offset),
@@ -44,9 +44,9 @@ impl<'a> OutcomeFinder<'a> {
 
     /// Returns the outcome of the producer's transaction at `offset`, or `None` if a gap or the archive's end comes
     /// first.
-    pub async fn find(&mut self, producer_id: i64, offset: i64) -> Result<Option<Outcome>> {
+    pub async fn find(&mut self, producer_id: i64, offset: i64) -> Result<Option<TransactionOutcome>> {
         let lineage = self.lineage;
-        let mut spans = lineage.run_from(offset);
+        let mut spans = lineage.contiguous_from(offset);
         let Some(first) = spans.next() else { return Ok(None) };
         if self.first_markers.is_none() {
             self.first_markers = Some(self.markers(first).await?);
@@ -62,7 +62,7 @@ impl<'a> OutcomeFinder<'a> {
 
     async fn markers(&self, span: &Span) -> Result<Markers> {
         let log = self.reader.open(self.partition, &span.entry.key).await?;
-        if !span.is_cut_short() {
+        if !span.is_truncated() {
             return Ok(Markers::WholeSegment(log));
         }
         // Markers that an election replaced must be ignored, and the summary lacks the offset of each commit.
@@ -72,7 +72,7 @@ impl<'a> OutcomeFinder<'a> {
         {
             return Ok(Markers::BeforeDivergence(transactions.clone()));
         }
-        let mut scanner = Scanner::new(span.entry.key.offsets());
+        let mut scanner = LogScanner::new(span.entry.key.offsets());
         let mut batches = BatchReader::new(log.clone(), 0, u64::MAX);
         while let Some(batch) = batches.next().await?.filter(|batch| batch.header.last_offset < span.offsets.end) {
             if batch.header.is_control() {

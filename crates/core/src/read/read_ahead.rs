@@ -107,7 +107,7 @@ impl ReadAhead {
             .filter(|reader| reader.blocks_read > SINGLE_SEEK_BLOCKS && now - reader.last_advanced < IDLE_AFTER)
             .count();
         let share = self.cache.read_ahead_budget(delivery) / BLOCK_BYTES / scans.max(1) as u64;
-        let view = partition.known();
+        let view = partition.cached_view();
         readers[index].load_ahead(
             share.min(MAX_WINDOW_BLOCKS.into()) as u32,
             |key| view.successor(key).copied(),

@@ -4,12 +4,12 @@ use std::{ops::Range, sync::Arc};
 
 use bytes::Bytes;
 use coldlog_common::error::{Error, Kind, Result, bail};
-use coldlog_format::segment::{BLOCK_BYTES, Entry, Meta, SegmentKey, StoreId};
+use coldlog_format::segment::{BLOCK_BYTES, Entry, SegmentKey, SegmentMeta, StoreId};
 use futures::{Stream, stream};
 
 use super::{MAX_RESTARTS, Reader, miss::ReadMiss, too_many_restarts};
 use crate::{
-    cache::{BlockFile, Delivery, Segment},
+    cache::{BlockFile, CachedSegment, Delivery},
     index::Partition,
     metrics::Stage,
 };
@@ -21,8 +21,7 @@ const EAGER_BYTES: u64 = 4 << 20;
 const MAX_FILES: u32 = 12;
 
 /// A part of a segment's bytes.
-// RENAME SegmentChunk
-pub enum Piece {
+pub enum SegmentChunk {
     /// The bytes themselves.
     Bytes(Bytes),
     /// The cache files of consecutive blocks, starting with the block that contains the next byte.
@@ -31,31 +30,32 @@ pub enum Piece {
 
 /// Reads the `.log` of one segment.
 #[derive(Clone)]
-// RENAME SegmentReader
-pub struct Log {
+pub struct SegmentReader {
     reader: Arc<Reader>,
     partition: Arc<Partition>,
-    pub(super) segment: Arc<Segment>,
+    pub(super) segment: Arc<CachedSegment>,
 }
 
 impl Reader {
     /// Opens a segment. Fails with `NotFound` only if a listing that began after this call lacks the segment.
-    pub async fn open(self: &Arc<Self>, partition: &Arc<Partition>, key: &SegmentKey) -> Result<Log> {
+    pub async fn open(self: &Arc<Self>, partition: &Arc<Partition>, key: &SegmentKey) -> Result<SegmentReader> {
         self.find(partition, key).await.inspect_err(|error| self.count_error(partition, error))
     }
 
     fn count_error(&self, partition: &Partition, error: &Error) {
-        self.cache.metrics.note_error(Stage::Read, Some(&partition.id.topic), error);
+        self.cache.metrics.record_error(Stage::Read, Some(&partition.id.topic), error);
     }
 
-    async fn find(self: &Arc<Self>, partition: &Arc<Partition>, key: &SegmentKey) -> Result<Log> {
+    async fn find(self: &Arc<Self>, partition: &Arc<Partition>, key: &SegmentKey) -> Result<SegmentReader> {
         let mut entry = match partition.view().await?.get(key) {
             Some(entry) => *entry,
             None => confirmed_entry(partition, key).await?,
         };
         for _ in 0..MAX_RESTARTS {
             match self.cache.segment(&partition.id, &entry).await {
-                Ok(segment) => return Ok(Log { reader: self.clone(), partition: partition.clone(), segment }),
+                Ok(segment) => {
+                    return Ok(SegmentReader { reader: self.clone(), partition: partition.clone(), segment });
+                }
                 Err(error) => entry = find_moved_copy(partition, &entry, error).await?,
             }
         }
@@ -91,9 +91,9 @@ async fn find_moved_copy(partition: &Arc<Partition>, entry: &Entry, error: Error
     }
 }
 
-impl Log {
+impl SegmentReader {
     /// Returns the segment's metadata.
-    pub fn meta(&self) -> &Meta {
+    pub fn meta(&self) -> &SegmentMeta {
         &self.segment.meta
     }
 
@@ -144,19 +144,19 @@ impl Log {
         Some(files)
     }
 
-    async fn chunk_from(&mut self, wanted: Range<u64>, requested: Delivery) -> Result<Piece> {
+    async fn chunk_from(&mut self, wanted: Range<u64>, requested: Delivery) -> Result<SegmentChunk> {
         let delivery = self.reader.cache.supported_delivery(&self.segment, requested);
         let size = self.size();
         let inside = wanted.start..wanted.end.min(size);
         let files = |log: &Self| (delivery == Delivery::Files).then(|| log.files_from(inside.clone()))?;
         if let Some(files) = files(self) {
-            self.reader.cache.metrics.note_blocks(&self.partition.id.topic, files.len() as u64, 0);
-            return Ok(Piece::Files(files));
+            self.reader.cache.metrics.record_cache_reads(&self.partition.id.topic, files.len() as u64, 0);
+            return Ok(SegmentChunk::Files(files));
         }
         let mut bytes = self.block_from(wanted, delivery).await?;
         bytes.truncate((inside.end - inside.start) as usize);
         // If read-ahead was loading the block, it is on disk by now.
-        Ok(files(self).map_or(Piece::Bytes(bytes), Piece::Files))
+        Ok(files(self).map_or(SegmentChunk::Bytes(bytes), SegmentChunk::Files))
     }
 
     /// Streams a byte range, which is clamped to the end of the segment. Nothing is read until the stream is polled.
@@ -166,7 +166,7 @@ impl Log {
         self,
         range: Range<u64>,
         delivery: Delivery,
-    ) -> Result<impl Stream<Item = Result<Piece>> + Send + 'static> {
+    ) -> Result<impl Stream<Item = Result<SegmentChunk>> + Send + 'static> {
         if range.start > self.size() {
             bail!(OutOfRange, "position {} is past the end of a log of {} bytes", range.start, self.size());
         }
@@ -177,8 +177,8 @@ impl Log {
             }
             let chunk = log.chunk_from(position..range.end, delivery).await?;
             let next = match &chunk {
-                Piece::Bytes(bytes) => position + bytes.len() as u64,
-                Piece::Files(_) => end,
+                SegmentChunk::Bytes(bytes) => position + bytes.len() as u64,
+                SegmentChunk::Files(_) => end,
             };
             Ok(Some((chunk, (log, next))))
         }))

@@ -17,7 +17,7 @@ use futures::{StreamExt, stream};
 use lru::LruCache;
 use parking_lot::Mutex;
 
-use super::{Batch, Log, Reader, batches::BatchReader, outcomes::OutcomeFinder};
+use super::{Batch, Reader, SegmentReader, batches::BatchReader, outcomes::OutcomeFinder};
 use crate::index::{Lineage, Partition, Span};
 
 /// The number of newest segments that are searched for a producer snapshot. A snapshot only saves work.
@@ -62,8 +62,7 @@ impl Checkpoint {
 impl Reader {
     /// Returns the first offset after the last gap whose transaction has no archived outcome, or else the archive's
     /// end.
-    // RENAME last_stable_offset
-    pub async fn stable_end(self: &Arc<Self>, partition: &Arc<Partition>, lineage: &Lineage) -> Result<i64> {
+    pub async fn last_stable_offset(self: &Arc<Self>, partition: &Arc<Partition>, lineage: &Lineage) -> Result<i64> {
         let Some(archived) = lineage.offsets() else { return Ok(0) };
         let start = lineage.gaps().last().map_or(archived.start, |gap| gap.end);
         let spans = &lineage.spans[lineage.spans.partition_point(|span| span.offsets.end <= start)..];
@@ -98,7 +97,7 @@ impl Reader {
     ) -> Result<Option<(usize, OpenTransactions)>> {
         for position in (spans.len().saturating_sub(SNAPSHOT_SEARCH_SEGMENTS)..spans.len()).rev() {
             let log = self.open(partition, &spans[position].entry.key).await?;
-            let file = log.meta().indexes.producer_snapshot.as_ref().filter(|_| !spans[position].is_cut_short());
+            let file = log.meta().indexes.producer_snapshot.as_ref().filter(|_| !spans[position].is_truncated());
             let Some(listed) = file.and_then(|file| snapshot::open_transactions(file)) else { continue };
             let mut open = OpenTransactions::new();
             for OpenTransaction { producer_id, first_offset: offset } in listed {
@@ -117,13 +116,13 @@ impl Reader {
 }
 
 /// Updates the open transactions with one span. Its batches are read only if the segment's summary is not enough.
-async fn apply_span(open: &mut OpenTransactions, span: &Span, log: Log) -> Result<()> {
+async fn apply_span(open: &mut OpenTransactions, span: &Span, log: SegmentReader) -> Result<()> {
     let summary = &log.meta().transactions;
     if *summary == Transactions::default() {
         return Ok(());
     }
     let start = span.offsets.start;
-    if !span.is_cut_short() {
+    if !span.is_truncated() {
         open.retain(|producer_id, offset| summary.outcome(*producer_id, start.max(*offset)).is_none());
         if summary.unfinished().all(|OpenTransaction { producer_id, first_offset: offset }| {
             offset >= start || open.contains_key(&producer_id)

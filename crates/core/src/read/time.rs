@@ -10,7 +10,7 @@ use coldlog_format::{
 use lru::LruCache;
 use parking_lot::Mutex;
 
-use super::{Batch, Log, MAX_RESTARTS, Reader, batches::BatchReader, miss::ReadMiss, too_many_restarts};
+use super::{Batch, MAX_RESTARTS, Reader, SegmentReader, batches::BatchReader, miss::ReadMiss, too_many_restarts};
 use crate::index::{Lineage, Partition, Span};
 
 const MAX_CACHED_SEGMENTS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
@@ -75,7 +75,7 @@ impl Reader {
         lineage: &Lineage,
         target_time: i64,
     ) -> Result<Option<TimedOffset>> {
-        let view = partition.known();
+        let view = partition.cached_view();
         for span in &lineage.spans {
             // Earlier releases took a segment's timestamp from batch headers only, so its records may have later ones.
             let corrected = view.facts().corrected_time(&span.entry.key);
@@ -105,7 +105,7 @@ impl Reader {
 }
 
 /// Searches one span. With `from_start`, the seek points are not used to skip older records.
-async fn search_span(log: Log, span: &Span, target_time: i64, from_start: bool) -> Result<SearchResult> {
+async fn search_span(log: SegmentReader, span: &Span, target_time: i64, from_start: bool) -> Result<SearchResult> {
     let is_untimed = span.entry.max_timestamp == NO_TIMESTAMP;
     let by_time = if from_start { 0 } else { log.meta().position_of_time(target_time) };
     let position = by_time.max(log.meta().position_of_offset(span.offsets.start));

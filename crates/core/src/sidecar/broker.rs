@@ -55,8 +55,7 @@ impl Broker {
 
     /// Returns the broker's cluster id: `from_caller` if it is set, or else the id that the log dirs have now, or else
     /// the id that the plugin last reported.
-    // RENAME cluster_id
-    pub async fn cluster(&self, from_caller: Option<ClusterId>) -> Result<Option<ClusterId>> {
+    pub async fn cluster_id(&self, from_caller: Option<ClusterId>) -> Result<Option<ClusterId>> {
         if from_caller.is_some() {
             return Ok(from_caller);
         }
@@ -66,8 +65,7 @@ impl Broker {
     }
 
     /// Replaces the plugin's previous report of the broker's replicas.
-    // RENAME set_plugin_report
-    pub fn report(&self, cluster: Option<ClusterId>, replicas: BTreeMap<PartitionId, BrokerState>) {
+    pub fn set_plugin_report(&self, cluster: Option<ClusterId>, replicas: BTreeMap<PartitionId, BrokerState>) {
         let snapshot =
             BrokerSnapshot { at_ms: runtime::now_ms(), cluster, replicas, paths: BTreeMap::new(), is_complete: true };
         *self.reported.lock() = Some(Arc::new(snapshot));
@@ -85,7 +83,7 @@ impl Broker {
         let ((dirs, errors), cluster) = read.await.unwrap_or_else(|error| ((Vec::new(), vec![error]), None));
         // No log start is taken from the files. They do not say whether this replica is the leader, and a follower's
         // log can start later than its leader's.
-        let state = |dir: &PartitionDir| (dir.id.clone(), BrokerState::of(dir.history.clone()));
+        let state = |dir: &PartitionDir| (dir.id.clone(), BrokerState::from_history(dir.history.clone()));
         let replicas = dirs.iter().map(state).collect();
         let paths = dirs.iter().map(|dir| (dir.id.clone(), dir.path.clone())).collect();
         *self.on_disk.lock() =

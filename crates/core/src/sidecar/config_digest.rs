@@ -10,7 +10,7 @@ use twox_hash::XxHash3_128;
 
 use crate::{
     config::Config,
-    policy::{Keep, Policy, Rates},
+    policy::{Policy, RetentionLimits, TransferRates},
 };
 
 /// Returns the version, and a digest of each part of the configuration that all sidecars should share.
@@ -43,7 +43,7 @@ fn settings_text(config: &Config) -> String {
         control.interval,
         control.disk_floor,
         rates_text(control.rates),
-        config.upkeep_interval,
+        config.maintenance_interval,
     )
 }
 
@@ -79,11 +79,11 @@ fn policy_text(policy: &Policy) -> String {
     )
 }
 
-fn retention_text(limits: Keep) -> String {
+fn retention_text(limits: RetentionLimits) -> String {
     format!("Keep {{ age: {:?}, bytes: {:?} }}", limits.age, limits.bytes)
 }
 
-fn rates_text(rates: Rates) -> String {
+fn rates_text(rates: TransferRates) -> String {
     format!("Rates {{ upload: {}, download: {} }}", rates.upload, rates.download)
 }
 
@@ -111,7 +111,7 @@ mod tests {
         );
         // TEMP
         let c = Config::with_store(StoreSettings::at(Location::Directory("store".into())));
-        assert_eq!(settings_text(&c), format!("{:?}", (&c.cache, &c.upload, c.control, c.upkeep_interval)));
+        assert_eq!(settings_text(&c), format!("{:?}", (&c.cache, &c.upload, c.control, c.maintenance_interval)));
         assert_eq!(format!("[({:?}, {})]", "a", policy_text(&policy)), format!("{:?}", vec![("a", &policy)]));
     }
 }

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     control::Control,
-    index::{Archive, BrokerState, Hints, Index},
+    index::{Archive, BrokerState, ChangeNotifier, Index},
     log_dir,
     metrics::Metrics,
     upload::tier::is_uncleaned,
@@ -35,7 +35,7 @@ pub struct FactRecorder<'a> {
     pub broker: &'a Broker,
     pub archive: &'a Archive,
     pub index: &'a Index,
-    pub notifications: &'a Arc<Hints>,
+    pub notifications: &'a Arc<ChangeNotifier>,
     pub control: &'a Control,
     pub metrics: &'a Metrics,
 }
@@ -78,7 +78,7 @@ impl FactRecorder<'_> {
                 let partition = self.index.partition(id);
                 let record = async {
                     let since =
-                        if has_new_leader { Some(Instant::now()) } else { self.notifications.last_heard(id).await };
+                        if has_new_leader { Some(Instant::now()) } else { self.notifications.last_change(id).await };
                     if !state.missing_facts(&*partition.view_since(since).await?, None).is_empty() {
                         self.archive.admission.admit_writer(snapshot.cluster.as_ref()).await?;
                         partition.record_broker_state(state, None).await?;
@@ -111,7 +111,7 @@ impl FactRecorder<'_> {
             let Some(snapshot) = self.broker.log_dir_snapshot() else { continue };
             for (id, state) in &snapshot.replicas {
                 let Some(path) = snapshot.paths.get(id) else { continue };
-                let view = self.index.partition(id).known();
+                let view = self.index.partition(id).cached_view();
                 let if_uncleaned = BrokerState { is_uncleaned: true, ..state.clone() };
                 let needs_scan = if_uncleaned.missing_facts(&view, None) != state.missing_facts(&view, None);
                 if needs_scan && id.topic_id != Uuid::ZERO && !scanned_at.contains_key(id) {
@@ -127,7 +127,7 @@ impl FactRecorder<'_> {
         let uncleaned = blocking(move || Ok(log_dir::discover(&[path]).0.into_iter().find(is_uncleaned))).await?;
         let Some(dir) = uncleaned.filter(|dir| dir.id.topic_id != Uuid::ZERO) else { return Ok(()) };
         self.archive.admission.admit_writer(dir.cluster.as_ref()).await?;
-        let state = BrokerState { is_uncleaned: true, ..BrokerState::of(dir.history) };
+        let state = BrokerState { is_uncleaned: true, ..BrokerState::from_history(dir.history) };
         self.index.partition(&dir.id).record_broker_state(&state, None).await
     }
 }

@@ -20,7 +20,7 @@ impl<'a> FailureLog<'a> {
     pub fn record(&mut self, error: Option<Error>) {
         let was_failing = std::mem::replace(&mut self.is_failing, error.is_some());
         if let Some(error) = error {
-            self.metrics.note_error(Stage::Control, None, &error);
+            self.metrics.record_error(Stage::Control, None, &error);
             if !was_failing {
                 tracing::warn!(%error, "{}", self.message);
             }

@@ -42,8 +42,8 @@ impl FlushTracker<'_> {
     ) {
         let now_ms = runtime::now_ms();
         let deadline = Instant::now() + STEP_TIMEOUT;
-        let state = self.control.known();
-        flushes.retain(|id, _| open.contains_key(id) || !state.records.contains_key(id));
+        let state = self.control.cached_state();
+        flushes.retain(|id, _| open.contains_key(id) || !state.commands.contains_key(id));
         for (id, topic) in open.iter().filter(|_| measurement.errors.is_empty()) {
             let ranges = || {
                 closed_ranges(previous, measurement.replicas.values())
@@ -131,13 +131,15 @@ mod tests {
 
     use super::*;
     use crate::{
-        index::View,
+        index::IndexView,
         log_dir::{PartitionDir, SegmentFile},
     };
 
     /// Builds a replica with a segment of 10 bytes at each base offset, and the given archived ranges.
     async fn replica(bases: &[i64], high_watermark: i64, archived: &[(i64, i64)]) -> LocalReplica {
-        let view = View::of(archived.iter().map(|&(start, end)| IndexName::Live(Entry::example(start..end, 0, 0))));
+        let view = IndexView::from_names(
+            archived.iter().map(|&(start, end)| IndexName::Live(Entry::example(start..end, 0, 0))),
+        );
         let archived =
             view.lineage(&Epochs::default(), Default::default(), |_| async { unreachable!() }).await.unwrap();
         let dir = PartitionDir {

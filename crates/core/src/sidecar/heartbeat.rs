@@ -7,11 +7,11 @@ use coldlog_format::kafka::{ClusterId, Topic};
 
 use super::{
     config_digest::config_digests,
-    monitor::{INTERVALS_PER_HEARTBEAT, Watch},
+    monitor::{INTERVALS_PER_HEARTBEAT, SidecarMonitor},
 };
 use crate::{
     cluster::{FailingUpload, Heartbeat, StoreReport, TopicReport},
-    index::Site,
+    index::NamedStore,
     metrics::Stage,
 };
 
@@ -20,14 +20,14 @@ const SILENCE_MARGIN: Duration = Duration::from_secs(60);
 /// How long a failed upload is reported. A broker retries sooner than this, unless it no longer leads the partition.
 const FAILURE_REPORTED_FOR_MS: i64 = 5 * 60_000;
 
-impl Watch {
+impl SidecarMonitor {
     /// Returns the sidecar's current heartbeat. It does not publish it.
     pub fn heartbeat(&self) -> Heartbeat {
         let node = &self.node;
         let now_ms = runtime::now_ms();
         let config = node.config();
         let setup = node.archive.setup.current();
-        let control_state = node.control.known();
+        let control_state = node.control.cached_state();
         let silent_after = config.control.interval * INTERVALS_PER_HEARTBEAT * 2 + SILENCE_MARGIN;
         let mut activity = node.metrics.activity();
         let rates = node.control.process_rates();
@@ -45,7 +45,7 @@ impl Watch {
             .as_ref()
             .filter(|replicas| replicas.at.elapsed() < silent_after)
             .map(|replicas| replicas.reports.clone());
-        let store_report = |store: &Site| {
+        let store_report = |store: &NamedStore| {
             let probe = observed.store_probes.get(&store.name);
             let url = store.store.to_string();
             let id = store.known_id().map(|id| id.0);
@@ -60,11 +60,11 @@ impl Watch {
             has_stopped: false,
             config_digests: config_digests(&config),
             config_error: node.config_error().map(|error| Stage::Control.failure(&error).message),
-            stores: setup.sites().map(|store| (store.name.clone(), store_report(store))).collect(),
+            stores: setup.stores().map(|store| (store.name.clone(), store_report(store))).collect(),
             key_fingerprints: config.keys.0.iter().map(|(name, key)| (name.clone(), key.fingerprint())).collect(),
-            command_count: control_state.records.len(),
+            command_count: control_state.commands.len(),
             commands_in_effect: Some(control_state.in_effect.clone()),
-            pauses: control_state.upload_pauses.all(now_ms).map(|pause| pause.id.clone()).collect(),
+            pauses: control_state.upload_pauses.active(now_ms).map(|pause| pause.id.clone()).collect(),
             upload_rate: rates.upload,
             download_rate: rates.download,
             running_uploads: node.uploader.activity.running().len() as u32,
@@ -86,7 +86,7 @@ impl Watch {
         drop(observed);
 
         let local = heartbeat.partitions.iter().flatten().filter_map(|replica| Topic::new(&replica.name.topic).ok());
-        let served = node.index.known_partitions().into_iter().map(|partition| partition.id.topic.clone());
+        let served = node.index.cached_partitions().into_iter().map(|partition| partition.id.topic.clone());
         for topic in local.chain(served).collect::<BTreeSet<_>>() {
             let policy = node.archive.setup.policy(&topic);
             let usage = self.quotas.usage(&topic);

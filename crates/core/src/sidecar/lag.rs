@@ -17,7 +17,7 @@ use super::broker::LogDirScan;
 use crate::{
     cluster::PartitionReport,
     control::Control,
-    index::{Archive, Hints, Index, Lineage, Partition},
+    index::{Archive, ChangeNotifier, Index, Lineage, Partition},
     log_dir::PartitionDir,
     metrics::{Metrics, Stage},
     read::Reader,
@@ -37,7 +37,7 @@ const RELIST_AFTER_INTERVALS: u32 = 12;
 pub struct LagMeter<'a> {
     pub archive: &'a Archive,
     pub index: &'a Index,
-    pub notifications: &'a Arc<Hints>,
+    pub notifications: &'a Arc<ChangeNotifier>,
     pub reader: &'a Arc<Reader>,
     pub control: &'a Control,
     pub metrics: &'a Metrics,
@@ -83,10 +83,10 @@ impl LagMeter<'_> {
         let enabled: Vec<_> = enabled.map(|(id, _)| self.index.partition(id)).collect();
         let list_if_outdated = |partition: Arc<Partition>| async move {
             let is_first_listing = partition.last_listed().is_none();
-            let notified_at = self.notifications.last_heard(&partition.id).await;
-            let listed = partition.complete_since(flush_seen_at).and_then(|_| partition.view_since(notified_at)).await;
+            let notified_at = self.notifications.last_change(&partition.id).await;
+            let listed = partition.full_view_since(flush_seen_at).and_then(|_| partition.view_since(notified_at)).await;
             if is_first_listing && let Err(error) = listed {
-                self.metrics.note_error(Stage::Lookup, Some(&partition.id.topic), &error);
+                self.metrics.record_error(Stage::Lookup, Some(&partition.id.topic), &error);
             }
         };
         let listings = stream::iter(enabled.clone()).for_each_concurrent(PARALLEL_LISTINGS, list_if_outdated);
@@ -109,7 +109,7 @@ impl LagMeter<'_> {
         for partition in partitions {
             if let Some(replica) = measurement.replicas.get_mut(&partition.id) {
                 replica.is_listed_since_flush =
-                    measurement.flush_seen_at.is_some_and(|seen_at| partition.is_complete_since(seen_at));
+                    measurement.flush_seen_at.is_some_and(|seen_at| partition.is_fully_listed_since(seen_at));
                 replica.archived = cached_lineage(self.reader, partition, &replica.dir.history, deadline).await;
             }
         }
@@ -167,7 +167,7 @@ pub async fn cached_lineage(
     deadline: Instant,
 ) -> Option<Arc<Lineage>> {
     partition.last_listed()?;
-    timeout_at(deadline, reader.lineage(partition, partition.known(), history)).await.ok()?.ok()
+    timeout_at(deadline, reader.lineage(partition, partition.cached_view(), history)).await.ok()?.ok()
 }
 
 impl LocalReplica {

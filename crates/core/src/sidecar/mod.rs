@@ -18,7 +18,7 @@ mod startup;
 
 pub use self::{
     broker::Broker,
-    monitor::Watch,
+    monitor::SidecarMonitor,
     scheduler::spawn_background_tasks,
     startup::{ArchiveIdFile, Startup},
 };

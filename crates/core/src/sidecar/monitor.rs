@@ -7,7 +7,7 @@ use std::{
 };
 
 use coldlog_api::v1;
-use coldlog_common::{error::Result, runtime, runtime::within};
+use coldlog_common::{error::Result, runtime, runtime::with_timeout};
 use coldlog_format::kafka::{ClusterId, Topic};
 use futures::future::join_all;
 use parking_lot::Mutex;
@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     cluster::{FlushProgress, Heartbeat, PartitionReport, StatusObject, TrafficSample},
-    index::Site,
+    index::NamedStore,
     metrics::Stage,
     node::Node,
 };
@@ -34,8 +34,7 @@ pub(super) const INTERVALS_PER_HEARTBEAT: u32 = 3;
 const MAX_TRAFFIC_SAMPLES: usize = 240;
 
 /// Monitors a sidecar and its broker, and decides whether the sidecar may upload or delete.
-// RENAME SidecarMonitor
-pub struct Watch {
+pub struct SidecarMonitor {
     /// The sidecar's parts. The heartbeat reports on all of them.
     pub node: Arc<Node>,
     /// The sidecar's knowledge of its broker.
@@ -74,7 +73,7 @@ pub(super) struct MeasuredReplicas {
     pub reports: Vec<PartitionReport>,
 }
 
-impl Watch {
+impl SidecarMonitor {
     /// Creates a monitor for the broker with these log dirs, which may be none. It starts no task.
     pub fn new(node: Arc<Node>, log_dirs: Vec<PathBuf>) -> Arc<Self> {
         Arc::new(Self {
@@ -112,12 +111,12 @@ impl Watch {
     ///
     /// `cluster` is the cluster id in the request, if it has one.
     pub async fn admit_writer(&self, cluster: Option<ClusterId>) -> Result<()> {
-        self.node.archive.admission.admit_writer(self.broker.cluster(cluster).await?.as_ref()).await
+        self.node.archive.admission.admit_writer(self.broker.cluster_id(cluster).await?.as_ref()).await
     }
 
     /// Checks that an upload of the topic may begin. A pause or a quota gives a `Deferred` error.
     pub async fn admit_upload(&self, topic: &Topic) -> Result<()> {
-        self.node.control.current().await?;
+        self.node.control.recent_state().await?;
         self.node.control.check_not_paused(topic)?;
         self.quotas.admit_upload(&self.node.index, topic).await
     }
@@ -126,16 +125,16 @@ impl Watch {
     pub(super) async fn poll_control_commands(self: Arc<Self>) {
         let control = &self.node.control;
         let mut failures = FailureLog::new(&self.node.metrics, "cannot read or acknowledge the control commands");
-        let mut acknowledged = control.known();
+        let mut acknowledged = control.cached_state();
         loop {
             sleep(control.settings().interval).await;
             let poll = async {
                 let state = control.refresh().await?;
                 if state.in_effect != acknowledged.in_effect {
-                    let newest = state.records.keys().next_back().map_or("", String::as_str);
+                    let newest = state.commands.keys().next_back().map_or("", String::as_str);
                     tracing::info!(newest, "applied new control commands");
                     acknowledged = state;
-                    within(STEP_TIMEOUT, self.publish(false)).await?;
+                    with_timeout(STEP_TIMEOUT, self.publish(false)).await?;
                 }
                 Ok(())
             };
@@ -150,7 +149,7 @@ impl Watch {
             broker: &self.broker,
             archive: &node.archive,
             index: &node.index,
-            notifications: &node.hints,
+            notifications: &node.notifications,
             control: &node.control,
             metrics: &node.metrics,
         };
@@ -171,10 +170,10 @@ impl Watch {
             }
             intervals_to_skip = INTERVALS_PER_HEARTBEAT - 1;
             tokio::join!(self.inspect_log_dirs(&mut disk_growth), self.probe_stores());
-            let topics = node.index.known_partitions().iter().map(|partition| partition.id.topic.clone()).collect();
-            let quotas_updated = within(STEP_TIMEOUT, self.quotas.update(&node.index, topics)).await;
+            let topics = node.index.cached_partitions().iter().map(|partition| partition.id.topic.clone()).collect();
+            let quotas_updated = with_timeout(STEP_TIMEOUT, self.quotas.update(&node.index, topics)).await;
             self.sample_traffic();
-            let published = within(STEP_TIMEOUT, self.publish(false)).await;
+            let published = with_timeout(STEP_TIMEOUT, self.publish(false)).await;
             failures.record(published.and(quotas_updated).err());
         }
     }
@@ -186,19 +185,19 @@ impl Watch {
         }
         let node = &self.node;
         // The flushes are read before the disk, because each must see the disk as it is after the flush began.
-        let open_flushes = node.control.known().open_upload_flushes();
+        let open_flushes = node.control.cached_state().open_upload_flushes();
         let mut flushes = self.observed.lock().flushes.clone();
         let flush_seen_at = self.is_flushing().then(|| self.observed.lock().note_open_flushes(&open_flushes));
         let meter = LagMeter {
             archive: &node.archive,
             index: &node.index,
-            notifications: &node.hints,
+            notifications: &node.notifications,
             reader: &node.reader,
             control: &node.control,
             metrics: &node.metrics,
         };
         let measurement = meter.measure(self.broker.read_log_dirs().await, flush_seen_at).await;
-        measurement.errors.iter().for_each(|error| node.metrics.note_error(Stage::LogDirs, None, error));
+        measurement.errors.iter().for_each(|error| node.metrics.record_error(Stage::LogDirs, None, error));
         if let Some(flushes) = &mut flushes {
             let previous = self.observed.lock().latest_replicas().to_vec();
             let tracker = FlushTracker {
@@ -221,7 +220,7 @@ impl Watch {
 
     /// Returns true if this sidecar has not finished its part of some open flush.
     fn is_flushing(&self) -> bool {
-        let open_flushes = self.node.control.known().open_upload_flushes();
+        let open_flushes = self.node.control.cached_state().open_upload_flushes();
         let observed = self.observed.lock();
         let is_done = |id| {
             let progress = observed.flushes.as_ref().and_then(|flushes| flushes.get(id));
@@ -232,11 +231,11 @@ impl Watch {
 
     async fn probe_stores(&self) {
         let setup = self.node.archive.setup.current();
-        let probe = |store: Arc<Site>| async move {
-            let error = within(STEP_TIMEOUT, self.node.archive.stores.check_marker_of(&store)).await.err();
+        let probe = |store: Arc<NamedStore>| async move {
+            let error = with_timeout(STEP_TIMEOUT, self.node.archive.stores.check_marker_of(&store)).await.err();
             (store.name.clone(), error.map(|error| Stage::Control.failure(&error)))
         };
-        let probes: Vec<_> = setup.sites().cloned().map(probe).collect();
+        let probes: Vec<_> = setup.stores().cloned().map(probe).collect();
         let results = join_all(probes).await.into_iter().collect();
         self.observed.lock().store_probes = results;
     }

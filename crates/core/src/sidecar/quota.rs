@@ -21,7 +21,7 @@ use tokio::time::Instant;
 
 use super::disks;
 use crate::{
-    control::{Action, Control, ControlCommand, QUOTA_EXCEEDED, State},
+    control::{Action, Control, ControlCommand, ControlState, QUOTA_EXCEEDED},
     index::{Archive, Index, Partition},
     metrics::{Metrics, Stage},
 };
@@ -102,9 +102,9 @@ impl Quotas {
             };
             // A sidecar records only a transition that it has seen itself. Otherwise two sidecars whose listings
             // differ in age would keep reverting each other's entries.
-            let history_differs = |state: Arc<State>| state.paused_by_quota.contains(topic.as_str()) != is_over;
+            let history_differs = |state: Arc<ControlState>| state.paused_by_quota.contains(topic.as_str()) != is_over;
             if before.was_over_at_last_check != Some(is_over)
-                && history_differs(self.control.known())
+                && history_differs(self.control.cached_state())
                 && history_differs(self.control.refresh().await?)
             {
                 let action = Action::Quota { topic: topic.to_string(), paused: is_over };
@@ -129,12 +129,13 @@ impl Quotas {
             None => {
                 let began = Instant::now();
                 let listed = list_topic(index, topic, oldest_allowed).await;
-                let listed = listed.inspect_err(|error| self.metrics.note_error(Stage::Control, Some(topic), error));
+                let listed = listed.inspect_err(|error| self.metrics.record_error(Stage::Control, Some(topic), error));
                 TopicListing { began, is_complete: listed.is_ok() }
             }
         };
-        let stored = |partition: &Arc<Partition>| partition.known().live().map(|entry| entry.stored_size).sum::<u64>();
-        let used: u64 = index.known_partitions_of(topic).iter().map(stored).sum();
+        let stored =
+            |partition: &Arc<Partition>| partition.cached_view().live().map(|entry| entry.stored_size).sum::<u64>();
+        let used: u64 = index.cached_partitions_of(topic).iter().map(stored).sum();
         let is_over = policy.quota.is_some_and(|quota| used > quota);
         let is_paused = is_over && policy.pauses_over_quota && !self.is_any_disk_below(settings.disk_floor).await;
 
@@ -157,7 +158,7 @@ impl Quotas {
 
 /// Lists each partition of the topic that has had no full listing since the given time. A failure does not stop the rest.
 async fn list_topic(index: &Index, topic: &Topic, since: Option<Instant>) -> Result<()> {
-    let list = |partition: Arc<Partition>| async move { partition.complete_since(since).await.map(drop) };
+    let list = |partition: Arc<Partition>| async move { partition.full_view_since(since).await.map(drop) };
     let listings = stream::iter(index.partitions_named(topic).await?).map(list).buffer_unordered(PARALLEL_LISTINGS);
     listings.fold(Ok(()), |all, one| ready(all.and(one))).await
 }

@@ -10,7 +10,7 @@ use coldlog_format::kafka::PartitionId;
 use tokio::time::{Instant, sleep};
 use twox_hash::XxHash32;
 
-use super::Watch;
+use super::SidecarMonitor;
 use crate::{
     cluster::{Heartbeat, StatusObject, all_sidecars_support_pruning},
     maintenance,
@@ -23,7 +23,7 @@ const DAY: Duration = Duration::from_secs(24 * 3600);
 const SCRUB_RATE_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Starts every background task of a sidecar. The tasks run until the process exits, and a panic in one ends the process.
-pub fn spawn_background_tasks(monitor: &Arc<Watch>) {
+pub fn spawn_background_tasks(monitor: &Arc<SidecarMonitor>) {
     spawn_essential("retention", run_retention(monitor.clone()));
     spawn_essential("sweep", run_sweeps(monitor.clone()));
     spawn_essential("scrub", run_scrubs(monitor.node.clone()));
@@ -33,7 +33,7 @@ pub fn spawn_background_tasks(monitor: &Arc<Watch>) {
 }
 
 /// Applies retention and finishes deletes in every maintenance interval. One pass a day is thorough.
-async fn run_retention(monitor: Arc<Watch>) {
+async fn run_retention(monitor: Arc<SidecarMonitor>) {
     let node = &monitor.node;
     let mut next_thorough_pass = Instant::now();
     loop {
@@ -41,7 +41,7 @@ async fn run_retention(monitor: Arc<Watch>) {
             Ok(()) => {
                 let is_thorough = Instant::now() >= next_thorough_pass;
                 next_thorough_pass += if is_thorough { DAY } else { Duration::ZERO };
-                maintenance::periodic::round(&node.index, &node.reader, is_thorough).await
+                maintenance::periodic::enforce_retention(&node.index, &node.reader, is_thorough).await
             }
             Err(error) => vec![error],
         };
@@ -51,7 +51,7 @@ async fn run_retention(monitor: Arc<Watch>) {
 
 /// Deletes garbage once a day. The live sidecars divide the partitions among themselves, and it does no harm if they
 /// disagree on the division.
-async fn run_sweeps(monitor: Arc<Watch>) {
+async fn run_sweeps(monitor: Arc<SidecarMonitor>) {
     let node = &monitor.node;
     let name = monitor.name();
     loop {
@@ -99,15 +99,15 @@ async fn run_scrubs(node: Arc<Node>) {
                 () = rate_changed => {}
             }
         }
-        sleep(config.upkeep_interval).await;
+        sleep(config.maintenance_interval).await;
     }
 }
 
 /// Waits until the next maintenance pass is due, and checks that this sidecar may delete.
-async fn wait_for_next_pass(monitor: &Watch) -> Result<()> {
+async fn wait_for_next_pass(monitor: &SidecarMonitor) -> Result<()> {
     // The jitter spreads out sidecars that started at the same time.
     let jitter = 0.5 + (runtime::random() % 1000) as f64 / 2000.0;
-    sleep(monitor.node.config().upkeep_interval.mul_f64(jitter)).await;
+    sleep(monitor.node.config().maintenance_interval.mul_f64(jitter)).await;
     // An override may be the only setting that retains a topic's data.
     monitor.node.control.refresh().await?;
     monitor.admit_writer(None).await
@@ -115,7 +115,7 @@ async fn wait_for_next_pass(monitor: &Watch) -> Result<()> {
 
 fn log_errors(metrics: &Metrics, errors: Vec<Error>, message: &str) {
     for error in errors {
-        metrics.note_error(Stage::Upkeep, None, &error);
+        metrics.record_error(Stage::Maintenance, None, &error);
         tracing::warn!(%error, "{message}");
     }
 }

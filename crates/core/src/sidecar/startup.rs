@@ -6,8 +6,8 @@ use coldlog_common::error::{Error, Kind, Result};
 use coldlog_format::{kafka::Uuid, segment::layout};
 use futures::future::try_join_all;
 
-use super::Watch;
-use crate::index::Site;
+use super::SidecarMonitor;
+use crate::index::NamedStore;
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -32,7 +32,7 @@ impl ArchiveIdFile {
 /// The checks that a sidecar makes of its archive when it starts.
 pub struct Startup<'a> {
     /// The sidecar that is starting.
-    pub monitor: &'a Watch,
+    pub monitor: &'a SidecarMonitor,
     /// The file that remembers the archive between runs.
     pub archive_id_file: ArchiveIdFile,
     /// True if the archive should be created in any store that has none.
@@ -58,18 +58,18 @@ impl Startup<'_> {
             }
             Err(error) => return Err(error),
         }
-        let cluster = self.monitor.broker.cluster(None).await?;
+        let cluster = self.monitor.broker.cluster_id(None).await?;
         archive.admission.list_facts().await?.check_cluster(cluster.as_ref())?;
         // A sidecar with the wrong rules or keys can still serve the broker's reads, so this is not fatal.
         if let Err(error) = archive.admission.admit_writer(cluster.as_ref()).await {
             tracing::error!(%error, "this sidecar cannot upload or delete");
         }
-        let check_store = async |store: &Site| match store.store.read(layout::MARKER).await {
+        let check_store = async |store: &NamedStore| match store.store.read(layout::MARKER).await {
             // The error is made transient, because one store's expired credential must not stop the other stores' topics.
             Err(error) if error.kind != Kind::NotFound => {
                 Err(error.with_kind(Kind::Unavailable).context(format_args!("store `{}`", store.name)))
             }
-            _ => node.admit(store, self.create).await,
+            _ => node.check_or_add_store(store, self.create).await,
         };
         let setup = archive.setup.current();
         let check_stores = try_join_all(setup.others.iter().map(|store| check_store(store)));

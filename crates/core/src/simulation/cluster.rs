@@ -6,7 +6,7 @@ use bytes::Bytes;
 use coldlog_common::error::{Error, Kind, Result};
 use coldlog_format::{
     kafka::{ClusterId, PartitionId, Topic, Uuid, batch::crc32c, epochs::Epochs},
-    segment::{Description, IndexFiles, Keyring, Origin, SegmentKey},
+    segment::{BrokerMetadata, IndexFiles, Keyring, Origin, SegmentKey},
 };
 use coldlog_store::{Location, StoreSettings};
 use futures::{StreamExt, stream};
@@ -22,10 +22,10 @@ use super::{
 };
 use crate::{
     config::Config,
-    index::{Archive, Lineage, Setup, Site, WriteRefusal},
+    index::{Archive, ArchiveSetup, Lineage, NamedStore, WriteRefusal},
     node::Node,
     policy::{DEFAULT_STORE, Pattern, Policies, Policy, Rule},
-    upload::{Copied, Failure, Source, Upload, derived_key},
+    upload::{LogSource, UploadFailure, UploadOutcome, UploadRequest, derived_key},
 };
 
 pub const STORES: [&str; 2] = [DEFAULT_STORE, "vault"];
@@ -97,7 +97,7 @@ impl Cluster {
         let crashed = CancellationToken::new();
         let named_store = |number: usize| {
             let store = SimulatedStore { environment: self.environment.clone(), number, crashed: crashed.clone() };
-            Arc::new(Site::new(STORES[number], Arc::new(store)))
+            Arc::new(NamedStore::new(STORES[number], Arc::new(store)))
         };
         let mut policy = Policy {
             store: one_of(&STORES).into(),
@@ -108,7 +108,7 @@ impl Cluster {
         policy.encryption_key = one_in(2).then(|| "old".into());
         policy.retention.bytes = self.has_retention.then_some(1500);
         let policies = Policies { rules: vec![Rule { pattern: Pattern::new("*").unwrap(), line: 1, policy }] };
-        let setup = Setup {
+        let setup = ArchiveSetup {
             default: named_store(0),
             others: vec![named_store(1)],
             keys: Keyring::example(&[("old", 1), ("new", 2)]),
@@ -117,7 +117,10 @@ impl Cluster {
         let mut config = Config::with_store(StoreSettings::at(Location::Directory("unused".into())));
         config.cache.memory = one_of(&[1, 4000, 64 << 20]);
         config.upload.timeout = one_of(&[20, 900].map(Duration::from_secs));
-        Process { node: Node::around(Archive::new(setup, None), &config, Default::default(), None).await, crashed }
+        Process {
+            node: Node::with_archive(Archive::new(setup, None), &config, Default::default(), None).await,
+            crashed,
+        }
     }
 
     /// Runs a call in a random process, restarting it first if it has crashed. Returns `None` if it crashes during the
@@ -139,7 +142,13 @@ impl Cluster {
         derived_key(&self.api, offsets.clone(), log.history().within(offsets).last().unwrap().epoch)
     }
 
-    pub async fn upload(&self, node: &Node, origin: Origin, log: &Log, key: SegmentKey) -> Result<Copied, Failure> {
+    pub async fn upload(
+        &self,
+        node: &Node,
+        origin: Origin,
+        log: &Log,
+        key: SegmentKey,
+    ) -> Result<UploadOutcome, UploadFailure> {
         let id = if origin == Origin::Api { &self.api } else { &self.kafka };
         let copied = upload(node, id, Some(OWNER), origin, log, key).await;
         match &copied {
@@ -196,18 +205,18 @@ async fn upload(
     origin: Origin,
     log: &Log,
     key: SegmentKey,
-) -> Result<Copied, Failure> {
+) -> Result<UploadOutcome, UploadFailure> {
     let history = log.history().before(key.end);
     let bytes = Bytes::from(log.bytes(key.offsets()));
-    let source = Source::stream(stream::iter([Ok(bytes.clone())]).boxed(), bytes.len() as u64, crc32c(&bytes));
+    let source = LogSource::stream(stream::iter([Ok(bytes.clone())]).boxed(), bytes.len() as u64, crc32c(&bytes));
     let epochs = history.within(key.offsets());
-    let upload = Upload {
+    let upload = UploadRequest {
         partition: node.index.partition(id),
         key,
         origin,
         cluster: cluster.map(|id| ClusterId::new(id).unwrap()),
         log_start: None,
-        description: Description { epochs, history, broker_id: 1, indexes: IndexFiles::default() },
+        description: BrokerMetadata { epochs, history, broker_id: 1, indexes: IndexFiles::default() },
         max_timestamp: -1,
         leader_epoch: (origin == Origin::Api).then(|| log.epoch()),
         compacted: false,

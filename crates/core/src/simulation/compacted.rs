@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     node::Node,
-    read::{FetchedBatch, Selection, Walk},
+    read::{Cursor, FetchedBatch, Selection},
     upload::tier::Tier,
 };
 
@@ -121,7 +121,7 @@ impl<'a> CompactedTopic<'a> {
                 node.reader.lineage(&partition, partition.confirmed_view().await?, &Epochs::default()).await?;
             let Some(offsets) = lineage.offsets().filter(|_| lineage.gaps().next().is_none()) else { return Ok(None) };
             let selection = Selection { partition, lineage, offsets: offsets.clone() };
-            let mut walk = Walk::new(&node.reader, &selection, true);
+            let mut walk = Cursor::new(&node.reader, &selection, true);
             let mut read = Vec::new();
             while let Some(chunk) = walk.next().await? {
                 for FetchedBatch { batch, .. } in chunk.batches {

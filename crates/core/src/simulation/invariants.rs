@@ -20,7 +20,7 @@ use super::{
     Bug,
     cluster::{FOREIGN_TOPIC, partition_of},
 };
-use crate::index::View;
+use crate::index::IndexView;
 
 /// The state that all processes of one run share.
 pub struct Environment {
@@ -160,8 +160,8 @@ impl EnvironmentState {
     }
 
     /// Returns the index that a new process would read from the store.
-    pub fn view(&self, partition: &PartitionId) -> View {
-        View::of(self.names_in(0, &Tree::Index.partition(partition)).map(|name| self.parsed[name].name))
+    pub fn view(&self, partition: &PartitionId) -> IndexView {
+        IndexView::from_names(self.names_in(0, &Tree::Index.partition(partition)).map(|name| self.parsed[name].name))
     }
 
     /// Checks that no acknowledged segment or log start is lost, that no deleted segment is back, and that every copy

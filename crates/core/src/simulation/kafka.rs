@@ -8,7 +8,7 @@ use coldlog_common::{
 };
 use coldlog_format::{
     kafka::{Uuid, epochs::Epochs},
-    segment::{Origin, Reason, SegmentKey},
+    segment::{DeleteReason, Origin, SegmentKey},
 };
 use futures::TryStreamExt;
 use tokio::time::Instant;
@@ -17,7 +17,7 @@ use super::{
     random::{one_in, within},
     workload::Workload,
 };
-use crate::{cache::Delivery, index, index::BrokerState, maintenance, node::Node, read::Piece};
+use crate::{cache::Delivery, index, index::BrokerState, maintenance, node::Node, read::SegmentChunk};
 
 impl Workload<'_> {
     /// Uploads the next segment or deletes the oldest. Like Kafka, it uses a new id for each attempt, and deletes a
@@ -39,7 +39,7 @@ impl Workload<'_> {
         let Some(key) = to_delete else { return };
         cluster.environment.update_expected(id, |expected| expected.stored.remove(&key));
         let delete = async |node: &Node| {
-            maintenance::delete_segment(&node.archive, &node.index.partition(id), &key, Reason::Kafka).await
+            maintenance::delete_segment(&node.archive, &node.index.partition(id), &key, DeleteReason::Kafka).await
         };
         match cluster.call(delete).await {
             Some(Ok(())) => cluster.environment.update_expected(id, |expected| expected.deleted.insert(key)),
@@ -86,8 +86,8 @@ impl Workload<'_> {
         let id = &self.cluster.kafka;
         let environment = &self.cluster.environment;
         let deleted = environment.state.lock().expected[id].deleted.clone();
-        let replica = index::Replica::new(node.index.partition(id), Some(Instant::now()), runtime::random());
-        let table = replica.current(&node.hints).await?;
+        let replica = index::ReplicaIndex::new(node.index.partition(id), Some(Instant::now()), runtime::random());
+        let table = replica.current(&node.notifications).await?;
         let listed: Vec<SegmentKey> = table.list(0..table.count(), Some(0)).map(|found| found.entry.key).collect();
         let is_found =
             |key: &SegmentKey| listed.contains(key) && table.find(0, key.start).is_ok_and(|one| one.is_some());
@@ -101,8 +101,8 @@ impl Workload<'_> {
         let read = async {
             let log = node.reader.open(&node.index.partition(&self.cluster.kafka), key).await?;
             let bytes = |piece| match piece {
-                Piece::Bytes(bytes) => bytes,
-                Piece::Files(_) => unreachable!(),
+                SegmentChunk::Bytes(bytes) => bytes,
+                SegmentChunk::Files(_) => unreachable!(),
             };
             log.stream(0..u64::MAX, Delivery::Bytes)?.map_ok(bytes).try_collect::<Vec<_>>().await
         };

@@ -5,7 +5,7 @@ use std::ops::Range;
 use coldlog_format::kafka::{
     epochs::{EpochStart, Epochs},
     fixtures,
-    records::Marker,
+    records::TransactionMarker,
 };
 
 use super::random::{one_in, within};
@@ -15,7 +15,7 @@ use super::random::{one_in, within};
 enum BatchKind {
     Plain,
     Transactional(i64),
-    EndMarker(i64, Marker),
+    EndMarker(i64, TransactionMarker),
 }
 
 #[derive(Clone)]
@@ -51,7 +51,7 @@ impl Log {
     pub fn grow_to(&mut self, end: i64) {
         for offset in self.end()..end {
             let producer = within(0..2);
-            let marker = if one_in(2) { Marker::Abort } else { Marker::Commit };
+            let marker = if one_in(2) { TransactionMarker::Abort } else { TransactionMarker::Commit };
             let (kind, bytes) = match within(0..5) {
                 0 | 1 => (BatchKind::Transactional(producer), fixtures::transactional(offset, producer)),
                 2 => (BatchKind::EndMarker(producer, marker), fixtures::marker(offset, producer, marker)),
@@ -84,7 +84,7 @@ impl Log {
     pub fn is_aborted(&self, offset: i64) -> Option<bool> {
         let BatchKind::Transactional(producer) = self.batches[offset as usize].kind else { return Some(false) };
         self.batches[offset as usize..].iter().find_map(|batch| match &batch.kind {
-            BatchKind::EndMarker(ended, marker) if *ended == producer => Some(*marker == Marker::Abort),
+            BatchKind::EndMarker(ended, marker) if *ended == producer => Some(*marker == TransactionMarker::Abort),
             _ => None,
         })
     }

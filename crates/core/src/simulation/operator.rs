@@ -19,7 +19,7 @@ use crate::{
 /// Runs `coldlog move` on the partition's topic.
 pub async fn move_topic(index: &Index, id: &PartitionId, store: &str) -> Vec<Error> {
     rewrite(index, id, async |rewriter| {
-        let target = index.archive.setup.current().site(store)?.clone();
+        let target = index.archive.setup.current().store_named(store)?.clone();
         rewriter.move_to(&target, index.archive.stores.check_marker_of(&target).await?).await
     })
     .await

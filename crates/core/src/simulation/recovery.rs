@@ -135,7 +135,8 @@ async fn lose_and_rebuild_the_index(workload: &Workload<'_>, id: &PartitionId) -
     maintenance::repair(&workload.cluster.new_process().await.node.archive, id).await?;
     environment.update_expected(id, |current| *current = expected);
     let after = environment.state.lock().view(id);
-    let is_same = after.live().eq(before.live()) && after.facts().names_in_force().eq(before.facts().names_in_force());
+    let is_same =
+        after.live().eq(before.live()) && after.facts().effective_names().eq(before.facts().effective_names());
     environment.expect(is_same, || format!("the rebuilt index of {id} differs"));
     Ok(())
 }

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use coldlog_common::error::{Error, Kind, Result, bail};
 use coldlog_format::segment::{IndexName, PartitionFact};
-use coldlog_store::{Chunks, Download, Filter, Patience, Store, Take};
+use coldlog_store::{Chunks, Download, Filter, NameVisitor, RetryPolicy, Store};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
@@ -85,7 +85,7 @@ impl SimulatedStore {
             Some(Bug::ElectionIsNotRecorded) if matches!(fact, Some(PartitionFact::Epoch { .. })) => {}
             Some(Bug::KafkaStartIsNotRecorded) if matches!(fact, Some(PartitionFact::KafkaStart(_))) => {}
             Some(Bug::LogVersionIsNotRecorded) if matches!(fact, Some(PartitionFact::Version { .. })) => {}
-            _ => return self.patience().retry(|| self.request(effect.clone())).await,
+            _ => return self.retry_policy().retry(|| self.request(effect.clone())).await,
         }
         Ok(())
     }
@@ -103,7 +103,7 @@ impl SimulatedStore {
                 page.dedup();
                 page.into_iter().take(NAMES_PER_PAGE).map(String::from).collect::<Vec<_>>()
             };
-            let page = self.patience().retry(|| self.request(read_page.clone())).await?;
+            let page = self.retry_policy().retry(|| self.request(read_page.clone())).await?;
             let is_last = page.len() < NAMES_PER_PAGE;
             names.extend(page);
             if is_last {
@@ -154,12 +154,12 @@ impl Store for SimulatedStore {
         })
     }
 
-    async fn list_each(&self, prefix: &str, filter: Filter<'_>, take: Take<'_>) -> Result<()> {
+    async fn list_each(&self, prefix: &str, filter: Filter<'_>, take: NameVisitor<'_>) -> Result<()> {
         let has_faults = self.environment.state.lock().fault_odds > 0;
         if self.environment.bug == Some(Bug::FailedListingIsEmpty) && has_faults && one_in(2) {
             return Ok(());
         }
-        self.list_in_pages(prefix).await?.iter().for_each(|name| filter.offer(name, take));
+        self.list_in_pages(prefix).await?.iter().for_each(|name| filter.visit_if_selected(name, take));
         Ok(())
     }
 
@@ -167,8 +167,8 @@ impl Store for SimulatedStore {
         self.write(key, None).await
     }
 
-    fn patience(&self) -> Patience {
-        Patience::new(Duration::from_secs(10))
+    fn retry_policy(&self) -> RetryPolicy {
+        RetryPolicy::new(Duration::from_secs(10))
     }
 }
 

@@ -24,7 +24,7 @@ use super::{
 use crate::{
     index::Span,
     maintenance,
-    maintenance::Replica,
+    maintenance::ReplicaState,
     node::Node,
     read::{FetchQuery, FetchedBatch},
 };
@@ -104,9 +104,9 @@ impl<'a> Workload<'a> {
         self.log.borrow_mut().grow_to(end);
         let log = self.log.borrow().clone();
         let local_start = self.local_start.get();
-        let replica = Replica { history: &self.history_of(&log), local_start, leader_epoch: Some(log.epoch()) };
+        let replica = ReplicaState { history: &self.history_of(&log), local_start, leader_epoch: Some(log.epoch()) };
         let stored = cluster.environment.state.lock().expected[&cluster.api].stored.clone();
-        let progress = maintenance::progress(&node.archive, &node.reader, &partition, replica).await?;
+        let progress = maintenance::tiering_progress(&node.archive, &node.reader, &partition, replica).await?;
         if one_in(3) {
             self.check_readers_follow(&log, &stored).await;
         }
@@ -137,7 +137,7 @@ impl<'a> Workload<'a> {
         let Some(lineage) = self.cluster.lineage_for_reader(&self.cluster.api).await else { return };
         let is_replaced = |span: &&Span| {
             let key = &span.entry.key;
-            stored.contains(key) && !span.is_cut_short() && log.history().epoch_at(key.end - 1) != Some(key.last_epoch)
+            stored.contains(key) && !span.is_truncated() && log.history().epoch_at(key.end - 1) != Some(key.last_epoch)
         };
         let is_known = self.log.borrow().epoch() == log.epoch() && self.history_of(log) == log.history();
         let replaced = lineage.spans.iter().find(is_replaced).filter(|_| is_known);
@@ -214,7 +214,7 @@ impl<'a> Workload<'a> {
             0 | 1 => operator::move_topic(&node.index, id, one_of(&STORES)).await,
             2 => operator::rekey_topic(&node.index, id).await,
             3 => Vec::from_iter(maintenance::repair(&node.archive, id).await.err()),
-            4 => maintenance::periodic::round(&node.index, &node.reader, one_in(2)).await,
+            4 => maintenance::periodic::enforce_retention(&node.index, &node.reader, one_in(2)).await,
             5 if one_in(2) => maintenance::periodic::sweep(&node.index, |it| it == Some(id)).await.errors,
             _ => {
                 let grace = one_of(&[Duration::ZERO, Duration::from_secs(30), GRACE]);

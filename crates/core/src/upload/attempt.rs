@@ -9,22 +9,22 @@ use coldlog_common::{
     error::{Error, Kind, Result},
     runtime,
 };
-use coldlog_format::segment::{Entry, Envelope, Sealer, StoreId, layout};
-use coldlog_store::{Share, Store, put_all};
+use coldlog_format::segment::{BlockEncoder, Entry, StoreId, StoredMeta, layout};
+use coldlog_store::{Store, UploadBuffers, put_stream};
 use futures::{StreamExt, TryStreamExt};
 
 use super::{
-    Source, Upload, conflict_error,
+    LogSource, UploadRequest, conflict_error,
     parts::{PartReader, PartStream, ScannedLog},
     timer::UploadTimer,
 };
-use crate::{control::Control, rate_limit::Demand};
+use crate::{control::Control, rate_limit::TransferRequest};
 
 /// An attempt in progress. Dropping it deletes its `.log`, unless the write of the `.meta` has started. From that point
 /// another process may have indexed the copy.
 pub struct Attempt<'a> {
     store: Arc<dyn Store>,
-    upload: &'a Upload,
+    upload: &'a UploadRequest,
     /// The copy's index entry. The fields that depend on the log's contents are filled in after it is written.
     entry: Entry,
     /// True once the `.log` must no longer be deleted on drop.
@@ -69,7 +69,7 @@ pub struct AttemptContext<'a> {
 }
 
 impl<'a> Attempt<'a> {
-    pub fn new(store: Arc<dyn Store>, store_id: StoreId, upload: &'a Upload, generation: u32) -> Self {
+    pub fn new(store: Arc<dyn Store>, store_id: StoreId, upload: &'a UploadRequest, generation: u32) -> Self {
         let entry = Entry {
             key: upload.key,
             generation,
@@ -90,28 +90,28 @@ impl<'a> Attempt<'a> {
     /// Writes the `.log` within the rate limits, and then the `.meta`.
     pub async fn write(
         mut self,
-        source: &mut Source,
-        sealer: Sealer,
+        source: &mut LogSource,
+        encoder: BlockEncoder,
         replaces: Option<&DamagedCopy>,
-        buffers: &Share,
+        buffers: &UploadBuffers,
         AttemptContext { control, timer, not_indexed }: AttemptContext<'_>,
     ) -> Result<StoredCopy> {
         let log_key = self.log_key();
         let meta_key = layout::meta(&self.upload.partition.id, &self.entry);
         let size = source.size();
-        let mut parts = PartReader::new(source, self.upload, sealer, buffers);
+        let mut parts = PartReader::new(source, self.upload, encoder, buffers);
         let PartStream { parts: stream, max_bytes } = parts.stream();
-        let ticket = control.uploads.ticket();
+        let ticket = control.upload_limiter.ticket();
         let id = &self.upload.partition.id;
         let start = self.upload.key.start;
         let rate_limited = stream.and_then(|part| async move {
             let bytes = part.len() as u64;
-            let demand = || Demand { limits: control.upload_limits(id, start), bytes, is_urgent: false };
-            timer.pause_during(control.uploads.admit(id, ticket, demand)).await;
+            let demand = || TransferRequest { limits: control.upload_limits(id, start), bytes, is_urgent: false };
+            timer.pause_during(control.upload_limiter.acquire(id, ticket, demand)).await;
             Ok(part)
         });
-        put_all(&*self.store, &log_key, rate_limited.boxed(), max_bytes).await.map_err(detect_lost_upload)?;
-        let ScannedLog { scan, blocks, sealer } = parts.finish()?;
+        put_stream(&*self.store, &log_key, rate_limited.boxed(), max_bytes).await.map_err(detect_lost_upload)?;
+        let ScannedLog { scan, blocks, encoder } = parts.finish()?;
         if let Some(damaged) = replaces.filter(|damaged| damaged.crc32c != scan.crc32c) {
             return Err(conflict_error(source, &damaged.entry));
         }
@@ -126,7 +126,8 @@ impl<'a> Attempt<'a> {
         let written = StoredCopy { entry, crc32c: scan.crc32c, cleaned_until: scan.cleaned_until };
         let description = self.upload.description.clone();
         let meta =
-            runtime::blocking(move || Ok(Envelope::seal(entry, description, scan, blocks, sealer)?.encode())).await?;
+            runtime::blocking(move || Ok(StoredMeta::build(entry, description, scan, blocks, encoder)?.encode()))
+                .await?;
         self.keep_log = true;
         not_indexed.store(false, Ordering::Relaxed);
         self.store.put(&meta_key, meta).await.map_err(detect_lost_upload)?;

@@ -13,7 +13,7 @@ use coldlog_common::{
 };
 use rustix::fs::{CWD, Mode, OFlags};
 
-use super::Source;
+use super::LogSource;
 
 /// The broker's log directories, as absolute paths.
 #[derive(Clone)]
@@ -36,11 +36,11 @@ impl LogDirs {
     }
 
     /// Opens a regular file inside a log directory, and checks that it has the given size and inode.
-    pub async fn open(&self, path: PathBuf, size: u64, inode: Option<u64>) -> Result<Source> {
+    pub async fn open(&self, path: PathBuf, size: u64, inode: Option<u64>) -> Result<LogSource> {
         let log_dirs = self.clone();
         blocking(move || {
             let file = log_dirs.open_inside(&path).and_then(|file| check_identity(file, size, inode));
-            Source::file(file.context(path.display())?, &path, size)
+            LogSource::file(file.context(path.display())?, &path, size)
         })
         .await
     }

@@ -43,11 +43,11 @@ pub use activity::UploadActivity;
 use coldlog_common::error::{Error, Kind, Result, bail};
 use coldlog_format::{
     kafka::{ClusterId, PartitionId, Uuid},
-    segment::{Description, Entry, IndexName, Origin, PartitionFact, Sealer, SegmentKey, StoreId},
+    segment::{BlockEncoder, BrokerMetadata, Entry, IndexName, Origin, PartitionFact, SegmentKey, StoreId},
 };
-use coldlog_store::{Buffers, Share};
+use coldlog_store::{BufferPool, UploadBuffers};
 pub use log_dirs::LogDirs;
-pub use source::Source;
+pub use source::LogSource;
 use tokio::sync::Semaphore;
 use twox_hash::XxHash3_128;
 
@@ -58,10 +58,10 @@ use self::{
 };
 use crate::{
     control::Control,
-    index::{Archive, BrokerState, Hints, Partition, View, WriteRefusal},
+    index::{Archive, BrokerState, ChangeNotifier, IndexView, Partition, WriteRefusal},
     maintenance,
     metrics::{Metrics, Stage},
-    rate_limit::Limits,
+    rate_limit::RateLimits,
 };
 
 /// How often an upload is attempted if the store keeps losing it before it is finished.
@@ -77,8 +77,7 @@ pub struct UploadSettings {
 }
 
 /// A request to upload one segment.
-// RENAME UploadRequest
-pub struct Upload {
+pub struct UploadRequest {
     /// The partition that the segment belongs to.
     pub partition: Arc<Partition>,
     /// The segment's offsets, last leader epoch and id.
@@ -90,7 +89,7 @@ pub struct Upload {
     /// Kafka's log start offset, if the plugin has reported it.
     pub log_start: Option<i64>,
     /// The segment's leader epochs and index files.
-    pub description: Description,
+    pub description: BrokerMetadata,
     /// The largest timestamp according to the broker. It is used if the records have no larger one.
     pub max_timestamp: i64,
     /// The uploading leader's epoch. If it is set, the upload fences leaders with earlier epochs.
@@ -101,19 +100,16 @@ pub struct Upload {
 
 /// The result of a successful upload.
 #[derive(Clone, Copy, Debug, PartialEq)]
-// RENAME UploadOutcome
-pub enum Copied {
+pub enum UploadOutcome {
     /// The segment was written and indexed.
     Stored,
     /// Nothing was written, because the segment is already stored or is below the log start.
-    // RENAME Skipped
-    Unneeded,
+    Skipped,
 }
 
 /// The result of a failed upload.
 #[derive(Debug)]
-// RENAME UploadFailure
-pub struct Failure {
+pub struct UploadFailure {
     /// The cause of the failure.
     pub error: Error,
     /// True if the segment cannot be in the index. If false, another broker may already rely on the segment.
@@ -125,12 +121,12 @@ pub struct Uploader {
     /// The running uploads and the failing partitions.
     pub activity: UploadActivity,
     archive: Arc<Archive>,
-    notifications: Arc<Hints>,
+    notifications: Arc<ChangeNotifier>,
     settings: UploadSettings,
     slots: Semaphore,
     admission: UploadAdmission,
     control: Arc<Control>,
-    buffers: Arc<Buffers>,
+    buffers: Arc<BufferPool>,
     metrics: Arc<Metrics>,
 }
 
@@ -146,7 +142,7 @@ impl Uploader {
     /// Creates an uploader.
     pub fn new(
         archive: Arc<Archive>,
-        notifications: Arc<Hints>,
+        notifications: Arc<ChangeNotifier>,
         control: Arc<Control>,
         settings: UploadSettings,
         metrics: Arc<Metrics>,
@@ -161,7 +157,11 @@ impl Uploader {
     /// Uploads a segment, and records the result in the metrics and in the upload activity.
     ///
     /// `source` is a `Result` so that a failure to open the log is recorded like any other failed upload.
-    pub async fn copy(&self, upload: &Upload, source: Result<Source>) -> Result<Copied, Failure> {
+    pub async fn copy(
+        &self,
+        upload: &UploadRequest,
+        source: Result<LogSource>,
+    ) -> Result<UploadOutcome, UploadFailure> {
         let partition = &upload.partition.id;
         let not_indexed = AtomicBool::new(false);
         let copy = async {
@@ -174,23 +174,23 @@ impl Uploader {
         let copied =
             copy.await.map_err(|error| error.context(format_args!("{partition} from offset {}", upload.key.start)));
         let error = copied.as_ref().err();
-        error.inspect(|error| self.metrics.note_error(Stage::Upload, Some(&partition.topic), error));
+        error.inspect(|error| self.metrics.record_error(Stage::Upload, Some(&partition.topic), error));
         if error.is_none_or(|error| error.kind != Kind::Deferred) {
             self.activity.record_result(partition, error);
         }
-        copied.map_err(|error| Failure { error, certainly_not_indexed: not_indexed.into_inner() })
+        copied.map_err(|error| UploadFailure { error, certainly_not_indexed: not_indexed.into_inner() })
     }
 
     async fn upload_if_needed(
         &self,
-        upload: &Upload,
-        source: Result<Source>,
+        upload: &UploadRequest,
+        source: Result<LogSource>,
         timer: &UploadTimer,
         not_indexed: &AtomicBool,
-    ) -> Result<Copied> {
-        let Upload { partition, key, .. } = upload;
+    ) -> Result<UploadOutcome> {
+        let UploadRequest { partition, key, .. } = upload;
         let mut view = self.load_view(upload).await?;
-        let find_existing = |view: &View| view.live().find(|entry| entry.key.id == key.id).copied();
+        let find_existing = |view: &IndexView| view.live().find(|entry| entry.key.id == key.id).copied();
         not_indexed.store(find_existing(&view).is_none(), Ordering::Relaxed);
         self.archive.admission.admit_writer(upload.cluster.as_ref()).await?;
         if let Some(leader_epoch) = upload.leader_epoch {
@@ -200,12 +200,12 @@ impl Uploader {
         if existing.is_none() && !self.archive.setup.policy(&partition.id.topic).enabled {
             bail!(Refused, "uploads of topic {} are disabled: its policy has enabled = false", partition.id.topic);
         }
-        let is_limited = self.control.upload_limits(&partition.id, key.start) != Limits::NONE;
+        let is_limited = self.control.upload_limits(&partition.id, key.start) != RateLimits::NONE;
         let _permit =
             (is_limited && upload.origin != Origin::Tier).then(|| self.admission.admit(&partition.id)).transpose()?;
         let mut source = source?;
         if upload.origin != Origin::Plugin && view.facts().is_trimmed(key) {
-            return Ok(Copied::Unneeded);
+            return Ok(UploadOutcome::Skipped);
         }
         check_against_index(&view, upload)?;
         self.check_has_policy(&partition.id, &view).await?;
@@ -213,7 +213,7 @@ impl Uploader {
 
         let _slot = self.slots.acquire().await.map_err(|error| Error::new(Kind::Unavailable, error))?;
         self.control.check_not_paused(&partition.id.topic)?;
-        let buffers = self.buffers.share();
+        let buffers = self.buffers.for_upload();
         let mut known_checksum = None;
         if let Some(existing) = &existing {
             if (existing.key, existing.size) != (*key, source.size()) {
@@ -223,7 +223,7 @@ impl Uploader {
             known_checksum = self.stored_checksum(partition, existing).await?;
             if known_checksum.is_some() && self.archive.objects.has_log(&partition.id, existing).await? {
                 let is_same = Some(parts::checksum(&mut source, upload, &buffers).await?) == known_checksum;
-                return if is_same { Ok(Copied::Unneeded) } else { Err(conflict_error(&source, existing)) };
+                return if is_same { Ok(UploadOutcome::Skipped) } else { Err(conflict_error(&source, existing)) };
             }
             tracing::warn!(partition = %partition.id, offsets = ?key.offsets(), "replacing a damaged copy");
         }
@@ -241,18 +241,18 @@ impl Uploader {
         partition.record(IndexName::Live(entry)).await?;
         let notify = async {
             if upload.origin == Origin::Plugin {
-                self.notifications.tell(&partition.id).await;
+                self.notifications.notify(&partition.id).await;
             }
         };
         tokio::join!(self.confirm(upload, &entry, crc32c, &source), notify).0?;
-        self.metrics.note_upload(&partition.id.topic, entry.size);
+        self.metrics.record_upload(&partition.id.topic, entry.size);
         tracing::debug!(partition = %partition.id, offsets = ?key.offsets(), bytes = entry.size, "archived");
-        Ok(Copied::Stored)
+        Ok(UploadOutcome::Stored)
     }
 
     /// Refuses to add plaintext to an encrypted partition when no policy is loaded. This protects archives that have
     /// not yet recorded that they require a policy.
-    async fn check_has_policy(&self, id: &PartitionId, view: &View) -> Result<()> {
+    async fn check_has_policy(&self, id: &PartitionId, view: &IndexView) -> Result<()> {
         let setup = self.archive.setup.current();
         let has_no_policy = setup.keys.0.is_empty() && setup.policies.rules.is_empty();
         if let Some(newest) =
@@ -271,17 +271,17 @@ impl Uploader {
     /// Writes the `.log` and `.meta` objects, with the store, compression and key of the topic's current policy.
     async fn write_data(
         &self,
-        upload: &Upload,
+        upload: &UploadRequest,
         generation: u32,
         replaces: Option<&DamagedCopy>,
-        source: &mut Source,
-        buffers: &Share,
+        source: &mut LogSource,
+        buffers: &UploadBuffers,
         context: AttemptContext<'_>,
     ) -> Result<StoredCopy> {
         let setup = self.archive.setup.current();
         let id = &upload.partition.id;
         let policy = self.archive.setup.policy(&id.topic);
-        let target = setup.site(&policy.store)?;
+        let target = setup.store_named(&policy.store)?;
         let identify = async {
             match target.known_id() {
                 Some(StoreId::DEFAULT) => Ok(StoreId::DEFAULT),
@@ -292,15 +292,15 @@ impl Uploader {
         if let Some(name) = &policy.encryption_key {
             self.archive.admit_key(&setup, name).await?;
         }
-        let (store_id, ()) = tokio::try_join!(identify, upload.partition.begin())?;
+        let (store_id, ()) = tokio::try_join!(identify, upload.partition.ensure_marker())?;
         let mut retries = 1..MAX_ATTEMPTS;
         loop {
-            let mut sealer = Sealer::new(policy.zstd)?;
+            let mut encoder = BlockEncoder::new(policy.zstd)?;
             if let Some(name) = &policy.encryption_key {
-                sealer = sealer.encrypting(&setup.keys, name, id, &upload.key, source.size())?;
+                encoder = encoder.with_encryption(&setup.keys, name, id, &upload.key, source.size())?;
             }
             let attempt = Attempt::new(target.store.clone(), store_id, upload, generation);
-            match attempt.write(source, sealer, replaces, buffers, context).await {
+            match attempt.write(source, encoder, replaces, buffers, context).await {
                 Ok(written) => return Ok(written),
                 Err(error) if error.source_as::<UploadLost>().is_none() => return Err(error),
                 Err(error) if retries.next().is_none() || !source.rewind() => return Err(error),
@@ -310,7 +310,7 @@ impl Uploader {
     }
 
     /// Returns the partition's index, or fails if the partition was deleted.
-    async fn load_view(&self, upload: &Upload) -> Result<Arc<View>> {
+    async fn load_view(&self, upload: &UploadRequest) -> Result<Arc<IndexView>> {
         let partition = &upload.partition;
         // `tier` lists each partition once for all of its segments.
         let view = match upload.origin {
@@ -327,16 +327,20 @@ impl Uploader {
     /// Returns the CRC-32C of a stored copy's original log, or `None` if its `.meta` is missing or damaged.
     async fn stored_checksum(&self, partition: &Partition, entry: &Entry) -> Result<Option<u32>> {
         let Some(envelope) = self.archive.objects.valid_envelope(&partition.id, entry).await? else { return Ok(None) };
-        Ok(Some(envelope.open(&partition.id, &self.archive.setup.current().keys)?.crc32c))
+        Ok(Some(envelope.unpack(&partition.id, &self.archive.setup.current().keys)?.crc32c))
     }
 
     /// Checks that the stores were not replaced during the upload, and that the segment was neither deleted nor stored
     /// with different bytes. In the last two cases it removes the new copy.
-    async fn confirm(&self, upload: &Upload, entry: &Entry, crc32c: u32, source: &Source) -> Result<()> {
+    async fn confirm(&self, upload: &UploadRequest, entry: &Entry, crc32c: u32, source: &LogSource) -> Result<()> {
         let partition = &upload.partition;
         let key = &upload.key;
         let listing = async {
-            if upload.origin == Origin::Tier { Ok(partition.known()) } else { partition.view_of_segment(key).await }
+            if upload.origin == Origin::Tier {
+                Ok(partition.cached_view())
+            } else {
+                partition.view_of_segment(key).await
+            }
         };
         let data_store = async {
             if entry.store == StoreId::DEFAULT {
@@ -357,7 +361,7 @@ impl Uploader {
             }
         }
         let error = match conflicting {
-            _ if view.is_gone(key) => deleted_error(format!("segment {} was deleted during its upload", key.id)),
+            _ if view.has_tombstone(key) => deleted_error(format!("segment {} was deleted during its upload", key.id)),
             Some(conflicting) => conflict_error(source, conflicting),
             None => return Ok(()),
         };
@@ -367,18 +371,18 @@ impl Uploader {
 }
 
 /// Returns the epoch history and the log start that the upload reveals about its broker.
-fn broker_state(upload: &Upload, source: &Source) -> BrokerState {
+fn broker_state(upload: &UploadRequest, source: &LogSource) -> BrokerState {
     let history = upload.description.history.clone();
     let implied_start = source.first_batch().and_then(|batch| BrokerState::log_start_after(&history, batch));
     BrokerState {
         log_start: upload.log_start.max(implied_start).filter(|_| upload.origin == Origin::Plugin),
-        ..BrokerState::of(history)
+        ..BrokerState::from_history(history)
     }
 }
 
 /// Refuses a deleted segment, and a segment without leader epochs in a partition that has them.
-fn check_against_index(view: &View, upload: &Upload) -> Result<()> {
-    if view.is_gone(&upload.key) {
+fn check_against_index(view: &IndexView, upload: &UploadRequest) -> Result<()> {
+    if view.has_tombstone(&upload.key) {
         return Err(deleted_error(format!("segment {} was deleted, and its id cannot be used again", upload.key.id)));
     }
     // The segment would be stored under epoch 0, and readers would treat it as replaced by a later election.
@@ -393,7 +397,7 @@ fn deleted_error(message: String) -> Error {
     Error::new(Kind::Refused, message).with_source(WriteRefusal::Deleted)
 }
 
-fn conflict_error(source: &Source, stored: &Entry) -> Error {
+fn conflict_error(source: &LogSource, stored: &Entry) -> Error {
     let Entry { key: SegmentKey { id, start, end, .. }, size, .. } = stored;
     let stored = format!("offsets {start} to {} in {size} bytes", end - 1);
     Error::new(Kind::Conflict, format!("{source}: segment id {id} is already stored with other bytes ({stored})"))

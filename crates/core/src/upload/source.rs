@@ -20,8 +20,7 @@ use coldlog_store::Chunks;
 use futures::TryStreamExt;
 
 /// The bytes of one log, which are read once from start to end.
-// RENAME LogSource
-pub struct Source {
+pub struct LogSource {
     input: Input,
     size: u64,
     position: u64,
@@ -37,7 +36,7 @@ enum Input {
     Stream { chunks: parking_lot::Mutex<Chunks<'static>>, unread: Bytes, crc32c: u32 },
 }
 
-impl Source {
+impl LogSource {
     /// Creates a source that reads the first `size` bytes of a file.
     pub fn file(file: File, path: &Path, size: u64) -> Result<Self> {
         Self::spliced(Bytes::new(), file, path, 0..size)
@@ -156,7 +155,7 @@ impl Source {
     }
 }
 
-impl fmt::Display for Source {
+impl fmt::Display for LogSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.input {
             Input::File { path, .. } => path.display().fmt(f),

@@ -3,7 +3,7 @@
 
 use std::{future::Future, pin::pin, time::Duration};
 
-use coldlog_common::{error::Result, runtime::within, units::LONGEST_TIMEOUT};
+use coldlog_common::{error::Result, runtime::with_timeout, units::MAX_TIMEOUT};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
@@ -46,7 +46,7 @@ impl UploadTimer {
     ///
     /// A second, fixed deadline includes the pauses, because an upload must end well within `gc`'s grace period.
     pub async fn with_deadline<T>(&self, limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let mut work = pin!(within(LONGEST_TIMEOUT, coldlog_store::wait_out_throttling(work)));
+        let mut work = pin!(with_timeout(MAX_TIMEOUT, coldlog_store::wait_out_throttling(work)));
         while let Some(remaining) = limit.checked_sub(self.age()).filter(|remaining| !remaining.is_zero()) {
             if let Ok(outcome) = timeout(remaining, &mut work).await {
                 return outcome;

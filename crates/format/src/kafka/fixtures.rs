@@ -3,7 +3,7 @@
 use super::{
     batch::Header,
     epochs::{EpochStart, Epochs},
-    records::Marker,
+    records::TransactionMarker,
     rewrite::one_record,
 };
 
@@ -23,8 +23,8 @@ pub fn transactional(offset: i64, producer_id: i64) -> Vec<u8> {
 }
 
 /// Returns a transaction marker.
-pub fn marker(offset: i64, producer_id: i64, marker: Marker) -> Vec<u8> {
-    batch(offset, 0x30, producer_id, &[0, 0, 0, u8::from(marker == Marker::Commit)], &[0; 6])
+pub fn marker(offset: i64, producer_id: i64, marker: TransactionMarker) -> Vec<u8> {
+    batch(offset, 0x30, producer_id, &[0, 0, 0, u8::from(marker == TransactionMarker::Commit)], &[0; 6])
 }
 
 fn batch(offset: i64, attributes: i16, producer_id: i64, key: &[u8], value: &[u8]) -> Vec<u8> {

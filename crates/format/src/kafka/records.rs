@@ -81,8 +81,7 @@ impl Headers {
 
 /// The control record that ends a transaction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-// RENAME TransactionMarker
-pub enum Marker {
+pub enum TransactionMarker {
     /// The transaction was aborted.
     Abort,
     /// The transaction was committed.
@@ -128,12 +127,12 @@ pub fn first_offset(header: &Header, batch: &Bytes) -> Result<i64> {
 
 /// Returns the transaction marker in a control batch. KRaft's control batches, and batches that compaction has emptied,
 /// have none.
-pub fn marker(header: &Header, batch: &Bytes) -> Result<Option<Marker>> {
+pub fn marker(header: &Header, batch: &Bytes) -> Result<Option<TransactionMarker>> {
     let mut marker = None;
     for_each(header, batch, |record| {
         marker = match record.key.as_deref() {
-            Some([_, _, 0, 0, ..]) => Some(Marker::Abort),
-            Some([_, _, 0, 1, ..]) => Some(Marker::Commit),
+            Some([_, _, 0, 0, ..]) => Some(TransactionMarker::Abort),
+            Some([_, _, 0, 1, ..]) => Some(TransactionMarker::Commit),
             Some([_, _, _, _, ..]) => None,
             _ => bail!(Invalid, "corrupt batch: a control record has no type"),
         };

@@ -8,7 +8,7 @@ use coldlog_common::error::{Result, bail};
 use super::{
     batch::{HEADER_BYTES, Header, NO_TIMESTAMP, crc32c, field},
     codec::compress,
-    records::{self, Marker},
+    records::{self, TransactionMarker},
 };
 
 /// Returns a copy of a batch without the records below `start`, which must be inside the batch. A message of an older
@@ -56,7 +56,7 @@ pub fn from_offset(header: &Header, batch: &Bytes, start: i64) -> Result<Vec<u8>
     kept[35..43].copy_from_slice(&max_timestamp.to_be_bytes());
     kept[53..57].copy_from_slice(&sequence.to_be_bytes());
     kept[57..61].copy_from_slice(&count.to_be_bytes());
-    Ok(with_origin(&kept, header.leader_epoch, header.producer_id))
+    Ok(with_epoch_and_producer(&kept, header.leader_epoch, header.producer_id))
 }
 
 fn put_varint(out: &mut Vec<u8>, value: i64) {
@@ -70,8 +70,7 @@ fn put_nullable(out: &mut Vec<u8>, bytes: Option<&[u8]>) {
 }
 
 /// Returns a copy of a batch with another leader epoch and producer id. `batch` must be complete and verified.
-// RENAME with_epoch_and_producer
-pub fn with_origin(batch: &[u8], leader_epoch: i32, producer_id: i64) -> Vec<u8> {
+pub fn with_epoch_and_producer(batch: &[u8], leader_epoch: i32, producer_id: i64) -> Vec<u8> {
     let mut batch = batch.to_vec();
     batch[12..16].copy_from_slice(&leader_epoch.to_be_bytes());
     batch[43..51].copy_from_slice(&producer_id.to_be_bytes());
@@ -81,9 +80,9 @@ pub fn with_origin(batch: &[u8], leader_epoch: i32, producer_id: i64) -> Vec<u8>
 }
 
 /// Returns a marker at `offset` that ends a transaction. `last` is the header of the transaction's last batch.
-pub fn marker_after(last: &Header, offset: i64, marker: Marker) -> Vec<u8> {
+pub fn marker_after(last: &Header, offset: i64, marker: TransactionMarker) -> Vec<u8> {
     const TRANSACTIONAL_CONTROL: i16 = 0x30;
-    let key = [0, 0, 0, u8::from(marker == Marker::Commit)];
+    let key = [0, 0, 0, u8::from(marker == TransactionMarker::Commit)];
     let version_and_coordinator_epoch = [0; 6];
     let mut header = *last;
     header.base_offset = offset;

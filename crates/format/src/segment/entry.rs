@@ -139,15 +139,14 @@ pub struct Tombstone {
     /// The time of the delete, in milliseconds since the Unix epoch.
     pub at_ms: i64,
     /// The reason for the delete.
-    pub reason: Reason,
+    pub reason: DeleteReason,
     /// The `keep_deleted` setting at the time of the delete, so that a process with no policy also honours it.
     pub keep_ms: i64,
 }
 
 /// The reason why a segment was deleted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-// RENAME DeleteReason
-pub enum Reason {
+pub enum DeleteReason {
     /// Kafka deleted the segment through the plugin, which is given no reason.
     Kafka,
     /// The segment fell below the log start.
@@ -156,7 +155,7 @@ pub enum Reason {
     PartitionDeleted,
 }
 
-impl Reason {
+impl DeleteReason {
     /// Returns the name that a tombstone stores.
     pub fn name(self) -> &'static str {
         match self {
@@ -229,7 +228,7 @@ impl IndexName {
         if suffix == "gone" {
             let at_ms = number(next()?)?;
             let reason = next()?;
-            let reasons = [Reason::Kafka, Reason::Trimmed, Reason::PartitionDeleted];
+            let reasons = [DeleteReason::Kafka, DeleteReason::Trimmed, DeleteReason::PartitionDeleted];
             let reason = reasons.into_iter().find(|known| known.name() == reason)?;
             let keep_ms = next().map_or(Some(0), number)?;
             return Some(Self::Gone(Tombstone { key, at_ms, reason, keep_ms }));
@@ -328,7 +327,7 @@ mod tests {
     #[test]
     fn the_largest_values_round_trip_within_a_file_name() {
         let entry = Entry { max_timestamp: i64::MAX, ..Entry::example(0..i64::MAX, i32::MAX, i32::MAX) };
-        let gone = Tombstone { key: entry.key, at_ms: 7, reason: Reason::Trimmed, keep_ms: i64::MAX };
+        let gone = Tombstone { key: entry.key, at_ms: 7, reason: DeleteReason::Trimmed, keep_ms: i64::MAX };
         let names = [IndexName::Live(entry), IndexName::Gone(gone), IndexName::Start(IndexName::DELETED)];
         for name in names.into_iter().chain([IndexName::Since(5), IndexName::Leader(i32::MAX)]) {
             assert!(name.to_string().len() <= LIVE.len() && LIVE.len() <= 255);

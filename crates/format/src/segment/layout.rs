@@ -12,11 +12,9 @@ pub const STORES: &str = "control/stores/";
 /// The prefix of the facts about the whole archive.
 pub const FACTS: &str = "control/facts/";
 /// The prefix of the change notifications, which list the partitions whose index has changed.
-// RENAME CHANGE_NOTIFICATIONS
-pub const HINTS: &str = "control/hints/";
+pub const CHANGE_NOTIFICATIONS: &str = "control/hints/";
 /// The prefix of the control commands, such as a pause or a policy override.
-// RENAME CONTROL_COMMANDS
-pub const RECORDS: &str = "control/changes/";
+pub const CONTROL_COMMANDS: &str = "control/changes/";
 /// The prefix of the sidecars' heartbeats.
 pub const HEARTBEATS: &str = "control/sidecars/";
 /// The prefix of the mirrors' reports.
@@ -71,20 +69,17 @@ impl Tree {
 }
 
 /// Parses the name of a topic's directory, including its trailing slash.
-// RENAME parse_topic_directory
-pub fn topic_of(directory: &str) -> Option<Topic> {
+pub fn parse_topic_directory(directory: &str) -> Option<Topic> {
     Topic::new(directory.strip_prefix('_')?.strip_suffix("_/")?).ok()
 }
 
 /// Parses the name of a topic id's directory, including its trailing slash.
-// RENAME parse_topic_id_directory
-pub fn topic_id_of(directory: &str) -> Option<Uuid> {
+pub fn parse_topic_id_directory(directory: &str) -> Option<Uuid> {
     Uuid::from_hex(directory.strip_suffix('/')?)
 }
 
 /// Parses the name of a partition's directory, including its trailing slash.
-// RENAME parse_partition_directory
-pub fn partition_of(directory: &str) -> Option<i32> {
+pub fn parse_partition_directory(directory: &str) -> Option<i32> {
     directory.strip_suffix('/')?.parse().ok().filter(|number| *number >= 0)
 }
 
@@ -123,8 +118,7 @@ impl DataName {
     }
 
     /// Returns true if this is the name of the entry's `.log` or `.meta`.
-    // RENAME belongs_to
-    pub fn is_of(&self, entry: &Entry) -> bool {
+    pub fn belongs_to(&self, entry: &Entry) -> bool {
         Self::of(entry).contains(self)
     }
 

@@ -11,8 +11,7 @@ const FORMAT: u32 = 1;
 
 /// The contents of a marker, which identify a store and the archive that it belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-// RENAME ArchiveMarker
-pub struct Marker {
+pub struct ArchiveMarker {
     /// The archive's random id.
     pub archive: Uuid,
     /// The id by which index entries refer to this store.
@@ -45,7 +44,7 @@ pub enum MarkerError {
     WrongStore,
 }
 
-impl Marker {
+impl ArchiveMarker {
     /// Returns the marker as one line of JSON.
     pub fn encode(&self) -> Bytes {
         let archive = self.archive.hex();

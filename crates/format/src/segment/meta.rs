@@ -7,7 +7,7 @@ use coldlog_common::error::{Context, Error, Kind, Result, bail};
 use prost::Message;
 
 use super::{
-    BLOCK_BYTES, Blocks, Entry, Envelope, Keyring, Scan, Sealer, Transactions, proto,
+    BLOCK_BYTES, BlockEncoder, BlockTable, Entry, Keyring, ScanResult, StoredMeta, Transactions, proto,
     transform::{self, Cipher, EncryptedPart},
 };
 use crate::kafka::{PartitionId, epochs::Epochs};
@@ -29,8 +29,7 @@ pub struct IndexFiles {
 
 /// The metadata that a broker supplies with a segment.
 #[derive(Clone, Debug, PartialEq)]
-// RENAME BrokerMetadata
-pub struct Description {
+pub struct BrokerMetadata {
     /// The leader epochs within the segment.
     pub epochs: Epochs,
     /// The partition's leader epochs up to the segment's end.
@@ -44,9 +43,8 @@ pub struct Description {
 /// A `.meta` object with its contents decrypted and decoded. It describes everything about a segment except its
 /// records.
 #[derive(Debug)]
-// RENAME SegmentMeta
-pub struct Meta {
-    stored_meta: Envelope,
+pub struct SegmentMeta {
+    stored_meta: StoredMeta,
     /// The segment's index files.
     pub indexes: IndexFiles,
     /// The outcomes of the transactions that end in the segment.
@@ -54,25 +52,29 @@ pub struct Meta {
     /// The CRC-32C of the broker's whole file.
     pub crc32c: u32,
     /// An estimate of the memory that this value takes.
-    // RENAME memory_bytes
-    pub bytes: usize,
+    pub memory_bytes: usize,
     seek_points: Vec<proto::SeekPoint>,
     cipher: Option<Cipher>,
 }
 
-impl Deref for Meta {
-    type Target = Envelope;
+impl Deref for SegmentMeta {
+    type Target = StoredMeta;
 
-    fn deref(&self) -> &Envelope {
+    fn deref(&self) -> &StoredMeta {
         &self.stored_meta
     }
 }
 
-impl Envelope {
+impl StoredMeta {
     /// Builds the `.meta` of an uploaded log. The scan supplies the offset and time indexes if the broker did not.
-    // RENAME build
-    pub fn seal(entry: Entry, description: Description, scan: Scan, blocks: Blocks, encoder: Sealer) -> Result<Self> {
-        let Description { epochs, history, broker_id, indexes } = description;
+    pub fn build(
+        entry: Entry,
+        description: BrokerMetadata,
+        scan: ScanResult,
+        blocks: BlockTable,
+        encoder: BlockEncoder,
+    ) -> Result<Self> {
+        let BrokerMetadata { epochs, history, broker_id, indexes } = description;
         let contents = proto::Contents {
             offset_index: Some(indexes.offset.unwrap_or(scan.offset_index.into())),
             time_index: Some(indexes.time.unwrap_or(scan.time_index.into())),
@@ -88,8 +90,7 @@ impl Envelope {
     }
 
     /// Decrypts the contents if they are encrypted, and decodes them.
-    // RENAME unpack
-    pub fn open(mut self, partition: &PartitionId, keys: &Keyring) -> Result<Meta> {
+    pub fn unpack(mut self, partition: &PartitionId, keys: &Keyring) -> Result<SegmentMeta> {
         let Entry { key, size, .. } = self.entry;
         let mut contents = std::mem::take(&mut self.contents);
         let mut cipher = None;
@@ -110,8 +111,8 @@ impl Envelope {
             size_of_val(&transactions.last_markers[..]),
             size_of_val(&transactions.unfinished[..]),
         ];
-        Ok(Meta {
-            bytes: 1024 + encoded_bytes + self.entry.blocks() as usize * 20 + tables.iter().sum::<usize>(),
+        Ok(SegmentMeta {
+            memory_bytes: 1024 + encoded_bytes + self.entry.blocks() as usize * 20 + tables.iter().sum::<usize>(),
             stored_meta: self,
             indexes: IndexFiles {
                 offset: contents.offset_index,
@@ -128,7 +129,7 @@ impl Envelope {
     }
 }
 
-impl Meta {
+impl SegmentMeta {
     /// Returns true if the segment is encrypted.
     pub fn is_encrypted(&self) -> bool {
         self.cipher.is_some()
@@ -140,8 +141,7 @@ impl Meta {
     }
 
     /// Verifies, decrypts and decompresses a stored block, and returns the broker's bytes.
-    // RENAME decode_block
-    pub fn open_block(&self, block: u32, stored: Bytes) -> Result<Bytes> {
+    pub fn decode_block(&self, block: u32, stored: Bytes) -> Result<Bytes> {
         self.check_block(block, &stored)?;
         let size = (self.entry.size - u64::from(block) * BLOCK_BYTES).min(BLOCK_BYTES) as usize;
         transform::decode_block(self.cipher.as_ref(), block, stored, size).context(format_args!("block {block}"))
@@ -158,7 +158,7 @@ impl Meta {
     }
 
     /// Returns true if a new scan of the log found record timestamps that a lookup by time would miss.
-    pub fn misses_times_of(&self, scan: &Scan) -> bool {
+    pub fn misses_times_of(&self, scan: &ScanResult) -> bool {
         // A segment with no time at all is searched from its start.
         self.entry.max_timestamp >= 0
             && (scan.max_timestamp > self.entry.max_timestamp || scan.seek_points != self.seek_points)
@@ -174,7 +174,7 @@ mod tests {
     use super::*;
     use crate::{
         kafka::{Topic, Uuid, fixtures},
-        segment::Scanner,
+        segment::LogScanner,
     };
 
     const SNAPSHOT: &[u8] = b"a producer snapshot";
@@ -182,7 +182,7 @@ mod tests {
     struct StoredSegment {
         log: Vec<u8>,
         blocks: Vec<Bytes>,
-        stored_meta: Envelope,
+        stored_meta: StoredMeta,
     }
 
     fn partition(number: i32) -> PartitionId {
@@ -196,14 +196,14 @@ mod tests {
     fn store(zstd: bool, encrypt: bool) -> StoredSegment {
         let log: Vec<u8> = (0..30).flat_map(|offset| fixtures::plain(offset, &[7; 100_000])).collect();
         let entry = Entry { size: log.len() as u64, ..Entry::example(0..30, 0, 0) };
-        let mut scanner = Scanner::new(0..30);
-        let mut encoder = Sealer::new(zstd).unwrap();
-        let mut table = Blocks::default();
+        let mut scanner = LogScanner::new(0..30);
+        let mut encoder = BlockEncoder::new(zstd).unwrap();
+        let mut table = BlockTable::default();
         if encrypt {
-            encoder = encoder.encrypting(&keys(), "main", &partition(0), &entry.key, entry.size).unwrap();
+            encoder = encoder.with_encryption(&keys(), "main", &partition(0), &entry.key, entry.size).unwrap();
         }
         scanner.feed(&log).unwrap();
-        let encode = |block: &[u8]| Bytes::from(encoder.seal_block(block.to_vec(), 0).unwrap());
+        let encode = |block: &[u8]| Bytes::from(encoder.encode_block(block.to_vec(), 0).unwrap());
         let blocks: Vec<Bytes> = log.chunks(BLOCK_BYTES as usize).map(encode).collect();
         blocks.iter().for_each(|block| table.push(block));
         let indexes = IndexFiles {
@@ -212,12 +212,12 @@ mod tests {
             ..IndexFiles::default()
         };
         let epochs = fixtures::epochs(&[(0, 0)]);
-        let description = Description { history: epochs.clone(), epochs, broker_id: -1, indexes };
+        let description = BrokerMetadata { history: epochs.clone(), epochs, broker_id: -1, indexes };
         let entry = Entry { stored_size: table.bytes(), ..entry };
         StoredSegment {
             log,
             blocks,
-            stored_meta: Envelope::seal(entry, description, scanner.finish().unwrap(), table, encoder).unwrap(),
+            stored_meta: StoredMeta::build(entry, description, scanner.finish().unwrap(), table, encoder).unwrap(),
         }
     }
 
@@ -233,8 +233,8 @@ mod tests {
             assert_eq!(contains(&blocks[1], &[7; 64]), !encrypt && !zstd);
             assert_eq!(stored_meta.entry.stored_size < 10_000, zstd);
 
-            let meta = Envelope::decode(&stored_meta.encode()).unwrap().open(&partition(0), &keys()).unwrap();
-            let opened = blocks.into_iter().zip(0..).map(|(stored, block)| meta.open_block(block, stored).unwrap());
+            let meta = StoredMeta::decode(&stored_meta.encode()).unwrap().unpack(&partition(0), &keys()).unwrap();
+            let opened = blocks.into_iter().zip(0..).map(|(stored, block)| meta.decode_block(block, stored).unwrap());
             assert!(opened.collect::<Vec<_>>().concat() == log);
             let IndexFiles { offset, transaction, leader_epochs, .. } = meta.indexes;
             assert_eq!((offset.unwrap().len(), transaction, leader_epochs), (29 * 8, Some(Bytes::new()), None));
@@ -243,9 +243,9 @@ mod tests {
 
     #[test]
     fn precompressed_and_incompressible_blocks_are_stored_unchanged() {
-        let mut encoder = Sealer::new(true).unwrap();
-        assert_eq!(encoder.seal_block(vec![7; 1000], 900).unwrap(), [7; 1000]);
-        assert_eq!(encoder.seal_block(vec![1, 2, 3], 0).unwrap(), [1, 2, 3]);
+        let mut encoder = BlockEncoder::new(true).unwrap();
+        assert_eq!(encoder.encode_block(vec![7; 1000], 900).unwrap(), [7; 1000]);
+        assert_eq!(encoder.encode_block(vec![1, 2, 3], 0).unwrap(), [1, 2, 3]);
     }
 
     #[test]
@@ -254,15 +254,15 @@ mod tests {
         for at in 0..bytes.len() {
             let mut damaged = bytes.to_vec();
             damaged[at] ^= 1;
-            assert_eq!(Envelope::decode(&damaged.into()).unwrap_err().kind, Kind::DataLoss);
-            assert_eq!(Envelope::decode(&bytes.slice(..at)).unwrap_err().kind, Kind::DataLoss);
+            assert_eq!(StoredMeta::decode(&damaged.into()).unwrap_err().kind, Kind::DataLoss);
+            assert_eq!(StoredMeta::decode(&bytes.slice(..at)).unwrap_err().kind, Kind::DataLoss);
         }
     }
 
     #[test]
     fn seeks_land_shortly_before_the_record() {
         let StoredSegment { log, stored_meta, .. } = store(false, false);
-        let meta = stored_meta.open(&partition(0), &keys()).unwrap();
+        let meta = stored_meta.unpack(&partition(0), &keys()).unwrap();
         let batch_bytes = log.len() as u64 / 30;
         for offset in 0..30 {
             let expected = offset as u64 / 3 * 3 * batch_bytes;
@@ -273,21 +273,21 @@ mod tests {
     #[test]
     fn encryption_binds_a_block_to_its_segment_and_position_even_with_valid_checksums() {
         let StoredSegment { mut blocks, mut stored_meta, .. } = store(false, true);
-        assert_eq!(stored_meta.clone().open(&partition(1), &keys()).unwrap_err().kind, Kind::DataLoss);
+        assert_eq!(stored_meta.clone().unpack(&partition(1), &keys()).unwrap_err().kind, Kind::DataLoss);
         let mut other_segment = stored_meta.clone();
         other_segment.entry.key.id = Uuid::ZERO;
-        assert_eq!(other_segment.open(&partition(0), &keys()).unwrap_err().kind, Kind::DataLoss);
+        assert_eq!(other_segment.unpack(&partition(0), &keys()).unwrap_err().kind, Kind::DataLoss);
 
         blocks.swap(0, 1);
-        stored_meta.blocks = Blocks::default();
+        stored_meta.blocks = BlockTable::default();
         blocks.iter().for_each(|block| stored_meta.blocks.push(block));
-        let error = stored_meta.open(&partition(0), &keys()).unwrap().open_block(0, blocks.remove(0)).unwrap_err();
+        let error = stored_meta.unpack(&partition(0), &keys()).unwrap().decode_block(0, blocks.remove(0)).unwrap_err();
         assert!(error.to_string().contains("does not decrypt"), "{error}");
     }
 
     #[test]
     fn a_missing_or_wrong_key_is_named_and_a_renamed_one_works() {
-        let open = |keys: &[(&str, u8)]| store(false, true).stored_meta.open(&partition(0), &Keyring::example(keys));
+        let open = |keys: &[(&str, u8)]| store(false, true).stored_meta.unpack(&partition(0), &Keyring::example(keys));
         assert!(open(&[]).unwrap_err().to_string().contains("key `main`, which is not configured"));
         assert!(open(&[("main", 2)]).unwrap_err().to_string().contains("key `main` is wrong"));
         assert!(open(&[("main", 2), ("old", 1)]).is_ok());
@@ -299,8 +299,8 @@ mod tests {
         let both = Keyring::example(&[("main", 1), ("next", 2)]);
         let rekeyed = stored_meta.rekeyed(&both, "next").unwrap().unwrap();
         assert_eq!((rekeyed.entry.revision, rekeyed.rekeyed(&both, "next").unwrap()), (2, None));
-        assert!(rekeyed.clone().open(&partition(0), &keys()).is_err());
-        let meta = rekeyed.open(&partition(0), &Keyring::example(&[("next", 2)])).unwrap();
-        assert!(meta.open_block(2, blocks[2].clone()).is_ok());
+        assert!(rekeyed.clone().unpack(&partition(0), &keys()).is_err());
+        let meta = rekeyed.unpack(&partition(0), &Keyring::example(&[("next", 2)])).unwrap();
+        assert!(meta.decode_block(2, blocks[2].clone()).is_ok());
     }
 }

@@ -15,14 +15,14 @@ mod transactions;
 mod transform;
 
 pub use buffer::BlockBuffer;
-pub use entry::{Entry, IndexName, Origin, Reason, SegmentKey, StoreId, Tombstone};
+pub use entry::{DeleteReason, Entry, IndexName, Origin, SegmentKey, StoreId, Tombstone};
 pub use fact::{ArchiveFact, LogStart, LogVersion, PartitionFact};
 pub use keys::{Keyring, SecretKey};
-pub use meta::{Description, IndexFiles, Meta};
-pub use scan::{Scan, Scanner};
-pub use stored_meta::{Blocks, Envelope};
-pub use transactions::{Outcome, Transactions};
-pub use transform::Sealer;
+pub use meta::{BrokerMetadata, IndexFiles, SegmentMeta};
+pub use scan::{LogScanner, ScanResult};
+pub use stored_meta::{BlockTable, StoredMeta};
+pub use transactions::{TransactionOutcome, Transactions};
+pub use transform::BlockEncoder;
 
 /// The size of a block, which is the unit in which a log is checksummed, compressed, encrypted and cached.
 pub const BLOCK_BYTES: u64 = 1 << 20;

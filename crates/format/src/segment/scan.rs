@@ -20,8 +20,7 @@ const SEEK_INTERVAL_BYTES: u64 = 256 << 10;
 const MAX_MARKER_BYTES: usize = 4096;
 
 /// The result of scanning a whole log.
-// RENAME ScanResult
-pub struct Scan {
+pub struct ScanResult {
     /// The CRC-32C of the whole file.
     pub crc32c: u32,
     /// The offset after the last batch.
@@ -38,8 +37,7 @@ pub struct Scan {
 }
 
 /// Verifies the CRCs and the offset order of a log's batches as its bytes arrive.
-// RENAME LogScanner
-pub struct Scanner {
+pub struct LogScanner {
     /// The offsets that later batches may have.
     remaining_offsets: Range<i64>,
     batch_position: u64,
@@ -63,7 +61,7 @@ struct PartialBatch {
     remaining: usize,
 }
 
-impl Scanner {
+impl LogScanner {
     /// Creates a scanner for a log whose batches must lie within `offsets`.
     pub fn new(offsets: Range<i64>) -> Self {
         Self {
@@ -91,7 +89,7 @@ impl Scanner {
     }
 
     /// Ends the scan, and fails if the log ends inside a batch.
-    pub fn finish(self) -> Result<Scan> {
+    pub fn finish(self) -> Result<ScanResult> {
         let position = self.batch_position;
         if let Some(PartialBatch { header, remaining, .. }) = self.partial {
             bail!(Invalid, "at byte {position}: torn batch: it lacks {remaining} of its {} bytes", header.size);
@@ -100,7 +98,7 @@ impl Scanner {
             bail!(Invalid, "at byte {position}: torn batch: it ends inside its header");
         }
         let BuiltIndexes { offset_index, time_index } = self.indexes.finish();
-        Ok(Scan {
+        Ok(ScanResult {
             crc32c: self.file_crc.finalize() as u32,
             end_offset: self.remaining_offsets.start,
             max_timestamp: self.max_timestamp,
@@ -224,17 +222,17 @@ fn take<'a>(bytes: &mut &'a [u8], max_bytes: usize) -> &'a [u8] {
 mod tests {
     use super::*;
     use crate::{
-        kafka::{batch::crc32c, fixtures, records::Marker},
-        segment::Outcome,
+        kafka::{batch::crc32c, fixtures, records::TransactionMarker},
+        segment::TransactionOutcome,
     };
 
     fn log() -> Vec<u8> {
-        let abort = fixtures::marker(7, 42, Marker::Abort);
+        let abort = fixtures::marker(7, 42, TransactionMarker::Abort);
         [fixtures::plain(5, b"first"), fixtures::transactional(6, 42), abort, fixtures::plain(8, b"last")].concat()
     }
 
-    fn scan(log: &[u8], chunk: usize) -> Result<Scan> {
-        let mut scanner = Scanner::new(5..9);
+    fn scan(log: &[u8], chunk: usize) -> Result<ScanResult> {
+        let mut scanner = LogScanner::new(5..9);
         log.chunks(chunk).try_for_each(|chunk| scanner.feed(chunk).map(drop))?;
         scanner.finish()
     }
@@ -245,7 +243,7 @@ mod tests {
         for chunk in 1..=log.len() {
             let scan = scan(&log, chunk).unwrap();
             assert_eq!((scan.crc32c, scan.max_timestamp), (crc32c(&log), 80));
-            assert_eq!(scan.transactions.outcome(42, 6), Some(Outcome::Aborted));
+            assert_eq!(scan.transactions.outcome(42, 6), Some(TransactionOutcome::Aborted));
             assert_eq!(scan.time_index, [&80i64.to_be_bytes()[..], &3i32.to_be_bytes()].concat());
         }
     }

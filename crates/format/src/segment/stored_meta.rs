@@ -19,8 +19,7 @@ const VERSION: u8 = 1;
 
 /// A `.meta` object as it is stored. Its contents, such as Kafka's index files, are still encoded and may be encrypted.
 #[derive(Clone, Debug, PartialEq)]
-// RENAME StoredMeta
-pub struct Envelope {
+pub struct StoredMeta {
     /// The segment's index entry, from which a lost index can be rebuilt.
     pub entry: Entry,
     /// The leader epochs within the segment.
@@ -29,7 +28,7 @@ pub struct Envelope {
     pub history: Epochs,
     /// The id of the broker that uploaded the segment, or -1 if it is not known.
     pub broker_id: i32,
-    pub(super) blocks: Blocks,
+    pub(super) blocks: BlockTable,
     pub(super) wrapped_key: Option<proto::WrappedKey>,
     /// The encoded `Contents` message, which is encrypted if there is a wrapped key.
     pub(super) contents: Bytes,
@@ -37,13 +36,12 @@ pub struct Envelope {
 
 /// The position and checksum of each block of a `.log` object, as stored.
 #[derive(Clone, Debug, Default, PartialEq)]
-// RENAME BlockTable
-pub struct Blocks {
+pub struct BlockTable {
     ends: Vec<u64>,
     checksums: Vec<u32>,
 }
 
-impl Blocks {
+impl BlockTable {
     /// Adds the next stored block.
     pub fn push(&mut self, stored: &[u8]) {
         self.ends.push(self.bytes() + stored.len() as u64);
@@ -56,7 +54,7 @@ impl Blocks {
     }
 }
 
-impl Envelope {
+impl StoredMeta {
     /// Returns the bytes of the `.meta` object.
     pub fn encode(&self) -> Bytes {
         let body = proto::Meta {
@@ -109,7 +107,7 @@ impl Envelope {
             *end += u64::from(*length);
             Some(*end)
         });
-        let blocks = Blocks { ends: ends.collect(), checksums: body.block_checksums };
+        let blocks = BlockTable { ends: ends.collect(), checksums: body.block_checksums };
         let count = entry.blocks() as usize;
         if (blocks.ends.len(), blocks.checksums.len(), blocks.bytes()) != (count, count, entry.stored_size)
             || body.block_lengths.iter().any(|length| !(1..=2 * BLOCK_BYTES).contains(&u64::from(*length)))

@@ -5,12 +5,11 @@
 use std::collections::BTreeMap;
 
 use super::proto;
-use crate::kafka::{records::Marker, snapshot::OpenTransaction};
+use crate::kafka::{records::TransactionMarker, snapshot::OpenTransaction};
 
 /// The way in which a transaction ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-// RENAME TransactionOutcome
-pub enum Outcome {
+pub enum TransactionOutcome {
     /// The transaction's records are visible to every consumer.
     Committed,
     /// The transaction's records are hidden from `read_committed` consumers.
@@ -39,7 +38,7 @@ impl Transactions {
     }
 
     /// Returns the outcome of the producer's first marker at or after `offset`, if this segment contains one.
-    pub fn outcome(&self, producer_id: i64, offset: i64) -> Option<Outcome> {
+    pub fn outcome(&self, producer_id: i64, offset: i64) -> Option<TransactionOutcome> {
         let last = self.0.last_markers.binary_search_by_key(&producer_id, |marker| marker.producer_id).ok()?;
         if self.0.last_markers[last].offset < offset {
             return None;
@@ -48,9 +47,9 @@ impl Transactions {
             self.0.aborts.partition_point(|abort| (abort.producer_id, abort.marker_offset) < (producer_id, offset));
         Some(match self.0.aborts.get(next) {
             Some(abort) if abort.producer_id == producer_id && abort.previous_marker_offset < offset => {
-                Outcome::Aborted
+                TransactionOutcome::Aborted
             }
-            _ => Outcome::Committed,
+            _ => TransactionOutcome::Committed,
         })
     }
 }
@@ -67,10 +66,10 @@ impl TransactionsBuilder {
         self.unfinished.entry(producer_id).or_insert(first_offset);
     }
 
-    pub fn add(&mut self, producer_id: i64, marker_offset: i64, marker: Marker) {
+    pub fn add(&mut self, producer_id: i64, marker_offset: i64, marker: TransactionMarker) {
         self.unfinished.remove(&producer_id);
         let previous_marker_offset = self.last_markers.insert(producer_id, marker_offset).unwrap_or(-1);
-        if marker == Marker::Abort {
+        if marker == TransactionMarker::Abort {
             self.aborts.push(proto::Abort { producer_id, previous_marker_offset, marker_offset });
         }
     }
@@ -95,7 +94,7 @@ mod tests {
 
     #[test]
     fn the_outcome_is_that_of_the_next_marker() {
-        use Marker::{Abort, Commit};
+        use TransactionMarker::{Abort, Commit};
         let markers =
             [(7, 10, Abort), (8, 12, Commit), (7, 20, Commit), (7, 30, Abort), (9, 33, Abort), (7, 40, Commit)];
         let mut builder = TransactionsBuilder::default();
@@ -104,8 +103,8 @@ mod tests {
         for (producer, offset) in (6..=10).flat_map(|producer| (0..45).map(move |offset| (producer, offset))) {
             let next = markers.iter().find(|marker| marker.0 == producer && marker.1 >= offset);
             let expected = next.map(|&(.., marker)| match marker {
-                Abort => Outcome::Aborted,
-                Commit => Outcome::Committed,
+                Abort => TransactionOutcome::Aborted,
+                Commit => TransactionOutcome::Committed,
             });
             assert_eq!(transactions.outcome(producer, offset), expected, "producer {producer} at {offset}");
         }

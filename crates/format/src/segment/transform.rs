@@ -74,8 +74,7 @@ impl Cipher {
 }
 
 /// Compresses and encrypts one upload attempt. It must not be used for a second attempt, which would repeat its nonces.
-// RENAME BlockEncoder
-pub struct Sealer {
+pub struct BlockEncoder {
     compressor: Option<zstd::bulk::Compressor<'static>>,
     encryption: Option<Encryption>,
     next_block: u32,
@@ -86,7 +85,7 @@ struct Encryption {
     wrapped_key: WrappedKey,
 }
 
-impl Sealer {
+impl BlockEncoder {
     /// Creates an encoder that compresses if `zstd` is true, and does not encrypt.
     pub fn new(zstd: bool) -> Result<Self> {
         let compressor = zstd.then(|| zstd::bulk::Compressor::new(ZSTD_LEVEL)).transpose()?;
@@ -94,8 +93,7 @@ impl Sealer {
     }
 
     /// Adds encryption with a new random data key, which the named key wraps.
-    // RENAME with_encryption
-    pub fn encrypting(
+    pub fn with_encryption(
         self,
         keys: &Keyring,
         name: &str,
@@ -115,15 +113,13 @@ impl Sealer {
     }
 
     /// Returns the largest possible size of the `.log` object for a file of `size` bytes.
-    // RENAME max_stored_bytes
-    pub fn most_stored_bytes(&self, size: u64) -> u64 {
+    pub fn max_stored_bytes(&self, size: u64) -> u64 {
         size + self.encryption.as_ref().map_or(0, |_| size.div_ceil(BLOCK_BYTES) * TAG_BYTES as u64)
     }
 
     /// Encodes the next block. `precompressed` is the number of its bytes in batches that their producer compressed. If
     /// they are over three quarters of the block, it is not compressed again.
-    // RENAME encode_block
-    pub fn seal_block(&mut self, mut block: Vec<u8>, precompressed: usize) -> Result<Vec<u8>> {
+    pub fn encode_block(&mut self, mut block: Vec<u8>, precompressed: usize) -> Result<Vec<u8>> {
         if let Some(compressor) = self.compressor.as_mut().filter(|_| precompressed <= block.len() / 4 * 3) {
             let compressed = compressor.compress(&block)?;
             // A reader recognizes a compressed block only by its being shorter than the original.

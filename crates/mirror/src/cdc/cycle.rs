@@ -10,7 +10,7 @@ use coldlog_common::{
     error::{Context, Result},
     runtime,
 };
-use coldlog_core::control::State;
+use coldlog_core::control::ControlState;
 use coldlog_format::kafka::Topic;
 
 use super::{
@@ -139,7 +139,7 @@ fn handle_unclean_election(
 
 impl DatabaseCycle<'_> {
     /// Runs the cycle, and table maintenance if that is due.
-    pub fn run(mut self, survey: &PartitionSurvey, control: &State) -> Result<CycleOutcome, Failure> {
+    pub fn run(mut self, survey: &PartitionSurvey, control: &ControlState) -> Result<CycleOutcome, Failure> {
         let input = self.input;
         let plan = self.plan;
         let applies_to_database = |topic: &Option<String>| {
@@ -152,7 +152,10 @@ impl DatabaseCycle<'_> {
             .map(|(id, _)| id)
             .collect();
         let is_flushing = input.options.once || !jobs.is_subset(&self.session.completed_flushes);
-        let is_paused = plan.topics.iter().any(|topic| control.mirrors.of(topic.as_str(), runtime::now_ms()).is_some());
+        let is_paused = plan
+            .topics
+            .iter()
+            .any(|topic| control.mirror_pauses.for_topic(topic.as_str(), runtime::now_ms()).is_some());
         let is_surveyed = self.survey(survey).at(Stage::Read)?;
         let is_complete = is_paused || !is_surveyed || self.write_change_logs(is_flushing)?;
         let is_drained = is_surveyed && self.cut_planner(&[], is_flushing).is_drained();
@@ -237,7 +240,7 @@ impl DatabaseCycle<'_> {
                     );
                     let duplicates_end = duplicates_end.context(&partition.extent.id)?;
                     if duplicates_end > partition.next {
-                        partition.start.position.pass(duplicates_end);
+                        partition.start.position.advance_to(duplicates_end);
                         partition = partition.unscanned();
                     }
                 }
@@ -249,11 +252,11 @@ impl DatabaseCycle<'_> {
             .extend(metadata_survey.errors.iter().map(|error| Failure { stage: Stage::Read, error: error.clone() }));
         if let Some(topic) = database.heartbeats().filter(|_| source.has_brokers()) {
             let heartbeat_survey = block_on(source.survey(&[topic], self.input.options.share, &mut session.listings));
-            let last = |extent| cursor::last_time(source, extent);
+            let last = |extent| cursor::last_timestamp(source, extent);
             session.heartbeat_ms = session.heartbeat_ms.max(heartbeat_survey.extents.iter().filter_map(last).max());
         }
         let last_heard_ms = session.heartbeat_ms.map(|heartbeat_ms| heartbeat_ms.max(session.sent_ms));
-        self.lakehouse.status.update(&self.plan.name, |table_status| table_status.heard_ms = last_heard_ms);
+        self.lakehouse.status.update(&self.plan.name, |table_status| table_status.last_source_event_ms = last_heard_ms);
         Ok(table_survey.errors.is_empty() && metadata_survey.errors.is_empty())
     }
 
@@ -457,7 +460,8 @@ impl DatabaseCycle<'_> {
     fn has_unplanned_topics(&self) -> Result<bool> {
         let mut topics = BTreeSet::new();
         block_on(self.planner.find_topics(self.input.source, &mut topics)).pop().map_or(Ok(()), Err)?;
-        let has_prefix = |topic: &Topic| names::parts(topic).is_some_and(|[prefix, ..]| prefix == self.database.prefix);
+        let has_prefix =
+            |topic: &Topic| names::split_topic(topic).is_some_and(|[prefix, ..]| prefix == self.database.prefix);
         Ok(self.database.meta.is_some()
             && topics
                 .iter()

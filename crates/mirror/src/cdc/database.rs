@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use coldlog_common::error::Kind;
-use coldlog_core::control::State;
+use coldlog_core::control::ControlState;
 
 use super::{
     apply::key_index::KeyStore,
@@ -48,7 +48,7 @@ impl DatabaseMirror {
         plan: &TablePlan,
         database: &Database,
         survey: &PartitionSurvey,
-        control: &State,
+        control: &ControlState,
     ) -> Result<CycleOutcome, Failure> {
         let DatabaseContext { input, lakehouse, planner, checked_sources, interval } = context;
         if self.session.is_none() {

@@ -41,8 +41,7 @@ pub fn view_of(state: &TableName) -> TableName {
 }
 
 /// Splits a table's topic into its prefix, schema name and table name.
-// RENAME split_topic
-pub fn parts(topic: &Topic) -> Option<[&str; 3]> {
+pub fn split_topic(topic: &Topic) -> Option<[&str; 3]> {
     let (rest, table) = topic.as_str().rsplit_once('.').filter(|_| !topic.as_str().starts_with(HEARTBEAT_PREFIX))?;
     let (prefix, schema) = rest.rsplit_once('.')?;
     Some([prefix, schema, table]).filter(|parts| !parts.contains(&""))

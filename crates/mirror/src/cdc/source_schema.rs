@@ -14,7 +14,7 @@ use iceberg::spec::{NestedFieldRef, Schema};
 use super::{checkpoint::SourceSchema, lsn::Lsn};
 use crate::{
     library_errors::iceberg_error,
-    rows::{Fields, Value, evolve::SchemaDraft, retype::holds},
+    rows::{Fields, Value, evolve::SchemaDraft, retype::can_hold},
     settings::TableRule,
 };
 
@@ -181,7 +181,7 @@ fn retype(log: &mut SchemaDraft, name: &str, sample: Value, is_empty: bool) -> R
     let (Some(wanted), Some(current)) = (column(&standalone.schema, name), column(&log.schema, name)) else {
         return Ok(());
     };
-    if holds(current, wanted) {
+    if can_hold(current, wanted) {
         return Ok(());
     }
     if !is_empty {

@@ -52,7 +52,7 @@ type PendingCommit = Option<(SnapshotChange, Progress)>;
 
 impl DatabaseTables {
     pub fn open(lakehouse: &Arc<Lakehouse>, name: &TableName, database: &Database) -> Result<Self> {
-        if database.meta.is_some() && !lakehouse.catalog.commits_several()? {
+        if database.meta.is_some() && !lakehouse.catalog.supports_multi_table_commits()? {
             bail!(
                 Config,
                 "the catalog cannot commit several tables at once; pass --per-table to commit each table separately"
@@ -199,7 +199,7 @@ impl DatabaseTables {
                 errors.extend(has_deletes.then(|| purge::pass(table, stopping).err()).flatten());
                 errors.extend(maintenance::compact_and_expire(table, small_files, stopping).err());
             }
-            is_unchanged &= Progress::of(table)?.is_as_far_as(&before);
+            is_unchanged &= Progress::of(table)?.equals_ignoring_commit(&before);
             Result::<()>::Ok(())
         };
         for pair in &mut self.pairs {

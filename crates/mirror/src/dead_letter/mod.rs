@@ -67,7 +67,7 @@ pub fn open(lakehouse: &Arc<Lakehouse>, main: &TableName) -> Result<Table> {
     let columns =
         [transform::kafka_sample(), columns(Some(&[]), "", "", Some(0)), vec![(RESCUED.into(), Value::text(""))]]
             .concat();
-    TableLayout { name: main.errors(), rule: &rule, format: DEAD_LETTER_FORMAT, named_for: None, columns }
+    TableLayout { name: main.dead_letter_table(), rule: &rule, format: DEAD_LETTER_FORMAT, named_for: None, columns }
         .open(lakehouse)
 }
 
@@ -130,7 +130,8 @@ impl DeadLetterWriter {
     pub fn stage(self) -> Result<Option<(String, UncommittedFiles)>> {
         let Some((table, mut written)) = self.finish()? else { return Ok(None) };
         let mut uncommitted = UncommittedFiles::new(table.files());
-        let manifest_file = written.pop().map(|written| written.list(&table, None, &mut uncommitted)).transpose()?;
+        let manifest_file =
+            written.pop().map(|written| written.write_manifest(&table, None, &mut uncommitted)).transpose()?;
         Ok(manifest_file.map(|manifest_file| (manifest_file.manifest_path, uncommitted)))
     }
 }
@@ -142,7 +143,7 @@ pub fn append_staged(main: &Table, progress: &Progress) -> Result<i64> {
     let Some((&last, _)) = progress.staged_dead_letters.last_key_value() else { return Ok(0) };
     let mut dead_letter_table = open(&main.lakehouse, &main.name)?;
     let uuid = main.metadata().uuid().to_string();
-    let lacks = |progress: &Progress, number: i64| progress.taken_from(&uuid) < number;
+    let lacks = |progress: &Progress, number: i64| progress.last_appended_from(&uuid) < number;
     for (&number, path) in &progress.staged_dead_letters {
         if !lacks(&Progress::of(&dead_letter_table)?, number) {
             continue;
@@ -170,7 +171,9 @@ pub fn append_staged(main: &Table, progress: &Progress) -> Result<i64> {
             .add(&dead_letter_table, WrittenFiles::borrowed(&dead_letter_table, staged.schema, staged.spec, files))?;
         dead_letter_table.publish(change, None, |_, progress| {
             lacks(progress, number)
-                .then(|| progress.taken = Some(MainTableCommit { table_uuid: uuid.clone(), sequence_number: number }))
+                .then(|| {
+                    progress.last_appended = Some(MainTableCommit { table_uuid: uuid.clone(), sequence_number: number })
+                })
                 .is_some()
         })?;
         dead_letter_table.files().discard([path.clone()]);

@@ -49,7 +49,7 @@ impl MainTableHistory {
     /// Returns the last commit of the main table that this snapshot of the dead-letter table had appended.
     fn last_appended_by(&self, dead_letter_table: &Table, snapshot: &Snapshot) -> Option<i64> {
         let json = dead_letter_table.ancestry_of(Some(snapshot.snapshot_id())).find_map(progress_in)?;
-        Some(serde_json::from_str::<Progress>(json).ok()?.taken_from(&self.uuid))
+        Some(serde_json::from_str::<Progress>(json).ok()?.last_appended_from(&self.uuid))
     }
 }
 
@@ -69,10 +69,12 @@ pub fn follow(main: &Table) -> Result<()> {
     if !history.may_be_rolled_back(main) {
         return Ok(());
     }
-    let Some(mut dead_letter_table) = Table::load(&main.lakehouse, &main.name.errors())? else { return Ok(()) };
-    let is_ahead = |progress: &Progress| history.has_undone(progress.taken_from(&history.uuid));
+    let Some(mut dead_letter_table) = Table::load(&main.lakehouse, &main.name.dead_letter_table())? else {
+        return Ok(());
+    };
+    let is_ahead = |progress: &Progress| history.has_undone(progress.last_appended_from(&history.uuid));
     dead_letter_table.commit(|dead_letter_table| {
-        if Progress::of(dead_letter_table)?.taken_from(&history.uuid) > history.last_assigned {
+        if Progress::of(dead_letter_table)?.last_appended_from(&history.uuid) > history.last_assigned {
             return Ok(None);
         }
         // A snapshot that is not an ancestor wins only if it has appended more, as when a rollback is undone.
@@ -91,7 +93,7 @@ pub fn follow(main: &Table) -> Result<()> {
         Ok(candidates.max().filter(|(.., id)| is_own && Some(*id) != current).map(|(.., snapshot_id)| {
             let reference = dead_letter_table.main_branch_at(snapshot_id);
             CommitProposal::new(
-                dead_letter_table.fence(),
+                dead_letter_table.unchanged_requirements(),
                 vec![TableUpdate::SetSnapshotRef { ref_name: MAIN_BRANCH.into(), reference }],
             )
         }))
@@ -114,7 +116,7 @@ pub fn follow(main: &Table) -> Result<()> {
         .replace(&dead_letter_table, &dead_letter_table.current_manifests()?.iter().collect::<Vec<_>>(), &|_| true)?;
     let parent = dead_letter_table.metadata().current_snapshot_id();
     let is_emptied = dead_letter_table.publish(change, None, |dead_letter_table, progress| {
-        progress.taken = None;
+        progress.last_appended = None;
         dead_letter_table.metadata().current_snapshot_id() == parent
     })?;
     if !is_emptied && is_ahead(&Progress::of(&dead_letter_table)?) {

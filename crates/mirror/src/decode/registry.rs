@@ -128,7 +128,7 @@ impl Registry {
 
     fn fetch(&self, path: &str) -> Result<Document> {
         let url = format!("{}/{path}", self.url);
-        let reply = self.http.ask(&url, &self.headers, None).context(&url)?;
+        let reply = self.http.send_with_retries(&url, &self.headers, None).context(&url)?;
         // Any other 404 may be a wrong URL. An older registry has no path for GUIDs, and so no schema with one.
         let has_code = reply.document()["error_code"].as_u64().is_some_and(|code| NOT_FOUND_CODES.contains(&code));
         if reply.status == 404 && (has_code || path.starts_with("schemas/guids/")) {

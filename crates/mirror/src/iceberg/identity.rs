@@ -81,8 +81,7 @@ pub fn key_hash(key: &[u8]) -> i32 {
 }
 
 /// Returns the timestamp, or `None` if it is outside the range of a timestamp column.
-// RENAME storable_timestamp
-pub fn held_time(time_ms: i64) -> Option<i64> {
+pub fn storable_timestamp(time_ms: i64) -> Option<i64> {
     transform::timestamp_micros(time_ms).map(|_| time_ms)
 }
 

@@ -12,7 +12,7 @@ use coldlog_common::{
     error::{Context, Kind, Result},
     runtime,
 };
-use coldlog_store::Buffers;
+use coldlog_store::BufferPool;
 
 use super::catalog::{Catalog, Rest, Sqlite, files::Warehouse};
 use crate::{
@@ -28,7 +28,7 @@ pub struct Lakehouse {
     /// The registry in which the tables' status and metrics are recorded.
     pub status: Arc<StatusRegistry>,
     /// The memory buffers for uploading data files.
-    pub buffers: Arc<Buffers>,
+    pub buffers: Arc<BufferPool>,
     /// The local directory for temporary files.
     pub data_dir: PathBuf,
 }

@@ -20,13 +20,13 @@ use crate::{
     library_errors::iceberg_error,
     rows::{
         Columns, Fields, NULLS, Value,
-        evolve::{Limits, SchemaDraft, column_for},
+        evolve::{ColumnLimits, SchemaDraft, column_for},
         nest,
         paths::below,
-        retype::{NewTypes, holds},
+        retype::{NewTypes, can_hold},
         transform,
     },
-    settings::{Format, HISTORY_AGE_MS, HISTORY_LEAST, TARGET_FILE_BYTES, TableRule},
+    settings::{Format, HISTORY_AGE_MS, HISTORY_MIN_SNAPSHOTS, TARGET_FILE_BYTES, TableRule},
 };
 
 /// The property that holds the format of the table's records, or `errors` for a dead-letter table.
@@ -41,7 +41,7 @@ const DROPS: &str = "coldlog.dropped-fields";
 const DEFAULT_PROPERTIES: [(&str, &str); 6] = [
     (TARGET_FILE_BYTES, "134217728"),
     (HISTORY_AGE_MS, "604800000"),
-    (HISTORY_LEAST, "5"),
+    (HISTORY_MIN_SNAPSHOTS, "5"),
     ("write.parquet.compression-codec", "zstd"),
     ("write.metadata.delete-after-commit.enabled", "true"),
     ("write.metadata.previous-versions-max", "20"),
@@ -120,7 +120,7 @@ impl TableLayout<'_> {
                 // later.
                 let is_local_time = *old.field_type == PrimitiveType::Timestamp.into()
                     && self.rule.declared.iter().all(|declared| declared.path != path);
-                if !is_local_time && !holds(&old, &wanted) && !holds(&wanted, &old) {
+                if !is_local_time && !can_hold(&old, &wanted) && !can_hold(&wanted, &old) {
                     types.0.insert(old.id, wanted);
                 }
             }
@@ -226,8 +226,8 @@ pub fn missing_drop(table: &Table, rule: &TableRule) -> Option<String> {
 }
 
 /// Returns the limits on the number of columns for a table of this format.
-pub fn limits(format: Format) -> Limits {
-    if format == Format::Json { Limits::JSON } else { Limits::TYPED }
+pub fn limits(format: Format) -> ColumnLimits {
+    if format == Format::Json { ColumnLimits::JSON } else { ColumnLimits::TYPED }
 }
 
 /// Returns a draft of the table's schema, to be extended for new records.
@@ -310,7 +310,7 @@ pub fn proposal(
     // The first progress must not replace one that another mirror has just committed.
     let sets_progress = table.property(PROGRESS).is_none();
     Ok(Some(CommitProposal::new(
-        requirements.into_iter().chain(table.fence().pop().filter(|_| sets_progress)).collect(),
+        requirements.into_iter().chain(table.unchanged_requirements().pop().filter(|_| sets_progress)).collect(),
         built.changes,
     )))
 }

@@ -52,8 +52,7 @@ pub struct Progress {
     pub staged_dead_letters: BTreeMap<i64, String>,
     /// The last commit of the main table whose staged rows are appended. Only a dead-letter table has this field.
     #[serde(rename = "taken", skip_serializing_if = "Option::is_none")]
-    // RENAME last_appended
-    pub taken: Option<MainTableCommit>,
+    pub last_appended: Option<MainTableCommit>,
     /// The sequence number of the last commit that replaced columns. Release 0.1.0 refuses this field, and so cannot
     /// commit rows that it has written to the old columns.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -225,15 +224,16 @@ impl Progress {
     }
 
     /// Returns true if the two differ only in their commit, as they do after maintenance.
-    // RENAME equals_ignoring_commit
-    pub fn is_as_far_as(&self, other: &Self) -> bool {
+    pub fn equals_ignoring_commit(&self, other: &Self) -> bool {
         Self { commit: other.commit, ..self.clone() } == *other
     }
 
     /// Returns the last commit of the main table with this UUID that this dead-letter table has appended, or 0.
-    // RENAME last_appended_from
-    pub fn taken_from(&self, uuid: &str) -> i64 {
-        self.taken.as_ref().filter(|commit| commit.table_uuid == uuid).map_or(0, |commit| commit.sequence_number)
+    pub fn last_appended_from(&self, uuid: &str) -> i64 {
+        self.last_appended
+            .as_ref()
+            .filter(|commit| commit.table_uuid == uuid)
+            .map_or(0, |commit| commit.sequence_number)
     }
 
     /// Returns the topics that have a position.
@@ -242,16 +242,15 @@ impl Progress {
     }
 
     /// Returns true if this offset is mirrored from any topic of this name.
-    // RENAME has_mirrored
-    pub fn has_taken(&self, topic: &str, partition: i32, offset: i64) -> bool {
+    pub fn has_mirrored(&self, topic: &str, partition: i32, offset: i64) -> bool {
         let positions =
             self.topics.get(topic).into_iter().flat_map(BTreeMap::values).filter_map(|it| it.get(&partition));
-        positions.flat_map(|stored| stored.position().taken()).any(|taken| taken.contains(&offset))
+        positions.flat_map(|stored| stored.position().mirrored_ranges()).any(|taken| taken.contains(&offset))
     }
 
     /// Returns true if every offset that is mirrored in `other` is mirrored here too.
     pub fn includes(&self, other: &Self) -> bool {
-        let taken = |stored: &StoredPosition| stored.position().taken();
+        let taken = |stored: &StoredPosition| stored.position().mirrored_ranges();
         other.topics.iter().all(|(topic, ids)| {
             ids.iter().all(|(id, partitions)| {
                 let own = self.topics.get(topic).and_then(|ids| ids.get(id));
@@ -265,13 +264,12 @@ impl Progress {
 
     /// Returns this partition's mirrored offsets in other topics of the same name, or `None` if there are no such
     /// topics.
-    // RENAME mirrored_from_other_topics
-    pub fn taken_from_other_topics(&self, id: &PartitionId) -> Option<Vec<Range<i64>>> {
+    pub fn mirrored_from_other_topics(&self, id: &PartitionId) -> Option<Vec<Range<i64>>> {
         let own = id.topic_id.to_string();
         let mut others = self.topics.get(id.topic.as_str())?.iter().filter(|(other, _)| **other != own).peekable();
         others.peek()?;
         let positions = others.filter_map(|(_, partitions)| partitions.get(&id.number));
-        Some(positions.flat_map(|stored| stored.position().taken()).collect())
+        Some(positions.flat_map(|stored| stored.position().mirrored_ranges()).collect())
     }
 
     /// Returns true if any partition of the same topic name and id has a position.
@@ -316,14 +314,12 @@ impl Position {
     }
 
     /// Returns the offsets to read next: the first range to refill, or else everything from `next` on.
-    // RENAME next_range
-    pub fn wanted(&self) -> Range<i64> {
+    pub fn next_range(&self) -> Range<i64> {
         self.to_refill.first().cloned().unwrap_or(self.next..i64::MAX)
     }
 
     /// Returns the ascending ranges below `next` that are neither skipped nor waiting to be refilled.
-    // RENAME mirrored_ranges
-    pub fn taken(&self) -> Vec<Range<i64>> {
+    pub fn mirrored_ranges(&self) -> Vec<Range<i64>> {
         let mut gaps: Vec<&Range<i64>> = self.skipped.iter().chain(&self.to_refill).collect();
         gaps.sort_by_key(|gap| gap.start);
         let starts = [0].into_iter().chain(gaps.iter().map(|gap| gap.end));
@@ -346,8 +342,7 @@ impl Position {
     }
 
     /// Records that the offsets to read have been mirrored up to `offset`.
-    // RENAME advance_to
-    pub fn pass(&mut self, offset: i64) {
+    pub fn advance_to(&mut self, offset: i64) {
         self.to_refill.retain_mut(|range| {
             range.start = range.start.max(offset);
             !range.is_empty()
@@ -356,16 +351,14 @@ impl Position {
     }
 
     /// Skips the next range to read, up to `offset`.
-    // RENAME skip_unavailable
-    pub fn give_up(&mut self, offset: i64) {
-        let wanted = self.wanted();
+    pub fn skip_unavailable(&mut self, offset: i64) {
+        let wanted = self.next_range();
         self.record_skip(wanted.start..offset.min(wanted.end));
-        self.pass(offset.min(wanted.end));
+        self.advance_to(offset.min(wanted.end));
     }
 
     /// Skips from `next` to `end`. The ranges to refill are unchanged.
-    // RENAME skip_to
-    pub fn jump(&mut self, end: i64) {
+    pub fn skip_to(&mut self, end: i64) {
         self.record_skip(self.next..end);
         self.next = self.next.max(end);
     }
@@ -420,7 +413,7 @@ mod tests {
         let position =
             |number| progress.get(&PartitionId { topic: Topic::new("a").unwrap(), topic_id: Uuid::ZERO, number });
         assert_eq!(
-            [0, 1, 2].map(|number| position(number).map(|position| position.wanted())),
+            [0, 1, 2].map(|number| position(number).map(|position| position.next_range())),
             [Some(5..i64::MAX), Some(3..4), None]
         );
         assert_eq!(
@@ -442,16 +435,16 @@ mod tests {
             let mut position = Position::default();
             let mut taken = Vec::new();
             let mut read = |position: &mut Position, count: i64| {
-                let wanted = position.wanted();
+                let wanted = position.next_range();
                 let end = wanted.end.min(wanted.start + count);
                 taken.extend(wanted.start..end);
-                position.pass(end);
+                position.advance_to(end);
             };
             for (step, count) in steps {
                 match step {
                     0 => read(&mut position, count),
-                    1 => position.give_up(position.wanted().start + count),
-                    2 => position.jump(position.next + count),
+                    1 => position.skip_unavailable(position.next_range().start + count),
+                    2 => position.skip_to(position.next + count),
                     3 => position.refill(),
                     _ => position.stop_refilling(),
                 }

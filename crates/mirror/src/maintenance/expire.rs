@@ -15,7 +15,7 @@ use crate::{
         progress::{PROGRESS, progress_in},
         table::Table,
     },
-    settings::{HISTORY_AGE_MS, HISTORY_BYTES, HISTORY_LEAST},
+    settings::{HISTORY_AGE_MS, HISTORY_BYTES, HISTORY_MIN_SNAPSHOTS},
 };
 
 const DEFAULT_AGE_MS: u64 = 7 * 24 * 3600 * 1000;
@@ -47,8 +47,9 @@ pub fn pass(table: &mut Table) -> Result<()> {
         // Older catalogs take one id in each update.
         let updates: Vec<_> =
             expired.iter().map(|id| TableUpdate::RemoveSnapshots { snapshot_ids: vec![*id] }).collect();
-        Ok((!updates.is_empty())
-            .then(|| CommitProposal::new(table.fence().into_iter().take(1).chain(refs).collect(), updates)))
+        Ok((!updates.is_empty()).then(|| {
+            CommitProposal::new(table.unchanged_requirements().into_iter().take(1).chain(refs).collect(), updates)
+        }))
     })?;
     // Repair the hint first, so that it does not lead to deleted files. If that fails, an error is better than old
     // rows.
@@ -70,12 +71,13 @@ fn snapshots_to_expire(table: &Table) -> Vec<&Snapshot> {
     all.sort_by_key(|snapshot| snapshot.sequence_number());
     let since = |age_ms: u64| now_ms.saturating_sub_unsigned(age_ms);
     let max_snapshots = (all.len() as u64)
-        .saturating_mul(table.number(HISTORY_BYTES).unwrap_or(DEFAULT_METADATA_BYTES))
+        .saturating_mul(table.numeric_property(HISTORY_BYTES).unwrap_or(DEFAULT_METADATA_BYTES))
         / table.version.metadata_bytes.max(1) as u64;
     let by_size =
         all.iter().rev().nth(max_snapshots as usize).map(|snapshot| snapshot.timestamp_ms().min(now_ms - MIN_AGE_MS));
-    let cutoff = since(table.number(HISTORY_AGE_MS).unwrap_or(DEFAULT_AGE_MS)).max(by_size.unwrap_or(i64::MIN));
-    let min_snapshots = table.number(HISTORY_LEAST).unwrap_or(DEFAULT_MIN_SNAPSHOTS);
+    let cutoff =
+        since(table.numeric_property(HISTORY_AGE_MS).unwrap_or(DEFAULT_AGE_MS)).max(by_size.unwrap_or(i64::MIN));
+    let min_snapshots = table.numeric_property(HISTORY_MIN_SNAPSHOTS).unwrap_or(DEFAULT_MIN_SNAPSHOTS);
     let mut kept: HashSet<i64> = table.metadata().current_snapshot_id().into_iter().collect();
     for known in table.version.refs.values() {
         let (min_snapshots, cutoff) = match known.retention {

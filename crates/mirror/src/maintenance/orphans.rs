@@ -81,7 +81,7 @@ pub fn orphans(lakehouse: &Arc<Lakehouse>, name: &TableName, grace: Duration, ap
     let newest_ms = runtime::now_ms().saturating_sub_unsigned(grace.as_millis() as u64);
     for key in keys {
         let path = files.path(&key);
-        let Some(status) = block_on(files.store()?.status_if_any(&key))? else { continue };
+        let Some(status) = block_on(files.store()?.status_if_exists(&key))? else { continue };
         if key.ends_with(METADATA) {
             let owner =
                 serde_json::from_slice::<serde_json::Value>(&files.read(&path)?).unwrap_or_default()["table-uuid"]
@@ -142,7 +142,7 @@ fn staged(table: &Table) -> Result<Vec<String>> {
     let mut paths = Vec::new();
     for path in Progress::of(&main)?.staged_dead_letters.into_values() {
         if let Ok(key) = table.files().key(&path)
-            && block_on(table.files().store()?.status_if_any(key))?.is_some()
+            && block_on(table.files().store()?.status_if_exists(key))?.is_some()
         {
             paths.extend(table.manifest_at(&path)?.entries.iter().map(|entry| entry.file_path().to_owned()));
             paths.push(path);

@@ -34,7 +34,7 @@ pub fn pass(table: &mut Table, stopping: &CancellationToken) -> Result<bool> {
     }
     let contents = TableContents::of(table)?;
     let files: Vec<&StoredFile> = contents.data.iter().map(|(file, _)| file).collect();
-    let living = contents.living(table, &files)?;
+    let living = contents.live_rows(table, &files)?;
     let target = table.target_file_bytes();
     let has_many_deletes =
         |at: &usize| (living[*at].len() - living[*at].count_set_bits()) * ROWS_PER_DELETED_ROW >= living[*at].len();

@@ -6,7 +6,7 @@ use coldlog_format::kafka::Topic;
 
 use super::TablePlan;
 use crate::{
-    cdc::names::{CapturedTable, Database, HEARTBEAT_PREFIX, MESSAGES, TRANSACTIONS, parts, table_name},
+    cdc::names::{CapturedTable, Database, HEARTBEAT_PREFIX, MESSAGES, TRANSACTIONS, split_topic, table_name},
     iceberg::catalog::TableName,
     rows::Value,
     settings::{MirrorOptions, OnError, TableRule},
@@ -38,7 +38,7 @@ pub fn plans(
     topics: &[(Topic, TableRule)],
     is_named: impl Fn(&Topic) -> bool,
 ) -> Vec<TablePlan> {
-    let prefixes: BTreeSet<&str> = topics.iter().filter_map(|(topic, _)| Some(parts(topic)?[0])).collect();
+    let prefixes: BTreeSet<&str> = topics.iter().filter_map(|(topic, _)| Some(split_topic(topic)?[0])).collect();
     let is_companion = |topic: &Topic| match topic.as_str().rsplit_once('.') {
         Some((prefix, TRANSACTIONS | MESSAGES)) => prefixes.contains(prefix),
         _ => topic.as_str().starts_with(HEARTBEAT_PREFIX),
@@ -46,14 +46,14 @@ pub fn plans(
     let mut databases = BTreeMap::<_, Database>::new();
     let mut plans = Vec::new();
     for (topic, rule) in topics.iter().filter(|(topic, _)| !is_companion(topic)) {
-        let Some([prefix, schema, table]) = parts(topic) else {
+        let Some([prefix, schema, table]) = split_topic(topic) else {
             let clash = Some(format!("{topic} is not PREFIX.SCHEMA.TABLE, as Debezium names a table's topic"));
             let plan = TablePlan {
                 name: TableName::of(topic),
                 topics: vec![topic.clone()],
                 rule: rule.clone(),
                 database: None,
-                clash,
+                config_error: clash,
             };
             plans.extend(is_named(topic).then_some(plan));
             continue;
@@ -74,7 +74,7 @@ pub fn plans(
             allows_plaintext: database.tables.iter().any(|table| table.rule.allows_plaintext),
             ..TableRule::default()
         },
-        clash: database.tables.iter().find_map(|table| unsupported_setting(options, &table.rule)),
+        config_error: database.tables.iter().find_map(|table| unsupported_setting(options, &table.rule)),
         database: Some(database),
     }));
     plans

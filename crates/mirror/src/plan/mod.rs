@@ -24,14 +24,12 @@ pub struct TablePlan {
     /// The database, if the topics are Debezium's. The plan then has many tables, and `name` is that of its meta log.
     pub database: Option<Database>,
     /// The reason why the plan cannot be run, if there is one.
-    // RENAME config_error
-    pub clash: Option<String>,
+    pub config_error: Option<String>,
 }
 
 impl TablePlan {
     /// Returns warnings that suggest a misspelled field, for a table's first commit.
-    // RENAME spelling_warnings
-    pub fn doubts(&self, table: &Table, counts: &RecordCounts) -> impl Iterator<Item = String> {
+    pub fn spelling_warnings(&self, table: &Table, counts: &RecordCounts) -> impl Iterator<Item = String> {
         let schema = table.metadata().current_schema();
         let has_rows = counts.rows > 0;
         let absent = self
@@ -53,7 +51,7 @@ impl TablePlan {
             rule: &self.rule,
             format: self.rule.format.name(),
             named_for,
-            columns: transform::own_columns(self.rule.format),
+            columns: transform::built_in_columns(self.rule.format),
         }
     }
 }

@@ -76,28 +76,31 @@ impl Planner {
                 topics: Vec::new(),
                 rule: rule.clone(),
                 database: None,
-                clash: rule_checks::refusal(&rule).map(|reason| format!("[[tables]] for {topic}: {reason}")),
+                config_error: rule_checks::validation_error(&rule)
+                    .map(|reason| format!("[[tables]] for {topic}: {reason}")),
             });
             if let Some(other) = plan.topics.first().filter(|_| rule.name.is_none() || plan.rule != rule) {
-                plan.clash =
+                plan.config_error =
                     Some(format!("{other} and {topic} would both be {name}; give one of them a name in [[tables]]"));
             }
             plan.topics.push(topic.clone());
         }
         for name in plans.keys().cloned().collect::<Vec<_>>() {
-            if let Some(plan) = plans.get_mut(&name.errors()) {
-                plan.clash = Some(format!(
+            if let Some(plan) = plans.get_mut(&name.dead_letter_table()) {
+                plan.config_error = Some(format!(
                     "{} is the dead-letter table of {name}; give {} another name in [[tables]]",
                     plan.name, plan.topics[0]
                 ));
             }
         }
-        let mut taken: BTreeSet<TableName> = plans.keys().flat_map(|name| [name.clone(), name.errors()]).collect();
+        let mut taken: BTreeSet<TableName> =
+            plans.keys().flat_map(|name| [name.clone(), name.dead_letter_table()]).collect();
         let is_named = |topic: &Topic| self.patterns().any(|pattern| pattern.as_str() == topic.as_str());
         for mut plan in databases::plans(&self.options, &captured, is_named) {
             if let Some(name) = plan.database.iter().flat_map(Database::names).find(|name| !taken.insert(name.clone()))
             {
-                plan.clash = Some(format!("two topics would both have {name}; give one of them a name in [[tables]]"));
+                plan.config_error =
+                    Some(format!("two topics would both have {name}; give one of them a name in [[tables]]"));
             }
             plans.insert(plan.name.clone(), plan);
         }

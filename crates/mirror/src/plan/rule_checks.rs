@@ -10,8 +10,7 @@ const RAW_FIELDS: [&str; 3] = ["kafka_key", "kafka_headers", "kafka_value"];
 
 /// Returns the reason why the rule is invalid, if it is. The format can come from a flag, so this cannot be checked
 /// when the configuration file is parsed.
-// RENAME validation_error
-pub fn refusal(rule: &TableRule) -> Option<String> {
+pub fn validation_error(rule: &TableRule) -> Option<String> {
     let drop_error =
         rule.drops.iter().find_map(|path| check_raw_drop(rule, path).or_else(|| check_renamed_drop(rule, path)));
     drop_error.or_else(|| check_nested_declarations(rule))

@@ -38,8 +38,7 @@ const MAX_ATTEMPTS: usize = 5;
 
 /// The records to reprocess.
 #[derive(Clone, Copy, PartialEq)]
-// RENAME ReprocessScope
-pub enum Scope {
+pub enum ReprocessScope {
     /// The records in the dead-letter table, for `coldlog retry`.
     BadRecords,
     /// Every mirrored record, for `coldlog rebuild`.
@@ -72,7 +71,7 @@ pub struct ReprocessReport {
 }
 
 fn open(lakehouse: &Arc<Lakehouse>, plan: &TablePlan) -> Result<Table> {
-    if let Some(why) = &plan.clash {
+    if let Some(why) = &plan.config_error {
         bail!(Config, "{why}");
     }
     if plan.database.is_some() {
@@ -107,13 +106,13 @@ pub fn run(
     lakehouse: &Arc<Lakehouse>,
     planner: &Planner,
     plan: &TablePlan,
-    scope: Scope,
+    scope: ReprocessScope,
 ) -> Result<ReprocessReport> {
     let table = open(lakehouse, plan)?;
     let progress = Progress::of(&table)?;
     let mut dead_letter_table = dead_letter::open(lakehouse, &plan.name)?;
     replace::refuse_delete_files(&dead_letter_table).context(&dead_letter_table.name)?;
-    if scope == Scope::AllRecords {
+    if scope == ReprocessScope::AllRecords {
         replace::refuse_delete_files(&table)?;
     }
 
@@ -122,7 +121,8 @@ pub fn run(
     topics.retain(|topic| planner.rule_of(topic) == plan.rule);
     let mut survey = block_on(input.source.survey(&topics, input.options.share, &mut ListingCache::default()));
     survey.errors.pop().map_or(Ok(()), Err)?;
-    let bad_offsets = (scope == Scope::BadRecords).then(|| bad_records::offsets(&dead_letter_table)).transpose()?;
+    let bad_offsets =
+        (scope == ReprocessScope::BadRecords).then(|| bad_records::offsets(&dead_letter_table)).transpose()?;
     let mut reader = RecordReader::new(input, table, &plan.rule)?;
     for extent in &survey.extents {
         let Some(position) = progress.get(&extent.id) else { continue };
@@ -140,7 +140,7 @@ pub fn run(
         }
         Ok(())
     };
-    let drops_fields = scope == Scope::AllRecords && !plan.rule.drops.is_empty();
+    let drops_fields = scope == ReprocessScope::AllRecords && !plan.rule.drops.is_empty();
     let mut swap = Swap::new(&index, &plan.rule, SwapTarget::Rows { drops_fields });
     // Filtered records leave the dead-letter table, and only rolling back a snapshot of the main table can undo that.
     swap.always_commits = summary.counts.filtered > 0;
@@ -150,8 +150,8 @@ pub fn run(
     let committed = Progress::of(&table)?;
     let uuid = table.metadata().uuid().to_string();
     let note_commit = |own: &mut Progress| {
-        let sequence_number = own.taken_from(&uuid).max(committed.commit);
-        own.taken = Some(MainTableCommit { table_uuid: uuid.clone(), sequence_number });
+        let sequence_number = own.last_appended_from(&uuid).max(committed.commit);
+        own.last_appended = Some(MainTableCommit { table_uuid: uuid.clone(), sequence_number });
         Ok(())
     };
     dead_letter::append_staged(&table, &committed)
@@ -162,7 +162,10 @@ pub fn run(
                 note_commit,
             )
         })
-        .context(format_args!("the table has its new rows, but {} still has the old ones", plan.name.errors()))
+        .context(format_args!(
+            "the table has its new rows, but {} still has the old ones",
+            plan.name.dead_letter_table()
+        ))
         .map_err(|error| error.with_advice("run the command again; it will not duplicate any row"))?;
 
     Ok(ReprocessReport {
@@ -171,7 +174,7 @@ pub fn run(
         rescued_rows: summary.counts.rescued,
         filtered_rows: summary.counts.filtered,
         bad_records: summary.counts.bad_records,
-        bad_record_causes: summary.causes.commonest(),
+        bad_record_causes: summary.causes.most_frequent(),
         missing_records,
         kept_rows: swapped.kept_rows,
         unresolved_drops: swapped.unresolved_drops,

@@ -69,7 +69,7 @@ impl<'a> RecordReader<'a> {
         let source = self.input.source;
         source.check_plaintext(&extent.id.topic, self.rule.allows_plaintext)?;
         let mut reading = extent.clone();
-        for range in position.taken() {
+        for range in position.mirrored_ranges() {
             let mut from = range.start;
             while let Some(offset) = next_wanted(wanted, from).filter(|offset| *offset < range.end) {
                 from = match block_on(source.read(&mut reading, offset, FETCH_BYTES, self.rule.allows_plaintext))? {
@@ -144,7 +144,8 @@ impl<'a> RecordReader<'a> {
             // A dead-letter table outlives a dropped table, and the new table's mirror may not have read this record
             // yet.
             let Identity { topic, partition, offset, .. } = bad.identity;
-            let topic = topics.iter().find(|it| it.as_str() == topic && progress.has_taken(topic, partition, offset));
+            let topic =
+                topics.iter().find(|it| it.as_str() == topic && progress.has_mirrored(topic, partition, offset));
             let Some((topic, record)) = topic.cloned().zip(bad.record()?) else {
                 missing += 1;
                 return Ok(());
@@ -173,7 +174,7 @@ impl<'a> RecordReader<'a> {
                 taken += 1;
                 if is_bad && !indexes_bad_records { Ok(()) } else { self.index.add(id, record, is_bad) }
             };
-            self.sink.take(id, records, index).map_err(|failure| failure.error)?;
+            self.sink.write_records(id, records, index).map_err(|failure| failure.error)?;
             records = &records[taken..];
             let new_types = std::mem::take(&mut self.sink.new_types);
             if new_types.is_empty() {
@@ -185,7 +186,7 @@ impl<'a> RecordReader<'a> {
                 Err(error) if error.kind == Kind::Conflict && has_changed(&mut table, self.sink.table())? => {}
                 replaced => replaced?,
             }
-            self.sink.follow(table)?;
+            self.sink.switch_table(table)?;
         }
     }
 

@@ -10,7 +10,7 @@ use twox_hash::XxHash3_128;
 
 use crate::{
     iceberg::{
-        identity::{Identity, held_time, key_hash},
+        identity::{Identity, key_hash, storable_timestamp},
         lakehouse::Lakehouse,
     },
     library_errors::index_error,
@@ -61,7 +61,7 @@ impl RecordIndex {
             }
         };
         let key_hash = record.key.as_deref().map(key_hash);
-        let time_ms = held_time(record.timestamp);
+        let time_ms = storable_timestamp(record.timestamp);
         let values = (number, record.offset, self.record_count as i64, time_ms, key_hash, content_hash(record), is_bad);
         let mut insert = self
             .connection
@@ -104,7 +104,8 @@ impl RecordIndex {
              AND (time_ms IS ?4 OR ?3 AND time_ms <= ?4) AND (?5 IS NULL OR key_hash = ?5)",
             )
             .map_err(index_error)?;
-        let values = (number, row.offset, row.is_batch, row.time_ms.and_then(held_time), row.key.map(key_hash));
+        let values =
+            (number, row.offset, row.is_batch, row.time_ms.and_then(storable_timestamp), row.key.map(key_hash));
         let found = query
             .query_map(values, |found| Ok(IndexedRecord { id: found.get::<_, i64>(0)? as u64, is_bad: found.get(1)? }))
             .map_err(index_error)?;

@@ -256,7 +256,7 @@ impl<'a> Swap<'a> {
 fn check_present(table: &Table, new_rows: &[WrittenFiles]) -> Result<()> {
     let files = table.files();
     for path in new_rows.iter().flat_map(|written| &written.files).map(DataFile::file_path) {
-        if block_on(files.store()?.status_if_any(files.key(path)?))?.is_none() {
+        if block_on(files.store()?.status_if_exists(files.key(path)?))?.is_none() {
             bail!(Conflict, "the new file {path} was deleted; run the command again, and delete no orphans meanwhile");
         }
     }

@@ -48,7 +48,7 @@ impl<'a> DuplicateDetector<'a> {
         current: &PartitionExtent,
         allows_plaintext: bool,
     ) -> Option<Self> {
-        let mirrored = progress.taken_from_other_topics(&current.id)?;
+        let mirrored = progress.mirrored_from_other_topics(&current.id)?;
         Some(Self {
             originals: Originals::of(source, survey.followed(progress), current, allows_plaintext),
             rows: EarlierRows::new(table, current, mirrored),

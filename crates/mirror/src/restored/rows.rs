@@ -60,7 +60,7 @@ impl EarlierRows {
         if !self.window.contains(&record.offset) {
             self.begin_window(table, record.offset)?;
         }
-        let time_ms = identity::held_time(record.timestamp);
+        let time_ms = identity::storable_timestamp(record.timestamp);
         let may_have = |it: &mut Candidate| {
             it.offsets.contains(&record.offset) && time_ms.is_none_or(|time_ms| it.micros.contains(&(time_ms * 1000)))
         };

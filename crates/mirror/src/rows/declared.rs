@@ -2,7 +2,7 @@
 
 use coldlog_common::{
     error::{Result, bail},
-    units::advice,
+    units::suggestion,
 };
 
 use super::Value;
@@ -74,7 +74,7 @@ fn sample(kind: &str) -> Result<Value<'static>> {
         None => {
             let names =
                 SCALARS.map(|(name, _)| name).into_iter().chain(["decimal(P,S)", "list<TYPE>", "map<string,TYPE>"]);
-            bail!(Config, "{kind:?} is not a type; {}", advice(kind, names))
+            bail!(Config, "{kind:?} is not a type; {}", suggestion(kind, names))
         }
     }
 }

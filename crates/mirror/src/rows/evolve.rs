@@ -18,8 +18,7 @@ const JSON_DOC: &str = "JSON text";
 
 /// The limits on nested columns. They are below the table's limit, which reserves columns for top-level fields.
 #[derive(Clone, Copy)]
-// RENAME ColumnLimits
-pub struct Limits {
+pub struct ColumnLimits {
     /// A struct that reaches this many fields becomes JSON text.
     pub(super) struct_fields: usize,
     /// In a table with this many columns, a new struct, list or map becomes JSON text.
@@ -28,7 +27,7 @@ pub struct Limits {
     nested_columns: usize,
 }
 
-impl Limits {
+impl ColumnLimits {
     /// The limits of a table without a rescue column, where a value that does not fit is an error.
     const NONE: Self =
         Self { struct_fields: MAX_COLUMNS, columns_before_json: MAX_COLUMNS, nested_columns: MAX_COLUMNS };
@@ -44,13 +43,13 @@ pub fn is_json(field: &NestedField) -> bool {
 }
 
 /// Returns true if the row would add a column to the schema or widen one.
-pub fn would_grow(schema: &Schema, limits: Limits, row: &Value) -> bool {
+pub fn would_grow(schema: &Schema, limits: ColumnLimits, row: &Value) -> bool {
     SchemaEvolver::of(schema, schema.highest_field_id(), limits).row(schema, row).is_some()
 }
 
 /// Returns the column that the value would get in a new table, or None if no type can be inferred.
 pub fn column_for(sample: &Value) -> Option<NestedFieldRef> {
-    SchemaEvolver { last_id: 0, next_id: 1, columns: 0, limits: Limits::NONE }.field(None, "", [sample], 0)
+    SchemaEvolver { last_id: 0, next_id: 1, columns: 0, limits: ColumnLimits::NONE }.field(None, "", [sample], 0)
 }
 
 /// A schema that is being changed.
@@ -59,7 +58,7 @@ pub struct SchemaDraft<'a> {
     /// The table's last column id. No row has been written to a column above it.
     last_id: i32,
     check: SchemaCheck<'a>,
-    pub limits: Limits,
+    pub limits: ColumnLimits,
 }
 
 type SchemaCheck<'a> = Box<dyn Fn(&Schema) -> Result<()> + 'a>;
@@ -68,13 +67,13 @@ struct SchemaEvolver {
     last_id: i32,
     next_id: i32,
     columns: usize,
-    limits: Limits,
+    limits: ColumnLimits,
 }
 
 impl<'a> SchemaDraft<'a> {
     /// Starts a draft from `schema`. Every evolved schema must pass `check`.
     pub fn new(schema: &Schema, last_id: i32, check: impl Fn(&Schema) -> Result<()> + 'a) -> Self {
-        Self { schema: schema.clone(), last_id, check: Box::new(check), limits: Limits::NONE }
+        Self { schema: schema.clone(), last_id, check: Box::new(check), limits: ColumnLimits::NONE }
     }
 
     /// Adds the columns for a sample. Type conflicts are ignored here, and are detected when a row is written.
@@ -134,7 +133,7 @@ fn retyped(field: &NestedField, kind: Type) -> NestedField {
 }
 
 impl SchemaEvolver {
-    fn of(schema: &Schema, last_id: i32, limits: Limits) -> Self {
+    fn of(schema: &Schema, last_id: i32, limits: ColumnLimits) -> Self {
         let next_id = last_id.max(schema.highest_field_id()) + 1;
         Self { last_id, next_id, columns: schema.field_id_to_fields().len(), limits }
     }

@@ -10,7 +10,7 @@ use iceberg::spec::{ListType, MapType, NestedField, NestedFieldRef, PrimitiveTyp
 
 use super::{
     Value,
-    evolve::{Limits, MAX_PRECISION, column_for, inferred_type, is_json},
+    evolve::{ColumnLimits, MAX_PRECISION, column_for, inferred_type, is_json},
 };
 use crate::library_errors::iceberg_error;
 
@@ -31,7 +31,7 @@ impl NewTypes {
     }
 
     /// Adds the wider types that this row needs. The fields in `fixed` keep their types.
-    pub fn widen_for(&mut self, fields: &StructType, row: &Value, fixed: &HashSet<i32>, limits: Limits) {
+    pub fn widen_for(&mut self, fields: &StructType, row: &Value, fixed: &HashSet<i32>, limits: ColumnLimits) {
         let Value::Struct(values) = row else { return };
         for (name, value) in values {
             if let Some(field) = fields.field_by_name(name) {
@@ -40,7 +40,7 @@ impl NewTypes {
         }
     }
 
-    fn widen_field(&mut self, field: &NestedFieldRef, value: &Value, fixed: &HashSet<i32>, limits: Limits) {
+    fn widen_field(&mut self, field: &NestedFieldRef, value: &Value, fixed: &HashSet<i32>, limits: ColumnLimits) {
         let kind = self.0.get(&field.id).unwrap_or(field).clone();
         match (&*kind.field_type, value.unbranched(kind.field_type.is_struct())) {
             _ if fixed.contains(&field.id) => {}
@@ -162,8 +162,7 @@ fn renumbered(field: &NestedFieldRef, last_id: &mut i32) -> NestedFieldRef {
 }
 
 /// Returns true if the column `actual` can represent every value of `wanted` in the same way.
-// RENAME can_hold
-pub fn holds(actual: &NestedField, wanted: &NestedField) -> bool {
+pub fn can_hold(actual: &NestedField, wanted: &NestedField) -> bool {
     use PrimitiveType::*;
     match (&*actual.field_type, &*wanted.field_type) {
         (Type::Primitive(Long), Type::Primitive(Int)) | (Type::Primitive(Double), Type::Primitive(Float)) => true,
@@ -171,12 +170,12 @@ pub fn holds(actual: &NestedField, wanted: &NestedField) -> bool {
             Type::Primitive(Decimal { precision, scale }),
             Type::Primitive(Decimal { precision: smaller, scale: same }),
         ) => precision >= smaller && scale == same,
-        (Type::List(actual), Type::List(wanted)) => holds(&actual.element_field, &wanted.element_field),
-        (Type::Map(actual), Type::Map(wanted)) => holds(&actual.value_field, &wanted.value_field),
+        (Type::List(actual), Type::List(wanted)) => can_hold(&actual.element_field, &wanted.element_field),
+        (Type::Map(actual), Type::Map(wanted)) => can_hold(&actual.value_field, &wanted.value_field),
         (Type::Struct(actual), Type::Struct(wanted)) => wanted
             .fields()
             .iter()
-            .all(|wanted| actual.field_by_name(&wanted.name).is_some_and(|actual| holds(actual, wanted))),
+            .all(|wanted| actual.field_by_name(&wanted.name).is_some_and(|actual| can_hold(actual, wanted))),
         (actual_type, wanted_type) => actual_type == wanted_type && is_json(actual) == is_json(wanted),
     }
 }

@@ -82,8 +82,7 @@ pub fn kafka_sample() -> Fields<'static> {
 }
 
 /// Returns a sample of the columns that every table of this format has.
-// RENAME built_in_columns
-pub fn own_columns(format: Format) -> Fields<'static> {
+pub fn built_in_columns(format: Format) -> Fields<'static> {
     let more = match format {
         Format::Raw => vec![(VALUE.into(), Value::bytes(Some(&[])))],
         _ => vec![(TOMBSTONE.into(), Value::Boolean(false)), (RESCUED.into(), Value::text(""))],

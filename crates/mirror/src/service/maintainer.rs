@@ -62,7 +62,9 @@ impl Maintainer {
 
     fn maintain_tables(&self) -> Result<()> {
         let stopping = &self.mirror.stopping;
-        for (name, small_files) in [self.name.clone(), self.name.errors()].iter().zip(&mut *self.small_files.lock()) {
+        for (name, small_files) in
+            [self.name.clone(), self.name.dead_letter_table()].iter().zip(&mut *self.small_files.lock())
+        {
             if stopping.is_cancelled() {
                 break;
             }

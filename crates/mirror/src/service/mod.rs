@@ -11,7 +11,7 @@ use coldlog_common::{
     runtime::blocking,
 };
 use coldlog_core::{
-    cluster::{Report, StatusObject},
+    cluster::{MirrorReport, StatusObject},
     control::Control,
     index::Archive,
     metrics::Metrics,
@@ -35,7 +35,7 @@ use crate::{
     iceberg::{catalog::TableName, lakehouse::Lakehouse},
     plan::{TablePlan, planner::Planner},
     reprocess,
-    reprocess::{ReprocessReport, Scope},
+    reprocess::{ReprocessReport, ReprocessScope},
     settings::{Config, Format, MirrorOptions},
     source::{KAFKA_CLIENT_ID, RecordSource, SharedIndex, throttle::Throttle},
     status::StatusRegistry,
@@ -140,7 +140,7 @@ impl Mirror {
             let source = RecordSource::new(core.archive.clone(), core.index.clone(), core.reader.clone(), brokers);
             let planner = Planner::new(options.clone(), settings.tables.clone());
             for plan in planner.plans(&planner.named_topics()).into_values() {
-                if let Some(reason) = plan.clash {
+                if let Some(reason) = plan.config_error {
                     bail!(Config, "{reason}");
                 }
                 plan.topics.iter().try_for_each(|topic| source.check_plaintext(topic, plan.rule.allows_plaintext))?;
@@ -183,7 +183,7 @@ impl Mirror {
     }
 
     /// Reprocesses each table. Returns the reports of those that succeeded, and the errors of the others.
-    pub async fn reprocess(self: Arc<Self>, scope: Scope) -> Result<(Vec<ReprocessReport>, Vec<Error>)> {
+    pub async fn reprocess(self: Arc<Self>, scope: ReprocessScope) -> Result<(Vec<ReprocessReport>, Vec<Error>)> {
         let mut done = Vec::new();
         let mut errors = Vec::new();
         for (name, plan) in self.current_plans().await? {
@@ -249,7 +249,7 @@ impl Mirror {
             self = next;
         }
         // If the report cannot be deleted, `coldlog status` shows the mirror as silent.
-        let _best_effort = timeout(LIVE_INTERVAL, Report::delete(&self.core.archive, &self.options.name)).await;
+        let _best_effort = timeout(LIVE_INTERVAL, MirrorReport::delete(&self.core.archive, &self.options.name)).await;
     }
 
     /// Waits for a valid change of the configuration, and returns a mirror that uses it.
@@ -281,7 +281,7 @@ impl Mirror {
         let mut running = BTreeMap::<TableName, watch::Sender<Arc<TablePlan>>>::new();
         loop {
             for error in self.planner.find_topics(&self.source, &mut topics).await {
-                coldlog_core::throttled_log::complain(format_args!("cannot look for new topics: {error}"));
+                coldlog_core::throttled_log::warn_throttled(format_args!("cannot look for new topics: {error}"));
             }
             let plans = self.planner.plans(&topics);
             self.lakehouse.status.retain(|table| plans.contains_key(table));

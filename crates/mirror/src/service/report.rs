@@ -1,9 +1,9 @@
 //! Polls for control commands, and publishes the tables' status for `coldlog status`.
 
 use coldlog_api::v1;
-use coldlog_common::{runtime, runtime::within};
+use coldlog_common::{runtime, runtime::with_timeout};
 use coldlog_core::{
-    cluster::{Report, StatusObject},
+    cluster::{MirrorReport, StatusObject},
     metrics::Stage,
 };
 use tokio::time::{sleep, timeout};
@@ -18,11 +18,11 @@ impl Mirror {
     pub(super) async fn poll_control_commands(&self) {
         loop {
             sleep(self.core.control.settings().interval).await;
-            let before = self.core.control.known();
+            let before = self.core.control.cached_state();
             match self.core.control.refresh().await {
                 Ok(commands) if commands.in_effect != before.in_effect => self.command_updates.send_replace(()),
                 Ok(_) => {}
-                Err(error) => self.core.metrics.note_error(Stage::Control, None, &error),
+                Err(error) => self.core.metrics.record_error(Stage::Control, None, &error),
             }
         }
     }
@@ -34,7 +34,8 @@ impl Mirror {
         let mut has_warned = false;
         loop {
             let interval = self.core.control.settings().interval;
-            let written = within(interval * SILENT_AFTER_INTERVALS, self.report().write(&self.core.archive)).await;
+            let written =
+                with_timeout(interval * SILENT_AFTER_INTERVALS, self.report().write(&self.core.archive)).await;
             if let Some(error) = written.as_ref().err().filter(|_| !has_warned) {
                 tracing::warn!(%error, "cannot write the mirror's report, so `coldlog status` and `flush --mirror` do not see this mirror");
             }
@@ -43,12 +44,12 @@ impl Mirror {
         }
     }
 
-    fn report(&self) -> Report {
+    fn report(&self) -> MirrorReport {
         let control = &self.core.control;
         let now_ms = runtime::now_ms();
         let table_statuses = self.lakehouse.status.table_statuses();
-        let commands = control.known();
-        let tables = table_statuses.iter().map(|(table, table_status)| table_status.message(table)).collect();
+        let commands = control.cached_state();
+        let tables = table_statuses.iter().map(|(table, table_status)| table_status.to_proto(table)).collect();
         let is_done = |(id, topic): &(String, Option<String>)| {
             let is_targeted = |mirrored: &coldlog_format::kafka::Topic| {
                 topic.as_deref().is_none_or(|topic| topic == mirrored.as_str())
@@ -65,10 +66,11 @@ impl Mirror {
                 .values()
                 .all(|table_status| table_status.pauses.contains(id) || !table_status.topics.iter().any(is_targeted))
         };
-        let applied = commands.mirrors.all(now_ms).filter(|pause| is_applied(&pause.id, pause.topic.as_deref()));
+        let applied =
+            commands.mirror_pauses.active(now_ms).filter(|pause| is_applied(&pause.id, pause.topic.as_deref()));
         let name = self.options.name.clone();
         let version = env!("CARGO_PKG_VERSION").into();
-        Report {
+        MirrorReport {
             status: v1::MirrorStatus { name, version, seen_ms: now_ms, tables, ..Default::default() },
             silent_after_ms: MIN_SILENCE_MS
                 .max((control.settings().interval * SILENT_AFTER_INTERVALS).as_millis() as i64),

@@ -123,12 +123,12 @@ impl Worker {
     async fn poll(&mut self) -> PollOutcome {
         let mirror = self.mirror.clone();
         let plan = self.plan.clone();
-        let commands = mirror.core.control.known();
+        let commands = mirror.core.control.cached_state();
         // `resume --from latest` and `flush` refer to what the archive held when they were given.
-        if std::mem::replace(&mut self.known_commands, commands.records.len()) != commands.records.len() {
-            self.listings.forget();
+        if std::mem::replace(&mut self.known_commands, commands.commands.len()) != commands.commands.len() {
+            self.listings.clear();
         }
-        let survey = match &plan.clash {
+        let survey = match &plan.config_error {
             Some(why) => PartitionSurvey { errors: vec![Error::new(Kind::Config, why)], ..PartitionSurvey::default() },
             None => mirror.source.survey(&plan.topics, mirror.options.share, &mut self.listings).await,
         };
@@ -172,7 +172,7 @@ impl Worker {
                 Err(failure) => failures.push(failure),
             }
         }
-        let is_paused = |topic: &Topic| commands.mirrors.of(topic.as_str(), runtime::now_ms()).is_some();
+        let is_paused = |topic: &Topic| commands.mirror_pauses.for_topic(topic.as_str(), runtime::now_ms()).is_some();
         let state = match () {
             () if !failures.is_empty() => TableState::Failing,
             () if plan.topics.iter().any(is_paused) => TableState::Paused,
@@ -182,13 +182,14 @@ impl Worker {
         };
         let lag = if mirror.options.once { None } else { self.lag(&survey).await };
         if state != TableState::Ok {
-            self.listings.forget();
+            self.listings.clear();
         }
         self.report(&survey, &failures);
         mirror.lakehouse.status.update(&plan.name, |table_status| {
             table_status.state = state;
             table_status.lag = lag.or(table_status.lag.take());
-            table_status.pauses = commands.mirrors.all(runtime::now_ms()).map(|pause| pause.id.clone()).collect();
+            table_status.pauses =
+                commands.mirror_pauses.active(runtime::now_ms()).map(|pause| pause.id.clone()).collect();
             let is_done = |id: &String| {
                 table_status.flushed.contains(id) || matches!(state, TableState::Ok | TableState::Waiting)
             };
@@ -197,7 +198,7 @@ impl Worker {
         PollOutcome { state, has_more, errors: failures.into_iter().map(|failure| failure.error).collect() }
     }
 
-    async fn has_work(&self, survey: &PartitionSurvey, commands: &control::State) -> bool {
+    async fn has_work(&self, survey: &PartitionSurvey, commands: &control::ControlState) -> bool {
         // A database has work even without new records: heartbeats, applying changes, and maintenance.
         if self.plan.database.is_some() {
             return !survey.extents.is_empty();
@@ -208,12 +209,12 @@ impl Worker {
         let Some((_, progress)) = self.progress.as_ref().filter(is_fresh) else { return !survey.extents.is_empty() };
         for extent in survey.followed(progress).collect::<Vec<_>>() {
             let Some(position) = progress.get(&extent.id) else { return true };
-            if commands.mirrors.of(extent.id.topic.as_str(), runtime::now_ms()).is_some() {
+            if commands.mirror_pauses.for_topic(extent.id.topic.as_str(), runtime::now_ms()).is_some() {
                 continue;
             }
             if position.lag(extent.end()) > 0
                 || extent.ends_before(position.next)
-                || cycle::due_seek(commands, &extent.id, &position).is_some()
+                || cycle::pending_seek(commands, &extent.id, &position).is_some()
                 || !matches!(self.mirror.source.divergence(&extent.resuming_at(&position)).await, Ok(None))
             {
                 return true;
@@ -230,7 +231,7 @@ impl Worker {
             let id = extent.id.clone();
             let position = progress.get(&extent.id).unwrap_or_default();
             let offsets = position.lag(extent.end());
-            let offset = position.wanted().start;
+            let offset = position.next_range().start;
             let oldest_ms = match self.oldest_records.get(&id) {
                 _ if offsets == 0 => None,
                 Some(known) if known.offset == offset && known.time_ms.is_some() => known.time_ms,

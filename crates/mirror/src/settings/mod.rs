@@ -33,26 +33,24 @@ pub const TARGET_FILE_BYTES: &str = "write.target-file-size-bytes";
 /// The table property for the age at which snapshots expire.
 pub const HISTORY_AGE_MS: &str = "history.expire.max-snapshot-age-ms";
 /// The table property for the minimum number of snapshots to keep.
-// RENAME HISTORY_MIN_SNAPSHOTS
-pub const HISTORY_LEAST: &str = "history.expire.min-snapshots-to-keep";
+pub const HISTORY_MIN_SNAPSHOTS: &str = "history.expire.min-snapshots-to-keep";
 /// The table property that limits the size of the snapshot history.
 pub const HISTORY_BYTES: &str = "coldlog.history.max-bytes";
 /// The table properties that the mirror reads, all of which must be numbers.
-pub const NUMERIC_PROPERTIES: [&str; 4] = [TARGET_FILE_BYTES, HISTORY_AGE_MS, HISTORY_LEAST, HISTORY_BYTES];
+pub const NUMERIC_PROPERTIES: [&str; 4] = [TARGET_FILE_BYTES, HISTORY_AGE_MS, HISTORY_MIN_SNAPSHOTS, HISTORY_BYTES];
 
 /// The parts of the configuration file that a mirror is opened with.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     /// The mirror's own sections.
-    pub mirror: Settings,
+    pub mirror: MirrorSettings,
     /// The archive's default store, whose endpoint and credentials a warehouse can share.
     pub default_store: coldlog_store::StoreSettings,
 }
 
 /// The mirror's sections of the configuration file.
 #[derive(Clone, Debug, Default, PartialEq)]
-// RENAME MirrorSettings
-pub struct Settings {
+pub struct MirrorSettings {
     /// The `[catalog]` section.
     pub catalog: CatalogSettings,
     /// The `[warehouse]` section, which configures the store that holds the tables' files.
@@ -280,7 +278,7 @@ impl Rename {
 
 impl CatalogOptions {
     /// Returns the catalog from the flag, else from the file, else `catalog.db` in the data directory.
-    pub fn catalog_url(&self, settings: &Settings) -> CatalogUrl {
+    pub fn catalog_url(&self, settings: &MirrorSettings) -> CatalogUrl {
         let fallback = self.data_dir.join("catalog.db");
         let fallback = || CatalogUrl::Sqlite(std::path::absolute(&fallback).unwrap_or(fallback.clone()));
         self.catalog.as_ref().or(settings.catalog.url.as_ref()).cloned().unwrap_or_else(fallback)

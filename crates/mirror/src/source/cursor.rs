@@ -83,8 +83,7 @@ impl<'a> RecordCursor<'a> {
 }
 
 /// Returns the timestamp of the partition's last record, if that can be read.
-// RENAME last_timestamp
-pub fn last_time(source: &RecordSource, extent: &PartitionExtent) -> Option<i64> {
+pub fn last_timestamp(source: &RecordSource, extent: &PartitionExtent) -> Option<i64> {
     // The last offset may be a transaction marker.
     let mut cursor = RecordCursor::new(source, extent.clone(), (extent.end() - 2).max(0), true);
     let mut last = None;

@@ -21,7 +21,7 @@ use coldlog_common::{
 use coldlog_core::{
     index::{Archive, Index, Lineage, Partition},
     node::Node,
-    policy::Mirroring,
+    policy::MirrorLimits,
     read::{Batch, FetchQuery, FetchedBatch, Reader},
 };
 use coldlog_format::kafka::{PartitionId, Topic, epochs::Epochs};
@@ -175,7 +175,7 @@ impl RecordSource {
     }
 
     /// Returns the topic's rate limits and backlog thresholds.
-    pub fn mirror_policy(&self, topic: &Topic) -> Mirroring {
+    pub fn mirror_policy(&self, topic: &Topic) -> MirrorLimits {
         self.archive.setup.policy(topic).mirror
     }
 
@@ -257,7 +257,7 @@ impl RecordSource {
             return Ok(());
         }
         let last = position.next - 1;
-        if let Some(lineage) = extent.archived.clone().filter(|lineage| lineage.run_from(last).next().is_some())
+        if let Some(lineage) = extent.archived.clone().filter(|lineage| lineage.contiguous_from(last).next().is_some())
             && last < self.archive_valid_until(extent, &lineage).await?
         {
             extent.read_epochs.record_history(&lineage.history, 0..position.next);
@@ -297,7 +297,9 @@ impl RecordSource {
             return Err(diverged(offset));
         }
         let mut archived = None;
-        if let Some(lineage) = extent.archived.clone().filter(|lineage| lineage.run_from(offset).next().is_some()) {
+        if let Some(lineage) =
+            extent.archived.clone().filter(|lineage| lineage.contiguous_from(offset).next().is_some())
+        {
             let end = self.archive_valid_until(extent, &lineage).await?;
             archived = Some(match &extent.live {
                 _ if offset < end => {
@@ -351,7 +353,7 @@ impl RecordSource {
         let reader = &self.reader;
         let fetched = reader.fetch(&extent.partition, &query).await?;
         if fetched.next_offset == offset {
-            if fetched.awaits_gap {
+            if fetched.is_outcome_behind_gap {
                 return Ok(ReadResult::Missing {
                     until: reader.batch_end(&extent.partition, offset).await?,
                     cause: SkipCause::Gap,

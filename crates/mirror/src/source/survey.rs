@@ -38,8 +38,7 @@ struct Listing {
 }
 
 impl ListingCache {
-    // RENAME clear
-    pub fn forget(&mut self) {
+    pub fn clear(&mut self) {
         self.0.clear();
     }
 }

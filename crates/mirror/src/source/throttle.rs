@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use coldlog_core::{
-    policy::Mirroring,
-    rate_limit::{Demand, Limiter, Limits},
+    policy::MirrorLimits,
+    rate_limit::{RateLimiter, RateLimits, TransferRequest},
 };
 use coldlog_format::kafka::PartitionId;
 
@@ -27,8 +27,8 @@ pub struct Amount {
 /// The rate limiters that all tables of a mirror share.
 #[derive(Default)]
 pub struct Throttle {
-    bytes: Limiter,
-    records: Limiter,
+    bytes: RateLimiter,
+    records: RateLimiter,
 }
 
 impl Amount {
@@ -45,21 +45,25 @@ impl Amount {
 }
 
 /// Returns how much to read between two calls of `Throttle::admit`.
-pub fn chunk_limit(policy: &Mirroring) -> Amount {
+pub fn chunk_limit(policy: &MirrorLimits) -> Amount {
     let limit = |rate: u64, max: u64| if rate == 0 { max } else { (rate / CHUNKS_PER_SECOND).clamp(1, max) };
     Amount { bytes: limit(policy.byte_rate, MAX_CHUNK.bytes), records: limit(policy.record_rate, MAX_CHUNK.records) }
 }
 
 impl Throttle {
     /// Blocks until the rate limits allow `amount`. Returns false if `is_over` became true first.
-    pub fn admit(&self, id: &PartitionId, policy: &Mirroring, amount: Amount, is_over: &dyn Fn() -> bool) -> bool {
-        let admit = |limiter: &Limiter, rate: u64, amount: u64| {
+    pub fn admit(&self, id: &PartitionId, policy: &MirrorLimits, amount: Amount, is_over: &dyn Fn() -> bool) -> bool {
+        let admit = |limiter: &RateLimiter, rate: u64, amount: u64| {
             if rate == 0 || amount == 0 {
                 return true;
             }
-            let demand = Demand { limits: Limits { topic: rate, ..Limits::NONE }, bytes: amount, is_urgent: false };
+            let demand = TransferRequest {
+                limits: RateLimits { topic: rate, ..RateLimits::NONE },
+                bytes: amount,
+                is_urgent: false,
+            };
             let ticket = limiter.ticket();
-            while block_on(async { tokio::time::timeout(POLL_INTERVAL, limiter.admit(id, ticket, || demand)).await })
+            while block_on(async { tokio::time::timeout(POLL_INTERVAL, limiter.acquire(id, ticket, || demand)).await })
                 .is_err()
             {
                 if is_over() {

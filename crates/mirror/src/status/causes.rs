@@ -34,8 +34,7 @@ impl BadRecordCauses {
     }
 
     /// Returns the most frequent causes, in descending order.
-    // RENAME most_frequent
-    pub fn commonest(&self) -> Vec<CauseCount> {
+    pub fn most_frequent(&self) -> Vec<CauseCount> {
         let mut counts: Vec<&CauseCount> = self.0.values().collect();
         counts.sort_by_key(|count| Reverse(count.records));
         counts.into_iter().take(MAX_SHOWN).cloned().collect()

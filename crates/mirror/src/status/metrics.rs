@@ -77,7 +77,7 @@ impl StatusRegistry {
             "mirror_source_silence_seconds",
             "Time since Debezium last sent a change or a heartbeat",
             tables.iter().filter_map(|(table, table_status)| {
-                Some((labels([("table", table)]), age_ms(table_status.heard_ms?) as f64 / 1000.0))
+                Some((labels([("table", table)]), age_ms(table_status.last_source_event_ms?) as f64 / 1000.0))
             }),
         );
         let commits = || commits.iter().map(|(table, figures)| (labels([("table", &table.to_string())]), *figures));

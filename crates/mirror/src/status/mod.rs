@@ -64,8 +64,7 @@ pub struct TableStatus {
     /// The ids of the pause commands that applied to the worker's last completed poll.
     pub pauses: BTreeSet<String>,
     /// The time of Debezium's last change event or heartbeat, if it sends heartbeats.
-    // RENAME last_source_event_ms
-    pub heard_ms: Option<i64>,
+    pub last_source_event_ms: Option<i64>,
     /// The rule's drops that have been applied to a row, each with whether it has ever matched.
     pub drops: BTreeMap<String, bool>,
     pub causes: BadRecordCauses,
@@ -200,7 +199,7 @@ impl StatusRegistry {
                 table: table.to_string(),
                 rows: counts.rows,
                 bad_records: counts.bad_records,
-                bad_record_causes: causes.commonest(),
+                bad_record_causes: causes.most_frequent(),
                 filtered_rows: counts.filtered,
                 rescued_rows: counts.rescued,
                 unmatched_drops: drops
@@ -216,8 +215,7 @@ impl StatusRegistry {
 
 impl TableStatus {
     /// Returns the status as a protobuf message.
-    // RENAME to_proto
-    pub fn message(&self, table: &TableName) -> v1::MirroredTable {
+    pub fn to_proto(&self, table: &TableName) -> v1::MirroredTable {
         let lag = self.lag.as_ref().map(|topics| {
             let mut total = Lag::default();
             topics.values().for_each(|lag| total.add(*lag));
@@ -231,7 +229,7 @@ impl TableStatus {
             lag_ms: lag.map(Lag::age_ms),
             last_commit_ms: self.last_commit_ms,
             last_error: self.last_error.clone(),
-            source_silence_ms: self.heard_ms.map(age_ms),
+            source_silence_ms: self.last_source_event_ms.map(age_ms),
         }
     }
 }

@@ -14,8 +14,8 @@ use coldlog_common::{
     runtime,
 };
 use coldlog_core::{
-    control::{Control, Seek, State},
-    policy::Mirroring,
+    control::{Control, ControlState, Seek},
+    policy::MirrorLimits,
     read::Batch,
 };
 use coldlog_format::kafka::{PartitionId, records::Record};
@@ -66,7 +66,7 @@ struct TopicCycle<'a> {
     sink: Sink<'a>,
     began: Instant,
     /// The control commands that were known when the cycle started. A new command ends the cycle.
-    commands: &'a State,
+    commands: &'a ControlState,
 }
 
 struct PartitionCursor<'a> {
@@ -77,7 +77,7 @@ struct PartitionCursor<'a> {
     before: Option<Position>,
     /// The position that the cycle has reached.
     now: Position,
-    policy: Mirroring,
+    policy: MirrorLimits,
     is_done: bool,
 }
 
@@ -100,7 +100,7 @@ pub fn run(
     limits: CycleLimits,
     plan: &TablePlan,
     survey: &PartitionSurvey,
-    commands: &State,
+    commands: &ControlState,
 ) -> Result<CycleOutcome, Failure> {
     let mut table = plan.layout().open(lakehouse).at(Stage::Commit)?;
     replace::repair_after_rollback(&mut table, &plan.rule).at(Stage::Write)?;
@@ -128,7 +128,8 @@ pub fn run(
         };
         table = committed;
         if is_first {
-            plan.doubts(&table, &summary.counts).for_each(|warning| tracing::warn!("{}: {warning}", plan.name));
+            plan.spelling_warnings(&table, &summary.counts)
+                .for_each(|warning| tracing::warn!("{}: {warning}", plan.name));
         }
         report(&lakehouse.status, plan, summary);
         progress = Progress::of(&table).at(Stage::Commit)?;
@@ -159,9 +160,8 @@ fn report(status: &StatusRegistry, plan: &TablePlan, SinkSummary { counts, cause
 }
 
 /// Returns the last `resume --from` command and its id, unless it has already been applied to the position.
-// RENAME pending_seek
-pub fn due_seek<'a>(commands: &'a State, id: &PartitionId, position: &Position) -> Option<(&'a str, Seek)> {
-    commands.seek_of(id.topic.as_str()).filter(|(command_id, _)| **command_id > *position.resumed)
+pub fn pending_seek<'a>(commands: &'a ControlState, id: &PartitionId, position: &Position) -> Option<(&'a str, Seek)> {
+    commands.last_seek(id.topic.as_str()).filter(|(command_id, _)| **command_id > *position.resumed)
 }
 
 impl<'a> TopicCycle<'a> {
@@ -170,8 +170,8 @@ impl<'a> TopicCycle<'a> {
         let topic = &extent.id.topic;
         let now = before
             .clone()
-            .unwrap_or_else(|| Position::new(self.commands.seek_of(topic.as_str()).map_or("", |(id, _)| id)));
-        let is_paused = self.commands.mirrors.of(topic.as_str(), runtime::now_ms()).is_some();
+            .unwrap_or_else(|| Position::new(self.commands.last_seek(topic.as_str()).map_or("", |(id, _)| id)));
+        let is_paused = self.commands.mirror_pauses.for_topic(topic.as_str(), runtime::now_ms()).is_some();
         let allows_plaintext = self.plan.rule.allows_plaintext;
         PartitionCursor {
             duplicates: DuplicateDetector::of(
@@ -239,14 +239,14 @@ impl<'a> TopicCycle<'a> {
         }
         extent.check_reaches(now.next).at(Stage::Read)?;
         block_on(source.learn_last_epoch(extent, now)).at(Stage::Read)?;
-        match due_seek(self.commands, &extent.id, now) {
+        match pending_seek(self.commands, &extent.id, now) {
             Some((_, Seek::Latest)) if !extent.is_certain() => {
                 return Err(Error::new(Kind::Unavailable, "its latest offset is not known")).at(Stage::Read);
             }
             Some((id, Seek::Latest)) => {
                 self.sink.skip(&extent.id, now.next..end, SkipCause::Resume)?;
                 now.stop_refilling();
-                now.jump(end);
+                now.skip_to(end);
                 now.resumed = id.into();
             }
             Some((id, Seek::Earliest)) => {
@@ -271,18 +271,18 @@ impl<'a> TopicCycle<'a> {
             || policy.skip_after_time.is_some_and(is_too_old)
         {
             self.sink.skip(&extent.id, now.next..end, SkipCause::Backlog)?;
-            now.jump(end);
+            now.skip_to(end);
         }
         Ok(())
     }
 
     fn check_not_over(&self) -> Result<(), Interruption> {
-        let max_duration = if self.limits.threads.is_wanted() {
+        let max_duration = if self.limits.threads.has_waiters() {
             MAX_DURATION_IF_CONTENDED
         } else {
             MAX_DURATION.max(self.limits.interval)
         };
-        let has_new_command = self.limits.control.known().in_effect != self.commands.in_effect;
+        let has_new_command = self.limits.control.cached_state().in_effect != self.commands.in_effect;
         let is_over = has_new_command
             || !self.sink.new_types.is_empty()
             || self.input.stopping.is_cancelled()
@@ -294,7 +294,7 @@ impl<'a> TopicCycle<'a> {
     fn read_partition(&mut self, cursor: &mut PartitionCursor) -> Result<(), Interruption> {
         let mut bytes = 0;
         while bytes < TURN_BYTES && !cursor.is_done {
-            let wanted = cursor.now.wanted();
+            let wanted = cursor.now.next_range();
             let is_refilling = cursor.now.is_refilling();
             let found =
                 self.input.source.read(&mut cursor.extent, wanted.start, FETCH_BYTES, self.plan.rule.allows_plaintext);
@@ -304,7 +304,7 @@ impl<'a> TopicCycle<'a> {
                     bytes += batches.iter().map(|batch| batch.bytes.len() as u64).sum::<u64>();
                 }
                 // These offsets were reported when they were first skipped.
-                ReadResult::Missing { until, .. } if is_refilling => cursor.now.give_up(until),
+                ReadResult::Missing { until, .. } if is_refilling => cursor.now.skip_unavailable(until),
                 ReadResult::Missing { until, cause: SkipCause::Gap } if !self.input.options.skip_gaps => {
                     let message = format!(
                         "a gap in the archive hides offsets {} to {}. Repair the gap, or pass --skip-gaps.",
@@ -315,11 +315,11 @@ impl<'a> TopicCycle<'a> {
                 }
                 ReadResult::Missing { until, cause } => {
                     self.sink.skip(&cursor.extent.id, wanted.start..until, cause)?;
-                    cursor.now.give_up(until);
+                    cursor.now.skip_unavailable(until);
                 }
                 ReadResult::Nothing => cursor.is_done = true,
             }
-            if cursor.now.wanted() != wanted {
+            if cursor.now.next_range() != wanted {
                 self.check_not_over()?;
             }
         }
@@ -328,7 +328,7 @@ impl<'a> TopicCycle<'a> {
 
     /// Passes the batches' records to the sink, from the cursor's next wanted offset up to `end`.
     fn write_batches(&mut self, cursor: &mut PartitionCursor, batches: &[Batch], end: i64) -> Result<(), Interruption> {
-        let mut chunker = Chunker::new(cursor.now.wanted().start..end, throttle::chunk_limit(&cursor.policy));
+        let mut chunker = Chunker::new(cursor.now.next_range().start..end, throttle::chunk_limit(&cursor.policy));
         for batch in batches {
             let header = &batch.header;
             let batch_end = end.min(header.last_offset + 1);
@@ -351,11 +351,11 @@ impl<'a> TopicCycle<'a> {
                     error.context(format_args!("{}{}", dead_letter::BATCH_CAUSE, batch_end - 1)),
                 )?;
                 chunker.remaining.start = batch_end;
-                cursor.now.pass(batch_end);
+                cursor.now.advance_to(batch_end);
             }
         }
         self.take_chunk(cursor, chunker.take_chunk())?;
-        cursor.now.pass(end);
+        cursor.now.advance_to(end);
         Ok(())
     }
 
@@ -381,14 +381,14 @@ impl<'a> TopicCycle<'a> {
             let records = rest.split_off(..run.len()).unwrap_or_default();
             let end = records[run.len() - 1].offset + 1;
             match run[0] {
-                DuplicateStatus::Unique => self.sink.take(&extent.id, records, |record, _| {
-                    now.pass(record.offset + 1);
+                DuplicateStatus::Unique => self.sink.write_records(&extent.id, records, |record, _| {
+                    now.advance_to(record.offset + 1);
                     Ok(())
                 })?,
-                DuplicateStatus::Duplicate => now.pass(end),
+                DuplicateStatus::Duplicate => now.advance_to(end),
                 DuplicateStatus::ProbableDuplicate => {
                     self.sink.skip(&extent.id, records[0].offset..end, SkipCause::Restore)?;
-                    now.pass(end);
+                    now.advance_to(end);
                 }
             }
             if !self.sink.new_types.is_empty() {

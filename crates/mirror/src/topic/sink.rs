@@ -134,15 +134,13 @@ impl<'a> Sink<'a> {
     }
 
     /// Continues with this later version of the table and its schema.
-    // RENAME switch_table
-    pub fn follow(&mut self, table: Table) -> Result<()> {
+    pub fn switch_table(&mut self, table: Table) -> Result<()> {
         self.appender.table = table;
         self.appender.follow_schema()
     }
 
     /// Writes the records, and calls `on_record` with each one and whether it is bad. Stops early if `new_types` is set.
-    // RENAME write_records
-    pub fn take(
+    pub fn write_records(
         &mut self,
         id: &PartitionId,
         records: &[Record],

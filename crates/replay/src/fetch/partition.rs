@@ -6,7 +6,7 @@ use bytes::Bytes;
 use coldlog_common::error::{Kind, Result, bail};
 use coldlog_core::{
     index::{Lineage, Partition},
-    read::{FetchQuery, Fetched, VIEW_AGE},
+    read::{FetchQuery, FetchResult, MAX_VIEW_AGE},
 };
 use coldlog_format::kafka::{PartitionId, Topic, Uuid, batch::Header, epochs::Epochs, rewrite::empty_batch};
 use kafka_protocol::{
@@ -95,7 +95,7 @@ impl EmptyRead {
         self.offset == fetch.read_offset
             && self.read_committed == fetch.read_committed
             && Arc::ptr_eq(&self.lineage, lineage)
-            && self.read_at.elapsed() < VIEW_AGE
+            && self.read_at.elapsed() < MAX_VIEW_AGE
     }
 }
 
@@ -138,7 +138,8 @@ impl PartitionFetch {
     pub async fn look_up(&mut self, archive: &ArchiveReader, permissions: &Permissions, history: &PartitionHistory) {
         let found = async {
             let partition = archive.partition(permissions, &self.topic, self.number).await?;
-            let lineage = archive.lineage(&partition, VIEW_AGE).await.map_err(|error| archive.report_error(&error))?;
+            let lineage =
+                archive.lineage(&partition, MAX_VIEW_AGE).await.map_err(|error| archive.report_error(&error))?;
             Ok((partition, lineage))
         };
         let (partition, lineage) = match found.await {
@@ -148,7 +149,7 @@ impl PartitionFetch {
         let offset = self.read_offset;
         let archived = lineage.as_ref().and_then(|lineage| lineage.offsets());
         // If Kafka's retention has deleted every segment, a consumer that had read them all keeps its position.
-        let was_at_end = || partition.known().tombstones().iter().any(|tombstone| tombstone.key.end == offset);
+        let was_at_end = || partition.cached_view().tombstones().iter().any(|tombstone| tombstone.key.end == offset);
         let archived = archived.unwrap_or_else(|| if was_at_end() { offset..offset } else { 0..0 });
         let topic_id = partition.id.topic_id;
         let last_seen =
@@ -212,7 +213,7 @@ impl PartitionFetch {
             );
             fetched = read(gap.end).await;
         }
-        if let Ok(blocked @ Fetched { awaits_gap: true, .. }) = fetched {
+        if let Ok(blocked @ FetchResult { is_outcome_behind_gap: true, .. }) = fetched {
             fetched = handle_marker_in_gap(archive, partition, blocked).await;
         }
         let is_transient = fetched.as_ref().is_err_and(|error| error.is_transient());
@@ -238,7 +239,7 @@ impl PartitionFetch {
 
     fn to_records(
         &self,
-        Fetched { batches, next_offset, aborted, undecided, archived, .. }: Fetched,
+        FetchResult { batches, next_offset, aborted, undecided, archived, .. }: FetchResult,
     ) -> PartitionRecords {
         // A consumer drops only the records before its position. If the first batch may begin before the log start, an
         // empty batch first moves the consumer there. Before magic 2, a compressed batch's header hides its first
@@ -330,11 +331,11 @@ impl PartitionFetch {
 async fn handle_marker_in_gap(
     archive: &ArchiveReader,
     partition: &Arc<Partition>,
-    blocked: Fetched,
-) -> Result<Fetched> {
+    blocked: FetchResult,
+) -> Result<FetchResult> {
     let id = &partition.id;
     let offset = blocked.next_offset;
-    let mut fetched = Fetched { undecided: false, ..blocked };
+    let mut fetched = FetchResult { undecided: false, ..blocked };
     if fetched.batches.is_empty() {
         if !archive.skip_gaps {
             bail!(NotFound, "a gap in the archive hides the outcome of the transaction at offset {offset} of {id}");

@@ -9,7 +9,7 @@ use std::{
 use coldlog_common::error::{Error, Kind};
 use coldlog_core::{
     metrics::Stage,
-    throttled_log::{complain, log_data_loss},
+    throttled_log::{log_data_loss, warn_throttled},
 };
 use kafka_protocol::{
     ResponseError,
@@ -179,7 +179,7 @@ impl Coordinator {
         if error.kind == Kind::DataLoss {
             log_data_loss(message)
         } else {
-            complain(message)
+            warn_throttled(message)
         }
         code
     }

@@ -28,7 +28,7 @@ use self::{
     replies::{FailedReply, ListingPage},
 };
 use crate::{
-    AzureLocation, Chunks, Download, Filter, Patience, Store, StoreFailure, StoreSettings, Take,
+    AzureLocation, Chunks, Download, Filter, NameVisitor, RetryPolicy, Store, StoreFailure, StoreSettings,
     parts::send_in_parallel, rest,
 };
 
@@ -40,11 +40,11 @@ pub struct AzureStore {
     client: rest::Client,
     location: AzureLocation,
     access: AzureAccess,
-    retry_policy: Patience,
+    retry_policy: RetryPolicy,
 }
 
 impl AzureStore {
-    pub async fn new(location: &AzureLocation, settings: &StoreSettings, retry_policy: Patience) -> Result<Self> {
+    pub async fn new(location: &AzureLocation, settings: &StoreSettings, retry_policy: RetryPolicy) -> Result<Self> {
         let location = location.clone();
         let settings = settings.clone();
         blocking(move || {
@@ -128,12 +128,12 @@ impl AzureStore {
         query.retain(|(_, value)| !value.is_empty());
         let url = rest::url(&self.access.endpoint, [self.location.container.as_str()], &query);
         let reply = self.send(rest::request(Method::GET, &url), Bytes::new()).await??;
-        ListingPage::parse(&rest::document(reply).await?)
+        ListingPage::parse(&rest::read_body(reply).await?)
     }
 
     /// Lists every page. `Filter::After` is applied only on the client, because an account with a hierarchical
     /// namespace lists names in a different order.
-    async fn list_directory(&self, directory: &str, filter: Filter<'_>, visit: Take<'_>) -> Result<()> {
+    async fn list_directory(&self, directory: &str, filter: Filter<'_>, visit: NameVisitor<'_>) -> Result<()> {
         let full_directory = format!("{}{directory}", self.location.prefix);
         let prefix = if let Filter::StartingWith(start) = filter {
             format!("{full_directory}{start}")
@@ -145,7 +145,7 @@ impl AzureStore {
             let page = self.retry_policy.retry(|| self.list_page(&prefix, &marker)).await?;
             let previous = std::mem::replace(&mut marker, page.next_marker.clone());
             for key in page.keys() {
-                filter.offer(rest::relative_name(&full_directory, &key)?, visit);
+                filter.visit_if_selected(rest::relative_name(&full_directory, &key)?, visit);
             }
             if marker.is_empty() {
                 return Ok(());
@@ -191,7 +191,7 @@ impl Store for AzureStore {
         self.get_blob(key, range.as_ref()).await
     }
 
-    async fn list_each(&self, directory: &str, filter: Filter<'_>, visit: Take<'_>) -> Result<()> {
+    async fn list_each(&self, directory: &str, filter: Filter<'_>, visit: NameVisitor<'_>) -> Result<()> {
         self.list_directory(directory, filter, visit).await
     }
 
@@ -206,7 +206,7 @@ impl Store for AzureStore {
         self.retry_policy.retry(send).await
     }
 
-    fn patience(&self) -> Patience {
+    fn retry_policy(&self) -> RetryPolicy {
         self.retry_policy
     }
 }

@@ -30,7 +30,7 @@ impl FailedReply {
         let status = reply.status().as_u16();
         let code = rest::header(&reply, "x-ms-error-code").map(String::from);
         let retry_after = retry_after(|name| rest::header(&reply, name));
-        let body = rest::document(reply).await.unwrap_or_default();
+        let body = rest::read_body(reply).await.unwrap_or_default();
         // The body's other fields are left out, because they can quote a signature.
         let document: ErrorBody = quick_xml::de::from_reader(&body[..]).unwrap_or_default();
         let message = document.message.lines().next().unwrap_or("no message").into();
@@ -53,7 +53,7 @@ impl From<FailedReply> for Error {
             "InvalidBlockList" => Kind::NotFound,
             "Crc64Mismatch" => Kind::Unavailable,
             _ if failure.is_absent() => Kind::NotFound,
-            _ => rest::kind_of(*status),
+            _ => rest::error_kind_for_status(*status),
         };
         let reply = ErrorReply { status: *status, code, message, retry_after: *retry_after };
         reply.to_error(kind, format!("HTTP {status} {code}: {message}"))

@@ -25,8 +25,8 @@ use serde_json::{Value, json};
 use url::Url;
 
 use crate::{
-    Chunks, Download, Filter, ObjectStatus, Patience, Store, StoreFailure, StoreSettings, Take, Unfinished, rest,
-    temporary,
+    Chunks, Download, Filter, NameVisitor, ObjectStatus, RetryPolicy, Store, StoreFailure, StoreSettings,
+    UnfinishedUpload, rest, temporary,
     throttling::{ErrorReply, retry_after},
 };
 
@@ -37,7 +37,7 @@ pub struct GcsStore {
     credentials: Option<GcpCredentialProvider>,
     bucket: Arc<str>,
     prefix: Arc<str>,
-    retry_policy: Patience,
+    retry_policy: RetryPolicy,
 }
 
 #[derive(Deserialize)]
@@ -87,7 +87,7 @@ impl Digest {
 }
 
 impl GcsStore {
-    pub async fn new(bucket: &str, prefix: &str, settings: &StoreSettings, retry_policy: Patience) -> Result<Self> {
+    pub async fn new(bucket: &str, prefix: &str, settings: &StoreSettings, retry_policy: RetryPolicy) -> Result<Self> {
         let bucket = Arc::<str>::from(bucket);
         let prefix = prefix.into();
         let settings = settings.clone();
@@ -192,7 +192,7 @@ impl GcsStore {
         }
     }
 
-    async fn list_directory(&self, directory: &str, filter: Filter<'_>, visit: Take<'_>) -> Result<()> {
+    async fn list_directory(&self, directory: &str, filter: Filter<'_>, visit: NameVisitor<'_>) -> Result<()> {
         let full = self.full_key(directory);
         let (prefix, start) = match filter {
             Filter::All => (full.clone(), String::new()),
@@ -205,7 +205,7 @@ impl GcsStore {
             let query = [&query[..], &[("pageToken", &token)]].concat();
             let page = self.retry_policy.retry(|| self.list_page(&query)).await?;
             for key in page.items.iter().map(|item| &item.name).chain(&page.prefixes) {
-                filter.offer(rest::relative_name(&full, key)?, visit);
+                filter.visit_if_selected(rest::relative_name(&full, key)?, visit);
             }
             match page.next_page_token {
                 next if next.is_empty() => break,
@@ -227,7 +227,7 @@ async fn parse_json<T: DeserializeOwned>(reply: HttpResponse) -> Result<T> {
     if !reply.status().is_success() {
         return Err(gcs_error(reply).await);
     }
-    serde_json::from_slice(&rest::document(reply).await?)
+    serde_json::from_slice(&rest::read_body(reply).await?)
         .map_err(|error| Error::new(Kind::Unavailable, format!("the reply is not the JSON that GCS sends: {error}")))
 }
 
@@ -235,13 +235,13 @@ async fn parse_json<T: DeserializeOwned>(reply: HttpResponse) -> Result<T> {
 async fn gcs_error(reply: HttpResponse) -> Error {
     let status = reply.status().as_u16();
     let retry_after = retry_after(|name| rest::header(&reply, name));
-    let body = rest::document(reply).await.unwrap_or_default();
+    let body = rest::read_body(reply).await.unwrap_or_default();
     let document: Value = serde_json::from_slice(&body).unwrap_or_default();
     // The error of a download is plain text. An HTML page from a proxy is left out, because it may quote the request.
     let plain = str::from_utf8(&body).ok().filter(|text| !text.contains('<')).and_then(|text| text.lines().next());
     let message = document["error"]["message"].as_str().or(plain).unwrap_or("no message");
     let is_checksum_mismatch = status == 400 && message.to_ascii_lowercase().contains("crc32c");
-    let kind = if is_checksum_mismatch { Kind::Unavailable } else { rest::kind_of(status) };
+    let kind = if is_checksum_mismatch { Kind::Unavailable } else { rest::error_kind_for_status(status) };
     let code = document["error"]["errors"][0]["reason"].as_str().unwrap_or_default();
     ErrorReply { status, code, message, retry_after }.to_error(kind, format!("HTTP {status}: {message:.500}"))
 }
@@ -264,7 +264,7 @@ impl Store for GcsStore {
         self.get_object(key, range.as_ref()).await
     }
 
-    async fn list_each(&self, directory: &str, filter: Filter<'_>, visit: Take<'_>) -> Result<()> {
+    async fn list_each(&self, directory: &str, filter: Filter<'_>, visit: NameVisitor<'_>) -> Result<()> {
         self.list_directory(directory, filter, visit).await
     }
 
@@ -295,13 +295,13 @@ impl Store for GcsStore {
         self.retry_policy.retry(send).await
     }
 
-    async fn unfinished(&self) -> Result<Vec<Unfinished>> {
+    async fn list_unfinished(&self) -> Result<Vec<UnfinishedUpload>> {
         let names = self.list(compose::PARTS_PREFIX, Filter::All).await?;
         let keys = names.iter().map(|name| format!("{}{name}", compose::PARTS_PREFIX)).collect();
         temporary::with_modification_times(self, keys).await
     }
 
-    fn patience(&self) -> Patience {
+    fn retry_policy(&self) -> RetryPolicy {
         self.retry_policy
     }
 }

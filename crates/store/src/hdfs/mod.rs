@@ -25,7 +25,9 @@ use self::{
     pending_file::PendingFile,
     session::{Session, Sessions},
 };
-use crate::{Chunks, Download, Filter, HdfsSettings, ObjectStatus, Patience, Store, Take, Unfinished, temporary};
+use crate::{
+    Chunks, Download, Filter, HdfsSettings, NameVisitor, ObjectStatus, RetryPolicy, Store, UnfinishedUpload, temporary,
+};
 
 const ROOT_MODE: u32 = 0o750;
 const ANCESTOR_MODE: u32 = 0o755;
@@ -35,14 +37,14 @@ const QUEUED_PACKETS: usize = 16;
 pub struct HdfsStore {
     settings: HdfsSettings,
     sessions: Arc<Sessions>,
-    retry_policy: Patience,
+    retry_policy: RetryPolicy,
 }
 
 impl HdfsStore {
     /// Reads Hadoop's configuration files, and fails if they are invalid. This sends no request to the NameNode.
     pub async fn new(settings: &HdfsSettings, timeout: Duration) -> Result<Self> {
         let sessions = Arc::new(Sessions::new(settings.clone(), timeout));
-        let retry_policy = Patience::new(timeout);
+        let retry_policy = RetryPolicy::new(timeout);
         match retry_policy.once(sessions.current()).await {
             Err(error) if !error.is_transient() => Err(error.context(settings)),
             _ => Ok(Self { settings: settings.clone(), sessions, retry_policy }),
@@ -150,7 +152,7 @@ impl Store for HdfsStore {
         Ok(Download { object_size, modified_ms: None, body })
     }
 
-    async fn list_each(&self, directory: &str, filter: Filter<'_>, visit: Take<'_>) -> Result<()> {
+    async fn list_each(&self, directory: &str, filter: Filter<'_>, visit: NameVisitor<'_>) -> Result<()> {
         temporary::visit_published(&self.run_at(directory, list_all).await?, filter, visit);
         Ok(())
     }
@@ -173,11 +175,11 @@ impl Store for HdfsStore {
         .await
     }
 
-    async fn unfinished(&self) -> Result<Vec<Unfinished>> {
+    async fn list_unfinished(&self) -> Result<Vec<UnfinishedUpload>> {
         temporary::find_files(self, |directory| async move { self.run_at(&directory, list_all).await }).await
     }
 
-    fn patience(&self) -> Patience {
+    fn retry_policy(&self) -> RetryPolicy {
         self.retry_policy
     }
 }

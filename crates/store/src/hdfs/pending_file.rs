@@ -22,7 +22,7 @@ use super::{
     replicas,
     session::{Session, Sessions},
 };
-use crate::{Patience, temporary};
+use crate::{RetryPolicy, temporary};
 
 const COPY_BYTES: usize = 1 << 20;
 const RECOVERY_POLL: Duration = Duration::from_millis(500);
@@ -44,7 +44,7 @@ pub struct PendingFile {
 /// Removes a temporary file and closes its pipeline when dropped.
 struct TemporaryFile {
     sessions: Arc<Sessions>,
-    retry_policy: Patience,
+    retry_policy: RetryPolicy,
     path: String,
     may_exist: bool,
     /// The session whose pipeline to the DataNodes is open.
@@ -186,7 +186,7 @@ async fn create_directories(client: &Client, root: &str, directory: &str) -> Res
     Ok(())
 }
 
-async fn remove(sessions: &Sessions, retry_policy: Patience, path: &str) -> Result<bool> {
+async fn remove(sessions: &Sessions, retry_policy: RetryPolicy, path: &str) -> Result<bool> {
     let delete = |client: Client| {
         let path = path.to_owned();
         async move { client.delete(&path, false).await.map_err(hdfs_error) }.boxed()

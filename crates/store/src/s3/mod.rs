@@ -18,8 +18,8 @@ use futures::{StreamExt, stream};
 
 use self::error::{s3_error, status_of};
 use crate::{
-    Chunks, Download, Filter, ObjectStatus, Patience, S3Settings, ServerSideEncryption, Store, StoreSettings, Take,
-    Unfinished,
+    Chunks, Download, Filter, NameVisitor, ObjectStatus, RetryPolicy, S3Settings, ServerSideEncryption, Store,
+    StoreSettings, UnfinishedUpload,
     failure::external_error,
     store::{object_size_in_reply, range_header},
 };
@@ -30,11 +30,11 @@ pub struct S3Store {
     bucket: Arc<str>,
     prefix: Arc<str>,
     settings: Arc<S3Settings>,
-    retry_policy: Patience,
+    retry_policy: RetryPolicy,
 }
 
 impl S3Store {
-    pub async fn new(bucket: &str, prefix: &str, settings: &StoreSettings, retry_policy: Patience) -> Result<Self> {
+    pub async fn new(bucket: &str, prefix: &str, settings: &StoreSettings, retry_policy: RetryPolicy) -> Result<Self> {
         let client = client::new(settings).await?;
         let settings = Arc::new(settings.s3.clone());
         Ok(Self { client, bucket: bucket.into(), prefix: prefix.into(), settings, retry_policy })
@@ -140,7 +140,7 @@ impl Store for S3Store {
         self.get_object(key, range).await
     }
 
-    async fn list_each(&self, directory: &str, filter: Filter<'_>, visit: Take<'_>) -> Result<()> {
+    async fn list_each(&self, directory: &str, filter: Filter<'_>, visit: NameVisitor<'_>) -> Result<()> {
         let full_directory = self.full_key(directory);
         let request = self.client.list_objects_v2().bucket(&*self.bucket).delimiter("/");
         let mut request = match filter {
@@ -154,7 +154,7 @@ impl Store for S3Store {
             let keys = page.contents().iter().filter_map(|object| object.key());
             let directories = page.common_prefixes().iter().filter_map(|directory| directory.prefix());
             let names = keys.chain(directories).filter_map(|key| key.strip_prefix(&full_directory));
-            names.for_each(|name| filter.offer(name, visit));
+            names.for_each(|name| filter.visit_if_selected(name, visit));
             match (page.is_truncated, page.next_continuation_token) {
                 (Some(false), _) => return Ok(()),
                 (_, Some(token)) if request.get_continuation_token().as_ref() != Some(&token) => {
@@ -175,15 +175,15 @@ impl Store for S3Store {
         self.retry_policy.retry(send).await
     }
 
-    async fn unfinished(&self) -> Result<Vec<Unfinished>> {
+    async fn list_unfinished(&self) -> Result<Vec<UnfinishedUpload>> {
         multipart::list(self).await
     }
 
-    async fn discard(&self, upload: &Unfinished) -> Result<()> {
+    async fn discard_unfinished(&self, upload: &UnfinishedUpload) -> Result<()> {
         multipart::abort(self, &upload.key, upload.upload_id.as_deref().unwrap_or_default()).await
     }
 
-    fn patience(&self) -> Patience {
+    fn retry_policy(&self) -> RetryPolicy {
         self.retry_policy
     }
 }

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use coldlog_common::error::{Context, Error, Kind, Result, bail};
 
 use super::{S3Store, error::s3_error, to_millis};
-use crate::{Chunks, Unfinished, parts::send_in_parallel};
+use crate::{Chunks, UnfinishedUpload, parts::send_in_parallel};
 
 pub async fn put(s3: &S3Store, key: &str, parts: Chunks<'_>) -> Result<()> {
     let mut upload = MultipartUpload::start(s3, key).await?;
@@ -106,7 +106,7 @@ pub async fn abort(s3: &S3Store, key: &str, id: &str) -> Result<()> {
 
 /// Lists the archive's unfinished uploads. MinIO treats the prefix as a whole key, so if nothing is found under the
 /// prefix, this lists the whole bucket's uploads and filters them.
-pub async fn list(s3: &S3Store) -> Result<Vec<Unfinished>> {
+pub async fn list(s3: &S3Store) -> Result<Vec<UnfinishedUpload>> {
     let under_prefix = list_under(s3, &s3.prefix).await?;
     if !under_prefix.is_empty() || s3.prefix.is_empty() {
         return Ok(under_prefix);
@@ -115,7 +115,7 @@ pub async fn list(s3: &S3Store) -> Result<Vec<Unfinished>> {
     list_under(s3, "").await.or_else(|error| if error.kind == Kind::Refused { Ok(Vec::new()) } else { Err(error) })
 }
 
-async fn list_under(s3: &S3Store, prefix: &str) -> Result<Vec<Unfinished>> {
+async fn list_under(s3: &S3Store, prefix: &str) -> Result<Vec<UnfinishedUpload>> {
     let mut request = s3.client.list_multipart_uploads().bucket(&*s3.bucket).prefix(prefix);
     let mut uploads = Vec::new();
     loop {
@@ -125,7 +125,7 @@ async fn list_under(s3: &S3Store, prefix: &str) -> Result<Vec<Unfinished>> {
                 .key()?
                 .strip_prefix(&*s3.prefix)
                 .filter(|key| key.starts_with("data/_") || key.starts_with("control/"))?;
-            Some(Unfinished {
+            Some(UnfinishedUpload {
                 key: key.into(),
                 upload_id: upload.upload_id.clone(),
                 since_ms: to_millis(upload.initiated)?,

@@ -44,8 +44,7 @@ impl HdfsSettings {
     }
 
     /// Copies every setting from `other` except the NameNode and the root directory.
-    // RENAME copy_access_settings
-    pub fn reach_like(&mut self, other: &Self) {
+    pub fn copy_access_settings(&mut self, other: &Self) {
         *self = Self { authority: self.authority.clone(), root: self.root.clone(), ..other.clone() };
     }
 

@@ -66,8 +66,7 @@ impl Segment {
     }
 
     /// Returns the message that identifies the segment in the `Segments` service.
-    // RENAME to_proto
-    pub fn name(&self) -> v1::Segment {
+    pub fn to_proto(&self) -> v1::Segment {
         let first = self.history.iter().rposition(|epoch| epoch.start_offset <= self.offsets.start).unwrap_or(0);
         let clip =
             |epoch: &EpochStart| EpochStart { start_offset: epoch.start_offset.max(self.offsets.start), ..*epoch };
@@ -93,7 +92,7 @@ impl Segment {
 
     pub fn copy_header(&self, log: LogSource) -> CopyHeader {
         CopyHeader {
-            segment: Some(self.name()),
+            segment: Some(self.to_proto()),
             log: Some(log),
             indexes: Some(self.indexes.clone()),
             max_timestamp_ms: self.max_timestamp,

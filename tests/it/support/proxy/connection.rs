@@ -8,18 +8,18 @@ use hyper_util::rt::TokioIo;
 use tokio::{net::TcpStream, sync::Mutex, time::sleep};
 
 use super::{
-    Fault, Request, Shared,
+    Fault, ProxyState, Request,
     body::{self, Body, Error},
     traffic::Entry,
 };
 
 pub(super) struct Connection {
-    shared: Arc<Shared>,
+    shared: Arc<ProxyState>,
     store: Mutex<Option<client::conn::http1::SendRequest<Body>>>,
 }
 
 impl Connection {
-    pub async fn serve(socket: TcpStream, shared: Arc<Shared>) {
+    pub async fn serve(socket: TcpStream, shared: Arc<ProxyState>) {
         socket.set_nodelay(true).unwrap();
         let connection = Arc::new(Self { shared, store: Mutex::default() });
         let service = service_fn(|request| connection.clone().answer(request));

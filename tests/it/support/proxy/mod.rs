@@ -25,13 +25,12 @@ use super::wait::until;
 /// A running proxy. Dropping it stops the proxy.
 pub struct Proxy {
     address: SocketAddr,
-    shared: Arc<Shared>,
+    shared: Arc<ProxyState>,
     _server: AbortOnDropHandle<()>,
 }
 
 #[derive(Default)]
-// RENAME ProxyState
-struct Shared {
+struct ProxyState {
     store: String,
     rules: Mutex<Vec<Rule>>,
     bytes_per_second: Mutex<Option<f64>>,
@@ -41,7 +40,7 @@ struct Shared {
 impl Proxy {
     pub async fn start(store_endpoint: &str) -> Self {
         let store = store_endpoint.trim_start_matches("http://").into();
-        let shared = Arc::new(Shared { store, ..Default::default() });
+        let shared = Arc::new(ProxyState { store, ..Default::default() });
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
         Self {
@@ -79,8 +78,7 @@ impl Proxy {
     /// Simulates the latency and bandwidth between a cloud VM and its object store. The latency ends when the result is
     /// dropped.
     #[allow(dead_code, reason = "the benchmarks use it")]
-    // RENAME simulate_cloud_network
-    pub fn make_far(&self) -> Injection {
+    pub fn simulate_cloud_network(&self) -> Injection {
         self.cap_bandwidth(90e6);
         self.always(any(""), Fault::Delay(Duration::from_millis(30)))
     }
@@ -91,8 +89,7 @@ impl Proxy {
     }
 
     /// Clears the record of requests.
-    // RENAME reset_traffic
-    pub fn forget(&self) {
+    pub fn reset_traffic(&self) {
         *self.shared.traffic.lock() = Arc::default();
     }
 
@@ -109,7 +106,7 @@ impl Proxy {
     }
 }
 
-async fn accept(listener: TcpListener, shared: Arc<Shared>) {
+async fn accept(listener: TcpListener, shared: Arc<ProxyState>) {
     let mut connections = JoinSet::new();
     loop {
         let (socket, _) = listener.accept().await.unwrap();

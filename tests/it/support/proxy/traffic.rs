@@ -38,8 +38,7 @@ impl Traffic {
     }
 
     /// Returns the largest number of matching requests that ran at the same time.
-    // RENAME max_concurrent
-    pub fn most_at_once(&self, matcher: impl Fn(&Request) -> bool) -> usize {
+    pub fn max_concurrent(&self, matcher: impl Fn(&Request) -> bool) -> usize {
         let running_at = |now: usize| {
             let begun = self.0[..=now].iter().filter(|exchange| matcher(&exchange.request));
             begun.filter(|exchange| exchange.ended_at.is_none_or(|ended_at| ended_at > now)).count()

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, ops::Range, sync::Arc, time::Duration};
 use coldlog_api::v1;
 use coldlog_common::{
     error::{Context, Result},
-    runtime::within,
+    runtime::with_timeout,
 };
 use coldlog_format::kafka::{Topic, epochs::Epochs};
 use futures::{StreamExt, stream};
@@ -69,7 +69,7 @@ impl ArchiveSummary {
             }
             Ok(())
         };
-        if let Err(error) = within(LISTING_TIMEOUT, list_all).await {
+        if let Err(error) = with_timeout(LISTING_TIMEOUT, list_all).await {
             problems.push(format!("cannot list the archive: {error}"));
         }
         summary
@@ -152,7 +152,7 @@ async fn summarize(reader: &Arc<Reader>, partition: &Arc<Partition>) -> Result<P
     }
     if !view.is_deleted() {
         summary.last_plugin_upload_ms =
-            view.kafkas().map(|entry| entry.stored_at_ms).max().filter(|_| !view.is_deleted_by_kafka());
+            view.plugin_segments().map(|entry| entry.stored_at_ms).max().filter(|_| !view.is_deleted_by_kafka());
         let lineage = reader.lineage(partition, view, &Epochs::default()).await?;
         let to_proto = |offsets: Range<i64>| v1::OffsetRange { start: offsets.start, end: offsets.end };
         summary.offsets = lineage.offsets().map(to_proto);

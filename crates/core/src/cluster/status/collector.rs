@@ -3,13 +3,13 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use coldlog_api::v1;
-use coldlog_common::{error::Error, runtime, runtime::within};
+use coldlog_common::{error::Error, runtime, runtime::with_timeout};
 
 use super::{archive_summary::ArchiveSummary, mirrors, traffic};
 use crate::{
-    cluster::{Heartbeat, Report, StatusObject, holders::Holders},
+    cluster::{Heartbeat, MirrorReport, StatusObject, holders::TopicHolders},
     config::Prices,
-    control::{Control, State},
+    control::{Control, ControlState},
     index::{Archive, ArchiveFacts},
     read::Reader,
 };
@@ -34,7 +34,7 @@ pub(super) struct ClusterSnapshot<'a> {
     /// True if the heartbeat of some sidecar may be missing.
     pub lacks_heartbeats: bool,
     /// The control state, or `None` if it could not be refreshed.
-    pub control_state: Option<Arc<State>>,
+    pub control_state: Option<Arc<ControlState>>,
     pub facts: Option<Arc<ArchiveFacts>>,
     pub archived: ArchiveSummary,
 }
@@ -47,7 +47,7 @@ impl StatusCollector<'_> {
         let mut problems = Vec::new();
         let mut add_problem = |what: &str, error: Error| problems.push(format!("{what}: {error}"));
         // The heartbeats are read before the control commands, so that none can mention a command that is not seen here.
-        let stored = within(READ_TIMEOUT, Heartbeat::read_all(self.archive)).await;
+        let stored = with_timeout(READ_TIMEOUT, Heartbeat::read_all(self.archive)).await;
         let is_store_up = stored.is_ok();
         let stored = stored.map_err(|error| add_problem("cannot read the heartbeats", error)).unwrap_or_default();
         let mut heartbeats = BTreeMap::new();
@@ -68,12 +68,12 @@ impl StatusCollector<'_> {
         let mut mirror_reports = BTreeMap::new();
         let mut facts = None;
         if is_store_up {
-            let read = within(READ_TIMEOUT, self.archive.admission.list_facts()).await;
+            let read = with_timeout(READ_TIMEOUT, self.archive.admission.list_facts()).await;
             facts = read.map_err(|error| add_problem("cannot read the archive's owner", error)).ok();
-            let read = within(READ_TIMEOUT, Report::read_all_or_empty(self.archive)).await;
+            let read = with_timeout(READ_TIMEOUT, MirrorReport::read_all_or_empty(self.archive)).await;
             mirror_reports =
                 read.map_err(|error| add_problem("cannot read the mirrors' reports", error)).unwrap_or_default();
-            let read = within(CONTROL_REFRESH_TIMEOUT, self.control.refresh()).await;
+            let read = with_timeout(CONTROL_REFRESH_TIMEOUT, self.control.refresh()).await;
             control_state = read.map_err(|error| add_problem("cannot read the control commands", error)).ok();
             archived = ArchiveSummary::list(self.archive, self.reader, &mut problems).await;
         }
@@ -87,13 +87,13 @@ impl StatusCollector<'_> {
             archived,
         };
         let mut cluster = self.assemble(&snapshot, problems);
-        mirrors::add_to_status(mirror_reports, &self.control.known(), &mut cluster);
+        mirrors::add_to_status(mirror_reports, &self.control.cached_state(), &mut cluster);
         cluster
     }
 
     fn assemble(&self, snapshot: &ClusterSnapshot, mut problems: Vec<String>) -> v1::Cluster {
         let sidecars = snapshot.sidecars(&mut problems);
-        let pauses = snapshot.pauses(&snapshot.control_state.clone().unwrap_or_else(|| self.control.known()));
+        let pauses = snapshot.pauses(&snapshot.control_state.clone().unwrap_or_else(|| self.control.cached_state()));
         let topics = snapshot.topics(&pauses, &mut problems);
         problems.extend(snapshot.topics_on_no_broker());
         let live: Vec<_> = snapshot.live_heartbeats().collect();
@@ -123,7 +123,7 @@ impl ClusterSnapshot<'_> {
     /// Topics from before a takeover are left out, because they are in the archive on purpose.
     fn topics_on_no_broker(&self) -> Vec<String> {
         let Some(facts) = self.facts.as_deref().filter(|_| !self.lacks_heartbeats) else { return Vec::new() };
-        let holders = Holders::from_heartbeats(&self.heartbeats, facts);
+        let holders = TopicHolders::from_heartbeats(&self.heartbeats, facts);
         let partitions: Vec<_> = self.archived.listed_partitions().collect();
         let mut problems = Vec::new();
         for topic in partitions.chunk_by(|(a, _), (b, _)| a.topic == b.topic && a.topic_id == b.topic_id) {

@@ -5,19 +5,19 @@ use std::collections::BTreeMap;
 use coldlog_api::v1;
 
 use super::format_age;
-use crate::{cluster::Report, control::State};
+use crate::{cluster::MirrorReport, control::ControlState};
 
 /// Adds the mirrors, their pauses and their problems to the cluster's status.
-pub fn add_to_status(reports: BTreeMap<String, Report>, control_state: &State, cluster: &mut v1::Cluster) {
+pub fn add_to_status(reports: BTreeMap<String, MirrorReport>, control_state: &ControlState, cluster: &mut v1::Cluster) {
     let now_ms = cluster.at_ms;
-    let pauses = &control_state.mirrors;
+    let pauses = &control_state.mirror_pauses;
     let applied_pauses = || reports.iter().map(|(name, report)| (name, &report.pauses));
-    cluster.mirror_pauses = pauses.all(now_ms).map(|pause| pause.to_proto(applied_pauses())).collect();
+    cluster.mirror_pauses = pauses.active(now_ms).map(|pause| pause.to_proto(applied_pauses())).collect();
     for (name, mut report) in reports {
         let is_live = report.is_live(now_ms);
         // If a report predates the current pause, its `paused` refers to an earlier pause that may have been lifted.
         let has_unapplied_pause =
-            |topic: &String| pauses.of(topic, now_ms).is_some_and(|pause| !report.pauses.contains(&pause.id));
+            |topic: &String| pauses.for_topic(topic, now_ms).is_some_and(|pause| !report.pauses.contains(&pause.id));
         for table in &mut report.status.tables {
             if table.state == "paused" && table.topics.iter().any(has_unapplied_pause) {
                 table.state = "behind".into();

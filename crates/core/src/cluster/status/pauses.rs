@@ -5,16 +5,17 @@ use std::collections::BTreeMap;
 use coldlog_api::v1;
 
 use super::collector::ClusterSnapshot;
-use crate::control::{QUOTA_EXCEEDED, State};
+use crate::control::{ControlState, QUOTA_EXCEEDED};
 
 impl ClusterSnapshot<'_> {
     /// Returns the operators' pauses and then the quotas' pauses, each with the sidecars that have applied it.
-    pub(super) fn pauses(&self, control_state: &State) -> Vec<v1::Pause> {
+    pub(super) fn pauses(&self, control_state: &ControlState) -> Vec<v1::Pause> {
         let applied_pauses = || {
             let running = self.heartbeats.iter().filter(|heartbeat| !heartbeat.has_stopped);
             running.map(|heartbeat| (&heartbeat.name, &heartbeat.pauses))
         };
-        let by_operators = control_state.upload_pauses.all(self.now_ms).map(|pause| pause.to_proto(applied_pauses()));
+        let by_operators =
+            control_state.upload_pauses.active(self.now_ms).map(|pause| pause.to_proto(applied_pauses()));
         by_operators.chain(self.quota_pauses()).collect()
     }
 

@@ -39,7 +39,7 @@ impl ClusterSnapshot<'_> {
     /// Merges this process's stores with those of the live sidecars. A store is down if it is down for any sidecar.
     fn merge_store_reports(&self, problems: &mut Vec<String>) -> BTreeMap<String, StoreReport> {
         let mut stores = BTreeMap::new();
-        for store in self.archive.setup.current().sites() {
+        for store in self.archive.setup.current().stores() {
             let url = store.store.to_string();
             let id = store.known_id().map(|id| id.0);
             stores.insert(store.name.clone(), StoreReport { url, id, ..StoreReport::default() });

@@ -11,7 +11,7 @@ use super::*;
 use crate::{
     cluster::all_sidecars_support_pruning,
     config::Config,
-    control::{Seek, State},
+    control::{ControlState, Seek},
     node::Node,
 };
 
@@ -50,11 +50,11 @@ fn id(number: usize) -> String {
 }
 
 /// Returns every part of the state that a process acts on, as text to compare.
-fn effects(state: &State) -> String {
+fn effects(state: &ControlState) -> String {
     let overrides = [&state.topic_overrides, &state.sidecar_overrides]
         .map(|overrides| overrides.iter().map(|set| (set.pattern.as_str(), &set.key, &set.value)).collect::<Vec<_>>());
-    let pauses = [&state.upload_pauses, &state.mirrors].map(|pauses| pauses.all(0).collect::<Vec<_>>());
-    let seeks = ["a", "b", "c"].map(|topic| state.seek_of(topic));
+    let pauses = [&state.upload_pauses, &state.mirror_pauses].map(|pauses| pauses.active(0).collect::<Vec<_>>());
+    let seeks = ["a", "b", "c"].map(|topic| state.last_seek(topic));
     format!("{overrides:?} {pauses:?} {seeks:?} {:?} {:?}", state.paused_by_quota, state.in_effect)
 }
 
@@ -68,8 +68,8 @@ proptest! {
         let prunable = superseded(visible.rev());
         let kept = all.clone().into_iter().zip(&commands);
         let kept = kept.filter(|((id, _), (.., is_deleted))| !(*is_deleted && prunable.contains(id)));
-        let kept = State::from_commands(kept.map(|(command, _)| command).collect());
-        prop_assert_eq!(effects(&kept), effects(&State::from_commands(all)));
+        let kept = ControlState::from_commands(kept.map(|(command, _)| command).collect());
+        prop_assert_eq!(effects(&kept), effects(&ControlState::from_commands(all)));
     }
 }
 
@@ -80,7 +80,7 @@ impl TestArchive {
     async fn with_history(recent: usize) -> Self {
         let archive = Self(TempDir::new().unwrap());
         archive.open_node().await.archive.stores.create_archive().await.unwrap();
-        fs::create_dir_all(archive.0.path().join(RECORDS)).unwrap();
+        fs::create_dir_all(archive.0.path().join(CONTROL_COMMANDS)).unwrap();
         let settings = [("quota".into(), "1GB".into())].into();
         archive.write(0, &command(0, Action::Set { target: Target::Topics, r#match: "a".into(), settings }));
         for number in 1..=200 + recent {
@@ -94,7 +94,7 @@ impl TestArchive {
     }
 
     fn write(&self, number: usize, command: &ControlCommand) {
-        fs::write(self.0.path().join(RECORDS).join(id(number)), serde_json::to_vec(command).unwrap()).unwrap();
+        fs::write(self.0.path().join(CONTROL_COMMANDS).join(id(number)), serde_json::to_vec(command).unwrap()).unwrap();
     }
 
     async fn open_node(&self) -> Node {
@@ -102,7 +102,7 @@ impl TestArchive {
         Node::open(&config, None).await.unwrap()
     }
 
-    async fn state(&self) -> Arc<State> {
+    async fn state(&self) -> Arc<ControlState> {
         self.open_node().await.control.refresh().await.unwrap()
     }
 }
@@ -118,10 +118,10 @@ async fn pruning_keeps_the_effective_the_newest_and_the_recent_commands() {
 
         let after = archive.state().await;
         let expected: Vec<_> = [0].into_iter().chain(last_old..=200 + recent).map(id).collect();
-        assert!(after.records.keys().eq(&expected));
+        assert!(after.commands.keys().eq(&expected));
         assert_eq!(effects(&after), effects(&before));
         // An earlier release's `status` compares these counts, so a running process has to forget what is pruned.
-        assert_eq!(control.known().records.len(), after.records.len());
+        assert_eq!(control.cached_state().commands.len(), after.commands.len());
     }
 }
 
@@ -132,7 +132,7 @@ async fn processes_prune_read_and_append_at_the_same_time() {
     let read = async {
         for _ in 0..5 {
             let state = archive.state().await;
-            assert_eq!((state.topic_overrides.iter().count(), state.upload_pauses.all(0).count()), (1, 0));
+            assert_eq!((state.topic_overrides.iter().count(), state.upload_pauses.active(0).count()), (1, 0));
         }
     };
     let append = async {
@@ -141,7 +141,7 @@ async fn processes_prune_read_and_append_at_the_same_time() {
     };
     let (_, _, (), command) = tokio::join!(prune(), prune(), read, append);
     assert!(command.id.starts_with("0000000351-"), "{}", command.id);
-    assert_eq!(archive.state().await.records.len(), 153);
+    assert_eq!(archive.state().await.commands.len(), 153);
 }
 
 #[tokio::test]
@@ -153,7 +153,7 @@ async fn a_command_that_was_deleted_by_hand_is_remembered_and_supersedes_nothing
     );
     let control = archive.open_node().await.control;
     control.refresh().await.unwrap();
-    fs::remove_file(archive.0.path().join(RECORDS).join(id(1))).unwrap();
+    fs::remove_file(archive.0.path().join(CONTROL_COMMANDS).join(id(1))).unwrap();
 
     control.prune(ready(Ok(true))).await.unwrap();
     assert_eq!(control.refresh().await.unwrap().topic_overrides.iter().count(), 0);

@@ -10,14 +10,14 @@ use coldlog_common::{
 use coldlog_format::{
     kafka::PartitionId,
     segment::{
-        Entry, IndexName, PartitionFact, Reason, SegmentKey, StoreId, Tombstone, layout,
+        DeleteReason, Entry, IndexName, PartitionFact, SegmentKey, StoreId, Tombstone, layout,
         layout::{DataName, Tree},
     },
 };
-use coldlog_store::Unfinished;
+use coldlog_store::UnfinishedUpload;
 
 use crate::{
-    index::{DataObject, Index, Inventory, View},
+    index::{DataObject, Index, IndexView, Inventory},
     maintenance::{
         delete::{delete_segment, is_kept, remove_copy, remove_replaced, write_tombstone},
         repair::{is_accounted_for, is_deleted, read_entry, was_retried},
@@ -50,7 +50,7 @@ enum Removal {
     /// be in progress.
     Erased(PartitionId, SegmentKey),
     /// Discards an unfinished upload.
-    Unfinished(Unfinished),
+    Unfinished(UnfinishedUpload),
     /// Deletes a copy's objects and its index entry.
     Copy(PartitionId, Entry),
     /// Deletes a copy after checking that its replacement is intact.
@@ -111,7 +111,7 @@ impl GarbageCollector<'_> {
         let mut garbage = Vec::new();
         for (store, named) in self.index.archive.stores.all_checked().await? {
             for unfinished in
-                named.store.unfinished().await?.into_iter().filter(|write| self.is_past_grace(write.since_ms))
+                named.store.list_unfinished().await?.into_iter().filter(|write| self.is_past_grace(write.since_ms))
             {
                 let key = unfinished.key.clone();
                 garbage.push(Garbage {
@@ -143,15 +143,17 @@ impl GarbageCollector<'_> {
                 store.delete(&garbage.key).await
             }
             Removal::Erased(id, key) => {
-                write_tombstone(archive, &partition(id), key, Reason::Trimmed).await?;
+                write_tombstone(archive, &partition(id), key, DeleteReason::Trimmed).await?;
                 archive.stores.get_checked(garbage.store).await?.delete(&garbage.key).await
             }
-            Removal::Unfinished(write) => archive.stores.get(garbage.store).await?.discard(write).await,
+            Removal::Unfinished(write) => archive.stores.get(garbage.store).await?.discard_unfinished(write).await,
             Removal::Copy(id, copy) => remove_copy(archive, &partition(id), copy).await,
             Removal::Replaced { partition: id, copy, replacement } => {
                 remove_replaced(archive, &partition(id), copy, replacement).await
             }
-            Removal::Segment(id, entry) => delete_segment(archive, &partition(id), &entry.key, Reason::Trimmed).await,
+            Removal::Segment(id, entry) => {
+                delete_segment(archive, &partition(id), &entry.key, DeleteReason::Trimmed).await
+            }
         }
     }
 
@@ -224,18 +226,19 @@ impl GarbageCollector<'_> {
         let archive = &self.index.archive;
         let Inventory { partition: id, view, .. } = inventory;
         let DataName { start, id: segment, attempt, .. } = object.name;
-        if let Some(tombstone) = view.tombstones_from(start).iter().find(|tombstone| tombstone.key.id == segment) {
+        if let Some(tombstone) = view.tombstones_starting_at(start).iter().find(|tombstone| tombstone.key.id == segment)
+        {
             let is_due = self.is_past_grace(tombstone.at_ms)
                 && !is_kept(tombstone, archive.setup.policy(&id.topic).keep_deleted);
             return Ok(if is_due { UnindexedKind::Deleted } else { UnindexedKind::Keep });
         }
         // A repeated move or rekey writes these same names again, so they are never safe to delete, however old.
-        let in_use = view.live_from(start).find(|entry| entry.key.id == segment);
+        let in_use = view.live_starting_at(start).find(|entry| entry.key.id == segment);
         let is_later_revision = |entry: &Entry| entry.attempt == attempt && object.name.revision > Some(entry.revision);
         if in_use.is_some_and(|entry| is_later_revision(entry) || entry.moved_to(object.store).attempt == attempt) {
             return Ok(UnindexedKind::Keep);
         }
-        let siblings = inventory.of_attempt(object);
+        let siblings = inventory.objects_of_attempt(object);
         let has_log = siblings.iter().any(|sibling| sibling.name.revision.is_none());
         let meta = if object.name.revision.is_some() { Some(object) } else { siblings.last() };
         let Some(meta) = meta.filter(|meta| meta.name.revision.is_some()) else {
@@ -260,7 +263,7 @@ impl GarbageCollector<'_> {
         let Inventory { partition: id, view, .. } = inventory;
         let with_data: BTreeSet<_> = inventory.data.iter().map(|object| (object.name.start, object.name.id)).collect();
         let end_tombstone = end_tombstone(view);
-        for (tree, store, name) in inventory.names_and_notes() {
+        for (tree, store, name) in inventory.all_names() {
             let IndexName::Gone(tombstone @ Tombstone { key, .. }) = name else { continue };
             let has_no_objects = view.copies_of(&key).is_empty() && !with_data.contains(&(key.start, key.id));
             let is_needed = matches!(tree, Tree::Index) && end_tombstone == Some(tombstone);
@@ -275,17 +278,17 @@ impl GarbageCollector<'_> {
     /// because a listing that missed it must still find the earlier one.
     async fn scan_superseded_facts(&self, inventory: &Inventory, garbage: &mut Vec<Garbage>) -> Result<()> {
         let Inventory { partition: id, view, .. } = inventory;
-        let with_notes = inventory.view_with_notes();
-        let is_replaced = |replacement: &View, name: &IndexName| match *name {
+        let with_notes = inventory.combined_view();
+        let is_replaced = |replacement: &IndexView, name: &IndexName| match *name {
             IndexName::Leader(epoch) => replacement.leader_epoch() > Some(epoch),
-            _ => replacement.facts().replaces(name, with_notes.facts()),
+            _ => replacement.facts().supersedes(name, with_notes.facts()),
         };
-        let candidates: Vec<_> = inventory.names_and_notes().filter(|(.., name)| is_replaced(view, name)).collect();
+        let candidates: Vec<_> = inventory.all_names().filter(|(.., name)| is_replaced(view, name)).collect();
         if candidates.is_empty() {
             return Ok(());
         }
         let limit_of = |name: &IndexName| match *name {
-            IndexName::Start(offset) => with_notes.facts().limit_of(offset).map(PartitionFact::Trim),
+            IndexName::Start(offset) => with_notes.facts().epoch_limit_of(offset).map(PartitionFact::Trim),
             _ => None,
         };
         let mut old_enough = Vec::new();
@@ -297,9 +300,9 @@ impl GarbageCollector<'_> {
                 old_enough.push(*name);
             }
         }
-        let old_enough = View::of(old_enough);
+        let old_enough = IndexView::from_names(old_enough);
         let plain_starts: BTreeSet<i64> = inventory
-            .names_and_notes()
+            .all_names()
             .filter_map(|(.., name)| if let IndexName::Start(offset) = name { Some(offset) } else { None })
             .collect();
         for (tree, store, name) in candidates {
@@ -343,12 +346,12 @@ impl GarbageCollector<'_> {
 
     /// Returns the object's modification time, or `None` if it does not exist or the store does not report one.
     async fn modified_ms(&self, store: StoreId, key: &str) -> Result<Option<i64>> {
-        let status = self.index.archive.stores.get(store).await?.status_if_any(key).await?;
+        let status = self.index.archive.stores.get(store).await?.status_if_exists(key).await?;
         Ok(status.and_then(|status| status.modified_ms))
     }
 
     async fn exists(&self, store: StoreId, key: &str) -> Result<bool> {
-        Ok(self.index.archive.stores.get(store).await?.status_if_any(key).await?.is_some())
+        Ok(self.index.archive.stores.get(store).await?.status_if_exists(key).await?.is_some())
     }
 }
 
@@ -356,12 +359,12 @@ impl GarbageCollector<'_> {
 ///
 /// Until a log start is recorded, only this tombstone shows where the partition ends, and that the plugin's copies of a
 /// cleaned log had replaced the older copies.
-fn end_tombstone(view: &View) -> Option<Tombstone> {
-    let deleted_by_kafka = view.tombstones().iter().filter(|tombstone| tombstone.reason == Reason::Kafka);
+fn end_tombstone(view: &IndexView) -> Option<Tombstone> {
+    let deleted_by_kafka = view.tombstones().iter().filter(|tombstone| tombstone.reason == DeleteReason::Kafka);
     let last = deleted_by_kafka.max_by_key(|tombstone| tombstone.key.end)?;
     let mut log_starts = view.facts().trims().iter().chain(view.facts().kafka_starts());
     let is_cleaned = view.facts().kafka_cleaned_until(last.key.end).is_some() || view.version().cleaned_until > 0;
-    let is_emptied = if is_cleaned { view.kafkas().next().is_none() } else { view.live().next().is_none() };
+    let is_emptied = if is_cleaned { view.plugin_segments().next().is_none() } else { view.live().next().is_none() };
     (is_emptied && !log_starts.any(|start| start.offset >= last.key.end)).then_some(*last)
 }
 

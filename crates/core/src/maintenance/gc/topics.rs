@@ -16,8 +16,8 @@ use super::{
     scan::GarbageCollector,
 };
 use crate::{
-    cluster::holders::Holders,
-    index::{ArchivedTopic, Partition, View},
+    cluster::holders::TopicHolders,
+    index::{ArchivedTopic, IndexView, Partition},
     maintenance::log_start::purge_partition,
 };
 
@@ -25,7 +25,7 @@ use crate::{
 struct PurgeablePartition {
     partition: Arc<Partition>,
     /// The partition's index at the time of the checks.
-    view: Arc<View>,
+    view: Arc<IndexView>,
 }
 
 impl GarbageCollector<'_> {
@@ -36,7 +36,7 @@ impl GarbageCollector<'_> {
         apply: bool,
         on_event: OnEvent<'_>,
     ) -> Result<()> {
-        let holders = match Holders::read(&self.index.archive).await {
+        let holders = match TopicHolders::read(&self.index.archive).await {
             Ok(holders) => holders,
             Err(error) => return on_event(GcEvent::Failed(error)),
         };
@@ -46,13 +46,14 @@ impl GarbageCollector<'_> {
             for (newer_topics, topic) in topics.iter().rev().enumerate() {
                 let id = topic.id.to_string();
                 let is_on_no_broker = holders.is_on_no_broker(&id, topic.since_ms);
-                let is_tiered_by_kafka =
-                    |(_, view): &(_, Arc<View>)| view.kafkas().next().is_some() && !view.is_deleted_by_kafka();
+                let is_tiered_by_kafka = |(_, view): &(_, Arc<IndexView>)| {
+                    view.plugin_segments().next().is_some() && !view.is_deleted_by_kafka()
+                };
                 if topic.is_empty() {
                     if is_on_no_broker || topic.partitions.is_empty() {
                         self.hide_empty_topic(topic, apply, on_event).await?;
                     }
-                } else if newer_topics > 0 && !holders.has(&id) {
+                } else if newer_topics > 0 && !holders.any_has(&id) {
                     on_event(GcEvent::UnusedTopic { topic, reason: "a newer topic has its name" })?;
                 } else if is_on_no_broker && topic.partitions.iter().any(is_tiered_by_kafka) {
                     on_event(GcEvent::UnusedTopic { topic, reason: "no broker has it" })?;
@@ -66,7 +67,12 @@ impl GarbageCollector<'_> {
     async fn hide_empty_topic(&self, topic: &ArchivedTopic, apply: bool, on_event: OnEvent<'_>) -> Result<()> {
         let archive = &self.index.archive;
         let prefix = layout::Tree::Index.topic_id(&topic.name, topic.id);
-        if archive.stores.default_store().status_if_any(&format!("{prefix}{}", layout::TOPIC_DELETED)).await?.is_some()
+        if archive
+            .stores
+            .default_store()
+            .status_if_exists(&format!("{prefix}{}", layout::TOPIC_DELETED))
+            .await?
+            .is_some()
         {
             return Ok(());
         }
@@ -120,9 +126,9 @@ impl GarbageCollector<'_> {
             purgeable.push(PurgeablePartition { partition, view });
         }
         let since_ms = purgeable.iter().filter_map(|it| it.view.since_ms()).min();
-        Holders::read(&self.index.archive)
+        TopicHolders::read(&self.index.archive)
             .await?
-            .check_unheld(&topic_id.to_string(), since_ms)
+            .check_no_broker_has(&topic_id.to_string(), since_ms)
             .context(format_args!("cannot purge {topic} ({topic_id})"))?;
         for PurgeablePartition { partition, view } in &purgeable {
             // A purged topic can never be tiered again, so any sign of recent use stops the purge.

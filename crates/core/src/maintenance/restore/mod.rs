@@ -15,10 +15,10 @@ mod staged_dir;
 use std::{collections::BTreeMap, ops::Range, path::Path, sync::Arc};
 
 use coldlog_common::{error::Result, runtime::blocking};
-use coldlog_format::kafka::{PartitionId, batch::Header, records, records::Marker, rewrite};
+use coldlog_format::kafka::{PartitionId, batch::Header, records, records::TransactionMarker, rewrite};
 
 use self::staged_dir::{Savepoint, StagedDir};
-use crate::read::{Batch, FetchedBatch, Reader, Selection, Walk};
+use crate::read::{Batch, Cursor, FetchedBatch, Reader, Selection};
 
 /// A bit that is set in every restored producer id. A new cluster assigns producer ids from 0 again, and would
 /// otherwise treat its producers' batches as duplicates of the restored ones.
@@ -65,12 +65,12 @@ pub async fn restore(
     let staged = blocking(move || StagedDir::begin(&log_dir, target, start)).await?;
     let mut writer =
         PartitionWriter { staged, is_for_new_topic, open_transactions: BTreeMap::new(), last_stable: None };
-    let mut walk = Walk::new(reader, selection, true);
+    let mut walk = Cursor::new(reader, selection, true);
     while let Some(chunk) = walk.next().await? {
         // Segments roll at the archived boundaries, so that retention deletes in the same steps as before.
         let spans = &selection.lineage.spans;
         let starts_segment = spans.binary_search_by_key(&chunk.offsets.start, |span| span.offsets.start).is_ok();
-        let span = selection.lineage.run_from(chunk.offsets.start).next();
+        let span = selection.lineage.contiguous_from(chunk.offsets.start).next();
         let span_start = span.map_or(0, |span| span.offsets.start);
         let length = chunk.offsets.end - chunk.offsets.start;
         let append = move || {
@@ -96,7 +96,7 @@ impl PartitionWriter {
         for FetchedBatch { batch: Batch { mut header, mut bytes }, is_aborted: aborted } in batches {
             if self.is_for_new_topic && header.magic == 2 {
                 let producer_id = if header.producer_id < 0 { -1 } else { header.producer_id | RESTORED_PRODUCER_BIT };
-                bytes = rewrite::with_origin(&bytes, 0, producer_id).into();
+                bytes = rewrite::with_epoch_and_producer(&bytes, 0, producer_id).into();
                 header = Header::parse(&bytes)?;
             }
             if header.is_control() {
@@ -125,8 +125,11 @@ impl PartitionWriter {
         for (offset, OpenTransaction { last_batch, is_aborted }) in
             (offsets.end..).zip(self.open_transactions.into_values())
         {
-            let marker =
-                rewrite::marker_after(&last_batch, offset, if is_aborted { Marker::Abort } else { Marker::Commit });
+            let marker = rewrite::marker_after(
+                &last_batch,
+                offset,
+                if is_aborted { TransactionMarker::Abort } else { TransactionMarker::Commit },
+            );
             let header = Header::parse(&marker)?;
             if !self.staged.can_append(&header) {
                 self.staged.roll(offset)?;

@@ -55,7 +55,7 @@ impl Tier<'_> {
             }
             return Ok(is_usable);
         }
-        if view.is_gone(key) || view.facts().is_trimmed(key) {
+        if view.has_tombstone(key) || view.facts().is_trimmed(key) {
             return Ok(true);
         }
         let replica_epoch = listing.history.last().map_or(key.last_epoch, |last| last.epoch);

@@ -19,7 +19,7 @@ use coldlog_format::{
         indexes::{IndexLayout, OffsetIndexEntry, last_offset_entry},
         records, rewrite,
     },
-    segment::{Description, IndexFiles},
+    segment::{BrokerMetadata, IndexFiles},
 };
 use twox_hash::XxHash32;
 
@@ -259,7 +259,7 @@ pub fn lacks_records(file: &File, base_offset: i64, offsets: Range<i64>) -> Resu
 ///
 /// If the offsets start after the base offset, the broker's offset, time and transaction indexes are left out, because
 /// they do not match a segment whose start is removed.
-pub fn describe(dir: &PartitionDir, base_offset: i64, offsets: Range<i64>, epochs: &Epochs) -> Result<Description> {
+pub fn describe(dir: &PartitionDir, base_offset: i64, offsets: Range<i64>, epochs: &Epochs) -> Result<BrokerMetadata> {
     let Range { start, end: end_offset } = offsets;
     let history = dir.history.before(end_offset);
     let epochs = epochs.within(offsets);
@@ -271,7 +271,7 @@ pub fn describe(dir: &PartitionDir, base_offset: i64, offsets: Range<i64>, epoch
         producer_snapshot: read_if_present(&dir.file(end_offset, "snapshot"))?.map(Bytes::from),
         leader_epochs: history.first().map(|_| checkpoint::encode_leader_epochs(&history).into()),
     };
-    Ok(Description { epochs, history, broker_id: -1, indexes })
+    Ok(BrokerMetadata { epochs, history, broker_id: -1, indexes })
 }
 
 /// Reads one of the segment's index files, without the entries at or after `end_offset`.

@@ -31,7 +31,7 @@ pub use inspect::is_uncleaned;
 use tokio::sync::OnceCell;
 
 use self::version_plan::VersionPlan;
-use super::{Copied, Source, Upload, Uploader};
+use super::{LogSource, UploadOutcome, UploadRequest, Uploader};
 use crate::{
     index::{Archive, Index},
     log_dir,
@@ -192,7 +192,7 @@ impl Tier<'_> {
         report: impl Fn(u64) + Send + Sync + 'static,
     ) -> Result<SegmentResult> {
         // A long run must notice a pause or a new key, as a sidecar does.
-        self.uploader.control.current().await?;
+        self.uploader.control.recent_state().await?;
         let dir = job.dir.clone();
         let index = job.index;
         let segment_info = blocking(move || inspect::inspect_segment(&dir.listing, index)).await?;
@@ -227,15 +227,18 @@ impl Tier<'_> {
         let (description, source) = blocking(move || {
             let description = inspect::describe(&dir.listing, base_offset, key.offsets(), &segment_info.epochs)?;
             if key.start == base_offset {
-                return Ok((description, Source::file(segment_info.file, &path, segment_info.size)));
+                return Ok((description, LogSource::file(segment_info.file, &path, segment_info.size)));
             }
             let split =
                 inspect::find_split_point(&segment_info.file, base_offset, key.start).context(path.display())?;
-            Ok((description, Source::spliced(split.head, segment_info.file, &path, split.position..segment_info.size)))
+            Ok((
+                description,
+                LogSource::spliced(split.head, segment_info.file, &path, split.position..segment_info.size),
+            ))
         })
         .await?;
-        let bytes = source.as_ref().map_or(0, Source::size);
-        let upload = Upload {
+        let bytes = source.as_ref().map_or(0, LogSource::size);
+        let upload = UploadRequest {
             partition,
             key,
             origin: Origin::Tier,
@@ -248,8 +251,8 @@ impl Tier<'_> {
         };
         let source = source.map(|source| source.reporting_to(report));
         match self.uploader.copy(&upload, source).await.map_err(|failure| failure.error)? {
-            Copied::Stored => Ok(SegmentResult::Uploaded { bytes }),
-            Copied::Unneeded => Ok(SegmentResult::AlreadyArchived),
+            UploadOutcome::Stored => Ok(SegmentResult::Uploaded { bytes }),
+            UploadOutcome::Skipped => Ok(SegmentResult::AlreadyArchived),
         }
     }
 

@@ -18,7 +18,7 @@ use coldlog_format::{
 
 use super::{DirectoryState, Tier, inspect};
 use crate::{
-    index::{BrokerState, Lineage, Partition, View, WriteRefusal},
+    index::{BrokerState, IndexView, Lineage, Partition, WriteRefusal},
     log_dir::PartitionDir,
     upload::derived_key,
 };
@@ -26,7 +26,7 @@ use crate::{
 /// The state of the archived partition before this run, and how the directory's segments are added to it.
 pub struct VersionPlan {
     /// The partition's index before this run.
-    pub view: Arc<View>,
+    pub view: Arc<IndexView>,
     /// The lineage that readers currently see.
     pub visible: Arc<Lineage>,
     /// The lineage under the directory's epoch history, without the segments that Kafka may delete at any time.
@@ -96,7 +96,7 @@ impl Tier<'_> {
     ) -> Result<VersionPlan> {
         let listing = &dir.listing;
         self.index.archive.admission.admit_writer(listing.cluster.as_ref()).await?;
-        let mut state = BrokerState::of(listing.history.clone());
+        let mut state = BrokerState::from_history(listing.history.clone());
         let if_uncleaned = BrokerState { is_uncleaned: true, ..state.clone() };
         // This check reads every batch header, so it runs only if its result can change anything.
         if self.new_log_version || !if_uncleaned.missing_facts(&*partition.view().await?, None).is_empty() {
@@ -108,7 +108,7 @@ impl Tier<'_> {
         }
         let view = partition.view().await?;
         let visible = self.reader.lineage(partition, view.clone(), &Epochs::default()).await?;
-        let lasting = self.reader.lineage(partition, view.clone().lasting(), &listing.history).await?;
+        let lasting = self.reader.lineage(partition, view.clone().without_plugin_segments(), &listing.history).await?;
         let dir = dir.clone();
         let version = visible.version;
         let is_uncleaned = state.is_uncleaned && view.facts().kafka_cleaned_until(i64::MAX).is_none();
@@ -183,7 +183,7 @@ fn next_version(dir: &DirectoryState, version_plan: &VersionPlan) -> Result<LogV
         listing.log_start.or(listing.history.first().map(|first| first.start)).unwrap_or(version_plan.log_start);
     let remote_only = kafka_start..version_plan.log_start;
     let is_remote_only = |entry: &Entry| entry.key.start.max(remote_only.start) < entry.key.end.min(remote_only.end);
-    let plugin_copies = || version_plan.view.kafkas().filter(|_| !version_plan.view.is_deleted_by_kafka());
+    let plugin_copies = || version_plan.view.plugin_segments().filter(|_| !version_plan.view.is_deleted_by_kafka());
     // Readers can use the plugin's copies only once those copies cover all of the cleaned offsets.
     if plugin_copies().any(is_remote_only) && plugin_copies().all(|entry| entry.key.end < version_plan.cleaned_until) {
         bail!(

@@ -170,7 +170,7 @@ impl KeyIndex<'_> {
             numbering.0.sort_by_key(|(base, file)| (*base, file.rows));
             let mut next = stamp.map_or(0, |(_, next)| next);
             let schema = arrow_schema_of(self.key.0.clone())?;
-            for (file, living) in new.iter().zip(contents.living(state, &new)?) {
+            for (file, living) in new.iter().zip(contents.live_rows(state, &new)?) {
                 file.read(state, &schema, |before, rows| {
                     let is_living =
                         |row: usize| before as usize + row < living.len() && living.value(before as usize + row);

@@ -46,7 +46,7 @@ impl TablePair {
         let logged = self.logged()?;
         let applied = self.applied()?;
         let mut change = SnapshotChange::new(&self.state);
-        self.new_state_schema()?.map_or(Ok(()), |schema| change.reshape(&self.state, schema))?;
+        self.new_state_schema()?.map_or(Ok(()), |schema| change.set_schema(&self.state, schema))?;
         let Self { log, state, pending, .. } = self;
         let from = applied.sequence.max(logged.truncated_sequence);
         let until = logged.sequence;

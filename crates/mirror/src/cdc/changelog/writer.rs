@@ -241,7 +241,7 @@ impl<'a> ChangeLogWriter<'a> {
         self.close_files(self.logged.sequence)?;
         let log = &self.pair.log;
         let mut change = SnapshotChange::new(log);
-        change.reshape(log, Schema::clone(&self.schema))?;
+        change.set_schema(log, Schema::clone(&self.schema))?;
         for (_, mut written) in self.written {
             written.schema = change.schema.clone();
             change.add(log, written)?;

@@ -176,7 +176,7 @@ impl SourceCatalog {
 /// Returns the name by which the query matches a topic's table. Debezium replaces illegal characters with underscores,
 /// so each run of underscores is collapsed to one.
 fn loose_name(topic: &Topic) -> Option<String> {
-    let [_, schema, table] = names::parts(topic)?;
+    let [_, schema, table] = names::split_topic(topic)?;
     let mut characters: Vec<char> = format!("{schema}.{table}").chars().collect();
     characters.dedup_by(|later, earlier| *later == '_' && *earlier == '_');
     Some(characters.into_iter().collect())

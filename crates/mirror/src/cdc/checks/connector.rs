@@ -66,7 +66,11 @@ impl Connect {
     /// Finds the connector that writes the topics with this prefix.
     pub fn connector(&self, prefix: &str) -> Result<Connector> {
         let advise = |error: Error| error.with_advice("check url and credentials_file in [sources.connect]");
-        let reply = self.http.ask(&format!("{}/connectors?expand=info&expand=status", self.url), &self.headers, None);
+        let reply = self.http.send_with_retries(
+            &format!("{}/connectors?expand=info&expand=status", self.url),
+            &self.headers,
+            None,
+        );
         let listed: BTreeMap<String, ConnectorListing> = reply.and_then(|reply| reply.json()).map_err(advise)?;
         let connectors = listed.into_iter().map(|(name, listed)| Connector::new(name, listed));
         let mut matching = connectors.filter(|connector| connector.get("topic.prefix") == Some(prefix));

@@ -44,7 +44,7 @@ use super::{
 };
 use crate::{
     iceberg::lakehouse::Lakehouse,
-    settings::{Format, MirrorOptions, Settings, SourceSettings, TableRule, matching_rule},
+    settings::{Format, MirrorOptions, MirrorSettings, SourceSettings, TableRule, matching_rule},
 };
 
 /// The databases that a mirror checks, by topic prefix. The map is `None` with `--unchecked-source`.
@@ -75,7 +75,7 @@ fn unconfigured(what: &str) -> Error {
 
 impl CheckedSources {
     /// Validates the settings and creates the clients, without sending any request.
-    pub fn new(settings: &Settings, options: &MirrorOptions) -> Result<Self> {
+    pub fn new(settings: &MirrorSettings, options: &MirrorOptions) -> Result<Self> {
         if options.unchecked_source {
             return Ok(Self(None));
         }
@@ -195,7 +195,7 @@ impl Inspection {
 }
 
 /// Finds the `[[sources]]` of a topic's prefix.
-pub fn source_of(settings: &Settings, prefix: &str) -> Result<CheckedSource> {
+pub fn source_of(settings: &MirrorSettings, prefix: &str) -> Result<CheckedSource> {
     match settings.sources.iter().find(|source| source.prefix == prefix) {
         Some(source) => CheckedSource::new(source),
         None => bail!(Config, "the configuration has no [[sources]] with prefix = {prefix:?}; add one"),
@@ -207,7 +207,7 @@ pub fn source_of(settings: &Settings, prefix: &str) -> Result<CheckedSource> {
 /// This function blocks, so it must run on one of the runtime's blocking threads.
 ///
 /// It covers every table that the connector captures. It blocks, so it has to run on one of the runtime's blocking threads.
-pub fn check_sources(settings: &Settings) -> Vec<(String, Vec<Error>)> {
+pub fn check_sources(settings: &MirrorSettings) -> Vec<(String, Vec<Error>)> {
     let check = |source: &SourceSettings| {
         let source = CheckedSource::new(source)?;
         let unreachable: Vec<Error> = source.connector().err().into_iter().chain(source.log_in().err()).collect();

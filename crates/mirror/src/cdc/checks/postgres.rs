@@ -4,7 +4,7 @@ use std::{pin::pin, sync::Arc, time::Duration};
 
 use coldlog_common::{
     error::{Error, Kind, Result, with_causes},
-    runtime::within,
+    runtime::with_timeout,
 };
 use coldlog_kafka_client::root_certificates;
 use futures::TryStreamExt;
@@ -86,7 +86,7 @@ impl Postgres {
         config.user(&login.user).password(login.password.text());
         config.ssl_mode(if settings.tls { SslMode::Require } else { SslMode::Disable });
         let tls = tls(settings)?;
-        block_on(within(CONNECT_TIMEOUT, async {
+        block_on(with_timeout(CONNECT_TIMEOUT, async {
             let (client, connection) = config.connect(tls).await.map_err(|error| convert_error(error, &login.user))?;
             // The task ends when the client is dropped, and the client's next call reports any failure.
             tokio::spawn(connection);
@@ -107,7 +107,7 @@ impl Postgres {
 
     /// Runs a query that returns one value.
     pub fn value<T: FromSqlOwned>(&self, sql: &str, parameters: &[&(dyn ToSql + Sync)], limit: Duration) -> Result<T> {
-        block_on(within(limit + CONNECT_TIMEOUT, async {
+        block_on(with_timeout(limit + CONNECT_TIMEOUT, async {
             self.set_timeout(limit).await?;
             let row = self.client.query_one(sql, parameters).await;
             row.and_then(|row| row.try_get(0)).map_err(|error| convert_error(error, &self.user))
@@ -118,11 +118,11 @@ impl Postgres {
     /// time.
     pub fn each_row(&self, sql: &str, mut visit: impl FnMut(Row) -> Result<()>) -> Result<()> {
         let convert_error = |error| convert_error(error, &self.user);
-        block_on(within(CATALOG_TIMEOUT, self.set_timeout(Duration::ZERO)))?;
+        block_on(with_timeout(CATALOG_TIMEOUT, self.set_timeout(Duration::ZERO)))?;
         let start = async { self.client.query_raw(sql, [0i32; 0]).await.map_err(convert_error) };
-        let mut rows = pin!(block_on(within(TABLE_SCAN_TIMEOUT, start))?);
+        let mut rows = pin!(block_on(with_timeout(TABLE_SCAN_TIMEOUT, start))?);
         while let Some(row) =
-            block_on(within(TABLE_SCAN_TIMEOUT, async { rows.try_next().await.map_err(convert_error) }))?
+            block_on(with_timeout(TABLE_SCAN_TIMEOUT, async { rows.try_next().await.map_err(convert_error) }))?
         {
             visit(row)?;
         }

@@ -162,7 +162,7 @@ impl Review<'_> {
         }
         let contents = TableContents::of(&pair.state)?;
         let files: Vec<&StoredFile> = contents.data.iter().map(|(file, _)| file).collect();
-        Ok(contents.living(&pair.state, &files)?.iter().any(|living| living.count_set_bits() > 0))
+        Ok(contents.live_rows(&pair.state, &files)?.iter().any(|living| living.count_set_bits() > 0))
     }
 
     /// Returns the time of a drop message or snapshot that empties the table and has no scanned event after it.
@@ -299,7 +299,8 @@ impl Review<'_> {
     /// Builds the error for a mirrored table that has rows but will receive no more changes.
     fn abandoned_table_error(&self, table_index: usize, table: Option<&SourceTable>) -> Error {
         let topic = &self.database.tables[table_index].topic;
-        let of_topic = || names::parts(topic).map(|[_, schema, table]| format!("{schema}.{table}")).unwrap_or_default();
+        let of_topic =
+            || names::split_topic(topic).map(|[_, schema, table]| format!("{schema}.{table}")).unwrap_or_default();
         let name = table.map_or_else(of_topic, SourceTable::full_name);
         let cause = table.and_then(table_rules::exclusion).unwrap_or_else(|| "has been dropped or renamed".into());
         let remedy = match self.database.meta {

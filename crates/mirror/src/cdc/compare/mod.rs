@@ -42,7 +42,7 @@ use crate::{
         progress::Progress,
         table::{StoredFile, Table, TableContents, arrow_schema_of},
     },
-    settings::{Settings, TableRule, matching_rule},
+    settings::{MirrorSettings, TableRule, matching_rule},
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
@@ -93,7 +93,7 @@ struct RowLayout {
 /// If rows differ, it waits up to `max_wait` for a running mirror to log the changes that explain them.
 pub fn compare(
     lakehouse: &Arc<Lakehouse>,
-    settings: &Settings,
+    settings: &MirrorSettings,
     name: &TableName,
     max_wait: Duration,
     max_listed: usize,
@@ -101,7 +101,7 @@ pub fn compare(
     let Some(state) = Table::load(lakehouse, name)? else { bail!(NotFound, "there is no table {name}") };
     let topic = state.property(NAMED_FOR).filter(|_| state.property(FORMAT) == Some(STATE_FORMAT));
     let topic = topic.map(Topic::new).transpose()?;
-    let Some((topic, [prefix, ..])) = topic.as_ref().and_then(|topic| Some((topic, names::parts(topic)?))) else {
+    let Some((topic, [prefix, ..])) = topic.as_ref().and_then(|topic| Some((topic, names::split_topic(topic)?))) else {
         bail!(Refused, "{name} is not the current state of a table that is mirrored with --format debezium");
     };
     let inspection = checks::source_of(settings, prefix)?.inspect(Some(std::slice::from_ref(topic)))?;
@@ -184,7 +184,7 @@ impl RowLayout {
         let contents = TableContents::of(state)?;
         let files: Vec<&StoredFile> = contents.data.iter().map(|(file, _)| file).collect();
         let mut count = 0;
-        for (file, living) in files.iter().zip(contents.living(state, &files)?) {
+        for (file, living) in files.iter().zip(contents.live_rows(state, &files)?) {
             file.read(state, &schema, |before, rows| {
                 let is_living =
                     |row: &usize| before as usize + row < living.len() && living.value(before as usize + row);

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     http::{Headers, Http, Reply, escape},
-    settings::Settings,
+    settings::MirrorSettings,
 };
 
 const TRANSACTION_ENDPOINT: &str = "POST /v1/{prefix}/transactions/commit";
@@ -83,7 +83,7 @@ impl IdempotencyKey {
 }
 
 impl Client {
-    pub fn new(url: &Url, warehouse: Option<&str>, settings: &Settings) -> Result<Self> {
+    pub fn new(url: &Url, warehouse: Option<&str>, settings: &MirrorSettings) -> Result<Self> {
         let catalog = &settings.catalog;
         let has_own_credentials = settings.warehouse.as_ref().is_some_and(|store| store.credentials.is_some());
         let mut http = Http::new(catalog.ca.as_deref())?;
@@ -151,7 +151,7 @@ impl Client {
 
     fn load_without_history(&self, name: &TableName, headers: Headers) -> Result<Reply> {
         let url = format!("{}?snapshots=refs", self.table_url(name)?);
-        self.authenticated(&url, headers, None, |headers| self.http.ask(&url, headers, None))
+        self.authenticated(&url, headers, None, |headers| self.http.send_with_retries(&url, headers, None))
     }
 
     /// Returns the path of the table's current metadata file, or `None` if the table does not exist.
@@ -185,7 +185,7 @@ impl Client {
 
     /// Sends a GET request, and retries after transient failures.
     pub fn get(&self, url: &str) -> Result<Reply> {
-        self.authenticated(url, Headers::new(), None, |headers| self.http.ask(url, headers, None))
+        self.authenticated(url, Headers::new(), None, |headers| self.http.send_with_retries(url, headers, None))
     }
 
     /// Sends a POST request, without retrying after transient failures.

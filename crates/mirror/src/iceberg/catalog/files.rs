@@ -5,7 +5,7 @@ use std::{path::Path, sync::Arc, time::Duration};
 use bytes::Bytes;
 use coldlog_common::{
     error::{Context, Kind, Result, bail},
-    runtime::within,
+    runtime::with_timeout,
 };
 use coldlog_store::{Location, Store, StoreSettings};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -69,8 +69,7 @@ impl Warehouse {
     }
 
     /// Returns the `url` of `[warehouse]`, in the form that table metadata uses.
-    // RENAME configured_root
-    pub fn own_root(&self) -> Result<Option<String>> {
+    pub fn configured_root(&self) -> Result<Option<String>> {
         self.configured.as_ref().map(|configured| self.url_of(configured.location.clone())).transpose()
     }
 
@@ -118,7 +117,7 @@ impl Warehouse {
             return (StoreSettings::at(location), origin);
         };
         if let (Location::Hdfs(hdfs), Location::Hdfs(known)) = (&mut location, &known.location) {
-            hdfs.reach_like(known);
+            hdfs.copy_access_settings(known);
         }
         let mut settings = StoreSettings { location, ..known.clone() };
         // An archive's storage class is too slow and too expensive for files that are soon rewritten.
@@ -188,8 +187,7 @@ impl TableFiles {
 
     /// Discards vended credentials if the store refused a request, since they may have been revoked. Such an error is
     /// returned as `Denied`.
-    // RENAME invalidate_if_refused
-    pub fn judged<T>(&self, outcome: Result<T>) -> Result<T> {
+    pub fn invalidate_if_refused<T>(&self, outcome: Result<T>) -> Result<T> {
         outcome.map_err(|error| match error.kind {
             Kind::Refused if self.vendor.is_some() && !matches!(self.settings.location, Location::Directory(_)) => {
                 self.store.invalidate();
@@ -204,18 +202,21 @@ impl TableFiles {
     }
 
     pub fn read(&self, path: &str) -> Result<Bytes> {
-        self.judged(block_on(self.store()?.read(self.key(path)?)))
+        self.invalidate_if_refused(block_on(self.store()?.read(self.key(path)?)))
     }
 
     pub fn put(&self, path: &str, body: Bytes) -> Result<()> {
-        self.judged(block_on(self.store()?.put(self.key(path)?, body)))
+        self.invalidate_if_refused(block_on(self.store()?.put(self.key(path)?, body)))
     }
 
     /// Deletes the files in parallel, within the time limit.
     pub fn delete(&self, paths: &[String], limit: Duration) -> Result<()> {
         let store = self.store()?;
         let deletes = stream::iter(paths).map(async |path| store.delete(self.key(path)?).await);
-        self.judged(block_on(within(limit, deletes.buffer_unordered(PARALLEL_DELETES).try_collect())))
+        self.invalidate_if_refused(block_on(with_timeout(
+            limit,
+            deletes.buffer_unordered(PARALLEL_DELETES).try_collect(),
+        )))
     }
 
     /// Deletes unused files. A failure is only logged, and `coldlog orphans` can delete the files later.

@@ -71,7 +71,7 @@ impl TokenProvider {
         let ask = |scope: &str| {
             let [id, secret, scope] = [&client.user, client.password.text(), scope].map(escape);
             let form = format!("grant_type=client_credentials&client_id={id}&client_secret={secret}&scope={scope}");
-            self.http.ask(
+            self.http.send_with_retries(
                 &self.url,
                 &vec![("content-type", "application/x-www-form-urlencoded".into())],
                 Some(form.into()),

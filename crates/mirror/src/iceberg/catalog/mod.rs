@@ -49,8 +49,7 @@ pub trait Catalog: Send + Sync {
 
     /// Returns true if several tables can be committed atomically. Fails with `Config` if the catalog has such commits
     /// but the mirror cannot use them.
-    // RENAME supports_multi_table_commits
-    fn commits_several(&self) -> Result<bool>;
+    fn supports_multi_table_commits(&self) -> Result<bool>;
 
     /// Creates or updates a view. Does nothing if the catalog does not support views.
     fn put_view(&self, name: &TableName, view: &View) -> Result<()>;

@@ -34,8 +34,7 @@ impl TableName {
     }
 
     /// Returns the name of this table's dead-letter table.
-    // RENAME dead_letter_table
-    pub fn errors(&self) -> Self {
+    pub fn dead_letter_table(&self) -> Self {
         self.with_suffix("errors")
     }
 

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     http::{Reply, escape},
-    settings::Settings,
+    settings::MirrorSettings,
 };
 
 /// A catalog that is accessed through Iceberg's REST API.
@@ -50,7 +50,7 @@ struct Identifier {
 }
 
 impl Rest {
-    pub fn new(url: &Url, named: Option<&str>, settings: &Settings, warehouse: Warehouse) -> Result<Self> {
+    pub fn new(url: &Url, named: Option<&str>, settings: &MirrorSettings, warehouse: Warehouse) -> Result<Self> {
         Ok(Self { client: Arc::new(Client::new(url, named, settings)?), warehouse })
     }
 
@@ -95,7 +95,7 @@ impl Rest {
 
     /// Chooses a new table's location, for a catalog such as Glue that does not choose one.
     fn new_location(&self, name: &TableName) -> Result<String> {
-        if let Some(root) = self.warehouse.own_root()? {
+        if let Some(root) = self.warehouse.configured_root()? {
             return Ok(format!("{root}/{}/{}", name.namespace.join("."), new_directory_name(name)));
         }
         let namespace: Value = checked(self.client.get(&self.client.namespace_url(&name.namespace)?)?)?.json()?;
@@ -196,7 +196,7 @@ impl Catalog for Rest {
         Ok(versions)
     }
 
-    fn commits_several(&self) -> Result<bool> {
+    fn supports_multi_table_commits(&self) -> Result<bool> {
         let server = self.client.server()?;
         if server.is_nessie {
             bail!(

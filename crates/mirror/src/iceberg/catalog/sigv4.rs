@@ -10,7 +10,7 @@ use aws_sigv4::{
 };
 use coldlog_common::{
     error::{Error, Kind, Result, bail, with_causes},
-    runtime::within,
+    runtime::with_timeout,
 };
 use url::Url;
 
@@ -120,7 +120,7 @@ impl Signer {
                 .await
                 .map_err(|error| Error::new(Kind::Denied, with_causes(&error)))
         };
-        let keys = block_on(within(CREDENTIALS_TIMEOUT, find)).map_err(|error| {
+        let keys = block_on(with_timeout(CREDENTIALS_TIMEOUT, find)).map_err(|error| {
             let advice = "set signing_credentials_file in [catalog], or AWS's usual environment variables";
             error.context("cannot find AWS credentials to sign with").with_kind(Kind::Denied).with_advice(advice)
         })?;

@@ -184,7 +184,7 @@ impl Catalog for Sqlite {
         Ok(versions)
     }
 
-    fn commits_several(&self) -> Result<bool> {
+    fn supports_multi_table_commits(&self) -> Result<bool> {
         Ok(true)
     }
 

@@ -148,7 +148,7 @@ impl TableRewrite<'_> {
         for _ in 0..MAX_ATTEMPTS {
             let snapshot_id = table.metadata().current_snapshot_id();
             let mut change = SnapshotChange::new(table);
-            change.reshape(table, retyped.schema.clone())?;
+            change.set_schema(table, retyped.schema.clone())?;
             let paths = self.rewrite_new_files(table, &change.schema)?;
             table.reload()?;
             if layout(table) != first_layout {

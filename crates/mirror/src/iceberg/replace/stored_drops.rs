@@ -79,7 +79,7 @@ impl<'a> StoredDrops<'a> {
 }
 
 fn is_mirror_column(rule: &TableRule, pointer: &str) -> bool {
-    transform::own_columns(rule.format).iter().any(|(name, _)| pointer.strip_prefix('/') == Some(name))
+    transform::built_in_columns(rule.format).iter().any(|(name, _)| pointer.strip_prefix('/') == Some(name))
 }
 
 fn has_envelope_schema(row: &Row) -> bool {

@@ -64,8 +64,7 @@ impl TableContents {
     }
 
     /// Returns a bitmap for each of `files`, in which the rows that are not deleted are set.
-    // RENAME live_rows
-    pub fn living(&self, table: &Table, files: &[&StoredFile]) -> Result<Vec<BooleanBuffer>> {
+    pub fn live_rows(&self, table: &Table, files: &[&StoredFile]) -> Result<Vec<BooleanBuffer>> {
         let indexes: HashMap<&str, usize> = files.iter().enumerate().map(|(at, file)| (&*file.path, at)).collect();
         let all = |file: &&StoredFile| {
             let mut bits = BooleanBufferBuilder::new(file.rows as usize);

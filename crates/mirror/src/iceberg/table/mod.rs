@@ -91,8 +91,7 @@ impl Table {
     }
 
     /// Returns a property as a number, or `None` if it is absent or not a number.
-    // RENAME numeric_property
-    pub fn number(&self, name: &str) -> Option<u64> {
+    pub fn numeric_property(&self, name: &str) -> Option<u64> {
         self.property(name)?.parse().ok()
     }
 
@@ -115,8 +114,7 @@ impl Table {
     }
 
     /// Returns the requirements that the table's UUID and the head of its main branch are unchanged.
-    // RENAME unchanged_requirements
-    pub fn fence(&self) -> Vec<TableRequirement> {
+    pub fn unchanged_requirements(&self) -> Vec<TableRequirement> {
         let uuid = self.metadata().uuid();
         let snapshot_id = self.metadata().current_snapshot_id();
         vec![

@@ -153,8 +153,9 @@ impl LocalCopy {
                 let files = &self.files;
                 let start = block * self.block_bytes;
                 let range = start..self.stored.bytes.min(start + self.block_bytes);
-                let bytes =
-                    files.judged(block_on(files.store()?.read_range(files.key(&self.stored.path)?, range.clone())))?;
+                let bytes = files.invalidate_if_refused(block_on(
+                    files.store()?.read_range(files.key(&self.stored.path)?, range.clone()),
+                ))?;
                 if bytes.len() as u64 != range.end - start {
                     bail!(DataLoss, "the file is shorter than its manifest says");
                 }

@@ -130,8 +130,7 @@ impl SnapshotChange {
 
     /// Changes the schema in the same commit. Call this before adding files, and commit with `publish_together`, since
     /// such a change cannot be rebased.
-    // RENAME set_schema
-    pub fn reshape(&mut self, table: &Table, schema: Schema) -> Result<()> {
+    pub fn set_schema(&mut self, table: &Table, schema: Schema) -> Result<()> {
         if schema.as_struct() != self.schema.as_struct() {
             let built = TableMetadata::clone(table.metadata())
                 .into_builder(None)
@@ -154,7 +153,7 @@ impl SnapshotChange {
     pub fn add(&mut self, table: &Table, written: WrittenFiles) -> Result<()> {
         if !written.files.is_empty() {
             written.files.iter().for_each(|file| self.added.count(file));
-            self.manifests.push(written.list(table, Some(self.snapshot_id), &mut self.uncommitted)?);
+            self.manifests.push(written.write_manifest(table, Some(self.snapshot_id), &mut self.uncommitted)?);
         }
         Ok(())
     }
@@ -241,7 +240,7 @@ impl Table {
             TableUpdate::SetSnapshotRef { ref_name: MAIN_BRANCH.into(), reference },
             TableUpdate::SetProperties { updates: progress },
         ];
-        let mut requirements = self.fence();
+        let mut requirements = self.unchanged_requirements();
         if has_metadata_updates {
             requirements.extend([
                 TableRequirement::CurrentSchemaIdMatch { current_schema_id: metadata.current_schema_id() },

@@ -16,7 +16,7 @@ use coldlog_common::{
     error::{Error, Kind, Result, bail},
     runtime::blocking,
 };
-use coldlog_store::{Buffers, Store, cut_into_parts, put_all};
+use coldlog_store::{BufferPool, Store, put_stream, split_into_parts};
 use futures::{StreamExt, stream};
 use iceberg::{
     arrow::schema_to_arrow_schema,
@@ -89,7 +89,7 @@ pub fn is_own_file(path: &str) -> bool {
 
 impl Table {
     pub fn target_file_bytes(&self) -> u64 {
-        self.number(TARGET_FILE_BYTES).filter(|bytes| *bytes > 0).unwrap_or(DEFAULT_TARGET_BYTES)
+        self.numeric_property(TARGET_FILE_BYTES).filter(|bytes| *bytes > 0).unwrap_or(DEFAULT_TARGET_BYTES)
     }
 }
 
@@ -123,8 +123,7 @@ impl WrittenFiles {
     }
 
     /// Writes a manifest of the files, and transfers their ownership to `uncommitted`.
-    // RENAME write_manifest
-    pub fn list(
+    pub fn write_manifest(
         self,
         table: &Table,
         snapshot_id: Option<i64>,
@@ -268,7 +267,8 @@ impl DataWriter {
         while self.uploads.len() > max_pending
             && let Some(upload) = self.uploads.pop_front()
         {
-            self.store.judged(block_on(upload).map_err(|error| Error::new(Kind::Unavailable, error))?)?;
+            self.store
+                .invalidate_if_refused(block_on(upload).map_err(|error| Error::new(Kind::Unavailable, error))?)?;
         }
         Ok(())
     }
@@ -291,7 +291,7 @@ impl DataWriter {
 
 fn properties(table: &Table) -> WriterProperties {
     let level = table
-        .number("write.parquet.compression-level")
+        .numeric_property("write.parquet.compression-level")
         .and_then(|level| ZstdLevel::try_new(level.try_into().ok()?).ok());
     let compression = match table.property("write.parquet.compression-codec") {
         Some("uncompressed") => Compression::UNCOMPRESSED,
@@ -310,7 +310,7 @@ fn properties(table: &Table) -> WriterProperties {
         .build()
 }
 
-async fn upload(store: Arc<dyn Store>, key: String, file: File, size: u64, buffers: Arc<Buffers>) -> Result<()> {
+async fn upload(store: Arc<dyn Store>, key: String, file: File, size: u64, buffers: Arc<BufferPool>) -> Result<()> {
     let chunks = stream::try_unfold(file, |mut file| {
         blocking(move || {
             let mut chunk = Vec::with_capacity(READ_BYTES as usize);
@@ -318,5 +318,5 @@ async fn upload(store: Arc<dyn Store>, key: String, file: File, size: u64, buffe
             Ok((!chunk.is_empty()).then(|| (chunk.into(), file)))
         })
     });
-    put_all(&*store, &key, cut_into_parts(chunks.boxed(), size, &buffers.share()), size).await
+    put_stream(&*store, &key, split_into_parts(chunks.boxed(), size, &buffers.for_upload()), size).await
 }

@@ -183,7 +183,7 @@ async fn an_unresponsive_namenode_causes_a_failover() {
     // The first NameNode is chosen at random, so repeat until a store starts with the unresponsive one.
     wait_until("a store to start with the unresponsive NameNode", async || {
         let store = HdfsStore::new(&pair, SHORT_TIMEOUT / 3).await.unwrap();
-        let first = store.patience().once(store.get("a", None)).await;
+        let first = store.retry_policy().once(store.get("a", None)).await;
         wait_until("the store to find the other", async || store.read("a").await.is_ok()).await;
         first.is_err_and(|error| error.kind == Kind::TimedOut)
     })
