@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use clap::Args;
+use clap::{Args, builder::TypedValueParser};
 use coldlog_common::error::{Result, bail};
 use coldlog_core::index::{ArchivedTopic, Index, IndexView, Lineage, Partition, Visibility};
-use coldlog_format::kafka::{PartitionId, Topic, Uuid};
+use coldlog_format::kafka::{LeaderEpoch, PartitionId, Topic, Uuid};
 
 use super::output;
 
@@ -20,8 +20,8 @@ pub struct HistoryFlags {
     #[arg(long, value_name = "N", requires = "topic")]
     log_version: Option<u32>,
     /// Read the log as it was under this leader epoch, before an unclean leader election replaced records
-    #[arg(long, value_name = "N", requires = "topic", value_parser = clap::value_parser!(i32).range(0..))]
-    leader_epoch: Option<i32>,
+    #[arg(long, value_name = "N", requires = "topic", value_parser = clap::value_parser!(i32).range(0..).map(LeaderEpoch))]
+    leader_epoch: Option<LeaderEpoch>,
 }
 
 impl HistoryFlags {

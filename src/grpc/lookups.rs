@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use coldlog_api::v1;
 use coldlog_common::error::{Context, Result};
 use coldlog_core::index::{ReplicaIndex, SegmentMatch, SegmentsByEpoch};
+use coldlog_format::kafka::LeaderEpoch;
 use futures::{Stream, StreamExt, future::ready, stream};
 use tokio::time::Instant;
 
@@ -41,6 +42,7 @@ impl Services {
 
     pub(super) async fn find(&self, request: v1::FindSegmentRequest) -> Result<v1::FindSegmentResponse> {
         let v1::FindSegmentRequest { replica, epoch, offset, with_aborts } = request;
+        let epoch = LeaderEpoch(epoch);
         let started = Instant::now();
         let replica = self.replica(replica)?;
         let find = |table: Arc<SegmentsByEpoch>| {
@@ -62,7 +64,7 @@ impl Services {
     }
 
     pub(super) async fn highest_offset(&self, request: v1::GetHighestOffsetRequest) -> Result<Option<i64>> {
-        Ok(self.replica(request.replica)?.current(&self.node.notifications).await?.highest(request.epoch))
+        Ok(self.replica(request.replica)?.current(&self.node.notifications).await?.highest(LeaderEpoch(request.epoch)))
     }
 
     pub(super) async fn list(
@@ -72,7 +74,7 @@ impl Services {
         let replica = self.replica(request.replica)?;
         let table = replica.current(&self.node.notifications).await?;
         let messages = (0..table.count()).step_by(SEGMENTS_PER_MESSAGE).map(move |first| {
-            let found = table.list(first..first + SEGMENTS_PER_MESSAGE, request.epoch);
+            let found = table.list(first..first + SEGMENTS_PER_MESSAGE, request.epoch.map(LeaderEpoch));
             v1::ListSegmentsResponse { segments: found.map(|found| stored_segment(&replica, &table, found)).collect() }
         });
         Ok(stream::iter(messages.filter(|message| !message.segments.is_empty())))
@@ -85,7 +87,8 @@ fn stored_segment(
     SegmentMatch { entry, is_duplicate }: SegmentMatch,
 ) -> v1::StoredSegment {
     let epochs = table.epochs_of(entry);
-    let epochs = epochs.entries().iter().map(|entry| v1::EpochStart { epoch: entry.epoch, start_offset: entry.start });
+    let epochs =
+        epochs.entries().iter().map(|entry| v1::EpochStart { epoch: entry.epoch.0, start_offset: entry.start });
     v1::StoredSegment {
         segment: Some(v1::Segment {
             partition: Some(partition_message(&replica.partition.id)),

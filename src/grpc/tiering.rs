@@ -14,7 +14,7 @@ use coldlog_core::{
     upload::{UploadOutcome, UploadRequest, derived_key},
 };
 use coldlog_format::{
-    kafka::{ClusterId, batch::NO_TIMESTAMP, epochs::Epochs},
+    kafka::{ClusterId, LeaderEpoch, batch::NO_TIMESTAMP, epochs::Epochs},
     segment::{BrokerMetadata, IndexName, Origin},
 };
 use tonic::{Request, Streaming};
@@ -60,9 +60,13 @@ impl Services {
             bail!(Invalid, "offsets.end is {end}, and must be above offsets.start, {start}");
         }
         let history = translate::epochs(&header.epochs)?.before(end);
-        let epochs = if header.epochs.is_empty() { Epochs::single(0, start) } else { history.within(start..end) };
+        let epochs = if header.epochs.is_empty() {
+            Epochs::single(LeaderEpoch::ZERO, start)
+        } else {
+            history.within(start..end)
+        };
         let last_epoch = required("epochs, with an epoch that begins before offsets.end,", epochs.last())?.epoch;
-        let leader_epoch = non_negative("leader_epoch", header.leader_epoch)?;
+        let leader_epoch = LeaderEpoch(non_negative("leader_epoch", header.leader_epoch)?);
         Ok(UploadRequest {
             key: derived_key(&partition.id, start..end, last_epoch),
             partition,
@@ -103,7 +107,8 @@ impl Tiering for Services {
             let partition = self.partition(request.partition)?;
             let history = translate::epochs(&request.epochs)?;
             let local_start = non_negative("local_start_offset", request.local_start_offset)?;
-            let leader_epoch = request.leader_epoch.map(|epoch| non_negative("leader_epoch", epoch)).transpose()?;
+            let leader_epoch =
+                request.leader_epoch.map(|epoch| non_negative("leader_epoch", epoch).map(LeaderEpoch)).transpose()?;
             let replica = maintenance::ReplicaState { history: &history, local_start, leader_epoch };
             self.record_lookup(self.node.control.recent_state().await)?;
             if leader_epoch.is_some() {
@@ -172,7 +177,7 @@ impl Tiering for Services {
             if log_start == IndexName::DELETED {
                 bail!(Invalid, "log_start_offset is beyond every offset; use DeletePartition");
             }
-            let leader_epoch = non_negative("leader_epoch", request.leader_epoch)?;
+            let leader_epoch = LeaderEpoch(non_negative("leader_epoch", request.leader_epoch)?);
             let partition = self.partition(request.partition)?;
             let trim = maintenance::trim(&self.node.archive, &partition, leader_epoch, log_start);
             self.run_delete(cluster, &partition.id.topic, trim).await?;
@@ -188,7 +193,7 @@ impl Tiering for Services {
         respond(async {
             let cluster = translate::cluster(&request)?;
             let request = request.into_inner();
-            let leader_epoch = non_negative("leader_epoch", request.leader_epoch)?;
+            let leader_epoch = LeaderEpoch(non_negative("leader_epoch", request.leader_epoch)?);
             let partition = self.partition(request.partition)?;
             let trim = maintenance::trim(&self.node.archive, &partition, leader_epoch, IndexName::DELETED);
             self.run_delete(cluster, &partition.id.topic, trim).await?;

@@ -14,7 +14,7 @@ use coldlog_core::{
 };
 use coldlog_format::{
     kafka::{
-        ClusterId, PartitionId, Topic, Uuid,
+        ClusterId, LeaderEpoch, PartitionId, Topic, Uuid,
         epochs::{EpochStart, Epochs},
     },
     segment::IndexFiles,
@@ -69,7 +69,7 @@ pub fn partition_id(partition: Option<v1::Partition>) -> Result<PartitionId> {
 }
 
 pub fn epochs(entries: &[v1::EpochStart]) -> Result<Epochs> {
-    Epochs::new(entries.iter().map(|entry| EpochStart { epoch: entry.epoch, start: entry.start_offset }))
+    Epochs::new(entries.iter().map(|entry| EpochStart { epoch: LeaderEpoch(entry.epoch), start: entry.start_offset }))
         .context("epochs")
 }
 

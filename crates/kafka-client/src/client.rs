@@ -12,7 +12,7 @@ use coldlog_common::{
     runtime::with_timeout,
 };
 use coldlog_core::read::Batch;
-use coldlog_format::kafka::{PartitionId, Topic, Uuid};
+use coldlog_format::kafka::{LeaderEpoch, PartitionId, Topic, Uuid};
 use kafka_protocol::{
     ResponseError,
     messages::{
@@ -44,7 +44,6 @@ const LIST_OFFSETS_VERSION: i16 = 5;
 const READ_COMMITTED: i8 = 1;
 const EARLIEST: i64 = -2;
 const LATEST: i64 = -1;
-const NO_EPOCH: i32 = -1;
 const MAX_CACHED_EPOCH_ENDS: u64 = 100_000;
 
 /// A client for one Kafka cluster.
@@ -62,8 +61,8 @@ pub struct KafkaClient {
 struct EpochEndKey {
     topic_id: Uuid,
     partition: i32,
-    leader_epoch: i32,
-    epoch: i32,
+    leader_epoch: LeaderEpoch,
+    epoch: LeaderEpoch,
 }
 
 /// A topic as the brokers have it.
@@ -97,7 +96,7 @@ pub struct LivePartition {
     pub offsets: Range<i64>,
     leader: HostPort,
     /// The leader's current epoch.
-    pub leader_epoch: i32,
+    pub leader_epoch: LeaderEpoch,
     topic_id: Uuid,
 }
 
@@ -201,7 +200,7 @@ impl KafkaClient {
         if let Some((number, live)) = partitions.pop_first() {
             let live = live?;
             let id = PartitionId { topic: topic.clone(), topic_id, number };
-            check_error_code(self.fetch(&id, &live, live.offsets.end, NO_EPOCH, 1).await?.error_code)?;
+            check_error_code(self.fetch(&id, &live, live.offsets.end, LeaderEpoch::NONE, 1).await?.error_code)?;
         }
         Ok(true)
     }
@@ -229,7 +228,10 @@ impl KafkaClient {
             partitions
                 .insert(partition.partition_index, Err(Error::new(Kind::Unavailable, "the partition has no leader")));
             if let Some(leader) = addresses.get(&partition.leader_id.0) {
-                by_leader.entry(leader).or_default().push((partition.partition_index, partition.leader_epoch));
+                by_leader
+                    .entry(leader)
+                    .or_default()
+                    .push((partition.partition_index, LeaderEpoch(partition.leader_epoch)));
             }
         }
         let requests = by_leader.iter().map(|(leader, leader_epochs)| {
@@ -266,13 +268,13 @@ impl KafkaClient {
         &self,
         leader: &HostPort,
         topic: &Topic,
-        leader_epochs: &[(i32, i32)],
+        leader_epochs: &[(i32, LeaderEpoch)],
         time: i64,
     ) -> Result<HashMap<i32, Result<i64>>> {
-        let partition = |&(number, epoch): &(i32, i32)| {
+        let partition = |&(number, epoch): &(i32, LeaderEpoch)| {
             ListOffsetsPartition::default()
                 .with_partition_index(number)
-                .with_current_leader_epoch(epoch)
+                .with_current_leader_epoch(epoch.0)
                 .with_timestamp(time)
         };
         let topic = ListOffsetsTopic::default()
@@ -299,7 +301,7 @@ impl KafkaClient {
     }
 
     /// Asks the leader where an earlier epoch ends. Returns `None` for the current epoch, or if the end is unknown.
-    async fn epoch_end(&self, id: &PartitionId, live: &LivePartition, epoch: i32) -> Result<Option<EpochEnd>> {
+    async fn epoch_end(&self, id: &PartitionId, live: &LivePartition, epoch: LeaderEpoch) -> Result<Option<EpochEnd>> {
         if epoch >= live.leader_epoch {
             return Ok(None);
         }
@@ -316,7 +318,7 @@ impl KafkaClient {
         }
         let diverging = Some(response.diverging_epoch).filter(|diverging| diverging.epoch >= 0);
         let end =
-            diverging.map(|diverging| EpochEnd { has_epoch: diverging.epoch == epoch, end: diverging.end_offset });
+            diverging.map(|diverging| EpochEnd { has_epoch: diverging.epoch == epoch.0, end: diverging.end_offset });
         self.epoch_ends.insert(key, end);
         Ok(end)
     }
@@ -326,14 +328,14 @@ impl KafkaClient {
         id: &PartitionId,
         live: &LivePartition,
         offset: i64,
-        last_fetched_epoch: i32,
+        last_fetched_epoch: LeaderEpoch,
         max_bytes: usize,
     ) -> Result<PartitionData> {
         let partition = FetchPartition::default()
             .with_partition(id.number)
-            .with_current_leader_epoch(live.leader_epoch)
+            .with_current_leader_epoch(live.leader_epoch.0)
             .with_fetch_offset(offset)
-            .with_last_fetched_epoch(last_fetched_epoch)
+            .with_last_fetched_epoch(last_fetched_epoch.0)
             .with_partition_max_bytes(max_bytes as i32);
         let topic = FetchTopic::default()
             .with_topic_id(uuid::Uuid::from_bytes(live.topic_id.0))
@@ -359,7 +361,7 @@ impl KafkaClient {
         // A leader refuses the whole fetch if it does not know where the last fetched epoch ends.
         let last_fetched_epoch = match epochs.epoch_before(offset) {
             Some(epoch) if epoch == live.leader_epoch || self.epoch_end(id, live, epoch).await?.is_some() => epoch,
-            _ => NO_EPOCH,
+            _ => LeaderEpoch::NONE,
         };
         let response = self.fetch(id, live, offset, last_fetched_epoch, max_bytes).await?;
         check_error_code(response.error_code)?;

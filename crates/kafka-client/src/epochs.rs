@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use coldlog_common::error::Result;
-use coldlog_format::kafka::epochs::Epochs;
+use coldlog_format::kafka::{LeaderEpoch, epochs::Epochs};
 use serde::{Deserialize, Serialize};
 
 /// A reader may scan far ahead of its committed position, and needs the epochs of every offset in between.
@@ -23,10 +23,10 @@ pub struct ReadEpochs(Vec<EpochRange>);
 
 /// A range of offsets that were read under one leader epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(from = "(i32, i64, i64)", into = "(i32, i64, i64)")]
+#[serde(from = "(LeaderEpoch, i64, i64)", into = "(LeaderEpoch, i64, i64)")]
 pub struct EpochRange {
     /// The leader epoch.
-    pub epoch: i32,
+    pub epoch: LeaderEpoch,
     /// The first offset.
     pub start: i64,
     /// The offset after the last one.
@@ -42,13 +42,13 @@ pub struct EpochEnd {
     pub end: i64,
 }
 
-impl From<(i32, i64, i64)> for EpochRange {
-    fn from((epoch, start, end): (i32, i64, i64)) -> Self {
+impl From<(LeaderEpoch, i64, i64)> for EpochRange {
+    fn from((epoch, start, end): (LeaderEpoch, i64, i64)) -> Self {
         Self { epoch, start, end }
     }
 }
 
-impl From<EpochRange> for (i32, i64, i64) {
+impl From<EpochRange> for (LeaderEpoch, i64, i64) {
     fn from(range: EpochRange) -> Self {
         (range.epoch, range.start, range.end)
     }
@@ -67,9 +67,9 @@ impl ReadEpochs {
 
     /// Records that `offsets` were read under `epoch`. Ignores offsets that are already recorded, and batches that
     /// predate leader epochs.
-    pub fn record(&mut self, epoch: i32, offsets: Range<i64>) {
+    pub fn record(&mut self, epoch: LeaderEpoch, offsets: Range<i64>) {
         let start = offsets.start.max(self.end());
-        if epoch < 0 || start >= offsets.end {
+        if epoch < LeaderEpoch::ZERO || start >= offsets.end {
             return;
         }
         match self.0.last_mut() {
@@ -97,12 +97,12 @@ impl ReadEpochs {
     }
 
     /// Returns the epoch of the record just before `offset`, which a fetch sends as `last_fetched_epoch`.
-    pub fn epoch_before(&self, offset: i64) -> Option<i32> {
+    pub fn epoch_before(&self, offset: i64) -> Option<LeaderEpoch> {
         self.0.iter().rfind(|range| range.start < offset && offset <= range.end).map(|range| range.epoch)
     }
 
     /// Returns the first offset that was read under an epoch later than `epoch`.
-    pub fn start_after(&self, epoch: i32) -> Option<i64> {
+    pub fn start_after(&self, epoch: LeaderEpoch) -> Option<i64> {
         self.0.iter().find(|range| range.epoch > epoch).map(|range| range.start)
     }
 
@@ -138,8 +138,8 @@ mod tests {
         let mut ranges = ReadEpochs::default();
         ranges.record_history(&epochs(read), 0..200);
         let find_epoch_end = |range: EpochRange| async move {
-            let end = current.iter().find(|(epoch, _)| *epoch > range.epoch).map_or(i64::MAX, |(_, start)| *start);
-            Ok(Some(EpochEnd { has_epoch: current.iter().any(|(epoch, _)| *epoch == range.epoch), end }))
+            let end = current.iter().find(|(epoch, _)| *epoch > range.epoch.0).map_or(i64::MAX, |(_, start)| *start);
+            Ok(Some(EpochEnd { has_epoch: current.iter().any(|(epoch, _)| *epoch == range.epoch.0), end }))
         };
         ranges.divergence(find_epoch_end).await.unwrap()
     }
@@ -156,9 +156,12 @@ mod tests {
     #[test]
     fn only_the_last_runs_before_a_position_are_stored() {
         let mut ranges = ReadEpochs::default();
-        (0..10).for_each(|epoch| ranges.record(epoch, i64::from(epoch) * 10..i64::from(epoch) * 10 + 10));
-        ranges.record(3, 30..40);
+        (0..10).for_each(|epoch| ranges.record(LeaderEpoch(epoch), i64::from(epoch) * 10..i64::from(epoch) * 10 + 10));
+        ranges.record(LeaderEpoch(3), 30..40);
         assert_eq!(serde_json::to_string(&ranges.before(55)).unwrap(), "[[2,20,30],[3,30,40],[4,40,50],[5,50,55]]");
-        assert_eq!([0, 10, 11, 101].map(|offset| ranges.epoch_before(offset)), [None, Some(0), Some(1), None]);
+        assert_eq!(
+            [0, 10, 11, 101].map(|offset| ranges.epoch_before(offset)),
+            [None, Some(LeaderEpoch::ZERO), Some(LeaderEpoch(1)), None]
+        );
     }
 }

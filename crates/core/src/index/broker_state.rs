@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use coldlog_common::error::Result;
 use coldlog_format::{
-    kafka::{batch::Header, epochs::Epochs},
+    kafka::{LeaderEpoch, batch::Header, epochs::Epochs},
     segment::{DeleteReason, Entry, LogStart, LogVersion, Origin, PartitionFact},
 };
 
@@ -66,7 +66,11 @@ impl BrokerState {
     fn missing_log_start(&self, view: &IndexView) -> Option<LogStart> {
         let offset = self.log_start.filter(|offset| (1..i64::MAX).contains(offset))?;
         // No record below the log start has a later epoch than this one, and every replica derives the same one.
-        let epoch = self.history.epoch_at(offset).or(self.history.first().map(|first| first.epoch)).unwrap_or(0);
+        let epoch = self
+            .history
+            .epoch_at(offset)
+            .or(self.history.first().map(|first| first.epoch))
+            .unwrap_or(LeaderEpoch::ZERO);
         let start = LogStart { offset, epoch };
         (!view.facts().kafka_starts().iter().any(|recorded| recorded.includes(&start))).then_some(start)
     }
@@ -203,7 +207,10 @@ mod tests {
         let view = archived(Origin::Plugin);
         assert_eq!(BrokerState::from_checkpoints(epochs(&[(1, 0)]), Some(5000)).missing_facts(&view, None), []);
         let moved = BrokerState::from_checkpoints(epochs(&[(1, 55)]), Some(55));
-        assert_eq!(moved.missing_facts(&view, None), [PartitionFact::KafkaStart(LogStart { offset: 55, epoch: 1 })]);
+        assert_eq!(
+            moved.missing_facts(&view, None),
+            [PartitionFact::KafkaStart(LogStart { offset: 55, epoch: LeaderEpoch(1) })]
+        );
         assert_eq!(moved.missing_facts(&archived(Origin::Tier), None), []);
     }
 }

@@ -11,7 +11,10 @@ use std::{
 
 use coldlog_common::error::{Result, bail};
 use coldlog_format::{
-    kafka::epochs::{EpochStart, Epochs},
+    kafka::{
+        LeaderEpoch,
+        epochs::{EpochStart, Epochs},
+    },
     segment::{Entry, SegmentKey},
 };
 
@@ -28,7 +31,7 @@ pub struct SegmentsByEpoch {
     /// The positions of the segments in the view's copies, in order of start offset.
     segments: Vec<u32>,
     multi_epoch: MultiEpochSegments,
-    epochs: BTreeMap<i32, EpochRuns>,
+    epochs: BTreeMap<LeaderEpoch, EpochRuns>,
     gaps: Vec<Gap>,
 }
 
@@ -36,7 +39,7 @@ pub struct SegmentsByEpoch {
 struct Gap {
     offsets: Range<i64>,
     /// The last leader epoch of the segment after the gap.
-    following_epoch: i32,
+    following_epoch: LeaderEpoch,
 }
 
 /// The offsets of one leader epoch.
@@ -72,7 +75,7 @@ impl SegmentsByEpoch {
         let mut segments = Vec::with_capacity(view.copies().len());
         segments.extend(view.plugin_segments().map(|entry| view.copies().partition_point(|copy| copy < entry) as u32));
         let mut table = Self { view, segments, multi_epoch, epochs: BTreeMap::new(), gaps: Vec::new() };
-        let mut parts = BTreeMap::<i32, Vec<Run>>::new();
+        let mut parts = BTreeMap::<LeaderEpoch, Vec<Run>>::new();
         let mut gaps = Vec::new();
         let mut covered_until = None;
         for &position in &table.segments {
@@ -146,7 +149,7 @@ impl SegmentsByEpoch {
     }
 
     /// Returns the segment that contains the offset under this epoch. Fails if a gap or a lost `.meta` could hide it.
-    pub fn find(&self, epoch: i32, offset: i64) -> Result<Option<SegmentMatch<'_>>> {
+    pub fn find(&self, epoch: LeaderEpoch, offset: i64) -> Result<Option<SegmentMatch<'_>>> {
         match self.epochs.get(&epoch).and_then(|epoch| first_after(&epoch.runs, offset)) {
             Some(run) if run.start <= offset => Ok(Some(self.match_at(run.position))),
             _ => self.check_no_missing_data(epoch, offset, offset).map(|()| None),
@@ -155,7 +158,7 @@ impl SegmentsByEpoch {
 
     /// Returns the first later offset for which [`Self::find`] gives another result. That can be before the segment's
     /// end.
-    pub fn match_end(&self, epoch: i32, offset: i64) -> i64 {
+    pub fn match_end(&self, epoch: LeaderEpoch, offset: i64) -> i64 {
         let run = self.epochs.get(&epoch).and_then(|epoch| first_after(&epoch.runs, offset));
         run.filter(|run| run.start <= offset).map_or(offset, |run| run.end)
     }
@@ -163,7 +166,7 @@ impl SegmentsByEpoch {
     /// Returns the first segment of this epoch, from `offset` on, that contains an abort marker.
     ///
     /// Fails if the search crosses a gap, because the gap could contain aborts.
-    pub fn find_with_aborts(&self, epoch: i32, offset: i64) -> Result<Option<SegmentMatch<'_>>> {
+    pub fn find_with_aborts(&self, epoch: LeaderEpoch, offset: i64) -> Result<Option<SegmentMatch<'_>>> {
         let next = self.epochs.get(&epoch).and_then(|epoch| first_after(&epoch.with_aborts, offset));
         let searched_to = next.map(|run| run.start).or(self.highest(epoch)).unwrap_or(offset);
         self.check_no_missing_data(epoch, offset, searched_to.max(offset))?;
@@ -171,7 +174,7 @@ impl SegmentsByEpoch {
     }
 
     /// Returns the highest offset that is archived under this epoch.
-    pub fn highest(&self, epoch: i32) -> Option<i64> {
+    pub fn highest(&self, epoch: LeaderEpoch) -> Option<i64> {
         Some(self.epochs.get(&epoch)?.runs.last()?.end - 1)
     }
 
@@ -181,8 +184,8 @@ impl SegmentsByEpoch {
     }
 
     /// Returns the segments at the positions `among`. If `epoch` is given, only those that contain it are returned.
-    pub fn list(&self, among: Range<usize>, epoch: Option<i32>) -> impl Iterator<Item = SegmentMatch<'_>> {
-        let has_epoch = move |entry: &Entry, epoch: i32| {
+    pub fn list(&self, among: Range<usize>, epoch: Option<LeaderEpoch>) -> impl Iterator<Item = SegmentMatch<'_>> {
+        let has_epoch = move |entry: &Entry, epoch: LeaderEpoch| {
             (entry.first_epoch..=entry.key.last_epoch).contains(&epoch)
                 && self.epochs_of(entry).range_of(epoch).is_some()
         };
@@ -193,7 +196,7 @@ impl SegmentsByEpoch {
     }
 
     /// Fails if a gap or a lost `.meta` affects the offsets from `first` to `last`, inclusive, under this epoch.
-    fn check_no_missing_data(&self, epoch: i32, first: i64, last: i64) -> Result<()> {
+    fn check_no_missing_data(&self, epoch: LeaderEpoch, first: i64, last: i64) -> Result<()> {
         // If the segment after a gap has an older epoch, an election replaced it, and the gap does not matter.
         let is_crossed =
             |gap: &&Gap| gap.following_epoch >= epoch && gap.offsets.start <= last && first < gap.offsets.end;
@@ -270,10 +273,10 @@ mod tests {
         ]);
         let found = [(0, 49), (0, 50), (0, 120), (0, 150), (1, 149), (1, 150), (1, 250)];
         let expected = [Some(0), Some(2), Some(2), Some(1), None, Some(2), None];
-        assert_eq!(found.map(|(epoch, offset)| number(table.find(epoch, offset))), expected.map(Ok));
+        assert_eq!(found.map(|(epoch, offset)| number(table.find(LeaderEpoch(epoch), offset))), expected.map(Ok));
         let asked = [(0, 0), (0, 100), (0, 150), (1, 149), (1, 150)];
-        assert_eq!(asked.map(|(epoch, offset)| table.match_end(epoch, offset)), [50, 150, 200, 149, 250]);
-        assert_eq!([0, 1, 2].map(|epoch| table.highest(epoch)), [Some(199), Some(249), None]);
+        assert_eq!(asked.map(|(epoch, offset)| table.match_end(LeaderEpoch(epoch), offset)), [50, 150, 200, 149, 250]);
+        assert_eq!([0, 1, 2].map(|epoch| table.highest(LeaderEpoch(epoch))), [Some(199), Some(249), None]);
     }
 
     #[test]
@@ -281,17 +284,17 @@ mod tests {
         let table = table(&[(0..10, &[(0, 0)], true), (10..20, &[(0, 10)], false), (30..40, &[(0, 30)], true)]);
         let lost = Err(Kind::DataLoss);
         assert_eq!(
-            [19, 20, 29, 30].map(|offset| number(table.find(0, offset))),
+            [19, 20, 29, 30].map(|offset| number(table.find(LeaderEpoch::ZERO, offset))),
             [Ok(Some(1)), lost, lost, Ok(Some(2))]
         );
-        let with_aborts = [0, 10, 30, 40].map(|offset| number(table.find_with_aborts(0, offset)));
+        let with_aborts = [0, 10, 30, 40].map(|offset| number(table.find_with_aborts(LeaderEpoch::ZERO, offset)));
         assert_eq!(with_aborts, [Ok(Some(0)), lost, Ok(Some(2)), Ok(None)]);
     }
 
     #[test]
     fn a_repeated_copy_counts_once() {
         let table = table(&[(0..10, &[(0, 0)], false), (0..10, &[(0, 0)], false), (0..12, &[(0, 0)], false)]);
-        let duplicates = table.list(0..9, Some(0)).filter(|found| found.is_duplicate);
+        let duplicates = table.list(0..9, Some(LeaderEpoch::ZERO)).filter(|found| found.is_duplicate);
         assert_eq!(duplicates.map(|found| found.entry.stored_at_ms).collect::<Vec<_>>(), [0]);
     }
 
@@ -299,7 +302,7 @@ mod tests {
     fn a_lost_meta_fails_only_the_reads_that_need_it() {
         let whole = table(&[(0..10, &[(0, 0), (1, 3), (2, 6)], false), (10..20, &[(2, 10)], false)]);
         let table = SegmentsByEpoch::new(whole.view, whole.multi_epoch.into_keys().map(|key| (key, None)).collect());
-        let found = [(1, 4), (2, 7), (2, 10)].map(|(epoch, offset)| number(table.find(epoch, offset)));
+        let found = [(1, 4), (2, 7), (2, 10)].map(|(epoch, offset)| number(table.find(LeaderEpoch(epoch), offset)));
         assert_eq!(found, [Err(Kind::DataLoss), Err(Kind::DataLoss), Ok(Some(1))]);
     }
 }

@@ -9,7 +9,10 @@ use std::{
 };
 
 use coldlog_format::{
-    kafka::epochs::{EpochStart, Epochs},
+    kafka::{
+        LeaderEpoch,
+        epochs::{EpochStart, Epochs},
+    },
     segment::{IndexName, LogStart, LogVersion, PartitionFact, SegmentKey},
 };
 
@@ -30,7 +33,7 @@ pub struct PartitionFacts {
 #[derive(Clone, Copy)]
 struct RecordedEpoch {
     start: i64,
-    previous: Option<i32>,
+    previous: Option<LeaderEpoch>,
 }
 
 impl PartitionFacts {
@@ -44,7 +47,8 @@ impl PartitionFacts {
             }
         }
         // A plain log start applies to every epoch unless a fact with the same offset limits it.
-        let mut trims: BTreeMap<i64, i32> = self.plain_starts.iter().map(|offset| (*offset, i32::MAX)).collect();
+        let mut trims: BTreeMap<i64, LeaderEpoch> =
+            self.plain_starts.iter().map(|offset| (*offset, LeaderEpoch::MAX)).collect();
         let mut kafka_starts = BTreeMap::new();
         let mut epochs = BTreeMap::new();
         for fact in &self.facts {
@@ -96,7 +100,7 @@ impl PartitionFacts {
                 self.trims.iter().any(|start| start.offset >= end)
             }
             IndexName::Start(offset) => {
-                let start = all.epoch_limit_of(offset).unwrap_or(LogStart { offset, epoch: i32::MAX });
+                let start = all.epoch_limit_of(offset).unwrap_or(LogStart { offset, epoch: LeaderEpoch::MAX });
                 self.trims.iter().any(|other| other.includes(&start) && other.offset > offset)
             }
             _ => false,
@@ -106,7 +110,7 @@ impl PartitionFacts {
     /// Returns the fact that limits the plain log start at this offset to certain leader epochs.
     pub fn epoch_limit_of(&self, offset: i64) -> Option<LogStart> {
         let bound = |epoch| PartitionFact::Trim(LogStart { offset, epoch });
-        match self.facts.range(bound(0)..=bound(i32::MAX)).next_back() {
+        match self.facts.range(bound(LeaderEpoch::ZERO)..=bound(LeaderEpoch::MAX)).next_back() {
             Some(PartitionFact::Trim(start)) => Some(*start),
             _ => None,
         }
@@ -195,7 +199,7 @@ pub fn log_start_under(starts: &[LogStart], history: &Epochs) -> Option<i64> {
 }
 
 /// Drops each log start for which another has a higher offset and an epoch that is at least as high.
-fn without_superseded(epoch_by_offset: BTreeMap<i64, i32>) -> Vec<LogStart> {
+fn without_superseded(epoch_by_offset: BTreeMap<i64, LeaderEpoch>) -> Vec<LogStart> {
     let mut starts: Vec<LogStart> = Vec::new();
     for (offset, epoch) in epoch_by_offset.into_iter().rev() {
         if starts.last().is_none_or(|higher| epoch > higher.epoch) {
@@ -206,7 +210,7 @@ fn without_superseded(epoch_by_offset: BTreeMap<i64, i32>) -> Vec<LogStart> {
 }
 
 /// Builds the history by following predecessors back from the highest epoch, which omits the epochs that were lost.
-fn chain_history(epochs: &BTreeMap<i32, RecordedEpoch>) -> Epochs {
+fn chain_history(epochs: &BTreeMap<LeaderEpoch, RecordedEpoch>) -> Epochs {
     let mut entries = Vec::new();
     let mut next = epochs.last_key_value().map(|(epoch, entry)| (*epoch, *entry));
     while let Some((epoch, RecordedEpoch { start, previous })) = next {
@@ -233,11 +237,11 @@ mod tests {
     }
 
     fn trim(offset: i64, epoch: i32) -> IndexName {
-        IndexName::Fact(PartitionFact::Trim(LogStart { offset, epoch }))
+        IndexName::Fact(PartitionFact::Trim(LogStart { offset, epoch: LeaderEpoch(epoch) }))
     }
 
     fn epoch(epoch: i32, start: i64, previous: Option<i32>) -> IndexName {
-        IndexName::Fact(PartitionFact::Epoch { epoch, start, previous })
+        IndexName::Fact(PartitionFact::Epoch { epoch: LeaderEpoch(epoch), start, previous: previous.map(LeaderEpoch) })
     }
 
     #[test]

@@ -8,7 +8,7 @@ use std::{cmp::Reverse, future::Future, ops::Range, sync::Arc};
 
 use coldlog_common::error::Result;
 use coldlog_format::{
-    kafka::epochs::Epochs,
+    kafka::{LeaderEpoch, epochs::Epochs},
     segment::{DeleteReason, Entry, LogStart, LogVersion, Origin},
 };
 use parking_lot::Mutex;
@@ -47,7 +47,7 @@ pub struct Lineage {
     /// Kafka's log start, if it was recorded.
     pub kafka_start: Option<i64>,
     /// The highest leader epoch whose archived records an unclean election has replaced.
-    pub replaced_epoch: Option<i32>,
+    pub replaced_epoch: Option<LeaderEpoch>,
     /// The first offset that readers should find. If no span begins there, the log starts with a gap.
     start: Option<i64>,
 }
@@ -238,7 +238,7 @@ fn end_of_expired(view: &IndexView, history: &Epochs) -> Option<i64> {
 }
 
 /// Returns the end of the part of `offsets` that the history also assigns to `epoch`, if there is such a part.
-fn shared_until(history: &Epochs, epoch: i32, offsets: Range<i64>) -> Option<i64> {
+fn shared_until(history: &Epochs, epoch: LeaderEpoch, offsets: Range<i64>) -> Option<i64> {
     let range = history.range_of(epoch)?;
     let end = range.end.min(offsets.end);
     (end > range.start.max(offsets.start)).then_some(end)
@@ -246,7 +246,7 @@ fn shared_until(history: &Epochs, epoch: i32, offsets: Range<i64>) -> Option<i64
 
 /// Returns the history with the highest epoch up to `last_epoch`, among the recorded history and those of the segments.
 async fn history_until<F>(
-    last_epoch: i32,
+    last_epoch: LeaderEpoch,
     recorded: &Epochs,
     entries: &[Entry],
     epochs_of: impl Fn(Entry) -> F,
@@ -281,7 +281,7 @@ where
     let Some(oldest_epoch) = entries.iter().map(|entry| entry.first_epoch).min() else { return Ok(history) };
     let mut newest_first: Vec<&Entry> = entries.iter().collect();
     // A segment whose last epoch is beyond the history may have diverged right after its first epoch.
-    let last = history.last().map_or(i32::MAX, |last| last.epoch);
+    let last = history.last().map_or(LeaderEpoch::MAX, |last| last.epoch);
     let rank = |entry: &Entry| if entry.key.last_epoch <= last { entry.key.last_epoch } else { entry.first_epoch };
     newest_first.sort_by_key(|entry| Reverse((rank(entry), entry.key.end)));
     for entry in newest_first {
@@ -333,7 +333,7 @@ mod tests {
     async fn resolve(segments: &[(Range<i64>, History)], caller: History, start: Option<i64>) -> (Lineage, usize) {
         let entry_of = |(offsets, history): &(Range<i64>, History)| {
             let contained = epochs(history).within(offsets.clone());
-            Entry::example(offsets.clone(), contained.first().unwrap().epoch, contained.last().unwrap().epoch)
+            Entry::example(offsets.clone(), contained.first().unwrap().epoch.0, contained.last().unwrap().epoch.0)
         };
         let mut view = IndexView::default();
         view.add(segments.iter().map(entry_of).map(IndexName::Live).chain(start.map(IndexName::Start)));

@@ -32,7 +32,7 @@ pub use broker_state::BrokerState;
 pub use by_epoch::{SegmentMatch, SegmentsByEpoch};
 pub use catalog::ArchivedTopic;
 use coldlog_format::{
-    kafka::{PartitionId, Topic, Uuid},
+    kafka::{LeaderEpoch, PartitionId, Topic, Uuid},
     segment::{IndexName, PartitionFact},
 };
 pub use facts::PartitionFacts;
@@ -67,7 +67,7 @@ pub struct Visibility {
     /// The last log version to show. Later versions are ignored.
     pub log_version: Option<u32>,
     /// The last leader epoch to show. Later epochs are ignored, as are segments that contain only later epochs.
-    pub leader_epoch: Option<i32>,
+    pub leader_epoch: Option<LeaderEpoch>,
 }
 
 impl Visibility {

@@ -20,7 +20,7 @@ use coldlog_common::{
     runtime,
 };
 use coldlog_format::{
-    kafka::{PartitionId, epochs::Epochs},
+    kafka::{LeaderEpoch, PartitionId, epochs::Epochs},
     segment::{Entry, IndexName, LogStart, Origin, PartitionFact, SegmentKey, StoreId, layout::Tree},
 };
 use coldlog_store::Filter;
@@ -215,11 +215,16 @@ impl Partition {
     /// Records a new leader epoch for all sidecars to see, and fails if a later epoch is already recorded.
     ///
     /// `view` must come from a fresh listing. The returned view contains the leader epoch.
-    pub async fn fence(self: &Arc<Self>, mut view: Arc<IndexView>, leader_epoch: i32) -> Result<Arc<IndexView>> {
+    pub async fn fence(
+        self: &Arc<Self>,
+        mut view: Arc<IndexView>,
+        leader_epoch: LeaderEpoch,
+    ) -> Result<Arc<IndexView>> {
         if view.leader_epoch() < Some(leader_epoch) {
             // Limit older log starts to the earlier epochs, so that they cannot cover the new leader's records.
-            for trim in view.facts().trims().iter().filter(|trim| trim.epoch == i32::MAX && !view.is_deleted()) {
-                let epoch = view.highest_epoch().max(leader_epoch - 1);
+            for trim in view.facts().trims().iter().filter(|trim| trim.epoch == LeaderEpoch::MAX && !view.is_deleted())
+            {
+                let epoch = view.highest_epoch().max(leader_epoch.previous());
                 self.record_fact(PartitionFact::Trim(LogStart { epoch, ..*trim })).await?;
             }
             self.record(IndexName::Leader(leader_epoch)).await?;
@@ -451,7 +456,7 @@ fn has_marker(names: &[IndexName]) -> bool {
 /// The fields by which a segment's name sorts in a listing.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct TailPosition {
-    last_epoch: i32,
+    last_epoch: LeaderEpoch,
     end: i64,
 }
 

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use coldlog_format::segment::{Entry, IndexName, LogStart, LogVersion, Origin, SegmentKey, Tombstone};
+use coldlog_format::{
+    kafka::LeaderEpoch,
+    segment::{Entry, IndexName, LogStart, LogVersion, Origin, SegmentKey, Tombstone},
+};
 
 use super::{
     facts::{CurrentVersion, PartitionFacts},
@@ -21,7 +24,7 @@ pub struct IndexView {
     version: CurrentVersion,
     /// The complete segments below the first index entry whose own entries are lost, in ascending order.
     pub(super) lost_entries: Vec<Entry>,
-    leader_epoch: Option<i32>,
+    leader_epoch: Option<LeaderEpoch>,
     pub(super) lineages: LineageCache,
 }
 
@@ -224,14 +227,14 @@ impl IndexView {
     }
 
     /// Returns the highest leader epoch in any name of the partition, or 0 if there is none.
-    pub fn highest_epoch(&self) -> i32 {
+    pub fn highest_epoch(&self) -> LeaderEpoch {
         let keys = self.copies.iter().map(|copy| copy.key).chain(self.tombstones.iter().map(|gone| gone.key));
         let recorded = self.facts.history().last().map(|last| last.epoch);
-        keys.map(|key| key.last_epoch).chain(recorded).chain(self.leader_epoch).max().unwrap_or(0)
+        keys.map(|key| key.last_epoch).chain(recorded).chain(self.leader_epoch).max().unwrap_or(LeaderEpoch::ZERO)
     }
 
     /// Returns the highest leader epoch that was recorded for fencing.
-    pub fn leader_epoch(&self) -> Option<i32> {
+    pub fn leader_epoch(&self) -> Option<LeaderEpoch> {
         self.leader_epoch
     }
 }
@@ -257,7 +260,12 @@ mod tests {
     #[test]
     fn log_start_and_leader_epoch_never_decrease() {
         let mut view = IndexView::default();
-        view.add([IndexName::Start(9), IndexName::Leader(4), IndexName::Start(3), IndexName::Leader(2)]);
-        assert_eq!((view.facts().trims()[0].offset, view.leader_epoch()), (9, Some(4)));
+        view.add([
+            IndexName::Start(9),
+            IndexName::Leader(LeaderEpoch(4)),
+            IndexName::Start(3),
+            IndexName::Leader(LeaderEpoch(2)),
+        ]);
+        assert_eq!((view.facts().trims()[0].offset, view.leader_epoch()), (9, Some(LeaderEpoch(4))));
     }
 }

@@ -6,7 +6,10 @@
 use std::{cmp::Reverse, collections::BTreeSet, sync::Arc, time::Duration};
 
 use coldlog_common::error::Result;
-use coldlog_format::segment::{DeleteReason, Entry, IndexName, LogStart, Origin, PartitionFact, SegmentKey};
+use coldlog_format::{
+    kafka::LeaderEpoch,
+    segment::{DeleteReason, Entry, IndexName, LogStart, Origin, PartitionFact, SegmentKey},
+};
 
 use super::delete::{delete_all, is_kept, write_tombstone};
 use crate::index::{Archive, IndexView, Partition};
@@ -19,14 +22,14 @@ pub(super) async fn purge_partition(archive: &Archive, partition: &Arc<Partition
 }
 
 /// Advances the log start on behalf of a leader. If a later leader takes over meanwhile, its records are not affected.
-pub async fn trim(archive: &Archive, partition: &Arc<Partition>, leader_epoch: i32, offset: i64) -> Result<()> {
+pub async fn trim(archive: &Archive, partition: &Arc<Partition>, leader_epoch: LeaderEpoch, offset: i64) -> Result<()> {
     let view = partition.fence(partition.view_within(Duration::ZERO).await?, leader_epoch).await?;
     if offset == IndexName::DELETED {
         return advance_log_start(archive, partition, LogStart::DELETED).await;
     }
     partition.check_not_deleted(&view)?;
     // A broker's leader epochs may be numbered independently of the epochs in its records.
-    let epoch = view.copies().iter().map(|copy| copy.key.last_epoch).fold(leader_epoch, i32::max);
+    let epoch = view.copies().iter().map(|copy| copy.key.last_epoch).fold(leader_epoch, LeaderEpoch::max);
     drop(view);
     advance_log_start(archive, partition, LogStart { offset, epoch }).await
 }

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use coldlog_common::{error::Result, runtime};
 use coldlog_format::{
-    kafka::epochs::Epochs,
+    kafka::{LeaderEpoch, epochs::Epochs},
     segment::{LogVersion, PartitionFact},
 };
 
@@ -21,7 +21,7 @@ pub struct ReplicaState<'a> {
     /// The first offset that the replica has on its disk.
     pub local_start: i64,
     /// The replica's leader epoch, if it is the leader. Leaders with earlier epochs are then fenced.
-    pub leader_epoch: Option<i32>,
+    pub leader_epoch: Option<LeaderEpoch>,
 }
 
 /// The archived part of a replica's log.

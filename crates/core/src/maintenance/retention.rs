@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use coldlog_common::{error::Result, runtime};
 use coldlog_format::{
-    kafka::epochs::Epochs,
+    kafka::{LeaderEpoch, epochs::Epochs},
     segment::{LogStart, Origin},
 };
 
@@ -37,7 +37,7 @@ pub(super) async fn enforce(
     spans.extend_from_slice(&lineage.spans);
     let offset = first_retained_offset(&spans, view.facts(), retention, runtime::now_ms()).min(plugin_start);
     // Records of later epochs are newer than those that expired, whatever their offsets.
-    let epoch = lineage.history.epoch_at(offset - 1).unwrap_or(0);
+    let epoch = lineage.history.epoch_at(offset - 1).unwrap_or(LeaderEpoch::ZERO);
     advance_log_start(archive, partition, LogStart { offset, epoch }).await
 }
 

@@ -10,7 +10,7 @@ use coldlog_common::{
     error::{Context, Result},
     runtime::blocking,
 };
-use coldlog_format::kafka::{PartitionId, Uuid};
+use coldlog_format::kafka::{LeaderEpoch, PartitionId, Uuid};
 use futures::{StreamExt, stream};
 use tokio::time::{Instant, sleep};
 
@@ -49,7 +49,7 @@ impl FactRecorder<'_> {
     /// Records the missing facts whenever the broker has a new snapshot.
     async fn record_updates(&self) {
         let mut failures = FailureLog::new(self.metrics, "cannot record the broker's log starts and leader epochs");
-        let mut checked_epochs: BTreeMap<PartitionId, i32> = BTreeMap::new();
+        let mut checked_epochs: BTreeMap<PartitionId, LeaderEpoch> = BTreeMap::new();
         loop {
             self.broker.wait_for_update().await;
             let snapshots = self.broker.snapshots();
@@ -67,9 +67,9 @@ impl FactRecorder<'_> {
     async fn record_snapshot(
         &self,
         snapshot: &BrokerSnapshot,
-        checked_epochs: &mut BTreeMap<PartitionId, i32>,
+        checked_epochs: &mut BTreeMap<PartitionId, LeaderEpoch>,
     ) -> Result<()> {
-        let leader_epoch = |state: &BrokerState| state.history.last().map_or(-1, |last| last.epoch);
+        let leader_epoch = |state: &BrokerState| state.history.last().map_or(LeaderEpoch::NONE, |last| last.epoch);
         let mut tasks = Vec::new();
         // Without a topic id, the archived partition may belong to an earlier topic with the same name.
         for (id, state) in snapshot.replicas.iter().filter(|(id, _)| id.topic_id != Uuid::ZERO) {

@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc, time::Duration};
 use bytes::Bytes;
 use coldlog_common::error::{Error, Kind, Result};
 use coldlog_format::{
-    kafka::{ClusterId, PartitionId, Topic, Uuid, batch::crc32c, epochs::Epochs},
+    kafka::{ClusterId, LeaderEpoch, PartitionId, Topic, Uuid, batch::crc32c, epochs::Epochs},
     segment::{BrokerMetadata, IndexFiles, Keyring, Origin, SegmentKey},
 };
 use coldlog_store::{Location, StoreSettings};
@@ -162,7 +162,7 @@ impl Cluster {
         let id = partition_of(FOREIGN_TOPIC);
         let mut log = Log::new();
         log.grow_to(3);
-        let key = derived_key(&id, 0..3, 0);
+        let key = derived_key(&id, 0..3, LeaderEpoch::ZERO);
         let origin = one_of(&[Origin::Api, Origin::Plugin]);
         let cluster = (self.environment.bug != Some(Bug::SecondClusterSendsNoId)).then_some("second-cluster");
         let copied = self.call(async |node| upload(node, &id, cluster, origin, &log, key).await).await;

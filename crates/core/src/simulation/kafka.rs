@@ -7,7 +7,7 @@ use coldlog_common::{
     runtime,
 };
 use coldlog_format::{
-    kafka::{Uuid, epochs::Epochs},
+    kafka::{LeaderEpoch, Uuid, epochs::Epochs},
     segment::{DeleteReason, Origin, SegmentKey},
 };
 use futures::TryStreamExt;
@@ -29,7 +29,12 @@ impl Workload<'_> {
         if to_delete.is_none() {
             let start = self.kafka_next.get();
             let id_bits = u128::from(runtime::random());
-            let key = SegmentKey { start, end: start + within(1..8), last_epoch: 0, id: Uuid(id_bits.to_be_bytes()) };
+            let key = SegmentKey {
+                start,
+                end: start + within(1..8),
+                last_epoch: LeaderEpoch::ZERO,
+                id: Uuid(id_bits.to_be_bytes()),
+            };
             match cluster.call(async |node| cluster.upload(node, Origin::Plugin, &self.kafka_log, key).await).await {
                 Some(Ok(_)) => self.kafka_next.set(key.end),
                 Some(Err(failure)) if failure.certainly_not_indexed || one_in(2) => to_delete = Some(key),
@@ -62,7 +67,7 @@ impl Workload<'_> {
         self.kafka_start.set(start);
         let record = async |node: &Node| {
             let partition = node.index.partition(id);
-            let state = BrokerState::from_checkpoints(Epochs::single(0, start), Some(start));
+            let state = BrokerState::from_checkpoints(Epochs::single(LeaderEpoch::ZERO, start), Some(start));
             partition.view_within(Duration::ZERO).await?;
             partition.record_broker_state(&state, None).await
         };
@@ -88,9 +93,11 @@ impl Workload<'_> {
         let deleted = environment.state.lock().expected[id].deleted.clone();
         let replica = index::ReplicaIndex::new(node.index.partition(id), Some(Instant::now()), runtime::random());
         let table = replica.current(&node.notifications).await?;
-        let listed: Vec<SegmentKey> = table.list(0..table.count(), Some(0)).map(|found| found.entry.key).collect();
-        let is_found =
-            |key: &SegmentKey| listed.contains(key) && table.find(0, key.start).is_ok_and(|one| one.is_some());
+        let listed: Vec<SegmentKey> =
+            table.list(0..table.count(), Some(LeaderEpoch::ZERO)).map(|found| found.entry.key).collect();
+        let is_found = |key: &SegmentKey| {
+            listed.contains(key) && table.find(LeaderEpoch::ZERO, key.start).is_ok_and(|one| one.is_some())
+        };
         let missed = stored.iter().find(|key| self.plugin_segments().contains(key) && !is_found(key));
         let wrong = missed.or(listed.iter().find(|key| deleted.contains(key)));
         environment.expect(wrong.is_none(), || format!("a lookup wrongly reported the state of {wrong:?}"));

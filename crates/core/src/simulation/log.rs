@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use coldlog_format::kafka::{
+    LeaderEpoch,
     epochs::{EpochStart, Epochs},
     fixtures,
     records::TransactionMarker,
@@ -32,14 +33,14 @@ pub struct Log {
 
 impl Log {
     pub fn new() -> Self {
-        Self { batches: Vec::new(), epochs: vec![EpochStart { epoch: 0, start: 0 }] }
+        Self { batches: Vec::new(), epochs: vec![EpochStart { epoch: LeaderEpoch::ZERO, start: 0 }] }
     }
 
     pub fn end(&self) -> i64 {
         self.batches.len() as i64
     }
 
-    pub fn epoch(&self) -> i32 {
+    pub fn epoch(&self) -> LeaderEpoch {
         self.epochs[self.epochs.len() - 1].epoch
     }
 
@@ -66,7 +67,7 @@ impl Log {
 
     /// Elects a new leader that has only the offsets before `end`.
     pub fn elect(&mut self, end: i64) {
-        let epoch = self.epoch() + 1;
+        let epoch = LeaderEpoch(self.epoch().0 + 1);
         self.batches.truncate(end as usize);
         self.epochs.retain(|entry| entry.start < end);
         self.epochs.push(EpochStart { epoch, start: end });

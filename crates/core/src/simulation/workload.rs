@@ -8,7 +8,7 @@ use std::{
 
 use coldlog_common::error::{Kind, Result};
 use coldlog_format::{
-    kafka::epochs::Epochs,
+    kafka::{LeaderEpoch, epochs::Epochs},
     segment::{LogStart, Origin, SegmentKey},
 };
 use tokio::time::sleep;
@@ -148,7 +148,7 @@ impl<'a> Workload<'a> {
 
     /// Returns true if a trim or retention has erased the record that the broker's log has at this offset.
     pub fn is_erased(&self, offset: i64) -> bool {
-        let epoch = self.log.borrow().history().epoch_at(offset).unwrap_or(0);
+        let epoch = self.log.borrow().history().epoch_at(offset).unwrap_or(LeaderEpoch::ZERO);
         self.cluster.environment.state.lock().expected[&self.cluster.api].is_erased(offset, epoch)
     }
 

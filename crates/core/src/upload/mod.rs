@@ -42,7 +42,7 @@ use std::{
 pub use activity::UploadActivity;
 use coldlog_common::error::{Error, Kind, Result, bail};
 use coldlog_format::{
-    kafka::{ClusterId, PartitionId, Uuid},
+    kafka::{ClusterId, LeaderEpoch, PartitionId, Uuid},
     segment::{BlockEncoder, BrokerMetadata, Entry, IndexName, Origin, PartitionFact, SegmentKey, StoreId},
 };
 use coldlog_store::{BufferPool, UploadBuffers};
@@ -93,7 +93,7 @@ pub struct UploadRequest {
     /// The largest timestamp according to the broker. It is used if the records have no larger one.
     pub max_timestamp: i64,
     /// The uploading leader's epoch. If it is set, the upload fences leaders with earlier epochs.
-    pub leader_epoch: Option<i32>,
+    pub leader_epoch: Option<LeaderEpoch>,
     /// True if the topic is compacted, so that the last record may be before the end offset in the key.
     pub compacted: bool,
 }
@@ -132,7 +132,7 @@ pub struct Uploader {
 
 /// Returns the key for a segment whose broker assigns no id. The id is a hash of the partition, the offsets and the
 /// last leader epoch, so every replica derives the same key for the same segment.
-pub fn derived_key(partition: &PartitionId, offsets: Range<i64>, last_epoch: i32) -> SegmentKey {
+pub fn derived_key(partition: &PartitionId, offsets: Range<i64>, last_epoch: LeaderEpoch) -> SegmentKey {
     let name = format!("{}/{}/{offsets:?}/{last_epoch}", partition.topic_id.hex(), partition.number);
     let id = Uuid(XxHash3_128::oneshot(name.as_bytes()).to_be_bytes());
     SegmentKey { start: offsets.start, end: offsets.end, last_epoch, id }
@@ -387,7 +387,7 @@ fn check_against_index(view: &IndexView, upload: &UploadRequest) -> Result<()> {
     }
     // The segment would be stored under epoch 0, and readers would treat it as replaced by a later election.
     let lacks_epochs = upload.origin == Origin::Api && upload.description.history.first().is_none();
-    if lacks_epochs && view.live().any(|entry| entry.key.last_epoch > 0) {
+    if lacks_epochs && view.live().any(|entry| entry.key.last_epoch > LeaderEpoch::ZERO) {
         bail!(Invalid, "epochs is empty, but the partition was archived with leader epochs; send the segment's epochs");
     }
     Ok(())

@@ -5,6 +5,8 @@
 use coldlog_common::error::{Result, bail};
 use crc_fast::CrcAlgorithm;
 
+use super::LeaderEpoch;
+
 /// The size of the largest batch that coldlog accepts.
 pub const MAX_BATCH_BYTES: usize = 256 << 20;
 /// The size of a magic 2 header, which is the longest kind.
@@ -30,7 +32,7 @@ pub struct Header {
     /// The newest record timestamp in milliseconds, or [`NO_TIMESTAMP`].
     pub max_timestamp: i64,
     /// The epoch of the leader that appended the batch, or a negative number if none is recorded.
-    pub leader_epoch: i32,
+    pub leader_epoch: LeaderEpoch,
     /// The id of an idempotent or transactional producer, or -1.
     pub producer_id: i64,
     /// The epoch of that producer, or -1.
@@ -77,9 +79,9 @@ impl Header {
             bail!(Invalid, "corrupt batch: its offsets are {base_offset} to {last_offset}");
         }
         let (crc, [attributes], max_timestamp, leader_epoch, producer_id) = match magic {
-            2 => (int(17)?, field(bytes, 22)?, long(35)?, int(12)?, long(43)?),
-            1 => (int(12)?, field(bytes, 17)?, long(18)?, -1, -1),
-            _ => (int(12)?, field(bytes, 17)?, NO_TIMESTAMP, -1, -1),
+            2 => (int(17)?, field(bytes, 22)?, long(35)?, LeaderEpoch(int(12)?), long(43)?),
+            1 => (int(12)?, field(bytes, 17)?, long(18)?, LeaderEpoch::NONE, -1),
+            _ => (int(12)?, field(bytes, 17)?, NO_TIMESTAMP, LeaderEpoch::NONE, -1),
         };
         let crc = crc as u32;
         let producer_epoch = if magic == 2 { i16::from_be_bytes(field(bytes, 51)?) } else { -1 };

@@ -7,11 +7,13 @@ use std::ops::Range;
 
 use coldlog_common::error::{Result, bail};
 
+use super::LeaderEpoch;
+
 /// The start of one leader epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct EpochStart {
     /// The leader epoch.
-    pub epoch: i32,
+    pub epoch: LeaderEpoch,
     /// The offset of the epoch's first record.
     pub start: i64,
 }
@@ -25,7 +27,7 @@ impl Epochs {
     pub fn new(entries: impl IntoIterator<Item = EpochStart>) -> Result<Self> {
         let mut kept: Vec<EpochStart> = Vec::new();
         for entry in entries {
-            if entry.epoch < 0 || entry.start < 0 {
+            if entry.epoch < LeaderEpoch::ZERO || entry.start < 0 {
                 bail!(Invalid, "epoch {} from offset {} is negative", entry.epoch, entry.start);
             }
             if let Some(last) = kept.last() {
@@ -43,7 +45,7 @@ impl Epochs {
     }
 
     /// Returns a history of one epoch.
-    pub fn single(epoch: i32, start: i64) -> Self {
+    pub fn single(epoch: LeaderEpoch, start: i64) -> Self {
         Self(vec![EpochStart { epoch, start }])
     }
 
@@ -63,13 +65,13 @@ impl Epochs {
     }
 
     /// Returns the offsets of an epoch, if the history has it. The last epoch ends at `i64::MAX`.
-    pub fn range_of(&self, epoch: i32) -> Option<Range<i64>> {
+    pub fn range_of(&self, epoch: LeaderEpoch) -> Option<Range<i64>> {
         let at = self.0.binary_search_by_key(&epoch, |entry| entry.epoch).ok()?;
         Some(self.0[at].start..self.0.get(at + 1).map_or(i64::MAX, |next| next.start))
     }
 
     /// Returns the epoch of the record at an offset, if the history reaches back that far.
-    pub fn epoch_at(&self, offset: i64) -> Option<i32> {
+    pub fn epoch_at(&self, offset: i64) -> Option<LeaderEpoch> {
         self.0.iter().rfind(|entry| entry.start <= offset).map(|entry| entry.epoch)
     }
 

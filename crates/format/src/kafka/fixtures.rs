@@ -1,6 +1,7 @@
 //! Builds record batches and epoch histories for unit tests.
 
 use super::{
+    LeaderEpoch,
     batch::Header,
     epochs::{EpochStart, Epochs},
     records::TransactionMarker,
@@ -9,7 +10,7 @@ use super::{
 
 /// Returns a history from pairs of an epoch and its start offset.
 pub fn epochs(entries: &[(i32, i64)]) -> Epochs {
-    Epochs::new(entries.iter().map(|&(epoch, start)| EpochStart { epoch, start })).unwrap()
+    Epochs::new(entries.iter().map(|&(epoch, start)| EpochStart { epoch: LeaderEpoch(epoch), start })).unwrap()
 }
 
 /// Returns a batch of one record, whose timestamp is ten times its offset.

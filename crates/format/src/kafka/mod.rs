@@ -7,9 +7,11 @@ pub mod epochs;
 #[cfg(any(test, feature = "test-support"))]
 pub mod fixtures;
 pub mod indexes;
+mod leader_epoch;
 mod names;
 pub mod records;
 pub mod rewrite;
 pub mod snapshot;
 
+pub use leader_epoch::LeaderEpoch;
 pub use names::{ClusterId, PartitionId, Topic, Uuid};

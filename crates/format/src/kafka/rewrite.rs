@@ -6,6 +6,7 @@ use bytes::Bytes;
 use coldlog_common::error::{Result, bail};
 
 use super::{
+    LeaderEpoch,
     batch::{HEADER_BYTES, Header, NO_TIMESTAMP, crc32c, field},
     codec::compress,
     records::{self, TransactionMarker},
@@ -70,9 +71,9 @@ fn put_nullable(out: &mut Vec<u8>, bytes: Option<&[u8]>) {
 }
 
 /// Returns a copy of a batch with another leader epoch and producer id. `batch` must be complete and verified.
-pub fn with_epoch_and_producer(batch: &[u8], leader_epoch: i32, producer_id: i64) -> Vec<u8> {
+pub fn with_epoch_and_producer(batch: &[u8], leader_epoch: LeaderEpoch, producer_id: i64) -> Vec<u8> {
     let mut batch = batch.to_vec();
-    batch[12..16].copy_from_slice(&leader_epoch.to_be_bytes());
+    batch[12..16].copy_from_slice(&leader_epoch.0.to_be_bytes());
     batch[43..51].copy_from_slice(&producer_id.to_be_bytes());
     let crc = crc32c(&batch[21..]);
     batch[17..21].copy_from_slice(&crc.to_be_bytes());
@@ -94,7 +95,7 @@ pub fn empty_batch(offsets: Range<i64>) -> Vec<u8> {
     let mut template = Header::default();
     template.base_offset = offsets.start;
     template.max_timestamp = NO_TIMESTAMP;
-    template.leader_epoch = -1;
+    template.leader_epoch = LeaderEpoch::NONE;
     template.producer_id = -1;
     template.producer_epoch = -1;
     encode_batch(&template, 0, i32::try_from(offsets.end - offsets.start - 1).unwrap_or(i32::MAX), -1, None)
@@ -136,7 +137,7 @@ fn encode_batch(
     [
         &template.base_offset.to_be_bytes()[..],
         &length.to_be_bytes(),
-        &template.leader_epoch.to_be_bytes(),
+        &template.leader_epoch.0.to_be_bytes(),
         &[2],
         &crc,
         &covered,

@@ -10,7 +10,7 @@ use std::{
 };
 
 use super::{BLOCK_BYTES, PartitionFact};
-use crate::kafka::Uuid;
+use crate::kafka::{LeaderEpoch, Uuid};
 
 /// The id by which index entries refer to a store. It is kept in the store's marker, so a store's name or URL can
 /// change.
@@ -58,7 +58,7 @@ pub struct SegmentKey {
     /// The offset after the segment's last offset.
     pub end: i64,
     /// The leader epoch at the segment's end.
-    pub last_epoch: i32,
+    pub last_epoch: LeaderEpoch,
     /// The segment id, which Kafka assigns or coldlog derives.
     pub id: Uuid,
 }
@@ -76,12 +76,12 @@ impl SegmentKey {
     }
 
     /// Returns the prefix of the index names of all segments with this last epoch and exclusive end.
-    pub fn prefix_for_end(last_epoch: i32, end: i64) -> String {
+    pub fn prefix_for_end(last_epoch: LeaderEpoch, end: i64) -> String {
         format!("{}{:020}", Self::prefix_for_epoch(last_epoch), end - 1)
     }
 
     /// Returns the prefix of the index names of all segments with this last epoch.
-    pub fn prefix_for_epoch(last_epoch: i32) -> String {
+    pub fn prefix_for_epoch(last_epoch: LeaderEpoch) -> String {
         format!("{last_epoch:010}-")
     }
 }
@@ -100,7 +100,7 @@ pub struct Entry {
     /// The store that holds the `.log` and `.meta`.
     pub store: StoreId,
     /// The leader epoch at the segment's start.
-    pub first_epoch: i32,
+    pub first_epoch: LeaderEpoch,
     /// The size of the broker's file in bytes.
     pub size: u64,
     /// The size of the `.log` object in bytes, after compression and encryption.
@@ -194,7 +194,7 @@ pub enum IndexName {
     /// it.
     Start(i64),
     /// A leader epoch. The highest one fences older leaders.
-    Leader(i32),
+    Leader(LeaderEpoch),
     /// A fact about the partition.
     Fact(PartitionFact),
 }
@@ -293,11 +293,16 @@ impl Entry {
     /// Returns an entry for tests.
     pub fn example(offsets: Range<i64>, first_epoch: i32, last_epoch: i32) -> Self {
         Self {
-            key: SegmentKey { start: offsets.start, end: offsets.end, last_epoch, id: Uuid([0xab; 16]) },
+            key: SegmentKey {
+                start: offsets.start,
+                end: offsets.end,
+                last_epoch: LeaderEpoch(last_epoch),
+                id: Uuid([0xab; 16]),
+            },
             generation: 1,
             attempt: 0xcd,
             store: StoreId::DEFAULT,
-            first_epoch,
+            first_epoch: LeaderEpoch(first_epoch),
             size: 1000,
             revision: 1,
             stored_size: 900,
@@ -329,7 +334,7 @@ mod tests {
         let entry = Entry { max_timestamp: i64::MAX, ..Entry::example(0..i64::MAX, i32::MAX, i32::MAX) };
         let gone = Tombstone { key: entry.key, at_ms: 7, reason: DeleteReason::Trimmed, keep_ms: i64::MAX };
         let names = [IndexName::Live(entry), IndexName::Gone(gone), IndexName::Start(IndexName::DELETED)];
-        for name in names.into_iter().chain([IndexName::Since(5), IndexName::Leader(i32::MAX)]) {
+        for name in names.into_iter().chain([IndexName::Since(5), IndexName::Leader(LeaderEpoch::MAX)]) {
             assert!(name.to_string().len() <= LIVE.len() && LIVE.len() <= 255);
             assert_eq!(IndexName::parse(&name.to_string()), Some(name));
         }

@@ -8,7 +8,7 @@ use std::{fmt, ops::Range};
 use twox_hash::XxHash3_128;
 
 use super::{SegmentKey, entry::number};
-use crate::kafka::{ClusterId, Uuid};
+use crate::kafka::{ClusterId, LeaderEpoch, Uuid};
 
 /// A fact about one partition. It is stored in the partition's index directory, and also beside its data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,11 +21,11 @@ pub enum PartitionFact {
     /// One entry of the leader epoch history.
     Epoch {
         /// The leader epoch.
-        epoch: i32,
+        epoch: LeaderEpoch,
         /// The offset of the epoch's first record.
         start: i64,
         /// The epoch of the previous entry, if there is one.
-        previous: Option<i32>,
+        previous: Option<LeaderEpoch>,
     },
     /// A segment that the plugin stored lacks records just below this offset, because its topic was once compacted.
     KafkaCleaned(i64),
@@ -57,12 +57,12 @@ pub struct LogStart {
     /// The first offset that is kept.
     pub offset: i64,
     /// The highest leader epoch to which the log start applies.
-    pub epoch: i32,
+    pub epoch: LeaderEpoch,
 }
 
 impl LogStart {
     /// The log start of a deleted partition.
-    pub const DELETED: Self = Self { offset: i64::MAX, epoch: i32::MAX };
+    pub const DELETED: Self = Self { offset: i64::MAX, epoch: LeaderEpoch::MAX };
 
     /// Returns true if this log start covers every record that `other` covers.
     pub fn includes(&self, other: &Self) -> bool {
@@ -91,9 +91,9 @@ impl LogVersion {
 
     /// Returns the key of a segment in a version after the first. Its id is the version, followed by a checksum that
     /// tells it from a random id.
-    pub fn key(self, offsets: Range<i64>, last_epoch: i32) -> SegmentKey {
+    pub fn key(self, offsets: Range<i64>, last_epoch: LeaderEpoch) -> SegmentKey {
         let version = u64::from(self.number) << 32 | u64::from(self.source);
-        let fields = [version as i64, offsets.start, offsets.end, last_epoch.into()].map(i64::to_be_bytes);
+        let fields = [version as i64, offsets.start, offsets.end, last_epoch.0.into()].map(i64::to_be_bytes);
         let checksum = XxHash3_128::oneshot(fields.as_flattened()) as u64;
         let id = Uuid((u128::from(version) << 64 | u128::from(checksum)).to_be_bytes());
         SegmentKey { start: offsets.start, end: offsets.end, last_epoch, id }
@@ -225,14 +225,17 @@ mod tests {
 
     #[test]
     fn the_spelling_of_each_partition_fact_is_fixed() {
-        let start = LogStart { offset: 200, epoch: 3 };
+        let start = LogStart { offset: 200, epoch: LeaderEpoch(3) };
         let version = LogVersion { number: 1, source: 0xab };
         for (fact, name) in [
             (PartitionFact::Trim(start), "start-00000000000000000200-0000000003"),
             (PartitionFact::KafkaStart(start), "kafka-start-00000000000000000200-0000000003"),
-            (PartitionFact::Epoch { epoch: 3, start: 7, previous: None }, "epoch-0000000003-00000000000000000007"),
             (
-                PartitionFact::Epoch { epoch: 3, start: 7, previous: Some(1) },
+                PartitionFact::Epoch { epoch: LeaderEpoch(3), start: 7, previous: None },
+                "epoch-0000000003-00000000000000000007",
+            ),
+            (
+                PartitionFact::Epoch { epoch: LeaderEpoch(3), start: 7, previous: Some(LeaderEpoch(1)) },
                 "epoch-0000000003-00000000000000000007-0000000001",
             ),
             (
@@ -272,7 +275,7 @@ mod tests {
     #[test]
     fn a_segment_id_names_its_log_version() {
         let version = LogVersion { number: 2, source: 7 };
-        assert_eq!(LogVersion::of(&version.key(10..20, 4)), version);
+        assert_eq!(LogVersion::of(&version.key(10..20, LeaderEpoch(4))), version);
         assert_eq!(LogVersion::of(&Entry::example(10..20, 4, 4).key), LogVersion::FIRST);
     }
 }

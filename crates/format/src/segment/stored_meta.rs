@@ -10,6 +10,7 @@ use prost::Message;
 
 use super::{BLOCK_BYTES, Entry, IndexName, Keyring, proto};
 use crate::kafka::{
+    LeaderEpoch,
     batch::crc32c,
     epochs::{EpochStart, Epochs},
 };
@@ -173,9 +174,9 @@ impl StoredMeta {
 }
 
 fn encode_epochs(epochs: &Epochs) -> Vec<proto::Epoch> {
-    epochs.entries().iter().map(|entry| proto::Epoch { epoch: entry.epoch, start_offset: entry.start }).collect()
+    epochs.entries().iter().map(|entry| proto::Epoch { epoch: entry.epoch.0, start_offset: entry.start }).collect()
 }
 
 fn decode_epochs(epochs: &[proto::Epoch]) -> Result<Epochs> {
-    Epochs::new(epochs.iter().map(|entry| EpochStart { epoch: entry.epoch, start: entry.start_offset }))
+    Epochs::new(epochs.iter().map(|entry| EpochStart { epoch: LeaderEpoch(entry.epoch), start: entry.start_offset }))
 }

@@ -15,7 +15,7 @@ mod staged_dir;
 use std::{collections::BTreeMap, ops::Range, path::Path, sync::Arc};
 
 use coldlog_common::{error::Result, runtime::blocking};
-use coldlog_format::kafka::{PartitionId, batch::Header, records, records::TransactionMarker, rewrite};
+use coldlog_format::kafka::{LeaderEpoch, PartitionId, batch::Header, records, records::TransactionMarker, rewrite};
 
 use self::staged_dir::{Savepoint, StagedDir};
 use crate::read::{Batch, Cursor, FetchedBatch, Reader, Selection};
@@ -96,7 +96,7 @@ impl PartitionWriter {
         for FetchedBatch { batch: Batch { mut header, mut bytes }, is_aborted: aborted } in batches {
             if self.is_for_new_topic && header.magic == 2 {
                 let producer_id = if header.producer_id < 0 { -1 } else { header.producer_id | RESTORED_PRODUCER_BIT };
-                bytes = rewrite::with_epoch_and_producer(&bytes, 0, producer_id).into();
+                bytes = rewrite::with_epoch_and_producer(&bytes, LeaderEpoch::ZERO, producer_id).into();
                 header = Header::parse(&bytes)?;
             }
             if header.is_control() {

@@ -13,7 +13,7 @@ use coldlog_common::{
     runtime,
 };
 use coldlog_format::kafka::{
-    PartitionId, Uuid,
+    LeaderEpoch, PartitionId, Uuid,
     batch::Header,
     checkpoint,
     epochs::{EpochStart, Epochs},
@@ -80,7 +80,7 @@ impl StagedDir {
             active.write_all(batch).context(self.dir.display())?;
             *size += batch.len() as u64;
         }
-        if header.leader_epoch > self.epochs.last().map_or(-1, |last| last.epoch) {
+        if header.leader_epoch > self.epochs.last().map_or(LeaderEpoch::NONE, |last| last.epoch) {
             self.epochs.push(EpochStart { epoch: header.leader_epoch, start: header.base_offset });
         }
         self.end = header.last_offset + 1;

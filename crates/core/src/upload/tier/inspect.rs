@@ -13,6 +13,7 @@ use bytes::Bytes;
 use coldlog_common::error::{Context, Kind, Result, bail};
 use coldlog_format::{
     kafka::{
+        LeaderEpoch,
         batch::{HEADER_BYTES, Header},
         checkpoint,
         epochs::{EpochStart, Epochs},
@@ -104,7 +105,7 @@ fn open_as_listed(dir: &PartitionDir, index: usize) -> Result<File> {
 }
 
 /// Returns the epoch for a segment that the log cleaner emptied: that of the previous batch, or else of the next one.
-fn nearest_epoch(dir: &PartitionDir, index: usize) -> Result<i32> {
+fn nearest_epoch(dir: &PartitionDir, index: usize) -> Result<LeaderEpoch> {
     let (before, after) = dir.segments.split_at(index);
     let epochs_of = |segment: &SegmentFile| {
         let path = dir.file(segment.base_offset, "log");
@@ -114,11 +115,11 @@ fn nearest_epoch(dir: &PartitionDir, index: usize) -> Result<i32> {
         scanned.map(|scan| scan.epochs).context(path.display())
     };
     if let Some(earlier) = before.iter().rfind(|segment| segment.size > 0) {
-        return Ok(epochs_of(earlier)?.last().map_or(0, |last| last.epoch));
+        return Ok(epochs_of(earlier)?.last().map_or(LeaderEpoch::ZERO, |last| last.epoch));
     }
-    let Some(later) = after.iter().find(|segment| segment.size > 0) else { return Ok(0) };
+    let Some(later) = after.iter().find(|segment| segment.size > 0) else { return Ok(LeaderEpoch::ZERO) };
     let first = header_at(&File::open(dir.file(later.base_offset, "log"))?, 0);
-    Ok(first.map_or(0, |first| first.leader_epoch.max(0)))
+    Ok(first.map_or(LeaderEpoch::ZERO, |first| first.leader_epoch.max(LeaderEpoch::ZERO)))
 }
 
 fn header_at(file: &File, position: u64) -> Option<Header> {
@@ -341,7 +342,7 @@ fn scan_headers(file: &File, position: u64, base_offset: i64, limit: i64) -> Res
         scan.header_hash.write(&bytes);
         scan.has_compressed_messages |= header.magic < 2 && header.codec() != 0;
         scan.complete_from = header.cleaned_until(&bytes, scan.end_offset)?.unwrap_or(scan.complete_from);
-        let epoch = header.leader_epoch.max(0);
+        let epoch = header.leader_epoch.max(LeaderEpoch::ZERO);
         if scan.epochs.last().is_none_or(|last| epoch > last.epoch) {
             let start = if scan.epochs.is_empty() { base_offset } else { header.base_offset };
             scan.epochs.push(EpochStart { epoch, start });

@@ -12,7 +12,7 @@ use coldlog_common::{
     runtime::blocking,
 };
 use coldlog_format::{
-    kafka::{Uuid, epochs::Epochs},
+    kafka::{LeaderEpoch, Uuid, epochs::Epochs},
     segment::{Entry, LogVersion, Origin, PartitionFact, SegmentKey},
 };
 
@@ -64,7 +64,7 @@ impl VersionPlan {
     }
 
     /// Returns the key of a segment in this log version.
-    pub fn key(&self, dir: &PartitionDir, offsets: Range<i64>, last_epoch: i32) -> SegmentKey {
+    pub fn key(&self, dir: &PartitionDir, offsets: Range<i64>, last_epoch: LeaderEpoch) -> SegmentKey {
         match self.version {
             LogVersion::FIRST => derived_key(&dir.id, offsets, last_epoch),
             version => version.key(offsets, last_epoch),
