@@ -4,7 +4,7 @@ use std::{fmt, ops::Range, sync::Arc};
 
 use coldlog_common::error::{Result, bail};
 use coldlog_core::{index::Partition, read::Reader};
-use coldlog_format::kafka::epochs::Epochs;
+use coldlog_format::kafka::{Offset, epochs::Epochs};
 
 /// The numbers that, read as milliseconds since 1970, fall between the years 2001 and 2286.
 const LIKELY_TIMES: Range<i64> = 1_000_000_000_000..10_000_000_000_000;
@@ -12,7 +12,7 @@ const LIKELY_TIMES: Range<i64> = 1_000_000_000_000..10_000_000_000_000;
 /// A position in a partition, given as an offset or as a time.
 #[derive(Clone, Copy)]
 pub enum Bound {
-    Offset(i64),
+    Offset(Offset),
     TimeMs(i64),
 }
 
@@ -20,7 +20,7 @@ impl Bound {
     /// Parses an offset or an RFC 3339 time.
     pub fn parse(text: &str) -> Result<Self> {
         match (text.parse(), text.parse::<jiff::Timestamp>()) {
-            (Ok(offset @ 0..), _) => Ok(Self::Offset(offset)),
+            (Ok(offset @ 0..), _) => Ok(Self::Offset(Offset(offset))),
             (_, Ok(time)) => Ok(Self::TimeMs(time.as_millisecond().max(0))),
             _ => bail!(Config, "expected an offset, or a time with its zone, such as 2026-01-31T09:00:00Z"),
         }
@@ -28,27 +28,31 @@ impl Bound {
 
     /// Resolves the bound to an empty range at its offset or, for a time that may fall in a gap, to that gap.
     ///
-    /// A time after the newest record resolves to `i64::MAX`.
-    pub async fn offsets(self, reader: &Arc<Reader>, partition: &Arc<Partition>) -> Result<Range<i64>> {
+    /// A time after the newest record resolves to `Offset::MAX`.
+    pub async fn offsets(self, reader: &Arc<Reader>, partition: &Arc<Partition>) -> Result<Range<Offset>> {
         Ok(match self {
             Self::Offset(offset) => offset..offset,
             Self::TimeMs(time) => match reader.offset_for_time(partition, &Epochs::default(), time).await? {
                 Some(found) => found.after_gap.unwrap_or(found.offset..found.offset),
-                None => i64::MAX..i64::MAX,
+                None => Offset::MAX..Offset::MAX,
             },
         })
     }
 
     /// Returns true if this bound is later than `other`. An offset and a time cannot be compared, and give false.
     pub fn is_after(self, other: Self) -> bool {
-        matches!((self, other), (Self::Offset(a), Self::Offset(b)) | (Self::TimeMs(a), Self::TimeMs(b)) if a > b)
+        match (self, other) {
+            (Self::Offset(a), Self::Offset(b)) => a > b,
+            (Self::TimeMs(a), Self::TimeMs(b)) => a > b,
+            _ => false,
+        }
     }
 
     /// Returns a sentence to append to a message if the offset looks like a time in milliseconds, or else an empty
     /// string.
     pub fn hint(self) -> String {
         match self {
-            Self::Offset(number) if LIKELY_TIMES.contains(&number) => {
+            Self::Offset(Offset(number)) if LIKELY_TIMES.contains(&number) => {
                 format!(". A number is read as an offset; to give a time, write {}", Self::TimeMs(number))
             }
             _ => String::new(),

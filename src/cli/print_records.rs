@@ -13,7 +13,7 @@ use clap::ValueEnum;
 use coldlog_common::error::{Context, Result};
 use coldlog_core::read::{Batch, BatchRange, FetchedBatch};
 use coldlog_format::kafka::{
-    PartitionId, records,
+    Offset, PartitionId, records,
     records::{Headers, Record},
 };
 use serde::{Serialize, Serializer, ser::SerializeSeq};
@@ -43,7 +43,7 @@ pub struct Printer {
 struct JsonRecord<'a> {
     topic: &'a str,
     partition: i32,
-    offset: i64,
+    offset: Offset,
     timestamp: i64,
     key: Option<JsonBytes<'a>>,
     value: Option<JsonBytes<'a>>,
@@ -85,7 +85,7 @@ impl Printer {
     }
 
     /// Prints the records of `range` that are below the offset `end`. The raw format prints whole batches.
-    pub fn print(&mut self, partition: &PartitionId, range: &BatchRange, end: i64) -> Result<()> {
+    pub fn print(&mut self, partition: &PartitionId, range: &BatchRange, end: Offset) -> Result<()> {
         if self.format == Format::Raw {
             return self.write(|out| write_batches(out, range));
         }
@@ -102,7 +102,7 @@ impl Printer {
         partition: &PartitionId,
         batch: &Batch,
         is_aborted: bool,
-        wanted: Range<i64>,
+        wanted: Range<Offset>,
     ) -> Result<()> {
         if batch.header.is_control() || is_aborted && !self.show_aborted {
             return Ok(());

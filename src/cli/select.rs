@@ -9,7 +9,7 @@ use coldlog_core::{
     index::{Index, Partition},
     read::{Reader, Selection},
 };
-use coldlog_format::kafka::{Topic, Uuid, epochs::Epochs};
+use coldlog_format::kafka::{Offset, Topic, Uuid, epochs::Epochs};
 use indicatif::ProgressBar;
 
 use super::{CommandOutcome, bound::Bound, open_existing, output, topic};
@@ -66,8 +66,8 @@ impl Select {
         &self,
         reader: &Arc<Reader>,
         partition: &Arc<Partition>,
-        archived: Range<i64>,
-    ) -> Result<Range<i64>> {
+        archived: Range<Offset>,
+    ) -> Result<Range<Offset>> {
         let id = &partition.id;
         let mut offsets = archived.clone();
         let note_beyond_end = |flag: &str, bound: Bound| {

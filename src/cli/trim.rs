@@ -11,7 +11,7 @@ use coldlog_core::{
     maintenance::Erasure,
     read::Reader,
 };
-use coldlog_format::kafka::{Topic, Uuid, epochs::Epochs};
+use coldlog_format::kafka::{Offset, Topic, Uuid, epochs::Epochs};
 use serde_json::json;
 
 use super::{CommandOutcome, GlobalOptions, as_misconfiguration, bound::Bound, open_with_overrides, output, topic};
@@ -64,7 +64,7 @@ impl Trim {
             }
             let (description, start_offset) = match erasure {
                 Erasure::Records(start) => (format!("the records before offset {}", start.offset), Some(start.offset)),
-                Erasure::LogVersions { number, replaced_until: 1.. } => {
+                Erasure::LogVersions { number, replaced_until: Offset(1..) } => {
                     (format!("the log versions before {}", number + 1), None)
                 }
                 Erasure::LogVersions { number: 0, .. } => {
@@ -98,7 +98,7 @@ impl Trim {
         };
         let mut offset = before.offsets(reader, partition).await?.start;
         if let Bound::TimeMs(_) = before {
-            offset = offset.min(lineage.offsets().map_or(0, |all| all.end));
+            offset = offset.min(lineage.offsets().map_or(Offset::ZERO, |all| all.end));
         }
         Erasure::before_offset(view, &lineage, offset)
             .map_err(|error| Error::new(error.kind, format!("{error}{}", before.hint())))

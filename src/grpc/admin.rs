@@ -42,7 +42,7 @@ impl Admin for Services {
         let activity = &self.node.uploader.activity;
         let uploads = activity.running().into_iter().map(|upload| v1::RunningUpload {
             partition: Some(partition_message(&upload.partition)),
-            start_offset: upload.start_offset,
+            start_offset: upload.start_offset.0,
             age_ms: upload.age.as_millis() as u64,
         });
         let failing = activity.failing().into_iter().map(|(partition, failing)| v1::FailingPartition {

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use coldlog_api::v1;
 use coldlog_common::error::{Context, Result};
 use coldlog_core::index::{ReplicaIndex, SegmentMatch, SegmentsByEpoch};
-use coldlog_format::kafka::LeaderEpoch;
+use coldlog_format::kafka::{LeaderEpoch, Offset};
 use futures::{Stream, StreamExt, future::ready, stream};
 use tokio::time::Instant;
 
@@ -43,13 +43,14 @@ impl Services {
     pub(super) async fn find(&self, request: v1::FindSegmentRequest) -> Result<v1::FindSegmentResponse> {
         let v1::FindSegmentRequest { replica, epoch, offset, with_aborts } = request;
         let epoch = LeaderEpoch(epoch);
+        let offset = Offset(offset);
         let started = Instant::now();
         let replica = self.replica(replica)?;
         let find = |table: Arc<SegmentsByEpoch>| {
             let found = if with_aborts { table.find_with_aborts(epoch, offset) } else { table.find(epoch, offset) };
             Ok(v1::FindSegmentResponse {
                 found: found.context(&replica.partition.id)?.map(|found| stored_segment(&replica, &table, found)),
-                same_until: if with_aborts { offset } else { table.match_end(epoch, offset) },
+                same_until: if with_aborts { offset.0 } else { table.match_end(epoch, offset).0 },
             })
         };
         let mut found = find(replica.cached().await?);
@@ -63,7 +64,7 @@ impl Services {
         found
     }
 
-    pub(super) async fn highest_offset(&self, request: v1::GetHighestOffsetRequest) -> Result<Option<i64>> {
+    pub(super) async fn highest_offset(&self, request: v1::GetHighestOffsetRequest) -> Result<Option<Offset>> {
         Ok(self.replica(request.replica)?.current(&self.node.notifications).await?.highest(LeaderEpoch(request.epoch)))
     }
 
@@ -88,13 +89,13 @@ fn stored_segment(
 ) -> v1::StoredSegment {
     let epochs = table.epochs_of(entry);
     let epochs =
-        epochs.entries().iter().map(|entry| v1::EpochStart { epoch: entry.epoch.0, start_offset: entry.start });
+        epochs.entries().iter().map(|entry| v1::EpochStart { epoch: entry.epoch.0, start_offset: entry.start.0 });
     v1::StoredSegment {
         segment: Some(v1::Segment {
             partition: Some(partition_message(&replica.partition.id)),
             id: entry.key.id.0.to_vec().into(),
-            start_offset: entry.key.start,
-            end_offset: entry.key.end - 1,
+            start_offset: entry.key.start.0,
+            end_offset: (entry.key.end - 1).0,
             epochs: epochs.collect(),
         }),
         size: entry.size,

@@ -19,7 +19,7 @@ use coldlog_core::{
     upload::{LogSource, UploadRequest},
 };
 use coldlog_format::{
-    kafka::{Uuid, batch::NO_TIMESTAMP, checkpoint, epochs::Epochs},
+    kafka::{Offset, Uuid, batch::NO_TIMESTAMP, checkpoint, epochs::Epochs},
     segment::{BLOCK_BYTES, BrokerMetadata, DeleteReason, Origin, SegmentKey},
 };
 use futures::{StreamExt, stream, stream::BoxStream};
@@ -54,8 +54,8 @@ struct RequestedSegment {
 impl Services {
     fn segment(&self, segment: Option<v1::Segment>) -> Result<RequestedSegment> {
         let segment = required("segment", segment)?;
-        let start = non_negative("segment.start_offset", segment.start_offset)?;
-        let Some(end) = segment.end_offset.checked_add(1).filter(|end| *end > start) else {
+        let start = non_negative("segment.start_offset", Offset(segment.start_offset))?;
+        let Some(end) = Offset(segment.end_offset).checked_add(1).filter(|end| *end > start) else {
             bail!(Invalid, "segment.end_offset is {}, which cannot follow offset {start}", segment.end_offset);
         };
         let epochs = translate::epochs(&segment.epochs)?.within(start..end);
@@ -203,7 +203,7 @@ impl Segments for Services {
             let state = |replica: v1::ReplicaFiles| {
                 // If the epoch file is damaged, the broker still has the topic, but its log start is uncertain.
                 let state = checkpoint::leader_epochs(&replica.leader_epochs)
-                    .map(|history| BrokerState::from_checkpoints(history, replica.log_start_offset));
+                    .map(|history| BrokerState::from_checkpoints(history, replica.log_start_offset.map(Offset)));
                 Ok((translate::partition_id(replica.partition)?, state.unwrap_or_default()))
             };
             let replicas = blocking(move || request.into_inner().replicas.into_iter().map(state).collect()).await?;
@@ -231,7 +231,7 @@ impl Segments for Services {
     ) -> Reply<v1::GetHighestOffsetResponse> {
         respond(async {
             Ok(v1::GetHighestOffsetResponse {
-                offset: self.record_lookup(self.highest_offset(request.into_inner()).await)?,
+                offset: self.record_lookup(self.highest_offset(request.into_inner()).await)?.map(|offset| offset.0),
             })
         })
         .await

@@ -14,7 +14,7 @@ use coldlog_core::{
     upload::{UploadOutcome, UploadRequest, derived_key},
 };
 use coldlog_format::{
-    kafka::{ClusterId, LeaderEpoch, batch::NO_TIMESTAMP, epochs::Epochs},
+    kafka::{ClusterId, LeaderEpoch, Offset, batch::NO_TIMESTAMP, epochs::Epochs},
     segment::{BrokerMetadata, IndexName, Origin},
 };
 use tonic::{Request, Streaming};
@@ -56,6 +56,8 @@ impl Services {
     fn roll_upload(&self, header: v1::RollHeader, cluster: Option<ClusterId>) -> Result<UploadRequest> {
         let partition = self.partition(header.partition)?;
         let v1::OffsetRange { start, end } = required("offsets", header.offsets)?;
+        let start = Offset(start);
+        let end = Offset(end);
         if non_negative("offsets.start", start)? >= end {
             bail!(Invalid, "offsets.end is {end}, and must be above offsets.start, {start}");
         }
@@ -106,7 +108,7 @@ impl Tiering for Services {
             let request = request.into_inner();
             let partition = self.partition(request.partition)?;
             let history = translate::epochs(&request.epochs)?;
-            let local_start = non_negative("local_start_offset", request.local_start_offset)?;
+            let local_start = non_negative("local_start_offset", Offset(request.local_start_offset))?;
             let leader_epoch =
                 request.leader_epoch.map(|epoch| non_negative("leader_epoch", epoch).map(LeaderEpoch)).transpose()?;
             let replica = maintenance::ReplicaState { history: &history, local_start, leader_epoch };
@@ -120,8 +122,8 @@ impl Tiering for Services {
             Ok(v1::GetProgressResponse {
                 archived: progress.archived.offsets().map(offset_range),
                 gaps: progress.archived.gaps().map(offset_range).collect(),
-                tiered_until: progress.tiered_until,
-                deletable_until: progress.deletable_until,
+                tiered_until: progress.tiered_until.0,
+                deletable_until: progress.deletable_until.0,
             })
         })
         .await
@@ -133,7 +135,7 @@ impl Tiering for Services {
             let max_bytes =
                 if request.max_bytes == 0 { DEFAULT_FETCH_BYTES } else { request.max_bytes.min(MAX_FETCH_BYTES) };
             let query = FetchQuery {
-                offset: request.offset,
+                offset: Offset(request.offset),
                 max_bytes: max_bytes as usize,
                 committed: request.isolation() == v1::Isolation::ReadCommitted,
                 history: &translate::epochs(&request.epochs)?,
@@ -142,11 +144,11 @@ impl Tiering for Services {
             let fetched = self.node.reader.fetch(&self.partition(request.partition)?, &query).await?;
             let aborted = |&AbortedTransaction { producer_id, first_offset }| v1::AbortedTransaction {
                 producer_id,
-                first_offset,
+                first_offset: first_offset.0,
             };
             Ok(v1::FetchResponse {
                 batches: fetched.batches.iter().map(|item| &item.batch.bytes[..]).collect::<Vec<_>>().concat().into(),
-                next_offset: fetched.next_offset,
+                next_offset: fetched.next_offset.0,
                 aborted: fetched.aborted.iter().map(aborted).collect(),
                 undecided: fetched.undecided,
                 archived: Some(offset_range(fetched.archived)),
@@ -163,7 +165,7 @@ impl Tiering for Services {
             let timestamp = non_negative("timestamp_ms", request.timestamp_ms)?;
             let found = self.node.reader.offset_for_time(&partition, &history, timestamp).await?;
             let after_gap = found.as_ref().and_then(|found| found.after_gap.clone()).map(offset_range);
-            let found = found.map(|found| v1::TimedOffset { offset: found.offset, timestamp_ms: found.timestamp });
+            let found = found.map(|found| v1::TimedOffset { offset: found.offset.0, timestamp_ms: found.timestamp });
             Ok(v1::OffsetForTimeResponse { found, after_gap })
         })
         .await
@@ -173,7 +175,7 @@ impl Tiering for Services {
         respond(async {
             let cluster = translate::cluster(&request)?;
             let request = request.into_inner();
-            let log_start = non_negative("log_start_offset", request.log_start_offset)?;
+            let log_start = non_negative("log_start_offset", Offset(request.log_start_offset))?;
             if log_start == IndexName::DELETED {
                 bail!(Invalid, "log_start_offset is beyond every offset; use DeletePartition");
             }

@@ -14,7 +14,7 @@ use coldlog_core::{
 };
 use coldlog_format::{
     kafka::{
-        ClusterId, LeaderEpoch, PartitionId, Topic, Uuid,
+        ClusterId, LeaderEpoch, Offset, PartitionId, Topic, Uuid,
         epochs::{EpochStart, Epochs},
     },
     segment::IndexFiles,
@@ -69,8 +69,10 @@ pub fn partition_id(partition: Option<v1::Partition>) -> Result<PartitionId> {
 }
 
 pub fn epochs(entries: &[v1::EpochStart]) -> Result<Epochs> {
-    Epochs::new(entries.iter().map(|entry| EpochStart { epoch: LeaderEpoch(entry.epoch), start: entry.start_offset }))
-        .context("epochs")
+    Epochs::new(
+        entries.iter().map(|entry| EpochStart { epoch: LeaderEpoch(entry.epoch), start: Offset(entry.start_offset) }),
+    )
+    .context("epochs")
 }
 
 pub fn indexes(files: Option<v1::IndexFiles>) -> IndexFiles {
@@ -78,8 +80,8 @@ pub fn indexes(files: Option<v1::IndexFiles>) -> IndexFiles {
     IndexFiles { offset, time, transaction, producer_snapshot, leader_epochs }
 }
 
-pub fn offset_range(offsets: Range<i64>) -> v1::OffsetRange {
-    v1::OffsetRange { start: offsets.start, end: offsets.end }
+pub fn offset_range(offsets: Range<Offset>) -> v1::OffsetRange {
+    v1::OffsetRange { start: offsets.start.0, end: offsets.end.0 }
 }
 
 pub fn partition_message(id: &PartitionId) -> v1::Partition {

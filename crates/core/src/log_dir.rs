@@ -10,7 +10,7 @@ use std::{
 };
 
 use coldlog_common::error::{Context, Error, Result, bail};
-use coldlog_format::kafka::{ClusterId, PartitionId, Topic, checkpoint, epochs::Epochs};
+use coldlog_format::kafka::{ClusterId, Offset, PartitionId, Topic, checkpoint, epochs::Epochs};
 
 const EPOCHS_FILE: &str = "leader-epoch-checkpoint";
 const HIGH_WATERMARKS_FILE: &str = "replication-offset-checkpoint";
@@ -38,14 +38,14 @@ pub struct PartitionDir {
     pub history: Epochs,
     /// The checkpointed high watermark. It is `None` if there is no checkpoint file, and 0 if the file lacks the
     /// partition.
-    pub high_watermark: Option<i64>,
+    pub high_watermark: Option<Offset>,
     /// A time no later than when the broker wrote the high watermark.
     pub high_watermark_ms: i64,
     /// True if the log cleaner has processed the partition, in which case missing offsets between segments are not a
     /// gap.
     pub compacted: bool,
     /// The checkpointed log start, if the broker has written one.
-    pub log_start: Option<i64>,
+    pub log_start: Option<Offset>,
     /// The segments in ascending order. The last one is the active segment.
     pub segments: Vec<SegmentFile>,
 }
@@ -54,7 +54,7 @@ pub struct PartitionDir {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SegmentFile {
     /// The offset in the file's name.
-    pub base_offset: i64,
+    pub base_offset: Offset,
     /// The file's size in bytes.
     pub size: u64,
     /// The file's modification time, rounded down to a second.
@@ -65,7 +65,7 @@ pub struct SegmentFile {
 
 impl PartitionDir {
     /// Returns the path of a segment's file with the given suffix, such as `log` or `index`.
-    pub fn file(&self, base_offset: i64, suffix: &str) -> PathBuf {
+    pub fn file(&self, base_offset: Offset, suffix: &str) -> PathBuf {
         self.path.join(format!("{base_offset:020}.{suffix}"))
     }
 }
@@ -116,9 +116,9 @@ pub fn cluster_of(log_dirs: &[PathBuf]) -> Result<Option<ClusterId>> {
 struct LogDir {
     cluster: Option<ClusterId>,
     high_watermarks_ms: i64,
-    high_watermarks: Option<BTreeMap<String, i64>>,
-    cleaned: BTreeMap<String, i64>,
-    log_starts: BTreeMap<String, i64>,
+    high_watermarks: Option<BTreeMap<String, Offset>>,
+    cleaned: BTreeMap<String, Offset>,
+    log_starts: BTreeMap<String, Offset>,
 }
 
 impl LogDir {
@@ -188,7 +188,7 @@ fn read_partition(path: &Path, log_dir: &LogDir) -> Result<PartitionDir> {
         id: PartitionId { topic: Topic::new(topic)?, topic_id: topic_id.flatten().unwrap_or_default(), number },
         history: parse_file(path, EPOCHS_FILE, checkpoint::leader_epochs)?.unwrap_or_default(),
         cluster: log_dir.cluster.clone(),
-        high_watermark: log_dir.high_watermarks.as_ref().map(|all| all.get(&*name).copied().unwrap_or(0)),
+        high_watermark: log_dir.high_watermarks.as_ref().map(|all| all.get(&*name).copied().unwrap_or(Offset::ZERO)),
         high_watermark_ms: log_dir.high_watermarks_ms,
         compacted: log_dir.cleaned.contains_key(&*name),
         log_start: log_dir.log_starts.get(&*name).copied(),
@@ -234,7 +234,7 @@ fn list_segments(path: &Path) -> Result<Vec<SegmentFile>> {
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct LogFile {
-    base_offset: i64,
+    base_offset: Offset,
     inode: u64,
 }
 
@@ -242,7 +242,7 @@ struct LogListing {
     /// The `.log` files in ascending order.
     logs: Vec<LogFile>,
     /// The base offset of a `.log.swap` file whose `.log` file is missing.
-    pending_swap: Option<i64>,
+    pending_swap: Option<Offset>,
 }
 
 fn list_logs(path: &Path) -> Result<LogListing> {
@@ -253,7 +253,7 @@ fn list_logs(path: &Path) -> Result<LogListing> {
         let name = entry.file_name().to_string_lossy().into_owned();
         let base_offset = |suffix: &str| {
             let digits = name.strip_suffix(suffix).filter(|digits| digits.len() == 20)?;
-            digits.parse::<i64>().ok().filter(|offset| *offset >= 0)
+            digits.parse::<Offset>().ok().filter(|offset| *offset >= Offset::ZERO)
         };
         logs.extend(base_offset(".log").map(|base_offset| LogFile { base_offset, inode: entry.ino() }));
         swaps.extend(base_offset(".log.swap"));

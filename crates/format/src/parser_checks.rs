@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use crate::{
     kafka::{
-        PartitionId, Topic, Uuid,
+        Offset, PartitionId, Topic, Uuid,
         batch::{Header, crc32c},
         checkpoint,
         indexes::{IndexLayout, last_offset_entry},
@@ -18,7 +18,7 @@ use crate::{
 /// Checks the log scanner and the parsers of batches and records.
 pub fn batches(bytes: &[u8]) {
     let scan = |chunk: usize| {
-        let mut scanner = LogScanner::new(0..i64::MAX);
+        let mut scanner = LogScanner::new(Offset::ZERO..Offset::MAX);
         bytes.chunks(chunk).try_for_each(|chunk| scanner.feed(chunk).map(drop))?;
         scanner.finish().map(|scan| (scan.crc32c, scan.end_offset, scan.max_timestamp, scan.transactions))
     };
@@ -41,10 +41,10 @@ pub fn batches(bytes: &[u8]) {
 /// Checks the parsers of Kafka's index and checkpoint files, and of the archive's object names.
 pub fn indexes(bytes: &[u8]) {
     for (layout, entry) in [(IndexLayout::Offset, 8), (IndexLayout::Time, 12), (IndexLayout::Transaction, 34)] {
-        let [some, all] = [1 << 20, i64::MAX].map(|end| layout.length_before(bytes, 7, end));
+        let [some, all] = [Offset(1 << 20), Offset::MAX].map(|end| layout.length_before(bytes, Offset(7), end));
         assert!(some <= all && all <= bytes.len() && some % entry == 0 && all % entry == 0);
     }
-    assert_eq!(last_offset_entry(bytes, i64::MAX).is_some(), bytes.len() >= 8);
+    assert_eq!(last_offset_entry(bytes, Offset::MAX).is_some(), bytes.len() >= 8);
     if let Ok(epochs) = checkpoint::leader_epochs(bytes) {
         assert_eq!(checkpoint::leader_epochs(checkpoint::encode_leader_epochs(&epochs).as_bytes()).unwrap(), epochs);
     }
@@ -64,9 +64,9 @@ pub fn meta(body: &[u8]) {
     assert_eq!(stored.stored_range(0..entry.blocks()), 0..entry.stored_size);
     let partition = PartitionId { topic: Topic::new("t").unwrap(), topic_id: Uuid::ZERO, number: 0 };
     if let Ok(meta) = stored.unpack(&partition, &Keyring::default()) {
-        for value in [0, entry.key.start, entry.key.end, i64::MAX] {
-            assert!(meta.position_of_offset(value).max(meta.position_of_time(value)) <= entry.size);
-            meta.transactions.outcome(value, value);
+        for value in [Offset::ZERO, entry.key.start, entry.key.end, Offset::MAX] {
+            assert!(meta.position_of_offset(value).max(meta.position_of_time(value.0)) <= entry.size);
+            meta.transactions.outcome(value.0, value);
         }
     }
 }

@@ -10,7 +10,7 @@ use proptest::{
 };
 
 use crate::{
-    kafka::{batch::Header, fixtures, records, records::TransactionMarker},
+    kafka::{Offset, batch::Header, fixtures, records, records::TransactionMarker},
     parser_checks as checks,
     segment::{Entry, IndexName, LogScanner, StoredMeta, TransactionOutcome},
 };
@@ -105,18 +105,18 @@ proptest! {
             Ok(())
         };
         records::for_each(&Header::parse(&batch).unwrap(), &batch, note).unwrap();
-        prop_assert_eq!(seen, [(offset, Some(value.into()))]);
+        prop_assert_eq!(seen, [(Offset(offset), Some(value.into()))]);
     }
 
     #[test]
     fn a_scan_gives_each_transaction_its_next_marker(markers in vec((0..3i64, any::<bool>()), 1..20), at in any::<Index>()) {
-        let mut scanner = LogScanner::new(0..100);
+        let mut scanner = LogScanner::new(Offset::ZERO..Offset(100));
         for (offset, &(producer, aborts)) in (0..).zip(&markers) {
             scanner.feed(&fixtures::marker(offset, producer, if aborts { TransactionMarker::Abort } else { TransactionMarker::Commit })).unwrap();
         }
         let at = at.index(markers.len());
         let next = markers[at..].iter().find(|(producer, _)| *producer == 1);
         let expected = next.map(|(_, aborts)| if *aborts { TransactionOutcome::Aborted } else { TransactionOutcome::Committed });
-        prop_assert_eq!(scanner.finish().unwrap().transactions.outcome(1, at as i64), expected);
+        prop_assert_eq!(scanner.finish().unwrap().transactions.outcome(1, Offset(at as i64)), expected);
     }
 }

@@ -12,7 +12,7 @@ use coldlog_common::{
     runtime::with_timeout,
 };
 use coldlog_core::read::Batch;
-use coldlog_format::kafka::{LeaderEpoch, PartitionId, Topic, Uuid};
+use coldlog_format::kafka::{LeaderEpoch, Offset, PartitionId, Topic, Uuid};
 use kafka_protocol::{
     ResponseError,
     messages::{
@@ -80,12 +80,12 @@ pub enum Fetched {
         /// The committed batches, without markers. The first may begin before the requested offset.
         batches: Vec<Batch>,
         /// The offset to fetch next.
-        next_offset: i64,
+        next_offset: Offset,
     },
     /// An unclean leader election has replaced records that were already read.
     Diverged {
         /// The first offset that was replaced.
-        offset: i64,
+        offset: Offset,
     },
 }
 
@@ -93,7 +93,7 @@ pub enum Fetched {
 #[derive(Clone)]
 pub struct LivePartition {
     /// The offsets from the log start up to the last stable offset.
-    pub offsets: Range<i64>,
+    pub offsets: Range<Offset>,
     leader: HostPort,
     /// The leader's current epoch.
     pub leader_epoch: LeaderEpoch,
@@ -245,7 +245,7 @@ impl KafkaClient {
         {
             for &(number, leader_epoch) in leader_epochs {
                 let live = answers.as_ref().map_err(Clone::clone).and_then(|(starts, ends)| {
-                    let offset_in = |offsets: &HashMap<i32, Result<i64>>| {
+                    let offset_in = |offsets: &HashMap<i32, Result<Offset>>| {
                         offsets.get(&number).cloned().unwrap_or_else(|| {
                             Err(Error::new(Kind::Unavailable, "the leader's response lacks the partition"))
                         })
@@ -270,7 +270,7 @@ impl KafkaClient {
         topic: &Topic,
         leader_epochs: &[(i32, LeaderEpoch)],
         time: i64,
-    ) -> Result<HashMap<i32, Result<i64>>> {
+    ) -> Result<HashMap<i32, Result<Offset>>> {
         let partition = |&(number, epoch): &(i32, LeaderEpoch)| {
             ListOffsetsPartition::default()
                 .with_partition_index(number)
@@ -291,12 +291,19 @@ impl KafkaClient {
             .into_iter()
             .flat_map(|topic| topic.partitions);
         Ok(answers
-            .map(|response| (response.partition_index, check_error_code(response.error_code).map(|()| response.offset)))
+            .map(|response| {
+                (response.partition_index, check_error_code(response.error_code).map(|()| Offset(response.offset)))
+            })
             .collect())
     }
 
     /// Returns the first offset at which the leader's log differs from the records that were read, if there is one.
-    pub async fn divergence(&self, id: &PartitionId, live: &LivePartition, epochs: &ReadEpochs) -> Result<Option<i64>> {
+    pub async fn divergence(
+        &self,
+        id: &PartitionId,
+        live: &LivePartition,
+        epochs: &ReadEpochs,
+    ) -> Result<Option<Offset>> {
         epochs.divergence(|range| self.epoch_end(id, live, range.epoch)).await
     }
 
@@ -311,14 +318,14 @@ impl KafkaClient {
         }
         // Every epoch ends before this offset, so the leader answers with that end and reads nothing. Unlike
         // OffsetForLeaderEpoch, a fetch names the topic by its id.
-        let response = self.fetch(id, live, i64::MAX, epoch, 1).await?;
+        let response = self.fetch(id, live, Offset::MAX, epoch, 1).await?;
         // A leader answers OFFSET_OUT_OF_RANGE if it does not know where the epoch ends.
         if response.error_code != ResponseError::OffsetOutOfRange.code() {
             check_error_code(response.error_code)?;
         }
         let diverging = Some(response.diverging_epoch).filter(|diverging| diverging.epoch >= 0);
-        let end =
-            diverging.map(|diverging| EpochEnd { has_epoch: diverging.epoch == epoch.0, end: diverging.end_offset });
+        let end = diverging
+            .map(|diverging| EpochEnd { has_epoch: diverging.epoch == epoch.0, end: Offset(diverging.end_offset) });
         self.epoch_ends.insert(key, end);
         Ok(end)
     }
@@ -327,14 +334,14 @@ impl KafkaClient {
         &self,
         id: &PartitionId,
         live: &LivePartition,
-        offset: i64,
+        offset: Offset,
         last_fetched_epoch: LeaderEpoch,
         max_bytes: usize,
     ) -> Result<PartitionData> {
         let partition = FetchPartition::default()
             .with_partition(id.number)
             .with_current_leader_epoch(live.leader_epoch.0)
-            .with_fetch_offset(offset)
+            .with_fetch_offset(offset.0)
             .with_last_fetched_epoch(last_fetched_epoch.0)
             .with_partition_max_bytes(max_bytes as i32);
         let topic = FetchTopic::default()
@@ -354,7 +361,7 @@ impl KafkaClient {
         &self,
         id: &PartitionId,
         live: &LivePartition,
-        offset: i64,
+        offset: Offset,
         max_bytes: usize,
         epochs: &mut ReadEpochs,
     ) -> Result<Fetched> {
@@ -366,7 +373,7 @@ impl KafkaClient {
         let response = self.fetch(id, live, offset, last_fetched_epoch, max_bytes).await?;
         check_error_code(response.error_code)?;
         if response.diverging_epoch.epoch >= 0 {
-            return Ok(Fetched::Diverged { offset: response.diverging_epoch.end_offset.min(offset) });
+            return Ok(Fetched::Diverged { offset: Offset(response.diverging_epoch.end_offset).min(offset) });
         }
         let aborted = response.aborted_transactions.unwrap_or_default();
         let (batches, next_offset) = committed_batches(response.records.unwrap_or_default(), aborted, offset, epochs)?;

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use coldlog_common::error::Result;
 use coldlog_core::read::Batch;
 use coldlog_format::kafka::{
+    Offset,
     batch::{Header, PREFIX_BYTES},
     records::{self, TransactionMarker},
 };
@@ -19,9 +20,9 @@ use crate::epochs::ReadEpochs;
 pub(crate) fn committed_batches(
     mut bytes: Bytes,
     mut aborted: Vec<AbortedTransaction>,
-    fetch_offset: i64,
+    fetch_offset: Offset,
     epochs: &mut ReadEpochs,
-) -> Result<(Vec<Batch>, i64)> {
+) -> Result<(Vec<Batch>, Offset)> {
     let mut batches = Vec::new();
     let mut next_offset = fetch_offset;
     let mut aborting_producers = HashSet::new();
@@ -31,7 +32,9 @@ pub(crate) fn committed_batches(
         let header = Header::parse(&bytes)?;
         let batch = Batch { header, bytes: bytes.split_to(header.size) };
         header.check(&batch.bytes)?;
-        while let Some(transaction) = aborted.pop_if(|transaction| transaction.first_offset <= header.last_offset) {
+        while let Some(transaction) =
+            aborted.pop_if(|transaction| Offset(transaction.first_offset) <= header.last_offset)
+        {
             aborting_producers.insert(transaction.producer_id.0);
         }
         epochs.record(header.leader_epoch, next_offset.max(header.base_offset)..header.last_offset + 1);

@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use coldlog_common::error::Result;
-use coldlog_format::kafka::{LeaderEpoch, epochs::Epochs};
+use coldlog_format::kafka::{LeaderEpoch, Offset, epochs::Epochs};
 use serde::{Deserialize, Serialize};
 
 /// A reader may scan far ahead of its committed position, and needs the epochs of every offset in between.
@@ -23,14 +23,14 @@ pub struct ReadEpochs(Vec<EpochRange>);
 
 /// A range of offsets that were read under one leader epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(from = "(LeaderEpoch, i64, i64)", into = "(LeaderEpoch, i64, i64)")]
+#[serde(from = "(LeaderEpoch, Offset, Offset)", into = "(LeaderEpoch, Offset, Offset)")]
 pub struct EpochRange {
     /// The leader epoch.
     pub epoch: LeaderEpoch,
     /// The first offset.
-    pub start: i64,
+    pub start: Offset,
     /// The offset after the last one.
-    pub end: i64,
+    pub end: Offset,
 }
 
 /// The end of a leader epoch in the current log.
@@ -39,16 +39,16 @@ pub struct EpochEnd {
     /// Whether the log contains the epoch.
     pub has_epoch: bool,
     /// The offset at which the later epochs of the log begin.
-    pub end: i64,
+    pub end: Offset,
 }
 
-impl From<(LeaderEpoch, i64, i64)> for EpochRange {
-    fn from((epoch, start, end): (LeaderEpoch, i64, i64)) -> Self {
+impl From<(LeaderEpoch, Offset, Offset)> for EpochRange {
+    fn from((epoch, start, end): (LeaderEpoch, Offset, Offset)) -> Self {
         Self { epoch, start, end }
     }
 }
 
-impl From<EpochRange> for (LeaderEpoch, i64, i64) {
+impl From<EpochRange> for (LeaderEpoch, Offset, Offset) {
     fn from(range: EpochRange) -> Self {
         (range.epoch, range.start, range.end)
     }
@@ -61,13 +61,13 @@ impl ReadEpochs {
     }
 
     /// Returns the offset after the last one whose epoch is known.
-    pub fn end(&self) -> i64 {
-        self.0.last().map_or(0, |range| range.end)
+    pub fn end(&self) -> Offset {
+        self.0.last().map_or(Offset::ZERO, |range| range.end)
     }
 
     /// Records that `offsets` were read under `epoch`. Ignores offsets that are already recorded, and batches that
     /// predate leader epochs.
-    pub fn record(&mut self, epoch: LeaderEpoch, offsets: Range<i64>) {
+    pub fn record(&mut self, epoch: LeaderEpoch, offsets: Range<Offset>) {
         let start = offsets.start.max(self.end());
         if epoch < LeaderEpoch::ZERO || start >= offsets.end {
             return;
@@ -81,28 +81,28 @@ impl ReadEpochs {
     }
 
     /// Records that `offsets` were read from a log with this epoch history.
-    pub fn record_history(&mut self, history: &Epochs, offsets: Range<i64>) {
+    pub fn record_history(&mut self, history: &Epochs, offsets: Range<Offset>) {
         let entries = history.entries();
         for (index, entry) in entries.iter().enumerate() {
-            let end = entries.get(index + 1).map_or(i64::MAX, |next| next.start);
+            let end = entries.get(index + 1).map_or(Offset::MAX, |next| next.start);
             self.record(entry.epoch, entry.start.max(offsets.start)..end.min(offsets.end));
         }
     }
 
     /// Returns the last few ranges below `end`, to be stored with a position whose next offset is `end`.
-    pub fn before(&self, end: i64) -> Self {
+    pub fn before(&self, end: Offset) -> Self {
         let count = self.0.partition_point(|range| range.start < end);
         let kept = &self.0[count.saturating_sub(MAX_STORED_RANGES)..count];
         Self(kept.iter().map(|range| EpochRange { end: range.end.min(end), ..*range }).collect())
     }
 
     /// Returns the epoch of the record just before `offset`, which a fetch sends as `last_fetched_epoch`.
-    pub fn epoch_before(&self, offset: i64) -> Option<LeaderEpoch> {
+    pub fn epoch_before(&self, offset: Offset) -> Option<LeaderEpoch> {
         self.0.iter().rfind(|range| range.start < offset && offset <= range.end).map(|range| range.epoch)
     }
 
     /// Returns the first offset that was read under an epoch later than `epoch`.
-    pub fn start_after(&self, epoch: LeaderEpoch) -> Option<i64> {
+    pub fn start_after(&self, epoch: LeaderEpoch) -> Option<Offset> {
         self.0.iter().find(|range| range.epoch > epoch).map(|range| range.start)
     }
 
@@ -110,7 +110,7 @@ impl ReadEpochs {
     ///
     /// `find_epoch_end` looks up the end of a range's epoch in the current log. It returns `None` if the end is unknown, which
     /// never counts as a divergence.
-    pub async fn divergence<F>(&self, find_epoch_end: impl Fn(EpochRange) -> F) -> Result<Option<i64>>
+    pub async fn divergence<F>(&self, find_epoch_end: impl Fn(EpochRange) -> F) -> Result<Option<Offset>>
     where
         F: Future<Output = Result<Option<EpochEnd>>>,
     {
@@ -136,12 +136,15 @@ mod tests {
     /// Reads offsets 0 to 199 under the history `read`, and returns where the history `current` diverges from them.
     async fn divergence(read: &[(i32, i64)], current: &[(i32, i64)]) -> Option<i64> {
         let mut ranges = ReadEpochs::default();
-        ranges.record_history(&epochs(read), 0..200);
+        ranges.record_history(&epochs(read), Offset::ZERO..Offset(200));
         let find_epoch_end = |range: EpochRange| async move {
-            let end = current.iter().find(|(epoch, _)| *epoch > range.epoch.0).map_or(i64::MAX, |(_, start)| *start);
+            let end = current
+                .iter()
+                .find(|(epoch, _)| *epoch > range.epoch.0)
+                .map_or(Offset::MAX, |(_, start)| Offset(*start));
             Ok(Some(EpochEnd { has_epoch: current.iter().any(|(epoch, _)| *epoch == range.epoch.0), end }))
         };
-        ranges.divergence(find_epoch_end).await.unwrap()
+        ranges.divergence(find_epoch_end).await.unwrap().map(|offset| offset.0)
     }
 
     #[tokio::test]
@@ -156,11 +159,16 @@ mod tests {
     #[test]
     fn only_the_last_runs_before_a_position_are_stored() {
         let mut ranges = ReadEpochs::default();
-        (0..10).for_each(|epoch| ranges.record(LeaderEpoch(epoch), i64::from(epoch) * 10..i64::from(epoch) * 10 + 10));
-        ranges.record(LeaderEpoch(3), 30..40);
-        assert_eq!(serde_json::to_string(&ranges.before(55)).unwrap(), "[[2,20,30],[3,30,40],[4,40,50],[5,50,55]]");
+        (0..10).for_each(|epoch| {
+            ranges.record(LeaderEpoch(epoch), Offset(i64::from(epoch) * 10)..Offset(i64::from(epoch) * 10 + 10))
+        });
+        ranges.record(LeaderEpoch(3), Offset(30)..Offset(40));
         assert_eq!(
-            [0, 10, 11, 101].map(|offset| ranges.epoch_before(offset)),
+            serde_json::to_string(&ranges.before(Offset(55))).unwrap(),
+            "[[2,20,30],[3,30,40],[4,40,50],[5,50,55]]"
+        );
+        assert_eq!(
+            [0, 10, 11, 101].map(|offset| ranges.epoch_before(Offset(offset))),
             [None, Some(LeaderEpoch::ZERO), Some(LeaderEpoch(1)), None]
         );
     }

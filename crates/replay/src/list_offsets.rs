@@ -7,7 +7,7 @@ use coldlog_common::{
     runtime::with_timeout,
 };
 use coldlog_core::index::Partition;
-use coldlog_format::kafka::{batch::NO_TIMESTAMP, epochs::Epochs};
+use coldlog_format::kafka::{Offset, batch::NO_TIMESTAMP, epochs::Epochs};
 use futures::{StreamExt, stream};
 use kafka_protocol::messages::{
     ListOffsetsRequest, ListOffsetsResponse, TopicName,
@@ -33,12 +33,13 @@ const TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy)]
 struct FoundOffset {
-    offset: i64,
+    offset: Offset,
     timestamp: i64,
     is_from_encrypted_record: bool,
 }
 
-const NO_OFFSET: FoundOffset = FoundOffset { offset: -1, timestamp: NO_TIMESTAMP, is_from_encrypted_record: false };
+const NO_OFFSET: FoundOffset =
+    FoundOffset { offset: Offset(-1), timestamp: NO_TIMESTAMP, is_from_encrypted_record: false };
 
 pub async fn list_offsets(
     archive: &ArchiveReader,
@@ -59,7 +60,7 @@ pub async fn list_offsets(
         let result = result.await;
         let FoundOffset { offset, timestamp, .. } = result.unwrap_or(NO_OFFSET);
         let response = ListOffsetsPartitionResponse::default().with_partition_index(query.partition_index);
-        response.with_error_code(error_code(&result)).with_offset(offset).with_timestamp(timestamp)
+        response.with_error_code(error_code(&result)).with_offset(offset.0).with_timestamp(timestamp)
     };
     let queries: Vec<(TopicName, ListOffsetsPartition)> = (request.topics.iter())
         .flat_map(|topic| topic.partitions.iter().map(|query| (topic.name.clone(), query.clone())))
@@ -83,7 +84,7 @@ async fn find_offset(
     // A recent listing has to do, because Spark asks for both ends after every poll.
     let lineage = archive.lineage(partition, METADATA_MAX_AGE).await?;
     let Some((archived, lineage)) = lineage.and_then(|lineage| Some((lineage.offsets()?, lineage))) else {
-        return Ok(if timestamp < 0 { FoundOffset { offset: 0, ..NO_OFFSET } } else { NO_OFFSET });
+        return Ok(if timestamp < 0 { FoundOffset { offset: Offset::ZERO, ..NO_OFFSET } } else { NO_OFFSET });
     };
     let end =
         async || if read_committed { reader.last_stable_offset(partition, &lineage).await } else { Ok(archived.end) };

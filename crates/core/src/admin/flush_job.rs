@@ -101,8 +101,8 @@ fn range_to_proto(heartbeat: &Heartbeat, range: &UnflushedRange, note: String) -
         sidecar: heartbeat.name.clone(),
         topic: range.partition.topic.clone(),
         partition: range.partition.number,
-        start_offset: range.start,
-        end_offset: Some(range.end),
+        start_offset: range.start.0,
+        end_offset: Some(range.end.0),
         bytes: range.bytes,
         note,
     }
@@ -121,8 +121,8 @@ fn uncovered_tail(heartbeat: &Heartbeat, progress: &FlushProgress, topic: Option
             sidecar: heartbeat.name.clone(),
             topic: replica.name.topic.clone(),
             partition: replica.name.number,
-            start_offset,
-            end_offset: replica.high_watermark.filter(|end| *end > start_offset),
+            start_offset: start_offset.0,
+            end_offset: replica.high_watermark.filter(|end| *end > start_offset).map(|end| end.0),
             bytes: replica.unarchived_bytes.checked_sub(covered_bytes).filter(|bytes| *bytes > 0)?,
             note: if is_disabled { "its policy has enabled = false" } else { "" }.into(),
         })

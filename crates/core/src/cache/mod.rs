@@ -16,7 +16,7 @@ use std::{ops::Range, path::PathBuf, sync::Arc};
 use bytes::Bytes;
 use coldlog_common::error::{Result, bail};
 use coldlog_format::{
-    kafka::PartitionId,
+    kafka::{Offset, PartitionId},
     segment::{Entry, SegmentMeta, Transactions},
 };
 use tokio::sync::{Mutex, Semaphore};
@@ -82,7 +82,7 @@ pub struct CachedSegment {
 /// The transaction markers in the first part of a segment.
 pub struct TransactionsBefore {
     /// The offset at which that part ends.
-    pub end: i64,
+    pub end: Offset,
     /// The summary of the markers before `end`.
     pub transactions: Arc<Transactions>,
 }

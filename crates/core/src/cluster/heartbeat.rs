@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use coldlog_api::v1;
 use coldlog_common::error::Result;
 use coldlog_format::{
-    kafka::{PartitionId, Topic, Uuid},
+    kafka::{Offset, PartitionId, Topic, Uuid},
     segment::layout::HEARTBEATS,
 };
 use serde::{Deserialize, Serialize};
@@ -151,16 +151,16 @@ pub struct PartitionReport {
     pub name: PartitionName,
     /// The first offset that the replica has.
     #[serde(rename = "start")]
-    pub start_offset: i64,
+    pub start_offset: Offset,
     /// The base offset of the active segment.
     #[serde(rename = "closed_until")]
-    pub active_segment_start: i64,
+    pub active_segment_start: Offset,
     /// The high watermark in the broker's latest checkpoint.
-    pub high_watermark: Option<i64>,
+    pub high_watermark: Option<Offset>,
     /// The closed, committed data that is not archived. It is `None` if it is unknown or the topic is disabled.
     pub lag: Option<v1::Lag>,
     /// The first local offset that is not known to be archived.
-    pub unarchived_from: i64,
+    pub unarchived_from: Offset,
     /// The size of the local segments that are not known to be archived, including the active one.
     pub unarchived_bytes: u64,
 }
@@ -185,10 +185,10 @@ pub struct UnflushedRange {
     pub partition: PartitionName,
     /// The first offset that is not known to be archived.
     #[serde(rename = "from")]
-    pub start: i64,
+    pub start: Offset,
     /// The offset after the last one that the flush covers.
     #[serde(rename = "until")]
-    pub end: i64,
+    pub end: Offset,
     /// The size of the local segments in the range that are not archived.
     pub bytes: u64,
     /// True once `end` excludes the segments that were not committed when the flush began.

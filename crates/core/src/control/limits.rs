@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use coldlog_format::kafka::{PartitionId, Topic};
+use coldlog_format::kafka::{Offset, PartitionId, Topic};
 
 use super::Control;
 use crate::{policy::TransferRates, rate_limit::RateLimits};
@@ -25,7 +25,7 @@ impl Control {
     }
 
     /// Returns the limits on uploading the segment that starts at `start_offset`. A segment in a flush has none.
-    pub fn upload_limits(&self, partition: &PartitionId, start_offset: i64) -> RateLimits {
+    pub fn upload_limits(&self, partition: &PartitionId, start_offset: Offset) -> RateLimits {
         if self.flush_end_offsets.lock().get(partition).is_some_and(|end| start_offset < *end) {
             return RateLimits::NONE;
         }
@@ -40,7 +40,7 @@ impl Control {
     }
 
     /// Lifts the upload limits from the segments that start below these offsets, and restores them for all others.
-    pub(crate) fn set_flush_end_offsets(&self, end_offsets: BTreeMap<PartitionId, i64>) {
+    pub(crate) fn set_flush_end_offsets(&self, end_offsets: BTreeMap<PartitionId, Offset>) {
         *self.flush_end_offsets.lock() = end_offsets;
     }
 }

@@ -12,7 +12,7 @@ use coldlog_common::{
     runtime,
 };
 use coldlog_format::{
-    kafka::{PartitionId, Topic},
+    kafka::{Offset, PartitionId, Topic},
     segment::layout::CONTROL_COMMANDS,
 };
 use coldlog_store::Filter;
@@ -48,7 +48,7 @@ pub struct Control {
     pub(crate) server_name: Option<String>,
     pub(super) archive: Arc<Archive>,
     /// The end offset of the running flushes in each partition. Segments that start below it have no rate limit.
-    pub(super) flush_end_offsets: Mutex<BTreeMap<PartitionId, i64>>,
+    pub(super) flush_end_offsets: Mutex<BTreeMap<PartitionId, Offset>>,
     settings: Mutex<ControlSettings>,
     cached: Mutex<CachedState>,
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use coldlog_common::error::Result;
 use coldlog_format::{
-    kafka::{LeaderEpoch, batch::Header, epochs::Epochs},
+    kafka::{LeaderEpoch, Offset, batch::Header, epochs::Epochs},
     segment::{DeleteReason, Entry, LogStart, LogVersion, Origin, PartitionFact},
 };
 
@@ -20,7 +20,7 @@ pub struct BrokerState {
     /// The replica's leader epoch history.
     pub history: Epochs,
     /// Kafka's log start, if it is known for certain.
-    pub log_start: Option<i64>,
+    pub log_start: Option<Offset>,
     /// True if the log cleaner has certainly removed nothing, which means that the history lacks no epoch.
     pub is_uncleaned: bool,
 }
@@ -30,7 +30,7 @@ impl BrokerState {
     ///
     /// The entry is keyed by topic name, so it can belong to a deleted topic. Kafka also truncates the epoch file at
     /// the log start, and that file belongs to the current topic, so the lower of the two offsets is safe to use.
-    pub fn from_checkpoints(history: Epochs, checkpointed_start: Option<i64>) -> Self {
+    pub fn from_checkpoints(history: Epochs, checkpointed_start: Option<Offset>) -> Self {
         let log_start = checkpointed_start.map(|start| history.first().map_or(start, |first| first.start.min(start)));
         Self { log_start, ..Self::from_history(history) }
     }
@@ -44,7 +44,7 @@ impl BrokerState {
     ///
     /// A history also begins late if older records have no epochs. Only a log start makes an epoch begin after one of
     /// its own batches.
-    pub fn log_start_after(history: &Epochs, batch: &Header) -> Option<i64> {
+    pub fn log_start_after(history: &Epochs, batch: &Header) -> Option<Offset> {
         let first = history.first()?;
         (batch.leader_epoch == first.epoch && batch.base_offset < first.start).then_some(first.start)
     }
@@ -64,7 +64,7 @@ impl BrokerState {
     }
 
     fn missing_log_start(&self, view: &IndexView) -> Option<LogStart> {
-        let offset = self.log_start.filter(|offset| (1..i64::MAX).contains(offset))?;
+        let offset = self.log_start.filter(|offset| (Offset(1)..Offset::MAX).contains(offset))?;
         // No record below the log start has a later epoch than this one, and every replica derives the same one.
         let epoch = self
             .history
@@ -120,7 +120,7 @@ fn is_tiered_by_kafka(view: &IndexView) -> bool {
     let facts = view.facts();
     let has_other_copies = !view.copies().is_empty() || !facts.trims().is_empty() || view.version().start.is_some();
     let had_plugin_copies = !facts.kafka_starts().is_empty()
-        || facts.kafka_cleaned_until(i64::MAX).is_some()
+        || facts.kafka_cleaned_until(Offset::MAX).is_some()
         || view.tombstones().iter().any(|tombstone| tombstone.reason == DeleteReason::Kafka);
     !has_other_copies || had_plugin_copies || view.plugin_segments().next().is_some()
 }
@@ -139,7 +139,7 @@ fn can_detect_election(history: &Epochs, view: &IndexView, entry: &Entry) -> boo
 /// Returns the offset at which the records of a segment's last epoch leave the history.
 ///
 /// Records that the history does not reach count as valid.
-fn valid_until(history: &Epochs, entry: &Entry) -> i64 {
+fn valid_until(history: &Epochs, entry: &Entry) -> Offset {
     let key = entry.key;
     match (history.range_of(key.last_epoch), history.first().zip(history.last())) {
         (Some(range), _) => range.end.clamp(key.start, key.end),
@@ -205,11 +205,11 @@ mod tests {
     #[test]
     fn a_checkpoint_entry_of_an_earlier_topic_is_ignored() {
         let view = archived(Origin::Plugin);
-        assert_eq!(BrokerState::from_checkpoints(epochs(&[(1, 0)]), Some(5000)).missing_facts(&view, None), []);
-        let moved = BrokerState::from_checkpoints(epochs(&[(1, 55)]), Some(55));
+        assert_eq!(BrokerState::from_checkpoints(epochs(&[(1, 0)]), Some(Offset(5000))).missing_facts(&view, None), []);
+        let moved = BrokerState::from_checkpoints(epochs(&[(1, 55)]), Some(Offset(55)));
         assert_eq!(
             moved.missing_facts(&view, None),
-            [PartitionFact::KafkaStart(LogStart { offset: 55, epoch: LeaderEpoch(1) })]
+            [PartitionFact::KafkaStart(LogStart { offset: Offset(55), epoch: LeaderEpoch(1) })]
         );
         assert_eq!(moved.missing_facts(&archived(Origin::Tier), None), []);
     }

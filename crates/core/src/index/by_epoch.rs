@@ -12,7 +12,7 @@ use std::{
 use coldlog_common::error::{Result, bail};
 use coldlog_format::{
     kafka::{
-        LeaderEpoch,
+        LeaderEpoch, Offset,
         epochs::{EpochStart, Epochs},
     },
     segment::{Entry, SegmentKey},
@@ -37,7 +37,7 @@ pub struct SegmentsByEpoch {
 
 /// A range of offsets that no segment contains.
 struct Gap {
-    offsets: Range<i64>,
+    offsets: Range<Offset>,
     /// The last leader epoch of the segment after the gap.
     following_epoch: LeaderEpoch,
 }
@@ -54,8 +54,8 @@ struct EpochRuns {
 /// A range of offsets that one segment supplies.
 #[derive(Clone, Copy)]
 struct Run {
-    start: i64,
-    end: i64,
+    start: Offset,
+    end: Offset,
     /// The segment's position in the view's copies.
     position: u32,
 }
@@ -102,7 +102,7 @@ impl SegmentsByEpoch {
         parts.sort_by_key(|part| part.start);
         let mut runs = Vec::<Run>::with_capacity(parts.len());
         let mut active = BinaryHeap::new();
-        let mut offset = 0;
+        let mut offset = Offset::ZERO;
         let mut parts = parts.into_iter().peekable();
         loop {
             while let Some(part) = parts.next_if(|part| part.start <= offset) {
@@ -149,7 +149,7 @@ impl SegmentsByEpoch {
     }
 
     /// Returns the segment that contains the offset under this epoch. Fails if a gap or a lost `.meta` could hide it.
-    pub fn find(&self, epoch: LeaderEpoch, offset: i64) -> Result<Option<SegmentMatch<'_>>> {
+    pub fn find(&self, epoch: LeaderEpoch, offset: Offset) -> Result<Option<SegmentMatch<'_>>> {
         match self.epochs.get(&epoch).and_then(|epoch| first_after(&epoch.runs, offset)) {
             Some(run) if run.start <= offset => Ok(Some(self.match_at(run.position))),
             _ => self.check_no_missing_data(epoch, offset, offset).map(|()| None),
@@ -158,7 +158,7 @@ impl SegmentsByEpoch {
 
     /// Returns the first later offset for which [`Self::find`] gives another result. That can be before the segment's
     /// end.
-    pub fn match_end(&self, epoch: LeaderEpoch, offset: i64) -> i64 {
+    pub fn match_end(&self, epoch: LeaderEpoch, offset: Offset) -> Offset {
         let run = self.epochs.get(&epoch).and_then(|epoch| first_after(&epoch.runs, offset));
         run.filter(|run| run.start <= offset).map_or(offset, |run| run.end)
     }
@@ -166,7 +166,7 @@ impl SegmentsByEpoch {
     /// Returns the first segment of this epoch, from `offset` on, that contains an abort marker.
     ///
     /// Fails if the search crosses a gap, because the gap could contain aborts.
-    pub fn find_with_aborts(&self, epoch: LeaderEpoch, offset: i64) -> Result<Option<SegmentMatch<'_>>> {
+    pub fn find_with_aborts(&self, epoch: LeaderEpoch, offset: Offset) -> Result<Option<SegmentMatch<'_>>> {
         let next = self.epochs.get(&epoch).and_then(|epoch| first_after(&epoch.with_aborts, offset));
         let searched_to = next.map(|run| run.start).or(self.highest(epoch)).unwrap_or(offset);
         self.check_no_missing_data(epoch, offset, searched_to.max(offset))?;
@@ -174,7 +174,7 @@ impl SegmentsByEpoch {
     }
 
     /// Returns the highest offset that is archived under this epoch.
-    pub fn highest(&self, epoch: LeaderEpoch) -> Option<i64> {
+    pub fn highest(&self, epoch: LeaderEpoch) -> Option<Offset> {
         Some(self.epochs.get(&epoch)?.runs.last()?.end - 1)
     }
 
@@ -196,7 +196,7 @@ impl SegmentsByEpoch {
     }
 
     /// Fails if a gap or a lost `.meta` affects the offsets from `first` to `last`, inclusive, under this epoch.
-    fn check_no_missing_data(&self, epoch: LeaderEpoch, first: i64, last: i64) -> Result<()> {
+    fn check_no_missing_data(&self, epoch: LeaderEpoch, first: Offset, last: Offset) -> Result<()> {
         // If the segment after a gap has an older epoch, an election replaced it, and the gap does not matter.
         let is_crossed =
             |gap: &&Gap| gap.following_epoch >= epoch && gap.offsets.start <= last && first < gap.offsets.end;
@@ -229,7 +229,7 @@ fn precedence(entry: &Entry) -> impl Ord + use<> {
     (entry.stored_at_ms, entry.key.last_epoch, entry.key)
 }
 
-fn first_after(runs: &[Run], offset: i64) -> Option<&Run> {
+fn first_after(runs: &[Run], offset: Offset) -> Option<&Run> {
     runs.get(runs.partition_point(|run| run.end <= offset))
 }
 
@@ -273,10 +273,19 @@ mod tests {
         ]);
         let found = [(0, 49), (0, 50), (0, 120), (0, 150), (1, 149), (1, 150), (1, 250)];
         let expected = [Some(0), Some(2), Some(2), Some(1), None, Some(2), None];
-        assert_eq!(found.map(|(epoch, offset)| number(table.find(LeaderEpoch(epoch), offset))), expected.map(Ok));
+        assert_eq!(
+            found.map(|(epoch, offset)| number(table.find(LeaderEpoch(epoch), Offset(offset)))),
+            expected.map(Ok)
+        );
         let asked = [(0, 0), (0, 100), (0, 150), (1, 149), (1, 150)];
-        assert_eq!(asked.map(|(epoch, offset)| table.match_end(LeaderEpoch(epoch), offset)), [50, 150, 200, 149, 250]);
-        assert_eq!([0, 1, 2].map(|epoch| table.highest(LeaderEpoch(epoch))), [Some(199), Some(249), None]);
+        assert_eq!(
+            asked.map(|(epoch, offset)| table.match_end(LeaderEpoch(epoch), Offset(offset))),
+            [50, 150, 200, 149, 250].map(Offset)
+        );
+        assert_eq!(
+            [0, 1, 2].map(|epoch| table.highest(LeaderEpoch(epoch))),
+            [Some(Offset(199)), Some(Offset(249)), None]
+        );
     }
 
     #[test]
@@ -284,10 +293,11 @@ mod tests {
         let table = table(&[(0..10, &[(0, 0)], true), (10..20, &[(0, 10)], false), (30..40, &[(0, 30)], true)]);
         let lost = Err(Kind::DataLoss);
         assert_eq!(
-            [19, 20, 29, 30].map(|offset| number(table.find(LeaderEpoch::ZERO, offset))),
+            [19, 20, 29, 30].map(|offset| number(table.find(LeaderEpoch::ZERO, Offset(offset)))),
             [Ok(Some(1)), lost, lost, Ok(Some(2))]
         );
-        let with_aborts = [0, 10, 30, 40].map(|offset| number(table.find_with_aborts(LeaderEpoch::ZERO, offset)));
+        let with_aborts =
+            [0, 10, 30, 40].map(|offset| number(table.find_with_aborts(LeaderEpoch::ZERO, Offset(offset))));
         assert_eq!(with_aborts, [Ok(Some(0)), lost, Ok(Some(2)), Ok(None)]);
     }
 
@@ -302,7 +312,8 @@ mod tests {
     fn a_lost_meta_fails_only_the_reads_that_need_it() {
         let whole = table(&[(0..10, &[(0, 0), (1, 3), (2, 6)], false), (10..20, &[(2, 10)], false)]);
         let table = SegmentsByEpoch::new(whole.view, whole.multi_epoch.into_keys().map(|key| (key, None)).collect());
-        let found = [(1, 4), (2, 7), (2, 10)].map(|(epoch, offset)| number(table.find(LeaderEpoch(epoch), offset)));
+        let found =
+            [(1, 4), (2, 7), (2, 10)].map(|(epoch, offset)| number(table.find(LeaderEpoch(epoch), Offset(offset))));
         assert_eq!(found, [Err(Kind::DataLoss), Err(Kind::DataLoss), Ok(Some(1))]);
     }
 }

@@ -4,7 +4,7 @@
 //! kind lacks. Readers therefore take those offsets from one kind only: from the other copies if they cover all of the
 //! offsets, and otherwise from the plugin's.
 
-use coldlog_format::segment::Origin;
+use coldlog_format::{kafka::Offset, segment::Origin};
 
 use super::{IndexView, Span, Visibility};
 
@@ -12,7 +12,7 @@ use super::{IndexView, Span, Visibility};
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct CleanedLog {
     /// The offset below which readers take only the plugin's copies, or 0 if there is no such offset.
-    pub plugin_only_until: i64,
+    pub plugin_only_until: Offset,
     /// True if that choice hides copies of other origins.
     pub hides_older_copies: bool,
 }
@@ -22,7 +22,7 @@ impl CleanedLog {
     pub(super) fn choose(
         candidates: &mut Vec<Span>,
         view: &IndexView,
-        deleted_until: Option<i64>,
+        deleted_until: Option<Offset>,
         visibility: Visibility,
     ) -> Self {
         let is_from_plugin = |span: &Span| span.entry.origin == Origin::Plugin;
@@ -30,14 +30,14 @@ impl CleanedLog {
         let plugin_end = candidates.iter().filter(|span| is_from_plugin(span)).map(|span| span.offsets.end).max();
         let Some(plugin_end) = plugin_end.max(deleted_until) else { return Self::default() };
         let cleaned_by_kafka = view.facts().kafka_cleaned_until(plugin_end);
-        let cleaned_until = cleaned_by_kafka.unwrap_or(0).max(view.version().cleaned_until);
+        let cleaned_until = cleaned_by_kafka.unwrap_or(Offset::ZERO).max(view.version().cleaned_until);
         let cleaned = &candidates[..candidates.partition_point(|span| span.offsets.start < cleaned_until)];
         if cleaned_by_kafka.is_none() && !cleaned.iter().any(is_from_plugin) {
             return Self::default();
         }
 
         let others = || cleaned.iter().filter(|span| !is_from_plugin(span)).map(|span| &span.offsets);
-        let first = cleaned.first().map_or(0, |span| span.offsets.start);
+        let first = cleaned.first().map_or(Offset::ZERO, |span| span.offsets.start);
         let others_end = others().fold(first, |end, next| if next.start <= end { end.max(next.end) } else { end });
         let has_others = others().next().is_some();
         let reads_plugin_copies = !has_others || others_end < cleaned_until && plugin_end >= cleaned_until;

@@ -10,7 +10,7 @@ use std::{
 
 use coldlog_format::{
     kafka::{
-        LeaderEpoch,
+        LeaderEpoch, Offset,
         epochs::{EpochStart, Epochs},
     },
     segment::{IndexName, LogStart, LogVersion, PartitionFact, SegmentKey},
@@ -21,7 +21,7 @@ use coldlog_format::{
 pub struct PartitionFacts {
     facts: BTreeSet<PartitionFact>,
     /// The offsets of the plain `start-` names, which carry no leader epoch.
-    plain_starts: BTreeSet<i64>,
+    plain_starts: BTreeSet<Offset>,
     /// The log starts from trims and retention, except those that another one supersedes.
     trims: Vec<LogStart>,
     /// Kafka's log starts, except those that another one supersedes.
@@ -32,7 +32,7 @@ pub struct PartitionFacts {
 /// The first offset and the predecessor of a leader epoch, as its facts record them.
 #[derive(Clone, Copy)]
 struct RecordedEpoch {
-    start: i64,
+    start: Offset,
     previous: Option<LeaderEpoch>,
 }
 
@@ -47,7 +47,7 @@ impl PartitionFacts {
             }
         }
         // A plain log start applies to every epoch unless a fact with the same offset limits it.
-        let mut trims: BTreeMap<i64, LeaderEpoch> =
+        let mut trims: BTreeMap<Offset, LeaderEpoch> =
             self.plain_starts.iter().map(|offset| (*offset, LeaderEpoch::MAX)).collect();
         let mut kafka_starts = BTreeMap::new();
         let mut epochs = BTreeMap::new();
@@ -108,7 +108,7 @@ impl PartitionFacts {
     }
 
     /// Returns the fact that limits the plain log start at this offset to certain leader epochs.
-    pub fn epoch_limit_of(&self, offset: i64) -> Option<LogStart> {
+    pub fn epoch_limit_of(&self, offset: Offset) -> Option<LogStart> {
         let bound = |epoch| PartitionFact::Trim(LogStart { offset, epoch });
         match self.facts.range(bound(LeaderEpoch::ZERO)..=bound(LeaderEpoch::MAX)).next_back() {
             Some(PartitionFact::Trim(start)) => Some(*start),
@@ -138,7 +138,7 @@ impl PartitionFacts {
 
     /// Returns the highest offset, up to `limit`, just below which the log cleaner removed records from a plugin
     /// segment.
-    pub fn kafka_cleaned_until(&self, limit: i64) -> Option<i64> {
+    pub fn kafka_cleaned_until(&self, limit: Offset) -> Option<Offset> {
         match self.facts.range(..=PartitionFact::KafkaCleaned(limit)).next_back() {
             Some(PartitionFact::KafkaCleaned(offset)) => Some(*offset),
             _ => None,
@@ -180,9 +180,9 @@ pub struct CurrentVersion {
     /// The version's number and source.
     pub version: LogVersion,
     /// The first offset of the version, or `None` if no writer has recorded it.
-    pub start: Option<i64>,
+    pub start: Option<Offset>,
     /// The offset below which the version's records come from one replica's cleaned log.
-    pub cleaned_until: i64,
+    pub cleaned_until: Offset,
     /// True if the version was begun but is not yet recorded as complete.
     pub is_partial: bool,
 }
@@ -190,7 +190,7 @@ pub struct CurrentVersion {
 /// Returns the first offset of a log with this epoch history.
 ///
 /// A log start covers records only up to its own epoch, so it stops at the first record of a later epoch.
-pub fn log_start_under(starts: &[LogStart], history: &Epochs) -> Option<i64> {
+pub fn log_start_under(starts: &[LogStart], history: &Epochs) -> Option<Offset> {
     let effective_offset = |start: &LogStart| {
         let later = history.entries().iter().find(|entry| entry.epoch > start.epoch);
         later.map_or(start.offset, |later| later.start.min(start.offset))
@@ -199,7 +199,7 @@ pub fn log_start_under(starts: &[LogStart], history: &Epochs) -> Option<i64> {
 }
 
 /// Drops each log start for which another has a higher offset and an epoch that is at least as high.
-fn without_superseded(epoch_by_offset: BTreeMap<i64, LeaderEpoch>) -> Vec<LogStart> {
+fn without_superseded(epoch_by_offset: BTreeMap<Offset, LeaderEpoch>) -> Vec<LogStart> {
     let mut starts: Vec<LogStart> = Vec::new();
     for (offset, epoch) in epoch_by_offset.into_iter().rev() {
         if starts.last().is_none_or(|higher| epoch > higher.epoch) {
@@ -237,28 +237,32 @@ mod tests {
     }
 
     fn trim(offset: i64, epoch: i32) -> IndexName {
-        IndexName::Fact(PartitionFact::Trim(LogStart { offset, epoch: LeaderEpoch(epoch) }))
+        IndexName::Fact(PartitionFact::Trim(LogStart { offset: Offset(offset), epoch: LeaderEpoch(epoch) }))
     }
 
     fn epoch(epoch: i32, start: i64, previous: Option<i32>) -> IndexName {
-        IndexName::Fact(PartitionFact::Epoch { epoch: LeaderEpoch(epoch), start, previous: previous.map(LeaderEpoch) })
+        IndexName::Fact(PartitionFact::Epoch {
+            epoch: LeaderEpoch(epoch),
+            start: Offset(start),
+            previous: previous.map(LeaderEpoch),
+        })
     }
 
     #[test]
     fn a_log_start_stops_at_the_first_record_of_a_later_epoch() {
-        let facts = facts(&[IndexName::Start(200), trim(200, 1), IndexName::Start(120), trim(120, 2)]);
+        let facts = facts(&[IndexName::Start(Offset(200)), trim(200, 1), IndexName::Start(Offset(120)), trim(120, 2)]);
         let start_under = |history| log_start_under(facts.trims(), &epochs(history));
-        assert_eq!(start_under(&[(1, 0), (2, 250)]), Some(200));
-        assert_eq!(start_under(&[(1, 0), (2, 100)]), Some(120));
-        assert_eq!(start_under(&[(1, 0), (3, 50)]), Some(50));
+        assert_eq!(start_under(&[(1, 0), (2, 250)]), Some(Offset(200)));
+        assert_eq!(start_under(&[(1, 0), (2, 100)]), Some(Offset(120)));
+        assert_eq!(start_under(&[(1, 0), (3, 50)]), Some(Offset(50)));
         assert_eq!(facts.effective_names().count(), 4);
     }
 
     #[test]
     fn a_plain_log_start_applies_to_every_epoch() {
-        let facts = facts(&[IndexName::Start(200), IndexName::Start(120), trim(120, 2)]);
-        assert_eq!(log_start_under(facts.trims(), &epochs(&[(7, 0)])), Some(200));
-        assert_eq!(facts.effective_names().collect::<Vec<_>>(), [IndexName::Start(200)]);
+        let facts = facts(&[IndexName::Start(Offset(200)), IndexName::Start(Offset(120)), trim(120, 2)]);
+        assert_eq!(log_start_under(facts.trims(), &epochs(&[(7, 0)])), Some(Offset(200)));
+        assert_eq!(facts.effective_names().collect::<Vec<_>>(), [IndexName::Start(Offset(200))]);
     }
 
     #[test]

@@ -8,7 +8,7 @@ use std::{cmp::Reverse, future::Future, ops::Range, sync::Arc};
 
 use coldlog_common::error::Result;
 use coldlog_format::{
-    kafka::{LeaderEpoch, epochs::Epochs},
+    kafka::{LeaderEpoch, Offset, epochs::Epochs},
     segment::{DeleteReason, Entry, LogStart, LogVersion, Origin},
 };
 use parking_lot::Mutex;
@@ -19,7 +19,7 @@ use super::{IndexView, Visibility, cleaned_log::CleanedLog, facts::log_start_und
 #[derive(Clone, Debug, PartialEq)]
 pub struct Span {
     /// The offsets, which may be only a part of the segment.
-    pub offsets: Range<i64>,
+    pub offsets: Range<Offset>,
     /// The segment's index entry.
     pub entry: Entry,
 }
@@ -43,13 +43,13 @@ pub struct Lineage {
     /// The choice of copies for the offsets that the log cleaner has compacted.
     pub cleaned_log: CleanedLog,
     /// The log start that a trim or retention has set.
-    pub trimmed_until: Option<i64>,
+    pub trimmed_until: Option<Offset>,
     /// Kafka's log start, if it was recorded.
-    pub kafka_start: Option<i64>,
+    pub kafka_start: Option<Offset>,
     /// The highest leader epoch whose archived records an unclean election has replaced.
     pub replaced_epoch: Option<LeaderEpoch>,
     /// The first offset that readers should find. If no span begins there, the log starts with a gap.
-    start: Option<i64>,
+    start: Option<Offset>,
 }
 
 /// The leader epochs that a segment's `.meta` records.
@@ -153,7 +153,7 @@ impl Lineage {
             }
             // Kafka's log start does not show why it moved, so copies of other origins remain as a backup.
             let log_start = trimmed_until.max(kafka_start.filter(|_| entry.origin == Origin::Plugin));
-            let start = entry.key.start.max(log_start.unwrap_or(0));
+            let start = entry.key.start.max(log_start.unwrap_or(Offset::ZERO));
             candidates.extend(end.filter(|end| *end > start).map(|end| Span { offsets: start..end, entry }));
         }
         candidates.sort_by_key(|span| span.offsets.start);
@@ -176,7 +176,7 @@ impl Lineage {
     }
 
     /// Returns the offset at which the log should start, which is below the first span if segments are missing.
-    fn expected_start(&self, view: &IndexView) -> Option<i64> {
+    fn expected_start(&self, view: &IndexView) -> Option<Offset> {
         let kafka_start = self.kafka_start;
         let Some(first) = self.spans.first().map(|span| span.offsets.start) else {
             return self.trimmed_until.max(kafka_start).max(end_of_expired(view, &self.history));
@@ -186,7 +186,7 @@ impl Lineage {
             view.version().start.max(self.trimmed_until).filter(|start| *start >= self.cleaned_log.plugin_only_until);
         let is_plugin_only = self.spans.iter().all(|span| span.entry.origin == Origin::Plugin);
         let recorded = recorded.filter(|recorded| !is_plugin_only || Some(*recorded) >= kafka_start);
-        let log_start = self.trimmed_until.max(kafka_start).unwrap_or(0);
+        let log_start = self.trimmed_until.max(kafka_start).unwrap_or(Offset::ZERO);
         let lost = view.lost_entries.first().map(|entry| entry.key.start.max(log_start));
         [Some(first), recorded, lost].into_iter().flatten().min()
     }
@@ -198,20 +198,20 @@ impl Lineage {
     }
 
     /// Returns the range from the log start to the end of the last span, or `None` if neither is known.
-    pub fn offsets(&self) -> Option<Range<i64>> {
+    pub fn offsets(&self) -> Option<Range<Offset>> {
         let start = self.start?;
         Some(start..self.spans.last().map_or(start, |span| span.offsets.end))
     }
 
     /// Returns the ranges within [`Self::offsets`] that no span covers.
-    pub fn gaps(&self) -> impl Iterator<Item = Range<i64>> {
+    pub fn gaps(&self) -> impl Iterator<Item = Range<Offset>> {
         let ends =
             self.offsets().map(|all| all.start).into_iter().chain(self.spans.iter().map(|span| span.offsets.end));
         ends.zip(&self.spans).map(|(end, next)| end..next.offsets.start).filter(|gap| !gap.is_empty())
     }
 
     /// Returns the spans from the one that contains `offset` up to the next gap.
-    pub fn contiguous_from(&self, offset: i64) -> impl Iterator<Item = &Span> {
+    pub fn contiguous_from(&self, offset: Offset) -> impl Iterator<Item = &Span> {
         let mut next = offset;
         self.spans[self.spans.partition_point(|span| span.offsets.end <= offset)..].iter().take_while(move |span| {
             let is_contiguous = span.offsets.start <= next;
@@ -221,8 +221,8 @@ impl Lineage {
     }
 
     /// Returns the first offset, at or after `offset`, that is neither archived nor trimmed.
-    pub fn complete_until(&self, offset: i64) -> i64 {
-        let offset = offset.max(self.trimmed_until.unwrap_or(0));
+    pub fn complete_until(&self, offset: Offset) -> Offset {
+        let offset = offset.max(self.trimmed_until.unwrap_or(Offset::ZERO));
         self.contiguous_from(offset).last().map_or(offset, |span| span.offsets.end)
     }
 }
@@ -230,7 +230,7 @@ impl Lineage {
 /// Returns the end of the segments that Kafka has deleted.
 ///
 /// Kafka deletes segments up to a minute before it checkpoints its log start.
-fn end_of_expired(view: &IndexView, history: &Epochs) -> Option<i64> {
+fn end_of_expired(view: &IndexView, history: &Epochs) -> Option<Offset> {
     let expired =
         view.tombstones().iter().filter(|gone| gone.reason == DeleteReason::Kafka && !view.is_deleted_by_kafka());
     let starts: Vec<_> = expired.map(|gone| LogStart { offset: gone.key.end, epoch: gone.key.last_epoch }).collect();
@@ -238,7 +238,7 @@ fn end_of_expired(view: &IndexView, history: &Epochs) -> Option<i64> {
 }
 
 /// Returns the end of the part of `offsets` that the history also assigns to `epoch`, if there is such a part.
-fn shared_until(history: &Epochs, epoch: LeaderEpoch, offsets: Range<i64>) -> Option<i64> {
+fn shared_until(history: &Epochs, epoch: LeaderEpoch, offsets: Range<Offset>) -> Option<Offset> {
     let range = history.range_of(epoch)?;
     let end = range.end.min(offsets.end);
     (end > range.start.max(offsets.start)).then_some(end)
@@ -304,7 +304,7 @@ where
 /// Chooses, at each offset, the candidate that reaches furthest. The candidates must be sorted by their start.
 fn select_spans(candidates: &[Span]) -> Vec<Span> {
     let mut spans = Vec::new();
-    let mut next = 0;
+    let mut next = Offset::ZERO;
     let mut rest = candidates;
     while let Some(first) = rest.first() {
         next = next.max(first.offsets.start);
@@ -332,11 +332,11 @@ mod tests {
     /// Resolves segments given by their offsets and their broker's history, and counts the `.meta` reads.
     async fn resolve(segments: &[(Range<i64>, History)], caller: History, start: Option<i64>) -> (Lineage, usize) {
         let entry_of = |(offsets, history): &(Range<i64>, History)| {
-            let contained = epochs(history).within(offsets.clone());
+            let contained = epochs(history).within(Offset(offsets.start)..Offset(offsets.end));
             Entry::example(offsets.clone(), contained.first().unwrap().epoch.0, contained.last().unwrap().epoch.0)
         };
         let mut view = IndexView::default();
-        view.add(segments.iter().map(entry_of).map(IndexName::Live).chain(start.map(IndexName::Start)));
+        view.add(segments.iter().map(entry_of).map(IndexName::Live).chain(start.map(Offset).map(IndexName::Start)));
         let reads = Cell::new(0);
         let epochs_of = |entry: Entry| {
             reads.set(reads.get() + 1);
@@ -353,7 +353,7 @@ mod tests {
 
     /// Returns the offsets of each span and the first offset of its segment.
     fn spans(lineage: &Lineage) -> Vec<(Range<i64>, i64)> {
-        lineage.spans.iter().map(|span| (span.offsets.clone(), span.entry.key.start)).collect()
+        lineage.spans.iter().map(|span| (span.offsets.start.0..span.offsets.end.0, span.entry.key.start.0)).collect()
     }
 
     const ONE: History = &[(0, 0)];
@@ -363,15 +363,18 @@ mod tests {
         let (lineage, reads) =
             resolve(&[(0..100, ONE), (50..200, ONE), (60..90, ONE), (300..400, ONE)], &[], None).await;
         assert_eq!(spans(&lineage), [(0..100, 0), (100..200, 50), (300..400, 300)]);
-        assert_eq!(lineage.gaps().map(|gap| (gap.start, gap.end)).collect::<Vec<_>>(), [(200, 300)]);
-        assert_eq!([0, 199, 250, 300].map(|offset| lineage.complete_until(offset)), [200, 200, 250, 400]);
+        assert_eq!(lineage.gaps().map(|gap| (gap.start.0, gap.end.0)).collect::<Vec<_>>(), [(200, 300)]);
+        assert_eq!(
+            [0, 199, 250, 300].map(|offset| lineage.complete_until(Offset(offset))),
+            [200, 200, 250, 400].map(Offset)
+        );
         assert_eq!(reads, 0);
     }
 
     #[tokio::test]
     async fn an_overlap_does_not_bring_trimmed_offsets_back() {
         let (lineage, _) = resolve(&[(0..100, ONE), (50..200, ONE)], &[], Some(100)).await;
-        assert_eq!((spans(&lineage), lineage.offsets()), (vec![(100..200, 50)], Some(100..200)));
+        assert_eq!((spans(&lineage), lineage.offsets()), (vec![(100..200, 50)], Some(Offset(100)..Offset(200))));
     }
 
     #[tokio::test]
@@ -391,7 +394,7 @@ mod tests {
     #[tokio::test]
     async fn replaced_records_do_not_count_as_archived_for_a_new_leader() {
         let (lineage, _) = resolve(&[(0..200, ONE)], &[(0, 0), (1, 150)], None).await;
-        assert_eq!(lineage.complete_until(0), 150);
+        assert_eq!(lineage.complete_until(Offset::ZERO), Offset(150));
     }
 
     #[tokio::test]
@@ -399,6 +402,6 @@ mod tests {
         let segments: [(_, History); 4] =
             [(0..10, &[(0, 0)]), (10..20, &[(1, 10)]), (20..30, &[(1, 20)]), (30..40, &[(1, 30), (2, 35)])];
         let (lineage, reads) = resolve(&segments, &[(2, 38)], None).await;
-        assert_eq!((lineage.complete_until(0), reads), (40, 1));
+        assert_eq!((lineage.complete_until(Offset::ZERO), reads), (Offset(40), 1));
     }
 }

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 
 use coldlog_common::error::{Kind, Result};
 use coldlog_format::{
-    kafka::PartitionId,
+    kafka::{Offset, PartitionId},
     segment::{DeleteReason, Entry, IndexName, Origin, StoredMeta, layout::DataName},
 };
 use futures::{StreamExt, TryStreamExt, stream};
@@ -17,21 +17,21 @@ use super::{IndexView, StoredObjects, objects::DataListing};
 
 const PARALLEL_READS: usize = 16;
 
-/// Returns the offset of the first entry, unless it is 0 or a deletion explains it. With no entry, it is `i64::MAX`.
-pub(super) fn unexplained_start(view: &IndexView) -> Option<i64> {
+/// Returns the offset of the first entry, unless it is 0 or a deletion explains it. With no entry, it is `Offset::MAX`.
+pub(super) fn unexplained_start(view: &IndexView) -> Option<Offset> {
     let facts = view.facts();
     if view.since_ms().is_none() || view.is_deleted() {
         return None;
     }
     let first_plugin_segment = view.plugin_segments().next();
     if first_plugin_segment.is_none() && facts.kafka_starts().is_empty() {
-        let first = view.live().next().map_or(i64::MAX, |entry| entry.key.start);
+        let first = view.live().next().map_or(Offset::MAX, |entry| entry.key.start);
         // If a start is recorded, lost entries already show as a gap.
-        let has_recorded_start = first < i64::MAX && (!facts.trims().is_empty() || view.version().start.is_some());
-        return (first > 0 && !has_recorded_start).then_some(first);
+        let has_recorded_start = first < Offset::MAX && (!facts.trims().is_empty() || view.version().start.is_some());
+        return (first > Offset::ZERO && !has_recorded_start).then_some(first);
     }
-    let first = first_plugin_segment.map_or(i64::MAX, |entry| entry.key.start);
-    let is_explained = first == 0
+    let first = first_plugin_segment.map_or(Offset::MAX, |entry| entry.key.start);
+    let is_explained = first == Offset::ZERO
         || facts.kafka_starts().iter().any(|start| start.offset >= first)
         || view
             .tombstones()
@@ -45,7 +45,7 @@ pub(super) async fn find(
     objects: &StoredObjects,
     partition: &PartitionId,
     view: &IndexView,
-    first: i64,
+    first: Offset,
 ) -> Result<Vec<Entry>> {
     let listings = objects.data_listings(partition).await?;
     let beside_data = IndexView::from_names(

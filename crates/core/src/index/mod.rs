@@ -32,7 +32,7 @@ pub use broker_state::BrokerState;
 pub use by_epoch::{SegmentMatch, SegmentsByEpoch};
 pub use catalog::ArchivedTopic;
 use coldlog_format::{
-    kafka::{LeaderEpoch, PartitionId, Topic, Uuid},
+    kafka::{LeaderEpoch, Offset, PartitionId, Topic, Uuid},
     segment::{IndexName, PartitionFact},
 };
 pub use facts::PartitionFacts;
@@ -86,7 +86,7 @@ impl Visibility {
             }
             // Clearing the version's start keeps segments that were deleted there from showing as a gap.
             Fact(PartitionFact::Version { version, cleaned_until, is_partial, .. }) if self.deleted => {
-                Some(Fact(PartitionFact::Version { version, start: i64::MAX, cleaned_until, is_partial }))
+                Some(Fact(PartitionFact::Version { version, start: Offset::MAX, cleaned_until, is_partial }))
             }
             name => Some(name),
         }

@@ -20,7 +20,7 @@ use coldlog_common::{
     runtime,
 };
 use coldlog_format::{
-    kafka::{LeaderEpoch, PartitionId, epochs::Epochs},
+    kafka::{LeaderEpoch, Offset, PartitionId, epochs::Epochs},
     segment::{Entry, IndexName, LogStart, Origin, PartitionFact, SegmentKey, StoreId, layout::Tree},
 };
 use coldlog_store::Filter;
@@ -70,7 +70,7 @@ struct ListingState {
     /// The names that were added to the view while the current listing ran. It is `None` between listings.
     added_during_listing: Option<Vec<IndexName>>,
     /// The offset below which the last search of the data found no segment with a lost index entry.
-    checked_below: Option<i64>,
+    checked_below: Option<Offset>,
 }
 
 struct ListingFailure {
@@ -457,7 +457,7 @@ fn has_marker(names: &[IndexName]) -> bool {
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct TailPosition {
     last_epoch: LeaderEpoch,
-    end: i64,
+    end: Offset,
 }
 
 fn tail_position(name: &IndexName) -> Option<TailPosition> {

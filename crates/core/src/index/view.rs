@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use coldlog_format::{
-    kafka::LeaderEpoch,
+    kafka::{LeaderEpoch, Offset},
     segment::{Entry, IndexName, LogStart, LogVersion, Origin, SegmentKey, Tombstone},
 };
 
@@ -151,13 +151,13 @@ impl IndexView {
     }
 
     /// Returns the tombstones of the segments whose first offset is `start`.
-    pub fn tombstones_starting_at(&self, start: i64) -> &[Tombstone] {
+    pub fn tombstones_starting_at(&self, start: Offset) -> &[Tombstone] {
         let from = self.tombstones.partition_point(|tombstone| tombstone.key.start < start);
         &self.tombstones[from..self.tombstones.partition_point(|tombstone| tombstone.key.start <= start)]
     }
 
     /// Returns the live segments whose first offset is `start`.
-    pub fn live_starting_at(&self, start: i64) -> impl Iterator<Item = &Entry> {
+    pub fn live_starting_at(&self, start: Offset) -> impl Iterator<Item = &Entry> {
         let from = self.copies.partition_point(|entry| entry.key.start < start);
         self.live_among(&self.copies[from..self.copies.partition_point(|entry| entry.key.start <= start)])
     }
@@ -261,11 +261,11 @@ mod tests {
     fn log_start_and_leader_epoch_never_decrease() {
         let mut view = IndexView::default();
         view.add([
-            IndexName::Start(9),
+            IndexName::Start(Offset(9)),
             IndexName::Leader(LeaderEpoch(4)),
-            IndexName::Start(3),
+            IndexName::Start(Offset(3)),
             IndexName::Leader(LeaderEpoch(2)),
         ]);
-        assert_eq!((view.facts().trims()[0].offset, view.leader_epoch()), (9, Some(LeaderEpoch(4))));
+        assert_eq!((view.facts().trims()[0].offset, view.leader_epoch()), (Offset(9), Some(LeaderEpoch(4))));
     }
 }

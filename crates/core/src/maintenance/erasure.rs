@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use coldlog_common::error::{Result, bail};
-use coldlog_format::segment::{DeleteReason, Entry, LogStart, LogVersion, Origin};
+use coldlog_format::{
+    kafka::Offset,
+    segment::{DeleteReason, Entry, LogStart, LogVersion, Origin},
+};
 
 use super::{
     delete::delete_all,
@@ -22,15 +25,15 @@ pub enum Erasure {
         number: u32,
         /// The segments of version `number` that end at or before this offset are erased too, because the plugin's
         /// copies have replaced them.
-        replaced_until: i64,
+        replaced_until: Offset,
     },
 }
 
 impl Erasure {
     /// Plans the erasure of the records before `offset`. Fails if Kafka still serves some of them, or if some are not
     /// archived yet.
-    pub fn before_offset(view: &IndexView, lineage: &Lineage, offset: i64) -> Result<Self> {
-        let end = lineage.offsets().map_or(0, |all| all.end);
+    pub fn before_offset(view: &IndexView, lineage: &Lineage, offset: Offset) -> Result<Self> {
+        let end = lineage.offsets().map_or(Offset::ZERO, |all| all.end);
         if offset > end {
             bail!(
                 Refused,
@@ -38,7 +41,7 @@ impl Erasure {
                  archived. Pass an offset up to {end}, or name other partitions with --partition"
             );
         }
-        let kafka_start = lineage.kafka_start.unwrap_or(0);
+        let kafka_start = lineage.kafka_start.unwrap_or(Offset::ZERO);
         let served = view.plugin_segments().find(|entry| entry.key.end > kafka_start && !view.is_deleted_by_kafka());
         if let Some(served_from) = served.map(|entry| entry.key.start.max(kafka_start)).filter(|from| *from < offset) {
             bail!(
@@ -57,7 +60,7 @@ impl Erasure {
         let is_replaced = number > current && cleaned_log.hides_older_copies;
         Self::LogVersions {
             number: number.min(current),
-            replaced_until: if is_replaced { cleaned_log.plugin_only_until } else { 0 },
+            replaced_until: if is_replaced { cleaned_log.plugin_only_until } else { Offset::ZERO },
         }
     }
 

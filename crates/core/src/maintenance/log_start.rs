@@ -7,7 +7,7 @@ use std::{cmp::Reverse, collections::BTreeSet, sync::Arc, time::Duration};
 
 use coldlog_common::error::Result;
 use coldlog_format::{
-    kafka::LeaderEpoch,
+    kafka::{LeaderEpoch, Offset},
     segment::{DeleteReason, Entry, IndexName, LogStart, Origin, PartitionFact, SegmentKey},
 };
 
@@ -22,7 +22,12 @@ pub(super) async fn purge_partition(archive: &Archive, partition: &Arc<Partition
 }
 
 /// Advances the log start on behalf of a leader. If a later leader takes over meanwhile, its records are not affected.
-pub async fn trim(archive: &Archive, partition: &Arc<Partition>, leader_epoch: LeaderEpoch, offset: i64) -> Result<()> {
+pub async fn trim(
+    archive: &Archive,
+    partition: &Arc<Partition>,
+    leader_epoch: LeaderEpoch,
+    offset: Offset,
+) -> Result<()> {
     let view = partition.fence(partition.view_within(Duration::ZERO).await?, leader_epoch).await?;
     if offset == IndexName::DELETED {
         return advance_log_start(archive, partition, LogStart::DELETED).await;
@@ -40,7 +45,7 @@ pub(super) async fn advance_log_start(archive: &Archive, partition: &Arc<Partiti
     let is_deletion = start == LogStart::DELETED;
     let is_superseded = partition.view().await?.facts().trims().iter().any(|it| it.includes(&start) && *it != start);
     let plain_start = IndexName::Start(start.offset);
-    if start.offset > 0 && !is_superseded {
+    if start.offset > Offset::ZERO && !is_superseded {
         // The plain log start alone would apply under every epoch, so the fact that limits its epochs is written first.
         let epoch_limit = (!is_deletion).then_some(IndexName::Fact(PartitionFact::Trim(start)));
         for name in epoch_limit.into_iter().chain([plain_start]).filter(|name| !partition.cached_view().contains(name))

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use coldlog_common::{error::Result, runtime};
 use coldlog_format::{
-    kafka::{LeaderEpoch, epochs::Epochs},
+    kafka::{LeaderEpoch, Offset, epochs::Epochs},
     segment::{LogVersion, PartitionFact},
 };
 
@@ -19,7 +19,7 @@ pub struct ReplicaState<'a> {
     /// The replica's leader epoch history.
     pub history: &'a Epochs,
     /// The first offset that the replica has on its disk.
-    pub local_start: i64,
+    pub local_start: Offset,
     /// The replica's leader epoch, if it is the leader. Leaders with earlier epochs are then fenced.
     pub leader_epoch: Option<LeaderEpoch>,
 }
@@ -29,9 +29,9 @@ pub struct TieringProgress {
     /// The archived segments that belong to the replica's history.
     pub archived: Arc<Lineage>,
     /// The offset up to which the archive has every record from the replica's local start.
-    pub tiered_until: i64,
+    pub tiered_until: Offset,
     /// The offset before which the replica may delete its local segments. It respects the policy's local retention.
-    pub deletable_until: i64,
+    pub deletable_until: Offset,
 }
 
 /// Returns how far the replica's log is archived. For a leader, it first records the leader's epoch and history.
@@ -52,7 +52,7 @@ pub async fn tiering_progress(
                 .record_fact(PartitionFact::Version {
                     version: LogVersion::FIRST,
                     start: local_start,
-                    cleaned_until: 0,
+                    cleaned_until: Offset::ZERO,
                     is_partial: false,
                 })
                 .await?;
@@ -64,7 +64,7 @@ pub async fn tiering_progress(
     let keep = archive.setup.policy(&partition.id.topic).keep_local;
     let mut deletable_until = tiered_until;
     if keep.is_set() {
-        let unneeded = lasting.trimmed_until.unwrap_or(0).max(local_start);
+        let unneeded = lasting.trimmed_until.unwrap_or(Offset::ZERO).max(local_start);
         let local = &lasting.spans[lasting.spans.partition_point(|span| span.offsets.end <= local_start)..];
         deletable_until = first_retained_offset(local, partition.cached_view().facts(), keep, runtime::now_ms())
             .max(unneeded)

@@ -10,7 +10,7 @@ use coldlog_common::{
     runtime,
 };
 use coldlog_format::{
-    kafka::PartitionId,
+    kafka::{Offset, PartitionId},
     segment::{Entry, IndexName, Origin, StoredMeta, Tombstone, layout::Tree},
 };
 use futures::{StreamExt, TryStreamExt, stream};
@@ -82,7 +82,7 @@ fn unpaired_objects(inventory: &Inventory, added: &[Entry]) -> Vec<DataObject> {
 }
 
 /// Returns true if a segment contains the offset, or if a deletion explains why none does.
-pub(super) fn is_accounted_for(view: &IndexView, offset: i64) -> bool {
+pub(super) fn is_accounted_for(view: &IndexView, offset: Offset) -> bool {
     let mut log_starts = view.facts().trims().iter().chain(view.facts().kafka_starts());
     log_starts.any(|start| start.offset > offset)
         || !view.tombstones_starting_at(offset).is_empty()

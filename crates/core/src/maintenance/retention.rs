@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use coldlog_common::{error::Result, runtime};
 use coldlog_format::{
-    kafka::{LeaderEpoch, epochs::Epochs},
+    kafka::{LeaderEpoch, Offset, epochs::Epochs},
     segment::{LogStart, Origin},
 };
 
@@ -29,7 +29,7 @@ pub(super) async fn enforce(
     }
     // The log start applies to every reader, so it must stay below the plugin's segments, whose retention is Kafka's.
     let plugin_start =
-        view.live().find(|entry| entry.origin == Origin::Plugin).map_or(i64::MAX, |entry| entry.key.start);
+        view.live().find(|entry| entry.origin == Origin::Plugin).map_or(Offset::MAX, |entry| entry.key.start);
     let lineage = reader.lineage(partition, view.clone(), &Epochs::default()).await?;
     // Hidden copies count too, because Kafka may delete the plugin's copies that replace them long before they expire.
     let replaced = view.live().filter(|entry| lineage.is_replaced(entry));
@@ -50,7 +50,7 @@ pub(super) fn first_retained_offset(
     facts: &PartitionFacts,
     limits: RetentionLimits,
     now_ms: i64,
-) -> i64 {
+) -> Offset {
     let mut remaining: u64 = spans.iter().map(|span| span.entry.size).sum();
     let is_expired = |Span { entry, .. }: &&Span| {
         let newest = if entry.max_timestamp < 0 { entry.stored_at_ms } else { entry.max_timestamp };
@@ -59,7 +59,7 @@ pub(super) fn first_retained_offset(
         limits.age.is_some_and(|age| now_ms.saturating_sub(newest) > age.as_millis() as i64)
             || limits.bytes.is_some_and(|bytes| remaining >= bytes)
     };
-    spans.iter().take_while(is_expired).last().map_or(0, |span| span.offsets.end)
+    spans.iter().take_while(is_expired).last().map_or(Offset::ZERO, |span| span.offsets.end)
 }
 
 #[cfg(test)]
@@ -73,8 +73,8 @@ mod tests {
     /// Returns the first retained offset at time 100, for segments of 100 offsets and 1000 bytes each.
     fn retained_from(timestamps: &[i64], age_ms: Option<u64>, bytes: Option<u64>) -> i64 {
         let span = |(position, &max_timestamp): (i64, &i64)| {
-            let offsets = position * 100..position * 100 + 100;
-            Span { entry: Entry { max_timestamp, stored_at_ms: 90, ..Entry::example(offsets.clone(), 0, 0) }, offsets }
+            let example = Entry::example(position * 100..position * 100 + 100, 0, 0);
+            Span { entry: Entry { max_timestamp, stored_at_ms: 90, ..example }, offsets: example.key.offsets() }
         };
         let spans: Vec<Span> = (0..).zip(timestamps).map(span).collect();
         first_retained_offset(
@@ -83,6 +83,7 @@ mod tests {
             RetentionLimits { age: age_ms.map(Duration::from_millis), bytes },
             100,
         )
+        .0
     }
 
     #[test]

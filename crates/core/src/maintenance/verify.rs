@@ -7,7 +7,7 @@ use coldlog_common::{
     runtime::blocking,
 };
 use coldlog_format::{
-    kafka::{PartitionId, epochs::Epochs},
+    kafka::{Offset, PartitionId, epochs::Epochs},
     segment::{Entry, IndexName, LogScanner, Origin, PartitionFact, ScanResult, SegmentMeta, StoredMeta, layout},
 };
 use coldlog_store::Store;
@@ -27,7 +27,7 @@ pub struct Problem {
     /// The category of the problem.
     pub kind: ProblemKind,
     /// The affected offsets, if they are known.
-    pub offsets: Option<Range<i64>>,
+    pub offsets: Option<Range<Offset>>,
     /// A description for the operator.
     pub detail: String,
     /// A fact that fixes the problem when it is recorded.
@@ -369,6 +369,11 @@ fn classify(error: Error) -> CheckFailure {
     CheckFailure { kind, error }
 }
 
-fn problem(partition: &PartitionId, kind: ProblemKind, offsets: Option<Range<i64>>, detail: impl ToString) -> Problem {
+fn problem(
+    partition: &PartitionId,
+    kind: ProblemKind,
+    offsets: Option<Range<Offset>>,
+    detail: impl ToString,
+) -> Problem {
     Problem { partition: partition.clone(), kind, offsets, detail: detail.to_string(), fix: None }
 }

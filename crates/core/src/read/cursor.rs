@@ -3,7 +3,7 @@
 use std::{ops::Range, sync::Arc};
 
 use coldlog_common::error::{Result, bail};
-use coldlog_format::kafka::epochs::Epochs;
+use coldlog_format::kafka::{Offset, epochs::Epochs};
 
 use super::{Batch, FetchQuery, FetchedBatch, Reader};
 use crate::index::{Lineage, Partition};
@@ -17,12 +17,12 @@ pub struct Selection {
     /// The partition's lineage at the time when the range was chosen.
     pub lineage: Arc<Lineage>,
     /// The offsets to read.
-    pub offsets: Range<i64>,
+    pub offsets: Range<Offset>,
 }
 
 impl Selection {
     /// Returns the gaps that overlap the range.
-    pub fn gaps(&self) -> impl Iterator<Item = Range<i64>> {
+    pub fn gaps(&self) -> impl Iterator<Item = Range<Offset>> {
         self.lineage.gaps().filter(|gap| gap.start < self.offsets.end && gap.end > self.offsets.start)
     }
 }
@@ -32,16 +32,16 @@ pub struct Cursor<'a> {
     reader: &'a Arc<Reader>,
     selection: &'a Selection,
     committed: bool,
-    gaps: Vec<Range<i64>>,
-    offset: i64,
+    gaps: Vec<Range<Offset>>,
+    offset: Offset,
     /// The offset at which the cursor stopped because the outcome of the transaction there is not archived.
-    pub undecided_at: Option<i64>,
+    pub undecided_at: Option<Offset>,
 }
 
 /// Consecutive batches from one segment.
 pub struct BatchRange {
     /// The offsets of the selection that the batches cover.
-    pub offsets: Range<i64>,
+    pub offsets: Range<Offset>,
     /// The batches. The first and the last may contain records outside the selection.
     pub batches: Vec<FetchedBatch>,
 }

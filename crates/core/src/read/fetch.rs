@@ -3,7 +3,10 @@
 use std::{collections::HashMap, ops::Range, sync::Arc, time::Duration};
 
 use coldlog_common::error::{Error, Kind, Result, bail};
-use coldlog_format::{kafka::epochs::Epochs, segment::TransactionOutcome};
+use coldlog_format::{
+    kafka::{Offset, epochs::Epochs},
+    segment::TransactionOutcome,
+};
 
 use super::{
     Batch, MAX_RESTARTS, Reader, batches::BatchReader, miss::ReadMiss, outcomes::OutcomeFinder, too_many_restarts,
@@ -16,7 +19,7 @@ pub const MAX_VIEW_AGE: Duration = Duration::from_secs(5);
 /// The parameters of a fetch.
 pub struct FetchQuery<'a> {
     /// The offset to read from. The first batch may begin before it.
-    pub offset: i64,
+    pub offset: Offset,
     /// The size limit for all batches together. The first batch is returned even if it is larger.
     pub max_bytes: usize,
     /// True to stop before a transaction whose outcome is unknown.
@@ -31,7 +34,7 @@ pub struct FetchResult {
     /// Consecutive batches from one segment, including control batches and aborted batches.
     pub batches: Vec<FetchedBatch>,
     /// The offset at which the next fetch continues.
-    pub next_offset: i64,
+    pub next_offset: Offset,
     /// The aborted transactions that have records in `batches`.
     pub aborted: Vec<AbortedTransaction>,
     /// True if the fetch stopped because the transaction at `next_offset` has no known outcome.
@@ -39,7 +42,7 @@ pub struct FetchResult {
     /// True if that outcome lies in or beyond a gap, so that waiting for new segments would never reveal it.
     pub is_outcome_behind_gap: bool,
     /// The range of offsets that the archive has for the partition.
-    pub archived: Range<i64>,
+    pub archived: Range<Offset>,
     /// True if any segment that was read is stored encrypted.
     pub is_encrypted: bool,
 }
@@ -58,7 +61,7 @@ pub struct AbortedTransaction {
     /// The id of the transaction's producer.
     pub producer_id: i64,
     /// The base offset of the transaction's first batch in this fetch.
-    pub first_offset: i64,
+    pub first_offset: Offset,
 }
 
 impl Reader {
@@ -93,7 +96,7 @@ impl Reader {
     }
 
     /// Returns the offset after the batch that contains `offset`, regardless of the outcome of its transaction.
-    pub async fn batch_end(self: &Arc<Self>, partition: &Arc<Partition>, offset: i64) -> Result<i64> {
+    pub async fn batch_end(self: &Arc<Self>, partition: &Arc<Partition>, offset: Offset) -> Result<Offset> {
         let query = FetchQuery { offset, max_bytes: 1, committed: false, history: &Epochs::default() };
         Ok(self.fetch(partition, &query).await?.next_offset)
     }

@@ -19,7 +19,7 @@ use std::{sync::Arc, time::Duration};
 pub use batches::Batch;
 use coldlog_common::error::{Error, Kind, Result};
 use coldlog_format::{
-    kafka::epochs::Epochs,
+    kafka::{Offset, epochs::Epochs},
     segment::{Entry, StoredMeta},
 };
 pub use cursor::{BatchRange, Cursor, Selection};
@@ -64,7 +64,7 @@ impl Reader {
         self: &Arc<Self>,
         partition: &Arc<Partition>,
         history: &Epochs,
-        from: i64,
+        from: Offset,
     ) -> Result<Arc<Lineage>> {
         let requested_at = Instant::now();
         let lineage = self.lineage(partition, partition.view_within(Duration::ZERO).await?, history).await?;

@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use coldlog_common::error::Result;
-use coldlog_format::segment::{LogScanner, TransactionOutcome, Transactions};
+use coldlog_format::{
+    kafka::Offset,
+    segment::{LogScanner, TransactionOutcome, Transactions},
+};
 
 use super::{Reader, SegmentReader, batches::BatchReader};
 use crate::{
@@ -29,7 +32,7 @@ enum Markers {
 }
 
 impl Markers {
-    fn outcome(&self, producer_id: i64, offset: i64) -> Option<TransactionOutcome> {
+    fn outcome(&self, producer_id: i64, offset: Offset) -> Option<TransactionOutcome> {
         match self {
             Self::WholeSegment(log) => log.meta().transactions.outcome(producer_id, offset),
             Self::BeforeDivergence(transactions) => transactions.outcome(producer_id, offset),
@@ -44,7 +47,7 @@ impl<'a> OutcomeFinder<'a> {
 
     /// Returns the outcome of the producer's transaction at `offset`, or `None` if a gap or the archive's end comes
     /// first.
-    pub async fn find(&mut self, producer_id: i64, offset: i64) -> Result<Option<TransactionOutcome>> {
+    pub async fn find(&mut self, producer_id: i64, offset: Offset) -> Result<Option<TransactionOutcome>> {
         let lineage = self.lineage;
         let mut spans = lineage.contiguous_from(offset);
         let Some(first) = spans.next() else { return Ok(None) };

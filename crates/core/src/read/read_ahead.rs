@@ -213,7 +213,7 @@ impl SequentialReader {
 mod tests {
     use std::collections::HashSet;
 
-    use coldlog_format::kafka::{Topic, Uuid};
+    use coldlog_format::kafka::{Offset, Topic, Uuid};
 
     use super::*;
 
@@ -243,7 +243,7 @@ mod tests {
         for position in positions.take(read - 1) {
             missed += usize::from(!loaded.contains(&(position.entry.key, position.block)));
             reader.advance(position, reader.steps_to(position).unwrap(), now);
-            let successor = |key: &SegmentKey| (key.end < 8000).then(|| segment(key.end / 1000, blocks));
+            let successor = |key: &SegmentKey| (key.end < Offset(8000)).then(|| segment(key.end.0 / 1000, blocks));
             reader.load_ahead(MAX_WINDOW_BLOCKS, successor, |entry, range| {
                 requests.push(range.len() as u32);
                 assert!(range.into_iter().all(|block| loaded.insert((entry.key, block))), "loaded twice");

@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, num::NonZeroUsize, sync::Arc};
 use coldlog_common::error::Result;
 use coldlog_format::{
     kafka::{
-        PartitionId, records,
+        Offset, PartitionId, records,
         snapshot::{self, OpenTransaction},
     },
     segment::{SegmentKey, Transactions},
@@ -26,7 +26,7 @@ const PARALLEL_OPENS: usize = 16;
 const MAX_CACHED_PARTITIONS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
 
 /// The first readable offset of each open transaction, by producer id.
-type OpenTransactions = BTreeMap<i64, i64>;
+type OpenTransactions = BTreeMap<i64, Offset>;
 
 /// The latest checkpoint of each partition. It also lets a call continue where one that timed out has stopped.
 pub(super) struct StableCheckpoints(Mutex<LruCache<PartitionId, Checkpoint>>);
@@ -40,8 +40,8 @@ impl Default for StableCheckpoints {
 /// The transactions that remain open after the offsets from `start` to `end`.
 #[derive(Clone)]
 struct Checkpoint {
-    start: i64,
-    end: i64,
+    start: Offset,
+    end: Offset,
     /// The segment that supplies the last of those offsets.
     segment: SegmentKey,
     open: OpenTransactions,
@@ -50,7 +50,7 @@ struct Checkpoint {
 impl Checkpoint {
     /// Returns how many spans the checkpoint covers, or `None` if an election, a filled gap or a new log start voids
     /// it.
-    fn spans_covered(&self, spans: &[Span], start: i64) -> Option<usize> {
+    fn spans_covered(&self, spans: &[Span], start: Offset) -> Option<usize> {
         let last = spans.binary_search_by_key(&self.end, |span| span.offsets.end).ok()?;
         let is_current = spans[last].entry.key == self.segment
             && self.start <= start
@@ -62,8 +62,8 @@ impl Checkpoint {
 impl Reader {
     /// Returns the first offset after the last gap whose transaction has no archived outcome, or else the archive's
     /// end.
-    pub async fn last_stable_offset(self: &Arc<Self>, partition: &Arc<Partition>, lineage: &Lineage) -> Result<i64> {
-        let Some(archived) = lineage.offsets() else { return Ok(0) };
+    pub async fn last_stable_offset(self: &Arc<Self>, partition: &Arc<Partition>, lineage: &Lineage) -> Result<Offset> {
+        let Some(archived) = lineage.offsets() else { return Ok(Offset::ZERO) };
         let start = lineage.gaps().last().map_or(archived.start, |gap| gap.end);
         let spans = &lineage.spans[lineage.spans.partition_point(|span| span.offsets.end <= start)..];
 
@@ -93,7 +93,7 @@ impl Reader {
         partition: &Arc<Partition>,
         lineage: &Lineage,
         spans: &[Span],
-        start: i64,
+        start: Offset,
     ) -> Result<Option<(usize, OpenTransactions)>> {
         for position in (spans.len().saturating_sub(SNAPSHOT_SEARCH_SEGMENTS)..spans.len()).rev() {
             let log = self.open(partition, &spans[position].entry.key).await?;

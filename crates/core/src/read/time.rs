@@ -4,7 +4,7 @@ use std::{num::NonZeroUsize, ops::Range, sync::Arc};
 
 use coldlog_common::{error::Result, runtime::blocking};
 use coldlog_format::{
-    kafka::{PartitionId, batch::NO_TIMESTAMP, epochs::Epochs, records},
+    kafka::{Offset, PartitionId, batch::NO_TIMESTAMP, epochs::Epochs, records},
     segment::SegmentKey,
 };
 use lru::LruCache;
@@ -18,11 +18,11 @@ const MAX_CACHED_SEGMENTS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
 /// The record that a search by timestamp found.
 pub struct TimedOffset {
     /// The record's offset.
-    pub offset: i64,
+    pub offset: Offset,
     /// The record's timestamp.
     pub timestamp: i64,
     /// The gap just before the record, if there is one. A missing record in it may have been the true result.
-    pub after_gap: Option<Range<i64>>,
+    pub after_gap: Option<Range<Offset>>,
     /// True if the record's segment is stored encrypted.
     pub is_encrypted: bool,
 }
@@ -34,7 +34,7 @@ pub(super) struct ScannedTimes(Mutex<LruCache<SpanKey, i64>>);
 struct SpanKey {
     partition: PartitionId,
     segment: SegmentKey,
-    offsets: Range<i64>,
+    offsets: Range<Offset>,
 }
 
 impl Default for ScannedTimes {
@@ -45,7 +45,7 @@ impl Default for ScannedTimes {
 
 /// The result of searching some batches for a timestamp.
 enum SearchResult {
-    Found { offset: i64, timestamp: i64 },
+    Found { offset: Offset, timestamp: i64 },
     AllOlder { newest: i64 },
 }
 
@@ -59,7 +59,7 @@ impl Reader {
     ) -> Result<Option<TimedOffset>> {
         for _ in 0..MAX_RESTARTS {
             let cached = self.lineage(partition, partition.view().await?, history).await?;
-            let from = cached.offsets().map_or(0, |offsets| offsets.start);
+            let from = cached.offsets().map_or(Offset::ZERO, |offsets| offsets.start);
             let lineage = self.current_lineage(partition, history, from).await?;
             match self.search(partition, &lineage, timestamp).await {
                 Err(error) if ReadMiss::SegmentGone.caused(&error) => {}
@@ -133,7 +133,7 @@ async fn search_span(log: SegmentReader, span: &Span, target_time: i64, from_sta
     Ok(SearchResult::AllOlder { newest })
 }
 
-fn search_batch(Batch { header, bytes }: &Batch, offsets: Range<i64>, target_time: i64) -> Result<SearchResult> {
+fn search_batch(Batch { header, bytes }: &Batch, offsets: Range<Offset>, target_time: i64) -> Result<SearchResult> {
     let mut search = SearchResult::AllOlder { newest: NO_TIMESTAMP };
     records::for_each(header, bytes, |record| {
         if let SearchResult::AllOlder { newest } = search

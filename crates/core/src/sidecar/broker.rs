@@ -12,7 +12,7 @@ use coldlog_common::{
     runtime,
     runtime::blocking,
 };
-use coldlog_format::kafka::{ClusterId, PartitionId, Uuid};
+use coldlog_format::kafka::{ClusterId, Offset, PartitionId, Uuid};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -114,7 +114,7 @@ impl Broker {
     }
 
     /// Returns a partition's log start offset, as the plugin last reported it.
-    pub fn log_start(&self, id: &PartitionId) -> Option<i64> {
+    pub fn log_start(&self, id: &PartitionId) -> Option<Offset> {
         self.snapshots().iter().filter_map(|snapshot| snapshot.replicas.get(id)?.log_start).max()
     }
 

@@ -7,7 +7,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use coldlog_common::runtime;
-use coldlog_format::kafka::epochs::Epochs;
+use coldlog_format::kafka::{Offset, epochs::Epochs};
 use tokio::time::{Instant, timeout_at};
 
 use super::lag::{LagMeasurement, LocalReplica, STEP_TIMEOUT, cached_lineage};
@@ -71,7 +71,10 @@ impl FlushTracker<'_> {
                     }
                 }
                 if range.start < range.end {
-                    end_offsets.entry(id).and_modify(|end: &mut i64| *end = range.end.max(*end)).or_insert(range.end);
+                    end_offsets
+                        .entry(id)
+                        .and_modify(|end: &mut Offset| *end = range.end.max(*end))
+                        .or_insert(range.end);
                 }
             }
             flush.remaining.retain(|range| range.start < range.end);
@@ -116,7 +119,7 @@ fn shrink_range(range: &mut UnflushedRange, replica: &LocalReplica, since_ms: i6
         }
     }
     if let Some(archived) = replica.archived.as_ref().filter(|_| replica.is_listed_since_flush) {
-        range.start = archived.complete_until(range.start.max(replica.dir.log_start.unwrap_or(0)));
+        range.start = archived.complete_until(range.start.max(replica.dir.log_start.unwrap_or(Offset::ZERO)));
     }
     let segments = replica.unarchived_segments().into_iter().filter(|segment| segment.offsets.start < range.end);
     range.bytes = segments.map(|segment| segment.bytes).sum();
@@ -147,13 +150,18 @@ mod tests {
             path: "t-0".into(),
             id: PartitionId { topic: Topic::new("t").unwrap(), topic_id: Uuid::ZERO, number: 0 },
             history: Epochs::default(),
-            high_watermark: Some(high_watermark),
+            high_watermark: Some(Offset(high_watermark)),
             high_watermark_ms: 5000,
             compacted: false,
             log_start: None,
             segments: bases
                 .iter()
-                .map(|&base_offset| SegmentFile { base_offset, size: 10, modified_ms: 0, inode: 0 })
+                .map(|&base_offset| SegmentFile {
+                    base_offset: Offset(base_offset),
+                    size: 10,
+                    modified_ms: 0,
+                    inode: 0,
+                })
                 .collect(),
         };
         LocalReplica { dir, is_enabled: true, archived: Some(archived), is_listed_since_flush: true }
@@ -164,7 +172,7 @@ mod tests {
     async fn remaining(later: LocalReplica, has_newer_checkpoint: bool) -> (i64, i64, u64) {
         let mut range = closed_ranges(&[], [replica(&[0, 100, 200], 150, &[]).await].iter()).next().unwrap();
         shrink_range(&mut range, &later, if has_newer_checkpoint { 0 } else { 5000 });
-        (range.start, range.end, range.bytes)
+        (range.start.0, range.end.0, range.bytes)
     }
 
     #[tokio::test]
@@ -180,7 +188,7 @@ mod tests {
         assert_eq!(remaining(replica(&[200], 200, &[(0, 50), (100, 200)]).await, true).await, (50, 200, 0));
         assert_eq!(remaining(replica(&[0, 100, 200], 200, &[(100, 200)]).await, true).await, (0, 200, 10));
         let mut trimmed = replica(&[100, 200], 200, &[(100, 200)]).await;
-        trimmed.dir.log_start = Some(100);
+        trimmed.dir.log_start = Some(Offset(100));
         assert_eq!(remaining(trimmed, true).await, (200, 200, 0));
         assert_eq!(remaining(replica(&[100, 200], 200, &[(100, 200)]).await, true).await, (0, 200, 0));
     }
@@ -189,7 +197,7 @@ mod tests {
     async fn a_flush_covers_a_replica_that_just_moved_and_ignores_stale_listings() {
         let previous = [replica(&[0, 100, 200], 200, &[(0, 100)]).await.report()];
         assert_eq!(
-            closed_ranges(&previous, [].iter()).map(|range| (range.start, range.end)).collect::<Vec<_>>(),
+            closed_ranges(&previous, [].iter()).map(|range| (range.start.0, range.end.0)).collect::<Vec<_>>(),
             [(100, 200)]
         );
         let stale = LocalReplica { is_listed_since_flush: false, ..replica(&[0, 100, 200], 200, &[(0, 200)]).await };
@@ -200,6 +208,9 @@ mod tests {
     async fn lag_counts_only_closed_committed_unarchived_offsets() {
         let report = replica(&[0, 100, 200, 300, 400], 399, &[(0, 150), (200, 300)]).await.report();
         let lag = report.lag.unwrap();
-        assert_eq!((lag.offsets, lag.bytes, report.unarchived_from, report.unarchived_bytes), (50, 10, 150, 30));
+        assert_eq!(
+            (lag.offsets, lag.bytes, report.unarchived_from, report.unarchived_bytes),
+            (50, 10, Offset(150), 30)
+        );
     }
 }

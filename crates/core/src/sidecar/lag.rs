@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, ops::Range, path::PathBuf, sync::Arc, time::Dur
 use coldlog_api::v1;
 use coldlog_common::{error::Error, runtime};
 use coldlog_format::{
-    kafka::{PartitionId, epochs::Epochs},
+    kafka::{Offset, PartitionId, epochs::Epochs},
     segment::Origin,
 };
 use futures::{StreamExt, TryFutureExt, stream};
@@ -65,7 +65,7 @@ pub struct LocalReplica {
 /// A closed segment that is not known to be fully archived.
 pub struct UnarchivedSegment {
     /// The segment's offsets, from the first that is not known to be archived.
-    pub offsets: Range<i64>,
+    pub offsets: Range<Offset>,
     pub bytes: u64,
     modified_ms: i64,
 }
@@ -172,17 +172,17 @@ pub async fn cached_lineage(
 
 impl LocalReplica {
     /// Returns the first offset that the broker has and has not deleted.
-    pub fn start_offset(&self) -> i64 {
-        self.dir.segments.first().map(|first| first.base_offset).max(self.dir.log_start).unwrap_or(0)
+    pub fn start_offset(&self) -> Offset {
+        self.dir.segments.first().map(|first| first.base_offset).max(self.dir.log_start).unwrap_or(Offset::ZERO)
     }
 
     /// Returns true if all offsets before `end` are committed, or if there is no checkpoint of the high watermark.
-    pub fn is_committed(&self, end: i64) -> bool {
+    pub fn is_committed(&self, end: Offset) -> bool {
         self.dir.high_watermark.is_none_or(|high_watermark| end <= high_watermark)
     }
 
     /// Returns the first local offset, at or after `offset`, that is not known to be archived.
-    fn first_unarchived(&self, offset: i64) -> i64 {
+    fn first_unarchived(&self, offset: Offset) -> Offset {
         let offset = offset.max(self.start_offset());
         self.archived.as_ref().map_or(offset, |archived| archived.complete_until(offset))
     }
@@ -190,7 +190,7 @@ impl LocalReplica {
     /// Returns the closed segments that are not known to be fully archived, whether or not they are committed.
     pub fn unarchived_segments(&self) -> Vec<UnarchivedSegment> {
         let mut unarchived = Vec::new();
-        let mut from = i64::MIN;
+        let mut from = Offset::MIN;
         for (segment, next) in self.dir.segments.iter().zip(self.dir.segments.iter().skip(1)) {
             if from <= segment.base_offset {
                 from = self.first_unarchived(segment.base_offset);
@@ -213,7 +213,7 @@ impl LocalReplica {
             lag.age_ms = lag.age_ms.max(now_ms.saturating_sub(segment.modified_ms).max(0) as u64);
         }
         let active = self.dir.segments.last();
-        let active_segment_start = active.map_or(0, |active| active.base_offset);
+        let active_segment_start = active.map_or(Offset::ZERO, |active| active.base_offset);
         // Part of the active segment may be archived, if another replica has rolled its log later.
         let tail_start = self.first_unarchived(active_segment_start);
         let has_tail = tail_start == active_segment_start || self.dir.high_watermark.is_none_or(|end| tail_start < end);

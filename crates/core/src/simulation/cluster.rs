@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc, time::Duration};
 use bytes::Bytes;
 use coldlog_common::error::{Error, Kind, Result};
 use coldlog_format::{
-    kafka::{ClusterId, LeaderEpoch, PartitionId, Topic, Uuid, batch::crc32c, epochs::Epochs},
+    kafka::{ClusterId, LeaderEpoch, Offset, PartitionId, Topic, Uuid, batch::crc32c, epochs::Epochs},
     segment::{BrokerMetadata, IndexFiles, Keyring, Origin, SegmentKey},
 };
 use coldlog_store::{Location, StoreSettings};
@@ -138,7 +138,7 @@ impl Cluster {
         process.call(call).await
     }
 
-    pub fn api_key(&self, log: &Log, offsets: Range<i64>) -> SegmentKey {
+    pub fn api_key(&self, log: &Log, offsets: Range<Offset>) -> SegmentKey {
         derived_key(&self.api, offsets.clone(), log.history().within(offsets).last().unwrap().epoch)
     }
 
@@ -161,8 +161,8 @@ impl Cluster {
     pub async fn upload_for_second_cluster(&self) {
         let id = partition_of(FOREIGN_TOPIC);
         let mut log = Log::new();
-        log.grow_to(3);
-        let key = derived_key(&id, 0..3, LeaderEpoch::ZERO);
+        log.grow_to(Offset(3));
+        let key = derived_key(&id, Offset::ZERO..Offset(3), LeaderEpoch::ZERO);
         let origin = one_of(&[Origin::Api, Origin::Plugin]);
         let cluster = (self.environment.bug != Some(Bug::SecondClusterSendsNoId)).then_some("second-cluster");
         let copied = self.call(async |node| upload(node, &id, cluster, origin, &log, key).await).await;

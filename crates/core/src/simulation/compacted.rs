@@ -3,7 +3,7 @@
 use std::{cell::RefCell, collections::BTreeMap, fs, path::PathBuf, sync::Arc};
 
 use coldlog_common::error::Result;
-use coldlog_format::kafka::{epochs::Epochs, fixtures, records};
+use coldlog_format::kafka::{Offset, epochs::Epochs, fixtures, records};
 use futures::StreamExt;
 use tempfile::TempDir;
 
@@ -106,7 +106,7 @@ impl<'a> CompactedTopic<'a> {
             // A run on the other replica may have made the version that readers follow now.
             && lineage.version == version_before
         {
-            let end = lineage.complete_until(0);
+            let end = lineage.complete_until(Offset::ZERO).0;
             self.cluster
                 .environment
                 .expect(end >= closed_end, || format!("readers lack offsets {end} to {closed_end} after `tier`"));
@@ -125,10 +125,10 @@ impl<'a> CompactedTopic<'a> {
             let mut read = Vec::new();
             while let Some(chunk) = walk.next().await? {
                 for FetchedBatch { batch, .. } in chunk.batches {
-                    read.push(records::first_offset(&batch.header, &batch.bytes)?);
+                    read.push(records::first_offset(&batch.header, &batch.bytes)?.0);
                 }
             }
-            Ok(Some((offsets, read)))
+            Ok(Some((offsets.start.0..offsets.end.0, read)))
         };
         let Some(Some((offsets, read))) = self.cluster.checked(self.cluster.call(read).await) else { return };
         let produced = self.produced.borrow();

@@ -8,7 +8,7 @@ use std::{
 use bytes::Bytes;
 use coldlog_common::runtime;
 use coldlog_format::{
-    kafka::{LeaderEpoch, PartitionId},
+    kafka::{LeaderEpoch, Offset, PartitionId},
     segment::{
         Entry, IndexName, LogStart, PartitionFact, SegmentKey, StoreId,
         layout::{DataName, Tree},
@@ -74,7 +74,7 @@ pub struct ExpectedState {
 
 impl ExpectedState {
     /// Returns true if a log start erases the record with this offset and leader epoch.
-    pub fn is_erased(&self, offset: i64, epoch: LeaderEpoch) -> bool {
+    pub fn is_erased(&self, offset: Offset, epoch: LeaderEpoch) -> bool {
         self.log_starts.iter().any(|start| offset < start.offset && epoch <= start.epoch)
     }
 

@@ -7,14 +7,14 @@ use coldlog_common::{
     runtime,
 };
 use coldlog_format::{
-    kafka::{LeaderEpoch, Uuid, epochs::Epochs},
+    kafka::{LeaderEpoch, Offset, Uuid, epochs::Epochs},
     segment::{DeleteReason, Origin, SegmentKey},
 };
 use futures::TryStreamExt;
 use tokio::time::Instant;
 
 use super::{
-    random::{one_in, within},
+    random::{offset_within, one_in, within},
     workload::Workload,
 };
 use crate::{cache::Delivery, index, index::BrokerState, maintenance, node::Node, read::SegmentChunk};
@@ -63,7 +63,7 @@ impl Workload<'_> {
         let cluster = self.cluster;
         let id = &self.cluster.kafka;
         let stored = self.plugin_segments();
-        let start = within(0..self.kafka_next.get() + 1).max(self.kafka_start.get());
+        let start = offset_within(Offset::ZERO..self.kafka_next.get() + 1).max(self.kafka_start.get());
         self.kafka_start.set(start);
         let record = async |node: &Node| {
             let partition = node.index.partition(id);

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use coldlog_format::kafka::{
-    LeaderEpoch,
+    LeaderEpoch, Offset,
     epochs::{EpochStart, Epochs},
     fixtures,
     records::TransactionMarker,
@@ -33,11 +33,11 @@ pub struct Log {
 
 impl Log {
     pub fn new() -> Self {
-        Self { batches: Vec::new(), epochs: vec![EpochStart { epoch: LeaderEpoch::ZERO, start: 0 }] }
+        Self { batches: Vec::new(), epochs: vec![EpochStart { epoch: LeaderEpoch::ZERO, start: Offset::ZERO }] }
     }
 
-    pub fn end(&self) -> i64 {
-        self.batches.len() as i64
+    pub fn end(&self) -> Offset {
+        Offset(self.batches.len() as i64)
     }
 
     pub fn epoch(&self) -> LeaderEpoch {
@@ -49,8 +49,8 @@ impl Log {
     }
 
     /// Appends random batches until the log ends at `end`.
-    pub fn grow_to(&mut self, end: i64) {
-        for offset in self.end()..end {
+    pub fn grow_to(&mut self, end: Offset) {
+        for offset in self.end().0..end.0 {
             let producer = within(0..2);
             let marker = if one_in(2) { TransactionMarker::Abort } else { TransactionMarker::Commit };
             let (kind, bytes) = match within(0..5) {
@@ -66,15 +66,15 @@ impl Log {
     }
 
     /// Elects a new leader that has only the offsets before `end`.
-    pub fn elect(&mut self, end: i64) {
+    pub fn elect(&mut self, end: Offset) {
         let epoch = LeaderEpoch(self.epoch().0 + 1);
-        self.batches.truncate(end as usize);
+        self.batches.truncate(end.0 as usize);
         self.epochs.retain(|entry| entry.start < end);
         self.epochs.push(EpochStart { epoch, start: end });
     }
 
-    pub fn bytes(&self, offsets: Range<i64>) -> Vec<u8> {
-        self.batches[offsets.start as usize..offsets.end as usize]
+    pub fn bytes(&self, offsets: Range<Offset>) -> Vec<u8> {
+        self.batches[offsets.start.0 as usize..offsets.end.0 as usize]
             .iter()
             .flat_map(|batch| &batch.bytes)
             .copied()
@@ -82,9 +82,9 @@ impl Log {
     }
 
     /// Returns whether the record at this offset was aborted, or `None` if its transaction has not ended.
-    pub fn is_aborted(&self, offset: i64) -> Option<bool> {
-        let BatchKind::Transactional(producer) = self.batches[offset as usize].kind else { return Some(false) };
-        self.batches[offset as usize..].iter().find_map(|batch| match &batch.kind {
+    pub fn is_aborted(&self, offset: Offset) -> Option<bool> {
+        let BatchKind::Transactional(producer) = self.batches[offset.0 as usize].kind else { return Some(false) };
+        self.batches[offset.0 as usize..].iter().find_map(|batch| match &batch.kind {
             BatchKind::EndMarker(ended, marker) if *ended == producer => Some(*marker == TransactionMarker::Abort),
             _ => None,
         })

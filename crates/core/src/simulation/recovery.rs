@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use coldlog_common::error::{Error, Kind, Result, bail};
 use coldlog_format::{
-    kafka::PartitionId,
+    kafka::{Offset, PartitionId},
     segment::{IndexName, layout::Tree},
 };
 use tokio::time::sleep;
@@ -146,7 +146,7 @@ async fn read_everything(workload: &Workload<'_>, node: &Node) -> Result<()> {
         workload.read_for_kafka(node, &key).await?;
     }
     workload.compacted.read().await;
-    let mut offset = (0..).find(|offset| !workload.is_erased(*offset)).unwrap();
+    let mut offset = (0..).map(Offset).find(|offset| !workload.is_erased(*offset)).unwrap();
     while offset < workload.local_start.get() {
         // A committed fetch may stop at an open transaction.
         offset = workload.fetch(node, offset).await?.max(offset + 1);

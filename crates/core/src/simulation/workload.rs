@@ -8,7 +8,7 @@ use std::{
 
 use coldlog_common::error::{Kind, Result};
 use coldlog_format::{
-    kafka::{LeaderEpoch, epochs::Epochs},
+    kafka::{LeaderEpoch, Offset, epochs::Epochs},
     segment::{LogStart, Origin, SegmentKey},
 };
 use tokio::time::sleep;
@@ -19,7 +19,7 @@ use super::{
     compacted::CompactedTopic,
     log::Log,
     operator,
-    random::{millis, one_in, one_of, within},
+    random::{millis, offset_within, one_in, one_of, within},
 };
 use crate::{
     index::Span,
@@ -35,28 +35,28 @@ pub struct Workload<'a> {
     /// The log of the broker that uses the Tiering API, as its current leader has it.
     pub log: RefCell<Log>,
     /// The offset before which that leader has been allowed to delete its local log.
-    pub local_start: Cell<i64>,
+    pub local_start: Cell<Offset>,
     /// The log of the Kafka broker that uses the plugin.
     pub kafka_log: Log,
     /// The next offset that the Kafka broker uploads.
-    pub kafka_next: Cell<i64>,
+    pub kafka_next: Cell<Offset>,
     /// The Kafka broker's log start.
-    pub kafka_start: Cell<i64>,
+    pub kafka_start: Cell<Offset>,
     pub compacted: CompactedTopic<'a>,
 }
 
 impl<'a> Workload<'a> {
     pub fn new(cluster: &'a Cluster) -> Self {
         let mut kafka_log = Log::new();
-        kafka_log.grow_to(100);
+        kafka_log.grow_to(Offset(100));
 
         Self {
             cluster,
             log: RefCell::new(Log::new()),
-            local_start: Cell::new(0),
+            local_start: Cell::new(Offset::ZERO),
             kafka_log,
-            kafka_next: Cell::new(0),
-            kafka_start: Cell::new(0),
+            kafka_next: Cell::new(Offset::ZERO),
+            kafka_start: Cell::new(Offset::ZERO),
             compacted: CompactedTopic::new(cluster),
         }
     }
@@ -89,7 +89,7 @@ impl<'a> Workload<'a> {
     async fn act_as_leader(&self) {
         if one_in(4) {
             let end = self.log.borrow().end();
-            let kept = if one_in(2) { end } else { within((end - 20).max(0)..end + 1) };
+            let kept = if one_in(2) { end } else { offset_within((end - 20).max(Offset::ZERO)..end + 1) };
             self.log.borrow_mut().elect(kept);
             self.local_start.set(self.local_start.get().min(kept));
         }
@@ -116,18 +116,18 @@ impl<'a> Workload<'a> {
         }
         if progress.tiered_until < end {
             // Replicas roll at different offsets.
-            let start = (progress.tiered_until - one_of(&[0, 0, 1, 4])).max(0);
+            let start = (progress.tiered_until - one_of(&[0, 0, 1, 4])).max(Offset::ZERO);
             let key = cluster.api_key(&log, start..end);
             cluster.upload(node, Origin::Api, &log, key).await.map_err(|failure| failure.error)?;
         }
         if one_in(5) && self.log.borrow().epoch() == log.epoch() {
-            let log_start = within(0..end);
+            let log_start = offset_within(Offset::ZERO..end);
             let start = LogStart { offset: log_start, epoch: log.epoch() };
             cluster.environment.update_expected(&cluster.api, |expected| expected.requested.insert(start));
             maintenance::trim(&node.archive, &partition, log.epoch(), log_start).await?;
-            cluster
-                .environment
-                .update_expected(&cluster.api, |expected| expected.log_starts.extend((log_start > 0).then_some(start)));
+            cluster.environment.update_expected(&cluster.api, |expected| {
+                expected.log_starts.extend((log_start > Offset::ZERO).then_some(start))
+            });
         }
         Ok(())
     }
@@ -147,7 +147,7 @@ impl<'a> Workload<'a> {
     }
 
     /// Returns true if a trim or retention has erased the record that the broker's log has at this offset.
-    pub fn is_erased(&self, offset: i64) -> bool {
+    pub fn is_erased(&self, offset: Offset) -> bool {
         let epoch = self.log.borrow().history().epoch_at(offset).unwrap_or(LeaderEpoch::ZERO);
         self.cluster.environment.state.lock().expected[&self.cluster.api].is_erased(offset, epoch)
     }
@@ -159,7 +159,7 @@ impl<'a> Workload<'a> {
     async fn consume(&self) {
         let read = async |node: &Node| match self.plugin_segments() {
             segments if segments.is_empty() || one_in(2) => {
-                self.fetch(node, within(0..self.local_start.get() + 2)).await.map(drop)
+                self.fetch(node, offset_within(Offset::ZERO..self.local_start.get() + 2)).await.map(drop)
             }
             segments if one_in(2) => self.check_new_leader(node, segments).await,
             segments => self.read_for_kafka(node, &one_of(&segments)).await,
@@ -170,7 +170,7 @@ impl<'a> Workload<'a> {
     }
 
     /// Fetches from this offset, compares the result with the broker's log, and returns the next offset.
-    pub async fn fetch(&self, node: &Node, offset: i64) -> Result<i64> {
+    pub async fn fetch(&self, node: &Node, offset: Offset) -> Result<Offset> {
         let log = self.log.borrow().clone();
         let local_start = self.local_start.get();
         let environment = &self.cluster.environment;
@@ -191,7 +191,9 @@ impl<'a> Workload<'a> {
             format!("a fetch wrongly reported that {offset} is not archived, although it is below {local_start}")
         });
         let fetched = fetched?;
-        for (batch_offset, FetchedBatch { batch, is_aborted: aborted }) in (offset..).zip(&fetched.batches) {
+        for (batch_offset, FetchedBatch { batch, is_aborted: aborted }) in
+            (offset.0..).map(Offset).zip(&fetched.batches)
+        {
             let matches_log =
                 batch_offset < current_log.end() && batch.bytes == current_log.bytes(batch_offset..batch_offset + 1);
             environment.expect(matches_log, || format!("offset {batch_offset} came from another log"));

@@ -10,7 +10,7 @@ use coldlog_common::{
     error::{Error, Result, bail},
     runtime,
 };
-use coldlog_format::kafka::PartitionId;
+use coldlog_format::kafka::{Offset, PartitionId};
 use parking_lot::Mutex;
 
 use super::timer::UploadTimer;
@@ -32,7 +32,7 @@ struct ActivityState {
 
 struct TrackedUpload {
     partition: PartitionId,
-    start_offset: i64,
+    start_offset: Offset,
     timer: Arc<UploadTimer>,
 }
 
@@ -41,7 +41,7 @@ pub struct RunningUpload {
     /// The segment's partition.
     pub partition: PartitionId,
     /// The segment's first offset.
-    pub start_offset: i64,
+    pub start_offset: Offset,
     /// The time since the upload started, without the time spent waiting for a rate limit.
     pub age: Duration,
 }
@@ -68,7 +68,7 @@ impl UploadActivity {
     pub(super) fn begin(
         &self,
         partition: &PartitionId,
-        start_offset: i64,
+        start_offset: Offset,
         timer: Arc<UploadTimer>,
     ) -> Result<RunningGuard<'_>> {
         let mut state = self.0.lock();

@@ -9,7 +9,10 @@ use coldlog_common::{
     error::{Error, Kind, Result},
     runtime,
 };
-use coldlog_format::segment::{BlockEncoder, Entry, StoreId, StoredMeta, layout};
+use coldlog_format::{
+    kafka::Offset,
+    segment::{BlockEncoder, Entry, StoreId, StoredMeta, layout},
+};
 use coldlog_store::{Store, UploadBuffers, put_stream};
 use futures::{StreamExt, TryStreamExt};
 
@@ -37,7 +40,7 @@ pub struct StoredCopy {
     /// The checksum of the broker's file.
     pub crc32c: u32,
     /// The offset from which no record is missing, or `None` if the segment has a record at every offset.
-    pub cleaned_until: Option<i64>,
+    pub cleaned_until: Option<Offset>,
 }
 
 /// An indexed copy whose `.log` is missing or truncated. Its replacement must have the same checksum.

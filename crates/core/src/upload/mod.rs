@@ -42,7 +42,7 @@ use std::{
 pub use activity::UploadActivity;
 use coldlog_common::error::{Error, Kind, Result, bail};
 use coldlog_format::{
-    kafka::{ClusterId, LeaderEpoch, PartitionId, Uuid},
+    kafka::{ClusterId, LeaderEpoch, Offset, PartitionId, Uuid},
     segment::{BlockEncoder, BrokerMetadata, Entry, IndexName, Origin, PartitionFact, SegmentKey, StoreId},
 };
 use coldlog_store::{BufferPool, UploadBuffers};
@@ -87,7 +87,7 @@ pub struct UploadRequest {
     /// The id of the broker's cluster, if it is known.
     pub cluster: Option<ClusterId>,
     /// Kafka's log start offset, if the plugin has reported it.
-    pub log_start: Option<i64>,
+    pub log_start: Option<Offset>,
     /// The segment's leader epochs and index files.
     pub description: BrokerMetadata,
     /// The largest timestamp according to the broker. It is used if the records have no larger one.
@@ -132,7 +132,7 @@ pub struct Uploader {
 
 /// Returns the key for a segment whose broker assigns no id. The id is a hash of the partition, the offsets and the
 /// last leader epoch, so every replica derives the same key for the same segment.
-pub fn derived_key(partition: &PartitionId, offsets: Range<i64>, last_epoch: LeaderEpoch) -> SegmentKey {
+pub fn derived_key(partition: &PartitionId, offsets: Range<Offset>, last_epoch: LeaderEpoch) -> SegmentKey {
     let name = format!("{}/{}/{offsets:?}/{last_epoch}", partition.topic_id.hex(), partition.number);
     let id = Uuid(XxHash3_128::oneshot(name.as_bytes()).to_be_bytes());
     SegmentKey { start: offsets.start, end: offsets.end, last_epoch, id }
@@ -399,6 +399,6 @@ fn deleted_error(message: String) -> Error {
 
 fn conflict_error(source: &LogSource, stored: &Entry) -> Error {
     let Entry { key: SegmentKey { id, start, end, .. }, size, .. } = stored;
-    let stored = format!("offsets {start} to {} in {size} bytes", end - 1);
+    let stored = format!("offsets {start} to {} in {size} bytes", *end - 1);
     Error::new(Kind::Conflict, format!("{source}: segment id {id} is already stored with other bytes ({stored})"))
 }

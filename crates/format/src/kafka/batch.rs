@@ -5,7 +5,7 @@
 use coldlog_common::error::{Result, bail};
 use crc_fast::CrcAlgorithm;
 
-use super::LeaderEpoch;
+use super::{LeaderEpoch, Offset};
 
 /// The size of the largest batch that coldlog accepts.
 pub const MAX_BATCH_BYTES: usize = 256 << 20;
@@ -26,9 +26,9 @@ pub struct Header {
     /// The version of the record format: 0, 1 or 2.
     pub magic: u8,
     /// The first offset. Before magic 2 it equals `last_offset`, since the first offset is inside the compressed value.
-    pub base_offset: i64,
+    pub base_offset: Offset,
     /// The last offset, inclusive.
-    pub last_offset: i64,
+    pub last_offset: Offset,
     /// The newest record timestamp in milliseconds, or [`NO_TIMESTAMP`].
     pub max_timestamp: i64,
     /// The epoch of the leader that appended the batch, or a negative number if none is recorded.
@@ -70,12 +70,12 @@ impl Header {
         Self::length(bytes)?;
         let long = |at| field(bytes, at).map(i64::from_be_bytes);
         let int = |at| field(bytes, at).map(i32::from_be_bytes);
-        let base_offset = long(0)?;
+        let base_offset = Offset(long(0)?);
         let size = int(8)? as usize + SIZE_FIELD_END;
         let [magic] = field(bytes, 16)?;
         let delta = if magic == 2 { int(23)? } else { 0 };
         let last_offset = base_offset.saturating_add(delta.into());
-        if base_offset < 0 || delta < 0 || last_offset == i64::MAX {
+        if base_offset < Offset::ZERO || delta < 0 || last_offset == Offset::MAX {
             bail!(Invalid, "corrupt batch: its offsets are {base_offset} to {last_offset}");
         }
         let (crc, [attributes], max_timestamp, leader_epoch, producer_id) = match magic {
@@ -131,7 +131,7 @@ impl Header {
     /// offset from which no record is missing.
     ///
     /// `bytes` begins with the header, and `expected` is the offset after the previous batch.
-    pub fn cleaned_until(&self, bytes: &[u8], expected: i64) -> Result<Option<i64>> {
+    pub fn cleaned_until(&self, bytes: &[u8], expected: Offset) -> Result<Option<Offset>> {
         if self.magic == 2 && i64::from(i32::from_be_bytes(field(bytes, 57)?)) <= self.last_offset - self.base_offset {
             return Ok(Some(self.last_offset + 1));
         }

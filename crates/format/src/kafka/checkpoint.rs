@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, str::FromStr};
 use coldlog_common::error::{Error, Kind, Result, bail};
 
 use super::{
-    ClusterId, Uuid,
+    ClusterId, Offset, Uuid,
     epochs::{EpochStart, Epochs},
 };
 
@@ -23,7 +23,7 @@ pub fn encode_leader_epochs(epochs: &Epochs) -> String {
 }
 
 /// Parses an offset checkpoint, such as `replication-offset-checkpoint`. The keys are partition directory names.
-pub fn offsets(text: &[u8]) -> Result<BTreeMap<String, i64>> {
+pub fn offsets(text: &[u8]) -> Result<BTreeMap<String, Offset>> {
     Ok(rows(text, |[topic, partition, offset]| Ok((format!("{topic}-{partition}"), number(offset)?)))?
         .into_iter()
         .collect())
@@ -79,7 +79,7 @@ mod tests {
     #[test]
     fn checkpoints_parse() {
         assert_eq!(leader_epochs(b"0\r\n2\r\n0 0\r\n3 17\r\n").unwrap(), epochs(&[(0, 0), (3, 17)]));
-        assert_eq!(offsets(b"0\n1\na-b 2 99\n").unwrap()["a-b-2"], 99);
+        assert_eq!(offsets(b"0\n1\na-b 2 99\n").unwrap()["a-b-2"], Offset(99));
         assert!(offsets(b"").unwrap().is_empty());
     }
 

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use coldlog_common::error::{Result, bail};
 
-use super::LeaderEpoch;
+use super::{LeaderEpoch, Offset};
 
 /// The start of one leader epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,7 +15,7 @@ pub struct EpochStart {
     /// The leader epoch.
     pub epoch: LeaderEpoch,
     /// The offset of the epoch's first record.
-    pub start: i64,
+    pub start: Offset,
 }
 
 /// A leader epoch history. Epochs and start offsets both ascend, and neither is negative. The last epoch has no end.
@@ -27,7 +27,7 @@ impl Epochs {
     pub fn new(entries: impl IntoIterator<Item = EpochStart>) -> Result<Self> {
         let mut kept: Vec<EpochStart> = Vec::new();
         for entry in entries {
-            if entry.epoch < LeaderEpoch::ZERO || entry.start < 0 {
+            if entry.epoch < LeaderEpoch::ZERO || entry.start < Offset::ZERO {
                 bail!(Invalid, "epoch {} from offset {} is negative", entry.epoch, entry.start);
             }
             if let Some(last) = kept.last() {
@@ -45,7 +45,7 @@ impl Epochs {
     }
 
     /// Returns a history of one epoch.
-    pub fn single(epoch: LeaderEpoch, start: i64) -> Self {
+    pub fn single(epoch: LeaderEpoch, start: Offset) -> Self {
         Self(vec![EpochStart { epoch, start }])
     }
 
@@ -64,25 +64,25 @@ impl Epochs {
         self.0.last().copied()
     }
 
-    /// Returns the offsets of an epoch, if the history has it. The last epoch ends at `i64::MAX`.
-    pub fn range_of(&self, epoch: LeaderEpoch) -> Option<Range<i64>> {
+    /// Returns the offsets of an epoch, if the history has it. The last epoch ends at `Offset::MAX`.
+    pub fn range_of(&self, epoch: LeaderEpoch) -> Option<Range<Offset>> {
         let at = self.0.binary_search_by_key(&epoch, |entry| entry.epoch).ok()?;
-        Some(self.0[at].start..self.0.get(at + 1).map_or(i64::MAX, |next| next.start))
+        Some(self.0[at].start..self.0.get(at + 1).map_or(Offset::MAX, |next| next.start))
     }
 
     /// Returns the epoch of the record at an offset, if the history reaches back that far.
-    pub fn epoch_at(&self, offset: i64) -> Option<LeaderEpoch> {
+    pub fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch> {
         self.0.iter().rfind(|entry| entry.start <= offset).map(|entry| entry.epoch)
     }
 
     /// Returns the epochs that start before `end`.
-    pub fn before(&self, end: i64) -> Self {
+    pub fn before(&self, end: Offset) -> Self {
         Self(self.0.iter().copied().take_while(|entry| entry.start < end).collect())
     }
 
     /// Returns the epochs of a segment, with the first of them moved to the segment's start. The result is empty if the
     /// history begins after the segment.
-    pub fn within(&self, offsets: Range<i64>) -> Self {
+    pub fn within(&self, offsets: Range<Offset>) -> Self {
         let mut inside = self.before(offsets.end).0;
         let superseded = inside.partition_point(|entry| entry.start <= offsets.start).saturating_sub(1);
         inside.drain(..superseded);
@@ -106,14 +106,14 @@ impl Epochs {
 
 #[cfg(test)]
 mod tests {
-    use crate::kafka::fixtures::epochs;
+    use crate::kafka::{Offset, fixtures::epochs};
 
     #[test]
     fn a_segment_gets_the_epochs_that_overlap_it() {
         let history = epochs(&[(0, 0), (2, 50), (3, 120), (7, 200)]);
-        assert_eq!(history.within(100..200), epochs(&[(2, 100), (3, 120)]));
-        assert_eq!(history.within(120..121), epochs(&[(3, 120)]));
-        assert_eq!(epochs(&[(4, 500)]).within(0..100), epochs(&[]));
+        assert_eq!(history.within(Offset(100)..Offset(200)), epochs(&[(2, 100), (3, 120)]));
+        assert_eq!(history.within(Offset(120)..Offset(121)), epochs(&[(3, 120)]));
+        assert_eq!(epochs(&[(4, 500)]).within(Offset::ZERO..Offset(100)), epochs(&[]));
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Builds record batches and epoch histories for unit tests.
 
 use super::{
-    LeaderEpoch,
+    LeaderEpoch, Offset,
     batch::Header,
     epochs::{EpochStart, Epochs},
     records::TransactionMarker,
@@ -10,7 +10,8 @@ use super::{
 
 /// Returns a history from pairs of an epoch and its start offset.
 pub fn epochs(entries: &[(i32, i64)]) -> Epochs {
-    Epochs::new(entries.iter().map(|&(epoch, start)| EpochStart { epoch: LeaderEpoch(epoch), start })).unwrap()
+    Epochs::new(entries.iter().map(|&(epoch, start)| EpochStart { epoch: LeaderEpoch(epoch), start: Offset(start) }))
+        .unwrap()
 }
 
 /// Returns a batch of one record, whose timestamp is ten times its offset.
@@ -30,7 +31,7 @@ pub fn marker(offset: i64, producer_id: i64, marker: TransactionMarker) -> Vec<u
 
 fn batch(offset: i64, attributes: i16, producer_id: i64, key: &[u8], value: &[u8]) -> Vec<u8> {
     let mut template = Header::default();
-    template.base_offset = offset;
+    template.base_offset = Offset(offset);
     template.max_timestamp = offset * 10;
     template.producer_id = producer_id;
     one_record(&template, attributes, 0, key, value)

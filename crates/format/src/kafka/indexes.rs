@@ -1,6 +1,9 @@
 //! Builds Kafka's `.index` and `.timeindex` files, and reads the entries of those and of `.txnindex`.
 
-use super::batch::{Header, NO_TIMESTAMP};
+use super::{
+    Offset,
+    batch::{Header, NO_TIMESTAMP},
+};
 
 /// The distance between index entries. It is larger than Kafka's 4 KiB, so that the largest segment's index stays
 /// small.
@@ -8,7 +11,7 @@ const INTERVAL_BYTES: u64 = 16 << 10;
 
 /// Builds the offset and time indexes for a segment that was uploaded without them.
 pub(crate) struct IndexBuilder {
-    base_offset: i64,
+    base_offset: Offset,
     offset_index: Vec<u8>,
     time_index: Vec<u8>,
     last_position: u64,
@@ -25,7 +28,7 @@ pub(crate) struct BuiltIndexes {
 }
 
 impl IndexBuilder {
-    pub fn new(base_offset: i64) -> Self {
+    pub fn new(base_offset: Offset) -> Self {
         Self {
             base_offset,
             offset_index: Vec::new(),
@@ -82,11 +85,11 @@ pub enum IndexLayout {
 impl IndexLayout {
     /// Returns the length in bytes of the entries for offsets before `end`. It excludes the zeros that pad the file of
     /// an active segment.
-    pub fn length_before(self, index: &[u8], base_offset: i64, end: i64) -> usize {
+    pub fn length_before(self, index: &[u8], base_offset: Offset, end: Offset) -> usize {
         let (entry_bytes, offset_field, base_offset) = match self {
             Self::Offset => (8, 0..4, base_offset),
             Self::Time => (12, 8..12, base_offset),
-            Self::Transaction => (34, 18..26, 0),
+            Self::Transaction => (34, 18..26, Offset::ZERO),
         };
         let wanted = |entry: &&[u8]| {
             entry.iter().any(|byte| *byte != 0)
@@ -100,13 +103,13 @@ impl IndexLayout {
 #[derive(Clone, Copy)]
 pub struct OffsetIndexEntry {
     /// An absolute offset.
-    pub offset: i64,
+    pub offset: Offset,
     /// The position in the log of a batch at or before `offset`.
     pub position: u64,
 }
 
 /// Returns the last entry of an offset index.
-pub fn last_offset_entry(index: &[u8], base_offset: i64) -> Option<OffsetIndexEntry> {
+pub fn last_offset_entry(index: &[u8], base_offset: Offset) -> Option<OffsetIndexEntry> {
     let (offset, position) = index.last_chunk::<8>()?.split_at(4);
     Some(OffsetIndexEntry {
         offset: base_offset.saturating_add(big_endian(offset)),

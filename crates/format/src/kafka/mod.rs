@@ -9,9 +9,11 @@ pub mod fixtures;
 pub mod indexes;
 mod leader_epoch;
 mod names;
+mod offset;
 pub mod records;
 pub mod rewrite;
 pub mod snapshot;
 
 pub use leader_epoch::LeaderEpoch;
 pub use names::{ClusterId, PartitionId, Topic, Uuid};
+pub use offset::Offset;

@@ -4,6 +4,7 @@ use bytes::{Buf, Bytes};
 use coldlog_common::error::{Error, Kind, Result, bail};
 
 use super::{
+    Offset,
     batch::{HEADER_BYTES, Header, NO_TIMESTAMP, field},
     codec::decompress,
 };
@@ -12,7 +13,7 @@ use super::{
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
     /// The record's offset in its partition.
-    pub offset: i64,
+    pub offset: Offset,
     /// The timestamp in milliseconds that a consumer would see, or [`NO_TIMESTAMP`].
     pub timestamp: i64,
     /// The key, or `None` if it is null.
@@ -114,11 +115,11 @@ pub fn for_each(header: &Header, batch: &Bytes, mut visit: impl FnMut(Record) ->
 }
 
 /// Returns a batch's first offset. This decompresses a message of magic 0 or 1, whose header has only its last offset.
-pub fn first_offset(header: &Header, batch: &Bytes) -> Result<i64> {
+pub fn first_offset(header: &Header, batch: &Bytes) -> Result<Offset> {
     let mut first = header.base_offset;
     if header.magic < 2 {
         for_each(header, batch, |record| {
-            first = first.min(record.offset.max(0));
+            first = first.min(record.offset.max(Offset::ZERO));
             Ok(())
         })?;
     }
@@ -149,7 +150,7 @@ fn for_each_message(outer: &Header, batch: &Bytes, mut visit: impl FnMut(Record)
     }
     let inner = decompress(outer.codec(), outer.magic, wrapper.value.ok_or_else(malformed)?)?;
     // In magic 1, inner offsets are relative, and the wrapper has the absolute offset of the last message.
-    let mut last_inner = 0;
+    let mut last_inner = Offset::ZERO;
     for_each_inner(inner.clone(), |record| {
         last_inner = record.offset;
         Ok(())

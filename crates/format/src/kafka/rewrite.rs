@@ -6,7 +6,7 @@ use bytes::Bytes;
 use coldlog_common::error::{Result, bail};
 
 use super::{
-    LeaderEpoch,
+    LeaderEpoch, Offset,
     batch::{HEADER_BYTES, Header, NO_TIMESTAMP, crc32c, field},
     codec::compress,
     records::{self, TransactionMarker},
@@ -14,11 +14,12 @@ use super::{
 
 /// Returns a copy of a batch without the records below `start`, which must be inside the batch. A message of an older
 /// format becomes a batch of magic 2.
-pub fn from_offset(header: &Header, batch: &Bytes, start: i64) -> Result<Vec<u8>> {
+pub fn from_offset(header: &Header, batch: &Bytes, start: Offset) -> Result<Vec<u8>> {
     let Ok(last_offset_delta @ 0..) = i32::try_from(header.last_offset - start) else {
         bail!(Invalid, "offset {start} is not inside the batch that ends at offset {}", header.last_offset);
     };
-    let mut kept = if header.magic == 2 { batch[..HEADER_BYTES].to_vec() } else { empty_batch(0..1) };
+    let mut kept =
+        if header.magic == 2 { batch[..HEADER_BYTES].to_vec() } else { empty_batch(Offset::ZERO..Offset(1)) };
     if header.magic < 2 {
         kept[22] = header.codec() | if header.has_log_append_time() { 0x08 } else { 0 };
     }
@@ -51,7 +52,7 @@ pub fn from_offset(header: &Header, batch: &Bytes, start: i64) -> Result<Vec<u8>
     };
     kept.extend(compress(header.codec(), encoded)?);
     let length = kept.len() as i32 - 12;
-    kept[..8].copy_from_slice(&start.to_be_bytes());
+    kept[..8].copy_from_slice(&start.0.to_be_bytes());
     kept[8..12].copy_from_slice(&length.to_be_bytes());
     kept[23..27].copy_from_slice(&last_offset_delta.to_be_bytes());
     kept[35..43].copy_from_slice(&max_timestamp.to_be_bytes());
@@ -81,7 +82,7 @@ pub fn with_epoch_and_producer(batch: &[u8], leader_epoch: LeaderEpoch, producer
 }
 
 /// Returns a marker at `offset` that ends a transaction. `last` is the header of the transaction's last batch.
-pub fn marker_after(last: &Header, offset: i64, marker: TransactionMarker) -> Vec<u8> {
+pub fn marker_after(last: &Header, offset: Offset, marker: TransactionMarker) -> Vec<u8> {
     const TRANSACTIONAL_CONTROL: i16 = 0x30;
     let key = [0, 0, 0, u8::from(marker == TransactionMarker::Commit)];
     let version_and_coordinator_epoch = [0; 6];
@@ -91,7 +92,7 @@ pub fn marker_after(last: &Header, offset: i64, marker: TransactionMarker) -> Ve
 }
 
 /// Returns a batch that has offsets and no records, like those that compaction leaves. A consumer advances past it.
-pub fn empty_batch(offsets: Range<i64>) -> Vec<u8> {
+pub fn empty_batch(offsets: Range<Offset>) -> Vec<u8> {
     let mut template = Header::default();
     template.base_offset = offsets.start;
     template.max_timestamp = NO_TIMESTAMP;
@@ -135,7 +136,7 @@ fn encode_batch(
     let length = covered.len() as i32 + 9;
     let crc = crc32c(&covered).to_be_bytes();
     [
-        &template.base_offset.to_be_bytes()[..],
+        &template.base_offset.0.to_be_bytes()[..],
         &length.to_be_bytes(),
         &template.leader_epoch.0.to_be_bytes(),
         &[2],

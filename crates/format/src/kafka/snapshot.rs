@@ -1,6 +1,9 @@
 //! Reads Kafka's `.snapshot` file, which holds the state of every producer at the end of a segment.
 
-use super::batch::{crc32c, field};
+use super::{
+    Offset,
+    batch::{crc32c, field},
+};
 
 const ENTRIES_AT: usize = 10;
 const ENTRY_BYTES: usize = 46;
@@ -11,7 +14,7 @@ pub struct OpenTransaction {
     /// The producer that runs the transaction.
     pub producer_id: i64,
     /// The offset of the transaction's first known record.
-    pub first_offset: i64,
+    pub first_offset: Offset,
 }
 
 /// Returns the open transactions, or `None` unless the file is intact and of
@@ -27,8 +30,8 @@ pub fn open_transactions(file: &[u8]) -> Option<Vec<OpenTransaction>> {
         && rest.is_empty();
     let open = |entry: &[u8; ENTRY_BYTES]| {
         let producer_id = i64::from_be_bytes(*entry.first_chunk()?);
-        let first_offset = i64::from_be_bytes(*entry.last_chunk()?);
-        (first_offset >= 0).then_some(OpenTransaction { producer_id, first_offset })
+        let first_offset = Offset(i64::from_be_bytes(*entry.last_chunk()?));
+        (first_offset >= Offset::ZERO).then_some(OpenTransaction { producer_id, first_offset })
     };
     is_valid.then(|| entries.iter().filter_map(open).collect())
 }
@@ -42,7 +45,7 @@ mod tests {
         let entry = |producer: i64, first: i64| [&producer.to_be_bytes()[..], &[9; 30], &first.to_be_bytes()].concat();
         let covered = [2u32.to_be_bytes().to_vec(), entry(7, -1), entry(8, 40)].concat();
         let mut file = [&[0, 1][..], &crc32c(&covered).to_be_bytes(), &covered].concat();
-        assert_eq!(open_transactions(&file), Some(vec![OpenTransaction { producer_id: 8, first_offset: 40 }]));
+        assert_eq!(open_transactions(&file), Some(vec![OpenTransaction { producer_id: 8, first_offset: Offset(40) }]));
         assert!((0..file.len()).all(|length| open_transactions(&file[..length]).is_none()));
         file[20] ^= 1;
         assert_eq!(open_transactions(&file), None);

@@ -10,7 +10,7 @@ use std::{
 };
 
 use super::{BLOCK_BYTES, PartitionFact};
-use crate::kafka::{LeaderEpoch, Uuid};
+use crate::kafka::{LeaderEpoch, Offset, Uuid};
 
 /// The id by which index entries refer to a store. It is kept in the store's marker, so a store's name or URL can
 /// change.
@@ -54,9 +54,9 @@ impl Origin {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SegmentKey {
     /// The segment's base offset.
-    pub start: i64,
+    pub start: Offset,
     /// The offset after the segment's last offset.
-    pub end: i64,
+    pub end: Offset,
     /// The leader epoch at the segment's end.
     pub last_epoch: LeaderEpoch,
     /// The segment id, which Kafka assigns or coldlog derives.
@@ -65,7 +65,7 @@ pub struct SegmentKey {
 
 impl SegmentKey {
     /// Returns the segment's range of offsets.
-    pub fn offsets(&self) -> Range<i64> {
+    pub fn offsets(&self) -> Range<Offset> {
         self.start..self.end
     }
 
@@ -76,7 +76,7 @@ impl SegmentKey {
     }
 
     /// Returns the prefix of the index names of all segments with this last epoch and exclusive end.
-    pub fn prefix_for_end(last_epoch: LeaderEpoch, end: i64) -> String {
+    pub fn prefix_for_end(last_epoch: LeaderEpoch, end: Offset) -> String {
         format!("{}{:020}", Self::prefix_for_epoch(last_epoch), end - 1)
     }
 
@@ -192,7 +192,7 @@ pub enum IndexName {
     Since(i64),
     /// A log start offset. It applies to every leader epoch, unless a [`PartitionFact::Trim`] of the same offset limits
     /// it.
-    Start(i64),
+    Start(Offset),
     /// A leader epoch. The highest one fences older leaders.
     Leader(LeaderEpoch),
     /// A fact about the partition.
@@ -201,7 +201,7 @@ pub enum IndexName {
 
 impl IndexName {
     /// The log start of a deleted partition.
-    pub const DELETED: i64 = i64::MAX;
+    pub const DELETED: Offset = Offset::MAX;
 
     /// Parses a name. It accepts only the exact spelling that `Display` produces.
     pub fn parse(name: &str) -> Option<Self> {
@@ -220,7 +220,7 @@ impl IndexName {
         let mut fields = stem.split('-');
         let mut next = || fields.next();
         let last_epoch = number(next()?)?;
-        let end = number::<i64>(next()?)?.checked_add(1)?;
+        let end = number::<Offset>(next()?)?.checked_add(1)?;
         let key = SegmentKey { last_epoch, end, start: number(next()?)?, id: Uuid::from_hex(next()?)? };
         if key.start >= key.end {
             return None;
@@ -294,8 +294,8 @@ impl Entry {
     pub fn example(offsets: Range<i64>, first_epoch: i32, last_epoch: i32) -> Self {
         Self {
             key: SegmentKey {
-                start: offsets.start,
-                end: offsets.end,
+                start: Offset(offsets.start),
+                end: Offset(offsets.end),
                 last_epoch: LeaderEpoch(last_epoch),
                 id: Uuid([0xab; 16]),
             },

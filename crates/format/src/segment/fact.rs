@@ -8,7 +8,7 @@ use std::{fmt, ops::Range};
 use twox_hash::XxHash3_128;
 
 use super::{SegmentKey, entry::number};
-use crate::kafka::{ClusterId, LeaderEpoch, Uuid};
+use crate::kafka::{ClusterId, LeaderEpoch, Offset, Uuid};
 
 /// A fact about one partition. It is stored in the partition's index directory, and also beside its data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -23,18 +23,18 @@ pub enum PartitionFact {
         /// The leader epoch.
         epoch: LeaderEpoch,
         /// The offset of the epoch's first record.
-        start: i64,
+        start: Offset,
         /// The epoch of the previous entry, if there is one.
         previous: Option<LeaderEpoch>,
     },
     /// A segment that the plugin stored lacks records just below this offset, because its topic was once compacted.
-    KafkaCleaned(i64),
+    KafkaCleaned(Offset),
     /// A segment's index entry and seek points miss the timestamps of some records.
     RecordTimes {
         /// The segment's base offset.
-        start: i64,
+        start: Offset,
         /// The offset after the segment's last offset.
-        end: i64,
+        end: Offset,
         /// The newest record timestamp in the segment.
         max_timestamp: i64,
     },
@@ -43,9 +43,9 @@ pub enum PartitionFact {
         /// The version's identity.
         version: LogVersion,
         /// The offset at which the version's records begin.
-        start: i64,
+        start: Offset,
         /// The records below this offset come from one replica's compacted log.
-        cleaned_until: i64,
+        cleaned_until: Offset,
         /// Whether the version is still being uploaded. Readers prefer a complete version that has segments.
         is_partial: bool,
     },
@@ -55,14 +55,14 @@ pub enum PartitionFact {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LogStart {
     /// The first offset that is kept.
-    pub offset: i64,
+    pub offset: Offset,
     /// The highest leader epoch to which the log start applies.
     pub epoch: LeaderEpoch,
 }
 
 impl LogStart {
     /// The log start of a deleted partition.
-    pub const DELETED: Self = Self { offset: i64::MAX, epoch: LeaderEpoch::MAX };
+    pub const DELETED: Self = Self { offset: Offset::MAX, epoch: LeaderEpoch::MAX };
 
     /// Returns true if this log start covers every record that `other` covers.
     pub fn includes(&self, other: &Self) -> bool {
@@ -91,9 +91,9 @@ impl LogVersion {
 
     /// Returns the key of a segment in a version after the first. Its id is the version, followed by a checksum that
     /// tells it from a random id.
-    pub fn key(self, offsets: Range<i64>, last_epoch: LeaderEpoch) -> SegmentKey {
+    pub fn key(self, offsets: Range<Offset>, last_epoch: LeaderEpoch) -> SegmentKey {
         let version = u64::from(self.number) << 32 | u64::from(self.source);
-        let fields = [version as i64, offsets.start, offsets.end, last_epoch.0.into()].map(i64::to_be_bytes);
+        let fields = [version as i64, offsets.start.0, offsets.end.0, last_epoch.0.into()].map(i64::to_be_bytes);
         let checksum = XxHash3_128::oneshot(fields.as_flattened()) as u64;
         let id = Uuid((u128::from(version) << 64 | u128::from(checksum)).to_be_bytes());
         SegmentKey { start: offsets.start, end: offsets.end, last_epoch, id }
@@ -118,7 +118,11 @@ impl PartitionFact {
             ["epoch", epoch, start, previous] => {
                 let epoch = number(epoch)?;
                 let previous = number(previous).filter(|previous| *previous < epoch)?;
-                Self::Epoch { epoch, start: number(start).filter(|start| *start > 0)?, previous: Some(previous) }
+                Self::Epoch {
+                    epoch,
+                    start: number(start).filter(|start| *start > Offset::ZERO)?,
+                    previous: Some(previous),
+                }
             }
             ["kafka", "cleaned", offset] => Self::KafkaCleaned(number(offset)?),
             ["times", start, end, max_timestamp] => {
@@ -225,30 +229,30 @@ mod tests {
 
     #[test]
     fn the_spelling_of_each_partition_fact_is_fixed() {
-        let start = LogStart { offset: 200, epoch: LeaderEpoch(3) };
+        let start = LogStart { offset: Offset(200), epoch: LeaderEpoch(3) };
         let version = LogVersion { number: 1, source: 0xab };
         for (fact, name) in [
             (PartitionFact::Trim(start), "start-00000000000000000200-0000000003"),
             (PartitionFact::KafkaStart(start), "kafka-start-00000000000000000200-0000000003"),
             (
-                PartitionFact::Epoch { epoch: LeaderEpoch(3), start: 7, previous: None },
+                PartitionFact::Epoch { epoch: LeaderEpoch(3), start: Offset(7), previous: None },
                 "epoch-0000000003-00000000000000000007",
             ),
             (
-                PartitionFact::Epoch { epoch: LeaderEpoch(3), start: 7, previous: Some(LeaderEpoch(1)) },
+                PartitionFact::Epoch { epoch: LeaderEpoch(3), start: Offset(7), previous: Some(LeaderEpoch(1)) },
                 "epoch-0000000003-00000000000000000007-0000000001",
             ),
             (
-                PartitionFact::Version { version, start: 7, cleaned_until: 9, is_partial: false },
+                PartitionFact::Version { version, start: Offset(7), cleaned_until: Offset(9), is_partial: false },
                 "version-0000000001-000000ab-00000000000000000007-00000000000000000009",
             ),
             (
-                PartitionFact::Version { version, start: 7, cleaned_until: 9, is_partial: true },
+                PartitionFact::Version { version, start: Offset(7), cleaned_until: Offset(9), is_partial: true },
                 "version-0000000001-000000ab-00000000000000000007-00000000000000000009-partial",
             ),
-            (PartitionFact::KafkaCleaned(7), "kafka-cleaned-00000000000000000007"),
+            (PartitionFact::KafkaCleaned(Offset(7)), "kafka-cleaned-00000000000000000007"),
             (
-                PartitionFact::RecordTimes { start: 7, end: 9, max_timestamp: 5 },
+                PartitionFact::RecordTimes { start: Offset(7), end: Offset(9), max_timestamp: 5 },
                 "times-00000000000000000007-00000000000000000009-00000000000000000005",
             ),
         ] {
@@ -275,7 +279,7 @@ mod tests {
     #[test]
     fn a_segment_id_names_its_log_version() {
         let version = LogVersion { number: 2, source: 7 };
-        assert_eq!(LogVersion::of(&version.key(10..20, LeaderEpoch(4))), version);
+        assert_eq!(LogVersion::of(&version.key(Offset(10)..Offset(20), LeaderEpoch(4))), version);
         assert_eq!(LogVersion::of(&Entry::example(10..20, 4, 4).key), LogVersion::FIRST);
     }
 }

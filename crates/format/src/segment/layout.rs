@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::{Entry, IndexName, SegmentKey};
-use crate::kafka::{PartitionId, Topic, Uuid};
+use crate::kafka::{Offset, PartitionId, Topic, Uuid};
 
 /// The key of the marker at the root of each store.
 pub const MARKER: &str = "archive";
@@ -97,7 +97,7 @@ pub fn meta(partition: &PartitionId, entry: &Entry) -> String {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct DataName {
     /// The segment's base offset.
-    pub start: i64,
+    pub start: Offset,
     /// The segment id.
     pub id: Uuid,
     /// The upload attempt that wrote the object.

@@ -10,7 +10,7 @@ use super::{
     BLOCK_BYTES, BlockEncoder, BlockTable, Entry, Keyring, ScanResult, StoredMeta, Transactions, proto,
     transform::{self, Cipher, EncryptedPart},
 };
-use crate::kafka::{PartitionId, epochs::Epochs};
+use crate::kafka::{Offset, PartitionId, epochs::Epochs};
 
 /// The files that Kafka keeps for a segment besides its log. `None` means absent, which is different from empty.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -148,8 +148,8 @@ impl SegmentMeta {
     }
 
     /// Returns the position of a batch from which to search for `offset`. All earlier records have lower offsets.
-    pub fn position_of_offset(&self, offset: i64) -> u64 {
-        self.last_position_where(|point| point.offset <= offset)
+    pub fn position_of_offset(&self, offset: Offset) -> u64 {
+        self.last_position_where(|point| Offset(point.offset) <= offset)
     }
 
     /// Returns the position of a batch from which to search for `timestamp`. All earlier records are older.
@@ -196,7 +196,7 @@ mod tests {
     fn store(zstd: bool, encrypt: bool) -> StoredSegment {
         let log: Vec<u8> = (0..30).flat_map(|offset| fixtures::plain(offset, &[7; 100_000])).collect();
         let entry = Entry { size: log.len() as u64, ..Entry::example(0..30, 0, 0) };
-        let mut scanner = LogScanner::new(0..30);
+        let mut scanner = LogScanner::new(Offset::ZERO..Offset(30));
         let mut encoder = BlockEncoder::new(zstd).unwrap();
         let mut table = BlockTable::default();
         if encrypt {
@@ -266,7 +266,10 @@ mod tests {
         let batch_bytes = log.len() as u64 / 30;
         for offset in 0..30 {
             let expected = offset as u64 / 3 * 3 * batch_bytes;
-            assert_eq!((meta.position_of_offset(offset), meta.position_of_time(offset * 10)), (expected, expected));
+            assert_eq!(
+                (meta.position_of_offset(Offset(offset)), meta.position_of_time(offset * 10)),
+                (expected, expected)
+            );
         }
     }
 

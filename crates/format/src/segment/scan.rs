@@ -10,6 +10,7 @@ use crc_fast::{CrcAlgorithm, Digest};
 
 use super::{Transactions, proto::SeekPoint, transactions::TransactionsBuilder};
 use crate::kafka::{
+    Offset,
     batch::{CrcCheck, HEADER_BYTES, Header, NO_TIMESTAMP, PREFIX_BYTES},
     indexes::{BuiltIndexes, IndexBuilder},
     records,
@@ -24,11 +25,11 @@ pub struct ScanResult {
     /// The CRC-32C of the whole file.
     pub crc32c: u32,
     /// The offset after the last batch.
-    pub end_offset: i64,
+    pub end_offset: Offset,
     /// The newest record timestamp, or [`NO_TIMESTAMP`].
     pub max_timestamp: i64,
     /// The offset from which no record is missing, or `None` if every offset has a record.
-    pub cleaned_until: Option<i64>,
+    pub cleaned_until: Option<Offset>,
     /// The outcomes of the transactions that end in the log.
     pub transactions: Transactions,
     pub(super) seek_points: Vec<SeekPoint>,
@@ -39,7 +40,7 @@ pub struct ScanResult {
 /// Verifies the CRCs and the offset order of a log's batches as its bytes arrive.
 pub struct LogScanner {
     /// The offsets that later batches may have.
-    remaining_offsets: Range<i64>,
+    remaining_offsets: Range<Offset>,
     batch_position: u64,
     /// The start of a header that the last chunk ended in, or the start of a batch whose records have to be read.
     buffered: Vec<u8>,
@@ -48,7 +49,7 @@ pub struct LogScanner {
     precompressed: usize,
     file_crc: Digest,
     max_timestamp: i64,
-    cleaned_until: Option<i64>,
+    cleaned_until: Option<Offset>,
     seek_points: Vec<SeekPoint>,
     indexes: IndexBuilder,
     transactions: TransactionsBuilder,
@@ -63,7 +64,7 @@ struct PartialBatch {
 
 impl LogScanner {
     /// Creates a scanner for a log whose batches must lie within `offsets`.
-    pub fn new(offsets: Range<i64>) -> Self {
+    pub fn new(offsets: Range<Offset>) -> Self {
         Self {
             indexes: IndexBuilder::new(offsets.start),
             remaining_offsets: offsets,
@@ -183,7 +184,7 @@ impl LogScanner {
         }
         let position = self.batch_position;
         if self.seek_points.last().is_none_or(|last| position - last.position >= SEEK_INTERVAL_BYTES) {
-            self.seek_points.push(SeekPoint { position, offset: start, max_timestamp_before: self.max_timestamp });
+            self.seek_points.push(SeekPoint { position, offset: start.0, max_timestamp_before: self.max_timestamp });
         }
         let mut header = *header;
         if header.hides_record_times() {
@@ -232,7 +233,7 @@ mod tests {
     }
 
     fn scan(log: &[u8], chunk: usize) -> Result<ScanResult> {
-        let mut scanner = LogScanner::new(5..9);
+        let mut scanner = LogScanner::new(Offset(5)..Offset(9));
         log.chunks(chunk).try_for_each(|chunk| scanner.feed(chunk).map(drop))?;
         scanner.finish()
     }
@@ -243,7 +244,7 @@ mod tests {
         for chunk in 1..=log.len() {
             let scan = scan(&log, chunk).unwrap();
             assert_eq!((scan.crc32c, scan.max_timestamp), (crc32c(&log), 80));
-            assert_eq!(scan.transactions.outcome(42, 6), Some(TransactionOutcome::Aborted));
+            assert_eq!(scan.transactions.outcome(42, Offset(6)), Some(TransactionOutcome::Aborted));
             assert_eq!(scan.time_index, [&80i64.to_be_bytes()[..], &3i32.to_be_bytes()].concat());
         }
     }

@@ -10,7 +10,7 @@ use prost::Message;
 
 use super::{BLOCK_BYTES, Entry, IndexName, Keyring, proto};
 use crate::kafka::{
-    LeaderEpoch,
+    LeaderEpoch, Offset,
     batch::crc32c,
     epochs::{EpochStart, Epochs},
 };
@@ -174,9 +174,11 @@ impl StoredMeta {
 }
 
 fn encode_epochs(epochs: &Epochs) -> Vec<proto::Epoch> {
-    epochs.entries().iter().map(|entry| proto::Epoch { epoch: entry.epoch.0, start_offset: entry.start }).collect()
+    epochs.entries().iter().map(|entry| proto::Epoch { epoch: entry.epoch.0, start_offset: entry.start.0 }).collect()
 }
 
 fn decode_epochs(epochs: &[proto::Epoch]) -> Result<Epochs> {
-    Epochs::new(epochs.iter().map(|entry| EpochStart { epoch: LeaderEpoch(entry.epoch), start: entry.start_offset }))
+    Epochs::new(
+        epochs.iter().map(|entry| EpochStart { epoch: LeaderEpoch(entry.epoch), start: Offset(entry.start_offset) }),
+    )
 }

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use super::proto;
-use crate::kafka::{records::TransactionMarker, snapshot::OpenTransaction};
+use crate::kafka::{Offset, records::TransactionMarker, snapshot::OpenTransaction};
 
 /// The way in which a transaction ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,19 +34,19 @@ impl Transactions {
         self.0
             .unfinished
             .iter()
-            .map(|open| OpenTransaction { producer_id: open.producer_id, first_offset: open.first_offset })
+            .map(|open| OpenTransaction { producer_id: open.producer_id, first_offset: Offset(open.first_offset) })
     }
 
     /// Returns the outcome of the producer's first marker at or after `offset`, if this segment contains one.
-    pub fn outcome(&self, producer_id: i64, offset: i64) -> Option<TransactionOutcome> {
+    pub fn outcome(&self, producer_id: i64, offset: Offset) -> Option<TransactionOutcome> {
         let last = self.0.last_markers.binary_search_by_key(&producer_id, |marker| marker.producer_id).ok()?;
-        if self.0.last_markers[last].offset < offset {
+        if self.0.last_markers[last].offset < offset.0 {
             return None;
         }
         let next =
-            self.0.aborts.partition_point(|abort| (abort.producer_id, abort.marker_offset) < (producer_id, offset));
+            self.0.aborts.partition_point(|abort| (abort.producer_id, abort.marker_offset) < (producer_id, offset.0));
         Some(match self.0.aborts.get(next) {
-            Some(abort) if abort.producer_id == producer_id && abort.previous_marker_offset < offset => {
+            Some(abort) if abort.producer_id == producer_id && abort.previous_marker_offset < offset.0 => {
                 TransactionOutcome::Aborted
             }
             _ => TransactionOutcome::Committed,
@@ -56,30 +56,31 @@ impl Transactions {
 
 #[derive(Default)]
 pub(super) struct TransactionsBuilder {
-    last_markers: BTreeMap<i64, i64>,
+    last_markers: BTreeMap<i64, Offset>,
     aborts: Vec<proto::Abort>,
-    unfinished: BTreeMap<i64, i64>,
+    unfinished: BTreeMap<i64, Offset>,
 }
 
 impl TransactionsBuilder {
-    pub fn add_records(&mut self, producer_id: i64, first_offset: i64) {
+    pub fn add_records(&mut self, producer_id: i64, first_offset: Offset) {
         self.unfinished.entry(producer_id).or_insert(first_offset);
     }
 
-    pub fn add(&mut self, producer_id: i64, marker_offset: i64, marker: TransactionMarker) {
+    pub fn add(&mut self, producer_id: i64, marker_offset: Offset, marker: TransactionMarker) {
         self.unfinished.remove(&producer_id);
-        let previous_marker_offset = self.last_markers.insert(producer_id, marker_offset).unwrap_or(-1);
+        let previous_marker_offset = self.last_markers.insert(producer_id, marker_offset).map_or(-1, |offset| offset.0);
         if marker == TransactionMarker::Abort {
-            self.aborts.push(proto::Abort { producer_id, previous_marker_offset, marker_offset });
+            self.aborts.push(proto::Abort { producer_id, previous_marker_offset, marker_offset: marker_offset.0 });
         }
     }
 
     pub fn finish(mut self) -> Transactions {
         self.aborts.sort_by_key(|abort| (abort.producer_id, abort.marker_offset));
         let last_markers = self.last_markers.into_iter();
-        let last_markers = last_markers.map(|(producer_id, offset)| proto::LastMarker { producer_id, offset });
+        let last_markers = last_markers.map(|(producer_id, Offset(offset))| proto::LastMarker { producer_id, offset });
         let unfinished = self.unfinished.into_iter();
-        let unfinished = unfinished.map(|(producer_id, first_offset)| proto::Unfinished { producer_id, first_offset });
+        let unfinished =
+            unfinished.map(|(producer_id, Offset(first_offset))| proto::Unfinished { producer_id, first_offset });
         Transactions(proto::Transactions {
             last_markers: last_markers.collect(),
             aborts: self.aborts,
@@ -98,7 +99,7 @@ mod tests {
         let markers =
             [(7, 10, Abort), (8, 12, Commit), (7, 20, Commit), (7, 30, Abort), (9, 33, Abort), (7, 40, Commit)];
         let mut builder = TransactionsBuilder::default();
-        markers.iter().for_each(|&(producer, offset, marker)| builder.add(producer, offset, marker));
+        markers.iter().for_each(|&(producer, offset, marker)| builder.add(producer, Offset(offset), marker));
         let transactions = builder.finish();
         for (producer, offset) in (6..=10).flat_map(|producer| (0..45).map(move |offset| (producer, offset))) {
             let next = markers.iter().find(|marker| marker.0 == producer && marker.1 >= offset);
@@ -106,7 +107,7 @@ mod tests {
                 Abort => TransactionOutcome::Aborted,
                 Commit => TransactionOutcome::Committed,
             });
-            assert_eq!(transactions.outcome(producer, offset), expected, "producer {producer} at {offset}");
+            assert_eq!(transactions.outcome(producer, Offset(offset)), expected, "producer {producer} at {offset}");
         }
     }
 }

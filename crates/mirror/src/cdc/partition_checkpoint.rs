@@ -1,6 +1,7 @@
 //! The committed position in one partition of Debezium's topics.
 
 use coldlog_common::error::Result;
+use coldlog_format::kafka::Offset;
 
 use super::{dedup::Deduplicator, lsn::Lsn};
 use crate::iceberg::{
@@ -17,7 +18,7 @@ pub struct PartitionCheckpoint {
 
 impl PartitionCheckpoint {
     /// Creates a checkpoint whose next offset is `next`.
-    pub fn new(next: i64, dedup: Deduplicator) -> Self {
+    pub fn new(next: Offset, dedup: Deduplicator) -> Self {
         Self { position: Position::at(next), dedup }
     }
 

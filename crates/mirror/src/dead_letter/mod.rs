@@ -13,7 +13,7 @@ use coldlog_common::{
     error::{Kind, Result},
     runtime,
 };
-use coldlog_format::kafka::{PartitionId, records::Record};
+use coldlog_format::kafka::{Offset, PartitionId, records::Record};
 
 pub use self::rollback::oldest_needed;
 use crate::{
@@ -46,27 +46,30 @@ pub struct DeadLetterWriter {
     keeps_bytes: bool,
 }
 
-fn columns<'a>(value: Option<&'a [u8]>, stage: &'a str, cause: &'a str, until: Option<i64>) -> Fields<'a> {
+fn columns<'a>(value: Option<&'a [u8]>, stage: &'a str, cause: &'a str, until: Option<Offset>) -> Fields<'a> {
     vec![
         (transform::VALUE.into(), Value::bytes(value)),
         (STAGE.into(), Value::text(stage)),
         (CAUSE.into(), Value::text(cause)),
         ("error_time".into(), Value::Timestamptz(runtime::now_ms().saturating_mul(1000))),
-        ("skipped_until".into(), until.map_or(Value::Null, Value::Long)),
+        ("skipped_until".into(), until.map_or(Value::Null, |until| Value::Long(until.0))),
     ]
 }
 
 /// Returns the batch's last offset, if this is the cause of a row that represents a whole batch.
-pub fn last_offset_of_batch(cause: &str) -> Option<i64> {
+pub fn last_offset_of_batch(cause: &str) -> Option<Offset> {
     cause.strip_prefix(BATCH_CAUSE)?.split(':').next()?.parse().ok()
 }
 
 /// Loads or creates the dead-letter table of `main`.
 pub fn open(lakehouse: &Arc<Lakehouse>, main: &TableName) -> Result<Table> {
     let rule = TableRule { partition_by: Some(Vec::new()), ..TableRule::default() };
-    let columns =
-        [transform::kafka_sample(), columns(Some(&[]), "", "", Some(0)), vec![(RESCUED.into(), Value::text(""))]]
-            .concat();
+    let columns = [
+        transform::kafka_sample(),
+        columns(Some(&[]), "", "", Some(Offset::ZERO)),
+        vec![(RESCUED.into(), Value::text(""))],
+    ]
+    .concat();
     TableLayout { name: main.dead_letter_table(), rule: &rule, format: DEAD_LETTER_FORMAT, named_for: None, columns }
         .open(lakehouse)
 }
@@ -105,7 +108,7 @@ impl DeadLetterWriter {
     }
 
     /// Adds a row for offsets that were skipped or replaced.
-    pub fn add_range(&mut self, id: &PartitionId, offsets: Range<i64>, stage: &str, cause: &str) -> Result<()> {
+    pub fn add_range(&mut self, id: &PartitionId, offsets: Range<Offset>, stage: &str, cause: &str) -> Result<()> {
         let record =
             Record { offset: offsets.start, timestamp: -1, key: None, value: None, headers: Default::default() };
         self.push(id, &record, columns(None, stage, cause, Some(offsets.end)))

@@ -9,6 +9,7 @@ use arrow_array::{
     Array, Int32Array, Int64Array, LargeBinaryArray, RecordBatch, StringArray, TimestampMicrosecondArray,
 };
 use coldlog_common::error::{Error, Kind, Result};
+use coldlog_format::kafka::Offset;
 use iceberg::spec::{DataFile, Datum, PrimitiveLiteral};
 use twox_hash::XxHash3_128;
 
@@ -23,7 +24,7 @@ pub const IDENTITY_COLUMNS: [&str; 5] = ["kafka_topic", "kafka_partition", "kafk
 pub struct Identity<'a> {
     pub topic: &'a str,
     pub partition: i32,
-    pub offset: i64,
+    pub offset: Offset,
     pub time_ms: Option<i64>,
     /// The record's key. A row lacks it if the key is a dropped field.
     pub key: Option<&'a [u8]>,
@@ -68,7 +69,7 @@ impl<'a> Identities<'a> {
         has_position.then(|| Identity {
             topic: self.topics.value(at),
             partition: self.partitions.value(at),
-            offset: self.offsets.value(at),
+            offset: Offset(self.offsets.value(at)),
             time_ms: self.times.is_valid(at).then(|| self.times.value(at) / 1000),
             key: self.keys.filter(|keys| keys.is_valid(at)).map(|keys| keys.value(at)),
             is_batch: false,
@@ -83,6 +84,12 @@ pub fn key_hash(key: &[u8]) -> i32 {
 /// Returns the timestamp, or `None` if it is outside the range of a timestamp column.
 pub fn storable_timestamp(time_ms: i64) -> Option<i64> {
     transform::timestamp_micros(time_ms).map(|_| time_ms)
+}
+
+/// Returns the range of offsets that a data file can have.
+pub fn offset_bounds(table: &Table, file: &DataFile) -> RangeInclusive<Offset> {
+    let (first, last) = bounds(table, file, "kafka_offset").into_inner();
+    Offset(first)..=Offset(last)
 }
 
 /// Returns the range of values that a data file can have in a column of offsets or timestamps.

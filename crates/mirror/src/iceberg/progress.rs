@@ -10,7 +10,7 @@ use std::{
 };
 
 use coldlog_common::error::{Error, Kind, Result, bail};
-use coldlog_format::kafka::{PartitionId, Topic};
+use coldlog_format::kafka::{Offset, PartitionId, Topic};
 use coldlog_kafka_client::ReadEpochs;
 use iceberg::spec::Snapshot;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -118,7 +118,7 @@ fn unreadable(table: &TableName, error: &serde_json::Error) -> Error {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
 enum StoredPosition {
-    Next(i64),
+    Next(Offset),
     Full(Position),
 }
 
@@ -127,13 +127,13 @@ enum StoredPosition {
 #[serde(default, deny_unknown_fields)]
 pub struct Position {
     /// The first offset that has been neither read nor skipped.
-    pub next: i64,
+    pub next: Offset,
     /// The ascending ranges below `next` that were skipped, and so are not in the table.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    skipped: Vec<Range<i64>>,
+    skipped: Vec<Range<Offset>>,
     /// The ascending ranges below `next` that were skipped and are now to be read after all.
     #[serde(rename = "owed", skip_serializing_if = "Vec::is_empty")]
-    to_refill: Vec<Range<i64>>,
+    to_refill: Vec<Range<Offset>>,
     /// The id of the last `resume --from` command that was applied, or that was issued before this position was
     /// created.
     #[serde(skip_serializing_if = "String::is_empty")]
@@ -242,7 +242,7 @@ impl Progress {
     }
 
     /// Returns true if this offset is mirrored from any topic of this name.
-    pub fn has_mirrored(&self, topic: &str, partition: i32, offset: i64) -> bool {
+    pub fn has_mirrored(&self, topic: &str, partition: i32, offset: Offset) -> bool {
         let positions =
             self.topics.get(topic).into_iter().flat_map(BTreeMap::values).filter_map(|it| it.get(&partition));
         positions.flat_map(|stored| stored.position().mirrored_ranges()).any(|taken| taken.contains(&offset))
@@ -264,7 +264,7 @@ impl Progress {
 
     /// Returns this partition's mirrored offsets in other topics of the same name, or `None` if there are no such
     /// topics.
-    pub fn mirrored_from_other_topics(&self, id: &PartitionId) -> Option<Vec<Range<i64>>> {
+    pub fn mirrored_from_other_topics(&self, id: &PartitionId) -> Option<Vec<Range<Offset>>> {
         let own = id.topic_id.to_string();
         let mut others = self.topics.get(id.topic.as_str())?.iter().filter(|(other, _)| **other != own).peekable();
         others.peek()?;
@@ -309,20 +309,20 @@ impl Position {
     }
 
     /// Creates a position that has skipped nothing below `next`.
-    pub fn at(next: i64) -> Self {
+    pub fn at(next: Offset) -> Self {
         Self { next, ..Self::default() }
     }
 
     /// Returns the offsets to read next: the first range to refill, or else everything from `next` on.
-    pub fn next_range(&self) -> Range<i64> {
-        self.to_refill.first().cloned().unwrap_or(self.next..i64::MAX)
+    pub fn next_range(&self) -> Range<Offset> {
+        self.to_refill.first().cloned().unwrap_or(self.next..Offset::MAX)
     }
 
     /// Returns the ascending ranges below `next` that are neither skipped nor waiting to be refilled.
-    pub fn mirrored_ranges(&self) -> Vec<Range<i64>> {
-        let mut gaps: Vec<&Range<i64>> = self.skipped.iter().chain(&self.to_refill).collect();
+    pub fn mirrored_ranges(&self) -> Vec<Range<Offset>> {
+        let mut gaps: Vec<&Range<Offset>> = self.skipped.iter().chain(&self.to_refill).collect();
         gaps.sort_by_key(|gap| gap.start);
-        let starts = [0].into_iter().chain(gaps.iter().map(|gap| gap.end));
+        let starts = [Offset::ZERO].into_iter().chain(gaps.iter().map(|gap| gap.end));
         let ends = gaps.iter().map(|gap| gap.start).chain([self.next]);
         starts.zip(ends).map(|(start, end)| start..end).filter(|range| !range.is_empty()).collect()
     }
@@ -333,16 +333,16 @@ impl Position {
     }
 
     /// Returns the number of offsets left to read before `end`, including those to refill.
-    pub fn lag(&self, end: i64) -> u64 {
+    pub fn lag(&self, end: Offset) -> u64 {
         self.to_refill
             .iter()
             .chain([&(self.next..end)])
-            .map(|range| range.end.saturating_sub(range.start).max(0) as u64)
+            .map(|range| range.end.saturating_distance_from(range.start).max(0) as u64)
             .sum()
     }
 
     /// Records that the offsets to read have been mirrored up to `offset`.
-    pub fn advance_to(&mut self, offset: i64) {
+    pub fn advance_to(&mut self, offset: Offset) {
         self.to_refill.retain_mut(|range| {
             range.start = range.start.max(offset);
             !range.is_empty()
@@ -351,20 +351,20 @@ impl Position {
     }
 
     /// Skips the next range to read, up to `offset`.
-    pub fn skip_unavailable(&mut self, offset: i64) {
+    pub fn skip_unavailable(&mut self, offset: Offset) {
         let wanted = self.next_range();
         self.record_skip(wanted.start..offset.min(wanted.end));
         self.advance_to(offset.min(wanted.end));
     }
 
     /// Skips from `next` to `end`. The ranges to refill are unchanged.
-    pub fn skip_to(&mut self, end: i64) {
+    pub fn skip_to(&mut self, end: Offset) {
         self.record_skip(self.next..end);
         self.next = self.next.max(end);
     }
 
     /// Goes back to `offset`, so that everything from there on is read again.
-    pub fn rewind(&mut self, offset: i64) {
+    pub fn rewind(&mut self, offset: Offset) {
         for ranges in [&mut self.skipped, &mut self.to_refill] {
             ranges.iter_mut().for_each(|range| range.end = range.end.min(offset));
             ranges.retain(|range| !range.is_empty());
@@ -391,7 +391,7 @@ impl Position {
     }
 
     /// Records a skipped range. Only the last `MAX_SKIPPED_RANGES` ranges are kept.
-    fn record_skip(&mut self, range: Range<i64>) {
+    fn record_skip(&mut self, range: Range<Offset>) {
         self.skipped.extend(Some(range).filter(|range| !range.is_empty()));
         self.skipped.sort_by_key(|range| range.start);
         self.skipped.dedup_by(|later, earlier| (earlier.end == later.start).then(|| earlier.end = later.end).is_some());
@@ -414,7 +414,7 @@ mod tests {
             |number| progress.get(&PartitionId { topic: Topic::new("a").unwrap(), topic_id: Uuid::ZERO, number });
         assert_eq!(
             [0, 1, 2].map(|number| position(number).map(|position| position.next_range())),
-            [Some(5..i64::MAX), Some(3..4), None]
+            [Some(Offset(5)..Offset::MAX), Some(Offset(3)..Offset(4)), None]
         );
         assert_eq!(
             serde_json::from_str::<serde_json::Value>(&progress.encode()).unwrap(),
@@ -437,7 +437,7 @@ mod tests {
             let mut read = |position: &mut Position, count: i64| {
                 let wanted = position.next_range();
                 let end = wanted.end.min(wanted.start + count);
-                taken.extend(wanted.start..end);
+                taken.extend(wanted.start.0..end.0);
                 position.advance_to(end);
             };
             for (step, count) in steps {
@@ -454,7 +454,7 @@ mod tests {
                 read(&mut position, 7);
             }
             taken.sort();
-            prop_assert_eq!(taken, (0..position.next).collect::<Vec<_>>());
+            prop_assert_eq!(taken, (0..position.next.0).collect::<Vec<_>>());
         }
     }
 }

@@ -6,7 +6,7 @@ use arrow_array::{Array, LargeBinaryArray, ListArray, RecordBatch, StringArray, 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use coldlog_common::error::Result;
-use coldlog_format::kafka::{Topic, batch::NO_TIMESTAMP, records::Record};
+use coldlog_format::kafka::{Offset, Topic, batch::NO_TIMESTAMP, records::Record};
 use roaring::RoaringTreemap;
 
 use crate::{
@@ -26,7 +26,7 @@ use crate::{
 /// A row of a dead-letter table that represents a record or a batch, rather than skipped offsets.
 pub struct BadRecord<'a> {
     pub identity: Identity<'a>,
-    pub last_offset: i64,
+    pub last_offset: Offset,
     rows: &'a RecordBatch,
     at: usize,
 }
@@ -65,9 +65,9 @@ pub fn for_each(
 pub fn offsets(dead_letter_table: &Table) -> Result<HashMap<(Topic, i32), RoaringTreemap>> {
     let mut all = HashMap::<_, RoaringTreemap>::new();
     for_each(dead_letter_table, false, |BadRecord { identity, last_offset, .. }| {
-        let first = identity.offset.max(0) as u64;
+        let first = identity.offset.0.max(0) as u64;
         // A batch spans no more offsets than this.
-        let last = (last_offset.max(0) as u64).min(first + i32::MAX as u64);
+        let last = (last_offset.0.max(0) as u64).min(first + i32::MAX as u64);
         all.entry((Topic::new(identity.topic)?, identity.partition)).or_default().insert_range(first..=last);
         Ok(())
     })?;

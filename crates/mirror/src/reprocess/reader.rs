@@ -4,7 +4,7 @@ use std::{collections::HashMap, ops::Range};
 
 use coldlog_common::error::{Kind, Result, bail};
 use coldlog_core::read::Batch;
-use coldlog_format::kafka::{PartitionId, Topic, Uuid, records::Record};
+use coldlog_format::kafka::{Offset, PartitionId, Topic, Uuid, records::Record};
 use roaring::RoaringTreemap;
 
 use super::{bad_records, record_index::RecordIndex};
@@ -47,10 +47,10 @@ pub struct ReprocessedFiles {
 }
 
 /// Returns the first wanted offset at or after `offset`. Without a set, every offset is wanted.
-fn next_wanted(wanted: Option<&RoaringTreemap>, offset: i64) -> Option<i64> {
+fn next_wanted(wanted: Option<&RoaringTreemap>, offset: Offset) -> Option<Offset> {
     let Some(mut later) = wanted.map(RoaringTreemap::iter) else { return Some(offset) };
-    later.advance_to(offset as u64);
-    later.next().and_then(|offset| offset.try_into().ok())
+    later.advance_to(offset.0 as u64);
+    later.next().and_then(|offset| offset.try_into().ok()).map(Offset)
 }
 
 impl<'a> RecordReader<'a> {
@@ -97,7 +97,7 @@ impl<'a> RecordReader<'a> {
         &mut self,
         id: &PartitionId,
         batches: &[Batch],
-        offsets: Range<i64>,
+        offsets: Range<Offset>,
         wanted: Option<&RoaringTreemap>,
     ) -> Result<()> {
         let policy = self.input.source.mirror_policy(&id.topic);
@@ -116,7 +116,7 @@ impl<'a> RecordReader<'a> {
             }
             self.take(id, &chunk, true)
         };
-        let is_wanted = |offset: i64| wanted.is_none_or(|wanted| wanted.contains(offset as u64));
+        let is_wanted = |offset: Offset| wanted.is_none_or(|wanted| wanted.contains(offset.0 as u64));
         let mut chunker = Chunker::new(offsets, throttle::chunk_limit(&policy));
         for batch in batches {
             // The records of a corrupt batch are not read again, so their rows stay as they are in both tables.

@@ -4,7 +4,7 @@ use std::{collections::HashMap, ops::RangeInclusive};
 
 use bytes::Bytes;
 use coldlog_common::error::{Context, Result};
-use coldlog_format::kafka::{PartitionId, records::Record};
+use coldlog_format::kafka::{Offset, PartitionId, records::Record};
 use rusqlite::{Connection, OptionalExtension};
 use twox_hash::XxHash3_128;
 
@@ -62,7 +62,8 @@ impl RecordIndex {
         };
         let key_hash = record.key.as_deref().map(key_hash);
         let time_ms = storable_timestamp(record.timestamp);
-        let values = (number, record.offset, self.record_count as i64, time_ms, key_hash, content_hash(record), is_bad);
+        let values =
+            (number, record.offset.0, self.record_count as i64, time_ms, key_hash, content_hash(record), is_bad);
         let mut insert = self
             .connection
             .prepare_cached("INSERT INTO records VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)")
@@ -75,7 +76,7 @@ impl RecordIndex {
     pub fn add_if_copy(&mut self, id: &PartitionId, record: &Record) -> Result<bool> {
         let Some(number) = self.number_of(id.topic.as_str(), id.number) else { return Ok(false) };
         let query = "SELECT is_bad FROM records WHERE partition = ?1 AND offset = ?2 AND content_hash = ?3";
-        let values = (number, record.offset, content_hash(record));
+        let values = (number, record.offset.0, content_hash(record));
         let is_bad = self
             .connection
             .prepare_cached(query)
@@ -105,7 +106,7 @@ impl RecordIndex {
             )
             .map_err(index_error)?;
         let values =
-            (number, row.offset, row.is_batch, row.time_ms.and_then(storable_timestamp), row.key.map(key_hash));
+            (number, row.offset.0, row.is_batch, row.time_ms.and_then(storable_timestamp), row.key.map(key_hash));
         let found = query
             .query_map(values, |found| Ok(IndexedRecord { id: found.get::<_, i64>(0)? as u64, is_bad: found.get(1)? }))
             .map_err(index_error)?;
@@ -113,13 +114,13 @@ impl RecordIndex {
     }
 
     /// Returns true if any partition has a record at one of these offsets.
-    pub fn has_any(&self, offsets: RangeInclusive<i64>) -> Result<bool> {
+    pub fn has_any(&self, offsets: RangeInclusive<Offset>) -> Result<bool> {
         let mut query = self
             .connection
             .prepare_cached("SELECT 1 FROM records WHERE partition = ?1 AND offset BETWEEN ?2 AND ?3")
             .map_err(index_error)?;
         for number in self.numbers() {
-            if query.exists((number, offsets.start(), offsets.end())).map_err(index_error)? {
+            if query.exists((number, offsets.start().0, offsets.end().0)).map_err(index_error)? {
                 return Ok(true);
             }
         }

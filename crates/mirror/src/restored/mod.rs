@@ -7,7 +7,7 @@ mod originals;
 mod rows;
 
 use coldlog_common::error::{Result, bail};
-use coldlog_format::kafka::records::Record;
+use coldlog_format::kafka::{Offset, records::Record};
 use tokio_util::sync::CancellationToken;
 
 use self::{
@@ -81,9 +81,9 @@ pub fn end_of_duplicates<'e>(
     stopping: &CancellationToken,
     followed: impl Iterator<Item = &'e PartitionExtent>,
     current: &PartitionExtent,
-    mut next: i64,
+    mut next: Offset,
     allows_plaintext: bool,
-) -> Result<i64> {
+) -> Result<Offset> {
     let mut originals = Originals::of(source, followed, current, allows_plaintext);
     let end = originals.end();
     let mut copies = RecordCursor::new(source, current.clone(), next, allows_plaintext);

@@ -1,7 +1,7 @@
 //! Compares a record with the archive of the earlier topics of its name.
 
 use coldlog_common::error::{Context, Kind, Result};
-use coldlog_format::kafka::records::Record;
+use coldlog_format::kafka::{Offset, records::Record};
 
 use crate::source::{
     PartitionExtent, RecordSource,
@@ -48,8 +48,8 @@ impl<'a> Originals<'a> {
         Self { source, allows_plaintext, topics: earlier.filter_map(original).collect() }
     }
 
-    pub fn end(&self) -> i64 {
-        self.topics.iter().map(|original| original.extent.end()).max().unwrap_or(0)
+    pub fn end(&self) -> Offset {
+        self.topics.iter().map(|original| original.extent.end()).max().unwrap_or(Offset::ZERO)
     }
 
     pub fn compare(&mut self, record: &Record) -> Result<Comparison> {
@@ -85,7 +85,7 @@ impl<'a> Originals<'a> {
 }
 
 /// Returns the record at `offset`. Skips earlier records, which compaction may have removed from the restored topic.
-fn record_at(cursor: &mut RecordCursor, offset: i64) -> Result<Option<Record>> {
+fn record_at(cursor: &mut RecordCursor, offset: Offset) -> Result<Option<Record>> {
     while let Some(item) = cursor.take(offset + 1)? {
         if let CursorItem::Record(record) = item
             && record.offset == offset

@@ -6,7 +6,7 @@ use std::{
 };
 
 use coldlog_common::error::Result;
-use coldlog_format::kafka::{PartitionId, records::Record};
+use coldlog_format::kafka::{Offset, PartitionId, records::Record};
 use iceberg::spec::ManifestContentType;
 
 use crate::{
@@ -26,28 +26,35 @@ const WINDOW: i64 = 500_000;
 pub struct EarlierRows {
     id: PartitionId,
     /// The offsets of the earlier topics that the table has mirrored.
-    mirrored: Vec<Range<i64>>,
+    mirrored: Vec<Range<Offset>>,
     /// The time when the table first had this topic. A later record cannot be a copy, so a live topic causes no reads.
     known_since_ms: i64,
-    window: Range<i64>,
+    window: Range<Offset>,
     /// The files with offsets in the window that have not been read yet.
     unread: Vec<Candidate>,
     /// The offset, timestamp and key hash of the partition's rows in the window, from the files that have been read.
-    rows: HashSet<(i64, Option<i64>, Option<i32>)>,
+    rows: HashSet<(Offset, Option<i64>, Option<i32>)>,
 }
 
 struct Candidate {
     file: StoredFile,
-    offsets: RangeInclusive<i64>,
+    offsets: RangeInclusive<Offset>,
     micros: RangeInclusive<i64>,
 }
 
 impl EarlierRows {
-    pub fn new(table: &Table, extent: &PartitionExtent, mirrored: Vec<Range<i64>>) -> Self {
+    pub fn new(table: &Table, extent: &PartitionExtent, mirrored: Vec<Range<Offset>>) -> Self {
         let topic_id = extent.id.topic_id.to_string();
         let with_topic = table.ancestry().filter(|it| progress_in(it).is_some_and(|json| json.contains(&topic_id)));
         let known_since_ms = with_topic.last().map_or(i64::MAX, |snapshot| snapshot.timestamp_ms());
-        Self { id: extent.id.clone(), mirrored, known_since_ms, window: 0..0, unread: Vec::new(), rows: HashSet::new() }
+        Self {
+            id: extent.id.clone(),
+            mirrored,
+            known_since_ms,
+            window: Offset::ZERO..Offset::ZERO,
+            unread: Vec::new(),
+            rows: HashSet::new(),
+        }
     }
 
     /// Returns true if a row has the record's offset, timestamp and key.
@@ -72,12 +79,12 @@ impl EarlierRows {
         Ok(keys.into_iter().any(|key| self.rows.contains(&(record.offset, time_ms, key))))
     }
 
-    fn begin_window(&mut self, table: &Table, start: i64) -> Result<()> {
+    fn begin_window(&mut self, table: &Table, start: Offset) -> Result<()> {
         self.release();
         let window = start..start.saturating_add(WINDOW);
         for listed in table.current_manifests()?.iter().filter(|it| it.content == ManifestContentType::Data) {
             let candidates = table.live_files(listed)?.into_iter().map(|file| Candidate {
-                offsets: identity::bounds(table, &file, "kafka_offset"),
+                offsets: identity::offset_bounds(table, &file),
                 micros: identity::bounds(table, &file, "kafka_timestamp"),
                 file: StoredFile::of(&file),
             });
@@ -101,7 +108,7 @@ impl EarlierRows {
     }
 
     pub fn release(&mut self) {
-        self.window = 0..0;
+        self.window = Offset::ZERO..Offset::ZERO;
         self.unread = Vec::new();
         self.rows = HashSet::new();
     }

@@ -63,7 +63,7 @@ pub fn kafka_fields<'a>(id: &'a PartitionId, record: &'a Record, extra_capacity:
     let values = [
         Value::text(id.topic.as_str()),
         Value::Int(id.number),
-        Value::Long(record.offset),
+        Value::Long(record.offset.0),
         time,
         Value::bytes(record.key.as_deref()),
         Value::List(record.headers.clone().map(header).collect()),

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use coldlog_common::error::{Error, Result};
 use coldlog_core::read::Batch;
-use coldlog_format::kafka::records::Record;
+use coldlog_format::kafka::{Offset, records::Record};
 
 use super::{FETCH_BYTES, PartitionExtent, ReadResult, RecordSource, each_record};
 use crate::{blocking_pool::block_on, status::SkipCause};
@@ -15,9 +15,9 @@ pub struct RecordCursor<'a> {
     pub extent: PartitionExtent,
     allows_plaintext: bool,
     /// The next offset to read. Every record before it has been returned.
-    pub next: i64,
+    pub next: Offset,
     /// The offset at which the last fetch ended.
-    fetched: i64,
+    fetched: Offset,
     batches: VecDeque<Batch>,
     records: VecDeque<Record>,
 }
@@ -32,7 +32,7 @@ pub enum CursorItem {
 }
 
 impl<'a> RecordCursor<'a> {
-    pub fn new(source: &'a RecordSource, extent: PartitionExtent, next: i64, allows_plaintext: bool) -> Self {
+    pub fn new(source: &'a RecordSource, extent: PartitionExtent, next: Offset, allows_plaintext: bool) -> Self {
         Self {
             source,
             extent,
@@ -45,7 +45,7 @@ impl<'a> RecordCursor<'a> {
     }
 
     /// Returns the next item, or None at `end` or if there is no more to read yet.
-    pub fn take(&mut self, end: i64) -> Result<Option<CursorItem>> {
+    pub fn take(&mut self, end: Offset) -> Result<Option<CursorItem>> {
         while self.next < end {
             if let Some(offset) = self.records.front().map(|record| record.offset) {
                 let record = self.records.pop_front_if(|_| offset < end).filter(|_| offset >= self.next);
@@ -85,7 +85,7 @@ impl<'a> RecordCursor<'a> {
 /// Returns the timestamp of the partition's last record, if that can be read.
 pub fn last_timestamp(source: &RecordSource, extent: &PartitionExtent) -> Option<i64> {
     // The last offset may be a transaction marker.
-    let mut cursor = RecordCursor::new(source, extent.clone(), (extent.end() - 2).max(0), true);
+    let mut cursor = RecordCursor::new(source, extent.clone(), (extent.end() - 2).max(Offset::ZERO), true);
     let mut last = None;
     while let Ok(Some(item)) = cursor.take(extent.end()) {
         last = if let CursorItem::Record(record) = item { Some(record.timestamp) } else { last };

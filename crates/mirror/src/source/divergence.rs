@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use coldlog_common::error::{Result, bail};
-use coldlog_format::kafka::PartitionId;
+use coldlog_format::kafka::{Offset, PartitionId};
 
 use super::{PartitionExtent, RecordSource};
 use crate::{
@@ -25,8 +25,8 @@ pub fn rewind_or_stop(
     accepts_divergence: bool,
     extent: &mut PartitionExtent,
     position: &mut Position,
-    remedy: impl FnOnce(i64) -> String,
-) -> Result<Option<Range<i64>>> {
+    remedy: impl FnOnce(Offset) -> String,
+) -> Result<Option<Range<Offset>>> {
     let Some(offset) = block_on(source.divergence(extent))? else { return Ok(None) };
     let replaced = Some(offset..position.next).filter(|offsets| !offsets.is_empty());
     if let Some(Range { end, .. }) = replaced {
@@ -52,7 +52,7 @@ pub fn rewind_or_stop(
 }
 
 /// Returns advice that names the newest snapshot without any record of the partition at or after `offset`.
-pub fn rollback_advice(table: &Table, id: &PartitionId, offset: i64) -> String {
+pub fn rollback_advice(table: &Table, id: &PartitionId, offset: Offset) -> String {
     let is_unaffected = |json: &str| {
         serde_json::from_str::<Progress>(json)
             .is_ok_and(|then| then.get(id).is_none_or(|position| position.next <= offset))

@@ -24,7 +24,7 @@ use coldlog_core::{
     policy::MirrorLimits,
     read::{Batch, FetchQuery, FetchedBatch, Reader},
 };
-use coldlog_format::kafka::{PartitionId, Topic, epochs::Epochs};
+use coldlog_format::kafka::{Offset, PartitionId, Topic, epochs::Epochs};
 use coldlog_kafka_client::{EpochEnd, EpochRange, Fetched, KafkaClient, LivePartition, ReadEpochs};
 
 pub use self::{
@@ -83,9 +83,9 @@ pub struct PartitionExtent {
 /// The result of one read from a partition.
 pub enum ReadResult {
     /// Batches without transaction markers or aborted records. The first may start before the requested offset.
-    Batches { batches: Vec<Batch>, next: i64 },
+    Batches { batches: Vec<Batch>, next: Offset },
     /// Neither the archive nor the brokers have the offsets before `until`.
-    Missing { until: i64, cause: SkipCause },
+    Missing { until: Offset, cause: SkipCause },
     /// The read has reached the end of the log or an open transaction.
     Nothing,
 }
@@ -93,7 +93,7 @@ pub enum ReadResult {
 /// The first readable record at or after a given offset.
 #[derive(Clone, Copy)]
 pub struct OldestRecord {
-    pub offset: i64,
+    pub offset: Offset,
     /// The newest timestamp in its batch, if that is known.
     pub time_ms: Option<i64>,
 }
@@ -102,7 +102,7 @@ pub struct OldestRecord {
 pub const FETCH_BYTES: usize = 1 << 20;
 
 /// Returns the error for a divergence during a read. The next commit cycle detects and handles it before it reads.
-fn diverged(offset: i64) -> Error {
+fn diverged(offset: Offset) -> Error {
     Error::new(
         Kind::Conflict,
         format!(
@@ -119,9 +119,9 @@ impl PartitionExtent {
     }
 
     /// Returns the end offset of the archive or of the brokers, whichever is higher.
-    pub fn end(&self) -> i64 {
+    pub fn end(&self) -> Offset {
         let archived = self.archived.as_ref().and_then(|lineage| lineage.offsets()).map(|offsets| offsets.end);
-        archived.max(self.live.as_ref().map(|live| live.offsets.end)).unwrap_or(0)
+        archived.max(self.live.as_ref().map(|live| live.offsets.end)).unwrap_or(Offset::ZERO)
     }
 
     /// Returns an upper bound on the timestamps of the archived records, or None if nothing is archived.
@@ -136,12 +136,12 @@ impl PartitionExtent {
     }
 
     /// Returns true if the brokers' log ends before `offset`. Only an unclean leader election or a restore causes that.
-    pub fn ends_before(&self, offset: i64) -> bool {
+    pub fn ends_before(&self, offset: Offset) -> bool {
         self.live.as_ref().is_some_and(|live| live.offsets.end < offset) && self.end() < offset
     }
 
     /// Fails if the log ends before `offset`, the position of the table.
-    pub fn check_reaches(&self, offset: i64) -> Result<()> {
+    pub fn check_reaches(&self, offset: Offset) -> Result<()> {
         if self.ends_before(offset) {
             let end = self.end();
             bail!(
@@ -159,7 +159,7 @@ impl PartitionExtent {
         self.live.as_ref().filter(|live| Some(live.leader_epoch) >= archived_epoch)
     }
 
-    fn gaps(&self) -> impl Iterator<Item = Range<i64>> {
+    fn gaps(&self) -> impl Iterator<Item = Range<Offset>> {
         self.archived.iter().flat_map(|lineage| lineage.gaps())
     }
 }
@@ -200,7 +200,7 @@ impl RecordSource {
     pub async fn read(
         &self,
         extent: &mut PartitionExtent,
-        offset: i64,
+        offset: Offset,
         max_bytes: usize,
         allows_plaintext: bool,
     ) -> Result<ReadResult> {
@@ -230,7 +230,7 @@ impl RecordSource {
         let starts = archived.chain(extent.live.as_ref().map(|live| live.offsets.start));
         let cause = match offset {
             _ if extent.gaps().any(|gap| gap.contains(&offset)) => SkipCause::Gap,
-            0 => SkipCause::Start,
+            Offset::ZERO => SkipCause::Start,
             _ => SkipCause::Retention,
         };
         Ok(starts
@@ -240,7 +240,7 @@ impl RecordSource {
     }
 
     /// Returns the offset from which an unclean leader election has replaced records that were already read, if any.
-    pub async fn divergence(&self, extent: &PartitionExtent) -> Result<Option<i64>> {
+    pub async fn divergence(&self, extent: &PartitionExtent) -> Result<Option<Offset>> {
         match (self.brokers.as_ref().zip(extent.current_leader()), &extent.archived) {
             (Some((brokers, leader)), _) => brokers.divergence(&extent.id, leader, &extent.read_epochs).await,
             (None, Some(lineage)) => {
@@ -260,7 +260,7 @@ impl RecordSource {
         if let Some(lineage) = extent.archived.clone().filter(|lineage| lineage.contiguous_from(last).next().is_some())
             && last < self.archive_valid_until(extent, &lineage).await?
         {
-            extent.read_epochs.record_history(&lineage.history, 0..position.next);
+            extent.read_epochs.record_history(&lineage.history, Offset::ZERO..position.next);
         } else if extent.live.as_ref().is_some_and(|live| live.offsets.contains(&last)) {
             self.read(extent, last, 1, true).await?;
             extent.read_epochs = extent.read_epochs.before(position.next);
@@ -269,7 +269,7 @@ impl RecordSource {
     }
 
     /// Returns the first readable offset at or after `offset`, with the approximate time of its record.
-    pub async fn oldest(&self, extent: &PartitionExtent, mut offset: i64) -> Result<Option<OldestRecord>> {
+    pub async fn oldest(&self, extent: &PartitionExtent, mut offset: Offset) -> Result<Option<OldestRecord>> {
         const TRIES: usize = 8;
         let mut extent = extent.clone();
         for _ in 0..TRIES {
@@ -289,7 +289,7 @@ impl RecordSource {
     async fn read_from_extent(
         &self,
         extent: &mut PartitionExtent,
-        offset: i64,
+        offset: Offset,
         max_bytes: usize,
         allows_plaintext: bool,
     ) -> Result<Option<ReadResult>> {
@@ -328,7 +328,7 @@ impl RecordSource {
 
     /// Returns the offset up to which the archive agrees with the current leader. The archive records an election later
     /// than the brokers do, and until then it still has the lost records.
-    async fn archive_valid_until(&self, extent: &PartitionExtent, lineage: &Lineage) -> Result<i64> {
+    async fn archive_valid_until(&self, extent: &PartitionExtent, lineage: &Lineage) -> Result<Offset> {
         let mut end = lineage.history.last().and_then(|last| extent.read_epochs.start_after(last.epoch));
         if let Some(((brokers, leader), offsets)) =
             self.brokers.as_ref().zip(extent.current_leader()).zip(lineage.offsets())
@@ -337,14 +337,14 @@ impl RecordSource {
             archived_epochs.record_history(&lineage.history, offsets);
             end = end.into_iter().chain(brokers.divergence(&extent.id, leader, &archived_epochs).await?).min();
         }
-        Ok(end.unwrap_or(i64::MAX))
+        Ok(end.unwrap_or(Offset::MAX))
     }
 
     async fn read_archive(
         &self,
         extent: &mut PartitionExtent,
         lineage: &Lineage,
-        Range { start: offset, end }: Range<i64>,
+        Range { start: offset, end }: Range<Offset>,
         max_bytes: usize,
         allows_plaintext: bool,
     ) -> Result<ReadResult> {
@@ -398,11 +398,11 @@ async fn newest_time(batch: Batch) -> Result<Option<i64>> {
 fn epoch_end_in_archive(lineage: &Lineage, range: EpochRange) -> Option<EpochEnd> {
     let entries = lineage.history.entries();
     // A segment's first epoch is stretched back to its first offset, so epochs below the log start prove nothing.
-    let log_start = lineage.offsets().map_or(0, |offsets| offsets.start);
+    let log_start = lineage.offsets().map_or(Offset::ZERO, |offsets| offsets.start);
     if range.end <= log_start || entries.last()?.epoch < range.epoch {
         return None;
     }
-    let end = entries.iter().find(|entry| entry.epoch > range.epoch).map_or(i64::MAX, |later| later.start);
+    let end = entries.iter().find(|entry| entry.epoch > range.epoch).map_or(Offset::MAX, |later| later.start);
     let may_have_epoch = lineage.history.range_of(range.epoch).is_some()
         || entries.first()?.epoch > range.epoch
         || range.start < log_start

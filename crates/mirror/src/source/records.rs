@@ -4,13 +4,13 @@ use std::ops::Range;
 
 use coldlog_common::error::{Error, Kind, Result, bail};
 use coldlog_core::read::Batch;
-use coldlog_format::kafka::{records, records::Record};
+use coldlog_format::kafka::{Offset, records, records::Record};
 
 use super::throttle::Amount;
 
 /// Calls `visit` for each record. Fails if the offsets do not ascend within the batch's range.
 pub fn each_record(Batch { header, bytes }: &Batch, mut visit: impl FnMut(Record) -> Result<()>) -> Result<()> {
-    let mut previous = -1;
+    let mut previous = Offset(-1);
     records::for_each(header, bytes, |record| {
         if record.offset <= std::mem::replace(&mut previous, record.offset) || record.offset > header.last_offset {
             bail!(Invalid, "corrupt batch: its offsets are out of order");
@@ -39,13 +39,13 @@ pub struct Chunk {
 /// Collects the records in a range of offsets into chunks of a limited size.
 pub struct Chunker {
     /// The offsets that have not been collected yet.
-    pub remaining: Range<i64>,
+    pub remaining: Range<Offset>,
     limit: Amount,
     chunk: Chunk,
 }
 
 impl Chunker {
-    pub fn new(offsets: Range<i64>, limit: Amount) -> Self {
+    pub fn new(offsets: Range<Offset>, limit: Amount) -> Self {
         Self { remaining: offsets, limit, chunk: Chunk::default() }
     }
 
@@ -56,7 +56,7 @@ impl Chunker {
     pub fn add_batch<E>(
         &mut self,
         batch: &Batch,
-        is_wanted: impl Fn(i64) -> bool,
+        is_wanted: impl Fn(Offset) -> bool,
         mut consume: impl FnMut(Chunk) -> Result<(), E>,
     ) -> Result<Option<Error>, E> {
         let mut consumed = Ok(());

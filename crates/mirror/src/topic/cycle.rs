@@ -18,7 +18,7 @@ use coldlog_core::{
     policy::MirrorLimits,
     read::Batch,
 };
-use coldlog_format::kafka::{PartitionId, records::Record};
+use coldlog_format::kafka::{Offset, PartitionId, records::Record};
 
 use super::sink::{PositionChange, Sink, SinkSummary};
 use crate::{
@@ -327,7 +327,12 @@ impl<'a> TopicCycle<'a> {
     }
 
     /// Passes the batches' records to the sink, from the cursor's next wanted offset up to `end`.
-    fn write_batches(&mut self, cursor: &mut PartitionCursor, batches: &[Batch], end: i64) -> Result<(), Interruption> {
+    fn write_batches(
+        &mut self,
+        cursor: &mut PartitionCursor,
+        batches: &[Batch],
+        end: Offset,
+    ) -> Result<(), Interruption> {
         let mut chunker = Chunker::new(cursor.now.next_range().start..end, throttle::chunk_limit(&cursor.policy));
         for batch in batches {
             let header = &batch.header;

@@ -4,7 +4,7 @@
 use std::{collections::HashSet, ops::Range};
 
 use coldlog_common::error::{Error, Kind, Result};
-use coldlog_format::kafka::{PartitionId, records::Record};
+use coldlog_format::kafka::{Offset, PartitionId, records::Record};
 
 use crate::{
     commit_cycle::RecordInput,
@@ -242,7 +242,7 @@ impl<'a> Sink<'a> {
     }
 
     /// Logs and counts offsets that are left out of the table, and records them in the dead-letter table.
-    pub fn skip(&mut self, id: &PartitionId, offsets: Range<i64>, cause: SkipCause) -> Result<(), Failure> {
+    pub fn skip(&mut self, id: &PartitionId, offsets: Range<Offset>, cause: SkipCause) -> Result<(), Failure> {
         if offsets.is_empty() {
             return Ok(());
         }
@@ -258,7 +258,7 @@ impl<'a> Sink<'a> {
     }
 
     /// Records in the dead-letter table that an unclean leader election replaced these offsets.
-    pub fn note_replaced(&mut self, id: &PartitionId, offsets: Range<i64>) -> Result<(), Failure> {
+    pub fn note_replaced(&mut self, id: &PartitionId, offsets: Range<Offset>) -> Result<(), Failure> {
         let cause = "an unclean leader election replaced these records, and the table keeps the lost ones too";
         self.dead_letters.add_range(id, offsets, "replaced", cause).at(Stage::Write)
     }

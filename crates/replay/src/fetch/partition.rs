@@ -8,7 +8,7 @@ use coldlog_core::{
     index::{Lineage, Partition},
     read::{FetchQuery, FetchResult, MAX_VIEW_AGE},
 };
-use coldlog_format::kafka::{PartitionId, Topic, Uuid, batch::Header, epochs::Epochs, rewrite::empty_batch};
+use coldlog_format::kafka::{Offset, PartitionId, Topic, Uuid, batch::Header, epochs::Epochs, rewrite::empty_batch};
 use kafka_protocol::{
     ResponseError,
     messages::{
@@ -32,9 +32,9 @@ pub struct PartitionFetch {
     pub max_bytes: usize,
     number: i32,
     /// The offset that the consumer asked for.
-    requested_offset: i64,
+    requested_offset: Offset,
     /// The offset where the read begins. It is the log start if the consumer waited at 0 for a log that starts later.
-    read_offset: i64,
+    read_offset: Offset,
     read_committed: bool,
     partition: Option<Arc<Partition>>,
     /// The lineage to read from, or `None` if there is nothing to read.
@@ -48,9 +48,9 @@ pub struct PartitionFetch {
 #[derive(Clone, Default)]
 struct PartitionRecords {
     /// The partition's range of offsets, or `None` if it is not known yet.
-    archived: Option<Range<i64>>,
+    archived: Option<Range<Offset>>,
     /// The offset at which a transaction with no archived outcome stops the consumer.
-    undecided_at: Option<i64>,
+    undecided_at: Option<Offset>,
     batches: Vec<Bytes>,
     bytes: usize,
     aborted: Vec<AbortedTransaction>,
@@ -83,7 +83,7 @@ struct LastSeenPartition {
 /// A read that returned no batches. Each such read lists the index, so its result is reused for a while.
 #[derive(Clone)]
 struct EmptyRead {
-    offset: i64,
+    offset: Offset,
     read_committed: bool,
     lineage: Arc<Lineage>,
     read_at: Instant,
@@ -122,8 +122,8 @@ impl PartitionFetch {
             topic: topic.clone(),
             max_bytes: query.partition_max_bytes.max(0) as usize,
             number: query.partition,
-            requested_offset: query.fetch_offset,
-            read_offset: query.fetch_offset,
+            requested_offset: Offset(query.fetch_offset),
+            read_offset: Offset(query.fetch_offset),
             read_committed,
             partition: None,
             lineage: None,
@@ -150,12 +150,14 @@ impl PartitionFetch {
         let archived = lineage.as_ref().and_then(|lineage| lineage.offsets());
         // If Kafka's retention has deleted every segment, a consumer that had read them all keeps its position.
         let was_at_end = || partition.cached_view().tombstones().iter().any(|tombstone| tombstone.key.end == offset);
-        let archived = archived.unwrap_or_else(|| if was_at_end() { offset..offset } else { 0..0 });
+        let archived =
+            archived.unwrap_or_else(|| if was_at_end() { offset..offset } else { Offset::ZERO..Offset::ZERO });
         let topic_id = partition.id.topic_id;
         let last_seen =
             history.last_seen.get(&TopicPartition { topic: partition.id.topic.clone(), number: self.number });
-        let was_empty = offset == 0 && (archived.end == 0 || last_seen.is_some_and(|seen| seen.was_empty));
-        let is_recreated = offset > 0 && last_seen.is_some_and(|seen| seen.topic_id != topic_id);
+        let was_empty =
+            offset == Offset::ZERO && (archived.end == Offset::ZERO || last_seen.is_some_and(|seen| seen.was_empty));
+        let is_recreated = offset > Offset::ZERO && last_seen.is_some_and(|seen| seen.topic_id != topic_id);
         self.seen = Some(LastSeenPartition { topic_id, was_empty });
         if was_empty {
             self.read_offset = archived.start;
@@ -265,7 +267,7 @@ impl PartitionFetch {
         let aborted = aborted.into_iter().map(|transaction| {
             AbortedTransaction::default()
                 .with_producer_id(transaction.producer_id.into())
-                .with_first_offset(transaction.first_offset)
+                .with_first_offset(transaction.first_offset.0)
         });
         PartitionRecords {
             has_more: !undecided && next_offset < archived.end,
@@ -309,13 +311,13 @@ impl PartitionFetch {
     pub fn encode(self, reply: Reply) -> Result<Reply> {
         let code = error_code(&self.result);
         let PartitionRecords { archived, undecided_at, batches, bytes, aborted, .. } = self.result.unwrap_or_default();
-        let Range { start, end } = archived.unwrap_or(-1..-1);
+        let Range { start, end } = archived.unwrap_or(Offset(-1)..Offset(-1));
         let partition = PartitionData::default()
             .with_partition_index(self.number)
             .with_error_code(code)
-            .with_log_start_offset(start)
-            .with_high_watermark(end)
-            .with_last_stable_offset(undecided_at.unwrap_or(end))
+            .with_log_start_offset(start.0)
+            .with_high_watermark(end.0)
+            .with_last_stable_offset(undecided_at.unwrap_or(end).0)
             .with_aborted_transactions(self.read_committed.then_some(aborted))
             .with_records(Some(Bytes::new()));
         let mut reply = reply.with_open_field(&partition, bytes)?;

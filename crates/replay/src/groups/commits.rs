@@ -11,6 +11,7 @@ use coldlog_core::{
     metrics::Stage,
     throttled_log::{log_data_loss, warn_throttled},
 };
+use coldlog_format::kafka::Offset;
 use kafka_protocol::{
     ResponseError,
     messages::{
@@ -89,7 +90,7 @@ impl Coordinator {
         }
         Ok(CommittedOffset {
             topic_id: partition.id.topic_id.hex(),
-            offset: query.committed_offset,
+            offset: Offset(query.committed_offset),
             metadata: metadata.into(),
         })
     }
@@ -146,7 +147,7 @@ impl Coordinator {
                 let partition = OffsetFetchResponsePartition::default()
                     .with_partition_index(number)
                     .with_error_code(error_code(&current_id))
-                    .with_committed_offset(commit.map_or(-1, |commit| commit.offset))
+                    .with_committed_offset(commit.map_or(-1, |commit| commit.offset.0))
                     .with_metadata(Some(commit.map(|commit| commit.metadata.clone()).unwrap_or_default().into()));
                 (commit.is_some() || !wants_all).then_some(partition)
             });

@@ -15,7 +15,10 @@ use coldlog_common::{
     runtime,
 };
 use coldlog_core::{index::Archive, throttled_log::log_data_loss};
-use coldlog_format::{kafka::Uuid, segment::layout::GROUPS};
+use coldlog_format::{
+    kafka::{Offset, Uuid},
+    segment::layout::GROUPS,
+};
 use coldlog_store::{Filter, Store};
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
@@ -39,7 +42,7 @@ pub struct GroupKey(Uuid);
 pub struct CommittedOffset {
     /// The topic id in hex. The offset does not apply to a later topic with the same name.
     pub topic_id: String,
-    pub offset: i64,
+    pub offset: Offset,
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub metadata: String,
 }

@@ -7,7 +7,7 @@ use coldlog_common::{
     error::{Context, Result},
     runtime::with_timeout,
 };
-use coldlog_format::kafka::{Topic, epochs::Epochs};
+use coldlog_format::kafka::{Offset, Topic, epochs::Epochs};
 use futures::{StreamExt, stream};
 
 use crate::{
@@ -154,7 +154,7 @@ async fn summarize(reader: &Arc<Reader>, partition: &Arc<Partition>) -> Result<P
         summary.last_plugin_upload_ms =
             view.plugin_segments().map(|entry| entry.stored_at_ms).max().filter(|_| !view.is_deleted_by_kafka());
         let lineage = reader.lineage(partition, view, &Epochs::default()).await?;
-        let to_proto = |offsets: Range<i64>| v1::OffsetRange { start: offsets.start, end: offsets.end };
+        let to_proto = |offsets: Range<Offset>| v1::OffsetRange { start: offsets.start.0, end: offsets.end.0 };
         summary.offsets = lineage.offsets().map(to_proto);
         summary.gaps = lineage.gaps().map(to_proto).collect();
     }

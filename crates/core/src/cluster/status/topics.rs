@@ -123,7 +123,7 @@ impl ClusterSnapshot<'_> {
         let agrees_with_listing = |replica: &&&PartitionReport| {
             let has_nothing_archived = replica.unarchived_from <= replica.start_offset;
             has_nothing_archived
-                || summary.is_none_or(|summary| summary.offsets.is_some_and(|all| all.end >= replica.unarchived_from))
+                || summary.is_none_or(|summary| summary.offsets.is_some_and(|all| all.end >= replica.unarchived_from.0))
         };
         let lags = replicas.iter().filter(agrees_with_listing).filter_map(|replica| replica.lag);
         let lag = lags.max_by_key(|lag| lag.offsets);
@@ -132,7 +132,7 @@ impl ClusterSnapshot<'_> {
             .iter()
             .map(|replica| replica.high_watermark.unwrap_or(replica.active_segment_start).max(replica.start_offset))
             .max();
-        let local = start.zip(end).map(|(start, end)| v1::OffsetRange { start, end });
+        let local = start.zip(end).map(|(start, end)| v1::OffsetRange { start: start.0, end: end.0 });
         let archived = summary.and_then(|summary| summary.offsets);
         let mut gaps = summary.map(|summary| summary.gaps.clone()).unwrap_or_default();
         // The brokers have deleted offsets that were never archived.

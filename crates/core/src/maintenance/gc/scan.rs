@@ -8,7 +8,7 @@ use coldlog_common::{
     runtime,
 };
 use coldlog_format::{
-    kafka::PartitionId,
+    kafka::{Offset, PartitionId},
     segment::{
         DeleteReason, Entry, IndexName, PartitionFact, SegmentKey, StoreId, Tombstone, layout,
         layout::{DataName, Tree},
@@ -301,7 +301,7 @@ impl GarbageCollector<'_> {
             }
         }
         let old_enough = IndexView::from_names(old_enough);
-        let plain_starts: BTreeSet<i64> = inventory
+        let plain_starts: BTreeSet<Offset> = inventory
             .all_names()
             .filter_map(|(.., name)| if let IndexName::Start(offset) = name { Some(offset) } else { None })
             .collect();
@@ -363,7 +363,8 @@ fn end_tombstone(view: &IndexView) -> Option<Tombstone> {
     let deleted_by_kafka = view.tombstones().iter().filter(|tombstone| tombstone.reason == DeleteReason::Kafka);
     let last = deleted_by_kafka.max_by_key(|tombstone| tombstone.key.end)?;
     let mut log_starts = view.facts().trims().iter().chain(view.facts().kafka_starts());
-    let is_cleaned = view.facts().kafka_cleaned_until(last.key.end).is_some() || view.version().cleaned_until > 0;
+    let is_cleaned =
+        view.facts().kafka_cleaned_until(last.key.end).is_some() || view.version().cleaned_until > Offset::ZERO;
     let is_emptied = if is_cleaned { view.plugin_segments().next().is_none() } else { view.live().next().is_none() };
     (is_emptied && !log_starts.any(|start| start.offset >= last.key.end)).then_some(*last)
 }

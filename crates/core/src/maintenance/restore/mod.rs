@@ -15,7 +15,9 @@ mod staged_dir;
 use std::{collections::BTreeMap, ops::Range, path::Path, sync::Arc};
 
 use coldlog_common::{error::Result, runtime::blocking};
-use coldlog_format::kafka::{LeaderEpoch, PartitionId, batch::Header, records, records::TransactionMarker, rewrite};
+use coldlog_format::kafka::{
+    LeaderEpoch, Offset, PartitionId, batch::Header, records, records::TransactionMarker, rewrite,
+};
 
 use self::staged_dir::{Savepoint, StagedDir};
 use crate::read::{Batch, Cursor, FetchedBatch, Reader, Selection};
@@ -27,7 +29,7 @@ const RESTORED_PRODUCER_BIT: i64 = 1 << 62;
 /// The result of restoring one partition.
 pub struct Restored {
     /// The restored offsets, without any transaction markers that were added.
-    pub offsets: Range<i64>,
+    pub offsets: Range<Offset>,
     /// The size of the restored log.
     pub bytes: u64,
     /// True if the log ends early, because a transaction does not end in the archive or in the selected range.
@@ -71,7 +73,7 @@ pub async fn restore(
         let spans = &selection.lineage.spans;
         let starts_segment = spans.binary_search_by_key(&chunk.offsets.start, |span| span.offsets.start).is_ok();
         let span = selection.lineage.contiguous_from(chunk.offsets.start).next();
-        let span_start = span.map_or(0, |span| span.offsets.start);
+        let span_start = span.map_or(Offset::ZERO, |span| span.offsets.start);
         let length = chunk.offsets.end - chunk.offsets.start;
         let append = move || {
             let mut batches = chunk.batches;
@@ -123,7 +125,7 @@ impl PartitionWriter {
         }
         let offsets = self.staged.offsets();
         for (offset, OpenTransaction { last_batch, is_aborted }) in
-            (offsets.end..).zip(self.open_transactions.into_values())
+            (0..).map(|index| offsets.end + index).zip(self.open_transactions.into_values())
         {
             let marker = rewrite::marker_after(
                 &last_batch,

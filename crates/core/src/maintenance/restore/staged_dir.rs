@@ -13,7 +13,7 @@ use coldlog_common::{
     runtime,
 };
 use coldlog_format::kafka::{
-    LeaderEpoch, PartitionId, Uuid,
+    LeaderEpoch, Offset, PartitionId, Uuid,
     batch::Header,
     checkpoint,
     epochs::{EpochStart, Epochs},
@@ -30,11 +30,11 @@ pub struct StagedDir {
     active: Option<BufWriter<File>>,
     epochs: Vec<EpochStart>,
     /// The offset after the last appended record.
-    end: i64,
+    end: Offset,
 }
 
 struct StagedSegment {
-    base: i64,
+    base: Offset,
     size: u64,
 }
 
@@ -43,19 +43,19 @@ struct StagedSegment {
 pub struct Savepoint {
     segments: usize,
     last_size: u64,
-    end: i64,
+    end: Offset,
 }
 
 impl StagedDir {
     /// Creates the temporary directory for a log that starts at offset `start`.
-    pub fn begin(log_dir: &Path, target: PartitionId, start: i64) -> Result<Self> {
+    pub fn begin(log_dir: &Path, target: PartitionId, start: Offset) -> Result<Self> {
         // A broker deletes directories whose name ends in `-delete`, so one that a crash leaves behind is harmless.
         let dir = log_dir.join(format!("coldlog-restore-{}.{:032x}-delete", target.number, runtime::random()));
         fs::create_dir_all(&dir).context(log_dir.display())?;
         Ok(Self { dir, target, segments: Vec::new(), active: None, epochs: Vec::new(), end: start })
     }
 
-    pub fn offsets(&self) -> Range<i64> {
+    pub fn offsets(&self) -> Range<Offset> {
         self.segments.first().map_or(self.end, |first| first.base)..self.end
     }
 
@@ -67,7 +67,7 @@ impl StagedDir {
     }
 
     /// Closes the active segment, and starts a new one with this base offset.
-    pub fn roll(&mut self, base: i64) -> Result<()> {
+    pub fn roll(&mut self, base: Offset) -> Result<()> {
         self.close()?;
         let path = self.log_path(base);
         self.active = Some(BufWriter::with_capacity(1 << 20, File::create_new(&path).context(path.display())?));
@@ -137,7 +137,7 @@ impl StagedDir {
         file.and_then(|mut file| file.write_all(text.as_bytes()).and(file.sync_all())).context(self.dir.display())
     }
 
-    fn log_path(&self, base: i64) -> PathBuf {
+    fn log_path(&self, base: Offset) -> PathBuf {
         self.dir.join(format!("{base:020}.log"))
     }
 }

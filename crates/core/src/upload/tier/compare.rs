@@ -8,7 +8,7 @@ use coldlog_common::{
     runtime::blocking,
 };
 use coldlog_format::{
-    kafka::{Uuid, epochs::Epochs},
+    kafka::{Offset, Uuid, epochs::Epochs},
     segment::{Entry, LogVersion, SegmentKey},
 };
 
@@ -86,7 +86,12 @@ impl Tier<'_> {
 
     /// Fails if the archived batches at these offsets differ from the file's. Without a topic id, this is the only way
     /// to detect a topic that was deleted and created again.
-    async fn compare(&self, partition: &Arc<Partition>, segment_info: &SegmentInfo, offsets: Range<i64>) -> Result<()> {
+    async fn compare(
+        &self,
+        partition: &Arc<Partition>,
+        segment_info: &SegmentInfo,
+        offsets: Range<Offset>,
+    ) -> Result<()> {
         let file = Arc::new(segment_info.file.try_clone()?);
         // The batch that contains the log start may be stored whole or split, so it is not compared.
         let file_to_scan = file.clone();
@@ -132,7 +137,7 @@ async fn is_cleaned_form_of(stored: &Entry, segment_info: &SegmentInfo) -> Resul
 }
 
 /// Returns the size that a copy of the segment would have if it began at `offset`.
-async fn size_from(segment_info: &SegmentInfo, offset: i64) -> Result<u64> {
+async fn size_from(segment_info: &SegmentInfo, offset: Offset) -> Result<u64> {
     let file = segment_info.file.try_clone()?;
     let base_offset = segment_info.base_offset;
     let size = segment_info.size;

@@ -13,7 +13,7 @@ use bytes::Bytes;
 use coldlog_common::error::{Context, Kind, Result, bail};
 use coldlog_format::{
     kafka::{
-        LeaderEpoch,
+        LeaderEpoch, Offset,
         batch::{HEADER_BYTES, Header},
         checkpoint,
         epochs::{EpochStart, Epochs},
@@ -32,13 +32,13 @@ use crate::{
 /// An open segment file, and the properties of its committed batches.
 pub struct SegmentInfo {
     pub file: File,
-    pub base_offset: i64,
+    pub base_offset: Offset,
     /// The time when the file last changed (its ctime), in milliseconds since the Unix epoch.
     pub changed_ms: i64,
     /// The size of the batches below the high watermark. A preallocated tail of zeros is not included.
     pub size: u64,
     /// The offset after the last one that the segment covers.
-    pub end_offset: i64,
+    pub end_offset: Offset,
     /// True if the file continues beyond the high watermark.
     pub exceeds_limit: bool,
     pub epochs: Epochs,
@@ -50,7 +50,7 @@ pub fn inspect_segment(dir: &PartitionDir, index: usize) -> Result<SegmentInfo> 
     let next_base_offset = dir.segments.get(index + 1).map(|next| next.base_offset);
     let path = dir.file(base_offset, "log");
     let file = open_as_listed(dir, index)?;
-    let limit = dir.high_watermark.unwrap_or(i64::MAX);
+    let limit = dir.high_watermark.unwrap_or(Offset::MAX);
     let history_covers_segment = dir.history.first().is_some_and(|first| first.start <= base_offset);
     // If the offset index is valid and the epochs are known, only the batches after its last entry need reading.
     let last_index_entry = index_file(dir, base_offset, limit, IndexLayout::Offset)?
@@ -111,7 +111,7 @@ fn nearest_epoch(dir: &PartitionDir, index: usize) -> Result<LeaderEpoch> {
         let path = dir.file(segment.base_offset, "log");
         let scanned = File::open(&path)
             .map_err(Into::into)
-            .and_then(|file| scan_headers(&file, 0, segment.base_offset, i64::MAX));
+            .and_then(|file| scan_headers(&file, 0, segment.base_offset, Offset::MAX));
         scanned.map(|scan| scan.epochs).context(path.display())
     };
     if let Some(earlier) = before.iter().rfind(|segment| segment.size > 0) {
@@ -129,12 +129,12 @@ fn header_at(file: &File, position: u64) -> Option<Header> {
 }
 
 /// Returns the first offset that the broker would serve from this directory.
-pub fn log_start(dir: &PartitionDir) -> i64 {
+pub fn log_start(dir: &PartitionDir) -> Offset {
     let first = dir.segments.iter().find(|segment| segment.size > 0 || dir.compacted).or(dir.segments.last());
-    let Some((first, active)) = first.zip(dir.segments.last()) else { return 0 };
+    let Some((first, active)) = first.zip(dir.segments.last()) else { return Offset::ZERO };
     let open = |segment: &SegmentFile| File::open(dir.file(segment.base_offset, "log")).ok();
     // The checkpoint is keyed by topic name, so an offset beyond the end of the log belongs to an earlier topic.
-    let is_inside = |start: &i64| {
+    let is_inside = |start: &Offset| {
         let scanned = || scan_headers(&open(active)?, 0, active.base_offset, *start).ok();
         *start <= active.base_offset || scanned().is_some_and(|scan| scan.exceeds_limit || scan.end_offset >= *start)
     };
@@ -145,17 +145,17 @@ pub fn log_start(dir: &PartitionDir) -> i64 {
         let last_before = scan_headers(&file, 0, segment.base_offset, entry.start - 1).ok()?.size;
         BrokerState::log_start_after(&dir.history, &header_at(&file, last_before)?)
     });
-    dir.log_start.filter(is_inside).max(implied_start).unwrap_or(0).max(first.base_offset)
+    dir.log_start.filter(is_inside).max(implied_start).unwrap_or(Offset::ZERO).max(first.base_offset)
 }
 
 /// Returns the offset after the last record that `tier` would archive from the directory's first `count` segments.
-pub fn end_offset_of_first_segments(dir: &PartitionDir, count: usize) -> Result<i64> {
-    let limit = dir.high_watermark.unwrap_or(i64::MAX);
+pub fn end_offset_of_first_segments(dir: &PartitionDir, count: usize) -> Result<Offset> {
+    let limit = dir.high_watermark.unwrap_or(Offset::MAX);
     if count == dir.segments.len() && count > 0 {
         return Ok(inspect_segment(dir, count - 1)?.end_offset.min(limit));
     }
     let bounds = dir.segments.iter().take(count + 1).map(|segment| segment.base_offset);
-    Ok(bounds.take_while(|offset| *offset <= limit).last().unwrap_or(0))
+    Ok(bounds.take_while(|offset| *offset <= limit).last().unwrap_or(Offset::ZERO))
 }
 
 /// Returns true if it is certain that the log cleaner has removed no record from this directory.
@@ -164,10 +164,10 @@ pub fn end_offset_of_first_segments(dir: &PartitionDir, count: usize) -> Result<
 /// lack records even in its active segment.
 pub fn is_uncleaned(dir: &PartitionDir) -> bool {
     // The epoch history can extend beyond the high watermark, so the records up to its last epoch are checked too.
-    let last_epoch_start = dir.history.last().map_or(0, |last| last.start);
+    let last_epoch_start = dir.history.last().map_or(Offset::ZERO, |last| last.start);
     let is_complete = |(index, segment): (usize, &SegmentFile)| {
         let next = dir.segments.get(index + 1).map(|next| next.base_offset);
-        let limit = dir.high_watermark.filter(|_| next.is_none()).unwrap_or(i64::MAX).max(last_epoch_start);
+        let limit = dir.high_watermark.filter(|_| next.is_none()).unwrap_or(Offset::MAX).max(last_epoch_start);
         let scanned = open_as_listed(dir, index).and_then(|file| scan_headers(&file, 0, segment.base_offset, limit));
         scanned.is_ok_and(|scan| {
             let reaches_end = next.map_or(scan.end_offset >= last_epoch_start, |next| scan.end_offset == next);
@@ -180,20 +180,20 @@ pub fn is_uncleaned(dir: &PartitionDir) -> bool {
 /// Returns a hash that distinguishes two cleaned logs. It covers the bounds and batch headers of the closed segments.
 ///
 /// The active segment is included only up to `cleaned_until`, so that appends do not change the hash.
-pub fn digest(dir: &PartitionDir, log_start: i64, cleaned_until: i64) -> Result<u32> {
+pub fn digest(dir: &PartitionDir, log_start: Offset, cleaned_until: Offset) -> Result<u32> {
     let mut digest = XxHash32::with_seed(0);
-    digest.write(&log_start.to_be_bytes());
+    digest.write(&log_start.0.to_be_bytes());
     for (index, pair) in dir.segments.windows(2).enumerate() {
         // The upload of a damaged segment reports the damage, so it is ignored here.
-        let scanned = scan_headers(&open_as_listed(dir, index)?, 0, pair[0].base_offset, i64::MAX);
+        let scanned = scan_headers(&open_as_listed(dir, index)?, 0, pair[0].base_offset, Offset::MAX);
         digest.write(&scanned.map_or(0, |scan| scan.header_hash.finish_32()).to_be_bytes());
-        digest.write(&pair[1].base_offset.to_be_bytes());
+        digest.write(&pair[1].base_offset.0.to_be_bytes());
     }
     if let Some(active) = dir.segments.last().filter(|active| active.base_offset < cleaned_until) {
         let scanned =
             scan_headers(&open_as_listed(dir, dir.segments.len() - 1)?, 0, active.base_offset, cleaned_until)?;
         digest.write(&scanned.header_hash.finish_32().to_be_bytes());
-        digest.write(&cleaned_until.to_be_bytes());
+        digest.write(&cleaned_until.0.to_be_bytes());
     }
     Ok(digest.finish_32())
 }
@@ -201,12 +201,12 @@ pub fn digest(dir: &PartitionDir, log_start: i64, cleaned_until: i64) -> Result<
 /// Returns the offset from which the directory's first `count` segments are known to lack no record.
 ///
 /// The log cleaner never changes the active segment, but a replica may have copied a cleaned log into it.
-pub fn cleaned_until(dir: &PartitionDir, count: usize) -> Result<i64> {
-    let Some(active) = dir.segments.last() else { return Ok(0) };
+pub fn cleaned_until(dir: &PartitionDir, count: usize) -> Result<Offset> {
+    let Some(active) = dir.segments.last() else { return Ok(Offset::ZERO) };
     if count < dir.segments.len() {
         return Ok(active.base_offset);
     }
-    let limit = dir.high_watermark.unwrap_or(i64::MAX);
+    let limit = dir.high_watermark.unwrap_or(Offset::MAX);
     match scan_headers(&open_as_listed(dir, count - 1)?, 0, active.base_offset, limit) {
         // The upload of the active segment reports the damage. An error here would also stop the closed segments.
         Err(error) if error.kind == Kind::Invalid => Ok(active.base_offset),
@@ -221,11 +221,11 @@ pub struct SplitPoint {
     /// The file position of the first whole batch, which follows `head`.
     pub position: u64,
     /// The first offset after `head`.
-    pub next_offset: i64,
+    pub next_offset: Offset,
 }
 
 /// Finds where to split a segment so that the rest has no record below `offset`.
-pub fn find_split_point(file: &File, base_offset: i64, offset: i64) -> Result<SplitPoint> {
+pub fn find_split_point(file: &File, base_offset: Offset, offset: Offset) -> Result<SplitPoint> {
     let position = scan_headers(file, 0, base_offset, offset)?.size;
     let unsplit = SplitPoint { head: Bytes::new(), position, next_offset: offset };
     let Some(header) = header_at(file, position).filter(|it| it.magic < 2 || it.base_offset < offset) else {
@@ -244,7 +244,7 @@ pub fn find_split_point(file: &File, base_offset: i64, offset: i64) -> Result<Sp
 
 impl SegmentInfo {
     /// Returns the offset from which the log cleaner is known to have removed nothing. Reads every batch header.
-    pub fn complete_from(&self, dir: &PartitionDir) -> Result<i64> {
+    pub fn complete_from(&self, dir: &PartitionDir) -> Result<Offset> {
         let scan = scan_headers(&self.file, 0, self.base_offset, self.end_offset)?;
         let is_unknown = dir.compacted && scan.has_compressed_messages;
         Ok(if scan.end_offset < self.end_offset || is_unknown { self.end_offset } else { scan.complete_from })
@@ -252,7 +252,7 @@ impl SegmentInfo {
 }
 
 /// Returns true if any of these offsets has no record in the segment. Reads every batch header.
-pub fn lacks_records(file: &File, base_offset: i64, offsets: Range<i64>) -> Result<bool> {
+pub fn lacks_records(file: &File, base_offset: Offset, offsets: Range<Offset>) -> Result<bool> {
     Ok(scan_headers(file, 0, base_offset, offsets.end)?.complete_from > offsets.start)
 }
 
@@ -260,7 +260,12 @@ pub fn lacks_records(file: &File, base_offset: i64, offsets: Range<i64>) -> Resu
 ///
 /// If the offsets start after the base offset, the broker's offset, time and transaction indexes are left out, because
 /// they do not match a segment whose start is removed.
-pub fn describe(dir: &PartitionDir, base_offset: i64, offsets: Range<i64>, epochs: &Epochs) -> Result<BrokerMetadata> {
+pub fn describe(
+    dir: &PartitionDir,
+    base_offset: Offset,
+    offsets: Range<Offset>,
+    epochs: &Epochs,
+) -> Result<BrokerMetadata> {
     let Range { start, end: end_offset } = offsets;
     let history = dir.history.before(end_offset);
     let epochs = epochs.within(offsets);
@@ -276,7 +281,12 @@ pub fn describe(dir: &PartitionDir, base_offset: i64, offsets: Range<i64>, epoch
 }
 
 /// Reads one of the segment's index files, without the entries at or after `end_offset`.
-fn index_file(dir: &PartitionDir, base_offset: i64, end_offset: i64, layout: IndexLayout) -> Result<Option<Bytes>> {
+fn index_file(
+    dir: &PartitionDir,
+    base_offset: Offset,
+    end_offset: Offset,
+    layout: IndexLayout,
+) -> Result<Option<Bytes>> {
     let suffix = match layout {
         IndexLayout::Offset => "index",
         IndexLayout::Time => "timeindex",
@@ -291,12 +301,12 @@ fn index_file(dir: &PartitionDir, base_offset: i64, end_offset: i64, layout: Ind
 struct HeaderScan {
     /// The file position after the last batch that was read.
     size: u64,
-    end_offset: i64,
+    end_offset: Offset,
     /// True if the scan stopped at the offset limit, before the end of the data.
     exceeds_limit: bool,
     epochs: Vec<EpochStart>,
     /// Every offset from this one onwards has a record.
-    complete_from: i64,
+    complete_from: Offset,
     /// True if a compressed message in a format before magic 2 was read. Such a message has no record count.
     has_compressed_messages: bool,
     /// A hash of the headers.
@@ -304,7 +314,7 @@ struct HeaderScan {
 }
 
 /// Reads the batch headers from `position` up to the offset `limit`. The upload validates the rest of each batch.
-fn scan_headers(file: &File, position: u64, base_offset: i64, limit: i64) -> Result<HeaderScan> {
+fn scan_headers(file: &File, position: u64, base_offset: Offset, limit: Offset) -> Result<HeaderScan> {
     let length = file.metadata()?.len();
     let mut reader = BufReader::new(file);
     reader.seek(SeekFrom::Start(position))?;

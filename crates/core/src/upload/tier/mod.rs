@@ -23,7 +23,7 @@ use coldlog_common::{
     runtime::blocking,
 };
 use coldlog_format::{
-    kafka::{ClusterId, PartitionId, Topic, batch::NO_TIMESTAMP},
+    kafka::{ClusterId, Offset, PartitionId, Topic, batch::NO_TIMESTAMP},
     segment::Origin,
 };
 use futures::{Stream, StreamExt, stream};
@@ -136,7 +136,7 @@ impl TierPlan {
     /// Returns the partitions that have records to upload, but whose high watermark is 0.
     pub fn uncommitted(&self) -> BTreeSet<&PartitionId> {
         let dirs = self.jobs.iter().filter(|job| job.size > 0).map(|job| &job.dir.listing);
-        dirs.filter(|dir| dir.high_watermark == Some(0)).map(|dir| &dir.id).collect()
+        dirs.filter(|dir| dir.high_watermark == Some(Offset::ZERO)).map(|dir| &dir.id).collect()
     }
 
     /// Returns the cluster ids that the log directories contain.

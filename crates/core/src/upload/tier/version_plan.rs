@@ -12,7 +12,7 @@ use coldlog_common::{
     runtime::blocking,
 };
 use coldlog_format::{
-    kafka::{LeaderEpoch, Uuid, epochs::Epochs},
+    kafka::{LeaderEpoch, Offset, Uuid, epochs::Epochs},
     segment::{Entry, LogVersion, Origin, PartitionFact, SegmentKey},
 };
 
@@ -34,12 +34,12 @@ pub struct VersionPlan {
     /// The log version that the directory's segments belong to.
     pub version: LogVersion,
     /// The broker's log start, or the archive's if a trim has moved that further.
-    pub log_start: i64,
+    pub log_start: Offset,
     /// The offset from which another replica's segments can join this log version.
-    cleaned_until: i64,
+    cleaned_until: Offset,
     /// The segments that start after their base offset, because the archive has a more complete copy of the earlier
     /// offsets. The key is the base offset. An error means that the segment could not be inspected.
-    starts: BTreeMap<i64, Result<i64>>,
+    starts: BTreeMap<Offset, Result<Offset>>,
 }
 
 impl VersionPlan {
@@ -59,12 +59,12 @@ impl VersionPlan {
     }
 
     /// Returns the first offset to upload from the segment with this base offset.
-    pub fn start_of(&self, base_offset: i64) -> Result<i64> {
+    pub fn start_of(&self, base_offset: Offset) -> Result<Offset> {
         Ok(self.starts.get(&base_offset).cloned().unwrap_or(Ok(base_offset))?.max(self.log_start))
     }
 
     /// Returns the key of a segment in this log version.
-    pub fn key(&self, dir: &PartitionDir, offsets: Range<i64>, last_epoch: LeaderEpoch) -> SegmentKey {
+    pub fn key(&self, dir: &PartitionDir, offsets: Range<Offset>, last_epoch: LeaderEpoch) -> SegmentKey {
         match self.version {
             LogVersion::FIRST => derived_key(&dir.id, offsets, last_epoch),
             version => version.key(offsets, last_epoch),
@@ -111,15 +111,22 @@ impl Tier<'_> {
         let lasting = self.reader.lineage(partition, view.clone().without_plugin_segments(), &listing.history).await?;
         let dir = dir.clone();
         let version = visible.version;
-        let is_uncleaned = state.is_uncleaned && view.facts().kafka_cleaned_until(i64::MAX).is_none();
+        let is_uncleaned = state.is_uncleaned && view.facts().kafka_cleaned_until(Offset::MAX).is_none();
         let may_continue = !self.new_log_version || is_uncleaned && version == LogVersion::FIRST;
         let cleaned_until = view.version().cleaned_until;
-        let mut version_plan =
-            VersionPlan { view, visible, lasting, version, log_start: 0, cleaned_until, starts: BTreeMap::new() };
+        let mut version_plan = VersionPlan {
+            view,
+            visible,
+            lasting,
+            version,
+            log_start: Offset::ZERO,
+            cleaned_until,
+            starts: BTreeMap::new(),
+        };
         blocking(move || {
             // A directory without leader epochs cannot show that a trim applies to its history.
             let trimmed_until = version_plan.lasting.trimmed_until.filter(|_| dir.listing.history.first().is_some());
-            version_plan.log_start = inspect::log_start(&dir.listing).max(trimmed_until.unwrap_or(0));
+            version_plan.log_start = inspect::log_start(&dir.listing).max(trimmed_until.unwrap_or(Offset::ZERO));
             match continuation_starts(&dir, &version_plan).filter(|_| may_continue) {
                 Some(starts) => version_plan.starts = starts,
                 None => {
@@ -135,7 +142,7 @@ impl Tier<'_> {
 
 /// Returns the segments' start offsets if they can continue the archived copies. Returns `None` if the log cleaner has
 /// removed records that the archive lacks.
-fn continuation_starts(dir: &DirectoryState, version_plan: &VersionPlan) -> Option<BTreeMap<i64, Result<i64>>> {
+fn continuation_starts(dir: &DirectoryState, version_plan: &VersionPlan) -> Option<BTreeMap<Offset, Result<Offset>>> {
     let listing = &dir.listing;
     let mut starts = BTreeMap::new();
     let archived_end = version_plan.visible.spans.last().map(|span| span.offsets.end);

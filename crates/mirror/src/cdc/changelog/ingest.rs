@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use coldlog_common::error::{Error, Kind, Result};
-use coldlog_format::kafka::{PartitionId, records::Record};
+use coldlog_format::kafka::{Offset, PartitionId, records::Record};
 
 use super::{
     event_converter::{ConversionError, EventConverter, StreamProperties},
@@ -46,7 +46,7 @@ pub struct IngestOutput {
 /// The reason why ingestion stopped before the cut.
 pub enum IngestError {
     /// The record at this partition and offset cannot be logged.
-    Blocked(PartitionId, i64, Error),
+    Blocked(PartitionId, Offset, Error),
     Failed(Error),
     /// The mirror is shutting down.
     Stopping,
@@ -63,13 +63,13 @@ struct PartitionReader<'a> {
     at: usize,
     cursor: RecordCursor<'a>,
     dedup: Deduplicator,
-    end: i64,
+    end: Offset,
     /// The next event to merge.
     head: Option<(EventMetadata, Record)>,
 }
 
 /// A drop message, with its partition and offset.
-type DropMessage<'a> = (EventMetadata, &'a PartitionId, i64);
+type DropMessage<'a> = (EventMetadata, &'a PartitionId, Offset);
 
 struct Ingest<'a> {
     input: RecordInput<'a>,
@@ -130,7 +130,7 @@ pub fn run(
     let converter = EventConverter::new(log_writer, rule, stream, NestedArrayCheck::new(source));
     let envelopes = Envelopes::new(input.registry);
     let mut ingest = Ingest { input, partitions, converter, envelopes, counts: RecordCounts::default() };
-    let cursor = |partition: &PartitionScan, offset: i64| {
+    let cursor = |partition: &PartitionScan, offset: Offset| {
         RecordCursor::new(input.source, partition.extent.clone(), offset, rule.allows_plaintext)
     };
     let table_partitions =
@@ -140,7 +140,7 @@ pub fn run(
             at,
             cursor: cursor(partition, partition.start.position.next),
             dedup: partition.start.dedup.clone(),
-            end: 0,
+            end: Offset::ZERO,
             head: None,
         })
         .collect();
@@ -211,7 +211,7 @@ impl Ingest<'_> {
         readers: &mut [PartitionReader],
         mut drops: VecDeque<DropMessage>,
     ) -> Result<(), IngestError> {
-        let to_ingest_error = |id: &PartitionId, offset: i64, refusal| match refusal {
+        let to_ingest_error = |id: &PartitionId, offset: Offset, refusal| match refusal {
             ConversionError::Event(error) => IngestError::Blocked(id.clone(), offset, error),
             ConversionError::Other(error) => IngestError::Failed(error),
         };
@@ -279,7 +279,7 @@ impl Ingest<'_> {
             .or_else(|error: Error| if error.kind == Kind::Invalid && is_obsolete { Ok(None) } else { Err(error) })
     }
 
-    fn skip(&mut self, id: &PartitionId, from: i64, until: i64, cause: SkipCause) {
+    fn skip(&mut self, id: &PartitionId, from: Offset, until: Offset, cause: SkipCause) {
         tracing::warn!("the change log leaves out offsets {from} to {} of {id}: {}", until - 1, cause.explain());
         self.counts.add_skipped(cause, until.abs_diff(from));
     }

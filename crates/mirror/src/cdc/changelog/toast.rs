@@ -6,6 +6,7 @@ use arrow_array::{Array, RecordBatch, new_null_array};
 use arrow_schema::SchemaRef;
 use arrow_select::interleave::interleave;
 use coldlog_common::error::{Result, bail};
+use coldlog_format::kafka::Offset;
 
 use crate::{
     cdc::apply::{key_encoder::KeyEncoder, row_numbering::RowNumbering},
@@ -38,7 +39,7 @@ pub struct RowMetadata {
 #[derive(Clone, Copy, Default)]
 pub struct RecordLocation {
     pub partition: usize,
-    pub offset: i64,
+    pub offset: Offset,
 }
 
 /// The row and column, within a batch, of a missing value that could not be filled in.

@@ -6,7 +6,7 @@ use std::{
 };
 
 use coldlog_common::error::Error;
-use coldlog_format::kafka::Topic;
+use coldlog_format::kafka::{Offset, Topic};
 
 use crate::{
     cdc::{
@@ -67,9 +67,9 @@ pub struct EventRun {
     /// True if Debezium restarted during the transaction, which can make the count in its END event too high.
     pub has_repeats: bool,
     /// The offset of the first event.
-    pub offset: i64,
+    pub offset: Offset,
     /// The offset after the run's last record.
-    pub end: i64,
+    pub end: Offset,
 }
 
 /// The scan state of one partition.
@@ -80,7 +80,7 @@ pub struct PartitionScan {
     pub start: PartitionCheckpoint,
     pub runs: VecDeque<EventRun>,
     /// The next offset to scan.
-    pub next: i64,
+    pub next: Offset,
     /// The deduplication state at `next`.
     pub dedup: Deduplicator,
     pub is_at_end: bool,
@@ -145,7 +145,7 @@ impl PartitionScan {
     }
 
     /// Returns the offset at which the run with this index begins.
-    pub fn offset_of(&self, at: usize) -> i64 {
+    pub fn offset_of(&self, at: usize) -> Offset {
         at.checked_sub(1).and_then(|before| self.runs.get(before)).map_or(self.start.position.next, |run| run.end)
     }
 
@@ -167,7 +167,7 @@ impl PartitionScan {
     }
 
     /// Skips records that hold no new event, up to the offset `end`.
-    pub fn skip_to(&mut self, end: i64) {
+    pub fn skip_to(&mut self, end: Offset) {
         match self.runs.back_mut() {
             Some(run) => run.end = end,
             None => self.push(RunKind::Skippable, self.last, end),
@@ -185,7 +185,7 @@ impl PartitionScan {
 
     /// Appends an event. Once the partition is full, only snapshot rows get separate runs, because only they can
     /// unblock it.
-    pub fn add(&mut self, kind: RunKind, event: EventMetadata, end: i64, max_runs: usize) {
+    pub fn add(&mut self, kind: RunKind, event: EventMetadata, end: Offset, max_runs: usize) {
         let is_kept = matches!(kind, RunKind::Rows(_)) || !self.is_full(max_runs);
         let kind = match kind {
             RunKind::Blocked(error) if !self.has_blocked => RunKind::Blocked(error),
@@ -210,7 +210,7 @@ impl PartitionScan {
         run.count(&event);
     }
 
-    fn push(&mut self, kind: RunKind, event: EventMetadata, end: i64) {
+    fn push(&mut self, kind: RunKind, event: EventMetadata, end: Offset) {
         self.has_blocked |= matches!(kind, RunKind::Blocked(_));
         let last_sent_ms = event.sent_ms;
         let offset = end - 1;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use coldlog_common::error::{Context, Result};
+use coldlog_format::kafka::Offset;
 
 use crate::{
     cdc::{
@@ -43,7 +44,7 @@ fn check_latest_records(input: RecordInput, table: &CapturedTable, survey: &Part
     let mut envelopes = Envelopes::new(input.registry);
     let mut refusal = None;
     for extent in survey.extents.iter().filter(|extent| extent.id.topic == table.topic) {
-        let start = (extent.end() - LAST_OFFSETS).max(0);
+        let start = (extent.end() - LAST_OFFSETS).max(Offset::ZERO);
         let mut cursor = RecordCursor::new(input.source, extent.clone(), start, table.rule.allows_plaintext);
         while let Ok(Some(item)) = cursor.take(extent.end()) {
             let CursorItem::Record(record) = item else { continue };

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use coldlog_common::error::{Error, Kind, Result};
-use coldlog_format::kafka::{PartitionId, records::Record};
+use coldlog_format::kafka::{Offset, PartitionId, records::Record};
 
 use super::partition_scan::{EventOrigin, PartitionScan, RunKind};
 use crate::{
@@ -30,7 +30,7 @@ const CHUNK_BYTES: u64 = 64 << 20;
 const MESSAGES_COUNTED_AS: &str = "LogicalDecodingMessage";
 
 /// The errors of the records that could not be logged, by partition and offset.
-pub type BlockedOffsets = HashMap<PartitionId, BTreeMap<i64, Error>>;
+pub type BlockedOffsets = HashMap<PartitionId, BTreeMap<Offset, Error>>;
 
 /// Reads partitions and adds their events to each `PartitionScan`.
 pub struct Scanner<'a> {
@@ -269,11 +269,11 @@ impl<'a> Scanner<'a> {
     }
 }
 
-fn stopped_at(offset: i64, error: Error) -> Error {
+fn stopped_at(offset: Offset, error: Error) -> Error {
     error.context(format_args!("stopped at offset {offset}"))
 }
 
-fn missing_offsets(from: i64, until: i64, cause: SkipCause) -> Error {
+fn missing_offsets(from: Offset, until: Offset, cause: SkipCause) -> Error {
     Error::new(
         Kind::Refused,
         format!(
