@@ -147,6 +147,7 @@ impl Caller {
         let requirement = match required_role(action) {
             Some(required) if role >= required => return Ok(()),
             Some(required) => format!("{} needs `{}`", &action[1..], required.name()),
+            // The plugin recognizes an RPC that this sidecar lacks by the end of this message.
             None => "no role may call this method".into(),
         };
         Err(Status::permission_denied(format!("client `{name}` has the role `{}`, and {requirement}", role.name())))

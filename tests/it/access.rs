@@ -299,11 +299,11 @@ async fn an_invalid_access_setting_is_reported_without_printing_secrets() {
     for (table, key, value, expected) in [
         ("clients.read", "role", "reader", "clients.read.role: \"reader\" is not a role; did you mean `read`?"),
         ("clients.read", "token", "secret-of-mine", "did you mean `token_file`?"),
-        ("clients.read", "token_file", "short", "short: it should hold 16 to"),
+        ("clients.read", "token_file", "short", "short: the file must hold 16 to"),
         ("clients.read", "token_file", "admin", "has the same credential"),
         ("clients.read", "certificate_name", "a.test", "and not both"),
-        ("clients.new", "role", "read", "it needs a token_file or a certificate_name"),
-        ("clients.kafka", "certificate_name", "CN=kafka", "should be a DNS name or a URI"),
+        ("clients.new", "role", "read", "the table needs a token_file or a certificate_name"),
+        ("clients.kafka", "certificate_name", "CN=kafka", "must be a DNS name or a URI"),
         ("tls", "private_key", "other.key", "tls: private_key is not the key of"),
         ("tls", "private_key", "admin", "should hold a private key in PEM"),
         ("tls", "client_ca", "other.key", "should hold certificates in PEM"),
@@ -318,5 +318,5 @@ async fn an_invalid_access_setting_is_reported_without_printing_secrets() {
     let unchecked = archive.node().set("clients.a", "role", "read").set("clients.a", "certificate_name", "a.test");
     unchecked.run(&["serve"]).await.exited(2, &["needs a client_ca"]);
     let open = with_tls(archive.node(), &authority).set("tls", "client_ca", "server.pem");
-    open.run(&["serve"]).await.exited(2, &["client_ca alone keeps nobody out"]);
+    open.run(&["serve"]).await.exited(2, &["client_ca alone does not restrict access"]);
 }

@@ -58,7 +58,7 @@ async fn the_starter_configuration_asks_for_a_store_and_all_its_settings_are_val
     let starter = text("deploy/coldlog.toml");
     let config = node.root().join("starter.toml");
     fs::write(&config, &starter).unwrap();
-    node.run(&["init", "--config", "starter.toml"]).await.exited(2, &["it needs a url"]);
+    node.run(&["init", "--config", "starter.toml"]).await.exited(2, &["the table needs a url"]);
 
     let settings = starter.lines().filter(|line| !line.starts_with("# ")).map(|line| line.trim_start_matches('#'));
     let settings =

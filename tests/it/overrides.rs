@@ -67,7 +67,7 @@ async fn a_store_or_key_that_a_live_sidecar_lacks_and_a_wrong_value_are_refused(
         ("retention=30d", 1, "--yes"),
         ("retention=6m", 2, "minutes or months"),
         ("upload_rte=1MB/s", 2, "did you mean `upload_rate`"),
-        ("upload_rate=5", 2, "the least is"),
+        ("upload_rate=5", 2, "the minimum is"),
         ("upload_rate", 2, "KEY=VALUE"),
     ] {
         operator.run(&["policy", "set", "orders", "compression=zstd", setting]).await.exited(code, &[words]);

@@ -3,7 +3,14 @@
 use coldlog::v1::{Cluster, MirroredTable, Partition};
 
 use super::fixture::MirrorFixture;
-use crate::support::{expect::assert_mentions, kafka::log::Log, process::Running, wait::until};
+use crate::support::{
+    archive::Archive,
+    expect::assert_mentions,
+    kafka::log::Log,
+    process::Running,
+    proxy::{Fault, Op, on},
+    wait::until,
+};
 
 async fn await_table(mirror: &Running, condition: impl Fn(&MirroredTable) -> bool) -> Cluster {
     let is_met = |cluster: &Cluster| cluster.mirrors.iter().flat_map(|mirror| &mirror.tables).any(&condition);
@@ -160,4 +167,20 @@ async fn new_topics_and_new_rules_take_effect_without_a_restart() {
         fixture.table("shop").rows("kafka_topic kafka_offset").await,
         ["shop.a|0", "shop.a|1", "shop.a|6", "shop.b|0"]
     );
+}
+
+#[tokio::test]
+#[ignore = "needs MinIO"]
+async fn a_report_that_is_being_written_during_shutdown_is_still_deleted() {
+    let (archive, proxy) = Archive::behind_proxy().await;
+    let fixture = MirrorFixture { sidecar: archive.sidecar().await, archive, dir: tempfile::tempdir().unwrap() };
+    let mirror = fixture.start_mirror("", &["orders"]).await;
+    let slow_write = proxy.once(on(Op::Put, "control/mirrors/"), Fault::Hold);
+    slow_write.await_hits(1).await;
+    mirror.terminate();
+    mirror.node.run(&["ls"]).await.succeeded();
+    slow_write.lift();
+    let node = mirror.stop().await;
+    proxy.settled_traffic().await;
+    assert!(node.status_when("any status", |_| true).await.mirrors.is_empty());
 }

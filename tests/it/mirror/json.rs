@@ -177,11 +177,11 @@ async fn an_invalid_rule_is_reported_with_its_line() {
         ("schema.a = 'integer'", "did you mean `int`"),
         ("filter = 'a = b'", "single quotes"),
         ("partition_by = 'bucket(0, a)'", "bucket or truncate"),
-        ("drop = 'kafka_offset'", "so it stays"),
+        ("drop = 'kafka_offset'", "so it cannot be dropped"),
         ("rename = { a = 'b', b = 'a' }", "both as an old name"),
         ("properties = { write.target-file-size-bytes = '1GB' }", "whole number"),
         ("schema.a = 'timestamptz(min)'", "ms"),
-        ("drop = 'kafka_rescued'", "so it stays"),
+        ("drop = 'kafka_rescued'", "so it cannot be dropped"),
         ("name = 'a/b'", "NAMESPACE.TABLE"),
     ] {
         fixture.try_mirror(&format!("[[tables]]\ntopics = 'a'\n{rule}"), &[]).await.exited(2, &["line", words]);

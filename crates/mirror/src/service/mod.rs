@@ -37,7 +37,7 @@ use crate::{
     reprocess,
     reprocess::{ReprocessReport, ReprocessScope},
     settings::{Config, Format, MirrorOptions},
-    source::{KAFKA_CLIENT_ID, RecordSource, SharedIndex, throttle::Throttle},
+    source::{KAFKA_CLIENT_ID, RecordSource, throttle::Throttle},
     status::StatusRegistry,
 };
 
@@ -52,7 +52,8 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(20);
 #[derive(Clone)]
 struct CoreParts {
     archive: Arc<Archive>,
-    index: SharedIndex,
+    /// The node's own index, in which a reload checks that no partition needs a store that is being removed.
+    index: Arc<coldlog_core::index::Index>,
     reader: Arc<Reader>,
     control: Arc<Control>,
     metrics: Arc<Metrics>,
@@ -91,7 +92,7 @@ impl Mirror {
         stopping: &CancellationToken,
     ) -> Result<Arc<Self>> {
         let core = CoreParts {
-            index: SharedIndex::of(node.clone()),
+            index: node.index.clone(),
             archive: node.archive.clone(),
             reader: node.reader.clone(),
             control: node.control.clone(),
@@ -236,15 +237,19 @@ impl Mirror {
     pub async fn follow(mut self: Arc<Self>, stopping: &CancellationToken) {
         loop {
             let mut workers = JoinSet::new();
+            let reporter = self.clone();
+            let mut reports = std::pin::pin!(futures::future::maybe_done(reporter.publish_reports()));
             let next = tokio::select! {
                 next = self.reopen_on_reload(stopping) => Some(next),
-                _ = async { tokio::join!(self.poll_control_commands(), self.publish_reports(), self.supervise_workers(&mut workers)) } => None,
+                _ = async { tokio::join!(self.poll_control_commands(), &mut reports, self.supervise_workers(&mut workers)) } => None,
                 () = stopping.cancelled() => None,
             };
             self.stopping.cancel();
             if timeout(SHUTDOWN_TIMEOUT, workers.join_all()).await.is_err() {
                 tracing::warn!("a commit cycle did not end in time, and its records will be read again");
             }
+            // A write that is cancelled can still reach the store later, and bring back a deleted report.
+            let _best_effort = timeout(LIVE_INTERVAL, reports).await;
             let Some(next) = next else { break };
             self = next;
         }

@@ -27,12 +27,12 @@ impl Mirror {
         }
     }
 
-    /// Writes the mirror's report to the archive periodically. Never returns.
+    /// Writes the mirror's report to the archive periodically, and returns between two writes once the mirror stops.
     ///
     /// If the credentials cannot write to the archive, the mirror still works, but `coldlog status` does not show it.
     pub(super) async fn publish_reports(&self) {
         let mut has_warned = false;
-        loop {
+        while !self.stopping.is_cancelled() {
             let interval = self.core.control.settings().interval;
             let written =
                 with_timeout(interval * SILENT_AFTER_INTERVALS, self.report().write(&self.core.archive)).await;
@@ -40,7 +40,7 @@ impl Mirror {
                 tracing::warn!(%error, "cannot write the mirror's report, so `coldlog status` and `flush --mirror` do not see this mirror");
             }
             has_warned = written.is_err();
-            let _timed_out = timeout(interval, self.new_table.notified()).await;
+            self.stopping.run_until_cancelled(timeout(interval, self.new_table.notified())).await;
         }
     }
 

@@ -9,10 +9,7 @@ pub mod records;
 mod survey;
 pub mod throttle;
 
-use std::{
-    ops::{Deref, Range},
-    sync::Arc,
-};
+use std::{ops::Range, sync::Arc};
 
 use coldlog_common::{
     error::{Error, Kind, Result, bail},
@@ -20,7 +17,6 @@ use coldlog_common::{
 };
 use coldlog_core::{
     index::{Archive, Index, Lineage, Partition},
-    node::Node,
     policy::MirrorLimits,
     read::{Batch, FetchQuery, FetchedBatch, Reader},
 };
@@ -36,31 +32,10 @@ use crate::{iceberg::progress::Position, status::SkipCause};
 /// The client id that the mirror sends to brokers.
 pub const KAFKA_CLIENT_ID: &str = "coldlog-mirror";
 
-/// The node's index, without access to the rest of the node.
-///
-/// The mirror must not have an index of its own, because a reload checks the partitions in the node's index before it
-/// lets a store be removed.
-#[derive(Clone)]
-pub struct SharedIndex(Arc<Node>);
-
-impl SharedIndex {
-    pub fn of(node: Arc<Node>) -> Self {
-        Self(node)
-    }
-}
-
-impl Deref for SharedIndex {
-    type Target = Index;
-
-    fn deref(&self) -> &Index {
-        &self.0.index
-    }
-}
-
 /// A reader of committed records that uses the archive and, optionally, the brokers.
 pub struct RecordSource {
     archive: Arc<Archive>,
-    index: SharedIndex,
+    index: Arc<Index>,
     reader: Arc<Reader>,
     brokers: Option<KafkaClient>,
 }
@@ -165,7 +140,7 @@ impl PartitionExtent {
 }
 
 impl RecordSource {
-    pub fn new(archive: Arc<Archive>, index: SharedIndex, reader: Arc<Reader>, brokers: Option<KafkaClient>) -> Self {
+    pub fn new(archive: Arc<Archive>, index: Arc<Index>, reader: Arc<Reader>, brokers: Option<KafkaClient>) -> Self {
         Self { archive, index, reader, brokers }
     }
 
