@@ -101,7 +101,7 @@ fn progress(job: &v1::Job) -> String {
     let left = (!job.left.is_empty()).then(|| format!("{bytes} left; replicas behind: {}", job.left.len()));
     let explained = job.left.iter().find(|left| !left.note.is_empty());
     let note = explained.map(|left| format!("{}-{}: {}", left.topic, left.partition, left.note));
-    let unreported = job.unreported.iter().next().map(|(name, reason)| format!("no report from {name}: {reason}"));
+    let unreported = job.unreported.iter().next().map(|(name, reason)| format!("waiting for {name}: {reason}"));
     [left, note, unreported].into_iter().flatten().collect::<Vec<_>>().join("; ")
 }
 

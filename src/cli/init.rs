@@ -24,8 +24,8 @@ fn jar_path() -> String {
 
 #[derive(Args)]
 pub struct Init {
-    /// Make another Kafka cluster the archive's owner, which stops the current owner's uploads. The new owner is the
-    /// cluster given by --cluster-id, or else the next other cluster that writes within 24 hours
+    /// Make another Kafka cluster the archive's owner, which stops the current owner's uploads. Without
+    /// --cluster-id, the first different cluster to write in the next 24 hours becomes the owner
     #[arg(long)]
     take_over: bool,
     /// The id of the cluster that takes the archive over, from cluster.id in its meta.properties
@@ -96,7 +96,9 @@ async fn print_properties(common: &GlobalOptions, archive: &Archive, created: bo
     } else {
         output::print_note(format_args!("{} archive {id} in {store}", if created { "Made" } else { "Found" }));
         // The leading newline makes the output safe to append to a file that does not end in one.
-        output::print("\n# For server.properties. Give your own path of the jar and address of the sidecar.")?;
+        output::print(
+            "\n# For server.properties. Change the jar's path and the sidecar's address if they differ on the broker.",
+        )?;
         properties.iter().try_for_each(|(key, value)| output::print(format_args!("{key}={value}")))?;
     }
     Ok(CommandOutcome::Success)

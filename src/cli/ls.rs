@@ -122,8 +122,17 @@ async fn list_segments(
             json!({ "topic": topic.name.as_str(), "topic_id": topic.id.to_string(), "partitions": described }),
         )?;
     } else {
-        let columns =
-            [">PARTITION", ">FIRST", ">LAST", ">SIZE", "NEWEST RECORD", "EPOCH", "ORIGIN", "STORE", ">STORED"];
+        let columns = [
+            ">PARTITION",
+            ">FIRST OFFSET",
+            ">LAST OFFSET",
+            ">SIZE",
+            "NEWEST RECORD",
+            "EPOCH",
+            "ORIGIN",
+            "STORE",
+            ">STORED SIZE",
+        ];
         output::print(output::table(columns, rows))?;
     }
     Ok(CommandOutcome::Success)

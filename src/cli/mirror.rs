@@ -57,7 +57,8 @@ pub struct TableFlags {
     /// Allow writing an encrypted topic's records to unencrypted Parquet files
     #[arg(long)]
     allow_plaintext: bool,
-    /// Treat a record whose schema is missing or does not compile as a bad record, instead of stopping its partition
+    /// Treat a record whose schema is missing or does not compile as a bad record, instead of stopping its partition.
+    /// --on-error then applies to it
     #[arg(long)]
     skip_bad_schemas: bool,
 }
@@ -93,7 +94,8 @@ pub struct Mirror {
     /// After an unclean leader election, keep the rows of the lost records and add their replacements
     #[arg(long)]
     accept_divergence: bool,
-    /// Name of this mirror in `coldlog status` [default: the host name and a hash]
+    /// Name of this mirror in `coldlog status` [default: the host name and a digest of the data dir's path, the topics
+    /// and --share]
     #[arg(long, value_parser = parse_process_name)]
     name: Option<String>,
     /// Address on which to serve /metrics, /healthz and /readyz, without TLS or authentication

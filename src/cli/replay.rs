@@ -44,7 +44,7 @@ pub struct Replay {
     /// The maximum number of client connections. Each consumer uses two or three
     #[arg(long, value_name = "N", default_value = "2000", value_parser = |text: &str| units::count(text, 100_000))]
     max_connections: usize,
-    /// Allow listening on a non-loopback address even if the configuration has no [tls] or no [clients]
+    /// Allow a non-loopback address without TLS ([tls]) or without client authentication ([clients])
     #[arg(long)]
     insecure: bool,
     /// Serve /metrics, /healthz and /readyz at this address, without TLS or authentication

@@ -33,7 +33,7 @@ pub struct Serve {
     /// The address of the gRPC server, as HOST:PORT or unix:PATH [default: unix:DATA_DIR/coldlog.sock]
     #[arg(long, value_name = "ADDR")]
     listen: Option<Address>,
-    /// Allow listening on a non-loopback address even if the configuration has no [tls] or no [clients]
+    /// Allow a non-loopback address without TLS ([tls]) or without client authentication ([clients])
     #[arg(long)]
     insecure: bool,
     /// Serve the status page, /metrics, /healthz and /readyz at this address, without TLS or authentication

@@ -18,12 +18,12 @@ pub struct GlobalOptions {
     /// Path of the TOML configuration file
     #[arg(long, global = true, env = "COLDLOG_CONFIG", value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// Location of the archive, used with default settings instead of --config: a path, or an s3://, az://, abfss://,
-    /// gs:// or hdfs:// URL
+    /// Location of the archive: a path, or an s3://, az://, abfss://, gs:// or hdfs:// URL. Use it instead of --config
+    /// to run with the default settings
     #[arg(long, global = true, env = "COLDLOG_STORE", value_name = "URL", hide_env_values = true)]
     pub store: Option<String>,
-    /// Directory for caches and other local state. Without --config or --store it also holds the archive, and without
-    /// a catalog it holds the mirror's catalog and tables; in those cases, do not delete it
+    /// Directory for caches and other local state. It also holds the archive if you give neither --config nor --store.
+    /// Unless you configure a catalog, it holds the mirror's catalog and tables; in those cases, do not delete it
     #[arg(long, global = true, value_name = "DIR", default_value = DEFAULT_DATA_DIR)]
     pub data_dir: PathBuf,
     /// Print results as JSON

@@ -122,8 +122,16 @@ fn sidecar_details(sidecars: &[v1::SidecarStatus], now_ms: i64) -> String {
         let running = format::or_unknown(sidecar.running_uploads, |running| running.to_string());
         [sidecar.name.clone(), sidecar.version.clone(), seen, running, upload, download, free, full_in]
     };
-    let columns =
-        ["SIDECAR", "VERSION", ">SEEN", ">UPLOADS", ">UPLOAD LIMIT", ">DOWNLOAD LIMIT", ">DISK FREE", ">FULL IN"];
+    let columns = [
+        "SIDECAR",
+        "VERSION",
+        ">SEEN",
+        ">RUNNING UPLOADS",
+        ">UPLOAD LIMIT",
+        ">DOWNLOAD LIMIT",
+        ">DISK FREE",
+        ">FULL IN",
+    ];
     output::table(columns, sidecars.iter().map(row))
 }
 
@@ -146,7 +154,8 @@ fn partition_table(topic: &v1::TopicStatus) -> String {
             format::or_unknown(partition.lag, |lag| format::duration(lag.age_ms)),
         ]
     };
-    let columns = ["PARTITION", "STATE", "ARCHIVED", ">GAPS", "LOCAL", ">LAG", ">LAG OFFSETS", ">LAG TIME"];
+    let columns =
+        ["PARTITION", "STATE", "ARCHIVED OFFSETS", ">GAPS", "LOCAL OFFSETS", ">LAG", ">LAG OFFSETS", ">LAG TIME"];
     let quota =
         topic.quota_bytes.map(|quota| format!("\nThe topic's quota is {}.", format::bytes(quota))).unwrap_or_default();
     output::table(columns, topic.partitions.iter().map(row)) + &quota

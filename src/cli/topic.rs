@@ -15,8 +15,8 @@ pub struct HistoryFlags {
     /// Include deleted segments whose data the topic's keep_deleted setting still retains
     #[arg(long)]
     include_deleted: bool,
-    /// Read this version of a compacted topic's log, which a later run of `coldlog tier` has replaced. `coldlog ls
-    /// TOPIC` lists the versions
+    /// Read an older backup of a compacted topic, one that a later `coldlog tier` replaced. `coldlog ls TOPIC` lists
+    /// the versions
     #[arg(long, value_name = "N", requires = "topic")]
     log_version: Option<u32>,
     /// Read the log as it was under this leader epoch, before an unclean leader election replaced records

@@ -8,8 +8,11 @@
 //!
 //! - `config` parses the configuration into `settings`, and `plan` assigns topics to tables.
 //! - `service` runs a worker for each plan. Start reading at [`Mirror`].
-//! - `topic` runs the commit cycles of ordinary topics, and `cdc` those of Debezium databases.
-//! - `source` reads records, `restored` deduplicates them, `decode` parses them, and `rows` turns them into columns.
+//! - `topic` runs the commit cycles of ordinary topics, and `cdc` those of Debezium databases. `commit_cycle` has the
+//!   input and the outcome that both kinds share.
+//! - `source` reads records and detects unclean leader elections. `decode` parses the records, and `rows` turns them
+//!   into columns.
+//! - `restored` drops the records of a restored topic that the table already has.
 //! - `iceberg` reads and writes tables and catalogs, and `maintenance` compacts files and expires snapshots.
 //! - `dead_letter` stores bad records, and `reprocess` mirrors records again.
 //! - `status` keeps counts and metrics, and `diagnosis` checks a setup.

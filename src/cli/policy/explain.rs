@@ -218,7 +218,11 @@ fn summary_row(topic: &Explanation) -> [String; 8] {
         topic.store.clone(),
         topic.compression.into(),
         topic.encryption_key.clone().unwrap_or("none".into()),
-        format_retention(topic.retention, "forever"),
+        match topic.retention_owner {
+            // The policy's retention does not apply, and "forever" would suggest that Kafka deletes nothing.
+            Some(RetentionOwner::Kafka) => "set in Kafka".into(),
+            _ => format_retention(topic.retention, "forever"),
+        },
         owner.into(),
     ]
 }
@@ -254,7 +258,7 @@ fn detail_table(topic: &Explanation) -> String {
         ("encryption key", key),
         ("retention", retention),
         ("retained by", owner.into()),
-        ("keep local", format_retention(topic.keep_local, "nothing that is archived")),
+        ("keep local", format_retention(topic.keep_local, "not set (Kafka uses local.retention.ms instead)")),
         (
             "keep deleted",
             format_retention(
@@ -275,7 +279,7 @@ fn detail_table(topic: &Explanation) -> String {
             "mirror limit",
             either([(topic.mirror_rate > 0).then(|| format::rate_limit(topic.mirror_rate)), records], "none"),
         ),
-        ("mirror max backlog", either([backlog, topic.mirror_skip_after_ms.map(format::duration)], "unlimited")),
+        ("mirror skip after", either([backlog, topic.mirror_skip_after_ms.map(format::duration)], "never")),
     ];
     output::table(["topic", &name], rows.map(|(label, value)| [label.into(), value]))
 }

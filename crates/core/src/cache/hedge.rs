@@ -25,8 +25,8 @@ pub struct Hedger {
 impl Hedger {
     /// Returns the first successful response. A failure of the first request is final, as it would be without hedging.
     pub async fn send<T, F: Future<Output = Result<T>>>(&self, request: impl Fn() -> F) -> Result<T> {
-        let _fails_at_the_maximum =
-            self.credits.fetch_update(Relaxed, Relaxed, |credits| (credits < MAX_CREDITS).then_some(credits + 1));
+        // Each request earns one credit, up to the maximum.
+        let _ = self.credits.fetch_update(Relaxed, Relaxed, |credits| (credits < MAX_CREDITS).then_some(credits + 1));
         let second = async {
             tokio::time::sleep(HEDGE_DELAY).await;
             self.credits.fetch_update(Relaxed, Relaxed, |credits| credits.checked_sub(CREDITS_PER_HEDGE)).ok()?;

@@ -166,12 +166,12 @@ impl Cache {
             let stored = retry_policy.once(body.take(meta.stored_length(block))).await.context(&url)?;
             self.metrics.downloaded_bytes.inc_by(stored.len() as u64);
             let owned_segment = segment.clone();
-            let sealed = stored.clone();
-            let open = move || owned_segment.meta.decode_block(block, sealed);
-            let opened = if meta.is_plain() { open() } else { blocking(open).await }.context(&url);
+            let encoded = stored.clone();
+            let decode = move || owned_segment.meta.decode_block(block, encoded);
+            let decoded = if meta.is_plain() { decode() } else { blocking(decode).await }.context(&url);
             let Some(BlockClaim { claim, .. }) = queue.pop_front() else { break };
-            match opened {
-                Ok(opened) => self.cache_block(claim, opened, stored, load_kind).await,
+            match decoded {
+                Ok(decoded) => self.cache_block(claim, decoded, stored, load_kind).await,
                 Err(error) => claim.complete(Err(error)),
             }
         }
@@ -181,21 +181,21 @@ impl Cache {
     }
 
     /// Completes a claim with the decoded block, and writes the block's stored form to the disk tier.
-    async fn cache_block(&self, claim: Claim, opened: Bytes, stored: Bytes, load_kind: LoadKind) {
+    async fn cache_block(&self, claim: Claim, decoded: Bytes, stored: Bytes, load_kind: LoadKind) {
         let key = claim.key;
         match &self.disk {
             Some(disk) if matches!(load_kind, LoadKind::ReadAhead(delivery) if self.bypasses_memory(delivery)) => {
                 if disk.write_ahead(key, stored).await {
-                    claim.complete_without_caching(opened);
+                    claim.complete_without_caching(decoded);
                 } else {
-                    claim.complete(Ok(Value::Block(opened)));
+                    claim.complete(Ok(Value::Block(decoded)));
                 }
             }
             Some(disk) => {
-                claim.complete(Ok(Value::Block(opened)));
+                claim.complete(Ok(Value::Block(decoded)));
                 disk.write(key, stored).await;
             }
-            None => claim.complete(Ok(Value::Block(opened))),
+            None => claim.complete(Ok(Value::Block(decoded))),
         }
     }
 

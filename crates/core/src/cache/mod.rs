@@ -35,8 +35,8 @@ const MAX_ON_DEMAND_DOWNLOADS: usize = 128;
 const MAX_READ_AHEAD_LOADS: usize = 32;
 /// The separate slots for topics with their own rate limit, whose slow loads would otherwise occupy all the others.
 const MAX_RATE_LIMITED_READ_AHEAD_LOADS: usize = 16;
-/// The limit on read-ahead to disk. The loads cannot keep more in flight, and it should stay in the page cache until it
-/// is read.
+/// The most bytes that are read ahead to disk. 32 loads of 32 MiB cannot fetch more at once, and more might leave the
+/// page cache before they are read.
 const MAX_READ_AHEAD_ON_DISK: u64 = 1 << 30;
 
 /// The sizes of the cache's tiers.
@@ -73,7 +73,8 @@ pub struct BlockFile {
 pub struct CachedSegment {
     /// The segment's metadata.
     pub meta: SegmentMeta,
-    /// The result of the last scan for a lineage that leaves the segment before its end.
+    /// The transactions in the offsets of this segment that a lineage uses, if it does not use all of them. The value is
+    /// cached from the last scan.
     pub transactions_before: Mutex<Option<TransactionsBefore>>,
     partition: PartitionId,
     log_key: String,
@@ -162,6 +163,7 @@ impl Cache {
 
     /// Returns how many bytes all readers together can load ahead without those blocks being evicted before use.
     pub fn read_ahead_budget(&self, delivery: Delivery) -> u64 {
+        // The limit is 7/8 of `cache.memory`, so this is half of that setting.
         let in_memory = self.memory.limit / 7 * 4;
         let disk = self.disk.as_ref().filter(|_| delivery == Delivery::Files);
         disk.map_or(0, DiskTier::read_ahead_budget).min(MAX_READ_AHEAD_ON_DISK).max(in_memory)
@@ -169,7 +171,7 @@ impl Cache {
 
     /// Returns true if read-ahead should go only to disk.
     ///
-    /// That requires a larger budget on disk than in memory, because the blocks would otherwise evict each other there.
+    /// It does so only if the disk's budget is larger than memory's. Otherwise blocks would evict each other from the disk.
     fn bypasses_memory(&self, delivery: Delivery) -> bool {
         self.read_ahead_budget(delivery) > self.read_ahead_budget(Delivery::Bytes)
     }

@@ -22,7 +22,7 @@ use crate::{
 const SINGLE_SEEK_BLOCKS: u32 = 2;
 /// The furthest that blocks are loaded ahead of one reader.
 const MAX_WINDOW_BLOCKS: u32 = 256;
-/// The size that requests reach before more than two run in parallel, because stores charge for each request.
+/// Requests grow to this size before their number grows beyond two, because stores charge for each request.
 const PREFERRED_REQUEST_BLOCKS: u32 = 16;
 const MAX_REQUEST_BLOCKS: u32 = 32;
 /// How far behind a reader's position a read still counts as that reader's.
@@ -31,7 +31,7 @@ const MAX_REQUEST_BLOCKS: u32 = 32;
 const BLOCKS_TOLERATED_BEHIND: u32 = 16;
 const BLOCKS_TOLERATED_AHEAD: u32 = 2;
 
-/// The pause after which the cache file paths that a reader was given have expired.
+/// If a reader is idle for this long, the cache file paths that it was given count as expired.
 const PAUSE_THRESHOLD: Duration = Duration::from_secs(1);
 
 const MAX_READERS: usize = 1024;

@@ -43,11 +43,12 @@ pub struct Quotas {
 
 #[derive(Clone, Copy, Default)]
 pub struct QuotaUsage {
-    /// The topic's stored bytes. They are known if the listing was complete, or if a part already exceeds the quota.
+    /// The topic's stored bytes. They are known if every partition was listed, or if the partitions that were listed
+    /// already exceed the quota.
     pub used: Option<u64>,
     pub paused_since_ms: Option<i64>,
     listing: Option<TopicListing>,
-    /// Whether the topic exceeded a pausing quota when this sidecar last compared that with the history.
+    /// Whether the topic was over a quota with `over_quota = "pause"` at this sidecar's last `update`.
     was_over_at_last_check: Option<bool>,
 }
 
@@ -81,14 +82,15 @@ impl Quotas {
         Ok(())
     }
 
-    /// Measures these topics, and adds the start or end of each quota's pause to the history.
+    /// Measures these topics, and adds a control command when one goes over or back under a quota that pauses uploads.
+    /// The command is added even if a nearly full disk lets the uploads continue.
     ///
     /// If a deadline cancels the call, the next call continues with the listings that are still missing.
     pub async fn update(&self, index: &Index, topics: BTreeSet<Topic>) -> Result<()> {
         for topic in &topics {
             let policy = self.archive.setup.policy(topic);
             let before = self.usage(topic);
-            let is_over = match policy.quota {
+            let is_over_pausing_quota = match policy.quota {
                 Some(quota) => {
                     let max_age =
                         if before.used > Some(quota) { ACTIVE_MAX_AGE_INTERVALS } else { IDLE_MAX_AGE_INTERVALS };
@@ -102,16 +104,17 @@ impl Quotas {
             };
             // A sidecar records only a transition that it has seen itself. Otherwise two sidecars whose listings
             // differ in age would keep reverting each other's entries.
-            let history_differs = |state: Arc<ControlState>| state.paused_by_quota.contains(topic.as_str()) != is_over;
-            if before.was_over_at_last_check != Some(is_over)
+            let history_differs =
+                |state: Arc<ControlState>| state.paused_by_quota.contains(topic.as_str()) != is_over_pausing_quota;
+            if before.was_over_at_last_check != Some(is_over_pausing_quota)
                 && history_differs(self.control.cached_state())
                 && history_differs(self.control.refresh().await?)
             {
-                let action = Action::Quota { topic: topic.to_string(), paused: is_over };
+                let action = Action::Quota { topic: topic.to_string(), paused: is_over_pausing_quota };
                 let author = format!("sidecar {}", self.control.server_name.as_deref().unwrap_or_default());
                 self.control.append(ControlCommand::new(&author, "", action)?).await?;
             }
-            self.usage.lock().entry(topic.clone()).or_default().was_over_at_last_check = Some(is_over);
+            self.usage.lock().entry(topic.clone()).or_default().was_over_at_last_check = Some(is_over_pausing_quota);
         }
         self.usage.lock().retain(|topic, _| topics.contains(topic));
         Ok(())
@@ -142,8 +145,14 @@ impl Quotas {
         let mut all = self.usage.lock();
         let usage = all.entry(topic.clone()).or_default();
         if is_paused != usage.paused_since_ms.is_some() {
-            let change = if is_paused { "now pauses" } else { "no longer pauses" };
-            tracing::warn!(%topic, used, is_over, "the topic's quota {change} its uploads");
+            let change = match (is_paused, is_over && policy.pauses_over_quota) {
+                (true, _) => "now pauses its uploads",
+                (false, true) => {
+                    "no longer pauses its uploads, because a log dir's free space is below control.disk_floor"
+                }
+                (false, false) => "no longer pauses its uploads",
+            };
+            tracing::warn!(%topic, used, is_over, "the topic's quota {change}");
         }
         usage.paused_since_ms = is_paused.then(|| usage.paused_since_ms.unwrap_or_else(runtime::now_ms));
         usage.listing = Some(listing);

@@ -17,7 +17,8 @@ use crate::{
     },
 };
 
-/// Moves `position` back to where the log diverges from the table, or fails if `accepts_divergence` is false.
+/// If an election replaced records that the table has, moves `position` back to the first of them, or fails if
+/// `accepts_divergence` is false.
 ///
 /// Returns the offsets whose records were replaced. `remedy` takes the first of them and returns advice for the error.
 pub fn rewind_or_stop(

@@ -1,7 +1,7 @@
 //! Reads committed records by offset, from the archive if it has them and otherwise from a broker.
 //!
 //! The source is chosen again for each read, so there is no switchover that could skip or repeat a record. Each read
-//! first checks that the log still has the records that were read before it.
+//! first checks that no unclean election has replaced the records before it.
 
 pub mod cursor;
 pub mod divergence;
@@ -110,7 +110,7 @@ impl PartitionExtent {
         self.is_certain
     }
 
-    /// Returns true if the brokers' log ends before `offset`. Only an unclean leader election or a restore causes that.
+    /// Returns true if the brokers have reported their offsets, and both their log and the archive end before `offset`. Only an unclean leader election or a restore causes that.
     pub fn ends_before(&self, offset: Offset) -> bool {
         self.live.as_ref().is_some_and(|live| live.offsets.end < offset) && self.end() < offset
     }
@@ -121,8 +121,9 @@ impl PartitionExtent {
             let end = self.end();
             bail!(
                 Refused,
-                "its log ends at offset {end}, but the table has it up to offset {offset}, so the brokers have lost \
-                 records. Roll the table back to a snapshot from before offset {end}, or drop it."
+                "the partition's log ends at offset {end}, but the table's next offset is {offset}, so the brokers have \
+                 lost records. The table may be their only copy. To erase them and continue, \
+                 roll the table back to a snapshot from before offset {end}, or drop it."
             );
         }
         Ok(())
@@ -372,7 +373,8 @@ async fn newest_time(batch: Batch) -> Result<Option<i64>> {
 /// reported as lost only if there is proof.
 fn epoch_end_in_archive(lineage: &Lineage, range: EpochRange) -> Option<EpochEnd> {
     let entries = lineage.history.entries();
-    // A segment's first epoch is stretched back to its first offset, so epochs below the log start prove nothing.
+    // The archive treats a segment's first epoch as starting at the segment's first offset, so it does not know
+    // the epochs below the log start.
     let log_start = lineage.offsets().map_or(Offset::ZERO, |offsets| offsets.start);
     if range.end <= log_start || entries.last()?.epoch < range.epoch {
         return None;

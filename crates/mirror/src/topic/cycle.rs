@@ -76,7 +76,7 @@ struct PartitionCursor<'a> {
     /// The position in the table's progress when the cycle started.
     before: Option<Position>,
     /// The position that the cycle has reached.
-    now: Position,
+    position: Position,
     policy: MirrorLimits,
     is_done: bool,
 }
@@ -116,10 +116,13 @@ pub fn run(
     let mut cursors: Vec<PartitionCursor> =
         survey.followed(&progress).map(|extent| cycle.cursor(survey, extent, &progress)).collect();
     let mut failures = cycle.read_all(&mut cursors)?;
-    cursors.iter_mut().for_each(|cursor| cursor.now.epochs = cursor.extent.read_epochs.before(cursor.now.next));
-    let moved = cursors.iter().filter(|cursor| cursor.before.as_ref() != Some(&cursor.now));
-    let moves: Vec<PositionChange> =
-        moved.map(|cursor| PositionChange { id: &cursor.extent.id, from: &cursor.before, to: &cursor.now }).collect();
+    cursors
+        .iter_mut()
+        .for_each(|cursor| cursor.position.epochs = cursor.extent.read_epochs.before(cursor.position.next));
+    let moved = cursors.iter().filter(|cursor| cursor.before.as_ref() != Some(&cursor.position));
+    let moves: Vec<PositionChange> = moved
+        .map(|cursor| PositionChange { id: &cursor.extent.id, from: &cursor.before, to: &cursor.position })
+        .collect();
     let mut table = cycle.sink.table().clone();
     let new_types = std::mem::take(&mut cycle.sink.new_types);
     if !moves.is_empty() {
@@ -168,7 +171,7 @@ impl<'a> TopicCycle<'a> {
     fn cursor(&self, survey: &PartitionSurvey, extent: &PartitionExtent, progress: &Progress) -> PartitionCursor<'a> {
         let before = progress.get(&extent.id);
         let topic = &extent.id.topic;
-        let now = before
+        let position = before
             .clone()
             .unwrap_or_else(|| Position::new(self.commands.last_seek(topic.as_str()).map_or("", |(id, _)| id)));
         let is_paused = self.commands.mirror_pauses.for_topic(topic.as_str(), runtime::now_ms()).is_some();
@@ -182,9 +185,9 @@ impl<'a> TopicCycle<'a> {
                 extent,
                 allows_plaintext,
             ),
-            extent: extent.resuming_at(&now),
+            extent: extent.resuming_at(&position),
             before,
-            now,
+            position,
             policy: self.input.source.mirror_policy(topic),
             is_done: is_paused,
         }
@@ -220,10 +223,10 @@ impl<'a> TopicCycle<'a> {
         Ok(failures)
     }
 
-    /// Checks that the log still has the table's records. Then applies `resume --from` and the backlog thresholds.
+    /// Checks that no unclean election has replaced the table's records. Then applies `resume --from` and the backlog thresholds.
     fn adjust_position(
         &mut self,
-        PartitionCursor { extent, now, policy, .. }: &mut PartitionCursor,
+        PartitionCursor { extent, position, policy, .. }: &mut PartitionCursor,
     ) -> Result<(), Failure> {
         let source = self.input.source;
         let end = extent.end();
@@ -232,35 +235,35 @@ impl<'a> TopicCycle<'a> {
         let id = extent.id.clone();
         let remedy = |offset| divergence::rollback_advice(table, &id, offset);
         if let Some(replaced) =
-            divergence::rewind_or_stop(source, self.input.options.accepts_divergence, extent, now, remedy)
+            divergence::rewind_or_stop(source, self.input.options.accepts_divergence, extent, position, remedy)
                 .at(Stage::Read)?
         {
             self.sink.note_replaced(&id, replaced)?;
         }
-        extent.check_reaches(now.next).at(Stage::Read)?;
-        block_on(source.learn_last_epoch(extent, now)).at(Stage::Read)?;
-        match pending_seek(self.commands, &extent.id, now) {
+        extent.check_reaches(position.next).at(Stage::Read)?;
+        block_on(source.learn_last_epoch(extent, position)).at(Stage::Read)?;
+        match pending_seek(self.commands, &extent.id, position) {
             Some((_, Seek::Latest)) if !extent.is_certain() => {
                 return Err(Error::new(Kind::Unavailable, "its latest offset is not known")).at(Stage::Read);
             }
-            Some((id, Seek::Latest)) => {
-                self.sink.skip(&extent.id, now.next..end, SkipCause::Resume)?;
-                now.stop_refilling();
-                now.skip_to(end);
-                now.resumed = id.into();
+            Some((command_id, Seek::Latest)) => {
+                self.sink.skip(&extent.id, position.next..end, SkipCause::Resume)?;
+                position.stop_refilling();
+                position.skip_to(end);
+                position.resumed = command_id.into();
             }
-            Some((id, Seek::Earliest)) => {
-                now.refill();
-                now.resumed = id.into();
+            Some((command_id, Seek::Earliest)) => {
+                position.refill();
+                position.resumed = command_id.into();
             }
             None => {}
         }
-        if policy.skip_after_offsets.is_none() && policy.skip_after_time.is_none() || now.next >= end {
+        if policy.skip_after_offsets.is_none() && policy.skip_after_time.is_none() || position.next >= end {
             return Ok(());
         }
         // Records that retention has removed do not count as backlog.
         let Some(OldestRecord { offset: first, time_ms }) =
-            block_on(source.oldest(extent, now.next)).at(Stage::Read)?
+            block_on(source.oldest(extent, position.next)).at(Stage::Read)?
         else {
             return Ok(());
         };
@@ -270,13 +273,13 @@ impl<'a> TopicCycle<'a> {
         if policy.skip_after_offsets.is_some_and(|threshold| end.abs_diff(first) > threshold)
             || policy.skip_after_time.is_some_and(is_too_old)
         {
-            self.sink.skip(&extent.id, now.next..end, SkipCause::Backlog)?;
-            now.skip_to(end);
+            self.sink.skip(&extent.id, position.next..end, SkipCause::Backlog)?;
+            position.skip_to(end);
         }
         Ok(())
     }
 
-    fn check_not_over(&self) -> Result<(), Interruption> {
+    fn interrupt_if_due(&self) -> Result<(), Interruption> {
         let max_duration = if self.limits.threads.has_waiters() {
             MAX_DURATION_IF_CONTENDED
         } else {
@@ -294,8 +297,8 @@ impl<'a> TopicCycle<'a> {
     fn read_partition(&mut self, cursor: &mut PartitionCursor) -> Result<(), Interruption> {
         let mut bytes = 0;
         while bytes < TURN_BYTES && !cursor.is_done {
-            let wanted = cursor.now.next_range();
-            let is_refilling = cursor.now.is_refilling();
+            let wanted = cursor.position.next_range();
+            let is_refilling = cursor.position.is_refilling();
             let found =
                 self.input.source.read(&mut cursor.extent, wanted.start, FETCH_BYTES, self.plan.rule.allows_plaintext);
             match block_on(found).at(Stage::Read)? {
@@ -304,7 +307,7 @@ impl<'a> TopicCycle<'a> {
                     bytes += batches.iter().map(|batch| batch.bytes.len() as u64).sum::<u64>();
                 }
                 // These offsets were reported when they were first skipped.
-                ReadResult::Missing { until, .. } if is_refilling => cursor.now.skip_unavailable(until),
+                ReadResult::Missing { until, .. } if is_refilling => cursor.position.skip_unavailable(until),
                 ReadResult::Missing { until, cause: SkipCause::Gap } if !self.input.options.skip_gaps => {
                     let message = format!(
                         "a gap in the archive hides offsets {} to {}. Repair the gap, or pass --skip-gaps.",
@@ -315,12 +318,12 @@ impl<'a> TopicCycle<'a> {
                 }
                 ReadResult::Missing { until, cause } => {
                     self.sink.skip(&cursor.extent.id, wanted.start..until, cause)?;
-                    cursor.now.skip_unavailable(until);
+                    cursor.position.skip_unavailable(until);
                 }
                 ReadResult::Nothing => cursor.is_done = true,
             }
-            if cursor.now.next_range() != wanted {
-                self.check_not_over()?;
+            if cursor.position.next_range() != wanted {
+                self.interrupt_if_due()?;
             }
         }
         Ok(())
@@ -333,14 +336,14 @@ impl<'a> TopicCycle<'a> {
         batches: &[Batch],
         end: Offset,
     ) -> Result<(), Interruption> {
-        let mut chunker = Chunker::new(cursor.now.next_range().start..end, throttle::chunk_limit(&cursor.policy));
+        let mut chunker = Chunker::new(cursor.position.next_range().start..end, throttle::chunk_limit(&cursor.policy));
         for batch in batches {
             let header = &batch.header;
             let batch_end = end.min(header.last_offset + 1);
-            let corruption = chunker.add_batch(batch, |_| true, |chunk| self.take_chunk(cursor, chunk))?;
+            let corruption = chunker.add_batch(batch, |_| true, |chunk| self.write_chunk(cursor, chunk))?;
             let next = chunker.remaining.start;
             if let Some(error) = corruption.filter(|_| next < batch_end) {
-                self.take_chunk(cursor, chunker.take_chunk())?;
+                self.write_chunk(cursor, chunker.take_chunk())?;
                 let offset = if header.magic == 2 { next.max(header.base_offset) } else { next };
                 let batch_as_record = Record {
                     offset,
@@ -356,24 +359,24 @@ impl<'a> TopicCycle<'a> {
                     error.context(format_args!("{}{}", dead_letter::BATCH_CAUSE, batch_end - 1)),
                 )?;
                 chunker.remaining.start = batch_end;
-                cursor.now.advance_to(batch_end);
+                cursor.position.advance_to(batch_end);
             }
         }
-        self.take_chunk(cursor, chunker.take_chunk())?;
-        cursor.now.advance_to(end);
+        self.write_chunk(cursor, chunker.take_chunk())?;
+        cursor.position.advance_to(end);
         Ok(())
     }
 
-    fn take_chunk(
+    fn write_chunk(
         &mut self,
-        PartitionCursor { extent, now, policy, duplicates, .. }: &mut PartitionCursor,
+        PartitionCursor { extent, position, policy, duplicates, .. }: &mut PartitionCursor,
         Chunk { records: chunk, amount }: Chunk,
     ) -> Result<(), Interruption> {
         if chunk.is_empty() {
             return Ok(());
         }
 
-        if !self.input.throttle.admit(&extent.id, policy, amount, &|| self.check_not_over().is_err()) {
+        if !self.input.throttle.admit(&extent.id, policy, amount, &|| self.interrupt_if_due().is_err()) {
             return Err(Interruption::CycleEnded);
         }
 
@@ -387,19 +390,19 @@ impl<'a> TopicCycle<'a> {
             let end = records[run.len() - 1].offset + 1;
             match run[0] {
                 DuplicateStatus::Unique => self.sink.write_records(&extent.id, records, |record, _| {
-                    now.advance_to(record.offset + 1);
+                    position.advance_to(record.offset + 1);
                     Ok(())
                 })?,
-                DuplicateStatus::Duplicate => now.advance_to(end),
+                DuplicateStatus::Duplicate => position.advance_to(end),
                 DuplicateStatus::ProbableDuplicate => {
                     self.sink.skip(&extent.id, records[0].offset..end, SkipCause::Restore)?;
-                    now.advance_to(end);
+                    position.advance_to(end);
                 }
             }
             if !self.sink.new_types.is_empty() {
                 break;
             }
         }
-        self.check_not_over()
+        self.interrupt_if_due()
     }
 }
