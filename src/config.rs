@@ -30,7 +30,7 @@ use serde::Deserialize;
 /// The contents of the configuration file and of the files that it names.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ConfigFile {
-    /// The settings that every role shares.
+    /// The settings that sidecars, replay endpoints, mirrors and commands share.
     pub node: Config,
     /// The mirror's settings.
     #[cfg(feature = "mirror")]
@@ -63,7 +63,8 @@ struct Tables {
     tables: Vec<Spanned<mirror_tables::TableSection>>,
 }
 
-/// Lets one file serve both a build with the mirror and a build without it.
+/// Placeholders that accept and ignore the mirror's tables, so that a build without the mirror can read the same
+/// configuration file.
 #[cfg(not(feature = "mirror"))]
 mod mirror_tables {
     pub use serde::de::{
@@ -88,7 +89,7 @@ impl ConfigFile {
         Self::parse(&Document { path, text: &text })
     }
 
-    /// Returns the parts that a mirror is opened with.
+    /// Returns the settings that a mirror needs: its own, and those of the default store.
     #[cfg(feature = "mirror")]
     pub fn mirror_config(&self) -> coldlog_mirror::Config {
         coldlog_mirror::Config { mirror: self.mirror.clone(), default_store: self.node.default_store.clone() }

@@ -26,7 +26,8 @@ impl Bound {
         }
     }
 
-    /// Resolves the bound to an empty range at its offset or, for a time that may fall in a gap, to that gap.
+    /// Resolves the bound to a range of offsets. The range is normally empty, and lies at the bound's offset. If the
+    /// record for a time may be missing in a gap of the archive, the range is that gap.
     ///
     /// A time after the newest record resolves to `Offset::MAX`.
     pub async fn offsets(self, reader: &Arc<Reader>, partition: &Arc<Partition>) -> Result<Range<Offset>> {

@@ -42,7 +42,8 @@ impl DataDir {
                 Err(TryLockError::WouldBlock) => {
                     bail!(Config, "another coldlog is using it; give each process its own --data-dir")
                 }
-                // A file system that does not support locks is accepted, since cached data is verified anyway.
+                // Other errors are ignored, so that a file system without locks can be used. That is safe, because
+                // cached data is verified anyway.
                 _ => Ok(Self { path: path.into(), _lock: file }),
             }
         };

@@ -13,6 +13,7 @@ use super::{CommandOutcome, GlobalOptions, open_existing, operator::Comment, out
 use crate::format;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
+/// The maximum number of rows in each table of the text output.
 const MAX_ROWS: usize = 50;
 
 #[derive(Args)]

@@ -15,8 +15,8 @@ use crate::grpc::Address;
 
 const JAR: &str = "share/coldlog/coldlog-kafka-plugin.jar";
 
-/// Returns the path of the plugin's jar in the package that contains this binary, or else its path in the Debian
-/// package.
+/// Returns the path of the plugin's jar. It looks next to this binary's `bin` directory first, and falls back to the
+/// path in the Debian package.
 fn jar_path() -> String {
     let packaged = std::env::current_exe().ok().and_then(|binary| Some(binary.parent()?.parent()?.join(JAR)));
     packaged.filter(|jar| jar.exists()).map_or(format!("/usr/{JAR}"), |jar| jar.display().to_string())

@@ -138,7 +138,8 @@ async fn list_segments(
     Ok(CommandOutcome::Success)
 }
 
-/// Returns the live segments, except those of other log versions and those replaced by the plugin's cleaned log.
+/// Returns the live segments that `ls` shows. It leaves out the segments that `coldlog tier` uploaded for another log
+/// version, and those replaced by a compacted log that Kafka has since tiered.
 fn shown_segments<'a>(view: &'a IndexView, lineage: &Lineage) -> impl Iterator<Item = &'a Entry> {
     let is_of_version = |entry: &&Entry| entry.origin != Origin::Tier || LogVersion::of(&entry.key) == lineage.version;
     view.live().filter(is_of_version).filter(|entry| !lineage.is_replaced(entry))

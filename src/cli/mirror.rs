@@ -148,6 +148,7 @@ impl CatalogFlags {
         options
     }
 
+    /// Opens the catalog and the warehouse, and runs `work` with them on a thread that may block.
     pub(super) async fn with_lakehouse<T: Send + 'static>(
         self,
         common: &GlobalOptions,
@@ -161,7 +162,7 @@ impl CatalogFlags {
 }
 
 impl TableFlags {
-    /// Returns the options for a single run over all partitions.
+    /// Returns the options for a mirror that processes the existing records of all partitions and then exits.
     pub(super) fn options(self, common: &GlobalOptions, config: &ConfigFile) -> Result<MirrorOptions> {
         if self.topics.is_empty() && config.mirror.tables.is_empty() {
             bail!(Config, "no topics are selected; name a topic, or add [[tables]] to the configuration file");
@@ -286,6 +287,7 @@ fn describe(tables: &[coldlog_mirror::TableTotals], catalog: &str) -> String {
     format!("{}\n\nThe catalog is {catalog}", output::table(columns, tables.iter().map(row)))
 }
 
+/// Prints the most frequent causes of a table's bad records, if it has any.
 pub(super) fn explain_bad_records(table: &str, causes: &[CauseCount]) {
     if !causes.is_empty() {
         let causes: String = causes.iter().map(|count| format!("\n{:>9}  {}", count.records, count.cause)).collect();

@@ -194,7 +194,8 @@ fn run(Cli { common, command }: Cli) -> Result<CommandOutcome> {
     let file = common.load_config()?;
     let config = &file.node;
     let runtime = tokio::runtime::Runtime::new()?;
-    // Commands run on this thread, which is not one of the runtime's, so they may block on their own output.
+    // Commands run on this thread, which is not one of the runtime's workers. A command may therefore block while it
+    // writes its output.
     let verdict = runtime.block_on(async {
         match command {
             Command::Init(init) => init.run(&common, config).await,

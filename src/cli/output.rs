@@ -15,7 +15,8 @@ use serde::Serialize;
 
 static NOTES_ARE_LOGGED: AtomicBool = AtomicBool::new(false);
 
-/// Checks a write to standard output. Returns false if the reader, such as `head`, has closed the pipe.
+/// Checks a write to standard output. Returns false if the process at the other end, such as `head`, has closed the
+/// pipe.
 pub fn check_write(outcome: io::Result<()>) -> Result<bool> {
     match outcome {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),

@@ -109,7 +109,8 @@ impl Replay {
                 reload::reload_on_change(node, path.clone(), file.clone(), false, true, hangup, |_| ()),
             );
         }
-        // Shutdown needs no drain. An offset commit is acknowledged only after it is stored, and clients retry the rest.
+        // Shutdown does not wait for running requests. An offset commit is acknowledged only after it is stored, and
+        // clients retry any request that gets no answer.
         spawn_essential("listener", endpoint.serve(listener));
         shutdown.wait().await;
         Ok(CommandOutcome::Success)

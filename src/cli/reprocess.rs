@@ -21,7 +21,7 @@ impl TableFlags {
         scope: ReprocessScope,
     ) -> Result<CommandOutcome> {
         let stopping = ShutdownSignals::install()?.into_token();
-        // Debezium's tables are refused here, so their source does not matter.
+        // `retry` and `rebuild` refuse Debezium tables, so there is no source database to check.
         let options = MirrorOptions { unchecked_source: true, ..self.options(common, config)? };
         let node = open_node(&config.node).await?;
         let mirror = Mirror::open(

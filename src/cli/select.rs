@@ -38,7 +38,8 @@ pub struct Select {
 impl Select {
     /// Opens the archive, and returns a reader and the selected offsets of each partition.
     ///
-    /// A partition that has no records in the range gets an empty selection at its start or its end.
+    /// If a partition has no records in the range, its selection is an empty range at the start or the end of its
+    /// archived offsets. A partition with no archived segments is left out.
     pub async fn open(&self, config: &Config) -> Result<(Arc<Reader>, Vec<Selection>)> {
         if let Some((from, to)) = self.from.zip(self.to).filter(|(from, to)| from.is_after(*to)) {
             bail!(Config, "--from {from} is after --to {to}, so the range is empty; swap them");
@@ -109,7 +110,7 @@ pub fn progress_bar(selections: &[Selection]) -> ProgressBar {
     output::progress_bar(lengths.fold(0, u64::saturating_add), "{wide_bar} {human_pos}/{human_len} offsets  {eta} left")
 }
 
-/// Prints an error for each gap in the selections, and returns `Findings` if there is any.
+/// Prints an error for each gap in the selections, and returns `ProblemsFound` if there is any.
 pub fn report_gaps(selections: &[Selection]) -> CommandOutcome {
     let mut verdict = CommandOutcome::Success;
     for (id, gap) in selections.iter().flat_map(|selection| selection.gaps().map(|gap| (&selection.partition.id, gap)))

@@ -23,8 +23,9 @@ pub fn report(error: &clap::Error, command: Command) -> ExitCode {
 
 /// Returns the error's message without secrets.
 ///
-/// clap may quote only a piece of an argument, such as what comes before a comma, and a piece does not look like a
-/// URL. The message therefore comes from parsing the redacted arguments, provided that they fail in the same way.
+/// clap may quote only a piece of an argument, such as the text before a comma. Such a piece does not look like a URL,
+/// so redacting the finished message could miss a secret. The arguments are therefore redacted and parsed again, and
+/// the second error's message is used if that error is of the same kind.
 fn redacted(error: &clap::Error, command: Command, arguments: impl Iterator<Item = OsString>) -> String {
     let redact_argument = |argument: &OsString| {
         let argument = argument.to_string_lossy();

@@ -42,8 +42,8 @@ pub struct Verify {
 impl Verify {
     pub async fn run(self, common: &GlobalOptions, config: &Config) -> Result<CommandOutcome> {
         let node = open_existing(config).await?;
-        // A policy override may be what encrypts a topic. A check without --repair continues if overrides cannot be
-        // read.
+        // The overrides are needed because one of them may be the only setting that encrypts a topic. Without --repair,
+        // the check continues even if they cannot be read.
         match node.control.refresh().await {
             Err(error) if self.repair => return Err(error),
             Err(error) => output::print_note(format_args!(

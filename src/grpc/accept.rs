@@ -27,8 +27,8 @@ use super::listen::{Listener, Socket};
 const MAX_CONNECTIONS: usize = 256;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const ACCEPT_ERROR_BACKOFF: Duration = Duration::from_millis(100);
-/// The first bytes from an HTTP/2 client. They are read here, because the HTTP/2 server would wait for them without a
-/// timeout: its keepalive pings start only afterwards.
+/// The first bytes that every HTTP/2 client sends. This module reads them during the handshake, which has a timeout.
+/// The HTTP/2 server would wait for them forever, because its keepalive pings start only after the preface.
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
 /// The way in which a caller is connected.

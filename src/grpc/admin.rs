@@ -28,7 +28,8 @@ fn parse_topic(name: Option<String>) -> Result<Option<Topic>> {
     name.as_deref().map(Topic::new).transpose().context("topic")
 }
 
-/// Converts the outcome of a command. An error that means a bad flag on the command line means an invalid field here.
+/// Converts the outcome of a control command to a reply. A `Config` error, which means a bad flag on the command line,
+/// becomes `Invalid`, because here the value came from a field of the request.
 fn to_reply(change: Result<v1::Change>) -> Reply<v1::Change> {
     let as_invalid = |error: Error| if error.kind == Kind::Config { error.with_kind(Kind::Invalid) } else { error };
     Ok(Response::new(change.map_err(as_invalid).map_err(to_status)?))

@@ -53,8 +53,9 @@ const REQUIRED_ROLES: &[(&str, Role)] = &[
     ("/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", Role::Read),
 ];
 
-/// GetProgress writes the leader epoch if it is given one, which fences older leaders. The middleware cannot see that
-/// field, so the handler checks this action itself.
+/// The entry in `REQUIRED_ROLES` for a GetProgress call that has a leader epoch. Such a call records the epoch, which
+/// fences older leaders, so it needs a higher role. The middleware cannot see the request's fields, so the handler
+/// makes this check.
 pub const GET_PROGRESS_WITH_EPOCH: &str = "/coldlog.v1.Tiering/GetProgress with a leader_epoch";
 
 fn required_role(action: &str) -> Option<Role> {
@@ -147,7 +148,7 @@ impl Caller {
         let requirement = match required_role(action) {
             Some(required) if role >= required => return Ok(()),
             Some(required) => format!("{} needs `{}`", &action[1..], required.name()),
-            // The plugin recognizes an RPC that this sidecar lacks by the end of this message.
+            // Keep this text. The plugin matches the end of the message to detect that this sidecar lacks an RPC.
             None => "no role may call this method".into(),
         };
         Err(Status::permission_denied(format!("client `{name}` has the role `{}`, and {requirement}", role.name())))

@@ -106,8 +106,8 @@ async fn bind_unix(path: PathBuf) -> Result<Listener> {
         tokio::fs::remove_file(&path).await?;
     }
     let socket = UnixSocket::new_stream()?;
-    // Linux creates the file with this mode, less the umask. Other systems ignore it, which is safe, because the mode
-    // is set again before `listen` lets anyone connect.
+    // On Linux, this call makes `bind` create the socket file with this mode, less the umask. Other systems ignore the
+    // call. That is safe, because the mode is set again before `listen` lets anyone connect.
     let _linux_only = rustix::fs::fchmod(&socket, Mode::from_raw_mode(OWNER_AND_GROUP as _));
     socket.bind(&path)?;
     let file = SocketFile(path);

@@ -54,8 +54,9 @@ impl Services {
             })
         };
         let mut found = find(replica.cached().await?);
-        // A miss or an error is confirmed with a new listing, except a miss in a search for aborts. Most committed
-        // reads have no abort ahead, so that miss has to be cheap.
+        // A miss or an error may come from an outdated listing, so the lookup is repeated with a new one. The exception
+        // is a miss in a search for aborted transactions. Most read-committed fetches have no aborted transaction ahead
+        // of them, so that miss must be cheap.
         if found.as_ref().map_or(true, |reply| reply.found.is_none() && !with_aborts) {
             found = find(replica.confirmed_since(started).await?);
         }

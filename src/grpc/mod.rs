@@ -28,10 +28,11 @@ mod generated {
 
 const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/api.descriptors"));
 const MAX_REQUEST_BYTES: usize = 128 << 20;
-/// The limit on a health check is small, because it needs no credentials.
+/// The size limit of a health check request. It is small, because health checks need no credentials.
 const MAX_HEALTH_REQUEST_BYTES: usize = 1 << 10;
 const MAX_CALLS_PER_CONNECTION: u32 = 512;
-/// The HTTP/2 window of a stream, which limits the memory of a streamed upload that waits for an upload slot.
+/// The HTTP/2 flow control window of one stream. It limits how much of a streamed upload is buffered while the upload
+/// waits for an upload slot.
 const STREAM_WINDOW: u32 = 2 << 20;
 const PING_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -81,7 +82,8 @@ pub async fn serve(
     Server::builder()
         .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
         .initial_stream_window_size(STREAM_WINDOW)
-        // The connection's window must fit every stream's, or waiting uploads would starve the running ones.
+        // The connection's window must be as large as all streams' windows together. Otherwise the buffered bytes of
+        // waiting uploads could fill it, and starve the running uploads.
         .initial_connection_window_size(STREAM_WINDOW * MAX_CALLS_PER_CONNECTION)
         .max_frame_size(1 << 20)
         .http2_keepalive_interval(Some(PING_INTERVAL))
@@ -141,7 +143,8 @@ fn to_status(error: Error) -> Status {
         Code::NotFound | Code::OutOfRange | Code::PermissionDenied => tracing::debug!(%error, "a call failed"),
         _ => tracing::warn!(%error, "a call failed"),
     }
-    // Clients discard a response whose headers exceed a few KiB, including its status code.
+    // The message is truncated because it is sent in a header. If the headers exceed a few KiB, clients discard the
+    // whole response, including its status code.
     let message = error.to_string();
     Status::new(code, &message[..message.floor_char_boundary(2000)])
 }

@@ -64,7 +64,8 @@ impl Services {
         Ok(RequestedSegment { partition: self.partition(segment.partition)?, key, epochs })
     }
 
-    /// Reads the header of a Copy call, and returns the upload with its source. The uploader reports a source's error.
+    /// Reads the header of a Copy call, and returns the upload and the source of its bytes. If the source cannot be
+    /// opened or the upload may not start, the inner error is passed to the uploader, which reports it.
     async fn begin_copy(
         &self,
         request: Request<Streaming<v1::CopyRequest>>,
@@ -74,7 +75,8 @@ impl Services {
         let header = translate::header(&mut messages).await?;
         let RequestedSegment { partition, key, epochs } = self.segment(header.segment)?;
         let indexes = translate::indexes(header.indexes);
-        // The file is stored unchanged, so a parse error only leaves the epoch history incomplete.
+        // A parse error in the leader epoch file does not fail the upload. The file is still stored unchanged, and only
+        // the epoch history is incomplete.
         let history = indexes.leader_epochs.as_ref().and_then(|file| checkpoint::leader_epochs(file).ok());
         let history = history.unwrap_or_default().before(key.end);
         let upload = UploadRequest {
@@ -201,7 +203,8 @@ impl Segments for Services {
         respond(async {
             let cluster = translate::cluster(&request)?;
             let state = |replica: v1::ReplicaFiles| {
-                // If the epoch file is damaged, the broker still has the topic, but its log start is uncertain.
+                // A replica with a damaged epoch file is kept with an empty state. The broker still has the topic, but
+                // its log start is uncertain.
                 let state = checkpoint::leader_epochs(&replica.leader_epochs)
                     .map(|history| BrokerState::from_checkpoints(history, replica.log_start_offset.map(Offset)));
                 Ok((translate::partition_id(replica.partition)?, state.unwrap_or_default()))

@@ -113,8 +113,8 @@ impl Services {
 
     /// Opens an upload's log, and then checks that the upload may start.
     ///
-    /// The file is opened first, since the broker may rename it. If both steps fail, the error of the check, such as a
-    /// pause, takes precedence.
+    /// The file is opened first, because the broker may rename it while the check runs. If both steps fail, the check's
+    /// error (a pause, for example) is returned.
     pub(super) async fn admitted_source<M: UploadMessage>(
         &self,
         upload: &UploadRequest,

@@ -7,6 +7,7 @@ use crate::format;
 
 /// The minimum width of a bar, so that a gap of one offset is still visible.
 const MIN_BAR_WIDTH_PERCENT: f64 = 0.4;
+/// The maximum number of gaps that are drawn for one partition.
 const MAX_GAPS: usize = 100;
 
 /// Selects one direction of a throughput sample.

@@ -27,7 +27,8 @@ pub enum Kind {
     OutOfRange,
     /// The id is already used by different data.
     Conflict,
-    /// The archive's current state does not allow the operation. A retry helps only after that state changes.
+    /// The current state of the archive or a server does not allow the operation. A retry helps only after that state
+    /// changes. S3, Azure and GCS stores also use this kind for HTTP 401 and 403.
     Refused,
     /// Stored data is missing, truncated or corrupt.
     DataLoss,
@@ -105,7 +106,8 @@ impl Error {
         self
     }
 
-    /// Marks the failure of a server that is up and asks for fewer requests. Its kind becomes `Unavailable`.
+    /// Marks the error as throttling, which means that the server is up and asks for fewer requests. The kind becomes
+    /// `Unavailable`.
     pub fn throttled(mut self, retry_after: Option<Duration>) -> Self {
         let details = self.details.get_or_insert_default();
         details.is_throttled = true;
@@ -174,7 +176,7 @@ pub fn with_causes(error: &dyn std::error::Error) -> String {
     text
 }
 
-/// Returns an error of the given kind, with a formatted message.
+/// Returns early from the enclosing function with an error of the given kind and a formatted message.
 #[macro_export]
 macro_rules! bail {
     ($kind:ident, $($message:tt)+) => {

@@ -1,4 +1,5 @@
-//! The parts that every other crate uses: the error type, redaction of secrets, units, addresses, and access to the clock.
+//! The code that the other crates share: the error type, the configuration reader, redaction of secrets, units,
+//! addresses, the memory budget, and access to the clock.
 
 pub mod config;
 pub mod error;

@@ -1,6 +1,7 @@
 //! Hides the parts of a URL that may be secret: its user info and its query.
 //!
-//! It works on the text alone, because a URL that is quoted in an error is often one that does not parse.
+//! This module scans the text instead of parsing the URL, because a URL that is quoted in an error often does not
+//! parse.
 
 use std::borrow::Cow;
 
@@ -10,7 +11,8 @@ const AZURE_SCHEMES: [&str; 3] = ["abfs", "abfss", "az"];
 /// Secrets that people paste with no URL around them: a SAS token, and the fields of a connection string.
 const SECRET_FIELDS: [&str; 4] = ["sig=", "accountkey=", "sharedaccesssignature=", "password="];
 const OPENING_PUNCTUATION: [char; 4] = ['\'', '`', '(', '['];
-/// The backslash is included so that an escaped quote in JSON stays escaped.
+/// The characters that are not treated as part of a URL when they end a word. The backslash is included so that an
+/// escaped quote in JSON stays escaped.
 const CLOSING_PUNCTUATION: [char; 9] = ['\'', '`', ')', ']', ',', '.', ':', ';', '\\'];
 
 /// Redacts each URL in a message or a log line. JSON stays valid.
@@ -30,7 +32,8 @@ pub fn text(text: &str) -> Cow<'_, str> {
     redacted.into()
 }
 
-/// Redacts the whole value of a flag or a setting, in which a secret may even contain spaces and quotes.
+/// Redacts the secrets in the value of a flag or a setting. Unlike [`text`], this treats its input as one URL, so a
+/// secret may contain spaces and quotes.
 pub fn value(value: &str) -> String {
     let start = value.find("://").map_or(0, |at| at + "://".len());
     let (scheme, rest) = value.split_at(start);
@@ -45,7 +48,8 @@ pub fn value(value: &str) -> String {
     without_secret_fields(redacted)
 }
 
-/// Returns the position of the `@`. A password may contain an unescaped `/`, as an AWS secret key often does.
+/// Returns the position of the `@` that ends the user info, if there is any. The `@` may come after a `/`, because a
+/// password may contain an unescaped `/`, as an AWS secret key often does.
 fn end_of_user_info(scheme: &str, rest: &str) -> Option<usize> {
     let at = rest.rfind('@')?;
     if scheme.is_empty() {
@@ -63,8 +67,8 @@ fn end_of_user_info(scheme: &str, rest: &str) -> Option<usize> {
     has_user_info.then_some(at)
 }
 
-/// Returns the position after the `?`, or after the `#` of a fragment with parameters. Outside a URL, a `?` may be
-/// part of a glob.
+/// Returns the position after the `?` of a query, or after the `#` of a fragment with parameters. In text with no
+/// scheme, a `?` counts only if an `=` follows, because it may be part of a glob.
 fn start_of_query(scheme: &str, rest: &str) -> Option<usize> {
     rest.match_indices(['?', '#']).find_map(|(at, mark)| {
         let query = &rest[at + 1..];

@@ -24,11 +24,11 @@ pub struct SlowRequest {
     pub advice: String,
 }
 
-/// A request's place in the list of slow requests. Dropping it removes the request.
+/// A handle to one request in the list of slow requests. Dropping the handle removes the request from the list.
 pub struct Registration(u64);
 
 impl Registration {
-    /// Allocates a place. The request is listed from the first call of [`Self::update`].
+    /// Allocates an id. The request appears in the list only after the first call of [`Self::update`].
     pub fn allocate() -> Self {
         Self(NEXT_ID.fetch_add(1, Ordering::Relaxed))
     }
@@ -45,7 +45,8 @@ impl Drop for Registration {
     }
 }
 
-/// Returns the error for a deadline that has passed. Call it before dropping the work, which unlists its requests.
+/// Returns the error for a deadline that has passed. Call it before dropping the work that timed out, because dropping
+/// the work removes its requests from the list.
 ///
 /// The error names every slow store, because the work may be waiting for a request that another task started.
 pub fn timed_out(limit: Duration) -> Error {

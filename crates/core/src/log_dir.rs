@@ -22,7 +22,8 @@ const IGNORED_SUFFIXES: [&str; 3] = ["-delete", "-future", "-stray"];
 /// Kafka's internal topics, which it compacts or rewrites and never tiers.
 const INTERNAL_TOPICS: [&str; 5] =
     ["__cluster_metadata", "__consumer_offsets", "__remote_log_metadata", "__share_group_state", "__transaction_state"];
-/// How often a listing is tried while the log cleaner renames files, which takes a few milliseconds.
+/// The maximum number of attempts to list a partition while the log cleaner renames its files. The renames take a few
+/// milliseconds.
 const MAX_LISTING_ATTEMPTS: u32 = 20;
 const LISTING_RETRY_DELAY: Duration = Duration::from_millis(25);
 
@@ -39,7 +40,8 @@ pub struct PartitionDir {
     /// The checkpointed high watermark. It is `None` if there is no checkpoint file, and 0 if the file lacks the
     /// partition.
     pub high_watermark: Option<Offset>,
-    /// A time no later than when the broker wrote the high watermark.
+    /// The modification time of the high watermark's checkpoint file, rounded down to a second, or 0 if there is no
+    /// such file. It is never later than the time at which the broker wrote `high_watermark`.
     pub high_watermark_ms: i64,
     /// True if the log cleaner has processed the partition, in which case missing offsets between segments are not a
     /// gap.
@@ -196,7 +198,8 @@ fn read_partition(path: &Path, log_dir: &LogDir) -> Result<PartitionDir> {
     })
 }
 
-/// Lists a partition's segments, and retries until two consecutive listings agree.
+/// Lists a partition's segments. Retries until no swap is pending and a second listing confirms the first, apart from
+/// new segments at the end.
 ///
 /// A listing is not atomic, and one that runs between the log cleaner's renames lacks segments.
 fn list_segments(path: &Path) -> Result<Vec<SegmentFile>> {

@@ -16,6 +16,7 @@ use prometheus_client::{
 };
 use serde::{Deserialize, Serialize};
 
+/// The maximum number of topics with their own `ActivityStats`. Further topics count only towards the process's totals.
 const MAX_TRACKED_TOPICS: usize = 10_000;
 const MAX_MESSAGE_BYTES: usize = 500;
 
@@ -112,7 +113,8 @@ impl Stage {
 
     /// Converts an error to the one-line form that the status shows, with this stage and the current time.
     pub fn failure(self, error: &Error) -> v1::Failure {
-        // The message may quote a store's response, and is printed to terminals.
+        // Control characters are replaced, because the message may quote a store's response and is printed to
+        // terminals.
         let mut message = error.to_string().replace(char::is_control, " ");
         message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
         v1::Failure { at_ms: runtime::now_ms(), stage: self.name().into(), message }
@@ -163,7 +165,8 @@ impl Metrics {
 
     /// Returns a Prometheus registry with all the counters.
     pub fn registry(&self) -> Registry {
-        // Every series starts at zero, because Prometheus's `increase` would miss the error that creates a series.
+        // Every stage's series is created with the value zero. If a series first appeared with the value 1,
+        // Prometheus's `increase` would miss that first error.
         Stage::ALL.iter().for_each(|stage| drop(self.errors.get_or_create(&[("stage", stage.name())])));
         let mut registry = Registry::with_prefix("coldlog");
         for (name, help, counter) in [

@@ -44,11 +44,11 @@ pub struct Node {
 
 /// The settings that only a server has: a sidecar or a replay endpoint.
 pub struct ServerOptions {
-    /// The server's name, which overrides of its rate limits match.
+    /// The server's name. The patterns of `coldlog policy set --sidecars` are matched against it.
     pub name: String,
     /// The directory of the disk cache.
     pub cache_dir: PathBuf,
-    /// The id of the archive that the server used before. It refuses any other archive.
+    /// The id of the archive that the server used before, if any. The server refuses any other archive.
     pub expected_archive: Option<Uuid>,
 }
 
@@ -128,8 +128,8 @@ impl Node {
         StatusCollector { archive: &self.archive, control: &self.control, reader: &self.reader, prices }
     }
 
-    /// Checks that a store belongs to the archive. With `create`, it adds a store other than the default to the
-    /// archive.
+    /// Checks that a store belongs to the archive. If `create` is true and the store is not the default store, it is
+    /// added to the archive if necessary.
     pub async fn check_or_add_store(&self, store: &NamedStore, create: bool) -> Result<()> {
         if create && store.name != DEFAULT_STORE {
             return self.archive.stores.add_store(store).await.map(drop);
@@ -139,8 +139,8 @@ impl Node {
 
     /// Applies a new configuration, either completely or not at all.
     ///
-    /// A new or changed store must be reachable. The call also fails if the change would cut off archived data, or
-    /// remove a store or a key that an override uses.
+    /// A new or changed store must be reachable. The call also fails if the change would make archived data unreadable,
+    /// or would remove a store or a key that an override uses. With `create`, a new store is added to the archive.
     pub async fn reconfigure(&self, config: Config, create: bool) -> Result<()> {
         let old_config = self.config();
         let old = self.archive.setup.current();
@@ -173,7 +173,8 @@ impl Node {
                 self.check_unused(id).await.context(format_args!("store `{}` cannot be removed", store.name))?;
             }
         }
-        // The new setup must satisfy the archive's facts, unless the old one did not either.
+        // The archive's facts record its keys' fingerprints and whether it requires topic rules. The new setup must
+        // agree with them, unless the old setup already disagreed.
         if let Some(facts) = self.archive.admission.cached_facts().filter(|facts| facts.check(&old, None).is_ok()) {
             facts.check(&new, None)?;
         }

@@ -1,9 +1,9 @@
 //! Limits transfers in one direction to the rates of their sidecar, topic and partition.
 //!
-//! Each of the three scopes has a token bucket that may go into debt: a transfer proceeds once none of its buckets is
-//! in debt, and is then charged in full. Among the transfers that may proceed, one that a reader is waiting for goes
-//! first, then the topic that was served least recently, and then the oldest transfer. An even split of the bandwidth
-//! would make every transfer finish late.
+//! Each of the three scopes has a token bucket that may go into debt. A transfer may proceed once none of its buckets
+//! is in debt, and is then charged in full. If several transfers may proceed, urgent ones go first, then those of the
+//! topic that was served least recently, and then the oldest. Transfers take turns because splitting the bandwidth
+//! evenly would make all of them finish late.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -13,12 +13,14 @@ use tokio::{sync::Notify, time::Instant};
 
 /// How often a waiting transfer checks whether its limits or its urgency have changed.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
-/// A waiter that has not been polled for this long is skipped, so that it does not block the others.
+/// A waiting transfer whose future has not been polled for this long is skipped, so that it does not block the others.
 const WAITER_STALE_AFTER: Duration = Duration::from_secs(1);
-/// The credit that an idle bucket can build up. It only makes up for timers that fire late.
+/// The credit that an idle bucket can build up, in seconds at its rate. It is only enough to make up for timers that
+/// fire late.
 const MAX_BURST_SECONDS: f64 = 0.02;
 /// The time constant of the moving average that measures usage.
 const USAGE_DECAY_SECONDS: f64 = 30.0;
+/// A bucket that has not been charged for this long is removed when another bucket is created.
 const BUCKET_IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// The rate limits that apply to one transfer, in bytes per second. Zero means no limit.
@@ -39,7 +41,7 @@ pub struct TransferRequest {
     pub limits: RateLimits,
     /// The number of bytes to charge.
     pub bytes: u64,
-    /// True if a reader is waiting for these bytes, which puts them ahead of read-ahead.
+    /// True if a read is waiting for these bytes now. Such a transfer goes before read-ahead.
     pub is_urgent: bool,
 }
 
@@ -125,8 +127,8 @@ impl RateLimiter {
 
     /// Waits until a transfer may proceed, and charges it.
     ///
-    /// `request` is called again during the wait, and its last result is charged. Only one call may use a ticket at a
-    /// time.
+    /// `request` is called repeatedly during the wait, so that changes to the limits or the urgency take effect. The
+    /// bytes of its last result are charged. Only one call may use a ticket at a time.
     pub async fn acquire(&self, partition: &PartitionId, ticket: u64, mut request: impl FnMut() -> TransferRequest) {
         let mut guard = None;
         loop {

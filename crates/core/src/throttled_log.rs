@@ -8,10 +8,11 @@ use tokio::time::Instant;
 
 const WARNING_INTERVAL: Duration = Duration::from_secs(1);
 const DATA_LOSS_INTERVAL: Duration = Duration::from_secs(60);
-/// The number of distinct messages that are remembered. An evicted message is only logged again sooner.
+/// The number of distinct data loss messages that are remembered. Forgetting one only means that it may be logged again
+/// sooner.
 const REMEMBERED_MESSAGES: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 
-/// Logs a warning, at most once a second for each call site. The other calls log at debug level.
+/// Logs a warning, at most once a second for each call site. Further calls within that second log at debug level.
 #[track_caller]
 pub fn warn_throttled(message: impl Display) {
     static LAST_LOGGED: Mutex<BTreeMap<&Location, Option<Instant>>> = Mutex::new(BTreeMap::new());

@@ -56,7 +56,8 @@ impl ArchiveReader {
         partition.map_err(|error| self.report_error(&error))?.ok_or(ResponseError::UnknownTopicOrPartition)
     }
 
-    /// Returns a partition's lineage, or `None` if the partition was deleted. A deleted partition is served as empty.
+    /// Returns a partition's lineage, which is the sequence of segments that a read uses. Returns `None` if the
+    /// partition was deleted. A deleted partition is served as empty.
     pub async fn lineage(&self, partition: &Arc<Partition>, max_age: Duration) -> Result<Option<Arc<Lineage>>> {
         match partition.view_within(max_age).await? {
             view if view.is_deleted() => Ok(None),
@@ -73,10 +74,10 @@ impl ArchiveReader {
     pub fn report_error(&self, error: &Error) -> ResponseError {
         let code = match error.kind {
             Kind::OutOfRange => return ResponseError::OffsetOutOfRange,
-            // A consumer raises this error to its application. After OFFSET_OUT_OF_RANGE it would silently skip or
-            // repeat records.
+            // A consumer reports CORRUPT_MESSAGE to its application. After OFFSET_OUT_OF_RANGE it would reset its
+            // position instead, and silently skip or repeat records.
             Kind::NotFound | Kind::DataLoss => ResponseError::CorruptMessage,
-            // Every version of every client retries after this error.
+            // Every version of every client retries after NOT_LEADER_OR_FOLLOWER.
             _ if error.is_transient() => ResponseError::NotLeaderOrFollower,
             _ => ResponseError::UnknownServerError,
         };
@@ -96,7 +97,8 @@ impl ArchiveReader {
         code
     }
 
-    /// Calls [`Permissions::check_topic`], and logs the remedy if the topic needs a login but no client is configured.
+    /// Calls [`Permissions::check_topic`]. If the topic is encrypted and the configuration has no clients that could
+    /// log in, this also logs how to fix the configuration.
     fn check_topic(&self, permissions: &Permissions, name: &str) -> KafkaResult<Topic> {
         match permissions.check_topic(name) {
             Err(ResponseError::TopicAuthorizationFailed) if !permissions.may_decrypt() => {

@@ -77,7 +77,8 @@ impl<T: Clone + PartialEq + Send + Sync + 'static> CachedListing<T> {
 
     /// Returns the value, after a refresh if it is older than `max_age`.
     ///
-    /// If the refresh is slow or fails, this returns the old value, provided that `is_usable_when_stale` accepts it.
+    /// If the refresh is slow or fails, this returns the old value, provided that `is_usable_when_stale` accepts that
+    /// value. Otherwise it waits for the refresh to end, and returns its result.
     pub async fn get<F>(
         self: &Arc<Self>,
         max_age: Duration,
@@ -100,7 +101,8 @@ impl<T: Clone + PartialEq + Send + Sync + 'static> CachedListing<T> {
             (Some(value), None) => Ok(value),
             (Some(value), Some(_)) if is_usable_when_stale(&value) => Ok(value),
             (_, failure) => {
-                // Otherwise the next caller would take the old value for a fresh one.
+                // Force the next caller to refresh. Otherwise the failed refresh's start time would make the old value
+                // look fresh.
                 self.0.lock().started_at = None;
                 Err(failure.unwrap_or_else(|| Error::new(Kind::Unavailable, "the first listing has not finished yet")))
             }

@@ -24,17 +24,20 @@ use crate::{
     wire::Reply,
 };
 
-/// Four times a producer's default request limit, so that a producer gets an error response and not a closed socket.
+/// The largest frame after a login. It is four times a producer's default request limit, so that a producer gets an
+/// error response and not a closed socket.
 const MAX_FRAME_BYTES: usize = 4 << 20;
 /// The largest frame that is allowed before a login. Frames up to this size bypass the memory budget, because the
 /// connection limit already bounds their total.
 const SMALL_FRAME_BYTES: usize = 16 << 10;
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long the rest of a frame may take after its length prefix, including any wait for memory.
 const FRAME_TIMEOUT: Duration = Duration::from_secs(30);
-/// A broker's default. Clients close an idle connection after nine minutes.
+/// How long a connection may be idle. This is a broker's default; clients close an idle connection after nine minutes.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
-/// How long a client may leave a reply unread while others wait for the reply's memory. A consumer reads only while it
-/// polls, so a slow one has to reconnect and fetch again.
+/// How long a client may leave a reply unread while other fetches wait for the memory that the reply holds. After this
+/// time the connection is closed. A consumer reads its socket only while it polls, so a slow consumer has to reconnect
+/// and fetch again.
 const CONTENDED_WRITE_TIMEOUT: Duration = Duration::from_secs(2);
 /// The first byte of a TLS handshake.
 const TLS_HANDSHAKE: u8 = 0x16;
@@ -150,7 +153,7 @@ impl ConnectionServer {
             }
             _ => {
                 let permissions = login.permissions(config, self.allows_anonymous)?;
-                // A newer connection can no longer evict this one.
+                // The client is authorized, so a newer connection may no longer evict this one at the connection limit.
                 slot.protect();
                 self.dispatcher.dispatch(request, &permissions, session).await
             }

@@ -81,7 +81,8 @@ async fn find_offset(
     read_committed: bool,
 ) -> Result<FoundOffset> {
     let reader = &archive.reader;
-    // A recent listing has to do, because Spark asks for both ends after every poll.
+    // A listing up to `METADATA_MAX_AGE` old is accepted, because Spark asks for the earliest and latest offsets after
+    // every poll.
     let lineage = archive.lineage(partition, METADATA_MAX_AGE).await?;
     let Some((archived, lineage)) = lineage.and_then(|lineage| Some((lineage.offsets()?, lineage))) else {
         return Ok(if timestamp < 0 { FoundOffset { offset: Offset::ZERO, ..NO_OFFSET } } else { NO_OFFSET });
@@ -94,8 +95,8 @@ async fn find_offset(
         ..0 => bail!(Invalid, "ListOffsets has the timestamp {timestamp}, which its version does not allow"),
         _ => Ok(match reader.offset_for_time(partition, &Epochs::default(), timestamp).await? {
             Some(found) if read_committed && found.offset >= end().await? => NO_OFFSET,
-            // If a gap precedes the record, the true answer may be inside the gap. The consumer must not skip it
-            // silently.
+            // If a gap precedes the record, the true answer may be inside the gap. The gap's first offset is returned,
+            // so that the consumer does not skip the gap silently.
             Some(found) => FoundOffset {
                 offset: found.after_gap.map_or(found.offset, |gap| gap.start),
                 timestamp: found.timestamp,

@@ -86,7 +86,8 @@ impl Login {
         self.uses_raw_frames && matches!(self.state, SaslState::MechanismChosen(_) | SaslState::Challenged(_))
     }
 
-    /// Returns the error of a failed login, which closes the connection once the client has been sent its response.
+    /// Fails if the login has failed. The connection calls this after it has sent a response, so the client gets the
+    /// response before the connection closes.
     pub fn check_not_failed(&self) -> Result<()> {
         if let SaslState::Failed(error) = &self.state { Err(error.clone()) } else { Ok(()) }
     }

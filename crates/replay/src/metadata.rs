@@ -22,7 +22,8 @@ use crate::{
     topic_cache::{METADATA_MAX_AGE, TopicInfo},
 };
 
-/// A request for many topics accepts older listings, so that a client causes at most 50 topic listings a second.
+/// The age of listing that a request accepts, for each topic that it names. A request for many topics thus accepts
+/// older listings, so that a client causes at most 50 topic listings a second.
 const MAX_AGE_PER_TOPIC: Duration = Duration::from_millis(20);
 /// The resource type of a topic in DescribeConfigs.
 const TOPIC_RESOURCE: i8 = 2;

@@ -28,8 +28,11 @@ macro_rules! supported_apis {
     ($($api:ident $versions:expr,)*) => { &[$(SupportedApi { key: ApiKey::$api, name: stringify!($api), versions: $versions }),*] };
 }
 
+/// The supported APIs and their versions.
+///
 /// Each range ends before the API's flexible versions, which `wire` cannot decode safely. ApiVersions is exempt, since
-/// its body is never decoded. With Metadata 9, clients would also check leader epochs.
+/// its body is never decoded. Metadata stops at 8 for a second reason too: with version 9, clients would check leader
+/// epochs.
 const SUPPORTED_APIS: &[SupportedApi] = supported_apis![
     ApiVersions 0..=3,
     SaslHandshake 0..=1,
@@ -48,7 +51,8 @@ const SUPPORTED_APIS: &[SupportedApi] = supported_apis![
     DescribeGroups 0..=4,
     ListGroups 0..=2,
     DeleteGroups 0..=1,
-    // The rest are always refused. librdkafka reads magic 2 batches only from a server that offers Produce 3.
+    // The APIs below are advertised, but their requests are always refused. Produce must be advertised, because
+    // librdkafka reads magic 2 batches only from a server that offers Produce 3.
     Produce 3..=8,
     InitProducerId 0..=1,
     CreateTopics 2..=4,
@@ -105,8 +109,8 @@ impl Request {
 
     /// Decodes the body and releases the request's memory reservation.
     ///
-    /// JoinGroup and SyncGroup need this, because they wait for other clients' requests, which need the same budget.
-    /// The coordinator has its own limit on the data that it keeps.
+    /// JoinGroup and SyncGroup use this, because they wait for other clients' requests. Those requests need memory from
+    /// the same budget, so holding it could block them. The coordinator has its own limit on the data that it keeps.
     pub fn into_body<T: Decodable>(mut self) -> Result<T> {
         self.body()
     }

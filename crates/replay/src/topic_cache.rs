@@ -15,8 +15,8 @@ use crate::cached_listing::CachedListing;
 pub const METADATA_MAX_AGE: Duration = Duration::from_secs(1);
 /// How often a topic is listed while consumers use it.
 const POLL_INTERVAL: Duration = Duration::from_secs(3);
-/// How long fetches keep the topic names polled after a client asked for all topics. A consumer that subscribes to a
-/// pattern asks every five minutes.
+/// After a client asks for all topics, fetches keep polling the list of topic names for this long. A consumer that
+/// subscribes to a pattern asks for all topics every five minutes.
 const POLL_NAMES_FOR: Duration = Duration::from_secs(600);
 const MAX_TOPICS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
 /// Higher partition numbers are ignored, so that a stray directory cannot cause a response of gigabytes.

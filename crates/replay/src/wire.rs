@@ -13,17 +13,22 @@ use kafka_protocol::{
 };
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
-/// Limits a request's memory, since a decoded element is up to fifty times its encoded size. The limit is enough to
-/// fetch 40,000 partitions at once.
+/// The maximum number of 16-bit and 32-bit fields in a request, including lengths. This bounds the request's memory,
+/// since a decoded element is up to fifty times its encoded size. The limit is enough to fetch 40,000 partitions at
+/// once.
 const MAX_FIELDS: usize = 250_000;
 /// Linux's limit for one vectored write.
 const MAX_SLICES_PER_WRITE: usize = 1024;
 
-/// A buffer that clamps each 32-bit integer to about the number of remaining bytes, which changes no valid length.
+/// A buffer that clamps each 32-bit integer that is read from it to the number of remaining bytes plus 1. A valid array
+/// length is never that large, so only invalid lengths change.
 ///
-/// The decoder allocates as many elements as an array claims to have, and two billion would abort the process. Each
-/// message is therefore decoded from this buffer first, as a dry run. The array lengths of flexible versions are
-/// varints, which this cannot clamp, so the endpoint decodes no flexible version that has an array.
+/// The decoder allocates as many elements as an array's length declares, and a length of two billion would abort the
+/// process. Each message is therefore decoded from this buffer first, as a dry run. The dry run fails on an invalid
+/// length without a large allocation.
+///
+/// The array lengths of flexible versions are varints, which this buffer cannot clamp. The endpoint therefore decodes
+/// no flexible version that has an array.
 struct ClampingBuf {
     bytes: Bytes,
     fields: usize,
@@ -132,7 +137,8 @@ impl Reply {
         self.chunks.extend(chunks);
     }
 
-    /// Writes the frame. Each write races against a new `write_timeout` future, whose error ends the attempt.
+    /// Writes the frame to the socket. `write_timeout` is called again for each write. If its future completes before
+    /// the write does, this function fails with that future's error.
     pub async fn send<F: Future<Output = Error>>(
         self,
         socket: &mut (impl AsyncWrite + Unpin),

@@ -1,9 +1,11 @@
 //! The buffers that hold an upload's parts until the store has received them.
 //!
-//! Each upload has one reserved buffer, so that a stalled upload cannot block the others, and borrows more from a
-//! shared pool. Consecutive uploads reuse buffers, because faulting in new pages costs more than reading the file. The
-//! buffers are anonymous memory maps, because the allocator would not return the memory to the system after the uploads
-//! end.
+//! Each upload has one reserved buffer, so that a stalled upload cannot block the others. An upload takes any further
+//! buffers from a shared pool.
+//!
+//! Consecutive uploads reuse buffers, because the page faults of a new buffer cost more than reading the segment file.
+//! The buffers are anonymous memory maps, because the allocator would not return heap memory to the system after the
+//! uploads end.
 
 use std::{sync::Arc, time::Duration};
 
@@ -14,9 +16,10 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::PART_BYTES;
 
+/// The number of buffers that all uploads share, in addition to each upload's reserved buffer.
 const SHARED_BUFFERS: usize = 8;
-/// How long idle buffers outlive the last upload. Kafka starts a partition's next copy just after the previous one
-/// ends.
+/// How long idle buffers are kept after the last upload ends. Keeping them helps because Kafka starts to upload a
+/// partition's next segment just after the previous one.
 const KEEP_IDLE_FOR: Duration = Duration::from_secs(1);
 
 /// A pool of part buffers that the uploads of one process share.
@@ -29,7 +32,8 @@ pub struct BufferPool {
 struct PoolState {
     idle: Vec<MmapMut>,
     active_uploads: usize,
-    /// The number of uploads that have ever started.
+    /// The number of uploads that have ever started. The timer that frees the idle buffers does nothing if this number
+    /// changed while it waited.
     started_uploads: u64,
 }
 

@@ -1,5 +1,5 @@
-//! Counts a store's requests in the two classes that cloud providers bill. A request that a back end retries counts
-//! once.
+//! Counts a store's requests in the two classes that cloud providers bill: reads and writes. A request is counted once,
+//! even if the back end retries it.
 
 use std::{fmt, ops::Range, sync::Arc};
 
@@ -11,6 +11,7 @@ use prometheus_client::metrics::counter::Counter;
 
 use crate::{Chunks, Download, Filter, NameVisitor, ObjectStatus, RetryPolicy, Store, UnfinishedUpload};
 
+/// The page size that is assumed when estimating how many requests a listing took.
 const NAMES_PER_PAGE: u64 = 1000;
 
 /// The numbers of store requests, by billing class. Deletes are free and are not counted.

@@ -19,7 +19,7 @@ impl Credentials {
     pub fn parse(location: &Location, text: &str) -> Result<Self> {
         match location {
             Location::S3 { .. } => _ = AwsKeys::parse(text)?,
-            // A build without this back end cannot open the store, and reports that instead.
+            // A build without the Azure back end skips this check. Opening the store fails there with its own error.
             Location::Azure(_) => {
                 #[cfg(feature = "azure")]
                 crate::azure::AzureLogin::parse(text)?;
@@ -89,7 +89,7 @@ impl<'a> AwsKeys<'a> {
         let profile = profiles.get("default").or(profiles.values().next().filter(|_| profiles.len() == 1));
         let field = |name: &str| profile?.get(name).copied().filter(|value| !value.is_empty());
         let keys = [field("aws_access_key_id"), field("aws_secret_access_key"), field("aws_session_token")];
-        // The SDK would quote such a key in its own error.
+        // The SDK would reject a key with an unprintable character, and would quote the key in its error.
         if !keys.iter().flatten().all(|key| key.chars().all(|c| c == ' ' || c.is_ascii_graphic())) {
             bail!(Config, "a key has a character that is not printable ASCII");
         }

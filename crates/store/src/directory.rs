@@ -37,8 +37,8 @@ impl DirectoryStore {
         Self { root: root.into(), retry_policy }
     }
 
-    /// Calls `work` on a blocking thread with the root and the key's path. The timeout applies, because a network mount
-    /// can hang.
+    /// Calls `work` on a blocking thread with the root and the key's path. It makes one attempt under the request
+    /// timeout, because a network mount can hang.
     async fn run_at<T: Send + 'static>(
         &self,
         key: &str,
@@ -71,8 +71,8 @@ impl DirectoryStore {
     async fn write(&self, key: &str, mut parts: Chunks<'_>, replace: bool) -> Result<()> {
         let mut pending = self.run_at(key, TemporaryFile::create).await.map_err(missing_root_error)?;
         while let Some(part) = parts.try_next().await? {
-            // Syncing each part gives every sync its own timeout, and keeps dirty pages from competing with the
-            // broker's.
+            // Each part is synced separately, so that the timeout covers one part's sync and not the whole file's. This
+            // also keeps the file's dirty pages from competing with the broker's.
             let append = move |_: &Path, _: &Path| {
                 pending.file.write_all(&part)?;
                 pending.file.sync_data()?;
@@ -84,7 +84,8 @@ impl DirectoryStore {
     }
 }
 
-/// Changes `NotFound` to `Refused`. Outside a read, `NotFound` means that the root is missing rather than an object.
+/// Changes `NotFound` to `Refused`. In a write, a delete or a listing, `NotFound` means that the root directory is
+/// missing, and not that an object is.
 fn missing_root_error(error: Error) -> Error {
     if error.kind == Kind::NotFound { error.with_kind(Kind::Refused) } else { error }
 }
@@ -116,7 +117,7 @@ impl TemporaryFile {
             None if self.file.metadata()?.len() == 0 && touch_empty(target).is_ok() => {}
             Some(Ok(())) => {}
             Some(Err(_)) if target.exists() => {}
-            // This also covers file systems that have no hard links.
+            // The rename is also the fallback if `hard_link` failed, as it does on a file system without hard links.
             _ => fs::rename(&self.path, target)?,
         }
         // Another writer may have created one of these directories and not synced it yet.

@@ -87,7 +87,8 @@ const KEYWORDS: &[(StoreFailure, &[&str])] = &[
 ];
 
 impl StoreFailure {
-    /// Classifies a message from a server or a library. Call it before a URL or a path is added to the message.
+    /// Classifies a message from a server or a library. Call it before a URL or a path is added to the message, since
+    /// those could contain a keyword.
     pub(crate) fn from_message(message: &str) -> Option<Self> {
         let message = message.to_lowercase();
         let row = KEYWORDS.iter().find(|(_, words)| words.iter().any(|word| message.contains(word)));

@@ -1,7 +1,8 @@
 //! Logs store requests that are slow, and adds advice to the error of a request that fails.
 //!
-//! `MonitoredStore` names each operation, and `RetryPolicy` times each request within the operation. A long upload or
-//! listing is therefore not reported as long as each of its requests is answered promptly.
+//! An operation is one call of a `Store` method, and may send many requests. `MonitoredStore` names the operation, and
+//! `RetryPolicy` times each request separately. A long upload or listing is therefore reported only if one of its
+//! requests is slow.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
@@ -69,7 +70,8 @@ impl Operation {
         format!("{}/{}", self.monitor.url.trim_end_matches('/'), self.key)
     }
 
-    /// Logs a throttled attempt. This covers requests that the caller retries itself, where no single attempt is slow.
+    /// Logs an attempt that was throttled. This is for requests that the caller retries itself. Each of their attempts
+    /// fails quickly, so none of them is reported as slow.
     pub fn log_if_throttled(&self, error: &Error) {
         if error.is_throttled() && self.monitor.is_due_to_log() {
             tracing::warn!("waiting for the store {} to {} {}: {error}", self.monitor.url, self.verb, self.key);

@@ -84,7 +84,7 @@ impl Store for MonitoredStore {
     }
 
     async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Download> {
-        // The back end's `get` does not use the retry policy, which times all other requests.
+        // The retry policy reports slow requests, but the back end's `get` does not use it, so they are reported here.
         let operation = self.operation("read", key);
         let download = run(operation.clone(), report_if_slow(self.store.get(key, range), || None)).await;
         let download = download.inspect_err(|error| operation.log_if_throttled(error))?;

@@ -20,7 +20,7 @@ pub(crate) async fn send_in_parallel<T, F: Future<Output = Result<T>>>(
     parts: Chunks<'_>,
     send: impl Fn(usize, Bytes) -> F,
 ) -> Result<Vec<T>> {
-    // The caller's buffer pool normally sets a lower limit.
+    // The caller's buffer pool normally allows fewer parts in flight than this.
     const MAX_PARALLEL_PARTS: usize = 64;
     let sending = parts.enumerate().map(|(index, part)| {
         let sent = part.map(|part| send(index, part));

@@ -1,8 +1,8 @@
 //! The timeout and retries of store requests. The SDKs' own timeouts and retries are turned off.
 //!
-//! A request that fails gets four attempts, so that a store that is down is reported soon. A request that is throttled
-//! is retried with backoff for up to four times the timeout. Inside `wait_out_throttling`, it is retried until the
-//! caller gives up.
+//! A request that fails gets only four attempts, so that a store that is down is reported soon. A request that is
+//! throttled is retried with backoff for up to four times the timeout. Inside `wait_out_throttling`, it is retried
+//! until the caller gives up, or for at most `MAX_TIMEOUT`.
 
 use std::{future::Future, time::Duration};
 
@@ -26,16 +26,17 @@ tokio::task_local! {
     static CALLER_HAS_DEADLINE: ();
 }
 
-/// Runs `work` so that its store requests retry throttling without a time limit. The caller must enforce its own
-/// deadline, as a segment upload does.
+/// Runs `work` so that its throttled store requests are retried for up to `MAX_TIMEOUT`. The caller must enforce its
+/// own deadline, as a segment upload does.
 pub fn wait_out_throttling<F: Future>(work: F) -> impl Future<Output = F::Output> {
     CALLER_HAS_DEADLINE.scope((), work)
 }
 
-/// Runs `shared_work`, and inside `wait_out_throttling` runs it again each time that it fails from throttling.
+/// Runs `shared_work`. If the caller is inside `wait_out_throttling`, this runs the work again each time that it fails
+/// because of throttling.
 ///
-/// Use this for work that runs in a separate task because callers share it, such as a listing. That task is outside the
-/// caller's `wait_out_throttling`, so it gives up at the usual time.
+/// Use this for work that several callers share and that therefore runs in a separate task, such as a listing.
+/// `wait_out_throttling` does not reach into that task, so the task's own retries stop at the usual time limit.
 pub async fn retry_if_throttled<T, F: Future<Output = Result<T>>>(mut shared_work: impl FnMut() -> F) -> Result<T> {
     if !caller_has_deadline() {
         return shared_work().await;
@@ -124,6 +125,7 @@ impl RetryPolicy {
 /// The delays between the attempts at one request. Failures and throttling have separate schedules.
 pub struct Backoff {
     started: Instant,
+    /// How long after `started` a throttled request may still be retried.
     throttling_limit: Duration,
     jitter_seed: u64,
     after_failure: ExponentialBackoff,
@@ -147,7 +149,8 @@ impl Backoff {
         if !error.is_throttled() {
             return self.after_failure.next().filter(|_| error.is_transient());
         }
-        // The store is up, so connections that it dropped under load do not count towards the limit on attempts.
+        // A throttling reply shows that the store is up, so the count of failed attempts starts again. Connections that
+        // the store drops under load then do not use up the attempts.
         self.after_failure = delays_after_failure(self.jitter_seed);
         let delay = self.after_throttling.next()?.max(error.retry_after().unwrap_or_default());
         (self.started.elapsed().saturating_add(delay) <= self.throttling_limit).then_some(delay)

@@ -31,8 +31,8 @@ pub type Chunks<'a> = BoxStream<'a, Result<Bytes>>;
 /// - **Concurrent writes of the same bytes to one key all succeed.** Concurrent writes of different bytes may fail, but
 ///   never leave a mixture.
 ///
-/// A back end needs no conditional writes. Only heartbeats, mirrors' reports and tables' version hints are ever
-/// overwritten with different contents.
+/// A back end does not need conditional writes. Only three kinds of object are ever overwritten with different
+/// contents: sidecars' heartbeats, mirrors' reports and Iceberg tables' version hints.
 ///
 /// # Errors
 ///
@@ -46,13 +46,16 @@ pub type Chunks<'a> = BoxStream<'a, Result<Bytes>>;
 /// reading the archive's marker.
 ///
 /// A back end attaches a [`StoreFailure`](crate::StoreFailure) when it knows the cause, and keeps secrets out of the
-/// message. It does not add the object's URL, because [`open`](crate::open) wraps it in a store that does.
+/// message. It does not add the object's URL, because [`open`](crate::open) wraps every back end in a store that adds
+/// it.
 ///
 /// # Timeouts, retries and cancellation
 ///
-/// Every method except `get` applies the store's retry policy to each request that it sends. A caller may drop any
-/// future. The back end then removes its temporary data in the background, and `list_unfinished` finds what a crash
-/// left behind.
+/// Every method except `get` applies the store's retry policy to each request that it sends. The directory back end's
+/// writes, deletes and listings use only the policy's timeout, and are not retried.
+///
+/// A caller may drop any future. The back end then removes its temporary data in the background. `list_unfinished`
+/// finds the temporary data that a crash left behind.
 #[async_trait]
 pub trait Store: fmt::Display + Send + Sync {
     /// Creates the root directory, if the back end has directories. No other method creates the root, so that a lost
@@ -70,9 +73,11 @@ pub trait Store: fmt::Display + Send + Sync {
 
     /// Writes an object from one or more parts, and replaces any object with the same key.
     ///
-    /// Every part except the last must have [`PART_BYTES`] bytes. The store takes parts as fast as it can send them, so
-    /// the stream must limit the memory in use. An error from the stream is returned unchanged and leaves no object.
-    /// `NotFound` means that the server lost the unfinished upload.
+    /// Every part except the last must have [`PART_BYTES`] bytes. The store pulls parts from the stream as fast as it
+    /// can send them, so the stream must limit the memory in use.
+    ///
+    /// An error from the stream is returned unchanged and leaves no object. `NotFound` means that the server lost the
+    /// unfinished upload.
     async fn put_parts(&self, key: &str, parts: Chunks<'_>) -> Result<()>;
 
     /// Starts to download an object, or a range of it. The part of the range beyond the object's end is ignored.

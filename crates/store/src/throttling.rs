@@ -22,7 +22,8 @@ const THROTTLING_CODES: [&str; 9] = [
     "rateLimitExceeded",
     "userRateLimitExceeded",
 ];
-/// MinIO sends these when it has lost its quorum or has not started, although they look like throttling.
+/// The prefixes of error codes that look like throttling but mean an outage. MinIO sends them when it has lost its
+/// quorum or has not started.
 const OUTAGE_CODE_PREFIXES: [&str; 3] = ["SlowDownRead", "SlowDownWrite", "XMinio"];
 
 /// The parts of an HTTP error reply that show whether it is throttling.

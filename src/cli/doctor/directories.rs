@@ -13,8 +13,8 @@ use super::Finding;
 /// Checks that the data directory is writable and has space for the disk cache.
 pub fn check_data_dir(path: &Path, cache_bytes: u64) -> Vec<Finding> {
     let subject = &format!("data dir {}", path.display());
-    // A missing directory is not created, because it would belong to this user and `serve` might not be able to write
-    // to it.
+    // If the directory is missing, its nearest existing ancestor is tested. Creating the directory would make this user
+    // its owner, and `serve` might then be unable to write to it.
     let existing = path.ancestors().find(|directory| directory.exists()).unwrap_or(Path::new("."));
     let probe = existing.join(format!(".coldlog-doctor-{:x}", runtime::random()));
     if let Err(error) = fs::write(&probe, "").and_then(|()| fs::remove_file(&probe)).context(existing.display()) {

@@ -53,7 +53,8 @@ fn for_failure(failure: StoreFailure) -> Option<&'static str> {
 
 fn for_kind(kind: Kind) -> Option<&'static str> {
     match kind {
-        // This covers a catalog that fails to vend credentials for a table's store.
+        // A `Denied` error without a `StoreFailure` can come from a catalog that fails to provide credentials for a
+        // table's store.
         Kind::Denied => for_failure(StoreFailure::Credentials),
         Kind::TimedOut => Some("check the endpoint and the network, or raise request_timeout if the link is slow"),
         Kind::DataLoss => Some("remove any proxy or cache in front of the store; reads must return the bytes written"),

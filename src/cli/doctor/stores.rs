@@ -16,7 +16,7 @@ use tokio::time::Instant;
 
 use super::{CheckStatus, Finding, remedy};
 
-/// The number of parts in the object that measures throughput.
+/// The number of upload parts in the large object that is used to measure throughput.
 const LARGE_PARTS: usize = 4;
 
 /// Checks one store. The first finding is always about the store's archive marker.

@@ -54,7 +54,8 @@ struct Explanation {
     mirror_skip_after_ms: Option<u64>,
     /// The keys that `policy set` has overridden, each with the pattern of its override.
     overridden: BTreeMap<String, String>,
-    /// This is `None` if nothing is archived yet, or if the archive cannot be read.
+    /// The system that deletes the topic's archived segments. It is `None` if nothing is archived yet, or if the
+    /// archive cannot be read.
     retention_owner: Option<RetentionOwner>,
     warnings: Vec<String>,
     #[serde(skip)]
@@ -140,7 +141,7 @@ pub async fn run(topic: Option<Topic>, common: &GlobalOptions, config: &Config) 
     Ok(CommandOutcome::Success)
 }
 
-/// Returns the kinds of writer that uploaded a topic's segments.
+/// Returns the origins of a topic's segments: the plugin, the Tiering API or `coldlog tier`.
 async fn segment_origins(index: &Index, topic: &Topic) -> Result<BTreeSet<Origin>> {
     Ok(index.topics_named(topic).await?.iter().flat_map(|topic| topic.segments()).map(|entry| entry.origin).collect())
 }

@@ -65,7 +65,7 @@ impl Document<'_> {
     }
 }
 
-/// Returns the dotted name of the innermost key that is at `span`, or whose value is.
+/// Returns the dotted name of the innermost key whose name or value is at `span`.
 fn key_in_table(table: &DeTable, span: &Range<usize>) -> Option<String> {
     table.iter().find_map(|(key, value)| match key_in_value(value, span) {
         Some(inner) if !inner.is_empty() => Some(format!("{}.{inner}", key.get_ref())),
@@ -82,7 +82,7 @@ fn key_in_value(value: &Spanned<DeValue>, span: &Range<usize>) -> Option<String>
     inner.or_else(|| (value.span() == *span).then(String::new))
 }
 
-/// Replaces serde's message, which speaks of Rust types and quotes values that may be secrets.
+/// Replaces serde's message, because that message names Rust types and quotes values that may be secrets.
 fn reword_serde_error(message: &str, key: &str) -> String {
     if let Some((unknown, choices)) = message.strip_prefix("unknown field `").and_then(|rest| rest.split_once('`')) {
         unknown_key(unknown, choices.split('`').skip(1).step_by(2))
@@ -101,7 +101,8 @@ pub(super) fn may_be_secret(text: &str) -> bool {
     text.contains(['=', '{', '\n']) || !text.contains('.') && text.split([' ', '_', '-']).any(is_random)
 }
 
-/// Reads a text file that is UTF-8 or has a byte order mark, and converts its line ends to `\n`. This call blocks.
+/// Reads a text file, and converts its line ends to `\n`. The file must be UTF-8, unless a byte order mark shows that
+/// it is UTF-16. This call blocks.
 pub fn read_text(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;

@@ -137,7 +137,8 @@ pub fn named<Section, T>(
 
 /// Returns the message for an unknown key, which suggests the nearest of `choices`.
 pub fn unknown_key<'a>(key: &str, choices: impl IntoIterator<Item = &'a str>) -> String {
-    // Kafka's settings end in `bytes` where ours end in `size`.
+    // Kafka's settings end in `bytes` where coldlog's end in `size`, so the suggestion treats the two words as the
+    // same.
     format!("unknown key; {}", suggestion(&key.replace("bytes", "size"), choices))
 }
 

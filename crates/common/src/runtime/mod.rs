@@ -1,4 +1,5 @@
-//! Access to the wall clock, random numbers and background threads, in one place so that the simulation can replace them.
+//! Access to the wall clock, random numbers and background threads. It is in one place so that the simulation tests can
+//! replace all three.
 
 use crate::error::Error;
 #[cfg(feature = "test-support")]

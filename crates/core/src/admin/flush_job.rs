@@ -16,7 +16,8 @@ use crate::{
 
 /// Returns the status of the flush with this job id.
 ///
-/// Its state is `running`, `done`, `expired`, or `blind` if it waits only for sidecars that can never report.
+/// Its state is `running`, `done`, `expired` or `blind`. A flush is `blind` if it waits only for sidecars that can
+/// never report, because they were forgotten or have no `--log-dir`.
 pub async fn flush_job_status(archive: &Archive, control: &Control, id: &str) -> Result<v1::Job> {
     let state = control.refresh().await?;
     let now_ms = runtime::now_ms();
@@ -73,6 +74,7 @@ pub async fn flush_job_status(archive: &Archive, control: &Control, id: &str) ->
     Ok(job)
 }
 
+/// Completes the status of a flush of mirrors. The flush is done once every mirror in `names` has reported it.
 fn add_mirror_progress(
     mut job: v1::Job,
     names: &[String],

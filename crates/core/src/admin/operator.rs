@@ -57,7 +57,7 @@ impl Operator<'_> {
         self.append(Action::Pause { topic: topic_name(topic), reason, until_ms: duration.map(end) }).await
     }
 
-    /// Ends a pause. Only mirrors can resume `from` another offset.
+    /// Ends a pause. `from` moves the mirrors to another offset, and is refused for uploads.
     pub async fn resume(&self, topic: Option<Topic>, from: Option<Seek>) -> Result<v1::Change> {
         if from.is_some() && !self.targets_mirrors {
             bail!(Config, "only a mirror can resume from the earliest or the latest offset");
@@ -95,8 +95,8 @@ impl Operator<'_> {
 
     /// Overrides settings for the topics or sidecars that match `pattern`.
     ///
-    /// A setting that can delete data or turn off encryption needs `is_confirmed`. A store or a key must be the same on
-    /// every live sidecar.
+    /// A setting that can delete data or turn off encryption is refused unless `is_confirmed` is true. If a setting
+    /// names a store or an encryption key, that name must mean the same store or key on every live sidecar.
     pub async fn set_overrides(
         &self,
         target: Target,
@@ -155,9 +155,11 @@ impl Operator<'_> {
         self.control.append(ControlCommand { mirror: self.targets_mirrors, ..command }).await
     }
 
-    /// Fails if there is an unconfirmed risk, and names the topics that it affects.
+    /// Fails if `risk` is set. `risk` describes a risky change that the operator has not confirmed. The error names the
+    /// topics that `pattern` matches.
     ///
-    /// The risk is judged without the current value, because this process may not have the sidecars' configuration file.
+    /// Callers judge the risk without knowing the setting's current value, because this process may not have the
+    /// sidecars' configuration file.
     async fn refuse_unconfirmed(&self, risk: Option<String>, pattern: &str) -> Result<()> {
         let Some(risk) = risk else { return Ok(()) };
         let glob = Pattern::new(pattern)?;
@@ -213,6 +215,8 @@ enum Identity {
     Known(String),
 }
 
+/// Fails if a live sidecar lacks the store or key that `what` names, or if two sidecars have different ones under that
+/// name. If no sidecar is live, it fails unless `is_configured_here` is true.
 fn check_identical(
     what: &str,
     live: &[Heartbeat],

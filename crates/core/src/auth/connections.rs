@@ -64,7 +64,7 @@ impl ConnectionSlot {
         }
     }
 
-    /// Returns a future that completes when the connection is evicted, and must close.
+    /// Returns a future that completes when the connection is evicted. The caller must then close the connection.
     pub fn evicted(&self) -> WaitForCancellationFutureOwned {
         self.evicted.clone().cancelled_owned()
     }

@@ -46,7 +46,7 @@ impl Role {
 /// A client's secret. It is compared in constant time, and `Debug` does not print it.
 #[derive(Clone)]
 pub struct Token {
-    /// The digest that is compared, so that timing does not reveal the token's length either.
+    /// The token's SHA-256 digest. Comparisons use the digest, so that their timing does not reveal the token's length.
     digest: digest::Digest,
     /// The token itself, which SCRAM needs.
     secret: Zeroizing<Vec<u8>>,
@@ -170,7 +170,8 @@ impl AccessConfig {
 
     /// Checks that a reload turns off neither TLS nor authentication.
     ///
-    /// This also applies on loopback, where removing the last client would give that client every permission.
+    /// The check also applies to a loopback listener. With no clients configured, anyone may do everything, so removing
+    /// the last client would give it every permission instead of locking it out.
     pub fn check_replacement(&self, new: &Self) -> Result<()> {
         if self.tls.is_some() && new.tls.is_none() {
             bail!(Config, "removing [tls] requires a restart");

@@ -1,6 +1,7 @@
 //! SCRAM authentication (RFC 5802), as Kafka's clients implement it.
 //!
-//! A strict library would reject some of them, because librdkafka before 2.6.1 sends its own nonce twice.
+//! A strict SCRAM library would reject some of those clients, because librdkafka before 2.6.1 sends its own nonce
+//! twice.
 
 use std::{num::NonZeroU32, sync::LazyLock};
 
@@ -10,7 +11,8 @@ use coldlog_common::error::{Error, Kind, Result, bail};
 
 use super::Token;
 
-/// The lowest count that clients accept. Tokens are random, so a higher count would add no security.
+/// The number of PBKDF2 iterations, which is the lowest that clients accept. Tokens are random, so more iterations
+/// would add no security.
 const ITERATIONS: NonZeroU32 = NonZeroU32::new(4096).unwrap();
 
 /// The hash function of a SCRAM mechanism.
@@ -124,8 +126,8 @@ impl ClientExchange {
         format!("n,,{}", self.client_first_bare)
     }
 
-    /// Returns the client's final message, and then the reply to expect from a server that knows the password. The key
-    /// derivation takes milliseconds.
+    /// Answers the server's first message. Returns the client's final message, and the reply that a server sends if it
+    /// knows the password. The key derivation takes milliseconds.
     pub fn answer(&self, challenge: &[u8], password: &str) -> Result<(String, String)> {
         const MAX_ITERATIONS: u32 = 1 << 20;
         let challenge = text(challenge)?;

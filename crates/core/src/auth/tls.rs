@@ -131,7 +131,8 @@ impl Tls {
         Ok((stream, certificate))
     }
 
-    /// Returns true if the handshake would have passed with these settings, which may be newer than the connection.
+    /// Returns true if these settings trust the client's certificate. A reload may have changed the trusted issuers
+    /// since the handshake. The certificate is then verified again, as of the time of the handshake.
     pub(super) fn trusts(&self, certificate: &PeerCertificate) -> bool {
         let mut last_check = certificate.last_check.lock();
         if last_check.issuers != self.client_ca {

@@ -1,4 +1,4 @@
-//! The disk tier of the cache, which has one file for each block or `.meta`, with the same bytes as in the store.
+//! The disk cache, which has one file for each block or `.meta`, with the same bytes as in the store.
 //!
 //! Files are neither synced nor trusted, so callers verify what they read. One thread does all the writing and evicts
 //! before each write, so the size limit is never exceeded. A disk failure causes a download, and never fails a read.
@@ -31,15 +31,18 @@ use super::{
 const QUEUED_WRITES: usize = 16;
 /// How long a slow disk may delay a download. After that, the block is not written to disk.
 const ENQUEUE_TIMEOUT: Duration = Duration::from_millis(100);
+/// How long read-ahead waits for a block to be written. After that, the block is kept in memory, and the disk counts as
+/// slow.
 const WRITE_AHEAD_TIMEOUT: Duration = Duration::from_millis(500);
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
+/// The assumed block size of the file system. A file counts against the size limit as a multiple of it.
 const ALLOCATION_UNIT: u64 = 4096;
-/// The space to leave free, or 5% of the disk if that is less. The broker may use the same disk, so the cache shrinks
-/// first.
+/// The disk space to leave free. If 5% of the disk is less, that amount applies instead. The broker may use the same
+/// disk, so the cache shrinks when less space is free.
 const MIN_FREE_BYTES: u64 = 1 << 30;
 
 /// The cache files, and the queue of the thread that writes them.
-pub struct DiskTier {
+pub struct DiskCache {
     files: Arc<CacheDirectory>,
     writes: mpsc::Sender<Write>,
 }
@@ -66,7 +69,7 @@ struct CacheDirectory {
     is_keeping_up: AtomicBool,
 }
 
-impl DiskTier {
+impl DiskCache {
     /// Loads the existing files in the directory, and starts the writer thread.
     pub async fn open(directory: &Path, limit: u64) -> Result<Self> {
         let entries = Mutex::new(SegmentedLru::new(limit / 4 * 3));
@@ -133,7 +136,8 @@ impl DiskTier {
         let _best_effort = with_timeout(READ_TIMEOUT, blocking(advise)).await;
     }
 
-    /// Reads a file and returns what `check` makes of it. A file that cannot be read or fails the check is deleted.
+    /// Reads a file, and returns the result of calling `check` on its bytes. A file that cannot be read or fails the
+    /// check is deleted.
     pub async fn read<T: Send + 'static>(
         &self,
         key: Key,

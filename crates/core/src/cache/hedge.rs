@@ -12,7 +12,8 @@ use futures::future::{Either, select};
 /// The delay before the second request. It exceeds a cloud store's 99th percentile latency, and is half of Kafka's wait
 /// for a remote fetch.
 const HEDGE_DELAY: Duration = Duration::from_millis(250);
-/// The cost of a second request. Each first request earns one credit, so an overloaded store gets little extra load.
+/// The cost of a second request. Each first request earns one credit, so at most one request in 20 is repeated, and an
+/// overloaded store gets little extra load.
 const CREDITS_PER_HEDGE: u32 = 20;
 const MAX_CREDITS: u32 = 5 * CREDITS_PER_HEDGE;
 

@@ -1,4 +1,4 @@
-//! Loads claimed blocks and `.meta` objects from the disk tier or the store.
+//! Loads claimed blocks and `.meta` objects from the disk cache or the store.
 //!
 //! Each block is passed to its waiters as soon as it has arrived and is verified.
 
@@ -180,7 +180,7 @@ impl Cache {
         Ok(())
     }
 
-    /// Completes a claim with the decoded block, and writes the block's stored form to the disk tier.
+    /// Completes a claim with the decoded block, and writes the block's stored form to the disk cache.
     async fn cache_block(&self, claim: Claim, decoded: Bytes, stored: Bytes, load_kind: LoadKind) {
         let key = claim.key;
         match &self.disk {

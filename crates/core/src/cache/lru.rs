@@ -1,8 +1,9 @@
 //! A segmented LRU, in which a sequential scan cannot evict the entries that are used repeatedly.
 //!
-//! Entries start on probation and are evicted from it in order of arrival, so blocks that were already read go before
-//! blocks that were read ahead. An entry that is used again later becomes protected. A reader touches a block several
-//! times as it passes through, so uses in quick succession count as one.
+//! New entries go into the probation list, which is evicted first and in order of arrival. Blocks that were already
+//! read are therefore evicted before blocks that were read ahead. An entry that is used again later moves to the
+//! protected list. A reader touches a block several times as it passes through, so uses in quick succession count as
+//! one.
 
 use std::{hash::Hash, time::Duration};
 
@@ -29,6 +30,7 @@ pub struct SegmentedLru<K, V> {
     protected: LruCache<K, Slot<V>>,
     bytes: u64,
     protected_bytes: u64,
+    /// The maximum total size of the protected entries. Above it, the least recently used ones return to probation.
     protected_limit: u64,
 }
 

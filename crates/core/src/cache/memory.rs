@@ -1,4 +1,4 @@
-//! The memory tier of the cache, and the table of running loads.
+//! The memory cache, and the table of running loads.
 //!
 //! One lock covers both, so each key is either cached, being loaded, or claimed by exactly one caller.
 
@@ -32,7 +32,7 @@ pub enum Value {
 }
 
 /// The cached values and the running loads.
-pub struct MemoryTier {
+pub struct MemoryCache {
     /// The maximum total size of the cached values in bytes.
     pub limit: u64,
     state: Mutex<MemoryState>,
@@ -55,21 +55,21 @@ pub enum Lookup {
 #[derive(Clone)]
 pub struct PendingLoad {
     outcome: Shared<oneshot::Receiver<Result<Value>>>,
-    /// True once a reader has waited for the load. It stays set if the reader gives up, because Kafka retries its
-    /// reads.
+    /// True once a reader has waited for the load, which gives the load priority under a rate limit. It stays set if
+    /// the reader gives up, because Kafka retries its reads.
     is_awaited: Arc<AtomicBool>,
 }
 
 /// The obligation to load one value. Dropping it fails the waiters, and lets the next caller try again.
 pub struct Claim {
     pub key: Key,
-    memory: Arc<MemoryTier>,
+    memory: Arc<MemoryCache>,
     pending: PendingLoad,
     /// The channel to the waiters, or `None` once the claim is completed.
     outcome: Option<oneshot::Sender<Result<Value>>>,
 }
 
-impl MemoryTier {
+impl MemoryCache {
     /// Creates the tier. An eighth of `budget` is reserved for blocks that are being downloaded or sent.
     pub fn new(budget: u64) -> Self {
         let limit = budget - budget / 8;

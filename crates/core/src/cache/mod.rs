@@ -22,11 +22,11 @@ use coldlog_format::{
 use tokio::sync::{Mutex, Semaphore};
 
 use self::{
-    disk::{CacheFile, DiskTier},
+    disk::{CacheFile, DiskCache},
     hedge::Hedger,
     key::Key,
     load::LoadKind,
-    memory::{Claim, Lookup, MemoryTier, Value},
+    memory::{Claim, Lookup, MemoryCache, Value},
 };
 use crate::{control::Control, index::Archive, metrics::Metrics, rate_limit::RateLimits};
 
@@ -42,9 +42,9 @@ const MAX_READ_AHEAD_ON_DISK: u64 = 1 << 30;
 /// The sizes of the cache's tiers.
 #[derive(Clone, Debug, PartialEq)]
 pub struct CacheSettings {
-    /// The size of the memory tier in bytes.
+    /// The size of the memory cache in bytes.
     pub memory: u64,
-    /// The size of the disk tier in bytes. 0 disables it.
+    /// The size of the disk cache in bytes. 0 disables it.
     pub disk: u64,
 }
 
@@ -53,7 +53,7 @@ pub struct CacheSettings {
 pub enum Delivery {
     /// The reader receives the bytes.
     Bytes,
-    /// The reader receives paths in the disk tier and reads the files itself, so its read-ahead needs no memory.
+    /// The reader receives paths in the disk cache and reads the files itself, so its read-ahead needs no memory.
     Files,
 }
 
@@ -90,9 +90,9 @@ pub struct TransactionsBefore {
 
 /// The number of bytes in each tier of the cache.
 pub struct CacheUsage {
-    /// The bytes in the memory tier.
+    /// The bytes in the memory cache.
     pub memory: u64,
-    /// The bytes in the disk tier.
+    /// The bytes in the disk cache.
     pub disk: u64,
 }
 
@@ -115,8 +115,8 @@ struct ReadAheadPlan {
 /// The cache of segment blocks and `.meta` objects, which downloads them on a miss.
 pub struct Cache {
     archive: Arc<Archive>,
-    memory: Arc<MemoryTier>,
-    disk: Option<DiskTier>,
+    memory: Arc<MemoryCache>,
+    disk: Option<DiskCache>,
     on_demand_slots: Semaphore,
     read_ahead_slots: Arc<Semaphore>,
     rate_limited_read_ahead_slots: Arc<Semaphore>,
@@ -127,7 +127,7 @@ pub struct Cache {
 }
 
 impl Cache {
-    /// Opens the cache. It has no disk tier if `directory` is `None` or cannot be used.
+    /// Opens the cache. It has no disk cache if `directory` is `None` or cannot be used.
     pub async fn open(
         archive: Arc<Archive>,
         settings: &CacheSettings,
@@ -137,7 +137,7 @@ impl Cache {
     ) -> Arc<Self> {
         let mut disk = None;
         if let Some(directory) = directory {
-            match DiskTier::open(&directory, settings.disk).await {
+            match DiskCache::open(&directory, settings.disk).await {
                 Ok(opened) => disk = (settings.disk > 0).then_some(opened),
                 Err(error) => {
                     tracing::warn!(
@@ -150,7 +150,7 @@ impl Cache {
         }
         Arc::new(Self {
             archive,
-            memory: Arc::new(MemoryTier::new(settings.memory)),
+            memory: Arc::new(MemoryCache::new(settings.memory)),
             disk,
             on_demand_slots: Semaphore::new(MAX_ON_DEMAND_DOWNLOADS),
             read_ahead_slots: Arc::new(Semaphore::new(MAX_READ_AHEAD_LOADS)),
@@ -166,7 +166,7 @@ impl Cache {
         // The limit is 7/8 of `cache.memory`, so this is half of that setting.
         let in_memory = self.memory.limit / 7 * 4;
         let disk = self.disk.as_ref().filter(|_| delivery == Delivery::Files);
-        disk.map_or(0, DiskTier::read_ahead_budget).min(MAX_READ_AHEAD_ON_DISK).max(in_memory)
+        disk.map_or(0, DiskCache::read_ahead_budget).min(MAX_READ_AHEAD_ON_DISK).max(in_memory)
     }
 
     /// Returns true if read-ahead should go only to disk.
@@ -176,7 +176,7 @@ impl Cache {
         self.read_ahead_budget(delivery) > self.read_ahead_budget(Delivery::Bytes)
     }
 
-    /// Returns the requested delivery, or `Bytes` if there is no disk tier or the segment is compressed or encrypted.
+    /// Returns the requested delivery, or `Bytes` if there is no disk cache or the segment is compressed or encrypted.
     pub fn supported_delivery(&self, segment: &CachedSegment, requested: Delivery) -> Delivery {
         if self.disk.is_some() && segment.meta.is_plain() { requested } else { Delivery::Bytes }
     }
@@ -189,7 +189,7 @@ impl Cache {
 
     /// Returns the number of bytes in each tier.
     pub fn usage(&self) -> CacheUsage {
-        CacheUsage { memory: self.memory.bytes(), disk: self.disk.as_ref().map_or(0, DiskTier::bytes) }
+        CacheUsage { memory: self.memory.bytes(), disk: self.disk.as_ref().map_or(0, DiskCache::bytes) }
     }
 
     /// Returns a segment copy with its `.meta`, which is loaded on a miss.

@@ -1,6 +1,7 @@
 //! Applies download rate limits by splitting a load into smaller requests. Blocks that a reader waits for go first.
 //!
-//! The wait comes before each request, because an open request would keep filling its socket's buffer.
+//! The wait for the rate limit comes before each request and not while its response is read, because an open request
+//! would keep filling its socket's buffer.
 
 use std::ops::Range;
 
@@ -9,6 +10,7 @@ use coldlog_format::segment::BLOCK_BYTES;
 use super::{BlockClaim, Cache, CachedSegment, load::ClaimQueue};
 use crate::rate_limit::TransferRequest;
 
+/// The number of requests into which one second's worth of the rate limit is split. A request is at least one block.
 const REQUESTS_PER_SECOND: u64 = 8;
 
 impl Cache {

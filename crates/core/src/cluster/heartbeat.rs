@@ -27,7 +27,7 @@ pub struct Heartbeat {
     pub has_name_conflict: bool,
     /// The time at which the heartbeat was built.
     pub at_ms: i64,
-    /// The age at which this heartbeat no longer shows that the sidecar is running.
+    /// The age beyond which this heartbeat no longer shows that the sidecar is running. The sidecar is then `silent`.
     pub silent_after_ms: i64,
     /// True in the last heartbeat before a clean shutdown.
     pub has_stopped: bool,
@@ -46,9 +46,10 @@ pub struct Heartbeat {
     /// The number of control commands that the sidecar has applied.
     #[serde(rename = "changes")]
     pub command_count: usize,
-    /// The ids of the active pauses that the sidecar has applied.
+    /// The ids of the active pauses of uploads that the sidecar has applied.
     pub pauses: Vec<String>,
-    /// The ids of the applied commands that are not superseded. A release that does not prune commands omits this.
+    /// The ids of the applied control commands that no later command has superseded. It is `None` in the heartbeat of
+    /// an earlier release that does not prune commands.
     #[serde(rename = "changes_in_effect")]
     pub commands_in_effect: Option<BTreeSet<String>>,
     /// The sidecar's upload rate limit in bytes per second, or 0 for none.
@@ -157,7 +158,8 @@ pub struct PartitionReport {
     pub active_segment_start: Offset,
     /// The high watermark in the broker's latest checkpoint.
     pub high_watermark: Option<Offset>,
-    /// The closed, committed data that is not archived. It is `None` if it is unknown or the topic is disabled.
+    /// The data in closed segments below the high watermark that is not archived. It is `None` if the amount is
+    /// unknown, or if the topic's policy disables archiving.
     pub lag: Option<v1::Lag>,
     /// The first local offset that is not known to be archived.
     pub unarchived_from: Offset,
@@ -171,7 +173,7 @@ pub struct PartitionReport {
 pub struct FlushProgress {
     /// The time at which the sidecar began to track the flush.
     pub since_ms: i64,
-    /// The offsets that are not archived yet. The sidecar's part is done when this is empty.
+    /// The offsets that are not archived yet. The flush is done on this sidecar when the list is empty.
     #[serde(rename = "left")]
     pub remaining: Vec<UnflushedRange>,
 }
@@ -191,7 +193,8 @@ pub struct UnflushedRange {
     pub end: Offset,
     /// The size of the local segments in the range that are not archived.
     pub bytes: u64,
-    /// True once `end` excludes the segments that were not committed when the flush began.
+    /// True once `end` has been compared with a high watermark that the broker checkpointed after the flush began. The
+    /// range then excludes the segments that end above that high watermark.
     #[serde(rename = "is_settled")]
     pub is_end_final: bool,
 }
@@ -236,7 +239,8 @@ impl Heartbeat {
         }
     }
 
-    /// Returns the topics that the broker has. For an earlier release, they come from the partitions in its log dirs.
+    /// Returns the topics that the broker has. An earlier release does not report them, so they are then taken from the
+    /// partitions in its log dirs.
     pub fn broker_topics(&self) -> BrokerTopics {
         self.reported_broker_topics.clone().unwrap_or_else(|| BrokerTopics {
             cluster: None,
@@ -245,7 +249,8 @@ impl Heartbeat {
         })
     }
 
-    /// Returns true if the sidecar has applied every command in `state`. An earlier release reports only a count.
+    /// Returns true if the sidecar has applied every command that is in effect in `state`. An earlier release reports
+    /// only how many commands it has applied, so the counts are compared instead.
     pub(super) fn has_applied(&self, state: &ControlState) -> bool {
         match &self.commands_in_effect {
             Some(ids) => state.in_effect.is_subset(ids),
@@ -253,7 +258,8 @@ impl Heartbeat {
         }
     }
 
-    /// Returns true if the sidecar still acts on a command that `state` lacks, because it was deleted from the store.
+    /// Returns true if the sidecar still acts on a command that has been deleted from the store, and so is not in
+    /// `state`.
     pub(super) fn applies_deleted_command(&self, state: &ControlState) -> bool {
         match &self.commands_in_effect {
             Some(ids) => ids.iter().any(|id| !state.commands.contains_key(id)),

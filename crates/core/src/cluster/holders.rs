@@ -1,7 +1,8 @@
 //! Determines from the sidecars' heartbeats whether any broker may still have a topic.
 //!
-//! A topic that no broker has was not necessarily deleted, because a reformatted cluster knows none of its topics. The
-//! answer is therefore used only to permit an operator's purge, and to point operators to such topics.
+//! A topic that no broker has was not necessarily deleted: a cluster whose disks were reformatted has lost all of its
+//! topics. The answer therefore never causes a delete. It only permits a purge that an operator asks for, and points
+//! operators to such topics.
 
 use coldlog_common::{
     error::{Result, bail},
@@ -37,7 +38,7 @@ impl TopicHolders {
             is_live: heartbeat.is_live(now_ms),
             topics: heartbeat.broker_topics(),
         });
-        // The stopped sidecars of a cluster that no longer owns the archive are ignored.
+        // A sidecar is ignored if it is not live and its cluster no longer owns the archive.
         let is_relevant = |SidecarTopics { is_live, topics, .. }: &SidecarTopics| {
             *is_live || owner.is_none() || topics.cluster.is_none() || topics.cluster == owner
         };
@@ -49,10 +50,12 @@ impl TopicHolders {
         self.sidecars.iter().any(|sidecar| sidecar.topics.ids.contains(topic_id))
     }
 
-    /// Fails unless every sidecar can rule out that its broker has the topic, which was first archived at `since_ms`.
+    /// Fails unless every sidecar can rule out that its broker has the topic. `since_ms` is the time at which the topic
+    /// was first archived. A list of a broker's topics that is older than that rules nothing out.
     pub fn check_no_broker_has(&self, topic_id: &str, since_ms: Option<i64>) -> Result<()> {
         let mut sidecars: Vec<_> = self.sidecars.iter().collect();
-        // The strongest objection comes first, since only one is reported.
+        // Only the first objection is reported. Sidecars that list the topic therefore come first, and live ones before
+        // the others.
         sidecars.sort_by_key(|sidecar| (!sidecar.topics.ids.contains(topic_id), !sidecar.is_live));
         for SidecarTopics { name, is_live, topics } in sidecars {
             let advice = format!("Start that sidecar or, if its broker is gone, run `coldlog forget {name}`");

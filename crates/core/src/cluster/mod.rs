@@ -1,4 +1,4 @@
-//! What each sidecar and mirror publishes about itself, and the view of the cluster that is built from it.
+//! Defines what each sidecar and mirror publishes about itself, and builds the cluster's status from those reports.
 //!
 //! Processes never talk to each other. Each one keeps overwriting one object in the default store: a sidecar's
 //! [`Heartbeat`] or a mirror's report. Any process with access to the store can read them all.

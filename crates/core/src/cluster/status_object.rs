@@ -39,7 +39,8 @@ pub trait StatusObject: Serialize + DeserializeOwned + Send + 'static {
             let json = serde_json::to_vec(&self).map_err(|error| Error::new(Kind::Invalid, error))?;
             Ok(if Self::IS_COMPRESSED { zstd::encode_all(&json[..], 1)? } else { json })
         };
-        // A location that has lost its archive marker must not be written to.
+        // The marker is checked first, because nothing may be written to a location that no longer has the archive's
+        // marker.
         let (bytes, _) = tokio::try_join!(blocking(encode), archive.stores.check_marker())?;
         archive.stores.default_store().put(&key, bytes.into()).await
     }

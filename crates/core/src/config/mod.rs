@@ -1,4 +1,5 @@
-//! The settings that every role shares, and the tables of the configuration file that set them.
+//! The settings that sidecars, replay endpoints, mirrors and commands share, and the tables of the configuration file
+//! that set them.
 
 pub mod access;
 pub mod sections;
@@ -19,7 +20,8 @@ use crate::{
 
 /// The settings of a coldlog process, apart from the mirror's.
 ///
-/// It includes the contents of the files that the configuration names, so two loads differ whenever a reload is due.
+/// It includes the contents of the files that the configuration names, such as keys and certificates. Comparing two
+/// values therefore also detects a change to one of those files.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     /// The store that holds the index, and the segments of topics whose policy names no other.
@@ -40,7 +42,7 @@ pub struct Config {
     pub control: ControlSettings,
     /// The prices for the status page's cost estimate.
     pub prices: Prices,
-    /// The longest pause between two maintenance runs.
+    /// The longest wait between two maintenance runs. Each wait is a random 50 to 100% of this time.
     pub maintenance_interval: Duration,
     /// The read rate of the background scrub, in bytes per second. 0 turns the scrub off.
     pub scrub_rate: u64,

@@ -11,7 +11,8 @@ use coldlog_common::{
 use super::Config;
 use crate::policy::{DEFAULT_STORE, KeyedSettings, Pattern, Policy, Rule};
 
-/// A `[[topics]]` table. It is a map, because `coldlog policy set` shares the parser of its keys.
+/// A `[[topics]]` table. It is a map and not a struct, so that the file and `coldlog policy set` can both parse each
+/// key with `Policy::set`.
 pub type TopicSection = BTreeMap<Spanned<String>, Setting>;
 
 /// Converts a `[[topics]]` table, and checks that `config` has the store and the key that it names.
@@ -24,7 +25,8 @@ pub fn topic_rule(table: &Spanned<TopicSection>, config: &Config, document: &Doc
         match key.get_ref().as_str() {
             "match" => pattern = setting.parse(Pattern::new)?,
             "store" => setting.parse_into(&mut policy.store, |name| existing_name("store", name, &stores))?,
-            // In the file, "none" is the name of a key. In an override, it turns encryption off.
+            // This key bypasses `Policy::set`, where "none" turns encryption off. In the file, "none" is an ordinary
+            // name of an encryption key.
             "encryption_key" => policy.encryption_key = setting.parse(|name| existing_name("key", name, &keys))?,
             name if Policy::KEYS.contains(&name) => drop(setting.parse(|text| policy.set(name, text))?),
             name => return Err(Mistake::at(key, unknown_key(name, ["match"].iter().chain(Policy::KEYS).copied()))),

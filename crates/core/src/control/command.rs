@@ -17,6 +17,7 @@ pub const ADMINISTRATIVE: &str = "ADMINISTRATIVE";
 /// The reason code of a pause that a quota caused. Operators cannot use it.
 pub const QUOTA_EXCEEDED: &str = "STORAGE_QUOTA_EXCEEDED";
 const MAX_TEXT_BYTES: usize = 1000;
+/// How long a flush is tracked. A flush is open during this time, and has expired afterwards.
 const FLUSH_LIFETIME_MS: i64 = 24 * 3600 * 1000;
 
 /// One control command, with its author and time.
@@ -61,8 +62,8 @@ pub enum Action {
     },
     /// Starts a flush. `sidecars` names the sidecars or mirrors that must report before the flush is done.
     Flush { topic: Option<String>, sidecars: Vec<String> },
-    /// Notes in the history that a quota's pause began or ended. It pauses nothing, because each sidecar enforces
-    /// quotas from its own listing of the index.
+    /// Records, for `coldlog policy history`, that a quota began or stopped pausing a topic. The command itself pauses
+    /// nothing, because each sidecar enforces quotas from its own listing of the index.
     Quota { topic: String, paused: bool },
 }
 
@@ -101,8 +102,8 @@ impl Seek {
     }
 }
 
-/// Returns the id for a new command: `<highest sequence number + 1>-<random>`. A command therefore sorts after every
-/// command that its author could have seen.
+/// Returns the id for a new command: `<highest sequence number + 1>-<random>`. `highest` is the highest id that this
+/// process has seen, so the new command sorts after all commands that the process knows.
 pub fn next_id(highest: Option<&str>) -> String {
     format!("{:010}-{:08x}", highest.and_then(sequence_number).unwrap_or(0) + 1, runtime::random() as u32)
 }
@@ -169,7 +170,7 @@ impl ControlCommand {
         self.action.topic().map(Topic::new).transpose().map(drop)
     }
 
-    /// Converts the command to the message that the history shows.
+    /// Converts the command to the message that `coldlog policy history` shows.
     pub fn to_proto(&self, id: &str) -> v1::Change {
         let Self { at_ms, by, comment, mirror, action } = self.clone();
         let r#match = action.topic().unwrap_or("*").into();

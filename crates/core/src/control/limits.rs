@@ -34,7 +34,8 @@ impl Control {
 
     /// Returns the limits on a topic's downloads.
     ///
-    /// The limits keep a server from taking its broker's bandwidth, so they do not apply to commands such as `restore`.
+    /// The limits exist so that a server does not take its broker's bandwidth. They therefore apply only to a sidecar
+    /// or a replay endpoint, and not to commands such as `restore`.
     pub fn download_limits(&self, topic: &Topic) -> RateLimits {
         if self.server_name.is_some() { self.topic_limits(topic, |rates| rates.download) } else { RateLimits::NONE }
     }

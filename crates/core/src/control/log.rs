@@ -30,9 +30,10 @@ const STALE_AFTER_INTERVALS: u32 = 3;
 /// The `[control]` section of the configuration, and the rate limits of the whole process.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ControlSettings {
-    /// The time between two polls for control commands. Other periodic work runs at multiples of it.
+    /// The control interval: the time between two polls for control commands. Other periodic work runs at multiples of
+    /// this interval.
     pub interval: Duration,
-    /// The percentage of free disk space below which a quota no longer pauses uploads.
+    /// A percentage of free disk space. While any of the broker's log dirs has less, quotas do not pause uploads.
     pub disk_floor: f64,
     /// The rate limits of the whole process.
     pub rates: TransferRates,
@@ -44,7 +45,7 @@ pub struct Control {
     pub upload_limiter: RateLimiter,
     /// The rate limiter that all downloads of this process share.
     pub download_limiter: RateLimiter,
-    /// The name of this sidecar or replay endpoint. Other commands have none.
+    /// The name of this sidecar or replay endpoint. It is `None` in any other process.
     pub(crate) server_name: Option<String>,
     pub(super) archive: Arc<Archive>,
     /// The end offset of the running flushes in each partition. Segments that start below it have no rate limit.
@@ -120,7 +121,8 @@ impl Control {
         Ok(cached.state.clone())
     }
 
-    /// Lists every command and not only the newest, because a command can be stored after one with a higher id.
+    /// Lists the ids of all stored commands. Listing only the ids after the highest known one would not be enough,
+    /// because a command can be stored later than one with a higher id.
     pub(super) async fn list_command_ids(&self) -> Result<BTreeSet<String>> {
         let names = self.archive.stores.default_store().list(CONTROL_COMMANDS, Filter::All).await;
         let names = names.context("cannot list the control commands")?;

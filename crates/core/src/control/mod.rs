@@ -3,9 +3,9 @@
 //! Each command is one immutable object in the default store. Every process lists those objects and applies them in
 //! order, so all processes reach the same state without talking to each other.
 //!
-//! An override may be the only setting that encrypts a topic or retains its data. A process therefore forgets a command
-//! only after a later one has superseded it. For the same reason, a process does not upload or delete if its state is
-//! stale, or if it could not read a stored command.
+//! An override may be the only setting that encrypts a topic or retains its data. A process therefore keeps applying a
+//! command, even one that was deleted from the store, until a later command supersedes it. For the same reason, a
+//! process does not upload or delete if it has not read the commands recently, or could not read one of them.
 
 mod command;
 mod limits;

@@ -1,8 +1,9 @@
 //! Finds the control commands that later ones have superseded, and deletes the old ones among them.
 //!
 //! The last command for each setting, pause or quota is always kept, even if it only undoes an earlier one. The state
-//! is therefore the same with or without any of the deleted commands. It does not matter in which order they are
-//! deleted, which of them a process has already read, or whether a delayed command is stored among them.
+//! is therefore the same with or without any of the deleted commands. The order of the deletes does not matter, nor
+//! which of the deleted commands a process has already read. A delayed command whose id sorts among the deleted ones
+//! does no harm either.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -15,6 +16,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{Action, Control, ControlCommand, Target};
 
+/// The number of newest commands that are never pruned.
 const KEEP_NEWEST: usize = 100;
 /// The minimum age of a pruned command. It is far longer than a flush stays open.
 const KEEP_FOR_MS: i64 = 30 * 24 * 3600 * 1000;
@@ -32,12 +34,14 @@ enum Subject<'a> {
 }
 
 impl Control {
-    /// Deletes the commands that were superseded over 30 days ago, except the newest 100, and returns their number.
+    /// Deletes the commands that were superseded over 30 days ago, and returns how many it deleted. The newest 100
+    /// commands are always kept.
     ///
     /// `is_allowed` is awaited only if there is something to delete. Any number of processes may prune at once.
     pub(crate) async fn prune(&self, is_allowed: impl Future<Output = Result<bool>>) -> Result<usize> {
         let state = self.refresh().await?;
-        // A command that only this process remembers supersedes nothing for the other processes.
+        // This process may remember commands that are no longer in the store. Other processes may never see those, so
+        // they must not count as superseding anything.
         let listed = self.list_command_ids().await?;
         let cutoff_ms = runtime::now_ms().saturating_sub(KEEP_FOR_MS);
         let stored = state.commands.iter().rev().filter(|(id, _)| listed.contains(*id));
@@ -73,6 +77,7 @@ pub fn superseded<'a>(newest_first: impl Iterator<Item = (&'a String, &'a Contro
     ids
 }
 
+/// Returns the parts of the state that a command overwrites.
 fn subjects(command: &ControlCommand) -> Vec<Subject<'_>> {
     let mirror = command.mirror;
     match &command.action {
@@ -96,7 +101,9 @@ impl Subject<'_> {
     fn is_overwritten_by(&self, later: &HashSet<Self>) -> bool {
         later.contains(self)
             || match *self {
-                // A pause does not overwrite a resume, which also exempts its topic from a pause of all topics.
+                // A later resume of the same topic, or of all topics, overwrites a pause or a resume. A later pause
+                // does not overwrite a resume, because that resume may also exempt its topic from a pause of all
+                // topics.
                 Self::Pause { mirror, topic } | Self::Resume { mirror, topic } => {
                     [topic, None].into_iter().any(|topic| later.contains(&Self::Resume { mirror, topic }))
                 }

@@ -11,13 +11,14 @@ use crate::policy::{Overrides, Pattern};
 /// The overrides, pauses and flushes that operators have issued.
 #[derive(Default)]
 pub struct ControlState {
-    /// Every command that this process has read, by id.
+    /// The commands that this process has read, by id. A superseded command is dropped once it is pruned from the
+    /// store.
     pub commands: BTreeMap<String, ControlCommand>,
     /// The ids of the commands that no later command has superseded. Pruning never changes this set.
     pub in_effect: BTreeSet<String>,
     pub(crate) topic_overrides: Overrides,
     pub(crate) sidecar_overrides: Overrides,
-    /// The topics that are paused by their quota, according to the history.
+    /// The topics whose latest `Action::Quota` command says that they are paused.
     pub(crate) paused_by_quota: BTreeSet<String>,
     /// The pauses of uploads that operators have issued.
     pub upload_pauses: Pauses,
@@ -101,7 +102,7 @@ impl ControlState {
         if target == Target::Topics { &mut self.topic_overrides } else { &mut self.sidecar_overrides }
     }
 
-    /// Returns the id and the position of the latest `resume --from` command that covers a topic.
+    /// Returns the id and the `--from` value of the latest `resume --from` command that covers a topic.
     pub fn last_seek(&self, topic_name: &str) -> Option<(&str, Seek)> {
         self.commands.iter().rev().find_map(|(id, command)| match &command.action {
             Action::Resume { topic, from } if topic.as_deref().is_none_or(|topic| topic == topic_name) => {
@@ -111,12 +112,12 @@ impl ControlState {
         })
     }
 
-    /// Returns the flushes of uploads that have not expired: the id of each, and its topic if it has only one.
+    /// Returns the flushes of uploads that have not expired, as a map from job id to topic. `None` means every topic.
     pub(crate) fn open_upload_flushes(&self) -> BTreeMap<String, Option<String>> {
         self.open_flushes(false)
     }
 
-    /// Returns the flushes of mirrors that have not expired: the id of each, and its topic if it has only one.
+    /// Returns the flushes of mirrors that have not expired, as a map from job id to topic. `None` means every topic.
     pub fn open_mirror_flushes(&self) -> BTreeMap<String, Option<String>> {
         self.open_flushes(true)
     }

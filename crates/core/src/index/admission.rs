@@ -6,7 +6,8 @@
 //!   the same bytes for each key as earlier writers.
 //! - The first writer records each fact that the archive lacks. It then lists the facts and checks again, so that it
 //!   notices a concurrent claim by another cluster.
-//! - Facts are never deleted. Of several claims, the earliest one with the highest number wins.
+//! - Facts are never deleted. The ownership claim with the highest number wins. If several claims have that number, the
+//!   earliest of them wins.
 
 use std::{cmp::Reverse, collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -27,7 +28,8 @@ use super::{ArchiveSetup, LiveSetup, Stores};
 
 /// How long a listing of the facts is reused. A takeover stops the former owner's writes within this time.
 const FACTS_TTL: Duration = Duration::from_secs(5);
-/// How long a takeover stays open. It expires so that an unused one cannot later admit a cluster by mistake.
+/// How long after `init --take-over` another cluster may claim the archive. The permission expires so that, if it goes
+/// unused, it cannot later admit a cluster by mistake.
 pub const TAKEOVER_WINDOW: Duration = Duration::from_secs(24 * 3600);
 
 /// The facts about the whole archive: its owner, whether it requires topic rules, and the fingerprints of its keys.
@@ -36,6 +38,7 @@ pub struct ArchiveFacts(BTreeSet<ArchiveFact>);
 
 /// A cluster's claim to own the archive.
 struct Claim<'a> {
+    /// The first owner's claim has the number 1, and each takeover adds 1.
     number: u32,
     at_ms: i64,
     cluster: &'a ClusterId,
@@ -64,6 +67,7 @@ impl ArchiveFacts {
         self.winning_claim().map_or(1, |claim| claim.number.saturating_add(1))
     }
 
+    /// Returns true if a takeover was allowed within the last [`TAKEOVER_WINDOW`], and no cluster has used it yet.
     fn allows_takeover(&self) -> bool {
         let is_open = |at_ms: i64| runtime::now_ms().saturating_sub(at_ms) < TAKEOVER_WINDOW.as_millis() as i64;
         let next = self.next_claim_number();
@@ -116,6 +120,8 @@ impl ArchiveFacts {
         }))
     }
 
+    /// Fails if the archive requires topic rules and none are loaded. Returns the fact that makes them required, if a
+    /// loaded rule protects data and that fact is not recorded yet.
     fn check_policy(&self, setup: &ArchiveSetup) -> Result<Option<ArchiveFact>> {
         let rules = &setup.policies.rules;
         let is_required = self.0.contains(&ArchiveFact::PolicyRequired);
@@ -131,6 +137,8 @@ impl ArchiveFacts {
             .then_some(ArchiveFact::PolicyRequired))
     }
 
+    /// Fails if a configured key differs from the key that was recorded under its name. Returns the fingerprints to
+    /// record for the names that were validly given new bytes.
     fn check_keys(&self, setup: &ArchiveSetup) -> Result<Vec<ArchiveFact>> {
         let configured: Vec<String> = setup.keys.0.values().map(|key| key.fingerprint()).collect();
         let mut missing = Vec::new();
@@ -231,7 +239,8 @@ impl WriterAdmission {
         Ok(())
     }
 
-    /// Checks the named key against its fingerprint. If none exists, records one once `check_segments` succeeds.
+    /// Checks the named key against its recorded fingerprint. If the name has no fingerprint yet, this first awaits
+    /// `check_segments`, and records the fingerprint if that check succeeds.
     pub(super) async fn admit_key(
         &self,
         setup: &ArchiveSetup,
@@ -247,8 +256,8 @@ impl WriterAdmission {
         facts.check_keys(setup).map(drop)
     }
 
-    /// Makes `cluster` the owner, or with `None` lets the next other cluster claim the archive. Returns the former
-    /// owner.
+    /// Makes `cluster` the owner, and returns the former owner. If `cluster` is `None`, the first different cluster to
+    /// write within [`TAKEOVER_WINDOW`] becomes the owner.
     pub async fn take_over(&self, cluster: Option<ClusterId>) -> Result<Option<ClusterId>> {
         let facts = self.list_facts().await?;
         let number = facts.next_claim_number();

@@ -1,8 +1,9 @@
-//! Records a broker's log start and leader epoch history wherever readers would otherwise see a different log.
+//! Records a broker's log start and leader epoch history in the index, if readers of the archive would otherwise see a
+//! different log than the broker has.
 //!
-//! All sources of this state use this module: the log directories, the plugin's reports, uploads, a leader's calls and
-//! `tier`. A cluster that has only clean elections records no epochs, because its segments agree with every later
-//! history.
+//! This state can come from the log directories, the plugin's reports, uploads, a leader's calls or `coldlog tier`, and
+//! always passes through this module. A cluster that has only clean elections records no epochs, because its segments
+//! agree with every later epoch history.
 
 use std::sync::Arc;
 
@@ -28,8 +29,9 @@ pub struct BrokerState {
 impl BrokerState {
     /// Builds the state from the broker's epoch file and its entry in `log-start-offset-checkpoint`.
     ///
-    /// The entry is keyed by topic name, so it can belong to a deleted topic. Kafka also truncates the epoch file at
-    /// the log start, and that file belongs to the current topic, so the lower of the two offsets is safe to use.
+    /// The checkpoint entry is keyed by topic name, so it can belong to a deleted topic of the same name. The epoch
+    /// file always belongs to the current topic, and Kafka truncates it at the log start. The lower of the entry and
+    /// the epoch file's first offset is therefore safe to use.
     pub fn from_checkpoints(history: Epochs, checkpointed_start: Option<Offset>) -> Self {
         let log_start = checkpointed_start.map(|start| history.first().map_or(start, |first| first.start.min(start)));
         Self { log_start, ..Self::from_history(history) }
@@ -42,8 +44,9 @@ impl BrokerState {
 
     /// Returns the log start that an epoch history proves, given the header of a batch from the same log.
     ///
-    /// A history also begins late if older records have no epochs. Only a log start makes an epoch begin after one of
-    /// its own batches.
+    /// A history that begins above offset 0 proves nothing by itself, because the older records may have no epochs. But
+    /// if a batch of the first epoch lies before that epoch's start, Kafka must have truncated the history at the log
+    /// start.
     pub fn log_start_after(history: &Epochs, batch: &Header) -> Option<Offset> {
         let first = history.first()?;
         (batch.leader_epoch == first.epoch && batch.base_offset < first.start).then_some(first.start)
@@ -115,7 +118,8 @@ impl BrokerState {
     }
 }
 
-/// Returns false if the partition has only copies from `tier` or `Tiering`, to which Kafka's log start does not apply.
+/// Returns false if the partition has only ever had copies from `coldlog tier` or the Tiering API. Kafka's log start
+/// does not apply to those copies.
 fn is_tiered_by_kafka(view: &IndexView) -> bool {
     let facts = view.facts();
     let has_other_copies = !view.copies().is_empty() || !facts.trims().is_empty() || view.version().start.is_some();
@@ -128,7 +132,8 @@ fn is_tiered_by_kafka(view: &IndexView) -> bool {
 /// Returns true if a difference between the history and the segment proves an unclean election.
 ///
 /// A replica that copied a cleaned log lacks the epochs whose records were all removed, and starts other epochs late.
-/// For a copy from `tier`, the only proof is therefore a later epoch that starts inside an uncleaned copy.
+/// Its history can therefore differ without any election. For a copy from `coldlog tier`, the only proof is that the
+/// copy is uncleaned and that the history has a later epoch at the copy's last offset.
 fn can_detect_election(history: &Epochs, view: &IndexView, entry: &Entry) -> bool {
     let key = entry.key;
     let current = view.version();
@@ -136,7 +141,7 @@ fn can_detect_election(history: &Epochs, view: &IndexView, entry: &Entry) -> boo
     entry.origin != Origin::Tier || is_uncleaned && history.epoch_at(key.end - 1) > Some(key.last_epoch)
 }
 
-/// Returns the offset at which the records of a segment's last epoch leave the history.
+/// Returns the offset, within the segment, from which the history no longer agrees with the segment's last epoch.
 ///
 /// Records that the history does not reach count as valid.
 fn valid_until(history: &Epochs, entry: &Entry) -> Offset {

@@ -1,7 +1,7 @@
 //! Looks up the plugin's segments by leader epoch and offset, as Kafka's remote log metadata manager requires.
 //!
-//! Where segments overlap, the one that was stored last is used. Its broker was the later leader, so it is less likely
-//! to contain records that an election replaced.
+//! Where segments overlap, the segment that was stored last is used. Its broker was the later leader, so that segment
+//! is less likely to contain records that an election replaced.
 
 use std::{
     collections::{BTreeMap, BinaryHeap, HashMap},
@@ -148,7 +148,8 @@ impl SegmentsByEpoch {
         from_name
     }
 
-    /// Returns the segment that contains the offset under this epoch. Fails if a gap or a lost `.meta` could hide it.
+    /// Returns the segment that contains the offset under this epoch. If none is found, fails if the offset is in a gap
+    /// or in a segment whose `.meta` is lost.
     pub fn find(&self, epoch: LeaderEpoch, offset: Offset) -> Result<Option<SegmentMatch<'_>>> {
         match self.epochs.get(&epoch).and_then(|epoch| first_after(&epoch.runs, offset)) {
             Some(run) if run.start <= offset => Ok(Some(self.match_at(run.position))),
@@ -156,8 +157,8 @@ impl SegmentsByEpoch {
         }
     }
 
-    /// Returns the first later offset for which [`Self::find`] gives another result. That can be before the segment's
-    /// end.
+    /// Returns the first offset after `offset` for which [`Self::find`] gives another result. That can be before the
+    /// end of the segment that `find` returns. Returns `offset` itself if no segment contains it under this epoch.
     pub fn match_end(&self, epoch: LeaderEpoch, offset: Offset) -> Offset {
         let run = self.epochs.get(&epoch).and_then(|epoch| first_after(&epoch.runs, offset));
         run.filter(|run| run.start <= offset).map_or(offset, |run| run.end)
@@ -229,6 +230,7 @@ fn precedence(entry: &Entry) -> impl Ord + use<> {
     (entry.stored_at_ms, entry.key.last_epoch, entry.key)
 }
 
+/// Returns the run that contains `offset`, or else the first run after it.
 fn first_after(runs: &[Run], offset: Offset) -> Option<&Run> {
     runs.get(runs.partition_point(|run| run.end <= offset))
 }

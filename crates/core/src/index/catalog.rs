@@ -91,7 +91,8 @@ impl Index {
         Ok(checked.try_collect::<Vec<_>>().await?.into_iter().flatten().collect())
     }
 
-    /// Returns the partitions of all topics that have had this name, by topic id and number, without listing them.
+    /// Returns the partitions of all topics that have had this name, ordered by topic id and number. The partitions'
+    /// indexes are not loaded.
     pub async fn partitions_named(&self, name: &Topic) -> Result<Vec<Arc<Partition>>> {
         Ok(self.topic_directories(name).await?.into_iter().flat_map(|directory| directory.partitions).collect())
     }

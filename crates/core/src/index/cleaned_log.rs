@@ -1,8 +1,10 @@
-//! Prevents readers from mixing the plugin's copies of a compacted log with the copies that `tier` or `Tiering` made.
+//! Prevents readers from mixing two kinds of copies of a compacted log: the plugin's copies, and the other copies,
+//! which `coldlog tier` or the Tiering API made.
 //!
 //! In offsets that the log cleaner has compacted, one kind of copy may contain a record whose delete marker the other
-//! kind lacks. Readers therefore take those offsets from one kind only: from the other copies if they cover all of the
-//! offsets, and otherwise from the plugin's.
+//! kind lacks. Readers therefore take those offsets from one kind only. They use the plugin's copies if no other copy
+//! has any of those offsets, or if only the plugin's copies reach the end of those offsets. Otherwise they use the
+//! other copies.
 
 use coldlog_format::{kafka::Offset, segment::Origin};
 
@@ -18,7 +20,8 @@ pub struct CleanedLog {
 }
 
 impl CleanedLog {
-    /// Makes the choice, and removes the offsets that must not be read from `candidates`, which stay sorted by start.
+    /// Chooses the kind of copy, and removes the offsets that must not be read from `candidates`, which stay sorted by
+    /// start. `deleted_until` is the offset below which Kafka has deleted the plugin's copies.
     pub(super) fn choose(
         candidates: &mut Vec<Span>,
         view: &IndexView,
@@ -26,7 +29,8 @@ impl CleanedLog {
         visibility: Visibility,
     ) -> Self {
         let is_from_plugin = |span: &Span| span.entry.origin == Origin::Plugin;
-        // Offsets that Kafka has deleted count as covered by its copies, so that retention cannot undo the choice.
+        // Offsets that Kafka has deleted still count as covered by the plugin's copies, so that Kafka's retention
+        // cannot undo the choice.
         let plugin_end = candidates.iter().filter(|span| is_from_plugin(span)).map(|span| span.offsets.end).max();
         let Some(plugin_end) = plugin_end.max(deleted_until) else { return Self::default() };
         let cleaned_by_kafka = view.facts().kafka_cleaned_until(plugin_end);

@@ -1,7 +1,7 @@
 //! Derives a partition's log starts, leader epoch history and log version from its facts.
 //!
-//! A fact is an index name that records something that the segments do not show. Every role interprets facts through
-//! this module, so all of them reach the same result.
+//! A fact is an index name that records something that the segments do not show. Every process interprets facts through
+//! this module, so all processes reach the same result.
 
 use std::{
     cmp::Reverse,
@@ -136,8 +136,8 @@ impl PartitionFacts {
         &self.history
     }
 
-    /// Returns the highest offset, up to `limit`, just below which the log cleaner removed records from a plugin
-    /// segment.
+    /// Returns the highest `KafkaCleaned` offset that is at most `limit`. Each such offset marks a point just below
+    /// which the log cleaner removed records from one of the plugin's segments.
     pub fn kafka_cleaned_until(&self, limit: Offset) -> Option<Offset> {
         match self.facts.range(..=PartitionFact::KafkaCleaned(limit)).next_back() {
             Some(PartitionFact::KafkaCleaned(offset)) => Some(*offset),
@@ -187,7 +187,7 @@ pub struct CurrentVersion {
     pub is_partial: bool,
 }
 
-/// Returns the first offset of a log with this epoch history.
+/// Returns the first offset that these log starts leave in a log with this epoch history.
 ///
 /// A log start covers records only up to its own epoch, so it stops at the first record of a later epoch.
 pub fn log_start_under(starts: &[LogStart], history: &Epochs) -> Option<Offset> {
@@ -209,7 +209,8 @@ fn without_superseded(epoch_by_offset: BTreeMap<Offset, LeaderEpoch>) -> Vec<Log
     starts
 }
 
-/// Builds the history by following predecessors back from the highest epoch, which omits the epochs that were lost.
+/// Builds the history by following predecessors back from the highest epoch. This omits the epochs whose records an
+/// unclean election replaced.
 fn chain_history(epochs: &BTreeMap<LeaderEpoch, RecordedEpoch>) -> Epochs {
     let mut entries = Vec::new();
     let mut next = epochs.last_key_value().map(|(epoch, entry)| (*epoch, *entry));

@@ -22,7 +22,8 @@ pub struct Inventory {
     pub view: IndexView,
     /// The `.log` and `.meta` objects in all stores, in ascending order.
     pub data: Vec<DataObject>,
-    /// The facts and tombstones that are stored beside the data, each with its store.
+    /// The facts and tombstones that are stored beside the data, which means under the partition's data prefix, each
+    /// with its store.
     pub names_beside_data: Vec<(StoreId, IndexName)>,
 }
 

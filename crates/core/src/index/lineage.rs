@@ -83,9 +83,11 @@ impl Clone for LineageCache {
 impl IndexView {
     /// Returns the lineage of this view under a leader epoch history.
     ///
-    /// The lineage follows `history` as far back as that reaches, and before that it follows the segment with the
-    /// highest epoch. If `history` is empty, the recorded history is used unless a segment has a newer epoch, and the
-    /// epochs that `visibility` hides are ignored.
+    /// The lineage follows `history` as far back as that reaches. For older offsets, it follows the epochs of the
+    /// segment with the highest epoch.
+    ///
+    /// If `history` is empty, the history that the index records is used, unless a segment has a newer epoch. In that
+    /// case the history is built from the segments. The epochs that `visibility` hides are left out of either.
     ///
     /// `epochs_of` reads a segment's `.meta`. It is called only for segments at which the epoch changes.
     pub async fn lineage<F>(
@@ -151,13 +153,15 @@ impl Lineage {
             if end != Some(entry.key.end) {
                 replaced_epoch = replaced_epoch.max(Some(entry.key.last_epoch));
             }
-            // Kafka's log start does not show why it moved, so copies of other origins remain as a backup.
+            // Kafka's log start does not show why it moved, so it hides only the plugin's copies. Copies of other
+            // origins stay readable as a backup.
             let log_start = trimmed_until.max(kafka_start.filter(|_| entry.origin == Origin::Plugin));
             let start = entry.key.start.max(log_start.unwrap_or(Offset::ZERO));
             candidates.extend(end.filter(|end| *end > start).map(|end| Span { offsets: start..end, entry }));
         }
         candidates.sort_by_key(|span| span.offsets.start);
-        // Retention deletes the oldest segments first, so a tombstone above a live segment is a failed copy.
+        // Tombstones count as expiry only once none of the plugin's segments is left. Retention deletes the oldest
+        // segments first, so a tombstone above a live segment belongs to a failed upload.
         let expired_until = end_of_expired(view, &history).filter(|_| view.plugin_segments().next().is_none());
         let deleted_until = kafka_start.max(expired_until);
         let cleaned_log = CleanedLog::choose(&mut candidates, view, deleted_until, visibility);
@@ -229,7 +233,8 @@ impl Lineage {
 
 /// Returns the end of the segments that Kafka has deleted.
 ///
-/// Kafka deletes segments up to a minute before it checkpoints its log start.
+/// This is needed in addition to Kafka's log start, because Kafka deletes segments up to a minute before it checkpoints
+/// that offset.
 fn end_of_expired(view: &IndexView, history: &Epochs) -> Option<Offset> {
     let expired =
         view.tombstones().iter().filter(|gone| gone.reason == DeleteReason::Kafka && !view.is_deleted_by_kafka());
@@ -244,7 +249,8 @@ fn shared_until(history: &Epochs, epoch: LeaderEpoch, offsets: Range<Offset>) ->
     (end > range.start.max(offsets.start)).then_some(end)
 }
 
-/// Returns the history with the highest epoch up to `last_epoch`, among the recorded history and those of the segments.
+/// Returns the epoch history as it was at `last_epoch`. The candidates are the recorded history and the segments'
+/// histories, cut off after `last_epoch`. The candidate that ends with the highest epoch is chosen.
 async fn history_until<F>(
     last_epoch: LeaderEpoch,
     recorded: &Epochs,

@@ -1,8 +1,8 @@
 //! Finds segments at the start of a partition whose index entries are lost.
 //!
-//! A lost entry in the middle of a partition shows as a gap. At the start it would look like the effect of retention,
-//! and Kafka would permanently move its log start past the segment. The data is therefore listed too whenever no fact
-//! explains the offset of the first entry.
+//! A lost entry in the middle of a partition shows as a gap. A lost entry at the start would look like the effect of
+//! retention, and Kafka would permanently move its log start past the segment. The partition's data objects are
+//! therefore listed too, whenever no fact explains why the index begins where it does.
 
 use std::collections::BTreeSet;
 

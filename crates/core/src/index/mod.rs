@@ -2,7 +2,7 @@
 //!
 //! The index is stored as the names of empty objects under one prefix per partition, so a listing loads it. [`Index`]
 //! caches a [`Partition`] for each partition in use, and a `Partition` caches its latest listing as an [`IndexView`].
-//! [`Lineage`] and [`SegmentsByEpoch`] derive from a view which segment supplies each offset.
+//! [`Lineage`] and [`SegmentsByEpoch`] are computed from a view, and tell which segment supplies each offset.
 
 mod admission;
 mod archive;
@@ -84,7 +84,8 @@ impl Visibility {
             {
                 None
             }
-            // Clearing the version's start keeps segments that were deleted there from showing as a gap.
+            // The version's start is set to the maximum, so that segments whose data is already removed do not show as
+            // a gap at the start of the log.
             Fact(PartitionFact::Version { version, cleaned_until, is_partial, .. }) if self.deleted => {
                 Some(Fact(PartitionFact::Version { version, start: Offset::MAX, cleaned_until, is_partial }))
             }

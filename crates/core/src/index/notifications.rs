@@ -3,8 +3,9 @@
 //!
 //! # Contract
 //!
-//! - Each process keeps one object under `control/hints/` that names its latest changes. Before it acknowledges a
-//!   segment copy, it writes a new object with a higher number, and then deletes the previous one in the background.
+//! - Each process keeps one object under `control/hints/` that names its latest changes. Before the process
+//!   acknowledges an upload, it writes a new object with a higher number. It then deletes the previous object in the
+//!   background.
 //! - Other processes list that prefix and read the objects with new numbers. If a process cannot tell which changes it
 //!   missed, it treats every partition as changed.
 //! - Delivery is best-effort. A lost notification only makes a follower keep segments on its disk until the partition's
@@ -75,6 +76,7 @@ struct RemoteChanges {
     by_partition: BTreeMap<PartitionId, Instant>,
 }
 
+/// The parsed name of a notification object. `number` is the number of the newest change in the object.
 #[derive(Clone, Copy)]
 struct ObjectName {
     process: u64,
@@ -114,8 +116,8 @@ impl ChangeNotifier {
         }
     }
 
-    /// Returns when this process last learned that another may have changed the partition. Polls first if a poll is
-    /// due.
+    /// Returns the time at which this process last learned that another process may have changed the partition. Polls
+    /// first if a poll is due.
     pub async fn last_change(self: &Arc<Self>, partition: &PartitionId) -> Option<Instant> {
         if let Ok(mut last_poll) = self.last_poll.clone().try_lock_owned()
             && last_poll.as_ref().is_none_or(|poll| poll.began.elapsed() >= POLL_INTERVAL)
@@ -136,6 +138,8 @@ impl ChangeNotifier {
         remote_changes.by_partition.get(partition).copied().max(remote_changes.all_partitions)
     }
 
+    /// Writes this process's new object, and deletes its previous one. The first call deletes the abandoned objects of
+    /// other processes instead.
     async fn publish(&self, published: &mut Option<ObjectName>) -> Result<()> {
         let store = self.archive.stores.default_store();
         let changes = self.local_changes.lock().clone();
@@ -153,6 +157,8 @@ impl ChangeNotifier {
         Ok(())
     }
 
+    /// Reads the objects that are newer than `last_seen`, and returns the change numbers that have now been seen. The
+    /// first poll has no `last_seen`, and treats every partition as changed.
     async fn poll(&self, last_seen: Option<&SeenChanges>) -> Result<SeenChanges> {
         let mut names = self.list().await?;
         names.sort_by_key(|name| name.number);

@@ -87,7 +87,8 @@ impl StoredObjects {
         }
     }
 
-    /// Lists a partition's data prefix in every store. A store that the topic does not use counts as empty if it fails.
+    /// Lists a partition's data prefix in every store. If the listing of a store fails or is slow, the store counts as
+    /// empty, unless it is the default store or the store in the topic's policy.
     pub(super) async fn data_listings(&self, partition: &PartitionId) -> Result<Vec<DataListing>> {
         let setup = self.setup.current();
         let prefix = &Tree::Data.partition(partition);

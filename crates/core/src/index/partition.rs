@@ -6,11 +6,12 @@
 //!   if those callers are cancelled.
 //! - A name that this process writes appears in the view at once, and stays there even if a concurrent listing missed
 //!   it.
-//! - A tail listing finds only new names. Only a full listing that began after a request can prove that something is
-//!   absent.
+//! - A tail listing reads only the end of the index, so it finds only new names. Only a full listing that began after a
+//!   request can prove that something is absent.
 //! - The `since-` marker is written before any other object of the partition. Objects without the marker mean that the
 //!   index is lost, so the partition is refused instead of being shown as empty.
-//! - A fact is written beside the data before it is written to the index, so that a rebuilt index contains it.
+//! - A fact is written beside the data (under the partition's data prefix) before it is written to the index, so that
+//!   an index that is rebuilt from the data contains it.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -35,10 +36,12 @@ use super::{
 
 /// The approximate size of one page of a listing. Up to this size, a full listing costs no more than a tail listing.
 const NAMES_PER_PAGE: usize = 900;
+/// The age at which a full listing is too old to be reused, or to be extended by a tail listing.
 const FULL_LISTING_INTERVAL: Duration = Duration::from_secs(24 * 3600);
 /// The minimum time between full listings for callers that keep requesting something that does not exist.
 const MIN_CONFIRM_INTERVAL: Duration = Duration::from_millis(100);
 
+/// The most copies of a segment whose `.meta` is tried, if the segment keeps being moved during the read.
 const MAX_MOVES_FOLLOWED: usize = 3;
 
 /// The index of one partition, with its cached view.
@@ -69,7 +72,8 @@ struct ListingState {
     failure: Option<ListingFailure>,
     /// The names that were added to the view while the current listing ran. It is `None` between listings.
     added_during_listing: Option<Vec<IndexName>>,
-    /// The offset below which the last search of the data found no segment with a lost index entry.
+    /// The first offset of the index at the last search for lost entries, if that search found none. The search is not
+    /// repeated until the first offset changes.
     checked_below: Option<Offset>,
 }
 
@@ -252,7 +256,8 @@ impl Partition {
     /// Writes the partition's `since-` marker unless it exists. The marker must precede every other object.
     pub async fn ensure_marker(self: &Arc<Self>) -> Result<()> {
         if self.view().await?.since_ms().is_none() {
-            // The empty view may be stale, and a new marker would conceal an index that was lost since then.
+            // The cached view may be stale. If the partition has since been written and has lost its index, a new
+            // marker would conceal that loss.
             if self.view_within(Duration::from_secs(1)).await?.since_ms().is_none() {
                 self.write(IndexName::Since(runtime::now_ms())).await?;
             }
@@ -297,7 +302,8 @@ impl Partition {
         self.write(name).await
     }
 
-    /// Rewrites the lost index entries of the plugin's oldest segments, newest first so that a failure leaves no gap.
+    /// Rewrites the lost index entries of the plugin's oldest segments. The newest of those entries is written first,
+    /// so that a failure leaves no gap.
     pub(super) async fn restore_lost_entries(self: &Arc<Self>) -> Result<()> {
         let lost = self.cached_view().lost_entries.clone();
         for entry in lost.iter().rev().filter(|entry| entry.origin == Origin::Plugin) {

@@ -19,7 +19,8 @@ const PARALLEL_READS: usize = 32;
 pub struct ReplicaIndex {
     /// The partition that the replica belongs to.
     pub partition: Arc<Partition>,
-    /// The time at which the broker learned of the last leader change, or `None` if that predates this clock.
+    /// The time at which the broker learned of the last leader change, or `None` if that time is too long ago for an
+    /// `Instant` to represent.
     since: Option<Instant>,
 }
 
@@ -36,8 +37,9 @@ pub(super) struct Assignment {
 impl ReplicaIndex {
     /// Creates the index for a replica whose broker learned of the last leader change at `since`.
     ///
-    /// `since` is too late by the request's transit time, so the first value received for an assignment is kept. An
-    /// `assignment_id` of 0 means that the request has no id.
+    /// `since` is later than the true time by the request's transit time, so it differs with each request. The first
+    /// value that is received for an `assignment_id` is therefore kept. An `assignment_id` of 0 means that the request
+    /// has no id.
     pub fn new(partition: Arc<Partition>, since: Option<Instant>, assignment_id: u64) -> Self {
         let mut last = partition.last_assignment.lock();
         if assignment_id == 0 || assignment_id != last.id {
@@ -48,7 +50,8 @@ impl ReplicaIndex {
 
     /// Returns a table from any full listing since the last leader change.
     ///
-    /// This is enough for a read, because the broker deletes a local segment only after it has seen that segment here.
+    /// Such a table is recent enough for a read, because the broker deletes a local segment only after a lookup in this
+    /// index has returned that segment.
     pub async fn cached(&self) -> Result<Arc<SegmentsByEpoch>> {
         self.by_epoch(self.partition.full_view_since(self.since).await?).await
     }
@@ -68,7 +71,8 @@ impl ReplicaIndex {
     async fn by_epoch(&self, view: Arc<IndexView>) -> Result<Arc<SegmentsByEpoch>> {
         self.partition.check_not_deleted(&view)?;
         let mut last = self.partition.by_epoch.lock().await;
-        // Kafka would treat the first entry as the log start, and would later delete the older segments.
+        // If the oldest entries stayed lost, Kafka would treat the first remaining entry as the log start, and would
+        // later delete the older segments.
         self.partition.restore_lost_entries().await?;
         // The view from before the lock was taken may be older than the cached table.
         let view = self.partition.cached_view();

@@ -6,7 +6,8 @@
 //! mount lists as empty, and a broker that believed such a listing would discard its history. Therefore:
 //!
 //! - An empty listing is trusted, and a write is acknowledged, only after the marker has been read again.
-//! - The ids in the first marker that a process reads are final. A later marker with other ids is refused.
+//! - A process remembers the ids that it first reads from a store's marker, and refuses the store if its marker later
+//!   has other ids.
 //! - A store's marker is written before the store is registered in the default store, and is never written again for a
 //!   registered name. After a crash between the two writes, adding the store again completes the registration.
 

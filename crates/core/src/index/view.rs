@@ -96,6 +96,7 @@ impl IndexView {
             && markers(self) == markers(other)
     }
 
+    /// Returns the number of copies and tombstones. Facts and markers are not counted.
     pub(super) fn name_count(&self) -> usize {
         self.copies.len() + self.tombstones.len()
     }
@@ -110,7 +111,8 @@ impl IndexView {
         self.live().filter(|entry| entry.origin == Origin::Plugin)
     }
 
-    /// Returns true if the data contains complete segments below the first index entry.
+    /// Returns true if complete segments are stored below the first index entry, which means that their entries are
+    /// lost.
     pub fn has_lost_entries(&self) -> bool {
         !self.lost_entries.is_empty()
     }
@@ -172,8 +174,8 @@ impl IndexView {
         self.copies.iter().filter_map(|copy| self.tombstone(&copy.key))
     }
 
-    /// Returns the view without the plugin's segments. Kafka may delete those at any time, so other writers cannot rely
-    /// on them.
+    /// Returns the view without the plugin's segments. Kafka may delete those segments at any time, so other writers
+    /// cannot count their records as archived.
     pub fn without_plugin_segments(self: Arc<Self>) -> Arc<Self> {
         if self.copies.iter().all(|copy| copy.origin != Origin::Plugin) {
             return self;

@@ -46,8 +46,8 @@ pub(super) async fn write_tombstone(
     let known = partition.view().await?.tombstone(key).copied();
     let keep_ms = keep_deleted.map_or(0, millis);
     let tombstone = known.unwrap_or(Tombstone { key: *key, at_ms: runtime::now_ms(), reason, keep_ms });
-    // No log start covers a segment that Kafka deletes. Until its data is removed, a backup of the tombstone keeps a
-    // rebuilt index from bringing it back.
+    // A segment that Kafka deletes is not covered by a log start, so an index that is rebuilt from the data would bring
+    // it back. A backup of the tombstone beside the data prevents that until the data is removed.
     let backup_key =
         (reason == DeleteReason::Kafka).then(|| Tree::Data.name(&partition.id, &IndexName::Gone(tombstone)));
     if known.is_none() {
@@ -82,7 +82,8 @@ pub(super) async fn remove_unused_copies(
                 archive.stores.get_checked(copy.store).await?.put(&name, Bytes::new()).await?;
             }
             (None, _) => remove_copy(archive, partition, copy).await?,
-            // If both copies are first uploads, the one in use may still fail its final check and be removed.
+            // A copy is kept if it and the copy in use are separate uploads of generation 1. The copy in use may then
+            // still fail its upload's final check and be removed.
             (Some(in_use), _) if *copy != in_use && (in_use.generation > 1 || copy.attempt == in_use.attempt) => {
                 remove_replaced(archive, partition, copy, &in_use).await?;
             }
@@ -92,8 +93,8 @@ pub(super) async fn remove_unused_copies(
     Ok(kept.is_some() && !copies.is_empty())
 }
 
-/// Returns true if the deleted segment's data must still be retained. The current `keep_deleted` setting applies, or if
-/// it is unset, the period that was recorded in the tombstone.
+/// Returns true if the deleted segment's data must still be retained. The current `keep_deleted` setting applies. If it
+/// is unset, the period that was recorded in the tombstone applies.
 pub(super) fn is_kept(tombstone: &Tombstone, keep_deleted: Option<Duration>) -> bool {
     let keep_ms = keep_deleted.map_or(tombstone.keep_ms, millis);
     keep_ms > 0 && runtime::now_ms().saturating_sub(tombstone.at_ms) < keep_ms

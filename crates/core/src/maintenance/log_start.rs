@@ -33,7 +33,8 @@ pub async fn trim(
         return advance_log_start(archive, partition, LogStart::DELETED).await;
     }
     partition.check_not_deleted(&view)?;
-    // A broker's leader epochs may be numbered independently of the epochs in its records.
+    // A broker's leader epochs may be numbered independently of the epochs in its records. The log start gets the
+    // highest of both, so that it applies to every archived segment.
     let epoch = view.copies().iter().map(|copy| copy.key.last_epoch).fold(leader_epoch, LeaderEpoch::max);
     drop(view);
     advance_log_start(archive, partition, LogStart { offset, epoch }).await
@@ -91,7 +92,7 @@ pub async fn delete_plugin_segments(
     drop(view);
     if !is_topic_deleted {
         // Tiering may be enabled again before this finishes. Kafka then resumes from the end of the remaining segments,
-        // so they must have no gap.
+        // so those must have no gap. The newest segments are therefore hidden first.
         let mut newest_first = Vec::from_iter(&keys);
         newest_first.sort_by_key(|key| Reverse(key.end));
         for key in newest_first {

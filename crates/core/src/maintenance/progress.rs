@@ -45,7 +45,8 @@ pub async fn tiering_progress(
     if let Some(leader_epoch) = leader_epoch {
         let view = partition.fence(partition.view_within(Duration::ZERO).await?, leader_epoch).await?;
         partition.record_broker_state(&BrokerState::from_history(history.clone()), None).await?;
-        // Uploads can finish in any order, and readers must not mistake a later segment for the start of the log.
+        // Record where the log starts before the first upload. Uploads can finish in any order, and readers must not
+        // mistake a later segment for the start of the log.
         let is_first = view.copies().is_empty() && view.version().start.is_none() && !view.is_deleted();
         if is_first && archive.setup.policy(&partition.id.topic).enabled {
             partition

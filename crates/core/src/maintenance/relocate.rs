@@ -13,9 +13,9 @@
 //! # Retries and crashes
 //!
 //! The new object names are derived from the old ones. A move that is repeated after a failure, a cancellation or a
-//! crash, or that runs twice at once, therefore writes the same objects and leaves no orphans. Until it is repeated,
-//! the objects of an interrupted move stay in the target store. A move back uses new names again, so a delayed delete
-//! from the first move cannot remove them.
+//! crash, or that runs twice at once, therefore writes the same objects and leaves no orphans. The objects of an
+//! interrupted move stay in the target store until the move is repeated. A move back to the original store does not
+//! reuse the original names, so a delayed delete from the first move cannot remove its objects.
 
 use std::{sync::Arc, time::Duration};
 

@@ -24,7 +24,8 @@ const PARALLEL_REQUESTS: usize = 32;
 pub struct RepairResult {
     /// The number of segments that were added to the index.
     pub added: usize,
-    /// If the index was lost: each `.log` or `.meta` that lacks its counterpart, and whose offsets no segment covers.
+    /// Each `.log` or `.meta` that lacks its counterpart, and whose offsets no segment covers. The list is empty unless
+    /// the index was lost.
     pub unpaired: Vec<DataObject>,
 }
 

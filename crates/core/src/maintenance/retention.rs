@@ -31,12 +31,14 @@ pub(super) async fn enforce(
     let plugin_start =
         view.live().find(|entry| entry.origin == Origin::Plugin).map_or(Offset::MAX, |entry| entry.key.start);
     let lineage = reader.lineage(partition, view.clone(), &Epochs::default()).await?;
-    // Hidden copies count too, because Kafka may delete the plugin's copies that replace them long before they expire.
+    // Retention also applies to the copies that are hidden because the plugin's copies replace them. Kafka may delete
+    // the plugin's copies long before the hidden ones expire.
     let replaced = view.live().filter(|entry| lineage.is_replaced(entry));
     let mut spans: Vec<Span> = replaced.map(|entry| Span { offsets: entry.key.offsets(), entry: *entry }).collect();
     spans.extend_from_slice(&lineage.spans);
     let offset = first_retained_offset(&spans, view.facts(), retention, runtime::now_ms()).min(plugin_start);
-    // Records of later epochs are newer than those that expired, whatever their offsets.
+    // The log start is limited to the epoch of the last expired record. Records of later epochs are newer than those
+    // that expired, whatever their offsets.
     let epoch = lineage.history.epoch_at(offset - 1).unwrap_or(LeaderEpoch::ZERO);
     advance_log_start(archive, partition, LogStart { offset, epoch }).await
 }

@@ -128,6 +128,8 @@ impl TopicRewriter<'_> {
         Ok(summary)
     }
 
+    /// Calls `rewrite` on each segment, and lists the topic again until no new copy appears or `MAX_PASSES` is reached.
+    /// `work_of` returns a segment's share of the reported progress.
     async fn rewrite_all(
         &self,
         concurrency: usize,

@@ -210,8 +210,8 @@ impl Verifier<'_> {
         Ok(())
     }
 
-    /// Finds unindexed copies that are damaged, which a repair cannot add. A crash never leaves a partial `.meta` or
-    /// `.log`, so these are real problems.
+    /// Finds unindexed copies that are damaged, which a repair cannot add. A crash never leaves a partly written
+    /// `.meta` or `.log`, so such copies are not just leftovers of an interrupted upload.
     async fn find_damaged_unindexed(&self, inventory: &Inventory) -> Result<Vec<Problem>> {
         let id = &inventory.partition;
         let view = inventory.combined_view();
@@ -313,6 +313,8 @@ impl Verifier<'_> {
     }
 }
 
+/// Returns the facts that a scan of the segment's records implies: timestamps that its `.meta` misses, and records that
+/// the log cleaner removed from one of the plugin's segments.
 fn facts_of(meta: &SegmentMeta, scan: &ScanResult) -> Vec<PartitionFact> {
     let Entry { key, origin, .. } = meta.entry;
     let max_timestamp = scan.max_timestamp.max(meta.entry.max_timestamp);

@@ -33,7 +33,8 @@ pub struct Policy {
     pub retention: RetentionLimits,
     /// How much of the archived data a broker is told to keep on its own disk.
     pub keep_local: RetentionLimits,
-    /// How long the data of a deleted segment is kept. If unset, each segment keeps the time from its deletion.
+    /// How long the data of a deleted segment is kept. If this is unset, each deleted segment is kept for the period
+    /// that was in effect when it was deleted.
     pub keep_deleted: Option<Duration>,
     /// The topic's rate limits on each sidecar.
     pub rates: TransferRates,
@@ -41,7 +42,7 @@ pub struct Policy {
     pub partition_rates: TransferRates,
     /// The limit on the stored bytes of all the topic's partitions together.
     pub quota: Option<u64>,
-    /// True if uploads pause while the topic is over its quota. Otherwise it only raises an alert.
+    /// True if uploads pause while the topic is over its quota. If false, exceeding the quota only raises an alert.
     pub pauses_over_quota: bool,
     /// The limits on mirroring the topic.
     pub mirror: MirrorLimits,
@@ -54,9 +55,9 @@ pub struct MirrorLimits {
     pub byte_rate: u64,
     /// The rate limit on each mirror in records per second. 0 means no limit.
     pub record_rate: u64,
-    /// The number of offsets above which a partition's backlog is skipped.
+    /// A partition's backlog is skipped once it has more than this many offsets.
     pub skip_after_offsets: Option<u64>,
-    /// The age of its oldest record above which a partition's backlog is skipped.
+    /// A partition's backlog is skipped once its oldest record is older than this.
     pub skip_after_time: Option<Duration>,
 }
 

@@ -22,6 +22,7 @@ pub(super) struct BatchReader {
     buffered: Bytes,
     /// The byte position just after `buffered`.
     position: u64,
+    /// The byte position at which the read is expected to end. It decides how many blocks a download requests.
     expected_end: u64,
 }
 

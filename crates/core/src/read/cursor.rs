@@ -47,7 +47,8 @@ pub struct BatchRange {
 }
 
 impl<'a> Cursor<'a> {
-    /// Creates a cursor at the start of the selection. With `committed`, it stops at the first undecided transaction.
+    /// Creates a cursor at the start of the selection. If `committed` is true, the cursor stops at the first
+    /// transaction whose outcome is not archived.
     pub fn new(reader: &'a Arc<Reader>, selection: &'a Selection, committed: bool) -> Self {
         let gaps = selection.gaps().collect();
         let offset = selection.offsets.start;

@@ -39,7 +39,8 @@ pub struct FetchResult {
     pub aborted: Vec<AbortedTransaction>,
     /// True if the fetch stopped because the transaction at `next_offset` has no known outcome.
     pub undecided: bool,
-    /// True if that outcome lies in or beyond a gap, so that waiting for new segments would never reveal it.
+    /// True if the fetch is `undecided` and the transaction's marker lies in or beyond a gap, so that waiting for new
+    /// segments would never reveal the outcome.
     pub is_outcome_behind_gap: bool,
     /// The range of offsets that the archive has for the partition.
     pub archived: Range<Offset>,

@@ -68,7 +68,8 @@ impl<'a> OutcomeFinder<'a> {
         if !span.is_truncated() {
             return Ok(Markers::WholeSegment(log));
         }
-        // Markers that an election replaced must be ignored, and the summary lacks the offset of each commit.
+        // Markers that an election replaced must be ignored. The summary in the `.meta` cannot show which those are,
+        // because it lacks the offset of each commit marker, so the batches are scanned.
         let mut cached = log.segment.transactions_before.lock().await;
         if let Some(TransactionsBefore { transactions, .. }) =
             cached.as_ref().filter(|cached| cached.end == span.offsets.end)

@@ -29,6 +29,7 @@ const MAX_REQUEST_BLOCKS: u32 = 32;
 ///
 /// A fetch starts slightly before the end of the previous one, and consumers at nearby positions count as one reader.
 const BLOCKS_TOLERATED_BEHIND: u32 = 16;
+/// How far ahead of a reader's position a read still counts as that reader's.
 const BLOCKS_TOLERATED_AHEAD: u32 = 2;
 
 /// If a reader is idle for this long, the cache file paths that it was given count as expired.
@@ -157,6 +158,7 @@ impl SequentialReader {
         (crosses && (to.start < from.end || position.block < BLOCKS_TOLERATED_AHEAD)).then_some(blocks_left.max(1))
     }
 
+    /// Returns the number of blocks that the reader has read beyond those of a single seek.
     fn sequential_blocks(&self) -> u32 {
         self.blocks_read.saturating_sub(SINGLE_SEEK_BLOCKS)
     }
@@ -182,6 +184,9 @@ impl SequentialReader {
     }
 
     /// Requests blocks until the window is full, no segment follows, or `load` returns false.
+    ///
+    /// The window is the number of blocks to keep loaded ahead of the reader. It is the square of the number of blocks
+    /// that were read sequentially, up to `max_blocks`.
     fn load_ahead(
         &mut self,
         max_blocks: u32,

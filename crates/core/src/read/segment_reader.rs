@@ -14,8 +14,8 @@ use crate::{
     metrics::Stage,
 };
 
-/// The longest range that is downloaded in one request. A longer range may not be read to its end, so it is left to
-/// read-ahead.
+/// The longest range that is downloaded in one request. A caller that asks for a longer range may not read all of it,
+/// so only the first block is requested, and read-ahead loads the rest.
 const EAGER_BYTES: u64 = 4 << 20;
 /// The most cache files that are returned at once. Returning several saves a sequential reader most of its calls.
 const MAX_FILES: u32 = 12;
@@ -79,7 +79,7 @@ async fn confirmed_entry(partition: &Arc<Partition>, key: &SegmentKey) -> Result
 ///
 /// Otherwise the read fails. A missing object that the index still lists is reported as `DataLoss`.
 async fn find_moved_copy(partition: &Arc<Partition>, entry: &Entry, error: Error) -> Result<Entry> {
-    // The index is in the store that just failed, so listing it would not help.
+    // The index is in the default store. If that store has just failed, listing the index would not help.
     if error.is_transient() && entry.store == StoreId::DEFAULT {
         return Err(error);
     }

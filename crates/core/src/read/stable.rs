@@ -1,7 +1,8 @@
 //! Computes the last stable offset, at which a read of committed records has to stop.
 //!
 //! The set of open transactions is carried forward from segment to segment. The computation starts at a recent producer
-//! snapshot, at the checkpoint of an earlier call, or else at the first segment after the last gap.
+//! snapshot, at the result that an earlier call saved in memory (a checkpoint), or else at the first segment after the
+//! last gap.
 
 use std::{collections::BTreeMap, num::NonZeroUsize, sync::Arc};
 
@@ -28,7 +29,8 @@ const MAX_CACHED_PARTITIONS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
 /// The first readable offset of each open transaction, by producer id.
 type OpenTransactions = BTreeMap<i64, Offset>;
 
-/// The latest checkpoint of each partition. It also lets a call continue where one that timed out has stopped.
+/// The latest checkpoint of each partition. A checkpoint is saved after every segment, so if a call times out, the next
+/// call continues where it stopped.
 pub(super) struct StableCheckpoints(Mutex<LruCache<PartitionId, Checkpoint>>);
 
 impl Default for StableCheckpoints {
@@ -60,8 +62,8 @@ impl Checkpoint {
 }
 
 impl Reader {
-    /// Returns the first offset after the last gap whose transaction has no archived outcome, or else the archive's
-    /// end.
+    /// Returns the first offset of the oldest transaction that has no archived outcome, or the archive's end if there
+    /// is no such transaction. Only the offsets after the last gap are considered.
     pub async fn last_stable_offset(self: &Arc<Self>, partition: &Arc<Partition>, lineage: &Lineage) -> Result<Offset> {
         let Some(archived) = lineage.offsets() else { return Ok(Offset::ZERO) };
         let start = lineage.gaps().last().map_or(archived.start, |gap| gap.end);
@@ -101,7 +103,8 @@ impl Reader {
             let Some(listed) = file.and_then(|file| snapshot::open_transactions(file)) else { continue };
             let mut open = OpenTransactions::new();
             for OpenTransaction { producer_id, first_offset: offset } in listed {
-                // The snapshot does not show whether or where such a transaction has a readable record.
+                // This transaction began outside the offsets that are considered. The snapshot does not show whether or
+                // where it has a readable record.
                 if !(start..spans[position].offsets.end).contains(&offset) {
                     return Ok(None);
                 }

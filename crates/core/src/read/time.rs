@@ -27,7 +27,8 @@ pub struct TimedOffset {
     pub is_encrypted: bool,
 }
 
-/// The newest timestamp of each scanned span whose index entry has none, so that no span is scanned twice.
+/// A cache for spans whose index entry has no timestamp. It holds the newest timestamp that a scan found in each, so
+/// that a search for a later time can skip the span.
 pub(super) struct ScannedTimes(Mutex<LruCache<SpanKey, i64>>);
 
 #[derive(PartialEq, Eq, Hash)]
@@ -104,7 +105,8 @@ impl Reader {
     }
 }
 
-/// Searches one span. With `from_start`, the seek points are not used to skip older records.
+/// Searches one span. If `from_start` is true, the search begins at the span's first offset, instead of skipping older
+/// records by the timestamps in the `.meta`.
 async fn search_span(log: SegmentReader, span: &Span, target_time: i64, from_start: bool) -> Result<SearchResult> {
     let is_untimed = span.entry.max_timestamp == NO_TIMESTAMP;
     let by_time = if from_start { 0 } else { log.meta().position_of_time(target_time) };
@@ -113,7 +115,8 @@ async fn search_span(log: SegmentReader, span: &Span, target_time: i64, from_sta
     let mut newest = NO_TIMESTAMP;
     while let Some(batch) = batches.next().await? {
         let header = batch.header;
-        // Magic 0 has no timestamps, and a later batch with one in its header would have given the segment one.
+        // Magic 0 has no timestamps. No later batch has a timestamp in its header either, because the segment's index
+        // entry would then have one.
         if is_untimed && header.magic == 0 {
             break;
         }

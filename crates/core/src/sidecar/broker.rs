@@ -18,7 +18,8 @@ use tokio::sync::Notify;
 
 use crate::{cluster::BrokerTopics, index::BrokerState, log_dir, log_dir::PartitionDir};
 
-/// The plugin reports every 10 seconds. A report is ignored once a complete read of the log dirs is this much newer.
+/// The plugin's report is ignored once a complete read of the log dirs is this much newer than the report. The plugin
+/// normally reports every 10 seconds.
 const REPORT_LIFETIME: Duration = Duration::from_secs(60);
 
 /// A sidecar's knowledge of its broker.
@@ -102,7 +103,8 @@ impl Broker {
         self.on_disk.lock().clone()
     }
 
-    /// Returns the snapshot of the log dirs, and then the plugin's report unless it is outdated.
+    /// Returns up to two snapshots: the latest read of the log dirs, followed by the plugin's report unless that report
+    /// is outdated.
     pub(super) fn snapshots(&self) -> Vec<Arc<BrokerSnapshot>> {
         let on_disk = self.log_dir_snapshot();
         let is_outdated = |report: &BrokerSnapshot| {

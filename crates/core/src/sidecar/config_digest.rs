@@ -1,8 +1,9 @@
 //! Computes the digests with which `status` finds a sidecar whose configuration differs from the others'.
 //!
-//! The digests cover the parsed settings, so comments, line numbers, paths and credentials may differ. Sidecars with
-//! the same version number compare them, so the text that is hashed may change only together with the version. It is
-//! spelled out here, because derived `Debug` output would change whenever a type or a field is renamed.
+//! The digests cover the parsed settings, so comments, line numbers, paths and credentials may differ between sidecars.
+//! `status` compares the digests of sidecars that have the same version number, so the hashed text may change only
+//! together with the version. This module spells that text out, because derived `Debug` output would change whenever a
+//! type or a field is renamed.
 
 use std::collections::BTreeMap;
 

@@ -24,7 +24,8 @@ pub struct FileSystem {
 
 /// The recent total size of the segments on each file system, keyed by its first log dir.
 ///
-/// Free space would be a worse measure of growth, because the disk cache shrinks when free space does.
+/// Growth is measured from segment sizes and not from free space. The disk cache shrinks when free space gets low,
+/// which would hide the growth.
 #[derive(Default)]
 pub struct DiskGrowth(BTreeMap<PathBuf, VecDeque<SizeSample>>);
 

@@ -1,8 +1,9 @@
 //! Records the log start offset and the leader epoch history of each of the broker's replicas in the archive.
 //!
 //! One case needs a separate, slower loop. An unclean election can remove a whole leader epoch from a partition that
-//! only `tier` archives. A replica that copied a compacted log can lack an epoch too, and only its batch headers tell
-//! the two cases apart. Reading those headers can take minutes, which must not delay the other facts.
+//! only `coldlog tier` archives. However, a replica can also lack an epoch because it copied a compacted log. Only the
+//! log's batch headers tell the two cases apart. Reading those headers can take minutes, and must not delay the
+//! recording of the other facts.
 
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
@@ -41,7 +42,7 @@ pub struct FactRecorder<'a> {
 }
 
 impl FactRecorder<'_> {
-    /// Runs both loops, and never returns.
+    /// Runs the main loop and the slower loop that scans batch headers. It never returns.
     pub async fn run(&self) {
         tokio::join!(self.record_updates(), self.record_lost_epochs());
     }
@@ -62,8 +63,8 @@ impl FactRecorder<'_> {
         }
     }
 
-    /// Records the facts of one snapshot. `checked_epochs` has the leader epoch at each partition's last check. A
-    /// partition with a newer epoch is listed again.
+    /// Records the facts of one snapshot. `checked_epochs` has the leader epoch that each partition had when it was
+    /// last checked. If the snapshot shows a newer epoch, the partition's index is listed again.
     async fn record_snapshot(
         &self,
         snapshot: &BrokerSnapshot,
@@ -93,7 +94,8 @@ impl FactRecorder<'_> {
         while let Some(outcome) = outcomes.next().await {
             match outcome {
                 Ok((id, epoch)) => drop(checked_epochs.insert(id.clone(), epoch)),
-                // The store is down for the other partitions too, and the next snapshot will be newer.
+                // A transient error means that the store is down for the other partitions too. Stop, and try again with
+                // the next snapshot, which will be newer.
                 Err(error) if error.is_transient() => return Err(error),
                 Err(error) => result = Err(error),
             }
@@ -101,7 +103,8 @@ impl FactRecorder<'_> {
         result
     }
 
-    /// Scans each log whose epoch history would replace archived records if the log had never been compacted.
+    /// Finds the logs whose epoch history would replace archived records, provided that the log was never compacted. It
+    /// scans the batch headers of each such log, and records the history if nothing was compacted.
     async fn record_lost_epochs(&self) {
         let mut failures = FailureLog::new(self.metrics, "cannot record the broker's leader epochs");
         let mut scanned_at: BTreeMap<PartitionId, Instant> = BTreeMap::new();

@@ -1,8 +1,8 @@
 //! Tracks a sidecar's part of each flush.
 //!
-//! When a sidecar first sees a flush, it notes the closed segments on its broker's disk. It then reports them in its
-//! heartbeat, and lifts their rate limits, until they are archived. The broker still starts each upload. Offsets whose
-//! state is unknown count as not archived.
+//! When a sidecar first sees a flush, it notes the closed segments on its broker's disk. Until those segments are
+//! archived, it reports them in its heartbeat and exempts them from rate limits. The flush uploads nothing itself: the
+//! broker still starts each upload. Offsets whose state is unknown count as not archived.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -18,7 +18,8 @@ use crate::{
     read::Reader,
 };
 
-/// A high watermark checkpoint that is written this long after a flush began covers all that was committed by then.
+/// If the broker checkpoints its high watermark at least this long after a flush began, the checkpoint covers every
+/// offset that was below the high watermark when the flush began.
 const CHECKPOINT_MARGIN_MS: i64 = 1000;
 
 /// Updates the progress of the flushes from a measurement of the lag.
@@ -85,8 +86,8 @@ impl FlushTracker<'_> {
 
 /// Returns the offsets of each replica's closed segments.
 ///
-/// The ranges include what was unarchived at the previous measurement, because the broker may have deleted it after the
-/// flush began.
+/// The ranges also include the offsets that were unarchived at the previous measurement. The broker may have deleted
+/// those offsets after the flush began, and the flush must still wait for them.
 fn closed_ranges<'a>(
     previous: &[PartitionReport],
     replicas: impl Iterator<Item = &'a LocalReplica>,
@@ -106,9 +107,11 @@ fn closed_ranges<'a>(
     ranges.into_values()
 }
 
-/// Removes the offsets that are archived, below a log start, or were uncommitted when the flush began at `since_ms`.
+/// Removes the offsets that the flush need not wait for: those that are archived, those below the log start, and those
+/// in segments that were not below the high watermark when the flush began at `since_ms`.
 ///
-/// The broker or the archive must have recorded that log start. Offsets that are merely gone from the disk remain.
+/// A log start counts only if the broker or the archive has recorded it. Offsets that have merely disappeared from the
+/// disk stay in the range.
 fn shrink_range(range: &mut UnflushedRange, replica: &LocalReplica, since_ms: i64) {
     if !range.is_end_final && replica.dir.high_watermark_ms >= since_ms + CHECKPOINT_MARGIN_MS {
         range.is_end_final = true;

@@ -15,9 +15,10 @@ use crate::{
     metrics::Stage,
 };
 
-/// A sidecar is silent after two missed heartbeats plus this margin, which covers slow steps and clock skew.
+/// A sidecar counts as `silent` once its heartbeat is older than two heartbeat periods plus this margin. The margin
+/// allows for slow steps and clock skew.
 const SILENCE_MARGIN: Duration = Duration::from_secs(60);
-/// How long a failed upload is reported. A broker retries sooner than this, unless it no longer leads the partition.
+/// How long a failed upload stays in the heartbeat. A broker that still leads the partition retries within this time.
 const FAILURE_REPORTED_FOR_MS: i64 = 5 * 60_000;
 
 impl SidecarMonitor {

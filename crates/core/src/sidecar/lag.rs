@@ -26,11 +26,12 @@ use crate::{
 /// The deadline for each step of a heartbeat that uses a store, so that lag is still measured while stores are down.
 pub const STEP_TIMEOUT: Duration = Duration::from_secs(10);
 const PARALLEL_LISTINGS: usize = 16;
-/// Only the plugin's uploads send change notifications. Other partitions that appear to lag are listed again in turn,
-/// this many for each heartbeat.
+/// The maximum number of lagging partitions that are listed again for each heartbeat. Only the plugin's uploads send
+/// change notifications, so any other partition may appear to lag merely because its listing is old.
 const MAX_RELISTINGS: usize = 8;
+/// Replaces `MAX_RELISTINGS` during a flush, when the plugin's partitions are listed again too.
 const MAX_RELISTINGS_DURING_FLUSH: usize = 64;
-/// The number of control intervals between two listings of one such partition.
+/// The minimum number of control intervals before a lagging partition is listed again, except during a flush.
 const RELIST_AFTER_INTERVALS: u32 = 12;
 
 /// Looks up how much of each local replica is archived.
@@ -71,7 +72,8 @@ pub struct UnarchivedSegment {
 }
 
 impl LagMeter<'_> {
-    /// Compares the scanned replicas with the index. With `flush_seen_at`, it needs listings that are newer than that.
+    /// Compares the scanned replicas with the index. If `flush_seen_at` is set, each partition is listed in full unless
+    /// it has been since that time.
     pub async fn measure(&self, scan: LogDirScan, flush_seen_at: Option<Instant>) -> LagMeasurement {
         let to_replica = |dir: PartitionDir| {
             let is_enabled = self.archive.setup.policy(&dir.id.topic).enabled;
@@ -104,6 +106,7 @@ impl LagMeter<'_> {
         measurement
     }
 
+    /// Sets `archived` for the replicas of these partitions, from each partition's latest listing.
     async fn update_archived(&self, measurement: &mut LagMeasurement, partitions: &[Arc<Partition>]) {
         let deadline = Instant::now() + STEP_TIMEOUT;
         for partition in partitions {
@@ -158,8 +161,8 @@ impl LagMeasurement {
     }
 }
 
-/// Returns a partition's lineage according to its latest listing, or `None` if it is unknown. A lineage that needs no
-/// `.meta` object from the store is returned even after the deadline.
+/// Returns a partition's lineage according to its latest listing, or `None` if it is unknown. The deadline only limits
+/// the reading of `.meta` objects from the store. A lineage that needs none is returned even after the deadline.
 pub async fn cached_lineage(
     reader: &Arc<Reader>,
     partition: &Arc<Partition>,
@@ -171,12 +174,13 @@ pub async fn cached_lineage(
 }
 
 impl LocalReplica {
-    /// Returns the first offset that the broker has and has not deleted.
+    /// Returns the replica's first offset: the base offset of its first segment, or its log start if that is higher.
     pub fn start_offset(&self) -> Offset {
         self.dir.segments.first().map(|first| first.base_offset).max(self.dir.log_start).unwrap_or(Offset::ZERO)
     }
 
-    /// Returns true if all offsets before `end` are committed, or if there is no checkpoint of the high watermark.
+    /// Returns true if all offsets before `end` are below the high watermark, or if the broker has no checkpoint of the
+    /// high watermark.
     pub fn is_committed(&self, end: Offset) -> bool {
         self.dir.high_watermark.is_none_or(|high_watermark| end <= high_watermark)
     }
@@ -187,7 +191,7 @@ impl LocalReplica {
         self.archived.as_ref().map_or(offset, |archived| archived.complete_until(offset))
     }
 
-    /// Returns the closed segments that are not known to be fully archived, whether or not they are committed.
+    /// Returns the closed segments that are not known to be fully archived, including those above the high watermark.
     pub fn unarchived_segments(&self) -> Vec<UnarchivedSegment> {
         let mut unarchived = Vec::new();
         let mut from = Offset::MIN;
@@ -203,6 +207,7 @@ impl LocalReplica {
         unarchived
     }
 
+    /// Summarizes the replica and its lag for the heartbeat.
     pub fn report(&self) -> PartitionReport {
         let unarchived = self.unarchived_segments();
         let now_ms = runtime::now_ms();
@@ -214,7 +219,8 @@ impl LocalReplica {
         }
         let active = self.dir.segments.last();
         let active_segment_start = active.map_or(Offset::ZERO, |active| active.base_offset);
-        // Part of the active segment may be archived, if another replica has rolled its log later.
+        // The start of the active segment may be archived already, because replicas roll their segments at different
+        // offsets.
         let tail_start = self.first_unarchived(active_segment_start);
         let has_tail = tail_start == active_segment_start || self.dir.high_watermark.is_none_or(|end| tail_start < end);
         let tail_bytes = active.filter(|_| has_tail).map_or(0, |active| active.size);

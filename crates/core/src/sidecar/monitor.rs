@@ -31,11 +31,12 @@ use crate::{
 
 /// The number of control intervals between two heartbeats. During a flush there is a heartbeat in every interval.
 pub(super) const INTERVALS_PER_HEARTBEAT: u32 = 3;
+/// The number of traffic samples that are kept. One is taken for each periodic heartbeat.
 const MAX_TRAFFIC_SAMPLES: usize = 240;
 
 /// Monitors a sidecar and its broker, and decides whether the sidecar may upload or delete.
 pub struct SidecarMonitor {
-    /// The sidecar's parts. The heartbeat reports on all of them.
+    /// The sidecar's archive, index, cache and other components, which the heartbeat reports on.
     pub node: Arc<Node>,
     /// The sidecar's knowledge of its broker.
     pub broker: Broker,
@@ -56,12 +57,13 @@ pub(super) struct Observations {
     pub disks: Vec<v1::Disk>,
     /// The error of each store's latest probe, or `None` if the probe succeeded.
     pub store_probes: BTreeMap<String, Option<v1::Failure>>,
-    /// The progress of each flush. It is `None` until the heartbeat of the previous run has been read.
+    /// The progress of each flush, by job id. It is `None` until the sidecar has read the heartbeat that it stored
+    /// before its restart.
     pub flushes: Option<BTreeMap<String, FlushProgress>>,
     /// The ids of the open flushes, as they were when a new one last appeared.
     seen_flush_ids: BTreeSet<String>,
     newest_flush_seen_at: Option<Instant>,
-    /// The replicas in the last heartbeat of the previous run.
+    /// The replicas in the last heartbeat that the sidecar stored before its restart.
     previous_run_replicas: Vec<PartitionReport>,
     /// The last time at which another process was found to use this sidecar's name.
     pub name_conflict_at: Option<Instant>,
@@ -107,7 +109,8 @@ impl SidecarMonitor {
         self.publish(true).await
     }
 
-    /// Checks that the sidecar may write to the archive. Call it before deleting or fencing a leader.
+    /// Checks that the sidecar may write to the archive. Call it before a delete, and before recording a leader epoch
+    /// that fences older leaders.
     ///
     /// `cluster` is the cluster id in the request, if it has one.
     pub async fn admit_writer(&self, cluster: Option<ClusterId>) -> Result<()> {
@@ -184,7 +187,8 @@ impl SidecarMonitor {
             return;
         }
         let node = &self.node;
-        // The flushes are read before the disk, because each must see the disk as it is after the flush began.
+        // The open flushes are read before the log dirs, so that every flush is compared with a scan that was made
+        // after the flush began.
         let open_flushes = node.control.cached_state().open_upload_flushes();
         let mut flushes = self.observed.lock().flushes.clone();
         let flush_seen_at = self.is_flushing().then(|| self.observed.lock().note_open_flushes(&open_flushes));
@@ -229,6 +233,7 @@ impl SidecarMonitor {
         !self.log_dirs.is_empty() && !open_flushes.keys().all(is_done)
     }
 
+    /// Reads the marker of each store, and records which stores failed.
     async fn probe_stores(&self) {
         let setup = self.node.archive.setup.current();
         let probe = |store: Arc<NamedStore>| async move {
@@ -255,8 +260,8 @@ impl SidecarMonitor {
 
     /// Reads the heartbeat that is stored under this sidecar's name, and detects another process that uses the name.
     ///
-    /// The first read also restores the previous run's progress. A restart then neither reopens a finished flush, nor
-    /// forgets a segment that left the disk unarchived.
+    /// The first read also restores the progress of the flushes from before a restart. A restart therefore does not
+    /// reopen a finished flush, and does not forget a segment that the broker deleted before it was archived.
     async fn read_stored_heartbeat(&self) -> Result<()> {
         let stored = Heartbeat::read(&self.node.archive, self.name()).await?.and_then(Result::ok).unwrap_or_default();
         let mut observed = self.observed.lock();
@@ -292,7 +297,7 @@ impl Observations {
         *self.newest_flush_seen_at.get_or_insert_with(Instant::now)
     }
 
-    /// Returns the replicas from the latest measurement, which may be from the previous run.
+    /// Returns the replicas from the latest measurement, which may have been made before the sidecar restarted.
     fn latest_replicas(&self) -> &[PartitionReport] {
         self.replicas.as_ref().map_or(&self.previous_run_replicas, |replicas| &replicas.reports)
     }

@@ -102,8 +102,8 @@ impl Quotas {
                     false
                 }
             };
-            // A sidecar records only a transition that it has seen itself. Otherwise two sidecars whose listings
-            // differ in age would keep reverting each other's entries.
+            // A sidecar appends a command only if its own result has changed since its last check. Otherwise two
+            // sidecars whose listings differ in age would keep reverting each other's commands.
             let history_differs =
                 |state: Arc<ControlState>| state.paused_by_quota.contains(topic.as_str()) != is_over_pausing_quota;
             if before.was_over_at_last_check != Some(is_over_pausing_quota)
@@ -122,7 +122,8 @@ impl Quotas {
 
     /// Adds up a topic's stored bytes, and starts or ends its pause.
     ///
-    /// A partition that cannot be listed counts with its last known size, so that it does not block the others.
+    /// A partition that cannot be listed counts with its last known size, so that one failure does not stop the quota
+    /// from being enforced.
     async fn measure(&self, index: &Index, topic: &Topic, max_age_intervals: u32) -> QuotaUsage {
         let settings = self.control.settings();
         let policy = self.archive.setup.policy(topic);

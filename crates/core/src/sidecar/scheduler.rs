@@ -32,7 +32,8 @@ pub fn spawn_background_tasks(monitor: &Arc<SidecarMonitor>) {
     spawn_essential("log start", monitor.clone().record_broker_facts());
 }
 
-/// Applies retention and finishes deletes in every maintenance interval. One pass a day is thorough.
+/// Applies retention and finishes deletes in every maintenance interval. One pass a day is thorough: it also looks for
+/// deleted data that other processes retained under `keep_deleted`.
 async fn run_retention(monitor: Arc<SidecarMonitor>) {
     let node = &monitor.node;
     let mut next_thorough_pass = Instant::now();
@@ -55,7 +56,7 @@ async fn run_sweeps(monitor: Arc<SidecarMonitor>) {
     let node = &monitor.node;
     let name = monitor.name();
     loop {
-        // The retention task makes the same check, and reports its failures.
+        // If the check fails, nothing is logged here. The retention task makes the same check and logs its failures.
         let Ok(()) = wait_for_next_pass(&monitor).await else { continue };
         let Ok(heartbeats) = Heartbeat::read_all(&node.archive).await else { continue };
         // A sidecar with read-only access has no heartbeat, and gets no partitions.
@@ -108,7 +109,8 @@ async fn wait_for_next_pass(monitor: &SidecarMonitor) -> Result<()> {
     // The jitter spreads out sidecars that started at the same time.
     let jitter = 0.5 + (runtime::random() % 1000) as f64 / 2000.0;
     sleep(monitor.node.config().maintenance_interval.mul_f64(jitter)).await;
-    // An override may be the only setting that retains a topic's data.
+    // The control commands are refreshed before any delete, because an override may be the only setting that retains a
+    // topic's data.
     monitor.node.control.refresh().await?;
     monitor.admit_writer(None).await
 }

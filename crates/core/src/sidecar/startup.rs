@@ -65,7 +65,8 @@ impl Startup<'_> {
             tracing::error!(%error, "this sidecar cannot upload or delete");
         }
         let check_store = async |store: &NamedStore| match store.store.read(layout::MARKER).await {
-            // The error is made transient, because one store's expired credential must not stop the other stores' topics.
+            // A transient error does not stop the sidecar from starting. An expired credential for one store must not
+            // stop the topics that use the other stores.
             Err(error) if error.kind != Kind::NotFound => {
                 Err(error.with_kind(Kind::Unavailable).context(format_args!("store `{}`", store.name)))
             }
@@ -76,7 +77,7 @@ impl Startup<'_> {
         tokio::try_join!(check_stores, archive.stores.check_distinct(&setup)).map(drop)
     }
 
-    /// Logs the outcome of a failed check, and repeats the check until it passes.
+    /// Repeats `check_archive` until it passes, and logs each failure. `outcome` is the result of the first check.
     pub async fn retry_until_usable(&self, mut outcome: Result<()>) {
         while let Err(error) = outcome {
             tracing::warn!(%error, "cannot use the archive; requests that need it will fail until this is fixed");

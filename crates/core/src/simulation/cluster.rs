@@ -29,6 +29,7 @@ use crate::{
 };
 
 pub const STORES: [&str; 2] = [DEFAULT_STORE, "vault"];
+/// The grace period of `gc` and of purges.
 pub const GRACE: Duration = Duration::from_secs(24 * 3600);
 /// The topic of a second cluster that is configured with this archive by mistake.
 pub const FOREIGN_TOPIC: &str = "foreign";
@@ -184,7 +185,8 @@ impl Cluster {
         outcome?.inspect_err(|error| self.check_error(error)).ok()
     }
 
-    /// Records a violation unless the error can occur with undamaged stores and correct callers, as in this simulation.
+    /// Records a violation unless the error is permitted. The simulation's stores are undamaged and its callers are
+    /// correct, so only errors that can occur under those conditions are permitted.
     pub fn check_error(&self, error: &Error) {
         let refusal = error.source_as::<WriteRefusal>();
         let is_permitted = match error.kind {

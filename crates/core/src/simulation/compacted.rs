@@ -103,7 +103,8 @@ impl<'a> CompactedTopic<'a> {
         let has_succeeded = self.cluster.checked(self.cluster.new_process().await.call(run).await);
         if has_succeeded == Some(true)
             && let Some(lineage) = self.cluster.lineage_for_reader(&self.cluster.compacted).await
-            // A run on the other replica may have made the version that readers follow now.
+            // The check is skipped if the log version has changed, because a run on the other replica may have created
+            // the new version.
             && lineage.version == version_before
         {
             let end = lineage.complete_until(Offset::ZERO).0;

@@ -164,8 +164,8 @@ impl EnvironmentState {
         IndexView::from_names(self.names_in(0, &Tree::Index.partition(partition)).map(|name| self.parsed[name].name))
     }
 
-    /// Checks that no acknowledged segment or log start is lost, that no deleted segment is back, and that every copy
-    /// in use has its objects.
+    /// Checks that no acknowledged segment or log start is lost, that no deleted segment is back, and that every
+    /// segment copy in use has its `.log` and `.meta` objects.
     fn check(&mut self, partition: &PartitionId) {
         let view = self.view(partition);
         let expected = &self.expected[partition];

@@ -27,7 +27,8 @@ use std::{ops::Range, panic::catch_unwind};
 
 use self::{cluster::Cluster, workload::Workload};
 
-/// A deliberate bug, which shows that the simulation detects it. Each one breaks a rule from outside the real code.
+/// A bug that a test plants to show that the simulation detects it. Each bug is injected through the simulated stores
+/// or brokers, so the real code is unchanged.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Bug {
     AcknowledgeBeforeTheIndexWrite,

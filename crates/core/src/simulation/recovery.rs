@@ -148,7 +148,7 @@ async fn read_everything(workload: &Workload<'_>, node: &Node) -> Result<()> {
     workload.compacted.read().await;
     let mut offset = (0..).map(Offset).find(|offset| !workload.is_erased(*offset)).unwrap();
     while offset < workload.local_start.get() {
-        // A committed fetch may stop at an open transaction.
+        // A read-committed fetch may make no progress at an open transaction, so always advance by at least one.
         offset = workload.fetch(node, offset).await?.max(offset + 1);
     }
     Ok(())

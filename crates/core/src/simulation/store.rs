@@ -60,7 +60,7 @@ impl SimulatedStore {
             5 => self.crashed.cancel(),
             _ => {}
         }
-        // Faults 6 to 8 delay the request, and the remaining faults lose its reply.
+        // Faults 6 to 8 delay the request, and faults 9 to 11 lose its reply. -1 means no fault.
         let reply = send(millis(if matches!(fault, 6..=8) { LATE_MS } else { 1..50 })).await.unwrap();
         sleep(millis(0..20)).await;
         if fault > 8 || self.crashed.is_cancelled() {

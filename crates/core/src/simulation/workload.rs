@@ -178,7 +178,8 @@ impl<'a> Workload<'a> {
         let committed = one_in(2);
         let query = FetchQuery { offset, max_bytes: one_of(&[1, 400, 1 << 20]), committed, history: &history };
         let fetched = node.reader.fetch(&node.index.partition(&self.cluster.api), &query).await;
-        // After an election, no broker has this reader's log any more. Without one, the log may still have grown.
+        // If there was an election during the fetch, no broker has `log` any more, so the result is not checked.
+        // Otherwise the result is compared with the current log, which may have grown.
         let current_log = self.log.borrow().clone();
         if current_log.epoch() != log.epoch() {
             return fetched.map(|fetched| fetched.next_offset);

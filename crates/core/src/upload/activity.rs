@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 use super::timer::UploadTimer;
 
 const MAX_UPLOADS: usize = 512;
+/// The most failing partitions that are tracked. Failures of further partitions are not recorded here.
 const MAX_FAILING: usize = 10_000;
 
 /// The running uploads and the failing partitions of one process.

@@ -1,8 +1,9 @@
 //! Keeps rate-limited uploads from occupying every upload slot, and with them all of the broker's copier threads.
 //!
 //! A rate-limited upload that cannot be admitted is deferred, and its broker retries later. Kafka's copier thread
-//! starts a partition's next segment immediately, so a busy partition could keep its slot forever. A partition is
-//! therefore deferred once if it has uploaded for a long time and others were deferred during that time.
+//! starts a partition's next segment immediately, so a busy partition could keep its slot forever. If a partition has
+//! uploaded continuously for a long time while other uploads were deferred, its next upload is therefore deferred too,
+//! which frees the slot.
 
 use std::{collections::BTreeMap, time::Duration};
 

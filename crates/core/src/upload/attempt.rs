@@ -39,7 +39,8 @@ pub struct StoredCopy {
     pub entry: Entry,
     /// The checksum of the broker's file.
     pub crc32c: u32,
-    /// The offset from which no record is missing, or `None` if the segment has a record at every offset.
+    /// The offset just after the last record that the log cleaner removed, or `None` if the segment has a record at
+    /// every offset.
     pub cleaned_until: Option<Offset>,
 }
 
@@ -67,7 +68,7 @@ fn detect_lost_upload(error: Error) -> Error {
 pub struct AttemptContext<'a> {
     pub control: &'a Control,
     pub timer: &'a UploadTimer,
-    /// Set to false as soon as the copy may be indexed.
+    /// True while the segment is certainly not in the index. The attempt sets it to false before it writes the `.meta`.
     pub not_indexed: &'a AtomicBool,
 }
 

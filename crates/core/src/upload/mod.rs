@@ -64,7 +64,7 @@ use crate::{
     rate_limit::RateLimits,
 };
 
-/// How often an upload is attempted if the store keeps losing it before it is finished.
+/// The maximum number of attempts at an upload, if the store keeps losing the unfinished upload.
 const MAX_ATTEMPTS: usize = 3;
 
 /// The concurrency limit and the deadline of uploads.
@@ -250,8 +250,8 @@ impl Uploader {
         Ok(UploadOutcome::Stored)
     }
 
-    /// Refuses to add plaintext to an encrypted partition when no policy is loaded. This protects archives that have
-    /// not yet recorded that they require a policy.
+    /// Refuses to add plaintext to an encrypted partition when no policy is loaded. Writer admission normally refuses
+    /// such a writer, but only once the archive has recorded that it requires topic rules.
     async fn check_has_policy(&self, id: &PartitionId, view: &IndexView) -> Result<()> {
         let setup = self.archive.setup.current();
         let has_no_policy = setup.keys.0.is_empty() && setup.policies.rules.is_empty();
@@ -285,7 +285,7 @@ impl Uploader {
         let identify = async {
             match target.known_id() {
                 Some(StoreId::DEFAULT) => Ok(StoreId::DEFAULT),
-                // No earlier step has checked a store other than the default one.
+                // Earlier steps have checked only the default store's marker.
                 _ => self.archive.stores.check_marker_of(target).await,
             }
         };
@@ -385,7 +385,8 @@ fn check_against_index(view: &IndexView, upload: &UploadRequest) -> Result<()> {
     if view.has_tombstone(&upload.key) {
         return Err(deleted_error(format!("segment {} was deleted, and its id cannot be used again", upload.key.id)));
     }
-    // The segment would be stored under epoch 0, and readers would treat it as replaced by a later election.
+    // A segment without epochs would be stored under epoch 0, and readers would treat it as replaced by a later
+    // election.
     let lacks_epochs = upload.origin == Origin::Api && upload.description.history.first().is_none();
     if lacks_epochs && view.live().any(|entry| entry.key.last_epoch > LeaderEpoch::ZERO) {
         bail!(Invalid, "epochs is empty, but the partition was archived with leader epochs; send the segment's epochs");

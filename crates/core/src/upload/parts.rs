@@ -1,4 +1,4 @@
-//! Reads a log, validates it, and turns it into the parts of its `.log` object.
+//! Reads a log, validates it, and turns it into the parts in which its `.log` object is uploaded.
 //!
 //! The last part is released only after the whole log has passed validation, so an invalid log never becomes an object.
 

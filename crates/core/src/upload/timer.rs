@@ -44,7 +44,8 @@ impl UploadTimer {
 
     /// Runs `work` until the timer's age reaches `limit`.
     ///
-    /// A second, fixed deadline includes the pauses, because an upload must end well within `gc`'s grace period.
+    /// A second deadline, `MAX_TIMEOUT`, also counts the time for which the timer is paused, because an upload must end
+    /// well within `gc`'s grace period.
     pub async fn with_deadline<T>(&self, limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
         let mut work = pin!(with_timeout(MAX_TIMEOUT, coldlog_store::wait_out_throttling(work)));
         while let Some(remaining) = limit.checked_sub(self.age()).filter(|remaining| !remaining.is_zero()) {

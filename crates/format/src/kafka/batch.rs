@@ -16,6 +16,7 @@ pub const PREFIX_BYTES: usize = 17;
 /// The value that Kafka uses for a missing timestamp.
 pub const NO_TIMESTAMP: i64 = -1;
 
+/// The position after a batch's length field. The length counts only the bytes from here on.
 const SIZE_FIELD_END: usize = 12;
 
 /// The parsed header of a batch.
@@ -25,7 +26,8 @@ pub struct Header {
     pub size: usize,
     /// The version of the record format: 0, 1 or 2.
     pub magic: u8,
-    /// The first offset. Before magic 2 it equals `last_offset`, since the first offset is inside the compressed value.
+    /// The first offset. For magic 0 and 1 this field equals `last_offset`, because the header has only the last
+    /// offset. The true first offset of a compressed message is inside its value.
     pub base_offset: Offset,
     /// The last offset, inclusive.
     pub last_offset: Offset,
@@ -42,7 +44,8 @@ pub struct Header {
 }
 
 impl Header {
-    /// Validates a batch's magic and size, and returns the length of its header, which never exceeds that size.
+    /// Validates a batch's magic and size, and returns the length of its header. A valid batch is at least as long as
+    /// its header.
     pub fn length(prefix: &[u8]) -> Result<usize> {
         let (header, min_size) = match field::<1>(prefix, 16)? {
             [0] => (18, 26),
@@ -127,8 +130,10 @@ impl Header {
             && (self.magic == 2 || self.magic == 1 && self.codec() != 0)
     }
 
-    /// Detects records that the log cleaner removed from this batch or just before it. If there are any, returns the
-    /// offset from which no record is missing.
+    /// Checks whether the log cleaner removed records from this batch, or between the previous batch and this one.
+    ///
+    /// Returns the offset after this batch if the batch itself lacks records, and the batch's first offset if records
+    /// are missing only before it. Returns `None` if no missing record is detected.
     ///
     /// `bytes` begins with the header, and `expected` is the offset after the previous batch.
     pub fn cleaned_until(&self, bytes: &[u8], expected: Offset) -> Result<Option<Offset>> {

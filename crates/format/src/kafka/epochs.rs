@@ -80,8 +80,8 @@ impl Epochs {
         Self(self.0.iter().copied().take_while(|entry| entry.start < end).collect())
     }
 
-    /// Returns the epochs of a segment, with the first of them moved to the segment's start. The result is empty if the
-    /// history begins after the segment.
+    /// Returns the epochs of the segment with these offsets. The first epoch's start is set to the segment's start. The
+    /// result is empty if the history begins after the segment.
     pub fn within(&self, offsets: Range<Offset>) -> Self {
         let mut inside = self.before(offsets.end).0;
         let superseded = inside.partition_point(|entry| entry.start <= offsets.start).saturating_sub(1);

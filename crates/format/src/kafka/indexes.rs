@@ -15,6 +15,7 @@ pub(crate) struct IndexBuilder {
     offset_index: Vec<u8>,
     time_index: Vec<u8>,
     last_position: u64,
+    /// The timestamp of the last entry in the time index.
     indexed_timestamp: i64,
     newest_timestamp: i64,
     /// The last offset of the batch that has `newest_timestamp`, relative to `base_offset`.
@@ -42,7 +43,8 @@ impl IndexBuilder {
 
     /// Adds the batch that begins at `position` in the log.
     pub fn add(&mut self, position: u64, batch: &Header) {
-        // No segment of Kafka's overflows these 32-bit fields, and a sparse index stays correct without such a batch.
+        // A segment that Kafka wrote never overflows these 32-bit fields. A batch that does overflow them is left out,
+        // which is safe because the indexes are sparse.
         let Ok(offset) = i32::try_from(batch.last_offset - self.base_offset) else { return };
         let Ok(short_position) = i32::try_from(position) else { return };
         if batch.max_timestamp > self.newest_timestamp {
@@ -62,6 +64,7 @@ impl IndexBuilder {
         BuiltIndexes { offset_index: self.offset_index, time_index: self.time_index }
     }
 
+    /// Adds a time index entry for the newest timestamp so far, unless the index already has it.
     fn index_newest(&mut self) {
         if self.newest_timestamp > self.indexed_timestamp {
             self.indexed_timestamp = self.newest_timestamp;
@@ -83,8 +86,8 @@ pub enum IndexLayout {
 }
 
 impl IndexLayout {
-    /// Returns the length in bytes of the entries for offsets before `end`. It excludes the zeros that pad the file of
-    /// an active segment.
+    /// Returns the length in bytes of the entries at the start of `index` whose offsets are below `end`. The length
+    /// excludes the zeros that pad the index file of an active segment.
     pub fn length_before(self, index: &[u8], base_offset: Offset, end: Offset) -> usize {
         let (entry_bytes, offset_field, base_offset) = match self {
             Self::Offset => (8, 0..4, base_offset),

@@ -87,7 +87,7 @@ impl fmt::Display for Uuid {
 pub struct ClusterId(String);
 
 impl ClusterId {
-    /// The limit keeps the id in hex short enough for an object name.
+    /// The maximum length in bytes. It keeps the id's hex form short enough for an object name.
     const MAX_LENGTH: usize = 100;
 
     /// Validates a cluster id, after trimming its whitespace.

@@ -24,8 +24,8 @@ pub struct Record {
     pub headers: Headers,
 }
 
-/// An iterator over a record's header keys and values. They stay encoded, since a list of them could take thirty times
-/// the batch's size.
+/// An iterator over a record's header keys and values. Each header is decoded only when the iterator reaches it,
+/// because a decoded list of all headers could take thirty times the batch's size.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Headers {
     count: i64,

@@ -5,6 +5,7 @@ use super::{
     batch::{crc32c, field},
 };
 
+/// The position of the first producer entry, after the version, the CRC and the number of entries.
 const ENTRIES_AT: usize = 10;
 const ENTRY_BYTES: usize = 46;
 
@@ -17,8 +18,7 @@ pub struct OpenTransaction {
     pub first_offset: Offset,
 }
 
-/// Returns the open transactions, or `None` unless the file is intact and of
-/// version 1.
+/// Returns the open transactions. Returns `None` if the file is damaged, or if its version is not 1.
 pub fn open_transactions(file: &[u8]) -> Option<Vec<OpenTransaction>> {
     let version = field(file, 0).ok()?;
     let crc = field(file, 2).ok()?;

@@ -1,7 +1,8 @@
 //! A pool of buffers for the blocks of a `.log` object.
 //!
-//! New buffers cost page faults. The allocator also keeps the memory that a thread frees for that thread, so without
-//! the pool, a cache that several threads fill would take more than twice its size.
+//! The pool has two purposes. It avoids the page faults of new buffers. It also limits memory use: the allocator keeps
+//! freed memory separately for each thread, so without the pool, a cache that several threads fill would take more than
+//! twice its size.
 
 use bytes::Bytes;
 use parking_lot::Mutex;

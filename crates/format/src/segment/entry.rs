@@ -12,8 +12,8 @@ use std::{
 use super::{BLOCK_BYTES, PartitionFact};
 use crate::kafka::{LeaderEpoch, Offset, Uuid};
 
-/// The id by which index entries refer to a store. It is kept in the store's marker, so a store's name or URL can
-/// change.
+/// The id by which index entries refer to a store. The id is kept in the store's marker object, so the entries stay
+/// valid if the store's name or URL changes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct StoreId(pub u32);
 
@@ -69,8 +69,8 @@ impl SegmentKey {
         self.start..self.end
     }
 
-    /// Returns the prefix of all the segment's index names. Newer segments sort later, so a listing can start after the
-    /// known ones.
+    /// Returns the prefix of all the segment's index names. The names of newer segments sort later, so a listing can
+    /// skip the segments that are already known.
     pub fn prefix(&self) -> String {
         format!("{}-{:020}-{}", Self::prefix_for_end(self.last_epoch, self.end), self.start, self.id.hex())
     }
@@ -86,7 +86,7 @@ impl SegmentKey {
     }
 }
 
-/// The index entry of one stored copy of a segment. Readers use the greatest entry among those with the same key.
+/// The index entry of one stored copy of a segment. If a segment has several entries, reads use the greatest by `Ord`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Entry {
     /// The segment that this is a copy of.
@@ -116,8 +116,9 @@ pub struct Entry {
 }
 
 impl Ord for Entry {
-    /// Ranks the earlier of two upload attempts higher, since it may already be acknowledged. The revision is compared
-    /// last, so rewriting a `.meta` never changes which `.log` is in use.
+    /// Compares by segment key and then by generation. Within a generation, the earlier of two upload attempts is the
+    /// greater, since that upload may already have been acknowledged. The revision is compared after the attempt, so
+    /// rewriting a `.meta` never changes which `.log` is in use.
     fn cmp(&self, other: &Self) -> Ordering {
         let rank = |e: &Self| (e.key, e.generation, Reverse(e.stored_at_ms), e.attempt, e.revision);
         let rest = |e: &Self| (e.store, e.first_epoch, e.size, e.stored_size, e.max_timestamp, e.origin, e.has_aborts);
@@ -140,14 +141,15 @@ pub struct Tombstone {
     pub at_ms: i64,
     /// The reason for the delete.
     pub reason: DeleteReason,
-    /// The `keep_deleted` setting at the time of the delete, so that a process with no policy also honours it.
+    /// The `keep_deleted` setting in milliseconds at the time of the delete. It is stored here so that a process with
+    /// no policy also keeps the data for that long.
     pub keep_ms: i64,
 }
 
 /// The reason why a segment was deleted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum DeleteReason {
-    /// Kafka deleted the segment through the plugin, which is given no reason.
+    /// Kafka deleted the segment through the plugin. Kafka does not tell the plugin why.
     Kafka,
     /// The segment fell below the log start.
     Trimmed,
@@ -187,13 +189,13 @@ pub enum IndexName {
     Live(Entry),
     /// A `.gone` name, which records that a segment is deleted.
     Gone(Tombstone),
-    /// The time in milliseconds when the partition was first written to. This name is written before any data, so data
-    /// without it means that the index was lost.
+    /// A `since-` name, which holds the time in milliseconds when the partition was first written to. This name is
+    /// written before any data. If a partition has data but no such name, its index was lost.
     Since(i64),
-    /// A log start offset. It applies to every leader epoch, unless a [`PartitionFact::Trim`] of the same offset limits
-    /// it.
+    /// A `start-` name, which holds a log start offset. It applies to the records of every leader epoch, unless a
+    /// [`PartitionFact::Trim`] with the same offset limits it to some epochs.
     Start(Offset),
-    /// A leader epoch. The highest one fences older leaders.
+    /// A `leader-` name, which holds a leader epoch. The highest one fences `Tiering` calls from older leaders.
     Leader(LeaderEpoch),
     /// A fact about the partition.
     Fact(PartitionFact),

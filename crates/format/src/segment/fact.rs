@@ -1,7 +1,8 @@
 //! Formats and parses the names of facts, which record information that the segments do not contain.
 //!
-//! A fact is an empty object whose name holds all its data. Facts only accumulate, so any process may write one at any
-//! time, and all readers derive the same state from the same names. A release ignores the facts that it does not know.
+//! A fact is an empty object whose name holds all its data. A fact is never modified, so any process may write one at
+//! any time, and every process derives the same state from the same names. A release ignores the facts that it does not
+//! know.
 
 use std::{fmt, ops::Range};
 
@@ -13,8 +14,8 @@ use crate::kafka::{ClusterId, LeaderEpoch, Offset, Uuid};
 /// A fact about one partition. It is stored in the partition's index directory, and also beside its data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum PartitionFact {
-    /// A trim or retention moved the log start. This fact limits the plain `start-` name of the same offset to some
-    /// epochs.
+    /// A trim or retention moved the log start. The move also writes an `IndexName::Start` with the same offset, which
+    /// by itself would apply to every leader epoch. This fact limits it to the epochs up to the given one.
     Trim(LogStart),
     /// Kafka's own log start. It hides the records that the plugin stored, and erases nothing.
     KafkaStart(LogStart),
@@ -27,9 +28,11 @@ pub enum PartitionFact {
         /// The epoch of the previous entry, if there is one.
         previous: Option<LeaderEpoch>,
     },
-    /// A segment that the plugin stored lacks records just below this offset, because its topic was once compacted.
+    /// The log cleaner removed the records just below this offset from a segment that the plugin stored. This happens
+    /// if the topic was once compacted.
     KafkaCleaned(Offset),
-    /// A segment's index entry and seek points miss the timestamps of some records.
+    /// A segment has records whose timestamps are not reflected in its index entry or its seek points. This fact gives
+    /// the true newest timestamp.
     RecordTimes {
         /// The segment's base offset.
         start: Offset,
@@ -51,7 +54,8 @@ pub enum PartitionFact {
     },
 }
 
-/// A log start that covers only the records of leader epochs up to `epoch`. A later leader may reuse the offsets.
+/// A log start that applies only to the records of leader epochs up to `epoch`. The limit exists because a later leader
+/// may write new records at offsets below the log start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LogStart {
     /// The first offset that is kept.
@@ -75,13 +79,14 @@ impl LogStart {
     }
 }
 
-/// A set of segment copies from `coldlog tier` that are read together. A compacted log that cannot continue the earlier
-/// copies starts a new version.
+/// A set of segment copies from `coldlog tier` that are read together. If compaction has changed a log so that its
+/// segments no longer continue the archived ones, `coldlog tier` uploads them as a new version.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LogVersion {
     /// The version's number, counted from 0.
     pub number: u32,
-    /// A digest of the source's batch headers. It tells apart two replicas' uploads that chose the same number.
+    /// A digest of the batch headers in the uploaded log. It tells two replicas' uploads apart if both chose the same
+    /// version number.
     pub source: u32,
 }
 
@@ -89,8 +94,8 @@ impl LogVersion {
     /// The version of every segment whose id does not encode a version.
     pub const FIRST: Self = Self { number: 0, source: 0 };
 
-    /// Returns the key of a segment in a version after the first. Its id is the version, followed by a checksum that
-    /// tells it from a random id.
+    /// Returns the key of a segment in any version except [`Self::FIRST`]. The segment id consists of the version and a
+    /// checksum. The checksum distinguishes such an id from a random one.
     pub fn key(self, offsets: Range<Offset>, last_epoch: LeaderEpoch) -> SegmentKey {
         let version = u64::from(self.number) << 32 | u64::from(self.source);
         let fields = [version as i64, offsets.start.0, offsets.end.0, last_epoch.0.into()].map(i64::to_be_bytes);
@@ -108,7 +113,8 @@ impl LogVersion {
 }
 
 impl PartitionFact {
-    /// Parses a name. It accepts more spellings than `Display` produces, so the caller must compare the two.
+    /// Parses a name. This accepts more spellings than `Display` produces, so the caller must check that the result
+    /// displays as `name`.
     pub(super) fn parse(name: &str) -> Option<Self> {
         let log_start = |offset, epoch| Some(LogStart { offset: number(offset)?, epoch: number(epoch)? });
         Some(match name.split('-').collect::<Vec<_>>()[..] {
@@ -162,7 +168,8 @@ impl fmt::Display for PartitionFact {
 /// A fact about the whole archive. It is stored under `control/facts/`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ArchiveFact {
-    /// A cluster claimed the archive. The earliest claim with the highest number is in force.
+    /// A Kafka cluster claimed ownership of the archive. The claim with the highest number is in force. If several
+    /// claims have that number, the earliest wins.
     Owner {
         /// The claim's number.
         number: u32,
@@ -178,9 +185,10 @@ pub enum ArchiveFact {
         /// The time of the permission, in milliseconds since the Unix epoch.
         at_ms: i64,
     },
-    /// A writer had topic rules that protect data, so a writer with no rules is misconfigured.
+    /// A process wrote to the archive with topic rules that protect data. A later process that writes with no rules is
+    /// therefore treated as misconfigured.
     PolicyRequired,
-    /// Segments were encrypted with a key.
+    /// The key with this name and fingerprint was used to encrypt segments.
     Key {
         /// The digest of the key's name.
         name_digest: u64,

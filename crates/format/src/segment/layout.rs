@@ -7,7 +7,8 @@ use crate::kafka::{Offset, PartitionId, Topic, Uuid};
 
 /// The key of the marker at the root of each store.
 pub const MARKER: &str = "archive";
-/// The prefix of an empty `<id>-<name>` object for each named store, which lets an error name a store that is missing.
+/// The prefix of the empty `<id>-<name>` objects, one for each named store. Index entries hold only a store's id, so an
+/// error about a missing store gets the name from here.
 pub const STORES: &str = "control/stores/";
 /// The prefix of the facts about the whole archive.
 pub const FACTS: &str = "control/facts/";
@@ -46,8 +47,8 @@ impl Tree {
         }
     }
 
-    /// Returns the prefix of all topics with this name. The name is wrapped in `_`, because `.snapshot` is reserved on
-    /// HDFS and `a.` is unsafe on Azure.
+    /// Returns the prefix of all topics with this name. The name is wrapped in `_`, because some valid topic names are
+    /// not safe as directory names: HDFS reserves `.snapshot`, and a final dot is unsafe on Azure.
     pub fn topic(self, topic: &Topic) -> String {
         format!("{}_{topic}_/", self.root())
     }

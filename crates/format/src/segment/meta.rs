@@ -53,6 +53,7 @@ pub struct SegmentMeta {
     pub crc32c: u32,
     /// An estimate of the memory that this value takes.
     pub memory_bytes: usize,
+    /// A sparse index of the log, which maps offsets and timestamps to the byte positions of batches.
     seek_points: Vec<proto::SeekPoint>,
     cipher: Option<Cipher>,
 }
@@ -157,9 +158,10 @@ impl SegmentMeta {
         self.last_position_where(|point| point.max_timestamp_before < timestamp)
     }
 
-    /// Returns true if a new scan of the log found record timestamps that a lookup by time would miss.
+    /// Returns true if `scan`, a new scan of this segment's log, found record timestamps that the index entry or the
+    /// seek points do not reflect. A lookup by time could miss those records.
     pub fn misses_times_of(&self, scan: &ScanResult) -> bool {
-        // A segment with no time at all is searched from its start.
+        // If the entry has no timestamp at all, a lookup searches the segment from its start, and so misses nothing.
         self.entry.max_timestamp >= 0
             && (scan.max_timestamp > self.entry.max_timestamp || scan.seek_points != self.seek_points)
     }

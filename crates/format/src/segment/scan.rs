@@ -16,6 +16,8 @@ use crate::kafka::{
     records,
 };
 
+/// The minimum distance between seek points. A seek point is the position of a batch at which a search by offset or by
+/// time can start.
 const SEEK_INTERVAL_BYTES: u64 = 256 << 10;
 /// The size limit of a transaction marker. A real one has 78 bytes.
 const MAX_MARKER_BYTES: usize = 4096;
@@ -28,7 +30,7 @@ pub struct ScanResult {
     pub end_offset: Offset,
     /// The newest record timestamp, or [`NO_TIMESTAMP`].
     pub max_timestamp: i64,
-    /// The offset from which no record is missing, or `None` if every offset has a record.
+    /// The offset after the last records that the log cleaner removed, or `None` if every offset has a record.
     pub cleaned_until: Option<Offset>,
     /// The outcomes of the transactions that end in the log.
     pub transactions: Transactions,
@@ -42,7 +44,8 @@ pub struct LogScanner {
     /// The offsets that later batches may have.
     remaining_offsets: Range<Offset>,
     batch_position: u64,
-    /// The start of a header that the last chunk ended in, or the start of a batch whose records have to be read.
+    /// The bytes that are kept between chunks. They are the current batch's header so far, and also its body so far if
+    /// `accept` has to read its records.
     buffered: Vec<u8>,
     partial: Option<PartialBatch>,
     /// The number of bytes of the current chunk that are in compressed batches.
@@ -162,10 +165,10 @@ impl LogScanner {
         Ok(())
     }
 
-    /// Records a batch whose CRC is verified. `batch` has to be complete only for a marker, or if the header has no
-    /// timestamp. Otherwise the header is enough.
+    /// Adds a batch whose CRC is verified to the scan's results. `batch` must hold the whole batch if it is a
+    /// transaction marker, or if its header has no timestamp. Otherwise `batch` needs to hold only the header.
     fn accept(&mut self, header: &Header, batch: &[u8]) -> Result<()> {
-        // The CRC does not cover a batch's offset, so its order is the only check on it.
+        // The CRC does not cover a batch's base offset, so only this check of the order can detect a corrupt offset.
         let Range { start, end } = self.remaining_offsets;
         if header.base_offset < start || header.last_offset >= end {
             let first = header.base_offset;

@@ -1,6 +1,7 @@
 //! Encodes and decodes a segment's `.meta` object, without decrypting its contents.
 //!
-//! The unencrypted fields are enough to verify and move a segment with no key, and to rewrap its data key.
+//! The unencrypted fields are enough to verify or move a segment without its encryption key. Rewrapping the segment's
+//! data key also needs only those fields.
 
 use std::ops::Range;
 
@@ -163,8 +164,8 @@ impl StoredMeta {
         self.wrapped_key.as_ref().map(|wrapped| wrapped.key_name.as_str())
     }
 
-    /// Returns the next revision, with its data key wrapped by the named key. Returns `None` if it already uses that
-    /// key, or is not encrypted.
+    /// Returns the next revision of this `.meta`, with the data key wrapped by the key called `name`. Returns `None` if
+    /// that key already wraps the data key, or if the segment is not encrypted.
     pub fn rekeyed(&self, keys: &Keyring, name: &str) -> Result<Option<Self>> {
         let Some(old) = &self.wrapped_key else { return Ok(None) };
         let new = keys.wrap(name, &keys.unwrap(old)?)?;

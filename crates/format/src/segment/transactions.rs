@@ -18,7 +18,8 @@ pub enum TransactionOutcome {
 
 /// The outcomes of the transactions that end in one segment.
 ///
-/// It lists the aborts and each producer's last marker. Commits are implied, since a segment can hold millions of them.
+/// The table lists the abort markers and each producer's last marker. A transaction that ends in the segment and is not
+/// listed as aborted was committed. Commits are not listed, since a segment can hold millions of them.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Transactions(pub(super) proto::Transactions);
 

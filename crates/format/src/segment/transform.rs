@@ -15,7 +15,8 @@ const TAG_BYTES: usize = 16;
 /// The level is low because the sidecar shares its cores with a broker, and higher levels gain little on records.
 const ZSTD_LEVEL: i32 = 1;
 
-/// A part of a segment. Each part is encrypted only once with a data key, so its identity can be the nonce.
+/// A unit of a segment that is encrypted separately. A data key encrypts each unit only once, so the unit's identity
+/// can serve as the nonce.
 #[derive(Clone, Copy)]
 pub(super) enum EncryptedPart {
     Block(u32),
@@ -117,12 +118,15 @@ impl BlockEncoder {
         size + self.encryption.as_ref().map_or(0, |_| size.div_ceil(BLOCK_BYTES) * TAG_BYTES as u64)
     }
 
-    /// Encodes the next block. `precompressed` is the number of its bytes in batches that their producer compressed. If
-    /// they are over three quarters of the block, it is not compressed again.
+    /// Compresses and encrypts the next block, as far as each is enabled.
+    ///
+    /// `precompressed` is the number of the block's bytes that are in batches that a producer already compressed. If
+    /// those bytes are over three quarters of the block, the block is not compressed again.
     pub fn encode_block(&mut self, mut block: Vec<u8>, precompressed: usize) -> Result<Vec<u8>> {
         if let Some(compressor) = self.compressor.as_mut().filter(|_| precompressed <= block.len() / 4 * 3) {
             let compressed = compressor.compress(&block)?;
-            // A reader recognizes a compressed block only by its being shorter than the original.
+            // No flag marks a compressed block. `decode_block` recognizes one by its being shorter than the original,
+            // so a result that is not shorter must be discarded.
             if compressed.len() < block.len() {
                 block = compressed;
             }

@@ -33,13 +33,17 @@ use crate::{
 const MAX_WAIT: Duration = Duration::from_secs(60);
 /// How often a waiting fetch checks for new records.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
-/// How long a fetch that has nothing to send yet waits for the store. It may hold memory that others need meanwhile.
+/// How long a fetch waits for its lookups, and again for its reads. The time is short because the reads hold memory
+/// that other fetches may need.
 const STORE_TIMEOUT: Duration = Duration::from_secs(2);
-/// How long the other partitions may take after the first has batches, even if the request's `max_wait_ms` has passed.
+/// Once one partition has batches, the fetch waits for the others until the request's `max_wait_ms` ends, but for at
+/// least this long. `STORE_TIMEOUT` still applies.
 const GRACE_PERIOD: Duration = Duration::from_millis(100);
+/// How long a fetch waits for the memory budget. After this time it goes on without reading any records.
 const MEMORY_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REPLY_BYTES: usize = 16 << 20;
-/// A client's metadata can be this much older than the connection that it fetches on.
+/// The assumed age of a client's metadata when it opens a connection. A topic change within this time before the
+/// connection still forces a metadata refresh.
 const METADATA_AGE_AT_CONNECT: Duration = Duration::from_secs(30);
 
 pub struct FetchHandler {
@@ -51,9 +55,10 @@ pub struct FetchHandler {
 
 /// The state that a connection keeps from one fetch to the next.
 pub struct FetchState {
-    /// The index of the readable partition that goes first. It rotates, so that none starves when replies are full.
+    /// The index, among the partitions that have records, of the one to read first. The index rotates, so that no
+    /// partition starves when replies are full.
     first_partition: usize,
-    /// The time of the latest topic change that the client is known to have refreshed its metadata for.
+    /// The client's metadata is assumed to include every topic change up to this time.
     metadata_current_at: Option<Instant>,
     history: PartitionHistory,
 }
@@ -69,7 +74,8 @@ impl FetchState {
 }
 
 impl FetchHandler {
-    /// Reads the requested partitions, and repeats until it has `min_bytes`, must reply at once, or runs out of time.
+    /// Reads the requested partitions, and polls them again until the reply has `min_bytes`, a partition needs an
+    /// immediate reply, or `max_wait_ms` has passed.
     pub async fn fetch(
         &self,
         state: &mut FetchState,
@@ -77,7 +83,7 @@ impl FetchHandler {
         request: FetchRequest,
         reply: Reply,
     ) -> Result<Reply> {
-        // The endpoint never creates a fetch session, so this one came from another server.
+        // The endpoint never creates a fetch session, so the client must have got this session from another server.
         if request.session_epoch > 0 {
             return reply.with(&FetchResponse::default().with_error_code(ResponseError::FetchSessionIdNotFound.code()));
         }
@@ -155,9 +161,11 @@ impl FetchHandler {
         Some(reservation)
     }
 
-    /// Makes the client refresh its metadata if a topic has changed. Otherwise it would do so only every five minutes.
+    /// Makes the client refresh its metadata if a topic has changed. By itself, a client refreshes only every five
+    /// minutes.
     ///
-    /// This waits until the change is old enough for every node's Metadata response to include it.
+    /// A change is announced only once it is older than `METADATA_MAX_AGE`, so that every node's Metadata response
+    /// includes it.
     fn announce_topic_changes(&self, state: &mut FetchState, partitions: &mut [PartitionFetch]) {
         for same_topic in partitions.chunk_by_mut(|a, b| a.topic == b.topic) {
             let Some(topic) = same_topic.iter().find_map(PartitionFetch::resolved_topic) else { continue };

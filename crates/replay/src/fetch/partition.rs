@@ -33,11 +33,12 @@ pub struct PartitionFetch {
     number: i32,
     /// The offset that the consumer asked for.
     requested_offset: Offset,
-    /// The offset where the read begins. It is the log start if the consumer waited at 0 for a log that starts later.
+    /// The offset where the read begins. This is `requested_offset`, unless the consumer waited at offset 0 of an empty
+    /// partition whose log then started later. In that case it is the log start.
     read_offset: Offset,
     read_committed: bool,
     partition: Option<Arc<Partition>>,
-    /// The lineage to read from, or `None` if there is nothing to read.
+    /// The sequence of segments to read from, or `None` if there is nothing to read.
     lineage: Option<Arc<Lineage>>,
     empty_read: Option<EmptyRead>,
     forces_metadata_refresh: bool,
@@ -49,7 +50,8 @@ pub struct PartitionFetch {
 struct PartitionRecords {
     /// The partition's range of offsets, or `None` if it is not known yet.
     archived: Option<Range<Offset>>,
-    /// The offset at which a transaction with no archived outcome stops the consumer.
+    /// The offset at which a `read_committed` consumer must stop, because the archive has no marker yet for the
+    /// transaction there.
     undecided_at: Option<Offset>,
     batches: Vec<Bytes>,
     bytes: usize,
@@ -72,11 +74,13 @@ struct TopicPartition {
     number: i32,
 }
 
-/// The state of a partition at a connection's last fetch, which shows when a topic is recreated or gets its first data.
+/// The state of a partition at a connection's last fetch. Comparing it with the current state shows whether the topic
+/// was recreated or has got its first data.
 #[derive(Clone, Copy)]
 struct LastSeenPartition {
     topic_id: Uuid,
-    /// Whether the consumer saw an empty partition. It then waits at offset 0, wherever the log turns out to start.
+    /// Whether the consumer saw an empty partition. Such a consumer keeps fetching offset 0, even if the log later
+    /// starts at a higher offset.
     was_empty: bool,
 }
 
@@ -108,7 +112,7 @@ impl PartitionHistory {
             if let Some(empty_read) = &fetch.empty_read {
                 self.empty_reads.insert(partition.id.clone(), empty_read.clone());
             }
-            // A forced refresh replaces the result, so the client has not seen it.
+            // A forced metadata refresh replaces the result with an error, so the client has not seen this state.
             if let Some(seen) = fetch.seen.filter(|_| !fetch.forces_metadata_refresh) {
                 self.last_seen.insert(TopicPartition { topic: partition.id.topic.clone(), number: fetch.number }, seen);
             }
@@ -243,9 +247,10 @@ impl PartitionFetch {
         &self,
         FetchResult { batches, next_offset, aborted, undecided, archived, .. }: FetchResult,
     ) -> PartitionRecords {
-        // A consumer drops only the records before its position. If the first batch may begin before the log start, an
-        // empty batch first moves the consumer there. Before magic 2, a compressed batch's header hides its first
-        // offset.
+        // A consumer drops only the records before its own position, so it would see any records of the first batch
+        // that are below the log start. If that batch may begin before the log start, the reply therefore holds only an
+        // empty batch that moves the consumer to the log start. A compressed batch of magic 0 or 1 may always begin
+        // earlier, because its header does not give its first offset.
         let start = archived.start;
         let may_begin_earlier = |header: &Header| header.base_offset < start || header.magic < 2 && header.codec() != 0;
         if self.requested_offset < start && batches.first().is_some_and(|first| may_begin_earlier(&first.batch.header))
@@ -260,7 +265,8 @@ impl PartitionFetch {
             };
         }
         let mut batches: Vec<Bytes> = batches.into_iter().map(|item| item.batch.bytes).collect();
-        // Only a batch advances a consumer, so it needs an empty one to cross offsets that have no records.
+        // A consumer advances only when it receives a batch, so an empty batch moves it past offsets that have no
+        // records.
         if batches.is_empty() && next_offset > self.read_offset {
             batches.push(empty_batch(self.read_offset..next_offset).into());
         }
@@ -295,7 +301,8 @@ impl PartitionFetch {
         self.result.as_ref().map_or(0, |records| records.bytes)
     }
 
-    /// Returns true if the result should end a long poll. Other errors wait, because clients retry without a backoff.
+    /// Returns true if the result should end a long poll. The errors that are not listed here wait until the poll ends,
+    /// because clients would retry them with no backoff.
     pub fn needs_immediate_reply(&self) -> bool {
         use ResponseError::{
             InvalidTopicException, OffsetOutOfRange, TopicAuthorizationFailed, UnknownTopicOrPartition,
@@ -326,10 +333,12 @@ impl PartitionFetch {
     }
 }
 
-/// Handles a read that stopped at a transaction whose marker may be in a gap.
+/// Handles a read that stopped at a transaction whose marker may be in a gap, which is a range of offsets that the
+/// archive lacks.
 ///
-/// The transaction counts as part of the gap: the read fails, or skips the batch under `--skip-gaps`. It must not look
-/// like the end of the partition, because no later segment can decide it.
+/// The transaction is treated like the gap itself: the read fails, or skips the transaction's batch under
+/// `--skip-gaps`. The consumer must not wait here as if at the end of the partition, because no later segment will
+/// bring the marker.
 async fn handle_marker_in_gap(
     archive: &ArchiveReader,
     partition: &Arc<Partition>,

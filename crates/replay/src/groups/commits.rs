@@ -37,7 +37,7 @@ use crate::{
 const MAX_METADATA_BYTES: usize = 4096;
 
 impl Coordinator {
-    /// Stores the valid commits of a request, and responds once they are in the store.
+    /// Stores the valid offsets of an OffsetCommit request, and responds once they are in the store.
     pub async fn commit_offsets(
         &self,
         permissions: &Permissions,
@@ -115,7 +115,8 @@ impl Coordinator {
     pub async fn fetch_offsets(&self, permissions: &Permissions, request: OffsetFetchRequest) -> OffsetFetchResponse {
         let offsets = self.committed_offsets(permissions, &request.group_id).await;
         let wants_all = request.topics.is_none();
-        // Partitions are deduplicated, or a small request could repeat one large commit into a huge response.
+        // Partitions are deduplicated. Otherwise a small request could name a partition with large metadata many times,
+        // and cause a huge response.
         let mut requested = BTreeMap::<TopicName, BTreeSet<i32>>::new();
         for topic in request.topics.into_iter().flatten() {
             requested.entry(topic.name).or_default().extend(topic.partition_indexes);
@@ -131,7 +132,7 @@ impl Coordinator {
                 (Err(error), _) => Err(*error),
                 (_, Ok(info)) => Ok(Some(info.id.hex())),
                 (_, Err(ResponseError::LeaderNotAvailable)) => {
-                    // Clients retry only if the whole response has this error.
+                    // Clients retry only if this error is also in the response's top-level error code.
                     response_code = ResponseError::CoordinatorLoadInProgress.code();
                     Err(ResponseError::CoordinatorLoadInProgress)
                 }

@@ -28,7 +28,7 @@ const GROUP_KEY_TYPE: i8 = 0;
 
 /// Handles the requests of the consumer groups that this node coordinates.
 pub struct Coordinator {
-    /// The groups that have members, by name.
+    /// The groups that have members or pending members, by name.
     pub(super) active: Mutex<HashMap<String, Group>>,
     pub(super) offset_store: Arc<OffsetStore>,
     pub(super) archive: Arc<ArchiveReader>,

@@ -16,7 +16,7 @@ const INITIAL_REBALANCE_DELAY: Duration = Duration::from_millis(500);
 /// An estimate of a member's memory, apart from its names, metadata and assignment.
 const MEMBER_OVERHEAD_BYTES: usize = 1024;
 
-/// A reply that the group sends when the rebalance has got far enough.
+/// The reply to a JoinGroup or SyncGroup request. The group sends it when the rebalance reaches the next phase.
 pub type PendingReply<T> = oneshot::Receiver<KafkaResult<T>>;
 
 #[derive(Default)]
@@ -34,7 +34,8 @@ pub struct Group {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Phase {
-    /// The group waits for its members' JoinGroup requests.
+    /// The group waits for its members' JoinGroup requests. The next generation does not begin before `not_before`, and
+    /// members that have not rejoined by `deadline` are removed.
     Joining { not_before: Instant, deadline: Instant },
     /// The group waits for the leader's SyncGroup request.
     Syncing { deadline: Instant },
@@ -154,7 +155,8 @@ impl Group {
 
     /// Adds or updates a member, and starts a rebalance.
     ///
-    /// A static member that joins with a new member id has restarted. It replaces and fences its earlier member.
+    /// A static member that joins with a new member id has restarted. The new id replaces the old one, and requests
+    /// with the old id are fenced.
     pub fn join(&mut self, id: &str, profile: MemberProfile, now: Instant) -> KafkaResult<PendingReply<JoinResult>> {
         let instance_id = profile.instance_id.as_deref();
         let replaced = match self.pending_members.remove(id) {
@@ -215,8 +217,10 @@ impl Group {
         if matches!(self.phase, Phase::Joining { .. }) { Err(ResponseError::RebalanceInProgress) } else { Ok(()) }
     }
 
-    /// Checks that a member may commit. It may while the group is joining, since members commit before they give up
-    /// their partitions. A consumer that is not a member may commit only to an empty group.
+    /// Checks that a member may commit offsets.
+    ///
+    /// A commit is allowed in the `Joining` phase, since members commit before they give up their partitions. It is
+    /// refused in the `Syncing` phase. A consumer that is not a member may commit only to a group with no members.
     pub fn check_commit(&mut self, identity: MemberIdentity, now: Instant) -> KafkaResult<()> {
         if identity.generation < 0 && self.members.is_empty() {
             return Ok(());
@@ -258,7 +262,8 @@ impl Group {
         }
     }
 
-    /// Starts a rebalance if the generation began before a topic changed. Not every client does so for new partitions.
+    /// Starts a rebalance if the generation began before a topic changed. Not every client starts one by itself when a
+    /// topic gets new partitions.
     pub fn rebalance_if_older_than(&mut self, changed_at: Instant, now: Instant) {
         if self.generation_began < Some(changed_at) {
             self.rebalance(now);

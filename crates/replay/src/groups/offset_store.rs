@@ -25,11 +25,11 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
-/// When the cache has this many groups, it evicts all that are not in use.
+/// When the cache has this many groups, it evicts every group except those that are in use or whose last write failed.
 const MAX_CACHED_GROUPS: usize = 2_000;
 const MAX_OBJECT_BYTES: usize = 16 << 20;
-/// The limit on the object names that are remembered for a group. It is reached only if writes or deletes keep failing,
-/// and the objects to delete are then found by listing.
+/// The limit on the object names that are remembered for a group. The limit is reached only if writes or deletes keep
+/// failing. The names are then forgotten, and a listing finds the objects to delete.
 const MAX_TRACKED_NAMES: usize = 16;
 const CONCURRENT_READS: usize = 32;
 const VERSION: u32 = 1;
@@ -97,8 +97,8 @@ struct StoredOffsets {
     names: Vec<String>,
     /// Whether `names` is incomplete because it overflowed.
     needs_listing: bool,
-    /// Whether the last write failed. It may still have been stored, so the next write is needed even if nothing
-    /// changed.
+    /// Whether the last write failed. The failed write may still have been stored, so the next write must happen even
+    /// if the offsets in memory have not changed.
     is_write_uncertain: bool,
 }
 
@@ -223,7 +223,8 @@ impl OffsetStore {
         let Some(newest) = names.last() else { return Ok(stored.insert(StoredOffsets::default())) };
         let sequence = parse_name(newest).map_or(0, |name| name.sequence);
         let name = format!("{}{newest}", self.prefix);
-        // If the object is missing, another process has just replaced it, so the client should retry.
+        // `NotFound` becomes retryable, like every other error here. A missing object means that another process has
+        // just replaced it.
         let bytes = store.read(&name).await.map_err(|error| error.with_kind(Kind::Unavailable))?;
         match serde_json::from_slice(&bytes) {
             Ok(OffsetsObject { version: VERSION, group, offsets }) => Ok(stored.insert(StoredOffsets {
@@ -265,7 +266,7 @@ impl OffsetStore {
                 OffsetChange::Delete => offsets.clear(),
             }
         }
-        // An idle consumer commits the same offsets every few seconds.
+        // Skip a write that changes nothing, because an idle consumer commits the same offsets every few seconds.
         if offsets == *stored.offsets && !stored.is_write_uncertain {
             return Ok(());
         }
@@ -292,7 +293,10 @@ impl OffsetStore {
         Ok(())
     }
 
-    /// Deletes superseded objects, oldest first, so that a deleted group's old offsets never become the newest object.
+    /// Deletes the superseded objects, and also the newest one if the group has no offsets left.
+    ///
+    /// The oldest object goes first, and the first failure ends the loop. Otherwise an old object could become the
+    /// newest one, and bring back a deleted group's offsets.
     async fn delete_old_objects(&self, stored: &mut StoredOffsets) {
         if stored.needs_listing {
             let Ok(names) = self.list(Filter::StartingWith(&GroupKey::of(&stored.group).0.hex())).await else { return };

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::Coordinator;
 use crate::{permissions::Permissions, topic_cache::METADATA_MAX_AGE};
 
-/// The number of a member's subscribed topics that are polled for changes.
+/// The maximum number of a member's subscribed topics that are polled for changes.
 const MAX_POLLED_TOPICS: usize = 1000;
 
 impl Coordinator {
@@ -30,8 +30,8 @@ impl Coordinator {
         let names = subscription.as_deref().and_then(subscribed_topics).unwrap_or_default();
         let changed_at =
             names.into_iter().filter_map(|name| topics.poll_topic(&permissions.check_topic(name).ok()?)).max();
-        // A member with no partitions sends no fetch that could force a metadata refresh, but a disconnect forces one
-        // too.
+        // A fetch reply normally forces the metadata refresh, but a member with no partitions sends no fetches. Closing
+        // its connection also makes it refresh.
         let is_unseen = |changed: Instant| changed > connected_at && changed.elapsed() > METADATA_MAX_AGE;
         if is_empty_assignment(&assignment) && changed_at.max(topics.poll_names()).is_some_and(is_unseen) {
             bail!(Unavailable, "disconnecting an idle group member so that it discovers a new topic or partition");

@@ -22,7 +22,8 @@ const PUBLIC_CLOUD: &str = "core.windows.net";
 pub struct AzureLogin {
     account: Option<String>,
     endpoint: Option<String>,
-    /// The authentication options for `object_store`. If there are none, it uses the machine's managed identity.
+    /// The authentication options for the `object_store` crate. If the list is empty, that crate uses the machine's
+    /// managed identity.
     options: Vec<(Key, String)>,
 }
 

@@ -62,7 +62,8 @@ impl AzureStore {
         rest::url(&self.access.endpoint, format!("{container}/{prefix}{key}").split('/'), query)
     }
 
-    /// Signs and sends a request. The outer error means that there was no reply, and the inner one is an error reply.
+    /// Signs and sends a request. The outer `Result` fails if no reply arrived. The inner one fails if the reply has an
+    /// error status.
     async fn send(&self, request: Builder, body: Bytes) -> Result<Result<HttpResponse, FailedReply>> {
         let mut request = rest::with_body(request, body.into())?;
         let credential = self.access.credentials.get_credential().await.map_err(rest::token_error)?;
@@ -96,9 +97,11 @@ impl AzureStore {
 
     /// Uploads one block and returns its id.
     ///
-    /// Committing a blob discards the blocks of every other upload to it, so a block's id is made of its index and its
-    /// checksum. A concurrent upload of the same bytes then finds its blocks among the committed ones. An upload of
-    /// different bytes can fail, but cannot produce a mixture. Azure removes blocks that stay uncommitted for a week.
+    /// A block's id consists of its index and its checksum, because committing a blob discards the uncommitted blocks
+    /// of every other upload to that blob. A concurrent upload of the same bytes uses the same ids, so it finds its
+    /// blocks among the committed ones. A concurrent upload of different bytes can fail, but cannot produce a mixture.
+    ///
+    /// Azure removes blocks that stay uncommitted for a week.
     async fn put_block(&self, key: &str, index: usize, body: Bytes) -> Result<String> {
         let checksum = crc64(&body);
         let id = STANDARD.encode([&(index as u32).to_be_bytes()[..], &checksum].concat());

@@ -24,6 +24,7 @@ pub const PARTS_PREFIX: &str = "uploads/";
 const MAX_SOURCES: usize = 32;
 const PARALLEL_DELETES: usize = 16;
 
+/// Uploads each part as a temporary object, composes those objects into `key`, and then deletes them.
 pub async fn put(gcs: &GcsStore, key: &str, parts: Chunks<'_>) -> Result<()> {
     let mut temporary = TemporaryObjects { gcs: gcs.clone(), id: runtime::random(), count: AtomicUsize::new(0) };
     let mut components = send_in_parallel(parts, |index, part| temporary.put_part(index, part)).await?;
@@ -71,6 +72,8 @@ async fn compose(gcs: &GcsStore, key: String, components: &[Component]) -> Resul
 struct TemporaryObjects {
     gcs: GcsStore,
     id: u64,
+    /// The number of temporary keys that have been issued. It is reset to 0 after the final delete, so that `drop` does
+    /// nothing.
     count: AtomicUsize,
 }
 

@@ -43,7 +43,7 @@ pub struct GcsStore {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct ListingPage {
-    /// This field is required, because nothing else distinguishes an empty listing from unrelated JSON.
+    /// The value is unused, but the field must be present. Otherwise unrelated JSON would parse as an empty listing.
     #[serde(rename = "kind")]
     _kind: String,
     #[serde(default)]
@@ -154,8 +154,8 @@ impl GcsStore {
         self.retry_policy.retry(send).await.map(|()| digest)
     }
 
-    /// Confirms with a listing that a 404 meant a missing object. GCS also answers 404 for a missing bucket, and only
-    /// the wording differs.
+    /// Confirms with a listing that a 404 meant a missing object. GCS also answers 404 for a missing bucket, and the
+    /// two replies differ only in their message.
     async fn confirm_absent(&self, key: &str) -> Result<()> {
         let full = self.full_key(key);
         if self.list_page(&[("prefix", &full), ("maxResults", "1")]).await?.items.iter().any(|item| item.name == full) {
@@ -237,7 +237,8 @@ async fn gcs_error(reply: HttpResponse) -> Error {
     let retry_after = retry_after(|name| rest::header(&reply, name));
     let body = rest::read_body(reply).await.unwrap_or_default();
     let document: Value = serde_json::from_slice(&body).unwrap_or_default();
-    // The error of a download is plain text. An HTML page from a proxy is left out, because it may quote the request.
+    // A failed download has a plain-text body instead of JSON. A body that looks like HTML is left out, because a
+    // proxy's error page may quote the request.
     let plain = str::from_utf8(&body).ok().filter(|text| !text.contains('<')).and_then(|text| text.lines().next());
     let message = document["error"]["message"].as_str().or(plain).unwrap_or("no message");
     let is_checksum_mismatch = status == 400 && message.to_ascii_lowercase().contains("crc32c");

@@ -23,7 +23,8 @@ pub fn hdfs_error(error: HdfsError) -> Error {
             let kind = if *code == KDC_UNREACHABLE { Kind::Unavailable } else { Kind::Denied };
             (kind, format!("the Kerberos login failed: {message}"))
         }
-        // The library drops the reason that a NameNode gives for closing the connection.
+        // The library discards the reason that a NameNode gives for closing the connection. A missing Kerberos login is
+        // one possible reason, so the error suggests it.
         HdfsError::IOError(cause) if cause.to_string() == "RPC listener disconnected" => {
             let error = Error::new(Kind::Unavailable, DISCONNECTED);
             return error.with_source(StoreFailure::Kerberos);

@@ -1,5 +1,5 @@
-//! Reads two things from hdfs-native's log, because its API does not expose them: the locations of a file's blocks, and
-//! that the NameNode closed a connection because it is overloaded.
+//! Extracts two things from hdfs-native's log lines, because its API does not expose them. One is the locations of a
+//! file's blocks. The other is whether the NameNode closed a connection because it is overloaded.
 //!
 //! This depends on the wording of those log lines, so Cargo.toml pins the library and `tests::clusters` checks both.
 
@@ -27,10 +27,12 @@ const _: () = assert!(
 );
 
 tokio::task_local! {
+    /// The logged `getBlockLocations` reply, which the logger stores here while `block_locations` runs.
     static BLOCK_LOCATIONS: Cell<Option<String>>;
 }
 
 thread_local! {
+    /// The counter of the client whose runtime owns this thread.
     static BUSY_REPLIES: OnceCell<BusyReplies> = const { OnceCell::new() };
 }
 

@@ -55,7 +55,8 @@ impl HdfsStore {
         format!("{}{key}", self.settings.root)
     }
 
-    /// Calls `request` with a client, the root and the key's path, under the retry policy. It must be idempotent.
+    /// Calls `request` with a client, the root and the key's path, under the retry policy. The request must be
+    /// idempotent.
     async fn run_at<T: Send + 'static, F>(&self, key: &str, request: impl Fn(Client, String, String) -> F) -> Result<T>
     where
         F: Future<Output = Result<T>> + Send + 'static,
@@ -100,7 +101,8 @@ fn download(session: Arc<Session>, reader: &FileReader, range: Range<u64>) -> Ch
                     let remaining = remaining.saturating_sub(packet.len());
                     Ok(Some((packet, (receiver, remaining, keep_alive))))
                 }
-                // Only the NameNode knows whether the file was deleted, and the next attempt asks it.
+                // The error is made retryable, because only the NameNode knows whether the file was deleted. The next
+                // attempt opens the file again, and so asks the NameNode.
                 Some(Err(error)) => Err(hdfs_error(error).with_kind(Kind::Unavailable)),
                 None => bail!(Unavailable, "the download ended {remaining} bytes early"),
             }
@@ -112,7 +114,7 @@ fn download(session: Arc<Session>, reader: &FileReader, range: Range<u64>) -> Ch
 impl Store for HdfsStore {
     async fn create_root(&self) -> Result<()> {
         self.run_at("", |client, root, _| async move {
-            // Other users' archives may later share the parent directories, so everyone may read those.
+            // The parent directories are readable by everyone, because other users' archives may later share them.
             if let Some((parent, _)) = root.trim_end_matches('/').rsplit_once('/') {
                 client.mkdirs(&format!("{parent}/"), ANCESTOR_MODE, true).await.map_err(hdfs_error)?;
             }

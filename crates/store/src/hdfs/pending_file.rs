@@ -24,9 +24,10 @@ use super::{
 };
 use crate::{RetryPolicy, temporary};
 
+/// The size of the pieces in which a part is copied and passed to the library.
 const COPY_BYTES: usize = 1 << 20;
 const RECOVERY_POLL: Duration = Duration::from_millis(500);
-/// Each attempt waits for a file's replicas for `request_timeout` divided by this number.
+/// One attempt waits up to `request_timeout / REPLICA_WAIT_DIVISOR` for a file to have enough replicas.
 const REPLICA_WAIT_DIVISOR: u32 = 10;
 
 /// An object that is being written. Its temporary file is removed unless `publish` succeeds.
@@ -46,6 +47,7 @@ struct TemporaryFile {
     sessions: Arc<Sessions>,
     retry_policy: RetryPolicy,
     path: String,
+    /// Whether the temporary file may still exist, in which case `drop` removes it.
     may_exist: bool,
     /// The session whose pipeline to the DataNodes is open.
     writer_session: Option<Arc<Session>>,
@@ -96,8 +98,8 @@ impl PendingFile {
                     (Box::new(client.append(&path).await.map_err(hdfs_error)?), part.slice(length - start..))
                 }
             };
-            // The part is copied because the library holds its tail until more data arrives, while the next part may be
-            // waiting for this part's buffer.
+            // The library gets a copy of the part, because it keeps the last bytes until more data arrives. Without the
+            // copy, those bytes would hold this part's pooled buffer, which the next part may be waiting for.
             for piece in remaining.chunks(COPY_BYTES) {
                 writer.write_bytes(Bytes::copy_from_slice(piece)).await.map_err(hdfs_error)?;
             }
@@ -162,7 +164,7 @@ async fn recover(client: &Client, path: &str, expected: RangeInclusive<usize>) -
     }
 }
 
-/// Renames the file, or returns false if an existing target is kept. This is safe to retry.
+/// Renames the file and returns true. Returns false if `replace` is false and the target exists. This is safe to retry.
 async fn rename(client: Client, from: String, to: String, length: usize, replace: bool) -> Result<bool> {
     let Err(error) = client.rename(&from, &to, replace).await.map_err(hdfs_error) else { return Ok(true) };
     match error.kind {
@@ -176,8 +178,9 @@ async fn rename(client: Client, from: String, to: String, length: usize, replace
     }
 }
 
-/// Creates the directories below the root one level at a time, because HDFS would otherwise create a missing root too.
-/// They get the root's mode, because no umask applies here.
+/// Creates the directories below the root one level at a time. A recursive `mkdirs` would also create a missing root.
+///
+/// The new directories get the root's mode, because the client applies no umask.
 async fn create_directories(client: &Client, root: &str, directory: &str) -> Result<()> {
     let mode = u32::from(root_status(client, root).await?.permission) & 0o777;
     for (end, _) in directory.match_indices('/') {

@@ -1,6 +1,8 @@
-//! Checks that a closed file would survive the loss of one DataNode, where its replication allows that.
+//! Checks that a closed file would survive the loss of one DataNode. A file with a replication factor of 1 needs only
+//! one replica.
 //!
-//! HDFS closes a file once each block has `dfs.namenode.replication.min` replicas, which is 1 by default.
+//! A successful close does not prove this. HDFS closes a file once each block has `dfs.namenode.replication.min`
+//! replicas, which is 1 by default.
 
 use std::time::Duration;
 
@@ -11,6 +13,7 @@ use hdfs_native::Client;
 use super::{library_log, metadata::file_status};
 
 const REQUIRED_REPLICAS: u64 = 2;
+/// The cell size of Hadoop's built-in erasure coding policies.
 const BUILT_IN_CELL_BYTES: u64 = 1 << 20;
 const FIRST_DELAY: Duration = Duration::from_millis(2);
 const MAX_DELAY: Duration = Duration::from_millis(500);
@@ -47,7 +50,8 @@ async fn check_redundancy(client: &Client, path: &str) -> Result<()> {
     if let Some((_, policy)) = reply.split_once("ec_policy: Some(") {
         let (data_parts, cell_bytes) = parse_coding_policy(policy).ok_or_else(unreadable)?;
         for block in &blocks {
-            // A short block has fewer parts that hold data.
+            // A block needs as many erasure-coded parts as hold its data, plus one. A short block has fewer parts that
+            // hold data.
             let required = block.bytes.div_ceil(cell_bytes.max(1)).min(data_parts) + 1;
             if block.data_nodes < required {
                 return Err(too_few(block.data_nodes, required, "erasure-coded parts"));

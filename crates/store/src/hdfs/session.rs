@@ -139,9 +139,11 @@ impl Drop for Session {
     }
 }
 
-/// Retires the session if the request is cancelled after a long wait, whichever timeout cancelled it.
+/// A guard that retires the session if a request is cancelled after waiting for more than half of the request timeout.
+/// It does not matter whether that timeout or the caller's own deadline cancelled the request.
 struct PendingRequest<'a> {
     session: &'a Session,
+    /// When the request started, or `None` once it has completed.
     since: Option<Instant>,
 }
 
@@ -194,7 +196,8 @@ fn overrides(settings: &HdfsSettings, timeout: Duration) -> Vec<(String, String)
         set(&format!("dfs.client.failover.proxy.provider.{name}"), active_only);
         // Without this, every new client would start with the same unresponsive NameNode.
         set(&format!("dfs.client.failover.random.order.{name}"), "true");
-        // The search for the active NameNode must end before the timeout, which would hide the cause of the failure.
+        // The search for the active NameNode must end before the request timeout. Otherwise the error would report only
+        // a timeout, and not the cause.
         set("dfs.client.failover.max.attempts", "20");
         set("dfs.client.failover.sleep.max.millis", &timeout_divided_by(30));
     } else {

@@ -86,8 +86,8 @@ impl S3Store {
                 modified_ms: to_millis(head.last_modified),
             }),
             Err(error) if status_of(&error) == Some(404) => bail!(NotFound, "no such object"),
-            // A HEAD reply has no body that could say SlowDown. A HEAD only follows a request that the store answered,
-            // so the store is probably up and throttling.
+            // A HEAD reply has no body, so it cannot carry the `SlowDown` code. The 503 is treated as throttling
+            // anyway, because a HEAD is sent only right after another request to the store, which is probably still up.
             Err(error) if status_of(&error) == Some(503) => {
                 let error = s3_error(error);
                 let retry_after = error.retry_after();

@@ -67,7 +67,8 @@ impl MultipartUpload {
             match (s3.head(&self.key).await.map(|status| status.size), reply) {
                 (Ok(stored), _) if stored == size => Ok(()),
                 (Ok(stored), _) => bail!(Unavailable, "the object has {stored} bytes, not the {size} that were sent"),
-                // Only the completion's reply has a body, which distinguishes throttling from an outage.
+                // If both requests failed, prefer the completion's error. Unlike the HEAD reply, its reply has a body,
+                // which distinguishes throttling from an outage.
                 (Err(_), Err(error)) if error.is_transient() => Err(error),
                 (Err(error), _) if error.kind != Kind::NotFound => Err(error),
                 (Err(_), Err(error)) => Err(error),
@@ -104,8 +105,10 @@ pub async fn abort(s3: &S3Store, key: &str, id: &str) -> Result<()> {
     }
 }
 
-/// Lists the archive's unfinished uploads. MinIO treats the prefix as a whole key, so if nothing is found under the
-/// prefix, this lists the whole bucket's uploads and filters them.
+/// Lists the archive's unfinished uploads.
+///
+/// MinIO matches the `prefix` parameter against whole keys, so it finds nothing under a prefix. If the first listing is
+/// empty, this function therefore lists the whole bucket's uploads and filters them.
 pub async fn list(s3: &S3Store) -> Result<Vec<UnfinishedUpload>> {
     let under_prefix = list_under(s3, &s3.prefix).await?;
     if !under_prefix.is_empty() || s3.prefix.is_empty() {
@@ -115,6 +118,7 @@ pub async fn list(s3: &S3Store) -> Result<Vec<UnfinishedUpload>> {
     list_under(s3, "").await.or_else(|error| if error.kind == Kind::Refused { Ok(Vec::new()) } else { Err(error) })
 }
 
+/// Lists the uploads under `prefix`, and keeps those whose keys are in this archive's `data/` or `control/` prefix.
 async fn list_under(s3: &S3Store, prefix: &str) -> Result<Vec<UnfinishedUpload>> {
     let mut request = s3.client.list_multipart_uploads().bucket(&*s3.bucket).prefix(prefix);
     let mut uploads = Vec::new();

@@ -9,7 +9,7 @@ pub struct S3Settings {
     pub path_style: Option<bool>,
     /// Whether uploads carry a CRC-32C. If they do not, the request's signature covers the body.
     pub checksums: bool,
-    /// The storage class of objects of 128 KiB or more, spelled as in S3's API.
+    /// The storage class of objects of 128 KiB or more, spelled as in S3's API. Smaller objects get the default class.
     pub storage_class: Option<&'static str>,
     /// The server-side encryption to request for every object.
     pub encryption: Option<ServerSideEncryption>,

@@ -20,7 +20,8 @@ const PARALLEL_TOPICS: usize = 4;
 const PARALLEL_LISTINGS: usize = 16;
 const LISTING_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// The summaries of all archived partitions. At each level, `None` means that the listing failed.
+/// The summaries of all archived partitions, by topic name. The outer `None` means that the topic names could not be
+/// listed, and a topic's `None` means that this topic could not be listed.
 #[derive(Default)]
 pub struct ArchiveSummary {
     topics: Option<BTreeMap<String, Option<TopicSummary>>>,
@@ -35,7 +36,8 @@ pub struct PartitionSummary {
     pub since_ms: Option<i64>,
     pub offsets: Option<v1::OffsetRange>,
     pub gaps: Vec<v1::OffsetRange>,
-    /// The last time at which the plugin stored one of the segments that readers see.
+    /// The time of the newest upload among the plugin's live segments. It is `None` if there are none, or if the topic
+    /// was deleted.
     pub last_plugin_upload_ms: Option<i64>,
     totals_by_store_id: BTreeMap<u32, StoredTotal>,
 }
@@ -48,7 +50,8 @@ pub struct StoredTotal {
 }
 
 impl ArchiveSummary {
-    /// Lists the whole archive. Each failure is added to `problems`, and leaves its part unknown.
+    /// Lists the whole archive. If a topic or partition cannot be listed, its summary is unknown and the error is added
+    /// to `problems`.
     pub async fn list(archive: &Arc<Archive>, reader: &Arc<Reader>, problems: &mut Vec<String>) -> Self {
         let mut summary = Self::default();
         let list_all = async {
@@ -103,7 +106,7 @@ impl ArchiveSummary {
         self.topic(&name.topic)?.get(name).map_or(Some(&EMPTY), Option::as_ref)
     }
 
-    /// Returns the total of all topics in the selected stores, or `None` if any part is unknown.
+    /// Returns the total of all topics in the selected stores, or `None` if any topic or partition is unknown.
     pub fn total(&self, includes_store: impl Fn(u32) -> bool) -> Option<StoredTotal> {
         let topics: Vec<&TopicSummary> = self.topics.as_ref()?.values().map(Option::as_ref).collect::<Option<_>>()?;
         stored_total(topics.into_iter().flat_map(BTreeMap::values).map(Option::as_ref), includes_store)
@@ -135,7 +138,7 @@ async fn list_topic(
     reader: &Arc<Reader>,
     topic: &Topic,
 ) -> Result<Vec<(PartitionName, Result<PartitionSummary>)>> {
-    // A temporary index has no cached listings, and keeps none in memory afterwards.
+    // A new `Index` has no cached listings, so the result is current. Dropping it afterwards frees the listings.
     let partitions = Index::new(archive.clone()).current_partitions_named(topic).await?;
     let list = |partition: Arc<Partition>| async move {
         ((&partition.id).into(), summarize(reader, &partition).await.context(&partition.id))

@@ -31,7 +31,7 @@ pub(super) struct ClusterSnapshot<'a> {
     pub archive: &'a Archive,
     pub now_ms: i64,
     pub heartbeats: Vec<Heartbeat>,
-    /// True if the heartbeat of some sidecar may be missing.
+    /// True if the heartbeats could not be listed, or if one of them could not be read.
     pub lacks_heartbeats: bool,
     /// The control state, or `None` if it could not be refreshed.
     pub control_state: Option<Arc<ControlState>>,
@@ -46,7 +46,8 @@ impl StatusCollector<'_> {
     pub async fn collect(&self, own_heartbeat: Option<Heartbeat>) -> v1::Cluster {
         let mut problems = Vec::new();
         let mut add_problem = |what: &str, error: Error| problems.push(format!("{what}: {error}"));
-        // The heartbeats are read before the control commands, so that none can mention a command that is not seen here.
+        // The heartbeats are read before the control commands. In the other order, a heartbeat could mention a command
+        // that is newer than the commands that were read.
         let stored = with_timeout(READ_TIMEOUT, Heartbeat::read_all(self.archive)).await;
         let is_store_up = stored.is_ok();
         let stored = stored.map_err(|error| add_problem("cannot read the heartbeats", error)).unwrap_or_default();
@@ -120,7 +121,8 @@ impl ClusterSnapshot<'_> {
 
     /// Returns a problem for each topic that Kafka tiered and that no broker has.
     ///
-    /// Topics from before a takeover are left out, because they are in the archive on purpose.
+    /// If another cluster has taken the archive over, topics with no upload since then are left out. They belong to the
+    /// former cluster, and are kept on purpose.
     fn topics_on_no_broker(&self) -> Vec<String> {
         let Some(facts) = self.facts.as_deref().filter(|_| !self.lacks_heartbeats) else { return Vec::new() };
         let holders = TopicHolders::from_heartbeats(&self.heartbeats, facts);

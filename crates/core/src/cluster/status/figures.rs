@@ -1,4 +1,5 @@
-//! Combines the figures of several sidecars or partitions.
+//! Combines the figures (archived bytes, lag, last upload, last error and cache hit rate) of several sidecars or
+//! partitions.
 
 use coldlog_api::v1;
 

@@ -15,7 +15,8 @@ pub fn add_to_status(reports: BTreeMap<String, MirrorReport>, control_state: &Co
     cluster.mirror_pauses = pauses.active(now_ms).map(|pause| pause.to_proto(applied_pauses())).collect();
     for (name, mut report) in reports {
         let is_live = report.is_live(now_ms);
-        // If a report predates the current pause, its `paused` refers to an earlier pause that may have been lifted.
+        // A report may have been written before the current pause began. Its state `paused` then refers to an earlier
+        // pause, which may have ended, so the table is shown as `behind`.
         let has_unapplied_pause =
             |topic: &String| pauses.for_topic(topic, now_ms).is_some_and(|pause| !report.pauses.contains(&pause.id));
         for table in &mut report.status.tables {

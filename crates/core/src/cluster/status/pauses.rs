@@ -19,6 +19,7 @@ impl ClusterSnapshot<'_> {
         by_operators.chain(self.quota_pauses()).collect()
     }
 
+    /// Returns one pause for each topic that its quota has paused on at least one live sidecar.
     fn quota_pauses(&self) -> Vec<v1::Pause> {
         let mut pauses = BTreeMap::new();
         for heartbeat in self.live_heartbeats() {

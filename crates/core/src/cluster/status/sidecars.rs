@@ -76,10 +76,12 @@ impl ClusterSnapshot<'_> {
         problems
     }
 
-    /// Returns the parts of the configuration in which a sidecar differs from the majority of the live sidecars. If a
-    /// part has no majority, every sidecar differs in it.
+    /// Returns the parts of the configuration in which a sidecar differs from the majority of the live sidecars. If no
+    /// digest of a part has a majority, every sidecar differs in that part. The result includes `history` if the
+    /// sidecar still acts on a control command that was deleted from the store.
     fn config_differences(&self, heartbeat: &Heartbeat) -> Vec<String> {
-        // Another release may compute different digests from the same file.
+        // Only sidecars of the same version are compared, because another release may compute different digests from
+        // the same file.
         let is_comparable = |other: &Heartbeat, part: &str| {
             part == "version" || other.config_digests.get("version") == heartbeat.config_digests.get("version")
         };

@@ -118,8 +118,8 @@ impl ClusterSnapshot<'_> {
         is_enabled: bool,
     ) -> v1::PartitionStatus {
         let summary = self.archived.partition(name);
-        // A sidecar measures lag against its last listing of the index. Its figure is ignored if this newer listing
-        // lacks offsets that the sidecar took to be archived.
+        // A sidecar measures lag against its own last listing of the index, and `summary` comes from a newer listing.
+        // The sidecar's lag is ignored if `summary` lacks offsets that the sidecar counted as archived.
         let agrees_with_listing = |replica: &&&PartitionReport| {
             let has_nothing_archived = replica.unarchived_from <= replica.start_offset;
             has_nothing_archived
@@ -135,7 +135,8 @@ impl ClusterSnapshot<'_> {
         let local = start.zip(end).map(|(start, end)| v1::OffsetRange { start: start.0, end: end.0 });
         let archived = summary.and_then(|summary| summary.offsets);
         let mut gaps = summary.map(|summary| summary.gaps.clone()).unwrap_or_default();
-        // The brokers have deleted offsets that were never archived.
+        // If the brokers' logs start after the archive ends, the offsets in between were deleted without being
+        // archived.
         if let Some((archived, local)) =
             archived.zip(local).filter(|(archived, local)| is_enabled && archived.end < local.start)
         {

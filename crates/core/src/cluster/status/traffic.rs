@@ -7,13 +7,15 @@ use crate::{
     config::Prices,
 };
 
+/// The maximum number of points in the throughput series.
 const MAX_STEPS: usize = 60;
 const MONTH_MS: f64 = 30.0 * 24.0 * 3600.0 * 1000.0;
 
 /// Returns the combined throughput of the sidecars, in equal steps of time.
 pub fn throughput(heartbeats: &[&Heartbeat]) -> Vec<v1::Throughput> {
     let sampled = || heartbeats.iter().map(|heartbeat| &heartbeat.samples[..]).filter(|samples| samples.len() > 1);
-    // The series ends where every sidecar has reported, because later steps would be too low.
+    // The series ends at the last time for which every sidecar has a sample. Later steps would lack the traffic of some
+    // sidecars.
     let start = sampled().filter_map(|samples| samples.first()).map(|first| first.at_ms).min();
     let end = sampled().filter_map(|samples| samples.last()).map(|last| last.at_ms).min();
     let Some((start, end)) = start.zip(end).filter(|(start, end)| start < end) else { return Vec::new() };

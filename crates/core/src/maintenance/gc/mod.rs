@@ -1,7 +1,8 @@
 //! Garbage collection: finds and deletes the objects that the archive no longer needs.
 //!
 //! An object is garbage only if the index shows that it was deleted or replaced, or if it can never become part of a
-//! segment. That an object is missing from the index, or a topic from the brokers, never proves a deletion.
+//! segment. An object that is missing from the index does not count as deleted, and neither does a topic that no broker
+//! has.
 //!
 //! Nothing younger than the grace period is deleted. Objects that a running operation could still rely on are kept for
 //! [`MINIMUM_AGE`], however short the grace period is. Each deletion can be repeated, so a run that fails or is killed

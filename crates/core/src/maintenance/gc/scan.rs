@@ -43,8 +43,8 @@ pub struct Garbage {
 enum Removal {
     /// Deletes the object.
     Object,
-    /// Deletes a plain log start. The fact that limits its epochs is rewritten first, so that the fact's age counts
-    /// from this removal.
+    /// Deletes a plain log start, which is a `start-` name without a leader epoch. The fact that limits it to certain
+    /// epochs is rewritten first, so that the fact's age counts from this removal.
     LogStart { limit_key: String },
     /// Deletes an unindexed object. Its segment gets a tombstone first, because the write of its index entry may still
     /// be in progress.
@@ -55,7 +55,7 @@ enum Removal {
     Copy(PartitionId, Entry),
     /// Deletes a copy after checking that its replacement is intact.
     Replaced { partition: PartitionId, copy: Entry, replacement: Entry },
-    /// Deletes a live segment, starting with its tombstone.
+    /// Deletes a live segment: writes its tombstone, and then removes its copies.
     Segment(PartitionId, Entry),
 }
 
@@ -198,8 +198,8 @@ impl GarbageCollector<'_> {
                 scan.garbage.push(Garbage { store: object.store, key, reason: "below the log start", removal });
                 return Ok(());
             }
-            // The tombstone is needed: once Kafka deletes the later upload, a repair could index this one during its
-            // removal.
+            // This removal writes a tombstone first. Without one, if Kafka deleted the later upload, a repair could
+            // index this earlier upload while it is being removed.
             UnindexedKind::Retried(segment) if self.is_past_minimum_age(modified_ms) => {
                 let removal = Removal::Erased(inventory.partition.clone(), segment);
                 scan.garbage.push(Garbage { store: object.store, key, reason: "replaced", removal });
@@ -274,8 +274,8 @@ impl GarbageCollector<'_> {
         }
     }
 
-    /// Finds the facts and leader epochs that later ones supersede. The later one must be older than the minimum age,
-    /// because a listing that missed it must still find the earlier one.
+    /// Finds the facts and leader epochs that later ones supersede. The later name must be older than [`MINIMUM_AGE`],
+    /// because a running listing that missed the later name must still find the earlier one.
     async fn scan_superseded_facts(&self, inventory: &Inventory, garbage: &mut Vec<Garbage>) -> Result<()> {
         let Inventory { partition: id, view, .. } = inventory;
         let with_notes = inventory.combined_view();
@@ -355,10 +355,11 @@ impl GarbageCollector<'_> {
     }
 }
 
-/// Returns the tombstone that must stay after Kafka has deleted all of its segments.
+/// Returns the tombstone that must stay after Kafka has deleted all of the partition's segments. It is the tombstone
+/// with the highest end offset.
 ///
-/// Until a log start is recorded, only this tombstone shows where the partition ends, and that the plugin's copies of a
-/// cleaned log had replaced the older copies.
+/// Until a log start is recorded, only this tombstone shows where the partition ends. For a cleaned log, it is also the
+/// only evidence that the plugin's copies had replaced the older copies.
 fn end_tombstone(view: &IndexView) -> Option<Tombstone> {
     let deleted_by_kafka = view.tombstones().iter().filter(|tombstone| tombstone.reason == DeleteReason::Kafka);
     let last = deleted_by_kafka.max_by_key(|tombstone| tombstone.key.end)?;

@@ -42,7 +42,7 @@ struct PartitionWriter {
     is_for_new_topic: bool,
     /// The open transactions by producer id.
     open_transactions: BTreeMap<i64, OpenTransaction>,
-    /// The last point at which no transaction was open, or `None` if none is open now.
+    /// The last point in the log at which no transaction was open. It is `None` while no transaction is open.
     last_stable: Option<Savepoint>,
 }
 
@@ -51,8 +51,8 @@ struct OpenTransaction {
     is_aborted: bool,
 }
 
-/// Restores the selected offsets into `log_dir`, as the partition `target`. `progress` is called with each additional
-/// number of restored offsets.
+/// Restores the selected offsets into `log_dir`, as the partition `target`. `progress` is called with the number of
+/// offsets that were restored since its previous call.
 pub async fn restore(
     reader: &Arc<Reader>,
     selection: &Selection,

@@ -127,7 +127,8 @@ impl Tier<'_> {
 
 /// Returns true if the file is smaller than the stored copy and lacks some of its records.
 ///
-/// This happens on a replica that copied a cleaned log, which has no cleaner checkpoint to show it.
+/// This happens on a replica that copied a cleaned log. Such a replica has no cleaner checkpoint, so only its files
+/// show that the log was cleaned.
 async fn is_cleaned_form_of(stored: &Entry, segment_info: &SegmentInfo) -> Result<bool> {
     let file = segment_info.file.try_clone()?;
     let base_offset = segment_info.base_offset;

@@ -29,7 +29,7 @@ use crate::{
     log_dir::{PartitionDir, SegmentFile, read_if_present},
 };
 
-/// An open segment file, and the properties of its committed batches.
+/// An open segment file, and the properties of its batches below the high watermark.
 pub struct SegmentInfo {
     pub file: File,
     pub base_offset: Offset,
@@ -104,7 +104,8 @@ fn open_as_listed(dir: &PartitionDir, index: usize) -> Result<File> {
     Ok(file)
 }
 
-/// Returns the epoch for a segment that the log cleaner emptied: that of the previous batch, or else of the next one.
+/// Returns the leader epoch for a segment that the log cleaner emptied. That is the epoch of the last batch before the
+/// segment or, if there is none, of the first batch after it.
 fn nearest_epoch(dir: &PartitionDir, index: usize) -> Result<LeaderEpoch> {
     let (before, after) = dir.segments.split_at(index);
     let epochs_of = |segment: &SegmentFile| {
@@ -208,7 +209,8 @@ pub fn cleaned_until(dir: &PartitionDir, count: usize) -> Result<Offset> {
     }
     let limit = dir.high_watermark.unwrap_or(Offset::MAX);
     match scan_headers(&open_as_listed(dir, count - 1)?, 0, active.base_offset, limit) {
-        // The upload of the active segment reports the damage. An error here would also stop the closed segments.
+        // The active segment is damaged, and its own upload will report that. An error here would also stop the upload
+        // of the closed segments.
         Err(error) if error.kind == Kind::Invalid => Ok(active.base_offset),
         scanned => Ok(scanned.context(dir.file(active.base_offset, "log").display())?.complete_from),
     }

@@ -76,7 +76,7 @@ pub enum SegmentResult {
     },
     /// The archive already has the segment's offsets, or they were deleted or trimmed.
     AlreadyArchived,
-    /// The segment was skipped, because it has records that are not committed yet.
+    /// The segment was skipped, because it has records at or above the high watermark.
     AboveHighWatermark,
     /// The segment covers no offsets.
     Empty,
@@ -110,7 +110,7 @@ pub struct Tier<'a> {
     pub include_active: bool,
     /// If true, each compacted partition starts a new log version, even if it could continue the archived copies.
     pub new_log_version: bool,
-    /// Called with each additional number of the plan's bytes that has been uploaded or skipped.
+    /// Called as the run advances, with the number of bytes that were uploaded or skipped since the previous call.
     pub progress: Arc<dyn Fn(u64) + Send + Sync>,
 }
 

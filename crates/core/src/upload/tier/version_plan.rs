@@ -1,9 +1,9 @@
 //! Decides, once for each directory, which log version its segments belong to and at which offset each segment starts.
 //!
-//! The archive keeps a compacted topic's full history as long as `tier` uploads each record before the log cleaner
-//! removes it. If the cleaner removes a record that the archive lacks, that record may have been a tombstone or an
-//! abort marker. The older copies would then show deleted keys or aborted records as valid. In that case the whole
-//! directory is uploaded as a new log version.
+//! The archive keeps every record of a compacted topic as long as `tier` uploads each record before the log cleaner
+//! removes it. If the cleaner removes a record that the archive lacks, that record may have been a key's delete marker
+//! or a transaction's abort marker. The older copies would then show deleted keys or aborted records as valid. The
+//! whole directory is therefore uploaded as a new log version whenever the cleaner has removed such a record.
 
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
@@ -35,10 +35,11 @@ pub struct VersionPlan {
     pub version: LogVersion,
     /// The broker's log start, or the archive's if a trim has moved that further.
     pub log_start: Offset,
-    /// The offset from which another replica's segments can join this log version.
+    /// The offset below which this log version's records come from one replica's cleaned log. Another replica's
+    /// segments can join the version only from this offset on.
     cleaned_until: Offset,
-    /// The segments that start after their base offset, because the archive has a more complete copy of the earlier
-    /// offsets. The key is the base offset. An error means that the segment could not be inspected.
+    /// The first offset to upload, by base offset, for each segment whose earlier offsets the archive already has in a
+    /// more complete copy. An error means that the segment could not be inspected.
     starts: BTreeMap<Offset, Result<Offset>>,
 }
 
@@ -185,7 +186,8 @@ fn next_version(dir: &DirectoryState, version_plan: &VersionPlan) -> Result<LogV
             listing.id
         );
     }
-    // Kafka's log can start before the directory's first segment, and then only the plugin has the records between.
+    // Kafka's log can start before the directory's first segment. The records in between then exist only in the
+    // plugin's copies.
     let kafka_start =
         listing.log_start.or(listing.history.first().map(|first| first.start)).unwrap_or(version_plan.log_start);
     let remote_only = kafka_start..version_plan.log_start;
