@@ -60,7 +60,7 @@ impl Verify {
         let bar = output::progress_bar(partitions.len() as u64, "{wide_bar} {pos}/{len} partitions  {msg}");
         let bytes_read = AtomicU64::new(0);
         let pace = |bytes| {
-            bar.set_message(format!("{} read", ByteSize(bytes_read.fetch_add(bytes, Ordering::Relaxed))));
+            bar.set_message(format!("{} read", ByteSize(bytes_read.fetch_add(bytes, Ordering::Relaxed) + bytes)));
             Duration::ZERO
         };
         // A deep check buffers 24 MiB for each segment, so it checks fewer at a time.

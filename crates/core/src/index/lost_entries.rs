@@ -17,7 +17,8 @@ use super::{IndexView, StoredObjects, objects::DataListing};
 
 const PARALLEL_READS: usize = 16;
 
-/// Returns the offset of the first entry, unless it is 0 or a deletion explains it. With no entry, it is `Offset::MAX`.
+/// Returns the start offset of the first index entry, or `Offset::MAX` if the index has no entry. Returns `None` if no
+/// search is needed, because that offset is 0 or a recorded deletion or start explains it.
 pub(super) fn unexplained_start(view: &IndexView) -> Option<Offset> {
     let facts = view.facts();
     if view.since_ms().is_none() || view.is_deleted() {
