@@ -79,14 +79,14 @@ enum Command {
     /// Reprocess the records in a mirrored table's dead-letter table
     #[cfg(feature = "mirror")]
     #[command(after_help = "Example:\n  coldlog retry orders --config coldlog.toml")]
-    Retry(mirror::TableFlags),
+    Retry(reprocess::Reprocess),
     /// Rebuild a mirrored table from the archive, with its current settings
     ///
-    /// Rows whose records are no longer archived are kept. Other engines' updates and deletes of the other rows are
-    /// undone. To undo a rebuild, roll the table back to the previous snapshot.
+    /// Rows whose records are no longer archived are kept. The command refuses to run if another engine has updated or
+    /// deleted rows. To undo a rebuild, roll the table back to the previous snapshot.
     #[cfg(feature = "mirror")]
     #[command(after_help = "Example:\n  coldlog rebuild orders --config coldlog.toml")]
-    Rebuild(mirror::TableFlags),
+    Rebuild(reprocess::Reprocess),
     /// Print a SQL view of a Debezium table that includes the changes that are not applied yet
     #[cfg(feature = "mirror")]
     #[command(after_help = "Example:\n  coldlog view bank.accounts --catalog sqlite:///lake.db --dialect duckdb")]

@@ -1,5 +1,6 @@
 //! Runs `coldlog retry` and `coldlog rebuild`, and prints their reports.
 
+use clap::Args;
 use coldlog_common::error::{Kind, Result, bail};
 use coldlog_mirror::{Mirror, ReprocessReport, ReprocessScope, settings::MirrorOptions};
 use serde_json::json;
@@ -12,7 +13,16 @@ use super::{
 };
 use crate::config::ConfigFile;
 
-impl TableFlags {
+#[derive(Args)]
+pub struct Reprocess {
+    #[command(flatten)]
+    tables: TableFlags,
+    /// Run even if that undoes another engine's updates and deletes
+    #[arg(long)]
+    discard_edits: bool,
+}
+
+impl Reprocess {
     /// Runs `coldlog retry` or `coldlog rebuild`, depending on `scope`.
     pub async fn run(
         self,
@@ -22,7 +32,7 @@ impl TableFlags {
     ) -> Result<CommandOutcome> {
         let stopping = ShutdownSignals::install()?.into_token();
         // Debezium's tables are refused here, so their source does not matter.
-        let options = MirrorOptions { unchecked_source: true, ..self.options(common, config)? };
+        let options = MirrorOptions { unchecked_source: true, ..self.tables.options(common, config)? };
         let node = open_node(&config.node).await?;
         let mirror = Mirror::open(
             node,
@@ -32,7 +42,7 @@ impl TableFlags {
             &stopping,
         )
         .await?;
-        let (tables, failures) = mirror.reprocess(scope).await?;
+        let (tables, failures) = mirror.reprocess(scope, self.discard_edits).await?;
         if common.json || !tables.is_empty() {
             output::print_result(common.json, &json!({ "tables": tables }), |_| describe(&tables))?;
         }

@@ -12,6 +12,7 @@
 //! - `source` reads records, `restored` deduplicates them, `decode` parses them, and `rows` turns them into columns.
 //! - `iceberg` reads and writes tables and catalogs, and `maintenance` compacts files and expires snapshots.
 //! - `dead_letter` stores bad records, and `reprocess` mirrors records again.
+//! - `fingerprint` compares a stored row with a record, for `restored` and `reprocess`.
 //! - `status` keeps counts and metrics, and `diagnosis` checks a setup.
 
 mod blocking_pool;
@@ -21,6 +22,7 @@ pub mod config;
 mod dead_letter;
 mod decode;
 pub mod diagnosis;
+mod fingerprint;
 mod http;
 mod iceberg;
 mod library_errors;

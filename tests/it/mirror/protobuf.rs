@@ -231,7 +231,7 @@ async fn an_unknown_field_that_may_contain_a_dropped_field_makes_the_record_bad_
         let node = with_empty_archive.node(&rules(&format!("'kafka_headers', 'buyers.card'{drops}")));
         node.run(&["rebuild", "--registry", &url()]).await
     };
-    rebuild("").await.exited(1, &["the dropped buyers.card may mean"]);
+    rebuild("").await.exited(1, &["the dropped path buyers.card may match"]);
     rebuild(", 'buyers.#9', '#8'").await.succeeded();
     assert_eq!(with_empty_archive.table("orders").rows("kafka_rescued").await, ["null", unaffected_field, "null"]);
 }

@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use coldlog::v1::Partition;
+use iceberg::spec::Operation;
 use serde_json::Value;
 
 use super::fixture::{MirrorFixture, append_values, hex};
@@ -91,8 +92,113 @@ async fn a_retry_reads_from_the_dead_letter_table_when_the_archive_no_longer_has
     let row = format!("{}|2023-11-14T22:13:21Z|[{{key: h, value: 76}}, {{key: none, value: null}}]|7", hex("key 1"));
     assert_eq!(fixture.table("orders").rows("kafka_key kafka_timestamp kafka_headers card").await[1], row);
 
-    run(&fixture, "retry", "drop = 'card'").await.exited(1, &["only copy of bad records (1)"]);
+    run(&fixture, "retry", "drop = 'card'").await.exited(1, &["not JSON"]);
     assert_eq!(fixture.table("orders_errors").rows("kafka_value").await, [hex("{")]);
+}
+
+#[tokio::test]
+async fn a_rebuild_with_a_drop_erases_the_bytes_of_dead_letter_rows_whose_records_it_cannot_read() {
+    let (fixture, mut log) = mirrored_with_bad_records("").await;
+    let mut corrupt = log.next_records(3);
+    corrupt.swap(0, 1);
+    fixture.sidecar.roll(log.push(Format::PLAIN, &corrupt), 5..8).await.unwrap();
+    fixture.mirror(&rules(STRICT), &[]).await;
+    fixture.sidecar.trim(&log, 5).await.unwrap();
+    let before = fixture.table("orders").0.current_snapshot_id().unwrap();
+    let columns = "kafka_key kafka_value";
+    let with_bytes = fixture.table("orders_errors").rows(columns).await;
+    for _ in 0..2 {
+        run(&fixture, "rebuild", &format!("{STRICT}\ndrop = 'card'")).await.exited(1, &[]);
+        let errors = fixture.table("orders_errors");
+        assert_eq!(errors.rows(columns).await, vec!["null|null"; with_bytes.len()]);
+        assert!(!errors.rows("kafka_headers").await.concat().contains("76"));
+        let causes = errors.rows("error_cause").await;
+        assert!(causes[..3].iter().all(|cause| cause.contains("erased")), "{causes:?}");
+        assert!(causes.last().unwrap().starts_with("its batch, up to offset 7: the cause"), "{causes:?}");
+    }
+    fixture.roll_back("orders", before);
+    fixture.mirror(&rules(STRICT), &[]).await;
+    assert_eq!(fixture.table("orders_errors").rows(columns).await, with_bytes);
+}
+
+/// Expires all of the table's snapshots except the current one, as another engine would.
+fn expire_history(fixture: &MirrorFixture, table: &str) {
+    let metadata = fixture.table(table).0;
+    let mut old: Vec<i64> = metadata.snapshots().map(|snapshot| snapshot.snapshot_id()).collect();
+    old.retain(|id| Some(*id) != metadata.current_snapshot_id());
+    fixture.alter(table, |table| Ok(table.remove_snapshots(&old)));
+}
+
+/// Mirrors two records in two commits. Returns the first snapshot, whose files lack the second record.
+async fn mirror_two_commits(fixture: &MirrorFixture, log: &mut Log, values: [&'static str; 2]) -> i64 {
+    for value in values {
+        fixture.add_values(log, [value]).await;
+        fixture.mirror(&rules(""), &[]).await;
+    }
+    fixture.table("orders").0.current_snapshot().unwrap().parent_snapshot_id().unwrap()
+}
+
+#[tokio::test]
+async fn a_rebuild_undoes_another_engines_edit_only_on_request_even_after_its_snapshot_has_expired() {
+    for operation in [Operation::Delete, Operation::Overwrite] {
+        let fixture = MirrorFixture::new().await;
+        let mut log = Log::new("orders");
+        let first = mirror_two_commits(&fixture, &mut log, ["{}", "{}"]).await;
+        fixture.add_foreign_snapshot("orders", 7, operation, first);
+        run(&fixture, "rebuild", "").await.exited(1, &["in snapshot 7", "--discard-edits"]);
+
+        fixture.add_values(&mut log, ["{}"]).await;
+        fixture.mirror(&rules(""), &[]).await;
+        fixture.add_foreign_snapshot(
+            "orders",
+            8,
+            Operation::Replace,
+            fixture.table("orders").0.current_snapshot_id().unwrap(),
+        );
+        expire_history(&fixture, "orders");
+        run(&fixture, "retry", "").await.succeeded();
+        run(&fixture, "rebuild", "").await.exited(1, &["in snapshot 7"]);
+        assert_offsets(&fixture, &[0, 2], &[]).await;
+
+        fixture.node(&rules("")).run(&["rebuild", "--discard-edits"]).await.succeeded();
+        run(&fixture, "rebuild", "").await.succeeded();
+        assert_offsets(&fixture, &[0, 1, 2], &[]).await;
+    }
+}
+
+#[tokio::test]
+async fn a_rebuild_accepts_a_compaction_but_not_snapshots_that_expired_unchecked() {
+    let fixture = MirrorFixture::new().await;
+    mirror_two_commits(&fixture, &mut Log::new("orders"), ["{}", "{}"]).await;
+    let current = || fixture.table("orders").0.current_snapshot_id().unwrap();
+    fixture.add_foreign_snapshot("orders", 6, Operation::Replace, current());
+    expire_history(&fixture, "orders");
+    run(&fixture, "rebuild", "").await.succeeded();
+
+    fixture.add_foreign_snapshot("orders", 7, Operation::Delete, current());
+    fixture.add_foreign_snapshot("orders", 8, Operation::Replace, 7);
+    expire_history(&fixture, "orders");
+    run(&fixture, "rebuild", "").await.exited(1, &["expired before the mirror could check", "--discard-edits"]);
+}
+
+#[tokio::test]
+async fn a_rebuild_does_not_bring_back_a_deleted_dead_letter_row() {
+    let fixture = MirrorFixture::new().await;
+    mirror_two_commits(&fixture, &mut Log::new("orders"), ["{", "{"]).await;
+    let first = fixture.table("orders_errors").0.current_snapshot().unwrap().parent_snapshot_id().unwrap();
+    fixture.add_foreign_snapshot("orders_errors", 7, Operation::Delete, first);
+    run(&fixture, "rebuild", "").await.exited(1, &["kafka.orders_errors", "in snapshot 7"]);
+    assert_offsets(&fixture, &[], &[0]).await;
+}
+
+#[tokio::test]
+async fn a_retry_does_not_bring_back_the_deleted_row_of_a_bad_record() {
+    let fixture = MirrorFixture::new().await;
+    let first = mirror_two_commits(&fixture, &mut Log::new("orders"), [r#"{"qty": 1}"#, r#"{"qty": "a"}"#]).await;
+    run(&fixture, "rebuild", STRICT).await.exited(1, &["coldlog retry"]);
+    fixture.add_foreign_snapshot("orders", 7, Operation::Delete, first);
+    run(&fixture, "retry", "").await.exited(1, &["in snapshot 7"]);
+    assert_offsets(&fixture, &[0], &[1]).await;
 }
 
 #[tokio::test]
@@ -220,7 +326,7 @@ async fn dropping_a_rescued_value_from_a_kept_row_leaves_its_other_values() {
     fixture.sidecar.trim(&log, 3).await.unwrap();
     let columns = "kafka_offset kafka_key name m kafka_nulls";
     let before = fixture.table("orders").rows(columns).await;
-    run(&fixture, "rebuild", "drop = ['card', 'm.card']").await.exited(1, &["the dropped m.card may mean"]);
+    run(&fixture, "rebuild", "drop = ['card', 'm.card']").await.exited(1, &["the dropped path m.card may match"]);
     assert_eq!(fixture.table("orders").rows(columns).await, before);
     let remaining = fixture.table("orders").rows("payload kafka_rescued").await.concat();
     assert!(remaining.contains(r#""/m/7/card":"c""#) && !remaining.contains("SECRET"), "{remaining}");
@@ -234,7 +340,7 @@ async fn a_kept_rows_field_that_differs_only_in_case_is_reported_and_dropped_onl
     fixture.mirror(&rules(""), &[]).await;
     fixture.sidecar.trim(&log, 2).await.unwrap();
     for _ in 0..2 {
-        run(&fixture, "rebuild", "drop = 'E'").await.exited(1, &["the dropped E may mean"]);
+        run(&fixture, "rebuild", "drop = 'E'").await.exited(1, &["the dropped path E may match"]);
         assert_eq!(fixture.table("orders").rows("e kafka_rescued").await, ["trade|null", "null|null"]);
     }
     run(&fixture, "rebuild", "drop = ['E', 'e']").await.succeeded();
@@ -268,10 +374,7 @@ async fn a_rollback_to_before_the_first_bad_record_does_not_repeat_it() {
     assert_offsets(&fixture, &[0], &[1, 2]).await;
 
     // Another engine expires the history of the dead-letter table.
-    let errors = fixture.table("orders_errors").0;
-    let mut old: Vec<i64> = errors.snapshots().map(|snapshot| snapshot.snapshot_id()).collect();
-    old.retain(|id| Some(*id) != errors.current_snapshot_id());
-    fixture.alter("orders_errors", |table| Ok(table.remove_snapshots(&old)));
+    expire_history(&fixture, "orders_errors");
     fixture.roll_back("orders", snapshots[1]);
     fixture
         .try_mirror(&rules(""), &[])
@@ -424,14 +527,57 @@ async fn a_rebuild_never_removes_the_rows_of_records_that_an_election_lost() {
     for later_ms in [1, 0] {
         let fixture = mirrored_through_an_election(later_ms).await;
         let outcome = fixture.node("").run(&["rebuild", "orders", "--json"]).await;
-        match later_ms {
-            0 => _ = outcome.exited(1, &["several rows for offset", "only copy"]),
-            _ => assert_eq!(counts(&outcome.succeeded()), [4, 2, 0, 0]),
-        }
+        assert_eq!(counts(&outcome.succeeded()), [4, 2, 0, 0]);
         let mut found = fixture.table("orders").rows("kafka_value").await;
         found.sort();
         assert_eq!(found, expected);
     }
+}
+
+/// Mirrors the `lost` values with the strict filter, and then the values that replace them after an unclean election.
+/// The records have no keys, and each replacement has the timestamp of the lost record.
+async fn mirrored_with_replacements(lost: &[&'static str], replacements: &[&'static str]) -> MirrorFixture {
+    let fixture = MirrorFixture::new().await;
+    let mut log = Log::new("orders");
+    fixture.add_values(&mut log, [r#"{"qty": 1, "at": 1790000000}"#]).await;
+    let mut replica = log.clone();
+    for (log, values) in [(&mut log, lost), (replica.elect(), replacements)] {
+        let mut records = log.next_records(values.len() as i64);
+        for (record, value) in records.iter_mut().zip(values) {
+            record.key = None;
+            record.value = Some((*value).into());
+        }
+        fixture.sidecar.roll(log.push(Format::PLAIN, &records), 1..1 + values.len() as i64).await.unwrap();
+        fixture.mirror(&rules(&format!("{STRICT}\nschema.at = 'timestamptz(ms)'")), &["--accept-divergence"]).await;
+    }
+    fixture
+}
+
+#[tokio::test]
+async fn a_lost_record_keeps_its_row_when_its_replacement_has_the_same_timestamp_and_no_row() {
+    let lost = [r#"{"qty": 2}"#, r#"{"qty": 3}"#, r#"{"qty": "c", "n": 4}"#, r#"{"qty": 5}"#];
+    let replacements =
+        [r#"{"qty": "a"}"#, r#"{"qty": -3}"#, r#"{"qty": "c", "n": 7}"#, r#"{"qty": 5, "at": 1790000000}"#];
+    let fixture = mirrored_with_replacements(&lost, &replacements).await;
+    let rows = async || {
+        let mut rows = fixture.table("orders").rows("kafka_offset qty n").await;
+        rows.sort();
+        rows.join(" ").replace("|null", "")
+    };
+    let rule = "schema.at = 'timestamptz(s)'";
+    run(&fixture, "retry", rule).await.succeeded();
+    assert_eq!(rows().await, "0|1 1|2 1 2|3 3|4 3|7 4|5 4|5");
+    for _ in 0..2 {
+        run(&fixture, "rebuild", rule).await.succeeded();
+        assert_eq!(rows().await, "0|1 1|2 1 2|-3 2|3 3|4 3|7 4|5 4|5");
+    }
+}
+
+#[tokio::test]
+async fn a_rebuild_stops_at_identical_rows_for_one_offset() {
+    let fixture = mirrored_with_replacements(&[r#"{"qty": 2}"#], &[r#"{"qty": 2}"#]).await;
+    run(&fixture, "rebuild", "").await.exited(1, &["several rows for offset 1"]);
+    fixture.table("orders").assert_offsets([0, 1, 1]).await;
 }
 
 #[tokio::test]

@@ -1,5 +1,7 @@
 //! Tests deduplication when a topic is restored under a new topic id with its old records.
 
+use iceberg::spec::Operation;
+
 use super::fixture::{MirrorFixture, hex};
 use crate::support::kafka::{batch::Format, log::Log};
 
@@ -53,7 +55,7 @@ async fn restored_records_are_deduplicated_against_the_table_after_retention_and
 }
 
 #[tokio::test]
-async fn a_changed_record_gets_a_row_and_one_that_cannot_be_compared_is_recorded_as_skipped() {
+async fn a_changed_record_gets_a_row_even_if_its_original_is_no_longer_archived() {
     let fixture = with_a_trimmed_original(20).await;
     let mut corrected = Log::new("orders");
     let mut records = corrected.next_records(30);
@@ -61,22 +63,23 @@ async fn a_changed_record_gets_a_row_and_one_that_cannot_be_compared_is_recorded
     records[2].timestamp += 1;
     records[20].value = Some("corrected".into());
     fixture.sidecar.roll(corrected.push(Format::PLAIN, &records), 0..30).await.unwrap();
-    fixture.try_mirror("", &["orders"]).await.exited(0, &["offsets 0 to 1", "offsets 3 to 14", "earlier topic"]);
+    fixture.try_mirror("", &["orders"]).await.exited(0, &["offsets 0 to 0", "offsets 3 to 14", "earlier topic"]);
     let with_repeats = |repeats: &[i64]| {
         let mut offsets: Vec<i64> = (0..30).chain(repeats.iter().copied()).collect();
         offsets.sort();
         offsets
     };
-    fixture.table("orders").assert_offsets(with_repeats(&[2, 20])).await;
+    fixture.table("orders").assert_offsets(with_repeats(&[1, 2, 20])).await;
 
     for change in [&["pause", "orders", "--mirror"][..], &["resume", "orders", "--mirror", "--from", "earliest"]] {
         fixture.node("").run(change).await.succeeded();
     }
     fixture.mirror("", &["orders"]).await;
-    fixture.table("orders").assert_offsets(with_repeats(&[2, 20])).await;
+    fixture.table("orders").assert_offsets(with_repeats(&[1, 2, 20])).await;
     fixture.node("").run(&["rebuild", "orders"]).await.succeeded();
-    fixture.table("orders").assert_offsets(with_repeats(&[2, 20])).await;
-    assert_eq!(fixture.table("orders").rows("kafka_value").await[1], hex("corrected"));
+    fixture.table("orders").assert_offsets(with_repeats(&[1, 2, 20])).await;
+    let values = fixture.table("orders").rows("kafka_value").await;
+    assert!(["corrected", "record 1 of epoch 0"].iter().all(|value| values[1..3].contains(&hex(value))));
 }
 
 #[tokio::test]
@@ -96,4 +99,49 @@ async fn restored_records_are_deduplicated_when_the_original_is_deleted_or_has_l
         fixture.mirror("", &["orders"]).await;
         fixture.table("orders").assert_offsets(0..6).await;
     }
+}
+
+const JSON: &str = "[[tables]]\ntopics = 'orders'\nformat = 'json'";
+
+#[tokio::test]
+async fn decoded_rows_and_dead_letter_rows_are_compared_with_a_restored_topic() {
+    let fixture = MirrorFixture::new().await;
+    let [mut original, mut restored] = [(); 2].map(|()| Log::new("orders"));
+    let same = [r#"{"a": 1, "l": [], "u": {"x": null}}"#, r#"{"a": 1.5, "l": [1, "b"], "u": "c", "A": 2}"#, "{"];
+    fixture.add_values(&mut original, same.into_iter().chain([r#"{"a": 2}"#, r#"{"a": 3}"#, "["])).await;
+    fixture.mirror(JSON, &[]).await;
+    fixture.sidecar.trim(&original, 6).await.unwrap();
+    fixture.add_values(&mut restored, same.into_iter().chain([r#"{"a": 7}"#, r#"{"a": 3, "b": 1}"#, "]"])).await;
+    fixture.mirror(JSON, &[]).await;
+    for _ in 0..2 {
+        fixture.table("orders").assert_offsets([0, 1, 3, 3, 4, 4]).await;
+        let errors = fixture.table("orders_errors").rows("kafka_offset error_stage").await;
+        assert_eq!(errors, ["0|skipped", "2|decode", "5|decode", "5|decode"]);
+        fixture.node(JSON).run(&["rebuild"]).await.exited(1, &["not JSON"]);
+    }
+}
+
+#[tokio::test]
+async fn a_restored_topic_does_not_bring_back_a_row_that_another_engine_deleted() {
+    let fixture = MirrorFixture::new().await;
+    let [mut original, mut restored] = [(); 2].map(|()| Log::new("orders"));
+    for _ in 0..2 {
+        fixture.add(&mut original, 2).await;
+        fixture.mirror("", &["orders"]).await;
+    }
+    let first = fixture.table("orders").0.current_snapshot().unwrap().parent_snapshot_id().unwrap();
+    fixture.add_foreign_snapshot("orders", 7, Operation::Delete, first);
+    fixture.add(&mut original, 2).await;
+    fixture.mirror("", &["orders"]).await;
+    fixture.sidecar.trim(&original, 4).await.unwrap();
+    fixture.add(&mut restored, 7).await;
+    fixture.mirror("", &["orders"]).await;
+    fixture.table("orders").assert_offsets([0, 1, 4, 5, 6]).await;
+
+    // Without any earlier archive, a deleted record cannot be told from a new one.
+    for log in [&original, &restored] {
+        fixture.sidecar.trim(log, log.end).await.unwrap();
+    }
+    fixture.add(&mut Log::new("orders"), 3).await;
+    fixture.try_mirror("", &["orders"]).await.exited(0, &["from offset 2", "repeat those deletes"]);
 }

@@ -1,7 +1,12 @@
 //! Tests `version-hint.text`, which lets a query engine open a table by its directory, without a catalog.
 
-use std::{fs, path::Path};
+use std::{
+    fs,
+    path::Path,
+    time::{Duration, Instant},
+};
 
+use coldlog::v1::Partition;
 use iceberg::spec::TableMetadata;
 use tokio::process::Command;
 
@@ -81,6 +86,35 @@ async fn a_missing_or_stale_hint_is_repaired_by_maintenance_and_before_orphans_a
     fixture.node("").run(&["orphans", "kafka.orders", "--apply"]).await.succeeded();
     assert!(!hinted.exists());
     assert_eq!(open(&dir).0, fixture.table("orders").0);
+}
+
+#[tokio::test]
+async fn an_idle_mirror_follows_another_engines_commit_and_repairs_a_rollback_before_its_next_maintenance() {
+    let fixture = MirrorFixture::new().await;
+    let mut log = Log::of(Partition { partition: 1, ..Log::new("orders").partition });
+    let rules = "[[tables]]\ntopics = 'orders'\nformat = 'json'";
+    fixture.add_values(&mut log, [r#"{"price": 10}"#]).await;
+    fixture.mirror(rules, &[]).await;
+    let first = fixture.table("orders").0.current_snapshot_id().unwrap();
+    let rules = format!("{rules}\nschema.price = 'double'");
+    fixture.mirror(&rules, &[]).await;
+    let dir = fixture.table("orders").dir();
+
+    // The second share does no maintenance, and its progress is reloaded only after 12 intervals.
+    let mirror = Running::spawn(fixture.node(&rules), "mirror", &["--interval", "1s", "--share", "2/2"]).await;
+    mirror
+        .node
+        .status_when("an idle table", |cluster| {
+            cluster.mirrors.iter().flat_map(|it| &it.tables).any(|it| it.state == "ok")
+        })
+        .await;
+    let began = Instant::now();
+    fixture.alter("orders", |table| table.set_properties([("owner".into(), "a".into())].into()));
+    until("the hint to follow", async || open(&dir).0.properties().contains_key("owner")).await;
+    fixture.roll_back("orders", first);
+    until("the repair", async || fixture.table("orders").0.current_snapshot_id() != Some(first)).await;
+    assert!(began.elapsed() < Duration::from_secs(12));
+    assert_eq!(fixture.table("orders").rows("price").await, ["10.0"]);
 }
 
 #[tokio::test]

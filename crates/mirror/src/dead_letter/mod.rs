@@ -5,6 +5,7 @@
 //! in the main table's commit, and only then appended. If this process dies, the next writer appends them. Each row is
 //! appended exactly once.
 
+pub mod bad_records;
 mod rollback;
 
 use std::{ops::Range, sync::Arc};
@@ -34,6 +35,8 @@ const DEAD_LETTER_FORMAT: &str = "errors";
 pub const STAGE: &str = "error_stage";
 /// The column that explains why a record failed.
 pub const CAUSE: &str = "error_cause";
+/// The stage of a row that covers offsets whose records an unclean leader election replaced.
+pub const REPLACED_STAGE: &str = "replaced";
 /// The prefix of the cause in a row that represents a whole batch. The batch's last offset follows it.
 pub const BATCH_CAUSE: &str = "its batch, up to offset ";
 
@@ -59,6 +62,24 @@ fn columns<'a>(value: Option<&'a [u8]>, stage: &'a str, cause: &'a str, until: O
 /// Returns the batch's last offset, if this is the cause of a row that represents a whole batch.
 pub fn last_offset_of_batch(cause: &str) -> Option<i64> {
     cause.strip_prefix(BATCH_CAUSE)?.split(':').next()?.parse().ok()
+}
+
+/// Removes a record's key, headers and value from its stored row. The cause is replaced too, since it may quote them.
+pub fn erase_bytes(row: &mut Row) {
+    const ERASED: &str = "the cause and the record's bytes were erased, because the table drops fields";
+    let Value::Struct(fields) = &mut row.fields else { return };
+    let field_count = fields.len();
+    fields.retain(|(name, value)| {
+        !["kafka_key", "kafka_headers", transform::VALUE].contains(&&**name) || value.is_blank()
+    });
+    if fields.len() == field_count {
+        return;
+    }
+    row.rescued.retain(|(pointer, _)| pointer == transform::TIMESTAMP);
+    if let Some((_, cause)) = fields.iter_mut().find(|(name, _)| name == CAUSE) {
+        let batch = last_offset_of_batch(&cause.plain()).map(|last| format!("{BATCH_CAUSE}{last}: "));
+        *cause = Value::Text((batch.unwrap_or_default() + ERASED).into());
+    }
 }
 
 /// Loads or creates the dead-letter table of `main`.

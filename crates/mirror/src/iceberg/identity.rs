@@ -27,6 +27,8 @@ pub struct Identity<'a> {
     pub time_ms: Option<i64>,
     /// The record's key. A row lacks it if the key is a dropped field.
     pub key: Option<&'a [u8]>,
+    /// The record's value, if the row is a dead-letter row that has it.
+    pub value: Option<&'a [u8]>,
     /// True for the row of a whole batch that could not be read, whose timestamp is that of its newest record.
     pub is_batch: bool,
 }
@@ -62,6 +64,12 @@ impl<'a> Identities<'a> {
         })
     }
 
+    /// Returns the identity of each row that has one, with its row index.
+    pub fn all(rows: &'a RecordBatch) -> Result<Vec<(usize, Identity<'a>)>> {
+        let identities = Self::of(rows)?;
+        Ok((0..rows.num_rows()).filter_map(|at| Some((at, identities.get(at)?))).collect())
+    }
+
     /// Returns a row's identity, or `None` if another engine added the row without a topic, partition and offset.
     pub fn get(&self, at: usize) -> Option<Identity<'a>> {
         let has_position = self.topics.is_valid(at) && self.partitions.is_valid(at) && self.offsets.is_valid(at);
@@ -71,6 +79,7 @@ impl<'a> Identities<'a> {
             offset: self.offsets.value(at),
             time_ms: self.times.is_valid(at).then(|| self.times.value(at) / 1000),
             key: self.keys.filter(|keys| keys.is_valid(at)).map(|keys| keys.value(at)),
+            value: None,
             is_batch: false,
         })
     }

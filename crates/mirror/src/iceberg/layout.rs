@@ -225,6 +225,11 @@ pub fn missing_drop(table: &Table, rule: &TableRule) -> Option<String> {
     stored.into_iter().find(|path| !rule.drops.contains(path))
 }
 
+/// Returns true if this release has ever written the table with a `drop`.
+pub fn has_had_drops(table: &Table) -> bool {
+    table.property(DROPS).is_some()
+}
+
 /// Returns the limits on the number of columns for a table of this format.
 pub fn limits(format: Format) -> ColumnLimits {
     if format == Format::Json { ColumnLimits::JSON } else { ColumnLimits::TYPED }

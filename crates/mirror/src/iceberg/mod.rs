@@ -2,6 +2,7 @@
 
 pub mod appender;
 pub mod catalog;
+pub mod edits;
 pub mod identity;
 pub mod lakehouse;
 pub mod layout;

@@ -9,7 +9,7 @@ use coldlog_common::error::Result;
 use tokio_util::sync::CancellationToken;
 
 pub use self::{compact::SmallFiles, orphans::orphans};
-use crate::iceberg::{replace, table::Table};
+use crate::iceberg::{catalog::version_hint, replace, table::Table};
 
 /// The time between maintenance runs, as a number of commit intervals.
 pub const MAINTENANCE_PERIOD_IN_INTERVALS: u32 = 12;
@@ -19,7 +19,7 @@ const MAX_PASSES: usize = 100;
 pub fn compact_and_expire(table: &mut Table, small_files: &mut SmallFiles, stopping: &CancellationToken) -> Result<()> {
     // A merge would drop the old columns of such files, and expiry may remove the last snapshot that has them.
     if replace::has_outdated_files(table)? {
-        return Ok(());
+        return version_hint::repair(&*table.lakehouse.catalog, &table.name, &table.version);
     }
     // Expiry runs even if compaction fails.
     let mut passes = (0..MAX_PASSES).map(|_| compact::pass(table, small_files, stopping));

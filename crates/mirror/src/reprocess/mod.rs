@@ -4,7 +4,6 @@
 //! second commit does the same in the dead-letter table. Running the command again, as after a crash, therefore never
 //! duplicates a row. The table's progress does not change, and its mirrors can keep running.
 
-mod bad_records;
 mod reader;
 mod record_index;
 mod swap;
@@ -22,7 +21,9 @@ use crate::{
     blocking_pool::block_on,
     commit_cycle::RecordInput,
     dead_letter,
+    dead_letter::bad_records,
     iceberg::{
+        edits::Edits,
         lakehouse::Lakehouse,
         layout,
         progress::{MainTableCommit, Progress},
@@ -100,17 +101,22 @@ fn open(lakehouse: &Arc<Lakehouse>, plan: &TablePlan) -> Result<Table> {
         .unwrap_or_else(open)
 }
 
-/// Reprocesses the records of one table.
+/// Reprocesses the records of one table. Fails if that may undo another engine's edits, unless `discards_edits` is set.
 pub fn run(
     input: RecordInput,
     lakehouse: &Arc<Lakehouse>,
     planner: &Planner,
     plan: &TablePlan,
     scope: ReprocessScope,
+    discards_edits: bool,
 ) -> Result<ReprocessReport> {
     let table = open(lakehouse, plan)?;
     let progress = Progress::of(&table)?;
     let mut dead_letter_table = dead_letter::open(lakehouse, &plan.name)?;
+    if scope == ReprocessScope::AllRecords && !discards_edits {
+        Edits::of(&table).require_none()?;
+        Edits::of(&dead_letter_table).require_none().context(&dead_letter_table.name)?;
+    }
     replace::refuse_delete_files(&dead_letter_table).context(&dead_letter_table.name)?;
     if scope == ReprocessScope::AllRecords {
         replace::refuse_delete_files(&table)?;
@@ -123,7 +129,13 @@ pub fn run(
     survey.errors.pop().map_or(Ok(()), Err)?;
     let bad_offsets =
         (scope == ReprocessScope::BadRecords).then(|| bad_records::offsets(&dead_letter_table)).transpose()?;
-    let mut reader = RecordReader::new(input, table, &plan.rule)?;
+    // An unclean leader election and a recreated topic both give an offset to a second record.
+    let mut reused_offsets = bad_records::replaced_offsets(&dead_letter_table)?;
+    for id in survey.extents.iter().map(|extent| &extent.id) {
+        let of_other_topics = progress.mirrored_from_other_topics(id).unwrap_or_default();
+        reused_offsets.entry((id.topic.clone(), id.number)).or_default().extend(of_other_topics);
+    }
+    let mut reader = RecordReader::new(input, table, &plan.rule, reused_offsets)?;
     for extent in &survey.extents {
         let Some(position) = progress.get(&extent.id) else { continue };
         let wanted = bad_offsets.as_ref().map(|all| all.get(&(extent.id.topic.clone(), extent.id.number)));
@@ -140,10 +152,17 @@ pub fn run(
         }
         Ok(())
     };
+    let dead_letter_rule = Default::default();
     let drops_fields = scope == ReprocessScope::AllRecords && !plan.rule.drops.is_empty();
-    let mut swap = Swap::new(&index, &plan.rule, SwapTarget::Rows { drops_fields });
-    // Filtered records leave the dead-letter table, and only rolling back a snapshot of the main table can undo that.
-    swap.always_commits = summary.counts.filtered > 0;
+    let new_swap = |rule, target| {
+        let mut swap = Swap::new(&index, rule, target, scope);
+        swap.drops_fields = drops_fields;
+        swap.discards_edits = discards_edits;
+        swap
+    };
+    let mut swap = new_swap(&plan.rule, SwapTarget::Rows);
+    // Only rolling back a snapshot of the main table can bring back dead-letter rows that were filtered or erased.
+    swap.always_commits = summary.counts.filtered > 0 || drops_fields;
     let swapped = swap.commit(&mut table, rows, check_progress)?;
 
     // The dead-letter table records the main table's commit, so that it follows a rollback past that commit.
@@ -156,7 +175,7 @@ pub fn run(
     };
     dead_letter::append_staged(&table, &committed)
         .and_then(|_| {
-            Swap::new(&index, &Default::default(), SwapTarget::DeadLetters).commit(
+            new_swap(&dead_letter_rule, SwapTarget::DeadLetters).commit(
                 &mut dead_letter_table,
                 bad_records,
                 note_commit,

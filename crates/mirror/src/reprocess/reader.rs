@@ -7,10 +7,12 @@ use coldlog_core::read::Batch;
 use coldlog_format::kafka::{PartitionId, Topic, Uuid, records::Record};
 use roaring::RoaringTreemap;
 
-use super::{bad_records, record_index::RecordIndex};
+use super::record_index::RecordIndex;
 use crate::{
     blocking_pool::block_on,
     commit_cycle::RecordInput,
+    dead_letter::{bad_records, bad_records::OffsetRanges},
+    fingerprint::Fingerprinter,
     iceberg::{
         identity::Identity,
         progress::{Position, Progress},
@@ -34,6 +36,9 @@ pub struct RecordReader<'a> {
     index: RecordIndex,
     /// The id of the first topic that was read, for each name and partition.
     first_ids: HashMap<(Topic, i32), Uuid>,
+    /// The offsets at which the table may have rows of several records. Records there are indexed with fingerprints.
+    reused_offsets: OffsetRanges,
+    fingerprinter: Fingerprinter<'a>,
 }
 
 /// The files and the index that reading the records produced.
@@ -54,9 +59,23 @@ fn next_wanted(wanted: Option<&RoaringTreemap>, offset: i64) -> Option<i64> {
 }
 
 impl<'a> RecordReader<'a> {
-    pub fn new(input: RecordInput<'a>, table: Table, rule: &'a TableRule) -> Result<Self> {
+    pub fn new(
+        input: RecordInput<'a>,
+        table: Table,
+        rule: &'a TableRule,
+        reused_offsets: OffsetRanges,
+    ) -> Result<Self> {
+        let fingerprinter = Fingerprinter::new(input, &table, rule)?;
         let index = RecordIndex::new(&table.lakehouse)?;
-        Ok(Self { input, rule, sink: Sink::new(input, table, rule)?, index, first_ids: HashMap::new() })
+        Ok(Self {
+            input,
+            rule,
+            sink: Sink::new(input, table, rule)?,
+            index,
+            first_ids: HashMap::new(),
+            reused_offsets,
+            fingerprinter,
+        })
     }
 
     /// Reads the `wanted` records that are already mirrored, as far as the archive or the brokers still have them.
@@ -134,8 +153,7 @@ impl<'a> RecordReader<'a> {
         progress: &Progress,
     ) -> Result<u64> {
         let mut missing = 0;
-        let bad_before = self.sink.bad_records();
-        // Such a row is its record's only copy, so it stays as it is while the record is bad.
+        // Such a row is its record's only copy, so it stays while the record is bad.
         self.sink.writes_bad_records = false;
         bad_records::for_each(dead_letter_table, true, |bad| {
             if !self.index.find(&bad.identity)?.is_empty() {
@@ -152,14 +170,6 @@ impl<'a> RecordReader<'a> {
             };
             self.take(&PartitionId { topic, topic_id: Uuid::ZERO, number: partition }, &[record], false)
         })?;
-        let still_bad = self.sink.bad_records() - bad_before;
-        if still_bad > 0 && !self.rule.drops.is_empty() {
-            tracing::warn!(
-                "{} holds the only copy of bad records ({still_bad}), whose bytes may have dropped fields; to erase \
-                 those, delete their rows with another engine",
-                dead_letter_table.name
-            );
-        }
         Ok(missing)
     }
 
@@ -170,9 +180,15 @@ impl<'a> RecordReader<'a> {
                 bail!(Deferred, "the command was stopped before the new rows were committed");
             }
             let mut taken = 0;
+            let reused = self.reused_offsets.get(&(id.topic.clone(), id.number));
             let index = |record: &Record, is_bad: bool| {
                 taken += 1;
-                if is_bad && !indexes_bad_records { Ok(()) } else { self.index.add(id, record, is_bad) }
+                if is_bad && !indexes_bad_records {
+                    return Ok(());
+                }
+                let is_reused = reused.into_iter().flatten().any(|offsets| offsets.contains(&record.offset));
+                let fingerprint = if is_reused { self.fingerprinter.of_record(id, record)? } else { None };
+                self.index.add(id, record, is_bad, fingerprint)
             };
             self.sink.write_records(id, records, index).map_err(|failure| failure.error)?;
             records = &records[taken..];

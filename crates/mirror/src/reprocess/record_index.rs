@@ -9,6 +9,7 @@ use rusqlite::{Connection, OptionalExtension};
 use twox_hash::XxHash3_128;
 
 use crate::{
+    fingerprint::Fingerprint,
     iceberg::{
         identity::{Identity, key_hash, storable_timestamp},
         lakehouse::Lakehouse,
@@ -19,7 +20,7 @@ use crate::{
 const CREATE_TABLE: &str = "
     CREATE TABLE records (
         partition INTEGER, offset INTEGER, id INTEGER, time_ms INTEGER, key_hash INTEGER, content_hash INTEGER, is_bad INTEGER,
-        PRIMARY KEY (partition, offset, id)) WITHOUT ROWID";
+        value_hash INTEGER, fingerprint BLOB, PRIMARY KEY (partition, offset, id)) WITHOUT ROWID";
 
 /// An index of records in a temporary SQLite file, since a table can have more records than fit in memory.
 pub struct RecordIndex {
@@ -27,11 +28,15 @@ pub struct RecordIndex {
     /// A short number for each topic's name and partition.
     partitions: HashMap<String, HashMap<i32, i64>>,
     record_count: u64,
+    /// Whether any record has a fingerprint.
+    pub has_fingerprints: bool,
 }
 
 pub struct IndexedRecord {
     pub id: u64,
     pub is_bad: bool,
+    /// The record's fingerprint, if the table may have another record's row at the same offset.
+    pub fingerprint: Option<Fingerprint>,
 }
 
 fn content_hash(record: &Record) -> i64 {
@@ -47,10 +52,17 @@ fn content_hash(record: &Record) -> i64 {
 impl RecordIndex {
     pub fn new(lakehouse: &Lakehouse) -> Result<Self> {
         let connection = lakehouse.scratch_database(CREATE_TABLE)?;
-        Ok(Self { connection, partitions: HashMap::new(), record_count: 0 })
+        Ok(Self { connection, partitions: HashMap::new(), record_count: 0, has_fingerprints: false })
     }
 
-    pub fn add(&mut self, id: &PartitionId, record: &Record, is_bad: bool) -> Result<()> {
+    pub fn add(
+        &mut self,
+        id: &PartitionId,
+        record: &Record,
+        is_bad: bool,
+        fingerprint: Option<Fingerprint>,
+    ) -> Result<()> {
+        self.has_fingerprints |= fingerprint.is_some();
         self.record_count += 1;
         let number = match self.number_of(id.topic.as_str(), id.number) {
             Some(number) => number,
@@ -60,12 +72,22 @@ impl RecordIndex {
                 number
             }
         };
-        let key_hash = record.key.as_deref().map(key_hash);
+        let [key_hash, value_hash] = [&record.key, &record.value].map(|bytes| bytes.as_deref().map(key_hash));
         let time_ms = storable_timestamp(record.timestamp);
-        let values = (number, record.offset, self.record_count as i64, time_ms, key_hash, content_hash(record), is_bad);
+        let values = (
+            number,
+            record.offset,
+            self.record_count as i64,
+            time_ms,
+            key_hash,
+            content_hash(record),
+            is_bad,
+            value_hash,
+            fingerprint.map(|it| it.0),
+        );
         let mut insert = self
             .connection
-            .prepare_cached("INSERT INTO records VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)")
+            .prepare_cached("INSERT INTO records VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9)")
             .map_err(index_error)?;
         insert.execute(values).map(drop).map_err(index_error).context("cannot write to the data dir")
     }
@@ -74,16 +96,20 @@ impl RecordIndex {
     /// result.
     pub fn add_if_copy(&mut self, id: &PartitionId, record: &Record) -> Result<bool> {
         let Some(number) = self.number_of(id.topic.as_str(), id.number) else { return Ok(false) };
-        let query = "SELECT is_bad FROM records WHERE partition = ?1 AND offset = ?2 AND content_hash = ?3";
+        let query =
+            "SELECT is_bad, fingerprint FROM records WHERE partition = ?1 AND offset = ?2 AND content_hash = ?3";
         let values = (number, record.offset, content_hash(record));
-        let is_bad = self
+        let original = self
             .connection
             .prepare_cached(query)
             .map_err(index_error)?
-            .query_row(values, |found| found.get(0))
+            .query_row(values, |found| Ok((found.get(0)?, found.get::<_, Option<_>>(1)?.map(Fingerprint))))
             .optional()
             .map_err(index_error)?;
-        is_bad.map(|is_bad| self.add(id, record, is_bad)).transpose().map(|added| added.is_some())
+        original
+            .map(|(is_bad, fingerprint)| self.add(id, record, is_bad, fingerprint))
+            .transpose()
+            .map(|added| added.is_some())
     }
 
     fn number_of(&self, topic: &str, partition: i32) -> Option<i64> {
@@ -100,14 +126,27 @@ impl RecordIndex {
         let mut query = self
             .connection
             .prepare_cached(
-                "SELECT id, is_bad FROM records WHERE partition = ?1 AND offset = ?2
-             AND (time_ms IS ?4 OR ?3 AND time_ms <= ?4) AND (?5 IS NULL OR key_hash = ?5)",
+                "SELECT id, is_bad, fingerprint FROM records WHERE partition = ?1 AND offset = ?2
+             AND (time_ms IS ?4 OR ?3 AND time_ms <= ?4) AND (?5 IS NULL OR key_hash = ?5)
+             AND (?6 IS NULL OR value_hash = ?6)",
             )
             .map_err(index_error)?;
-        let values =
-            (number, row.offset, row.is_batch, row.time_ms.and_then(storable_timestamp), row.key.map(key_hash));
+        let values = (
+            number,
+            row.offset,
+            row.is_batch,
+            row.time_ms.and_then(storable_timestamp),
+            row.key.map(key_hash),
+            row.value.map(key_hash),
+        );
         let found = query
-            .query_map(values, |found| Ok(IndexedRecord { id: found.get::<_, i64>(0)? as u64, is_bad: found.get(1)? }))
+            .query_map(values, |found| {
+                Ok(IndexedRecord {
+                    id: found.get::<_, i64>(0)? as u64,
+                    is_bad: found.get(1)?,
+                    fingerprint: found.get::<_, Option<_>>(2)?.map(Fingerprint),
+                })
+            })
             .map_err(index_error)?;
         found.collect::<Result<_, _>>().map_err(index_error)
     }

@@ -5,24 +5,27 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use arrow_array::RecordBatch;
 use coldlog_common::error::{Result, bail};
 use iceberg::spec::{DataFile, ManifestContentType, ManifestFile};
 use roaring::RoaringTreemap;
 
-use super::{bad_records, record_index::RecordIndex};
+use super::{ReprocessScope, record_index::RecordIndex};
 use crate::{
     blocking_pool::block_on,
-    dead_letter::{CAUSE, STAGE},
+    dead_letter,
+    dead_letter::{CAUSE, STAGE, bad_records},
+    fingerprint::{Fingerprint, has_lost_fields},
     iceberg::{
+        edits::Edits,
         identity,
-        identity::{IDENTITY_COLUMNS, Identities, Identity},
+        identity::{IDENTITY_COLUMNS, Identities},
         layout,
         progress::Progress,
         replace,
         replace::{FileRewrite, StoredDrops},
-        table::{SnapshotChange, StoredFile, Table, WrittenFiles},
+        table::{SnapshotChange, StoredFile, Table, WrittenFiles, arrow_schema_of},
     },
+    rows::transform::VALUE,
     settings::TableRule,
 };
 
@@ -31,10 +34,7 @@ const MAX_ATTEMPTS: usize = 20;
 /// The kind of table whose rows are replaced.
 #[derive(Clone, Copy, PartialEq)]
 pub enum SwapTarget {
-    /// The main table. With `drops_fields`, the remaining rows lose the fields that the rule drops.
-    Rows {
-        drops_fields: bool,
-    },
+    Rows,
     DeadLetters,
 }
 
@@ -43,6 +43,11 @@ pub struct Swap<'a> {
     index: &'a RecordIndex,
     rule: &'a TableRule,
     target: SwapTarget,
+    scope: ReprocessScope,
+    /// Whether the remaining rows lose the fields that the table drops. A dead-letter row loses all of its bytes.
+    pub drops_fields: bool,
+    /// Whether other engines' updates and deletes may be undone.
+    pub discards_edits: bool,
     /// Whether to add a snapshot even if no row changes.
     pub always_commits: bool,
     /// The search results, by the path of the data file.
@@ -68,14 +73,19 @@ struct FileMatches {
     records: RoaringTreemap,
     /// The file's other rows, once they are rewritten.
     kept: Option<WrittenFiles>,
+    /// Whether a row stays although its record is now bad.
+    has_rows_of_bad_records: bool,
 }
 
 impl<'a> Swap<'a> {
-    pub fn new(index: &'a RecordIndex, rule: &'a TableRule, target: SwapTarget) -> Self {
+    pub fn new(index: &'a RecordIndex, rule: &'a TableRule, target: SwapTarget, scope: ReprocessScope) -> Self {
         Self {
             index,
             rule,
             target,
+            scope,
+            drops_fields: false,
+            discards_edits: false,
             always_commits: false,
             searches: HashMap::new(),
             manifests: HashMap::new(),
@@ -97,8 +107,9 @@ impl<'a> Swap<'a> {
             table.reload()?;
             advance(&mut Progress::of(table)?)?;
             new_rows = replace::with_current_columns(table, self.rule, std::mem::take(&mut new_rows))?;
-            let (change, removed) = self.plan(table, &new_rows)?;
-            if change.manifests.is_empty() && !self.always_commits {
+            let edits = Edits::of(table);
+            let (change, removed) = self.plan(table, edits, &new_rows)?;
+            if change.manifests.is_empty() && change.edits == Some(edits) && !self.always_commits {
                 return Ok(Some(self.outcome(None)));
             }
             let replaced_at = Progress::of(table)?.replaced_at;
@@ -111,6 +122,7 @@ impl<'a> Swap<'a> {
                     !search.removed_rows.is_empty() && !removed.contains(path)
                 };
                 progress.replaced_at == replaced_at
+                    && Edits::of(table) == edits
                     && advance(progress).is_ok()
                     && self.search_table(table).is_ok()
                     && !self.searches.iter().any(has_old_rows)
@@ -134,21 +146,39 @@ impl<'a> Swap<'a> {
         SwapOutcome { unresolved_drops: self.unresolved_drops.clone(), kept_rows: all - removed, previous_snapshot }
     }
 
+    /// Returns the edits that the table has after the swap. Fails if the swap may undo one without permission.
+    fn edits_after(&self, before: Edits) -> Result<Edits> {
+        let is_rebuild = self.scope == ReprocessScope::AllRecords;
+        // A retry can undo an edit only if one of its records has or had a row.
+        let replaces_rows = self.searches.values().any(|search| !search.records.is_empty());
+        if !self.discards_edits && (is_rebuild || replaces_rows || before.has_rows_of_bad_records) {
+            before.require_none()?;
+        }
+        let mut after = if is_rebuild { Edits::default() } else { before };
+        after.has_rows_of_bad_records |= self.searches.values().any(|search| search.has_rows_of_bad_records);
+        Ok(after)
+    }
+
     /// Returns the change, and the paths of the files that it removes.
-    fn plan(&mut self, table: &Table, new_rows: &[WrittenFiles]) -> Result<(SnapshotChange, HashSet<String>)> {
+    fn plan(
+        &mut self,
+        table: &Table,
+        edits: Edits,
+        new_rows: &[WrittenFiles],
+    ) -> Result<(SnapshotChange, HashSet<String>)> {
         if replace::has_outdated_files(table)? {
             bail!(Conflict, "the table was rolled back meanwhile, so nothing was changed; run the command again");
         }
         let manifests = self.search_table(table)?;
-        let drops_fields = self.target == SwapTarget::Rows { drops_fields: true };
         let has_delete_files = replace::has_delete_files(table)?;
         let schema = table.metadata().current_schema();
         let mut change = SnapshotChange::new(table);
+        change.edits = Some(self.edits_after(edits)?);
         let mut removed = HashSet::new();
         let mut kept = Vec::new();
         for file in self.manifests.values().flatten() {
             let Some(search) = self.searches.get_mut(file.file_path()) else { continue };
-            if search.removed_rows.is_empty() && !drops_fields {
+            if search.removed_rows.is_empty() && !self.drops_fields {
                 continue;
             }
             removed.insert(file.file_path().to_owned());
@@ -159,7 +189,13 @@ impl<'a> Swap<'a> {
                 if search.kept.is_none() {
                     let mut rewrite = FileRewrite::new(self.rule, schema, schema);
                     rewrite.removed_rows = Some(&search.removed_rows);
-                    rewrite.drops = drops_fields.then(|| StoredDrops::new(self.rule, layout::unwraps_envelopes(table)));
+                    match self.target {
+                        _ if !self.drops_fields => {}
+                        SwapTarget::Rows => {
+                            rewrite.drops = Some(StoredDrops::new(self.rule, layout::unwraps_envelopes(table)))
+                        }
+                        SwapTarget::DeadLetters => rewrite.change_row = Some(dead_letter::erase_bytes),
+                    }
                     search.kept = Some(rewrite.run(table, &StoredFile::of(file))?);
                     self.unresolved_drops.extend(rewrite.drops.into_iter().flat_map(|drops| drops.unresolved));
                 }
@@ -211,17 +247,33 @@ impl<'a> Swap<'a> {
         if !self.index.has_any(identity::bounds(table, file, "kafka_offset"))? {
             return Ok(search);
         }
-        let dead_letter_columns = [STAGE, CAUSE].into_iter().filter(|_| self.target == SwapTarget::DeadLetters);
-        let schema = table.arrow_schema_of(IDENTITY_COLUMNS.into_iter().chain(dead_letter_columns))?;
-        StoredFile::of(file).read(table, &schema, |before, rows| {
-            for (at, row) in self.identities(&rows)? {
+        let is_main = self.target == SwapTarget::Rows;
+        let schema = table.metadata().current_schema();
+        let has_lost_fields = has_lost_fields(table);
+        let columns = if is_main && self.index.has_fingerprints {
+            arrow_schema_of(schema.as_struct().fields().iter().cloned())?
+        } else {
+            let dead_letter_columns = [STAGE, CAUSE, VALUE].into_iter().filter(|_| !is_main);
+            table.arrow_schema_of(IDENTITY_COLUMNS.into_iter().chain(dead_letter_columns))?
+        };
+        StoredFile::of(file).read(table, &columns, |before, rows| {
+            for (at, row) in if is_main { Identities::all(&rows)? } else { bad_records::identities(&rows)? } {
                 let mut records = self.index.find(&row)?;
-                // A record that is now bad keeps its existing row.
-                records.retain(|record| !record.is_bad || self.target == SwapTarget::DeadLetters);
+                if is_main {
+                    // A row with other contents may be the only copy of an earlier record at this offset.
+                    let differs = |other: &Fingerprint| {
+                        Fingerprint::of_row(self.rule, schema, &rows, at)
+                            .is_some_and(|own| own.differs_from(other, has_lost_fields))
+                    };
+                    records.retain(|record| !record.fingerprint.as_ref().is_some_and(differs));
+                    // A record that is now bad keeps its existing row.
+                    search.has_rows_of_bad_records |= records.iter().any(|record| record.is_bad);
+                    records.retain(|record| !record.is_bad);
+                }
                 if records.is_empty() {
                     continue;
                 }
-                if self.target != SwapTarget::DeadLetters {
+                if is_main {
                     let Some(record) = records.iter().find(|record| matched.insert(record.id)) else {
                         bail!(
                             Refused,
@@ -240,14 +292,6 @@ impl<'a> Swap<'a> {
             Ok(())
         })?;
         Ok(search)
-    }
-
-    fn identities<'r>(&self, rows: &'r RecordBatch) -> Result<Vec<(usize, Identity<'r>)>> {
-        if self.target == SwapTarget::DeadLetters {
-            return Ok(bad_records::in_batch(rows)?.map(|(at, record)| (at, record.identity)).collect());
-        }
-        let identities = Identities::of(rows)?;
-        Ok((0..rows.num_rows()).filter_map(|at| Some((at, identities.get(at)?))).collect())
     }
 }
 

@@ -15,7 +15,9 @@ use self::{
     rows::EarlierRows,
 };
 use crate::{
+    commit_cycle::RecordInput,
     iceberg::{progress::Progress, table::Table},
+    settings::TableRule,
     source::{
         PartitionExtent, PartitionSurvey, RecordSource,
         cursor::{CursorItem, RecordCursor},
@@ -28,36 +30,37 @@ pub enum DuplicateStatus {
     Unique,
     /// An earlier topic has the same record at the same offset.
     Duplicate,
-    /// The earlier record is no longer archived, but the table has a row with this offset, timestamp and key.
+    /// The earlier record is no longer archived, but the table has a row that matches this one, or may have had one.
     ProbableDuplicate,
 }
 
 /// A detector of duplicates in one partition. Records must be passed in ascending order of offset.
 pub struct DuplicateDetector<'a> {
     originals: Originals<'a>,
-    rows: EarlierRows,
+    rows: EarlierRows<'a>,
 }
 
 impl<'a> DuplicateDetector<'a> {
     /// Returns None if the table has no other topic of this name.
     pub fn of(
-        source: &'a RecordSource,
+        input: RecordInput<'a>,
         table: &Table,
+        rule: &'a TableRule,
         survey: &PartitionSurvey,
         progress: &Progress,
         current: &PartitionExtent,
-        allows_plaintext: bool,
     ) -> Option<Self> {
         let mirrored = progress.mirrored_from_other_topics(&current.id)?;
         Some(Self {
-            originals: Originals::of(source, survey.followed(progress), current, allows_plaintext),
-            rows: EarlierRows::new(table, current, mirrored),
+            originals: Originals::of(input.source, survey.followed(progress), current, rule.allows_plaintext),
+            rows: EarlierRows::new(input, table, rule, current, mirrored),
         })
     }
 
     pub fn classify(&mut self, table: &Table, record: &Record) -> Result<DuplicateStatus> {
         Ok(match self.originals.compare(record)? {
             Comparison::Same => DuplicateStatus::Duplicate,
+            Comparison::Gone if self.rows.may_have_been_edited(record) => DuplicateStatus::ProbableDuplicate,
             Comparison::Gone | Comparison::NotArchived if self.rows.has(table, record)? => {
                 DuplicateStatus::ProbableDuplicate
             }

@@ -1,108 +1,200 @@
 //! Looks for a record among the rows that a table has from the earlier topics of its name.
 
-use std::{
-    collections::HashSet,
-    ops::{Range, RangeInclusive},
-};
+use std::ops::{Range, RangeInclusive};
 
 use coldlog_common::error::Result;
 use coldlog_format::kafka::{PartitionId, records::Record};
 use iceberg::spec::ManifestContentType;
+use rusqlite::Connection;
 
 use crate::{
+    commit_cycle::RecordInput,
+    dead_letter::bad_records,
+    fingerprint::{Fingerprint, Fingerprinter, has_lost_fields},
     iceberg::{
+        edits::Edits,
         identity,
-        identity::{IDENTITY_COLUMNS, Identities},
+        identity::{Identities, Identity},
         progress::progress_in,
-        table::{StoredFile, Table},
+        table::{StoredFile, Table, arrow_schema_of},
     },
+    library_errors::index_error,
+    settings::TableRule,
     source::PartitionExtent,
 };
 
-/// The number of offsets whose rows are in memory at once.
+/// The number of offsets whose rows are indexed at once.
 const WINDOW: i64 = 500_000;
+const CREATE_TABLE: &str = "
+    CREATE TABLE stored (offset INTEGER, time_ms INTEGER, key_hash INTEGER, value_hash INTEGER, fingerprint BLOB);
+    CREATE INDEX by_offset ON stored (offset)";
 
-/// A lookup of the rows that a table has from earlier topics, which loads one window of offsets at a time.
-pub struct EarlierRows {
+/// A lookup of the rows that a table and its dead-letter table have from earlier topics, which loads one window of
+/// offsets at a time.
+pub struct EarlierRows<'a> {
+    input: RecordInput<'a>,
+    rule: &'a TableRule,
     id: PartitionId,
     /// The offsets of the earlier topics that the table has mirrored.
     mirrored: Vec<Range<i64>>,
     /// The time when the table first had this topic. A later record cannot be a copy, so a live topic causes no reads.
     known_since_ms: i64,
-    window: Range<i64>,
+    edits: Edits,
+    has_warned: bool,
+    window: Option<Window<'a>>,
+}
+
+/// The partition's rows in one range of offsets.
+struct Window<'a> {
+    offsets: Range<i64>,
+    dead_letter_table: Option<Table>,
     /// The files with offsets in the window that have not been read yet.
     unread: Vec<Candidate>,
-    /// The offset, timestamp and key hash of the partition's rows in the window, from the files that have been read.
-    rows: HashSet<(i64, Option<i64>, Option<i32>)>,
+    /// A temporary index of the rows from the files that have been read.
+    index: Connection,
+    fingerprinter: Fingerprinter<'a>,
+    has_lost_fields: bool,
 }
 
 struct Candidate {
     file: StoredFile,
+    has_dead_letters: bool,
     offsets: RangeInclusive<i64>,
     micros: RangeInclusive<i64>,
 }
 
-impl EarlierRows {
-    pub fn new(table: &Table, extent: &PartitionExtent, mirrored: Vec<Range<i64>>) -> Self {
+impl<'a> EarlierRows<'a> {
+    pub fn new(
+        input: RecordInput<'a>,
+        table: &Table,
+        rule: &'a TableRule,
+        extent: &PartitionExtent,
+        mirrored: Vec<Range<i64>>,
+    ) -> Self {
         let topic_id = extent.id.topic_id.to_string();
         let with_topic = table.ancestry().filter(|it| progress_in(it).is_some_and(|json| json.contains(&topic_id)));
         let known_since_ms = with_topic.last().map_or(i64::MAX, |snapshot| snapshot.timestamp_ms());
-        Self { id: extent.id.clone(), mirrored, known_since_ms, window: 0..0, unread: Vec::new(), rows: HashSet::new() }
+        Self {
+            input,
+            rule,
+            id: extent.id.clone(),
+            mirrored,
+            known_since_ms,
+            edits: Edits::of(table),
+            has_warned: false,
+            window: None,
+        }
     }
 
-    /// Returns true if a row has the record's offset, timestamp and key.
+    fn may_be_copy(&self, record: &Record) -> bool {
+        record.timestamp <= self.known_since_ms && self.mirrored.iter().any(|range| range.contains(&record.offset))
+    }
+
+    /// Returns true if another engine may have updated or deleted the row of the record's original.
+    pub fn may_have_been_edited(&self, record: &Record) -> bool {
+        self.edits.snapshot.is_some() && self.may_be_copy(record)
+    }
+
+    /// Returns true if a row has the record's offset, timestamp and key, and nothing shows that its contents differ.
     pub fn has(&mut self, table: &Table, record: &Record) -> Result<bool> {
-        if record.timestamp > self.known_since_ms
-            || !self.mirrored.iter().any(|mirrored| mirrored.contains(&record.offset))
-        {
+        if !self.may_be_copy(record) {
             return Ok(false);
         }
-        if !self.window.contains(&record.offset) {
-            self.begin_window(table, record.offset)?;
-        }
+        let window = match self.window.take().filter(|window| window.offsets.contains(&record.offset)) {
+            Some(window) => window,
+            None => self.begin_window(table, record.offset)?,
+        };
+        let window = self.window.insert(window);
         let time_ms = identity::storable_timestamp(record.timestamp);
         let may_have = |it: &mut Candidate| {
             it.offsets.contains(&record.offset) && time_ms.is_none_or(|time_ms| it.micros.contains(&(time_ms * 1000)))
         };
-        for candidate in self.unread.extract_if(.., may_have).collect::<Vec<_>>() {
-            self.read(table, &candidate.file)?;
+        for candidate in window.unread.extract_if(.., may_have).collect::<Vec<_>>() {
+            window.read(table, self.rule, &self.id, &candidate)?;
         }
-        // A row has no key if the rule drops it.
-        let keys = [record.key.as_deref().map(identity::key_hash), None];
-        Ok(keys.into_iter().any(|key| self.rows.contains(&(record.offset, time_ms, key))))
+        let rows = window.find(record)?;
+        if rows.is_empty() && self.edits.snapshot.is_some() && !std::mem::replace(&mut self.has_warned, true) {
+            tracing::warn!(
+                "{} gets rows from offset {} of {} on that another engine may have deleted, because the earlier topic \
+                 of this name is no longer archived; if this topic was restored, repeat those deletes",
+                table.name,
+                record.offset,
+                self.id
+            );
+        }
+        // An edited row differs from its own record, and a second row would bring back what the edit removed.
+        if rows.is_empty() || self.edits.require_none().is_err() {
+            return Ok(!rows.is_empty());
+        }
+        let Some(own) = window.fingerprinter.of_record(&self.id, record)? else { return Ok(true) };
+        Ok(rows.iter().any(|row| row.as_ref().is_none_or(|row| !row.differs_from(&own, window.has_lost_fields))))
     }
 
-    fn begin_window(&mut self, table: &Table, start: i64) -> Result<()> {
-        self.release();
-        let window = start..start.saturating_add(WINDOW);
-        for listed in table.current_manifests()?.iter().filter(|it| it.content == ManifestContentType::Data) {
-            let candidates = table.live_files(listed)?.into_iter().map(|file| Candidate {
-                offsets: identity::bounds(table, &file, "kafka_offset"),
-                micros: identity::bounds(table, &file, "kafka_timestamp"),
-                file: StoredFile::of(&file),
-            });
-            self.unread.extend(candidates.filter(|it| *it.offsets.end() >= start && *it.offsets.start() < window.end));
+    fn begin_window(&self, main: &Table, start: i64) -> Result<Window<'a>> {
+        let offsets = start..start.saturating_add(WINDOW);
+        let dead_letter_table = Table::load(&main.lakehouse, &main.name.dead_letter_table())?;
+        let mut unread = Vec::new();
+        for table in dead_letter_table.iter().chain([main]) {
+            for listed in table.current_manifests()?.iter().filter(|it| it.content == ManifestContentType::Data) {
+                let candidates = table.live_files(listed)?.into_iter().map(|file| Candidate {
+                    offsets: identity::bounds(table, &file, "kafka_offset"),
+                    micros: identity::bounds(table, &file, "kafka_timestamp"),
+                    file: StoredFile::of(&file),
+                    has_dead_letters: table.name != main.name,
+                });
+                unread.extend(candidates.filter(|it| *it.offsets.end() >= start && *it.offsets.start() < offsets.end));
+            }
         }
-        self.window = window;
-        Ok(())
-    }
-
-    fn read(&mut self, table: &Table, file: &StoredFile) -> Result<()> {
-        file.read(table, &table.arrow_schema_of(IDENTITY_COLUMNS.into_iter())?, |_, rows| {
-            let identities = Identities::of(&rows)?;
-            let in_window = (0..rows.num_rows()).filter_map(|at| identities.get(at)).filter(|row| {
-                row.topic == self.id.topic.as_str()
-                    && row.partition == self.id.number
-                    && self.window.contains(&row.offset)
-            });
-            self.rows.extend(in_window.map(|row| (row.offset, row.time_ms, row.key.map(identity::key_hash))));
-            Ok(())
+        Ok(Window {
+            offsets,
+            dead_letter_table,
+            unread,
+            index: main.lakehouse.scratch_database(CREATE_TABLE)?,
+            fingerprinter: Fingerprinter::new(self.input, main, self.rule)?,
+            has_lost_fields: has_lost_fields(main),
         })
     }
 
     pub fn release(&mut self) {
-        self.window = 0..0;
-        self.unread = Vec::new();
-        self.rows = HashSet::new();
+        self.window = None;
+    }
+}
+
+impl Window<'_> {
+    /// Indexes the file's rows that are in this partition and window.
+    fn read(&self, main: &Table, rule: &TableRule, id: &PartitionId, candidate: &Candidate) -> Result<()> {
+        let table = self.dead_letter_table.as_ref().filter(|_| candidate.has_dead_letters).unwrap_or(main);
+        let schema = table.metadata().current_schema();
+        let mut insert = self.index.prepare("INSERT INTO stored VALUES (?1, ?2, ?3, ?4, ?5)").map_err(index_error)?;
+        let is_wanted = |(_, row): &(usize, Identity)| {
+            row.topic == id.topic.as_str()
+                && row.partition == id.number
+                && self.offsets.contains(&row.offset)
+                && !row.is_batch
+        };
+        candidate.file.read(table, &arrow_schema_of(schema.as_struct().fields().iter().cloned())?, |_, rows| {
+            let identities =
+                if candidate.has_dead_letters { bad_records::identities(&rows)? } else { Identities::all(&rows)? };
+            for (at, row) in identities.into_iter().filter(is_wanted) {
+                let fingerprint =
+                    (!candidate.has_dead_letters).then(|| Fingerprint::of_row(rule, schema, &rows, at)).flatten();
+                let [key_hash, value_hash] = [row.key, row.value].map(|bytes| bytes.map(identity::key_hash));
+                let values = (row.offset, row.time_ms, key_hash, value_hash, fingerprint.map(|it| it.0));
+                insert.execute(values).map_err(index_error)?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Returns the fingerprints of the rows that match the record's identity. A dead-letter row has none.
+    fn find(&self, record: &Record) -> Result<Vec<Option<Fingerprint>>> {
+        // A row has no key if the rule drops it.
+        let query = "SELECT fingerprint FROM stored WHERE offset = ?1 AND time_ms IS ?2
+            AND (key_hash IS NULL OR key_hash = ?3) AND (value_hash IS NULL OR value_hash = ?4)";
+        let [key_hash, value_hash] = [&record.key, &record.value].map(|bytes| bytes.as_deref().map(identity::key_hash));
+        let values = (record.offset, identity::storable_timestamp(record.timestamp), key_hash, value_hash);
+        let mut query = self.index.prepare_cached(query).map_err(index_error)?;
+        let found = query.query_map(values, |row| Ok(row.get::<_, Option<_>>(0)?.map(Fingerprint)));
+        found.and_then(Iterator::collect).map_err(index_error)
     }
 }

@@ -183,14 +183,20 @@ impl Mirror {
     }
 
     /// Reprocesses each table. Returns the reports of those that succeeded, and the errors of the others.
-    pub async fn reprocess(self: Arc<Self>, scope: ReprocessScope) -> Result<(Vec<ReprocessReport>, Vec<Error>)> {
+    pub async fn reprocess(
+        self: Arc<Self>,
+        scope: ReprocessScope,
+        discards_edits: bool,
+    ) -> Result<(Vec<ReprocessReport>, Vec<Error>)> {
         let mut done = Vec::new();
         let mut errors = Vec::new();
         for (name, plan) in self.current_plans().await? {
             let mirror = self.clone();
             match self
                 .threads
-                .run(move || reprocess::run(mirror.input(), &mirror.lakehouse, &mirror.planner, &plan, scope))
+                .run(move || {
+                    reprocess::run(mirror.input(), &mirror.lakehouse, &mirror.planner, &plan, scope, discards_edits)
+                })
                 .await
             {
                 Ok(table) => done.push(table),

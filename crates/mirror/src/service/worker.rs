@@ -9,6 +9,7 @@ use std::{
 use coldlog_common::{
     error::{Error, Kind},
     runtime,
+    runtime::blocking,
 };
 use coldlog_core::control;
 use coldlog_format::kafka::{PartitionId, Topic};
@@ -42,6 +43,8 @@ pub struct Worker {
     known_commands: usize,
     /// The last progress and when it was read. It is never used to write: each cycle reloads it from the table.
     progress: Option<(Instant, Progress)>,
+    /// The table's metadata file when the worker was last idle.
+    metadata_file: Option<String>,
     /// The oldest record of each partition that is not mirrored yet.
     oldest_records: HashMap<PartitionId, OldestRecord>,
     /// The warnings of the last poll, so that a lasting failure is logged only once.
@@ -64,6 +67,7 @@ impl Worker {
             listings: ListingCache::default(),
             known_commands: 0,
             progress: None,
+            metadata_file: None,
             oldest_records: HashMap::new(),
             logged_warnings: Vec::new(),
             database_mirror: Arc::default(),
@@ -119,6 +123,16 @@ impl Worker {
         }
     }
 
+    /// Returns true if the table has changed since the last call. After a rollback or another engine's commit, a cycle
+    /// has to repair the table's columns and its version hint even if there are no new records.
+    async fn has_new_commit(&mut self) -> bool {
+        let lakehouse = self.mirror.lakehouse.clone();
+        let name = self.plan.name.clone();
+        // If the catalog keeps failing, the cycle that reloads the progress reports that.
+        let Ok(file) = blocking(move || lakehouse.catalog.metadata_file(&name)).await else { return false };
+        std::mem::replace(&mut self.metadata_file, file) != self.metadata_file
+    }
+
     /// Lists the partitions, runs a commit cycle if there is work, and updates the table's status.
     async fn poll(&mut self) -> PollOutcome {
         let mirror = self.mirror.clone();
@@ -136,7 +150,7 @@ impl Worker {
             survey.errors.iter().map(|error| Failure { stage: Stage::Read, error: error.clone() }).collect();
         let survey = Arc::new(survey);
         let mut has_more = false;
-        if self.has_work(&survey, &commands).await {
+        if self.has_work(&survey, &commands).await || !survey.extents.is_empty() && self.has_new_commit().await {
             let shared = mirror.clone();
             let plan = plan.clone();
             let survey = survey.clone();

@@ -81,9 +81,7 @@ impl SkipCause {
             Self::Backlog => "the backlog was past its threshold",
             Self::Resume => "an operator resumed from the latest offset",
             Self::Snapshot => "they could not be mirrored, and a later snapshot replaces them",
-            Self::Restore => {
-                "the table has rows of an earlier topic of this name with the same offsets, timestamps and keys"
-            }
+            Self::Restore => "they appear to repeat records that the table mirrored from an earlier topic of this name",
         }
     }
 }

@@ -26,6 +26,7 @@ use crate::{
     commit_cycle::{CycleOutcome, RecordInput},
     dead_letter,
     iceberg::{
+        catalog::version_hint,
         lakehouse::Lakehouse,
         progress::{Position, Progress},
         replace,
@@ -134,6 +135,9 @@ pub fn run(
         report(&lakehouse.status, plan, summary);
         progress = Progress::of(&table).at(Stage::Commit)?;
         failures.extend(dead_letter::append_staged(&table, &progress).at(Stage::Commit).err());
+    } else if let Err(error) = version_hint::repair(&*lakehouse.catalog, &table.name, &table.version) {
+        // Maintenance reports this as a failure.
+        tracing::warn!("{}: {error}", plan.name);
     }
     if !new_types.is_empty() {
         match replace::replace_columns(&mut table, &plan.rule, &new_types) {
@@ -172,16 +176,8 @@ impl<'a> TopicCycle<'a> {
             .clone()
             .unwrap_or_else(|| Position::new(self.commands.last_seek(topic.as_str()).map_or("", |(id, _)| id)));
         let is_paused = self.commands.mirror_pauses.for_topic(topic.as_str(), runtime::now_ms()).is_some();
-        let allows_plaintext = self.plan.rule.allows_plaintext;
         PartitionCursor {
-            duplicates: DuplicateDetector::of(
-                self.input.source,
-                self.sink.table(),
-                survey,
-                progress,
-                extent,
-                allows_plaintext,
-            ),
+            duplicates: DuplicateDetector::of(self.input, self.sink.table(), &self.plan.rule, survey, progress, extent),
             extent: extent.resuming_at(&now),
             before,
             now,

@@ -8,7 +8,7 @@ use coldlog_format::kafka::{PartitionId, records::Record};
 
 use crate::{
     commit_cycle::RecordInput,
-    dead_letter::DeadLetterWriter,
+    dead_letter::{DeadLetterWriter, REPLACED_STAGE},
     decode::{Decoder, Decoding},
     iceberg::{
         appender::Appender,
@@ -65,7 +65,27 @@ pub struct PositionChange<'a> {
     pub to: &'a Position,
 }
 
-fn row<'r>(
+/// Creates the decoder for a table's records.
+pub fn decoder<'a>(input: RecordInput<'a>, table: &Table, rule: &'a TableRule) -> Decoder<'a> {
+    Decoder::new(Decoding {
+        format: rule.format,
+        registry: input.registry,
+        unwraps_envelopes: layout::unwraps_envelopes(table),
+        path_through_payload: rule_checks::path_through_payload(rule),
+        has_drops: !rule.drops.is_empty(),
+        skips_bad_schemas: input.options.skips_bad_schemas,
+    })
+}
+
+/// Returns the only columns in which text stands for a number or a time, or `None` if it does so in all of them.
+pub fn paths_that_parse_text(rule: &TableRule) -> Option<Vec<String>> {
+    // In these formats, text meets a column of numbers or times only if a schema has changed the field's type.
+    matches!(rule.format, Format::Avro | Format::Protobuf)
+        .then(|| rule.declared.iter().map(|declared| declared.path.clone()).collect())
+}
+
+/// Decodes a record and applies the rule to it. Returns `None` if the filter leaves it out.
+pub fn row<'r>(
     rule: &'r TableRule,
     decoder: &'r Decoder,
     id: &'r PartitionId,
@@ -90,20 +110,10 @@ fn fixed_columns(table: &Table, rule: &TableRule) -> HashSet<i32> {
 
 impl<'a> Sink<'a> {
     pub fn new(input: RecordInput<'a>, table: Table, rule: &'a TableRule) -> Result<Self> {
-        let decoder = Decoder::new(Decoding {
-            format: rule.format,
-            registry: input.registry,
-            unwraps_envelopes: layout::unwraps_envelopes(&table),
-            path_through_payload: rule_checks::path_through_payload(rule),
-            has_drops: !rule.drops.is_empty(),
-            skips_bad_schemas: input.options.skips_bad_schemas,
-        });
+        let decoder = decoder(input, &table, rule);
         let dead_letters = DeadLetterWriter::new(&table, rule);
         let mut appender = Appender::new(table)?;
-        // In these formats, text meets a column of numbers or times only if a schema has changed the field's type.
-        if matches!(rule.format, Format::Avro | Format::Protobuf) {
-            appender.parse_text_only_in(rule.declared.iter().map(|declared| declared.path.clone()).collect());
-        }
+        paths_that_parse_text(rule).into_iter().for_each(|paths| appender.parse_text_only_in(paths));
         Ok(Self {
             rule,
             decoder,
@@ -123,10 +133,6 @@ impl<'a> Sink<'a> {
 
     pub fn table(&self) -> &Table {
         &self.appender.table
-    }
-
-    pub fn bad_records(&self) -> u64 {
-        self.summary.counts.bad_records
     }
 
     pub fn file_count(&self) -> usize {
@@ -260,7 +266,7 @@ impl<'a> Sink<'a> {
     /// Records in the dead-letter table that an unclean leader election replaced these offsets.
     pub fn note_replaced(&mut self, id: &PartitionId, offsets: Range<i64>) -> Result<(), Failure> {
         let cause = "an unclean leader election replaced these records, and the table keeps the lost ones too";
-        self.dead_letters.add_range(id, offsets, "replaced", cause).at(Stage::Write)
+        self.dead_letters.add_range(id, offsets, REPLACED_STAGE, cause).at(Stage::Write)
     }
 
     /// Returns the written files and the summary, for the caller to commit.

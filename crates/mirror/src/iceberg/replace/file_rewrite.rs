@@ -12,7 +12,7 @@ use crate::{
         appender::RowWriter,
         table::{StoredFile, Table, WrittenFiles, arrow_schema_of},
     },
-    rows::RESCUED,
+    rows::{RESCUED, transform::Row},
     settings::TableRule,
 };
 
@@ -25,12 +25,14 @@ pub struct FileRewrite<'a> {
     pub removed_rows: Option<&'a RoaringTreemap>,
     /// Removes the rule's dropped fields from the rows, if it is set.
     pub drops: Option<StoredDrops<'a>>,
+    /// A further change to each row.
+    pub change_row: Option<fn(&mut Row)>,
     pub rescued_rows: u64,
 }
 
 impl<'a> FileRewrite<'a> {
     pub fn new(rule: &'a TableRule, old: &'a Schema, new: &'a SchemaRef) -> Self {
-        Self { rule, old, new, removed_rows: None, drops: None, rescued_rows: 0 }
+        Self { rule, old, new, removed_rows: None, drops: None, change_row: None, rescued_rows: 0 }
     }
 
     /// Rewrites the file, and returns the new, uncommitted files.
@@ -45,6 +47,7 @@ impl<'a> FileRewrite<'a> {
             for at in (0..rows.num_rows()).filter(|at| is_kept(before + *at as u64)) {
                 let mut row = stored_row::read(self.rule, [self.old, self.new], &changed, &rows, at)?;
                 self.drops.iter_mut().for_each(|drops| drops.apply(&mut row));
+                self.change_row.iter().for_each(|change| change(&mut row));
                 let is_rescued = writer.columns.push_rescuing(&row)?;
                 if is_rescued && self.new.field_by_name(RESCUED).is_none() {
                     bail!(Refused, "a value fits no column, and the table has no column {RESCUED}");

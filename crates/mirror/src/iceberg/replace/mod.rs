@@ -6,7 +6,7 @@
 mod file_rewrite;
 mod history;
 mod stored_drops;
-mod stored_row;
+pub mod stored_row;
 
 use std::collections::{HashMap, HashSet};
 
@@ -112,6 +112,10 @@ pub fn repair_after_rollback(table: &mut Table, rule: &TableRule) -> Result<()> 
              roll back to a snapshot that has none, and delete those rows again once the mirror has run"
         );
     }
+    tracing::warn!(
+        "{}: since it was rolled back, queries have read null in the columns whose type changed",
+        table.name
+    );
     let unchanged = Retyped { schema: Schema::clone(table.metadata().current_schema()), ids: Vec::new() };
     rewrite_table(table, rule, &unchanged, "repeat the changes of type that a rollback has undone")
 }

@@ -15,6 +15,7 @@ use super::{Table, WrittenFiles};
 use crate::{
     iceberg::{
         catalog::{CommitProposal, files::UncommittedFiles},
+        edits::Edits,
         progress::Progress,
     },
     library_errors::iceberg_error,
@@ -30,6 +31,8 @@ pub struct SnapshotChange {
     pub replaced: HashSet<String>,
     /// Whether the change may remove rows. Otherwise, the new files hold the same rows as those that they replace.
     pub is_overwrite: bool,
+    /// The edits to store, if they differ from those that the table has.
+    pub edits: Option<Edits>,
     /// The table's schema from this snapshot on.
     pub schema: SchemaRef,
     /// The updates to the schema and properties that are committed with the snapshot.
@@ -119,6 +122,7 @@ impl SnapshotChange {
             manifests: Vec::new(),
             replaced: HashSet::new(),
             is_overwrite: false,
+            edits: None,
             schema: table.metadata().current_schema().clone(),
             metadata_updates: Vec::new(),
             uncommitted: UncommittedFiles::new(table.files()),
@@ -221,7 +225,9 @@ impl Table {
         let metadata = self.metadata();
         let snapshot_id = change.snapshot_id;
         progress.commit = metadata.next_sequence_number();
-        let progress = progress.properties();
+        let edits = change.edits.unwrap_or_else(|| Edits::of(self)).property(progress.commit);
+        let mut progress = progress.properties();
+        progress.extend([edits]);
         let has_metadata_updates = !change.metadata_updates.is_empty();
         let kept = current.into_iter().filter(|manifest_file| !change.replaced.contains(&manifest_file.manifest_path));
         let list = self.write_manifest_list(uncommitted, snapshot_id, change.manifests.iter().cloned().chain(kept))?;

@@ -1,8 +1,8 @@
 //! Reads the bad records of a dead-letter table.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, ops::Range};
 
-use arrow_array::{Array, LargeBinaryArray, ListArray, RecordBatch, StringArray, cast::AsArray};
+use arrow_array::{Array, Int64Array, LargeBinaryArray, ListArray, RecordBatch, StringArray, cast::AsArray};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use coldlog_common::error::Result;
@@ -11,7 +11,7 @@ use roaring::RoaringTreemap;
 
 use crate::{
     dead_letter,
-    dead_letter::{CAUSE, STAGE},
+    dead_letter::{CAUSE, REPLACED_STAGE, STAGE},
     iceberg::{
         identity::{IDENTITY_COLUMNS, Identities, Identity, column},
         table::{StoredFile, Table},
@@ -32,16 +32,23 @@ pub struct BadRecord<'a> {
 }
 
 /// Returns the bad records among these dead-letter rows, each with its row index.
-pub fn in_batch(rows: &RecordBatch) -> Result<impl Iterator<Item = (usize, BadRecord<'_>)>> {
+fn in_batch(rows: &RecordBatch) -> Result<impl Iterator<Item = (usize, BadRecord<'_>)>> {
     let identities = Identities::of(rows)?;
     let stages: &StringArray = column(rows, STAGE)?;
     let causes: &StringArray = column(rows, CAUSE)?;
+    let values: Option<&LargeBinaryArray> = column(rows, VALUE).ok();
     let is_record = |at: &usize| [Stage::Decode, Stage::Transform].map(Stage::name).contains(&stages.value(*at));
     Ok((0..rows.num_rows()).filter(is_record).filter_map(move |at| {
         let batch_end = dead_letter::last_offset_of_batch(causes.value(at));
-        let identity = Identity { is_batch: batch_end.is_some(), ..identities.get(at)? };
+        let value = values.filter(|values| values.is_valid(at) && batch_end.is_none()).map(|values| values.value(at));
+        let identity = Identity { is_batch: batch_end.is_some(), value, ..identities.get(at)? };
         Some((at, BadRecord { identity, last_offset: batch_end.unwrap_or(identity.offset), rows, at }))
     }))
+}
+
+/// Returns the identities of the bad records among these dead-letter rows, each with its row index.
+pub fn identities(rows: &RecordBatch) -> Result<Vec<(usize, Identity<'_>)>> {
+    Ok(in_batch(rows)?.map(|(at, record)| (at, record.identity)).collect())
 }
 
 /// Visits each of the table's bad records. Their values and headers are read only if `with_bytes` is set.
@@ -71,6 +78,31 @@ pub fn offsets(dead_letter_table: &Table) -> Result<HashMap<(Topic, i32), Roarin
         all.entry((Topic::new(identity.topic)?, identity.partition)).or_default().insert_range(first..=last);
         Ok(())
     })?;
+    Ok(all)
+}
+
+/// Ranges of offsets, by topic and partition.
+pub type OffsetRanges = HashMap<(Topic, i32), Vec<Range<i64>>>;
+
+/// Returns the offsets whose mirrored records an unclean leader election replaced.
+pub fn replaced_offsets(dead_letter_table: &Table) -> Result<OffsetRanges> {
+    let mut all = OffsetRanges::new();
+    let schema = dead_letter_table.arrow_schema_of(IDENTITY_COLUMNS.into_iter().chain([STAGE, "skipped_until"]))?;
+    let mut add_ranges = |_, rows: RecordBatch| {
+        let identities = Identities::of(&rows)?;
+        let stages: &StringArray = column(&rows, STAGE)?;
+        let ends: &Int64Array = column(&rows, "skipped_until")?;
+        for at in (0..rows.num_rows()).filter(|at| stages.value(*at) == REPLACED_STAGE) {
+            let Some(row) = identities.get(at) else { continue };
+            all.entry((Topic::new(row.topic)?, row.partition)).or_default().push(row.offset..ends.value(at));
+        }
+        Ok(())
+    };
+    for manifest_file in dead_letter_table.current_manifests()? {
+        for file in dead_letter_table.live_files(&manifest_file)? {
+            StoredFile::of(&file).read(dead_letter_table, &schema, &mut add_ranges)?;
+        }
+    }
     Ok(all)
 }
 

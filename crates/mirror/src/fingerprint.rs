@@ -1,0 +1,148 @@
+//! Compares the contents of a stored row with those of a record that has the same offset, timestamp and key.
+//!
+//! The row may have been written with other settings or by another release. A difference therefore counts only if
+//! neither could have caused it.
+
+use std::collections::{BTreeMap, HashSet};
+
+use arrow_array::RecordBatch;
+use coldlog_common::error::Result;
+use coldlog_format::kafka::{PartitionId, records::Record};
+use iceberg::spec::{Schema, SchemaRef};
+use twox_hash::XxHash3_128;
+
+use crate::{
+    commit_cycle::RecordInput,
+    decode::Decoder,
+    iceberg::{layout, replace::stored_row, table::Table},
+    rows::{Columns, NULLS, Value, paths, pointer_steps, transform::TOMBSTONE},
+    settings::{Format, TableRule},
+    topic::sink,
+};
+
+/// The hash of a value's path in four bytes, followed by the fields of its `ValueHashes`.
+type Entry = [u8; 13];
+
+/// The hashes of one scalar value.
+struct ValueHashes {
+    /// True if a column holds the value as a timestamp.
+    is_time: bool,
+    exact: u32,
+    /// The hash of the value in the column, which differs from `exact` only if the value is rescued.
+    nearest: u32,
+}
+
+/// The hashes of a row's scalar values. The first byte is 1 if the row has all of its record's values in columns, and
+/// the sorted entries follow.
+pub struct Fingerprint(pub Vec<u8>);
+
+impl Fingerprint {
+    /// Returns the fingerprint of a row in a batch that has all of the schema's columns, unless the row is unreadable.
+    pub fn of_row(rule: &TableRule, schema: &Schema, rows: &RecordBatch, at: usize) -> Option<Self> {
+        let mut row = stored_row::read(rule, [schema, schema], &HashSet::new(), rows, at).ok()?;
+        // Release 0.1.0 wrote no tombstone column, and left out some of the values that are now rescued.
+        let is_from_old_release = rule.format != Format::Raw && paths::find(&row.fields, TOMBSTONE).is_none();
+        let is_complete = row.rescued.is_empty() && !is_from_old_release;
+        paths::remove(&mut row.fields, NULLS);
+        let mut values = BTreeMap::new();
+        add_values(&mut values, 0, &row.fields);
+        for (pointer, value) in &row.rescued {
+            let path = pointer_steps(pointer).fold(0, |parent, step| hash(parent, step.as_bytes()));
+            let in_column = values.remove(&path);
+            add_values(&mut values, path, value);
+            if let Some((rescued, in_column)) = values.get_mut(&path).zip(in_column) {
+                let exact = if in_column.is_time { time_hash(&value.plain()) } else { rescued.exact };
+                *rescued = ValueHashes { exact, ..in_column };
+            }
+        }
+        let entry = |(path, value): (u32, ValueHashes)| {
+            let hashes = [value.exact, value.nearest].into_iter().flat_map(u32::to_be_bytes);
+            path.to_be_bytes().into_iter().chain([u8::from(value.is_time)]).chain(hashes)
+        };
+        Some(Self([is_complete.into()].into_iter().chain(values.into_iter().flat_map(entry)).collect()))
+    }
+
+    fn entries(&self) -> &[Entry] {
+        self.0[1..].as_chunks().0
+    }
+
+    /// Returns true if the two must come from different records. Pass the result of [`has_lost_fields`] for their table.
+    pub fn differs_from(&self, other: &Self, has_lost_fields: bool) -> bool {
+        let lacks_values_of = |a: &Self, b: &Self| a.0[0] == 1 && a.entries().len() < b.entries().len();
+        let has_other_value = |entry: &Entry| {
+            let found = other.entries().binary_search_by(|candidate| candidate[..5].cmp(&entry[..5]));
+            // A row may have only the nearest value: release 0.1.0 rescued nothing, and a rename leaves old pointers.
+            let is_same = |a: &Entry, b: &Entry| a[5..9] == b[5..9] || a[5..9] == b[9..] || a[9..] == b[5..9];
+            found.is_ok_and(|at| !is_same(entry, &other.entries()[at]))
+        };
+        self.entries().iter().any(has_other_value)
+            || !has_lost_fields && (lacks_values_of(self, other) || lacks_values_of(other, self))
+    }
+}
+
+/// Returns true if a row may lack fields of its record, because the table has had a `drop` or has lost a column.
+pub fn has_lost_fields(table: &Table) -> bool {
+    let current = table.metadata().current_schema();
+    let mut ids = table.metadata().schemas_iter().flat_map(|schema| schema.field_id_to_fields().keys());
+    layout::has_had_drops(table) || ids.any(|id| current.field_by_id(*id).is_none())
+}
+
+fn hash(seed: u32, bytes: &[u8]) -> u32 {
+    XxHash3_128::oneshot_with_seed(seed.into(), bytes) as u32
+}
+
+/// Hashes a count of time without its trailing zeros, so that its unit does not matter.
+fn time_hash(count: &str) -> u32 {
+    hash(0, count.trim_end_matches('0').as_bytes())
+}
+
+/// Adds the hash of each scalar in `value`, in a form that a change of its column's type does not affect.
+fn add_values(values: &mut BTreeMap<u32, ValueHashes>, path: u32, value: &Value) {
+    let mut add = |name: &str, inner: &Value| add_values(values, hash(path, name.as_bytes()), inner);
+    let text = match value {
+        Value::Null => return,
+        Value::Struct(fields) => return fields.iter().for_each(|(name, inner)| add(name, inner)),
+        Value::Map(pairs) => return pairs.iter().for_each(|(key, inner)| add(&key.plain(), inner)),
+        Value::List(items) => return items.iter().enumerate().for_each(|(at, item)| add(&at.to_string(), item)),
+        Value::Timestamp(micros) | Value::Timestamptz(micros) => micros.to_string(),
+        Value::Double(number) => number.to_string(),
+        Value::Float(number) => f64::from(*number).to_string(),
+        number if number.is_number() && number.plain().contains('.') => {
+            number.plain().trim_end_matches('0').trim_end_matches('.').into()
+        }
+        other => other.plain().into_owned(),
+    };
+    let is_time = matches!(value, Value::Timestamp(_) | Value::Timestamptz(_));
+    let exact = if is_time { time_hash(&text) } else { hash(0, text.as_bytes()) };
+    values.insert(path, ValueHashes { is_time, exact, nearest: exact });
+}
+
+/// Computes the fingerprints of the rows that records would get in a table, without writing anything.
+pub struct Fingerprinter<'a> {
+    /// The table's rule without its filter, since a record may have passed an earlier filter.
+    rule: TableRule,
+    decoder: Decoder<'a>,
+    schema: SchemaRef,
+    columns: Columns,
+}
+
+impl<'a> Fingerprinter<'a> {
+    pub fn new(input: RecordInput<'a>, table: &Table, rule: &'a TableRule) -> Result<Self> {
+        let schema = table.metadata().current_schema().clone();
+        let mut columns = Columns::new(&schema)?;
+        sink::paths_that_parse_text(rule).iter().for_each(|paths| columns.parse_text_only_in(&schema, paths));
+        let decoder = sink::decoder(input, table, rule);
+        Ok(Self { rule: TableRule { filter: None, ..rule.clone() }, decoder, schema, columns })
+    }
+
+    /// Returns `None` for a bad record.
+    pub fn of_record(&mut self, id: &PartitionId, record: &Record) -> Result<Option<Fingerprint>> {
+        self.decoder.begin(&id.topic);
+        self.decoder.prepare(record)?;
+        let Ok(Some(row)) = sink::row(&self.rule, &self.decoder, id, record, &mut |_| {}) else { return Ok(None) };
+        if self.columns.push_rescuing(&row).is_err() {
+            return Ok(None);
+        }
+        Ok(self.columns.take()?.and_then(|rows| Fingerprint::of_row(&self.rule, &self.schema, &rows, 0)))
+    }
+}
