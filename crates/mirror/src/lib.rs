@@ -15,6 +15,7 @@
 //! - `restored` drops the records of a restored topic that the table already has.
 //! - `iceberg` reads and writes tables and catalogs, and `maintenance` compacts files and expires snapshots.
 //! - `dead_letter` stores bad records, and `reprocess` mirrors records again.
+//! - `fingerprint` compares a stored row with a record, for `restored` and `reprocess`.
 //! - `status` keeps counts and metrics, and `diagnosis` checks a setup.
 
 mod blocking_pool;
@@ -24,6 +25,7 @@ pub mod config;
 mod dead_letter;
 mod decode;
 pub mod diagnosis;
+mod fingerprint;
 mod http;
 mod iceberg;
 mod library_errors;
