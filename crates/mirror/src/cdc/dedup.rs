@@ -2,9 +2,6 @@
 //!
 //! Debezium resumes from its last stored position and sends the same events in the same order, so any event that is not
 //! past the highest position so far is a duplicate.
-//!
-//! It goes back to the last position that it stored and sends the same events in the same order, so whatever is not
-//! past the furthest place so far has been seen.
 
 use coldlog_common::error::{Result, bail};
 use serde::{Deserialize, Serialize};

@@ -8,15 +8,6 @@
 //! everything before its transaction is committed, and only new settings or a later snapshot unblock it.
 //!
 //! `checks` queries the database and Kafka Connect before each commit cycle, for problems that events do not reveal.
-//!
-//! Each partition is read twice. `scan` notes where transactions and snapshots lie, `cut` chooses a place where all
-//! the tables are consistent, and `ingest` reads up to it into their change logs. So no row waits in memory, however
-//! large its transaction. `apply` later takes each log into its current state.
-//!
-//! Positions are part of each commit, as for any mirrored table. An event that cannot be logged bars its partition:
-//! all before its transaction is committed, and only new settings or a later snapshot lead past it.
-//!
-//! What the events cannot show is found by `checks`, which asks the database and Kafka Connect before each round.
 
 mod apply;
 mod changelog;

@@ -2,9 +2,6 @@
 //!
 //! A column has the same field ID in the change log and in the current-state table. A dropped column is removed from
 //! the current-state table, but stays in the change log with its old values.
-//!
-//! A column has one id in the change log and in the current state. One that is dropped leaves the state, and stays in
-//! the log with what it held.
 
 use std::{collections::HashSet, ops::Range};
 

@@ -3,9 +3,6 @@
 //! The view reads the changes after the highest sequence number in the current-state table. That number is lower than
 //! the checkpoint if the last applied changes were deletes, but repeating those has no effect. The view is therefore
 //! correct even if the two tables are read at different times.
-//!
-//! The state's own highest sequence says where those begin. It can be below what is applied, where the last changes
-//! were deletes, and taking those again changes nothing. So the view holds whenever each table was read.
 
 use std::sync::Arc;
 

@@ -3,9 +3,6 @@
 //! The index is a SQLite file and only a cache. It is stamped with the Iceberg snapshot that it describes, and is
 //! rebuilt from the table if the stamp does not match. Its `row_number` columns hold row numbers (see `RowNumbering`), and
 //! its `doomed` table holds the rows that the current apply deletes.
-//!
-//! It is a SQLite file that only saves work. It is stamped with the snapshot that it describes, and is made again from
-//! the table wherever that does not hold.
 
 use std::{
     collections::HashMap,

@@ -2,9 +2,6 @@
 //!
 //! In place of each inner array, Debezium sends the Java object's name if the items are text, and otherwise null. A
 //! one-dimensional array could hold the same items, so the check queries the source if it is available.
-//!
-//! In place of each inner array, Debezium sends Java's name for the object if the items are text, and otherwise null.
-//! An array of one dimension can have the same items, so the source is asked where it is checked.
 
 use std::collections::HashMap;
 

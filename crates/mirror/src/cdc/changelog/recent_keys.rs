@@ -2,9 +2,6 @@
 //!
 //! PostgreSQL allows that briefly under a deferrable key. The later delete of the old row then has the same key, and
 //! would remove the new row too.
-//!
-//! PostgreSQL allows that for a moment under a deferrable key. The later delete of the old row then names the same key,
-//! and would remove the new row too.
 
 use std::collections::HashMap;
 

@@ -2,8 +2,6 @@
 //!
 //! It is stored in a property of the change log rather than in the progress, because it also changes while the mirror
 //! commits no rows.
-//!
-//! It is a table property and no part of the progress, since it changes while the mirror commits nothing.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -138,8 +136,6 @@ impl Definition {
     /// Infers the earliest definition that the catalog has traces of, for a table that has never been checked.
     ///
     /// Each later change has a transaction ID, so a change that preceded the table's snapshot needs no new snapshot.
-    ///
-    /// Each change since then has a transaction id, so one that came before the table's snapshot needs no other.
     pub fn as_created(table: &SourceTable, rule: &TableRule, had_key: bool) -> Self {
         let mut created = Self::new(table, rule, None, |_| false);
         created.has_key |= had_key;

@@ -6,12 +6,6 @@
 //!
 //! The source is inspected after the topics' end offsets are read, so no commit includes a change that is newer than
 //! its inspection.
-//!
-//! There are two kinds of finding. A `Problem` is in the present settings, and stops the database until they change. A
-//! `SnapshotRequirement` is in the past: it is stored with the change log, and stops the database until a later snapshot of
-//! the table is in the stream. Most problems leave such a need behind, so fixing a setting alone is not enough.
-//!
-//! The source is inspected after the ends of the topics have been read, so no commit has a change that came after it.
 
 mod baseline;
 mod catalog;
@@ -205,8 +199,6 @@ pub fn source_of(settings: &MirrorSettings, prefix: &str) -> Result<CheckedSourc
 /// Checks every table that the connector of each `[[sources]]` entry captures, and returns the errors by prefix.
 ///
 /// This function blocks, so it must run on one of the runtime's blocking threads.
-///
-/// It covers every table that the connector captures. It blocks, so it has to run on one of the runtime's blocking threads.
 pub fn check_sources(settings: &MirrorSettings) -> Vec<(String, Vec<Error>)> {
     let check = |source: &SourceSettings| {
         let source = CheckedSource::new(source)?;

@@ -329,9 +329,6 @@ impl Review<'_> {
     ///
     /// A snapshot must contain every row that is older than it and still in the source. Without a snapshot, no row may
     /// be older than the table's first event.
-    ///
-    /// A row that the source still has, and that is older than a snapshot, has to be in that snapshot. With no snapshot,
-    /// no row can be older than the table's first event.
     pub fn check_start(&self, cut: &Cut, pairs: &mut [TablePair], counts: &mut RowCounts) -> Result<ReviewOutcome> {
         let now = self.inspection.catalog.now;
         let mut outcome = ReviewOutcome::default();

@@ -1,8 +1,6 @@
 //! Converts source values and Iceberg values to text, so that equal values have the same text.
 //!
 //! PostgreSQL converts the source values, so the comparison does not depend on Debezium's or the mirror's conversions.
-//!
-//! PostgreSQL converts its own values, so that a comparison does not depend on how Debezium or the mirror did.
 
 use std::fmt::Write;
 

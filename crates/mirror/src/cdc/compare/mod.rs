@@ -2,9 +2,6 @@
 //!
 //! The Iceberg snapshot is pinned before the source is read, so the source can only be ahead of it. A row that changed
 //! in between counts as equal once the change log has the exact version that was read from the source.
-//!
-//! The table is pinned before the source is read, so the source can only be ahead of it. A row that has changed in
-//! between is looked for in the change log: it counts as equal once the log has the very version that the source had.
 
 mod cells;
 mod differences;

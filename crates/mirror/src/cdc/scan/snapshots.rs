@@ -2,8 +2,6 @@
 //!
 //! A snapshot has no event counts and no END event. The only evidence is the markers on some of its rows, and the
 //! timestamps of its records.
-//!
-//! A snapshot has no counts and no end in the transaction topic: only marks on some rows, and the times of its records.
 
 use std::collections::{BTreeMap, HashMap};
 

@@ -2,8 +2,6 @@
 //!
 //! A transaction's END event has the event count of each table. The transaction can be committed once all of those
 //! events have been scanned.
-//!
-//! The end of a transaction says how many events each table had in it. Once all of them are in sight, it can be taken.
 
 use std::{
     collections::{HashMap, HashSet},
