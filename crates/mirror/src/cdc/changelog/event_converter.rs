@@ -326,7 +326,8 @@ impl<'a> EventConverter<'a> {
         if let Some((_, Value::Struct(row))) = fields.last_mut() {
             row.retain(|(name, _)| !source_schema::is_dropped(self.rule, name));
             if event.op != Op::Delete {
-                self.nested_arrays.check(row)?;
+                let loaded = self.log_writer.logged.snapshot;
+                self.nested_arrays.check(row, event, loaded, self.log_writer.log_mut())?;
             }
         }
         match envelope.typed(fields)?.pop() {

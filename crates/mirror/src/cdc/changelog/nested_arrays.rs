@@ -3,15 +3,18 @@
 //! In place of each inner array, Debezium sends the Java object's name if the items are text, and otherwise null. A
 //! one-dimensional array could hold the same items, so the check queries the source if it is available.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use coldlog_common::error::{Context, Result, bail};
 
 use crate::{
     cdc::{
-        checks::{Postgres, SourceColumn, SourceTable, TABLE_SCAN_TIMEOUT, identifier},
+        checkpoint::SourceSnapshot,
+        checks::{Baseline, Postgres, SourceColumn, SourceTable, TABLE_SCAN_TIMEOUT, identifier},
+        event::{EventMetadata, Op},
         source_schema::TAKE_A_SNAPSHOT,
     },
+    iceberg::table::Table,
     rows::{Fields, Value},
 };
 
@@ -27,6 +30,8 @@ pub struct NestedArrayCheck<'a> {
     row_queries: usize,
     /// A cache of whether any source row meets each condition.
     table_answers: HashMap<String, bool>,
+    /// The baseline's `nested_arrays`, once they have been read.
+    findings: Option<BTreeSet<(String, i64)>>,
 }
 
 /// Returns true for text such as `[Ljava.lang.String;@37c3a16f`.
@@ -62,17 +67,33 @@ fn key_condition(table: &SourceTable, row: &Fields) -> Option<(String, Vec<Strin
 
 impl<'a> NestedArrayCheck<'a> {
     pub fn new(source: Option<(&'a Postgres, &'a SourceTable)>) -> Self {
-        Self { source, row_queries: 0, table_answers: HashMap::new() }
+        Self { source, row_queries: 0, table_answers: HashMap::new(), findings: None }
     }
 
     /// Fails if the row has a multidimensional array. Call it before applying the schema's types to the row.
-    pub fn check(&mut self, row: &Fields) -> Result<()> {
+    ///
+    /// A finding is stored with the change log, because the source no longer shows it once the row is overwritten.
+    pub fn check(
+        &mut self,
+        row: &Fields,
+        event: &EventMetadata,
+        loaded: Option<SourceSnapshot>,
+        log: &mut Table,
+    ) -> Result<()> {
         for (name, value) in row {
             let Value::List(items) = value else { continue };
             let is_nested = match &items[..] {
                 [] => false,
                 _ if items.iter().all(is_java_array_name) => !self.source_has_java_names(name, row)?,
-                _ if items.iter().all(|item| *item == Value::Null) => self.source_has_nested_array(name, row)?,
+                _ if items.iter().all(|item| *item == Value::Null) => {
+                    let is_nested = self.source_has_nested_array(name, row)?;
+                    if is_nested {
+                        let mut baseline = Baseline::of(log)?;
+                        baseline.nested_arrays.insert((name.to_string(), event.time_us));
+                        baseline.store(log)?;
+                    }
+                    is_nested || self.was_found_earlier(name, event, loaded, log)?
+                }
                 _ => false,
             };
             if is_nested {
@@ -85,6 +106,25 @@ impl<'a> NestedArrayCheck<'a> {
             }
         }
         Ok(())
+    }
+
+    /// Returns true if a check found a nested array in this event, or in an earlier one that no snapshot has replaced.
+    fn was_found_earlier(
+        &mut self,
+        name: &str,
+        event: &EventMetadata,
+        loaded: Option<SourceSnapshot>,
+        log: &Table,
+    ) -> Result<bool> {
+        // A table that has been dropped can have no snapshot, so a finding must not stop the mirror.
+        if self.findings.is_none() && self.source.is_some() {
+            self.findings = Some(Baseline::of(log)?.nested_arrays);
+        }
+        let covers_event = |time_us: i64| match event.op {
+            Op::Snapshot(_) => time_us == event.time_us,
+            _ => time_us <= event.time_us && loaded.is_none_or(|loaded| loaded.time_us <= time_us),
+        };
+        Ok(self.findings.iter().flatten().any(|(column, time_us)| column == name && covers_event(*time_us)))
     }
 
     fn source_has_java_names(&mut self, name: &str, row: &Fields) -> Result<bool> {

@@ -140,6 +140,11 @@ impl<'a> ChangeLogWriter<'a> {
         self.writer.write(batch)
     }
 
+    /// Returns the change log, to which none of the written rows are committed yet.
+    pub fn log_mut(&mut self) -> &mut Table {
+        &mut self.pair.log
+    }
+
     fn close_files(&mut self, sequence: i64) -> Result<()> {
         let written = std::mem::replace(&mut self.writer, writer(&self.pair.log, &self.schema)?).finish()?;
         self.written.extend((!written.files.is_empty()).then_some((sequence, written)));

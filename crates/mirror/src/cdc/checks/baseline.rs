@@ -3,18 +3,19 @@
 //! It is stored in a property of the change log rather than in the progress, because it also changes while the mirror
 //! commits no rows.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use coldlog_common::error::{Error, Kind, Result};
 use serde::{Deserialize, Serialize};
 
-use super::catalog::{SourceCatalog, SourceColumn, SourceInstant, SourceTable};
+use super::catalog::{CatalogRow, CatalogRowKind, SourceCatalog, SourceColumn, SourceInstant, SourceTable};
 use crate::{
     iceberg::{layout, table::Table},
     settings::TableRule,
 };
 
 const PROPERTY: &str = "coldlog.source";
+const REASON_REPUBLISHED: &str = "it was taken out of the publication and added again";
 
 /// A source table's definition at the last check, and the snapshots that it still needs.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -23,6 +24,9 @@ pub struct Baseline {
     /// The definition, or `None` before the first check and after the table is dropped.
     pub definition: Option<Definition>,
     pub needs: Vec<SnapshotRequirement>,
+    /// The column and the source time of each event that was found to have a multidimensional array.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub nested_arrays: BTreeSet<(String, i64)>,
 }
 
 /// The parts of a table's definition that reveal changes without events.
@@ -36,6 +40,9 @@ pub struct Definition {
     attached: BTreeMap<i64, i64>,
     /// The OID of the catalog entry that puts the table in the publication.
     membership: Option<i64>,
+    /// The transaction ID and the digest of each catalog row, by OID.
+    #[serde(default)]
+    catalog_rows: BTreeMap<i64, (i64, i64)>,
     /// True if the definition was inferred from the current catalog rather than observed by a check.
     #[serde(skip)]
     is_inferred: bool,
@@ -122,7 +129,9 @@ impl Definition {
             let is_left_out = !column.is_mirrored(rule);
             (column.name.clone(), ColumnDefinition { number, changed_xid, is_left_out, labels: column.labels.clone() })
         });
+        let catalog_rows = table.columns.iter().flat_map(|column| &column.catalog_rows).chain(&table.catalog_rows);
         Self {
+            catalog_rows: catalog_rows.map(|row| (row.oid, (row.xid, row.digest))).collect(),
             oid: table.oid,
             has_key: table.has_key(),
             files: table.storage.iter().map(|storage| (storage.oid, storage.file)).collect(),
@@ -181,6 +190,46 @@ impl Definition {
         table.mirrored_columns(rule).filter_map(change).collect()
     }
 
+    /// Returns true if the table is not partitioned, and has been truncated or rewritten since this definition.
+    pub fn has_new_file(&self, table: &SourceTable) -> bool {
+        table.storage.iter().any(|it| it.oid == table.oid && self.files.get(&it.oid) != Some(&it.file))
+    }
+
+    /// Returns the settings that may have been changed and changed back since this definition.
+    pub fn undone_changes(
+        &self,
+        table: &SourceTable,
+        rule: &TableRule,
+        now: SourceInstant,
+    ) -> Vec<SnapshotRequirement> {
+        let is_undone = |row: &CatalogRow| match self.catalog_rows.get(&row.oid) {
+            _ if self.is_inferred => {
+                row.may_be_undone && table.created_xid.is_none_or(|created| now.widen(row.xid) > now.widen(created))
+            }
+            Some((xid, digest)) => *xid != row.xid && *digest == row.digest,
+            None => false,
+        };
+        let of_table = table.catalog_rows.iter().map(|row| (row, None));
+        let of_columns = table
+            .mirrored_columns(rule)
+            .flat_map(|column| column.catalog_rows.iter().map(move |row| (row, Some(&column.name))));
+        let mut undone: Vec<_> = of_table.chain(of_columns).filter(|(row, _)| is_undone(row)).collect();
+        // Of the requirements with the same reason, only the first is kept, so that must be the latest.
+        undone.sort_by_key(|(row, _)| std::cmp::Reverse(now.widen(row.xid)));
+        let need = |(row, column): (&CatalogRow, Option<&String>)| {
+            let cause = match row.kind {
+                CatalogRowKind::Publication => "the publication was altered, and may have left out changes for a time",
+                CatalogRowKind::Membership => REASON_REPUBLISHED,
+                CatalogRowKind::Name => "it had another name for a time",
+                CatalogRowKind::Identity => "it had another replica identity for a time",
+                CatalogRowKind::Label => "an enum label had another name for a time",
+            };
+            let reason = column.map_or_else(|| cause.into(), |column| format!("{cause}, in column {column}"));
+            SnapshotRequirement { column: column.cloned(), ..SnapshotRequirement::new(reason, now, Some(row.xid)) }
+        };
+        undone.into_iter().map(need).collect()
+    }
+
     /// Returns the changes to the key, publication and partitions since this definition that need a snapshot.
     pub fn table_changes(&self, table: &SourceTable, catalog: &SourceCatalog) -> Vec<SnapshotRequirement> {
         let need = |reason: &str, xid| SnapshotRequirement::new(reason, catalog.now, xid);
@@ -189,7 +238,7 @@ impl Definition {
             needs.push(need("its key was dropped, so rows may no longer be told apart", None));
         }
         if self.membership.is_some() && self.membership != table.membership {
-            needs.push(need("it was taken out of the publication and added again", None));
+            needs.push(need(REASON_REPUBLISHED, None));
         }
         if !table.is_partitioned {
             return needs;

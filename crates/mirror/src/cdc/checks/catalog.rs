@@ -90,6 +90,36 @@ pub struct SourceTable {
     pub storage: Vec<Storage>,
     pub keys: Vec<UniqueKey>,
     pub columns: Vec<SourceColumn>,
+    pub catalog_rows: Vec<CatalogRow>,
+}
+
+/// A row of the system catalog that affects a table's events. Its transaction ID reveals a change that was undone.
+#[derive(Deserialize)]
+pub struct CatalogRow {
+    pub kind: CatalogRowKind,
+    pub oid: i64,
+    /// The transaction that last wrote the row.
+    pub xid: i64,
+    /// A hash of the row's contents.
+    pub digest: i64,
+    /// False if the catalog shows a harmless cause for that write. Only a table's first check relies on this.
+    pub may_be_undone: bool,
+}
+
+/// The setting that a catalog row holds.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CatalogRowKind {
+    /// The publication's options.
+    Publication,
+    /// The publication's entry for the table or its schema.
+    Membership,
+    /// The table's name and schema.
+    Name,
+    /// Whether a unique index other than the primary key is the replica identity.
+    Identity,
+    /// An enum's label.
+    Label,
 }
 
 /// A row of `pg_publication_tables`. Both fields exist from PostgreSQL 15.
@@ -137,6 +167,8 @@ pub struct SourceColumn {
     pub modifier: i32,
     /// An enum's labels, by their oids.
     pub labels: BTreeMap<String, String>,
+    /// The catalog rows of those labels.
+    pub catalog_rows: Vec<CatalogRow>,
     pub is_toastable: bool,
     /// `s` for stored, `v` for virtual, or empty.
     pub generated: String,

@@ -5,8 +5,14 @@
 -- Rows go through to_jsonb where they have columns that only later versions of PostgreSQL know.
 WITH published AS MATERIALIZED (
   SELECT schemaname, tablename, to_jsonb(entry) AS entry FROM pg_publication_tables entry WHERE pubname = $1::text
+), entries AS MATERIALIZED (
+  -- The tables and schemas that the publication names. pg_depend has both kinds in every version of PostgreSQL.
+  SELECT target.refobjid AS member, target.xmin AS xid FROM pg_publication p
+    JOIN pg_depend entry ON (entry.refclassid, entry.refobjid) = ('pg_publication'::regclass, p.oid)
+    JOIN pg_depend target ON (target.classid, target.objid, target.refobjsubid) = (entry.classid, entry.objid, 0)
+  WHERE p.pubname = $1 AND target.refclassid IN ('pg_class'::regclass, 'pg_namespace'::regclass)
 ), wanted AS MATERIALIZED (
-  SELECT c.oid, c.relname, c.relkind, c.relpersistence, c.relreplident, c.relispartition, c.reltype, n.nspname,
+  SELECT c.oid, c.relname, c.relkind, c.relpersistence, c.relreplident, c.relispartition, c.reltype, c.relnamespace, n.nspname,
     n.nspname || '.' || c.relname AS name,
     CASE WHEN c.relkind = 'r' THEN ARRAY[c.oid] ELSE ARRAY (SELECT relid::oid FROM pg_partition_tree(c.oid) WHERE isleaf) END AS leaves
   FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
@@ -46,6 +52,27 @@ SELECT json_build_object(
         WHERE (classid, objid, deptype) = ('pg_type'::regclass, w.reltype, 'i') LIMIT 1),
       'named_xid', (SELECT xmin::text::bigint FROM pg_type WHERE oid = w.reltype),
       'logs_whole_rows', w.relreplident = 'f' AND NOT EXISTS (SELECT FROM pg_class WHERE oid = ANY (w.leaves) AND relreplident <> 'f'),
+      'catalog_rows', ARRAY (
+        SELECT json_build_object(
+          'kind', kind, 'oid', oid::bigint, 'xid', xid::text::bigint, 'digest', hashtext(contents), 'may_be_undone', may_be_undone)
+        FROM (
+          SELECT 'publication', p.oid, p.xmin, p::text, true FROM pg_publication p WHERE pubname = $1
+          UNION ALL
+          SELECT 'membership', member, xid, '', true FROM entries WHERE member IN (w.oid, pg_partition_root(w.oid), w.relnamespace)
+          UNION ALL
+          -- A change of owner also writes this row, together with the owner's dependency and the table's indexes.
+          SELECT 'name', t.oid, t.xmin, t.typowner::text, NOT EXISTS (
+              SELECT FROM pg_shdepend d WHERE (d.classid, d.objid, d.deptype) = ('pg_class'::regclass, w.oid, 'o') AND d.xmin = t.xmin
+                AND d.dbid = (SELECT oid FROM pg_database WHERE datname = current_database())
+              UNION ALL
+              SELECT FROM pg_index i JOIN pg_class c ON c.oid = i.indexrelid WHERE i.indrelid = w.oid AND c.xmin = t.xmin)
+          FROM pg_type t WHERE t.oid = w.reltype
+          UNION ALL
+          -- A change of replica identity writes the index's row together with the table's.
+          SELECT 'identity', i.indexrelid, i.xmin, i::text, i.xmin = t.xmin AND NOT (i.xmin = c.xmin OR i.indisclustered OR i.indisreplident)
+          FROM pg_index i JOIN pg_class t ON t.oid = i.indrelid JOIN pg_class c ON c.oid = i.indexrelid
+          WHERE i.indrelid = ANY (w.leaves) AND i.indisunique AND NOT i.indisprimary
+        ) catalog_row (kind, oid, xid, contents, may_be_undone)),
       'storage', ARRAY (
         SELECT json_build_object(
           'oid', s.oid::bigint,
@@ -76,6 +103,11 @@ SELECT json_build_object(
           'dimensions', a.attndims,
           'modifier', base.modifier,
           'labels', (SELECT coalesce(json_object_agg(oid, enumlabel), '{}') FROM pg_enum WHERE enumtypid = item.oid),
+          -- A label that is newer than the table and the publication may have been added rather than renamed.
+          'catalog_rows', ARRAY (
+            SELECT json_build_object('kind', 'label', 'oid', e.oid::bigint, 'xid', e.xmin::text::bigint, 'digest', hashtext(e::text),
+              'may_be_undone', e.oid < greatest(w.oid, (SELECT oid FROM pg_publication WHERE pubname = $1)))
+            FROM pg_enum e WHERE enumtypid = item.oid),
           'is_toastable', a.attstorage <> 'p',
           'generated', a.attgenerated::text,
           'has_nullable_default', NOT a.attnotnull AND a.atthasdef AND a.attgenerated = '',

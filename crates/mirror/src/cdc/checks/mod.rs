@@ -22,15 +22,16 @@ use coldlog_common::error::{Context, Error, Kind, Result, bail};
 use coldlog_format::kafka::Topic;
 use parking_lot::Mutex;
 
-use self::{
-    baseline::{Baseline, SnapshotRequirement},
-    connector::{Connect, Connector},
-    problem::{AffectedTables, Problem},
-};
 pub use self::{
+    baseline::Baseline,
     catalog::{SourceCatalog, SourceColumn, SourceTable},
     postgres::{Postgres, TABLE_SCAN_TIMEOUT, identifier},
     review::{Review, ReviewOutcome, RowCounts},
+};
+use self::{
+    baseline::SnapshotRequirement,
+    connector::{Connect, Connector},
+    problem::{AffectedTables, Problem},
 };
 use super::{
     names::{CapturedTable, Database},

@@ -29,6 +29,7 @@ use crate::{
 const REASON_MISSING_ROWS: &str =
     "it has rows that Debezium has not sent, as after a snapshot that was skipped or filtered";
 const REASON_REPLACED: &str = "another table may have had its name";
+const REASON_UNLOGGED: &str = "ALTER TABLE rewrote it, so it may have been unlogged for a time";
 
 /// The inputs of that decision. A `table_index` is an index into the database's tables.
 pub struct Review<'a> {
@@ -66,6 +67,23 @@ impl Inspection {
             &[&oid],
             CATALOG_TIMEOUT,
         )
+    }
+
+    /// Returns the transaction in which ALTER TABLE rewrote the table without changing a column, as SET LOGGED does.
+    ///
+    /// That command writes the rows and the table's catalog row, and the next one rebuilds an index. VACUUM FULL keeps
+    /// the rows' IDs, and rows that follow a TRUNCATE have a later command ID. A row with an `xmax` has lost its own.
+    fn rewriting_xid(&self, table: &SourceTable) -> Result<Option<i64>> {
+        let sql = format!(
+            "SELECT max(sample.xid::text::bigint)
+             FROM (SELECT xmin AS xid, cmin::text::bigint AS command FROM {} WHERE xmax = 0 LIMIT 1000) sample
+             JOIN pg_class c ON c.xmin = sample.xid AND c.cmin::text::bigint = sample.command + (c.relkind = 'i')::int
+             WHERE c.oid = ANY (ARRAY (SELECT indexrelid FROM pg_index WHERE indrelid = $1::bigint::oid) || $1::oid)
+               AND c.relfilenode <> c.oid
+               AND NOT EXISTS (SELECT FROM pg_attribute a WHERE a.attrelid = $1::oid AND a.xmin = sample.xid)",
+            table.sql_name
+        );
+        self.postgres.value(&sql, &[&table.oid], TABLE_SCAN_TIMEOUT).context(&table.sql_name)
     }
 
     /// Counts the rows written by transactions before `xid`, except those in `others`. This reads the whole table.
@@ -212,6 +230,7 @@ impl Review<'_> {
             let is_loaded = log.snapshot.is_some_and(|loaded| need.is_met_by(loaded.time_us, loaded.txid, now));
             !is_left_out && !is_loaded && log.truncated_at.lsn < need.noticed.lsn
         });
+        baseline.nested_arrays.retain(|(_, time_us)| log.snapshot.is_none_or(|loaded| loaded.time_us <= *time_us));
         if !baseline.needs.is_empty() && self.is_empty(table_index) && !self.inspection.has_rows(table)? {
             baseline.needs.clear();
         }
@@ -238,6 +257,12 @@ impl Review<'_> {
             needs.clear();
         }
         needs.extend(earlier.table_changes(table, catalog));
+        needs.extend(earlier.undone_changes(table, &self.database.tables[table_index].rule, catalog.now));
+        if earlier.has_new_file(table)
+            && let Some(xid) = self.inspection.rewriting_xid(table)?
+        {
+            needs.push(SnapshotRequirement::new(REASON_UNLOGGED, catalog.now, Some(xid)));
+        }
         Ok(needs)
     }
 

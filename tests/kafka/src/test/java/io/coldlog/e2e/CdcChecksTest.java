@@ -217,6 +217,71 @@ class CdcChecksTest extends CdcTest {
     }
 
     @Test
+    void tableSettingsThatAreChangedBackStopTheMirrorButHarmlessStatementsDoNot() throws Exception {
+        enableSignals();
+        database.execute("CREATE TYPE mood AS ENUM ('sad'); CREATE TYPE size AS ENUM ('small')");
+        String[] tables = {"renamed", "unlogged", "indexed", "labelled", "harmless", "reloaded"};
+        for (String table : tables) {
+            database.execute("""
+                    CREATE TABLE %1$s (id int PRIMARY KEY, n int NOT NULL UNIQUE, s size);
+                    INSERT INTO %1$s VALUES (1, 1), (2, 2)""".formatted(table));
+        }
+        database.execute("ALTER TABLE labelled ADD m mood");
+        debezium.set("table.exclude.list", "public.away");
+        debezium.start();
+        catchUp();
+
+        database.execute(
+                "ALTER TABLE renamed RENAME TO away; DELETE FROM away WHERE id = 1; ALTER TABLE away RENAME TO renamed",
+                "ALTER TABLE unlogged SET UNLOGGED",
+                "DELETE FROM unlogged WHERE id = 1",
+                "ALTER TABLE unlogged SET LOGGED",
+                "GRANT SELECT ON unlogged, harmless TO PUBLIC",
+                "ALTER TABLE indexed REPLICA IDENTITY USING INDEX indexed_n_key",
+                "UPDATE indexed SET id = 7 WHERE id = 1",
+                "ALTER TABLE indexed REPLICA IDENTITY DEFAULT",
+                "ALTER TYPE mood RENAME VALUE 'sad' TO 'glad'",
+                "UPDATE labelled SET m = 'glad'",
+                "ALTER TYPE mood RENAME VALUE 'glad' TO 'sad'",
+                "GRANT SELECT ON harmless TO PUBLIC; ALTER TABLE harmless OWNER TO pg_database_owner",
+                "ALTER TYPE size ADD VALUE 'large'",
+                "ALTER TABLE harmless REPLICA IDENTITY FULL; ALTER TABLE harmless REPLICA IDENTITY DEFAULT",
+                "CLUSTER harmless USING harmless_n_key",
+                "VACUUM FULL harmless",
+                "TRUNCATE reloaded; INSERT INTO reloaded VALUES (3, 3); CREATE INDEX ON reloaded (s)");
+        String errors = awaitStop(List.of(
+                "public.renamed may differ from the source, since it had another name",
+                "public.unlogged may differ from the source, since ALTER TABLE rewrote it",
+                "public.indexed may differ from the source, since it had another replica identity",
+                "public.labelled may differ from the source, since an enum label"));
+        assertFalse(errors.contains("harmless") || errors.contains("reloaded"), errors);
+        applySuggestedFixes(errors);
+        recover();
+        assertEqualToSource(tables);
+    }
+
+    @Test
+    void aPublicationThatIsChangedBackStopsTheMirrorEvenBeforeItsFirstCheck() throws Exception {
+        enableSignals();
+        database.execute("""
+                CREATE TABLE parts (id int PRIMARY KEY); INSERT INTO parts VALUES (1), (2), (3), (4);
+                CREATE PUBLICATION dbz_publication FOR TABLES IN SCHEMA public""");
+        debezium.start();
+        String[] options = {"SET (publish = 'insert')", "SET (publish = 'insert, update, delete, truncate')"};
+        String[] schemas = {"DROP TABLES IN SCHEMA public", "ADD TABLES IN SCHEMA public"};
+        for (String[] change : List.of(options, options, schemas)) {
+            database.execute(
+                    "ALTER PUBLICATION dbz_publication " + change[0],
+                    "DELETE FROM parts WHERE id = (SELECT min(id) FROM parts)",
+                    "ALTER PUBLICATION dbz_publication " + change[1]);
+            String cause = change == options ? "the publication was altered" : "taken out of the publication";
+            applySuggestedFixes(awaitStop(List.of("public.parts", cause)));
+            recover();
+            assertMirrored(List.of("parts"));
+        }
+    }
+
+    @Test
     void aSnapshotThatComesBeforeTheSettingIsFixedDoesNotCount() throws Exception {
         enableSignals();
         database.execute("CREATE TABLE parts (id int PRIMARY KEY); INSERT INTO parts VALUES (1), (2)");
