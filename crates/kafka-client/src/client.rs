@@ -42,7 +42,9 @@ const METADATA_VERSION: i16 = 12;
 const FETCH_VERSION: i16 = 13;
 const LIST_OFFSETS_VERSION: i16 = 5;
 const READ_COMMITTED: i8 = 1;
+/// The ListOffsets timestamp that requests the log start offset.
 const EARLIEST: i64 = -2;
+/// The ListOffsets timestamp that requests the end offset, which is the last stable offset under `read_committed`.
 const LATEST: i64 = -1;
 const MAX_CACHED_EPOCH_ENDS: u64 = 100_000;
 
@@ -53,7 +55,8 @@ pub struct KafkaClient {
     /// The cluster's brokers, starting with the broker that answered the last metadata request.
     known_brokers: Mutex<Vec<HostPort>>,
     idle: Mutex<BTreeMap<HostPort, Vec<Connection>>>,
-    /// The end of an earlier epoch cannot change while the leader stays the same, so it is requested only once.
+    /// A cache of the offsets at which earlier leader epochs end. They cannot change while the leader epoch stays the
+    /// same, so each is requested only once.
     epoch_ends: Cache<EpochEndKey, Option<EpochEnd>>,
 }
 
@@ -65,7 +68,7 @@ struct EpochEndKey {
     epoch: LeaderEpoch,
 }
 
-/// A topic as the brokers have it.
+/// A topic's id and partitions, as the brokers report them.
 pub struct LiveTopic {
     /// The topic's id.
     pub id: Uuid,
@@ -89,7 +92,7 @@ pub enum Fetched {
     },
 }
 
-/// A partition as its leader has it.
+/// A partition's offsets and leader epoch, as its leader reports them.
 #[derive(Clone)]
 pub struct LivePartition {
     /// The offsets from the log start up to the last stable offset.
@@ -143,7 +146,8 @@ impl KafkaClient {
             Ok(reply)
         };
         let call = async {
-            // Brokers close connections that are idle, or whose login has expired.
+            // If a pooled connection fails, try a new one. Brokers close idle connections and those with expired
+            // logins.
             if let Some(connection) = idle
                 && let Ok(reply) = exchange(connection).await
             {
@@ -316,8 +320,8 @@ impl KafkaClient {
         if let Some(known) = self.epoch_ends.get(&key) {
             return Ok(known);
         }
-        // Every epoch ends before this offset, so the leader answers with that end and reads nothing. Unlike
-        // OffsetForLeaderEpoch, a fetch names the topic by its id.
+        // Every epoch ends before `i64::MAX`, so the leader reports a divergence at the epoch's end and reads no
+        // records. A fetch is used because it names the topic by id, which OffsetForLeaderEpoch does not.
         let response = self.fetch(id, live, Offset::MAX, epoch, 1).await?;
         // A leader answers OFFSET_OUT_OF_RANGE if it does not know where the epoch ends.
         if response.error_code != ResponseError::OffsetOutOfRange.code() {

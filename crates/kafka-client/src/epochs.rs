@@ -10,9 +10,11 @@ use coldlog_common::error::Result;
 use coldlog_format::kafka::{LeaderEpoch, Offset, epochs::Epochs};
 use serde::{Deserialize, Serialize};
 
-/// A reader may scan far ahead of its committed position, and needs the epochs of every offset in between.
+/// The most ranges that are kept in memory. The caller may read far ahead of its stored position, and needs the epochs
+/// of every offset in between.
 const MAX_RANGES_IN_MEMORY: usize = 256;
-/// Each stored position repeats its ranges, so few are kept. An election rarely loses more than the last epoch.
+/// The most ranges that are stored with a position. Every stored position includes them, so few are kept. An election
+/// rarely loses more than the last epoch.
 const MAX_STORED_RANGES: usize = 4;
 
 /// The leader epochs of the records that were read from one partition, in ascending order of epoch and offset.

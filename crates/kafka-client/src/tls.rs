@@ -11,7 +11,7 @@ use tokio_rustls::{
 
 use crate::settings::BrokerSettings;
 
-/// Loads the certificate authorities in `ca_pem`, or the system's if it is `None`. Reading the system's blocks.
+/// Loads the certificate authorities in `ca_pem`. If it is `None`, this call blocks to read those of the system.
 pub fn root_certificates(ca_pem: Option<&str>) -> Result<RootCertStore> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(match ca_pem {

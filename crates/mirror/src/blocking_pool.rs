@@ -21,7 +21,9 @@ impl BlockingPool {
         self.waiting.load(Relaxed) > 0
     }
 
-    /// Waits for a slot and runs `work` on a blocking thread. The future must not be dropped before it completes.
+    /// Waits for a slot and runs `work` on a blocking thread.
+    ///
+    /// Do not drop the future before it completes. That would miscount the waiters, or free the slot while `work` runs.
     pub async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
         self.waiting.fetch_add(1, Relaxed);
         let _permit = self.free.acquire().await;

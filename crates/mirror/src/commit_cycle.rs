@@ -16,7 +16,7 @@ pub struct RecordInput<'a> {
     pub source: &'a RecordSource,
     pub registry: Option<&'a Registry>,
     pub throttle: &'a Throttle,
-    /// The flags, which say among other things how to treat gaps, bad schemas and diverged logs.
+    /// The command-line options, including those for gaps, bad schemas and diverged logs.
     pub options: &'a MirrorOptions,
     /// The token that is cancelled when reading should stop.
     pub stopping: &'a CancellationToken,

@@ -30,7 +30,9 @@ use crate::{
     source::KAFKA_CLIENT_ID,
 };
 
+/// The most configured tables, and the most listed tables, that are loaded in the search for a mirrored table.
 const MAX_TABLES: usize = 50;
+/// The most topics for which read access is checked.
 const MAX_TOPICS: usize = 10;
 const RUN_MIRROR_FIRST: &str = "run `coldlog mirror --once`, and then run `coldlog doctor` again";
 
@@ -167,7 +169,8 @@ fn probe_name() -> String {
     format!("coldlog-doctor-{:016x}", runtime::random())
 }
 
-/// Tries the tables that the configuration names first, since the catalog may not allow listing.
+/// Finds a table that a mirror has written. The tables that the configuration names are tried first, because the
+/// catalog may not allow listing.
 fn find_mirrored_table(lakehouse: &Lakehouse, settings: &MirrorSettings) -> Result<Option<(TableName, TableVersion)>> {
     let named = settings.tables.iter().flat_map(|rule| {
         let topics = rule.topics.iter().filter_map(|pattern| Topic::new(pattern.as_str()).ok());
@@ -180,10 +183,11 @@ fn find_mirrored_table(lakehouse: &Lakehouse, settings: &MirrorSettings) -> Resu
             return Ok(Some((name, version)));
         }
     }
-    // Some catalogs serve their configuration without a login. Some answer 403 for a missing table, so only 401 counts.
+    // Test the login by loading a table that does not exist, since some catalogs serve their configuration without a
+    // login. Only a 401 is a failure, because some catalogs answer 403 for a missing table.
     let absent = lakehouse.catalog.load(&TableName::parse(&probe_name().replace('-', "_"))?);
     absent.err().filter(|error| error.source_as() == Some(&HttpStatus(401))).map_or(Ok(()), Err)?;
-    // These may be other people's tables, which the mirror need not be able to load.
+    // The listed tables may belong to other users, so a failure to load one is ignored.
     let load = |name: TableName| lakehouse.catalog.load(&name).ok()?.filter(is_mirrored).map(|version| (name, version));
     Ok(lakehouse.catalog.some_tables(MAX_TABLES).unwrap_or_default().into_iter().find_map(load))
 }
@@ -261,7 +265,7 @@ pub fn brokers(bootstrap: &[HostPort], settings: &MirrorSettings) -> Vec<Check> 
     };
     checks.record("each broker", block_on(brokers.connect_to_each_broker()), |count| format!("{count} reached"));
     let patterns: Vec<_> = settings.tables.iter().flat_map(|rule| &rule.topics).collect();
-    // A topic that this user may not describe is left out of the listing.
+    // Named topics are checked even if they are not listed. The listing omits topics that this user may not describe.
     let named = patterns.iter().filter_map(|pattern| Topic::new(pattern.as_str()).ok());
     let matched = topics.into_iter().filter(|topic| patterns.iter().any(|pattern| pattern.matches(topic.as_str())));
     for topic in named.chain(matched).collect::<BTreeSet<_>>().into_iter().take(MAX_TOPICS) {

@@ -85,7 +85,8 @@ impl Reply {
         let document = self.document();
         let places = ["/error/message", "/message", "/Message", "/error_description", "/error"];
         let message = places.into_iter().find_map(|place| document.pointer(place)?.as_str());
-        // After a wrong signature, AWS's further lines quote the request with its session token.
+        // Keep only the first line. After a wrong signature, AWS quotes the request and its session token in the
+        // others.
         let message = message.and_then(|text| text.trim_start().lines().next());
         let status = HttpStatus(self.status);
         let detail = message.map(|text| format!(": {text}")).unwrap_or_default();

@@ -79,7 +79,8 @@ pub struct StateCheckpoint {
     pub log: String,
     /// The sequence number of the last applied change.
     pub sequence: i64,
-    /// The change log's Iceberg sequence number at the last apply.
+    /// The change log's last Iceberg sequence number at the time of the last apply. Unlike `sequence`, it counts
+    /// Iceberg commits and not rows.
     #[serde(rename = "commit")]
     pub log_sequence_number: i64,
     /// The names of the key columns.
@@ -138,13 +139,15 @@ impl SourceSnapshot {
         matches!(row.op, Op::Snapshot(_)) && (self.lsn, self.txid) == (row.lsn, row.txid)
     }
 
-    /// Returns the latest commit time that the snapshot may include, which is slightly after its reported time.
+    /// Returns the latest source commit time that the snapshot may include: its reported time plus a margin of 1 s.
     pub fn read_until_us(&self) -> i64 {
         self.time_us + 1_000_000
     }
 
-    /// Returns true if the event predates this snapshot. Debezium's clock and the database's must agree, so that no
-    /// event is lost if one of them goes backwards.
+    /// Returns true if the event predates this snapshot.
+    ///
+    /// The event must be earlier both by its record's timestamp and by the database's clock, so that no event is lost
+    /// if one of the two clocks goes backwards.
     pub fn supersedes(&self, event: &EventMetadata) -> bool {
         event.sent_ms < self.sent_ms && event.time_us <= self.time_us && !self.contains(event)
     }

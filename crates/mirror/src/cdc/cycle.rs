@@ -41,11 +41,13 @@ use crate::{
 };
 
 const MAX_SCAN_TIME: Duration = Duration::from_secs(10);
-/// The limit on buffered event runs across all of a database's partitions. Each takes about 200 bytes.
+/// The limit on buffered runs (see `EventRun`) across all of a database's partitions. Each run takes about 200 bytes.
 const MAX_RUNS_PER_DATABASE: usize = 200_000;
 const MIN_RUNS_PER_PARTITION: usize = 200;
+/// How long Debezium must have sent no events before it counts as idle.
 const QUIET_AFTER_MS: i64 = 5000;
-/// The wait for rows that were sent before a snapshot's last row and are still in flight to other partitions.
+/// How long to wait before loading a Debezium snapshot. Rows that were sent before its last row may still be in flight
+/// to other partitions.
 const SNAPSHOT_SETTLE_TIME: Duration = Duration::from_secs(1);
 
 /// The state that one commit cycle leaves for the next. It is only a cache, and is dropped after any failure.
@@ -53,7 +55,7 @@ pub struct DatabaseSession {
     tables: DatabaseTables,
     partitions: Vec<PartitionScan>,
     listings: ListingCache,
-    /// The snapshot for which `SNAPSHOT_SETTLE_TIME` has already been waited.
+    /// The Debezium snapshot for which the mirror has already waited `SNAPSHOT_SETTLE_TIME`.
     settled_snapshot: Option<SnapshotId>,
     /// The IDs of the flush jobs that have been completed.
     completed_flushes: BTreeSet<String>,
@@ -111,7 +113,8 @@ impl DatabaseSession {
     }
 }
 
-/// Discards scanned events that an unclean leader election has replaced. Fails if they are already in a change log.
+/// Discards scanned events that an unclean leader election has replaced. Fails if they are already in a change log,
+/// unless the operator has accepted divergence.
 fn handle_unclean_election(
     input: RecordInput,
     partition: &mut PartitionScan,
@@ -270,7 +273,8 @@ impl DatabaseCycle<'_> {
         };
         let mut is_scanned = self.scan(&logs, is_stuck).at(Stage::Read)?;
         let mut outcome = self.review(&logs, |review, pairs, _| review.run(pairs)).at(Stage::Read)?;
-        // The required snapshot may lie beyond the limit on buffered runs.
+        // The Debezium snapshot that resolves the errors may lie beyond the limit on buffered runs, so scan past that
+        // limit.
         if !outcome.errors.is_empty() && is_scanned {
             is_scanned = self.scan(&logs, |_| true).at(Stage::Read)?;
             outcome = self.review(&logs, |review, pairs, _| review.run(pairs)).at(Stage::Read)?;
@@ -321,7 +325,8 @@ impl DatabaseCycle<'_> {
             Ok(done) => done,
             Err(IngestError::Failed(error)) => return Err(error).at(Stage::Write),
             Err(interruption) => {
-                // If the offset was already blocked, a retry would fail on it again immediately.
+                // A new blocked offset is handled by scanning again. If it was blocked already, another attempt would
+                // fail in the same way, so return the error.
                 if let IngestError::Blocked(id, offset, error) = interruption
                     && let Some(error) = self.blocked.entry(id).or_default().insert(offset, error)
                 {
@@ -357,7 +362,8 @@ impl DatabaseCycle<'_> {
         Ok(is_caught_up && !has_snapshot)
     }
 
-    /// Runs a source check, and marks the session stale if a change log's current snapshot changed meanwhile.
+    /// Runs a check against the source. Marks the session stale if a change log's current Iceberg snapshot has changed
+    /// meanwhile.
     fn review(
         &mut self,
         logs: &[LogCheckpoint],
@@ -415,7 +421,8 @@ impl DatabaseCycle<'_> {
         Ok(partitions.iter().map(scan_options).collect())
     }
 
-    /// Scans the partitions for up to `MAX_SCAN_TIME`. Returns true if each got as far as it could.
+    /// Scans the partitions for up to `MAX_SCAN_TIME`. Returns true if every partition reached its end, a blocked
+    /// record or the limit on buffered runs.
     fn scan(&mut self, logs: &[LogCheckpoint], scans_past_limit: impl Fn(&PartitionScan) -> bool) -> Result<bool> {
         let all_scan_options = self.all_scan_options(logs, scans_past_limit)?;
         let began = Instant::now();
@@ -489,7 +496,8 @@ impl DatabaseCycle<'_> {
             tracing::warn!("{error}");
             self.lakehouse.status.note_failure(&self.plan.name, &Failure { stage: Stage::Maintenance, error });
         }
-        // A gap may have been repaired, a schema registered, or the table dropped.
+        // A partition may be able to continue now, because a gap was repaired, a schema was registered, or the source
+        // table was dropped.
         let partitions = &self.session.partitions;
         for partition in partitions
             .iter()

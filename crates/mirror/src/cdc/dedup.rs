@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{checkpoint::SourceSnapshot, event::EventMetadata, lsn::StreamPosition};
 
-/// Rows that share a WAL record come from one page, so real streams stay far below this limit.
+/// The limit on events that have one LSN. The rows of one WAL record come from one page, so real streams stay far below
+/// it.
 const MAX_EVENTS_PER_LSN: usize = 10_000;
 
 /// The deduplication state of one partition. It is stored in the partition's checkpoint.
@@ -20,7 +21,7 @@ pub struct Deduplicator {
     pub high_position: StreamPosition,
     /// The transaction of the event at `high_position`.
     pub txid: Option<i64>,
-    /// The latest commit time.
+    /// The latest source commit time of any admitted event.
     pub time_us: i64,
     /// The digests of the events at `high_position`. The rows of a COPY share an LSN, as do the two events of a key change.
     digests: Vec<u64>,
@@ -46,7 +47,8 @@ impl Deduplicator {
         let is_new = match () {
             () if is_same_transaction => event.lsn > self.high_position.lsn,
             () if event.position() > self.high_position => true,
-            // If Debezium missed the previous commit, a long-running transaction has a position that is too low.
+            // If Debezium missed the previous commit, `last_commit` is absent or unchanged. A long-running transaction
+            // can then have a lower position than earlier events, so its commit time decides.
             () if is_later && event.last_commit.is_none_or(|lsn| lsn == self.high_position.last_commit) => true,
             () if is_later => bail!(
                 Invalid,

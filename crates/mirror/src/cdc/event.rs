@@ -31,7 +31,8 @@ pub enum Op {
     End,
 }
 
-/// The position of a row within its snapshot. A row has only one marker, so a one-row table lacks a start or an end.
+/// The marker that shows a row's position within its Debezium snapshot. A row has only one marker, so a table with one
+/// row lacks either its start marker or its end marker.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum SnapshotEdge {
     First,
@@ -61,7 +62,7 @@ pub struct EventMetadata {
     pub has_key: bool,
     /// True if the event is the delete or the create that Debezium sends for a key change.
     pub is_key_change: bool,
-    /// True if the event shows that the converter writes a field's default in place of null.
+    /// True if the event shows that Kafka Connect's converter writes a field's default in place of null.
     pub replaces_nulls: bool,
 }
 
@@ -106,7 +107,10 @@ pub fn check_origin(fields: &Fields) -> Result<()> {
     Ok(())
 }
 
-/// From 3.7, Debezium leaves `source.snapshot` null in a streamed event, and the field's default is `false`.
+/// Returns true if Kafka Connect's converter has replaced a null with a default in the event's `source`.
+///
+/// From version 3.7, Debezium leaves `source.snapshot` null in a streamed event. The value `false`, which is the
+/// field's default, can then only come from the converter.
 fn shows_replaced_null(source: &Value) -> bool {
     let version = || text(nested_field(source, "version")).split('.').map_while(|number| number.parse::<u32>().ok());
     text(nested_field(source, "snapshot")) == "false" && version().ge([3, 7])
@@ -195,7 +199,8 @@ impl EventMetadata {
         Ok(Self { op, last_commit: Some(lsn), lsn, txid: Some(txid), time_us, sent_ms, ..Self::default() })
     }
 
-    /// Returns the LSN of the previous commit, or the event's LSN if that is unknown.
+    /// Returns the LSN of the source's last commit before the event's transaction. If that LSN is unknown, returns the
+    /// event's own LSN.
     pub fn commit_floor(&self) -> Lsn {
         self.last_commit.unwrap_or(self.lsn)
     }

@@ -1,4 +1,5 @@
-//! The meta log: a table with a row for each commit of a database, listing the Iceberg snapshots that belong together.
+//! The meta log: an Iceberg table with one row for each commit that the mirror makes to a database's tables. The row
+//! lists the Iceberg snapshots that belong together.
 
 use std::sync::Arc;
 
@@ -32,7 +33,8 @@ impl DatabaseCheckpoint {
                 self.time_us = Some(end.time_us);
                 self.inconsistent_until_us.take_if(|until_us| *until_us < end.time_us);
             }
-            // A newly mirrored table can bring a snapshot that is older than the checkpoint.
+            // A newly mirrored table can have a Debezium snapshot that is older than the checkpoint. The tables are
+            // then inconsistent until that table catches up.
             (_, Some(snapshot)) if self.time_us > Some(snapshot.time_us) => self.inconsistent_until_us = self.time_us,
             (_, Some(snapshot)) => {
                 self.lsn = Some(snapshot.lsn);

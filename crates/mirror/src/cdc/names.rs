@@ -17,7 +17,8 @@ pub struct Database {
     /// Debezium's `topic.prefix`.
     pub prefix: String,
     pub tables: Vec<CapturedTable>,
-    /// The name of the meta log. If it is `None`, there is one table and transactions are not followed.
+    /// The name of the meta log. It is `None` with `--per-table`, where `tables` has one entry and commits ignore the
+    /// source's transaction boundaries.
     pub meta: Option<TableName>,
 }
 

@@ -1,4 +1,4 @@
-//! The committed position in one partition of Debezium's topics.
+//! The position up to which one partition of Debezium's topics is committed to Iceberg.
 
 use coldlog_common::error::Result;
 use coldlog_format::kafka::Offset;
@@ -35,7 +35,7 @@ impl PartitionCheckpoint {
         position
     }
 
-    /// Returns the last commit of the database that the partition is known to have passed.
+    /// Returns the LSN of the last source commit that the partition is known to have passed.
     pub fn commit_floor(&self) -> Lsn {
         self.dedup.high_position.last_commit
     }

@@ -22,6 +22,7 @@ pub const TXID: &str = "cdc_txid";
 pub const TIME: &str = "cdc_time";
 /// A column that only the live view's query uses.
 pub const RANK: &str = "cdc_rank";
+/// The names that a source column must not have. `cdc_time_by_day` is the change log's partition field.
 const RESERVED: [&str; 7] = [SEQUENCE, OP, LSN, TXID, TIME, RANK, "cdc_time_by_day"];
 pub const TAKE_A_SNAPSHOT: &str = "take a blocking snapshot of the table";
 

@@ -117,8 +117,9 @@ impl TablePair {
         Ok(Progress::extension_of(&self.state)?.unwrap_or_default())
     }
 
-    /// Resets the pending changes if the change log's snapshot at the last apply has expired. The key index may refer
-    /// to files that were compacted since, and expiry deletes those files.
+    /// Resets the index of pending changes if the change log's Iceberg snapshot from the last apply has expired.
+    ///
+    /// That index may refer to files that compaction has since replaced, and snapshot expiry deletes those files.
     pub fn reset_pending_if_expired(&mut self) -> Result<()> {
         let applied = self.applied()?;
         if self.log.ancestry().all(|snapshot| snapshot.sequence_number() > applied.log_sequence_number) {

@@ -143,7 +143,10 @@ impl DatabaseTables {
         ))
     }
 
-    /// Applies the change logs to all current-state tables, if an apply is due and the change logs are consistent.
+    /// Applies the change logs to all current-state tables in one commit, if an apply is due or `is_forced`.
+    ///
+    /// It waits until the change logs are consistent with each other, unless `is_drained` says that Debezium is idle
+    /// and all of its events are logged. The result is `Committed` even if nothing was applied.
     pub fn apply(
         &mut self,
         input: RecordInput,
@@ -212,8 +215,10 @@ impl DatabaseTables {
     }
 }
 
-/// Commits the changes together with a row in the meta log. The meta log comes last, because some catalogs validate all
-/// tables and then commit them one by one.
+/// Commits the changes together with a row in the meta log.
+///
+/// The meta log is the last table in the commit, because some catalogs validate all tables and then commit them one by
+/// one.
 fn publish(
     pairs: &mut [TablePair],
     meta: &mut Option<(Table, SmallFiles)>,

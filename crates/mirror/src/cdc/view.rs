@@ -1,8 +1,9 @@
 //! The live view: a current-state table merged with the changes that are not applied yet.
 //!
-//! The view reads the changes after the highest sequence number in the current-state table. That number is lower than
-//! the checkpoint if the last applied changes were deletes, but repeating those has no effect. The view is therefore
-//! correct even if the two tables are read at different times.
+//! The view reads the changes after the highest sequence number in the current-state table. If the last applied changes
+//! were deletes, that number is lower than the checkpoint. The view then repeats those deletes, which has no effect.
+//! Because the number comes from the current-state table itself, the view is correct even if the two tables are read at
+//! different times.
 
 use std::sync::Arc;
 

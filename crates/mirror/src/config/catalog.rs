@@ -88,6 +88,7 @@ fn header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue)> {
     Ok((name, value))
 }
 
+/// Parses a service name or a region for AWS Signature Version 4.
 fn signing_word(text: &str) -> Result<String> {
     if text.is_empty() || !text.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-') {
         bail!(Config, "the value must be lowercase letters, digits and hyphens, as in \"glue\" or \"eu-west-1\"");

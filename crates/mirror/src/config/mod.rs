@@ -1,4 +1,4 @@
-//! Parses the mirror's tables of the configuration file.
+//! Parses the mirror's sections of the configuration file.
 
 mod catalog;
 mod connections;

@@ -1,4 +1,4 @@
-//! Parses the `[[tables]]` tables of the configuration file, which say how topics become Iceberg tables.
+//! Parses the `[[tables]]` sections of the configuration file, which say how topics become Iceberg tables.
 
 use coldlog_common::{
     config::{Mistake, Setting, Spanned},
@@ -13,7 +13,7 @@ use crate::{
     settings::{Format, HISTORY_BYTES, NUMERIC_PROPERTIES, OnError, Rename, TableRule, TimeUnit},
 };
 
-/// A `[[tables]]` table.
+/// One `[[tables]]` section.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct TableSection {
@@ -32,7 +32,7 @@ pub struct TableSection {
     properties: Setting,
 }
 
-/// Converts the `[[tables]]` tables, in order.
+/// Converts the `[[tables]]` sections to rules, in order.
 pub fn table_rules(tables: &[Spanned<TableSection>]) -> Result<Vec<TableRule>, Mistake> {
     let mut rules: Vec<TableRule> = Vec::new();
     for table in tables {

@@ -73,7 +73,7 @@ pub fn offsets(dead_letter_table: &Table) -> Result<HashMap<(Topic, i32), Roarin
     let mut all = HashMap::<_, RoaringTreemap>::new();
     for_each(dead_letter_table, false, |BadRecord { identity, last_offset, .. }| {
         let first = identity.offset.0.max(0) as u64;
-        // A batch spans no more offsets than this.
+        // Limit the range to the most offsets that a Kafka batch can span, since offset deltas have 32 bits.
         let last = (last_offset.0.max(0) as u64).min(first + i32::MAX as u64);
         all.entry((Topic::new(identity.topic)?, identity.partition)).or_default().insert_range(first..=last);
         Ok(())
@@ -82,7 +82,7 @@ pub fn offsets(dead_letter_table: &Table) -> Result<HashMap<(Topic, i32), Roarin
 }
 
 /// Ranges of offsets, by topic and partition.
-pub type OffsetRanges = HashMap<(Topic, i32), Vec<Range<i64>>>;
+pub type OffsetRanges = HashMap<(Topic, i32), Vec<Range<Offset>>>;
 
 /// Returns the offsets whose mirrored records an unclean leader election replaced.
 pub fn replaced_offsets(dead_letter_table: &Table) -> Result<OffsetRanges> {
@@ -94,7 +94,7 @@ pub fn replaced_offsets(dead_letter_table: &Table) -> Result<OffsetRanges> {
         let ends: &Int64Array = column(&rows, "skipped_until")?;
         for at in (0..rows.num_rows()).filter(|at| stages.value(*at) == REPLACED_STAGE) {
             let Some(row) = identities.get(at) else { continue };
-            all.entry((Topic::new(row.topic)?, row.partition)).or_default().push(row.offset..ends.value(at));
+            all.entry((Topic::new(row.topic)?, row.partition)).or_default().push(row.offset..Offset(ends.value(at)));
         }
         Ok(())
     };

@@ -1,9 +1,10 @@
 //! Writes the dead-letter table, which holds bad records with their bytes, and the offsets that were skipped or
 //! replaced.
 //!
-//! Not every catalog can commit two tables at once. The rows are therefore written first, then staged by listing them
-//! in the main table's commit, and only then appended. If this process dies, the next writer appends them. Each row is
-//! appended exactly once.
+//! Not every catalog can commit two tables at once, so dead-letter rows are added in three steps. First their files are
+//! written. Then the main table's commit lists their manifest, which *stages* them. Finally they are appended to the
+//! dead-letter table. If this process dies before that step, the next writer does it. Each row is appended exactly
+//! once.
 
 pub mod bad_records;
 mod rollback;
@@ -30,6 +31,7 @@ use crate::{
     settings::TableRule,
 };
 
+/// The value of the format property that marks a table as a dead-letter table.
 const DEAD_LETTER_FORMAT: &str = "errors";
 /// The column that names the stage at which a record failed.
 pub const STAGE: &str = "error_stage";
@@ -160,8 +162,10 @@ impl DeadLetterWriter {
     }
 }
 
-/// Appends the rows that the main table's commits have staged. Returns the last sequence number whose staged manifest
-/// the progress no longer needs to list.
+/// Appends to the dead-letter table the rows that the main table's commits have staged.
+///
+/// Returns the sequence number of the last such commit, or 0 if there is none. The main table's progress no longer
+/// needs to list the manifests that were staged up to that commit.
 pub fn append_staged(main: &Table, progress: &Progress) -> Result<i64> {
     rollback::follow(main)?;
     let Some((&last, _)) = progress.staged_dead_letters.last_key_value() else { return Ok(0) };

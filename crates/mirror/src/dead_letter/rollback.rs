@@ -1,5 +1,7 @@
-//! Rolls a dead-letter table back with its main table. Otherwise it would get bad records twice, and retried records
-//! would be in neither table.
+//! Rolls a dead-letter table back with its main table.
+//!
+//! Otherwise the mirror would add the same bad records to it a second time. A record that an undone `coldlog retry` had
+//! moved to the main table would be in neither table.
 
 use std::collections::HashSet;
 
@@ -15,7 +17,7 @@ use crate::iceberg::{
     table::{SnapshotChange, Table},
 };
 
-/// The sequence numbers of the commits in a table's history.
+/// The sequence numbers of the main table's current snapshot and its ancestors.
 struct MainTableHistory {
     uuid: String,
     kept: HashSet<i64>,
@@ -46,7 +48,7 @@ impl MainTableHistory {
         (self.oldest..=self.last_assigned).contains(&commit) && !self.kept.contains(&commit)
     }
 
-    /// Returns the last commit of the main table that this snapshot of the dead-letter table had appended.
+    /// Returns the sequence number of the last main table commit whose staged rows are in this dead-letter snapshot.
     fn last_appended_by(&self, dead_letter_table: &Table, snapshot: &Snapshot) -> Option<i64> {
         let json = dead_letter_table.ancestry_of(Some(snapshot.snapshot_id())).find_map(progress_in)?;
         Some(serde_json::from_str::<Progress>(json).ok()?.last_appended_from(&self.uuid))
@@ -63,7 +65,7 @@ pub fn oldest_needed(table: &Table) -> Result<i64> {
     Ok(table.ancestry().find(is_early).map_or(0, Snapshot::sequence_number))
 }
 
-/// Moves the dead-letter table to the snapshot that matches the main table, if that was rolled back.
+/// If the main table was rolled back, moves the dead-letter table to the matching snapshot.
 pub fn follow(main: &Table) -> Result<()> {
     let history = MainTableHistory::of(main);
     if !history.may_be_rolled_back(main) {
@@ -77,7 +79,8 @@ pub fn follow(main: &Table) -> Result<()> {
         if Progress::of(dead_letter_table)?.last_appended_from(&history.uuid) > history.last_assigned {
             return Ok(None);
         }
-        // A snapshot that is not an ancestor wins only if it has appended more, as when a rollback is undone.
+        // Choose the snapshot that has the rows of the latest main table commit, and prefer an ancestor in a tie.
+        // Another snapshot can be the best match when the main table's rollback has itself been undone.
         let ancestors: HashSet<i64> = dead_letter_table.ancestry().map(Snapshot::snapshot_id).collect();
         let candidates = dead_letter_table.metadata().snapshots().filter_map(|snapshot| {
             let taken = history.last_appended_by(dead_letter_table, snapshot)?;

@@ -19,7 +19,7 @@ struct Reader<'a> {
 pub fn decode<'a>(schema: &'a Schema, bytes: &'a [u8]) -> Result<Value<'a>> {
     let mut reader = Reader { schema, rest: bytes, budget: Budget(MAX_VALUES) };
     let value = match schema.root {
-        // A registry's serializer writes top-level bytes without a length.
+        // If the whole schema is `bytes`, a schema registry's serializer writes the value without a length.
         Node::Bytes => return Ok(Value::bytes(Some(bytes))),
         _ => reader.value(&schema.root, 0)?,
     };
@@ -60,6 +60,7 @@ impl<'a> Reader<'a> {
         str::from_utf8(self.bytes(length)?).map(Value::text).map_err(|_| Error::new(Kind::Invalid, "it is not UTF-8"))
     }
 
+    /// Reads the items of an array or a map, which Avro writes in blocks that each start with a count.
     fn blocks<T>(&mut self, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
         let mut items = Vec::new();
         loop {
@@ -112,6 +113,7 @@ impl<'a> Reader<'a> {
     }
 }
 
+/// Converts a value to its logical type. The result is `Value::Inexact` if the conversion fails or loses information.
 fn read_logical(logical: Logical, value: Value) -> Value {
     let Some(read) = interpret(logical, &value).filter(is_in_range) else { return Value::inexact(Value::Null, value) };
     let is_exact = match (logical, &value) {
@@ -126,8 +128,8 @@ fn read_logical(logical: Logical, value: Value) -> Value {
     if is_exact { read } else { Value::inexact(read, value) }
 }
 
-/// Returns false for a time that no column can hold. Such a time is rescued as the record's original number, since
-/// another unit would be ambiguous.
+/// Returns false for a time that no column can hold. The rescue column then gets the record's original number, because
+/// a number converted to another unit would be ambiguous.
 fn is_in_range(read: &Value) -> bool {
     match read {
         Value::Date(_) => read.as_date().is_some(),

@@ -1,7 +1,7 @@
 //! Parses the parts of an Avro schema that decoding needs.
 //!
-//! The apache-avro crate is not used because it does not keep whether a UUID is text or bytes, reads a truncated record
-//! as nulls, and allocates any length that the input claims.
+//! The apache-avro crate is not used, for three reasons. It forgets whether a UUID is text or bytes, it reads a
+//! truncated record as nulls, and it allocates any length that the input declares.
 
 use std::collections::{HashMap, HashSet};
 
@@ -145,7 +145,8 @@ impl Parser {
     }
 }
 
-/// Gives each branch a name that is unique ignoring case: its short name, its full name, or that with its position.
+/// Builds a union whose branch names are unique, ignoring case. Each branch gets its short name if that is unique, else
+/// its full name, else its full name prefixed with its position.
 fn union(mut branches: Vec<(String, Node)>) -> Node {
     let spellings = |(at, (full, _)): (usize, &(String, Node))| {
         let (namespace, short) = full.rsplit_once('.').unwrap_or(("", full));

@@ -11,7 +11,8 @@ use super::avro_schema::Node;
 use crate::rows::{DAY_MICROS, TIMESTAMPS, Value, is_whole_micros};
 
 const MAX_PRECISION: u8 = 38;
-/// PostgreSQL has up to 131,072 digits before the point, and 16,383 after it.
+/// The size limit of a decimal's unscaled integer. It fits PostgreSQL's largest number, which has 131,072 digits before
+/// the point and 16,383 after it.
 const MAX_NUMERAL_BYTES: usize = 64 << 10;
 const MAX_SCALE: u32 = 1 << 17;
 /// The numbers that Debezium sends for infinity and -infinity, as a date and as a timestamp.
@@ -29,7 +30,8 @@ pub enum ConnectType {
         precision: u8,
         scale: u8,
     },
-    /// A number that Iceberg's decimal cannot hold, which becomes text. If the scale is None, each value has its own.
+    /// A number that Iceberg's decimal cannot hold, and that is stored as text. The field is the scale, or None if each
+    /// value has its own scale.
     Numeral(Option<i32>),
     Uuid,
     Date,
@@ -101,7 +103,7 @@ impl ConnectType {
         if is_exact { read } else { Value::inexact(read, value) }
     }
 
-    /// Converts a value. Infinity and other times that readers cannot represent are clamped to the nearest valid time.
+    /// Converts a value. Infinity and other times outside the years 1 to 9999 are clamped to the nearest valid time.
     fn interpret(self, value: &Value) -> Option<Value<'static>> {
         let micros = |unit_exponent: i32| match (value.as_long()?, 10i64.pow(unit_exponent.unsigned_abs())) {
             (count, factor) if unit_exponent < 0 => Some(count.div_euclid(factor)),
@@ -227,7 +229,7 @@ pub fn node(schema: &Json) -> Result<Node> {
         "bytes" => Node::Bytes,
         "string" => Node::String,
         "array" => Node::Array(node(&schema["items"])?.into()),
-        // The converter writes such a map as a list of pairs.
+        // The converter writes a map whose keys are not strings as a list of pairs.
         "map" if schema["keys"]["type"].as_str().is_some_and(|keys| keys != "string") => {
             let pair = vec![("key".into(), node(&schema["keys"])?), ("value".into(), node(&schema["values"])?)];
             Node::Array(Node::Record(pair).into())

@@ -29,9 +29,10 @@ pub struct Envelopes<'a> {
     schemaless: Arc<Envelope>,
 }
 
-/// The inline schemas of JSON records, with an error for each one that is not a Kafka Connect schema.
+/// A cache of the inline schemas of JSON records. A schema that is not a Kafka Connect schema is cached as an error.
 ///
-/// The key is all the bytes before the payload, which is most of a record. The most recently used entry is first.
+/// Each entry is keyed by all the bytes before the payload, which are most of a record. The most recently used entry
+/// comes first.
 #[derive(Default)]
 pub struct InlineSchemas(Vec<(Vec<u8>, Result<Arc<Envelope>>)>);
 
@@ -46,7 +47,7 @@ pub struct Envelope {
 
 enum Encoding {
     Schemaless,
-    /// The converter writes a null schema for data that has none.
+    /// JSON with an inline schema. The node is None if the schema is null, which the converter writes for untyped data.
     Inline(Option<Node>),
     Avro(Arc<Schema>),
 }
@@ -116,7 +117,8 @@ impl InlineSchemas {
         }
     }
 
-    /// Returns the typed payload, or None if the record is not an envelope, even if it has fields with the same names.
+    /// Returns the payload, converted to its schema's types. Returns None if the record is not a Kafka Connect
+    /// envelope, even if it has fields named `schema` and `payload`.
     pub(super) fn unwrap<'r>(&'r self, bytes: &'r [u8]) -> Option<Result<Value<'r>>> {
         let Some(at) = self.position(bytes) else { return split(bytes).map(|_| Err(unprepared())) };
         let envelope = self.0[at].1.as_ref().ok()?;
@@ -124,7 +126,7 @@ impl InlineSchemas {
         Some(match (&envelope.encoding, payload) {
             (_, Value::Null) => Ok(Value::Struct(Vec::new())),
             (Encoding::Inline(Some(node)), payload) => match connect::typed(node, payload) {
-                // The payload would be stored under another name, where the rule's drops would not match it.
+                // A mismatched payload would be stored under the name `value`, where the rule's drops would not match.
                 Value::Inexact(pair) if pair[0] == Value::Null => {
                     Err(Error::new(Kind::Invalid, "its payload is not of the type that its schema names"))
                 }

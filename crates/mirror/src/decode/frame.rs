@@ -7,7 +7,7 @@ use coldlog_common::error::{Error, Kind, Result, bail};
 use coldlog_format::kafka::{Topic, records::Record};
 use uuid::Uuid;
 
-/// Protobuf messages are never nested deeper than this.
+/// The most message indexes that a record may have. There is one index for each level of nested Protobuf messages.
 const MAX_INDEXES: u64 = 100;
 
 /// The key or the value of a record. Each has its own schema.
@@ -33,7 +33,7 @@ pub struct Frame<'r> {
 }
 
 impl Part {
-    /// Returns None if the record has no such part.
+    /// Returns the record's key or value, or None if that is null.
     pub fn of(self, record: &Record) -> Option<&[u8]> {
         match self {
             Self::Key => record.key.as_deref(),
@@ -69,7 +69,7 @@ impl fmt::Display for SchemaId {
 /// Splits a schema id off the start of the bytes, if they start with one. JSON text never does.
 pub fn split_id(bytes: &[u8]) -> Option<(SchemaId, &[u8])> {
     match bytes.split_first()? {
-        // An id is a positive signed integer.
+        // A numeric id is a signed 32-bit integer that is never negative, so its first byte is below 0x80.
         (0, rest @ [..0x80, ..]) => {
             rest.split_first_chunk().map(|(id, rest)| (SchemaId::Number(u32::from_be_bytes(*id)), rest))
         }
@@ -79,7 +79,8 @@ pub fn split_id(bytes: &[u8]) -> Option<(SchemaId, &[u8])> {
 }
 
 impl<'r> Frame<'r> {
-    /// Returns None if the part has no schema id. A header takes precedence, as in Confluent's deserializers.
+    /// Finds the schema id of the record's key or value, or returns None if there is none. An id in a header takes
+    /// precedence over one before the payload, as in Confluent's deserializers.
     pub fn of(record: &'r Record, part: Part) -> Result<Option<Self>> {
         let Some(bytes) = part.of(record) else { return Ok(None) };
         let header = record.headers.clone().filter(|(name, _)| name == part.header()).last();
@@ -102,6 +103,7 @@ impl<'r> Frame<'r> {
     }
 }
 
+/// Reads a count and that many indexes, all as zigzag varints. A count of 0 is short for the single index 0.
 fn message_indexes(bytes: &mut impl Buf) -> Option<Vec<usize>> {
     let mut next = || prost::encoding::decode_varint(bytes).ok().filter(|zigzag| zigzag % 2 == 0).map(|it| it / 2);
     match next()? {

@@ -38,7 +38,7 @@ use crate::{
     settings::Format,
 };
 
-/// The cache of schemas and layouts is limited because bad input can contain any number of schema ids.
+/// The most schemas or layouts that a decoder caches. Bad input can contain any number of schema ids.
 const MAX_LAYOUTS: usize = 10_000;
 
 /// The options for decoding one table's records.
@@ -48,15 +48,16 @@ pub struct Decoding<'a> {
     pub registry: Option<&'a Registry>,
     /// True if a JSON record of the form `{"schema": …, "payload": …}` is replaced by its payload.
     pub unwraps_envelopes: bool,
-    /// A path in the table's rule that begins with `payload.`, which may be meant for the envelope.
+    /// A path in the table's rule that begins with `payload.`, if there is one. The user may have written it for the
+    /// record with its envelope, in which case it matches nothing after unwrapping.
     pub path_through_payload: Option<&'a str>,
-    /// True if the table drops fields, which could be inside JSON that is encoded twice.
+    /// True if the rule drops fields. JSON inside a JSON string is then rejected, because it could hide such a field.
     pub has_drops: bool,
-    /// True if a schema that is missing or does not compile makes its records bad ones.
+    /// True if a record whose schema is missing or invalid is a bad record. If false, it stops its partition.
     pub skips_bad_schemas: bool,
 }
 
-/// A decoder for one topic at a time. It lasts one commit cycle, so a missing schema is requested again in the next.
+/// A decoder for one topic at a time. Each commit cycle has a new decoder, which requests missing schemas again.
 pub struct Decoder<'a> {
     decoding: Decoding<'a>,
     topic: Option<Topic>,
@@ -68,6 +69,7 @@ pub struct Decoder<'a> {
 /// A schema id, with the message indexes if the schema is Protobuf.
 type LayoutId = (SchemaId, Vec<usize>);
 
+/// The type that a payload is decoded as: an Avro schema, one message of a Protobuf file, or JSON.
 enum Layout {
     Avro(Arc<avro_schema::Schema>),
     Protobuf(MessageDescriptor),
@@ -129,7 +131,7 @@ impl<'a> Decoder<'a> {
         Ok(sample.map(fields))
     }
 
-    /// Returns the record's layout, its schema and its payload.
+    /// Returns the record's layout id, its schema and its payload.
     fn split<'r>(&self, record: &'r Record) -> Result<(LayoutId, &Arc<RegisteredSchema>, &'r [u8])> {
         let Some(mut frame) = Frame::of(record, Part::Value)? else {
             bail!(Invalid, "it has no schema id, neither before its value nor in the header __value_schema_id")
@@ -157,7 +159,7 @@ impl<'a> Decoder<'a> {
                 let (layout_id, _, payload) = self.split(record)?;
                 match prepared(self.layouts.get(&layout_id))? {
                     Layout::Avro(schema) => match avro::decode(schema, payload)? {
-                        // A struct would be mistaken for a record whose fields are all null.
+                        // Keep the null. Wrapped in a struct, it would look like a record whose fields are all null.
                         Value::Null => return Ok(Value::Null),
                         decoded => fields(decoded),
                     },
@@ -197,8 +199,8 @@ impl<'a> Decoder<'a> {
         self.decoding.unwraps_envelopes
     }
 
-    /// Fails if a path of the rule includes the envelope. It would match nothing, so a dropped field would reach the
-    /// table.
+    /// Fails if a path of the rule starts with `payload.` and the unwrapped record has no `payload` field. The path
+    /// would match nothing, so a field that should be dropped would reach the table.
     fn check_payload_path<'r>(&self, unwrapped: Fields<'r>) -> Result<Fields<'r>> {
         match self.decoding.path_through_payload {
             Some(path) if !unwrapped.is_empty() && unwrapped.iter().all(|(name, _)| name != "payload") => bail!(

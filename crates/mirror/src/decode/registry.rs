@@ -18,6 +18,7 @@ const MAX_CACHED_SCHEMAS: u64 = 1000;
 const MAX_REFERENCES: usize = 200;
 /// Confluent's codes for a subject, a version and a schema that the registry does not have.
 const NOT_FOUND_CODES: [u64; 3] = [40401, 40402, 40403];
+/// The file name under which a record's own Protobuf schema is compiled. Its imports have their registered names.
 const ROOT_FILE: &str = "<schema>.proto";
 
 /// A schema registry client with a cache of compiled schemas.
@@ -129,7 +130,8 @@ impl Registry {
     fn fetch(&self, path: &str) -> Result<Document> {
         let url = format!("{}/{path}", self.url);
         let reply = self.http.send_with_retries(&url, &self.headers, None).context(&url)?;
-        // Any other 404 may be a wrong URL. An older registry has no path for GUIDs, and so no schema with one.
+        // Only a 404 with one of these codes proves that the schema is missing, since any other may mean a wrong URL.
+        // GUIDs are the exception: an older registry lacks that endpoint, and so has no schema with a GUID.
         let has_code = reply.document()["error_code"].as_u64().is_some_and(|code| NOT_FOUND_CODES.contains(&code));
         if reply.status == 404 && (has_code || path.starts_with("schemas/guids/")) {
             return Err(Error::new(Kind::Invalid, "the registry does not have it"));

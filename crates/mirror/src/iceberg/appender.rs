@@ -60,8 +60,8 @@ impl Appender {
         Ok(Self { table, rows, written: Vec::new(), parsing_paths: None })
     }
 
-    /// Parses text as a number or a time only in these columns. In any other column, text that is not stored as text is
-    /// rescued as well.
+    /// Limits the parsing of text as a number or a time to these columns. In any other column that does not hold text,
+    /// a text value is also rescued (see `push_rescuing`).
     pub fn parse_text_only_in(&mut self, paths: Vec<String>) {
         self.rows.columns.parse_text_only_in(self.table.metadata().current_schema(), &paths);
         self.parsing_paths = Some(paths);
@@ -72,7 +72,8 @@ impl Appender {
         self.rows.columns.push(row)
     }
 
-    /// Adds a row, and rescues the values that do not fit. Returns true if there were any.
+    /// Adds a row, and rescues the values that do not fit their columns by storing them as JSON in the `RESCUED`
+    /// column. Returns true if any value was rescued.
     pub fn push_rescuing(&mut self, row: &Row) -> Result<bool> {
         self.rows.columns.push_rescuing(row)
     }

@@ -30,7 +30,8 @@ pub struct Identity<'a> {
     pub key: Option<&'a [u8]>,
     /// The record's value, if the row is a dead-letter row that has it.
     pub value: Option<&'a [u8]>,
-    /// True for the row of a whole batch that could not be read, whose timestamp is that of its newest record.
+    /// True if the row stands for a whole Kafka record batch that could not be read. Its timestamp is then that of the
+    /// batch's newest record.
     pub is_batch: bool,
 }
 

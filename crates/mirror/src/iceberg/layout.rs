@@ -1,4 +1,5 @@
-//! Creates a table, and keeps its columns, partitioning and properties in line with its rule.
+//! Creates a table, and keeps its columns, partitioning and properties in line with its rule, which is its `[[tables]]`
+//! entry in the configuration.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -85,7 +86,8 @@ impl TableLayout<'_> {
                 properties.insert(DROPS.into(), serde_json::json!(self.rule.drops).to_string());
             }
             if self.rule.format == Format::Json && table.property(ENVELOPE).is_none() {
-                // Release 0.1.0 kept the envelope, and such a table's queries and rule name its fields through it.
+                // A table that has rows but lacks this property was written by release 0.1.0, which kept the envelope.
+                // Its queries and its rule use paths that include the envelope, so it must stay.
                 let has_rows = table.metadata().current_snapshot().is_some();
                 properties.insert(ENVELOPE.into(), if has_rows { "keep" } else { "unwrap" }.into());
             }
@@ -129,7 +131,8 @@ impl TableLayout<'_> {
         if self.declarations().next().is_none() || new_types(table)?.is_empty() {
             return Ok(());
         }
-        // The rows may need the rescue column. The rule's partitioning may need the new types, so it comes later.
+        // Add the fixed columns first, because the rewritten rows may need the `RESCUED` column. The rule's
+        // partitioning may need the new types, so `open` applies it afterwards.
         table.commit(|table| {
             let mut draft = self.existing_columns(table)?;
             draft.absorb_sample(&self.without_dropped(self.columns.clone()))?;
@@ -183,7 +186,8 @@ impl TableLayout<'_> {
 
     /// Adds the fixed and the declared columns to the draft.
     fn add_columns(&self, draft: &mut SchemaDraft) -> Result<()> {
-        // A string column takes any value as text, so the check below would pass it.
+        // Check this column separately, because a string column accepts any value as text and would pass the check
+        // below.
         let has_foreign_nulls = draft.schema.field_by_name(NULLS).is_some_and(|it| it.field_type.is_primitive());
         if self.rule.format == Format::Json && has_foreign_nulls {
             bail!(Config, "the mirror needs a column named {NULLS}, so rename the existing column with another engine");
@@ -285,7 +289,7 @@ pub fn proposal(
         builder = builder.add_current_schema(schema).map_err(iceberg_error)?;
     }
     if let Some(spec) = spec {
-        // The table must assign the ids, since its earlier specs have used some.
+        // Leave the partition field ids to the metadata builder, because the table's earlier specs have used some ids.
         let fields = spec
             .fields()
             .iter()
@@ -312,7 +316,8 @@ pub fn proposal(
         TableRequirement::DefaultSpecIdMatch { default_spec_id: metadata.default_partition_spec_id() },
         TableRequirement::LastAssignedPartitionIdMatch { last_assigned_partition_id: metadata.last_partition_id() },
     ];
-    // The first progress must not replace one that another mirror has just committed.
+    // If this commit sets the initial progress, require an unchanged main branch. Otherwise it could overwrite the
+    // progress that another mirror has just committed.
     let sets_progress = table.property(PROGRESS).is_none();
     Ok(Some(CommitProposal::new(
         requirements.into_iter().chain(table.unchanged_requirements().pop().filter(|_| sets_progress)).collect(),

@@ -1,8 +1,8 @@
 //! Tracks which offsets of each partition are in a table. The progress is stored in each of the mirror's snapshots, so
 //! it is committed atomically with the rows.
 //!
-//! The same commit stores a copy in a table property, in case other engines expire all of those snapshots. The
-//! snapshots take precedence, so after a rollback the mirror resumes from the restored snapshot.
+//! The same commit also stores the progress in a table property, in case other engines expire all of the mirror's
+//! snapshots. The snapshots take precedence, so after a rollback the mirror resumes from the restored snapshot.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -32,8 +32,8 @@ type ByPartition<T> = BTreeMap<String, BTreeMap<String, BTreeMap<i32, T>>>;
 
 #[derive(Deserialize)]
 struct StoredEpochs {
-    /// The commit of the progress that these epochs belong to. A commit by release 0.1.0 leaves an outdated property
-    /// behind.
+    /// The `commit` of the progress that these epochs were stored with. Release 0.1.0 updates the progress but not the
+    /// epochs, so epochs with another `commit` are outdated.
     commit: i64,
     topics: ByPartition<ReadEpochs>,
 }
@@ -50,11 +50,14 @@ pub struct Progress {
     /// The manifests of rows staged for the dead-letter table, by the sequence number of the commit that staged them.
     #[serde(rename = "rejects", skip_serializing_if = "BTreeMap::is_empty")]
     pub staged_dead_letters: BTreeMap<i64, String>,
-    /// The last commit of the main table whose staged rows are appended. Only a dead-letter table has this field.
+    /// The last commit of the main table whose staged rows this dead-letter table has appended. It is `None` in any
+    /// other table.
     #[serde(rename = "taken", skip_serializing_if = "Option::is_none")]
     pub last_appended: Option<MainTableCommit>,
-    /// The sequence number of the last commit that replaced columns. Release 0.1.0 refuses this field, and so cannot
-    /// commit rows that it has written to the old columns.
+    /// The sequence number of the last commit that replaced columns with columns of another type.
+    ///
+    /// Release 0.1.0 refuses a progress that has this field. A mirror of that release therefore cannot commit rows that
+    /// it has written to the old columns.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replaced_at: Option<i64>,
     #[serde(flatten)]
@@ -115,6 +118,7 @@ fn unreadable(table: &TableName, error: &serde_json::Error) -> Error {
     )
 }
 
+/// The stored form of a `Position`, which is a bare offset if no other field is set.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
 enum StoredPosition {
@@ -134,8 +138,8 @@ pub struct Position {
     /// The ascending ranges below `next` that were skipped and are now to be read after all.
     #[serde(rename = "owed", skip_serializing_if = "Vec::is_empty")]
     to_refill: Vec<Range<Offset>>,
-    /// The id of the last `resume --from` command that was applied, or that was issued before this position was
-    /// created.
+    /// The id of the last `resume --from` command that was applied. A new position starts with the id of the last
+    /// earlier command, so that the command is not applied to it.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub resumed: String,
     /// State that one kind of mirror stores with the position. Other code carries it over without reading it.
@@ -154,6 +158,7 @@ fn partitions_of<'a, T>(all: &'a mut ByPartition<T>, id: &PartitionId) -> &'a mu
     all.entry(id.topic.to_string()).or_default().entry(id.topic_id.to_string()).or_default()
 }
 
+/// Returns the progress JSON in a snapshot's summary, or `None` if the snapshot has none.
 pub fn progress_in(snapshot: &Snapshot) -> Option<&str> {
     snapshot.summary().additional_properties.get(PROGRESS).map(String::as_str)
 }
@@ -165,7 +170,8 @@ impl Progress {
             return Ok(Self::default());
         }
         let in_snapshot = table.ancestry().find_map(progress_in);
-        // The property's commit is still in the table only if it precedes all of the remaining history.
+        // If no remaining snapshot has a progress, the one in the table property is used. Its own snapshot must have
+        // expired, so a remaining ancestor that is older shows that a rollback has undone that commit.
         let is_undone = |progress: &Self| {
             in_snapshot.is_none() && table.ancestry().any(|kept| kept.sequence_number() < progress.commit)
         };
@@ -262,8 +268,8 @@ impl Progress {
         })
     }
 
-    /// Returns this partition's mirrored offsets in other topics of the same name, or `None` if there are no such
-    /// topics.
+    /// Returns the offsets that were mirrored from this partition number of other topics with the same name and another
+    /// topic id. Returns `None` if there are no such topics.
     pub fn mirrored_from_other_topics(&self, id: &PartitionId) -> Option<Vec<Range<Offset>>> {
         let own = id.topic_id.to_string();
         let mut others = self.topics.get(id.topic.as_str())?.iter().filter(|(other, _)| **other != own).peekable();
@@ -341,7 +347,7 @@ impl Position {
             .sum()
     }
 
-    /// Records that the offsets to read have been mirrored up to `offset`.
+    /// Records that the offsets in `next_range` have been mirrored up to `offset`.
     pub fn advance_to(&mut self, offset: Offset) {
         self.to_refill.retain_mut(|range| {
             range.start = range.start.max(offset);

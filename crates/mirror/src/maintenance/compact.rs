@@ -10,7 +10,7 @@ use crate::iceberg::table::{DataWriter, MANIFEST_BYTES, SnapshotChange, StoredFi
 
 /// The number of files that makes a merge worthwhile even if the result is below the target size.
 pub const MIN_FILES_TO_MERGE: usize = 5;
-/// A pass stays short, so that little is lost if it cannot be committed.
+/// The number of files at which a pass stops choosing more. A short pass wastes little work if its commit fails.
 const MAX_FILES_PER_PASS: usize = 1000;
 /// A pass stops choosing files once they add up to this multiple of the target file size.
 pub const MAX_TARGET_SIZES_PER_PASS: u64 = 4;
@@ -31,9 +31,10 @@ struct SmallFile {
     is_data: bool,
 }
 
-/// Returns how many of these ascending sizes to merge. Unless the result reaches the target, the largest is at most
-/// half the sum of the rest. Each merge thus at least triples a file's size, and no byte is rewritten more than a few
-/// times.
+/// Returns how many of the smallest files to merge, given their sizes in ascending order.
+///
+/// Unless the result reaches `target`, the largest merged file is at most half as large as the others together. Each
+/// merge thus at least triples a file's size, so no byte is rewritten more than a few times.
 pub fn count_to_merge(sizes: impl Iterator<Item = u64>, target: u64) -> usize {
     let mut sum = 0;
     let mut count = 0;
@@ -139,7 +140,7 @@ impl SmallFiles {
         let is_global = |file: &SmallFile| {
             table.metadata().partition_spec_by_id(file.partition.0).is_none_or(|spec| spec.is_unpartitioned())
         };
-        // Equal partitions may differ in type, where a column has been widened.
+        // After a column is widened, the same partition value can be an int in one file and a long in another.
         let partition_key =
             |file: &SmallFile| (file.partition.0, format!("{:?}", file.partition.1).replace("Long", "Int"));
         let deletes: Vec<&SmallFile> = self.manifests.values().flatten().filter(|file| !file.is_data).collect();

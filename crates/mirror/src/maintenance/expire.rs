@@ -51,8 +51,8 @@ pub fn pass(table: &mut Table) -> Result<()> {
             CommitProposal::new(table.unchanged_requirements().into_iter().take(1).chain(refs).collect(), updates)
         }))
     })?;
-    // Repair the hint first, so that it does not lead to deleted files. If that fails, an error is better than old
-    // rows.
+    // Repair the version hint first, so that it does not point to deleted files. Delete the files even if the repair
+    // fails, because a query that follows a stale hint should fail instead of returning old rows.
     let repaired = version_hint::repair(&*table.lakehouse.catalog, &table.name, &table.version);
     if are_gone(table, &expired) {
         table.files().discard(unused);
@@ -97,7 +97,8 @@ fn snapshots_to_expire(table: &Table) -> Vec<&Snapshot> {
             .take_while(|(snapshot, at)| *at < min_snapshots.max(1) || snapshot.timestamp_ms() >= cutoff);
         kept.extend(chain.map(|(snapshot, _)| snapshot.snapshot_id()));
     }
-    // A rollback to another engine's snapshot finds its progress in an ancestor. The latest is in the property too.
+    // Another engine's snapshot stores no progress, so after a rollback to it the mirror reads the progress from an
+    // ancestor. Keep that ancestor and the snapshots in between, unless the table property has the same progress.
     for id in kept.clone() {
         let chain: Vec<&Snapshot> =
             table.ancestry_of(Some(id)).take_while(|snapshot| progress_in(snapshot).is_none()).collect();
@@ -113,10 +114,13 @@ fn snapshots_to_expire(table: &Table) -> Vec<&Snapshot> {
         .collect()
 }
 
-/// Returns the files that only the expired snapshots use. If the history is linear and they are its oldest snapshots, a
-/// manifest that the next snapshot lacks is in no later one. The same holds for a file that the mirror has merged,
-/// unless another engine has added files since. Any other history would have to be read in full, so its files are left
-/// to `coldlog orphans`.
+/// Returns the files that only the expired snapshots use.
+///
+/// Their manifest lists are always included. More is found only if the history is linear and they are its oldest
+/// snapshots. A manifest that the oldest kept snapshot lacks is then in no later snapshot either. The same holds for a
+/// file that the mirror has merged into another, unless another engine has added files since.
+///
+/// Any other history would have to be read in full, so its remaining files are left to `coldlog orphans`.
 fn used_only_by(table: &Table, expired: &[&Snapshot]) -> Result<Vec<String>> {
     let mut unused: HashSet<String> = expired.iter().map(|snapshot| snapshot.manifest_list().into()).collect();
     let mut chain: Vec<&Snapshot> = table.ancestry().collect();

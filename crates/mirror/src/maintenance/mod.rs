@@ -13,11 +13,13 @@ use crate::iceberg::{catalog::version_hint, replace, table::Table};
 
 /// The time between maintenance runs, as a number of commit intervals.
 pub const MAINTENANCE_PERIOD_IN_INTERVALS: u32 = 12;
+/// The most compaction passes in one maintenance run.
 const MAX_PASSES: usize = 100;
 
 /// Merges the table's small files, and then expires its old snapshots.
 pub fn compact_and_expire(table: &mut Table, small_files: &mut SmallFiles, stopping: &CancellationToken) -> Result<()> {
-    // A merge would drop the old columns of such files, and expiry may remove the last snapshot that has them.
+    // Skip a table that may have files from before a column was replaced. A merge would drop the old column from those
+    // files, and expiry may remove the last snapshot that has its data.
     if replace::has_outdated_files(table)? {
         return version_hint::repair(&*table.lakehouse.catalog, &table.name, &table.version);
     }

@@ -101,7 +101,7 @@ pub fn orphans(lakehouse: &Arc<Lakehouse>, name: &TableName, grace: Duration, ap
         }));
     }
     if apply {
-        // After another engine's commits, the hint may name one of the orphans.
+        // After another engine's commits, the version hint may point to a metadata file that is about to be deleted.
         version_hint::repair(&*lakehouse.catalog, name, &table.version)?;
     }
     let paths: Vec<String> = orphans.iter().filter(|_| apply).map(|orphan| orphan.path.clone()).collect();

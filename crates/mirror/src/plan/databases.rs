@@ -32,7 +32,10 @@ fn unsupported_setting(options: &MirrorOptions, rule: &TableRule) -> Option<Stri
         .map(|(setting, _)| format!("{setting} cannot be used with the format debezium"))
 }
 
-/// Returns the plans for Debezium's topics. A topic that belongs to no table is ignored if only a glob matches it.
+/// Returns the plans for Debezium's topics.
+///
+/// Heartbeat, transaction and message topics get no table. Any other topic that is not named `PREFIX.SCHEMA.TABLE` gets
+/// a plan with an error if `is_named` accepts it, and is ignored if only a glob matched it.
 pub fn plans(
     options: &MirrorOptions,
     topics: &[(Topic, TableRule)],

@@ -21,7 +21,8 @@ pub struct TablePlan {
     pub topics: Vec<Topic>,
     /// The table's rule, with the flags applied.
     pub rule: TableRule,
-    /// The database, if the topics are Debezium's. The plan then has many tables, and `name` is that of its meta log.
+    /// The database, if the topics are Debezium's. `name` is then the name of the database's meta log table. With
+    /// `--per-table`, the plan has only one captured table, and `name` is that table's name.
     pub database: Option<Database>,
     /// The reason why the plan cannot be run, if there is one.
     pub config_error: Option<String>,

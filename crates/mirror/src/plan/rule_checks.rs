@@ -1,4 +1,5 @@
-//! Validates a table's rule. A `drop` that has no effect would leak its field into the table.
+//! Validates a table's rule. It mainly rejects a `drop` that can have no effect, which would leak a field into the
+//! table.
 
 use crate::{
     rows::paths::below,

@@ -65,7 +65,7 @@ pub struct ReprocessReport {
     pub missing_records: u64,
     /// The number of existing rows that no new row replaced.
     pub kept_rows: u64,
-    /// The paths in `drop` that may match a field that a kept row still has.
+    /// The paths in `drop` whose fields may still be present in the kept rows.
     pub unresolved_drops: BTreeSet<String>,
     /// The table's previous snapshot, if a new one was committed.
     pub previous_snapshot: Option<i64>,
@@ -94,7 +94,7 @@ fn open(lakehouse: &Arc<Lakehouse>, plan: &TablePlan) -> Result<Table> {
         dead_letter::append_staged(&table, &Progress::of(&table)?)?;
         Ok(table)
     };
-    // A running mirror may be making the same changes.
+    // Retry after a conflict, because a running mirror may be making the same changes.
     let mut outcomes = (1..MAX_ATTEMPTS).map(|_| open());
     outcomes
         .find(|outcome: &Result<_>| !matches!(outcome, Err(error) if error.kind == Kind::Conflict))
@@ -122,7 +122,7 @@ pub fn run(
         replace::refuse_delete_files(&table)?;
     }
 
-    // A topic that has moved to other settings keeps its rows as they are.
+    // If a topic now matches a different rule, its rows in this table are left as they are.
     let mut topics = progress.topics();
     topics.retain(|topic| planner.rule_of(topic) == plan.rule);
     let mut survey = block_on(input.source.survey(&topics, input.options.share, &mut ListingCache::default()));

@@ -101,7 +101,8 @@ impl<'a> RecordReader<'a> {
                 };
             }
         }
-        // After a divergence, the mirror would add the replacement records a second time.
+        // If the log has diverged from the table, the rows just written may be of the replacement records. The mirror
+        // would later add those records a second time.
         match block_on(source.divergence(&reading.resuming_at(position)))? {
             Some(offset) if offset < position.next => bail!(
                 Refused,
@@ -125,7 +126,8 @@ impl<'a> RecordReader<'a> {
             *self.first_ids.entry((id.topic.clone(), id.number)).or_insert(id.topic_id) != id.topic_id;
         let mut take = |Chunk { records: mut chunk, amount }| {
             self.input.throttle.admit(id, &policy, amount, &|| self.input.stopping.is_cancelled());
-            // A restored topic repeats the earlier one's records, which get one row.
+            // A restored topic repeats the records of the earlier topic of its name. Each such record gets only one
+            // row.
             if has_earlier_topic {
                 for record in std::mem::take(&mut chunk) {
                     if !self.index.add_if_copy(id, &record)? {

@@ -25,7 +25,7 @@ const CREATE_TABLE: &str = "
 /// An index of records in a temporary SQLite file, since a table can have more records than fit in memory.
 pub struct RecordIndex {
     connection: Connection,
-    /// A short number for each topic's name and partition.
+    /// The number that stands for each topic name and partition in the SQLite column `partition`.
     partitions: HashMap<String, HashMap<i32, i64>>,
     record_count: u64,
     /// Whether any record has a fingerprint.
@@ -92,8 +92,8 @@ impl RecordIndex {
         insert.execute(values).map(drop).map_err(index_error).context("cannot write to the data dir")
     }
 
-    /// Returns true if an earlier topic of this name had an identical record, and then indexes this one with the same
-    /// result.
+    /// Returns true if an earlier topic of this name had an identical record at this offset. In that case, it also
+    /// indexes this record, as bad if the earlier record was bad.
     pub fn add_if_copy(&mut self, id: &PartitionId, record: &Record) -> Result<bool> {
         let Some(number) = self.number_of(id.topic.as_str(), id.number) else { return Ok(false) };
         let query =

@@ -115,7 +115,7 @@ impl<'a> Swap<'a> {
             let replaced_at = Progress::of(table)?.replaced_at;
             let mut previous_snapshot = None;
             has_sent_a_commit = true;
-            // Any failure here recurs at the start of the next attempt, which reports it.
+            // The closure treats an error as a conflict. The next attempt repeats the same calls and reports the error.
             let is_published = table.publish(change, None, |table, progress| {
                 previous_snapshot = table.metadata().current_snapshot_id();
                 let has_old_rows = |(path, search): (&String, &FileMatches)| {
@@ -130,7 +130,7 @@ impl<'a> Swap<'a> {
             Ok(is_published.then(|| self.outcome(previous_snapshot)))
         };
         let outcome = (0..MAX_ATTEMPTS).find_map(|_| attempt().transpose());
-        // A commit that got no answer may still take effect.
+        // Do not delete the new files, because a commit that got no response may still take effect.
         if has_sent_a_commit {
             let kept = self.searches.into_values().filter_map(|search| search.kept);
             new_rows.into_iter().chain(kept).for_each(|written| written.uncommitted.keep());

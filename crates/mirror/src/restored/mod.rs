@@ -1,7 +1,7 @@
 //! Deduplicates a restored topic against the original topic, which the table also mirrors.
 //!
-//! `coldlog restore` keeps offsets and gives the topic a new id. Each record is compared separately, because a topic
-//! that was produced again with corrections can also have mostly the same records.
+//! `coldlog restore` keeps offsets and gives the topic a new id. Each record is compared separately, because matching
+//! records do not prove a restore. A topic that was produced again with a few corrections also matches in most records.
 
 mod originals;
 mod rows;
@@ -41,7 +41,7 @@ pub struct DuplicateDetector<'a> {
 }
 
 impl<'a> DuplicateDetector<'a> {
-    /// Returns None if the table has no other topic of this name.
+    /// Creates a detector for the partition, or returns None if the table has mirrored no other topic of this name.
     pub fn of(
         input: RecordInput<'a>,
         table: &Table,
@@ -77,8 +77,8 @@ impl<'a> DuplicateDetector<'a> {
 
 /// Returns the offset, at or after `next`, at which a Debezium partition stops repeating an earlier topic.
 ///
-/// A Debezium record's timestamp is the time when it was sent, so a record that is as old as the earlier topic is a
-/// copy.
+/// A Debezium record's timestamp is the time when it was sent. A record whose original is no longer archived therefore
+/// counts as a duplicate if it is no newer than the earlier topic's newest record.
 pub fn end_of_duplicates<'e>(
     source: &RecordSource,
     stopping: &CancellationToken,
@@ -96,7 +96,7 @@ pub fn end_of_duplicates<'e>(
             CursorItem::Record(copy) if matches!(originals.compare(&copy)?, Comparison::Same | Comparison::Gone) => {
                 next = copy.offset + 1
             }
-            // A restore may start at any offset. The gap is skipped only if a copy follows it.
+            // A restored topic may start at any offset. `next` moves past the gap only if a duplicate follows it.
             CursorItem::Missing(_) => {}
             _ => break,
         }

@@ -32,7 +32,8 @@ struct Original<'a> {
 }
 
 impl<'a> Originals<'a> {
-    /// Selects the partitions that precede `current`. `followed` must list all that the table reads, older topics first.
+    /// Selects the same partition as `current` in the earlier topics of its name. `followed` must list all the
+    /// partitions that the table reads, with older topics first.
     pub fn of<'e>(
         source: &'a RecordSource,
         followed: impl Iterator<Item = &'e PartitionExtent>,
@@ -54,10 +55,12 @@ impl<'a> Originals<'a> {
 
     pub fn compare(&mut self, record: &Record) -> Result<Comparison> {
         let mut comparison = Comparison::NotArchived;
-        // A topic that was only recreated has newer records, so it causes no reads.
+        // If the topic was recreated and not restored, its records are newer than the earlier topic's, so nothing is
+        // read.
         let could_have = |it: &&mut Original| record.offset < it.extent.end() && record.timestamp <= it.newest_ms;
         for Original { extent, cursor, .. } in self.topics.iter_mut().filter(could_have) {
-            // A topic is read again from an earlier offset after an unclean election.
+            // After an unclean election the mirror goes back to an earlier offset, so a cursor that is past it is
+            // discarded.
             cursor.take_if(|cursor| cursor.next > record.offset);
             let source = self.source;
             let cursor = cursor

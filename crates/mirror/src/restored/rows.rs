@@ -37,7 +37,8 @@ pub struct EarlierRows<'a> {
     id: PartitionId,
     /// The offsets of the earlier topics that the table has mirrored.
     mirrored: Vec<Range<Offset>>,
-    /// The time when the table first had this topic. A later record cannot be a copy, so a live topic causes no reads.
+    /// The time of the oldest snapshot whose progress has this topic id. A newer record cannot be a restored one, so
+    /// newly produced records cause no reads of the table.
     known_since_ms: i64,
     edits: Edits,
     has_warned: bool,

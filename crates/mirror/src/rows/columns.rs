@@ -25,7 +25,9 @@ use crate::library_errors::{arrow_error, iceberg_error};
 
 /// The size limit of a row. Together with the limit of a batch, it keeps offsets within 32 bits.
 const MAX_ROW_BYTES: usize = 256 << 20;
+/// The estimated memory of one value, not counting the contents of a string or a byte string.
 const CELL_BYTES: usize = 16;
+/// The power of ten that converts milliseconds to microseconds.
 const MILLISECONDS: i32 = 3;
 
 /// A builder of Arrow record batches for one Iceberg schema.
@@ -45,7 +47,8 @@ struct ColumnGroup {
 struct Column {
     field: NestedFieldRef,
     is_json: bool,
-    /// True if text such as `1.50` counts as an exact number or time. Otherwise the original text is also rescued.
+    /// True if text such as `1.50` counts as exact once it is parsed as a number or a time. If false, the column stores
+    /// the parsed value, and the original text is also rescued.
     parses_text: bool,
     is_valid: Vec<bool>,
     data: ColumnData,
@@ -84,7 +87,8 @@ impl RowContext {
         Ok(())
     }
 
-    /// Runs `work`, and puts what it rescues under a field name, list index or map key.
+    /// Runs `work`, and prefixes the JSON Pointers of the values that it rescues with a field name, list index or map
+    /// key.
     fn under<'n>(
         &mut self,
         name: impl FnOnce() -> Cow<'n, str>,
@@ -93,7 +97,7 @@ impl RowContext {
         let before = self.rescued_count();
         work(self)?;
         if let Some(rescued) = self.rescued.as_mut().filter(|rescued| rescued.len() > before) {
-            // Each value has a full pointer, so the pointers can be much larger than the record.
+            // Each rescued value has a full JSON Pointer, so the pointers can be much larger than the record.
             let name = name();
             self.bytes += (rescued.len() - before) * name.len();
             check_size(self.bytes)?;
@@ -462,8 +466,10 @@ impl Column {
     }
 }
 
-/// Returns true if a column that predates its union would lose which branch the value has. Such a column represents
-/// only the branch of its own type, and an enum or a fixed type looks like a string or bytes.
+/// Returns true if storing a union's value in this column would lose which branch the value has.
+///
+/// A column that was created before its field became a union represents only the branch of its own type. The branch's
+/// name is checked too, because a decoded enum looks like a string, and a decoded fixed type like bytes.
 fn hides_branch(kind: &Type, value: &Value) -> bool {
     let Value::Branch(inner) = value else { return false };
     let Value::Struct(fields) = &**inner else { return false };
@@ -507,6 +513,13 @@ impl ColumnData {
     fn push(&mut self, kind: &PrimitiveType, value: &Value) -> Option<usize> {
         match (self, kind, value) {
             (Self::Boolean(values), _, Value::Boolean(flag)) => values.push(*flag),
+            // A mirrored database has no rescue column, so its dates are stored exactly, whatever their year.
+            (Self::Int(values), PrimitiveType::Date, Value::Date(days)) => values.push(*days),
+            (
+                Self::Long(values),
+                PrimitiveType::Timestamp | PrimitiveType::Timestamptz,
+                Value::Timestamp(micros) | Value::Timestamptz(micros),
+            ) => values.push(*micros),
             (Self::Int(values), PrimitiveType::Date, _) => values.push(value.as_date()?),
             (Self::Int(values), ..) => values.push(value.as_int()?),
             (Self::Long(values), PrimitiveType::Long, _) => values.push(value.as_long()?),

@@ -16,7 +16,7 @@ pub(super) const MAX_PRECISION: u32 = 38;
 /// The doc string that marks a column whose values are all JSON, so that strings in it are quoted.
 const JSON_DOC: &str = "JSON text";
 
-/// The limits on nested columns. They are below the table's limit, which reserves columns for top-level fields.
+/// The limits on nested columns. They are lower than `MAX_COLUMNS`, so that some columns remain for top-level fields.
 #[derive(Clone, Copy)]
 pub struct ColumnLimits {
     /// A struct that reaches this many fields becomes JSON text.
@@ -31,7 +31,7 @@ impl ColumnLimits {
     /// The limits of a table without a rescue column, where a value that does not fit is an error.
     const NONE: Self =
         Self { struct_fields: MAX_COLUMNS, columns_before_json: MAX_COLUMNS, nested_columns: MAX_COLUMNS };
-    /// The limits for records with a schema, whose field names are never data.
+    /// The limits for records with a schema. Their field names are never data, so a struct needs no lower limit.
     pub const TYPED: Self = Self { columns_before_json: 800, nested_columns: 900, ..Self::NONE };
     /// The limits for schemaless JSON.
     pub const JSON: Self = Self { struct_fields: 200, ..Self::TYPED };
@@ -149,7 +149,7 @@ impl SchemaEvolver {
         for (name, value) in values.iter().filter(|(name, value)| !name.is_empty() && !value.is_blank()) {
             let fields = new.as_deref().unwrap_or(old);
             let can_add = match depth {
-                // Release 0.1.0 filled tables to the limit without these.
+                // These built-in columns may exceed the limit, because release 0.1.0 could fill a table without them.
                 0 => self.columns < MAX_COLUMNS || [RESCUED, TOMBSTONE, NULLS].contains(&&**name),
                 _ => self.columns < self.limits.nested_columns && fields.len() < self.limits.struct_fields,
             };
@@ -184,7 +184,7 @@ impl SchemaEvolver {
         for value in values.into_iter().filter(|_| old.is_none_or(|old| !is_json(old))) {
             let kind = new.as_ref().or(old.map(|old| &*old.field_type));
             let mut becomes_json = match (kind, value.unbranched(true)) {
-                // Text that the column already holds would be misread as JSON.
+                // Only a column without rows can become JSON, because existing text would be misread as JSON.
                 (None | Some(Type::Primitive(PrimitiveType::String)), Value::JsonText) => is_empty,
                 (None, value) => is_at_limit && value.is_nested() && !value.is_blank(),
                 _ => false,
@@ -228,7 +228,8 @@ impl SchemaEvolver {
         let list_type = |element: NestedFieldRef| Type::List(ListType::new(element));
         let map_type = |key: NestedFieldRef, value: NestedFieldRef| Type::Map(MapType::new(key, value));
         match (old, value.unbranched(old.is_none_or(Type::is_struct)).nearest()) {
-            // A column that predates its union represents one branch, so it must not take another branch's type.
+            // A column that was created before its field became a union represents one branch. It must not be widened
+            // to the type of another branch.
             (Some(Type::Primitive(_)), _) if matches!(value, Value::Branch(_)) => None,
             (None, Value::Struct(fields)) => self.fields(&[], fields, depth).map(struct_type),
             (Some(Type::Struct(old)), Value::Struct(fields)) => {
@@ -292,7 +293,8 @@ pub(super) fn inferred_type(value: &Value) -> Option<PrimitiveType> {
     })
 }
 
-/// Returns the wider type that the value needs. A column without rows can change in ways that Iceberg forbids later.
+/// Returns the wider type that the value needs, if any. A column without rows may also change in ways that Iceberg
+/// forbids once it has rows.
 fn widened(old: &PrimitiveType, is_empty: bool, value: &Value) -> Option<PrimitiveType> {
     use PrimitiveType::*;
     let new = inferred_type(value)?;

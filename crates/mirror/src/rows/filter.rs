@@ -166,7 +166,7 @@ impl Condition {
             (Test::Compares(order, literals), Some(value)) => (order, literals, value),
         };
         let Some(orders) = literals.iter().map(|literal| compare(value, literal)).collect::<Option<Vec<_>>>() else {
-            // The value is not quoted, since the field may be a dropped one.
+            // The error does not include the value, because the field may be one that the rule drops.
             bail!(Invalid, "{}: the filter cannot compare it, since it has another type", self.path)
         };
         Ok(orders.contains(order) != self.is_negated)

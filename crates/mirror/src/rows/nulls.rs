@@ -6,8 +6,9 @@ use coldlog_common::error::{Result, bail};
 
 use super::{Value, rescue::pointer_step};
 
+/// The column that lists the JSON Pointers of a record's null fields.
 pub const NULLS: &str = "kafka_nulls";
-/// The limit on one row's pointers. Each null has a full pointer, so they can be much larger than the record.
+/// The size limit of one row's JSON Pointers. Each null has a full pointer, so they can be much larger than the record.
 const MAX_BYTES: usize = 64 << 20;
 
 #[derive(Default)]

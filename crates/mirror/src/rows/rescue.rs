@@ -9,6 +9,7 @@ use iceberg::spec::PrimitiveType;
 
 use super::Value;
 
+/// The name of the rescue column. To *rescue* a value is to store it in this column.
 pub const RESCUED: &str = "kafka_rescued";
 
 /// One row's rescued values, each as a JSON Pointer and JSON text.
@@ -82,10 +83,11 @@ impl Fidelity {
             (Double, _) => round_trips(value, f64::DIGITS, |value| value.as_double().map(Value::Double)),
             (Int | Long | Decimal { .. }, Value::Float(_) | Value::Double(_)) => value.plain() != "-0.0",
             (Uuid, Value::Text(text)) => value.as_uuid().is_some_and(|uuid| Value::Uuid(uuid).plain() == *text),
-            // This type is inferred for large integers, so text in it was not declared to be a number.
+            // This type is inferred for large JSON integers, so it does not show that the user declared the text a
+            // number.
             (Decimal { precision: 38, scale: 0 }, Value::Text(_)) => false,
             (Timestamp | Timestamptz | Date, _) if value.is_count() => return Self::Guess,
-            // A time of day has no date and no offset.
+            // A time column stores no date and no UTC offset, so text that has either loses it.
             (Time, Value::Text(text)) if text.contains(|c: char| !c.is_ascii_digit() && !":.,".contains(c)) => false,
             (Timestamp | Timestamptz | Time, Value::Text(text)) => super::scalars::is_whole_micros(text),
             _ => true,
@@ -94,7 +96,8 @@ impl Fidelity {
     }
 }
 
-/// Returns true if converting the number to floating point and printing it gives the same number.
+/// Returns true if converting the number to floating point and printing it gives the same number. A numeral of at most
+/// `safe_digits` characters with no exponent is accepted without converting it.
 fn round_trips(value: &Value, safe_digits: u32, read: impl Fn(&Value) -> Option<Value<'static>>) -> bool {
     let numeral = value.plain();
     numeral.len() <= safe_digits as usize && !numeral.contains(['e', 'E'])

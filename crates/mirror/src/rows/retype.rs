@@ -45,7 +45,8 @@ impl NewTypes {
         match (&*kind.field_type, value.unbranched(kind.field_type.is_struct())) {
             _ if fixed.contains(&field.id) => {}
             (Type::Primitive(_), _) if matches!(value, Value::Branch(_)) => {}
-            // A struct with more fields than the limit was written by release 0.1.0, and queries rely on its fields.
+            // A struct that is exactly at the limit becomes JSON text when it needs another field. One that is over the
+            // limit was written by release 0.1.0, and stays a struct because queries rely on its fields.
             (Type::Struct(fields), Value::Struct(values))
                 if fields.fields().len() == limits.struct_fields
                     && values.iter().any(|(name, value)| !value.is_blank() && fields.field_by_name(name).is_none())
@@ -80,7 +81,8 @@ impl NewTypes {
         Ok(Retyped { schema: schema.build().map_err(iceberg_error)?, ids })
     }
 
-    /// Engines cannot replace a list's element or a map's value alone, so the whole list or map changes with it.
+    /// Returns the field with its planned type, or None if it has none. Query engines cannot replace a list's element
+    /// or a map's value alone, so the whole list or map changes with it.
     fn retyped(&self, field: &NestedFieldRef) -> Option<NestedFieldRef> {
         let (kind, doc) = match (self.0.get(&field.id), &*field.field_type) {
             (Some(new), _) if is_json(new) || is_json(field) => (*new.field_type.clone(), new.doc.clone()),
@@ -148,6 +150,7 @@ pub fn replace_fields(
     fields.fields().iter().map(replaced).collect()
 }
 
+/// Returns the field with new ids for itself and for every field inside it.
 fn renumbered(field: &NestedFieldRef, last_id: &mut i32) -> NestedFieldRef {
     *last_id += 1;
     let id = *last_id;

@@ -7,7 +7,7 @@ use jiff::{Timestamp, civil};
 use super::value::{EPOCH, Value};
 
 pub const DAY_MICROS: i64 = 86_400_000_000;
-/// The years 1 to 9999, which every reader and partition transform can handle.
+/// The years 1 to 9999 in microseconds since 1970. Every query engine and partition transform can handle this range.
 pub const TIMESTAMPS: Range<i64> = -719_162 * DAY_MICROS..2_932_897 * DAY_MICROS;
 
 /// Returns a decimal numeral times ten to the `scale`, truncated toward zero, and whether that is exact.

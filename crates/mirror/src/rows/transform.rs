@@ -15,7 +15,8 @@ pub const VALUE: &str = "kafka_value";
 pub const TOMBSTONE: &str = "kafka_tombstone";
 /// Kafka's timestamp of a record that has none.
 const NO_TIMESTAMP: i64 = -1;
-/// The smallest number that is assumed to be milliseconds (March 1973). A time in seconds stays below it until 5138.
+/// The smallest time without a configured unit that is read as milliseconds, which is in March 1973. A time in seconds
+/// stays below this number until the year 5138.
 const MIN_UNAMBIGUOUS_MILLISECONDS: u64 = 100_000_000_000;
 
 /// The row of one record.

@@ -1,13 +1,15 @@
 //! Keeps a dropped field out of the table when a Protobuf record holds it under a number that its schema lacks.
 //!
-//! The bytes of such a field are rescued, under `#` and its number. That is safe unless a `drop` ends in or below the
-//! message that has it.
+//! The bytes of such an unknown field normally go to the rescue column, under `#` and the field's number. If a `drop`
+//! path leads into the message that has the unknown field, those bytes could hold the dropped field. The record is then
+//! rejected as bad.
 
 use coldlog_common::error::{Result, bail};
 
 use super::{Value, paths::below};
 
-/// The `kafka_*` columns that a rule can drop. They are not among the record's fields.
+/// The `kafka_*` columns that a `drop` path may start with. They do not come from the record's value, so no unknown
+/// field can hold them.
 const KAFKA_COLUMNS: [&str; 3] = ["kafka_key", "kafka_headers", "kafka_timestamp"];
 
 /// Fails if a row, from which these paths have been dropped, has an unknown field that may hold one of them.

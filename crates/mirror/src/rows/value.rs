@@ -89,8 +89,8 @@ impl<'a> Value<'a> {
         if let Self::Inexact(pair) = self { &pair[0] } else { self }
     }
 
-    /// Unwraps a union branch to its one-field struct or, if `as_struct` is false, to the value inside. A column that
-    /// was created when its union had one type keeps taking the value inside.
+    /// Unwraps a union branch to its one-field struct or, if `as_struct` is false, to the value inside. The latter is
+    /// for a column that was created when the union had only one type.
     pub fn unbranched(&self, as_struct: bool) -> &Self {
         match self {
             Self::Branch(inner)

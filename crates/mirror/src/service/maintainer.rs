@@ -22,7 +22,8 @@ pub struct Maintainer {
 }
 
 impl Maintainer {
-    /// Returns None for a database. Its commit cycles do their own maintenance, because they track where each row is.
+    /// Creates the plan's maintainer, or returns None for a Debezium database. A database's commit cycles do their own
+    /// maintenance, because they track where each row is.
     pub fn of(mirror: &Arc<Mirror>, plan: &TablePlan) -> Option<Self> {
         plan.database.is_none().then(|| Self {
             mirror: mirror.clone(),
@@ -47,7 +48,8 @@ impl Maintainer {
         }
     }
 
-    /// Runs maintenance once. If mirrors share a table, only the first share does, since all would pick the same files.
+    /// Runs maintenance once. If several mirrors share a table, only the mirror with the first share maintains it,
+    /// because they would all pick the same files.
     pub async fn once(&self) -> Result<()> {
         if !self.mirror.options.share.has(0) {
             return Ok(());

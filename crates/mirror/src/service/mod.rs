@@ -41,18 +41,22 @@ use crate::{
     status::StatusRegistry,
 };
 
-/// Each commit cycle can use about 100 MiB of memory.
+/// The most commit cycles that run at once. Each can use about 100 MiB of memory.
 const MAX_CONCURRENT_CYCLES: usize = 2;
+/// The default time between commits for a mirror that also reads from brokers.
 const LIVE_INTERVAL: Duration = Duration::from_secs(5);
+/// The default time between commits for a mirror that reads only the archive.
 const ARCHIVE_INTERVAL: Duration = Duration::from_secs(30);
-/// A commit cycle that is abandoned after this time loses no data, since its records are read again.
+/// How long a stopping mirror waits for its commit cycles. An abandoned cycle loses no data, because its records are
+/// read again.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The parts of the core that a mirror uses. They are handed to the next mirror after a reload.
 #[derive(Clone)]
 struct CoreParts {
     archive: Arc<Archive>,
-    /// The node's own index, in which a reload checks that no partition needs a store that is being removed.
+    /// The node's index of the archive. The mirror shares it because a reload uses it to check that no partition needs
+    /// a store that is being removed.
     index: Arc<coldlog_core::index::Index>,
     reader: Arc<Reader>,
     control: Arc<Control>,
@@ -254,7 +258,8 @@ impl Mirror {
             if timeout(SHUTDOWN_TIMEOUT, workers.join_all()).await.is_err() {
                 tracing::warn!("a commit cycle did not end in time, and its records will be read again");
             }
-            // A write that is cancelled can still reach the store later, and bring back a deleted report.
+            // Let a running write of the report finish. A cancelled write could reach the store after the report is
+            // deleted below, and bring it back.
             let _best_effort = timeout(LIVE_INTERVAL, reports).await;
             let Some(next) = next else { break };
             self = next;

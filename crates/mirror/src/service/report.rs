@@ -10,6 +10,7 @@ use tokio::time::{sleep, timeout};
 
 use super::Mirror;
 
+/// The number of control intervals without a report after which `coldlog status` shows the mirror as silent.
 const SILENT_AFTER_INTERVALS: u32 = 6;
 const MIN_SILENCE_MS: i64 = 5000;
 
@@ -27,7 +28,8 @@ impl Mirror {
         }
     }
 
-    /// Writes the mirror's report to the archive periodically, and returns between two writes once the mirror stops.
+    /// Writes the mirror's report to the archive periodically. When the mirror stops, it finishes any running write and
+    /// then returns.
     ///
     /// If the credentials cannot write to the archive, the mirror still works, but `coldlog status` does not show it.
     pub(super) async fn publish_reports(&self) {

@@ -32,6 +32,7 @@ use crate::{
 /// An idle table's progress is reloaded after this many intervals, in case the table was rolled back or dropped.
 const PROGRESS_TTL_INTERVALS: u32 = 12;
 const INITIAL_BACKOFF: Duration = Duration::from_millis(500);
+/// Under `--once`, the number of polls in a row that may fail with a retryable error before the worker gives up.
 const MAX_ATTEMPTS_WITH_ONCE: u32 = 3;
 
 /// The task that mirrors one plan.
@@ -39,7 +40,7 @@ pub struct Worker {
     mirror: Arc<Mirror>,
     plan: Arc<TablePlan>,
     listings: ListingCache,
-    /// The number of control commands that were known when the listings were made.
+    /// The number of control commands that were known when `listings` was filled.
     known_commands: usize,
     /// The last progress and when it was read. It is never used to write: each cycle reloads it from the table.
     progress: Option<(Instant, Progress)>,
@@ -138,7 +139,8 @@ impl Worker {
         let mirror = self.mirror.clone();
         let plan = self.plan.clone();
         let commands = mirror.core.control.cached_state();
-        // `resume --from latest` and `flush` refer to what the archive held when they were given.
+        // List the archive again after a new command. `resume --from latest` and `flush` must cover everything that the
+        // archive held when the operator ran them.
         if std::mem::replace(&mut self.known_commands, commands.commands.len()) != commands.commands.len() {
             self.listings.clear();
         }
@@ -212,6 +214,7 @@ impl Worker {
         PollOutcome { state, has_more, errors: failures.into_iter().map(|failure| failure.error).collect() }
     }
 
+    /// Returns true if a commit cycle should run. An idle table is skipped while its cached progress is recent.
     async fn has_work(&self, survey: &PartitionSurvey, commands: &control::ControlState) -> bool {
         // A database has work even without new records: heartbeats, applying changes, and maintenance.
         if self.plan.database.is_some() {
@@ -266,7 +269,8 @@ impl Worker {
         };
         failures.iter().filter(is_new).for_each(|failure| self.mirror.lakehouse.status.note_failure(name, failure));
         let absent = survey.absent.iter().map(|topic| format!("there is no topic {topic} yet"));
-        // The caller prints these errors under `--once`, so they are not logged.
+        // Under `--once` the caller prints the failures, so they are not logged. If no partition was found, the
+        // warnings about absent topics are not logged either.
         let left_to_caller = match (self.mirror.options.once, survey.extents.is_empty()) {
             (false, _) => 0,
             (true, false) => failures.len(),

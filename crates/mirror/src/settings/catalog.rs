@@ -56,7 +56,8 @@ impl CatalogUrl {
     /// Parses `sqlite:///PATH` or an HTTP URL. A relative path is resolved against `directory`.
     pub fn parse(text: &str, directory: &Path) -> Result<Self> {
         if let Some(path) = text.strip_prefix("sqlite:///").filter(|path| !path.is_empty()) {
-            // SQLAlchemy reads three slashes as a relative path, but sqlite:///var/lib/a.db is meant to be absolute.
+            // SQLAlchemy reads three slashes as a relative path, but users mean sqlite:///var/lib/a.db to be absolute.
+            // The path is absolute if its first directory exists under `/` and not under `directory`.
             let is_rooted = |(top, _): (&str, &str)| {
                 !top.starts_with('.') && !directory.join(top).exists() && Path::new("/").join(top).is_dir()
             };

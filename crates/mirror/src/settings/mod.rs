@@ -36,7 +36,7 @@ pub const HISTORY_AGE_MS: &str = "history.expire.max-snapshot-age-ms";
 pub const HISTORY_MIN_SNAPSHOTS: &str = "history.expire.min-snapshots-to-keep";
 /// The table property that limits the size of the snapshot history.
 pub const HISTORY_BYTES: &str = "coldlog.history.max-bytes";
-/// The table properties that the mirror reads, all of which must be numbers.
+/// The table properties that the mirror reads as numbers.
 pub const NUMERIC_PROPERTIES: [&str; 4] = [TARGET_FILE_BYTES, HISTORY_AGE_MS, HISTORY_MIN_SNAPSHOTS, HISTORY_BYTES];
 
 /// The parts of the configuration file that a mirror is opened with.

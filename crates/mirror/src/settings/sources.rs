@@ -63,7 +63,7 @@ impl DatabaseAddress {
         let Some((url, host, path)) = parts.filter(|(_, host, path)| !host.is_empty() && !path.is_empty()) else {
             bail!(Config, "it should be postgresql://HOST[:PORT]/DATABASE");
         };
-        // The form decoder would also treat these three as syntax.
+        // The form decoder is used only to decode `%XX`, so escape the three characters that it treats as syntax.
         let escaped = path.replace('+', "%2B").replace('&', "%26").replace('=', "%3D");
         let name = url::form_urlencoded::parse(escaped.as_bytes()).map(|(name, _)| name).collect();
         Ok(Self { host: host.trim_matches(['[', ']']).into(), port: url.port().unwrap_or(DEFAULT_PORT), name })

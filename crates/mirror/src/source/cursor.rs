@@ -84,7 +84,7 @@ impl<'a> RecordCursor<'a> {
 
 /// Returns the timestamp of the partition's last record, if that can be read.
 pub fn last_timestamp(source: &RecordSource, extent: &PartitionExtent) -> Option<i64> {
-    // The last offset may be a transaction marker.
+    // Start two offsets before the end, because the last offset may be a transaction marker.
     let mut cursor = RecordCursor::new(source, extent.clone(), (extent.end() - 2).max(Offset::ZERO), true);
     let mut last = None;
     while let Ok(Some(item)) = cursor.take(extent.end()) {

@@ -88,7 +88,7 @@ fn diverged(offset: Offset) -> Error {
 }
 
 impl PartitionExtent {
-    /// Returns a copy for a reader that continues from `position`.
+    /// Returns a copy of the extent with the leader epochs of `position`, to continue reading from that position.
     pub fn resuming_at(&self, position: &Position) -> Self {
         Self { read_epochs: position.epochs.clone(), ..self.clone() }
     }
@@ -227,7 +227,8 @@ impl RecordSource {
         }
     }
 
-    /// Takes the last leader epoch from the log if the position has none stored, so that later elections are detected.
+    /// If the position has no stored leader epoch for its last record, reads that epoch from the log into `extent`.
+    /// Later unclean elections can then be detected.
     pub async fn learn_last_epoch(&self, extent: &mut PartitionExtent, position: &Position) -> Result<()> {
         if !position.lacks_last_epoch() {
             return Ok(());
@@ -324,7 +325,7 @@ impl RecordSource {
         max_bytes: usize,
         allows_plaintext: bool,
     ) -> Result<ReadResult> {
-        // The read follows the history that was checked, even if the archive has recorded an election since.
+        // Use the epoch history that was checked for divergence, even if the archive has recorded an election since.
         let query = FetchQuery { offset, max_bytes, committed: true, history: &lineage.history };
         let reader = &self.reader;
         let fetched = reader.fetch(&extent.partition, &query).await?;
@@ -353,6 +354,7 @@ impl RecordSource {
     }
 }
 
+/// Returns the newest timestamp of the batch's records, or None if they have no timestamps.
 async fn newest_time(batch: Batch) -> Result<Option<i64>> {
     let mut time_ms = batch.header.max_timestamp;
     if batch.header.hides_record_times() {

@@ -29,7 +29,7 @@ pub fn record_size(record: &Record) -> u64 {
         .sum::<usize>() as u64
 }
 
-/// Records that are admitted and written together.
+/// Records that pass the rate limit together and are written together.
 #[derive(Default)]
 pub struct Chunk {
     pub records: Vec<Record>,

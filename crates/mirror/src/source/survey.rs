@@ -11,8 +11,8 @@ use tokio::time::Instant;
 use super::{PartitionExtent, RecordSource};
 use crate::{iceberg::progress::Progress, settings::Share};
 
-/// How long a listing of the archive is reused. Only a mirror with brokers reuses one, since it gets new records from
-/// them.
+/// How long a listing of the archive is reused. Only a mirror with brokers reuses listings, because it can read newer
+/// records from the brokers.
 const LISTING_TTL: Duration = Duration::from_secs(60);
 const PARALLEL_LISTINGS: usize = 16;
 
@@ -44,8 +44,8 @@ impl ListingCache {
 }
 
 impl PartitionSurvey {
-    /// Returns the partitions that the table reads. Older topics of a name are skipped, up to the first one that the
-    /// table has read from.
+    /// Returns the partitions that the table reads. If a topic was recreated, the table starts at the oldest topic of
+    /// that name that it has already read from, or else at the current topic.
     pub fn followed(&self, progress: &Progress) -> impl Iterator<Item = &PartitionExtent> {
         let names = self.extents.chunk_by(|a, b| a.id.topic == b.id.topic);
         names.flat_map(|extents| {
@@ -144,7 +144,8 @@ impl RecordSource {
         };
         extents.iter_mut().for_each(|extent| extent.is_certain = true);
         let Some(LiveTopic { id: live_id, partitions }) = found else { return false };
-        // A log dir with no partition.metadata is archived under the zero id.
+        // A partition without a partition.metadata file is archived under the zero topic id. If the archive has only
+        // that id, it is taken to be the brokers' topic.
         let topic_id = if ids == [Uuid::ZERO] { Uuid::ZERO } else { live_id };
         for (number, live) in partitions {
             let id = PartitionId { topic: topic.clone(), topic_id, number };

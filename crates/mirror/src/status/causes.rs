@@ -8,7 +8,7 @@ use serde::Serialize;
 const MAX_CAUSES: usize = 1000;
 const MAX_SHOWN: usize = 5;
 
-/// Counts of bad records, keyed by the cause without its digits, which are mostly positions.
+/// Counts of bad records by cause. Causes that differ only in digits, which are mostly positions, are counted together.
 #[derive(Clone, Default)]
 pub struct BadRecordCauses(BTreeMap<String, CauseCount>);
 

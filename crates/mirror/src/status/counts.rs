@@ -45,12 +45,19 @@ impl RecordCounts {
 /// The reason why offsets were left out of a table.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum SkipCause {
+    /// Retention removed the offsets before the mirror began.
     Start,
+    /// Retention removed the offsets before they were mirrored.
     Retention,
+    /// The archive has a gap at the offsets.
     Gap,
+    /// The backlog was past its threshold.
     Backlog,
+    /// An operator resumed from the latest offset.
     Resume,
+    /// The records could not be mirrored, and a later Debezium snapshot replaces them.
     Snapshot,
+    /// The table has rows of an earlier topic of this name with the same offsets, timestamps and keys.
     Restore,
 }
 

@@ -27,6 +27,7 @@ pub use self::{
 };
 use crate::iceberg::catalog::TableName;
 
+/// The bucket bounds of the histogram of commit durations.
 const COMMIT_SECONDS: [f64; 10] = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0];
 
 /// The amount by which a table is behind its topics.

@@ -42,11 +42,14 @@ use crate::{
     status::{AtStage, Failure, SkipCause, Stage, StatusRegistry},
 };
 
+/// The time limit of a cycle, unless the commit interval is longer.
 const MAX_DURATION: Duration = Duration::from_secs(30);
 /// The time limit of a cycle while another table waits for its thread.
 const MAX_DURATION_IF_CONTENDED: Duration = Duration::from_secs(2);
+/// A cycle ends once it has more data files than this.
 const MAX_FILES: usize = 1000;
-/// The bytes that are read from one partition before the next has its turn. Read-ahead only helps over a long run.
+/// The number of bytes that are read from one partition before the next has its turn. It is large because read-ahead
+/// helps only during a long sequential read.
 const TURN_BYTES: u64 = 256 << 20;
 
 /// The signals that end a commit cycle before it has read everything.
@@ -302,7 +305,7 @@ impl<'a> TopicCycle<'a> {
                     self.write_batches(cursor, &batches, next.min(wanted.end))?;
                     bytes += batches.iter().map(|batch| batch.bytes.len() as u64).sum::<u64>();
                 }
-                // These offsets were reported when they were first skipped.
+                // The mirror is reading skipped offsets again. They were logged and counted when first skipped.
                 ReadResult::Missing { until, .. } if is_refilling => cursor.position.skip_unavailable(until),
                 ReadResult::Missing { until, cause: SkipCause::Gap } if !self.input.options.skip_gaps => {
                     let message = format!(

@@ -93,7 +93,7 @@ pub fn row<'r>(
     dropped: &mut impl FnMut(usize),
 ) -> Result<Option<Row<'r>>, Failure> {
     let mut decoded = decoder.decode(record).at(Stage::Decode)?;
-    // An envelope is not unwrapped if a program has reordered its keys.
+    // A Kafka Connect envelope whose keys were reordered is not unwrapped, so apply the drops inside its payload too.
     if !rule.drops.is_empty() && decoder.unwraps_envelopes() && transform::has_envelope_schema(&decoded) {
         paths::visit(&mut decoded, "payload", &mut |(_, payload)| transform::drop_fields(rule, payload, dropped));
     }
@@ -145,7 +145,8 @@ impl<'a> Sink<'a> {
         self.appender.follow_schema()
     }
 
-    /// Writes the records, and calls `on_record` with each one and whether it is bad. Stops early if `new_types` is set.
+    /// Writes the records, and calls `on_record` with each one and whether it is bad. If a record needs a column to be
+    /// replaced, it sets `new_types` and stops before that record.
     pub fn write_records(
         &mut self,
         id: &PartitionId,
@@ -182,7 +183,8 @@ impl<'a> Sink<'a> {
         Ok(())
     }
 
-    /// Appends one record. A schema change covers all the records in `lookahead`, which saves commits and rewrites.
+    /// Appends one record. If it needs a schema change, the change also covers the records in `lookahead`, which saves
+    /// commits and rewrites.
     fn append(&mut self, id: &PartitionId, record: &Record, lookahead: &[Record]) -> Result<AppendOutcome, Failure> {
         let rule = self.rule;
         let decoder = &self.decoder;

@@ -35,8 +35,10 @@ impl KeyEncoder {
         [table.metadata().uuid().to_string()].into_iter().chain(columns).collect()
     }
 
-    /// Calls `visit` with each row's index and encoded key. Each value has a length prefix, which also sorts
-    /// non-negative integers numerically.
+    /// Calls `visit` with each row's index and encoded key.
+    ///
+    /// Each value is encoded as its length and then its text. The length comes first so that values cannot run
+    /// together, and it also makes non-negative integers sort numerically.
     pub fn each(&self, rows: &RecordBatch, mut visit: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
         let options = FormatOptions::new().with_null("\0").with_display_error(false);
         let formatter = |field: &NestedFieldRef| {

@@ -1,8 +1,8 @@
 //! The key index, which locates each row of a current-state table and each key's latest unapplied change.
 //!
-//! The index is a SQLite file and only a cache. It is stamped with the Iceberg snapshot that it describes, and is
-//! rebuilt from the table if the stamp does not match. Its `row_number` columns hold row numbers (see `RowNumbering`), and
-//! its `doomed` table holds the rows that the current apply deletes.
+//! The index is a SQLite file and only a cache. Its `stamps` table records the Iceberg snapshot that the index
+//! describes, and the index is rebuilt from the Iceberg table if that stamp does not match. The `place` columns hold
+//! row numbers (see `RowNumbering`), and the `doomed` table holds the rows that the current apply deletes.
 
 use std::{
     collections::HashMap,
@@ -40,8 +40,10 @@ const SCHEMA_SQL: &str = "
 /// The SQLite database that holds the key indexes of one source database.
 pub struct KeyStore(Connection);
 
-/// The range of a change log that is indexed. It is kept in memory, because it can include files that are never
-/// committed.
+/// The unapplied changes that the key index covers: the sequence numbers after `from` and up to `until`.
+///
+/// This range is kept in memory and not in SQLite, because it can include files that are never committed to the change
+/// log.
 #[derive(Default)]
 pub struct PendingChanges {
     signature: String,
@@ -87,8 +89,8 @@ impl KeyStore {
             .try_for_each(|path| Ok(fs::remove_file(path)?))
     }
 
-    /// Begins a transaction. Closing the store before `commit` rolls it back, and the store must be closed after any
-    /// error.
+    /// Begins a transaction, which is rolled back if the `KeyStore` is dropped before `commit`. After any error, the
+    /// caller must drop the `KeyStore`.
     pub fn begin(&self) -> Result<()> {
         self.0.execute_batch("BEGIN").map_err(index_error)
     }
@@ -191,6 +193,7 @@ impl KeyIndex<'_> {
         self.connection.prepare_cached(query).map_err(index_error)?.exists(stamp).map_err(index_error)
     }
 
+    /// Removes the current-state table's rows and files from the index. The pending changes stay.
     pub fn clear(&self) -> Result<()> {
         self.connection.execute(&format!("DELETE FROM rows_{}", self.name), ()).map_err(index_error)?;
         self.connection.execute("DELETE FROM files WHERE name = ?1", [&self.name]).map(drop).map_err(index_error)
@@ -208,7 +211,8 @@ impl KeyIndex<'_> {
         })
     }
 
-    /// Records the snapshot that the index describes. `added` lists the files that are not recorded yet.
+    /// Records the Iceberg snapshot that the index describes. `added` lists the files that are not recorded yet, and
+    /// `next` is the first unused row number.
     pub fn stamp(&self, state: &Table, snapshot: Option<i64>, added: &RowNumbering, next: i64) -> Result<()> {
         let mut add = self.connection.prepare_cached("INSERT INTO files VALUES (?1, ?2, ?3)").map_err(index_error)?;
         added
@@ -220,8 +224,8 @@ impl KeyIndex<'_> {
         self.connection.execute("REPLACE INTO stamps VALUES (?1, ?2, ?3, ?4)", stamp).map(drop).map_err(index_error)
     }
 
-    /// Indexes the changes after `from` and up to `until`. `files` returns the files with changes after a sequence
-    /// number.
+    /// Indexes the changes whose sequence numbers are after `from` and up to `until`. `files` is given a sequence
+    /// number, and returns the change log's files that hold later changes.
     pub fn catch_up(
         &self,
         pending: &mut PendingChanges,
@@ -273,7 +277,8 @@ impl KeyIndex<'_> {
         })
     }
 
-    /// Returns the number of a key's last row among the pending changes, even if the key was later deleted.
+    /// Returns the row number of the key's latest pending change that is not a delete, even if a later change deletes
+    /// the key.
     pub fn pending_row_number(&self, key: &[u8]) -> Result<Option<i64>> {
         self.row_number(&format!("SELECT place FROM pending_{} WHERE key = ?1 AND is_delete = 0", self.name), key)
     }
@@ -300,7 +305,7 @@ impl KeyIndex<'_> {
 
     /// Calls `visit` with the sequence number of each key's latest pending change, unless that change is a delete.
     pub fn each_surviving_sequence(&self, mut visit: impl FnMut(i64)) -> Result<()> {
-        // SQLite takes a bare column from the row that has the maximum.
+        // In a query with `max`, SQLite takes `is_delete` from the row that has the maximum.
         let mut latest = self
             .connection
             .prepare(&format!("SELECT max(sequence), is_delete FROM pending_{} GROUP BY key", self.name))
@@ -314,8 +319,8 @@ impl KeyIndex<'_> {
         Ok(())
     }
 
-    /// Finds the rows that the pending changes replace or delete, and calls `visit` with each file's positions, in path
-    /// order.
+    /// Finds the current-state rows that the pending changes replace or delete, and removes the deleted keys from the
+    /// index. Calls `visit` for each data file, in path order, with the positions of those rows in the file.
     pub fn collect_position_deletes(
         &self,
         numbering: &RowNumbering,

@@ -40,8 +40,8 @@ impl TablePair {
         Ok(self.logged()?.sequence.abs_diff(self.applied()?.sequence))
     }
 
-    /// Writes the files that apply the pending changes. Commit the transaction on `keys` only if the result is
-    /// committed.
+    /// Writes the files that apply the pending changes, and updates the key index in the open transaction of `keys`.
+    /// The caller must commit that SQLite transaction only if the returned change is committed to Iceberg.
     pub fn apply(&mut self, keys: &KeyStore, stopping: &CancellationToken) -> Result<(SnapshotChange, Progress)> {
         let logged = self.logged()?;
         let applied = self.applied()?;

@@ -26,8 +26,10 @@ pub fn nullable_defaults(record: &[u8]) -> Option<Vec<String>> {
     Some(columns.into_iter().filter(|it| it.optional && it.default.is_some()).map(|it| it.field).collect())
 }
 
-/// Fails if a schemaless timestamp has an ambiguous unit. Debezium sends milliseconds or microseconds depending on the
-/// column's precision, so a value is accepted as microseconds only if it is too large to be milliseconds.
+/// Fails if a schemaless timestamp has an ambiguous unit.
+///
+/// Debezium sends milliseconds or microseconds depending on the column's precision. Unless the rule declares the unit,
+/// a value is accepted only if it is zero or too large to be milliseconds.
 pub fn check_unit(declared: &Declared, value: &Value) -> Result<()> {
     let counts = if let Value::List(items) = value { &items[..] } else { std::slice::from_ref(value) };
     let sample = if let Value::List(items) = &declared.sample { items.first() } else { Some(&declared.sample) };

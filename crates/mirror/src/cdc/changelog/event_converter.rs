@@ -33,7 +33,7 @@ pub struct EventConverter<'a> {
     rule: &'a TableRule,
     stream: StreamProperties,
     nested_arrays: NestedArrayCheck<'a>,
-    /// The envelope of the last event that the source schema was checked against.
+    /// The envelope (record schema) of the last event that was compared with the source schema.
     checked_envelope: Option<Arc<Envelope>>,
     /// The LSN of the last row, if that was a delete.
     deleted_at: Option<Lsn>,
@@ -45,11 +45,12 @@ pub struct EventConverter<'a> {
 pub struct StreamProperties {
     /// False if an event may arrive after later events from another partition.
     pub is_in_order: bool,
-    /// The position of the table's last drop message, in this cut or a later one.
+    /// The position of the last `coldlog.drop` message for the table, in this cut or a later one.
     pub dropped_at: Option<StreamPosition>,
     /// True if the operator has accepted that some events are lost.
     pub may_lack_events: bool,
-    /// The nullable columns that have a default, if the source is checked.
+    /// The nullable columns that have a default, from PostgreSQL's catalog. `None` with `--unchecked-source`, or if the
+    /// database no longer has the table.
     pub nullable_defaults: Option<Vec<String>>,
 }
 
@@ -67,6 +68,7 @@ impl From<Error> for ConversionError {
     }
 }
 
+/// Attributes an `Invalid` error to the event, and any other error to something else.
 fn classify_error(error: Error) -> ConversionError {
     if error.kind == Kind::Invalid { ConversionError::Event(error) } else { ConversionError::Other(error) }
 }
@@ -89,7 +91,7 @@ impl<'a> EventConverter<'a> {
         }
     }
 
-    /// Starts loading a Debezium snapshot. If it `is_whole`, it replaces all earlier rows.
+    /// Starts loading a Debezium snapshot. If `is_whole` is true, the snapshot replaces all earlier rows.
     pub fn load(&mut self, snapshot: SourceSnapshot, is_whole: bool) -> Result<()> {
         if is_whole {
             if !self.log_writer.logged.is_empty() {
@@ -98,7 +100,7 @@ impl<'a> EventConverter<'a> {
             let logged = &mut self.log_writer.logged;
             logged.truncated_at = StreamPosition::default();
             logged.source_schema.lsn = Lsn::default();
-            // LSNs may have gone backwards, as after a restore.
+            // LSNs may have gone backwards, as after a restore of the source database.
             logged.high_position =
                 logged.high_position.min(StreamPosition { last_commit: snapshot.lsn, lsn: snapshot.lsn });
         }
@@ -187,7 +189,8 @@ impl<'a> EventConverter<'a> {
             self.check_defaults(&envelope, value).map_err(classify_error)?;
         }
         let logged = &self.log_writer.logged;
-        // Debezium queries the database for the key, so it finds none if the table has since been dropped or renamed.
+        // Debezium looks up the key's columns in the database, so an event has no key if its table has since been
+        // dropped or renamed. The known key is then kept.
         let names = match event.has_key || logged.is_empty() {
             true => key.iter().map(|(name, _)| name.to_string()).collect(),
             false => logged.source_schema.key.clone(),
@@ -198,8 +201,8 @@ impl<'a> EventConverter<'a> {
         if is_delete && row.is_empty() {
             row = key;
         } else if is_delete {
-            // Other columns may hold defaults for values that PostgreSQL did not log. The record's key may lack a
-            // schema.
+            // Keep only the key columns, because the others may hold defaults in place of values that PostgreSQL did
+            // not log. They are taken from the row because the Kafka record's key may lack a schema.
             row.retain(|(name, _)| names.iter().any(|column| column == name));
         }
         if envelope.sample.is_none() {
@@ -244,8 +247,10 @@ impl<'a> EventConverter<'a> {
         Ok(())
     }
 
-    /// Returns true if the last snapshot may already include this change. A database snapshot overlaps the stream only
-    /// if it used an existing slot, and then so briefly that a key change is not expected in the overlap.
+    /// Returns true if the last loaded Debezium snapshot may already include this change.
+    ///
+    /// A snapshot of the whole database overlaps the stream only if it used an existing replication slot. That overlap
+    /// is so brief that a key change is assumed to be outside it.
     fn may_be_in_snapshot(&self, event: &EventMetadata, is_rekeyed: bool) -> bool {
         let overlaps = |snapshot: SourceSnapshot| {
             event.time_us <= snapshot.read_until_us() && (snapshot.is_ahead_of_stream || !is_rekeyed)
@@ -253,8 +258,8 @@ impl<'a> EventConverter<'a> {
         self.log_writer.logged.snapshot.is_some_and(overlaps)
     }
 
-    /// Fails if a mirrored column is nullable and has a default. It is called when the converter replaces nulls with
-    /// defaults.
+    /// Fails if a mirrored column is nullable and has a default, or if that cannot be determined. Call it if Kafka
+    /// Connect's converter replaces nulls with defaults.
     fn check_defaults(&mut self, envelope: &Arc<Envelope>, value: &[u8]) -> Result<()> {
         if self.envelope_without_defaults.as_ref().is_some_and(|known| Arc::ptr_eq(known, envelope)) {
             return Ok(());
@@ -278,8 +283,10 @@ impl<'a> EventConverter<'a> {
         )
     }
 
-    /// Checks an event without a key. Returns false for a duplicate from another partition, and for an unsupported
-    /// change to a table that is dropped later.
+    /// Checks an event that has no key, and returns true if it should be logged.
+    ///
+    /// Returns false for a duplicate of an event from another partition. A change that cannot be mirrored without a key
+    /// is an error, unless the table is dropped later, in which case the result is also false.
     fn admit_keyless(&self, event: &EventMetadata) -> Result<bool> {
         let logged = &self.log_writer.logged;
         let is_streamed = !event.op.is_read();
@@ -341,7 +348,8 @@ impl<'a> EventConverter<'a> {
         self.rule.declared.iter().find(|declared| declared.path == name)
     }
 
-    /// Updates the source schema from an event. Returns true if the event has an older schema instead.
+    /// Updates the source schema from an event. If the event's schema is older than the current one, changes nothing
+    /// and returns true.
     fn update_schema(
         &mut self,
         event: &EventMetadata,
@@ -377,7 +385,8 @@ impl<'a> EventConverter<'a> {
             _ if row.is_empty() => true,
             _ if logged.is_empty() => false,
             Op::Snapshot(_) => event.lsn < source_schema.lsn,
-            // The row was read some time before it was sent, so it is only trusted to add columns.
+            // Debezium read the row some time before sending it, so its schema may be outdated. It counts as current
+            // only if it has the current columns, followed by nothing but new ones.
             Op::Incremental => {
                 !names().take(source_schema.columns.len()).eq(&source_schema.columns)
                     || names().skip(source_schema.columns.len()).any(is_known)
@@ -430,8 +439,8 @@ impl<'a> EventConverter<'a> {
         source_schema.columns.iter().filter(|column| row.iter().all(|(name, _)| name != *column)).cloned().collect()
     }
 
-    /// Adds a row. If it does not fit the schema, retries without its missing columns, and infers types if it has no
-    /// schema.
+    /// Adds a row to the change log. If the row does not fit the schema, retries without the `missing_columns`. If
+    /// `is_untyped` is true, the schema is extended with types inferred from the row before that retry.
     fn push(&mut self, mut row: Value, missing_columns: &[String], is_untyped: bool) -> Result<(), ConversionError> {
         if self.log_writer.push(&row).is_ok() {
             return Ok(());

@@ -68,7 +68,7 @@ struct PartitionReader<'a> {
     head: Option<(EventMetadata, Record)>,
 }
 
-/// A drop message, with its partition and offset.
+/// A `coldlog.drop` message, which announces that a source table was dropped, with its partition and offset.
 type DropMessage<'a> = (EventMetadata, &'a PartitionId, Offset);
 
 struct Ingest<'a> {
@@ -222,7 +222,8 @@ impl Ingest<'_> {
             }
             let heads = readers.iter_mut().filter_map(|reader| Some((merge_key(&reader.head.as_ref()?.0), reader)));
             let next = heads.min_by_key(|(merge_key, _)| *merge_key);
-            // A message carries the LSN at which it ends, which the next change may share.
+            // A drop message has the LSN at which it ends. The next change can have that same LSN, so the message goes
+            // first on a tie.
             if let Some((event, id, offset)) = drops
                 .pop_front_if(|(drop, ..)| next.as_ref().is_none_or(|((position, ..), _)| drop.position() <= *position))
             {
@@ -266,6 +267,8 @@ impl Ingest<'_> {
         Ok(())
     }
 
+    /// Returns the record's event, or `None` for a tombstone, a logical decoding message or a duplicate. An invalid
+    /// record also gives `None` if it was sent before the last loaded Debezium snapshot.
     fn decode_if_new(&mut self, reader: &mut PartitionReader, record: &Record) -> Result<Option<EventMetadata>> {
         let Some(value) = &record.value else { return Ok(None) };
         let mut decode_if_new = || {

@@ -25,7 +25,7 @@ const PLAIN_KEY_TYPES: [&str; 6] = ["int2", "int4", "int8", "text", "varchar", "
 
 /// Checks the rows of one table in one commit.
 pub struct NestedArrayCheck<'a> {
-    /// The source table, or `None` if the source is not checked or no longer has the table.
+    /// The source table. It is `None` with `--unchecked-source`, or if the database no longer has the table.
     source: Option<(&'a Postgres, &'a SourceTable)>,
     row_queries: usize,
     /// A cache of whether any source row meets each condition.
@@ -158,7 +158,8 @@ impl<'a> NestedArrayCheck<'a> {
         };
         if let Some((key, values)) = key_condition(table, row).filter(|_| self.row_queries < MAX_ROW_QUERIES) {
             self.row_queries += 1;
-            // A missing row may have a new key, with a large value that the key change did not resend.
+            // If the row is not found, its key may have changed. The key change does not resend a large value, so the
+            // whole table is tested below.
             if let Some(answer) = query(&key, &values)? {
                 return Ok(answer);
             }

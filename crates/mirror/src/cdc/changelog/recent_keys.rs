@@ -1,7 +1,7 @@
 //! Detects an insert of a key that the table already has.
 //!
-//! PostgreSQL allows that briefly under a deferrable key. The later delete of the old row then has the same key, and
-//! would remove the new row too.
+//! Under a deferrable key, PostgreSQL lets two rows have the same key within a transaction. The later delete of the old
+//! row names only that key, so the mirror would remove the new row too.
 
 use std::collections::HashMap;
 
@@ -15,7 +15,8 @@ use crate::cdc::apply::key_encoder::KeyEncoder;
 /// The limit on tracked keys, which take about 16 MiB.
 const MAX_KEYS: usize = 400_000;
 
-/// Maps the digest of each key written since the key index was last updated to whether that key exists.
+/// The keys written since the key index was last updated. Each key's digest maps to false if the key's last change was
+/// a delete, and otherwise to true.
 #[derive(Default)]
 pub struct RecentKeys(HashMap<u128, bool>);
 

@@ -25,13 +25,13 @@ const PLACEHOLDER_UUID: uuid::Uuid = uuid::uuid!("b68a35a7-17ad-35b3-af2a-ae46ed
 pub struct RowMetadata {
     pub record: RecordLocation,
     pub is_delete: bool,
-    /// True if the row is the preceding deleted row under a new key.
+    /// True if the row is the second half of a key change: the row that was just deleted, inserted under its new key.
     pub is_rekeyed: bool,
     /// The indexes of the columns that the event left out.
     pub missing_columns: Vec<usize>,
-    /// True if it is an error when no previous version of the row supplies the missing values.
+    /// True if a previous version of the row must exist to supply the missing values.
     pub requires_previous_row: bool,
-    /// True if it is an error when the table already has the row's key.
+    /// True if the table must not have the row's key already.
     pub requires_new_key: bool,
 }
 
@@ -49,7 +49,8 @@ pub struct UnfilledValue {
     pub column: usize,
 }
 
-/// The previous versions of some rows. `found` maps each key's number to a batch index and a row index.
+/// The previous versions of some rows. `found` maps a key's index in the list of keys to look up to an index into
+/// `batches` and a row in that batch.
 #[derive(Default)]
 pub struct PreviousRows {
     batches: Vec<RecordBatch>,
@@ -77,7 +78,8 @@ pub fn is_placeholder(value: &Value) -> bool {
 }
 
 impl PreviousRows {
-    /// Reads previous rows from a table. `wanted` pairs each key's number with its row number.
+    /// Reads previous rows from a table. `wanted` pairs each key's index in the list of keys to look up with its row
+    /// number.
     pub fn read(
         &mut self,
         table: &Table,
@@ -124,13 +126,14 @@ pub fn fill(
         keys.push(key.to_vec());
         Ok(())
     })?;
-    // Each row's candidate previous versions: `Ok` is a row in the batch, and `Err` is the number of a key to look up.
+    // Each row's candidate previous versions: `Ok` is a row in this batch, and `Err` is an index into `wanted`.
     let mut before = Vec::<Vec<Result<usize, usize>>>::new();
     let mut wanted = Vec::new();
     let mut last = HashMap::<&[u8], usize>::new();
     let mut outside = HashMap::<&[u8], usize>::new();
     for (at, row) in rows.iter().enumerate() {
-        // A snapshot that is ahead of the stream already has a rekeyed row under its new key.
+        // A rekeyed row is looked up under its old key and then under its new key. The table has the new key if it
+        // loaded a Debezium snapshot that was taken after the key change.
         let candidates =
             keys[at.saturating_sub(row.is_rekeyed.into())..=at].iter().filter(|_| !row.missing_columns.is_empty());
         let sources = candidates.map(|key| {

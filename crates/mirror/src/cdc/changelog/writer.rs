@@ -26,8 +26,8 @@ use crate::{
 };
 
 const BATCH_BYTES: usize = 4 << 20;
-/// The target size of a batch after its missing values are filled in. The previous batch's growth sets how many missing
-/// values the next one may have.
+/// The target size of a batch after its missing TOAST values are filled in. Their sizes are not known in advance, so
+/// the filled size of one batch sets the number of missing values that the next may have.
 const FILLED_BYTES: usize = 16 << 20;
 const INITIAL_MAX_MISSING_VALUES: usize = 64;
 
@@ -44,11 +44,12 @@ pub struct ChangeLogWriter<'a> {
     missing_values: usize,
     max_missing_values: usize,
     writer: DataWriter,
-    /// The finished files, each group with its last sequence number.
+    /// The groups of finished files, each with the sequence number of its last row.
     written: Vec<(i64, WrittenFiles)>,
     /// The recently written keys, or `None` if the key index must be updated before the next lookup.
     recent_keys: Option<RecentKeys>,
-    /// The record that caused the last error. Rows are validated only when their batch is written.
+    /// The record whose row failed validation. Rows are validated only when their batch is written, so this can be
+    /// earlier than the record that is being converted.
     pub refused: Option<RecordLocation>,
 }
 
@@ -168,6 +169,7 @@ impl<'a> ChangeLogWriter<'a> {
         Error::new(Kind::Invalid, message)
     }
 
+    /// Fails if a row that must have a new key has a key that the table already has.
     fn check_new_keys(&mut self, batch: &RecordBatch, rows: &[RowMetadata]) -> Result<()> {
         self.recent_keys.take_if(|recent| recent.is_full());
         let has_new_keys = rows.iter().any(|row| row.requires_new_key);
@@ -201,6 +203,7 @@ impl<'a> ChangeLogWriter<'a> {
         Err(self.refuse(&rows[at], message))
     }
 
+    /// Fills in the batch's missing TOAST values from the pending changes, or else from the current-state table.
     fn fill(&mut self, batch: RecordBatch, rows: &[RowMetadata]) -> Result<RecordBatch> {
         let Some(key) = KeyEncoder::of(&self.logged.source_schema, &self.schema)? else { return Ok(batch) };
         let index = self.keys.index(&self.pair.state.name, key)?;

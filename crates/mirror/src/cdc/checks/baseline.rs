@@ -1,7 +1,7 @@
 //! The last known definition of a source table, used to detect statements that change rows without sending events.
 //!
-//! It is stored in a property of the change log rather than in the progress, because it also changes while the mirror
-//! commits no rows.
+//! This baseline is stored in a table property of the change log. It is not part of the progress, because it can change
+//! while the mirror commits no rows.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -17,7 +17,7 @@ use crate::{
 const PROPERTY: &str = "coldlog.source";
 const REASON_REPUBLISHED: &str = "it was taken out of the publication and added again";
 
-/// A source table's definition at the last check, and the snapshots that it still needs.
+/// A source table's definition at the last check, and the reasons why the table still needs a Debezium snapshot.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Baseline {
@@ -69,7 +69,7 @@ pub struct SnapshotRequirement {
     pub column: Option<String>,
     /// When a check detected the cause.
     pub noticed: SourceInstant,
-    /// The transaction that caused it, if that came before the table's first check.
+    /// The source transaction that caused the requirement, if that transaction came before the table's first check.
     pub xid: Option<i64>,
     /// True while the underlying problem persists. A snapshot taken during that time does not meet the requirement.
     pub is_open: bool,
@@ -114,7 +114,7 @@ impl SnapshotRequirement {
         Self { column: Some(column.name.clone()), ..Self::new(reason, now, xid) }
     }
 
-    /// Returns true if a snapshot taken at this time, in this transaction, meets the requirement.
+    /// Returns true if a Debezium snapshot that was taken at `time_us`, in transaction `txid`, meets the requirement.
     pub fn is_met_by(&self, time_us: i64, txid: Option<i64>, now: SourceInstant) -> bool {
         time_us > self.noticed.time_us || self.xid.zip(txid).is_some_and(|(cause, txid)| now.widen(txid) >= cause)
     }
@@ -144,7 +144,8 @@ impl Definition {
 
     /// Infers the earliest definition that the catalog has traces of, for a table that has never been checked.
     ///
-    /// Each later change has a transaction ID, so a change that preceded the table's snapshot needs no new snapshot.
+    /// The catalog shows the transaction ID of each later change. The caller can therefore ignore a change that came
+    /// before the table's Debezium snapshot.
     pub fn as_created(table: &SourceTable, rule: &TableRule, had_key: bool) -> Self {
         let mut created = Self::new(table, rule, None, |_| false);
         created.has_key |= had_key;
@@ -166,7 +167,8 @@ impl Definition {
         let rewritten_xid = rewrites.map(|storage| now.widen(storage.changed_xid)).max();
         let change = |column: &SourceColumn| {
             let xid = Some(column.changed_xid);
-            // A later statement such as SET NOT NULL hides the order, so use the order only for an inferred definition.
+            // A rewrite from before the column's last change is ignored only for an inferred definition. The order is
+            // unreliable, because a later statement such as SET NOT NULL also changes the column's transaction ID.
             let is_rewritten =
                 rewritten_xid.is_some_and(|xid| !self.is_inferred || xid >= now.widen(column.changed_xid));
             let earlier = self.columns.values().find(|earlier| earlier.number == column.number);

@@ -24,7 +24,8 @@ pub const FILTER_LISTS: [&str; 6] = [
     "column.include.list",
     "column.exclude.list",
 ];
-/// The margin for running transactions, whose IDs can exceed those of all finished transactions.
+/// How far above the next transaction ID `widen` lets an ID be. The IDs of running transactions can exceed those of all
+/// finished transactions.
 const XIDS_AHEAD: i64 = 1 << 24;
 
 /// The result of `catalog.sql`.
@@ -173,7 +174,8 @@ pub struct SourceColumn {
     /// `s` for stored, `v` for virtual, or empty.
     pub generated: String,
     pub has_nullable_default: bool,
-    /// Whether rows that are older than the column take a default from the catalog.
+    /// Whether the column was added with a default, which PostgreSQL supplies for the older rows without rewriting
+    /// them.
     pub has_backfill: bool,
 }
 
@@ -215,7 +217,8 @@ fn loose_name(topic: &Topic) -> Option<String> {
 }
 
 impl SourceInstant {
-    /// Returns the latest 64-bit transaction ID that has these low 32 bits.
+    /// Extends a 32-bit transaction ID to 64 bits. The result is the highest ID with these low 32 bits that is at most
+    /// `XIDS_AHEAD` above `self.xid`.
     pub fn widen(&self, xid: i64) -> i64 {
         let ceiling = self.xid.saturating_add(XIDS_AHEAD);
         ceiling - (ceiling.wrapping_sub(xid) & 0xffff_ffff)

@@ -116,7 +116,7 @@ impl Connector {
         self.get("signal.data.collection").into_iter().flat_map(|list| list.split(',')).map(str::trim)
     }
 
-    /// Joins a list of regular expressions into one that matches a whole name.
+    /// Reads the named setting, which lists regular expressions, and joins them into one that matches a whole name.
     pub fn pattern(&self, name: &str) -> Option<String> {
         self.get(name).map(whole_name_pattern)
     }
@@ -160,6 +160,7 @@ fn failed_array(trace: &str) -> Option<String> {
     rest.lines().next()?.split_once("' of type _").map(|(column, _)| column.into())
 }
 
+/// Returns the innermost cause in a Java stack trace, shortened if it is long.
 fn root_cause(trace: &str) -> String {
     const CHARACTERS_AT_EACH_END: usize = 200;
     let cause = trace.lines().rev().find_map(|line| line.strip_prefix("Caused by: ")).or(trace.lines().next());

@@ -20,7 +20,8 @@ pub fn unsupported(connector: &Connector) -> Option<Problem> {
             "mirror its topics with --format json or --format avro",
         ));
     }
-    // PostgreSQL evaluates the lists, and these parts of Java's syntax are unsupported or mean something else there.
+    // The mirror evaluates these regular expressions in PostgreSQL, which rejects the following Java syntax or gives it
+    // another meaning.
     for list in FILTER_LISTS.into_iter().chain(["message.key.columns"]) {
         let value = connector.get(list).unwrap_or_default();
         if let Some(part) = ["(?i", r"\Q", r"\p", r"\P", r"\b", r"\B"].into_iter().find(|part| value.contains(part)) {

@@ -1,11 +1,12 @@
 //! Checks a database's catalog and its Debezium connector for problems that the event stream does not reveal.
 //!
-//! There are two kinds of finding. A `Problem` is in the current settings, and stops mirroring until they change. A
-//! `SnapshotRequirement` records past damage: it is stored with the change log, and stops mirroring until the stream has a
-//! later snapshot of the table. Most problems also create a requirement, so fixing the setting is not enough.
+//! There are two kinds of finding. A `Problem` is a fault in the current settings, and stops mirroring until they
+//! change. A `SnapshotRequirement` records past damage. It is stored with the change log, and stops mirroring until the
+//! stream has a later Debezium snapshot of the table. Most problems also create a requirement, so fixing the setting is
+//! not enough.
 //!
-//! The source is inspected after the topics' end offsets are read, so no commit includes a change that is newer than
-//! its inspection.
+//! The source is inspected after the topics' end offsets are read. Every change that the mirror commits is therefore
+//! older than the inspection.
 
 mod baseline;
 mod catalog;
@@ -133,7 +134,7 @@ impl Inspection {
         self.catalog.tables.get(*self.indexes_by_topic.get(topic)?)
     }
 
-    /// Returns true for a signal table, which Debezium treats specially and omits from some snapshots.
+    /// Returns true for a signal table, through which Debezium is sent commands. Debezium omits it from some snapshots.
     fn is_signal_table(&self, table: &SourceTable) -> bool {
         self.connector.signal_tables().any(|name| name == table.full_name())
     }

@@ -43,6 +43,8 @@ fn tls(settings: &DatabaseSettings) -> Result<MakeRustlsConnect> {
     Ok(MakeRustlsConnect::new(builder.with_root_certificates(roots).with_no_client_auth()))
 }
 
+/// Classifies an error, and adds advice. The SQLSTATE classes are 28 (login refused), 3D (no such database) and 22
+/// (invalid data).
 fn convert_error(error: tokio_postgres::Error, user: &str) -> Error {
     let Some(db_error) = error.as_db_error() else {
         return Error::new(Kind::Unavailable, with_causes(&error))

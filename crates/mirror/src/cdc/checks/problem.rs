@@ -102,7 +102,7 @@ fn quoted(name: &str) -> String {
     name.splitn(2, '.').map(identifier).collect::<Vec<_>>().join(".")
 }
 
-/// Returns the statement that makes the mirror empty its copy of a table.
+/// Returns the SQL statement that sends a `coldlog.drop` message, which makes the mirror empty the current-state table.
 pub fn drop_message(full_name: &str) -> String {
     format!("SELECT pg_logical_emit_message(true, 'coldlog.drop', {})", literal(full_name))
 }

@@ -1,4 +1,6 @@
-//! Decides whether a database can be committed, given the changes to its table definitions and the scanned events.
+//! Decides whether the mirror may commit a database's scanned events, given the changes to its table definitions.
+//!
+//! In this file, a snapshot is a Debezium snapshot.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -31,7 +33,7 @@ const REASON_MISSING_ROWS: &str =
 const REASON_REPLACED: &str = "another table may have had its name";
 const REASON_UNLOGGED: &str = "ALTER TABLE rewrote it, so it may have been unlogged for a time";
 
-/// The inputs of that decision. A `table_index` is an index into the database's tables.
+/// The inputs of a review. In its methods, a `table_index` is an index into the database's tables.
 pub struct Review<'a> {
     pub inspection: &'a Inspection,
     pub database: &'a Database,
@@ -86,7 +88,8 @@ impl Inspection {
         self.postgres.value(&sql, &[&table.oid], TABLE_SCAN_TIMEOUT).context(&table.sql_name)
     }
 
-    /// Counts the rows written by transactions before `xid`, except those in `others`. This reads the whole table.
+    /// Counts the rows written by transactions before `xid`, except by the transactions in `others`. This reads the
+    /// whole table.
     fn rows_before(&self, table: &SourceTable, xid: i64, others: &[i64]) -> Result<i64> {
         let sql = format!(
             "SELECT count(*) FROM {}, txid_snapshot_xmax(txid_current_snapshot()) next_xid
@@ -110,7 +113,8 @@ impl Review<'_> {
                 _ if found.is_some_and(|table| self.inspection.is_signal_table(table)) => {}
                 Some(table) => {
                     self.update(table_index, table, &mut baseline)?;
-                    // With --per-table, drop messages are not read, and a snapshot of an empty table sends nothing.
+                    // With --per-table, neither remedy works for an empty source table: drop messages are not read, and
+                    // a snapshot sends no rows.
                     let cannot_be_emptied = self.database.meta.is_none() && !self.inspection.has_rows(table)?;
                     if cannot_be_emptied && self.has_remaining_rows(table_index, pair)? {
                         let cause = format!("{} is empty, and its copy is not", table.full_name());
@@ -207,7 +211,8 @@ impl Review<'_> {
         let earlier = baseline.definition.take();
         let new_needs = match &earlier {
             Some(earlier) => {
-                // A transaction ID does not show the commit time, so only a future snapshot is sure to include these.
+                // A transaction ID does not show when the transaction committed. Only a snapshot that is taken after
+                // this check is therefore sure to include these changes.
                 let from_now = |need: SnapshotRequirement| SnapshotRequirement { xid: None, ..need };
                 self.changes_since(earlier, table_index, table)?.into_iter().map(from_now).collect()
             }
@@ -237,6 +242,7 @@ impl Review<'_> {
         Ok(())
     }
 
+    /// Returns the snapshot requirements that the table's changes since the `earlier` definition create.
     fn changes_since(
         &self,
         earlier: &Definition,
@@ -270,6 +276,7 @@ impl Review<'_> {
         self.inspection.catalog.announces_drops && self.database.meta.is_some()
     }
 
+    /// Returns the snapshot requirements of a table that has no stored definition yet.
     fn changes_before_first_check(&self, table_index: usize, table: &SourceTable) -> Result<Vec<SnapshotRequirement>> {
         let log = &self.logs[table_index];
         let had_key = !log.is_empty() && !log.source_schema.key.is_empty();
@@ -278,8 +285,9 @@ impl Review<'_> {
         if log.is_empty() && !self.are_drops_announced() {
             needs.push(SnapshotRequirement::new(REASON_REPLACED, self.inspection.catalog.now, table.created_xid));
         }
-        // A change matters only if it came after the mirror's rows were read. That time is known from the first event of
-        // an empty log, or from the last snapshot of a log that has rows.
+        // A change to the definition matters only if it came after Debezium first read the table. For an empty change
+        // log, the first scanned event shows when that was. For one with rows, `update` compares the change with the
+        // last loaded snapshot.
         needs.retain(|need| match (need.xid, self.first_xid(table_index)) {
             (None, _) => true,
             (Some(xid), Some(first_xid)) => xid > first_xid,
@@ -350,10 +358,11 @@ impl Review<'_> {
         Ok(count.unsigned_abs())
     }
 
-    /// Finds the tables that the cut would load or reload without some of their rows.
+    /// Finds the tables for which Debezium has sent too few rows, if the cut would load a snapshot of them or log their
+    /// first events.
     ///
-    /// A snapshot must contain every row that is older than it and still in the source. Without a snapshot, no row may
-    /// be older than the table's first event.
+    /// A snapshot must contain every row that is older than the snapshot and is still in the source. Without a
+    /// snapshot, the source must have no row that is older than the table's first event.
     pub fn check_start(&self, cut: &Cut, pairs: &mut [TablePair], counts: &mut RowCounts) -> Result<ReviewOutcome> {
         let now = self.inspection.catalog.now;
         let mut outcome = ReviewOutcome::default();
@@ -382,7 +391,8 @@ impl Review<'_> {
                     let sent: u64 = self.runs(table_index).filter(is_loaded).map(EventRun::events).sum();
                     self.older_rows(table_index, table, xid, counts)? <= sent
                 }
-                // An incremental snapshot has no transaction by which to count, and may have been filtered.
+                // An incremental snapshot may have been filtered, and has no transaction ID for counting the older
+                // rows. It therefore counts as complete only if the source table is empty.
                 None if has_runs && self.logs[table_index].is_empty() => !self.inspection.has_rows(table)?,
                 None => true,
             };

@@ -30,7 +30,8 @@ fn has_type_in(column: &SourceColumn, types: &str) -> bool {
     types.split_whitespace().any(|name| name == column.type_name)
 }
 
-/// Explains why none of a table's changes are sent under its name, in the cases where it should not be mirrored.
+/// Returns the reason why the table should not be mirrored, or `None` if there is none. Either the connector leaves the
+/// table out, or some of the rows in its snapshots get no change events under its name.
 pub fn exclusion(table: &SourceTable) -> Option<String> {
     match table.is_captured {
         true => Some(format!("{}; {}", unstreamed_reason(table)?, exclusion_advice(table))),
@@ -121,7 +122,8 @@ fn unpublished(connector: &Connector, catalog: &SourceCatalog, table: &SourceTab
     })
 }
 
-/// Returns true if a generated column is unpublished. It returns false before PostgreSQL 18, where that is harmless.
+/// Returns true if the publication leaves out a generated column. Before PostgreSQL 18 an unpublished generated column
+/// does not block updates, so the result is false.
 fn has_unpublished_generated_column(catalog: &SourceCatalog, table: &SourceTable) -> bool {
     let setting = catalog.publication.as_ref().and_then(|publication| publication.pubgencols.as_deref());
     setting.is_some_and(|setting| table.columns.iter().any(|it| !it.generated.is_empty() && it.generated != setting))
@@ -132,8 +134,8 @@ fn republish_advice(connector: &Connector, table: &SourceTable) -> String {
     format!("run `{alter} DROP TABLE {0}; {alter} ADD TABLE {0}`", table.sql_name)
 }
 
-/// Returns instructions for setting `REPLICA IDENTITY FULL`. PostgreSQL then refuses updates unless every column is
-/// published, so the result is `None` if a column cannot be.
+/// Returns instructions for setting `REPLICA IDENTITY FULL`, or `None` if a column cannot be published. With that
+/// identity, PostgreSQL refuses updates unless every column is published.
 fn full_identity_advice(connector: &Connector, catalog: &SourceCatalog, table: &SourceTable) -> Option<String> {
     let alter = format!("ALTER PUBLICATION {}", identifier(connector.publication()));
     let has_generated = |kind: &str| table.columns.iter().any(|column| column.generated == kind);
@@ -152,6 +154,7 @@ fn full_identity_advice(connector: &Connector, catalog: &SourceCatalog, table: &
     Some(format!("run `{}`{partitions}", statements.join("; ")))
 }
 
+/// Returns the cause and the remedy if the key in the table's events may fail to identify one row.
 fn unreliable_key(
     connector: &Connector,
     catalog: &SourceCatalog,
@@ -222,6 +225,8 @@ fn type_of(column: &SourceColumn) -> String {
     format!("{}{}", column.type_name, if column.is_array { "[]" } else { "" })
 }
 
+/// Finds a column for which Debezium sends null instead of its placeholder when an update leaves a large value
+/// unchanged.
 fn missing_placeholder(
     connector: &Connector,
     catalog: &SourceCatalog,
@@ -267,6 +272,7 @@ fn has_only_milliseconds(column: &SourceColumn) -> bool {
     (0..=3).contains(&column.modifier)
 }
 
+/// Finds a column whose nulls Kafka Connect's converter may replace with the column's default.
 fn replaced_null(connector: &Connector, column: &SourceColumn) -> Option<ColumnProblem> {
     let remedy = match connector.get("value.converter") {
         _ if !column.has_nullable_default => return None,

@@ -38,9 +38,10 @@ enum Normalization {
     Double,
     /// Key order and whitespace are ignored.
     Json,
-    /// The source writes the highest bit first, and Debezium the lowest byte first.
+    /// Bit strings are compared as hexadecimal bytes. PostgreSQL prints the highest bit first, and Debezium sends the
+    /// lowest byte first.
     Bits,
-    /// Only whether the value is null is compared, because Debezium uses a representation specific to it.
+    /// Only whether the value is null is compared, because Debezium sends the value in a form of its own.
     Presence,
 }
 
@@ -51,7 +52,8 @@ const INTERVAL: &str = "trunc((((((date_part('year', $) * 12 + date_part('month'
 const OUTPUT: &str = "format('%s', $)";
 const MICROSECONDS: &str = "(extract(epoch FROM $) * 1000000)::bigint";
 
-/// Returns the SQL expression that converts a non-null value, written as `$`, and its normalization.
+/// Returns the SQL expression that converts a non-null value, and the normalization of its result. In the expression,
+/// `$` stands for the value.
 fn conversion(source: &str, iceberg_type: &Type) -> (String, Normalization) {
     use PrimitiveType::*;
     let or_infinity = |count: &str, infinity: i64| {

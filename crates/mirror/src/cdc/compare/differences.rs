@@ -11,6 +11,7 @@ use crate::{iceberg::lakehouse::Lakehouse, library_errors::index_error};
 const SCHEMA_SQL: &str = "
     PRAGMA cache_size = -65536;
     CREATE TABLE rows (key TEXT, cells BLOB, surplus INTEGER, PRIMARY KEY (key, cells)) WITHOUT ROWID";
+/// The length of each value's digest in `RowDigest::cells`.
 pub const DIGEST_BYTES: usize = 8;
 
 /// The rows that have no match on the other side so far.
@@ -66,8 +67,7 @@ impl Differences {
             .map_err(index_error)
     }
 
-    /// Resolves a difference if this row from the change log is the version that the source had, and returns true if
-    /// so.
+    /// Resolves a difference if this row from the change log equals an unmatched source row. Returns true if it does.
     pub fn resolve_version(&self, row: &RowDigest, has_key: bool) -> Result<bool> {
         let mut find = self
             .0

@@ -32,7 +32,7 @@ pub struct CutPlanner<'a> {
     pub now_ms: i64,
 }
 
-/// The events that go into one commit.
+/// A consistent cut: the scanned events that go into one Iceberg commit.
 #[derive(Default)]
 pub struct Cut {
     /// The number of runs to take from each partition.
@@ -63,7 +63,8 @@ impl Cut {
 }
 
 impl CutPlanner<'_> {
-    /// Returns the changes before the next snapshot. If there are none, returns the first snapshot that can be loaded.
+    /// Returns a cut of the changes before the next Debezium snapshot. If no change can be taken, the cut loads the
+    /// first snapshot that is ready. The cut is empty if neither is possible.
     pub fn cut(&self) -> Cut {
         let snapshots = self.snapshots();
         let mut cut = Cut { taken: vec![0; self.partitions.len()], ..Cut::default() };
@@ -83,7 +84,8 @@ impl CutPlanner<'_> {
         self.is_quiet && self.partitions.iter().all(|partition| partition.runs.is_empty())
     }
 
-    /// Returns true if the events that should accompany a record sent at this time are over 60 s late.
+    /// Returns true if the events that should accompany a record sent at `sent_ms` are considered lost. That requires
+    /// brokers to read from, a delay of over `OVERDUE_MS`, and every partition to be scanned as far as possible.
     pub fn is_overdue(&self, sent_ms: i64) -> bool {
         self.is_live
             && self.now_ms.saturating_sub(sent_ms) > OVERDUE_MS
@@ -103,6 +105,8 @@ impl CutPlanner<'_> {
         }
     }
 
+    /// Extends the cut regardless of transaction boundaries. `reaches` has the number of runs in each partition before
+    /// its first blocking run.
     fn extend_without_transactions(&self, cut: &mut Cut, reaches: &[usize], before_ms: i64) {
         // No partition may pass a truncation or schema change that could still appear in another partition.
         let limit = |(partition, reachable): (&PartitionScan, &usize)| match partition.runs.get(*reachable) {
@@ -113,7 +117,8 @@ impl CutPlanner<'_> {
             _ => Lsn::MAX,
         };
         let limits: Vec<Lsn> = self.partitions.iter().zip(reaches).map(limit).collect();
-        // The create of a key change takes its unchanged values from the deleted row, so both go into one cut.
+        // Debezium sends a key change as a delete and a create. The create takes its unchanged values from the deleted
+        // row, so both must go into one cut.
         let mut unpaired = BTreeSet::new();
         for EventRun { event, .. } in
             self.partitions.iter().zip(reaches).flat_map(|(partition, reachable)| partition.runs.range(..reachable))

@@ -1,4 +1,5 @@
-//! The scanned, uncommitted events of one partition, grouped into runs that must be committed whole.
+//! The events of one partition that are scanned but not yet in a change log. They are grouped into runs, and a commit
+//! takes each run whole.
 
 use std::{
     collections::VecDeque,
@@ -17,9 +18,11 @@ use crate::{
     source::PartitionExtent,
 };
 
+/// The limit on `suspect_times`. Beyond it, each new range is merged with the last one.
 const MAX_SUSPECT_RANGES: usize = 1000;
 
-/// The source of the events that a partition holds or that a transaction counts.
+/// The table or topic that events belong to. Each partition has one origin, and a transaction's END event counts its
+/// events by origin.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum EventOrigin {
     /// A table, by its index among the database's tables.
@@ -49,8 +52,8 @@ pub enum RunKind {
     Rows(Vec<SnapshotEdge>),
     /// Records that can always be committed: duplicates, tombstones, and the rest of a snapshot that is loaded.
     Skippable,
-    /// Records that cannot be committed, and that only a snapshot can skip. If there is no error, they exceeded the
-    /// limit on buffered runs.
+    /// Records that cannot be committed, and that only a Debezium snapshot can skip. There is no error if they follow
+    /// another blocked run, or if they exceeded the limit on buffered runs.
     Blocked(Option<Error>),
 }
 
@@ -62,7 +65,8 @@ pub struct EventRun {
     pub last_sent_ms: i64,
     /// The number of events, excluding keyless changes.
     pub count: u64,
-    /// The keyless changes, as ranges of their order in the transaction, so that duplicates are counted once.
+    /// The changes that have no key, as ranges of their `order` within the transaction. Such a change may be resent to
+    /// another partition, and the ranges let it be counted only once.
     pub orders: Vec<Range<i64>>,
     /// True if Debezium restarted during the transaction, which can make the count in its END event too high.
     pub has_repeats: bool,
@@ -174,7 +178,7 @@ impl PartitionScan {
         }
     }
 
-    /// Flags the last run if this duplicate belongs to its transaction.
+    /// Sets `has_repeats` on the last run if this duplicate event belongs to that run's transaction.
     pub fn note_repeat(&mut self, event: &EventMetadata) {
         self.runs
             .back_mut()
@@ -183,8 +187,8 @@ impl PartitionScan {
             .for_each(|run| run.has_repeats = true);
     }
 
-    /// Appends an event. Once the partition is full, only snapshot rows get separate runs, because only they can
-    /// unblock it.
+    /// Appends an event. Once the partition is full, further events go into `Blocked` runs. Snapshot rows are the
+    /// exception, because only a snapshot can unblock the partition.
     pub fn add(&mut self, kind: RunKind, event: EventMetadata, end: Offset, max_runs: usize) {
         let is_kept = matches!(kind, RunKind::Rows(_)) || !self.is_full(max_runs);
         let kind = match kind {
@@ -226,7 +230,8 @@ impl PartitionScan {
         self.suspect_times.push(*earlier.as_ref().unwrap_or(&times).start()..=*times.end());
     }
 
-    /// Records a gap as a suspect range, which stays open until the next event.
+    /// Records that snapshot rows may be lost in a gap in the offsets. The time range has no end until `observe` sees
+    /// the next event.
     pub fn mark_gap_suspect(&mut self) {
         let is_inside = matches!(
             self.last.op,

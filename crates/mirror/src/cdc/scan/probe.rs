@@ -38,8 +38,10 @@ pub fn refuse_foreign_topics(
     Ok(())
 }
 
-/// Checks a topic's latest records. One valid record is enough, because a snapshot after a change of settings skips the
-/// older ones. Unreadable records are left for the scan to report.
+/// Checks a topic's latest records.
+///
+/// One valid record is enough: if the connector's settings were corrected, a new Debezium snapshot lets the mirror skip
+/// the older records. Unreadable records are left for the scan to report.
 fn check_latest_records(input: RecordInput, table: &CapturedTable, survey: &PartitionSurvey) -> Result<()> {
     let mut envelopes = Envelopes::new(input.registry);
     let mut refusal = None;

@@ -26,7 +26,7 @@ use crate::{
 };
 
 const CHUNK_BYTES: u64 = 64 << 20;
-/// Debezium counts a transaction's messages under the name of a Java class.
+/// The name under which a transaction's END event counts logical decoding messages. It is part of a Java class name.
 const MESSAGES_COUNTED_AS: &str = "LogicalDecodingMessage";
 
 /// The errors of the records that could not be logged, by partition and offset.
@@ -152,7 +152,8 @@ impl<'a> Scanner<'a> {
             Err(error) if error.kind != Kind::Invalid => return Err(error),
             Ok(_) if decoded.is_some_and(|event| event.op == Op::Begin) => return Ok(()),
             Ok(Some(kind)) => {
-                // A cut that ends at a transaction boundary never splits a key change.
+                // A key change needs runs of its own only with --per-table, because a cut that ends at a transaction
+                // boundary never splits it.
                 let is_key_change = partition.last.is_key_change && self.database.meta.is_none();
                 partition.add(kind, EventMetadata { is_key_change, ..partition.last }, end, scan_options.max_runs);
                 return Ok(());
@@ -238,6 +239,7 @@ impl<'a> Scanner<'a> {
         Ok(is_new.then_some(kind))
     }
 
+    /// Returns the event counts of an END event by origin, without the tables that are not mirrored.
     fn counts(&mut self, fields: &Fields) -> Vec<(EventOrigin, u64)> {
         let planner = self.planner;
         let database = self.database;

@@ -20,6 +20,7 @@ pub struct ScannedSnapshot {
 }
 
 impl ScannedSnapshot {
+    /// Returns true for a snapshot of the whole database, and false for one that was requested for some tables.
     pub fn covers_database(&self) -> bool {
         !self.loaded.is_ahead_of_stream
     }
@@ -118,7 +119,8 @@ impl CutPlanner<'_> {
         if snapshot.covers_database() {
             return Some(cut);
         }
-        // The snapshot is ahead of the stream, so commit it with the transactions that catch up with it.
+        // The snapshot includes changes that the stream has not reached, so extend the cut with the transactions that
+        // make those changes.
         self.extend(&mut cut, next.map_or(i64::MAX, |next| next.loaded.sent_ms));
         let partitions = || self.partitions.iter().zip(&cut.taken);
         let streamed = partitions().filter_map(|(partition, taken)| {
@@ -133,8 +135,8 @@ impl CutPlanner<'_> {
         (has_caught_up || cannot_scan_further).then_some(cut)
     }
 
-    /// Maps each table to load to whether the snapshot replaces all of its rows. Returns `None` if the snapshot is
-    /// unfinished or unusable.
+    /// Returns the indexes of the tables to load, each mapped to true if the snapshot replaces all of the table's rows.
+    /// Returns `None` if the snapshot is unfinished or unusable.
     fn tables_to_load(
         &self,
         snapshot: &ScannedSnapshot,
@@ -165,7 +167,8 @@ impl CutPlanner<'_> {
             && !self.partitions.iter().any(|partition| partition.runs.iter().any(is_between));
         let has_moved_on = self.partitions.iter().any(|partition| partition.streamed_ms > last_ms);
         let is_over = snapshot.has_last() || has_moved_on || !self.follows_transactions && has_ends;
-        // The last row may be in a topic that is not mirrored.
+        // The row that marks the snapshot's end may be in a topic that is not mirrored. In that case it is enough that
+        // each table has ended and Debezium is idle.
         if was_restarted || !(is_over || has_ends && self.is_quiet && !self.has_every_table) {
             return None;
         }
@@ -203,6 +206,7 @@ impl CutPlanner<'_> {
         Some(tables)
     }
 
+    /// Returns true if the transaction topic is scanned up to `sent_ms`, or as far as it can be.
     fn knows_transactions_until(&self, sent_ms: i64) -> bool {
         self.partitions_of(EventOrigin::Transactions).all(|partition| {
             partition.streamed_ms >= sent_ms
@@ -211,7 +215,11 @@ impl CutPlanner<'_> {
         })
     }
 
-    /// Returns true if nothing earlier is held up, or if the snapshot covers a table that is holding it up.
+    /// Returns true if a requested snapshot can be loaded now.
+    ///
+    /// An origin is an obstacle if, before this snapshot, it has a blocked record, lacks events of a transaction, or
+    /// has another snapshot that is not loaded. There must be no obstacle, or the snapshot must include a table that is
+    /// one.
     fn is_next_to_load(&self, snapshot: &ScannedSnapshot, earlier: &[ScannedSnapshot], empty_cut: &Cut) -> bool {
         let is_blocked = |partition: &&PartitionScan| {
             partition.runs.range(..snapshot.split(partition)).any(|run| matches!(run.kind, RunKind::Blocked(_)))

@@ -17,7 +17,7 @@ use crate::cdc::{event::EventMetadata, lsn::Lsn};
 /// A summary of the transactions in the runs that a cut can reach.
 struct TransactionTally<'a> {
     seen: HashMap<(&'a EventOrigin, Option<i64>), SeenEvents>,
-    /// The last commit that each partition is known to have passed.
+    /// The LSN of the last source commit that each partition is known to have passed.
     commit_floors: Vec<Lsn>,
     /// The END events in commit order, each with its partition's index and its event counts.
     ends: Vec<(usize, &'a EventMetadata, &'a EventCounts)>,
@@ -32,7 +32,8 @@ struct SeenEvents {
 }
 
 impl CutPlanner<'_> {
-    /// Extends the cut by every complete transaction. `reaches` has the number of reachable runs in each partition.
+    /// Extends the cut by each complete transaction, and stops at the first incomplete one. `reaches` has the number of
+    /// runs in each partition before its first blocking run.
     pub fn extend_by_transaction(&self, cut: &mut Cut, reaches: &[usize], before_ms: i64) {
         let tally = TransactionTally::of(self, reaches);
         let dedups = self.partitions_of(EventOrigin::Transactions).map(|partition| &partition.start.dedup);
@@ -56,7 +57,8 @@ impl CutPlanner<'_> {
         }
         let [ended, open] = [&tally.ends[..count], &tally.ends[count..]]
             .map(|ends| ends.iter().map(|(_, end, _)| end.txid).collect::<HashSet<_>>());
-        // Events whose END is lost could otherwise fill a partition's buffer and hide the next transaction's events.
+        // Events whose END is lost can fill a partition's buffer, so that the awaited transaction's events are never
+        // scanned. In that case, take the events that precede the awaited transaction.
         let hidden = cut.waiting.as_ref().filter(|(_, lacking)| {
             count == 0
                 && self
@@ -74,8 +76,8 @@ impl CutPlanner<'_> {
                 event.sent_ms <= before_ms && (event.commit_floor() <= lsn || self.is_quiet && open.is_empty())
             }
             _ if ended.contains(&event.txid) => true,
-            // The END event has passed: the table is newly mirrored, or the END was lost. END times are in
-            // milliseconds.
+            // Take events whose END should have come already: the table is newly mirrored, or the END was lost. The
+            // margin of 1000 µs is needed because END events have times in milliseconds.
             _ => {
                 let is_late = event.commit_floor() < lsn && event.time_us < time_us + 1000 && event.sent_ms < before_ms;
                 has_late |= is_late && !open.contains(&event.txid);
@@ -152,7 +154,7 @@ impl CutPlanner<'_> {
         let partitions =
             || self.partitions.iter().zip(&tally.commit_floors).filter(|(partition, _)| partition.origin == *origin);
         let is_full = |partition: &PartitionScan| partition.is_full(self.max_runs);
-        // The archive alone may lack a whole partition.
+        // Without brokers, a whole partition may be missing from the archive, so the known partitions prove nothing.
         let is_passed = (self.is_live || self.skips_gaps)
             && partitions().next().is_some()
             && partitions().all(|(partition, commit_floor)| {

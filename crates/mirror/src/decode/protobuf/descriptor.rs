@@ -75,7 +75,7 @@ pub fn parse(schema: &str) -> Result<Option<(FileDescriptorProto, bool)>> {
     match file.syntax.as_deref() {
         None | Some("proto2" | "proto3") => return Ok(Some((file, false))),
         Some("editions") => {}
-        // The compiler would panic.
+        // The protox compiler would panic on an unknown syntax.
         Some(other) => bail!(Invalid, "it has the syntax {other:?}, which this release does not know"),
     }
     let features = FileFeatures::decode(&*bytes).map_err(malformed)?;

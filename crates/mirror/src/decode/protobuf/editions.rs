@@ -60,7 +60,7 @@ fn check_nesting(tokens: &[&str]) -> Result<()> {
     let mut depth = 0usize;
     for token in tokens {
         depth = match *token {
-            // An option's value can be nested in any of them.
+            // An option's value can nest with any of these brackets.
             "{" | "<" | "[" => depth + 1,
             "}" | ">" | "]" => depth.saturating_sub(1),
             _ => depth,

@@ -14,7 +14,7 @@ use protox::file::{ChainFileResolver, File, FileResolver, GoogleFileResolver};
 
 use super::{built_in, descriptor, editions, editions::DelimitedFields};
 
-/// The prefix of a JSON name that holds the field's original name.
+/// The prefix that marks a field's JSON name as holding its original name. See `disambiguate_field_names`.
 const ORIGINAL_NAME_PREFIX: char = '=';
 
 /// A resolver for the parsed files from the registry, which falls back to the built-in files.
@@ -87,8 +87,10 @@ fn parse_text(name: &str, source: &str) -> Result<(FileDescriptorProto, bool)> {
     Ok((file, proto3.is_some()))
 }
 
-/// Moves the map entries that the parser generates for `map<K, V>` to the end. Message indexes count only the entries
-/// that are written out in the text, which is how Confluent's serializers register them by default.
+/// Moves the entry messages that the parser generates for `map<K, V>` behind the other nested messages.
+///
+/// A record's message indexes count only the messages that are written out in the schema's text. By default,
+/// Confluent's serializers register a text that has its map entries written out.
 fn put_generated_entries_last(message: &mut DescriptorProto) {
     message.nested_type.sort_by_key(|nested| nested.options.as_ref().is_some_and(MessageOptions::map_entry));
     message.nested_type.iter_mut().for_each(put_generated_entries_last);

@@ -26,7 +26,8 @@ use crate::{
 
 const TRANSACTION_ENDPOINT: &str = "POST /v1/{prefix}/transactions/commit";
 const CREATE_VIEW_ENDPOINT: &str = "POST /v1/{prefix}/namespaces/{namespace}/views";
-/// A catalog writes each table's metadata in turn, so a commit gets another `request_timeout` for this many tables.
+/// A commit's timeout grows by one `request_timeout` for this many additional tables, because a catalog writes each
+/// table's metadata in turn.
 const TABLES_PER_TIMEOUT: u32 = 10;
 
 /// An HTTP client for one REST catalog.
@@ -113,7 +114,8 @@ impl Client {
             given.filter_map(|(name, value)| Some((name.clone(), value.as_str()?.to_owned()))).collect();
         let is_set = |name: &str| properties.get(name).is_some_and(|value| value == "true");
         let prefix = properties.get("prefix").filter(|prefix| !prefix.is_empty());
-        // A prefix may come escaped or not.
+        // The catalog may send its prefix escaped or unescaped, so escape only the characters that cannot be in a URL
+        // path.
         let is_legal = |c: char| c.is_ascii_graphic() && !"\"<>^`{|}?#".contains(c);
         let prefix: Option<String> = prefix.map(|prefix| {
             prefix.chars().map(|c| if is_legal(c) { c.to_string() } else { escape(&c.to_string()) }).collect()
@@ -123,7 +125,8 @@ impl Client {
         let endpoints = config["endpoints"].as_array().filter(|endpoints| !endpoints.is_empty());
         let is_listed = |endpoint: &str| endpoints.map(|endpoints| endpoints.iter().any(|listed| listed == endpoint));
         let server = ServerConfig {
-            // With no list the API's defaults hold, except that Glue and S3 Tables send none and lack this call.
+            // A catalog that lists no endpoints supports the API's default ones, which include this one. Glue and S3
+            // Tables list none, but lack this endpoint.
             commits_several: is_listed(TRANSACTION_ENDPOINT).unwrap_or(self.aws().is_none()),
             has_views: is_listed(CREATE_VIEW_ENDPOINT).unwrap_or(is_set("view-endpoints-supported")),
             is_nessie: is_set("nessie.is-nessie-catalog"),
@@ -162,8 +165,8 @@ impl Client {
         }
     }
 
-    /// Fetches the properties and credentials for the table's store. Loading the table renews vended credentials on
-    /// every catalog.
+    /// Fetches the properties and credentials for the table's store. It loads the table, because that request renews
+    /// vended credentials on every catalog.
     pub fn storage_access(&self, name: &TableName, location: &str) -> Result<StorageAccess> {
         let delegation_header =
             self.asks_for_credentials.then(|| ("x-iceberg-access-delegation", "vended-credentials".into()));

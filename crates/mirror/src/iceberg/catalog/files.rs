@@ -58,7 +58,8 @@ impl Warehouse {
         }
     }
 
-    /// Returns the URL for new tables in a catalog that does not choose their locations.
+    /// Returns the URL under which new tables go, for a catalog that does not choose their locations. It is `named`, or
+    /// else the `url` of `[warehouse]`, or else `default_directory`.
     pub fn root(&self, named: Option<&str>, default_directory: &Path) -> Result<String> {
         let location = match (named, &self.configured) {
             (Some(url), _) => Location::parse(url)?,
@@ -84,7 +85,8 @@ impl Warehouse {
         Ok(url.trim_end_matches('/').into())
     }
 
-    /// Returns the files under `location`. With a `vendor`, they are accessed as the catalog directs.
+    /// Returns the files under `location`. If there is a `vendor`, it supplies the catalog's properties and credentials
+    /// for their store.
     pub fn files(&self, location: &str, vendor: Option<(&TableName, CredentialVendor)>) -> Result<Arc<TableFiles>> {
         let location = location.trim_end_matches('/');
         let (table, vendor) = vendor.unzip();
@@ -106,8 +108,8 @@ impl Warehouse {
         self.open.try_get_with((location.into(), table.cloned()), open).map_err(Arc::unwrap_or_clone)
     }
 
-    /// Returns the settings for a location. They come from `[warehouse]`, or else from the default store, provided that
-    /// it is the same kind of store.
+    /// Returns the settings for a location. They come from `[warehouse]` or else from the default store, whichever is
+    /// the same kind of store as the location. If neither is, the settings are the defaults.
     fn settings(&self, mut location: Location) -> (StoreSettings, SettingsOrigin) {
         let is_same_kind =
             |known: &&StoreSettings| std::mem::discriminant(&known.location) == std::mem::discriminant(&location);
@@ -255,7 +257,7 @@ impl UncommittedFiles {
 
 impl Drop for UncommittedFiles {
     fn drop(&mut self) {
-        // A panic may have come after a commit.
+        // Keep the files during a panic, because a commit that refers to them may have succeeded just before it.
         if !std::thread::panicking() {
             self.files.discard(self.paths.drain(..));
         }

@@ -35,7 +35,8 @@ impl TokenProvider {
     pub fn new(catalog: &Url, settings: &CatalogSettings, http: &Http) -> Self {
         let default_endpoint = format!("{}/v1/oauth/tokens", catalog.as_str().trim_end_matches('/'));
         let mut http = http.clone();
-        // Polaris needs its realm here too, but another server must not see the catalog's headers.
+        // Polaris needs its realm header in token requests too, but the catalog's headers must not go to another
+        // server.
         if settings.oauth_url.as_ref().is_some_and(|url| url.origin() != catalog.origin()) {
             http.extra_headers.clear();
         }
@@ -67,6 +68,8 @@ impl TokenProvider {
         self.settings.client.is_some()
     }
 
+    /// Requests a token, and returns it with its lifetime. If no scope is configured and the server rejects one of
+    /// `DEFAULT_SCOPES`, tries the other.
     fn request(&self, client: &Login) -> Result<(Secret, Duration)> {
         let ask = |scope: &str| {
             let [id, secret, scope] = [&client.user, client.password.text(), scope].map(escape);

@@ -29,7 +29,7 @@ use serde::Deserialize;
 use self::{client::IdempotencyKey, files::TableFiles};
 pub use self::{name::TableName, rest::Rest, sqlite::Sqlite};
 
-/// The limit keeps a table directory's name, with its suffix, within 255 bytes.
+/// The most bytes of a table's name that its directory's name includes. With the suffix, that stays within 255 bytes.
 const MAX_DIRECTORY_NAME_BYTES: usize = 200;
 
 /// The operations that the mirror needs from a catalog.
@@ -112,7 +112,8 @@ impl CommitProposal {
 }
 
 impl TableVersion {
-    /// Returns true for a table in Nessie, whose other branches and commits use files that this metadata does not show.
+    /// Returns true for a table in a Nessie catalog. Nessie's other branches and commits can use files that this
+    /// metadata does not show.
     pub fn is_in_nessie(&self) -> bool {
         self.metadata.properties().contains_key("nessie.commit.id")
     }

@@ -21,7 +21,7 @@ impl TableName {
     pub fn parse(text: &str) -> Result<Self> {
         let (namespace, table) = text.rsplit_once('.').unwrap_or((DEFAULT_NAMESPACE, text));
         let is_bad = |part: &str| part.is_empty() || part.len() > 200 || part.trim() != part;
-        // Names end up in locations, which some readers take for URLs.
+        // A name becomes part of the table's location, which some query engines parse as a URL.
         if text.split('.').any(is_bad) || text.contains(|c: char| c.is_control() || "/\\?#%:".contains(c)) {
             bail!(Config, "{text:?} should be NAMESPACE.TABLE, each of 1 to 200 bytes, with none of / \\ ? # % :");
         }

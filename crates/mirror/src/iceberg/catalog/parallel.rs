@@ -1,4 +1,5 @@
-//! Sends the blocking requests of several tables at once, so that a commit of many tables is not slowed by each in turn.
+//! Runs the blocking requests for several tables in parallel, so that a commit of many tables does not wait for each
+//! table in turn.
 
 use std::{panic::resume_unwind, thread};
 
@@ -6,7 +7,7 @@ use tokio::runtime::Handle;
 
 const THREADS: usize = 8;
 
-/// Returns the results in the order of the items.
+/// Calls `work` with each item, on up to `THREADS` threads, and returns the results in the order of the items.
 pub fn map<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
     if items.len() <= 1 {
         return items.iter().map(work).collect();

@@ -9,13 +9,13 @@ pub const USE_OPERATOR_CREDENTIALS: &str = "turn on STS in the catalog's storage
 
 /// Each entry holds text to find in the reply's body, the kind of failure that it indicates, and the advice.
 const KNOWN_ERRORS: [(&str, Kind, &str); 5] = [
-    // Polaris, for a store with no STS.
+    // Polaris sends this if the store has no STS (security token service) to issue temporary credentials.
     ("Credential vending was requested", Kind::Denied, USE_OPERATOR_CREDENTIALS),
     ("MissingOrInvalidRealm", Kind::Denied, "name the realm in [catalog], as in headers.Polaris-Realm = \"POLARIS\""),
     // Lakekeeper sends these two with 409, which otherwise means that another writer came first.
     ("FailedToSetProperties", Kind::Config, "remove that property from the table's properties in [[tables]]"),
     ("LocationAlreadyTaken", Kind::Refused, "drop and purge the table that has this location, or use another name"),
-    // AWS, for a request with no signature.
+    // AWS sends this if the request has no signature.
     ("Missing Authentication Token", Kind::Denied, "set signing_name and signing_region in [catalog]"),
 ];
 

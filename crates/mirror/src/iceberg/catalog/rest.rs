@@ -115,7 +115,7 @@ impl Rest {
         checked(self.client.commit(&url, &body, first.proposal.key, commits.len())?)?;
         let reload = |commit: &Commit| match self.load(commit.name)? {
             None => bail!(NotFound, "{} no longer exists", commit.name),
-            // Glue answers 200 to a call that it does not have.
+            // Glue answers 200 even to an endpoint that it does not implement.
             Some(version) if version.metadata == commit.base.metadata => bail!(
                 Unavailable,
                 "the catalog accepted a commit of several tables, but {} has not changed; if the catalog does not \
@@ -137,6 +137,7 @@ fn commit_body(Commit { name, proposal, .. }: &Commit) -> Value {
     })
 }
 
+/// Returns true if the catalog refused to create a table because the request had no location.
 fn asks_for_location(reply: &Reply) -> bool {
     let message = reply.failure().filter(|_| reply.status == 400).map(|error| error.to_string().to_lowercase());
     let is_missing = |message: &str| ["null", "missing", "required"].iter().any(|word| message.contains(word));

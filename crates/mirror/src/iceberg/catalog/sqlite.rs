@@ -83,8 +83,9 @@ impl Sqlite {
         Ok((next, expired.map(|old| old.metadata_file).collect()))
     }
 
-    /// Points each table to its new metadata file, or returns false if any table has changed since it was read. That
-    /// check is stricter than any requirement of a proposal.
+    /// Points each table to its new metadata file, or returns false if any table has changed since it was read.
+    ///
+    /// A proposal's requirements are not checked, because this check is stricter than all of them.
     fn compare_and_swap(&self, commits: &[Commit], versions: &[TableVersion]) -> rusqlite::Result<bool> {
         let compare_and_swap = format!(
             "UPDATE iceberg_tables SET metadata_location = ?3, previous_metadata_location = ?4
@@ -178,7 +179,7 @@ impl Catalog for Sqlite {
             versions.into_iter().for_each(|next| next.files.discard(next.metadata_file));
             bail!(Conflict, "another writer committed first");
         }
-        // The hint may name an old metadata file, so it is updated before those are deleted.
+        // The version hint may name an expired metadata file, so it is updated before the expired files are deleted.
         version_hint::write_after_commit(self, commits, &versions);
         commits.iter().zip(expired).for_each(|(commit, old)| commit.base.files.discard(old));
         Ok(versions)
@@ -194,7 +195,8 @@ impl Catalog for Sqlite {
 
     fn check(&self) -> Result<String> {
         let mut connection = self.connection.lock();
-        // A write needs a journal beside the file. Dropping the transaction undoes it.
+        // Test with a write, which also has to create a journal beside the file. Dropping the transaction undoes the
+        // write.
         let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate).map_err(sqlite_error)?;
         let insert = "INSERT OR IGNORE INTO iceberg_namespace_properties VALUES ('coldlog', '', 'exists', 'true')";
         transaction.execute(insert, ()).map_err(sqlite_error)?;

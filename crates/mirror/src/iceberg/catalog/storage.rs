@@ -41,11 +41,13 @@ pub enum SettingsOrigin {
 pub struct ResolvedStore {
     pub settings: StoreSettings,
     pub lifetime: Duration,
-    /// True if the server or the login comes from the archive's settings, and may not be the table's.
+    /// True if the endpoint or the credentials come from the archive's settings, and so may be wrong for the table's
+    /// store.
     pub uses_archive_settings: bool,
 }
 
 impl StorageAccess {
+    /// Combines the catalog's properties with `known`, the operator's settings for the table's store.
     pub fn resolve(&self, known: &StoreSettings, origin: SettingsOrigin) -> Result<ResolvedStore> {
         let vended = self.credentials(&known.location)?;
         let endpoint = self.endpoint(&known.location)?;

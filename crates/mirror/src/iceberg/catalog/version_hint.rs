@@ -1,16 +1,19 @@
 //! Maintains `metadata/version-hint.text`, which lets DuckDB and PyIceberg open a table's directory without a catalog.
 //!
 //! The hint is the name of the current metadata file without its extension. It is written only after a commit, so it
-//! never exposes uncommitted rows. Stores have no conditional write, so a slow writer can overwrite a newer hint. Each
-//! writer therefore checks the catalog after its write, and writes again if the table has changed. The last writer thus
-//! leaves the current version. `repair` handles a crash, a lost reply and another engine's commit.
+//! never exposes uncommitted rows.
+//!
+//! The write is unconditional, so a slow writer can overwrite a newer hint. Each writer therefore checks the catalog
+//! after its write, and writes again if the table has changed. The last writer thus leaves the current version.
+//! `repair` corrects the hint after a crash, a lost reply or another engine's commit.
 
 use coldlog_common::error::{Kind, Result};
 
 use super::{Catalog, Commit, TableName, TableVersion, parallel};
 
 const KEY: &str = "metadata/version-hint.text";
-/// If a table keeps changing for this many writes, its other writer will update the hint.
+/// The limit on writes of the hint in one update. If the table is still changing after that, the writer that is
+/// changing it will update the hint.
 const MAX_WRITES: usize = 5;
 
 /// Updates the hints of the committed tables. A failure is only logged, since the commit has taken effect.
@@ -27,7 +30,7 @@ pub fn write_after_commit(catalog: &dyn Catalog, commits: &[Commit], versions: &
 /// rows.
 pub fn repair(catalog: &dyn Catalog, name: &TableName, version: &TableVersion) -> Result<()> {
     let Some(wanted) = text_for(version, version.metadata_file.as_deref()) else { return Ok(()) };
-    // `version` may be older than the hint.
+    // `version` may be older than the hint, so ask the catalog for the current metadata file.
     let write_current = || write(catalog, name, version, catalog.metadata_file(name)?);
     match version.files.read(&version.files.path(KEY)) {
         Ok(found) if found == wanted => Ok(()),

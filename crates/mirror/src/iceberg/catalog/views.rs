@@ -11,6 +11,7 @@ use super::{TableName, View};
 
 /// The view property that holds a digest of the definition that the mirror last wrote.
 const DEFINITION: &str = "coldlog.definition";
+/// The id by which an update refers to the schema or view version that the same request has just added.
 const JUST_ADDED: i32 = -1;
 
 fn definition(view: &View) -> String {

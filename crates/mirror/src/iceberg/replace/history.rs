@@ -1,7 +1,8 @@
 //! Records which columns were replaced, and in which commits.
 //!
-//! A rollback keeps a table's schema, so it can bring back files that have only the old columns. The progress in the
-//! table's snapshots reveals this, regardless of later commits.
+//! A rollback does not restore a table's old schema, so it can bring back files that have only the replaced columns.
+//! Such a rollback shows as a `replaced_at` in the progress that is older than a recorded replacement, even after later
+//! commits.
 
 use coldlog_common::error::{Error, Kind, Result};
 use iceberg::spec::{NestedField, Operation, Schema, Snapshot};

@@ -24,7 +24,8 @@ use crate::{
     settings::TableRule,
 };
 
-/// Each attempt rewrites only the files that other writers have added since the previous one.
+/// The limit on attempts to commit. Each attempt rewrites only the files that other writers have added since the
+/// previous one.
 const MAX_ATTEMPTS: usize = 20;
 
 /// Returns the ids of the columns that the table's partitioning, sort order or identifier depends on.
@@ -138,7 +139,8 @@ struct TableRewrite<'a> {
     rescued_rows: u64,
     /// The new files, by the path of the old file whose rows they hold.
     rewritten: HashMap<String, WrittenFiles>,
-    /// A commit that got no answer may still take effect, so from then on no file is deleted.
+    /// True once a commit has been sent. No rewritten file is deleted after that, because a commit that got no answer
+    /// may still take effect.
     has_sent_a_commit: bool,
 }
 

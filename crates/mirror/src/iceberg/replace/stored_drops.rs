@@ -1,8 +1,8 @@
-//! Removes dropped fields from a row that was stored before they were dropped.
+//! Removes the fields that a rule's `drop` setting lists from rows that were stored before the setting listed them.
 //!
-//! The row may be its record's only copy, and it no longer shows which names were siblings or which structs are unions.
-//! Only a field that matches a path exactly is therefore removed. A path that could also match another field is
-//! reported.
+//! A stored row no longer shows which fields were siblings in the record, or which structs were unions, so a path can
+//! be ambiguous. The row may also be its record's only copy. Only a field that matches a path exactly is therefore
+//! removed. A path that could also match another field is reported in `unresolved`.
 
 use std::collections::BTreeSet;
 
@@ -43,7 +43,8 @@ impl<'a> StoredDrops<'a> {
             remainder.is_none_or(|remainder| remainder.map(|remainder| *value = remainder).is_some())
         });
         remove_all(rule, &mut row.fields, &all);
-        // A rescued null marks its cell as a copy of a differently spelled field, from which a field was just removed.
+        // A rescued null shows that a column's value was copied from a field whose name differs in case. If something
+        // was just removed from that field, remove the copy too.
         row.rescued.retain(|(pointer, value)| {
             let is_copy = *value == Value::Null && !is_mirror_column(rule, pointer);
             !(is_copy && matched.contains(&pointer.to_lowercase()) && remove_field(&mut row.fields, pointer))
@@ -99,8 +100,9 @@ fn as_unknown_field<'a>(pointer: &str, value: &Value<'a>) -> Value<'a> {
 
 /// Wraps a value in the fields that its JSON Pointer passes through.
 ///
-/// A numeric step is a list index, which paths omit, only where the row's `cells` have a list. Without `cells`, it may
-/// be an index or a name.
+/// A numeric step of the pointer can be a list index or a field name, and `drop` paths omit list indexes. The step is
+/// an index only where `cells`, the row's column values, have a list. If `cells` is `None`, the step becomes a map key,
+/// so that a path can match with or without it.
 fn nested<'a>(pointer: &str, value: &Value<'a>, cells: Option<&Value>) -> Value<'a> {
     let mut cell = cells;
     let mut steps = Vec::new();
@@ -122,8 +124,8 @@ fn nested<'a>(pointer: &str, value: &Value<'a>, cells: Option<&Value>) -> Value<
     })
 }
 
-/// Applies the paths to the value that is nested in `outer`. Returns `None` if no path matches, and otherwise the
-/// remainder of the value, if there is one.
+/// Applies the paths to the value that is nested in `outer` at `pointer`. Returns `None` if no path matches,
+/// `Some(None)` if the whole value is removed, and otherwise the rest of the value.
 fn remove_at<'a>(
     rule: &'a TableRule,
     all: &[String],
@@ -149,7 +151,8 @@ fn remove_all(rule: &TableRule, value: &mut Value, all: &[String]) -> bool {
     all.iter().filter(|path| remove_exact(value, path, rule.format != Format::Json)).count() > 0
 }
 
-/// Removes the field that matches the path exactly. Returns true if it removed anything.
+/// Removes the field that matches the path exactly. Returns true if it removed anything. If `skips_keys` is true, the
+/// path may omit a map's keys.
 fn remove_exact(value: &mut Value, path: &str, skips_keys: bool) -> bool {
     let mut is_found = false;
     let mut is_kept = |name: &str, inner: &mut Value, is_map: bool| {

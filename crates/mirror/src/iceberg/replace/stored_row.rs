@@ -41,7 +41,8 @@ pub fn read<'a>(
         Some((_, Value::List(pointers))) => pointers.clone(),
         _ => Vec::new(),
     };
-    // The new type may hold a rescued value. Other formats' values lost their types as JSON, so they stay rescued.
+    // A rescued value may fit its column's new type, so put it back into the row. Only a JSON table allows that: in
+    // other formats, the value lost its type when it was rescued as JSON.
     let is_changed = |pointer: &str| {
         rule.format == Format::Json
             && pointer_steps(pointer).next().is_some_and(|name| changed.contains(&name.to_lowercase()))
@@ -58,7 +59,7 @@ pub fn read<'a>(
             row.rescued.push((pointer, value));
         }
     }
-    // A column that becomes a map or JSON text can hold the null fields.
+    // Put back the fields that were explicitly null, because a column that becomes a map or JSON text can store them.
     for pointer in nulls.iter().map(Value::plain).filter(|pointer| is_changed(pointer)) {
         find_or_insert(&mut row.fields, &pointer);
     }
@@ -83,7 +84,8 @@ fn find_or_insert<'v, 'a>(row: &'v mut Value<'a>, pointer: &str) -> Option<&'v m
         Value::List(items) => items.get_mut(step.parse::<usize>().ok()?),
         Value::Map(pairs) => pairs.iter_mut().find(|(key, _)| key.plain() == step).map(|(_, value)| value),
         Value::Struct(fields) => {
-            // Only the stored fields can have the name, and a row may have any number of rescued ones.
+            // Limit the search, because a row may have any number of rescued fields. Only a stored field can have this
+            // name, and those come first.
             let at = fields.iter().take(MAX_COLUMNS).position(|(name, _)| *name == step).unwrap_or_else(|| {
                 fields.push((step.into(), Value::Null));
                 fields.len() - 1

@@ -1,7 +1,8 @@
 //! Computes a data file's column statistics for its manifest entry, from the Parquet footer. Readers skip files by
 //! these statistics, so a bound is either correct or omitted.
 //!
-//! The iceberg crate ignores a row group whose bounds were truncated, and so produces bounds that exclude some rows.
+//! The iceberg crate's own computation is not used. It ignores a row group whose bounds were truncated, and so produces
+//! bounds that exclude some rows.
 
 use std::collections::HashMap;
 

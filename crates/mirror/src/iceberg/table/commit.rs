@@ -65,7 +65,8 @@ impl Table {
     /// Adds a snapshot, and rebases it after a conflict. Returns false if the change was abandoned.
     ///
     /// Before each attempt, `advance` updates the table's progress and returns whether the change is still wanted.
-    /// `attached` holds files of another table that the new progress refers to.
+    /// `attached` holds files of another table that the new progress refers to. They are kept or deleted together with
+    /// the change's files.
     pub fn publish(
         &mut self,
         mut change: SnapshotChange,
@@ -101,8 +102,8 @@ impl Table {
 
 /// Adds a snapshot to each table in one commit.
 ///
-/// It makes a single attempt, from the versions at which the tables were read, because such a change depends on the
-/// contents of all of them.
+/// It makes a single attempt, based on the versions at which the tables were read. Such a change depends on the
+/// contents of all of the tables, so it cannot be rebased.
 pub fn publish_together(commits: Vec<TableCommit>) -> Result<CommitOutcome> {
     let mut tables = Vec::new();
     let mut changes = Vec::new();
@@ -185,8 +186,8 @@ fn add_snapshots(
 
 /// Sends one proposal for each table to the catalog, until they are committed or `propose` returns `None`.
 ///
-/// `propose` is called again whenever a failed attempt finds that a table has changed. The last table stands for all
-/// of them in metrics and errors.
+/// After a failed attempt, `propose` is called again if a table has changed or the catalog reported a conflict. Metrics
+/// and errors name only the last table.
 fn commit_tables(
     tables: &mut [&mut Table],
     retry: Retry,

@@ -43,7 +43,7 @@ pub struct Table {
     pub lakehouse: Arc<Lakehouse>,
     /// The number of commits to this table that got no answer.
     unanswered: usize,
-    /// Whether a commit has been sent since `version` was read.
+    /// True if a commit has failed and the table has not been reloaded since, so that `version` may be outdated.
     is_stale: bool,
 }
 

@@ -1,4 +1,5 @@
-//! Reads a table's Parquet file as rows of a later schema, and fetches only the byte ranges that are needed.
+//! Reads a table's Parquet files, and converts their rows to a given schema, which may be newer than the file. Only the
+//! byte ranges that are needed are fetched.
 
 use std::{fs::File, io, io::Read, ops::Range, os::unix::fs::FileExt, sync::Arc};
 
@@ -209,6 +210,7 @@ fn id(field: &Field) -> Option<&String> {
     field.metadata().get(PARQUET_FIELD_ID_META_KEY)
 }
 
+/// Estimates the decoded size of one row, counting 8 bytes for each value plus the bytes of strings and binaries.
 fn row_bytes(group: &RowGroupMetaData) -> i64 {
     let sizes = group
         .columns()
@@ -233,6 +235,7 @@ fn conform_fields(old: &StructArray, fields: &Fields) -> Result<Vec<ArrayRef>> {
     fields.iter().map(column).collect()
 }
 
+/// Converts an array to the type `kind`, and matches the fields of nested structs by id.
 fn conform(old: &ArrayRef, kind: &DataType) -> Result<ArrayRef> {
     let nulls = old.nulls().cloned();
     Ok(match (kind, old.as_struct_opt(), old.as_list_opt::<i32>(), old.as_map_opt()) {
@@ -250,7 +253,7 @@ fn conform(old: &ArrayRef, kind: &DataType) -> Result<ArrayRef> {
                     .map_err(arrow_error)?,
             )
         }
-        // A safe cast would turn what does not fit into null.
+        // Arrow's safe cast would turn a value that does not fit into null, instead of failing.
         _ => {
             cast_with_options(old, kind, &CastOptions { safe: false, ..CastOptions::default() }).map_err(arrow_error)?
         }

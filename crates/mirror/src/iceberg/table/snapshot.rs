@@ -179,7 +179,8 @@ impl SnapshotChange {
         open.map_or(Ok(()), |last| self.add(table, last))
     }
 
-    /// Returns true if the manifests that this change replaces are still current, and no rows were deleted since.
+    /// Returns true if the change can be committed on top of the `current` manifests. A plain append always can.
+    /// Otherwise, the manifests that it replaces must still be current, and no delete files may have been added since.
     pub(super) fn can_rebase_onto(&self, current: &[ManifestFile]) -> bool {
         let has_new_deletes = |manifest_file: &ManifestFile| {
             manifest_file.content == ManifestContentType::Deletes

@@ -1,8 +1,8 @@
 //! Writes rows to Parquet files near the target size, in bounded memory regardless of the number of partitions.
 //!
-//! The rows of one partition are encoded as they arrive. Other partitions are buffered, and when the buffer is full,
-//! the largest becomes the one that is encoded. Each file is written to local disk, and uploaded while the next is
-//! written.
+//! The rows of one table partition, the current one, are encoded as they arrive. The rows of other partitions are
+//! buffered. When the buffers are full, the partition with the largest buffer becomes the current one. Each file is
+//! written to local disk, and uploaded while the next is written.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -53,7 +53,8 @@ const PARALLEL_UPLOADS: usize = 3;
 const READ_BYTES: u64 = 1 << 20;
 /// The length to which a column's lower and upper bounds are truncated, since every manifest entry repeats them.
 const BOUND_BYTES: usize = 32;
-/// A larger dictionary outgrows the CPU cache, and saves little beyond what compression does.
+/// The size limit of a Parquet dictionary page. A larger dictionary outgrows the CPU cache, and saves little beyond
+/// what compression does.
 const DICTIONARY_BYTES: usize = 128 << 10;
 
 /// Writes and uploads Parquet files of one schema and one partition spec.
@@ -302,7 +303,7 @@ fn properties(table: &Table) -> WriterProperties {
         .set_compression(compression)
         .set_dictionary_page_size_limit(DICTIONARY_BYTES)
         .set_statistics_truncate_length(Some(BOUND_BYTES))
-        // No reader gains from these, and they cost a pass over most of the bytes.
+        // Statistics and dictionaries for these columns help no query, and cost a pass over most of the bytes.
         .set_column_statistics_enabled("kafka_value".into(), EnabledStatistics::None)
         .set_column_dictionary_enabled("kafka_value".into(), false)
         .set_column_dictionary_enabled("kafka_offset".into(), false)
