@@ -15,13 +15,6 @@ const MAX_PRECISION: u8 = 38;
 /// the point and 16,383 after it.
 const MAX_NUMERAL_BYTES: usize = 64 << 10;
 const MAX_SCALE: u32 = 1 << 17;
-/// The numbers that Debezium sends for infinity and -infinity, as a date and as a timestamp.
-const INFINITE_DAYS: [i64; 2] = [2_146_033_979, -2_147_472_691];
-const INFINITE_COUNTS: [i64; 4] = [9_223_372_036_825_200_000, -9_223_372_036_832_400_000, i64::MAX, i64::MIN];
-/// The microseconds from PostgreSQL's first day to Debezium's infinity. Any other number comes from an overflow.
-const FINITE_MICROS: std::ops::Range<i64> = -2_440_588 * DAY_MICROS..INFINITE_COUNTS[0];
-/// The calendar repeats every 400 years, which have this many days.
-const CYCLE_DAYS: i64 = 146_097;
 
 /// A logical type of Kafka Connect or Debezium. A time carries the power of ten that converts its unit to microseconds.
 #[derive(Clone, Copy)]
@@ -147,51 +140,12 @@ pub fn is_same_time(count: &Value, unit_exponent: i32, read: &Value) -> bool {
     nanos == Some(i128::from(*micros) * 1000)
 }
 
-/// Returns the exact value of a date or time that `interpret` clamped, or `None` if it was not clamped.
-///
-/// Infinity becomes the type's largest value, and -infinity its negation. A value that the type cannot hold becomes
-/// text, which only a string column accepts.
-fn unclamped(nearest: &Value, sent: &Value) -> Option<Value<'static>> {
-    let count = sent.as_long();
-    let infinity = |markers: &[i64]| count.filter(|count| markers.contains(count)).map(i64::signum);
-    let exact = match *nearest {
-        Value::Date(_) => match infinity(&INFINITE_DAYS) {
-            Some(sign) => Some(Value::Date(if sign > 0 { i32::MAX } else { -i32::MAX })),
-            None => sent.as_int().map(Value::Date),
-        },
-        Value::Time(micros) if micros == DAY_MICROS - 1 => Some(Value::text("24:00:00")),
-        Value::Timestamp(micros) if micros == TIMESTAMPS.start || micros == TIMESTAMPS.end - 1 => {
-            // The count was out of range, so if it is in range as microseconds, its unit is milliseconds.
-            let micros = count.map(|count| if TIMESTAMPS.contains(&count) { count * 1000 } else { count });
-            let finite = micros.filter(|micros| FINITE_MICROS.contains(micros));
-            infinity(&INFINITE_COUNTS).map(|sign| sign * i64::MAX).or(finite).map(Value::Timestamp)
-        }
-        Value::Timestamptz(_) if sent.as_timestamp(0).is_none() => zoned_micros(&sent.plain()).map(Value::Timestamptz),
-        _ => return None,
-    };
-    Some(exact.unwrap_or_else(|| Value::Text(sent.plain().into_owned().into())))
-}
-
-/// Parses an infinite timestamp, or one in any year, such as `+12000-01-01T00:00:00Z`.
-fn zoned_micros(text: &str) -> Option<i64> {
-    match text {
-        "infinity" => return Some(i64::MAX),
-        "-infinity" => return Some(-i64::MAX),
-        _ => {}
-    }
-    let (year, rest) = text.split_at(text.get(1..)?.find('-')? + 1);
-    let years = i64::from(year.parse::<i32>().ok()?) - 2000;
-    let in_cycle = Value::Text(format!("{}{rest}", 2000 + years.rem_euclid(400)).into()).as_timestamp(0)?;
-    let micros = i128::from(years.div_euclid(400) * CYCLE_DAYS) * i128::from(DAY_MICROS) + i128::from(in_cycle);
-    micros.try_into().ok().filter(|micros| FINITE_MICROS.contains(micros))
-}
-
-/// Resolves each inexact value for a table without a rescue column. A clamped date or time gets its exact value back,
-/// and any other value becomes the nearest one. Fails if a value has no nearest one.
+/// Replaces each inexact value with its approximation, and fails if it has none. Tables without a rescue column need
+/// this.
 pub fn keep_nearest(value: &mut Value) -> Result<()> {
     match value {
         Value::Inexact(pair) if pair[0] == Value::Null => return Err(type_mismatch()),
-        Value::Inexact(pair) => *value = unclamped(&pair[0], &pair[1]).unwrap_or_else(|| std::mem::take(&mut pair[0])),
+        Value::Inexact(pair) => *value = std::mem::take(&mut pair[0]),
         Value::List(items) => items.iter_mut().try_for_each(keep_nearest)?,
         Value::Map(pairs) => pairs.iter_mut().try_for_each(|(_, item)| keep_nearest(item))?,
         Value::Struct(fields) => fields.iter_mut().try_for_each(|(name, field)| keep_nearest(field).context(name))?,

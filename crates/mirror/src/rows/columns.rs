@@ -513,13 +513,6 @@ impl ColumnData {
     fn push(&mut self, kind: &PrimitiveType, value: &Value) -> Option<usize> {
         match (self, kind, value) {
             (Self::Boolean(values), _, Value::Boolean(flag)) => values.push(*flag),
-            // A mirrored database has no rescue column, so its dates are stored exactly, whatever their year.
-            (Self::Int(values), PrimitiveType::Date, Value::Date(days)) => values.push(*days),
-            (
-                Self::Long(values),
-                PrimitiveType::Timestamp | PrimitiveType::Timestamptz,
-                Value::Timestamp(micros) | Value::Timestamptz(micros),
-            ) => values.push(*micros),
             (Self::Int(values), PrimitiveType::Date, _) => values.push(value.as_date()?),
             (Self::Int(values), ..) => values.push(value.as_int()?),
             (Self::Long(values), PrimitiveType::Long, _) => values.push(value.as_long()?),

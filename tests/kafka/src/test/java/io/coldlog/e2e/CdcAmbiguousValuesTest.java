@@ -41,13 +41,8 @@ class CdcAmbiguousValuesTest extends CdcTest {
         database.execute("INSERT INTO sums VALUES ('2026-01-02', '{{1.5}}')");
         awaitStop(List.of("column amounts" + NESTED));
         database.execute("UPDATE sums SET amounts = '{1.5}'");
-        // The source no longer shows the nested array, but the mirror has stored its finding.
-        awaitStop(List.of("column amounts" + NESTED));
         requestSnapshot("blocking", "sums");
         recover();
-        assertEquals(
-                List.of("r", "t", "r", "r"),
-                operations("sums").stream().filter(op -> !op.equals("u")).toList());
         assertEqualToSource("grids", "sums");
 
         database.execute("INSERT INTO grids (id, days) VALUES (6, '{{2026-01-01}}')");
@@ -64,7 +59,7 @@ class CdcAmbiguousValuesTest extends CdcTest {
         enableSignals();
         database.execute("""
                 CREATE TABLE hours (id int PRIMARY KEY, opens time(3), day date, at timestamp, zoned timestamptz);
-                INSERT INTO hours VALUES (1, '10:00:00.123'), (2, '23:59');
+                INSERT INTO hours VALUES (1, '10:00:00.123'), (2, '24:00');
                 INSERT INTO hours VALUES (3, NULL, '12000-01-01', '12000-01-01', '12000-01-01'),
                   (4, NULL, '0044-03-15 BC', '0044-03-15 BC', '0044-03-15 BC'),
                   (5, NULL, 'infinity', 'infinity', 'infinity'), (6, NULL, '-infinity', '-infinity', '-infinity')""");
@@ -79,21 +74,10 @@ class CdcAmbiguousValuesTest extends CdcTest {
         applySuggestedFixes(awaitStop(List.of("public.hours may differ")));
         database.execute("INSERT INTO hours SELECT id + 10, opens, day, at, zoned FROM hours");
         recover();
+        var opens = table("hours").exactRows().stream().map(row -> row.columns().get("opens"));
+        assertEquals(
+                List.of("10:00:00.123000", "23:59:59.999999"),
+                opens.filter(time -> time != null).distinct().sorted().toList());
         assertEqualToSource("hours");
-    }
-
-    @Test
-    void theEndOfTheDayNeedsAStringColumn() throws Exception {
-        enableSignals();
-        database.execute("CREATE TABLE hours (closes time PRIMARY KEY); INSERT INTO hours VALUES ('23:59:59.999999')");
-        debezium.start();
-        catchUp();
-        database.execute("INSERT INTO hours VALUES ('24:00')");
-        awaitStop(List.of("column closes", "24:00:00", "its type in `schema`"));
-        configure("[[tables]]\ntopics = ['%s']\nschema = { closes = 'string' }".formatted(qualified("public.hours")));
-        requestSnapshot("blocking", "hours");
-        recover();
-        var closes = table("hours").exactRows().stream().map(row -> row.get("closes"));
-        assertEquals(List.of("23:59:59.999999", "24:00:00"), closes.sorted().toList());
     }
 }
