@@ -42,7 +42,6 @@ type Named<Section> = BTreeMap<Spanned<String>, Spanned<Section>>;
 /// The top-level tables of the file.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-#[cfg_attr(not(feature = "mirror"), expect(dead_code, reason = "the mirror's tables are accepted and ignored"))]
 struct Tables {
     stores: Named<StoreSection>,
     keys: Named<KeySection>,

@@ -27,7 +27,7 @@ tokio::task_local! {
 /// The state that all operations on one store share.
 pub struct StoreMonitor {
     url: String,
-    /// What an operator should check when the store does not answer.
+    /// The advice for an operator when the store does not answer.
     advice: String,
     last_logged: Mutex<Option<Instant>>,
 }

@@ -41,7 +41,7 @@ struct Finding {
     status: CheckStatus,
     /// The measurement or the error.
     detail: String,
-    /// What the operator should do about a warning or a failure.
+    /// The suggested fix for a warning or a failure.
     remedy: Option<String>,
     latency_ms: Option<f64>,
     bytes_per_second: Option<u64>,

@@ -206,7 +206,7 @@ pub async fn known_topics(archive: &Archive, index: &Index) -> Result<BTreeSet<S
     Ok(index.current_topic_names().await?.iter().map(Topic::to_string).chain(on_brokers).collect())
 }
 
-/// What one sidecar has under the name of a store or a key.
+/// The store or the key that one sidecar has under a given name.
 enum Identity {
     NotConfigured,
     /// The sidecar has the store, but has not read its id yet.

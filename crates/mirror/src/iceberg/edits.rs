@@ -12,7 +12,7 @@ use super::{progress::progress_in, table::Table};
 /// The key in a snapshot's summary and in the table's properties.
 const KEY: &str = "coldlog.edits";
 
-/// What is known about other engines' updates and deletes in one table.
+/// The known updates and deletes by other engines in one table.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Edits {

@@ -16,7 +16,7 @@ use crate::cluster::{FailingUpload, PartitionName, PartitionReport, TopicReport}
 /// A topic has the first of these states that any of its partitions has.
 const STATES_WORST_FIRST: [&str; 6] = ["gap", "failing", "unknown", "behind", "ok", "off"];
 
-/// What the live sidecars report about one partition.
+/// The live sidecars' reports on one partition.
 #[derive(Default)]
 struct ReportedPartition<'a> {
     replicas: Vec<&'a PartitionReport>,

@@ -11,7 +11,7 @@ use super::{
 /// A setting or definition that would make a mirrored table incorrect.
 #[derive(Clone, Debug)]
 pub struct Problem {
-    /// What is wrong. The text is also stored in the reason of a snapshot requirement.
+    /// A description of the problem. The text is also stored in the reason of a snapshot requirement.
     pub cause: String,
     pub remedy: String,
     pub affected: AffectedTables,
