@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::Path};
 
 use coldlog_common::{
-    config::{Document, Mistake, Spanned, named, read_text},
+    config::{Document, Mistake, Section, Spanned, Table, named, read_text},
     error::{Context, Kind, Result},
 };
 use coldlog_core::{
@@ -37,7 +37,7 @@ pub struct ConfigFile {
     pub mirror: coldlog_mirror::MirrorSettings,
 }
 
-type Named<Section> = BTreeMap<Spanned<String>, Spanned<Section>>;
+type Named<Keys> = BTreeMap<Spanned<String>, Section<Keys>>;
 
 /// The top-level tables of the file.
 #[derive(Default, Deserialize)]
@@ -46,20 +46,20 @@ struct Tables {
     stores: Named<StoreSection>,
     keys: Named<KeySection>,
     topics: Vec<Spanned<TopicSection>>,
-    cache: CacheSection,
-    upload: UploadSection,
-    upkeep: MaintenanceSection,
-    download: DownloadSection,
-    control: ControlSection,
-    prices: PricesSection,
-    tls: Option<Spanned<TlsSection>>,
+    cache: Table<CacheSection>,
+    upload: Table<UploadSection>,
+    upkeep: Table<MaintenanceSection>,
+    download: Table<DownloadSection>,
+    control: Table<ControlSection>,
+    prices: Table<PricesSection>,
+    tls: Option<Section<TlsSection>>,
     clients: Named<ClientSection>,
-    catalog: Option<Spanned<mirror_tables::CatalogSection>>,
-    warehouse: Option<Spanned<StoreSection>>,
-    registry: Option<Spanned<mirror_tables::ServerSection>>,
-    brokers: Option<Spanned<mirror_tables::BrokerSection>>,
-    sources: Vec<Spanned<mirror_tables::SourceSection>>,
-    tables: Vec<Spanned<mirror_tables::TableSection>>,
+    catalog: Option<Section<mirror_tables::CatalogSection>>,
+    warehouse: Option<Section<StoreSection>>,
+    registry: Option<Section<mirror_tables::ServerSection>>,
+    brokers: Option<Section<mirror_tables::BrokerSection>>,
+    sources: Vec<Section<mirror_tables::SourceSection>>,
+    tables: Vec<Section<mirror_tables::TableSection>>,
 }
 
 /// Placeholders that accept and ignore the mirror's tables, so that a build without the mirror can read the same
@@ -167,6 +167,12 @@ mod tests {
     }
 
     #[test]
+    fn an_unquoted_number_keeps_its_spelling() {
+        let config = parse("stores.default.url = '/a'\n[[topics]]\nmatch = 1.10").unwrap();
+        assert_eq!(config.policies.rules[0].pattern.as_str(), "1.10");
+    }
+
+    #[test]
     fn a_character_that_only_looks_right_is_named() {
         for (line, code) in [("url =\u{a0}'/a'", "U+00A0"), ("url = “/a”", "U+201C")] {
             assert!(parse(&format!("[stores.default]\n{line}")).unwrap_err().to_string().contains(code));
@@ -213,7 +219,8 @@ mod tests {
             ("[stores.b]\nurl = 's3:/logs'", "line 4: stores.b.url: a store's URL needs two slashes"),
             ("[stores.b]\nurl = '~/logs'", "line 4: stores.b.url: \"~/logs\" is not expanded"),
             ("[keys.k]\nfile = '/no/such.key'", "line 4: keys.k.file: /no/such.key: No such file"),
-            ("[[cache]]\ndisk = 1", "line 3: cache: this must be a "),
+            ("[[cache]]\ndisk = 1", "line 3: cache: this must be a table"),
+("[stores]\nb = ['/b']", "line 4: stores.b: this must be a table"),
             ("[cache]\ndisk = [1]", "line 4: cache.disk: this must be a single value"),
             ("[cache]\ndisk = 2026-01-01", "line 4: cache.disk: a date or a time must be in quotes"),
             ("[stores]\nb = 1", "line 4: stores.b: this must be a table"),

@@ -117,7 +117,7 @@ enum Command {
     /// Resume paused uploads or mirroring
     #[command(after_help = "Example:\n  coldlog resume orders")]
     Resume(pause::Resume),
-    /// Let all segments that are closed now upload without rate limits, and print a job id to track them
+    /// Lift the rate limits for segments that are already closed, and print a job id to track their upload
     #[command(after_help = "Example:\n  coldlog flush --wait")]
     Flush(flush::Flush),
     /// Show the progress of a flush; the exit status is 0 once the flush is complete

@@ -22,8 +22,8 @@ pub struct GlobalOptions {
     /// to run with the default settings
     #[arg(long, global = true, env = "COLDLOG_STORE", value_name = "URL", hide_env_values = true)]
     pub store: Option<String>,
-    /// Directory for caches and other local state. It also holds the archive if you give neither --config nor --store.
-    /// Unless you configure a catalog, it holds the mirror's catalog and tables; in those cases, do not delete it
+    /// Directory for caches and other local state. Without --config or --store it also holds the archive, and with no
+    /// catalog configured it holds the mirror's catalog and tables. Do not delete it if it holds either
     #[arg(long, global = true, value_name = "DIR", default_value = DEFAULT_DATA_DIR)]
     pub data_dir: PathBuf,
     /// Print results as JSON

@@ -15,11 +15,10 @@ pub struct HistoryFlags {
     /// Include deleted segments whose data the topic's keep_deleted setting still retains
     #[arg(long)]
     include_deleted: bool,
-    /// Read an older backup of a compacted topic, one that a later `coldlog tier` replaced. `coldlog ls TOPIC` lists
-    /// the versions
+    /// Use an older backup of a compacted topic, one that a later `coldlog tier` replaced. `coldlog ls TOPIC` names the other versions, if there are any
     #[arg(long, value_name = "N", requires = "topic")]
     log_version: Option<u32>,
-    /// Read the log as it was under this leader epoch, before an unclean leader election replaced records
+    /// Use the log as it was under this leader epoch, before an unclean leader election replaced records
     #[arg(long, value_name = "N", requires = "topic", value_parser = clap::value_parser!(i32).range(0..).map(LeaderEpoch))]
     leader_epoch: Option<LeaderEpoch>,
 }

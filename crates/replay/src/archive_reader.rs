@@ -44,7 +44,7 @@ impl ArchiveReader {
         match self.topics.info(&self.check_topic(permissions, name)?, max_age).await {
             Ok(info) => info.ok_or(ResponseError::UnknownTopicOrPartition),
             Err(error) => {
-                self.report_error(&error);
+                self.log_and_map_error(&error);
                 Err(ResponseError::LeaderNotAvailable)
             }
         }
@@ -53,7 +53,7 @@ impl ArchiveReader {
     /// Looks up a partition that the client may read.
     pub async fn partition(&self, permissions: &Permissions, topic: &str, number: i32) -> KafkaResult<Arc<Partition>> {
         let partition = self.topics.partition(&self.check_topic(permissions, topic)?, number).await;
-        partition.map_err(|error| self.report_error(&error))?.ok_or(ResponseError::UnknownTopicOrPartition)
+        partition.map_err(|error| self.log_and_map_error(&error))?.ok_or(ResponseError::UnknownTopicOrPartition)
     }
 
     /// Returns a partition's lineage, which is the sequence of segments that a read uses. Returns `None` if the
@@ -70,8 +70,8 @@ impl ArchiveReader {
         if is_encrypted && !permissions.may_decrypt() { Err(self.refuse_anonymous(topic.as_str())) } else { Ok(()) }
     }
 
-    /// Logs and counts a failed read, and returns its error code. The protocol has no field for the message.
-    pub fn report_error(&self, error: &Error) -> ResponseError {
+    /// Returns the Kafka error code for a failed read. Logs and counts every failure except an out-of-range offset.
+    pub fn log_and_map_error(&self, error: &Error) -> ResponseError {
         let code = match error.kind {
             Kind::OutOfRange => return ResponseError::OffsetOutOfRange,
             // A consumer reports CORRUPT_MESSAGE to its application. After OFFSET_OUT_OF_RANGE it would reset its

@@ -53,7 +53,7 @@ pub async fn list_offsets(
             let partition = archive.partition(permissions, topic, query.partition_index).await?;
             let search = find_offset(archive, &partition, query.timestamp, read_committed);
             let found = with_timeout(TIMEOUT.saturating_sub(started.elapsed()), search).await;
-            let found = found.map_err(|error| archive.report_error(&error))?;
+            let found = found.map_err(|error| archive.log_and_map_error(&error))?;
             archive.check_decryption(permissions, &partition.id.topic, found.is_from_encrypted_record)?;
             Ok(found)
         };

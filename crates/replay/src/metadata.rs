@@ -50,7 +50,7 @@ impl MetadataHandler {
                 // The response has no top-level error code, and an empty list would look like an empty archive. A
                 // failure therefore closes the connection.
                 let all =
-                    self.archive.topics.names().await.inspect_err(|error| _ = self.archive.report_error(error))?;
+                    self.archive.topics.names().await.inspect_err(|error| _ = self.archive.log_and_map_error(error))?;
                 let readable = all.iter().filter(|topic| permissions.check_topic(topic.as_str()).is_ok());
                 readable.map(|topic| TopicName(topic.to_string().into())).collect()
             }

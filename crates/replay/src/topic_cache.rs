@@ -68,8 +68,8 @@ impl TopicCache {
         Ok(info.map(|info| self.index.partition(&PartitionId { topic: topic.clone(), topic_id: info.id, number })))
     }
 
-    /// Polls a topic, and the topic names if a client recently asked for them. Returns when either last changed.
-    pub fn poll_topic_and_names(&self, topic: &Topic) -> Option<Instant> {
+    /// Returns when this topic or the list of topics last changed, and starts the background listings that are due.
+    pub fn last_metadata_change(&self, topic: &Topic) -> Option<Instant> {
         if self.names_requested_at.lock().is_some_and(|requested| requested.elapsed() < POLL_NAMES_FOR) {
             self.poll_names();
         }

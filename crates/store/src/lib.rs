@@ -43,7 +43,7 @@ pub use failure::StoreFailure;
 pub use logging::{is_safe_to_log, route_library_logs};
 pub use open::open;
 pub use parts::{put_stream, split_into_parts};
-pub use retry::{Backoff, RetryPolicy, retry_if_throttled, wait_out_throttling};
+pub use retry::{Backoff, RetryPolicy, rerun_shared_work_if_throttled, wait_out_throttling};
 pub use settings::{
     AzureAccount, AzureLocation, HdfsSettings, Location, S3Settings, ServerSideEncryption, StoreSettings, parse_ca,
     parse_endpoint,

@@ -37,7 +37,7 @@ pub fn wait_out_throttling<F: Future>(work: F) -> impl Future<Output = F::Output
 ///
 /// Use this for work that several callers share and that therefore runs in a separate task, such as a listing.
 /// `wait_out_throttling` does not reach into that task, so the task's own retries stop at the usual time limit.
-pub async fn retry_if_throttled<T, F: Future<Output = Result<T>>>(mut shared_work: impl FnMut() -> F) -> Result<T> {
+pub async fn rerun_shared_work_if_throttled<T, F: Future<Output = Result<T>>>(mut shared_work: impl FnMut() -> F) -> Result<T> {
     if !caller_has_deadline() {
         return shared_work().await;
     }
@@ -224,7 +224,7 @@ mod tests {
     async fn shared_work_is_repeated_only_for_a_caller_with_a_deadline() {
         let until = Instant::now() + 14 * MINUTE;
         let shared = || runtime::detached(async move { request(until, |_| throttled(None)).await.0 });
-        assert!(retry_if_throttled(shared).await.is_err());
-        wait_out_throttling(retry_if_throttled(shared)).await.unwrap();
+        assert!(rerun_shared_work_if_throttled(shared).await.is_err());
+        wait_out_throttling(rerun_shared_work_if_throttled(shared)).await.unwrap();
     }
 }

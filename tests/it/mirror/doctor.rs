@@ -177,5 +177,5 @@ async fn the_help_says_that_the_data_dir_holds_the_tables_of_a_mirror_with_no_ca
     assert!(node.data_dir().join("catalog.db").exists() && node.data_dir().join("warehouse/kafka").exists());
     let help = Node::new().run(&["mirror", "--help"]).await.succeeded();
     let help = help.text().split_whitespace().collect::<Vec<_>>().join(" ");
-    assert_mentions(&help, &["the mirror's catalog and tables; in those cases, do not delete it"]);
+    assert_mentions(&help, &["the mirror's catalog and tables. Do not delete it"]);
 }

@@ -27,7 +27,8 @@ impl Document<'_> {
         &self,
         convert: impl FnOnce(Sections) -> Result<T, Mistake>,
     ) -> Result<T> {
-        let root = DeTable::parse(self.text).map_err(|error| self.syntax_error(&error))?;
+        let mut root = DeTable::parse(self.text).map_err(|error| self.syntax_error(&error))?;
+        root.get_mut().iter_mut().for_each(|(_, value)| quote_scalars(value));
         let key_at = |span: &Range<usize>| key_in_table(root.get_ref(), span).unwrap_or_default();
         let sections = Sections::deserialize(toml::Deserializer::from(root.clone())).map_err(|error| {
             let span = error.span().unwrap_or_default();
@@ -63,6 +64,19 @@ impl Document<'_> {
         let line = self.line_number(span);
         Error::new(Kind::Config, format!("{}, line {line}: {key}{separator}{message}", self.path.display()))
     }
+}
+
+/// Replaces numbers and booleans with strings, spelled as in the file. A topic named `1.10` must not become `1.1`.
+fn quote_scalars(value: &mut Spanned<DeValue>) {
+    let text = match value.get_mut() {
+        DeValue::Integer(number) => number.to_string(),
+        DeValue::Float(number) => number.to_string(),
+        DeValue::Boolean(boolean) => boolean.to_string(),
+        DeValue::Array(items) => return items.iter_mut().for_each(quote_scalars),
+        DeValue::Table(table) => return table.iter_mut().for_each(|(_, value)| quote_scalars(value)),
+        DeValue::String(_) | DeValue::Datetime(_) => return,
+    };
+    *value.get_mut() = DeValue::String(text.into());
 }
 
 /// Returns the dotted name of the innermost key whose name or value is at `span`.

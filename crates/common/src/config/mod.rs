@@ -5,7 +5,9 @@
 
 mod document;
 mod setting;
+mod table;
 
 pub use document::{Document, read_text};
 pub use setting::{Mistake, Setting, named, unknown_key};
+pub use table::{Section, Table};
 pub use toml::Spanned;

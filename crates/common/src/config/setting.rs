@@ -8,7 +8,7 @@ use serde::{
 };
 use toml::Spanned;
 
-use super::document::{may_be_secret, read_text};
+use super::{Section, document::{may_be_secret, read_text}};
 use crate::{
     error::{Context, Result, bail},
     units::suggestion,
@@ -121,9 +121,9 @@ fn parse_single<T>(value: &Spanned<Value>, parse: impl FnOnce(&str) -> Result<T>
 }
 
 /// Converts tables that the operator names, such as `[stores.NAME]`, and checks the names.
-pub fn named<Section, T>(
-    tables: &BTreeMap<Spanned<String>, Spanned<Section>>,
-    convert: impl Fn(&Spanned<Section>) -> Result<T, Mistake>,
+pub fn named<Keys, T>(
+    tables: &BTreeMap<Spanned<String>, Section<Keys>>,
+    convert: impl Fn(&Section<Keys>) -> Result<T, Mistake>,
 ) -> Result<BTreeMap<String, T>, Mistake> {
     let convert_one = |(key, table): (&Spanned<String>, _)| {
         let name = key.get_ref();
@@ -159,22 +159,6 @@ impl<'de> de::Visitor<'de> for ValueVisitor {
 
     fn visit_str<E>(self, text: &str) -> Result<Value, E> {
         Ok(Value::Text(text.trim().into()))
-    }
-
-    fn visit_bool<E>(self, value: bool) -> Result<Value, E> {
-        Ok(Value::Text(value.to_string()))
-    }
-
-    fn visit_i64<E>(self, number: i64) -> Result<Value, E> {
-        Ok(Value::Text(number.to_string()))
-    }
-
-    fn visit_u64<E>(self, number: u64) -> Result<Value, E> {
-        Ok(Value::Text(number.to_string()))
-    }
-
-    fn visit_f64<E>(self, number: f64) -> Result<Value, E> {
-        Ok(Value::Text(if number.fract() == 0.0 { format!("{number:.1}") } else { number.to_string() }))
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Value, A::Error> {

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::Path};
 
 use coldlog_common::{
-    config::{Mistake, Setting, Spanned, named},
+    config::{Mistake, Section, Setting, Spanned, named},
     error::{Result, bail},
     units::suggestion,
 };
@@ -36,8 +36,8 @@ pub struct ClientSection {
 
 /// Converts the `[tls]` and `[clients.NAME]` tables, and reads the files that they name relative to `directory`.
 pub fn access(
-    tls_table: Option<&Spanned<TlsSection>>,
-    client_tables: &BTreeMap<Spanned<String>, Spanned<ClientSection>>,
+    tls_table: Option<&Section<TlsSection>>,
+    client_tables: &BTreeMap<Spanned<String>, Section<ClientSection>>,
     directory: &Path,
 ) -> Result<AccessConfig, Mistake> {
     let tls = tls_table.map(|table| tls(table, directory)).transpose()?.flatten();
@@ -65,7 +65,7 @@ pub fn access(
     Ok(access)
 }
 
-fn tls(table: &Spanned<TlsSection>, directory: &Path) -> Result<Option<Tls>, Mistake> {
+fn tls(table: &Section<TlsSection>, directory: &Path) -> Result<Option<Tls>, Mistake> {
     let section = table.get_ref();
     let chain = section.certificate.parse_file(directory, Tls::certificates)?;
     let key = section.private_key.parse_file(directory, Tls::private_key)?;
@@ -79,7 +79,7 @@ fn tls(table: &Spanned<TlsSection>, directory: &Path) -> Result<Option<Tls>, Mis
     }
 }
 
-fn client(table: &Spanned<ClientSection>, directory: &Path) -> Result<Client, Mistake> {
+fn client(table: &Section<ClientSection>, directory: &Path) -> Result<Client, Mistake> {
     let section = table.get_ref();
     let role = section.role.parse(role)?;
     let token = section.token_file.parse_file(directory, token)?;

@@ -3,7 +3,7 @@
 use std::{path::Path, time::Duration};
 
 use coldlog_common::{
-    config::{Mistake, Setting, Spanned},
+    config::{Mistake, Section, Setting},
     error::{Result, bail},
     units,
 };
@@ -118,7 +118,7 @@ pub struct KeySection {
 }
 
 /// Reads the encryption key that a `[keys.NAME]` table names, relative to `directory`.
-pub fn encryption_key(table: &Spanned<KeySection>, directory: &Path) -> Result<SecretKey, Mistake> {
+pub fn encryption_key(table: &Section<KeySection>, directory: &Path) -> Result<SecretKey, Mistake> {
     let key = table.get_ref().file.parse_file(directory, SecretKey::from_base64)?;
     key.ok_or_else(|| Mistake::at(table, "the table needs a file"))
 }

@@ -335,7 +335,7 @@ impl Partition {
 
     /// Returns a view from a listing of this kind that began after `since`, and retries if the store throttles.
     async fn view_listed_since(self: &Arc<Self>, kind: ListingKind, since: Option<Instant>) -> Result<Arc<IndexView>> {
-        coldlog_store::retry_if_throttled(|| self.list_if_stale(kind, since)).await
+        coldlog_store::rerun_shared_work_if_throttled(|| self.list_if_stale(kind, since)).await
     }
 
     async fn list_if_stale(self: &Arc<Self>, kind: ListingKind, since: Option<Instant>) -> Result<Arc<IndexView>> {

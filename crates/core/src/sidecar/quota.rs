@@ -83,7 +83,8 @@ impl Quotas {
     }
 
     /// Measures these topics, and adds a control command when one goes over or back under a quota that pauses uploads.
-    /// The command is added even if a nearly full disk lets the uploads continue.
+    /// The command only records the change, even if a nearly full disk lets the uploads continue. `admit_upload` does
+    /// not read it.
     ///
     /// If a deadline cancels the call, the next call continues with the listings that are still missing.
     pub async fn update(&self, index: &Index, topics: BTreeSet<Topic>) -> Result<()> {
@@ -104,11 +105,11 @@ impl Quotas {
             };
             // A sidecar appends a command only if its own result has changed since its last check. Otherwise two
             // sidecars whose listings differ in age would keep reverting each other's commands.
-            let history_differs =
+            let last_entry_disagrees =
                 |state: Arc<ControlState>| state.paused_by_quota.contains(topic.as_str()) != is_over_pausing_quota;
             if before.was_over_at_last_check != Some(is_over_pausing_quota)
-                && history_differs(self.control.cached_state())
-                && history_differs(self.control.refresh().await?)
+                && last_entry_disagrees(self.control.cached_state())
+                && last_entry_disagrees(self.control.refresh().await?)
             {
                 let action = Action::Quota { topic: topic.to_string(), paused: is_over_pausing_quota };
                 let author = format!("sidecar {}", self.control.server_name.as_deref().unwrap_or_default());

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use coldlog_common::{
-    config::{Mistake, Setting, Spanned},
+    config::{Mistake, Section, Setting},
     error::{Result, bail},
     units,
 };
@@ -44,7 +44,7 @@ pub struct CatalogSection {
 }
 
 /// Converts the `[catalog]` table, and reads the files that it names relative to `directory`.
-pub fn catalog(table: &Spanned<CatalogSection>, directory: &Path) -> Result<CatalogSettings, Mistake> {
+pub fn catalog(table: &Section<CatalogSection>, directory: &Path) -> Result<CatalogSettings, Mistake> {
     let section = table.get_ref();
     let headers = section.headers.parse_pairs(header)?;
     let header_count = headers.len();

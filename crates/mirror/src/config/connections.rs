@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use coldlog_common::{
-    config::{Mistake, Setting, Spanned},
+    config::{Mistake, Section, Setting},
     error::Result,
     host_port::HostPort,
     units,
@@ -44,8 +44,8 @@ pub struct BrokerSection {
 #[serde(default, deny_unknown_fields)]
 pub struct SourceSection {
     prefix: Setting,
-    database: Option<Spanned<DatabaseSection>>,
-    connect: Option<Spanned<ServerSection>>,
+    database: Option<Section<DatabaseSection>>,
+    connect: Option<Section<ServerSection>>,
 }
 
 /// A `[sources.database]` table.
@@ -59,7 +59,7 @@ struct DatabaseSection {
 }
 
 /// Converts the `[registry]` table, and reads the files that it names relative to `directory`.
-pub fn registry(table: &Spanned<ServerSection>, directory: &Path) -> Result<RegistrySettings, Mistake> {
+pub fn registry(table: &Section<ServerSection>, directory: &Path) -> Result<RegistrySettings, Mistake> {
     let section = table.get_ref();
     Ok(RegistrySettings {
         url: section.url.parse(parse_endpoint)?,
@@ -69,7 +69,7 @@ pub fn registry(table: &Spanned<ServerSection>, directory: &Path) -> Result<Regi
 }
 
 /// Converts the `[[sources]]` tables, and reads the files that they name relative to `directory`.
-pub fn sources(tables: &[Spanned<SourceSection>], directory: &Path) -> Result<Vec<SourceSettings>, Mistake> {
+pub fn sources(tables: &[Section<SourceSection>], directory: &Path) -> Result<Vec<SourceSettings>, Mistake> {
     let mut sources: Vec<SourceSettings> = Vec::new();
     for table in tables {
         let section = table.get_ref();
@@ -86,7 +86,7 @@ pub fn sources(tables: &[Spanned<SourceSection>], directory: &Path) -> Result<Ve
     Ok(sources)
 }
 
-fn source_database(table: &Spanned<DatabaseSection>, directory: &Path) -> Result<DatabaseSettings, Mistake> {
+fn source_database(table: &Section<DatabaseSection>, directory: &Path) -> Result<DatabaseSettings, Mistake> {
     let section = table.get_ref();
     let address = section.url.parse(DatabaseAddress::parse)?;
     let login = section.credentials_file.parse_file(directory, Login::parse)?;
@@ -105,7 +105,7 @@ fn source_database(table: &Spanned<DatabaseSection>, directory: &Path) -> Result
     })
 }
 
-fn source_connect(table: &Spanned<ServerSection>, directory: &Path) -> Result<ConnectSettings, Mistake> {
+fn source_connect(table: &Section<ServerSection>, directory: &Path) -> Result<ConnectSettings, Mistake> {
     let section = table.get_ref();
     let url = section.url.parse(parse_endpoint)?;
     let login = section.credentials_file.parse_file(directory, Login::parse)?;
@@ -115,7 +115,7 @@ fn source_connect(table: &Spanned<ServerSection>, directory: &Path) -> Result<Co
 }
 
 /// Converts the `[brokers]` table, and reads the files that it names relative to `directory`.
-pub fn brokers(table: &Spanned<BrokerSection>, directory: &Path) -> Result<BrokerSettings, Mistake> {
+pub fn brokers(table: &Section<BrokerSection>, directory: &Path) -> Result<BrokerSettings, Mistake> {
     let section = table.get_ref();
     let addresses =
         |text: &str| text.split(',').map(|address| address.trim().parse()).collect::<Result<Vec<HostPort>>>();

@@ -1,7 +1,7 @@
 //! Parses the `[[tables]]` sections of the configuration file, which say how topics become Iceberg tables.
 
 use coldlog_common::{
-    config::{Mistake, Setting, Spanned},
+    config::{Mistake, Section, Setting},
     error::{Result, bail},
     units,
 };
@@ -33,7 +33,7 @@ pub struct TableSection {
 }
 
 /// Converts the `[[tables]]` sections to rules, in order.
-pub fn table_rules(tables: &[Spanned<TableSection>]) -> Result<Vec<TableRule>, Mistake> {
+pub fn table_rules(tables: &[Section<TableSection>]) -> Result<Vec<TableRule>, Mistake> {
     let mut rules: Vec<TableRule> = Vec::new();
     for table in tables {
         let rule = table_rule(table)?;
@@ -48,7 +48,7 @@ pub fn table_rules(tables: &[Spanned<TableSection>]) -> Result<Vec<TableRule>, M
     Ok(rules)
 }
 
-fn table_rule(table: &Spanned<TableSection>) -> Result<TableRule, Mistake> {
+fn table_rule(table: &Section<TableSection>) -> Result<TableRule, Mistake> {
     let section = table.get_ref();
     let mut rule = TableRule {
         topics: section.topics.parse_list(Pattern::new)?.unwrap_or_default(),

@@ -19,7 +19,7 @@ use kafka_protocol::{
 };
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
-use self::partition::{PartitionFetch, PartitionHistory};
+use self::partition::{PartitionFetch, EarlierFetches};
 use crate::{
     archive_reader::{ArchiveReader, CONCURRENT_LOOKUPS},
     metrics::ReplayMetrics,
@@ -60,7 +60,7 @@ pub struct FetchState {
     first_partition: usize,
     /// The client's metadata is assumed to include every topic change up to this time.
     metadata_current_at: Option<Instant>,
-    history: PartitionHistory,
+    history: EarlierFetches,
 }
 
 impl FetchState {
@@ -68,7 +68,7 @@ impl FetchState {
         Self {
             first_partition: 0,
             metadata_current_at: Instant::now().checked_sub(METADATA_AGE_AT_CONNECT),
-            history: PartitionHistory::default(),
+            history: EarlierFetches::default(),
         }
     }
 }
@@ -114,7 +114,7 @@ impl FetchHandler {
     }
 
     /// Finds out which partitions have records to read.
-    async fn look_up(&self, history: &PartitionHistory, permissions: &Permissions, partitions: &mut [PartitionFetch]) {
+    async fn look_up(&self, history: &EarlierFetches, permissions: &Permissions, partitions: &mut [PartitionFetch]) {
         let lookups: Vec<_> =
             partitions.iter_mut().map(|partition| partition.look_up(&self.archive, permissions, history)).collect();
         let all = stream::iter(lookups).buffer_unordered(CONCURRENT_LOOKUPS).collect::<()>();
@@ -169,7 +169,7 @@ impl FetchHandler {
     fn announce_topic_changes(&self, state: &mut FetchState, partitions: &mut [PartitionFetch]) {
         for same_topic in partitions.chunk_by_mut(|a, b| a.topic == b.topic) {
             let Some(topic) = same_topic.iter().find_map(PartitionFetch::resolved_topic) else { continue };
-            let changed_at = self.archive.topics.poll_topic_and_names(topic);
+            let changed_at = self.archive.topics.last_metadata_change(topic);
             if changed_at > state.metadata_current_at && changed_at.is_some_and(|at| at.elapsed() > METADATA_MAX_AGE) {
                 state.metadata_current_at = changed_at;
                 same_topic[0].force_metadata_refresh();

@@ -62,7 +62,7 @@ struct PartitionRecords {
 
 /// The results of a connection's earlier fetches that affect its next one.
 #[derive(Default)]
-pub struct PartitionHistory {
+pub struct EarlierFetches {
     empty_reads: HashMap<PartitionId, EmptyRead>,
     last_seen: HashMap<TopicPartition, LastSeenPartition>,
 }
@@ -103,7 +103,7 @@ impl EmptyRead {
     }
 }
 
-impl PartitionHistory {
+impl EarlierFetches {
     /// Records the results of a fetch.
     pub fn update(&mut self, fetches: &[PartitionFetch]) {
         self.empty_reads.clear();
@@ -139,11 +139,11 @@ impl PartitionFetch {
     }
 
     /// Finds the partition in the index, and decides whether there is anything to read.
-    pub async fn look_up(&mut self, archive: &ArchiveReader, permissions: &Permissions, history: &PartitionHistory) {
+    pub async fn look_up(&mut self, archive: &ArchiveReader, permissions: &Permissions, history: &EarlierFetches) {
         let found = async {
             let partition = archive.partition(permissions, &self.topic, self.number).await?;
             let lineage =
-                archive.lineage(&partition, MAX_VIEW_AGE).await.map_err(|error| archive.report_error(&error))?;
+                archive.lineage(&partition, MAX_VIEW_AGE).await.map_err(|error| archive.log_and_map_error(&error))?;
             Ok((partition, lineage))
         };
         let (partition, lineage) = match found.await {
@@ -153,17 +153,17 @@ impl PartitionFetch {
         let offset = self.read_offset;
         let archived = lineage.as_ref().and_then(|lineage| lineage.offsets());
         // If Kafka's retention has deleted every segment, a consumer that had read them all keeps its position.
-        let was_at_end = || partition.cached_view().tombstones().iter().any(|tombstone| tombstone.key.end == offset);
+        let deleted_segment_ends_here = || partition.cached_view().tombstones().iter().any(|tombstone| tombstone.key.end == offset);
         let archived =
-            archived.unwrap_or_else(|| if was_at_end() { offset..offset } else { Offset::ZERO..Offset::ZERO });
+            archived.unwrap_or_else(|| if deleted_segment_ends_here() { offset..offset } else { Offset::ZERO..Offset::ZERO });
         let topic_id = partition.id.topic_id;
         let last_seen =
             history.last_seen.get(&TopicPartition { topic: partition.id.topic.clone(), number: self.number });
-        let was_empty =
+        let is_waiting_at_zero =
             offset == Offset::ZERO && (archived.end == Offset::ZERO || last_seen.is_some_and(|seen| seen.was_empty));
         let is_recreated = offset > Offset::ZERO && last_seen.is_some_and(|seen| seen.topic_id != topic_id);
-        self.seen = Some(LastSeenPartition { topic_id, was_empty });
-        if was_empty {
+        self.seen = Some(LastSeenPartition { topic_id, was_empty: is_waiting_at_zero });
+        if is_waiting_at_zero {
             self.read_offset = archived.start;
         }
         self.result = match lineage {
@@ -203,6 +203,7 @@ impl PartitionFetch {
         let Some(partition) = &self.partition else { return false };
         let Some(lineage) = self.lineage.clone() else { return false };
         let committed = self.read_committed;
+        // An empty epoch history selects the archive's newest one.
         let history = &Epochs::default();
         let read =
             async |offset| archive.reader.fetch(partition, &FetchQuery { offset, max_bytes, committed, history }).await;
@@ -223,7 +224,7 @@ impl PartitionFetch {
             fetched = handle_marker_in_gap(archive, partition, blocked).await;
         }
         let is_transient = fetched.as_ref().is_err_and(|error| error.is_transient());
-        let result = fetched.map_err(|error| archive.report_error(&error)).and_then(|fetched| {
+        let result = fetched.map_err(|error| archive.log_and_map_error(&error)).and_then(|fetched| {
             archive.check_decryption(permissions, &partition.id.topic, fetched.is_encrypted)?;
             Ok(self.to_records(fetched))
         });
@@ -247,8 +248,8 @@ impl PartitionFetch {
         &self,
         FetchResult { batches, next_offset, aborted, undecided, archived, .. }: FetchResult,
     ) -> PartitionRecords {
-        // A consumer drops only the records before its own position, so it would see any records of the first batch
-        // that are below the log start. If that batch may begin before the log start, the reply therefore holds only an
+        // A consumer that waited at offset 0 is behind the log start, so it would not drop the records of the first
+        // batch that lie below the log start. If that batch may begin before the log start, the reply therefore holds only an
         // empty batch that moves the consumer to the log start. A compressed batch of magic 0 or 1 may always begin
         // earlier, because its header does not give its first offset.
         let start = archived.start;

@@ -5,7 +5,7 @@ mod hdfs_files;
 use std::path::Path;
 
 use coldlog_common::{
-    config::{Mistake, Setting, Spanned},
+    config::{Mistake, Section, Setting},
     error::{Result, bail},
     units,
 };
@@ -62,7 +62,7 @@ impl StoreSection {
 }
 
 /// Converts a store's table, and reads the files that it names relative to `directory`. This call blocks.
-pub fn store_settings(table: &Spanned<StoreSection>, directory: &Path) -> Result<StoreSettings, Mistake> {
+pub fn store_settings(table: &Section<StoreSection>, directory: &Path) -> Result<StoreSettings, Mistake> {
     let section = table.get_ref();
     let mut settings = StoreSettings::at(match section.url.parse(Location::parse)? {
         Some(Location::Directory(path)) => Location::Directory(directory.join(path)),
@@ -117,7 +117,7 @@ fn parse_s3_keys(section: &StoreSection, settings: &mut StoreSettings) -> Result
     Ok(())
 }
 
-fn parse_hdfs_keys(table: &Spanned<StoreSection>, directory: &Path, hdfs: &mut HdfsSettings) -> Result<(), Mistake> {
+fn parse_hdfs_keys(table: &Section<StoreSection>, directory: &Path, hdfs: &mut HdfsSettings) -> Result<(), Mistake> {
     let section = table.get_ref();
     let non_empty = |text: &str| match text {
         "" => bail!(Config, "the value is empty; give a name or remove the setting"),
@@ -150,7 +150,7 @@ mod tests {
     fn parse(directory: &Path, keys: &str) -> Result<Location> {
         let path = directory.join("c.toml");
         let text = format!("[s]\nurl = 'hdfs://prod/kafka'\n{keys}");
-        let convert = |tables: BTreeMap<String, Spanned<StoreSection>>| store_settings(&tables["s"], directory);
+        let convert = |tables: BTreeMap<String, Section<StoreSection>>| store_settings(&tables["s"], directory);
         Ok(Document { path: &path, text: &text }.parse(convert)?.location)
     }
 
