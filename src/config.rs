@@ -220,7 +220,7 @@ mod tests {
             ("[stores.b]\nurl = '~/logs'", "line 4: stores.b.url: \"~/logs\" is not expanded"),
             ("[keys.k]\nfile = '/no/such.key'", "line 4: keys.k.file: /no/such.key: No such file"),
             ("[[cache]]\ndisk = 1", "line 3: cache: this must be a table"),
-("[stores]\nb = ['/b']", "line 4: stores.b: this must be a table"),
+            ("[stores]\nb = ['/b']", "line 4: stores.b: this must be a table"),
             ("[cache]\ndisk = [1]", "line 4: cache.disk: this must be a single value"),
             ("[cache]\ndisk = 2026-01-01", "line 4: cache.disk: a date or a time must be in quotes"),
             ("[stores]\nb = 1", "line 4: stores.b: this must be a table"),

@@ -37,7 +37,9 @@ pub fn wait_out_throttling<F: Future>(work: F) -> impl Future<Output = F::Output
 ///
 /// Use this for work that several callers share and that therefore runs in a separate task, such as a listing.
 /// `wait_out_throttling` does not reach into that task, so the task's own retries stop at the usual time limit.
-pub async fn rerun_shared_work_if_throttled<T, F: Future<Output = Result<T>>>(mut shared_work: impl FnMut() -> F) -> Result<T> {
+pub async fn rerun_shared_work_if_throttled<T, F: Future<Output = Result<T>>>(
+    mut shared_work: impl FnMut() -> F,
+) -> Result<T> {
     if !caller_has_deadline() {
         return shared_work().await;
     }

@@ -8,7 +8,10 @@ use serde::{
 };
 use toml::Spanned;
 
-use super::{Section, document::{may_be_secret, read_text}};
+use super::{
+    Section,
+    document::{may_be_secret, read_text},
+};
 use crate::{
     error::{Context, Result, bail},
     units::suggestion,

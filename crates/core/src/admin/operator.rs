@@ -167,7 +167,11 @@ impl Operator<'_> {
         let matched: Vec<&str> = known.iter().map(String::as_str).filter(|topic| glob.matches(topic)).collect();
         let count = matched.len();
         let names = matched[..count.min(MAX_TOPICS_IN_MESSAGE)].join(", ");
-        let harm = if risk.contains("encryption_key") { "turn off encryption" } else { "delete archived data, if the current value keeps data longer" };
+        let harm = if risk.contains("encryption_key") {
+            "turn off encryption"
+        } else {
+            "delete archived data, if the current value keeps data longer"
+        };
         bail!(
             Refused,
             "{risk} can {harm}. The pattern {pattern:?} matches these topics ({count}): {names}. Nothing was changed; \

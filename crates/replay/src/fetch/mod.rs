@@ -19,7 +19,7 @@ use kafka_protocol::{
 };
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
-use self::partition::{PartitionFetch, EarlierFetches};
+use self::partition::{EarlierFetches, PartitionFetch};
 use crate::{
     archive_reader::{ArchiveReader, CONCURRENT_LOOKUPS},
     metrics::ReplayMetrics,

@@ -153,9 +153,10 @@ impl PartitionFetch {
         let offset = self.read_offset;
         let archived = lineage.as_ref().and_then(|lineage| lineage.offsets());
         // If Kafka's retention has deleted every segment, a consumer that had read them all keeps its position.
-        let deleted_segment_ends_here = || partition.cached_view().tombstones().iter().any(|tombstone| tombstone.key.end == offset);
-        let archived =
-            archived.unwrap_or_else(|| if deleted_segment_ends_here() { offset..offset } else { Offset::ZERO..Offset::ZERO });
+        let deleted_segment_ends_here =
+            || partition.cached_view().tombstones().iter().any(|tombstone| tombstone.key.end == offset);
+        let archived = archived
+            .unwrap_or_else(|| if deleted_segment_ends_here() { offset..offset } else { Offset::ZERO..Offset::ZERO });
         let topic_id = partition.id.topic_id;
         let last_seen =
             history.last_seen.get(&TopicPartition { topic: partition.id.topic.clone(), number: self.number });
