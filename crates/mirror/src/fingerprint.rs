@@ -1,7 +1,7 @@
 //! Compares the contents of a stored row with those of a record that has the same offset, timestamp and key.
 //!
-//! The row may have been written with other settings or by another release. A difference therefore counts only if
-//! neither could have caused it.
+//! The row may have been written with other settings or by another release. The comparison ignores the differences
+//! that those usually cause, but a rounded value or a changed `rename` still makes a row differ from its own record.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -66,7 +66,7 @@ impl Fingerprint {
         self.0[1..].as_chunks().0
     }
 
-    /// Returns true if the two must come from different records. Pass the result of [`has_lost_fields`] for their table.
+    /// Returns true if the two have different contents. Pass the result of [`has_lost_fields`] for their table.
     pub fn differs_from(&self, other: &Self, has_lost_fields: bool) -> bool {
         let lacks_values_of = |a: &Self, b: &Self| a.0[0] == 1 && a.entries().len() < b.entries().len();
         let has_other_value = |entry: &Entry| {
@@ -85,6 +85,15 @@ pub fn has_lost_fields(table: &Table) -> bool {
     let current = table.metadata().current_schema();
     let mut ids = table.metadata().schemas_iter().flat_map(|schema| schema.field_id_to_fields().keys());
     layout::has_had_drops(table) || ids.any(|id| current.field_by_id(*id).is_none())
+}
+
+/// Returns true if a column has changed its type or is gone, which can make a row differ from its own record.
+pub fn has_changed_columns(table: &Table) -> bool {
+    let current = table.metadata().current_schema();
+    let mut fields = table.metadata().schemas_iter().flat_map(|schema| schema.field_id_to_fields().values());
+    fields.any(|old| {
+        current.field_by_id(old.id).is_none_or(|new| old.field_type.is_primitive() && old.field_type != new.field_type)
+    })
 }
 
 fn hash(seed: u32, bytes: &[u8]) -> u32 {

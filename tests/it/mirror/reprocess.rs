@@ -567,9 +567,18 @@ async fn a_lost_record_keeps_its_row_when_its_replacement_has_the_same_timestamp
     let rule = "schema.at = 'timestamptz(s)'";
     run(&fixture, "retry", rule).await.succeeded();
     assert_eq!(rows().await, "0|1 1|2 1 2|3 3|4 3|7 4|5 4|5");
+    // Nothing shows that an earlier filter left out the replacement at offset 2, so the row there could be its own.
+    run(&fixture, "rebuild", rule).await.exited(1, &["rows at offsets 2 to 2 of orders-0", "only copies"]);
+    assert_eq!(rows().await, "0|1 1|2 1 2|3 3|4 3|7 4|5 4|5");
+}
+
+#[tokio::test]
+async fn a_rebuild_accepts_a_lost_row_whose_replacement_is_in_the_dead_letter_table() {
+    let fixture = mirrored_with_replacements(&[r#"{"qty": 2}"#], &[r#"{"qty": "a"}"#]).await;
+    run(&fixture, "rebuild", STRICT).await.exited(1, &["coldlog retry"]);
     for _ in 0..2 {
-        run(&fixture, "rebuild", rule).await.succeeded();
-        assert_eq!(rows().await, "0|1 1|2 1 2|-3 2|3 3|4 3|7 4|5 4|5");
+        run(&fixture, "rebuild", "").await.succeeded();
+        assert_offsets(&fixture, &[0, 1, 1], &[1]).await;
     }
 }
 

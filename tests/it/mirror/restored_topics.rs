@@ -145,3 +145,96 @@ async fn a_restored_topic_does_not_bring_back_a_row_that_another_engine_deleted(
     fixture.add(&mut Log::new("orders"), 3).await;
     fixture.try_mirror("", &["orders"]).await.exited(0, &["from offset 2", "repeat those deletes"]);
 }
+
+#[tokio::test]
+async fn an_unrelated_delete_does_not_make_the_mirror_skip_the_records_of_a_recreated_topic() {
+    for (key, earlier_ms) in [(Some("other"), 0), (None, 1_000_000)] {
+        let fixture = MirrorFixture::new().await;
+        let [mut original, mut recreated] = [(); 2].map(|()| Log::new("orders"));
+        for _ in 0..2 {
+            fixture.add(&mut original, 2).await;
+            fixture.mirror("", &["orders"]).await;
+        }
+        let first = fixture.table("orders").0.current_snapshot().unwrap().parent_snapshot_id().unwrap();
+        fixture.add_foreign_snapshot("orders", 7, Operation::Delete, first);
+        fixture.sidecar.trim(&original, 2).await.unwrap();
+        let mut records = recreated.next_records(2);
+        for record in &mut records {
+            record.key = key.map(Into::into).or(record.key.take());
+            record.timestamp -= earlier_ms;
+        }
+        fixture.sidecar.roll(recreated.push(Format::PLAIN, &records), 0..2).await.unwrap();
+        fixture.mirror("", &["orders"]).await;
+        assert_eq!(fixture.table("orders").offsets().await[..4], [0, 0, 1, 1]);
+    }
+}
+
+const VALUES: [&str; 2] = [r#"{"f": 0.1, "t": "2026-01-01T09:00:00+09:00", "day": "2026-01-01", "a": 1, "b": 2}"#; 2];
+
+/// Changes of a rule after which a row of `VALUES` differs from its own record.
+const RULE_CHANGES: [[&str; 2]; 3] = [
+    ["schema.f = 'float'", "schema.f = 'double'"],
+    ["schema = { t = 'timestamptz', day = 'date' }", "schema = { t = 'string', day = 'string' }"],
+    ["rename.a = 'c'", "rename.b = 'c'"],
+];
+
+#[tokio::test]
+async fn a_rebuild_with_another_rule_replaces_the_rows_of_a_restored_topic() {
+    for change in RULE_CHANGES {
+        let [before, after] = change.map(|rule| format!("{JSON}\n{rule}"));
+        let fixture = MirrorFixture::new().await;
+        for _ in 0..2 {
+            fixture.add_values(&mut Log::new("orders"), VALUES).await;
+            fixture.mirror(&before, &[]).await;
+        }
+        fixture.node(&after).run(&["rebuild"]).await.succeeded();
+        fixture.table("orders").assert_offsets(0..2).await;
+    }
+}
+
+#[tokio::test]
+async fn a_rebuild_refuses_rows_that_may_be_of_a_restored_record_or_of_a_lost_one_until_they_are_deleted() {
+    for change in RULE_CHANGES {
+        let [before, after] = change.map(|rule| format!("{JSON}\n{rule}"));
+        let fixture = MirrorFixture::new().await;
+        let [mut original, mut restored] = [(); 2].map(|()| Log::new("orders"));
+        for values in [["{}"; 2], VALUES] {
+            fixture.add_values(&mut original, values).await;
+            fixture.mirror(&before, &[]).await;
+        }
+        let first = fixture.table("orders").0.current_snapshot().unwrap().parent_snapshot_id().unwrap();
+        fixture.sidecar.trim(&original, 4).await.unwrap();
+        fixture.add_values(&mut restored, ["{}"; 2].into_iter().chain(VALUES)).await;
+        fixture.mirror(&before, &[]).await;
+        let rebuild = ["rebuild", "--discard-edits"];
+        fixture.node(&after).run(&rebuild).await.exited(1, &["rows at offsets 2 to 3 of orders-0", "delete them"]);
+        fixture.table("orders").assert_offsets(0..4).await;
+
+        // The first snapshot's files have the columns from before the change, so only a rename can use them.
+        if change[0].starts_with("rename") {
+            fixture.add_foreign_snapshot("orders", 7, Operation::Delete, first);
+            fixture.node(&after).run(&rebuild).await.succeeded();
+            assert_eq!(fixture.table("orders").rows("c").await, ["null", "null", "2", "2"]);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_topic_restored_after_a_change_of_rule_gets_no_second_rows_without_a_warning() {
+    for change in RULE_CHANGES {
+        let [before, after] = change.map(|rule| format!("{JSON}\n{rule}"));
+        let fixture = MirrorFixture::new().await;
+        let mut original = Log::new("orders");
+        fixture.add_values(&mut original, VALUES).await;
+        fixture.mirror(&before, &[]).await;
+        fixture.sidecar.trim(&original, 2).await.unwrap();
+        fixture.add_values(&mut Log::new("orders"), VALUES).await;
+        let outcome = fixture.try_mirror(&after, &[]).await;
+        if change[0].starts_with("rename") {
+            outcome.exited(0, &["from offset 0", "differ only in contents"]);
+        } else {
+            outcome.exited(0, &["offsets 0 to 1"]);
+            fixture.table("orders").assert_offsets(0..2).await;
+        }
+    }
+}

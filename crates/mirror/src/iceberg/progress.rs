@@ -278,6 +278,12 @@ impl Progress {
         Some(positions.flat_map(|stored| stored.position().mirrored_ranges()).collect())
     }
 
+    /// Returns each partition's number and mirrored offsets, once for each topic id that has had this name.
+    pub fn mirrored_by_partition(&self, topic: &Topic) -> impl Iterator<Item = (i32, Vec<Range<Offset>>)> {
+        let partitions = self.topics.get(topic.as_str()).into_iter().flat_map(|ids| ids.values().flatten());
+        partitions.map(|(number, stored)| (*number, stored.position().mirrored_ranges()))
+    }
+
     /// Returns true if any partition of the same topic name and id has a position.
     pub fn has_topic_of(&self, id: &PartitionId) -> bool {
         self.topics.get(id.topic.as_str()).is_some_and(|ids| ids.contains_key(&id.topic_id.to_string()))

@@ -130,12 +130,13 @@ pub fn run(
     let bad_offsets =
         (scope == ReprocessScope::BadRecords).then(|| bad_records::offsets(&dead_letter_table)).transpose()?;
     // An unclean leader election and a recreated topic both give an offset to a second record.
-    let mut reused_offsets = bad_records::replaced_offsets(&dead_letter_table)?;
-    for id in survey.extents.iter().map(|extent| &extent.id) {
-        let of_other_topics = progress.mirrored_from_other_topics(id).unwrap_or_default();
-        reused_offsets.entry((id.topic.clone(), id.number)).or_default().extend(of_other_topics);
+    let mut mirrored_offsets = bad_records::replaced_offsets(&dead_letter_table)?;
+    for topic in &topics {
+        for (number, ranges) in progress.mirrored_by_partition(topic) {
+            mirrored_offsets.entry((topic.clone(), number)).or_default().extend(ranges);
+        }
     }
-    let mut reader = RecordReader::new(input, table, &plan.rule, reused_offsets)?;
+    let mut reader = RecordReader::new(input, table, &plan.rule, mirrored_offsets)?;
     for extent in &survey.extents {
         let Some(position) = progress.get(&extent.id) else { continue };
         let wanted = bad_offsets.as_ref().map(|all| all.get(&(extent.id.topic.clone(), extent.id.number)));

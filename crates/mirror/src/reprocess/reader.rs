@@ -14,6 +14,7 @@ use crate::{
     dead_letter::{bad_records, bad_records::OffsetRanges},
     fingerprint::Fingerprinter,
     iceberg::{
+        edits::Edits,
         identity::Identity,
         progress::{Position, Progress},
         replace,
@@ -36,8 +37,8 @@ pub struct RecordReader<'a> {
     index: RecordIndex,
     /// The id of the first topic that was read, for each name and partition.
     first_ids: HashMap<(Topic, i32), Uuid>,
-    /// The offsets at which the table may have rows of several records. Records there are indexed with fingerprints.
-    reused_offsets: OffsetRanges,
+    /// The mirrored offsets. An offset is in one range for each record that the mirror may have read there.
+    mirrored_offsets: OffsetRanges,
     fingerprinter: Fingerprinter<'a>,
 }
 
@@ -63,7 +64,7 @@ impl<'a> RecordReader<'a> {
         input: RecordInput<'a>,
         table: Table,
         rule: &'a TableRule,
-        reused_offsets: OffsetRanges,
+        mirrored_offsets: OffsetRanges,
     ) -> Result<Self> {
         let fingerprinter = Fingerprinter::new(input, &table, rule)?;
         let index = RecordIndex::new(&table.lakehouse)?;
@@ -73,7 +74,7 @@ impl<'a> RecordReader<'a> {
             sink: Sink::new(input, table, rule)?,
             index,
             first_ids: HashMap::new(),
-            reused_offsets,
+            mirrored_offsets,
             fingerprinter,
         })
     }
@@ -157,8 +158,13 @@ impl<'a> RecordReader<'a> {
         let mut missing = 0;
         // Such a row is its record's only copy, so it stays while the record is bad.
         self.sink.writes_bad_records = false;
+        let may_have_rows = Edits::of(self.sink.table()).has_rows_of_bad_records;
         bad_records::for_each(dead_letter_table, true, |bad| {
-            if !self.index.find(&bad.identity)?.is_empty() {
+            let records = self.index.find(&bad.identity)?;
+            if !may_have_rows && bad.identity.value.is_some() {
+                self.index.without_rows.extend(records.iter().map(|record| record.id));
+            }
+            if !records.is_empty() {
                 return Ok(());
             }
             // A dead-letter table outlives a dropped table, and the new table's mirror may not have read this record
@@ -170,7 +176,12 @@ impl<'a> RecordReader<'a> {
                 missing += 1;
                 return Ok(());
             };
-            self.take(&PartitionId { topic, topic_id: Uuid::ZERO, number: partition }, &[record], false)
+            self.take(&PartitionId { topic, topic_id: Uuid::ZERO, number: partition }, &[record], false)?;
+            if !may_have_rows {
+                let records = self.index.find(&bad.identity)?;
+                self.index.without_rows.extend(records.iter().map(|record| record.id));
+            }
+            Ok(())
         })?;
         Ok(missing)
     }
@@ -182,15 +193,15 @@ impl<'a> RecordReader<'a> {
                 bail!(Deferred, "the command was stopped before the new rows were committed");
             }
             let mut taken = 0;
-            let reused = self.reused_offsets.get(&(id.topic.clone(), id.number));
+            let mirrored = self.mirrored_offsets.get(&(id.topic.clone(), id.number));
             let index = |record: &Record, is_bad: bool| {
                 taken += 1;
                 if is_bad && !indexes_bad_records {
                     return Ok(());
                 }
-                let is_reused = reused.into_iter().flatten().any(|offsets| offsets.contains(&record.offset));
-                let fingerprint = if is_reused { self.fingerprinter.of_record(id, record)? } else { None };
-                self.index.add(id, record, is_bad, fingerprint)
+                let offset_uses = mirrored.into_iter().flatten().filter(|range| range.contains(&record.offset)).count();
+                let fingerprint = if offset_uses > 1 { self.fingerprinter.of_record(id, record)? } else { None };
+                self.index.add(id, record, is_bad, fingerprint, offset_uses as i64)
             };
             self.sink.write_records(id, records, index).map_err(|failure| failure.error)?;
             records = &records[taken..];

@@ -5,6 +5,7 @@ use std::{collections::HashMap, ops::RangeInclusive};
 use bytes::Bytes;
 use coldlog_common::error::{Context, Result};
 use coldlog_format::kafka::{Offset, PartitionId, records::Record};
+use roaring::RoaringTreemap;
 use rusqlite::{Connection, OptionalExtension};
 use twox_hash::XxHash3_128;
 
@@ -20,7 +21,7 @@ use crate::{
 const CREATE_TABLE: &str = "
     CREATE TABLE records (
         partition INTEGER, offset INTEGER, id INTEGER, time_ms INTEGER, key_hash INTEGER, content_hash INTEGER, is_bad INTEGER,
-        value_hash INTEGER, fingerprint BLOB, PRIMARY KEY (partition, offset, id)) WITHOUT ROWID";
+        value_hash INTEGER, fingerprint BLOB, offset_uses INTEGER, PRIMARY KEY (partition, offset, id)) WITHOUT ROWID";
 
 /// An index of records in a temporary SQLite file, since a table can have more records than fit in memory.
 pub struct RecordIndex {
@@ -30,12 +31,14 @@ pub struct RecordIndex {
     record_count: u64,
     /// Whether any record has a fingerprint.
     pub has_fingerprints: bool,
+    /// The ids of the records that are expected to have no older row: bad records, and copies in a restored topic.
+    pub without_rows: RoaringTreemap,
 }
 
 pub struct IndexedRecord {
     pub id: u64,
     pub is_bad: bool,
-    /// The record's fingerprint, if the table may have another record's row at the same offset.
+    /// The record's fingerprint, if the table may have a row at this offset whose record was not read again.
     pub fingerprint: Option<Fingerprint>,
 }
 
@@ -52,15 +55,23 @@ fn content_hash(record: &Record) -> i64 {
 impl RecordIndex {
     pub fn new(lakehouse: &Lakehouse) -> Result<Self> {
         let connection = lakehouse.scratch_database(CREATE_TABLE)?;
-        Ok(Self { connection, partitions: HashMap::new(), record_count: 0, has_fingerprints: false })
+        Ok(Self {
+            connection,
+            partitions: HashMap::new(),
+            record_count: 0,
+            has_fingerprints: false,
+            without_rows: RoaringTreemap::new(),
+        })
     }
 
+    /// Indexes a record. `offset_uses` is the number of records that the mirror may have read at its offset.
     pub fn add(
         &mut self,
         id: &PartitionId,
         record: &Record,
         is_bad: bool,
         fingerprint: Option<Fingerprint>,
+        offset_uses: i64,
     ) -> Result<()> {
         self.has_fingerprints |= fingerprint.is_some();
         self.record_count += 1;
@@ -84,10 +95,11 @@ impl RecordIndex {
             is_bad,
             value_hash,
             fingerprint.map(|it| it.0),
+            offset_uses,
         );
         let mut insert = self
             .connection
-            .prepare_cached("INSERT INTO records VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9)")
+            .prepare_cached("INSERT INTO records VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10)")
             .map_err(index_error)?;
         insert.execute(values).map(drop).map_err(index_error).context("cannot write to the data dir")
     }
@@ -96,20 +108,41 @@ impl RecordIndex {
     /// indexes this record, as bad if the earlier record was bad.
     pub fn add_if_copy(&mut self, id: &PartitionId, record: &Record) -> Result<bool> {
         let Some(number) = self.number_of(id.topic.as_str(), id.number) else { return Ok(false) };
-        let query =
-            "SELECT is_bad, fingerprint FROM records WHERE partition = ?1 AND offset = ?2 AND content_hash = ?3";
+        let query = "SELECT is_bad, fingerprint, offset_uses FROM records
+            WHERE partition = ?1 AND offset = ?2 AND content_hash = ?3";
         let values = (number, record.offset.0, content_hash(record));
         let original = self
             .connection
             .prepare_cached(query)
             .map_err(index_error)?
-            .query_row(values, |found| Ok((found.get(0)?, found.get::<_, Option<_>>(1)?.map(Fingerprint))))
+            .query_row(values, |found| <(bool, Option<Vec<u8>>, i64)>::try_from(found))
             .optional()
             .map_err(index_error)?;
-        original
-            .map(|(is_bad, fingerprint)| self.add(id, record, is_bad, fingerprint))
-            .transpose()
-            .map(|added| added.is_some())
+        let Some((is_bad, fingerprint, offset_uses)) = original else { return Ok(false) };
+        self.add(id, record, is_bad, fingerprint.map(Fingerprint), offset_uses)?;
+        self.without_rows.insert(self.record_count);
+        Ok(true)
+    }
+
+    /// Describes the range of offsets that these records span in each partition.
+    pub fn describe(&self, ids: &RoaringTreemap) -> Result<String> {
+        let query = "SELECT id, offset FROM records WHERE partition = ?1 ORDER BY offset";
+        let mut query = self.connection.prepare(query).map_err(index_error)?;
+        let mut ranges = Vec::new();
+        for (topic, partitions) in &self.partitions {
+            for (partition, number) in partitions {
+                let mut range = None;
+                for found in query.query_map([number], |found| <(i64, i64)>::try_from(found)).map_err(index_error)? {
+                    let (id, offset) = found.map_err(index_error)?;
+                    if ids.contains(id as u64) {
+                        range.get_or_insert((offset, offset)).1 = offset;
+                    }
+                }
+                ranges.extend(range.map(|(first, last)| format!("{first} to {last} of {topic}-{partition}")));
+            }
+        }
+        ranges.sort();
+        Ok(ranges.join(", "))
     }
 
     fn number_of(&self, topic: &str, partition: i32) -> Option<i64> {
@@ -126,7 +159,9 @@ impl RecordIndex {
         let mut query = self
             .connection
             .prepare_cached(
-                "SELECT id, is_bad, fingerprint FROM records WHERE partition = ?1 AND offset = ?2
+                "SELECT id, is_bad, CASE WHEN fingerprint IS NOT NULL
+                 AND offset_uses > (SELECT count(*) FROM records WHERE partition = ?1 AND offset = ?2) THEN fingerprint END
+             FROM records WHERE partition = ?1 AND offset = ?2
              AND (time_ms IS ?4 OR ?3 AND time_ms <= ?4) AND (?5 IS NULL OR key_hash = ?5)
              AND (?6 IS NULL OR value_hash = ?6)",
             )

@@ -71,6 +71,8 @@ struct FileMatches {
     removed_rows: RoaringTreemap,
     /// The ids of their records.
     records: RoaringTreemap,
+    /// The ids of the records that match a row in everything except its contents.
+    differing_records: RoaringTreemap,
     /// The file's other rows, once they are rewritten.
     kept: Option<WrittenFiles>,
     /// Whether a row stays although its record is now bad.
@@ -159,6 +161,25 @@ impl<'a> Swap<'a> {
         Ok(after)
     }
 
+    /// Fails if a record's only candidate rows differ from it in contents. Keeping such a row may duplicate the record,
+    /// and removing it may lose another record.
+    fn refuse_ambiguous_rows(&self) -> Result<()> {
+        let mut ambiguous = RoaringTreemap::new();
+        self.searches.values().for_each(|search| ambiguous |= &search.differing_records);
+        self.searches.values().for_each(|search| ambiguous -= &search.records);
+        if !ambiguous.is_empty() {
+            bail!(
+                Refused,
+                "rows at offsets {} have the timestamp and key of a record, but other contents. They may have been \
+                 edited or written with other settings, or they may be the only copies of earlier records at those \
+                 offsets. With another engine, save the rows at those offsets and delete them. Then run `coldlog \
+                 rebuild --discard-edits`, and insert the saved rows of any records that the table then lacks.",
+                self.index.describe(&ambiguous)?
+            );
+        }
+        Ok(())
+    }
+
     /// Returns the change, and the paths of the files that it removes.
     fn plan(
         &mut self,
@@ -174,6 +195,7 @@ impl<'a> Swap<'a> {
         let schema = table.metadata().current_schema();
         let mut change = SnapshotChange::new(table);
         change.edits = Some(self.edits_after(edits)?);
+        self.refuse_ambiguous_rows()?;
         let mut removed = HashSet::new();
         let mut kept = Vec::new();
         for file in self.manifests.values().flatten() {
@@ -265,9 +287,13 @@ impl<'a> Swap<'a> {
                         Fingerprint::of_row(self.rule, schema, &rows, at)
                             .is_some_and(|own| own.differs_from(other, has_lost_fields))
                     };
-                    records.retain(|record| !record.fingerprint.as_ref().is_some_and(differs));
+                    let mut differing: Vec<_> =
+                        records.extract_if(.., |record| record.fingerprint.as_ref().is_some_and(differs)).collect();
+                    // The row may also be the record's own, written with other settings or edited since.
+                    differing.retain(|record| records.is_empty() && !self.index.without_rows.contains(record.id));
+                    search.differing_records.extend(differing.iter().filter(|it| !it.is_bad).map(|it| it.id));
                     // A record that is now bad keeps its existing row.
-                    search.has_rows_of_bad_records |= records.iter().any(|record| record.is_bad);
+                    search.has_rows_of_bad_records |= records.iter().chain(&differing).any(|record| record.is_bad);
                     records.retain(|record| !record.is_bad);
                 }
                 if records.is_empty() {

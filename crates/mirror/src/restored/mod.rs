@@ -60,7 +60,7 @@ impl<'a> DuplicateDetector<'a> {
     pub fn classify(&mut self, table: &Table, record: &Record) -> Result<DuplicateStatus> {
         Ok(match self.originals.compare(record)? {
             Comparison::Same => DuplicateStatus::Duplicate,
-            Comparison::Gone if self.rows.may_have_been_edited(record) => DuplicateStatus::ProbableDuplicate,
+            Comparison::Gone if self.rows.may_have_been_deleted(table, record)? => DuplicateStatus::ProbableDuplicate,
             Comparison::Gone | Comparison::NotArchived if self.rows.has(table, record)? => {
                 DuplicateStatus::ProbableDuplicate
             }

@@ -10,7 +10,7 @@ use rusqlite::Connection;
 use crate::{
     commit_cycle::RecordInput,
     dead_letter::bad_records,
-    fingerprint::{Fingerprint, Fingerprinter, has_lost_fields},
+    fingerprint::{Fingerprint, Fingerprinter, has_changed_columns, has_lost_fields},
     iceberg::{
         edits::Edits,
         identity,
@@ -41,7 +41,8 @@ pub struct EarlierRows<'a> {
     /// newly produced records cause no reads of the table.
     known_since_ms: i64,
     edits: Edits,
-    has_warned: bool,
+    has_warned_of_deletes: bool,
+    has_warned_of_contents: bool,
     window: Option<Window<'a>>,
 }
 
@@ -55,6 +56,7 @@ struct Window<'a> {
     index: Connection,
     fingerprinter: Fingerprinter<'a>,
     has_lost_fields: bool,
+    has_changed_columns: bool,
 }
 
 struct Candidate {
@@ -82,7 +84,8 @@ impl<'a> EarlierRows<'a> {
             mirrored,
             known_since_ms,
             edits: Edits::of(table),
-            has_warned: false,
+            has_warned_of_deletes: false,
+            has_warned_of_contents: false,
             window: None,
         }
     }
@@ -91,9 +94,14 @@ impl<'a> EarlierRows<'a> {
         record.timestamp <= self.known_since_ms && self.mirrored.iter().any(|range| range.contains(&record.offset))
     }
 
-    /// Returns true if another engine may have updated or deleted the row of the record's original.
-    pub fn may_have_been_edited(&self, record: &Record) -> bool {
-        self.edits.snapshot.is_some() && self.may_be_copy(record)
+    /// Returns true if another engine has edited the table, and no row is left at the record's offset.
+    pub fn may_have_been_deleted(&mut self, table: &Table, record: &Record) -> Result<bool> {
+        if self.edits.snapshot.is_none() || !self.may_be_copy(record) {
+            return Ok(false);
+        }
+        let window = self.load(table, record.offset, None)?;
+        let mut query = window.index.prepare_cached("SELECT 1 FROM stored WHERE offset = ?1").map_err(index_error)?;
+        Ok(!query.exists([record.offset.0]).map_err(index_error)?)
     }
 
     /// Returns true if a row has the record's offset, timestamp and key, and nothing shows that its contents differ.
@@ -101,34 +109,53 @@ impl<'a> EarlierRows<'a> {
         if !self.may_be_copy(record) {
             return Ok(false);
         }
-        let window = match self.window.take().filter(|window| window.offsets.contains(&record.offset)) {
+        let id = self.id.clone();
+        let edits = self.edits;
+        let window = self.load(table, record.offset, identity::storable_timestamp(record.timestamp))?;
+        let rows = window.find(record)?;
+        if rows.is_empty() {
+            if edits.snapshot.is_some() && !std::mem::replace(&mut self.has_warned_of_deletes, true) {
+                tracing::warn!(
+                    "{} gets rows from offset {} of {id} on that another engine may have deleted, because the earlier \
+                     topic of this name is no longer archived; if this topic was restored, repeat those deletes",
+                    table.name,
+                    record.offset
+                );
+            }
+            return Ok(false);
+        }
+        // After an edit or a change of type, a row can differ from its own record.
+        if edits.require_none().is_err() || window.has_changed_columns {
+            return Ok(true);
+        }
+        let Some(own) = window.fingerprinter.of_record(&id, record)? else { return Ok(true) };
+        let has_row =
+            rows.iter().any(|row| row.as_ref().is_none_or(|row| !row.differs_from(&own, window.has_lost_fields)));
+        if !has_row && !std::mem::replace(&mut self.has_warned_of_contents, true) {
+            tracing::warn!(
+                "{} gets rows from offset {} of {id} on that differ only in contents from the rows of the earlier topic \
+                 of this name; if this topic was restored and the table's settings have changed, delete the older rows",
+                table.name,
+                record.offset
+            );
+        }
+        Ok(has_row)
+    }
+
+    /// Indexes the files that may have a row with this offset and, if one is given, this timestamp.
+    fn load(&mut self, table: &Table, offset: Offset, time_ms: Option<i64>) -> Result<&mut Window<'a>> {
+        let window = match self.window.take().filter(|window| window.offsets.contains(&offset)) {
             Some(window) => window,
-            None => self.begin_window(table, record.offset)?,
+            None => self.begin_window(table, offset)?,
         };
         let window = self.window.insert(window);
-        let time_ms = identity::storable_timestamp(record.timestamp);
         let may_have = |it: &mut Candidate| {
-            it.offsets.contains(&record.offset) && time_ms.is_none_or(|time_ms| it.micros.contains(&(time_ms * 1000)))
+            it.offsets.contains(&offset) && time_ms.is_none_or(|time_ms| it.micros.contains(&(time_ms * 1000)))
         };
         for candidate in window.unread.extract_if(.., may_have).collect::<Vec<_>>() {
             window.read(table, self.rule, &self.id, &candidate)?;
         }
-        let rows = window.find(record)?;
-        if rows.is_empty() && self.edits.snapshot.is_some() && !std::mem::replace(&mut self.has_warned, true) {
-            tracing::warn!(
-                "{} gets rows from offset {} of {} on that another engine may have deleted, because the earlier topic \
-                 of this name is no longer archived; if this topic was restored, repeat those deletes",
-                table.name,
-                record.offset,
-                self.id
-            );
-        }
-        // An edited row differs from its own record, and a second row would bring back what the edit removed.
-        if rows.is_empty() || self.edits.require_none().is_err() {
-            return Ok(!rows.is_empty());
-        }
-        let Some(own) = window.fingerprinter.of_record(&self.id, record)? else { return Ok(true) };
-        Ok(rows.iter().any(|row| row.as_ref().is_none_or(|row| !row.differs_from(&own, window.has_lost_fields))))
+        Ok(window)
     }
 
     fn begin_window(&self, main: &Table, start: Offset) -> Result<Window<'a>> {
@@ -153,6 +180,7 @@ impl<'a> EarlierRows<'a> {
             index: main.lakehouse.scratch_database(CREATE_TABLE)?,
             fingerprinter: Fingerprinter::new(self.input, main, self.rule)?,
             has_lost_fields: has_lost_fields(main),
+            has_changed_columns: has_changed_columns(main),
         })
     }
 
