@@ -49,7 +49,7 @@ impl GlobalOptions {
             (None, None) => {
                 let path = self.data_dir.join("store");
                 output::print_note(format_args!(
-                    "warning: with no --config or --store, the archive is {}; this is for trying things out",
+                    "warning: with no --config or --store, the archive is {}. Use it only for testing.",
                     path.display()
                 ));
                 Location::Directory(path)

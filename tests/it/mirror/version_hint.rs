@@ -148,7 +148,9 @@ async fn a_failed_hint_write_does_not_stop_the_commit_and_is_an_error_only_if_a_
     let mirror = async || node.run(&["mirror", "orders", "--once", "--json"]).await;
     let denied = Fault::Reply(403, "<Error><Code>AccessDenied</Code><Message>Not that file</Message></Error>");
     let mut hints = Vec::new();
-    for words in [["WARN", "cannot write the version hint"], ["error: upkeep", "let the mirror overwrite that file"]] {
+    for words in
+        [["WARN", "cannot write the version hint"], ["error: maintenance", "let the mirror overwrite that file"]]
+    {
         let fault = proxy.always(on(Op::Put, "version-hint.text"), denied);
         fixture.add(&mut log, 1).await;
         assert_eq!(mirror().await.exited(0, &words).json()["tables"][0]["rows"], 1);
