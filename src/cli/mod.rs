@@ -148,6 +148,8 @@ enum Command {
     #[command(after_help = "Example:\n  coldlog trim orders --before 2026-01-01T00:00:00Z --yes")]
     Trim(trim::Trim),
     /// Download a topic into partition directories that a broker can start from
+    ///
+    /// It writes whole batches, so the result may include records before --from or after --to.
     #[command(
         after_help = "Example:\n  coldlog restore orders --into /var/lib/kafka --new-topic-id 3Xo0Ab9_RkSKvPZ1lEXAMQ"
     )]

@@ -8,7 +8,7 @@ use coldlog_common::error::{Context, Error, Result};
 use coldlog_core::{
     config::Config,
     index::{IndexView, Partition},
-    maintenance::Erasure,
+    maintenance::TrimPlan,
     read::Reader,
 };
 use coldlog_format::kafka::{Offset, Topic, Uuid, epochs::Epochs};
@@ -63,14 +63,14 @@ impl Trim {
                 erasure.apply(&node.archive, &partition).await.context(id)?;
             }
             let (description, start_offset) = match erasure {
-                Erasure::Records(start) => (format!("the records before offset {}", start.offset), Some(start.offset)),
-                Erasure::LogVersions { number, replaced_until: Offset(1..) } => {
+                TrimPlan::Records(start) => (format!("the records before offset {}", start.offset), Some(start.offset)),
+                TrimPlan::LogVersions { number, replaced_until: Offset(1..) } => {
                     (format!("the log versions before {}", number + 1), None)
                 }
-                Erasure::LogVersions { number: 0, .. } => {
+                TrimPlan::LogVersions { number: 0, .. } => {
                     ("nothing, because it has no earlier log version".into(), None)
                 }
-                Erasure::LogVersions { number, .. } => (format!("the log versions before {number}"), None),
+                TrimPlan::LogVersions { number, .. } => (format!("the log versions before {number}"), None),
             };
             if !common.json {
                 let verb = if self.yes { "erased" } else { "would erase" };
@@ -91,16 +91,16 @@ impl Trim {
         Ok(CommandOutcome::Success)
     }
 
-    async fn plan(&self, reader: &Arc<Reader>, partition: &Arc<Partition>, view: &Arc<IndexView>) -> Result<Erasure> {
+    async fn plan(&self, reader: &Arc<Reader>, partition: &Arc<Partition>, view: &Arc<IndexView>) -> Result<TrimPlan> {
         let lineage = reader.lineage(partition, view.clone(), &Epochs::default()).await?;
         let Some(before) = self.before else {
-            return Ok(Erasure::before_log_version(&lineage, self.before_log_version.unwrap_or(0)));
+            return Ok(TrimPlan::before_log_version(&lineage, self.before_log_version.unwrap_or(0)));
         };
         let mut offset = before.offsets(reader, partition).await?.start;
         if let Bound::TimeMs(_) = before {
             offset = offset.min(lineage.offsets().map_or(Offset::ZERO, |all| all.end));
         }
-        Erasure::before_offset(view, &lineage, offset)
+        TrimPlan::before_offset(view, &lineage, offset)
             .map_err(|error| Error::new(error.kind, format!("{error}{}", before.hint())))
     }
 }

@@ -181,7 +181,7 @@ impl Tiering for Services {
             }
             let leader_epoch = LeaderEpoch(non_negative("leader_epoch", request.leader_epoch)?);
             let partition = self.partition(request.partition)?;
-            let trim = maintenance::trim(&self.node.archive, &partition, leader_epoch, log_start);
+            let trim = maintenance::trim_for_leader(&self.node.archive, &partition, leader_epoch, log_start);
             self.run_delete(cluster, &partition.id.topic, trim).await?;
             Ok(v1::TrimResponse {})
         })
@@ -197,7 +197,7 @@ impl Tiering for Services {
             let request = request.into_inner();
             let leader_epoch = LeaderEpoch(non_negative("leader_epoch", request.leader_epoch)?);
             let partition = self.partition(request.partition)?;
-            let trim = maintenance::trim(&self.node.archive, &partition, leader_epoch, IndexName::DELETED);
+            let trim = maintenance::trim_for_leader(&self.node.archive, &partition, leader_epoch, IndexName::DELETED);
             self.run_delete(cluster, &partition.id.topic, trim).await?;
             Ok(v1::DeletePartitionResponse {})
         })

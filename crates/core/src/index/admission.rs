@@ -137,8 +137,8 @@ impl ArchiveFacts {
             .then_some(ArchiveFact::PolicyRequired))
     }
 
-    /// Fails if a configured key differs from the key that was recorded under its name. Returns the fingerprints to
-    /// record for the names that were validly given new bytes.
+    /// Fails if a configured key differs from the key that was recorded under its name. Returns the new fingerprint of each name that has new bytes and
+    /// whose old bytes are configured under another name.
     fn check_keys(&self, setup: &ArchiveSetup) -> Result<Vec<ArchiveFact>> {
         let configured: Vec<String> = setup.keys.0.values().map(|key| key.fingerprint()).collect();
         let mut missing = Vec::new();
@@ -165,7 +165,7 @@ pub(super) fn wrong_key(name: &str) -> Error {
     Error::new(
         Kind::Refused,
         format!(
-            "key `{name}` has other bytes than the key that encrypted the archive's segments under that name. Restore \
+            "key `{name}` differs from the key of that name that encrypted the archive's segments. Restore \
              the original bytes, and use a new name for a new key"
         ),
     )

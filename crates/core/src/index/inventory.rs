@@ -50,8 +50,8 @@ impl Inventory {
 
     /// Returns the names beside the data and then the names in the index, each with its tree and store.
     pub fn all_names(&self) -> impl Iterator<Item = (Tree, StoreId, IndexName)> {
-        let notes = self.names_beside_data.iter().map(|(store, note)| (Tree::Data, *store, *note));
-        notes.chain(self.names.iter().map(|name| (Tree::Index, StoreId::DEFAULT, *name)))
+        let beside_data = self.names_beside_data.iter().map(|(store, name)| (Tree::Data, *store, *name));
+        beside_data.chain(self.names.iter().map(|name| (Tree::Index, StoreId::DEFAULT, *name)))
     }
 
     /// Returns the objects from the same upload attempt as `object`: the `.log`, if it exists, and then each `.meta`.

@@ -5,9 +5,8 @@
 //! collection removes, but never loses a segment or makes a deleted segment reappear.
 
 mod delete;
-mod erasure;
+mod delete_range;
 pub mod gc;
-mod log_start;
 pub mod periodic;
 mod progress;
 mod rekey;
@@ -16,12 +15,13 @@ mod repair;
 pub mod restore;
 mod retention;
 mod rewrite;
+mod trim_plan;
 pub mod verify;
 
 pub use delete::delete_segment;
 pub(crate) use delete::remove_copy;
-pub use erasure::Erasure;
-pub use log_start::{delete_plugin_segments, trim};
+pub use delete_range::{delete_plugin_segments, trim_for_leader};
 pub use progress::{ReplicaState, tiering_progress};
 pub use repair::repair;
 pub use rewrite::{RewriteEvent, RewriteSummary, TopicRewriter};
+pub use trim_plan::TrimPlan;

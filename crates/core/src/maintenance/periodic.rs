@@ -26,7 +26,8 @@ const SWEEP_GRACE: Duration = Duration::from_secs(24 * 3600);
 /// Applies retention, and removes the data of deleted segments whose delete failed or whose `keep_deleted` has expired.
 /// Returns the errors of the partitions that failed.
 ///
-/// If `is_thorough` is true, it also finds the segments that other processes deleted and `keep_deleted` retained. That
+/// If `is_thorough` is true, it also lists every partition whose policy sets `keep_deleted`, to find
+/// retained data that other processes marked as deleted. That
 /// requires listing every partition whose policy sets `keep_deleted`.
 pub async fn enforce_retention(index: &Index, reader: &Arc<Reader>, is_thorough: bool) -> Vec<Error> {
     let setup = index.archive.setup.current();

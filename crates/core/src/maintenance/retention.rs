@@ -8,7 +8,7 @@ use coldlog_format::{
     segment::{LogStart, Origin},
 };
 
-use super::log_start::advance_log_start;
+use super::delete_range::advance_log_start;
 use crate::{
     index::{Archive, IndexView, Partition, PartitionFacts, Span},
     policy::RetentionLimits,

@@ -124,7 +124,7 @@ impl<'a> Workload<'a> {
             let log_start = offset_within(Offset::ZERO..end);
             let start = LogStart { offset: log_start, epoch: log.epoch() };
             cluster.environment.update_expected(&cluster.api, |expected| expected.requested.insert(start));
-            maintenance::trim(&node.archive, &partition, log.epoch(), log_start).await?;
+            maintenance::trim_for_leader(&node.archive, &partition, log.epoch(), log_start).await?;
             cluster.environment.update_expected(&cluster.api, |expected| {
                 expected.log_starts.extend((log_start > Offset::ZERO).then_some(start))
             });

@@ -43,12 +43,12 @@ pub struct Garbage {
 enum Removal {
     /// Deletes the object.
     Object,
-    /// Deletes a plain log start, which is a `start-` name without a leader epoch. The fact that limits it to certain
-    /// epochs is rewritten first, so that the fact's age counts from this removal.
+    /// Deletes a plain log start, `start-<offset>`. Its companion `start-<offset>-<epoch>` is rewritten first, so that
+    /// the companion's age counts from this removal.
     LogStart { limit_key: String },
     /// Deletes an unindexed object. Its segment gets a tombstone first, because the write of its index entry may still
     /// be in progress.
-    Erased(PartitionId, SegmentKey),
+    TombstoneThenObject(PartitionId, SegmentKey),
     /// Discards an unfinished upload.
     Unfinished(UnfinishedUpload),
     /// Deletes a copy's objects and its index entry.
@@ -142,7 +142,7 @@ impl GarbageCollector<'_> {
                 store.put(limit_key, Bytes::new()).await?;
                 store.delete(&garbage.key).await
             }
-            Removal::Erased(id, key) => {
+            Removal::TombstoneThenObject(id, key) => {
                 write_tombstone(archive, &partition(id), key, DeleteReason::Trimmed).await?;
                 archive.stores.get_checked(garbage.store).await?.delete(&garbage.key).await
             }
@@ -193,15 +193,15 @@ impl GarbageCollector<'_> {
         };
         let reason = match self.classify_unindexed(inventory, &object).await? {
             UnindexedKind::Deleted => "of a deleted segment",
-            UnindexedKind::Erased(segment) => {
-                let removal = Removal::Erased(inventory.partition.clone(), segment);
+            UnindexedKind::BelowLogStart(segment) => {
+                let removal = Removal::TombstoneThenObject(inventory.partition.clone(), segment);
                 scan.garbage.push(Garbage { store: object.store, key, reason: "below the log start", removal });
                 return Ok(());
             }
             // This removal writes a tombstone first. Without one, if Kafka deleted the later upload, a repair could
             // index this earlier upload while it is being removed.
             UnindexedKind::Retried(segment) if self.is_past_minimum_age(modified_ms) => {
-                let removal = Removal::Erased(inventory.partition.clone(), segment);
+                let removal = Removal::TombstoneThenObject(inventory.partition.clone(), segment);
                 scan.garbage.push(Garbage { store: object.store, key, reason: "replaced", removal });
                 return Ok(());
             }
@@ -249,7 +249,7 @@ impl GarbageCollector<'_> {
             return Ok(UnindexedKind::Unpaired("has no log"));
         }
         Ok(match (read_entry(archive, id, meta).await?, in_use) {
-            (Some(entry), _) if is_deleted(view, &entry) => UnindexedKind::Erased(entry.key),
+            (Some(entry), _) if is_deleted(view, &entry) => UnindexedKind::BelowLogStart(entry.key),
             (Some(_), Some(in_use)) if self.is_safe_replacement(id, in_use).await? => UnindexedKind::Replaced,
             (Some(_), Some(_)) => UnindexedKind::Keep,
             (Some(entry), None) if was_retried(archive, id, view, &entry).await? => UnindexedKind::Retried(entry.key),
@@ -278,22 +278,22 @@ impl GarbageCollector<'_> {
     /// because a running listing that missed the later name must still find the earlier one.
     async fn scan_superseded_facts(&self, inventory: &Inventory, garbage: &mut Vec<Garbage>) -> Result<()> {
         let Inventory { partition: id, view, .. } = inventory;
-        let with_notes = inventory.combined_view();
+        let combined_view = inventory.combined_view();
         let is_replaced = |replacement: &IndexView, name: &IndexName| match *name {
             IndexName::Leader(epoch) => replacement.leader_epoch() > Some(epoch),
-            _ => replacement.facts().supersedes(name, with_notes.facts()),
+            _ => replacement.facts().supersedes(name, combined_view.facts()),
         };
         let candidates: Vec<_> = inventory.all_names().filter(|(.., name)| is_replaced(view, name)).collect();
         if candidates.is_empty() {
             return Ok(());
         }
         let limit_of = |name: &IndexName| match *name {
-            IndexName::Start(offset) => with_notes.facts().epoch_limit_of(offset).map(PartitionFact::Trim),
+            IndexName::Start(offset) => combined_view.facts().epoch_limit_of(offset).map(PartitionFact::Trim),
             _ => None,
         };
         let mut old_enough = Vec::new();
         for name in inventory.names.iter().filter(|name| !matches!(name, IndexName::Live(_) | IndexName::Gone(_))) {
-            // If a fact limits a plain log start to certain epochs, only that fact counts.
+            // If `start-<offset>` has a companion with a leader epoch, only the companion counts.
             if limit_of(name).is_none()
                 && self.is_object_past_minimum_age(StoreId::DEFAULT, &Tree::Index.name(id, name)).await?
             {
@@ -358,8 +358,8 @@ impl GarbageCollector<'_> {
 /// Returns the tombstone that must stay after Kafka has deleted all of the partition's segments. It is the tombstone
 /// with the highest end offset.
 ///
-/// Until a log start is recorded, only this tombstone shows where the partition ends. For a cleaned log, it is also the
-/// only evidence that the plugin's copies had replaced the older copies.
+/// Until a log start is recorded, only this tombstone shows where the partition ends. If the log was compacted, the tombstone is
+// also the only evidence that the plugin's copies had replaced those from `tier` or the API.
 fn end_tombstone(view: &IndexView) -> Option<Tombstone> {
     let deleted_by_kafka = view.tombstones().iter().filter(|tombstone| tombstone.reason == DeleteReason::Kafka);
     let last = deleted_by_kafka.max_by_key(|tombstone| tombstone.key.end)?;
@@ -375,7 +375,7 @@ enum UnindexedKind {
     /// A tombstone covers the object, so no upload of it can be acknowledged.
     Deleted,
     /// A log start covers this segment, which has no tombstone yet.
-    Erased(SegmentKey),
+    BelowLogStart(SegmentKey),
     /// Kafka later uploaded the offsets of this segment under another id.
     Retried(SegmentKey),
     /// The object is a `.log` or a `.meta` without its counterpart. The field is the reason to report.

@@ -18,7 +18,7 @@ use super::{
 use crate::{
     cluster::holders::TopicHolders,
     index::{ArchivedTopic, IndexView, Partition},
-    maintenance::log_start::purge_partition,
+    maintenance::delete_range::purge_partition,
 };
 
 /// A partition that passed the checks for a purge.
@@ -97,8 +97,11 @@ impl GarbageCollector<'_> {
         for PurgeablePartition { partition, view } in self.check_purge(partitions, topic_id).await? {
             let id = &partition.id;
             let is_kept = archive.setup.policy(&id.topic).keep_deleted.is_some_and(|time| !time.is_zero());
-            let reason =
-                if is_kept { "topic purged; its data stays until keep_deleted is over" } else { "topic purged" };
+            let reason = if is_kept {
+                "topic purged; only marked as deleted until keep_deleted has passed"
+            } else {
+                "topic purged"
+            };
             if apply && let Err(error) = purge_partition(archive, &partition).await.context(id) {
                 on_event(GcEvent::Failed(error))?;
                 continue;

@@ -42,7 +42,8 @@ struct PartitionWriter {
     is_for_new_topic: bool,
     /// The open transactions by producer id.
     open_transactions: BTreeMap<i64, OpenTransaction>,
-    /// The last point in the log at which no transaction was open. It is `None` while no transaction is open.
+    /// Where to truncate the log if it ends with open transactions: the last point at which none was open. It is `None`
+    /// if none is open now.
     last_stable: Option<Savepoint>,
 }
 
@@ -67,8 +68,9 @@ pub async fn restore(
     let staged = blocking(move || StagedDir::begin(&log_dir, target, start)).await?;
     let mut writer =
         PartitionWriter { staged, is_for_new_topic, open_transactions: BTreeMap::new(), last_stable: None };
-    let mut walk = Cursor::new(reader, selection, true);
-    while let Some(chunk) = walk.next().await? {
+    let committed_only = true;
+    let mut cursor = Cursor::new(reader, selection, committed_only);
+    while let Some(chunk) = cursor.next().await? {
         // Segments roll at the archived boundaries, so that retention deletes in the same steps as before.
         let spans = &selection.lineage.spans;
         let starts_segment = spans.binary_search_by_key(&chunk.offsets.start, |span| span.offsets.start).is_ok();
@@ -89,8 +91,8 @@ pub async fn restore(
         writer = blocking(append).await?;
         progress(length.unsigned_abs());
     }
-    let is_undecided = walk.undecided_at.is_some();
-    blocking(move || writer.finish(is_undecided)).await
+    let stopped_at_unknown_outcome = cursor.undecided_at.is_some();
+    blocking(move || writer.finish(stopped_at_unknown_outcome)).await
 }
 
 impl PartitionWriter {
@@ -117,7 +119,7 @@ impl PartitionWriter {
         Ok(())
     }
 
-    fn finish(mut self, is_undecided: bool) -> Result<Restored> {
+    fn finish(mut self, stopped_at_unknown_outcome: bool) -> Result<Restored> {
         let truncate_at = self.last_stable.filter(|_| !self.is_for_new_topic);
         if let Some(last_stable) = truncate_at {
             self.staged.truncate_to(last_stable)?;
@@ -138,6 +140,10 @@ impl PartitionWriter {
             }
             self.staged.append(&header, &marker)?;
         }
-        Ok(Restored { offsets, bytes: self.staged.publish()?, is_cut_short: is_undecided || truncate_at.is_some() })
+        Ok(Restored {
+            offsets,
+            bytes: self.staged.publish()?,
+            is_cut_short: stopped_at_unknown_outcome || truncate_at.is_some(),
+        })
     }
 }

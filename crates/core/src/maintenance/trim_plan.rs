@@ -10,13 +10,13 @@ use coldlog_format::{
 
 use super::{
     delete::delete_all,
-    log_start::{advance_log_start, keys_to_delete},
+    delete_range::{advance_log_start, keys_to_delete},
 };
 use crate::index::{Archive, IndexView, Lineage, Partition};
 
 /// The data that an operator erases from one partition. It never includes the plugin's segments.
 #[derive(Clone, Copy, Debug)]
-pub enum Erasure {
+pub enum TrimPlan {
     /// The records below this log start.
     Records(LogStart),
     /// Earlier log versions of a compacted topic.
@@ -29,7 +29,7 @@ pub enum Erasure {
     },
 }
 
-impl Erasure {
+impl TrimPlan {
     /// Plans the erasure of the records before `offset`. Fails if Kafka still serves some of them, or if some are not
     /// archived yet.
     pub fn before_offset(view: &IndexView, lineage: &Lineage, offset: Offset) -> Result<Self> {

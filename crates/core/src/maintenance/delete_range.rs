@@ -22,7 +22,7 @@ pub(super) async fn purge_partition(archive: &Archive, partition: &Arc<Partition
 }
 
 /// Advances the log start on behalf of a leader. If a later leader takes over meanwhile, its records are not affected.
-pub async fn trim(
+pub async fn trim_for_leader(
     archive: &Archive,
     partition: &Arc<Partition>,
     leader_epoch: LeaderEpoch,
