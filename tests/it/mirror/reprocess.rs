@@ -554,32 +554,31 @@ async fn mirrored_with_replacements(lost: &[&'static str], replacements: &[&'sta
 }
 
 #[tokio::test]
-async fn a_lost_record_keeps_its_row_when_its_replacement_has_the_same_timestamp_and_no_row() {
-    let lost = [r#"{"qty": 2}"#, r#"{"qty": 3}"#, r#"{"qty": "c", "n": 4}"#, r#"{"qty": 5}"#];
-    let replacements =
-        [r#"{"qty": "a"}"#, r#"{"qty": -3}"#, r#"{"qty": "c", "n": 7}"#, r#"{"qty": 5, "at": 1790000000}"#];
+async fn a_lost_record_keeps_its_row_when_its_replacement_has_the_same_timestamp() {
+    let lost = [r#"{"qty": "c", "n": 4}"#, r#"{"qty": 5}"#];
+    let replacements = [r#"{"qty": "c", "n": 7}"#, r#"{"qty": 5, "at": 1790000000}"#];
     let fixture = mirrored_with_replacements(&lost, &replacements).await;
-    let rows = async || {
+    for command in ["retry", "rebuild", "rebuild"] {
+        run(&fixture, command, "schema.at = 'timestamptz(s)'").await.succeeded();
         let mut rows = fixture.table("orders").rows("kafka_offset qty n").await;
         rows.sort();
-        rows.join(" ").replace("|null", "")
-    };
-    let rule = "schema.at = 'timestamptz(s)'";
-    run(&fixture, "retry", rule).await.succeeded();
-    assert_eq!(rows().await, "0|1 1|2 1 2|3 3|4 3|7 4|5 4|5");
-    // Nothing shows that an earlier filter left out the replacement at offset 2, so the row there could be its own.
-    run(&fixture, "rebuild", rule).await.exited(1, &["rows at offsets 2 to 2 of orders-0", "only copies"]);
-    assert_eq!(rows().await, "0|1 1|2 1 2|3 3|4 3|7 4|5 4|5");
+        assert_eq!(rows.join(" ").replace("|null", ""), "0|1 1|4 1|7 2|5 2|5");
+    }
 }
 
 #[tokio::test]
-async fn a_rebuild_accepts_a_lost_row_whose_replacement_is_in_the_dead_letter_table() {
-    let fixture = mirrored_with_replacements(&[r#"{"qty": 2}"#], &[r#"{"qty": "a"}"#]).await;
+async fn reprocessing_refuses_a_lost_row_whose_replacement_has_the_same_timestamp_and_no_row() {
+    let lost = [r#"{"qty": 2}"#, r#"{"qty": 3}"#];
+    let bad_and_filtered = [r#"{"qty": "a"}"#, r#"{"qty": -3}"#];
+    let fixture = mirrored_with_replacements(&lost, &bad_and_filtered).await;
+    run(&fixture, "retry", "").await.exited(1, &["rows at offsets 1 to 1 of orders-0", "only copies"]);
+    run(&fixture, "rebuild", "").await.exited(1, &["rows at offsets 1 to 2 of orders-0", "only copies"]);
+    assert_eq!(fixture.table("orders").rows("kafka_offset qty").await, ["0|1", "1|2", "2|3"]);
+
+    // A record that is still bad gets no row, so it cannot be duplicated.
+    let fixture = mirrored_with_replacements(&lost[..1], &bad_and_filtered[..1]).await;
     run(&fixture, "rebuild", STRICT).await.exited(1, &["coldlog retry"]);
-    for _ in 0..2 {
-        run(&fixture, "rebuild", "").await.succeeded();
-        assert_offsets(&fixture, &[0, 1, 1], &[1]).await;
-    }
+    assert_eq!(fixture.table("orders").rows("kafka_offset qty").await, ["0|1", "1|2"]);
 }
 
 #[tokio::test]

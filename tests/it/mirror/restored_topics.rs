@@ -219,6 +219,44 @@ async fn a_rebuild_refuses_rows_that_may_be_of_a_restored_record_or_of_a_lost_on
     }
 }
 
+/// Mirrors the original topic with a `float` column, trims it, and mirrors a restored copy. Returns the table's rule.
+async fn mirror_trim_and_restore(fixture: &MirrorFixture, original: &Log) -> String {
+    let rule = format!("{JSON}\nschema.f = 'float'");
+    fixture.mirror(&rule, &[]).await;
+    fixture.sidecar.trim(original, 2).await.unwrap();
+    fixture.add_values(&mut Log::new("orders"), VALUES).await;
+    fixture.mirror(&rule, &[]).await;
+    rule
+}
+
+async fn assert_rebuild_as_double_is_refused(fixture: &MirrorFixture) {
+    let outcome = fixture.node(&format!("{JSON}\nschema.f = 'double'")).run(&["rebuild"]).await;
+    fixture.table("orders").assert_offsets(0..2).await;
+    outcome.exited(1, &["rows at offsets 0 to 1 of orders-0"]);
+}
+
+#[tokio::test]
+async fn the_dead_letter_rows_of_a_dropped_table_do_not_make_a_rebuild_duplicate_rows() {
+    let fixture = MirrorFixture::new().await;
+    let mut original = Log::new("orders");
+    fixture.add_values(&mut original, VALUES).await;
+    assert_eq!(fixture.mirror(&format!("{JSON}\nfilter = 'day > 0'"), &[]).await["bad_records"], 2);
+    fixture.rename_table("orders", "dropped");
+    mirror_trim_and_restore(&fixture, &original).await;
+    assert_rebuild_as_double_is_refused(&fixture).await;
+}
+
+#[tokio::test]
+async fn the_bad_records_of_a_third_topic_do_not_make_a_rebuild_duplicate_rows() {
+    let fixture = MirrorFixture::new().await;
+    let mut original = Log::new("orders");
+    fixture.add_values(&mut original, VALUES).await;
+    let rule = mirror_trim_and_restore(&fixture, &original).await;
+    fixture.add_values(&mut Log::new("orders"), ["{"; 2]).await;
+    assert_eq!(fixture.mirror(&rule, &[]).await["bad_records"], 2);
+    assert_rebuild_as_double_is_refused(&fixture).await;
+}
+
 #[tokio::test]
 async fn a_topic_restored_after_a_change_of_rule_gets_no_second_rows_without_a_warning() {
     for change in RULE_CHANGES {

@@ -14,7 +14,6 @@ use crate::{
     dead_letter::{bad_records, bad_records::OffsetRanges},
     fingerprint::Fingerprinter,
     iceberg::{
-        edits::Edits,
         identity::Identity,
         progress::{Position, Progress},
         replace,
@@ -158,13 +157,8 @@ impl<'a> RecordReader<'a> {
         let mut missing = 0;
         // Such a row is its record's only copy, so it stays while the record is bad.
         self.sink.writes_bad_records = false;
-        let may_have_rows = Edits::of(self.sink.table()).has_rows_of_bad_records;
         bad_records::for_each(dead_letter_table, true, |bad| {
-            let records = self.index.find(&bad.identity)?;
-            if !may_have_rows && bad.identity.value.is_some() {
-                self.index.without_rows.extend(records.iter().map(|record| record.id));
-            }
-            if !records.is_empty() {
+            if !self.index.find(&bad.identity)?.is_empty() {
                 return Ok(());
             }
             // A dead-letter table outlives a dropped table, and the new table's mirror may not have read this record
@@ -176,12 +170,7 @@ impl<'a> RecordReader<'a> {
                 missing += 1;
                 return Ok(());
             };
-            self.take(&PartitionId { topic, topic_id: Uuid::ZERO, number: partition }, &[record], false)?;
-            if !may_have_rows {
-                let records = self.index.find(&bad.identity)?;
-                self.index.without_rows.extend(records.iter().map(|record| record.id));
-            }
-            Ok(())
+            self.take(&PartitionId { topic, topic_id: Uuid::ZERO, number: partition }, &[record], false)
         })?;
         Ok(missing)
     }

@@ -31,8 +31,8 @@ pub struct RecordIndex {
     record_count: u64,
     /// Whether any record has a fingerprint.
     pub has_fingerprints: bool,
-    /// The ids of the records that are expected to have no older row: bad records, and copies in a restored topic.
-    pub without_rows: RoaringTreemap,
+    /// The ids of the records that repeat an indexed record of an earlier topic, and so need no row of their own.
+    pub copies: RoaringTreemap,
 }
 
 pub struct IndexedRecord {
@@ -60,7 +60,7 @@ impl RecordIndex {
             partitions: HashMap::new(),
             record_count: 0,
             has_fingerprints: false,
-            without_rows: RoaringTreemap::new(),
+            copies: RoaringTreemap::new(),
         })
     }
 
@@ -120,7 +120,7 @@ impl RecordIndex {
             .map_err(index_error)?;
         let Some((is_bad, fingerprint, offset_uses)) = original else { return Ok(false) };
         self.add(id, record, is_bad, fingerprint.map(Fingerprint), offset_uses)?;
-        self.without_rows.insert(self.record_count);
+        self.copies.insert(self.record_count);
         Ok(true)
     }
 

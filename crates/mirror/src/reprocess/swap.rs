@@ -289,8 +289,10 @@ impl<'a> Swap<'a> {
                     };
                     let mut differing: Vec<_> =
                         records.extract_if(.., |record| record.fingerprint.as_ref().is_some_and(differs)).collect();
-                    // The row may also be the record's own, written with other settings or edited since.
-                    differing.retain(|record| records.is_empty() && !self.index.without_rows.contains(record.id));
+                    // A row that stays may also be the record's own, written with other settings or edited since. A
+                    // dead-letter row does not rule that out, because it may be left over from a dropped table.
+                    let row_stays = records.iter().all(|record| record.is_bad);
+                    differing.retain(|record| row_stays && !self.index.copies.contains(record.id));
                     search.differing_records.extend(differing.iter().filter(|it| !it.is_bad).map(|it| it.id));
                     // A record that is now bad keeps its existing row.
                     search.has_rows_of_bad_records |= records.iter().chain(&differing).any(|record| record.is_bad);
