@@ -258,6 +258,28 @@ async fn the_bad_records_of_a_third_topic_do_not_make_a_rebuild_duplicate_rows()
 }
 
 #[tokio::test]
+async fn a_rebuild_with_another_rule_replaces_the_rows_of_a_recreated_topic_and_keeps_the_older_ones() {
+    let fixture = MirrorFixture::new().await;
+    let [before, after] = RULE_CHANGES[0].map(|rule| format!("{JSON}\n{rule}"));
+    let [mut original, mut recreated] = [(); 2].map(|()| Log::new("orders"));
+    fixture.add_values(&mut original, VALUES).await;
+    fixture.mirror(&before, &[]).await;
+    fixture.sidecar.trim(&original, 2).await.unwrap();
+    let mut records = recreated.next_records(2);
+    records.iter_mut().for_each(|record| record.value = Some(VALUES[0].into()));
+    records[0].timestamp += 1;
+    records[1].key = Some("other".into());
+    fixture.sidecar.roll(recreated.push(Format::PLAIN, &records), 0..2).await.unwrap();
+    fixture.mirror(&before, &[]).await;
+    for _ in 0..2 {
+        fixture.node(&after).run(&["rebuild"]).await.succeeded();
+        let mut rows = fixture.table("orders").rows("kafka_offset f").await;
+        rows.sort();
+        assert_eq!(rows, ["0|0.1", "0|0.10000000149011612", "1|0.1", "1|0.10000000149011612"]);
+    }
+}
+
+#[tokio::test]
 async fn a_topic_restored_after_a_change_of_rule_gets_no_second_rows_without_a_warning() {
     for change in RULE_CHANGES {
         let [before, after] = change.map(|rule| format!("{JSON}\n{rule}"));

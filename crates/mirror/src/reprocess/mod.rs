@@ -136,7 +136,7 @@ pub fn run(
             mirrored_offsets.entry((topic.clone(), number)).or_default().extend(ranges);
         }
     }
-    let mut reader = RecordReader::new(input, table, &plan.rule, mirrored_offsets)?;
+    let mut reader = RecordReader::new(input, table.clone(), &plan.rule, mirrored_offsets)?;
     for extent in &survey.extents {
         let Some(position) = progress.get(&extent.id) else { continue };
         let wanted = bad_offsets.as_ref().map(|all| all.get(&(extent.id.topic.clone(), extent.id.number)));
@@ -145,6 +145,7 @@ pub fn run(
         }
     }
     let missing_records = reader.read_dead_letters(&dead_letter_table, &topics, &progress)?;
+    reader.index_unread_records(&table)?;
     let ReprocessedFiles { mut table, index, rows, bad_records, summary } = reader.finish()?;
 
     let check_progress = |now: &mut Progress| {

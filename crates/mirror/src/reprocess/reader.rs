@@ -5,6 +5,7 @@ use std::{collections::HashMap, ops::Range};
 use coldlog_common::error::{Kind, Result, bail};
 use coldlog_core::read::Batch;
 use coldlog_format::kafka::{Offset, PartitionId, Topic, Uuid, records::Record};
+use iceberg::spec::ManifestContentType;
 use roaring::RoaringTreemap;
 
 use super::record_index::RecordIndex;
@@ -14,10 +15,12 @@ use crate::{
     dead_letter::{bad_records, bad_records::OffsetRanges},
     fingerprint::Fingerprinter,
     iceberg::{
-        identity::Identity,
+        edits::Edits,
+        identity,
+        identity::{IDENTITY_COLUMNS, Identities, Identity},
         progress::{Position, Progress},
         replace,
-        table::{Table, WrittenFiles},
+        table::{StoredFile, Table, WrittenFiles},
     },
     settings::TableRule,
     source::{
@@ -173,6 +176,26 @@ impl<'a> RecordReader<'a> {
             self.take(&PartitionId { topic, topic_id: Uuid::ZERO, number: partition }, &[record], false)
         })?;
         Ok(missing)
+    }
+
+    /// Indexes the rows whose timestamp and key show that their records were not read again, as in a recreated topic.
+    /// Pass the table as it was when its progress was read, since `mirrored_offsets` does not cover later rows.
+    pub fn index_unread_records(&mut self, table: &Table) -> Result<()> {
+        // Another engine may have changed a row's timestamp or key.
+        if !self.index.has_fingerprints || Edits::of(table).require_none().is_err() {
+            return Ok(());
+        }
+        let columns = table.arrow_schema_of(IDENTITY_COLUMNS.into_iter())?;
+        for manifest_file in table.current_manifests()?.iter().filter(|it| it.content == ManifestContentType::Data) {
+            for file in table.live_files(manifest_file)? {
+                if self.index.has_any(identity::offset_bounds(table, &file))? {
+                    StoredFile::of(&file).read(table, &columns, |_, rows| {
+                        Identities::all(&rows)?.iter().try_for_each(|(_, row)| self.index.add_if_unread(row))
+                    })?;
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Writes the records' rows, and replaces columns whenever a record needs another type.

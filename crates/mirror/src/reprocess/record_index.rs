@@ -18,10 +18,13 @@ use crate::{
     library_errors::index_error,
 };
 
-const CREATE_TABLE: &str = "
+const CREATE_TABLES: &str = "
     CREATE TABLE records (
         partition INTEGER, offset INTEGER, id INTEGER, time_ms INTEGER, key_hash INTEGER, content_hash INTEGER, is_bad INTEGER,
-        value_hash INTEGER, fingerprint BLOB, offset_uses INTEGER, PRIMARY KEY (partition, offset, id)) WITHOUT ROWID";
+        value_hash INTEGER, fingerprint BLOB, offset_uses INTEGER, PRIMARY KEY (partition, offset, id)) WITHOUT ROWID;
+    CREATE TABLE unread_records (
+        partition INTEGER, offset INTEGER, time_ms INTEGER, key_hash INTEGER,
+        PRIMARY KEY (partition, offset, time_ms, key_hash)) WITHOUT ROWID";
 
 /// An index of records in a temporary SQLite file, since a table can have more records than fit in memory.
 pub struct RecordIndex {
@@ -38,7 +41,7 @@ pub struct RecordIndex {
 pub struct IndexedRecord {
     pub id: u64,
     pub is_bad: bool,
-    /// The record's fingerprint, if the table may have a row at this offset whose record was not read again.
+    /// The record's fingerprint, if a record at this offset was not read again and may have the same timestamp and key.
     pub fingerprint: Option<Fingerprint>,
 }
 
@@ -54,7 +57,7 @@ fn content_hash(record: &Record) -> i64 {
 
 impl RecordIndex {
     pub fn new(lakehouse: &Lakehouse) -> Result<Self> {
-        let connection = lakehouse.scratch_database(CREATE_TABLE)?;
+        let connection = lakehouse.scratch_database(CREATE_TABLES)?;
         Ok(Self {
             connection,
             partitions: HashMap::new(),
@@ -124,6 +127,19 @@ impl RecordIndex {
         Ok(true)
     }
 
+    /// Notes the record of a row whose timestamp and key match no indexed record. That record was not read again, but
+    /// its row cannot be mistaken for another's. Call this only after all records are indexed.
+    pub fn add_if_unread(&mut self, row: &Identity) -> Result<()> {
+        let Some(number) = self.number_of(row.topic, row.partition) else { return Ok(()) };
+        if !self.find(row)?.is_empty() {
+            return Ok(());
+        }
+        let insert = "INSERT OR IGNORE INTO unread_records VALUES (?1, ?2, ?3, ?4)";
+        let values = (number, row.offset.0, row.time_ms.unwrap_or(-1), row.key.map_or(0, key_hash));
+        let mut insert = self.connection.prepare_cached(insert).map_err(index_error)?;
+        insert.execute(values).map(drop).map_err(index_error).context("cannot write to the data dir")
+    }
+
     /// Describes the range of offsets that these records span in each partition.
     pub fn describe(&self, ids: &RoaringTreemap) -> Result<String> {
         let query = "SELECT id, offset FROM records WHERE partition = ?1 ORDER BY offset";
@@ -160,7 +176,8 @@ impl RecordIndex {
             .connection
             .prepare_cached(
                 "SELECT id, is_bad, CASE WHEN fingerprint IS NOT NULL
-                 AND offset_uses > (SELECT count(*) FROM records WHERE partition = ?1 AND offset = ?2) THEN fingerprint END
+                 AND offset_uses > (SELECT count(*) FROM records WHERE partition = ?1 AND offset = ?2)
+                     + (SELECT count(*) FROM unread_records WHERE partition = ?1 AND offset = ?2) THEN fingerprint END
              FROM records WHERE partition = ?1 AND offset = ?2
              AND (time_ms IS ?4 OR ?3 AND time_ms <= ?4) AND (?5 IS NULL OR key_hash = ?5)
              AND (?6 IS NULL OR value_hash = ?6)",
