@@ -219,6 +219,66 @@ async fn a_rebuild_refuses_rows_that_may_be_of_a_restored_record_or_of_a_lost_on
     }
 }
 
+/// Mirrors the original topic with a `float` column, trims it, and mirrors a restored copy. Returns the table's rule.
+async fn mirror_trim_and_restore(fixture: &MirrorFixture, original: &Log) -> String {
+    let rule = format!("{JSON}\nschema.f = 'float'");
+    fixture.mirror(&rule, &[]).await;
+    fixture.sidecar.trim(original, 2).await.unwrap();
+    fixture.add_values(&mut Log::new("orders"), VALUES).await;
+    fixture.mirror(&rule, &[]).await;
+    rule
+}
+
+async fn assert_rebuild_as_double_is_refused(fixture: &MirrorFixture) {
+    let outcome = fixture.node(&format!("{JSON}\nschema.f = 'double'")).run(&["rebuild"]).await;
+    fixture.table("orders").assert_offsets(0..2).await;
+    outcome.exited(1, &["rows at offsets 0 to 1 of orders-0"]);
+}
+
+#[tokio::test]
+async fn the_dead_letter_rows_of_a_dropped_table_do_not_make_a_rebuild_duplicate_rows() {
+    let fixture = MirrorFixture::new().await;
+    let mut original = Log::new("orders");
+    fixture.add_values(&mut original, VALUES).await;
+    assert_eq!(fixture.mirror(&format!("{JSON}\nfilter = 'day > 0'"), &[]).await["bad_records"], 2);
+    fixture.rename_table("orders", "dropped");
+    mirror_trim_and_restore(&fixture, &original).await;
+    assert_rebuild_as_double_is_refused(&fixture).await;
+}
+
+#[tokio::test]
+async fn the_bad_records_of_a_third_topic_do_not_make_a_rebuild_duplicate_rows() {
+    let fixture = MirrorFixture::new().await;
+    let mut original = Log::new("orders");
+    fixture.add_values(&mut original, VALUES).await;
+    let rule = mirror_trim_and_restore(&fixture, &original).await;
+    fixture.add_values(&mut Log::new("orders"), ["{"; 2]).await;
+    assert_eq!(fixture.mirror(&rule, &[]).await["bad_records"], 2);
+    assert_rebuild_as_double_is_refused(&fixture).await;
+}
+
+#[tokio::test]
+async fn a_rebuild_with_another_rule_replaces_the_rows_of_a_recreated_topic_and_keeps_the_older_ones() {
+    let fixture = MirrorFixture::new().await;
+    let [before, after] = RULE_CHANGES[0].map(|rule| format!("{JSON}\n{rule}"));
+    let [mut original, mut recreated] = [(); 2].map(|()| Log::new("orders"));
+    fixture.add_values(&mut original, VALUES).await;
+    fixture.mirror(&before, &[]).await;
+    fixture.sidecar.trim(&original, 2).await.unwrap();
+    let mut records = recreated.next_records(2);
+    records.iter_mut().for_each(|record| record.value = Some(VALUES[0].into()));
+    records[0].timestamp += 1;
+    records[1].key = Some("other".into());
+    fixture.sidecar.roll(recreated.push(Format::PLAIN, &records), 0..2).await.unwrap();
+    fixture.mirror(&before, &[]).await;
+    for _ in 0..2 {
+        fixture.node(&after).run(&["rebuild"]).await.succeeded();
+        let mut rows = fixture.table("orders").rows("kafka_offset f").await;
+        rows.sort();
+        assert_eq!(rows, ["0|0.1", "0|0.10000000149011612", "1|0.1", "1|0.10000000149011612"]);
+    }
+}
+
 #[tokio::test]
 async fn a_topic_restored_after_a_change_of_rule_gets_no_second_rows_without_a_warning() {
     for change in RULE_CHANGES {

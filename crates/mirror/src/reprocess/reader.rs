@@ -5,6 +5,7 @@ use std::{collections::HashMap, ops::Range};
 use coldlog_common::error::{Kind, Result, bail};
 use coldlog_core::read::Batch;
 use coldlog_format::kafka::{Offset, PartitionId, Topic, Uuid, records::Record};
+use iceberg::spec::ManifestContentType;
 use roaring::RoaringTreemap;
 
 use super::record_index::RecordIndex;
@@ -15,10 +16,11 @@ use crate::{
     fingerprint::Fingerprinter,
     iceberg::{
         edits::Edits,
-        identity::Identity,
+        identity,
+        identity::{IDENTITY_COLUMNS, Identities, Identity},
         progress::{Position, Progress},
         replace,
-        table::{Table, WrittenFiles},
+        table::{StoredFile, Table, WrittenFiles},
     },
     settings::TableRule,
     source::{
@@ -158,13 +160,8 @@ impl<'a> RecordReader<'a> {
         let mut missing = 0;
         // Such a row is its record's only copy, so it stays while the record is bad.
         self.sink.writes_bad_records = false;
-        let may_have_rows = Edits::of(self.sink.table()).has_rows_of_bad_records;
         bad_records::for_each(dead_letter_table, true, |bad| {
-            let records = self.index.find(&bad.identity)?;
-            if !may_have_rows && bad.identity.value.is_some() {
-                self.index.without_rows.extend(records.iter().map(|record| record.id));
-            }
-            if !records.is_empty() {
+            if !self.index.find(&bad.identity)?.is_empty() {
                 return Ok(());
             }
             // A dead-letter table outlives a dropped table, and the new table's mirror may not have read this record
@@ -176,14 +173,29 @@ impl<'a> RecordReader<'a> {
                 missing += 1;
                 return Ok(());
             };
-            self.take(&PartitionId { topic, topic_id: Uuid::ZERO, number: partition }, &[record], false)?;
-            if !may_have_rows {
-                let records = self.index.find(&bad.identity)?;
-                self.index.without_rows.extend(records.iter().map(|record| record.id));
-            }
-            Ok(())
+            self.take(&PartitionId { topic, topic_id: Uuid::ZERO, number: partition }, &[record], false)
         })?;
         Ok(missing)
+    }
+
+    /// Indexes the rows whose timestamp and key show that their records were not read again, as in a recreated topic.
+    /// Pass the table as it was when its progress was read, since `mirrored_offsets` does not cover later rows.
+    pub fn index_unread_records(&mut self, table: &Table) -> Result<()> {
+        // Another engine may have changed a row's timestamp or key.
+        if !self.index.has_fingerprints || Edits::of(table).require_none().is_err() {
+            return Ok(());
+        }
+        let columns = table.arrow_schema_of(IDENTITY_COLUMNS.into_iter())?;
+        for manifest_file in table.current_manifests()?.iter().filter(|it| it.content == ManifestContentType::Data) {
+            for file in table.live_files(manifest_file)? {
+                if self.index.has_any(identity::offset_bounds(table, &file))? {
+                    StoredFile::of(&file).read(table, &columns, |_, rows| {
+                        Identities::all(&rows)?.iter().try_for_each(|(_, row)| self.index.add_if_unread(row))
+                    })?;
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Writes the records' rows, and replaces columns whenever a record needs another type.
