@@ -69,7 +69,8 @@ async fn take_over(archive: &Archive, cluster: Option<ClusterId>) -> Result<()> 
         (Some(new), None) => format!("Cluster {new} owns the archive"),
         (None, Some(former)) => {
             format!(
-                "Cluster {former} still owns the archive. The first different cluster to write within {hours} hours becomes the owner"
+                "Cluster {former} still owns the archive. The first different cluster to write within {hours} hours \
+                 becomes the owner"
             )
         }
         (None, None) => "No cluster owns the archive yet; the first cluster that writes to it becomes the owner".into(),
