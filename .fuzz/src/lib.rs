@@ -1,4 +1,5 @@
-//! The parsers of the mirror and of the replay endpoint, compiled again without Iceberg or a network for the fuzz targets.
+//! The parsers of the mirror and of the replay endpoint, compiled again without Iceberg or a network for the fuzz
+//! targets.
 
 #![allow(dead_code, unused_imports, reason = "the fuzz targets use only a part of each module")]
 

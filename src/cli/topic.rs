@@ -15,7 +15,8 @@ pub struct HistoryFlags {
     /// Include deleted segments whose data the topic's keep_deleted setting still retains
     #[arg(long)]
     include_deleted: bool,
-    /// Use an older backup of a compacted topic, one that a later `coldlog tier` replaced. `coldlog ls TOPIC` names the other versions, if there are any
+    /// Use an older backup of a compacted topic, one that a later `coldlog tier` replaced. `coldlog ls TOPIC` names the
+    /// other versions, if there are any
     #[arg(long, value_name = "N", requires = "topic")]
     log_version: Option<u32>,
     /// Use the log as it was under this leader epoch, before an unclean leader election replaced records

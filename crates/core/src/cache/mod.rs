@@ -73,7 +73,8 @@ pub struct BlockFile {
 pub struct CachedSegment {
     /// The segment's metadata.
     pub meta: SegmentMeta,
-    /// The transactions in the offsets of this segment that a lineage uses, if it does not use all of them. The value is
+    /// The transactions in the offsets of this segment that a lineage uses, if it does not use all of them. The value
+    /// is
     /// cached from the last scan.
     pub transactions_before: Mutex<Option<TransactionsBefore>>,
     partition: PartitionId,
@@ -171,7 +172,8 @@ impl Cache {
 
     /// Returns true if read-ahead should go only to disk.
     ///
-    /// It does so only if the disk's budget is larger than memory's. Otherwise blocks would evict each other from the disk.
+    /// It does so only if the disk's budget is larger than memory's. Otherwise blocks would evict each other from the
+    /// disk.
     fn bypasses_memory(&self, delivery: Delivery) -> bool {
         self.read_ahead_budget(delivery) > self.read_ahead_budget(Delivery::Bytes)
     }

@@ -150,7 +150,8 @@ impl Pauses {
 }
 
 impl Pause {
-    /// Converts the pause for `status`. `processes` yields each process's name and the ids of the pauses it has applied.
+    /// Converts the pause for `status`. `processes` yields each process's name and the ids of the pauses it has
+    /// applied.
     pub(crate) fn to_proto<'a>(&self, processes: impl Iterator<Item = (&'a String, &'a Vec<String>)>) -> v1::Pause {
         let Self { id, topic, except, reason, comment, by, since_ms, until_ms } = self.clone();
         let mut taken_up_by = Vec::new();

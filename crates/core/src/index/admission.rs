@@ -137,8 +137,8 @@ impl ArchiveFacts {
             .then_some(ArchiveFact::PolicyRequired))
     }
 
-    /// Fails if a configured key differs from the key that was recorded under its name. Returns the new fingerprint of each name that has new bytes and
-    /// whose old bytes are configured under another name.
+    /// Fails if a key has changed, unless the old key is still configured under another name. Returns a fact with the
+    /// new fingerprint of each key that has changed in that way.
     fn check_keys(&self, setup: &ArchiveSetup) -> Result<Vec<ArchiveFact>> {
         let configured: Vec<String> = setup.keys.0.values().map(|key| key.fingerprint()).collect();
         let mut missing = Vec::new();

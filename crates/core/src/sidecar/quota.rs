@@ -167,7 +167,8 @@ impl Quotas {
     }
 }
 
-/// Lists each partition of the topic that has had no full listing since the given time. A failure does not stop the rest.
+/// Lists each partition of the topic that has had no full listing since the given time. A failure does not stop the
+/// rest.
 async fn list_topic(index: &Index, topic: &Topic, since: Option<Instant>) -> Result<()> {
     let list = |partition: Arc<Partition>| async move { partition.full_view_since(since).await.map(drop) };
     let listings = stream::iter(index.partitions_named(topic).await?).map(list).buffer_unordered(PARALLEL_LISTINGS);

@@ -22,7 +22,8 @@ const DAY: Duration = Duration::from_secs(24 * 3600);
 /// How often a running scrub checks whether a reload has changed its rate.
 const SCRUB_RATE_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Starts every background task of a sidecar. The tasks run until the process exits, and a panic in one ends the process.
+/// Starts every background task of a sidecar. The tasks run until the process exits, and a panic in one ends the
+/// process.
 pub fn spawn_background_tasks(monitor: &Arc<SidecarMonitor>) {
     spawn_essential("retention", run_retention(monitor.clone()));
     spawn_essential("sweep", run_sweeps(monitor.clone()));

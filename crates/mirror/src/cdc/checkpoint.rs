@@ -1,4 +1,5 @@
-//! The checkpoints that a database's Iceberg tables store with their progress. docs/internals/format.md defines each field.
+//! The checkpoints that a database's Iceberg tables store with their progress. docs/internals/format.md defines each
+//! field.
 //!
 //! These types are serialized into users' tables, so their stored names must not change.
 

@@ -23,7 +23,8 @@ pub struct Deduplicator {
     pub txid: Option<i64>,
     /// The latest source commit time of any admitted event.
     pub time_us: i64,
-    /// The digests of the events at `high_position`. The rows of a COPY share an LSN, as do the two events of a key change.
+    /// The digests of the events at `high_position`. The rows of a COPY share an LSN, as do the two events of a key
+    /// change.
     digests: Vec<u64>,
 }
 

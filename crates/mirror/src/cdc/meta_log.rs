@@ -25,7 +25,8 @@ use crate::{
 const FORMAT: &str = "debezium-meta";
 
 impl DatabaseCheckpoint {
-    /// Advances the checkpoint past a cut. `database_snapshot` is the snapshot that the cut loads, if it covers the whole database.
+    /// Advances the checkpoint past a cut. `database_snapshot` is the snapshot that the cut loads, if it covers the
+    /// whole database.
     pub fn advance(&mut self, cut: &Cut, database_snapshot: Option<SourceSnapshot>) {
         match (cut.last_end, database_snapshot) {
             (Some(end), _) => {

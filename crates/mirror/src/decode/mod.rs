@@ -94,7 +94,8 @@ impl<'a> Decoder<'a> {
         }
     }
 
-    /// Fetches the record's schema, and returns a sample of its type if the schema is new. An error halts the partition.
+    /// Fetches the record's schema, and returns a sample of its type if the schema is new. An error halts the
+    /// partition.
     pub fn prepare(&mut self, record: &Record) -> Result<Option<Fields<'static>>> {
         match (self.decoding.format, &record.value) {
             (Format::Avro | Format::Protobuf, Some(_)) => self.prepare_registered(record),

@@ -195,7 +195,8 @@ impl SchemaEvolver {
                 becomes_json = is_empty
                     && match &new {
                         Some(Type::Struct(fields)) => is_wide(fields),
-                        // Iceberg stores no doc for a list's element or a map's value, so nothing would mark them as JSON.
+                        // Iceberg stores no doc for a list's element or a map's value, so nothing would mark them as
+                        // JSON.
                         Some(Type::List(list)) => is_json(&list.element_field),
                         Some(Type::Map(map)) => is_json(&map.value_field),
                         _ => false,

@@ -110,7 +110,8 @@ impl PartitionExtent {
         self.is_certain
     }
 
-    /// Returns true if the brokers have reported their offsets, and both their log and the archive end before `offset`. Only an unclean leader election or a restore causes that.
+    /// Returns true if the brokers have reported their offsets, and both their log and the archive end before `offset`.
+    /// Only an unclean leader election or a restore causes that.
     pub fn ends_before(&self, offset: Offset) -> bool {
         self.live.as_ref().is_some_and(|live| live.offsets.end < offset) && self.end() < offset
     }

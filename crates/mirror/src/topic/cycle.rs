@@ -222,7 +222,8 @@ impl<'a> TopicCycle<'a> {
         Ok(failures)
     }
 
-    /// Checks that no unclean election has replaced the table's records. Then applies `resume --from` and the backlog thresholds.
+    /// Checks that no unclean election has replaced the table's records. Then applies `resume --from` and the backlog
+    /// thresholds.
     fn adjust_position(
         &mut self,
         PartitionCursor { extent, position, policy, .. }: &mut PartitionCursor,

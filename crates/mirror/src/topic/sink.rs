@@ -280,7 +280,8 @@ impl<'a> Sink<'a> {
     /// Commits the written files with the new positions. Returns no summary if another mirror has moved one of these
     /// partitions or replaced a column in the meantime.
     ///
-    /// The dead-letter table must already have the files staged by commits up to the sequence number `appended_through`.
+    /// The dead-letter table must already have the files staged by commits up to the sequence number
+    /// `appended_through`.
     pub fn commit(
         self,
         moves: &[PositionChange],

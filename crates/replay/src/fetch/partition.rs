@@ -250,7 +250,8 @@ impl PartitionFetch {
         FetchResult { batches, next_offset, aborted, undecided, archived, .. }: FetchResult,
     ) -> PartitionRecords {
         // A consumer that waited at offset 0 is behind the log start, so it would not drop the records of the first
-        // batch that lie below the log start. If that batch may begin before the log start, the reply therefore holds only an
+        // batch that lie below the log start. If that batch may begin before the log start, the reply therefore holds
+        // only an
         // empty batch that moves the consumer to the log start. A compressed batch of magic 0 or 1 may always begin
         // earlier, because its header does not give its first offset.
         let start = archived.start;

@@ -358,7 +358,8 @@ impl GarbageCollector<'_> {
 /// Returns the tombstone that must stay after Kafka has deleted all of the partition's segments. It is the tombstone
 /// with the highest end offset.
 ///
-/// Until a log start is recorded, only this tombstone shows where the partition ends. If the log was compacted, the tombstone is
+/// Until a log start is recorded, only this tombstone shows where the partition ends. If the log was compacted, the
+/// tombstone is
 // also the only evidence that the plugin's copies had replaced those from `tier` or the API.
 fn end_tombstone(view: &IndexView) -> Option<Tombstone> {
     let deleted_by_kafka = view.tombstones().iter().filter(|tombstone| tombstone.reason == DeleteReason::Kafka);
