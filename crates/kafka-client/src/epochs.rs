@@ -111,8 +111,7 @@ impl ReadEpochs {
     /// Returns the first offset at which the current log differs from the records that were read, if there is one.
     ///
     /// `find_epoch_end` looks up the end of a range's epoch in the current log. It returns `None` if the end is
-    /// unknown, which
-    /// never counts as a divergence.
+    /// unknown, which never counts as a divergence.
     pub async fn divergence<F>(&self, find_epoch_end: impl Fn(EpochRange) -> F) -> Result<Option<Offset>>
     where
         F: Future<Output = Result<Option<EpochEnd>>>,

@@ -74,8 +74,7 @@ pub struct CachedSegment {
     /// The segment's metadata.
     pub meta: SegmentMeta,
     /// The transactions in the offsets of this segment that a lineage uses, if it does not use all of them. The value
-    /// is
-    /// cached from the last scan.
+    /// is cached from the last scan.
     pub transactions_before: Mutex<Option<TransactionsBefore>>,
     partition: PartitionId,
     log_key: String,

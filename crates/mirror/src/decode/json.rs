@@ -48,8 +48,7 @@ fn parse(bytes: &[u8], extra_depth: usize) -> Result<Value<'_>> {
 }
 
 /// Borrows `parsed` from `text` if it lies there, and otherwise copies it. The parser's strings are valid only until
-/// its
-/// next call.
+/// its next call.
 fn borrow_or_copy<'a>(text: &'a str, parsed: &str) -> Cow<'a, str> {
     let start = parsed.as_ptr().addr().wrapping_sub(text.as_ptr().addr());
     text.get(start..).and_then(|rest| rest.get(..parsed.len())).map_or_else(|| parsed.to_owned().into(), Cow::Borrowed)

@@ -1,8 +1,7 @@
 //! Tracks whether another engine has updated or deleted rows, so that reprocessing does not undo those edits.
 //!
 //! Each of the mirror's commits stores what the snapshots before it showed, so an edit is still known after its
-//! snapshot
-//! has expired. This state has a key of its own, because release 0.1.0 rejects a progress with unknown fields.
+//! snapshot has expired. This state has a key of its own, because release 0.1.0 rejects a progress with unknown fields.
 
 use coldlog_common::error::{Result, bail};
 use iceberg::spec::Operation;

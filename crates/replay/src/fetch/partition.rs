@@ -251,9 +251,8 @@ impl PartitionFetch {
     ) -> PartitionRecords {
         // A consumer that waited at offset 0 is behind the log start, so it would not drop the records of the first
         // batch that lie below the log start. If that batch may begin before the log start, the reply therefore holds
-        // only an
-        // empty batch that moves the consumer to the log start. A compressed batch of magic 0 or 1 may always begin
-        // earlier, because its header does not give its first offset.
+        // only an empty batch that moves the consumer to the log start. A compressed batch of magic 0 or 1 may always
+        // begin earlier, because its header does not give its first offset.
         let start = archived.start;
         let may_begin_earlier = |header: &Header| header.base_offset < start || header.magic < 2 && header.codec() != 0;
         if self.requested_offset < start && batches.first().is_some_and(|first| may_begin_earlier(&first.batch.header))

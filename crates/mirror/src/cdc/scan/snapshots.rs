@@ -95,8 +95,7 @@ impl CutPlanner<'_> {
     }
 
     /// Returns the cut that loads `snapshots[at]`, or `None` if it cannot be loaded yet. `empty_cut` is the cut that
-    /// was
-    /// possible without a snapshot.
+    /// was possible without a snapshot.
     pub fn reload(&self, snapshots: &[ScannedSnapshot], at: usize, empty_cut: &Cut) -> Option<Cut> {
         let snapshot = &snapshots[at];
         let next = snapshots.get(at + 1);
