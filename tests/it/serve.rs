@@ -24,7 +24,7 @@ async fn with_no_configuration_it_serves_a_local_directory_on_a_socket() {
     let segment = Segment::of_size("orders", KIB);
     assert_mentions(&sidecar.addresses.listen, &["unix:", "coldlog-data", "coldlog.sock"]);
     assert_eq!(sidecar.addresses.http, None);
-    assert_mentions(&sidecar.stderr.text(), &["trying"]);
+    assert_mentions(&sidecar.stderr.text(), &["only for testing"]);
     sidecar.copy(&segment).await.unwrap();
 
     let node = sidecar.stop().await;
