@@ -163,7 +163,7 @@ public final class Bench {
         }
     }
 
-    /** Prints the results, writes them and the chart to {@proxy #OUT}, and returns true if no target was missed. */
+    /** Prints the results, writes them and the chart to {@link #OUT}, and returns true if no target was missed. */
     private boolean report() throws Exception {
         Targets targets = new Targets(results, names.subList(1, names.size()));
         String report = LEGEND + "\n" + results.table(names) + "\n" + targets

@@ -50,7 +50,7 @@ record ReplayPart(BenchEnvironment environment, Results results) {
         brokerRun.end();
     }
 
-    /** Replays, from the low-latency store, the backlogs that {@proxy #highLatency} archived. */
+    /** Replays, from the low-latency store, the backlogs that {@link #highLatency} archived. */
     void lowLatency(Backend backend, List<Backlog> backlogs) throws Exception {
         BrokerRun brokerRun = new BrokerRun(environment, backend, Minio.LOW_LATENCY).warmUp();
         for (Backlog backlog : backlogs) {

@@ -65,7 +65,7 @@ public final class Archive {
         Files.move(temporary, config, StandardCopyOption.ATOMIC_MOVE);
     }
 
-    /** Calls {@proxy #configure}, and then runs {@code coldlog init} to add the configured stores to the archive. */
+    /** Calls {@link #configure}, and then runs {@code coldlog init} to add the configured stores to the archive. */
     public void init(String toml) throws Exception {
         configure(toml);
         run("init");

@@ -33,7 +33,7 @@ public final class Broker implements AutoCloseable {
         this(version, dir, log, Uuid.randomUuid(), singleNodeRole(), settings);
     }
 
-    /** Writes the configuration and formats the log directories. {@proxy #configure} keeps {@code fixedSettings}. */
+    /** Writes the configuration and formats the log directories. {@link #configure} keeps {@code fixedSettings}. */
     Broker(
             String version,
             Path dir,
@@ -185,7 +185,7 @@ public final class Broker implements AutoCloseable {
         return dir.resolve("log");
     }
 
-    /** Returns the current length of the broker's application log, for {@proxy #logSince} and {@proxy #awaitLog}. */
+    /** Returns the current length of the broker's application log, for {@link #logSince} and {@link #awaitLog}. */
     public int logMark() throws IOException {
         return process == null ? 0 : process.log().length();
     }

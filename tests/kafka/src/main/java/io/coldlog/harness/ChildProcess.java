@@ -33,7 +33,7 @@ public final class ChildProcess {
         this(name, builder, log, false);
     }
 
-    /** Starts a process whose standard input and output are used by {@proxy #ask}. */
+    /** Starts a process whose standard input and output are used by {@link #ask}. */
     static ChildProcess interactive(String name, ProcessBuilder builder, Path log) throws IOException {
         return new ChildProcess(name, builder, log, true);
     }

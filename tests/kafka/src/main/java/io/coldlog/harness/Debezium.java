@@ -68,7 +68,7 @@ public final class Debezium {
         set("value.converter" + suffix, value);
     }
 
-    /** Makes {@proxy #start} register the connector's settings without running it. */
+    /** Makes {@link #start} register the connector's settings without running it. */
     public void keepStopped() {
         isKeptStopped = true;
     }

@@ -11,7 +11,7 @@ import java.util.concurrent.Callable;
 public final class Mirror implements AutoCloseable {
     private final ChildProcess process;
 
-    /** Starts the mirror with a command from {@proxy Catalog#command}, and a new data directory under {@code dir}. */
+    /** Starts the mirror with a command from {@link Catalog#command}, and a new data directory under {@code dir}. */
     public Mirror(Archive archive, List<String> command, Path dir, Path log) throws IOException {
         process = new ChildProcess(
                 "coldlog mirror", archive.command(Files.createTempDirectory(dir, "mirror"), command), log);

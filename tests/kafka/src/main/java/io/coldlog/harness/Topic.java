@@ -27,7 +27,7 @@ import org.apache.kafka.common.config.ConfigResource;
 /** One partition of a tiered topic, as one broker sees it. The admin client's timeout bounds every call. */
 public record Topic(Broker broker, String name, int number) {
     /**
-     * The default settings. Segments are as small as Kafka allows, and also stay on the broker until {@proxy #offload}.
+     * The default settings. Segments are as small as Kafka allows, and also stay on the broker until {@link #offload}.
      */
     private static final Map<String, String> DEFAULTS =
             Map.of("remote.storage.enable", "true", "segment.bytes", "1048576", "retention.ms", "-1");
@@ -168,7 +168,7 @@ public record Topic(Broker broker, String name, int number) {
         return localBytes() == 0 && offset(OffsetSpec.earliestLocal()) == offset(OffsetSpec.latest());
     }
 
-    /** Calls {@proxy #startOffload}, and waits until no record is left on the broker's disk. */
+    /** Calls {@link #startOffload}, and waits until no record is left on the broker's disk. */
     public void offload() throws Exception {
         startOffload();
         Await.until(name + " to leave the broker's disk", this::isOffloaded);

@@ -13,7 +13,7 @@ import java.util.Random;
 import java.util.concurrent.FutureTask;
 import java.util.concurrent.atomic.AtomicInteger;
 
-/** Runs concurrent transactions on a {@proxy Bank}: transfers, opening and closing accounts, and rollbacks. */
+/** Runs concurrent transactions on a {@link Bank}: transfers, opening and closing accounts, and rollbacks. */
 final class BankWorkload {
     private static final int WORKERS = 3;
     /** The pause between a worker's transactions and within each, so that transactions interleave in the log. */
@@ -29,7 +29,7 @@ final class BankWorkload {
     private volatile boolean isStopped;
     private volatile String alsoOnOpening = "";
 
-    /** Starts the workers, which stay idle until {@proxy #awaitCommits} is called. */
+    /** Starts the workers, which stay idle until {@link #awaitCommits} is called. */
     BankWorkload(Database database) {
         for (int seed = 0; seed < WORKERS; seed++) {
             Random random = new Random(seed);

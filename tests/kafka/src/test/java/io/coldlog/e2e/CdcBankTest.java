@@ -27,7 +27,7 @@ import org.junit.jupiter.api.Test;
  * catalog, while Debezium and the mirror are killed.
  */
 class CdcBankTest extends CdcTest {
-    /** A query that checks the bank's invariants. Its format arguments are a query for each of {@proxy Bank#TABLES}. */
+    /** A query that checks the bank's invariants. Its format arguments are a query for each of {@link Bank#TABLES}. */
     private static final String AUDIT = """
             WITH c AS (%s), a AS (%s), t AS (%s) SELECT
               (SELECT sum(balance) FROM a) AS total,

@@ -115,7 +115,7 @@ abstract class CdcTest extends MirrorTest {
                 .errors();
     }
 
-    /** Works like {@proxy #catchUp}, but tolerates a mirror that keeps failing until Debezium has sent the remedy. */
+    /** Works like {@link #catchUp}, but tolerates a mirror that keeps failing until Debezium has sent the remedy. */
     void recover(String... flags) throws Exception {
         int mark = mark();
         awaitOutcome(

@@ -17,7 +17,7 @@ import org.junit.jupiter.api.function.Executable;
 class CdcTypesTest extends CdcTest {
     private static final String UUID = "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11";
 
-    /** A column type with a sample value. {@code read} is the expected value, formatted as in {@proxy Row}. */
+    /** A column type with a sample value. {@code read} is the expected value, formatted as in {@link Row}. */
     private record Column(String type, String written, String icebergType, String read) {
         Column(String type, String written, String icebergType) {
             this(type, written, icebergType, written);

@@ -28,7 +28,7 @@ import org.junit.jupiter.api.extension.ParameterResolver;
  *
  * @param orders a topic that only the archive holds, with a transactional partition and a zstd one, over several
  *     days
- * @param securedAddress a listener with TLS and SASL, on which {@proxy #USER} can log in with PLAIN
+ * @param securedAddress a listener with TLS and SASL, on which {@link #USER} can log in with PLAIN
  */
 record MirrorFixture(
         SingleBrokerStack stack,

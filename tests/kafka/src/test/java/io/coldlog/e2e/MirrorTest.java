@@ -38,7 +38,7 @@ abstract class MirrorTest {
     Broker broker;
     /** The shared archive, with a configuration that this test can change. */
     Archive archive;
-    /** The rows expected for the records that {@proxy #produce} has written. */
+    /** The rows expected for the records that {@link #produce} has written. */
     final List<JsonObject> expected = new ArrayList<>();
 
     private final List<Mirror> mirrors = new ArrayList<>();
@@ -75,7 +75,7 @@ abstract class MirrorTest {
         return shared.python().table(catalog(kind), "kafka." + topic.name());
     }
 
-    /** Mirrors {@proxy MirrorFixture#orders}, to a table whose name is outside ASCII. */
+    /** Mirrors {@link MirrorFixture#orders}, to a table whose name is outside ASCII. */
     Table mirrorOrders(CatalogKind kind, RowFormat format) throws Exception {
         String name = "販売.pedidos_año_" + TOPICS.incrementAndGet();
         archive.configure("[[tables]]\ntopics = ['orders']\nname = '%s'\nformat = '%s'".formatted(name, format));
@@ -110,7 +110,7 @@ abstract class MirrorTest {
         once(catalog, topic).awaitExit(0);
     }
 
-    /** Waits until the table has as many rows as {@proxy #expected}, and checks that they are those. */
+    /** Waits until the table has as many rows as {@link #expected}, and checks that they are those. */
     void awaitExpected(Mirror mirror, Table table) throws Exception {
         mirror.await(expected.size() + " rows", () -> table.count() >= expected.size());
         RowFormat.assertSame(expected, table.rows());

@@ -28,7 +28,7 @@ import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.TestInfo;
 
-/** Tests that three brokers keep working while a sidecar is down or its store hangs. {@proxy ClusterTest} runs them. */
+/** Tests that three brokers keep working while a sidecar is down or its store hangs. {@link ClusterTest} runs them. */
 abstract class OutageScenarios {
     /** The number of new replicas. One fetcher makes the calls for all of them in sequence. */
     private static final int NEW_REPLICAS = 8;

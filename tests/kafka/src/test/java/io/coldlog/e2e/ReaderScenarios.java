@@ -31,7 +31,7 @@ import org.junit.jupiter.api.io.TempDir;
 
 /**
  * Tests that coldlog's commands agree with the broker about where a log starts and which topics exist.
- * {@proxy ClusterTest} runs them.
+ * {@link ClusterTest} runs them.
  */
 abstract class ReaderScenarios {
     /** The number of records that fill three segments. */

@@ -14,7 +14,7 @@ class ReplayInSpark extends EndpointTest {
               kafka.bootstrap.servers '%s', subscribe '%s', kafka.isolation.level '%s',
               minPartitions '8', includeHeaders 'true')
             """;
-    /** Selects each record in the {@proxy ClientOutputFormat#HEX} format, with the id of the task that read it. */
+    /** Selects each record in the {@link ClientOutputFormat#HEX} format, with the id of the task that read it. */
     private static final String SELECT = """
             SELECT task, concat_ws(' ', string(partition), string(offset), string(unix_millis(timestamp)),
               nvl(lower(hex(key)), 'null'), nvl(lower(hex(value)), 'null'),

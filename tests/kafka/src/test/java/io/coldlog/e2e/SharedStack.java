@@ -7,7 +7,7 @@ import org.junit.jupiter.api.extension.ExtensionContext.Namespace;
 import org.junit.jupiter.api.extension.ParameterContext;
 import org.junit.jupiter.api.extension.ParameterResolver;
 
-/** Gives every test the same {@proxy SingleBrokerStack}, which JUnit closes after the last test. */
+/** Gives every test the same {@link SingleBrokerStack}, which JUnit closes after the last test. */
 final class SharedStack implements ParameterResolver {
     static final String STORE_KIND = System.getProperty("harness.store");
 

@@ -27,7 +27,7 @@ import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.TestInfo;
 
 /**
- * The scenarios of Kafka's own tiered storage tests, on three brokers with a sidecar each. {@proxy ClusterTest} runs
+ * The scenarios of Kafka's own tiered storage tests, on three brokers with a sidecar each. {@link ClusterTest} runs
  * them. No scenario stops broker 3.
  */
 abstract class TieringScenarios {
