@@ -15,6 +15,7 @@ use coldlog_core::{
     upload::LogDirs,
 };
 use serde_json::json;
+use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -23,7 +24,12 @@ use super::{
     output, reload,
     signals::ServerSignals,
 };
-use crate::{config::ConfigFile, grpc, grpc::Address, http};
+use crate::{
+    config::ConfigFile,
+    grpc,
+    grpc::{Address, MemorySocket},
+    http,
+};
 
 const STARTUP_STORE_TIMEOUT: Duration = Duration::from_secs(5);
 const FINAL_HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -77,6 +83,16 @@ impl Serve {
 
         let address = self.listen.map_or_else(|| default_socket(&common.data_dir).map(Address::Unix), Ok)?;
         let (listener, address) = address.bind(&config.access, self.insecure).await?;
+        // Dropping the set stops the task, which removes the socket file.
+        let mut memory_socket = JoinSet::new();
+        if let Address::Unix(path) = &address {
+            match MemorySocket::bind(path, config.cache.memory).await {
+                Ok(socket) => drop(memory_socket.spawn(socket.serve())),
+                Err(error) => {
+                    tracing::warn!(%error, "cannot share memory with the plugin, so cold reads take more CPU")
+                }
+            }
+        }
         let http = match &self.http {
             Some(address) => Some(http::serve(address, http::routes(monitor.clone(), stop.clone())).await?),
             None => None,
@@ -123,6 +139,7 @@ impl Serve {
             }
             () = shutdown.wait_for_interrupt() => {}
         }
+        memory_socket.shutdown().await;
         if let Err(error) = with_timeout(FINAL_HEARTBEAT_TIMEOUT, monitor.publish_final_heartbeat()).await {
             tracing::warn!(%error, "cannot write the final heartbeat, so `status` will show this sidecar as silent instead of stopped");
         }

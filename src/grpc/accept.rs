@@ -26,7 +26,7 @@ use super::listen::{Listener, Socket};
 /// This limit leaves most of the usual 1024 file descriptors for stores and segment files.
 const MAX_CONNECTIONS: usize = 256;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-const ACCEPT_ERROR_BACKOFF: Duration = Duration::from_millis(100);
+pub(super) const ACCEPT_ERROR_BACKOFF: Duration = Duration::from_millis(100);
 /// The first bytes that every HTTP/2 client sends. This module reads them during the handshake, which has a timeout.
 /// The HTTP/2 server would wait for them forever, because its keepalive pings start only after the preface.
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";

@@ -98,7 +98,7 @@ async fn bind_tcp(address: &str, access: &AccessConfig, insecure: bool) -> Resul
     Ok((Listener::Tcp(listener), bound))
 }
 
-async fn bind_unix(path: PathBuf) -> Result<Listener> {
+pub(super) async fn bind_unix(path: PathBuf) -> Result<Listener> {
     // A socket file that refuses connections was left behind by a crash.
     if tokio::fs::symlink_metadata(&path).await.is_ok_and(|status| status.file_type().is_socket())
         && UnixStream::connect(&path).await.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)

@@ -41,15 +41,19 @@ impl Services {
     }
 
     pub(super) async fn find(&self, request: v1::FindSegmentRequest) -> Result<v1::FindSegmentResponse> {
-        let v1::FindSegmentRequest { replica, epoch, offset, with_aborts } = request;
+        let v1::FindSegmentRequest { replica, epoch, offset, with_aborts, will_read } = request;
         let epoch = LeaderEpoch(epoch);
         let offset = Offset(offset);
         let started = Instant::now();
         let replica = self.replica(replica)?;
         let find = |table: Arc<SegmentsByEpoch>| {
             let found = if with_aborts { table.find_with_aborts(epoch, offset) } else { table.find(epoch, offset) };
+            let found = found.context(&replica.partition.id)?;
+            if let Some(found) = found.as_ref().filter(|_| will_read) {
+                self.node.cache.prepare_seek(&replica.partition.id, found.entry, offset, u64::MAX);
+            }
             Ok(v1::FindSegmentResponse {
-                found: found.context(&replica.partition.id)?.map(|found| stored_segment(&replica, &table, found)),
+                found: found.map(|found| stored_segment(&replica, &table, found)),
                 same_until: if with_aborts { offset.0 } else { table.match_end(epoch, offset).0 },
             })
         };

@@ -5,6 +5,7 @@ mod admin;
 mod authorization;
 mod listen;
 mod lookups;
+mod memory_socket;
 mod segments;
 mod tiering;
 mod translate;
@@ -18,6 +19,7 @@ use coldlog_common::{
 use coldlog_core::{metrics::Stage, node::Node, sidecar::SidecarMonitor, upload::LogDirs};
 use coldlog_format::kafka::{ClusterId, Topic};
 pub use listen::{Address, Listener};
+pub use memory_socket::MemorySocket;
 use tonic::{Code, Status, service::Routes, transport::Server};
 
 use self::generated::{admin_server::AdminServer, segments_server::SegmentsServer, tiering_server::TieringServer};

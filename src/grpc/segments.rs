@@ -10,9 +10,10 @@ use coldlog_api::{
 use coldlog_common::{
     error::{Context, Result, bail},
     runtime::blocking,
+    shared_memory::Location,
 };
 use coldlog_core::{
-    cache::{BlockFile, Delivery},
+    cache::{BlockSource, Delivery, SharedBlock},
     index::{BrokerState, Partition},
     maintenance,
     read::SegmentChunk,
@@ -97,15 +98,18 @@ impl Services {
 }
 
 fn read_response(piece: SegmentChunk) -> v1::ReadResponse {
-    let describe = |BlockFile { block, length, crc32c, path }| v1::BlockFile {
-        position: u64::from(block) * BLOCK_BYTES,
-        length: length as u32,
-        crc32c,
-        path,
+    let describe = |SharedBlock { block, length, crc32c, source }| {
+        let (path, slot) = match source {
+            BlockSource::File(path) => (path, None),
+            BlockSource::Memory(Location { position, tag_position, tag }) => {
+                (String::new(), Some(v1::MemorySlot { position, tag_position, tag }))
+            }
+        };
+        v1::BlockFile { position: u64::from(block) * BLOCK_BYTES, length: length as u32, crc32c, path, slot }
     };
     match piece {
         SegmentChunk::Bytes(data) => v1::ReadResponse { data, files: Vec::new() },
-        SegmentChunk::Files(files) => {
+        SegmentChunk::Shared(files) => {
             v1::ReadResponse { data: Bytes::new(), files: files.into_iter().map(describe).collect() }
         }
     }
@@ -132,10 +136,14 @@ impl Segments for Services {
     async fn read(&self, request: Request<v1::ReadRequest>) -> Reply<Self::ReadStream> {
         let caller = Caller::of(&request)?;
         respond(async {
-            let v1::ReadRequest { segment, position, length, accepts_files } = request.into_inner();
+            let v1::ReadRequest { segment, position, length, accepts_files, accepts_memory } = request.into_inner();
             let RequestedSegment { partition, key, .. } = self.segment(segment)?;
             let end = position.saturating_add(length.unwrap_or(u64::MAX));
-            let delivery = if accepts_files && caller.is_on_unix_socket() { Delivery::Files } else { Delivery::Bytes };
+            let delivery = match (accepts_files && caller.is_on_unix_socket(), accepts_memory) {
+                (false, _) => Delivery::Bytes,
+                (true, false) => Delivery::Files,
+                (true, true) => Delivery::FilesAndMemory,
+            };
             let pieces = self.node.reader.open(&partition, &key).await?.stream(position..end, delivery)?;
             // A stream can stay open indefinitely, and a reload may revoke the caller meanwhile, so each message is
             // checked.

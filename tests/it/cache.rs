@@ -51,6 +51,25 @@ async fn the_cache_survives_a_restart() {
 }
 
 #[tokio::test]
+async fn a_long_scan_reaches_the_disk_only_when_it_is_repeated() {
+    let archive = Archive::directory().await;
+    let segment = Segment::of_size("orders", 80 * MIB);
+    archive.seed([&segment]).await;
+    let sidecar = archive.node().cache("16MiB", "1GiB").serve().await;
+    sidecar.assert_reads(&segment).await;
+    assert!(disk_use(&sidecar.node) < 50 * MIB, "{} bytes", disk_use(&sidecar.node));
+
+    // A write is skipped while the disk is slow, so more than one repetition may be needed.
+    until("the disk cache to fill", async || {
+        sidecar.assert_reads(&segment).await;
+        disk_use(&sidecar.node) >= segment.bytes.len()
+    })
+    .await;
+    archive.remove(".log").await;
+    sidecar.stop().await.serve().await.assert_reads(&segment).await;
+}
+
+#[tokio::test]
 async fn damaged_cache_files_are_never_served() {
     let damages: [fn(&mut Vec<Vec<u8>>); 4] = [
         |files| files.iter_mut().for_each(|file| *file.iter_mut().nth_back(50).unwrap() ^= 1),

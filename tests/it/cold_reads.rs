@@ -45,7 +45,7 @@ async fn a_sequential_read_uses_large_concurrent_requests() {
 #[ignore = "needs MinIO: run make test"]
 async fn a_short_read_downloads_no_more_than_the_read_ahead_window() {
     let (archive, proxy, segment) = cold_segment(32 * MIB).await;
-    // The read-ahead window is half the size of the memory cache.
+    // The read-ahead window is five eighths of the memory cache.
     let sidecar = archive.node().cache("16MiB", "0").serve().await;
 
     let mut reader = sidecar.open(&segment, 0, None).await.unwrap();
@@ -53,7 +53,7 @@ async fn a_short_read_downloads_no_more_than_the_read_ahead_window() {
     drop(reader);
     // HTTP/2 buffering lets the sidecar send a few blocks that the client never reads.
     let downloaded = proxy.settled_traffic().await.downloaded(log_reads());
-    assert!(downloaded <= (8 + 4) * MIB, "{downloaded} bytes");
+    assert!(downloaded <= (10 + 4) * MIB, "{downloaded} bytes");
 }
 
 #[tokio::test]
@@ -76,6 +76,27 @@ async fn a_seek_in_a_loaded_partition_costs_two_requests() {
     sidecar.assert_reads_range(&second, 3 * MIB..4 * MIB).await;
     let traffic = proxy.settled_traffic().await;
     assert_eq!((traffic.count(any("")), traffic.downloaded(log_reads())), (2, MIB));
+}
+
+#[tokio::test]
+#[ignore = "needs MinIO: run make test"]
+async fn a_seek_requests_its_blocks_without_waiting_for_the_meta() {
+    let (archive, proxy, segment) = cold_segment(9 * MIB).await;
+    let middle = segment.bytes.len() / 2..segment.bytes.len() / 2 + MIB;
+    let offset = (segment.offsets.start + segment.offsets.end) / 2;
+    for fault in [None, Some(Fault::ERROR), Some(Fault::CutReply)] {
+        let sidecar = archive.sidecar().await;
+        let replica = sidecar.replica(&segment.to_proto().partition.unwrap());
+        proxy.reset_traffic();
+        let failure = fault.map(|fault| proxy.once(log_reads(), fault));
+        let hold = proxy.always(on(Op::Get, ".meta"), Fault::Hold);
+        replica.find_to_read(0, offset).await;
+        until("the requests for the blocks", async || proxy.traffic().count(log_reads()) == 2).await;
+        hold.lift();
+
+        sidecar.assert_reads_range(&segment, middle.clone()).await;
+        assert_eq!(proxy.settled_traffic().await.count(log_reads()), 2 + usize::from(failure.is_some()));
+    }
 }
 
 #[tokio::test]

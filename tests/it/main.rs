@@ -11,7 +11,6 @@
 mod access;
 mod archive_marker;
 mod bad_input;
-mod block_files;
 mod cache;
 mod cli_cat;
 mod cli_ls;
@@ -62,6 +61,7 @@ mod restore;
 mod secrets_in_flags;
 mod segments;
 mod serve;
+mod shared_blocks;
 mod slow_stores;
 mod source_paths;
 mod status;

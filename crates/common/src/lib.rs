@@ -1,5 +1,5 @@
 //! The code that the other crates share: the error type, the configuration reader, redaction of secrets, units,
-//! addresses, the memory budget, and access to the clock.
+//! addresses, the memory budget, shared memory, and access to the clock.
 
 pub mod config;
 pub mod error;
@@ -7,5 +7,6 @@ pub mod host_port;
 pub mod memory_budget;
 pub mod redact;
 pub mod runtime;
+pub mod shared_memory;
 pub mod slow_requests;
 pub mod units;

@@ -82,7 +82,7 @@ impl Client {
     pub async fn open(&self, segment: &Segment, position: usize, length: Option<usize>) -> Result<Reader> {
         let length = length.map(|length| length as u64);
         let request =
-            ReadRequest { segment: Some(segment.to_proto()), position: position as u64, length, accepts_files: false };
+            ReadRequest { segment: Some(segment.to_proto()), position: position as u64, length, ..Default::default() };
         reply(self.segments().read(request)).await.map(Reader)
     }
 

@@ -48,8 +48,15 @@ impl Replica {
         self.search(epoch, offset, false).await
     }
 
+    /// Finds a segment as the plugin does for a consumer's fetch.
+    pub async fn find_to_read(&self, epoch: i32, offset: i64) {
+        let request =
+            v1::FindSegmentRequest { replica: self.to_proto(), epoch, offset, with_aborts: false, will_read: true };
+        assert!(reply(self.client.segments().find_segment(request)).await.unwrap().found.is_some());
+    }
+
     pub async fn search(&self, epoch: i32, offset: i64, with_aborts: bool) -> Result<Option<v1::Segment>, Status> {
-        let request = v1::FindSegmentRequest { replica: self.to_proto(), epoch, offset, with_aborts };
+        let request = v1::FindSegmentRequest { replica: self.to_proto(), epoch, offset, with_aborts, will_read: false };
         Ok(reply(self.client.segments().find_segment(request)).await?.found.and_then(|found| found.segment))
     }
 

@@ -2,15 +2,16 @@
 //!
 //! Files are neither synced nor trusted, so callers verify what they read. One thread does all the writing and evicts
 //! before each write, so the size limit is never exceeded. A disk failure causes a download, and never fails a read.
+//!
+//! The blocks of a long scan are written only when they are downloaded a second time. Most scans are never repeated,
+//! and writing them would take disk bandwidth and page cache from the broker.
 
 use std::{
     fs::{self, File},
     io::{self, Read},
+    num::NonZeroUsize,
     path::{Path, PathBuf},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::Arc,
     time::Duration,
 };
 
@@ -19,9 +20,10 @@ use coldlog_common::{
     error::Result,
     runtime::{blocking, with_timeout},
 };
-use coldlog_format::segment::BlockBuffer;
+use coldlog_format::segment::{BLOCK_BYTES, BlockBuffer};
+use lru::LruCache;
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 
 use super::{
     key::Key,
@@ -31,9 +33,8 @@ use super::{
 const QUEUED_WRITES: usize = 16;
 /// How long a slow disk may delay a download. After that, the block is not written to disk.
 const ENQUEUE_TIMEOUT: Duration = Duration::from_millis(100);
-/// How long read-ahead waits for a block to be written. After that, the block is kept in memory, and the disk counts as
-/// slow.
-const WRITE_AHEAD_TIMEOUT: Duration = Duration::from_millis(500);
+/// The most unwritten blocks that are remembered. Their keys take about 20 MiB.
+const MAX_UNWRITTEN: u64 = 1 << 18;
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
 /// The assumed block size of the file system. A file counts against the size limit as a multiple of it.
 const ALLOCATION_UNIT: u64 = 4096;
@@ -45,6 +46,9 @@ const MIN_FREE_BYTES: u64 = 1 << 30;
 pub struct DiskCache {
     files: Arc<CacheDirectory>,
     writes: mpsc::Sender<Write>,
+    /// The latest blocks that scans downloaded and did not write. There are no more than would fit on the disk, so a
+    /// scan that is too long to be cached is never written.
+    unwritten: Mutex<LruCache<Key, ()>>,
 }
 
 /// The key and the length that together name a cache file.
@@ -56,8 +60,6 @@ pub struct CacheFile {
 struct Write {
     key: Key,
     bytes: Bytes,
-    /// The channel that is notified once the file is written.
-    waiter: Option<oneshot::Sender<()>>,
 }
 
 struct CacheDirectory {
@@ -65,42 +67,33 @@ struct CacheDirectory {
     limit: u64,
     /// The length of each file.
     entries: Mutex<SegmentedLru<Key, u64>>,
-    /// False while writes fail or are too slow for read-ahead.
-    is_keeping_up: AtomicBool,
 }
 
 impl DiskCache {
     /// Loads the existing files in the directory, and starts the writer thread.
     pub async fn open(directory: &Path, limit: u64) -> Result<Self> {
-        let entries = Mutex::new(SegmentedLru::new(limit / 4 * 3));
-        let files = Arc::new(CacheDirectory {
-            directory: std::path::absolute(directory)?,
-            limit,
-            entries,
-            is_keeping_up: true.into(),
-        });
+        let entries = Mutex::new(SegmentedLru::new(limit, limit / 4 * 3));
+        let files = Arc::new(CacheDirectory { directory: std::path::absolute(directory)?, limit, entries });
         let (writes, mut queue) = mpsc::channel(QUEUED_WRITES);
         let writer = files.clone();
         blocking(move || {
             writer.load()?;
             std::thread::Builder::new().name("cache-writer".into()).spawn(move || {
                 let mut failing = false;
-                while let Some(Write { key, bytes, waiter }) = queue.blocking_recv() {
-                    let written = writer.write(key, &bytes, if waiter.is_some() { Usage::Unused } else { Usage::Used });
+                while let Some(Write { key, bytes }) = queue.blocking_recv() {
+                    let written = writer.write(key, &bytes);
                     if let (Err(error), false) = (&written, failing) {
                         tracing::warn!(%error, "cannot write to the disk cache; reads continue from the store");
                     }
                     failing = written.is_err();
-                    if failing || queue.is_empty() {
-                        writer.is_keeping_up.store(!failing, Relaxed);
-                    }
-                    let _best_effort = waiter.filter(|_| !failing).map(|waiter| waiter.send(()));
                 }
             })?;
             Ok(())
         })
         .await?;
-        Ok(Self { files, writes })
+        let remembered = NonZeroUsize::new((limit / BLOCK_BYTES).min(MAX_UNWRITTEN) as usize);
+        let unwritten = Mutex::new(LruCache::sparse(remembered.unwrap_or(NonZeroUsize::MIN)));
+        Ok(Self { files, writes, unwritten })
     }
 
     pub fn bytes(&self) -> u64 {
@@ -109,11 +102,6 @@ impl DiskCache {
 
     pub fn contains(&self, key: &Key) -> bool {
         self.files.entries.lock().contains(key)
-    }
-
-    /// Returns how many bytes may be read ahead to disk, which is 0 while the disk fails or is slow.
-    pub fn read_ahead_budget(&self) -> u64 {
-        if self.files.is_keeping_up.load(Relaxed) { self.files.limit / 4 } else { 0 }
     }
 
     /// Returns the path of a file for another process to read. This counts as a use of the file.
@@ -164,17 +152,20 @@ impl DiskCache {
 
     /// Queues a file for writing, unless the queue stays full for too long.
     pub async fn write(&self, key: Key, bytes: Bytes) {
-        let _best_effort = self.writes.send_timeout(Write { key, bytes, waiter: None }, ENQUEUE_TIMEOUT).await;
+        let _best_effort = self.writes.send_timeout(Write { key, bytes }, ENQUEUE_TIMEOUT).await;
     }
 
-    /// Writes a block that has not been read yet, and waits briefly. Returns true if the write finished in time.
-    pub async fn write_ahead(&self, key: Key, bytes: Bytes) -> bool {
-        let (waiter, written) = oneshot::channel();
-        let write =
-            async { self.writes.send(Write { key, bytes, waiter: Some(waiter) }).await.ok().and(written.await.ok()) };
-        let is_written = tokio::time::timeout(WRITE_AHEAD_TIMEOUT, write).await.is_ok_and(|written| written.is_some());
-        self.files.is_keeping_up.fetch_and(is_written, Relaxed);
-        is_written
+    /// Queues a file for writing, unless the queue is full.
+    pub fn try_write(&self, key: Key, bytes: Bytes) {
+        let _best_effort = self.writes.try_send(Write { key, bytes });
+    }
+
+    /// Writes a block of a long scan if it was recently downloaded before, and otherwise only remembers its key.
+    pub async fn write_if_repeated(&self, key: Key, bytes: Bytes) {
+        let is_repeated = self.unwritten.lock().put(key, ()).is_some();
+        if is_repeated {
+            self.write(key, bytes).await;
+        }
     }
 }
 
@@ -204,7 +195,7 @@ impl CacheDirectory {
         Ok(())
     }
 
-    fn write(&self, key: Key, bytes: &[u8], usage: Usage) -> io::Result<()> {
+    fn write(&self, key: Key, bytes: &[u8]) -> io::Result<()> {
         let length = bytes.len() as u64;
         let needed = allocated(bytes.len() as u64);
         if needed > self.limit || self.entries.lock().contains(&key) {
@@ -219,7 +210,7 @@ impl CacheDirectory {
         }
         self.shrink_to(self.limit - needed);
         fs::write(self.path(&key, length), bytes).inspect_err(|_| self.unlink(&key, length))?;
-        self.entries.lock().insert(key, length, needed, usage);
+        self.entries.lock().insert(key, length, needed, Usage::Used);
         Ok(())
     }
 

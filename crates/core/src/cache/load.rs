@@ -10,7 +10,7 @@ use coldlog_common::{
     runtime::blocking,
 };
 use coldlog_format::{
-    kafka::PartitionId,
+    kafka::{PartitionId, batch::crc32c},
     segment::{BlockBuffer, Entry, StoredMeta, layout},
 };
 use coldlog_store::{Chunks, Store};
@@ -18,8 +18,8 @@ use futures::TryStreamExt;
 use tokio::sync::SemaphorePermit;
 
 use super::{
-    BlockClaim, Cache, CachedSegment, Delivery,
-    memory::{Claim, Value},
+    BlockClaim, Cache, CachedSegment,
+    memory::{Block, Claim, Value},
 };
 
 /// The reason for a load.
@@ -28,7 +28,9 @@ pub enum LoadKind {
     /// A reader is waiting for the data.
     OnDemand,
     /// A reader is expected to need the data soon.
-    ReadAhead(Delivery),
+    ReadAhead,
+    /// A reader that is alone in its partition, and has read much of it, is expected to need the data soon and once.
+    LongScan,
 }
 
 /// The claims that are still to be loaded, in ascending order of block.
@@ -49,7 +51,7 @@ impl Cache {
                 None => {
                     let store = self.archive.stores.get(entry.store).await?;
                     let _slot = self.acquire_on_demand_slot(&*store).await?;
-                    let bytes = self.hedger.send(|| store.read(&name)).await?;
+                    let bytes = self.hedgers.of(entry.store).send(|| store.read(&name)).await?;
                     self.metrics.downloaded_bytes.inc_by(bytes.len() as u64);
                     self.control.download_limiter.charge(
                         partition,
@@ -93,11 +95,11 @@ impl Cache {
             }
             let owned_segment = segment.clone();
             let on_disk = match disk {
-                Some(disk) => disk.read(claim.key, move |stored| owned_segment.meta.decode_block(block, stored)).await,
+                Some(disk) => disk.read(claim.key, move |stored| decode_now(&owned_segment, block, stored)).await,
                 None => None,
             };
             match on_disk {
-                Some(bytes) => claim.complete(Ok(Value::Block(bytes))),
+                Some(decoded) => claim.complete(Ok(Value::Block(decoded))),
                 None => queue.push_back(BlockClaim { block, claim }),
             }
         }
@@ -128,7 +130,7 @@ impl Cache {
         let store = self.archive.stores.get(segment.meta.entry.store).await?;
         let _slot = match load_kind {
             LoadKind::OnDemand => Some(self.acquire_on_demand_slot(&*store).await?),
-            LoadKind::ReadAhead(_) => None,
+            LoadKind::ReadAhead | LoadKind::LongScan => None,
         };
         let mut backoff = store.retry_policy().backoff();
         loop {
@@ -152,11 +154,12 @@ impl Cache {
         let CachedSegment { meta, log_key, .. } = &**segment;
         let retry_policy = store.retry_policy();
         let url = format!("{store}/{log_key}");
+        let hedger = self.hedgers.of(meta.entry.store);
         let download =
-            retry_policy.once(self.hedger.send(|| store.get(log_key, Some(meta.stored_range(first..last + 1))))).await;
+            retry_policy.once(hedger.send(|| store.get(log_key, Some(meta.stored_range(first..last + 1))))).await;
         let download =
             download.map_err(|error| if error.kind == Kind::TimedOut { error.context(&url) } else { error })?;
-        let mut body = Body { chunks: download.body, buffered: Bytes::new() };
+        let mut body = Body::new(download.body);
         for block in first..=last {
             if meta.stored_range(block..block + 1).end > download.object_size {
                 let actual = download.object_size;
@@ -165,56 +168,68 @@ impl Cache {
             }
             let stored = retry_policy.once(body.take(meta.stored_length(block))).await.context(&url)?;
             self.metrics.downloaded_bytes.inc_by(stored.len() as u64);
-            let owned_segment = segment.clone();
-            let encoded = stored.clone();
-            let decode = move || owned_segment.meta.decode_block(block, encoded);
-            let decoded = if meta.is_plain() { decode() } else { blocking(decode).await }.context(&url);
+            let decoded = decode(segment, block, stored.clone()).await.context(&url);
             let Some(BlockClaim { claim, .. }) = queue.pop_front() else { break };
             match decoded {
                 Ok(decoded) => self.cache_block(claim, decoded, stored, load_kind).await,
                 Err(error) => claim.complete(Err(error)),
             }
         }
-        // The connection returns to the pool only if the body is read to its end.
-        let _end = retry_policy.once(body.chunks.try_next()).await;
+        let _best_effort = retry_policy.once(body.finish()).await;
         Ok(())
     }
 
     /// Completes a claim with the decoded block, and writes the block's stored form to the disk cache.
-    async fn cache_block(&self, claim: Claim, decoded: Bytes, stored: Bytes, load_kind: LoadKind) {
+    pub(super) async fn cache_block(&self, claim: Claim, decoded: Block, stored: Bytes, load_kind: LoadKind) {
         let key = claim.key;
+        claim.complete(Ok(Value::Block(decoded)));
         match &self.disk {
-            Some(disk) if matches!(load_kind, LoadKind::ReadAhead(delivery) if self.bypasses_memory(delivery)) => {
-                if disk.write_ahead(key, stored).await {
-                    claim.complete_without_caching(decoded);
-                } else {
-                    claim.complete(Ok(Value::Block(decoded)));
-                }
-            }
-            Some(disk) => {
-                claim.complete(Ok(Value::Block(decoded)));
-                disk.write(key, stored).await;
-            }
-            None => claim.complete(Ok(Value::Block(decoded))),
+            Some(disk) if load_kind == LoadKind::LongScan => disk.write_if_repeated(key, stored).await,
+            Some(disk) => disk.write(key, stored).await,
+            None => {}
         }
     }
 
-    async fn acquire_on_demand_slot(&self, store: &dyn Store) -> Result<SemaphorePermit<'_>> {
+    pub(super) async fn acquire_on_demand_slot(&self, store: &dyn Store) -> Result<SemaphorePermit<'_>> {
         let wait = async { self.on_demand_slots.acquire().await.map_err(|error| Error::new(Kind::Unavailable, error)) };
         let slot = store.retry_policy().once(wait).await;
         slot.map_err(|error| error.with_kind(Kind::Busy).context(format_args!("waiting to download from {store}")))
     }
 }
 
+/// Verifies and decodes a stored block. Decompression and decryption run on a blocking thread.
+pub(super) async fn decode(segment: &Arc<CachedSegment>, block: u32, stored: Bytes) -> Result<Block> {
+    if segment.meta.is_plain() {
+        return decode_now(segment, block, stored);
+    }
+    let segment = segment.clone();
+    blocking(move || decode_now(&segment, block, stored)).await
+}
+
+fn decode_now(CachedSegment { meta, .. }: &CachedSegment, block: u32, stored: Bytes) -> Result<Block> {
+    let bytes = meta.decode_block(block, stored)?;
+    let crc32c = if meta.is_plain() { meta.stored_checksum(block) } else { crc32c(&bytes) };
+    Ok(Block { bytes, crc32c })
+}
+
 /// The body of a download, which is consumed one block at a time.
-struct Body {
+pub(super) struct Body {
     chunks: Chunks<'static>,
     buffered: Bytes,
 }
 
 impl Body {
+    pub fn new(chunks: Chunks<'static>) -> Self {
+        Self { chunks, buffered: Bytes::new() }
+    }
+
+    /// Reads the end of the body. Only then does the connection return to the pool.
+    pub async fn finish(&mut self) -> Result<()> {
+        self.chunks.try_next().await.map(drop)
+    }
+
     /// Copies the next `length` bytes to a new buffer, so that a cached block never pins a connection's larger buffer.
-    async fn take(&mut self, length: usize) -> Result<Bytes> {
+    pub async fn take(&mut self, length: usize) -> Result<Bytes> {
         let mut block = BlockBuffer::new(length);
         let mut unfilled = block.as_mut();
         while !unfilled.is_empty() {

@@ -1,9 +1,9 @@
 //! A segmented LRU, in which a sequential scan cannot evict the entries that are used repeatedly.
 //!
-//! New entries go into the probation list, which is evicted first and in order of arrival. Blocks that were already
-//! read are therefore evicted before blocks that were read ahead. An entry that is used again later moves to the
-//! protected list. A reader touches a block several times as it passes through, so uses in quick succession count as
-//! one.
+//! An entry that was read ahead waits in the list of unused entries, and moves to the probation list at its first use.
+//! Probation is evicted first, so that a fast reader does not evict the blocks that were read ahead for a slow one. An
+//! entry that is used again later moves to the protected list. A reader touches a block several times as it passes
+//! through, so uses in quick succession count as one.
 
 use std::{hash::Hash, time::Duration};
 
@@ -12,100 +12,136 @@ use tokio::time::Instant;
 
 /// The time after an entry's first use within which further uses do not protect it.
 const SINGLE_USE_WINDOW: Duration = Duration::from_secs(2);
+/// The time after which an unused entry is evicted before all others, because its reader has probably left.
+const ABANDONED_AFTER: Duration = Duration::from_secs(60);
 
-/// The state in which an entry is inserted.
+/// The list that an entry is in.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Usage {
-    /// The entry is on probation, and its first use is still to come.
+    /// The entry's first use is still to come.
     Unused,
-    /// The entry is on probation, and the insertion counts as its first use.
+    /// The entry was used once, and is on probation.
     Used,
-    /// The entry is protected at once.
+    /// The entry is protected.
     Protected,
 }
 
 /// A map that tracks the size of its entries and chooses which to evict.
 pub struct SegmentedLru<K, V> {
-    probation: LruCache<K, Slot<V>>,
-    protected: LruCache<K, Slot<V>>,
-    bytes: u64,
-    protected_bytes: u64,
+    unused: List<K, V>,
+    probation: List<K, V>,
+    protected: List<K, V>,
+    /// The size that the entries are meant to fill.
+    capacity: u64,
     /// The maximum total size of the protected entries. Above it, the least recently used ones return to probation.
     protected_limit: u64,
+}
+
+struct List<K, V> {
+    slots: LruCache<K, Slot<V>>,
+    bytes: u64,
 }
 
 struct Slot<V> {
     value: V,
     bytes: u64,
-    first_used: Option<Instant>,
+    /// The time of the first use, or of the insertion while the entry is unused.
+    since: Instant,
+}
+
+impl<K: Hash + Eq, V> List<K, V> {
+    fn new() -> Self {
+        Self { slots: LruCache::unbounded(), bytes: 0 }
+    }
+
+    fn push(&mut self, key: K, slot: Slot<V>) {
+        self.bytes += slot.bytes;
+        self.slots.put(key, slot);
+    }
+
+    fn take(&mut self, key: &K) -> Option<(K, Slot<V>)> {
+        self.slots.pop_entry(key).inspect(|(_, slot)| self.bytes -= slot.bytes)
+    }
+
+    fn take_oldest(&mut self) -> Option<(K, Slot<V>)> {
+        self.slots.pop_lru().inspect(|(_, slot)| self.bytes -= slot.bytes)
+    }
 }
 
 impl<K: Hash + Eq, V> SegmentedLru<K, V> {
-    pub fn new(protected_limit: u64) -> Self {
-        let probation = LruCache::unbounded();
-        let protected = LruCache::unbounded();
-        Self { probation, protected, bytes: 0, protected_bytes: 0, protected_limit }
+    pub fn new(capacity: u64, protected_limit: u64) -> Self {
+        Self { unused: List::new(), probation: List::new(), protected: List::new(), capacity, protected_limit }
     }
 
     pub fn bytes(&self) -> u64 {
-        self.bytes
+        self.unused.bytes + self.probation.bytes + self.protected.bytes
     }
 
     pub fn contains(&self, key: &K) -> bool {
-        self.probation.contains(key) || self.protected.contains(key)
+        [&self.unused, &self.probation, &self.protected].iter().any(|list| list.slots.contains(key))
+    }
+
+    /// Returns a value without recording a use.
+    pub fn peek(&self, key: &K) -> Option<&V> {
+        let slot = [&self.unused, &self.probation, &self.protected].into_iter().find_map(|list| list.slots.peek(key));
+        slot.map(|slot| &slot.value)
     }
 
     /// Returns a value and records the use.
     pub fn get(&mut self, key: &K) -> Option<&V> {
-        if let Some(slot) = self.probation.peek_mut(key)
-            && slot.first_used.get_or_insert_with(Instant::now).elapsed() > SINGLE_USE_WINDOW
-            && let Some((key, slot)) = self.probation.pop_entry(key)
+        if let Some((key, slot)) = self.unused.take(key) {
+            self.probation.push(key, Slot { since: Instant::now(), ..slot });
+        } else if self.probation.slots.peek(key).is_some_and(|slot| slot.since.elapsed() > SINGLE_USE_WINDOW)
+            && let Some((key, slot)) = self.probation.take(key)
         {
             self.protect(key, slot);
         }
-        self.protected.get(key).or(self.probation.peek(key)).map(|slot| &slot.value)
+        self.protected.slots.get(key).or(self.probation.slots.peek(key)).map(|slot| &slot.value)
     }
 
     pub fn insert(&mut self, key: K, value: V, bytes: u64, usage: Usage) {
         self.remove(&key);
-        self.bytes += bytes;
-        let slot = Slot { value, bytes, first_used: (usage != Usage::Unused).then(Instant::now) };
-        if usage == Usage::Protected {
-            self.protect(key, slot);
-        } else {
-            self.probation.put(key, slot);
+        let slot = Slot { value, bytes, since: Instant::now() };
+        match usage {
+            Usage::Unused => self.unused.push(key, slot),
+            Usage::Used => self.probation.push(key, slot),
+            Usage::Protected => self.protect(key, slot),
         }
     }
 
     pub fn remove(&mut self, key: &K) -> Option<V> {
-        let protected = self.protected.pop(key).inspect(|slot| self.protected_bytes -= slot.bytes);
-        let slot = protected.or_else(|| self.probation.pop(key))?;
-        self.bytes -= slot.bytes;
-        Some(slot.value)
+        let lists = [&mut self.unused, &mut self.probation, &mut self.protected];
+        lists.into_iter().find_map(|list| list.take(key)).map(|(_, slot)| slot.value)
     }
 
     /// Removes and returns the next entry to evict, if the entries total more than `limit` bytes.
     pub fn evict_above(&mut self, limit: u64) -> Option<(K, V)> {
-        if self.bytes <= limit {
+        if self.bytes() <= limit {
             return None;
         }
-        let (key, slot) = self.probation.pop_lru().or_else(|| self.pop_protected())?;
-        self.bytes -= slot.bytes;
-        Some((key, slot.value))
+        let Self { unused, probation, protected, capacity, .. } = self;
+        // Probation keeps an eighth of the capacity, since its newest entries may still be being read.
+        let lists = if unused.slots.peek_lru().is_some_and(|(_, slot)| slot.since.elapsed() > ABANDONED_AFTER) {
+            [unused, probation, protected]
+        } else if probation.bytes > *capacity / 8 {
+            [probation, protected, unused]
+        } else if unused.bytes > *capacity / 4 * 3 {
+            [unused, probation, protected]
+        } else if unused.bytes > 0 {
+            [protected, probation, unused]
+        } else {
+            [probation, protected, unused]
+        };
+        lists.into_iter().find_map(List::take_oldest).map(|(key, slot)| (key, slot.value))
     }
 
     fn protect(&mut self, key: K, slot: Slot<V>) {
-        self.protected_bytes += slot.bytes;
-        self.protected.put(key, slot);
-        while self.protected_bytes > self.protected_limit
-            && let Some((key, slot)) = self.pop_protected()
+        self.protected.push(key, slot);
+        while self.protected.bytes > self.protected_limit
+            && let Some((key, slot)) = self.protected.take_oldest()
         {
-            self.probation.put(key, slot);
+            self.probation.push(key, slot);
         }
-    }
-
-    fn pop_protected(&mut self) -> Option<(K, Slot<V>)> {
-        self.protected.pop_lru().inspect(|(_, slot)| self.protected_bytes -= slot.bytes)
     }
 }
 
@@ -120,7 +156,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_scan_does_not_evict_entries_in_repeated_use() {
-        let mut lru = SegmentedLru::new(3);
+        let mut lru = SegmentedLru::new(10, 3);
         add(&mut lru, 0);
         lru.get(&0);
         tokio::time::advance(2 * SINGLE_USE_WINDOW).await;
@@ -134,11 +170,17 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn blocks_already_read_are_evicted_before_blocks_read_ahead() {
-        let mut lru = SegmentedLru::new(3);
+    async fn a_fast_reader_does_not_evict_what_was_read_ahead_for_a_slow_one_until_it_is_abandoned() {
+        let mut lru = SegmentedLru::new(10, 3);
+        (1000..1003).for_each(|key| add(&mut lru, key));
         for key in 0..100 {
             add(&mut lru, key);
-            assert!(key < 9 || lru.get(&(key - 9)).is_some());
+            assert!(key < 3 || lru.get(&(key - 3)).is_some());
         }
+        assert!((1000..1003).all(|key| lru.contains(&key)));
+
+        tokio::time::advance(2 * ABANDONED_AFTER).await;
+        (100..103).for_each(|key| add(&mut lru, key));
+        assert!(!(1000..1003).any(|key| lru.contains(&key)));
     }
 }

@@ -28,7 +28,14 @@ const BOOKKEEPING_BYTES: u64 = 256;
 #[derive(Clone)]
 pub enum Value {
     Segment(Arc<CachedSegment>),
-    Block(Bytes),
+    Block(Block),
+}
+
+/// A block of the broker's original bytes.
+#[derive(Clone)]
+pub struct Block {
+    pub bytes: Bytes,
+    pub crc32c: u32,
 }
 
 /// The cached values and the running loads.
@@ -75,7 +82,7 @@ impl MemoryCache {
         let limit = budget - budget / 8;
         Self {
             limit,
-            state: Mutex::new(MemoryState { entries: SegmentedLru::new(limit / 4), loading: HashMap::new() }),
+            state: Mutex::new(MemoryState { entries: SegmentedLru::new(limit, limit / 4), loading: HashMap::new() }),
         }
     }
 
@@ -98,8 +105,18 @@ impl MemoryCache {
         self.state.lock().entries.get(&key).cloned()
     }
 
+    /// Returns a value without counting that as a use.
+    pub fn peek(&self, key: &Key) -> Option<Value> {
+        self.state.lock().entries.peek(key).cloned()
+    }
+
     pub fn contains(&self, key: &Key) -> bool {
         self.state.lock().entries.contains(key)
+    }
+
+    pub fn contains_or_is_loading(&self, key: &Key) -> bool {
+        let state = self.state.lock();
+        state.entries.contains(key) || state.loading.contains_key(key)
     }
 
     /// Claims the key unless it is cached or being loaded. Unlike a lookup, this does not count as a use.
@@ -132,12 +149,6 @@ impl Claim {
         self.pending.is_awaited.load(Ordering::Relaxed)
     }
 
-    /// Passes a block to the waiters without keeping it in memory, because its reader will take it from disk.
-    pub fn complete_without_caching(mut self, block: Bytes) {
-        self.memory.state.lock().loading.remove(&self.key);
-        let _best_effort = self.outcome.take().map(|waiters| waiters.send(Ok(Value::Block(block))));
-    }
-
     /// Passes the outcome to the waiters, and caches the value if the load succeeded and the value fits.
     pub fn complete(mut self, outcome: Result<Value>) {
         let mut evicted = Vec::new();
@@ -146,7 +157,10 @@ impl Claim {
             state.loading.remove(&self.key);
             let (bytes, usage) = match &outcome {
                 Ok(Value::Segment(segment)) => (segment.meta.memory_bytes as u64, Usage::Protected),
-                Ok(Value::Block(block)) => (block.len() as u64 + BOOKKEEPING_BYTES, Usage::Unused),
+                Ok(Value::Block(block)) => {
+                    let usage = if self.is_awaited() { Usage::Used } else { Usage::Unused };
+                    (block.bytes.len() as u64 + BOOKKEEPING_BYTES, usage)
+                }
                 Err(_) => (u64::MAX, Usage::Unused),
             };
             if let (Ok(value), true) = (&outcome, bytes <= self.memory.limit) {

@@ -10,6 +10,8 @@ mod load;
 mod lru;
 mod memory;
 mod rate_limit;
+mod seek;
+mod sharing;
 
 use std::{ops::Range, path::PathBuf, sync::Arc};
 
@@ -23,10 +25,13 @@ use tokio::sync::{Mutex, Semaphore};
 
 use self::{
     disk::{CacheFile, DiskCache},
-    hedge::Hedger,
+    hedge::Hedgers,
     key::Key,
-    load::LoadKind,
     memory::{Claim, Lookup, MemoryCache, Value},
+};
+pub use self::{
+    load::LoadKind,
+    sharing::{BlockSource, Delivery, SharedBlock},
 };
 use crate::{control::Control, index::Archive, metrics::Metrics, rate_limit::RateLimits};
 
@@ -35,9 +40,6 @@ const MAX_ON_DEMAND_DOWNLOADS: usize = 128;
 const MAX_READ_AHEAD_LOADS: usize = 32;
 /// The separate slots for topics with their own rate limit, whose slow loads would otherwise occupy all the others.
 const MAX_RATE_LIMITED_READ_AHEAD_LOADS: usize = 16;
-/// The most bytes that are read ahead to disk. 32 loads of 32 MiB cannot fetch more at once, and more might leave the
-/// page cache before they are read.
-const MAX_READ_AHEAD_ON_DISK: u64 = 1 << 30;
 
 /// The sizes of the cache's tiers.
 #[derive(Clone, Debug, PartialEq)]
@@ -46,27 +48,6 @@ pub struct CacheSettings {
     pub memory: u64,
     /// The size of the disk cache in bytes. 0 disables it.
     pub disk: u64,
-}
-
-/// The form in which a reader receives blocks.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Delivery {
-    /// The reader receives the bytes.
-    Bytes,
-    /// The reader receives paths in the disk cache and reads the files itself, so its read-ahead needs no memory.
-    Files,
-}
-
-/// A cache file that contains one block of the broker's original bytes. Its reader must verify the checksum.
-pub struct BlockFile {
-    /// The block's number in the segment.
-    pub block: u32,
-    /// The block's length in bytes.
-    pub length: usize,
-    /// The block's expected checksum.
-    pub crc32c: u32,
-    /// The absolute path of the file.
-    pub path: String,
 }
 
 /// A segment copy whose `.meta` is loaded and decrypted.
@@ -105,7 +86,6 @@ struct BlockClaim {
 /// The work of one read-ahead load.
 struct ReadAheadPlan {
     segment: Arc<CachedSegment>,
-    delivery: Delivery,
     /// The blocks to load.
     claims: Vec<BlockClaim>,
     /// The blocks that are already on disk, and only need to be brought into the page cache.
@@ -120,7 +100,7 @@ pub struct Cache {
     on_demand_slots: Semaphore,
     read_ahead_slots: Arc<Semaphore>,
     rate_limited_read_ahead_slots: Arc<Semaphore>,
-    hedger: Hedger,
+    hedgers: Hedgers,
     control: Arc<Control>,
     /// The metrics in which hits, misses and read errors are counted.
     pub metrics: Arc<Metrics>,
@@ -155,37 +135,28 @@ impl Cache {
             on_demand_slots: Semaphore::new(MAX_ON_DEMAND_DOWNLOADS),
             read_ahead_slots: Arc::new(Semaphore::new(MAX_READ_AHEAD_LOADS)),
             rate_limited_read_ahead_slots: Arc::new(Semaphore::new(MAX_RATE_LIMITED_READ_AHEAD_LOADS)),
-            hedger: Hedger::default(),
+            hedgers: Hedgers::default(),
             control,
             metrics,
         })
     }
 
     /// Returns how many bytes all readers together can load ahead without those blocks being evicted before use.
-    pub fn read_ahead_budget(&self, delivery: Delivery) -> u64 {
-        // The limit is 7/8 of `cache.memory`, so this is half of that setting.
-        let in_memory = self.memory.limit / 7 * 4;
-        let disk = self.disk.as_ref().filter(|_| delivery == Delivery::Files);
-        disk.map_or(0, DiskCache::read_ahead_budget).min(MAX_READ_AHEAD_ON_DISK).max(in_memory)
+    pub fn read_ahead_budget(&self) -> u64 {
+        // The limit is 7/8 of `cache.memory`, so this is 5/8 of that setting.
+        self.memory.limit / 7 * 5
     }
 
-    /// Returns true if read-ahead should go only to disk.
+    /// Writes a block from memory to the disk cache, because another reader is likely to need it after its eviction.
     ///
-    /// It does so only if the disk's budget is larger than memory's. Otherwise blocks would evict each other from the
-    /// disk.
-    fn bypasses_memory(&self, delivery: Delivery) -> bool {
-        self.read_ahead_budget(delivery) > self.read_ahead_budget(Delivery::Bytes)
-    }
-
-    /// Returns the requested delivery, or `Bytes` if there is no disk cache or the segment is compressed or encrypted.
-    pub fn supported_delivery(&self, segment: &CachedSegment, requested: Delivery) -> Delivery {
-        if self.disk.is_some() && segment.meta.is_plain() { requested } else { Delivery::Bytes }
-    }
-
-    /// Returns the block's cache file, if the block is on disk and is neither compressed nor encrypted.
-    pub fn block_file(&self, CachedSegment { meta, .. }: &CachedSegment, block: u32) -> Option<BlockFile> {
-        let path = self.disk.as_ref().filter(|_| meta.is_plain())?.share_path(&Key::block(&meta.entry, block))?;
-        Some(BlockFile { block, length: meta.stored_length(block), crc32c: meta.stored_checksum(block), path })
+    /// The disk cache holds blocks as they are stored, and memory has that form only for a plain segment.
+    pub fn keep_on_disk(&self, CachedSegment { meta, .. }: &CachedSegment, block: u32) {
+        let key = Key::block(&meta.entry, block);
+        if let Some(disk) = self.disk.as_ref().filter(|disk| meta.is_plain() && !disk.contains(&key))
+            && let Some(Value::Block(block)) = self.memory.peek(&key)
+        {
+            disk.try_write(key, block.bytes);
+        }
     }
 
     /// Returns the number of bytes in each tier.
@@ -218,7 +189,7 @@ impl Cache {
         let is_cached = self.memory.contains(&key) || self.disk.as_ref().is_some_and(|disk| disk.contains(&key));
         self.metrics.record_cache_reads(&segment.partition.topic, is_cached.into(), (!is_cached).into());
         match self.get(key, load).await? {
-            Value::Block(block) => Ok(block),
+            Value::Block(block) => Ok(block.bytes),
             Value::Segment(_) => bail!(Unavailable, "the cache has a .meta under the key of a block"),
         }
     }
@@ -230,6 +201,7 @@ impl Cache {
         entry: Entry,
         blocks: Range<u32>,
         delivery: Delivery,
+        load_kind: LoadKind,
     ) -> bool {
         let has_topic_limit =
             RateLimits { sidecar: 0, ..self.control.download_limits(&partition.topic) } != RateLimits::NONE;
@@ -243,7 +215,7 @@ impl Cache {
         let cache = self.clone();
         let partition = partition.clone();
         tokio::spawn(async move {
-            let ReadAheadPlan { segment, delivery, claims, on_disk } = match planned {
+            let ReadAheadPlan { segment, claims, on_disk } = match planned {
                 Some(plan) => plan,
                 None => {
                     // The error can be dropped, because the reader gets it too when it reaches this segment.
@@ -251,7 +223,7 @@ impl Cache {
                     cache.plan(segment, blocks, delivery)
                 }
             };
-            cache.clone().load_blocks(segment, claims, LoadKind::ReadAhead(delivery)).await;
+            cache.clone().load_blocks(segment, claims, load_kind).await;
             if let (Some(disk), false) = (&cache.disk, on_disk.is_empty()) {
                 disk.prefetch(on_disk).await;
             }
@@ -260,18 +232,17 @@ impl Cache {
         true
     }
 
-    fn plan(&self, segment: Arc<CachedSegment>, blocks: Range<u32>, requested: Delivery) -> ReadAheadPlan {
-        let delivery = self.supported_delivery(&segment, requested);
+    fn plan(&self, segment: Arc<CachedSegment>, blocks: Range<u32>, delivery: Delivery) -> ReadAheadPlan {
         let meta = &segment.meta;
         let key = |block| Key::block(&meta.entry, block);
-        let disk = self.disk.as_ref().filter(|_| delivery == Delivery::Files);
+        let disk = self.disk.as_ref().filter(|_| delivery.reads_files_of(&segment));
         let (on_disk, others): (Vec<u32>, _) =
             blocks.partition(|block| disk.is_some_and(|disk| disk.contains(&key(*block))));
         let on_disk = on_disk
             .into_iter()
             .map(|block| CacheFile { key: key(block), length: meta.stored_length(block) as u64 })
             .collect();
-        ReadAheadPlan { claims: self.claim_missing(&segment, others), on_disk, delivery, segment }
+        ReadAheadPlan { claims: self.claim_missing(&segment, others), on_disk, segment }
     }
 
     /// Returns a cached value or waits for its load. Calls `load` if no load is running.

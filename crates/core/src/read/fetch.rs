@@ -144,6 +144,7 @@ impl Reader {
         fetched: &mut FetchResult,
     ) -> Result<()> {
         let from = fetched.next_offset;
+        self.cache.prepare_seek(&partition.id, &span.entry, from, query.max_bytes as u64);
         let log = self.open(partition, &span.entry.key).await?;
         fetched.is_encrypted |= log.meta().is_encrypted();
         let position = log.meta().position_of_offset(from);

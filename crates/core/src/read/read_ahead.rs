@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{
-    cache::{Cache, Delivery},
+    cache::{Cache, Delivery, LoadKind},
     index::Partition,
 };
 
@@ -22,9 +22,12 @@ use crate::{
 const SINGLE_SEEK_BLOCKS: u32 = 2;
 /// The furthest that blocks are loaded ahead of one reader.
 const MAX_WINDOW_BLOCKS: u32 = 256;
-/// Requests grow to this size before their number grows beyond two, because stores charge for each request.
-const PREFERRED_REQUEST_BLOCKS: u32 = 16;
-const MAX_REQUEST_BLOCKS: u32 = 32;
+/// Requests grow to this size before their number grows, because stores charge for each request.
+const PREFERRED_REQUEST_BLOCKS: u32 = 12;
+/// The number of requests in a large window. A connection to a store is much slower than a consumer.
+const REQUESTS_PER_WINDOW: u32 = 12;
+/// The number of blocks after which a reader counts as a long scan.
+const LONG_SCAN_BLOCKS: u32 = 32;
 /// How far behind a reader's position a read still counts as that reader's.
 ///
 /// A fetch starts slightly before the end of the previous one, and consumers at nearby positions count as one reader.
@@ -32,12 +35,14 @@ const BLOCKS_TOLERATED_BEHIND: u32 = 16;
 /// How far ahead of a reader's position a read still counts as that reader's.
 const BLOCKS_TOLERATED_AHEAD: u32 = 2;
 
-/// If a reader is idle for this long, the cache file paths that it was given count as expired.
+/// If a reader is idle for this long, the shared blocks that it was given count as expired.
 const PAUSE_THRESHOLD: Duration = Duration::from_secs(1);
 
 const MAX_READERS: usize = 1024;
 /// The idle time after which a reader no longer gets a share of the read-ahead budget.
 const IDLE_AFTER: Duration = Duration::from_secs(2);
+/// The idle time after which a reader no longer makes its partition count as having several readers.
+const GONE_AFTER: Duration = Duration::from_secs(10);
 /// The idle time after which a reader is forgotten. Its blocks may have been evicted by then.
 const FORGET_AFTER: Duration = Duration::from_secs(60);
 
@@ -45,6 +50,17 @@ const FORGET_AFTER: Duration = Duration::from_secs(60);
 pub struct ReadAhead {
     cache: Arc<Cache>,
     readers: Mutex<Vec<SequentialReader>>,
+}
+
+/// What is known about the reader of a block.
+#[derive(Default)]
+pub struct ReadPattern {
+    /// The number of blocks that the reader has read since its last pause, or 0 if this read did not advance it.
+    pub blocks_since_pause: u32,
+    /// The number of blocks in memory that the reader may have ahead of it.
+    pub window_limit: u32,
+    /// True if another reader is scanning the same partition.
+    pub has_other_readers: bool,
 }
 
 /// A series of reads of consecutive blocks.
@@ -74,10 +90,7 @@ impl ReadAhead {
     }
 
     /// Records the read of a block, and starts read-ahead if the read is sequential.
-    ///
-    /// Returns the number of blocks that the reader has read since its last pause, or 0 if this read did not advance
-    /// it.
-    pub fn record_read(&self, partition: &Partition, entry: Entry, block: u32, delivery: Delivery) -> u32 {
+    pub fn record_read(&self, partition: &Partition, entry: Entry, block: u32, delivery: Delivery) -> ReadPattern {
         let now = Instant::now();
         let position = BlockPosition { entry, block };
         let mut readers = self.readers.lock();
@@ -97,24 +110,34 @@ impl ReadAhead {
                 readers.swap_remove(shortest);
             }
             readers.push(SequentialReader::new(partition.id.clone(), position, now));
-            return 0;
+            return ReadPattern::default();
         };
         if steps == 0 {
-            return 0;
+            return ReadPattern::default();
         }
         readers[index].advance(position, steps, now);
         let scans = readers
             .iter()
             .filter(|reader| reader.blocks_read > SINGLE_SEEK_BLOCKS && now - reader.last_advanced < IDLE_AFTER)
             .count();
-        let share = self.cache.read_ahead_budget(delivery) / BLOCK_BYTES / scans.max(1) as u64;
+        let share = self.cache.read_ahead_budget() / BLOCK_BYTES / scans.max(1) as u64;
+        let window_limit = share.min(MAX_WINDOW_BLOCKS.into()) as u32;
+        let has_other_readers = readers.iter().enumerate().any(|(other_index, other)| {
+            other_index != index
+                && other.blocks_read > SINGLE_SEEK_BLOCKS
+                && now - other.last_advanced < GONE_AFTER
+                && other.partition == partition.id
+        });
+        let reader = &mut readers[index];
+        let is_long_scan = reader.blocks_read > LONG_SCAN_BLOCKS && !has_other_readers;
+        let load_kind = if is_long_scan { LoadKind::LongScan } else { LoadKind::ReadAhead };
         let view = partition.cached_view();
-        readers[index].load_ahead(
-            share.min(MAX_WINDOW_BLOCKS.into()) as u32,
+        reader.load_ahead(
+            window_limit,
             |key| view.successor(key).copied(),
-            |entry, blocks| self.cache.read_ahead(&partition.id, entry, blocks, delivery),
+            |entry, blocks| self.cache.read_ahead(&partition.id, entry, blocks, delivery, load_kind),
         );
-        readers[index].blocks_since_pause()
+        ReadPattern { blocks_since_pause: reader.blocks_since_pause(), window_limit, has_other_readers }
     }
 }
 
@@ -194,8 +217,8 @@ impl SequentialReader {
         mut load: impl FnMut(Entry, std::ops::Range<u32>) -> bool,
     ) {
         let window = self.sequential_blocks().saturating_pow(2).min(max_blocks);
-        // At least two requests fit in the window, so that one downloads while the other is being read.
-        let request = (window / 4).clamp(PREFERRED_REQUEST_BLOCKS, MAX_REQUEST_BLOCKS).min(window / 2).max(1);
+        // A request is smaller than the window, so that it downloads while earlier blocks are being read.
+        let request = (window / REQUESTS_PER_WINDOW).max(PREFERRED_REQUEST_BLOCKS).min(window * 3 / 5).max(1);
         while self.blocks_ahead + request <= window {
             let BlockPosition { entry, block } = self.next_to_load;
             if block >= entry.blocks() {
@@ -254,7 +277,7 @@ mod tests {
                 assert!(range.into_iter().all(|block| loaded.insert((entry.key, block))), "loaded twice");
                 true
             });
-            assert!(reader.blocks_ahead <= MAX_WINDOW_BLOCKS + MAX_REQUEST_BLOCKS / 4);
+            assert!(reader.blocks_ahead <= MAX_WINDOW_BLOCKS + MAX_WINDOW_BLOCKS / REQUESTS_PER_WINDOW / 4);
         }
         (requests, missed)
     }
@@ -269,7 +292,7 @@ mod tests {
     fn a_scan_never_misses_again_and_takes_few_requests() {
         let (requests, missed) = scan(128, 1024);
         assert_eq!((requests.iter().sum::<u32>(), missed), (1021, 3));
-        assert!(requests.len() <= 48, "{requests:?}");
+        assert!(requests.len() <= 64, "{requests:?}");
     }
 
     #[test]

@@ -7,9 +7,9 @@ use coldlog_common::error::{Error, Kind, Result, bail};
 use coldlog_format::segment::{BLOCK_BYTES, Entry, SegmentKey, SegmentMeta, StoreId};
 use futures::{Stream, stream};
 
-use super::{MAX_RESTARTS, Reader, miss::ReadMiss, too_many_restarts};
+use super::{MAX_RESTARTS, Reader, miss::ReadMiss, read_ahead::ReadPattern, too_many_restarts};
 use crate::{
-    cache::{BlockFile, CachedSegment, Delivery},
+    cache::{BlockSource, CachedSegment, Delivery, SharedBlock},
     index::Partition,
     metrics::Stage,
 };
@@ -17,15 +17,15 @@ use crate::{
 /// The longest range that is downloaded in one request. A caller that asks for a longer range may not read all of it,
 /// so only the first block is requested, and read-ahead loads the rest.
 const EAGER_BYTES: u64 = 4 << 20;
-/// The most cache files that are returned at once. Returning several saves a sequential reader most of its calls.
-const MAX_FILES: u32 = 12;
+/// The most blocks that are shared at once. Sharing several saves a sequential reader most of its calls.
+const MAX_SHARED_BLOCKS: u32 = 12;
 
 /// A part of a segment's bytes.
 pub enum SegmentChunk {
     /// The bytes themselves.
     Bytes(Bytes),
-    /// The cache files of consecutive blocks, starting with the block that contains the next byte.
-    Files(Vec<BlockFile>),
+    /// The places of consecutive blocks, starting with the block that contains the next byte.
+    Shared(Vec<SharedBlock>),
 }
 
 /// Reads the `.log` of one segment.
@@ -112,7 +112,7 @@ impl SegmentReader {
             // The biased join sends the request for the wanted block before any read-ahead.
             let wanted_block = self.reader.cache.block(&self.segment, first..end.max(first + 1));
             let (block, ()) = tokio::join!(biased; wanted_block, async {
-                self.reader.read_ahead.record_read(&self.partition, entry, first, delivery);
+                self.record_read(first, delivery);
             });
             match block {
                 Ok(block) => return Ok(block.slice((wanted.start % BLOCK_BYTES) as usize..)),
@@ -126,42 +126,50 @@ impl SegmentReader {
         Err(too_many_restarts(&self.partition))
     }
 
-    /// Returns the cache files for the blocks of `wanted`, and for a sequential reader those of the next few blocks.
-    ///
-    /// The list ends at the first block that is not on disk.
-    fn files_from(&self, wanted: Range<u64>) -> Option<Vec<BlockFile>> {
-        let Reader { cache, read_ahead, .. } = &*self.reader;
-        let entry = self.meta().entry;
-        let record_read = |block| read_ahead.record_read(&self.partition, entry, block, Delivery::Files);
-        let first = (wanted.start / BLOCK_BYTES) as u32;
-        let mut files = vec![cache.block_file(&self.segment, first)?];
-        let end = (wanted.end.div_ceil(BLOCK_BYTES) as u32).max(first + record_read(first) / 2);
-        let rest = first + 1..end.min(first + MAX_FILES).min(entry.blocks());
-        for file in rest.map_while(|block| cache.block_file(&self.segment, block)) {
-            record_read(file.block);
-            files.push(file);
+    fn record_read(&self, block: u32, delivery: Delivery) -> ReadPattern {
+        let pattern = self.reader.read_ahead.record_read(&self.partition, self.meta().entry, block, delivery);
+        if pattern.has_other_readers {
+            self.reader.cache.keep_on_disk(&self.segment, block);
         }
-        Some(files)
+        pattern
     }
 
-    async fn chunk_from(&mut self, wanted: Range<u64>, requested: Delivery) -> Result<SegmentChunk> {
-        let delivery = self.reader.cache.supported_delivery(&self.segment, requested);
-        let size = self.size();
-        let inside = wanted.start..wanted.end.min(size);
-        let files = |log: &Self| (delivery == Delivery::Files).then(|| log.files_from(inside.clone()))?;
-        if let Some(files) = files(self) {
-            self.reader.cache.metrics.record_cache_reads(&self.partition.id.topic, files.len() as u64, 0);
-            return Ok(SegmentChunk::Files(files));
+    /// Returns the places of the blocks of `wanted`, and for a sequential reader those of the next few blocks.
+    ///
+    /// The list ends at the first block that cannot be shared.
+    fn share_from(&self, wanted: &Range<u64>, delivery: Delivery) -> Option<Vec<SharedBlock>> {
+        let share = |block| self.reader.cache.share(&self.segment, block, delivery);
+        let first = (wanted.start / BLOCK_BYTES) as u32;
+        let mut shared = vec![share(first)?];
+        let pattern = self.record_read(first, delivery);
+        let mut count = pattern.blocks_since_pause / 2;
+        // A shared block counts as read, so memory may evict it before the reader has copied it.
+        if matches!(shared[0].source, BlockSource::Memory(_)) {
+            count = count.min(pattern.window_limit / 4);
+        }
+        let end = (wanted.end.div_ceil(BLOCK_BYTES) as u32).max(first + count);
+        let rest = first + 1..end.min(first + MAX_SHARED_BLOCKS).min(self.meta().entry.blocks());
+        for block in rest.map_while(share) {
+            self.record_read(block.block, delivery);
+            shared.push(block);
+        }
+        Some(shared)
+    }
+
+    async fn chunk_from(&mut self, wanted: Range<u64>, delivery: Delivery) -> Result<SegmentChunk> {
+        let inside = wanted.start..wanted.end.min(self.size());
+        if let Some(shared) = self.share_from(&inside, delivery) {
+            self.reader.cache.metrics.record_cache_reads(&self.partition.id.topic, shared.len() as u64, 0);
+            return Ok(SegmentChunk::Shared(shared));
         }
         let mut bytes = self.block_from(wanted, delivery).await?;
         bytes.truncate((inside.end - inside.start) as usize);
-        // If read-ahead was loading the block, it is on disk by now.
-        Ok(files(self).map_or(SegmentChunk::Bytes(bytes), SegmentChunk::Files))
+        Ok(self.share_from(&inside, delivery).map_or(SegmentChunk::Bytes(bytes), SegmentChunk::Shared))
     }
 
     /// Streams a byte range, which is clamped to the end of the segment. Nothing is read until the stream is polled.
     ///
-    /// The stream ends after its first [`SegmentChunk::Files`].
+    /// The stream ends after its first [`SegmentChunk::Shared`].
     pub fn stream(
         self,
         range: Range<u64>,
@@ -178,7 +186,7 @@ impl SegmentReader {
             let chunk = log.chunk_from(position..range.end, delivery).await?;
             let next = match &chunk {
                 SegmentChunk::Bytes(bytes) => position + bytes.len() as u64,
-                SegmentChunk::Files(_) => end,
+                SegmentChunk::Shared(_) => end,
             };
             Ok(Some((chunk, (log, next))))
         }))

@@ -109,7 +109,7 @@ impl Workload<'_> {
             let log = node.reader.open(&node.index.partition(&self.cluster.kafka), key).await?;
             let bytes = |piece| match piece {
                 SegmentChunk::Bytes(bytes) => bytes,
-                SegmentChunk::Files(_) => unreachable!(),
+                SegmentChunk::Shared(_) => unreachable!(),
             };
             log.stream(0..u64::MAX, Delivery::Bytes)?.map_ok(bytes).try_collect::<Vec<_>>().await
         };

@@ -4,6 +4,7 @@ import static java.util.concurrent.CompletableFuture.completedFuture;
 import static java.util.concurrent.TimeUnit.SECONDS;
 import static org.apache.kafka.server.log.remote.storage.RemoteLogSegmentState.COPY_SEGMENT_STARTED;
 
+import io.coldlog.kafka.IndexClient.Search;
 import io.coldlog.kafka.PendingDelete.OfPartition;
 import io.grpc.StatusException;
 import java.util.Collections;
@@ -218,7 +219,7 @@ public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
             if (caller.get() == Caller.REPLICA_FETCHER) {
                 return findReplicaStart(new LookupKey(assignment, epoch, offset));
             }
-            found = indexClient.find(assignment, epoch, offset, false).orElse(null);
+            found = indexClient.find(assignment, epoch, offset, Search.SEGMENT_TO_READ).orElse(null);
             assignment.lastLookup = found;
         }
         return Optional.ofNullable(found).map(CachedLookup::segment);
@@ -233,7 +234,7 @@ public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
         String subject = "the segment of %s with offset %d".formatted(position.partition(), position.offset());
         Optional<RemoteLogSegmentMetadata> segment = replicaStarts.get(position, subject, () -> {
             Optional<RemoteLogSegmentMetadata> found = indexClient
-                    .find(position.partition(), position.epoch(), position.offset(), false)
+                    .find(position.partition(), position.epoch(), position.offset(), Search.SEGMENT)
                     .map(CachedLookup::segment);
             if (found.isPresent()) {
                 Indexes.fetch(connection, Timeouts.DEFAULT.request(), found.get(), IndexType.PRODUCER_SNAPSHOT);
@@ -251,7 +252,7 @@ public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
     public Optional<RemoteLogSegmentMetadata> nextSegmentWithTxnIndex(
             TopicIdPartition partition, int epoch, long offset) throws RemoteStorageException {
         return indexClient
-                .find(requireAssignment(partition), epoch, offset, true)
+                .find(requireAssignment(partition), epoch, offset, Search.NEXT_WITH_ABORTS)
                 .map(CachedLookup::segment);
     }
 

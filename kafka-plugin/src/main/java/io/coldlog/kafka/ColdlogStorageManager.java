@@ -38,14 +38,15 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
     private record ReplicaState(byte[] leaderEpochs, byte[] producerSnapshot) {}
 
     private final Timeouts timeouts;
+    private final LongSupplier clockNs;
     private final Supplier<Caller> caller;
     private final BackgroundLoads<RemoteLogSegmentId, ReplicaState> replicaStates =
             new BackgroundLoads<>(WaitBudget.forEachThread());
 
     private final IndexCacheReads indexCacheReads = new IndexCacheReads();
     private final SegmentOwnerCache owners = new SegmentOwnerCache();
-    private final BlockFiles files;
     private volatile Connection connection;
+    private volatile SharedBlocks sharedBlocks;
     private volatile Copier copier;
     private volatile Deleter deleter;
     private volatile BackgroundDeletes deletes;
@@ -61,7 +62,7 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
     ColdlogStorageManager(Timeouts timeouts, LongSupplier clockNs, Supplier<Caller> caller) {
         this.caller = caller;
         this.timeouts = timeouts;
-        files = new BlockFiles(clockNs);
+        this.clockNs = clockNs;
     }
 
     /** Reads the {@code rsm.config.} settings and resumes pending deletes. The sidecar need not be running yet. */
@@ -69,6 +70,7 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
     public void configure(Map<String, ?> configs) {
         LogDirs logDirs = LogDirs.find("rsm.config.", configs);
         connection = Connection.fromSettings("rsm.config.", configs, logDirs.clusterId(), timeouts);
+        sharedBlocks = new SharedBlocks(connection, timeouts.request(), clockNs);
         deleter = new Deleter(connection, timeouts.request());
         copier = new Copier(connection, timeouts.copy(), owners);
         LOG.info("Tiering through {}", connection);
@@ -122,7 +124,7 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
                     .formatted(startPosition, endPosition, Segments.describe(segment), size));
         }
         long end = Math.min(endPosition + 1L, size);
-        return new SegmentStream(connection, files, timeouts.request(), segment, startPosition, end);
+        return new SegmentStream(sharedBlocks, segment, startPosition, end);
     }
 
     /** Returns one of the segment's index files. */
@@ -196,7 +198,7 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
         if (!topicDeleted || migration != null) {
             deletes.add(new OfSegment(segment));
         }
-        files.forgetSharedFiles(segment.remoteLogSegmentId().id());
+        sharedBlocks.forget(segment);
         indexCacheReads.failStalledSoon();
     }
 
@@ -226,7 +228,7 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
         } catch (StatusException e) {
             throw new RemoteStorageException(Segments.failure("delete", segment, e), e);
         } finally {
-            files.forgetSharedFiles(segment.remoteLogSegmentId().id());
+            sharedBlocks.forget(segment);
         }
     }
 
@@ -237,6 +239,7 @@ public final class ColdlogStorageManager implements RemoteStorageManager {
     public void close() {
         Utils.closeQuietly(reporter, "the reporter");
         Utils.closeQuietly(deletes, "the background deletes");
+        Utils.closeQuietly(sharedBlocks, "the prefetch threads");
         replicaStates.close();
         if (migration != null) {
             System.clearProperty(MigrationRouter.HAS_PREVIOUS_PLUGIN_PROPERTY);

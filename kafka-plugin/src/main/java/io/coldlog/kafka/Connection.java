@@ -47,6 +47,7 @@ final class Connection implements AutoCloseable {
     private final Duration connectTimeout;
     private final EventLoopGroup eventLoop;
     private final ManagedChannel channel;
+    private final SidecarMemory memory;
 
     Connection(
             Address address,
@@ -60,6 +61,7 @@ final class Connection implements AutoCloseable {
         this.credentials = credentials;
         connectTimeout = timeouts.connect();
         eventLoop = transport.newEventLoop();
+        memory = new SidecarMemory(address, transport, eventLoop);
         channel = credentials
                 .configureTls(transport.channelTo(address))
                 .eventLoopGroup(eventLoop)
@@ -86,6 +88,11 @@ final class Connection implements AutoCloseable {
     /** Returns true if the sidecar is known to be on this machine. */
     boolean isLocal() {
         return address instanceof Address.Unix;
+    }
+
+    /** Returns the sidecar's shared memory, which is available only on a Unix socket. */
+    SidecarMemory memory() {
+        return memory;
     }
 
     /** Waits for a connection and starts a call. If this throws, nothing was sent to the sidecar. */

@@ -49,18 +49,26 @@ final class IndexClient {
         query(SegmentsGrpc.getLoadMethod(), request.build(), partitions.size() == 1 ? partitions.get(0) : "partitions");
     }
 
-    /**
-     * Finds the segment that holds an offset in a leader epoch. With {@code withAborts}, finds the first segment at or
-     * after that offset that has aborted transactions.
-     */
-    Optional<CachedLookup> find(Assignment partition, int epoch, long offset, boolean withAborts)
+    /** The reason for a search, which decides what the sidecar looks for. */
+    enum Search {
+        /** Finds the segment that holds an offset. */
+        SEGMENT,
+        /** Finds the same segment, and has the sidecar start to download it from that offset. */
+        SEGMENT_TO_READ,
+        /** Finds the first segment at or after the offset that has aborted transactions. */
+        NEXT_WITH_ABORTS
+    }
+
+    /** Finds a segment of a leader epoch. */
+    Optional<CachedLookup> find(Assignment partition, int epoch, long offset, Search search)
             throws RemoteStorageException {
         long requestedAtNs = System.nanoTime();
         var request = FindSegmentRequest.newBuilder()
                 .setReplica(partition.toProto())
                 .setEpoch(epoch)
                 .setOffset(offset)
-                .setWithAborts(withAborts);
+                .setWithAborts(search == Search.NEXT_WITH_ABORTS)
+.setWillRead(search == Search.SEGMENT_TO_READ);
         FindSegmentResponse reply = query(SegmentsGrpc.getFindSegmentMethod(), request.build(), partition);
         if (!reply.hasFound()) {
             return Optional.empty();

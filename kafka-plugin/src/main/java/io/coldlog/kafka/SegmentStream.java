@@ -1,12 +1,10 @@
 package io.coldlog.kafka;
 
-import io.coldlog.internal.v1.ReadRequest;
 import io.grpc.StatusException;
 import java.io.IOException;
 import java.io.InputStream;
 import java.lang.ref.Cleaner;
 import java.lang.ref.Reference;
-import java.time.Duration;
 import java.util.Objects;
 import org.apache.kafka.server.log.remote.storage.RemoteLogSegmentMetadata;
 
@@ -29,35 +27,24 @@ final class SegmentStream extends InputStream {
     /** Cancels the calls of abandoned streams. Kafka does not close a stream in which it finds a corrupt batch. */
     private static final Cleaner CLEANER = Cleaner.create();
 
-    private final Connection connection;
-    private final BlockFiles files;
-    private final Duration timeout;
+    private final SharedBlocks shared;
     private final RemoteLogSegmentMetadata segment;
     private final long start;
     private final long end;
     private long position;
     private long minCallBytes = INITIAL_MIN_CALL_BYTES;
-    private boolean acceptsFiles;
-    private BlockFiles.Block block;
+    private boolean acceptsShared;
     private RangeRead range;
     private Cleaner.Cleanable rangeCloser;
     private boolean closed;
 
     /** Creates a stream from {@code start} up to, but not including, {@code end}. Makes no call until it is read. */
-    SegmentStream(
-            Connection connection,
-            BlockFiles files,
-            Duration timeout,
-            RemoteLogSegmentMetadata segment,
-            long start,
-            long end) {
-        this.connection = connection;
-        this.timeout = timeout;
+    SegmentStream(SharedBlocks shared, RemoteLogSegmentMetadata segment, long start, long end) {
+        this.shared = shared;
         this.segment = segment;
-        this.files = files;
         this.start = start;
         this.end = end;
-        acceptsFiles = connection.isLocal() && files.areUsable();
+        acceptsShared = shared.areUsable();
         position = start;
     }
 
@@ -95,7 +82,7 @@ final class SegmentStream extends InputStream {
     private int readSome(byte[] into, int offset, int length) throws IOException, StatusException {
         int count = 0;
         if (range == null || !range.hasRemaining()) {
-            count = readFile(into, offset, length);
+            count = readShared(into, offset, length);
             if (count == 0) {
                 startCall(length);
             }
@@ -104,11 +91,11 @@ final class SegmentStream extends InputStream {
             count = range.read(into, offset, length);
         }
         if (count == 0) {
-            files.addSharedFiles(segment.remoteLogSegmentId().id(), range.files());
-            count = readFile(into, offset, length);
+            shared.add(segment, range.files());
+            count = readShared(into, offset, length);
         }
         if (count == 0) {
-            acceptsFiles = false;
+            acceptsShared = false;
             startCall(length);
             count = range.read(into, offset, length);
         }
@@ -118,21 +105,15 @@ final class SegmentStream extends InputStream {
         return count;
     }
 
-    /** Reads from a shared cache file. Returns 0 if no intact shared file holds the next byte. */
-    private int readFile(byte[] into, int offset, int length) {
-        int count = block == null ? 0 : block.copy(position, into, offset, length);
-        if (count > 0 || !acceptsFiles) {
-            return count;
-        }
-        BlockFiles.Block previous = block;
-        block = null;
+    /** Reads from a shared block. Returns 0 if no intact shared block holds the next byte. */
+    private int readShared(byte[] into, int offset, int length) {
         try {
-            block = files.open(segment.remoteLogSegmentId().id(), position, previous);
+            return acceptsShared ? shared.read(segment, position, into, offset, length) : 0;
         } catch (IOException e) {
-            // Fall back to streaming: the sidecar then reads the file itself, and replaces it if it is damaged.
-            acceptsFiles = false;
+            // Fall back to streaming: the sidecar then reads the block itself, and replaces it if it is damaged.
+            acceptsShared = false;
+            return 0;
         }
-        return block == null ? 0 : block.copy(position, into, offset, length);
     }
 
     private void startCall(int wanted) throws StatusException {
@@ -140,13 +121,7 @@ final class SegmentStream extends InputStream {
         long length = Math.min(end - position, Math.min(Math.max(wanted, minimum), MAX_CALL_BYTES));
         minCallBytes = position == start ? minCallBytes : Math.min(2 * minCallBytes, FINAL_MIN_CALL_BYTES);
         endCall();
-        var request = ReadRequest.newBuilder()
-                .setSegment(Segments.toProto(segment))
-                .setPosition(position)
-                .setLength(length)
-                .setAcceptsFiles(acceptsFiles)
-                .build();
-        range = new RangeRead(connection.startWithRequest(ReadReplyMarshaller.METHOD, timeout, request), length);
+        range = shared.startRead(segment, position, length, acceptsShared);
         rangeCloser = CLEANER.register(this, range::close);
     }
 
@@ -159,8 +134,6 @@ final class SegmentStream extends InputStream {
     @Override
     public void close() {
         closed = true;
-        files.release(block);
-        block = null;
         endCall();
     }
 }

@@ -34,10 +34,46 @@ class BlockFilesTest extends PluginFixture {
         assertRead(read(5, LOG.length));
         assertFalse(sidecar.hasCall(SegmentsGrpc.getReadMethod()));
 
-        nowNs += BlockFiles.SHARED_FILE_TTL_NS + 1;
+        nowNs += BlockLeases.LEASE_NS + 1;
         var late = read(LOG.length - 1, LOG.length);
         sidecar.accept(SegmentsGrpc.getReadMethod()).end(Status.NOT_FOUND);
         late.thread.assertFails(IOException.class, "NOT_FOUND");
+    }
+
+    @Test
+    void aSequentialReaderHasItsNextLeaseRequestedInTheBackgroundAndASeekDoesNot() throws Exception {
+        var seek = read(0, 3 * MIB);
+        answer(0, true, files(0, 4));
+        assertRead(seek);
+        assertFalse(sidecar.hasCall(SegmentsGrpc.getReadMethod()));
+
+        assertRead(read(3 * MIB, 4 * MIB));
+        answer(4 * MIB, true, files(4, 9));
+    }
+
+    @Test
+    void aLeaseIsRenewedBeforeItEnds() throws Exception {
+        var first = read(0, 3 * MIB);
+        answer(0, true, files(0, 9));
+        assertRead(first);
+
+        nowNs += BlockLeases.LEASE_NS - 1;
+        assertRead(read(3 * MIB, 4 * MIB));
+        answer(4 * MIB, true, files(4, 9));
+    }
+
+    @Test
+    void aFailedOrStalledPrefetchDoesNotAffectAFetch() throws Exception {
+        var first = read(0, 4 * MIB);
+        answer(0, true, files(0, 4));
+        assertRead(first);
+        var prefetch = sidecar.accept(SegmentsGrpc.getReadMethod());
+
+        var next = read(4 * MIB, 4 * MIB + 10);
+        answer(4 * MIB, true, data(4 * MIB, 4 * MIB + 10));
+        assertRead(next);
+        prefetch.end(Status.DATA_LOSS);
+        assertRead(read(3 * MIB, 4 * MIB));
     }
 
     @Test
@@ -75,15 +111,15 @@ class BlockFilesTest extends PluginFixture {
     void repeatedFailuresPauseRequestsForSharedFiles() throws Exception {
         ReadResponse missing = files(0, 1);
         Files.delete(Path.of(missing.getFiles(0).getPath()));
-        for (int failures = 0; failures <= BlockFiles.MAX_CONSECUTIVE_FAILURES; failures++) {
+        for (int failures = 0; failures <= BlockLoader.MAX_CONSECUTIVE_FAILURES; failures++) {
             var read = read(0, 10);
-            if (failures < BlockFiles.MAX_CONSECUTIVE_FAILURES) {
+            if (failures < BlockLoader.MAX_CONSECUTIVE_FAILURES) {
                 answer(0, true, missing);
             }
             answer(0, false, data(0, 10));
             assertRead(read);
         }
-        nowNs += BlockFiles.FAILURE_BACKOFF_NS + 1;
+        nowNs += BlockLoader.FAILURE_BACKOFF_NS + 1;
         var read = read(0, 10);
         answer(0, true, files(0, 1));
         assertRead(read);
@@ -102,7 +138,7 @@ class BlockFilesTest extends PluginFixture {
     }
 
     @Test
-    void concurrentStreamsNeverShareABuffer() throws Exception {
+    void concurrentStreamsGetTheirOwnBytes() throws Exception {
         var first = read(0, 1);
         answer(0, true, files(0, 9));
         assertRead(first);

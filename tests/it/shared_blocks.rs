@@ -1,9 +1,18 @@
-//! Tests that the sidecar shares its disk cache files by path with a reader on the Unix socket, instead of sending
-//! their bytes.
+//! Tests that the sidecar shares blocks with a reader on the Unix socket, as cache files or in shared memory, instead
+//! of sending their bytes.
 
-use std::fs;
+use std::{
+    fs::{self, File},
+    io::IoSliceMut,
+    mem::MaybeUninit,
+    os::unix::{
+        fs::{FileExt, PermissionsExt},
+        net::UnixStream,
+    },
+};
 
 use coldlog::v1::{BlockFile, ReadRequest, ReadResponse};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 use tonic::Streaming;
 
 use crate::support::{
@@ -12,7 +21,6 @@ use crate::support::{
     expect::assert_same_bytes,
     kafka::segment::Segment,
     node::Node,
-    proxy::{Op, on},
     sidecar::Sidecar,
     wait::{until, with_timeout},
 };
@@ -24,7 +32,8 @@ async fn on_socket(node: Node) -> Sidecar {
 async fn start_read(sidecar: &Sidecar, segment: &Segment, position: usize) -> Streaming<ReadResponse> {
     let name = Some(segment.to_proto());
     let length = Some(MIB as u64);
-    let request = ReadRequest { segment: name, position: position as u64, length, accepts_files: true };
+    let request =
+        ReadRequest { segment: name, position: position as u64, length, accepts_files: true, accepts_memory: false };
     with_timeout("a read", sidecar.segments().read(request)).await.unwrap().into_inner()
 }
 
@@ -64,8 +73,11 @@ async fn scan(sidecar: &Sidecar, segment: &Segment) -> (usize, usize) {
 }
 
 async fn fill_disk(sidecar: &Sidecar, segment: &Segment) {
-    sidecar.assert_reads(segment).await;
-    until("the disk cache to fill", async || cached(sidecar, "disk").await >= segment.bytes.len()).await;
+    until("the disk cache to fill", async || {
+        sidecar.assert_reads(segment).await;
+        cached(sidecar, "disk").await >= segment.bytes.len()
+    })
+    .await;
 }
 
 async fn cached(sidecar: &Sidecar, tier: &str) -> usize {
@@ -77,14 +89,14 @@ async fn a_scan_gets_many_cache_files_per_call_and_a_seek_only_those_it_needs() 
     let archive = Archive::directory().await;
     let segment = Segment::of_size("orders", 64 * MIB + 1000);
     archive.seed([&segment]).await;
-    let sidecar = on_socket(archive.node()).await;
+    let sidecar = on_socket(archive.node().cache("4MiB", "1GiB")).await;
     fill_disk(&sidecar, &segment).await;
 
     let sidecar = on_socket(sidecar.stop().await).await;
     assert_eq!(read(&sidecar, &segment, 40 * MIB + 7).await.1.len(), 2);
     let (calls, files) = scan(&sidecar, &segment).await;
     assert!(files >= 64 && calls <= 20, "{files} files in {calls} calls");
-    assert!(cached(&sidecar, "memory").await < 4 * MIB);
+    assert!(cached(&sidecar, "memory").await < MIB);
 }
 
 #[tokio::test]
@@ -101,16 +113,73 @@ async fn cache_files_are_not_shared_over_tcp_or_for_encrypted_segments() {
     }
 }
 
+/// Receives the sidecar's shared memory, as the plugin does.
+fn receive_memory(sidecar: &Sidecar) -> File {
+    let socket = UnixStream::connect(sidecar.node.root().join("s.mem")).unwrap();
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut attachments = RecvAncillaryBuffer::new(&mut space);
+    recvmsg(&socket, &mut [IoSliceMut::new(&mut [0])], &mut attachments, RecvFlags::empty()).unwrap();
+    let Some(RecvAncillaryMessage::ScmRights(mut descriptors)) = attachments.drain().next() else { panic!() };
+    descriptors.next().unwrap().into()
+}
+
+/// Requests one block, and returns its slot in shared memory.
+async fn slot_of(sidecar: &Sidecar, segment: &Segment, block: usize) -> BlockFile {
+    let request = ReadRequest {
+        segment: Some(segment.to_proto()),
+        position: (block * MIB) as u64,
+        length: Some(1),
+        accepts_files: true,
+        accepts_memory: true,
+    };
+    let mut replies = with_timeout("a read", sidecar.segments().read(request)).await.unwrap().into_inner();
+    with_timeout("a reply", replies.message()).await.unwrap().unwrap().files.remove(0)
+}
+
+/// Copies a block from shared memory. Returns `None` if its slot was reused.
+fn copy_slot(memory: &File, block: &BlockFile) -> Option<Vec<u8>> {
+    let slot = block.slot.unwrap();
+    let mut bytes = vec![0; block.length as usize];
+    let mut tag = [0; 8];
+    memory.read_exact_at(&mut bytes, slot.position).unwrap();
+    memory.read_exact_at(&mut tag, slot.tag_position).unwrap();
+    (u64::from_be_bytes(tag) == slot.tag).then_some(bytes)
+}
+
 #[tokio::test]
-#[ignore = "needs MinIO: run make test"]
-async fn read_ahead_to_disk_can_exceed_the_memory_cache() {
-    let (archive, proxy) = Archive::behind_proxy().await;
-    let segment = Segment::of_size("orders", 96 * MIB);
-    archive.seed([&segment]).await;
-    let sidecar = on_socket(archive.node().cache("8MiB", "1GiB")).await;
-    scan(&sidecar, &segment).await;
-    let traffic = proxy.settled_traffic().await;
-    assert!(traffic.matching(on(Op::Get, ".log")).any(|download| download.reply_bytes > 8 * MIB));
+async fn shared_memory_holds_the_original_bytes_of_any_segment_until_their_slot_is_reused() {
+    let segment = Segment::of_size("orders", 24 * MIB);
+    for rule in ["", "[[topics]]\nmatch = '*'\nencryption_key = 'main'\ncompression = 'zstd'"] {
+        let archive = Archive::directory().await;
+        let sidecar = on_socket(archive.node().key("main", 1).cache("4MiB", "0").with(rule)).await;
+        sidecar.copy(&segment).await.unwrap();
+        let memory = receive_memory(&sidecar);
+
+        let first = slot_of(&sidecar, &segment, 0).await;
+        assert_same_bytes(&copy_slot(&memory, &first).unwrap(), &segment.bytes[..MIB]);
+        assert_eq!(first.crc32c, crc_fast::crc32_iscsi(&segment.bytes[..MIB]));
+        // Reading backwards starts no read-ahead, so few slots are in use.
+        for block in (1..23).rev() {
+            slot_of(&sidecar, &segment, block).await;
+        }
+        assert!(copy_slot(&memory, &first).is_none());
+    }
+}
+
+#[tokio::test]
+async fn shared_memory_is_read_only_and_its_socket_is_as_private_as_the_other() {
+    let archive = Archive::directory().await;
+    let sidecar = on_socket(archive.node()).await;
+    let memory = receive_memory(&sidecar);
+    assert!(memory.write_at(b"x", 0).is_err() && memory.set_len(0).is_err());
+    let socket = sidecar.node.root().join("s.mem");
+    assert_eq!(socket.metadata().unwrap().permissions().mode() & 0o777, 0o660);
+
+    // A killed sidecar leaves the socket file behind, and the next one replaces it.
+    let sidecar = on_socket(sidecar.kill().await).await;
+    receive_memory(&sidecar);
+    let _node = sidecar.stop().await;
+    assert!(!socket.exists());
 }
 
 #[tokio::test]
