@@ -82,7 +82,9 @@ final class BlockLoader {
     private void readSlot(MemorySlot slot, ByteBuffer into) throws IOException {
         ByteBuffer tag = ByteBuffer.allocate(Long.BYTES);
         try (var channel = memory.open()) {
- if (channel == null) { throw new StaleSlotException(); }
+            if (channel == null) {
+                throw new StaleSlotException();
+            }
             fill(channel, slot.getPosition(), into);
             fill(channel, slot.getTagPosition(), tag);
         } catch (IllegalArgumentException e) {

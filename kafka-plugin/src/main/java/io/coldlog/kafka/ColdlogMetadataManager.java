@@ -197,7 +197,7 @@ public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
                                 partition,
                                 inProgress.get().segmentLeaderEpochs().lastKey(),
                                 inProgress.get().endOffset(),
-                                false)
+                                Search.SEGMENT)
                         .isPresent()
                 : indexClient.list(partition, OptionalInt.empty()).stream()
                         .anyMatch(segment -> segment.remoteLogSegmentId().equals(id));
@@ -219,7 +219,9 @@ public final class ColdlogMetadataManager implements RemoteLogMetadataManager {
             if (caller.get() == Caller.REPLICA_FETCHER) {
                 return findReplicaStart(new LookupKey(assignment, epoch, offset));
             }
-            found = indexClient.find(assignment, epoch, offset, Search.SEGMENT_TO_READ).orElse(null);
+            found = indexClient
+                    .find(assignment, epoch, offset, Search.SEGMENT_TO_READ)
+                    .orElse(null);
             assignment.lastLookup = found;
         }
         return Optional.ofNullable(found).map(CachedLookup::segment);

@@ -68,7 +68,7 @@ final class IndexClient {
                 .setEpoch(epoch)
                 .setOffset(offset)
                 .setWithAborts(search == Search.NEXT_WITH_ABORTS)
-.setWillRead(search == Search.SEGMENT_TO_READ);
+                .setWillRead(search == Search.SEGMENT_TO_READ);
         FindSegmentResponse reply = query(SegmentsGrpc.getFindSegmentMethod(), request.build(), partition);
         if (!reply.hasFound()) {
             return Optional.empty();

@@ -110,7 +110,12 @@ class SidecarMemoryTest {
     }
 
     private void write(byte[] block, long tag) throws IOException {
-        Files.write(file, ByteBuffer.allocate(block.length + Long.BYTES).put(block).putLong(tag).array());
+        Files.write(
+                file,
+                ByteBuffer.allocate(block.length + Long.BYTES)
+                        .put(block)
+                        .putLong(tag)
+                        .array());
     }
 
     private static BlockFile.Builder block() {

@@ -132,7 +132,8 @@ class SharedBlocksTest extends CustomConfigTest {
 
     private long sharedMemories() throws IOException {
         long count = 0;
-        try (var descriptors = Files.newDirectoryStream(Path.of("/proc/" + broker.process().pid(), "fd"))) {
+        try (var descriptors =
+                Files.newDirectoryStream(Path.of("/proc/" + broker.process().pid(), "fd"))) {
             for (Path descriptor : descriptors) {
                 try {
                     count += Files.readSymbolicLink(descriptor).toString().contains("coldlog-blocks") ? 1 : 0;
