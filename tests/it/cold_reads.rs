@@ -91,6 +91,7 @@ async fn a_seek_requests_its_blocks_without_waiting_for_the_meta() {
         let failure = fault.map(|fault| proxy.once(log_reads(), fault));
         let hold = proxy.always(on(Op::Get, ".meta"), Fault::Hold);
         replica.find_to_read(0, offset).await;
+        hold.await_hits(1).await;
         until("the requests for the blocks", async || proxy.traffic().count(log_reads()) == 2).await;
         hold.lift();
 

@@ -125,6 +125,11 @@ fn receive_memory(sidecar: &Sidecar) -> File {
 
 /// Requests one block, and returns its slot in shared memory.
 async fn slot_of(sidecar: &Sidecar, segment: &Segment, block: usize) -> BlockFile {
+    slots_from(sidecar, segment, block).await.remove(0)
+}
+
+/// Requests one block, and returns its slot and those of any further blocks that the sidecar shares.
+async fn slots_from(sidecar: &Sidecar, segment: &Segment, block: usize) -> Vec<BlockFile> {
     let request = ReadRequest {
         segment: Some(segment.to_proto()),
         position: (block * MIB) as u64,
@@ -133,7 +138,7 @@ async fn slot_of(sidecar: &Sidecar, segment: &Segment, block: usize) -> BlockFil
         accepts_memory: true,
     };
     let mut replies = with_timeout("a read", sidecar.segments().read(request)).await.unwrap().into_inner();
-    with_timeout("a reply", replies.message()).await.unwrap().unwrap().files.remove(0)
+    with_timeout("a reply", replies.message()).await.unwrap().unwrap().files
 }
 
 /// Copies a block from shared memory. Returns `None` if its slot was reused.
@@ -164,6 +169,30 @@ async fn shared_memory_holds_the_original_bytes_of_any_segment_until_their_slot_
         }
         assert!(copy_slot(&memory, &first).is_none());
     }
+}
+
+#[tokio::test]
+async fn a_fast_reader_does_not_evict_the_blocks_that_are_leased_to_a_slow_one() {
+    let archive = Archive::directory().await;
+    let slow = Segment::of_size("slow", 24 * MIB);
+    let fast = Segment::of_size("fast", 64 * MIB);
+    archive.seed([&slow, &fast]).await;
+    let sidecar = on_socket(archive.node().cache("32MiB", "0")).await;
+    let memory = receive_memory(&sidecar);
+    let mut leased = Vec::new();
+    let mut block = 0;
+    while leased.len() < 2 {
+        leased = slots_from(&sidecar, &slow, block).await;
+        block += leased.len();
+        let downloaded = async || sidecar.metric("coldlog_downloaded_bytes_total").await as usize;
+        until("the read-ahead", async || block < 6 || downloaded().await >= (block + 3) * MIB).await;
+    }
+    // This reader passes twice the size of the cache through it.
+    for block in (0..63).rev() {
+        slot_of(&sidecar, &fast, block).await;
+    }
+    assert!(copy_slot(&memory, &leased[0]).is_none());
+    assert!(leased[1..].iter().all(|block| copy_slot(&memory, block).is_some()));
 }
 
 #[tokio::test]

@@ -66,7 +66,10 @@ impl SharedMemory {
         // A process that has a descriptor can open the file again through /proc, with any access that the mode allows.
         file.set_permissions(Permissions::from_mode(0o444))?;
         let read_only = File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
-        #[allow(unsafe_code, reason = "the file's size is sealed, and other processes get only read access to it")]
+        #[allow(
+            unsafe_code,
+            reason = "the size is sealed, and only root or this process's own user could change the contents"
+        )]
         let map = Box::leak(Box::new(unsafe { MmapMut::map_mut(&file) }?));
         let start = map.as_ptr().addr();
         let state = SlotState {

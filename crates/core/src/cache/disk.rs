@@ -234,3 +234,28 @@ impl CacheDirectory {
 fn allocated(length: u64) -> u64 {
     length.max(1).next_multiple_of(ALLOCATION_UNIT)
 }
+
+#[cfg(test)]
+mod tests {
+    use coldlog_format::segment::Entry;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_scan_is_written_when_it_is_repeated_unless_it_is_too_long_to_fit() {
+        let directory = tempfile::tempdir().unwrap();
+        let disk = DiskCache::open(directory.path(), 4 * BLOCK_BYTES).await.unwrap();
+        let key = |block| Key::block(&Entry::example(0..10, 0, 0), block);
+        for block in (10..15).chain(10..15).chain([0, 1, 2, 0, 1]) {
+            disk.write_if_repeated(key(block), Bytes::from_static(b"block")).await;
+        }
+        // Files are written in order, so the last one shows that the queue is empty.
+        let written = async {
+            while !disk.contains(&key(1)) {
+                tokio::task::yield_now().await;
+            }
+        };
+        tokio::time::timeout(Duration::from_secs(60), written).await.unwrap();
+        assert_eq!((0..15).filter(|block| disk.contains(&key(*block))).collect::<Vec<_>>(), [0, 1]);
+    }
+}

@@ -1,7 +1,7 @@
 //! Tells the plugin where it can copy a cached block from, so that the bytes need not pass through gRPC.
 
 use coldlog_common::shared_memory::Location;
-use coldlog_format::segment::BlockBuffer;
+use coldlog_format::segment::{BlockBuffer, Entry};
 
 use super::{Cache, CachedSegment, key::Key, memory::Value};
 
@@ -37,13 +37,18 @@ pub enum BlockSource {
 }
 
 impl Cache {
+    /// Records that a reader has taken a block from memory.
+    pub fn record_use(&self, entry: &Entry, block: u32) {
+        self.memory.get(Key::block(entry, block));
+    }
+
     /// Returns the place from which a reader can copy a block, if the block is cached in a form that `delivery` allows.
-    /// This counts as a use of the block.
+    /// This counts as a use of a file, but not of a block in memory, whose eviction must wait for the copy.
     pub fn share(&self, segment: &CachedSegment, block: u32, delivery: Delivery) -> Option<SharedBlock> {
         let meta = &segment.meta;
         let key = Key::block(&meta.entry, block);
         if delivery == Delivery::FilesAndMemory
-            && let Some(Value::Block(decoded)) = self.memory.get(key)
+            && let Some(Value::Block(decoded)) = self.memory.peek(&key)
             && let Some(location) = BlockBuffer::locate(&decoded.bytes)
         {
             let source = BlockSource::Memory(location);

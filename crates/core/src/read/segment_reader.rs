@@ -7,7 +7,12 @@ use coldlog_common::error::{Error, Kind, Result, bail};
 use coldlog_format::segment::{BLOCK_BYTES, Entry, SegmentKey, SegmentMeta, StoreId};
 use futures::{Stream, stream};
 
-use super::{MAX_RESTARTS, Reader, miss::ReadMiss, read_ahead::ReadPattern, too_many_restarts};
+use super::{
+    MAX_RESTARTS, Reader,
+    miss::ReadMiss,
+    read_ahead::{Access, ReadPattern},
+    too_many_restarts,
+};
 use crate::{
     cache::{BlockSource, CachedSegment, Delivery, SharedBlock},
     index::Partition,
@@ -112,7 +117,7 @@ impl SegmentReader {
             // The biased join sends the request for the wanted block before any read-ahead.
             let wanted_block = self.reader.cache.block(&self.segment, first..end.max(first + 1));
             let (block, ()) = tokio::join!(biased; wanted_block, async {
-                self.record_read(first, delivery);
+                self.record_read(first, delivery, Access::Now);
             });
             match block {
                 Ok(block) => return Ok(block.slice((wanted.start % BLOCK_BYTES) as usize..)),
@@ -126,8 +131,8 @@ impl SegmentReader {
         Err(too_many_restarts(&self.partition))
     }
 
-    fn record_read(&self, block: u32, delivery: Delivery) -> ReadPattern {
-        let pattern = self.reader.read_ahead.record_read(&self.partition, self.meta().entry, block, delivery);
+    fn record_read(&self, block: u32, delivery: Delivery, access: Access) -> ReadPattern {
+        let pattern = self.reader.read_ahead.record_read(&self.partition, self.meta().entry, block, delivery, access);
         if pattern.has_other_readers {
             self.reader.cache.keep_on_disk(&self.segment, block);
         }
@@ -141,16 +146,17 @@ impl SegmentReader {
         let share = |block| self.reader.cache.share(&self.segment, block, delivery);
         let first = (wanted.start / BLOCK_BYTES) as u32;
         let mut shared = vec![share(first)?];
-        let pattern = self.record_read(first, delivery);
+        self.reader.cache.record_use(&self.meta().entry, first);
+        let pattern = self.record_read(first, delivery, Access::Now);
         let mut count = pattern.blocks_since_pause / 2;
-        // A shared block counts as read, so memory may evict it before the reader has copied it.
+        // Leased blocks stay in memory, and count towards the reader's window.
         if matches!(shared[0].source, BlockSource::Memory(_)) {
             count = count.min(pattern.window_limit / 4);
         }
         let end = (wanted.end.div_ceil(BLOCK_BYTES) as u32).max(first + count);
         let rest = first + 1..end.min(first + MAX_SHARED_BLOCKS).min(self.meta().entry.blocks());
         for block in rest.map_while(share) {
-            self.record_read(block.block, delivery);
+            self.record_read(block.block, delivery, Access::Leased);
             shared.push(block);
         }
         Some(shared)

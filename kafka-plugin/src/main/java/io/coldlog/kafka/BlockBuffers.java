@@ -22,6 +22,7 @@ final class BlockBuffers {
         private boolean isLoaded;
         private volatile boolean isFinished;
         private int users;
+        private long acquiredAtNs;
         /** The number of consecutive blocks, up to this one, that streams have read. */
         private int runLength;
 
@@ -61,6 +62,7 @@ final class BlockBuffers {
         }
         blocks.put(key, block);
         block.users++;
+        block.acquiredAtNs = System.nanoTime();
         return block;
     }
 
@@ -81,11 +83,24 @@ final class BlockBuffers {
         return block.runLength;
     }
 
-    synchronized boolean contains(BlockKey key) {
-        return blocks.containsKey(key);
+    /** Returns true if a block has no buffer, and can get one that no other reader is about to need. */
+    synchronized boolean hasSpareBufferFor(BlockKey key) {
+        if (blocks.containsKey(key)) {
+            return false;
+        }
+        Block evicted = blocks.get(nextToEvict());
+        return evicted == null
+                ? blocks.size() < MAX_BUFFERS
+                : evicted.isFinished || System.nanoTime() - evicted.acquiredAtNs > BlockLeases.LEASE_NS;
     }
 
     private ByteBuffer freeBuffer() {
+        BlockKey evicted = nextToEvict();
+        return evicted == null ? ByteBuffer.allocateDirect(BlockKey.BLOCK_BYTES) : blocks.remove(evicted).bytes;
+    }
+
+    /** Returns the block whose buffer to reuse, or null if a new buffer should be allocated. */
+    private BlockKey nextToEvict() {
         BlockKey oldest = null;
         BlockKey oldestFinished = null;
         int finished = 0;
@@ -97,7 +112,9 @@ final class BlockBuffers {
                 }
             }
         }
-        BlockKey evicted = finished > FINISHED_BLOCKS ? oldestFinished : blocks.size() >= MAX_BUFFERS ? oldest : null;
-        return evicted == null ? ByteBuffer.allocateDirect(BlockKey.BLOCK_BYTES) : blocks.remove(evicted).bytes;
+        if (blocks.size() >= MAX_BUFFERS) {
+            return finished > 0 ? oldestFinished : oldest;
+        }
+        return finished > FINISHED_BLOCKS ? oldestFinished : null;
     }
 }

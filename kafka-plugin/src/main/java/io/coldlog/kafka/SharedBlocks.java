@@ -114,7 +114,8 @@ final class SharedBlocks implements AutoCloseable {
         for (int ahead = 1; ahead <= PREFETCHED_BLOCKS; ahead++) {
             BlockKey key = current.plus(ahead);
             boolean needsLease = leases.find(key, RENEW_BEFORE_NS) == null;
-            boolean isNeeded = key.position() < segment.segmentSizeInBytes() && (needsLease || !buffers.contains(key));
+            boolean isNeeded =
+                    key.position() < segment.segmentSizeInBytes() && (needsLease || buffers.hasSpareBufferFor(key));
             if (isNeeded && prefetching.add(key)) {
                 try {
                     prefetchThreads.execute(() -> prefetch(segment, key, needsLease));
@@ -123,7 +124,7 @@ final class SharedBlocks implements AutoCloseable {
                     prefetching.remove(key);
                 }
             }
-            // The call for this block's lease brings the following leases too.
+            // The call for this block's lease usually brings the following leases too.
             if (needsLease) {
                 return;
             }
@@ -140,7 +141,7 @@ final class SharedBlocks implements AutoCloseable {
                 }
             }
             BlockFile file = leases.find(key, 0);
-            if (file != null) {
+            if (file != null && buffers.hasSpareBufferFor(key)) {
                 buffers.release(acquireLoaded(key, file));
             }
         } catch (IOException | StatusException e) {

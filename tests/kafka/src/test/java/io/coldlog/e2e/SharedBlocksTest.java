@@ -60,7 +60,7 @@ class SharedBlocksTest extends CustomConfigTest {
     }
 
     @Test
-    void readersGetTheRightRecordsWhileSlotsAreReused() throws Exception {
+    void readersGetTheRightRecordsWhileTheyCompeteForFewSlots() throws Exception {
         restartWith(SMALL_CACHE);
         tier("reused-slots");
         var threads = Executors.newCachedThreadPool();

@@ -1,144 +1,59 @@
-//! Detects sequential reads and loads the blocks that they will need next.
-//!
-//! Kafka opens a new stream for each fetch, so a sequential reader can be recognized only by the blocks that it reads.
-//! It is tracked across consecutive blocks and from one segment into the next. The more it has read, the further ahead
-//! blocks are loaded and the larger the requests become. A single seek loads nothing ahead.
+//! The state of one sequential reader: where it is, how fast it reads, and what has been requested for it.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use coldlog_format::{
     kafka::PartitionId,
-    segment::{BLOCK_BYTES, Entry, SegmentKey},
+    segment::{Entry, SegmentKey},
 };
-use parking_lot::Mutex;
 use tokio::time::Instant;
-
-use crate::{
-    cache::{Cache, Delivery, LoadKind},
-    index::Partition,
-};
 
 /// The number of blocks that a single fetch can touch. Read-ahead begins only after this many.
 const SINGLE_SEEK_BLOCKS: u32 = 2;
 /// The furthest that blocks are loaded ahead of one reader.
 const MAX_WINDOW_BLOCKS: u32 = 256;
+/// The window holds at most what the reader reads in about this time, so that its blocks are not evicted as abandoned.
+const MAX_WINDOW_TIME: Duration = Duration::from_secs(20);
 /// Requests grow to this size before their number grows, because stores charge for each request.
 const PREFERRED_REQUEST_BLOCKS: u32 = 12;
 /// The number of requests in a large window. A connection to a store is much slower than a consumer.
 const REQUESTS_PER_WINDOW: u32 = 12;
-/// The number of blocks after which a reader counts as a long scan.
-const LONG_SCAN_BLOCKS: u32 = 32;
 /// How far behind a reader's position a read still counts as that reader's.
 ///
 /// A fetch starts slightly before the end of the previous one, and consumers at nearby positions count as one reader.
 const BLOCKS_TOLERATED_BEHIND: u32 = 16;
 /// How far ahead of a reader's position a read still counts as that reader's.
 const BLOCKS_TOLERATED_AHEAD: u32 = 2;
-
 /// If a reader is idle for this long, the shared blocks that it was given count as expired.
 const PAUSE_THRESHOLD: Duration = Duration::from_secs(1);
-
-const MAX_READERS: usize = 1024;
 /// The idle time after which a reader no longer gets a share of the read-ahead budget.
 const IDLE_AFTER: Duration = Duration::from_secs(2);
-/// The idle time after which a reader no longer makes its partition count as having several readers.
-const GONE_AFTER: Duration = Duration::from_secs(10);
-/// The idle time after which a reader is forgotten. Its blocks may have been evicted by then.
-const FORGET_AFTER: Duration = Duration::from_secs(60);
-
-/// Tracks the sequential readers of all partitions, and starts their read-ahead.
-pub struct ReadAhead {
-    cache: Arc<Cache>,
-    readers: Mutex<Vec<SequentialReader>>,
-}
-
-/// What is known about the reader of a block.
-#[derive(Default)]
-pub struct ReadPattern {
-    /// The number of blocks that the reader has read since its last pause, or 0 if this read did not advance it.
-    pub blocks_since_pause: u32,
-    /// The number of blocks in memory that the reader may have ahead of it.
-    pub window_limit: u32,
-    /// True if another reader is scanning the same partition.
-    pub has_other_readers: bool,
-}
 
 /// A series of reads of consecutive blocks.
-struct SequentialReader {
-    partition: PartitionId,
+pub struct SequentialReader {
+    pub partition: PartitionId,
+    pub blocks_read: u32,
+    pub last_advanced: Instant,
+    /// The blocks in memory that were shared with the reader in advance, and that it may not have copied yet.
+    pub leased: Vec<BlockPosition>,
+    started: Instant,
     /// The furthest block that was read.
     furthest: BlockPosition,
-    blocks_read: u32,
     /// The value of `blocks_read` at the last pause.
     blocks_read_at_pause: u32,
+    /// The number of blocks that were read in about the last `MAX_WINDOW_TIME`, as a decaying sum.
+    recent_blocks: f32,
     /// The first block that has not been requested. It may be just past the end of its segment.
     next_to_load: BlockPosition,
     /// The number of blocks between `furthest` and `next_to_load`.
     blocks_ahead: u32,
-    last_advanced: Instant,
 }
 
+/// One block of a segment copy.
 #[derive(Clone, Copy)]
-struct BlockPosition {
-    entry: Entry,
-    block: u32,
-}
-
-impl ReadAhead {
-    pub fn new(cache: Arc<Cache>) -> Self {
-        Self { cache, readers: Mutex::default() }
-    }
-
-    /// Records the read of a block, and starts read-ahead if the read is sequential.
-    pub fn record_read(&self, partition: &Partition, entry: Entry, block: u32, delivery: Delivery) -> ReadPattern {
-        let now = Instant::now();
-        let position = BlockPosition { entry, block };
-        let mut readers = self.readers.lock();
-        let steps_to_here =
-            |reader: &SequentialReader| (reader.partition == partition.id).then(|| reader.steps_to(position))?;
-        let longest = readers
-            .iter()
-            .enumerate()
-            .filter_map(|(index, reader)| Some((reader.blocks_read, index, steps_to_here(reader)?)))
-            .max();
-        let Some((_, index, steps)) = longest else {
-            readers.retain(|reader| now - reader.last_advanced < FORGET_AFTER);
-            if readers.len() >= MAX_READERS
-                && let Some(shortest) =
-                    (0..readers.len()).min_by_key(|index| (readers[*index].blocks_read, readers[*index].last_advanced))
-            {
-                readers.swap_remove(shortest);
-            }
-            readers.push(SequentialReader::new(partition.id.clone(), position, now));
-            return ReadPattern::default();
-        };
-        if steps == 0 {
-            return ReadPattern::default();
-        }
-        readers[index].advance(position, steps, now);
-        let scans = readers
-            .iter()
-            .filter(|reader| reader.blocks_read > SINGLE_SEEK_BLOCKS && now - reader.last_advanced < IDLE_AFTER)
-            .count();
-        let share = self.cache.read_ahead_budget() / BLOCK_BYTES / scans.max(1) as u64;
-        let window_limit = share.min(MAX_WINDOW_BLOCKS.into()) as u32;
-        let has_other_readers = readers.iter().enumerate().any(|(other_index, other)| {
-            other_index != index
-                && other.blocks_read > SINGLE_SEEK_BLOCKS
-                && now - other.last_advanced < GONE_AFTER
-                && other.partition == partition.id
-        });
-        let reader = &mut readers[index];
-        let is_long_scan = reader.blocks_read > LONG_SCAN_BLOCKS && !has_other_readers;
-        let load_kind = if is_long_scan { LoadKind::LongScan } else { LoadKind::ReadAhead };
-        let view = partition.cached_view();
-        reader.load_ahead(
-            window_limit,
-            |key| view.successor(key).copied(),
-            |entry, blocks| self.cache.read_ahead(&partition.id, entry, blocks, delivery, load_kind),
-        );
-        ReadPattern { blocks_since_pause: reader.blocks_since_pause(), window_limit, has_other_readers }
-    }
+pub struct BlockPosition {
+    pub entry: Entry,
+    pub block: u32,
 }
 
 impl BlockPosition {
@@ -154,11 +69,14 @@ impl BlockPosition {
 }
 
 impl SequentialReader {
-    fn new(partition: PartitionId, start: BlockPosition, now: Instant) -> Self {
+    pub fn new(partition: PartitionId, start: BlockPosition, now: Instant) -> Self {
         Self {
             partition,
             furthest: start,
             blocks_read: 1,
+            recent_blocks: 1.0,
+            leased: Vec::new(),
+            started: now,
             blocks_read_at_pause: SINGLE_SEEK_BLOCKS,
             next_to_load: start.next(),
             blocks_ahead: 0,
@@ -167,7 +85,7 @@ impl SequentialReader {
     }
 
     /// Returns by how many blocks a read at `position` advances this reader, or `None` if the read is unrelated.
-    fn steps_to(&self, position: BlockPosition) -> Option<u32> {
+    pub fn steps_to(&self, position: BlockPosition) -> Option<u32> {
         let current = self.furthest.block;
         let from = self.furthest.entry.key;
         let to = position.entry.key;
@@ -186,37 +104,71 @@ impl SequentialReader {
         self.blocks_read.saturating_sub(SINGLE_SEEK_BLOCKS)
     }
 
-    fn blocks_since_pause(&self) -> u32 {
+    /// Returns true if the reader has read more than a single seek does.
+    pub fn is_scanning(&self) -> bool {
+        self.sequential_blocks() > 0
+    }
+
+    /// Returns true if the reader is scanning, and has advanced recently.
+    pub fn is_active(&self, now: Instant) -> bool {
+        self.is_scanning() && now - self.last_advanced < IDLE_AFTER
+    }
+
+    /// Returns true if the reader is active, or has been idle for no longer than its speed explains.
+    pub fn is_expected_back(&self, now: Instant) -> bool {
+        let idle_blocks = (now - self.last_advanced).div_duration_f32(MAX_WINDOW_TIME) * self.recent_blocks;
+        self.is_active(now) || self.is_scanning() && idle_blocks < 4.0
+    }
+
+    /// Returns the number of blocks that were requested for the reader and that it has not read.
+    pub fn unread_blocks(&self) -> u32 {
+        self.blocks_ahead + self.leased.len() as u32
+    }
+
+    pub fn blocks_since_pause(&self) -> u32 {
         self.blocks_read.saturating_sub(self.blocks_read_at_pause)
     }
 
-    fn advance(&mut self, position: BlockPosition, steps: u32, now: Instant) {
+    pub fn advance(&mut self, position: BlockPosition, steps: u32, now: Instant) {
         if now - self.last_advanced >= PAUSE_THRESHOLD {
             self.blocks_read_at_pause = self.blocks_read;
         }
+        // The blocks of a reader that seemed to have left may have been evicted, so they are requested again.
+        let may_have_lost_blocks = !self.is_expected_back(now);
+        let decay = (-(now - self.last_advanced).div_duration_f32(MAX_WINDOW_TIME)).exp();
+        self.recent_blocks = self.recent_blocks * decay + steps as f32;
         self.furthest = position;
         self.blocks_read = self.blocks_read.saturating_add(steps);
         self.last_advanced = now;
         self.blocks_ahead = self.blocks_ahead.saturating_sub(steps);
-        if self.next_to_load.entry.key == position.entry.key && self.next_to_load.block > position.block {
-            self.blocks_ahead = self.next_to_load.block - position.block - 1;
-        } else if self.next_to_load.entry.key.end <= position.entry.key.end {
+        let next = self.next_to_load;
+        if !may_have_lost_blocks && next.entry.key == position.entry.key && next.block > position.block {
+            self.blocks_ahead = next.block - position.block - 1;
+        } else if may_have_lost_blocks || next.entry.key.end <= position.entry.key.end {
             self.next_to_load = position.next();
             self.blocks_ahead = 0;
         }
     }
 
+    /// Returns about how many blocks the reader will read in `MAX_WINDOW_TIME`, at its recent speed.
+    fn blocks_needed_soon(&self) -> u32 {
+        // The sum falls short by its oldest part while the reader is younger than that time.
+        let age = (self.last_advanced - self.started).div_duration_f32(MAX_WINDOW_TIME);
+        (self.recent_blocks / (1.0 - (-age).exp())).ceil() as u32
+    }
+
     /// Requests blocks until the window is full, no segment follows, or `load` returns false.
     ///
     /// The window is the number of blocks to keep loaded ahead of the reader. It is the square of the number of blocks
-    /// that were read sequentially, up to `max_blocks`.
-    fn load_ahead(
+    /// that were read sequentially, up to `max_blocks` and to what the reader will need soon.
+    pub fn load_ahead(
         &mut self,
         max_blocks: u32,
         successor: impl Fn(&SegmentKey) -> Option<Entry>,
         mut load: impl FnMut(Entry, std::ops::Range<u32>) -> bool,
     ) {
-        let window = self.sequential_blocks().saturating_pow(2).min(max_blocks);
+        let limit = max_blocks.saturating_sub(self.leased.len() as u32).min(MAX_WINDOW_BLOCKS);
+        let window = self.sequential_blocks().saturating_pow(2).min(self.blocks_needed_soon()).min(limit);
         // A request is smaller than the window, so that it downloads while earlier blocks are being read.
         let request = (window / REQUESTS_PER_WINDOW).max(PREFERRED_REQUEST_BLOCKS).min(window * 3 / 5).max(1);
         while self.blocks_ahead + request <= window {
@@ -241,7 +193,10 @@ impl SequentialReader {
 mod tests {
     use std::collections::HashSet;
 
-    use coldlog_format::kafka::{Offset, Topic, Uuid};
+    use coldlog_format::{
+        kafka::{Offset, Topic, Uuid},
+        segment::BLOCK_BYTES,
+    };
 
     use super::*;
 
@@ -304,6 +259,40 @@ mod tests {
         assert_eq!((reader.blocks_since_pause(), reader.sequential_blocks()), (19, 19));
         reader.advance(position(21), 1, now + 2 * PAUSE_THRESHOLD);
         assert_eq!((reader.blocks_since_pause(), reader.sequential_blocks()), (1, 20));
+    }
+
+    /// Reads blocks at a steady pace. Returns the blocks that the last read requested.
+    fn read_steadily(reader: &mut SequentialReader, blocks: std::ops::Range<u32>, each: Duration) -> Vec<u32> {
+        let mut requested = Vec::new();
+        for block in blocks {
+            requested.clear();
+            reader.advance(BlockPosition { entry: segment(0, 1000), block }, 1, reader.last_advanced + each);
+            reader.load_ahead(
+                MAX_WINDOW_BLOCKS,
+                |_| None,
+                |_, range| {
+                    requested.extend(range);
+                    true
+                },
+            );
+        }
+        requested
+    }
+
+    #[test]
+    fn a_slow_reader_gets_only_the_blocks_that_it_will_soon_read() {
+        let mut reader = reader_from(BlockPosition { entry: segment(0, 1000), block: 0 }, Instant::now());
+        read_steadily(&mut reader, 1..300, Duration::from_secs(1));
+        assert!((9..=21).contains(&reader.unread_blocks()), "{}", reader.unread_blocks());
+        assert!(reader.is_expected_back(reader.last_advanced + Duration::from_secs(3)));
+    }
+
+    #[test]
+    fn a_fast_reader_that_returns_after_a_pause_has_its_window_requested_again() {
+        let mut reader = reader_from(BlockPosition { entry: segment(0, 1000), block: 0 }, Instant::now());
+        read_steadily(&mut reader, 1..300, Duration::from_millis(2));
+        assert!(reader.unread_blocks() > 200);
+        assert_eq!(read_steadily(&mut reader, 300..301, Duration::from_secs(3)).first(), Some(&301));
     }
 
     #[test]
