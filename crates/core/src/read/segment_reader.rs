@@ -23,7 +23,9 @@ use crate::{
 /// so only the first block is requested, and read-ahead loads the rest.
 const EAGER_BYTES: u64 = 4 << 20;
 /// The most blocks that are shared at once. Sharing several saves a sequential reader most of its calls.
-const MAX_SHARED_BLOCKS: u32 = 12;
+const MAX_SHARED_BLOCKS: u32 = 32;
+/// The lower limit for blocks in memory, which take the place of read-ahead until they are copied.
+const MAX_SHARED_FROM_MEMORY: u32 = 16;
 
 /// A part of a segment's bytes.
 pub enum SegmentChunk {
@@ -149,9 +151,8 @@ impl SegmentReader {
         self.reader.cache.record_use(&self.meta().entry, first);
         let pattern = self.record_read(first, delivery, Access::Now);
         let mut count = pattern.blocks_since_pause / 2;
-        // Leased blocks stay in memory, and count towards the reader's window.
         if matches!(shared[0].source, BlockSource::Memory(_)) {
-            count = count.min(pattern.window_limit / 4);
+            count = count.min(pattern.window_limit / 4).min(MAX_SHARED_FROM_MEMORY);
         }
         let end = (wanted.end.div_ceil(BLOCK_BYTES) as u32).max(first + count);
         let rest = first + 1..end.min(first + MAX_SHARED_BLOCKS).min(self.meta().entry.blocks());

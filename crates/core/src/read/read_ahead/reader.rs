@@ -14,14 +14,14 @@ const SINGLE_SEEK_BLOCKS: u32 = 2;
 const MAX_WINDOW_BLOCKS: u32 = 256;
 /// The window holds at most what the reader reads in about this time, so that its blocks are not evicted as abandoned.
 const MAX_WINDOW_TIME: Duration = Duration::from_secs(20);
-/// Requests grow to this size before their number grows, because stores charge for each request.
-const PREFERRED_REQUEST_BLOCKS: u32 = 12;
-/// The number of requests in a large window. A connection to a store is much slower than a consumer.
-const REQUESTS_PER_WINDOW: u32 = 12;
+/// The blocks that one connection to a cloud store can be expected to download in `MAX_WINDOW_TIME`, at 50 MiB/s.
+const BLOCKS_PER_CONNECTION: u32 = 1000;
+const MIN_REQUEST_BLOCKS: u32 = 5;
+const MAX_REQUEST_BLOCKS: u32 = 32;
 /// How far behind a reader's position a read still counts as that reader's.
 ///
-/// A fetch starts slightly before the end of the previous one, and consumers at nearby positions count as one reader.
-const BLOCKS_TOLERATED_BEHIND: u32 = 16;
+/// The position includes the blocks that were shared in advance, and consumers at nearby positions count as one reader.
+const BLOCKS_TOLERATED_BEHIND: u32 = 40;
 /// How far ahead of a reader's position a read still counts as that reader's.
 const BLOCKS_TOLERATED_AHEAD: u32 = 2;
 /// If a reader is idle for this long, the shared blocks that it was given count as expired.
@@ -157,6 +157,16 @@ impl SequentialReader {
         (self.recent_blocks / (1.0 - (-age).exp())).ceil() as u32
     }
 
+    /// Returns the size of the next requests. Stores charge for each request, so it is as large as it can be while the
+    /// window still holds enough concurrent requests for the reader's speed.
+    fn request_blocks(&self, window: u32) -> u32 {
+        let for_speed = window * BLOCKS_PER_CONNECTION / self.blocks_needed_soon().max(1);
+        // The speed of a new reader is not known yet, so its requests start small. A request is also smaller than the
+        // window, so that it downloads while earlier blocks are being read.
+        let limit = self.sequential_blocks().min(window * 3 / 5);
+        for_speed.clamp(MIN_REQUEST_BLOCKS, MAX_REQUEST_BLOCKS).min(limit).max(1)
+    }
+
     /// Requests blocks until the window is full, no segment follows, or `load` returns false.
     ///
     /// The window is the number of blocks to keep loaded ahead of the reader. It is the square of the number of blocks
@@ -169,8 +179,7 @@ impl SequentialReader {
     ) {
         let limit = max_blocks.saturating_sub(self.leased.len() as u32).min(MAX_WINDOW_BLOCKS);
         let window = self.sequential_blocks().saturating_pow(2).min(self.blocks_needed_soon()).min(limit);
-        // A request is smaller than the window, so that it downloads while earlier blocks are being read.
-        let request = (window / REQUESTS_PER_WINDOW).max(PREFERRED_REQUEST_BLOCKS).min(window * 3 / 5).max(1);
+        let request = self.request_blocks(window);
         while self.blocks_ahead + request <= window {
             let BlockPosition { entry, block } = self.next_to_load;
             if block >= entry.blocks() {
@@ -212,8 +221,12 @@ mod tests {
         )
     }
 
-    /// Reads the first `read` blocks of eight segments. Returns the request sizes and the number of blocks that missed.
     fn scan(blocks: u64, read: usize) -> (Vec<u32>, usize) {
+        scan_at(100, blocks, read)
+    }
+
+    /// Reads the first `read` blocks of eight segments. Returns the request sizes and the number of blocks that missed.
+    fn scan_at(blocks_per_second: u32, blocks: u64, read: usize) -> (Vec<u32>, usize) {
         let mut positions = (0..8).flat_map(|index| {
             (0..blocks as u32).map(move |block| BlockPosition { entry: segment(index, blocks), block })
         });
@@ -225,6 +238,7 @@ mod tests {
         let mut missed = 1;
         for position in positions.take(read - 1) {
             missed += usize::from(!loaded.contains(&(position.entry.key, position.block)));
+            let now = reader.last_advanced + Duration::from_secs(1) / blocks_per_second;
             reader.advance(position, reader.steps_to(position).unwrap(), now);
             let successor = |key: &SegmentKey| (key.end < Offset(8000)).then(|| segment(key.end.0 / 1000, blocks));
             reader.load_ahead(MAX_WINDOW_BLOCKS, successor, |entry, range| {
@@ -232,7 +246,7 @@ mod tests {
                 assert!(range.into_iter().all(|block| loaded.insert((entry.key, block))), "loaded twice");
                 true
             });
-            assert!(reader.blocks_ahead <= MAX_WINDOW_BLOCKS + MAX_WINDOW_BLOCKS / REQUESTS_PER_WINDOW / 4);
+            assert!(reader.blocks_ahead <= MAX_WINDOW_BLOCKS + MAX_REQUEST_BLOCKS / 4);
         }
         (requests, missed)
     }
@@ -248,6 +262,13 @@ mod tests {
         let (requests, missed) = scan(128, 1024);
         assert_eq!((requests.iter().sum::<u32>(), missed), (1021, 3));
         assert!(requests.len() <= 64, "{requests:?}");
+    }
+
+    #[test]
+    fn a_faster_reader_gets_more_concurrent_requests() {
+        let largest_request = |speed| scan_at(speed, 128, 1024).0.into_iter().max().unwrap();
+        assert!(largest_request(100) >= 32);
+        assert!((10..16).contains(&largest_request(1000)), "{}", largest_request(1000));
     }
 
     #[test]
