@@ -5,7 +5,7 @@ END_TO_END := $(WITH_SERVERS) $(MVN) verify --projects tests/kafka/broker,tests/
 ON_REQUEST := $(WITH_SERVERS) $(MVN) verify -Dsurefire.failIfNoSpecifiedTests=false -DfailIfNoTests=false
 KAFKA_OLDEST := $(shell sed -n 's:.*<kafka.oldest>\(.*\)</kafka.oldest>.*:\1:p' pom.xml)
 
-.PHONY: build dist demo docs prerequisites lint test test-full test-spark soak chaos fuzz bench bench-sidecar clean
+.PHONY: build dist demo docs prerequisites lint test test-full test-spark soak chaos fuzz bench bench-sidecar bench-scaling clean
 .NOTPARALLEL:
 
 # Builds target/release/coldlog and kafka-plugin/target/coldlog-kafka-plugin.jar
@@ -80,6 +80,11 @@ bench:
 bench-sidecar: prerequisites
 	cargo bench --locked --bench throughput --no-run
 	$(WITH_SERVERS) cargo bench --locked --bench throughput
+
+# BENCH names the parts to run. The files are kept in memory, because syncing them would take most of the time.
+bench-scaling: prerequisites
+	cargo bench --locked --bench scaling --no-run
+	COLDLOG_TEST_SERVERS=minio $(WITH_SERVERS) env TMPDIR=/dev/shm cargo bench --locked --bench scaling -- $(BENCH)
 
 clean:
 	cargo clean

@@ -93,9 +93,10 @@ impl Node {
     }
 
     /// Builds a `coldlog` command that runs in this node's directory. If the node has no settings, the command gets
-    /// neither `--config` nor `--data-dir`.
+    /// neither `--config` nor `--data-dir`. The binary is the one that `COLDLOG_BIN` names, or else the one just built.
     pub fn command(&self, args: &[&str]) -> Command {
-        self.command_of(env!("CARGO_BIN_EXE_coldlog"), args)
+        let binary = env::var("COLDLOG_BIN").unwrap_or_else(|_| env!("CARGO_BIN_EXE_coldlog").into());
+        self.command_of(std::path::absolute(binary).unwrap().to_str().unwrap(), args)
     }
 
     /// Builds a command like `command`, but for another binary.
