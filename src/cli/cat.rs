@@ -1,13 +1,11 @@
 //! The `cat` command, which prints archived records.
 
-use std::{io::IsTerminal, sync::Arc};
+use std::{io::IsTerminal, pin::pin};
 
 use clap::Args;
 use coldlog_common::error::Result;
-use coldlog_core::{
-    config::Config,
-    read::{Cursor, Reader, Selection},
-};
+use coldlog_core::{config::Config, read::Cursor};
+use futures::StreamExt;
 use indicatif::ProgressBar;
 
 use super::{
@@ -36,30 +34,27 @@ impl Cat {
         // A progress bar would be redundant while the records themselves scroll by on the terminal.
         let bar =
             if std::io::stdout().is_terminal() { ProgressBar::hidden() } else { select::progress_bar(&selections) };
-        for selection in &selections {
-            let printed = self.print(&reader, selection, &mut printer, &bar).await;
+        let mut cursors = pin!(Cursor::for_each_of(&reader, &selections, !self.uncommitted));
+        while printer.is_open
+            && let Some(cursor) = cursors.next().await
+        {
+            let printed = Self::print(cursor, &mut printer, &bar).await;
             printer.flush().and(printed).inspect_err(|_| bar.finish_and_clear())?;
         }
         bar.finish_and_clear();
         Ok(verdict)
     }
 
-    async fn print(
-        &self,
-        reader: &Arc<Reader>,
-        selection: &Selection,
-        printer: &mut Printer,
-        bar: &ProgressBar,
-    ) -> Result<()> {
+    async fn print(mut cursor: Cursor<'_>, printer: &mut Printer, bar: &ProgressBar) -> Result<()> {
+        let selection = cursor.selection();
         let id = &selection.partition.id;
-        let mut cursor = Cursor::new(reader, selection, !self.uncommitted);
         while printer.is_open
             && let Some(range) = cursor.next().await?
         {
             printer.print(id, &range, selection.offsets.end)?;
             bar.inc(range.offsets.end.abs_diff(range.offsets.start));
         }
-        if let Some(at) = cursor.undecided_at {
+        if let Some(at) = cursor.undecided_at.filter(|_| printer.is_open) {
             let why = "the outcome of the transaction there is not archived; pass --uncommitted to read past it";
             bar.suspend(|| output::print_note(format_args!("{id} stops at offset {at}: {why}")));
         }

@@ -14,7 +14,7 @@ use coldlog_format::{
     kafka::{Topic, Uuid, epochs::Epochs},
     segment::{Entry, LogVersion, Origin, StoreId},
 };
-use futures::{StreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 
 use super::{CommandOutcome, GlobalOptions, open_existing, output, topic};
@@ -100,8 +100,13 @@ async fn list_segments(
     let stores = store_names(&node.archive, topic).await;
     let mut described = Vec::new();
     let mut rows = Vec::new();
-    for (partition, view) in &topic.partitions {
-        let lineage = node.reader.lineage(partition, view.clone(), &Epochs::default()).await?;
+    let history_of_archive = &Epochs::default();
+    let lineages = topic
+        .partitions
+        .iter()
+        .map(|(partition, view)| node.reader.lineage(partition, view.clone(), history_of_archive));
+    let lineages: Vec<_> = stream::iter(lineages).buffered(topic::PARALLEL_PARTITIONS).try_collect().await?;
+    for ((partition, view), lineage) in topic.partitions.iter().zip(lineages) {
         history.print_notes(&partition.id, &lineage);
         let copies = view.live().filter(|entry| entry.origin == Origin::Tier);
         let versions: BTreeSet<u32> = copies.map(|entry| LogVersion::of(&entry.key).number).collect();

@@ -1,16 +1,17 @@
 //! The `coldlog restore` command, which downloads a topic into partition directories that a broker can start from.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, pin::pin};
 
 use bytesize::ByteSize;
 use clap::Args;
 use coldlog_common::error::{Context, Result, bail};
 use coldlog_core::{
     config::Config,
-    maintenance::restore::{Restored, restore},
+    maintenance::restore::{Restored, cursors, restore},
     read::Selection,
 };
 use coldlog_format::kafka::{PartitionId, Topic, Uuid};
+use futures::StreamExt;
 use serde_json::{Value, json};
 
 use super::{
@@ -47,10 +48,12 @@ impl Restore {
         let mut verdict = select::report_gaps(&selections);
         let bar = select::progress_bar(&selections);
         let mut partitions_json = Vec::new();
-        for selection in &selections {
+        let mut cursors = pin!(cursors(&reader, &selections));
+        while let Some(cursor) = cursors.next().await {
+            let selection = cursor.selection();
             let id = &selection.partition.id;
             let target = self.target(selection);
-            let restored = restore(&reader, selection, &self.into, &target, &|offsets| bar.inc(offsets)).await;
+            let restored = restore(cursor, &self.into, &target, &|offsets| bar.inc(offsets)).await;
             let restored = restored.context(id).inspect_err(|_| bar.finish_and_clear())?;
             bar.suspend(|| self.print_result(common, selection, &restored))?;
             if restored.is_cut_short {

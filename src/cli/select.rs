@@ -6,10 +6,11 @@ use clap::Args;
 use coldlog_common::error::{Result, bail};
 use coldlog_core::{
     config::Config,
-    index::{Index, Partition},
+    index::{Index, IndexView, Lineage, Partition},
     read::{Reader, Selection},
 };
-use coldlog_format::kafka::{Offset, Topic, Uuid, epochs::Epochs};
+use coldlog_format::kafka::{Offset, PartitionId, Topic, Uuid, epochs::Epochs};
+use futures::{StreamExt, TryStreamExt, stream};
 use indicatif::ProgressBar;
 
 use super::{CommandOutcome, bound::Bound, open_existing, output, topic};
@@ -35,6 +36,14 @@ pub struct Select {
     history: topic::HistoryFlags,
 }
 
+/// A partition, with `--from` and `--to` resolved to offsets.
+struct ResolvedPartition {
+    partition: Arc<Partition>,
+    lineage: Arc<Lineage>,
+    from: Option<Offset>,
+    to: Option<Offset>,
+}
+
 impl Select {
     /// Opens the archive, and returns a reader and the selected offsets of each partition.
     ///
@@ -48,28 +57,46 @@ impl Select {
         let topic =
             topic::find(&Index::with_visibility(node.archive, self.history.visibility()), &self.topic, self.topic_id)
                 .await?;
+        let partitions = stream::iter(topic::pick_partitions(topic, &self.partition)?);
+        let resolve = |(partition, view)| self.resolve(&node.reader, partition, view);
+        let resolved: Vec<_> = partitions.map(resolve).buffered(topic::PARALLEL_PARTITIONS).try_collect().await?;
         let mut selections = Vec::new();
-        for (partition, view) in topic::pick_partitions(topic, &self.partition)? {
-            let lineage = node.reader.lineage(&partition, view, &Epochs::default()).await?;
+        for ResolvedPartition { partition, lineage, from, to } in resolved {
             self.history.print_notes(&partition.id, &lineage);
             let Some(archived) = lineage.offsets() else {
                 output::print_note(format_args!("{} has no segments in the archive", partition.id));
                 continue;
             };
-            let offsets = self.offsets(&node.reader, &partition, archived).await?;
+            let offsets = self.narrow(&partition.id, archived, from, to);
             selections.push(Selection { partition, lineage, offsets });
         }
         Ok((node.reader, selections))
     }
 
-    /// Narrows the archived offsets to `--from` and `--to`, and prints a note if they ask for more than is archived.
-    async fn offsets(
+    async fn resolve(
         &self,
         reader: &Arc<Reader>,
-        partition: &Arc<Partition>,
+        partition: Arc<Partition>,
+        view: Arc<IndexView>,
+    ) -> Result<ResolvedPartition> {
+        let lineage = reader.lineage(&partition, view, &Epochs::default()).await?;
+        let offsets_of = async |bound: Option<Bound>| match bound {
+            Some(bound) => bound.offsets(reader, &partition).await.map(Some),
+            None => Ok(None),
+        };
+        let from = offsets_of(self.from).await?.map(|offsets| offsets.start);
+        let to = offsets_of(self.to).await?.map(|offsets| offsets.end);
+        Ok(ResolvedPartition { partition, lineage, from, to })
+    }
+
+    /// Narrows the archived offsets to `--from` and `--to`, and prints a note if they ask for more than is archived.
+    fn narrow(
+        &self,
+        id: &PartitionId,
         archived: Range<Offset>,
-    ) -> Result<Range<Offset>> {
-        let id = &partition.id;
+        from: Option<Offset>,
+        to: Option<Offset>,
+    ) -> Range<Offset> {
         let mut offsets = archived.clone();
         let note_beyond_end = |flag: &str, bound: Bound| {
             let end = archived.end;
@@ -79,8 +106,7 @@ impl Select {
                  only on the brokers{hint}"
             ));
         };
-        if let Some(bound) = self.from {
-            let from = bound.offsets(reader, partition).await?.start;
+        if let Some((bound, from)) = self.from.zip(from) {
             if from < archived.start {
                 output::print_note(format_args!("{id} starts at offset {}", archived.start));
             } else if from > archived.end {
@@ -88,8 +114,7 @@ impl Select {
             }
             offsets.start = from.clamp(archived.start, archived.end);
         }
-        if let Some(bound) = self.to {
-            let to = bound.offsets(reader, partition).await?.end;
+        if let Some((bound, to)) = self.to.zip(to) {
             if to > archived.end {
                 note_beyond_end("--to", bound);
             } else if to < offsets.start {
@@ -100,7 +125,7 @@ impl Select {
             }
             offsets.end = to.clamp(offsets.start, archived.end);
         }
-        Ok(offsets)
+        offsets
     }
 }
 

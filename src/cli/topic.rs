@@ -1,6 +1,6 @@
 //! Finds the topic and partitions that a command's arguments name, and defines the flags that show earlier records.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use clap::{Args, builder::TypedValueParser};
 use coldlog_common::error::{Result, bail};
@@ -8,6 +8,9 @@ use coldlog_core::index::{ArchivedTopic, Index, IndexView, Lineage, Partition, V
 use coldlog_format::kafka::{LeaderEpoch, PartitionId, Topic, Uuid};
 
 use super::output;
+
+/// The number of partitions that a command works on at the same time.
+pub const PARALLEL_PARTITIONS: usize = 16;
 
 /// The flags that show deleted or replaced records, which are hidden by default.
 #[derive(Args, Clone, Copy)]
@@ -77,11 +80,11 @@ pub async fn find(index: &Index, name: &Topic, id: Option<Uuid>) -> Result<Archi
 pub fn pick_partitions(topic: ArchivedTopic, numbers: &[u32]) -> Result<Vec<(Arc<Partition>, Arc<IndexView>)>> {
     let mut partitions = topic.partitions;
     let number = |partition: &Partition| partition.id.number.unsigned_abs();
-    for wanted in numbers {
-        if partitions.iter().all(|(partition, _)| number(partition) != *wanted) {
-            bail!(NotFound, "the archive has no partition {wanted} of {}", topic.name);
-        }
+    let archived: BTreeSet<u32> = partitions.iter().map(|(partition, _)| number(partition)).collect();
+    if let Some(missing) = numbers.iter().find(|number| !archived.contains(number)) {
+        bail!(NotFound, "the archive has no partition {missing} of {}", topic.name);
     }
-    partitions.retain(|(partition, _)| numbers.is_empty() || numbers.contains(&number(partition)));
+    let wanted = BTreeSet::from_iter(numbers);
+    partitions.retain(|(partition, _)| wanted.is_empty() || wanted.contains(&number(partition)));
     Ok(partitions)
 }

@@ -1,6 +1,6 @@
 //! The `coldlog trim` command, which erases old records or old log versions from the archive.
 
-use std::sync::Arc;
+use std::{cell::Cell, future::ready, sync::Arc};
 
 use bytesize::ByteSize;
 use clap::{ArgGroup, Args};
@@ -12,6 +12,7 @@ use coldlog_core::{
     read::Reader,
 };
 use coldlog_format::kafka::{Offset, Topic, Uuid, epochs::Epochs};
+use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
 
 use super::{CommandOutcome, GlobalOptions, as_misconfiguration, bound::Bound, open_with_overrides, output, topic};
@@ -40,28 +41,53 @@ pub struct Trim {
     yes: bool,
 }
 
+/// What a trim erases from one partition.
+struct PlannedTrim {
+    partition: Arc<Partition>,
+    erasure: TrimPlan,
+    /// The number of whole segments that are erased.
+    segments: usize,
+    /// The total size of those segments.
+    bytes: u64,
+}
+
 impl Trim {
     pub async fn run(self, common: &GlobalOptions, config: &Config) -> Result<CommandOutcome> {
         let node = open_with_overrides(config).await?;
         let topic = topic::find(&node.index, &self.topic, self.topic_id).await?;
         // Every partition is checked before any is changed.
-        let mut plans = Vec::new();
-        for (partition, view) in topic::pick_partitions(topic, &self.partition)? {
+        let plan = async |(partition, view): (Arc<Partition>, Arc<IndexView>)| {
             let erasure = self.plan(&node.reader, &partition, &view).await.context(&partition.id)?;
-            plans.push((partition, view, erasure));
-        }
+            let sizes: Vec<u64> = view.live().filter(|entry| erasure.deletes(entry)).map(|entry| entry.size).collect();
+            Result::<_>::Ok(PlannedTrim { partition, erasure, segments: sizes.len(), bytes: sizes.iter().sum() })
+        };
+        let partitions = stream::iter(topic::pick_partitions(topic, &self.partition)?);
+        let plans: Vec<_> = partitions.map(plan).buffered(topic::PARALLEL_PARTITIONS).try_collect().await?;
         if self.yes {
             node.archive.admission.admit_writer(None).await.map_err(as_misconfiguration)?;
         }
-        let mut partitions_json = Vec::new();
-        for (partition, view, erasure) in plans {
-            let sizes: Vec<u64> = view.live().filter(|entry| erasure.deletes(entry)).map(|entry| entry.size).collect();
-            let id = &partition.id;
-            let segments = sizes.len();
-            let bytes = sizes.iter().sum::<u64>();
+        // After a failure no further partition is begun, but those that have begun are finished and reported.
+        let has_failed = Cell::new(false);
+        let apply = async |plan: PlannedTrim| {
             if self.yes {
-                erasure.apply(&node.archive, &partition).await.context(id)?;
+                let applied = plan.erasure.apply(&node.archive, &plan.partition).await;
+                applied.context(&plan.partition.id).inspect_err(|_| has_failed.set(true))?;
             }
+            Result::<_>::Ok(plan)
+        };
+        let plans = stream::iter(plans).take_while(|_| ready(!has_failed.get()));
+        let mut results = plans.map(apply).buffered(topic::PARALLEL_PARTITIONS);
+        let mut first_error = None;
+        let mut partitions_json = Vec::new();
+        while let Some(result) = results.next().await {
+            let PlannedTrim { partition, erasure, segments, bytes } = match result {
+                Ok(applied) => applied,
+                Err(error) => {
+                    first_error.get_or_insert(error);
+                    continue;
+                }
+            };
+            let id = &partition.id;
             let (description, start_offset) = match erasure {
                 TrimPlan::Records(start) => (format!("the records before offset {}", start.offset), Some(start.offset)),
                 TrimPlan::LogVersions { number, replaced_until: Offset(1..) } => {
@@ -82,6 +108,9 @@ impl Trim {
             partitions_json.push(
                 json!({ "partition": id.number, "start_offset": start_offset, "segments": segments, "bytes": bytes }),
             );
+        }
+        if let Some(error) = first_error {
+            return Err(error);
         }
         if common.json {
             output::print(json!({ "applied": self.yes, "partitions": partitions_json }))?;

@@ -18,8 +18,9 @@ use coldlog_core::{
 use coldlog_format::kafka::{PartitionId, Topic, Uuid};
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
+use tokio::sync::Semaphore;
 
-use super::{CommandOutcome, GlobalOptions, open_existing, output};
+use super::{CommandOutcome, GlobalOptions, open_existing, output, topic::PARALLEL_PARTITIONS};
 
 #[derive(Args)]
 pub struct Verify {
@@ -64,10 +65,9 @@ impl Verify {
             Duration::ZERO
         };
         // A deep check buffers 24 MiB for each segment, so it checks fewer at a time.
-        let parallel_partitions = if self.deep { 2 } else { 4 };
-        let parallel_segments = if self.deep { 3 } else { 8 };
+        let segment_slots = Semaphore::new(if self.deep { 6 } else { 32 });
         let verifier =
-            Verifier { index: &node.index, reader: &node.reader, deep: self.deep, parallel_segments, pace: &pace };
+            Verifier { index: &node.index, reader: &node.reader, deep: self.deep, segment_slots, pace: &pace };
         let check = async |partition: &PartitionId| {
             let repaired =
                 if self.repair { Some(repair(&node.archive, partition).await.context(partition)) } else { None };
@@ -87,7 +87,7 @@ impl Verify {
         let mut repaired = 0;
         let mut problems = Vec::new();
         let mut failed = false;
-        let mut checks = stream::iter(&partitions).map(check).buffered(parallel_partitions);
+        let mut checks = stream::iter(&partitions).map(check).buffered(PARALLEL_PARTITIONS);
         while let Some((added, verified)) = checks.next().await {
             bar.inc(1);
             match added {

@@ -59,6 +59,7 @@ mod replay_groups;
 mod replay_limits;
 mod replay_offsets;
 mod restore;
+mod scaling;
 mod secrets_in_flags;
 mod segments;
 mod serve;

@@ -4,13 +4,17 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use coldlog_common::error::{Context, Error, Kind, Result};
 use coldlog_core::{config::Config, log_dir, node::Node};
-use coldlog_format::{kafka::Topic, segment::Entry};
-use futures::{StreamExt, stream};
+use coldlog_format::{
+    kafka::{PartitionId, Topic},
+    segment::Entry,
+};
+use futures::{StreamExt, TryStreamExt, stream};
 
 use super::Finding;
 
 const SUBJECT: &str = "archive";
 const PARALLEL_TOPICS: usize = 8;
+const PARALLEL_SEGMENTS: usize = 8;
 
 /// Warns about encryption keys that are duplicates, and repeats the warnings about the policy rules.
 pub fn check_keys_and_rules(config: &Config) -> Vec<Finding> {
@@ -106,19 +110,19 @@ pub async fn check_readable(node: &Node) -> Vec<Finding> {
 /// Opens the first and last segment of each partition in each store. Returns the number of segments opened, and an
 /// error for the first one that should be encrypted and is not.
 async fn check_topic(node: &Node, name: &Topic) -> Result<(usize, Option<Error>)> {
-    let mut opened = 0;
-    let mut plaintext = None;
-    for (partition, view) in node.index.topics_named(name).await?.iter().flat_map(|topic| &topic.partitions) {
+    let mut sample = Vec::new();
+    let topics = node.index.topics_named(name).await?;
+    for (partition, view) in topics.iter().flat_map(|topic| &topic.partitions) {
         let mut first_and_last: BTreeMap<_, [&Entry; 2]> = BTreeMap::new();
         view.live().for_each(|entry| first_and_last.entry(entry.store).or_insert([entry; 2])[1] = entry);
-        let mut sample: Vec<&Entry> = first_and_last.into_values().flatten().collect();
-        sample.dedup();
-        for entry in sample {
-            let envelope = node.archive.objects.envelope(&partition.id, entry).await?;
-            plaintext = plaintext.or(node.archive.setup.check_encrypted(name, &envelope).context(&partition.id).err());
-            envelope.unpack(&partition.id, &node.archive.setup.current().keys)?;
-            opened += 1;
-        }
+        sample.extend(first_and_last.into_values().flatten().map(|entry| (&partition.id, entry)));
     }
-    Ok((opened, plaintext))
+    sample.dedup();
+    let open = async |(id, entry): (&PartitionId, &Entry)| {
+        let envelope = node.archive.objects.envelope(id, entry).await?;
+        let plaintext = node.archive.setup.check_encrypted(name, &envelope).context(id).err();
+        envelope.unpack(id, &node.archive.setup.current().keys).map(|_| plaintext)
+    };
+    let opened: Vec<Option<Error>> = stream::iter(sample).map(open).buffered(PARALLEL_SEGMENTS).try_collect().await?;
+    Ok((opened.len(), opened.into_iter().flatten().next()))
 }

@@ -5,7 +5,7 @@
 //! always passes through this module. A cluster that has only clean elections records no epochs, because its segments
 //! agree with every later epoch history.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use coldlog_common::error::Result;
 use coldlog_format::{
@@ -60,9 +60,8 @@ impl BrokerState {
             return Vec::new();
         }
         let mut facts = self.missing_epochs(view);
-        if adding == Some(Origin::Plugin) || is_tiered_by_kafka(view) {
-            facts.extend(self.missing_log_start(view).map(PartitionFact::KafkaStart));
-        }
+        let start = self.missing_log_start(view).filter(|_| adding == Some(Origin::Plugin) || is_tiered_by_kafka(view));
+        facts.extend(start.map(PartitionFact::KafkaStart));
         facts
     }
 
@@ -86,26 +85,33 @@ impl BrokerState {
         else {
             return Vec::new();
         };
-        if view.live().any(|entry| entry.key.last_epoch > last.epoch) {
-            return Vec::new();
-        }
         let mut history = self.history.clone();
         history.extend_back(recorded);
 
-        let is_changed = |entry: &&Entry| valid_until(&history, entry) != valid_until(recorded, entry);
-        // Kafka does not tier compacted topics, but a topic can become one after its tiering is switched off.
-        let tiered_until = view.plugin_segments().map(|entry| entry.key.end).max();
-        let is_uncleaned = |entry: &Entry| self.is_uncleaned || Some(entry.key.end) <= tiered_until;
-        let segments = view
-            .live()
-            .filter(|entry| is_uncleaned(entry) || can_detect_election(&history, view, entry))
-            .filter(is_changed)
-            .map(|entry| entry.key.start);
+        let is_changed = |last_epoch, offsets: Range<Offset>| {
+            valid_until(&history, last_epoch, offsets.clone()) != valid_until(recorded, last_epoch, offsets)
+        };
+        let first_changed_segment = || {
+            // Kafka does not tier compacted topics, but a topic can become one after its tiering is switched off.
+            let tiered_until = view.plugin_segments().map(|entry| entry.key.end).max();
+            let is_uncleaned = |entry: &Entry| self.is_uncleaned || Some(entry.key.end) <= tiered_until;
+            view.live()
+                .filter(|entry| is_uncleaned(entry) || can_detect_election(&history, view, entry))
+                .find(|entry| is_changed(entry.key.last_epoch, entry.key.offsets()))
+                .map(|entry| entry.key.start)
+        };
+        // Every upload gets here, so the segments are examined only if the extent of some epoch has changed.
+        let may_change_segments =
+            view.epoch_extents().iter().any(|extent| is_changed(extent.last_epoch, extent.offsets.clone()));
+        let segment = may_change_segments.then(first_changed_segment).flatten();
         let starts = [view.facts().trims(), view.facts().kafka_starts()].into_iter().flatten().filter_map(|start| {
             let [new, old] = [&history, recorded].map(|history| log_start_under(&[*start], history));
             new.min(old).filter(|_| new != old)
         });
-        let Some(from) = segments.chain(starts).min() else { return Vec::new() };
+        let Some(from) = starts.chain(segment).min() else { return Vec::new() };
+        if view.live().any(|entry| entry.key.last_epoch > last.epoch) {
+            return Vec::new();
+        }
 
         let entries = history.entries();
         let first = entries.partition_point(|entry| entry.start <= from).saturating_sub(1);
@@ -141,16 +147,16 @@ fn can_detect_election(history: &Epochs, view: &IndexView, entry: &Entry) -> boo
     entry.origin != Origin::Tier || is_uncleaned && history.epoch_at(key.end - 1) > Some(key.last_epoch)
 }
 
-/// Returns the offset, within the segment, from which the history no longer agrees with the segment's last epoch.
+/// Returns the offset, within `offsets`, from which the history no longer agrees with a segment that has this last
+/// epoch.
 ///
 /// Records that the history does not reach count as valid.
-fn valid_until(history: &Epochs, entry: &Entry) -> Offset {
-    let key = entry.key;
-    match (history.range_of(key.last_epoch), history.first().zip(history.last())) {
-        (Some(range), _) => range.end.clamp(key.start, key.end),
-        (None, Some((first, _))) if key.last_epoch < first.epoch => first.start.clamp(key.start, key.end),
-        (None, Some((_, last))) if key.last_epoch < last.epoch => key.start,
-        (None, _) => key.end,
+fn valid_until(history: &Epochs, last_epoch: LeaderEpoch, Range { start, end }: Range<Offset>) -> Offset {
+    match (history.range_of(last_epoch), history.first().zip(history.last())) {
+        (Some(range), _) => range.end.clamp(start, end),
+        (None, Some((first, _))) if last_epoch < first.epoch => first.start.clamp(start, end),
+        (None, Some((_, last))) if last_epoch < last.epoch => start,
+        (None, _) => end,
     }
 }
 

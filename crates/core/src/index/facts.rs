@@ -46,6 +46,13 @@ impl PartitionFacts {
                 _ => {}
             }
         }
+        // A partition can have one of these facts for each segment, and nothing below depends on them.
+        let is_of_segment = |name: &IndexName| {
+            matches!(name, IndexName::Fact(PartitionFact::KafkaCleaned(_) | PartitionFact::RecordTimes { .. }))
+        };
+        if names.iter().all(is_of_segment) {
+            return;
+        }
         // A plain log start applies to every epoch unless a fact with the same offset limits it.
         let mut trims: BTreeMap<Offset, LeaderEpoch> =
             self.plain_starts.iter().map(|offset| (*offset, LeaderEpoch::MAX)).collect();

@@ -13,7 +13,7 @@ use coldlog_format::{
 };
 use parking_lot::Mutex;
 
-use super::{IndexView, Visibility, cleaned_log::CleanedLog, facts::log_start_under};
+use super::{IndexView, MarkerlessSpans, Visibility, cleaned_log::CleanedLog, facts::log_start_under};
 
 /// A range of offsets that one segment supplies.
 #[derive(Clone, Debug, PartialEq)]
@@ -50,6 +50,10 @@ pub struct Lineage {
     pub replaced_epoch: Option<LeaderEpoch>,
     /// The first offset that readers should find. If no span begins there, the log starts with a gap.
     start: Option<Offset>,
+    /// The positions of the spans that a gap separates from the span before them, ascending.
+    after_gaps: Vec<usize>,
+    /// The spans that searches for transaction markers have already ruled out.
+    pub(crate) markerless: MarkerlessSpans,
 }
 
 /// The leader epochs that a segment's `.meta` records.
@@ -165,8 +169,12 @@ impl Lineage {
         let expired_until = end_of_expired(view, &history).filter(|_| view.plugin_segments().next().is_none());
         let deleted_until = kafka_start.max(expired_until);
         let cleaned_log = CleanedLog::choose(&mut candidates, view, deleted_until, visibility);
+        let spans = select_spans(&candidates);
+        let follows_gap = |position: &usize| spans[position - 1].offsets.end < spans[*position].offsets.start;
         let mut lineage = Self {
-            spans: select_spans(&candidates),
+            after_gaps: (1..spans.len()).filter(follows_gap).collect(),
+            markerless: MarkerlessSpans::default(),
+            spans,
             history,
             version,
             cleaned_log,
@@ -209,25 +217,30 @@ impl Lineage {
 
     /// Returns the ranges within [`Self::offsets`] that no span covers.
     pub fn gaps(&self) -> impl Iterator<Item = Range<Offset>> {
-        let ends =
-            self.offsets().map(|all| all.start).into_iter().chain(self.spans.iter().map(|span| span.offsets.end));
-        ends.zip(&self.spans).map(|(end, next)| end..next.offsets.start).filter(|gap| !gap.is_empty())
+        let leading = self.start.zip(self.spans.first()).map(|(start, first)| start..first.offsets.start);
+        let gap_before = |position: &usize| self.spans[position - 1].offsets.end..self.spans[*position].offsets.start;
+        leading.filter(|gap| !gap.is_empty()).into_iter().chain(self.after_gaps.iter().map(gap_before))
     }
 
     /// Returns the spans from the one that contains `offset` up to the next gap.
-    pub fn contiguous_from(&self, offset: Offset) -> impl Iterator<Item = &Span> {
-        let mut next = offset;
-        self.spans[self.spans.partition_point(|span| span.offsets.end <= offset)..].iter().take_while(move |span| {
-            let is_contiguous = span.offsets.start <= next;
-            next = span.offsets.end;
-            is_contiguous
-        })
+    pub fn contiguous_from(&self, offset: Offset) -> impl DoubleEndedIterator<Item = &Span> {
+        self.spans[self.contiguous_positions(offset)].iter()
+    }
+
+    /// Returns the positions in `spans` from the span that contains `offset` up to the next gap.
+    pub fn contiguous_positions(&self, offset: Offset) -> Range<usize> {
+        let first = self.spans.partition_point(|span| span.offsets.end <= offset);
+        if self.spans.get(first).is_none_or(|span| span.offsets.start > offset) {
+            return first..first;
+        }
+        let next_gap = self.after_gaps.get(self.after_gaps.partition_point(|position| *position <= first));
+        first..next_gap.copied().unwrap_or(self.spans.len())
     }
 
     /// Returns the first offset, at or after `offset`, that is neither archived nor trimmed.
     pub fn complete_until(&self, offset: Offset) -> Offset {
         let offset = offset.max(self.trimmed_until.unwrap_or(Offset::ZERO));
-        self.contiguous_from(offset).last().map_or(offset, |span| span.offsets.end)
+        self.contiguous_from(offset).next_back().map_or(offset, |span| span.offsets.end)
     }
 }
 

@@ -15,6 +15,7 @@ mod inventory;
 mod key_check;
 mod lineage;
 mod lost_entries;
+mod markerless;
 mod notifications;
 mod objects;
 mod partition;
@@ -38,6 +39,7 @@ use coldlog_format::{
 pub use facts::PartitionFacts;
 pub use inventory::{DataObject, Inventory};
 pub use lineage::{Lineage, SegmentEpochs, Span};
+use markerless::MarkerlessSpans;
 pub use notifications::ChangeNotifier;
 pub use objects::StoredObjects;
 use parking_lot::Mutex;
@@ -127,7 +129,8 @@ impl Index {
         if let Some(partition) = partitions.get(id) {
             return partition.clone();
         }
-        if partitions.len() >= MAX_PARTITIONS {
+        // If all partitions are in use, the next attempt waits until there are that many more.
+        if partitions.len().is_multiple_of(MAX_PARTITIONS) {
             partitions.retain(|_, partition| Arc::strong_count(partition) > 1);
         }
         let partition = Arc::new(Partition::new(id.clone(), self.archive.clone(), self.visibility));

@@ -15,9 +15,11 @@ use coldlog_format::{
     },
 };
 use coldlog_store::{Filter, Store};
-use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
 
 use super::{DataObject, IndexView, Inventory, LiveSetup, NamedStore, Stores, stores::UNUSED_STORE_TIMEOUT};
+
+const PARALLEL_TOPICS: usize = 32;
 
 /// Uncached access to the objects of an archive's segments and partitions.
 pub struct StoredObjects {
@@ -63,6 +65,12 @@ impl StoredObjects {
         let (envelope, has_log) =
             tokio::try_join!(self.valid_envelope(partition, entry), self.has_log(partition, entry))?;
         Ok(envelope.is_some() && has_log)
+    }
+
+    /// Returns true if the copy has an entry in the index. It sends one request, and lists nothing.
+    pub async fn has_entry(&self, partition: &PartitionId, entry: &Entry) -> Result<bool> {
+        let key = Tree::Index.name(partition, &IndexName::Live(*entry));
+        Ok(self.stores.default_store().status_if_exists(&key).await?.is_some())
     }
 
     /// Lists and parses the names in a partition's index.
@@ -154,13 +162,16 @@ async fn partitions_in(store: &dyn Store, tree: Tree, only: Option<&Topic>) -> R
         Some(topic) => vec![topic.clone()],
         None => list_parsed(store, tree.root(), layout::parse_topic_directory).await?,
     };
-    let mut found = BTreeSet::new();
-    for topic in topics {
-        for topic_id in list_parsed(store, &tree.topic(&topic), layout::parse_topic_id_directory).await? {
-            let numbers =
-                list_parsed(store, &tree.topic_id(&topic, topic_id), layout::parse_partition_directory).await?;
-            found.extend(numbers.into_iter().map(|number| PartitionId { topic: topic.clone(), topic_id, number }));
-        }
+    let list = |topic| partitions_of_topic(store, tree, topic);
+    let found: Vec<PartitionId> = stream::iter(topics).map(list).buffered(PARALLEL_TOPICS).try_concat().await?;
+    Ok(found.into_iter().collect())
+}
+
+async fn partitions_of_topic(store: &dyn Store, tree: Tree, topic: Topic) -> Result<Vec<PartitionId>> {
+    let mut found = Vec::new();
+    for topic_id in list_parsed(store, &tree.topic(&topic), layout::parse_topic_id_directory).await? {
+        let numbers = list_parsed(store, &tree.topic_id(&topic, topic_id), layout::parse_partition_directory).await?;
+        found.extend(numbers.into_iter().map(|number| PartitionId { topic: topic.clone(), topic_id, number }));
     }
     Ok(found)
 }

@@ -205,6 +205,21 @@ impl Partition {
         Ok(self.cached_view())
     }
 
+    /// Returns a view with every name of these segments that was written before this call. It lists each segment, or
+    /// the whole index if that takes fewer requests.
+    pub async fn view_of_segments(self: &Arc<Self>, keys: &[SegmentKey]) -> Result<Arc<IndexView>> {
+        let pages = self.view().await?.name_count() / NAMES_PER_PAGE + 1;
+        if keys.len() > pages {
+            let names = self.list(Filter::All).await?;
+            self.state.lock().add_names(names);
+        } else {
+            for key in keys {
+                self.view_of_segment(key).await?;
+            }
+        }
+        Ok(self.cached_view())
+    }
+
     /// Returns a view with the newest trims and leaders, and with every copy and tombstone of the segment `key`.
     pub async fn view_for_writing(self: &Arc<Self>, key: &SegmentKey) -> Result<Arc<IndexView>> {
         let requested_at = Instant::now();

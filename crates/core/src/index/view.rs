@@ -1,6 +1,6 @@
 //! An in-memory snapshot of one partition's index.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use coldlog_format::{
     kafka::{LeaderEpoch, Offset},
@@ -12,6 +12,9 @@ use super::{
     lineage::LineageCache,
 };
 
+/// Up to this many new names are inserted one by one. For more, it is quicker to sort all names again.
+const MAX_INSERTS: usize = 16;
+
 /// The contents of a partition's index at one moment. The order in which names are added does not affect the result.
 #[derive(Clone, Debug, Default)]
 pub struct IndexView {
@@ -19,6 +22,8 @@ pub struct IndexView {
     copies: Vec<Entry>,
     /// The tombstones in ascending order.
     tombstones: Vec<Tombstone>,
+    /// The offsets of the segments by their last epoch, in ascending order of epoch.
+    epoch_extents: Vec<EpochExtent>,
     since_ms: Option<i64>,
     facts: PartitionFacts,
     version: CurrentVersion,
@@ -26,6 +31,13 @@ pub struct IndexView {
     pub(super) lost_entries: Vec<Entry>,
     leader_epoch: Option<LeaderEpoch>,
     pub(super) lineages: LineageCache,
+}
+
+/// A range of offsets that contains every segment with this last epoch. It does not shrink when a segment is removed.
+#[derive(Clone, Debug)]
+pub(super) struct EpochExtent {
+    pub last_epoch: LeaderEpoch,
+    pub offsets: Range<Offset>,
 }
 
 impl IndexView {
@@ -39,10 +51,15 @@ impl IndexView {
     }
 
     pub(super) fn add(&mut self, names: impl IntoIterator<Item = IndexName>) {
+        let sorted_copies = self.copies.len();
+        let sorted_tombstones = self.tombstones.len();
         let mut facts = Vec::new();
         for name in names {
             match name {
-                IndexName::Live(entry) => self.copies.push(entry),
+                IndexName::Live(entry) => {
+                    self.extend_epoch_extent(&entry.key);
+                    self.copies.push(entry);
+                }
                 IndexName::Gone(tombstone) => self.tombstones.push(tombstone),
                 IndexName::Since(time) => self.since_ms = Some(self.since_ms.map_or(time, |since| since.min(time))),
                 IndexName::Start(_) | IndexName::Fact(_) => facts.push(name),
@@ -52,14 +69,29 @@ impl IndexView {
         if !facts.is_empty() {
             self.facts.add(&facts);
         }
-        self.copies.sort_unstable();
-        self.copies.dedup();
-        self.tombstones.sort();
-        self.tombstones.dedup();
+        sort_in_appended(&mut self.copies, sorted_copies);
+        sort_in_appended(&mut self.tombstones, sorted_tombstones);
         let mut lost = std::mem::take(&mut self.lost_entries);
         lost.retain(|entry| !self.contains(&IndexName::Live(*entry)) && !self.has_tombstone(&entry.key));
         self.lost_entries = lost;
         self.update_derived_state();
+    }
+
+    fn extend_epoch_extent(&mut self, key: &SegmentKey) {
+        let last_epoch = key.last_epoch;
+        match self.epoch_extents.binary_search_by_key(&last_epoch, |extent| extent.last_epoch) {
+            Ok(position) => {
+                let offsets = &mut self.epoch_extents[position].offsets;
+                *offsets = offsets.start.min(key.start)..offsets.end.max(key.end);
+            }
+            Err(position) => self.epoch_extents.insert(position, EpochExtent { last_epoch, offsets: key.offsets() }),
+        }
+    }
+
+    /// Returns the extent of the segments of each last epoch. A test that holds for an extent need not be repeated for
+    /// each of its segments.
+    pub(super) fn epoch_extents(&self) -> &[EpochExtent] {
+        &self.epoch_extents
     }
 
     fn update_derived_state(&mut self) {
@@ -82,7 +114,9 @@ impl IndexView {
     }
 
     pub(super) fn remove_copy(&mut self, copy: &Entry) {
-        self.copies.retain(|entry| entry != copy);
+        if let Ok(position) = self.copies.binary_search(copy) {
+            self.copies.remove(position);
+        }
         self.lost_entries.retain(|entry| entry != copy);
         self.update_derived_state();
     }
@@ -241,9 +275,61 @@ impl IndexView {
     }
 }
 
+/// Makes `items` ascending and distinct again. Its first `sorted` items are so already.
+fn sort_in_appended<T: Ord>(items: &mut Vec<T>, sorted: usize) {
+    if items.len() - sorted > MAX_INSERTS {
+        items.sort_unstable();
+        return items.dedup();
+    }
+    for item in items.split_off(sorted) {
+        if let Err(position) = items.binary_search(&item) {
+            items.insert(position, item);
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
+    use std::{cell::Cell, cmp::Ordering};
+
     use super::*;
+
+    /// A number that counts how often it is compared.
+    struct Counted<'a>(u32, &'a Cell<usize>);
+
+    impl Ord for Counted<'_> {
+        fn cmp(&self, other: &Self) -> Ordering {
+            self.1.set(self.1.get() + 1);
+            self.0.cmp(&other.0)
+        }
+    }
+
+    impl PartialOrd for Counted<'_> {
+        fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+            Some(self.cmp(other))
+        }
+    }
+
+    impl PartialEq for Counted<'_> {
+        fn eq(&self, other: &Self) -> bool {
+            self.cmp(other).is_eq()
+        }
+    }
+
+    impl Eq for Counted<'_> {}
+
+    #[test]
+    fn adding_a_name_does_not_compare_it_with_every_other() {
+        let comparisons = Cell::new(0);
+        let mut items = Vec::new();
+        for number in (0..2000).map(|step| step * 7 % 1000) {
+            let sorted = items.len();
+            items.push(Counted(number, &comparisons));
+            sort_in_appended(&mut items, sorted);
+        }
+        assert!(items.iter().map(|item| item.0).eq(0..1000));
+        assert!(comparisons.get() <= 2000 * 12, "{comparisons:?}");
+    }
 
     #[test]
     fn the_highest_generation_is_used_unless_there_is_a_tombstone() {

@@ -3,6 +3,9 @@
 //! A delete writes a tombstone first, which hides the segment from readers. It then removes each copy's `.meta`, `.log`
 //! and index entry, in that order. The entry is removed last because a retry uses it to find the objects. A delete that
 //! is cancelled or crashes after the tombstone leaves objects that a retry, periodic maintenance or `gc` removes.
+//!
+//! The copies are taken from a listing that begins after the tombstone is written. Segments that are deleted together
+//! share one listing, because a directory or HDFS store has to read the whole index for each.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -14,7 +17,7 @@ use coldlog_common::{
 use coldlog_format::segment::{DeleteReason, Entry, IndexName, SegmentKey, Tombstone, layout, layout::Tree};
 use futures::{StreamExt, TryStreamExt, stream};
 
-use crate::index::{Archive, Partition};
+use crate::index::{Archive, IndexView, Partition};
 
 const PARALLEL_DELETES: usize = 16;
 
@@ -25,14 +28,35 @@ pub async fn delete_segment(
     key: &SegmentKey,
     reason: DeleteReason,
 ) -> Result<()> {
-    let backup_key = write_tombstone(archive, partition, key, reason).await?;
-    let (is_retained, _) =
-        tokio::try_join!(remove_unused_copies(archive, partition, key), archive.stores.check_marker())?;
-    if let Some(backup_key) = backup_key.filter(|_| !is_retained) {
-        archive.stores.default_store().delete(&backup_key).await?;
+    delete_all(archive, partition, BTreeSet::from([*key]), reason).await
+}
+
+/// Deletes these segments concurrently, and stops at the first error.
+pub(super) async fn delete_all(
+    archive: &Archive,
+    partition: &Arc<Partition>,
+    keys: BTreeSet<SegmentKey>,
+    reason: DeleteReason,
+) -> Result<()> {
+    if keys.is_empty() {
+        return Ok(());
     }
-    tracing::info!(partition = %partition.id, offsets = ?key.offsets(), reason = reason.name(), "deleted a segment");
-    Ok(())
+    let keys = Vec::from_iter(keys);
+    let hide = |key| async move { write_tombstone(archive, partition, &key, reason).await };
+    let backup_keys: Vec<_> = stream::iter(keys.clone()).map(hide).buffered(PARALLEL_DELETES).try_collect().await?;
+    let (listed, _) = tokio::try_join!(SegmentCopies::list(partition, &keys), archive.stores.check_marker())?;
+    let remove = |(segment, backup_key): (SegmentCopies, Option<String>)| async move {
+        let is_retained = segment.remove_unused(archive, partition).await?;
+        if let Some(backup_key) = backup_key.filter(|_| !is_retained) {
+            archive.stores.default_store().delete(&backup_key).await?;
+        }
+        let offsets = segment.key.offsets();
+        tracing::info!(partition = %partition.id, ?offsets, reason = reason.name(), "deleted a segment");
+        Ok(())
+    };
+    // The newest go first, because removing an entry from the cached view shifts all later ones.
+    let newest_first = listed.into_iter().zip(backup_keys).rev();
+    stream::iter(newest_first).map(remove).buffer_unordered(PARALLEL_DELETES).try_collect().await
 }
 
 /// Hides a segment from readers. Returns the key of the tombstone's backup beside the data, if the reason requires one.
@@ -60,37 +84,50 @@ pub(super) async fn write_tombstone(
     Ok(backup_key)
 }
 
-/// Removes every copy of a deleted segment, or the replaced copies of a live one. Returns true if `keep_deleted`
-/// retains the copies instead.
-pub(super) async fn remove_unused_copies(
-    archive: &Archive,
-    partition: &Arc<Partition>,
-    key: &SegmentKey,
-) -> Result<bool> {
-    let id = &partition.id;
-    let view = partition.view_of_segment(key).await?;
-    let in_use = view.get(key).copied();
-    let tombstone = view.tombstone(key).copied();
-    let copies = view.copies_of(key).to_vec();
-    drop(view);
-    let kept = tombstone.filter(|tombstone| is_kept(tombstone, archive.setup.policy(&id.topic).keep_deleted));
-    for copy in &copies {
-        match (in_use, kept) {
-            // Without this backup of the tombstone, an index rebuilt from the data would bring the segment back.
-            (_, Some(tombstone)) => {
-                let name = Tree::Data.name(id, &IndexName::Gone(tombstone));
-                archive.stores.get_checked(copy.store).await?.put(&name, Bytes::new()).await?;
-            }
-            (None, _) => remove_copy(archive, partition, copy).await?,
-            // A copy is kept if it and the copy in use are separate uploads of generation 1. The copy in use may then
-            // still fail its upload's final check and be removed.
-            (Some(in_use), _) if *copy != in_use && (in_use.generation > 1 || copy.attempt == in_use.attempt) => {
-                remove_replaced(archive, partition, copy, &in_use).await?;
-            }
-            _ => {}
-        }
+/// The index names of one segment, as a listing found them.
+pub(super) struct SegmentCopies {
+    key: SegmentKey,
+    copies: Vec<Entry>,
+    in_use: Option<Entry>,
+    tombstone: Option<Tombstone>,
+}
+
+impl SegmentCopies {
+    /// Lists the index, and returns the names of each of these segments.
+    pub async fn list(partition: &Arc<Partition>, keys: &[SegmentKey]) -> Result<Vec<Self>> {
+        let view = partition.view_of_segments(keys).await?;
+        Ok(keys.iter().map(|key| Self::in_view(&view, key)).collect())
     }
-    Ok(kept.is_some() && !copies.is_empty())
+
+    /// Returns the names of a segment in this view.
+    pub fn in_view(view: &IndexView, key: &SegmentKey) -> Self {
+        let copies = view.copies_of(key).to_vec();
+        Self { key: *key, copies, in_use: view.get(key).copied(), tombstone: view.tombstone(key).copied() }
+    }
+
+    /// Removes every copy of a deleted segment, or the replaced copies of a live one. Returns true if `keep_deleted`
+    /// retains the copies instead.
+    pub async fn remove_unused(&self, archive: &Archive, partition: &Partition) -> Result<bool> {
+        let id = &partition.id;
+        let kept = self.tombstone.filter(|tombstone| is_kept(tombstone, archive.setup.policy(&id.topic).keep_deleted));
+        for copy in &self.copies {
+            match (self.in_use, kept) {
+                // Without this backup of the tombstone, an index rebuilt from the data would bring the segment back.
+                (_, Some(tombstone)) => {
+                    let name = Tree::Data.name(id, &IndexName::Gone(tombstone));
+                    archive.stores.get_checked(copy.store).await?.put(&name, Bytes::new()).await?;
+                }
+                (None, _) => remove_copy(archive, partition, copy).await?,
+                // A copy is kept if it and the copy in use are separate uploads of generation 1. The copy in use may
+                // then still fail its upload's final check and be removed.
+                (Some(in_use), _) if *copy != in_use && (in_use.generation > 1 || copy.attempt == in_use.attempt) => {
+                    remove_replaced(archive, partition, copy, &in_use).await?;
+                }
+                _ => {}
+            }
+        }
+        Ok(kept.is_some() && !self.copies.is_empty())
+    }
 }
 
 /// Returns true if the deleted segment's data must still be retained. The current `keep_deleted` setting applies. If it
@@ -145,15 +182,4 @@ pub async fn remove_copy(archive: &Archive, partition: &Partition, copy: &Entry)
     store.delete(&layout::meta(&partition.id, copy)).await?;
     store.delete(&layout::log(&partition.id, &copy.key, copy.attempt)).await?;
     partition.remove_entry(copy).await
-}
-
-/// Deletes these segments concurrently, and stops at the first error.
-pub(super) async fn delete_all(
-    archive: &Archive,
-    partition: &Arc<Partition>,
-    keys: BTreeSet<SegmentKey>,
-    reason: DeleteReason,
-) -> Result<()> {
-    let delete = |key| async move { delete_segment(archive, partition, &key, reason).await };
-    stream::iter(keys).map(delete).buffer_unordered(PARALLEL_DELETES).try_collect().await
 }

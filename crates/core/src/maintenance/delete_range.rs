@@ -17,7 +17,7 @@ use crate::index::{Archive, IndexView, Partition};
 /// Deletes a whole partition at an operator's request, including the segments that the plugin uploaded.
 pub(super) async fn purge_partition(archive: &Archive, partition: &Arc<Partition>) -> Result<()> {
     advance_log_start(archive, partition, LogStart::DELETED).await?;
-    let keys = partition.cached_view().live().map(|entry| entry.key).collect();
+    let keys = keys_to_delete(archive, partition, &partition.cached_view(), |_| true);
     delete_all(archive, partition, keys, DeleteReason::PartitionDeleted).await
 }
 

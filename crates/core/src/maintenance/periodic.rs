@@ -6,10 +6,11 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use coldlog_common::error::{Context, Error};
 use coldlog_format::kafka::PartitionId;
+use tokio::sync::Semaphore;
 
 use super::{
     delete::{finish_deletes, is_kept},
-    gc::GarbageCollector,
+    gc::{Garbage, GarbageCollector},
     retention,
     verify::{ProblemKind, Verifier},
 };
@@ -92,9 +93,9 @@ pub async fn sweep(index: &Index, is_assigned: impl Fn(Option<&PartitionId>) -> 
                 Some(id) => gc.scan(id).await.context(id)?.garbage,
                 None => gc.scan_abandoned_writes().await?,
             };
-            for garbage in &garbage {
-                gc.remove(garbage).await?;
-                removed += 1;
+            for group in Garbage::groups(&garbage) {
+                gc.remove(group).await?;
+                removed += group.len();
             }
             Ok(())
         };
@@ -108,7 +109,7 @@ pub async fn scrub(index: &Index, reader: &Arc<Reader>, bytes_per_second: u64, m
     /// Each request counts as at least this many bytes, so that small segments do not cause a flood of requests.
     const MIN_BYTES_PER_REQUEST: u64 = 256 << 10;
     let pace = |bytes: u64| Duration::from_secs_f64(bytes.max(MIN_BYTES_PER_REQUEST) as f64 / bytes_per_second as f64);
-    let verify = Verifier { index, reader, deep: true, parallel_segments: 1, pace: &pace };
+    let verify = Verifier { index, reader, deep: true, segment_slots: Semaphore::new(1), pace: &pace };
     let mut counts = BTreeMap::<&str, i64>::new();
     let gauge = |kind| metrics.scrub_problems.get_or_create_owned(&[("kind", kind)]);
     for partition in index.archive.objects.all_partitions(None).await? {

@@ -8,23 +8,17 @@ use std::sync::Arc;
 use coldlog_common::error::Result;
 use coldlog_format::segment::SegmentKey;
 
-use super::{
-    delete::remove_unused_copies,
-    relocate::{MAX_VIEW_AGE, RewriteOutcome, switch_to},
-};
+use super::relocate::{MAX_VIEW_AGE, RewriteOutcome, switch_to};
 use crate::index::{Archive, Partition};
 
-/// Wraps one segment's data key with the key called `name`.
+/// Wraps one segment's data key with the key called `name`. The caller removes the old `.meta`.
 pub(super) async fn rekey_segment(
     archive: &Arc<Archive>,
     partition: &Arc<Partition>,
     key: &SegmentKey,
     name: &str,
 ) -> Result<RewriteOutcome> {
-    let view = partition.view_within(MAX_VIEW_AGE).await?;
-    let entry = view.get(key).copied();
-    let copies = view.copies_of(key).len();
-    drop(view);
+    let entry = partition.view_within(MAX_VIEW_AGE).await?.get(key).copied();
     let Some(entry) = entry else { return Ok(RewriteOutcome::NoChangeNeeded) };
     let envelope = archive.objects.envelope(&partition.id, &entry).await?;
     let setup = archive.setup.current();
@@ -33,9 +27,6 @@ pub(super) async fn rekey_segment(
         // The old `.meta` is about to be deleted, so check first that the new one can be decrypted.
         rekeyed.clone().unpack(&partition.id, &setup.keys)?;
         return switch_to(archive, partition, &*archive.stores.get(entry.store).await?, &rekeyed).await;
-    }
-    if copies > 1 {
-        remove_unused_copies(archive, partition, key).await?;
     }
     Ok(if envelope.is_encrypted() { RewriteOutcome::NoChangeNeeded } else { RewriteOutcome::NotEncrypted })
 }

@@ -6,7 +6,7 @@
 //! 2. Copy the partition's log starts, so that a rebuilt index does not bring erased records back.
 //! 3. Write the `.meta`, and read it back.
 //! 4. Write the new index entry, which switches readers to the new copy.
-//! 5. Delete the old copy.
+//! 5. Delete the old copy. The caller does this, for many segments at once.
 //!
 //! The stored bytes are copied unchanged, so no encryption key is needed.
 //!
@@ -28,7 +28,6 @@ use coldlog_format::segment::{Entry, IndexName, PartitionFact, SegmentKey, Store
 use coldlog_store::{Chunks, Store, UploadBuffers, put_stream, split_into_parts};
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::delete::remove_unused_copies;
 use crate::index::{Archive, NamedStore, Partition};
 
 /// The maximum age of the index listing from which a move or a rekey starts.
@@ -76,15 +75,11 @@ async fn copy_and_switch(
     let target_id = archive.stores.identify(target).await?;
     let view = partition.view_within(MAX_VIEW_AGE).await?;
     let old = view.get(key).copied();
-    let copies = view.copies_of(key).len();
     // The default store has every fact. Another store needs only those that keep erased records from reappearing.
     let is_trim = |name: &IndexName| matches!(name, IndexName::Start(_) | IndexName::Fact(PartitionFact::Trim(_)));
     let log_starts: Vec<IndexName> = view.facts().effective_names().filter(is_trim).collect();
     drop(view);
     let Some(old) = old.filter(|old| old.store != target_id) else {
-        if copies > 1 {
-            remove_unused_copies(archive, partition, key).await?;
-        }
         return Ok(RewriteOutcome::NoChangeNeeded);
     };
     let new = old.moved_to(target_id);
@@ -102,15 +97,26 @@ async fn copy_and_switch(
         target.store.put(&Tree::Data.name(id, name), Bytes::new()).await?;
     }
     // After a concurrent rekey, the moved copy would take precedence and bring the retired key back into use.
-    let is_rekeyed = |current: &Entry| current.attempt == old.attempt && current.revision != old.revision;
-    if partition.view_of_segment(key).await?.get(key).is_some_and(is_rekeyed) {
+    if envelope.is_encrypted() && is_rekeyed(archive, partition, &old).await? {
         return Ok(RewriteOutcome::ChangedConcurrently);
     }
     switch_to(archive, partition, &*target.store, &envelope).await
 }
 
-/// Writes the `.meta` of a copy whose `.log` is stored, switches readers to that copy, and removes the copy it
-/// replaces.
+/// Returns true if the index now has another revision of this copy.
+async fn is_rekeyed(archive: &Archive, partition: &Arc<Partition>, copy: &Entry) -> Result<bool> {
+    // A rekey adds the next revision's entry, and entries are removed oldest first. These two checks, in this order,
+    // therefore rule out a rekey without a listing, for which a directory or HDFS store reads the whole index.
+    let next_revision = Entry { revision: copy.revision + 1, ..*copy };
+    let objects = &archive.objects;
+    if !objects.has_entry(&partition.id, &next_revision).await? && objects.has_entry(&partition.id, copy).await? {
+        return Ok(false);
+    }
+    let view = partition.view_of_segment(&copy.key).await?;
+    Ok(view.get(&copy.key).is_some_and(|current| current.attempt == copy.attempt && current.revision != copy.revision))
+}
+
+/// Writes the `.meta` of a copy whose `.log` is stored, and switches readers to that copy.
 pub(super) async fn switch_to(
     archive: &Archive,
     partition: &Arc<Partition>,
@@ -126,7 +132,6 @@ pub(super) async fn switch_to(
     archive.stores.get_checked(entry.store).await?;
     partition.record(IndexName::Live(entry)).await?;
     archive.stores.check_marker().await?;
-    remove_unused_copies(archive, partition, &entry.key).await?;
     Ok(RewriteOutcome::Rewritten(entry))
 }
 

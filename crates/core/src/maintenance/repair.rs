@@ -4,6 +4,8 @@
 //! partition's index complete is written last, so an interrupted repair leaves a lost index "not ready". A repair can
 //! be repeated, and can run during uploads.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 use coldlog_common::{
     error::{Kind, Result},
@@ -39,11 +41,14 @@ pub async fn repair(archive: &Archive, partition: &PartitionId) -> Result<Repair
     }
     let key = |name: &IndexName| Tree::Index.name(partition, name);
     let with_notes = inventory.combined_view();
-    let tombstones = with_notes.tombstones().iter().copied().map(IndexName::Gone);
-    let notes: Vec<IndexName> = with_notes.facts().effective_names().chain(tombstones).collect();
-    for note in notes.iter().filter(|note| !inventory.view.contains(note)) {
-        store.put(&key(note), Bytes::new()).await?;
+    for fact in with_notes.facts().effective_names().filter(|fact| !inventory.view.contains(fact)) {
+        store.put(&key(&fact), Bytes::new()).await?;
     }
+    let tombstones = with_notes.tombstones().iter().copied().map(IndexName::Gone);
+    let missing: Vec<String> =
+        tombstones.filter(|name| !inventory.view.contains(name)).map(|name| key(&name)).collect();
+    let puts: Vec<_> = missing.iter().map(|key| store.put(key, Bytes::new())).collect();
+    stream::iter(puts).buffer_unordered(PARALLEL_REQUESTS).try_collect::<()>().await?;
     let add = async |entry: Entry| -> Result<Option<Entry>> {
         store.put(&key(&IndexName::Live(entry)), Bytes::new()).await?;
         // A concurrent upload may have removed its objects since they were checked.
@@ -73,21 +78,41 @@ pub async fn repair(archive: &Archive, partition: &PartitionId) -> Result<Repair
 /// that remains of a segment.
 fn unpaired_objects(inventory: &Inventory, added: &[Entry]) -> Vec<DataObject> {
     let view = inventory.combined_view();
+    let added = IndexView::from_names(added.iter().copied().map(IndexName::Live));
+    let accounted = [AccountedOffsets::new(&view), AccountedOffsets::new(&added)];
     let is_lost = |object: &DataObject| {
-        let start = object.name.start;
         inventory.objects_of_attempt(object).len() == 1
-            && !is_accounted_for(&view, start)
-            && !added.iter().any(|entry| entry.key.offsets().contains(&start))
+            && !accounted.iter().any(|offsets| offsets.contains(object.name.start))
     };
     inventory.unindexed().into_iter().filter(is_lost).collect()
 }
 
-/// Returns true if a segment contains the offset, or if a deletion explains why none does.
-pub(super) fn is_accounted_for(view: &IndexView, offset: Offset) -> bool {
-    let mut log_starts = view.facts().trims().iter().chain(view.facts().kafka_starts());
-    log_starts.any(|start| start.offset > offset)
-        || !view.tombstones_starting_at(offset).is_empty()
-        || view.live().any(|entry| entry.key.offsets().contains(&offset))
+/// The offsets that a segment contains, or for which a deletion explains why none does.
+pub(super) struct AccountedOffsets<'a> {
+    view: &'a IndexView,
+    /// The offsets of the live segments, ascending and disjoint.
+    live: Vec<Range<Offset>>,
+}
+
+impl<'a> AccountedOffsets<'a> {
+    pub fn new(view: &'a IndexView) -> Self {
+        let mut live: Vec<Range<Offset>> = Vec::new();
+        for entry in view.live() {
+            match live.last_mut() {
+                Some(last) if last.end >= entry.key.start => last.end = last.end.max(entry.key.end),
+                _ => live.push(entry.key.offsets()),
+            }
+        }
+        Self { view, live }
+    }
+
+    pub fn contains(&self, offset: Offset) -> bool {
+        let mut log_starts = self.view.facts().trims().iter().chain(self.view.facts().kafka_starts());
+        let next_live = self.live.get(self.live.partition_point(|range| range.end <= offset));
+        log_starts.any(|start| start.offset > offset)
+            || !self.view.tombstones_starting_at(offset).is_empty()
+            || next_live.is_some_and(|range| range.contains(&offset))
+    }
 }
 
 /// Returns the complete copies that should be added to the index. Their segments were not deleted, and have no intact

@@ -3,6 +3,9 @@
 //! Segments can be added or changed by other processes during a run, so the topic is listed again until a pass finds
 //! nothing new. A segment that fails is reported and not retried, and the other segments continue. A run that is
 //! interrupted can simply be repeated.
+//!
+//! A partition's segments are rewritten in a few groups. After each group, one listing of the index finds the copies
+//! that have been replaced, and they are removed.
 
 use std::{collections::HashSet, sync::Arc};
 
@@ -12,18 +15,27 @@ use coldlog_format::{
     segment::{Entry, SegmentKey, StoreId},
 };
 use coldlog_store::BufferPool;
-use futures::{StreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::{
+    delete::SegmentCopies,
     rekey::rekey_segment,
     relocate::{RewriteOutcome, move_segment},
 };
 use crate::index::{Index, NamedStore, Partition};
 
 const MAX_PASSES: usize = 5;
-const PARALLEL_MOVES: usize = 3;
-const PARALLEL_REKEYS: usize = 16;
+/// The number of slots that all partitions share. Each step takes one, except for the move of a large segment.
+const SLOTS: usize = 16;
+/// A move takes one slot for each this many bytes, because its buffers grow with the segment.
+const BYTES_PER_SLOT: u64 = 1 << 20;
+/// The most slots that one move takes, so that three large segments move at a time.
+const MAX_SLOTS_PER_MOVE: u64 = 5;
+/// The most groups in one partition. A fixed number keeps the cost of their listings proportional to its size.
+const MAX_GROUPS: usize = 8;
+const MIN_GROUP_SEGMENTS: usize = 64;
 
 /// Runs `coldlog move` or `coldlog rekey` on a topic.
 pub struct TopicRewriter<'a> {
@@ -73,10 +85,23 @@ fn is_zero(count: &u64) -> bool {
     *count == 0
 }
 
-/// A copy that a pass has listed.
-struct ListedCopy {
+/// The copies of one partition that a pass has listed.
+struct ListedCopies {
     partition: Arc<Partition>,
-    entry: Entry,
+    entries: Vec<Entry>,
+}
+
+/// Limits how much work runs at the same time.
+struct Slots(Semaphore);
+
+impl Slots {
+    fn new() -> Self {
+        Self(Semaphore::new(SLOTS))
+    }
+
+    async fn take(&self, count: u32) -> Result<SemaphorePermit<'_>> {
+        self.0.acquire_many(count).await.map_err(|error| Error::new(Kind::Unavailable, error))
+    }
 }
 
 /// The identity of a copy, which changes whenever its segment is moved or rekeyed.
@@ -102,10 +127,13 @@ impl TopicRewriter<'_> {
         let on_event = self.on_event;
         let progress = |bytes| on_event(RewriteEvent::WorkDone(bytes));
         let bytes_to_move = |entry: &Entry| if entry.store == target_id { 0 } else { entry.stored_size };
-        let move_one = async |partition: &Arc<Partition>, key: &SegmentKey| {
-            move_segment(archive, partition, key, target, &buffers.for_upload(), &progress).await
+        let slots = Slots::new();
+        let move_one = async |partition: &Arc<Partition>, entry: &Entry| {
+            let needed = bytes_to_move(entry).div_ceil(BYTES_PER_SLOT).clamp(1, MAX_SLOTS_PER_MOVE);
+            let _slots = slots.take(needed as u32).await?;
+            move_segment(archive, partition, &entry.key, target, &buffers.for_upload(), &progress).await
         };
-        let mut summary = self.rewrite_all(PARALLEL_MOVES, bytes_to_move, move_one).await?;
+        let mut summary = self.rewrite_all(&slots, bytes_to_move, move_one).await?;
         summary.kept = self.count_deleted(async |_, copy| Ok(copy.store != target_id)).await?;
         Ok(summary)
     }
@@ -113,12 +141,14 @@ impl TopicRewriter<'_> {
     /// Wraps the data key of each of the topic's segments with the named key.
     pub async fn rekey_to(&self, key_name: &str) -> Result<RewriteSummary> {
         let archive = &self.index.archive;
-        let rekey_one = async |partition: &Arc<Partition>, key: &SegmentKey| {
-            let outcome = rekey_segment(archive, partition, key, key_name).await?;
+        let slots = Slots::new();
+        let rekey_one = async |partition: &Arc<Partition>, entry: &Entry| {
+            let _slot = slots.take(1).await?;
+            let outcome = rekey_segment(archive, partition, &entry.key, key_name).await?;
             (self.on_event)(RewriteEvent::WorkDone(1));
             Ok(outcome)
         };
-        let mut summary = self.rewrite_all(PARALLEL_REKEYS, |_| 1, rekey_one).await?;
+        let mut summary = self.rewrite_all(&slots, |_| 1, rekey_one).await?;
         let setup = archive.setup.current();
         let has_other_key = async |id: &PartitionId, copy: &Entry| {
             let envelope = archive.objects.valid_envelope(id, copy).await?;
@@ -132,47 +162,35 @@ impl TopicRewriter<'_> {
     /// `work_of` returns a segment's share of the reported progress.
     async fn rewrite_all(
         &self,
-        concurrency: usize,
+        slots: &Slots,
         work_of: impl Fn(&Entry) -> u64,
-        rewrite: impl AsyncFn(&Arc<Partition>, &SegmentKey) -> Result<RewriteOutcome>,
+        rewrite: impl AsyncFn(&Arc<Partition>, &Entry) -> Result<RewriteOutcome>,
     ) -> Result<RewriteSummary> {
         let mut summary = RewriteSummary::default();
         let mut seen = HashSet::new();
         for _ in 0..MAX_PASSES {
-            let mut copies = self.list_copies().await?;
-            copies.retain(|copy| seen.insert(CopyId::of(&copy.entry)));
-            if copies.is_empty() {
+            let mut listed = self.list_copies().await?;
+            listed.iter_mut().for_each(|copies| copies.entries.retain(|entry| seen.insert(CopyId::of(entry))));
+            if listed.iter().all(|copies| copies.entries.is_empty()) {
                 (self.on_event)(RewriteEvent::Finished { is_complete: true });
                 return Ok(summary);
             }
-            (self.on_event)(RewriteEvent::WorkFound(copies.iter().map(|copy| work_of(&copy.entry)).sum()));
-            let rewrite = &rewrite;
-            let rewrite_copy = |ListedCopy { partition, entry }| async move {
-                let outcome = match rewrite(&partition, &entry.key).await {
-                    // A missing object is an error only if the index still refers to it.
-                    Err(error) if error.kind == Kind::NotFound => match partition.confirmed_view().await {
-                        Ok(view) if view.get(&entry.key) != Some(&entry) => Ok(RewriteOutcome::ChangedConcurrently),
-                        _ => Err(error),
-                    },
-                    outcome => outcome,
-                };
-                outcome.context(format_args!("{} from offset {}", partition.id, entry.key.start))
-            };
-            let mut outcomes = stream::iter(copies).map(&rewrite_copy).buffer_unordered(concurrency);
+            let work = listed.iter().flat_map(|copies| &copies.entries).map(&work_of).sum();
+            (self.on_event)(RewriteEvent::WorkFound(work));
+            let rewrite_partition = |copies| self.rewrite_partition(copies, slots, &rewrite);
+            let mut outcomes =
+                stream::iter(listed).map(rewrite_partition).buffer_unordered(SLOTS).flat_map(stream::iter);
             while let Some(outcome) = outcomes.next().await {
                 match outcome {
-                    Ok(RewriteOutcome::Rewritten(new)) => {
+                    Some(RewriteOutcome::Rewritten(new)) => {
                         seen.insert(CopyId::of(&new));
                         summary.changed += 1;
                     }
-                    Ok(RewriteOutcome::NoChangeNeeded) => summary.skipped += 1,
-                    Ok(RewriteOutcome::NotEncrypted) => summary.not_encrypted += 1,
+                    Some(RewriteOutcome::NoChangeNeeded) => summary.skipped += 1,
+                    Some(RewriteOutcome::NotEncrypted) => summary.not_encrypted += 1,
                     // The next pass lists the new copy, if there is one.
-                    Ok(RewriteOutcome::ChangedConcurrently) => {}
-                    Err(error) => {
-                        summary.failed += 1;
-                        (self.on_event)(RewriteEvent::Failed(error));
-                    }
+                    Some(RewriteOutcome::ChangedConcurrently) => {}
+                    None => summary.failed += 1,
                 }
             }
         }
@@ -180,25 +198,102 @@ impl TopicRewriter<'_> {
         Ok(summary)
     }
 
-    async fn list_copies(&self) -> Result<Vec<ListedCopy>> {
-        let mut copies = Vec::new();
-        for partition in self.partitions().await? {
-            let view = partition.confirmed_view().await?;
-            copies.extend(view.live().map(|entry| ListedCopy { partition: partition.clone(), entry: *entry }));
+    /// Rewrites the copies of one partition. Returns an outcome for each, which is `None` if it failed.
+    async fn rewrite_partition(
+        &self,
+        ListedCopies { partition, entries }: ListedCopies,
+        slots: &Slots,
+        rewrite: &impl AsyncFn(&Arc<Partition>, &Entry) -> Result<RewriteOutcome>,
+    ) -> Vec<Option<RewriteOutcome>> {
+        let partition = &partition;
+        let rewrite_copy = |entry: Entry| async move {
+            let outcome = match rewrite(partition, &entry).await {
+                // A missing object is an error only if the index still refers to it.
+                Err(error) if error.kind == Kind::NotFound => match partition.confirmed_view().await {
+                    Ok(view) if view.get(&entry.key) != Some(&entry) => Ok(RewriteOutcome::ChangedConcurrently),
+                    _ => Err(error),
+                },
+                outcome => outcome,
+            };
+            (entry.key, self.report_failure(partition, &entry.key, outcome))
+        };
+        let mut outcomes = Vec::with_capacity(entries.len());
+        for group in entries.chunks(entries.len().div_ceil(MAX_GROUPS).max(MIN_GROUP_SEGMENTS)) {
+            let rewritten: Vec<_> =
+                stream::iter(group.to_vec()).map(rewrite_copy).buffer_unordered(SLOTS).collect().await;
+            let mut replaced = Vec::new();
+            for (key, outcome) in rewritten {
+                // An interrupted run may have left the old copy of a segment that needs no change.
+                let has_old_copy = || partition.cached_view().copies_of(&key).len() > 1;
+                match outcome {
+                    None | Some(RewriteOutcome::ChangedConcurrently) => outcomes.push(outcome),
+                    Some(outcome @ RewriteOutcome::Rewritten(_)) => replaced.push((key, outcome)),
+                    Some(outcome) if has_old_copy() => replaced.push((key, outcome)),
+                    Some(_) => outcomes.push(outcome),
+                }
+            }
+            outcomes.extend(self.remove_old_copies(partition, replaced, slots).await);
         }
-        Ok(copies)
+        outcomes
+    }
+
+    /// Removes the unused copies of these segments. Returns each segment's outcome, or `None` if its removal failed.
+    async fn remove_old_copies(
+        &self,
+        partition: &Arc<Partition>,
+        segments: Vec<(SegmentKey, RewriteOutcome)>,
+        slots: &Slots,
+    ) -> Vec<Option<RewriteOutcome>> {
+        let archive = &self.index.archive;
+        let keys: Vec<SegmentKey> = segments.iter().map(|(key, _)| *key).collect();
+        let listed = &SegmentCopies::list(partition, &keys).await;
+        let remove = |(position, (key, outcome)): (usize, (SegmentKey, RewriteOutcome))| async move {
+            let removal = async {
+                let copies = &listed.as_ref().map_err(Error::clone)?[position];
+                let _slot = slots.take(1).await?;
+                if copies.remove_unused(archive, partition).await.is_err() {
+                    // Another process may have changed or deleted the segment since the group was listed.
+                    let copies = SegmentCopies::in_view(&*partition.view_of_segment(&key).await?, &key);
+                    copies.remove_unused(archive, partition).await?;
+                }
+                Ok(outcome)
+            };
+            self.report_failure(partition, &key, removal.await)
+        };
+        stream::iter(segments.into_iter().enumerate()).map(remove).buffer_unordered(SLOTS).collect().await
+    }
+
+    /// Returns a segment's outcome, or reports its error and returns `None`.
+    fn report_failure(
+        &self,
+        partition: &Partition,
+        key: &SegmentKey,
+        outcome: Result<RewriteOutcome>,
+    ) -> Option<RewriteOutcome> {
+        let outcome = outcome.context(format_args!("{} from offset {}", partition.id, key.start));
+        outcome.map_err(|error| (self.on_event)(RewriteEvent::Failed(error))).ok()
+    }
+
+    async fn list_copies(&self) -> Result<Vec<ListedCopies>> {
+        let list = |partition: Arc<Partition>| async move {
+            let entries = partition.confirmed_view().await?.live().copied().collect();
+            Ok(ListedCopies { partition, entries })
+        };
+        stream::iter(self.partitions().await?).map(list).buffered(SLOTS).try_collect().await
     }
 
     /// Counts the remaining copies of deleted segments for which `is_counted` returns true.
     async fn count_deleted(&self, is_counted: impl AsyncFn(&PartitionId, &Entry) -> Result<bool>) -> Result<u64> {
-        let mut count = 0;
+        let mut deleted = Vec::new();
         for partition in self.partitions().await? {
             let view = partition.view().await?;
-            for copy in view.copies().iter().filter(|copy| view.has_tombstone(&copy.key)) {
-                count += u64::from(is_counted(&partition.id, copy).await?);
-            }
+            let copies = view.copies().iter().filter(|copy| view.has_tombstone(&copy.key));
+            deleted.extend(copies.map(|copy| (partition.clone(), *copy)));
         }
-        Ok(count)
+        let is_counted = &is_counted;
+        let check = |(partition, copy): (Arc<Partition>, Entry)| async move { is_counted(&partition.id, &copy).await };
+        let checked: Vec<bool> = stream::iter(deleted).map(check).buffer_unordered(SLOTS).try_collect().await?;
+        Ok(checked.into_iter().map(u64::from).sum())
     }
 
     async fn partitions(&self) -> Result<Vec<Arc<Partition>>> {

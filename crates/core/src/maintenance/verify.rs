@@ -12,12 +12,16 @@ use coldlog_format::{
 };
 use coldlog_store::Store;
 use futures::{StreamExt, TryStreamExt, stream};
+use tokio::sync::Semaphore;
 
 use super::{relocate::checked_chunks, repair};
 use crate::{
     index::{DataObject, Index, IndexView, Inventory, Partition},
     read::Reader,
 };
+
+/// The most segments of one partition that are being checked, or are waiting for a slot.
+const PARALLEL_SEGMENTS: usize = 32;
 
 /// A problem that a check found in a partition.
 #[derive(Debug)]
@@ -114,8 +118,8 @@ pub struct Verifier<'a> {
     pub reader: &'a Arc<Reader>,
     /// If true, the check reads, decrypts and validates every byte.
     pub deep: bool,
-    /// The number of a partition's segments that are checked at the same time.
-    pub parallel_segments: usize,
+    /// Has one permit for each segment that may be checked at the same time. All partitions share the permits.
+    pub segment_slots: Semaphore,
     /// Called with the size of each read. It returns how long to sleep, which limits the rate.
     pub pace: &'a (dyn Fn(u64) -> Duration + Sync),
 }
@@ -197,8 +201,7 @@ impl Verifier<'_> {
         let entries: Vec<Entry> = view.live().copied().collect();
         verified.segments = entries.len();
         let partition = &partition;
-        let checks = stream::iter(entries).map(|entry| async move { self.check_segment(partition, entry).await });
-        let checked = checks.buffered(self.parallel_segments).collect::<Vec<_>>().await.into_iter().flatten();
+        let checked = self.check_segments(partition, &view, entries).await.into_iter();
         let (plaintext, others): (Vec<_>, Vec<_>) = checked.partition(|it| it.kind == ProblemKind::Plaintext);
         verified.problems.extend(others.into_iter().chain(merge_plaintext_problems(plaintext)));
         if !view.is_deleted() {
@@ -239,28 +242,32 @@ impl Verifier<'_> {
         Ok(problems)
     }
 
-    async fn check_segment(&self, partition: &Arc<Partition>, entry: Entry) -> Vec<Problem> {
+    /// Checks these segments of the view, and returns their problems in order.
+    async fn check_segments(&self, partition: &Arc<Partition>, view: &IndexView, entries: Vec<Entry>) -> Vec<Problem> {
         let id = &partition.id;
-        let offsets = entry.key.offsets();
-        let CheckFailure { kind, error } = match self.check_copy(id, &entry).await {
-            Ok(CheckedCopy { envelope, facts }) => {
-                let view = partition.cached_view();
+        let is_plugin_only = entries.iter().all(|entry| entry.origin == Origin::Plugin);
+        let check = |entry: Entry| async move {
+            let _slot = self.segment_slots.acquire().await;
+            let problems = self.check_copy(id, &entry).await.map(|CheckedCopy { envelope, facts }| {
                 let plaintext = self.index.archive.setup.check_encrypted(&id.topic, &envelope).err();
-                let plaintext = plaintext.map(|error| problem(id, ProblemKind::Plaintext, Some(offsets), error));
-                return facts
-                    .into_iter()
-                    .filter_map(|fact| missing_fact(id, &view, &entry, fact))
-                    .chain(plaintext)
-                    .collect();
-            }
-            Err(failure) => failure,
+                let plaintext =
+                    plaintext.map(|error| problem(id, ProblemKind::Plaintext, Some(entry.key.offsets()), error));
+                let missing = facts.into_iter().filter_map(|fact| missing_fact(id, view, is_plugin_only, &entry, fact));
+                missing.chain(plaintext).collect::<Vec<_>>()
+            });
+            (entry, problems)
         };
-        // The segment may have been deleted, moved or rekeyed since the listing.
-        let is_replaced = |view: Arc<IndexView>| view.get(&entry.key) != Some(&entry);
-        if partition.confirmed_view().await.is_ok_and(is_replaced) {
-            return Vec::new();
-        }
-        vec![problem(id, kind, Some(offsets), error)]
+        let checked: Vec<_> = stream::iter(entries).map(check).buffered(PARALLEL_SEGMENTS).collect().await;
+        // A segment that failed may have been deleted, moved or rekeyed since the listing.
+        let has_failures = checked.iter().any(|(_, problems)| problems.is_err());
+        let current = if has_failures { partition.confirmed_view().await.ok() } else { None };
+        let is_replaced = |entry: &Entry| current.as_ref().is_some_and(|view| view.get(&entry.key) != Some(entry));
+        let problems_of = |(entry, problems): (Entry, Result<_, CheckFailure>)| match problems {
+            Ok(problems) => problems,
+            Err(_) if is_replaced(&entry) => Vec::new(),
+            Err(CheckFailure { kind, error }) => vec![problem(id, kind, Some(entry.key.offsets()), error)],
+        };
+        checked.into_iter().flat_map(problems_of).collect()
     }
 
     /// Checks the objects of one copy.
@@ -328,12 +335,18 @@ fn facts_of(meta: &SegmentMeta, scan: &ScanResult) -> Vec<PartitionFact> {
 }
 
 /// Returns a problem if the fact is not recorded and readers need it. The first release recorded no facts.
-fn missing_fact(id: &PartitionId, view: &IndexView, entry: &Entry, fact: PartitionFact) -> Option<Problem> {
+fn missing_fact(
+    id: &PartitionId,
+    view: &IndexView,
+    is_plugin_only: bool,
+    entry: &Entry,
+    fact: PartitionFact,
+) -> Option<Problem> {
     let name = IndexName::Fact(fact);
     let effect = match fact {
         _ if view.contains(&name) || view.facts().supersedes(&name, view.facts()) => return None,
         PartitionFact::RecordTimes { .. } => "lookups by time skip some of these records",
-        _ if view.live().all(|other| other.origin == Origin::Plugin) => return None,
+        _ if is_plugin_only => return None,
         _ => "the log cleaner has removed some of these records, so the copies that `tier` made may show deleted keys",
     };
     let detail = format!("{effect}; run `verify --deep --repair` to fix this");

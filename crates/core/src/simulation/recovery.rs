@@ -105,7 +105,7 @@ async fn clean_up(workload: &Workload<'_>, node: &Node, id: &PartitionId) -> Res
         index: &node.index,
         reader: &node.reader,
         deep: true,
-        parallel_segments: 2,
+        segment_slots: tokio::sync::Semaphore::new(2),
         pace: &|_| Duration::ZERO,
     };
     // Kafka's deletes leave real gaps, and only some processes have a policy that encrypts.

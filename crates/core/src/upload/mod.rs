@@ -190,13 +190,12 @@ impl Uploader {
     ) -> Result<UploadOutcome> {
         let UploadRequest { partition, key, .. } = upload;
         let mut view = self.load_view(upload).await?;
-        let find_existing = |view: &IndexView| view.live().find(|entry| entry.key.id == key.id).copied();
-        not_indexed.store(find_existing(&view).is_none(), Ordering::Relaxed);
+        not_indexed.store(find_existing(&view, upload).is_none(), Ordering::Relaxed);
         self.archive.admission.admit_writer(upload.cluster.as_ref()).await?;
         if let Some(leader_epoch) = upload.leader_epoch {
             view = partition.fence(view, leader_epoch).await?;
         }
-        let existing = find_existing(&view);
+        let existing = find_existing(&view, upload);
         if existing.is_none() && !self.archive.setup.policy(&partition.id.topic).enabled {
             bail!(Refused, "uploads of topic {} are disabled: its policy has enabled = false", partition.id.topic);
         }
@@ -208,8 +207,10 @@ impl Uploader {
             return Ok(UploadOutcome::Skipped);
         }
         check_against_index(&view, upload)?;
-        self.check_has_policy(&partition.id, &view).await?;
+        let newest = view.live().next_back().copied();
+        // A view that is held while another upload adds its name has to be copied.
         drop(view);
+        self.check_has_policy(&partition.id, newest).await?;
 
         let _slot = self.slots.acquire().await.map_err(|error| Error::new(Kind::Unavailable, error))?;
         self.control.check_not_paused(&partition.id.topic)?;
@@ -252,12 +253,11 @@ impl Uploader {
 
     /// Refuses to add plaintext to an encrypted partition when no policy is loaded. Writer admission normally refuses
     /// such a writer, but only once the archive has recorded that it requires topic rules.
-    async fn check_has_policy(&self, id: &PartitionId, view: &IndexView) -> Result<()> {
+    async fn check_has_policy(&self, id: &PartitionId, newest: Option<Entry>) -> Result<()> {
         let setup = self.archive.setup.current();
         let has_no_policy = setup.keys.0.is_empty() && setup.policies.rules.is_empty();
-        if let Some(newest) =
-            view.live().next_back().filter(|newest| has_no_policy && newest.stored_size != newest.size)
-            && self.archive.objects.valid_envelope(id, newest).await?.is_some_and(|envelope| envelope.is_encrypted())
+        if let Some(newest) = newest.filter(|newest| has_no_policy && newest.stored_size != newest.size)
+            && self.archive.objects.valid_envelope(id, &newest).await?.is_some_and(|envelope| envelope.is_encrypted())
         {
             bail!(
                 Refused,
@@ -336,11 +336,11 @@ impl Uploader {
         let partition = &upload.partition;
         let key = &upload.key;
         let listing = async {
-            if upload.origin == Origin::Tier {
-                Ok(partition.cached_view())
-            } else {
-                partition.view_of_segment(key).await
-            }
+            let view = match upload.origin {
+                Origin::Tier => partition.cached_view(),
+                _ => partition.view_of_segment(key).await?,
+            };
+            Ok((view.copies_of(key).to_vec(), view.has_tombstone(key)))
         };
         let data_store = async {
             if entry.store == StoreId::DEFAULT {
@@ -349,9 +349,10 @@ impl Uploader {
                 self.archive.stores.get_checked(entry.store).await.map(drop)
             }
         };
-        let (_, (), view) = tokio::try_join!(self.archive.stores.check_marker(), data_store, listing)?;
+        let (_, (), (copies, has_tombstone)) =
+            tokio::try_join!(self.archive.stores.check_marker(), data_store, listing)?;
         let mut conflicting = None;
-        for copy in view.copies_of(key).iter().filter(|copy| *copy != entry) {
+        for copy in copies.iter().filter(|copy| *copy != entry) {
             if self
                 .stored_checksum(partition, copy)
                 .await?
@@ -361,13 +362,24 @@ impl Uploader {
             }
         }
         let error = match conflicting {
-            _ if view.has_tombstone(key) => deleted_error(format!("segment {} was deleted during its upload", key.id)),
+            _ if has_tombstone => deleted_error(format!("segment {} was deleted during its upload", key.id)),
             Some(conflicting) => conflict_error(source, conflicting),
             None => return Ok(()),
         };
         maintenance::remove_copy(&self.archive, partition, entry).await?;
         Err(error)
     }
+}
+
+/// Returns the live segment that has the upload's segment id.
+fn find_existing(view: &IndexView, upload: &UploadRequest) -> Option<Entry> {
+    let has_id = |entry: &&Entry| entry.key.id == upload.key.id;
+    let existing = match upload.origin {
+        Origin::Plugin => view.copies().iter().filter(has_id).find_map(|copy| view.get(&copy.key)),
+        // These ids are derived from the offsets, so a segment that starts elsewhere has another id.
+        Origin::Api | Origin::Tier => view.live_starting_at(upload.key.start).find(has_id),
+    };
+    existing.copied()
 }
 
 /// Returns the epoch history and the log start that the upload reveals about its broker.

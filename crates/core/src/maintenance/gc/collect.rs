@@ -1,15 +1,19 @@
 //! Runs a full garbage collection, and reports each result to the caller.
 
-use std::collections::BTreeSet;
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeSet,
+};
 
 use coldlog_common::error::{Context, Error, Result};
 use coldlog_format::{kafka::PartitionId, segment::StoreId};
-use futures::future::join_all;
+use futures::{StreamExt, TryStreamExt, stream};
 
-use super::scan::{Garbage, GarbageCollector, UnindexedObject};
+use super::scan::{Garbage, GarbageCollector, PartitionScan, UnindexedObject};
 use crate::index::ArchivedTopic;
 
-const PARALLEL_PARTITIONS: usize = 8;
+/// The number of partitions that are processed at the same time.
+pub(super) const PARALLEL_PARTITIONS: usize = 16;
 
 /// A result of a garbage collection or a purge, reported as soon as it is known.
 pub enum GcEvent<'a> {
@@ -45,39 +49,58 @@ pub enum GcEvent<'a> {
 /// The receiver of a run's events. If it returns an error, the run stops with that error.
 pub(super) type OnEvent<'a> = &'a mut dyn FnMut(GcEvent<'_>) -> Result<()>;
 
+/// A receiver of events that may keep them, since they borrow nothing.
+type Report<'a> = &'a mut dyn FnMut(GcEvent<'static>) -> Result<()>;
+
 impl GarbageCollector<'_> {
     /// Finds the garbage in these partitions and the abandoned uploads in every store, and reports the topics that
     /// appear to be unused. Deletes the garbage only if `apply` is true.
     pub async fn collect(&self, partitions: &BTreeSet<PartitionId>, apply: bool, on_event: OnEvent<'_>) -> Result<()> {
-        let scan = async |partition: &PartitionId| self.scan(partition).await.context(partition);
-        for group in partitions.iter().collect::<Vec<_>>().chunks(PARALLEL_PARTITIONS) {
-            for scanned in join_all(group.iter().map(|partition| scan(partition))).await {
-                on_event(GcEvent::PartitionScanned)?;
-                match scanned {
-                    Ok(scanned) => {
-                        self.remove_all(scanned.garbage, apply, on_event).await?;
-                        for UnindexedObject { store, key } in scanned.unindexed {
-                            on_event(GcEvent::Unindexed { store, key })?;
-                        }
-                    }
-                    Err(error) => on_event(GcEvent::Failed(error))?,
-                }
-            }
+        let shared = RefCell::new(&mut *on_event);
+        let report = |event: GcEvent<'_>| (shared.borrow_mut())(event);
+        // Partitions are cleaned concurrently but reported in order, so each holds its events until it is its turn.
+        let turn = Cell::new(0);
+        let clean = async |(position, id): (usize, &PartitionId)| {
+            let mut held = Vec::new();
+            let mut report_in_turn = |event| {
+                held.push(event);
+                if turn.get() == position { held.drain(..).try_for_each(&report) } else { Ok(()) }
+            };
+            self.clean_partition(id, apply, &mut report_in_turn).await.map(|()| held)
+        };
+        let mut cleaned = stream::iter(partitions.iter().enumerate()).map(clean).buffered(PARALLEL_PARTITIONS);
+        while let Some(held) = cleaned.try_next().await? {
+            held.into_iter().try_for_each(&report)?;
+            turn.set(turn.get() + 1);
         }
+        drop(cleaned);
         match self.scan_abandoned_writes().await {
-            Ok(garbage) => self.remove_all(garbage, apply, on_event).await?,
-            Err(error) => on_event(GcEvent::Failed(error))?,
+            Ok(garbage) => self.remove_all(&garbage, apply, &mut |event| report(event)).await?,
+            Err(error) => report(GcEvent::Failed(error))?,
         }
         self.review_topics(partitions, apply, on_event).await
     }
 
-    async fn remove_all(&self, all: Vec<Garbage>, apply: bool, on_event: OnEvent<'_>) -> Result<()> {
-        for garbage in all {
-            let removed = if apply { self.remove(&garbage).await } else { Ok(()) };
-            on_event(match removed {
-                Ok(()) => GcEvent::Garbage { store: garbage.store, key: garbage.key, reason: garbage.reason },
-                Err(error) => GcEvent::Failed(error),
-            })?;
+    async fn clean_partition(&self, id: &PartitionId, apply: bool, report: Report<'_>) -> Result<()> {
+        let scanned = self.scan(id).await.context(id);
+        report(GcEvent::PartitionScanned)?;
+        let PartitionScan { garbage, unindexed } = match scanned {
+            Ok(scanned) => scanned,
+            Err(error) => return report(GcEvent::Failed(error)),
+        };
+        self.remove_all(&garbage, apply, report).await?;
+        unindexed.into_iter().try_for_each(|UnindexedObject { store, key }| report(GcEvent::Unindexed { store, key }))
+    }
+
+    async fn remove_all(&self, all: &[Garbage], apply: bool, report: Report<'_>) -> Result<()> {
+        for group in Garbage::groups(all) {
+            if apply && let Err(error) = self.remove(group).await {
+                report(GcEvent::Failed(error))?;
+                continue;
+            }
+            for Garbage { store, key, reason, .. } in group {
+                report(GcEvent::Garbage { store: *store, key: key.clone(), reason })?;
+            }
         }
         Ok(())
     }

@@ -13,4 +13,5 @@ mod scan;
 mod topics;
 
 pub use collect::GcEvent;
+pub(super) use scan::Garbage;
 pub use scan::{GarbageCollector, MINIMUM_AGE};

@@ -1,4 +1,4 @@
-//! Decides which objects of a partition are garbage, and removes them one at a time.
+//! Decides which objects of a partition are garbage, and removes them in order.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -15,18 +15,21 @@ use coldlog_format::{
     },
 };
 use coldlog_store::UnfinishedUpload;
+use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::{
     index::{DataObject, Index, IndexView, Inventory},
     maintenance::{
-        delete::{delete_segment, is_kept, remove_copy, remove_replaced, write_tombstone},
-        repair::{is_accounted_for, is_deleted, read_entry, was_retried},
+        delete::{delete_all, is_kept, remove_copy, remove_replaced, write_tombstone},
+        repair::{AccountedOffsets, is_deleted, read_entry, was_retried},
     },
 };
 
 /// The minimum age of any garbage that a running operation could rely on. No upload, move or listing takes this long,
 /// and no request is delayed this long.
 pub const MINIMUM_AGE: Duration = Duration::from_secs(12 * 3600);
+
+const PARALLEL_OBJECTS: usize = 8;
 
 /// An object, or a copy of a segment, that can be deleted.
 #[derive(Debug)]
@@ -36,6 +39,18 @@ pub struct Garbage {
     /// A short phrase that explains why it is not needed. It appears in the JSON output.
     pub reason: &'static str,
     removal: Removal,
+}
+
+impl Garbage {
+    /// Splits one scan's garbage into the groups that are removed together. Consecutive live segments form a group,
+    /// because they can share a listing. Everything else is a group of its own.
+    pub(in crate::maintenance) fn groups(all: &[Self]) -> impl Iterator<Item = &[Self]> {
+        all.chunk_by(|a, b| a.live_segment().is_some() && b.live_segment().is_some())
+    }
+
+    fn live_segment(&self) -> Option<SegmentKey> {
+        if let Removal::Segment(_, entry) = &self.removal { Some(entry.key) } else { None }
+    }
 }
 
 /// The steps that remove one piece of garbage.
@@ -98,9 +113,7 @@ impl GarbageCollector<'_> {
         }
         let mut scan = PartitionScan::default();
         self.scan_copies(&inventory, &mut scan.garbage).await?;
-        for object in inventory.unindexed() {
-            self.scan_unindexed(&inventory, object, &mut scan).await?;
-        }
+        self.scan_all_unindexed(&inventory, &mut scan).await?;
         self.scan_tombstones(&inventory, &mut scan.garbage);
         self.scan_superseded_facts(&inventory, &mut scan.garbage).await?;
         Ok(scan)
@@ -131,8 +144,9 @@ impl GarbageCollector<'_> {
         Ok(garbage)
     }
 
-    /// Deletes one piece of garbage.
-    pub(in crate::maintenance) async fn remove(&self, garbage: &Garbage) -> Result<()> {
+    /// Deletes one of the [`Garbage::groups`].
+    pub(in crate::maintenance) async fn remove(&self, group: &[Garbage]) -> Result<()> {
+        let Some(garbage) = group.first() else { return Ok(()) };
         let archive = &self.index.archive;
         let partition = |id| self.index.partition(id);
         match &garbage.removal {
@@ -151,8 +165,9 @@ impl GarbageCollector<'_> {
             Removal::Replaced { partition: id, copy, replacement } => {
                 remove_replaced(archive, &partition(id), copy, replacement).await
             }
-            Removal::Segment(id, entry) => {
-                delete_segment(archive, &partition(id), &entry.key, DeleteReason::Trimmed).await
+            Removal::Segment(id, _) => {
+                let keys = group.iter().filter_map(Garbage::live_segment).collect();
+                delete_all(archive, &partition(id), keys, DeleteReason::Trimmed).await
             }
         }
     }
@@ -184,8 +199,29 @@ impl GarbageCollector<'_> {
         Ok(())
     }
 
+    /// Adds the unindexed objects that are garbage or need a repair to the scan's result, in order.
+    async fn scan_all_unindexed(&self, inventory: &Inventory, scan: &mut PartitionScan) -> Result<()> {
+        let accounted = &AccountedOffsets::new(&inventory.view);
+        let scan_one = |object: DataObject| async move {
+            let mut found = PartitionScan::default();
+            self.scan_unindexed(inventory, accounted, object, &mut found).await.map(|()| found)
+        };
+        let mut results = stream::iter(inventory.unindexed()).map(scan_one).buffered(PARALLEL_OBJECTS);
+        while let Some(found) = results.try_next().await? {
+            scan.garbage.extend(found.garbage);
+            scan.unindexed.extend(found.unindexed);
+        }
+        Ok(())
+    }
+
     /// Adds an unindexed object to the scan's result if it is garbage or needs a repair.
-    async fn scan_unindexed(&self, inventory: &Inventory, object: DataObject, scan: &mut PartitionScan) -> Result<()> {
+    async fn scan_unindexed(
+        &self,
+        inventory: &Inventory,
+        accounted: &AccountedOffsets<'_>,
+        object: DataObject,
+        scan: &mut PartitionScan,
+    ) -> Result<()> {
         let key = object.name.key(&inventory.partition);
         let Some(modified_ms) = self.modified_ms(object.store, &key).await?.filter(|time| self.is_past_grace(*time))
         else {
@@ -205,9 +241,7 @@ impl GarbageCollector<'_> {
                 scan.garbage.push(Garbage { store: object.store, key, reason: "replaced", removal });
                 return Ok(());
             }
-            UnindexedKind::Unpaired(_)
-                if self.is_unattended && !is_accounted_for(&inventory.view, object.name.start) =>
-            {
+            UnindexedKind::Unpaired(_) if self.is_unattended && !accounted.contains(object.name.start) => {
                 return Ok(());
             }
             UnindexedKind::Unpaired(reason) if self.is_past_minimum_age(modified_ms) => reason,

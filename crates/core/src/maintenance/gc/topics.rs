@@ -10,9 +10,10 @@ use coldlog_format::{
     kafka::{PartitionId, Topic, Uuid},
     segment::{StoreId, layout},
 };
+use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 
 use super::{
-    collect::{GcEvent, OnEvent},
+    collect::{GcEvent, OnEvent, PARALLEL_PARTITIONS},
     scan::GarbageCollector,
 };
 use crate::{
@@ -20,6 +21,8 @@ use crate::{
     index::{ArchivedTopic, IndexView, Partition},
     maintenance::delete_range::purge_partition,
 };
+
+const PARALLEL_TOPICS: usize = 8;
 
 /// A partition that passed the checks for a purge.
 struct PurgeablePartition {
@@ -40,9 +43,13 @@ impl GarbageCollector<'_> {
             Ok(holders) => holders,
             Err(error) => return on_event(GcEvent::Failed(error)),
         };
-        for name in partitions.iter().map(|partition| &partition.topic).collect::<BTreeSet<&Topic>>() {
-            // If a topic cannot be listed, the scan of its partitions has already reported the error.
-            let Ok(topics) = self.index.topics_named(name).await else { continue };
+        let names: BTreeSet<&Topic> = partitions.iter().map(|partition| &partition.topic).collect();
+        let mut listed = Vec::new();
+        for group in Vec::from_iter(names).chunks(PARALLEL_TOPICS) {
+            listed.extend(join_all(group.iter().map(|name| self.index.topics_named(name))).await);
+        }
+        // If a topic cannot be listed, the scan of its partitions has already reported the error.
+        for topics in listed.into_iter().flatten() {
             for (newer_topics, topic) in topics.iter().rev().enumerate() {
                 let id = topic.id.to_string();
                 let is_on_no_broker = holders.is_on_no_broker(&id, topic.since_ms);
@@ -94,7 +101,13 @@ impl GarbageCollector<'_> {
         on_event: OnEvent<'_>,
     ) -> Result<()> {
         let archive = &self.index.archive;
-        for PurgeablePartition { partition, view } in self.check_purge(partitions, topic_id).await? {
+        let purge = async |purgeable: PurgeablePartition| {
+            let purged = if apply { purge_partition(archive, &purgeable.partition).await } else { Ok(()) };
+            (purgeable, purged)
+        };
+        let purgeable = self.check_purge(partitions, topic_id).await?;
+        let mut results = stream::iter(purgeable).map(purge).buffered(PARALLEL_PARTITIONS);
+        while let Some((PurgeablePartition { partition, view }, purged)) = results.next().await {
             let id = &partition.id;
             let is_kept = archive.setup.policy(&id.topic).keep_deleted.is_some_and(|time| !time.is_zero());
             let reason = if is_kept {
@@ -102,7 +115,7 @@ impl GarbageCollector<'_> {
             } else {
                 "topic purged"
             };
-            if apply && let Err(error) = purge_partition(archive, &partition).await.context(id) {
+            if let Err(error) = purged.context(id) {
                 on_event(GcEvent::Failed(error))?;
                 continue;
             }
@@ -122,12 +135,11 @@ impl GarbageCollector<'_> {
         if topic_id == Uuid::ZERO {
             bail!(Config, "the zero id cannot be purged, because all topics that have no id share it");
         }
-        let mut purgeable = Vec::new();
-        for id in &ids {
-            let partition = self.index.partition(id);
-            let view = partition.confirmed_view().await?;
-            purgeable.push(PurgeablePartition { partition, view });
-        }
+        let list = |partition: Arc<Partition>| async move {
+            partition.confirmed_view().await.map(|view| PurgeablePartition { partition, view })
+        };
+        let listings = stream::iter(ids.iter().map(|id| self.index.partition(id))).map(list);
+        let purgeable: Vec<_> = listings.buffered(PARALLEL_PARTITIONS).try_collect().await?;
         let since_ms = purgeable.iter().filter_map(|it| it.view.since_ms()).min();
         TopicHolders::read(&self.index.archive)
             .await?

@@ -18,6 +18,7 @@ use coldlog_common::{error::Result, runtime::blocking};
 use coldlog_format::kafka::{
     LeaderEpoch, Offset, PartitionId, batch::Header, records, records::TransactionMarker, rewrite,
 };
+use futures::Stream;
 
 use self::staged_dir::{Savepoint, StagedDir};
 use crate::read::{Batch, Cursor, FetchedBatch, Reader, Selection};
@@ -52,15 +53,21 @@ struct OpenTransaction {
     is_aborted: bool,
 }
 
-/// Restores the selected offsets into `log_dir`, as the partition `target`. `progress` is called with the number of
-/// offsets that were restored since its previous call.
+/// Returns the cursors from which to [`restore`] these selections, in order.
+pub fn cursors<'a>(reader: &'a Arc<Reader>, selections: &'a [Selection]) -> impl Stream<Item = Cursor<'a>> {
+    let committed_only = true;
+    Cursor::for_each_of(reader, selections, committed_only)
+}
+
+/// Restores the offsets of one of the [`cursors`] into `log_dir`, as the partition `target`. `progress` is called with
+/// the number of offsets that were restored since its previous call.
 pub async fn restore(
-    reader: &Arc<Reader>,
-    selection: &Selection,
+    mut cursor: Cursor<'_>,
     log_dir: &Path,
     target: &PartitionId,
     progress: &dyn Fn(u64),
 ) -> Result<Restored> {
+    let selection = cursor.selection();
     let is_for_new_topic = target.topic_id != selection.partition.id.topic_id;
     let log_dir = log_dir.to_owned();
     let target = target.clone();
@@ -68,8 +75,6 @@ pub async fn restore(
     let staged = blocking(move || StagedDir::begin(&log_dir, target, start)).await?;
     let mut writer =
         PartitionWriter { staged, is_for_new_topic, open_transactions: BTreeMap::new(), last_stable: None };
-    let committed_only = true;
-    let mut cursor = Cursor::new(reader, selection, committed_only);
     while let Some(chunk) = cursor.next().await? {
         // Segments roll at the archived boundaries, so that retention deletes in the same steps as before.
         let spans = &selection.lineage.spans;
