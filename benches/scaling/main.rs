@@ -15,6 +15,7 @@
 //! ```
 
 mod commands;
+mod endpoint;
 mod growth;
 mod measure;
 #[allow(dead_code, reason = "the throughput benchmark uses the rest")]
@@ -38,6 +39,8 @@ const PARTS: &[Part] = &[
     ("transaction", || Box::pin(commands::transaction())),
     ("tier", || Box::pin(commands::tier())),
     ("partitions", || Box::pin(commands::partitions())),
+    ("endpoint", || Box::pin(endpoint::growth())),
+    ("endpoint-memory", || Box::pin(endpoint::memory())),
     ("far", || Box::pin(commands::far())),
 ];
 

@@ -86,6 +86,7 @@ impl Gc {
             Some(topic_id) => collector.purge_topic(&partitions, topic_id, self.apply, on_event).await?,
             None => collector.collect(&partitions, self.apply, on_event).await?,
         }
+        node.notifications.flush().await;
         printer.bar.finish_and_clear();
         let GcReport { garbage, unindexed, failed, .. } = &printer.report;
         if common.json {

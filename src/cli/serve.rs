@@ -140,6 +140,7 @@ impl Serve {
             () = shutdown.wait_for_interrupt() => {}
         }
         memory_socket.shutdown().await;
+        node.notifications.flush().await;
         if let Err(error) = with_timeout(FINAL_HEARTBEAT_TIMEOUT, monitor.publish_final_heartbeat()).await {
             tracing::warn!(%error, "cannot write the final heartbeat, so `status` will show this sidecar as silent instead of stopped");
         }

@@ -117,6 +117,7 @@ impl Tier {
                 }
             }
         }
+        node.notifications.flush().await;
         bar.finish_and_clear();
         if has_no_closed_segments {
             output::print_note("No segment is closed yet; pass --include-active to upload the active segments.");

@@ -109,6 +109,7 @@ impl Trim {
                 json!({ "partition": id.number, "start_offset": start_offset, "segments": segments, "bytes": bytes }),
             );
         }
+        node.notifications.flush().await;
         if let Some(error) = first_error {
             return Err(error);
         }

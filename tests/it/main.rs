@@ -57,6 +57,7 @@ mod replay_fetch;
 mod replay_groups;
 mod replay_limits;
 mod replay_offsets;
+mod replay_scaling;
 mod restore;
 mod scaling;
 mod secrets_in_flags;

@@ -137,6 +137,25 @@ async fn a_commit_is_acknowledged_only_when_stored_and_an_uncertain_one_is_overw
 
 #[tokio::test]
 #[ignore = "needs MinIO: run make test"]
+async fn a_denied_read_of_the_offsets_is_not_retriable() {
+    let (archive, proxy) = Archive::behind_proxy().await;
+    let archive = with_orders(archive).await;
+    let endpoint = archive.node().replay(&[]).await;
+    endpoint.connect().await.commit("backfill", "orders", 3).await.unwrap();
+    let endpoint = endpoint.stop().await.replay(&[]).await;
+    let mut client = endpoint.connect().await;
+
+    let denial = proxy.always(on(Op::Get, "groups/"), Fault::Reply(403, "<Error><Code>AccessDenied</Code></Error>"));
+    assert_eq!(client.committed_offset("backfill", "orders").await, Err(GroupAuthorizationFailed));
+    denial.lift();
+    let replaced = proxy.always(on(Op::Get, "groups/"), Fault::Reply(404, "<Error><Code>NoSuchKey</Code></Error>"));
+    assert_eq!(client.committed_offset("backfill", "orders").await, Err(CoordinatorLoadInProgress));
+    replaced.lift();
+    assert_eq!(client.committed_offset("backfill", "orders").await, Ok(3));
+}
+
+#[tokio::test]
+#[ignore = "needs MinIO: run make test"]
 async fn credentials_that_cannot_write_suffice_with_a_group_store() {
     let remote = CloudArchive::new(Cloud::S3).await;
     let log = Log::with_records("orders", 10);

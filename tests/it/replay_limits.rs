@@ -13,6 +13,7 @@ use crate::support::{
     archive::Archive,
     kafka::log::Log,
     replay::{fetch_request, frame},
+    wait::until,
 };
 
 #[tokio::test]
@@ -110,7 +111,8 @@ async fn a_client_that_reads_no_replies_cannot_exhaust_the_memory_budget() {
     let mut stalled = endpoint.connect().await;
     let mut reader = endpoint.connect().await;
     stalled.send(&frame(&fetch_request("orders", &[0], 16 * MIB), 11).repeat(10)).await;
-    endpoint.await_metric("coldlog_replay_buffered_bytes{kind=\"replies\"}", (8 * MIB) as f64).await;
+    let reserved = async || endpoint.metric("coldlog_replay_buffered_bytes{kind=\"replies\"}").await as usize;
+    until("the replies to hold the budget", async || reserved().await > 7 * MIB).await;
 
     assert!(reader.read_from("orders", 0).await.0 == segment.bytes);
     endpoint.await_refusals("limit", 1).await;

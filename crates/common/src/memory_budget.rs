@@ -16,7 +16,20 @@ pub struct MemoryBudget {
 
 /// Bytes reserved from a [`MemoryBudget`], which are released on drop. The default value holds none.
 #[derive(Default)]
-pub struct Reservation(Vec<OwnedSemaphorePermit>);
+pub struct Reservation(Option<OwnedSemaphorePermit>);
+
+impl Reservation {
+    /// Returns the number of bytes that are reserved.
+    pub fn bytes(&self) -> usize {
+        self.0.as_ref().map_or(0, OwnedSemaphorePermit::num_permits)
+    }
+
+    /// Releases all but `bytes` of the reservation.
+    pub fn shrink_to(&mut self, bytes: usize) {
+        let excess = self.bytes().saturating_sub(bytes);
+        drop(self.0.as_mut().and_then(|permit| permit.split(excess)));
+    }
+}
 
 /// Decrements the count of waiters when a wait ends or is cancelled.
 struct WaiterGuard<'a>(&'a AtomicUsize);
@@ -38,13 +51,22 @@ impl MemoryBudget {
     pub async fn reserve(&self, bytes: usize) -> Reservation {
         self.waiters.fetch_add(1, Ordering::Relaxed);
         let _waiter = WaiterGuard(&self.waiters);
-        Reservation(self.available.clone().acquire_many_owned(self.permits_for(bytes)).await.into_iter().collect())
+        Reservation(self.available.clone().acquire_many_owned(self.permits_for(bytes)).await.ok())
     }
 
     /// Adds `bytes` to a reservation if they are available now. Returns whether it did.
     pub fn try_grow(&self, reservation: &mut Reservation, bytes: usize) -> bool {
-        let permit = self.available.clone().try_acquire_many_owned(self.permits_for(bytes));
-        permit.map(|permit| reservation.0.push(permit)).is_ok()
+        let Ok(permit) = self.available.clone().try_acquire_many_owned(self.permits_for(bytes)) else { return false };
+        match &mut reservation.0 {
+            Some(held) => held.merge(permit),
+            None => reservation.0 = Some(permit),
+        }
+        true
+    }
+
+    /// Returns the size of the budget in bytes.
+    pub fn capacity(&self) -> usize {
+        self.capacity
     }
 
     /// Returns true if a task is waiting in [`reserve`](Self::reserve).
@@ -77,6 +99,8 @@ mod tests {
         let mut first = budget.reserve(50).await;
         assert!(budget.try_grow(&mut first, 10));
         assert_eq!(budget.reserved_bytes(), 60);
+        first.shrink_to(55);
+        assert_eq!((first.bytes(), budget.reserved_bytes()), (55, 55));
 
         let mut oversized = pin!(budget.reserve(1000));
         assert!(oversized.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());

@@ -71,19 +71,13 @@ impl Node {
         let archive = Arc::new(archive);
         let metrics = Arc::new(metrics);
         let (name, cache_dir) = server.map(|server| (server.name, server.cache_dir)).unzip();
-        let notifications = ChangeNotifier::new(archive.clone());
+        let notifications = archive.notifications.clone();
         let control = Control::new(archive.clone(), config.control, name);
         let cache = Cache::open(archive.clone(), &config.cache, cache_dir, control.clone(), metrics.clone()).await;
         Self {
             index: Arc::new(Index::new(archive.clone())),
             reader: Reader::new(archive.clone(), cache.clone()),
-            uploader: Uploader::new(
-                archive.clone(),
-                notifications.clone(),
-                control.clone(),
-                config.upload.clone(),
-                metrics.clone(),
-            ),
+            uploader: Uploader::new(archive.clone(), control.clone(), config.upload.clone(), metrics.clone()),
             control,
             archive,
             notifications,

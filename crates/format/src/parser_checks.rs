@@ -2,6 +2,8 @@
 //!
 //! The property tests and the fuzz targets both run these checks.
 
+use std::ops::ControlFlow;
+
 use bytes::Bytes;
 
 use crate::{
@@ -10,6 +12,7 @@ use crate::{
         batch::{Header, crc32c},
         checkpoint,
         indexes::{IndexLayout, last_offset_entry},
+        record_times::{self, RecordTime},
         records,
     },
     segment::{IndexName, Keyring, LogScanner, StoredMeta, layout::DataName},
@@ -29,10 +32,18 @@ pub fn batches(bytes: &[u8]) {
     // This part skips the CRC check, since a producer can compute a valid CRC for any contents.
     if let Some(header) = Header::parse(bytes).ok().filter(|header| header.size <= bytes.len()) {
         let batch = Bytes::copy_from_slice(&bytes[..header.size]);
+        let mut expected = Vec::new();
         let walked = records::for_each(&header, &batch, |record| {
+            expected.push(RecordTime { offset: record.offset, timestamp: record.timestamp });
             record.headers.for_each(drop);
             Ok(())
         });
+        let mut times = Vec::new();
+        let streamed = record_times::for_each(&header, &batch, |time| {
+            times.push(time);
+            ControlFlow::Continue(())
+        });
+        assert!(walked.is_err() || streamed.is_ok() && times == expected);
         assert!(records::first_offset(&header, &batch).is_ok() || walked.is_err());
         assert!(records::marker(&header, &batch).is_err() || walked.is_ok());
     }

@@ -7,7 +7,7 @@ use std::{sync::Arc, time::Duration};
 
 use coldlog_common::error::{Error, Kind, Result};
 use coldlog_core::{
-    index::{Lineage, Partition},
+    index::{IndexView, Lineage, Partition},
     metrics::Stage,
     read::Reader,
     throttled_log::{log_data_loss, warn_throttled},
@@ -20,6 +20,7 @@ use crate::{
     metrics::{RefusalCause, ReplayMetrics},
     permissions::Permissions,
     topic_cache::{TopicCache, TopicInfo},
+    watcher::Watcher,
 };
 
 /// The number of topics or partitions that one request looks up concurrently.
@@ -28,6 +29,7 @@ pub const CONCURRENT_LOOKUPS: usize = 64;
 /// The archive's topics, partitions and records, as clients may see them.
 pub struct ArchiveReader {
     pub topics: TopicCache,
+    pub watcher: Arc<Watcher>,
     pub reader: Arc<Reader>,
     /// Whether a fetch skips offsets that are missing from the archive, instead of failing.
     pub skip_gaps: bool,
@@ -35,8 +37,14 @@ pub struct ArchiveReader {
 }
 
 impl ArchiveReader {
-    pub fn new(topics: TopicCache, reader: Arc<Reader>, skip_gaps: bool, metrics: Arc<ReplayMetrics>) -> Self {
-        Self { topics, reader, skip_gaps, metrics }
+    pub fn new(
+        topics: TopicCache,
+        watcher: Arc<Watcher>,
+        reader: Arc<Reader>,
+        skip_gaps: bool,
+        metrics: Arc<ReplayMetrics>,
+    ) -> Self {
+        Self { topics, watcher, reader, skip_gaps, metrics }
     }
 
     /// Looks up a topic that the client may read, and lists it again if its cached listing is older than `max_age`.
@@ -58,11 +66,11 @@ impl ArchiveReader {
 
     /// Returns a partition's lineage, which is the sequence of segments that a read uses. Returns `None` if the
     /// partition was deleted. A deleted partition is served as empty.
-    pub async fn lineage(&self, partition: &Arc<Partition>, max_age: Duration) -> Result<Option<Arc<Lineage>>> {
-        match partition.view_within(max_age).await? {
-            view if view.is_deleted() => Ok(None),
-            view => self.reader.lineage(partition, view, &Epochs::default()).await.map(Some),
+    pub async fn lineage(&self, partition: &Arc<Partition>, view: Arc<IndexView>) -> Result<Option<Arc<Lineage>>> {
+        if view.is_deleted() {
+            return Ok(None);
         }
+        self.reader.lineage(partition, view, &Epochs::default()).await.map(Some)
     }
 
     /// Refuses a result that came from an encrypted segment, unless the client may read encrypted data.

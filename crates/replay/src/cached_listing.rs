@@ -18,6 +18,8 @@ use tokio::time::{Instant, timeout};
 
 /// How long a caller waits for a refresh before it falls back on the old value.
 const FALLBACK_TIMEOUT: Duration = Duration::from_secs(3);
+/// The minimum time between two background refreshes.
+const MIN_BACKGROUND_INTERVAL: Duration = Duration::from_secs(1);
 
 type Refresh<T> = Shared<BoxFuture<'static, Result<T>>>;
 
@@ -28,13 +30,21 @@ struct ListingState<T> {
     value: Option<T>,
     /// When the latest refresh started, or `None` if the next caller must start one.
     started_at: Option<Instant>,
+    /// When the refresh that produced `value` started.
+    listed_at: Option<Instant>,
     changed_at: Option<Instant>,
     running: Option<Refresh<T>>,
 }
 
 impl<T: Clone + PartialEq + Send + Sync + 'static> CachedListing<T> {
     pub fn new() -> Arc<Self> {
-        Arc::new(Self(Mutex::new(ListingState { value: None, started_at: None, changed_at: None, running: None })))
+        Arc::new(Self(Mutex::new(ListingState {
+            value: None,
+            started_at: None,
+            listed_at: None,
+            changed_at: None,
+            running: None,
+        })))
     }
 
     /// Returns the cached value, whatever its age.
@@ -47,8 +57,23 @@ impl<T: Clone + PartialEq + Send + Sync + 'static> CachedListing<T> {
         self.0.lock().changed_at
     }
 
+    /// Returns true if the value comes from a refresh that started after `moment`.
+    pub fn is_listed_since(&self, moment: Option<Instant>) -> bool {
+        self.0.lock().listed_at > moment
+    }
+
+    /// Starts a background refresh, unless the value comes from one that started after `moment`.
+    pub fn refresh_since<F>(self: &Arc<Self>, moment: Option<Instant>, list: impl FnOnce() -> F)
+    where
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        if !self.is_listed_since(moment) {
+            self.refresh(MIN_BACKGROUND_INTERVAL, list);
+        }
+    }
+
     /// Starts a refresh if the last one is older than `max_age`. Returns the refresh that is running, if any.
-    pub fn refresh<F>(self: &Arc<Self>, max_age: Duration, list: impl FnOnce() -> F) -> Option<Refresh<T>>
+    fn refresh<F>(self: &Arc<Self>, max_age: Duration, list: impl FnOnce() -> F) -> Option<Refresh<T>>
     where
         F: Future<Output = Result<T>> + Send + 'static,
     {
@@ -56,12 +81,14 @@ impl<T: Clone + PartialEq + Send + Sync + 'static> CachedListing<T> {
         let is_stale = state.value.is_none() || state.started_at.is_none_or(|started| started.elapsed() >= max_age);
         if state.running.is_none() && is_stale {
             let cache = self.clone();
+            let started_at = Some(Instant::now());
             let listing = list();
             let running = detached(async move {
                 let result = listing.await;
                 let mut state = cache.0.lock();
                 state.running = None;
                 let value = result?;
+                state.listed_at = started_at;
                 if state.value.replace(value.clone()).is_some_and(|old| old != value) {
                     state.changed_at = Some(Instant::now());
                 }
@@ -69,7 +96,7 @@ impl<T: Clone + PartialEq + Send + Sync + 'static> CachedListing<T> {
             });
             let running = running.boxed().shared();
             tokio::spawn(running.clone());
-            state.started_at = Some(Instant::now());
+            state.started_at = started_at;
             state.running = Some(running);
         }
         state.running.clone()

@@ -24,6 +24,7 @@ use crate::{
     metrics::{RefusalCause, ReplayMetrics},
     nodes::Nodes,
     topic_cache::TopicCache,
+    watcher::Watcher,
 };
 
 const ACCEPT_ERROR_BACKOFF: Duration = Duration::from_millis(100);
@@ -54,6 +55,7 @@ pub struct Endpoint {
     connections: ConnectionLimiter,
     server: Arc<ConnectionServer>,
     coordinator: Arc<Coordinator>,
+    watcher: Arc<Watcher>,
     metrics: Arc<ReplayMetrics>,
 }
 
@@ -65,8 +67,10 @@ impl Endpoint {
         let nodes = Arc::new(nodes);
         let metrics = Arc::new(ReplayMetrics::new(node.metrics.clone()));
         let reply_memory = Arc::new(MemoryBudget::new(node.config().cache.memory / 4));
-        let topics = TopicCache::new(node.index.clone());
-        let archive = Arc::new(ArchiveReader::new(topics, node.reader.clone(), skip_gaps, metrics.clone()));
+        let watcher = Watcher::new(node.index.clone());
+        let topics = TopicCache::new(node.index.clone(), watcher.clone());
+        let archive =
+            Arc::new(ArchiveReader::new(topics, watcher.clone(), node.reader.clone(), skip_gaps, metrics.clone()));
         let offset_store = OffsetStore::new(node.archive.clone(), archive_id, group_store);
         let coordinator = Arc::new(Coordinator::new(offset_store, archive.clone(), nodes.clone(), metrics.clone()));
         let dispatcher = Dispatcher {
@@ -86,11 +90,12 @@ impl Endpoint {
             metrics: metrics.clone(),
         });
         let connections = ConnectionLimiter::new(raise_open_file_limit(max_connections));
-        Arc::new(Self { node, nodes, connections, server, coordinator, metrics })
+        Arc::new(Self { node, nodes, connections, server, coordinator, watcher, metrics })
     }
 
-    /// Accepts connections and runs the consumer groups' timers. It never returns.
+    /// Accepts connections, runs the consumer groups' timers, and watches the archive for changes. It never returns.
     pub async fn serve(self: Arc<Self>, listener: TcpListener) {
+        self.watcher.start().await;
         let accept = async {
             loop {
                 match listener.accept().await {
@@ -108,7 +113,7 @@ impl Endpoint {
                 }
             }
         };
-        tokio::join!(accept, self.coordinator.run_timers());
+        tokio::join!(accept, self.coordinator.run_timers(), self.watcher.run());
     }
 
     /// Returns the current value of every metric of this process.

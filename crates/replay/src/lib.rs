@@ -8,7 +8,8 @@
 //! 1. `endpoint` builds the other parts and accepts connections.
 //! 2. `connection` reads frames, which `requests` and `wire` decode. `login` authenticates the client.
 //! 3. `dispatch` calls the handler in `metadata`, `list_offsets`, `fetch`, `groups` or `read_only`.
-//! 4. The handlers read through `archive_reader`, which checks the client's `permissions`.
+//! 4. The handlers read through `archive_reader`, which checks the client's `permissions`. `watcher` decides when a
+//!    listing must be repeated.
 
 mod archive_reader;
 mod cached_listing;
@@ -27,6 +28,7 @@ mod permissions;
 mod read_only;
 mod requests;
 mod topic_cache;
+mod watcher;
 mod wire;
 
 pub use endpoint::{Endpoint, EndpointSettings};

@@ -9,10 +9,13 @@ use coldlog_common::{
 use coldlog_core::index::Partition;
 use coldlog_format::kafka::{Offset, batch::NO_TIMESTAMP, epochs::Epochs};
 use futures::{StreamExt, stream};
-use kafka_protocol::messages::{
-    ListOffsetsRequest, ListOffsetsResponse, TopicName,
-    list_offsets_request::ListOffsetsPartition,
-    list_offsets_response::{ListOffsetsPartitionResponse, ListOffsetsTopicResponse},
+use kafka_protocol::{
+    ResponseError,
+    messages::{
+        ListOffsetsRequest, ListOffsetsResponse, TopicName,
+        list_offsets_request::ListOffsetsPartition,
+        list_offsets_response::{ListOffsetsPartitionResponse, ListOffsetsTopicResponse},
+    },
 };
 use tokio::time::Instant;
 
@@ -50,6 +53,10 @@ pub async fn list_offsets(
     let started = Instant::now();
     let look_up = async |topic: &TopicName, query: &ListOffsetsPartition| {
         let result = async {
+            // A listing continues after its caller has timed out, so the remaining partitions must not each start one.
+            if started.elapsed() >= TIMEOUT {
+                return Err(ResponseError::NotLeaderOrFollower);
+            }
             let partition = archive.partition(permissions, topic, query.partition_index).await?;
             let search = find_offset(archive, &partition, query.timestamp, read_committed);
             let found = with_timeout(TIMEOUT.saturating_sub(started.elapsed()), search).await;
@@ -83,7 +90,7 @@ async fn find_offset(
     let reader = &archive.reader;
     // A listing up to `METADATA_MAX_AGE` old is accepted, because Spark asks for the earliest and latest offsets after
     // every poll.
-    let lineage = archive.lineage(partition, METADATA_MAX_AGE).await?;
+    let lineage = archive.lineage(partition, partition.view_within(METADATA_MAX_AGE).await?).await?;
     let Some((archived, lineage)) = lineage.and_then(|lineage| Some((lineage.offsets()?, lineage))) else {
         return Ok(if timestamp < 0 { FoundOffset { offset: Offset::ZERO, ..NO_OFFSET } } else { NO_OFFSET });
     };

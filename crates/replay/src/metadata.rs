@@ -3,12 +3,13 @@
 use std::{sync::Arc, time::Duration};
 
 use coldlog_common::error::Result;
-use coldlog_format::kafka::Uuid;
+use coldlog_format::kafka::{Topic, Uuid};
 use futures::{StreamExt, stream};
 use kafka_protocol::{
     ResponseError,
     messages::{
         DescribeConfigsRequest, DescribeConfigsResponse, MetadataRequest, MetadataResponse, TopicName,
+        describe_configs_request::DescribeConfigsResource,
         describe_configs_response::DescribeConfigsResult,
         metadata_response::{MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic},
     },
@@ -59,6 +60,10 @@ impl MetadataHandler {
         names.dedup();
         let max_age = METADATA_MAX_AGE.max(MAX_AGE_PER_TOPIC * names.len() as u32);
         let describe = |name: TopicName| async move {
+            // An idle consumer of many topics asks for all of them every few minutes, which must not list them all.
+            let is_current = max_age > METADATA_MAX_AGE
+                && Topic::new(&name).is_ok_and(|topic| self.archive.topics.is_current(&topic));
+            let max_age = if is_current { Duration::MAX } else { max_age };
             self.describe_topic(self.archive.topic(permissions, &name, max_age).await, name)
         };
         let mut topics: Vec<_> = stream::iter(names).map(describe).buffered(CONCURRENT_LOOKUPS).collect().await;
@@ -96,8 +101,7 @@ impl MetadataHandler {
         permissions: &Permissions,
         request: DescribeConfigsRequest,
     ) -> DescribeConfigsResponse {
-        let mut results = Vec::new();
-        for resource in request.resources {
+        let describe = |resource: DescribeConfigsResource| async move {
             let code = match resource.resource_type {
                 TOPIC_RESOURCE => {
                     error_code(&self.archive.topic(permissions, &resource.resource_name, Duration::MAX).await)
@@ -105,8 +109,9 @@ impl MetadataHandler {
                 _ => 0,
             };
             let result = DescribeConfigsResult::default().with_error_code(code).with_error_message(None);
-            results.push(result.with_resource_type(resource.resource_type).with_resource_name(resource.resource_name));
-        }
+            result.with_resource_type(resource.resource_type).with_resource_name(resource.resource_name)
+        };
+        let results = stream::iter(request.resources).map(describe).buffered(CONCURRENT_LOOKUPS).collect().await;
         DescribeConfigsResponse::default().with_results(results)
     }
 }

@@ -3,18 +3,18 @@
 use std::{num::NonZeroUsize, sync::Arc, time::Duration};
 
 use coldlog_common::error::Result;
-use coldlog_core::index::{Index, Partition};
+use coldlog_core::index::{ChangeScope, Index, Partition};
 use coldlog_format::kafka::{PartitionId, Topic, Uuid};
 use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::cached_listing::CachedListing;
+use crate::{cached_listing::CachedListing, watcher::Watcher};
 
 /// The maximum age of the listing behind a Metadata or ListOffsets response.
 pub const METADATA_MAX_AGE: Duration = Duration::from_secs(1);
-/// How often a topic is listed while consumers use it.
-const POLL_INTERVAL: Duration = Duration::from_secs(3);
+/// The number of names that a store returns for each request of a listing.
+const NAMES_PER_PAGE: u32 = 1000;
 /// After a client asks for all topics, fetches keep polling the list of topic names for this long. A consumer that
 /// subscribes to a pattern asks for all topics every five minutes.
 const POLL_NAMES_FOR: Duration = Duration::from_secs(600);
@@ -32,15 +32,17 @@ pub struct TopicInfo {
 
 pub struct TopicCache {
     index: Arc<Index>,
+    watcher: Arc<Watcher>,
     names: Arc<CachedListing<Arc<[Topic]>>>,
     names_requested_at: Mutex<Option<Instant>>,
     topics: Mutex<LruCache<Topic, Arc<CachedListing<Option<TopicInfo>>>>>,
 }
 
 impl TopicCache {
-    pub fn new(index: Arc<Index>) -> Self {
+    pub fn new(index: Arc<Index>, watcher: Arc<Watcher>) -> Self {
         Self {
             index,
+            watcher,
             names: CachedListing::new(),
             names_requested_at: Mutex::default(),
             topics: Mutex::new(LruCache::sparse(MAX_TOPICS)),
@@ -56,6 +58,13 @@ impl TopicCache {
     /// Returns a topic's id and partition count, or `None` if the archive has no such topic.
     pub async fn info(&self, topic: &Topic, max_age: Duration) -> Result<Option<TopicInfo>> {
         self.listing(topic).get(max_age, || list_topic(self.index.clone(), topic.clone()), Option::is_some).await
+    }
+
+    /// Returns true if consumers wait on the topic, and its cached listing has every change that was announced.
+    pub fn is_current(&self, topic: &Topic) -> bool {
+        let listing = self.listing(topic);
+        let is_watched = self.watcher.is_watched(&ChangeScope::Topic(topic.clone()));
+        is_watched && listing.is_listed_since(self.watch_topic(topic, &listing))
     }
 
     /// Returns a partition if it exists. This waits for a listing only if the cache does not have the partition.
@@ -79,14 +88,29 @@ impl TopicCache {
     /// Starts a background listing of a topic if one is due. Returns when its id or partition count last changed.
     pub fn poll_topic(&self, topic: &Topic) -> Option<Instant> {
         let listing = self.listing(topic);
-        listing.refresh(POLL_INTERVAL, || list_topic(self.index.clone(), topic.clone()));
+        listing.refresh_since(self.watch_topic(topic, &listing), || list_topic(self.index.clone(), topic.clone()));
         listing.changed_at()
     }
 
     /// Starts a background listing of the topic names if one is due. Returns when they last changed.
     pub fn poll_names(&self) -> Option<Instant> {
-        self.names.refresh(POLL_INTERVAL, || list_names(self.index.clone()));
+        let count = self.names.cached().map_or(0, |names| names.len() as u32);
+        let since = self.watcher.watch(&ChangeScope::Archive, self.requests_to_list(count));
+        self.names.refresh_since(since, || list_names(self.index.clone()));
         self.names.changed_at()
+    }
+
+    fn watch_topic(&self, topic: &Topic, listing: &CachedListing<Option<TopicInfo>>) -> Option<Instant> {
+        let partitions = listing.cached().flatten().map_or(0, |info| info.partition_count as u32);
+        // A topic's ids are listed first, and then its partitions.
+        let requests = self.requests_to_list(1) + self.requests_to_list(partitions);
+        self.watcher.watch(&ChangeScope::Topic(topic.clone()), requests)
+    }
+
+    /// Estimates the requests that list a directory of `names` in the index and in the data of each store.
+    fn requests_to_list(&self, names: u32) -> u32 {
+        let trees = 1 + self.index.archive.setup.current().stores().count() as u32;
+        trees * (1 + names / NAMES_PER_PAGE)
     }
 
     fn listing(&self, topic: &Topic) -> Arc<CachedListing<Option<TopicInfo>>> {

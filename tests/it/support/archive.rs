@@ -100,7 +100,8 @@ impl Archive {
         bucket
     }
 
-    /// Returns the keys that contain `part`, sorted and relative to the archive's root.
+    /// Returns the keys that contain `part`, sorted and relative to the archive's root. Change notifications are left
+    /// out, because they are written in the background.
     pub async fn keys(&self, part: &str) -> Vec<String> {
         let mut keys: Vec<String> = match self {
             Self::Directory(root) => {
@@ -114,7 +115,7 @@ impl Archive {
                 objects.map(|object| object.key().unwrap()[prefix.len()..].into()).collect()
             }
         };
-        keys.retain(|key| key.contains(part));
+        keys.retain(|key| key.contains(part) && !key.starts_with("control/hints/"));
         keys.sort();
         keys
     }

@@ -39,6 +39,11 @@ impl Running {
         Connection { stream: TcpStream::connect(&self.addresses.listen).await.unwrap(), committed: false }
     }
 
+    /// Returns the number of reads, writes and listings that the endpoint has sent to its stores.
+    pub async fn store_requests(&self) -> usize {
+        (self.metric("coldlog_store_reads_total").await + self.metric("coldlog_store_writes_total").await) as usize
+    }
+
     /// Waits until the endpoint has counted `count` refusals with this cause.
     pub async fn await_refusals(&self, cause: &str, count: usize) {
         self.await_metric(&format!("coldlog_replay_refusals_total{{cause=\"{cause}\"}}"), count as f64).await;
@@ -84,6 +89,17 @@ pub fn fetch_request(topic: &str, offsets: &[i64], partition_max_bytes: usize) -
 
 pub fn batches(partition: &PartitionData) -> Bytes {
     partition.records.clone().unwrap_or_default()
+}
+
+/// Returns the offset after the last of these batches of magic 2, or `None` if there is none.
+fn end_offset(mut batches: &[u8]) -> Option<i64> {
+    let mut end = None;
+    while !batches.is_empty() {
+        let int = |at: usize| i32::from_be_bytes(batches[at..at + 4].try_into().unwrap());
+        end = Some(i64::from_be_bytes(batches[..8].try_into().unwrap()) + i64::from(int(23)) + 1);
+        batches = &batches[12 + int(8) as usize..];
+    }
+    end
 }
 
 impl Connection {
@@ -171,18 +187,43 @@ impl Connection {
     pub async fn read_from(&mut self, topic: &str, mut offset: i64) -> (Vec<u8>, Answer<i64>) {
         let mut all = Vec::new();
         loop {
-            let mut rest = match self.fetch(topic, offset).await.as_ref().map(batches) {
-                Ok(batches) if batches.is_empty() => return (all, Ok(offset)),
-                Ok(batches) => batches,
-                Err(error) => return (all, Err(*error)),
+            let batches = match self.fetch(topic, offset).await {
+                Ok(found) => batches(&found),
+                Err(error) => return (all, Err(error)),
             };
-            all.extend(&rest);
-            while !rest.is_empty() {
-                let int = |at: usize| i32::from_be_bytes(rest[at..at + 4].try_into().unwrap());
-                offset = i64::from_be_bytes(rest[..8].try_into().unwrap()) + i64::from(int(23)) + 1;
-                rest = rest.slice(12 + int(8) as usize..);
+            let Some(end) = end_offset(&batches) else { return (all, Ok(offset)) };
+            all.extend(&batches);
+            offset = end;
+        }
+    }
+
+    /// Sends one fetch with a consumer's default settings, in which partition `n` is read from `offsets[n]`. Advances
+    /// the offsets, and returns the number of partitions that had records.
+    pub async fn poll(&mut self, topic: &str, offsets: &mut [i64]) -> usize {
+        let request = fetch_request(topic, offsets, MIB).with_max_bytes(50 << 20).with_max_wait_ms(500);
+        let mut served = 0;
+        for (found, offset) in self.fetch_with(request).await.iter().zip(offsets) {
+            let result = answer(found.error_code, ());
+            assert!(matches!(result, Ok(()) | Err(ResponseError::NotLeaderOrFollower)), "{result:?}");
+            if let Some(end) = end_offset(&batches(found)) {
+                *offset = end;
+                served += 1;
             }
         }
+        served
+    }
+
+    /// Polls until the partitions have reached the offsets `ends`, and returns the number of fetches that it took.
+    pub async fn poll_until(&mut self, topic: &str, offsets: &mut [i64], ends: &[i64]) -> usize {
+        with_timeout("the partitions' records", async {
+            let mut fetches = 0;
+            while offsets != ends {
+                self.poll(topic, offsets).await;
+                fetches += 1;
+            }
+            fetches
+        })
+        .await
     }
 
     /// Commits an offset for partition 0, as a consumer that has not joined the group.

@@ -6,7 +6,8 @@ use coldlog_common::error::Result;
 use coldlog_format::kafka::Uuid;
 
 use super::{
-    ArchiveSetup, Index, LiveSetup, StoredObjects, Stores, WriterAdmission, key_check::check_key_against_segments,
+    ArchiveSetup, ChangeNotifier, Index, LiveSetup, StoredObjects, Stores, WriterAdmission,
+    key_check::check_key_against_segments,
 };
 
 /// An open archive, made up of its setup, its stores, the objects in them, and the checks on writers.
@@ -19,6 +20,8 @@ pub struct Archive {
     pub objects: StoredObjects,
     /// The checks that a process must pass before it writes.
     pub admission: WriterAdmission,
+    /// The notifications through which processes tell each other which partitions have changed.
+    pub notifications: Arc<ChangeNotifier>,
 }
 
 impl Archive {
@@ -31,7 +34,8 @@ impl Archive {
         let stores = Arc::new(Stores::new(setup.clone(), expected_id));
         let objects = StoredObjects::new(setup.clone(), stores.clone());
         let admission = WriterAdmission::new(setup.clone(), stores.clone());
-        Self { setup, stores, objects, admission }
+        let notifications = ChangeNotifier::new(stores.clone());
+        Self { setup, stores, objects, admission, notifications }
     }
 
     /// Checks that the named key is the same key that encrypted earlier segments under that name.

@@ -40,7 +40,7 @@ pub use facts::PartitionFacts;
 pub use inventory::{DataObject, Inventory};
 pub use lineage::{Lineage, SegmentEpochs, Span};
 use markerless::MarkerlessSpans;
-pub use notifications::ChangeNotifier;
+pub use notifications::{ChangeNotifier, ChangeScope};
 pub use objects::StoredObjects;
 use parking_lot::Mutex;
 pub use partition::Partition;
@@ -129,7 +129,7 @@ impl Index {
         if let Some(partition) = partitions.get(id) {
             return partition.clone();
         }
-        // If all partitions are in use, the next attempt waits until there are that many more.
+        // If the partitions are all in use, a search for unused ones on every call would take quadratic time.
         if partitions.len().is_multiple_of(MAX_PARTITIONS) {
             partitions.retain(|_, partition| Arc::strong_count(partition) > 1);
         }

@@ -1,17 +1,25 @@
-//! Change notifications, through which sidecars learn which partitions have new segments from Kafka. They make it
-//! unnecessary to list idle partitions.
+//! Change notifications, through which sidecars and replay endpoints learn which partitions have new segments or facts.
+//! They make it unnecessary to list idle partitions.
 //!
 //! # Contract
 //!
-//! - Each process keeps one object under `control/hints/` that names its latest changes. Before the process
-//!   acknowledges an upload, it writes a new object with a higher number. It then deletes the previous object in the
-//!   background.
+//! - Each process keeps one object under `control/hints/` that names its latest changes. About a second after a change,
+//!   the process writes a new object with a higher number, and then deletes the previous one. It does so at once before
+//!   it acknowledges an upload by Kafka, and before it exits.
 //! - Other processes list that prefix and read the objects with new numbers. If a process cannot tell which changes it
 //!   missed, it treats every partition as changed.
-//! - Delivery is best-effort. A lost notification only makes a follower keep segments on its disk until the partition's
-//!   next change or its daily listing.
+//! - Delivery is best-effort: a process can crash before it publishes, and release 0.1.0 announces only Kafka's uploads.
+//!   A lost notification makes a follower keep segments on its disk until the partition's next change or its daily
+//!   listing. It delays a waiting consumer until the replay endpoint next lists the partition.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use coldlog_common::{
     error::{Error, Kind, Result},
@@ -25,37 +33,54 @@ use coldlog_format::{
 use coldlog_store::Filter;
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
-use super::Archive;
+use super::Stores;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(5);
 /// How long a caller waits for a publication or a poll, which then continues in the background.
 const MAX_CALLER_WAIT: Duration = Duration::from_secs(2);
+/// How long changes are collected before they are published together.
+const PUBLISH_DELAY: Duration = Duration::from_secs(1);
+/// The limit on attempts at a background publication. After that, the changes go out with the next publication.
+const MAX_PUBLISH_ATTEMPTS: u32 = 8;
 const MAX_PARTITIONS_PER_OBJECT: usize = 512;
 /// The age at which another process's object may be deleted.
 const ABANDONED_AFTER_MS: i64 = 24 * 3600 * 1000;
 const PARALLEL_READS: usize = 16;
 
-/// The number of the last change that was seen, by process id.
-type SeenChanges = BTreeMap<u64, u64>;
+/// How far the changes of each process have been read, by process id.
+type SeenChanges = BTreeMap<u64, Seen>;
+
+#[derive(Clone, Copy)]
+struct Seen {
+    /// The number of the last change that was read.
+    number: u64,
+    /// Every change that the process published before this time was read.
+    until: Instant,
+}
 
 /// Publishes the partitions that this process has changed, and polls for the changes of other processes.
 pub struct ChangeNotifier {
-    archive: Arc<Archive>,
+    stores: Arc<Stores>,
     /// A random id for this process.
     process: u64,
     local_changes: Mutex<Changes>,
+    /// Whether a background task is going to publish the latest local change.
+    is_publication_scheduled: AtomicBool,
     /// The name of this process's current object.
     published: Arc<tokio::sync::Mutex<Option<ObjectName>>>,
-    /// The last poll. The lock is held while a poll runs.
-    last_poll: Arc<tokio::sync::Mutex<Option<Poll>>>,
+    /// The lock is held while a poll runs.
+    polls: Arc<tokio::sync::Mutex<Polls>>,
     remote_changes: Mutex<RemoteChanges>,
 }
 
-/// The start time and the result of a poll.
-struct Poll {
-    began: Instant,
+/// The state that one poll leaves for the next.
+#[derive(Default)]
+struct Polls {
+    last_began: Option<Instant>,
+    /// The time at which the last successful poll began.
+    last_success: Option<Instant>,
     seen: SeenChanges,
 }
 
@@ -74,6 +99,21 @@ struct RemoteChanges {
     /// The last time at which every partition had to be treated as changed.
     all_partitions: Option<Instant>,
     by_partition: BTreeMap<PartitionId, Instant>,
+    by_topic: BTreeMap<Topic, Instant>,
+    any_partition: Option<Instant>,
+    /// Every change that was published before this time is included.
+    complete_until: Option<Instant>,
+}
+
+/// The part of an archive whose changes a caller asks about.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum ChangeScope {
+    /// One partition.
+    Partition(PartitionId),
+    /// All partitions of all topics with this name.
+    Topic(Topic),
+    /// All partitions.
+    Archive,
 }
 
 /// The parsed name of a notification object. `number` is the number of the newest change in the object.
@@ -86,64 +126,102 @@ struct ObjectName {
 
 impl ChangeNotifier {
     /// Creates a notifier with a new process id.
-    pub fn new(archive: Arc<Archive>) -> Arc<Self> {
+    pub(super) fn new(stores: Arc<Stores>) -> Arc<Self> {
         Arc::new(Self {
-            archive,
+            stores,
             process: runtime::random(),
             local_changes: Mutex::default(),
+            is_publication_scheduled: AtomicBool::new(false),
             published: Arc::default(),
-            last_poll: Arc::default(),
+            polls: Arc::default(),
             remote_changes: Mutex::default(),
         })
     }
 
-    /// Notifies other processes that the partition has changed. A failure is only logged.
-    pub async fn notify(self: &Arc<Self>, partition: &PartitionId) {
-        let number = self.local_changes.lock().record(partition);
+    /// Records that this process has changed the partition, and publishes that in the background.
+    pub(super) fn announce(self: &Arc<Self>, partition: &PartitionId) {
+        self.local_changes.lock().record(partition);
+        if self.is_publication_scheduled.swap(true, Ordering::SeqCst) {
+            return;
+        }
+        let notifier = self.clone();
+        tokio::spawn(async move {
+            for attempt in 0..MAX_PUBLISH_ATTEMPTS {
+                sleep(PUBLISH_DELAY * (1 << attempt)).await;
+                let mut published = notifier.published.lock().await;
+                notifier.is_publication_scheduled.store(false, Ordering::SeqCst);
+                let Err(error) = notifier.publish(&mut published).await else { return };
+                tracing::debug!(%error, "cannot publish change notifications");
+                // If another task was scheduled meanwhile, it publishes these changes too.
+                if notifier.is_publication_scheduled.swap(true, Ordering::SeqCst) {
+                    return;
+                }
+            }
+            notifier.is_publication_scheduled.store(false, Ordering::SeqCst);
+        });
+    }
+
+    /// Publishes this process's changes now. A failure is only logged.
+    pub async fn flush(self: &Arc<Self>) {
+        let number = self.local_changes.lock().newest();
         let notifier = self.clone();
         let publish = async {
             let mut published = self.published.clone().lock_owned().await;
-            if published.is_some_and(|name| name.number >= number) {
+            if published.map_or(0, |name| name.number) >= number {
                 return Ok(());
             }
             detached(async move { notifier.publish(&mut published).await }).await
         };
         if let Err(error) = with_timeout(MAX_CALLER_WAIT, publish).await {
-            tracing::warn!(
-                %error,
-                "cannot notify other sidecars of a new segment, so their brokers will keep it on disk for longer"
-            );
+            tracing::warn!(%error, "cannot notify sidecars and replay endpoints of a change, so they will see it later");
         }
     }
 
     /// Returns the time at which this process last learned that another process may have changed the partition. Polls
     /// first if a poll is due.
     pub async fn last_change(self: &Arc<Self>, partition: &PartitionId) -> Option<Instant> {
-        if let Ok(mut last_poll) = self.last_poll.clone().try_lock_owned()
-            && last_poll.as_ref().is_none_or(|poll| poll.began.elapsed() >= POLL_INTERVAL)
-        {
-            let notifier = self.clone();
-            let poll = detached(async move {
-                let last_seen = last_poll.take().map(|poll| poll.seen);
-                let began = Instant::now();
-                let latest = notifier.poll(last_seen.as_ref()).await;
-                *last_poll = Some(Poll { began, seen: latest.clone().ok().or(last_seen).unwrap_or_default() });
-                latest.map(drop)
-            });
-            if let Err(error) = with_timeout(MAX_CALLER_WAIT, poll).await {
-                tracing::debug!(%error, "cannot read the other sidecars' change notifications");
-            }
-        }
-        let remote_changes = self.remote_changes.lock();
-        remote_changes.by_partition.get(partition).copied().max(remote_changes.all_partitions)
+        self.poll_if_older_than(POLL_INTERVAL).await;
+        self.last_known_change(&ChangeScope::Partition(partition.clone()))
     }
 
-    /// Writes this process's new object, and deletes its previous one. The first call deletes the abandoned objects of
-    /// other processes instead.
+    /// Returns the time at which this process last learned of a possible change within the scope. It does not poll.
+    pub fn last_known_change(&self, scope: &ChangeScope) -> Option<Instant> {
+        let changes = self.remote_changes.lock();
+        let named = match scope {
+            ChangeScope::Partition(id) => changes.by_partition.get(id).copied(),
+            ChangeScope::Topic(topic) => changes.by_topic.get(topic).copied(),
+            ChangeScope::Archive => changes.any_partition,
+        };
+        named.max(changes.all_partitions)
+    }
+
+    /// Returns the time up to which this process has read all notifications, or `None` if no poll has succeeded.
+    pub fn complete_until(&self) -> Option<Instant> {
+        self.remote_changes.lock().complete_until
+    }
+
+    /// Reads the other processes' notifications, unless a poll is running or began less than `age` ago.
+    pub async fn poll_if_older_than(self: &Arc<Self>, age: Duration) {
+        let Ok(mut polls) = self.polls.clone().try_lock_owned() else { return };
+        if polls.last_began.is_some_and(|began| began.elapsed() < age) {
+            return;
+        }
+        let notifier = self.clone();
+        let poll = detached(async move { notifier.poll(&mut polls).await });
+        if let Err(error) = with_timeout(MAX_CALLER_WAIT, poll).await {
+            tracing::debug!(%error, "cannot read the other processes' change notifications");
+        }
+    }
+
+    /// Writes this process's new object, and deletes its previous one, unless that has every change. The first call deletes
+    /// the abandoned objects of other processes instead.
     async fn publish(&self, published: &mut Option<ObjectName>) -> Result<()> {
-        let store = self.archive.stores.default_store();
+        let store = self.stores.default_store();
         let changes = self.local_changes.lock().clone();
         let name = ObjectName { process: self.process, number: changes.newest(), at_ms: runtime::now_ms() };
+        if published.is_some_and(|previous| previous.number == name.number) {
+            return Ok(());
+        }
         store.put(&name.key(), changes.encode().into()).await?;
         let outdated = match published.replace(name) {
             Some(previous) => vec![previous],
@@ -157,56 +235,61 @@ impl ChangeNotifier {
         Ok(())
     }
 
-    /// Reads the objects that are newer than `last_seen`, and returns the change numbers that have now been seen. The
-    /// first poll has no `last_seen`, and treats every partition as changed.
-    async fn poll(&self, last_seen: Option<&SeenChanges>) -> Result<SeenChanges> {
+    /// Reads the objects with changes that earlier polls have not seen. The first poll treats every partition as changed
+    /// instead.
+    async fn poll(&self, polls: &mut Polls) -> Result<()> {
+        let began = Instant::now();
+        let is_first = polls.last_began.replace(began).is_none();
         let mut names = self.list().await?;
         names.sort_by_key(|name| name.number);
         let newest: BTreeMap<u64, ObjectName> = names.into_iter().map(|name| (name.process, name)).collect();
-        let Some(last_seen) = last_seen else {
+        if is_first {
             self.apply(None, 0);
-            return Ok(newest.into_iter().map(|(process, name)| (process, name.number)).collect());
-        };
+        }
+        let unseen = Seen { number: 0, until: polls.last_success.unwrap_or(began) };
+        let last_seen = &polls.seen;
         let read = |name: ObjectName| async move {
-            let seen = last_seen.get(&name.process).copied().unwrap_or(0);
-            if name.number <= seen || name.process == self.process {
-                return (name.process, seen);
+            let seen = last_seen.get(&name.process).copied().unwrap_or(unseen);
+            if !is_first && name.number > seen.number && name.process != self.process {
+                // If the object was just replaced, the next poll reads its successor.
+                let Ok(bytes) = self.stores.default_store().read(&name.key()).await else {
+                    return (name.process, seen);
+                };
+                self.apply(Changes::decode(&bytes).ok(), seen.number);
             }
-            // If the object was just replaced, the next poll reads its successor.
-            let Ok(bytes) = self.archive.stores.default_store().read(&name.key()).await else {
-                return (name.process, seen);
-            };
-            self.apply(Changes::decode(&bytes).ok(), seen);
-            (name.process, name.number)
+            (name.process, Seen { number: name.number.max(seen.number), until: began })
         };
-        Ok(stream::iter(newest.into_values()).map(read).buffered(PARALLEL_READS).collect().await)
+        polls.seen = stream::iter(newest.into_values()).map(read).buffered(PARALLEL_READS).collect().await;
+        polls.last_success = Some(began);
+        self.remote_changes.lock().complete_until = polls.seen.values().map(|seen| seen.until).chain([began]).min();
+        Ok(())
     }
 
     /// Records the changes after number `seen`. If any of them are unknown, every partition counts as changed.
     fn apply(&self, changes: Option<Changes>, seen: u64) {
         let mut remote_changes = self.remote_changes.lock();
         let now = Instant::now();
+        remote_changes.any_partition = Some(now);
         match changes.filter(|changes| {
             changes.omitted_through <= seen && remote_changes.by_partition.len() < super::MAX_PARTITIONS
         }) {
             Some(Changes { latest, .. }) => {
-                remote_changes
-                    .by_partition
-                    .extend(latest.into_iter().filter(|(_, number)| *number > seen).map(|(id, _)| (id, now)));
+                for (id, _) in latest.into_iter().filter(|(_, number)| *number > seen) {
+                    remote_changes.by_topic.insert(id.topic.clone(), now);
+                    remote_changes.by_partition.insert(id, now);
+                }
             }
-            None => *remote_changes = RemoteChanges { all_partitions: Some(now), by_partition: BTreeMap::new() },
+            None => {
+                remote_changes.all_partitions = Some(now);
+                remote_changes.by_partition.clear();
+                remote_changes.by_topic.clear();
+            }
         }
     }
 
     async fn list(&self) -> Result<Vec<ObjectName>> {
-        Ok(self
-            .archive
-            .stores
-            .list(CHANGE_NOTIFICATIONS, Filter::All)
-            .await?
-            .iter()
-            .filter_map(|name| ObjectName::parse(name))
-            .collect())
+        let names = self.stores.list(CHANGE_NOTIFICATIONS, Filter::All).await?;
+        Ok(names.iter().filter_map(|name| ObjectName::parse(name)).collect())
     }
 }
 
@@ -215,14 +298,13 @@ impl Changes {
         self.latest.values().copied().max().unwrap_or(0)
     }
 
-    fn record(&mut self, partition: &PartitionId) -> u64 {
+    fn record(&mut self, partition: &PartitionId) {
         let number = self.newest() + 1;
         self.latest.insert(partition.clone(), number);
         if self.latest.len() > MAX_PARTITIONS_PER_OBJECT {
             self.omitted_through = self.latest.values().copied().min().unwrap_or(0);
             self.latest.retain(|_, number| *number > self.omitted_through);
         }
-        number
     }
 
     fn encode(&self) -> String {

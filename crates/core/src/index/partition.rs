@@ -345,6 +345,10 @@ impl Partition {
     async fn write(&self, name: IndexName) -> Result<()> {
         self.archive.stores.default_store().put(&Tree::Index.name(&self.id, &name), Bytes::new()).await?;
         self.state.lock().add_names(vec![name]);
+        // The other names neither add records nor move the log's end, so no waiting reader needs to hear of them.
+        if matches!(name, IndexName::Live(_) | IndexName::Start(_) | IndexName::Fact(_)) {
+            self.archive.notifications.announce(&self.id);
+        }
         Ok(())
     }
 

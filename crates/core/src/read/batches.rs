@@ -1,7 +1,9 @@
 //! Splits the bytes of a segment into record batches. Only a batch that crosses a block boundary is copied.
 
-use bytes::{Bytes, BytesMut};
-use coldlog_common::error::{Error, Kind, Result, bail};
+use std::mem;
+
+use bytes::{Buf, Bytes, BytesMut};
+use coldlog_common::error::{Error, Kind, Result};
 use coldlog_format::kafka::batch::{HEADER_BYTES, Header, PREFIX_BYTES};
 
 use super::SegmentReader;
@@ -16,8 +18,12 @@ pub struct Batch {
 }
 
 /// Reads the batches of one segment in order.
+///
+/// A batch can have hundreds of megabytes, so a caller first peeks at its header, and then takes or skips it.
 pub(super) struct BatchReader {
     log: SegmentReader,
+    /// The start of the next batch, if that batch crosses a block boundary. It precedes `buffered`.
+    joined: BytesMut,
     /// The unread part of the current block.
     buffered: Bytes,
     /// The byte position just after `buffered`.
@@ -29,52 +35,72 @@ pub(super) struct BatchReader {
 impl BatchReader {
     /// Starts at `position`, which must be a batch boundary. `expected_bytes` estimates how much will be read.
     pub fn new(log: SegmentReader, position: u64, expected_bytes: u64) -> Self {
-        Self { log, buffered: Bytes::new(), position, expected_end: position.saturating_add(expected_bytes) }
+        let expected_end = position.saturating_add(expected_bytes);
+        Self { log, joined: BytesMut::new(), buffered: Bytes::new(), position, expected_end }
     }
 
-    /// Returns the next batch, or `None` at the end of the segment.
-    pub async fn next(&mut self) -> Result<Option<Batch>> {
-        if self.buffered.is_empty() {
-            if self.position >= self.log.size() {
-                return Ok(None);
-            }
-            self.refill(1).await?;
-        }
+    /// Returns the header of the next batch, or `None` at the end of the segment.
+    pub async fn peek(&mut self) -> Result<Option<Header>> {
         // The upload validated every header, so an invalid one is damage that the checksums missed.
         let damaged = |error: Error| error.with_kind(Kind::DataLoss);
-        if self.buffered.len() >= HEADER_BYTES {
-            let header = Header::parse(&self.buffered).map_err(damaged)?;
-            if header.size <= self.buffered.len() {
-                return Ok(Some(Batch { header, bytes: self.buffered.split_to(header.size) }));
+        if self.joined.is_empty() {
+            if self.buffered.is_empty() {
+                if self.position >= self.log.size() {
+                    return Ok(None);
+                }
+                self.refill(1).await?;
+            }
+            if self.buffered.len() >= HEADER_BYTES {
+                return Header::parse(&self.buffered).map(Some).map_err(damaged);
             }
         }
-        let mut joined = BytesMut::new();
-        self.gather(&mut joined, PREFIX_BYTES).await?;
-        let size = Header::length(&joined).and(Header::declared_size(&joined)).map_err(damaged)?;
-        self.gather(&mut joined, size as usize).await?;
-        Ok(Some(Batch { header: Header::parse(&joined).map_err(damaged)?, bytes: joined.freeze() }))
+        self.gather(PREFIX_BYTES).await?;
+        self.gather(Header::length(&self.joined).map_err(damaged)?).await?;
+        Header::parse(&self.joined).map(Some).map_err(damaged)
     }
 
-    /// Appends bytes from the segment to `joined` until it is `length` bytes long.
-    async fn gather(&mut self, joined: &mut BytesMut, length: usize) -> Result<()> {
-        joined.reserve(length - joined.len());
-        while joined.len() < length {
-            let missing = length - joined.len();
+    /// Reads the batch whose header [`Self::peek`] has just returned.
+    pub async fn take(&mut self, header: Header) -> Result<Batch> {
+        if self.joined.is_empty() && header.size <= self.buffered.len() {
+            return Ok(Batch { header, bytes: self.buffered.split_to(header.size) });
+        }
+        self.gather(header.size).await?;
+        Ok(Batch { header, bytes: mem::take(&mut self.joined).freeze() })
+    }
+
+    /// Moves past the batch whose header [`Self::peek`] has just returned, without loading the rest of it.
+    pub fn skip(&mut self, header: Header) -> Result<()> {
+        let unread = header.size - mem::take(&mut self.joined).len();
+        let buffered = unread.min(self.buffered.len());
+        self.buffered.advance(buffered);
+        self.position += (unread - buffered) as u64;
+        if self.position > self.log.size() { Err(torn_batch()) } else { Ok(()) }
+    }
+
+    /// Appends bytes from the segment to `joined` until it has at least `length` bytes.
+    async fn gather(&mut self, length: usize) -> Result<()> {
+        self.joined.reserve(length.saturating_sub(self.joined.len()));
+        while self.joined.len() < length {
+            let missing = length - self.joined.len();
             if self.buffered.is_empty() {
                 self.refill(missing).await?;
             }
-            joined.extend_from_slice(&self.buffered.split_to(missing.min(self.buffered.len())));
+            self.joined.extend_from_slice(&self.buffered.split_to(missing.min(self.buffered.len())));
         }
         Ok(())
     }
 
     async fn refill(&mut self, needed: usize) -> Result<()> {
         if self.position >= self.log.size() {
-            bail!(DataLoss, "the segment ends in the middle of a batch; run `coldlog verify`");
+            return Err(torn_batch());
         }
         let end = self.expected_end.max(self.position + needed as u64);
         self.buffered = self.log.block_from(self.position..end, Delivery::Bytes).await?;
         self.position += self.buffered.len() as u64;
         Ok(())
     }
+}
+
+fn torn_batch() -> Error {
+    Error::new(Kind::DataLoss, "the segment ends in the middle of a batch; run `coldlog verify`")
 }

@@ -46,6 +46,8 @@ pub struct FetchResult {
     pub archived: Range<Offset>,
     /// True if any segment that was read is stored encrypted.
     pub is_encrypted: bool,
+    /// The size of the batch at `next_offset`, if [`Reader::fetch_within`] returned nothing because of it.
+    pub oversized_batch: Option<usize>,
 }
 
 /// A batch and the outcome of its transaction.
@@ -71,12 +73,23 @@ impl Reader {
     /// Fails with `OutOfRange` for an offset outside the archive, and with `NotFound` for an offset in a gap. The first
     /// attempt uses a cached view. If it finds nothing, the partition is listed and the fetch is repeated.
     pub async fn fetch(self: &Arc<Self>, partition: &Arc<Partition>, query: &FetchQuery<'_>) -> Result<FetchResult> {
+        self.fetch_within(partition, query, usize::MAX).await
+    }
+
+    /// Fetches like [`fetch`](Self::fetch), but stops before any batch of more than `max_batch_bytes` without loading it.
+    /// If that batch is the first, the result has its size, so that the caller can reserve memory for it.
+    pub async fn fetch_within(
+        self: &Arc<Self>,
+        partition: &Arc<Partition>,
+        query: &FetchQuery<'_>,
+        max_batch_bytes: usize,
+    ) -> Result<FetchResult> {
         let requested_at = tokio::time::Instant::now();
         let mut view = partition.view_within(MAX_VIEW_AGE).await?;
         let mut has_retried = false;
         for _ in 0..=MAX_RESTARTS {
             let lineage = self.lineage(partition, view, query.history).await?;
-            let fetched = self.fetch_from_lineage(partition, &lineage, query).await;
+            let fetched = self.fetch_from_lineage(partition, &lineage, query, max_batch_bytes).await;
             view = match &fetched {
                 // The failed read has already listed the partition, so the cached view shows the deletion.
                 Err(error) if ReadMiss::SegmentGone.caused(error) => partition.cached_view(),
@@ -86,7 +99,7 @@ impl Reader {
                 }
                 // The gap that hides the outcome may have been filled since the last listing.
                 Ok(fetched) if fetched.is_outcome_behind_gap => partition.confirmed_since(requested_at).await?,
-                Ok(fetched) if fetched.next_offset == query.offset => {
+                Ok(fetched) if fetched.next_offset == query.offset && fetched.oversized_batch.is_none() => {
                     partition.view_within(requested_at.elapsed()).await?
                 }
                 _ => return fetched,
@@ -96,10 +109,22 @@ impl Reader {
         Err(too_many_restarts(partition))
     }
 
-    /// Returns the offset after the batch that contains `offset`, regardless of the outcome of its transaction.
+    /// Returns the offset after the batch that contains `offset`, regardless of the outcome of its transaction. Only
+    /// batch headers are read.
     pub async fn batch_end(self: &Arc<Self>, partition: &Arc<Partition>, offset: Offset) -> Result<Offset> {
-        let query = FetchQuery { offset, max_bytes: 1, committed: false, history: &Epochs::default() };
-        Ok(self.fetch(partition, &query).await?.next_offset)
+        let lineage = self.lineage(partition, partition.view().await?, &Epochs::default()).await?;
+        for span in lineage.contiguous_from(offset) {
+            let log = self.open(partition, &span.entry.key).await?;
+            let position = log.meta().position_of_offset(offset);
+            let mut batches = BatchReader::new(log, position, 0);
+            while let Some(header) = batches.peek().await?.filter(|header| header.base_offset < span.offsets.end) {
+                if header.last_offset >= offset.max(span.offsets.start) {
+                    return Ok((header.last_offset + 1).min(span.offsets.end));
+                }
+                batches.skip(header)?;
+            }
+        }
+        bail!(Unavailable, "the batch at offset {offset} of {} was deleted during the read; try again", partition.id)
     }
 
     async fn fetch_from_lineage(
@@ -107,6 +132,7 @@ impl Reader {
         partition: &Arc<Partition>,
         lineage: &Lineage,
         query: &FetchQuery<'_>,
+        max_batch_bytes: usize,
     ) -> Result<FetchResult> {
         let id = &partition.id;
         let offset = query.offset;
@@ -126,9 +152,10 @@ impl Reader {
         // The loop reaches a second span only if compaction emptied the rest of the first.
         while fetched.batches.is_empty()
             && !fetched.undecided
+            && fetched.oversized_batch.is_none()
             && let Some(span) = spans.next()
         {
-            self.fetch_span(partition, lineage, span, query, &mut fetched).await?;
+            self.fetch_span(partition, lineage, span, query, max_batch_bytes, &mut fetched).await?;
         }
         fetched.is_outcome_behind_gap = fetched.undecided && lineage.complete_until(offset) < fetched.archived.end;
         Ok(fetched)
@@ -141,6 +168,7 @@ impl Reader {
         lineage: &Lineage,
         span: &Span,
         query: &FetchQuery<'_>,
+        max_batch_bytes: usize,
         fetched: &mut FetchResult,
     ) -> Result<()> {
         let from = fetched.next_offset;
@@ -153,13 +181,13 @@ impl Reader {
         // This caches the outcome of each producer's current transaction until its marker is read.
         let mut open_transactions: HashMap<i64, Option<TransactionOutcome>> = HashMap::new();
         let mut bytes = 0;
-        while let Some(batch) = batches.next().await?.filter(|batch| batch.header.base_offset < span.offsets.end) {
-            let header = batch.header;
+        while let Some(header) = batches.peek().await?.filter(|header| header.base_offset < span.offsets.end) {
             if header.last_offset < from {
+                batches.skip(header)?;
                 continue;
             }
             bytes += header.size;
-            if bytes > query.max_bytes && !fetched.batches.is_empty() {
+            if (bytes > query.max_bytes || header.size > max_batch_bytes) && !fetched.batches.is_empty() {
                 return Ok(());
             }
             let mut is_aborted = false;
@@ -183,8 +211,13 @@ impl Reader {
                         .push(AbortedTransaction { producer_id: header.producer_id, first_offset: header.base_offset });
                 }
             }
+            if header.size > max_batch_bytes {
+                fetched.oversized_batch = Some(header.size);
+                fetched.aborted.clear();
+                return Ok(());
+            }
             fetched.next_offset = (header.last_offset + 1).min(span.offsets.end);
-            fetched.batches.push(FetchedBatch { batch, is_aborted });
+            fetched.batches.push(FetchedBatch { batch: batches.take(header).await?, is_aborted });
             if bytes >= query.max_bytes {
                 return Ok(());
             }

@@ -43,6 +43,7 @@ pub struct Reader {
     read_ahead: ReadAhead,
     stable_checkpoints: stable::StableCheckpoints,
     scanned_times: time::ScannedTimes,
+    search_limits: time::SearchLimits,
 }
 
 impl Reader {
@@ -54,6 +55,7 @@ impl Reader {
             cache,
             stable_checkpoints: Default::default(),
             scanned_times: Default::default(),
+            search_limits: Default::default(),
         })
     }
 

@@ -100,9 +100,11 @@ impl Markers {
         }
         let mut scanner = LogScanner::new(span.entry.key.offsets());
         let mut batches = BatchReader::new(log.clone(), 0, u64::MAX);
-        while let Some(batch) = batches.next().await?.filter(|batch| batch.header.last_offset < span.offsets.end) {
-            if batch.header.is_control() {
-                scanner.feed(&batch.bytes)?;
+        while let Some(header) = batches.peek().await?.filter(|header| header.last_offset < span.offsets.end) {
+            if header.is_control() {
+                scanner.feed(&batches.take(header).await?.bytes)?;
+            } else {
+                batches.skip(header)?;
             }
         }
         let transactions = Arc::new(scanner.finish()?.transactions);

@@ -18,7 +18,7 @@ use futures::{StreamExt, stream};
 use lru::LruCache;
 use parking_lot::Mutex;
 
-use super::{Batch, Reader, SegmentReader, batches::BatchReader, outcomes::OutcomeFinder};
+use super::{Reader, SegmentReader, batches::BatchReader, outcomes::OutcomeFinder};
 use crate::index::{Lineage, Partition, Span};
 
 /// The number of newest segments that are searched for a producer snapshot. A snapshot only saves work.
@@ -139,18 +139,13 @@ async fn apply_span(open: &mut OpenTransactions, span: &Span, log: SegmentReader
     // The summary describes the whole segment, but an election or the log start leaves only a part of it.
     let position = log.meta().position_of_offset(start);
     let mut batches = BatchReader::new(log, position, u64::MAX);
-    while let Some(Batch { header, bytes }) = batches.next().await? {
-        if header.base_offset >= span.offsets.end {
-            break;
-        }
+    while let Some(header) = batches.peek().await?.filter(|header| header.base_offset < span.offsets.end) {
         if !header.is_transactional() || header.last_offset < start {
-            continue;
-        }
-        if !header.is_control() {
+            batches.skip(header)?;
+        } else if !header.is_control() {
             open.entry(header.producer_id).or_insert(header.base_offset.max(start));
-            continue;
-        }
-        if records::marker(&header, &bytes)?.is_some() {
+            batches.skip(header)?;
+        } else if records::marker(&header, &batches.take(header).await?.bytes)?.is_some() {
             open.remove(&header.producer_id);
         }
     }

@@ -1,19 +1,46 @@
 //! Finds the first readable record at or after a timestamp.
+//!
+//! All searches of a process share the limits in [`SearchLimits`], so their memory does not grow with their number.
 
-use std::{num::NonZeroUsize, ops::Range, sync::Arc};
+use std::{
+    num::NonZeroUsize,
+    ops::{ControlFlow, Range},
+    sync::Arc,
+};
 
-use coldlog_common::{error::Result, runtime::blocking};
+use coldlog_common::{error::Result, memory_budget::MemoryBudget, runtime::blocking};
 use coldlog_format::{
-    kafka::{Offset, PartitionId, batch::NO_TIMESTAMP, epochs::Epochs, records},
+    kafka::{Offset, PartitionId, batch::NO_TIMESTAMP, epochs::Epochs, record_times},
     segment::SegmentKey,
 };
 use lru::LruCache;
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 
 use super::{Batch, MAX_RESTARTS, Reader, SegmentReader, batches::BatchReader, miss::ReadMiss, too_many_restarts};
 use crate::index::{Lineage, Partition, Span};
 
 const MAX_CACHED_SEGMENTS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
+const MAX_CONCURRENT_SEARCHES: usize = 32;
+const BATCH_MEMORY_BYTES: u64 = 16 << 20;
+
+/// The limits on the searches that run at once. A search acquires them in the order of the fields.
+pub(super) struct SearchLimits {
+    /// A slot for each segment that is being searched, since each search holds a block.
+    slots: Semaphore,
+    /// The budget for the batches that are being searched. A batch that exceeds it is searched alone.
+    batch_memory: MemoryBudget,
+    /// The lock that is held during a decompression. Only one runs at a time, because the producer chooses the size of
+    /// the window or block that the decoder holds.
+    decoder: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl Default for SearchLimits {
+    fn default() -> Self {
+        let slots = Semaphore::new(MAX_CONCURRENT_SEARCHES);
+        Self { slots, batch_memory: MemoryBudget::new(BATCH_MEMORY_BYTES), decoder: Arc::default() }
+    }
+}
 
 /// The record that a search by timestamp found.
 pub struct TimedOffset {
@@ -92,7 +119,8 @@ impl Reader {
             }
             let log = self.open(partition, &span.entry.key).await?;
             let is_encrypted = log.meta().is_encrypted();
-            match search_span(log, span, target_time, is_untimed || corrected.is_some()).await? {
+            let from_start = is_untimed || corrected.is_some();
+            match search_span(&self.search_limits, log, span, target_time, from_start).await? {
                 SearchResult::Found { offset, timestamp } => {
                     let after_gap = lineage.gaps().find(|gap| gap.end == offset);
                     return Ok(Some(TimedOffset { offset, timestamp, after_gap, is_encrypted }));
@@ -107,14 +135,20 @@ impl Reader {
 
 /// Searches one span. If `from_start` is true, the search begins at the span's first offset, instead of skipping older
 /// records by the timestamps in the `.meta`.
-async fn search_span(log: SegmentReader, span: &Span, target_time: i64, from_start: bool) -> Result<SearchResult> {
+async fn search_span(
+    limits: &SearchLimits,
+    log: SegmentReader,
+    span: &Span,
+    target_time: i64,
+    from_start: bool,
+) -> Result<SearchResult> {
+    let _slot = limits.slots.acquire().await;
     let is_untimed = span.entry.max_timestamp == NO_TIMESTAMP;
     let by_time = if from_start { 0 } else { log.meta().position_of_time(target_time) };
     let position = by_time.max(log.meta().position_of_offset(span.offsets.start));
     let mut batches = BatchReader::new(log, position, 0);
     let mut newest = NO_TIMESTAMP;
-    while let Some(batch) = batches.next().await? {
-        let header = batch.header;
+    while let Some(header) = batches.peek().await? {
         // Magic 0 has no timestamps. No later batch has a timestamp in its header either, because the segment's index
         // entry would then have one.
         if is_untimed && header.magic == 0 {
@@ -124,10 +158,21 @@ async fn search_span(log: SegmentReader, span: &Span, target_time: i64, from_sta
             && (header.max_timestamp >= target_time || header.hides_record_times())
         {
             let offsets = span.offsets.clone();
-            match blocking(move || search_batch(&batch, offsets, target_time)).await? {
+            let reservation = limits.batch_memory.reserve(header.size).await;
+            let batch = batches.take(header).await?;
+            let decoder = if header.codec() == 0 { None } else { Some(limits.decoder.clone().lock_owned().await) };
+            // The closure owns the limits, because it runs to its end even if the search is cancelled.
+            let search = move || {
+                let result = search_batch(&batch, offsets, target_time);
+                drop((batch, decoder, reservation));
+                result
+            };
+            match blocking(search).await? {
                 SearchResult::AllOlder { newest: newest_in_batch } => newest = newest.max(newest_in_batch),
                 found => return Ok(found),
             }
+        } else {
+            batches.skip(header)?;
         }
         if header.last_offset + 1 >= span.offsets.end {
             break;
@@ -138,7 +183,7 @@ async fn search_span(log: SegmentReader, span: &Span, target_time: i64, from_sta
 
 fn search_batch(Batch { header, bytes }: &Batch, offsets: Range<Offset>, target_time: i64) -> Result<SearchResult> {
     let mut search = SearchResult::AllOlder { newest: NO_TIMESTAMP };
-    records::for_each(header, bytes, |record| {
+    record_times::for_each(header, bytes, |record| {
         if let SearchResult::AllOlder { newest } = search
             && offsets.contains(&record.offset)
         {
@@ -147,7 +192,7 @@ fn search_batch(Batch { header, bytes }: &Batch, offsets: Range<Offset>, target_
                 timestamp => SearchResult::AllOlder { newest: newest.max(timestamp) },
             };
         }
-        Ok(())
+        if matches!(search, SearchResult::Found { .. }) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     })?;
     Ok(search)
 }

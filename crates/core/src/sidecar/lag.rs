@@ -26,8 +26,8 @@ use crate::{
 /// The deadline for each step of a heartbeat that uses a store, so that lag is still measured while stores are down.
 pub const STEP_TIMEOUT: Duration = Duration::from_secs(10);
 const PARALLEL_LISTINGS: usize = 16;
-/// The maximum number of lagging partitions that are listed again for each heartbeat. Only the plugin's uploads send
-/// change notifications, so any other partition may appear to lag merely because its listing is old.
+/// The maximum number of lagging partitions that are listed again for each heartbeat. Only the plugin's uploads are
+/// announced by every release, so any other partition may appear to lag merely because its listing is old.
 const MAX_RELISTINGS: usize = 8;
 /// Replaces `MAX_RELISTINGS` during a flush, when the plugin's partitions are listed again too.
 const MAX_RELISTINGS_DURING_FLUSH: usize = 64;

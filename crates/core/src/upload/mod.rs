@@ -58,7 +58,7 @@ use self::{
 };
 use crate::{
     control::Control,
-    index::{Archive, BrokerState, ChangeNotifier, IndexView, Partition, WriteRefusal},
+    index::{Archive, BrokerState, IndexView, Partition, WriteRefusal},
     maintenance,
     metrics::{Metrics, Stage},
     rate_limit::RateLimits,
@@ -121,7 +121,6 @@ pub struct Uploader {
     /// The running uploads and the failing partitions.
     pub activity: UploadActivity,
     archive: Arc<Archive>,
-    notifications: Arc<ChangeNotifier>,
     settings: UploadSettings,
     slots: Semaphore,
     admission: UploadAdmission,
@@ -140,18 +139,12 @@ pub fn derived_key(partition: &PartitionId, offsets: Range<Offset>, last_epoch: 
 
 impl Uploader {
     /// Creates an uploader.
-    pub fn new(
-        archive: Arc<Archive>,
-        notifications: Arc<ChangeNotifier>,
-        control: Arc<Control>,
-        settings: UploadSettings,
-        metrics: Arc<Metrics>,
-    ) -> Self {
+    pub fn new(archive: Arc<Archive>, control: Arc<Control>, settings: UploadSettings, metrics: Arc<Metrics>) -> Self {
         let slots = Semaphore::new(settings.slots);
         let admission = UploadAdmission::new(settings.slots);
         let activity = UploadActivity::default();
         let buffers = Arc::default();
-        Self { activity, archive, notifications, settings, slots, admission, control, buffers, metrics }
+        Self { activity, archive, settings, slots, admission, control, buffers, metrics }
     }
 
     /// Uploads a segment, and records the result in the metrics and in the upload activity.
@@ -242,7 +235,7 @@ impl Uploader {
         partition.record(IndexName::Live(entry)).await?;
         let notify = async {
             if upload.origin == Origin::Plugin {
-                self.notifications.notify(&partition.id).await;
+                self.archive.notifications.flush().await;
             }
         };
         tokio::join!(self.confirm(upload, &entry, crc32c, &source), notify).0?;

@@ -1,6 +1,6 @@
 //! Compresses and decompresses the records inside a batch of a Kafka `.log` file.
 
-use std::io::{self, Read, Write};
+use std::io::{self, BufRead, BufReader, Cursor, Read, Write};
 
 use bytes::Bytes;
 use coldlog_common::error::{Error, Kind, Result, bail};
@@ -10,19 +10,44 @@ pub const MAX_DECOMPRESSED_BYTES: usize = 512 << 20;
 
 const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
 const XERIAL_HEADER_BYTES: usize = 16;
+/// The length of an LZ4 frame's header up to its checksum, if the header has a content size.
+const LZ4_HEADER_BYTES: usize = 15;
+const STREAM_BUFFER_BYTES: usize = 32 << 10;
 
 /// Decompresses the records of a batch, up to `MAX_DECOMPRESSED_BYTES`.
 pub fn decompress(codec: u8, magic: u8, data: Bytes) -> Result<Bytes> {
-    let (name, plain) = match codec {
+    let plain = match codec {
         0 => return Ok(data),
-        1 => ("gzip", read_limited(flate2::bufread::MultiGzDecoder::new(&data[..]))),
-        2 => ("snappy", snappy(&data)),
-        3 if magic == 0 => ("lz4", lz4(&fix_lz4_header(&data))),
-        3 => ("lz4", lz4(&data)),
-        4 => ("zstd", zstd::Decoder::with_buffer(&data[..]).and_then(read_limited)),
-        _ => bail!(Invalid, "unknown compression codec {codec}"),
+        // Snappy's blocks state their sizes, so each can be decompressed into its final place.
+        2 => snappy(&data),
+        _ => read_limited(decoder(codec, magic, &data)?),
     };
-    plain.map(Bytes::from).map_err(|error| Error::new(Kind::Invalid, format!("{name} batch: {error}")))
+    plain.map(Bytes::from).map_err(|error| decoding_error(codec, error))
+}
+
+/// Returns a reader that decompresses the records of a batch as they are read, up to `MAX_DECOMPRESSED_BYTES`. It holds
+/// only the codec's window or one of its blocks.
+pub fn stream(codec: u8, magic: u8, data: &[u8]) -> Result<impl BufRead> {
+    let limited = Limited { reader: decoder(codec, magic, data)?, remaining: MAX_DECOMPRESSED_BYTES };
+    Ok(BufReader::with_capacity(STREAM_BUFFER_BYTES, limited))
+}
+
+/// Converts an error from the reader that [`stream`] returns.
+pub fn decoding_error(codec: u8, error: io::Error) -> Error {
+    let name = ["uncompressed", "gzip", "snappy", "lz4", "zstd"].get(usize::from(codec)).unwrap_or(&"unknown");
+    Error::new(Kind::Invalid, format!("{name} batch: {error}"))
+}
+
+fn decoder<'a>(codec: u8, magic: u8, data: &'a [u8]) -> Result<Box<dyn Read + 'a>> {
+    Ok(match codec {
+        0 => Box::new(data),
+        1 => Box::new(flate2::bufread::MultiGzDecoder::new(data)),
+        2 => Box::new(SnappyReader { blocks: SnappyBlocks::new(data), plain: Cursor::default() }),
+        3 if magic == 0 => Box::new(lz4_flex::frame::FrameDecoder::new(fix_lz4_header(data))),
+        3 => Box::new(lz4_flex::frame::FrameDecoder::new(data)),
+        4 => Box::new(zstd::Decoder::with_buffer(data).map_err(|error| decoding_error(codec, error))?),
+        _ => bail!(Invalid, "unknown compression codec {codec}"),
+    })
 }
 
 /// Compresses the records of a batch of magic 2.
@@ -55,40 +80,89 @@ fn read_limited(reader: impl Read) -> io::Result<Vec<u8>> {
     Ok(plain)
 }
 
-fn lz4(data: &[u8]) -> io::Result<Vec<u8>> {
-    read_limited(lz4_flex::frame::FrameDecoder::new(data))
+/// A reader that fails once it has produced more than `remaining` bytes.
+struct Limited<R> {
+    reader: R,
+    remaining: usize,
+}
+
+impl<R: Read> Read for Limited<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.reader.read(buffer)?;
+        self.remaining = self.remaining.checked_sub(length).ok_or_else(over_limit)?;
+        Ok(length)
+    }
 }
 
 /// Recomputes an LZ4 frame's header checksum, which producers of magic 0 computed over the wrong bytes. The message's
 /// CRC still protects the header.
-fn fix_lz4_header(data: &[u8]) -> Vec<u8> {
-    let mut fixed = data.to_vec();
+fn fix_lz4_header(data: &[u8]) -> impl Read {
+    let (header, rest) = data.split_at(LZ4_HEADER_BYTES.min(data.len()));
+    let mut fixed = header.to_vec();
     let has_content_size = data.get(4).is_some_and(|flags| flags & 0x08 != 0);
     let checksum_at = if has_content_size { 14 } else { 6 };
     if let Some(checksum) = fixed.get_mut(checksum_at) {
         *checksum = (XxHash32::oneshot(0, &data[4..checksum_at]) >> 8) as u8;
     }
-    fixed
+    Cursor::new(fixed).chain(rest)
 }
 
-/// Decompresses either form of Snappy: Java producers use Xerial's framing, and librdkafka writes one raw block.
-fn snappy(mut data: &[u8]) -> io::Result<Vec<u8>> {
-    let mut plain = Vec::new();
-    if !data.starts_with(XERIAL_MAGIC) {
-        append_snappy_block(data, &mut plain)?;
-        return Ok(plain);
+/// The compressed blocks of either form of Snappy: Java producers use Xerial's framing, and librdkafka writes one raw
+/// block.
+enum SnappyBlocks<'a> {
+    Raw(Option<&'a [u8]>),
+    Framed(&'a [u8]),
+}
+
+impl<'a> SnappyBlocks<'a> {
+    fn new(data: &'a [u8]) -> Self {
+        if data.starts_with(XERIAL_MAGIC) { Self::Framed(data) } else { Self::Raw(Some(data)) }
     }
-    let truncated = || io::Error::other("the data ends inside a block");
-    while !data.is_empty() {
+
+    fn next(&mut self) -> io::Result<Option<&'a [u8]>> {
+        let data = match self {
+            Self::Raw(block) => return Ok(block.take()),
+            Self::Framed(data) => data,
+        };
+        let truncated = || io::Error::other("the data ends inside a block");
         // Some old producers repeat the header between blocks.
-        if data.starts_with(XERIAL_MAGIC) {
-            data = data.get(XERIAL_HEADER_BYTES..).ok_or_else(truncated)?;
-            continue;
+        while data.starts_with(XERIAL_MAGIC) {
+            *data = data.get(XERIAL_HEADER_BYTES..).ok_or_else(truncated)?;
+        }
+        if data.is_empty() {
+            return Ok(None);
         }
         let (length, rest) = data.split_first_chunk().ok_or_else(truncated)?;
         let (block, rest) = rest.split_at_checked(u32::from_be_bytes(*length) as usize).ok_or_else(truncated)?;
+        *data = rest;
+        Ok(Some(block))
+    }
+}
+
+/// Decompresses Snappy one block at a time.
+struct SnappyReader<'a> {
+    blocks: SnappyBlocks<'a>,
+    plain: Cursor<Vec<u8>>,
+}
+
+impl Read for SnappyReader<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.plain.fill_buf()?.is_empty()
+            && let Some(block) = self.blocks.next()?
+        {
+            self.plain.set_position(0);
+            self.plain.get_mut().clear();
+            append_snappy_block(block, self.plain.get_mut())?;
+        }
+        self.plain.read(buffer)
+    }
+}
+
+fn snappy(data: &[u8]) -> io::Result<Vec<u8>> {
+    let mut plain = Vec::new();
+    let mut blocks = SnappyBlocks::new(data);
+    while let Some(block) = blocks.next()? {
         append_snappy_block(block, &mut plain)?;
-        data = rest;
     }
     Ok(plain)
 }

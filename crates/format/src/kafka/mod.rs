@@ -10,6 +10,7 @@ pub mod indexes;
 mod leader_epoch;
 mod names;
 mod offset;
+pub mod record_times;
 pub mod records;
 pub mod rewrite;
 pub mod snapshot;

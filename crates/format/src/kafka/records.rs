@@ -211,6 +211,6 @@ fn take_nullable(bytes: &mut Bytes, length: i64) -> Result<Option<Bytes>> {
     }
 }
 
-fn malformed() -> Error {
+pub(super) fn malformed() -> Error {
     Error::new(Kind::Invalid, "corrupt batch: a record is cut short or malformed")
 }

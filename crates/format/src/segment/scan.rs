@@ -2,9 +2,8 @@
 //!
 //! The file can arrive in chunks of any size.
 
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 
-use bytes::Bytes;
 use coldlog_common::error::{Result, bail};
 use crc_fast::{CrcAlgorithm, Digest};
 
@@ -13,7 +12,7 @@ use crate::kafka::{
     Offset,
     batch::{CrcCheck, HEADER_BYTES, Header, NO_TIMESTAMP, PREFIX_BYTES},
     indexes::{BuiltIndexes, IndexBuilder},
-    records,
+    record_times, records,
 };
 
 /// The minimum distance between seek points. A seek point is the position of a batch at which a search by offset or by
@@ -209,9 +208,9 @@ fn is_marker(header: &Header) -> bool {
 fn newest_record_time(header: &Header, batch: &[u8]) -> i64 {
     let mut newest = NO_TIMESTAMP;
     // The broker accepted the batch, so malformed records must not keep its segment out of the archive.
-    let _ = records::for_each(header, &Bytes::copy_from_slice(batch), |record| {
+    let _ = record_times::for_each(header, batch, |record| {
         newest = newest.max(record.timestamp);
-        Ok(())
+        ControlFlow::Continue(())
     });
     newest
 }

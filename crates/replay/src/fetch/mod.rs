@@ -1,9 +1,8 @@
-//! Handles Fetch requests: long polling, the limits on a reply's size, and the memory that all consumers share.
-//!
-//! A read that is still running when its fetch ends is cancelled. Its downloads continue, so the next fetch finds the
-//! blocks in the cache.
+//! Handles Fetch requests. A fetch looks up its partitions, has `reads` read those that have records, and repeats both
+//! while it waits for records.
 
 mod partition;
+mod reads;
 
 use std::{sync::Arc, time::Duration};
 
@@ -11,15 +10,17 @@ use coldlog_common::{
     error::Result,
     memory_budget::{MemoryBudget, Reservation},
 };
-use coldlog_format::segment::BLOCK_BYTES;
-use futures::{StreamExt, stream, stream::FuturesUnordered};
+use futures::{StreamExt, stream};
 use kafka_protocol::{
     ResponseError,
     messages::{FetchRequest, FetchResponse, fetch_response::FetchableTopicResponse},
 };
-use tokio::time::{Instant, sleep_until, timeout, timeout_at};
+use tokio::time::{Instant, sleep_until, timeout};
 
-use self::partition::{EarlierFetches, PartitionFetch};
+use self::{
+    partition::{EarlierFetches, PartitionFetch},
+    reads::{ReadPosition, Reads},
+};
 use crate::{
     archive_reader::{ArchiveReader, CONCURRENT_LOOKUPS},
     metrics::ReplayMetrics,
@@ -33,15 +34,8 @@ use crate::{
 const MAX_WAIT: Duration = Duration::from_secs(60);
 /// How often a waiting fetch checks for new records.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
-/// How long a fetch waits for its lookups, and again for its reads. The time is short because the reads hold memory
-/// that other fetches may need.
-const STORE_TIMEOUT: Duration = Duration::from_secs(2);
-/// Once one partition has batches, the fetch waits for the others until the request's `max_wait_ms` ends, but for at
-/// least this long. `STORE_TIMEOUT` still applies.
-const GRACE_PERIOD: Duration = Duration::from_millis(100);
-/// How long a fetch waits for the memory budget. After this time it goes on without reading any records.
-const MEMORY_TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_REPLY_BYTES: usize = 16 << 20;
+/// How long a fetch waits for its lookups.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 /// The assumed age of a client's metadata when it opens a connection. A topic change within this time before the
 /// connection still forces a metadata refresh.
 const METADATA_AGE_AT_CONNECT: Duration = Duration::from_secs(30);
@@ -55,9 +49,10 @@ pub struct FetchHandler {
 
 /// The state that a connection keeps from one fetch to the next.
 pub struct FetchState {
-    /// The index, among the partitions that have records, of the one to read first. The index rotates, so that no
-    /// partition starves when replies are full.
-    first_partition: usize,
+    /// The position in the request at which the lookups begin. It follows the last lookup that began in time, so that no
+    /// partition starves when listings are slow.
+    first_lookup: usize,
+    first_read: Option<ReadPosition>,
     /// The client's metadata is assumed to include every topic change up to this time.
     metadata_current_at: Option<Instant>,
     history: EarlierFetches,
@@ -66,7 +61,8 @@ pub struct FetchState {
 impl FetchState {
     pub fn new() -> Self {
         Self {
-            first_partition: 0,
+            first_lookup: 0,
+            first_read: None,
             metadata_current_at: Instant::now().checked_sub(METADATA_AGE_AT_CONNECT),
             history: EarlierFetches::default(),
         }
@@ -90,14 +86,15 @@ impl FetchHandler {
         let deadline = Instant::now() + Duration::from_millis(request.max_wait_ms.max(0) as u64).min(MAX_WAIT);
         let read_committed = request.isolation_level == READ_COMMITTED;
         let max_bytes = request.max_bytes.max(0) as usize;
+        let reads = Reads { archive: &self.archive, permissions, memory: &self.memory, max_bytes, deadline };
         loop {
             let mut partitions: Vec<PartitionFetch> = (request.topics.iter())
                 .flat_map(|topic| {
                     topic.partitions.iter().map(|query| PartitionFetch::new(&topic.topic, query, read_committed))
                 })
                 .collect();
-            self.look_up(&state.history, permissions, &mut partitions).await;
-            let reservation = self.read(state, permissions, &mut partitions, max_bytes, deadline).await;
+            self.look_up(state, permissions, &mut partitions).await;
+            let reservation = reads.read(&mut partitions, &mut state.first_read).await;
             self.announce_topic_changes(state, &mut partitions);
             state.history.update(&partitions);
             let bytes: usize = partitions.iter().map(PartitionFetch::bytes).sum();
@@ -114,51 +111,18 @@ impl FetchHandler {
     }
 
     /// Finds out which partitions have records to read.
-    async fn look_up(&self, history: &EarlierFetches, permissions: &Permissions, partitions: &mut [PartitionFetch]) {
-        let lookups: Vec<_> =
-            partitions.iter_mut().map(|partition| partition.look_up(&self.archive, permissions, history)).collect();
-        let all = stream::iter(lookups).buffer_unordered(CONCURRENT_LOOKUPS).collect::<()>();
-        // A partition whose lookup is too slow stays empty in this reply.
-        let _ = timeout(STORE_TIMEOUT, all).await;
-    }
-
-    /// Reads as many partitions as fit in `max_bytes` and the memory budget. Returns the memory that their batches
-    /// hold.
-    async fn read(
-        &self,
-        state: &mut FetchState,
-        permissions: &Permissions,
-        partitions: &mut [PartitionFetch],
-        max_bytes: usize,
-        deadline: Instant,
-    ) -> Option<Reservation> {
-        let mut readable: Vec<_> = partitions.iter_mut().filter(|partition| partition.is_readable()).collect();
-        let first = state.first_partition.checked_rem(readable.len())?;
-        readable.rotate_left(first);
-        // A batch keeps its whole block in memory, and the block may begin before the batch.
-        let memory_for = |bytes: usize| bytes + BLOCK_BYTES as usize;
-        let mut remaining = max_bytes.min(MAX_REPLY_BYTES);
-        let reserve = self.memory.reserve(memory_for(readable[0].max_bytes.min(remaining)));
-        let mut reservation = timeout(MEMORY_TIMEOUT, reserve).await.ok()?;
-        let mut reads = FuturesUnordered::new();
-        for (index, partition) in readable.into_iter().enumerate() {
-            let bytes = partition.max_bytes.min(remaining);
-            let is_first = index == 0;
-            if !is_first && (remaining == 0 || !self.memory.try_grow(&mut reservation, memory_for(bytes))) {
-                break;
-            }
-            remaining -= bytes;
-            reads.push(partition.read(&self.archive, permissions, bytes, is_first));
-        }
-        // Every partition must get a turn at being first, since only the first may exceed its limit.
-        state.first_partition = first + 1;
-        let mut read_deadline = Instant::now() + STORE_TIMEOUT;
-        while let Ok(Some(has_batches)) = timeout_at(read_deadline, reads.next()).await {
-            if has_batches {
-                read_deadline = read_deadline.min(deadline.max(Instant::now() + GRACE_PERIOD));
-            }
-        }
-        Some(reservation)
+    async fn look_up(&self, state: &mut FetchState, permissions: &Permissions, partitions: &mut [PartitionFetch]) {
+        let count = partitions.len();
+        let first = state.first_lookup.checked_rem(count).unwrap_or(0);
+        let (before, from_first) = partitions.split_at_mut(first);
+        let mut waiting = from_first.iter_mut().chain(before);
+        let history = &state.history;
+        let lookups = stream::iter(&mut waiting).for_each_concurrent(CONCURRENT_LOOKUPS, |partition| {
+            partition.look_up(&self.archive, permissions, history)
+        });
+        // A partition whose lookup is too slow stays empty in this reply. Its listing continues.
+        let _ = timeout(LOOKUP_TIMEOUT, lookups).await;
+        state.first_lookup = first + count - waiting.count();
     }
 
     /// Makes the client refresh its metadata if a topic has changed. By itself, a client refreshes only every five

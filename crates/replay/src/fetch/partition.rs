@@ -8,7 +8,10 @@ use coldlog_core::{
     index::{Lineage, Partition},
     read::{FetchQuery, FetchResult, MAX_VIEW_AGE},
 };
-use coldlog_format::kafka::{Offset, PartitionId, Topic, Uuid, batch::Header, epochs::Epochs, rewrite::empty_batch};
+use coldlog_format::{
+    kafka::{Offset, PartitionId, Topic, Uuid, batch::Header, epochs::Epochs, rewrite::empty_batch},
+    segment::BLOCK_BYTES,
+};
 use kafka_protocol::{
     ResponseError,
     messages::{
@@ -26,11 +29,17 @@ use crate::{
     wire::Reply,
 };
 
+/// Up to this size, a partition's batches are copied, so that a reply does not keep a whole block for a few records.
+const MAX_COPIED_BYTES: usize = 128 << 10;
+
 /// One partition of a fetch request, and the result that it has so far.
 pub struct PartitionFetch {
     pub topic: TopicName,
-    pub max_bytes: usize,
-    number: i32,
+    pub number: i32,
+    /// The size of the next batch, if the last read returned nothing because that batch exceeded its limit.
+    pub oversized_batch: Option<usize>,
+    /// The client's limit on the size of this partition's batches.
+    requested_bytes: usize,
     /// The offset that the consumer asked for.
     requested_offset: Offset,
     /// The offset where the read begins. This is `requested_offset`, unless the consumer waited at offset 0 of an empty
@@ -84,7 +93,8 @@ struct LastSeenPartition {
     was_empty: bool,
 }
 
-/// A read that returned no batches. Each such read lists the index, so its result is reused for a while.
+/// A read that returned no batches. Each such read lists the index, so its result is reused until the lineage
+/// changes. An error is reused only for a while, since its cause can end without such a change.
 #[derive(Clone)]
 struct EmptyRead {
     offset: Offset,
@@ -99,7 +109,7 @@ impl EmptyRead {
         self.offset == fetch.read_offset
             && self.read_committed == fetch.read_committed
             && Arc::ptr_eq(&self.lineage, lineage)
-            && self.read_at.elapsed() < MAX_VIEW_AGE
+            && (self.result.is_ok() || self.read_at.elapsed() < MAX_VIEW_AGE)
     }
 }
 
@@ -124,8 +134,9 @@ impl PartitionFetch {
     pub fn new(topic: &TopicName, query: &FetchPartition, read_committed: bool) -> Self {
         Self {
             topic: topic.clone(),
-            max_bytes: query.partition_max_bytes.max(0) as usize,
             number: query.partition,
+            oversized_batch: None,
+            requested_bytes: query.partition_max_bytes.max(0) as usize,
             requested_offset: Offset(query.fetch_offset),
             read_offset: Offset(query.fetch_offset),
             read_committed,
@@ -142,8 +153,8 @@ impl PartitionFetch {
     pub async fn look_up(&mut self, archive: &ArchiveReader, permissions: &Permissions, history: &EarlierFetches) {
         let found = async {
             let partition = archive.partition(permissions, &self.topic, self.number).await?;
-            let lineage =
-                archive.lineage(&partition, MAX_VIEW_AGE).await.map_err(|error| archive.log_and_map_error(&error))?;
+            let lineage = async { archive.lineage(&partition, archive.watcher.view(&partition).await?).await };
+            let lineage = lineage.await.map_err(|error| archive.log_and_map_error(&error))?;
             Ok((partition, lineage))
         };
         let (partition, lineage) = match found.await {
@@ -191,23 +202,41 @@ impl PartitionFetch {
         self.lineage.is_some()
     }
 
-    /// Reads up to `max_bytes` of batches, and returns whether there are any.
-    ///
-    /// As on a broker, only the first partition of a fetch may return a batch that exceeds the limit.
-    pub async fn read(
-        &mut self,
-        archive: &ArchiveReader,
-        permissions: &Permissions,
-        max_bytes: usize,
-        is_first: bool,
-    ) -> bool {
-        let Some(partition) = &self.partition else { return false };
-        let Some(lineage) = self.lineage.clone() else { return false };
+    /// Returns the size of the segment that a read would use, or `usize::MAX` if that is not known.
+    pub fn segment_bytes(&self) -> usize {
+        let span = self.lineage.as_ref().and_then(|lineage| lineage.contiguous_from(self.read_offset).next());
+        span.map_or(usize::MAX, |span| span.entry.size as usize)
+    }
+
+    /// Returns the most bytes that a read should return. A read never continues into a second segment.
+    pub fn max_bytes(&self) -> usize {
+        self.requested_bytes.min(self.segment_bytes())
+    }
+
+    /// Returns the memory that the batches hold until the reply is sent.
+    pub fn memory_held(&self) -> usize {
+        match &self.result {
+            Ok(PartitionRecords { bytes, batches, .. }) if *bytes > MAX_COPIED_BYTES => {
+                bytes + size_of_val(&batches[..]) + self.segment_bytes().min(BLOCK_BYTES as usize)
+            }
+            _ => self.bytes(),
+        }
+    }
+
+    /// Reads up to `max_bytes` of batches. If the first batch is larger, this only sets `oversized_batch`.
+    pub async fn read(&mut self, archive: &ArchiveReader, permissions: &Permissions, max_bytes: usize) {
+        self.oversized_batch = None;
+        let Some(partition) = &self.partition else { return };
+        let Some(lineage) = self.lineage.clone() else { return };
         let committed = self.read_committed;
         // An empty epoch history selects the archive's newest one.
         let history = &Epochs::default();
-        let read =
-            async |offset| archive.reader.fetch(partition, &FetchQuery { offset, max_bytes, committed, history }).await;
+        let read = async |offset| {
+            archive
+                .reader
+                .fetch_within(partition, &FetchQuery { offset, max_bytes, committed, history }, max_bytes)
+                .await
+        };
         let mut fetched = read(self.read_offset).await;
         if archive.skip_gaps
             && fetched.as_ref().is_err_and(|error| error.kind == Kind::NotFound)
@@ -220,6 +249,11 @@ impl PartitionFetch {
                 partition.id
             );
             fetched = read(gap.end).await;
+        }
+        if let Ok(FetchResult { oversized_batch: Some(size), is_encrypted, .. }) = fetched
+            && (!is_encrypted || permissions.may_decrypt())
+        {
+            return self.oversized_batch = Some(size);
         }
         if let Ok(blocked @ FetchResult { is_outcome_behind_gap: true, .. }) = fetched {
             fetched = handle_marker_in_gap(archive, partition, blocked).await;
@@ -239,10 +273,7 @@ impl PartitionFetch {
                 result: result.clone(),
             });
         }
-        if is_first || bytes <= max_bytes {
-            self.result = result;
-        }
-        self.bytes() > 0
+        self.result = result;
     }
 
     fn to_records(
@@ -272,6 +303,10 @@ impl PartitionFetch {
         if batches.is_empty() && next_offset > self.read_offset {
             batches.push(empty_batch(self.read_offset..next_offset).into());
         }
+        let bytes = batches.iter().map(Bytes::len).sum();
+        if bytes <= MAX_COPIED_BYTES {
+            batches = vec![batches.concat().into()];
+        }
         let aborted = aborted.into_iter().map(|transaction| {
             AbortedTransaction::default()
                 .with_producer_id(transaction.producer_id.into())
@@ -281,7 +316,7 @@ impl PartitionFetch {
             has_more: !undecided && next_offset < archived.end,
             archived: Some(archived),
             undecided_at: undecided.then_some(next_offset),
-            bytes: batches.iter().map(Bytes::len).sum(),
+            bytes,
             batches,
             aborted: aborted.collect(),
         }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use futures::{StreamExt, stream};
 use kafka_protocol::{
     ResponseError,
     messages::{
@@ -19,6 +20,7 @@ use super::{
     offset_store::OffsetChange,
 };
 use crate::{
+    archive_reader::CONCURRENT_LOOKUPS,
     error_code::{KafkaResult, error_code},
     permissions::Permissions,
 };
@@ -34,12 +36,12 @@ impl Coordinator {
     ) -> DescribeGroupsResponse {
         request.groups.sort();
         request.groups.dedup();
-        let mut groups = Vec::new();
-        for name in request.groups {
+        let describe = |name: GroupId| async move {
             let described = self.describe_group(permissions, &name).await;
             let code = error_code(&described);
-            groups.push(described.unwrap_or_default().with_error_code(code).with_group_id(name));
-        }
+            described.unwrap_or_default().with_error_code(code).with_group_id(name)
+        };
+        let groups = stream::iter(request.groups).map(describe).buffered(CONCURRENT_LOOKUPS).collect().await;
         DescribeGroupsResponse::default().with_groups(groups)
     }
 

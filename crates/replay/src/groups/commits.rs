@@ -12,6 +12,7 @@ use coldlog_core::{
     throttled_log::{log_data_loss, warn_throttled},
 };
 use coldlog_format::kafka::Offset;
+use futures::{StreamExt, stream};
 use kafka_protocol::{
     ResponseError,
     messages::{
@@ -29,6 +30,7 @@ use super::{
     offset_store::{CommittedOffset, GroupOffsets, OffsetChange},
 };
 use crate::{
+    archive_reader::CONCURRENT_LOOKUPS,
     error_code::{KafkaResult, error_code},
     permissions::Permissions,
 };
@@ -44,19 +46,22 @@ impl Coordinator {
         request: OffsetCommitRequest,
     ) -> OffsetCommitResponse {
         let allowed = self.check_group(permissions, &request.group_id);
+        let queries: Vec<_> =
+            request.topics.iter().flat_map(|topic| topic.partitions.iter().map(|query| (&topic.name, query))).collect();
+        let check = |position: usize| {
+            let (topic, query) = queries[position];
+            async move {
+                allowed?;
+                self.check_commit(permissions, topic, query).await
+            }
+        };
+        let commits: Vec<_> = stream::iter(0..queries.len()).map(check).buffered(CONCURRENT_LOOKUPS).collect().await;
         let mut offsets = GroupOffsets::new();
         let mut results = Vec::new();
-        for topic in &request.topics {
-            for query in &topic.partitions {
-                let commit = async {
-                    allowed?;
-                    self.check_commit(permissions, &topic.name, query).await
-                }
-                .await;
-                results.push(commit.map(|commit| {
-                    offsets.entry(topic.name.to_string()).or_default().insert(query.partition_index, commit);
-                }));
-            }
+        for ((topic, query), commit) in queries.into_iter().zip(commits) {
+            results.push(commit.map(|commit| {
+                offsets.entry(topic.to_string()).or_default().insert(query.partition_index, commit);
+            }));
         }
         let stored = async {
             allowed?;
@@ -127,8 +132,12 @@ impl Coordinator {
         }
         let mut topics = Vec::new();
         let mut response_code = error_code(&offsets);
-        for (name, numbers) in requested {
-            let current_id = match (&offsets, self.archive.topic(permissions, &name, Duration::MAX).await) {
+        let look_up = |(name, numbers): (TopicName, BTreeSet<i32>)| async move {
+            (self.archive.topic(permissions, &name, Duration::MAX).await, name, numbers)
+        };
+        let mut lookups = stream::iter(requested).map(look_up).buffered(CONCURRENT_LOOKUPS);
+        while let Some((info, name, numbers)) = lookups.next().await {
+            let current_id = match (&offsets, info) {
                 (Err(error), _) => Err(*error),
                 (_, Ok(info)) => Ok(Some(info.id.hex())),
                 (_, Err(ResponseError::LeaderNotAvailable)) => {

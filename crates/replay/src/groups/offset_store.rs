@@ -6,7 +6,10 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
 };
 
 use aws_lc_rs::digest;
@@ -27,6 +30,8 @@ use tokio::sync::oneshot;
 
 /// When the cache has this many groups, it evicts every group except those that are in use or whose last write failed.
 const MAX_CACHED_GROUPS: usize = 2_000;
+/// The cache also evicts when the stored objects of its groups add up to this size.
+const MAX_CACHED_BYTES: usize = 32 << 20;
 const MAX_OBJECT_BYTES: usize = 16 << 20;
 /// The limit on the object names that are remembered for a group. The limit is reached only if writes or deletes keep
 /// failing. The names are then forgotten, and a listing finds the objects to delete.
@@ -80,6 +85,8 @@ struct CachedGroup {
     queue: Mutex<Vec<QueuedChange>>,
     /// The offsets, once they are loaded. The lock serializes the group's reads and writes.
     stored: tokio::sync::Mutex<Option<StoredOffsets>>,
+    /// A copy of [`StoredOffsets::bytes`] that can be read without the lock.
+    bytes: AtomicUsize,
 }
 
 struct QueuedChange {
@@ -91,6 +98,8 @@ struct QueuedChange {
 struct StoredOffsets {
     group: String,
     offsets: Arc<GroupOffsets>,
+    /// The size of the object that has these offsets.
+    bytes: usize,
     /// The sequence number of the last write that was attempted.
     sequence: u64,
     /// The names of the group's objects that may exist, oldest first.
@@ -123,6 +132,26 @@ struct ObjectName {
 fn parse_name(name: &str) -> Option<ObjectName> {
     let [key, sequence, _random] = name.split('-').collect::<Vec<_>>()[..] else { return None };
     Some(ObjectName { key: GroupKey(Uuid::from_hex(key)?), sequence: sequence.parse().ok()? })
+}
+
+/// Drops every group except those that are in use or whose last write failed.
+fn evict_unused(cache: &mut HashMap<GroupKey, Arc<CachedGroup>>) {
+    let is_write_uncertain = |cached: &CachedGroup| {
+        cached.stored.try_lock().is_ok_and(|stored| stored.as_ref().is_some_and(|stored| stored.is_write_uncertain))
+    };
+    cache.retain(|_, cached| Arc::strong_count(cached) > 1 || is_write_uncertain(cached));
+}
+
+impl OffsetChange {
+    /// Returns true if applying the change would leave `offsets` as they are.
+    fn is_applied_to(&self, offsets: &GroupOffsets) -> bool {
+        match self {
+            Self::Commit(new) => new.iter().all(|(topic, new)| {
+                offsets.get(topic).is_some_and(|old| new.iter().all(|(number, new)| old.get(number) == Some(new)))
+            }),
+            Self::Delete => offsets.is_empty(),
+        }
+    }
 }
 
 impl OffsetStore {
@@ -182,21 +211,26 @@ impl OffsetStore {
         let cached = self.cached_group(key);
         let mut stored = cached.stored.lock().await;
         let stored = self.load(key, &mut stored).await?;
+        self.record_size(&cached, stored.bytes);
         Ok(OffsetsObject { version: VERSION, group: stored.group.clone(), offsets: stored.offsets.clone() })
     }
 
     fn cached_group(&self, key: GroupKey) -> Arc<CachedGroup> {
         let mut cache = self.cache.lock();
         if cache.len() >= MAX_CACHED_GROUPS && !cache.contains_key(&key) {
-            let is_write_uncertain = |cached: &CachedGroup| {
-                cached
-                    .stored
-                    .try_lock()
-                    .is_ok_and(|stored| stored.as_ref().is_some_and(|stored| stored.is_write_uncertain))
-            };
-            cache.retain(|_, cached| Arc::strong_count(cached) > 1 || is_write_uncertain(cached));
+            evict_unused(&mut cache);
         }
         cache.entry(key).or_default().clone()
+    }
+
+    /// Records the size of a group's offsets, and evicts groups if that takes the cache over its limit.
+    fn record_size(&self, cached: &CachedGroup, bytes: usize) {
+        if cached.bytes.swap(bytes, Ordering::Relaxed) < bytes {
+            let mut cache = self.cache.lock();
+            if cache.values().map(|cached| cached.bytes.load(Ordering::Relaxed)).sum::<usize>() > MAX_CACHED_BYTES {
+                evict_unused(&mut cache);
+            }
+        }
     }
 
     fn store(&self) -> Arc<dyn Store> {
@@ -223,13 +257,16 @@ impl OffsetStore {
         let Some(newest) = names.last() else { return Ok(stored.insert(StoredOffsets::default())) };
         let sequence = parse_name(newest).map_or(0, |name| name.sequence);
         let name = format!("{}{newest}", self.prefix);
-        // `NotFound` becomes retryable, like every other error here. A missing object means that another process has
-        // just replaced it.
-        let bytes = store.read(&name).await.map_err(|error| error.with_kind(Kind::Unavailable))?;
+        let bytes = match store.read(&name).await {
+            // Another process has just replaced the object, so a retry finds its successor.
+            Err(error) if error.kind == Kind::NotFound => return Err(error.with_kind(Kind::Unavailable)),
+            bytes => bytes?,
+        };
         match serde_json::from_slice(&bytes) {
             Ok(OffsetsObject { version: VERSION, group, offsets }) => Ok(stored.insert(StoredOffsets {
                 group,
                 offsets: Arc::new(offsets),
+                bytes: bytes.len(),
                 sequence,
                 names,
                 ..StoredOffsets::default()
@@ -251,12 +288,17 @@ impl OffsetStore {
         }
         let result = async { self.write(group, self.load(GroupKey::of(group), stored).await?, changes).await }.await;
         replies.into_iter().for_each(|reply| drop(reply.send(result.clone())));
+        self.record_size(cached, stored.as_ref().map_or(0, |stored| stored.bytes));
         if let (Ok(()), Some(stored)) = (result, stored) {
             self.delete_old_objects(stored).await;
         }
     }
 
     async fn write(&self, group: &str, stored: &mut StoredOffsets, changes: Vec<OffsetChange>) -> Result<()> {
+        // Skip a write that changes nothing, because an idle consumer commits the same offsets every few seconds.
+        if !stored.is_write_uncertain && changes.iter().all(|change| change.is_applied_to(&stored.offsets)) {
+            return Ok(());
+        }
         let mut offsets = GroupOffsets::clone(&stored.offsets);
         for change in changes {
             match change {
@@ -266,15 +308,12 @@ impl OffsetStore {
                 OffsetChange::Delete => offsets.clear(),
             }
         }
-        // Skip a write that changes nothing, because an idle consumer commits the same offsets every few seconds.
-        if offsets == *stored.offsets && !stored.is_write_uncertain {
-            return Ok(());
-        }
         let body = serde_json::to_vec(&OffsetsObject { version: VERSION, group: group.into(), offsets: &offsets });
         let body = body.map_err(|error| Error::new(Kind::Invalid, error))?;
         if body.len() > MAX_OBJECT_BYTES {
             bail!(Invalid, "the offsets of group {group:?} would exceed the limit of {} MiB", MAX_OBJECT_BYTES >> 20);
         }
+        let bytes = body.len();
         stored.sequence += 1;
         let name = format!("{}-{:020}-{:016x}", GroupKey::of(group).0.hex(), stored.sequence, runtime::random());
         stored.names.push(name.clone());
@@ -289,6 +328,7 @@ impl OffsetStore {
             .context(format_args!("group {group:?}"))?;
         stored.group = group.into();
         stored.offsets = Arc::new(offsets);
+        stored.bytes = bytes;
         stored.is_write_uncertain = false;
         Ok(())
     }
