@@ -151,7 +151,7 @@ fn decode(format: Format, registry: Option<&Registry>, record: &Record) {
     });
     decoder.begin(&topic());
     decoder.prepare(record).expect("a bad schema is to be skipped");
-    match decoder.decode(record) {
+    match decoder.memory_left(record, usize::MAX).and_then(|spare_bytes| decoder.decode(record, spare_bytes)) {
         Ok(value) => {
             let text = value.to_string();
             assert_eq!(stored_json(text.as_bytes()).expect("its JSON cannot be read again").to_string(), text);

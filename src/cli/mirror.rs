@@ -61,6 +61,10 @@ pub struct TableFlags {
     /// --on-error then applies to it
     #[arg(long)]
     skip_bad_schemas: bool,
+    /// Memory that one record may take while it is written. A record that needs more is a bad record. Raising this
+    /// raises the process's peak memory by as much
+    #[arg(long, value_name = "SIZE", default_value = "320MiB", value_parser = units::size)]
+    max_record_memory: u64,
 }
 
 #[derive(Args)]
@@ -181,6 +185,7 @@ impl TableFlags {
             allows_plaintext: self.allow_plaintext,
             skip_gaps: false,
             skips_bad_schemas: self.skip_bad_schemas,
+            max_record_memory: self.max_record_memory.try_into().unwrap_or(usize::MAX),
             accepts_divergence: false,
             unchecked_source: false,
             apply_interval: None,

@@ -7,6 +7,8 @@ use std::sync::{
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::error::{Error, Kind};
+
 /// A fixed number of bytes that tasks reserve before they allocate. Waiting tasks are served in order of arrival.
 pub struct MemoryBudget {
     capacity: usize,
@@ -28,6 +30,30 @@ impl Reservation {
     pub fn shrink_to(&mut self, bytes: usize) {
         let excess = self.bytes().saturating_sub(bytes);
         drop(self.0.as_mut().and_then(|permit| permit.split(excess)));
+    }
+}
+
+/// The cause of an error for input that needs more memory than the caller has allowed. More memory would help.
+#[derive(Debug)]
+pub struct OverBudget;
+
+impl std::fmt::Display for OverBudget {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the input needs more memory than is allowed")
+    }
+}
+
+impl std::error::Error for OverBudget {}
+
+impl OverBudget {
+    /// Creates an error of the kind `Invalid`, which says that `subject` needs too much memory.
+    pub fn error(subject: &str) -> Error {
+        Error::new(Kind::Invalid, format!("{subject} needs more memory than is allowed")).with_source(Self)
+    }
+
+    /// Returns true if the error has this cause.
+    pub fn caused(error: &Error) -> bool {
+        error.source_as::<Self>().is_some()
     }
 }
 

@@ -9,6 +9,7 @@ use std::{
 use coldlog_common::{
     error::{Context, Error, Kind, Result, bail},
     host_port::HostPort,
+    memory_budget::OverBudget,
     runtime::with_timeout,
 };
 use coldlog_core::read::Batch;
@@ -35,8 +36,8 @@ use crate::{
 };
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
-/// The number of idle connections that are kept for each broker.
-const MAX_IDLE_CONNECTIONS: usize = 4;
+/// The number of idle connections that are kept for each broker. It covers the fetches that overlap across partitions.
+const MAX_IDLE_CONNECTIONS: usize = 32;
 // Kafka 3.1 added these versions of Metadata and Fetch, which are the first with topic ids.
 const METADATA_VERSION: i16 = 12;
 const FETCH_VERSION: i16 = 13;
@@ -74,6 +75,21 @@ pub struct LiveTopic {
     pub id: Uuid,
     /// Each requested partition by its number, or the reason why its leader could not be queried.
     pub partitions: BTreeMap<i32, Result<LivePartition>>,
+}
+
+/// The limits on the size of a fetch.
+#[derive(Clone, Copy)]
+pub struct FetchSize {
+    /// The limit for all batches together. The first batch is returned even if it is larger.
+    pub max_bytes: usize,
+    /// The limit for the first batch, which must be well above `max_bytes`. A larger batch is not read into memory, and
+    /// the fetch fails with [`OverBudget`].
+    pub max_batch_bytes: usize,
+}
+
+impl FetchSize {
+    /// Fetches one batch of any size.
+    pub const ONE_BATCH: Self = Self { max_bytes: 1, max_batch_bytes: usize::MAX };
 }
 
 /// The result of a fetch.
@@ -137,8 +153,20 @@ impl KafkaClient {
 
     /// Sends a request to one broker, on an idle connection if there is one.
     async fn call<R: Request>(&self, broker: &HostPort, request: &R, version: i16) -> Result<R::Response> {
+        self.call_within(broker, request, version, usize::MAX).await
+    }
+
+    /// Sends a request like `call`, and fails with [`OverBudget`] instead of reading a larger response than given.
+    async fn call_within<R: Request>(
+        &self,
+        broker: &HostPort,
+        request: &R,
+        version: i16,
+        max_reply_bytes: usize,
+    ) -> Result<R::Response> {
         let idle = self.idle.lock().get_mut(broker).and_then(Vec::pop);
         let exchange = async |mut connection: Connection| {
+            connection.max_reply_bytes = max_reply_bytes;
             let reply = connection.call(request, version).await?;
             let mut idle = self.idle.lock();
             let idle = idle.entry(broker.clone()).or_default();
@@ -148,10 +176,11 @@ impl KafkaClient {
         let call = async {
             // If a pooled connection fails, try a new one. Brokers close idle connections and those with expired
             // logins.
-            if let Some(connection) = idle
-                && let Ok(reply) = exchange(connection).await
-            {
-                return Ok(reply);
+            if let Some(connection) = idle {
+                let reply = exchange(connection).await;
+                if reply.as_ref().err().is_none_or(OverBudget::caused) {
+                    return reply;
+                }
             }
             exchange(self.connector.connect(broker).await?).await
         };
@@ -204,7 +233,9 @@ impl KafkaClient {
         if let Some((number, live)) = partitions.pop_first() {
             let live = live?;
             let id = PartitionId { topic: topic.clone(), topic_id, number };
-            check_error_code(self.fetch(&id, &live, live.offsets.end, LeaderEpoch::NONE, 1).await?.error_code)?;
+            check_error_code(
+                self.fetch(&id, &live, live.offsets.end, LeaderEpoch::NONE, FetchSize::ONE_BATCH).await?.error_code,
+            )?;
         }
         Ok(true)
     }
@@ -322,7 +353,7 @@ impl KafkaClient {
         }
         // Every epoch ends before `i64::MAX`, so the leader reports a divergence at the epoch's end and reads no
         // records. A fetch is used because it names the topic by id, which OffsetForLeaderEpoch does not.
-        let response = self.fetch(id, live, Offset::MAX, epoch, 1).await?;
+        let response = self.fetch(id, live, Offset::MAX, epoch, FetchSize::ONE_BATCH).await?;
         // A leader answers OFFSET_OUT_OF_RANGE if it does not know where the epoch ends.
         if response.error_code != ResponseError::OffsetOutOfRange.code() {
             check_error_code(response.error_code)?;
@@ -340,7 +371,7 @@ impl KafkaClient {
         live: &LivePartition,
         offset: Offset,
         last_fetched_epoch: LeaderEpoch,
-        max_bytes: usize,
+        FetchSize { max_bytes, max_batch_bytes }: FetchSize,
     ) -> Result<PartitionData> {
         let partition = FetchPartition::default()
             .with_partition(id.number)
@@ -354,7 +385,12 @@ impl KafkaClient {
         let request =
             FetchRequest::default().with_isolation_level(READ_COMMITTED).with_max_wait_ms(500).with_min_bytes(1);
         let reply = self
-            .call(&live.leader, &request.with_max_bytes(max_bytes as i32).with_topics(vec![topic]), FETCH_VERSION)
+            .call_within(
+                &live.leader,
+                &request.with_max_bytes(max_bytes as i32).with_topics(vec![topic]),
+                FETCH_VERSION,
+                max_batch_bytes,
+            )
             .await?;
         check_error_code(reply.error_code)?;
         Ok(reply.responses.into_iter().flat_map(|topic| topic.partitions).next().unwrap_or_default())
@@ -366,7 +402,7 @@ impl KafkaClient {
         id: &PartitionId,
         live: &LivePartition,
         offset: Offset,
-        max_bytes: usize,
+        size: FetchSize,
         epochs: &mut ReadEpochs,
     ) -> Result<Fetched> {
         // A leader refuses the whole fetch if it does not know where the last fetched epoch ends.
@@ -374,7 +410,7 @@ impl KafkaClient {
             Some(epoch) if epoch == live.leader_epoch || self.epoch_end(id, live, epoch).await?.is_some() => epoch,
             _ => LeaderEpoch::NONE,
         };
-        let response = self.fetch(id, live, offset, last_fetched_epoch, max_bytes).await?;
+        let response = self.fetch(id, live, offset, last_fetched_epoch, size).await?;
         check_error_code(response.error_code)?;
         if response.diverging_epoch.epoch >= 0 {
             return Ok(Fetched::Diverged { offset: Offset(response.diverging_epoch.end_offset).min(offset) });

@@ -6,6 +6,7 @@ use bytes::{BufMut, Bytes, BytesMut};
 use coldlog_common::{
     error::{Context, Error, Kind, Result, bail},
     host_port::HostPort,
+    memory_budget::OverBudget,
     runtime::{blocking, with_timeout},
 };
 use coldlog_core::auth::scram::ClientExchange;
@@ -46,6 +47,8 @@ pub struct Connection {
     /// The API versions that the broker supports.
     versions: Vec<ApiVersion>,
     correlation_id: i32,
+    /// The largest response that may be read. A larger one fails with [`OverBudget`], and ruins the connection.
+    pub max_reply_bytes: usize,
 }
 
 /// Creates the error for a peer that does not speak Kafka's protocol as expected.
@@ -81,7 +84,13 @@ impl Connector {
             )),
             None => Either::Left(tcp),
         };
-        let mut connection = Connection { client_id: self.client_id, stream, versions: Vec::new(), correlation_id: 0 };
+        let mut connection = Connection {
+            client_id: self.client_id,
+            stream,
+            versions: Vec::new(),
+            correlation_id: 0,
+            max_reply_bytes: usize::MAX,
+        };
         connection.versions = connection.exchange(&ApiVersionsRequest::default(), 0).await?.api_keys;
         if let Some((mechanism, login)) = &self.sasl {
             connection.log_in(*mechanism, login).await.context("SASL")?;
@@ -124,6 +133,9 @@ impl Connection {
         let size = self.stream.read_u32().await.map_err(protocol_error)? as usize;
         if size > MAX_REPLY_BYTES {
             return Err(protocol_error("the response is too large"));
+        }
+        if size > self.max_reply_bytes {
+            return Err(OverBudget::error("the response"));
         }
         let mut reply = vec![0; size];
         self.stream.read_exact(&mut reply).await?;

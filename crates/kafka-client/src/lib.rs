@@ -11,7 +11,7 @@ mod epochs;
 mod settings;
 mod tls;
 
-pub use client::{Fetched, KafkaClient, LivePartition, LiveTopic};
+pub use client::{FetchSize, Fetched, KafkaClient, LivePartition, LiveTopic};
 pub use epochs::{EpochEnd, EpochRange, ReadEpochs};
 pub use settings::{BrokerSettings, Login, Mechanism, Secret};
 pub use tls::root_certificates;

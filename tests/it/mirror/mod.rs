@@ -14,6 +14,7 @@ mod fixture;
 mod imitated_catalogs;
 mod json;
 mod json_values;
+mod large_records;
 mod log_start;
 mod maintenance;
 mod mock_catalog;

@@ -1,13 +1,17 @@
 //! Tests that each committed record reaches the table exactly once.
 
+use std::time::Duration;
+
 use coldlog::v1::Partition;
 use iceberg::spec::Operation;
 
 use super::fixture::{MirrorFixture, hex};
 use crate::support::{
     MIB,
+    archive::Archive,
     expect::assert_mentions,
     kafka::{batch::Format, log::Log},
+    proxy::{Fault, Op, on},
     stores::{ENCRYPTED_RULE, Stores},
 };
 
@@ -140,6 +144,23 @@ async fn a_share_mirrors_only_its_own_partitions() {
     }
     fixture.mirror("", &["orders", "--share", "2/3"]).await;
     assert_eq!(fixture.table("orders").rows("kafka_partition").await, ["1", "4"]);
+}
+
+#[tokio::test]
+#[ignore = "needs MinIO: run make test"]
+async fn the_reads_of_small_partitions_overlap_and_are_not_repeated() {
+    let (archive, proxy) = Archive::behind_proxy().await;
+    let first = Log::new("orders").partition;
+    let segment = |partition| Log::of(Partition { partition, ..first.clone() }).append(10).roll();
+    archive.seed(&(0..40).map(segment).collect::<Vec<_>>()).await;
+    let log_reads = || on(Op::Get, ".log");
+    let _latency = proxy.always(log_reads(), Fault::Delay(Duration::from_millis(300)));
+    let outcome = archive.node().run(&["mirror", "orders", "--once", "--json"]).await.succeeded();
+    assert_eq!(outcome.json()["tables"][0]["rows"], 400);
+    let traffic = proxy.settled_traffic().await;
+    assert!(traffic.max_concurrent(log_reads()) >= 8);
+    // A slow request may be hedged.
+    assert!(traffic.count(log_reads()) < 60, "{} requests for 40 segments", traffic.count(log_reads()));
 }
 
 #[tokio::test]

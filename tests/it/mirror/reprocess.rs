@@ -202,6 +202,21 @@ async fn a_retry_does_not_bring_back_the_deleted_row_of_a_bad_record() {
 }
 
 #[tokio::test]
+async fn a_retry_does_not_bring_back_a_row_that_was_deleted_after_a_crash_between_its_two_commits() {
+    for has_crashed in [true, false] {
+        let (fixture, _) = mirrored_with_bad_records("").await;
+        let before = ["orders", "orders_errors"].map(|table| fixture.table(table).0.current_snapshot_id().unwrap());
+        run(&fixture, "retry", "").await.exited(1, &["not JSON"]);
+        if has_crashed {
+            fixture.roll_back("orders_errors", before[1]);
+        }
+        fixture.add_foreign_snapshot("orders", 7, Operation::Delete, before[0]);
+        run(&fixture, "retry", "").await.exited(1, &[if has_crashed { "in snapshot 7" } else { "not JSON" }]);
+        assert_eq!(fixture.table("orders").offsets().await, [0, 2]);
+    }
+}
+
+#[tokio::test]
 async fn a_retry_from_the_dead_letter_table_keeps_an_out_of_range_timestamp() {
     let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");
@@ -538,6 +553,11 @@ async fn a_rebuild_never_removes_the_rows_of_records_that_an_election_lost() {
 /// The records have no keys, and each replacement has the timestamp of the lost record.
 async fn mirrored_with_replacements(lost: &[&'static str], replacements: &[&'static str]) -> MirrorFixture {
     let fixture = MirrorFixture::new().await;
+    mirror_replacements(&fixture, lost, replacements).await;
+    fixture
+}
+
+async fn mirror_replacements(fixture: &MirrorFixture, lost: &[&'static str], replacements: &[&'static str]) {
     let mut log = Log::new("orders");
     fixture.add_values(&mut log, [r#"{"qty": 1, "at": 1790000000}"#]).await;
     let mut replica = log.clone();
@@ -550,7 +570,6 @@ async fn mirrored_with_replacements(lost: &[&'static str], replacements: &[&'sta
         fixture.sidecar.roll(log.push(Format::PLAIN, &records), 1..1 + values.len() as i64).await.unwrap();
         fixture.mirror(&rules(&format!("{STRICT}\nschema.at = 'timestamptz(ms)'")), &["--accept-divergence"]).await;
     }
-    fixture
 }
 
 #[tokio::test]
@@ -579,6 +598,39 @@ async fn reprocessing_refuses_a_lost_row_whose_replacement_has_the_same_timestam
     let fixture = mirrored_with_replacements(&lost[..1], &bad_and_filtered[..1]).await;
     run(&fixture, "rebuild", STRICT).await.exited(1, &["coldlog retry"]);
     assert_eq!(fixture.table("orders").rows("kafka_offset qty").await, ["0|1", "1|2"]);
+}
+
+#[tokio::test]
+async fn a_lost_record_keeps_its_row_when_its_replacements_time_differs_by_a_power_of_ten() {
+    let lost = [r#"{"qty": 2, "at": 1790000000000}"#];
+    let fixture = mirrored_with_replacements(&lost, &[r#"{"qty": 2, "at": 179000000000}"#]).await;
+    assert_eq!(counts(&run(&fixture, "rebuild", "schema.at = 'timestamptz(ms)'").await.succeeded()), [2, 1, 0, 0]);
+    fixture.table("orders").assert_offsets([0, 1, 1]).await;
+}
+
+#[tokio::test]
+async fn a_bad_record_of_a_dropped_table_does_not_stand_in_for_a_lost_record() {
+    for is_recovered_first in [false, true] {
+        let mut fixture = MirrorFixture::new().await;
+        let mut earlier = Log::new("orders");
+        let mut records = earlier.next_records(2);
+        for (record, value) in records.iter_mut().zip([r#"{"qty": 1}"#, r#"{"qty": "a", "n": 1}"#]) {
+            record.value = Some(value.into());
+            record.timestamp += 1;
+        }
+        fixture.sidecar.roll(earlier.push(Format::PLAIN, &records), 0..2).await.unwrap();
+        fixture.mirror(&rules(STRICT), &[]).await;
+        fixture.rename_table("orders", "dropped");
+        fixture = MirrorFixture { dir: fixture.dir, ..MirrorFixture::new().await };
+        // The replacement of the lost record is bad, so the lost record has the only row at its offset.
+        mirror_replacements(&fixture, &[r#"{"qty": 2}"#], &[r#"{"qty": "b", "n": "c"}"#]).await;
+        if is_recovered_first {
+            run(&fixture, "retry", "filter = 'n > 0'").await.exited(1, &["most frequent causes"]);
+            fixture.table("orders").assert_offsets([0, 1, 1]).await;
+        }
+        run(&fixture, "rebuild", "").await.exited(1, &["rows at offsets 1 to 1 of orders-0", "only copies"]);
+        assert!(fixture.table("orders").rows("qty").await.contains(&"2".into()));
+    }
 }
 
 #[tokio::test]

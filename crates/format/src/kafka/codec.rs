@@ -6,6 +6,7 @@ use bytes::Bytes;
 use coldlog_common::error::{Error, Kind, Result, bail};
 use twox_hash::XxHash32;
 
+/// The limit on the size of a batch's records after decompression.
 pub const MAX_DECOMPRESSED_BYTES: usize = 512 << 20;
 
 const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";

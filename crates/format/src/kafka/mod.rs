@@ -2,7 +2,7 @@
 
 pub mod batch;
 pub mod checkpoint;
-mod codec;
+pub mod codec;
 pub mod epochs;
 #[cfg(any(test, feature = "test-support"))]
 pub mod fixtures;

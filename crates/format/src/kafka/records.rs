@@ -142,6 +142,11 @@ pub fn marker(header: &Header, batch: &Bytes) -> Result<Option<TransactionMarker
     Ok(marker)
 }
 
+/// Returns the value of a compressed message of magic 0 or 1, which holds its inner messages.
+pub fn compressed_messages(header: &Header, batch: &Bytes) -> Result<Bytes> {
+    message(header, batch)?.value.ok_or_else(malformed)
+}
+
 /// Visits the records of a message of magic 0 or 1.
 fn for_each_message(outer: &Header, batch: &Bytes, mut visit: impl FnMut(Record) -> Result<()>) -> Result<()> {
     let wrapper = message(outer, batch)?;

@@ -36,7 +36,7 @@ use crate::{
     maintenance::MAINTENANCE_PERIOD_IN_INTERVALS,
     plan::{TablePlan, planner::Planner},
     restored,
-    source::{ListingCache, PartitionSurvey, cursor, divergence},
+    source::{ListingCache, PartitionSurvey, ReadLimits, cursor, divergence},
     status::{AtStage, Failure, Stage},
 };
 
@@ -183,7 +183,7 @@ impl DatabaseCycle<'_> {
             self.maintain().at(Stage::Maintenance)?;
         }
         self.session.tables.keys.release_memory().at(Stage::Write)?;
-        Ok(CycleOutcome { progress: Some(progress), is_complete, failures: self.failures })
+        Ok(CycleOutcome { progress: Some(progress), is_complete, must_run_alone: false, failures: self.failures })
     }
 
     /// Refreshes the list of partitions and their offset ranges. Returns true if every partition is known, which a
@@ -218,7 +218,8 @@ impl DatabaseCycle<'_> {
                         let position = progress.get(&extent.id).unwrap_or_default();
                         let mut resumed = extent.resuming_at(&position);
                         if block_on(source.divergence(&resumed)).context(&extent.id)?.is_none() {
-                            block_on(source.learn_last_epoch(&mut resumed, &position)).context(&extent.id)?;
+                            block_on(source.learn_last_epoch(&mut resumed, &position, ReadLimits::NONE))
+                                .context(&extent.id)?;
                         }
                         PartitionScan::new(
                             resumed,

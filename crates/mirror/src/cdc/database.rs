@@ -62,7 +62,7 @@ impl DatabaseMirror {
             let problems = problems.at(Stage::Commit)?;
             if !problems.is_empty() {
                 let failures = problems.into_iter().map(|error| Failure { stage: Stage::Read, error }).collect();
-                return Ok(CycleOutcome { progress: None, is_complete: true, failures });
+                return Ok(CycleOutcome { progress: None, is_complete: true, must_run_alone: false, failures });
             }
         }
         let mut session = match self.session.take() {
@@ -86,7 +86,7 @@ impl DatabaseMirror {
         self.session = Some(session).filter(|session| outcome.is_ok() && !session.is_stale);
         match outcome {
             Err(_) if input.stopping.is_cancelled() => {
-                Ok(CycleOutcome { progress: None, is_complete: false, failures: Vec::new() })
+                Ok(CycleOutcome { progress: None, is_complete: false, must_run_alone: false, failures: Vec::new() })
             }
             Err(Failure { stage: Stage::Write, error }) if is_index_damaged(&error) => {
                 KeyStore::discard(&lakehouse.data_dir, &plan.name).at(Stage::Write)?;

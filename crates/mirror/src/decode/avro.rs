@@ -1,6 +1,9 @@
 //! Decodes Avro's binary encoding. A union of several types becomes a struct with a field for each.
 
-use coldlog_common::error::{Context, Error, Kind, Result, bail};
+use coldlog_common::{
+    error::{Context, Error, Kind, Result, bail},
+    memory_budget::OverBudget,
+};
 
 use super::{
     avro_schema::{Logical, Node, Schema},
@@ -17,11 +20,20 @@ struct Reader<'a> {
 
 /// Decodes one value, which must use all the bytes.
 pub fn decode<'a>(schema: &'a Schema, bytes: &'a [u8]) -> Result<Value<'a>> {
-    let mut reader = Reader { schema, rest: bytes, budget: Budget(MAX_VALUES) };
+    decode_within(schema, bytes, MAX_VALUES)
+}
+
+/// Decodes like `decode`, but fails with [`OverBudget`] if the value holds more than `max_values` values.
+pub fn decode_within<'a>(schema: &'a Schema, bytes: &'a [u8], max_values: usize) -> Result<Value<'a>> {
+    let mut reader = Reader { schema, rest: bytes, budget: Budget(max_values.min(MAX_VALUES)) };
     let value = match schema.root {
         // If the whole schema is `bytes`, a schema registry's serializer writes the value without a length.
         Node::Bytes => return Ok(Value::bytes(Some(bytes))),
-        _ => reader.value(&schema.root, 0)?,
+        _ => reader.value(&schema.root, 0),
+    };
+    let value = match value {
+        Err(_) if reader.budget.0 == 0 && max_values < MAX_VALUES => return Err(OverBudget::error("decoding it")),
+        value => value?,
     };
     if !reader.rest.is_empty() {
         bail!(Invalid, "it has {} more bytes than its schema accounts for", reader.rest.len());

@@ -5,6 +5,7 @@
 mod avro;
 mod avro_schema;
 mod connect;
+mod cost;
 mod envelope;
 mod frame;
 mod json;
@@ -17,7 +18,10 @@ use std::{
     sync::Arc,
 };
 
-use coldlog_common::error::{Context, Error, Kind, Result, bail};
+use coldlog_common::{
+    error::{Context, Error, Kind, Result, bail},
+    memory_budget::OverBudget,
+};
 use coldlog_format::kafka::{Topic, records::Record};
 use prost_reflect::MessageDescriptor;
 
@@ -143,10 +147,29 @@ impl<'a> Decoder<'a> {
         Ok(((frame.id, indexes), schema, frame.payload))
     }
 
+    /// Returns how much of `spare_bytes` is left after decoding the record, or fails with [`OverBudget`].
+    pub fn memory_left(&self, record: &Record, spare_bytes: usize) -> Result<usize> {
+        let cost = match (self.decoding.format, record.value.as_deref()) {
+            (Format::Raw, _) | (_, None) => 0,
+            (Format::Json, Some(value)) => cost::json(frame::split_id(value).map_or(value, |(_, payload)| payload)),
+            _ => {
+                let (layout_id, _, payload) = self.split(record)?;
+                match prepared(self.layouts.get(&layout_id))? {
+                    // The number of values is not known before decoding, so `decode` limits them to this share.
+                    Layout::Avro(_) => spare_bytes / 2,
+                    Layout::Protobuf(message) => cost::protobuf(message, payload),
+                    Layout::Json => cost::json(payload),
+                }
+            }
+        };
+        spare_bytes.checked_sub(cost).ok_or_else(|| OverBudget::error("decoding it"))
+    }
+
     /// Decodes the record's value. Returns a struct, unless the value is an Avro null or JSON that is not an object.
     ///
-    /// Fails as `Unavailable` if `prepare` has not loaded the record's schema.
-    pub fn decode<'r>(&'r self, record: &'r Record) -> Result<Value<'r>> {
+    /// Fails as `Unavailable` if `prepare` has not loaded the record's schema. It stays within `spare_bytes` of memory
+    /// if `memory_left` accepts that amount.
+    pub fn decode<'r>(&'r self, record: &'r Record, spare_bytes: usize) -> Result<Value<'r>> {
         let fields = match (self.decoding.format, record.value.as_deref()) {
             (Format::Raw, value) => vec![(transform::VALUE.into(), Value::bytes(value))],
             (_, None) => Vec::new(),
@@ -159,11 +182,13 @@ impl<'a> Decoder<'a> {
             (_, Some(_)) => {
                 let (layout_id, _, payload) = self.split(record)?;
                 match prepared(self.layouts.get(&layout_id))? {
-                    Layout::Avro(schema) => match avro::decode(schema, payload)? {
-                        // Keep the null. Wrapped in a struct, it would look like a record whose fields are all null.
-                        Value::Null => return Ok(Value::Null),
-                        decoded => fields(decoded),
-                    },
+                    Layout::Avro(schema) => {
+                        match avro::decode_within(schema, payload, spare_bytes / 2 / cost::VALUE_BYTES)? {
+                            // Keep the null. Wrapped in a struct, it would look like a record whose fields are all null.
+                            Value::Null => return Ok(Value::Null),
+                            decoded => fields(decoded),
+                        }
+                    }
                     Layout::Protobuf(message) => fields(protobuf::decode(message, payload)?),
                     Layout::Json => return self.json(payload),
                 }

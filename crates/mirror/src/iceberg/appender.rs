@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use coldlog_common::error::Result;
+use arrow_array::RecordBatch;
+use coldlog_common::{error::Result, memory_budget::OverBudget};
 use iceberg::spec::SchemaRef;
 
 use super::{
@@ -10,16 +11,25 @@ use super::{
     table::{DataWriter, Table, WrittenFiles},
 };
 use crate::{
-    rows::{Columns, Value, evolve::SchemaDraft, transform::Row},
+    rows::{Columns, MAX_ROW_BYTES, Spill, Value, evolve::SchemaDraft, transform::Row},
     settings::TableRule,
 };
 
 /// Rows are handed to the Parquet writer in batches of this size.
 const BATCH_BYTES: usize = 1 << 20;
+/// A row that takes more memory than this is a large row, which is spilled to disk and written by itself.
+const LARGE_ROW_BYTES: usize = 4 << 20;
 
 /// Writes rows of one schema to files.
 pub struct RowWriter {
-    pub columns: Columns,
+    columns: Columns,
+    /// The large rows that have not been written yet, each with its spilled values.
+    large_rows: Vec<(RecordBatch, Spill)>,
+    is_last_row_large: bool,
+    /// The memory that a large row may take, not counting its spilled values.
+    max_row_bytes: usize,
+    /// The columns in which text is parsed as a number or a time. `None` means all columns.
+    parsing_paths: Option<Vec<String>>,
     writer: DataWriter,
 }
 
@@ -29,23 +39,62 @@ pub struct Appender {
     rows: RowWriter,
     /// The files that were written under earlier schemas.
     written: Vec<WrittenFiles>,
-    /// The columns in which text is parsed as a number or a time. `None` means all columns.
-    parsing_paths: Option<Vec<String>>,
 }
 
 impl RowWriter {
     pub fn new(table: &Table, schema: &SchemaRef) -> Result<Self> {
         let writer = DataWriter::of_schema(table, schema.clone(), table.metadata().default_partition_spec())?;
-        Ok(Self { columns: Columns::new(schema)?, writer })
+        let mut columns = Columns::new(schema)?;
+        columns.max_row_bytes = LARGE_ROW_BYTES;
+        Ok(Self {
+            columns,
+            large_rows: Vec::new(),
+            is_last_row_large: false,
+            max_row_bytes: MAX_ROW_BYTES,
+            parsing_paths: None,
+            writer,
+        })
     }
 
-    /// Writes the buffered rows if they fill a batch.
+    fn parse_text_only_in(&mut self, paths: Vec<String>) {
+        self.columns.parse_text_only_in(&self.writer.written.schema, &paths);
+        self.parsing_paths = Some(paths);
+    }
+
+    /// Adds a row, and returns true if any of its values was rescued.
+    pub fn push_rescuing(&mut self, row: &Row) -> Result<bool> {
+        self.push_with(|columns| columns.push_rescuing(row))
+    }
+
+    /// Adds a row by calling `push`, which is called again with a spill file if the row turns out to be large.
+    fn push_with<T>(&mut self, push: impl Fn(&mut Columns) -> Result<T>) -> Result<T> {
+        let pushed = push(&mut self.columns);
+        self.is_last_row_large = pushed.as_ref().is_err_and(OverBudget::caused);
+        if !self.is_last_row_large {
+            return pushed;
+        }
+        let schema = &self.writer.written.schema;
+        let mut columns = Columns::new(schema)?;
+        self.parsing_paths.iter().for_each(|paths| columns.parse_text_only_in(schema, paths));
+        columns.max_row_bytes = self.max_row_bytes;
+        columns.spill = Some(self.writer.new_spill()?);
+        let pushed = push(&mut columns)?;
+        self.large_rows.extend(columns.take()?.zip(columns.spill));
+        Ok(pushed)
+    }
+
+    fn pop(&mut self) {
+        if self.is_last_row_large { drop(self.large_rows.pop()) } else { self.columns.pop() }
+    }
+
+    /// Writes the buffered rows if they fill a batch, or if one of them is large.
     pub fn write_if_due(&mut self) -> Result<()> {
-        if self.columns.bytes() >= BATCH_BYTES { self.write() } else { Ok(()) }
+        if self.columns.bytes() >= BATCH_BYTES || !self.large_rows.is_empty() { self.write() } else { Ok(()) }
     }
 
     fn write(&mut self) -> Result<()> {
-        self.columns.take()?.map_or(Ok(()), |rows| self.writer.write(rows))
+        self.columns.take()?.map_or(Ok(()), |rows| self.writer.write(rows))?;
+        self.large_rows.drain(..).try_for_each(|(row, spill)| self.writer.write_large_row(row, spill))
     }
 
     pub fn finish(mut self) -> Result<WrittenFiles> {
@@ -57,30 +106,35 @@ impl RowWriter {
 impl Appender {
     pub fn new(table: Table) -> Result<Self> {
         let rows = RowWriter::new(&table, table.metadata().current_schema())?;
-        Ok(Self { table, rows, written: Vec::new(), parsing_paths: None })
+        Ok(Self { table, rows, written: Vec::new() })
     }
 
     /// Limits the parsing of text as a number or a time to these columns. In any other column that does not hold text,
     /// a text value is also rescued (see `push_rescuing`).
     pub fn parse_text_only_in(&mut self, paths: Vec<String>) {
-        self.rows.columns.parse_text_only_in(self.table.metadata().current_schema(), &paths);
-        self.parsing_paths = Some(paths);
+        self.rows.parse_text_only_in(paths);
+    }
+
+    /// Limits the memory that the next rows may take. A row that needs more fails with [`OverBudget`].
+    pub fn limit_row_memory(&mut self, bytes: usize) {
+        // Encoding a row takes about as much memory again.
+        self.rows.max_row_bytes = (bytes / 2).min(MAX_ROW_BYTES);
     }
 
     /// Adds a row. If the row does not fit the schema, returns an error and changes nothing.
     pub fn push(&mut self, row: &Value) -> Result<()> {
-        self.rows.columns.push(row)
+        self.rows.push_with(|columns| columns.push(row))
     }
 
     /// Adds a row, and rescues the values that do not fit their columns by storing them as JSON in the `RESCUED`
     /// column. Returns true if any value was rescued.
     pub fn push_rescuing(&mut self, row: &Row) -> Result<bool> {
-        self.rows.columns.push_rescuing(row)
+        self.rows.push_rescuing(row)
     }
 
     /// Removes the row that was just pushed.
     pub fn pop(&mut self) {
-        self.rows.columns.pop();
+        self.rows.pop();
     }
 
     pub fn write_if_due(&mut self) -> Result<()> {
@@ -106,7 +160,8 @@ impl Appender {
         let schema = self.table.metadata().current_schema();
         if schema.schema_id() != self.rows.writer.written.schema.schema_id() {
             let mut rows = RowWriter::new(&self.table, schema)?;
-            self.parsing_paths.iter().for_each(|paths| rows.columns.parse_text_only_in(schema, paths));
+            rows.max_row_bytes = self.rows.max_row_bytes;
+            self.rows.parsing_paths.iter().for_each(|paths| rows.parse_text_only_in(paths.clone()));
             self.written.push(std::mem::replace(&mut self.rows, rows).finish()?);
         }
         Ok(())

@@ -4,6 +4,7 @@
 //! snapshot has expired. This state has a key of its own, because release 0.1.0 rejects a progress with unknown fields.
 
 use coldlog_common::error::{Result, bail};
+use coldlog_format::kafka::Offset;
 use iceberg::spec::Operation;
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +26,14 @@ pub struct Edits {
     /// True if a record in the dead-letter table may also have had a row, so that a retry could undo its deletion.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub has_rows_of_bad_records: bool,
+    /// The id of the last `retry` or `rebuild` that may have given rows to bad records. The dead-letter table stores the
+    /// same id when it loses those records, so the two differ after a crash between the two commits.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_reprocessing: Option<u64>,
+    /// The lowest and highest offset of the rows that were recovered from the dead-letter table although another record
+    /// has their offset. They may be from a dropped table, so the progress does not account for them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recovered_offsets: Option<[Offset; 2]>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -57,6 +66,12 @@ impl Edits {
         let StoredEdits { commit, edits } =
             table.property(KEY).and_then(parse).filter(|stored| stored.commit < oldest).unwrap_or_default();
         Self { snapshot: last_edit.or(edits.snapshot), has_gap: edits.has_gap || commit + 1 != oldest, ..edits }
+    }
+
+    /// Widens `recovered_offsets` to include these.
+    pub fn add_recovered(&mut self, [low, high]: [Offset; 2]) {
+        let [old_low, old_high] = self.recovered_offsets.unwrap_or([low, high]);
+        self.recovered_offsets = Some([old_low.min(low), old_high.max(high)]);
     }
 
     /// Returns the property that the commit with this sequence number stores.

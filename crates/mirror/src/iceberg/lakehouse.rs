@@ -4,7 +4,7 @@ use std::{
     fs,
     fs::File,
     os::unix::fs::{DirBuilderExt, OpenOptionsExt},
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::Arc,
 };
 
@@ -58,13 +58,13 @@ impl Lakehouse {
 
     /// Creates a temporary file that is already unlinked, so that a crash leaves nothing behind.
     pub fn scratch_file(&self) -> Result<File> {
-        self.open_scratch(|path| Ok(File::options().read(true).write(true).create_new(true).mode(0o600).open(path)?))
+        scratch_file_in(&self.data_dir)
     }
 
     /// Creates a SQLite database in an unlinked file. `layout` creates its tables, in a transaction that is never
     /// committed.
     pub fn scratch_database(&self, layout: &str) -> Result<rusqlite::Connection> {
-        self.open_scratch(|path| {
+        open_scratch(&self.data_dir, |path| {
             let connection = rusqlite::Connection::open(path).map_err(index_error)?;
             connection
                 .execute_batch(
@@ -75,17 +75,20 @@ impl Lakehouse {
             Ok(connection)
         })
     }
+}
 
-    fn open_scratch<T>(&self, open: impl FnOnce(&std::path::Path) -> Result<T>) -> Result<T> {
-        let path = self.data_dir.join(format!("scratch-{:016x}", runtime::random()));
-        let create = || -> Result<T> {
-            fs::DirBuilder::new().recursive(true).mode(0o750).create(&self.data_dir)?;
-            let opened = open(&path);
-            let removed = fs::remove_file(&path);
-            opened.and_then(|opened| Ok(removed.map(|()| opened)?))
-        };
-        create()
-            .context(format_args!("data dir {}", self.data_dir.display()))
-            .map_err(|error| error.with_kind(Kind::Refused))
-    }
+/// Creates a temporary file like [`Lakehouse::scratch_file`].
+pub fn scratch_file_in(data_dir: &Path) -> Result<File> {
+    open_scratch(data_dir, |path| Ok(File::options().read(true).write(true).create_new(true).mode(0o600).open(path)?))
+}
+
+fn open_scratch<T>(data_dir: &Path, open: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
+    let path = data_dir.join(format!("scratch-{:016x}", runtime::random()));
+    let create = || -> Result<T> {
+        fs::DirBuilder::new().recursive(true).mode(0o750).create(data_dir)?;
+        let opened = open(&path);
+        let removed = fs::remove_file(&path);
+        opened.and_then(|opened| Ok(removed.map(|()| opened)?))
+    };
+    create().context(format_args!("data dir {}", data_dir.display())).map_err(|error| error.with_kind(Kind::Refused))
 }

@@ -2,7 +2,10 @@
 
 use std::collections::{HashMap, HashSet};
 
-use coldlog_common::error::{Result, bail};
+use coldlog_common::{
+    error::{Result, bail},
+    memory_budget::OverBudget,
+};
 use iceberg::spec::{ManifestContentType, ManifestEntry, ManifestFile, Struct};
 use tokio_util::sync::CancellationToken;
 
@@ -20,6 +23,8 @@ pub const MAX_TARGET_SIZES_PER_PASS: u64 = 4;
 pub struct SmallFiles {
     target_bytes: u64,
     manifests: HashMap<String, Vec<SmallFile>>,
+    /// The paths of the small files that have large rows. Merging those would take too much memory.
+    with_large_rows: HashSet<String>,
 }
 
 struct SmallFile {
@@ -51,12 +56,13 @@ pub fn count_to_merge(sizes: impl Iterator<Item = u64>, target: u64) -> usize {
     count
 }
 
-/// Runs one compaction pass. Returns true if it committed a snapshot.
+/// Runs one compaction pass. Returns true if it committed a snapshot, or found files that later passes must leave out.
 pub fn pass(table: &mut Table, small: &mut SmallFiles, stopping: &CancellationToken) -> Result<bool> {
     let current = table.current_manifests()?;
     let mut change = SnapshotChange::new(table);
     small.refresh(table, &current)?;
     let mut removed = HashSet::new();
+    let mut with_large_rows = Vec::new();
     let mut bytes = 0;
     for files in small.groups(table) {
         if stopping.is_cancelled()
@@ -65,10 +71,12 @@ pub fn pass(table: &mut Table, small: &mut SmallFiles, stopping: &CancellationTo
         {
             break;
         }
-        rewrite(table, &files, &mut change)?;
+        let files = rewrite(table, &files, &mut change, &mut with_large_rows)?;
         bytes += files.iter().map(|file| file.bytes).sum::<u64>();
-        removed.extend(files.iter().map(|file| file.path.as_str()));
+        removed.extend(files.iter().map(|file| file.path.clone()));
     }
+    let has_set_files_aside = !with_large_rows.is_empty();
+    small.with_large_rows.extend(with_large_rows);
     let data_manifests = current.iter().filter(|manifest_file| manifest_file.content == ManifestContentType::Data);
     let loses_files = |manifest_file: &&ManifestFile| {
         small
@@ -89,12 +97,12 @@ pub fn pass(table: &mut Table, small: &mut SmallFiles, stopping: &CancellationTo
             [..count_to_merge(others.iter().map(|manifest_file| manifest_file.manifest_length as u64), MANIFEST_BYTES)],
     );
     if rewritten.is_empty() || stopping.is_cancelled() {
-        return Ok(false);
+        return Ok(has_set_files_aside);
     }
     change.replace(table, &rewritten, &|path| removed.contains(path))?;
     // Without this check, manifests that cannot be merged would be rewritten forever.
     if removed.is_empty() && change.manifests.len() >= rewritten.len() {
-        return Ok(false);
+        return Ok(has_set_files_aside);
     }
     table.publish(change, None, |_, _| true)
 }
@@ -102,7 +110,7 @@ pub fn pass(table: &mut Table, small: &mut SmallFiles, stopping: &CancellationTo
 impl SmallFiles {
     fn refresh(&mut self, table: &Table, current: &[ManifestFile]) -> Result<()> {
         let target_bytes = table.target_file_bytes();
-        let mut old = std::mem::replace(self, Self { target_bytes, manifests: HashMap::new() });
+        let mut old = std::mem::replace(self, Self { target_bytes, ..Self::default() });
         for manifest_file in current {
             let files =
                 match old.manifests.remove(&manifest_file.manifest_path).filter(|_| old.target_bytes == target_bytes) {
@@ -127,6 +135,7 @@ impl SmallFiles {
                         entries.map(file).collect()
                     }
                 };
+            self.with_large_rows.extend(files.iter().filter_map(|file| old.with_large_rows.take(&file.path)));
             self.manifests.insert(manifest_file.manifest_path.clone(), files);
         }
         Ok(())
@@ -136,7 +145,8 @@ impl SmallFiles {
     /// their deleted rows back.
     fn groups(&self, table: &Table) -> Vec<Vec<&SmallFile>> {
         let mut partitions = HashMap::<_, Vec<&SmallFile>>::new();
-        self.manifests.values().flatten().for_each(|file| partitions.entry(&file.partition).or_default().push(file));
+        let mergeable = self.manifests.values().flatten().filter(|file| !self.with_large_rows.contains(&file.path));
+        mergeable.for_each(|file| partitions.entry(&file.partition).or_default().push(file));
         let is_global = |file: &SmallFile| {
             table.metadata().partition_spec_by_id(file.partition.0).is_none_or(|spec| spec.is_unpartitioned())
         };
@@ -177,8 +187,15 @@ fn is_writable(table: &Table, file: &SmallFile) -> bool {
     })
 }
 
-fn rewrite(table: &Table, files: &[&SmallFile], change: &mut SnapshotChange) -> Result<()> {
-    let Some((spec_id, partition)) = files.first().map(|file| &file.partition) else { return Ok(()) };
+/// Merges the files, except those with large rows, whose paths it adds to `with_large_rows`. Returns the merged files.
+fn rewrite<'f>(
+    table: &Table,
+    files: &[&'f SmallFile],
+    change: &mut SnapshotChange,
+    with_large_rows: &mut Vec<String>,
+) -> Result<Vec<&'f SmallFile>> {
+    let mut merged = Vec::new();
+    let Some((spec_id, partition)) = files.first().map(|file| &file.partition) else { return Ok(merged) };
     let Some(spec) = table.metadata().partition_spec_by_id(*spec_id) else {
         bail!(Refused, "partition spec {spec_id} no longer exists")
     };
@@ -186,9 +203,16 @@ fn rewrite(table: &Table, files: &[&SmallFile], change: &mut SnapshotChange) -> 
     let schema = writer.arrow.clone();
     for file in files {
         let stored = StoredFile { path: file.path.clone(), bytes: file.bytes, rows: file.rows };
-        stored.read(table, &schema, |_, rows| writer.encode(partition, &rows))?;
+        match stored.read_unless_large(table, &schema, |_, rows| writer.encode(partition, &rows)) {
+            Err(error) if OverBudget::caused(&error) => with_large_rows.push(file.path.clone()),
+            outcome => merged.push(outcome.map(|()| *file)?),
+        }
     }
-    change.add(table, writer.finish_rewrite(files.iter().map(|file| file.rows).sum())?)
+    if merged.len() < 2 {
+        return Ok(Vec::new());
+    }
+    change.add(table, writer.finish_rewrite(merged.iter().map(|file| file.rows).sum())?)?;
+    Ok(merged)
 }
 
 #[cfg(test)]

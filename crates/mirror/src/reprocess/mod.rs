@@ -10,7 +10,10 @@ mod swap;
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use coldlog_common::error::{Context, Kind, Result, bail};
+use coldlog_common::{
+    error::{Context, Kind, Result, bail},
+    runtime,
+};
 use serde::Serialize;
 
 use self::{
@@ -112,6 +115,7 @@ pub fn run(
 ) -> Result<ReprocessReport> {
     let table = open(lakehouse, plan)?;
     let progress = Progress::of(&table)?;
+    let earlier_id = Edits::of(&table).last_reprocessing;
     let mut dead_letter_table = dead_letter::open(lakehouse, &plan.name)?;
     if scope == ReprocessScope::AllRecords && !discards_edits {
         Edits::of(&table).require_none()?;
@@ -165,6 +169,10 @@ pub fn run(
     let mut swap = new_swap(&plan.rule, SwapTarget::Rows);
     // Only rolling back a snapshot of the main table can bring back dead-letter rows that were filtered or erased.
     swap.always_commits = summary.counts.filtered > 0 || drops_fields;
+    let has_dead_letters = dead_letter_table.metadata().current_snapshot_id().is_some();
+    swap.reprocessing_id = (has_dead_letters && summary.counts.rows > 0).then(runtime::random);
+    swap.finished_id = Edits::of(&dead_letter_table).last_reprocessing;
+    let reprocessing_id = swap.reprocessing_id.or(earlier_id);
     let swapped = swap.commit(&mut table, rows, check_progress)?;
 
     // The dead-letter table records the main table's commit, so that it follows a rollback past that commit.
@@ -177,11 +185,9 @@ pub fn run(
     };
     dead_letter::append_staged(&table, &committed)
         .and_then(|_| {
-            new_swap(&dead_letter_rule, SwapTarget::DeadLetters).commit(
-                &mut dead_letter_table,
-                bad_records,
-                note_commit,
-            )
+            let mut swap = new_swap(&dead_letter_rule, SwapTarget::DeadLetters);
+            swap.reprocessing_id = reprocessing_id;
+            swap.commit(&mut dead_letter_table, bad_records, note_commit)
         })
         .context(format_args!(
             "the table has its new rows, but {} still has the old ones",

@@ -24,7 +24,7 @@ use crate::{
     },
     settings::TableRule,
     source::{
-        FETCH_BYTES, PartitionExtent, ReadResult,
+        PartitionExtent, ReadResult, fetch_size,
         records::{Chunk, Chunker},
         throttle,
     },
@@ -41,6 +41,8 @@ pub struct RecordReader<'a> {
     first_ids: HashMap<(Topic, i32), Uuid>,
     /// The mirrored offsets. An offset is in one range for each record that the mirror may have read there.
     mirrored_offsets: OffsetRanges,
+    /// The offsets that may also have a row of a record which an earlier command recovered from the dead-letter table.
+    recovered_offsets: Option<[Offset; 2]>,
     fingerprinter: Fingerprinter<'a>,
 }
 
@@ -73,6 +75,7 @@ impl<'a> RecordReader<'a> {
         Ok(Self {
             input,
             rule,
+            recovered_offsets: Edits::of(&table).recovered_offsets,
             sink: Sink::new(input, table, rule)?,
             index,
             first_ids: HashMap::new(),
@@ -94,9 +97,14 @@ impl<'a> RecordReader<'a> {
         for range in position.mirrored_ranges() {
             let mut from = range.start;
             while let Some(offset) = next_wanted(wanted, from).filter(|offset| *offset < range.end) {
-                from = match block_on(source.read(&mut reading, offset, FETCH_BYTES, self.rule.allows_plaintext))? {
+                from = match block_on(source.read(
+                    &mut reading,
+                    offset,
+                    fetch_size(self.input.read_limits()),
+                    self.rule.allows_plaintext,
+                ))? {
                     ReadResult::Batches { batches, next } => {
-                        self.take_batches(&extent.id, &batches, offset..next.min(range.end), wanted)?;
+                        self.take_batches(&extent.id, batches, offset..next.min(range.end), wanted)?;
                         next
                     }
                     ReadResult::Missing { until, .. } => until,
@@ -119,15 +127,15 @@ impl<'a> RecordReader<'a> {
     fn take_batches(
         &mut self,
         id: &PartitionId,
-        batches: &[Batch],
+        batches: Vec<Batch>,
         offsets: Range<Offset>,
         wanted: Option<&RoaringTreemap>,
     ) -> Result<()> {
         let policy = self.input.source.mirror_policy(&id.topic);
-
+        let input = self.input;
         let has_earlier_topic =
             *self.first_ids.entry((id.topic.clone(), id.number)).or_insert(id.topic_id) != id.topic_id;
-        let mut take = |Chunk { records: mut chunk, amount }| {
+        let mut take = |Chunk { records: mut chunk, amount, batch_bytes }| {
             self.input.throttle.admit(id, &policy, amount, &|| self.input.stopping.is_cancelled());
             // A restored topic repeats the records of the earlier topic of its name. Each such record gets only one
             // row.
@@ -138,13 +146,16 @@ impl<'a> RecordReader<'a> {
                     }
                 }
             }
+            self.sink.batch_bytes = batch_bytes;
             self.take(id, &chunk, true)
         };
         let is_wanted = |offset: Offset| wanted.is_none_or(|wanted| wanted.contains(offset.0 as u64));
-        let mut chunker = Chunker::new(offsets, throttle::chunk_limit(&policy));
+        let mut chunker = Chunker::new(offsets, throttle::chunk_limit(&policy), input.record_memory());
         for batch in batches {
             // The records of a corrupt batch are not read again, so their rows stay as they are in both tables.
-            let _corruption = chunker.add_batch(batch, is_wanted, &mut take)?;
+            let error =
+                chunker.add_batch(&mut input.source.unpack(batch, input.read_limits()), is_wanted, &mut take)?;
+            error.filter(|error| error.kind != Kind::Invalid).map_or(Ok(()), Err)?;
         }
         take(chunker.take_chunk())
     }
@@ -160,6 +171,8 @@ impl<'a> RecordReader<'a> {
         let mut missing = 0;
         // Such a row is its record's only copy, so it stays while the record is bad.
         self.sink.writes_bad_records = false;
+        self.sink.batch_bytes = 0;
+        self.index.is_recovering = true;
         bad_records::for_each(dead_letter_table, true, |bad| {
             if !self.index.find(&bad.identity)?.is_empty() {
                 return Ok(());
@@ -212,6 +225,9 @@ impl<'a> RecordReader<'a> {
                     return Ok(());
                 }
                 let offset_uses = mirrored.into_iter().flatten().filter(|range| range.contains(&record.offset)).count();
+                let may_be_recovered =
+                    self.recovered_offsets.is_some_and(|[low, high]| (low..=high).contains(&record.offset));
+                let offset_uses = offset_uses + usize::from(may_be_recovered);
                 let fingerprint = if offset_uses > 1 { self.fingerprinter.of_record(id, record)? } else { None };
                 self.index.add(id, record, is_bad, fingerprint, offset_uses as i64)
             };

@@ -21,7 +21,8 @@ use crate::{
 const CREATE_TABLES: &str = "
     CREATE TABLE records (
         partition INTEGER, offset INTEGER, id INTEGER, time_ms INTEGER, key_hash INTEGER, content_hash INTEGER, is_bad INTEGER,
-        value_hash INTEGER, fingerprint BLOB, offset_uses INTEGER, PRIMARY KEY (partition, offset, id)) WITHOUT ROWID;
+        value_hash INTEGER, fingerprint BLOB, offset_uses INTEGER, is_recovered INTEGER,
+        PRIMARY KEY (partition, offset, id)) WITHOUT ROWID;
     CREATE TABLE unread_records (
         partition INTEGER, offset INTEGER, time_ms INTEGER, key_hash INTEGER,
         PRIMARY KEY (partition, offset, time_ms, key_hash)) WITHOUT ROWID";
@@ -36,6 +37,11 @@ pub struct RecordIndex {
     pub has_fingerprints: bool,
     /// The ids of the records that repeat an indexed record of an earlier topic, and so need no row of their own.
     pub copies: RoaringTreemap,
+    /// True once the added records come from the dead-letter table. Such a record may be from a dropped table, so it
+    /// does not count as one of those that the mirror read at its offset.
+    pub is_recovering: bool,
+    /// The lowest and highest offset of the recovered records that share their offset with another record.
+    pub recovered_offsets: Option<[Offset; 2]>,
 }
 
 pub struct IndexedRecord {
@@ -64,6 +70,8 @@ impl RecordIndex {
             record_count: 0,
             has_fingerprints: false,
             copies: RoaringTreemap::new(),
+            is_recovering: false,
+            recovered_offsets: None,
         })
     }
 
@@ -81,11 +89,15 @@ impl RecordIndex {
         let number = match self.number_of(id.topic.as_str(), id.number) {
             Some(number) => number,
             None => {
-                let number = self.numbers().count() as i64;
+                let number = self.partitions.values().map(HashMap::len).sum::<usize>() as i64;
                 self.partitions.entry(id.topic.to_string()).or_default().insert(id.number, number);
                 number
             }
         };
+        if self.is_recovering && (offset_uses > 1 || self.has_in_partition(number, &(record.offset..=record.offset))?) {
+            let [low, high] = self.recovered_offsets.unwrap_or([record.offset; 2]);
+            self.recovered_offsets = Some([low.min(record.offset), high.max(record.offset)]);
+        }
         let [key_hash, value_hash] = [&record.key, &record.value].map(|bytes| bytes.as_deref().map(key_hash));
         let time_ms = storable_timestamp(record.timestamp);
         let values = (
@@ -99,10 +111,11 @@ impl RecordIndex {
             value_hash,
             fingerprint.map(|it| it.0),
             offset_uses,
+            self.is_recovering,
         );
         let mut insert = self
             .connection
-            .prepare_cached("INSERT INTO records VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10)")
+            .prepare_cached("INSERT INTO records VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11)")
             .map_err(index_error)?;
         insert.execute(values).map(drop).map_err(index_error).context("cannot write to the data dir")
     }
@@ -176,7 +189,7 @@ impl RecordIndex {
             .connection
             .prepare_cached(
                 "SELECT id, is_bad, CASE WHEN fingerprint IS NOT NULL
-                 AND offset_uses > (SELECT count(*) FROM records WHERE partition = ?1 AND offset = ?2)
+                 AND offset_uses > (SELECT count(*) FROM records WHERE partition = ?1 AND offset = ?2 AND NOT is_recovered)
                      + (SELECT count(*) FROM unread_records WHERE partition = ?1 AND offset = ?2) THEN fingerprint END
              FROM records WHERE partition = ?1 AND offset = ?2
              AND (time_ms IS ?4 OR ?3 AND time_ms <= ?4) AND (?5 IS NULL OR key_hash = ?5)
@@ -205,15 +218,17 @@ impl RecordIndex {
 
     /// Returns true if any partition has a record at one of these offsets.
     pub fn has_any(&self, offsets: RangeInclusive<Offset>) -> Result<bool> {
-        let mut query = self
-            .connection
-            .prepare_cached("SELECT 1 FROM records WHERE partition = ?1 AND offset BETWEEN ?2 AND ?3")
-            .map_err(index_error)?;
         for number in self.numbers() {
-            if query.exists((number, offsets.start().0, offsets.end().0)).map_err(index_error)? {
+            if self.has_in_partition(number, &offsets)? {
                 return Ok(true);
             }
         }
         Ok(false)
+    }
+
+    fn has_in_partition(&self, number: i64, offsets: &RangeInclusive<Offset>) -> Result<bool> {
+        let query = "SELECT 1 FROM records WHERE partition = ?1 AND offset BETWEEN ?2 AND ?3";
+        let mut query = self.connection.prepare_cached(query).map_err(index_error)?;
+        query.exists((number, offsets.start().0, offsets.end().0)).map_err(index_error)
     }
 }

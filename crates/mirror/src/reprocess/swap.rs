@@ -50,6 +50,10 @@ pub struct Swap<'a> {
     pub discards_edits: bool,
     /// Whether to add a snapshot even if no row changes.
     pub always_commits: bool,
+    /// The value to store as `Edits::last_reprocessing`. None keeps the stored value.
+    pub reprocessing_id: Option<u64>,
+    /// The `Edits::last_reprocessing` of the dead-letter table when it was read.
+    pub finished_id: Option<u64>,
     /// The search results, by the path of the data file.
     searches: HashMap<String, FileMatches>,
     /// The live data files, by the path of their manifest.
@@ -89,6 +93,8 @@ impl<'a> Swap<'a> {
             drops_fields: false,
             discards_edits: false,
             always_commits: false,
+            reprocessing_id: None,
+            finished_id: None,
             searches: HashMap::new(),
             manifests: HashMap::new(),
             unresolved_drops: BTreeSet::new(),
@@ -153,10 +159,17 @@ impl<'a> Swap<'a> {
         let is_rebuild = self.scope == ReprocessScope::AllRecords;
         // A retry can undo an edit only if one of its records has or had a row.
         let replaces_rows = self.searches.values().any(|search| !search.records.is_empty());
-        if !self.discards_edits && (is_rebuild || replaces_rows || before.has_rows_of_bad_records) {
+        let is_unfinished =
+            self.target == SwapTarget::Rows && before.last_reprocessing.is_some_and(|id| Some(id) != self.finished_id);
+        if !self.discards_edits && (is_rebuild || replaces_rows || before.has_rows_of_bad_records || is_unfinished) {
             before.require_none()?;
         }
         let mut after = if is_rebuild { Edits::default() } else { before };
+        after.last_reprocessing = self.reprocessing_id.or(before.last_reprocessing);
+        after.recovered_offsets = before.recovered_offsets;
+        if let Some(offsets) = self.index.recovered_offsets.filter(|_| self.target == SwapTarget::Rows) {
+            after.add_recovered(offsets);
+        }
         after.has_rows_of_bad_records |= self.searches.values().any(|search| search.has_rows_of_bad_records);
         Ok(after)
     }

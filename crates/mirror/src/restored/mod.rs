@@ -19,7 +19,7 @@ use crate::{
     iceberg::{progress::Progress, table::Table},
     settings::TableRule,
     source::{
-        PartitionExtent, PartitionSurvey, RecordSource,
+        PartitionExtent, RecordSource,
         cursor::{CursorItem, RecordCursor},
     },
 };
@@ -42,17 +42,18 @@ pub struct DuplicateDetector<'a> {
 
 impl<'a> DuplicateDetector<'a> {
     /// Creates a detector for the partition, or returns None if the table has mirrored no other topic of this name.
+    /// `namesakes` are the followed partitions with its topic name and number, with older topics first.
     pub fn of(
         input: RecordInput<'a>,
         table: &Table,
         rule: &'a TableRule,
-        survey: &PartitionSurvey,
+        namesakes: &[&PartitionExtent],
         progress: &Progress,
         current: &PartitionExtent,
     ) -> Option<Self> {
         let mirrored = progress.mirrored_from_other_topics(&current.id)?;
         Some(Self {
-            originals: Originals::of(input.source, survey.followed(progress), current, rule.allows_plaintext),
+            originals: Originals::of(input.source, namesakes.iter().copied(), current, rule.allows_plaintext),
             rows: EarlierRows::new(input, table, rule, current, mirrored),
         })
     }

@@ -32,8 +32,8 @@ struct Original<'a> {
 }
 
 impl<'a> Originals<'a> {
-    /// Selects the same partition as `current` in the earlier topics of its name. `followed` must list all the
-    /// partitions that the table reads, with older topics first.
+    /// Selects the same partition as `current` in the earlier topics of its name. `followed` must include
+    /// those partitions, with older topics first.
     pub fn of<'e>(
         source: &'a RecordSource,
         followed: impl Iterator<Item = &'e PartitionExtent>,

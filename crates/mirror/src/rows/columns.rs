@@ -1,6 +1,6 @@
 //! Builds Arrow arrays row by row. Arrow's own builders cannot roll back a partly written row that does not fit.
 
-use std::{borrow::Cow, collections::HashMap, mem::take, sync::Arc};
+use std::{borrow::Cow, collections::HashMap, fmt::Display, io::Write, mem::take, sync::Arc};
 
 use arrow_array::{
     ArrayRef, ArrowPrimitiveType, BooleanArray, FixedSizeBinaryArray, LargeBinaryArray, ListArray, MapArray,
@@ -8,7 +8,10 @@ use arrow_array::{
 };
 use arrow_buffer::{NullBuffer, OffsetBuffer};
 use arrow_schema::{DataType, Fields, SchemaRef};
-use coldlog_common::error::{Error, Kind, Result, bail};
+use coldlog_common::{
+    error::{Error, Kind, Result, bail},
+    memory_budget::OverBudget,
+};
 use iceberg::{
     arrow::schema_to_arrow_schema,
     spec::{NestedField, NestedFieldRef, PrimitiveType, Schema, Type},
@@ -19,12 +22,13 @@ use super::{
     evolve::{inferred_type, is_json},
     paths::below,
     rescue::Fidelity,
+    spill::{LimitedWriter, Spill},
     transform::Row,
 };
 use crate::library_errors::{arrow_error, iceberg_error};
 
-/// The size limit of a row. Together with the limit of a batch, it keeps offsets within 32 bits.
-const MAX_ROW_BYTES: usize = 256 << 20;
+/// The limit on a row's size in memory. Together with the limit of a batch, it keeps offsets within 32 bits.
+pub const MAX_ROW_BYTES: usize = 256 << 20;
 /// The estimated memory of one value, not counting the contents of a string or a byte string.
 const CELL_BYTES: usize = 16;
 /// The power of ten that converts milliseconds to microseconds.
@@ -36,6 +40,10 @@ pub struct Columns {
     group: ColumnGroup,
     rows: usize,
     bytes: usize,
+    /// The memory that one row may take, up to `MAX_ROW_BYTES`. A row that needs more fails with [`OverBudget`].
+    pub max_row_bytes: usize,
+    /// The file that receives the strings and byte strings. If it is set, only one row may be added.
+    pub spill: Option<Spill>,
 }
 
 struct ColumnGroup {
@@ -70,19 +78,60 @@ enum ColumnData {
 }
 
 /// The size and the rescued values of the row that is being added.
-struct RowContext {
+struct RowContext<'v, 's> {
     bytes: usize,
+    max_bytes: usize,
     /// The rescued values, or None if a value that does not fit is an error.
-    rescued: Option<Rescued>,
+    rescued: Option<Rescued<'v>>,
+    spill: Option<&'s mut Spill>,
 }
 
-impl RowContext {
+/// The contents of a string or a byte string.
+enum Content<'a> {
+    Bytes(&'a [u8]),
+    /// Text that is formatted straight into its column.
+    Formatted(&'a dyn Display),
+}
+
+impl<'v> RowContext<'v, '_> {
+    fn check_size(&self) -> Result<()> {
+        if self.bytes > self.max_bytes { Err(self.too_large()) } else { Ok(()) }
+    }
+
+    fn too_large(&self) -> Error {
+        if self.max_bytes < MAX_ROW_BYTES {
+            return OverBudget::error("the row");
+        }
+        Error::new(Kind::Invalid, format!("as columns the record takes over {} MiB", MAX_ROW_BYTES >> 20))
+    }
+
+    /// Appends a value to the column's data or to the spill file. It never copies more than the row may take.
+    fn store(&mut self, field_id: i32, data: &mut ColumnData, content: Content) -> Result<()> {
+        let ColumnData::Bytes(lengths, bytes) = data else { bail!(Invalid, "its column cannot hold text") };
+        let write = |output: &mut dyn Write| match content {
+            Content::Bytes(bytes) => output.write_all(bytes),
+            Content::Formatted(text) => write!(output, "{text}"),
+        };
+        let before = bytes.len();
+        if let Some(spill) = self.spill.as_mut().filter(|spill| spill.accepts(field_id)) {
+            spill.add(field_id, write)?;
+        } else if write(&mut LimitedWriter { inner: &mut *bytes, remaining: self.max_bytes.saturating_sub(self.bytes) })
+            .is_err()
+        {
+            bytes.truncate(before);
+            return Err(self.too_large());
+        }
+        lengths.push(bytes.len() - before);
+        self.bytes += bytes.len() - before;
+        Ok(())
+    }
+
     fn rescued_count(&self) -> usize {
         self.rescued.as_ref().map_or(0, Rescued::len)
     }
 
     /// Rescues the value, or else fails with this cause.
-    fn rescue(&mut self, value: &Value, cause: impl FnOnce() -> String) -> Result<()> {
+    fn rescue(&mut self, value: &'v Value<'v>, cause: impl FnOnce() -> String) -> Result<()> {
         self.rescued.as_mut().ok_or_else(|| Error::new(Kind::Invalid, cause()))?.add("", value);
         Ok(())
     }
@@ -100,7 +149,9 @@ impl RowContext {
             // Each rescued value has a full JSON Pointer, so the pointers can be much larger than the record.
             let name = name();
             self.bytes += (rescued.len() - before) * name.len();
-            check_size(self.bytes)?;
+            if self.bytes > self.max_bytes {
+                return Err(self.too_large());
+            }
             rescued.nest(before, &name);
         }
         Ok(())
@@ -114,6 +165,8 @@ impl Columns {
             group: ColumnGroup::new(schema.as_struct().fields())?,
             rows: 0,
             bytes: 0,
+            max_row_bytes: MAX_ROW_BYTES,
+            spill: None,
         })
     }
 
@@ -138,41 +191,39 @@ impl Columns {
 
     /// Adds the whole row, or nothing if it fails. Each column stores the closest value that it can hold.
     pub fn push(&mut self, row: &Value) -> Result<()> {
-        let mut push = RowContext { bytes: 0, rescued: None };
-        let pushed = self.push_fields(row, &mut push);
-        self.finish_row(pushed, &push)
+        let mut push =
+            RowContext { bytes: 0, max_bytes: self.max_row_bytes, rescued: None, spill: self.spill.as_mut() };
+        let pushed = self.group.push_row(row, self.rows, &mut push).map(|()| push.bytes);
+        self.finish_row(pushed)
     }
 
     /// Adds the row, and returns true if any value had to be rescued. If the schema has no rescue column, the caller
     /// must then remove the row with `pop`.
     pub fn push_rescuing(&mut self, row: &Row) -> Result<bool> {
-        let mut push = RowContext { bytes: 0, rescued: Some(Rescued::default()) };
-        let pushed = self.push_fields(&row.fields, &mut push);
+        let rescued = Some(Rescued::default());
+        let mut push = RowContext { bytes: 0, max_bytes: self.max_row_bytes, rescued, spill: self.spill.as_mut() };
+        let pushed = self.group.push_row(&row.fields, self.rows, &mut push);
         let mut rescued = push.rescued.take().unwrap_or_default();
         row.rescue_into(&mut rescued);
         let pushed = pushed.and_then(|()| {
             let index = (!rescued.is_empty()).then(|| self.group.index_by_name.get(RESCUED)).flatten();
             let Some(column) = index.map(|at| &mut self.group.columns[*at]) else { return Ok(()) };
             column.truncate(self.rows);
-            column.push(&Value::Text(rescued.to_json().into()), &mut push).map_err(|error| error.context(RESCUED))
+            push.spill.iter_mut().for_each(|spill| spill.clear_column(column.field.id));
+            push.store(column.field.id, &mut column.data, Content::Formatted(&rescued))
+                .map_err(|error| error.context(RESCUED))?;
+            column.is_valid.push(true);
+            Ok(())
         });
-        self.finish_row(pushed, &push).map(|()| !rescued.is_empty())
+        let pushed = pushed.map(|()| push.bytes);
+        self.finish_row(pushed).map(|()| !rescued.is_empty())
     }
 
-    fn push_fields(&mut self, row: &Value, push: &mut RowContext) -> Result<()> {
-        let Value::Struct(fields) = row else { bail!(Invalid, "a row is not a struct") };
-        self.group.push(fields, self.rows, push)
-    }
-
-    fn finish_row(&mut self, pushed: Result<()>, push: &RowContext) -> Result<()> {
-        match pushed {
-            Ok(()) => {
-                self.rows += 1;
-                self.bytes += push.bytes;
-            }
-            Err(_) => self.group.truncate(self.rows),
-        }
-        pushed
+    /// Counts a row that took this many bytes, or removes the parts of a row that failed.
+    fn finish_row(&mut self, pushed: Result<usize>) -> Result<()> {
+        self.bytes += pushed.inspect_err(|_| self.group.truncate(self.rows))?;
+        self.rows += 1;
+        Ok(())
     }
 
     /// Removes the last row.
@@ -200,7 +251,17 @@ impl ColumnGroup {
         Ok(Self { columns: fields.iter().map(Column::new).collect::<Result<_>>()?, index_by_name })
     }
 
-    fn push(&mut self, fields: &[(Cow<str>, Value)], row: usize, push: &mut RowContext) -> Result<()> {
+    fn push_row<'v>(&mut self, value: &'v Value<'v>, row: usize, push: &mut RowContext<'v, '_>) -> Result<()> {
+        let Value::Struct(fields) = value else { bail!(Invalid, "a row is not a struct") };
+        self.push(fields, row, push)
+    }
+
+    fn push<'v>(
+        &mut self,
+        fields: &'v [(Cow<'v, str>, Value<'v>)],
+        row: usize,
+        push: &mut RowContext<'v, '_>,
+    ) -> Result<()> {
         let mut next = 0;
         let mut found = 0;
         let mut case_mismatches = Vec::new();
@@ -276,19 +337,17 @@ impl Column {
         Ok(Self { field: field.clone(), is_json: is_json(field), parses_text: true, is_valid: Vec::new(), data })
     }
 
-    fn push(&mut self, value: &Value, push: &mut RowContext) -> Result<()> {
+    fn push<'v>(&mut self, value: &'v Value<'v>, push: &mut RowContext<'v, '_>) -> Result<()> {
         let row = self.is_valid.len();
-        let NestedField { required, field_type, .. } = &*self.field;
+        let NestedField { id, required, field_type, .. } = &*self.field;
         let bare = if self.is_json { value } else { value.unbranched(field_type.is_struct()) };
         match (bare, &mut self.data, &**field_type) {
             (Value::Null, ..) if *required => bail!(Invalid, "it is null, and its column is required"),
             (Value::Null, ..) => {
                 push.bytes += self.push_null();
-                return check_size(push.bytes);
+                return push.check_size();
             }
-            (_, data, Type::Primitive(kind)) if self.is_json => {
-                push.bytes += data.push(kind, &Value::Text(bare.to_string().into())).unwrap_or(0);
-            }
+            (_, data @ ColumnData::Bytes(..), _) if self.is_json => push.store(*id, data, Content::Formatted(bare))?,
             _ if push.rescued.is_some() && hides_branch(field_type, value) => {
                 return self.push_inexact(bare, value, push);
             }
@@ -319,21 +378,30 @@ impl Column {
                     },
                     _ => Fidelity::Exact,
                 };
-                let pushed = primitive.filter(|_| fidelity != Fidelity::Guess).and_then(|kind| data.push(kind, bare));
+                let pushed = match primitive.filter(|_| fidelity != Fidelity::Guess) {
+                    Some(kind) if matches!(data, ColumnData::Bytes(..)) => push_string(*id, data, kind, bare, push)?,
+                    kind => kind.and_then(|kind| data.push(kind, bare)),
+                };
                 if pushed.is_none() || fidelity == Fidelity::Nearest {
                     push.rescue(value, || format!("{} does not fit a column of {kind}", bare.excerpt()))?;
                 }
-                let Some(bytes) = pushed else { return self.push(&Value::Null, push) };
-                push.bytes += bytes;
+                if pushed.is_none() {
+                    return self.push(&Value::Null, push);
+                }
             }
         }
         self.is_valid.push(true);
         push.bytes += CELL_BYTES;
-        check_size(push.bytes)
+        push.check_size()
     }
 
     /// Stores `nearest` in the column as far as it fits, and rescues only `exact`.
-    fn push_inexact(&mut self, nearest: &Value, exact: &Value, push: &mut RowContext) -> Result<()> {
+    fn push_inexact<'v>(
+        &mut self,
+        nearest: &'v Value<'v>,
+        exact: &'v Value<'v>,
+        push: &mut RowContext<'v, '_>,
+    ) -> Result<()> {
         let before = push.rescued_count();
         self.push(nearest, push)?;
         if let Some(rescued) = &mut push.rescued {
@@ -501,16 +569,40 @@ fn accepts_keys(keys: &Column, pairs: &[(Value, Value)]) -> bool {
 }
 
 /// Appends one map entry. `parts` holds the key column and the value column.
-fn push_pair(parts: &mut [Column], key: &Value, value: &Value, push: &mut RowContext) -> Result<()> {
-    let rescued = push.rescued.take();
-    let pushed = parts[0].push(key, push);
-    push.rescued = rescued;
-    pushed.and_then(|()| push.under(|| key.plain(), |push| parts[1].push(value, push)))
+fn push_pair<'v>(parts: &mut [Column], key: &Value, value: &'v Value<'v>, push: &mut RowContext<'v, '_>) -> Result<()> {
+    // A key is never rescued.
+    let mut key_push =
+        RowContext { bytes: push.bytes, max_bytes: push.max_bytes, rescued: None, spill: push.spill.as_deref_mut() };
+    parts[0].push(key, &mut key_push)?;
+    push.bytes = key_push.bytes;
+    push.under(|| key.plain(), |push| parts[1].push(value, push))
+}
+
+/// Appends a value to a column of strings or byte strings. Returns None if it does not fit.
+fn push_string(
+    field_id: i32,
+    data: &mut ColumnData,
+    kind: &PrimitiveType,
+    value: &Value,
+    push: &mut RowContext,
+) -> Result<Option<()>> {
+    let plain;
+    let content = match (kind, value) {
+        (_, Value::Text(text)) => Some(Content::Bytes(text.as_bytes())),
+        (PrimitiveType::String, Value::Bytes(text)) => str::from_utf8(text).ok().map(|_| Content::Bytes(text)),
+        (PrimitiveType::String, _) if value.is_nested() => Some(Content::Formatted(value)),
+        (PrimitiveType::String, _) => {
+            plain = value.plain();
+            Some(Content::Bytes(plain.as_bytes()))
+        }
+        _ => value.as_bytes().map(Content::Bytes),
+    };
+    content.map(|content| push.store(field_id, data, content)).transpose()
 }
 
 impl ColumnData {
-    /// Appends a scalar. Returns the bytes that it uses beyond `CELL_BYTES`, or None if it does not fit.
-    fn push(&mut self, kind: &PrimitiveType, value: &Value) -> Option<usize> {
+    /// Appends a scalar of a fixed size. Returns None if it does not fit.
+    fn push(&mut self, kind: &PrimitiveType, value: &Value) -> Option<()> {
         match (self, kind, value) {
             (Self::Boolean(values), _, Value::Boolean(flag)) => values.push(*flag),
             (Self::Int(values), PrimitiveType::Date, _) => values.push(value.as_date()?),
@@ -525,33 +617,13 @@ impl ColumnData {
             }
             (Self::Fixed(_, bytes), PrimitiveType::Uuid, _) => bytes.extend(value.as_uuid()?),
             (Self::Fixed(width, bytes), ..) => bytes.extend(value.as_bytes().filter(|bytes| bytes.len() == *width)?),
-            (Self::Bytes(lengths, bytes), ..) => {
-                let before = bytes.len();
-                match (kind, value) {
-                    (_, Value::Text(text)) => bytes.extend_from_slice(text.as_bytes()),
-                    (PrimitiveType::String, Value::Bytes(text)) => {
-                        bytes.extend_from_slice(str::from_utf8(text).ok()?.as_bytes())
-                    }
-                    (PrimitiveType::String, _) => bytes.extend_from_slice(value.plain().as_bytes()),
-                    _ => bytes.extend_from_slice(value.as_bytes()?),
-                }
-                lengths.push(bytes.len() - before);
-                return Some(bytes.len() - before);
-            }
             _ => return None,
         }
-        Some(0)
+        Some(())
     }
 }
 
 /// Takes the values, and reserves capacity for a similar batch so that the vector does not have to grow.
 fn take_and_reserve<T>(values: &mut Vec<T>) -> Vec<T> {
     std::mem::replace(values, Vec::with_capacity(values.len() + values.len() / 8))
-}
-
-fn check_size(bytes: usize) -> Result<()> {
-    if bytes > MAX_ROW_BYTES {
-        bail!(Invalid, "as columns the record takes over {} MiB", MAX_ROW_BYTES >> 20);
-    }
-    Ok(())
 }

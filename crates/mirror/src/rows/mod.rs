@@ -1,4 +1,4 @@
-//! Converts decoded values to a table's columns, without any I/O.
+//! Converts decoded values to a table's columns. Only `spill` does any I/O.
 
 mod columns;
 mod declared;
@@ -9,16 +9,18 @@ pub mod paths;
 mod rescue;
 pub mod retype;
 mod scalars;
+mod spill;
 pub mod transform;
 pub mod unknown_fields;
 mod value;
 
 pub use self::{
-    columns::Columns,
+    columns::{Columns, MAX_ROW_BYTES},
     declared::{Declared, nest},
     filter::Filter,
     nulls::NULLS,
     rescue::{RESCUED, Rescued, pointer_steps},
     scalars::{DAY_MICROS, TIMESTAMPS, is_whole_micros},
+    spill::Spill,
     value::{Fields, Value},
 };

@@ -3,7 +3,7 @@
 //! The rescue column is a JSON object whose keys are JSON Pointers (RFC 6901). Setting each of them in the row, in
 //! order, reconstructs the record.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, fmt};
 
 use iceberg::spec::PrimitiveType;
 
@@ -12,11 +12,11 @@ use super::Value;
 /// The name of the rescue column. To *rescue* a value is to store it in this column.
 pub const RESCUED: &str = "kafka_rescued";
 
-/// One row's rescued values, each as a JSON Pointer and JSON text.
+/// One row's rescued values, each with its JSON Pointer. They are displayed as the text of the rescue column.
 #[derive(Default)]
-pub struct Rescued(Vec<(String, String)>);
+pub struct Rescued<'v>(Vec<(String, &'v Value<'v>)>);
 
-impl Rescued {
+impl<'v> Rescued<'v> {
     pub fn len(&self) -> usize {
         self.0.len()
     }
@@ -25,8 +25,8 @@ impl Rescued {
         self.0.is_empty()
     }
 
-    pub fn add(&mut self, pointer: &str, value: &Value) {
-        self.0.push((pointer.into(), value.to_string()));
+    pub fn add(&mut self, pointer: &str, value: &'v Value<'v>) {
+        self.0.push((pointer.into(), value));
     }
 
     pub fn remove(&mut self, pointers: &HashSet<&str>) {
@@ -42,12 +42,15 @@ impl Rescued {
         let step = pointer_step(name);
         self.0[from..].iter_mut().for_each(|(pointer, _)| pointer.insert_str(0, &step));
     }
+}
 
-    /// Returns the text of the rescue column.
-    pub fn to_json(&self) -> String {
-        let members: Vec<String> =
-            self.0.iter().map(|(pointer, json)| format!("{}:{json}", Value::text(pointer))).collect();
-        format!("{{{}}}", members.join(","))
+impl fmt::Display for Rescued<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("{")?;
+        for (at, (pointer, value)) in self.0.iter().enumerate() {
+            write!(f, "{}{}:{value}", if at == 0 { "" } else { "," }, Value::text(pointer))?;
+        }
+        f.write_str("}")
     }
 }
 

@@ -29,7 +29,7 @@ pub struct Row<'a> {
 
 impl Row<'_> {
     /// Adds this row's `rescued` values to the rescue column's entries.
-    pub fn rescue_into(&self, rescued: &mut Rescued) {
+    pub fn rescue_into<'v>(&'v self, rescued: &mut Rescued<'v>) {
         if !self.rescued.is_empty() {
             // An entry with the same pointer is only an approximation of the value, so it is replaced.
             rescued.remove(&self.rescued.iter().map(|(pointer, _)| &**pointer).collect());

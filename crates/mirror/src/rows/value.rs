@@ -2,9 +2,9 @@
 //!
 //! A *sample* is a value with every field filled in, which is used to describe a type.
 
-use std::{borrow::Cow, fmt};
+use std::{borrow::Cow, fmt, io};
 
-use base64::{Engine, prelude::BASE64_STANDARD};
+use base64::{Engine, display::Base64Display, prelude::BASE64_STANDARD};
 use jiff::{SignedDuration, civil};
 
 pub const EPOCH: civil::DateTime = civil::datetime(1970, 1, 1, 0, 0, 0, 0);
@@ -167,13 +167,12 @@ impl<'a> Value<'a> {
 /// Formats the value as JSON.
 impl fmt::Display for Value<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let quoted = |text: &str| serde_json::Value::from(text);
         let comma = |at: usize| if at == 0 { "" } else { "," };
         let mut object = |pairs: &mut dyn Iterator<Item = (Cow<str>, &Value)>| {
             f.write_str("{")?;
             pairs
                 .enumerate()
-                .try_for_each(|(at, (name, value))| write!(f, "{}{}:{value}", comma(at), quoted(&name)))?;
+                .try_for_each(|(at, (name, value))| write!(f, "{}{}:{value}", comma(at), Value::text(&name)))?;
             f.write_str("}")
         };
         match self {
@@ -191,7 +190,22 @@ impl fmt::Display for Value<'_> {
             }
             Self::Float(number) if number.is_finite() => f.write_str(&self.plain()),
             Self::Double(number) if number.is_finite() => f.write_str(&self.plain()),
-            _ => quoted(&self.plain()).fmt(f),
+            Self::Bytes(bytes) => write!(f, "\"{}\"", Base64Display::new(bytes, &BASE64_STANDARD)),
+            _ => serde_json::to_writer(FormatterOutput(f), &*self.plain()).map_err(|_| fmt::Error),
         }
+    }
+}
+
+/// Lets serde_json write a string to a formatter without copying it.
+struct FormatterOutput<'a, 'f>(&'a mut fmt::Formatter<'f>);
+
+impl io::Write for FormatterOutput<'_, '_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write_str(str::from_utf8(bytes).map_err(io::Error::other)?).map_err(io::Error::other)?;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }

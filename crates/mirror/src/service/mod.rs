@@ -20,7 +20,7 @@ use coldlog_core::{
 };
 use coldlog_kafka_client::KafkaClient;
 use tokio::{
-    sync::{Notify, watch},
+    sync::{Notify, Semaphore, watch},
     task::JoinSet,
     time::timeout,
 };
@@ -41,8 +41,11 @@ use crate::{
     status::StatusRegistry,
 };
 
-/// The most commit cycles that run at once. Each can use about 100 MiB of memory.
-const MAX_CONCURRENT_CYCLES: usize = 2;
+/// The most commit cycles that run at once. Each can use about 100 MiB of memory. A cycle that needs more, for a
+/// large record, runs alone.
+const MAX_CONCURRENT_CYCLES: u32 = 2;
+/// The most batches that are read at once, across all tables, to find the age of the oldest unmirrored record.
+const MAX_LAG_READS: usize = 4;
 /// The default time between commits for a mirror that also reads from brokers.
 const LIVE_INTERVAL: Duration = Duration::from_secs(5);
 /// The default time between commits for a mirror that reads only the archive.
@@ -79,6 +82,7 @@ pub struct Mirror {
     lakehouse: Arc<Lakehouse>,
     threads: BlockingPool,
     maintenance_pool: BlockingPool,
+    lag_reads: Semaphore,
     throttle: Throttle,
     /// Notifies the workers when the control commands in effect change.
     command_updates: watch::Sender<()>,
@@ -142,7 +146,13 @@ impl Mirror {
                     format.name()
                 );
             }
-            let source = RecordSource::new(core.archive.clone(), core.index.clone(), core.reader.clone(), brokers);
+            let source = RecordSource::new(
+                core.archive.clone(),
+                core.index.clone(),
+                core.reader.clone(),
+                brokers,
+                options.catalog.data_dir.clone(),
+            );
             let planner = Planner::new(options.clone(), settings.tables.clone());
             for plan in planner.plans(&planner.named_topics()).into_values() {
                 if let Some(reason) = plan.config_error {
@@ -163,6 +173,7 @@ impl Mirror {
                 planner,
                 threads: BlockingPool::new(MAX_CONCURRENT_CYCLES),
                 maintenance_pool: BlockingPool::new(1),
+                lag_reads: Semaphore::new(MAX_LAG_READS),
                 throttle: Throttle::default(),
                 configs,
                 config: config.clone(),
@@ -177,13 +188,14 @@ impl Mirror {
     }
 
     /// Returns the parts that reading and decoding records needs.
-    fn input(&self) -> RecordInput<'_> {
+    fn input(&self, is_alone: bool) -> RecordInput<'_> {
         RecordInput {
             source: &self.source,
             registry: self.registry.as_ref(),
             throttle: &self.throttle,
             options: &self.options,
             stopping: &self.stopping,
+            is_alone,
         }
     }
 
@@ -200,7 +212,7 @@ impl Mirror {
             match self
                 .threads
                 .run(move || {
-                    reprocess::run(mirror.input(), &mirror.lakehouse, &mirror.planner, &plan, scope, discards_edits)
+                    reprocess::run(mirror.input(true), &mirror.lakehouse, &mirror.planner, &plan, scope, discards_edits)
                 })
                 .await
             {

@@ -1,30 +1,33 @@
 //! Schedules the commit cycles of one table, and updates its status.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
     time::Duration,
 };
 
 use coldlog_common::{
-    error::{Error, Kind},
+    error::{Error, Kind, Result},
+    memory_budget::OverBudget,
     runtime,
     runtime::blocking,
 };
 use coldlog_core::control;
-use coldlog_format::kafka::{PartitionId, Topic};
+use coldlog_format::kafka::{Offset, PartitionId, Topic};
+use futures::{StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::{
     sync::watch,
     time::{Instant, sleep_until},
 };
 
-use super::Mirror;
+use super::{MAX_LAG_READS, Mirror};
 use crate::{
+    blocking_pool::block_on,
     cdc::database::{DatabaseContext, DatabaseMirror},
     iceberg::progress::Progress,
     plan::TablePlan,
-    source::{ListingCache, OldestRecord, PartitionExtent, PartitionSurvey},
+    source::{ListingCache, OldestRecord, PartitionExtent, PartitionSurvey, ReadLimits},
     status::{Failure, Lag, Stage, TableState},
     topic::{cycle, cycle::CycleLimits},
 };
@@ -49,7 +52,9 @@ pub struct Worker {
     /// The oldest record of each partition that is not mirrored yet.
     oldest_records: HashMap<PartitionId, OldestRecord>,
     /// The warnings of the last poll, so that a lasting failure is logged only once.
-    logged_warnings: Vec<String>,
+    logged_warnings: HashSet<String>,
+    /// True if the last cycle stopped at a large batch or record.
+    must_run_alone: bool,
     database_mirror: Arc<Mutex<DatabaseMirror>>,
 }
 
@@ -70,7 +75,8 @@ impl Worker {
             progress: None,
             metadata_file: None,
             oldest_records: HashMap::new(),
-            logged_warnings: Vec::new(),
+            logged_warnings: HashSet::new(),
+            must_run_alone: false,
             database_mirror: Arc::default(),
         }
     }
@@ -158,10 +164,11 @@ impl Worker {
             let survey = survey.clone();
             let commands = commands.clone();
             let database_mirror = self.database_mirror.clone();
+            let is_alone = std::mem::take(&mut self.must_run_alone);
             let cycle = move || match &plan.database {
                 Some(database) => {
                     let context = DatabaseContext {
-                        input: shared.input(),
+                        input: shared.input(is_alone),
                         lakehouse: &shared.lakehouse,
                         planner: &shared.planner,
                         checked_sources: &shared.checked_sources,
@@ -175,14 +182,19 @@ impl Worker {
                         threads: &shared.threads,
                         control: &shared.core.control,
                     };
-                    Ok(cycle::run(shared.input(), &shared.lakehouse, limits, &plan, &survey, &commands))
+                    Ok(cycle::run(shared.input(is_alone), &shared.lakehouse, limits, &plan, &survey, &commands))
                 }
             };
-            let outcome = mirror.threads.run(cycle).await;
+            let outcome = if is_alone {
+                mirror.threads.run_alone(&mirror.maintenance_pool, cycle).await
+            } else {
+                mirror.threads.run(cycle).await
+            };
             match outcome.unwrap_or_else(|error| Err(Failure { stage: Stage::Write, error })) {
                 Ok(mut outcome) => {
                     self.progress = outcome.progress.map(|progress| (Instant::now(), progress));
                     has_more = !outcome.is_complete;
+                    self.must_run_alone = outcome.must_run_alone;
                     failures.append(&mut outcome.failures);
                 }
                 Err(failure) => failures.push(failure),
@@ -244,21 +256,40 @@ impl Worker {
         let mut lags = BTreeMap::<Topic, Lag>::new();
         let mut oldest_records = HashMap::new();
         let (_, progress) = self.progress.as_ref()?;
-        for extent in survey.followed(progress).cloned().collect::<Vec<PartitionExtent>>() {
-            let id = extent.id.clone();
+        let worker = &*self;
+        let lag_of = |extent: PartitionExtent| async move {
             let position = progress.get(&extent.id).unwrap_or_default();
             let offsets = position.lag(extent.end());
             let offset = position.next_range().start;
-            let oldest_ms = match self.oldest_records.get(&id) {
+            let oldest_ms = match worker.oldest_records.get(&extent.id) {
                 _ if offsets == 0 => None,
                 Some(known) if known.offset == offset && known.time_ms.is_some() => known.time_ms,
-                _ => self.mirror.source.oldest(&extent, offset).await.ok().flatten().and_then(|oldest| oldest.time_ms),
+                _ => worker.oldest(&extent, offset).await.ok().flatten().and_then(|oldest| oldest.time_ms),
             };
-            lags.entry(id.topic.clone()).or_default().add(Lag { offsets, oldest_ms });
-            oldest_records.insert(id, OldestRecord { offset, time_ms: oldest_ms });
+            (extent.id, offset, Lag { offsets, oldest_ms })
+        };
+        let extents: Vec<_> = survey.followed(progress).cloned().collect();
+        for (id, offset, lag) in stream::iter(extents).map(lag_of).buffered(MAX_LAG_READS).collect::<Vec<_>>().await {
+            let time_ms = lag.oldest_ms;
+            lags.entry(id.topic.clone()).or_default().add(lag);
+            oldest_records.insert(id, OldestRecord { offset, time_ms });
         }
         self.oldest_records = oldest_records;
         Some(lags)
+    }
+
+    /// Finds the partition's first record from `offset` on. A large batch is read only while nothing else runs.
+    async fn oldest(&self, extent: &PartitionExtent, offset: Offset) -> Result<Option<OldestRecord>> {
+        let permit = self.mirror.lag_reads.acquire().await;
+        let found = self.mirror.source.oldest(extent, offset, ReadLimits::SMALL).await;
+        drop(permit);
+        if !found.as_ref().is_err_and(OverBudget::caused) {
+            return found;
+        }
+        let mirror = self.mirror.clone();
+        let extent = extent.clone();
+        let read = move || block_on(mirror.source.oldest(&extent, offset, mirror.input(true).read_limits()));
+        self.mirror.threads.run_alone(&self.mirror.maintenance_pool, read).await
     }
 
     fn report(&mut self, survey: &PartitionSurvey, failures: &[Failure]) {
@@ -277,9 +308,9 @@ impl Worker {
             (true, true) => usize::MAX,
         };
         let warnings: Vec<String> = failures.iter().map(|failure| failure.error.to_string()).chain(absent).collect();
-        for text in warnings.iter().skip(left_to_caller).filter(|text| !self.logged_warnings.contains(text)) {
+        for text in warnings.iter().skip(left_to_caller).filter(|text| !self.logged_warnings.contains(*text)) {
             tracing::warn!("{name}: {text}");
         }
-        self.logged_warnings = warnings;
+        self.logged_warnings = warnings.into_iter().collect();
     }
 }

@@ -94,6 +94,8 @@ pub struct MirrorOptions {
     pub skip_gaps: bool,
     /// True if a missing or invalid schema makes a record bad instead of stopping its partition.
     pub skips_bad_schemas: bool,
+    /// The bytes of memory that one record may take while it is written.
+    pub max_record_memory: usize,
     /// True if mirroring continues after an unclean leader election has replaced mirrored records.
     pub accepts_divergence: bool,
     /// The time between updates of Debezium's current-state tables.

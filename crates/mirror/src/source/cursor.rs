@@ -2,11 +2,11 @@
 
 use std::collections::VecDeque;
 
-use coldlog_common::error::{Error, Result};
+use coldlog_common::error::{Error, Kind, Result};
 use coldlog_core::read::Batch;
 use coldlog_format::kafka::{Offset, records::Record};
 
-use super::{FETCH_BYTES, PartitionExtent, ReadResult, RecordSource, each_record};
+use super::{PartitionExtent, ReadLimits, ReadResult, RecordSource, Unpacker, fetch_size};
 use crate::{blocking_pool::block_on, status::SkipCause};
 
 /// A blocking iterator over one partition's records.
@@ -19,6 +19,8 @@ pub struct RecordCursor<'a> {
     /// The offset at which the last fetch ended.
     fetched: Offset,
     batches: VecDeque<Batch>,
+    /// The batch whose parts are being read.
+    unpacker: Option<Unpacker<'a>>,
     records: VecDeque<Record>,
 }
 
@@ -40,6 +42,7 @@ impl<'a> RecordCursor<'a> {
             next,
             fetched: next,
             batches: VecDeque::new(),
+            unpacker: None,
             records: VecDeque::new(),
         }
     }
@@ -55,20 +58,33 @@ impl<'a> RecordCursor<'a> {
                     None => continue,
                 }
             }
-            if let Some(batch) = self.batches.pop_front() {
-                let unpacked = each_record(&batch, |record| {
+            let next_batch = || Some(self.source.unpack(self.batches.pop_front()?, ReadLimits::NONE));
+            if let Some(mut batch) = self.unpacker.take().or_else(next_batch) {
+                let unpacked = batch.visit_part(|record, _| {
                     self.records.push_back(record);
                     Ok(())
                 });
                 if let Err(error) = unpacked {
                     self.records.clear();
+                    if error.kind != Kind::Invalid {
+                        // A later call must fetch the rest of the batch again.
+                        self.batches.clear();
+                        self.fetched = self.next;
+                        return Err(error);
+                    }
                     self.next = self.next.max(batch.header.last_offset + 1);
                     return Ok(Some(CursorItem::Corrupt(error)));
                 }
+                self.unpacker = Some(batch).filter(|batch| !batch.is_done());
             } else if self.next < self.fetched {
                 self.next = self.fetched.min(end);
             } else {
-                match block_on(self.source.read(&mut self.extent, self.next, FETCH_BYTES, self.allows_plaintext))? {
+                match block_on(self.source.read(
+                    &mut self.extent,
+                    self.next,
+                    fetch_size(ReadLimits::NONE),
+                    self.allows_plaintext,
+                ))? {
                     ReadResult::Batches { batches, next } => (self.batches, self.fetched) = (batches.into(), next),
                     ReadResult::Missing { until, cause } => {
                         self.next = until.min(end);

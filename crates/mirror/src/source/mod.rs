@@ -8,11 +8,13 @@ pub mod divergence;
 pub mod records;
 mod survey;
 pub mod throttle;
+mod unpack;
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::Range, path::PathBuf, sync::Arc};
 
 use coldlog_common::{
     error::{Error, Kind, Result, bail},
+    memory_budget::OverBudget,
     runtime::blocking,
 };
 use coldlog_core::{
@@ -21,11 +23,12 @@ use coldlog_core::{
     read::{Batch, FetchQuery, FetchedBatch, Reader},
 };
 use coldlog_format::kafka::{Offset, PartitionId, Topic, epochs::Epochs};
-use coldlog_kafka_client::{EpochEnd, EpochRange, Fetched, KafkaClient, LivePartition, ReadEpochs};
+use coldlog_kafka_client::{EpochEnd, EpochRange, FetchSize, Fetched, KafkaClient, LivePartition, ReadEpochs};
 
 pub use self::{
-    records::{each_record, record_size},
+    records::record_size,
     survey::{ListingCache, PartitionSurvey},
+    unpack::{ReadLimits, Unpacker},
 };
 use crate::{iceberg::progress::Position, status::SkipCause};
 
@@ -38,6 +41,8 @@ pub struct RecordSource {
     index: Arc<Index>,
     reader: Arc<Reader>,
     brokers: Option<KafkaClient>,
+    /// The directory in which large batches are decompressed.
+    data_dir: PathBuf,
 }
 
 /// The offsets that one partition has in the archive and on the brokers.
@@ -73,8 +78,10 @@ pub struct OldestRecord {
     pub time_ms: Option<i64>,
 }
 
-/// The number of bytes that one fetch requests.
-pub const FETCH_BYTES: usize = 1 << 20;
+/// Returns the size of an ordinary fetch.
+pub fn fetch_size(limits: ReadLimits) -> FetchSize {
+    FetchSize { max_bytes: 1 << 20, max_batch_bytes: limits.max_batch_bytes() }
+}
 
 /// Returns the error for a divergence during a read. The next commit cycle detects and handles it before it reads.
 fn diverged(offset: Offset) -> Error {
@@ -142,8 +149,19 @@ impl PartitionExtent {
 }
 
 impl RecordSource {
-    pub fn new(archive: Arc<Archive>, index: Arc<Index>, reader: Arc<Reader>, brokers: Option<KafkaClient>) -> Self {
-        Self { archive, index, reader, brokers }
+    pub fn new(
+        archive: Arc<Archive>,
+        index: Arc<Index>,
+        reader: Arc<Reader>,
+        brokers: Option<KafkaClient>,
+        data_dir: PathBuf,
+    ) -> Self {
+        Self { archive, index, reader, brokers, data_dir }
+    }
+
+    /// Returns a reader of the batch's records.
+    pub fn unpack(&self, batch: Batch, limits: ReadLimits) -> Unpacker<'_> {
+        Unpacker::new(batch, limits, &self.data_dir)
     }
 
     /// Returns true if records can also be read from brokers.
@@ -173,15 +191,15 @@ impl RecordSource {
         Ok(())
     }
 
-    /// Reads about `max_bytes` from `offset`. Refreshes the extent from the archive if it does not cover the offset.
+    /// Reads batches from `offset`. Refreshes the extent from the archive if it does not cover the offset.
     pub async fn read(
         &self,
         extent: &mut PartitionExtent,
         offset: Offset,
-        max_bytes: usize,
+        size: FetchSize,
         allows_plaintext: bool,
     ) -> Result<ReadResult> {
-        match self.read_from_extent(extent, offset, max_bytes, allows_plaintext).await {
+        match self.read_from_extent(extent, offset, size, allows_plaintext).await {
             Ok(Some(found)) => return Ok(found),
             Ok(None) if offset >= extent.end() => return Ok(ReadResult::Nothing),
             Ok(None) => {}
@@ -193,7 +211,7 @@ impl RecordSource {
         let view = extent.partition.confirmed_view().await?;
         let lineage =
             extent.archived.insert(self.reader.lineage(&extent.partition, view, &Epochs::default()).await?).clone();
-        if let Some(found) = self.read_from_extent(extent, offset, max_bytes, allows_plaintext).await? {
+        if let Some(found) = self.read_from_extent(extent, offset, size, allows_plaintext).await? {
             return Ok(found);
         }
         if !extent.is_certain {
@@ -230,7 +248,12 @@ impl RecordSource {
 
     /// If the position has no stored leader epoch for its last record, reads that epoch from the log into `extent`.
     /// Later unclean elections can then be detected.
-    pub async fn learn_last_epoch(&self, extent: &mut PartitionExtent, position: &Position) -> Result<()> {
+    pub async fn learn_last_epoch(
+        &self,
+        extent: &mut PartitionExtent,
+        position: &Position,
+        limits: ReadLimits,
+    ) -> Result<()> {
         if !position.lacks_last_epoch() {
             return Ok(());
         }
@@ -240,20 +263,30 @@ impl RecordSource {
         {
             extent.read_epochs.record_history(&lineage.history, Offset::ZERO..position.next);
         } else if extent.live.as_ref().is_some_and(|live| live.offsets.contains(&last)) {
-            self.read(extent, last, 1, true).await?;
+            self.read(extent, last, FetchSize { max_bytes: 1, ..fetch_size(limits) }, true).await?;
             extent.read_epochs = extent.read_epochs.before(position.next);
         }
         Ok(())
     }
 
     /// Returns the first readable offset at or after `offset`, with the approximate time of its record.
-    pub async fn oldest(&self, extent: &PartitionExtent, mut offset: Offset) -> Result<Option<OldestRecord>> {
+    pub async fn oldest(
+        &self,
+        extent: &PartitionExtent,
+        mut offset: Offset,
+        limits: ReadLimits,
+    ) -> Result<Option<OldestRecord>> {
         const TRIES: usize = 8;
         let mut extent = extent.clone();
         for _ in 0..TRIES {
-            match self.read(&mut extent, offset, 1, true).await? {
+            match self.read(&mut extent, offset, FetchSize { max_bytes: 1, ..fetch_size(limits) }, true).await? {
                 ReadResult::Batches { batches, next } => match batches.into_iter().next() {
-                    Some(first) => return Ok(Some(OldestRecord { offset, time_ms: newest_time(first).await? })),
+                    Some(first) => {
+                        return Ok(Some(OldestRecord {
+                            offset,
+                            time_ms: newest_time(first, limits, self.data_dir.clone()).await?,
+                        }));
+                    }
                     None => offset = next,
                 },
                 ReadResult::Missing { until, .. } => offset = until,
@@ -268,7 +301,7 @@ impl RecordSource {
         &self,
         extent: &mut PartitionExtent,
         offset: Offset,
-        max_bytes: usize,
+        size: FetchSize,
         allows_plaintext: bool,
     ) -> Result<Option<ReadResult>> {
         if let Some(offset) = self.divergence(extent).await? {
@@ -280,9 +313,7 @@ impl RecordSource {
         {
             let end = self.archive_valid_until(extent, &lineage).await?;
             archived = Some(match &extent.live {
-                _ if offset < end => {
-                    self.read_archive(extent, &lineage, offset..end, max_bytes, allows_plaintext).await?
-                }
+                _ if offset < end => self.read_archive(extent, &lineage, offset..end, size, allows_plaintext).await?,
                 Some(live) if offset < live.offsets.start => {
                     ReadResult::Missing { until: live.offsets.start, cause: SkipCause::Gap }
                 }
@@ -293,7 +324,7 @@ impl RecordSource {
         match (archived, live) {
             // A broker may know how a transaction ended before the archive does.
             (None | Some(ReadResult::Nothing | ReadResult::Missing { .. }), Some((brokers, live))) => {
-                match brokers.read(&extent.id, live, offset, max_bytes, &mut extent.read_epochs).await? {
+                match brokers.read(&extent.id, live, offset, size, &mut extent.read_epochs).await? {
                     Fetched::Batches { batches, next_offset } => {
                         Ok(Some(ReadResult::Batches { batches, next: next_offset }))
                     }
@@ -323,13 +354,16 @@ impl RecordSource {
         extent: &mut PartitionExtent,
         lineage: &Lineage,
         Range { start: offset, end }: Range<Offset>,
-        max_bytes: usize,
+        size: FetchSize,
         allows_plaintext: bool,
     ) -> Result<ReadResult> {
         // Use the epoch history that was checked for divergence, even if the archive has recorded an election since.
-        let query = FetchQuery { offset, max_bytes, committed: true, history: &lineage.history };
+        let query = FetchQuery { offset, max_bytes: size.max_bytes, committed: true, history: &lineage.history };
         let reader = &self.reader;
-        let fetched = reader.fetch(&extent.partition, &query).await?;
+        let fetched = reader.fetch_within(&extent.partition, &query, size.max_batch_bytes).await?;
+        if fetched.oversized_batch.is_some() {
+            return Err(OverBudget::error("a batch"));
+        }
         if fetched.next_offset == offset {
             if fetched.is_outcome_behind_gap {
                 return Ok(ReadResult::Missing {
@@ -356,16 +390,19 @@ impl RecordSource {
 }
 
 /// Returns the newest timestamp of the batch's records, or None if they have no timestamps.
-async fn newest_time(batch: Batch) -> Result<Option<i64>> {
+async fn newest_time(batch: Batch, limits: ReadLimits, data_dir: PathBuf) -> Result<Option<i64>> {
     let mut time_ms = batch.header.max_timestamp;
     if batch.header.hides_record_times() {
         time_ms = blocking(move || {
             // A malformed batch is reported later, when it is mirrored.
-            let _ = each_record(&batch, |record| {
+            let visited = Unpacker::new(batch, limits, &data_dir).visit_all(|record, _| {
                 time_ms = time_ms.max(record.timestamp);
                 Ok(())
             });
-            Ok(time_ms)
+            match visited {
+                Err(error) if OverBudget::caused(&error) && !limits.allows_large_batches => Err(error),
+                _ => Ok(time_ms),
+            }
         })
         .await?;
     }

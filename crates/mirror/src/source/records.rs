@@ -1,23 +1,14 @@
-//! Unpacks batches into records, and groups the records into chunks that fit a rate limit.
+//! Groups the records of batches into chunks that fit a rate limit.
 
 use std::ops::Range;
 
-use coldlog_common::error::{Error, Kind, Result, bail};
-use coldlog_core::read::Batch;
-use coldlog_format::kafka::{Offset, records, records::Record};
+use coldlog_common::{
+    error::{Error, Kind, Result},
+    memory_budget::OverBudget,
+};
+use coldlog_format::kafka::{Offset, records::Record};
 
-use super::throttle::Amount;
-
-/// Calls `visit` for each record. Fails if the offsets do not ascend within the batch's range.
-pub fn each_record(Batch { header, bytes }: &Batch, mut visit: impl FnMut(Record) -> Result<()>) -> Result<()> {
-    let mut previous = Offset(-1);
-    records::for_each(header, bytes, |record| {
-        if record.offset <= std::mem::replace(&mut previous, record.offset) || record.offset > header.last_offset {
-            bail!(Invalid, "corrupt batch: its offsets are out of order");
-        }
-        visit(record)
-    })
-}
+use super::{Unpacker, throttle::Amount};
 
 /// Returns the bytes of the record's key, value and headers.
 pub fn record_size(record: &Record) -> u64 {
@@ -29,11 +20,19 @@ pub fn record_size(record: &Record) -> u64 {
         .sum::<usize>() as u64
 }
 
+/// Returns the memory that the record's headers take once they are decoded into a row.
+pub fn header_memory(record: &Record) -> usize {
+    const HEADER_BYTES: usize = 384;
+    record.headers.clone().count() * HEADER_BYTES + record.headers.encoded_bytes()
+}
+
 /// Records that pass the rate limit together and are written together.
 #[derive(Default)]
 pub struct Chunk {
     pub records: Vec<Record>,
     pub amount: Amount,
+    /// The size of the largest batch that stays in memory while the records are written.
+    pub batch_bytes: usize,
 }
 
 /// Collects the records in a range of offsets into chunks of a limited size.
@@ -41,27 +40,34 @@ pub struct Chunker {
     /// The offsets that have not been collected yet.
     pub remaining: Range<Offset>,
     limit: Amount,
+    /// The memory that one record may take with its decoded headers.
+    record_memory: usize,
     chunk: Chunk,
 }
 
 impl Chunker {
-    pub fn new(offsets: Range<Offset>, limit: Amount) -> Self {
-        Self { remaining: offsets, limit, chunk: Chunk::default() }
+    pub fn new(offsets: Range<Offset>, limit: Amount, record_memory: usize) -> Self {
+        Self { remaining: offsets, limit, record_memory, chunk: Chunk::default() }
     }
 
     /// Adds the batch's records whose offsets `is_wanted` accepts, and passes each full chunk to `consume`.
     ///
-    /// Fails only if `consume` fails. If the batch is corrupt, it keeps the records before the damage and returns the
-    /// error that describes it.
+    /// Fails only if `consume` fails. If the batch is corrupt or has a record that is too large, it keeps the
+    /// records before that point and returns the error that describes it. That error has another kind than `Invalid` if
+    /// the data dir caused it.
     pub fn add_batch<E>(
         &mut self,
-        batch: &Batch,
+        batch: &mut Unpacker,
         is_wanted: impl Fn(Offset) -> bool,
         mut consume: impl FnMut(Chunk) -> Result<(), E>,
     ) -> Result<Option<Error>, E> {
         let mut consumed = Ok(());
-        let parsed = each_record(batch, |record| {
+        let parsed = batch.visit_all(|record, batch_bytes| {
             if self.remaining.contains(&record.offset) && is_wanted(record.offset) {
+                if record_size(&record) as usize + header_memory(&record) > self.record_memory {
+                    return Err(OverBudget::error("a record"));
+                }
+                self.chunk.batch_bytes = self.chunk.batch_bytes.max(batch_bytes);
                 self.remaining.start = record.offset + 1;
                 self.chunk.amount.add_record(record_size(&record));
                 self.chunk.records.push(record);

@@ -1,6 +1,9 @@
 //! Finds the partitions of a set of topics, and the offsets that each has in the archive and on the brokers.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::Duration,
+};
 
 use coldlog_common::error::{Context, Error, Result};
 use coldlog_format::kafka::{PartitionId, Topic, Uuid, epochs::Epochs};
@@ -14,7 +17,8 @@ use crate::{iceberg::progress::Progress, settings::Share};
 /// How long a listing of the archive is reused. Only a mirror with brokers reuses listings, because it can read newer
 /// records from the brokers.
 const LISTING_TTL: Duration = Duration::from_secs(60);
-const PARALLEL_LISTINGS: usize = 16;
+const PARALLEL_LISTINGS: usize = 32;
+const PARALLEL_TOPICS: usize = 8;
 
 /// The partitions that a table's topics have at one moment.
 #[derive(Clone, Default)]
@@ -52,6 +56,15 @@ impl PartitionSurvey {
             extents.iter().skip_while(|extent| !extent.is_current && !progress.has_topic_of(&extent.id))
         })
     }
+
+    /// Returns the followed partitions by topic name and partition number, with older topics first.
+    pub fn followed_by_name(&self, progress: &Progress) -> HashMap<(&Topic, i32), Vec<&PartitionExtent>> {
+        let mut by_name = HashMap::<_, Vec<_>>::new();
+        for extent in self.followed(progress) {
+            by_name.entry((&extent.id.topic, extent.id.number)).or_default().push(extent);
+        }
+        by_name
+    }
 }
 
 impl RecordSource {
@@ -59,31 +72,45 @@ impl RecordSource {
     pub async fn survey(&self, topics: &[Topic], share: Share, listings: &mut ListingCache) -> PartitionSurvey {
         let mut survey = PartitionSurvey::default();
         listings.0.retain(|_, listing| self.brokers.is_some() && listing.at.elapsed() < LISTING_TTL);
-        for topic in topics {
-            let errors = survey.errors.len();
-            if !listings.0.contains_key(topic) {
-                match self.list(topic, share, &mut survey.errors).await {
-                    Ok(listing) => drop(listings.0.insert(topic.clone(), listing)),
-                    // Without the archive's topic ids, the brokers' topic could be mistaken for a new one.
-                    Err(error) => {
-                        survey.errors.push(error.context(topic));
-                        continue;
-                    }
-                }
-            }
-            let Some(Listing { ids, extents, .. }) = listings.0.get(topic) else { continue };
-            let mut extents = extents.clone();
-            let is_complete = survey.errors.len() == errors;
-            let is_live = self.add_live_partitions(topic, share, ids, &mut extents, &mut survey.errors).await;
-            if !is_live && ids.is_empty() && survey.errors.len() == errors {
-                survey.absent.push(topic.clone());
-            }
-            if !is_complete {
-                listings.0.remove(topic);
-            }
-            survey.extents.append(&mut extents);
+        let surveys: Vec<_> =
+            topics.iter().map(|topic| self.survey_topic(topic, share, listings.0.remove(topic))).collect();
+        let surveys: Vec<_> = stream::iter(surveys).buffered(PARALLEL_TOPICS).collect().await;
+        for (topic, (mut part, listing)) in topics.iter().zip(surveys) {
+            listings.0.extend(listing.map(|listing| (topic.clone(), listing)));
+            survey.extents.append(&mut part.extents);
+            survey.absent.append(&mut part.absent);
+            survey.errors.append(&mut part.errors);
         }
         survey
+    }
+
+    /// Surveys one topic. Also returns its listing of the archive, if that is complete and may be reused.
+    async fn survey_topic(
+        &self,
+        topic: &Topic,
+        share: Share,
+        cached: Option<Listing>,
+    ) -> (PartitionSurvey, Option<Listing>) {
+        let mut survey = PartitionSurvey::default();
+        let listing = match cached {
+            Some(listing) => listing,
+            None => match self.list(topic, share, &mut survey.errors).await {
+                Ok(listing) => listing,
+                // Without the archive's topic ids, the brokers' topic could be mistaken for a new one.
+                Err(error) => {
+                    survey.errors.push(error.context(topic));
+                    return (survey, None);
+                }
+            },
+        };
+        survey.extents = listing.extents.clone();
+        let is_complete = survey.errors.is_empty();
+        let is_live =
+            self.add_live_partitions(topic, share, &listing.ids, &mut survey.extents, &mut survey.errors).await;
+        if !is_live && listing.ids.is_empty() && survey.errors.is_empty() {
+            survey.absent.push(topic.clone());
+        }
+        (survey, is_complete.then_some(listing))
     }
 
     async fn list(&self, topic: &Topic, share: Share, errors: &mut Vec<Error>) -> Result<Listing> {
@@ -147,10 +174,12 @@ impl RecordSource {
         // A partition without a partition.metadata file is archived under the zero topic id. If the archive has only
         // that id, it is taken to be the brokers' topic.
         let topic_id = if ids == [Uuid::ZERO] { Uuid::ZERO } else { live_id };
+        let archived = extents.iter().enumerate().filter(|(_, extent)| extent.id.topic_id == topic_id);
+        let index_by_number: HashMap<i32, usize> = archived.map(|(at, extent)| (extent.id.number, at)).collect();
         for (number, live) in partitions {
             let id = PartitionId { topic: topic.clone(), topic_id, number };
             let live = live.map_err(|error| errors.push(error.context(&id))).ok();
-            match extents.iter_mut().find(|extent| extent.id == id) {
+            match index_by_number.get(&number).map(|at| &mut extents[*at]) {
                 Some(extent) => (extent.is_current, extent.is_certain, extent.live) = (true, live.is_some(), live),
                 None => {
                     let partition = self.index.partition(&id);

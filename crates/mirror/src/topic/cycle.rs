@@ -11,6 +11,7 @@ use std::{
 
 use coldlog_common::{
     error::{Error, Kind, Result},
+    memory_budget::OverBudget,
     runtime,
 };
 use coldlog_core::{
@@ -19,6 +20,7 @@ use coldlog_core::{
     read::Batch,
 };
 use coldlog_format::kafka::{Offset, PartitionId, records::Record};
+use coldlog_kafka_client::FetchSize;
 
 use super::sink::{PositionChange, Sink, SinkSummary};
 use crate::{
@@ -35,7 +37,7 @@ use crate::{
     restored::{DuplicateDetector, DuplicateStatus},
     settings::Format,
     source::{
-        FETCH_BYTES, OldestRecord, PartitionExtent, PartitionSurvey, ReadResult, divergence,
+        OldestRecord, PartitionExtent, PartitionSurvey, ReadResult, divergence, fetch_size,
         records::{Chunk, Chunker},
         throttle,
     },
@@ -51,6 +53,10 @@ const MAX_FILES: usize = 1000;
 /// The number of bytes that are read from one partition before the next has its turn. It is large because read-ahead
 /// helps only during a long sequential read.
 const TURN_BYTES: u64 = 256 << 20;
+/// The number of partitions whose first fetches are sent together.
+const OVERLAPPED_PARTITIONS: usize = 32;
+/// The size of such a fetch. It is small, because each result stays in memory until its partition has its turn.
+const FIRST_FETCH: FetchSize = FetchSize { max_bytes: 256 << 10, max_batch_bytes: 512 << 10 };
 
 /// The signals that end a commit cycle before it has read everything.
 #[derive(Clone, Copy)]
@@ -71,6 +77,8 @@ struct TopicCycle<'a> {
     began: Instant,
     /// The control commands that were known when the cycle started. A new command ends the cycle.
     commands: &'a ControlState,
+    /// True if a partition has stopped at a batch or a record that is too large while other jobs run.
+    must_run_alone: bool,
 }
 
 struct PartitionCursor<'a> {
@@ -83,6 +91,8 @@ struct PartitionCursor<'a> {
     position: Position,
     policy: MirrorLimits,
     is_done: bool,
+    /// The result of the first fetch, if it was made ahead of the partition's turn.
+    first_read: Option<Result<ReadResult>>,
 }
 
 enum Interruption {
@@ -116,9 +126,12 @@ pub fn run(
         dead_letter::open(lakehouse, &plan.name).at(Stage::Commit)?;
     }
     let sink = Sink::new(input, table, &plan.rule).at(Stage::Write)?;
-    let mut cycle = TopicCycle { limits, input, plan, sink, began: Instant::now(), commands };
-    let mut cursors: Vec<PartitionCursor> =
-        survey.followed(&progress).map(|extent| cycle.cursor(survey, extent, &progress)).collect();
+    let mut cycle = TopicCycle { limits, input, plan, sink, began: Instant::now(), commands, must_run_alone: false };
+    let by_name = survey.followed_by_name(&progress);
+    let mut cursors: Vec<PartitionCursor> = survey
+        .followed(&progress)
+        .map(|extent| cycle.cursor(&by_name[&(&extent.id.topic, extent.id.number)], extent, &progress))
+        .collect();
     let mut failures = cycle.read_all(&mut cursors)?;
     cursors
         .iter_mut()
@@ -129,9 +142,10 @@ pub fn run(
         .collect();
     let mut table = cycle.sink.table().clone();
     let new_types = std::mem::take(&mut cycle.sink.new_types);
+    let must_run_alone = cycle.must_run_alone;
     if !moves.is_empty() {
         let (committed, Some(summary)) = cycle.sink.commit(&moves, appended_through)? else {
-            return Ok(CycleOutcome { progress: None, is_complete: false, failures });
+            return Ok(CycleOutcome { progress: None, is_complete: false, must_run_alone, failures });
         };
         table = committed;
         if is_first {
@@ -152,7 +166,8 @@ pub fn run(
             replaced => replaced.at(Stage::Write)?,
         }
     }
-    Ok(CycleOutcome { progress: Some(progress), is_complete: cursors.iter().all(|cursor| cursor.is_done), failures })
+    let is_complete = !must_run_alone && cursors.iter().all(|cursor| cursor.is_done);
+    Ok(CycleOutcome { progress: Some(progress), is_complete, must_run_alone, failures })
 }
 
 /// Adds a committed cycle to the table's status, and warns once about each `drop` that has matched nothing.
@@ -175,7 +190,12 @@ pub fn pending_seek<'a>(commands: &'a ControlState, id: &PartitionId, position: 
 }
 
 impl<'a> TopicCycle<'a> {
-    fn cursor(&self, survey: &PartitionSurvey, extent: &PartitionExtent, progress: &Progress) -> PartitionCursor<'a> {
+    fn cursor(
+        &self,
+        namesakes: &[&PartitionExtent],
+        extent: &PartitionExtent,
+        progress: &Progress,
+    ) -> PartitionCursor<'a> {
         let before = progress.get(&extent.id);
         let topic = &extent.id.topic;
         let position = before
@@ -183,12 +203,20 @@ impl<'a> TopicCycle<'a> {
             .unwrap_or_else(|| Position::new(self.commands.last_seek(topic.as_str()).map_or("", |(id, _)| id)));
         let is_paused = self.commands.mirror_pauses.for_topic(topic.as_str(), runtime::now_ms()).is_some();
         PartitionCursor {
-            duplicates: DuplicateDetector::of(self.input, self.sink.table(), &self.plan.rule, survey, progress, extent),
+            duplicates: DuplicateDetector::of(
+                self.input,
+                self.sink.table(),
+                &self.plan.rule,
+                namesakes,
+                progress,
+                extent,
+            ),
             extent: extent.resuming_at(&position),
             before,
             position,
             policy: self.input.source.mirror_policy(topic),
             is_done: is_paused,
+            first_read: None,
         }
     }
 
@@ -200,26 +228,53 @@ impl<'a> TopicCycle<'a> {
         // A random start keeps the same partition from always being last.
         cursors.rotate_left(runtime::random() as usize % cursors.len().max(1));
         while cursors.iter().any(|cursor| !cursor.is_done) {
-            for cursor in cursors.iter_mut().filter(|cursor| !cursor.is_done) {
-                let adjusted = if is_first_turn { self.adjust_position(cursor) } else { Ok(()) };
-                let outcome = adjusted.map_err(Interruption::from).and_then(|()| self.read_partition(cursor));
-                cursor.duplicates.iter_mut().for_each(DuplicateDetector::release);
-                match outcome {
-                    Ok(()) => {}
-                    Err(Interruption::CycleEnded) => return Ok(failures),
-                    Err(Interruption::Failed(Failure {
-                        stage: stage @ (Stage::Read | Stage::Decode | Stage::Transform),
-                        error,
-                    })) => {
-                        failures.push(Failure { stage, error: error.context(&cursor.extent.id) });
-                        cursor.is_done = true;
+            for group in cursors.chunks_mut(OVERLAPPED_PARTITIONS) {
+                if is_first_turn {
+                    for cursor in group.iter_mut().filter(|cursor| !cursor.is_done) {
+                        if let Err(failure) = self.adjust_position(cursor) {
+                            failures.extend(self.stop_partition(cursor, failure)?);
+                        }
                     }
-                    Err(Interruption::Failed(failure)) => return Err(failure),
+                    self.read_first(group);
+                }
+                for cursor in group.iter_mut().filter(|cursor| !cursor.is_done) {
+                    let outcome = self.read_partition(cursor);
+                    cursor.duplicates.iter_mut().for_each(DuplicateDetector::release);
+                    match outcome {
+                        Ok(()) => {}
+                        Err(Interruption::CycleEnded) => return Ok(failures),
+                        Err(Interruption::Failed(failure)) => failures.extend(self.stop_partition(cursor, failure)?),
+                    }
                 }
             }
             is_first_turn = false;
         }
         Ok(failures)
+    }
+
+    /// Stops a partition for the rest of the cycle, and returns the failure to report. Fails if the failure ends the
+    /// whole cycle.
+    fn stop_partition(&mut self, cursor: &mut PartitionCursor, failure: Failure) -> Result<Option<Failure>, Failure> {
+        let Failure { stage: stage @ (Stage::Read | Stage::Decode | Stage::Transform), error } = failure else {
+            return Err(failure);
+        };
+        cursor.is_done = true;
+        if self.input.must_run_alone_for(&error) {
+            self.must_run_alone = true;
+            return Ok(None);
+        }
+        Ok(Some(Failure { stage, error: error.context(&cursor.extent.id) }))
+    }
+
+    /// Makes the first fetch of each partition, all at once, so that their round trips overlap.
+    fn read_first(&self, cursors: &mut [PartitionCursor]) {
+        let reads = cursors.iter_mut().filter(|cursor| !cursor.is_done).map(async |cursor| {
+            let offset = cursor.position.next_range().start;
+            let found =
+                self.input.source.read(&mut cursor.extent, offset, FIRST_FETCH, self.plan.rule.allows_plaintext).await;
+            cursor.first_read = Some(found).filter(|found| !found.as_ref().is_err_and(OverBudget::caused));
+        });
+        block_on(futures::future::join_all(reads));
     }
 
     /// Checks that no unclean election has replaced the table's records. Then applies `resume --from` and the backlog
@@ -241,7 +296,7 @@ impl<'a> TopicCycle<'a> {
             self.sink.note_replaced(&id, replaced)?;
         }
         extent.check_reaches(position.next).at(Stage::Read)?;
-        block_on(source.learn_last_epoch(extent, position)).at(Stage::Read)?;
+        block_on(source.learn_last_epoch(extent, position, self.input.read_limits())).at(Stage::Read)?;
         match pending_seek(self.commands, &extent.id, position) {
             Some((_, Seek::Latest)) if !extent.is_certain() => {
                 return Err(Error::new(Kind::Unavailable, "its latest offset is not known")).at(Stage::Read);
@@ -263,7 +318,7 @@ impl<'a> TopicCycle<'a> {
         }
         // Records that retention has removed do not count as backlog.
         let Some(OldestRecord { offset: first, time_ms }) =
-            block_on(source.oldest(extent, position.next)).at(Stage::Read)?
+            block_on(source.oldest(extent, position.next, self.input.read_limits())).at(Stage::Read)?
         else {
             return Ok(());
         };
@@ -299,12 +354,19 @@ impl<'a> TopicCycle<'a> {
         while bytes < TURN_BYTES && !cursor.is_done {
             let wanted = cursor.position.next_range();
             let is_refilling = cursor.position.is_refilling();
-            let found =
-                self.input.source.read(&mut cursor.extent, wanted.start, FETCH_BYTES, self.plan.rule.allows_plaintext);
-            match block_on(found).at(Stage::Read)? {
+            let size = fetch_size(self.input.read_limits());
+            let found = cursor.first_read.take().unwrap_or_else(|| {
+                block_on(self.input.source.read(
+                    &mut cursor.extent,
+                    wanted.start,
+                    size,
+                    self.plan.rule.allows_plaintext,
+                ))
+            });
+            match found.at(Stage::Read)? {
                 ReadResult::Batches { batches, next } => {
-                    self.write_batches(cursor, &batches, next.min(wanted.end))?;
                     bytes += batches.iter().map(|batch| batch.bytes.len() as u64).sum::<u64>();
+                    self.write_batches(cursor, batches, next.min(wanted.end))?;
                 }
                 // The mirror is reading skipped offsets again. They were logged and counted when first skipped.
                 ReadResult::Missing { until, .. } if is_refilling => cursor.position.skip_unavailable(until),
@@ -333,23 +395,31 @@ impl<'a> TopicCycle<'a> {
     fn write_batches(
         &mut self,
         cursor: &mut PartitionCursor,
-        batches: &[Batch],
+        batches: Vec<Batch>,
         end: Offset,
     ) -> Result<(), Interruption> {
-        let mut chunker = Chunker::new(cursor.position.next_range().start..end, throttle::chunk_limit(&cursor.policy));
+        let mut chunker = Chunker::new(
+            cursor.position.next_range().start..end,
+            throttle::chunk_limit(&cursor.policy),
+            self.input.record_memory(),
+        );
         for batch in batches {
-            let header = &batch.header;
+            let header = batch.header;
+            let mut batch = self.input.source.unpack(batch, self.input.read_limits());
             let batch_end = end.min(header.last_offset + 1);
-            let corruption = chunker.add_batch(batch, |_| true, |chunk| self.write_chunk(cursor, chunk))?;
+            let corruption = chunker.add_batch(&mut batch, |_| true, |chunk| self.write_chunk(cursor, chunk))?;
             let next = chunker.remaining.start;
             if let Some(error) = corruption.filter(|_| next < batch_end) {
                 self.write_chunk(cursor, chunker.take_chunk())?;
+                if error.kind != Kind::Invalid || self.input.must_run_alone_for(&error) {
+                    return Err(Failure { stage: Stage::Read, error }.into());
+                }
                 let offset = if header.magic == 2 { next.max(header.base_offset) } else { next };
                 let batch_as_record = Record {
                     offset,
                     timestamp: header.max_timestamp,
                     key: None,
-                    value: Some(batch.bytes.clone()),
+                    value: Some(batch.into_stored().at(Stage::Read)?),
                     headers: Default::default(),
                 };
                 self.sink.reject(
@@ -370,7 +440,7 @@ impl<'a> TopicCycle<'a> {
     fn write_chunk(
         &mut self,
         PartitionCursor { extent, position, policy, duplicates, .. }: &mut PartitionCursor,
-        Chunk { records: chunk, amount }: Chunk,
+        Chunk { records: chunk, amount, batch_bytes }: Chunk,
     ) -> Result<(), Interruption> {
         if chunk.is_empty() {
             return Ok(());
@@ -380,6 +450,7 @@ impl<'a> TopicCycle<'a> {
             return Err(Interruption::CycleEnded);
         }
 
+        self.sink.batch_bytes = batch_bytes;
         let classify = |record: &Record| {
             duplicates.as_mut().map_or(Ok(DuplicateStatus::Unique), |it| it.classify(self.sink.table(), record))
         };

@@ -3,7 +3,10 @@
 
 use std::{collections::HashSet, ops::Range};
 
-use coldlog_common::error::{Error, Kind, Result};
+use coldlog_common::{
+    error::{Error, Kind, Result},
+    memory_budget::OverBudget,
+};
 use coldlog_format::kafka::{Offset, PartitionId, records::Record};
 
 use crate::{
@@ -20,12 +23,13 @@ use crate::{
     plan::rule_checks,
     rows::{RESCUED, Value, evolve, paths, retype::NewTypes, transform, transform::Row},
     settings::{Format, OnError, TableRule},
-    source::record_size,
+    source::{record_size, records::header_memory},
     status::{AtStage, BadRecordCauses, Failure, RecordCounts, SkipCause, Stage},
 };
 
 /// The writer of one commit cycle's rows and bad records.
 pub struct Sink<'a> {
+    input: RecordInput<'a>,
     rule: &'a TableRule,
     decoder: Decoder<'a>,
     appender: Appender,
@@ -39,6 +43,8 @@ pub struct Sink<'a> {
     pub writes_bad_records: bool,
     /// The columns that must be replaced before the next record can be written.
     pub new_types: NewTypes,
+    /// The size of the batch that is in memory while its records are written.
+    pub batch_bytes: usize,
 }
 
 /// The outcome of a commit cycle's records.
@@ -90,9 +96,10 @@ pub fn row<'r>(
     decoder: &'r Decoder,
     id: &'r PartitionId,
     record: &'r Record,
+    spare_bytes: usize,
     dropped: &mut impl FnMut(usize),
 ) -> Result<Option<Row<'r>>, Failure> {
-    let mut decoded = decoder.decode(record).at(Stage::Decode)?;
+    let mut decoded = decoder.decode(record, spare_bytes).at(Stage::Decode)?;
     // A Kafka Connect envelope whose keys were reordered is not unwrapped, so apply the drops inside its payload too.
     if !rule.drops.is_empty() && decoder.unwraps_envelopes() && transform::has_envelope_schema(&decoded) {
         paths::visit(&mut decoded, "payload", &mut |(_, payload)| transform::drop_fields(rule, payload, dropped));
@@ -115,6 +122,8 @@ impl<'a> Sink<'a> {
         let mut appender = Appender::new(table)?;
         paths_that_parse_text(rule).into_iter().for_each(|paths| appender.parse_text_only_in(paths));
         Ok(Self {
+            input,
+            batch_bytes: 0,
             rule,
             decoder,
             dead_letters,
@@ -161,7 +170,7 @@ impl<'a> Sink<'a> {
                 self.appender.follow_schema().at(Stage::Write)?;
             }
             let mut is_bad = false;
-            match self.append(id, record, &records[at..]) {
+            match self.append(id, record, &records[at + 1..]) {
                 Ok(AppendOutcome::Row { is_rescued }) => {
                     self.summary.counts.rows += 1;
                     self.summary.counts.rescued += u64::from(is_rescued);
@@ -169,7 +178,7 @@ impl<'a> Sink<'a> {
                 Ok(AppendOutcome::Filtered) => self.summary.counts.filtered += 1,
                 Ok(AppendOutcome::NeedsNewTypes) => return Ok(()),
                 Err(Failure { stage: stage @ (Stage::Decode | Stage::Transform), error })
-                    if error.kind == Kind::Invalid =>
+                    if error.kind == Kind::Invalid && !self.input.must_run_alone_for(&error) =>
                 {
                     is_bad = true;
                     self.reject(id, record, stage, error)?
@@ -189,12 +198,25 @@ impl<'a> Sink<'a> {
         let rule = self.rule;
         let decoder = &self.decoder;
         let appender = &mut self.appender;
-        let new_row = row(rule, decoder, id, record, &mut |at| self.summary.matched_drops[at] = true)?;
+        let spare_bytes = |record: &Record| {
+            // A record is a part of its batch, unless it was decompressed from it.
+            let held_bytes = self.batch_bytes.max(record_size(record) as usize) + header_memory(record);
+            self.input.record_memory().saturating_sub(held_bytes)
+        };
+        let record_bytes = spare_bytes(record);
+        let left_bytes = decoder.memory_left(record, record_bytes).at(Stage::Decode)?;
+        appender.limit_row_memory(left_bytes);
+        let new_row = row(rule, decoder, id, record, record_bytes, &mut |at| self.summary.matched_drops[at] = true)?;
         let Some(new_row) = new_row else { return Ok(AppendOutcome::Filtered) };
         if !appender.push_rescuing(&new_row).at(Stage::Transform)? {
             return Ok(AppendOutcome::Row { is_rescued: false });
         }
-        let rows = || lookahead.iter().filter_map(|record| row(rule, decoder, id, record, &mut |_| {}).ok()?);
+        let later_row = |later| {
+            let spare_bytes = spare_bytes(later).min(left_bytes);
+            decoder.memory_left(later, spare_bytes).ok()?;
+            row(rule, decoder, id, later, spare_bytes, &mut |_| {}).ok()?
+        };
+        let rows = || lookahead.iter().filter_map(later_row);
         let schema = appender.table.metadata().current_schema();
         if schema.field_by_name(RESCUED).is_none()
             || evolve::would_grow(schema, layout::limits(rule.format), &new_row.fields)
@@ -203,6 +225,7 @@ impl<'a> Sink<'a> {
             appender.pop();
             let grow = |draft: &mut evolve::SchemaDraft| {
                 draft.absorb_fields(&Value::Struct(vec![(RESCUED.into(), Value::text(""))]));
+                draft.absorb_fields(&new_row.fields);
                 rows().for_each(|row| _ = draft.absorb_fields(&row.fields));
             };
             appender.evolve(rule, grow).at(Stage::Commit)?;
@@ -237,6 +260,9 @@ impl<'a> Sink<'a> {
 
     /// Counts a bad record and adds it to the dead-letter table. Fails instead if `on_error` is `stop`.
     pub fn reject(&mut self, id: &PartitionId, record: &Record, stage: Stage, error: Error) -> Result<(), Failure> {
+        let advice =
+            "raise --max-record-memory, and run `coldlog retry` with it if the record is in the dead-letter table";
+        let error = if OverBudget::caused(&error) { error.with_advice(advice) } else { error };
         if self.rule.on_error == OnError::Stop {
             return Err(error.context(format_args!("stopped at offset {}", record.offset))).at(stage);
         }

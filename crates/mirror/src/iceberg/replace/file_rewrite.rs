@@ -48,7 +48,7 @@ impl<'a> FileRewrite<'a> {
                 let mut row = stored_row::read(self.rule, [self.old, self.new], &changed, &rows, at)?;
                 self.drops.iter_mut().for_each(|drops| drops.apply(&mut row));
                 self.change_row.iter().for_each(|change| change(&mut row));
-                let is_rescued = writer.columns.push_rescuing(&row)?;
+                let is_rescued = writer.push_rescuing(&row)?;
                 if is_rescued && self.new.field_by_name(RESCUED).is_none() {
                     bail!(Refused, "a value fits no column, and the table has no column {RESCUED}");
                 }

@@ -6,6 +6,7 @@
 mod bounds;
 mod commit;
 mod deletes;
+mod large_row;
 mod manifests;
 mod reader;
 mod rewrite;

@@ -7,7 +7,10 @@ use arrow_array::{Array, ArrayRef, ListArray, MapArray, RecordBatch, StructArray
 use arrow_cast::{CastOptions, cast_with_options};
 use arrow_schema::{DataType, Field, Fields, SchemaRef};
 use bytes::Bytes;
-use coldlog_common::error::{Error, Kind, Result, bail};
+use coldlog_common::{
+    error::{Error, Kind, Result, bail},
+    memory_budget::OverBudget,
+};
 use coldlog_store::PART_BYTES;
 use iceberg::{
     arrow::schema_to_arrow_schema,
@@ -21,7 +24,7 @@ use parquet::{
     },
     errors::ParquetError,
     file::{
-        metadata::{PageIndexPolicy, RowGroupMetaData},
+        metadata::{PageIndexPolicy, ParquetMetaData, RowGroupMetaData},
         reader::{ChunkReader, Length},
     },
 };
@@ -34,6 +37,8 @@ use crate::{
 };
 
 const BATCH_BYTES: i64 = 1 << 20;
+/// The size limit of a batch among a file's widest rows, and the size above which a row or a page counts as large.
+const LARGE_BYTES: i64 = 8 << 20;
 /// The size of each fetch when only some rows are read.
 const SPARSE_FETCH_BYTES: u64 = 256 << 10;
 const RESTORE_ADVICE: &str =
@@ -82,12 +87,34 @@ impl StoredFile {
         self.read_some(table, schema, None, take)
     }
 
+    /// Reads like `read`, unless the file has a large row, which would take several times its size in memory. It then
+    /// fails with [`OverBudget`] before the first batch.
+    pub fn read_unless_large(
+        &self,
+        table: &Table,
+        schema: &SchemaRef,
+        take: impl FnMut(u64, RecordBatch) -> Result<()>,
+    ) -> Result<()> {
+        self.read_batches(table, schema, None, false, take)
+    }
+
     /// Reads like `read`, but only the rows at `positions` if they are given. The positions must ascend.
     pub fn read_some(
         &self,
         table: &Table,
         schema: &SchemaRef,
         positions: Option<&[u64]>,
+        take: impl FnMut(u64, RecordBatch) -> Result<()>,
+    ) -> Result<()> {
+        self.read_batches(table, schema, positions, true, take)
+    }
+
+    fn read_batches(
+        &self,
+        table: &Table,
+        schema: &SchemaRef,
+        positions: Option<&[u64]>,
+        allows_large_rows: bool,
         mut take: impl FnMut(u64, RecordBatch) -> Result<()>,
     ) -> Result<()> {
         let block_bytes = if positions.is_some() { SPARSE_FETCH_BYTES } else { PART_BYTES as u64 };
@@ -108,7 +135,11 @@ impl StoredFile {
             error => error.context(&self.path),
         };
         let mut before = 0;
-        for rows in batches(&copy, schema, positions).map_err(attribute_error)? {
+        let reader = open(&copy).map_err(attribute_error)?;
+        if !allows_large_rows && has_large_rows(reader.metadata()) {
+            return Err(OverBudget::error(&self.path));
+        }
+        for rows in batches(reader, self.rows, schema, positions).map_err(attribute_error)? {
             let rows = rows.map_err(attribute_error)?;
             let count = rows.num_rows() as u64;
             take(before, rows)?;
@@ -118,26 +149,31 @@ impl StoredFile {
     }
 }
 
+fn open(copy: &Arc<LocalCopy>) -> Result<ParquetRecordBatchReaderBuilder<Cursor>> {
+    let options =
+        ArrowReaderOptions::new().with_offset_index_policy(PageIndexPolicy::Optional).with_skip_arrow_metadata(true);
+    ParquetRecordBatchReaderBuilder::try_new_with_options(Cursor(copy.clone(), 0), options).map_err(parquet_error)
+}
+
 fn batches(
-    copy: &Arc<LocalCopy>,
+    mut reader: ParquetRecordBatchReaderBuilder<Cursor>,
+    row_count: u64,
     schema: &SchemaRef,
     positions: Option<&[u64]>,
 ) -> Result<impl Iterator<Item = Result<RecordBatch>>> {
-    let policy = if positions.is_some() { PageIndexPolicy::Optional } else { PageIndexPolicy::Skip };
-    let options = ArrowReaderOptions::new().with_offset_index_policy(policy).with_skip_arrow_metadata(true);
-    let mut reader = ParquetRecordBatchReaderBuilder::try_new_with_options(Cursor(copy.clone(), 0), options)
-        .map_err(parquet_error)?;
     let is_wanted = |found: &Field| id(found).is_none() || schema.fields().iter().any(|field| id(field) == id(found));
     let wanted = reader.schema().fields().iter().enumerate().filter(|(_, found)| is_wanted(found));
     let mask = ProjectionMask::roots(reader.parquet_schema(), wanted.map(|(at, _)| at));
     let widest = reader.metadata().row_groups().iter().map(row_bytes).max().unwrap_or(1);
+    // The average of a row group hides a run of wide rows among many narrow ones.
+    let widest_in_page = pages(reader.metadata()).map(|page| page.bytes / page.rows.max(1)).fold(1, i64::max);
     if let Some(positions) = positions {
         let ranges = positions.iter().map(|position| *position as usize..*position as usize + 1);
-        reader = reader.with_row_selection(RowSelection::from_consecutive_ranges(ranges, copy.stored.rows as usize));
+        reader = reader.with_row_selection(RowSelection::from_consecutive_ranges(ranges, row_count as usize));
     }
     let reader = reader
         .with_projection(mask)
-        .with_batch_size((BATCH_BYTES / widest).clamp(1, 8192) as usize)
+        .with_batch_size((BATCH_BYTES / widest).min(LARGE_BYTES / widest_in_page).clamp(1, 8192) as usize)
         .build()
         .map_err(parquet_error)?;
     Ok(reader.map(|rows| {
@@ -217,6 +253,37 @@ fn row_bytes(group: &RowGroupMetaData) -> i64 {
         .iter()
         .map(|chunk| chunk.unencoded_byte_array_data_bytes().unwrap_or(0) + 8 * chunk.num_values());
     (sizes.sum::<i64>() / group.num_rows().max(1)).max(1)
+}
+
+/// The size of a page of strings or byte strings.
+struct PageSize {
+    /// The bytes of its decoded values.
+    bytes: i64,
+    rows: i64,
+    /// The uncompressed bytes of its column chunk, in which a dictionary holds a repeated value only once.
+    chunk_bytes: i64,
+}
+
+/// Returns the sizes of the pages that the file's offset index describes.
+fn pages(file: &ParquetMetaData) -> impl Iterator<Item = PageSize> {
+    let groups = file.row_groups().iter().zip(file.offset_index().into_iter().flatten());
+    groups.flat_map(|(group, indexes)| {
+        group.columns().iter().zip(indexes).flat_map(move |(chunk, index)| {
+            let starts = index.page_locations().iter().map(|page| page.first_row_index);
+            let rows = starts.clone().zip(starts.skip(1).chain([group.num_rows()])).map(|(start, end)| end - start);
+            let sizes = index.unencoded_byte_array_data_bytes().into_iter().flatten();
+            sizes.zip(rows).map(|(bytes, rows)| PageSize {
+                bytes: *bytes,
+                rows,
+                chunk_bytes: chunk.uncompressed_size(),
+            })
+        })
+    })
+}
+
+fn has_large_rows(file: &ParquetMetaData) -> bool {
+    file.row_groups().iter().any(|group| row_bytes(group) > LARGE_BYTES)
+        || pages(file).any(|page| page.bytes.min(page.chunk_bytes) > LARGE_BYTES)
 }
 
 /// Converts columns to `fields`. It matches them by id, which handles renamed, added and dropped columns.

@@ -2,7 +2,7 @@
 //!
 //! The rows of one table partition, the current one, are encoded as they arrive. The rows of other partitions are
 //! buffered. When the buffers are full, the partition with the largest buffer becomes the current one. Each file is
-//! written to local disk, and uploaded while the next is written.
+//! written to local disk, and uploaded while the next is written. Large rows go to files of their own.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -28,12 +28,16 @@ use iceberg::{
 use parquet::{
     arrow::{ArrowWriter, arrow_writer::ArrowWriterOptions},
     basic::{Compression, ZstdLevel},
-    file::properties::{EnabledStatistics, WriterProperties},
+    file::{
+        metadata::ParquetMetaData,
+        properties::{EnabledStatistics, WriterProperties},
+        writer::SerializedFileWriter,
+    },
 };
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
-use super::{Table, bounds, splitter::Splitter};
+use super::{Table, bounds, large_row, splitter::Splitter};
 use crate::{
     blocking_pool::block_on,
     iceberg::{
@@ -41,6 +45,7 @@ use crate::{
         lakehouse::Lakehouse,
     },
     library_errors::{iceberg_error, parquet_error},
+    rows::Spill,
     settings::TARGET_FILE_BYTES,
 };
 
@@ -71,6 +76,8 @@ pub struct DataWriter {
     buffered_bytes: usize,
     open: HashMap<Struct, ArrowWriter<File>>,
     current: Option<Struct>,
+    /// The open file of large rows, and its partition.
+    large_rows: Option<(Struct, SerializedFileWriter<File>)>,
     pub written: WrittenFiles,
 }
 
@@ -157,6 +164,7 @@ impl DataWriter {
             buffered_bytes: 0,
             open: HashMap::new(),
             current: None,
+            large_rows: None,
             written: WrittenFiles {
                 schema,
                 spec: spec.clone(),
@@ -174,7 +182,7 @@ impl DataWriter {
 
     /// Returns the number of files that finishing now would produce.
     pub fn file_count(&self) -> usize {
-        self.written.files.len() + self.open.len() + self.buffered.len()
+        self.written.files.len() + self.open.len() + self.buffered.len() + usize::from(self.large_rows.is_some())
     }
 
     /// Splits the rows by partition, and encodes or buffers them.
@@ -194,6 +202,38 @@ impl DataWriter {
             self.encode_largest_buffer()?;
         }
         Ok(())
+    }
+
+    /// Creates the spill file for a large row. The columns that decide the row's partition stay in memory.
+    pub fn new_spill(&self) -> Result<Spill> {
+        let partition_columns = self.written.spec.fields().iter().map(|field| field.source_id);
+        Ok(Spill::new(self.lakehouse.scratch_file()?, partition_columns.collect()))
+    }
+
+    /// Writes a batch of one row, whose strings and byte strings are in `spill`.
+    pub fn write_large_row(&mut self, row: RecordBatch, spill: Spill) -> Result<()> {
+        let Some((partition, row)) = self.splitter.split(row)?.pop() else { bail!(Invalid, "a row has no partition") };
+        let target_bytes = self.target_bytes;
+        if self
+            .large_rows
+            .as_ref()
+            .is_some_and(|(open, file)| *open != partition || file.bytes_written() >= target_bytes)
+        {
+            self.close_large_rows()?;
+        }
+        let (partition, mut file) = match self.large_rows.take() {
+            Some(open) => open,
+            None => (partition, self.new_file()?.into_serialized_writer().map_err(parquet_error)?.0),
+        };
+        large_row::append(&mut file, &row, spill, &self.lakehouse)?;
+        self.large_rows = Some((partition, file));
+        Ok(())
+    }
+
+    fn close_large_rows(&mut self) -> Result<()> {
+        let Some((partition, mut writer)) = self.large_rows.take() else { return Ok(()) };
+        let footer = writer.finish().map_err(parquet_error)?;
+        self.start_upload(partition, &footer, writer.inner().try_clone()?)
     }
 
     fn encode_largest_buffer(&mut self) -> Result<()> {
@@ -235,6 +275,10 @@ impl DataWriter {
         {
             self.close(partition, file)?;
         }
+        self.new_file()
+    }
+
+    fn new_file(&self) -> Result<ArrowWriter<File>> {
         let options = ArrowWriterOptions::new().with_properties(self.properties.clone()).with_skip_arrow_metadata(true);
         ArrowWriter::try_new_with_options(self.lakehouse.scratch_file()?, self.arrow.clone(), options)
             .map_err(parquet_error)
@@ -242,8 +286,12 @@ impl DataWriter {
 
     fn close(&mut self, partition: Struct, mut writer: ArrowWriter<File>) -> Result<()> {
         let footer = writer.finish().map_err(parquet_error)?;
+        self.start_upload(partition, &footer, writer.inner().try_clone()?)
+    }
+
+    /// Adds a finished file to the written files, and starts to upload it.
+    fn start_upload(&mut self, partition: Struct, footer: &ParquetMetaData, mut file: File) -> Result<()> {
         let key = format!("data/{FILE_NAME_PREFIX}{}.parquet", Uuid::now_v7());
-        let mut file = writer.inner().try_clone()?;
         let size = file.metadata()?.len();
         file.rewind()?;
         let mut builder = DataFileBuilder::default();
@@ -256,7 +304,7 @@ impl DataWriter {
             .file_path(self.written.uncommitted.add(&key))
             .partition(partition)
             .partition_spec_id(self.written.spec.spec_id());
-        bounds::set_statistics(&footer, &self.written.schema, &mut builder);
+        bounds::set_statistics(footer, &self.written.schema, &mut builder);
         self.written.files.push(builder.build().map_err(|error| Error::new(Kind::Invalid, error))?);
         self.await_uploads(PARALLEL_UPLOADS - 1)?;
         let upload = upload(self.store.store()?, key, file, size, self.lakehouse.buffers.clone());
@@ -285,6 +333,7 @@ impl DataWriter {
             self.encode_largest_buffer()?;
         }
         std::mem::take(&mut self.open).into_iter().try_for_each(|(partition, file)| self.close(partition, file))?;
+        self.close_large_rows()?;
         self.await_uploads(0)?;
         Ok(self.written)
     }
