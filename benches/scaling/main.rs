@@ -4,7 +4,7 @@
 //! scripts/with-servers cargo bench --bench scaling -- [PART...]
 //! ```
 //!
-//! All parts run by default, and only `far` needs a server. The benchmark exits with 1 if ten times the work costs more
+//! All parts run by default, and only `far` and `mirror-far` need a server. The benchmark exits with 1 if ten times the work costs more
 //! than 12 times the CPU, and panics if a command fails. `COLDLOG_BENCH_DIVISOR` divides every size, for a quick run.
 //!
 //! `COLDLOG_BIN` names the binary to measure. A benchmark that is built in the dev profile can thus measure a release
@@ -18,6 +18,7 @@ mod commands;
 mod endpoint;
 mod growth;
 mod measure;
+mod mirror;
 #[allow(dead_code, reason = "the throughput benchmark uses the rest")]
 #[path = "../throughput/report.rs"]
 mod report;
@@ -42,6 +43,9 @@ const PARTS: &[Part] = &[
     ("endpoint", || Box::pin(endpoint::growth())),
     ("endpoint-memory", || Box::pin(endpoint::memory())),
     ("far", || Box::pin(commands::far())),
+    ("mirror", || Box::pin(mirror::growth())),
+    ("mirror-far", || Box::pin(mirror::far())),
+    ("mirror-memory", || Box::pin(mirror::memory())),
 ];
 
 #[tokio::main]
