@@ -30,6 +30,13 @@
       <artifactId>kafka-clients</artifactId>
       <version>${kafka.newest}</version>
     </dependency>
+    <!-- The interface of the no-cost plugin, which runs in the broker. -->
+    <dependency>
+      <groupId>org.apache.kafka</groupId>
+      <artifactId>kafka-storage-api</artifactId>
+      <version>${kafka.newest}</version>
+      <scope>provided</scope>
+    </dependency>
   </dependencies>
 
   <build>

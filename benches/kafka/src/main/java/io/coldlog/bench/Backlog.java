@@ -4,11 +4,9 @@ import static java.util.concurrent.TimeUnit.DAYS;
 
 import io.coldlog.harness.Broker;
 import io.coldlog.harness.Dirs;
-import java.nio.ByteBuffer;
 import java.nio.file.Path;
 import java.util.List;
 import java.util.Map;
-import java.util.Random;
 import java.util.stream.IntStream;
 import org.apache.kafka.clients.admin.NewTopic;
 import org.apache.kafka.clients.producer.KafkaProducer;
@@ -16,20 +14,15 @@ import org.apache.kafka.clients.producer.ProducerRecord;
 import org.apache.kafka.common.TopicPartition;
 import org.apache.kafka.common.serialization.ByteArraySerializer;
 
-/**
- * A topic of incompressible 1 KiB records in closed segments of 128 MiB. Each record's value is derived from its
- * partition and offset, so a consumer can verify it.
- */
-record Backlog(String name, int partitions, long bytes) {
-    static final int VALUE_BYTES = 1024;
+/** A topic of 1 KiB records in closed segments of 128 MiB. */
+record Backlog(String name, int partitions, long bytes, RecordValues values) {
     static final long MIB = 1 << 20;
     /** A record's size in the log, plus a margin so that a partition does not spill into an extra segment. */
     private static final int STORED_BYTES = 1040;
 
-    private static final byte[] NOISE = new byte[4 << 20];
-
-    static {
-        new Random(0).nextBytes(NOISE);
+    /** Describes a backlog of records that do not compress. */
+    Backlog(String name, int partitions, long bytes) {
+        this(name, partitions, bytes, RecordValues.NOISE);
     }
 
     /** Returns the number of records in each partition. */
@@ -43,20 +36,9 @@ record Backlog(String name, int partitions, long bytes) {
                 .toList();
     }
 
-    static ByteBuffer value(int partition, long offset) {
-        int at = (int) ((offset * 1031 + partition * 524_287L) % (NOISE.length - VALUE_BYTES));
-        return ByteBuffer.wrap(NOISE, at, VALUE_BYTES);
-    }
-
     static KafkaProducer<byte[], byte[]> producer(Broker broker) {
         Map<String, Object> settings = Map.of("bootstrap.servers", broker.bootstrap());
         return new KafkaProducer<>(settings, new ByteArraySerializer(), new ByteArraySerializer());
-    }
-
-    static byte[] valueArray(int partition, long offset) {
-        byte[] value = new byte[VALUE_BYTES];
-        value(partition, offset).get(value);
-        return value;
     }
 
     /**
@@ -78,13 +60,13 @@ record Backlog(String name, int partitions, long bytes) {
             for (long offset = 0; offset < records(); offset++) {
                 for (int partition = 0; partition < partitions; partition++) {
                     long time = past + offset / 16;
-                    producer.send(new ProducerRecord<>(name, partition, time, null, valueArray(partition, offset)));
+                    producer.send(new ProducerRecord<>(name, partition, time, null, values.array(partition, offset)));
                 }
             }
             producer.flush();
             for (int partition = 0; partition < partitions; partition++) {
                 var closing =
-                        new ProducerRecord<byte[], byte[]>(name, partition, null, valueArray(partition, records()));
+                        new ProducerRecord<byte[], byte[]>(name, partition, null, values.array(partition, records()));
                 if (producer.send(closing).get().offset() != records()) {
                     throw new AssertionError("some records of " + name + " were not written");
                 }

@@ -19,27 +19,35 @@ final class BrokerRun {
     private static final long POLL_MS = 100;
 
     final Broker broker;
+    final SocketBuffers buffers;
     private final BenchEnvironment environment;
     private final Backend backend;
 
-    BrokerRun(BenchEnvironment environment, Backend backend, String endpoint) throws Exception {
+    /** Work that is done with the running broker. */
+    interface Step {
+        void run(BrokerRun brokerRun) throws Exception;
+    }
+
+    BrokerRun(BenchEnvironment environment, Backend backend, String endpoint, SocketBuffers buffers) throws Exception {
         this.environment = environment;
         this.backend = backend;
+        this.buffers = buffers;
         broker = environment.broker;
-        environment.start(backend.start(endpoint));
+        Stopwatch.time("  starting the broker", () -> environment.start(backend.start(endpoint), buffers));
     }
 
     /** Starts a run on a new archive, with the backlogs ready to upload and the warm-up topic archived. */
     static BrokerRun onNewArchive(
             BenchEnvironment environment, Backend backend, String endpoint, List<Backlog> backlogs) throws Exception {
-        Minio.empty();
-        environment.reset();
+        environment.restore(environment.snapshot);
         backend.reset();
-        BrokerRun brokerRun = new BrokerRun(environment, backend, endpoint);
+        BrokerRun brokerRun = new BrokerRun(environment, backend, endpoint, SocketBuffers.SYSTEM);
         for (Backlog backlog : backlogs) {
             brokerRun.prepare(backlog);
         }
-        brokerRun.archive(environment.warmUp);
+        brokerRun.prepare(environment.warmUp);
+        brokerRun.beginUpload(environment.warmUp);
+        brokerRun.awaitUpload(environment.warmUp);
         return brokerRun;
     }
 
@@ -47,16 +55,23 @@ final class BrokerRun {
         topic(backlog).set(Map.of("remote.storage.enable", "true", "remote.log.copy.disable", "true"));
     }
 
-    /** Uploads a backlog and removes it from the broker's disk. */
-    void archive(Backlog backlog) throws Exception {
-        prepare(backlog);
-        upload(backlog);
-        dropLocal(backlog);
-    }
-
-    BrokerRun warmUp() {
-        VerifyingConsumer.warmUp(broker.bootstrap(), environment.warmUp);
-        return this;
+    /**
+     * Uploads what is left of the prepared backlogs. Then it removes their closed segments and those of the warm-up
+     * topic from the broker, so that every read goes through the plugin.
+     */
+    void archive(List<Backlog> backlogs) throws Exception {
+        List<Backlog> all = Stream.concat(backlogs.stream(), Stream.of(environment.warmUp)).toList();
+        for (Backlog backlog : all) {
+            beginUpload(backlog);
+            topic(backlog).set("local.retention.ms", String.valueOf(Duration.ofDays(1).toMillis()));
+        }
+        for (Backlog backlog : all) {
+            awaitUpload(backlog);
+            Await.until(
+                    backlog.name() + " to leave the broker's disk",
+                    () -> offsets(backlog, OffsetSpec.earliestLocal()).stream()
+                            .allMatch(first -> first.offset() == backlog.records()));
+        }
     }
 
     void beginUpload(Backlog backlog) throws Exception {
@@ -69,41 +84,30 @@ final class BrokerRun {
     }
 
     Timing upload(Backlog backlog) throws Exception {
-        return time(backlog, () -> {
+        return Timing.of(backlog.logBytes(environment.snapshot), server().processes(), () -> {
             beginUpload(backlog);
-            long deadline = System.nanoTime() + UPLOAD_TIMEOUT.toNanos();
-            while (!isUploaded(backlog)) {
-                if (System.nanoTime() - deadline > 0) {
-                    throw new AssertionError(backlog.name() + " is not uploaded; see " + environment.logs);
-                }
-                Thread.sleep(POLL_MS);
-            }
+            awaitUpload(backlog);
         });
     }
 
-    /** Removes all but the active segments from the broker, so that every read goes through the plugin. */
-    void dropLocal(Backlog backlog) throws Exception {
-        topic(backlog)
-                .set("local.retention.ms", String.valueOf(Duration.ofDays(1).toMillis()));
-        Await.until(
-                backlog.name() + " to leave the broker's disk",
-                () -> offsets(backlog, OffsetSpec.earliestLocal()).stream()
-                        .allMatch(first -> first.offset() == backlog.records()));
-    }
-
-    Timing replay(Backlog backlog) throws Exception {
-        try (var consumer = new VerifyingConsumer(broker.bootstrap(), backlog, Map.of())) {
-            return time(backlog, consumer::replay);
+    private void awaitUpload(Backlog backlog) throws Exception {
+        long deadline = System.nanoTime() + UPLOAD_TIMEOUT.toNanos();
+        while (!isUploaded(backlog)) {
+            if (System.nanoTime() - deadline > 0) {
+                throw new AssertionError(backlog.name() + " is not uploaded; see " + environment.logs);
+            }
+            Thread.sleep(POLL_MS);
         }
     }
 
-    Timing replayCold(Backlog backlog) throws Exception {
-        return replay(backlog).requireDownloaded();
+    /** Returns the broker as seen by a consumer that has the same kind of socket buffer. */
+    Server server() {
+        var processes = Stream.concat(Stream.of(broker.process()), backend.sidecar().stream());
+        return new Server(broker.bootstrap(), processes.toList(), environment.snapshot, buffers);
     }
 
-    private Timing time(Backlog backlog, Timing.Work work) throws Exception {
-        var processes = Stream.concat(Stream.of(broker.process()), backend.sidecar().stream());
-        return Timing.of(backlog.logBytes(environment.snapshot), processes.toList(), work);
+    Timing replayCold(Backlog backlog) throws Exception {
+        return server().replay(backlog).requireDownloaded();
     }
 
     private Collection<ListOffsetsResultInfo> offsets(Backlog backlog, OffsetSpec spec) throws Exception {
@@ -115,8 +119,15 @@ final class BrokerRun {
         return new Topic(broker, backlog.name(), 0);
     }
 
-    void end() throws Exception {
+    /** Ends the run with a clean shutdown, after which the log directory can be saved. */
+    void stop() throws Exception {
         broker.stop();
+        backend.stop();
+    }
+
+    /** Ends the run at once. The log directory has to be restored before the next run. */
+    void kill() throws Exception {
+        broker.close();
         backend.stop();
     }
 }

@@ -4,10 +4,14 @@ import io.coldlog.harness.Archive;
 import io.coldlog.harness.Broker;
 import io.coldlog.harness.Dirs;
 import io.coldlog.harness.Endpoint;
+import io.coldlog.harness.Project;
 import io.coldlog.harness.Sidecar;
 import io.coldlog.harness.Store;
 import java.io.IOException;
+import java.nio.file.Files;
 import java.nio.file.Path;
+import java.security.SecureRandom;
+import java.util.Base64;
 import java.util.List;
 import java.util.Map;
 import java.util.Optional;
@@ -16,22 +20,48 @@ import java.util.Optional;
 final class ColdlogBackend implements Backend {
     static final String NAME = "coldlog";
 
+    /** A {@code coldlog} binary and its plugin. */
+    record Build(Path binary, Path jar) {}
+
     private final BenchEnvironment environment;
+    private final String name;
+    private final Build build;
     private final Path dir;
     private final String extraConfig;
     private Store store;
     private Sidecar sidecar;
 
-    /** Creates the backend. {@code extraConfig} is TOML that is added to the sidecar's configuration. */
+    /** Creates the backend for the build under test. {@code extraConfig} is TOML for the sidecar's configuration. */
     ColdlogBackend(BenchEnvironment environment, String extraConfig) {
+        this(environment, NAME, new Build(Project.binary(), Project.pluginJar()), extraConfig);
+    }
+
+    ColdlogBackend(BenchEnvironment environment, String name, Build build, String extraConfig) {
         this.environment = environment;
+        this.name = name;
+        this.build = build;
         this.extraConfig = extraConfig;
-        dir = environment.dir.resolve("coldlog");
+        dir = environment.dir.resolve(name);
+    }
+
+    /** Writes a new key, and returns the configuration that compresses and encrypts one backlog. */
+    static String compressAndEncrypt(BenchEnvironment environment, Backlog backlog) throws IOException {
+        byte[] key = new byte[32];
+        new SecureRandom().nextBytes(key);
+        Path file = Files.write(environment.dir.resolve("main.key"), Base64.getEncoder().encode(key));
+        return """
+                [keys.main]
+                file = '%s'
+                [[topics]]
+                match = '%s'
+                compression = 'zstd'
+                encryption_key = 'main'
+                """.formatted(file, backlog.name());
     }
 
     @Override
     public String name() {
-        return NAME;
+        return name;
     }
 
     @Override
@@ -41,20 +71,27 @@ final class ColdlogBackend implements Backend {
 
     @Override
     public Map<String, String> start(String endpoint) throws Exception {
-        sidecar = new Sidecar(archive(endpoint), dir, environment.logs.resolve("sidecar.log"));
+        sidecar = new Sidecar(archive(endpoint), dir, environment.logs.resolve(name + "-sidecar.log"));
         String address = sidecar.start("unix:" + dir.resolve("coldlog.sock"), List.of(environment.broker.logDir()));
-        return Broker.settingsWithMetadataManager(address);
+        return Broker.settingsWithMetadataManager(address, build.jar());
     }
 
     /** Starts a replay endpoint in place of the sidecar, with empty caches. */
     Endpoint startReplay(String storeEndpoint) throws Exception {
-        Path endpointDir = environment.dir.resolve("endpoint");
-        Dirs.delete(endpointDir);
-        return new Endpoint(archive(storeEndpoint), endpointDir, environment.logs.resolve("endpoint.log")).start();
+        return new Endpoint(archive(storeEndpoint), endpointDir(), environment.logs.resolve("endpoint.log")).start("--allow-anonymous");
+    }
+
+    /** Frees the disk space of an endpoint that has stopped. */
+    void deleteReplayCache() throws IOException {
+        Dirs.delete(endpointDir());
+    }
+
+    private Path endpointDir() {
+        return environment.dir.resolve("endpoint");
     }
 
     private Archive archive(String endpoint) throws Exception {
-        Archive archive = new Archive(store.via(endpoint), dir);
+        Archive archive = new Archive(store.via(endpoint), dir, build.binary());
         archive.configure(extraConfig);
         return archive;
     }

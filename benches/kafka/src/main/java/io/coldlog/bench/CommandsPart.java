@@ -15,8 +15,8 @@ import java.util.zip.CheckedOutputStream;
 
 /** The {@code commands} part: compares {@code tier} and {@code cat} with rclone, on the same files and store. */
 record CommandsPart(BenchEnvironment environment, Results results) {
-    static final String TIER = "`coldlog tier` to the low-latency store, MiB/s";
-    static final String CAT = "Cold `coldlog cat --format raw` from the low-latency store, MiB/s";
+    static final String TIER = "`coldlog tier` to low-latency MinIO, MiB/s";
+    static final String CAT = "Cold `coldlog cat --format raw` from low-latency MinIO, MiB/s";
 
     /** The fastest rclone flags that were found. It still computes each file's MD5, which no flag disables. */
     private static final String RCLONE_UPLOAD =

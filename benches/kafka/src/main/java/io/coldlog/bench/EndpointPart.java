@@ -2,84 +2,61 @@ package io.coldlog.bench;
 
 import io.coldlog.harness.Endpoint;
 import java.util.List;
-import java.util.Map;
 
 /**
- * The {@code endpoint} part: compares {@code coldlog replay} with a broker that uses coldlog, on the same archive.
- * The broker is stopped while the endpoint serves.
+ * The {@code endpoint} and {@code endpoint-minio} parts: measure {@code coldlog replay} on the archive that coldlog's
+ * broker wrote. The broker is stopped while the endpoint serves.
  */
-record EndpointPart(BenchEnvironment environment, Results results) {
-    static final String COLD_HIGH_LATENCY = "Endpoint cold replay from the high-latency store, MiB/s: ";
-    static final String COLD_LOW_LATENCY = "Endpoint cold replay from the low-latency store, MiB/s: ";
-    static final String CPU = "Endpoint CPU seconds per GiB: cold replay, ";
-    static final String MEMORY = "Endpoint peak memory, MiB: ";
-    static final String BROKER = "broker with coldlog";
+record EndpointPart(BenchEnvironment environment, ColdlogBackend coldlog, Results results) {
+    static final String COLD_HIGH_LATENCY = "Endpoint: cold replay from high-latency MinIO, MiB/s: ";
+    static final String COLD_HIGH_LATENCY_CPU = "Endpoint: cold replay from high-latency MinIO, CPU seconds per GiB: ";
+    static final String COLD_LOW_LATENCY = "Endpoint: cold replay from low-latency MinIO, MiB/s: ";
+    static final String MEMORY = "Endpoint: peak memory, MiB: ";
 
-    void run(Backlog onePartition, Backlog eightPartitions, int runs) throws Exception {
-        List<Backlog> backlogs = List.of(onePartition, eightPartitions);
-        ColdlogBackend coldlog = new ColdlogBackend(environment, "");
-        BrokerRun uploads = BrokerRun.onNewArchive(environment, coldlog, Minio.LOW_LATENCY, List.of());
-        for (Backlog backlog : backlogs) {
-            uploads.archive(backlog);
-        }
-        uploads.end();
-        for (int run = 0; run < runs; run++) {
-            throughBroker(coldlog, backlogs);
-            highLatency(coldlog, backlogs);
-            lowLatency(coldlog, backlogs);
-            manyConsumers(coldlog, eightPartitions);
-        }
-    }
-
-    private void throughBroker(ColdlogBackend coldlog, List<Backlog> backlogs) throws Exception {
-        BrokerRun brokerRun = new BrokerRun(environment, coldlog, Minio.HIGH_LATENCY).warmUp();
-        for (Backlog backlog : backlogs) {
-            addHighLatencyResult(BROKER, backlog, brokerRun.replayCold(backlog));
-        }
-        brokerRun.end();
-    }
-
-    private void highLatency(ColdlogBackend coldlog, List<Backlog> backlogs) throws Exception {
-        try (Endpoint endpoint = coldlog.startReplay(Minio.HIGH_LATENCY)) {
-            VerifyingConsumer.warmUp(endpoint.address(), environment.warmUp);
+    /** Measures cold and warm replays on the cheap store. */
+    void cheapStore(Contestant contestant, List<Backlog> backlogs, int passes) throws Exception {
+        try (Endpoint endpoint = coldlog.startReplay(CheapStore.ENDPOINT)) {
+            Server server = warmUp(endpoint);
             for (Backlog backlog : backlogs) {
-                addHighLatencyResult(ColdlogBackend.NAME, backlog, replayCold(endpoint, backlog));
+                ReplayRows.ENDPOINT.measure(server, contestant, backlog, passes, results);
             }
-            results.add(MEMORY + "replaying", ColdlogBackend.NAME, ProcessMemory.of(endpoint.process(), "VmHWM"));
+            recordMemory(endpoint, "replaying, cold and warm");
         }
+        coldlog.deleteReplayCache();
     }
 
-    private void lowLatency(ColdlogBackend coldlog, List<Backlog> backlogs) throws Exception {
+    /** Measures cold replays from MinIO, and the memory that many consumers of the last backlog take. */
+    void minio(List<Backlog> backlogs) throws Exception {
+        try (Endpoint endpoint = coldlog.startReplay(Minio.HIGH_LATENCY)) {
+            Server server = warmUp(endpoint);
+            for (Backlog backlog : backlogs) {
+                Timing cold = server.replay(backlog).requireDownloaded();
+                results.add(COLD_HIGH_LATENCY + backlog, ColdlogBackend.NAME, cold.rate());
+                results.add(COLD_HIGH_LATENCY_CPU + backlog, ColdlogBackend.NAME, cold.cpuPerGib());
+            }
+            recordMemory(endpoint, "replaying, cold");
+        }
         try (Endpoint endpoint = coldlog.startReplay(Minio.LOW_LATENCY)) {
-            VerifyingConsumer.warmUp(endpoint.address(), environment.warmUp);
+            Server server = warmUp(endpoint);
             for (Backlog backlog : backlogs) {
-                results.add(
-                        COLD_LOW_LATENCY + backlog,
-                        ColdlogBackend.NAME,
-                        replayCold(endpoint, backlog).rate());
+                Timing cold = server.replay(backlog).requireDownloaded();
+                results.add(COLD_LOW_LATENCY + backlog, ColdlogBackend.NAME, cold.rate());
             }
         }
-    }
-
-    private void manyConsumers(ColdlogBackend coldlog, Backlog backlog) throws Exception {
         try (Endpoint endpoint = coldlog.startReplay(Minio.HIGH_LATENCY)) {
+            Backlog backlog = backlogs.get(backlogs.size() - 1);
             ManyConsumers.read(endpoint.address(), backlog, environment.logs.resolve("many-consumers.log"));
-            results.add(
-                    MEMORY + ManyConsumers.CONSUMERS + " consumers",
-                    ColdlogBackend.NAME,
-                    ProcessMemory.of(endpoint.process(), "VmHWM"));
+            recordMemory(endpoint, ManyConsumers.CONSUMERS + " consumers");
         }
+        coldlog.deleteReplayCache();
     }
 
-    private Timing replayCold(Endpoint endpoint, Backlog backlog) throws Exception {
-        try (var consumer = new VerifyingConsumer(endpoint.address(), backlog, Map.of())) {
-            return Timing.of(backlog.logBytes(environment.snapshot), List.of(endpoint.process()), consumer::replay)
-                    .requireDownloaded();
-        }
+    private Server warmUp(Endpoint endpoint) {
+        VerifyingConsumer.warmUp(endpoint.address(), environment.warmUp);
+        return new Server(endpoint.address(), List.of(endpoint.process()), environment.snapshot, SocketBuffers.SYSTEM);
     }
 
-    private void addHighLatencyResult(String server, Backlog backlog, Timing cold) {
-        results.add(COLD_HIGH_LATENCY + backlog, server, cold.rate());
-        results.add(CPU + backlog, server, cold.perGib(cold.cpuSeconds()));
+    private void recordMemory(Endpoint endpoint, String when) throws Exception {
+        results.add(MEMORY + when, ColdlogBackend.NAME, ProcessMemory.of(endpoint.process(), "VmHWM"));
     }
 }

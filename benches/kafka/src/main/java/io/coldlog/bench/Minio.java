@@ -1,64 +1,47 @@
 package io.coldlog.bench;
 
+import static java.util.stream.Collectors.toMap;
+
 import io.coldlog.harness.Await;
 import io.coldlog.harness.ChildProcess;
 import io.coldlog.harness.Project;
 import java.io.IOException;
+import java.lang.ProcessBuilder.Redirect;
 import java.net.URI;
 import java.net.http.HttpClient;
 import java.net.http.HttpRequest;
 import java.net.http.HttpResponse.BodyHandlers;
+import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.List;
 import java.util.Map;
 
-/**
- * The MinIO server that scripts/bench provides. Traffic is read from MinIO's metrics, so it is counted the same way for
- * every backend.
- */
+/** The MinIO server that scripts/bench provides. */
 final class Minio {
     /** MinIO's own endpoint, on loopback. */
     static final String LOW_LATENCY = Project.requireEnv("COLDLOG_TEST_S3_ENDPOINT");
-    /** The endpoint of a proxy that delays each request and limits each connection's bandwidth. */
-    static final String HIGH_LATENCY = Project.requireEnv("COLDLOG_BENCH_FAR_ENDPOINT");
-    /** While this file exists, the proxy stalls a small share of GET requests. */
-    static final Path SLOW_TAIL = Path.of(Project.requireEnv("COLDLOG_BENCH_SLOW_TAIL"));
+    /** A proxy that delays each request and limits each connection's bandwidth. It has no files of its own. */
+    static final FarStore PROXY = new FarStore(LOW_LATENCY);
+
+    static final String HIGH_LATENCY = PROXY.endpoint();
     /** The bucket's name in rclone's syntax. */
     static final String REMOTE = ":s3:" + Project.requireEnv("COLDLOG_TEST_S3_BUCKET");
 
-    private static final long QUIET_MS = 300;
     private static final HttpClient HTTP =
             HttpClient.newBuilder().proxy(HttpClient.Builder.NO_PROXY).build();
 
-    record Traffic(double gets, double sentBytes) {
-        Traffic since(Traffic before) {
-            return new Traffic(gets - before.gets, sentBytes - before.sentBytes);
-        }
-    }
-
     private Minio() {}
-
-    /** Returns the total traffic after downloads have stopped, so that unused read-ahead is counted too. */
-    static Traffic traffic() throws Exception {
-        Traffic[] last = {trafficNow()};
-        Await.until("the downloads to stop", () -> {
-            Thread.sleep(QUIET_MS);
-            Traffic before = last[0];
-            last[0] = trafficNow();
-            return last[0].since(before).sentBytes() < Backlog.MIB / 8;
-        });
-        return last[0];
-    }
 
     static double receivedBytes() throws IOException, InterruptedException {
         return sum(metrics(), "minio_api_requests_traffic_received_bytes{");
     }
 
-    private static Traffic trafficNow() throws IOException, InterruptedException {
+    /** Returns the downloads so far, from MinIO's metrics. */
+    static Traffic traffic() throws IOException, InterruptedException {
         String page = metrics();
         return new Traffic(
                 sum(page, "minio_api_requests_total{name=\"GetObject\""),
-                sum(page, "minio_api_requests_traffic_sent_bytes{"));
+                sum(page, "minio_api_requests_traffic_sent_bytes{"), 0);
     }
 
     private static String metrics() throws IOException, InterruptedException {
@@ -82,8 +65,27 @@ final class Minio {
         rclone(List.of("delete", REMOTE));
     }
 
+    /** Returns the size of every object in the bucket, by key. */
+    static Map<String, Long> objects() throws IOException, InterruptedException {
+        Path listing = Project.logs("bench").resolve("objects.txt");
+        rclone(List.of("lsf", "--recursive", "--files-only", "--format=sp", REMOTE), Redirect.to(listing.toFile()));
+        return Files.readAllLines(listing).stream()
+                .map(line -> line.split(";", 2))
+                .collect(toMap(fields -> fields[1], fields -> Long.parseLong(fields[0])));
+    }
+
+    /** Downloads objects to the paths in {@code dir} that their keys name. */
+    static void download(List<String> keys, Path dir) throws IOException, InterruptedException {
+        Path list = Files.write(Project.logs("bench").resolve("downloads.txt"), keys);
+        rclone(List.of("copy", "--files-from-raw=" + list, "--ignore-checksum", REMOTE, dir.toString()));
+    }
+
     static void rclone(List<String> args) throws IOException, InterruptedException {
-        ProcessBuilder builder = new ProcessBuilder(System.getProperty("bench.rclone"), "--config=");
+        rclone(args, Redirect.PIPE);
+    }
+
+    private static void rclone(List<String> args, Redirect output) throws IOException, InterruptedException {
+        ProcessBuilder builder = new ProcessBuilder(System.getProperty("bench.rclone"), "--config=").redirectOutput(output);
         builder.command().addAll(args);
         builder.environment().keySet().removeIf(name -> name.startsWith("RCLONE_"));
         builder.environment()

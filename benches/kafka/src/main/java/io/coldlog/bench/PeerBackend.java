@@ -9,21 +9,21 @@ import java.util.HashMap;
 import java.util.Map;
 import java.util.Properties;
 
-/** Another storage plugin to compare with, run with Kafka's metadata manager. It is named after its settings file. */
+/** Another storage plugin to compare with, run with Kafka's metadata manager. */
 final class PeerBackend implements Backend {
     private final String name;
     private final Path jars;
     private final Path cache;
     private final Properties properties = new Properties();
 
-    PeerBackend(BenchEnvironment environment, Path jars, Path file) throws IOException {
+    PeerBackend(BenchEnvironment environment, Options.Peer peer) throws IOException {
+        jars = peer.jars();
         if (!Files.isDirectory(jars)) {
             throw new IOException(jars + " is not a directory of jars");
         }
-        this.jars = jars.toAbsolutePath();
-        name = file.getFileName().toString().replaceFirst("\\.properties$", "");
+        name = peer.name();
         cache = environment.dir.resolve("peer-cache");
-        try (var in = Files.newBufferedReader(file)) {
+        try (var in = Files.newBufferedReader(peer.settings())) {
             properties.load(in);
         }
     }

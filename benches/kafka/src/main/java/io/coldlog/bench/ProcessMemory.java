@@ -6,7 +6,16 @@ import java.nio.file.Path;
 
 /** Reads a process's memory use. */
 final class ProcessMemory {
+    static final String SIDECAR = "Sidecar memory, MiB: ";
+
     private ProcessMemory() {}
+
+    /** Adds the memory of the backend's sidecar to the results, if it has one. */
+    static void recordSidecar(Results results, Backend backend, String when, String field) throws IOException {
+        if (backend.sidecar().isPresent()) {
+            results.add(SIDECAR + when, backend.name(), of(backend.sidecar().get(), field));
+        }
+    }
 
     /** Returns a field of Linux's {@code /proc/PID/status}, such as {@code VmHWM}, in MiB. */
     static double of(ProcessHandle process, String field) throws IOException {

@@ -14,22 +14,23 @@ import org.apache.kafka.clients.producer.ProducerRecord;
  * upload.
  */
 record ProducerPart(BenchEnvironment environment, Results results) {
-    static final String P99 = "Producer p99 latency during an upload to the high-latency store, ms";
+    static final String P99 = "Producer p99 latency during an upload to high-latency MinIO, ms";
 
     private static final int RECORDS_PER_SECOND = 5000;
     private static final int SECONDS = 15;
     private static final String TOPIC = "live";
 
     void run(Backlog backlog) throws Exception {
-        environment.reset();
-        BrokerRun untiered = new BrokerRun(environment, new LocalDisk(), Minio.LOW_LATENCY);
+        environment.restore(environment.snapshot);
+        BrokerRun untiered = new BrokerRun(environment, new LocalDisk(), Minio.LOW_LATENCY, SocketBuffers.SYSTEM);
         warmUp(untiered.broker);
         results.add(P99, Results.LOCAL, p99(untiered.broker, RECORDS_PER_SECOND, SECONDS));
-        untiered.end();
+        untiered.kill();
 
         // The rate is low enough for the upload to outlast the producer.
         long rate = Math.min(50 * Backlog.MIB, backlog.bytes() / SECONDS / 2);
         ColdlogBackend limited = new ColdlogBackend(environment, "[upload]\nrate = '" + rate + "B/s'");
+        Minio.empty();
         BrokerRun tiered = BrokerRun.onNewArchive(environment, limited, Minio.HIGH_LATENCY, List.of(backlog));
         warmUp(tiered.broker);
         double idle = Minio.receivedBytes();
@@ -41,7 +42,7 @@ record ProducerPart(BenchEnvironment environment, Results results) {
         if (uploaded < 0.8 * rate * SECONDS || tiered.isUploaded(backlog)) {
             throw new AssertionError("the upload did not keep to its rate: it sent " + uploaded + " bytes");
         }
-        tiered.end();
+        tiered.kill();
     }
 
     private static void warmUp(Broker broker) throws Exception {
@@ -64,7 +65,7 @@ record ProducerPart(BenchEnvironment environment, Results results) {
                 long due = start + number * 1_000_000_000L / rate;
                 LockSupport.parkNanos(due - System.nanoTime());
                 producer.send(
-                        new ProducerRecord<>(TOPIC, Backlog.valueArray(0, number)),
+                        new ProducerRecord<>(TOPIC, RecordValues.NOISE.array(0, number)),
                         (sent, error) -> latencies.set(at, error == null ? System.nanoTime() - due : Long.MAX_VALUE));
             }
         }

@@ -2,84 +2,82 @@ package io.coldlog.bench;
 
 import java.util.List;
 
-/** The {@code replay} part: measures uploads, and cold and warm replays through the broker. */
-record ReplayPart(BenchEnvironment environment, Results results) {
-    static final String UPLOAD = "Upload to the high-latency store, MiB/s: ";
-    static final String COLD_HIGH_LATENCY = "Cold replay from the high-latency store, MiB/s: ";
-    static final String COLD_LOW_LATENCY = "Cold replay from the low-latency store, MiB/s: ";
-    static final String WARM = "Warm replay, MiB/s: ";
-    static final String CPU = "CPU seconds per GiB: ";
-    static final String GETS = "GET requests per GiB replayed: ";
-    static final String MEMORY = "Sidecar memory, MiB: ";
+/** The parts that replay backlogs through the broker: {@code replay}, {@code buffers}, {@code minio} and others. */
+record ReplayPart(Results results, int passes) {
+    static final String COLD_HIGH_LATENCY = "Broker: cold replay from high-latency MinIO, MiB/s: ";
+    static final String COLD_HIGH_LATENCY_CPU = "Broker: cold replay from high-latency MinIO, CPU seconds per GiB: ";
+    static final String GETS = "Broker: cold replay from high-latency MinIO, GET requests per GiB: ";
+    static final String COLD_LOW_LATENCY = "Broker: cold replay from low-latency MinIO, MiB/s: ";
+    static final String COMPRESSED = "Broker: warm replay of compressed and encrypted JSON, MiB/s";
+    static final String PLAIN = "plain topic";
     static final int SCALE = 10;
     static final String SCALED = ", " + SCALE + "× the data";
 
-    /**
-     * Uploads the backlogs to the high-latency store and replays them. Afterwards they are archived and gone from the
-     * broker's disk. {@code label} is appended to each measurement's name.
-     */
-    void highLatency(Backend backend, List<Backlog> backlogs, String label) throws Exception {
-        BrokerRun brokerRun = BrokerRun.onNewArchive(environment, backend, Minio.HIGH_LATENCY, backlogs);
-        String name = backend.name();
+    private static final String MIXED_BUFFERS = "Broker with Kafka's socket buffer in only the %s: warm replay, MiB/s: %s";
+
+    /** Measures cold and warm replays on the cheap store, with the system's socket buffers. */
+    void cheapStore(BrokerRun brokerRun, Contestant contestant, List<Backlog> backlogs) throws Exception {
         for (Backlog backlog : backlogs) {
-            Timing upload = brokerRun.upload(backlog);
-            results.add(UPLOAD + backlog + label, name, upload.rate());
-            results.add(CPU + "upload, " + backlog + label, name, upload.perGib(upload.cpuSeconds()));
-            brokerRun.dropLocal(backlog);
+            ReplayRows.BROKER.measure(brokerRun.server(), contestant, backlog, passes, results);
         }
-        recordMemory(backend, "uploading" + label, "VmHWM");
-        // Wait until the sidecar has released its upload buffers.
-        Thread.sleep(2000);
-        recordMemory(backend, "idle after the uploads" + label, "VmRSS");
-        brokerRun.warmUp();
+        ProcessMemory.recordSidecar(results, contestant.backend, "replaying, cold and warm", "VmHWM");
+    }
+
+    /** Measures the same replays on a broker and a consumer that have Kafka's default socket buffers. */
+    void kafkaBuffers(BrokerRun brokerRun, Contestant contestant, List<Backlog> backlogs) throws Exception {
         for (Backlog backlog : backlogs) {
-            Timing cold = brokerRun.replayCold(backlog);
-            results.add(COLD_HIGH_LATENCY + backlog + label, name, cold.rate());
-            results.add(CPU + "cold replay, " + backlog + label, name, cold.perGib(cold.cpuSeconds()));
-            results.add(GETS + backlog + label, name, cold.perGib(cold.traffic().gets()));
-            // A scaled backlog is larger than the cache.
-            if (label.isEmpty()) {
-                Timing warm = brokerRun.replay(backlog);
-                if (warm.traffic().sentBytes() > warm.bytes() / 10) {
-                    throw new AssertionError("the cache of " + name + " does not hold " + backlog.name());
-                }
-                results.add(WARM + backlog, name, warm.rate());
+            ReplayRows.KAFKA_BUFFERS.measure(brokerRun.server(), contestant, backlog, passes, results);
+        }
+    }
+
+    /** Measures a warm backlog with Kafka's default buffer on one side only, to show which setting matters. */
+    void mixedBuffers(BrokerRun brokerRun, Backlog backlog) throws Exception {
+        boolean isInBroker = brokerRun.buffers == SocketBuffers.KAFKA;
+        Server server = brokerRun.server().withConsumerBuffers(isInBroker ? SocketBuffers.SYSTEM : SocketBuffers.KAFKA);
+        results.add(
+                MIXED_BUFFERS.formatted(isInBroker ? "broker" : "consumer", backlog),
+                ColdlogBackend.NAME,
+                server.replayWarm(backlog, passes).rate());
+    }
+
+    /** Compares warm replays of the same records from a compressed and encrypted topic, and from a plain one. */
+    void compressed(BrokerRun brokerRun, Backlog compressed, Backlog plain) throws Exception {
+        Server server = brokerRun.server();
+        double storedShare = server.replay(compressed).downloadedShare();
+        if (storedShare > 0.5) {
+            throw new AssertionError(compressed.name() + " is not compressed: it is " + storedShare + " of its size");
+        }
+        results.add("Compression ratio of the JSON", ColdlogBackend.NAME, 1 / storedShare);
+        server.replay(plain).requireDownloaded();
+        server.replay(compressed);
+        server.replay(plain);
+        List<Server.Warm> warm = server.replayWarm(List.of(compressed, plain), passes);
+        String cpu = COMPRESSED.replace("MiB/s", "CPU seconds per GiB");
+        results.add(COMPRESSED, ColdlogBackend.NAME, warm.get(0).rate());
+        results.add(COMPRESSED, PLAIN, warm.get(1).rate());
+        results.add(cpu, ColdlogBackend.NAME, warm.get(0).cpuPerGib());
+        results.add(cpu, PLAIN, warm.get(1).cpuPerGib());
+    }
+
+    /** Measures cold replays from MinIO behind the proxy. {@code label} is appended to each measurement's name. */
+    void highLatency(Contestant contestant, List<Backlog> backlogs, String label) throws Exception {
+        contestant.withBroker(Minio.HIGH_LATENCY, SocketBuffers.SYSTEM, brokerRun -> {
+            for (Backlog backlog : backlogs) {
+                Timing cold = brokerRun.replayCold(backlog);
+                results.add(COLD_HIGH_LATENCY + backlog + label, contestant.name(), cold.rate());
+                results.add(COLD_HIGH_LATENCY_CPU + backlog + label, contestant.name(), cold.cpuPerGib());
+                results.add(GETS + backlog + label, contestant.name(), cold.perGib(cold.traffic().gets()));
             }
-        }
-        recordMemory(backend, "replaying" + label, "VmHWM");
-        brokerRun.end();
+            ProcessMemory.recordSidecar(results, contestant.backend, "replaying, cold" + label, "VmHWM");
+        });
     }
 
-    /** Replays, from the low-latency store, the backlogs that {@link #highLatency} archived. */
-    void lowLatency(Backend backend, List<Backlog> backlogs) throws Exception {
-        BrokerRun brokerRun = new BrokerRun(environment, backend, Minio.LOW_LATENCY).warmUp();
-        for (Backlog backlog : backlogs) {
-            results.add(
-                    COLD_LOW_LATENCY + backlog,
-                    backend.name(),
-                    brokerRun.replayCold(backlog).rate());
-        }
-        brokerRun.end();
-    }
-
-    /** Replays the backlogs from the broker's own disk, as a baseline. */
-    void local(List<Backlog> backlogs) throws Exception {
-        environment.reset();
-        BrokerRun brokerRun = new BrokerRun(environment, new LocalDisk(), Minio.LOW_LATENCY).warmUp();
-        for (Backlog backlog : backlogs) {
-            // The first pass brings the files into the page cache.
-            brokerRun.replay(backlog);
-            results.add(WARM + backlog, Results.LOCAL, brokerRun.replay(backlog).rate());
-        }
-        brokerRun.end();
-    }
-
-    void recordMemory(Backend backend, String when, String field) throws Exception {
-        if (backend.sidecar().isPresent()) {
-            results.add(
-                    MEMORY + when,
-                    backend.name(),
-                    ProcessMemory.of(backend.sidecar().get(), field));
-        }
+    /** Measures cold replays from MinIO on loopback. */
+    void lowLatency(Contestant contestant, List<Backlog> backlogs) throws Exception {
+        contestant.withBroker(Minio.LOW_LATENCY, SocketBuffers.SYSTEM, brokerRun -> {
+            for (Backlog backlog : backlogs) {
+                results.add(COLD_LOW_LATENCY + backlog, contestant.name(), brokerRun.replayCold(backlog).rate());
+            }
+        });
     }
 }

@@ -8,7 +8,7 @@ import java.util.Set;
 
 /** Collects the measurements of each backend, and formats them as a table. */
 final class Results {
-    static final String LOCAL = "local disk";
+    static final String LOCAL = "local-disk";
     static final String RCLONE = "rclone";
 
     private final Map<String, Map<String, Measurements>> rows = new LinkedHashMap<>();

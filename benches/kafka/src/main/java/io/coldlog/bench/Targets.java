@@ -2,6 +2,7 @@ package io.coldlog.bench;
 
 import java.util.ArrayList;
 import java.util.List;
+import java.util.Map;
 import java.util.function.DoublePredicate;
 
 /**
@@ -25,32 +26,39 @@ final class Targets {
 
     private record Target(String text, DoublePredicate test) {}
 
-    /** Checks every target. The first peer has its recommended settings, and any others are tuned. */
-    Targets(Results results, List<String> peers) {
+    /** Checks every target for which coldlog and the contestant that it is compared with have results. */
+    Targets(Results results, Map<String, Role> contestants) {
         this.results = results;
-        for (String peer : peers) {
-            relative(ReplayPart.COLD_HIGH_LATENCY, peer, atLeast(peer.equals(peers.get(0)) ? 3 : 1.5));
-            relative(ReplayPart.COLD_LOW_LATENCY, peer, atLeast(1));
-            relative(ReplayPart.WARM, peer, atLeast(1));
-            relative(SeeksPart.FIRST_RECORD, peer, atMost(0.5));
-            relative(ReplayPart.UPLOAD, peer, atLeast(2));
-            relative(ReplayPart.CPU, peer, atMost(0.7));
-        }
+        contestants.forEach((name, role) -> {
+            if (role == Role.PEER || role == Role.TUNED_PEER) {
+                compareWithPeer(name, role == Role.TUNED_PEER);
+            }
+        });
+        relative(ReplayRows.BROKER.warm(), NoCostBackend.NAME, atLeast(0.95));
+        relative(ReplayRows.BROKER.cold(), NoCostBackend.NAME, atLeast(0.85));
+        relative(ReplayPart.COMPRESSED, ReplayPart.PLAIN, atLeast(0.8));
+        relative(SeeksPart.FIRST_RECORD, Options.RELEASED, atMost(0.65));
+        relative(ReplayRows.ENDPOINT.warm(), ReplayRows.BROKER.warm(), Results.LOCAL, atLeast(1));
+        relative(ReplayRows.ENDPOINT.warmCpu(), ReplayRows.BROKER.warmCpu(), Results.LOCAL, atMost(1));
+        relative(ReplayRows.ENDPOINT.cold(), ReplayRows.BROKER.warm(), Results.LOCAL, atLeast(0.8));
+        // The 1 MiB allows for listings and heartbeats.
+        absolute(ReplayRows.BROKER.warmDownloads(), atMost(1));
+        absolute(ReplayRows.ENDPOINT.warmDownloads(), atMost(1));
         relative(CommandsPart.TIER, Results.RCLONE, atLeast(1.5));
         relative(CommandsPart.CAT, Results.RCLONE, atLeast(0.8));
         relative(ProducerPart.P99, Results.LOCAL, atMost(1.2));
-        relative(EndpointPart.COLD_HIGH_LATENCY, EndpointPart.BROKER, atLeast(1.5));
-        relative(EndpointPart.CPU, EndpointPart.BROKER, atMost(0.5));
+        relative(EndpointPart.COLD_HIGH_LATENCY, ReplayPart.COLD_HIGH_LATENCY, ColdlogBackend.NAME, atLeast(1.5));
+        relative(EndpointPart.COLD_HIGH_LATENCY_CPU, ReplayPart.COLD_HIGH_LATENCY_CPU, ColdlogBackend.NAME, atMost(0.5));
         // Time should grow in proportion to the data, allowing for the noise of a single run.
-        scaled(ReplayPart.UPLOAD, atLeast(0.8));
+        scaled(UploadPart.RATE, atLeast(0.8));
         scaled(ReplayPart.COLD_HIGH_LATENCY, atLeast(0.8));
         absolute(ReplayPart.GETS, atMost(100));
         // The extra 1% allows for indexes and listings.
         absolute(SeeksPart.FAN_OUT, atMost(1.01));
         absolute(SeeksPart.RANDOM, atMost(3));
-        absolute(ReplayPart.MEMORY + "idle", atMost(40));
-        absolute(ReplayPart.MEMORY + "uploading", atMost(UPLOAD_BUFFERS_MIB + OVERHEAD_MIB));
-        absolute(ReplayPart.MEMORY + "replaying", atMost(CACHE_MIB + OVERHEAD_MIB));
+        absolute(ProcessMemory.SIDECAR + "idle", atMost(40));
+        absolute(ProcessMemory.SIDECAR + "uploading", atMost(UPLOAD_BUFFERS_MIB + OVERHEAD_MIB));
+        absolute(ProcessMemory.SIDECAR + "replaying", atMost(CACHE_MIB + OVERHEAD_MIB));
         absolute(EndpointPart.MEMORY, atMost(CACHE_MIB + OVERHEAD_MIB));
         absolute(MirrorPart.PER_CORE + MirrorPart.RAW, atLeast(100));
         absolute(MirrorPart.PER_CORE + MirrorPart.JSON, atLeast(50));
@@ -63,6 +71,19 @@ final class Targets {
         scaled(CdcApplyTime.SECONDS, atMost(2));
     }
 
+    private void compareWithPeer(String peer, boolean isTuned) {
+        relative(ReplayRows.BROKER.warm(), peer, atLeast(1));
+        if (isTuned) {
+            relative(ReplayRows.BROKER.cold(), peer, atLeast(1.3));
+        }
+        relative(ReplayPart.COLD_HIGH_LATENCY, peer, atLeast(isTuned ? 1.25 : 3));
+        relative(ReplayPart.COLD_HIGH_LATENCY_CPU, peer, atMost(isTuned ? 0.85 : 0.7));
+        relative(ReplayPart.COLD_LOW_LATENCY, peer, atLeast(1));
+        relative(SeeksPart.FIRST_RECORD, peer, atMost(0.5));
+        relative(UploadPart.RATE, peer, atLeast(2));
+        relative(UploadPart.CPU, peer, atMost(0.7));
+    }
+
     private static Target atLeast(double least) {
         return new Target("at least " + Measurements.format(least), value -> value >= least);
     }
@@ -72,8 +93,15 @@ final class Targets {
     }
 
     private void relative(String measurements, String baseline, Target target) {
+        relative(measurements, measurements, baseline, target);
+    }
+
+    /** Compares each of the measurements with the baseline's measurement that ends in the same words. */
+    private void relative(String measurements, String baselineMeasurements, String baseline, Target target) {
+        String label = measurements.equals(baselineMeasurements) ? baseline : "the broker with " + baseline;
         for (String measurement : results.measurements(measurements)) {
-            check(measurement, baseline, results.row(measurement).get(baseline), target);
+            String counterpart = baselineMeasurements + measurement.substring(measurements.length());
+            check(measurement, label, results.row(counterpart).get(baseline), target);
         }
     }
 

@@ -13,7 +13,7 @@ import java.nio.file.Files;
 import java.util.List;
 
 /** The elapsed time, CPU time and store traffic of one step that moves a known number of bytes. */
-record Timing(long bytes, double seconds, double cpuSeconds, Minio.Traffic traffic) {
+record Timing(long bytes, double seconds, double cpuSeconds, Traffic traffic) {
     private static final long MAX_TOUCHED_BYTES = 4096 * Backlog.MIB;
 
     interface Work {
@@ -23,13 +23,19 @@ record Timing(long bytes, double seconds, double cpuSeconds, Minio.Traffic traff
     /** Runs and times the work. The CPU time is the total for {@code processes}. */
     static Timing of(long bytes, List<ProcessHandle> processes, Work work) throws Exception {
         sync();
-        Minio.Traffic before = Minio.traffic();
+        Traffic before = Traffic.settled();
         touchMemory(Math.min(bytes + bytes / 4, MAX_TOUCHED_BYTES));
+        Timing timing = withoutTraffic(bytes, processes, work);
+        return new Timing(bytes, timing.seconds, timing.cpuSeconds, Traffic.settled().since(before));
+    }
+
+    /** Times work that neither writes files nor downloads, and so needs no preparation. The traffic is null. */
+    static Timing withoutTraffic(long bytes, List<ProcessHandle> processes, Work work) throws Exception {
         double cpu = cpu(processes);
         long start = System.nanoTime();
         work.run();
         double seconds = (System.nanoTime() - start) / 1e9;
-        return new Timing(bytes, seconds, cpu(processes) - cpu, Minio.traffic().since(before));
+        return new Timing(bytes, seconds, cpu(processes) - cpu, null);
     }
 
     /** Flushes dirty pages, so that an earlier step's writes are not charged to the next. */
@@ -60,12 +66,28 @@ record Timing(long bytes, double seconds, double cpuSeconds, Minio.Traffic traff
                 .sum();
     }
 
-    /** Fails unless all the bytes were downloaded, which shows that the caches were cold and MinIO counts traffic. */
+    /** Fails unless all the bytes were downloaded, which shows that the caches were cold and the stores count traffic. */
     Timing requireDownloaded() {
         if (traffic.sentBytes() < bytes || traffic.gets() == 0) {
             throw new AssertionError("a cold read of " + bytes + " bytes had only " + traffic);
         }
         return this;
+    }
+
+    /** Fails unless the cheap store sent the segments from its own files, and did not leave them to MinIO. */
+    void requireCheapStore() {
+        if (traffic.cheapBytes() < 0.99 * bytes) {
+            throw new AssertionError("MinIO served a read of " + bytes + " bytes from the cheap store: " + traffic);
+        }
+    }
+
+    /** Returns the bytes that were downloaded for each byte that was read. */
+    double downloadedShare() {
+        return traffic.sentBytes() / bytes;
+    }
+
+    double cpuPerGib() {
+        return perGib(cpuSeconds);
     }
 
     /** Returns the throughput in MiB per second. */

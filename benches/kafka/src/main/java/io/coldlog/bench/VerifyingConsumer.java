@@ -17,10 +17,10 @@ final class VerifyingConsumer implements AutoCloseable {
     private final long[] nextOffsets;
 
     VerifyingConsumer(String bootstrap, Backlog backlog, Map<String, String> settings) {
-        Map<String, Object> configs = new HashMap<>(settings);
+        Map<String, Object> configs = new HashMap<>(SocketBuffers.SYSTEM.consumerSettings);
+        configs.putAll(settings);
         configs.put("bootstrap.servers", bootstrap);
         configs.put("auto.offset.reset", "none");
-        configs.put("receive.buffer.bytes", "-1");
         consumer = new KafkaConsumer<>(configs, new ByteBufferDeserializer(), new ByteBufferDeserializer());
         this.backlog = backlog;
         nextOffsets = new long[backlog.partitions()];
@@ -77,7 +77,7 @@ final class VerifyingConsumer implements AutoCloseable {
             }
             for (var record : consumer.poll(Duration.ofSeconds(1))) {
                 long offset = nextOffsets[record.partition()]++;
-                if (record.offset() != offset || !record.value().equals(Backlog.value(record.partition(), offset))) {
+                if (record.offset() != offset || !record.value().equals(backlog.values().value(record.partition(), offset))) {
                     throw new AssertionError("offset " + offset + " is wrong: " + record);
                 }
                 if (offset < backlog.records()) {

@@ -104,10 +104,15 @@ public final class Broker implements AutoCloseable {
 
     /** Returns the settings that load both coldlog's storage manager and its metadata manager. */
     public static Map<String, String> settingsWithMetadataManager(String address) {
+        return settingsWithMetadataManager(address, Project.pluginJar());
+    }
+
+    /** Returns the settings that load both managers from another build of the plugin. */
+    public static Map<String, String> settingsWithMetadataManager(String address, Path jar) {
         Map<String, String> settings = new HashMap<>(coldlogSettings(address));
+        settings.put("remote.log.storage.manager.class.path", jar.toString());
         settings.put("remote.log.metadata.manager.class.name", "io.coldlog.kafka.ColdlogMetadataManager");
-        settings.put(
-                "remote.log.metadata.manager.class.path", Project.pluginJar().toString());
+        settings.put("remote.log.metadata.manager.class.path", jar.toString());
         settings.put("rlmm.config.address", address);
         return settings;
     }

@@ -39,8 +39,10 @@ public final class Project {
         return Path.of(System.getProperty("java.home"), "bin", "java").toString();
     }
 
+    /** Returns the plugin under test: {@code COLDLOG_JAR}, resolved against the repository root, or Maven's build. */
     public static Path pluginJar() {
-        return requireBuilt(ROOT.resolve("kafka-plugin/target/coldlog-kafka-plugin.jar"), "mvn verify");
+        String jar = System.getenv().getOrDefault("COLDLOG_JAR", "kafka-plugin/target/coldlog-kafka-plugin.jar");
+        return requireBuilt(ROOT.resolve(jar), "mvn verify");
     }
 
     /** Returns the last release's binary, which scripts/with-released provides. */
