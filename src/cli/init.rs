@@ -15,6 +15,10 @@ use crate::grpc::Address;
 
 const JAR: &str = "share/coldlog/coldlog-kafka-plugin.jar";
 
+/// Lets the operating system size the broker's send buffers. With Kafka's 100 KiB, the broker copies each response of
+/// tiered data many times.
+const SEND_BUFFER: (&str, &str) = ("socket.send.buffer.bytes", "-1");
+
 /// Returns the path of the plugin's jar. It looks next to this binary's `bin` directory first, and falls back to the
 /// path in the Debian package.
 fn jar_path() -> String {
@@ -94,7 +98,7 @@ async fn print_properties(common: &GlobalOptions, archive: &Archive, created: bo
     ];
     if common.json {
         let properties: serde_json::Map<_, _> =
-            properties.iter().map(|(key, value)| (key.to_string(), json!(value))).collect();
+            properties.into_iter().chain([SEND_BUFFER]).map(|(key, value)| (key.to_string(), json!(value))).collect();
         output::print(json!({ "archive": id, "created": created, "broker_properties": properties }))?;
     } else {
         output::print_note(format_args!("{} archive {id} in {store}", if created { "Made" } else { "Found" }));
@@ -103,6 +107,11 @@ async fn print_properties(common: &GlobalOptions, archive: &Archive, created: bo
             "\n# For server.properties. Change the jar's path and the sidecar's address if they differ on the broker.",
         )?;
         properties.iter().try_for_each(|(key, value)| output::print(format_args!("{key}={value}")))?;
+        let (key, value) = SEND_BUFFER;
+        output::print(
+            "# This speeds up reads of tiered data. Their consumers should also set receive.buffer.bytes=-1.",
+        )?;
+        output::print(format_args!("{key}={value}"))?;
     }
     Ok(CommandOutcome::Success)
 }

@@ -38,7 +38,11 @@ async fn archive_some(archive: &Archive) -> Log {
 async fn init_makes_the_archive_once_and_prints_the_brokers_properties() {
     let archive = Archive::uninitialized();
     let properties = ["ColdlogStorageManager", "rsm.config.address=", "ColdlogMetadataManager", "rlmm.config.address="];
-    assert_mentions(archive.node().run(&["init"]).await.succeeded().text(), &properties);
+    let output = archive.node().run(&["init"]).await.succeeded();
+    assert_mentions(output.text(), &properties);
+    let buffers: Vec<_> = output.text().lines().filter(|line| line.contains(".buffer.bytes=-1")).collect();
+    assert!(buffers[0].starts_with('#') && buffers[0].contains("receive.buffer.bytes"), "{buffers:?}");
+    assert_eq!(buffers[1..], ["socket.send.buffer.bytes=-1"]);
     let marker = archive.get("archive").await;
 
     archive.node().run(&["init"]).await.succeeded();

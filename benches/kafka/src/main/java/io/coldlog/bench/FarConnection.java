@@ -16,7 +16,7 @@ import java.util.concurrent.ConcurrentLinkedQueue;
  */
 final class FarConnection {
     /** The most bytes that are sent at once. Large pieces need few system calls and wakeups. */
-    static final int PIECE_BYTES = 512 << 10;
+    static final int PIECE_BYTES = 1 << 20;
 
     private static final int MAX_HEAD_BYTES = 16 << 10;
     private static final String END_OF_HEAD = "\r\n\r\n";

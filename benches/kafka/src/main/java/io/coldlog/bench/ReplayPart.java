@@ -13,7 +13,7 @@ record ReplayPart(Results results, int passes) {
     static final int SCALE = 10;
     static final String SCALED = ", " + SCALE + "× the data";
 
-    private static final String MIXED_BUFFERS = "Broker with Kafka's socket buffer in only the %s: warm replay, MiB/s: %s";
+    private static final String MIXED_BUFFERS = "Broker with Kafka's socket buffer in only the %s: warm replay, ";
 
     /** Measures cold and warm replays on the cheap store, with the system's socket buffers. */
     void cheapStore(BrokerRun brokerRun, Contestant contestant, List<Backlog> backlogs) throws Exception {
@@ -34,10 +34,10 @@ record ReplayPart(Results results, int passes) {
     void mixedBuffers(BrokerRun brokerRun, Backlog backlog) throws Exception {
         boolean isInBroker = brokerRun.buffers == SocketBuffers.KAFKA;
         Server server = brokerRun.server().withConsumerBuffers(isInBroker ? SocketBuffers.SYSTEM : SocketBuffers.KAFKA);
-        results.add(
-                MIXED_BUFFERS.formatted(isInBroker ? "broker" : "consumer", backlog),
-                ColdlogBackend.NAME,
-                server.replayWarm(backlog, passes).rate());
+        Server.Warm warm = server.replayWarm(backlog, passes);
+        String row = MIXED_BUFFERS.formatted(isInBroker ? "broker" : "consumer");
+        results.add(row + "MiB/s: " + backlog, ColdlogBackend.NAME, warm.rate());
+        results.add(row + "CPU seconds per GiB: " + backlog, ColdlogBackend.NAME, warm.cpuPerGib());
     }
 
     /** Compares warm replays of the same records from a compressed and encrypted topic, and from a plain one. */
