@@ -80,7 +80,10 @@ public final class Bench {
         System.out.flush();
         Files.writeString(Files.createDirectories(OUT).resolve("results.md"), report);
         List<String> charted = Stream.of(
-                        ReplayRows.BROKER.warm(), ReplayRows.BROKER.cold(), ReplayPart.COLD_HIGH_LATENCY, UploadPart.RATE)
+                        ReplayRows.BROKER.warm(),
+                        ReplayRows.BROKER.cold(),
+                        ReplayPart.COLD_HIGH_LATENCY,
+                        UploadPart.RATE)
                 .flatMap(prefix -> results.measurements(prefix).stream())
                 .filter(measurement -> !measurement.endsWith(ReplayPart.SCALED))
                 .toList();

@@ -33,7 +33,8 @@ final class BenchEnvironment implements AutoCloseable {
             "-XX:+AlwaysPreTouch");
 
     /** The flags for producing, which is not measured. The broker starts sooner with them. */
-    private static final List<String> QUICK_JVM_FLAGS = List.of("-Xmx1g", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1");
+    private static final List<String> QUICK_JVM_FLAGS =
+            List.of("-Xmx1g", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1");
 
     final Backlog warmUp = new Backlog("warm-up", 2, 128 * Backlog.MIB);
     final Path dir = Files.createTempDirectory("coldlog-bench").toRealPath();

@@ -38,7 +38,9 @@ final class BrokerParts {
         compressedJson = new Backlog("compressed-json", 1, jsonBytes, RecordValues.JSON);
         coldlog = new ColdlogBackend(
                 environment,
-                options.runs(Part.COMPRESSED) > 0 ? ColdlogBackend.compressAndEncrypt(environment, compressedJson) : "");
+                options.runs(Part.COMPRESSED) > 0
+                        ? ColdlogBackend.compressAndEncrypt(environment, compressedJson)
+                        : "");
     }
 
     static void run(Options options, Results results) throws Exception {
@@ -137,25 +139,31 @@ final class BrokerParts {
         // The broker's own disk is the endpoint's baseline.
         boolean replays = parts.contains(Part.REPLAY) || contestant.role == Role.LOCAL_DISK;
         if (replays || parts.contains(Part.COMPRESSED)) {
-            time(Part.REPLAY, name, () -> contestant.withBroker(CheapStore.ENDPOINT, SocketBuffers.SYSTEM, broker -> {
-                if (replays) {
-                    replay.cheapStore(broker, contestant, replayed);
-                }
-                if (replays && isColdlog && parts.contains(Part.BUFFERS)) {
-                    replay.mixedBuffers(broker, replayed.get(0));
-                }
-                if (parts.contains(Part.COMPRESSED)) {
-                    replay.compressed(broker, compressedJson, plainJson);
-                }
-            }));
+            time(
+                    Part.REPLAY,
+                    name,
+                    () -> contestant.withBroker(CheapStore.ENDPOINT, SocketBuffers.SYSTEM, broker -> {
+                        if (replays) {
+                            replay.cheapStore(broker, contestant, replayed);
+                        }
+                        if (replays && isColdlog && parts.contains(Part.BUFFERS)) {
+                            replay.mixedBuffers(broker, replayed.get(0));
+                        }
+                        if (parts.contains(Part.COMPRESSED)) {
+                            replay.compressed(broker, compressedJson, plainJson);
+                        }
+                    }));
         }
         if (parts.contains(Part.BUFFERS)) {
-            time(Part.BUFFERS, name, () -> contestant.withBroker(CheapStore.ENDPOINT, SocketBuffers.KAFKA, broker -> {
-                replay.kafkaBuffers(broker, contestant, replayed);
-                if (isColdlog) {
-                    replay.mixedBuffers(broker, replayed.get(0));
-                }
-            }));
+            time(
+                    Part.BUFFERS,
+                    name,
+                    () -> contestant.withBroker(CheapStore.ENDPOINT, SocketBuffers.KAFKA, broker -> {
+                        replay.kafkaBuffers(broker, contestant, replayed);
+                        if (isColdlog) {
+                            replay.mixedBuffers(broker, replayed.get(0));
+                        }
+                    }));
         }
         if (parts.contains(Part.MINIO)) {
             time(Part.MINIO, name, () -> replay.highLatency(contestant, replayed, ""));

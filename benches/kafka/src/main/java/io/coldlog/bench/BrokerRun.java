@@ -60,10 +60,12 @@ final class BrokerRun {
      * topic from the broker, so that every read goes through the plugin.
      */
     void archive(List<Backlog> backlogs) throws Exception {
-        List<Backlog> all = Stream.concat(backlogs.stream(), Stream.of(environment.warmUp)).toList();
+        List<Backlog> all =
+                Stream.concat(backlogs.stream(), Stream.of(environment.warmUp)).toList();
         for (Backlog backlog : all) {
             beginUpload(backlog);
-            topic(backlog).set("local.retention.ms", String.valueOf(Duration.ofDays(1).toMillis()));
+            topic(backlog)
+                    .set("local.retention.ms", String.valueOf(Duration.ofDays(1).toMillis()));
         }
         for (Backlog backlog : all) {
             awaitUpload(backlog);

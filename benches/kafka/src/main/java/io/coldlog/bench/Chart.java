@@ -5,7 +5,8 @@ import java.util.Locale;
 
 /** Draws throughput results as an SVG bar chart. Each bar is a median, with a line for the range of the runs. */
 final class Chart {
-    private static final List<String> COLOURS = List.of("#1f6feb", "#9aa4b1", "#57606a", "#c9a227", "#8250df", "#2da44e");
+    private static final List<String> COLOURS =
+            List.of("#1f6feb", "#9aa4b1", "#57606a", "#c9a227", "#8250df", "#2da44e");
     private static final int WIDTH = 760;
     private static final int LEFT = 170;
     private static final int RIGHT = 110;

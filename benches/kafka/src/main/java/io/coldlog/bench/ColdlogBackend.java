@@ -48,7 +48,8 @@ final class ColdlogBackend implements Backend {
     static String compressAndEncrypt(BenchEnvironment environment, Backlog backlog) throws IOException {
         byte[] key = new byte[32];
         new SecureRandom().nextBytes(key);
-        Path file = Files.write(environment.dir.resolve("main.key"), Base64.getEncoder().encode(key));
+        Path file = Files.write(
+                environment.dir.resolve("main.key"), Base64.getEncoder().encode(key));
         return """
                 [keys.main]
                 file = '%s'
@@ -78,7 +79,8 @@ final class ColdlogBackend implements Backend {
 
     /** Starts a replay endpoint in place of the sidecar, with empty caches. */
     Endpoint startReplay(String storeEndpoint) throws Exception {
-        return new Endpoint(archive(storeEndpoint), endpointDir(), environment.logs.resolve("endpoint.log")).start("--allow-anonymous");
+        return new Endpoint(archive(storeEndpoint), endpointDir(), environment.logs.resolve("endpoint.log"))
+                .start("--allow-anonymous");
     }
 
     /** Frees the disk space of an endpoint that has stopped. */

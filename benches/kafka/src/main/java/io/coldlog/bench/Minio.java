@@ -41,7 +41,8 @@ final class Minio {
         String page = metrics();
         return new Traffic(
                 sum(page, "minio_api_requests_total{name=\"GetObject\""),
-                sum(page, "minio_api_requests_traffic_sent_bytes{"), 0);
+                sum(page, "minio_api_requests_traffic_sent_bytes{"),
+                0);
     }
 
     private static String metrics() throws IOException, InterruptedException {
@@ -85,7 +86,8 @@ final class Minio {
     }
 
     private static void rclone(List<String> args, Redirect output) throws IOException, InterruptedException {
-        ProcessBuilder builder = new ProcessBuilder(System.getProperty("bench.rclone"), "--config=").redirectOutput(output);
+        ProcessBuilder builder =
+                new ProcessBuilder(System.getProperty("bench.rclone"), "--config=").redirectOutput(output);
         builder.command().addAll(args);
         builder.environment().keySet().removeIf(name -> name.startsWith("RCLONE_"));
         builder.environment()

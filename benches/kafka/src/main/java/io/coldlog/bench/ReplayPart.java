@@ -66,7 +66,10 @@ record ReplayPart(Results results, int passes) {
                 Timing cold = brokerRun.replayCold(backlog);
                 results.add(COLD_HIGH_LATENCY + backlog + label, contestant.name(), cold.rate());
                 results.add(COLD_HIGH_LATENCY_CPU + backlog + label, contestant.name(), cold.cpuPerGib());
-                results.add(GETS + backlog + label, contestant.name(), cold.perGib(cold.traffic().gets()));
+                results.add(
+                        GETS + backlog + label,
+                        contestant.name(),
+                        cold.perGib(cold.traffic().gets()));
             }
             ProcessMemory.recordSidecar(results, contestant.backend, "replaying, cold" + label, "VmHWM");
         });
@@ -76,7 +79,10 @@ record ReplayPart(Results results, int passes) {
     void lowLatency(Contestant contestant, List<Backlog> backlogs) throws Exception {
         contestant.withBroker(Minio.LOW_LATENCY, SocketBuffers.SYSTEM, brokerRun -> {
             for (Backlog backlog : backlogs) {
-                results.add(COLD_LOW_LATENCY + backlog, contestant.name(), brokerRun.replayCold(backlog).rate());
+                results.add(
+                        COLD_LOW_LATENCY + backlog,
+                        contestant.name(),
+                        brokerRun.replayCold(backlog).rate());
             }
         });
     }

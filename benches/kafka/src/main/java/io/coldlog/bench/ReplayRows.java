@@ -44,7 +44,8 @@ record ReplayRows(String prefix) {
         results.add(warmCpu() + backlog, name, warm.cpuPerGib());
         if (contestant.role.usesStore()) {
             cold.requireDownloaded().requireCheapStore();
-            results.add(prefix + "second pass, bytes downloaded per byte read: " + backlog, name, second.downloadedShare());
+            results.add(
+                    prefix + "second pass, bytes downloaded per byte read: " + backlog, name, second.downloadedShare());
             results.add(warmDownloads() + backlog, name, warm.downloadedMib());
         }
     }

@@ -53,7 +53,8 @@ record SeeksPart(BenchEnvironment environment, Results results) {
     }
 
     private static VerifyingConsumer consumer(BrokerRun brokerRun, Backlog backlog) {
-        return new VerifyingConsumer(brokerRun.broker.bootstrap(), backlog, Map.of("max.poll.records", RECORDS_PER_SEEK));
+        return new VerifyingConsumer(
+                brokerRun.broker.bootstrap(), backlog, Map.of("max.poll.records", RECORDS_PER_SEEK));
     }
 
     /** Seeks once into each segment, so that its indexes are cold too. */

@@ -38,7 +38,8 @@ record Server(String bootstrap, List<ProcessHandle> processes, Path snapshot, So
         for (int pass = 0; pass < passes; pass++) {
             for (int i = 0; i < backlogs.size(); i++) {
                 try (var consumer = consumer(backlogs.get(i))) {
-                    Timing timing = Timing.withoutTraffic(backlogs.get(i).logBytes(snapshot), processes, consumer::replay);
+                    Timing timing =
+                            Timing.withoutTraffic(backlogs.get(i).logBytes(snapshot), processes, consumer::replay);
                     rates.get(i).add(timing.rate());
                     cpu.get(i).add(timing.cpuPerGib());
                 }

@@ -48,7 +48,8 @@ final class Targets {
         relative(CommandsPart.CAT, Results.RCLONE, atLeast(0.8));
         relative(ProducerPart.P99, Results.LOCAL, atMost(1.2));
         relative(EndpointPart.COLD_HIGH_LATENCY, ReplayPart.COLD_HIGH_LATENCY, ColdlogBackend.NAME, atLeast(1.5));
-        relative(EndpointPart.COLD_HIGH_LATENCY_CPU, ReplayPart.COLD_HIGH_LATENCY_CPU, ColdlogBackend.NAME, atMost(0.5));
+        relative(
+                EndpointPart.COLD_HIGH_LATENCY_CPU, ReplayPart.COLD_HIGH_LATENCY_CPU, ColdlogBackend.NAME, atMost(0.5));
         // Time should grow in proportion to the data, allowing for the noise of a single run.
         scaled(UploadPart.RATE, atLeast(0.8));
         scaled(ReplayPart.COLD_HIGH_LATENCY, atLeast(0.8));

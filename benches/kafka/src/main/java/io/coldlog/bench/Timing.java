@@ -26,7 +26,8 @@ record Timing(long bytes, double seconds, double cpuSeconds, Traffic traffic) {
         Traffic before = Traffic.settled();
         touchMemory(Math.min(bytes + bytes / 4, MAX_TOUCHED_BYTES));
         Timing timing = withoutTraffic(bytes, processes, work);
-        return new Timing(bytes, timing.seconds, timing.cpuSeconds, Traffic.settled().since(before));
+        return new Timing(
+                bytes, timing.seconds, timing.cpuSeconds, Traffic.settled().since(before));
     }
 
     /** Times work that neither writes files nor downloads, and so needs no preparation. The traffic is null. */

@@ -77,7 +77,8 @@ final class VerifyingConsumer implements AutoCloseable {
             }
             for (var record : consumer.poll(Duration.ofSeconds(1))) {
                 long offset = nextOffsets[record.partition()]++;
-                if (record.offset() != offset || !record.value().equals(backlog.values().value(record.partition(), offset))) {
+                if (record.offset() != offset
+                        || !record.value().equals(backlog.values().value(record.partition(), offset))) {
                     throw new AssertionError("offset " + offset + " is wrong: " + record);
                 }
                 if (offset < backlog.records()) {
