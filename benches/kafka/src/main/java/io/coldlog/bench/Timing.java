@@ -67,7 +67,7 @@ record Timing(long bytes, double seconds, double cpuSeconds, Traffic traffic) {
                 .sum();
     }
 
-    /** Fails unless all the bytes were downloaded, which shows that the caches were cold and the stores count traffic. */
+    /** Fails unless all the bytes were downloaded, which shows that the caches were cold and traffic is counted. */
     Timing requireDownloaded() {
         if (traffic.sentBytes() < bytes || traffic.gets() == 0) {
             throw new AssertionError("a cold read of " + bytes + " bytes had only " + traffic);
