@@ -61,7 +61,8 @@ final class Contestant {
         environment.restore(logDir);
         BrokerRun brokerRun = new BrokerRun(environment, backend, endpoint, buffers);
         Stopwatch.time(
-                "  warming up", () -> JitWarmUp.run(brokerRun.broker.process(), brokerRun.broker.bootstrap(), environment.warmUp));
+                "  warming up",
+                () -> JitWarmUp.run(brokerRun.broker.process(), brokerRun.broker.bootstrap(), environment.warmUp));
         step.run(brokerRun);
         brokerRun.kill();
     }
