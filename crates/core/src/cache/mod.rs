@@ -37,7 +37,8 @@ use crate::{control::Control, index::Archive, metrics::Metrics, rate_limit::Rate
 
 /// The limit on concurrent downloads that readers wait for. Read-ahead has separate slots, so it cannot block them.
 const MAX_ON_DEMAND_DOWNLOADS: usize = 128;
-const MAX_READ_AHEAD_LOADS: usize = 32;
+/// The limit on concurrent read-ahead loads. Each holds a partial block and its connection's buffers.
+const MAX_READ_AHEAD_LOADS: usize = 24;
 /// The separate slots for topics with their own rate limit, whose slow loads would otherwise occupy all the others.
 const MAX_RATE_LIMITED_READ_AHEAD_LOADS: usize = 16;
 

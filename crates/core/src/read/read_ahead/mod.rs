@@ -103,13 +103,17 @@ impl ReadAhead {
             Access::Now => reader.leased.drain(..).for_each(|read| self.cache.record_use(&read.entry, read.block)),
             Access::Leased => reader.leased.push(position),
         }
-        let is_long_scan = reader.blocks_read > LONG_SCAN_BLOCKS && !has_other_readers;
-        let load_kind = if is_long_scan { LoadKind::LongScan } else { LoadKind::ReadAhead };
+        let mut scanned = reader.blocks_read.saturating_add(reader.unread_blocks());
         let view = partition.cached_view();
         reader.load_ahead(
             window_limit,
             |key| view.successor(key).copied(),
-            |entry, blocks| self.cache.read_ahead(&partition.id, entry, blocks, delivery, load_kind),
+            |entry, blocks| {
+                let is_long_scan = scanned > LONG_SCAN_BLOCKS && !has_other_readers;
+                let load_kind = if is_long_scan { LoadKind::LongScan } else { LoadKind::ReadAhead };
+                scanned = scanned.saturating_add(blocks.end - blocks.start);
+                self.cache.read_ahead(&partition.id, entry, blocks, delivery, load_kind)
+            },
         );
         ReadPattern { blocks_since_pause: reader.blocks_since_pause(), window_limit, has_other_readers }
     }
