@@ -296,3 +296,31 @@ async fn an_index_entry_that_arrives_after_its_trimmed_data_was_collected_stays_
     assert_eq!(reasons(&collect(&node).await), ["unfinished delete"].into());
     archive.assert_no(&entry).await;
 }
+
+#[tokio::test]
+#[ignore = "needs MinIO: run make test"]
+async fn one_failed_delete_does_not_hide_the_other_segments_below_the_log_start() {
+    let (archive, proxy) = Archive::behind_proxy().await;
+    let sidecar = archive.sidecar().await;
+    sidecar.roll_at(&Log::with_records("orders", 40), &[0, 10, 20, 30, 40]).await;
+    sidecar.stop().await;
+    // The trim does not see these entries, so their segments are still live below the log start.
+    let mut entries = archive.keys(".live").await;
+    entries.retain(|key| !key.contains("-00000000000000000039-00000000000000000030-"));
+    for entry in &entries {
+        archive.remove(entry).await;
+    }
+    let node = archive.node();
+    node.run(&["trim", "orders", "--before", "30", "--yes"]).await.succeeded();
+    for entry in &entries {
+        archive.put(entry, Default::default()).await;
+    }
+
+    let listed = node.run(&NO_GRACE).await.succeeded().json();
+    let refusal = proxy.always(on(Op::Delete, listed["garbage"][1]["key"].as_str().unwrap()), Fault::Reply(403, ""));
+    let report = node.run(&[&NO_GRACE[..], &["--apply"]].concat()).await.exited(1, &[]).json();
+    refusal.lift();
+    assert_eq!(reasons(&report), ["below the log start"].into());
+    assert_eq!((report["garbage"].as_array().unwrap().len(), report["failed"].as_u64()), (2, Some(1)));
+    assert_eq!(archive.keys(".log").await.len(), 2);
+}

@@ -91,6 +91,14 @@ impl PartitionFacts {
         names.filter(|name| !self.supersedes(name, self))
     }
 
+    /// Returns the names of trims among the [`Self::effective_names`], without visiting the other facts.
+    pub fn effective_trim_names(&self) -> impl Iterator<Item = IndexName> {
+        // Trims sort before all other facts.
+        let trims = self.facts.iter().copied().take_while(|fact| matches!(fact, PartitionFact::Trim(_)));
+        let names = trims.map(IndexName::Fact).chain(self.plain_starts.iter().copied().map(IndexName::Start));
+        names.filter(|name| !self.supersedes(name, self))
+    }
+
     /// Returns true if a later log start among these facts makes the name redundant.
     ///
     /// The epoch limit of a plain `start-` name is looked up in `all`.

@@ -25,11 +25,12 @@ impl MarkerlessSpans {
     /// Records that the spans at these positions have no marker of the producer.
     pub fn insert(&self, producer_id: i64, positions: Range<usize>) {
         let mut ranges = self.0.lock();
-        let end = ranges.entry((producer_id, positions.start)).or_default();
-        *end = positions.end.max(*end);
-        if ranges.len() > MAX_RANGES {
+        let key = (producer_id, positions.start);
+        if ranges.len() >= MAX_RANGES && !ranges.contains_key(&key) {
             ranges.pop_first();
         }
+        let end = ranges.entry(key).or_default();
+        *end = positions.end.max(*end);
     }
 }
 
@@ -45,5 +46,14 @@ mod tests {
         markerless.insert(7, 12..20);
         assert_eq!([2, 3, 9, 10, 11, 15].map(|at| markerless.next_candidate(7, at)), [2, 10, 10, 10, 11, 20]);
         assert_eq!([6, 8].map(|producer_id| markerless.next_candidate(producer_id, 15)), [15, 15]);
+    }
+
+    #[test]
+    fn the_newest_range_is_kept_at_the_limit() {
+        let markerless = MarkerlessSpans::default();
+        (1..=MAX_RANGES as i64).for_each(|producer_id| markerless.insert(producer_id, 0..5));
+        markerless.insert(0, 0..5);
+        assert_eq!(markerless.next_candidate(0, 0), 5);
+        assert_eq!(markerless.0.lock().len(), MAX_RANGES);
     }
 }

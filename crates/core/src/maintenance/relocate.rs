@@ -24,7 +24,7 @@ use coldlog_common::{
     error::{Context, Result, bail},
     runtime::with_timeout,
 };
-use coldlog_format::segment::{Entry, IndexName, PartitionFact, SegmentKey, StoredMeta, layout, layout::Tree};
+use coldlog_format::segment::{Entry, IndexName, SegmentKey, StoredMeta, layout, layout::Tree};
 use coldlog_store::{Chunks, Store, UploadBuffers, put_stream, split_into_parts};
 use futures::{StreamExt, TryStreamExt, stream};
 
@@ -76,8 +76,7 @@ async fn copy_and_switch(
     let view = partition.view_within(MAX_VIEW_AGE).await?;
     let old = view.get(key).copied();
     // The default store has every fact. Another store needs only those that keep erased records from reappearing.
-    let is_trim = |name: &IndexName| matches!(name, IndexName::Start(_) | IndexName::Fact(PartitionFact::Trim(_)));
-    let log_starts: Vec<IndexName> = view.facts().effective_names().filter(is_trim).collect();
+    let log_starts: Vec<IndexName> = view.facts().effective_trim_names().collect();
     drop(view);
     let Some(old) = old.filter(|old| old.store != target_id) else {
         return Ok(RewriteOutcome::NoChangeNeeded);

@@ -5,7 +5,7 @@ use std::{
     collections::BTreeSet,
 };
 
-use coldlog_common::error::{Context, Error, Result};
+use coldlog_common::error::{Context, Error, Kind, Result};
 use coldlog_format::{kafka::PartitionId, segment::StoreId};
 use futures::{StreamExt, TryStreamExt, stream};
 
@@ -14,6 +14,8 @@ use crate::index::ArchivedTopic;
 
 /// The number of partitions that are processed at the same time.
 pub(super) const PARALLEL_PARTITIONS: usize = 16;
+/// The number of segments in a row whose removal may fail before the rest of their group is left to the next run.
+const MAX_CONSECUTIVE_FAILURES: usize = 5;
 
 /// A result of a garbage collection or a purge, reported as soon as it is known.
 pub enum GcEvent<'a> {
@@ -93,15 +95,50 @@ impl GarbageCollector<'_> {
     }
 
     async fn remove_all(&self, all: &[Garbage], apply: bool, report: Report<'_>) -> Result<()> {
+        // A move relies on a segment's replaced entries being removed oldest first, so one failure keeps the later ones.
+        let mut failed_segments = BTreeSet::new();
         for group in Garbage::groups(all) {
-            if apply && let Err(error) = self.remove(group).await {
-                report(GcEvent::Failed(error))?;
+            let replaced = group.first().and_then(Garbage::replaced_segment);
+            if replaced.is_some_and(|key| failed_segments.contains(&key)) {
                 continue;
             }
-            for Garbage { store, key, reason, .. } in group {
-                report(GcEvent::Garbage { store: *store, key: key.clone(), reason })?;
+            match if apply { self.remove(group).await } else { Ok(()) } {
+                Ok(()) => group.iter().map(removed).try_for_each(&mut *report)?,
+                Err(_) if group.len() > 1 => self.remove_each(group).await.into_iter().try_for_each(&mut *report)?,
+                Err(error) => {
+                    failed_segments.extend(replaced);
+                    report(GcEvent::Failed(error))?;
+                }
             }
         }
         Ok(())
     }
+
+    /// Removes the segments of a group that failed one at a time. Returns their results, oldest first.
+    async fn remove_each(&self, group: &[Garbage]) -> Vec<GcEvent<'static>> {
+        let mut events = Vec::new();
+        let mut failures = 0;
+        // A group is removed newest first, so this order reaches the segments that are gone before those that failed.
+        for (position, garbage) in group.iter().enumerate().rev() {
+            if failures == MAX_CONSECUTIVE_FAILURES {
+                let message = format!(
+                    "gave up on the segments up to {}, {} in all, after {failures} deletes in a row failed; fix their \
+                     cause, and run `coldlog gc` again",
+                    garbage.key,
+                    position + 1
+                );
+                events.push(GcEvent::Failed(Error::new(Kind::Unavailable, message)));
+                break;
+            }
+            let result = self.remove(std::slice::from_ref(garbage)).await;
+            failures = if result.is_ok() { 0 } else { failures + 1 };
+            events.push(result.map_or_else(GcEvent::Failed, |()| removed(garbage)));
+        }
+        events.reverse();
+        events
+    }
+}
+
+fn removed(garbage: &Garbage) -> GcEvent<'static> {
+    GcEvent::Garbage { store: garbage.store, key: garbage.key.clone(), reason: garbage.reason }
 }

@@ -48,6 +48,11 @@ impl Garbage {
         all.chunk_by(|a, b| a.live_segment().is_some() && b.live_segment().is_some())
     }
 
+    /// Returns the segment, if this is one of its replaced copies or revisions.
+    pub(super) fn replaced_segment(&self) -> Option<SegmentKey> {
+        if let Removal::Replaced { copy, .. } = &self.removal { Some(copy.key) } else { None }
+    }
+
     fn live_segment(&self) -> Option<SegmentKey> {
         if let Removal::Segment(_, entry) = &self.removal { Some(entry.key) } else { None }
     }

@@ -44,27 +44,38 @@ impl GarbageCollector<'_> {
             Err(error) => return on_event(GcEvent::Failed(error)),
         };
         let names: BTreeSet<&Topic> = partitions.iter().map(|partition| &partition.topic).collect();
-        let mut listed = Vec::new();
         for group in Vec::from_iter(names).chunks(PARALLEL_TOPICS) {
-            listed.extend(join_all(group.iter().map(|name| self.index.topics_named(name))).await);
+            let listed = join_all(group.iter().map(|name| self.index.topics_named(name))).await;
+            // If a topic cannot be listed, the scan of its partitions has already reported the error.
+            for topics in listed.into_iter().flatten() {
+                self.review_namesakes(&topics, &holders, apply, on_event).await?;
+            }
         }
-        // If a topic cannot be listed, the scan of its partitions has already reported the error.
-        for topics in listed.into_iter().flatten() {
-            for (newer_topics, topic) in topics.iter().rev().enumerate() {
-                let id = topic.id.to_string();
-                let is_on_no_broker = holders.is_on_no_broker(&id, topic.since_ms);
-                let is_tiered_by_kafka = |(_, view): &(_, Arc<IndexView>)| {
-                    view.plugin_segments().next().is_some() && !view.is_deleted_by_kafka()
-                };
-                if topic.is_empty() {
-                    if is_on_no_broker || topic.partitions.is_empty() {
-                        self.hide_empty_topic(topic, apply, on_event).await?;
-                    }
-                } else if newer_topics > 0 && !holders.any_has(&id) {
-                    on_event(GcEvent::UnusedTopic { topic, reason: "a newer topic has its name" })?;
-                } else if is_on_no_broker && topic.partitions.iter().any(is_tiered_by_kafka) {
-                    on_event(GcEvent::UnusedTopic { topic, reason: "no broker has it" })?;
+        Ok(())
+    }
+
+    /// Reviews the topics of one name, which are given oldest first.
+    async fn review_namesakes(
+        &self,
+        topics: &[ArchivedTopic],
+        holders: &TopicHolders,
+        apply: bool,
+        on_event: OnEvent<'_>,
+    ) -> Result<()> {
+        for (newer_topics, topic) in topics.iter().rev().enumerate() {
+            let id = topic.id.to_string();
+            let is_on_no_broker = holders.is_on_no_broker(&id, topic.since_ms);
+            let is_tiered_by_kafka = |(_, view): &(_, Arc<IndexView>)| {
+                view.plugin_segments().next().is_some() && !view.is_deleted_by_kafka()
+            };
+            if topic.is_empty() {
+                if is_on_no_broker || topic.partitions.is_empty() {
+                    self.hide_empty_topic(topic, apply, on_event).await?;
                 }
+            } else if newer_topics > 0 && !holders.any_has(&id) {
+                on_event(GcEvent::UnusedTopic { topic, reason: "a newer topic has its name" })?;
+            } else if is_on_no_broker && topic.partitions.iter().any(is_tiered_by_kafka) {
+                on_event(GcEvent::UnusedTopic { topic, reason: "no broker has it" })?;
             }
         }
         Ok(())
