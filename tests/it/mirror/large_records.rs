@@ -95,6 +95,26 @@ async fn a_record_that_needs_too_much_memory_keeps_its_bytes_until_a_retry_allow
 }
 
 #[tokio::test]
+async fn a_retry_or_rebuild_that_can_read_only_part_of_a_batch_changes_nothing() {
+    let fixture = MirrorFixture::new().await;
+    let mut log = Log::new("orders");
+    let batch = [1, 9 * MIB, 1, 17 * MIB, 1].map(|bytes| Bytes::from(json!({ "text": text(bytes) }).to_string()));
+    add_batch(&fixture, &mut log, ZSTD, &batch).await;
+    let args = |command, memory| [command, "orders", "--format", "json", "--max-record-memory", memory];
+    fixture.try_mirror("", &args("mirror", "8MiB")[1..]).await.exited(1, &["raise --max-record-memory"]);
+    for command in ["retry", "rebuild"] {
+        let output = fixture.node("").run(&args(command, "16MiB")).await;
+        output.exited(1, &["the batch at offset 0", "raise --max-record-memory"]);
+        fixture.table("orders").assert_offsets([0]).await;
+        assert!(values(&fixture.table("orders_errors")).await == [log.bytes(0..5)]);
+    }
+
+    fixture.node("").run(&args("retry", "64MiB")).await.succeeded();
+    fixture.table("orders").assert_offsets([0, 1, 2, 3, 4]).await;
+    fixture.table("orders_errors").assert_offsets([]).await;
+}
+
+#[tokio::test]
 async fn a_large_batch_that_is_corrupt_is_written_whole_to_the_dead_letter_table() {
     let fixture = MirrorFixture::new().await;
     let mut log = Log::new("orders");

@@ -33,6 +33,13 @@ pub fn stream(codec: u8, magic: u8, data: &[u8]) -> Result<impl BufRead> {
     Ok(BufReader::with_capacity(STREAM_BUFFER_BYTES, limited))
 }
 
+/// Returns the decompressed size of the largest block of Snappy data, which [`stream`] holds in memory at once. The
+/// search ends at a malformed block, as the stream does.
+pub fn largest_snappy_block(data: &[u8]) -> usize {
+    let mut blocks = SnappyBlocks::new(data);
+    std::iter::from_fn(|| snap::raw::decompress_len(blocks.next().ok()??).ok()).max().unwrap_or(0)
+}
+
 /// Converts an error from the reader that [`stream`] returns.
 pub fn decoding_error(codec: u8, error: io::Error) -> Error {
     let name = ["uncompressed", "gzip", "snappy", "lz4", "zstd"].get(usize::from(codec)).unwrap_or(&"unknown");
@@ -177,4 +184,21 @@ fn append_snappy_block(block: &[u8], plain: &mut Vec<u8>) -> io::Result<()> {
     plain.resize(end, 0);
     snap::raw::Decoder::new().decompress(block, &mut plain[start..])?;
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_largest_snappy_block_is_found_in_either_form() {
+        let mut framed = [XERIAL_MAGIC, &[0; 8]].concat();
+        for size in [10, 100_000, 20] {
+            let block = compress(2, vec![0; size]).unwrap();
+            assert_eq!(largest_snappy_block(&block), size);
+            framed.extend((block.len() as u32).to_be_bytes());
+            framed.extend(block);
+        }
+        assert_eq!(largest_snappy_block(&framed), 100_000);
+    }
 }

@@ -45,28 +45,39 @@ pub fn json(text: &[u8]) -> usize {
 /// Returns an upper estimate for a Protobuf message. Each of its strings is copied twice.
 pub fn protobuf(message: &MessageDescriptor, bytes: &[u8]) -> usize {
     // A small message is not worth a pass.
-    let values = if bytes.len() <= 16 << 10 { bytes.len() } else { protobuf_values(message, bytes, 0) };
+    let values = if bytes.len() <= 16 << 10 { bytes.len() } else { protobuf_values(Some(message), &mut &*bytes, 0) };
     values * PROTOBUF_VALUE_BYTES + 2 * bytes.len()
 }
 
-/// Counts a message's values, up to the first malformed one.
-fn protobuf_values(message: &MessageDescriptor, mut bytes: &[u8], depth: usize) -> usize {
+/// Consumes a message or a group, and counts its values up to the first malformed one. An unknown group has no
+/// descriptor.
+fn protobuf_values(message: Option<&MessageDescriptor>, bytes: &mut &[u8], depth: usize) -> usize {
     // A field that is absent is decoded as its default.
-    let mut count = message.fields().filter(|field| !field.supports_presence()).count();
-    while let Ok((number, wire_type)) = decode_key(&mut bytes) {
+    let mut count = message.map_or(0, |message| message.fields().filter(|field| !field.supports_presence()).count());
+    while let Ok((number, wire_type)) = decode_key(bytes) {
+        let kind = message.and_then(|message| {
+            let field = message.get_field(number).map(|field| field.kind());
+            field.or_else(|| Some(message.get_extension(number)?.kind()))
+        });
         let length = match wire_type {
-            WireType::Varint => decode_varint(&mut bytes).map(|_| 0),
-            WireType::LengthDelimited => decode_varint(&mut bytes),
+            WireType::Varint => decode_varint(bytes).map(|_| 0),
+            WireType::LengthDelimited => decode_varint(bytes),
             WireType::SixtyFourBit => Ok(8),
             WireType::ThirtyTwoBit => Ok(4),
-            // The fields of a group have another type, so each remaining byte is taken for a value.
-            WireType::StartGroup | WireType::EndGroup => return count + bytes.len(),
+            WireType::StartGroup if depth < MAX_DEPTH => {
+                count += 1 + protobuf_values(kind.as_ref().and_then(Kind::as_message), bytes, depth + 1);
+                continue;
+            }
+            // In a group that is nested deeper, each remaining byte is taken for a value.
+            WireType::StartGroup => return count + std::mem::take(bytes).len(),
+            WireType::EndGroup => break,
         };
-        let Some(content) = length.ok().and_then(|length| bytes.split_off(..length as usize)) else { break };
-        let field = message.get_field(number).map(|field| field.kind());
-        count += match field.or_else(|| Some(message.get_extension(number)?.kind())) {
+        let Some(mut content) = length.ok().and_then(|length| bytes.split_off(..length as usize)) else { break };
+        count += match kind {
             _ if wire_type != WireType::LengthDelimited => 1,
-            Some(Kind::Message(inner)) if depth < MAX_DEPTH => 1 + protobuf_values(&inner, content, depth + 1),
+            Some(Kind::Message(inner)) if depth < MAX_DEPTH => {
+                1 + protobuf_values(Some(&inner), &mut content, depth + 1)
+            }
             None | Some(Kind::String | Kind::Bytes | Kind::Message(_)) => 1,
             Some(Kind::Double | Kind::Fixed64 | Kind::Sfixed64) => content.len() / 8,
             Some(Kind::Float | Kind::Fixed32 | Kind::Sfixed32) => content.len() / 4,
@@ -94,7 +105,18 @@ mod tests {
     fn each_packed_number_of_a_nested_message_counts_as_a_value() {
         let mut info = SourceCodeInfo { location: vec![Default::default()] };
         info.location[0].path = vec![300; 20_000];
-        let values = protobuf_values(&info.descriptor(), &prost::Message::encode_to_vec(&info), 0);
+        let bytes = prost::Message::encode_to_vec(&info);
+        let values = protobuf_values(Some(&info.descriptor()), &mut &bytes[..], 0);
         assert!((20_000..20_010).contains(&values), "{values}");
+    }
+
+    #[test]
+    fn a_group_counts_its_values_and_not_its_bytes() {
+        let mut bytes = Vec::new();
+        prost::encoding::encode_key(9, WireType::StartGroup, &mut bytes);
+        prost::encoding::string::encode(1, &"a".repeat(20_000), &mut bytes);
+        prost::encoding::encode_key(9, WireType::EndGroup, &mut bytes);
+        prost::encoding::int32::encode(10, &1, &mut bytes);
+        assert_eq!(protobuf_values(None, &mut &bytes[..], 0), 3);
     }
 }

@@ -2,7 +2,10 @@
 
 use std::{collections::HashMap, ops::Range};
 
-use coldlog_common::error::{Kind, Result, bail};
+use coldlog_common::{
+    error::{Kind, Result, bail},
+    memory_budget::OverBudget,
+};
 use coldlog_core::read::Batch;
 use coldlog_format::kafka::{Offset, PartitionId, Topic, Uuid, records::Record};
 use iceberg::spec::ManifestContentType;
@@ -152,10 +155,17 @@ impl<'a> RecordReader<'a> {
         let is_wanted = |offset: Offset| wanted.is_none_or(|wanted| wanted.contains(offset.0 as u64));
         let mut chunker = Chunker::new(offsets, throttle::chunk_limit(&policy), input.record_memory());
         for batch in batches {
-            // The records of a corrupt batch are not read again, so their rows stay as they are in both tables.
-            let error =
-                chunker.add_batch(&mut input.source.unpack(batch, input.read_limits()), is_wanted, &mut take)?;
-            error.filter(|error| error.kind != Kind::Invalid).map_or(Ok(()), Err)?;
+            let offset = batch.header.base_offset;
+            match chunker.add_batch(&mut input.source.unpack(batch, input.read_limits()), is_wanted, &mut take)? {
+                // Going on would delete the batch's dead-letter row, although some of its records were not read.
+                Some(error) if OverBudget::caused(&error) => {
+                    let error = error.context(format_args!("{id}: the batch at offset {offset}"));
+                    return Err(error.with_advice("raise --max-record-memory"));
+                }
+                Some(error) if error.kind != Kind::Invalid => return Err(error),
+                // The records of a corrupt batch are not read again, so their rows stay as they are in both tables.
+                _ => {}
+            }
         }
         take(chunker.take_chunk())
     }

@@ -87,7 +87,12 @@ impl Worker {
         loop {
             let PollOutcome { state, has_more, mut errors } = self.poll().await;
             let is_retryable = errors.iter().any(|error| error.is_transient() || error.kind == Kind::Conflict);
-            failed = if has_more { 0 } else { failed + 1 };
+            failed = match (has_more, self.must_run_alone) {
+                // Stopping at a large batch is not progress: the cycle that then runs alone may fail each time.
+                (true, true) => failed,
+                (true, false) => 0,
+                (false, _) => failed + 1,
+            };
             if !self.mirror.stopping.is_cancelled() && (has_more || is_retryable && failed < MAX_ATTEMPTS_WITH_ONCE) {
                 tokio::time::sleep(INITIAL_BACKOFF * failed).await;
                 continue;

@@ -182,13 +182,12 @@ impl<'a> Unpacker<'a> {
         Ok(None)
     }
 
-    /// Checks the size that starts a raw Snappy block, which cannot be decompressed as a stream. In Xerial's framing,
-    /// the magic bytes read as a small size.
-    fn check_snappy_block(&self, mut compressed: &[u8]) -> Result<()> {
-        match prost::encoding::decode_varint(&mut compressed) {
-            Ok(size) if self.header.codec() == SNAPPY => self.check_decompressed_at_once(size),
-            _ => Ok(()),
+    /// Checks the size of the largest Snappy block, since a block cannot be decompressed as a stream.
+    fn check_snappy_block(&self, compressed: &[u8]) -> Result<()> {
+        if self.header.codec() != SNAPPY {
+            return Ok(());
         }
+        self.check_decompressed_at_once(codec::largest_snappy_block(compressed) as u64)
     }
 
     fn check_decompressed_at_once(&self, size: u64) -> Result<()> {
