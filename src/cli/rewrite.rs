@@ -49,7 +49,9 @@ impl Move {
         let target_id = node.archive.stores.check_marker_of(&target).await.map_err(as_misconfiguration)?;
         let bar = output::bytes_bar(0);
         let on_event = |event| show_event(&bar, event);
-        let summary = self.selected.rewriter(&node.index, &on_event).move_to(&target, target_id).await?;
+        let summary = self.selected.rewriter(&node.index, &on_event).move_to(&target, target_id).await;
+        node.notifications.flush().await;
+        let summary = summary?;
         let topic = &self.selected.topic;
         let store = node.archive.setup.policy(topic).store;
         if store != self.to {
@@ -67,7 +69,9 @@ impl Rekey {
         let node = open_with_overrides(config).await?;
         let bar = output::progress_bar(0, "{wide_bar} {pos}/{len} segments");
         let on_event = |event| show_event(&bar, event);
-        let summary = self.selected.rewriter(&node.index, &on_event).rekey_to(&self.to).await?;
+        let summary = self.selected.rewriter(&node.index, &on_event).rekey_to(&self.to).await;
+        node.notifications.flush().await;
+        let summary = summary?;
         if summary.not_encrypted > 0 {
             let count = summary.not_encrypted;
             output::print_note(format_args!(

@@ -103,6 +103,7 @@ impl Verify {
             }
             problems.extend(verified.problems);
         }
+        node.notifications.flush().await;
         bar.finish_and_clear();
         if common.json {
             let problems: Value = problems.iter().map(to_json).collect();

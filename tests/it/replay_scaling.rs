@@ -1,6 +1,9 @@
 //! Tests that the replay endpoint's fetches, store requests and memory do not grow faster than the records it serves.
 
-use std::{fs, time::Duration};
+use std::{
+    fs,
+    time::{Duration, Instant},
+};
 
 use coldlog::v1::Partition;
 use futures::{StreamExt, stream};
@@ -29,6 +32,22 @@ async fn archive_first_halves(archive: &Archive, logs: &[Log]) -> Sidecar {
     let sidecar = archive.sidecar().await;
     stream::iter(logs).for_each_concurrent(8, async |log| sidecar.roll_at(log, &[0, 10]).await).await;
     sidecar
+}
+
+/// Returns the most store requests that the endpoint's timers can have caused since `start`.
+fn periodic_requests(start: Instant) -> usize {
+    2 * start.elapsed().as_secs() as usize
+}
+
+/// Copies the new segments and facts of `archive` to `copy`, as a writer that sends no notifications would add them.
+async fn copy_without_notifications(archive: &Archive, copy: &Archive) {
+    let Archive::Directory(root) = copy else { unreachable!() };
+    let old_keys = copy.keys("").await;
+    let markers = archive.keys("/since-").await;
+    for key in markers.into_iter().chain(archive.contents().await).filter(|key| !old_keys.contains(key)) {
+        fs::create_dir_all(root.path().join(&key).parent().unwrap()).unwrap();
+        copy.put(&key, archive.get(&key).await).await;
+    }
 }
 
 #[tokio::test]
@@ -62,14 +81,16 @@ async fn an_idle_consumer_lists_only_what_has_changed() {
     client.poll("orders", &mut offsets).await;
 
     // Each fetch waits half a second, so these outlast the age at which a read lists its partition again.
+    let start = Instant::now();
     let before = endpoint.store_requests().await;
     for _ in 0..12 {
         assert_eq!(client.poll("orders", &mut offsets).await, 0);
     }
     let idle = endpoint.store_requests().await - before;
-    assert!(idle < PARTITIONS / 3, "{idle} requests");
+    assert!(idle < PARTITIONS / 3 + periodic_requests(start), "{idle} requests");
 
-    // The rotation would take over a minute to reach these partitions, and as many requests as there are partitions.
+    // The rotation would take over a minute to reach these partitions.
+    let start = Instant::now();
     sidecar.roll_at(&logs[99], &[10, 20]).await;
     let node = archive.node();
     write_partition(&node.log_dir(), &logs[98], &[0, 10, 20]);
@@ -87,7 +108,7 @@ async fn an_idle_consumer_lists_only_what_has_changed() {
     })
     .await;
     let requests = endpoint.store_requests().await - before - idle;
-    assert!(requests < PARTITIONS, "{requests} requests");
+    assert!(requests < PARTITIONS + periodic_requests(start), "{requests} requests");
     assert!(!endpoint.stderr.text().contains("without a change notification"));
 }
 
@@ -108,17 +129,32 @@ async fn segments_of_a_writer_that_sends_no_notifications_are_delivered() {
     // The rotation finds one of the first segments. It would take minutes to reach the last partition.
     let sidecar = archive_first_halves(&archive, &logs[..20]).await;
     sidecar.roll_at(&logs[PARTITIONS - 1], &[10, 20]).await;
-    let Archive::Directory(root) = &copy else { unreachable!() };
-    let old_keys = copy.keys("").await;
-    let markers = archive.keys("/since-").await;
-    for key in markers.into_iter().chain(archive.contents().await).filter(|key| !old_keys.contains(key)) {
-        fs::create_dir_all(root.path().join(&key).parent().unwrap()).unwrap();
-        copy.put(&key, archive.get(&key).await).await;
-    }
+    copy_without_notifications(&archive, &copy).await;
     ends[..20].fill(10);
     ends[PARTITIONS - 1] = 20;
     client.poll_until("orders", &mut offsets, &ends).await;
     assert_mentions(&endpoint.stderr.text(), &["without a change notification"]);
+}
+
+#[tokio::test]
+async fn a_trim_without_a_notification_is_detected() {
+    let archive = Archive::directory().await;
+    let logs = logs(1);
+    let sidecar = archive_first_halves(&archive, &logs).await.stop().await;
+    let copy = archive.aged_copy().await;
+    let endpoint = copy.node().replay(&[]).await;
+    let mut client = endpoint.connect().await;
+    client.poll_until("orders", &mut [0], &[10]).await;
+
+    let sidecar = sidecar.serve().await;
+    sidecar.trim(&logs[0], 5).await.unwrap();
+    sidecar.stop().await;
+    copy_without_notifications(&archive, &copy).await;
+    until("the warning", async || {
+        client.poll("orders", &mut [10]).await;
+        endpoint.stderr.text().contains("without a change notification")
+    })
+    .await;
 }
 
 #[tokio::test]

@@ -6,6 +6,8 @@
 //! - Each process keeps one object under `control/hints/` that names its latest changes. About a second after a change,
 //!   the process writes a new object with a higher number, and then deletes the previous one. It does so at once before
 //!   it acknowledges an upload by Kafka, and before it exits.
+//! - A process's last object stays until, a day later, another process publishes for the first time. A process that polls
+//!   rarely would miss the changes if it were deleted sooner.
 //! - Other processes list that prefix and read the objects with new numbers. If a process cannot tell which changes it
 //!   missed, it treats every partition as changed.
 //! - Delivery is best-effort: a process can crash before it publishes, and release 0.1.0 announces only Kafka's uploads.
@@ -33,7 +35,7 @@ use coldlog_format::{
 use coldlog_store::Filter;
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::Stores;
 
@@ -48,6 +50,7 @@ const MAX_PARTITIONS_PER_OBJECT: usize = 512;
 /// The age at which another process's object may be deleted.
 const ABANDONED_AFTER_MS: i64 = 24 * 3600 * 1000;
 const PARALLEL_READS: usize = 16;
+const PARALLEL_DELETES: usize = 16;
 
 /// How far the changes of each process have been read, by process id.
 type SeenChanges = BTreeMap<u64, Seen>;
@@ -70,6 +73,8 @@ pub struct ChangeNotifier {
     is_publication_scheduled: AtomicBool,
     /// The name of this process's current object.
     published: Arc<tokio::sync::Mutex<Option<ObjectName>>>,
+    /// Each task that deletes outdated objects holds a read lock, so the write lock waits for all of them.
+    deletions: Arc<tokio::sync::RwLock<()>>,
     /// The lock is held while a poll runs.
     polls: Arc<tokio::sync::Mutex<Polls>>,
     remote_changes: Mutex<RemoteChanges>,
@@ -133,6 +138,7 @@ impl ChangeNotifier {
             local_changes: Mutex::default(),
             is_publication_scheduled: AtomicBool::new(false),
             published: Arc::default(),
+            deletions: Arc::default(),
             polls: Arc::default(),
             remote_changes: Mutex::default(),
         })
@@ -161,8 +167,17 @@ impl ChangeNotifier {
         });
     }
 
-    /// Publishes this process's changes now. A failure is only logged.
+    /// Publishes this process's changes, and waits briefly for the deletion of outdated objects. A process calls this
+    /// before it exits. A failure is only logged.
     pub async fn flush(self: &Arc<Self>) {
+        self.publish_now().await;
+        if timeout(MAX_CALLER_WAIT, self.deletions.write()).await.is_err() {
+            tracing::debug!("cannot delete all outdated change notifications in time");
+        }
+    }
+
+    /// Publishes this process's changes now. A failure is only logged.
+    pub(crate) async fn publish_now(self: &Arc<Self>) {
         let number = self.local_changes.lock().newest();
         let notifier = self.clone();
         let publish = async {
@@ -227,10 +242,14 @@ impl ChangeNotifier {
             Some(previous) => vec![previous],
             None => self.list().await?.into_iter().filter(|old| name.at_ms - old.at_ms > ABANDONED_AFTER_MS).collect(),
         };
+        let deleting = self.deletions.clone().read_owned().await;
         tokio::spawn(async move {
-            for name in outdated {
+            let store = &store;
+            let delete = |name: ObjectName| async move {
                 let _best_effort = store.delete(&name.key()).await;
-            }
+            };
+            stream::iter(outdated).for_each_concurrent(PARALLEL_DELETES, delete).await;
+            drop(deleting);
         });
         Ok(())
     }

@@ -3,14 +3,15 @@
 //! All searches of a process share the limits in [`SearchLimits`], so their memory does not grow with their number.
 
 use std::{
+    collections::HashMap,
     num::NonZeroUsize,
     ops::{ControlFlow, Range},
-    sync::Arc,
+    sync::{Arc, Weak},
 };
 
 use coldlog_common::{error::Result, memory_budget::MemoryBudget, runtime::blocking};
 use coldlog_format::{
-    kafka::{Offset, PartitionId, batch::NO_TIMESTAMP, epochs::Epochs, record_times},
+    kafka::{Offset, PartitionId, Topic, batch::NO_TIMESTAMP, epochs::Epochs, record_times},
     segment::SegmentKey,
 };
 use lru::LruCache;
@@ -22,10 +23,14 @@ use crate::index::{Lineage, Partition, Span};
 
 const MAX_CACHED_SEGMENTS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
 const MAX_CONCURRENT_SEARCHES: usize = 32;
+const MAX_SEARCHES_PER_TOPIC: usize = 8;
 const BATCH_MEMORY_BYTES: u64 = 16 << 20;
 
 /// The limits on the searches that run at once. A search acquires them in the order of the fields.
 pub(super) struct SearchLimits {
+    /// The slots of each topic that is being searched. A search holds its slots while it downloads, so a topic whose store
+    /// is down or whose rate is limited must not get all of `slots`.
+    topic_slots: Mutex<HashMap<Topic, Weak<Semaphore>>>,
     /// A slot for each segment that is being searched, since each search holds a block.
     slots: Semaphore,
     /// The budget for the batches that are being searched. A batch that exceeds it is searched alone.
@@ -38,7 +43,21 @@ pub(super) struct SearchLimits {
 impl Default for SearchLimits {
     fn default() -> Self {
         let slots = Semaphore::new(MAX_CONCURRENT_SEARCHES);
-        Self { slots, batch_memory: MemoryBudget::new(BATCH_MEMORY_BYTES), decoder: Arc::default() }
+        let batch_memory = MemoryBudget::new(BATCH_MEMORY_BYTES);
+        Self { topic_slots: Mutex::default(), slots, batch_memory, decoder: Arc::default() }
+    }
+}
+
+impl SearchLimits {
+    /// Returns the topic's slots, which last for as long as a search refers to them.
+    fn slots_of(&self, topic: &Topic) -> Arc<Semaphore> {
+        let mut topic_slots = self.topic_slots.lock();
+        topic_slots.get(topic).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let slots = Arc::new(Semaphore::new(MAX_SEARCHES_PER_TOPIC));
+            topic_slots.retain(|_, slots| slots.strong_count() > 0);
+            topic_slots.insert(topic.clone(), Arc::downgrade(&slots));
+            slots
+        })
     }
 }
 
@@ -120,7 +139,7 @@ impl Reader {
             let log = self.open(partition, &span.entry.key).await?;
             let is_encrypted = log.meta().is_encrypted();
             let from_start = is_untimed || corrected.is_some();
-            match search_span(&self.search_limits, log, span, target_time, from_start).await? {
+            match search_span(&self.search_limits, &partition.id.topic, log, span, target_time, from_start).await? {
                 SearchResult::Found { offset, timestamp } => {
                     let after_gap = lineage.gaps().find(|gap| gap.end == offset);
                     return Ok(Some(TimedOffset { offset, timestamp, after_gap, is_encrypted }));
@@ -137,11 +156,14 @@ impl Reader {
 /// records by the timestamps in the `.meta`.
 async fn search_span(
     limits: &SearchLimits,
+    topic: &Topic,
     log: SegmentReader,
     span: &Span,
     target_time: i64,
     from_start: bool,
 ) -> Result<SearchResult> {
+    let topic_slots = limits.slots_of(topic);
+    let _topic_slot = topic_slots.acquire().await;
     let _slot = limits.slots.acquire().await;
     let is_untimed = span.entry.max_timestamp == NO_TIMESTAMP;
     let by_time = if from_start { 0 } else { log.meta().position_of_time(target_time) };

@@ -235,7 +235,7 @@ impl Uploader {
         partition.record(IndexName::Live(entry)).await?;
         let notify = async {
             if upload.origin == Origin::Plugin {
-                self.archive.notifications.flush().await;
+                self.archive.notifications.publish_now().await;
             }
         };
         tokio::join!(self.confirm(upload, &entry, crc32c, &source), notify).0?;

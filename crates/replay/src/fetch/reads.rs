@@ -88,9 +88,12 @@ impl Reads<'_> {
         partitions: &mut [PartitionFetch],
         position: &mut Option<ReadPosition>,
     ) -> Option<Reservation> {
+        let began = Instant::now();
         let reservation = self.read_from(partitions, position).await?;
         let is_empty = partitions.iter().all(|partition| partition.bytes() == 0);
-        if is_empty && position.as_ref().is_some_and(|position| position.oversized_batch.is_some()) {
+        // After a slow read, the next fetch reads the large batch. Both together could exceed a client's 30 s timeout.
+        let has_time = began.elapsed() <= READ_TIMEOUT;
+        if is_empty && has_time && position.as_ref().is_some_and(|position| position.oversized_batch.is_some()) {
             drop(reservation);
             return self.read_from(partitions, position).await;
         }

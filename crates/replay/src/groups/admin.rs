@@ -20,13 +20,14 @@ use super::{
     offset_store::OffsetChange,
 };
 use crate::{
-    archive_reader::CONCURRENT_LOOKUPS,
     error_code::{KafkaResult, error_code},
     permissions::Permissions,
 };
 
 /// The protocol type that is reported for a group that has offsets and no members.
 const CONSUMER: &str = "consumer";
+/// The number of groups that one request loads at once. It is small because a group's offsets can take 16 MiB.
+const CONCURRENT_DESCRIPTIONS: usize = 4;
 
 impl Coordinator {
     pub async fn describe_groups(
@@ -41,7 +42,7 @@ impl Coordinator {
             let code = error_code(&described);
             described.unwrap_or_default().with_error_code(code).with_group_id(name)
         };
-        let groups = stream::iter(request.groups).map(describe).buffered(CONCURRENT_LOOKUPS).collect().await;
+        let groups = stream::iter(request.groups).map(describe).buffered(CONCURRENT_DESCRIPTIONS).collect().await;
         DescribeGroupsResponse::default().with_groups(groups)
     }
 
