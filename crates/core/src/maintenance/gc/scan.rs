@@ -181,12 +181,18 @@ impl GarbageCollector<'_> {
     async fn scan_copies(&self, inventory: &Inventory, garbage: &mut Vec<Garbage>) -> Result<()> {
         let Inventory { partition: id, view, .. } = inventory;
         let keep = self.index.archive.setup.policy(&id.topic).keep_deleted;
+        // All replaced copies of a segment go or stay together, since `move` relies on the oldest going first.
+        let mut kept_segment = None;
         for copy in view.copies() {
             let (reason, removal) = match (view.tombstone(&copy.key), view.get(&copy.key)) {
                 (Some(tombstone), _) if self.is_past_grace(tombstone.at_ms) && !is_kept(tombstone, keep) => {
                     ("unfinished delete", Removal::Copy(id.clone(), *copy))
                 }
-                (_, Some(in_use)) if in_use != copy && self.is_safe_replacement(id, in_use).await? => {
+                (_, Some(in_use)) if in_use != copy => {
+                    if kept_segment == Some(copy.key) || !self.is_safe_replacement(id, in_use).await? {
+                        kept_segment = Some(copy.key);
+                        continue;
+                    }
                     ("replaced", Removal::Replaced { partition: id.clone(), copy: *copy, replacement: *in_use })
                 }
                 (_, Some(in_use))
