@@ -9,7 +9,7 @@ use coldlog_core::{
     read::{FetchQuery, FetchResult, MAX_VIEW_AGE},
 };
 use coldlog_format::{
-    kafka::{Offset, PartitionId, Topic, Uuid, batch::Header, epochs::Epochs, rewrite::empty_batch},
+    kafka::{LeaderEpoch, Offset, PartitionId, Topic, Uuid, batch::Header, epochs::Epochs, rewrite::empty_batch},
     segment::BLOCK_BYTES,
 };
 use kafka_protocol::{
@@ -84,13 +84,17 @@ struct TopicPartition {
 }
 
 /// The state of a partition at a connection's last fetch. Comparing it with the current state shows whether the topic
-/// was recreated or has got its first data.
+/// was recreated, has got its first data, or has lost records in an unclean election.
 #[derive(Clone, Copy)]
 struct LastSeenPartition {
     topic_id: Uuid,
     /// Whether the consumer saw an empty partition. Such a consumer keeps fetching offset 0, even if the log later
     /// starts at a higher offset.
     was_empty: bool,
+    /// The offset that the consumer fetched.
+    offset: Offset,
+    /// The leader epoch of the record before that offset, which is the last one that the consumer has read.
+    last_epoch: Option<LeaderEpoch>,
 }
 
 /// A read that returned no batches. Each such read lists the index, so its result is reused until the lineage
@@ -174,12 +178,19 @@ impl PartitionFetch {
         let is_waiting_at_zero =
             offset == Offset::ZERO && (archived.end == Offset::ZERO || last_seen.is_some_and(|seen| seen.was_empty));
         let is_recreated = offset > Offset::ZERO && last_seen.is_some_and(|seen| seen.topic_id != topic_id);
-        self.seen = Some(LastSeenPartition { topic_id, was_empty: is_waiting_at_zero });
+        let has_read = archived.start < offset && offset <= archived.end;
+        let last_epoch = lineage.as_ref().filter(|_| has_read).and_then(|lineage| lineage.history.epoch_at(offset - 1));
+        // After an unclean election, the new log can grow past the consumer's offset between two listings. The consumer
+        // must still get the error that it would have got while the log was shorter.
+        let is_replaced = last_seen
+            .filter(|seen| seen.offset == offset)
+            .is_some_and(|seen| seen.last_epoch.zip(last_epoch).is_some_and(|(before, now)| before != now));
+        self.seen = Some(LastSeenPartition { topic_id, was_empty: is_waiting_at_zero, offset, last_epoch });
         if is_waiting_at_zero {
             self.read_offset = archived.start;
         }
         self.result = match lineage {
-            _ if is_recreated => Err(ResponseError::OffsetOutOfRange),
+            _ if is_recreated || is_replaced => Err(ResponseError::OffsetOutOfRange),
             _ if self.read_offset == archived.end => {
                 Ok(PartitionRecords { archived: Some(archived), ..PartitionRecords::default() })
             }
