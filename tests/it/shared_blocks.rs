@@ -174,7 +174,7 @@ async fn shared_memory_holds_the_original_bytes_of_any_segment_until_their_slot_
 #[tokio::test]
 async fn a_fast_reader_does_not_evict_the_blocks_that_are_leased_to_a_slow_one() {
     let archive = Archive::directory().await;
-    let slow = Segment::of_size("slow", 24 * MIB);
+    let slow = Segment::of_size("slow", 64 * MIB);
     let fast = Segment::of_size("fast", 64 * MIB);
     archive.seed([&slow, &fast]).await;
     let sidecar = on_socket(archive.node().cache("32MiB", "0")).await;

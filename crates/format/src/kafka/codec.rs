@@ -34,10 +34,13 @@ pub fn stream(codec: u8, magic: u8, data: &[u8]) -> Result<impl BufRead> {
 }
 
 /// Returns the decompressed size of the largest block of Snappy data, which [`stream`] holds in memory at once. The
-/// search ends at a malformed block, as the stream does.
+/// search ends at a malformed or oversized block, as the stream does.
 pub fn largest_snappy_block(data: &[u8]) -> usize {
     let mut blocks = SnappyBlocks::new(data);
-    std::iter::from_fn(|| snap::raw::decompress_len(blocks.next().ok()??).ok()).max().unwrap_or(0)
+    std::iter::from_fn(|| snap::raw::decompress_len(blocks.next().ok()??).ok())
+        .take_while(|size| *size <= MAX_DECOMPRESSED_BYTES)
+        .max()
+        .unwrap_or(0)
 }
 
 /// Converts an error from the reader that [`stream`] returns.

@@ -178,8 +178,7 @@ impl PartitionFetch {
         let is_waiting_at_zero =
             offset == Offset::ZERO && (archived.end == Offset::ZERO || last_seen.is_some_and(|seen| seen.was_empty));
         let is_recreated = offset > Offset::ZERO && last_seen.is_some_and(|seen| seen.topic_id != topic_id);
-        let has_read = archived.start < offset && offset <= archived.end;
-        let last_epoch = lineage.as_ref().filter(|_| has_read).and_then(|lineage| lineage.history.epoch_at(offset - 1));
+        let last_epoch = lineage.as_ref().and_then(|lineage| certain_epoch_before(&partition, lineage, offset));
         // After an unclean election, the new log can grow past the consumer's offset between two listings. The consumer
         // must still get the error that it would have got while the log was shorter.
         let is_replaced = last_seen
@@ -404,4 +403,14 @@ async fn handle_marker_in_gap(
         tracing::warn!("skipping offsets {offset} to {last} of {id}: a gap hides the outcome of their transaction");
     }
     Ok(fetched)
+}
+
+/// Returns the leader epoch of the record before `offset`, if only an election can change it. The epoch history merely
+/// guesses the epochs in a gap, and replicas can disagree on those of a compacted range.
+fn certain_epoch_before(partition: &Partition, lineage: &Lineage, offset: Offset) -> Option<LeaderEpoch> {
+    let view = partition.cached_view();
+    let cleaned_until = view.facts().kafka_cleaned_until(Offset::MAX).unwrap_or(Offset::ZERO);
+    let is_certain = offset > cleaned_until.max(view.version().cleaned_until)
+        && lineage.contiguous_from(offset - 1).next().is_some();
+    is_certain.then(|| lineage.history.epoch_at(offset - 1))?
 }
