@@ -20,8 +20,9 @@ const MIN_REQUEST_BLOCKS: u32 = 5;
 const MAX_REQUEST_BLOCKS: u32 = 32;
 /// How far behind a reader's position a read still counts as that reader's.
 ///
-/// The position includes the blocks that were shared in advance, and consumers at nearby positions count as one reader.
-const BLOCKS_TOLERATED_BEHIND: u32 = 40;
+/// A fetch starts slightly before the end of the previous one, and consumers at nearby positions count as one reader.
+/// The blocks that were shared with the reader in advance are added to this.
+const BLOCKS_TOLERATED_BEHIND: u32 = 16;
 /// How far ahead of a reader's position a read still counts as that reader's.
 const BLOCKS_TOLERATED_AHEAD: u32 = 2;
 /// If a reader is idle for this long, the shared blocks that it was given count as expired.
@@ -34,7 +35,7 @@ pub struct SequentialReader {
     pub partition: PartitionId,
     pub blocks_read: u32,
     pub last_advanced: Instant,
-    /// The blocks in memory that were shared with the reader in advance, and that it may not have copied yet.
+    /// The blocks that were shared with the reader in advance, and that it may not have copied yet.
     pub leased: Vec<BlockPosition>,
     started: Instant,
     /// The furthest block that was read.
@@ -90,7 +91,8 @@ impl SequentialReader {
         let from = self.furthest.entry.key;
         let to = position.entry.key;
         if from == to {
-            return (current.saturating_sub(BLOCKS_TOLERATED_BEHIND)..=current + BLOCKS_TOLERATED_AHEAD)
+            return (current.saturating_sub(BLOCKS_TOLERATED_BEHIND + self.leased.len() as u32)
+                ..=current + BLOCKS_TOLERATED_AHEAD)
                 .contains(&position.block)
                 .then(|| position.block.saturating_sub(current));
         }
