@@ -64,7 +64,9 @@ async fn a_batch_that_decompresses_past_the_limit_fails_only_reads_that_decompre
     let archive = Archive::directory().await;
     let log = Log::with_records("orders", 10);
     // Zstandard frames can be concatenated, which gives 16 GiB of zeros without compressing that much.
-    let bomb = Codec::Zstd.compress(2, vec![0; 16 * MIB]).repeat(1024);
+    let zeros = Codec::Zstd.compress(2, vec![0; 16 * MIB]).repeat(1024);
+    // The first record declares a length of 1 GiB, so that a lookup has to read past the limit to reach the second.
+    let bomb = [Codec::Zstd.compress(2, vec![0x80, 0x80, 0x80, 0x80, 0x08]), zeros].concat();
     let records = Log::new("orders").next_records(10);
     let bytes = Format { codec: Codec::Zstd, ..Format::PLAIN }.frame(0, &records, &bomb).into();
     let segment = Segment { bytes, ..log.segment(0..10) };

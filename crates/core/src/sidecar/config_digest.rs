@@ -110,9 +110,5 @@ mod tests {
              partition_rates: Rates { upload: 0, download: 0 }, quota: Some(7), pauses_over_quota: true, \
              mirror: Mirroring { byte_rate: 0, record_rate: 0, skip_after_offsets: None, skip_after_time: None } }"
         );
-        // TEMP
-        let c = Config::with_store(StoreSettings::at(Location::Directory("store".into())));
-        assert_eq!(settings_text(&c), format!("{:?}", (&c.cache, &c.upload, c.control, c.maintenance_interval)));
-        assert_eq!(format!("[({:?}, {})]", "a", policy_text(&policy)), format!("{:?}", vec![("a", &policy)]));
     }
 }

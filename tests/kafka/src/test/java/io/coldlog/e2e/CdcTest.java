@@ -19,6 +19,7 @@ import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.concurrent.atomic.AtomicInteger;
+import java.util.concurrent.atomic.AtomicInteger;
 import java.util.concurrent.atomic.AtomicReference;
 import java.util.regex.Pattern;
 import java.util.stream.LongStream;
@@ -117,11 +118,20 @@ abstract class CdcTest extends MirrorTest {
 
     /** Works like {@link #catchUp}, but tolerates a mirror that keeps failing until Debezium has sent the remedy. */
     void recover(String... flags) throws Exception {
-        int mark = mark();
-        awaitOutcome(
-                "the mirror to go on",
-                outcome -> outcome.exitCode() == 0 && table("marks").count() >= mark,
-                flags);
+        mark();
+        var runsBehind = new AtomicInteger();
+        Condition hasGoneOn = outcome -> {
+            if (outcome.exitCode() != 0) {
+                return false;
+            }
+            boolean hasMark = table("marks").count() >= marks;
+            // A snapshot is applied with the first change after its end, and the mark may have been made during it.
+            if (!hasMark && runsBehind.incrementAndGet() % 5 == 0) {
+                mark();
+            }
+            return hasMark;
+        };
+        awaitOutcome("the mirror to go on", hasGoneOn, flags);
     }
 
     private interface Condition {
