@@ -81,7 +81,8 @@ class EveryStoreTest extends CustomConfigTest {
         Store minio = Store.of("s3", dir);
         String target = "[stores.minio]\n" + minio.config() + "\n";
         restartWith(SMALL_CACHE + hdfs + target + rule(topic.name(), "store = 'hdfs'"));
-        List<Entry> records = Workload.produce(topic, 16_000);
+        // Half of the segments must be more than the 16 that move at once, so that some have finished at the kill.
+        List<Entry> records = Workload.produce(topic, 40_000);
         topic.offload();
         List<Segment> segments = archive.segments(topic.name());
         assertEquals(Set.of("hdfs"), storesOf(topic));
