@@ -39,6 +39,9 @@ pub struct LogCheckpoint {
     /// The current schema of the source table.
     #[serde(rename = "shape")]
     pub source_schema: SourceSchema,
+    /// A copy of `Progress::has_exact_times`.
+    #[serde(skip)]
+    pub has_exact_times: bool,
 }
 
 /// The schema of a source table, as of its latest event.

@@ -109,7 +109,9 @@ impl TablePair {
 
     /// Returns the change log's checkpoint.
     pub fn logged(&self) -> Result<LogCheckpoint> {
-        Ok(Progress::extension_of(&self.log)?.unwrap_or_default())
+        let progress = Progress::of(&self.log)?;
+        let logged = progress.extension(&self.log.name)?.unwrap_or_default();
+        Ok(LogCheckpoint { has_exact_times: progress.has_exact_times, ..logged })
     }
 
     /// Returns the current-state table's checkpoint.

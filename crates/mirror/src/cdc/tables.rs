@@ -116,6 +116,7 @@ impl DatabaseTables {
                 checkpoints[partition] = checkpoint;
             }
             progress.set_extension(&ingested.logged);
+            progress.has_exact_times = ingested.logged.has_exact_times;
             counts.add(&ingested.counts);
             commits.push(Some((ingested.change, progress)));
         }

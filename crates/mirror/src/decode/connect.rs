@@ -7,7 +7,7 @@ use coldlog_common::error::{Context, Error, Kind, Result, bail};
 use num_bigint::{BigInt, Sign};
 use serde_json::Value as Json;
 
-use super::avro_schema::Node;
+use super::{avro_schema::Node, extreme_times};
 use crate::rows::{DAY_MICROS, TIMESTAMPS, Value, is_whole_micros};
 
 const MAX_PRECISION: u8 = 38;
@@ -86,6 +86,8 @@ impl ConnectType {
     pub fn read<'a>(self, value: Value<'a>) -> Value<'a> {
         let Some(read) = self.interpret(&value) else { return Value::inexact(Value::Null, value) };
         let is_exact = match (self, &read, &value) {
+            // As nanoseconds, these would pass for times in 1677 and 2262.
+            (Self::Timestamp(_), ..) if value.as_long().is_some_and(|it| extreme_times::INFINITE_COUNTS.contains(&it)) => false,
             (Self::Time(unit_exponent) | Self::Timestamp(unit_exponent), ..) => {
                 is_same_time(&value, unit_exponent, &read)
             }
@@ -140,16 +142,21 @@ pub fn is_same_time(count: &Value, unit_exponent: i32, read: &Value) -> bool {
     nanos == Some(i128::from(*micros) * 1000)
 }
 
-/// Replaces each inexact value with its approximation, and fails if it has none. Tables without a rescue column need
-/// this.
-pub fn keep_nearest(value: &mut Value) -> Result<()> {
+/// Resolves each inexact value for a Debezium table, which has no rescue column. Fails at a value of the wrong type.
+///
+/// A time that has overflowed stays inexact, because its column may yet be dropped.
+pub fn resolve_inexact(value: &mut Value) -> Result<()> {
     match value {
         Value::Inexact(pair) if pair[0] == Value::Null => return Err(type_mismatch()),
-        Value::Inexact(pair) => *value = std::mem::take(&mut pair[0]),
-        Value::List(items) => items.iter_mut().try_for_each(keep_nearest)?,
-        Value::Map(pairs) => pairs.iter_mut().try_for_each(|(_, item)| keep_nearest(item))?,
-        Value::Struct(fields) => fields.iter_mut().try_for_each(|(name, field)| keep_nearest(field).context(name))?,
-        Value::Branch(inner) => keep_nearest(inner)?,
+        Value::Inexact(pair) => {
+            if let Some(exact) = extreme_times::exact(&pair[0], &pair[1]) {
+                *value = exact;
+            }
+        }
+        Value::List(items) => items.iter_mut().try_for_each(resolve_inexact)?,
+        Value::Map(pairs) => pairs.iter_mut().try_for_each(|(_, item)| resolve_inexact(item))?,
+        Value::Struct(fields) => fields.iter_mut().try_for_each(|(name, field)| resolve_inexact(field).context(name))?,
+        Value::Branch(inner) => resolve_inexact(inner)?,
         _ => {}
     }
     Ok(())
@@ -265,7 +272,7 @@ pub fn as_declared<'a>(sample: &Value, unit_exponent: i32, value: Value<'a>) -> 
     };
     let (node, value) = node;
     let mut read = typed(&node, value.clone());
-    if keep_nearest(&mut read).is_ok() { read } else { value }
+    if resolve_inexact(&mut read).is_ok() { read } else { value }
 }
 
 #[cfg(test)]

@@ -137,8 +137,8 @@ impl InlineSchemas {
     }
 }
 
-fn nearest_fields(mut value: Value) -> Result<Fields> {
-    connect::keep_nearest(&mut value).map(|()| fields(value))
+fn resolved_fields(mut value: Value) -> Result<Fields> {
+    connect::resolve_inexact(&mut value).map(|()| fields(value))
 }
 
 /// Returns the schema of `{"schema": {…}, "payload": …}` and the position of its payload.
@@ -175,14 +175,14 @@ impl Envelope {
         match &self.encoding {
             Encoding::Schemaless => json::decode(payload),
             Encoding::Inline(_) => json::decode(self.inline_payload(bytes)),
-            Encoding::Avro(schema) => nearest_fields(avro::decode(schema, payload)?),
+            Encoding::Avro(schema) => resolved_fields(avro::decode(schema, payload)?),
         }
     }
 
     /// Applies the inline schema's types to some or all of the fields that `decode` returned.
     pub fn typed<'r>(&self, decoded: Fields<'r>) -> Result<Fields<'r>> {
         match &self.encoding {
-            Encoding::Inline(Some(node)) => nearest_fields(connect::typed(node, Value::Struct(decoded))),
+            Encoding::Inline(Some(node)) => resolved_fields(connect::typed(node, Value::Struct(decoded))),
             _ => Ok(decoded),
         }
     }

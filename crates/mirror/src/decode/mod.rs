@@ -7,6 +7,7 @@ mod avro_schema;
 mod connect;
 mod cost;
 mod envelope;
+pub mod extreme_times;
 mod frame;
 mod json;
 mod limits;

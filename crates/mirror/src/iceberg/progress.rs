@@ -23,6 +23,9 @@ pub const PROGRESS: &str = "coldlog.progress";
 /// The key of the positions' leader epochs. It is separate because release 0.1.0 rejects unknown fields in the
 /// progress.
 pub const EPOCHS: &str = "coldlog.epochs";
+/// The key of `Progress::has_exact_times`, which is separate for the same reason. Its value is the progress's `commit`,
+/// so any commit by release 0.1.0 makes it invalid.
+const EXACT_TIMES: &str = "coldlog.exact-times";
 /// The fields of the stored progress that hold a `ProgressExtension`.
 const EXTENSION_KEYS: [&str; 3] = ["logged", "applied", "batch"];
 const MAX_SKIPPED_RANGES: usize = 64;
@@ -47,6 +50,10 @@ pub struct Progress {
     topics: ByPartition<StoredPosition>,
     #[serde(skip)]
     epochs: ByPartition<ReadEpochs>,
+    /// True if release 0.1.0, which clamped extreme dates and times, wrote none of a change log's rows since its last
+    /// truncation.
+    #[serde(skip)]
+    pub has_exact_times: bool,
     /// The manifests of rows staged for the dead-letter table, by the sequence number of the commit that staged them.
     #[serde(rename = "rejects", skip_serializing_if = "BTreeMap::is_empty")]
     pub staged_dead_letters: BTreeMap<i64, String>,
@@ -182,7 +189,7 @@ impl Progress {
                  wrote, or drop the table",
                 table.name
             ),
-            Some(Ok(progress)) => Ok(progress.with_epochs_from(table)),
+            Some(Ok(progress)) => Ok(progress.with_separate_keys_from(table)),
             Some(Err(error)) => Err(unreadable(&table.name, &error)),
             None => bail!(
                 Refused,
@@ -192,13 +199,16 @@ impl Progress {
         }
     }
 
-    /// Adds the stored leader epochs. Epochs that are absent or unreadable are read from the log again later.
-    fn with_epochs_from(self, table: &Table) -> Self {
+    /// Adds the state that is stored next to the progress. Epochs that are absent or unreadable are read from the log
+    /// again later.
+    fn with_separate_keys_from(mut self, table: &Table) -> Self {
         let snapshot_with_progress = table.ancestry().find(|snapshot| progress_in(snapshot).is_some());
-        let in_snapshot =
-            snapshot_with_progress.and_then(|snapshot| snapshot.summary().additional_properties.get(EPOCHS));
-        let json = in_snapshot.map(String::as_str).or(table.property(EPOCHS));
-        match json.and_then(|json| serde_json::from_str::<StoredEpochs>(json).ok()) {
+        let stored = |key: &str| {
+            let in_snapshot = snapshot_with_progress.and_then(|it| it.summary().additional_properties.get(key));
+            in_snapshot.map(String::as_str).or(table.property(key))
+        };
+        self.has_exact_times = stored(EXACT_TIMES).is_some_and(|commit| commit.parse() == Ok(self.commit));
+        match stored(EPOCHS).and_then(|json| serde_json::from_str::<StoredEpochs>(json).ok()) {
             Some(stored) if stored.commit == self.commit => Self { epochs: stored.topics, ..self },
             _ => self,
         }
@@ -206,7 +216,12 @@ impl Progress {
 
     /// Reads an extension from the table's current progress.
     pub fn extension_of<T: ProgressExtension>(table: &Table) -> Result<Option<T>> {
-        parse_extension(Self::of(table)?.extensions.0.get(T::KEY), &table.name)
+        Self::of(table)?.extension(&table.name)
+    }
+
+    /// Reads an extension from this progress of the named table.
+    pub fn extension<T: ProgressExtension>(&self, table: &TableName) -> Result<Option<T>> {
+        parse_extension(self.extensions.0.get(T::KEY), table)
     }
 
     /// Stores an extension, in place of its earlier value.
@@ -225,6 +240,9 @@ impl Progress {
         if !self.epochs.is_empty() {
             let epochs = serde_json::json!({ "commit": self.commit, "topics": self.epochs });
             properties.insert(EPOCHS.into(), epochs.to_string());
+        }
+        if self.has_exact_times {
+            properties.insert(EXACT_TIMES.into(), self.commit.to_string());
         }
         properties
     }

@@ -369,6 +369,13 @@ impl Column {
                 fields.iter().try_for_each(|(key, value)| push_pair(parts, &Value::text(key), value, push))?;
                 lengths.push(fields.len());
             }
+            // Without a rescue column, a date or timestamp outside the years 1 to 9999 has nowhere else to go.
+            (Value::Date(days), ColumnData::Int(values), Type::Primitive(PrimitiveType::Date)) if push.rescued.is_none() => values.push(*days),
+            (
+                Value::Timestamp(micros) | Value::Timestamptz(micros),
+                ColumnData::Long(values),
+                Type::Primitive(PrimitiveType::Timestamp | PrimitiveType::Timestamptz),
+            ) if push.rescued.is_none() => values.push(*micros),
             (_, data, kind) => {
                 let primitive = kind.as_primitive_type();
                 let fidelity = match primitive {

@@ -147,6 +147,7 @@ impl<'a> Value<'a> {
                 let day = i64::from(*days).checked_mul(86_400_000_000).and_then(moment);
                 or_count(day.map(|day| day.date().to_string()), (*days).into())
             }
+            Self::Time(super::DAY_MICROS) => "24:00:00".into(),
             Self::Time(micros) => or_count(moment(*micros).map(|time| time.time().to_string()), *micros),
             Self::Timestamp(micros) => or_count(moment(*micros).map(|time| time.to_string()), *micros),
             Self::Timestamptz(micros) => or_count(moment(*micros).map(|time| format!("{time}Z")), *micros),

@@ -2,9 +2,10 @@
 
 use std::fmt::Write;
 
-use arrow_array::RecordBatch;
-use arrow_cast::display::{ArrayFormatter, FormatOptions};
-use coldlog_common::error::{Error, Kind, Result};
+use arrow_array::{Array, RecordBatch};
+use arrow_cast::display::{ArrayFormatter, FormatOptions, array_value_to_string};
+use arrow_schema::DataType;
+use coldlog_common::error::Result;
 use iceberg::spec::{NestedFieldRef, Schema};
 
 use crate::{
@@ -41,21 +42,19 @@ impl KeyEncoder {
     pub fn each(&self, rows: &RecordBatch, mut visit: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
         let options = FormatOptions::new().with_null("\0").with_display_error(false);
         let formatter = |field: &NestedFieldRef| {
-            ArrayFormatter::try_new(
-                rows.column(rows.schema_ref().index_of(&field.name).map_err(arrow_error)?),
-                &options,
-            )
-            .map_err(arrow_error)
+            let array = rows.column(rows.schema_ref().index_of(&field.name).map_err(arrow_error)?);
+            ArrayFormatter::try_new(array, &options).map(|formatter| (array, formatter)).map_err(arrow_error)
         };
         let columns = self.0.iter().map(formatter).collect::<Result<Vec<_>>>()?;
         let mut key = Vec::new();
         let mut text = String::new();
         for row in 0..rows.num_rows() {
             key.clear();
-            for column in &columns {
+            for (array, formatter) in &columns {
                 text.clear();
-                write!(text, "{}", column.value(row))
-                    .map_err(|_| Error::new(Kind::DataLoss, "cannot encode the value of a key column"))?;
+                if write!(text, "{}", formatter.value(row)).is_err() {
+                    text = as_count(&array.slice(row, 1))?;
+                }
                 prost::encoding::encode_varint(text.len() as u64, &mut key);
                 key.extend_from_slice(text.as_bytes());
             }
@@ -63,4 +62,13 @@ impl KeyEncoder {
         }
         Ok(())
     }
+}
+
+/// Formats a date, a timestamp or a list of them as numbers. Arrow cannot format infinity or a very distant year.
+fn as_count(value: &dyn Array) -> Result<String> {
+    let counts = match value.data_type() {
+        DataType::List(_) => DataType::new_list(DataType::Int64, true),
+        _ => DataType::Int64,
+    };
+    arrow_cast::cast(value, &counts).and_then(|counts| array_value_to_string(&counts, 0)).map_err(arrow_error)
 }

@@ -22,7 +22,7 @@ use crate::{
         source_schema::{EventSchema, TAKE_A_SNAPSHOT},
         table_pair::log_columns,
     },
-    decode::{Envelope, Envelopes, Part, as_declared},
+    decode::{Envelope, Envelopes, Part, as_declared, extreme_times},
     rows::{Declared, Fields, Value},
     settings::TableRule,
 };
@@ -214,6 +214,7 @@ impl<'a> EventConverter<'a> {
                 }
             }
         }
+        self.check_times(&row, &names).map_err(classify_error)?;
         if !is_rekeyed {
             self.log_writer.write_if_due()?;
         }
@@ -244,6 +245,28 @@ impl<'a> EventConverter<'a> {
         });
         self.deleted_at = is_delete.then_some(event.lsn);
         self.advance_checkpoint(event);
+        Ok(())
+    }
+
+    /// Fails at a time that has overflowed, and at a key that the table may hold in a clamped form.
+    fn check_times(&mut self, row: &Fields, key: &[String]) -> Result<()> {
+        if let Some((name, _)) = row.iter().find(|(_, value)| extreme_times::has_overflowed(value)) {
+            bail!(
+                Invalid,
+                "column {name} has a time that overflowed in Debezium; set time.precision.mode=microseconds or correct \
+                 the value, and {TAKE_A_SNAPSHOT}, or put the column in `drop`"
+            );
+        }
+        let logged = &mut self.log_writer.logged;
+        logged.has_exact_times |= logged.is_empty();
+        let mut key = key.iter().filter(|_| !logged.has_exact_times);
+        if let Some(name) = key.find(|name| extreme_times::is_extreme(field(row, name))) {
+            bail!(
+                Invalid,
+                "key column {name} is infinite, outside the years 1 to 9999, or 24:00, and the table has rows from \
+                 release 0.1.0, which stored such a key as another value; {TAKE_A_SNAPSHOT}"
+            );
+        }
         Ok(())
     }
 

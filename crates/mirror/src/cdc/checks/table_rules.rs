@@ -261,6 +261,10 @@ fn inexact_value(connector: &Connector, column: &SourceColumn) -> Option<ColumnP
                 "set `event.converting.failure.handling.mode=fail`",
             )
         }
+        "timestamp" if connector.is("time.precision.mode", "nanoseconds") => column_problem(
+            "is sent in nanoseconds, which overflow outside the years 1678 to 2261",
+            "set `time.precision.mode=microseconds`",
+        ),
         "time" | "timestamp" if !has_only_milliseconds(column) && connector.is("time.precision.mode", "connect") => {
             column_problem("is cut to milliseconds", "set `time.precision.mode=microseconds`")
         }

@@ -50,14 +50,14 @@ const INTERVAL: &str = "trunc((((((date_part('year', $) * 12 + date_part('month'
     * 24 + date_part('hour', $)) * 60 + date_part('minute', $)) * 60) * 1e6 + date_part('microseconds', $))::bigint";
 /// Calls the type's output function, whose result can differ from a cast to text.
 const OUTPUT: &str = "format('%s', $)";
+const MICROSECONDS: &str = "(extract(epoch FROM $) * 1000000)::bigint";
 
 /// Returns the SQL expression that converts a non-null value, and the normalization of its result. In the expression,
 /// `$` stands for the value.
 fn conversion(source: &str, iceberg_type: &Type) -> (String, Normalization) {
     use PrimitiveType::*;
-    let micros = |zone: &str| {
-        let nearest = format!("least(greatest($, '0001-01-01{zone}'), '9999-12-31 23:59:59.999999{zone}')");
-        format!("(extract(epoch FROM {nearest}) * 1000000)::bigint")
+    let or_infinity = |count: &str, infinity: i64| {
+        format!("CASE $ WHEN 'infinity' THEN {infinity} WHEN '-infinity' THEN -{infinity} ELSE {count} END")
     };
     let (sql, normalization) = match (source, iceberg_type.as_primitive_type()) {
         ("numeric" | "money", Some(Decimal { .. } | String)) => ("$::numeric", Normalization::Decimal),
@@ -69,12 +69,11 @@ fn conversion(source: &str, iceberg_type: &Type) -> (String, Normalization) {
         ("bit" | "varbit", Some(Binary)) => (OUTPUT, Normalization::Bits),
         ("bool", _) => ("$", Normalization::Text),
         ("interval", Some(Long)) => (INTERVAL, Normalization::Text),
-        ("date", Some(Date)) => {
-            ("least(greatest($, '0001-01-01'), '9999-12-31') - date '1970-01-01'", Normalization::Text)
+        ("date", Some(Date)) => return (or_infinity("$ - date '1970-01-01'", i32::MAX.into()), Normalization::Text),
+        ("time", Some(Time)) => (MICROSECONDS, Normalization::Text),
+        ("timestamp" | "timestamptz", Some(Timestamp | Timestamptz)) => {
+            return (or_infinity(MICROSECONDS, i64::MAX), Normalization::Text);
         }
-        ("time", Some(Time)) => ("least((extract(epoch FROM $) * 1000000)::bigint, 86399999999)", Normalization::Text),
-        ("timestamp", Some(Timestamp | Timestamptz)) => return (micros(""), Normalization::Text),
-        ("timestamptz", Some(Timestamp | Timestamptz)) => return (micros(" +00"), Normalization::Text),
         ("timetz", Some(String)) => ("($ AT TIME ZONE 'UTC')::time || 'Z'", Normalization::Text),
         ("uuid", Some(Uuid)) => ("replace($::text, '-', '')", Normalization::Text),
         ("bytea", Some(Binary)) => ("encode($, 'hex')", Normalization::Text),
