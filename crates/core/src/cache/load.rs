@@ -89,7 +89,7 @@ impl Cache {
     ) {
         let mut queue = ClaimQueue::new();
         for BlockClaim { block, claim } in claims {
-            let disk = self.disk.as_ref().filter(|disk| disk.contains(&claim.key));
+            let disk = self.disk_with(&claim.key);
             if disk.is_some() {
                 self.download(&segment, &mut queue, load_kind).await;
             }

@@ -187,7 +187,7 @@ impl Cache {
             tokio::spawn(self.clone().load_blocks(segment.clone(), claims, LoadKind::OnDemand));
         };
         let key = Key::block(&segment.meta.entry, blocks.start);
-        let is_cached = self.memory.contains(&key) || self.disk.as_ref().is_some_and(|disk| disk.contains(&key));
+        let is_cached = self.memory.contains(&key) || self.disk_with(&key).is_some();
         self.metrics.record_cache_reads(&segment.partition.topic, is_cached.into(), (!is_cached).into());
         match self.get(key, load).await? {
             Value::Block(block) => Ok(block.bytes),
@@ -236,14 +236,18 @@ impl Cache {
     fn plan(&self, segment: Arc<CachedSegment>, blocks: Range<u32>, delivery: Delivery) -> ReadAheadPlan {
         let meta = &segment.meta;
         let key = |block| Key::block(&meta.entry, block);
-        let disk = self.disk.as_ref().filter(|_| delivery.reads_files_of(&segment));
         let (on_disk, others): (Vec<u32>, _) =
-            blocks.partition(|block| disk.is_some_and(|disk| disk.contains(&key(*block))));
+            blocks.partition(|block| delivery.reads_files_of(&segment) && self.disk_with(&key(*block)).is_some());
         let on_disk = on_disk
             .into_iter()
             .map(|block| CacheFile { key: key(block), length: meta.stored_length(block) as u64 })
             .collect();
         ReadAheadPlan { claims: self.claim_missing(&segment, others), on_disk, segment }
+    }
+
+    /// Returns the disk cache if it has the key.
+    fn disk_with(&self, key: &Key) -> Option<&DiskCache> {
+        self.disk.as_ref().filter(|disk| disk.contains(key))
     }
 
     /// Returns a cached value or waits for its load. Calls `load` if no load is running.

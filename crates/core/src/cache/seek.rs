@@ -29,18 +29,17 @@ impl Cache {
     ///
     /// Each block has its own request, because a single connection to a store is slow.
     pub fn prepare_seek(self: &Arc<Self>, partition: &PartitionId, entry: &Entry, offset: Offset, bytes: u64) {
-        let is_on_disk = |key: &Key| self.disk.as_ref().is_some_and(|disk| disk.contains(key));
         let meta = Key::meta(entry);
         // Under a rate limit, a wrong estimate would delay the blocks that readers wait for.
         if self.memory.contains_or_is_loading(&meta)
-            || is_on_disk(&meta)
+            || self.disk_with(&meta).is_some()
             || self.control.download_limits(&partition.topic) != RateLimits::NONE
         {
             return;
         }
         for block in likely_blocks(entry, offset, bytes.min(MAX_READ_BYTES)) {
             let key = Key::block(entry, block);
-            if let Some(range) = stored_range(entry, block).filter(|_| !is_on_disk(&key))
+            if let Some(range) = stored_range(entry, block).filter(|_| self.disk_with(&key).is_none())
                 && let Some(claim) = self.memory.claim_if_missing(key)
             {
                 let claim = BlockClaim { block, claim };

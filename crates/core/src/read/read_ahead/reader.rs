@@ -14,10 +14,11 @@ const SINGLE_SEEK_BLOCKS: u32 = 2;
 const MAX_WINDOW_BLOCKS: u32 = 256;
 /// The window holds at most what the reader reads in about this time, so that its blocks are not evicted as abandoned.
 const MAX_WINDOW_TIME: Duration = Duration::from_secs(20);
-/// The blocks that one connection to a cloud store can be expected to download in `MAX_WINDOW_TIME`, at 50 MiB/s.
-const BLOCKS_PER_CONNECTION: u32 = 1000;
+/// The window that one connection to a cloud store can keep full. A larger one needs several requests at once.
+const WINDOW_BLOCKS_PER_CONNECTION: u32 = 32;
 const MIN_REQUEST_BLOCKS: u32 = 5;
-const MAX_REQUEST_BLOCKS: u32 = 32;
+/// A request arrives at the speed of one connection, so a fast reader would wait for the end of a larger one.
+const MAX_REQUEST_BLOCKS: u32 = 14;
 /// How far behind a reader's position a read still counts as that reader's.
 ///
 /// A fetch starts slightly before the end of the previous one, and consumers at nearby positions count as one reader.
@@ -159,19 +160,17 @@ impl SequentialReader {
         (self.recent_blocks / (1.0 - (-age).exp())).ceil() as u32
     }
 
-    /// Returns the size of the next requests. Stores charge for each request, so it is as large as it can be while the
-    /// window still holds enough concurrent requests for the reader's speed.
-    fn request_blocks(&self, window: u32) -> u32 {
-        let for_speed = window * BLOCKS_PER_CONNECTION / self.blocks_needed_soon().max(1);
-        // The speed of a new reader is not known yet, so its requests start small. A request is also smaller than the
-        // window, so that it downloads while earlier blocks are being read.
-        let limit = self.sequential_blocks().min(window * 3 / 5);
-        for_speed.clamp(MIN_REQUEST_BLOCKS, MAX_REQUEST_BLOCKS).min(limit).max(1)
+    /// Returns the size of the next request. Stores charge for each request, so it is as large as it can be and still
+    /// arrive in time: the further ahead it begins, and the slower the reader can be, the larger it is.
+    fn request_blocks(&self, window: u32, full_window: u32) -> u32 {
+        let in_time = self.blocks_ahead * WINDOW_BLOCKS_PER_CONNECTION / full_window.max(1);
+        // A request is smaller than the window, so that it downloads while earlier blocks are being read.
+        in_time.clamp(MIN_REQUEST_BLOCKS, MAX_REQUEST_BLOCKS).min(window * 3 / 5).max(1)
     }
 
     /// Requests blocks until the window is full, no segment follows, or `load` returns false.
     ///
-    /// The window is the number of blocks to keep loaded ahead of the reader. It is the square of the number of blocks
+    /// The window is the number of blocks to keep loaded ahead of the reader. It is the cube of the number of blocks
     /// that were read sequentially, up to `max_blocks` and to what the reader will need soon.
     pub fn load_ahead(
         &mut self,
@@ -180,9 +179,13 @@ impl SequentialReader {
         mut load: impl FnMut(Entry, std::ops::Range<u32>) -> bool,
     ) {
         let limit = max_blocks.saturating_sub(self.leased.len() as u32).min(MAX_WINDOW_BLOCKS);
-        let window = self.sequential_blocks().saturating_pow(2).min(self.blocks_needed_soon()).min(limit);
-        let request = self.request_blocks(window);
-        while self.blocks_ahead + request <= window {
+        let full_window = self.blocks_needed_soon().min(limit);
+        let window = self.sequential_blocks().saturating_pow(3).min(full_window);
+        loop {
+            let request = self.request_blocks(window, full_window);
+            if self.blocks_ahead + request > window {
+                return;
+            }
             let BlockPosition { entry, block } = self.next_to_load;
             if block >= entry.blocks() {
                 let Some(next) = successor(&entry.key) else { return };
@@ -263,14 +266,14 @@ mod tests {
     fn a_scan_never_misses_again_and_takes_few_requests() {
         let (requests, missed) = scan(128, 1024);
         assert_eq!((requests.iter().sum::<u32>(), missed), (1021, 3));
-        assert!(requests.len() <= 64, "{requests:?}");
+        assert!(requests.len() <= 90, "{requests:?}");
     }
 
     #[test]
-    fn a_faster_reader_gets_more_concurrent_requests() {
-        let largest_request = |speed| scan_at(speed, 128, 1024).0.into_iter().max().unwrap();
-        assert!(largest_request(100) >= 32);
-        assert!((10..16).contains(&largest_request(1000)), "{}", largest_request(1000));
+    fn the_requests_that_a_fast_reader_needs_first_are_small() {
+        let (requests, _) = scan_at(1000, 1000, 10);
+        assert_eq!(requests[..6], [1, 4, 4, 5, 5, 5]);
+        assert!(requests.is_sorted() && requests.last() == Some(&MAX_REQUEST_BLOCKS), "{requests:?}");
     }
 
     #[test]

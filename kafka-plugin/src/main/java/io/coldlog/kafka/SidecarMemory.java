@@ -33,7 +33,7 @@ final class SidecarMemory {
     private final Bootstrap bootstrap;
 
     private FileDescriptor descriptor;
-    private boolean isConnecting;
+    private boolean hasChannel;
     private long connectedAtNs = System.nanoTime() - RECONNECT_NS;
 
     SidecarMemory(Address address, Transport transport, EventLoopGroup eventLoop) {
@@ -48,8 +48,8 @@ final class SidecarMemory {
 
     /** Returns true if the memory can be read now. Otherwise starts to connect, without waiting. */
     synchronized boolean isAvailable() {
-        if (bootstrap != null && !isConnecting && System.nanoTime() - connectedAtNs >= RECONNECT_NS) {
-            isConnecting = true;
+        if (bootstrap != null && !hasChannel && System.nanoTime() - connectedAtNs >= RECONNECT_NS) {
+            hasChannel = true;
             connectedAtNs = System.nanoTime();
             bootstrap.clone().handler(new Receiver()).connect().addListener(connected -> {
                 if (!connected.isSuccess()) {
@@ -78,7 +78,7 @@ final class SidecarMemory {
 
     private synchronized void disconnect() {
         replace(null);
-        isConnecting = false;
+        hasChannel = false;
     }
 
     private final class Receiver extends ChannelInboundHandlerAdapter {
